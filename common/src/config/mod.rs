@@ -1,0 +1,107 @@
+//! Settings, from variables, flags or a map.
+
+mod flags;
+mod node;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+pub use self::flags::{Setting, var};
+pub use self::node::{Heartbeats, NodeConfig};
+use crate::node::Role;
+use crate::{Error, Result};
+
+/// The settings of a node, as text under the names of their variables, such as `DMLC_ROLE`.
+///
+/// They are checked when a node starts. A blank value counts as unset, and a name that gradmill
+/// does not know is ignored.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Config(BTreeMap<&'static str, String>);
+
+impl Config {
+    /// The settings in this process's environment.
+    pub fn from_env() -> Self {
+        let lookup = |name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned()));
+        Self::from_vars(var::ALL.iter().filter_map(|setting| lookup(setting.name)))
+    }
+
+    /// Settings from a map. The environment is not consulted.
+    pub fn from_vars(vars: impl IntoIterator<Item = (impl AsRef<str>, impl ToString)>) -> Self {
+        vars.into_iter().fold(Self::default(), |config, (name, value)| config.with(name, value))
+    }
+
+    /// Sets one variable.
+    #[must_use]
+    pub fn with(mut self, name: impl AsRef<str>, value: impl ToString) -> Self {
+        if let Some(setting) = var::ALL.iter().find(|setting| setting.name == name.as_ref()) {
+            match value.to_string().trim() {
+                "" => self.0.remove(setting.name),
+                value => self.0.insert(setting.name, value.into()),
+            };
+        }
+        self
+    }
+
+    /// The role that `DMLC_ROLE` gives this process. As in MXNet, unset means worker.
+    pub fn role(&self) -> Result<Role> {
+        Ok(self.parse(var::ROLE, str::parse)?.unwrap_or(Role::Worker))
+    }
+
+    /// The variables that are set, to hand on to another process.
+    pub fn vars(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        self.0.iter().map(|(name, value)| (*name, value.as_str()))
+    }
+
+    /// These settings for a new job on loopback, without those that single out one node.
+    #[doc(hidden)]
+    pub fn for_one_host(&self, port: impl ToString, workers: u32, servers: u32) -> Self {
+        let own =
+            [var::ROLE, var::WORKER_ID, var::SERVER_ID, var::NODE_HOST, var::INTERFACE, var::PORT];
+        own.into_iter()
+            .fold(self.clone(), |config, setting| config.with(setting, ""))
+            .with(var::ROOT_URI, std::net::Ipv4Addr::LOCALHOST)
+            .with(var::ROOT_PORT, port)
+            .with(var::NUM_WORKERS, workers)
+            .with(var::NUM_SERVERS, servers)
+    }
+
+    /// The text of one setting.
+    #[doc(hidden)]
+    pub fn get(&self, setting: Setting) -> Option<&str> {
+        self.0.get(setting.name).map(String::as_str)
+    }
+
+    /// Reads a setting. The error of `read` says what was expected.
+    fn parse<T>(
+        &self,
+        setting: Setting,
+        read: impl FnOnce(&str) -> Result<T, &'static str>,
+    ) -> Result<Option<T>> {
+        let Some(text) = self.get(setting) else { return Ok(None) };
+        read(text)
+            .map(Some)
+            .map_err(|wanted| setting.error(format!("expected {wanted}, got {text:?}")))
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hide = |(name, value)| (name, if name == var::TOKEN.name { "<hidden>" } else { value });
+        f.debug_map().entries(self.vars().map(hide)).finish()
+    }
+}
+
+impl Setting {
+    /// An error that names this setting both ways.
+    pub fn error(self, problem: impl Into<String>) -> Error {
+        Error::Config {
+            setting: format!("{} (--{})", self.name, self.flag),
+            problem: problem.into(),
+        }
+    }
+
+    /// The error for a setting that is needed and unset.
+    pub fn missing(self) -> Error {
+        self.error(format!("not set. {}", self.help))
+    }
+}

@@ -1,0 +1,224 @@
+//! The checked settings of one node.
+
+use std::time::Duration;
+
+use super::{Config, Setting, var};
+use crate::Result;
+use crate::device::Context;
+use crate::net::{Address, Token};
+use crate::node::Role;
+
+/// The most workers, and the most servers, in a job.
+const MAX_NODES: u32 = 4096;
+
+/// How often a node is heard from, and how long it may be silent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Heartbeats {
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+impl Heartbeats {
+    /// How long a node whose connection has closed has to make a new one.
+    pub const RECONNECT_GRACE: Duration = Duration::from_secs(3);
+}
+
+impl Default for Heartbeats {
+    fn default() -> Self {
+        Self { interval: Duration::from_secs(1), timeout: Duration::from_secs(10) }
+    }
+}
+
+/// A [`Config`], read for one role. The table in [`var`] explains the fields.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct NodeConfig {
+    pub role: Role,
+    pub scheduler: Address,
+    pub num_workers: Option<u32>,
+    pub num_servers: Option<u32>,
+    pub rank: Option<u32>,
+    /// Its port is 0 unless one was given.
+    pub node_host: Option<Address>,
+    pub interface: Option<String>,
+    pub port: u16,
+    pub heartbeats: Heartbeats,
+    pub timeout: Duration,
+    pub token: Option<Token>,
+    pub allow_anonymous: bool,
+    pub deterministic: bool,
+    pub device: Context,
+    pub verbosity: u8,
+}
+
+impl NodeConfig {
+    /// How often a wait says whom it awaits: every 30 s, and twice before a shorter timeout.
+    pub fn log_interval(&self) -> Duration {
+        Duration::from_secs(30).min(self.timeout / 3)
+    }
+}
+
+impl Config {
+    /// Checks the settings that `role` uses.
+    #[doc(hidden)]
+    pub fn for_role(&self, role: Role) -> Result<NodeConfig> {
+        let host = self.parse(var::ROOT_URI, Address::parse_host)?;
+        let host = host.ok_or_else(|| var::ROOT_URI.missing())?;
+        let root_port = self.parse(var::ROOT_PORT, |text| match text.parse() {
+            Ok(port @ 1..) => Ok(port),
+            _ => Err("a port number from 1 to 65535"),
+        })?;
+        self.expect_one_of(var::TRANSPORT, &["auto", "grpc"])?;
+        self.expect_one_of(var::REPLICAS, &["1"])?;
+        self.expect_one_of(var::ON_WORKER_LOSS, &["fail"])?;
+
+        let rank = |text: &str| text.parse().or(Err("a rank, counted from 0"));
+        let mut node = NodeConfig {
+            role,
+            scheduler: Address { host, port: root_port.ok_or_else(|| var::ROOT_PORT.missing())? },
+            num_workers: self.count(var::NUM_WORKERS)?,
+            num_servers: self.count(var::NUM_SERVERS)?,
+            rank: None,
+            node_host: None,
+            interface: None,
+            port: 0,
+            heartbeats: self.heartbeats()?,
+            timeout: self.seconds(var::TIMEOUT)?.unwrap_or(Duration::from_secs(1800)),
+            token: self.get(var::TOKEN).map(Token::new).transpose()?,
+            allow_anonymous: self.switch(var::ALLOW_ANONYMOUS)?.unwrap_or(false),
+            deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
+            device: Context::Cpu,
+            verbosity: self
+                .parse(var::VERBOSE, |text| text.parse().or(Err("0, 1 or 2")))?
+                .unwrap_or(0),
+        };
+        match role {
+            Role::Scheduler => {}
+            Role::Worker => node.rank = self.parse(var::WORKER_ID, rank)?,
+            Role::Server => {
+                node.rank = self.parse(var::SERVER_ID, rank)?;
+                node.node_host = self.parse(var::NODE_HOST, Address::parse)?;
+                node.interface = self.get(var::INTERFACE).map(String::from);
+                node.port = self
+                    .parse(var::PORT, |text| text.parse().or(Err("a port number")))?
+                    .unwrap_or(0);
+                node.device = self.device()?;
+            }
+        }
+        Ok(node)
+    }
+
+    /// The number of workers or of servers, if it is set.
+    #[doc(hidden)]
+    pub fn count(&self, setting: Setting) -> Result<Option<u32>> {
+        self.parse(setting, |text| match text.parse() {
+            Ok(count @ 1..=MAX_NODES) => Ok(count),
+            _ => Err("a number from 1 to 4096"),
+        })
+    }
+
+    fn device(&self) -> Result<Context> {
+        match self.get(var::DEVICE) {
+            None | Some("auto") => Ok(Context::Cpu),
+            Some(name) => name
+                .parse()
+                .and_then(|context: Context| context.device().map(|_| context))
+                .map_err(|error| var::DEVICE.error(error.to_string())),
+        }
+    }
+
+    fn heartbeats(&self) -> Result<Heartbeats> {
+        let default = Heartbeats::default();
+        let timeout = self.seconds(var::HEARTBEAT_TIMEOUT)?;
+        let interval = self.seconds(var::HEARTBEAT_INTERVAL)?;
+        // Either alone pulls the other along.
+        let interval =
+            interval.unwrap_or(default.interval.min(timeout.unwrap_or(Duration::MAX) / 4));
+        let timeout = timeout.unwrap_or(default.timeout.max(4 * interval));
+        if timeout < 2 * interval {
+            let problem =
+                format!("{timeout:?} is less than two heartbeat intervals of {interval:?}");
+            return Err(var::HEARTBEAT_TIMEOUT.error(problem));
+        }
+        Ok(Heartbeats { interval, timeout })
+    }
+
+    fn seconds(&self, setting: Setting) -> Result<Option<Duration>> {
+        self.parse(setting, |text| match text.parse() {
+            Ok(seconds @ 0.01..=1e9) => Ok(Duration::from_secs_f64(seconds)),
+            _ => Err("a number of seconds from 0.01 to 1e9"),
+        })
+    }
+
+    fn switch(&self, setting: Setting) -> Result<Option<bool>> {
+        self.parse(setting, |text| match text.to_lowercase().as_str() {
+            "1" | "true" | "yes" => Ok(true),
+            "0" | "false" | "no" => Ok(false),
+            _ => Err("0 or 1"),
+        })
+    }
+
+    /// A request that cannot be honoured must not be ignored: the user would rely on it.
+    fn expect_one_of(&self, setting: Setting, supported: &[&str]) -> Result<()> {
+        match self.get(setting) {
+            Some(text) if !supported.contains(&text) => {
+                Err(setting
+                    .error(format!("{text:?} is not supported; use {}", supported.join(" or "))))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn valid() -> Config {
+        Config::from_vars([("DMLC_PS_ROOT_URI", "::1"), ("DMLC_PS_ROOT_PORT", " 9091\r")])
+    }
+
+    #[test]
+    fn values_are_trimmed_and_defaults_filled_in() {
+        let node = valid().with("GRADMILL_TIMEOUT", "").for_role(Role::Worker).unwrap();
+        assert_eq!(node.scheduler.to_string(), "[::1]:9091");
+        assert_eq!((node.heartbeats, node.timeout.as_secs()), (Heartbeats::default(), 1800));
+        assert_eq!(valid().role().unwrap(), Role::Worker);
+    }
+
+    #[test]
+    fn every_bad_value_is_named() {
+        for (name, value) in [
+            ("DMLC_PS_ROOT_URI", ""),
+            ("DMLC_PS_ROOT_URI", "http://host"),
+            ("DMLC_PS_ROOT_URI", "host:9091"),
+            ("DMLC_PS_ROOT_PORT", ""),
+            ("DMLC_PS_ROOT_PORT", "65536"),
+            ("DMLC_NUM_WORKER", "0"),
+            ("DMLC_NUM_SERVER", "99999999"),
+            ("DMLC_SERVER_ID", "-1"),
+            ("DMLC_NODE_HOST", "a b"),
+            ("PORT", "http"),
+            ("PS_HEARTBEAT_INTERVAL", "0"),
+            ("PS_HEARTBEAT_TIMEOUT", "nan"),
+            ("PS_VERBOSE", "loud"),
+            ("GRADMILL_TIMEOUT", "1e99"),
+            ("GRADMILL_TOKEN", "two\nlines"),
+            ("GRADMILL_DETERMINISTIC", "maybe"),
+            ("GRADMILL_DEVICE", "cuda:0"),
+            ("GRADMILL_TRANSPORT", "rdma"),
+            ("GRADMILL_REPLICAS", "2"),
+            ("GRADMILL_ON_WORKER_LOSS", "shrug"),
+        ] {
+            let error = valid().with(name, value).for_role(Role::Server).unwrap_err();
+            assert!(error.to_string().starts_with(name), "{name}={value}: {error}");
+        }
+    }
+
+    #[test]
+    fn the_token_is_never_shown() {
+        let config = valid().with("GRADMILL_TOKEN", "hunter2");
+        assert!(!format!("{config:?} {:?}", config.for_role(Role::Worker)).contains("hunter2"));
+    }
+}

@@ -1,0 +1,223 @@
+//! The dependency engine: it runs operations in parallel, in the order that their data requires.
+//!
+//! An operation names the variables that it reads and writes. On each variable, in the order of
+//! pushing, a read waits for earlier writes, and a write waits for everything earlier.
+//!
+//! If an operation fails or panics, the error stays on the variables that it writes. Operations
+//! that use those are skipped and pass the error on, until a wait raises it, once.
+
+mod bulk;
+mod op;
+mod pool;
+mod profile;
+mod task;
+mod var;
+
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::oneshot;
+
+pub use self::op::{Op, Operator, Property};
+use self::pool::Pools;
+pub use self::profile::Profile;
+use self::profile::Profiler;
+use self::task::{Body, Task};
+pub use self::task::{Completion, Inputs, Ticket, catch_panic};
+pub use self::var::{Fault, Var};
+use crate::runtime::block_on;
+use crate::{Error, Result};
+
+/// Work on fewer bytes than this costs less than handing it to another thread.
+pub const SMALL_BYTES: usize = 64 << 10;
+
+/// A handle to an engine. Clones share it, and its threads end after the last one is dropped.
+#[derive(Clone)]
+pub struct Engine(Arc<Shared>);
+
+struct Shared {
+    /// `None` in the naive engine.
+    pools: Option<Pools>,
+    ledger: Mutex<Ledger>,
+    idle: Condvar,
+    profiler: Profiler,
+}
+
+#[derive(Default)]
+struct Ledger {
+    pushed: u64,
+    pending: usize,
+    /// Errors that `wait_all` may have to raise.
+    faults: Vec<Fault>,
+    state: State,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    Running,
+    Stopped,
+    ShutDown,
+}
+
+impl Engine {
+    /// The engine that arrays and stores use. It has a thread for each core.
+    pub fn global() -> &'static Self {
+        static GLOBAL: LazyLock<Engine> = LazyLock::new(|| {
+            Engine::threaded(std::thread::available_parallelism().map_or(1, usize::from))
+        });
+        &GLOBAL
+    }
+
+    /// An engine with up to `threads` threads for ordinary work. They start when needed.
+    pub fn threaded(threads: usize) -> Self {
+        Self::with_pools(Some(Pools::new(threads)))
+    }
+
+    /// An engine that runs each operation to its completion inside the push. It tracks no
+    /// dependencies, so it is for one thread only: as a reference, and for debugging.
+    pub fn naive() -> Self {
+        Self::with_pools(None)
+    }
+
+    fn with_pools(pools: Option<Pools>) -> Self {
+        let (ledger, idle, profiler) = Default::default();
+        Self(Arc::new(Shared { pools, ledger, idle, profiler }))
+    }
+
+    /// Queues an operation that is complete when `body` returns.
+    pub fn push(&self, op: Op, body: impl FnOnce() -> Result<()> + Send + 'static) {
+        if bulk::accepts(self, &op) {
+            bulk::add(op, Box::new(body));
+        } else {
+            bulk::flush();
+            self.submit_sync(op, body);
+        }
+    }
+
+    /// Queues an operation that is complete when its [`Completion`] is finished, on any thread.
+    pub fn push_async(&self, op: Op, body: impl FnOnce(Ticket) + Send + 'static) {
+        bulk::flush();
+        Task::submit(self, op, Box::new(body));
+    }
+
+    /// Queues one run of a reusable operator.
+    pub fn push_operator(&self, operator: &Operator, priority: i32) {
+        let body = operator.body.clone();
+        self.push_async(operator.op.clone().priority(priority), move |ticket| body(ticket));
+    }
+
+    /// Runs `on_deleted` after every earlier use of `var`, even a failed one. Operations that use
+    /// a clone of it after that fail.
+    pub fn delete(&self, var: Var, on_deleted: impl FnOnce() + Send + 'static) {
+        self.push(Op::new("delete").writes([&var]).property(Property::DeleteVar), move || {
+            var.mark_deleted();
+            on_deleted();
+            Ok(())
+        });
+    }
+
+    /// Waits until `op` may run, and lets the caller be its body. An error on one of its
+    /// variables is raised instead.
+    pub fn acquire(&self, op: Op) -> Result<Completion> {
+        bulk::flush();
+        let name = op.name;
+        let (sender, receiver) = oneshot::channel();
+        let body: Body = Box::new(|ticket| drop(sender.send(ticket.start())));
+        Task::submit(self, op.by_caller(), body);
+        let completion = block_on(receiver).map_err(|_| halted(name))?;
+        match completion.raise_inherited() {
+            None => Ok(completion),
+            Some(error) => {
+                completion.finish(Ok(()));
+                Err(error)
+            }
+        }
+    }
+
+    /// Waits for the writes of `var` that were pushed so far, and raises its error.
+    pub fn wait_for(&self, var: &Var) -> Result<()> {
+        self.acquire(Op::new("wait").reads([var]))?.finish(Ok(()));
+        Ok(())
+    }
+
+    /// Waits until nothing is pending. Raises the oldest outstanding error and clears the rest.
+    pub fn wait_all(&self) -> Result<()> {
+        bulk::flush();
+        let mut ledger = self.0.ledger.lock();
+        self.0.idle.wait_while(&mut ledger, |ledger| ledger.pending > 0);
+        ledger.faults.sort_by_key(Fault::sequence);
+        let errors: Vec<_> = ledger.faults.drain(..).filter_map(|fault| fault.raise()).collect();
+        errors.into_iter().next().map_or(Ok(()), Err)
+    }
+
+    /// Collects up to `size` consecutive plain [`push`](Self::push)es of this thread into one
+    /// operation, and returns the previous size. 0, the default, turns that off.
+    ///
+    /// The batch is queued when it is full, or when this thread pushes anything else, waits or
+    /// ends. One failure abandons the rest of its batch and marks all of the batch's outputs.
+    pub fn set_bulk_size(&self, size: usize) -> usize {
+        bulk::set_size(self, size)
+    }
+
+    /// Waits until nothing is pending, and ends the threads, as is needed before a fork. Until
+    /// [`start`](Self::start), operations fail.
+    pub fn stop(&self) {
+        bulk::flush();
+        let mut ledger = self.0.ledger.lock();
+        self.0.idle.wait_while(&mut ledger, |ledger| ledger.pending > 0);
+        if ledger.state == State::Running {
+            ledger.state = State::Stopped;
+        }
+        drop(ledger);
+        self.0.pools.iter().for_each(Pools::join);
+    }
+
+    /// Undoes [`stop`](Self::stop).
+    pub fn start(&self) {
+        let mut ledger = self.0.ledger.lock();
+        if ledger.state == State::Stopped {
+            ledger.state = State::Running;
+        }
+    }
+
+    /// Makes every operation that has not started fail without running, for good. Deletions still
+    /// run.
+    pub fn shutdown(&self) {
+        self.0.ledger.lock().state = State::ShutDown;
+    }
+
+    /// Starts to record every operation. It goes on from where it was paused.
+    pub fn start_profiling(&self) {
+        self.0.profiler.set_recording(true);
+    }
+
+    /// Stops recording, and keeps what was recorded.
+    pub fn pause_profiling(&self) {
+        self.0.profiler.set_recording(false);
+    }
+
+    /// Takes what has been recorded so far.
+    pub fn take_profile(&self) -> Profile {
+        self.0.profiler.take()
+    }
+
+    fn submit_sync(&self, op: Op, body: impl FnOnce() -> Result<()> + Send + 'static) {
+        let name = op.name;
+        let body = move |ticket: Ticket| {
+            let completion = ticket.start();
+            completion.finish(catch_panic(name, body).flatten());
+        };
+        Task::submit(self, op, Box::new(body));
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if self.0.pools.is_some() { "Engine(threaded)" } else { "Engine(naive)" })
+    }
+}
+
+fn halted(name: &'static str) -> Error {
+    Error::Operation { name, problem: "did not run, as the engine is stopped".into() }
+}

@@ -1,0 +1,119 @@
+//! What an operation declares about itself.
+
+use std::sync::Arc;
+
+use super::var::{Access, Var};
+use super::{SMALL_BYTES, Ticket};
+
+/// Where and how an operation runs. Within each queue, a larger priority goes first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Property {
+    /// On the ordinary threads.
+    #[default]
+    Normal,
+    /// On the copy threads, so that it overlaps with computing.
+    CopyFromDevice,
+    /// On the copy threads, so that it overlaps with computing.
+    CopyToDevice,
+    /// On the priority threads, which ordinary work cannot hold up.
+    CpuPrioritized,
+    /// On the priority threads, which ordinary work cannot hold up.
+    DevicePrioritized,
+    /// On the pushing thread if it is ready at once; otherwise as `Normal`.
+    Async,
+    /// As `Async`, but ahead of all queued work, and despite errors and shutdown.
+    DeleteVar,
+    /// As `Normal`, but despite an error on its variables, which it still passes on.
+    NoSkip,
+}
+
+/// The declaration of an operation. A variable may be named several times, and as both read and
+/// written: the strongest use counts.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Op {
+    pub(super) name: &'static str,
+    pub(super) uses: Vec<(Var, Access)>,
+    pub(super) priority: i32,
+    pub(super) property: Property,
+    pub(super) small: bool,
+    /// The body only hands the operation to a thread that waits for it.
+    pub(super) by_caller: bool,
+}
+
+impl Op {
+    /// An operation with no variables. Errors and profiles show its name.
+    pub fn new(name: &'static str) -> Self {
+        let (uses, priority, property, small, by_caller) = Default::default();
+        Self { name, uses, priority, property, small, by_caller }
+    }
+
+    /// Adds variables that it reads.
+    pub fn reads<'a>(self, vars: impl IntoIterator<Item = &'a Var>) -> Self {
+        self.uses(vars, Access::Read)
+    }
+
+    /// Adds variables that it writes.
+    pub fn writes<'a>(self, vars: impl IntoIterator<Item = &'a Var>) -> Self {
+        self.uses(vars, Access::Write)
+    }
+
+    /// Adds variables that only keep operations in order: it has them to itself, but leaves no
+    /// error and no new version on them.
+    pub fn in_turn<'a>(self, vars: impl IntoIterator<Item = &'a Var>) -> Self {
+        self.uses(vars, Access::Turn)
+    }
+
+    /// Among operations that are ready, a larger priority goes first. The default is 0.
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Sets where and how it runs.
+    pub fn property(self, property: Property) -> Self {
+        Self { property, ..self }
+    }
+
+    /// Says how many bytes the body touches. Under [`SMALL_BYTES`], it runs on the pushing thread
+    /// if it is ready at once.
+    pub fn touches(self, bytes: usize) -> Self {
+        Self { small: bytes < SMALL_BYTES, ..self }
+    }
+
+    pub(super) fn by_caller(self) -> Self {
+        Self { by_caller: true, property: Property::NoSkip, ..self }
+    }
+
+    fn uses<'a>(mut self, vars: impl IntoIterator<Item = &'a Var>, access: Access) -> Self {
+        self.uses.extend(vars.into_iter().map(|var| (var.clone(), access)));
+        self
+    }
+
+    /// Keeps one use of each variable. An operation that queued twice would wait for itself.
+    pub(super) fn deduplicate(&mut self) {
+        self.uses.sort_unstable_by_key(|(var, access)| (var.id(), std::cmp::Reverse(*access)));
+        self.uses.dedup_by_key(|(var, _)| var.id());
+    }
+}
+
+/// An operation that can be pushed many times. Dropping it does not affect runs that are queued.
+#[derive(Clone)]
+pub struct Operator {
+    pub(super) op: Op,
+    pub(super) body: Arc<dyn Fn(Ticket) + Send + Sync>,
+}
+
+impl Operator {
+    /// Fixes the declaration and the body, which is asynchronous as in
+    /// [`push_async`](super::Engine::push_async).
+    pub fn new(op: Op, body: impl Fn(Ticket) + Send + Sync + 'static) -> Self {
+        Self { op, body: Arc::new(body) }
+    }
+}
+
+impl std::fmt::Debug for Operator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Operator").field(&self.op).finish()
+    }
+}

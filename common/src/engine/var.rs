@@ -1,0 +1,143 @@
+//! Variables: who holds one, who queues for it, and the error that it carries.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::task::Task;
+use crate::{Error, Result};
+
+/// How an operation uses a variable, from weakest to strongest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Access {
+    Read,
+    Turn,
+    Write,
+}
+
+/// Stands for some data in the declarations of operations. Clones are the same variable.
+#[derive(Clone, Default)]
+pub struct Var(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<(Arc<Task>, Access)>,
+    holders: usize,
+    exclusive: bool,
+    version: u64,
+    fault: Option<Fault>,
+    deleted: bool,
+}
+
+impl State {
+    fn try_grant(&mut self, access: Access) -> bool {
+        let exclusive = access != Access::Read;
+        let granted = self.holders == 0 || !(exclusive || self.exclusive);
+        if granted {
+            self.holders += 1;
+            self.exclusive = exclusive;
+        }
+        granted
+    }
+}
+
+impl Var {
+    /// A variable at version 0.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The number of writes that have completed, failed and skipped ones included.
+    pub fn version(&self) -> u64 {
+        self.0.lock().version
+    }
+
+    /// Raises the error that is on the variable now, without waiting.
+    pub fn check(&self) -> Result<()> {
+        self.fault().and_then(|fault| fault.raise()).map_or(Ok(()), Err)
+    }
+
+    /// The same for all clones, and different from that of any other live variable.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(super) fn fault(&self) -> Option<Fault> {
+        self.0.lock().fault.clone().filter(Fault::is_outstanding)
+    }
+
+    pub(super) fn is_deleted(&self) -> bool {
+        self.0.lock().deleted
+    }
+
+    pub(super) fn mark_deleted(&self) {
+        self.0.lock().deleted = true;
+    }
+
+    /// Grants `task` its access, or queues it and returns false.
+    pub(super) fn request(&self, task: &Arc<Task>, access: Access) -> bool {
+        let mut state = self.0.lock();
+        let granted = state.queue.is_empty() && state.try_grant(access);
+        if !granted {
+            state.queue.push_back((task.clone(), access));
+        }
+        granted
+    }
+
+    pub(super) fn record_write(&self, fault: Option<&Fault>) {
+        let mut state = self.0.lock();
+        state.version += 1;
+        state.fault = fault.cloned();
+    }
+
+    /// Ends one access, and adds the tasks that are granted theirs to `granted`.
+    pub(super) fn release(&self, granted: &mut Vec<Arc<Task>>) {
+        let mut state = self.0.lock();
+        state.holders -= 1;
+        while let Some(&(_, access)) = state.queue.front()
+            && state.try_grant(access)
+        {
+            granted.extend(state.queue.pop_front().map(|(task, _)| task));
+        }
+    }
+}
+
+impl fmt::Debug for Var {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Var({:#x}, version {})", self.id(), self.version())
+    }
+}
+
+/// An error on its way along variables. All of them share it, so it is raised only once.
+#[derive(Debug, Clone)]
+pub struct Fault {
+    sequence: u64,
+    error: Arc<Mutex<Option<Error>>>,
+}
+
+impl Fault {
+    pub(super) fn new(sequence: u64, error: Error) -> Self {
+        Self { sequence, error: Arc::new(Mutex::new(Some(error))) }
+    }
+
+    /// Takes the error off every variable that carries it. `None` if that has happened before.
+    pub fn raise(&self) -> Option<Error> {
+        self.error.lock().take()
+    }
+
+    /// The place of the failed operation in the order of pushing.
+    pub(super) fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    pub(super) fn is_outstanding(&self) -> bool {
+        self.error.lock().is_some()
+    }
+
+    /// Whether anything but this handle could still raise it.
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.error) > 1
+    }
+}

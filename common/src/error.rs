@@ -1,0 +1,149 @@
+//! The error type of the library.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::device::Context;
+use crate::dtype::Layout;
+use crate::key::{Key, KeySpec};
+use crate::node::NodeId;
+
+/// A result whose error is gradmill's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Everything that can go wrong. One failure may reach many callers, so it can be cloned.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields mean")]
+pub enum Error {
+    /// A variable or flag is missing or makes no sense.
+    #[error("{setting}: {problem}")]
+    Config { setting: String, problem: String },
+
+    /// The arguments of a call make no sense. Nothing was changed.
+    #[error("{0}")]
+    Invalid(String),
+
+    /// The key was never initialised on this worker.
+    #[error("key {key} is not initialised; call init on every worker first")]
+    UnknownKey { key: Key },
+
+    /// The key was initialised before.
+    #[error("key {key} is already initialised; use broadcast to give it a new value")]
+    AlreadyInitialized { key: Key },
+
+    /// An array does not fit its key. Nothing was changed.
+    #[error(
+        "key {key}: expected {expected}, got {got}; reshape or cast the array, or init a new key"
+    )]
+    Mismatch { key: Key, expected: Layout, got: Layout },
+
+    /// Two workers declared one key differently.
+    #[error(
+        "key {}: worker {owner} declared {expected}, but this worker has {got}; \
+         every worker must declare a key alike",
+        expected.key
+    )]
+    Conflict { owner: u32, expected: Arc<KeySpec>, got: Arc<KeySpec> },
+
+    /// A gradient held a NaN or an infinity. The turn is used, and the job goes on.
+    #[error(
+        "key {key}, round {round}: {} is not finite, so the slices that it touches kept their \
+         weights; check the loss and the learning rate",
+        worker.map_or("the summed gradient".into(), |rank| format!("the gradient of worker {rank}"))
+    )]
+    NotFinite { key: Key, round: u64, worker: Option<u32> },
+
+    /// A round changed nothing. The turn is used, and the job goes on.
+    #[error("key {key}, round {round} changed nothing: {reason}")]
+    Skipped { key: Key, round: u64, reason: String },
+
+    /// The call could never end, as the caller has pushed only part of a `clip_norm` group.
+    #[error(
+        "key {pushed} shares a clip_norm with key {missing}, which this worker has not pushed in \
+         this round; push the whole group first"
+    )]
+    PartialGroup { pushed: Key, missing: Key },
+
+    /// A server's controller failed.
+    #[error("server {server}: {reason}")]
+    Command { server: u32, reason: String },
+
+    /// The job has ended badly. Every later call fails the same way.
+    #[error("the job failed: {0}")]
+    Job(#[from] Failure),
+
+    /// The scheduler did not admit this node.
+    #[error("the scheduler refused this node: {reason}")]
+    Refused { reason: String },
+
+    /// The scheduler cannot be reached. Rounds go on without it.
+    #[error("the scheduler at {address} has not answered for {silent:.0?}: {cause}")]
+    SchedulerDown { address: String, silent: Duration, cause: String },
+
+    /// Liveness was asked about while the only node that knows it is silent.
+    #[error("the scheduler has been silent for {silent:.0?}, so who else is alive is unknown")]
+    Unknowable { silent: Duration },
+
+    /// Another node said something that no correct one would.
+    #[error("protocol violation: {0}")]
+    Protocol(String),
+
+    /// The store is closed.
+    #[error("the store is closed")]
+    Closed,
+
+    /// An array was read before anything was written to it.
+    #[error("the array is read before it is written; fill it or pull into it first")]
+    Uninitialized,
+
+    /// An allocation failed, even after the pool was emptied.
+    #[error("cannot allocate {bytes} bytes on {context}")]
+    OutOfMemory { bytes: usize, context: Context },
+
+    /// The device cannot be used.
+    #[error("device {context} is not available: {reason}")]
+    Device { context: Context, reason: String },
+
+    /// An engine operation panicked, or could not run.
+    #[error("operation {name:?} {problem}")]
+    Operation { name: &'static str, problem: String },
+
+    /// The operating system refused something.
+    #[error("cannot {action}: {cause}")]
+    Io { action: String, cause: Arc<io::Error> },
+}
+
+impl Error {
+    /// Adapts an I/O error in `map_err`. `action` completes "cannot …".
+    pub fn io(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Io { action: action.into(), cause: Arc::new(cause) }
+    }
+}
+
+/// Returns early with [`Error::Invalid`].
+#[macro_export]
+macro_rules! invalid {
+    ($($message:tt)*) => {
+        return Err($crate::Error::Invalid(format!($($message)*)))
+    };
+}
+
+/// Why a job ended badly. The scheduler tells every node the same one.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields mean")]
+pub enum Failure {
+    /// A node vanished or cannot be reached.
+    #[error("{node} was lost: {cause}")]
+    Lost { node: NodeId, cause: String },
+
+    /// Nothing moved for `GRADMILL_TIMEOUT`.
+    #[error("no progress for {after:.0?} (GRADMILL_TIMEOUT): {waits}")]
+    Stalled { after: Duration, waits: String },
+
+    /// A node gave up.
+    #[error("{node} gave up: {reason}")]
+    Aborted { node: NodeId, reason: String },
+}

@@ -1,0 +1,239 @@
+//! Keys, what workers must agree on about them, and how their tensors are cut into slices.
+
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::dtype::Layout;
+use crate::{Error, Result, invalid};
+
+/// The size of a full slice: the unit of placement, transfer and update.
+pub const SLICE_BYTES: usize = 1 << 20;
+
+/// The longest name of a key, in bytes.
+pub const MAX_NAME_BYTES: usize = 4096;
+
+/// The most slices that one `init` may declare (4 TiB). It bounds what the scheduler allocates.
+pub const MAX_SLICES: usize = 1 << 22;
+
+/// The name of a tensor in the store. The integer `1` and the string `"1"` are different keys.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Key {
+    /// An integer key.
+    Number(i64),
+    /// A string key.
+    Name(Arc<str>),
+    /// A buffer of `allreduce`, numbered in the order of first use.
+    #[doc(hidden)]
+    Scratch(u32),
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "{number}"),
+            // Quoted and escaped, so that a name cannot pass for other text in a log.
+            Self::Name(name) => write!(f, "{name:?}"),
+            Self::Scratch(number) => write!(f, "allreduce#{number}"),
+        }
+    }
+}
+
+macro_rules! key_from {
+    ($($type:ty => |$value:ident| $key:expr),* $(,)?) => {$(
+        impl From<$type> for Key {
+            fn from($value: $type) -> Self {
+                $key
+            }
+        }
+    )*};
+}
+
+key_from! {
+    i32 => |number| Self::Number(number.into()),
+    u32 => |number| Self::Number(number.into()),
+    i64 => |number| Self::Number(number),
+    // Wrapping keeps distinct numbers distinct.
+    usize => |number| Self::Number(number as i64),
+    &str => |name| Self::Name(name.into()),
+    String => |name| Self::Name(name.into()),
+    &String => |name| Self::Name(name.as_str().into()),
+    &Key => |key| key.clone(),
+}
+
+/// When a key's pushes take effect. Parses from `sync`, `async`, `stale:N` and `quorum:K`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Mode {
+    /// A round closes when every worker that has not left has pushed once.
+    #[default]
+    Sync,
+    /// Each push is applied on arrival.
+    Async,
+    /// As `Async`, but a pull waits while its worker is more than this many pushes ahead of the
+    /// slowest one.
+    Stale(u64),
+    /// As `Sync`, but a round closes without stragglers, whose pushes are then dropped.
+    Quorum {
+        /// How many pushes are enough.
+        pushes: u32,
+        /// How long the round then still waits for the others.
+        grace: Duration,
+    },
+}
+
+impl Mode {
+    /// A quorum with the default grace time of 100 ms.
+    pub const fn quorum(pushes: u32) -> Self {
+        Self::Quorum { pushes, grace: Duration::from_millis(100) }
+    }
+
+    /// Whether a push waits for those of other workers.
+    pub fn has_rounds(self) -> bool {
+        matches!(self, Self::Sync | Self::Quorum { .. })
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Sync => f.write_str("sync"),
+            Self::Async => f.write_str("async"),
+            Self::Stale(rounds) => write!(f, "stale:{rounds}"),
+            Self::Quorum { pushes, .. } if *self == Self::quorum(pushes) => {
+                write!(f, "quorum:{pushes}")
+            }
+            Self::Quorum { pushes, grace } => {
+                write!(f, "quorum:{pushes} with a grace of {grace:?}")
+            }
+        }
+    }
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mode = match text.split_once(':') {
+            None if text == "sync" => Some(Self::Sync),
+            None if text == "async" => Some(Self::Async),
+            Some(("stale", rounds)) => rounds.parse().ok().map(Self::Stale),
+            Some(("quorum", pushes)) => pushes.parse().ok().map(Self::quorum),
+            _ => None,
+        };
+        mode.ok_or_else(|| {
+            Error::Invalid(format!("unknown mode {text:?}; use sync, async, stale:N or quorum:K"))
+        })
+    }
+}
+
+/// How a round combines its pushes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// Add them in rank order, each times its weight.
+    #[default]
+    Sum,
+    /// Divide that sum by the contributors' total weight.
+    Mean,
+}
+
+/// What all workers must agree on about a key.
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeySpec {
+    /// Its name.
+    pub key: Key,
+    /// Its shape and type.
+    pub layout: Layout,
+    /// When its pushes take effect.
+    pub mode: Mode,
+    /// How its pushes are combined.
+    pub reduce: Reduce,
+}
+
+impl KeySpec {
+    /// Refuses what makes no sense in a job of so many workers.
+    pub fn check(&self, num_workers: u32) -> Result<()> {
+        let Self { key, layout, mode, reduce } = self;
+        if let Key::Name(name) = key
+            && name.len() > MAX_NAME_BYTES
+        {
+            invalid!("a key's name has at most {MAX_NAME_BYTES} bytes, not {}", name.len());
+        }
+        if self.slices() > MAX_SLICES {
+            invalid!("key {key}: {layout} is larger than 4 TiB");
+        }
+        if *reduce == Reduce::Mean && !layout.dtype().is_float() {
+            invalid!("key {key}: the mean needs a floating-point type, not {}", layout.dtype());
+        }
+        if let Mode::Quorum { pushes, .. } = mode
+            && !(1..=num_workers).contains(pushes)
+        {
+            invalid!("key {key}: a quorum must be from 1 to {num_workers} workers, not {pushes}");
+        }
+        Ok(())
+    }
+
+    /// The number of slices. An empty tensor has one, so that it has rounds like any other.
+    pub fn slices(&self) -> usize {
+        self.layout.bytes().div_ceil(SLICE_BYTES).max(1)
+    }
+
+    /// The bytes of the tensor that slice `index` covers. They depend on the tensor alone, which
+    /// is why results do not depend on the number of servers.
+    pub fn slice_bytes(&self, index: usize) -> Range<usize> {
+        let start = index * SLICE_BYTES;
+        start..self.layout.bytes().min(start + SLICE_BYTES)
+    }
+}
+
+impl fmt::Display for KeySpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reduce = if self.reduce == Reduce::Mean { "mean" } else { "sum" };
+        write!(f, "{} ({}, {reduce})", self.layout, self.mode)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dtype::DType;
+
+    fn spec(elements: usize, dtype: DType) -> KeySpec {
+        let layout = Layout::new(&[elements], dtype).unwrap();
+        KeySpec { key: "k".into(), layout, mode: Mode::Sync, reduce: Reduce::Sum }
+    }
+
+    #[test]
+    fn slices_cover_the_tensor_exactly() {
+        let full = SLICE_BYTES / 4;
+        for (elements, slices) in [(0, 1), (1, 1), (full, 1), (full + 1, 2), (3 * full, 3)] {
+            let spec = spec(elements, DType::F32);
+            assert_eq!(spec.slices(), slices);
+            assert!((0..slices).flat_map(|index| spec.slice_bytes(index)).eq(0..4 * elements));
+        }
+    }
+
+    #[test]
+    fn modes_parse_from_their_names() {
+        for mode in [Mode::Sync, Mode::Async, Mode::Stale(3), Mode::quorum(2)] {
+            assert_eq!(mode.to_string().parse::<Mode>().unwrap(), mode);
+        }
+        for nonsense in ["", "stale", "stale:-1", "quorum:x", "sync:1"] {
+            assert!(nonsense.parse::<Mode>().is_err(), "{nonsense}");
+        }
+    }
+
+    #[test]
+    fn senseless_specs_are_refused() {
+        assert!(spec(4, DType::I32).check(2).is_ok());
+        assert!(KeySpec { reduce: Reduce::Mean, ..spec(4, DType::I32) }.check(2).is_err());
+        assert!(KeySpec { mode: Mode::quorum(3), ..spec(4, DType::F32) }.check(2).is_err());
+        assert!(KeySpec { mode: Mode::quorum(0), ..spec(4, DType::F32) }.check(2).is_err());
+        assert!(KeySpec { key: "x".repeat(4097).into(), ..spec(4, DType::F32) }.check(2).is_err());
+        assert!(spec(1 << 50, DType::F32).check(2).is_err());
+    }
+}

@@ -1,0 +1,25 @@
+//! What the roles of gradmill share. This crate is internal: depend on `gradmill` instead.
+//!
+//! From the bottom up:
+//!
+//! - [`storage`], [`engine`] and [`ndarray`]: memory, the order of work on it, and tensors.
+//! - [`optim`] and [`device`]: what an update is, and the kernels that carry it out.
+//! - [`protocol`]: what nodes say to each other. [`net`] puts it on the wire.
+//! - [`member`]: a server's or worker's session with the scheduler.
+
+pub mod config;
+pub mod device;
+pub mod dtype;
+pub mod engine;
+pub mod error;
+pub mod key;
+pub mod member;
+pub mod ndarray;
+pub mod net;
+pub mod node;
+pub mod optim;
+pub mod protocol;
+pub mod runtime;
+pub mod storage;
+
+pub use error::{Error, Result};

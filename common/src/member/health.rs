@@ -1,0 +1,74 @@
+//! What a node knows of the others' liveness.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Notice;
+use crate::error::Failure;
+use crate::node::{NodeId, Nodes};
+use crate::{Error, Result};
+
+/// The scheduler's latest word on who is silent. Clones share it, and it outlives the job.
+#[derive(Debug, Clone, Default)]
+pub struct Health(Arc<Mutex<Knowledge>>);
+
+#[derive(Debug, Default)]
+struct Knowledge {
+    /// When the scheduler last spoke, and how soon it should again, until the job ends.
+    heard: Option<(Instant, Duration)>,
+    silent: Vec<(NodeId, Duration)>,
+    lost: Option<NodeId>,
+}
+
+impl Health {
+    /// How many of `nodes` are lost, or have been silent for longer than `timeout`.
+    ///
+    /// A silence shows once a node has missed a heartbeat, so a timeout below two intervals acts
+    /// as two intervals. Only the scheduler hears all nodes: while it is silent itself, a question
+    /// about any other node is an error rather than a guess.
+    pub fn num_dead_nodes(&self, nodes: impl Into<Nodes>, timeout: Duration) -> Result<usize> {
+        let (nodes, knowledge) = (nodes.into(), self.0.lock());
+        if let Some((heard_at, interval)) = knowledge.heard
+            && heard_at.elapsed() > timeout.max(2 * interval)
+        {
+            if matches!(
+                nodes,
+                Nodes::One(NodeId::SCHEDULER) | Nodes::Role(crate::node::Role::Scheduler)
+            ) {
+                return Ok(1);
+            }
+            return Err(Error::Unknowable { silent: heard_at.elapsed() });
+        }
+        let silent = knowledge
+            .silent
+            .iter()
+            .filter(|(_, silence)| *silence > timeout)
+            .map(|(node, _)| *node);
+        let dead = silent.filter(|&node| Some(node) != knowledge.lost).chain(knowledge.lost);
+        Ok(dead.filter(|&node| nodes.contains(node)).count())
+    }
+
+    pub(super) fn observe(&self, notice: &Notice) {
+        let mut knowledge = self.0.lock();
+        match notice {
+            Notice::Started(job) => {
+                knowledge.heard = Some((Instant::now(), job.heartbeats.interval))
+            }
+            Notice::Pulse(pulse) => {
+                knowledge.heard.iter_mut().for_each(|(heard_at, _)| *heard_at = Instant::now());
+                knowledge.silent.clone_from(&pulse.silent);
+            }
+            Notice::Ended(result) => {
+                knowledge.heard = None;
+                if let Err(Error::Job(Failure::Lost { node, .. } | Failure::Aborted { node, .. })) =
+                    result
+                {
+                    knowledge.lost = Some(*node);
+                }
+            }
+            Notice::Answered { .. } | Notice::SchedulerDown(_) => {}
+        }
+    }
+}

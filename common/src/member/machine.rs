@@ -1,0 +1,281 @@
+//! The node's side of membership, as a state machine: joining, heartbeats, and asks that are
+//! resent until they are answered.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::config::{Heartbeats, NodeConfig};
+use crate::error::Failure;
+use crate::net::Outage;
+use crate::node::{NodeId, Role, name_all};
+use crate::protocol::control::*;
+use crate::{Error, Result};
+
+/// Nodes that start together are rarely this far apart, so an ordinary start logs nothing.
+const FIRST_LOG_AFTER: Duration = Duration::from_secs(1);
+
+/// How long a node that reports a failure waits to hear whether another came first. When a job
+/// fails, its servers exit, and they must not be taken for the cause.
+const VERDICT_WAIT: Duration = Duration::from_secs(2);
+
+/// The id of the ask that reports a failure. Nobody waits for its answer.
+const FAIL_ID: u64 = u64::MAX;
+
+/// What a [`Member`] is told.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Event {
+    Connected,
+    Disconnected(Outage),
+    Received(ToNode),
+    /// The node has a question. Its answer comes as a [`Notice::Answered`].
+    Ask {
+        id: u64,
+        ask: Ask,
+    },
+    /// What the next heartbeats should say.
+    Activity(Activity),
+    /// The node wants the job to end. The verdict comes as a [`Notice::Ended`].
+    Fail(Failure),
+    Tick,
+}
+
+/// What a [`Member`] wants done.
+#[derive(Debug, Clone)]
+pub enum Action {
+    /// Send this on the present connection, if there is one.
+    Send(ToScheduler),
+    /// Stop dialling.
+    HangUp,
+    /// Tell the rest of the node.
+    Notify(Notice),
+}
+
+/// What the rest of the node learns from its session.
+#[derive(Debug, Clone)]
+pub enum Notice {
+    /// All nodes have joined. Only `Ended` can come before this.
+    Started(Job),
+    /// The scheduler has answered an ask, or is down.
+    #[allow(missing_docs)]
+    Answered { id: u64, answer: Result<Answer> },
+    /// The scheduler is up, and this is the state of the job.
+    Pulse(Pulse),
+    /// The scheduler is down, until the next `Pulse`.
+    SchedulerDown(Error),
+    /// The job is over for this node. Nothing follows.
+    Ended(Result<()>),
+}
+
+/// One node's membership of a job.
+#[derive(Debug)]
+pub struct Member {
+    hello: Hello,
+    scheduler: String,
+    heartbeats: Heartbeats,
+    join_timeout: Duration,
+    log_interval: Duration,
+    born: Instant,
+    heard_at: Instant,
+    next_heartbeat: Instant,
+    next_log: Instant,
+    /// Why there is no connection, while there is none.
+    outage: Option<String>,
+    missing: Vec<NodeId>,
+    down: bool,
+    ended: bool,
+    asks: BTreeMap<u64, Ask>,
+    activity: Activity,
+    failing: Option<(Failure, Instant)>,
+}
+
+impl Member {
+    /// A node that has yet to join. `address` is where workers reach it, if it is a server.
+    pub fn new(
+        config: &NodeConfig,
+        incarnation: u64,
+        address: String,
+        process: String,
+        now: Instant,
+    ) -> Self {
+        let &NodeConfig { role, rank, num_workers, num_servers, .. } = config;
+        Self {
+            hello: Hello {
+                role,
+                rank,
+                incarnation,
+                job: None,
+                num_workers,
+                num_servers,
+                address,
+                process,
+            },
+            scheduler: config.scheduler.to_string(),
+            heartbeats: config.heartbeats,
+            join_timeout: config.timeout,
+            log_interval: config.log_interval(),
+            born: now,
+            heard_at: now,
+            next_heartbeat: now,
+            next_log: now + FIRST_LOG_AFTER.min(config.log_interval()),
+            outage: Some("no connection yet".into()),
+            missing: Vec::new(),
+            down: false,
+            ended: false,
+            asks: BTreeMap::new(),
+            activity: Activity::default(),
+            failing: None,
+        }
+    }
+
+    /// Takes one event, and adds what is to be done to `actions`.
+    pub fn step(&mut self, now: Instant, event: Event, actions: &mut Vec<Action>) {
+        if self.ended {
+            return;
+        }
+        match event {
+            Event::Connected => {
+                self.outage = None;
+                self.next_heartbeat = now;
+                actions.push(Action::Send(ToScheduler::Hello(self.hello.clone())));
+                let resend =
+                    |(&id, ask): (_, &Ask)| Action::Send(ToScheduler::Ask { id, ask: ask.clone() });
+                actions.extend(self.asks.iter().map(resend));
+            }
+            Event::Disconnected(Outage::Denied(reason))
+            | Event::Received(ToNode::Refusal(reason)) => {
+                self.refused(now, reason, actions);
+            }
+            Event::Disconnected(outage) => self.outage = Some(outage.to_string()),
+            Event::Received(ToNode::View(view)) => {
+                self.heard_at = now;
+                self.see(view, actions);
+            }
+            Event::Received(ToNode::Pulse(pulse)) => {
+                self.heard_at = now;
+                if std::mem::take(&mut self.down) {
+                    tracing::info!("the scheduler answers again");
+                }
+                if self.has_started() {
+                    actions.push(Action::Notify(Notice::Pulse(pulse)));
+                }
+            }
+            Event::Received(ToNode::Answer { id, answer }) => {
+                if self.asks.remove(&id).is_some() {
+                    actions.push(Action::Notify(Notice::Answered { id, answer: Ok(answer) }));
+                }
+            }
+            Event::Ask { id, ask } => self.ask(id, ask, actions),
+            Event::Activity(activity) => self.activity = activity,
+            Event::Fail(failure) if self.failing.is_none() => {
+                self.failing = Some((failure.clone(), now + VERDICT_WAIT));
+                self.ask(FAIL_ID, Ask::Fail(failure), actions);
+            }
+            Event::Fail(_) => {}
+            Event::Tick => self.tick(now, actions),
+        }
+    }
+
+    fn has_started(&self) -> bool {
+        self.hello.job.is_some()
+    }
+
+    fn ask(&mut self, id: u64, ask: Ask, actions: &mut Vec<Action>) {
+        actions.push(Action::Send(ToScheduler::Ask { id, ask: ask.clone() }));
+        self.asks.insert(id, ask);
+    }
+
+    fn see(&mut self, view: View, actions: &mut Vec<Action>) {
+        match view {
+            View::Forming { missing } => self.missing = missing,
+            View::Running(_) if self.has_started() => {}
+            View::Running(job) => {
+                let peers = if self.hello.role == Role::Server {
+                    job.num_servers()
+                } else {
+                    job.num_workers()
+                };
+                if job.rank >= peers {
+                    let reason = format!("it assigned rank {} of {peers}", job.rank);
+                    return self.end(Err(Error::Refused { reason }), actions);
+                }
+                (self.hello.job, self.hello.rank) = (Some(job.id), Some(job.rank));
+                self.heartbeats = job.heartbeats;
+                self.next_heartbeat = self.heard_at;
+                actions.push(Action::Notify(Notice::Started(job)));
+            }
+            View::Finished => self.end(Ok(()), actions),
+            View::Failed(failure) => self.end(Err(failure.into()), actions),
+        }
+    }
+
+    fn refused(&mut self, now: Instant, reason: String, actions: &mut Vec<Action>) {
+        if !self.has_started() {
+            return self.end(Err(Error::Refused { reason }), actions);
+        }
+        // Ours is gone for good, and another has its address. Rounds go on all the same.
+        self.outage = Some(reason);
+        actions.push(Action::HangUp);
+        self.declare_down(now, actions);
+    }
+
+    fn tick(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        if self.outage.is_none() && now >= self.next_heartbeat {
+            self.next_heartbeat = now + self.heartbeats.interval;
+            actions.push(Action::Send(ToScheduler::Heartbeat(self.activity.clone())));
+        }
+        if let Some((failure, deadline)) = &self.failing
+            && (self.down || now >= *deadline)
+        {
+            self.end(Err(failure.clone().into()), actions);
+        } else if !self.has_started() {
+            self.keep_joining(now, actions);
+        } else if self.down || now - self.heard_at >= self.heartbeats.timeout {
+            self.declare_down(now, actions);
+        }
+    }
+
+    fn keep_joining(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        let admitted = self.outage.is_none() && !self.missing.is_empty();
+        if now - self.born >= self.join_timeout {
+            let waits = format!("the job waits for {} to join", name_all(&self.missing));
+            let stalled = Failure::Stalled { after: now - self.born, waits };
+            let error = if admitted { stalled.into() } else { self.scheduler_down(now) };
+            self.end(Err(error), actions);
+        } else if now >= self.next_log {
+            self.next_log = now + self.log_interval;
+            if admitted {
+                tracing::info!("waiting for {} to join", name_all(&self.missing));
+            } else {
+                tracing::info!("waiting for the scheduler at {}: {}", self.scheduler, self.cause());
+            }
+        }
+    }
+
+    fn declare_down(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        let error = self.scheduler_down(now);
+        if !std::mem::replace(&mut self.down, true) {
+            tracing::warn!("{error}; rounds go on, but init, barrier and close will fail");
+            actions.push(Action::Notify(Notice::SchedulerDown(error.clone())));
+        }
+        let unanswered = std::mem::take(&mut self.asks).into_keys();
+        actions.extend(
+            unanswered
+                .map(|id| Action::Notify(Notice::Answered { id, answer: Err(error.clone()) })),
+        );
+    }
+
+    fn cause(&self) -> &str {
+        self.outage.as_deref().unwrap_or("the connection is open, but silent")
+    }
+
+    fn scheduler_down(&self, now: Instant) -> Error {
+        let (address, cause) = (self.scheduler.clone(), self.cause().into());
+        Error::SchedulerDown { address, silent: now - self.heard_at, cause }
+    }
+
+    fn end(&mut self, result: Result<()>, actions: &mut Vec<Action>) {
+        self.ended = true;
+        actions.extend([Action::Send(ToScheduler::Bye), Action::Notify(Notice::Ended(result))]);
+    }
+}

@@ -1,0 +1,9 @@
+//! A server's or worker's session with the scheduler.
+
+mod health;
+mod machine;
+mod session;
+
+pub use self::health::Health;
+pub use self::machine::{Action, Event, Member, Notice};
+pub use self::session::Session;

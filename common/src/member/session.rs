@@ -1,0 +1,143 @@
+//! Drives a [`Member`] on a thread and a connection of its own, so that a busy node stays alive.
+
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use gradmill_proto::cluster as pb;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use super::{Action, Event, Health, Member, Notice};
+use crate::Result;
+use crate::config::NodeConfig;
+use crate::net::{LinkEvent, MAX_CONTROL_BYTES, Peer};
+use crate::protocol::control::ToNode;
+use crate::runtime::{self, Clock};
+
+/// How long the last message has to reach the scheduler.
+const FAREWELL_WAIT: Duration = Duration::from_secs(1);
+
+/// A node's session with the scheduler. Dropping it hangs up.
+#[derive(Debug)]
+pub struct Session {
+    inputs: UnboundedSender<Input>,
+    health: Health,
+    thread: Option<JoinHandle<()>>,
+}
+
+enum Input {
+    Event(Event),
+    Link(LinkEvent<UnboundedSender<pb::ToScheduler>, ToNode>),
+    Stop,
+}
+
+impl Session {
+    /// Starts to join the job. `address` is where workers reach this node, if it is a server.
+    pub fn start(
+        config: &NodeConfig,
+        address: String,
+        notify: impl Fn(Notice) + Send + 'static,
+    ) -> Result<Self> {
+        let (inputs, receiver) = mpsc::unbounded_channel();
+        let health = Health::default();
+        let observer = health.clone();
+        let notify = move |notice| {
+            observer.observe(&notice);
+            notify(notice);
+        };
+        let task = run(config.clone(), address, inputs.clone(), receiver, notify);
+        Ok(Self {
+            inputs,
+            health,
+            thread: Some(runtime::spawn("gm-session", config.verbosity, task)?),
+        })
+    }
+
+    /// Hands an event to the [`Member`]. After [`Notice::Ended`] it is ignored.
+    pub fn send(&self, event: Event) {
+        let _ended = self.inputs.send(Input::Event(event));
+    }
+
+    /// What the session learns of the other nodes.
+    pub fn health(&self) -> Health {
+        self.health.clone()
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let _ended = self.inputs.send(Input::Stop);
+        let _reported_by_the_panic_hook = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+async fn run(
+    config: NodeConfig,
+    address: String,
+    inputs: UnboundedSender<Input>,
+    mut receiver: UnboundedReceiver<Input>,
+    notify: impl Fn(Notice),
+) {
+    let scheduler = Peer {
+        address: config.scheduler.to_string(),
+        token: config.token.clone(),
+        // A dead connection must be replaced before the scheduler gives this node up.
+        patience: config.heartbeats.timeout / 3,
+    };
+    let open = || {
+        let (sender, messages) = mpsc::unbounded_channel();
+        (sender, UnboundedReceiverStream::new(messages))
+    };
+    let report = move |event| drop(inputs.send(Input::Link(event)));
+    let decode = |message: pb::ToNode| message.try_into();
+    let link =
+        tokio::spawn(scheduler.maintain(pb::SESSION_PATH, MAX_CONTROL_BYTES, open, decode, report));
+
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let process = format!("pid {} on {host}", std::process::id());
+    let mut clock = Clock::start();
+    let mut member = Member::new(&config, rand::random(), address, process, clock.now());
+    let (mut connection, mut actions, mut ended) = (None, Vec::new(), false);
+    while !ended {
+        let event = tokio::select! {
+            () = clock.tick() => Event::Tick,
+            input = receiver.recv() => match input {
+                None | Some(Input::Stop) => return,
+                Some(Input::Event(event)) => event,
+                Some(Input::Link(LinkEvent::Opened(sender))) => {
+                    connection = Some(sender);
+                    Event::Connected
+                }
+                Some(Input::Link(LinkEvent::Received(message))) => {
+                    tracing::trace!("from the scheduler: {message:?}");
+                    Event::Received(message)
+                }
+                Some(Input::Link(LinkEvent::Closed(outage))) => {
+                    connection = None;
+                    Event::Disconnected(outage)
+                }
+            },
+        };
+        member.step(clock.now(), event, &mut actions);
+        for action in actions.drain(..) {
+            match action {
+                Action::Send(message) => {
+                    drop(connection.as_ref().map(|to| to.send(message.into())))
+                }
+                Action::HangUp => link.abort(),
+                Action::Notify(notice) => {
+                    ended |= matches!(notice, Notice::Ended(_));
+                    notify(notice);
+                }
+            }
+        }
+    }
+
+    // The scheduler closes the stream when it has read the farewell.
+    let closed = async {
+        while !matches!(receiver.recv().await, None | Some(Input::Link(LinkEvent::Closed(_)))) {}
+    };
+    if connection.is_some() {
+        let _late = tokio::time::timeout(FAREWELL_WAIT, closed).await;
+    }
+}

@@ -1,0 +1,216 @@
+//! Tensors whose operations run on the engine.
+
+mod arithmetic;
+mod chunk;
+mod random;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+pub use self::arithmetic::Operand;
+use self::chunk::Chunk;
+pub use self::chunk::Exclusive;
+use crate::device::Context;
+use crate::dtype::{DType, Element, Layout};
+use crate::engine::{Engine, Op, Var};
+use crate::storage::Block;
+use crate::{Error, Result, invalid};
+
+/// A dense, row-major tensor.
+///
+/// An `NDArray` is a handle: clones, [`reshape`](Self::reshape)s and [`slice`](Self::slice)s share
+/// their elements, and [`copy`](Self::copy) makes new ones. Operations are queued on the engine
+/// and return at once; reading waits for them, and raises their error.
+#[derive(Clone)]
+pub struct NDArray {
+    chunk: Arc<Chunk>,
+    /// In bytes, from the start of the chunk.
+    offset: usize,
+    layout: Layout,
+}
+
+impl NDArray {
+    /// An array that takes no memory until it is written. Reading it before that is an error.
+    pub fn empty_on(context: Context, shape: &[usize], dtype: DType) -> Result<Self> {
+        let layout = Layout::new(shape, dtype)?;
+        Ok(Self { chunk: Chunk::new(context.device()?, layout.bytes()), offset: 0, layout })
+    }
+
+    /// As [`empty_on`](Self::empty_on), on the CPU.
+    pub fn empty(shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::empty_on(Context::Cpu, shape, dtype)
+    }
+
+    /// An array of zeros on the CPU.
+    pub fn zeros(shape: &[usize], dtype: DType) -> Result<Self> {
+        let layout = Layout::new(shape, dtype)?;
+        Self::from_block(Arc::new(Context::Cpu.storage()?.zeroed(layout.bytes())?), layout)
+    }
+
+    /// An array on the CPU that holds a copy of `values`.
+    pub fn from_slice<E: Element>(values: &[E], shape: &[usize]) -> Result<Self> {
+        let block = Context::Cpu.storage()?.copy_of(bytemuck::cast_slice(values))?;
+        Self::from_block(Arc::new(block), Layout::new(shape, E::DTYPE)?)
+    }
+
+    /// An array over a block. Others who hold that block never see the array's changes.
+    pub fn from_block(block: Arc<Block>, layout: Layout) -> Result<Self> {
+        if block.bytes().len() != layout.bytes() {
+            let given = block.bytes().len() / layout.dtype().size();
+            invalid!("{layout} has {} elements, but {given} were given", layout.elements());
+        }
+        let chunk = Chunk::new(Context::Cpu.device()?, layout.bytes());
+        chunk.initialize(block);
+        Ok(Self { chunk, offset: 0, layout })
+    }
+
+    /// Its shape and type.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype()
+    }
+
+    /// Where its memory is.
+    pub fn context(&self) -> Context {
+        self.chunk.device.context()
+    }
+
+    /// The engine variable that it shares with its views.
+    pub fn var(&self) -> &Var {
+        &self.chunk.var
+    }
+
+    /// A view with another shape of the same size.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let layout = Layout::new(shape, self.dtype())?;
+        if layout.elements() != self.layout.elements() {
+            invalid!("cannot reshape {:?} to {shape:?}, which has another size", self.shape());
+        }
+        Ok(Self { chunk: self.chunk.clone(), offset: self.offset, layout })
+    }
+
+    /// A view of some rows: a range of the first dimension.
+    pub fn slice(&self, rows: Range<usize>) -> Result<Self> {
+        let mut shape = self.shape().to_vec();
+        match shape.first_mut() {
+            Some(length) if rows.start <= rows.end && rows.end <= *length => *length = rows.len(),
+            _ => invalid!("cannot take rows {rows:?} of shape {shape:?}"),
+        }
+        let row_bytes = shape[1..].iter().product::<usize>() * self.dtype().size();
+        let layout = Layout::new(&shape, self.dtype())?;
+        Ok(Self { chunk: self.chunk.clone(), offset: self.offset + rows.start * row_bytes, layout })
+    }
+
+    /// Waits for the writes queued so far, and raises their error.
+    pub fn wait(&self) -> Result<()> {
+        Engine::global().wait_for(self.var())
+    }
+
+    /// Waits for the writes queued so far, and gives the elements without a copy. Later writes
+    /// neither wait for the snapshot nor change it.
+    pub fn read<E: Element>(&self) -> Result<Snapshot<E>> {
+        self.expect_dtype(E::DTYPE)?;
+        let block = self.snapshot()?;
+        let start = self.offset / size_of::<E>();
+        Ok(Snapshot { block, range: start..start + self.layout.elements(), element: PhantomData })
+    }
+
+    /// Waits for the writes queued so far, and copies the elements out.
+    pub fn to_vec<E: Element>(&self) -> Result<Vec<E>> {
+        Ok(self.read()?.to_vec())
+    }
+
+    /// Waits for everything queued so far, and lets `change` work on the elements in place. It
+    /// must not use this array or a view of it, as that would wait for `change` itself.
+    pub fn write<E: Element, T>(&self, change: impl FnOnce(&mut [E]) -> T) -> Result<T> {
+        self.expect_dtype(E::DTYPE)?;
+        self.declare_written();
+        self.with_access(Op::new("write").writes([self.var()]), || {
+            let mut exclusive = self.chunk.take(true)?;
+            Ok(change(bytemuck::cast_slice_mut(&mut exclusive.bytes_mut()[self.byte_range()])))
+        })
+    }
+
+    fn with_access<T>(&self, op: Op, access: impl FnOnce() -> Result<T>) -> Result<T> {
+        let completion = Engine::global().acquire(op)?;
+        let output = access();
+        completion.finish(Ok(()));
+        output
+    }
+
+    fn expect_dtype(&self, dtype: DType) -> Result<()> {
+        if dtype != self.dtype() {
+            invalid!("the array holds {}, not {dtype}; cast it first", self.dtype());
+        }
+        Ok(())
+    }
+}
+
+/// For code that pushes its own engine operations on arrays.
+#[doc(hidden)]
+impl NDArray {
+    /// Call before pushing an operation that reads the array.
+    pub fn check_readable(&self) -> Result<()> {
+        if self.chunk.will_be_initialized() { Ok(()) } else { Err(Error::Uninitialized) }
+    }
+
+    /// Call before pushing an operation that writes the array.
+    pub fn declare_written(&self) {
+        self.chunk.declare_written();
+    }
+
+    /// Waits for the writes queued so far, and gives the block of the array and its views.
+    pub fn snapshot(&self) -> Result<Arc<Block>> {
+        self.with_access(Op::new("read").reads([self.var()]), || self.chunk.share())
+    }
+
+    /// The bytes of the array, without a copy, inside an operation that reads it.
+    pub fn lend(&self) -> Result<Bytes> {
+        Ok(self.chunk.share()?.lend().slice(self.byte_range()))
+    }
+
+    /// The block of the array and its views, inside an operation that replaces all its elements.
+    pub fn overwrite(&self) -> Result<Exclusive> {
+        self.chunk.take(self.layout.bytes() < self.chunk.bytes)
+    }
+
+    /// Where the array lies in its block.
+    pub fn byte_range(&self) -> Range<usize> {
+        self.offset..self.offset + self.layout.bytes()
+    }
+}
+
+impl fmt::Debug for NDArray {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "NDArray({} on {})", self.layout, self.context())
+    }
+}
+
+/// The elements of an array as they were at one moment.
+#[derive(Debug)]
+pub struct Snapshot<E> {
+    block: Arc<Block>,
+    range: Range<usize>,
+    element: PhantomData<E>,
+}
+
+impl<E: Element> Deref for Snapshot<E> {
+    type Target = [E];
+
+    fn deref(&self) -> &[E] {
+        &self.block.elements()[self.range.clone()]
+    }
+}

@@ -1,0 +1,204 @@
+//! gRPC's message framing, done here because tonic's codec copies each payload once on sending and
+//! once on receiving. On the wire this is ordinary gRPC.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, BufMut, Bytes};
+use http::HeaderMap;
+use http_body::{Body as _, Frame};
+use prost::Message;
+use tokio_stream::Stream;
+use tonic::body::Body;
+use tonic::{Code, Status};
+
+use super::gather::Gather;
+use super::rope::Rope;
+
+/// The largest message between a worker and a server.
+pub const MAX_DATA_BYTES: usize = 4 << 20;
+
+/// The largest message to or from the scheduler.
+pub const MAX_CONTROL_BYTES: usize = 16 << 20;
+
+/// A compression flag and a 32-bit length.
+const PREFIX_BYTES: usize = 5;
+
+/// The body of a request or response that streams `messages`. It asks for each only when the
+/// connection can take it. A response ends with trailers, which say that all went well.
+pub fn outbound<S>(messages: S, is_response: bool) -> Body
+where
+    S: Stream<Item: Message> + Unpin + Send + 'static,
+{
+    let trailers = is_response
+        .then(|| HeaderMap::from_iter([(Status::GRPC_STATUS, (Code::Ok as i32).into())]));
+    Body::new(Outbound { messages, encoded: Gather::default(), trailers })
+}
+
+struct Outbound<S> {
+    messages: S,
+    encoded: Gather,
+    trailers: Option<HeaderMap>,
+}
+
+impl<S: Stream<Item: Message> + Unpin> http_body::Body for Outbound<S> {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        loop {
+            if let Some(piece) = self.encoded.pop() {
+                return Poll::Ready(Some(Ok(Frame::data(piece))));
+            }
+            let Some(message) = ready!(Pin::new(&mut self.messages).poll_next(context)) else {
+                return Poll::Ready(self.trailers.take().map(Frame::trailers).map(Ok));
+            };
+            self.encoded.put_u8(0);
+            self.encoded.put_u32(message.encoded_len() as u32);
+            message.encode_raw(&mut self.encoded);
+        }
+    }
+}
+
+/// The messages of a request or response body. Their `bytes` fields point into the connection's
+/// own buffers.
+#[derive(Debug)]
+pub struct Inbound<M> {
+    body: Body,
+    received: Rope,
+    /// The length of the next message, once its prefix has been read.
+    expected: Option<usize>,
+    limit: usize,
+    message: PhantomData<fn() -> M>,
+}
+
+impl<M: Message + Default> Inbound<M> {
+    /// Reads messages of at most `limit` bytes from `body`.
+    pub fn new(body: Body, limit: usize) -> Self {
+        Self { body, received: Rope::default(), expected: None, limit, message: PhantomData }
+    }
+
+    /// The next message, or `None` at a clean end.
+    pub async fn next(&mut self) -> Result<Option<M>, Status> {
+        loop {
+            if let Some(message) = self.decode()? {
+                return Ok(Some(message));
+            }
+            let Some(frame) = poll_fn(|context| Pin::new(&mut self.body).poll_frame(context)).await
+            else {
+                if self.expected.is_some() || self.received.has_remaining() {
+                    return Err(Status::data_loss("the stream ended within a message"));
+                }
+                return Ok(None);
+            };
+            match frame?.into_data() {
+                Ok(data) => self.received.push(data),
+                Err(other) => other.trailers_ref().map_or(Ok(()), check_status)?,
+            }
+        }
+    }
+
+    fn decode(&mut self) -> Result<Option<M>, Status> {
+        if self.expected.is_none() && self.received.remaining() >= PREFIX_BYTES {
+            let (compressed, length) = (self.received.get_u8(), self.received.get_u32() as usize);
+            if compressed != 0 {
+                return Err(Status::unimplemented("compressed messages are not supported"));
+            }
+            if length > self.limit {
+                let problem = format!("a message has at most {} bytes, not {length}", self.limit);
+                return Err(Status::resource_exhausted(problem));
+            }
+            self.expected = Some(length);
+        }
+        let complete = self.expected.take_if(|length| *length <= self.received.remaining());
+        let message = complete.map(|length| M::decode((&mut self.received).take(length)));
+        message.transpose().map_err(|error| Status::invalid_argument(error.to_string()))
+    }
+}
+
+/// Fails if the headers or trailers carry a gRPC error.
+pub(super) fn check_status(headers: &HeaderMap) -> Result<(), Status> {
+    Status::from_header_map(headers).filter(|status| status.code() != Code::Ok).map_or(Ok(()), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use gradmill_proto::cluster::Command;
+    use proptest::prelude::*;
+
+    use super::super::gather::LEND_BYTES;
+    use super::*;
+    use crate::runtime::block_on;
+
+    /// A body that arrives in the given pieces.
+    struct Pieces(std::vec::IntoIter<Bytes>);
+
+    impl http_body::Body for Pieces {
+        type Data = Bytes;
+        type Error = Infallible;
+
+        fn poll_frame(
+            mut self: Pin<&mut Self>,
+            _: &mut Context<'_>,
+        ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+            Poll::Ready(self.0.next().map(Frame::data).map(Ok))
+        }
+    }
+
+    fn read(bytes: &[u8], piece: usize) -> Result<Vec<Command>, Status> {
+        let pieces: Vec<_> = bytes.chunks(piece).map(Bytes::copy_from_slice).collect();
+        let mut inbound = Inbound::new(Body::new(Pieces(pieces.into_iter())), 1000);
+        std::iter::from_fn(|| block_on(inbound.next()).transpose()).collect()
+    }
+
+    fn framed(message: &Command) -> Vec<u8> {
+        [&[0][..], &(message.encoded_len() as u32).to_be_bytes(), &message.encode_to_vec()].concat()
+    }
+
+    #[test]
+    fn a_large_payload_is_never_copied() {
+        let sent = Command { sequence: 7, id: -1, body: vec![9; LEND_BYTES].into() };
+        let body = outbound(tokio_stream::iter([sent.clone()]), true);
+        let mut inbound = Inbound::<Command>::new(body, MAX_DATA_BYTES);
+        let received = block_on(inbound.next()).unwrap().unwrap();
+        assert_eq!(received, sent);
+        assert_eq!(received.body.as_ptr(), sent.body.as_ptr());
+        assert_eq!(block_on(inbound.next()).unwrap(), None);
+    }
+
+    #[test]
+    fn bad_frames_are_refused_by_their_prefix() {
+        assert_eq!(read(&[0, 255, 255, 255, 255], 5).unwrap_err().code(), Code::ResourceExhausted);
+        assert_eq!(read(&[1, 0, 0, 0, 0], 5).unwrap_err().code(), Code::Unimplemented);
+        assert_eq!(read(&[0, 0, 0, 0, 9, 8], 5).unwrap_err().code(), Code::DataLoss);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: prop::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn messages_survive_any_split(bodies: Vec<Vec<u8>>, sequence: u64, piece in 1..300_usize) {
+            let command = |body: Vec<u8>| Command { sequence, id: 0, body: body.into() };
+            let messages: Vec<_> = bodies.into_iter().map(command).collect();
+            let bytes: Vec<_> = messages.iter().flat_map(framed).collect();
+            prop_assert_eq!(read(&bytes, piece).unwrap(), messages);
+        }
+
+        #[test]
+        fn noise_reads_as_prost_reads_it(noise: Vec<u8>, piece in 1..20_usize) {
+            let bytes = [&[0, 0, 0, 0, noise.len() as u8], &noise[..]].concat();
+            let expected = Command::decode(&noise[..]).ok().map(|message| vec![message]);
+            prop_assert_eq!(read(&bytes, piece).ok(), expected);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! An encoding target that keeps large `bytes` fields where they are.
+#![allow(unsafe_code, reason = "`BufMut` is an unsafe trait")]
+
+use std::collections::VecDeque;
+
+use bytes::buf::UninitSlice;
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+/// Below this, a copy costs less than a frame and a system call of its own.
+pub(super) const LEND_BYTES: usize = 32 << 10;
+
+/// Collects an encoded message as a list of pieces.
+#[derive(Debug, Default)]
+pub(super) struct Gather {
+    pieces: VecDeque<Bytes>,
+    tail: BytesMut,
+}
+
+impl Gather {
+    /// Takes the next piece of what has been written.
+    pub(super) fn pop(&mut self) -> Option<Bytes> {
+        self.seal();
+        self.pieces.pop_front()
+    }
+
+    fn seal(&mut self) {
+        if !self.tail.is_empty() {
+            self.pieces.push_back(self.tail.split().freeze());
+        }
+    }
+}
+
+// SAFETY: the three methods that the contract is about go straight to `tail`, a `BytesMut`, which
+// keeps it. The others are safe code.
+unsafe impl BufMut for Gather {
+    #[inline]
+    fn remaining_mut(&self) -> usize {
+        self.tail.remaining_mut()
+    }
+
+    #[inline]
+    fn chunk_mut(&mut self) -> &mut UninitSlice {
+        self.tail.chunk_mut()
+    }
+
+    #[inline]
+    unsafe fn advance_mut(&mut self, count: usize) {
+        // SAFETY: the caller has initialised `count` bytes of `chunk_mut`, which is the tail's.
+        unsafe { self.tail.advance_mut(count) }
+    }
+
+    #[inline]
+    fn put_slice(&mut self, source: &[u8]) {
+        self.tail.put_slice(source);
+    }
+
+    /// prost writes `bytes` fields through this, and `Bytes::copy_to_bytes` does not copy.
+    fn put<T: Buf>(&mut self, mut source: T) {
+        if source.remaining() < LEND_BYTES {
+            return self.tail.put(source);
+        }
+        self.seal();
+        self.pieces.push_back(source.copy_to_bytes(source.remaining()));
+    }
+}

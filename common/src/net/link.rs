@@ -1,0 +1,169 @@
+//! A stream to a peer that is made again, with back-off, whenever it breaks.
+
+use std::error::Error;
+use std::io;
+use std::time::Duration;
+
+use gradmill_proto::cluster::{self as pb, scheduler_client::SchedulerClient};
+use http::header::{CONTENT_TYPE, TE};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri};
+use prost::Message;
+use tokio_stream::Stream;
+use tonic::metadata::{GRPC_CONTENT_TYPE, MetadataMap};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+use super::framing::{Inbound, MAX_CONTROL_BYTES, check_status, outbound};
+use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token};
+use crate::protocol::status::JobStatus;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(2);
+
+/// Well within the time that a node has to reconnect.
+const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+
+/// A node to dial.
+#[derive(Debug, Clone)]
+pub struct Peer {
+    /// As `host:port`.
+    pub address: String,
+    /// The job's token, if it has one.
+    pub token: Option<Token>,
+    /// How long a dial or a ping may go unanswered before the connection counts as broken.
+    pub patience: Duration,
+}
+
+/// What happens on a link. `H` is the handle for sending, and `R` a received message.
+#[derive(Debug)]
+pub enum LinkEvent<H, R> {
+    /// A new connection is made. The peer has not yet answered on it.
+    Opened(H),
+    /// The peer sent this.
+    Received(R),
+    /// The connection broke, or could not be made.
+    Closed(Outage),
+}
+
+/// Why there is no connection.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Outage {
+    /// The host is there, but nothing listens on the port.
+    #[error("connection refused")]
+    Refused,
+    /// The peer does not accept our token.
+    #[error("{0}")]
+    Denied(String),
+    /// Anything else, which may pass.
+    #[error("{0}")]
+    Broken(String),
+}
+
+impl Outage {
+    /// The transport's errors wrap each other, and only the innermost says anything.
+    fn from_cause(error: &(dyn Error + 'static)) -> Self {
+        let cause =
+            std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+        match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
+            Some(io::ErrorKind::ConnectionRefused) => Self::Refused,
+            _ => Self::Broken(cause.to_string()),
+        }
+    }
+}
+
+impl From<tonic::transport::Error> for Outage {
+    fn from(error: tonic::transport::Error) -> Self {
+        Self::from_cause(&error)
+    }
+}
+
+impl From<Status> for Outage {
+    fn from(status: Status) -> Self {
+        match (status.code(), status.source()) {
+            (Code::Unauthenticated, _) => Self::Denied(status.message().into()),
+            (_, Some(cause)) => Self::from_cause(cause),
+            (code, None) if status.message().is_empty() => Self::Broken(code.description().into()),
+            (_, None) => Self::Broken(status.message().into()),
+        }
+    }
+}
+
+impl Peer {
+    /// Keeps a call of the streaming method at `path` open until the future is dropped.
+    ///
+    /// For each connection, `open` makes the messages to send and a handle that feeds them.
+    /// `decode` checks each received message, which has at most `limit` bytes.
+    pub async fn maintain<H, S, M, R>(
+        self,
+        path: &'static str,
+        limit: usize,
+        open: impl Fn() -> (H, S),
+        decode: impl Fn(M) -> Result<R, Status>,
+        report: impl Fn(LinkEvent<H, R>),
+    ) where
+        S: Stream<Item: Message> + Unpin + Send + 'static,
+        M: Message + Default,
+    {
+        let mut backoff = Duration::ZERO;
+        loop {
+            let attempt = async {
+                let channel = self.dial().await?;
+                let (handle, messages) = open();
+                report(LinkEvent::Opened(handle));
+                let response = channel.oneshot(self.request(path, messages)).await?;
+                check_status(response.headers())?;
+                let mut inbound = Inbound::new(response.into_body(), limit);
+                while let Some(message) = inbound.next().await? {
+                    report(LinkEvent::Received(decode(message)?));
+                    backoff = Duration::ZERO;
+                }
+                Ok(())
+            };
+            let outage =
+                attempt.await.err().unwrap_or(Outage::Broken("it closed the stream".into()));
+            tracing::debug!("no connection to {}: {outage}", self.address);
+            report(LinkEvent::Closed(outage));
+            tokio::time::sleep(backoff).await;
+            backoff = (2 * backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+        }
+    }
+
+    /// Asks a scheduler for the state of its job.
+    pub async fn status(&self) -> Result<JobStatus, Outage> {
+        let metadata = MetadataMap::from_headers(self.credentials());
+        let request = tonic::Request::from_parts(metadata, Default::default(), pb::Empty {});
+        let mut client =
+            SchedulerClient::new(self.dial().await?).max_decoding_message_size(MAX_CONTROL_BYTES);
+        Ok(client.status(request).await?.into_inner().try_into()?)
+    }
+
+    async fn dial(&self) -> Result<Channel, Outage> {
+        let endpoint = Endpoint::from_shared(format!("http://{}", self.address))?
+            .connect_timeout(self.patience)
+            .http2_keep_alive_interval(self.patience / 2)
+            .keep_alive_timeout(self.patience)
+            .max_frame_size(MAX_FRAME_BYTES)
+            .initial_stream_window_size(HTTP2_WINDOW_BYTES)
+            .initial_connection_window_size(HTTP2_WINDOW_BYTES);
+        Ok(endpoint.connect().await?)
+    }
+
+    fn credentials(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        self.token.iter().for_each(|token| token.add_to(&mut headers));
+        headers
+    }
+
+    fn request<S>(&self, path: &'static str, messages: S) -> Request<tonic::body::Body>
+    where
+        S: Stream<Item: Message> + Unpin + Send + 'static,
+    {
+        let mut request = Request::new(outbound(messages, false));
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = Uri::from_static(path);
+        *request.headers_mut() = self.credentials();
+        request.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+        request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+        request
+    }
+}

@@ -1,0 +1,161 @@
+//! Where a node listens, what it advertises, and whom it lets in.
+//!
+//! Binding and advertising are separate: the name by which others reach a node, such as that of a
+//! Kubernetes service, need not be an address of its own host.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::time::{Duration, Instant};
+
+use tonic::service::{InterceptorLayer, Routes};
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Status};
+
+use super::{Address, HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES};
+use crate::config::{NodeConfig, var};
+use crate::{Error, Result};
+
+/// A bound port.
+#[derive(Debug)]
+pub struct Listener {
+    socket: TcpListener,
+    /// The address that other nodes dial.
+    pub advertised: Address,
+}
+
+impl Listener {
+    /// The scheduler's port: on loopback if its address is there, and otherwise everywhere.
+    pub fn for_scheduler(config: &NodeConfig) -> Result<Self> {
+        // A service name may not resolve until the scheduler is up.
+        let resolved = config.scheduler.resolve().unwrap_or_default();
+        Self::bind(config, loopback(&resolved), config.scheduler.port, config.scheduler.clone())
+    }
+
+    /// A server's port. This blocks until the scheduler's name resolves.
+    pub fn for_server(config: &NodeConfig) -> Result<Self> {
+        let scheduler = resolve_patiently(config)?;
+        let chosen = match (&config.node_host, &config.interface) {
+            (Some(address), _) => Some(address.clone()),
+            (None, Some(name)) => Some(SocketAddr::new(interface_address(name)?, 0).into()),
+            (None, None) => None,
+        };
+        let chosen_loopback =
+            chosen.as_ref().and_then(|address| loopback(&address.resolve().ok()?));
+        let (only, advertised) = match (loopback(&scheduler), chosen) {
+            (_, Some(chosen)) if chosen_loopback.is_some() => (chosen_loopback, chosen),
+            // All nodes of such a job are on this host, whatever else the server is known as.
+            (Some(ip), _) => (Some(ip), SocketAddr::new(ip, 0).into()),
+            (None, Some(chosen)) => (None, chosen),
+            (None, None) => (None, SocketAddr::new(address_towards(&scheduler)?, 0).into()),
+        };
+        Self::bind(config, only, config.port, advertised)
+    }
+
+    fn bind(
+        config: &NodeConfig,
+        only: Option<IpAddr>,
+        port: u16,
+        mut advertised: Address,
+    ) -> Result<Self> {
+        let candidates = match only {
+            Some(ip) => vec![SocketAddr::new(ip, port)],
+            None if config.token.is_none() && !config.allow_anonymous => {
+                return Err(var::TOKEN.error(format!(
+                    "not set, and {} is not on loopback. Give every node the same secret, or set {}=1",
+                    advertised.host,
+                    var::ALLOW_ANONYMOUS.name
+                )));
+            }
+            // The first takes both IPv6 and IPv4; the second is for hosts without IPv6.
+            None => {
+                vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
+            }
+        };
+        let listen = || {
+            let socket = TcpListener::bind(&candidates[..])?;
+            socket.set_nonblocking(true)?;
+            Ok((socket.local_addr()?.port(), socket))
+        };
+        let (port, socket) = listen().map_err(Error::io(format!("listen on {}", candidates[0])))?;
+        if advertised.port == 0 {
+            advertised.port = port;
+        }
+        Ok(Self { socket, advertised })
+    }
+}
+
+/// Serves `routes` to those who have the job's token, in a task of the present runtime.
+pub fn serve(listener: Listener, config: &NodeConfig, routes: Routes) -> Result<()> {
+    let socket = tokio::net::TcpListener::from_std(listener.socket).map_err(Error::io("listen"))?;
+    let token = config.token.clone();
+    let admit = move |request: Request<()>| {
+        let offered = request.metadata().get("authorization").map(|value| value.as_bytes());
+        match (&token, offered) {
+            (Some(_), None) => Err(Status::unauthenticated("the job needs a GRADMILL_TOKEN")),
+            (Some(token), Some(offered)) if !token.matches(offered) => {
+                Err(Status::unauthenticated("the job has another GRADMILL_TOKEN"))
+            }
+            _ => Ok(request),
+        }
+    };
+    let server = Server::builder()
+        .max_frame_size(MAX_FRAME_BYTES)
+        .initial_stream_window_size(HTTP2_WINDOW_BYTES)
+        .initial_connection_window_size(HTTP2_WINDOW_BYTES)
+        .http2_keepalive_interval(Some(config.heartbeats.timeout))
+        .http2_keepalive_timeout(Some(config.heartbeats.timeout))
+        .layer(InterceptorLayer::new(admit))
+        .add_routes(routes);
+    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(socket).with_nodelay(Some(true))));
+    Ok(())
+}
+
+/// The first address, if all of them are on loopback. Dialling 0.0.0.0 reaches loopback too, but
+/// whoever writes that means every interface.
+fn loopback(addresses: &[SocketAddr]) -> Option<IpAddr> {
+    let all_local = addresses.iter().all(|address| address.ip().is_loopback());
+    addresses.first().filter(|_| all_local).map(SocketAddr::ip)
+}
+
+/// A container's name resolves only once it runs, and nodes start in any order.
+fn resolve_patiently(config: &NodeConfig) -> Result<Vec<SocketAddr>> {
+    let start = Instant::now();
+    let mut next_log = Duration::ZERO;
+    loop {
+        let error = match config.scheduler.resolve() {
+            Ok(addresses) => return Ok(addresses),
+            Err(error) => error,
+        };
+        if start.elapsed() >= config.timeout {
+            let (address, cause) = (config.scheduler.to_string(), error.to_string());
+            return Err(Error::SchedulerDown { address, silent: start.elapsed(), cause });
+        }
+        if start.elapsed() >= next_log {
+            tracing::warn!("waiting for the scheduler at {}: {error}", config.scheduler);
+            next_log += config.log_interval();
+        }
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}
+
+/// This host's address on the route to `peer`. Connecting a UDP socket sends nothing.
+fn address_towards(peer: &[SocketAddr]) -> Result<IpAddr> {
+    let route = |unspecified: IpAddr| {
+        let socket = UdpSocket::bind((unspecified, 0))?;
+        socket.connect(peer)?;
+        Ok(socket.local_addr()?.ip())
+    };
+    route(Ipv4Addr::UNSPECIFIED.into())
+        .or_else(|_: std::io::Error| route(Ipv6Addr::UNSPECIFIED.into()))
+        .map_err(Error::io("find a route to the scheduler"))
+}
+
+fn interface_address(name: &str) -> Result<IpAddr> {
+    let interfaces = if_addrs::get_if_addrs().map_err(Error::io("list the network interfaces"))?;
+    let named = interfaces.iter().filter(|interface| interface.name == name);
+    named.map(if_addrs::Interface::ip).min_by_key(IpAddr::is_ipv6).ok_or_else(|| {
+        let known: std::collections::BTreeSet<_> =
+            interfaces.iter().map(|each| &each.name).collect();
+        var::INTERFACE.error(format!("no interface {name:?} has an address; there are {known:?}"))
+    })
+}

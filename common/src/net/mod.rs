@@ -1,0 +1,28 @@
+//! The network layer: gRPC streams that carry [`protocol`](crate::protocol) messages.
+//!
+//! It delivers in order while a connection lasts, and makes a new one when it breaks. Resending,
+//! and counting a message only once, is the state machines' business, as only they know what has
+//! taken effect.
+
+mod address;
+mod framing;
+mod gather;
+mod link;
+mod listen;
+mod outbox;
+mod rope;
+mod token;
+pub mod wire;
+
+pub use self::address::Address;
+pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, outbound};
+pub use self::link::{LinkEvent, Outage, Peer};
+pub use self::listen::{Listener, serve};
+pub use self::outbox::{Batch, Outbox};
+pub use self::token::Token;
+
+/// Large enough that a slice always travels in one HTTP/2 frame, and so arrives in one buffer.
+const MAX_FRAME_BYTES: u32 = 2 << 20;
+
+/// Large enough never to be the limit: receipts and TCP do the flow control.
+const HTTP2_WINDOW_BYTES: u32 = 64 << 20;

@@ -1,0 +1,59 @@
+//! Received buffers, read as one without joining them.
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+#[derive(Debug, Default)]
+pub(super) struct Rope {
+    /// None of them is empty.
+    pieces: VecDeque<Bytes>,
+    length: usize,
+}
+
+impl Rope {
+    pub(super) fn push(&mut self, piece: Bytes) {
+        self.length += piece.len();
+        self.pieces.extend((!piece.is_empty()).then_some(piece));
+    }
+}
+
+impl Buf for Rope {
+    #[inline]
+    fn remaining(&self) -> usize {
+        self.length
+    }
+
+    #[inline]
+    fn chunk(&self) -> &[u8] {
+        self.pieces.front().map_or(&[], |piece| piece)
+    }
+
+    #[inline]
+    fn advance(&mut self, mut count: usize) {
+        self.length -= count;
+        while let Some(piece) = self.pieces.front_mut() {
+            if count < piece.len() {
+                return piece.advance(count);
+            }
+            count -= piece.len();
+            self.pieces.pop_front();
+        }
+    }
+
+    /// prost reads `bytes` fields through this, so one that lies in a single piece is not copied.
+    fn copy_to_bytes(&mut self, length: usize) -> Bytes {
+        match self.pieces.front() {
+            Some(piece) if length <= piece.len() => {
+                let bytes = piece.slice(..length);
+                self.advance(length);
+                bytes
+            }
+            _ => {
+                let mut joined = BytesMut::with_capacity(length);
+                joined.put(self.take(length));
+                joined.freeze()
+            }
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The session of `scheduler.proto`.
+
+use std::time::Duration;
+
+use gradmill_proto::cluster::{self as pb, answer, ask, to_node, to_scheduler, view};
+use tonic::Status;
+
+use super::types::{decode_role, decode_spec, encode_role, encode_spec};
+use super::{Result, decode, decode_all, encode_all, malformed, micros, required};
+use crate::config::Heartbeats;
+use crate::protocol::control::*;
+
+impl From<ToScheduler> for pb::ToScheduler {
+    fn from(message: ToScheduler) -> Self {
+        use to_scheduler::Kind;
+        let kind = match message {
+            ToScheduler::Hello(hello) => Kind::Hello(pb::Hello {
+                version: pb::VERSION,
+                role: encode_role(hello.role),
+                rank: hello.rank,
+                incarnation: hello.incarnation,
+                job: hello.job,
+                num_workers: hello.num_workers,
+                num_servers: hello.num_servers,
+                address: hello.address,
+                process: hello.process,
+            }),
+            ToScheduler::Heartbeat(Activity { progress, waits }) => {
+                Kind::Heartbeat(pb::Heartbeat { progress, waits: encode_all(waits) })
+            }
+            ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
+            ToScheduler::Bye => Kind::Bye(pb::Empty {}),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<pb::ToScheduler> for ToScheduler {
+    type Error = Status;
+
+    fn try_from(message: pb::ToScheduler) -> Result<Self> {
+        use to_scheduler::Kind;
+        Ok(match required(message.kind, "kind")? {
+            Kind::Hello(pb::Hello { version, .. }) if version != pb::VERSION => {
+                return Err(Status::failed_precondition(format!(
+                    "it speaks protocol {version}, and the scheduler {}; run one release of gradmill \
+                     on all nodes",
+                    pb::VERSION
+                )));
+            }
+            Kind::Hello(hello) => Self::Hello(Hello {
+                role: decode_role(hello.role)?,
+                rank: hello.rank,
+                incarnation: hello.incarnation,
+                job: hello.job,
+                num_workers: hello.num_workers,
+                num_servers: hello.num_servers,
+                address: hello.address,
+                process: hello.process,
+            }),
+            Kind::Heartbeat(pb::Heartbeat { progress, waits }) => {
+                Self::Heartbeat(Activity { progress, waits: decode_all(waits)? })
+            }
+            Kind::Ask(pb::Ask { id, kind }) => {
+                Self::Ask { id, ask: decode_ask(required(kind, "ask")?)? }
+            }
+            Kind::Bye(_) => Self::Bye,
+        })
+    }
+}
+
+impl From<ToNode> for pb::ToNode {
+    fn from(message: ToNode) -> Self {
+        use to_node::Kind;
+        let silence = |(node, silent): (crate::node::NodeId, _)| pb::Silence {
+            node: Some(node.into()),
+            micros: micros(silent),
+        };
+        let kind = match message {
+            ToNode::View(view) => Kind::View(pb::View { phase: Some(encode_view(view)) }),
+            ToNode::Pulse(pulse) => Kind::Pulse(pb::Pulse {
+                idle_micros: micros(pulse.idle),
+                waits: encode_all(pulse.waits),
+                silent: pulse.silent.into_iter().map(silence).collect(),
+            }),
+            ToNode::Answer { id, answer } => {
+                Kind::Answer(pb::Answer { id, kind: Some(encode_answer(answer)) })
+            }
+            ToNode::Refusal(reason) => Kind::Refusal(reason),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<pb::ToNode> for ToNode {
+    type Error = Status;
+
+    fn try_from(message: pb::ToNode) -> Result<Self> {
+        use to_node::Kind;
+        let silence = |each: pb::Silence| {
+            Ok((decode(each.node, "node")?, Duration::from_micros(each.micros)))
+        };
+        Ok(match required(message.kind, "kind")? {
+            Kind::View(view) => Self::View(decode_view(required(view.phase, "phase")?)?),
+            Kind::Pulse(pulse) => Self::Pulse(Pulse {
+                idle: Duration::from_micros(pulse.idle_micros),
+                waits: decode_all(pulse.waits)?,
+                silent: pulse.silent.into_iter().map(silence).collect::<Result<_>>()?,
+            }),
+            Kind::Answer(pb::Answer { id, kind }) => {
+                Self::Answer { id, answer: decode_answer(required(kind, "answer")?)? }
+            }
+            Kind::Refusal(reason) => Self::Refusal(reason),
+        })
+    }
+}
+
+impl From<Wait> for pb::Wait {
+    fn from(Wait { waiting, awaited, what, duration }: Wait) -> Self {
+        Self {
+            waiting: encode_all(waiting),
+            awaited: encode_all(awaited),
+            what,
+            micros: micros(duration),
+        }
+    }
+}
+
+impl TryFrom<pb::Wait> for Wait {
+    type Error = Status;
+
+    fn try_from(pb::Wait { waiting, awaited, what, micros }: pb::Wait) -> Result<Self> {
+        let duration = Duration::from_micros(micros);
+        Ok(Self { waiting: decode_all(waiting)?, awaited: decode_all(awaited)?, what, duration })
+    }
+}
+
+fn encode_view(view: View) -> view::Phase {
+    match view {
+        View::Forming { missing } => {
+            view::Phase::Forming(pb::Forming { missing: encode_all(missing) })
+        }
+        View::Running(job) => view::Phase::Running(pb::Job {
+            id: job.id,
+            rank: job.rank,
+            epoch: job.epoch,
+            generation: job.generation,
+            workers: job.workers,
+            servers: job.servers,
+            heartbeat_interval_micros: micros(job.heartbeats.interval),
+            heartbeat_timeout_micros: micros(job.heartbeats.timeout),
+        }),
+        View::Finished => view::Phase::Finished(pb::Empty {}),
+        View::Failed(failure) => view::Phase::Failed(failure.into()),
+    }
+}
+
+fn decode_view(phase: view::Phase) -> Result<View> {
+    Ok(match phase {
+        view::Phase::Forming(forming) => View::Forming { missing: decode_all(forming.missing)? },
+        view::Phase::Running(job) if job.workers.is_empty() || job.servers.is_empty() => {
+            return Err(malformed("a job has workers and servers"));
+        }
+        view::Phase::Running(job) => View::Running(Job {
+            id: job.id,
+            rank: job.rank,
+            epoch: job.epoch,
+            generation: job.generation,
+            workers: job.workers,
+            servers: job.servers,
+            heartbeats: Heartbeats {
+                interval: Duration::from_micros(job.heartbeat_interval_micros),
+                timeout: Duration::from_micros(job.heartbeat_timeout_micros),
+            },
+        }),
+        view::Phase::Finished(_) => View::Finished,
+        view::Phase::Failed(failure) => View::Failed(failure.try_into()?),
+    })
+}
+
+fn encode_ask(ask: Ask) -> ask::Kind {
+    match ask {
+        Ask::Register(specs) => ask::Kind::Register(pb::KeySpecs {
+            keys: specs.iter().map(|spec| encode_spec(spec)).collect(),
+        }),
+        Ask::Publish(ids) => ask::Kind::Publish(pb::KeyIds { ids }),
+        Ask::Barrier(number) => ask::Kind::Barrier(number),
+        Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
+        Ask::Left => ask::Kind::Left(pb::Empty {}),
+        Ask::Fail(failure) => ask::Kind::Fail(failure.into()),
+    }
+}
+
+fn decode_ask(ask: ask::Kind) -> Result<Ask> {
+    Ok(match ask {
+        ask::Kind::Register(specs) => {
+            Ask::Register(specs.keys.into_iter().map(Some).map(decode_spec).collect::<Result<_>>()?)
+        }
+        ask::Kind::Publish(keys) => Ask::Publish(keys.ids),
+        ask::Kind::Barrier(number) => Ask::Barrier(number),
+        ask::Kind::Leaving(_) => Ask::Leaving,
+        ask::Kind::Left(_) => Ask::Left,
+        ask::Kind::Fail(failure) => Ask::Fail(failure.try_into()?),
+    })
+}
+
+fn encode_answer(answer: Answer) -> answer::Kind {
+    let placement = |Placement { id, servers, owned }| pb::Placement { id, servers, owned };
+    match answer {
+        Answer::Done => answer::Kind::Done(pb::Empty {}),
+        Answer::Placed(keys) => {
+            answer::Kind::Placed(pb::Placements { keys: keys.into_iter().map(placement).collect() })
+        }
+        Answer::Conflict { owner, expected, got } => answer::Kind::Conflict(pb::Conflict {
+            owner,
+            expected: Some(encode_spec(&expected)),
+            got: Some(encode_spec(&got)),
+        }),
+        Answer::Refused(reason) => answer::Kind::Refused(reason),
+    }
+}
+
+fn decode_answer(answer: answer::Kind) -> Result<Answer> {
+    let placement = |pb::Placement { id, servers, owned }| Placement { id, servers, owned };
+    Ok(match answer {
+        answer::Kind::Done(_) => Answer::Done,
+        answer::Kind::Placed(placed) => {
+            Answer::Placed(placed.keys.into_iter().map(placement).collect())
+        }
+        answer::Kind::Conflict(pb::Conflict { owner, expected, got }) => {
+            Answer::Conflict { owner, expected: decode_spec(expected)?, got: decode_spec(got)? }
+        }
+        answer::Kind::Refused(reason) => Answer::Refused(reason),
+    })
+}

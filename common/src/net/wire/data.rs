@@ -1,0 +1,211 @@
+//! The exchange of `server.proto`.
+
+use std::sync::Arc;
+
+use gradmill_proto::cluster::{
+    self as pb, command_reply, push, reply, request, slice_reply, slice_request,
+};
+
+use super::types::{decode_spec, encode_spec};
+use super::{Result, malformed, required};
+use crate::net::Batch;
+use crate::optim::Settings;
+use crate::protocol::data::*;
+
+/// A worker's message. The first of a stream names its `sender`.
+pub fn encode_requests(batch: Batch<Request>, sender: Sender) -> pb::Requests {
+    let Sender { job, epoch, generation, rank, incarnation } = sender;
+    let mut optimizers = Vec::new();
+    let encode = |request| pb::Request { kind: Some(encode_request(request, &mut optimizers)) };
+    pb::Requests {
+        sender: batch.is_first.then_some(pb::Sender { job, epoch, generation, rank, incarnation }),
+        requests: batch.parcels.into_iter().map(encode).collect(),
+        optimizers: optimizers.iter().map(|settings| (**settings).into()).collect(),
+    }
+}
+
+/// The sender, if the message names one, and the requests.
+pub fn decode_requests(message: pb::Requests) -> Result<(Option<Sender>, Vec<Request>)> {
+    let optimizers =
+        message.optimizers.into_iter().map(|optimizer| optimizer.try_into().map(Arc::new));
+    let optimizers: Vec<_> = optimizers.collect::<Result<_>>()?;
+    let sender = message.sender.map(|pb::Sender { job, epoch, generation, rank, incarnation }| {
+        Sender { job, epoch, generation, rank, incarnation }
+    });
+    let decode =
+        |request: pb::Request| decode_request(required(request.kind, "request")?, &optimizers);
+    Ok((sender, message.requests.into_iter().map(decode).collect::<Result<_>>()?))
+}
+
+/// A server's message.
+pub fn encode_replies(batch: Batch<Reply>) -> pb::Replies {
+    let encode = |reply| pb::Reply { kind: Some(encode_reply(reply)) };
+    pb::Replies {
+        received_bytes: batch.received_bytes,
+        replies: batch.parcels.into_iter().map(encode).collect(),
+    }
+}
+
+/// The receipt and the replies.
+pub fn decode_replies(message: pb::Replies) -> Result<(u64, Vec<Reply>)> {
+    let decode = |reply: pb::Reply| decode_reply(required(reply.kind, "reply")?);
+    Ok((message.received_bytes, message.replies.into_iter().map(decode).collect::<Result<_>>()?))
+}
+
+fn encode_slice(SliceId { key, index }: SliceId) -> Option<pb::Slice> {
+    Some(pb::Slice { key, index })
+}
+
+fn decode_slice(slice: Option<pb::Slice>) -> Result<SliceId> {
+    required(slice, "slice").map(|pb::Slice { key, index }| SliceId { key, index })
+}
+
+fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> request::Kind {
+    match request {
+        Request::Slice { slice, ticket, priority, op } => {
+            let kind = match op {
+                SliceOp::Init { spec, value } => {
+                    slice_request::Kind::Init(pb::Init { spec: Some(encode_spec(&spec)), value })
+                }
+                SliceOp::Push(Push { round, gradient, weight, update, pull }) => {
+                    let update = Some(encode_update(update, optimizers));
+                    slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient })
+                }
+                SliceOp::Pull => slice_request::Kind::Pull(pb::Empty {}),
+            };
+            request::Kind::Slice(pb::SliceRequest {
+                slice: encode_slice(slice),
+                ticket,
+                priority,
+                kind: Some(kind),
+            })
+        }
+        Request::Release { slice, round, scale } => {
+            request::Kind::Release(pb::Release { slice: encode_slice(slice), round, scale })
+        }
+        Request::Leave { unfinished } => {
+            request::Kind::Leave(pb::Leave { unfinished: unfinished.into_iter().collect() })
+        }
+        Request::Command { sequence, id, body } => {
+            request::Kind::Command(pb::Command { sequence, id, body })
+        }
+    }
+}
+
+fn encode_update(update: Update, optimizers: &mut Vec<Arc<Settings>>) -> push::Update {
+    match update {
+        Update::Default => push::Update::Default(pb::Empty {}),
+        Update::Replace => push::Update::Replace(pb::Empty {}),
+        Update::Broadcast => push::Update::Broadcast(pb::Empty {}),
+        Update::Optimizer(settings) => {
+            if optimizers.last() != Some(&settings) {
+                optimizers.push(settings);
+            }
+            push::Update::Optimizer(optimizers.len() as u32 - 1)
+        }
+    }
+}
+
+fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Result<Request> {
+    Ok(match request {
+        request::Kind::Slice(pb::SliceRequest { slice, ticket, priority, kind }) => {
+            let op = match required(kind, "operation")? {
+                slice_request::Kind::Init(pb::Init { spec, value }) => {
+                    SliceOp::Init { spec: decode_spec(spec)?, value }
+                }
+                slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient }) => {
+                    let update = decode_update(required(update, "update")?, optimizers)?;
+                    SliceOp::Push(Push { round, gradient, weight, update, pull })
+                }
+                slice_request::Kind::Pull(_) => SliceOp::Pull,
+            };
+            Request::Slice { slice: decode_slice(slice)?, ticket, priority, op }
+        }
+        request::Kind::Release(pb::Release { scale: Some(scale), .. })
+            if !(0.0..=1.0).contains(&scale) =>
+        {
+            return Err(malformed(format_args!("{scale} is no clipping factor")));
+        }
+        request::Kind::Release(pb::Release { slice, round, scale }) => {
+            Request::Release { slice: decode_slice(slice)?, round, scale }
+        }
+        request::Kind::Leave(leave) => {
+            Request::Leave { unfinished: leave.unfinished.into_iter().collect() }
+        }
+        request::Kind::Command(pb::Command { sequence, id, body }) => {
+            Request::Command { sequence, id, body }
+        }
+    })
+}
+
+fn decode_update(update: push::Update, optimizers: &[Arc<Settings>]) -> Result<Update> {
+    Ok(match update {
+        push::Update::Default(_) => Update::Default,
+        push::Update::Replace(_) => Update::Replace,
+        push::Update::Broadcast(_) => Update::Broadcast,
+        push::Update::Optimizer(index) => {
+            Update::Optimizer(required(optimizers.get(index as usize), "optimizer")?.clone())
+        }
+    })
+}
+
+fn encode_reply(reply: Reply) -> reply::Kind {
+    use slice_reply::{NotFinite, Trouble};
+    match reply {
+        Reply::Slice { slice, ticket, outcome, value, priority: _ } => {
+            let trouble = match outcome {
+                Outcome::Done => None,
+                Outcome::Dropped => Some(Trouble::Dropped(pb::Empty {})),
+                Outcome::NotFinite { worker } => {
+                    Some(Trouble::NotFinite(NotFinite { rank: worker }))
+                }
+                Outcome::Skipped(reason) => Some(Trouble::Skipped(reason)),
+                Outcome::Rejected(reason) => Some(Trouble::Rejected(reason)),
+            };
+            reply::Kind::Slice(pb::SliceReply {
+                slice: encode_slice(slice),
+                ticket,
+                trouble,
+                value,
+            })
+        }
+        Reply::Held { slice, ticket, squared_norm } => {
+            reply::Kind::Held(pb::Held { slice: encode_slice(slice), ticket, squared_norm })
+        }
+        Reply::Left => reply::Kind::Left(pb::Empty {}),
+        Reply::Command { sequence, result } => {
+            let result =
+                result.map_or_else(command_reply::Result::Error, command_reply::Result::Body);
+            reply::Kind::Command(pb::CommandReply { sequence, result: Some(result) })
+        }
+        Reply::Failed(failure) => reply::Kind::Failed(failure.into()),
+    }
+}
+
+fn decode_reply(reply: reply::Kind) -> Result<Reply> {
+    use slice_reply::{NotFinite, Trouble};
+    Ok(match reply {
+        reply::Kind::Slice(pb::SliceReply { slice, ticket, trouble, value }) => {
+            let outcome = match trouble {
+                None => Outcome::Done,
+                Some(Trouble::Dropped(_)) => Outcome::Dropped,
+                Some(Trouble::NotFinite(NotFinite { rank })) => Outcome::NotFinite { worker: rank },
+                Some(Trouble::Skipped(reason)) => Outcome::Skipped(reason),
+                Some(Trouble::Rejected(reason)) => Outcome::Rejected(reason),
+            };
+            Reply::Slice { slice: decode_slice(slice)?, ticket, priority: 0, outcome, value }
+        }
+        reply::Kind::Held(pb::Held { slice, ticket, squared_norm }) => {
+            Reply::Held { slice: decode_slice(slice)?, ticket, squared_norm }
+        }
+        reply::Kind::Left(_) => Reply::Left,
+        reply::Kind::Command(pb::CommandReply { sequence, result }) => {
+            let result = match required(result, "result")? {
+                command_reply::Result::Body(body) => Ok(body),
+                command_reply::Result::Error(reason) => Err(reason),
+            };
+            Reply::Command { sequence, result }
+        }
+        reply::Kind::Failed(failure) => Reply::Failed(failure.try_into()?),
+    })
+}

@@ -1,0 +1,78 @@
+//! The `Status` method of `scheduler.proto`.
+
+use std::time::Duration;
+
+use gradmill_proto::cluster as pb;
+use tonic::Status;
+
+use super::types::enumeration;
+use super::{Result, decode, decode_all, encode_all, micros};
+use crate::protocol::status::{JobStatus, MemberState, MemberStatus, Phase};
+
+enumeration!(
+    encode_phase,
+    decode_phase,
+    Phase,
+    pb::job_status::Phase,
+    [Forming = Forming, Running = Running, Finished = Finished, Failed = Failed]
+);
+enumeration!(
+    encode_state,
+    decode_state,
+    MemberState,
+    pb::member_status::State,
+    [
+        Missing = Missing,
+        Alive = Alive,
+        Disconnected = Disconnected,
+        Leaving = Leaving,
+        Left = Left,
+        Lost = Lost
+    ]
+);
+
+impl From<JobStatus> for pb::JobStatus {
+    fn from(status: JobStatus) -> Self {
+        let member = |member: MemberStatus| pb::MemberStatus {
+            node: Some(member.node.into()),
+            state: encode_state(member.state),
+            address: member.address,
+            process: member.process,
+            silent_micros: micros(member.silent),
+            bytes: member.bytes,
+        };
+        Self {
+            phase: encode_phase(status.phase),
+            failure: status.failure,
+            members: status.members.into_iter().map(member).collect(),
+            waits: encode_all(status.waits),
+            keys: status.keys,
+            idle_micros: micros(status.idle),
+        }
+    }
+}
+
+impl TryFrom<pb::JobStatus> for JobStatus {
+    type Error = Status;
+
+    fn try_from(status: pb::JobStatus) -> Result<Self> {
+        let member = |member: pb::MemberStatus| {
+            Ok(MemberStatus {
+                node: decode(member.node, "node")?,
+                state: decode_state(member.state)?,
+                address: member.address,
+                process: member.process,
+                silent: Duration::from_micros(member.silent_micros),
+                bytes: member.bytes,
+            })
+        };
+        Ok(Self {
+            phase: decode_phase(status.phase)?,
+            failure: status.failure,
+            members: status.members.into_iter().map(member).collect::<Result<_>>()?,
+            waits: decode_all(status.waits)?,
+            keys: status.keys,
+            idle: Duration::from_micros(status.idle_micros),
+        })
+    }
+}

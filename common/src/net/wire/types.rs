@@ -1,0 +1,138 @@
+//! `types.proto`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gradmill_proto::cluster::{self as pb, failure, key_spec};
+use tonic::Status;
+
+use super::{Result, decode, malformed, micros, required};
+use crate::dtype::{DType, Layout};
+use crate::error::Failure;
+use crate::key::{Key, KeySpec, Mode, Reduce};
+use crate::node::{NodeId, Role};
+
+/// Defines `$encode` and `$decode` between an enum of ours and the numbers of a protobuf enum.
+macro_rules! enumeration {
+    ($encode:ident, $decode:ident, $ours:ident, $wire:path, [$($variant:ident = $number:ident),*]) => {
+        pub(super) fn $encode(value: $ours) -> i32 {
+            match value {
+                $($ours::$variant => <$wire>::$number.into(),)*
+            }
+        }
+
+        pub(super) fn $decode(number: i32) -> super::Result<$ours> {
+            let known = [$($ours::$variant),*].into_iter().find(|&value| $encode(value) == number);
+            known.ok_or_else(|| super::malformed(format_args!("{number} is no {}", stringify!($ours))))
+        }
+    };
+}
+pub(super) use enumeration;
+
+enumeration!(
+    encode_role,
+    decode_role,
+    Role,
+    pb::Role,
+    [Scheduler = Scheduler, Server = Server, Worker = Worker]
+);
+enumeration!(
+    encode_dtype,
+    decode_dtype,
+    DType,
+    pb::DataType,
+    [F32 = F32, F64 = F64, F16 = F16, Bf16 = Bf16, I32 = I32, I64 = I64]
+);
+
+impl From<NodeId> for pb::Node {
+    fn from(node: NodeId) -> Self {
+        Self { role: encode_role(node.role), rank: node.rank }
+    }
+}
+
+impl TryFrom<pb::Node> for NodeId {
+    type Error = Status;
+
+    fn try_from(node: pb::Node) -> Result<Self> {
+        Ok(Self { role: decode_role(node.role)?, rank: node.rank })
+    }
+}
+
+pub(super) fn encode_spec(spec: &KeySpec) -> pb::KeySpec {
+    pb::KeySpec {
+        key: Some(match &spec.key {
+            Key::Number(number) => key_spec::Key::Number(*number),
+            Key::Name(name) => key_spec::Key::Name(name.to_string()),
+            Key::Scratch(number) => key_spec::Key::Scratch(*number),
+        }),
+        shape: spec.layout.shape().iter().map(|&size| size as u64).collect(),
+        data_type: encode_dtype(spec.layout.dtype()),
+        mode: Some(match spec.mode {
+            Mode::Sync => key_spec::Mode::Sync(pb::Empty {}),
+            Mode::Async => key_spec::Mode::Async(pb::Empty {}),
+            Mode::Stale(rounds) => key_spec::Mode::Stale(rounds),
+            Mode::Quorum { pushes, grace } => {
+                key_spec::Mode::Quorum(pb::Quorum { pushes, grace_micros: micros(grace) })
+            }
+        }),
+        mean: spec.reduce == Reduce::Mean,
+    }
+}
+
+pub(super) fn decode_spec(spec: Option<pb::KeySpec>) -> Result<Arc<KeySpec>> {
+    let spec = required(spec, "spec")?;
+    let shape = spec.shape.iter().map(|&size| usize::try_from(size).map_err(malformed));
+    let shape: Vec<_> = shape.collect::<Result<_>>()?;
+    Ok(Arc::new(KeySpec {
+        key: match required(spec.key, "key")? {
+            key_spec::Key::Number(number) => Key::Number(number),
+            key_spec::Key::Name(name) => name.into(),
+            key_spec::Key::Scratch(number) => Key::Scratch(number),
+        },
+        layout: Layout::new(&shape, decode_dtype(spec.data_type)?).map_err(malformed)?,
+        mode: match required(spec.mode, "mode")? {
+            key_spec::Mode::Sync(_) => Mode::Sync,
+            key_spec::Mode::Async(_) => Mode::Async,
+            key_spec::Mode::Stale(rounds) => Mode::Stale(rounds),
+            key_spec::Mode::Quorum(pb::Quorum { pushes, grace_micros }) => {
+                Mode::Quorum { pushes, grace: Duration::from_micros(grace_micros) }
+            }
+        },
+        reduce: if spec.mean { Reduce::Mean } else { Reduce::Sum },
+    }))
+}
+
+impl From<Failure> for pb::Failure {
+    fn from(failure: Failure) -> Self {
+        let kind = match failure {
+            Failure::Lost { node, cause } => {
+                failure::Kind::Lost(failure::Lost { node: Some(node.into()), cause })
+            }
+            Failure::Stalled { after, waits } => {
+                failure::Kind::Stalled(failure::Stalled { micros: micros(after), waits })
+            }
+            Failure::Aborted { node, reason } => {
+                failure::Kind::Aborted(failure::Aborted { node: Some(node.into()), reason })
+            }
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<pb::Failure> for Failure {
+    type Error = Status;
+
+    fn try_from(failure: pb::Failure) -> Result<Self> {
+        Ok(match required(failure.kind, "failure")? {
+            failure::Kind::Lost(lost) => {
+                Self::Lost { node: decode(lost.node, "node")?, cause: lost.cause }
+            }
+            failure::Kind::Stalled(stalled) => {
+                Self::Stalled { after: Duration::from_micros(stalled.micros), waits: stalled.waits }
+            }
+            failure::Kind::Aborted(aborted) => {
+                Self::Aborted { node: decode(aborted.node, "node")?, reason: aborted.reason }
+            }
+        })
+    }
+}

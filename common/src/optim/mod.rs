@@ -1,0 +1,16 @@
+//! Optimizers as typed data.
+//!
+//! An [`Optimizer`] is what a user sets. For each push the worker turns it into plain
+//! [`Settings`], which travel with the gradient. From those the server works out the scalars of one
+//! [`Step`], and a device runs that.
+
+mod optimizer;
+mod resolve;
+mod schedule;
+mod settings;
+mod step;
+
+pub use self::optimizer::Optimizer;
+pub use self::schedule::Schedule;
+pub use self::settings::{Convention, Rule, Settings};
+pub use self::step::{Kernel, Step};

@@ -1,0 +1,166 @@
+//! The optimizer as users describe it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Convention, Schedule};
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub(super) enum Name {
+    Sgd,
+    Nesterov,
+    AdaGrad,
+    RmsProp,
+    Adam,
+    AdamW,
+    Ftrl,
+}
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Ok(match name.to_lowercase().as_str() {
+            "sgd" => Self::Sgd,
+            "nesterov" | "nag" => Self::Nesterov,
+            "adagrad" => Self::AdaGrad,
+            "rmsprop" => Self::RmsProp,
+            "adam" => Self::Adam,
+            "adamw" => Self::AdamW,
+            "ftrl" => Self::Ftrl,
+            _ => {
+                return Err(format!(
+                    "unknown optimizer {name:?}; use sgd, nesterov, adagrad, rmsprop, adam, adamw or ftrl"
+                ));
+            }
+        })
+    }
+}
+
+/// Declares the optional settings once: as fields, as builder methods and as serialised names.
+macro_rules! optimizer {
+    ($($(#[$doc:meta])* $setting:ident: $type:ty,)*) => {
+        /// An update rule and its settings, under the names that `torch.optim` uses.
+        ///
+        /// A setting that is left out takes the default of the [`Convention`]. One that makes no
+        /// sense, or that the rule does not have, is refused when the optimizer is set on a store.
+        #[derive(Debug, Clone, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        #[must_use]
+        pub struct Optimizer {
+            pub(super) name: Name,
+            pub(super) lr: Schedule,
+            /// How `torch.optim.SGD` spells Nesterov, for serialised configurations.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub(super) nesterov: Option<bool>,
+            $(
+                #[serde(skip_serializing_if = "Option::is_none")]
+                pub(super) $setting: Option<$type>,
+            )*
+        }
+
+        impl Optimizer {
+            fn new(name: Name, lr: impl Into<Schedule>) -> Self {
+                Self { name, lr: lr.into(), nesterov: None, $($setting: None),* }
+            }
+
+            $(
+                $(#[$doc])*
+                pub fn $setting(self, value: impl Into<$type>) -> Self {
+                    Self { $setting: Some(value.into()), ..self }
+                }
+            )*
+        }
+    };
+}
+
+optimizer! {
+    /// Whose formulas and defaults to follow. The default is PyTorch's.
+    convention: Convention,
+    /// SGD, Nesterov and RMSProp: how much of the last step carries over.
+    momentum: Schedule,
+    /// SGD in PyTorch's convention: how much of each gradient is kept out of the momentum.
+    dampening: f64,
+    /// Adam and AdamW: the decay of the averages of the gradient and of its square.
+    betas: (f64, f64),
+    /// AdaGrad, RMSProp, Adam and AdamW: what keeps the divisor from zero.
+    eps: f64,
+    /// AdaGrad: the rate of step `t` is divided by `1 + (t - 1) * lr_decay`.
+    lr_decay: f64,
+    /// AdaGrad: where the sum of squares starts.
+    initial_accumulator_value: f64,
+    /// RMSProp: the decay of its averages.
+    alpha: f64,
+    /// RMSProp: divide by the deviation of the gradient, not by its root mean square.
+    centered: bool,
+    /// RMSProp: limit each weight to plus or minus this, after the update.
+    clip_weights: f64,
+    /// FTRL: what smooths the per-weight rate.
+    beta: f64,
+    /// The coefficient of the L2 regularizer; in AdamW, of decoupled decay.
+    weight_decay: f64,
+    /// The coefficient of the L1 regularizer; in FTRL, the threshold below which a weight is zero.
+    l1: f64,
+    /// A factor for the summed gradient, applied before clipping.
+    rescale_grad: f64,
+    /// Limit each element of the summed gradient to plus or minus this.
+    clip_value: f64,
+    /// Limit the L2 norm of the summed gradients, taken over all keys that this optimizer is set
+    /// on. They must be in `sync` mode.
+    clip_norm: f64,
+    /// A factor for the learning rate. 0 freezes the weights.
+    lr_mult: f64,
+    /// A factor for `weight_decay`.
+    wd_mult: f64,
+}
+
+impl Optimizer {
+    /// Stochastic gradient descent, with or without momentum.
+    pub fn sgd(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::Sgd, lr)
+    }
+
+    /// SGD with Nesterov's momentum, by default 0.9.
+    pub fn nesterov(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::Nesterov, lr)
+    }
+
+    /// AdaGrad.
+    pub fn adagrad(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::AdaGrad, lr)
+    }
+
+    /// RMSProp.
+    pub fn rmsprop(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::RmsProp, lr)
+    }
+
+    /// Adam.
+    pub fn adam(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::Adam, lr)
+    }
+
+    /// Adam with decoupled weight decay, by default 0.01.
+    pub fn adamw(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::AdamW, lr)
+    }
+
+    /// Follow the regularized leader, whose L1 term makes weights exactly zero.
+    pub fn ftrl(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::Ftrl, lr)
+    }
+
+    /// Reads and checks a configuration such as `{"name": "adam", "lr": 0.001}`.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let optimizer: Self = serde_json::from_str(text)
+            .map_err(|error| Error::Invalid(format!("optimizer configuration: {error}")))?;
+        optimizer.settings(0)?;
+        Ok(optimizer)
+    }
+
+    /// Replaces the learning rate.
+    pub fn lr(self, lr: impl Into<Schedule>) -> Self {
+        Self { lr: lr.into(), ..self }
+    }
+}

@@ -1,0 +1,113 @@
+//! Threads, time and logging for the thin layer that drives the state machines.
+
+use std::io::IsTerminal;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use tokio::time::{Interval, MissedTickBehavior};
+use tracing::subscriber::NoSubscriber;
+use tracing::{Dispatch, Level};
+
+use crate::{Error, Result};
+
+/// How often a state machine is told the time when nothing else happens.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// Runs `task` on a thread and a single-threaded runtime of its own. A message that stays on one
+/// thread from socket to state machine and back costs less than half of one that hops.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    verbosity: u8,
+    task: impl Future<Output = T> + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    let logger = logger(verbosity);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Error::io("start a runtime"))?;
+    let run = move || {
+        let output = tracing::dispatcher::with_default(&logger, || runtime.block_on(task));
+        // A host name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        output
+    };
+    thread::Builder::new().name(name.into()).spawn(run).map_err(Error::io("start a thread"))
+}
+
+/// Waits for a thread, and passes on its panic.
+pub fn join<T>(thread: JoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// The program's `tracing` subscriber or, if it has none, one that writes to standard error: a
+/// wait must not be silent just because nobody set up logging.
+fn logger(verbosity: u8) -> Dispatch {
+    let current = tracing::dispatcher::get_default(Dispatch::clone);
+    if !current.is::<NoSubscriber>() {
+        return current;
+    }
+    use tracing_subscriber::{filter::Targets, fmt, layer::SubscriberExt};
+    let level = [Level::INFO, Level::DEBUG, Level::TRACE][usize::from(verbosity.min(2))];
+    let stderr = fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false);
+    let ours = Targets::new().with_target("gradmill", level);
+    Dispatch::new(tracing_subscriber::registry().with(ours).with(stderr))
+}
+
+/// Blocks this thread until `future` is ready. Unlike tokio's, it may be called inside a runtime.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    // An enclosing tokio task cannot yield here, so its budget must not apply.
+    let mut future = pin!(tokio::task::coop::unconstrained(future));
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => thread::park(),
+        }
+    }
+}
+
+/// Time as state machines see it. It stands still while the process is suspended, as under a
+/// debugger, so that on waking nobody is blamed for a silence that was our own.
+#[derive(Debug)]
+pub struct Clock {
+    ticks: Interval,
+    read_at: Instant,
+    now: Instant,
+}
+
+impl Clock {
+    const LONGEST_STEP: Duration = Duration::from_millis(500);
+
+    /// Must be called inside a runtime.
+    pub fn start() -> Self {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let now = Instant::now();
+        Self { ticks, read_at: now, now }
+    }
+
+    /// The present time.
+    pub fn now(&mut self) -> Instant {
+        let previous = std::mem::replace(&mut self.read_at, Instant::now());
+        self.now += (self.read_at - previous).min(Self::LONGEST_STEP);
+        self.now
+    }
+
+    /// Waits for the next [`TICK`].
+    pub async fn tick(&mut self) {
+        self.ticks.tick().await;
+    }
+}

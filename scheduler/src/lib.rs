@@ -1,0 +1,17 @@
+//! The scheduler of a gradmill job: ranks, liveness, barriers, and which server holds which slice.
+//! It is not on the way of a gradient. This crate is internal: depend on `gradmill` instead.
+//!
+//! [`Scheduler`] is a state machine that owns no socket and no clock, and [`start`] drives it.
+
+mod barrier;
+mod machine;
+mod placement;
+mod registry;
+mod roster;
+mod service;
+#[cfg(test)]
+mod tests;
+
+pub use machine::{Action, Event, Scheduler};
+pub use roster::Link;
+pub use service::{Running, run, start};

@@ -1,0 +1,39 @@
+//! Which server holds which slice.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use gradmill_common::key::KeySpec;
+
+/// Gives each slice to the server that holds the fewest bytes, which keeps any two servers within
+/// one slice of each other.
+#[derive(Debug)]
+pub(crate) struct Placer {
+    /// Bytes and rank.
+    loads: BinaryHeap<Reverse<(u64, u32)>>,
+}
+
+impl Placer {
+    pub(crate) fn new(num_servers: u32) -> Self {
+        Self { loads: (0..num_servers).map(|rank| Reverse((0, rank))).collect() }
+    }
+
+    /// The server of each slice of a new key.
+    pub(crate) fn place(&mut self, spec: &KeySpec) -> Vec<u32> {
+        let place = |index| {
+            let Reverse((bytes, rank)) = &mut *self.loads.peek_mut()?;
+            *bytes += spec.slice_bytes(index).len() as u64;
+            Some(*rank)
+        };
+        (0..spec.slices()).filter_map(place).collect()
+    }
+
+    /// The bytes on each server, by rank.
+    pub(crate) fn bytes(&self) -> Vec<u64> {
+        let mut bytes = vec![0; self.loads.len()];
+        for &Reverse((load, rank)) in &self.loads {
+            bytes[rank as usize] = load;
+        }
+        bytes
+    }
+}

@@ -1,0 +1,146 @@
+//! Drives the [`Scheduler`] from gRPC streams and a clock.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::JoinHandle;
+
+use gradmill_common::Result;
+use gradmill_common::config::NodeConfig;
+use gradmill_common::net::{self, Address, Listener, MAX_CONTROL_BYTES};
+use gradmill_common::protocol::control::{ToNode, ToScheduler};
+use gradmill_common::protocol::status::JobStatus;
+use gradmill_common::runtime::{self, Clock};
+use gradmill_proto::cluster::{self as pb, scheduler_server};
+use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::oneshot;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::codegen::BoxStream;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{Action, Event, Link, Scheduler};
+
+type Outgoing = UnboundedSender<ToNode>;
+
+enum Input {
+    Opened(Link, Outgoing),
+    Event(Event),
+    Status(oneshot::Sender<JobStatus>),
+}
+
+/// A scheduler on a thread of its own.
+#[derive(Debug)]
+pub struct Running {
+    /// Where it listens.
+    pub address: Address,
+    thread: JoinHandle<Result<()>>,
+}
+
+impl Running {
+    /// Waits for the end of the job, and says how it ended.
+    pub fn wait(self) -> Result<()> {
+        runtime::join(self.thread)
+    }
+}
+
+/// Runs a scheduler until its job ends.
+pub fn run(config: &NodeConfig) -> Result<()> {
+    start(config)?.wait()
+}
+
+/// Starts a scheduler. If its port is 0, it takes a free one.
+pub fn start(config: &NodeConfig) -> Result<Running> {
+    let listener = Listener::for_scheduler(config)?;
+    let address = listener.advertised.clone();
+    let thread = runtime::spawn("gm-scheduler", config.verbosity, serve(config.clone(), listener))?;
+    Ok(Running { address, thread })
+}
+
+async fn serve(config: NodeConfig, listener: Listener) -> Result<()> {
+    let mut clock = Clock::start();
+    let mut scheduler = Scheduler::new(&config, rand::random(), clock.now())?;
+    let (inputs, mut receiver) = mpsc::unbounded_channel();
+    let service =
+        scheduler_server::SchedulerServer::new(Service { inputs, links: AtomicU64::new(0) });
+    net::serve(
+        listener,
+        &config,
+        Routes::new(service.max_decoding_message_size(MAX_CONTROL_BYTES)),
+    )?;
+
+    let mut links = HashMap::new();
+    loop {
+        let event = tokio::select! {
+            () = clock.tick() => Event::Tick,
+            Some(input) = receiver.recv() => match input {
+                Input::Event(event) => event,
+                Input::Opened(link, outgoing) => {
+                    links.insert(link, outgoing);
+                    continue;
+                }
+                Input::Status(reply) => {
+                    let _asker_left = reply.send(scheduler.status(clock.now()));
+                    continue;
+                }
+            },
+        };
+        if let Event::Disconnected(link) = &event {
+            links.remove(link);
+        }
+        for action in scheduler.step(clock.now(), event) {
+            match action {
+                Action::Send(link, message) => drop(links.get(&link).map(|to| to.send(message))),
+                Action::Close(link) => drop(links.remove(&link)),
+                Action::Exit(result) => return Ok(result?),
+            }
+        }
+    }
+}
+
+struct Service {
+    inputs: UnboundedSender<Input>,
+    links: AtomicU64,
+}
+
+#[tonic::async_trait]
+impl scheduler_server::Scheduler for Service {
+    type SessionStream = BoxStream<pb::ToNode>;
+
+    async fn session(
+        &self,
+        request: Request<Streaming<pb::ToScheduler>>,
+    ) -> Result<Response<Self::SessionStream>, Status> {
+        let link = self.links.fetch_add(1, Ordering::Relaxed);
+        let (outgoing, stream) = mpsc::unbounded_channel();
+        // Weak, so that the stream ends as soon as the scheduler closes the link.
+        let complaints = outgoing.downgrade();
+        self.inputs.send(Input::Opened(link, outgoing)).map_err(exiting)?;
+
+        let (inputs, mut incoming) = (self.inputs.clone(), request.into_inner());
+        tokio::spawn(async move {
+            while let Ok(Some(message)) = incoming.message().await {
+                match ToScheduler::try_from(message) {
+                    Ok(message) => drop(inputs.send(Input::Event(Event::Received(link, message)))),
+                    Err(status) => {
+                        let refusal = ToNode::Refusal(status.message().into());
+                        drop(complaints.upgrade().map(|to| to.send(refusal)));
+                        break;
+                    }
+                }
+            }
+            let _exiting = inputs.send(Input::Event(Event::Disconnected(link)));
+        });
+        Ok(Response::new(Box::pin(UnboundedReceiverStream::new(stream).map(Into::into).map(Ok))))
+    }
+
+    async fn status(&self, _: Request<pb::Empty>) -> Result<Response<pb::JobStatus>, Status> {
+        let (reply, status) = oneshot::channel();
+        self.inputs.send(Input::Status(reply)).map_err(exiting)?;
+        Ok(Response::new(status.await.map_err(exiting)?.into()))
+    }
+}
+
+fn exiting<E>(_: E) -> Status {
+    Status::unavailable("the scheduler is exiting")
+}

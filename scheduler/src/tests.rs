@@ -1,0 +1,168 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gradmill_common::config::Config;
+use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::error::Failure;
+use gradmill_common::key::KeySpec;
+use gradmill_common::node::{NodeId, Role};
+use gradmill_common::protocol::control::*;
+
+use crate::{Action, Event, Link, Scheduler};
+
+const SERVER: Link = 100;
+
+/// A scheduler for one server, whose nodes use their first link as their incarnation.
+struct Bench {
+    scheduler: Scheduler,
+    now: Instant,
+}
+
+impl Bench {
+    fn forming(workers: u64) -> Self {
+        let config =
+            Config::from_vars([("DMLC_PS_ROOT_URI", "localhost"), ("DMLC_PS_ROOT_PORT", "1")]);
+        let config = config.with("DMLC_NUM_WORKER", workers).with("DMLC_NUM_SERVER", 1);
+        let now = Instant::now();
+        Self {
+            scheduler: Scheduler::new(&config.for_role(Role::Scheduler).unwrap(), 7, now).unwrap(),
+            now,
+        }
+    }
+
+    /// Each worker's link is its rank.
+    fn running(workers: u64) -> Self {
+        let mut bench = Self::forming(workers);
+        bench.hello(SERVER, hello(Role::Server, SERVER, None));
+        (0..workers).for_each(|link| drop(bench.hello(link, hello(Role::Worker, link, None))));
+        bench
+    }
+
+    fn step(&mut self, event: Event) -> Vec<Action> {
+        self.scheduler.step(self.now, event)
+    }
+
+    fn hello(&mut self, link: Link, hello: Hello) -> Vec<Action> {
+        self.step(Event::Received(link, ToScheduler::Hello(hello)))
+    }
+
+    /// The answers that follow, with their links.
+    fn ask(&mut self, link: Link, ask: Ask) -> Vec<(Link, Answer)> {
+        let answer = |action| match action {
+            Action::Send(link, ToNode::Answer { answer, .. }) => Some((link, answer)),
+            _ => None,
+        };
+        self.step(Event::Received(link, ToScheduler::Ask { id: 0, ask }))
+            .into_iter()
+            .filter_map(answer)
+            .collect()
+    }
+
+    /// Lets time pass, with heartbeats on the `alive` links.
+    fn pass(&mut self, seconds: u64, alive: &[Link]) -> Option<String> {
+        for _ in 0..seconds {
+            self.now += Duration::from_secs(1);
+            for &link in alive {
+                self.step(Event::Received(link, ToScheduler::Heartbeat(Activity::default())));
+            }
+            self.step(Event::Tick);
+        }
+        self.scheduler.status(self.now).failure
+    }
+}
+
+fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
+    let (job, num_workers, num_servers, address, process) = Default::default();
+    Hello { role, rank, incarnation, job, num_workers, num_servers, address, process }
+}
+
+fn register(name: &str, length: usize) -> Ask {
+    let layout = Layout::new(&[length], DType::F32).unwrap();
+    let (mode, reduce) = Default::default();
+    Ask::Register(vec![Arc::new(KeySpec { key: name.into(), layout, mode, reduce })])
+}
+
+fn placed(id: u32, owned: bool) -> Answer {
+    Answer::Placed(vec![Placement { id, servers: vec![0], owned }])
+}
+
+#[test]
+fn a_node_that_asks_for_no_rank_makes_way_for_one_that_does() {
+    let mut bench = Bench::forming(2);
+    bench.hello(10, hello(Role::Worker, 10, None));
+    bench.hello(11, hello(Role::Worker, 11, Some(0)));
+    let rank = |action| match action {
+        Action::Send(link, ToNode::View(View::Running(job))) => (link, job.rank),
+        other => panic!("{other:?}"),
+    };
+    let ranks: Vec<_> =
+        bench.hello(SERVER, hello(Role::Server, SERVER, None)).into_iter().map(rank).collect();
+    assert_eq!(ranks, [(SERVER, 0), (11, 0), (10, 1)]);
+}
+
+#[test]
+fn a_node_that_dies_before_the_start_frees_its_rank() {
+    let mut bench = Bench::forming(2);
+    bench.hello(10, hello(Role::Worker, 10, Some(1)));
+    bench.step(Event::Disconnected(10));
+    let missing = vec![NodeId::server(0), NodeId::worker(0)];
+    let view = Action::Send(11, ToNode::View(View::Forming { missing }));
+    assert_eq!(bench.hello(11, hello(Role::Worker, 11, Some(1))), [view]);
+}
+
+#[test]
+fn a_closed_connection_is_a_loss_only_after_three_seconds() {
+    let mut bench = Bench::running(2);
+    bench.step(Event::Disconnected(1));
+    assert_eq!(bench.pass(2, &[SERVER, 0]), None);
+    bench.hello(5, Hello { job: Some(7), ..hello(Role::Worker, 1, Some(1)) });
+    assert_eq!(bench.pass(20, &[SERVER, 0, 5]), None);
+    bench.step(Event::Disconnected(5));
+    assert!(bench.pass(3, &[SERVER, 0]).unwrap().starts_with("worker 1 was lost"));
+}
+
+#[test]
+fn a_silent_node_is_lost_after_the_heartbeat_timeout() {
+    let mut bench = Bench::running(1);
+    assert_eq!(bench.pass(9, &[0]), None);
+    assert!(bench.pass(1, &[0]).unwrap().starts_with("server 0 was lost: it sent no heartbeat"));
+}
+
+#[test]
+fn the_first_failure_is_the_verdict() {
+    let mut bench = Bench::running(2);
+    let lost = |rank| Ask::Fail(Failure::Lost { node: NodeId::worker(rank), cause: "why".into() });
+    bench.ask(SERVER, lost(1));
+    bench.ask(0, lost(0));
+    assert_eq!(bench.pass(0, &[]).unwrap(), "worker 1 was lost: why");
+}
+
+#[test]
+fn a_barrier_counts_a_repeated_arrival_once_and_goes_on_without_a_leaver() {
+    let mut bench = Bench::running(3);
+    assert_eq!(bench.ask(0, Ask::Barrier(0)), []);
+    assert_eq!(bench.ask(0, Ask::Barrier(0)), []);
+    assert_eq!(bench.ask(1, Ask::Barrier(0)), []);
+    let waits = Wait::describe(&bench.scheduler.status(bench.now).waits);
+    assert_eq!(waits, "worker 0 and worker 1 wait for worker 2 at barrier 0");
+    assert_eq!(bench.ask(2, Ask::Leaving), [0, 1, 2].map(|link| (link, Answer::Done)));
+    assert_eq!(bench.ask(0, Ask::Barrier(0)), [(0, Answer::Done)]);
+    assert_eq!(bench.ask(0, Ask::Barrier(1)), []);
+}
+
+#[test]
+fn a_key_is_handed_to_others_only_once_it_is_readable() {
+    let mut bench = Bench::running(2);
+    assert_eq!(bench.ask(1, register("w", 4)), []);
+    assert_eq!(bench.ask(0, register("w", 4)), [(0, placed(0, true))]);
+    assert_eq!(bench.ask(0, Ask::Publish(vec![0, 99])), [(1, placed(0, false)), (0, Answer::Done)]);
+    assert!(matches!(bench.ask(1, register("w", 5))[..], [(1, Answer::Conflict { owner: 0, .. })]));
+    assert!(matches!(bench.ask(0, register("huge", 1 << 55))[..], [(0, Answer::Refused(_))]));
+}
+
+#[test]
+fn the_lowest_rank_that_remains_owns_new_keys() {
+    let mut bench = Bench::running(2);
+    assert_eq!(bench.ask(1, register("w", 4)), []);
+    assert_eq!(bench.ask(0, Ask::Leaving), [(1, placed(0, true)), (0, Answer::Done)]);
+}

@@ -1,0 +1,95 @@
+//! The `Exchange` method, as a tower service so that tensors pass without tonic's copies.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+
+use gradmill_common::net::{Inbound, MAX_DATA_BYTES, Outbox, outbound, wire};
+use gradmill_common::protocol::control::Job;
+use gradmill_common::protocol::data::{Request, Sender};
+use gradmill_proto::cluster as pb;
+use http::header::CONTENT_TYPE;
+use tokio_stream::StreamExt;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::BoxFuture;
+use tonic::metadata::GRPC_CONTENT_TYPE;
+use tonic::server::NamedService;
+
+use crate::service::{Input, Inputs, Stream};
+
+#[derive(Clone)]
+pub(crate) struct Exchange {
+    job: Arc<Job>,
+    inputs: Inputs,
+    streams: Arc<AtomicU64>,
+}
+
+impl Exchange {
+    pub(crate) fn new(job: Job, inputs: Inputs) -> Self {
+        Self { job: Arc::new(job), inputs, streams: Arc::default() }
+    }
+
+    async fn open(self, request: http::Request<Body>) -> Result<http::Response<Body>, Status> {
+        if request.uri().path() != pb::EXCHANGE_PATH {
+            return Err(Status::unimplemented("a server has one method, Exchange"));
+        }
+        let mut inbound = Inbound::new(request.into_body(), MAX_DATA_BYTES);
+        let (sender, requests) = wire::decode_requests(inbound.next().await?.unwrap_or_default())?;
+        let Some(sender) =
+            sender.filter(|sender| Some(*sender) == Sender::of(&self.job, sender.rank))
+        else {
+            return Err(Status::failed_precondition(
+                "the sender is not a worker of this server's job",
+            ));
+        };
+
+        let stream =
+            Stream { rank: sender.rank, number: self.streams.fetch_add(1, Ordering::Relaxed) };
+        let (outbox, batches) = Outbox::new();
+        self.inputs.send(Input::Opened(stream, outbox));
+        tokio::spawn(async move {
+            if let Err(status) = self.forward(stream, requests, inbound).await {
+                tracing::debug!("the stream of worker {} broke: {}", stream.rank, status.message());
+            }
+            self.inputs.send(Input::Closed(stream));
+        });
+
+        let mut response = http::Response::new(outbound(batches.map(wire::encode_replies), true));
+        response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+        Ok(response)
+    }
+
+    async fn forward(
+        &self,
+        stream: Stream,
+        first: Vec<Request>,
+        mut inbound: Inbound<pb::Requests>,
+    ) -> Result<(), Status> {
+        self.inputs.send(Input::Requests(stream, first));
+        while let Some(message) = inbound.next().await? {
+            self.inputs.send(Input::Requests(stream, wire::decode_requests(message)?.1));
+        }
+        Ok(())
+    }
+}
+
+impl NamedService for Exchange {
+    const NAME: &'static str = pb::server_server::SERVICE_NAME;
+}
+
+impl tower::Service<http::Request<Body>> for Exchange {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<Self::Response, Infallible>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let opening = self.clone().open(request);
+        Box::pin(async { Ok(opening.await.unwrap_or_else(Status::into_http)) })
+    }
+}

@@ -1,0 +1,22 @@
+//! A server of a gradmill job: it holds slices of the weights, collects each round's pushes, and
+//! updates. This crate is internal: depend on `gradmill` instead.
+//!
+//! [`Server`] is a state machine that decides what happens to each slice, and in which order. It
+//! touches no tensor: it hands [`Job`]s to each slice's [`Store`], which [`start`] runs on the
+//! engine.
+
+mod compute;
+mod exchange;
+mod hooks;
+mod machine;
+mod round;
+mod service;
+mod slice;
+mod store;
+#[cfg(test)]
+mod tests;
+
+pub use hooks::{CommandCall, HookError, Hooks, UpdateCall};
+pub use machine::{Action, Event, Server};
+pub use service::{Running, run, start};
+pub use store::{Computed, Job, Store};

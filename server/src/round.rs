@@ -1,0 +1,100 @@
+//! One round of one slice: whose pushes have come, and the order in which they are added.
+
+use std::collections::BTreeMap;
+
+use gradmill_common::device::Term;
+use gradmill_common::key::Reduce;
+use gradmill_common::protocol::data::{Outcome, Push, Update};
+
+use crate::store::{Addend, Job};
+
+#[derive(Debug)]
+pub(crate) struct Round {
+    pub(crate) number: u64,
+    pushes: BTreeMap<u32, Contribution>,
+    /// Every rank below this has pushed, or never will.
+    settled: u32,
+    /// Gradients whose turn to be added has come, in that order.
+    addable: Vec<Addend>,
+}
+
+#[derive(Debug)]
+struct Contribution {
+    /// Until it becomes addable.
+    addend: Option<Addend>,
+    /// 0 in an abstention.
+    weight: f64,
+    update: Update,
+}
+
+impl Round {
+    pub(crate) fn new(number: u64) -> Self {
+        Self { number, pushes: BTreeMap::new(), settled: 0, addable: Vec::new() }
+    }
+
+    /// The ranks that have pushed, in order.
+    pub(crate) fn ranks(&self) -> impl ExactSizeIterator<Item = u32> {
+        self.pushes.keys().copied()
+    }
+
+    /// Without `in_rank_order`, the gradient does not wait for those of lower ranks.
+    pub(crate) fn add(&mut self, rank: u32, push: Push, in_rank_order: bool) {
+        let Push { gradient, weight, update, .. } = push;
+        let mut addend = gradient.map(|bytes| Addend { rank, term: Term { bytes, weight } });
+        let weight = if addend.is_some() { weight } else { 0.0 };
+        self.addable.extend(addend.take_if(|_| !in_rank_order));
+        self.pushes.insert(rank, Contribution { addend, weight, update });
+    }
+
+    /// Moves past the ranks that need no more waiting for, and returns whether that is all of them.
+    pub(crate) fn settle(&mut self, num_workers: u32, expects: impl Fn(u32) -> bool) -> bool {
+        while self.settled < num_workers {
+            match self.pushes.get_mut(&self.settled) {
+                Some(contribution) => self.addable.extend(contribution.addend.take()),
+                None if expects(self.settled) => return false,
+                None => {}
+            }
+            self.settled += 1;
+        }
+        !self.pushes.is_empty()
+    }
+
+    /// Gradients that can be added now to free their memory. One alone would only be copied.
+    pub(crate) fn fold(&mut self) -> Option<Job> {
+        (self.addable.len() >= 2).then(|| Job::Fold(std::mem::take(&mut self.addable)))
+    }
+
+    /// The job that ends the round.
+    pub(crate) fn close(mut self, reduce: Reduce) -> Job {
+        let weight: f64 = self.pushes.values().map(|push| push.weight).sum();
+        self.addable.extend(self.pushes.values_mut().filter_map(|push| push.addend.take()));
+        match self.agreed_update() {
+            Err(reason) => Job::Discard(Outcome::Skipped(reason)),
+            Ok(Update::Broadcast) if weight == 0.0 => {
+                Job::Discard(Outcome::Skipped("worker 0 sent no value to broadcast".into()))
+            }
+            Ok(update) => Job::Close {
+                round: self.number,
+                addends: self.addable,
+                divisor: (reduce == Reduce::Mean && weight > 0.0).then_some(weight),
+                update,
+            },
+        }
+    }
+
+    /// The lowest rank's update, if the others are of its kind. Following it regardless could
+    /// overwrite the weights with a gradient, just because one worker set no optimizer.
+    fn agreed_update(&self) -> Result<Update, String> {
+        let mut pushes = self.pushes.iter();
+        let Some((lead, first)) = pushes.next() else { return Ok(Update::Default) };
+        match pushes.find(|(_, other)| other.update.kind() != first.update.kind()) {
+            None => Ok(first.update.clone()),
+            Some((rank, other)) => Err(format!(
+                "worker {lead} pushed with {}, but worker {rank} with {}; every worker must set the \
+                 same optimizer",
+                first.update.kind(),
+                other.update.kind()
+            )),
+        }
+    }
+}

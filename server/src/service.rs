@@ -1,0 +1,189 @@
+//! Drives the [`Server`] from the workers' streams, the engine and a clock.
+
+use std::collections::HashMap;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use gradmill_common::config::NodeConfig;
+use gradmill_common::member::{Notice, Session};
+use gradmill_common::net::{self, Listener, Outbox};
+use gradmill_common::protocol::data::{Reply, Request};
+use gradmill_common::runtime::{self, Clock};
+use gradmill_common::{Error, Result};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tonic::service::Routes;
+
+use crate::compute::Compute;
+use crate::exchange::Exchange;
+use crate::{Action, Event, Hooks, Server};
+
+/// How long the news of a failure has to reach the workers.
+const FAREWELL_WAIT: Duration = Duration::from_secs(1);
+
+/// One call of `Exchange`. A worker that reconnects has a new one.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Stream {
+    pub(crate) rank: u32,
+    pub(crate) number: u64,
+}
+
+pub(crate) enum Input {
+    Opened(Stream, Outbox<Reply>),
+    Requests(Stream, Vec<Request>),
+    Closed(Stream),
+    Event(Event),
+}
+
+/// The way into the driver. What is sent after the server has exited is dropped.
+#[derive(Clone)]
+pub(crate) struct Inputs(UnboundedSender<Input>);
+
+impl Inputs {
+    pub(crate) fn send(&self, input: Input) {
+        let _exited = self.0.send(input);
+    }
+
+    pub(crate) fn event(&self, event: Event) {
+        self.send(Input::Event(event));
+    }
+}
+
+/// A server on a thread of its own.
+#[derive(Debug)]
+pub struct Running(JoinHandle<Result<()>>);
+
+impl Running {
+    /// Waits for the end of the job, and says how it ended.
+    pub fn wait(self) -> Result<()> {
+        runtime::join(self.0)
+    }
+}
+
+/// Runs a server until its job ends.
+pub fn run(config: &NodeConfig, hooks: Hooks) -> Result<()> {
+    start(config, hooks)?.wait()
+}
+
+/// Starts a server.
+pub fn start(config: &NodeConfig, hooks: Hooks) -> Result<Running> {
+    runtime::spawn("gm-server", config.verbosity, serve(config.clone(), hooks)).map(Running)
+}
+
+async fn serve(config: NodeConfig, hooks: Hooks) -> Result<()> {
+    let listener = Listener::for_server(&config)?;
+    let (sender, mut receiver) = mpsc::unbounded_channel();
+    let inputs = Inputs(sender);
+    let notices = inputs.clone();
+    let notify = move |notice| notices.event(Event::Notice(notice));
+    let session = Session::start(&config, listener.advertised.to_string(), notify)?;
+    let job = match receiver.recv().await {
+        Some(Input::Event(Event::Notice(Notice::Started(job)))) => job,
+        Some(Input::Event(Event::Notice(Notice::Ended(result)))) => return result,
+        _ => return Err(Error::Closed),
+    };
+
+    let mut clock = Clock::start();
+    let mut driver = Driver {
+        server: Server::new(&config, &job, clock.now())?,
+        compute: Compute::new(job.rank, hooks, session.health(), inputs.clone())?,
+        streams: HashMap::new(),
+        exit: None,
+        inputs: inputs.clone(),
+        session,
+    };
+    // Workers that dialled sooner have waited in the listener's backlog.
+    net::serve(listener, &config, Routes::new(Exchange::new(job, inputs)))?;
+    loop {
+        let input = tokio::select! {
+            () = clock.tick() => Input::Event(Event::Tick),
+            Some(input) = receiver.recv() => input,
+        };
+        driver.take(clock.now(), input);
+        if let Some(result) = driver.exit.take() {
+            if result.is_err() {
+                let _late = tokio::time::timeout(FAREWELL_WAIT, driver.hang_up(receiver)).await;
+            }
+            return result;
+        }
+    }
+}
+
+struct Driver {
+    server: Server,
+    compute: Compute,
+    session: Session,
+    inputs: Inputs,
+    /// By rank.
+    streams: HashMap<u32, (Stream, Outbox<Reply>)>,
+    exit: Option<Result<()>>,
+}
+
+impl Driver {
+    fn take(&mut self, now: Instant, input: Input) {
+        match input {
+            Input::Opened(stream, outbox) => {
+                self.streams.insert(stream.rank, (stream, outbox));
+                self.step(now, Event::Connected(stream.rank));
+            }
+            Input::Requests(stream, requests) => {
+                if let Some(outbox) = self.outbox(stream) {
+                    outbox.note_received(&requests);
+                }
+                requests
+                    .into_iter()
+                    .for_each(|request| self.step(now, Event::Request(stream.rank, request)));
+            }
+            Input::Closed(stream) if self.outbox(stream).is_some() => {
+                self.streams.remove(&stream.rank);
+                self.step(now, Event::Disconnected(stream.rank));
+            }
+            Input::Closed(_) => {}
+            Input::Event(event) => self.step(now, event),
+        }
+    }
+
+    /// `None` for a stream that has been replaced.
+    fn outbox(&self, stream: Stream) -> Option<&Outbox<Reply>> {
+        self.streams
+            .get(&stream.rank)
+            .filter(|(current, _)| *current == stream)
+            .map(|(_, outbox)| outbox)
+    }
+
+    fn step(&mut self, now: Instant, event: Event) {
+        for action in self.server.step(now, event) {
+            match action {
+                Action::Reply(rank, reply) => {
+                    if let Some((_, outbox)) = self.streams.get(&rank) {
+                        outbox.push(reply);
+                    }
+                }
+                Action::Compute { slice, store, priority, job } => {
+                    self.compute.job(slice, store, priority, job)
+                }
+                Action::StartGrace { slice, round, grace } => {
+                    let inputs = self.inputs.clone();
+                    tokio::spawn(async move {
+                        tokio::time::sleep(grace).await;
+                        inputs.event(Event::GraceOver { slice, round });
+                    });
+                }
+                Action::Command { worker, sequence, id, body } => {
+                    self.compute.command(worker, sequence, id, body)
+                }
+                Action::Member(event) => self.session.send(event),
+                Action::Exit(result) => self.exit = Some(result),
+            }
+        }
+    }
+
+    /// Ends every stream after its last replies, and waits for the workers to hang up too.
+    async fn hang_up(mut self, mut receiver: UnboundedReceiver<Input>) {
+        let mut open: Vec<_> = self.streams.drain().map(|(_, (stream, _))| stream).collect();
+        while !open.is_empty() {
+            if let Some(Input::Closed(closed)) = receiver.recv().await {
+                open.retain(|&stream| stream != closed);
+            }
+        }
+    }
+}

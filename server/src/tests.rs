@@ -1,0 +1,210 @@
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use gradmill_common::config::{Config, Heartbeats};
+use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::key::{KeySpec, Mode, Reduce};
+use gradmill_common::node::Role;
+use gradmill_common::optim::Optimizer;
+use gradmill_common::protocol::control::Job as Cluster;
+use gradmill_common::protocol::data::*;
+
+use crate::{Action, Event, Job, Server};
+
+const SLICE: SliceId = SliceId { key: 0, index: 0 };
+
+/// Large enough to be folded early.
+const LENGTH: usize = 1 << 14;
+
+/// The rank that is answered, how, and the first element of the value.
+type Answer = (u32, Outcome, Option<f32>);
+
+/// A server with one slice of zeros, whose jobs run at once.
+struct Bench {
+    server: Server,
+    folds: usize,
+    graces: usize,
+}
+
+impl Bench {
+    fn new(workers: usize, mode: Mode) -> Self {
+        Self::with(workers, mode, Config::default())
+    }
+
+    fn with(workers: usize, mode: Mode, config: Config) -> Self {
+        let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
+        let (workers, servers, heartbeats) =
+            (vec![0; workers], vec![String::new()], Heartbeats::default());
+        let job = Cluster { id: 1, rank: 0, epoch: 0, generation: 0, workers, servers, heartbeats };
+        let server =
+            Server::new(&config.for_role(Role::Server).unwrap(), &job, Instant::now()).unwrap();
+        let mut bench = Self { server, folds: 0, graces: 0 };
+        let layout = Layout::new(&[LENGTH], DType::F32).unwrap();
+        let spec = Arc::new(KeySpec { key: "w".into(), layout, mode, reduce: Reduce::Sum });
+        assert_eq!(
+            bench.request(0, 0, SliceOp::Init { spec, value: filled(0.0) }),
+            [(0, Outcome::Done, None)]
+        );
+        bench
+    }
+
+    fn step(&mut self, event: Event) -> Vec<Answer> {
+        let (mut events, mut answers) = (VecDeque::from([event]), Vec::new());
+        while let Some(event) = events.pop_front() {
+            for action in self.server.step(Instant::now(), event) {
+                match action {
+                    Action::Compute { slice, store, job, .. } => {
+                        self.folds += usize::from(matches!(job, Job::Fold(_)));
+                        events.extend(
+                            store.run(job, None).map(|computed| Event::Computed(slice, computed)),
+                        );
+                    }
+                    Action::Reply(rank, Reply::Slice { outcome, value, .. }) => {
+                        let first =
+                            value.map(|value| f32::from_le_bytes(value[..4].try_into().unwrap()));
+                        answers.push((rank, outcome, first));
+                    }
+                    Action::StartGrace { .. } => self.graces += 1,
+                    _ => {}
+                }
+            }
+        }
+        answers
+    }
+
+    fn request(&mut self, rank: u32, ticket: u64, op: SliceOp) -> Vec<Answer> {
+        self.step(Event::Request(rank, Request::Slice { slice: SLICE, ticket, priority: 0, op }))
+    }
+
+    fn send(&mut self, rank: u32, push: Push) -> Vec<Answer> {
+        self.request(rank, push.round + 1, SliceOp::Push(push))
+    }
+
+    fn push(&mut self, rank: u32, round: u64, value: f32) -> Vec<Answer> {
+        self.send(rank, push(round, value))
+    }
+
+    fn leave(&mut self, rank: u32, unfinished: BTreeMap<KeyId, u64>) -> Vec<Answer> {
+        self.step(Event::Request(rank, Request::Leave { unfinished }))
+    }
+}
+
+fn filled(value: f32) -> Bytes {
+    value.to_le_bytes().repeat(LENGTH).into()
+}
+
+fn push(round: u64, value: f32) -> Push {
+    Push { round, gradient: Some(filled(value)), weight: 1.0, update: Update::Default, pull: true }
+}
+
+fn sgd(round: u64, value: f32) -> Push {
+    Push {
+        update: Update::Optimizer(Arc::new(Optimizer::sgd(1.0).settings(0).unwrap())),
+        ..push(round, value)
+    }
+}
+
+fn done(ranks: impl IntoIterator<Item = u32>, value: f32) -> Vec<Answer> {
+    ranks.into_iter().map(|rank| (rank, Outcome::Done, Some(value))).collect()
+}
+
+#[test]
+fn pushes_are_added_in_rank_order_whatever_their_arrival() {
+    let values = [1e8, 1.0, -1e8, 1.0];
+    for (order, folds) in
+        [([0, 1, 2, 3], 1), ([3, 2, 1, 0], 0), ([2, 0, 1, 3], 1), ([0, 2, 3, 1], 0)]
+    {
+        let mut bench = Bench::new(4, Mode::Sync);
+        let answers: Vec<_> =
+            order.into_iter().flat_map(|rank| bench.push(rank, 0, values[rank as usize])).collect();
+        assert_eq!((answers, bench.folds), (done(0..4, 1.0), folds), "{order:?}");
+    }
+}
+
+#[test]
+fn without_determinism_pushes_are_added_on_arrival() {
+    let mut bench = Bench::with(3, Mode::Sync, Config::from_vars([("GRADMILL_DETERMINISTIC", 0)]));
+    bench.push(2, 0, -1e8);
+    bench.push(1, 0, 1e8);
+    assert_eq!((bench.folds, bench.push(0, 0, 1.0)), (1, done(0..3, 1.0)));
+}
+
+#[test]
+fn a_resent_push_counts_once_and_is_answered_again() {
+    let mut bench = Bench::new(2, Mode::Sync);
+    assert_eq!(bench.send(0, sgd(0, 1.0)), []);
+    assert_eq!(bench.send(0, sgd(0, 1.0)), []);
+    assert_eq!(bench.send(1, sgd(0, 2.0)), done(0..2, -3.0));
+    assert_eq!(bench.send(1, sgd(1, 2.0)), []);
+    assert_eq!(bench.send(0, sgd(0, 1.0)), done([0], -3.0));
+    assert_eq!(bench.send(1, sgd(0, 2.0)), []);
+    assert_eq!(bench.send(0, sgd(1, 1.0)), done(0..2, -6.0));
+}
+
+#[test]
+fn a_bad_push_is_rejected_and_keeps_its_turn() {
+    let mut bench = Bench::new(1, Mode::Sync);
+    let short = Push { gradient: Some(Bytes::from_static(&[0; 3])), ..push(0, 0.0) };
+    for bad in [short, push(5, 1.0), Push { weight: f64::NAN, ..push(0, 1.0) }] {
+        assert!(matches!(bench.send(0, bad)[..], [(0, Outcome::Rejected(_), None)]));
+    }
+    assert_eq!(bench.push(0, 0, 4.0), done([0], 4.0));
+}
+
+#[test]
+fn a_round_that_cannot_be_applied_changes_nothing() {
+    let mut bench = Bench::new(3, Mode::Sync);
+    bench.send(0, sgd(0, 1.0));
+    bench.send(1, sgd(0, f32::NAN));
+    assert_eq!(
+        bench.send(2, sgd(0, 1.0))[0],
+        (0, Outcome::NotFinite { worker: Some(1) }, Some(0.0))
+    );
+
+    bench.send(0, sgd(1, 1.0));
+    bench.send(1, sgd(1, 1.0));
+    let (_, Outcome::Skipped(reason), Some(0.0)) = &bench.push(2, 1, 1.0)[0] else { panic!() };
+    assert!(reason.starts_with("worker 0 pushed with SGD, but worker 2 with no optimizer"));
+
+    let abstain = |rank| bench.send(rank, Push { gradient: None, ..sgd(2, 0.0) });
+    assert_eq!((0..3).flat_map(abstain).collect::<Vec<_>>(), done(0..3, 0.0));
+    assert_eq!(
+        (0..3).flat_map(|rank| bench.send(rank, sgd(3, 1.0))).collect::<Vec<_>>(),
+        done(0..3, -3.0)
+    );
+}
+
+#[test]
+fn a_worker_leaves_behind_its_last_pushes() {
+    let mut bench = Bench::new(2, Mode::Sync);
+    assert_eq!(bench.leave(1, BTreeMap::from([(SLICE.key, 1)])), []);
+    assert_eq!(bench.push(0, 0, 1.0), []);
+    assert_eq!(bench.push(1, 0, 2.0), done(0..2, 3.0));
+    assert_eq!(bench.push(0, 1, 1.0), done([0], 1.0));
+}
+
+#[test]
+fn a_quorum_closes_after_its_grace_and_drops_the_straggler() {
+    let mut bench = Bench::new(3, Mode::Quorum { pushes: 2, grace: Duration::from_secs(1) });
+    assert_eq!((bench.push(2, 0, 1.0), bench.graces), (vec![], 0));
+    assert_eq!((bench.push(1, 0, 2.0), bench.graces), (vec![], 1));
+    assert_eq!(bench.step(Event::GraceOver { slice: SLICE, round: 0 }), done(1..3, 3.0));
+    assert_eq!(bench.push(0, 0, 4.0), [(0, Outcome::Dropped, Some(3.0))]);
+    assert_eq!(
+        (0..3).flat_map(|rank| bench.push(rank, 1, 2.0)).collect::<Vec<_>>(),
+        done(0..3, 6.0)
+    );
+    assert_eq!(bench.step(Event::GraceOver { slice: SLICE, round: 1 }), []);
+}
+
+#[test]
+fn a_stale_pull_waits_for_the_slowest_worker() {
+    let mut bench = Bench::new(2, Mode::Stale(1));
+    assert_eq!(bench.send(0, sgd(0, 1.0)), done([0], -1.0));
+    assert_eq!(bench.send(0, sgd(1, 1.0)), []);
+    assert_eq!(bench.send(1, sgd(0, 1.0)), done([1, 0], -3.0));
+    assert_eq!(bench.send(0, sgd(2, 1.0)), []);
+    assert_eq!(bench.leave(1, BTreeMap::new()), done([0], -4.0));
+}

@@ -1,0 +1,87 @@
+//! The `gradmill` command.
+
+mod launch;
+mod status;
+mod task;
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use gradmill_common::config::var;
+
+use self::task::Task;
+use crate::{Config, Hooks, Role};
+
+/// A command only shows its error, so any will do.
+type Outcome<T = ExitCode> = Result<T, Box<dyn Error>>;
+
+/// A parameter server. With no command, this process takes the role that DMLC_ROLE names.
+#[derive(Parser)]
+#[command(name = "gradmill", bin_name = "gradmill", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    config: Config,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Task(Task),
+    /// Run a job on this host: a scheduler, servers, and COMMAND as each worker
+    Launch(launch::Options),
+    /// Show the members of a running job, and who waits for whom
+    Status(status::Options),
+    /// Run the scheduler of a job
+    Scheduler,
+    /// Run one server of a job
+    Server,
+    /// Run one worker of a job
+    #[command(subcommand)]
+    Worker(Task),
+}
+
+/// Runs the command line of this process. With `role`, that is the implied subcommand.
+pub fn main(role: Option<Role>) -> ExitCode {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let after_program = arguments.len().min(1);
+    arguments.splice(after_program..after_program, role.map(|role| role.to_string().into()));
+    let command = Cli::command().propagate_version(true);
+    let cli = clap::FromArgMatches::from_arg_matches(&command.get_matches_from(arguments));
+    run(cli.unwrap_or_else(|error| error.exit())).unwrap_or_else(|error| {
+        let _nowhere_left_to_say_it = writeln!(io::stderr(), "error: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(Cli { command, config }: Cli) -> Outcome {
+    match command {
+        Some(Command::Task(task)) => task.run(&config),
+        Some(Command::Worker(task)) => task.run(&config.with(var::ROLE, Role::Worker)),
+        Some(Command::Launch(options)) => launch::run(&options, &config),
+        Some(Command::Status(options)) => status::run(&options, &config),
+        Some(Command::Scheduler) => serve(&config.with(var::ROLE, Role::Scheduler)),
+        Some(Command::Server) => serve(&config.with(var::ROLE, Role::Server)),
+        None if config.get(var::ROLE).is_none() => {
+            Err(format!("give a command, or set DMLC_ROLE\n\n{}", Cli::command().render_help()).into())
+        }
+        None if config.role()? == Role::Worker => {
+            Err("a worker needs work: run `gradmill train`, `gradmill bench` or your own program in this role".into())
+        }
+        None => serve(&config),
+    }
+}
+
+fn serve(config: &Config) -> Outcome {
+    crate::run_server(config, Hooks::new())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Prints a command's result, as one JSON object or for people.
+fn print(report: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Outcome<()> {
+    let text = if json { serde_json::to_string(report)? } else { report.to_string() };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}

@@ -1,0 +1,84 @@
+//! `gradmill status`.
+
+use std::fmt;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use gradmill_common::config::NodeConfig;
+use gradmill_common::net::{Outage, Peer};
+use gradmill_common::protocol::status::{JobStatus, MemberState};
+use gradmill_common::runtime;
+use serde::Serialize;
+
+use super::{Outcome, print};
+use crate::{Config, Role};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Print the state as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(options: &Options, config: &Config) -> Outcome {
+    let config = config.for_role(Role::Worker)?;
+    let status = runtime::join(runtime::spawn("gm-status", config.verbosity, fetch(&config))?);
+    let status = status
+        .map_err(|outage| format!("cannot ask the scheduler at {}: {outage}", config.scheduler))?;
+    print(&Report(status), options.json)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) fn fetch(
+    config: &NodeConfig,
+) -> impl Future<Output = Result<JobStatus, Outage>> + use<> {
+    let address = config.scheduler.to_string();
+    let scheduler = Peer { address, token: config.token.clone(), patience: Duration::from_secs(3) };
+    async move { scheduler.status().await }
+}
+
+#[derive(Serialize)]
+struct Report(JobStatus);
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let JobStatus { phase, failure, members, waits, keys, idle } = &self.0;
+        let lower = |value: &dyn fmt::Debug| format!("{value:?}").to_lowercase();
+        writeln!(
+            f,
+            "job: {}, keys: {keys}, last progress: {:.1} s ago",
+            lower(phase),
+            idle.as_secs_f64()
+        )?;
+        failure.iter().try_for_each(|failure| writeln!(f, "failure: {failure}"))?;
+
+        let mut rows =
+            vec![["NODE", "STATE", "SILENT", "BYTES", "ADDRESS", "PROCESS"].map(String::from)];
+        rows.extend(members.iter().map(|member| {
+            let shown_if = |known: bool, text: String| if known { text } else { "-".into() };
+            let (joined, is_server) =
+                (member.state != MemberState::Missing, member.node.role == Role::Server);
+            [
+                member.node.to_string(),
+                lower(&member.state),
+                shown_if(joined, format!("{:.1} s", member.silent.as_secs_f64())),
+                shown_if(is_server, member.bytes.to_string()),
+                shown_if(joined && is_server, member.address.escape_debug().to_string()),
+                shown_if(joined, member.process.escape_debug().to_string()),
+            ]
+        }));
+        let widths: [_; 6] = std::array::from_fn(|column| {
+            rows.iter().map(|row| row[column].len()).max().unwrap_or(0)
+        });
+        for row in &rows {
+            let cells: Vec<_> =
+                row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            write!(f, "\n{}", cells.join("  ").trim_end())?;
+        }
+
+        f.write_str(if waits.is_empty() { "\n\nnobody waits" } else { "\n" })?;
+        waits
+            .iter()
+            .try_for_each(|wait| write!(f, "\n{wait} ({:.1} s)", wait.duration.as_secs_f64()))
+    }
+}

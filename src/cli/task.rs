@@ -1,0 +1,94 @@
+//! The built-in work for workers: `train` and `bench`.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use gradmill_common::config::var;
+use gradmill_worker::{bench, train};
+use serde::Serialize;
+
+use super::launch::{self, Plan};
+use super::{Outcome, print, serve};
+use crate::{Config, KVStore, Role, Worker};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Task {
+    /// Train a small classifier. With no DMLC_* set, this starts 2 workers and 2 servers
+    Train {
+        #[command(flatten)]
+        options: train::Options,
+        /// Print the result as one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Measure the time of a step. With no DMLC_* set, this starts 2 workers and 1 server
+    Bench {
+        #[command(flatten)]
+        options: bench::Options,
+        /// Print the result as one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl Task {
+    /// One command line serves every role. With no job to join, it starts one of its own.
+    pub(super) fn run(&self, config: &Config) -> Outcome {
+        if config.role()? != Role::Worker {
+            return serve(config);
+        }
+        let has_job = [var::ROLE, var::ROOT_URI, var::ROOT_PORT]
+            .iter()
+            .any(|&setting| config.get(setting).is_some());
+        match self {
+            Self::Train { options, json } => {
+                // Before any process starts or joins, so that a broken file is reported once.
+                let data = train::Dataset::load(options.data.as_deref())?;
+                if has_job {
+                    return work(config, *json, |kv| train::run(kv, &data, options));
+                }
+                drop(data);
+                start_job(config, 2)
+            }
+            Self::Bench { options, json } if has_job => {
+                work(config, *json, |kv| bench::run(kv, options))
+            }
+            Self::Bench { .. } => start_job(config, 1),
+        }
+    }
+}
+
+fn work<R: Serialize + Display>(
+    config: &Config,
+    json: bool,
+    task: impl FnOnce(&Worker) -> crate::Result<R>,
+) -> Outcome {
+    let kv = KVStore::create_with("dist_sync", config)?;
+    let report = match task(&kv) {
+        Ok(report) => report,
+        Err(error) => {
+            kv.abort(&error);
+            return Err(error.into());
+        }
+    };
+    let speaks = kv.rank() == 0;
+    kv.close()?;
+    if speaks {
+        print(&report, json)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs this very command line as each worker of a new job.
+fn start_job(config: &Config, default_servers: u32) -> Outcome {
+    let this = std::env::current_exe()?.into_os_string();
+    let command: Vec<_> = std::iter::once(this).chain(std::env::args_os().skip(1)).collect();
+    let plan = Plan {
+        workers: config.count(var::NUM_WORKERS)?.unwrap_or(2),
+        servers: config.count(var::NUM_SERVERS)?.unwrap_or(default_servers),
+        command: &command,
+        command_on_servers: false,
+        first_worker_is_direct: true,
+    };
+    launch::run_plan(&plan, config)
+}

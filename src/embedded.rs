@@ -1,0 +1,40 @@
+//! The cluster behind a `local` or `device` store: the usual scheduler and server, on threads of
+//! this process, so that every feature has one implementation.
+
+use gradmill_common::config::{Config, NodeConfig, var};
+use gradmill_common::net::Token;
+
+use crate::{Hooks, Result, Role};
+
+#[derive(Debug)]
+pub(crate) struct Embedded {
+    pub(crate) hooks: Hooks,
+    scheduler: gradmill_scheduler::Running,
+    server: gradmill_server::Running,
+}
+
+impl Embedded {
+    /// Starts the cluster, and returns the settings for its one worker. What `config` says of any
+    /// other job, which this process may also be part of, is ignored.
+    pub(crate) fn start(config: &Config) -> Result<(Self, NodeConfig)> {
+        let config = config.for_one_host(1, 1, 1).with(var::TOKEN, Token::generate());
+        let [mut scheduler, mut server, mut worker] = [
+            config.for_role(Role::Scheduler)?,
+            config.for_role(Role::Server)?,
+            config.for_role(Role::Worker)?,
+        ];
+        scheduler.scheduler.port = 0;
+        let scheduler = gradmill_scheduler::start(&scheduler)?;
+        server.scheduler = scheduler.address.clone();
+        worker.scheduler = scheduler.address.clone();
+
+        let hooks = Hooks::new();
+        let server = gradmill_server::start(&server, hooks.clone())?;
+        Ok((Self { hooks, scheduler, server }, worker))
+    }
+
+    /// Waits for the threads, which end once the worker has left.
+    pub(crate) fn wait(self) -> Result<()> {
+        self.server.wait().and(self.scheduler.wait())
+    }
+}

@@ -1,0 +1,117 @@
+//! Opening and closing a store.
+
+use std::ops::Deref;
+
+use gradmill_common::config::var;
+use gradmill_common::invalid;
+
+use crate::embedded::Embedded;
+use crate::{Config, HookError, Mode, Result, Role, UpdateCall, Worker};
+
+/// Every spelling of a store type, with its keys' default mode. `None` is the embedded cluster.
+const TYPES: [(&str, Option<Mode>); 13] = [
+    ("local", None),
+    ("device", None),
+    ("dist_sync", Some(Mode::Sync)),
+    ("dist_async", Some(Mode::Async)),
+    ("dist_device_sync", Some(Mode::Sync)),
+    ("dist", Some(Mode::Sync)),
+    ("dist_sync_device", Some(Mode::Sync)),
+    ("dist_device_async", Some(Mode::Async)),
+    ("dist_async_device", Some(Mode::Async)),
+    ("local_update_cpu", None),
+    ("local_allreduce_cpu", None),
+    ("local_allreduce_device", None),
+    ("nccl", None),
+];
+
+/// An open store. It dereferences to a [`Worker`], which has the verbs.
+///
+/// End it with [`close`](Self::close). Dropping it instead fails the whole job, because that is
+/// also what an early return with an error does, and training must not go on as if all were well.
+#[derive(Debug)]
+pub struct KVStore {
+    worker: Worker,
+    store_type: &'static str,
+    embedded: Option<Embedded>,
+}
+
+impl KVStore {
+    /// Opens a store with the settings in the environment.
+    ///
+    /// | Type | Store |
+    /// |---|---|
+    /// | `local`, `device` | A cluster of its own inside this process, with this as its only worker |
+    /// | `dist_sync`, `dist_device_sync` | Joins the job of the `DMLC_*` variables, and returns once all its nodes have |
+    /// | `dist_async` | The same, with [`Mode::Async`] as the default for its keys |
+    ///
+    /// MXNet's other spellings work too, in any case.
+    pub fn create(store_type: &str) -> Result<Self> {
+        Self::create_with(store_type, &Config::from_env())
+    }
+
+    /// As [`create`](Self::create), with `config` in place of the environment.
+    pub fn create_with(store_type: &str, config: &Config) -> Result<Self> {
+        let Some((store_type, mode)) =
+            TYPES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(store_type))
+        else {
+            invalid!(
+                "unknown store type {store_type:?}; use local, device, dist_sync, dist_async or dist_device_sync"
+            );
+        };
+        let (embedded, config) = match mode.map(|_| config.role()).transpose()? {
+            None => Embedded::start(config).map(|(embedded, config)| (Some(embedded), config))?,
+            Some(Role::Worker) => (None, config.for_role(Role::Worker)?),
+            Some(role) => {
+                return Err(
+                    var::ROLE.error(format!("a {role} has no store; call run_server in that role"))
+                );
+            }
+        };
+        Ok(Self { worker: Worker::join(&config, mode.unwrap_or_default())?, store_type, embedded })
+    }
+
+    /// The type that it was created with, in lower case.
+    pub fn store_type(&self) -> &str {
+        self.store_type
+    }
+
+    /// Sets the function that updates every key that has no optimizer and has not opted out, from
+    /// the next push on. Only for an embedded store: servers get theirs from
+    /// [`run_server`](crate::run_server).
+    pub fn set_updater(
+        &self,
+        updater: impl FnMut(UpdateCall<'_>) -> Result<(), HookError> + Send + 'static,
+    ) -> Result<()> {
+        let Some(embedded) = &self.embedded else {
+            invalid!(
+                "code is never sent to servers; link the updater into a server program with run_server"
+            );
+        };
+        self.worker.flush_all()?;
+        let _shared = embedded.hooks.clone().updater(updater);
+        Ok(())
+    }
+
+    /// Leaves the job, behind this worker's last pushes. Rounds and barriers go on without it.
+    ///
+    /// Unless [`set_barrier_before_exit`](Worker::set_barrier_before_exit) says otherwise, it then
+    /// waits for the other workers to close, with no timeout. It also returns the error of any
+    /// push that no other call has reported.
+    pub fn close(self) -> Result<()> {
+        self.worker.close().and(self.embedded.map_or(Ok(()), Embedded::wait))
+    }
+
+    /// Fails the whole job. Every node reports `reason`.
+    pub fn abort(self, reason: impl ToString) {
+        self.worker.abort(reason);
+    }
+}
+
+impl Deref for KVStore {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
+}

@@ -1,0 +1,5 @@
+//! The `gradmill` command.
+
+fn main() -> std::process::ExitCode {
+    gradmill::cli::main(None)
+}

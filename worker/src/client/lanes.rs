@@ -1,0 +1,331 @@
+//! A queue of requests for each slice.
+//!
+//! Only the head of a lane is on the wire, until its commit. That keeps a worker's calls on a key
+//! in order, makes a resend unambiguous, and never lets one key hold up another.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use gradmill_common::key::KeySpec;
+use gradmill_common::protocol::control::Placement;
+use gradmill_common::protocol::data::{KeyId, Outcome, Push, Reply, Request, SliceId, SliceOp};
+use gradmill_common::{Error, Result};
+
+use super::groups::Groups;
+use super::{Action, CallId, Contribution, Item, protocol_error};
+
+/// A call's part on one slice is over.
+#[derive(Debug)]
+pub(super) struct Settled {
+    pub(super) call: CallId,
+    pub(super) spec: Arc<KeySpec>,
+    pub(super) trouble: Trouble,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Trouble {
+    pub(super) error: Option<Error>,
+    pub(super) dropped: bool,
+}
+
+#[derive(Debug)]
+struct Queued {
+    call: CallId,
+    item: usize,
+    priority: i32,
+    /// `None` only marks a place in the queue, for a call that waits for what is ahead of it.
+    op: Option<SliceOp>,
+    /// Whether its caller waits for it, and so is told of the lane's trouble.
+    reports: bool,
+    group: Option<u64>,
+    error: Option<Error>,
+}
+
+#[derive(Debug)]
+struct Lane {
+    server: u32,
+    /// That of the head.
+    ticket: u64,
+    queue: VecDeque<Queued>,
+    /// Of pushes that nobody waited for. The next call that waits here takes it.
+    unreported: Trouble,
+}
+
+impl Lane {
+    fn head(&self, slice: SliceId) -> Option<Action> {
+        let Queued { priority, op, .. } = self.queue.front()?;
+        let request =
+            Request::Slice { slice, ticket: self.ticket, priority: *priority, op: op.clone()? };
+        Some(Action::Send(self.server, request))
+    }
+}
+
+#[derive(Debug)]
+struct KeyLanes {
+    spec: Arc<KeySpec>,
+    pushes: u64,
+    lanes: Vec<Lane>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lanes {
+    keys: BTreeMap<KeyId, KeyLanes>,
+    groups: Groups,
+    pub(super) settled: VecDeque<Settled>,
+}
+
+impl Lanes {
+    pub(super) fn add_key(
+        &mut self,
+        spec: &Arc<KeySpec>,
+        placement: &Placement,
+        num_servers: usize,
+    ) -> Result<()> {
+        let Placement { id, servers, .. } = placement;
+        if servers.len() != spec.slices()
+            || servers.iter().any(|&server| server as usize >= num_servers)
+        {
+            return Err(protocol_error(format_args!(
+                "key {} is not placed on this job's servers",
+                spec.key
+            )));
+        }
+        let lane = |&server| Lane {
+            server,
+            ticket: 0,
+            queue: VecDeque::new(),
+            unreported: Trouble::default(),
+        };
+        let new = || KeyLanes {
+            spec: spec.clone(),
+            pushes: 0,
+            lanes: servers.iter().map(lane).collect(),
+        };
+        if self.keys.entry(*id).or_insert_with(new).spec != *spec {
+            return Err(protocol_error(format_args!("key {} has the id of another", spec.key)));
+        }
+        Ok(())
+    }
+
+    pub(super) fn key_ids(&self, wanted: impl Fn(&KeySpec) -> bool) -> Vec<KeyId> {
+        self.keys.iter().filter(|(_, key)| wanted(&key.spec)).map(|(id, _)| *id).collect()
+    }
+
+    /// For each key with requests outstanding, the pushes that it has had in all.
+    pub(super) fn unfinished(&self) -> BTreeMap<KeyId, u64> {
+        let busy =
+            self.keys.iter().filter(|(_, key)| key.lanes.iter().any(|lane| !lane.queue.is_empty()));
+        busy.map(|(id, key)| (*id, key.pushes)).collect()
+    }
+
+    /// The key and the server of each slice on which `call` is queued.
+    pub(super) fn holding(&self, call: CallId) -> impl Iterator<Item = (&KeySpec, u32)> {
+        self.keys.values().flat_map(move |key| {
+            let holding = key
+                .lanes
+                .iter()
+                .filter(move |lane| lane.queue.iter().any(|queued| queued.call == call));
+            holding.map(|lane| (&*key.spec, lane.server))
+        })
+    }
+
+    /// Queues a key's first value. This and the next two return the number of slices.
+    pub(super) fn init(
+        &mut self,
+        call: CallId,
+        key: KeyId,
+        value: &bytes::Bytes,
+        actions: &mut Vec<Action>,
+    ) -> usize {
+        self.enqueue(key, actions, |spec, index| {
+            let op =
+                SliceOp::Init { spec: spec.clone(), value: value.slice(spec.slice_bytes(index)) };
+            Queued {
+                call,
+                item: 0,
+                priority: 0,
+                op: Some(op),
+                reports: true,
+                group: None,
+                error: None,
+            }
+        })
+    }
+
+    pub(super) fn mark(
+        &mut self,
+        call: CallId,
+        key: KeyId,
+        reports: bool,
+        actions: &mut Vec<Action>,
+    ) -> usize {
+        self.enqueue(key, actions, |_, _| Queued {
+            call,
+            item: 0,
+            priority: 0,
+            op: None,
+            reports,
+            group: None,
+            error: None,
+        })
+    }
+
+    pub(super) fn exchange(
+        &mut self,
+        call: CallId,
+        position: usize,
+        item: Item,
+        priority: i32,
+        actions: &mut Vec<Action>,
+    ) -> usize {
+        let queued = |op, group, error| Queued {
+            call,
+            item: position,
+            priority,
+            op: Some(op),
+            reports: item.pull,
+            group,
+            error,
+        };
+        let Some((Contribution { gradient, weight, update, group }, key)) =
+            item.push.zip(self.keys.get_mut(&item.key))
+        else {
+            return self.enqueue(item.key, actions, |_, _| queued(SliceOp::Pull, None, None));
+        };
+        let round = key.pushes;
+        key.pushes += 1;
+        let group = group
+            .zip(update.norm_clipping())
+            .map(|(group, settings)| self.groups.open(group, settings));
+        self.enqueue(item.key, actions, |spec, index| {
+            let slice = gradient
+                .as_ref()
+                .ok()
+                .and_then(Option::as_ref)
+                .map(|all| all.slice(spec.slice_bytes(index)));
+            let push =
+                Push { round, gradient: slice, weight, update: update.clone(), pull: item.pull };
+            queued(SliceOp::Push(push), group, gradient.as_ref().err().cloned())
+        })
+    }
+
+    fn enqueue(
+        &mut self,
+        id: KeyId,
+        actions: &mut Vec<Action>,
+        make: impl Fn(&Arc<KeySpec>, usize) -> Queued,
+    ) -> usize {
+        let Some(KeyLanes { spec, lanes, .. }) = self.keys.get_mut(&id) else { return 0 };
+        for (index, lane) in lanes.iter_mut().enumerate() {
+            // Most lanes never hold more than one, and a model may have very many.
+            lane.queue.reserve_exact(usize::from(lane.queue.capacity() == 0));
+            lane.queue.push_back(make(spec, index));
+            if lane.queue.len() == 1 {
+                start(
+                    SliceId { key: id, index: index as u32 },
+                    spec,
+                    lane,
+                    &mut self.settled,
+                    actions,
+                );
+            }
+        }
+        lanes.len()
+    }
+
+    /// Sends again all that `server` has not committed.
+    pub(super) fn resend(&self, server: u32, actions: &mut Vec<Action>) {
+        for (&key, lanes) in &self.keys {
+            let theirs = (0..).zip(&lanes.lanes).filter(|(_, lane)| lane.server == server);
+            actions.extend(theirs.filter_map(|(index, lane)| lane.head(SliceId { key, index })));
+        }
+    }
+
+    /// Takes a reply about a slice. One that is not for the head of its lane is a duplicate.
+    pub(super) fn reply(&mut self, reply: Reply, actions: &mut Vec<Action>) {
+        let (Reply::Slice { slice, ticket, .. } | Reply::Held { slice, ticket, .. }) = reply else {
+            return;
+        };
+        let Some(KeyLanes { spec, lanes, .. }) = self.keys.get_mut(&slice.key) else { return };
+        let Some(lane) = lanes.get_mut(slice.index as usize).filter(|lane| lane.ticket == ticket)
+        else {
+            return;
+        };
+        let Some(Queued { call, item, op: Some(op), reports, group, error, .. }) =
+            lane.queue.front_mut()
+        else {
+            return;
+        };
+        let (call, item, reports, group) = (*call, *item, *reports, *group);
+        let (round, wants_value) = match op {
+            SliceOp::Push(push) => (push.round, push.pull),
+            SliceOp::Pull => (0, true),
+            SliceOp::Init { .. } => (0, false),
+        };
+        let (outcome, value) = match (reply, group) {
+            (Reply::Slice { outcome, value, .. }, _) => (outcome, value),
+            (Reply::Held { squared_norm, .. }, Some(group)) => {
+                return self.groups.held(
+                    group,
+                    &spec.key,
+                    (lane.server, slice, round),
+                    squared_norm,
+                    actions,
+                );
+            }
+            _ => return,
+        };
+        if let Some(group) = group {
+            self.groups.committed(group, &spec.key, slice.index, actions);
+        }
+
+        let key = || spec.key.clone();
+        lane.unreported.dropped |= outcome == Outcome::Dropped;
+        let mut error = error.take().or_else(|| match outcome {
+            Outcome::Done | Outcome::Dropped => None,
+            Outcome::NotFinite { worker } => Some(Error::NotFinite { key: key(), round, worker }),
+            Outcome::Skipped(reason) => Some(Error::Skipped { key: key(), round, reason }),
+            Outcome::Rejected(reason) => {
+                Some(protocol_error(format_args!("key {}: {reason}", spec.key)))
+            }
+        });
+        let range = spec.slice_bytes(slice.index as usize);
+        match value.filter(|value| value.len() == range.len()) {
+            _ if !wants_value => {}
+            Some(value) => actions.push(Action::Deliver { call, item, range, value }),
+            None => {
+                error = error.or(Some(protocol_error(format_args!(
+                    "key {}: a value of the wrong size",
+                    spec.key
+                ))))
+            }
+        }
+        lane.unreported.error = lane.unreported.error.take().or(error.clone());
+        let trouble = if reports {
+            std::mem::take(&mut lane.unreported)
+        } else {
+            Trouble { error, dropped: false }
+        };
+        self.settled.push_back(Settled { call, spec: spec.clone(), trouble });
+
+        lane.queue.pop_front();
+        lane.ticket += 1;
+        start(slice, spec, lane, &mut self.settled, actions);
+    }
+}
+
+/// Passes the marks at the head of a lane, and sends the request behind them.
+fn start(
+    slice: SliceId,
+    spec: &Arc<KeySpec>,
+    lane: &mut Lane,
+    settled: &mut VecDeque<Settled>,
+    actions: &mut Vec<Action>,
+) {
+    while let Some(mark) = lane.queue.pop_front_if(|head| head.op.is_none()) {
+        let trouble =
+            if mark.reports { std::mem::take(&mut lane.unreported) } else { Trouble::default() };
+        settled.push_back(Settled { call: mark.call, spec: spec.clone(), trouble });
+    }
+    actions.extend(lane.head(slice));
+}

@@ -1,0 +1,409 @@
+//! The stages of each kind of call.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use gradmill_common::config::NodeConfig;
+use gradmill_common::error::Failure;
+use gradmill_common::key::{Key, KeySpec};
+use gradmill_common::member::{self, Notice};
+use gradmill_common::node::NodeId;
+use gradmill_common::protocol::control::{Answer, Ask, Job, Wait};
+use gradmill_common::protocol::data::{KeyId, Reply, Request};
+use gradmill_common::{Error, Result};
+
+use super::lanes::{Lanes, Settled};
+use super::watch::Watch;
+use super::{Action, Call, CallId, Event, Output, protocol_error};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Kind {
+    Init,
+    Push,
+    Pull,
+    Flush,
+    Barrier,
+    Command,
+    Close,
+    Abort,
+}
+
+/// What a call does next, once all that it now waits for has come.
+#[derive(Debug)]
+enum Next {
+    Finish,
+    Store(Vec<(Arc<KeySpec>, Bytes)>),
+    Publish(Vec<KeyId>),
+    Barrier,
+    SayLeft { wait_for_others: bool },
+    AwaitEnd,
+}
+
+#[derive(Debug)]
+struct Progress {
+    kind: Kind,
+    since: Instant,
+    /// Slices, answers and replies that have yet to come.
+    remaining: usize,
+    next: Next,
+    error: Option<Error>,
+    dropped: BTreeSet<Key>,
+    output: Output,
+}
+
+/// A request that goes to every server.
+#[derive(Debug)]
+struct Announcement {
+    call: CallId,
+    request: Request,
+    unanswered: BTreeSet<u32>,
+}
+
+/// One worker's side of the protocol.
+#[derive(Debug)]
+pub struct Client {
+    node: NodeId,
+    num_servers: u32,
+    lanes: Lanes,
+    watch: Watch,
+    calls: BTreeMap<CallId, Progress>,
+    /// The call that made each unanswered ask.
+    asks: BTreeMap<u64, CallId>,
+    asks_made: u64,
+    barriers: u64,
+    /// Only the first is on the wire.
+    announcements: VecDeque<Announcement>,
+    needs_servers: bool,
+    /// How the job ended, once it has.
+    end: Option<Result<()>>,
+    actions: Vec<Action>,
+}
+
+impl Client {
+    /// A worker of a job that has just started.
+    pub fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
+        Self {
+            node: NodeId::worker(job.rank),
+            num_servers: job.num_servers(),
+            lanes: Lanes::default(),
+            watch: Watch::new(config, job, now),
+            calls: BTreeMap::new(),
+            asks: BTreeMap::new(),
+            asks_made: 0,
+            barriers: 0,
+            announcements: VecDeque::new(),
+            needs_servers: true,
+            end: None,
+            actions: Vec::new(),
+        }
+    }
+
+    /// Takes one event, and returns what is to be done.
+    pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = Action> {
+        match (event, &self.end) {
+            (Event::Call(id, _), Some(end)) => {
+                self.actions.push(Action::Finish(id, end.clone().and(Err(Error::Closed))));
+            }
+            (_, Some(_)) => {}
+            (Event::Call(id, call), _) => self.begin(now, id, call),
+            (Event::Connected(server), _) => {
+                self.watch.connected(server);
+                self.lanes.resend(server, &mut self.actions);
+                self.announce(server..server + 1);
+            }
+            (Event::Disconnected(server, outage), _) => {
+                self.watch.disconnected(now, server, outage)
+            }
+            (Event::Reply(server, reply), _) => {
+                self.watch.progressed(now);
+                self.reply(server, reply);
+            }
+            (Event::Notice(notice), _) => self.notice(now, notice),
+            (Event::Tick, _) => self.tick(now),
+        }
+        while let Some(Settled { call, spec, trouble }) = self.lanes.settled.pop_front() {
+            if trouble.dropped {
+                self.calls
+                    .entry(call)
+                    .and_modify(|progress| progress.dropped.extend([spec.key.clone()]));
+            }
+            self.settle(call, trouble.error);
+        }
+        self.actions.drain(..)
+    }
+
+    fn begin(&mut self, now: Instant, id: CallId, call: Call) {
+        let (kind, awaited, next) = match call {
+            Call::Init(keys) => {
+                let specs = keys.iter().map(|(spec, _)| spec.clone()).collect();
+                (Kind::Init, self.ask(id, Ask::Register(specs)), Next::Store(keys))
+            }
+            Call::Exchange { items, priority } => {
+                let kind = if items.iter().any(|item| item.pull) { Kind::Pull } else { Kind::Push };
+                let queue = |(position, item)| {
+                    self.lanes.exchange(id, position, item, priority, &mut self.actions)
+                };
+                (kind, items.into_iter().enumerate().map(queue).sum(), Next::Finish)
+            }
+            Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
+            Call::MakeRoom(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
+            // What a worker pushed before a barrier is visible to all after it. On a key with
+            // rounds a pull sees to that, and waiting here could wait for the barrier itself.
+            Call::Barrier => {
+                let keys = self.lanes.key_ids(|spec| !spec.mode.has_rounds());
+                (Kind::Barrier, self.mark(id, keys, true), Next::Barrier)
+            }
+            Call::Command { id: command, body } => {
+                let request = Request::Command { sequence: id, id: command, body };
+                (Kind::Command, self.tell_servers(id, request), Next::Finish)
+            }
+            Call::Close { wait_for_others } => {
+                let leave = Request::Leave { unfinished: self.lanes.unfinished() };
+                // Nothing waits for this answer: `Left` follows, and implies it.
+                self.ask(CallId::MAX, Ask::Leaving);
+                let awaited = self.tell_servers(id, leave)
+                    + self.mark(id, self.lanes.key_ids(|_| true), true);
+                (Kind::Close, awaited, Next::SayLeft { wait_for_others })
+            }
+            Call::Abort(reason) => {
+                self.fail(Failure::Aborted { node: self.node, reason });
+                (Kind::Abort, 0, Next::AwaitEnd)
+            }
+        };
+        let (error, dropped, output) = Default::default();
+        self.calls.insert(
+            id,
+            Progress { kind, since: now, remaining: awaited + 1, next, error, dropped, output },
+        );
+        self.settle(id, None);
+    }
+
+    /// Counts one awaited thing as come, and moves the call on if that was the last.
+    fn settle(&mut self, id: CallId, error: Option<Error>) {
+        let Some(progress) = self.calls.get_mut(&id) else { return };
+        progress.error = progress.error.take().or(error);
+        progress.remaining -= 1;
+        if progress.remaining > 0 {
+            return;
+        }
+        let (awaited, next) =
+            match (std::mem::replace(&mut progress.next, Next::Finish), &progress.error) {
+                (Next::Publish(keys), None) if !keys.is_empty() => {
+                    (self.ask(id, Ask::Publish(keys)), Next::Finish)
+                }
+                // Half a key is on the servers, and the other workers wait for the rest.
+                (Next::Publish(keys), Some(error)) if !keys.is_empty() => {
+                    let reason = error.to_string();
+                    self.fail(Failure::Aborted { node: self.node, reason });
+                    (1, Next::AwaitEnd)
+                }
+                (Next::Barrier, _) => {
+                    self.barriers += 1;
+                    (self.ask(id, Ask::Barrier(self.barriers - 1)), Next::Finish)
+                }
+                (Next::SayLeft { wait_for_others }, _) => {
+                    self.hang_up();
+                    (
+                        self.ask(id, Ask::Left),
+                        if wait_for_others { Next::AwaitEnd } else { Next::Finish },
+                    )
+                }
+                (Next::AwaitEnd, _) => (1, Next::AwaitEnd),
+                _ => return self.finish(id, Ok(())),
+            };
+        if let Some(progress) = self.calls.get_mut(&id) {
+            (progress.remaining, progress.next) = (awaited, next);
+        }
+    }
+
+    fn finish(&mut self, id: CallId, result: Result<()>) {
+        let Some(Progress { kind, error, dropped, mut output, .. }) = self.calls.remove(&id) else {
+            return;
+        };
+        if let (Kind::Push, Some(error)) = (kind, &error) {
+            tracing::warn!("{error}");
+        }
+        output.delivery.dropped.extend(dropped);
+        self.actions.push(Action::Finish(id, result.and(error.map_or(Ok(output), Err))));
+    }
+
+    fn reply(&mut self, server: u32, reply: Reply) {
+        match reply {
+            Reply::Slice { .. } | Reply::Held { .. } => self.lanes.reply(reply, &mut self.actions),
+            Reply::Left | Reply::Command { .. } => self.acknowledged(server, reply),
+            Reply::Failed(failure) => {
+                self.fail(failure.clone());
+                self.end(Err(failure.into()));
+            }
+        }
+    }
+
+    fn notice(&mut self, now: Instant, notice: Notice) {
+        match notice {
+            // Only the scheduler could end this worker's `close`.
+            Notice::SchedulerDown(error) | Notice::Answered { answer: Err(error), .. }
+                if !self.needs_servers =>
+            {
+                self.end(Err(error))
+            }
+            Notice::Answered { id, answer } => {
+                self.watch.progressed(now);
+                if let Some(call) = self.asks.remove(&id) {
+                    let error = answer.and_then(|answer| self.answered(call, answer)).err();
+                    self.settle(call, error);
+                }
+            }
+            Notice::Pulse(pulse) => self.watch.hear(now, Some(pulse)),
+
+            Notice::SchedulerDown(_) => self.watch.hear(now, None),
+            Notice::Ended(result) => self.end(result),
+            Notice::Started(_) => {}
+        }
+    }
+
+    fn answered(&mut self, id: CallId, answer: Answer) -> Result<()> {
+        let Some(progress) = self.calls.get_mut(&id) else { return Ok(()) };
+        match (answer, &progress.next) {
+            (Answer::Placed(placements), Next::Store(keys)) if placements.len() == keys.len() => {
+                let placed = || keys.iter().zip(&placements);
+                placed().try_for_each(|((spec, _), placement)| {
+                    self.lanes.add_key(spec, placement, self.num_servers as usize)
+                })?;
+                let mut owned = Vec::new();
+                for ((_, value), placement) in placed().filter(|(_, placement)| placement.owned) {
+                    progress.remaining +=
+                        self.lanes.init(id, placement.id, value, &mut self.actions);
+                    owned.push(placement.id);
+                }
+                progress.output.keys = placements.iter().map(|placement| placement.id).collect();
+                progress.next = Next::Publish(owned);
+                Ok(())
+            }
+            (Answer::Conflict { owner, expected, got }, _) => {
+                Err(Error::Conflict { owner, expected, got })
+            }
+            (Answer::Refused(reason), _) => Err(Error::Invalid(reason)),
+            (Answer::Placed(_), _) | (_, Next::Store(_)) => {
+                Err(protocol_error("the scheduler answered another question"))
+            }
+            (Answer::Done, _) => Ok(()),
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        if let Some(failure) = self.watch.lost_server(now).filter(|_| self.needs_servers) {
+            self.fail(failure);
+        }
+        if self.watch.is_due(now) {
+            // Nobody waits for a plain push. `close` waits for the others, who time out themselves.
+            let oldest = self.calls.iter().find(|(_, progress)| progress.kind != Kind::Push);
+            let may_time_out = oldest.is_some_and(|(_, progress)| progress.kind != Kind::Close);
+            let wait = oldest.map(|(&id, progress)| self.describe(now, id, progress));
+            self.watch.report(now, wait, may_time_out, &mut self.actions);
+        }
+    }
+
+    fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
+        let announcements =
+            self.announcements.iter().filter(|announcement| announcement.call == id);
+        let mut servers: BTreeSet<_> =
+            announcements.flat_map(|each| each.unanswered.iter().copied()).collect();
+        servers.extend(self.lanes.holding(id).map(|(_, server)| server));
+        let mut awaited: Vec<_> = servers.into_iter().map(NodeId::server).collect();
+        awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
+        let name = format!("{:?}", progress.kind).to_lowercase();
+        let what = match self.lanes.holding(id).next() {
+            Some((spec, _)) => format!("the {name} of key {}", spec.key),
+            None => name,
+        };
+        Wait { waiting: vec![self.node], awaited, what, duration: now - progress.since }
+    }
+
+    /// This and the next two return how many things the call must then wait for.
+    fn ask(&mut self, call: CallId, ask: Ask) -> usize {
+        self.asks_made += 1;
+        self.asks.insert(self.asks_made, call);
+        self.actions.push(Action::Member(member::Event::Ask { id: self.asks_made, ask }));
+        1
+    }
+
+    fn mark(&mut self, call: CallId, keys: Vec<KeyId>, reports: bool) -> usize {
+        keys.into_iter().map(|key| self.lanes.mark(call, key, reports, &mut self.actions)).sum()
+    }
+
+    fn tell_servers(&mut self, call: CallId, request: Request) -> usize {
+        self.announcements.push_back(Announcement {
+            call,
+            request,
+            unanswered: (0..self.num_servers).collect(),
+        });
+        if self.announcements.len() == 1 {
+            self.announce(0..self.num_servers);
+        }
+        1
+    }
+
+    /// Sends the first announcement to those of `servers` that have not answered it.
+    fn announce(&mut self, servers: std::ops::Range<u32>) {
+        if let Some(Announcement { request, unanswered, .. }) = self.announcements.front() {
+            self.actions.extend(
+                unanswered.range(servers).map(|&server| Action::Send(server, request.clone())),
+            );
+        }
+    }
+
+    fn acknowledged(&mut self, server: u32, reply: Reply) {
+        let Some(Announcement { call, request, unanswered }) = self.announcements.front_mut()
+        else {
+            return;
+        };
+        match (request, reply, self.calls.get_mut(call)) {
+            (Request::Leave { .. }, Reply::Left, _) => {}
+            (
+                Request::Command { sequence: sent, .. },
+                Reply::Command { sequence, result },
+                Some(progress),
+            ) if *sent == sequence => {
+                let replies = &mut progress.output.replies;
+                replies.resize(self.num_servers as usize, Ok(Bytes::new()));
+                replies[server as usize] =
+                    result.map_err(|reason| Error::Command { server, reason });
+            }
+            _ => return,
+        }
+        unanswered.remove(&server);
+        if let Some(done) = self.announcements.pop_front_if(|first| first.unanswered.is_empty()) {
+            self.announce(0..self.num_servers);
+            self.settle(done.call, None);
+        }
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.actions.push(Action::Member(member::Event::Fail(failure)));
+    }
+
+    fn hang_up(&mut self) {
+        self.needs_servers = false;
+        self.actions.push(Action::HangUp);
+    }
+
+    fn end(&mut self, result: Result<()>) {
+        self.hang_up();
+        self.lanes = Lanes::default();
+        for (id, kind) in
+            self.calls.iter().map(|(&id, progress)| (id, progress.kind)).collect::<Vec<_>>()
+        {
+            self.finish(
+                id,
+                if kind == Kind::Close {
+                    result.clone()
+                } else {
+                    result.clone().and(Err(Error::Closed))
+                },
+            );
+        }
+        self.end = Some(result);
+    }
+}

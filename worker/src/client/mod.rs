@@ -1,0 +1,135 @@
+//! The worker as a state machine: it sees each call through to its end, whatever the network does.
+
+mod groups;
+mod lanes;
+mod machine;
+mod watch;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::key::{Key, KeySpec};
+use gradmill_common::member::{self, Notice};
+use gradmill_common::net::Outage;
+use gradmill_common::protocol::data::{KeyId, Reply, Request, Update};
+use gradmill_common::{Error, Result};
+
+pub use self::machine::Client;
+
+/// Numbers the calls of one worker, in their order.
+pub type CallId = u64;
+
+/// Something that the user asked for. Its keys and sizes have been checked.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Call {
+    /// Declares keys, each with this worker's value for it.
+    Init(Vec<(Arc<KeySpec>, Bytes)>),
+    /// Pushes, pulls, or both. With no pull in it nobody waits for it, so its errors are kept for
+    /// the next call that waits on those keys.
+    Exchange {
+        items: Vec<Item>,
+        priority: i32,
+    },
+    /// Waits for the earlier calls on these keys.
+    Flush(Vec<KeyId>),
+    /// As `Flush`, but leaves their errors for a later call.
+    MakeRoom(Vec<KeyId>),
+    Barrier,
+    Command {
+        id: i32,
+        body: Bytes,
+    },
+    Close {
+        wait_for_others: bool,
+    },
+    /// Fails the job, for this reason.
+    Abort(String),
+}
+
+/// One key's part in an exchange.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Item {
+    pub key: KeyId,
+    pub push: Option<Contribution>,
+    pub pull: bool,
+}
+
+/// What a worker puts into a key's round.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Contribution {
+    /// `None` abstains. So does an error, from making the gradient, which the call then reports.
+    pub gradient: Result<Option<Bytes>>,
+    pub weight: f64,
+    pub update: Update,
+    pub group: Option<GroupRound>,
+}
+
+/// One round of a `clip_norm` group.
+#[derive(Debug, Clone, Copy)]
+pub struct GroupRound {
+    /// The same for all of its pushes, and for no other.
+    pub id: u64,
+    /// The number of slices of all its keys.
+    pub slices: usize,
+}
+
+/// What a finished call gives.
+#[derive(Debug, Clone, Default)]
+#[allow(missing_docs)]
+pub struct Output {
+    /// Of an init.
+    pub keys: Vec<KeyId>,
+    /// Of a command, by server.
+    pub replies: Vec<Result<Bytes>>,
+    pub delivery: Delivery,
+}
+
+/// What became of the pushes that a call waited for.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// The keys whose push, or some slices of it, came after its quorum had closed the round.
+    pub dropped: Vec<Key>,
+}
+
+/// What a [`Client`] is told. A `u32` is the rank of a server of the job.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Event {
+    Call(CallId, Call),
+    /// The server has answered on a new stream.
+    Connected(u32),
+    Disconnected(u32, Outage),
+    Reply(u32, Reply),
+    Notice(Notice),
+    Tick,
+}
+
+/// What a [`Client`] wants done.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Action {
+    /// Send this to the server of this rank, if it is connected.
+    Send(u32, Request),
+    /// Copy `value` to this range of the outputs of a call's item.
+    Deliver {
+        call: CallId,
+        item: usize,
+        range: Range<usize>,
+        value: Bytes,
+    },
+    Finish(CallId, Result<Output>),
+    /// Tell the session with the scheduler.
+    Member(member::Event),
+    /// The servers are no longer needed.
+    HangUp,
+}
+
+/// The error for a peer's message that breaks the protocol.
+fn protocol_error(problem: impl std::fmt::Display) -> Error {
+    Error::Protocol(problem.to_string())
+}

@@ -1,0 +1,15 @@
+//! A worker of a gradmill job: the store that users call, and the built-in trainer and benchmarks.
+//! This crate is internal: depend on `gradmill` instead.
+//!
+//! A call passes three layers. [`Worker`] checks it and queues it on the engine, behind the work on
+//! its arrays. [`client::Client`], a state machine, turns it into requests for slices and sees
+//! them through. The driver moves those to and from the servers.
+
+pub mod bench;
+pub mod client;
+mod driver;
+mod store;
+pub mod train;
+
+pub use client::Delivery;
+pub use store::{Arrays, InitOptions, Keys, Pending, Transfer, Worker};

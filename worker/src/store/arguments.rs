@@ -1,0 +1,121 @@
+//! What the store's methods take: one key or many, one array or many, and options.
+
+use std::borrow::Borrow;
+use std::ops::Range;
+
+use gradmill_common::key::{Key, Mode, Reduce};
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::optim::Optimizer;
+use gradmill_common::{Result, invalid};
+
+/// A key, or a list or range of keys.
+pub trait Keys {
+    /// The keys, in order.
+    fn into_keys(self) -> Vec<Key>;
+}
+
+macro_rules! keys {
+    (one: $($one:ty),*) => {$(
+        impl Keys for $one {
+            fn into_keys(self) -> Vec<Key> {
+                vec![self.into()]
+            }
+        }
+    )*};
+    ($([$($generics:tt)*] $list:ty => $items:expr;)*) => {$(
+        impl<$($generics)*> Keys for $list {
+            fn into_keys(self) -> Vec<Key> {
+                $items(self).map(Into::into).collect()
+            }
+        }
+    )*};
+}
+
+keys!(one: Key, &Key, &str, String, &String, i32, u32, i64, usize);
+keys! {
+    [K: Into<Key>] Vec<K> => Vec::into_iter;
+    [K: Into<Key>, const N: usize] [K; N] => IntoIterator::into_iter;
+    [K: Into<Key> + Clone] &[K] => cloned;
+    [K: Into<Key> + Clone] &Vec<K> => cloned;
+    [K: Into<Key> + Clone, const N: usize] &[K; N] => cloned;
+    [] Range<i32> => Range::into_iter;
+    [] Range<usize> => Range::into_iter;
+}
+
+fn cloned<K: Clone>(keys: &[K]) -> impl Iterator<Item = K> {
+    keys.iter().cloned()
+}
+
+/// An array, or a list of arrays.
+pub trait Arrays<'a> {
+    /// The arrays, in order.
+    fn into_arrays(self) -> Vec<&'a NDArray>;
+}
+
+macro_rules! arrays {
+    ($([$($generics:tt)*] $type:ty => |$arrays:ident| $list:expr;)*) => {$(
+        impl<$($generics)*> Arrays<'a> for $type {
+            fn into_arrays(self) -> Vec<&'a NDArray> {
+                let $arrays = self;
+                $list
+            }
+        }
+    )*};
+}
+
+arrays! {
+    ['a] &'a NDArray => |array| vec![array];
+    ['a] Vec<&'a NDArray> => |arrays| arrays;
+    ['a, const N: usize] [&'a NDArray; N] => |arrays| arrays.into();
+    ['a, A: Borrow<NDArray>] &'a [A] => |arrays| arrays.iter().map(A::borrow).collect();
+    ['a, A: Borrow<NDArray>] &'a Vec<A> => |arrays| arrays[..].into_arrays();
+    ['a, A: Borrow<NDArray>, const N: usize] &'a [A; N] => |arrays| arrays[..].into_arrays();
+}
+
+/// Each array with its key: one for each, or all for a single key.
+pub(super) fn pair<'k, 'a>(
+    keys: &'k [Key],
+    arrays: &[&'a NDArray],
+) -> Result<impl Iterator<Item = (&'k Key, &'a NDArray)>> {
+    if keys.len() != arrays.len() && (keys.len() != 1 || arrays.is_empty()) {
+        invalid!(
+            "got {} keys and {} arrays; give one array for each key, and repeat a key to give it several",
+            keys.len(),
+            arrays.len()
+        );
+    }
+    Ok(keys.iter().cycle().zip(arrays.iter().copied()))
+}
+
+/// What a key may have of its own. All workers must give the same mode and reduction.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct InitOptions {
+    pub(super) mode: Option<Mode>,
+    pub(super) reduce: Reduce,
+    /// `Some(None)` opts out.
+    pub(super) optimizer: Option<Option<Optimizer>>,
+}
+
+impl InitOptions {
+    /// The store's mode, the sum, and the store's optimizer.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// When pushes take effect.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    /// How pushes are combined.
+    pub fn reduce(self, reduce: Reduce) -> Self {
+        Self { reduce, ..self }
+    }
+
+    /// An optimizer for these keys alone. With `None`, each round's result replaces the value,
+    /// whatever optimizer or updater the store has.
+    pub fn optimizer(self, optimizer: impl Into<Option<Optimizer>>) -> Self {
+        Self { optimizer: Some(optimizer.into()), ..self }
+    }
+}

@@ -1,0 +1,291 @@
+//! The keys that this worker has initialised, their optimizers, and their `clip_norm` groups.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use gradmill_common::engine::Var;
+use gradmill_common::key::{Key, KeySpec, Mode};
+use gradmill_common::optim::{Optimizer, Schedule};
+use gradmill_common::protocol::data::{KeyId, Update};
+use gradmill_common::{Error, Result, invalid};
+
+use crate::client::GroupRound;
+
+/// An optimizer as it was set by one call. If it clips the norm, its keys are one group.
+#[derive(Debug)]
+pub(super) struct Assigned {
+    optimizer: Optimizer,
+    group: u64,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Choice {
+    Default,
+    OptedOut,
+    Own(Arc<Assigned>),
+}
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    pub(super) id: KeyId,
+    pub(super) spec: Arc<KeySpec>,
+    /// Keeps the calls on this key in order while they wait for their arrays.
+    pub(super) turn: Var,
+    /// The number of the next round.
+    pushes: u64,
+    choice: Choice,
+}
+
+/// A round of a group that this worker has pushed in part.
+#[derive(Debug)]
+struct OpenGroup {
+    round: GroupRound,
+    pushed: Key,
+    missing: BTreeSet<Key>,
+}
+
+impl OpenGroup {
+    fn error(&self) -> Error {
+        let missing = self.missing.first().unwrap_or(&self.pushed).clone();
+        Error::PartialGroup { pushed: self.pushed.clone(), missing }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Table {
+    entries: HashMap<Key, Entry>,
+    default: Option<Arc<Assigned>>,
+    open: BTreeMap<u64, OpenGroup>,
+    /// Numbers both groups and their rounds.
+    serial: u64,
+}
+
+impl Table {
+    pub(super) fn entry(&self, key: &Key) -> Result<&Entry> {
+        self.entries.get(key).ok_or_else(|| Error::UnknownKey { key: key.clone() })
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    /// Checks keys that are about to be created, and returns their choice of optimizer.
+    pub(super) fn check_new(
+        &mut self,
+        specs: &[Arc<KeySpec>],
+        optimizer: Option<Option<Optimizer>>,
+    ) -> Result<Choice> {
+        let choice = optimizer.map_or(Ok(Choice::Default), |optimizer| self.choose(optimizer))?;
+        for spec in specs {
+            if self.entries.contains_key(&spec.key) {
+                return Err(Error::AlreadyInitialized { key: spec.key.clone() });
+            }
+            if let Some(assigned) = self.assigned(spec, &choice) {
+                check_fit(spec, &assigned.optimizer)?;
+                self.open.get(&assigned.group).map_or(Ok(()), |open| Err(open.error()))?;
+            }
+        }
+        Ok(choice)
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        keys: impl Iterator<Item = (KeyId, Arc<KeySpec>)>,
+        choice: &Choice,
+    ) {
+        let entry = |(id, spec): (_, Arc<KeySpec>)| {
+            (
+                spec.key.clone(),
+                Entry { id, spec, turn: Var::new(), pushes: 0, choice: choice.clone() },
+            )
+        };
+        self.entries.extend(keys.map(entry));
+    }
+
+    pub(super) fn set_default_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
+        self.check_no_open_group()?;
+        let assigned = self.assign(optimizer)?;
+        let follows = |entry: &&Entry| {
+            matches!(entry.choice, Choice::Default) && entry.spec.layout.dtype().is_float()
+        };
+        self.entries()
+            .filter(follows)
+            .try_for_each(|entry| check_fit(&entry.spec, &assigned.optimizer))?;
+        self.default = Some(assigned);
+        Ok(())
+    }
+
+    pub(super) fn set_optimizer(
+        &mut self,
+        keys: &[Key],
+        optimizer: Option<Optimizer>,
+    ) -> Result<()> {
+        self.check_no_open_group()?;
+        for key in keys {
+            let spec = &self.entry(key)?.spec;
+            optimizer.iter().try_for_each(|optimizer| check_fit(spec, optimizer))?;
+        }
+        let choice = self.choose(optimizer)?;
+        keys.iter().for_each(|key| self.set_choice(key, choice.clone()));
+        Ok(())
+    }
+
+    pub(super) fn set_default_learning_rate(&mut self, lr: Schedule) -> Result<()> {
+        let Some(default) = &self.default else {
+            invalid!("there is no default optimizer; call set_optimizer, or name the keys");
+        };
+        self.default = Some(with_rate(default, lr)?);
+        Ok(())
+    }
+
+    pub(super) fn set_learning_rate(&mut self, keys: &[Key], lr: &Schedule) -> Result<()> {
+        let change = |key| {
+            let entry = self.entry(key)?;
+            let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
+                invalid!("key {key} has no optimizer, and so no learning rate");
+            };
+            with_rate(assigned, lr.clone())
+        };
+        let changed: Vec<_> = keys.iter().map(change).collect::<Result<_>>()?;
+        keys.iter()
+            .zip(changed)
+            .for_each(|(key, assigned)| self.set_choice(key, Choice::Own(assigned)));
+        Ok(())
+    }
+
+    /// What the next round of each of these distinct keys does. It changes nothing yet.
+    pub(super) fn updates(&self, entries: &[&Entry]) -> Result<Vec<Update>> {
+        // Most keys of a call share their optimizer and their round, and so their settings.
+        let mut previous = (std::ptr::null(), 0, Update::Default);
+        let update = |entry: &&Entry| {
+            let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
+                return Ok(if matches!(entry.choice, Choice::OptedOut) {
+                    Update::Replace
+                } else {
+                    Update::Default
+                });
+            };
+            if (previous.0, previous.1) != (Arc::as_ptr(assigned), entry.pushes) {
+                let settings = assigned.optimizer.settings(entry.pushes).map_err(|error| {
+                    Error::Invalid(format!(
+                        "key {}, round {}: {error}",
+                        entry.spec.key, entry.pushes
+                    ))
+                })?;
+                previous =
+                    (Arc::as_ptr(assigned), entry.pushes, Update::Optimizer(Arc::new(settings)));
+            }
+            Ok(previous.2.clone())
+        };
+        entries.iter().map(update).collect()
+    }
+
+    /// Refuses a wait for a push of `keys` that would leave one of their groups short.
+    pub(super) fn check_completes_groups(&self, keys: &[Key]) -> Result<()> {
+        let groups: BTreeMap<_, _> =
+            keys.iter().filter_map(|key| Some((self.group(key)?, key))).collect();
+        for (group, pushed) in groups {
+            let mut missing = self
+                .open
+                .get(&group)
+                .map_or_else(|| self.members(group), |open| open.missing.clone());
+            keys.iter().for_each(|key| drop(missing.take(key)));
+            if let Some(missing) = missing.pop_first() {
+                return Err(Error::PartialGroup { pushed: pushed.clone(), missing });
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses keys that are in a partly pushed round of their group, which cannot end.
+    pub(super) fn check_not_held(&self, keys: &[Key]) -> Result<()> {
+        self.open_rounds(keys).try_for_each(|id| self.check_round_is_whole(id))
+    }
+
+    /// The partly pushed rounds of groups that `keys` are already in.
+    pub(super) fn open_rounds(&self, keys: &[Key]) -> impl Iterator<Item = u64> {
+        keys.iter().filter(|_| !self.open.is_empty()).filter_map(|key| {
+            let open = self.open.get(&self.group(key)?)?;
+            (!open.missing.contains(key)).then_some(open.round.id)
+        })
+    }
+
+    pub(super) fn check_round_is_whole(&self, id: u64) -> Result<()> {
+        self.open.values().find(|open| open.round.id == id).map_or(Ok(()), |open| Err(open.error()))
+    }
+
+    pub(super) fn check_no_open_group(&self) -> Result<()> {
+        self.open.values().next().map_or(Ok(()), |open| Err(open.error()))
+    }
+
+    /// Takes the key's turn. If `update` clips the norm, returns the group's round.
+    pub(super) fn count_push(&mut self, key: &Key, update: &Update) -> Option<GroupRound> {
+        self.entries.get_mut(key)?.pushes += 1;
+        let group = update.norm_clipping().and_then(|_| self.group(key))?;
+        let mut open = self.open.remove(&group).unwrap_or_else(|| {
+            self.serial += 1;
+            let missing = self.members(group);
+            let slices = missing.iter().map(|key| self.entries[key].spec.slices()).sum();
+            OpenGroup {
+                round: GroupRound { id: self.serial, slices },
+                pushed: key.clone(),
+                missing,
+            }
+        });
+        open.missing.remove(key);
+        let round = open.round;
+        self.open.extend((!open.missing.is_empty()).then_some((group, open)));
+        Some(round)
+    }
+
+    fn group(&self, key: &Key) -> Option<u64> {
+        let entry = self.entries.get(key)?;
+        let assigned = self.assigned(&entry.spec, &entry.choice)?;
+        assigned.optimizer.clips_norm().then_some(assigned.group)
+    }
+
+    fn members(&self, group: u64) -> BTreeSet<Key> {
+        self.entries.keys().filter(|key| self.group(key) == Some(group)).cloned().collect()
+    }
+
+    fn assigned<'a>(&'a self, spec: &KeySpec, choice: &'a Choice) -> Option<&'a Arc<Assigned>> {
+        match choice {
+            Choice::Default => self.default.as_ref().filter(|_| spec.layout.dtype().is_float()),
+            Choice::OptedOut => None,
+            Choice::Own(assigned) => Some(assigned),
+        }
+    }
+
+    fn assign(&mut self, optimizer: Optimizer) -> Result<Arc<Assigned>> {
+        optimizer.settings(0)?;
+        self.serial += 1;
+        Ok(Arc::new(Assigned { optimizer, group: self.serial }))
+    }
+
+    fn choose(&mut self, optimizer: Option<Optimizer>) -> Result<Choice> {
+        optimizer.map_or(Ok(Choice::OptedOut), |optimizer| self.assign(optimizer).map(Choice::Own))
+    }
+
+    fn set_choice(&mut self, key: &Key, choice: Choice) {
+        self.entries.entry(key.clone()).and_modify(|entry| entry.choice = choice);
+    }
+}
+
+fn with_rate(assigned: &Assigned, lr: Schedule) -> Result<Arc<Assigned>> {
+    let optimizer = assigned.optimizer.clone().lr(lr);
+    optimizer.settings(0)?;
+    Ok(Arc::new(Assigned { optimizer, group: assigned.group }))
+}
+
+fn check_fit(spec: &KeySpec, optimizer: &Optimizer) -> Result<()> {
+    let KeySpec { key, layout, mode, .. } = spec;
+    if !layout.dtype().is_float() {
+        invalid!("key {key} holds {}, which cannot be optimized", layout.dtype());
+    }
+    if optimizer.clips_norm() && *mode != Mode::Sync {
+        invalid!(
+            "key {key} is in {mode} mode, but clip_norm needs sync; use clip_value, or another optimizer"
+        );
+    }
+    Ok(())
+}

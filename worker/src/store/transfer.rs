@@ -1,0 +1,271 @@
+//! Pushes and pulls: checked, and then queued on the engine behind the work on their arrays.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::device::{Sum, Term};
+use gradmill_common::engine::Op;
+use gradmill_common::key::{Key, Mode};
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::protocol::data::Update;
+use gradmill_common::{Error, Result, invalid};
+
+use super::arguments::pair;
+use super::table::{Entry, Table};
+use super::{Arrays, Caller, Keys, Pending, Worker};
+use crate::client::{Call, Contribution, Delivery, Item};
+
+/// A push or pull with options: `kv.transfer().priority(1).push("w", &gradient)`.
+///
+/// Its verbs are those of [`Worker`].
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Transfer<'w> {
+    worker: &'w Worker,
+    priority: i32,
+    weight: f64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verb {
+    Push,
+    Pull,
+    PushPull,
+    Broadcast,
+}
+
+/// One key's part in a call.
+struct Part {
+    item: Item,
+    values: Vec<NDArray>,
+    outs: Vec<NDArray>,
+}
+
+impl<'w> Transfer<'w> {
+    pub(super) fn new(worker: &'w Worker) -> Self {
+        Self { worker, priority: 0, weight: 1.0 }
+    }
+
+    /// Larger goes first: in the engine, on the wire and on the servers. It never reorders the
+    /// calls on one key. The default is 0.
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// The factor of these gradients in their rounds, such as the size of the batch. A key with
+    /// `Reduce::Mean` divides by the sum of these. 0 abstains, and the default is 1.
+    pub fn weight(self, weight: f64) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// See [`Worker::push`].
+    pub fn push<'a>(self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
+        self.start(Verb::Push, &keys.into_keys(), Some(&values.into_arrays()), None, false)
+            .map(drop)
+    }
+
+    /// See [`Worker::abstain`].
+    pub fn abstain(self, keys: impl Keys) -> Result<()> {
+        self.start(Verb::Push, &keys.into_keys(), None, None, false).map(drop)
+    }
+
+    /// See [`Worker::pull`].
+    pub fn pull<'a>(self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Delivery> {
+        self.start(Verb::Pull, &keys.into_keys(), None, Some(&outs.into_arrays()), true)?.wait()
+    }
+
+    /// See [`Worker::pull_async`].
+    pub fn pull_async<'a>(self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Pending> {
+        self.start(Verb::Pull, &keys.into_keys(), None, Some(&outs.into_arrays()), false)
+    }
+
+    /// See [`Worker::pushpull`].
+    pub fn pushpull<'a>(
+        self,
+        keys: impl Keys,
+        values: impl Arrays<'a>,
+        outs: impl Arrays<'a>,
+    ) -> Result<Delivery> {
+        let (values, outs) = (values.into_arrays(), outs.into_arrays());
+        self.start(Verb::PushPull, &keys.into_keys(), Some(&values), Some(&outs), true)?.wait()
+    }
+
+    /// See [`Worker::pushpull_async`].
+    pub fn pushpull_async<'a>(
+        self,
+        keys: impl Keys,
+        values: impl Arrays<'a>,
+        outs: impl Arrays<'a>,
+    ) -> Result<Pending> {
+        let (values, outs) = (values.into_arrays(), outs.into_arrays());
+        self.start(Verb::PushPull, &keys.into_keys(), Some(&values), Some(&outs), false)
+    }
+
+    pub(super) fn broadcast(
+        self,
+        keys: Vec<Key>,
+        values: Vec<&NDArray>,
+        outs: Vec<&NDArray>,
+    ) -> Result<()> {
+        let from_here = self.weight(if self.worker.rank() == 0 { 1.0 } else { 0.0 });
+        from_here.start(Verb::Broadcast, &keys, Some(&values), Some(&outs), true)?.wait().map(drop)
+    }
+
+    fn start(
+        self,
+        verb: Verb,
+        keys: &[Key],
+        values: Option<&[&NDArray]>,
+        outs: Option<&[&NDArray]>,
+        will_wait: bool,
+    ) -> Result<Pending> {
+        let worker = self.worker;
+        if verb == Verb::Push && worker.backlog.is_full() {
+            // Only behind these keys' own earlier pushes: other keys may be what peers wait for.
+            worker.wait_for(keys, Call::MakeRoom)?;
+        }
+        let mut table = worker.table.lock();
+        let (entries, mut parts) = gather(&table, keys, values, outs)?;
+        let updates = self.check(&table, verb, keys, &entries, will_wait)?;
+        let inputs = || parts.iter().flat_map(|part| &part.values);
+        inputs().try_for_each(|value| value.check_readable().and_then(|()| value.var().check()))?;
+
+        // Nothing fails from here on, so a refused call has changed nothing.
+        let outputs = || parts.iter().flat_map(|part| &part.outs);
+        outputs().for_each(NDArray::declare_written);
+        let to_sum =
+            parts.iter().filter(|part| part.values.len() > 1).flat_map(|part| &part.values);
+        let op = Op::new("transfer")
+            .in_turn(entries.iter().map(|entry| &entry.turn))
+            .reads(inputs().map(NDArray::var))
+            .writes(outputs().map(NDArray::var))
+            .priority(self.priority)
+            .touches(to_sum.map(|value| value.layout().bytes()).sum());
+        let claim = worker.backlog.claim(entries.iter().map(|entry| entry.spec.layout.bytes()));
+        let specs: Vec<_> = entries.iter().map(|entry| entry.spec.clone()).collect();
+        for ((part, spec), update) in parts.iter_mut().zip(specs).zip(updates) {
+            let group = table.count_push(&spec.key, &update);
+            let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
+            part.values.retain(|_| self.weight != 0.0);
+            part.item.push = Some(Contribution { gradient: Ok(None), weight, update, group });
+        }
+        let pending = worker.submit(op, move |caller| {
+            caller.hold(claim);
+            Ok(Call::Exchange { items: prepare(parts, caller)?, priority: self.priority })
+        });
+        Ok(pending.unless_partial(&worker.table, table.open_rounds(keys).collect()))
+    }
+
+    /// Returns the update of each entry, or none for a pull.
+    fn check(
+        self,
+        table: &Table,
+        verb: Verb,
+        keys: &[Key],
+        entries: &[&Entry],
+        will_wait: bool,
+    ) -> Result<Vec<Update>> {
+        if verb != Verb::Pull || will_wait {
+            table.check_not_held(keys)?;
+        }
+        if !(0.0..=f64::from(f32::MAX)).contains(&self.weight) {
+            invalid!("the weight of a push must be finite and at least 0, not {}", self.weight);
+        }
+        for Entry { spec, .. } in entries {
+            if verb != Verb::Pull
+                && !spec.layout.dtype().is_float()
+                && ![0.0, 1.0].contains(&self.weight)
+            {
+                invalid!(
+                    "key {} holds {}, so its pushes cannot be weighted",
+                    spec.key,
+                    spec.layout.dtype()
+                );
+            }
+            if verb == Verb::Broadcast && spec.mode != Mode::Sync {
+                invalid!("key {} is in {} mode, but broadcast needs sync", spec.key, spec.mode);
+            }
+        }
+        match verb {
+            Verb::Pull => Ok(Vec::new()),
+            Verb::Broadcast => Ok(vec![Update::Broadcast; entries.len()]),
+            Verb::PushPull if will_wait => {
+                table.check_completes_groups(keys).and_then(|()| table.updates(entries))
+            }
+            Verb::Push | Verb::PushPull => table.updates(entries),
+        }
+    }
+}
+
+/// The distinct keys of a call, each with its arrays, which are checked against it.
+fn gather<'t>(
+    table: &'t Table,
+    keys: &[Key],
+    values: Option<&[&NDArray]>,
+    outs: Option<&[&NDArray]>,
+) -> Result<(Vec<&'t Entry>, Vec<Part>)> {
+    let (mut entries, mut parts) = (Vec::with_capacity(keys.len()), Vec::with_capacity(keys.len()));
+    let mut positions = HashMap::with_capacity(keys.len());
+    let mut position = |key| {
+        let entry = table.entry(key)?;
+        Ok(*positions.entry(entry.id).or_insert_with(|| {
+            entries.push(entry);
+            let item = Item { key: entry.id, push: None, pull: outs.is_some() };
+            parts.push(Part { item, values: Vec::new(), outs: Vec::new() });
+            parts.len() - 1
+        }))
+    };
+    let positions: Vec<_> = keys.iter().map(&mut position).collect::<Result<_>>()?;
+
+    let mut attach = |arrays: Option<&[&NDArray]>, list: fn(&mut Part) -> &mut Vec<NDArray>| {
+        let Some(arrays) = arrays else { return Ok(()) };
+        for ((key, array), &position) in pair(keys, arrays)?.zip(positions.iter().cycle()) {
+            let expected = &entries[position].spec.layout;
+            if array.layout() != expected {
+                return Err(Error::Mismatch {
+                    key: key.clone(),
+                    expected: expected.clone(),
+                    got: array.layout().clone(),
+                });
+            }
+            list(&mut parts[position]).push(array.clone());
+        }
+        Ok(())
+    };
+    attach(values, |part| &mut part.values)?;
+    attach(outs, |part| &mut part.outs)?;
+    Ok((entries, parts))
+}
+
+/// Runs on the engine, once the arrays are ready.
+fn prepare(mut parts: Vec<Part>, caller: &mut Caller) -> Result<Vec<Item>> {
+    // All gradients are lent before any output is taken, as an array may be both.
+    for Part { item, values, .. } in &mut parts {
+        item.push.iter_mut().for_each(|push| push.gradient = gradient(values));
+    }
+    caller.take_outputs(parts.iter().map(|part| &part.outs[..]))?;
+    Ok(parts.into_iter().map(|part| part.item).collect())
+}
+
+/// The sum of a key's values. A single one is lent without a copy.
+fn gradient(values: &[NDArray]) -> Result<Option<Bytes>> {
+    let lend = |value: &NDArray| value.var().check().and_then(|()| value.lend());
+    let first = match values {
+        [] => return Ok(None),
+        [only] => return lend(only).map(Some),
+        [first, ..] => first,
+    };
+    let terms: Vec<_> = values
+        .iter()
+        .map(|value| Ok(Term { bytes: lend(value)?, weight: 1.0 }))
+        .collect::<Result<_>>()?;
+    let (device, dtype) = (first.context().device()?, first.dtype());
+    let mut total = device.storage().alloc(first.layout().elements() * dtype.wide().size())?;
+    device.sum(Sum { dtype, terms: &terms, resume: false, divisor: None }, &mut total);
+    if dtype != dtype.wide() {
+        let wide = std::mem::replace(&mut total, device.storage().alloc(first.layout().bytes())?);
+        device.cast(wide.bytes(), dtype.wide(), total.bytes_mut(), dtype);
+    }
+    Ok(Some(Arc::new(total).lend()))
+}

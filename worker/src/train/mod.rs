@@ -1,0 +1,162 @@
+//! The built-in trainer: a small classifier, trained with synchronous Adam on the servers.
+
+mod data;
+mod mlp;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use gradmill_common::Result;
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::optim::Optimizer;
+use indicatif::{ProgressBar, ProgressStyle};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+pub use self::data::{DataError, Dataset};
+use self::mlp::{KEYS, Mlp};
+use crate::{InitOptions, Worker};
+
+/// The examples of one round, over all workers.
+const BATCH: usize = 128;
+
+const LEARNING_RATE: f64 = 1e-3;
+
+/// What to train on, and for how long.
+#[derive(Debug, Clone, clap::Args)]
+pub struct Options {
+    /// A LIBSVM file, of which every fifth row is held out, or a folder in the MNIST layout.
+    /// The default is built in: "Optical Recognition of Handwritten Digits" by E. Alpaydin and
+    /// C. Kaynak (UCI, CC BY 4.0)
+    #[arg(long, value_name = "PATH")]
+    pub data: Option<PathBuf>,
+    /// The number of passes over the training examples
+    #[arg(long, value_name = "E", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    pub epochs: u32,
+    /// Fixes the first weights and the order of the examples
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+/// The result of a training run.
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    test_accuracy: f64,
+    /// The mean over the last epoch.
+    train_loss: f64,
+    rounds: u64,
+    weights_sha256: String,
+    epochs: u32,
+    workers: u32,
+    servers: u32,
+    train_examples: usize,
+    test_examples: usize,
+    features: usize,
+    classes: usize,
+    seconds: f64,
+}
+
+/// Trains as one worker of the job. Every worker gets the same report, but for its time.
+pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
+    let start = Instant::now();
+    let mut rng = ChaCha8Rng::seed_from_u64(options.seed);
+    let model = Mlp::new(data.features, data.classes, &mut rng)?;
+    kv.init_with(
+        KEYS,
+        &model.weights,
+        InitOptions::new().optimizer(Optimizer::adam(LEARNING_RATE)),
+    )?;
+    kv.pull(KEYS, &model.weights)?;
+
+    let rounds = u64::from(options.epochs) * data.train.len().div_ceil(BATCH) as u64;
+    let bar = if kv.rank() == 0 { progress_bar(rounds) } else { ProgressBar::hidden() };
+    // Every worker shuffles alike, and takes its own share of each batch.
+    let mut order: Vec<_> = (0..data.train.len()).collect();
+    let mut train_loss = 0.0;
+    for epoch in 1..=options.epochs {
+        order.shuffle(&mut rng);
+        let mut loss = 0.0;
+        for batch in order.chunks(BATCH) {
+            let mine = share(kv, batch);
+            let (inputs, labels) = data.train.batch(mine, data.features);
+            loss += model.backward(inputs.view(), &labels, batch.len())?;
+            kv.pushpull(KEYS, &model.gradients, &model.weights)?;
+            bar.inc(1);
+        }
+        train_loss = sum_over_workers(kv, loss)? / order.len() as f64;
+        let message = format!("epoch {epoch}/{}, loss {train_loss:.4}", options.epochs);
+        if kv.rank() == 0 && bar.is_hidden() {
+            eprintln!("{message}");
+        }
+        bar.set_message(message);
+    }
+    bar.finish_and_clear();
+
+    let tests: Vec<_> = (0..data.test.len()).collect();
+    let mut correct = 0;
+    for batch in share(kv, &tests).chunks(BATCH) {
+        let (inputs, labels) = data.test.batch(batch, data.features);
+        correct += model
+            .predict(inputs.view())?
+            .into_iter()
+            .zip(labels)
+            .filter(|(guess, label)| guess == label)
+            .count();
+    }
+    Ok(Report {
+        test_accuracy: sum_over_workers(kv, correct as f64)? / tests.len() as f64,
+        train_loss,
+        rounds,
+        weights_sha256: sha256(&model.weights)?,
+        epochs: options.epochs,
+        workers: kv.num_workers(),
+        servers: kv.num_servers(),
+        train_examples: order.len(),
+        test_examples: tests.len(),
+        features: data.features,
+        classes: data.classes,
+        seconds: start.elapsed().as_secs_f64(),
+    })
+}
+
+/// This worker's part of `examples`. It is empty if there are more workers than examples.
+fn share<'a>(kv: &Worker, examples: &'a [usize]) -> &'a [usize] {
+    let bound = |rank: u32| examples.len() * rank as usize / kv.num_workers() as usize;
+    &examples[bound(kv.rank())..bound(kv.rank() + 1)]
+}
+
+fn sum_over_workers(kv: &Worker, value: f64) -> Result<f64> {
+    let sum =
+        kv.allreduce(&NDArray::from_slice(&[value], &[])?, gradmill_common::key::Reduce::Sum)?;
+    Ok(sum.read::<f64>()?[0])
+}
+
+fn sha256(arrays: &[NDArray]) -> Result<String> {
+    let mut hasher = Sha256::new();
+    for array in arrays {
+        hasher.update(array.snapshot()?.bytes());
+    }
+    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+/// It shows only on a terminal.
+fn progress_bar(rounds: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} rounds, {eta} left  {msg}");
+    ProgressBar::new(rounds).with_style(style.expect("the template is valid"))
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rounds, seconds, workers, servers, test_accuracy, test_examples, .. } = self;
+        writeln!(
+            f,
+            "trained {rounds} rounds in {seconds:.1} s (workers: {workers}, servers: {servers})"
+        )?;
+        writeln!(f, "test accuracy: {test_accuracy:.4} on {test_examples} examples")?;
+        write!(f, "weights sha256: {}", self.weights_sha256)
+    }
+}
