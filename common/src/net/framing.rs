@@ -81,6 +81,7 @@ pub struct Inbound<M> {
 impl<M: Message + Default> Inbound<M> {
     /// Reads messages of at most `limit` bytes from `body`.
     pub fn new(body: Body, limit: usize) -> Self {
+        keep_freed_buffers();
         Self { body, received: Rope::default(), expected: None, limit, message: PhantomData }
     }
 
@@ -120,6 +121,13 @@ impl<M: Message + Default> Inbound<M> {
         let message = complete.map(|length| M::decode((&mut self.received).take(length)));
         message.transpose().map_err(|error| Status::invalid_argument(error.to_string()))
     }
+}
+
+/// HTTP/2 allocates a buffer for each frame that it receives. glibc would return those to the
+/// system at once, and fault their pages in again for the next frame. It stops doing that, up to
+/// 64 MiB, in a process that has once freed a block of nearly 32 MiB. The block is never touched.
+fn keep_freed_buffers() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
 }
 
 /// Fails if the headers or trailers carry a gRPC error.
