@@ -11,6 +11,8 @@ mod op;
 mod pool;
 mod profile;
 mod task;
+#[cfg(test)]
+mod tests;
 mod var;
 
 use std::sync::{Arc, LazyLock};

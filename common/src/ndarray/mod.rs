@@ -3,6 +3,8 @@
 mod arithmetic;
 mod chunk;
 mod random;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -1,0 +1,35 @@
+//! Where nodes listen, and whom they let in.
+
+use gradmill::KVStore;
+
+use crate::support::*;
+
+#[test]
+fn a_node_without_the_token_is_refused() {
+    let mut job = Job::new(1, 1).with("GRADMILL_TOKEN", "secret").start();
+    for token in ["", "guess"] {
+        let config = job.config.clone().with("GRADMILL_TOKEN", token);
+        assert_refused(KVStore::create_with("dist_sync", &config), &["refused", "GRADMILL_TOKEN"]);
+        assert_mentions(gradmill(&["status"], &config).failure(), &["GRADMILL_TOKEN"]);
+    }
+    assert_eq!(job.run(|kv| kv.rank()), [0]);
+}
+
+#[test]
+fn a_job_on_loopback_listens_on_loopback_only() {
+    let job = Job::new(1, 1).start();
+    let status = job.await_status(|status| status["members"][0]["state"] == "alive");
+    let server = status["members"][0]["address"].as_str().unwrap();
+    let sockets = ["tcp", "tcp6"]
+        .map(|file| std::fs::read_to_string(format!("/proc/net/{file}")).unwrap_or_default())
+        .concat();
+    for port in [job.port.number, server.strip_prefix("127.0.0.1:").unwrap().parse().unwrap()] {
+        let rows = sockets.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let listening =
+            rows.filter(|row| row[3] == "0A" && row[1].ends_with(&format!(":{port:04X}")));
+        assert_eq!(
+            listening.map(|row| row[1]).collect::<Vec<_>>(),
+            [format!("0100007F:{port:04X}")]
+        );
+    }
+}

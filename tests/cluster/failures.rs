@@ -1,0 +1,108 @@
+//! A job that cannot go on ends soon, and says why.
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use gradmill::{Error, Failure, KVStore, NodeId, Optimizer, Role};
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// What a job promises for noticing a killed node.
+const NOTICE_WITHIN: Duration = Duration::from_secs(10);
+
+/// A worker process that pushes key 0 for as long as it can.
+fn endless_worker(job: &Job, rank: u32) -> Process {
+    gradmill(&["bench", "tiny", "--steps", "10000000"], &job.worker_config(rank))
+}
+
+/// Keeps step with [`endless_worker`], does `harm` in mid-job, and returns the error that follows
+/// and how long that took.
+fn train_until_failure(kv: &KVStore, harm: impl FnOnce()) -> (Error, Duration) {
+    let weights = filled(256, 1.0);
+    kv.init(0, &weights).unwrap();
+    kv.set_optimizer(Optimizer::adam(1e-3)).unwrap();
+    kv.barrier().unwrap();
+    let step = || kv.pushpull(0, &filled(256, 1.0), &weights);
+    (0..5).for_each(|_| drop(step().unwrap()));
+    harm();
+    let start = Instant::now();
+    (std::iter::repeat_with(step).find_map(Result::err).unwrap(), start.elapsed())
+}
+
+fn lost_node(error: &Error) -> NodeId {
+    match error {
+        Error::Job(Failure::Lost { node, .. }) => *node,
+        other => panic!("{other}"),
+    }
+}
+
+#[test]
+fn a_killed_worker_fails_the_others_by_rank() {
+    let mut job = Job::new(3, 2).start();
+    let (victim, mut bystander) = (endless_worker(&job, 1), endless_worker(&job, 2));
+    let survivor = job.worker(0, move |kv| {
+        let outcome = train_until_failure(&kv, || victim.signal(Signal::KILL));
+        assert_refused(kv.barrier(), &["worker 1 was lost"]);
+        let dead = [Role::Worker, Role::Server]
+            .map(|role| kv.num_dead_nodes(role, Duration::from_secs(60)).unwrap());
+        assert_eq!(dead, [1, 0]);
+        outcome
+    });
+    let (error, delay) = survivor.join();
+    assert_eq!(lost_node(&error), NodeId::worker(1));
+    assert!(delay < NOTICE_WITHIN, "{delay:?}");
+    job.nodes
+        .iter_mut()
+        .chain([&mut bystander])
+        .for_each(|node| assert_mentions(node.failure(), &["worker 1 was lost"]));
+}
+
+#[test]
+fn a_killed_server_fails_every_worker_by_name() {
+    let mut job = Job::new(2, 2).start();
+    let (victim, mut bystander) = (job.nodes.remove(1), endless_worker(&job, 1));
+    let (error, delay) =
+        job.worker(0, move |kv| train_until_failure(&kv, || victim.signal(Signal::KILL))).join();
+    assert_eq!(lost_node(&error), NodeId::server(0));
+    assert!(delay < NOTICE_WITHIN, "{delay:?}");
+    job.nodes
+        .iter_mut()
+        .chain([&mut bystander])
+        .for_each(|node| assert_mentions(node.failure(), &["server 0 was lost"]));
+}
+
+#[test]
+fn a_frozen_worker_is_lost_after_the_heartbeat_timeout() {
+    let job = Job::new(2, 1).with("PS_HEARTBEAT_TIMEOUT", 4).start();
+    let victim = endless_worker(&job, 1);
+    let (error, _) =
+        job.worker(0, move |kv| train_until_failure(&kv, || victim.signal(Signal::STOP))).join();
+    assert_eq!(lost_node(&error), NodeId::worker(1));
+}
+
+#[test]
+fn a_busy_worker_is_alive() {
+    let mut job = Job::new(1, 1).with("PS_HEARTBEAT_TIMEOUT", 3).start();
+    let (resume, resumed) = mpsc::channel();
+    let worker = job.worker(0, move |kv| resumed.recv().map(|()| kv.close()));
+    job.await_status(|status| {
+        status["phase"] == "running" && status["idle_seconds"].as_f64() > Some(4.0)
+    });
+    resume.send(()).unwrap();
+    worker.join().unwrap().unwrap();
+    job.expect_success();
+}
+
+#[test]
+fn a_worker_that_gives_up_fails_the_job_with_its_reason() {
+    let endings: [(fn(KVStore), _); 2] =
+        [(|kv| kv.abort("no data"), "no data"), (drop, "without calling close")];
+    for (ending, reason) in endings {
+        let mut job = Job::new(2, 1).start();
+        let quitter = job.worker(1, ending);
+        assert_refused(job.worker(0, |kv| kv.barrier()).join(), &["worker 1 gave up", reason]);
+        quitter.join();
+        job.nodes.iter_mut().for_each(|node| assert_mentions(node.failure(), &[reason]));
+    }
+}

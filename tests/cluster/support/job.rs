@@ -1,0 +1,126 @@
+//! A job whose nodes are started by hand.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use gradmill::{Config, KVStore};
+use tokio::net::TcpSocket;
+
+use super::{Process, eventually, gradmill};
+
+/// A free loopback port. It is bound but not listening, so only a node that names it can take it.
+pub struct Port {
+    pub number: u16,
+    _reservation: TcpSocket,
+}
+
+impl Port {
+    pub fn reserve() -> Self {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        Self { number: socket.local_addr().unwrap().port(), _reservation: socket }
+    }
+}
+
+/// A thread of the test.
+pub struct Running<T>(JoinHandle<T>);
+
+impl<T: Send + 'static> Running<T> {
+    pub fn start(body: impl FnOnce() -> T + Send + 'static) -> Self {
+        Self(std::thread::spawn(body))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    #[track_caller]
+    pub fn join(self) -> T {
+        eventually("a thread to end", || self.is_finished().then_some(()));
+        self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+pub struct Job {
+    pub config: Config,
+    pub port: Port,
+    /// The scheduler, then the servers by rank.
+    pub nodes: Vec<Process>,
+    workers: u32,
+    servers: u32,
+}
+
+impl Job {
+    /// Starts nothing yet.
+    pub fn new(workers: u32, servers: u32) -> Self {
+        let port = Port::reserve();
+        let config =
+            Config::from_vars([("DMLC_NUM_WORKER", workers), ("DMLC_NUM_SERVER", servers)])
+                .with("DMLC_PS_ROOT_URI", "127.0.0.1")
+                .with("DMLC_PS_ROOT_PORT", port.number)
+                .with("GRADMILL_TIMEOUT", 100);
+        Self { config, port, nodes: Vec::new(), workers, servers }
+    }
+
+    pub fn with(mut self, name: &str, value: impl ToString) -> Self {
+        self.config = self.config.with(name, value);
+        self
+    }
+
+    /// Starts the scheduler and the servers.
+    pub fn start(mut self) -> Self {
+        self.nodes.push(gradmill(&["scheduler"], &self.config));
+        let server =
+            |rank| gradmill(&["server"], &self.config.clone().with("DMLC_SERVER_ID", rank));
+        self.nodes.extend((0..self.servers).map(server));
+        self
+    }
+
+    pub fn worker_config(&self, rank: u32) -> Config {
+        self.config.clone().with("DMLC_WORKER_ID", rank)
+    }
+
+    /// Runs `body` as one worker, which must end its store itself.
+    pub fn worker<T: Send + 'static>(
+        &self,
+        rank: u32,
+        body: impl FnOnce(KVStore) -> T + Send + 'static,
+    ) -> Running<T> {
+        let config = self.worker_config(rank);
+        Running::start(move || body(KVStore::create_with("dist_sync", &config).unwrap()))
+    }
+
+    /// Runs `body` as every worker, and checks that the whole job ends cleanly.
+    pub fn run<T: Send + 'static>(
+        &mut self,
+        body: impl Fn(&KVStore) -> T + Send + Sync + 'static,
+    ) -> Vec<T> {
+        let body = Arc::new(body);
+        let start = |rank| {
+            let body = body.clone();
+            self.worker(rank, move |kv| {
+                let result = body(&kv);
+                kv.close().unwrap();
+                result
+            })
+        };
+        let workers: Vec<_> = (0..self.workers).map(start).collect();
+        let results = workers.into_iter().map(Running::join).collect();
+        self.expect_success();
+        results
+    }
+
+    pub fn expect_success(&mut self) {
+        self.nodes.iter_mut().for_each(|node| drop(node.success()));
+    }
+
+    /// What `gradmill status --json` says, once that satisfies `wanted`.
+    pub fn await_status(&self, wanted: impl Fn(&serde_json::Value) -> bool) -> serde_json::Value {
+        eventually("the status", || {
+            let mut status = gradmill(&["status", "--json"], &self.config);
+            status.wait().success().then(|| status.json()).filter(&wanted)
+        })
+    }
+}

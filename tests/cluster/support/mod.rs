@@ -1,0 +1,60 @@
+//! What the tests share.
+
+mod job;
+mod process;
+
+use std::fmt::{Debug, Display};
+use std::time::{Duration, Instant};
+
+use gradmill::NDArray;
+
+pub use self::job::{Job, Port, Running};
+pub use self::process::{Process, gradmill};
+
+/// Far beyond what anything takes, even on a busy machine. It only turns a hang into a failure.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Waits until `condition` gives something.
+#[track_caller]
+pub fn eventually<T>(what: impl Display, mut condition: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = condition() {
+            return found;
+        }
+        assert!(start.elapsed() < DEADLINE, "still waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl Display, parts: &[&str]) {
+    let text = text.to_string();
+    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in {text:?}"));
+}
+
+#[track_caller]
+pub fn assert_refused(result: gradmill::Result<impl Debug>, parts: &[&str]) {
+    assert_mentions(result.unwrap_err(), parts);
+}
+
+pub fn array(values: &[f32]) -> NDArray {
+    NDArray::from_slice(values, &[values.len()]).unwrap()
+}
+
+pub fn filled(length: usize, value: f32) -> NDArray {
+    array(&vec![value; length])
+}
+
+pub fn values(array: &NDArray) -> Vec<f32> {
+    array.to_vec().unwrap()
+}
+
+/// Numbers of very different sizes, whose sum depends on their order.
+pub fn noise(length: usize, seed: u64) -> Vec<f32> {
+    use rand::{RngExt, SeedableRng};
+    let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
+    (0..length)
+        .map(|_| rng.random_range(-1.0..1.0) * (1 << rng.random_range(0..12)) as f32)
+        .collect()
+}

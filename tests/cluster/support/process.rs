@@ -1,0 +1,126 @@
+//! A child process whose output can be watched.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use gradmill::Config;
+use rustix::process::{Pid, Signal};
+
+use super::eventually;
+
+/// Starts the `gradmill` command.
+pub fn gradmill(arguments: &[&str], config: &Config) -> Process {
+    Process::start(env!("CARGO_BIN_EXE_gradmill"), arguments, config)
+}
+
+/// Dropping it kills the process.
+pub struct Process {
+    child: Child,
+    stdout: Capture,
+    stderr: Capture,
+}
+
+struct Capture {
+    text: Arc<Mutex<String>>,
+    reader: JoinHandle<()>,
+}
+
+impl Capture {
+    fn new(pipe: impl Read + Send + 'static) -> Self {
+        let text = Arc::<Mutex<String>>::default();
+        let sink = text.clone();
+        let append = move |line| sink.lock().unwrap().extend([line, "\n".into()]);
+        Self {
+            text,
+            reader: std::thread::spawn(|| {
+                BufReader::new(pipe).lines().map_while(Result::ok).for_each(append)
+            }),
+        }
+    }
+}
+
+impl Process {
+    /// Its environment is `config` and `PATH` alone.
+    pub fn start(program: &str, arguments: &[&str], config: &Config) -> Self {
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .env_clear()
+            .envs(config.vars())
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        let mut child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
+        Self { child, stdout: Capture::new(stdout), stderr: Capture::new(stderr) }
+    }
+
+    pub fn stdout(&self) -> String {
+        self.stdout.text.lock().unwrap().clone()
+    }
+
+    pub fn stderr(&self) -> String {
+        self.stderr.text.lock().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        eventually(format_args!("the log to say {text:?}"), || {
+            self.stderr().contains(text).then_some(())
+        });
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// The most memory that it has had, in bytes.
+    pub fn peak_memory(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        let status = eventually("a process to exit", || self.child.try_wait().unwrap());
+        let drained =
+            || (self.stdout.reader.is_finished() && self.stderr.reader.is_finished()).then_some(());
+        eventually("its output to end", drained);
+        status
+    }
+
+    /// Waits for exit code 0, and returns standard output.
+    #[track_caller]
+    pub fn success(&mut self) -> String {
+        assert!(self.wait().success(), "{}", self.stderr());
+        self.stdout()
+    }
+
+    /// Waits for exit code 1, and returns standard error.
+    #[track_caller]
+    pub fn failure(&mut self) -> String {
+        assert_eq!(self.wait().code(), Some(1), "{}", self.stderr());
+        self.stderr()
+    }
+
+    /// Waits for success, with one JSON object as the whole of standard output.
+    #[track_caller]
+    pub fn json(&mut self) -> serde_json::Value {
+        serde_json::from_str(&self.success()).unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _already_gone = (self.child.kill(), self.child.wait());
+        if std::thread::panicking() {
+            eprintln!("--- log of process {} ---\n{}", self.child.id(), self.stderr());
+        }
+    }
+}
