@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     pub data: Option<PathBuf>,
     /// The number of passes over the training examples
-    #[arg(long, value_name = "E", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "E", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     pub epochs: u32,
     /// Fixes the first weights and the order of the examples
     #[arg(long, value_name = "N", default_value_t = 0)]

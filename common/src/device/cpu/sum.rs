@@ -1,6 +1,6 @@
 //! Kernels that read gradients: sum, norm and cast.
 
-use crate::device::Sum;
+use crate::device::{Sum, Term};
 use crate::dtype::{Element, Number};
 
 /// All terms are added to one tile before the next, so the total stays in the first-level cache.
@@ -12,20 +12,36 @@ fn unaligned<E: Element>(bytes: &[u8]) -> impl Iterator<Item = E::Wide> {
 }
 
 #[inline(always)]
+fn weighted<E: Element>(term: &Term, start: usize) -> impl Iterator<Item = E::Wide> {
+    let weight = Number::from_f64(term.weight);
+    unaligned::<E>(&term.bytes[start * size_of::<E>()..]).map(move |value| value.times(weight))
+}
+
+#[inline(always)]
 pub(super) fn sum<E: Element>(sum: Sum<'_>, total: &mut [E::Wide]) -> bool {
     let mut finite = true;
     for (index, tile) in total.chunks_mut(TILE).enumerate() {
-        for (position, term) in sum.terms.iter().enumerate() {
-            let weight = Number::from_f64(term.weight);
-            let values = unaligned::<E>(&term.bytes[index * TILE * size_of::<E>()..]);
-            if position == 0 && !sum.resume {
-                for (total, value) in tile.iter_mut().zip(values) {
-                    *total = value.times(weight);
+        let start = index * TILE;
+        let rest = match (sum.resume, sum.terms) {
+            // Two streams from memory at once take little longer than one.
+            (false, [first, second, rest @ ..]) => {
+                let pairs = weighted::<E>(first, start).zip(weighted::<E>(second, start));
+                for (total, (first, second)) in tile.iter_mut().zip(pairs) {
+                    *total = first.plus(second);
                 }
-            } else {
-                for (total, value) in tile.iter_mut().zip(values) {
-                    *total = total.plus(value.times(weight));
+                rest
+            }
+            (false, [only]) => {
+                for (total, value) in tile.iter_mut().zip(weighted::<E>(only, start)) {
+                    *total = value;
                 }
+                &[]
+            }
+            (_, all) => all,
+        };
+        for term in rest {
+            for (total, value) in tile.iter_mut().zip(weighted::<E>(term, start)) {
+                *total = total.plus(value);
             }
         }
         if let Some(divisor) = sum.divisor {
