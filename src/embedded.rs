@@ -3,14 +3,15 @@
 
 use gradmill_common::config::{Config, NodeConfig, var};
 use gradmill_common::net::Token;
+use gradmill_common::runtime::Running;
 
 use crate::{Hooks, Result, Role};
 
 #[derive(Debug)]
 pub(crate) struct Embedded {
     pub(crate) hooks: Hooks,
-    scheduler: gradmill_scheduler::Running,
-    server: gradmill_server::Running,
+    scheduler: Running,
+    server: Running,
 }
 
 impl Embedded {
@@ -24,9 +25,8 @@ impl Embedded {
             config.for_role(Role::Worker)?,
         ];
         scheduler.scheduler.port = 0;
-        let scheduler = gradmill_scheduler::start(&scheduler)?;
-        server.scheduler = scheduler.address.clone();
-        worker.scheduler = scheduler.address.clone();
+        let (scheduler, address) = gradmill_scheduler::start(&scheduler)?;
+        (server.scheduler, worker.scheduler) = (address.clone(), address);
 
         let hooks = Hooks::new();
         let server = gradmill_server::start(&server, hooks.clone())?;

@@ -24,6 +24,7 @@
 pub mod cli;
 mod embedded;
 mod kvstore;
+mod node;
 
 pub use gradmill_common::config::Config;
 pub use gradmill_common::device::Context;
@@ -39,16 +40,4 @@ pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
 pub use gradmill_worker::{Arrays, Delivery, InitOptions, Keys, Pending, Transfer, Worker};
 
 pub use self::kvstore::KVStore;
-
-/// Runs the server or the scheduler, whichever role `config` names, until the job ends.
-///
-/// It returns `Ok` after a job in which every worker closed its store. A scheduler ignores `hooks`.
-pub fn run_server(config: &Config, hooks: Hooks) -> Result<()> {
-    match config.role()? {
-        Role::Scheduler => gradmill_scheduler::run(&config.for_role(Role::Scheduler)?),
-        Role::Server => gradmill_server::run(&config.for_role(Role::Server)?, hooks),
-        Role::Worker => {
-            Err(gradmill_common::config::var::ROLE.error("run_server needs server or scheduler"))
-        }
-    }
-}
+pub use self::node::{Node, run_server};

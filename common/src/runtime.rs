@@ -11,6 +11,7 @@ use tokio::time::{Interval, MissedTickBehavior};
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, Level};
 
+use crate::member::Health;
 use crate::{Error, Result};
 
 /// How often a state machine is told the time when nothing else happens.
@@ -35,6 +36,22 @@ pub fn spawn<T: Send + 'static>(
         output
     };
     thread::Builder::new().name(name.into()).spawn(run).map_err(Error::io("start a thread"))
+}
+
+/// A scheduler or server on a thread of its own.
+#[derive(Debug)]
+pub struct Running {
+    /// What it knows of the other nodes.
+    pub health: Health,
+    /// It ends with the job.
+    pub thread: JoinHandle<Result<()>>,
+}
+
+impl Running {
+    /// Waits for the end of the job, and says how it ended.
+    pub fn wait(self) -> Result<()> {
+        join(self.thread)
+    }
 }
 
 /// Waits for a thread, and passes on its panic.

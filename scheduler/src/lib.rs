@@ -14,4 +14,4 @@ mod tests;
 
 pub use machine::{Action, Event, Scheduler};
 pub use roster::Link;
-pub use service::{Running, run, start};
+pub use service::start;

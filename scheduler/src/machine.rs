@@ -343,7 +343,7 @@ impl Scheduler {
         }
     }
 
-    fn pulse(&mut self, now: Instant) -> Pulse {
+    pub(crate) fn pulse(&mut self, now: Instant) -> Pulse {
         let pulse = self.pulse.take().unwrap_or_else(|| {
             let expected =
                 self.roster.members.iter().filter(|(_, member)| member.standing != Standing::Left);

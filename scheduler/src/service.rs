@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread::JoinHandle;
 
 use gradmill_common::Result;
 use gradmill_common::config::NodeConfig;
+use gradmill_common::member::{Health, Notice};
 use gradmill_common::net::{self, Address, Listener, MAX_CONTROL_BYTES};
 use gradmill_common::protocol::control::{ToNode, ToScheduler};
 use gradmill_common::protocol::status::JobStatus;
-use gradmill_common::runtime::{self, Clock};
+use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_proto::cluster::{self as pb, scheduler_server};
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::sync::oneshot;
@@ -29,35 +29,18 @@ enum Input {
     Status(oneshot::Sender<JobStatus>),
 }
 
-/// A scheduler on a thread of its own.
-#[derive(Debug)]
-pub struct Running {
-    /// Where it listens.
-    pub address: Address,
-    thread: JoinHandle<Result<()>>,
-}
-
-impl Running {
-    /// Waits for the end of the job, and says how it ended.
-    pub fn wait(self) -> Result<()> {
-        runtime::join(self.thread)
-    }
-}
-
-/// Runs a scheduler until its job ends.
-pub fn run(config: &NodeConfig) -> Result<()> {
-    start(config)?.wait()
-}
-
-/// Starts a scheduler. If its port is 0, it takes a free one.
-pub fn start(config: &NodeConfig) -> Result<Running> {
+/// Starts a scheduler, and says where it listens. If its port is 0, it takes a free one.
+pub fn start(config: &NodeConfig) -> Result<(Running, Address)> {
     let listener = Listener::for_scheduler(config)?;
-    let address = listener.advertised.clone();
-    let thread = runtime::spawn("gm-scheduler", config.verbosity, serve(config.clone(), listener))?;
-    Ok(Running { address, thread })
+    let (address, health) = (listener.advertised.clone(), Health::default());
+    let task = serve(config.clone(), listener, health.clone());
+    Ok((
+        Running { health, thread: runtime::spawn("gm-scheduler", config.verbosity, task)? },
+        address,
+    ))
 }
 
-async fn serve(config: NodeConfig, listener: Listener) -> Result<()> {
+async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result<()> {
     let mut clock = Clock::start();
     let mut scheduler = Scheduler::new(&config, rand::random(), clock.now())?;
     let (inputs, mut receiver) = mpsc::unbounded_channel();
@@ -72,7 +55,10 @@ async fn serve(config: NodeConfig, listener: Listener) -> Result<()> {
     let mut links = HashMap::new();
     loop {
         let event = tokio::select! {
-            () = clock.tick() => Event::Tick,
+            () = clock.tick() => {
+                health.observe(&Notice::Pulse(scheduler.pulse(clock.now())));
+                Event::Tick
+            }
             Some(input) = receiver.recv() => match input {
                 Input::Event(event) => event,
                 Input::Opened(link, outgoing) => {
@@ -92,7 +78,11 @@ async fn serve(config: NodeConfig, listener: Listener) -> Result<()> {
             match action {
                 Action::Send(link, message) => drop(links.get(&link).map(|to| to.send(message))),
                 Action::Close(link) => drop(links.remove(&link)),
-                Action::Exit(result) => return Ok(result?),
+                Action::Exit(result) => {
+                    let result = result.map_err(Into::into);
+                    health.observe(&Notice::Ended(result.clone()));
+                    return result;
+                }
             }
         }
     }

@@ -18,5 +18,5 @@ mod tests;
 
 pub use hooks::{CommandCall, HookError, Hooks, UpdateCall};
 pub use machine::{Action, Event, Server};
-pub use service::{Running, run, start};
+pub use service::start;
 pub use store::{Computed, Job, Store};

@@ -1,14 +1,13 @@
 //! Drives the [`Server`] from the workers' streams, the engine and a clock.
 
 use std::collections::HashMap;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use gradmill_common::config::NodeConfig;
-use gradmill_common::member::{Notice, Session};
+use gradmill_common::member::{Health, Notice, Session};
 use gradmill_common::net::{self, Listener, Outbox};
 use gradmill_common::protocol::data::{Reply, Request};
-use gradmill_common::runtime::{self, Clock};
+use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_common::{Error, Result};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tonic::service::Routes;
@@ -48,34 +47,20 @@ impl Inputs {
     }
 }
 
-/// A server on a thread of its own.
-#[derive(Debug)]
-pub struct Running(JoinHandle<Result<()>>);
-
-impl Running {
-    /// Waits for the end of the job, and says how it ended.
-    pub fn wait(self) -> Result<()> {
-        runtime::join(self.0)
-    }
-}
-
-/// Runs a server until its job ends.
-pub fn run(config: &NodeConfig, hooks: Hooks) -> Result<()> {
-    start(config, hooks)?.wait()
-}
-
 /// Starts a server.
 pub fn start(config: &NodeConfig, hooks: Hooks) -> Result<Running> {
-    runtime::spawn("gm-server", config.verbosity, serve(config.clone(), hooks)).map(Running)
+    let health = Health::default();
+    let task = serve(config.clone(), hooks, health.clone());
+    Ok(Running { health, thread: runtime::spawn("gm-server", config.verbosity, task)? })
 }
 
-async fn serve(config: NodeConfig, hooks: Hooks) -> Result<()> {
+async fn serve(config: NodeConfig, hooks: Hooks, health: Health) -> Result<()> {
     let listener = Listener::for_server(&config)?;
     let (sender, mut receiver) = mpsc::unbounded_channel();
     let inputs = Inputs(sender);
     let notices = inputs.clone();
     let notify = move |notice| notices.event(Event::Notice(notice));
-    let session = Session::start(&config, listener.advertised.to_string(), notify)?;
+    let session = Session::start(&config, listener.advertised.to_string(), health.clone(), notify)?;
     let job = match receiver.recv().await {
         Some(Input::Event(Event::Notice(Notice::Started(job)))) => job,
         Some(Input::Event(Event::Notice(Notice::Ended(result)))) => return result,
@@ -85,7 +70,7 @@ async fn serve(config: NodeConfig, hooks: Hooks) -> Result<()> {
     let mut clock = Clock::start();
     let mut driver = Driver {
         server: Server::new(&config, &job, clock.now())?,
-        compute: Compute::new(job.rank, hooks, session.health(), inputs.clone())?,
+        compute: Compute::new(job.rank, hooks, health, inputs.clone())?,
         streams: HashMap::new(),
         exit: None,
         inputs: inputs.clone(),

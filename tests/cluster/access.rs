@@ -33,3 +33,26 @@ fn a_job_on_loopback_listens_on_loopback_only() {
         );
     }
 }
+
+#[test]
+fn a_scheduler_whose_name_is_no_local_address_listens_everywhere_but_only_with_a_token() {
+    // An address reserved for documentation, and a name that the resolver refuses without asking
+    // anyone, as its label is too long. Neither is ever dialled.
+    for service in ["203.0.113.7".to_string(), "service-".repeat(10)] {
+        let mut job = Job::new(1, 1);
+        let own = |job: &Job| job.config.clone().with("DMLC_PS_ROOT_URI", &service);
+        assert_mentions(
+            gradmill(&["scheduler"], &own(&job)).failure(),
+            &["GRADMILL_TOKEN", &service],
+        );
+
+        // The other nodes reach it as a service would route them.
+        job = job.with("GRADMILL_TOKEN", "secret");
+        job.nodes
+            .extend([gradmill(&["scheduler"], &own(&job)), gradmill(&["server"], &job.config)]);
+        assert_eq!(
+            job.run(|kv| kv.init("w", &array(&[3.0])).map(|()| first(kv, "w")).unwrap()),
+            [3.0]
+        );
+    }
+}

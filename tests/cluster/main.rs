@@ -2,11 +2,19 @@
 //! too where a test kills them, and otherwise threads that use the library.
 
 mod access;
+mod cuts;
 mod failures;
+mod hooks;
 mod joining;
 mod keys;
 mod launch;
+mod leaving;
+mod modes;
+mod optimizers;
+mod reference;
 mod rounds;
+mod store;
 mod support;
 mod train;
+mod waiting;
 mod wire;

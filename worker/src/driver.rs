@@ -52,13 +52,13 @@ impl Running {
         let (inputs, mut receiver) = mpsc::unbounded_channel();
         let notices = inputs.clone();
         let notify = move |notice| drop(notices.send(Input::Event(Event::Notice(notice))));
-        let session = Session::start(config, String::new(), notify)?;
+        let health = Health::default();
+        let session = Session::start(config, String::new(), health.clone(), notify)?;
         let job = match block_on(receiver.recv()) {
             Some(Input::Event(Event::Notice(Notice::Started(job)))) => job,
             Some(Input::Event(Event::Notice(Notice::Ended(Err(error))))) => return Err(error),
             _ => return Err(Error::Closed),
         };
-        let health = session.health();
         let task = run(config.clone(), job.clone(), session, inputs.clone(), receiver);
         let thread = Some(runtime::spawn("gm-worker", config.verbosity, task)?);
         Ok(Self { job, health, calls: Calls(inputs), thread })

@@ -10,6 +10,8 @@ mod bulk;
 mod op;
 mod pool;
 mod profile;
+#[cfg(test)]
+mod random_programs;
 mod task;
 #[cfg(test)]
 mod tests;

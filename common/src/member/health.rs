@@ -50,7 +50,9 @@ impl Health {
         Ok(dead.filter(|&node| nodes.contains(node)).count())
     }
 
-    pub(super) fn observe(&self, notice: &Notice) {
+    /// Takes in what the scheduler says.
+    #[doc(hidden)]
+    pub fn observe(&self, notice: &Notice) {
         let mut knowledge = self.0.lock();
         match notice {
             Notice::Started(job) => {

@@ -21,7 +21,6 @@ const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct Session {
     inputs: UnboundedSender<Input>,
-    health: Health,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -36,31 +35,21 @@ impl Session {
     pub fn start(
         config: &NodeConfig,
         address: String,
+        health: Health,
         notify: impl Fn(Notice) + Send + 'static,
     ) -> Result<Self> {
         let (inputs, receiver) = mpsc::unbounded_channel();
-        let health = Health::default();
-        let observer = health.clone();
         let notify = move |notice| {
-            observer.observe(&notice);
+            health.observe(&notice);
             notify(notice);
         };
         let task = run(config.clone(), address, inputs.clone(), receiver, notify);
-        Ok(Self {
-            inputs,
-            health,
-            thread: Some(runtime::spawn("gm-session", config.verbosity, task)?),
-        })
+        Ok(Self { inputs, thread: Some(runtime::spawn("gm-session", config.verbosity, task)?) })
     }
 
     /// Hands an event to the [`Member`]. After [`Notice::Ended`] it is ignored.
     pub fn send(&self, event: Event) {
         let _ended = self.inputs.send(Input::Event(event));
-    }
-
-    /// What the session learns of the other nodes.
-    pub fn health(&self) -> Health {
-        self.health.clone()
     }
 }
 

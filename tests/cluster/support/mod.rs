@@ -2,14 +2,16 @@
 
 mod job;
 mod process;
+mod proxy;
 
 use std::fmt::{Debug, Display};
 use std::time::{Duration, Instant};
 
-use gradmill::NDArray;
+use gradmill::{Config, KVStore, NDArray};
 
 pub use self::job::{Job, Port, Running};
 pub use self::process::{Process, gradmill};
+pub use self::proxy::Proxy;
 
 /// Far beyond what anything takes, even on a busy machine. It only turns a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -36,6 +38,16 @@ pub fn assert_mentions(text: impl Display, parts: &[&str]) {
 #[track_caller]
 pub fn assert_refused(result: gradmill::Result<impl Debug>, parts: &[&str]) {
     assert_mentions(result.unwrap_err(), parts);
+}
+
+pub fn local() -> KVStore {
+    KVStore::create_with("local", &Config::from_vars([("GRADMILL_TIMEOUT", DEADLINE.as_secs())]))
+        .unwrap()
+}
+
+/// The first element of a key.
+pub fn first(kv: &KVStore, key: &str) -> f32 {
+    values(&kv.get(key).unwrap())[0]
 }
 
 pub fn array(values: &[f32]) -> NDArray {

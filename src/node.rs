@@ -1,0 +1,45 @@
+//! The server and the scheduler, inside a user's own program.
+
+use std::time::Duration;
+
+use gradmill_common::config::var;
+use gradmill_common::runtime::Running;
+
+use crate::{Config, Hooks, Nodes, Result, Role};
+
+/// Runs the server or the scheduler, whichever role `config` names, until the job ends.
+///
+/// It returns `Ok` after a job in which every worker closed its store. A scheduler ignores `hooks`.
+pub fn run_server(config: &Config, hooks: Hooks) -> Result<()> {
+    Node::start(config, hooks)?.wait()
+}
+
+/// A server or scheduler that runs on threads of its own until its job ends.
+#[derive(Debug)]
+#[must_use = "the node dies with the process unless it is waited for"]
+pub struct Node(Running);
+
+impl Node {
+    /// As [`run_server`], without waiting.
+    pub fn start(config: &Config, hooks: Hooks) -> Result<Self> {
+        Ok(Self(match config.role()? {
+            Role::Scheduler => gradmill_scheduler::start(&config.for_role(Role::Scheduler)?)?.0,
+            Role::Server => gradmill_server::start(&config.for_role(Role::Server)?, hooks)?,
+            Role::Worker => {
+                return Err(
+                    var::ROLE.error("expected server or scheduler; a worker opens a KVStore")
+                );
+            }
+        }))
+    }
+
+    /// See [`Health::num_dead_nodes`](crate::Health::num_dead_nodes).
+    pub fn num_dead_nodes(&self, nodes: impl Into<Nodes>, timeout: Duration) -> Result<usize> {
+        self.0.health.num_dead_nodes(nodes, timeout)
+    }
+
+    /// Waits for the end of the job, and says how it ended.
+    pub fn wait(self) -> Result<()> {
+        self.0.wait()
+    }
+}

@@ -1,0 +1,111 @@
+//! The optimizers against steps of PyTorch, MXNet and SINGA, through a cluster.
+
+use gradmill::{DType, InitOptions, KVStore, NDArray, Optimizer, Schedule};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::support::*;
+
+#[derive(Deserialize)]
+struct Case {
+    name: String,
+    optimizer: String,
+    params: Map<String, Value>,
+    initial: Vec<f32>,
+    gradients: Vec<Vec<f32>>,
+    expected: Vec<Vec<f32>>,
+    lr_per_step: Option<Vec<f64>>,
+    momentum_per_step: Option<Vec<f64>>,
+    tensor_sizes: Option<Vec<usize>>,
+    #[serde(default)]
+    clip: Map<String, Value>,
+    dtype: Option<String>,
+}
+
+impl Case {
+    /// Renames the library's settings to ours. No default is filled in here.
+    fn optimizer(&self, convention: &str) -> Optimizer {
+        let mut config = json!({ "name": self.optimizer, "convention": convention });
+        for (name, value) in self.params.iter().chain(&self.clip) {
+            let (name, value) = match name.as_str() {
+                "function" | "multi_precision" | "beta2" | "beta_2" => continue,
+                "learning_rate" => ("lr", value.clone()),
+                "wd" => ("weight_decay", value.clone()),
+                "regularizer" => ("weight_decay", value["coefficient"].clone()),
+                "clip_gradient" => ("clip_value", value.clone()),
+                "max_norm" => ("clip_norm", value.clone()),
+                "epsilon" | "delta" => ("eps", value.clone()),
+                "gamma1" | "rho" => ("alpha", value.clone()),
+                "gamma2" => ("momentum", value.clone()),
+                "lamda1" => ("l1", value.clone()),
+                "beta1" | "beta_1" => {
+                    ("betas", json!([value, self.params[&name.replace('1', "2")]]))
+                }
+                same => (same, value.clone()),
+            };
+            config[name] = value;
+        }
+        let mut optimizer = Optimizer::from_json(&config.to_string()).unwrap();
+        let schedule = |steps: Vec<f64>| Schedule::from_fn(move |round| steps[round as usize]);
+        if let Some(rates) = self.lr_per_step.clone() {
+            optimizer = optimizer.lr(schedule(rates));
+        }
+        if let Some(momenta) = self.momentum_per_step.clone() {
+            optimizer = optimizer.momentum(schedule(momenta));
+        }
+        optimizer
+    }
+
+    /// Returns the largest error. Each of the two workers pushes half of every gradient.
+    fn run(&self, kv: &KVStore, convention: &str, dtype: DType) -> f32 {
+        let split = |flat: &NDArray| -> Vec<_> {
+            let first = self.tensor_sizes.as_ref().map_or(self.initial.len(), |sizes| sizes[0]);
+            vec![flat.slice(0..first).unwrap(), flat.slice(first..self.initial.len()).unwrap()]
+        };
+        let keys = [0, 1].map(|part| format!("{convention}/{}/{dtype}/{part}", self.name));
+        let weights = array(&self.initial).cast(dtype).unwrap();
+        kv.init_with(
+            &keys,
+            &split(&weights),
+            InitOptions::new().optimizer(self.optimizer(convention)),
+        )
+        .unwrap();
+
+        let mut largest = 0.0;
+        for (step, (gradient, expected)) in self.gradients.iter().zip(&self.expected).enumerate() {
+            let gradient = array(gradient).cast(dtype).unwrap();
+            kv.transfer().weight(0.5).pushpull(&keys, &split(&gradient), &split(&weights)).unwrap();
+            for (got, expected) in
+                values(&weights.cast(DType::F32).unwrap()).into_iter().zip(expected)
+            {
+                assert!(
+                    (got - expected).abs() <= 1e-5,
+                    "{}, step {step}: {got}, not {expected}",
+                    keys[0]
+                );
+                largest = (got - expected).abs().max(largest);
+            }
+        }
+        largest
+    }
+}
+
+#[test]
+fn every_dense_case_matches() {
+    Job::new(2, 2).start().run(|kv| {
+        for (convention, text, count) in [
+            ("torch", include_str!("../reference/pytorch.json"), 31),
+            ("mxnet", include_str!("../reference/mxnet.json"), 51),
+            ("singa", include_str!("../reference/singa.json"), 28),
+        ] {
+            let cases: Vec<Case> = serde_json::from_str(text).unwrap();
+            assert_eq!(cases.len(), count);
+            let errors = cases.iter().flat_map(|case| {
+                let dtypes: &[_] =
+                    if case.dtype.is_some() { &[DType::F16] } else { &[DType::F32, DType::F64] };
+                dtypes.iter().map(|&dtype| case.run(kv, convention, dtype))
+            });
+            println!("{convention}: the largest error is {:e}", errors.fold(0.0, f32::max));
+        }
+    });
+}

@@ -1,0 +1,248 @@
+//! What the simulated workers do, and what they must see.
+//!
+//! Every key runs SGD at a rate of 1, and each push adds a power of four of its own. The digits of
+//! a value in base four therefore say how often each push has counted.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use gradmill::{DType, KeySpec, Layout, Mode, Optimizer, Reduce};
+use gradmill_common::protocol::data::{KeyId, Update};
+use gradmill_worker::client::{Call, CallId, Contribution, GroupRound, Item, Output};
+use rand::seq::SliceRandom;
+use rand::{Rng, RngExt};
+
+const MAX_ROUNDS: u64 = 6;
+const STALENESS: u64 = 1;
+const CLIP_NORM: f64 = 3.0;
+const QUORUM: Mode = Mode::Quorum { pushes: 1, grace: Duration::from_millis(10) };
+const MODES: [Mode; 7] =
+    [Mode::Sync, Mode::Sync, Mode::Async, Mode::Stale(STALENESS), QUORUM, Mode::Sync, Mode::Sync];
+
+/// The keys that form a `clip_norm` group.
+const CLIPPED: Range<usize> = 5..7;
+
+/// What all workers of a job have in common.
+#[derive(Debug)]
+pub struct Plan {
+    /// By rank. They differ, so workers leave while others go on.
+    rounds: Vec<u64>,
+    barrier_after: Vec<bool>,
+    /// Of key 0, which now and then has several slices.
+    elements: usize,
+    /// Worker 0 goes to a barrier that the others will never reach.
+    pub deadlock: bool,
+}
+
+impl Plan {
+    pub fn new(workers: u32, rng: &mut impl Rng) -> Self {
+        Self {
+            rounds: (0..workers).map(|_| rng.random_range(1..=MAX_ROUNDS)).collect(),
+            barrier_after: (0..MAX_ROUNDS).map(|_| rng.random_bool(0.3)).collect(),
+            elements: if rng.random_bool(0.02) { 140_000 } else { 2 },
+            deadlock: workers > 1 && rng.random_bool(0.05),
+        }
+    }
+
+    fn elements(&self, key: usize) -> usize {
+        if key == 0 { self.elements } else { 1 }
+    }
+
+    /// The sum of a round in which all take part who have not left.
+    fn total(&self, round: u64) -> f64 {
+        let ranks = (0..).zip(&self.rounds).filter(|(_, rounds)| round < **rounds);
+        ranks.map(|(rank, _)| amount(rank, round)).sum()
+    }
+}
+
+fn amount(rank: u32, round: u64) -> f64 {
+    (1_u64 << (2 * (u64::from(rank) * MAX_ROUNDS + round))) as f64
+}
+
+fn tensor(value: f64, elements: usize) -> Bytes {
+    value.to_le_bytes().repeat(elements).into()
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Step {
+    Init(usize),
+    Push {
+        key: usize,
+        round: u64,
+        pull: bool,
+    },
+    /// Waits for the pulls so far.
+    Join,
+    Barrier,
+    Command,
+    Close {
+        wait_for_others: bool,
+    },
+}
+
+/// One worker's script.
+pub struct Program {
+    plan: Arc<Plan>,
+    rank: u32,
+    steps: VecDeque<Step>,
+    ids: BTreeMap<usize, KeyId>,
+    /// The calls that it waits for, each with the value that it has been given.
+    awaited: BTreeMap<CallId, (Step, Option<f64>)>,
+    calls: CallId,
+    commands: u8,
+    /// `u64::MAX` once it is closing.
+    pub barriers_reached: u64,
+}
+
+impl Program {
+    pub fn new(plan: Arc<Plan>, rank: u32, rng: &mut impl Rng) -> Self {
+        let mut keys: Vec<_> = (0..MODES.len()).collect();
+        keys.shuffle(rng);
+        let mut steps: VecDeque<_> =
+            keys.iter().flat_map(|&key| [Step::Init(key), Step::Join]).collect();
+        if plan.deadlock {
+            steps.extend([
+                if rank == 0 { Step::Barrier } else { Step::Push { key: 0, round: 0, pull: true } },
+                Step::Join,
+            ]);
+        }
+        for round in 0..plan.rounds[rank as usize] {
+            keys.shuffle(rng);
+            let push = |&key| Step::Push {
+                key,
+                round,
+                pull: MODES[key] == QUORUM || rng.random_bool(0.5),
+            };
+            steps.extend(keys.iter().map(push));
+            steps.extend(rng.random_bool(0.2).then_some(Step::Command));
+            steps.extend(plan.barrier_after[round as usize].then_some(Step::Barrier));
+            steps.push_back(Step::Join);
+        }
+        steps.extend([Step::Close { wait_for_others: rng.random_bool(0.7) }, Step::Join]);
+        let (ids, awaited, calls, commands, barriers_reached) = Default::default();
+        Self { plan, rank, steps, ids, awaited, calls, commands, barriers_reached }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// The next call, unless it must wait.
+    pub fn next_call(&mut self) -> Option<(CallId, Call)> {
+        let step = self
+            .steps
+            .pop_front_if(|step| !matches!(step, Step::Join) || self.awaited.is_empty())?;
+        let call = match step {
+            Step::Join => return self.next_call(),
+            Step::Init(key) => {
+                let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
+                let value = tensor(self.rank.into(), layout.elements());
+                Call::Init(vec![(
+                    Arc::new(KeySpec {
+                        key: key.into(),
+                        layout,
+                        mode: MODES[key],
+                        reduce: Reduce::Sum,
+                    }),
+                    value,
+                )])
+            }
+            Step::Push { key, round, pull } => {
+                let group = CLIPPED
+                    .contains(&key)
+                    .then_some(GroupRound { id: round, slices: CLIPPED.len() });
+                let optimizer = if group.is_some() {
+                    Optimizer::sgd(1.0).clip_norm(CLIP_NORM)
+                } else {
+                    Optimizer::sgd(1.0)
+                };
+                let gradient = Ok(Some(tensor(-amount(self.rank, round), self.plan.elements(key))));
+                let update = Update::Optimizer(Arc::new(optimizer.settings(round).unwrap()));
+                let push = Some(Contribution { gradient, weight: 1.0, update, group });
+                Call::Exchange {
+                    items: vec![Item { key: self.ids[&key], push, pull }],
+                    priority: key as i32,
+                }
+            }
+            Step::Barrier => {
+                self.barriers_reached += 1;
+                Call::Barrier
+            }
+            Step::Command => Call::Command { id: 0, body: Bytes::new() },
+            Step::Close { wait_for_others } => {
+                self.barriers_reached = u64::MAX;
+                Call::Close { wait_for_others }
+            }
+        };
+        self.calls += 1;
+        if !matches!(step, Step::Push { pull: false, .. }) {
+            self.awaited.insert(self.calls, (step, None));
+        }
+        Some((self.calls, call))
+    }
+
+    pub fn deliver(&mut self, call: CallId, slice: &[u8]) {
+        let seen = &mut self.awaited.get_mut(&call).unwrap().1;
+        let value = *seen.get_or_insert(f64::from_le_bytes(slice[..8].try_into().unwrap()));
+        assert!(slice == tensor(value, slice.len() / 8));
+    }
+
+    /// Checks the result of a call. `slowest` is the fewest barriers that any worker has reached.
+    pub fn finish(&mut self, call: CallId, output: Output, slowest: u64) {
+        match self.awaited.remove(&call) {
+            Some((Step::Init(key), _)) => drop(self.ids.insert(key, output.keys[0])),
+            Some((Step::Push { key, round, .. }, value)) => {
+                self.check(key, round, value.unwrap(), !output.delivery.dropped.is_empty());
+            }
+            Some((Step::Barrier, _)) => {
+                assert!(slowest >= self.barriers_reached, "a barrier opened early")
+            }
+            Some((Step::Command, _)) => {
+                // A controller replies with the number of commands that it has run for this worker.
+                self.commands += 1;
+                assert!(!output.replies.is_empty());
+                output
+                    .replies
+                    .into_iter()
+                    .for_each(|reply| assert_eq!(reply.unwrap()[..], [self.commands]));
+            }
+            _ => {}
+        }
+    }
+
+    fn check(&self, key: usize, round: u64, value: f64, dropped: bool) {
+        let totals = (0..=round).map(|round| self.plan.total(round));
+        if CLIPPED.contains(&key) {
+            let clip = |total: f64| total * (CLIP_NORM / (total * 2_f64.sqrt() + 1e-6)).min(1.0);
+            return assert!(
+                (value - totals.map(clip).sum::<f64>()).abs() < 1e-9,
+                "key {key}, round {round}: {value}"
+            );
+        }
+        if MODES[key] == Mode::Sync {
+            return assert_eq!(value, totals.sum::<f64>(), "key {key}, round {round}");
+        }
+        for (rank, &rounds) in (0..).zip(&self.plan.rounds) {
+            for theirs in 0..MAX_ROUNDS {
+                let allowed = match MODES[key] {
+                    _ if theirs >= rounds || (rank == self.rank && theirs > round) => 0..=0,
+                    QUORUM if (rank, theirs) == (self.rank, round) => {
+                        u64::from(!dropped)..=u64::from(!dropped)
+                    }
+                    QUORUM => 0..=1,
+                    _ if rank == self.rank => 1..=1,
+                    Mode::Stale(_) if theirs + STALENESS <= round => 1..=1,
+                    _ => 0..=1,
+                };
+                let count = (value / amount(rank, theirs)) as u64 % 4;
+                assert!(
+                    allowed.contains(&count),
+                    "key {key}, round {round}: push {theirs} of worker {rank} counts {count} times"
+                );
+            }
+        }
+    }
+}
