@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use gradmill::{Error, Failure, KVStore, NodeId, Optimizer, Role};
+use gradmill::{DType, Error, Failure, KVStore, NDArray, NodeId, Optimizer, Role};
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -79,6 +79,23 @@ fn a_frozen_worker_is_lost_after_the_heartbeat_timeout() {
     let (error, _) =
         job.worker(0, move |kv| train_until_failure(&kv, || victim.signal(Signal::STOP))).join();
     assert_eq!(lost_node(&error), NodeId::worker(1));
+}
+
+#[test]
+fn a_pull_that_fails_leaves_its_outputs_as_they_were() {
+    let job = Job::new(2, 1).start();
+    let [kv, quitter] = [0, 1]
+        .map(|rank| {
+            job.worker(rank, |kv| kv.init([0, 1], [&filled(4, 0.0); 2]).map(|()| kv).unwrap())
+        })
+        .map(Running::join);
+    let (in_place, unwritten) = (filled(4, 1.0), NDArray::empty(&[4], DType::F32).unwrap());
+    drop(filled(4, 666.0));
+    let pending = kv.pushpull_async([0, 1], [&in_place; 2], [&in_place, &unwritten]).unwrap();
+    quitter.abort("enough");
+    assert_refused(pending.wait(), &["enough"]);
+    assert_eq!(values(&in_place), [1.0; 4]);
+    assert_refused(unwritten.to_vec::<f32>(), &["before it is written"]);
 }
 
 #[test]

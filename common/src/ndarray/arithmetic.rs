@@ -178,6 +178,7 @@ impl NDArray {
             if target.layout.elements() > 0 {
                 body(&mut out.bytes_mut()[target.byte_range()], source.as_deref().unwrap_or(&[]));
             }
+            out.complete();
             Ok(())
         });
         Ok(())

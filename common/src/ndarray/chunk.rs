@@ -17,7 +17,7 @@ pub(super) struct Chunk {
     pub(super) var: Var,
     pub(super) device: &'static dyn Device,
     pub(super) bytes: usize,
-    /// `None` before the first write, and during each.
+    /// `None` before the first write, and during one that works in place.
     block: Mutex<Option<Arc<Block>>>,
     /// Whether a write has been queued, so that a read too early fails at the call.
     written: AtomicBool,
@@ -46,23 +46,24 @@ impl Chunk {
         self.block.lock().clone().ok_or(Error::Uninitialized)
     }
 
-    /// Takes a block that nobody else holds. Without `keep_contents`, it may hold anything.
+    /// Takes a block that nobody else holds. Without `keep_contents`, it may hold anything, and is
+    /// only kept if it is [`complete`](Exclusive::complete)d.
     pub(super) fn take(self: &Arc<Self>, keep_contents: bool) -> Result<Exclusive> {
         let storage = self.device.storage();
         let mut slot = self.block.lock();
-        let block = match slot.take().map(Arc::try_unwrap) {
-            Some(Ok(block)) => block,
-            Some(Err(lent)) => {
-                let fresh = if keep_contents {
-                    storage.copy_of(lent.bytes())
-                } else {
-                    storage.alloc(self.bytes)
+        let (block, provisional) = match slot.take().map(Arc::try_unwrap) {
+            Some(Ok(block)) => (block, false),
+            shared => {
+                *slot = shared.and_then(Result::err);
+                let fresh = match &*slot {
+                    Some(lent) if keep_contents => storage.copy_of(lent.bytes()),
+                    Some(_) => storage.alloc(self.bytes),
+                    None => storage.zeroed(self.bytes),
                 };
-                fresh.inspect_err(|_| *slot = Some(lent))?
+                (fresh?, !keep_contents)
             }
-            None => storage.zeroed(self.bytes)?,
         };
-        Ok(Exclusive { chunk: self.clone(), block: Some(block) })
+        Ok(Exclusive { chunk: self.clone(), block: Some(block), provisional })
     }
 }
 
@@ -70,9 +71,16 @@ impl Chunk {
 pub struct Exclusive {
     chunk: Arc<Chunk>,
     block: Option<Block>,
+    /// It is a fresh block that has yet to be filled, and the chunk still has the old one.
+    provisional: bool,
 }
 
 impl Exclusive {
+    /// Says that every byte has been written.
+    pub fn complete(mut self) {
+        self.provisional = false;
+    }
+
     /// The whole block, of which a view covers only its [`byte_range`](super::NDArray::byte_range).
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.block.as_mut().map_or(&mut [], Block::bytes_mut)
@@ -81,6 +89,8 @@ impl Exclusive {
 
 impl Drop for Exclusive {
     fn drop(&mut self) {
-        *self.chunk.block.lock() = self.block.take().map(Arc::new);
+        if !self.provisional {
+            *self.chunk.block.lock() = self.block.take().map(Arc::new);
+        }
     }
 }

@@ -18,6 +18,8 @@ pub(crate) struct Caller {
     blocks: Vec<Exclusive>,
     /// For each item of the call, the block and offset of each of its outputs.
     outputs: Vec<Vec<(usize, usize)>>,
+    /// The bytes of all outputs that have yet to be delivered.
+    undelivered: usize,
     claim: Option<Claim>,
     completion: Completion,
     resolver: Resolver,
@@ -25,7 +27,14 @@ pub(crate) struct Caller {
 
 impl Caller {
     pub(super) fn new(completion: Completion, resolver: Resolver) -> Self {
-        Self { blocks: Vec::new(), outputs: Vec::new(), claim: None, completion, resolver }
+        Self {
+            blocks: Vec::new(),
+            outputs: Vec::new(),
+            undelivered: 0,
+            claim: None,
+            completion,
+            resolver,
+        }
     }
 
     pub(super) fn hold(&mut self, claim: Claim) {
@@ -47,6 +56,7 @@ impl Caller {
                         *new.insert(self.blocks.len() - 1)
                     }
                 };
+                self.undelivered += out.layout().bytes();
                 Ok((block, out.byte_range().start))
             };
             self.outputs.push(outs.iter().map(place).collect::<Result<_>>()?);
@@ -65,14 +75,18 @@ impl Caller {
     pub(crate) fn deliver(&mut self, item: usize, offset: usize, value: &[u8]) {
         for &(block, start) in &self.outputs[item] {
             self.blocks[block].bytes_mut()[start + offset..][..value.len()].copy_from_slice(value);
+            self.undelivered -= value.len();
         }
     }
 
     pub(crate) fn finish(self, result: Result<Output>) {
-        let Self { blocks, claim, completion, resolver, .. } = self;
+        let Self { mut blocks, undelivered, claim, completion, resolver, .. } = self;
         // An error stays on the outputs until someone has seen it. Without any, it would only
         // linger in the engine.
         let for_outputs = result.as_ref().err().filter(|_| !blocks.is_empty()).cloned();
+        if undelivered == 0 {
+            blocks.drain(..).for_each(Exclusive::complete);
+        }
         drop((blocks, claim));
         let fault = completion.finish(for_outputs.map_or(Ok(()), Err));
         let _nobody_waits = resolver.send((result, fault));
