@@ -79,7 +79,7 @@ pub enum Error {
     Refused { reason: String },
 
     /// The scheduler cannot be reached. Rounds go on without it.
-    #[error("the scheduler at {address} has not answered for {silent:.0?}: {cause}")]
+    #[error("the scheduler at {address} cannot be reached: {cause} (silent for {silent:.0?})")]
     SchedulerDown { address: String, silent: Duration, cause: String },
 
     /// Liveness was asked about while the only node that knows it is silent.

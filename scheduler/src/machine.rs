@@ -99,6 +99,11 @@ impl Scheduler {
         std::mem::take(&mut self.actions)
     }
 
+    /// How the job has ended, if it has.
+    pub fn verdict(&self) -> Option<&Result<(), Failure>> {
+        if let Stage::Ended { result, .. } = &self.stage { Some(result) } else { None }
+    }
+
     /// The state of the job.
     pub fn status(&self, now: Instant) -> JobStatus {
         let bytes = self.registry.bytes_by_server();

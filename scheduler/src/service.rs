@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use gradmill_common::Result;
 use gradmill_common::config::NodeConfig;
+use gradmill_common::error::Failure;
 use gradmill_common::member::{Health, Notice};
 use gradmill_common::net::{self, Address, Listener, MAX_CONTROL_BYTES};
 use gradmill_common::protocol::control::{ToNode, ToScheduler};
@@ -27,6 +28,7 @@ enum Input {
     Opened(Link, Outgoing),
     Event(Event),
     Status(oneshot::Sender<JobStatus>),
+    AwaitVerdict(oneshot::Sender<Option<Failure>>),
 }
 
 /// Starts a scheduler, and says where it listens. If its port is 0, it takes a free one.
@@ -52,7 +54,7 @@ async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result
         Routes::new(service.max_decoding_message_size(MAX_CONTROL_BYTES)),
     )?;
 
-    let mut links = HashMap::new();
+    let (mut links, mut watchers) = (HashMap::new(), Vec::<oneshot::Sender<_>>::new());
     loop {
         let event = tokio::select! {
             () = clock.tick() => {
@@ -65,6 +67,11 @@ async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result
                     links.insert(link, outgoing);
                     continue;
                 }
+                Input::AwaitVerdict(reply) => {
+                    watchers.retain(|watcher| !watcher.is_closed());
+                    watchers.push(reply);
+                    Event::Tick
+                }
                 Input::Status(reply) => {
                     let _asker_left = reply.send(scheduler.status(clock.now()));
                     continue;
@@ -74,7 +81,11 @@ async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result
         if let Event::Disconnected(link) = &event {
             links.remove(link);
         }
-        for action in scheduler.step(clock.now(), event) {
+        let actions = scheduler.step(clock.now(), event);
+        if let Some(verdict) = scheduler.verdict() {
+            watchers.drain(..).for_each(|watcher| drop(watcher.send(verdict.clone().err())));
+        }
+        for action in actions {
             match action {
                 Action::Send(link, message) => drop(links.get(&link).map(|to| to.send(message))),
                 Action::Close(link) => drop(links.remove(&link)),
@@ -122,6 +133,12 @@ impl scheduler_server::Scheduler for Service {
             let _exiting = inputs.send(Input::Event(Event::Disconnected(link)));
         });
         Ok(Response::new(Box::pin(UnboundedReceiverStream::new(stream).map(Into::into).map(Ok))))
+    }
+
+    async fn await_verdict(&self, _: Request<pb::Empty>) -> Result<Response<pb::Verdict>, Status> {
+        let (reply, verdict) = oneshot::channel();
+        self.inputs.send(Input::AwaitVerdict(reply)).map_err(exiting)?;
+        Ok(Response::new(pb::Verdict { failure: verdict.await.map_err(exiting)?.map(Into::into) }))
     }
 
     async fn status(&self, _: Request<pb::Empty>) -> Result<Response<pb::JobStatus>, Status> {

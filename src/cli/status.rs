@@ -2,10 +2,8 @@
 
 use std::fmt;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use gradmill_common::config::NodeConfig;
-use gradmill_common::net::{Outage, Peer};
+use gradmill_common::net::Peer;
 use gradmill_common::protocol::status::{JobStatus, MemberState};
 use gradmill_common::runtime;
 use serde::Serialize;
@@ -22,19 +20,13 @@ pub(super) struct Options {
 
 pub(super) fn run(options: &Options, config: &Config) -> Outcome {
     let config = config.for_role(Role::Worker)?;
-    let status = runtime::join(runtime::spawn("gm-status", config.verbosity, fetch(&config))?);
+    let scheduler = Peer::scheduler(&config);
+    let fetch = async move { scheduler.status().await };
+    let status = runtime::join(runtime::spawn("gm-status", config.verbosity, fetch)?);
     let status = status
         .map_err(|outage| format!("cannot ask the scheduler at {}: {outage}", config.scheduler))?;
     print(&Report(status), options.json)?;
     Ok(ExitCode::SUCCESS)
-}
-
-pub(super) fn fetch(
-    config: &NodeConfig,
-) -> impl Future<Output = Result<JobStatus, Outage>> + use<> {
-    let address = config.scheduler.to_string();
-    let scheduler = Peer { address, token: config.token.clone(), patience: Duration::from_secs(3) };
-    async move { scheduler.status().await }
 }
 
 #[derive(Serialize)]

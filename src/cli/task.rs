@@ -1,5 +1,6 @@
 //! The built-in work for workers: `train` and `bench`.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::process::ExitCode;
 
@@ -48,12 +49,14 @@ impl Task {
                     return work(config, *json, |kv| train::run(kv, &data, options));
                 }
                 drop(data);
-                start_job(config, 2)
+                start_job(config, 2, "train", options.to_arguments(), *json)
             }
             Self::Bench { options, json } if has_job => {
                 work(config, *json, |kv| bench::run(kv, options))
             }
-            Self::Bench { .. } => start_job(config, 1),
+            Self::Bench { options, json } => {
+                start_job(config, 1, "bench", options.to_arguments(), *json)
+            }
         }
     }
 }
@@ -79,10 +82,16 @@ fn work<R: Serialize + Display>(
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs this very command line as each worker of a new job.
-fn start_job(config: &Config, default_servers: u32) -> Outcome {
-    let this = std::env::current_exe()?.into_os_string();
-    let command: Vec<_> = std::iter::once(this).chain(std::env::args_os().skip(1)).collect();
+/// Runs a task as each worker of a new job. The settings go by variables, not by our own flags.
+fn start_job(
+    config: &Config,
+    default_servers: u32,
+    task: &str,
+    arguments: Vec<OsString>,
+    json: bool,
+) -> Outcome {
+    let mut command = vec![std::env::current_exe()?.into(), "worker".into(), task.into()];
+    command.extend(arguments.into_iter().chain(json.then(|| "--json".into())));
     let plan = Plan {
         workers: config.count(var::NUM_WORKERS)?.unwrap_or(2),
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(default_servers),

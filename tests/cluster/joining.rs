@@ -30,7 +30,9 @@ fn a_job_that_never_forms_ends_by_naming_who_is_missing() {
         KVStore::create_with("dist_sync", &job.config),
         &["GRADMILL_TIMEOUT", "worker 1 to join"],
     );
-    job.nodes.iter_mut().for_each(|node| assert_mentions(node.failure(), &["worker 1 to join"]));
+    job.nodes
+        .iter_mut()
+        .for_each(|node| assert_mentions(node.failure(), &["the job waits for worker 1 to join"]));
 }
 
 #[test]

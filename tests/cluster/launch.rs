@@ -71,12 +71,47 @@ fn the_first_failure_stops_everything() {
 
 #[test]
 fn an_interrupt_stops_even_workers_that_ignore_it() {
-    let mut launcher = launch("2", &format!("trap '' INT TERM; {SHOW_PROCESSES} wait"));
-    let processes = await_processes(&launcher, 2);
-    assert!(processes.iter().all(is_alive));
-    launcher.signal(Signal::INT);
-    assert_eq!(launcher.wait().code(), Some(130));
-    assert!(!processes.iter().any(is_alive));
+    for (signal, code, trap) in [(Signal::INT, 130, "trap '' INT TERM"), (Signal::QUIT, 131, ":")] {
+        let mut launcher = launch("2", &format!("{trap}; {SHOW_PROCESSES} wait"));
+        let processes = await_processes(&launcher, 2);
+        assert!(processes.iter().all(is_alive));
+        launcher.signal(signal);
+        assert_eq!(launcher.wait().code(), Some(code));
+        assert!(!processes.iter().any(is_alive));
+    }
+}
+
+#[test]
+fn a_reader_that_stalls_does_not_keep_the_launcher_from_stopping() {
+    // The worker fills the pipe, which nobody reads, and then signals the launcher.
+    let script = r#"{ "$0" launch -n 1 -- sh -c 'timeout 1 yes; kill $PPID; sleep 1000' 2>&1; echo code $? >&2; } | sleep 1000 &
+        trap 'kill $!' TERM; wait"#;
+    let mut shell =
+        Process::start("sh", &["-c", script, env!("CARGO_BIN_EXE_gradmill")], &Config::default());
+    shell.await_log("code 143");
+    shell.signal(Signal::TERM);
+    shell.wait();
+}
+
+#[test]
+fn the_cause_of_a_failure_is_named_though_the_other_nodes_exit_first() {
+    // Worker 1 gives up over its seed, and takes its time to exit.
+    let mut launcher = launch(
+        "2",
+        r#""$0" train --seed $RANK || { [ $RANK = 0 ] && exit 1; sleep 1; echo last words; exit 7; }"#,
+    );
+    assert_eq!(launcher.wait().code(), Some(7));
+    assert_mentions(
+        launcher.stderr(),
+        &["--seed differs", "[launch] worker 1 exited with status 7"],
+    );
+    assert_eq!(launcher.stdout(), "[worker 1] last words\n");
+}
+
+#[test]
+fn a_worker_that_ends_without_joining_fails_those_that_wait_for_it() {
+    let error = launch("2", r#"[ $RANK = 1 ] || exec "$0" train"#).failure();
+    assert_mentions(error, &["worker 1 exited without joining"]);
 }
 
 #[test]

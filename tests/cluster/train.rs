@@ -27,6 +27,14 @@ fn the_weights_depend_on_the_seed_but_not_on_the_run_or_the_servers() {
 }
 
 #[test]
+fn blank_flags_count_as_unset() {
+    assert_eq!(
+        run("train --epochs 1 --json --role= --root-uri= --root-port= --token=").json()["workers"],
+        2
+    );
+}
+
+#[test]
 fn one_command_line_serves_every_role() {
     let job = Job::new(2, 1);
     let start = |role| {

@@ -18,7 +18,7 @@ use self::world::{Mishap, Outcome, World};
 const NOTICE_WITHIN: Duration = Duration::from_secs(15);
 
 fn check(outcome: &Outcome) -> &'static str {
-    let errors: Vec<_> = outcome.exits.iter().filter_map(|(_, exit)| exit.as_ref().err()).collect();
+    let errors: Vec<_> = outcome.exits.values().filter_map(|exit| exit.as_ref().err()).collect();
     let all = |expected: &dyn Fn(&Error) -> bool| {
         assert!(errors.iter().all(|error| expected(error)), "{outcome:#?}")
     };

@@ -1,5 +1,6 @@
 //! The benchmark: the time of a training step that does nothing but synchronise.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::time::Instant;
 
@@ -64,6 +65,18 @@ pub struct Options {
     /// The number of timed steps, which follow 3 untimed ones
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub steps: Option<u32>,
+}
+
+impl Options {
+    /// The command-line arguments that give these options.
+    pub fn to_arguments(&self) -> Vec<OsString> {
+        let steps = self.steps.map(|steps| format!("--steps={steps}"));
+        steps
+            .into_iter()
+            .chain([format!("{:?}", self.workload).to_lowercase()])
+            .map(Into::into)
+            .collect()
+    }
 }
 
 /// One worker's measurements.

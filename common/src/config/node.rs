@@ -11,6 +11,9 @@ use crate::node::Role;
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;
 
+/// Anything shorter would take an ordinary pause of a thread for a death.
+const SHORTEST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(500);
+
 /// How often a node is heard from, and how long it may be silent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -136,9 +139,10 @@ impl Config {
         let interval =
             interval.unwrap_or(default.interval.min(timeout.unwrap_or(Duration::MAX) / 4));
         let timeout = timeout.unwrap_or(default.timeout.max(4 * interval));
-        if timeout < 2 * interval {
-            let problem =
-                format!("{timeout:?} is less than two heartbeat intervals of {interval:?}");
+        if timeout < SHORTEST_HEARTBEAT_TIMEOUT.max(2 * interval) {
+            let problem = format!(
+                "{timeout:?} is under {SHORTEST_HEARTBEAT_TIMEOUT:?}, or under two intervals of {interval:?}"
+            );
             return Err(var::HEARTBEAT_TIMEOUT.error(problem));
         }
         Ok(Heartbeats { interval, timeout })
@@ -202,6 +206,7 @@ mod tests {
             ("PORT", "http"),
             ("PS_HEARTBEAT_INTERVAL", "0"),
             ("PS_HEARTBEAT_TIMEOUT", "nan"),
+            ("PS_HEARTBEAT_TIMEOUT", "0.04"),
             ("PS_VERBOSE", "loud"),
             ("GRADMILL_TIMEOUT", "1e99"),
             ("GRADMILL_TOKEN", "two\nlines"),

@@ -58,8 +58,10 @@ fn statement() -> impl Strategy<Value = Statement> {
     ]
 }
 
-/// The error, and each variable's value and version, at every wait.
-fn run(engine: &Engine, program: &[Statement]) -> Vec<(Option<String>, [(u64, u64); VARS])> {
+/// The error of a wait, and each variable's value and version after it.
+type Observation = (Option<String>, [(u64, u64); VARS]);
+
+fn run(engine: &Engine, program: &[Statement]) -> Vec<Observation> {
     let vars = [(); VARS].map(|()| Var::new());
     let cells = Arc::new([(); VARS].map(|()| AtomicU64::new(0)));
     let mut observed = Vec::new();

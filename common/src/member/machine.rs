@@ -167,11 +167,7 @@ impl Member {
             }
             Event::Ask { id, ask } => self.ask(id, ask, actions),
             Event::Activity(activity) => self.activity = activity,
-            Event::Fail(failure) if self.failing.is_none() => {
-                self.failing = Some((failure.clone(), now + VERDICT_WAIT));
-                self.ask(FAIL_ID, Ask::Fail(failure), actions);
-            }
-            Event::Fail(_) => {}
+            Event::Fail(failure) => self.fail(now, failure, actions),
             Event::Tick => self.tick(now, actions),
         }
     }
@@ -183,6 +179,13 @@ impl Member {
     fn ask(&mut self, id: u64, ask: Ask, actions: &mut Vec<Action>) {
         actions.push(Action::Send(ToScheduler::Ask { id, ask: ask.clone() }));
         self.asks.insert(id, ask);
+    }
+
+    fn fail(&mut self, now: Instant, failure: Failure, actions: &mut Vec<Action>) {
+        if self.failing.is_none() {
+            self.failing = Some((failure.clone(), now + VERDICT_WAIT));
+            self.ask(FAIL_ID, Ask::Fail(failure), actions);
+        }
     }
 
     fn see(&mut self, view: View, actions: &mut Vec<Action>) {
@@ -214,7 +217,8 @@ impl Member {
             return self.end(Err(Error::Refused { reason }), actions);
         }
         // Ours is gone for good, and another has its address. Rounds go on all the same.
-        self.outage = Some(reason);
+        self.outage =
+            Some(format!("another one has its address, and refuses this node as {reason}"));
         actions.push(Action::HangUp);
         self.declare_down(now, actions);
     }
@@ -239,9 +243,11 @@ impl Member {
         let admitted = self.outage.is_none() && !self.missing.is_empty();
         if now - self.born >= self.join_timeout {
             let waits = format!("the job waits for {} to join", name_all(&self.missing));
-            let stalled = Failure::Stalled { after: now - self.born, waits };
-            let error = if admitted { stalled.into() } else { self.scheduler_down(now) };
-            self.end(Err(error), actions);
+            if admitted {
+                self.fail(now, Failure::Stalled { after: now - self.born, waits }, actions);
+            } else {
+                self.end(Err(self.scheduler_down(now)), actions);
+            }
         } else if now >= self.next_log {
             self.next_log = now + self.log_interval;
             if admitted {

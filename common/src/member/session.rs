@@ -67,12 +67,7 @@ async fn run(
     mut receiver: UnboundedReceiver<Input>,
     notify: impl Fn(Notice),
 ) {
-    let scheduler = Peer {
-        address: config.scheduler.to_string(),
-        token: config.token.clone(),
-        // A dead connection must be replaced before the scheduler gives this node up.
-        patience: config.heartbeats.timeout / 3,
-    };
+    let scheduler = Peer::scheduler(&config);
     let open = || {
         let (sender, messages) = mpsc::unbounded_channel();
         (sender, UnboundedReceiverStream::new(messages))

@@ -16,6 +16,8 @@ use tower::ServiceExt;
 
 use super::framing::{Inbound, MAX_CONTROL_BYTES, check_status, outbound};
 use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token};
+use crate::config::NodeConfig;
+use crate::error::Failure;
 use crate::protocol::status::JobStatus;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
@@ -128,13 +130,36 @@ impl Peer {
         }
     }
 
+    /// The scheduler of a job.
+    pub fn scheduler(config: &NodeConfig) -> Self {
+        // A dead connection must be replaced before the scheduler gives its node up.
+        let patience = config.heartbeats.timeout / 3;
+        Self { address: config.scheduler.to_string(), token: config.token.clone(), patience }
+    }
+
     /// Asks a scheduler for the state of its job.
     pub async fn status(&self) -> Result<JobStatus, Outage> {
-        let metadata = MetadataMap::from_headers(self.credentials());
-        let request = tonic::Request::from_parts(metadata, Default::default(), pb::Empty {});
-        let mut client =
-            SchedulerClient::new(self.dial().await?).max_decoding_message_size(MAX_CONTROL_BYTES);
+        let (mut client, request) = self.unary().await?;
         Ok(client.status(request).await?.into_inner().try_into()?)
+    }
+
+    /// Waits for a scheduler's job to end, and returns its failure if it has one.
+    pub async fn verdict(&self) -> Result<Option<Failure>, Outage> {
+        let (mut client, request) = self.unary().await?;
+        Ok(client
+            .await_verdict(request)
+            .await?
+            .into_inner()
+            .failure
+            .map(Failure::try_from)
+            .transpose()?)
+    }
+
+    async fn unary(&self) -> Result<(SchedulerClient<Channel>, tonic::Request<pb::Empty>), Outage> {
+        let client =
+            SchedulerClient::new(self.dial().await?).max_decoding_message_size(MAX_CONTROL_BYTES);
+        let metadata = MetadataMap::from_headers(self.credentials());
+        Ok((client, tonic::Request::from_parts(metadata, Default::default(), pb::Empty {})))
     }
 
     async fn dial(&self) -> Result<Channel, Outage> {

@@ -75,7 +75,7 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
             let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
             supervisor.start(node, plan.command_of(node, &config)?, direct)?;
         }
-        Ok(supervisor.watch(&checked).await)
+        Ok(supervisor.run(&checked).await)
     })
 }
 
@@ -92,7 +92,10 @@ impl Plan<'_> {
             command.arg(node.role.to_string());
             command
         };
-        for setting in var::ALL {
+        // A worker never reads `PORT`, which may mean something else to its program.
+        for setting in
+            var::ALL.iter().filter(|&&setting| setting != var::PORT || node.role != Role::Worker)
+        {
             command.env_remove(setting.name);
         }
         command.envs(config.vars()).env(var::ROLE.name, node.role.to_string()).stdin(Stdio::null());

@@ -1,50 +1,69 @@
 //! Watches the processes of a job, and stops them all at the first failure.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::io::{self, Write};
 use std::process::{Command, ExitCode};
+use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use gradmill_common::config::NodeConfig;
-use gradmill_common::protocol::status::Phase;
+use gradmill_common::net::Peer;
+use gradmill_common::node::name_all;
+use gradmill_common::protocol::status::{MemberState, Phase};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{family, output};
-use crate::cli::{Outcome, status};
-use crate::{NodeId, Role};
+use crate::cli::Outcome;
+use crate::{Failure, NodeId, Role};
 
 /// How long the others have, after a failure, to say what they saw and exit by themselves.
 const EXPLAIN_WAIT: Duration = Duration::from_millis(500);
 
-/// How long a node has between SIGTERM and SIGKILL.
+/// How long a node that gave up has to clean up and print its own error.
+const CULPRIT_WAIT: Duration = Duration::from_secs(10);
+
+/// How long a process has between SIGTERM and SIGKILL.
 const TERMINATE_WAIT: Duration = Duration::from_secs(3);
+
+const POLL: Duration = Duration::from_millis(20);
 
 /// Dropping it kills whatever is left.
 pub(super) struct Supervisor {
     running: HashMap<Pid, NodeId>,
-    copiers: Vec<JoinHandle<()>>,
+    exited: HashMap<NodeId, WaitStatus>,
+    /// All output goes through these threads, so a reader that stalls cannot stall the supervisor.
+    writers: Vec<JoinHandle<()>>,
     exits: unix::Signal,
-    interrupts: unix::Signal,
-    terminations: unix::Signal,
+    stop_signals: Vec<(Signal, unix::Signal)>,
+    interrupted: bool,
 }
 
 enum Happening {
-    Exited(NodeId, WaitStatus),
+    Exited(NodeId),
     Signalled(Signal),
 }
 
 impl Supervisor {
     pub(super) fn new() -> io::Result<Self> {
         family::adopt_orphans()?;
+        let signals = [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP];
+        let wanted =
+            signals.into_iter().filter(|&signal| signal != Signal::HUP || !family::ignores(signal));
+        let listen =
+            |signal: Signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?));
+        let stop_signals = wanted.map(listen).collect::<io::Result<_>>()?;
+        let (running, exited, writers, interrupted) = Default::default();
         Ok(Self {
-            running: HashMap::new(),
-            copiers: Vec::new(),
+            running,
+            exited,
+            writers,
             exits: unix::signal(SignalKind::child())?,
-            interrupts: unix::signal(SignalKind::interrupt())?,
-            terminations: unix::signal(SignalKind::terminate())?,
+            stop_signals,
+            interrupted,
         })
     }
 
@@ -64,7 +83,7 @@ impl Supervisor {
             let (stdout, out_copier) = output::prefixed(prefix.clone(), io::stdout())?;
             let (stderr, err_copier) = output::prefixed(prefix, io::stderr())?;
             command.stdout(stdout).stderr(stderr);
-            self.copiers.extend([out_copier, err_copier]);
+            self.writers.extend([out_copier, err_copier]);
         }
         let pid = family::spawn(&mut command).map_err(|error| {
             format!("cannot start {:?} as {node}: {error}", command.get_program())
@@ -73,91 +92,141 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Waits for the job, and returns the exit code of the first node that fails.
-    pub(super) async fn watch(&mut self, config: &NodeConfig) -> ExitCode {
-        let mut next_log = Instant::now();
-        while !self.running.is_empty() {
-            let has_workers = self.running.values().any(|node| node.role == Role::Worker);
-            if has_workers {
-                next_log = Instant::now() + config.log_interval();
-            }
-            tokio::select! {
-                happening = self.next() => match happening {
-                    Happening::Exited(_, status) if status.exit_status() == Some(0) => {}
-                    Happening::Exited(node, status) => return self.fail(node, status).await,
-                    Happening::Signalled(signal) => {
-                        say(format_args!("interrupted; stopping the job"));
-                        self.stop().await;
-                        return ExitCode::from(128 + signal.as_raw() as u8);
-                    }
-                },
-                () = sleep(Duration::from_millis(100)), if !has_workers => {
-                    // Workers that never joined leave the others waiting for them.
-                    if status::fetch(config).await.is_ok_and(|job| job.phase == Phase::Forming) {
-                        self.stop().await;
-                    } else if Instant::now() >= next_log {
-                        next_log += config.log_interval();
-                        let nodes: Vec<_> = self.running.values().copied().collect();
-                        say(format_args!("waiting for {} to exit", gradmill_common::node::name_all(&nodes)));
-                    }
-                }
-            }
-        }
-        ExitCode::SUCCESS
-    }
-
-    async fn fail(&mut self, node: NodeId, status: WaitStatus) -> ExitCode {
-        let (code, how) = match (status.exit_status(), status.terminating_signal().unwrap_or(0)) {
-            (Some(code), _) => (code, format!("exited with status {code}")),
-            (None, signal) => (128 + signal, format!("was killed by signal {signal}")),
-        };
-        say(format_args!("{node} {how}; stopping the job"));
-        self.await_exits(EXPLAIN_WAIT).await;
-        self.stop().await;
+    /// Sees the job to its end, and returns the exit code of the node that caused a failure.
+    pub(super) async fn run(mut self, config: &NodeConfig) -> ExitCode {
+        let code = self.watch(config).await;
+        family::terminate_all();
+        self.await_until(TERMINATE_WAIT, |this| this.running.is_empty()).await;
+        family::kill_all();
+        // With every node dead, each writer reaches the end of its pipe, if its reader lets it.
+        let patience = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };
+        self.await_until(patience, |this| this.writers.iter().all(JoinHandle::is_finished)).await;
         ExitCode::from(code as u8)
     }
 
-    async fn stop(&mut self) {
-        for &group in self.running.keys() {
-            let _already_gone = process::kill_process_group(group, Signal::TERM);
+    async fn watch(&mut self, config: &NodeConfig) -> i32 {
+        let scheduler = Peer::scheduler(config);
+        let verdict = tokio::spawn(await_verdict(scheduler.clone()));
+        let (mut formed, mut next_log) = (false, None);
+        while !self.running.is_empty() {
+            let has_workers = self.running.values().any(|node| node.role == Role::Worker);
+            let quitter =
+                self.exited.keys().copied().filter(|node| node.role == Role::Worker).min();
+            tokio::select! {
+                happening = self.next() => match happening {
+                    Happening::Exited(node) if self.exited[&node].exit_status() == Some(0) => {}
+                    Happening::Exited(node) => return self.fail(node, verdict).await,
+                    Happening::Signalled(signal) => {
+                        self.say("interrupted; stopping the job".into());
+                        return 128 + signal.as_raw();
+                    }
+                },
+                // A worker that ends without ever joining leaves the others waiting for it.
+                job = sleep_then(scheduler.status()), if quitter.is_some() && !formed => match (job, quitter) {
+                    (Ok(job), _) if job.phase != Phase::Forming => formed = true,
+                    (Ok(_), _) if !has_workers => break,
+                    (Ok(job), Some(quitter))
+                        if job.members.iter().any(|each| each.node.role == Role::Worker && each.state == MemberState::Alive) =>
+                    {
+                        self.say(format!("{quitter} exited without joining, so the job cannot start; stopping it"));
+                        return 1;
+                    }
+                    _ => {}
+                },
+                () = tokio::time::sleep_until(next_log.unwrap_or(Instant::now())), if !has_workers => {
+                    if next_log.replace(Instant::now() + config.log_interval()).is_some() {
+                        self.say(format!("waiting for {} to exit", name_all(&Vec::from_iter(self.running.values().copied()))));
+                    }
+                }
+            }
         }
-        self.await_exits(TERMINATE_WAIT).await;
-        self.running.clear();
+        0
     }
 
-    /// Returns when all nodes have exited, the time is up, or the user insists.
-    async fn await_exits(&mut self, limit: Duration) {
-        let exits = async {
-            while !self.running.is_empty() && matches!(self.next().await, Happening::Exited(..)) {}
+    /// When a job fails, all its nodes exit, and the cause is seldom the first of them.
+    async fn fail(
+        &mut self,
+        first: NodeId,
+        verdict: tokio::task::JoinHandle<Option<Failure>>,
+    ) -> i32 {
+        self.await_until(EXPLAIN_WAIT, |this| this.running.is_empty()).await;
+        let culprit = match timeout(POLL, verdict).await {
+            Ok(Ok(Some(Failure::Aborted { node, .. }))) => {
+                self.await_until(CULPRIT_WAIT, |this| this.exited.contains_key(&node)).await;
+                node
+            }
+            Ok(Ok(Some(Failure::Lost { node, .. }))) => node,
+            _ => first,
         };
-        let _time_is_up = timeout(limit, exits).await;
+        let status = self
+            .exited
+            .get(&culprit)
+            .map(|status| (status.exit_status(), status.terminating_signal()));
+        let (code, how) = match status {
+            Some((Some(code @ 1..), _)) => (code, format!("exited with status {code}")),
+            Some((_, Some(signal))) => (128 + signal, format!("was killed by signal {signal}")),
+            _ => (1, "failed the job".into()),
+        };
+        self.say(format!("{culprit} {how}; stopping the job"));
+        code
+    }
+
+    /// Returns when `done` holds, the time is up, or the user insists.
+    async fn await_until(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) {
+        let start = Instant::now();
+        while !done(self) && start.elapsed() < limit {
+            if let Ok(Happening::Signalled(_)) = timeout(POLL, self.next()).await {
+                return;
+            }
+        }
     }
 
     async fn next(&mut self) -> Happening {
-        loop {
+        poll_fn(|context| {
+            // Signals first: Ctrl-C reaches the nodes too, and their exits are not the news.
+            for (signal, stream) in &mut self.stop_signals {
+                if stream.poll_recv(context).is_ready() {
+                    self.interrupted = true;
+                    return Poll::Ready(Happening::Signalled(*signal));
+                }
+            }
+            while self.exits.poll_recv(context).is_ready() {}
             // Adopted orphans are reaped here too.
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
                 if let Some(node) = self.running.remove(&pid) {
-                    return Happening::Exited(node, status);
+                    self.exited.insert(node, status);
+                    return Poll::Ready(Happening::Exited(node));
                 }
             }
-            tokio::select! {
-                _ = self.exits.recv() => {}
-                _ = self.interrupts.recv() => return Happening::Signalled(Signal::INT),
-                _ = self.terminations.recv() => return Happening::Signalled(Signal::TERM),
-            }
-        }
+            Poll::Pending
+        })
+        .await
+    }
+
+    fn say(&mut self, message: String) {
+        let write =
+            move || drop(io::stderr().write_all(format!("[launch] {message}\n").as_bytes()));
+        self.writers.extend(std::thread::Builder::new().spawn(write));
     }
 }
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
         family::kill_all();
-        // With every writer dead, each copier reaches the end of its pipe.
-        self.copiers.drain(..).for_each(|copier| drop(copier.join()));
     }
 }
 
-fn say(message: std::fmt::Arguments<'_>) {
-    let _unread = io::stderr().write_all(format!("[launch] {message}\n").as_bytes());
+/// The scheduler may not be listening yet.
+async fn await_verdict(scheduler: Peer) -> Option<Failure> {
+    loop {
+        match scheduler.verdict().await {
+            Ok(failure) => return failure,
+            Err(_) => sleep(Duration::from_millis(2)).await,
+        }
+    }
+}
+
+async fn sleep_then<T>(future: impl Future<Output = T>) -> T {
+    sleep(5 * POLL).await;
+    future.await
 }

@@ -3,13 +3,15 @@
 mod data;
 mod mlp;
 
+use std::ffi::OsString;
 use std::fmt;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use gradmill_common::Result;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
+use gradmill_common::{Result, invalid};
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
@@ -42,6 +44,20 @@ pub struct Options {
     pub seed: u64,
 }
 
+impl Options {
+    /// The command-line arguments that give these options.
+    pub fn to_arguments(&self) -> Vec<OsString> {
+        let data = self
+            .data
+            .iter()
+            .map(|path| OsString::from_iter(["--data=".as_ref(), path.as_os_str()]));
+        data.chain(
+            [format!("--epochs={}", self.epochs), format!("--seed={}", self.seed)].map(Into::into),
+        )
+        .collect()
+    }
+}
+
 /// The result of a training run.
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
@@ -63,6 +79,7 @@ pub struct Report {
 /// Trains as one worker of the job. Every worker gets the same report, but for its time.
 pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     let start = Instant::now();
+    check_agreement(kv, data, options)?;
     let mut rng = ChaCha8Rng::seed_from_u64(options.seed);
     let model = Mlp::new(data.features, data.classes, &mut rng)?;
     kv.init_with(
@@ -90,7 +107,7 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
         train_loss = sum_over_workers(kv, loss)? / order.len() as f64;
         let message = format!("epoch {epoch}/{}, loss {train_loss:.4}", options.epochs);
         if kv.rank() == 0 && bar.is_hidden() {
-            eprintln!("{message}");
+            let _unread = writeln!(io::stderr(), "{message}");
         }
         bar.set_message(message);
     }
@@ -121,6 +138,23 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
         classes: data.classes,
         seconds: start.elapsed().as_secs_f64(),
     })
+}
+
+/// Workers that were started by hand with other options would deadlock, or train on wrong shares.
+fn check_agreement(kv: &Worker, data: &Dataset, options: &Options) -> Result<()> {
+    let mine = [options.epochs.into(), options.seed as i64, data.fingerprint() as i64];
+    let first = NDArray::from_slice(&mine, &[mine.len()])?;
+    kv.broadcast("options", &first, &first)?;
+    for ((name, mine), first) in
+        ["--epochs", "--seed", "--data"].iter().zip(mine).zip(first.to_vec::<i64>()?)
+    {
+        if mine != first {
+            invalid!(
+                "its {name} differs from that of worker 0; start every worker with the same options"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// This worker's part of `examples`. It is empty if there are more workers than examples.

@@ -65,7 +65,7 @@ pub(super) fn read(path: &Path, mut file: impl BufRead) -> Result<Dataset, DataE
 fn parse(line: &str) -> Result<Option<Row>, String> {
     let line = line.trim_start_matches('\u{feff}').trim_end();
     if line.contains(['\0', '\r']) {
-        return Err("this is not UTF-8 text with LF or CRLF line ends".into());
+        return Err("this is not UTF-8 text with LF or CRLF line ends; unpack an archive first, and for IDX files give their folder".into());
     }
     let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
     let Some(label) = words.next() else { return Ok(None) };

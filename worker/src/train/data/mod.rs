@@ -4,6 +4,7 @@ mod idx;
 mod libsvm;
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
@@ -81,6 +82,18 @@ impl Dataset {
                 "every worker reads the data, so it must be a file or a folder",
             ))
         }
+    }
+
+    /// Tells this from other data, by its sizes, its labels and its first example.
+    pub(super) fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (
+            &self.train.labels,
+            &self.test.labels,
+            self.train.batch(&[0], self.features).0.mapv(f32::to_bits),
+        )
+            .hash(&mut hasher);
+        hasher.finish()
     }
 }
 
