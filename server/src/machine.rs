@@ -269,7 +269,7 @@ impl Server {
         } else if let Some(&rank) =
             gone.iter().find(|&&rank| self.around.departures[rank as usize].is_none())
         {
-            let cause = format!("its connection to {} closed, while {scheduler_down}", self.node);
+            let cause = format!("its connection to {} closed", self.node);
             self.fail(Failure::Lost { node: NodeId::worker(rank), cause });
         }
     }

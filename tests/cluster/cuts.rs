@@ -40,7 +40,7 @@ fn train(kv: &KVStore) -> Vec<Vec<u32>> {
 fn random_cuts_during_a_thousand_rounds_change_no_bit() {
     let mut job = Job::new(2, 2);
     job.nodes.push(gradmill(&["scheduler"], &job.config));
-    let control = Proxy::start(job.port.number, 300..3000, 0);
+    let control = Proxy::start(job.port.number, 300..900, 0);
     let mut job = job.with("DMLC_PS_ROOT_PORT", control.port);
     let ports = [Port::reserve(), Port::reserve()];
     let data = [0, 1].map(|rank| {
@@ -57,5 +57,5 @@ fn random_cuts_during_a_thousand_rounds_change_no_bit() {
     assert!(job.run(train) == Job::new(2, 1).start().run(train));
     let cuts = [&control, &data[0], &data[1]].map(Proxy::cuts);
     println!("cuts: {cuts:?}");
-    assert!(cuts[0] >= 5 && cuts[1] >= 50 && cuts[2] >= 50, "{cuts:?}");
+    assert!(cuts[0] >= 10 && cuts[1] >= 50 && cuts[2] >= 50, "{cuts:?}");
 }

@@ -231,7 +231,12 @@ impl Member {
         if let Some((failure, deadline)) = &self.failing
             && (self.down || now >= *deadline)
         {
-            self.end(Err(failure.clone().into()), actions);
+            // With no verdict, this may be a consequence rather than the cause.
+            let mut failure = failure.clone();
+            if let Failure::Lost { cause, .. } = &mut failure {
+                *cause = format!("{cause}, while {}", self.scheduler_down(now));
+            }
+            self.end(Err(failure.into()), actions);
         } else if !self.has_started() {
             self.keep_joining(now, actions);
         } else if self.down || now - self.heard_at >= self.heartbeats.timeout {
