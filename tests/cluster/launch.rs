@@ -82,6 +82,20 @@ fn an_interrupt_stops_even_workers_that_ignore_it() {
 }
 
 #[test]
+fn a_worker_behind_a_wrapper_has_time_to_save_its_work() {
+    let mut launcher = launch(
+        "1",
+        r#"sh -c 'trap "sleep 0.3; echo saved; exit" TERM; echo ready >&2; sleep 1000 & wait' & wait"#,
+    );
+    launcher.await_log("ready");
+    launcher.signal(Signal::TERM);
+    assert_eq!(
+        (launcher.wait().code(), launcher.stdout()),
+        (Some(143), "[worker 0] saved\n".into())
+    );
+}
+
+#[test]
 fn a_reader_that_stalls_does_not_keep_the_launcher_from_stopping() {
     // The worker fills the pipe, which nobody reads, and then signals the launcher.
     let script = r#"{ "$0" launch -n 1 -- sh -c 'timeout 1 yes; kill $PPID; sleep 1000' 2>&1; echo code $? >&2; } | sleep 1000 &

@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 /// Makes the orphans of our descendants our own children, rather than those of init.
 pub(super) fn adopt_orphans() -> io::Result<()> {
@@ -32,6 +32,12 @@ pub(super) fn terminate_all() {
             parents.push(child);
         }
     }
+}
+
+/// Whether any descendant is left, or has yet to be reaped.
+pub(super) fn has_children() -> bool {
+    let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    process::waitid(WaitId::All, look).is_ok()
 }
 
 /// Kills and reaps every descendant. Each one's children become ours as it dies.

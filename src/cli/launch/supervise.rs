@@ -96,7 +96,7 @@ impl Supervisor {
     pub(super) async fn run(mut self, config: &NodeConfig) -> ExitCode {
         let code = self.watch(config).await;
         family::terminate_all();
-        self.await_until(TERMINATE_WAIT, |this| this.running.is_empty()).await;
+        self.await_until(TERMINATE_WAIT, |_| !family::has_children()).await;
         family::kill_all();
         // With every node dead, each writer reaches the end of its pipe, if its reader lets it.
         let patience = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };
@@ -110,8 +110,7 @@ impl Supervisor {
         let (mut formed, mut next_log) = (false, None);
         while !self.running.is_empty() {
             let has_workers = self.running.values().any(|node| node.role == Role::Worker);
-            let quitter =
-                self.exited.keys().copied().filter(|node| node.role == Role::Worker).min();
+            let quitter = self.exited.keys().copied().min();
             tokio::select! {
                 happening = self.next() => match happening {
                     Happening::Exited(node) if self.exited[&node].exit_status() == Some(0) => {}
@@ -121,7 +120,7 @@ impl Supervisor {
                         return 128 + signal.as_raw();
                     }
                 },
-                // A worker that ends without ever joining leaves the others waiting for it.
+                // A node that ends without ever joining leaves the others waiting for it.
                 job = sleep_then(scheduler.status()), if quitter.is_some() && !formed => match (job, quitter) {
                     (Ok(job), _) if job.phase != Phase::Forming => formed = true,
                     (Ok(_), _) if !has_workers => break,
@@ -156,6 +155,10 @@ impl Supervisor {
                 node
             }
             Ok(Ok(Some(Failure::Lost { node, .. }))) => node,
+            Ok(Ok(Some(stall))) => {
+                self.say(format!("{stall}; stopping the job"));
+                return 1;
+            }
             _ => first,
         };
         let status = self
