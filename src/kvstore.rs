@@ -88,7 +88,7 @@ impl KVStore {
                 "code is never sent to servers; link the updater into a server program with run_server"
             );
         };
-        self.worker.flush_all()?;
+        self.worker.drain()?;
         let _shared = embedded.hooks.clone().updater(updater);
         Ok(())
     }

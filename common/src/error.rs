@@ -1,5 +1,6 @@
 //! The error type of the library.
 
+use std::fmt;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::node::NodeId;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Everything that can go wrong. One failure may reach many callers, so it can be cloned.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields mean")]
 pub enum Error {
@@ -51,7 +52,7 @@ pub enum Error {
     #[error(
         "key {key}, round {round}: {} is not finite, so the slices that it touches kept their \
          weights; check the loss and the learning rate",
-        worker.map_or("the summed gradient".into(), |rank| format!("the gradient of worker {rank}"))
+        worker.map_or("the summed gradient, or another of its clip_norm group,".into(), |rank| format!("the gradient of worker {rank}"))
     )]
     NotFinite { key: Key, round: u64, worker: Option<u32> },
 
@@ -113,6 +114,13 @@ pub enum Error {
     /// The operating system refused something.
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: Arc<io::Error> },
+}
+
+/// The message, because this is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -1,5 +1,5 @@
 //! Runs the work that the state machine orders: kernels on the engine, and users' hooks on a
-//! thread of their own, where they may block or wait for the engine themselves.
+//! thread of their own, where they may block or wait for arrays.
 
 use std::sync::{Arc, mpsc};
 
@@ -37,7 +37,11 @@ impl Compute {
     }
 
     pub(crate) fn job(&self, slice: SliceId, store: Arc<Store>, priority: i32, job: Job) {
-        let op = Op::new("update").in_turn([&store.var]).priority(priority).touches(store.bytes());
+        let op = Op::new("update")
+            .essential()
+            .in_turn([&store.var])
+            .priority(priority)
+            .touches(store.bytes());
         let needs_hooks = job.wants_updater() && self.hooks.has_updater();
         let inputs = self.inputs.clone();
         // The result is sent while the operation still holds the store, so results keep their order.

@@ -71,7 +71,10 @@ fn a_quorum_goes_on_without_a_straggler_and_tells_it() {
         if kv.rank() == 0 {
             kv.barrier().unwrap();
         }
-        let delivery = kv.pushpull("count", &one(), &out).unwrap();
+        kv.push("count", &one()).unwrap();
+        // This has no way to tell of a drop, and leaves that to the pull.
+        kv.get("count").unwrap();
+        let delivery = kv.pull("count", &out).unwrap();
         if kv.rank() != 0 {
             kv.barrier().unwrap();
         }
@@ -103,7 +106,9 @@ fn a_mean_divides_by_the_weight_of_those_who_contribute() {
         assert_eq!([first(kv, "mean"), first(kv, "sum")], [5.0, 20.0]);
         kv.abstain("mean").unwrap();
         assert_eq!(first(kv, "mean"), 5.0);
-        assert_refused(kv.transfer().weight(-1.0).push("mean", &out), &["weight", "-1"]);
+        for weight in [-1.0, 1e-50, f64::NAN] {
+            assert_refused(kv.transfer().weight(weight).push("mean", &out), &["weight"]);
+        }
     });
 }
 

@@ -81,9 +81,11 @@ fn the_error_of_a_call_that_nobody_waits_for_is_reported_once() {
     assert_refused(kv.pull("a", &out), &["key \"a\", round 0"]);
     kv.pull("a", &out).unwrap();
 
+    // The output holds valid weights all the same, so work that is queued behind it goes on.
     drop(kv.pushpull_async("a", &nan, &out).unwrap());
-    assert_refused(out.wait(), &["key \"a\", round 1"]);
-    assert_eq!(values(&out), [0.0]);
+    assert_eq!(values(&out.add(5.0).unwrap()), [5.0]);
+    assert_refused(kv.flush("a"), &["key \"a\", round 1"]);
+    kv.flush("a").unwrap();
     assert_refused(kv.close(), &["key \"b\", round 0"]);
 }
 
@@ -173,7 +175,7 @@ fn a_group_skips_together_and_goes_on_when_its_lowest_rank_leaves() {
         let clipped = Optimizer::sgd(1.0).clip_norm(5.0).convention(gradmill::Convention::Singa);
         kv.init_with(keys, &outs, InitOptions::new().optimizer(clipped)).unwrap();
         let result = kv.pushpull(keys, [&array(&[1.0]), &array(&[f32::INFINITY])], &outs);
-        assert!(matches!(result, Err(Error::NotFinite { round: 0, .. })));
+        assert!(matches!(result, Err(Error::NotFinite { key, round: 0, worker: Some(0) }) if key == "b".into()));
         assert_eq!(outs.each_ref().map(values), [[0.0], [0.0]]);
         if kv.rank() == 1 {
             kv.pushpull(keys, [&array(&[6.0]), &array(&[8.0])], &outs).unwrap();
@@ -193,6 +195,7 @@ fn waiting_on_part_of_a_group_is_an_error_and_not_a_hang() {
     let partial = ["key \"a\" shares a clip_norm with key \"b\""];
     assert_refused(kv.pushpull("a", &one, &out), &partial);
     assert_refused(kv.pushpull_async("a", &one, &out).unwrap().wait(), &partial);
+    assert_refused(out.wait(), &partial);
     assert_refused(kv.get("a"), &partial);
     assert_refused(kv.flush("a"), &partial);
     assert_refused(kv.push("a", &one), &partial);

@@ -116,6 +116,19 @@ fn views_of_one_buffer_serve_as_gradients_and_outputs_at_once() {
 }
 
 #[test]
+fn calls_whose_outputs_share_a_buffer_may_come_in_different_orders() {
+    Job::new(2, 1).start().run(|kv| {
+        let flat = filled(2, 0.0);
+        let views = [flat.slice(0..1).unwrap(), flat.slice(1..2).unwrap()];
+        kv.init([0, 1], &views).unwrap();
+        for key in [kv.rank(), 1 - kv.rank()] {
+            kv.pushpull_async(key, &array(&[1.0 + key as f32]), &views[key as usize]).unwrap();
+        }
+        assert_eq!(values(&flat), [2.0, 4.0]);
+    });
+}
+
+#[test]
 fn a_servers_memory_does_not_grow_with_the_rounds() {
     const MODEL_BYTES: usize = 32 << 20;
     let mut job = Job::new(2, 1).start();

@@ -1,7 +1,12 @@
 //! Store types, element types, and the verbs beyond push and pull.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use gradmill::engine::{Engine, Op};
-use gradmill::{Config, DType, Error, InitOptions, KVStore, Key, NDArray, Optimizer, Reduce};
+use gradmill::{
+    Config, DType, Error, InitOptions, KVStore, Key, NDArray, Optimizer, Reduce, Schedule,
+};
 
 use crate::support::*;
 
@@ -110,57 +115,86 @@ fn a_master_copy_collects_steps_too_small_for_sixteen_bits() {
 #[test]
 fn broadcast_may_be_repeated_and_neither_it_nor_allreduce_is_optimized() {
     Job::new(3, 2).start().run(|kv| {
-        kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
+        kv.set_optimizer(Optimizer::sgd(Schedule::from_fn(|round| (round + 1) as f64))).unwrap();
         let (rank, out) = (kv.rank() as f32, array(&[0.0]));
         for base in [10.0, 20.0] {
             kv.broadcast("w", &array(&[base + rank]), &out).unwrap();
             assert_eq!(values(&out), [base]);
             kv.pushpull("w", &array(&[1.0]), &out).unwrap();
-            assert_eq!(values(&out), [base - 3.0]);
+            assert_eq!(values(&out), [base - 3.0 * base / 10.0]);
             let reduce =
                 |value, how| values(&kv.allreduce(&array(&[value, f32::INFINITY]), how).unwrap());
             assert_eq!(reduce(rank, Reduce::Sum), [3.0, f32::INFINITY]);
             assert_eq!(reduce(base + rank, Reduce::Mean), [base + 1.0, f32::INFINITY]);
         }
-        if kv.rank() == 2 {
-            assert_refused(
-                kv.allreduce(&filled(4, 1.0), Reduce::Sum),
-                &["allreduce", "shape [3]", "shape [4]"],
-            );
-        }
+        let odd_one_out = filled(if kv.rank() == 2 { 4 } else { 2 }, 1.0);
+        assert_refused(
+            kv.allreduce(&odd_one_out, Reduce::Sum),
+            &["allreduce", &odd_one_out.layout().to_string()],
+        );
+        assert_refused(kv.broadcast("new", &out, &odd_one_out), &["\"new\"", "shape [1]"]);
+        kv.init("new", &out).unwrap();
         assert_eq!(values(&kv.allreduce(&filled(3, 1.0), Reduce::Sum).unwrap()), [3.0; 3]);
     });
 }
 
 #[test]
-fn a_gradient_whose_computation_fails_is_never_pushed() {
-    let (kv, gradient) = (local(), array(&[1.0]));
-    kv.init_with("w", &array(&[0.0]), InitOptions::new().optimizer(Optimizer::sgd(1.0))).unwrap();
-    let backward = Engine::global().acquire(Op::new("backward").writes([gradient.var()])).unwrap();
-    kv.push("w", &gradient).unwrap();
-    backward.finish(Err(Error::Invalid("backward broke".into())));
-    assert_refused(kv.flush("w"), &["backward broke"]);
-    assert_eq!(first(&kv, "w"), 0.0);
-    kv.close().unwrap();
+fn gradients_whose_computation_fails_abstain_whenever_it_fails() {
+    for fails_first in [false, true] {
+        let (kv, gradients) = (local(), [array(&[1.0]), array(&[1.0])]);
+        kv.init_with(
+            ["a", "b"],
+            [&array(&[0.0]); 2],
+            InitOptions::new().optimizer(Optimizer::sgd(1.0)),
+        )
+        .unwrap();
+        let op = Op::new("backward").writes(gradients.iter().map(NDArray::var));
+        let mut backward = Some(Engine::global().acquire(op).unwrap());
+        let mut fail =
+            || backward.take().map(|backward| backward.finish(Err(Error::Invalid("broke".into()))));
+        fails_first.then(&mut fail);
+        kv.push(["a", "b"], &gradients).unwrap();
+        fail();
+        assert_refused(kv.flush_all(), &["broke"]);
+        assert_eq!([first(&kv, "a"), first(&kv, "b")], [0.0, 0.0]);
+        kv.close().unwrap();
+    }
+}
+
+#[test]
+fn a_thread_that_waits_in_init_holds_up_no_other() {
+    Job::new(2, 1).start().run(|kv| {
+        let value = array(&[1.0]);
+        std::thread::scope(|scope| {
+            let init = || kv.init("w", &value).unwrap();
+            let early = (kv.rank() == 1).then(|| scope.spawn(init));
+            assert_eq!(values(&kv.allreduce(&value, Reduce::Sum).unwrap()), [2.0]);
+            early.map_or_else(init, |thread| thread.join().unwrap());
+        });
+    });
 }
 
 #[test]
 fn pushes_that_nobody_waits_for_stay_within_a_budget() {
     let mut job = Job::new(2, 1).start();
-    let pushed = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let pushed = Arc::new(AtomicUsize::new(0));
     let counter = pushed.clone();
     let eager = job.worker(0, move |kv| {
         let value = filled(8 << 20, 1.0);
         kv.init("w", &value).unwrap();
         for _ in 0..12 {
             kv.push("w", &value).unwrap();
-            counter.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+            counter.fetch_add(1, Ordering::Relaxed);
         }
         kv.close().unwrap();
     });
     let absent = job.worker(1, |kv| kv).join();
-    job.await_status(|status| status["waits"][0]["seconds"].as_f64() > Some(1.0));
-    assert_eq!(pushed.load(std::sync::atomic::Ordering::Relaxed), 8);
+    let is_long = |wait: &serde_json::Value| {
+        wait["what"] == "round 0 of key \"w\"" && wait["seconds"].as_f64() > Some(1.0)
+    };
+    eventually("the budget to fill", || (pushed.load(Ordering::Relaxed) >= 8).then_some(()));
+    job.await_status(|status| is_long(&status["waits"][0]));
+    assert_eq!(pushed.load(Ordering::Relaxed), 8);
     absent.close().unwrap();
     eager.join();
     job.expect_success();

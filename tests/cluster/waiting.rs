@@ -74,10 +74,8 @@ fn rounds_go_on_without_the_scheduler_and_what_needs_it_fails_by_name() {
         let named = format!("the scheduler at 127.0.0.1:{}", job.port.number);
         assert_refused(stores[0].barrier(), &[&named]);
         assert_refused(stores[1].init("new", &array(&[0.0])), &[&named]);
-        let dead = |nodes: Nodes| stores[0].num_dead_nodes(nodes, Duration::from_secs(1));
-        eventually("the silence to show", || {
-            (dead(NodeId::SCHEDULER.into()).unwrap() == 1).then_some(())
-        });
+        let dead = |nodes: Nodes| stores[0].num_dead_nodes(nodes, Duration::from_secs(60));
+        assert_eq!(dead(NodeId::SCHEDULER.into()).unwrap(), 1);
         assert_refused(dead(Role::Worker.into()), &["scheduler has been silent"]);
         one_round(&stores);
 

@@ -181,8 +181,8 @@ impl Driver {
                     }
                 }
                 Action::Deliver { call, item, range, value } => {
-                    if let Some(caller) = self.callers.get_mut(&call) {
-                        caller.deliver(item, range.start, &value);
+                    if let Some(caller) = self.callers.get(&call) {
+                        caller.deliver(item, range.start, value);
                     }
                 }
                 Action::Finish(call, result) => {

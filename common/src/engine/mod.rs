@@ -27,8 +27,8 @@ use self::pool::Pools;
 pub use self::profile::Profile;
 use self::profile::Profiler;
 use self::task::{Body, Task};
-pub use self::task::{Completion, Inputs, Ticket, catch_panic};
-pub use self::var::{Fault, Var};
+pub use self::task::{Completion, Ticket, catch_panic};
+pub use self::var::{Fault, Var, WaitGuard};
 use crate::runtime::block_on;
 use crate::{Error, Result};
 
@@ -125,6 +125,7 @@ impl Engine {
     /// variables is raised instead.
     pub fn acquire(&self, op: Op) -> Result<Completion> {
         bulk::flush();
+        op.uses.iter().try_for_each(|(var, _)| var.check_guard())?;
         let name = op.name;
         let (sender, receiver) = oneshot::channel();
         let body: Body = Box::new(|ticket| drop(sender.send(ticket.start())));
@@ -146,6 +147,7 @@ impl Engine {
     }
 
     /// Waits until nothing is pending. Raises the oldest outstanding error and clears the rest.
+    /// An operation or an updater must not call this, as it is pending itself.
     pub fn wait_all(&self) -> Result<()> {
         bulk::flush();
         let mut ledger = self.0.ledger.lock();

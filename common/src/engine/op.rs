@@ -38,6 +38,7 @@ pub struct Op {
     pub(super) priority: i32,
     pub(super) property: Property,
     pub(super) small: bool,
+    pub(super) essential: bool,
     /// The body only hands the operation to a thread that waits for it.
     pub(super) by_caller: bool,
 }
@@ -45,8 +46,8 @@ pub struct Op {
 impl Op {
     /// An operation with no variables. Errors and profiles show its name.
     pub fn new(name: &'static str) -> Self {
-        let (uses, priority, property, small, by_caller) = Default::default();
-        Self { name, uses, priority, property, small, by_caller }
+        let (uses, priority, property, small, essential, by_caller) = Default::default();
+        Self { name, uses, priority, property, small, essential, by_caller }
     }
 
     /// Adds variables that it reads.
@@ -81,8 +82,14 @@ impl Op {
         Self { small: bytes < SMALL_BYTES, ..self }
     }
 
+    /// Makes it run whatever happens: as `NoSkip`, and also on a stopped engine or a deleted
+    /// variable. For an operation that others count on, such as a push that has taken its turn.
+    pub fn essential(self) -> Self {
+        Self { essential: true, property: Property::NoSkip, ..self }
+    }
+
     pub(super) fn by_caller(self) -> Self {
-        Self { by_caller: true, property: Property::NoSkip, ..self }
+        Self { by_caller: true, ..self.essential() }
     }
 
     fn uses<'a>(mut self, vars: impl IntoIterator<Item = &'a Var>, access: Access) -> Self {

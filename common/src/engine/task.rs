@@ -78,10 +78,10 @@ impl Task {
 
     pub(super) fn run(self: Arc<Self>, notify: Option<oneshot::Sender<()>>) {
         let Some(body) = self.body.lock().take() else { return };
-        let Op { name, property, by_caller, .. } = self.op;
+        let Op { name, property, essential, .. } = self.op;
         let vars = || self.op.uses.iter().map(|(var, _)| var);
         let inherited = vars().filter_map(Var::fault).min_by_key(Fault::sequence);
-        let refusal = if property == Property::DeleteVar || by_caller {
+        let refusal = if property == Property::DeleteVar || essential {
             None
         } else if vars().any(Var::is_deleted) {
             Some(Error::Operation { name, problem: "uses a deleted variable".into() })
@@ -91,14 +91,8 @@ impl Task {
         let skip =
             inherited.is_some() && !matches!(property, Property::NoSkip | Property::DeleteVar);
 
-        let completion = Completion {
-            task: self,
-            inherited,
-            span: None,
-            holds_inputs: true,
-            finished: false,
-            _notify: notify,
-        };
+        let completion =
+            Completion { task: self, inherited, span: None, finished: false, _notify: notify };
         match refusal {
             Some(error) => drop(completion.finish(Err(error))),
             None if skip => drop(completion.finish(Ok(()))),
@@ -107,13 +101,13 @@ impl Task {
         }
     }
 
-    /// Gives up the accesses that `which` selects, and dispatches what becomes ready.
-    fn release(&self, which: impl Fn(Access) -> bool) {
+    /// Gives up its variables, and dispatches what becomes ready.
+    fn release(&self) {
         if self.engine.0.pools.is_none() {
             return;
         }
         let mut granted = Vec::new();
-        for (var, _) in self.op.uses.iter().filter(|(_, access)| which(*access)) {
+        for (var, _) in &self.op.uses {
             var.release(&mut granted);
         }
         granted.into_iter().filter(|task| task.grant(1)).for_each(Task::dispatch);
@@ -139,19 +133,12 @@ pub struct Completion {
     task: Arc<Task>,
     inherited: Option<Fault>,
     span: Option<Span>,
-    holds_inputs: bool,
     finished: bool,
     /// Closes when this is dropped, which is what the naive engine waits for.
     _notify: Option<oneshot::Sender<()>>,
 }
 
 impl Completion {
-    /// Splits off the hold on all variables but the written ones, for an operation that has taken
-    /// what it needs from them and then only waits.
-    pub fn split_inputs(&mut self) -> Inputs {
-        Inputs(std::mem::take(&mut self.holds_inputs).then(|| self.task.clone()))
-    }
-
     /// Completes the operation. An error goes onto its written variables, and is returned as a
     /// [`Fault`] for a caller that wants to report it by another way.
     pub fn finish(mut self, result: Result<()>) -> Option<Fault> {
@@ -172,7 +159,7 @@ impl Completion {
         for (var, _) in op.uses.iter().filter(|(_, access)| *access == Access::Write) {
             var.record_write(own.as_ref().or(self.inherited.as_ref()));
         }
-        self.task.release(|access| self.holds_inputs || access == Access::Write);
+        self.task.release();
 
         let mut ledger = engine.ledger.lock();
         if let Some(fault) = &own {
@@ -205,16 +192,6 @@ impl Drop for Completion {
 impl std::fmt::Debug for Completion {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Completion").field(&self.task.op.name).finish()
-    }
-}
-
-/// Holds an operation's inputs until it is dropped.
-#[must_use]
-pub struct Inputs(Option<Arc<Task>>);
-
-impl Drop for Inputs {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|task| task.release(|access| access != Access::Write));
     }
 }
 

@@ -116,11 +116,9 @@ fn an_asynchronous_operation_holds_its_variables_until_it_is_finished() {
     engine.push(op(), log.entry("unrelated"));
     assert_eq!(log.next(), "unrelated");
 
-    let mut completion = tickets.recv_timeout(DEADLINE).unwrap().start();
-    drop(completion.split_inputs());
-    assert_eq!(log.next(), "write input");
-    completion.finish(Ok(()));
-    assert_eq!(log.next(), "read output");
+    tickets.recv_timeout(DEADLINE).unwrap().start().finish(Ok(()));
+    engine.wait_all().unwrap();
+    assert_eq!(log.so_far().len(), 2);
 }
 
 #[test]

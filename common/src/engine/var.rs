@@ -29,6 +29,7 @@ struct State {
     version: u64,
     fault: Option<Fault>,
     deleted: bool,
+    guard: Option<WaitGuard>,
 }
 
 impl State {
@@ -57,6 +58,22 @@ impl Var {
     /// Raises the error that is on the variable now, without waiting.
     pub fn check(&self) -> Result<()> {
         self.fault().and_then(|fault| fault.raise()).map_or(Ok(()), Err)
+    }
+
+    /// The error that is on the variable now. Unlike [`check`](Self::check), it leaves it there.
+    pub fn error(&self) -> Option<Error> {
+        self.fault()?.error.lock().clone()
+    }
+
+    /// Makes every wait for the variable ask `guard` first, until it has once passed.
+    #[doc(hidden)]
+    pub fn guard_waits(&self, guard: WaitGuard) {
+        self.0.lock().guard = Some(guard);
+    }
+
+    pub(super) fn check_guard(&self) -> Result<()> {
+        let Some(guard) = self.0.lock().guard.take() else { return Ok(()) };
+        guard.check().inspect_err(|_| self.guard_waits(guard.clone()))
     }
 
     /// The same for all clones, and different from that of any other live variable.
@@ -107,6 +124,23 @@ impl Var {
 impl fmt::Debug for Var {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Var({:#x}, version {})", self.id(), self.version())
+    }
+}
+
+/// Refuses a wait that only the waiter itself could end.
+#[doc(hidden)]
+#[derive(Clone)]
+pub struct WaitGuard(pub Arc<dyn Fn() -> Result<()> + Send + Sync>);
+
+impl WaitGuard {
+    pub fn check(&self) -> Result<()> {
+        self.0()
+    }
+}
+
+impl fmt::Debug for WaitGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("WaitGuard")
     }
 }
 

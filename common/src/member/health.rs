@@ -16,10 +16,11 @@ pub struct Health(Arc<Mutex<Knowledge>>);
 
 #[derive(Debug, Default)]
 struct Knowledge {
-    /// When the scheduler last spoke, and how soon it should again, until the job ends.
+    /// When the scheduler last spoke, and how soon it should again, until it has ended the job.
     heard: Option<(Instant, Duration)>,
     silent: Vec<(NodeId, Duration)>,
     lost: Option<NodeId>,
+    scheduler_down: bool,
 }
 
 impl Health {
@@ -31,7 +32,7 @@ impl Health {
     pub fn num_dead_nodes(&self, nodes: impl Into<Nodes>, timeout: Duration) -> Result<usize> {
         let (nodes, knowledge) = (nodes.into(), self.0.lock());
         if let Some((heard_at, interval)) = knowledge.heard
-            && heard_at.elapsed() > timeout.max(2 * interval)
+            && (knowledge.scheduler_down || heard_at.elapsed() > timeout.max(2 * interval))
         {
             if matches!(
                 nodes,
@@ -54,23 +55,26 @@ impl Health {
     #[doc(hidden)]
     pub fn observe(&self, notice: &Notice) {
         let mut knowledge = self.0.lock();
+        let scheduler_down = knowledge.scheduler_down;
         match notice {
             Notice::Started(job) => {
                 knowledge.heard = Some((Instant::now(), job.heartbeats.interval))
             }
             Notice::Pulse(pulse) => {
                 knowledge.heard.iter_mut().for_each(|(heard_at, _)| *heard_at = Instant::now());
+                knowledge.scheduler_down = false;
                 knowledge.silent.clone_from(&pulse.silent);
             }
             Notice::Ended(result) => {
-                knowledge.heard = None;
+                knowledge.heard.take_if(|_| !scheduler_down);
                 if let Err(Error::Job(Failure::Lost { node, .. } | Failure::Aborted { node, .. })) =
                     result
                 {
                     knowledge.lost = Some(*node);
                 }
             }
-            Notice::Answered { .. } | Notice::SchedulerDown(_) => {}
+            Notice::SchedulerDown(_) => knowledge.scheduler_down = true,
+            Notice::Answered { .. } => {}
         }
     }
 }

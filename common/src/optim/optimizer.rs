@@ -109,7 +109,7 @@ optimizer! {
     /// Limit the L2 norm of the summed gradients, taken over all keys that this optimizer is set
     /// on. They must be in `sync` mode.
     clip_norm: f64,
-    /// A factor for the learning rate. 0 freezes the weights.
+    /// A factor for the learning rate. 0 from the start freezes the weights.
     lr_mult: f64,
     /// A factor for `weight_decay`.
     wd_mult: f64,

@@ -148,7 +148,7 @@ impl Client {
                 (kind, items.into_iter().enumerate().map(queue).sum(), Next::Finish)
             }
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
-            Call::MakeRoom(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
+            Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
             // What a worker pushed before a barrier is visible to all after it. On a key with
             // rounds a pull sees to that, and waiting here could wait for the barrier itself.
             Call::Barrier => {
@@ -183,6 +183,11 @@ impl Client {
     /// Counts one awaited thing as come, and moves the call on if that was the last.
     fn settle(&mut self, id: CallId, error: Option<Error>) {
         let Some(progress) = self.calls.get_mut(&id) else { return };
+        // In a group every key skips, but only one error names the gradient at fault.
+        let names_culprit = matches!(error, Some(Error::NotFinite { worker: Some(_), .. }));
+        progress.error.take_if(|first| {
+            names_culprit && matches!(first, Error::NotFinite { worker: None, .. })
+        });
         progress.error = progress.error.take().or(error);
         progress.remaining -= 1;
         if progress.remaining > 0 {
@@ -222,8 +227,12 @@ impl Client {
         let Some(Progress { kind, error, dropped, mut output, .. }) = self.calls.remove(&id) else {
             return;
         };
-        if let (Kind::Push, Some(error)) = (kind, &error) {
+        // The caller may not be waiting, now or ever.
+        if let (Kind::Push | Kind::Pull, Some(error)) = (kind, &error) {
             tracing::warn!("{error}");
+        }
+        if let (Kind::Close, Some(key)) = (kind, dropped.first()) {
+            tracing::warn!("a last push of key {key} missed its quorum, and was dropped");
         }
         output.delivery.dropped.extend(dropped);
         self.actions.push(Action::Finish(id, result.and(error.map_or(Ok(output), Err))));

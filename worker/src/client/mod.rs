@@ -35,7 +35,7 @@ pub enum Call {
     /// Waits for the earlier calls on these keys.
     Flush(Vec<KeyId>),
     /// As `Flush`, but leaves their errors for a later call.
-    MakeRoom(Vec<KeyId>),
+    Drain(Vec<KeyId>),
     Barrier,
     Command {
         id: i32,

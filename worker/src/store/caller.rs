@@ -1,128 +1,147 @@
-//! What the driver holds for a call in flight: its engine operation, its outputs and its promise.
+//! Where a call in flight meets its outputs.
+//!
+//! A call goes out as soon as its gradients are ready, and its outputs join it when they are free.
+//! If it waited for both, calls whose outputs are views of one buffer would hold each other's
+//! pushes back, and workers with different orders of keys would deadlock.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
+use bytes::Bytes;
 use gradmill_common::Result;
 use gradmill_common::engine::Completion;
 use gradmill_common::ndarray::{Exclusive, NDArray};
+use parking_lot::Mutex;
 
+use super::backlog::Claim;
 use super::pending::Resolver;
-use crate::client::{Call, Output};
-use crate::driver::Calls;
+use crate::client::Output;
 
-/// The fields are dropped in this order: outputs must be back before the operation completes.
-pub(crate) struct Caller {
+/// The driver's and the engine's common handle on a call.
+#[derive(Clone)]
+pub(crate) struct Caller(Arc<Mutex<State>>);
+
+struct State {
+    /// `None` until they are free.
+    outputs: Option<Result<Outputs>>,
+    /// Slices that came before that, each with its item and offset.
+    early: Vec<(usize, usize, Bytes)>,
+    result: Option<Result<Output>>,
+    claim: Option<Claim>,
+    resolver: Option<Resolver>,
+}
+
+/// The fields are dropped in this order: blocks must be back before the operation completes.
+#[derive(Default)]
+struct Outputs {
     blocks: Vec<Exclusive>,
     /// For each item of the call, the block and offset of each of its outputs.
-    outputs: Vec<Vec<(usize, usize)>>,
-    /// The bytes of all outputs that have yet to be delivered.
-    undelivered: usize,
-    claim: Option<Claim>,
-    completion: Completion,
-    resolver: Resolver,
+    places: Vec<Vec<(usize, usize)>>,
+    undelivered_bytes: usize,
+    completion: Option<Completion>,
 }
 
 impl Caller {
-    pub(super) fn new(completion: Completion, resolver: Resolver) -> Self {
-        Self {
-            blocks: Vec::new(),
-            outputs: Vec::new(),
-            undelivered: 0,
-            claim: None,
-            completion,
-            resolver,
+    pub(super) fn new(resolver: Resolver, has_outputs: bool, claim: Option<Claim>) -> Self {
+        let outputs = (!has_outputs).then(|| Ok(Outputs::default()));
+        Self(Arc::new(Mutex::new(State {
+            outputs,
+            early: Vec::new(),
+            result: None,
+            claim,
+            resolver: Some(resolver),
+        })))
+    }
+
+    /// Takes each item's outputs, inside the operation that writes them.
+    pub(super) fn attach(&self, completion: Completion, items: &[Vec<NDArray>]) {
+        let outputs = match Outputs::take(items) {
+            Ok(outputs) => Ok(Outputs { completion: Some(completion), ..outputs }),
+            Err(error) => {
+                completion.finish(Err(error.clone()));
+                Err(error)
+            }
+        };
+        let mut state = self.0.lock();
+        state.outputs = Some(outputs);
+        for (item, offset, value) in std::mem::take(&mut state.early) {
+            state.deliver(item, offset, value);
+        }
+        state.resolve();
+    }
+
+    pub(crate) fn deliver(&self, item: usize, offset: usize, value: Bytes) {
+        self.0.lock().deliver(item, offset, value);
+    }
+
+    pub(crate) fn finish(self, result: Result<Output>) {
+        let mut state = self.0.lock();
+        state.result = Some(result);
+        state.resolve();
+    }
+}
+
+impl State {
+    fn deliver(&mut self, item: usize, offset: usize, value: Bytes) {
+        match &mut self.outputs {
+            None => self.early.push((item, offset, value)),
+            Some(Ok(Outputs { blocks, places, undelivered_bytes, .. })) => {
+                for &(block, start) in &places[item] {
+                    blocks[block].bytes_mut()[start + offset..][..value.len()]
+                        .copy_from_slice(&value);
+                    *undelivered_bytes -= value.len();
+                }
+            }
+            Some(Err(_)) => {}
         }
     }
 
-    pub(super) fn hold(&mut self, claim: Claim) {
-        self.claim = Some(claim);
+    /// Ends the call, if it has both its result and its outputs.
+    fn resolve(&mut self) {
+        if self.result.is_none() || self.outputs.is_none() {
+            return;
+        }
+        let (Some(result), Some(outputs), Some(resolver)) =
+            (self.result.take(), self.outputs.take(), self.resolver.take())
+        else {
+            return;
+        };
+        self.claim = None;
+        let Outputs { mut blocks, undelivered_bytes, completion, .. } = match outputs {
+            Ok(outputs) => outputs,
+            Err(error) => return resolver.resolve(Err(error), None),
+        };
+        // After a skipped round the outputs hold valid weights, and work on them must go on.
+        let cut_short = result.as_ref().err().filter(|_| undelivered_bytes > 0).cloned();
+        if cut_short.is_none() {
+            blocks.drain(..).for_each(Exclusive::complete);
+        }
+        drop(blocks);
+        let fault =
+            completion.and_then(|completion| completion.finish(cut_short.map_or(Ok(()), Err)));
+        resolver.resolve(result, fault);
     }
+}
 
-    /// Takes the memory of each item's outputs, some of which may be views of one block.
-    pub(super) fn take_outputs<'a>(
-        &mut self,
-        items: impl Iterator<Item = &'a [NDArray]>,
-    ) -> Result<()> {
-        let mut taken = HashMap::with_capacity(items.size_hint().0);
+impl Outputs {
+    /// Some of the arrays may be views of one block.
+    fn take(items: &[Vec<NDArray>]) -> Result<Self> {
+        let (mut outputs, mut taken) = (Self::default(), HashMap::with_capacity(items.len()));
         for outs in items {
             let place = |out: &NDArray| {
                 let block = match taken.entry(out.var().id()) {
                     Entry::Occupied(known) => *known.get(),
                     Entry::Vacant(new) => {
-                        self.blocks.push(out.overwrite()?);
-                        *new.insert(self.blocks.len() - 1)
+                        outputs.blocks.push(out.overwrite()?);
+                        *new.insert(outputs.blocks.len() - 1)
                     }
                 };
-                self.undelivered += out.layout().bytes();
+                outputs.undelivered_bytes += out.layout().bytes();
                 Ok((block, out.byte_range().start))
             };
-            self.outputs.push(outs.iter().map(place).collect::<Result<_>>()?);
+            outputs.places.push(outs.iter().map(place).collect::<Result<_>>()?);
         }
-        Ok(())
-    }
-
-    /// Passes the call on. From then, only its outputs are held: its gradients are lent, and its
-    /// place in the order of each key is fixed.
-    pub(super) fn hand_over(mut self, call: Call, calls: &Calls) {
-        let inputs = self.completion.split_inputs();
-        calls.send(call, self);
-        drop(inputs);
-    }
-
-    pub(crate) fn deliver(&mut self, item: usize, offset: usize, value: &[u8]) {
-        for &(block, start) in &self.outputs[item] {
-            self.blocks[block].bytes_mut()[start + offset..][..value.len()].copy_from_slice(value);
-            self.undelivered -= value.len();
-        }
-    }
-
-    pub(crate) fn finish(self, result: Result<Output>) {
-        let Self { mut blocks, undelivered, claim, completion, resolver, .. } = self;
-        // An error stays on the outputs until someone has seen it. Without any, it would only
-        // linger in the engine.
-        let for_outputs = result.as_ref().err().filter(|_| !blocks.is_empty()).cloned();
-        if undelivered == 0 {
-            blocks.drain(..).for_each(Exclusive::complete);
-        }
-        drop((blocks, claim));
-        let fault = completion.finish(for_outputs.map_or(Ok(()), Err));
-        let _nobody_waits = resolver.send((result, fault));
-    }
-}
-
-/// The bytes of the calls in flight. A push that nobody waits for could otherwise run ahead of the
-/// servers until memory is gone.
-#[derive(Debug, Default)]
-pub(super) struct Backlog(Arc<AtomicUsize>);
-
-impl Backlog {
-    const BUDGET_BYTES: usize = 256 << 20;
-
-    /// What the bookkeeping for one key's call costs, roughly.
-    const OVERHEAD_BYTES: usize = 1 << 10;
-
-    pub(super) fn is_full(&self) -> bool {
-        self.0.load(Ordering::Relaxed) > Self::BUDGET_BYTES
-    }
-
-    pub(super) fn claim(&self, sizes: impl Iterator<Item = usize>) -> Claim {
-        let bytes = sizes.map(|bytes| bytes + Self::OVERHEAD_BYTES).sum();
-        self.0.fetch_add(bytes, Ordering::Relaxed);
-        Claim { backlog: self.0.clone(), bytes }
-    }
-}
-
-/// One call's share of the [`Backlog`].
-pub(super) struct Claim {
-    backlog: Arc<AtomicUsize>,
-    bytes: usize,
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.backlog.fetch_sub(self.bytes, Ordering::Relaxed);
+        Ok(outputs)
     }
 }

@@ -1,32 +1,34 @@
 //! The store as users call it.
 
 mod arguments;
+mod backlog;
 mod caller;
+mod collectives;
 mod pending;
 mod table;
 mod transfer;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use gradmill_common::config::NodeConfig;
-use gradmill_common::dtype::Layout;
-use gradmill_common::engine::{Engine, Op, Property, Var};
-use gradmill_common::key::{Key, KeySpec, Mode, Reduce};
+use gradmill_common::engine::{Engine, Op, Var};
+use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
 use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES};
-use gradmill_common::{Error, Result, invalid};
+use gradmill_common::{Result, invalid};
 use parking_lot::Mutex;
 
 pub use self::arguments::{Arrays, InitOptions, Keys};
-use self::caller::Backlog;
+use self::backlog::Backlog;
 pub(crate) use self::caller::Caller;
 pub use self::pending::Pending;
+use self::pending::Unclaimed;
 use self::table::Table;
 pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, Output};
@@ -45,8 +47,8 @@ pub struct Worker {
     driver: Running,
     default_mode: Mode,
     table: Arc<Mutex<Table>>,
-    /// The buffers of `allreduce`. The lock also keeps two threads from initialising keys at once.
-    scratch: Mutex<HashMap<(Layout, bool), Key>>,
+    allreduce_buffers: Mutex<Vec<String>>,
+    unclaimed: Unclaimed,
     backlog: Backlog,
     barrier_before_exit: AtomicBool,
     closed: bool,
@@ -60,7 +62,8 @@ impl Worker {
             driver: Running::join(config)?,
             default_mode,
             table: Arc::default(),
-            scratch: Mutex::default(),
+            allreduce_buffers: Mutex::default(),
+            unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
             barrier_before_exit: AtomicBool::new(true),
             closed: false,
@@ -95,11 +98,7 @@ impl Worker {
         values: impl Arrays<'a>,
         options: InitOptions,
     ) -> Result<()> {
-        let _one_at_a_time = self.scratch.lock();
-        self.create_keys(keys.into_keys(), &values.into_arrays(), options)
-    }
-
-    fn create_keys(&self, keys: Vec<Key>, values: &[&NDArray], options: InitOptions) -> Result<()> {
+        let (keys, values) = (keys.into_keys(), values.into_arrays());
         if keys.len() != values.len() {
             invalid!(
                 "init takes one value for each key, but got {} for {}",
@@ -161,7 +160,7 @@ impl Worker {
     }
 
     /// Contributes to the keys' next round, and returns without waiting for it. The arrays may be
-    /// reused at once. Several values for one key are summed first.
+    /// reused at once. Several values for one key are summed first, and sent in its type.
     ///
     /// If the round fails, the next pull or flush of the key reports that, or else `close`.
     pub fn push<'a>(&self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
@@ -188,7 +187,7 @@ impl Worker {
         let key = key.into();
         let layout = self.table.lock().entry(&key)?.spec.layout.clone();
         let out = NDArray::empty(layout.shape(), layout.dtype())?;
-        self.pull(key, &out)?;
+        self.without_delivery(self.pull(key, &out))?;
         Ok(out)
     }
 
@@ -214,60 +213,42 @@ impl Worker {
 
     /// Waits until this worker's pushes of these keys have taken effect.
     pub fn flush(&self, keys: impl Keys) -> Result<Delivery> {
-        self.wait_for(&keys.into_keys(), Call::Flush)
+        let delivery = self.wait_for(&keys.into_keys(), Call::Flush)?.wait()?;
+        self.unclaimed.raise().map(|()| delivery)
     }
 
-    fn wait_for(&self, keys: &[Key], call: fn(Vec<KeyId>) -> Call) -> Result<Delivery> {
+    /// Waits until all of this worker's pushes have taken effect.
+    pub fn flush_all(&self) -> Result<Delivery> {
+        self.flush(self.all_keys())
+    }
+
+    /// As `flush_all`, but leaves the pushes' errors for the calls that report them.
+    #[doc(hidden)]
+    pub fn drain(&self) -> Result<()> {
+        self.wait_for(&self.all_keys(), Call::Drain)?.output().map(drop)
+    }
+
+    fn all_keys(&self) -> Vec<Key> {
+        self.table.lock().entries().map(|entry| entry.spec.key.clone()).collect()
+    }
+
+    /// For a call that has no way to return a [`Delivery`]: the next one that has will.
+    fn without_delivery(&self, result: Result<Delivery>) -> Result<()> {
+        result.map(|delivery| self.unclaimed.keep(delivery))
+    }
+
+    fn wait_for(&self, keys: &[Key], call: fn(Vec<KeyId>) -> Call) -> Result<Pending> {
         let table = self.table.lock();
         table.check_not_held(keys)?;
         let entries: Vec<_> = keys.iter().map(|key| table.entry(key)).collect::<Result<_>>()?;
         let call = call(entries.iter().map(|entry| entry.id).collect());
-        let pending = self.call(call, entries.iter().map(|entry| &entry.turn));
-        drop(table);
-        pending.wait()
-    }
-
-    /// Gives every worker rank 0's values. All workers call it, and it takes a round of the keys,
-    /// which must be in `sync` mode. Keys that do not exist yet are created in that mode.
-    pub fn broadcast<'a>(
-        &self,
-        keys: impl Keys,
-        values: impl Arrays<'a>,
-        outs: impl Arrays<'a>,
-    ) -> Result<()> {
-        let (keys, values, outs) = (keys.into_keys(), values.into_arrays(), outs.into_arrays());
-        let pairs = arguments::pair(&keys, &values)?;
-        if values.len() != keys.len() || keys.iter().collect::<HashSet<_>>().len() != keys.len() {
-            invalid!("broadcast takes one value for each key");
-        }
-        let unknown = pairs.filter(|(key, _)| self.table.lock().entry(key).is_err());
-        let (new_keys, new_values): (Vec<_>, Vec<_>) = unknown.unzip();
-        self.init_with(new_keys, new_values, InitOptions::new().mode(Mode::Sync))?;
-        self.transfer().broadcast(keys, values, outs)
-    }
-
-    /// The sum or mean of every worker's `value`. It needs no key, and is never optimized.
-    /// The servers keep one buffer for each shape, type and reduction that has been used.
-    pub fn allreduce(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
-        let signature = (value.layout().clone(), reduce == Reduce::Mean);
-        let mut scratch = self.scratch.lock();
-        let known = scratch.get(&signature).cloned();
-        let key = known.clone().unwrap_or(Key::Scratch(scratch.len() as u32));
-        if known.is_none() {
-            let options = InitOptions::new().mode(Mode::Sync).reduce(reduce).optimizer(None);
-            self.create_keys(vec![key.clone()], &[value], options)?;
-            scratch.insert(signature, key.clone());
-        }
-        drop(scratch);
-        let out = NDArray::empty(value.shape(), value.dtype())?;
-        self.pushpull(key, value, &out)?;
-        Ok(out)
+        Ok(self.call(call, entries.iter().map(|entry| &entry.turn)))
     }
 
     /// Waits for every worker that has not left. After it, a pull of an `async` or `stale` key
     /// sees all pushes that any worker made before it.
     pub fn barrier(&self) -> Result<()> {
-        self.barrier_async().wait().map(drop)
+        self.without_delivery(self.barrier_async().wait())
     }
 
     /// As [`barrier`](Self::barrier), without waiting.
@@ -299,13 +280,6 @@ impl Worker {
         self.barrier_before_exit.store(wait, Ordering::Relaxed);
     }
 
-    /// Waits until all of this worker's pushes have taken effect.
-    pub fn flush_all(&self) -> Result<Delivery> {
-        let keys: Vec<_> =
-            self.table.lock().entries().map(|entry| entry.spec.key.clone()).collect();
-        self.flush(keys)
-    }
-
     #[doc(hidden)]
     pub fn close(mut self) -> Result<()> {
         let table = self.table.lock();
@@ -319,7 +293,7 @@ impl Worker {
         let pending = self.call(call, table.entries().map(|entry| &entry.turn));
         drop(table);
         self.closed = true;
-        pending.wait().map(drop)
+        pending.output().and_then(|_| self.unclaimed.raise())
     }
 
     #[doc(hidden)]
@@ -334,25 +308,23 @@ impl Worker {
 
     /// Makes a call after the earlier ones on the keys of `turns`.
     fn call<'a>(&self, call: Call, turns: impl IntoIterator<Item = &'a Var>) -> Pending {
-        self.submit(Op::new("call").in_turn(turns).touches(0), move |_| Ok(call))
+        let (resolver, pending) = Pending::new(&self.unclaimed, None);
+        self.submit(
+            Op::new("call").in_turn(turns).touches(0),
+            Caller::new(resolver, false, None),
+            || call,
+        );
+        pending
     }
 
-    /// Queues `op` on the engine. When it is ready, `prepare` makes the call.
-    fn submit(
-        &self,
-        op: Op,
-        prepare: impl FnOnce(&mut Caller) -> Result<Call> + Send + 'static,
-    ) -> Pending {
-        let (resolver, pending) = Pending::new();
+    /// Queues `op` on the engine. When it is ready, `prepare` makes the call. That completes it:
+    /// the gradients are lent by then, and the call's place in the order of each key is fixed.
+    fn submit(&self, op: Op, caller: Caller, prepare: impl FnOnce() -> Call + Send + 'static) {
         let calls = self.driver.calls.clone();
-        Engine::global().push_async(op.property(Property::NoSkip), move |ticket| {
-            let mut caller = Caller::new(ticket.start(), resolver);
-            // The turn is counted by now, so a call that cannot be made would leave a gap.
-            let call =
-                prepare(&mut caller).unwrap_or_else(|error: Error| Call::Abort(error.to_string()));
-            caller.hand_over(call, &calls);
+        Engine::global().push(op.essential(), move || {
+            calls.send(prepare(), caller);
+            Ok(())
         });
-        pending
     }
 }
 

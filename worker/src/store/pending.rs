@@ -1,41 +1,96 @@
-//! The handle of a call in flight.
+//! The handle of a call in flight, and what becomes of a result that nobody takes.
 
+use std::collections::BTreeSet;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use gradmill_common::engine::Fault;
+use gradmill_common::engine::{Fault, WaitGuard};
+use gradmill_common::key::Key;
 use gradmill_common::runtime::block_on;
 use gradmill_common::{Error, Result};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::table::Table;
 use crate::client::{Delivery, Output};
 
-/// The result, and the copy of its error that lies on the call's outputs.
-type Resolution = (Result<Output>, Option<Fault>);
+/// News from calls whose results went to nobody, kept for a later call.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Unclaimed(Arc<Mutex<(Option<Error>, BTreeSet<Key>)>>);
 
-pub(super) type Resolver = oneshot::Sender<Resolution>;
+impl Unclaimed {
+    pub(super) fn keep(&self, delivery: Delivery) {
+        self.0.lock().1.extend(delivery.dropped);
+    }
+
+    pub(super) fn raise(&self) -> Result<()> {
+        self.0.lock().0.take().map_or(Ok(()), Err)
+    }
+
+    /// Adds the drops that nobody has been told of.
+    fn add_to(&self, mut delivery: Delivery) -> Delivery {
+        let mut dropped = std::mem::take(&mut self.0.lock().1);
+        dropped.extend(delivery.dropped);
+        delivery.dropped = dropped.into_iter().collect();
+        delivery
+    }
+}
+
+/// A result on its way to a [`Pending`], which may have been dropped.
+#[derive(Debug)]
+struct Resolution {
+    result: Option<Result<Output>>,
+    /// The copy of its error that lies on the call's outputs.
+    fault: Option<Fault>,
+    unclaimed: Option<Unclaimed>,
+}
+
+impl Drop for Resolution {
+    fn drop(&mut self) {
+        match (self.result.take(), &self.unclaimed) {
+            (Some(Ok(output)), Some(unclaimed)) => unclaimed.keep(output.delivery),
+            (Some(Err(error)), Some(Unclaimed(news))) => drop(news.lock().0.get_or_insert(error)),
+            _ => {}
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Resolver {
+    sender: oneshot::Sender<Resolution>,
+    unclaimed: Option<Unclaimed>,
+}
+
+impl Resolver {
+    /// For a plain push, whose news the next call on its keys brings anyway.
+    pub(super) fn unattended(self) -> Self {
+        Self { unclaimed: None, ..self }
+    }
+
+    pub(super) fn resolve(self, result: Result<Output>, fault: Option<Fault>) {
+        let _nobody_waits =
+            self.sender.send(Resolution { result: Some(result), fault, unclaimed: self.unclaimed });
+    }
+}
 
 /// A call in flight: [`wait`](Self::wait) for it, or `.await` it on any runtime.
 ///
-/// Dropping it does not cancel the call. An error is then raised by reading its outputs.
+/// Dropping it does not cancel the call. An error is then logged, and returned by the next `flush`
+/// or by `close`.
 #[derive(Debug)]
 pub struct Pending {
     resolution: oneshot::Receiver<Resolution>,
-    /// Rounds of `clip_norm` groups that the call is in, and that were not whole when it was made.
-    partial: Option<(Arc<Mutex<Table>>, Vec<u64>)>,
+    unclaimed: Unclaimed,
+    guard: Option<WaitGuard>,
 }
 
 impl Pending {
-    pub(super) fn new() -> (Resolver, Self) {
-        let (resolver, resolution) = oneshot::channel();
-        (resolver, Self { resolution, partial: None })
-    }
-
-    pub(super) fn unless_partial(self, table: &Arc<Mutex<Table>>, rounds: Vec<u64>) -> Self {
-        Self { partial: (!rounds.is_empty()).then(|| (table.clone(), rounds)), ..self }
+    pub(super) fn new(unclaimed: &Unclaimed, guard: Option<WaitGuard>) -> (Resolver, Self) {
+        let (sender, resolution) = oneshot::channel();
+        (
+            Resolver { sender, unclaimed: Some(unclaimed.clone()) },
+            Self { resolution, unclaimed: unclaimed.clone(), guard },
+        )
     }
 
     /// Blocks until the call is done.
@@ -48,13 +103,13 @@ impl Pending {
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> Poll<Result<Output>> {
-        if let Some((table, rounds)) = self.partial.take() {
-            rounds.into_iter().try_for_each(|id| table.lock().check_round_is_whole(id))?;
-        }
-        let resolution = ready!(Pin::new(&mut self.resolution).poll(context));
-        let (result, fault) = resolution.unwrap_or((Err(Error::Closed), None));
-        let _raised_here_instead = fault.and_then(|fault| fault.raise());
-        Poll::Ready(result)
+        self.guard.take().map_or(Ok(()), |guard| guard.check())?;
+        let resolution = ready!(Pin::new(&mut self.resolution).poll(context)).ok();
+        let result = resolution.and_then(|mut resolution| {
+            let _raised_here_instead = resolution.fault.take().and_then(|fault| fault.raise());
+            resolution.result.take()
+        });
+        Poll::Ready(result.unwrap_or(Err(Error::Closed)))
     }
 }
 
@@ -62,6 +117,6 @@ impl Future for Pending {
     type Output = Result<Delivery>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_output(context).map_ok(|output| output.delivery)
+        self.poll_output(context).map_ok(|output| self.unclaimed.add_to(output.delivery))
     }
 }

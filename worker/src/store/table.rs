@@ -31,7 +31,7 @@ pub(super) struct Entry {
     pub(super) spec: Arc<KeySpec>,
     /// Keeps the calls on this key in order while they wait for their arrays.
     pub(super) turn: Var,
-    /// The number of the next round.
+    /// The round that a schedule sees next. Broadcasts do not count.
     pushes: u64,
     choice: Choice,
 }
@@ -93,13 +93,17 @@ impl Table {
         keys: impl Iterator<Item = (KeyId, Arc<KeySpec>)>,
         choice: &Choice,
     ) {
-        let entry = |(id, spec): (_, Arc<KeySpec>)| {
-            (
-                spec.key.clone(),
-                Entry { id, spec, turn: Var::new(), pushes: 0, choice: choice.clone() },
-            )
-        };
-        self.entries.extend(keys.map(entry));
+        // Two threads may have created the same key at once.
+        for (id, spec) in keys {
+            let key = spec.key.clone();
+            self.entries.entry(key).or_insert(Entry {
+                id,
+                spec,
+                turn: Var::new(),
+                pushes: 0,
+                choice: choice.clone(),
+            });
+        }
     }
 
     pub(super) fn set_default_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
@@ -220,7 +224,7 @@ impl Table {
 
     /// Takes the key's turn. If `update` clips the norm, returns the group's round.
     pub(super) fn count_push(&mut self, key: &Key, update: &Update) -> Option<GroupRound> {
-        self.entries.get_mut(key)?.pushes += 1;
+        self.entries.get_mut(key)?.pushes += u64::from(*update != Update::Broadcast);
         let group = update.norm_clipping().and_then(|_| self.group(key))?;
         let mut open = self.open.remove(&group).unwrap_or_else(|| {
             self.serial += 1;

@@ -1,15 +1,16 @@
 //! Pushes and pulls: checked, and then queued on the engine behind the work on their arrays.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::device::{Sum, Term};
-use gradmill_common::engine::Op;
-use gradmill_common::key::{Key, Mode};
+use gradmill_common::engine::{Engine, Op, WaitGuard};
+use gradmill_common::key::Key;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::protocol::data::Update;
 use gradmill_common::{Error, Result, invalid};
+use parking_lot::Mutex;
 
 use super::arguments::pair;
 use super::table::{Entry, Table};
@@ -107,9 +108,9 @@ impl<'w> Transfer<'w> {
         keys: Vec<Key>,
         values: Vec<&NDArray>,
         outs: Vec<&NDArray>,
-    ) -> Result<()> {
+    ) -> Result<Delivery> {
         let from_here = self.weight(if self.worker.rank() == 0 { 1.0 } else { 0.0 });
-        from_here.start(Verb::Broadcast, &keys, Some(&values), Some(&outs), true)?.wait().map(drop)
+        from_here.start(Verb::Broadcast, &keys, Some(&values), Some(&outs), true)?.wait()
     }
 
     fn start(
@@ -123,23 +124,20 @@ impl<'w> Transfer<'w> {
         let worker = self.worker;
         if verb == Verb::Push && worker.backlog.is_full() {
             // Only behind these keys' own earlier pushes: other keys may be what peers wait for.
-            worker.wait_for(keys, Call::MakeRoom)?;
+            worker.wait_for(keys, Call::Drain)?.output()?;
         }
         let mut table = worker.table.lock();
         let (entries, mut parts) = gather(&table, keys, values, outs)?;
         let updates = self.check(&table, verb, keys, &entries, will_wait)?;
         let inputs = || parts.iter().flat_map(|part| &part.values);
-        inputs().try_for_each(|value| value.check_readable().and_then(|()| value.var().check()))?;
+        inputs().try_for_each(NDArray::check_readable)?;
 
         // Nothing fails from here on, so a refused call has changed nothing.
-        let outputs = || parts.iter().flat_map(|part| &part.outs);
-        outputs().for_each(NDArray::declare_written);
         let to_sum =
             parts.iter().filter(|part| part.values.len() > 1).flat_map(|part| &part.values);
-        let op = Op::new("transfer")
+        let op = Op::new("send")
             .in_turn(entries.iter().map(|entry| &entry.turn))
             .reads(inputs().map(NDArray::var))
-            .writes(outputs().map(NDArray::var))
             .priority(self.priority)
             .touches(to_sum.map(|value| value.layout().bytes()).sum());
         let claim = worker.backlog.claim(entries.iter().map(|entry| entry.spec.layout.bytes()));
@@ -150,11 +148,33 @@ impl<'w> Transfer<'w> {
             part.values.retain(|_| self.weight != 0.0);
             part.item.push = Some(Contribution { gradient: Ok(None), weight, update, group });
         }
-        let pending = worker.submit(op, move |caller| {
-            caller.hold(claim);
-            Ok(Call::Exchange { items: prepare(parts, caller)?, priority: self.priority })
+
+        let guard = guard_against_partial_groups(&worker.table, table.open_rounds(keys).collect());
+        let (resolver, pending) = Pending::new(&worker.unclaimed, guard.clone());
+        let resolver = if verb == Verb::Push { resolver.unattended() } else { resolver };
+        let caller = Caller::new(resolver, outs.is_some(), Some(claim));
+        let outputs =
+            outs.map(|_| parts.iter_mut().map(|part| std::mem::take(&mut part.outs)).collect());
+        worker.submit(op, caller.clone(), move || Call::Exchange {
+            items: parts.into_iter().map(Part::into_item).collect(),
+            priority: self.priority,
         });
-        Ok(pending.unless_partial(&worker.table, table.open_rounds(keys).collect()))
+        // Queued second, as an array may be both a gradient and an output.
+        if let Some(outputs) = outputs {
+            self.receive(caller, outputs, guard);
+        }
+        Ok(pending)
+    }
+
+    /// Queues the operation that holds the outputs until the call has written them.
+    fn receive(self, caller: Caller, outputs: Vec<Vec<NDArray>>, guard: Option<WaitGuard>) {
+        for out in outputs.iter().flatten() {
+            out.declare_written();
+            guard.iter().for_each(|guard| out.var().guard_waits(guard.clone()));
+        }
+        let op = Op::new("receive").writes(outputs.iter().flatten().map(NDArray::var));
+        let op = op.priority(self.priority).touches(0).essential();
+        Engine::global().push_async(op, move |ticket| caller.attach(ticket.start(), &outputs));
     }
 
     /// Returns the update of each entry, or none for a pull.
@@ -169,8 +189,8 @@ impl<'w> Transfer<'w> {
         if verb != Verb::Pull || will_wait {
             table.check_not_held(keys)?;
         }
-        if !(0.0..=f64::from(f32::MAX)).contains(&self.weight) {
-            invalid!("the weight of a push must be finite and at least 0, not {}", self.weight);
+        if self.weight != 0.0 && !(self.weight > 0.0 && (self.weight as f32).is_normal()) {
+            invalid!("the weight of a push must be 0 or a positive f32, not {:?}", self.weight);
         }
         for Entry { spec, .. } in entries {
             if verb != Verb::Pull
@@ -182,9 +202,6 @@ impl<'w> Transfer<'w> {
                     spec.key,
                     spec.layout.dtype()
                 );
-            }
-            if verb == Verb::Broadcast && spec.mode != Mode::Sync {
-                invalid!("key {} is in {} mode, but broadcast needs sync", spec.key, spec.mode);
             }
         }
         match verb {
@@ -238,19 +255,30 @@ fn gather<'t>(
     Ok((entries, parts))
 }
 
-/// Runs on the engine, once the arrays are ready.
-fn prepare(mut parts: Vec<Part>, caller: &mut Caller) -> Result<Vec<Item>> {
-    // All gradients are lent before any output is taken, as an array may be both.
-    for Part { item, values, .. } in &mut parts {
-        item.push.iter_mut().for_each(|push| push.gradient = gradient(values));
+/// Refuses a wait for as long as one of these rounds of `clip_norm` groups is pushed only in part.
+fn guard_against_partial_groups(
+    table: &Arc<Mutex<Table>>,
+    rounds: BTreeSet<u64>,
+) -> Option<WaitGuard> {
+    let table = (!rounds.is_empty()).then(|| Arc::downgrade(table))?;
+    Some(WaitGuard(Arc::new(move || {
+        let Some(table) = table.upgrade() else { return Ok(()) };
+        rounds.iter().try_for_each(|&id| table.lock().check_round_is_whole(id))
+    })))
+}
+
+impl Part {
+    /// Runs on the engine, once the values are ready.
+    fn into_item(mut self) -> Item {
+        self.item.push.iter_mut().for_each(|push| push.gradient = gradient(&self.values));
+        self.item
     }
-    caller.take_outputs(parts.iter().map(|part| &part.outs[..]))?;
-    Ok(parts.into_iter().map(|part| part.item).collect())
 }
 
 /// The sum of a key's values. A single one is lent without a copy.
 fn gradient(values: &[NDArray]) -> Result<Option<Bytes>> {
-    let lend = |value: &NDArray| value.var().check().and_then(|()| value.lend());
+    // The error stays where it is: other gradients may share it, and must not pass for good.
+    let lend = |value: &NDArray| value.var().error().map_or_else(|| value.lend(), Err);
     let first = match values {
         [] => return Ok(None),
         [only] => return lend(only).map(Some),

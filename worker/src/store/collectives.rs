@@ -1,0 +1,102 @@
+//! `broadcast` and `allreduce`, built on rounds.
+
+use gradmill_common::key::{Key, Mode, Reduce};
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::{Error, Result, invalid};
+use sha2::{Digest, Sha256};
+
+use super::arguments::pair;
+use super::{Arrays, InitOptions, Keys, Worker};
+
+impl Worker {
+    /// Gives every worker rank 0's values. All workers call it, and it takes a round of the keys,
+    /// which must be in `sync` mode. Keys that do not exist yet are created in that mode.
+    pub fn broadcast<'a>(
+        &self,
+        keys: impl Keys,
+        values: impl Arrays<'a>,
+        outs: impl Arrays<'a>,
+    ) -> Result<()> {
+        let (keys, values, outs) = (keys.into_keys(), values.into_arrays(), outs.into_arrays());
+        if values.len() != keys.len()
+            || keys.iter().collect::<std::collections::HashSet<_>>().len() != keys.len()
+        {
+            invalid!("broadcast takes one value for each key");
+        }
+        // All is checked before any key is created, so that a refused call changes nothing.
+        let (mut new_keys, mut new_values) = (Vec::new(), Vec::new());
+        for (position, (key, out)) in pair(&keys, &outs)?.enumerate() {
+            let value = values[position % values.len()];
+            let spec = self.table.lock().entry(key).ok().map(|entry| entry.spec.clone());
+            if let Some(spec) = spec.as_ref().filter(|spec| spec.mode != Mode::Sync) {
+                invalid!("key {key} is in {} mode, but broadcast needs sync", spec.mode);
+            }
+            let expected = spec.as_ref().map_or(value.layout(), |spec| &spec.layout);
+            if let Some(got) =
+                [value.layout(), out.layout()].into_iter().find(|&got| got != expected)
+            {
+                return Err(Error::Mismatch {
+                    key: key.clone(),
+                    expected: expected.clone(),
+                    got: got.clone(),
+                });
+            }
+            value.check_readable()?;
+            if spec.is_none() && position < keys.len() {
+                new_keys.push(key);
+                new_values.push(value);
+            }
+        }
+        self.init_with(new_keys, new_values, InitOptions::new().mode(Mode::Sync))?;
+        self.without_delivery(self.transfer().broadcast(keys, values, outs))
+    }
+
+    /// The sum or mean of every worker's `value`. It needs no key, and is never optimized.
+    ///
+    /// Workers must make these calls in the same order. A first round checks that their shapes,
+    /// types and reductions agree, and the servers keep a buffer for each such combination.
+    pub fn allreduce(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
+        value.check_readable()?;
+        if reduce == Reduce::Mean && !value.dtype().is_float() {
+            invalid!("the mean needs a floating-point type, not {}", value.dtype());
+        }
+        let mut buffers = self.allreduce_buffers.lock();
+        let signature = describe(value, reduce);
+        let mine =
+            Sha256::digest(&signature).iter().fold(0, |hash, &byte| hash << 8 | i64::from(byte));
+        let totals = self
+            .reduce_in(&mut buffers, &NDArray::from_slice(&[1, mine], &[2])?, Reduce::Sum)?
+            .read::<i64>()?;
+        if totals[1] != totals[0].wrapping_mul(mine) {
+            invalid!("this worker's allreduce is {signature}, but another worker's is not");
+        }
+        self.reduce_in(&mut buffers, value, reduce)
+    }
+
+    /// `buffers` describes the scratch keys so far, by number.
+    fn reduce_in(
+        &self,
+        buffers: &mut Vec<String>,
+        value: &NDArray,
+        reduce: Reduce,
+    ) -> Result<NDArray> {
+        let signature = describe(value, reduce);
+        let number = buffers.iter().position(|known| *known == signature).unwrap_or(buffers.len());
+        let key = Key::Scratch(number as u32);
+        if number == buffers.len() {
+            self.init_with(
+                &key,
+                value,
+                InitOptions::new().mode(Mode::Sync).reduce(reduce).optimizer(None),
+            )?;
+            buffers.push(signature);
+        }
+        let out = NDArray::empty(value.shape(), value.dtype())?;
+        self.without_delivery(self.pushpull(key, value, &out))?;
+        Ok(out)
+    }
+}
+
+fn describe(value: &NDArray, reduce: Reduce) -> String {
+    format!("the {reduce:?} of {}", value.layout()).to_lowercase()
+}
