@@ -196,6 +196,7 @@ fn waiting_on_part_of_a_group_is_an_error_and_not_a_hang() {
     assert_refused(kv.pushpull("a", &one, &out), &partial);
     assert_refused(kv.pushpull_async("a", &one, &out).unwrap().wait(), &partial);
     assert_refused(out.wait(), &partial);
+    assert_refused(out.copy().unwrap().sqrt().unwrap().wait(), &partial);
     assert_refused(kv.get("a"), &partial);
     assert_refused(kv.flush("a"), &partial);
     assert_refused(kv.push("a", &one), &partial);

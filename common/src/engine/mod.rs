@@ -125,7 +125,7 @@ impl Engine {
     /// variables is raised instead.
     pub fn acquire(&self, op: Op) -> Result<Completion> {
         bulk::flush();
-        op.uses.iter().try_for_each(|(var, _)| var.check_guard())?;
+        op.uses.iter().filter_map(|(var, _)| var.guard()).try_for_each(|guard| guard.check())?;
         let name = op.name;
         let (sender, receiver) = oneshot::channel();
         let body: Body = Box::new(|ticket| drop(sender.send(ticket.start())));

@@ -48,6 +48,12 @@ impl Task {
         let halted = ledger.state != State::Running;
         drop(ledger);
 
+        if granted < task.op.uses.len()
+            && let Some(guard) = task.op.uses.iter().find_map(|(var, _)| var.guard())
+        {
+            let written = task.op.uses.iter().filter(|(_, access)| *access == Access::Write);
+            written.for_each(|(var, _)| var.guard_waits(guard.clone()));
+        }
         if task.grant(granted + 1) {
             let eager = matches!(task.op.property, Property::Async | Property::DeleteVar);
             if eager || task.op.small || halted { task.run(None) } else { task.dispatch() }

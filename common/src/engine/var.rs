@@ -65,15 +65,16 @@ impl Var {
         self.fault()?.error.lock().clone()
     }
 
-    /// Makes every wait for the variable ask `guard` first, until it has once passed.
+    /// Makes waits ask `guard` first, for as long as the variable is busy. Operations that queue
+    /// behind it hand the guard on to what they write.
     #[doc(hidden)]
     pub fn guard_waits(&self, guard: WaitGuard) {
-        self.0.lock().guard = Some(guard);
+        let mut state = self.0.lock();
+        state.guard = (state.holders > 0).then_some(guard);
     }
 
-    pub(super) fn check_guard(&self) -> Result<()> {
-        let Some(guard) = self.0.lock().guard.take() else { return Ok(()) };
-        guard.check().inspect_err(|_| self.guard_waits(guard.clone()))
+    pub(super) fn guard(&self) -> Option<WaitGuard> {
+        self.0.lock().guard.clone()
     }
 
     /// The same for all clones, and different from that of any other live variable.
@@ -117,6 +118,9 @@ impl Var {
             && state.try_grant(access)
         {
             granted.extend(state.queue.pop_front().map(|(task, _)| task));
+        }
+        if state.holders == 0 {
+            state.guard = None;
         }
     }
 }

@@ -168,13 +168,16 @@ impl<'w> Transfer<'w> {
 
     /// Queues the operation that holds the outputs until the call has written them.
     fn receive(self, caller: Caller, outputs: Vec<Vec<NDArray>>, guard: Option<WaitGuard>) {
-        for out in outputs.iter().flatten() {
-            out.declare_written();
-            guard.iter().for_each(|guard| out.var().guard_waits(guard.clone()));
-        }
-        let op = Op::new("receive").writes(outputs.iter().flatten().map(NDArray::var));
-        let op = op.priority(self.priority).touches(0).essential();
-        Engine::global().push_async(op, move |ticket| caller.attach(ticket.start(), &outputs));
+        let outs = || outputs.iter().flatten();
+        outs().for_each(NDArray::declare_written);
+        let op = Op::new("receive").writes(outs().map(NDArray::var)).priority(self.priority);
+        let guarded: Vec<_> = outs()
+            .filter_map(|out| guard.clone().map(|guard| (out.var().clone(), guard)))
+            .collect();
+        Engine::global().push_async(op.touches(0).essential(), move |ticket| {
+            caller.attach(ticket.start(), &outputs)
+        });
+        guarded.into_iter().for_each(|(var, guard)| var.guard_waits(guard));
     }
 
     /// Returns the update of each entry, or none for a pull.
