@@ -348,16 +348,21 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn pulse(&mut self, now: Instant) -> Pulse {
-        let pulse = self.pulse.take().unwrap_or_else(|| {
-            let expected =
-                self.roster.members.iter().filter(|(_, member)| member.standing != Standing::Left);
-            let silences = expected.map(|(&node, member)| (node, now - member.heard_at));
-            let silent =
-                silences.filter(|(_, silence)| *silence > 2 * self.heartbeats.interval).collect();
-            Pulse { idle: now - self.progress_at, waits: self.waits(now), silent }
+    fn pulse(&mut self, now: Instant) -> Pulse {
+        let pulse = self.pulse.take().unwrap_or_else(|| Pulse {
+            idle: now - self.progress_at,
+            waits: self.waits(now),
+            silent: self.silent(now),
         });
         self.pulse.insert(pulse).clone()
+    }
+
+    /// The nodes that have missed a heartbeat, and for how long each has been silent.
+    pub(crate) fn silent(&self, now: Instant) -> Vec<(NodeId, Duration)> {
+        let expected =
+            self.roster.members.iter().filter(|(_, member)| member.standing != Standing::Left);
+        let silences = expected.map(|(&node, member)| (node, now - member.heard_at));
+        silences.filter(|(_, silence)| *silence > 2 * self.heartbeats.interval).collect()
     }
 
     /// Who waits for whom in the whole job, longest first.

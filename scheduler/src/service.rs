@@ -8,7 +8,7 @@ use gradmill_common::config::NodeConfig;
 use gradmill_common::error::Failure;
 use gradmill_common::member::{Health, Notice};
 use gradmill_common::net::{self, Address, Listener, MAX_CONTROL_BYTES};
-use gradmill_common::protocol::control::{ToNode, ToScheduler};
+use gradmill_common::protocol::control::{Pulse, ToNode, ToScheduler};
 use gradmill_common::protocol::status::JobStatus;
 use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_proto::cluster::{self as pb, scheduler_server};
@@ -58,7 +58,8 @@ async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result
     loop {
         let event = tokio::select! {
             () = clock.tick() => {
-                health.observe(&Notice::Pulse(scheduler.pulse(clock.now())));
+                let silent = scheduler.silent(clock.now());
+                health.observe(&Notice::Pulse(Pulse { silent, ..Pulse::default() }));
                 Event::Tick
             }
             Some(input) = receiver.recv() => match input {

@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Once;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes};
@@ -127,7 +128,8 @@ impl<M: Message + Default> Inbound<M> {
 /// system at once, and fault their pages in again for the next frame. It stops doing that, up to
 /// 64 MiB, in a process that has once freed a block of nearly 32 MiB. The block is never touched.
 fn keep_freed_buffers() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20))));
 }
 
 /// Fails if the headers or trailers carry a gRPC error.
