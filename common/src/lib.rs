@@ -23,3 +23,10 @@ pub mod runtime;
 pub mod storage;
 
 pub use error::{Error, Result};
+
+/// The same cases on every run, and no file of past failures.
+#[cfg(test)]
+fn seeded_proptest() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

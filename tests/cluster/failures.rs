@@ -37,6 +37,21 @@ fn lost_node(error: &Error) -> NodeId {
     }
 }
 
+/// The worker that saw `error` after `delay`, and every process that is left, must name `victim`.
+#[track_caller]
+fn assert_all_blame(
+    victim: NodeId,
+    (error, delay): (Error, Duration),
+    job: &mut Job,
+    bystander: &mut Process,
+) {
+    assert_eq!(lost_node(&error), victim);
+    assert!(delay < NOTICE_WITHIN, "{delay:?}");
+    for node in job.nodes.iter_mut().chain([bystander]) {
+        assert_mentions(node.failure(), &[&format!("{victim} was lost")]);
+    }
+}
+
 #[test]
 fn a_killed_worker_fails_the_others_by_rank() {
     let mut job = Job::new(3, 2).start();
@@ -50,12 +65,7 @@ fn a_killed_worker_fails_the_others_by_rank() {
         outcome
     });
     let (error, delay) = survivor.join();
-    assert_eq!(lost_node(&error), NodeId::worker(1));
-    assert!(delay < NOTICE_WITHIN, "{delay:?}");
-    job.nodes
-        .iter_mut()
-        .chain([&mut bystander])
-        .for_each(|node| assert_mentions(node.failure(), &["worker 1 was lost"]));
+    assert_all_blame(NodeId::worker(1), (error, delay), &mut job, &mut bystander);
 }
 
 #[test]
@@ -64,12 +74,7 @@ fn a_killed_server_fails_every_worker_by_name() {
     let (victim, mut bystander) = (job.nodes.remove(1), endless_worker(&job, 1));
     let (error, delay) =
         job.worker(0, move |kv| train_until_failure(&kv, || victim.signal(Signal::KILL))).join();
-    assert_eq!(lost_node(&error), NodeId::server(0));
-    assert!(delay < NOTICE_WITHIN, "{delay:?}");
-    job.nodes
-        .iter_mut()
-        .chain([&mut bystander])
-        .for_each(|node| assert_mentions(node.failure(), &["server 0 was lost"]));
+    assert_all_blame(NodeId::server(0), (error, delay), &mut job, &mut bystander);
 }
 
 #[test]

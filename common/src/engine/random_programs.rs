@@ -111,11 +111,7 @@ fn run(engine: &Engine, program: &[Statement]) -> Vec<Observation> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: prop::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::seeded_proptest())]
 
     #[test]
     fn the_threaded_engine_agrees_with_the_naive_one(program in prop::collection::vec(statement(), 0..80)) {

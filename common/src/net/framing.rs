@@ -190,11 +190,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: prop::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::seeded_proptest())]
 
         #[test]
         fn messages_survive_any_split(bodies: Vec<Vec<u8>>, sequence: u64, piece in 1..300_usize) {
