@@ -2,6 +2,7 @@
 //! this process, so that every feature has one implementation.
 
 use gradmill_common::config::{Config, NodeConfig, var};
+use gradmill_common::device::Choice;
 use gradmill_common::net::Token;
 use gradmill_common::runtime::Running;
 
@@ -17,13 +18,21 @@ pub(crate) struct Embedded {
 impl Embedded {
     /// Starts the cluster, and returns the settings for its one worker. What `config` says of any
     /// other job, which this process may also be part of, is ignored.
-    pub(crate) fn start(config: &Config) -> Result<(Self, NodeConfig)> {
-        let config = config.for_one_host(1, 1, 1).with(var::TOKEN, Token::generate());
+    pub(crate) fn start(config: &Config, on_device: bool) -> Result<(Self, NodeConfig)> {
+        let device = config.get(var::DEVICE).unwrap_or(if on_device { "auto" } else { "cpu" });
+        let config = config
+            .for_one_host(1, 1, 1)
+            .with(var::TOKEN, Token::generate())
+            .with(var::DEVICE, device);
         let [mut scheduler, mut server, mut worker] = [
             config.for_role(Role::Scheduler)?,
             config.for_role(Role::Server)?,
             config.for_role(Role::Worker)?,
         ];
+        // A missing device must not leave a scheduler behind that waits for its server.
+        if server.device != Choice::Auto {
+            server.device.open(0)?;
+        }
         scheduler.scheduler.port = 0;
         let (scheduler, address) = gradmill_scheduler::start(&scheduler)?;
         (server.scheduler, worker.scheduler) = (address.clone(), address);

@@ -41,11 +41,12 @@ impl KVStore {
     ///
     /// | Type | Store |
     /// |---|---|
-    /// | `local`, `device` | A cluster of its own inside this process, with this as its only worker |
+    /// | `local`, `device` | A cluster of its own inside this process, with this as its only worker. Unless `GRADMILL_DEVICE` is set, `local` keeps to the CPU |
     /// | `dist_sync`, `dist_device_sync` | Joins the job of the `DMLC_*` variables, and returns once all its nodes have |
     /// | `dist_async` | The same, with [`Mode::Async`] as the default for its keys |
     ///
-    /// MXNet's other spellings work too, in any case.
+    /// The types with `device` in their name add up a key's several values on the GPU that they are
+    /// on, and the others on the CPU. MXNet's other spellings work too, in any case.
     pub fn create(store_type: &str) -> Result<Self> {
         Self::create_with(store_type, &Config::from_env())
     }
@@ -59,8 +60,10 @@ impl KVStore {
                 "unknown store type {store_type:?}; use local, device, dist_sync, dist_async or dist_device_sync"
             );
         };
+        let on_device = store_type.contains("device") || store_type == "nccl";
         let (embedded, config) = match mode.map(|_| config.role()).transpose()? {
-            None => Embedded::start(config).map(|(embedded, config)| (Some(embedded), config))?,
+            None => Embedded::start(config, on_device)
+                .map(|(embedded, config)| (Some(embedded), config))?,
             Some(Role::Worker) => (None, config.for_role(Role::Worker)?),
             Some(role) => {
                 return Err(
@@ -68,7 +71,8 @@ impl KVStore {
                 );
             }
         };
-        Ok(Self { worker: Worker::join(&config, mode.unwrap_or_default())?, store_type, embedded })
+        let worker = Worker::join(&config, mode.unwrap_or_default(), on_device)?;
+        Ok(Self { worker, store_type, embedded })
     }
 
     /// The type that it was created with, in lower case.

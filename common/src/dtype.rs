@@ -44,6 +44,10 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 impl DType {
+    /// Every type.
+    pub(crate) const ALL: [Self; 6] =
+        [Self::F32, Self::F64, Self::F16, Self::Bf16, Self::I32, Self::I64];
+
     /// The bytes of one element.
     pub fn size(self) -> usize {
         with_element!(self, E => size_of::<E>())

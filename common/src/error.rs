@@ -34,6 +34,10 @@ pub enum Error {
     #[error("key {key} is already initialised; use broadcast to give it a new value")]
     AlreadyInitialized { key: Key },
 
+    /// A server had no room for a key. No key of that `init` was created, on any worker.
+    #[error("key {key} was not created: {reason}")]
+    NotCreated { key: Key, reason: String },
+
     /// An array does not fit its key. Nothing was changed.
     #[error(
         "key {key}: expected {expected}, got {got}; reshape or cast the array, or init a new key"
@@ -103,8 +107,12 @@ pub enum Error {
     #[error("cannot allocate {bytes} bytes on {context}")]
     OutOfMemory { bytes: usize, context: Context },
 
-    /// The device cannot be used.
-    #[error("device {context} is not available: {reason}")]
+    /// CUDA or OpenCL has no driver, or no device, on this machine.
+    #[error("{name} is not available: {reason}")]
+    Backend { name: &'static str, reason: String },
+
+    /// The device is missing, or has failed.
+    #[error("device {context} is not usable: {reason}")]
     Device { context: Context, reason: String },
 
     /// An engine operation panicked, or could not run.

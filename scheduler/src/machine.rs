@@ -226,6 +226,10 @@ impl Scheduler {
                 self.registry.publish(node.rank, &ids);
                 Some(Answer::Done)
             }
+            Ask::Withdraw { ids, reason } => {
+                self.registry.withdraw(node.rank, &ids, &reason);
+                Some(Answer::Done)
+            }
             Ask::Barrier(number) => {
                 self.barrier.arrive(now, node.rank, id, number);
                 None

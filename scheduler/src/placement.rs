@@ -28,6 +28,15 @@ impl Placer {
         (0..spec.slices()).filter_map(place).collect()
     }
 
+    /// Undoes [`place`](Self::place).
+    pub(crate) fn release(&mut self, spec: &KeySpec, servers: &[u32]) {
+        let mut bytes = self.bytes();
+        for (index, &rank) in servers.iter().enumerate() {
+            bytes[rank as usize] -= spec.slice_bytes(index).len() as u64;
+        }
+        self.loads = bytes.into_iter().zip(0..).map(Reverse).collect();
+    }
+
     /// The bytes on each server, by rank.
     pub(crate) fn bytes(&self) -> Vec<u64> {
         let mut bytes = vec![0; self.loads.len()];

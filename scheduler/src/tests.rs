@@ -16,6 +16,7 @@ const SERVER: Link = 100;
 struct Bench {
     scheduler: Scheduler,
     now: Instant,
+    ask_id: u64,
 }
 
 impl Bench {
@@ -27,6 +28,7 @@ impl Bench {
         Self {
             scheduler: Scheduler::new(&config.for_role(Role::Scheduler).unwrap(), 7, now).unwrap(),
             now,
+            ask_id: 0,
         }
     }
 
@@ -52,7 +54,7 @@ impl Bench {
             Action::Send(link, ToNode::Answer { answer, .. }) => Some((link, answer)),
             _ => None,
         };
-        self.step(Event::Received(link, ToScheduler::Ask { id: 0, ask }))
+        self.step(Event::Received(link, ToScheduler::Ask { id: self.ask_id, ask }))
             .into_iter()
             .filter_map(answer)
             .collect()
@@ -165,4 +167,26 @@ fn the_lowest_rank_that_remains_owns_new_keys() {
     let mut bench = Bench::running(2);
     assert_eq!(bench.ask(1, register("w", 4)), []);
     assert_eq!(bench.ask(0, Ask::Leaving), [(1, placed(0, true)), (0, Answer::Done)]);
+}
+
+#[test]
+fn a_withdrawn_key_fails_once_for_each_other_worker_however_late_and_frees_its_name() {
+    let mut bench = Bench::running(3);
+    let is_withdrawn = |answers: &[(Link, Answer)], to| matches!(&answers[0], (link, Answer::Withdrawn { reason, .. }) if *link == to && reason == "full");
+    bench.ask(1, register("w", 8));
+    bench.ask(0, register("w", 8));
+    assert!(is_withdrawn(
+        &bench.ask(0, Ask::Withdraw { ids: vec![0, 99], reason: "full".into() }),
+        1
+    ));
+    assert_eq!(bench.ask(0, register("w", 4)), [(0, placed(1, true))]);
+    bench.ask(0, Ask::Publish(vec![1]));
+    bench.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "too late".into() });
+
+    // The second is a resend.
+    assert!((0..2).all(|_| is_withdrawn(&bench.ask(2, register("w", 8)), 2)));
+    bench.ask_id += 1;
+    assert_eq!(bench.ask(2, register("w", 4)), [(2, placed(1, false))]);
+    let status = bench.scheduler.status(bench.now);
+    assert_eq!((status.keys, status.members[0].bytes), (1, 16));
 }

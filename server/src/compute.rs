@@ -4,11 +4,13 @@
 use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
+use gradmill_common::device::Device;
 use gradmill_common::engine::{Engine, Op};
 use gradmill_common::member::Health;
 use gradmill_common::protocol::data::SliceId;
 use gradmill_common::{Error, Result};
 
+use crate::gather::{Gatherer, Ready};
 use crate::hooks::{CommandCall, Hooks};
 use crate::machine::Event;
 use crate::service::Inputs;
@@ -22,10 +24,18 @@ pub(crate) struct Compute {
     health: Health,
     errands: mpsc::Sender<Errand>,
     inputs: Inputs,
+    /// Only on a GPU. On the CPU a slice is best updated alone, while its sum is still in cache.
+    gatherer: Option<Arc<Gatherer>>,
 }
 
 impl Compute {
-    pub(crate) fn new(rank: u32, hooks: Hooks, health: Health, inputs: Inputs) -> Result<Self> {
+    pub(crate) fn new(
+        rank: u32,
+        device: &'static dyn Device,
+        hooks: Hooks,
+        health: Health,
+        inputs: Inputs,
+    ) -> Result<Self> {
         let (errands, queue) = mpsc::channel::<Errand>();
         let theirs = hooks.clone();
         // Never joined, so that a hook that hangs cannot keep a failed server from exiting.
@@ -33,16 +43,19 @@ impl Compute {
             .name("gm-hooks".into())
             .spawn(move || queue.into_iter().for_each(|errand| errand(&theirs)))
             .map_err(Error::io("start a thread"))?;
-        Ok(Self { rank, hooks, health, errands, inputs })
+        let gatherer = (!device.context().is_host()).then(|| Gatherer::new(device, inputs.clone()));
+        Ok(Self { rank, hooks, health, errands, inputs, gatherer })
     }
 
     pub(crate) fn job(&self, slice: SliceId, store: Arc<Store>, priority: i32, job: Job) {
-        let op = Op::new("update")
-            .essential()
-            .in_turn([&store.var])
-            .priority(priority)
-            .touches(store.bytes());
+        let op = Op::new("update").essential().in_turn([&store.var]).priority(priority);
         let needs_hooks = job.wants_updater() && self.hooks.has_updater();
+        if let Some(gatherer) = self.gatherer.clone().filter(|_| !needs_hooks) {
+            return Engine::global().push_async(op.touches(0), move |ticket| {
+                gatherer.add(Ready { slice, store, job, ticket }, priority)
+            });
+        }
+        let op = op.touches(store.bytes());
         let inputs = self.inputs.clone();
         // The result is sent while the operation still holds the store, so results keep their order.
         let run = move |hooks: Option<&Hooks>| {

@@ -25,7 +25,7 @@ type Controller = dyn FnMut(CommandCall<'_>) -> Result<Vec<u8>, HookError> + Sen
 /// One round of one slice, for an updater.
 ///
 /// A key of up to 1 MiB is one slice, in its own shape; a larger one comes as flat slices. The
-/// arrays of a 16-bit key are f32.
+/// arrays of a 16-bit key are f32. They are on the server's device.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct UpdateCall<'a> {

@@ -7,6 +7,7 @@
 
 mod compute;
 mod exchange;
+mod gather;
 mod hooks;
 mod machine;
 mod round;

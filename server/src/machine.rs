@@ -97,11 +97,16 @@ pub struct Server {
 
 impl Server {
     /// A server of a job that has just started.
-    pub fn new(config: &NodeConfig, job: &control::Job, now: Instant) -> Result<Self> {
+    pub fn new(
+        config: &NodeConfig,
+        job: &control::Job,
+        device: &'static dyn Device,
+        now: Instant,
+    ) -> Self {
         let departures = vec![None; job.workers.len()];
-        Ok(Self {
+        Self {
             node: NodeId::server(job.rank),
-            device: config.device.device()?,
+            device,
             heartbeats: job.heartbeats,
             slices: BTreeMap::new(),
             workers: vec![Worker { absent_since: Some(now), command: None }; job.workers.len()],
@@ -114,7 +119,7 @@ impl Server {
             progress: 0,
             next_report: now,
             scheduler_down: None,
-        })
+        }
     }
 
     /// Takes one event, and returns what is to be done.
@@ -124,15 +129,7 @@ impl Server {
             Event::Connected(rank) => self.workers[rank as usize].absent_since = None,
             Event::Disconnected(rank) => self.workers[rank as usize].absent_since = Some(now),
             Event::Request(rank, request) => self.request(rank, request),
-            Event::Computed(id, computed) => {
-                self.progress += 1;
-                if let Some(slice) = self.slices.get_mut(&id)
-                    && let Err(problem) = slice.computed(computed, &mut self.around)
-                {
-                    let reason = format!("key {}: {problem}", slice.spec.key);
-                    self.fail(Failure::Aborted { node: self.node, reason });
-                }
-            }
+            Event::Computed(id, computed) => self.computed(id, computed),
             Event::GraceOver { slice, round } => {
                 if let Some(slice) = self.slices.get_mut(&slice) {
                     slice.close_open_round(round, &mut self.around);
@@ -148,6 +145,24 @@ impl Server {
         self.around.actions.drain(..)
     }
 
+    fn computed(&mut self, id: SliceId, computed: Computed) {
+        self.progress += 1;
+        match &computed {
+            Computed::Broken(reason) => {
+                return self.fail(Failure::Aborted { node: self.node, reason: reason.clone() });
+            }
+            Computed::Created(Err(reason)) => {
+                if let Some(slice) = self.slices.remove(&id) {
+                    slice.refuse(&format!("{} {reason}", self.node), &mut self.around);
+                }
+            }
+            _ => {}
+        }
+        if let Some(slice) = self.slices.get_mut(&id) {
+            slice.computed(computed, &mut self.around);
+        }
+    }
+
     fn request(&mut self, rank: u32, request: Request) {
         match request {
             Request::Slice { slice, ticket, priority, op } => {
@@ -159,11 +174,7 @@ impl Server {
                     since: self.around.now,
                 };
                 if let Err(reason) = self.slice_request(rank, slice, asked, op) {
-                    let outcome = Outcome::Rejected(reason);
-                    self.reply(
-                        rank,
-                        Reply::Slice { slice, ticket, priority, outcome, value: None },
-                    );
+                    self.around.reply(rank, slice, asked, Outcome::Rejected(reason), None);
                 }
             }
             Request::Release { slice, round, scale } => {
@@ -216,10 +227,18 @@ impl Server {
                     .insert(Slice::new(id, spec, store, value, around))
                     .request(rank, asked, None, around)
             }
+            (entry, SliceOp::Remove) => {
+                if let Entry::Occupied(slice) = entry {
+                    slice.get().check_unused()?;
+                    slice.remove();
+                }
+                around.reply(rank, id, asked, Outcome::Done, None);
+                Ok(())
+            }
             (Entry::Vacant(_), _) => Err(format!("{} does not hold slice {}", self.node, id.index)),
             (Entry::Occupied(slice), op) => {
                 let (wants_value, push) = match op {
-                    SliceOp::Init { .. } => (false, None),
+                    SliceOp::Init { .. } | SliceOp::Remove => (false, None),
                     SliceOp::Pull => (true, None),
                     SliceOp::Push(push) => (push.pull, Some(push)),
                 };

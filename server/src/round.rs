@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use gradmill_common::device::Term;
 use gradmill_common::key::Reduce;
 use gradmill_common::protocol::data::{Outcome, Push, Update};
 
@@ -40,7 +39,7 @@ impl Round {
     /// Without `in_rank_order`, the gradient does not wait for those of lower ranks.
     pub(crate) fn add(&mut self, rank: u32, push: Push, in_rank_order: bool) {
         let Push { gradient, weight, update, .. } = push;
-        let mut addend = gradient.map(|bytes| Addend { rank, term: Term { bytes, weight } });
+        let mut addend = gradient.map(|bytes| Addend { rank, bytes, weight });
         let weight = if addend.is_some() { weight } else { 0.0 };
         self.addable.extend(addend.take_if(|_| !in_rank_order));
         self.pushes.insert(rank, Contribution { addend, weight, update });

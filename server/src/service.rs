@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use gradmill_common::config::NodeConfig;
+use gradmill_common::device::{Choice, Chosen, Context};
 use gradmill_common::member::{Health, Notice, Session};
 use gradmill_common::net::{self, Listener, Outbox};
 use gradmill_common::protocol::data::{Reply, Request};
@@ -47,14 +48,19 @@ impl Inputs {
     }
 }
 
-/// Starts a server.
+/// Opens the device, and starts a server on it.
 pub fn start(config: &NodeConfig, hooks: Hooks) -> Result<Running> {
     let health = Health::default();
-    let task = serve(config.clone(), hooks, health.clone());
+    // Before joining: a device can take longer to open than a worker waits for a silent server.
+    let chosen = config.device.open(config.rank.unwrap_or(0))?;
+    let task = serve(config.clone(), chosen, hooks, health.clone());
     Ok(Running { health, thread: runtime::spawn("gm-server", config.verbosity, task)? })
 }
 
-async fn serve(config: NodeConfig, hooks: Hooks, health: Health) -> Result<()> {
+async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health) -> Result<()> {
+    if config.device != Choice::Exactly(Context::Cpu) {
+        tracing::info!("{chosen}");
+    }
     let listener = Listener::for_server(&config)?;
     let (sender, mut receiver) = mpsc::unbounded_channel();
     let inputs = Inputs(sender);
@@ -69,8 +75,8 @@ async fn serve(config: NodeConfig, hooks: Hooks, health: Health) -> Result<()> {
 
     let mut clock = Clock::start();
     let mut driver = Driver {
-        server: Server::new(&config, &job, clock.now())?,
-        compute: Compute::new(job.rank, hooks, health, inputs.clone())?,
+        server: Server::new(&config, &job, chosen.device, clock.now()),
+        compute: Compute::new(job.rank, chosen.device, hooks, health, inputs.clone())?,
         streams: HashMap::new(),
         exit: None,
         inputs: inputs.clone(),

@@ -28,6 +28,19 @@ impl Surroundings {
         self.departures.len() as u32
     }
 
+    pub(crate) fn reply(
+        &mut self,
+        rank: u32,
+        slice: SliceId,
+        asked: Asked,
+        outcome: Outcome,
+        value: Option<Bytes>,
+    ) {
+        let Asked { ticket, priority, .. } = asked;
+        let reply = Reply::Slice { slice, ticket, priority, outcome, value };
+        self.actions.push(Action::Reply(rank, reply));
+    }
+
     /// Whether worker `rank` can be counted on to push `round` of `key`.
     fn expects(&self, rank: u32, key: KeyId, round: u64) -> bool {
         let departure = self.departures[rank as usize].as_ref();
@@ -233,24 +246,38 @@ impl Slice {
         self.answer_all(around);
     }
 
-    /// Takes the result of the oldest job. `Err` says why the slice could not be created.
-    pub(crate) fn computed(
-        &mut self,
-        computed: Computed,
-        around: &mut Surroundings,
-    ) -> Result<(), String> {
+    /// Answers those who wait for a slice that could not be created.
+    pub(crate) fn refuse(self, reason: &str, around: &mut Surroundings) {
+        for (rank, seat) in (0..).zip(self.seats) {
+            if let Some(asked) = seat.asked {
+                around.reply(rank, self.id, asked, Outcome::Skipped(reason.into()), None);
+            }
+        }
+    }
+
+    /// `Err` says why the slice cannot be removed.
+    pub(crate) fn check_unused(&self) -> Result<(), String> {
+        match self.seats.iter().all(|seat| seat.pushed == 0 && seat.asked.is_none()) {
+            true => Ok(()),
+            false => Err("the slice is in use".into()),
+        }
+    }
+
+    /// Takes the result of the oldest job.
+    pub(crate) fn computed(&mut self, computed: Computed, around: &mut Surroundings) {
         let outcome = match computed {
-            Computed::Created(value) => {
-                self.value = Some(value?);
-                self.answer_all(around);
-                return Ok(());
+            // These end the slice or the server.
+            Computed::Created(Err(_)) | Computed::Broken(_) => return,
+            Computed::Created(Ok(value)) => {
+                self.value = Some(value);
+                return self.answer_all(around);
             }
             Computed::Held { squared_norm } => {
                 if let Some(held) = self.closed.front_mut() {
                     held.squared_norm = Some(squared_norm);
                     self.answer_all(around);
                 }
-                return Ok(());
+                return;
             }
             Computed::Updated(value) => {
                 self.value = Some(value);
@@ -265,7 +292,6 @@ impl Slice {
         if matches!(self.spec.mode, Mode::Stale(_)) {
             self.answer_all(around);
         }
-        Ok(())
     }
 
     fn commit(&mut self, rank: u32, outcome: Outcome, around: &mut Surroundings) {
@@ -282,23 +308,20 @@ impl Slice {
     fn answer(&mut self, rank: u32, around: &mut Surroundings) {
         let (slice, seat) = (self.id, &self.seats[rank as usize]);
         let (Some(asked), Some(value)) = (seat.asked, &self.value) else { return };
-        let Asked { ticket, priority, .. } = asked;
         if seat.committed < seat.pushed {
             if let Some(&Closed { ref ranks, squared_norm: Some(squared_norm), .. }) =
                 self.closed.front()
                 && ranks.first() == Some(&rank)
             {
-                around
-                    .actions
-                    .push(Action::Reply(rank, Reply::Held { slice, ticket, squared_norm }));
+                around.actions.push(Action::Reply(
+                    rank,
+                    Reply::Held { slice, ticket: asked.ticket, squared_norm },
+                ));
             }
         } else if !asked.wants_value || self.too_far_behind(rank, around).next().is_none() {
             let outcome = if asked.is_push { seat.outcome.clone() } else { Outcome::Done };
             let value = asked.wants_value.then(|| value.clone());
-            around.actions.push(Action::Reply(
-                rank,
-                Reply::Slice { slice, ticket, priority, outcome, value },
-            ));
+            around.reply(rank, slice, asked, outcome, value);
             self.seats[rank as usize].asked = None;
         }
     }

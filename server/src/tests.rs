@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use gradmill_common::config::{Config, Heartbeats};
+use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::key::{KeySpec, Mode, Reduce};
 use gradmill_common::node::Role;
@@ -38,8 +39,12 @@ impl Bench {
         let (workers, servers, heartbeats) =
             (vec![0; workers], vec![String::new()], Heartbeats::default());
         let job = Cluster { id: 1, rank: 0, epoch: 0, generation: 0, workers, servers, heartbeats };
-        let server =
-            Server::new(&config.for_role(Role::Server).unwrap(), &job, Instant::now()).unwrap();
+        let server = Server::new(
+            &config.for_role(Role::Server).unwrap(),
+            &job,
+            Context::Cpu.device().unwrap(),
+            Instant::now(),
+        );
         let mut bench = Self { server, folds: 0, graces: 0 };
         let layout = Layout::new(&[LENGTH], DType::F32).unwrap();
         let spec = Arc::new(KeySpec { key: "w".into(), layout, mode, reduce: Reduce::Sum });

@@ -1,5 +1,7 @@
 //! The `gradmill` command.
 
+mod doctor;
+mod kernels;
 mod launch;
 mod status;
 mod task;
@@ -35,6 +37,8 @@ enum Command {
     Launch(launch::Options),
     /// Show the members of a running job, and who waits for whom
     Status(status::Options),
+    /// List this machine's devices, and check each against the CPU. --device picks one
+    Doctor,
     /// Run the scheduler of a job
     Scheduler,
     /// Run one server of a job
@@ -63,6 +67,7 @@ fn run(Cli { command, config }: Cli) -> Outcome {
         Some(Command::Worker(task)) => task.run(&config.with(var::ROLE, Role::Worker)),
         Some(Command::Launch(options)) => launch::run(&options, &config),
         Some(Command::Status(options)) => status::run(&options, &config),
+        Some(Command::Doctor) => doctor::run(&config),
         Some(Command::Scheduler) => serve(&config.with(var::ROLE, Role::Scheduler)),
         Some(Command::Server) => serve(&config.with(var::ROLE, Role::Server)),
         None if config.get(var::ROLE).is_none() => {

@@ -9,7 +9,7 @@ use gradmill_worker::{bench, train};
 use serde::Serialize;
 
 use super::launch::{self, Plan};
-use super::{Outcome, print, serve};
+use super::{Outcome, kernels, print, serve};
 use crate::{Config, KVStore, Role, Worker};
 
 #[derive(clap::Subcommand)]
@@ -22,20 +22,30 @@ pub(super) enum Task {
         #[arg(long)]
         json: bool,
     },
-    /// Measure the time of a step. With no DMLC_* set, this starts 2 workers and 1 server
+    /// Measure the time of a step, or of the kernels. With no DMLC_* set, a step starts 2 workers
+    /// and 1 server
     Bench {
-        #[command(flatten)]
-        options: bench::Options,
+        #[command(subcommand)]
+        benchmark: Benchmark,
         /// Print the result as one JSON object
-        #[arg(long)]
+        #[arg(long, global = true)]
         json: bool,
     },
+}
+
+#[derive(clap::Subcommand)]
+pub(super) enum Benchmark {
+    #[command(flatten)]
+    Step(bench::Workload),
+    /// Each kernel on one device, beside the device's own copy. It needs no job
+    Kernels(kernels::Options),
 }
 
 impl Task {
     /// One command line serves every role. With no job to join, it starts one of its own.
     pub(super) fn run(&self, config: &Config) -> Outcome {
-        if config.role()? != Role::Worker {
+        let needs_job = !matches!(self, Self::Bench { benchmark: Benchmark::Kernels(_), .. });
+        if needs_job && config.role()? != Role::Worker {
             return serve(config);
         }
         let has_job = [var::ROLE, var::ROOT_URI, var::ROOT_PORT]
@@ -51,11 +61,14 @@ impl Task {
                 drop(data);
                 start_job(config, 2, "train", options.to_arguments(), *json)
             }
-            Self::Bench { options, json } if has_job => {
-                work(config, *json, |kv| bench::run(kv, options))
+            Self::Bench { benchmark: Benchmark::Kernels(options), json } => {
+                kernels::run(options, config, *json)
             }
-            Self::Bench { options, json } => {
-                start_job(config, 1, "bench", options.to_arguments(), *json)
+            Self::Bench { benchmark: Benchmark::Step(workload), json } if has_job => {
+                work(config, *json, |kv| bench::run(kv, *workload))
+            }
+            Self::Bench { benchmark: Benchmark::Step(workload), json } => {
+                start_job(config, 1, "bench", workload.to_arguments(), *json)
             }
         }
     }

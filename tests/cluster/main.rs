@@ -3,6 +3,8 @@
 
 mod access;
 mod cuts;
+mod device_faults;
+mod devices;
 mod failures;
 mod hooks;
 mod joining;

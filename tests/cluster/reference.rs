@@ -1,6 +1,6 @@
 //! The optimizers against steps of PyTorch, MXNet and SINGA, through a cluster.
 
-use gradmill::{DType, InitOptions, KVStore, NDArray, Optimizer, Schedule};
+use gradmill::{Context, DType, InitOptions, KVStore, NDArray, Optimizer, Schedule};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -56,8 +56,8 @@ impl Case {
         optimizer
     }
 
-    /// Returns the largest error. Each of the two workers pushes half of every gradient.
-    fn run(&self, kv: &KVStore, convention: &str, dtype: DType) -> f32 {
+    /// Returns the bits of every step. Each of the two workers pushes half of every gradient.
+    fn run(&self, kv: &KVStore, convention: &str, dtype: DType) -> Vec<u64> {
         let split = |flat: &NDArray| -> Vec<_> {
             let first = self.tensor_sizes.as_ref().map_or(self.initial.len(), |sizes| sizes[0]);
             vec![flat.slice(0..first).unwrap(), flat.slice(first..self.initial.len()).unwrap()]
@@ -71,7 +71,7 @@ impl Case {
         )
         .unwrap();
 
-        let mut largest = 0.0;
+        let mut bits = Vec::new();
         for (step, (gradient, expected)) in self.gradients.iter().zip(&self.expected).enumerate() {
             let gradient = array(gradient).cast(dtype).unwrap();
             kv.transfer().weight(0.5).pushpull(&keys, &split(&gradient), &split(&weights)).unwrap();
@@ -83,16 +83,25 @@ impl Case {
                     "{}, step {step}: {got}, not {expected}",
                     keys[0]
                 );
-                largest = (got - expected).abs().max(largest);
             }
+            bits.extend(
+                weights
+                    .cast(DType::F64)
+                    .unwrap()
+                    .read::<f64>()
+                    .unwrap()
+                    .iter()
+                    .map(|w| w.to_bits()),
+            );
         }
-        largest
+        bits
     }
 }
 
-#[test]
-fn every_dense_case_matches() {
-    Job::new(2, 2).start().run(|kv| {
+/// Checks every case with servers on `device`, and returns the bits of all their steps.
+pub fn run_all(device: Context) -> Vec<Vec<u64>> {
+    Job::new(2, 2).with("GRADMILL_DEVICE", device).start().run(|kv| {
+        let mut bits = Vec::new();
         for (convention, text, count) in [
             ("torch", include_str!("../reference/pytorch.json"), 31),
             ("mxnet", include_str!("../reference/mxnet.json"), 51),
@@ -100,12 +109,18 @@ fn every_dense_case_matches() {
         ] {
             let cases: Vec<Case> = serde_json::from_str(text).unwrap();
             assert_eq!(cases.len(), count);
-            let errors = cases.iter().flat_map(|case| {
+            for case in cases {
                 let dtypes: &[_] =
                     if case.dtype.is_some() { &[DType::F16] } else { &[DType::F32, DType::F64] };
-                dtypes.iter().map(|&dtype| case.run(kv, convention, dtype))
-            });
-            println!("{convention}: the largest error is {:e}", errors.fold(0.0, f32::max));
+                bits.extend(dtypes.iter().flat_map(|&dtype| case.run(kv, convention, dtype)));
+            }
         }
-    });
+        bits
+    })
+}
+
+#[test]
+fn every_dense_case_matches() {
+    let by_worker = run_all(Context::Cpu);
+    assert!(by_worker[0] == by_worker[1]);
 }

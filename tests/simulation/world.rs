@@ -257,9 +257,10 @@ impl World {
     fn notify(&mut self, node: NodeId, notice: Notice) {
         let (now, config, rank) = (self.origin + self.time, &self.configs[&node], node.rank);
         match (notice, node.role) {
-            (Notice::Started(job), Role::Server) => {
-                drop(self.servers.insert(rank, Server::new(config, &job, now).unwrap()))
-            }
+            (Notice::Started(job), Role::Server) => drop(self.servers.insert(
+                rank,
+                Server::new(config, &job, gradmill::Context::Cpu.device().unwrap(), now),
+            )),
             (Notice::Started(job), _) => {
                 self.outcome.started = true;
                 let program = Program::new(self.plan.clone(), rank, &mut self.rng);

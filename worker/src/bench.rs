@@ -16,15 +16,25 @@ use crate::Worker;
 const WARMUP_STEPS: usize = 3;
 
 /// The tensors of one step.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::Subcommand, Serialize)]
+#[serde(into = "&str")]
 pub enum Workload {
     /// The 161 parameters of ResNet-50 (102 MB), for 10 steps
-    Resnet50,
+    Resnet50(Options),
     /// 1,000 tensors of 4 KiB, for 20 steps
-    Many,
+    Many(Options),
     /// One tensor of 1 KiB, for 1,000 steps
-    Tiny,
+    Tiny(Options),
+}
+
+impl From<Workload> for &str {
+    fn from(workload: Workload) -> Self {
+        match workload {
+            Workload::Resnet50(_) => "resnet50",
+            Workload::Many(_) => "many",
+            Workload::Tiny(_) => "tiny",
+        }
+    }
 }
 
 impl Workload {
@@ -34,7 +44,7 @@ impl Workload {
             shape: Vec<usize>,
         }
         match self {
-            Self::Resnet50 => {
+            Self::Resnet50(_) => {
                 let listing =
                     serde_json::from_str::<Vec<Parameter>>(include_str!("../data/resnet50.json"));
                 listing
@@ -43,40 +53,31 @@ impl Workload {
                     .map(|each| each.shape)
                     .collect()
             }
-            Self::Many => vec![vec![1024]; 1000],
-            Self::Tiny => vec![vec![256]],
+            Self::Many(_) => vec![vec![1024]; 1000],
+            Self::Tiny(_) => vec![vec![256]],
         }
     }
 
     fn steps(self) -> u32 {
         match self {
-            Self::Resnet50 => 10,
-            Self::Many => 20,
-            Self::Tiny => 1000,
+            Self::Resnet50(options) => options.steps.unwrap_or(10),
+            Self::Many(options) => options.steps.unwrap_or(20),
+            Self::Tiny(options) => options.steps.unwrap_or(1000),
         }
+    }
+
+    /// The command-line arguments that give this workload.
+    pub fn to_arguments(self) -> Vec<OsString> {
+        vec![<&str>::from(self).into(), format!("--steps={}", self.steps()).into()]
     }
 }
 
-/// What to measure.
-#[derive(Debug, Clone, clap::Args)]
+/// How long to measure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::Args)]
 pub struct Options {
-    /// The tensors of one step
-    pub workload: Workload,
     /// The number of timed steps, which follow 3 untimed ones
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub steps: Option<u32>,
-}
-
-impl Options {
-    /// The command-line arguments that give these options.
-    pub fn to_arguments(&self) -> Vec<OsString> {
-        let steps = self.steps.map(|steps| format!("--steps={steps}"));
-        steps
-            .into_iter()
-            .chain([format!("{:?}", self.workload).to_lowercase()])
-            .map(Into::into)
-            .collect()
-    }
 }
 
 /// One worker's measurements.
@@ -95,9 +96,8 @@ pub struct Report {
 }
 
 /// Pushes random gradients, has Adam applied, and gets the weights back, step after step.
-pub fn run(kv: &Worker, options: &Options) -> Result<Report> {
-    let Options { workload, steps } = *options;
-    let (shapes, steps) = (workload.shapes(), steps.unwrap_or(workload.steps()));
+pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
+    let (shapes, steps) = (workload.shapes(), workload.steps());
     let arrays = |fill: fn(&NDArray) -> Result<()>| -> Result<Vec<_>> {
         let filled = |shape: &Vec<_>| {
             NDArray::empty(shape, DType::F32).and_then(|array| fill(&array).map(|()| array))

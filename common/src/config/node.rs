@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Config, Setting, var};
 use crate::Result;
-use crate::device::Context;
+use crate::device::Choice;
 use crate::net::{Address, Token};
 use crate::node::Role;
 
@@ -51,7 +51,7 @@ pub struct NodeConfig {
     pub token: Option<Token>,
     pub allow_anonymous: bool,
     pub deterministic: bool,
-    pub device: Context,
+    pub device: Choice,
     pub verbosity: u8,
 }
 
@@ -91,7 +91,7 @@ impl Config {
             token: self.get(var::TOKEN).map(Token::new).transpose()?,
             allow_anonymous: self.switch(var::ALLOW_ANONYMOUS)?.unwrap_or(false),
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
-            device: Context::Cpu,
+            device: Choice::Auto,
             verbosity: self
                 .parse(var::VERBOSE, |text| text.parse().or(Err("0, 1 or 2")))?
                 .unwrap_or(0),
@@ -121,14 +121,10 @@ impl Config {
         })
     }
 
-    fn device(&self) -> Result<Context> {
-        match self.get(var::DEVICE) {
-            None | Some("auto") => Ok(Context::Cpu),
-            Some(name) => name
-                .parse()
-                .and_then(|context: Context| context.device().map(|_| context))
-                .map_err(|error| var::DEVICE.error(error.to_string())),
-        }
+    /// The device that is asked for. Whether it exists is only known on opening it.
+    #[doc(hidden)]
+    pub fn device(&self) -> Result<Choice> {
+        Ok(self.parse(var::DEVICE, str::parse)?.unwrap_or_default())
     }
 
     fn heartbeats(&self) -> Result<Heartbeats> {
@@ -211,7 +207,9 @@ mod tests {
             ("GRADMILL_TIMEOUT", "1e99"),
             ("GRADMILL_TOKEN", "two\nlines"),
             ("GRADMILL_DETERMINISTIC", "maybe"),
-            ("GRADMILL_DEVICE", "cuda:0"),
+            ("GRADMILL_DEVICE", "gpu"),
+            ("GRADMILL_DEVICE", "cuda:-1"),
+            ("GRADMILL_DEVICE", "pinned"),
             ("GRADMILL_TRANSPORT", "rdma"),
             ("GRADMILL_REPLICAS", "2"),
             ("GRADMILL_ON_WORKER_LOSS", "shrug"),

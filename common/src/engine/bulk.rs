@@ -61,7 +61,7 @@ pub(super) fn set_size(engine: &Engine, size: usize) -> usize {
 }
 
 pub(super) fn accepts(engine: &Engine, op: &Op) -> bool {
-    let plain = op.property == Property::Normal && op.priority == 0;
+    let plain = op.property == Property::Normal && op.priority == 0 && !op.essential;
     plain && with_bulk(|bulk| Some(bulk.batch.is_for(engine))) == Some(true)
 }
 

@@ -5,6 +5,9 @@
 //!
 //! If an operation fails or panics, the error stays on the variables that it writes. Operations
 //! that use those are skipped and pass the error on, until a wait raises it, once.
+//!
+//! On a GPU an operation is complete once its work is queued on a stream. Events on the memory of
+//! its variables keep the same order there.
 
 mod bulk;
 mod op;
@@ -29,6 +32,7 @@ use self::profile::Profiler;
 use self::task::{Body, Task};
 pub use self::task::{Completion, Ticket, catch_panic};
 pub use self::var::{Fault, Var, WaitGuard};
+use crate::device::gpu;
 use crate::runtime::block_on;
 use crate::{Error, Result};
 
@@ -146,15 +150,16 @@ impl Engine {
         Ok(())
     }
 
-    /// Waits until nothing is pending. Raises the oldest outstanding error and clears the rest.
-    /// An operation or an updater must not call this, as it is pending itself.
+    /// Waits until nothing is pending, here or on a GPU. Raises the oldest outstanding error and
+    /// clears the rest. An operation or an updater must not call this, as it is pending itself.
     pub fn wait_all(&self) -> Result<()> {
         bulk::flush();
         let mut ledger = self.0.ledger.lock();
         self.0.idle.wait_while(&mut ledger, |ledger| ledger.pending > 0);
         ledger.faults.sort_by_key(Fault::sequence);
         let errors: Vec<_> = ledger.faults.drain(..).filter_map(|fault| fault.raise()).collect();
-        errors.into_iter().next().map_or(Ok(()), Err)
+        drop(ledger);
+        errors.into_iter().next().map_or(Ok(()), Err).and(gpu::wait_for_all())
     }
 
     /// Collects up to `size` consecutive plain [`push`](Self::push)es of this thread into one

@@ -85,7 +85,7 @@ impl Op {
     /// Makes it run whatever happens: as `NoSkip`, and also on a stopped engine or a deleted
     /// variable. For an operation that others count on, such as a push that has taken its turn.
     pub fn essential(self) -> Self {
-        Self { essential: true, property: Property::NoSkip, ..self }
+        Self { essential: true, ..self }
     }
 
     pub(super) fn by_caller(self) -> Self {

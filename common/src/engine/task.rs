@@ -94,8 +94,9 @@ impl Task {
         } else {
             (self.engine.0.ledger.lock().state != State::Running).then(|| halted(name))
         };
-        let skip =
-            inherited.is_some() && !matches!(property, Property::NoSkip | Property::DeleteVar);
+        let skip = inherited.is_some()
+            && !essential
+            && !matches!(property, Property::NoSkip | Property::DeleteVar);
 
         let completion =
             Completion { task: self, inherited, span: None, finished: false, _notify: notify };

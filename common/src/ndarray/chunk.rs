@@ -3,14 +3,16 @@
 //! Readers share the block. A writer that finds it still shared takes a fresh one, so a push can
 //! lend a gradient to the network with no copy, and without holding up the next write.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::device::Device;
+use crate::device::{Context, Device};
 use crate::engine::Var;
-use crate::storage::Block;
+use crate::storage::{Block, Span, SpanMut};
 use crate::{Error, Result};
 
 pub(super) struct Chunk {
@@ -56,7 +58,7 @@ impl Chunk {
             shared => {
                 *slot = shared.and_then(Result::err);
                 let fresh = match &*slot {
-                    Some(lent) if keep_contents => storage.copy_of(lent.bytes()),
+                    Some(lent) if keep_contents => storage.copy_of(&**lent),
                     Some(_) => storage.alloc(self.bytes),
                     None => storage.zeroed(self.bytes),
                 };
@@ -64,6 +66,33 @@ impl Chunk {
             }
         };
         Ok(Exclusive { chunk: self.clone(), block: Some(block), provisional })
+    }
+}
+
+/// An array's elements while they are being read. Later writes go to another block.
+#[derive(Debug)]
+pub struct Shared {
+    pub(super) block: Arc<Block>,
+    pub(super) range: Range<usize>,
+}
+
+impl Shared {
+    /// Where they are.
+    pub fn span(&self) -> Span<'_> {
+        self.block.span().slice(self.range.clone())
+    }
+
+    /// The bytes themselves if they are on the host, and otherwise a copy on `host`.
+    pub fn lend(self, host: Context) -> Result<Bytes> {
+        if self.block.context().is_host() {
+            return Ok(self.block.lend()?.slice(self.range));
+        }
+        Arc::new(host.storage()?.copy_of(self.span())?).lend()
+    }
+
+    /// The block of the array and its views.
+    pub fn into_block(self) -> Arc<Block> {
+        self.block
     }
 }
 
@@ -82,8 +111,8 @@ impl Exclusive {
     }
 
     /// The whole block, of which a view covers only its [`byte_range`](super::NDArray::byte_range).
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        self.block.as_mut().map_or(&mut [], Block::bytes_mut)
+    pub fn span_mut(&mut self) -> SpanMut<'_> {
+        self.block.as_mut().map_or(SpanMut::Host(&mut []), Block::span_mut)
     }
 }
 

@@ -15,7 +15,7 @@ use bytes::Bytes;
 
 pub use self::arithmetic::Operand;
 use self::chunk::Chunk;
-pub use self::chunk::Exclusive;
+pub use self::chunk::{Exclusive, Shared};
 use crate::device::Context;
 use crate::dtype::{DType, Element, Layout};
 use crate::engine::{Engine, Op, Var};
@@ -27,6 +27,8 @@ use crate::{Error, Result, invalid};
 /// An `NDArray` is a handle: clones, [`reshape`](Self::reshape)s and [`slice`](Self::slice)s share
 /// their elements, and [`copy`](Self::copy) makes new ones. Operations are queued on the engine
 /// and return at once; reading waits for them, and raises their error.
+///
+/// It lives on a [`Context`], where its operations run and their results stay.
 #[derive(Clone)]
 pub struct NDArray {
     chunk: Arc<Chunk>,
@@ -61,11 +63,11 @@ impl NDArray {
 
     /// An array over a block. Others who hold that block never see the array's changes.
     pub fn from_block(block: Arc<Block>, layout: Layout) -> Result<Self> {
-        if block.bytes().len() != layout.bytes() {
-            let given = block.bytes().len() / layout.dtype().size();
+        if block.size() != layout.bytes() {
+            let given = block.size() / layout.dtype().size();
             invalid!("{layout} has {} elements, but {given} were given", layout.elements());
         }
-        let chunk = Chunk::new(Context::Cpu.device()?, layout.bytes());
+        let chunk = Chunk::new(block.context().device()?, layout.bytes());
         chunk.initialize(block);
         Ok(Self { chunk, offset: 0, layout })
     }
@@ -118,16 +120,16 @@ impl NDArray {
 
     /// Waits for the writes queued so far, and raises their error.
     pub fn wait(&self) -> Result<()> {
-        Engine::global().wait_for(self.var())
+        let shared =
+            self.with_access(Op::new("wait").reads([self.var()]), || Ok(self.share().ok()))?;
+        shared.map_or(Ok(()), |shared| shared.span().wait())
     }
 
-    /// Waits for the writes queued so far, and gives the elements without a copy. Later writes
-    /// neither wait for the snapshot nor change it.
+    /// Waits for the writes queued so far, and gives the elements: without a copy, unless they are
+    /// on a GPU. Later writes neither wait for the snapshot nor change it.
     pub fn read<E: Element>(&self) -> Result<Snapshot<E>> {
         self.expect_dtype(E::DTYPE)?;
-        let block = self.snapshot()?;
-        let start = self.offset / size_of::<E>();
-        Ok(Snapshot { block, range: start..start + self.layout.elements(), element: PhantomData })
+        Ok(Snapshot { bytes: self.snapshot()?.lend(Context::Cpu)?, element: PhantomData })
     }
 
     /// Waits for the writes queued so far, and copies the elements out.
@@ -137,12 +139,15 @@ impl NDArray {
 
     /// Waits for everything queued so far, and lets `change` work on the elements in place. It
     /// must not use this array or a view of it, as that would wait for `change` itself.
+    ///
+    /// The elements of an array on a GPU go to the host and back.
     pub fn write<E: Element, T>(&self, change: impl FnOnce(&mut [E]) -> T) -> Result<T> {
         self.expect_dtype(E::DTYPE)?;
         self.declare_written();
         self.with_access(Op::new("write").writes([self.var()]), || {
             let mut exclusive = self.chunk.take(true)?;
-            Ok(change(bytemuck::cast_slice_mut(&mut exclusive.bytes_mut()[self.byte_range()])))
+            let elements = exclusive.span_mut().slice(self.byte_range());
+            elements.edit_on_host(|bytes| change(bytemuck::cast_slice_mut(bytes)))
         })
     }
 
@@ -174,14 +179,14 @@ impl NDArray {
         self.chunk.declare_written();
     }
 
-    /// Waits for the writes queued so far, and gives the block of the array and its views.
-    pub fn snapshot(&self) -> Result<Arc<Block>> {
-        self.with_access(Op::new("read").reads([self.var()]), || self.chunk.share())
+    /// Waits for the writes queued so far, and gives the elements where they are.
+    pub fn snapshot(&self) -> Result<Shared> {
+        self.with_access(Op::new("read").reads([self.var()]), || self.share())
     }
 
-    /// The bytes of the array, without a copy, inside an operation that reads it.
-    pub fn lend(&self) -> Result<Bytes> {
-        Ok(self.chunk.share()?.lend().slice(self.byte_range()))
+    /// The elements, inside an operation that reads the array.
+    pub fn share(&self) -> Result<Shared> {
+        Ok(Shared { block: self.chunk.share()?, range: self.byte_range() })
     }
 
     /// The block of the array and its views, inside an operation that replaces all its elements.
@@ -204,8 +209,7 @@ impl fmt::Debug for NDArray {
 /// The elements of an array as they were at one moment.
 #[derive(Debug)]
 pub struct Snapshot<E> {
-    block: Arc<Block>,
-    range: Range<usize>,
+    bytes: Bytes,
     element: PhantomData<E>,
 }
 
@@ -213,6 +217,7 @@ impl<E: Element> Deref for Snapshot<E> {
     type Target = [E];
 
     fn deref(&self) -> &[E] {
-        &self.block.elements()[self.range.clone()]
+        // No bytes have no alignment either.
+        if self.bytes.is_empty() { &[] } else { bytemuck::cast_slice(&self.bytes) }
     }
 }

@@ -1,4 +1,5 @@
-//! Random fills from the generator of an array's context.
+//! Random fills from the generator of an array's context. The host draws the numbers, so they are
+//! the same on every device.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -6,6 +7,7 @@ use rand_distr::StandardNormal;
 
 use super::NDArray;
 use crate::dtype::{Element, Number, with_element};
+use crate::engine::Op;
 use crate::{Result, invalid};
 
 impl NDArray {
@@ -33,8 +35,14 @@ impl NDArray {
         self.expect_float(name)?;
         // Split off at the call, so that the numbers follow the order of calls, not of execution.
         let mut rng = ChaCha8Rng::from_rng(&mut *self.chunk.device.generator().lock());
-        with_element!(self.dtype(), E => self.queue(name, None, false, move |out, _| {
-            bytemuck::cast_slice_mut(out).fill_with(|| E::narrow(Number::from_f64(draw(&mut rng))));
-        }))
+        let (op, dtype) = (Op::new(name).touches(self.layout.bytes()), self.dtype());
+        self.queue(op, None, false, move |target, _| {
+            target.edit_on_host(|bytes| {
+                with_element!(dtype, E => {
+                    let elements = bytemuck::cast_slice_mut(bytes);
+                    elements.fill_with(|| E::narrow(Number::from_f64(draw(&mut rng))));
+                })
+            })
+        })
     }
 }

@@ -98,7 +98,7 @@ fn what_does_not_fit_is_refused() {
         (pair.read::<f32>().map(drop), "holds i32, not f32"),
         (pair.fill_normal(0.0, 1.0), "floating-point"),
         (scalar.fill_uniform(1.0, 0.0), "low <= high"),
-        (pair.copy_to(Context::Cuda(0)).map(drop), "cuda:0 is not available"),
+        (pair.copy_to(Context::Cuda(999)).map(drop), "cuda:999 is not usable"),
         (NDArray::zeros(&[1 << 58], DType::F32).map(drop), "cannot allocate"),
     ] {
         let message = result.unwrap_err().to_string();

@@ -151,6 +151,20 @@ impl Optimizer {
         Self::new(Name::Ftrl, lr)
     }
 
+    /// What checks and benchmarks run, with the name of the kernel.
+    pub(crate) fn one_for_each_kernel() -> [(&'static str, Self); 8] {
+        [
+            ("sgd", Self::sgd(0.1)),
+            ("momentum", Self::nesterov(0.1)),
+            ("adagrad", Self::adagrad(0.1)),
+            ("rmsprop", Self::rmsprop(0.1)),
+            ("rmsprop with momentum", Self::rmsprop(0.1).momentum(0.5)),
+            ("centered rmsprop", Self::rmsprop(0.1).momentum(0.5).centered(true)),
+            ("adam", Self::adam(0.1)),
+            ("ftrl", Self::ftrl(0.1)),
+        ]
+    }
+
     /// Reads and checks a configuration such as `{"name": "adam", "lr": 0.001}`.
     pub fn from_json(text: &str) -> Result<Self> {
         let optimizer: Self = serde_json::from_str(text)

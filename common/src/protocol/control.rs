@@ -117,6 +117,7 @@ impl Job {
 pub enum Ask {
     Register(Vec<Arc<KeySpec>>),
     Publish(Vec<KeyId>),
+    Withdraw { ids: Vec<KeyId>, reason: String },
     Barrier(u64),
     Leaving,
     Left,
@@ -128,6 +129,7 @@ pub enum Answer {
     Done,
     Placed(Vec<Placement>),
     Conflict { owner: u32, expected: Arc<KeySpec>, got: Arc<KeySpec> },
+    Withdrawn { spec: Arc<KeySpec>, reason: String },
     Refused(String),
 }
 

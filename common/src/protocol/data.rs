@@ -52,6 +52,7 @@ pub enum SliceOp {
     Init { spec: Arc<KeySpec>, value: Bytes },
     Push(Push),
     Pull,
+    Remove,
 }
 
 #[derive(Debug, Clone, PartialEq)]

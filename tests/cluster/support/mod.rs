@@ -3,6 +3,7 @@
 mod job;
 mod process;
 mod proxy;
+mod stand_in;
 
 use std::fmt::{Debug, Display};
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use gradmill::{Config, KVStore, NDArray};
 pub use self::job::{Job, Port, Running};
 pub use self::process::{Process, gradmill};
 pub use self::proxy::Proxy;
+pub use self::stand_in::with_stand_in;
 
 /// Far beyond what anything takes, even on a busy machine. It only turns a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(60);

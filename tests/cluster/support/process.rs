@@ -42,14 +42,18 @@ impl Capture {
 }
 
 impl Process {
-    /// Its environment is `config` and `PATH` alone.
+    /// Its environment is `config`, and what it takes to find programs and GPU drivers.
     pub fn start(program: &str, arguments: &[&str], config: &Config) -> Self {
-        let mut command = Command::new(program);
-        command
-            .args(arguments)
-            .env_clear()
-            .envs(config.vars())
-            .env("PATH", std::env::var_os("PATH").unwrap());
+        let prefixes = ["PATH", "HOME", "LD_LIBRARY_PATH", "CUDA_", "OCL_", "STAND_IN_"];
+        let inherited = std::env::vars_os().filter(|(name, _)| {
+            prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        });
+        Self::spawn(
+            Command::new(program).args(arguments).env_clear().envs(inherited).envs(config.vars()),
+        )
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
         let mut child = command
             .stdin(Stdio::null())
             .stdout(Stdio::piped())

@@ -41,6 +41,12 @@ struct Queued {
     error: Option<Error>,
 }
 
+impl Queued {
+    fn plain(call: CallId, op: Option<SliceOp>, reports: bool) -> Self {
+        Self { call, item: 0, priority: 0, op, reports, group: None, error: None }
+    }
+}
+
 #[derive(Debug)]
 struct Lane {
     server: u32,
@@ -65,6 +71,12 @@ struct KeyLanes {
     spec: Arc<KeySpec>,
     pushes: u64,
     lanes: Vec<Lane>,
+}
+
+impl KeyLanes {
+    fn is_busy(&self) -> bool {
+        self.lanes.iter().any(|lane| !lane.queue.is_empty())
+    }
 }
 
 #[derive(Debug, Default)]
@@ -113,8 +125,7 @@ impl Lanes {
 
     /// For each key with requests outstanding, the pushes that it has had in all.
     pub(super) fn unfinished(&self) -> BTreeMap<KeyId, u64> {
-        let busy =
-            self.keys.iter().filter(|(_, key)| key.lanes.iter().any(|lane| !lane.queue.is_empty()));
+        let busy = self.keys.iter().filter(|(_, key)| key.is_busy());
         busy.map(|(id, key)| (*id, key.pushes)).collect()
     }
 
@@ -129,7 +140,14 @@ impl Lanes {
         })
     }
 
-    /// Queues a key's first value. This and the next two return the number of slices.
+    /// Drops a key that was withdrawn, unless another thread's `init` of it is still under way.
+    pub(super) fn forget(&mut self, id: KeyId) {
+        if self.keys.get(&id).is_some_and(|key| !key.is_busy()) {
+            self.keys.remove(&id);
+        }
+    }
+
+    /// Queues a key's first value. This and the next three return the number of slices.
     pub(super) fn init(
         &mut self,
         call: CallId,
@@ -138,18 +156,13 @@ impl Lanes {
         actions: &mut Vec<Action>,
     ) -> usize {
         self.enqueue(key, actions, |spec, index| {
-            let op =
-                SliceOp::Init { spec: spec.clone(), value: value.slice(spec.slice_bytes(index)) };
-            Queued {
-                call,
-                item: 0,
-                priority: 0,
-                op: Some(op),
-                reports: true,
-                group: None,
-                error: None,
-            }
+            let value = value.slice(spec.slice_bytes(index));
+            Queued::plain(call, Some(SliceOp::Init { spec: spec.clone(), value }), true)
         })
+    }
+
+    pub(super) fn remove(&mut self, call: CallId, key: KeyId, actions: &mut Vec<Action>) -> usize {
+        self.enqueue(key, actions, |_, _| Queued::plain(call, Some(SliceOp::Remove), true))
     }
 
     pub(super) fn mark(
@@ -159,15 +172,7 @@ impl Lanes {
         reports: bool,
         actions: &mut Vec<Action>,
     ) -> usize {
-        self.enqueue(key, actions, |_, _| Queued {
-            call,
-            item: 0,
-            priority: 0,
-            op: None,
-            reports,
-            group: None,
-            error: None,
-        })
+        self.enqueue(key, actions, |_, _| Queued::plain(call, None, reports))
     }
 
     pub(super) fn exchange(
@@ -257,10 +262,11 @@ impl Lanes {
             return;
         };
         let (call, item, reports, group) = (*call, *item, *reports, *group);
+        let is_init = matches!(op, SliceOp::Init { .. });
         let (round, wants_value) = match op {
             SliceOp::Push(push) => (push.round, push.pull),
             SliceOp::Pull => (0, true),
-            SliceOp::Init { .. } => (0, false),
+            SliceOp::Init { .. } | SliceOp::Remove => (0, false),
         };
         let (outcome, value) = match (reply, group) {
             (Reply::Slice { outcome, value, .. }, _) => (outcome, value),
@@ -284,6 +290,7 @@ impl Lanes {
         let mut error = error.take().or_else(|| match outcome {
             Outcome::Done | Outcome::Dropped => None,
             Outcome::NotFinite { worker } => Some(Error::NotFinite { key: key(), round, worker }),
+            Outcome::Skipped(reason) if is_init => Some(Error::NotCreated { key: key(), reason }),
             Outcome::Skipped(reason) => Some(Error::Skipped { key: key(), round, reason }),
             Outcome::Rejected(reason) => {
                 Some(protocol_error(format_args!("key {}: {reason}", spec.key)))

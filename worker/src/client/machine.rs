@@ -1,19 +1,19 @@
 //! The stages of each kind of call.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use gradmill_common::config::NodeConfig;
 use gradmill_common::error::Failure;
-use gradmill_common::key::{Key, KeySpec};
+use gradmill_common::key::Key;
 use gradmill_common::member::{self, Notice};
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::{Answer, Ask, Job, Wait};
 use gradmill_common::protocol::data::{KeyId, Reply, Request};
 use gradmill_common::{Error, Result};
 
+use super::declaration::Declaration;
 use super::lanes::{Lanes, Settled};
 use super::watch::Watch;
 use super::{Action, Call, CallId, Event, Output, protocol_error};
@@ -34,10 +34,13 @@ enum Kind {
 #[derive(Debug)]
 enum Next {
     Finish,
-    Store(Vec<(Arc<KeySpec>, Bytes)>),
-    Publish(Vec<KeyId>),
+    /// Or, after an error, remove from the servers what has been stored.
+    Publish(Declaration),
+    Withdraw(Vec<KeyId>),
     Barrier,
-    SayLeft { wait_for_others: bool },
+    SayLeft {
+        wait_for_others: bool,
+    },
     AwaitEnd,
 }
 
@@ -137,8 +140,9 @@ impl Client {
     fn begin(&mut self, now: Instant, id: CallId, call: Call) {
         let (kind, awaited, next) = match call {
             Call::Init(keys) => {
-                let specs = keys.iter().map(|(spec, _)| spec.clone()).collect();
-                (Kind::Init, self.ask(id, Ask::Register(specs)), Next::Store(keys))
+                let declaration = Declaration::new(id, keys, self.asks_made + 1);
+                let asks = declaration.asks().map(|ask| self.ask(id, ask)).sum();
+                (Kind::Init, asks, Next::Publish(declaration))
             }
             Call::Exchange { items, priority } => {
                 let kind = if items.iter().any(|item| item.pull) { Kind::Pull } else { Kind::Push };
@@ -195,14 +199,24 @@ impl Client {
         }
         let (awaited, next) =
             match (std::mem::replace(&mut progress.next, Next::Finish), &progress.error) {
-                (Next::Publish(keys), None) if !keys.is_empty() => {
-                    (self.ask(id, Ask::Publish(keys)), Next::Finish)
+                (Next::Publish(Declaration { ids, owned, .. }), None) => {
+                    progress.output.keys = ids;
+                    if owned.is_empty() {
+                        return self.finish(id, Ok(()));
+                    }
+                    (self.ask(id, Ask::Publish(owned)), Next::Finish)
                 }
-                // Half a key is on the servers, and the other workers wait for the rest.
-                (Next::Publish(keys), Some(error)) if !keys.is_empty() => {
-                    let reason = error.to_string();
-                    self.fail(Failure::Aborted { node: self.node, reason });
-                    (1, Next::AwaitEnd)
+                (Next::Publish(Declaration { owned, .. }), Some(_)) if !owned.is_empty() => {
+                    let remove = |&key| self.lanes.remove(id, key, &mut self.actions);
+                    (owned.iter().map(remove).sum(), Next::Withdraw(owned))
+                }
+                (Next::Withdraw(ids), Some(error)) => {
+                    let reason = match error {
+                        Error::NotCreated { reason, .. } => reason.clone(),
+                        other => other.to_string(),
+                    };
+                    ids.iter().for_each(|&key| self.lanes.forget(key));
+                    (self.ask(id, Ask::Withdraw { ids, reason }), Next::Finish)
                 }
                 (Next::Barrier, _) => {
                     self.barriers += 1;
@@ -260,7 +274,7 @@ impl Client {
             Notice::Answered { id, answer } => {
                 self.watch.progressed(now);
                 if let Some(call) = self.asks.remove(&id) {
-                    let error = answer.and_then(|answer| self.answered(call, answer)).err();
+                    let error = answer.and_then(|answer| self.answered(call, id, answer)).err();
                     self.settle(call, error);
                 }
             }
@@ -272,29 +286,23 @@ impl Client {
         }
     }
 
-    fn answered(&mut self, id: CallId, answer: Answer) -> Result<()> {
+    fn answered(&mut self, id: CallId, ask: u64, answer: Answer) -> Result<()> {
         let Some(progress) = self.calls.get_mut(&id) else { return Ok(()) };
-        match (answer, &progress.next) {
-            (Answer::Placed(placements), Next::Store(keys)) if placements.len() == keys.len() => {
-                let placed = || keys.iter().zip(&placements);
-                placed().try_for_each(|((spec, _), placement)| {
-                    self.lanes.add_key(spec, placement, self.num_servers as usize)
-                })?;
-                let mut owned = Vec::new();
-                for ((_, value), placement) in placed().filter(|(_, placement)| placement.owned) {
-                    progress.remaining +=
-                        self.lanes.init(id, placement.id, value, &mut self.actions);
-                    owned.push(placement.id);
-                }
-                progress.output.keys = placements.iter().map(|placement| placement.id).collect();
-                progress.next = Next::Publish(owned);
+        match (answer, &mut progress.next) {
+            (Answer::Placed(placements), Next::Publish(declaration)) => {
+                let Self { lanes, actions, num_servers, .. } = self;
+                progress.remaining +=
+                    declaration.place(ask, &placements, *num_servers, lanes, actions)?;
                 Ok(())
+            }
+            (Answer::Withdrawn { spec, reason }, _) => {
+                Err(Error::NotCreated { key: spec.key.clone(), reason })
             }
             (Answer::Conflict { owner, expected, got }, _) => {
                 Err(Error::Conflict { owner, expected, got })
             }
             (Answer::Refused(reason), _) => Err(Error::Invalid(reason)),
-            (Answer::Placed(_), _) | (_, Next::Store(_)) => {
+            (Answer::Placed(_), _) | (_, Next::Publish(_)) => {
                 Err(protocol_error("the scheduler answered another question"))
             }
             (Answer::Done, _) => Ok(()),

@@ -1,5 +1,6 @@
 //! The worker as a state machine: it sees each call through to its end, whatever the network does.
 
+mod declaration;
 mod groups;
 mod lanes;
 mod machine;

@@ -9,9 +9,10 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::Result;
 use gradmill_common::engine::Completion;
 use gradmill_common::ndarray::{Exclusive, NDArray};
+use gradmill_common::storage::copy;
+use gradmill_common::{Error, Result};
 use parking_lot::Mutex;
 
 use super::backlog::Claim;
@@ -39,6 +40,8 @@ struct Outputs {
     /// For each item of the call, the block and offset of each of its outputs.
     places: Vec<Vec<(usize, usize)>>,
     undelivered_bytes: usize,
+    /// From the device of an output.
+    error: Option<Error>,
     completion: Option<Completion>,
 }
 
@@ -86,11 +89,13 @@ impl State {
     fn deliver(&mut self, item: usize, offset: usize, value: Bytes) {
         match &mut self.outputs {
             None => self.early.push((item, offset, value)),
-            Some(Ok(Outputs { blocks, places, undelivered_bytes, .. })) => {
+            Some(Ok(Outputs { blocks, places, undelivered_bytes, error, .. })) => {
                 for &(block, start) in &places[item] {
-                    blocks[block].bytes_mut()[start + offset..][..value.len()]
-                        .copy_from_slice(&value);
-                    *undelivered_bytes -= value.len();
+                    let range = start + offset..start + offset + value.len();
+                    match copy(value[..].into(), blocks[block].span_mut().slice(range)) {
+                        Ok(()) => *undelivered_bytes -= value.len(),
+                        Err(failure) => *error = Some(failure),
+                    }
                 }
             }
             Some(Err(_)) => {}
@@ -108,10 +113,11 @@ impl State {
             return;
         };
         self.claim = None;
-        let Outputs { mut blocks, undelivered_bytes, completion, .. } = match outputs {
+        let Outputs { mut blocks, undelivered_bytes, error, completion, .. } = match outputs {
             Ok(outputs) => outputs,
             Err(error) => return resolver.resolve(Err(error), None),
         };
+        let result = error.map_or(result, Err);
         // After a skipped round the outputs hold valid weights, and work on them must go on.
         let cut_short = result.as_ref().err().filter(|_| undelivered_bytes > 0).cloned();
         if cut_short.is_none() {

@@ -4,6 +4,7 @@ mod arguments;
 mod backlog;
 mod caller;
 mod collectives;
+mod gradient;
 mod pending;
 mod table;
 mod transfer;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use gradmill_common::config::NodeConfig;
+use gradmill_common::device::Context;
 use gradmill_common::engine::{Engine, Op, Var};
 use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::ndarray::NDArray;
@@ -34,9 +36,6 @@ pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, Output};
 use crate::driver::Running;
 
-/// Keeps a message to the scheduler within its limit, however long the names.
-const KEYS_PER_REGISTRATION: usize = 512;
-
 /// One worker's view of the job's keys.
 ///
 /// Wherever a method takes keys, it takes one key or a list. A call that is refused changes
@@ -46,6 +45,7 @@ const KEYS_PER_REGISTRATION: usize = 512;
 pub struct Worker {
     driver: Running,
     default_mode: Mode,
+    sums_on_device: bool,
     table: Arc<Mutex<Table>>,
     allreduce_buffers: Mutex<Vec<String>>,
     unclaimed: Unclaimed,
@@ -57,10 +57,11 @@ pub struct Worker {
 impl Worker {
     /// Joins a job, and returns once all of its nodes have.
     #[doc(hidden)]
-    pub fn join(config: &NodeConfig, default_mode: Mode) -> Result<Self> {
+    pub fn join(config: &NodeConfig, default_mode: Mode, sums_on_device: bool) -> Result<Self> {
         Ok(Self {
             driver: Running::join(config)?,
             default_mode,
+            sums_on_device,
             table: Arc::default(),
             allreduce_buffers: Mutex::default(),
             unclaimed: Unclaimed::default(),
@@ -87,6 +88,8 @@ impl Worker {
 
     /// Creates keys. Every worker calls this, in any order of keys: rank 0's values win, and the
     /// others' shapes and types are checked. It returns when the keys are readable.
+    ///
+    /// If a server has no room for one, none is created, and every worker gets that error.
     pub fn init<'a>(&self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
         self.init_with(keys, values, InitOptions::new())
     }
@@ -115,15 +118,12 @@ impl Worker {
             }
             let spec = KeySpec { key, layout: value.layout().clone(), mode, reduce };
             spec.check(self.num_workers())?;
-            declared.push((Arc::new(spec), value.snapshot()?.lend().slice(value.byte_range())));
+            declared.push((Arc::new(spec), value.snapshot()?.lend(Context::Cpu)?));
         }
         let specs: Vec<_> = declared.iter().map(|(spec, _)| spec.clone()).collect();
         let choice = self.table.lock().check_new(&specs, options.optimizer)?;
 
-        let mut ids = Vec::new();
-        for some in declared.chunks(KEYS_PER_REGISTRATION) {
-            ids.extend(self.call(Call::Init(some.to_vec()), []).output()?.keys);
-        }
+        let ids = self.call(Call::Init(declared), []).output()?.keys;
         self.table.lock().insert(ids.into_iter().zip(specs), &choice);
         Ok(())
     }

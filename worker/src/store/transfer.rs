@@ -3,9 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use bytes::Bytes;
-use gradmill_common::device::{Sum, Term};
-use gradmill_common::engine::{Engine, Op, WaitGuard};
+use gradmill_common::engine::{Engine, Op, Property, WaitGuard};
 use gradmill_common::key::Key;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::protocol::data::Update;
@@ -14,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::arguments::pair;
 use super::table::{Entry, Table};
-use super::{Arrays, Caller, Keys, Pending, Worker};
+use super::{Arrays, Caller, Keys, Pending, Worker, gradient};
 use crate::client::{Call, Contribution, Delivery, Item};
 
 /// A push or pull with options: `kv.transfer().priority(1).push("w", &gradient)`.
@@ -138,8 +136,11 @@ impl<'w> Transfer<'w> {
         let op = Op::new("send")
             .in_turn(entries.iter().map(|entry| &entry.turn))
             .reads(inputs().map(NDArray::var))
-            .priority(self.priority)
-            .touches(to_sum.map(|value| value.layout().bytes()).sum());
+            .priority(self.priority);
+        let op = match inputs().all(|value| value.context().is_host()) {
+            true => op.touches(to_sum.map(|value| value.layout().bytes()).sum()),
+            false => op.property(Property::CopyFromDevice),
+        };
         let claim = worker.backlog.claim(entries.iter().map(|entry| entry.spec.layout.bytes()));
         let specs: Vec<_> = entries.iter().map(|entry| entry.spec.clone()).collect();
         for ((part, spec), update) in parts.iter_mut().zip(specs).zip(updates) {
@@ -155,8 +156,9 @@ impl<'w> Transfer<'w> {
         let caller = Caller::new(resolver, outs.is_some(), Some(claim));
         let outputs =
             outs.map(|_| parts.iter_mut().map(|part| std::mem::take(&mut part.outs)).collect());
+        let sums_on_device = worker.sums_on_device;
         worker.submit(op, caller.clone(), move || Call::Exchange {
-            items: parts.into_iter().map(Part::into_item).collect(),
+            items: parts.into_iter().map(|part| part.into_item(sums_on_device)).collect(),
             priority: self.priority,
         });
         // Queued second, as an array may be both a gradient and an output.
@@ -272,31 +274,10 @@ fn guard_against_partial_groups(
 
 impl Part {
     /// Runs on the engine, once the values are ready.
-    fn into_item(mut self) -> Item {
-        self.item.push.iter_mut().for_each(|push| push.gradient = gradient(&self.values));
+    fn into_item(mut self, sums_on_device: bool) -> Item {
+        if let Some(push) = &mut self.item.push {
+            push.gradient = gradient::of(&self.values, sums_on_device);
+        }
         self.item
     }
-}
-
-/// The sum of a key's values. A single one is lent without a copy.
-fn gradient(values: &[NDArray]) -> Result<Option<Bytes>> {
-    // The error stays where it is: other gradients may share it, and must not pass for good.
-    let lend = |value: &NDArray| value.var().error().map_or_else(|| value.lend(), Err);
-    let first = match values {
-        [] => return Ok(None),
-        [only] => return lend(only).map(Some),
-        [first, ..] => first,
-    };
-    let terms: Vec<_> = values
-        .iter()
-        .map(|value| Ok(Term { bytes: lend(value)?, weight: 1.0 }))
-        .collect::<Result<_>>()?;
-    let (device, dtype) = (first.context().device()?, first.dtype());
-    let mut total = device.storage().alloc(first.layout().elements() * dtype.wide().size())?;
-    device.sum(Sum { dtype, terms: &terms, resume: false, divisor: None }, &mut total);
-    if dtype != dtype.wide() {
-        let wide = std::mem::replace(&mut total, device.storage().alloc(first.layout().bytes())?);
-        device.cast(wide.bytes(), dtype.wide(), total.bytes_mut(), dtype);
-    }
-    Ok(Some(Arc::new(total).lend()))
 }

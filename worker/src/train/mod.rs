@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
+use gradmill_common::device::Context;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
 use gradmill_common::{Result, invalid};
@@ -172,7 +173,7 @@ fn sum_over_workers(kv: &Worker, value: f64) -> Result<f64> {
 fn sha256(arrays: &[NDArray]) -> Result<String> {
     let mut hasher = Sha256::new();
     for array in arrays {
-        hasher.update(array.snapshot()?.bytes());
+        hasher.update(array.snapshot()?.lend(Context::Cpu)?);
     }
     Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -5,6 +5,7 @@
 //! fuses floating-point operations, so all of them give the same bits. A kernel uses one thread:
 //! the engine spreads the slices over the cores.
 
+mod map;
 mod sum;
 #[cfg(test)]
 mod tests;
@@ -15,13 +16,12 @@ use pulp::{Arch, Simd, WithSimd};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::{Context, Device, Sum};
+use super::{Cast, Context, Device, Map, Sum, Update};
+use crate::Result;
 use crate::dtype::{DType, with_element};
-use crate::optim::Step;
 use crate::storage::{Block, Storage};
 
 pub(super) struct Cpu {
-    context: Context,
     arch: Arch,
     storage: Storage,
     generator: Mutex<ChaCha8Rng>,
@@ -30,7 +30,12 @@ pub(super) struct Cpu {
 impl Cpu {
     pub(super) fn new(context: Context) -> Self {
         let generator = Mutex::new(ChaCha8Rng::seed_from_u64(0));
-        Self { context, arch: Arch::new(), storage: Storage::new(context), generator }
+        Self { arch: Arch::new(), storage: Storage::new(context), generator }
+    }
+
+    /// One that keeps to the architecture's first instruction set: the reference for all others.
+    pub(super) fn baseline() -> Self {
+        Self { arch: Arch::Scalar, ..Self::new(Context::Cpu) }
     }
 
     /// Only code that is inlined into `kernel` is compiled for the chosen instruction set.
@@ -58,8 +63,16 @@ macro_rules! vectorized {
 }
 
 impl Device for Cpu {
-    fn context(&self) -> Context {
-        self.context
+    fn name(&self) -> &str {
+        match self.arch {
+            #[cfg(target_arch = "x86_64")]
+            Arch::V4(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Arch::V3(_) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            Arch::Neon(_) => "NEON",
+            _ => std::env::consts::ARCH,
+        }
     }
 
     fn storage(&self) -> &Storage {
@@ -70,35 +83,37 @@ impl Device for Cpu {
         &self.generator
     }
 
-    fn sum(&self, sum: Sum<'_>, total: &mut Block) -> bool {
-        with_element!(sum.dtype, E => vectorized!(self, sum::sum::<E>(sum, total.elements_mut())))
+    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {
+        let sum = |sum: &mut Sum<'_>| with_element!(sum.dtype, E => vectorized!(self, sum::sum::<E>(sum)));
+        sums.iter_mut().map(sum).collect()
     }
 
-    fn squared_norm(&self, dtype: DType, values: &Block) -> f64 {
-        match dtype {
-            DType::F64 => vectorized!(self, sum::squared_norm::<f64>(values.elements())),
-            _ => vectorized!(self, sum::squared_norm::<f32>(values.elements())),
-        }
+    fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {
+        let norm = |&(dtype, block): &(DType, &Block)| match dtype {
+            DType::F64 => vectorized!(self, sum::squared_norm::<f64>(block)),
+            _ => vectorized!(self, sum::squared_norm::<f32>(block)),
+        };
+        blocks.iter().map(norm).collect()
     }
 
-    fn update(
-        &self,
-        step: &Step,
-        dtype: DType,
-        weights: &Block,
-        fresh: &mut Block,
-        state: &mut [Block],
-    ) {
-        match dtype {
-            DType::F64 => vectorized!(self, update::update::<f64>(step, weights, fresh, state)),
-            _ => vectorized!(self, update::update::<f32>(step, weights, fresh, state)),
-        }
+    fn update(&self, updates: &mut [Update<'_>]) -> Result<()> {
+        updates.iter_mut().try_for_each(|update| match update.dtype {
+            DType::F64 => vectorized!(self, update::update::<f64>(update)),
+            _ => vectorized!(self, update::update::<f32>(update)),
+        })
     }
 
-    fn cast(&self, source: &[u8], from: DType, target: &mut [u8], to: DType) {
-        if from == to {
-            return target.copy_from_slice(source);
+    fn cast(&self, casts: &mut [Cast<'_>]) -> Result<()> {
+        for Cast { source, from, target, to } in casts {
+            let (source, target) = (source.on_host()?, target.reborrow().on_host()?);
+            with_element!(from, S => with_element!(to, T => map::cast::<S, T>(source, target)));
         }
-        with_element!(from, S => with_element!(to, T => sum::cast::<S, T>(source, target)));
+        Ok(())
+    }
+
+    fn map(&self, Map { formula, dtype, target, other, scalar }: Map<'_>) -> Result<()> {
+        let (target, other) = (target.on_host()?, other.map(|other| other.on_host()).transpose()?);
+        with_element!(dtype, E => map::map::<E>(formula, target, other, scalar));
+        Ok(())
     }
 }

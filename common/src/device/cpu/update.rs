@@ -2,9 +2,10 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
+use crate::Result;
+use crate::device::Update;
 use crate::dtype::Number;
 use crate::optim::{Kernel, Step};
-use crate::storage::Block;
 
 pub(super) trait Real:
     Number
@@ -55,12 +56,8 @@ macro_rules! narrow {
 }
 
 #[inline(always)]
-pub(super) fn update<R: Real>(
-    step: &Step,
-    weights: &Block,
-    fresh: &mut Block,
-    state: &mut [Block],
-) {
+pub(super) fn update<R: Real>(update: &mut Update<'_>) -> Result<()> {
+    let Update { step, weights, fresh, state, .. } = update;
     let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = *step;
     narrow!(scale, decay_before_clip, clip, decay_after_clip, l1);
 
@@ -68,9 +65,9 @@ pub(super) fn update<R: Real>(
     macro_rules! each {
         (|$g:ident, $w:ident, [$($slot:ident),*]| $rule:expr) => {{
             let [$($slot,)* ..] = state else { unreachable!("the caller allocates the state") };
-            let weights = weights.elements::<R>();
-            let fresh = &mut fresh.elements_mut::<R>()[..weights.len()];
-            $(let $slot = &mut $slot.elements_mut::<R>()[..weights.len()];)*
+            let weights = weights.elements::<R>()?;
+            let fresh = &mut fresh.elements_mut::<R>()?[..weights.len()];
+            $(let $slot = &mut $slot.elements_mut::<R>()?[..weights.len()];)*
             for i in 0..weights.len() {
                 let $w = weights[i];
                 let clipped = clamp(scale * fresh[i] + decay_before_clip * $w, clip);
@@ -160,4 +157,5 @@ pub(super) fn update<R: Real>(
             });
         }
     }
+    Ok(())
 }

@@ -184,6 +184,7 @@ fn encode_ask(ask: Ask) -> ask::Kind {
             keys: specs.iter().map(|spec| encode_spec(spec)).collect(),
         }),
         Ask::Publish(ids) => ask::Kind::Publish(pb::KeyIds { ids }),
+        Ask::Withdraw { ids, reason } => ask::Kind::Withdraw(pb::Withdraw { ids, reason }),
         Ask::Barrier(number) => ask::Kind::Barrier(number),
         Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
         Ask::Left => ask::Kind::Left(pb::Empty {}),
@@ -197,6 +198,7 @@ fn decode_ask(ask: ask::Kind) -> Result<Ask> {
             Ask::Register(specs.keys.into_iter().map(Some).map(decode_spec).collect::<Result<_>>()?)
         }
         ask::Kind::Publish(keys) => Ask::Publish(keys.ids),
+        ask::Kind::Withdraw(pb::Withdraw { ids, reason }) => Ask::Withdraw { ids, reason },
         ask::Kind::Barrier(number) => Ask::Barrier(number),
         ask::Kind::Leaving(_) => Ask::Leaving,
         ask::Kind::Left(_) => Ask::Left,
@@ -216,6 +218,9 @@ fn encode_answer(answer: Answer) -> answer::Kind {
             expected: Some(encode_spec(&expected)),
             got: Some(encode_spec(&got)),
         }),
+        Answer::Withdrawn { spec, reason } => {
+            answer::Kind::Withdrawn(pb::Withdrawn { spec: Some(encode_spec(&spec)), reason })
+        }
         Answer::Refused(reason) => answer::Kind::Refused(reason),
     }
 }
@@ -229,6 +234,9 @@ fn decode_answer(answer: answer::Kind) -> Result<Answer> {
         }
         answer::Kind::Conflict(pb::Conflict { owner, expected, got }) => {
             Answer::Conflict { owner, expected: decode_spec(expected)?, got: decode_spec(got)? }
+        }
+        answer::Kind::Withdrawn(pb::Withdrawn { spec, reason }) => {
+            Answer::Withdrawn { spec: decode_spec(spec)?, reason }
         }
         answer::Kind::Refused(reason) => Answer::Refused(reason),
     })

@@ -72,6 +72,7 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                     slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient })
                 }
                 SliceOp::Pull => slice_request::Kind::Pull(pb::Empty {}),
+                SliceOp::Remove => slice_request::Kind::Remove(pb::Empty {}),
             };
             request::Kind::Slice(pb::SliceRequest {
                 slice: encode_slice(slice),
@@ -118,6 +119,7 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
                     SliceOp::Push(Push { round, gradient, weight, update, pull })
                 }
                 slice_request::Kind::Pull(_) => SliceOp::Pull,
+                slice_request::Kind::Remove(_) => SliceOp::Remove,
             };
             Request::Slice { slice: decode_slice(slice)?, ticket, priority, op }
         }

@@ -1,0 +1,74 @@
+//! Runs the same work on a device and on the plainest build of the CPU kernels, and compares bits.
+
+mod inputs;
+mod kernels;
+mod transfers;
+
+use super::cpu::Cpu;
+use super::{Context, Device};
+use crate::dtype::{DType, Element, Number, with_element};
+use crate::storage::Span;
+use crate::{Error, Result};
+
+/// Some work, and what it leaves behind.
+type Trial = dyn Fn(&dyn Device, &mut Results) -> Result<()> + Send + Sync;
+
+/// One comparison.
+pub struct Check {
+    /// What it tries.
+    pub name: String,
+    trial: Box<Trial>,
+}
+
+/// Every kernel in every type, the copies, and the order of work across streams.
+pub fn all() -> Vec<Check> {
+    transfers::checks().into_iter().chain(kernels::checks()).collect()
+}
+
+/// Tries what a training step needs, in a few milliseconds.
+pub(super) fn quickly(device: &dyn Device) -> Result<()> {
+    let essential = |check: &Check| ["sum of f32", "adam in f32"].contains(&check.name.as_str());
+    kernels::checks().into_iter().filter(essential).try_for_each(|check| check.run(device))
+}
+
+impl Check {
+    fn new(
+        name: impl Into<String>,
+        trial: impl Fn(&dyn Device, &mut Results) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.into(), trial: Box::new(trial) }
+    }
+
+    /// Fails at the first element whose bits differ. All NaNs count as the same.
+    pub fn run(&self, device: &dyn Device) -> Result<()> {
+        let (mut expected, mut got) = (Results::default(), Results::default());
+        (self.trial)(&Cpu::baseline(), &mut expected)?;
+        (self.trial)(device, &mut got)?;
+        for (number, ((dtype, expected), (_, got))) in expected.0.iter().zip(&got.0).enumerate() {
+            if let Some(difference) = with_element!(dtype, E => difference::<E>(expected, got)) {
+                let reason = format!("in result {number} of a check, {difference}");
+                return Err(Error::Device { context: device.context(), reason });
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Results(Vec<(DType, Vec<u8>)>);
+
+impl Results {
+    fn keep<'a>(&mut self, dtype: DType, elements: impl Into<Span<'a>>) -> Result<()> {
+        self.0.push((dtype, Context::Pinned.storage()?.copy_of(elements)?.bytes()?.to_vec()));
+        Ok(())
+    }
+}
+
+fn difference<E: Element>(expected: &[u8], got: &[u8]) -> Option<String> {
+    let read = bytemuck::pod_read_unaligned::<E>;
+    let is_nan = |bytes| read(bytes).widen().to_f64().is_nan();
+    let pairs = expected.chunks(size_of::<E>()).zip(got.chunks(size_of::<E>()));
+    let (index, (expected, got)) =
+        pairs.enumerate().find(|&(_, (a, b))| a != b && !(is_nan(a) && is_nan(b)))?;
+    Some(format!("element {index} is {:?}, but {:?} on the CPU", read(got), read(expected)))
+}

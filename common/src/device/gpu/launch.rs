@@ -1,0 +1,149 @@
+//! Packs the work on many slices into few launches, in the tables that `kernels.c` reads.
+
+#![allow(unsafe_code)]
+
+use super::driver::{Address, Command, Stream};
+use super::{Gpu, Region};
+use crate::device::Device;
+use crate::dtype::{DType, Element, Number, with_element};
+use crate::storage::Span;
+use crate::{Result, invalid};
+
+/// The threads of a group, as in `cuda.h` and `opencl.h`.
+pub(super) const GROUP_SIZE: u32 = 256;
+
+/// What a thread loads at a time.
+const VECTOR_BYTES: usize = 16;
+
+/// A table fills the 4 KiB that a CUDA launch can carry.
+const TABLE_WORDS: usize = 512;
+const SHARED_WORDS: usize = 16;
+
+/// What all records of a launch have in common.
+pub(super) type Shared = [u64; SHARED_WORDS];
+
+/// A kernel, as it is built for one element type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Entry {
+    pub(super) kernel: &'static str,
+    pub(super) dtype: DType,
+}
+
+impl Entry {
+    pub(super) fn symbol(self) -> String {
+        format!("{}_{}", self.kernel, self.dtype)
+    }
+}
+
+/// One run of a kernel. Its grid has a row of groups for each record.
+pub(super) struct Launch {
+    pub(super) entry: Entry,
+    pub(super) table: [u64; TABLE_WORDS],
+    /// Every buffer that the table points to.
+    pub(super) addresses: Vec<Address>,
+    /// For each record, the groups that would give every thread one pack.
+    widths: Vec<usize>,
+}
+
+impl Launch {
+    /// The groups in a row, and the rows. Threads loop if a row is too short for its record.
+    pub(super) fn grid(&self) -> (u32, u32) {
+        let (widest, rows) = (self.widths.iter().copied().max().unwrap_or(1), self.widths.len());
+        // Rows as wide as one large slice would be nearly all idle among many small ones.
+        let generous = 4 * self.widths.iter().sum::<usize>().div_ceil(rows);
+        (widest.min(generous.max(16)).min(1 << 20) as u32, rows as u32)
+    }
+}
+
+/// The launches of one call. Records that may depend on each other must differ in `shared`.
+pub(super) struct Launches<'a> {
+    gpu: &'a Gpu,
+    launches: Vec<Launch>,
+    reads: Vec<Region<'a>>,
+    writes: Vec<Region<'a>>,
+    /// Those of the record that is being made.
+    addresses: Vec<Address>,
+}
+
+impl<'a> Launches<'a> {
+    pub(super) fn new(gpu: &'a Gpu) -> Self {
+        let (launches, reads, writes, addresses) = Default::default();
+        Self { gpu, launches, reads, writes, addresses }
+    }
+
+    /// The address of `length` elements for the next record to read.
+    pub(super) fn read(&mut self, span: Span<'a>, length: usize, dtype: DType) -> Result<Address> {
+        let region = self.admit(span, length, dtype)?;
+        self.reads.push(region);
+        Ok(region.address())
+    }
+
+    /// The address of `length` elements for the next record to write, and maybe read.
+    pub(super) fn write(&mut self, span: Span<'a>, length: usize, dtype: DType) -> Result<Address> {
+        let region = self.admit(span, length, dtype)?;
+        self.writes.push(region);
+        Ok(region.address())
+    }
+
+    fn admit(&mut self, span: Span<'a>, length: usize, dtype: DType) -> Result<Region<'a>> {
+        match span {
+            Span::Device(region)
+                if region.context() == self.gpu.context()
+                    && region.len() == length * dtype.size()
+                    && region.address().is_multiple_of(dtype.size() as Address) =>
+            {
+                self.addresses.push(region.address());
+                Ok(region)
+            }
+            _ => invalid!("a kernel expected {length} of {dtype} on {}", self.gpu.context()),
+        }
+    }
+
+    /// Adds a record that `width` groups can share, to a launch of its kind that has room.
+    ///
+    /// Its first word is its length, and its addresses come from `read` and `write`.
+    pub(super) fn add(&mut self, entry: Entry, shared: &Shared, record: &[u64], width: usize) {
+        let addresses = std::mem::take(&mut self.addresses);
+        if record[0] == 0 {
+            return;
+        }
+        let end = |launch: &Launch| SHARED_WORDS + (launch.widths.len() + 1) * record.len();
+        let alike = |launch: &Launch| launch.entry == entry && launch.table.starts_with(shared);
+        let open = self.launches.iter().rposition(alike);
+        let open = open.filter(|&index| end(&self.launches[index]) <= TABLE_WORDS);
+        let index = open.unwrap_or_else(|| {
+            let mut table = [0; TABLE_WORDS];
+            table[..SHARED_WORDS].copy_from_slice(shared);
+            self.launches.push(Launch { entry, table, addresses: Vec::new(), widths: Vec::new() });
+            self.launches.len() - 1
+        });
+        let launch = &mut self.launches[index];
+        let end = end(launch);
+        launch.table[end - record.len()..end].copy_from_slice(record);
+        launch.addresses.extend(addresses);
+        launch.widths.push(width);
+    }
+
+    /// Queues them all.
+    pub(super) fn submit(self) -> Result<()> {
+        let commands = self.launches.iter().map(Command::Launch);
+        // SAFETY: a kernel touches as many elements as its record says, at the record's addresses.
+        // `admit` has checked that each of those is a region of that size on this device.
+        unsafe { self.gpu.submit(Stream::Compute, &self.reads, &self.writes, commands).map(drop) }
+    }
+}
+
+/// The groups that give each thread one vector of `length` elements.
+pub(super) fn width(length: usize, dtype: DType) -> usize {
+    (length * dtype.size()).div_ceil(GROUP_SIZE as usize * VECTOR_BYTES)
+}
+
+/// Scalars in the wide type of `dtype`, packed as a C struct of them would be.
+pub(super) fn pack<const WORDS: usize>(dtype: DType, scalars: &[f64]) -> [u64; WORDS] {
+    let mut words = [0; WORDS];
+    with_element!(dtype, E => {
+        let slots = bytemuck::cast_slice_mut::<_, <E as Element>::Wide>(&mut words);
+        slots.iter_mut().zip(scalars).for_each(|(slot, &scalar)| *slot = Number::from_f64(scalar));
+    });
+    words
+}

@@ -1,0 +1,172 @@
+//! The GPU back end. Only `cuda` and `opencl` know which kind of GPU it is.
+//!
+//! Work becomes `records` in the tables of a `launch`. `submit` queues those and all copies on
+//! three `streams`, through a `driver`.
+
+mod cuda;
+mod driver;
+mod launch;
+mod memory;
+mod opencl;
+mod records;
+mod staging;
+mod streams;
+mod submit;
+
+use std::sync::OnceLock;
+
+use parking_lot::{Mutex, RwLock};
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use self::driver::{Driver, Outcome};
+use self::launch::Launches;
+pub use self::memory::Region;
+pub(crate) use self::memory::{Allocation, PinnedMemory};
+use self::staging::Staging;
+use self::streams::Streams;
+pub(crate) use self::submit::{copy_within, download, upload, zero};
+use super::{Backend, Cast, Context, Device, Map, Sum, Update};
+use crate::dtype::{DType, Element};
+use crate::storage::{Block, Span, Storage};
+use crate::{Error, Result};
+
+static OPEN: RwLock<Vec<&'static Gpu>> = RwLock::new(Vec::new());
+static FIRST_OPEN: OnceLock<&'static Gpu> = OnceLock::new();
+
+pub(crate) struct Gpu {
+    driver: &'static dyn Driver,
+    streams: Streams,
+    storage: Storage,
+    generator: Mutex<ChaCha8Rng>,
+}
+
+/// The number of devices, which is not 0.
+pub(super) fn count(backend: Backend) -> Outcome<u32> {
+    match backend {
+        Backend::Cuda => cuda::count(),
+        Backend::OpenCl => opencl::count(),
+    }
+}
+
+/// Waits for all work that is queued on any device.
+pub(crate) fn wait_for_all() -> Result<()> {
+    let open = OPEN.read().clone();
+    open.into_iter().try_for_each(|gpu| gpu.check(gpu.streams.wait_for_all()))
+}
+
+impl Gpu {
+    pub(crate) fn open(context: Context) -> Result<&'static Self> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        let find = || OPEN.read().iter().copied().find(|gpu| gpu.context() == context);
+        if let Some(gpu) = find() {
+            return Ok(gpu);
+        }
+        let _one_at_a_time = OPENING.lock();
+        if let Some(gpu) = find() {
+            return Ok(gpu);
+        }
+        let driver = open_driver(context).map_err(|reason| Error::Device { context, reason })?;
+        // Never closed: arrays may live to the end of the process, and the system cleans up.
+        let driver = Box::leak(driver);
+        let gpu = Box::leak(Box::new(Self {
+            driver,
+            streams: Streams::new(driver),
+            storage: Storage::new(context),
+            generator: Mutex::new(ChaCha8Rng::seed_from_u64(0)),
+        }));
+        OPEN.write().push(gpu);
+        FIRST_OPEN.get_or_init(|| gpu);
+        Ok(gpu)
+    }
+
+    /// The device through which this process pins memory.
+    pub(crate) fn first_open() -> Option<&'static Self> {
+        FIRST_OPEN.get().copied()
+    }
+
+    fn check<T>(&self, outcome: Outcome<T>) -> Result<T> {
+        outcome.map_err(|reason| Error::Device { context: self.context(), reason })
+    }
+}
+
+impl Device for Gpu {
+    fn name(&self) -> &str {
+        self.driver.name()
+    }
+
+    fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    fn generator(&self) -> &Mutex<ChaCha8Rng> {
+        &self.generator
+    }
+
+    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {
+        let staging = Staging::new(self, sums)?;
+        let terms = staging.terms(sums);
+        let longest = terms.iter().map(Vec::len).max().unwrap_or(0);
+        let mut launches = Launches::new(self);
+        for pass in 0..longest.div_ceil(records::TERMS_PER_PASS).max(1) {
+            for (index, (sum, terms)) in sums.iter().zip(&terms).enumerate() {
+                launches.sum(sum, terms, pass, element::<i32>(staging.alarms(), index))?;
+            }
+        }
+        let alarms = staging.upload(|| launches.submit().and_then(|()| fetch(staging.alarms())))?;
+        Ok(alarms.into_iter().map(|alarm: i32| alarm == 0).collect())
+    }
+
+    fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {
+        // Zeros are the norms of empty blocks, which get no launch.
+        let norms = self.storage.zeroed(blocks.len() * size_of::<f64>())?;
+        let mut launches = Launches::new(self);
+        for (index, &(dtype, block)) in blocks.iter().enumerate() {
+            launches.norm(dtype, block, element::<f64>(norms.span(), index))?;
+        }
+        launches.submit()?;
+        fetch(norms.span())
+    }
+
+    fn update(&self, updates: &mut [Update<'_>]) -> Result<()> {
+        let mut launches = Launches::new(self);
+        updates.iter().try_for_each(|update| launches.update(update))?;
+        launches.submit()
+    }
+
+    fn cast(&self, casts: &mut [Cast<'_>]) -> Result<()> {
+        let mut launches = Launches::new(self);
+        casts.iter().try_for_each(|cast| launches.cast(cast))?;
+        launches.submit()
+    }
+
+    fn map(&self, map: Map<'_>) -> Result<()> {
+        let mut launches = Launches::new(self);
+        launches.map(&map)?;
+        launches.submit()
+    }
+}
+
+fn open_driver(context: Context) -> Outcome<Box<dyn Driver>> {
+    let (backend, index) = match context {
+        Context::Cuda(index) => (Backend::Cuda, index),
+        Context::OpenCl(index) => (Backend::OpenCl, index),
+        Context::Cpu | Context::Pinned => return Err("it is no GPU".into()),
+    };
+    match (backend, count(backend)?) {
+        (_, count) if index >= count => {
+            Err(format!("this machine has {count} of that kind, counted from 0"))
+        }
+        (Backend::Cuda, _) => Ok(Box::new(cuda::Cuda::open(index)?)),
+        (Backend::OpenCl, _) => Ok(Box::new(opencl::OpenCl::open(index)?)),
+    }
+}
+
+fn element<E>(span: Span<'_>, index: usize) -> Span<'_> {
+    span.slice(index * size_of::<E>()..(index + 1) * size_of::<E>())
+}
+
+/// Waits for a kernel's results.
+fn fetch<E: Element>(results: Span<'_>) -> Result<Vec<E>> {
+    Ok(Context::Pinned.storage()?.copy_of(results)?.elements()?.to_vec())
+}

@@ -1,0 +1,145 @@
+//! Each kind of work as the record, and the shared scalars, that its kernel reads.
+
+use super::launch::{Entry, Launches, Shared, pack, width};
+use crate::device::{Cast, Map, Sum, Term, Update};
+use crate::dtype::DType;
+use crate::optim::{Kernel, Step};
+use crate::storage::{Block, Span};
+use crate::{Result, invalid};
+
+/// The terms in one record. A longer sum takes several passes.
+pub(super) const TERMS_PER_PASS: usize = 4;
+
+fn scalar(dtype: DType, value: f64) -> u64 {
+    pack::<1>(dtype, &[value])[0]
+}
+
+impl<'a> Launches<'a> {
+    /// Adds one pass of a sum, if it has that many. `terms` are the sum's, on the device.
+    pub(super) fn sum(
+        &mut self,
+        sum: &'a Sum<'_>,
+        terms: &[Term<'a>],
+        pass: usize,
+        alarm: Span<'a>,
+    ) -> Result<()> {
+        let Sum { dtype, total, resume, divisor, .. } = sum;
+        let rest = match terms.get(pass * TERMS_PER_PASS..) {
+            Some(rest) if pass == 0 || !rest.is_empty() => rest,
+            _ => return Ok(()),
+        };
+        let count = rest.len().min(TERMS_PER_PASS);
+        let divisor = divisor.filter(|_| count == rest.len());
+        let length = total.size() / dtype.wide().size();
+        let mut record = vec![
+            length as u64,
+            self.write(total.span(), length, dtype.wide())?,
+            self.write(alarm, 1, DType::I32)?,
+            u64::from(*resume || pass > 0 || count == 0),
+            u64::from(divisor.is_some()),
+            scalar(*dtype, divisor.unwrap_or(1.0)),
+            count as u64,
+        ];
+        for term in &rest[..count] {
+            record.extend([self.read(term.elements, length, *dtype)?, scalar(*dtype, term.weight)]);
+        }
+        record.resize(record.len() + 2 * (TERMS_PER_PASS - count), 0);
+        // The kernel does not read this. It keeps the passes of one sum in separate launches.
+        let shared = pack(DType::I64, &[pass as f64]);
+        self.add(Entry { kernel: "sum", dtype: *dtype }, &shared, &record, width(length, *dtype));
+        Ok(())
+    }
+
+    pub(super) fn norm(&mut self, dtype: DType, values: &'a Block, result: Span<'a>) -> Result<()> {
+        let length = values.size() / dtype.size();
+        let record = [
+            length as u64,
+            self.read(values.span(), length, dtype)?,
+            self.write(result, 1, DType::F64)?,
+        ];
+        self.add(Entry { kernel: "norm", dtype }, &Shared::default(), &record, 1);
+        Ok(())
+    }
+
+    pub(super) fn update(&mut self, update: &'a Update<'_>) -> Result<()> {
+        let Update { step, dtype, weights, fresh, state } = update;
+        let Some(state) = state.get(..step.state_slots()) else {
+            invalid!("the optimizer lacks some of its state");
+        };
+        let length = weights.size() / dtype.size();
+        let mut record = [length as u64, self.read(weights.span(), length, *dtype)?, 0, 0, 0, 0];
+        for (word, block) in record[2..].iter_mut().zip([&**fresh].into_iter().chain(state)) {
+            *word = self.write(block.span(), length, *dtype)?;
+        }
+        let (kernel, shared) = optimizer(step, *dtype);
+        self.add(Entry { kernel, dtype: *dtype }, &shared, &record, width(length, *dtype));
+        Ok(())
+    }
+
+    pub(super) fn cast(&mut self, Cast { source, from, target, to }: &'a Cast<'_>) -> Result<()> {
+        let length = source.len() / from.size();
+        let record = [
+            length as u64,
+            self.write(target.as_span(), length, *to)?,
+            self.read(*source, length, *from)?,
+            *from as u64,
+        ];
+        // A thread takes eight elements, as if they had 16 bits.
+        let width = width(length, DType::F16);
+        self.add(Entry { kernel: "cast", dtype: *to }, &Shared::default(), &record, width);
+        Ok(())
+    }
+
+    pub(super) fn map(&mut self, map: &'a Map<'_>) -> Result<()> {
+        let (dtype, target) = (map.dtype, map.target.as_span());
+        let length = target.len() / dtype.size();
+        let record = [
+            length as u64,
+            self.write(target, length, dtype)?,
+            map.other.map_or(Ok(0), |other| self.read(other, length, dtype))?,
+            map.formula as u64,
+            scalar(dtype, map.scalar),
+        ];
+        self.add(Entry { kernel: "map", dtype }, &Shared::default(), &record, width(length, dtype));
+        Ok(())
+    }
+}
+
+/// The kernel of a step, and its `Step` struct.
+fn optimizer(step: &Step, dtype: DType) -> (&'static str, Shared) {
+    let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = *step;
+    let with = |rule: &[f64]| {
+        pack(dtype, &[&[scale, decay_before_clip, clip, decay_after_clip, l1], rule].concat())
+    };
+    match kernel {
+        Kernel::Sgd { rate } => ("sgd", with(&[rate])),
+        Kernel::Momentum { momentum, gain, rate, lookahead } => {
+            ("momentum", with(&[momentum, gain, rate, lookahead]))
+        }
+        Kernel::AdaGrad { keep, rate, eps_inside, eps_outside } => {
+            ("adagrad", with(&[keep, rate, eps_inside, eps_outside]))
+        }
+        Kernel::RmsProp {
+            alpha,
+            eps_inside,
+            eps_outside,
+            centered,
+            momentum,
+            gain,
+            rate,
+            bound,
+        } => {
+            let kernel = match (centered, momentum) {
+                (true, _) => "rmsprop_centered",
+                (false, Some(_)) => "rmsprop_momentum",
+                (false, None) => "rmsprop",
+            };
+            let (fade, momentum) = (1.0 - alpha, momentum.unwrap_or(0.0));
+            (kernel, with(&[alpha, fade, eps_inside, eps_outside, momentum, gain, rate, bound]))
+        }
+        Kernel::Adam { beta1, beta2, keep, rate, eps } => {
+            ("adam", with(&[beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, eps]))
+        }
+        Kernel::Ftrl { rate, beta, l1, l2 } => ("ftrl", with(&[rate, beta, l1, l2])),
+    }
+}

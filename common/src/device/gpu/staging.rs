@@ -1,0 +1,68 @@
+//! Takes the gradients of many sums to the device in one transfer.
+
+use std::ops::Range;
+
+use super::{Gpu, upload};
+use crate::Result;
+use crate::device::{Context, Sum, Term};
+use crate::storage::{ALIGNMENT, Block, Span};
+
+/// A cleared alarm for each sum, and then every term that is on the host, each aligned.
+pub(super) struct Staging {
+    pinned: Block,
+    on_device: Block,
+    alarms: Range<usize>,
+    terms: Vec<Range<usize>>,
+}
+
+impl Staging {
+    pub(super) fn new(gpu: &Gpu, sums: &[Sum<'_>]) -> Result<Self> {
+        let on_host =
+            sums.iter().flat_map(|sum| &sum.terms).filter_map(|term| match term.elements {
+                Span::Host(bytes) => Some(bytes),
+                Span::Device(_) => None,
+            });
+        let alarms = 0..sums.len() * size_of::<i32>();
+        let mut end = alarms.end;
+        let place = |term: &[u8]| {
+            let start = end.next_multiple_of(ALIGNMENT);
+            end = start + term.len();
+            start..end
+        };
+        let terms: Vec<_> = on_host.clone().map(place).collect();
+
+        // No two batches are alike, and few sizes make for a small pool.
+        let on_device = gpu.storage.alloc(end.next_power_of_two())?;
+        let mut pinned = Context::Pinned.storage()?.alloc(end.next_power_of_two())?;
+        let bytes = pinned.bytes_mut()?;
+        bytes[alarms.clone()].fill(0);
+        on_host.zip(&terms).for_each(|(term, range)| bytes[range.clone()].copy_from_slice(term));
+        Ok(Self { pinned, on_device, alarms, terms })
+    }
+
+    /// An i32 for each sum, which its kernel sets if the total is not finite.
+    pub(super) fn alarms(&self) -> Span<'_> {
+        self.on_device.span().slice(self.alarms.clone())
+    }
+
+    /// The terms of the same sums, as they will lie on the device.
+    pub(super) fn terms<'a>(&'a self, sums: &'a [Sum<'_>]) -> Vec<Vec<Term<'a>>> {
+        let mut staged = self.terms.iter().map(|range| self.on_device.span().slice(range.clone()));
+        let mut moved = |term: &Term<'a>| match term.elements {
+            Span::Host(_) => Term { elements: staged.next().unwrap_or(term.elements), ..*term },
+            Span::Device(_) => *term,
+        };
+        sums.iter().map(|sum| sum.terms.iter().map(&mut moved).collect()).collect()
+    }
+
+    /// Queues the transfer, and lets `work` queue what follows it without waiting for it.
+    pub(super) fn upload<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let used = 0..self.terms.last().unwrap_or(&self.alarms).end;
+        match self.on_device.span().slice(used.clone()) {
+            Span::Device(target) if !used.is_empty() => {
+                upload(&[(&self.pinned.bytes()?[used], target)], work)
+            }
+            _ => work(),
+        }
+    }
+}

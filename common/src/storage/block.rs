@@ -1,0 +1,152 @@
+//! A piece of memory from a pool.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use bytes::Bytes;
+
+use super::{ALIGNMENT, Span, SpanMut, Storage, copy};
+use crate::Result;
+use crate::device::Context;
+use crate::device::gpu::{Allocation, Gpu, PinnedMemory};
+use crate::dtype::Element;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Line([u8; ALIGNMENT]);
+
+pub(super) enum Memory {
+    Heap(Box<[Line]>),
+    Pinned(PinnedMemory),
+    /// Its record of queued work stays with it in the pool, so its next user waits for that too.
+    Device(Box<Allocation>),
+}
+
+impl Memory {
+    /// Gives `None` if there is not that much. `capacity` is a multiple of the alignment.
+    pub(super) fn alloc(context: Context, capacity: usize) -> Result<Option<Self>> {
+        Ok(match (context, Gpu::first_open()) {
+            (Context::Cuda(_) | Context::OpenCl(_), _) => {
+                Gpu::open(context)?.alloc(capacity)?.map(|memory| Self::Device(Box::new(memory)))
+            }
+            (Context::Pinned, Some(gpu)) if capacity > 0 => {
+                gpu.alloc_pinned(capacity)?.map(Self::Pinned)
+            }
+            _ => bytemuck::try_zeroed_slice_box(capacity / ALIGNMENT).ok().map(Self::Heap),
+        })
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.span().len()
+    }
+
+    fn span(&self) -> Span<'_> {
+        match self {
+            Self::Heap(lines) => Span::Host(bytemuck::cast_slice(lines)),
+            Self::Pinned(memory) => Span::Host(memory.bytes()),
+            Self::Device(allocation) => Span::Device(allocation.region()),
+        }
+    }
+
+    fn span_mut(&mut self) -> SpanMut<'_> {
+        match self {
+            Self::Heap(lines) => SpanMut::Host(bytemuck::cast_slice_mut(lines)),
+            Self::Pinned(memory) => SpanMut::Host(memory.bytes_mut()),
+            Self::Device(allocation) => SpanMut::Device(allocation.region()),
+        }
+    }
+}
+
+/// Aligned memory that returns to its pool when dropped. Share one through an [`Arc`].
+///
+/// The contents of a block on a GPU cannot be borrowed: [`Storage::copy_of`] fetches them.
+pub struct Block {
+    memory: Memory,
+    bytes: usize,
+    storage: Storage,
+    recycle: bool,
+}
+
+impl Block {
+    pub(super) fn new(memory: Memory, bytes: usize, storage: Storage) -> Self {
+        Self { memory, bytes, storage, recycle: true }
+    }
+
+    /// Where it is.
+    pub fn context(&self) -> Context {
+        self.storage.context
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.bytes
+    }
+
+    /// The contents.
+    pub fn bytes(&self) -> Result<&[u8]> {
+        self.span().on_host()
+    }
+
+    /// The contents, to change them.
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.span_mut().on_host()
+    }
+
+    /// The contents as whole elements.
+    pub fn elements<E: Element>(&self) -> Result<&[E]> {
+        let whole = self.bytes - self.bytes % size_of::<E>();
+        Ok(bytemuck::cast_slice(&self.bytes()?[..whole]))
+    }
+
+    /// The contents as whole elements, to change them.
+    pub fn elements_mut<E: Element>(&mut self) -> Result<&mut [E]> {
+        let whole = self.bytes - self.bytes % size_of::<E>();
+        Ok(bytemuck::cast_slice_mut(&mut self.bytes_mut()?[..whole]))
+    }
+
+    /// Lends the contents without a copy. The block lives until the last loan ends.
+    pub fn lend(self: Arc<Self>) -> Result<Bytes> {
+        struct Loan(Arc<Block>);
+        impl AsRef<[u8]> for Loan {
+            fn as_ref(&self) -> &[u8] {
+                self.0.bytes().unwrap_or_default()
+            }
+        }
+        self.bytes()?;
+        Ok(Bytes::from_owner(Loan(self)))
+    }
+
+    /// Overwrites the contents with `source`: a byte slice or a block of the same size.
+    pub fn copy_from<'a>(&mut self, source: impl Into<Span<'a>>) -> Result<()> {
+        copy(source.into(), self.span_mut())
+    }
+
+    /// Frees the memory to the system, past the pool.
+    pub fn direct_free(mut self) {
+        self.recycle = false;
+    }
+
+    #[doc(hidden)]
+    pub fn span(&self) -> Span<'_> {
+        self.memory.span().slice(0..self.bytes)
+    }
+
+    #[doc(hidden)]
+    pub fn span_mut(&mut self) -> SpanMut<'_> {
+        self.memory.span_mut().slice(0..self.bytes)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let memory = std::mem::replace(&mut self.memory, Memory::Heap(Box::default()));
+        self.storage.give_back(memory, self.recycle);
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Block({} bytes on {})", self.bytes, self.context())
+    }
+}

@@ -1,0 +1,240 @@
+//! Pooled, aligned memory, on the host and on devices.
+//!
+//! Every round needs the same buffers again. Taking them from a pool spares the page faults that
+//! fresh host memory would cost each time, and the device-wide wait of freeing on a GPU.
+
+mod block;
+mod span;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use self::block::Block;
+use self::block::Memory;
+#[doc(hidden)]
+pub use self::span::{Span, SpanMut, copy, copy_all};
+use crate::device::Context;
+use crate::{Error, Result};
+
+/// The alignment of every block: a cache line, and the width of an AVX-512 register.
+pub const ALIGNMENT: usize = 64;
+
+const DEFAULT_POOL_LIMIT: usize = 4 << 30;
+
+/// The memory of one [`Context`]. Clones share one pool.
+#[derive(Clone)]
+pub struct Storage {
+    context: Context,
+    pool: Arc<Mutex<Pool>>,
+}
+
+/// What a [`Storage`] holds and has done. Sizes include rounding up to a size class.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StorageStats {
+    /// Bytes in live blocks.
+    pub used_bytes: usize,
+    /// Bytes kept for reuse.
+    pub pooled_bytes: usize,
+    /// Allocations that the pool served.
+    pub hits: u64,
+    /// Allocations that went to the system.
+    pub misses: u64,
+}
+
+struct Pool {
+    /// By size. The last freed is the first reused, as it may still be in cache.
+    free: BTreeMap<usize, Vec<Memory>>,
+    limit: usize,
+    stats: StorageStats,
+}
+
+impl Storage {
+    /// A pool of its own. Arrays use the one of their [`Context::storage`].
+    pub fn new(context: Context) -> Self {
+        let pool =
+            Pool { free: BTreeMap::new(), limit: DEFAULT_POOL_LIMIT, stats: Default::default() };
+        Self { context, pool: Arc::new(Mutex::new(pool)) }
+    }
+
+    /// Where its blocks are.
+    pub fn context(&self) -> Context {
+        self.context
+    }
+
+    /// A block of `bytes` bytes, which may hold what an earlier block left there.
+    pub fn alloc(&self, bytes: usize) -> Result<Block> {
+        let exhausted = || Error::OutOfMemory { bytes, context: self.context };
+        let capacity = size_class(bytes).ok_or_else(exhausted)?;
+        let pooled = self.pool.lock().take(capacity);
+        let memory = match pooled {
+            Some(memory) => memory,
+            None => self.alloc_fresh(capacity)?.ok_or_else(exhausted)?,
+        };
+        Ok(Block::new(memory, bytes, self.clone()))
+    }
+
+    /// A block of zeros.
+    pub fn zeroed(&self, bytes: usize) -> Result<Block> {
+        let mut block = self.alloc(bytes)?;
+        block.span_mut().zero()?;
+        Ok(block)
+    }
+
+    /// A block that holds a copy of `source`: a byte slice, or a block on any context.
+    pub fn copy_of<'a>(&self, source: impl Into<Span<'a>>) -> Result<Block> {
+        let source = source.into();
+        let mut block = self.alloc(source.len())?;
+        copy(source, block.span_mut())?;
+        Ok(block)
+    }
+
+    /// Returns all pooled memory to the system.
+    pub fn release_all(&self) {
+        let _freed_outside_the_lock = self.pool.lock().shrink_to(0);
+    }
+
+    /// Sets the most bytes that the pool keeps. The default is 4 GiB, and 0 turns pooling off.
+    pub fn set_pool_limit(&self, bytes: usize) {
+        self.pool.lock().limit = bytes;
+        let _freed_outside_the_lock = self.pool.lock().shrink_to(bytes);
+    }
+
+    /// The present figures.
+    pub fn stats(&self) -> StorageStats {
+        self.pool.lock().stats
+    }
+
+    fn alloc_fresh(&self, capacity: usize) -> Result<Option<Memory>> {
+        let mut memory = Memory::alloc(self.context, capacity)?;
+        if memory.is_none() {
+            self.release_all();
+            memory = Memory::alloc(self.context, capacity)?;
+        }
+        if memory.is_some() {
+            let stats = &mut self.pool.lock().stats;
+            stats.misses += 1;
+            stats.used_bytes += capacity;
+        }
+        Ok(memory)
+    }
+
+    fn give_back(&self, memory: Memory, recycle: bool) {
+        let _freed_outside_the_lock = self.pool.lock().give_back(memory, recycle);
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Storage({}, {:?})", self.context, self.stats())
+    }
+}
+
+/// Methods return the memory that they evict, since freeing it may wait for a device.
+impl Pool {
+    fn take(&mut self, capacity: usize) -> Option<Memory> {
+        let memory = self.free.get_mut(&capacity)?.pop()?;
+        self.stats.hits += 1;
+        self.stats.pooled_bytes -= capacity;
+        self.stats.used_bytes += capacity;
+        Some(memory)
+    }
+
+    fn give_back(&mut self, memory: Memory, recycle: bool) -> Vec<Memory> {
+        let capacity = memory.capacity();
+        self.stats.used_bytes -= capacity;
+        if !recycle || !(1..=self.limit).contains(&capacity) {
+            return vec![memory];
+        }
+        // Making room, rather than refusing, lets the pool follow a change of sizes.
+        let evicted = self.shrink_to(self.limit - capacity);
+        self.stats.pooled_bytes += capacity;
+        self.free.entry(capacity).or_default().push(memory);
+        evicted
+    }
+
+    fn shrink_to(&mut self, bytes: usize) -> Vec<Memory> {
+        let mut evicted = Vec::new();
+        while self.stats.pooled_bytes > bytes
+            && let Some(mut largest) = self.free.last_entry()
+        {
+            match largest.get_mut().pop() {
+                Some(memory) => {
+                    self.stats.pooled_bytes -= memory.capacity();
+                    evicted.push(memory);
+                }
+                None => drop(largest.remove()),
+            }
+        }
+        evicted
+    }
+}
+
+/// The capacity of a block for `bytes`. Eight classes per doubling waste at most an eighth.
+fn size_class(bytes: usize) -> Option<usize> {
+    bytes.checked_next_multiple_of((bytes.checked_next_power_of_two()? / 16).max(ALIGNMENT))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_are_aligned_and_waste_little() {
+        let storage = Storage::new(Context::Cpu);
+        for bytes in [0, 1, 63, 64, 65, 1000, 4097, 600_000, 1 << 20, (1 << 20) + 1] {
+            let block = storage.alloc(bytes).unwrap();
+            assert_eq!(block.bytes().unwrap().len(), bytes);
+            assert_eq!(block.bytes().unwrap().as_ptr().addr() % ALIGNMENT, 0);
+            assert!(storage.stats().used_bytes <= bytes + bytes / 8 + ALIGNMENT);
+        }
+    }
+
+    #[test]
+    fn the_last_freed_block_is_reused_first() {
+        let storage = Storage::new(Context::Cpu);
+        let (first, mut last) = (storage.alloc(4096).unwrap(), storage.alloc(4096).unwrap());
+        last.bytes_mut().unwrap().fill(7);
+        let address = last.bytes().unwrap().as_ptr();
+        drop((first, last));
+        let reused = storage.zeroed(4000).unwrap();
+        assert_eq!(reused.bytes().unwrap().as_ptr(), address);
+        assert!(reused.bytes().unwrap().iter().all(|&byte| byte == 0));
+        let stats = StorageStats { used_bytes: 4096, pooled_bytes: 4096, hits: 1, misses: 2 };
+        assert_eq!(storage.stats(), stats);
+    }
+
+    #[test]
+    fn a_loan_keeps_its_block_out_of_the_pool() {
+        let storage = Storage::new(Context::Cpu);
+        let loan = Arc::new(storage.copy_of(&[1, 2, 3][..]).unwrap()).lend().unwrap().slice(1..);
+        assert_eq!((&loan[..], storage.stats().pooled_bytes), (&[2, 3][..], 0));
+        drop(loan);
+        assert_eq!(storage.stats().pooled_bytes, 64);
+    }
+
+    #[test]
+    fn the_pool_is_bounded_and_can_be_bypassed_or_emptied() {
+        let storage = Storage::new(Context::Cpu);
+        storage.set_pool_limit(3 * 1024);
+        storage.alloc(1024).unwrap().direct_free();
+        assert_eq!((storage.stats().used_bytes, storage.stats().pooled_bytes), (0, 0));
+        drop([(); 5].map(|()| storage.alloc(1024).unwrap()));
+        assert_eq!(storage.stats().pooled_bytes, 3 * 1024);
+        drop(storage.alloc(8192).unwrap());
+        assert_eq!(storage.stats().pooled_bytes, 3 * 1024);
+        storage.release_all();
+        assert_eq!(storage.stats().pooled_bytes, 0);
+    }
+
+    #[test]
+    fn running_out_is_an_error() {
+        for bytes in [1 << 60, usize::MAX] {
+            let error = Storage::new(Context::Cpu).alloc(bytes).unwrap_err();
+            assert!(matches!(error, Error::OutOfMemory { .. }), "{error}");
+        }
+    }
+}

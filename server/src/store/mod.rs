@@ -1,0 +1,141 @@
+//! The tensors of one slice, and the arithmetic of its rounds.
+//!
+//! A round's sum is made in a fresh buffer from the pool, checked, and then turned into the new
+//! weights in place. The old weights are never written, so replies can lend them out with no copy,
+//! and a round that fails at any point has changed nothing.
+
+mod batch;
+mod task;
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::Error;
+use gradmill_common::device::Device;
+use gradmill_common::dtype::DType;
+use gradmill_common::engine::Var;
+use gradmill_common::key::KeySpec;
+use gradmill_common::optim::Settings;
+use gradmill_common::protocol::data::{Outcome, Update};
+use gradmill_common::storage::Block;
+use parking_lot::Mutex;
+
+pub(crate) use self::batch::run_all;
+use crate::hooks::Hooks;
+
+/// One worker's gradient.
+#[derive(Debug, Clone)]
+pub struct Addend {
+    pub(crate) rank: u32,
+    pub(crate) bytes: Bytes,
+    pub(crate) weight: f64,
+}
+
+/// Work for a [`Store`]. Each but `Fold` gives one [`Computed`].
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Job {
+    /// Take the first value.
+    Init(Bytes),
+    /// Add gradients to the sum of the open round.
+    Fold(Vec<Addend>),
+    /// Add the last gradients, and update. With `clip_norm`, hold the sum instead.
+    Close { round: u64, addends: Vec<Addend>, divisor: Option<f64>, update: Update },
+    /// Update with the held sum times `scale`, or skip the round.
+    Release { scale: Option<f64> },
+    /// Forget the sum, and end the round like this.
+    Discard(Outcome),
+}
+
+impl Job {
+    /// Whether a user's updater, if there is one, would be called.
+    pub(crate) fn wants_updater(&self) -> bool {
+        matches!(self, Self::Close { update: Update::Default, .. })
+    }
+}
+
+/// The result of a [`Job`].
+#[derive(Debug, Clone)]
+pub enum Computed {
+    /// The first value, or why it could not be stored.
+    Created(Result<Bytes, String>),
+    /// The round is committed, and this is the new value.
+    Updated(Bytes),
+    /// The round is over, and changed nothing.
+    Unchanged(Outcome),
+    /// The round is summed, and waits for a [`Job::Release`].
+    #[allow(missing_docs)]
+    Held { squared_norm: f64 },
+    /// The device has failed, and the weights are lost with it.
+    Broken(String),
+}
+
+/// The weights and optimizer state of one slice.
+pub struct Store {
+    device: &'static dyn Device,
+    spec: Arc<KeySpec>,
+    index: usize,
+    /// Keeps this store's jobs in order on the engine.
+    pub(crate) var: Var,
+    tensors: Mutex<Tensors>,
+}
+
+#[derive(Default)]
+struct Tensors {
+    /// In the wide type: for a 16-bit key this is the master copy.
+    weights: Option<Arc<Block>>,
+    optimizer: Option<OptimizerState>,
+    round: Total,
+    held: Option<Arc<Settings>>,
+}
+
+struct OptimizerState {
+    settings: Settings,
+    steps: u64,
+    slots: Vec<Block>,
+}
+
+/// The sum of a round so far.
+#[derive(Default)]
+struct Total {
+    /// `None` while all pushes have been abstentions.
+    block: Option<Block>,
+    /// Set once the sum is not finite, to the worker at fault if there is one.
+    not_finite: Option<Option<u32>>,
+    error: Option<Error>,
+}
+
+impl Store {
+    pub(crate) fn new(device: &'static dyn Device, spec: Arc<KeySpec>, index: usize) -> Self {
+        Self { device, spec, index, var: Var::new(), tensors: Mutex::default() }
+    }
+
+    /// The size of the slice on the wire.
+    pub(crate) fn bytes(&self) -> usize {
+        self.spec.slice_bytes(self.index).len()
+    }
+
+    /// Does a job. With `updater`, that is what a key with no optimizer runs.
+    pub fn run(&self, job: Job, updater: Option<&Hooks>) -> Option<Computed> {
+        run_all(self.device, [(self, job)], updater).pop().flatten()
+    }
+
+    fn dtype(&self) -> DType {
+        self.spec.layout.dtype()
+    }
+
+    fn elements(&self) -> usize {
+        self.bytes() / self.dtype().size()
+    }
+
+    fn wide_bytes(&self) -> usize {
+        self.elements() * self.dtype().wide().size()
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Store(key {}, slice {})", self.spec.key, self.index)
+    }
+}

@@ -1,0 +1,279 @@
+//! One job on its way through a batch. Each kernel has a method that says what it needs of it.
+
+use std::sync::Arc;
+
+use gradmill_common::device::{self, Cast, Context, Sum, Term};
+use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::optim::{Settings, Step};
+use gradmill_common::protocol::data::{Outcome, Update};
+use gradmill_common::storage::{Block, Span, SpanMut};
+use gradmill_common::{Error, Result};
+use parking_lot::MutexGuard;
+
+use super::batch::unless_broken;
+use super::{Addend, Computed, Job, OptimizerState, Store, Tensors, Total};
+use crate::hooks::{Hooks, UpdateCall};
+
+pub(super) struct Task<'a> {
+    store: &'a Store,
+    tensors: MutexGuard<'a, Tensors>,
+    addends: Vec<Addend>,
+    divisor: Option<f64>,
+    goal: Goal<'a>,
+    /// The new weights, once it is decided that there will be some.
+    fresh: Option<Fresh>,
+    result: Option<Computed>,
+}
+
+/// What becomes of the sum.
+enum Goal<'a> {
+    /// It stays, for more gradients.
+    Fold,
+    /// It stays, and its norm is reported.
+    Hold,
+    Create,
+    Replace,
+    Optimize {
+        settings: Arc<Settings>,
+        norm_scale: f64,
+    },
+    CallUpdater {
+        hooks: &'a Hooks,
+        round: u64,
+    },
+    Discard(Outcome),
+}
+
+struct Fresh {
+    /// Until `step` has run, it holds the gradient.
+    weights: Arc<Block>,
+    step: Option<Step>,
+    /// What workers see of a 16-bit key.
+    rounded: Option<Block>,
+    /// What replies lend, if the weights are on a GPU.
+    downloaded: Option<Block>,
+}
+
+impl<'a> Task<'a> {
+    pub(super) fn new(store: &'a Store, job: Job, updater: Option<&'a Hooks>) -> Self {
+        let mut tensors = store.tensors.lock();
+        let (addends, divisor, goal) = match job {
+            Job::Init(bytes) => (vec![Addend { rank: 0, bytes, weight: 1.0 }], None, Goal::Create),
+            Job::Fold(addends) => (addends, None, Goal::Fold),
+            Job::Close { round, addends, divisor, update } => {
+                tensors.held = update.norm_clipping().cloned();
+                let goal = match (update, updater) {
+                    _ if tensors.held.is_some() => Goal::Hold,
+                    (Update::Optimizer(settings), _) => {
+                        Goal::Optimize { settings, norm_scale: 1.0 }
+                    }
+                    (Update::Default, Some(hooks)) => Goal::CallUpdater { hooks, round },
+                    _ => Goal::Replace,
+                };
+                (addends, divisor, goal)
+            }
+            Job::Release { scale } => {
+                let goal = match (scale.zip(tensors.held.take()), &tensors.round) {
+                    (Some((norm_scale, settings)), _) => Goal::Optimize { settings, norm_scale },
+                    (None, Total { error: Some(error), .. }) => Goal::Discard(skipped(error)),
+                    (None, Total { not_finite, .. }) => {
+                        Goal::Discard(Outcome::NotFinite { worker: not_finite.flatten() })
+                    }
+                };
+                (Vec::new(), None, goal)
+            }
+            Job::Discard(outcome) => (Vec::new(), None, Goal::Discard(outcome)),
+        };
+        Self { store, tensors, addends, divisor, goal, fresh: None, result: None }
+    }
+
+    pub(super) fn is_summing(&self) -> bool {
+        let Total { block, error, .. } = &self.tensors.round;
+        error.is_none() && (!self.addends.is_empty() || (self.divisor.is_some() && block.is_some()))
+    }
+
+    pub(super) fn sum(&mut self) -> Option<Sum<'_>> {
+        let resume = self.is_summing().then_some(self.tensors.round.block.is_some())?;
+        let Total { block, error, .. } = &mut self.tensors.round;
+        if !resume {
+            let fresh = self.store.device.storage().alloc(self.store.wide_bytes());
+            *block = fresh.map_err(|failure| *error = Some(failure)).ok();
+        }
+        let (dtype, terms) = (self.store.dtype(), self.addends.iter().map(Addend::term).collect());
+        Some(Sum { dtype, terms, total: block.as_mut()?, resume, divisor: self.divisor })
+    }
+
+    pub(super) fn summed(&mut self, finite: Result<bool, &Error>) {
+        let total = &mut self.tensors.round;
+        match finite {
+            Ok(false) if !matches!(self.goal, Goal::Create | Goal::Replace) => {
+                let culprit = || self.addends.iter().find(|addend| !addend.is_finite(self.store));
+                let worker = total.not_finite.flatten().or_else(|| Some(culprit()?.rank));
+                total.not_finite = Some(worker);
+            }
+            Ok(_) => {}
+            Err(error) => total.error = Some(error.clone()),
+        }
+    }
+
+    pub(super) fn held_sum(&self) -> Option<(DType, &Block)> {
+        match (&self.goal, &self.tensors.round) {
+            (Goal::Hold, Total { block: Some(sum), error: None, .. }) => {
+                Some((self.store.dtype().wide(), sum))
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn measured(&mut self, squared_norm: Result<f64, &Error>) {
+        match squared_norm {
+            Ok(squared_norm) => self.result = Some(Computed::Held { squared_norm }),
+            Err(error) => self.tensors.round.error = Some(error.clone()),
+        }
+    }
+
+    /// Ends the round, or makes all ready for its update. It fails only with the device.
+    pub(super) fn decide(&mut self) -> Result<()> {
+        unless_broken(self.tensors.round.error.clone().map_or(Ok(()), Err)).map(drop)?;
+        let must_be_finite = match self.goal {
+            Goal::Fold => return Ok(()),
+            Goal::Hold => {
+                // A NaN makes the whole group skip the round.
+                let squared_norm = if self.tensors.round.error.is_some() { f64::NAN } else { 0.0 };
+                self.result.get_or_insert(Computed::Held { squared_norm });
+                return Ok(());
+            }
+            Goal::Optimize { .. } | Goal::CallUpdater { .. } => true,
+            Goal::Create | Goal::Replace | Goal::Discard(_) => false,
+        };
+        let outcome = match (&self.goal, std::mem::take(&mut self.tensors.round)) {
+            (Goal::Discard(outcome), _) => outcome.clone(),
+            (_, Total { error: Some(error), .. }) => skipped(&error),
+            (_, Total { not_finite: Some(worker), .. }) if must_be_finite => {
+                Outcome::NotFinite { worker }
+            }
+            (_, Total { block: None, .. }) => Outcome::Done,
+            (_, Total { block: Some(sum), .. }) => match unless_broken(self.prepare(sum))? {
+                Ok(fresh) => {
+                    self.fresh = Some(fresh);
+                    return Ok(());
+                }
+                Err(error) => skipped(&error),
+            },
+        };
+        self.result = Some(match (&self.goal, outcome) {
+            (Goal::Create, Outcome::Skipped(reason)) => Computed::Created(Err(reason)),
+            (_, outcome) => Computed::Unchanged(outcome),
+        });
+        Ok(())
+    }
+
+    pub(super) fn update(&mut self) -> Option<device::Update<'_>> {
+        let (fresh, tensors) = (self.fresh.as_mut()?, &mut *self.tensors);
+        let (step, optimizer) = (fresh.step?, tensors.optimizer.as_mut()?);
+        optimizer.steps += 1;
+        Some(device::Update {
+            step,
+            dtype: self.store.dtype().wide(),
+            weights: tensors.weights.as_ref()?,
+            fresh: Arc::get_mut(&mut fresh.weights)?,
+            state: &mut optimizer.slots,
+        })
+    }
+
+    pub(super) fn rounding(&mut self) -> Option<Cast<'_>> {
+        let (Fresh { weights, rounded, .. }, to) = (self.fresh.as_mut()?, self.store.dtype());
+        Some(Cast {
+            source: weights.span(),
+            from: to.wide(),
+            target: rounded.as_mut()?.span_mut(),
+            to,
+        })
+    }
+
+    pub(super) fn download(&mut self) -> Option<(Span<'_>, SpanMut<'_>)> {
+        let Fresh { weights, rounded, downloaded, .. } = self.fresh.as_mut()?;
+        Some((rounded.as_ref().unwrap_or(weights).span(), downloaded.as_mut()?.span_mut()))
+    }
+
+    /// Installs the new weights, if there are any.
+    pub(super) fn finish(mut self) -> Option<Computed> {
+        let Some(Fresh { weights, rounded, downloaded, .. }) = self.fresh else {
+            return self.result;
+        };
+        let value = downloaded.or(rounded).map_or_else(|| weights.clone(), Arc::new).lend();
+        self.tensors.weights = Some(weights);
+        Some(match (value, self.goal) {
+            (Ok(value), Goal::Create) => Computed::Created(Ok(value)),
+            (Ok(value), _) => Computed::Updated(value),
+            (Err(error), _) => Computed::Broken(error.to_string()),
+        })
+    }
+
+    fn prepare(&mut self, sum: Block) -> Result<Fresh> {
+        let (store, context) = (self.store, self.store.device.context());
+        let value_on = |context: Context| context.storage()?.alloc(store.bytes());
+        let rounded =
+            (store.dtype() != store.dtype().wide()).then(|| value_on(context)).transpose()?;
+        let downloaded = (!context.is_host()).then(|| value_on(Context::Pinned)).transpose()?;
+        let (weights, step) = match &self.goal {
+            Goal::Optimize { settings, norm_scale } => {
+                (Arc::new(sum), Some(self.tensors.next_step(store, settings, *norm_scale)?))
+            }
+            Goal::CallUpdater { hooks, round } => (self.call_updater(sum, hooks, *round)?, None),
+            _ => (Arc::new(sum), None),
+        };
+        Ok(Fresh { weights, step, rounded, downloaded })
+    }
+
+    fn call_updater(&self, sum: Block, hooks: &Hooks, round: u64) -> Result<Arc<Block>> {
+        let Store { spec, index, .. } = self.store;
+        let flat = [self.store.elements()];
+        let shape = if spec.slices() == 1 { spec.layout.shape() } else { &flat };
+        let layout = Layout::new(shape, self.store.dtype().wide())?;
+        let gradient = &NDArray::from_block(Arc::new(sum), layout.clone())?;
+        let weights = self.tensors.weights.clone().ok_or(Error::Uninitialized)?;
+        let weights = &NDArray::from_block(weights, layout)?;
+        let offset = spec.slice_bytes(*index).start / self.store.dtype().size();
+        hooks.update(UpdateCall { key: &spec.key, round, offset, gradient, weights })?;
+        Ok(weights.snapshot()?.into_block())
+    }
+}
+
+impl Tensors {
+    /// Works out the optimizer's next step, and gives it the state that it lacks.
+    fn next_step(&mut self, store: &Store, settings: &Settings, norm_scale: f64) -> Result<Step> {
+        if self.weights.is_none() {
+            return Err(Error::Uninitialized);
+        }
+        self.optimizer.take_if(|state| !settings.continues(&state.settings));
+        let new = || OptimizerState { settings: *settings, steps: 0, slots: Vec::new() };
+        let state = self.optimizer.get_or_insert_with(new);
+        let step = Step::new(settings, state.steps + 1, state.slots.is_empty(), norm_scale);
+        let lacking = state.slots.len()..step.state_slots();
+        let zeros = lacking.map(|_| store.device.storage().zeroed(store.wide_bytes()));
+        state.slots.extend(zeros.collect::<Result<Vec<_>>>()?);
+        Ok(step)
+    }
+}
+
+impl Addend {
+    fn term(&self) -> Term<'_> {
+        Term { elements: Span::Host(&self.bytes), weight: self.weight }
+    }
+
+    /// Asked only after a sum has gone wrong, to name the worker at fault.
+    fn is_finite(&self, store: &Store) -> bool {
+        let alone = |total: &mut Block| {
+            let terms = vec![self.term()];
+            store.device.sum(&mut [Sum { terms, ..Sum::of(store.dtype(), [], total) }])
+        };
+        let scratch = store.device.storage().alloc(store.wide_bytes());
+        scratch.and_then(|mut total| alone(&mut total)).map_or(true, |finite| finite[0])
+    }
+}
+
+fn skipped(error: &Error) -> Outcome {
+    Outcome::Skipped(error.to_string())
+}

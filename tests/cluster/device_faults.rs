@@ -1,0 +1,183 @@
+//! Devices that are missing, several, full or broken. The stand-in for the CUDA driver plays them.
+
+use gradmill::{Config, Context, KVStore, Optimizer};
+
+use crate::support::*;
+
+const MIB: usize = 1 << 18;
+
+fn train(more: &str) -> Process {
+    let line = format!("train --epochs 1 --json {more}");
+    gradmill(&line.split_whitespace().collect::<Vec<_>>(), &Config::default())
+}
+
+/// The one line that the server of a default training logs.
+fn falls_back_to_the_cpu(because: &str) {
+    let mut job = train("-s 1");
+    job.success();
+    let log = job.stderr();
+    let lines: Vec<_> = log.lines().filter(|line| line.starts_with("[server")).collect();
+    assert_eq!(lines.len(), 1, "{log}");
+    assert_mentions(lines[0], &["using cpu", because]);
+}
+
+#[test]
+fn a_missing_device_is_an_error_where_it_is_named() {
+    for device in ["cuda:999", "opencl:999"] {
+        let named = [&format!("device {device} is not usable")[..]];
+        let config = Config::from_vars([("GRADMILL_DEVICE", device)]);
+        assert_refused(KVStore::create_with("local", &config), &named);
+        assert_mentions(train(&format!("--device {device}")).failure(), &named);
+        assert_mentions(gradmill(&["bench", "kernels"], &config).failure(), &named);
+        let mut doctor = gradmill(&["doctor"], &config);
+        assert_mentions(doctor.failure() + &doctor.stdout(), &named);
+    }
+}
+
+#[test]
+fn auto_passes_over_a_driver_with_no_device() {
+    with_stand_in(&[("STAND_IN_DEVICES", "0")], || {
+        falls_back_to_the_cpu("CUDA error 100");
+        assert_mentions(train("--device cuda").failure(), &["CUDA is not available"]);
+    });
+}
+
+#[test]
+fn auto_passes_over_an_old_driver() {
+    with_stand_in(&[("STAND_IN_FAULT", "old")], || falls_back_to_the_cpu("12 or later"));
+}
+
+#[test]
+fn missing_waits_fail_the_doctor_and_the_self_check() {
+    with_stand_in(&[("STAND_IN_FAULT", "forget-waits")], || {
+        let mut doctor = gradmill(&["doctor", "--device", "cuda:0"], &Config::default());
+        assert_mentions(doctor.failure(), &["do not train on cuda:0"]);
+        let orders = [
+            "a kernel after an upload",
+            "a download after",
+            "an upload over",
+            "an upload to",
+            "all streams",
+        ];
+        orders
+            .iter()
+            .for_each(|order| assert_mentions(doctor.stdout(), &[&format!("FAILED {order}")]));
+        falls_back_to_the_cpu("on the CPU");
+    });
+}
+
+#[test]
+fn the_servers_of_a_host_are_spread_over_its_gpus() {
+    with_stand_in(&[("STAND_IN_DEVICES", "2")], || {
+        for (flags, expected) in
+            [("", [0, 1, 0]), ("--device cuda", [0, 1, 0]), ("--device cuda:1", [1; 3])]
+        {
+            let mut job = train(&format!("-s 3 {flags}"));
+            job.success();
+            for (rank, index) in expected.into_iter().enumerate() {
+                let log = job.stderr();
+                let line = log.lines().find(|line| line.starts_with(&format!("[server {rank}]")));
+                assert_mentions(
+                    line.unwrap(),
+                    &[&format!("using cuda:{index} (stand-in {index})")],
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn only_a_device_store_sums_on_a_gpu_and_it_takes_values_from_several() {
+    with_stand_in(&[("STAND_IN_DEVICES", "2")], || {
+        let on = |index, value| filled(1000, value).copy_to(Context::Cuda(index)).unwrap();
+        let allocations = || {
+            let stats = Context::Cuda(1).storage().unwrap().stats();
+            stats.hits + stats.misses
+        };
+        for (store_type, on_device) in [("local", false), ("device", true)] {
+            let kv = KVStore::create_with(store_type, &Config::default()).unwrap();
+            let gradients = [on(1, 1.0), on(0, 2.0).add(&on(1, 4.0)).unwrap()];
+            gradients.iter().for_each(|gradient| gradient.wait().unwrap());
+            kv.init("w", &gradients[0]).unwrap();
+            let before = allocations();
+            kv.pushpull("w", &gradients, &gradients).unwrap();
+            assert_eq!(allocations() > before, on_device);
+            assert_eq!(gradients.each_ref().map(values), [[7.0; 1000]; 2]);
+            kv.close().unwrap();
+        }
+    });
+}
+
+#[test]
+fn small_slices_share_launches() {
+    with_stand_in(&[("STAND_IN_TRACE", "1")], || {
+        let mut job = Job::new(1, 1).with("GRADMILL_DEVICE", "cuda:0").start();
+        job.run(|kv| {
+            let arrays = vec![filled(16, 1.0); 2000];
+            kv.init(0..2000, &arrays).unwrap();
+            kv.set_optimizer(Optimizer::adam(0.1)).unwrap();
+            kv.push(0..2000, &arrays).unwrap();
+        });
+        let launches = job.nodes[1].stderr().matches("launch of adam_f32").count();
+        assert!((1..1000).contains(&launches), "{launches}");
+    });
+}
+
+#[test]
+fn an_init_that_does_not_fit_fails_on_every_worker_and_leaves_its_room_and_its_names() {
+    with_stand_in(&[("STAND_IN_BYTES", "40000000")], || {
+        Job::new(3, 2).with("GRADMILL_DEVICE", "cuda:0").start().run(|kv| {
+            // More keys than one message to the scheduler holds, with the culprit last.
+            let arrays = |last| [vec![filled(4, 1.0); 600], vec![filled(last * MIB, 1.0)]].concat();
+            // Worker 2 comes only when the others have failed.
+            let late = kv.rank() == 2;
+            late.then(|| kv.barrier().unwrap());
+            assert_refused(
+                kv.init(0..601, &arrays(100)),
+                &["was not created", "server", "cannot allocate", "cuda:0"],
+            );
+            (!late).then(|| kv.barrier().unwrap());
+            assert_refused(kv.get(0), &["not initialised"]);
+
+            kv.init(0..601, &arrays(24)).unwrap();
+            let small = array(&[1.0; 4]);
+            kv.pushpull(0, &small, &small).unwrap();
+            assert_eq!((values(&small)[0], values(&kv.get(600).unwrap())[0]), (3.0, 1.0));
+        });
+    });
+}
+
+#[test]
+fn optimizer_state_that_does_not_fit_is_an_error_for_the_push() {
+    with_stand_in(&[("STAND_IN_BYTES", "60000000")], || {
+        Job::new(1, 1).with("GRADMILL_DEVICE", "cuda:0").start().run(|kv| {
+            let large = filled(25 * MIB, 1.0);
+            kv.init("w", &large).unwrap();
+            kv.set_optimizer(Optimizer::adam(0.5)).unwrap();
+            assert_refused(
+                kv.pushpull("w", &large, &large),
+                &["round 0", "cannot allocate", "cuda:0"],
+            );
+            let kept = values(&kv.get("w").unwrap());
+            assert!(
+                kept.contains(&1.0) && kept.iter().all(|&w| w == 1.0 || (w - 0.5).abs() < 1e-6)
+            );
+        });
+    });
+}
+
+#[test]
+fn a_device_that_crashes_fails_the_job_by_name() {
+    with_stand_in(&[("STAND_IN_FAULT", "ftrl_f32")], || {
+        let mut job = Job::new(1, 1).start();
+        let worker = job.worker(0, |kv| {
+            let value = array(&[1.0]);
+            kv.init("w", &value).unwrap();
+            kv.set_optimizer(Optimizer::ftrl(0.1)).unwrap();
+            kv.pushpull("w", &value, &value)
+        });
+        let named = ["server 0 gave up", "cuda:0", "CUDA error 719"];
+        assert_refused(worker.join(), &named);
+        job.nodes.iter_mut().for_each(|node| assert_mentions(node.failure(), &named));
+    });
+}

@@ -1,0 +1,67 @@
+//! An `init` in progress. The keys that this worker owns are published together or not at all.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_common::key::KeySpec;
+use gradmill_common::protocol::control::{Ask, Placement};
+use gradmill_common::protocol::data::KeyId;
+
+use super::lanes::Lanes;
+use super::{Action, CallId, protocol_error};
+
+/// Keeps a message to the scheduler within its limit, however long the names.
+const KEYS_PER_ASK: usize = 512;
+
+#[derive(Debug)]
+pub(super) struct Declaration {
+    call: CallId,
+    keys: Vec<(Arc<KeySpec>, Bytes)>,
+    /// Its asks are numbered from here.
+    first_ask: u64,
+    /// Of each key, once it is placed.
+    pub(super) ids: Vec<KeyId>,
+    pub(super) owned: Vec<KeyId>,
+}
+
+impl Declaration {
+    pub(super) fn new(call: CallId, keys: Vec<(Arc<KeySpec>, Bytes)>, first_ask: u64) -> Self {
+        Self { call, ids: vec![0; keys.len()], keys, first_ask, owned: Vec::new() }
+    }
+
+    pub(super) fn asks(&self) -> impl Iterator<Item = Ask> {
+        let specs =
+            |some: &[(Arc<KeySpec>, _)]| some.iter().map(|(spec, _)| spec.clone()).collect();
+        self.keys.chunks(KEYS_PER_ASK).map(move |some| Ask::Register(specs(some)))
+    }
+
+    /// Takes the answer to one ask, sends the values that are ours to send, and returns the number
+    /// of their slices.
+    pub(super) fn place(
+        &mut self,
+        ask: u64,
+        placements: &[Placement],
+        num_servers: u32,
+        lanes: &mut Lanes,
+        actions: &mut Vec<Action>,
+    ) -> Result<usize> {
+        let chunks = self.keys.chunks(KEYS_PER_ASK).zip(self.ids.chunks_mut(KEYS_PER_ASK));
+        let asked = { chunks }.nth((ask - self.first_ask) as usize);
+        let Some((keys, ids)) = asked.filter(|(keys, _)| keys.len() == placements.len()) else {
+            return Err(protocol_error("the scheduler placed other keys than were declared"));
+        };
+        for (((spec, _), id), placement) in keys.iter().zip(ids).zip(placements) {
+            lanes.add_key(spec, placement, num_servers as usize)?;
+            *id = placement.id;
+        }
+        let mut slices = 0;
+        for ((_, value), placement) in
+            keys.iter().zip(placements).filter(|(_, placed)| placed.owned)
+        {
+            slices += lanes.init(self.call, placement.id, value, actions);
+            self.owned.push(placement.id);
+        }
+        Ok(slices)
+    }
+}
