@@ -3,48 +3,48 @@
 use gradmill_common::device::Device;
 use gradmill_common::storage::copy_all;
 use gradmill_common::{Error, Result};
+use smallvec::SmallVec;
 
 use super::task::Task;
 use super::{Computed, Job, Store};
 use crate::hooks::Hooks;
+
+/// On the CPU a batch is one job, and for a small one allocating would be a tenth of its cost.
+type List<T> = SmallVec<[T; 1]>;
 
 /// Does one job for each of some distinct stores of `device`, and returns the results in order.
 pub(crate) fn run_all<'a>(
     device: &dyn Device,
     jobs: impl IntoIterator<Item = (&'a Store, Job)>,
     updater: Option<&'a Hooks>,
-) -> Vec<Option<Computed>> {
+) -> List<Option<Computed>> {
     let mut tasks =
-        Vec::from_iter(jobs.into_iter().map(|(store, job)| Task::new(store, job, updater)));
+        List::from_iter(jobs.into_iter().map(|(store, job)| Task::new(store, job, updater)));
     match run_kernels(device, &mut tasks) {
         Ok(()) => tasks.into_iter().map(Task::finish).collect(),
-        Err(error) => vec![Some(Computed::Broken(error.to_string())); tasks.len()],
+        Err(error) => List::from_elem(Some(Computed::Broken(error.to_string())), tasks.len()),
     }
 }
 
 /// A lack of memory ends only the rounds that it touches. Any other error is the device's end.
 fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
-    let mut sums = Vec::from_iter(tasks.iter_mut().filter_map(Task::sum));
-    if !sums.is_empty() {
-        let finite = unless_broken(device.sum(&mut sums))?;
-        for (index, task) in tasks.iter_mut().filter(|task| task.is_summing()).enumerate() {
-            task.summed(finite.as_ref().map(|finite| finite[index]));
-        }
+    let finite = device.sum(&mut List::from_iter(tasks.iter_mut().filter_map(Task::sum)));
+    let finite = unless_broken(finite)?;
+    for (index, task) in tasks.iter_mut().filter(|task| task.is_summing()).enumerate() {
+        task.summed(finite.as_ref().map(|finite| finite[index]));
     }
 
-    let held = Vec::from_iter(tasks.iter().filter_map(Task::held_sum));
-    if !held.is_empty() {
-        let norms = unless_broken(device.squared_norms(&held))?;
-        for (index, task) in tasks.iter_mut().filter(|task| task.held_sum().is_some()).enumerate() {
-            task.measured(norms.as_ref().map(|norms| norms[index]));
-        }
+    let norms = device.squared_norms(&List::from_iter(tasks.iter().filter_map(Task::held_sum)));
+    let norms = unless_broken(norms)?;
+    for (index, task) in tasks.iter_mut().filter(|task| task.held_sum().is_some()).enumerate() {
+        task.measured(norms.as_ref().map(|norms| norms[index]));
     }
 
     // This is the last step that takes memory: once an optimizer's state has moved on, nothing
     // may fail.
     tasks.iter_mut().try_for_each(Task::decide)?;
-    device.update(&mut Vec::from_iter(tasks.iter_mut().filter_map(Task::update)))?;
-    device.cast(&mut Vec::from_iter(tasks.iter_mut().filter_map(Task::rounding)))?;
+    device.update(&mut List::from_iter(tasks.iter_mut().filter_map(Task::update)))?;
+    device.cast(&mut List::from_iter(tasks.iter_mut().filter_map(Task::rounding)))?;
     copy_all(tasks.iter_mut().filter_map(Task::download))
 }
 

@@ -106,7 +106,7 @@ impl Device for Cpu {
     fn cast(&self, casts: &mut [Cast<'_>]) -> Result<()> {
         for Cast { source, from, target, to } in casts {
             let (source, target) = (source.on_host()?, target.reborrow().on_host()?);
-            with_element!(from, S => with_element!(to, T => map::cast::<S, T>(source, target)));
+            with_element!(from, S => with_element!(to, T => vectorized!(self, map::cast::<S, T>(source, target))));
         }
         Ok(())
     }

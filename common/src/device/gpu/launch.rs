@@ -126,6 +126,9 @@ impl<'a> Launches<'a> {
 
     /// Queues them all.
     pub(super) fn submit(self) -> Result<()> {
+        if self.launches.is_empty() {
+            return Ok(());
+        }
         let commands = self.launches.iter().map(Command::Launch);
         // SAFETY: a kernel touches as many elements as its record says, at the record's addresses.
         // `admit` has checked that each of those is a region of that size on this device.

@@ -104,6 +104,9 @@ impl Device for Gpu {
     }
 
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {
+        if sums.is_empty() {
+            return Ok(Vec::new());
+        }
         let staging = Staging::new(self, sums)?;
         let terms = staging.terms(sums);
         let longest = terms.iter().map(Vec::len).max().unwrap_or(0);
@@ -118,6 +121,9 @@ impl Device for Gpu {
     }
 
     fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {
+        if blocks.is_empty() {
+            return Ok(Vec::new());
+        }
         // Zeros are the norms of empty blocks, which get no launch.
         let norms = self.storage.zeroed(blocks.len() * size_of::<f64>())?;
         let mut launches = Launches::new(self);

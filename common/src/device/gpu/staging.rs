@@ -59,10 +59,8 @@ impl Staging {
     pub(super) fn upload<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let used = 0..self.terms.last().unwrap_or(&self.alarms).end;
         match self.on_device.span().slice(used.clone()) {
-            Span::Device(target) if !used.is_empty() => {
-                upload(&[(&self.pinned.bytes()?[used], target)], work)
-            }
-            _ => work(),
+            Span::Device(target) => upload(&[(&self.pinned.bytes()?[used], target)], work),
+            Span::Host(_) => unreachable!("a GPU's storage gives device memory"),
         }
     }
 }

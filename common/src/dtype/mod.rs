@@ -1,5 +1,7 @@
 //! Element types, and the shape and type of a tensor.
 
+mod float16;
+
 use std::fmt;
 
 use bytemuck::Pod;
@@ -230,7 +232,7 @@ number!(float f32, F32);
 number!(float f64, F64);
 number!(integer i32, I32);
 number!(integer i64, I64);
-element!(f16, F16, f32, f16::to_f32, f16::from_f32);
+element!(f16, F16, f32, float16::widen, float16::narrow);
 element!(bf16, Bf16, f32, bf16::to_f32, bf16::from_f32);
 
 #[cfg(test)]
