@@ -80,6 +80,12 @@ impl KVStore {
         self.store_type
     }
 
+    /// Whether its cluster runs inside this process.
+    #[doc(hidden)]
+    pub fn is_embedded(store_type: &str) -> bool {
+        !TYPES.iter().any(|(name, mode)| name.eq_ignore_ascii_case(store_type) && mode.is_some())
+    }
+
     /// Sets the function that updates every key that has no optimizer and has not opted out, from
     /// the next push on. Only for an embedded store: servers get theirs from
     /// [`run_server`](crate::run_server).
@@ -103,12 +109,14 @@ impl KVStore {
     /// waits for the other workers to close, with no timeout. It also returns the error of any
     /// push that no other call has reported.
     pub fn close(self) -> Result<()> {
-        self.worker.close().and(self.embedded.map_or(Ok(()), Embedded::wait))
+        let left = self.worker.leave();
+        drop(self.worker);
+        left.and(self.embedded.map_or(Ok(()), Embedded::wait))
     }
 
     /// Fails the whole job. Every node reports `reason`.
     pub fn abort(self, reason: impl ToString) {
-        self.worker.abort(reason);
+        self.worker.fail_job(reason.to_string());
     }
 }
 

@@ -99,6 +99,10 @@ pub enum Error {
     #[error("the store is closed")]
     Closed,
 
+    /// The caller gave up waiting. The call itself goes on.
+    #[error("the wait was interrupted")]
+    Interrupted,
+
     /// An array was read before anything was written to it.
     #[error("the array is read before it is written; fill it or pull into it first")]
     Uninitialized,

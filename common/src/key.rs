@@ -91,6 +91,20 @@ impl Mode {
         Self::Quorum { pushes, grace: Duration::from_millis(100) }
     }
 
+    /// This quorum with another grace time.
+    #[doc(hidden)]
+    pub fn with_grace(self, seconds: f64) -> Result<Self> {
+        match (self, Duration::try_from_secs_f64(seconds)) {
+            (Self::Quorum { pushes, .. }, Ok(grace)) if seconds <= 1e9 => {
+                Ok(Self::Quorum { pushes, grace })
+            }
+            (Self::Quorum { .. }, _) => {
+                invalid!("a grace time is from 0 to 1e9 seconds, not {seconds}")
+            }
+            _ => invalid!("only a quorum has a grace time, but the mode is {self}"),
+        }
+    }
+
     /// Whether a push waits for those of other workers.
     pub fn has_rounds(self) -> bool {
         matches!(self, Self::Sync | Self::Quorum { .. })
@@ -130,7 +144,7 @@ impl FromStr for Mode {
     }
 }
 
-/// How a round combines its pushes.
+/// How a round combines its pushes. Parses from `sum` and `mean`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum Reduce {
@@ -139,6 +153,18 @@ pub enum Reduce {
     Sum,
     /// Divide that sum by the contributors' total weight.
     Mean,
+}
+
+impl FromStr for Reduce {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "sum" => Ok(Self::Sum),
+            "mean" => Ok(Self::Mean),
+            _ => invalid!("unknown reduction {text:?}; use sum or mean"),
+        }
+    }
 }
 
 /// What all workers must agree on about a key.

@@ -1,5 +1,7 @@
 //! Threads, time and logging for the thin layer that drives the state machines.
 
+use std::cell::Cell;
+use std::convert::Infallible;
 use std::io::IsTerminal;
 use std::pin::pin;
 use std::sync::Arc;
@@ -50,6 +52,13 @@ pub struct Running {
 impl Running {
     /// Waits for the end of the job, and says how it ended.
     pub fn wait(self) -> Result<()> {
+        while let Some(is_interrupted) = IS_INTERRUPTED.get().filter(|_| !self.thread.is_finished())
+        {
+            if is_interrupted() {
+                return Err(Error::Interrupted);
+            }
+            thread::sleep(TICK / 10);
+        }
         join(self.thread)
     }
 }
@@ -77,8 +86,46 @@ fn logger(verbosity: u8) -> Dispatch {
     Dispatch::new(tracing_subscriber::registry().with(ours).with(stderr))
 }
 
+thread_local! {
+    static IS_INTERRUPTED: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+}
+
+/// Runs `call`. While that is in a [`wait`], `is_interrupted` is asked on every [`TICK`].
+pub fn interruptibly<T>(is_interrupted: fn() -> bool, call: impl FnOnce() -> T) -> T {
+    let outer = IS_INTERRUPTED.replace(Some(is_interrupted));
+    let output = call();
+    IS_INTERRUPTED.set(outer);
+    output
+}
+
+/// As [`block_on`], for a wait on other nodes, which a user may want to give up.
+pub fn wait<F: Future>(future: F) -> Result<F::Output> {
+    let Some(is_interrupted) = IS_INTERRUPTED.get() else { return Ok(block_on(future)) };
+    let mut asked_at = Instant::now();
+    poll_until_ready(future, || {
+        thread::park_timeout(TICK);
+        if asked_at.elapsed() < TICK {
+            return Ok(());
+        }
+        asked_at = Instant::now();
+        if is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
+    })
+}
+
 /// Blocks this thread until `future` is ready. Unlike tokio's, it may be called inside a runtime.
 pub fn block_on<F: Future>(future: F) -> F::Output {
+    let park = || {
+        thread::park();
+        Ok::<_, Infallible>(())
+    };
+    let Ok(output) = poll_until_ready(future, park);
+    output
+}
+
+fn poll_until_ready<F: Future, E>(
+    future: F,
+    mut park: impl FnMut() -> Result<(), E>,
+) -> Result<F::Output, E> {
     struct Unpark(Thread);
     impl Wake for Unpark {
         fn wake(self: Arc<Self>) {
@@ -90,8 +137,8 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
     let mut future = pin!(tokio::task::coop::unconstrained(future));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => thread::park(),
+            Poll::Ready(output) => return Ok(output),
+            Poll::Pending => park()?,
         }
     }
 }

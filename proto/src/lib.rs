@@ -17,3 +17,12 @@ pub mod cluster {
     /// The HTTP path of `Server.Exchange`.
     pub const EXCHANGE_PATH: &str = "/gradmill.cluster.Server/Exchange";
 }
+
+/// The gateway's API, for clients in any language. It only ever grows.
+#[allow(missing_docs, clippy::large_enum_variant)]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/gradmill.v1.rs"));
+}
+
+/// All of the above as an encoded `FileDescriptorSet`, for gRPC's reflection service.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

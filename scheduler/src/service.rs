@@ -7,7 +7,7 @@ use gradmill_common::Result;
 use gradmill_common::config::NodeConfig;
 use gradmill_common::error::Failure;
 use gradmill_common::member::{Health, Notice};
-use gradmill_common::net::{self, Address, Listener, MAX_CONTROL_BYTES};
+use gradmill_common::net::{Address, Listener, MAX_CONTROL_BYTES};
 use gradmill_common::protocol::control::{Pulse, ToNode, ToScheduler};
 use gradmill_common::protocol::status::JobStatus;
 use gradmill_common::runtime::{self, Clock, Running};
@@ -17,7 +17,6 @@ use tokio::sync::oneshot;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::codegen::BoxStream;
-use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{Action, Event, Link, Scheduler};
@@ -48,11 +47,7 @@ async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result
     let (inputs, mut receiver) = mpsc::unbounded_channel();
     let service =
         scheduler_server::SchedulerServer::new(Service { inputs, links: AtomicU64::new(0) });
-    net::serve(
-        listener,
-        &config,
-        Routes::new(service.max_decoding_message_size(MAX_CONTROL_BYTES)),
-    )?;
+    listener.serve(service.max_decoding_message_size(MAX_CONTROL_BYTES), true).await?;
 
     let (mut links, mut watchers) = (HashMap::new(), Vec::<oneshot::Sender<_>>::new());
     loop {

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use gradmill_common::config::NodeConfig;
 use gradmill_common::device::{Choice, Chosen, Context};
 use gradmill_common::member::{Health, Notice, Session};
-use gradmill_common::net::{self, Listener, Outbox};
+use gradmill_common::net::{Listener, Outbox};
 use gradmill_common::protocol::data::{Reply, Request};
 use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_common::{Error, Result};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tonic::service::Routes;
 
 use crate::compute::Compute;
 use crate::exchange::Exchange;
@@ -83,7 +82,7 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
         session,
     };
     // Workers that dialled sooner have waited in the listener's backlog.
-    net::serve(listener, &config, Routes::new(Exchange::new(job, inputs)))?;
+    listener.serve(Exchange::new(job, inputs), true).await?;
     loop {
         let input = tokio::select! {
             () = clock.tick() => Input::Event(Event::Tick),

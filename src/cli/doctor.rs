@@ -1,11 +1,10 @@
 //! `gradmill doctor`.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use gradmill_common::device::{Backend, Choice, check};
 
-use super::Outcome;
+use super::{Outcome, SUCCESS};
 use crate::{Config, Context};
 
 pub(super) fn run(config: &Config) -> Outcome {
@@ -31,7 +30,7 @@ pub(super) fn run(config: &Config) -> Outcome {
         }
     }
     match unfit.is_empty() {
-        true => Ok(ExitCode::SUCCESS),
+        true => Ok(SUCCESS),
         false => Err(format!("do not train on {}", unfit.join(" or ")).into()),
     }
 }

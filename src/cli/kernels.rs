@@ -1,12 +1,11 @@
 //! `gradmill bench kernels`.
 
 use std::fmt;
-use std::process::ExitCode;
 
 use gradmill_common::device::bench::{self, Timing};
 use serde::Serialize;
 
-use super::{Outcome, print};
+use super::{Outcome, SUCCESS, print};
 use crate::Config;
 
 #[derive(clap::Args)]
@@ -43,7 +42,7 @@ pub(super) fn run(options: &Options, config: &Config, json: bool) -> Outcome {
         kernels,
     };
     print(&report, json)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 impl fmt::Display for Report {

@@ -7,6 +7,7 @@ mod status;
 mod task;
 
 use std::error::Error;
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -14,10 +15,15 @@ use clap::{CommandFactory, Parser, Subcommand};
 use gradmill_common::config::var;
 
 use self::task::Task;
-use crate::{Config, Hooks, Role};
+use crate::{Config, Hooks, KVStore, Role};
 
 /// A command only shows its error, so any will do.
-type Outcome<T = ExitCode> = Result<T, Box<dyn Error>>;
+type Outcome<T = u8> = Result<T, Box<dyn Error>>;
+
+const SUCCESS: u8 = 0;
+
+/// The words that start this command again, as a node of a job: the binary, or Python and a module.
+pub struct Program(pub Vec<OsString>);
 
 /// A parameter server. With no command, this process takes the role that DMLC_ROLE names.
 #[derive(Parser)]
@@ -43,46 +49,64 @@ enum Command {
     Scheduler,
     /// Run one server of a job
     Server,
-    /// Run one worker of a job
-    #[command(subcommand)]
-    Worker(Task),
+    /// Run one worker of a job. With no task, it is a gateway that a gRPC client drives
+    Worker {
+        #[command(subcommand)]
+        task: Option<Task>,
+    },
 }
 
 /// Runs the command line of this process. With `role`, that is the implied subcommand.
 pub fn main(role: Option<Role>) -> ExitCode {
-    let mut arguments: Vec<_> = std::env::args_os().collect();
-    let after_program = arguments.len().min(1);
-    arguments.splice(after_program..after_program, role.map(|role| role.to_string().into()));
+    let arguments =
+        role.map(|role| role.to_string().into()).into_iter().chain(std::env::args_os().skip(1));
+    let program = std::env::current_exe().map_or_else(|_| "gradmill".into(), OsString::from);
+    ExitCode::from(main_as(&Program(vec![program]), arguments))
+}
+
+/// Runs a command line without its first word, and returns the exit code.
+pub fn main_as(program: &Program, arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = std::iter::once("gradmill".into()).chain(arguments);
     let command = Cli::command().propagate_version(true);
     let cli = clap::FromArgMatches::from_arg_matches(&command.get_matches_from(arguments));
-    run(cli.unwrap_or_else(|error| error.exit())).unwrap_or_else(|error| {
+    run(cli.unwrap_or_else(|error| error.exit()), program).unwrap_or_else(|error| {
         let _nowhere_left_to_say_it = writeln!(io::stderr(), "error: {error}");
-        ExitCode::FAILURE
+        1
     })
 }
 
-fn run(Cli { command, config }: Cli) -> Outcome {
+fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
     match command {
-        Some(Command::Task(task)) => task.run(&config),
-        Some(Command::Worker(task)) => task.run(&config.with(var::ROLE, Role::Worker)),
-        Some(Command::Launch(options)) => launch::run(&options, &config),
+        Some(Command::Task(task)) => task.run(&config, program),
+        Some(Command::Worker { task: Some(task) }) => {
+            task.run(&config.with(var::ROLE, Role::Worker), program)
+        }
+        Some(Command::Worker { task: None }) => gateway(config.with(var::ROLE, Role::Worker)),
+        Some(Command::Launch(options)) => launch::run(&options, &config, program),
         Some(Command::Status(options)) => status::run(&options, &config),
         Some(Command::Doctor) => doctor::run(&config),
         Some(Command::Scheduler) => serve(&config.with(var::ROLE, Role::Scheduler)),
         Some(Command::Server) => serve(&config.with(var::ROLE, Role::Server)),
         None if config.get(var::ROLE).is_none() => {
-            Err(format!("give a command, or set DMLC_ROLE\n\n{}", Cli::command().render_help()).into())
+            Err(format!("give a command, or set DMLC_ROLE\n\n{}", Cli::command().render_help())
+                .into())
         }
-        None if config.role()? == Role::Worker => {
-            Err("a worker needs work: run `gradmill train`, `gradmill bench` or your own program in this role".into())
-        }
+        None if config.role()? == Role::Worker => gateway(config),
         None => serve(&config),
     }
 }
 
+fn gateway(config: Config) -> Outcome {
+    let own = config.for_gateway()?;
+    gradmill_worker::gateway::run(own, move |store_type| {
+        KVStore::create_with(store_type, &config)
+    })?;
+    Ok(SUCCESS)
+}
+
 fn serve(config: &Config) -> Outcome {
     crate::run_server(config, Hooks::new())?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 /// Prints a command's result, as one JSON object or for people.

@@ -1,14 +1,13 @@
 //! `gradmill status`.
 
 use std::fmt;
-use std::process::ExitCode;
 
 use gradmill_common::net::Peer;
 use gradmill_common::protocol::status::{JobStatus, MemberState};
 use gradmill_common::runtime;
 use serde::Serialize;
 
-use super::{Outcome, print};
+use super::{Outcome, SUCCESS, print};
 use crate::{Config, Role};
 
 #[derive(clap::Args)]
@@ -26,7 +25,7 @@ pub(super) fn run(options: &Options, config: &Config) -> Outcome {
     let status = status
         .map_err(|outage| format!("cannot ask the scheduler at {}: {outage}", config.scheduler))?;
     print(&Report(status), options.json)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 #[derive(Serialize)]

@@ -2,14 +2,13 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::process::ExitCode;
 
 use gradmill_common::config::var;
 use gradmill_worker::{bench, train};
 use serde::Serialize;
 
 use super::launch::{self, Plan};
-use super::{Outcome, kernels, print, serve};
+use super::{Outcome, Program, SUCCESS, kernels, print, serve};
 use crate::{Config, KVStore, Role, Worker};
 
 #[derive(clap::Subcommand)]
@@ -43,7 +42,7 @@ pub(super) enum Benchmark {
 
 impl Task {
     /// One command line serves every role. With no job to join, it starts one of its own.
-    pub(super) fn run(&self, config: &Config) -> Outcome {
+    pub(super) fn run(&self, config: &Config, program: &Program) -> Outcome {
         let needs_job = !matches!(self, Self::Bench { benchmark: Benchmark::Kernels(_), .. });
         if needs_job && config.role()? != Role::Worker {
             return serve(config);
@@ -59,7 +58,7 @@ impl Task {
                     return work(config, *json, |kv| train::run(kv, &data, options));
                 }
                 drop(data);
-                start_job(config, 2, "train", options.to_arguments(), *json)
+                start_job(config, program, 2, "train", options.to_arguments(), *json)
             }
             Self::Bench { benchmark: Benchmark::Kernels(options), json } => {
                 kernels::run(options, config, *json)
@@ -68,7 +67,7 @@ impl Task {
                 work(config, *json, |kv| bench::run(kv, *workload))
             }
             Self::Bench { benchmark: Benchmark::Step(workload), json } => {
-                start_job(config, 1, "bench", workload.to_arguments(), *json)
+                start_job(config, program, 1, "bench", workload.to_arguments(), *json)
             }
         }
     }
@@ -92,20 +91,22 @@ fn work<R: Serialize + Display>(
     if speaks {
         print(&report, json)?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 /// Runs a task as each worker of a new job. The settings go by variables, not by our own flags.
 fn start_job(
     config: &Config,
+    program: &Program,
     default_servers: u32,
     task: &str,
     arguments: Vec<OsString>,
     json: bool,
 ) -> Outcome {
-    let mut command = vec![std::env::current_exe()?.into(), "worker".into(), task.into()];
+    let mut command = [&program.0[..], &["worker".into(), task.into()]].concat();
     command.extend(arguments.into_iter().chain(json.then(|| "--json".into())));
     let plan = Plan {
+        program,
         workers: config.count(var::NUM_WORKERS)?.unwrap_or(2),
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(default_servers),
         command: &command,

@@ -9,7 +9,7 @@ use gradmill_common::member::{Health, Notice, Session};
 use gradmill_common::net::{LinkEvent, MAX_DATA_BYTES, Outbox, Peer, wire};
 use gradmill_common::protocol::control::Job;
 use gradmill_common::protocol::data::{Reply, Request, Sender};
-use gradmill_common::runtime::{self, Clock, block_on};
+use gradmill_common::runtime::{self, Clock};
 use gradmill_common::{Error, Result};
 use gradmill_proto::cluster as pb;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -54,7 +54,7 @@ impl Running {
         let notify = move |notice| drop(notices.send(Input::Event(Event::Notice(notice))));
         let health = Health::default();
         let session = Session::start(config, String::new(), health.clone(), notify)?;
-        let job = match block_on(receiver.recv()) {
+        let job = match runtime::wait(receiver.recv())? {
             Some(Input::Event(Event::Notice(Notice::Started(job)))) => job,
             Some(Input::Event(Event::Notice(Notice::Ended(Err(error))))) => return Err(error),
             _ => return Err(Error::Closed),
@@ -84,7 +84,7 @@ async fn run(
     for (rank, address) in (0..).zip(&job.servers) {
         let server = Peer {
             address: address.clone(),
-            token: config.token.clone(),
+            token: config.access.token.clone(),
             patience: job.heartbeats.timeout,
         };
         let open = move || {

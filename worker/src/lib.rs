@@ -8,6 +8,7 @@
 pub mod bench;
 pub mod client;
 mod driver;
+pub mod gateway;
 mod store;
 pub mod train;
 

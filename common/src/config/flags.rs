@@ -57,6 +57,8 @@ settings! {
     TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto or grpc";
     REPLICAS = "GRADMILL_REPLICAS", "replicas", "N", "The copies of each slice: 1";
     ON_WORKER_LOSS = "GRADMILL_ON_WORKER_LOSS", "on-worker-loss", "POLICY", "What the loss of a worker does to the job: fail";
+    LISTEN = "GRADMILL_LISTEN", "listen", "HOST:PORT", "Where a worker's gateway listens; by default 127.0.0.1:9092";
+    KVSTORE = "GRADMILL_KVSTORE", "kvstore", "TYPE", "The type of the gateway's store; by default dist_sync";
     VERBOSE = "PS_VERBOSE", "verbose", "LEVEL", "1 also logs connections, and 2 every control message";
 }
 

@@ -1,11 +1,12 @@
 //! The checked settings of one node.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::{Config, Setting, var};
 use crate::Result;
 use crate::device::Choice;
-use crate::net::{Address, Token};
+use crate::net::{Access, Address, Token};
 use crate::node::Role;
 
 /// The most workers, and the most servers, in a job.
@@ -48,8 +49,7 @@ pub struct NodeConfig {
     pub port: u16,
     pub heartbeats: Heartbeats,
     pub timeout: Duration,
-    pub token: Option<Token>,
-    pub allow_anonymous: bool,
+    pub access: Access,
     pub deterministic: bool,
     pub device: Choice,
     pub verbosity: u8,
@@ -60,6 +60,16 @@ impl NodeConfig {
     pub fn log_interval(&self) -> Duration {
         Duration::from_secs(30).min(self.timeout / 3)
     }
+}
+
+/// A [`Config`], read for the gateway.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct GatewayConfig {
+    pub listen: Address,
+    pub store_type: String,
+    pub access: Access,
+    pub verbosity: u8,
 }
 
 impl Config {
@@ -88,13 +98,10 @@ impl Config {
             port: 0,
             heartbeats: self.heartbeats()?,
             timeout: self.seconds(var::TIMEOUT)?.unwrap_or(Duration::from_secs(1800)),
-            token: self.get(var::TOKEN).map(Token::new).transpose()?,
-            allow_anonymous: self.switch(var::ALLOW_ANONYMOUS)?.unwrap_or(false),
+            access: self.access()?,
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
             device: Choice::Auto,
-            verbosity: self
-                .parse(var::VERBOSE, |text| text.parse().or(Err("0, 1 or 2")))?
-                .unwrap_or(0),
+            verbosity: self.verbosity()?,
         };
         match role {
             Role::Scheduler => {}
@@ -112,6 +119,22 @@ impl Config {
         Ok(node)
     }
 
+    /// Checks the settings of the gateway itself. Its store checks the rest.
+    #[doc(hidden)]
+    pub fn for_gateway(&self) -> Result<GatewayConfig> {
+        let with_port = |text: &str| match Address::parse(text) {
+            Ok(address) if address.port != 0 || text.ends_with(":0") => Ok(address),
+            _ => Err("HOST:PORT"),
+        };
+        let default = || SocketAddr::from((Ipv4Addr::LOCALHOST, 9092)).into();
+        Ok(GatewayConfig {
+            listen: self.parse(var::LISTEN, with_port)?.unwrap_or_else(default),
+            store_type: self.get(var::KVSTORE).unwrap_or("dist_sync").into(),
+            access: self.access()?,
+            verbosity: self.verbosity()?,
+        })
+    }
+
     /// The number of workers or of servers, if it is set.
     #[doc(hidden)]
     pub fn count(&self, setting: Setting) -> Result<Option<u32>> {
@@ -125,6 +148,18 @@ impl Config {
     #[doc(hidden)]
     pub fn device(&self) -> Result<Choice> {
         Ok(self.parse(var::DEVICE, str::parse)?.unwrap_or_default())
+    }
+
+    fn access(&self) -> Result<Access> {
+        Ok(Access {
+            token: self.get(var::TOKEN).map(Token::new).transpose()?,
+            allow_anonymous: self.switch(var::ALLOW_ANONYMOUS)?.unwrap_or(false),
+            patience: self.heartbeats()?.timeout,
+        })
+    }
+
+    fn verbosity(&self) -> Result<u8> {
+        Ok(self.parse(var::VERBOSE, |text| text.parse().or(Err("0, 1 or 2")))?.unwrap_or(0))
     }
 
     fn heartbeats(&self) -> Result<Heartbeats> {

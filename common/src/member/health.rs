@@ -20,6 +20,7 @@ struct Knowledge {
     heard: Option<(Instant, Duration)>,
     silent: Vec<(NodeId, Duration)>,
     lost: Option<NodeId>,
+    failure: Option<Error>,
     scheduler_down: bool,
 }
 
@@ -51,6 +52,12 @@ impl Health {
         Ok(dead.filter(|&node| nodes.contains(node)).count())
     }
 
+    /// Why the job has failed, if it has.
+    #[doc(hidden)]
+    pub fn failure(&self) -> Option<Error> {
+        self.0.lock().failure.clone()
+    }
+
     /// Takes in what the scheduler says.
     #[doc(hidden)]
     pub fn observe(&self, notice: &Notice) {
@@ -66,6 +73,7 @@ impl Health {
                 knowledge.silent.clone_from(&pulse.silent);
             }
             Notice::Ended(result) => {
+                knowledge.failure = result.clone().err();
                 knowledge.heard.take_if(|_| !scheduler_down);
                 if let Err(Error::Job(Failure::Lost { node, .. } | Failure::Aborted { node, .. })) =
                     result

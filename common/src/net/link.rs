@@ -134,7 +134,7 @@ impl Peer {
     pub fn scheduler(config: &NodeConfig) -> Self {
         // A dead connection must be replaced before the scheduler gives its node up.
         let patience = config.heartbeats.timeout / 3;
-        Self { address: config.scheduler.to_string(), token: config.token.clone(), patience }
+        Self { address: config.scheduler.to_string(), token: config.access.token.clone(), patience }
     }
 
     /// Asks a scheduler for the state of its job.

@@ -1,4 +1,4 @@
-//! Where a node listens, what it advertises, and whom it lets in.
+//! Where a node listens, what it advertises.
 //!
 //! Binding and advertising are separate: the name by which others reach a node, such as that of a
 //! Kubernetes service, need not be an address of its own host.
@@ -6,19 +6,15 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
-use tonic::service::{InterceptorLayer, Routes};
-use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
-use tonic::{Request, Status};
-
-use super::{Address, HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES};
-use crate::config::{NodeConfig, var};
+use super::{Access, Address};
+use crate::config::{GatewayConfig, NodeConfig, var};
 use crate::{Error, Result};
 
 /// A bound port.
 #[derive(Debug)]
 pub struct Listener {
-    socket: TcpListener,
+    pub(super) socket: TcpListener,
+    pub(super) access: Access,
     /// The address that other nodes dial.
     pub advertised: Address,
 }
@@ -28,7 +24,12 @@ impl Listener {
     pub fn for_scheduler(config: &NodeConfig) -> Result<Self> {
         // A service name may not resolve until the scheduler is up.
         let resolved = config.scheduler.resolve().unwrap_or_default();
-        Self::bind(config, loopback(&resolved), config.scheduler.port, config.scheduler.clone())
+        Self::bind(
+            &config.access,
+            loopback(&resolved),
+            config.scheduler.port,
+            config.scheduler.clone(),
+        )
     }
 
     /// A server's port. This blocks until the scheduler's name resolves.
@@ -48,24 +49,34 @@ impl Listener {
             (None, Some(chosen)) => (None, chosen),
             (None, None) => (None, SocketAddr::new(address_towards(&scheduler)?, 0).into()),
         };
-        Self::bind(config, only, config.port, advertised)
+        Self::bind(&config.access, only, config.port, advertised)
+    }
+
+    /// The gateway's port, on just the address that is given.
+    pub fn for_gateway(config: &GatewayConfig) -> Result<Self> {
+        let GatewayConfig { listen, access, .. } = config;
+        let resolved = listen.resolve().map_err(Error::io(format!("listen on {listen}")))?;
+        Self::bind(access, resolved.first().map(SocketAddr::ip), listen.port, listen.clone())
     }
 
     fn bind(
-        config: &NodeConfig,
+        access: &Access,
         only: Option<IpAddr>,
         port: u16,
         mut advertised: Address,
     ) -> Result<Self> {
+        if !only.is_some_and(|ip| ip.is_loopback())
+            && access.token.is_none()
+            && !access.allow_anonymous
+        {
+            return Err(var::TOKEN.error(format!(
+                "not set, and {} is not on loopback. Give every node the same secret, or set {}=1",
+                advertised.host,
+                var::ALLOW_ANONYMOUS.name
+            )));
+        }
         let candidates = match only {
             Some(ip) => vec![SocketAddr::new(ip, port)],
-            None if config.token.is_none() && !config.allow_anonymous => {
-                return Err(var::TOKEN.error(format!(
-                    "not set, and {} is not on loopback. Give every node the same secret, or set {}=1",
-                    advertised.host,
-                    var::ALLOW_ANONYMOUS.name
-                )));
-            }
             // The first takes both IPv6 and IPv4; the second is for hosts without IPv6.
             None => {
                 vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
@@ -80,34 +91,8 @@ impl Listener {
         if advertised.port == 0 {
             advertised.port = port;
         }
-        Ok(Self { socket, advertised })
+        Ok(Self { socket, access: access.clone(), advertised })
     }
-}
-
-/// Serves `routes` to those who have the job's token, in a task of the present runtime.
-pub fn serve(listener: Listener, config: &NodeConfig, routes: Routes) -> Result<()> {
-    let socket = tokio::net::TcpListener::from_std(listener.socket).map_err(Error::io("listen"))?;
-    let token = config.token.clone();
-    let admit = move |request: Request<()>| {
-        let offered = request.metadata().get("authorization").map(|value| value.as_bytes());
-        match (&token, offered) {
-            (Some(_), None) => Err(Status::unauthenticated("the job needs a GRADMILL_TOKEN")),
-            (Some(token), Some(offered)) if !token.matches(offered) => {
-                Err(Status::unauthenticated("the job has another GRADMILL_TOKEN"))
-            }
-            _ => Ok(request),
-        }
-    };
-    let server = Server::builder()
-        .max_frame_size(MAX_FRAME_BYTES)
-        .initial_stream_window_size(HTTP2_WINDOW_BYTES)
-        .initial_connection_window_size(HTTP2_WINDOW_BYTES)
-        .http2_keepalive_interval(Some(config.heartbeats.timeout))
-        .http2_keepalive_timeout(Some(config.heartbeats.timeout))
-        .layer(InterceptorLayer::new(admit))
-        .add_routes(routes);
-    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(socket).with_nodelay(Some(true))));
-    Ok(())
 }
 
 /// The first address, if all of them are on loopback. Dialling 0.0.0.0 reaches loopback too, but

@@ -11,14 +11,16 @@ mod link;
 mod listen;
 mod outbox;
 mod rope;
+mod serve;
 mod token;
 pub mod wire;
 
 pub use self::address::Address;
 pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, outbound};
 pub use self::link::{LinkEvent, Outage, Peer};
-pub use self::listen::{Listener, serve};
+pub use self::listen::Listener;
 pub use self::outbox::{Batch, Outbox};
+pub use self::serve::{Access, Serving};
 pub use self::token::Token;
 
 /// Large enough that a slice always travels in one HTTP/2 frame, and so arrives in one buffer.

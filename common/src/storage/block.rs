@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 
-use super::{ALIGNMENT, Span, SpanMut, Storage, copy};
+use super::{ALIGNMENT, ForeignMemory, Span, SpanMut, Storage, copy};
 use crate::Result;
 use crate::device::Context;
 use crate::device::gpu::{Allocation, Gpu, PinnedMemory};
@@ -19,6 +19,7 @@ pub(super) struct Line([u8; ALIGNMENT]);
 pub(super) enum Memory {
     Heap(Box<[Line]>),
     Pinned(PinnedMemory),
+    Foreign(ForeignMemory),
     /// Its record of queued work stays with it in the pool, so its next user waits for that too.
     Device(Box<Allocation>),
 }
@@ -45,6 +46,7 @@ impl Memory {
         match self {
             Self::Heap(lines) => Span::Host(bytemuck::cast_slice(lines)),
             Self::Pinned(memory) => Span::Host(memory.bytes()),
+            Self::Foreign(memory) => Span::Host(memory.bytes()),
             Self::Device(allocation) => Span::Device(allocation.region()),
         }
     }
@@ -53,6 +55,7 @@ impl Memory {
         match self {
             Self::Heap(lines) => SpanMut::Host(bytemuck::cast_slice_mut(lines)),
             Self::Pinned(memory) => SpanMut::Host(memory.bytes_mut()),
+            Self::Foreign(memory) => SpanMut::Host(memory.bytes_mut()),
             Self::Device(allocation) => SpanMut::Device(allocation.region()),
         }
     }
@@ -141,7 +144,9 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let memory = std::mem::replace(&mut self.memory, Memory::Heap(Box::default()));
-        self.storage.give_back(memory, self.recycle);
+        if !matches!(memory, Memory::Foreign(_)) {
+            self.storage.give_back(memory, self.recycle);
+        }
     }
 }
 

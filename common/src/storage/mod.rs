@@ -4,6 +4,7 @@
 //! fresh host memory would cost each time, and the device-wide wait of freeing on a GPU.
 
 mod block;
+mod foreign;
 mod span;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,8 @@ use parking_lot::Mutex;
 
 pub use self::block::Block;
 use self::block::Memory;
+#[doc(hidden)]
+pub use self::foreign::ForeignMemory;
 #[doc(hidden)]
 pub use self::span::{Span, SpanMut, copy, copy_all};
 use crate::device::Context;
@@ -90,6 +93,13 @@ impl Storage {
         let mut block = self.alloc(source.len())?;
         copy(source, block.span_mut())?;
         Ok(block)
+    }
+
+    /// A block over memory that is not the pool's, and never joins it.
+    #[doc(hidden)]
+    pub fn adopt(&self, memory: ForeignMemory) -> Block {
+        let bytes = memory.bytes().len();
+        Block::new(Memory::Foreign(memory), bytes, self.clone())
     }
 
     /// Returns all pooled memory to the system.

@@ -13,7 +13,7 @@ use gradmill_common::net::Token;
 use tokio::net::TcpSocket;
 
 use self::supervise::Supervisor;
-use super::Outcome;
+use super::{Outcome, Program};
 use crate::{Config, NodeId, Role};
 
 #[derive(clap::Args)]
@@ -31,6 +31,7 @@ pub(super) struct Options {
 
 /// The processes of a job.
 pub(super) struct Plan<'a> {
+    pub(super) program: &'a Program,
     pub(super) workers: u32,
     pub(super) servers: u32,
     /// Not empty.
@@ -40,9 +41,10 @@ pub(super) struct Plan<'a> {
     pub(super) first_worker_is_direct: bool,
 }
 
-pub(super) fn run(options: &Options, config: &Config) -> Outcome {
+pub(super) fn run(options: &Options, config: &Config, program: &Program) -> Outcome {
     let workers = config.count(var::NUM_WORKERS)?.ok_or_else(|| var::NUM_WORKERS.missing())?;
     let plan = Plan {
+        program,
         workers,
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(workers),
         command: &options.command,
@@ -73,25 +75,19 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
             ((0..plan.servers).map(NodeId::server), (0..plan.workers).map(NodeId::worker));
         for node in std::iter::once(NodeId::SCHEDULER).chain(servers).chain(workers) {
             let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
-            supervisor.start(node, plan.command_of(node, &config)?, direct)?;
+            supervisor.start(node, plan.command_of(node, &config), direct)?;
         }
         Ok(supervisor.run(&checked).await)
     })
 }
 
 impl Plan<'_> {
-    fn command_of(&self, node: NodeId, config: &Config) -> std::io::Result<Command> {
-        let mut command = if node.role == Role::Worker
-            || (node.role == Role::Server && self.command_on_servers)
-        {
-            let mut command = Command::new(&self.command[0]);
-            command.args(&self.command[1..]);
-            command
-        } else {
-            let mut command = Command::new(std::env::current_exe()?);
-            command.arg(node.role.to_string());
-            command
-        };
+    fn command_of(&self, node: NodeId, config: &Config) -> Command {
+        let is_users =
+            node.role == Role::Worker || (node.role == Role::Server && self.command_on_servers);
+        let words = if is_users { self.command } else { &self.program.0 };
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).args((!is_users).then(|| node.role.to_string()));
         // A worker never reads `PORT`, which may mean something else to its program.
         for setting in
             var::ALL.iter().filter(|&&setting| setting != var::PORT || node.role != Role::Worker)
@@ -112,6 +108,6 @@ impl Plan<'_> {
                 // Python would otherwise hold its output back, since it goes to a pipe.
                 .env("PYTHONUNBUFFERED", "1"),
         };
-        Ok(command)
+        command
     }
 }

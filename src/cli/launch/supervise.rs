@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::io::{self, Write};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -93,7 +93,7 @@ impl Supervisor {
     }
 
     /// Sees the job to its end, and returns the exit code of the node that caused a failure.
-    pub(super) async fn run(mut self, config: &NodeConfig) -> ExitCode {
+    pub(super) async fn run(mut self, config: &NodeConfig) -> u8 {
         let code = self.watch(config).await;
         family::terminate_all();
         self.await_until(TERMINATE_WAIT, |_| !family::has_children()).await;
@@ -101,7 +101,7 @@ impl Supervisor {
         // With every node dead, each writer reaches the end of its pipe, if its reader lets it.
         let patience = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };
         self.await_until(patience, |this| this.writers.iter().all(JoinHandle::is_finished)).await;
-        ExitCode::from(code as u8)
+        code as u8
     }
 
     async fn watch(&mut self, config: &NodeConfig) -> i32 {

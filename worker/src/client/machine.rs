@@ -249,7 +249,11 @@ impl Client {
             tracing::warn!("a last push of key {key} missed its quorum, and was dropped");
         }
         output.delivery.dropped.extend(dropped);
-        self.actions.push(Action::Finish(id, result.and(error.map_or(Ok(output), Err))));
+        self.actions.push(Action::Finish(id, result.clone().and(error.map_or(Ok(output), Err))));
+        // Another thread may still have calls under way, and they would never be answered.
+        if kind == Kind::Close && self.end.is_none() {
+            self.end(result);
+        }
     }
 
     fn reply(&mut self, server: u32, reply: Reply) {
@@ -407,6 +411,7 @@ impl Client {
     }
 
     fn end(&mut self, result: Result<()>) {
+        self.end = Some(result.clone());
         self.hang_up();
         self.lanes = Lanes::default();
         for (id, kind) in
@@ -421,6 +426,5 @@ impl Client {
                 },
             );
         }
-        self.end = Some(result);
     }
 }

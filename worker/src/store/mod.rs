@@ -17,13 +17,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use gradmill_common::config::NodeConfig;
 use gradmill_common::device::Context;
+use gradmill_common::dtype::Layout;
 use gradmill_common::engine::{Engine, Op, Var};
 use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
 use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES};
-use gradmill_common::{Result, invalid};
+use gradmill_common::{Error, Result, invalid};
 use parking_lot::Mutex;
 
 pub use self::arguments::{Arrays, InitOptions, Keys};
@@ -35,6 +36,9 @@ use self::table::Table;
 pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, Output};
 use crate::driver::Running;
+
+/// The reason for an abort goes to every node, and into every log.
+const MAX_REASON_BYTES: usize = 4096;
 
 /// One worker's view of the job's keys.
 ///
@@ -51,7 +55,7 @@ pub struct Worker {
     unclaimed: Unclaimed,
     backlog: Backlog,
     barrier_before_exit: AtomicBool,
-    closed: bool,
+    closed: AtomicBool,
 }
 
 impl Worker {
@@ -67,7 +71,7 @@ impl Worker {
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
             barrier_before_exit: AtomicBool::new(true),
-            closed: false,
+            closed: AtomicBool::new(false),
         })
     }
 
@@ -144,6 +148,16 @@ impl Worker {
         self.table.lock().set_optimizer(&keys.into_keys(), optimizer.into())
     }
 
+    /// Gives each set of keys an optimizer of its own, as parameter groups do in PyTorch. Their
+    /// `clip_norm`, which must be the same, is one norm over all the sets.
+    pub fn set_optimizer_groups<K: Keys>(
+        &self,
+        groups: impl IntoIterator<Item = (K, Optimizer)>,
+    ) -> Result<()> {
+        let groups = groups.into_iter().map(|(keys, optimizer)| (keys.into_keys(), optimizer));
+        self.table.lock().set_optimizer_groups(groups.collect())
+    }
+
     /// Changes the rate of the optimizer that [`set_optimizer`](Self::set_optimizer) set.
     pub fn set_learning_rate(&self, lr: impl Into<Schedule>) -> Result<()> {
         self.table.lock().set_default_learning_rate(lr.into())
@@ -185,7 +199,7 @@ impl Worker {
     /// Pulls one key into a new array.
     pub fn get(&self, key: impl Into<Key>) -> Result<NDArray> {
         let key = key.into();
-        let layout = self.table.lock().entry(&key)?.spec.layout.clone();
+        let layout = self.layout(&key)?;
         let out = NDArray::empty(layout.shape(), layout.dtype())?;
         self.without_delivery(self.pull(key, &out))?;
         Ok(out)
@@ -280,30 +294,42 @@ impl Worker {
         self.barrier_before_exit.store(wait, Ordering::Relaxed);
     }
 
+    /// What `close` does, for a store that several threads share. Later calls fail.
     #[doc(hidden)]
-    pub fn close(mut self) -> Result<()> {
+    pub fn leave(&self) -> Result<()> {
         let table = self.table.lock();
         if let Err(error) = table.check_no_open_group() {
             drop(table);
-            self.abort(&error);
+            self.fail_job(error.to_string());
             return Err(error);
+        }
+        if self.closed.swap(true, Ordering::Relaxed) {
+            return Err(Error::Closed);
         }
         let call =
             Call::Close { wait_for_others: self.barrier_before_exit.load(Ordering::Relaxed) };
         let pending = self.call(call, table.entries().map(|entry| &entry.turn));
         drop(table);
-        self.closed = true;
         pending.output().and_then(|_| self.unclaimed.raise())
     }
 
+    /// What `abort` does, for a store that several threads share.
     #[doc(hidden)]
-    pub fn abort(mut self, reason: impl ToString) {
-        self.fail_job(reason.to_string());
+    pub fn fail_job(&self, mut reason: String) {
+        self.closed.store(true, Ordering::Relaxed);
+        reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
+        let _the_failure = self.call(Call::Abort(reason), []).wait();
     }
 
-    fn fail_job(&mut self, reason: String) {
-        self.closed = true;
-        let _the_failure = self.call(Call::Abort(reason), []).wait();
+    /// Why the job has failed, if it has.
+    #[doc(hidden)]
+    pub fn failure(&self) -> Option<Error> {
+        self.driver.health.failure()
+    }
+
+    /// The shape and type of a key.
+    pub fn layout(&self, key: impl Into<Key>) -> Result<Layout> {
+        Ok(self.table.lock().entry(&key.into())?.spec.layout.clone())
     }
 
     /// Makes a call after the earlier ones on the keys of `turns`.
@@ -330,7 +356,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if !self.closed {
+        if !*self.closed.get_mut() {
             let reason = if std::thread::panicking() {
                 "it panicked"
             } else {

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use gradmill_common::engine::{Fault, WaitGuard};
 use gradmill_common::key::Key;
-use gradmill_common::runtime::block_on;
+use gradmill_common::runtime;
 use gradmill_common::{Error, Result};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -95,11 +95,11 @@ impl Pending {
 
     /// Blocks until the call is done.
     pub fn wait(self) -> Result<Delivery> {
-        block_on(self)
+        runtime::wait(self)?
     }
 
     pub(super) fn output(mut self) -> Result<Output> {
-        block_on(std::future::poll_fn(|context| self.poll_output(context)))
+        runtime::wait(std::future::poll_fn(|context| self.poll_output(context)))?
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> Poll<Result<Output>> {

@@ -134,6 +134,31 @@ impl Table {
         Ok(())
     }
 
+    pub(super) fn set_optimizer_groups(
+        &mut self,
+        groups: Vec<(Vec<Key>, Optimizer)>,
+    ) -> Result<()> {
+        self.check_no_open_group()?;
+        let mut clipping = None;
+        for (keys, optimizer) in &groups {
+            let settings = optimizer.settings(0)?;
+            let own =
+                settings.clip_norm.map(|limit| (limit, settings.rescale_grad, settings.convention));
+            if *clipping.get_or_insert(own) != own {
+                invalid!(
+                    "groups share one norm, so they must agree on clip_norm, and then on rescale_grad and convention"
+                );
+            }
+            keys.iter().try_for_each(|key| check_fit(&self.entry(key)?.spec, optimizer))?;
+        }
+        self.serial += 1;
+        for (keys, optimizer) in groups {
+            let choice = Choice::Own(Arc::new(Assigned { optimizer, group: self.serial }));
+            keys.iter().for_each(|key| self.set_choice(key, choice.clone()));
+        }
+        Ok(())
+    }
+
     pub(super) fn set_default_learning_rate(&mut self, lr: Schedule) -> Result<()> {
         let Some(default) = &self.default else {
             invalid!("there is no default optimizer; call set_optimizer, or name the keys");

@@ -86,8 +86,18 @@ impl<'w> Transfer<'w> {
         values: impl Arrays<'a>,
         outs: impl Arrays<'a>,
     ) -> Result<Delivery> {
+        self.pushpull_to_wait_for(keys, values, outs)?.wait()
+    }
+
+    /// Refuses all that `pushpull` would. If it succeeds, the turn is used.
+    pub(crate) fn pushpull_to_wait_for<'a>(
+        self,
+        keys: impl Keys,
+        values: impl Arrays<'a>,
+        outs: impl Arrays<'a>,
+    ) -> Result<Pending> {
         let (values, outs) = (values.into_arrays(), outs.into_arrays());
-        self.start(Verb::PushPull, &keys.into_keys(), Some(&values), Some(&outs), true)?.wait()
+        self.start(Verb::PushPull, &keys.into_keys(), Some(&values), Some(&outs), true)
     }
 
     /// See [`Worker::pushpull_async`].

@@ -1,0 +1,177 @@
+//! The gRPC methods.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use gradmill_proto::v1::kv_store_server::KvStore;
+use gradmill_proto::v1::{self as pb};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::convert::Refusal;
+use super::verbs::Verbs;
+use super::{Gateway, pieces};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub(super) struct Service(pub(super) Arc<Gateway>);
+
+impl Service {
+    async fn answer<T: Send + 'static>(
+        &self,
+        verb: impl FnOnce(&Gateway, &Verbs) -> Result<T, Refusal> + Send + 'static,
+    ) -> Reply<T> {
+        Ok(Response::new(self.0.call(verb).await?))
+    }
+
+    async fn forward<R: Send + 'static, T: Send + 'static>(
+        &self,
+        request: Request<R>,
+        verb: fn(&Verbs, R) -> Result<T, Refusal>,
+    ) -> Reply<T> {
+        let request = request.into_inner();
+        self.answer(move |_, verbs| verb(verbs, request)).await
+    }
+}
+
+/// Holds a client's stream until the gateway ends, or ends the gateway when the stream is lost.
+async fn tie(gateway: Arc<Gateway>, stream: mpsc::Sender<Result<pb::AttachResponse, Status>>) {
+    let info =
+        gateway.call(|_, verbs| Ok::<_, Refusal>(pb::AttachResponse { info: verbs.info() })).await;
+    let _found_closed_below = stream.send(info.map_err(Status::from)).await;
+    tokio::select! {
+        biased;
+        end = gateway.end.wait() => if let Err(error) = end.result.clone() {
+            let _nobody_listens = stream.send(Err(Refusal::from(error).into())).await;
+        },
+        () = stream.closed() => {
+            let abort = |gateway: &Gateway, verbs: &_| {
+                gateway.abort(verbs, "its client went away without calling Close".into());
+                Ok::<_, Refusal>(())
+            };
+            let _never_joined = gateway.call(abort).await;
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl KvStore for Service {
+    type AttachStream = ReceiverStream<Result<pb::AttachResponse, Status>>;
+    type TransferStream =
+        tokio_stream::Iter<std::vec::IntoIter<Result<pb::TransferResponse, Status>>>;
+
+    async fn attach(&self, _: Request<pb::AttachRequest>) -> Reply<Self::AttachStream> {
+        if self.0.is_attached.swap(true, Ordering::Relaxed) {
+            return Err(Status::already_exists(
+                "a client is attached; each needs a gateway of its own",
+            ));
+        }
+        let (sender, receiver) = mpsc::channel(1);
+        tokio::spawn(tie(self.0.clone(), sender));
+        Ok(Response::new(ReceiverStream::new(receiver)))
+    }
+
+    async fn get_info(&self, _: Request<pb::GetInfoRequest>) -> Reply<pb::GetInfoResponse> {
+        self.answer(|_, verbs| Ok(pb::GetInfoResponse { info: verbs.info() })).await
+    }
+
+    async fn transfer(
+        &self,
+        requests: Request<Streaming<pb::TransferRequest>>,
+    ) -> Reply<Self::TransferStream> {
+        let call = pieces::receive(requests.into_inner()).await?;
+        let responses = self.answer(|_, verbs| pieces::run(verbs, call)).await?;
+        Ok(responses.map(|pieces| tokio_stream::iter(Vec::from_iter(pieces.into_iter().map(Ok)))))
+    }
+
+    async fn close(&self, request: Request<pb::CloseRequest>) -> Reply<pb::CloseResponse> {
+        let skip_barrier = request.into_inner().skip_barrier;
+        self.answer(move |gateway, verbs| {
+            Ok(gateway.close(verbs, skip_barrier).map(|()| pb::CloseResponse {})?)
+        })
+        .await
+    }
+
+    async fn abort(&self, request: Request<pb::AbortRequest>) -> Reply<pb::AbortResponse> {
+        let reason = request.into_inner().reason;
+        self.answer(|gateway, verbs| {
+            gateway.abort(verbs, reason);
+            Ok(pb::AbortResponse {})
+        })
+        .await
+    }
+
+    async fn init(&self, request: Request<pb::InitRequest>) -> Reply<pb::InitResponse> {
+        self.forward(request, Verbs::init).await
+    }
+
+    async fn push(&self, request: Request<pb::PushRequest>) -> Reply<pb::PushResponse> {
+        self.forward(request, Verbs::push).await
+    }
+
+    async fn pull(&self, request: Request<pb::PullRequest>) -> Reply<pb::PullResponse> {
+        self.forward(request, Verbs::pull).await
+    }
+
+    async fn push_pull(
+        &self,
+        request: Request<pb::PushPullRequest>,
+    ) -> Reply<pb::PushPullResponse> {
+        self.forward(request, Verbs::push_pull).await
+    }
+
+    async fn abstain(&self, request: Request<pb::AbstainRequest>) -> Reply<pb::AbstainResponse> {
+        self.forward(request, Verbs::abstain).await
+    }
+
+    async fn broadcast(
+        &self,
+        request: Request<pb::BroadcastRequest>,
+    ) -> Reply<pb::BroadcastResponse> {
+        self.forward(request, Verbs::broadcast).await
+    }
+
+    async fn all_reduce(
+        &self,
+        request: Request<pb::AllReduceRequest>,
+    ) -> Reply<pb::AllReduceResponse> {
+        self.forward(request, Verbs::all_reduce).await
+    }
+
+    async fn flush(&self, request: Request<pb::FlushRequest>) -> Reply<pb::FlushResponse> {
+        self.forward(request, Verbs::flush).await
+    }
+
+    async fn set_optimizer(
+        &self,
+        request: Request<pb::SetOptimizerRequest>,
+    ) -> Reply<pb::SetOptimizerResponse> {
+        self.forward(request, Verbs::set_optimizer).await
+    }
+
+    async fn set_learning_rate(
+        &self,
+        request: Request<pb::SetLearningRateRequest>,
+    ) -> Reply<pb::SetLearningRateResponse> {
+        self.forward(request, Verbs::set_learning_rate).await
+    }
+
+    async fn barrier(&self, request: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {
+        self.forward(request, Verbs::barrier).await
+    }
+
+    async fn send_command(
+        &self,
+        request: Request<pb::SendCommandRequest>,
+    ) -> Reply<pb::SendCommandResponse> {
+        self.forward(request, Verbs::send_command).await
+    }
+
+    async fn count_dead_nodes(
+        &self,
+        request: Request<pb::CountDeadNodesRequest>,
+    ) -> Reply<pb::CountDeadNodesResponse> {
+        self.forward(request, Verbs::count_dead_nodes).await
+    }
+}

@@ -1,0 +1,211 @@
+//! Each request as a call on the store. They all may block.
+
+use std::time::Duration;
+
+use gradmill_common::key::{Key, Mode};
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::node::Nodes;
+use gradmill_common::{Error, Result};
+use gradmill_proto::v1::send_command_response::{Reply, reply};
+use gradmill_proto::v1::{self as pb, init_request};
+
+use super::Store;
+use super::convert::*;
+use super::rounds::{Push, Rounds};
+use crate::{InitOptions, Transfer, Worker};
+
+type Answer<T> = Result<T, Refusal>;
+
+pub(super) struct Verbs {
+    store: Store,
+    store_type: String,
+    rounds: Rounds,
+}
+
+impl Verbs {
+    pub(super) fn new(store: Store, store_type: String) -> Self {
+        Self { store, store_type, rounds: Rounds::default() }
+    }
+
+    pub(super) fn worker(&self) -> &Worker {
+        &self.store
+    }
+
+    pub(super) fn info(&self) -> Option<pb::Info> {
+        Some(pb::Info {
+            rank: self.store.rank(),
+            num_workers: self.store.num_workers(),
+            num_servers: self.store.num_servers(),
+            store_type: self.store_type.clone(),
+        })
+    }
+
+    pub(super) fn init(&self, request: pb::InitRequest) -> Answer<pb::InitResponse> {
+        let (keys, values) = decode_tensors(&request.tensors)?;
+        let mut options = InitOptions::new().reduce(decode_reduce(&request.reduce)?);
+        let mode = Some(request.mode).filter(|mode| !mode.is_empty());
+        options = match (mode.map(|mode| mode.parse::<Mode>()).transpose()?, request.grace_seconds)
+        {
+            (None, None) => options,
+            (Some(mode), None) => options.mode(mode),
+            (mode, Some(seconds)) => options.mode(mode.unwrap_or_default().with_grace(seconds)?),
+        };
+        options = match request.update {
+            Some(init_request::Update::Optimizer(own)) => options.optimizer(decode_optimizer(own)?),
+            Some(init_request::Update::NoOptimizer(true)) => options.optimizer(None),
+            _ => options,
+        };
+        self.store.init_with(keys, &values, options)?;
+        Ok(pb::InitResponse {})
+    }
+
+    pub(super) fn push(&self, request: pb::PushRequest) -> Answer<pb::PushResponse> {
+        let (keys, values) = decode_tensors(&request.tensors)?;
+        let transfer = self.transfer(request.priority, request.weight);
+        self.push_once(&keys, request.round, || transfer.push(&keys, &values))?;
+        Ok(pb::PushResponse {})
+    }
+
+    pub(super) fn abstain(&self, request: pb::AbstainRequest) -> Answer<pb::AbstainResponse> {
+        let keys = decode_keys(&request.keys)?;
+        self.push_once(&keys, request.round, || self.store.abstain(&keys))?;
+        Ok(pb::AbstainResponse {})
+    }
+
+    pub(super) fn pull(&self, request: pb::PullRequest) -> Answer<pb::PullResponse> {
+        let keys = decode_keys(&request.keys)?;
+        let outs = self.outs(&keys)?;
+        let dropped = self.transfer(request.priority, None).pull(keys, &outs)?.dropped;
+        let encode = |(key, out)| encode_tensor(Some(key), out, request.as_values);
+        let tensors = request.keys.into_iter().zip(&outs).map(encode).collect::<Result<_>>()?;
+        Ok(pb::PullResponse { tensors, dropped: encode_keys(dropped) })
+    }
+
+    pub(super) fn push_pull(&self, request: pb::PushPullRequest) -> Answer<pb::PushPullResponse> {
+        let (keys, values) = decode_tensors(&request.tensors)?;
+        let (outs, transfer) = (self.outs(&keys)?, self.transfer(request.priority, request.weight));
+        let start = || transfer.pushpull_to_wait_for(&keys, &values, &outs);
+        let delivery = match self.rounds.push(&keys, request.round, start)? {
+            Push::New(pending, ending) => {
+                let result = pending.wait();
+                ending.get_or_init(|| result.clone().map(drop));
+                result?
+            }
+            Push::Repeat(endings) => {
+                endings.iter().try_for_each(|ending| ending.wait().clone())?;
+                transfer.pull(&keys, &outs)?
+            }
+        };
+        let tensors = encode_like(request.tensors, &outs)?;
+        Ok(pb::PushPullResponse { tensors, dropped: encode_keys(delivery.dropped) })
+    }
+
+    pub(super) fn broadcast(&self, request: pb::BroadcastRequest) -> Answer<pb::BroadcastResponse> {
+        let (keys, values) = decode_tensors(&request.tensors)?;
+        self.store.broadcast(keys, &values, &values)?;
+        Ok(pb::BroadcastResponse { tensors: encode_like(request.tensors, &values)? })
+    }
+
+    pub(super) fn all_reduce(
+        &self,
+        request: pb::AllReduceRequest,
+    ) -> Answer<pb::AllReduceResponse> {
+        let tensor = request.tensor.ok_or_else(|| missing("tensor"))?;
+        let total =
+            self.store.allreduce(&decode_array(&tensor)?, decode_reduce(&request.reduce)?)?;
+        Ok(pb::AllReduceResponse { tensor: encode_like(vec![tensor], &[total])?.pop() })
+    }
+
+    pub(super) fn flush(&self, request: pb::FlushRequest) -> Answer<pb::FlushResponse> {
+        let keys = decode_keys(&request.keys)?;
+        let delivery =
+            if keys.is_empty() { self.store.flush_all() } else { self.store.flush(keys) }?;
+        Ok(pb::FlushResponse { dropped: encode_keys(delivery.dropped) })
+    }
+
+    pub(super) fn set_optimizer(
+        &self,
+        request: pb::SetOptimizerRequest,
+    ) -> Answer<pb::SetOptimizerResponse> {
+        let (keys, optimizer) =
+            (decode_keys(&request.keys)?, request.optimizer.map(decode_optimizer).transpose()?);
+        match keys.is_empty() {
+            true => self.store.set_optimizer(optimizer.ok_or_else(|| missing("optimizer"))?)?,
+            false => self.store.set_optimizer_for(keys, optimizer)?,
+        }
+        Ok(pb::SetOptimizerResponse {})
+    }
+
+    pub(super) fn set_learning_rate(
+        &self,
+        request: pb::SetLearningRateRequest,
+    ) -> Answer<pb::SetLearningRateResponse> {
+        let (keys, lr) = (decode_keys(&request.keys)?, request.lr.ok_or_else(|| missing("lr"))?);
+        match keys.is_empty() {
+            true => self.store.set_learning_rate(lr)?,
+            false => self.store.set_learning_rate_for(keys, lr)?,
+        }
+        Ok(pb::SetLearningRateResponse {})
+    }
+
+    pub(super) fn barrier(&self, _: pb::BarrierRequest) -> Answer<pb::BarrierResponse> {
+        self.store.barrier()?;
+        Ok(pb::BarrierResponse {})
+    }
+
+    pub(super) fn send_command(
+        &self,
+        request: pb::SendCommandRequest,
+    ) -> Answer<pb::SendCommandResponse> {
+        let encode = |result: Result<Vec<u8>>| Reply {
+            result: Some(match result {
+                Ok(body) => reply::Result::Body(body.into()),
+                Err(error) => reply::Result::Error(error.to_string()),
+            }),
+        };
+        let replies = self.store.send_command(request.id, &request.body)?;
+        Ok(pb::SendCommandResponse { replies: replies.into_iter().map(encode).collect() })
+    }
+
+    pub(super) fn count_dead_nodes(
+        &self,
+        request: pb::CountDeadNodesRequest,
+    ) -> Answer<pb::CountDeadNodesResponse> {
+        let nodes = if request.nodes.is_empty() { Nodes::All } else { request.nodes.parse()? };
+        let timeout = Duration::try_from_secs_f64(request.timeout_seconds.unwrap_or(60.0));
+        let timeout =
+            timeout.map_err(|error| Error::Invalid(format!("timeout_seconds: {error}")))?;
+        Ok(pb::CountDeadNodesResponse { count: self.store.num_dead_nodes(nodes, timeout)? as u32 })
+    }
+
+    /// For a push that is over, as far as its caller goes, once it has started.
+    fn push_once(
+        &self,
+        keys: &[Key],
+        round: Option<u64>,
+        push: impl FnOnce() -> Result<()>,
+    ) -> Answer<()> {
+        if let Push::New((), ending) = self.rounds.push(keys, round, push)? {
+            ending.get_or_init(|| Ok(()));
+        }
+        Ok(())
+    }
+
+    fn transfer(&self, priority: i32, weight: Option<f64>) -> Transfer<'_> {
+        self.store.transfer().priority(priority).weight(weight.unwrap_or(1.0))
+    }
+
+    /// One array for each key, which its repeats share.
+    fn outs(&self, keys: &[Key]) -> Result<Vec<NDArray>> {
+        let mut outs = std::collections::HashMap::new();
+        let out = |key| {
+            let layout = self.store.layout(key)?;
+            Ok(outs.entry(key).or_insert(NDArray::empty(layout.shape(), layout.dtype())?).clone())
+        };
+        keys.iter().map(out).collect()
+    }
+}
+
+fn missing(field: &str) -> Error {
+    Error::Invalid(format!("the request has no {field}"))
+}
