@@ -35,7 +35,9 @@ pub enum Error {
     AlreadyInitialized { key: Key },
 
     /// A server had no room for a key. No key of that `init` was created, on any worker.
-    #[error("key {key} was not created: {reason}")]
+    #[error(
+        "key {key} was not created: {reason}; use more servers, larger devices or smaller keys"
+    )]
     NotCreated { key: Key, reason: String },
 
     /// An array does not fit its key. Nothing was changed.
@@ -60,8 +62,9 @@ pub enum Error {
     )]
     NotFinite { key: Key, round: u64, worker: Option<u32> },
 
-    /// A round changed nothing. The turn is used, and the job goes on.
-    #[error("key {key}, round {round} changed nothing: {reason}")]
+    /// A round was skipped, on all slices of the key or on some. The turn is used, and the job
+    /// goes on.
+    #[error("key {key}, round {round}: {reason}; the slices that this touched kept their weights")]
     Skipped { key: Key, round: u64, reason: String },
 
     /// The call could never end, as the caller has pushed only part of a `clip_norm` group.
@@ -108,7 +111,7 @@ pub enum Error {
     Uninitialized,
 
     /// An allocation failed, even after the pool was emptied.
-    #[error("cannot allocate {bytes} bytes on {context}")]
+    #[error("{context} is out of memory: cannot allocate {bytes} more bytes")]
     OutOfMemory { bytes: usize, context: Context },
 
     /// CUDA or OpenCL has no driver, or no device, on this machine.

@@ -218,8 +218,8 @@ impl Scheduler {
     fn ask(&mut self, now: Instant, node: NodeId, id: u64, ask: Ask) {
         let (Stage::Running, Role::Worker) = (&self.stage, node.role) else { return };
         let answer = match ask {
-            Ask::Register(specs) => {
-                let refusal = self.registry.register(now, node.rank, id, specs).err();
+            Ask::Register { call, specs } => {
+                let refusal = self.registry.register(now, node.rank, id, call, specs).err();
                 refusal.map(|error| Answer::Refused(error.to_string()))
             }
             Ask::Publish(ids) => {
@@ -227,7 +227,7 @@ impl Scheduler {
                 Some(Answer::Done)
             }
             Ask::Withdraw { ids, reason } => {
-                self.registry.withdraw(node.rank, &ids, &reason);
+                self.registry.withdraw(node.rank, &ids, reason);
                 Some(Answer::Done)
             }
             Ask::Barrier(number) => {

@@ -1,6 +1,6 @@
 //! The keys of the job. A name means the same on every worker, whatever the order of `init`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,8 +20,8 @@ pub(crate) struct Registry {
     placer: Placer,
     /// By rank and ask.
     waiting: BTreeMap<(u32, u64), Registration>,
-    /// For each name, oldest first.
-    withdrawals: HashMap<Key, Vec<Withdrawal>>,
+    /// Oldest first.
+    withdrawals: Vec<Withdrawal>,
 }
 
 /// An init that failed on its owner. It must fail once on every other worker too, however late
@@ -29,8 +29,9 @@ pub(crate) struct Registry {
 #[derive(Debug)]
 struct Withdrawal {
     owner: u32,
-    reason: Arc<str>,
-    /// The ask of each rank that it has answered, and answers again if that is resent.
+    keys: HashSet<Key>,
+    reason: String,
+    /// The init of each rank that has failed for it.
     told: BTreeMap<u32, u64>,
 }
 
@@ -40,10 +41,13 @@ struct Entry {
     servers: Vec<u32>,
     owner: u32,
     published: bool,
+    /// The inits of other ranks that failed for a conflict with it, before it was published.
+    conflicts: BTreeMap<u32, u64>,
 }
 
 #[derive(Debug)]
 struct Registration {
+    call: u64,
     specs: Vec<Arc<KeySpec>>,
     /// How many of them need no further look.
     checked: usize,
@@ -70,13 +74,19 @@ impl Registry {
         now: Instant,
         rank: u32,
         ask: u64,
+        call: u64,
         specs: Vec<Arc<KeySpec>>,
     ) -> Result<()> {
         specs.iter().try_for_each(|spec| spec.check(self.num_workers))?;
         if specs.iter().map(|spec| spec.slices()).sum::<usize>() > MAX_SLICES {
             invalid!("one init declares at most 4 TiB");
         }
-        self.waiting.entry((rank, ask)).or_insert(Registration { specs, checked: 0, since: now });
+        self.waiting.entry((rank, ask)).or_insert(Registration {
+            call,
+            specs,
+            checked: 0,
+            since: now,
+        });
         Ok(())
     }
 
@@ -89,8 +99,8 @@ impl Registry {
     }
 
     /// Frees the names of keys that `rank` owns and has not published. Their ids stay unused.
-    pub(crate) fn withdraw(&mut self, rank: u32, ids: &[KeyId], reason: &str) {
-        let reason = Arc::<str>::from(reason);
+    pub(crate) fn withdraw(&mut self, rank: u32, ids: &[KeyId], reason: String) {
+        let (mut keys, mut told) = (HashSet::new(), BTreeMap::new());
         for id in ids {
             if let Some(entry) = self.entries.get_mut(*id as usize)
                 && (entry.owner, entry.published, self.ids.get(&entry.spec.key))
@@ -98,10 +108,12 @@ impl Registry {
             {
                 self.ids.remove(&entry.spec.key);
                 self.placer.release(&entry.spec, &std::mem::take(&mut entry.servers));
-                let withdrawal =
-                    Withdrawal { owner: rank, reason: reason.clone(), told: BTreeMap::new() };
-                self.withdrawals.entry(entry.spec.key.clone()).or_default().push(withdrawal);
+                keys.insert(entry.spec.key.clone());
+                told.append(&mut entry.conflicts);
             }
+        }
+        if !keys.is_empty() {
+            self.withdrawals.push(Withdrawal { owner: rank, keys, reason, told });
         }
     }
 
@@ -109,7 +121,7 @@ impl Registry {
     pub(crate) fn settle(&mut self, owner: Option<u32>) -> Vec<(u32, u64, Answer)> {
         let mut answers = Vec::new();
         for ((rank, ask), mut registration) in std::mem::take(&mut self.waiting) {
-            match self.answer(rank, ask, owner == Some(rank), &mut registration) {
+            match self.answer(rank, owner == Some(rank), &mut registration) {
                 Some(answer) => answers.push((rank, ask, answer)),
                 None => drop(self.waiting.insert((rank, ask), registration)),
             }
@@ -129,19 +141,16 @@ impl Registry {
     fn answer(
         &mut self,
         rank: u32,
-        ask: u64,
         may_create: bool,
         registration: &mut Registration,
     ) -> Option<Answer> {
         while let Some(spec) = registration.specs.get(registration.checked) {
-            if let Some(reason) = self.tell_withdrawal(rank, ask, &spec.key) {
-                for other in &registration.specs {
-                    self.tell_withdrawal(rank, ask, &other.key);
-                }
-                return Some(Answer::Withdrawn { spec: spec.clone(), reason: reason.to_string() });
+            if let Some(reason) = self.tell_withdrawal(rank, registration.call, &spec.key) {
+                return Some(Answer::Withdrawn { spec: spec.clone(), reason });
             }
-            match self.ids.get(&spec.key).map(|&id| &self.entries[id as usize]) {
+            match self.ids.get(&spec.key).map(|&id| &mut self.entries[id as usize]) {
                 Some(entry) if entry.spec != *spec => {
+                    entry.conflicts.extend((!entry.published).then_some((rank, registration.call)));
                     let (expected, got) = (entry.spec.clone(), spec.clone());
                     return Some(Answer::Conflict { owner: entry.owner, expected, got });
                 }
@@ -154,19 +163,27 @@ impl Registry {
         Some(Answer::Placed(registration.specs.iter().map(|spec| self.place(rank, spec)).collect()))
     }
 
-    /// Uses up the oldest withdrawal of `key` that `rank` has not heard of, and gives its reason.
-    fn tell_withdrawal(&mut self, rank: u32, ask: u64, key: &Key) -> Option<Arc<str>> {
-        let mut others =
-            self.withdrawals.get_mut(key)?.iter_mut().filter(|each| each.owner != rank);
-        let news = others.find(|each| each.told.get(&rank).is_none_or(|&told| told == ask))?;
-        news.told.insert(rank, ask);
+    /// The reason of the oldest withdrawal of `key` that no other init of `rank` has failed for.
+    fn tell_withdrawal(&mut self, rank: u32, call: u64, key: &Key) -> Option<String> {
+        let news = self.withdrawals.iter_mut().find(|each| {
+            each.owner != rank
+                && each.keys.contains(key)
+                && each.told.get(&rank).is_none_or(|&told| told == call)
+        })?;
+        news.told.insert(rank, call);
         Some(news.reason.clone())
     }
 
     fn place(&mut self, rank: u32, spec: &Arc<KeySpec>) -> Placement {
         let id = *self.ids.entry(spec.key.clone()).or_insert_with(|| {
             let servers = self.placer.place(spec);
-            self.entries.push(Entry { spec: spec.clone(), servers, owner: rank, published: false });
+            self.entries.push(Entry {
+                spec: spec.clone(),
+                servers,
+                owner: rank,
+                published: false,
+                conflicts: BTreeMap::new(),
+            });
             self.entries.len() as KeyId - 1
         });
         let entry = &self.entries[id as usize];

@@ -16,7 +16,6 @@ const SERVER: Link = 100;
 struct Bench {
     scheduler: Scheduler,
     now: Instant,
-    ask_id: u64,
 }
 
 impl Bench {
@@ -28,7 +27,6 @@ impl Bench {
         Self {
             scheduler: Scheduler::new(&config.for_role(Role::Scheduler).unwrap(), 7, now).unwrap(),
             now,
-            ask_id: 0,
         }
     }
 
@@ -54,7 +52,7 @@ impl Bench {
             Action::Send(link, ToNode::Answer { answer, .. }) => Some((link, answer)),
             _ => None,
         };
-        self.step(Event::Received(link, ToScheduler::Ask { id: self.ask_id, ask }))
+        self.step(Event::Received(link, ToScheduler::Ask { id: 0, ask }))
             .into_iter()
             .filter_map(answer)
             .collect()
@@ -78,10 +76,13 @@ fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
     Hello { role, rank, incarnation, job, num_workers, num_servers, address, process }
 }
 
-fn register(name: &str, length: usize) -> Ask {
+/// Each length is another call.
+fn register(names: &str, length: usize) -> Ask {
     let layout = Layout::new(&[length], DType::F32).unwrap();
     let (mode, reduce) = Default::default();
-    Ask::Register(vec![Arc::new(KeySpec { key: name.into(), layout, mode, reduce })])
+    let spec =
+        |name: &str| Arc::new(KeySpec { key: name.into(), layout: layout.clone(), mode, reduce });
+    Ask::Register { call: length as u64, specs: names.split(' ').map(spec).collect() }
 }
 
 fn placed(id: u32, owned: bool) -> Answer {
@@ -185,8 +186,21 @@ fn a_withdrawn_key_fails_once_for_each_other_worker_however_late_and_frees_its_n
 
     // The second is a resend.
     assert!((0..2).all(|_| is_withdrawn(&bench.ask(2, register("w", 8)), 2)));
-    bench.ask_id += 1;
     assert_eq!(bench.ask(2, register("w", 4)), [(2, placed(1, false))]);
     let status = bench.scheduler.status(bench.now);
     assert_eq!((status.keys, status.members[0].bytes), (1, 16));
+}
+
+#[test]
+fn a_worker_whose_init_has_failed_is_not_failed_again_for_the_same_withdrawal() {
+    let mut bench = Bench::running(3);
+    bench.ask(0, register("large small", 8));
+    assert!(matches!(bench.ask(2, register("large", 9))[..], [(2, Answer::Conflict { .. })]));
+    bench.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "full".into() });
+    assert!(matches!(bench.ask(1, register("large", 8))[..], [(1, Answer::Withdrawn { .. })]));
+
+    assert_eq!([1, 2].map(|link| bench.ask(link, register("small", 4))), [[], []]);
+    bench.ask(0, register("small", 4));
+    let answers = [(1, placed(2, false)), (2, placed(2, false)), (0, Answer::Done)];
+    assert_eq!(bench.ask(0, Ask::Publish(vec![2])), answers);
 }

@@ -31,6 +31,7 @@ pub(crate) struct Ready {
 struct Batch {
     jobs: Vec<Ready>,
     bytes: usize,
+    priority: i32,
 }
 
 /// It holds `None` once it has started.
@@ -47,17 +48,18 @@ impl Gatherer {
         Arc::new(Self { device, inputs, latest: Mutex::default() })
     }
 
-    /// A batch has the priority of its first job.
+    /// A batch has the priority of its first job, so a more urgent one starts another.
     pub(crate) fn add(self: Arc<Self>, ready: Ready, priority: i32) {
         let (mut latest, bytes) = (self.latest.lock(), ready.store.bytes());
         if let Some(open) = &mut *latest.lock()
+            && open.priority >= priority
             && open.jobs.len() < MAX_BATCH_JOBS
             && open.bytes + bytes <= MAX_BATCH_BYTES
         {
             open.bytes += bytes;
             return open.jobs.push(ready);
         }
-        let batch = Arc::new(Mutex::new(Some(Batch { jobs: vec![ready], bytes })));
+        let batch = Arc::new(Mutex::new(Some(Batch { jobs: vec![ready], bytes, priority })));
         *latest = batch.clone();
         drop(latest);
         // The priority threads are few, which suits three streams.

@@ -153,7 +153,7 @@ impl Server {
             }
             Computed::Created(Err(reason)) => {
                 if let Some(slice) = self.slices.remove(&id) {
-                    slice.refuse(&format!("{} {reason}", self.node), &mut self.around);
+                    slice.refuse(&format!("on {}, {reason}", self.node), &mut self.around);
                 }
             }
             _ => {}
@@ -212,7 +212,7 @@ impl Server {
     ) -> Result<(), String> {
         let around = &mut self.around;
         match (self.slices.entry(id), op) {
-            (Entry::Vacant(vacant), SliceOp::Init { spec, value }) => {
+            (Entry::Vacant(vacant), SliceOp::Init { spec, value, state_slots }) => {
                 spec.check(around.num_workers()).map_err(|error| error.to_string())?;
                 let index = id.index as usize;
                 if index >= spec.slices() || value.len() != spec.slice_bytes(index).len() {
@@ -224,7 +224,7 @@ impl Server {
                 }
                 let store = Store::new(self.device, spec.clone(), index);
                 vacant
-                    .insert(Slice::new(id, spec, store, value, around))
+                    .insert(Slice::new(id, spec, store, Job::Init { value, state_slots }, around))
                     .request(rank, asked, None, around)
             }
             (entry, SliceOp::Remove) => {

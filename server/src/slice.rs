@@ -109,7 +109,7 @@ impl Slice {
         id: SliceId,
         spec: Arc<KeySpec>,
         store: Store,
-        value: Bytes,
+        init: Job,
         around: &mut Surroundings,
     ) -> Self {
         let slice = Self {
@@ -122,7 +122,7 @@ impl Slice {
             closed: VecDeque::new(),
             priority: 0,
         };
-        slice.compute(Job::Init(value), around);
+        slice.compute(init, around);
         slice
     }
 

@@ -49,7 +49,7 @@ impl Bench {
         let layout = Layout::new(&[LENGTH], DType::F32).unwrap();
         let spec = Arc::new(KeySpec { key: "w".into(), layout, mode, reduce: Reduce::Sum });
         assert_eq!(
-            bench.request(0, 0, SliceOp::Init { spec, value: filled(0.0) }),
+            bench.request(0, 0, SliceOp::Init { spec, value: filled(0.0), state_slots: 0 }),
             [(0, Outcome::Done, None)]
         );
         bench

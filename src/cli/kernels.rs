@@ -10,9 +10,10 @@ use crate::Config;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// The elements of each tensor. A run needs up to 48 bytes for each
-    #[arg(long, default_value_t = 100_000_000, value_parser = clap::value_parser!(u64).range(1..1 << 40))]
-    elements: u64,
+    /// The elements of each tensor: by default 100 million, or 10 million on the CPU. A run needs
+    /// up to 48 bytes for each
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..1 << 40))]
+    elements: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -30,7 +31,12 @@ pub(super) fn run(options: &Options, config: &Config, json: bool) -> Outcome {
     if chosen.passed_over.is_some() {
         eprintln!("{chosen}");
     }
-    let (device, elements) = (chosen.device, options.elements);
+    let device = chosen.device;
+    let elements = options.elements.unwrap_or(if device.context().is_host() {
+        10_000_000
+    } else {
+        100_000_000
+    });
     let kernels = bench::run(device, elements as usize)?;
     let median_ms =
         kernels.iter().find(|timing| timing.kernel == "adam f32").map(|adam| adam.median_ms);

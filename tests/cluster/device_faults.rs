@@ -1,6 +1,6 @@
 //! Devices that are missing, several, full or broken. The stand-in for the CUDA driver plays them.
 
-use gradmill::{Config, Context, KVStore, Optimizer};
+use gradmill::{Config, Context, InitOptions, KVStore, Mode, Optimizer};
 
 use crate::support::*;
 
@@ -119,7 +119,7 @@ fn small_slices_share_launches() {
             kv.push(0..2000, &arrays).unwrap();
         });
         let launches = job.nodes[1].stderr().matches("launch of adam_f32").count();
-        assert!((1..1000).contains(&launches), "{launches}");
+        assert!((1..500).contains(&launches), "{launches}");
     });
 }
 
@@ -148,21 +148,52 @@ fn an_init_that_does_not_fit_fails_on_every_worker_and_leaves_its_room_and_its_n
 }
 
 #[test]
-fn optimizer_state_that_does_not_fit_is_an_error_for_the_push() {
-    with_stand_in(&[("STAND_IN_BYTES", "60000000")], || {
+fn an_init_leaves_room_for_its_optimizer_and_for_the_rounds_of_other_keys() {
+    with_stand_in(&[("STAND_IN_BYTES", "200000000")], || {
+        Job::new(2, 1).with("GRADMILL_DEVICE", "cuda:0").start().run(|kv| {
+            let small = filled(MIB, 1.0);
+            kv.init_with("small", &small, InitOptions::new().mode(Mode::Async)).unwrap();
+            kv.set_optimizer(Optimizer::adam(0.5)).unwrap();
+            // Worker 1 pushes until worker 0, whose init is under way, says that it is over.
+            let over = array(&[0.0]);
+            kv.init_with("over", &over, InitOptions::new().mode(Mode::Async).optimizer(None))
+                .unwrap();
+            while kv.rank() == 1 && first(kv, "over") == 0.0 {
+                kv.pushpull("small", &small, &small).unwrap();
+            }
+            assert_refused(
+                kv.init("w", &filled(70 * MIB, 1.0)),
+                &["was not created", "out of memory"],
+            );
+            kv.push("over", &array(&[1.0])).unwrap();
+        });
+    });
+}
+
+#[test]
+fn state_for_a_later_optimizer_that_does_not_fit_fails_the_push_and_skips_its_whole_group() {
+    with_stand_in(&[("STAND_IN_BYTES", "80000000")], || {
         Job::new(1, 1).with("GRADMILL_DEVICE", "cuda:0").start().run(|kv| {
             let large = filled(25 * MIB, 1.0);
             kv.init("w", &large).unwrap();
-            kv.set_optimizer(Optimizer::adam(0.5)).unwrap();
+            kv.set_optimizer(Optimizer::adam(0.5).clip_norm(1.0)).unwrap();
             assert_refused(
                 kv.pushpull("w", &large, &large),
-                &["round 0", "cannot allocate", "cuda:0"],
+                &["round 0", "cuda:0 is out of memory"],
             );
-            let kept = values(&kv.get("w").unwrap());
-            assert!(
-                kept.contains(&1.0) && kept.iter().all(|&w| w == 1.0 || (w - 0.5).abs() < 1e-6)
-            );
+            assert!(values(&kv.get("w").unwrap()).iter().all(|&weight| weight == 1.0));
         });
+    });
+}
+
+#[test]
+fn a_device_that_crashes_in_its_self_check_harms_nothing_after_it() {
+    with_stand_in(&[("STAND_IN_FAULT", "adam_f32")], || {
+        let kv = KVStore::create_with("device", &Config::default()).unwrap();
+        kv.init("w", &filled(MIB, 1.0).copy_to(Context::Pinned).unwrap()).unwrap();
+        gradmill::engine::Engine::global().wait_all().unwrap();
+        assert_eq!(first(&kv, "w"), 1.0);
+        kv.close().unwrap();
     });
 }
 

@@ -104,6 +104,12 @@ void *stand_in_memory(u64 address, size_t bytes, size_t alignment) {
     return allocation->bytes + offset;
 }
 
+int cuMemGetInfo_v2(size_t *left, size_t *all) {
+    ENTER();
+    *all = setting("STAND_IN_BYTES", 8ull << 30);
+    return *left = *all - current->used_bytes, SUCCESS;
+}
+
 int cuMemAlloc_v2(u64 *address, size_t size) {
     ENTER();
     REQUIRE(size > 0)
@@ -242,6 +248,12 @@ int cuEventSynchronize(Event *event) {
     ENTER();
     REQUIRE(event->stream && event->stream->context == current)
     reach(*event);
+    return current->crashed ? LAUNCH_FAILED : SUCCESS;
+}
+
+int cuStreamSynchronize(Stream *stream) {
+    ENTER();
+    reach((Event){stream, stream->queued});
     return current->crashed ? LAUNCH_FAILED : SUCCESS;
 }
 

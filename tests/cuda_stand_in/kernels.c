@@ -24,6 +24,8 @@ typedef struct {
 #define BARRIER()
 #define UNROLL
 
+FUNCTION void store_vector(u64 address, Vector vector) { AT(Vector, address) = vector; }
+
 // Not every C compiler has a 16-bit float.
 FUNCTION float widen_f16(unsigned short bits) {
     const int exponent = bits >> 10 & 31, fraction = bits & 1023;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use gradmill::{DType, KeySpec, Layout, Mode, Optimizer, Reduce};
 use gradmill_common::protocol::data::{KeyId, Update};
-use gradmill_worker::client::{Call, CallId, Contribution, GroupRound, Item, Output};
+use gradmill_worker::client::{Call, CallId, Contribution, GroupRound, Item, NewKey, Output};
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};
 
@@ -140,15 +140,9 @@ impl Program {
             Step::Init(key) => {
                 let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
                 let value = tensor(self.rank.into(), layout.elements());
-                Call::Init(vec![(
-                    Arc::new(KeySpec {
-                        key: key.into(),
-                        layout,
-                        mode: MODES[key],
-                        reduce: Reduce::Sum,
-                    }),
-                    value,
-                )])
+                let spec =
+                    KeySpec { key: key.into(), layout, mode: MODES[key], reduce: Reduce::Sum };
+                Call::Init(vec![NewKey { spec: Arc::new(spec), value, state_slots: 0 }])
             }
             Step::Push { key, round, pull } => {
                 let group = CLIPPED

@@ -1,7 +1,8 @@
 //! The speed of each kernel, beside that of the device's own copy.
 //!
-//! Kernels get their tensor as a server has it: in slices of 1 MiB. Times are the host's, from
-//! the first call until the device has finished, so they include packing and launching.
+//! Kernels get their tensor in slices of 1 MiB, as a server has it, but all slices in one call,
+//! where a server takes a few as they arrive. Times are the host's, from the first call until the
+//! device has finished, so they include packing and launching.
 
 use std::time::Instant;
 

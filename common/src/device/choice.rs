@@ -67,7 +67,11 @@ impl Choice {
             Self::Exactly(context) => (context.device()?, None),
             Self::Any(backend) => (backend.device_for(rank)?, None),
             Self::Auto => {
-                let checked = |device| check::quickly(device).map(|()| device);
+                let checked = |device: &'static dyn Device| {
+                    check::quickly(device)
+                        .inspect_err(|_| gpu::shun(device.context()))
+                        .map(|()| device)
+                };
                 match Backend::Cuda.device_for(rank).and_then(checked) {
                     Ok(device) => (device, None),
                     Err(reason) => (Context::Cpu.device()?, Some(reason)),

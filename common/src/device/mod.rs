@@ -34,6 +34,11 @@ pub trait Device: Send + Sync {
     /// Its source of random numbers.
     fn generator(&self) -> &Mutex<ChaCha8Rng>;
 
+    /// Whether what is left must be kept for the rounds of the keys that exist.
+    fn is_nearly_full(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Makes each sum, and returns whether all of its total is finite.
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>>;
 

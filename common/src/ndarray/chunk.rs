@@ -59,8 +59,8 @@ impl Chunk {
                 *slot = shared.and_then(Result::err);
                 let fresh = match &*slot {
                     Some(lent) if keep_contents => storage.copy_of(&**lent),
-                    Some(_) => storage.alloc(self.bytes),
-                    None => storage.zeroed(self.bytes),
+                    None if keep_contents => storage.zeroed(self.bytes),
+                    _ => storage.alloc(self.bytes),
                 };
                 (fresh?, !keep_contents)
             }

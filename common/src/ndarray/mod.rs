@@ -28,7 +28,8 @@ use crate::{Error, Result, invalid};
 /// their elements, and [`copy`](Self::copy) makes new ones. Operations are queued on the engine
 /// and return at once; reading waits for them, and raises their error.
 ///
-/// It lives on a [`Context`], where its operations run and their results stay.
+/// It lives on a [`Context`], where its operations run and their results stay. On a GPU, a call
+/// waits if the device is 64 operations behind, or while OpenCL builds its kernel.
 #[derive(Clone)]
 pub struct NDArray {
     chunk: Arc<Chunk>,

@@ -44,6 +44,13 @@ pub enum Kernel {
     Ftrl { rate: f64, beta: f64, l1: f64, l2: f64 },
 }
 
+impl Settings {
+    /// How many blocks of state a step with these settings uses.
+    pub fn state_slots(&self) -> usize {
+        Step::new(self, 1, true, 1.0).state_slots()
+    }
+}
+
 impl Step {
     /// Works out step `number`, counted from 1. `stateless` says that no state has been built up
     /// yet, and `norm_scale` is the verdict of norm clipping.

@@ -115,7 +115,7 @@ impl Job {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Ask {
-    Register(Vec<Arc<KeySpec>>),
+    Register { call: u64, specs: Vec<Arc<KeySpec>> },
     Publish(Vec<KeyId>),
     Withdraw { ids: Vec<KeyId>, reason: String },
     Barrier(u64),

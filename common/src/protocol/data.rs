@@ -49,7 +49,7 @@ pub enum Request {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum SliceOp {
-    Init { spec: Arc<KeySpec>, value: Bytes },
+    Init { spec: Arc<KeySpec>, value: Bytes, state_slots: u32 },
     Push(Push),
     Pull,
     Remove,

@@ -27,13 +27,12 @@ pub(super) enum Memory {
 impl Memory {
     /// Gives `None` if there is not that much. `capacity` is a multiple of the alignment.
     pub(super) fn alloc(context: Context, capacity: usize) -> Result<Option<Self>> {
-        Ok(match (context, Gpu::first_open()) {
+        let pins = context == Context::Pinned && capacity > 0;
+        Ok(match (context, pins.then(Gpu::first_open).flatten()) {
             (Context::Cuda(_) | Context::OpenCl(_), _) => {
                 Gpu::open(context)?.alloc(capacity)?.map(|memory| Self::Device(Box::new(memory)))
             }
-            (Context::Pinned, Some(gpu)) if capacity > 0 => {
-                gpu.alloc_pinned(capacity)?.map(Self::Pinned)
-            }
+            (_, Some(gpu)) => gpu.alloc_pinned(capacity)?.map(Self::Pinned),
             _ => bytemuck::try_zeroed_slice_box(capacity / ALIGNMENT).ok().map(Self::Heap),
         })
     }

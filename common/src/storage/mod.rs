@@ -25,7 +25,7 @@ use crate::{Error, Result};
 /// The alignment of every block: a cache line, and the width of an AVX-512 register.
 pub const ALIGNMENT: usize = 64;
 
-const DEFAULT_POOL_LIMIT: usize = 4 << 30;
+const CPU_POOL_LIMIT: usize = 4 << 30;
 
 /// The memory of one [`Context`]. Clones share one pool.
 #[derive(Clone)]
@@ -58,8 +58,9 @@ struct Pool {
 impl Storage {
     /// A pool of its own. Arrays use the one of their [`Context::storage`].
     pub fn new(context: Context) -> Self {
-        let pool =
-            Pool { free: BTreeMap::new(), limit: DEFAULT_POOL_LIMIT, stats: Default::default() };
+        // Freeing device or pinned memory waits for the whole device, so that is only for need.
+        let limit = if context == Context::Cpu { CPU_POOL_LIMIT } else { usize::MAX };
+        let pool = Pool { free: BTreeMap::new(), limit, stats: Default::default() };
         Self { context, pool: Arc::new(Mutex::new(pool)) }
     }
 
@@ -107,7 +108,8 @@ impl Storage {
         let _freed_outside_the_lock = self.pool.lock().shrink_to(0);
     }
 
-    /// Sets the most bytes that the pool keeps. The default is 4 GiB, and 0 turns pooling off.
+    /// Sets the most bytes that the pool keeps. 0 turns pooling off. By default the CPU's keeps
+    /// 4 GiB, and the others all, until an allocation fails.
     pub fn set_pool_limit(&self, bytes: usize) {
         self.pool.lock().limit = bytes;
         let _freed_outside_the_lock = self.pool.lock().shrink_to(bytes);

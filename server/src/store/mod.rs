@@ -6,22 +6,21 @@
 
 mod batch;
 mod task;
+mod tensors;
 
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::Error;
 use gradmill_common::device::Device;
 use gradmill_common::dtype::DType;
 use gradmill_common::engine::Var;
 use gradmill_common::key::KeySpec;
-use gradmill_common::optim::Settings;
 use gradmill_common::protocol::data::{Outcome, Update};
-use gradmill_common::storage::Block;
 use parking_lot::Mutex;
 
 pub(crate) use self::batch::run_all;
+use self::tensors::Tensors;
 use crate::hooks::Hooks;
 
 /// One worker's gradient.
@@ -36,8 +35,8 @@ pub struct Addend {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Job {
-    /// Take the first value.
-    Init(Bytes),
+    /// Take the first value, and reserve memory for the optimizer's state.
+    Init { value: Bytes, state_slots: u32 },
     /// Add gradients to the sum of the open round.
     Fold(Vec<Addend>),
     /// Add the last gradients, and update. With `clip_norm`, hold the sum instead.
@@ -79,31 +78,6 @@ pub struct Store {
     /// Keeps this store's jobs in order on the engine.
     pub(crate) var: Var,
     tensors: Mutex<Tensors>,
-}
-
-#[derive(Default)]
-struct Tensors {
-    /// In the wide type: for a 16-bit key this is the master copy.
-    weights: Option<Arc<Block>>,
-    optimizer: Option<OptimizerState>,
-    round: Total,
-    held: Option<Arc<Settings>>,
-}
-
-struct OptimizerState {
-    settings: Settings,
-    steps: u64,
-    slots: Vec<Block>,
-}
-
-/// The sum of a round so far.
-#[derive(Default)]
-struct Total {
-    /// `None` while all pushes have been abstentions.
-    block: Option<Block>,
-    /// Set once the sum is not finite, to the worker at fault if there is one.
-    not_finite: Option<Option<u32>>,
-    error: Option<Error>,
 }
 
 impl Store {

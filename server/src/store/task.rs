@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gradmill_common::device::{self, Cast, Context, Sum, Term};
+use gradmill_common::device::{self, Cast, Sum, Term};
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::{Settings, Step};
@@ -12,7 +12,8 @@ use gradmill_common::{Error, Result};
 use parking_lot::MutexGuard;
 
 use super::batch::unless_broken;
-use super::{Addend, Computed, Job, OptimizerState, Store, Tensors, Total};
+use super::tensors::{Copies, Tensors, Total};
+use super::{Addend, Computed, Job, Store};
 use crate::hooks::{Hooks, UpdateCall};
 
 pub(super) struct Task<'a> {
@@ -32,7 +33,9 @@ enum Goal<'a> {
     Fold,
     /// It stays, and its norm is reported.
     Hold,
-    Create,
+    Create {
+        state_slots: usize,
+    },
     Replace,
     Optimize {
         settings: Arc<Settings>,
@@ -49,17 +52,17 @@ struct Fresh {
     /// Until `step` has run, it holds the gradient.
     weights: Arc<Block>,
     step: Option<Step>,
-    /// What workers see of a 16-bit key.
-    rounded: Option<Block>,
-    /// What replies lend, if the weights are on a GPU.
-    downloaded: Option<Block>,
+    copies: Copies,
 }
 
 impl<'a> Task<'a> {
     pub(super) fn new(store: &'a Store, job: Job, updater: Option<&'a Hooks>) -> Self {
         let mut tensors = store.tensors.lock();
         let (addends, divisor, goal) = match job {
-            Job::Init(bytes) => (vec![Addend { rank: 0, bytes, weight: 1.0 }], None, Goal::Create),
+            Job::Init { value: bytes, state_slots } => {
+                let goal = Goal::Create { state_slots: state_slots as usize };
+                (vec![Addend { rank: 0, bytes, weight: 1.0 }], None, goal)
+            }
             Job::Fold(addends) => (addends, None, Goal::Fold),
             Job::Close { round, addends, divisor, update } => {
                 tensors.held = update.norm_clipping().cloned();
@@ -88,6 +91,15 @@ impl<'a> Task<'a> {
         Self { store, tensors, addends, divisor, goal, fresh: None, result: None }
     }
 
+    pub(super) fn creates(&self) -> bool {
+        matches!(self.goal, Goal::Create { .. })
+    }
+
+    pub(super) fn refuse_for_lack_of_room(&mut self) {
+        let (bytes, context) = (self.store.wide_bytes(), self.store.device.context());
+        self.tensors.round.error = Some(Error::OutOfMemory { bytes, context });
+    }
+
     pub(super) fn is_summing(&self) -> bool {
         let Total { block, error, .. } = &self.tensors.round;
         error.is_none() && (!self.addends.is_empty() || (self.divisor.is_some() && block.is_some()))
@@ -107,7 +119,7 @@ impl<'a> Task<'a> {
     pub(super) fn summed(&mut self, finite: Result<bool, &Error>) {
         let total = &mut self.tensors.round;
         match finite {
-            Ok(false) if !matches!(self.goal, Goal::Create | Goal::Replace) => {
+            Ok(false) if !matches!(self.goal, Goal::Create { .. } | Goal::Replace) => {
                 let culprit = || self.addends.iter().find(|addend| !addend.is_finite(self.store));
                 let worker = total.not_finite.flatten().or_else(|| Some(culprit()?.rank));
                 total.not_finite = Some(worker);
@@ -138,14 +150,9 @@ impl<'a> Task<'a> {
         unless_broken(self.tensors.round.error.clone().map_or(Ok(()), Err)).map(drop)?;
         let must_be_finite = match self.goal {
             Goal::Fold => return Ok(()),
-            Goal::Hold => {
-                // A NaN makes the whole group skip the round.
-                let squared_norm = if self.tensors.round.error.is_some() { f64::NAN } else { 0.0 };
-                self.result.get_or_insert(Computed::Held { squared_norm });
-                return Ok(());
-            }
+            Goal::Hold => return self.hold(),
             Goal::Optimize { .. } | Goal::CallUpdater { .. } => true,
-            Goal::Create | Goal::Replace | Goal::Discard(_) => false,
+            Goal::Create { .. } | Goal::Replace | Goal::Discard(_) => false,
         };
         let outcome = match (&self.goal, std::mem::take(&mut self.tensors.round)) {
             (Goal::Discard(outcome), _) => outcome.clone(),
@@ -154,16 +161,18 @@ impl<'a> Task<'a> {
                 Outcome::NotFinite { worker }
             }
             (_, Total { block: None, .. }) => Outcome::Done,
-            (_, Total { block: Some(sum), .. }) => match unless_broken(self.prepare(sum))? {
-                Ok(fresh) => {
-                    self.fresh = Some(fresh);
-                    return Ok(());
+            (_, Total { block: Some(sum), copies, .. }) => {
+                match unless_broken(self.prepare(sum, copies))? {
+                    Ok(fresh) => {
+                        self.fresh = Some(fresh);
+                        return Ok(());
+                    }
+                    Err(error) => skipped(&error),
                 }
-                Err(error) => skipped(&error),
-            },
+            }
         };
         self.result = Some(match (&self.goal, outcome) {
-            (Goal::Create, Outcome::Skipped(reason)) => Computed::Created(Err(reason)),
+            (Goal::Create { .. }, Outcome::Skipped(reason)) => Computed::Created(Err(reason)),
             (_, outcome) => Computed::Unchanged(outcome),
         });
         Ok(())
@@ -183,7 +192,8 @@ impl<'a> Task<'a> {
     }
 
     pub(super) fn rounding(&mut self) -> Option<Cast<'_>> {
-        let (Fresh { weights, rounded, .. }, to) = (self.fresh.as_mut()?, self.store.dtype());
+        let (Fresh { weights, copies: Copies { rounded, .. }, .. }, to) =
+            (self.fresh.as_mut()?, self.store.dtype());
         Some(Cast {
             source: weights.span(),
             from: to.wide(),
@@ -193,38 +203,56 @@ impl<'a> Task<'a> {
     }
 
     pub(super) fn download(&mut self) -> Option<(Span<'_>, SpanMut<'_>)> {
-        let Fresh { weights, rounded, downloaded, .. } = self.fresh.as_mut()?;
+        let Fresh { weights, copies: Copies { rounded, downloaded }, .. } = self.fresh.as_mut()?;
         Some((rounded.as_ref().unwrap_or(weights).span(), downloaded.as_mut()?.span_mut()))
     }
 
     /// Installs the new weights, if there are any.
     pub(super) fn finish(mut self) -> Option<Computed> {
-        let Some(Fresh { weights, rounded, downloaded, .. }) = self.fresh else {
+        let Some(Fresh { weights, copies: Copies { rounded, downloaded }, .. }) = self.fresh else {
             return self.result;
         };
         let value = downloaded.or(rounded).map_or_else(|| weights.clone(), Arc::new).lend();
         self.tensors.weights = Some(weights);
         Some(match (value, self.goal) {
-            (Ok(value), Goal::Create) => Computed::Created(Ok(value)),
+            (Ok(value), Goal::Create { .. }) => Computed::Created(Ok(value)),
             (Ok(value), _) => Computed::Updated(value),
             (Err(error), _) => Computed::Broken(error.to_string()),
         })
     }
 
-    fn prepare(&mut self, sum: Block) -> Result<Fresh> {
-        let (store, context) = (self.store, self.store.device.context());
-        let value_on = |context: Context| context.storage()?.alloc(store.bytes());
-        let rounded =
-            (store.dtype() != store.dtype().wide()).then(|| value_on(context)).transpose()?;
-        let downloaded = (!context.is_host()).then(|| value_on(Context::Pinned)).transpose()?;
+    fn hold(&mut self) -> Result<()> {
+        let (store, tensors) = (self.store, &mut *self.tensors);
+        if let (Some(settings), Some(_)) = (tensors.held.clone(), &tensors.round.block) {
+            let slots = tensors.lacking_slots(&settings);
+            match unless_broken(tensors.reserve(store, slots).and_then(|()| Copies::alloc(store)))?
+            {
+                Ok(copies) => tensors.round.copies = Some(copies),
+                Err(error) => tensors.round.error = Some(error),
+            }
+        }
+        self.result = match self.result.take() {
+            // A NaN makes the whole group skip the round.
+            _ if tensors.round.error.is_some() => Some(Computed::Held { squared_norm: f64::NAN }),
+            measured => measured.or(Some(Computed::Held { squared_norm: 0.0 })),
+        };
+        Ok(())
+    }
+
+    fn prepare(&mut self, sum: Block, copies: Option<Copies>) -> Result<Fresh> {
+        let copies = copies.map_or_else(|| Copies::alloc(self.store), Ok)?;
         let (weights, step) = match &self.goal {
+            Goal::Create { state_slots } => {
+                self.tensors.reserve(self.store, *state_slots)?;
+                (Arc::new(sum), None)
+            }
             Goal::Optimize { settings, norm_scale } => {
-                (Arc::new(sum), Some(self.tensors.next_step(store, settings, *norm_scale)?))
+                (Arc::new(sum), Some(self.tensors.next_step(self.store, settings, *norm_scale)?))
             }
             Goal::CallUpdater { hooks, round } => (self.call_updater(sum, hooks, *round)?, None),
             _ => (Arc::new(sum), None),
         };
-        Ok(Fresh { weights, step, rounded, downloaded })
+        Ok(Fresh { weights, step, copies })
     }
 
     fn call_updater(&self, sum: Block, hooks: &Hooks, round: u64) -> Result<Arc<Block>> {
@@ -238,23 +266,6 @@ impl<'a> Task<'a> {
         let offset = spec.slice_bytes(*index).start / self.store.dtype().size();
         hooks.update(UpdateCall { key: &spec.key, round, offset, gradient, weights })?;
         Ok(weights.snapshot()?.into_block())
-    }
-}
-
-impl Tensors {
-    /// Works out the optimizer's next step, and gives it the state that it lacks.
-    fn next_step(&mut self, store: &Store, settings: &Settings, norm_scale: f64) -> Result<Step> {
-        if self.weights.is_none() {
-            return Err(Error::Uninitialized);
-        }
-        self.optimizer.take_if(|state| !settings.continues(&state.settings));
-        let new = || OptimizerState { settings: *settings, steps: 0, slots: Vec::new() };
-        let state = self.optimizer.get_or_insert_with(new);
-        let step = Step::new(settings, state.steps + 1, state.slots.is_empty(), norm_scale);
-        let lacking = state.slots.len()..step.state_slots();
-        let zeros = lacking.map(|_| store.device.storage().zeroed(store.wide_bytes()));
-        state.slots.extend(zeros.collect::<Result<Vec<_>>>()?);
-        Ok(step)
     }
 }
 

@@ -1,15 +1,11 @@
 //! An `init` in progress. The keys that this worker owns are published together or not at all.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
 use gradmill_common::Result;
-use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::control::{Ask, Placement};
 use gradmill_common::protocol::data::KeyId;
 
 use super::lanes::Lanes;
-use super::{Action, CallId, protocol_error};
+use super::{Action, CallId, NewKey, protocol_error};
 
 /// Keeps a message to the scheduler within its limit, however long the names.
 const KEYS_PER_ASK: usize = 512;
@@ -17,7 +13,7 @@ const KEYS_PER_ASK: usize = 512;
 #[derive(Debug)]
 pub(super) struct Declaration {
     call: CallId,
-    keys: Vec<(Arc<KeySpec>, Bytes)>,
+    keys: Vec<NewKey>,
     /// Its asks are numbered from here.
     first_ask: u64,
     /// Of each key, once it is placed.
@@ -26,14 +22,15 @@ pub(super) struct Declaration {
 }
 
 impl Declaration {
-    pub(super) fn new(call: CallId, keys: Vec<(Arc<KeySpec>, Bytes)>, first_ask: u64) -> Self {
+    pub(super) fn new(call: CallId, keys: Vec<NewKey>, first_ask: u64) -> Self {
         Self { call, ids: vec![0; keys.len()], keys, first_ask, owned: Vec::new() }
     }
 
     pub(super) fn asks(&self) -> impl Iterator<Item = Ask> {
-        let specs =
-            |some: &[(Arc<KeySpec>, _)]| some.iter().map(|(spec, _)| spec.clone()).collect();
-        self.keys.chunks(KEYS_PER_ASK).map(move |some| Ask::Register(specs(some)))
+        self.keys.chunks(KEYS_PER_ASK).map(|some| Ask::Register {
+            call: self.call,
+            specs: some.iter().map(|key| key.spec.clone()).collect(),
+        })
     }
 
     /// Takes the answer to one ask, sends the values that are ours to send, and returns the number
@@ -51,15 +48,13 @@ impl Declaration {
         let Some((keys, ids)) = asked.filter(|(keys, _)| keys.len() == placements.len()) else {
             return Err(protocol_error("the scheduler placed other keys than were declared"));
         };
-        for (((spec, _), id), placement) in keys.iter().zip(ids).zip(placements) {
-            lanes.add_key(spec, placement, num_servers as usize)?;
+        for ((key, id), placement) in keys.iter().zip(ids).zip(placements) {
+            lanes.add_key(&key.spec, placement, num_servers as usize)?;
             *id = placement.id;
         }
         let mut slices = 0;
-        for ((_, value), placement) in
-            keys.iter().zip(placements).filter(|(_, placed)| placed.owned)
-        {
-            slices += lanes.init(self.call, placement.id, value, actions);
+        for (key, placement) in keys.iter().zip(placements).filter(|(_, placed)| placed.owned) {
+            slices += lanes.init(self.call, placement.id, key, actions);
             self.owned.push(placement.id);
         }
         Ok(slices)

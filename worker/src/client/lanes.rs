@@ -12,7 +12,7 @@ use gradmill_common::protocol::data::{KeyId, Outcome, Push, Reply, Request, Slic
 use gradmill_common::{Error, Result};
 
 use super::groups::Groups;
-use super::{Action, CallId, Contribution, Item, protocol_error};
+use super::{Action, CallId, Contribution, Item, NewKey, protocol_error};
 
 /// A call's part on one slice is over.
 #[derive(Debug)]
@@ -151,13 +151,14 @@ impl Lanes {
     pub(super) fn init(
         &mut self,
         call: CallId,
-        key: KeyId,
-        value: &bytes::Bytes,
+        id: KeyId,
+        key: &NewKey,
         actions: &mut Vec<Action>,
     ) -> usize {
-        self.enqueue(key, actions, |spec, index| {
-            let value = value.slice(spec.slice_bytes(index));
-            Queued::plain(call, Some(SliceOp::Init { spec: spec.clone(), value }), true)
+        self.enqueue(id, actions, |spec, index| {
+            let value = key.value.slice(spec.slice_bytes(index));
+            let op = SliceOp::Init { spec: spec.clone(), value, state_slots: key.state_slots };
+            Queued::plain(call, Some(op), true)
         })
     }
 

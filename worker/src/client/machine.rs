@@ -187,11 +187,11 @@ impl Client {
     /// Counts one awaited thing as come, and moves the call on if that was the last.
     fn settle(&mut self, id: CallId, error: Option<Error>) {
         let Some(progress) = self.calls.get_mut(&id) else { return };
-        // In a group every key skips, but only one error names the gradient at fault.
-        let names_culprit = matches!(error, Some(Error::NotFinite { worker: Some(_), .. }));
-        progress.error.take_if(|first| {
-            names_culprit && matches!(first, Error::NotFinite { worker: None, .. })
-        });
+        // In a group every key skips, but only one error names the cause.
+        let is_vague = |error: &Error| matches!(error, Error::NotFinite { worker: None, .. });
+        progress
+            .error
+            .take_if(|first| is_vague(first) && error.as_ref().is_some_and(|next| !is_vague(next)));
         progress.error = progress.error.take().or(error);
         progress.remaining -= 1;
         if progress.remaining > 0 {

@@ -25,8 +25,7 @@ pub type CallId = u64;
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Call {
-    /// Declares keys, each with this worker's value for it.
-    Init(Vec<(Arc<KeySpec>, Bytes)>),
+    Init(Vec<NewKey>),
     /// Pushes, pulls, or both. With no pull in it nobody waits for it, so its errors are kept for
     /// the next call that waits on those keys.
     Exchange {
@@ -47,6 +46,16 @@ pub enum Call {
     },
     /// Fails the job, for this reason.
     Abort(String),
+}
+
+/// A key as this worker declares it.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct NewKey {
+    pub spec: Arc<KeySpec>,
+    pub value: Bytes,
+    /// The tensors of state of its optimizer, if it has one yet.
+    pub state_slots: u32,
 }
 
 /// One key's part in an exchange.

@@ -29,7 +29,9 @@ pub(super) async fn receive(mut requests: Streaming<pb::TransferRequest>) -> Res
         match request.kind {
             Some(Kind::Data(piece)) => data.extend_from_slice(&piece),
             _ => {
-                return Err(Status::invalid_argument("a transfer has one call, and then only data"));
+                return Err(Status::invalid_argument(
+                    "a transfer has one call, and then only data",
+                ));
             }
         }
     }

@@ -9,10 +9,10 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::engine::Completion;
+use gradmill_common::Result;
+use gradmill_common::engine::{Completion, Engine, Op, Property};
 use gradmill_common::ndarray::{Exclusive, NDArray};
-use gradmill_common::storage::copy;
-use gradmill_common::{Error, Result};
+use gradmill_common::storage::{SpanMut, copy};
 use parking_lot::Mutex;
 
 use super::backlog::Claim;
@@ -40,8 +40,9 @@ struct Outputs {
     /// For each item of the call, the block and offset of each of its outputs.
     places: Vec<Vec<(usize, usize)>>,
     undelivered_bytes: usize,
-    /// From the device of an output.
-    error: Option<Error>,
+    /// Slices for outputs on a GPU, each with its block and offset. The driver's thread must not
+    /// wait for a device, so they go up at the end.
+    uploads: Vec<(usize, usize, Bytes)>,
     completion: Option<Completion>,
 }
 
@@ -89,13 +90,15 @@ impl State {
     fn deliver(&mut self, item: usize, offset: usize, value: Bytes) {
         match &mut self.outputs {
             None => self.early.push((item, offset, value)),
-            Some(Ok(Outputs { blocks, places, undelivered_bytes, error, .. })) => {
+            Some(Ok(Outputs { blocks, places, undelivered_bytes, uploads, .. })) => {
                 for &(block, start) in &places[item] {
-                    let range = start + offset..start + offset + value.len();
-                    match copy(value[..].into(), blocks[block].span_mut().slice(range)) {
-                        Ok(()) => *undelivered_bytes -= value.len(),
-                        Err(failure) => *error = Some(failure),
+                    match blocks[block].span_mut() {
+                        SpanMut::Host(bytes) => {
+                            bytes[start + offset..][..value.len()].copy_from_slice(&value)
+                        }
+                        SpanMut::Device(_) => uploads.push((block, start + offset, value.clone())),
                     }
+                    *undelivered_bytes -= value.len();
                 }
             }
             Some(Err(_)) => {}
@@ -113,13 +116,30 @@ impl State {
             return;
         };
         self.claim = None;
-        let Outputs { mut blocks, undelivered_bytes, error, completion, .. } = match outputs {
-            Ok(outputs) => outputs,
-            Err(error) => return resolver.resolve(Err(error), None),
-        };
-        let result = error.map_or(result, Err);
+        match outputs {
+            Err(error) => resolver.resolve(Err(error), None),
+            Ok(outputs) if outputs.uploads.is_empty() => outputs.finish(result, resolver),
+            Ok(outputs) => {
+                let op = Op::new("upload").essential().property(Property::CopyToDevice);
+                Engine::global().push(op, move || {
+                    outputs.finish(result, resolver);
+                    Ok(())
+                });
+            }
+        }
+    }
+}
+
+impl Outputs {
+    fn finish(self, result: Result<Output>, resolver: Resolver) {
+        let Self { mut blocks, undelivered_bytes, uploads, completion, .. } = self;
+        let uploaded = uploads.iter().try_for_each(|(block, start, value)| {
+            copy(value[..].into(), blocks[*block].span_mut().slice(*start..start + value.len()))
+        });
+        let is_whole = uploaded.is_ok() && undelivered_bytes == 0;
+        let result = uploaded.and(result);
         // After a skipped round the outputs hold valid weights, and work on them must go on.
-        let cut_short = result.as_ref().err().filter(|_| undelivered_bytes > 0).cloned();
+        let cut_short = result.as_ref().err().filter(|_| !is_whole).cloned();
         if cut_short.is_none() {
             blocks.drain(..).for_each(Exclusive::complete);
         }
@@ -128,9 +148,7 @@ impl State {
             completion.and_then(|completion| completion.finish(cut_short.map_or(Ok(()), Err)));
         resolver.resolve(result, fault);
     }
-}
 
-impl Outputs {
     /// Some of the arrays may be views of one block.
     fn take(items: &[Vec<NDArray>]) -> Result<Self> {
         let (mut outputs, mut taken) = (Self::default(), HashMap::with_capacity(items.len()));

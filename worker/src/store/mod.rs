@@ -34,7 +34,7 @@ pub use self::pending::Pending;
 use self::pending::Unclaimed;
 use self::table::Table;
 pub use self::transfer::Transfer;
-use crate::client::{Call, Delivery, Output};
+use crate::client::{Call, Delivery, NewKey, Output};
 use crate::driver::Running;
 
 /// The reason for an abort goes to every node, and into every log.
@@ -122,10 +122,11 @@ impl Worker {
             }
             let spec = KeySpec { key, layout: value.layout().clone(), mode, reduce };
             spec.check(self.num_workers())?;
-            declared.push((Arc::new(spec), value.snapshot()?.lend(Context::Cpu)?));
+            let value = value.snapshot()?.lend(Context::Cpu)?;
+            declared.push(NewKey { spec: Arc::new(spec), value, state_slots: 0 });
         }
-        let specs: Vec<_> = declared.iter().map(|(spec, _)| spec.clone()).collect();
-        let choice = self.table.lock().check_new(&specs, options.optimizer)?;
+        let specs: Vec<_> = declared.iter().map(|key| key.spec.clone()).collect();
+        let choice = self.table.lock().check_new(&mut declared, options.optimizer)?;
 
         let ids = self.call(Call::Init(declared), []).output()?.keys;
         self.table.lock().insert(ids.into_iter().zip(specs), &choice);

@@ -9,7 +9,7 @@ use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result, invalid};
 
-use crate::client::GroupRound;
+use crate::client::{GroupRound, NewKey};
 
 /// An optimizer as it was set by one call. If it clips the norm, its keys are one group.
 #[derive(Debug)]
@@ -69,19 +69,21 @@ impl Table {
         self.entries.values()
     }
 
-    /// Checks keys that are about to be created, and returns their choice of optimizer.
+    /// Checks keys that are about to be created, fills in the size of their optimizer's state, and
+    /// returns their choice of optimizer.
     pub(super) fn check_new(
         &mut self,
-        specs: &[Arc<KeySpec>],
+        keys: &mut [NewKey],
         optimizer: Option<Option<Optimizer>>,
     ) -> Result<Choice> {
         let choice = optimizer.map_or(Ok(Choice::Default), |optimizer| self.choose(optimizer))?;
-        for spec in specs {
+        for NewKey { spec, state_slots, .. } in keys {
             if self.entries.contains_key(&spec.key) {
                 return Err(Error::AlreadyInitialized { key: spec.key.clone() });
             }
             if let Some(assigned) = self.assigned(spec, &choice) {
                 check_fit(spec, &assigned.optimizer)?;
+                *state_slots = assigned.optimizer.settings(0)?.state_slots() as u32;
                 self.open.get(&assigned.group).map_or(Ok(()), |open| Err(open.error()))?;
             }
         }

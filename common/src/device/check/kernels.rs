@@ -93,7 +93,7 @@ fn updates(
     let mut slices = Vec::new();
     for length in lengths() {
         let zeros = |_| device.storage().zeroed(length * dtype.size());
-        let slots = Step::new(&plain, 1, true, 1.0).state_slots();
+        let slots = plain.state_slots();
         slices
             .push((inputs.tame_block(length)?, (0..slots).map(zeros).collect::<Result<Vec<_>>>()?));
     }

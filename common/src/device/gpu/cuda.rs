@@ -11,7 +11,6 @@ use std::ptr::NonNull;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUresult};
-use parking_lot::RwLock;
 
 use super::driver::{Address, Command, Driver, Event, Outcome, Stream};
 use super::launch::{Entry, GROUP_SIZE};
@@ -33,8 +32,8 @@ pub(super) struct Cuda {
     name: String,
     context: sys::CUcontext,
     streams: Vec<sys::CUstream>,
-    modules: Vec<sys::CUmodule>,
-    functions: RwLock<HashMap<Entry, sys::CUfunction>>,
+    /// All loaded at the start: later, the device may have no room for one.
+    functions: HashMap<Entry, sys::CUfunction>,
 }
 
 struct CudaEvent(&'static Cuda, sys::CUevent);
@@ -97,34 +96,40 @@ impl Cuda {
         // SAFETY: the device exists. Its primary context is the one that PyTorch uses too.
         let context = unsafe { result::primary_ctx::retain(device) }.map_err(describe)?;
         let stream = |_| result::stream::create(result::stream::StreamKind::NonBlocking);
-        // SAFETY: each text ends in a NUL.
-        let module = |ptx: &str| unsafe { result::module::load_data(ptx.as_ptr().cast()) };
         within(context, || {
             Ok(Self {
                 name: result::device::get_name(device)?,
                 context,
                 streams: Stream::ALL.into_iter().map(stream).collect::<Result<_, _>>()?,
-                modules: PTX.into_iter().map(module).collect::<Result<_, _>>()?,
-                functions: RwLock::default(),
+                functions: load_kernels()?,
             })
         })
     }
+}
 
-    fn function(&self, entry: Entry) -> Result<sys::CUfunction, DriverError> {
-        if let Some(&function) = self.functions.read().get(&entry) {
-            return Ok(function);
+fn load_kernels() -> Result<HashMap<Entry, sys::CUfunction>, DriverError> {
+    let mut functions = HashMap::new();
+    for (dtype, ptx) in DType::ALL.into_iter().zip(PTX) {
+        // SAFETY: the text ends in a NUL.
+        let module = unsafe { result::module::load_data(ptx.as_ptr().cast())? };
+        let symbols = ptx.lines().filter_map(|line| line.strip_prefix(".visible .entry "));
+        for (kernel, _type) in symbols.filter_map(|symbol| symbol.rsplit_once('_')) {
+            let entry = Entry { kernel, dtype };
+            let symbol = CString::new(entry.symbol()).unwrap_or_default();
+            // SAFETY: the module is never unloaded.
+            functions.insert(entry, unsafe { result::module::get_function(module, symbol)? });
         }
-        let symbol = CString::new(entry.symbol()).unwrap_or_default();
-        // SAFETY: the module is never unloaded.
-        let function =
-            unsafe { result::module::get_function(self.modules[entry.dtype as usize], symbol)? };
-        Ok(*self.functions.write().entry(entry).or_insert(function))
     }
+    Ok(functions)
 }
 
 impl Driver for Cuda {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn memory(&self) -> Outcome<(u64, u64)> {
+        within(self.context, result::mem_get_info).map(|(free, all)| (free as u64, all as u64))
     }
 
     fn alloc(&self, bytes: usize) -> Outcome<Option<Address>> {
@@ -169,12 +174,21 @@ impl Driver for Cuda {
                     result::memset_d8_async(target, 0, bytes, stream)
                 }
                 Command::Launch(launch) => {
-                    let (function, (width, rows)) = (self.function(launch.entry)?, launch.grid());
+                    let missing = DriverError(CUresult::CUDA_ERROR_NOT_FOUND);
+                    let function = *self.functions.get(&launch.entry).ok_or(missing)?;
+                    let (width, rows) = launch.grid();
                     let (grid, group) = ((width, rows, 1), (GROUP_SIZE, 1, 1));
                     let arguments = &mut [launch.table.as_ptr().cast_mut().cast()];
                     result::launch_kernel(function, grid, group, 0, stream, arguments)
                 }
             }
+        })
+    }
+
+    fn drain(&self, stream: Stream) -> Outcome {
+        // SAFETY: the stream is alive.
+        within(self.context, || unsafe {
+            result::stream::synchronize(self.streams[stream as usize])
         })
     }
 

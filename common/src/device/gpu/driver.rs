@@ -36,6 +36,9 @@ pub(super) enum Command<'a> {
 pub(super) trait Driver: Send + Sync {
     fn name(&self) -> &str;
 
+    /// The bytes that are free, and the bytes in all.
+    fn memory(&self) -> Outcome<(u64, u64)>;
+
     /// Gives `None` if the device has not that much left.
     fn alloc(&self, bytes: usize) -> Outcome<Option<Address>>;
 
@@ -54,6 +57,9 @@ pub(super) trait Driver: Send + Sync {
     /// All memory that the command names is valid until it has run, and nothing else writes that
     /// memory, or reads what the command writes, meanwhile.
     unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> Outcome;
+
+    /// Waits for all work on a stream.
+    fn drain(&self, stream: Stream) -> Outcome;
 
     fn event(&'static self) -> Outcome<Box<dyn Event>>;
 }

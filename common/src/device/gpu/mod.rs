@@ -13,7 +13,7 @@ mod staging;
 mod streams;
 mod submit;
 
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 use rand::SeedableRng;
@@ -32,13 +32,17 @@ use crate::storage::{Block, Span, Storage};
 use crate::{Error, Result};
 
 static OPEN: RwLock<Vec<&'static Gpu>> = RwLock::new(Vec::new());
-static FIRST_OPEN: OnceLock<&'static Gpu> = OnceLock::new();
+
+/// What new keys must leave free: for the rounds of those that exist, and for the driver.
+const HEADROOM_BYTES: u64 = 512 << 20;
 
 pub(crate) struct Gpu {
     driver: &'static dyn Driver,
     streams: Streams,
     storage: Storage,
     generator: Mutex<ChaCha8Rng>,
+    /// It failed a self-check, so only those who name it get to use it.
+    is_shunned: AtomicBool,
 }
 
 /// The number of devices, which is not 0.
@@ -51,8 +55,18 @@ pub(super) fn count(backend: Backend) -> Outcome<u32> {
 
 /// Waits for all work that is queued on any device.
 pub(crate) fn wait_for_all() -> Result<()> {
-    let open = OPEN.read().clone();
-    open.into_iter().try_for_each(|gpu| gpu.check(gpu.streams.wait_for_all()))
+    in_use().try_for_each(|gpu| gpu.check(gpu.streams.wait_for_all()))
+}
+
+/// Keeps a device that has failed from failing work that does not need it.
+pub(super) fn shun(context: Context) {
+    in_use()
+        .filter(|gpu| gpu.context() == context)
+        .for_each(|gpu| gpu.is_shunned.store(true, Ordering::Relaxed));
+}
+
+fn in_use() -> impl Iterator<Item = &'static Gpu> {
+    OPEN.read().clone().into_iter().filter(|gpu| !gpu.is_shunned.load(Ordering::Relaxed))
 }
 
 impl Gpu {
@@ -66,23 +80,23 @@ impl Gpu {
         if let Some(gpu) = find() {
             return Ok(gpu);
         }
-        let driver = open_driver(context).map_err(|reason| Error::Device { context, reason })?;
+        let unusable = |reason| Error::Device { context, reason };
         // Never closed: arrays may live to the end of the process, and the system cleans up.
-        let driver = Box::leak(driver);
+        let driver = Box::leak(open_driver(context).map_err(unusable)?);
         let gpu = Box::leak(Box::new(Self {
             driver,
-            streams: Streams::new(driver),
+            streams: Streams::new(driver).map_err(unusable)?,
             storage: Storage::new(context),
             generator: Mutex::new(ChaCha8Rng::seed_from_u64(0)),
+            is_shunned: AtomicBool::new(false),
         }));
         OPEN.write().push(gpu);
-        FIRST_OPEN.get_or_init(|| gpu);
         Ok(gpu)
     }
 
     /// The device through which this process pins memory.
     pub(crate) fn first_open() -> Option<&'static Self> {
-        FIRST_OPEN.get().copied()
+        in_use().next()
     }
 
     fn check<T>(&self, outcome: Outcome<T>) -> Result<T> {
@@ -101,6 +115,11 @@ impl Device for Gpu {
 
     fn generator(&self) -> &Mutex<ChaCha8Rng> {
         &self.generator
+    }
+
+    fn is_nearly_full(&self) -> Result<bool> {
+        let (free, all) = self.check(self.driver.memory())?;
+        Ok(free + (self.storage.stats().pooled_bytes as u64) < HEADROOM_BYTES.min(all / 4))
     }
 
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {

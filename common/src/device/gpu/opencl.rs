@@ -43,6 +43,7 @@ pub(super) struct OpenCl {
 }
 
 struct Budget {
+    all: u64,
     left: u64,
     sizes: HashMap<Address, u64>,
 }
@@ -104,13 +105,13 @@ impl OpenCl {
     pub(super) fn open(index: u32) -> Outcome<Self> {
         let device = *devices()?.get(index as usize).ok_or("it has gone")?;
         check_features(device)?;
-        let context = Context::from_device(&device)?;
+        let (context, bytes) = (Context::from_device(&device)?, device.global_mem_size()?);
         let queue = |_| CommandQueue::create_default_with_properties(&context, 0, 0);
         Ok(Self {
             name: device.name()?,
             queues: Stream::ALL.into_iter().map(queue).collect::<Result<_, _>>()?,
             context,
-            budget: Mutex::new(Budget { left: device.global_mem_size()?, sizes: HashMap::new() }),
+            budget: Mutex::new(Budget { all: bytes, left: bytes, sizes: HashMap::new() }),
             pinned: Mutex::default(),
             built: Mutex::default(),
         })
@@ -159,6 +160,11 @@ impl OpenCl {
 impl Driver for OpenCl {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn memory(&self) -> Outcome<(u64, u64)> {
+        let budget = self.budget.lock();
+        Ok((budget.left, budget.all))
     }
 
     fn alloc(&self, bytes: usize) -> Outcome<Option<Address>> {
@@ -239,6 +245,10 @@ impl Driver for OpenCl {
             };
         }
         Ok(())
+    }
+
+    fn drain(&self, stream: Stream) -> Outcome {
+        Ok(self.queues[stream as usize].finish()?)
     }
 
     fn event(&'static self) -> Outcome<Box<dyn Event>> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::{Gpu, upload};
 use crate::Result;
 use crate::device::{Context, Sum, Term};
+use crate::key::SLICE_BYTES;
 use crate::storage::{ALIGNMENT, Block, Span};
 
 /// A cleared alarm for each sum, and then every term that is on the host, each aligned.
@@ -32,8 +33,9 @@ impl Staging {
         let terms: Vec<_> = on_host.clone().map(place).collect();
 
         // No two batches are alike, and few sizes make for a small pool.
-        let on_device = gpu.storage.alloc(end.next_power_of_two())?;
-        let mut pinned = Context::Pinned.storage()?.alloc(end.next_power_of_two())?;
+        let size = end.next_power_of_two().min(end.next_multiple_of(SLICE_BYTES));
+        let (on_device, mut pinned) =
+            (gpu.storage.alloc(size)?, Context::Pinned.storage()?.alloc(size)?);
         let bytes = pinned.bytes_mut()?;
         bytes[alarms.clone()].fill(0);
         on_host.zip(&terms).for_each(|(term, range)| bytes[range.clone()].copy_from_slice(term));

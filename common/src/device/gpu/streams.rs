@@ -55,8 +55,14 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub(super) fn new(driver: &'static dyn Driver) -> Self {
-        Self { driver, timelines: Default::default(), held: Default::default() }
+    /// Fills the pool of events now, while the device has room for them.
+    pub(super) fn new(driver: &'static dyn Driver) -> Outcome<Self> {
+        let streams = Self { driver, timelines: Default::default(), held: Default::default() };
+        for timeline in &streams.timelines {
+            timeline.lock().spare =
+                (0..2 * MAX_PENDING).map(|_| driver.event()).collect::<Outcome<_>>()?;
+        }
+        Ok(streams)
     }
 
     /// Lets `enqueue` add work to `stream`, behind all that it depends on. Returns its mark.
@@ -74,15 +80,15 @@ impl Streams {
             self.hold(stream, other, marks.max().unwrap_or(0))?;
         }
 
-        let queued = enqueue();
-        let mark = self.record(stream)?;
+        // Work that has no event behind it must be over before its caller lets go of the memory.
+        let mark = enqueue()
+            .and_then(|()| self.record(stream))
+            .inspect_err(|_| drop(self.driver.drain(stream)))?;
         let used = reads.iter().chain(writes).map(|fences| &fences.used);
         for marks in used.chain(writes.iter().map(|write| &write.written)) {
             marks[stream as usize].fetch_max(mark, Ordering::AcqRel);
         }
-        // Work that was queued in part must be over before its caller lets go of the memory.
-        let awaited = if queued.is_ok() { mark.saturating_sub(MAX_PENDING) } else { mark };
-        queued.and(self.wait(stream, awaited)).map(|()| mark)
+        self.wait(stream, mark.saturating_sub(MAX_PENDING)).map(|()| mark)
     }
 
     /// Waits until a submission has run, and takes back the events up to it.

@@ -180,7 +180,8 @@ fn decode_view(phase: view::Phase) -> Result<View> {
 
 fn encode_ask(ask: Ask) -> ask::Kind {
     match ask {
-        Ask::Register(specs) => ask::Kind::Register(pb::KeySpecs {
+        Ask::Register { call, specs } => ask::Kind::Register(pb::KeySpecs {
+            call,
             keys: specs.iter().map(|spec| encode_spec(spec)).collect(),
         }),
         Ask::Publish(ids) => ask::Kind::Publish(pb::KeyIds { ids }),
@@ -194,9 +195,10 @@ fn encode_ask(ask: Ask) -> ask::Kind {
 
 fn decode_ask(ask: ask::Kind) -> Result<Ask> {
     Ok(match ask {
-        ask::Kind::Register(specs) => {
-            Ask::Register(specs.keys.into_iter().map(Some).map(decode_spec).collect::<Result<_>>()?)
-        }
+        ask::Kind::Register(pb::KeySpecs { keys, call }) => Ask::Register {
+            call,
+            specs: keys.into_iter().map(Some).map(decode_spec).collect::<Result<_>>()?,
+        },
         ask::Kind::Publish(keys) => Ask::Publish(keys.ids),
         ask::Kind::Withdraw(pb::Withdraw { ids, reason }) => Ask::Withdraw { ids, reason },
         ask::Kind::Barrier(number) => Ask::Barrier(number),

@@ -64,9 +64,11 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
     match request {
         Request::Slice { slice, ticket, priority, op } => {
             let kind = match op {
-                SliceOp::Init { spec, value } => {
-                    slice_request::Kind::Init(pb::Init { spec: Some(encode_spec(&spec)), value })
-                }
+                SliceOp::Init { spec, value, state_slots } => slice_request::Kind::Init(pb::Init {
+                    spec: Some(encode_spec(&spec)),
+                    value,
+                    state_slots,
+                }),
                 SliceOp::Push(Push { round, gradient, weight, update, pull }) => {
                     let update = Some(encode_update(update, optimizers));
                     slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient })
@@ -111,8 +113,13 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
     Ok(match request {
         request::Kind::Slice(pb::SliceRequest { slice, ticket, priority, kind }) => {
             let op = match required(kind, "operation")? {
-                slice_request::Kind::Init(pb::Init { spec, value }) => {
-                    SliceOp::Init { spec: decode_spec(spec)?, value }
+                slice_request::Kind::Init(pb::Init { state_slots: slots @ 4.., .. }) => {
+                    return Err(malformed(format_args!(
+                        "no optimizer has {slots} tensors of state"
+                    )));
+                }
+                slice_request::Kind::Init(pb::Init { spec, value, state_slots }) => {
+                    SliceOp::Init { spec: decode_spec(spec)?, value, state_slots }
                 }
                 slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient }) => {
                     let update = decode_update(required(update, "update")?, optimizers)?;

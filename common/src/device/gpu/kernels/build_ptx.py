@@ -46,6 +46,15 @@ def compile_ptx(element: str) -> str:
     return output("PTX")
 
 
+def inspect(ptx: str) -> None:
+    for name, body in re.findall(r"\.entry (\w+)(.*?)^}$", ptx, re.DOTALL | re.MULTILINE):
+        if re.search(r"\bfma\.|\.approx\b|\.ftz\b", body):
+            sys.exit(f"{name} has an instruction that rounds differently from the CPU")
+        for access in ["ld"] if name.startswith("norm") else ["ld", "st"]:
+            if not re.search(rf"\b{access}\.global\.(v4\.\w32|v2\.\w64)", body):
+                sys.exit(f"{name} has no {access} of 16 bytes")
+
+
 def assemble(path: Path, target: str) -> None:
     ptxas = installed("nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/bin/ptxas")
     command = [ptxas, "--verbose", f"--gpu-name={target}", f"--output-file={os.devnull}", str(path)]
@@ -62,8 +71,7 @@ def main() -> None:
     check = parser.parse_args().check
     for element in ELEMENTS:
         path, ptx = HERE / "ptx" / f"{element}.ptx", compile_ptx(element)
-        if re.search(r"\bfma\.|\.approx\b|\.ftz\b", ptx):
-            sys.exit(f"{path.name} has an instruction that rounds differently from the CPU")
+        inspect(ptx)
         if not check:
             path.write_text(ptx)
         elif path.read_text() != ptx:

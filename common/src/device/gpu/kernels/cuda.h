@@ -21,6 +21,14 @@ typedef uint4 Vector;
 #define BARRIER() __syncthreads()
 #define UNROLL _Pragma("unroll")
 
+// Given an assignment, NVRTC stores freshly computed floats one at a time.
+FUNCTION void store_vector(u64 address, Vector v) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
+}
+
 FUNCTION float widen_f16(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -34,17 +34,17 @@ typedef union {
 
 // A pack moves 16 bytes at a time, except at the end of a tensor and in a view at an odd offset.
 #define IS_WHOLE(pack, address) (first + COUNT(pack.at) <= length && (address) % sizeof(Vector) == 0)
-#define VECTOR_AT(Type, address, i) AT(Vector, (address) + first * sizeof(Type) + i * sizeof(Vector))
+#define VECTOR(Type, address, i) ((address) + first * sizeof(Type) + i * sizeof(Vector))
 #define LANE_AT(Type, address, i) AT(Type, (address) + (first + i) * sizeof(Type))
 #define LOAD(Type, pack, address)                                                         \
     if (IS_WHOLE(pack, address)) {                                                        \
-        EACH(i, pack.vectors) pack.vectors[i] = VECTOR_AT(Type, address, i);              \
+        EACH(i, pack.vectors) pack.vectors[i] = AT(Vector, VECTOR(Type, address, i));     \
     } else {                                                                              \
         EACH(i, pack.at) pack.at[i] = first + i < length ? LANE_AT(Type, address, i) : 0; \
     }
 #define STORE(Type, pack, address)                                                       \
     if (IS_WHOLE(pack, address)) {                                                       \
-        EACH(i, pack.vectors) VECTOR_AT(Type, address, i) = pack.vectors[i];             \
+        EACH(i, pack.vectors) store_vector(VECTOR(Type, address, i), pack.vectors[i]);   \
     } else {                                                                             \
         EACH(i, pack.at) if (first + i < length) LANE_AT(Type, address, i) = pack.at[i]; \
     }

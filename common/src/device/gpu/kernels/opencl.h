@@ -23,6 +23,8 @@ typedef uint4 Vector;
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define UNROLL _Pragma("unroll")
 
+FUNCTION void store_vector(u64 address, Vector vector) { AT(Vector, address) = vector; }
+
 FUNCTION float widen_f16(ushort bits) { return vload_half(0, (const half *)&bits); }
 
 FUNCTION ushort narrow_f16(float value) {

@@ -1,0 +1,93 @@
+//! The memory of one slice.
+
+use std::sync::Arc;
+
+use gradmill_common::device::Context;
+use gradmill_common::optim::{Settings, Step};
+use gradmill_common::storage::Block;
+use gradmill_common::{Error, Result};
+
+use super::Store;
+
+#[derive(Default)]
+pub(super) struct Tensors {
+    /// In the wide type: for a 16-bit key this is the master copy.
+    pub(super) weights: Option<Arc<Block>>,
+    pub(super) optimizer: Option<OptimizerState>,
+    /// Zeros, for state that the optimizer will need.
+    reserve: Vec<Block>,
+    pub(super) round: Total,
+    pub(super) held: Option<Arc<Settings>>,
+}
+
+pub(super) struct OptimizerState {
+    settings: Settings,
+    pub(super) steps: u64,
+    pub(super) slots: Vec<Block>,
+}
+
+/// The sum of a round so far.
+#[derive(Default)]
+pub(super) struct Total {
+    /// `None` while all pushes have been abstentions.
+    pub(super) block: Option<Block>,
+    /// Set once the sum is not finite, to the worker at fault if there is one.
+    pub(super) not_finite: Option<Option<u32>>,
+    pub(super) error: Option<Error>,
+    /// Taken before the round is held, so that its group's verdict cannot fail on one slice.
+    pub(super) copies: Option<Copies>,
+}
+
+/// Where the new weights go for the workers to read.
+pub(super) struct Copies {
+    /// For a 16-bit key.
+    pub(super) rounded: Option<Block>,
+    /// On the host, if the weights are on a GPU.
+    pub(super) downloaded: Option<Block>,
+}
+
+impl Tensors {
+    /// Works out the optimizer's next step, and gives it the state that it lacks.
+    pub(super) fn next_step(
+        &mut self,
+        store: &Store,
+        settings: &Settings,
+        norm_scale: f64,
+    ) -> Result<Step> {
+        if self.weights.is_none() {
+            return Err(Error::Uninitialized);
+        }
+        let lacking = self.lacking_slots(settings);
+        self.reserve(store, lacking)?;
+        self.optimizer.take_if(|state| !settings.continues(&state.settings));
+        let new = || OptimizerState { settings: *settings, steps: 0, slots: Vec::new() };
+        let state = self.optimizer.get_or_insert_with(new);
+        let step = Step::new(settings, state.steps + 1, state.slots.is_empty(), norm_scale);
+        state.slots.extend(self.reserve.drain(..).take(lacking));
+        Ok(step)
+    }
+
+    pub(super) fn lacking_slots(&self, settings: &Settings) -> usize {
+        let kept = self.optimizer.as_ref().filter(|state| settings.continues(&state.settings));
+        settings.state_slots().saturating_sub(kept.map_or(0, |state| state.slots.len()))
+    }
+
+    /// Takes all that is missing of `slots` blocks, or nothing.
+    pub(super) fn reserve(&mut self, store: &Store, slots: usize) -> Result<()> {
+        let zeros =
+            (self.reserve.len()..slots).map(|_| store.device.storage().zeroed(store.wide_bytes()));
+        self.reserve.extend(zeros.collect::<Result<Vec<_>>>()?);
+        Ok(())
+    }
+}
+
+impl Copies {
+    pub(super) fn alloc(store: &Store) -> Result<Self> {
+        let (dtype, context) = (store.dtype(), store.device.context());
+        let value_on = |context: Context| context.storage()?.alloc(store.bytes());
+        Ok(Self {
+            rounded: (dtype != dtype.wide()).then(|| value_on(context)).transpose()?,
+            downloaded: (!context.is_host()).then(|| value_on(Context::Pinned)).transpose()?,
+        })
+    }
+}
