@@ -54,15 +54,16 @@ pub struct Serving {
 
 impl Listener {
     /// Serves in a task of the present runtime. Only the health service needs no token.
-    pub async fn serve<S>(self, service: S, is_ready: bool) -> Result<Serving>
+    pub async fn serve<S, B>(self, service: S, is_ready: bool) -> Result<Serving>
     where
-        S: tower::Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible>
+        S: tower::Service<http::Request<Body>, Response = http::Response<B>, Error = Infallible>
             + NamedService
             + Clone
             + Send
             + Sync
             + 'static,
         S::Future: Send + 'static,
+        B: http_body::Body<Data = bytes::Bytes, Error = Status> + Send + 'static,
     {
         let Self { socket, access, .. } = self;
         let socket = tokio::net::TcpListener::from_std(socket).map_err(Error::io("listen"))?;

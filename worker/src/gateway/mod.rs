@@ -1,6 +1,7 @@
 //! A worker that a client in any language drives through `gradmill.v1.KVStore`.
 
 mod convert;
+mod deadline;
 mod pieces;
 mod rounds;
 mod service;
@@ -17,7 +18,9 @@ use gradmill_common::runtime::{self, TICK};
 use gradmill_common::{Error, Result};
 use gradmill_proto::v1::kv_store_server::KvStoreServer;
 use tokio::sync::SetOnce;
+use tonic::service::interceptor::InterceptedService;
 
+use self::deadline::Deadline;
 use self::service::Service;
 use self::verbs::Verbs;
 use crate::Worker;
@@ -67,9 +70,9 @@ async fn serve(
     join: impl FnOnce() -> Result<Verbs> + Send + 'static,
 ) -> Result<()> {
     let (gateway, address) = (Arc::new(Gateway::default()), listener.advertised.clone());
-    let service = KvStoreServer::new(Service(gateway.clone()));
-    let serving =
-        listener.serve(service.max_decoding_message_size(MAX_MESSAGE_BYTES), false).await?;
+    let service =
+        KvStoreServer::new(Service(gateway.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let serving = listener.serve(InterceptedService::new(service, Deadline::stamp), false).await?;
     tracing::info!("the gateway listens on {address}");
 
     let _set_only_here = gateway.verbs.set(blocking(join).await);

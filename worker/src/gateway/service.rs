@@ -10,6 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::Refusal;
+use super::deadline::Deadline;
 use super::verbs::Verbs;
 use super::{Gateway, pieces};
 
@@ -20,9 +21,10 @@ pub(super) struct Service(pub(super) Arc<Gateway>);
 impl Service {
     async fn answer<T: Send + 'static>(
         &self,
+        deadline: Deadline,
         verb: impl FnOnce(&Gateway, &Verbs) -> Result<T, Refusal> + Send + 'static,
     ) -> Reply<T> {
-        Ok(Response::new(self.0.call(verb).await?))
+        Ok(Response::new(deadline.limit(self.0.call(verb)).await??))
     }
 
     async fn forward<R: Send + 'static, T: Send + 'static>(
@@ -30,8 +32,7 @@ impl Service {
         request: Request<R>,
         verb: fn(&Verbs, R) -> Result<T, Refusal>,
     ) -> Reply<T> {
-        let request = request.into_inner();
-        self.answer(move |_, verbs| verb(verbs, request)).await
+        self.answer(Deadline::of(&request), move |_, verbs| verb(verbs, request.into_inner())).await
     }
 }
 
@@ -72,31 +73,34 @@ impl KvStore for Service {
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 
-    async fn get_info(&self, _: Request<pb::GetInfoRequest>) -> Reply<pb::GetInfoResponse> {
-        self.answer(|_, verbs| Ok(pb::GetInfoResponse { info: verbs.info() })).await
+    async fn get_info(&self, request: Request<pb::GetInfoRequest>) -> Reply<pb::GetInfoResponse> {
+        self.answer(Deadline::of(&request), |_, verbs| {
+            Ok(pb::GetInfoResponse { info: verbs.info() })
+        })
+        .await
     }
 
     async fn transfer(
         &self,
         requests: Request<Streaming<pb::TransferRequest>>,
     ) -> Reply<Self::TransferStream> {
-        let call = pieces::receive(requests.into_inner()).await?;
-        let responses = self.answer(|_, verbs| pieces::run(verbs, call)).await?;
+        let deadline = Deadline::of(&requests);
+        let call = deadline.limit(pieces::receive(requests.into_inner())).await??;
+        let responses = self.answer(deadline, |_, verbs| pieces::run(verbs, call)).await?;
         Ok(responses.map(|pieces| tokio_stream::iter(Vec::from_iter(pieces.into_iter().map(Ok)))))
     }
 
     async fn close(&self, request: Request<pb::CloseRequest>) -> Reply<pb::CloseResponse> {
-        let skip_barrier = request.into_inner().skip_barrier;
-        self.answer(move |gateway, verbs| {
+        let skip_barrier = request.get_ref().skip_barrier;
+        self.answer(Deadline::of(&request), move |gateway, verbs| {
             Ok(gateway.close(verbs, skip_barrier).map(|()| pb::CloseResponse {})?)
         })
         .await
     }
 
     async fn abort(&self, request: Request<pb::AbortRequest>) -> Reply<pb::AbortResponse> {
-        let reason = request.into_inner().reason;
-        self.answer(|gateway, verbs| {
-            gateway.abort(verbs, reason);
+        self.answer(Deadline::of(&request), |gateway, verbs| {
+            gateway.abort(verbs, request.into_inner().reason);
             Ok(pb::AbortResponse {})
         })
         .await

@@ -1,0 +1,37 @@
+"""A parameter server: workers push gradients and pull weights, and servers run the optimizer.
+
+    with gradmill.create("dist_sync") as kv:
+        kv.init("w", weights)
+        kv.set_optimizer(gradmill.Adam(lr=1e-3))
+        kv.pushpull("w", gradient, out=weights)
+
+`gradmill.torch` makes a PyTorch optimizer distributed.
+"""
+
+from ._errors import Error, InvalidError, JobError, NotFiniteError, RoundError
+from ._native import VERSION as _VERSION
+from ._optimizers import SGD, AdaGrad, Adam, AdamW, Ftrl, Nesterov, Optimizer, RMSProp
+from ._roles import create, run_server
+from ._store import Handle, KVStore
+
+__version__: str = _VERSION
+
+__all__ = [
+    "SGD",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "Error",
+    "Ftrl",
+    "Handle",
+    "InvalidError",
+    "JobError",
+    "KVStore",
+    "Nesterov",
+    "NotFiniteError",
+    "Optimizer",
+    "RMSProp",
+    "RoundError",
+    "create",
+    "run_server",
+]

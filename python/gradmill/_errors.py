@@ -1,0 +1,31 @@
+"""The exceptions."""
+
+
+class Error(Exception):
+    """Every failure of gradmill."""
+
+    __module__ = "gradmill"
+
+
+class InvalidError(Error, ValueError):
+    """The call, or a setting, makes no sense. Nothing was changed."""
+
+    __module__ = "gradmill"
+
+
+class RoundError(Error):
+    """A round was skipped. The turn is used, outputs hold valid weights, and the job goes on."""
+
+    __module__ = "gradmill"
+
+
+class NotFiniteError(RoundError):
+    """A round was skipped because a gradient held a NaN or an infinity."""
+
+    __module__ = "gradmill"
+
+
+class JobError(Error):
+    """The job has failed. Every later call fails the same way."""
+
+    __module__ = "gradmill"

@@ -1,0 +1,200 @@
+"""Optimizers as data. docs/optimizers.md has the formulas."""
+
+import json
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypedDict, Unpack
+
+from . import _native
+from ._errors import InvalidError
+
+# A number, or a function of the key's round, counted from 0.
+Schedule = float | Callable[[int], float]
+
+# Arguments of torch.optim that say only how it computes, and those that must be off.
+_IRRELEVANT = {"foreach", "fused", "capturable"}
+_UNSUPPORTED = {"amsgrad", "maximize", "differentiable"}
+
+
+class Common(TypedDict, total=False):
+    """The settings that every rule takes."""
+
+    convention: Literal["torch", "mxnet", "singa"]
+    weight_decay: float
+    l1: float
+    rescale_grad: float
+    clip_value: float | None
+    clip_norm: float | None
+    lr_mult: float
+    wd_mult: float
+
+
+class Optimizer:
+    """An update rule and its settings, under the names of `torch.optim`.
+
+    Every rule also takes `convention` (whose formulas and defaults to follow: "torch", "mxnet" or
+    "singa"), `weight_decay`, `l1`, `rescale_grad`, `clip_value`, `clip_norm` (one norm over the
+    keys that it is set on), `lr_mult` and `wd_mult`. `lr` and `momentum` may be functions of the
+    round, counted from 0. None stands for the convention's default.
+    """
+
+    _name: ClassVar[str]
+    # In PyTorch and in MXNet.
+    _default_lr: ClassVar[tuple[float, float]]
+
+    def __init__(self, lr: Schedule | None, **settings: Any) -> None:
+        for name in _UNSUPPORTED:
+            if settings.get(name):
+                raise InvalidError(f"the servers' {type(self).__name__} has no {name}")
+        if lr is None:
+            lr = self._default_lr[settings.get("convention") == "mxnet"]
+        ignored = _IRRELEVANT | _UNSUPPORTED
+        given = {
+            name: value
+            for name, value in settings.items()
+            if value is not None and name not in ignored
+        }
+        self._settings = {"lr": lr, **given}
+        fixed = {name: _plain(name, value) for name, value in given.items() if name != "momentum"}
+        text = json.dumps({**fixed, "name": self._name, "lr": 0})
+        self._native = _native.Optimizer(text, lr, given.get("momentum"))
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        return f"{type(self).__name__}({settings})"
+
+    def __reduce__(self) -> tuple[Callable[..., "Optimizer"], tuple[Any, ...]]:
+        return _rebuild, (type(self), self._settings)
+
+
+def _rebuild(rule: Callable[..., Optimizer], settings: dict[str, Any]) -> Optimizer:
+    return rule(**settings)
+
+
+def _plain(name: str, value: Any) -> object:
+    """The value as JSON can hold it."""
+    if name in ("centered", "nesterov"):
+        return bool(value)
+    try:
+        plain = (
+            value
+            if name == "convention"
+            else [float(x) for x in value]
+            if name == "betas"
+            else float(value)
+        )
+        json.dumps(plain, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidError(f"{name} cannot be {value!r}") from error
+    return plain
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with or without momentum."""
+
+    _name, _default_lr = "sgd", (1e-3, 1e-2)
+
+    def __init__(
+        self,
+        lr: Schedule | None = None,
+        momentum: Schedule | None = None,
+        dampening: float | None = None,
+        *,
+        nesterov: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            lr, momentum=momentum, dampening=dampening, nesterov=nesterov or None, **common
+        )
+
+
+class Nesterov(Optimizer):
+    """SGD with Nesterov's momentum, by default 0.9."""
+
+    _name, _default_lr = "nesterov", (1e-3, 1e-2)
+
+    def __init__(
+        self, lr: Schedule | None = None, momentum: Schedule | None = None, **common: Unpack[Common]
+    ) -> None:
+        super().__init__(lr, momentum=momentum, **common)
+
+
+class AdaGrad(Optimizer):
+    """AdaGrad."""
+
+    _name, _default_lr = "adagrad", (1e-2, 1e-2)
+
+    def __init__(
+        self,
+        lr: Schedule | None = None,
+        lr_decay: float | None = None,
+        *,
+        initial_accumulator_value: float | None = None,
+        eps: float | None = None,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            lr,
+            lr_decay=lr_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            **common,
+        )
+
+
+class RMSProp(Optimizer):
+    """RMSProp. `clip_weights` limits each weight after the update."""
+
+    _name, _default_lr = "rmsprop", (1e-2, 1e-3)
+
+    def __init__(
+        self,
+        lr: Schedule | None = None,
+        alpha: float | None = None,
+        eps: float | None = None,
+        *,
+        momentum: Schedule | None = None,
+        centered: bool | None = None,
+        clip_weights: float | None = None,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            lr,
+            alpha=alpha,
+            eps=eps,
+            momentum=momentum,
+            centered=centered,
+            clip_weights=clip_weights,
+            **common,
+        )
+
+
+class Adam(Optimizer):
+    """Adam."""
+
+    _name, _default_lr = "adam", (1e-3, 1e-3)
+
+    def __init__(
+        self,
+        lr: Schedule | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, betas=betas, eps=eps, **common)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay, by default 0.01."""
+
+    _name = "adamw"
+
+
+class Ftrl(Optimizer):
+    """Follow the regularized leader. Its `l1` is the threshold below which a weight is zero."""
+
+    _name, _default_lr = "ftrl", (0.1, 0.1)
+
+    def __init__(
+        self, lr: Schedule | None = None, beta: float | None = None, **common: Unpack[Common]
+    ) -> None:
+        super().__init__(lr, beta=beta, **common)

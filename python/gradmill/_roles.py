@@ -1,0 +1,57 @@
+"""Starts this process's part in a job, and ends it if the script dies."""
+
+import atexit
+import sys
+from collections.abc import Mapping
+
+from . import _hooks, _native
+from ._errors import InvalidError
+from ._store import KVStore, describe
+
+
+def create(name: str = "local", *, settings: Mapping[str, object] | None = None) -> KVStore:
+    """Opens a store.
+
+    `dist_sync`, `dist_async` and `dist_device_sync` join the job that the `DMLC_*` variables
+    describe, and return once all its nodes have. Where `DMLC_ROLE` is `server` or `scheduler`, they
+    run that role instead, and then exit the script. `local` and `device` have a cluster of their
+    own inside this process.
+
+    `settings` overrides variables of the environment, as in `{"GRADMILL_TIMEOUT": 60}`.
+    """
+    if not isinstance(name, str):
+        raise InvalidError(f"the type of a store is a string, not {name!r}")
+    if _native.is_server_role(name, _as_text(settings)):
+        run_server(settings=settings)
+        sys.exit(0)
+    return KVStore(_native.Store(name, _as_text(settings)))
+
+
+def run_server(
+    updater: _hooks.Updater | None = None,
+    controller: _hooks.Controller | None = None,
+    *,
+    settings: Mapping[str, object] | None = None,
+) -> None:
+    """Runs the server or the scheduler, whichever `DMLC_ROLE` names, until the job ends.
+
+    `updater` is as for `KVStore.set_updater`. `controller(id, body)` answers `send_command` with
+    bytes or None. It also gets the ranks `worker` and `server` if it has such parameters.
+    """
+    _native.run_server(
+        _as_text(settings),
+        None if updater is None else _hooks.for_updates(updater),
+        None if controller is None else _hooks.for_commands(controller),
+    )
+
+
+def _as_text(settings: Mapping[str, object] | None) -> dict[str, str]:
+    return {str(name): str(value) for name, value in (settings or {}).items()}
+
+
+@atexit.register
+def _abort_after_exception() -> None:
+    # At a prompt, the last exception may be long past.
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if uncaught is not None:
+        _native.abort_open_stores(describe(uncaught))

@@ -1,0 +1,303 @@
+"""The store as users call it."""
+
+import threading
+from collections.abc import Iterable, Iterator, ValuesView
+from enum import Enum
+from types import TracebackType
+from typing import Any, Literal, NoReturn, Self
+
+import numpy as np
+
+from . import _hooks, _native
+from ._arrays import Maker, maker_like
+from ._errors import InvalidError
+from ._optimizers import Optimizer, Schedule
+
+Key = str | int
+# One key, or a list of them.
+Keys = Key | Iterable[Key]
+# A NumPy array, a tensor, a DLPack or buffer object, a number, or a list of them.
+Arrays = Any
+Reduce = Literal["sum", "mean"]
+
+
+class _Default(Enum):
+    OPTIMIZER = "the store's optimizer"
+
+
+class Handle:
+    """A call in flight. Leave its arrays alone until `wait` has returned."""
+
+    def __init__(self, native: _native.Handle, result: Arrays) -> None:
+        self._native = native
+        self._result = result
+        self._waiting = threading.Lock()
+
+    def wait(self) -> Arrays:
+        """Waits for the call, and returns its outputs. An error of the call is raised once."""
+        with self._waiting:
+            self._native.wait()
+        return self._result
+
+
+class KVStore:
+    """One worker's view of the job's keys. `gradmill.create` opens one.
+
+    Wherever a method takes a key, it takes a list of keys too, with a list of arrays. A result has
+    the form of the key. Without `out`, it is a new tensor if the key was created from one, and
+    otherwise a new NumPy array.
+
+    A call that is refused changes nothing, and does not use up the worker's turn in a round. Calls
+    release the GIL, and may come from any thread. Ctrl-C ends a wait, but not the call behind it.
+    """
+
+    def __init__(self, native: _native.Store) -> None:
+        self._native = native
+        self._makers: dict[Key, Maker] = {}
+
+    @property
+    def rank(self) -> int:
+        """This worker's index, from 0."""
+        return self._native.rank
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers that the job started with."""
+        return self._native.num_workers
+
+    @property
+    def num_servers(self) -> int:
+        """The number of servers."""
+        return self._native.num_servers
+
+    @property
+    def type(self) -> str:
+        """The type that it was created with, in lower case."""
+        return self._native.store_type
+
+    def init(
+        self,
+        key: Keys,
+        value: Arrays,
+        *,
+        mode: str | None = None,
+        grace: float | None = None,
+        reduce: Reduce = "sum",
+        optimizer: Optimizer | _Default | None = _Default.OPTIMIZER,
+    ) -> None:
+        """Creates keys. Every worker calls this, and rank 0's values win.
+
+        `mode` is "sync", "async", "stale:N" or "quorum:K", and by default that of the store. A
+        quorum's round waits `grace` seconds more for the other workers. With `optimizer=None`,
+        each round's result replaces the value, whatever optimizer the store has.
+        """
+        keys, values = _keys(key), _arrays(value)
+        own = [] if optimizer is _Default.OPTIMIZER else [_unwrap(optimizer)]
+        self._native.init(keys, values, mode, grace, reduce, own)
+        self._makers.update(zip(keys, map(maker_like, values), strict=True))
+
+    def set_optimizer(self, optimizer: Optimizer | None, keys: Keys | None = None) -> None:
+        """Sets the optimizer of `keys`, or the default for present and future keys.
+
+        It applies from this worker's next push, and every worker must set the same rule. Its state
+        is kept unless the family or the convention changes. None opts `keys` out.
+        """
+        self._native.set_optimizer(_unwrap(optimizer), None if keys is None else _keys(keys))
+
+    def set_optimizer_groups(self, groups: Iterable[tuple[Keys, Optimizer]]) -> None:
+        """Gives each set of keys its own optimizer. Their `clip_norm` is one norm over them all."""
+        self._native.set_optimizer_groups(
+            [(_keys(keys), _native_of(each)) for keys, each in groups]
+        )
+
+    def set_learning_rate(self, lr: Schedule, keys: Keys | None = None) -> None:
+        """Changes the rate of `keys`, or of the default optimizer, from this worker's next push."""
+        self._native.set_learning_rate(lr, None if keys is None else _keys(keys))
+
+    def set_updater(self, updater: _hooks.Updater) -> None:
+        """Sets the function that updates each key that has no optimizer and has not opted out.
+
+        `updater(key, gradient, weights)` gets NumPy arrays, and changes `weights` in place or
+        returns the new ones. A key of more than 1 MiB comes as flat slices. If the function has
+        parameters named `offset` or `round`, it gets the slice's first element and the round.
+
+        This is for `local` and `device` stores. Servers get theirs from `run_server`.
+        """
+        self._native.set_updater(_hooks.for_updates(updater))
+
+    def push(self, key: Keys, value: Arrays, *, priority: int = 0, weight: float = 1.0) -> None:
+        """Contributes to the keys' next round, and returns once `value` may be reused.
+
+        Several values for one key are summed first. A larger `priority` goes first. `weight`
+        multiplies the values, and "mean" divides a round by its total weight; 0 abstains. If the
+        round fails, the next pull or flush of the key raises that, or else `close`.
+        """
+        self._native.push(_keys(key), _arrays(value), (priority, weight))
+
+    def abstain(self, key: Keys) -> None:
+        """Takes this worker's turn in the keys' next round, and adds nothing."""
+        self._native.abstain(_keys(key))
+
+    def pull(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Arrays:
+        """Reads the keys, after all of this worker's earlier pushes have taken effect."""
+        keys, outs, result = self._outputs(key, out)
+        self._native.exchange(keys, None, outs, (priority, 1.0))
+        return result
+
+    def pull_async(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Handle:
+        """As `pull`, without waiting."""
+        keys, outs, result = self._outputs(key, out)
+        return Handle(self._native.exchange_async(keys, None, outs, (priority, 1.0)), result)
+
+    def pushpull(
+        self,
+        key: Keys,
+        value: Arrays,
+        out: Arrays = None,
+        *,
+        priority: int = 0,
+        weight: float = 1.0,
+    ) -> Arrays:
+        """Pushes, and reads the result of that round, in one round trip. `out` may be `value`."""
+        keys, outs, result = self._outputs(key, out)
+        self._native.exchange(keys, _arrays(value), outs, (priority, weight))
+        return result
+
+    def pushpull_async(
+        self,
+        key: Keys,
+        value: Arrays,
+        out: Arrays = None,
+        *,
+        priority: int = 0,
+        weight: float = 1.0,
+    ) -> Handle:
+        """As `pushpull`, without waiting."""
+        keys, outs, result = self._outputs(key, out)
+        native = self._native.exchange_async(keys, _arrays(value), outs, (priority, weight))
+        return Handle(native, result)
+
+    def broadcast(self, key: Keys, value: Arrays, out: Arrays = None) -> Arrays:
+        """Gives every worker rank 0's values. It creates missing keys, and may be repeated."""
+        keys, values = _keys(key), _arrays(value)
+        makers = [maker_like(each) for each in values]
+        if out is None:
+            outs = [make() for make in makers]
+            out = outs[0] if _is_one(key) and outs else outs
+        self._native.broadcast(keys, values, _arrays(out))
+        for each, maker in zip(keys, makers, strict=True):
+            self._makers.setdefault(each, maker)
+        return out
+
+    def allreduce(self, value: Arrays, reduce: Reduce = "sum") -> Arrays:
+        """The sum or mean of one array or number from every worker. It needs no key."""
+        if isinstance(value, int) and reduce == "mean":
+            value = float(value)
+        out = maker_like(value)()
+        self._native.allreduce(value, out, reduce)
+        if isinstance(value, np.generic):
+            return out[()]
+        return out.item() if isinstance(value, int | float) else out
+
+    def flush(self, keys: Keys | None = None) -> None:
+        """Waits until this worker's pushes of these keys, or of all, have taken effect."""
+        self._native.flush(None if keys is None else _keys(keys))
+
+    def take_dropped(self) -> list[Key]:
+        """The keys of which a push came too late for its quorum, as far as is known and new."""
+        return self._native.take_dropped()
+
+    def barrier(self) -> None:
+        """Waits for every worker that has not left."""
+        self._native.barrier()
+
+    def send_command(self, id: int, body: bytes = b"") -> list[bytes]:
+        """Runs every server's controller once, and returns their replies by rank."""
+        return self._native.send_command(id, body)
+
+    def num_dead_nodes(self, nodes: str = "all", timeout: float = 60) -> int:
+        """How many nodes are lost, or have been silent for more than `timeout` seconds.
+
+        `nodes` is "all", "scheduler", "servers", "workers", "server:N" or "worker:N".
+        """
+        return self._native.num_dead_nodes(nodes, timeout)
+
+    def set_barrier_before_exit(self, wait: bool) -> None:
+        """Whether `close` waits for the other workers, as it does by default."""
+        self._native.set_barrier_before_exit(bool(wait))
+
+    def close(self) -> None:
+        """Leaves the job, behind this worker's last pushes. Rounds go on without it.
+
+        The end of a `with` block does this, and so does the end of a script. After an exception,
+        or an exit status other than 0, they abort instead.
+        """
+        self._native.close()
+
+    def abort(self, reason: object) -> None:
+        """Fails the whole job. Every node reports `reason`."""
+        self._native.abort(describe(reason))
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._makers
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            self.close()
+        else:
+            self.abort(error)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidError("a store cannot be copied or pickled; each process creates its own")
+
+    def __repr__(self) -> str:
+        return f"<KVStore {self.type}, worker {self.rank} of {self.num_workers}>"
+
+    def _outputs(self, key: Keys, out: Arrays) -> tuple[list[Any], list[Any], Arrays]:
+        """The keys, their outputs, and what the call returns."""
+        keys = _keys(key)
+        if out is not None:
+            return keys, _arrays(out), out
+        outs = [self._make(each) for each in keys]
+        return keys, outs, outs[0] if _is_one(key) else outs
+
+    def _make(self, key: Key) -> Any:
+        self._native.check_key(key)
+        return self._makers[key]()
+
+
+def describe(reason: object) -> str:
+    text = (
+        f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else str(reason)
+    )
+    return text.removesuffix(": ").encode(errors="backslashreplace").decode()
+
+
+def _is_one(key: object) -> bool:
+    return isinstance(key, str | bytes) or not isinstance(key, Iterable)
+
+
+def _keys(key: Any) -> list[Any]:
+    return key if type(key) is list else [key] if _is_one(key) else list(key)
+
+
+def _arrays(value: Arrays) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | ValuesView | Iterator) else [value]
+
+
+def _native_of(optimizer: object) -> _native.Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidError(
+            f"expected one of gradmill's optimizers, such as gradmill.Adam(), not {optimizer!r}; "
+            "for one of PyTorch's, use gradmill.torch.DistributedOptimizer"
+        )
+    return optimizer._native
+
+
+def _unwrap(optimizer: object) -> _native.Optimizer | None:
+    return None if optimizer is None else _native_of(optimizer)

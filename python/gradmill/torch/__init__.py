@@ -1,0 +1,9 @@
+"""Distributed training for PyTorch.
+
+kv = gradmill.create("dist_sync")
+optimizer = gradmill.torch.DistributedOptimizer(optimizer, model.named_parameters(), kv)
+"""
+
+from ._optimizer import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]

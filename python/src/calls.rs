@@ -1,0 +1,64 @@
+//! The way into the library and back: without the GIL, open to Ctrl-C, and with our exceptions.
+
+use std::cell::Cell;
+
+use gradmill::Error;
+use gradmill_common::runtime::interruptibly;
+use pyo3::prelude::*;
+
+pyo3::import_exception!(gradmill._errors, InvalidError);
+pyo3::import_exception!(gradmill._errors, JobError);
+pyo3::import_exception!(gradmill._errors, NotFiniteError);
+pyo3::import_exception!(gradmill._errors, RoundError);
+mod base {
+    pyo3::import_exception!(gradmill._errors, Error);
+}
+
+thread_local! {
+    /// What Python code has raised inside the present call: a signal handler, or a schedule.
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Keeps an exception, as the cause of the failure that the present call is about to have.
+pub(crate) fn remember(error: PyErr) {
+    RAISED.set(Some(error));
+}
+
+/// Runs a call that may block.
+pub(crate) fn blocking<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce() -> gradmill::Result<T> + Send,
+) -> PyResult<T> {
+    let is_interrupted =
+        || Python::try_attach(|py| py.check_signals().map_err(remember).is_err()) == Some(true);
+    let result = py.detach(|| interruptibly(is_interrupted, call));
+    match (result, RAISED.take()) {
+        (_, Some(raised)) if !raised.is_instance_of::<pyo3::exceptions::PyException>(py) => {
+            Err(raised)
+        }
+        (Err(Error::Interrupted) | Ok(_), Some(raised)) => Err(raised),
+        (result, cause) => result.map_err(|error| {
+            let error = exception(error);
+            error.set_cause(py, cause);
+            error
+        }),
+    }
+}
+
+pub(crate) fn exception(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error {
+        Error::Config { .. }
+        | Error::Invalid(_)
+        | Error::UnknownKey { .. }
+        | Error::AlreadyInitialized { .. }
+        | Error::Mismatch { .. }
+        | Error::Conflict { .. }
+        | Error::PartialGroup { .. }
+        | Error::Closed => InvalidError::new_err(message),
+        Error::NotFinite { .. } => NotFiniteError::new_err(message),
+        Error::Skipped { .. } => RoundError::new_err(message),
+        Error::Job(_) => JobError::new_err(message),
+        _ => base::Error::new_err(message),
+    }
+}

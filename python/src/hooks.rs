@@ -1,0 +1,83 @@
+//! A server's Python functions. `_hooks.py` gives them the arguments that users see.
+
+use std::collections::HashMap;
+
+use gradmill::{Context, HookError, Hooks, NDArray, Role, UpdateCall};
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes};
+
+use crate::arguments::{config, key_object};
+use crate::arrays::copies;
+use crate::calls::{blocking, exception};
+use crate::exit::claim_process;
+
+/// Whether `DMLC_ROLE` makes this process a server or the scheduler of a store of this type.
+#[pyfunction]
+pub(crate) fn is_server_role(
+    store_type: &str,
+    settings: HashMap<String, String>,
+) -> PyResult<bool> {
+    Ok(!gradmill::KVStore::is_embedded(store_type)
+        && config(settings).role().map_err(exception)? != Role::Worker)
+}
+
+#[pyfunction]
+pub(crate) fn run_server(
+    py: Python<'_>,
+    settings: HashMap<String, String>,
+    update: Option<Py<PyAny>>,
+    control: Option<Py<PyAny>>,
+) -> PyResult<()> {
+    claim_process()?;
+    let mut hooks = Hooks::new();
+    if let Some(update) = update {
+        hooks = hooks.updater(updater(update));
+    }
+    if let Some(control) = control {
+        hooks = hooks.controller(move |call| {
+            with_python(|py| {
+                let arguments = (call.id, PyBytes::new(py, call.body), call.worker, call.server);
+                control.call1(py, arguments)?.extract(py)
+            })
+        });
+    }
+    let config = config(settings);
+    blocking(py, || gradmill::run_server(&config, hooks))
+}
+
+/// The function gets copies, which it may keep.
+pub(crate) fn updater(
+    update: Py<PyAny>,
+) -> impl FnMut(UpdateCall<'_>) -> Result<(), HookError> + Send {
+    move |call| {
+        let bytes = |array: &NDArray| array.snapshot()?.lend(Context::Cpu);
+        let (gradient, weights) = (bytes(call.gradient)?, bytes(call.weights)?);
+        let dtype = call.weights.dtype().to_string();
+        let updated = with_python(|py| {
+            let [gradient, weights] =
+                [&gradient, &weights].map(|bytes| PyByteArray::new(py, bytes));
+            let (key, shape) = (key_object(py, call.key)?, call.weights.shape());
+            copies(&[update.bind(py).call1((
+                key,
+                gradient,
+                weights,
+                dtype,
+                shape,
+                call.round,
+                call.offset,
+            ))?])
+        })?;
+        Ok(updated.iter().try_for_each(|updated| call.weights.copy_from(updated))?)
+    }
+}
+
+/// The workers get only an exception's text, so its traceback is printed here.
+fn with_python<T>(hook: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, HookError> {
+    let result = Python::try_attach(|py| {
+        hook(py).map_err(|error| {
+            error.display(py);
+            error.to_string()
+        })
+    });
+    Ok(result.ok_or("Python is shutting down")??)
+}

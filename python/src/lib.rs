@@ -1,0 +1,36 @@
+//! `gradmill._native`. The Python package wraps it, and `_native.pyi` states its types.
+
+mod arguments;
+mod arrays;
+mod calls;
+mod exit;
+mod hooks;
+mod optimizer;
+mod store;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use gradmill::cli::{Program, main_as};
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::{
+        exit::abort_open_stores,
+        hooks::{is_server_role, run_server},
+        optimizer::Optimizer,
+        store::{Handle, Store},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the `gradmill` command. `program` is what starts it again.
+    #[pyfunction]
+    fn main(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| main_as(&Program(program), arguments))
+    }
+}

@@ -1,0 +1,379 @@
+//! The store's verbs. `_store.py` documents them, and turns single keys and arrays into lists.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gradmill::{Delivery, Error, InitOptions, KVStore, Key, Mode, Nodes, Pending, Transfer};
+use gradmill_common::runtime;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use crate::arguments::{self, Object, config, key_object, parse, read};
+use crate::arrays::{Operands, WriteBacks, copies};
+use crate::calls::{InvalidError, RoundError, blocking, exception};
+use crate::optimizer::{Optimizer, schedule};
+use crate::{exit, hooks};
+
+type List<'py> = Vec<Object<'py>>;
+
+/// The keys of pushes that missed their quorum, until the user asks for them.
+type Dropped = Arc<Mutex<BTreeSet<Key>>>;
+
+#[pyclass(frozen, module = "gradmill._native")]
+pub(crate) struct Store {
+    /// `None` once it is closed.
+    open: Mutex<Option<Arc<KVStore>>>,
+    dropped: Dropped,
+    #[pyo3(get)]
+    rank: u32,
+    #[pyo3(get)]
+    num_workers: u32,
+    #[pyo3(get)]
+    num_servers: u32,
+    #[pyo3(get)]
+    store_type: String,
+}
+
+/// The priority and the weight of a transfer.
+#[derive(Clone, Copy)]
+struct Options(i32, f64);
+
+impl Options {
+    fn read((priority, weight): (Object<'_>, Object<'_>)) -> PyResult<Self> {
+        Ok(Self(read("priority", &priority)?, read("weight", &weight)?))
+    }
+
+    fn on(self, kv: &KVStore) -> Transfer<'_> {
+        kv.transfer().priority(self.0).weight(self.1)
+    }
+}
+
+impl Store {
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        verb: impl FnOnce(&KVStore) -> gradmill::Result<T> + Send,
+    ) -> PyResult<T> {
+        exit::claim_process()?;
+        let kv = self.open.lock().clone();
+        blocking(py, move || verb(&*kv.ok_or(Error::Closed)?))
+    }
+
+    /// Runs `end` unless the store has ended before.
+    fn end(
+        &self,
+        py: Python<'_>,
+        end: impl FnOnce(&KVStore) -> gradmill::Result<()> + Send,
+    ) -> PyResult<()> {
+        let Some(kv) = (!exit::is_forked()).then(|| self.open.lock().take()).flatten() else {
+            return Ok(());
+        };
+        exit::release(&kv);
+        blocking(py, move || end(&kv))
+    }
+}
+
+#[pymethods]
+impl Store {
+    #[new]
+    fn new(py: Python<'_>, store_type: &str, settings: HashMap<String, String>) -> PyResult<Self> {
+        exit::claim_process()?;
+        let config = config(settings);
+        let kv = Arc::new(blocking(py, || KVStore::create_with(store_type, &config))?);
+        if !KVStore::is_embedded(store_type) {
+            exit::enrol(&kv);
+        }
+        Ok(Self {
+            rank: kv.rank(),
+            num_workers: kv.num_workers(),
+            num_servers: kv.num_servers(),
+            store_type: kv.store_type().into(),
+            open: Mutex::new(Some(kv)),
+            dropped: Dropped::default(),
+        })
+    }
+
+    /// `optimizer` is empty for the default, and holds `None` to opt out.
+    fn init(
+        &self,
+        keys: List<'_>,
+        values: List<'_>,
+        mode: Option<Object<'_>>,
+        grace: Option<Object<'_>>,
+        reduce: Object<'_>,
+        optimizer: Vec<Option<PyRef<'_, Optimizer>>>,
+    ) -> PyResult<()> {
+        let mut options = InitOptions::new().reduce(parse("reduce", &reduce)?);
+        let mut mode = mode.map(|mode| parse::<Mode>("mode", &mode)).transpose()?;
+        if let Some(grace) = grace {
+            mode = Some(
+                mode.unwrap_or_default().with_grace(read("grace", &grace)?).map_err(exception)?,
+            );
+        }
+        if let Some(mode) = mode {
+            options = options.mode(mode);
+        }
+        if let Some(own) = optimizer.first() {
+            options = options.optimizer(own.as_ref().map(|own| own.0.clone()));
+        }
+        let (keys, Operands { values, .. }) =
+            (arguments::keys(&keys)?, Operands::borrow(&values, &[])?);
+        self.call(reduce.py(), |kv| kv.init_with(keys, &values, options))
+    }
+
+    fn set_optimizer(
+        &self,
+        py: Python<'_>,
+        optimizer: Option<PyRef<'_, Optimizer>>,
+        keys: Option<List<'_>>,
+    ) -> PyResult<()> {
+        let keys = keys.as_deref().map(arguments::keys).transpose()?;
+        match (keys, optimizer.map(|optimizer| optimizer.0.clone())) {
+            (Some(keys), optimizer) => self.call(py, |kv| kv.set_optimizer_for(keys, optimizer)),
+            (None, Some(optimizer)) => self.call(py, |kv| kv.set_optimizer(optimizer)),
+            (None, None) => {
+                Err(InvalidError::new_err("name the keys that are to have no optimizer"))
+            }
+        }
+    }
+
+    fn set_optimizer_groups(
+        &self,
+        py: Python<'_>,
+        groups: Vec<(List<'_>, PyRef<'_, Optimizer>)>,
+    ) -> PyResult<()> {
+        let groups = groups
+            .iter()
+            .map(|(keys, optimizer)| Ok((arguments::keys(keys)?, optimizer.0.clone())));
+        let groups = groups.collect::<PyResult<Vec<_>>>()?;
+        self.call(py, |kv| kv.set_optimizer_groups(groups))
+    }
+
+    fn set_learning_rate(
+        &self,
+        py: Python<'_>,
+        lr: Object<'_>,
+        keys: Option<List<'_>>,
+    ) -> PyResult<()> {
+        let lr = schedule("lr", &lr)?;
+        match keys.as_deref().map(arguments::keys).transpose()? {
+            Some(keys) => self.call(py, |kv| kv.set_learning_rate_for(keys, lr)),
+            None => self.call(py, |kv| kv.set_learning_rate(lr)),
+        }
+    }
+
+    fn set_updater(&self, py: Python<'_>, update: Py<PyAny>) -> PyResult<()> {
+        self.call(py, |kv| kv.set_updater(hooks::updater(update)))
+    }
+
+    fn push(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        values: List<'_>,
+        options: (Object<'_>, Object<'_>),
+    ) -> PyResult<()> {
+        // Until its round is committed a push may have to be sent again, so it needs its own copy.
+        let (keys, values, options) =
+            (arguments::keys(&keys)?, copies(&values)?, Options::read(options)?);
+        self.call(py, |kv| options.on(kv).push(keys, &values))
+    }
+
+    fn abstain(&self, py: Python<'_>, keys: List<'_>) -> PyResult<()> {
+        let keys = arguments::keys(&keys)?;
+        self.call(py, |kv| kv.abstain(keys))
+    }
+
+    /// Pulls, after pushing `values` if there are any.
+    fn exchange(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        values: Option<List<'_>>,
+        outs: List<'_>,
+        options: (Object<'_>, Object<'_>),
+    ) -> PyResult<()> {
+        let (keys, options, pushes) =
+            (arguments::keys(&keys)?, Options::read(options)?, values.is_some());
+        let Operands { values, outs, write_backs } =
+            Operands::borrow(&values.unwrap_or_default(), &outs)?;
+        let delivery = self.call(py, |kv| match pushes {
+            true => options.on(kv).pushpull(keys, &values, &outs),
+            false => options.on(kv).pull(keys, &outs),
+        });
+        deliver(py, delivery, &write_backs, &self.dropped)
+    }
+
+    fn exchange_async(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        values: Option<List<'_>>,
+        outs: List<'_>,
+        options: (Object<'_>, Object<'_>),
+    ) -> PyResult<Handle> {
+        let (keys, options, pushes) =
+            (arguments::keys(&keys)?, Options::read(options)?, values.is_some());
+        let Operands { values, outs, write_backs } =
+            Operands::borrow(&values.unwrap_or_default(), &outs)?;
+        let pending = self.call(py, |kv| match pushes {
+            true => options.on(kv).pushpull_async(keys, &values, &outs),
+            false => options.on(kv).pull_async(keys, &outs),
+        })?;
+        let state = Mutex::new(Some(Waiting { pending, write_backs }));
+        Ok(Handle { state, dropped: self.dropped.clone() })
+    }
+
+    fn broadcast(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        values: List<'_>,
+        outs: List<'_>,
+    ) -> PyResult<()> {
+        let (keys, Operands { values, outs, write_backs }) =
+            (arguments::keys(&keys)?, Operands::borrow(&values, &outs)?);
+        self.call(py, |kv| kv.broadcast(keys, &values, &outs))?;
+        write_backs.run(py)
+    }
+
+    fn allreduce(
+        &self,
+        py: Python<'_>,
+        value: Object<'_>,
+        out: Object<'_>,
+        reduce: Object<'_>,
+    ) -> PyResult<()> {
+        let (reduce, Operands { values, outs, write_backs }) =
+            (parse("reduce", &reduce)?, Operands::borrow(&[value], &[out])?);
+        self.call(py, |kv| {
+            outs[0].copy_from(&kv.allreduce(&values[0], reduce)?).and_then(|()| outs[0].wait())
+        })?;
+        write_backs.run(py)
+    }
+
+    fn flush(&self, py: Python<'_>, keys: Option<List<'_>>) -> PyResult<()> {
+        let keys = keys.as_deref().map(arguments::keys).transpose()?;
+        let delivery =
+            self.call(py, |kv| keys.map_or_else(|| kv.flush_all(), |keys| kv.flush(keys)));
+        deliver(py, delivery, &WriteBacks::default(), &self.dropped)
+    }
+
+    fn take_dropped<'py>(&self, py: Python<'py>) -> PyResult<List<'py>> {
+        let dropped = std::mem::take(&mut *self.dropped.lock());
+        dropped.iter().map(|key| key_object(py, key)).collect()
+    }
+
+    /// Raises unless the key is initialised.
+    fn check_key(&self, py: Python<'_>, key: Object<'_>) -> PyResult<()> {
+        let key = arguments::keys(&[key])?.remove(0);
+        self.call(py, |kv| kv.layout(key).map(drop))
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |kv| kv.barrier())
+    }
+
+    fn send_command(
+        &self,
+        py: Python<'_>,
+        id: Object<'_>,
+        body: Object<'_>,
+    ) -> PyResult<Vec<Vec<u8>>> {
+        let (id, body) = (read("id", &id)?, read::<PyBackedBytes>("body", &body)?);
+        self.call(py, |kv| kv.send_command(id, &body)?.into_iter().collect())
+    }
+
+    fn num_dead_nodes(
+        &self,
+        py: Python<'_>,
+        nodes: Object<'_>,
+        timeout: Object<'_>,
+    ) -> PyResult<usize> {
+        let nodes: Nodes = parse("nodes", &nodes)?;
+        let timeout = Duration::try_from_secs_f64(read("timeout", &timeout)?);
+        let timeout =
+            timeout.map_err(|error| InvalidError::new_err(format!("timeout: {error}")))?;
+        self.call(py, |kv| kv.num_dead_nodes(nodes, timeout))
+    }
+
+    fn set_barrier_before_exit(&self, py: Python<'_>, wait: bool) -> PyResult<()> {
+        self.call(py, |kv| {
+            kv.set_barrier_before_exit(wait);
+            Ok(())
+        })
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.end(py, |kv| kv.leave())
+    }
+
+    fn abort(&self, py: Python<'_>, reason: String) -> PyResult<()> {
+        self.end(py, |kv| {
+            kv.fail_job(reason);
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        match self.open.get_mut().take() {
+            Some(kv) if exit::is_forked() => std::mem::forget(kv),
+            // On a thread, since its updater may be waiting for the GIL that this one holds.
+            Some(kv) if KVStore::is_embedded(&self.store_type) => {
+                drop(std::thread::Builder::new().spawn(move || kv.leave()))
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A call in flight.
+#[pyclass(frozen, module = "gradmill._native")]
+pub(crate) struct Handle {
+    /// `None` while a thread waits, and once the call is over.
+    state: Mutex<Option<Waiting>>,
+    dropped: Dropped,
+}
+
+struct Waiting {
+    pending: Pending,
+    write_backs: WriteBacks,
+}
+
+#[pymethods]
+impl Handle {
+    /// Only one thread at a time may call this.
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        exit::claim_process()?;
+        let Some(mut waiting) = self.state.lock().take() else { return Ok(()) };
+        let mut is_over = false;
+        let delivery = blocking(py, || {
+            let result = runtime::wait(&mut waiting.pending)?;
+            is_over = !matches!(result, Err(Error::PartialGroup { .. }));
+            result
+        });
+        if !is_over {
+            *self.state.lock() = Some(waiting);
+            return delivery.map(drop);
+        }
+        deliver(py, delivery, &waiting.write_backs, &self.dropped)
+    }
+}
+
+/// After a skipped round, too, the outputs hold valid weights.
+fn deliver(
+    py: Python<'_>,
+    delivery: PyResult<Delivery>,
+    write_backs: &WriteBacks,
+    dropped: &Dropped,
+) -> PyResult<()> {
+    if delivery.as_ref().err().is_none_or(|error| error.is_instance_of::<RoundError>(py)) {
+        write_backs.run(py)?;
+    }
+    dropped.lock().extend(delivery?.dropped);
+    Ok(())
+}

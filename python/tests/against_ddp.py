@@ -1,0 +1,74 @@
+"""Each worker trains the same model under DDP and under gradmill. test_training.py launches it."""
+
+import contextlib
+import copy
+from pathlib import Path
+
+import gradmill as gm
+import torch
+from gradmill.torch import DistributedOptimizer
+from torch import nn
+
+STEPS, PARTS, OVERFLOW_STEP = 12, 3, 4
+
+
+def train(model, forward, optimizer, no_sync, rank, *, scales, clips):
+    scaler = torch.amp.GradScaler("cpu", enabled=scales, growth_interval=3)
+    data = torch.randn(STEPS, PARTS, 8, 2, 5, 5, generator=torch.Generator().manual_seed(rank))
+    norms = []
+    for step, parts in enumerate(data):
+        optimizer.zero_grad()
+        for number, inputs in enumerate(parts):
+            with contextlib.nullcontext() if number == PARTS - 1 else no_sync():
+                loss = (forward(inputs) - 1).square().mean()
+                overflows = scales and (step, number, rank) == (OVERFLOW_STEP, 1, 1)
+                scaler.scale(loss * (1e38 if overflows else 1)).backward()
+        if clips:
+            scaler.unscale_(optimizer)
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        scaler.step(optimizer)
+        scaler.update()
+    # This is where DDP brings rank 0's statistics to the others.
+    forward.eval()(data[0, 0])
+    return norms, scaler.get_scale()
+
+
+def compare(kv, update):
+    torch.manual_seed(kv.rank)
+    layers = [
+        nn.Conv2d(2, 4, 3, bias=False),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(36, 2),
+    ]
+    ours = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    theirs, is_local = copy.deepcopy(ours), update == "local"
+
+    ddp = nn.parallel.DistributedDataParallel(theirs)
+    plain = torch.optim.AdamW(theirs.parameters(), lr=0.01)
+    expected = train(theirs, ddp, plain, ddp.no_sync, kv.rank, scales=is_local, clips=True)
+
+    inner = torch.optim.AdamW(ours.parameters(), lr=0.01)
+    options = {"buffers": ours.buffers(), "clip_norm": None if is_local else 0.5}
+    wrapped = DistributedOptimizer(inner, ours.named_parameters(), kv, update, **options)
+    got = train(ours, ours, wrapped, wrapped.no_sync, kv.rank, scales=is_local, clips=is_local)
+
+    assert max(expected[0][:OVERFLOW_STEP]) > 0.5, "nothing was clipped"
+    if is_local:
+        assert [step for step, norm in enumerate(got[0]) if not norm.isfinite()] == [OVERFLOW_STEP]
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        ours.state_dict(), theirs.state_dict(), rtol=0, atol=0 if is_local else 1e-5
+    )
+    pairs = zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True)
+    print(f"{update} matches DDP within {max((a - b).abs().max() for a, b in pairs):.1e}")
+
+
+with gm.create("dist_sync") as kv:
+    torch.distributed.init_process_group(
+        "gloo", Path("rendezvous").absolute().as_uri(), rank=kv.rank, world_size=kv.num_workers
+    )
+    compare(kv, "local")
+    compare(kv, "server")
+    torch.distributed.destroy_process_group()

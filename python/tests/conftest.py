@@ -1,0 +1,28 @@
+import os
+
+import gradmill as gm
+import pytest
+from support import Job
+
+# Several workers share the machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture
+def kv():
+    with gm.create("local") as store:
+        yield store
+
+
+@pytest.fixture
+def new_job(tmp_path):
+    """Makes jobs, and kills what is left of them."""
+    jobs = []
+
+    def make(workers, servers=1, **settings):
+        jobs.append(Job(workers, servers, tmp_path, settings))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.kill()

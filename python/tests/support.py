@@ -1,0 +1,140 @@
+"""Jobs of real processes on free loopback ports."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import gradmill as gm
+
+ROOT = Path(__file__).parents[2]
+GRADMILL = str(Path(sys.executable).with_name("gradmill"))
+# Far beyond what anything takes. It only turns a hang into a failure.
+DEADLINE = 200
+
+
+def eventually(condition):
+    start = time.monotonic()
+    while not (found := condition()):
+        assert time.monotonic() - start < DEADLINE
+        time.sleep(0.01)
+    return found
+
+
+def in_thread(function, *arguments):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class Process:
+    """Its standard output and error go to one log."""
+
+    def __init__(self, command, folder, variables):
+        descriptor, name = tempfile.mkstemp(dir=folder)
+        self._log = Path(name)
+        environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        environment.update((name, str(value)) for name, value in variables.items())
+        self.child = subprocess.Popen(
+            list(map(str, command)),
+            cwd=folder,
+            env=environment,
+            stdout=descriptor,
+            stderr=descriptor,
+        )
+        os.close(descriptor)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def await_log(self, pattern):
+        def found():
+            is_over = self.child.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not is_over, self.log
+            return match
+
+        return eventually(found)
+
+    def ends_with(self, code):
+        assert self.child.wait(DEADLINE) == code, self.log
+        return self.log
+
+
+class Job:
+    def __init__(self, workers, servers, folder, settings):
+        # Bound but not listening, so only a node that names the port can take it.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.settings = {
+            "DMLC_PS_ROOT_URI": "127.0.0.1",
+            "DMLC_PS_ROOT_PORT": self._reservation.getsockname()[1],
+            "DMLC_NUM_WORKER": workers,
+            "DMLC_NUM_SERVER": servers,
+            **settings,
+        }
+        self.workers, self.servers, self.folder = workers, servers, folder
+        self.nodes, self._processes = [], []
+
+    def start(self):
+        """Starts the scheduler and the servers."""
+        self.nodes += [
+            self.process(GRADMILL, role) for role in ["scheduler"] + ["server"] * self.servers
+        ]
+        return self
+
+    def process(self, *command, **variables):
+        self._processes.append(Process(command, self.folder, {**self.settings, **variables}))
+        return self._processes[-1]
+
+    def script(self, source, **variables):
+        prelude = "import sys, numpy as np, gradmill as gm\n"
+        return self.process(sys.executable, "-c", prelude + textwrap.dedent(source), **variables)
+
+    def launch(self, *command):
+        """Runs a whole job to its end, and returns its log."""
+        return self.process(GRADMILL, "launch", "--", *command).ends_with(0)
+
+    def worker(self, rank, work, store_type="dist_sync"):
+        """Runs `work` as one worker, on a thread."""
+
+        def run():
+            with gm.create(store_type, settings={**self.settings, "DMLC_WORKER_ID": rank}) as kv:
+                return work(kv)
+
+        return in_thread(run)
+
+    def run(self, work, store_type="dist_sync"):
+        """Runs `work` as every worker, and checks that the job ends cleanly."""
+        self.start()
+        futures = [self.worker(rank, work, store_type) for rank in range(self.workers)]
+        errors = [error for future in futures if (error := future.exception(DEADLINE))]
+        for error in sorted(errors, key=lambda error: isinstance(error, gm.JobError)):
+            raise error
+        self.ends_with(0)
+        return [future.result() for future in futures]
+
+    def ends_with(self, code):
+        return [node.ends_with(code) for node in self.nodes]
+
+    def kill(self):
+        for process in self._processes:
+            process.child.kill()
+            process.child.wait()
+        self._reservation.close()

@@ -1,0 +1,337 @@
+"""`gradmill worker`, driven by stock gRPC clients."""
+
+import importlib
+import shlex
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import gradmill as gm
+import grpc
+import numpy as np
+import pytest
+from grpc import StatusCode
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from support import DEADLINE, GRADMILL, ROOT, eventually
+
+PROTO = ["-I", ROOT / "proto/gradmill/v1", "kvstore.proto"]
+EXAMPLES = ROOT / "examples/grpc"
+
+
+def run(*command, **options):
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, timeout=DEADLINE, **options
+    ).stdout
+
+
+@pytest.fixture(scope="module")
+def stubs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stubs")
+    run(
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        *PROTO,
+        "--python_out=.",
+        "--grpc_python_out=.",
+        cwd=folder,
+    )
+    sys.path.append(str(folder))
+    messages, services = map(importlib.import_module, ["kvstore_pb2", "kvstore_pb2_grpc"])
+    return SimpleNamespace(folder=folder, messages=messages, services=services)
+
+
+def start_gateway(job, **variables):
+    process = job.process(GRADMILL, DMLC_ROLE="worker", GRADMILL_LISTEN="127.0.0.1:0", **variables)
+    process.address = process.await_log(r"listens on (\S+)\n")[1]
+    return process
+
+
+class Client:
+    """Calls a method by name, with the fields of its request."""
+
+    def __init__(self, stubs, gateway):
+        self.pb, self.gateway = stubs.messages, gateway
+        self.channel = grpc.insecure_channel(gateway.address)
+        self.stub = stubs.services.KVStoreStub(self.channel)
+
+    def __call__(self, method, timeout=DEADLINE, **fields):
+        return getattr(self.stub, method)(
+            getattr(self.pb, f"{method}Request")(**fields), timeout=timeout
+        )
+
+    def transfer(self, *requests):
+        return list(
+            self.stub.Transfer(iter([self.pb.TransferRequest(**each) for each in requests]))
+        )
+
+    def pull(self, name):
+        return self("Pull", keys=[{"name": name}], as_values=True).tensors[0].values
+
+
+@pytest.fixture
+def client(stubs, new_job):
+    client = Client(stubs, start_gateway(new_job(1), GRADMILL_KVSTORE="local"))
+    client("Init", tensors=[tensor("w", 1, 2)], optimizer={"name": "sgd", "lr": 1})
+    yield client
+    client("Close")
+    client.gateway.ends_with(0)
+
+
+def tensor(name, *values, **fields):
+    return {"key": {"name": name}, "shape": [len(values)], "values": values, **fields}
+
+
+def refused(code, cause):
+    return pytest.raises(
+        grpc.RpcError, check=lambda error: error.code() == code and cause in error.details()
+    )
+
+
+@pytest.mark.parametrize("elements", [(1 << 20) - 1, 1 << 20, (1 << 20) + 1])
+def test_a_grpcio_client_and_a_native_worker_add_up_tensors_around_4_mib(stubs, new_job, elements):
+    def work(kv):
+        kv.init("w", np.zeros(elements, np.float32))
+        ramp = np.arange(elements, dtype=np.float32)
+        return [np.unique(kv.pushpull("w", ramp) - ramp).tolist() for _ in range(3)]
+
+    job = new_job(2, 2, GRADMILL_TOKEN="secret").start()
+    gateway = start_gateway(job, DMLC_WORKER_ID=0)
+    example = job.process(
+        sys.executable, EXAMPLES / "client.py", gateway.address, elements, PYTHONPATH=stubs.folder
+    )
+    assert job.worker(1, work).result(DEADLINE) == [[1], [2], [3]]
+    assert f"round 2: {elements} elements, from 3.0 to {elements + 2}.0" in example.ends_with(0)
+    gateway.ends_with(0)
+    job.ends_with(0)
+
+
+def test_the_cpp_example(new_job, tmp_path):
+    plugin = run("which", "grpc_cpp_plugin").strip()
+    run(
+        "protoc",
+        *PROTO,
+        "--cpp_out=.",
+        "--grpc_out=.",
+        f"--plugin=protoc-gen-grpc={plugin}",
+        cwd=tmp_path,
+    )
+    flags = shlex.split(run("pkg-config", "--cflags", "--libs", "grpc++", "protobuf"))
+    run(
+        "c++",
+        "-std=c++17",
+        "-I.",
+        EXAMPLES / "client.cc",
+        "kvstore.pb.cc",
+        "kvstore.grpc.pb.cc",
+        *flags,
+        "-o",
+        "client",
+        cwd=tmp_path,
+    )
+
+    job = new_job(2, GRADMILL_TOKEN="secret").start()
+    gateways = [start_gateway(job, DMLC_WORKER_ID=rank) for rank in range(2)]
+    clients = [job.process(tmp_path / "client", gateway.address) for gateway in gateways]
+    assert [each.ends_with(0) for each in clients] == [
+        f"worker {rank} has w = 3\n" for rank in range(2)
+    ]
+    job.nodes += gateways
+    job.ends_with(0)
+
+
+def test_the_grpcurl_example(new_job):
+    gateway = start_gateway(new_job(1), GRADMILL_KVSTORE="local")
+    output = "".join(run(EXAMPLES / "grpcurl.sh", gateway.address).split())
+    assert "gradmill.v1.KVStore" in output and '"values":[0.5,1.5]' in output
+    gateway.ends_with(0)
+
+
+def test_every_port_has_health_for_all_and_reflection_for_those_with_the_token(stubs, new_job):
+    def health(address):
+        stub = health_pb2_grpc.HealthStub(grpc.insecure_channel(address))
+        return stub.Check(
+            health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=DEADLINE
+        ).status
+
+    job, serving = new_job(1, GRADMILL_TOKEN="secret"), health_pb2.HealthCheckResponse.SERVING
+    gateway = start_gateway(job)
+    assert health(gateway.address) == health_pb2.HealthCheckResponse.NOT_SERVING
+    job.start()
+    eventually(lambda: health(gateway.address) == serving)
+    status = job.process(GRADMILL, "status", "--json")
+    ports = {
+        "gradmill.v1.KVStore": gateway.address,
+        "gradmill.cluster.Scheduler": f"127.0.0.1:{job.settings['DMLC_PS_ROOT_PORT']}",
+        "gradmill.cluster.Server": status.await_log(r'"address":"(127[^"]+)"')[1],
+    }
+    for service, address in ports.items():
+        assert health(address) == serving
+        described = run(
+            "grpcurl", "-plaintext", "-H", "authorization: Bearer secret", address, "describe"
+        )
+        assert f"{service} is a service" in described
+        assert "Unauthenticated" in job.process("grpcurl", "-plaintext", address, "list").ends_with(
+            1
+        )
+    with refused(StatusCode.UNAUTHENTICATED, "GRADMILL_TOKEN"):
+        Client(stubs, gateway)("GetInfo")
+
+
+def test_a_gateway_beyond_loopback_needs_a_token(new_job):
+    assert "GRADMILL_TOKEN" in new_job(1).process(
+        GRADMILL, "worker", "--listen=0.0.0.0:0"
+    ).ends_with(1)
+
+
+def test_every_verb(client):
+    assert client("GetInfo").info.store_type == "local"
+    client(
+        "SetOptimizer",
+        optimizer={"name": "adam", "lr": 0.5, "betas": [0, 0], "convention": "mxnet"},
+    )
+    half = {"key": {"number": 3}, "data_type": "DATA_TYPE_F16", "data": np.float16(2).tobytes()}
+    client("Init", tensors=[half], mode="quorum:1", grace_seconds=0, reduce="mean")
+    client("SetLearningRate", lr=0.25)
+    assert (
+        client("PushPull", tensors=[half], weight=4).tensors[0].data == np.float16(1.75).tobytes()
+    )
+
+    client("SetOptimizer", keys=[{"name": "w"}])
+    client("Push", tensors=[tensor("w", 1, 1), tensor("w", 2, 3)])
+    client("Abstain", keys=[{"name": "w"}])
+    client("Flush")
+    client("Barrier")
+    assert client.pull("w") == [3, 4]
+    assert client("Broadcast", tensors=[tensor("b", 7, data_type="DATA_TYPE_I64")]).tensors[
+        0
+    ].values == [7]
+    assert client("AllReduce", tensor={"values": [2.5]}, reduce="mean").tensor.values == [2.5]
+    assert "no controller" in client("SendCommand", id=1).replies[0].error
+    assert client("CountDeadNodes", nodes="servers").count == 0
+
+
+def test_a_transfer_cuts_several_tensors_anywhere(client):
+    headers = [
+        {"key": {"name": name}, "shape": [size]}
+        for name, size in [("a", 3), ("none", 0), ("b", 600_000)]
+    ]
+    data = np.arange(600_003, dtype=np.float32).tobytes()
+    client.transfer(
+        {"init": {"tensors": headers}}, {"data": data[:5]}, {"data": b""}, {"data": data[5:]}
+    )
+    first, *pieces = client.transfer({"pull": {"keys": [header["key"] for header in headers]}})
+    assert [list(each.shape) for each in first.tensors] == [[3], [0], [600_000]]
+    assert b"".join(piece.data for piece in pieces) == data
+    assert max(len(piece.data) for piece in pieces) == 1 << 20
+
+
+def test_a_push_that_names_its_round_counts_once(client):
+    for _ in range(2):
+        client("Push", tensors=[tensor("w", 1, 1)], round=0)
+    assert [
+        client("PushPull", tensors=[tensor("w", 1, 1)], round=1).tensors[0].values for _ in range(2)
+    ] == [[-1, 0]] * 2
+    for _ in range(2):
+        with refused(StatusCode.ABORTED, "not finite"):
+            client("PushPull", tensors=[tensor("w", 1, np.nan)], round=2)
+    with refused(StatusCode.INVALID_ARGUMENT, "shape"):
+        client("Push", tensors=[tensor("w", 1)], round=3)
+    with refused(StatusCode.FAILED_PRECONDITION, "is 3, not 4"):
+        client("Push", tensors=[tensor("w", 1, 1)], round=4)
+    assert client.pull("w") == [-1, 0]
+
+
+def test_a_retry_after_a_deadline_gets_the_result_of_the_first_call(stubs, new_job):
+    def work(kv):
+        kv.init("w", np.zeros(1, np.float32))
+        kv.barrier()
+        kv.push("w", np.ones(1, np.float32))
+
+    job = new_job(2).start()
+    client, other = Client(stubs, start_gateway(job, DMLC_WORKER_ID=1)), job.worker(0, work)
+    client("Init", tensors=[tensor("w", 0)])
+    with refused(StatusCode.DEADLINE_EXCEEDED, ""):
+        client("PushPull", timeout=0.2, tensors=[tensor("w", 2)], round=0)
+    client("Barrier")
+    assert client("PushPull", tensors=[tensor("w", 2)], round=0).tensors[0].values == [3]
+    client("Close")
+    other.result(DEADLINE)
+
+
+def test_bad_requests_get_the_standard_codes_and_change_nothing(client):
+    invalid, header = (
+        StatusCode.INVALID_ARGUMENT,
+        {"tensors": [{"key": {"name": "w"}, "shape": [2]}]},
+    )
+    for code, cause, call in [
+        (StatusCode.NOT_FOUND, "not initialised", lambda: client.pull("é" * 20_000)),
+        (StatusCode.ALREADY_EXISTS, "already", lambda: client("Init", tensors=[tensor("w", 1)])),
+        (invalid, "key is missing", lambda: client("Push", tensors=[{"values": [1]}])),
+        (invalid, "8 bytes, but data has 0", lambda: client("Push", **header)),
+        (invalid, "not both", lambda: client("Push", tensors=[tensor("w", 1, 2, data=b"x")])),
+        (
+            invalid,
+            "too large",
+            lambda: client("Init", tensors=[tensor("x", 1, shape=[1 << 63] * 2)]),
+        ),
+        (invalid, "no data type", lambda: client("Init", tensors=[tensor("x", 1, data_type=99)])),
+        (
+            invalid,
+            "no i32",
+            lambda: client("Init", tensors=[tensor("x", 0.5, data_type="DATA_TYPE_I32")]),
+        ),
+        (invalid, "lion", lambda: client("SetOptimizer", optimizer={"name": "lion", "lr": 1})),
+        (invalid, "no lr", lambda: client("SetOptimizer", optimizer={"name": "sgd"})),
+        (
+            invalid,
+            "eps",
+            lambda: client("SetOptimizer", optimizer={"name": "adam", "lr": 1, "eps": np.nan}),
+        ),
+        (invalid, "timeout", lambda: client("CountDeadNodes", timeout_seconds=-1)),
+        (invalid, "starts with its call", lambda: client.transfer({"data": b"x"})),
+        (invalid, "8 bytes, but 7", lambda: client.transfer({"push": header}, {"data": bytes(7)})),
+        (invalid, "8 bytes, but 9", lambda: client.transfer({"push": header}, {"data": bytes(9)})),
+        (invalid, "but 0", lambda: client.transfer({"init": {"tensors": [{"shape": [1 << 50]}]}})),
+        (
+            StatusCode.OUT_OF_RANGE,
+            "too large",
+            lambda: client("Push", tensors=[{"data": bytes(65 << 20)}]),
+        ),
+    ]:
+        with refused(code, cause):
+            call()
+    assert client.pull("w") == [1, 2]
+
+
+def test_a_client_that_dies_is_a_lost_worker(stubs, new_job):
+    job = new_job(2).start()
+    gateway = start_gateway(job, DMLC_WORKER_ID=0)
+    example = job.process(
+        sys.executable, EXAMPLES / "client.py", gateway.address, PYTHONPATH=stubs.folder
+    )
+
+    def work(kv):
+        kv.init("w", np.zeros(4, np.float32))
+        with refused(StatusCode.ALREADY_EXISTS, "attached"):
+            next(Client(stubs, gateway)("Attach"))
+        example.child.kill()
+        kv.barrier()
+
+    with pytest.raises(gm.JobError, match="worker 0 gave up: its client went away"):
+        job.worker(1, work).result(DEADLINE)
+    gateway.ends_with(1)
+    job.ends_with(1)
+
+
+@pytest.mark.parametrize("by_client", [False, True])
+def test_a_failed_job_ends_the_stream_and_the_gateway(stubs, new_job, by_client):
+    job = new_job(1).start()
+    client = Client(stubs, start_gateway(job))
+    attachment = client("Attach")
+    assert next(attachment).info.num_workers == 1
+    client("Abort", reason="no data") if by_client else job.nodes[1].child.kill()
+    cause = "worker 0 gave up: no data" if by_client else "server 0 was lost"
+    with refused(StatusCode.INTERNAL, cause):
+        next(attachment)
+    assert cause in client.gateway.ends_with(1)

@@ -1,0 +1,362 @@
+"""DistributedOptimizer against one PyTorch process, and what it refuses."""
+
+import copy
+import gc
+
+import gradmill as gm
+import pytest
+import torch
+from gradmill.torch import DistributedOptimizer
+from torch import nn
+
+UPDATES = pytest.mark.parametrize("update", ["server", "local"])
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
+
+
+def mlp(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def batches(steps):
+    """For each step, the inputs of two workers."""
+    return torch.randn(steps, 2, 4, 8, generator=torch.Generator().manual_seed(1))
+
+
+def loss(model, inputs):
+    return (model(inputs) - 1).square().mean()
+
+
+def wrap(model, kv, optimizer=None, **options):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
+    return DistributedOptimizer(optimizer, model.named_parameters(), kv, **options)
+
+
+def assert_same(model, expected, tolerance=1e-5):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=tolerance)
+
+
+def two_groups(model):
+    groups = [
+        {"params": model[0].parameters()},
+        {"params": model[2].parameters(), "lr": 0.002, "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1)
+
+
+OPTIMIZERS = {
+    "sgd": lambda model: torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
+    "adamw": two_groups,
+    "adam": lambda model: torch.optim.Adam(
+        model.parameters(), lr=torch.tensor(0.01), weight_decay=0.1
+    ),
+    "decoupled": lambda model: torch.optim.Adam(
+        model.parameters(), weight_decay=1, decoupled_weight_decay=True
+    ),
+    "adagrad": lambda model: torch.optim.Adagrad(model.parameters(), lr_decay=0.1),
+    "rmsprop": lambda model: torch.optim.RMSprop(
+        model.parameters(), lr=0.001, momentum=0.5, centered=True
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(
+    ("name", "update"), [*((name, "server") for name in OPTIMIZERS), ("adamw", "local")]
+)
+def test_two_workers_match_one_process_on_the_joined_batches(new_job, name, update, device):
+    def train(model, optimizer, inputs):
+        # This one changes the momentum too.
+        has_momentum = name != "adagrad"
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer,
+            [0.02, 0.005][: len(optimizer.param_groups)],
+            total_steps=21,
+            cycle_momentum=has_momentum,
+        )
+        for batch in inputs.to(device):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+            schedule.step()
+
+    def work(kv):
+        model = models[kv.rank]
+        train(
+            model, wrap(model, kv, OPTIMIZERS[name](model), update=update), batches(20)[:, kv.rank]
+        )
+
+    models, expected = [mlp(0).to(device), mlp(1).to(device)], mlp(0).to(device)
+    new_job(2, 2).run(work)
+    train(expected, OPTIMIZERS[name](expected), batches(20))
+    assert_same(models[0], expected)
+    assert_same(models[1], models[0], tolerance=0)
+
+
+class Branches(nn.Module):
+    """It has parameters that are tied, frozen, never used, and used by one worker on some steps."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.first, self.tied, self.frozen, self.never, self.sometimes = (
+            nn.Linear(8, 8) for _ in range(5)
+        )
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+        self.register_buffer("mask", torch.rand(8) < 0.7)
+
+    def loss(self, inputs, rank, step):
+        hidden = self.frozen(self.tied(self.first(inputs * self.mask).tanh()))
+        return loss(self.sometimes if rank == 1 and step % 3 == 1 else nn.Identity(), hidden)
+
+
+@UPDATES
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("overlap", [True, False])
+def test_frozen_unused_tied_and_thawed_parameters(new_job, update, set_to_none, overlap):
+    def train(model, optimizer, ranks):
+        for step, batch in enumerate(batches(9)):
+            model.frozen.requires_grad_(step >= 5)
+            optimizer.zero_grad(set_to_none)
+            (sum(model.loss(batch[rank], rank, step) for rank in ranks) / len(ranks)).backward()
+            if isinstance(optimizer, DistributedOptimizer):
+                optimizer.step()
+            else:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+
+    def work(kv):
+        model = models[kv.rank]
+        options = {
+            "update": update,
+            "overlap": overlap,
+            "buffers": model.named_buffers(),
+            "clip_norm": 0.5,
+        }
+        optimizer = wrap(model, kv, torch.optim.AdamW(model.parameters(), lr=0.01), **options)
+        assert "frozen.weight" not in kv and "tied.weight" not in kv
+        train(model, optimizer, [kv.rank])
+        assert model.never.weight.grad is None
+
+    models, expected = [Branches(0), Branches(1)], Branches(0)
+    new_job(2, 2).run(work)
+    train(expected, torch.optim.AdamW(expected.parameters(), lr=0.01), [0, 1])
+    assert_same(models[0], expected)
+    assert_same(models[1], models[0], tolerance=0)
+
+
+@UPDATES
+def test_workers_go_on_when_rank_0_runs_out_of_batches(new_job, update):
+    def work(kv):
+        model = models[kv.rank]
+        optimizer = wrap(model, kv, update=update, buffers=model.buffers())
+        for batch in batches(2 + 2 * kv.rank):
+            optimizer.zero_grad()
+            loss(model, batch[kv.rank]).backward()
+            optimizer.step()
+        return model.num_batches_tracked.item()
+
+    models = [nn.BatchNorm1d(8), nn.BatchNorm1d(8)]
+    assert new_job(2).run(work) == [2, 4]
+    assert not torch.equal(models[0].bias, models[1].bias)
+
+
+def test_an_asynchronous_store_applies_each_workers_whole_gradient(new_job):
+    def work(kv):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        optimizer = wrap(model, kv, torch.optim.SGD(model.parameters(), lr=1))
+        for _ in range(3 + kv.rank):
+            optimizer.zero_grad()
+            model.weight.sum().backward()
+            optimizer.step()
+        kv.barrier()
+        with pytest.raises(gm.InvalidError, match="dist_sync"):
+            wrap(model, kv, update="local")
+        return kv.pull("weight").item()
+
+    assert new_job(2).run(work, "dist_async") == [-7, -7]
+
+
+@UPDATES
+def test_two_optimizers_and_other_keys_share_a_store(kv, update):
+    kv.set_optimizer(gm.SGD(lr=2))
+    kv.init("mine", torch.zeros(1))
+    models, expected = [mlp(0), mlp(1)], [mlp(0), mlp(1)]
+    optimizers = [wrap(model, kv, update=update) for model in models]
+    optimizers += [torch.optim.SGD(model.parameters(), lr=0.1) for model in expected]
+    sum(loss(model, batches(1)) for model in models + expected).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    for model, reference in zip(models, expected, strict=True):
+        assert_same(model, reference)
+    assert "2/0.weight" in kv and kv.pushpull("mine", torch.ones(1)) == -2
+
+
+def test_the_weights_change_in_step_and_16_bit_ones_have_a_master_copy(kv):
+    model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    nn.init.ones_(model.weight)
+    optimizer = wrap(model, kv, torch.optim.SGD(model.parameters(), lr=2**-12))
+
+    def closure():
+        optimizer.zero_grad()
+        before = model.weight.item()
+        model.weight.sum().backward()
+        kv.flush()
+        assert model.weight.item() == before
+        return before
+
+    assert [optimizer.step(closure) for _ in range(64)][-1] == model.weight.item() == 1 - 2**-6
+
+
+def test_a_group_can_be_added_and_a_dropped_optimizer_lets_go(kv):
+    model, expected = mlp(0), mlp(0)
+    optimizer = wrap(model, kv, torch.optim.SGD(model[0].parameters(), lr=0.1))
+    optimizer.add_param_group({"params": model[2].parameters()})
+    for each, its_optimizer in [
+        (model, optimizer),
+        (expected, torch.optim.SGD(expected.parameters(), lr=0.1)),
+    ]:
+        loss(each, batches(1)).backward()
+        its_optimizer.step()
+    del optimizer
+    gc.collect()
+    loss(model, batches(1)).backward()
+    torch.testing.assert_close(kv.pull("2.bias"), expected[2].bias.detach())
+
+
+def test_local_state_is_saved_and_loaded_and_any_optimizer_steps(kv):
+    def lbfgs(model):
+        return torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def step(model, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            value = loss(model, batches(1))
+            value.backward()
+            return value
+
+        optimizer.step(closure)
+
+    model, expected = mlp(0), mlp(0)
+    first, reference = wrap(model, kv, lbfgs(model), update="local"), lbfgs(expected)
+    step(model, first)
+    second = wrap(model, kv, lbfgs(model), update="local")
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert second.param_groups is second.optimizer.param_groups
+    step(model, second)
+    for _ in range(2):
+        step(expected, reference)
+    assert_same(model, expected)
+    with pytest.raises(gm.InvalidError, match="taken over"):
+        first.step()
+
+
+def test_weights_that_are_loaded_after_wrapping_raise_until_they_are_broadcast(new_job):
+    def work(kv):
+        model = models[kv.rank]
+        optimizer = wrap(model, kv)
+        if kv.rank == 0:
+            model.load_state_dict(loaded.state_dict())
+            with pytest.raises(gm.InvalidError, match="broadcast_parameters"):
+                loss(model, batches(1)).backward()
+        optimizer.broadcast_parameters()
+        optimizer.zero_grad()
+        loss(model, batches(1)).backward()
+        optimizer.step()
+
+    models, loaded = [mlp(0), mlp(1)], mlp(2)
+    new_job(2).run(work)
+    loss(loaded, batches(1)).backward()
+    torch.optim.SGD(loaded.parameters(), lr=0.1).step()
+    assert_same(models[1], loaded)
+
+
+def test_a_gradient_that_is_not_finite_raises_and_training_can_go_on(kv):
+    model = mlp(0)
+    optimizer = wrap(model, kv, clip_norm=1)
+    (loss(model, batches(1)) + model[2].bias.sum() * torch.inf).backward()
+    with pytest.raises(gm.NotFiniteError, match=r'"2\.bias".*worker 0'):
+        optimizer.step()
+    assert_same(model, mlp(0), tolerance=0)
+    optimizer.zero_grad()
+    loss(model, batches(1)).backward()
+    optimizer.step()
+    assert not torch.equal(model[2].bias, mlp(0)[2].bias)
+
+
+def scaled_step(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    scaler.step(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("after_backward", "advice"),
+    [
+        (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 100), "clip_norm="),
+        (lambda model, _: model[0].weight.grad.data.div_(2), "0.weight was changed after"),
+        (lambda model, _: setattr(model[0].bias, "grad", torch.zeros(16)), "overlap=False"),
+        (lambda model, _: model.zero_grad(), "overlap=False"),
+        (lambda _, optimizer: optimizer.zero_grad(), "overlap=False"),
+        (lambda model, _: loss(model, batches(1)).backward(), "no_sync"),
+        (lambda model, _: model[2].bias.data.add_(1), "between backward and step"),
+        (lambda _, optimizer: optimizer.optimizer.step(), "between backward and step"),
+        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5), "settings changed"),
+        (scaled_step, "GradScaler"),
+        (lambda _, optimizer: optimizer.state_dict(), "state is on the servers"),
+        (lambda _, optimizer: optimizer.load_state_dict({}), "state is on the servers"),
+        (lambda _, optimizer: copy.deepcopy(optimizer), "cannot be copied"),
+    ],
+)
+def test_what_the_servers_would_not_follow_raises(kv, after_backward, advice):
+    model = mlp(0)
+    optimizer = wrap(model, kv)
+    loss(model, batches(1)).backward()
+    with pytest.raises(gm.InvalidError, match=advice):
+        after_backward(model, optimizer)
+        optimizer.step()
+
+
+def test_without_overlap_gradients_can_be_edited_and_steps_skipped(kv):
+    def train(model, optimizer):
+        for step, batch in enumerate(batches(4)):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            nn.utils.clip_grad_value_(model.parameters(), 0.01)
+            if step != 1:
+                optimizer.step()
+
+    model, expected = mlp(0), mlp(0)
+    train(model, wrap(model, kv, overlap=False))
+    train(expected, torch.optim.SGD(expected.parameters(), lr=0.1))
+    assert_same(model, expected)
+
+
+def stepped(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    loss(model, batches(1)).backward()
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda model: torch.optim.Adamax(model.parameters()), 'not Adamax; use update="local"'),
+        (lambda model: type("Own", (torch.optim.SGD,), {})(model.parameters()), "not Own"),
+        (lambda model: torch.optim.Adam(model.parameters(), amsgrad=True), "amsgrad"),
+        (lambda model: torch.optim.SGD(model.parameters(), maximize=True), "maximize"),
+        (stepped, "earlier steps"),
+        (lambda model: torch.optim.SGD(mlp(1).parameters()), "named_parameters lacks"),
+        (lambda model: gm.SGD(), "torch.optim"),
+    ],
+)
+def test_an_optimizer_that_the_servers_cannot_run_is_refused(kv, make, cause):
+    model = mlp(0)
+    with pytest.raises(gm.InvalidError, match=cause):
+        wrap(model, kv, make(model))
