@@ -25,6 +25,9 @@ const MODES: [Mode; 7] =
 /// The keys that form a `clip_norm` group.
 const CLIPPED: Range<usize> = 5..7;
 
+/// No server has room for a slice that holds just this.
+pub const TOO_LARGE: f64 = -1.0;
+
 /// What all workers of a job have in common.
 #[derive(Debug)]
 pub struct Plan {
@@ -33,6 +36,8 @@ pub struct Plan {
     barrier_after: Vec<bool>,
     /// Of key 0, which now and then has several slices.
     elements: usize,
+    /// The job starts with an init of all keys, one of which does not fit.
+    false_start: bool,
     /// Worker 0 goes to a barrier that the others will never reach.
     pub deadlock: bool,
 }
@@ -43,6 +48,7 @@ impl Plan {
             rounds: (0..workers).map(|_| rng.random_range(1..=MAX_ROUNDS)).collect(),
             barrier_after: (0..MAX_ROUNDS).map(|_| rng.random_bool(0.3)).collect(),
             elements: if rng.random_bool(0.02) { 140_000 } else { 2 },
+            false_start: rng.random_bool(0.3),
             deadlock: workers > 1 && rng.random_bool(0.05),
         }
     }
@@ -68,6 +74,7 @@ fn tensor(value: f64, elements: usize) -> Bytes {
 
 #[derive(Debug, Clone, Copy)]
 enum Step {
+    FalseStart,
     Init(usize),
     Push {
         key: usize,
@@ -103,6 +110,9 @@ impl Program {
         keys.shuffle(rng);
         let mut steps: VecDeque<_> =
             keys.iter().flat_map(|&key| [Step::Init(key), Step::Join]).collect();
+        if plan.false_start {
+            [Step::Join, Step::FalseStart].into_iter().for_each(|step| steps.push_front(step));
+        }
         if plan.deadlock {
             steps.extend([
                 if rank == 0 { Step::Barrier } else { Step::Push { key: 0, round: 0, pull: true } },
@@ -137,13 +147,11 @@ impl Program {
             .pop_front_if(|step| !matches!(step, Step::Join) || self.awaited.is_empty())?;
         let call = match step {
             Step::Join => return self.next_call(),
-            Step::Init(key) => {
-                let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
-                let value = tensor(self.rank.into(), layout.elements());
-                let spec =
-                    KeySpec { key: key.into(), layout, mode: MODES[key], reduce: Reduce::Sum };
-                Call::Init(vec![NewKey { spec: Arc::new(spec), value, state_slots: 0 }])
+            Step::FalseStart => {
+                let value = |key| if key == 3 { TOO_LARGE } else { 0.5 };
+                Call::Init((0..MODES.len()).map(|key| self.new_key(key, value(key))).collect())
             }
+            Step::Init(key) => Call::Init(vec![self.new_key(key, self.rank.into())]),
             Step::Push { key, round, pull } => {
                 let group = CLIPPED
                     .contains(&key)
@@ -178,6 +186,18 @@ impl Program {
         Some((self.calls, call))
     }
 
+    fn new_key(&self, key: usize, value: f64) -> NewKey {
+        let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
+        let value = tensor(value, layout.elements());
+        let spec = KeySpec { key: key.into(), layout, mode: MODES[key], reduce: Reduce::Sum };
+        NewKey { spec: Arc::new(spec), value, state_slots: 0 }
+    }
+
+    /// Takes the news that a call created no key.
+    pub fn refuse(&mut self, call: CallId) {
+        assert!(matches!(self.awaited.remove(&call), Some((Step::FalseStart, _))));
+    }
+
     pub fn deliver(&mut self, call: CallId, slice: &[u8]) {
         let seen = &mut self.awaited.get_mut(&call).unwrap().1;
         let value = *seen.get_or_insert(f64::from_le_bytes(slice[..8].try_into().unwrap()));
@@ -187,6 +207,7 @@ impl Program {
     /// Checks the result of a call. `slowest` is the fewest barriers that any worker has reached.
     pub fn finish(&mut self, call: CallId, output: Output, slowest: u64) {
         match self.awaited.remove(&call) {
+            Some((Step::FalseStart, _)) => panic!("a key that does not fit was created"),
             Some((Step::Init(key), _)) => drop(self.ids.insert(key, output.keys[0])),
             Some((Step::Push { key, round, .. }, value)) => {
                 self.check(key, round, value.unwrap(), !output.delivery.dropped.is_empty());

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradmill::{Config, NodeId, Result, Role};
+use gradmill::{Config, Error, NodeId, Result, Role};
 use gradmill_common::config::NodeConfig;
 use gradmill_common::member::{self, Member, Notice};
 use gradmill_common::net::Outage;
@@ -17,7 +17,7 @@ use gradmill_worker::client::{self, Client};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::program::{Plan, Program};
+use crate::program::{Plan, Program, TOO_LARGE};
 
 const TICK: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_millis(40);
@@ -299,7 +299,13 @@ impl World {
                         .entry((rank, slice))
                         .and_modify(|busy| *busy = done.max(*busy))
                         .or_insert(done);
-                    if let Some(computed) = store.run(job, None) {
+                    let computed = match job {
+                        server::Job::Init { value, .. } if value[..] == TOO_LARGE.to_le_bytes() => {
+                            Some(server::Computed::Created(Err("no room".into())))
+                        }
+                        job => store.run(job, None),
+                    };
+                    if let Some(computed) = computed {
                         self.at(
                             done,
                             Happening::Server(rank, server::Event::Computed(slice, computed)),
@@ -348,6 +354,7 @@ impl World {
                 }
                 client::Action::Deliver { call, value, .. } => program.deliver(call, &value),
                 client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
+                client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),
                 client::Action::Finish(_, Err(error)) => return self.exit(node, Err(error)),
                 client::Action::Member(event) => self.at(self.time, Happening::Member(node, event)),
                 client::Action::HangUp => {}
