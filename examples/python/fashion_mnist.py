@@ -46,7 +46,7 @@ def main() -> None:
         model.named_parameters(),
         kv,
         options.update,
-        buffers=model.buffers(),
+        buffers=model,
     )
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.3)
 

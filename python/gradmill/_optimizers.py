@@ -62,6 +62,12 @@ class Optimizer:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
         return f"{type(self).__name__}({settings})"
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._settings == other._settings
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
     def __reduce__(self) -> tuple[Callable[..., "Optimizer"], tuple[Any, ...]]:
         return _rebuild, (type(self), self._settings)
 

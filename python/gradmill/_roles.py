@@ -1,8 +1,9 @@
 """Starts this process's part in a job, and ends it if the script dies."""
 
-import atexit
 import sys
 from collections.abc import Mapping
+from functools import cache
+from types import TracebackType
 
 from . import _hooks, _native
 from ._errors import InvalidError
@@ -24,6 +25,7 @@ def create(name: str = "local", *, settings: Mapping[str, object] | None = None)
     if _native.is_server_role(name, _as_text(settings)):
         run_server(settings=settings)
         sys.exit(0)
+    _abort_on_uncaught_exceptions()
     return KVStore(_native.Store(name, _as_text(settings)))
 
 
@@ -46,12 +48,20 @@ def run_server(
 
 
 def _as_text(settings: Mapping[str, object] | None) -> dict[str, str]:
+    if not isinstance(settings, Mapping | None):
+        raise InvalidError(f"settings maps the names of variables to values, but is {settings!r}")
     return {str(name): str(value) for name, value in (settings or {}).items()}
 
 
-@atexit.register
-def _abort_after_exception() -> None:
-    # At a prompt, the last exception may be long past.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if uncaught is not None:
-        _native.abort_open_stores(describe(uncaught))
+@cache
+def _abort_on_uncaught_exceptions() -> None:
+    """Python joins its threads before it exits, and one of them may be waiting for the job."""
+    earlier = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        earlier(kind, error, trace)
+        # A prompt, or a console inside the program, goes on after it has shown an exception.
+        if trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1"):
+            _native.abort_open_stores(describe(error))
+
+    sys.excepthook = hook

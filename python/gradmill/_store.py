@@ -1,7 +1,10 @@
 """The store as users call it."""
 
+import atexit
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, ValuesView
+from contextlib import suppress
 from enum import Enum
 from types import TracebackType
 from typing import Any, Literal, NoReturn, Self
@@ -10,7 +13,7 @@ import numpy as np
 
 from . import _hooks, _native
 from ._arrays import Maker, maker_like
-from ._errors import InvalidError
+from ._errors import Error, InvalidError
 from ._optimizers import Optimizer, Schedule
 
 Key = str | int
@@ -94,7 +97,9 @@ class KVStore:
         keys, values = _keys(key), _arrays(value)
         own = [] if optimizer is _Default.OPTIMIZER else [_unwrap(optimizer)]
         self._native.init(keys, values, mode, grace, reduce, own)
-        self._makers.update(zip(keys, map(maker_like, values), strict=True))
+        self._makers.update(
+            zip(map(self._native.known_key, keys), map(maker_like, values), strict=True)
+        )
 
     def set_optimizer(self, optimizer: Optimizer | None, keys: Keys | None = None) -> None:
         """Sets the optimizer of `keys`, or the default for present and future keys.
@@ -106,9 +111,11 @@ class KVStore:
 
     def set_optimizer_groups(self, groups: Iterable[tuple[Keys, Optimizer]]) -> None:
         """Gives each set of keys its own optimizer. Their `clip_norm` is one norm over them all."""
-        self._native.set_optimizer_groups(
-            [(_keys(keys), _native_of(each)) for keys, each in groups]
-        )
+        try:
+            pairs = [(keys, optimizer) for keys, optimizer in groups]
+        except (TypeError, ValueError) as error:
+            raise InvalidError(f"expected pairs of keys and an optimizer: {error}") from error
+        self._native.set_optimizer_groups([(_keys(keys), _native_of(each)) for keys, each in pairs])
 
     def set_learning_rate(self, lr: Schedule, keys: Keys | None = None) -> None:
         """Changes the rate of `keys`, or of the default optimizer, from this worker's next push."""
@@ -123,7 +130,11 @@ class KVStore:
 
         This is for `local` and `device` stores. Servers get theirs from `run_server`.
         """
-        self._native.set_updater(_hooks.for_updates(updater))
+        update = _hooks.for_updates(updater)
+        # The collector cannot see a reference from native code, and `updater` may refer to us.
+        self._native.set_updater(weakref.ref(update))
+        self._update = update
+        _WITH_UPDATER.add(self)
 
     def push(self, key: Keys, value: Arrays, *, priority: int = 0, weight: float = 1.0) -> None:
         """Contributes to the keys' next round, and returns once `value` may be reused.
@@ -186,7 +197,7 @@ class KVStore:
             out = outs[0] if _is_one(key) and outs else outs
         self._native.broadcast(keys, values, _arrays(out))
         for each, maker in zip(keys, makers, strict=True):
-            self._makers.setdefault(each, maker)
+            self._makers.setdefault(self._native.known_key(each), maker)
         return out
 
     def allreduce(self, value: Arrays, reduce: Reduce = "sum") -> Arrays:
@@ -267,8 +278,18 @@ class KVStore:
         return keys, outs, outs[0] if _is_one(key) else outs
 
     def _make(self, key: Key) -> Any:
-        self._native.check_key(key)
-        return self._makers[key]()
+        return self._makers[self._native.known_key(key)]()
+
+
+_WITH_UPDATER: weakref.WeakSet[KVStore] = weakref.WeakSet()
+
+
+@atexit.register
+def _run_last_updates() -> None:
+    for store in list(_WITH_UPDATER):
+        # Their errors have been logged.
+        with suppress(Error):
+            store.flush()
 
 
 def describe(reason: object) -> str:
@@ -279,7 +300,8 @@ def describe(reason: object) -> str:
 
 
 def _is_one(key: object) -> bool:
-    return isinstance(key, str | bytes) or not isinstance(key, Iterable)
+    is_list = isinstance(key, Iterable) and not isinstance(key, str | bytes)
+    return not is_list or getattr(key, "ndim", 1) == 0
 
 
 def _keys(key: Any) -> list[Any]:

@@ -147,10 +147,11 @@ impl View {
         let block = match NonNull::new(std::ptr::with_exposed_provenance_mut(addresses.start)) {
             Some(start) if !addresses.is_empty() => {
                 let bytes = NonNull::slice_from_raw_parts(start, addresses.len());
-                // SAFETY: NumPy has described this memory, and neither frees nor moves it while we
-                // hold the array. `of_plain` has checked its alignment, and that an output is
-                // writable. Only outputs are written, and `overwritten` keeps them off values in
-                // use. That Python code leaves the arrays alone is the store's documented rule.
+                // SAFETY: NumPy has described this memory, and we hold its array. `of_plain` has
+                // checked its alignment, and that an output is writable. Only outputs are written,
+                // and `overwritten` keeps them off values in use. The rest is a documented rule, as
+                // for any borrower of an array: until the call is over, Python code neither touches
+                // the memory nor moves it, as a tensor's `resize_` or `share_memory_` would.
                 keep(storage.adopt(unsafe { ForeignMemory::new(bytes, owner) }))
             }
             _ => storage.alloc(0),

@@ -31,7 +31,7 @@ pub(crate) fn run_server(
     claim_process()?;
     let mut hooks = Hooks::new();
     if let Some(update) = update {
-        hooks = hooks.updater(updater(update));
+        hooks = hooks.updater(updater(move |py| Ok(update.clone_ref(py))));
     }
     if let Some(control) = control {
         hooks = hooks.controller(move |call| {
@@ -45,15 +45,20 @@ pub(crate) fn run_server(
     blocking(py, || gradmill::run_server(&config, hooks))
 }
 
-/// The function gets copies, which it may keep.
+/// The function gets copies, which it may keep. `find` gives it, or `None` once nobody could see
+/// what it does.
 pub(crate) fn updater(
-    update: Py<PyAny>,
+    find: impl Fn(Python<'_>) -> PyResult<Py<PyAny>> + Send,
 ) -> impl FnMut(UpdateCall<'_>) -> Result<(), HookError> + Send {
     move |call| {
         let bytes = |array: &NDArray| array.snapshot()?.lend(Context::Cpu);
         let (gradient, weights) = (bytes(call.gradient)?, bytes(call.weights)?);
         let dtype = call.weights.dtype().to_string();
         let updated = with_python(|py| {
+            let update = find(py)?;
+            if update.is_none(py) {
+                return Ok(Vec::new());
+            }
             let [gradient, weights] =
                 [&gradient, &weights].map(|bytes| PyByteArray::new(py, bytes));
             let (key, shape) = (key_object(py, call.key)?, call.weights.shape());

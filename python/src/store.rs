@@ -61,17 +61,23 @@ impl Store {
         blocking(py, move || verb(&*kv.ok_or(Error::Closed)?))
     }
 
-    /// Runs `end` unless the store has ended before.
+    /// Runs `end` unless the store has ended before. If that is interrupted, it may be run again.
     fn end(
         &self,
         py: Python<'_>,
         end: impl FnOnce(&KVStore) -> gradmill::Result<()> + Send,
     ) -> PyResult<()> {
-        let Some(kv) = (!exit::is_forked()).then(|| self.open.lock().take()).flatten() else {
+        let Some(kv) = (!exit::is_forked()).then(|| self.open.lock().clone()).flatten() else {
             return Ok(());
         };
-        exit::release(&kv);
-        blocking(py, move || end(&kv))
+        blocking(py, move || {
+            let result = end(&kv);
+            if !matches!(result, Err(Error::Interrupted)) {
+                exit::release(&kv);
+                *self.open.lock() = None;
+            }
+            result
+        })
     }
 }
 
@@ -164,8 +170,9 @@ impl Store {
         }
     }
 
+    /// `update` is a weak reference.
     fn set_updater(&self, py: Python<'_>, update: Py<PyAny>) -> PyResult<()> {
-        self.call(py, |kv| kv.set_updater(hooks::updater(update)))
+        self.call(py, |kv| kv.set_updater(hooks::updater(move |py| update.call0(py))))
     }
 
     fn push(
@@ -266,10 +273,11 @@ impl Store {
         dropped.iter().map(|key| key_object(py, key)).collect()
     }
 
-    /// Raises unless the key is initialised.
-    fn check_key(&self, py: Python<'_>, key: Object<'_>) -> PyResult<()> {
+    /// The key as a plain string or integer. It raises unless the key is initialised.
+    fn known_key<'py>(&self, py: Python<'py>, key: Object<'py>) -> PyResult<Object<'py>> {
         let key = arguments::keys(&[key])?.remove(0);
-        self.call(py, |kv| kv.layout(key).map(drop))
+        self.call(py, |kv| kv.layout(&key))?;
+        key_object(py, &key)
     }
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {

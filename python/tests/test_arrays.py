@@ -78,8 +78,7 @@ def test_buffer_and_dlpack_objects(kv):
 def test_contiguous_memory_is_not_copied(new_job):
     job = new_job(1).start()
     log = job.script("""
-        import resource
-        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
         kv, value = gm.create("dist_sync"), np.ones(100 << 20, np.float32)
         before = peak()
         kv.init("w", value)

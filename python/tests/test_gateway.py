@@ -239,6 +239,11 @@ def test_a_push_that_names_its_round_counts_once(client):
         client("Push", tensors=[tensor("w", 1)], round=3)
     with refused(StatusCode.FAILED_PRECONDITION, "is 3, not 4"):
         client("Push", tensors=[tensor("w", 1, 1)], round=4)
+    for past in [1, 2]:
+        with refused(StatusCode.FAILED_PRECONDITION, "no repeat"):
+            client("Push", tensors=[tensor("w", 1, 1)], round=past)
+    with refused(StatusCode.NOT_FOUND, "other"):
+        client("Push", tensors=[tensor("other", 1)], round=3)
     assert client.pull("w") == [-1, 0]
 
 
@@ -251,8 +256,12 @@ def test_a_retry_after_a_deadline_gets_the_result_of_the_first_call(stubs, new_j
     job = new_job(2).start()
     client, other = Client(stubs, start_gateway(job, DMLC_WORKER_ID=1)), job.worker(0, work)
     client("Init", tensors=[tensor("w", 0)])
+    # More often than the gateway has threads.
+    for _ in range(300):
+        with pytest.raises(grpc.RpcError):
+            client("PushPull", timeout=0.01, tensors=[tensor("w", 2)], round=0)
     with refused(StatusCode.DEADLINE_EXCEEDED, ""):
-        client("PushPull", timeout=0.2, tensors=[tensor("w", 2)], round=0)
+        client("PushPull", timeout=0.5, tensors=[tensor("w", 2)], round=0)
     client("Barrier")
     assert client("PushPull", tensors=[tensor("w", 2)], round=0).tensors[0].values == [3]
     client("Close")
@@ -335,3 +344,30 @@ def test_a_failed_job_ends_the_stream_and_the_gateway(stubs, new_job, by_client)
     with refused(StatusCode.INTERNAL, cause):
         next(attachment)
     assert cause in client.gateway.ends_with(1)
+
+
+def test_a_client_may_go_away_while_its_close_waits_for_the_others(stubs, new_job):
+    job = new_job(2).start()
+    client = Client(stubs, start_gateway(job, DMLC_WORKER_ID=1))
+    attachment = client("Attach")
+
+    def work(kv):
+        next(attachment)
+        for _ in range(2):
+            with refused(StatusCode.DEADLINE_EXCEEDED, ""):
+                client("Close", timeout=0.5)
+        # It opens only because the client has left.
+        kv.barrier()
+        attachment.cancel()
+        with refused(StatusCode.FAILED_PRECONDITION, "closed"):
+            client("Barrier")
+
+    job.worker(0, work).result(DEADLINE)
+    client.gateway.ends_with(0)
+    job.ends_with(0)
+
+
+def test_a_client_can_end_its_gateway_before_the_job_has_formed(stubs, new_job):
+    client = Client(stubs, start_gateway(new_job(2)))
+    client("Abort", reason="no data")
+    assert "before the job had formed: no data" in client.gateway.ends_with(1)

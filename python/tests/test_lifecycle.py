@@ -9,6 +9,10 @@ import pytest
 from support import DEADLINE, GRADMILL, ROOT
 
 JOIN = 'kv = gm.create("dist_sync")\nkv.init("w", np.zeros(1))\n'
+SURVIVED = """import code, io
+sys.stderr = io.StringIO()
+code.InteractiveInterpreter().runsource("typo")"""
+THREAD_WAITS = "import threading\nthreading.Thread(target=kv.barrier).start()\n"
 
 
 def two_rounds(kv):
@@ -30,7 +34,7 @@ def test_the_command_starts_jobs_of_its_own(new_job):
     assert gm.__version__ in job.process(GRADMILL, "--version").ends_with(0)
 
 
-@pytest.mark.parametrize("ending", ["", "del kv", "sys.exit(0)", "with kv: sys.exit()"])
+@pytest.mark.parametrize("ending", ["", "del kv", "sys.exit(0)", "with kv: sys.exit()", SURVIVED])
 def test_a_script_that_ends_well_leaves_behind_its_last_push(new_job, ending):
     job = new_job(2).start()
     script = job.script(f'{JOIN}kv.push("w", np.ones(1))\n{ending}', DMLC_WORKER_ID=1)
@@ -43,6 +47,7 @@ def test_a_script_that_ends_well_leaves_behind_its_last_push(new_job, ending):
     ("ending", "code", "reason"),
     [
         ("1 / 0", 1, "ZeroDivisionError"),
+        (f"{THREAD_WAITS}1 / 0", 1, "ZeroDivisionError"),
         ("with kv: [][0]", 1, "IndexError"),
         ("sys.exit(3)", 3, "status 3"),
         ("sys.exit('no data')", 1, "status 1"),
@@ -117,6 +122,28 @@ except KeyboardInterrupt:
     other.result(DEADLINE)
 
 
+def test_an_interrupted_close_goes_on_at_the_end_of_the_script(new_job):
+    job = new_job(2).start()
+    source = f"""{JOIN}kv.push("w", np.ones(1)){BLOCKED}
+try:
+    kv.close()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    script = job.script(source, DMLC_WORKER_ID=1)
+
+    def work(kv):
+        kv.init("w", np.zeros(1))
+        script.await_log("blocked")
+        script.child.send_signal(signal.SIGINT)
+        script.await_log("interrupted")
+        return kv.pushpull("w", np.ones(1))
+
+    assert job.worker(0, work).result(DEADLINE) == 2
+    script.ends_with(0)
+    job.ends_with(0)
+
+
 def test_forked_children_do_no_harm(new_job):
     job = new_job(2).start()
     source = f"""{JOIN}
@@ -143,17 +170,19 @@ for batch in loader:
 
 
 def test_an_embedded_store_ends_with_its_last_reference_or_with_the_script(new_job):
-    new_job(1).script("""
-        import os, time
-        def use():
+    log = new_job(1).script("""
+        import gc, os, time
+        def use(report):
             kv = gm.create("local")
             kv.init("w", np.zeros(1))
-            kv.set_updater(lambda key, gradient, weights: time.sleep(0.001))
-            kv.push("w", np.ones(1))
+            kv.set_updater(lambda key, gradient, weights: report(kv.type))
+            for _ in range(3):
+                kv.push("w", np.ones(1))
             return kv
         for _ in range(50):
-            use()
+            use(lambda _: None)
         while len(os.listdir("/proc/self/task")) > 20 + os.cpu_count():
-            time.sleep(0.01)
-        kv = use()
-    """).ends_with(0)
+            gc.collect()
+        kv = use(lambda text: time.sleep(0.05) or print(text))
+    """)
+    assert log.ends_with(0) == "local\n" * 3

@@ -9,6 +9,8 @@ import torch
 from gradmill.torch import DistributedOptimizer
 from torch import nn
 
+pytestmark = pytest.mark.filterwarnings("ignore:a DistributedOptimizer was dropped")
+
 UPDATES = pytest.mark.parametrize("update", ["server", "local"])
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -305,6 +307,7 @@ def scaled_step(model, optimizer):
         (lambda _, optimizer: optimizer.zero_grad(), "overlap=False"),
         (lambda model, _: loss(model, batches(1)).backward(), "no_sync"),
         (lambda model, _: model[2].bias.data.add_(1), "between backward and step"),
+        (lambda model, _: model[0].weight.data.copy_(model[0].weight.flip(0)), "between backward"),
         (lambda _, optimizer: optimizer.optimizer.step(), "between backward and step"),
         (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5), "settings changed"),
         (scaled_step, "GradScaler"),
@@ -317,7 +320,7 @@ def test_what_the_servers_would_not_follow_raises(kv, after_backward, advice):
     model = mlp(0)
     optimizer = wrap(model, kv)
     loss(model, batches(1)).backward()
-    with pytest.raises(gm.InvalidError, match=advice):
+    with pytest.raises(gm.Error, match=advice):
         after_backward(model, optimizer)
         optimizer.step()
 

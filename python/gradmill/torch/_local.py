@@ -1,15 +1,23 @@
 """`update="local"`: the servers average the gradients, and each worker steps, as under DDP."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
 from .._errors import InvalidError
 from .._store import Handle, KVStore
-from ._update import Trained, Update, wait_for_all
+from ._update import Closure, Trained, Update, wait_for_all
 
 
 class LocalUpdate(Update):
+    ends_with_backward = True
+    cut_short = (
+        "backward has sent some gradients, and then failed or produced one again. To recover from "
+        "an error in backward, or to share parameters between reentrant checkpoints, "
+        "pass overlap=False"
+    )
+
     def __init__(
         self,
         kv: KVStore,
@@ -43,46 +51,37 @@ class LocalUpdate(Update):
 
     def send(self, parameter: Trained) -> None:
         if parameter in self._sent:
-            raise InvalidError(
-                f"{parameter.name} got a second gradient in one backward pass; "
-                "checkpoint with use_reentrant=False, or pass overlap=False"
-            )
-        gradient = parameter.gradient()
-        self._sent[parameter] = self.kv.pushpull_async(
-            parameter.key, gradient, out=gradient, priority=parameter.priority, weight=self.weight
-        )
+            raise InvalidError(f"{parameter.name}: {self.cut_short}")
+        self._sent[parameter] = self.exchange(parameter)
 
     def finish(self, touched: list[Trained]) -> None:
         self._usage.zero_()
-        self._usage[[-each.priority for each in touched]] = 1
+        self._usage[[each.position for each in touched]] = 1
         usage = self.kv.pushpull_async(self._usage_key, self._usage, out=self._usage, priority=1)
-        # Whether the gradient of one of these changes depends on the other workers.
-        unsent = {
-            each: self._send_into_copy(each) for each in self._round if each not in self._sent
-        }
-        if skipped := wait_for_all([usage, *self._sent.values(), *unsent.values()]):
-            raise skipped
-        with torch.no_grad():
-            for each, handle in unsent.items():
-                if not self._usage[-each.priority]:
-                    continue
-                if each.tensor.grad is None:
-                    each.tensor.grad = torch.empty_like(each.tensor)
-                each.tensor.grad.copy_(handle.wait())
+        handles = [self._sent.get(each) or self.exchange(each) for each in self._round]
         self._sent = {}
+        if skipped := wait_for_all([usage, *handles]):
+            raise skipped
+        users = self._usage.tolist()
+        with torch.no_grad():
+            for each in self._round:
+                if users[each.position]:
+                    if each.tensor.grad is None:
+                        each.tensor.grad = torch.empty_like(each.tensor)
+                    each.tensor.grad.copy_(self.arrival(each))
 
-    def step(self, closure: Callable[[], float] | None) -> float | None:
-        if self.clip_norm is None:
-            return self.optimizer.step() if closure is None else self.optimizer.step(closure)
+    def step(self, closure: Closure | None, run_round: Callable[[], None]) -> float | None:
+        def evaluate() -> float | None:
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            run_round()
+            if self.clip_norm is not None:
+                torch.nn.utils.clip_grad_norm_(
+                    [each.tensor for each in self._round], self.clip_norm
+                )
+            return loss
+
         if closure is not None:
-            raise InvalidError("clip_norm cannot reach into a closure; call clip_grad_norm_ there")
-        torch.nn.utils.clip_grad_norm_([each.tensor for each in self._round], self.clip_norm)
+            return self.optimizer.step(cast(Closure, evaluate))
+        evaluate()
         return self.optimizer.step()
-
-    def _send_into_copy(self, parameter: Trained) -> Handle:
-        tensor, gradient = parameter.tensor, parameter.gradient()
-        out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        value, weight = (out, 0.0) if gradient is None else (gradient, self.weight)
-        return self.kv.pushpull_async(
-            parameter.key, value, out=out, priority=parameter.priority, weight=weight
-        )

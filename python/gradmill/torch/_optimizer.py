@@ -1,27 +1,28 @@
 """The optimizer that users hold: it names the parameters, and says when a round starts and ends."""
 
 import threading
+import warnings
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import InvalidError, RoundError
 from .._store import KVStore
+from . import _model
+from ._backward import Listener
 from ._local import LocalUpdate
 from ._rules import USE_LOCAL
 from ._server import ServerUpdate
 from ._tensors import Mirror
-from ._update import Trained, Update
+from ._update import Closure, Trained, Update
 
-# For each parameter, the hook of the optimizer that was the last to wrap it.
-_HOOKS: Any = WeakIdKeyDictionary()
+_UNUSED = (
+    "a DistributedOptimizer was dropped before its first step; use it in place of the wrapped one"
+)
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -37,7 +38,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         update: With "server", the servers run SGD, Adagrad, RMSprop, Adam or AdamW and keep the
             state, and `step` writes the weights. With "local", `backward` returns with the
             averaged gradients, and any optimizer steps on each worker.
-        buffers: `model.buffers()` or `model.named_buffers()`.
+        buffers: The model. Its `buffers()` or `named_buffers()` will do if it never replaces one.
         clip_norm: Clips the averaged gradients, as `clip_grad_norm_` does.
         overlap: With False, nothing is sent before `step` ("server") or the end of backward
             ("local"). A worker may then edit its own gradients, or skip a step with all others.
@@ -51,7 +52,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         kv: KVStore,
         update: Literal["server", "local"] = "server",
         *,
-        buffers: Iterable[Tensor | tuple[str, Tensor]] | None = None,
+        buffers: _model.Buffers | None = None,
         clip_norm: float | None = None,
         overlap: bool = True,
         prefix: str | None = None,
@@ -60,15 +61,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         super().__init__([dict(group) for group in optimizer.param_groups], optimizer.defaults)
         self.optimizer, self._kv, self._overlap = optimizer, kv, overlap
         self._share_state()
-        this = weakref.proxy(self)
-        optimizer.register_load_state_dict_post_hook(
-            lambda _: _if_alive(lambda: this._share_state())
-        )
+        share_state = weakref.WeakMethod(self._share_state)
+        optimizer.register_load_state_dict_post_hook(lambda _: (share_state() or (lambda: None))())
 
-        self._names = _name(named_parameters)
-        self._prefix = _free_prefix(kv, self._names.values()) if prefix is None else prefix
+        self._names, self._buffers = _model.name(named_parameters), _model.buffer_source(buffers)
+        self._prefix = _model.free_prefix(kv, self._names.values()) if prefix is None else prefix
         self._trained: dict[Tensor, Trained] = {}
-        self._hooks: dict[Tensor, object] = {}
+        self._listener = Listener(self._on_gradient)
         self._parameters()
 
         self._update: Update
@@ -76,23 +75,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._update = ServerUpdate(kv, optimizer, clip_norm)
         else:
             self._update = LocalUpdate(
-                kv, optimizer, clip_norm, f"{self._prefix}#usage", len(self._names)
+                kv, optimizer, clip_norm, self._prefix + _model.USAGE, len(self._names)
             )
-        self._is_local = update == "local"
         # With this, GradScaler calls `step` even after an overflow, and `step` can refuse it.
-        self._step_supports_amp_scaling = not self._is_local
+        self._step_supports_amp_scaling = update == "server"
 
         # Backward has a thread for each device.
         self._lock = threading.Lock()
         self._is_syncing, self._is_open, self._is_averaged = True, False, False
+        # Since the last round: those that got a gradient, and those that could have.
         self._touched: set[Tensor] = set()
+        self._thawed: set[Tensor] = set()
 
-        tensors = [each if isinstance(each, Tensor) else each[1] for each in buffers or ()]
-        self._everything = Mirror(kv, f"{self._prefix}#start", [*self._names, *tensors])
-        # Waiting for rank 0 at each step would undo what an asynchronous store is for.
-        self._buffers = Mirror(kv, f"{self._prefix}#buffers", [] if "async" in kv.type else tensors)
-        self._everything.refresh()
+        everything = [*self._names, *self._buffers()]
+        self._start_mirror = Mirror(kv, self._prefix + _model.START, everything)
+        self._step_mirror = Mirror(kv, self._prefix + _model.BUFFERS, self._buffers())
+        self._start_mirror.refresh(everything)
         self._adopt()
+        self._warning = weakref.finalize(self, warnings.warn, _UNUSED)
+        self._warning.atexit = False
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -105,33 +106,27 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def broadcast_parameters(self) -> None:
         """Gives the workers and servers rank 0's parameters and buffers. Every worker calls it."""
-        self._refuse_open_round("broadcast_parameters")
-        self._everything.refresh()
+        self._refuse_open_round()
+        self._start_mirror.refresh([*self._names, *self._buffers()])
         self._update.take_weights(list(self._trained.values()))
 
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Closure | None = None) -> float | None:
         """Takes one step, together with the other workers."""
         if getattr(self, "found_inf", None) is not None:
             raise InvalidError(
                 f"the servers cannot follow a GradScaler; train in bf16, or {USE_LOCAL}"
             )
-        if self._is_local:
-            # Backward has done this, unless it never reached these parameters on this worker.
-            if closure is None and not self._is_averaged:
-                self._finish_round()
-            loss = self._update.step(closure)
+        try:
+            return self._update.step(closure, self._run_round_in_step)
+        finally:
             self._is_averaged = False
-            return loss
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._finish_round()
-        self._update.step(None)
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients."""
-        self._refuse_open_round("zero_grad")
+        self._refuse_open_round()
         self._touched.clear()
+        self._thawed.clear()
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -160,17 +155,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.param_groups, self.state = self.optimizer.param_groups, self.optimizer.state
 
     def _refuse_server_state(self) -> None:
-        if not self._is_local:
+        if isinstance(self._update, ServerUpdate):
             raise InvalidError(
                 f"the optimizer's state is on the servers; to save or load it, {USE_LOCAL}"
             )
 
-    def _refuse_open_round(self, call: str) -> None:
+    def _refuse_open_round(self) -> None:
         if self._is_open:
-            raise InvalidError(
-                f"backward has sent its gradients, so step() must come before {call}(). "
-                "Where a step may be skipped, pass overlap=False"
-            )
+            raise InvalidError(self._update.cut_short)
 
     def _parameters(self) -> list[Tensor]:
         tensors = [tensor for group in self.param_groups for tensor in group["params"]]
@@ -182,17 +174,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return tensors
 
     def _adopt(self) -> list[Trained]:
-        """Returns the parameters that are not frozen now, and gives new ones their hook and key."""
-        if any(_HOOKS[tensor] is not hook for tensor, hook in self._hooks.items()):
+        """Returns the parameters of the next round, and gives new ones their hook and key."""
+        if self._listener.is_superseded:
             raise InvalidError("a newer DistributedOptimizer has taken over parameters of this one")
         tensors = self._parameters()
         for tensor in tensors:
-            if tensor not in self._hooks and tensor.is_floating_point():
-                self._hook(tensor)
-        tensors = [tensor for tensor in tensors if tensor.requires_grad]
+            self._listener.watch(tensor)
+        # As in PyTorch, one that was frozen after backward still takes its step.
+        tensors = [
+            each
+            for each in tensors
+            if each.requires_grad or each in self._thawed or each.grad is not None
+        ]
         if new := {tensor for tensor in tensors if tensor not in self._trained}:
             adopted = [
-                Trained(tensor, name, self._prefix + name, -position)
+                Trained(tensor, name, self._prefix + name, position)
                 for position, (tensor, name) in enumerate(self._names.items())
                 if tensor in new
             ]
@@ -200,57 +196,51 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._trained.update((parameter.tensor, parameter) for parameter in adopted)
         return [self._trained[tensor] for tensor in tensors]
 
-    def _hook(self, tensor: Tensor) -> None:
-        # Weak, so that an optimizer that is dropped stops sending.
-        method = weakref.WeakMethod(self._on_gradient)
-
-        def hook(tensor: Tensor) -> None:
-            if (on_gradient := method()) is not None:
-                on_gradient(tensor)
-
-        if tensor in _HOOKS:
-            _HOOKS[tensor].remove()
-        # A frozen parameter takes no hook, but must have one if it is thawed.
-        was_trained = tensor.requires_grad
-        handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
-        tensor.requires_grad_(was_trained)
-        self._hooks[tensor] = _HOOKS[tensor] = handle
-
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, tensor: Tensor) -> None:
         with self._lock:
+            if not self._touched:
+                self._thawed.update(each for each in self._names if each.requires_grad)
             self._touched.add(tensor)
             self._is_averaged = False
-            if not self._is_syncing or not (self._overlap or self._is_local):
-                return
-            if not self._is_open:
+            if self._is_syncing and self._update.ends_with_backward:
+                self._listener.at_end(self._run_round)
+            if self._is_syncing and self._overlap:
                 self._begin_round()
-                if self._is_local:
-                    torch.autograd.Variable._execution_engine.queue_callback(self._finish_round)
-            if self._overlap:
                 self._update.send(self._trained[tensor])
 
-    def _begin_round(self) -> None:
-        self._update.begin(self._adopt())
-        self._is_open = True
+    def _run_round_in_step(self) -> None:
+        if not (self._is_averaged or self._touched):
+            # No backward pass has come by, so any gradient was put there by hand.
+            self._touched.update(each for each in self._parameters() if each.grad is not None)
+        self._run_round()
 
-    def _finish_round(self) -> None:
+    def _begin_round(self) -> None:
         if not self._is_open:
-            self._begin_round()
+            self._update.begin(self._adopt())
+            self._is_open = True
+
+    def _run_round(self) -> None:
+        """Finishes the round, unless that has happened since the last gradient or step."""
+        if self._is_averaged:
+            return
+        self._begin_round()
+        self._warning.detach()
         touched = [self._trained[tensor] for tensor in self._touched if tensor in self._trained]
-        self._touched.clear()
+        self._touched, self._thawed = set(), set()
         self._is_open, self._is_averaged = False, True
         try:
             self._update.finish(touched)
         except RoundError:
             # The other workers have the same error, and may all go on.
-            self._buffers.refresh()
+            self._refresh_buffers()
             raise
-        self._buffers.refresh()
+        self._refresh_buffers()
 
-
-def _if_alive(call: Callable[[], None]) -> None:
-    with suppress(ReferenceError):
-        call()
+    def _refresh_buffers(self) -> None:
+        # Waiting for rank 0 at each step would undo what an asynchronous store is for.
+        if "async" not in self._kv.type:
+            self._step_mirror.refresh(self._buffers())
 
 
 def _check_arguments(optimizer: object, kv: object, update: str, clip_norm: float | None) -> None:
@@ -266,24 +256,3 @@ def _check_arguments(optimizer: object, kv: object, update: str, clip_norm: floa
         raise InvalidError(f'update is "server" or "local", not {update!r}')
     if clip_norm is not None and not clip_norm > 0:
         raise InvalidError(f"clip_norm must be positive, not {clip_norm}")
-
-
-def _name(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
-    """A tied parameter goes by its first name."""
-    names: dict[Tensor, str] = {}
-    for entry in named_parameters:
-        if not isinstance(entry, tuple):
-            raise InvalidError(
-                "expected pairs of name and parameter: pass model.named_parameters()"
-            )
-        names.setdefault(entry[1], entry[0])
-    for name, uses in Counter(names.values()).items():
-        if uses > 1:
-            raise InvalidError(f"{uses} parameters are named {name}; give each model a prefix")
-    return names
-
-
-def _free_prefix(kv: KVStore, names: Iterable[str]) -> str:
-    keys = ["#start", *names]
-    prefixes = (f"{number}/" if number > 1 else "" for number in count(1))
-    return next(prefix for prefix in prefixes if not any(prefix + key in kv for key in keys))

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import InvalidError
+from .._errors import Error, InvalidError
 from .._optimizers import Optimizer
 from .._store import Handle, KVStore
 from . import _rules
 from ._tensors import fingerprint
-from ._update import Trained, Update, wait_for_all
+from ._update import Closure, Trained, Update, wait_for_all
 
 
 class _Sent(NamedTuple):
@@ -26,6 +26,13 @@ class _Sent(NamedTuple):
 
 
 class ServerUpdate(Update):
+    ends_with_backward = False
+    cut_short = (
+        "backward has sent its gradients to the servers, so step() must come next. "
+        "Accumulate under no_sync(). Where a step may be skipped, or another loss passes "
+        "through these parameters, pass overlap=False"
+    )
+
     def __init__(
         self, kv: KVStore, optimizer: torch.optim.Optimizer, clip_norm: float | None
     ) -> None:
@@ -34,8 +41,6 @@ class ServerUpdate(Update):
         self._rules = self._translate()
         self._round: list[Trained] = []
         self._sent: dict[Trained, _Sent] = {}
-        # The new weights wait here for `step`, since backward still reads the old ones.
-        self._arrivals: dict[Trained, Tensor] = {}
         self._fingerprints: dict[Trained, Tensor] = {}
 
     def adopt(self, parameters: list[Trained]) -> None:
@@ -44,26 +49,21 @@ class ServerUpdate(Update):
             self.kv.init(
                 [each.key for each in group], [each.tensor for each in group], optimizer=rule
             )
-        for each in parameters:
-            tensor = each.tensor
-            self._arrivals[each] = torch.empty(
-                tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-            )
-            self._fingerprints[each] = fingerprint(tensor)
+        self._fingerprints.update((each, fingerprint(each.tensor)) for each in parameters)
 
     def take_weights(self, parameters: list[Trained]) -> None:
         changed = [each for each in parameters if self._has_changed(each)]
         if self.kv.allreduce(len(changed)):
-            outs = [self._arrivals[each] for each in parameters]
+            outs = [self.arrival(each) for each in parameters]
             self.kv.broadcast(
                 [each.key for each in parameters], [each.tensor for each in parameters], out=outs
             )
         self._fingerprints.update((each, fingerprint(each.tensor)) for each in changed)
 
     def begin(self, parameters: list[Trained]) -> None:
-        for each in filter(self._has_changed, parameters):
+        if changed := next(filter(self._has_changed, parameters), None):
             raise InvalidError(
-                f"{each.name} was changed outside this optimizer, and the servers would undo that. "
+                f"{changed.name} was changed outside this optimizer, which would undo that. "
                 "Load weights before wrapping, or call broadcast_parameters() on every worker. "
                 f"If another optimizer trains it too, {_rules.USE_LOCAL}"
             )
@@ -74,13 +74,9 @@ class ServerUpdate(Update):
 
     def send(self, parameter: Trained) -> None:
         if parameter in self._sent:
-            raise InvalidError(
-                f"{parameter.name} got a gradient after the servers had taken one for this step. "
-                "Accumulate under no_sync(). Where a step may be skipped, or another loss passes "
-                "through these parameters, pass overlap=False"
-            )
+            raise InvalidError(f"{parameter.name}: {self.cut_short}")
         if (gradient := parameter.gradient()) is not None:
-            handle = self._start(parameter)
+            handle = self.exchange(parameter)
             self._sent[parameter] = _Sent(
                 handle, gradient, gradient._version, fingerprint(gradient)
             )
@@ -88,48 +84,47 @@ class ServerUpdate(Update):
     def finish(self, touched: list[Trained]) -> None:
         mistake = self._find_mistake()
         handles = [
-            self._sent[each].handle if each in self._sent else self._start(each)
+            self._sent[each].handle if each in self._sent else self.exchange(each)
             for each in self._round
         ]
         skipped = wait_for_all(handles)
         self._sent = {}
         with torch.no_grad():
             for each in self._round:
-                each.tensor.copy_(self._arrivals[each])
+                each.tensor.copy_(self.arrival(each))
                 self._fingerprints[each] = fingerprint(each.tensor)
-        if error := mistake or skipped:
-            raise error
+        if mistake:
+            raise Error(f"{mistake}. This step was taken with what backward had sent")
+        if skipped:
+            raise skipped
 
-    def step(self, closure: Callable[[], float] | None) -> None:
-        # A scheduler that was made for the wrapped optimizer looks for this.
-        vars(self.optimizer)["_opt_called"] = True
+    def step(self, closure: Closure | None, run_round: Callable[[], None]) -> float | None:
+        # The wrapped optimizer's own `step` never runs, but its hooks and schedulers expect it to.
+        inner = self.optimizer
+        for hook in inner._optimizer_step_pre_hooks.values():
+            hook(inner, (inner,), {})
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        run_round()
+        vars(inner)["_opt_called"] = True
+        for hook in inner._optimizer_step_post_hooks.values():
+            hook(inner, (inner,), {})
+        return loss
 
-    def _start(self, parameter: Trained) -> Handle:
-        gradient, out = parameter.gradient(), self._arrivals[parameter]
-        value, weight = (out, 0.0) if gradient is None else (gradient, self.weight)
-        return self.kv.pushpull_async(
-            parameter.key, value, out=out, priority=parameter.priority, weight=weight
-        )
-
-    def _find_mistake(self) -> InvalidError | None:
+    def _find_mistake(self) -> str | None:
         """Looks at what has happened between backward and `step`."""
         advice = f"pass overlap=False, or {_rules.USE_LOCAL}"
         for each, sent in self._sent.items():
             is_same = each.tensor.grad is sent.gradient and sent.gradient._version == sent.version
             if not (is_same and torch.equal(fingerprint(sent.gradient), sent.fingerprint)):
-                return InvalidError(
+                return (
                     f"the gradient of {each.name} was changed after backward had sent it. "
                     f"To clip, pass clip_norm=. Otherwise {advice}"
                 )
-        for each in filter(self._has_changed, self._sent):
-            return InvalidError(
-                f"{each.name} was changed between backward and step; {_rules.USE_LOCAL}"
-            )
-        if self._sent and repr(self._translate()) != repr(self._rules):
-            return InvalidError(
-                "the optimizer's settings changed after backward had sent them; "
-                f"change them before it, {advice}"
-            )
+        if changed := next(filter(self._has_changed, self._sent), None):
+            return f"{changed.name} was changed between backward and step; {_rules.USE_LOCAL}"
+        if self._sent and self._translate() != self._rules:
+            return f"the optimizer's settings changed after backward; change them first, {advice}"
         return None
 
     def _has_changed(self, parameter: Trained) -> bool:

@@ -5,62 +5,71 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._errors import InvalidError
 from .._store import KVStore
 
+# A prime, so that rows which change places almost surely change their sums too.
+_SUMS = 127
+
 # The servers keep one chunk, however large the model.
-_CHUNK_WORDS = 1 << 22
+_CHUNK_WORDS = range(1 << 10, 1 << 22)
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
     """Changes with the tensor's contents, even by way of `.data`, which autograd does not see."""
-    flat = _bytes(tensor)
-    if flat.numel() % 8 or flat.storage_offset() % 8:
-        flat = torch.nn.functional.pad(flat, (0, 8 - flat.numel() % 8))
-    return flat.view(torch.int64).sum()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    whole = len(flat) - len(flat) % (8 * _SUMS)
+    if not whole:
+        return flat.clone()
+    rows = flat[:whole].clone() if flat.storage_offset() % 8 else flat[:whole]
+    sums = rows.view(torch.int64).view(-1, _SUMS).sum(0)
+    return torch.cat([sums.view(torch.uint8), flat[whole:]])
 
 
 class Mirror:
-    """Gives some tensors rank 0's values, each time that every worker calls `refresh`."""
+    """Gives tensors rank 0's values, each time that every worker calls `refresh`."""
 
-    def __init__(self, kv: KVStore, key: str, tensors: Sequence[Tensor]) -> None:
-        self._kv, self._key, self._refreshes = kv, key, 0
-        self._tensors = [tensor for tensor in tensors if tensor.numel()]
-        # Each starts on a multiple of 16 bytes, which suits any type.
-        self._words = [-(-tensor.nbytes // 16) * 4 for tensor in self._tensors]
-        # The last word of a chunk says which refresh it belongs to.
-        self._chunk = torch.zeros(
-            min(sum(self._words), _CHUNK_WORDS) + 1, dtype=torch.int32, device="cpu"
-        )
+    def __init__(self, kv: KVStore, key: str, typical: Sequence[Tensor]) -> None:
+        self._kv, self._key, self._exchanges = kv, key, 0
+        words = min(max(sum(map(_words, typical)), _CHUNK_WORDS.start), _CHUNK_WORDS.stop)
+        # Two more words say which exchange a chunk belongs to, and how much there is in all.
+        self._chunk = torch.zeros(words + 2, dtype=torch.int32, device="cpu")
         kv.init(key, self._chunk, mode="sync", optimizer=None)
 
     @torch.no_grad()
-    def refresh(self) -> None:
+    def refresh(self, tensors: Sequence[Tensor]) -> None:
         """Once rank 0 has left the job, the others keep their own values."""
-        if not self._tensors or self._kv.num_workers == 1:
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        if not tensors or self._kv.num_workers == 1:
             return
-        is_source = self._kv.rank == 0
-        packed = torch.zeros(sum(self._words), dtype=torch.int32, device="cpu")
+        sizes, is_source = list(map(_words, tensors)), self._kv.rank == 0
+        packed = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
         places = [
             words.view(torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for tensor, words in zip(self._tensors, packed.split(self._words), strict=True)
+            for tensor, words in zip(tensors, packed.split(sizes), strict=True)
         ]
         if is_source:
-            for place, tensor in zip(places, self._tensors, strict=True):
+            for place, tensor in zip(places, tensors, strict=True):
                 place.copy_(tensor)
-        is_fresh = [self._exchange(part, is_source) for part in packed.split(_CHUNK_WORDS)]
+        parts = packed.split(len(self._chunk) - 2)
+        is_fresh = [self._exchange(part, len(packed) % (1 << 31)) for part in parts]
         if all(is_fresh) and not is_source:
-            for place, tensor in zip(places, self._tensors, strict=True):
+            for place, tensor in zip(places, tensors, strict=True):
                 # Through `.data`, since a graph that has saved the tensor may still be in use.
                 tensor.data.copy_(place)
 
-    def _exchange(self, part: Tensor, is_source: bool) -> bool:
-        self._refreshes = self._refreshes % (1 << 30) + 1
+    def _exchange(self, part: Tensor, total: int) -> bool:
+        self._exchanges = self._exchanges % (1 << 30) + 1
         self._chunk[: len(part)] = part
-        self._chunk[-1] = self._refreshes
-        self._kv.pushpull(self._key, self._chunk, out=self._chunk, weight=float(is_source))
+        self._chunk[-2], self._chunk[-1] = self._exchanges, total
+        self._kv.pushpull(self._key, self._chunk, out=self._chunk, weight=float(self._kv.rank == 0))
         part.copy_(self._chunk[: len(part)])
-        return bool(self._chunk[-1] == self._refreshes)
+        their_exchange, their_total = self._chunk[-2:].tolist()
+        if their_exchange == self._exchanges and their_total != total:
+            raise InvalidError("this worker's parameters or buffers have other sizes than rank 0's")
+        return bool(their_exchange == self._exchanges)
+
+
+def _words(tensor: Tensor) -> int:
+    """Each tensor starts on a multiple of 16 bytes, which suits any type."""
+    return -(-tensor.nbytes // 16) * 4

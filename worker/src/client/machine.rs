@@ -78,6 +78,7 @@ pub struct Client {
     barriers: u64,
     /// Only the first is on the wire.
     announcements: VecDeque<Announcement>,
+    is_closing: bool,
     needs_servers: bool,
     /// How the job ended, once it has.
     end: Option<Result<()>>,
@@ -97,6 +98,7 @@ impl Client {
             asks_made: 0,
             barriers: 0,
             announcements: VecDeque::new(),
+            is_closing: false,
             needs_servers: true,
             end: None,
             actions: Vec::new(),
@@ -110,6 +112,10 @@ impl Client {
                 self.actions.push(Action::Finish(id, end.clone().and(Err(Error::Closed))));
             }
             (_, Some(_)) => {}
+            // The servers no longer expect this worker in any round.
+            (Event::Call(id, call), _) if self.is_closing && !matches!(call, Call::Abort(_)) => {
+                self.actions.push(Action::Finish(id, Err(Error::Closed)));
+            }
             (Event::Call(id, call), _) => self.begin(now, id, call),
             (Event::Connected(server), _) => {
                 self.watch.connected(server);
@@ -164,6 +170,7 @@ impl Client {
                 (Kind::Command, self.tell_servers(id, request), Next::Finish)
             }
             Call::Close { wait_for_others } => {
+                self.is_closing = true;
                 let leave = Request::Leave { unfinished: self.lanes.unfinished() };
                 // Nothing waits for this answer: `Left` follows, and implies it.
                 self.ask(CallId::MAX, Ask::Leaving);

@@ -17,9 +17,11 @@ use gradmill_common::net::Listener;
 use gradmill_common::runtime::{self, TICK};
 use gradmill_common::{Error, Result};
 use gradmill_proto::v1::kv_store_server::KvStoreServer;
-use tokio::sync::SetOnce;
+use tokio::sync::{Semaphore, SetOnce};
+use tonic::Code;
 use tonic::service::interceptor::InterceptedService;
 
+use self::convert::Refusal;
 use self::deadline::Deadline;
 use self::service::Service;
 use self::verbs::Verbs;
@@ -28,17 +30,20 @@ use crate::Worker;
 /// The largest request. A larger tensor comes in pieces.
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
+/// Each call that waits holds a thread, even after its client has given up on it.
+const MAX_CALLS: usize = 256;
+
 /// How long the gateway of a failed job stays, so that its client's next call learns the cause.
 const EXPLAIN_WAIT: Duration = Duration::from_secs(2);
 
 /// An open store, whichever crate has opened it.
 type Store = Box<dyn Deref<Target = Worker> + Send + Sync>;
 
-#[derive(Default)]
 struct Gateway {
     /// Set once the whole job has joined.
     verbs: SetOnce<Result<Verbs>>,
     is_attached: AtomicBool,
+    free_threads: Arc<Semaphore>,
     /// Set by the client's `Close` or `Abort`, by its loss, or by the job's failure.
     end: SetOnce<End>,
 }
@@ -69,13 +74,20 @@ async fn serve(
     listener: Listener,
     join: impl FnOnce() -> Result<Verbs> + Send + 'static,
 ) -> Result<()> {
-    let (gateway, address) = (Arc::new(Gateway::default()), listener.advertised.clone());
+    let (verbs, is_attached, end) = Default::default();
+    let free_threads = Arc::new(Semaphore::new(MAX_CALLS));
+    let (gateway, address) =
+        (Arc::new(Gateway { verbs, is_attached, free_threads, end }), listener.advertised.clone());
     let service =
         KvStoreServer::new(Service(gateway.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let serving = listener.serve(InterceptedService::new(service, Deadline::stamp), false).await?;
     tracing::info!("the gateway listens on {address}");
 
-    let _set_only_here = gateway.verbs.set(blocking(join).await);
+    let joined = tokio::select! {
+        joined = blocking(join) => joined,
+        end = gateway.end.wait() => end.result.clone().and(Err(Error::Closed)),
+    };
+    let _set_only_here = gateway.verbs.set(joined);
     let result = match gateway.verbs.wait().await {
         Ok(verbs) => {
             serving.set_ready(true).await;
@@ -99,23 +111,35 @@ impl Gateway {
                 return end;
             }
             if let Some(failure) = verbs.worker().failure() {
-                let _the_first_end_counts =
-                    self.end.set(End { result: Err(failure), needs_explaining: true });
+                self.finish(Err(failure), true);
             }
         }
     }
 
+    /// The first end is the one that counts.
+    fn finish(&self, result: Result<()>, needs_explaining: bool) {
+        let _ended_before = self.end.set(End { result, needs_explaining });
+    }
+
+    async fn joined(&self) -> Result<&Verbs> {
+        self.verbs.wait().await.as_ref().map_err(Error::clone)
+    }
+
     /// Runs a verb on a thread where it may block. It runs to its end even if the client hangs up.
-    async fn call<T: Send + 'static, E: From<Error> + Send + 'static>(
+    async fn call<T: Send + 'static>(
         self: &Arc<Self>,
-        verb: impl FnOnce(&Self, &Verbs) -> Result<T, E> + Send + 'static,
-    ) -> Result<T, E> {
-        self.verbs.wait().await;
+        verb: impl FnOnce(&Self, &Verbs) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        self.joined().await?;
+        let Ok(thread) = self.free_threads.clone().try_acquire_owned() else {
+            let problem =
+                format!("{MAX_CALLS} calls are under way, counting those that were given up");
+            return Err(Refusal::new(Code::ResourceExhausted, problem));
+        };
         let gateway = self.clone();
-        blocking(move || match gateway.verbs.get() {
-            Some(Ok(verbs)) => verb(&gateway, verbs),
-            Some(Err(error)) => Err(error.clone().into()),
-            None => Err(Error::Closed.into()),
+        blocking(move || {
+            let _held_to_the_end = thread;
+            verb(&gateway, runtime::block_on(gateway.joined())?)
         })
         .await
     }
@@ -123,18 +147,27 @@ impl Gateway {
     fn close(&self, verbs: &Verbs, skip_barrier: bool) -> Result<()> {
         verbs.worker().set_barrier_before_exit(!skip_barrier);
         let result = verbs.worker().leave();
-        // A second `Close` must not end the gateway under the first.
-        if !matches!(result, Err(Error::Closed)) {
-            let _the_first_end_counts =
-                self.end.set(End { result: result.clone(), needs_explaining: false });
-        }
+        self.finish(result.clone(), false);
         result
     }
 
-    fn abort(&self, verbs: &Verbs, reason: String) {
-        verbs.worker().fail_job(reason);
-        let result = verbs.worker().failure().map_or(Ok(()), Err);
-        let _the_first_end_counts = self.end.set(End { result, needs_explaining: false });
+    /// It needs neither a job that has formed, nor one of the threads for calls.
+    async fn abort(self: Arc<Self>, reason: String) {
+        blocking(move || {
+            let failure = match self.verbs.get() {
+                Some(Ok(verbs)) => {
+                    verbs.worker().fail_job(reason);
+                    verbs.worker().failure()
+                }
+                _ => Some(Error::Invalid(format!("gave up before the job had formed: {reason}"))),
+            };
+            self.finish(failure.map_or(Ok(()), Err), false);
+        })
+        .await
+    }
+
+    fn is_closing(&self) -> bool {
+        matches!(self.verbs.get(), Some(Ok(verbs)) if verbs.worker().is_closed())
     }
 }
 

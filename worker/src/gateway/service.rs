@@ -27,6 +27,22 @@ impl Service {
         Ok(Response::new(deadline.limit(self.0.call(verb)).await??))
     }
 
+    /// Lets a repeat wait without a thread, since a client may give up on it any number of times.
+    async fn await_first_call(
+        &self,
+        deadline: Deadline,
+        request: &pb::PushPullRequest,
+    ) -> Result<(), Status> {
+        let wait = async {
+            for ending in
+                self.0.joined().await.map(|verbs| verbs.first_calls(request)).unwrap_or_default()
+            {
+                ending.wait().await;
+            }
+        };
+        deadline.limit(wait).await
+    }
+
     async fn forward<R: Send + 'static, T: Send + 'static>(
         &self,
         request: Request<R>,
@@ -38,21 +54,19 @@ impl Service {
 
 /// Holds a client's stream until the gateway ends, or ends the gateway when the stream is lost.
 async fn tie(gateway: Arc<Gateway>, stream: mpsc::Sender<Result<pb::AttachResponse, Status>>) {
-    let info =
-        gateway.call(|_, verbs| Ok::<_, Refusal>(pb::AttachResponse { info: verbs.info() })).await;
-    let _found_closed_below = stream.send(info.map_err(Status::from)).await;
+    let follow = async {
+        let verbs = gateway.joined().await?;
+        let _found_closed_below = stream.send(Ok(pb::AttachResponse { info: verbs.info() })).await;
+        gateway.end.wait().await.result.clone()
+    };
     tokio::select! {
         biased;
-        end = gateway.end.wait() => if let Err(error) = end.result.clone() {
+        result = follow => if let Err(error) = result {
             let _nobody_listens = stream.send(Err(Refusal::from(error).into())).await;
         },
-        () = stream.closed() => {
-            let abort = |gateway: &Gateway, verbs: &_| {
-                gateway.abort(verbs, "its client went away without calling Close".into());
-                Ok::<_, Refusal>(())
-            };
-            let _never_joined = gateway.call(abort).await;
-        }
+        () = stream.closed() => if !gateway.is_closing() {
+            gateway.clone().abort("its client went away without calling Close".into()).await;
+        },
     }
 }
 
@@ -86,6 +100,9 @@ impl KvStore for Service {
     ) -> Reply<Self::TransferStream> {
         let deadline = Deadline::of(&requests);
         let call = deadline.limit(pieces::receive(requests.into_inner())).await??;
+        if let pb::transfer_request::Kind::PushPull(request) = &call {
+            self.await_first_call(deadline, request).await?;
+        }
         let responses = self.answer(deadline, |_, verbs| pieces::run(verbs, call)).await?;
         Ok(responses.map(|pieces| tokio_stream::iter(Vec::from_iter(pieces.into_iter().map(Ok)))))
     }
@@ -99,11 +116,8 @@ impl KvStore for Service {
     }
 
     async fn abort(&self, request: Request<pb::AbortRequest>) -> Reply<pb::AbortResponse> {
-        self.answer(Deadline::of(&request), |gateway, verbs| {
-            gateway.abort(verbs, request.into_inner().reason);
-            Ok(pb::AbortResponse {})
-        })
-        .await
+        self.0.clone().abort(request.into_inner().reason).await;
+        Ok(Response::new(pb::AbortResponse {}))
     }
 
     async fn init(&self, request: Request<pb::InitRequest>) -> Reply<pb::InitResponse> {
@@ -122,6 +136,7 @@ impl KvStore for Service {
         &self,
         request: Request<pb::PushPullRequest>,
     ) -> Reply<pb::PushPullResponse> {
+        self.await_first_call(Deadline::of(&request), request.get_ref()).await?;
         self.forward(request, Verbs::push_pull).await
     }
 

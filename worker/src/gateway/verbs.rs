@@ -5,13 +5,14 @@ use std::time::Duration;
 use gradmill_common::key::{Key, Mode};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
+use gradmill_common::runtime::block_on;
 use gradmill_common::{Error, Result};
 use gradmill_proto::v1::send_command_response::{Reply, reply};
 use gradmill_proto::v1::{self as pb, init_request};
 
 use super::Store;
 use super::convert::*;
-use super::rounds::{Push, Rounds};
+use super::rounds::{Ending, Push, Rounds};
 use crate::{InitOptions, Transfer, Worker};
 
 type Answer<T> = Result<T, Refusal>;
@@ -62,13 +63,13 @@ impl Verbs {
     pub(super) fn push(&self, request: pb::PushRequest) -> Answer<pb::PushResponse> {
         let (keys, values) = decode_tensors(&request.tensors)?;
         let transfer = self.transfer(request.priority, request.weight);
-        self.push_once(&keys, request.round, || transfer.push(&keys, &values))?;
+        self.push_once(&keys, &request.tensors, request.round, || transfer.push(&keys, &values))?;
         Ok(pb::PushResponse {})
     }
 
     pub(super) fn abstain(&self, request: pb::AbstainRequest) -> Answer<pb::AbstainResponse> {
         let keys = decode_keys(&request.keys)?;
-        self.push_once(&keys, request.round, || self.store.abstain(&keys))?;
+        self.push_once(&keys, &[], request.round, || self.store.abstain(&keys))?;
         Ok(pb::AbstainResponse {})
     }
 
@@ -85,19 +86,27 @@ impl Verbs {
         let (keys, values) = decode_tensors(&request.tensors)?;
         let (outs, transfer) = (self.outs(&keys)?, self.transfer(request.priority, request.weight));
         let start = || transfer.pushpull_to_wait_for(&keys, &values, &outs);
-        let delivery = match self.rounds.push(&keys, request.round, start)? {
+        let delivery = match self.rounds.push(&keys, &request.tensors, request.round, start)? {
             Push::New(pending, ending) => {
                 let result = pending.wait();
-                ending.get_or_init(|| result.clone().map(drop));
+                let _set_only_here = ending.set(result.clone().map(drop));
                 result?
             }
             Push::Repeat(endings) => {
-                endings.iter().try_for_each(|ending| ending.wait().clone())?;
+                endings.iter().try_for_each(|ending| block_on(ending.wait()).clone())?;
                 transfer.pull(&keys, &outs)?
             }
         };
         let tensors = encode_like(request.tensors, &outs)?;
         Ok(pb::PushPullResponse { tensors, dropped: encode_keys(delivery.dropped) })
+    }
+
+    /// The endings of the calls that this request may be a repeat of. It does not block.
+    pub(super) fn first_calls(&self, request: &pb::PushPullRequest) -> Vec<Ending> {
+        let ending = |tensor: &pb::Tensor| {
+            self.rounds.ending(&decode_key(tensor.key.as_ref()).ok()?, request.round?)
+        };
+        request.tensors.iter().filter_map(ending).collect()
     }
 
     pub(super) fn broadcast(&self, request: pb::BroadcastRequest) -> Answer<pb::BroadcastResponse> {
@@ -182,11 +191,13 @@ impl Verbs {
     fn push_once(
         &self,
         keys: &[Key],
+        tensors: &[pb::Tensor],
         round: Option<u64>,
         push: impl FnOnce() -> Result<()>,
     ) -> Answer<()> {
-        if let Push::New((), ending) = self.rounds.push(keys, round, push)? {
-            ending.get_or_init(|| Ok(()));
+        keys.iter().try_for_each(|key| self.store.layout(key).map(drop))?;
+        if let Push::New((), ending) = self.rounds.push(keys, tensors, round, push)? {
+            let _set_only_here = ending.set(Ok(()));
         }
         Ok(())
     }

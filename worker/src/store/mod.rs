@@ -24,7 +24,7 @@ use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
 use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES};
-use gradmill_common::{Error, Result, invalid};
+use gradmill_common::{Error, Result, invalid, runtime};
 use parking_lot::Mutex;
 
 pub use self::arguments::{Arrays, InitOptions, Keys};
@@ -55,7 +55,15 @@ pub struct Worker {
     unclaimed: Unclaimed,
     backlog: Backlog,
     barrier_before_exit: AtomicBool,
+    /// From the start of `close` or `abort`.
     closed: AtomicBool,
+    leaving: Mutex<Option<Leaving>>,
+}
+
+#[derive(Debug)]
+enum Leaving {
+    UnderWay(Pending),
+    Over(Result<()>),
 }
 
 impl Worker {
@@ -72,6 +80,7 @@ impl Worker {
             backlog: Backlog::default(),
             barrier_before_exit: AtomicBool::new(true),
             closed: AtomicBool::new(false),
+            leaving: Mutex::default(),
         })
     }
 
@@ -295,23 +304,38 @@ impl Worker {
         self.barrier_before_exit.store(wait, Ordering::Relaxed);
     }
 
-    /// What `close` does, for a store that several threads share. Later calls fail.
+    /// What `close` does, for a store that several threads share. Later calls fail, but this one
+    /// may be repeated: it then goes on waiting, and gives the same result.
     #[doc(hidden)]
     pub fn leave(&self) -> Result<()> {
+        let mut leaving = self.leaving.lock();
+        let leaving = leaving.get_or_insert_with(|| self.start_leaving());
+        let result = match leaving {
+            Leaving::UnderWay(pending) => {
+                runtime::wait(pending)?.and_then(|_| self.unclaimed.raise())
+            }
+            Leaving::Over(result) => result.clone(),
+        };
+        *leaving = Leaving::Over(result.clone());
+        result
+    }
+
+    fn start_leaving(&self) -> Leaving {
         let table = self.table.lock();
         if let Err(error) = table.check_no_open_group() {
             drop(table);
             self.fail_job(error.to_string());
-            return Err(error);
+            return Leaving::Over(Err(error));
         }
-        if self.closed.swap(true, Ordering::Relaxed) {
-            return Err(Error::Closed);
-        }
+        self.closed.store(true, Ordering::Relaxed);
         let call =
             Call::Close { wait_for_others: self.barrier_before_exit.load(Ordering::Relaxed) };
-        let pending = self.call(call, table.entries().map(|entry| &entry.turn));
-        drop(table);
-        pending.output().and_then(|_| self.unclaimed.raise())
+        Leaving::UnderWay(self.call(call, table.entries().map(|entry| &entry.turn)))
+    }
+
+    /// Whether `close` or `abort` has been called.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
     }
 
     /// What `abort` does, for a store that several threads share.

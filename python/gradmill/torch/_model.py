@@ -1,0 +1,53 @@
+"""What the optimizer is told of the model: the names of its parameters, and its buffers."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from torch import Tensor, nn
+
+from .._errors import InvalidError
+from .._store import KVStore
+
+Buffers = nn.Module | Iterable[Tensor | tuple[str, Tensor]]
+
+# The keys that are no parameters.
+START, BUFFERS, USAGE = "#start", "#buffers", "#usage"
+
+
+def name(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
+    """A tied parameter goes by its first name."""
+    names: dict[Tensor, str] = {}
+    for entry in named_parameters:
+        if not isinstance(entry, tuple):
+            raise InvalidError("expected pairs of name and parameter: pass named_parameters()")
+        if nn.parameter.is_lazy(entry[1]):
+            raise InvalidError(f"{entry[0]} has no shape yet; run the model once before wrapping")
+        names.setdefault(entry[1], entry[0])
+    for shared, uses in Counter(names.values()).items():
+        if uses > 1:
+            raise InvalidError(f"{uses} parameters are named {shared}; give each model a prefix")
+    return names
+
+
+def free_prefix(kv: KVStore, names: Iterable[str]) -> str:
+    keys = [START, BUFFERS, USAGE, *names]
+    prefixes = (f"{number}/" if number > 1 else "" for number in count(1))
+    return next(prefix for prefix in prefixes if not any(prefix + key in kv for key in keys))
+
+
+def buffer_source(buffers: Buffers | None) -> Callable[[], list[Tensor]]:
+    """What gives the buffers as they are at the time."""
+    if isinstance(buffers, nn.Module):
+        return lambda: list(buffers.buffers())
+    # Weak, so that it shows when a module has put another tensor in the place of one.
+    known = [weakref.ref(each if isinstance(each, Tensor) else each[1]) for each in buffers or ()]
+
+    def present() -> list[Tensor]:
+        tensors = [tensor for reference in known if (tensor := reference()) is not None]
+        if len(tensors) < len(known):
+            raise InvalidError("the model has replaced one of its buffers; pass buffers=model")
+        return tensors
+
+    return present
