@@ -35,9 +35,12 @@ pub use gradmill_common::member::Health;
 pub use gradmill_common::ndarray::{NDArray, Operand, Snapshot};
 pub use gradmill_common::node::{NodeId, Nodes, Role};
 pub use gradmill_common::optim::{Convention, Optimizer, Schedule};
+pub use gradmill_common::table::RowInit;
 pub use gradmill_common::{engine, storage};
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
-pub use gradmill_worker::{Arrays, Delivery, InitOptions, Keys, Pending, Transfer, Worker};
+pub use gradmill_worker::{
+    Arrays, Delivery, Ids, InitOptions, Keys, Pending, TableOptions, Transfer, Worker,
+};
 
 pub use self::kvstore::KVStore;
 pub use self::node::{Node, run_server};

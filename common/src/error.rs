@@ -114,6 +114,14 @@ pub enum Error {
     #[error("{context} is out of memory: cannot allocate {bytes} more bytes")]
     OutOfMemory { bytes: usize, context: Context },
 
+    /// A server's tables are as large as they may be.
+    #[error("the server's tables have reached its GRADMILL_MEMORY_LIMIT of {bytes} bytes")]
+    MemoryLimit { bytes: usize },
+
+    /// Rows could not be read or set, on some partitions of a table or on all.
+    #[error("table {key}: {reason}")]
+    Rows { key: Key, reason: String },
+
     /// CUDA or OpenCL has no driver, or no device, on this machine.
     #[error("{name} is not available: {reason}")]
     Backend { name: &'static str, reason: String },

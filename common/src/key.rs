@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::dtype::Layout;
+use crate::table::{ID_BYTES, PARTITIONS, TableSpec};
 use crate::{Error, Result, invalid};
 
 /// The size of a full slice: the unit of placement, transfer and update.
@@ -172,8 +173,10 @@ impl FromStr for Reduce {
 pub struct KeySpec {
     /// Its name.
     pub key: Key,
-    /// Its shape and type.
+    /// Its shape and type, or those of a row if it is a table.
     pub layout: Layout,
+    #[doc(hidden)]
+    pub table: Option<TableSpec>,
     /// When its pushes take effect.
     pub mode: Mode,
     /// How its pushes are combined.
@@ -183,11 +186,25 @@ pub struct KeySpec {
 impl KeySpec {
     /// Refuses what makes no sense in a job of so many workers.
     pub fn check(&self, num_workers: u32) -> Result<()> {
-        let Self { key, layout, mode, reduce } = self;
+        let Self { key, layout, table, mode, reduce } = self;
         if let Key::Name(name) = key
             && name.len() > MAX_NAME_BYTES
         {
             invalid!("a key's name has at most {MAX_NAME_BYTES} bytes, not {}", name.len());
+        }
+        if let Some(TableSpec { scale, .. }) = table {
+            const MOST: usize = SLICE_BYTES - ID_BYTES;
+            if !layout.dtype().is_float()
+                || layout.shape().len() != 1
+                || !(1..=MOST).contains(&layout.bytes())
+            {
+                invalid!(
+                    "table {key}: a row has from 1 to {MOST} bytes of a floating-point type, but is {layout}"
+                );
+            }
+            if !(0.0..=1e4).contains(scale) {
+                invalid!("table {key}: the scale must be from 0 to 10000, not {scale}");
+            }
         }
         if self.slices() > MAX_SLICES {
             invalid!("key {key}: {layout} is larger than 4 TiB");
@@ -204,13 +221,21 @@ impl KeySpec {
     }
 
     /// The number of slices. An empty tensor has one, so that it has rounds like any other.
+    /// Those of a table are its partitions.
     pub fn slices(&self) -> usize {
-        self.layout.bytes().div_ceil(SLICE_BYTES).max(1)
+        if self.table.is_some() {
+            PARTITIONS
+        } else {
+            self.layout.bytes().div_ceil(SLICE_BYTES).max(1)
+        }
     }
 
     /// The bytes of the tensor that slice `index` covers. They depend on the tensor alone, which
     /// is why results do not depend on the number of servers.
     pub fn slice_bytes(&self, index: usize) -> Range<usize> {
+        if self.table.is_some() {
+            return 0..0;
+        }
         let start = index * SLICE_BYTES;
         start..self.layout.bytes().min(start + SLICE_BYTES)
     }
@@ -219,6 +244,9 @@ impl KeySpec {
 impl fmt::Display for KeySpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reduce = if self.reduce == Reduce::Mean { "mean" } else { "sum" };
+        if let Some(TableSpec { init, scale, seed }) = self.table {
+            write!(f, "a table ({init:?} at scale {scale}, seed {seed}) of rows of ")?;
+        }
         write!(f, "{} ({}, {reduce})", self.layout, self.mode)
     }
 }
@@ -230,7 +258,7 @@ mod tests {
 
     fn spec(elements: usize, dtype: DType) -> KeySpec {
         let layout = Layout::new(&[elements], dtype).unwrap();
-        KeySpec { key: "k".into(), layout, mode: Mode::Sync, reduce: Reduce::Sum }
+        KeySpec { key: "k".into(), layout, table: None, mode: Mode::Sync, reduce: Reduce::Sum }
     }
 
     #[test]

@@ -21,6 +21,7 @@ pub mod optim;
 pub mod protocol;
 pub mod runtime;
 pub mod storage;
+pub mod table;
 
 pub use error::{Error, Result};
 

@@ -28,7 +28,7 @@ class Adapted(NamedTuple):
 
 def adapt(array: Any, is_output: bool) -> Adapted:
     """Copies only what is not contiguous host memory."""
-    if _is_tensor(array):
+    if is_tensor(array):
         return _adapt_tensor(array, is_output)
     view = _as_numpy(array, is_output)
     _check_type(view.dtype.name)
@@ -45,14 +45,14 @@ def adapt(array: Any, is_output: bool) -> Adapted:
 
 def maker_like(array: Any) -> Maker:
     """What makes an empty result for such an array: a tensor for a tensor, and else a NumPy one."""
-    if _is_tensor(array):
+    if is_tensor(array):
         empty = sys.modules["torch"].empty
         return partial(empty, array.shape, dtype=array.dtype, device=array.device)
     view = _as_numpy(array, is_output=False)
     return partial(np.empty, view.shape, view.dtype.newbyteorder("="))
 
 
-def _is_tensor(array: object) -> bool:
+def is_tensor(array: object) -> bool:
     # Whoever has a tensor has imported PyTorch.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)

@@ -2,6 +2,8 @@ from typing import Any, final
 
 VERSION: str
 
+_KeyOptions = tuple[str | None, float | None, str, list[Optimizer | None]]
+
 @final
 class Optimizer:
     def __new__(cls, json: str, lr: object, momentum: object) -> Optimizer: ...
@@ -17,15 +19,17 @@ class Store:
     num_servers: int
     store_type: str
     def __new__(cls, store_type: str, settings: dict[str, str]) -> Store: ...
-    def init(
-        self,
-        keys: list[Any],
-        values: list[Any],
-        mode: str | None,
-        grace: float | None,
-        reduce: str,
-        optimizer: list[Optimizer | None],
+    def init(self, keys: list[Any], values: list[Any], options: _KeyOptions) -> None: ...
+    def init_table(
+        self, keys: list[Any], rows: tuple[int, str, str, float, int], options: _KeyOptions
     ) -> None: ...
+    def pull_rows(
+        self, keys: list[Any], ids: list[Any], outs: list[Any], priority: int
+    ) -> Handle: ...
+    def push_rows(
+        self, keys: list[Any], ids: list[Any], values: list[Any], options: tuple[int, float]
+    ) -> None: ...
+    def set_rows(self, keys: list[Any], ids: list[Any], rows: list[Any]) -> None: ...
     def set_optimizer(self, optimizer: Optimizer | None, keys: list[Any] | None) -> None: ...
     def set_optimizer_groups(self, groups: list[tuple[list[Any], Optimizer]]) -> None: ...
     def set_learning_rate(self, lr: object, keys: list[Any] | None) -> None: ...

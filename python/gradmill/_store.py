@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
-from . import _hooks, _native
+from . import _hooks, _native, _rows
 from ._arrays import Maker, maker_like
 from ._errors import Error, InvalidError
 from ._optimizers import Optimizer, Schedule
@@ -57,6 +57,7 @@ class KVStore:
     def __init__(self, native: _native.Store) -> None:
         self._native = native
         self._makers: dict[Key, Maker] = {}
+        self._tables: dict[Key, _rows.Table] = {}
 
     @property
     def rank(self) -> int:
@@ -95,8 +96,7 @@ class KVStore:
         each round's result replaces the value, whatever optimizer the store has.
         """
         keys, values = _keys(key), _arrays(value)
-        own = [] if optimizer is _Default.OPTIMIZER else [_unwrap(optimizer)]
-        self._native.init(keys, values, mode, grace, reduce, own)
+        self._native.init(keys, values, (mode, grace, reduce, _own(optimizer)))
         self._makers.update(
             zip(map(self._native.known_key, keys), map(maker_like, values), strict=True)
         )
@@ -188,6 +188,70 @@ class KVStore:
         native = self._native.exchange_async(keys, _arrays(value), outs, (priority, weight))
         return Handle(native, result)
 
+    def init_table(
+        self,
+        key: Keys,
+        dim: int,
+        *,
+        init: Literal["zeros", "normal", "uniform"] = "zeros",
+        scale: float = 1.0,
+        seed: int = 0,
+        dtype: Any = "float32",
+        mode: str | None = None,
+        grace: float | None = None,
+        reduce: Reduce = "sum",
+        optimizer: Optimizer | _Default | None = _Default.OPTIMIZER,
+    ) -> None:
+        """Creates embedding tables, whose rows have any uint64 as their id. Every worker calls it.
+
+        A row that was never written is zeros, normal with the deviation `scale`, or uniform within
+        plus and minus `scale`. It depends on seed, key and id alone. The rest is as in `init`.
+        """
+        keys, type_name = _keys(key), _rows.type_name(dtype)
+        options = (mode, grace, reduce, _own(optimizer))
+        self._native.init_table(keys, (dim, type_name, init, scale, seed), options)
+        self._tables.update(
+            (self._native.known_key(each), _rows.Table(dim, type_name)) for each in keys
+        )
+
+    def pull_rows(self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0) -> Arrays:
+        """Reads rows, after all of this worker's earlier pushes have taken effect.
+
+        `ids` are integers in any shape, and the rows come in that shape: as a tensor if `ids` is
+        one, and otherwise as a NumPy array. A list of tables takes a list of ids, and costs one
+        round trip.
+        """
+        return self.pull_rows_async(key, ids, out, priority=priority).wait()
+
+    def pull_rows_async(
+        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0
+    ) -> Handle:
+        """As `pull_rows`, without waiting. It does not see the pushes that come after it."""
+        keys, given = _keys(key), _id_lists(key, ids)
+        lists = [_rows.Ids.of(each) for each in given]
+        if out is None:
+            outs = [
+                self._table(each).empty(its_ids) for each, its_ids in zip(keys, lists, strict=False)
+            ]
+            out = outs[0] if _is_one(key) else outs
+        native = self._native.pull_rows(keys, [each.flat for each in lists], _arrays(out), priority)
+        return Handle(native, out)
+
+    def push_rows(
+        self, key: Keys, ids: Arrays, gradients: Arrays, *, priority: int = 0, weight: float = 1.0
+    ) -> None:
+        """Contributes to the tables' next round, as `push` does, with a row for each id.
+
+        The rows of a repeated id are added. With no ids, the push still counts for its round.
+        """
+        flat = [_rows.Ids.of(each).flat for each in _id_lists(key, ids)]
+        self._native.push_rows(_keys(key), flat, _arrays(gradients), (priority, weight))
+
+    def set_rows(self, key: Keys, ids: Arrays, rows: Arrays) -> None:
+        """Overwrites rows, outside any round, and waits. Of a repeated id, the last wins."""
+        flat = [_rows.Ids.of(each).flat for each in _id_lists(key, ids)]
+        self._native.set_rows(_keys(key), flat, _arrays(rows))
+
     def broadcast(self, key: Keys, value: Arrays, out: Arrays = None) -> Arrays:
         """Gives every worker rank 0's values. It creates missing keys, and may be repeated."""
         keys, values = _keys(key), _arrays(value)
@@ -250,7 +314,7 @@ class KVStore:
         self._native.abort(describe(reason))
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._makers
+        return key in self._makers or key in self._tables
 
     def __enter__(self) -> Self:
         return self
@@ -278,7 +342,14 @@ class KVStore:
         return keys, outs, outs[0] if _is_one(key) else outs
 
     def _make(self, key: Key) -> Any:
-        return self._makers[self._native.known_key(key)]()
+        if (known := self._native.known_key(key)) not in self._makers:
+            raise InvalidError(f"key {key!r} is a table; use pull_rows, push_rows and set_rows")
+        return self._makers[known]()
+
+    def _table(self, key: Key) -> _rows.Table:
+        if (known := self._native.known_key(key)) not in self._tables:
+            raise InvalidError(f"key {key!r} is no table; create it with init_table, or use pull")
+        return self._tables[known]
 
 
 _WITH_UPDATER: weakref.WeakSet[KVStore] = weakref.WeakSet()
@@ -312,6 +383,10 @@ def _arrays(value: Arrays) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | ValuesView | Iterator) else [value]
 
 
+def _id_lists(key: Keys, ids: Arrays) -> list[Any]:
+    return [ids] if _is_one(key) else _arrays(ids)
+
+
 def _native_of(optimizer: object) -> _native.Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise InvalidError(
@@ -323,3 +398,7 @@ def _native_of(optimizer: object) -> _native.Optimizer:
 
 def _unwrap(optimizer: object) -> _native.Optimizer | None:
     return None if optimizer is None else _native_of(optimizer)
+
+
+def _own(optimizer: Optimizer | _Default | None) -> list[_native.Optimizer | None]:
+    return [] if optimizer is _Default.OPTIMIZER else [_unwrap(optimizer)]

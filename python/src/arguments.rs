@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use gradmill::{Config, Key};
+use gradmill::{Config, DType, InitOptions, Key, Mode, TableOptions};
+use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyString};
 
 use crate::calls::{InvalidError, exception};
+use crate::optimizer::Optimizer;
 
 pub(crate) type Object<'py> = Bound<'py, PyAny>;
 
@@ -54,4 +56,62 @@ pub(crate) fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Object<'py
 /// The environment, with `settings` on top.
 pub(crate) fn config(settings: HashMap<String, String>) -> Config {
     settings.into_iter().fold(Config::from_env(), |config, (name, value)| config.with(name, value))
+}
+
+/// Each is a flat NumPy array of uint64.
+pub(crate) fn ids(lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>> {
+    lists.iter().map(|ids| PyBuffer::get(ids)?.to_vec(ids.py())).collect()
+}
+
+/// Mode, grace time and reduction. The last is empty for the store's optimizer, and holds `None`
+/// to opt out.
+#[derive(FromPyObject)]
+pub(crate) struct KeyOptions<'py>(
+    Option<Object<'py>>,
+    Option<Object<'py>>,
+    Object<'py>,
+    Vec<Option<Py<Optimizer>>>,
+);
+
+impl KeyOptions<'_> {
+    pub(crate) fn read(self) -> PyResult<InitOptions> {
+        let Self(mode, grace, reduce, optimizer) = self;
+        let mut options = InitOptions::new().reduce(parse("reduce", &reduce)?);
+        let mut mode = mode.map(|mode| parse::<Mode>("mode", &mode)).transpose()?;
+        if let Some(grace) = grace {
+            mode = Some(
+                mode.unwrap_or_default().with_grace(read("grace", &grace)?).map_err(exception)?,
+            );
+        }
+        if let Some(mode) = mode {
+            options = options.mode(mode);
+        }
+        if let Some(own) = optimizer.first() {
+            options = options.optimizer(own.as_ref().map(|own| own.get().0.clone()));
+        }
+        Ok(options)
+    }
+}
+
+/// Dimension, NumPy's name of the type, init, scale and seed.
+#[derive(FromPyObject)]
+pub(crate) struct RowOptions<'py>(Object<'py>, String, Object<'py>, Object<'py>, Object<'py>);
+
+impl RowOptions<'_> {
+    pub(crate) fn read(self) -> PyResult<TableOptions> {
+        let Self(dim, dtype, init, scale, seed) = self;
+        let dtype = match dtype.as_str() {
+            "float32" => DType::F32,
+            "float64" => DType::F64,
+            "float16" => DType::F16,
+            "bfloat16" => DType::Bf16,
+            _ => {
+                return Err(InvalidError::new_err(format!(
+                    "a table holds floating-point numbers, not {dtype}"
+                )));
+            }
+        };
+        let options = TableOptions::new(read("dim", &dim)?).dtype(dtype).seed(read("seed", &seed)?);
+        Ok(options.init(parse("init", &init)?, read("scale", &scale)?))
+    }
 }

@@ -4,15 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradmill::{Delivery, Error, InitOptions, KVStore, Key, Mode, Nodes, Pending, Transfer};
+use gradmill::{Delivery, Error, KVStore, Key, Nodes, Pending, Transfer};
 use gradmill_common::runtime;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use crate::arguments::{self, Object, config, key_object, parse, read};
+use crate::arguments::{self, KeyOptions, Object, RowOptions, config, key_object, parse, read};
 use crate::arrays::{Operands, WriteBacks, copies};
-use crate::calls::{InvalidError, RoundError, blocking, exception};
+use crate::calls::{InvalidError, RoundError, blocking};
 use crate::optimizer::{Optimizer, schedule};
 use crate::{exit, hooks};
 
@@ -101,32 +101,73 @@ impl Store {
         })
     }
 
-    /// `optimizer` is empty for the default, and holds `None` to opt out.
     fn init(
         &self,
+        py: Python<'_>,
         keys: List<'_>,
         values: List<'_>,
-        mode: Option<Object<'_>>,
-        grace: Option<Object<'_>>,
-        reduce: Object<'_>,
-        optimizer: Vec<Option<PyRef<'_, Optimizer>>>,
+        options: KeyOptions<'_>,
     ) -> PyResult<()> {
-        let mut options = InitOptions::new().reduce(parse("reduce", &reduce)?);
-        let mut mode = mode.map(|mode| parse::<Mode>("mode", &mode)).transpose()?;
-        if let Some(grace) = grace {
-            mode = Some(
-                mode.unwrap_or_default().with_grace(read("grace", &grace)?).map_err(exception)?,
-            );
-        }
-        if let Some(mode) = mode {
-            options = options.mode(mode);
-        }
-        if let Some(own) = optimizer.first() {
-            options = options.optimizer(own.as_ref().map(|own| own.0.clone()));
-        }
-        let (keys, Operands { values, .. }) =
-            (arguments::keys(&keys)?, Operands::borrow(&values, &[])?);
-        self.call(reduce.py(), |kv| kv.init_with(keys, &values, options))
+        let (keys, options) = (arguments::keys(&keys)?, options.read()?);
+        let Operands { values, .. } = Operands::borrow(&values, &[])?;
+        self.call(py, |kv| kv.init_with(keys, &values, options))
+    }
+
+    fn init_table(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        rows: RowOptions<'_>,
+        options: KeyOptions<'_>,
+    ) -> PyResult<()> {
+        let (keys, options) = (arguments::keys(&keys)?, rows.read()?.with(options.read()?));
+        self.call(py, |kv| kv.init_table(keys, options))
+    }
+
+    fn pull_rows(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        ids: List<'_>,
+        outs: List<'_>,
+        priority: Object<'_>,
+    ) -> PyResult<Handle> {
+        let (keys, ids, priority) =
+            (arguments::keys(&keys)?, arguments::ids(&ids)?, read("priority", &priority)?);
+        let Operands { outs, write_backs, .. } = Operands::borrow(&[], &outs)?;
+        let pending = self.call(py, |kv| {
+            kv.transfer().priority(priority).pull_rows_async(keys, &ids[..], &outs)
+        })?;
+        Ok(Handle {
+            state: Mutex::new(Some(Waiting { pending, write_backs })),
+            dropped: self.dropped.clone(),
+        })
+    }
+
+    fn push_rows(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        ids: List<'_>,
+        values: List<'_>,
+        options: (Object<'_>, Object<'_>),
+    ) -> PyResult<()> {
+        let (keys, ids, options) =
+            (arguments::keys(&keys)?, arguments::ids(&ids)?, Options::read(options)?);
+        let values = copies(&values)?;
+        self.call(py, |kv| options.on(kv).push_rows(keys, &ids[..], &values))
+    }
+
+    fn set_rows(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        ids: List<'_>,
+        rows: List<'_>,
+    ) -> PyResult<()> {
+        let (keys, ids) = (arguments::keys(&keys)?, arguments::ids(&ids)?);
+        let Operands { values, .. } = Operands::borrow(&rows, &[])?;
+        self.call(py, |kv| kv.set_rows(keys, &ids[..], &values))
     }
 
     fn set_optimizer(

@@ -211,6 +211,22 @@ def test_every_verb(client):
     assert client("CountDeadNodes", nodes="servers").count == 0
 
 
+def test_the_verbs_of_a_table(client):
+    def rows(ids, *values):
+        return [{"ids": ids, "tensor": tensor("t", *values, shape=[len(ids), 2])}]
+
+    client(
+        "InitTable", keys=[{"name": "t"}], dim=2, options={"optimizer": {"name": "sgd", "lr": 1}}
+    )
+    client("SetRows", tables=rows([2**64 - 1], 5, 6))
+    for _ in range(2):
+        client("PushRows", tables=rows([7, 2**64 - 1, 7], 1, 2, 1, 1, 3, 4), round=0)
+    pulled = client("PullRows", tables=rows([2**64 - 1, 0, 7]), as_values=True).tensors[0]
+    assert (pulled.shape, pulled.values) == ([3, 2], [4, 5, 0, 0, -4, -6])
+    with refused(StatusCode.INVALID_ARGUMENT, "is a table"):
+        client.pull("t")
+
+
 def test_a_transfer_cuts_several_tensors_anywhere(client):
     headers = [
         {"key": {"name": name}, "shape": [size]}

@@ -11,15 +11,22 @@ use gradmill_common::key::KeySpec;
 pub(crate) struct Placer {
     /// Bytes and rank.
     loads: BinaryHeap<Reverse<(u64, u32)>>,
+    /// Partitions have no size yet, so they go to the servers in turn.
+    partitions: usize,
 }
 
 impl Placer {
     pub(crate) fn new(num_servers: u32) -> Self {
-        Self { loads: (0..num_servers).map(|rank| Reverse((0, rank))).collect() }
+        Self { loads: (0..num_servers).map(|rank| Reverse((0, rank))).collect(), partitions: 0 }
     }
 
     /// The server of each slice of a new key.
     pub(crate) fn place(&mut self, spec: &KeySpec) -> Vec<u32> {
+        if spec.table.is_some() {
+            self.partitions += spec.slices();
+            let turns = self.partitions - spec.slices()..self.partitions;
+            return turns.map(|turn| (turn % self.loads.len()) as u32).collect();
+        }
         let place = |index| {
             let Reverse((bytes, rank)) = &mut *self.loads.peek_mut()?;
             *bytes += spec.slice_bytes(index).len() as u64;

@@ -50,12 +50,13 @@ impl Compute {
     pub(crate) fn job(&self, slice: SliceId, store: Arc<Store>, priority: i32, job: Job) {
         let op = Op::new("update").essential().in_turn([&store.var]).priority(priority);
         let needs_hooks = job.wants_updater() && self.hooks.has_updater();
-        if let Some(gatherer) = self.gatherer.clone().filter(|_| !needs_hooks) {
+        if let Some(gatherer) = self.gatherer.clone().filter(|_| !needs_hooks && !store.is_table())
+        {
             return Engine::global().push_async(op.touches(0), move |ticket| {
                 gatherer.add(Ready { slice, store, job, ticket }, priority)
             });
         }
-        let op = op.touches(store.bytes());
+        let op = op.touches(store.cost(&job));
         let inputs = self.inputs.clone();
         // The result is sent while the operation still holds the store, so results keep their order.
         let run = move |hooks: Option<&Hooks>| {

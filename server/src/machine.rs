@@ -17,7 +17,7 @@ use gradmill_common::protocol::data::{Outcome, Reply, Request, SliceId, SliceOp}
 use gradmill_common::{Error, Result};
 
 use crate::slice::{Asked, Slice, Stall, Surroundings};
-use crate::store::{Computed, Job, Store};
+use crate::store::{Budget, Computed, Job, Store};
 
 /// What a [`Server`] is told. A `u32` is the rank of a worker of the job.
 #[derive(Debug, Clone)]
@@ -86,6 +86,7 @@ struct Worker {
 pub struct Server {
     node: NodeId,
     device: &'static dyn Device,
+    budget: Arc<Budget>,
     heartbeats: Heartbeats,
     slices: BTreeMap<SliceId, Slice>,
     workers: Vec<Worker>,
@@ -107,6 +108,7 @@ impl Server {
         Self {
             node: NodeId::server(job.rank),
             device,
+            budget: Budget::new(config.memory_limit),
             heartbeats: job.heartbeats,
             slices: BTreeMap::new(),
             workers: vec![Worker { absent_since: Some(now), command: None }; job.workers.len()],
@@ -222,7 +224,8 @@ impl Server {
                         value.len()
                     ));
                 }
-                let store = Store::new(self.device, spec.clone(), index);
+                let store = Store::new(self.device, spec.clone(), index, &self.budget)
+                    .map_err(|error| error.to_string())?;
                 vacant
                     .insert(Slice::new(id, spec, store, Job::Init { value, state_slots }, around))
                     .request(rank, asked, None, around)
@@ -236,9 +239,12 @@ impl Server {
                 Ok(())
             }
             (Entry::Vacant(_), _) => Err(format!("{} does not hold slice {}", self.node, id.index)),
+            (Entry::Occupied(slice), SliceOp::Rows { verb, payload }) => {
+                slice.into_mut().request_rows(rank, asked, verb, payload, around)
+            }
             (Entry::Occupied(slice), op) => {
                 let (wants_value, push) = match op {
-                    SliceOp::Init { .. } | SliceOp::Remove => (false, None),
+                    SliceOp::Init { .. } | SliceOp::Remove | SliceOp::Rows { .. } => (false, None),
                     SliceOp::Pull => (true, None),
                     SliceOp::Push(push) => (push.pull, Some(push)),
                 };

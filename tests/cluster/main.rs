@@ -17,6 +17,7 @@ mod reference;
 mod rounds;
 mod store;
 mod support;
+mod tables;
 mod train;
 mod waiting;
 mod wire;

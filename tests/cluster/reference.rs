@@ -1,6 +1,6 @@
 //! The optimizers against steps of PyTorch, MXNet and SINGA, through a cluster.
 
-use gradmill::{Context, DType, InitOptions, KVStore, NDArray, Optimizer, Schedule};
+use gradmill::{Context, DType, InitOptions, KVStore, NDArray, Optimizer, Schedule, TableOptions};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -20,15 +20,18 @@ struct Case {
     #[serde(default)]
     clip: Map<String, Value>,
     dtype: Option<String>,
+    #[serde(default)]
+    row_ids: Vec<Vec<u64>>,
+    convention: Option<String>,
 }
 
 impl Case {
     /// Renames the library's settings to ours. No default is filled in here.
     fn optimizer(&self, convention: &str) -> Optimizer {
-        let mut config = json!({ "name": self.optimizer, "convention": convention });
+        let mut config = json!({ "name": self.optimizer.trim_start_matches("Sparse"), "convention": convention });
         for (name, value) in self.params.iter().chain(&self.clip) {
             let (name, value) = match name.as_str() {
-                "function" | "multi_precision" | "beta2" | "beta_2" => continue,
+                "function" | "lazy_update" | "multi_precision" | "beta2" | "beta_2" => continue,
                 "learning_rate" => ("lr", value.clone()),
                 "wd" => ("weight_decay", value.clone()),
                 "regularizer" => ("weight_decay", value["coefficient"].clone()),
@@ -123,4 +126,36 @@ pub fn run_all(device: Context) -> Vec<Vec<u64>> {
 fn every_dense_case_matches() {
     let by_worker = run_all(Context::Cpu);
     assert!(by_worker[0] == by_worker[1]);
+}
+
+#[test]
+fn every_lazy_row_case_matches() {
+    let cases: Vec<Case> = serde_json::from_str(include_str!("../reference/rows.json")).unwrap();
+    assert_eq!(cases.len(), 4);
+    let (rows, all) = (
+        |values: &[f32]| array(values).reshape(&[values.len() / 4, 4]).unwrap(),
+        [0, 1, 2, 3, 4, 5],
+    );
+    Job::new(2, 2).start().run(move |kv| {
+        for (key, case) in cases.iter().enumerate() {
+            let optimizer = case.optimizer(case.convention.as_ref().unwrap());
+            kv.init_table(key, TableOptions::new(4).with(InitOptions::new().optimizer(optimizer)))
+                .unwrap();
+            kv.set_rows(key, &all, &rows(&case.initial)).unwrap();
+            kv.barrier().unwrap();
+            for ((ids, gradient), expected) in
+                case.row_ids.iter().zip(&case.gradients).zip(&case.expected)
+            {
+                // Each worker pushes two of the four rows.
+                let start = 2 * kv.rank() as usize;
+                kv.push_rows(key, &ids[start..start + 2], &rows(&gradient[4 * start..][..8]))
+                    .unwrap();
+                for (got, expected) in
+                    values(&kv.get_rows(key, &all).unwrap()).into_iter().zip(expected)
+                {
+                    assert!((got - expected).abs() <= 1e-5, "{}: {got}, not {expected}", case.name);
+                }
+            }
+        }
+    });
 }

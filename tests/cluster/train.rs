@@ -72,9 +72,12 @@ fn a_users_file_trains_even_with_more_workers_than_rows_and_a_broken_one_is_name
 
 #[test]
 fn each_benchmark_moves_its_workload() {
-    for (workload, tensors, bytes) in
-        [("resnet50", 161, 102_228_128), ("many", 1000, 4_096_000), ("tiny", 1, 1024)]
-    {
+    for (workload, tensors, bytes) in [
+        ("resnet50", 161, 102_228_128),
+        ("many", 1000, 4_096_000),
+        ("tiny", 1, 1024),
+        ("sparse", 1, 2 << 20),
+    ] {
         let report = run(&format!("bench {workload} --steps 1 --json")).json();
         assert_eq!([&report["tensors"], &report["bytes"]], [tensors, bytes]);
         assert!(report["median_ms"].as_f64().unwrap() > 0.0);

@@ -189,7 +189,8 @@ impl Program {
     fn new_key(&self, key: usize, value: f64) -> NewKey {
         let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
         let value = tensor(value, layout.elements());
-        let spec = KeySpec { key: key.into(), layout, mode: MODES[key], reduce: Reduce::Sum };
+        let spec =
+            KeySpec { key: key.into(), layout, table: None, mode: MODES[key], reduce: Reduce::Sum };
         NewKey { spec: Arc::new(spec), value, state_slots: 0 }
     }
 

@@ -7,13 +7,21 @@ use std::time::Instant;
 use gradmill_common::Result;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
+use gradmill_common::key::Mode;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
+use gradmill_common::table::RowInit;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 
-use crate::Worker;
+use crate::{InitOptions, TableOptions, Worker};
 
 const WARMUP_STEPS: usize = 3;
+
+const TABLE_ROWS: usize = 1_000_000;
+const TABLE_DIM: usize = 64;
+const ROWS_PER_STEP: usize = 8192;
 
 /// The tensors of one step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::Subcommand, Serialize)]
@@ -25,6 +33,8 @@ pub enum Workload {
     Many(Options),
     /// One tensor of 1 KiB, for 1,000 steps
     Tiny(Options),
+    /// Pulls and pushes of 8,192 of a million rows of 64 values, asynchronously, for 40 steps
+    Sparse(Options),
 }
 
 impl From<Workload> for &str {
@@ -33,6 +43,7 @@ impl From<Workload> for &str {
             Workload::Resnet50(_) => "resnet50",
             Workload::Many(_) => "many",
             Workload::Tiny(_) => "tiny",
+            Workload::Sparse(_) => "sparse",
         }
     }
 }
@@ -55,6 +66,7 @@ impl Workload {
             }
             Self::Many(_) => vec![vec![1024]; 1000],
             Self::Tiny(_) => vec![vec![256]],
+            Self::Sparse(_) => vec![vec![ROWS_PER_STEP, TABLE_DIM]],
         }
     }
 
@@ -62,6 +74,7 @@ impl Workload {
         match self {
             Self::Resnet50(options) => options.steps.unwrap_or(10),
             Self::Many(options) => options.steps.unwrap_or(20),
+            Self::Sparse(options) => options.steps.unwrap_or(40),
             Self::Tiny(options) => options.steps.unwrap_or(1000),
         }
     }
@@ -95,7 +108,7 @@ pub struct Report {
     max_ms: f64,
 }
 
-/// Pushes random gradients, has Adam applied, and gets the weights back, step after step.
+/// Pushes random gradients, has the optimizer applied, and gets the weights back, step after step.
 pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
     let (shapes, steps) = (workload.shapes(), workload.steps());
     let arrays = |fill: fn(&NDArray) -> Result<()>| -> Result<Vec<_>> {
@@ -107,14 +120,31 @@ pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
     Context::Cpu.seed(kv.rank().into())?;
     let gradients = arrays(|array| array.fill_normal(0.0, 1.0))?;
     let weights = arrays(|array| array.fill(1.0))?;
-    kv.init(0..shapes.len(), &weights)?;
-    kv.set_optimizer(Optimizer::adam(1e-3))?;
+    let is_sparse = matches!(workload, Workload::Sparse(_));
+    if is_sparse {
+        fill_table(kv, &gradients[0])?;
+    } else {
+        kv.init(0..shapes.len(), &weights)?;
+        kv.set_optimizer(Optimizer::adam(1e-3))?;
+    }
     kv.barrier()?;
 
-    let mut times = Vec::new();
+    let (mut times, mut rng) = (Vec::new(), ChaCha8Rng::seed_from_u64(kv.rank().into()));
     for _ in 0..WARMUP_STEPS + steps as usize {
+        let rows = rand::seq::index::sample(
+            &mut rng,
+            TABLE_ROWS,
+            if is_sparse { ROWS_PER_STEP } else { 0 },
+        );
+        let ids = Vec::from_iter(rows.into_iter().map(|row| row as u64));
         let start = Instant::now();
-        kv.pushpull(0..shapes.len(), &gradients, &weights)?;
+        if is_sparse {
+            // The pull sees, and so waits for, the push of the step before.
+            kv.pull_rows(0, &ids, &weights)?;
+            kv.push_rows(0, &ids, &gradients)?;
+        } else {
+            kv.pushpull(0..shapes.len(), &gradients, &weights)?;
+        }
         times.push(start.elapsed().as_secs_f64() * 1e3);
     }
     let times = &mut times[WARMUP_STEPS..];
@@ -131,6 +161,15 @@ pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
         min_ms: times[0],
         max_ms: times[times.len() - 1],
     })
+}
+
+/// Every row exists before the clock starts.
+fn fill_table(kv: &Worker, gradient: &NDArray) -> Result<()> {
+    let key = InitOptions::new().mode(Mode::Async).optimizer(Optimizer::adagrad(0.01));
+    kv.init_table(0, TableOptions::new(TABLE_DIM).init(RowInit::Normal, 1.0).with(key))?;
+    let all = Vec::from_iter((0..TABLE_ROWS as u64).filter(|_| kv.rank() == 0));
+    all.chunks(ROWS_PER_STEP)
+        .try_for_each(|ids| kv.push_rows(0, ids, &gradient.slice(0..ids.len())?))
 }
 
 impl fmt::Display for Report {

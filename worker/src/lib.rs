@@ -13,4 +13,4 @@ mod store;
 pub mod train;
 
 pub use client::Delivery;
-pub use store::{Arrays, InitOptions, Keys, Pending, Transfer, Worker};
+pub use store::{Arrays, Ids, InitOptions, Keys, Pending, TableOptions, Transfer, Worker};

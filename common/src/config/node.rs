@@ -52,6 +52,7 @@ pub struct NodeConfig {
     pub access: Access,
     pub deterministic: bool,
     pub device: Choice,
+    pub memory_limit: Option<usize>,
     pub verbosity: u8,
 }
 
@@ -101,6 +102,7 @@ impl Config {
             access: self.access()?,
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
             device: Choice::Auto,
+            memory_limit: None,
             verbosity: self.verbosity()?,
         };
         match role {
@@ -114,6 +116,11 @@ impl Config {
                     .parse(var::PORT, |text| text.parse().or(Err("a port number")))?
                     .unwrap_or(0);
                 node.device = self.device()?;
+                node.memory_limit =
+                    self.parse(var::MEMORY_LIMIT, |text| match parse_size::parse_size(text) {
+                        Ok(bytes @ 1..) => Ok(bytes as usize),
+                        _ => Err("a size such as 500MB or 16GiB"),
+                    })?;
             }
         }
         Ok(node)
@@ -245,6 +252,7 @@ mod tests {
             ("GRADMILL_DEVICE", "gpu"),
             ("GRADMILL_DEVICE", "cuda:-1"),
             ("GRADMILL_DEVICE", "pinned"),
+            ("GRADMILL_MEMORY_LIMIT", "lots"),
             ("GRADMILL_TRANSPORT", "rdma"),
             ("GRADMILL_REPLICAS", "2"),
             ("GRADMILL_ON_WORKER_LOSS", "shrug"),

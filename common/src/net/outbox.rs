@@ -53,6 +53,7 @@ impl Parcel for Request {
     fn credit_bytes(&self) -> u64 {
         match self {
             Self::Slice { op: SliceOp::Init { value: tensor, .. }, .. }
+            | Self::Slice { op: SliceOp::Rows { payload: tensor, .. }, .. }
             | Self::Slice { op: SliceOp::Push(Push { gradient: Some(tensor), .. }), .. } => {
                 tensor.len() as u64
             }

@@ -53,6 +53,14 @@ pub enum SliceOp {
     Push(Push),
     Pull,
     Remove,
+    Rows { verb: RowVerb, payload: Bytes },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RowVerb {
+    Pull,
+    Set,
+    Stage,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -107,6 +107,12 @@ impl<'a> From<&'a [u8]> for Span<'a> {
     }
 }
 
+impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self::Host(bytes)
+    }
+}
+
 impl<'a> From<&'a Block> for Span<'a> {
     fn from(block: &'a Block) -> Self {
         block.span()

@@ -5,6 +5,7 @@
 //! and a round that fails at any point has changed nothing.
 
 mod batch;
+mod partition;
 mod task;
 mod tensors;
 
@@ -17,9 +18,12 @@ use gradmill_common::dtype::DType;
 use gradmill_common::engine::Var;
 use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::data::{Outcome, Update};
+use gradmill_common::table::ID_BYTES;
 use parking_lot::Mutex;
 
 pub(crate) use self::batch::run_all;
+pub(crate) use self::partition::Budget;
+use self::partition::Partition;
 use self::tensors::Tensors;
 use crate::hooks::Hooks;
 
@@ -45,6 +49,10 @@ pub enum Job {
     Release { scale: Option<f64> },
     /// Forget the sum, and end the round like this.
     Discard(Outcome),
+    /// Read rows of a table, for one request.
+    ReadRows { rank: u32, ticket: u64, ids: Bytes },
+    /// Overwrite rows of a table, for one request.
+    WriteRows { rank: u32, ticket: u64, records: Bytes },
 }
 
 impl Job {
@@ -66,6 +74,9 @@ pub enum Computed {
     /// The round is summed, and waits for a [`Job::Release`].
     #[allow(missing_docs)]
     Held { squared_norm: f64 },
+    /// The rows that were read, if any, or why the request could not be served.
+    #[allow(missing_docs)]
+    Rows { rank: u32, ticket: u64, result: Result<Bytes, String> },
     /// The device has failed, and the weights are lost with it.
     Broken(String),
 }
@@ -78,11 +89,37 @@ pub struct Store {
     /// Keeps this store's jobs in order on the engine.
     pub(crate) var: Var,
     tensors: Mutex<Tensors>,
+    /// What a table has in their place.
+    partition: Option<Box<Mutex<Partition>>>,
 }
 
 impl Store {
-    pub(crate) fn new(device: &'static dyn Device, spec: Arc<KeySpec>, index: usize) -> Self {
-        Self { device, spec, index, var: Var::new(), tensors: Mutex::default() }
+    pub(crate) fn new(
+        device: &'static dyn Device,
+        spec: Arc<KeySpec>,
+        index: usize,
+        budget: &Arc<Budget>,
+    ) -> gradmill_common::Result<Self> {
+        let partition =
+            spec.table.map(|table| Partition::new(&spec, table, budget.clone())).transpose()?;
+        let partition = partition.map(|partition| Box::new(Mutex::new(partition)));
+        Ok(Self { device, spec, index, var: Var::new(), tensors: Mutex::default(), partition })
+    }
+
+    pub(crate) fn is_table(&self) -> bool {
+        self.partition.is_some()
+    }
+
+    /// Roughly the bytes that a job touches.
+    pub(crate) fn cost(&self, job: &Job) -> usize {
+        match job {
+            _ if !self.is_table() => self.bytes(),
+            Job::ReadRows { ids, .. } => ids.len() / ID_BYTES * self.spec.layout.bytes(),
+            Job::WriteRows { records, .. } => records.len(),
+            Job::Close { addends, .. } => addends.iter().map(|addend| addend.bytes.len()).sum(),
+            Job::Release { .. } => usize::MAX,
+            Job::Init { .. } | Job::Fold(_) | Job::Discard(_) => 0,
+        }
     }
 
     /// The size of the slice on the wire.
@@ -92,7 +129,10 @@ impl Store {
 
     /// Does a job. With `updater`, that is what a key with no optimizer runs.
     pub fn run(&self, job: Job, updater: Option<&Hooks>) -> Option<Computed> {
-        run_all(self.device, [(self, job)], updater).pop().flatten()
+        match &self.partition {
+            Some(partition) => partition.lock().run(job, updater.is_some()),
+            None => run_all(self.device, [(self, job)], updater).pop().flatten(),
+        }
     }
 
     fn dtype(&self) -> DType {

@@ -86,6 +86,7 @@ impl<'a> Task<'a> {
                 };
                 (Vec::new(), None, goal)
             }
+            Job::ReadRows { .. } | Job::WriteRows { .. } => unreachable!("only a table has rows"),
             Job::Discard(outcome) => (Vec::new(), None, Goal::Discard(outcome)),
         };
         Self { store, tensors, addends, divisor, goal, fresh: None, result: None }

@@ -16,7 +16,7 @@ use gradmill_common::{Error, Result};
 use super::declaration::Declaration;
 use super::lanes::{Lanes, Settled};
 use super::watch::Watch;
-use super::{Action, Call, CallId, Event, Output, protocol_error};
+use super::{Action, Call, CallId, Event, Output, RowWork, protocol_error};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Kind {
@@ -156,6 +156,14 @@ impl Client {
                     self.lanes.exchange(id, position, item, priority, &mut self.actions)
                 };
                 (kind, items.into_iter().enumerate().map(queue).sum(), Next::Finish)
+            }
+            Call::Rows { items, priority } => {
+                let is_push = items.iter().all(|item| matches!(item.work, RowWork::Push(..)));
+                let queue = |(position, item)| {
+                    self.lanes.rows(id, position, item, priority, &mut self.actions)
+                };
+                let requests = items.into_iter().enumerate().map(queue).sum();
+                (if is_push { Kind::Push } else { Kind::Pull }, requests, Next::Finish)
             }
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),

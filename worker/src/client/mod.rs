@@ -32,6 +32,11 @@ pub enum Call {
         items: Vec<Item>,
         priority: i32,
     },
+    /// As `Exchange`, for tables.
+    Rows {
+        items: Vec<RowItem>,
+        priority: i32,
+    },
     /// Waits for the earlier calls on these keys.
     Flush(Vec<KeyId>),
     /// As `Flush`, but leaves their errors for a later call.
@@ -65,6 +70,34 @@ pub struct Item {
     pub key: KeyId,
     pub push: Option<Contribution>,
     pub pull: bool,
+}
+
+/// One table's part in a call.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct RowItem {
+    pub key: KeyId,
+    pub work: RowWork,
+}
+
+/// An error is one from making the records, which the call then reports.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum RowWork {
+    Pull(Vec<Piece>),
+    Set(Result<Vec<Piece>>),
+    /// The pieces stand for the contribution's gradient. Without them it abstains.
+    Push(Contribution, Option<Result<Vec<Piece>>>),
+}
+
+/// The ids or records of one request. A call's pieces are in the order of their partitions.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Piece {
+    pub partition: usize,
+    /// The rows of all pieces count as one tensor, and this is the piece's place in it.
+    pub first_row: usize,
+    pub payload: Bytes,
 }
 
 /// What a worker puts into a key's round.

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
-use gradmill_common::key::{Key, Reduce};
+use gradmill_common::key::{Key, Mode, Reduce};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
 use gradmill_common::{Error, Result, invalid};
 use gradmill_proto::v1::{self as pb, DataType};
 use tonic::{Code, Status};
+
+use crate::InitOptions;
 
 const DATA_TYPES: [(DataType, DType); 7] = [
     (DataType::F32, DType::F32),
@@ -35,7 +37,9 @@ impl From<Error> for Refusal {
             Error::Conflict { .. } | Error::PartialGroup { .. } | Error::Closed => {
                 Code::FailedPrecondition
             }
-            Error::NotCreated { .. } | Error::OutOfMemory { .. } => Code::ResourceExhausted,
+            Error::NotCreated { .. } | Error::Rows { .. } | Error::OutOfMemory { .. } => {
+                Code::ResourceExhausted
+            }
             Error::NotFinite { .. } | Error::Skipped { .. } => Code::Aborted,
             Error::SchedulerDown { .. } | Error::Unknowable { .. } => Code::Unavailable,
             _ => Code::Internal,
@@ -177,4 +181,21 @@ pub(super) fn decode_optimizer(message: pb::Optimizer) -> Result<Optimizer> {
         [first, second] => Ok(optimizer.betas((first, second))),
         _ => invalid!("betas has two numbers, not {}", message.betas.len()),
     }
+}
+
+/// All of the request but its tensors.
+pub(super) fn decode_options(request: pb::InitRequest) -> Result<InitOptions> {
+    let mut options = InitOptions::new().reduce(decode_reduce(&request.reduce)?);
+    let mode = Some(request.mode).filter(|mode| !mode.is_empty());
+    options = match (mode.map(|mode| mode.parse::<Mode>()).transpose()?, request.grace_seconds) {
+        (None, None) => options,
+        (Some(mode), None) => options.mode(mode),
+        (mode, Some(seconds)) => options.mode(mode.unwrap_or_default().with_grace(seconds)?),
+    };
+    options = match request.update {
+        Some(pb::init_request::Update::Optimizer(own)) => options.optimizer(decode_optimizer(own)?),
+        Some(pb::init_request::Update::NoOptimizer(true)) => options.optimizer(None),
+        _ => options,
+    };
+    Ok(options)
 }

@@ -5,6 +5,7 @@ mod deadline;
 mod pieces;
 mod rounds;
 mod service;
+mod tables;
 mod verbs;
 
 use std::ops::Deref;

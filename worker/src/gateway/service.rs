@@ -193,4 +193,29 @@ impl KvStore for Service {
     ) -> Reply<pb::CountDeadNodesResponse> {
         self.forward(request, Verbs::count_dead_nodes).await
     }
+
+    async fn init_table(
+        &self,
+        request: Request<pb::InitTableRequest>,
+    ) -> Reply<pb::InitTableResponse> {
+        self.forward(request, Verbs::init_table).await
+    }
+
+    async fn pull_rows(
+        &self,
+        request: Request<pb::PullRowsRequest>,
+    ) -> Reply<pb::PullRowsResponse> {
+        self.forward(request, Verbs::pull_rows).await
+    }
+
+    async fn push_rows(
+        &self,
+        request: Request<pb::PushRowsRequest>,
+    ) -> Reply<pb::PushRowsResponse> {
+        self.forward(request, Verbs::push_rows).await
+    }
+
+    async fn set_rows(&self, request: Request<pb::SetRowsRequest>) -> Reply<pb::SetRowsResponse> {
+        self.forward(request, Verbs::set_rows).await
+    }
 }

@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use gradmill_common::key::{Key, Mode};
+use gradmill_common::key::Key;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
 use gradmill_common::runtime::block_on;
 use gradmill_common::{Error, Result};
 use gradmill_proto::v1::send_command_response::{Reply, reply};
-use gradmill_proto::v1::{self as pb, init_request};
+use gradmill_proto::v1::{self as pb};
 
 use super::Store;
 use super::convert::*;
 use super::rounds::{Ending, Push, Rounds};
-use crate::{InitOptions, Transfer, Worker};
+use crate::{Transfer, Worker};
 
-type Answer<T> = Result<T, Refusal>;
+pub(super) type Answer<T> = Result<T, Refusal>;
 
 pub(super) struct Verbs {
     store: Store,
@@ -43,20 +43,7 @@ impl Verbs {
 
     pub(super) fn init(&self, request: pb::InitRequest) -> Answer<pb::InitResponse> {
         let (keys, values) = decode_tensors(&request.tensors)?;
-        let mut options = InitOptions::new().reduce(decode_reduce(&request.reduce)?);
-        let mode = Some(request.mode).filter(|mode| !mode.is_empty());
-        options = match (mode.map(|mode| mode.parse::<Mode>()).transpose()?, request.grace_seconds)
-        {
-            (None, None) => options,
-            (Some(mode), None) => options.mode(mode),
-            (mode, Some(seconds)) => options.mode(mode.unwrap_or_default().with_grace(seconds)?),
-        };
-        options = match request.update {
-            Some(init_request::Update::Optimizer(own)) => options.optimizer(decode_optimizer(own)?),
-            Some(init_request::Update::NoOptimizer(true)) => options.optimizer(None),
-            _ => options,
-        };
-        self.store.init_with(keys, &values, options)?;
+        self.store.init_with(keys, &values, decode_options(request)?)?;
         Ok(pb::InitResponse {})
     }
 
@@ -188,7 +175,7 @@ impl Verbs {
     }
 
     /// For a push that is over, as far as its caller goes, once it has started.
-    fn push_once(
+    pub(super) fn push_once(
         &self,
         keys: &[Key],
         tensors: &[pb::Tensor],
@@ -202,7 +189,7 @@ impl Verbs {
         Ok(())
     }
 
-    fn transfer(&self, priority: i32, weight: Option<f64>) -> Transfer<'_> {
+    pub(super) fn transfer(&self, priority: i32, weight: Option<f64>) -> Transfer<'_> {
         self.store.transfer().priority(priority).weight(weight.unwrap_or(1.0))
     }
 

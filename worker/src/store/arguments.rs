@@ -119,3 +119,29 @@ impl InitOptions {
         Self { optimizer: Some(optimizer.into()), ..self }
     }
 }
+
+/// The ids of rows of one table, or a list of such.
+pub trait Ids<'a> {
+    /// The lists, in order.
+    fn into_ids(self) -> Vec<&'a [u64]>;
+}
+
+macro_rules! ids {
+    ($([$($generics:tt)*] $type:ty => |$ids:ident| $list:expr;)*) => {$(
+        impl<$($generics)*> Ids<'a> for $type {
+            fn into_ids(self) -> Vec<&'a [u64]> {
+                let $ids = self;
+                $list
+            }
+        }
+    )*};
+}
+
+ids! {
+    ['a] &'a [u64] => |ids| vec![ids];
+    ['a] &'a Vec<u64> => |ids| vec![ids];
+    ['a, const N: usize] &'a [u64; N] => |ids| vec![ids];
+    ['a] Vec<&'a [u64]> => |lists| lists;
+    ['a, const N: usize] [&'a [u64]; N] => |lists| lists.into();
+    ['a] &'a [Vec<u64>] => |lists| lists.iter().map(Vec::as_slice).collect();
+}

@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 
 use super::backlog::Claim;
 use super::pending::Resolver;
+use super::routing::Routing;
 use crate::client::Output;
 
 /// The driver's and the engine's common handle on a call.
@@ -28,6 +30,8 @@ struct State {
     outputs: Option<Result<Outputs>>,
     /// Slices that came before that, each with its item and offset.
     early: Vec<(usize, usize, Bytes)>,
+    /// For each item of a pull of rows: where the rows that come belong.
+    routings: Vec<Arc<Routing>>,
     result: Option<Result<Output>>,
     claim: Option<Claim>,
     resolver: Option<Resolver>,
@@ -52,10 +56,16 @@ impl Caller {
         Self(Arc::new(Mutex::new(State {
             outputs,
             early: Vec::new(),
+            routings: Vec::new(),
             result: None,
             claim,
             resolver: Some(resolver),
         })))
+    }
+
+    pub(super) fn routed(self, routings: Vec<Arc<Routing>>) -> Self {
+        self.0.lock().routings = routings;
+        self
     }
 
     /// Takes each item's outputs, inside the operation that writes them.
@@ -90,17 +100,17 @@ impl State {
     fn deliver(&mut self, item: usize, offset: usize, value: Bytes) {
         match &mut self.outputs {
             None => self.early.push((item, offset, value)),
-            Some(Ok(Outputs { blocks, places, undelivered_bytes, uploads, .. })) => {
-                for &(block, start) in &places[item] {
-                    match blocks[block].span_mut() {
-                        SpanMut::Host(bytes) => {
-                            bytes[start + offset..][..value.len()].copy_from_slice(&value)
+            Some(Ok(outputs)) => match self.routings.get(item) {
+                None => outputs.write(item, offset, &value, 0..value.len()),
+                Some(routing) => {
+                    let size = routing.row_bytes();
+                    for start in (0..value.len()).step_by(size) {
+                        for position in routing.positions((offset + start) / size) {
+                            outputs.write(item, position * size, &value, start..start + size);
                         }
-                        SpanMut::Device(_) => uploads.push((block, start + offset, value.clone())),
                     }
-                    *undelivered_bytes -= value.len();
                 }
-            }
+            },
             Some(Err(_)) => {}
         }
     }
@@ -131,6 +141,21 @@ impl State {
 }
 
 impl Outputs {
+    /// Puts a part of `value` at `offset` in each output of an item.
+    fn write(&mut self, item: usize, offset: usize, value: &Bytes, part: Range<usize>) {
+        for &(block, start) in &self.places[item] {
+            match self.blocks[block].span_mut() {
+                SpanMut::Host(bytes) => {
+                    bytes[start + offset..][..part.len()].copy_from_slice(&value[part.clone()])
+                }
+                SpanMut::Device(_) => {
+                    self.uploads.push((block, start + offset, value.slice(part.clone())))
+                }
+            }
+            self.undelivered_bytes -= part.len();
+        }
+    }
+
     fn finish(self, result: Result<Output>, resolver: Resolver) {
         let Self { mut blocks, undelivered_bytes, uploads, completion, .. } = self;
         let uploaded = uploads.iter().try_for_each(|(block, start, value)| {

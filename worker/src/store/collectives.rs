@@ -27,7 +27,7 @@ impl Worker {
         let (mut new_keys, mut new_values) = (Vec::new(), Vec::new());
         for (position, (key, out)) in pair(&keys, &outs)?.enumerate() {
             let value = values[position % values.len()];
-            let spec = self.table.lock().entry(key).ok().map(|entry| entry.spec.clone());
+            let spec = self.catalog.lock().entry(key).ok().map(|entry| entry.spec.clone());
             if let Some(spec) = spec.as_ref().filter(|spec| spec.mode != Mode::Sync) {
                 invalid!("key {key} is in {} mode, but broadcast needs sync", spec.mode);
             }

@@ -27,7 +27,7 @@ pub(super) fn of(values: &[NDArray], on_device: bool) -> Result<Option<Bytes>> {
 }
 
 /// An error stays where it is: other gradients may share it, and must not pass for good.
-fn share(value: &NDArray) -> Result<Shared> {
+pub(super) fn share(value: &NDArray) -> Result<Shared> {
     value.var().error().map_or_else(|| value.share(), Err)
 }
 

@@ -3,13 +3,14 @@
 mod arguments;
 mod backlog;
 mod caller;
+mod catalog;
 mod collectives;
 mod gradient;
 mod pending;
-mod table;
+mod routing;
+mod rows;
 mod transfer;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -24,15 +25,17 @@ use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
 use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES};
+use gradmill_common::table::TableSpec;
 use gradmill_common::{Error, Result, invalid, runtime};
 use parking_lot::Mutex;
 
-pub use self::arguments::{Arrays, InitOptions, Keys};
+pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
 pub(crate) use self::caller::Caller;
+use self::catalog::Catalog;
 pub use self::pending::Pending;
 use self::pending::Unclaimed;
-use self::table::Table;
+pub use self::rows::TableOptions;
 pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, NewKey, Output};
 use crate::driver::Running;
@@ -50,7 +53,7 @@ pub struct Worker {
     driver: Running,
     default_mode: Mode,
     sums_on_device: bool,
-    table: Arc<Mutex<Table>>,
+    catalog: Arc<Mutex<Catalog>>,
     allreduce_buffers: Mutex<Vec<String>>,
     unclaimed: Unclaimed,
     backlog: Backlog,
@@ -74,7 +77,7 @@ impl Worker {
             driver: Running::join(config)?,
             default_mode,
             sums_on_device,
-            table: Arc::default(),
+            catalog: Arc::default(),
             allreduce_buffers: Mutex::default(),
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
@@ -122,23 +125,37 @@ impl Worker {
                 keys.len()
             );
         }
+        let declare = |(key, value): (_, &NDArray)| {
+            Ok((key, value.layout().clone(), value.snapshot()?.lend(Context::Cpu)?))
+        };
+        self.declare(
+            keys.into_iter().zip(values).map(declare).collect::<Result<_>>()?,
+            None,
+            options,
+        )
+    }
+
+    fn declare(
+        &self,
+        keys: Vec<(Key, Layout, Bytes)>,
+        table: Option<TableSpec>,
+        options: InitOptions,
+    ) -> Result<()> {
+        if let Some(key) = rows::repeated(keys.iter().map(|(key, ..)| key)) {
+            invalid!("key {key} is listed twice in one init");
+        }
         let (mode, reduce) = (options.mode.unwrap_or(self.default_mode), options.reduce);
-        let mut seen = HashSet::new();
         let mut declared = Vec::new();
-        for (key, value) in keys.into_iter().zip(values) {
-            if !seen.insert(key.clone()) {
-                invalid!("key {key} is listed twice in one init");
-            }
-            let spec = KeySpec { key, layout: value.layout().clone(), mode, reduce };
+        for (key, layout, value) in keys {
+            let spec = KeySpec { key, layout, table, mode, reduce };
             spec.check(self.num_workers())?;
-            let value = value.snapshot()?.lend(Context::Cpu)?;
             declared.push(NewKey { spec: Arc::new(spec), value, state_slots: 0 });
         }
         let specs: Vec<_> = declared.iter().map(|key| key.spec.clone()).collect();
-        let choice = self.table.lock().check_new(&mut declared, options.optimizer)?;
+        let choice = self.catalog.lock().check_new(&mut declared, options.optimizer)?;
 
         let ids = self.call(Call::Init(declared), []).output()?.keys;
-        self.table.lock().insert(ids.into_iter().zip(specs), &choice);
+        self.catalog.lock().insert(ids.into_iter().zip(specs), &choice);
         Ok(())
     }
 
@@ -146,7 +163,7 @@ impl Worker {
     /// own. It applies from this worker's next push, and every worker must set the same rule.
     /// The optimizer's state is kept unless the family or the convention changes.
     pub fn set_optimizer(&self, optimizer: Optimizer) -> Result<()> {
-        self.table.lock().set_default_optimizer(optimizer)
+        self.catalog.lock().set_default_optimizer(optimizer)
     }
 
     /// Gives these keys an optimizer of their own, or with `None` opts them out of optimizers.
@@ -155,7 +172,7 @@ impl Worker {
         keys: impl Keys,
         optimizer: impl Into<Option<Optimizer>>,
     ) -> Result<()> {
-        self.table.lock().set_optimizer(&keys.into_keys(), optimizer.into())
+        self.catalog.lock().set_optimizer(&keys.into_keys(), optimizer.into())
     }
 
     /// Gives each set of keys an optimizer of its own, as parameter groups do in PyTorch. Their
@@ -165,17 +182,17 @@ impl Worker {
         groups: impl IntoIterator<Item = (K, Optimizer)>,
     ) -> Result<()> {
         let groups = groups.into_iter().map(|(keys, optimizer)| (keys.into_keys(), optimizer));
-        self.table.lock().set_optimizer_groups(groups.collect())
+        self.catalog.lock().set_optimizer_groups(groups.collect())
     }
 
     /// Changes the rate of the optimizer that [`set_optimizer`](Self::set_optimizer) set.
     pub fn set_learning_rate(&self, lr: impl Into<Schedule>) -> Result<()> {
-        self.table.lock().set_default_learning_rate(lr.into())
+        self.catalog.lock().set_default_learning_rate(lr.into())
     }
 
     /// Changes the rate for these keys, each of which then has its optimizer to itself.
     pub fn set_learning_rate_for(&self, keys: impl Keys, lr: impl Into<Schedule>) -> Result<()> {
-        self.table.lock().set_learning_rate(&keys.into_keys(), &lr.into())
+        self.catalog.lock().set_learning_rate(&keys.into_keys(), &lr.into())
     }
 
     /// Starts a push or pull with a priority or a weight.
@@ -253,7 +270,7 @@ impl Worker {
     }
 
     fn all_keys(&self) -> Vec<Key> {
-        self.table.lock().entries().map(|entry| entry.spec.key.clone()).collect()
+        self.catalog.lock().entries().map(|entry| entry.spec.key.clone()).collect()
     }
 
     /// For a call that has no way to return a [`Delivery`]: the next one that has will.
@@ -262,9 +279,9 @@ impl Worker {
     }
 
     fn wait_for(&self, keys: &[Key], call: fn(Vec<KeyId>) -> Call) -> Result<Pending> {
-        let table = self.table.lock();
-        table.check_not_held(keys)?;
-        let entries: Vec<_> = keys.iter().map(|key| table.entry(key)).collect::<Result<_>>()?;
+        let catalog = self.catalog.lock();
+        catalog.check_not_held(keys)?;
+        let entries: Vec<_> = keys.iter().map(|key| catalog.entry(key)).collect::<Result<_>>()?;
         let call = call(entries.iter().map(|entry| entry.id).collect());
         Ok(self.call(call, entries.iter().map(|entry| &entry.turn)))
     }
@@ -277,8 +294,8 @@ impl Worker {
 
     /// As [`barrier`](Self::barrier), without waiting.
     pub fn barrier_async(&self) -> Pending {
-        let table = self.table.lock();
-        let without_rounds = table.entries().filter(|entry| !entry.spec.mode.has_rounds());
+        let catalog = self.catalog.lock();
+        let without_rounds = catalog.entries().filter(|entry| !entry.spec.mode.has_rounds());
         self.call(Call::Barrier, without_rounds.map(|entry| &entry.turn))
     }
 
@@ -321,16 +338,16 @@ impl Worker {
     }
 
     fn start_leaving(&self) -> Leaving {
-        let table = self.table.lock();
-        if let Err(error) = table.check_no_open_group() {
-            drop(table);
+        let catalog = self.catalog.lock();
+        if let Err(error) = catalog.check_no_open_group() {
+            drop(catalog);
             self.fail_job(error.to_string());
             return Leaving::Over(Err(error));
         }
         self.closed.store(true, Ordering::Relaxed);
         let call =
             Call::Close { wait_for_others: self.barrier_before_exit.load(Ordering::Relaxed) };
-        Leaving::UnderWay(self.call(call, table.entries().map(|entry| &entry.turn)))
+        Leaving::UnderWay(self.call(call, catalog.entries().map(|entry| &entry.turn)))
     }
 
     /// Whether `close` or `abort` has been called.
@@ -352,9 +369,9 @@ impl Worker {
         self.driver.health.failure()
     }
 
-    /// The shape and type of a key.
+    /// The shape and type of a key, or of a row if it is a table.
     pub fn layout(&self, key: impl Into<Key>) -> Result<Layout> {
-        Ok(self.table.lock().entry(&key.into())?.spec.layout.clone())
+        Ok(self.catalog.lock().entry(&key.into())?.spec.layout.clone())
     }
 
     /// Makes a call after the earlier ones on the keys of `turns`.

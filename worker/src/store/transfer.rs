@@ -11,7 +11,7 @@ use gradmill_common::{Error, Result, invalid};
 use parking_lot::Mutex;
 
 use super::arguments::pair;
-use super::table::{Entry, Table};
+use super::catalog::{Catalog, Entry};
 use super::{Arrays, Caller, Keys, Pending, Worker, gradient};
 use crate::client::{Call, Contribution, Delivery, Item};
 
@@ -21,9 +21,9 @@ use crate::client::{Call, Contribution, Delivery, Item};
 #[derive(Debug, Clone, Copy)]
 #[must_use]
 pub struct Transfer<'w> {
-    worker: &'w Worker,
-    priority: i32,
-    weight: f64,
+    pub(super) worker: &'w Worker,
+    pub(super) priority: i32,
+    pub(super) weight: f64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -134,9 +134,9 @@ impl<'w> Transfer<'w> {
             // Only behind these keys' own earlier pushes: other keys may be what peers wait for.
             worker.wait_for(keys, Call::Drain)?.output()?;
         }
-        let mut table = worker.table.lock();
-        let (entries, mut parts) = gather(&table, keys, values, outs)?;
-        let updates = self.check(&table, verb, keys, &entries, will_wait)?;
+        let mut catalog = worker.catalog.lock();
+        let (entries, mut parts) = gather(&catalog, keys, values, outs)?;
+        let updates = self.check(&catalog, verb, keys, &entries, will_wait)?;
         let inputs = || parts.iter().flat_map(|part| &part.values);
         inputs().try_for_each(NDArray::check_readable)?;
 
@@ -154,13 +154,14 @@ impl<'w> Transfer<'w> {
         let claim = worker.backlog.claim(entries.iter().map(|entry| entry.spec.layout.bytes()));
         let specs: Vec<_> = entries.iter().map(|entry| entry.spec.clone()).collect();
         for ((part, spec), update) in parts.iter_mut().zip(specs).zip(updates) {
-            let group = table.count_push(&spec.key, &update);
+            let group = catalog.count_push(&spec.key, &update);
             let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
             part.values.retain(|_| self.weight != 0.0);
             part.item.push = Some(Contribution { gradient: Ok(None), weight, update, group });
         }
 
-        let guard = guard_against_partial_groups(&worker.table, table.open_rounds(keys).collect());
+        let guard =
+            guard_against_partial_groups(&worker.catalog, catalog.open_rounds(keys).collect());
         let (resolver, pending) = Pending::new(&worker.unclaimed, guard.clone());
         let resolver = if verb == Verb::Push { resolver.unattended() } else { resolver };
         let caller = Caller::new(resolver, outs.is_some(), Some(claim));
@@ -179,7 +180,12 @@ impl<'w> Transfer<'w> {
     }
 
     /// Queues the operation that holds the outputs until the call has written them.
-    fn receive(self, caller: Caller, outputs: Vec<Vec<NDArray>>, guard: Option<WaitGuard>) {
+    pub(super) fn receive(
+        self,
+        caller: Caller,
+        outputs: Vec<Vec<NDArray>>,
+        guard: Option<WaitGuard>,
+    ) {
         let outs = || outputs.iter().flatten();
         outs().for_each(NDArray::declare_written);
         let op = Op::new("receive").writes(outs().map(NDArray::var)).priority(self.priority);
@@ -192,21 +198,26 @@ impl<'w> Transfer<'w> {
         guarded.into_iter().for_each(|(var, guard)| var.guard_waits(guard));
     }
 
+    pub(super) fn check_weight(self) -> Result<()> {
+        if self.weight != 0.0 && !(self.weight > 0.0 && (self.weight as f32).is_normal()) {
+            invalid!("the weight of a push must be 0 or a positive f32, not {:?}", self.weight);
+        }
+        Ok(())
+    }
+
     /// Returns the update of each entry, or none for a pull.
     fn check(
         self,
-        table: &Table,
+        catalog: &Catalog,
         verb: Verb,
         keys: &[Key],
         entries: &[&Entry],
         will_wait: bool,
     ) -> Result<Vec<Update>> {
         if verb != Verb::Pull || will_wait {
-            table.check_not_held(keys)?;
+            catalog.check_not_held(keys)?;
         }
-        if self.weight != 0.0 && !(self.weight > 0.0 && (self.weight as f32).is_normal()) {
-            invalid!("the weight of a push must be 0 or a positive f32, not {:?}", self.weight);
-        }
+        self.check_weight()?;
         for Entry { spec, .. } in entries {
             if verb != Verb::Pull
                 && !spec.layout.dtype().is_float()
@@ -223,16 +234,16 @@ impl<'w> Transfer<'w> {
             Verb::Pull => Ok(Vec::new()),
             Verb::Broadcast => Ok(vec![Update::Broadcast; entries.len()]),
             Verb::PushPull if will_wait => {
-                table.check_completes_groups(keys).and_then(|()| table.updates(entries))
+                catalog.check_completes_groups(keys).and_then(|()| catalog.updates(entries))
             }
-            Verb::Push | Verb::PushPull => table.updates(entries),
+            Verb::Push | Verb::PushPull => catalog.updates(entries),
         }
     }
 }
 
 /// The distinct keys of a call, each with its arrays, which are checked against it.
 fn gather<'t>(
-    table: &'t Table,
+    catalog: &'t Catalog,
     keys: &[Key],
     values: Option<&[&NDArray]>,
     outs: Option<&[&NDArray]>,
@@ -240,7 +251,7 @@ fn gather<'t>(
     let (mut entries, mut parts) = (Vec::with_capacity(keys.len()), Vec::with_capacity(keys.len()));
     let mut positions = HashMap::with_capacity(keys.len());
     let mut position = |key| {
-        let entry = table.entry(key)?;
+        let entry = catalog.entry(key)?;
         Ok(*positions.entry(entry.id).or_insert_with(|| {
             entries.push(entry);
             let item = Item { key: entry.id, push: None, pull: outs.is_some() };
@@ -253,6 +264,9 @@ fn gather<'t>(
     let mut attach = |arrays: Option<&[&NDArray]>, list: fn(&mut Part) -> &mut Vec<NDArray>| {
         let Some(arrays) = arrays else { return Ok(()) };
         for ((key, array), &position) in pair(keys, arrays)?.zip(positions.iter().cycle()) {
+            if entries[position].spec.table.is_some() {
+                invalid!("key {key} is a table; use pull_rows, push_rows and set_rows");
+            }
             let expected = &entries[position].spec.layout;
             if array.layout() != expected {
                 return Err(Error::Mismatch {
@@ -271,14 +285,14 @@ fn gather<'t>(
 }
 
 /// Refuses a wait for as long as one of these rounds of `clip_norm` groups is pushed only in part.
-fn guard_against_partial_groups(
-    table: &Arc<Mutex<Table>>,
+pub(super) fn guard_against_partial_groups(
+    catalog: &Arc<Mutex<Catalog>>,
     rounds: BTreeSet<u64>,
 ) -> Option<WaitGuard> {
-    let table = (!rounds.is_empty()).then(|| Arc::downgrade(table))?;
+    let catalog = (!rounds.is_empty()).then(|| Arc::downgrade(catalog))?;
     Some(WaitGuard(Arc::new(move || {
-        let Some(table) = table.upgrade() else { return Ok(()) };
-        rounds.iter().try_for_each(|&id| table.lock().check_round_is_whole(id))
+        let Some(catalog) = catalog.upgrade() else { return Ok(()) };
+        rounds.iter().try_for_each(|&id| catalog.lock().check_round_is_whole(id))
     })))
 }
 

@@ -74,6 +74,15 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                     slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient })
                 }
                 SliceOp::Pull => slice_request::Kind::Pull(pb::Empty {}),
+                SliceOp::Rows { verb: RowVerb::Pull, payload } => {
+                    slice_request::Kind::PullRows(payload)
+                }
+                SliceOp::Rows { verb: RowVerb::Set, payload } => {
+                    slice_request::Kind::SetRows(payload)
+                }
+                SliceOp::Rows { verb: RowVerb::Stage, payload } => {
+                    slice_request::Kind::StageRows(payload)
+                }
                 SliceOp::Remove => slice_request::Kind::Remove(pb::Empty {}),
             };
             request::Kind::Slice(pb::SliceRequest {
@@ -126,6 +135,15 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
                     SliceOp::Push(Push { round, gradient, weight, update, pull })
                 }
                 slice_request::Kind::Pull(_) => SliceOp::Pull,
+                slice_request::Kind::PullRows(payload) => {
+                    SliceOp::Rows { verb: RowVerb::Pull, payload }
+                }
+                slice_request::Kind::SetRows(payload) => {
+                    SliceOp::Rows { verb: RowVerb::Set, payload }
+                }
+                slice_request::Kind::StageRows(payload) => {
+                    SliceOp::Rows { verb: RowVerb::Stage, payload }
+                }
                 slice_request::Kind::Remove(_) => SliceOp::Remove,
             };
             Request::Slice { slice: decode_slice(slice)?, ticket, priority, op }

@@ -11,6 +11,7 @@ use crate::dtype::{DType, Layout};
 use crate::error::Failure;
 use crate::key::{Key, KeySpec, Mode, Reduce};
 use crate::node::{NodeId, Role};
+use crate::table::{RowInit, TableSpec};
 
 /// Defines `$encode` and `$decode` between an enum of ours and the numbers of a protobuf enum.
 macro_rules! enumeration {
@@ -44,6 +45,14 @@ enumeration!(
     [F32 = F32, F64 = F64, F16 = F16, Bf16 = Bf16, I32 = I32, I64 = I64]
 );
 
+enumeration!(
+    encode_init,
+    decode_init,
+    RowInit,
+    pb::table::Init,
+    [Zeros = Zeros, Normal = Normal, Uniform = Uniform]
+);
+
 impl From<NodeId> for pb::Node {
     fn from(node: NodeId) -> Self {
         Self { role: encode_role(node.role), rank: node.rank }
@@ -75,6 +84,11 @@ pub(super) fn encode_spec(spec: &KeySpec) -> pb::KeySpec {
                 key_spec::Mode::Quorum(pb::Quorum { pushes, grace_micros: micros(grace) })
             }
         }),
+        table: spec.table.map(|TableSpec { init, scale, seed }| pb::Table {
+            init: encode_init(init),
+            scale,
+            seed,
+        }),
         mean: spec.reduce == Reduce::Mean,
     }
 }
@@ -83,7 +97,11 @@ pub(super) fn decode_spec(spec: Option<pb::KeySpec>) -> Result<Arc<KeySpec>> {
     let spec = required(spec, "spec")?;
     let shape = spec.shape.iter().map(|&size| usize::try_from(size).map_err(malformed));
     let shape: Vec<_> = shape.collect::<Result<_>>()?;
+    let table = |pb::Table { init, scale, seed }| {
+        decode_init(init).map(|init| TableSpec { init, scale, seed })
+    };
     Ok(Arc::new(KeySpec {
+        table: spec.table.map(table).transpose()?,
         key: match required(spec.key, "key")? {
             key_spec::Key::Number(number) => Key::Number(number),
             key_spec::Key::Name(name) => name.into(),

@@ -52,7 +52,7 @@ impl OpenGroup {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Table {
+pub(super) struct Catalog {
     entries: HashMap<Key, Entry>,
     default: Option<Arc<Assigned>>,
     open: BTreeMap<u64, OpenGroup>,
@@ -60,7 +60,7 @@ pub(super) struct Table {
     serial: u64,
 }
 
-impl Table {
+impl Catalog {
     pub(super) fn entry(&self, key: &Key) -> Result<&Entry> {
         self.entries.get(key).ok_or_else(|| Error::UnknownKey { key: key.clone() })
     }

@@ -1,5 +1,7 @@
 //! The life of one slice: its rounds, and when each worker's request is answered.
 
+mod rows;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,6 +11,7 @@ use gradmill_common::engine::SMALL_BYTES;
 use gradmill_common::key::{KeySpec, Mode};
 use gradmill_common::protocol::data::{KeyId, Outcome, Push, Reply, SliceId, Update};
 
+use self::rows::RowRequests;
 use crate::machine::Action;
 use crate::round::Round;
 use crate::store::{Computed, Job, Store};
@@ -68,6 +71,8 @@ struct Seat {
     committed: u64,
     /// Of the last committed push, for a worker that missed the reply and sends it again.
     outcome: Outcome,
+    /// Only at a table.
+    rows: Option<Box<RowRequests>>,
 }
 
 /// A round that is with the store.
@@ -144,8 +149,9 @@ impl Slice {
         self.priority = asked.priority;
         let seat = &mut self.seats[rank as usize];
         (seat.latest_ticket, seat.asked) = (asked.ticket, Some(asked));
-        if let Some(push) = new_push {
+        if let Some(mut push) = new_push {
             seat.pushed += 1;
+            seat.rows.iter_mut().for_each(|rows| rows.complete(&mut push));
             self.accept(rank, push, around);
         }
         self.answer(rank, around);
@@ -156,8 +162,14 @@ impl Slice {
         let (dtype, bytes) = (self.spec.layout.dtype(), self.store.bytes());
         if push.round != seat.committed {
             Err(format!("expected round {}, got {}", seat.committed, push.round))
-        } else if let Some(gradient) =
-            push.gradient.as_ref().filter(|gradient| gradient.len() != bytes)
+        } else if let Some(records) = push.gradient.as_ref().filter(|_| self.store.is_table())
+            && let Err(problem) = self.check_records(records, self.spec.layout.bytes())
+        {
+            Err(problem)
+        } else if let Some(gradient) = push
+            .gradient
+            .as_ref()
+            .filter(|gradient| gradient.len() != bytes && !self.store.is_table())
         {
             Err(format!("expected {bytes} bytes, got {}", gradient.len()))
         } else if !(push.weight > 0.0
@@ -268,6 +280,9 @@ impl Slice {
         let outcome = match computed {
             // These end the slice or the server.
             Computed::Created(Err(_)) | Computed::Broken(_) => return,
+            Computed::Rows { rank, ticket, result } => {
+                return self.rows_served(rank, ticket, result, around);
+            }
             Computed::Created(Ok(value)) => {
                 self.value = Some(value);
                 return self.answer_all(around);
@@ -319,6 +334,9 @@ impl Slice {
                 ));
             }
         } else if !asked.wants_value || self.too_far_behind(rank, around).next().is_none() {
+            if seat.rows.as_ref().is_some_and(|rows| rows.is_for(asked.ticket)) {
+                return self.serve_rows(rank, around);
+            }
             let outcome = if asked.is_push { seat.outcome.clone() } else { Outcome::Done };
             let value = asked.wants_value.then(|| value.clone());
             around.reply(rank, slice, asked, outcome, value);

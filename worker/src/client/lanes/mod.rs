@@ -3,12 +3,17 @@
 //! Only the head of a lane is on the wire, until its commit. That keeps a worker's calls on a key
 //! in order, makes a resend unambiguous, and never lets one key hold up another.
 
+mod rows;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::control::Placement;
-use gradmill_common::protocol::data::{KeyId, Outcome, Push, Reply, Request, SliceId, SliceOp};
+use gradmill_common::protocol::data::{
+    KeyId, Outcome, Push, Reply, Request, RowVerb, SliceId, SliceOp,
+};
+use gradmill_common::table::ID_BYTES;
 use gradmill_common::{Error, Result};
 
 use super::groups::Groups;
@@ -32,6 +37,8 @@ pub(super) struct Trouble {
 struct Queued {
     call: CallId,
     item: usize,
+    /// That of its piece, in a pull of rows.
+    first_row: usize,
     priority: i32,
     /// `None` only marks a place in the queue, for a call that waits for what is ahead of it.
     op: Option<SliceOp>,
@@ -43,7 +50,7 @@ struct Queued {
 
 impl Queued {
     fn plain(call: CallId, op: Option<SliceOp>, reports: bool) -> Self {
-        Self { call, item: 0, priority: 0, op, reports, group: None, error: None }
+        Self { call, item: 0, first_row: 0, priority: 0, op, reports, group: None, error: None }
     }
 }
 
@@ -187,22 +194,18 @@ impl Lanes {
         let queued = |op, group, error| Queued {
             call,
             item: position,
+            first_row: 0,
             priority,
             op: Some(op),
             reports: item.pull,
             group,
             error,
         };
-        let Some((Contribution { gradient, weight, update, group }, key)) =
-            item.push.zip(self.keys.get_mut(&item.key))
-        else {
+        let Some(push) = item.push else {
             return self.enqueue(item.key, actions, |_, _| queued(SliceOp::Pull, None, None));
         };
-        let round = key.pushes;
-        key.pushes += 1;
-        let group = group
-            .zip(update.norm_clipping())
-            .map(|(group, settings)| self.groups.open(group, settings));
+        let (round, group) = self.take_turn(item.key, &push);
+        let Contribution { gradient, weight, update, .. } = push;
         self.enqueue(item.key, actions, |spec, index| {
             let slice = gradient
                 .as_ref()
@@ -215,17 +218,40 @@ impl Lanes {
         })
     }
 
+    /// Returns the round of a push, and that of its `clip_norm` group.
+    fn take_turn(&mut self, id: KeyId, push: &Contribution) -> (u64, Option<u64>) {
+        let Some(key) = self.keys.get_mut(&id) else { return (0, None) };
+        key.pushes += 1;
+        let clipping = push.group.zip(push.update.norm_clipping());
+        (key.pushes - 1, clipping.map(|(group, settings)| self.groups.open(group, settings)))
+    }
+
+    /// Queues one request on every lane of a key.
     fn enqueue(
         &mut self,
         id: KeyId,
         actions: &mut Vec<Action>,
         make: impl Fn(&Arc<KeySpec>, usize) -> Queued,
     ) -> usize {
+        self.enqueue_each(id, actions, |spec| {
+            (0..spec.slices()).map(move |index| (index, make(&spec, index)))
+        })
+    }
+
+    /// Queues requests, each on the lane of its index.
+    fn enqueue_each<I: IntoIterator<Item = (usize, Queued)>>(
+        &mut self,
+        id: KeyId,
+        actions: &mut Vec<Action>,
+        requests: impl FnOnce(Arc<KeySpec>) -> I,
+    ) -> usize {
         let Some(KeyLanes { spec, lanes, .. }) = self.keys.get_mut(&id) else { return 0 };
-        for (index, lane) in lanes.iter_mut().enumerate() {
+        let mut count = 0;
+        for (index, queued) in requests(spec.clone()) {
+            let lane = &mut lanes[index];
             // Most lanes never hold more than one, and a model may have very many.
             lane.queue.reserve_exact(usize::from(lane.queue.capacity() == 0));
-            lane.queue.push_back(make(spec, index));
+            lane.queue.push_back(queued);
             if lane.queue.len() == 1 {
                 start(
                     SliceId { key: id, index: index as u32 },
@@ -235,8 +261,9 @@ impl Lanes {
                     actions,
                 );
             }
+            count += 1;
         }
-        lanes.len()
+        count
     }
 
     /// Sends again all that `server` has not committed.
@@ -257,16 +284,25 @@ impl Lanes {
         else {
             return;
         };
-        let Some(Queued { call, item, op: Some(op), reports, group, error, .. }) =
+        let Some(Queued { call, item, first_row, op: Some(op), reports, group, error, .. }) =
             lane.queue.front_mut()
         else {
             return;
         };
         let (call, item, reports, group) = (*call, *item, *reports, *group);
-        let is_init = matches!(op, SliceOp::Init { .. });
+        let (is_init, is_rows) =
+            (matches!(op, SliceOp::Init { .. }), matches!(op, SliceOp::Rows { .. }));
+        let range = match op {
+            SliceOp::Rows { payload, .. } => {
+                let size = spec.layout.bytes();
+                *first_row * size..(*first_row + payload.len() / ID_BYTES) * size
+            }
+            _ => spec.slice_bytes(slice.index as usize),
+        };
         let (round, wants_value) = match op {
             SliceOp::Push(push) => (push.round, push.pull),
             SliceOp::Pull => (0, true),
+            SliceOp::Rows { verb, .. } => (0, *verb == RowVerb::Pull),
             SliceOp::Init { .. } | SliceOp::Remove => (0, false),
         };
         let (outcome, value) = match (reply, group) {
@@ -291,13 +327,13 @@ impl Lanes {
         let mut error = error.take().or_else(|| match outcome {
             Outcome::Done | Outcome::Dropped => None,
             Outcome::NotFinite { worker } => Some(Error::NotFinite { key: key(), round, worker }),
+            Outcome::Skipped(reason) if is_rows => Some(Error::Rows { key: key(), reason }),
             Outcome::Skipped(reason) if is_init => Some(Error::NotCreated { key: key(), reason }),
             Outcome::Skipped(reason) => Some(Error::Skipped { key: key(), round, reason }),
             Outcome::Rejected(reason) => {
                 Some(protocol_error(format_args!("key {}: {reason}", spec.key)))
             }
         });
-        let range = spec.slice_bytes(slice.index as usize);
         match value.filter(|value| value.len() == range.len()) {
             _ if !wants_value => {}
             Some(value) => actions.push(Action::Deliver { call, item, range, value }),

@@ -1,0 +1,45 @@
+"""Grows one table to 20 million rows, and reports step times and the server's memory.
+
+gradmill launch -n 1 -s 1 -- python bench/table_growth.py
+"""
+
+import json
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+
+import gradmill as gm
+
+DIM, BATCH, MILLION = 32, 8192, 1_000_000
+
+
+def server_bytes() -> int:
+    status = json.loads(subprocess.check_output(["gradmill", "status", "--json"]))
+    pid = re.findall(r"\d+", status["members"][0]["process"])[0]
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+
+with gm.create("dist_async") as kv:
+    kv.init_table("t", DIM, init="normal", optimizer=gm.AdaGrad())
+    rng, rows = np.random.default_rng(0), 0
+    gradients = rng.standard_normal((BATCH, DIM), np.float32)
+
+    def step_ms(ids: object) -> float:
+        start = time.perf_counter()
+        kv.pull_rows("t", ids)
+        kv.push_rows("t", ids, gradients)
+        kv.flush()
+        return (time.perf_counter() - start) * 1e3
+
+    for goal in [MILLION, 10 * MILLION, 20 * MILLION]:
+        starts = range(rows, goal, BATCH)
+        longest = max(step_ms(np.arange(start, start + BATCH)) for start in starts)
+        rows = starts[-1] + BATCH
+        median = np.median([step_ms(rng.integers(rows, size=BATCH)) for _ in range(200)])
+        print(
+            f"{rows} rows: median step {median:.2f} ms, longest while growing {longest:.1f} ms, "
+            f"{server_bytes() / (rows * DIM * 4 * 2):.3f} times the bytes of weights and state"
+        )

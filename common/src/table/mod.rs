@@ -1,0 +1,90 @@
+//! Embedding tables: rows under any 64-bit ids, which hash into a fixed number of partitions.
+//!
+//! A partition is to a table what a slice is to a tensor. On the wire, rows travel as records: the
+//! id, and then the elements.
+
+mod initial;
+
+use std::str::FromStr;
+
+pub use self::initial::InitialRows;
+use crate::dtype::{DType, Element, Number, with_element};
+use crate::{Error, Result, invalid};
+
+/// Fixed, so that results do not depend on the number of servers. At most so many share a table.
+pub const PARTITIONS: usize = 64;
+
+/// The size of an id in a record.
+pub const ID_BYTES: usize = size_of::<u64>();
+
+/// What a row holds until it is written. Parses from `zeros`, `normal` and `uniform`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RowInit {
+    /// Zeros.
+    #[default]
+    Zeros,
+    /// Normal around zero, with the scale as its standard deviation.
+    Normal,
+    /// Uniform between minus the scale and the scale.
+    Uniform,
+}
+
+impl FromStr for RowInit {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "zeros" => Ok(Self::Zeros),
+            "normal" => Ok(Self::Normal),
+            "uniform" => Ok(Self::Uniform),
+            _ => invalid!("unknown init {text:?}; use zeros, normal or uniform"),
+        }
+    }
+}
+
+/// What a table has besides the shape and type of a row.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(missing_docs)]
+pub struct TableSpec {
+    pub init: RowInit,
+    pub scale: f64,
+    pub seed: u64,
+}
+
+/// SplitMix64's finalizer: a bijection in which every bit depends on all. Placement and initial
+/// rows depend on it, so it must never change.
+pub fn mix(value: u64) -> u64 {
+    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ value >> 31
+}
+
+/// It takes the high bits of the hash, and leaves the low ones to the partition's own index.
+pub fn partition_of(id: u64) -> usize {
+    (mix(id) >> (u64::BITS - PARTITIONS.ilog2())) as usize
+}
+
+/// The ids and rows of a payload. Rows of 0 bytes make it a list of ids.
+pub fn records(payload: &[u8], row_bytes: usize) -> impl ExactSizeIterator<Item = (u64, &[u8])> {
+    payload.chunks_exact(ID_BYTES + row_bytes).map(|record| {
+        let (id, row) = record.split_at(ID_BYTES);
+        (bytemuck::pod_read_unaligned(id), row)
+    })
+}
+
+/// Sets `total`, which is aligned and of the wide type, to the sum of some rows times their weights.
+pub fn sum_rows<'a>(dtype: DType, rows: impl Iterator<Item = (&'a [u8], f64)>, total: &mut [u8]) {
+    with_element!(dtype, E => {
+        let total = bytemuck::cast_slice_mut::<_, <E as Element>::Wide>(total);
+        for (number, (row, weight)) in rows.enumerate() {
+            let weight = Number::from_f64(weight);
+            let read = |bytes| bytemuck::pod_read_unaligned::<E>(bytes).widen().times(weight);
+            let pairs = total.iter_mut().zip(row.chunks_exact(size_of::<E>()).map(read));
+            match number {
+                0 => pairs.for_each(|(total, value)| *total = value),
+                _ => pairs.for_each(|(total, value)| *total = total.plus(value)),
+            }
+        }
+    })
+}

@@ -1,0 +1,85 @@
+"""Embedding tables."""
+
+import gradmill as gm
+import numpy as np
+import pytest
+import torch
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [],
+        3,
+        [[1, 2**64 - 1], [1, 0]],
+        range(4),
+        np.int32([[5], [5]]),
+        np.arange(6)[::2],
+        np.uint64(9),
+    ],
+)
+def test_rows_come_in_the_shape_of_their_ids(kv, ids):
+    kv.init_table("t", 3, init="normal", dtype=np.float64)
+    rows = kv.pull_rows("t", ids)
+    assert (rows.shape, rows.dtype) == ((*np.shape(ids), 3), np.float64)
+    each = np.array(ids, dtype=object).reshape(-1)
+    assert rows.reshape(-1, 3).tolist() == [kv.pull_rows("t", int(id)).tolist() for id in each]
+
+
+def test_several_tables_in_one_call_and_tensors(kv):
+    kv.init_table("a", 2, dtype=torch.bfloat16)
+    kv.init_table(7, 1)
+    ids = [torch.tensor([4, 4]), [2]]
+    kv.set_rows(["a", 7], ids, [torch.tensor([[1, 1], [2, 3]]).bfloat16(), np.float32([[9]])])
+    first, second = kv.pull_rows_async(["a", 7], ids).wait()
+    assert (first.dtype, first.tolist(), second.tolist()) == (torch.bfloat16, [[2, 3]] * 2, [[9]])
+    assert "a" in kv
+
+
+def test_a_table_follows_a_sparse_embedding_under_adagrad(kv):
+    torch.manual_seed(0)
+    kv.init_table("t", 8, init="normal", optimizer=gm.AdaGrad(lr=0.1))
+    everything = torch.arange(50)
+    theirs = torch.nn.Embedding.from_pretrained(kv.pull_rows("t", everything), False, sparse=True)
+    optimizer = torch.optim.Adagrad(theirs.parameters(), lr=0.1)
+    for ids in torch.randint(50, (20, 4, 3)):
+        optimizer.zero_grad()
+        rows = kv.pull_rows("t", ids).requires_grad_()
+        for each in [rows, theirs(ids)]:
+            (each - 1).square().mean().backward()
+        optimizer.step()
+        kv.push_rows("t", ids, rows.grad)
+    torch.testing.assert_close(kv.pull_rows("t", everything), theirs.weight.detach())
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        *(
+            (lambda kv, ids=ids: kv.pull_rows("t", ids), "ids must be")
+            for ids in [
+                [1.0],
+                [-1],
+                [2**64],
+                [True],
+                [[1], [1, 2]],
+                np.ones(2),
+                torch.tensor([-1]),
+                "1",
+                None,
+            ]
+        ),
+        (lambda kv: kv.push_rows("t", [1, 2], np.ones((1, 2), np.float32)), "each of 2 ids"),
+        (lambda kv: kv.push_rows("t", [1], np.ones((1, 2))), "f64"),
+        (lambda kv: kv.pull_rows(["t", "t"], [[1]]), "one of each"),
+        (lambda kv: kv.pull("t"), "is a table"),
+        (lambda kv: kv.init_table("u", 0), "a row has"),
+        (lambda kv: kv.init_table("u", -1), "dim"),
+        (lambda kv: kv.init_table("u", 1, dtype=int), "floating-point"),
+        (lambda kv: kv.init_table("u", 1, init="ones"), "unknown init"),
+    ],
+)
+def test_bad_calls_name_their_cause(kv, call, cause):
+    kv.init_table("t", 2)
+    with pytest.raises(gm.InvalidError, match=cause):
+        call(kv)
