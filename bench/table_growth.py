@@ -9,9 +9,8 @@ import subprocess
 import time
 from pathlib import Path
 
-import numpy as np
-
 import gradmill as gm
+import numpy as np
 
 DIM, BATCH, MILLION = 32, 8192, 1_000_000
 
