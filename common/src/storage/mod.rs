@@ -32,6 +32,8 @@ const CPU_POOL_LIMIT: usize = 4 << 30;
 pub struct Storage {
     context: Context,
     pool: Arc<Mutex<Pool>>,
+    /// Held while the pool is emptied, so that nobody finds memory in neither place.
+    releasing: Arc<Mutex<()>>,
 }
 
 /// What a [`Storage`] holds and has done. Sizes include rounding up to a size class.
@@ -61,7 +63,7 @@ impl Storage {
         // Freeing device or pinned memory waits for the whole device, so that is only for need.
         let limit = if context == Context::Cpu { CPU_POOL_LIMIT } else { usize::MAX };
         let pool = Pool { free: BTreeMap::new(), limit, stats: Default::default() };
-        Self { context, pool: Arc::new(Mutex::new(pool)) }
+        Self { context, pool: Arc::new(Mutex::new(pool)), releasing: Arc::default() }
     }
 
     /// Where its blocks are.
@@ -105,6 +107,7 @@ impl Storage {
 
     /// Returns all pooled memory to the system.
     pub fn release_all(&self) {
+        let _one_at_a_time = self.releasing.lock();
         let _freed_outside_the_lock = self.pool.lock().shrink_to(0);
     }
 

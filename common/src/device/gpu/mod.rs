@@ -118,8 +118,15 @@ impl Device for Gpu {
     }
 
     fn is_nearly_full(&self) -> Result<bool> {
-        let (free, all) = self.check(self.driver.memory())?;
-        Ok(free + (self.storage.stats().pooled_bytes as u64) < HEADROOM_BYTES.min(all / 4))
+        let is_low = || {
+            let (free, all) = self.check(self.driver.memory())?;
+            Ok(free < HEADROOM_BYTES.min(all / 4))
+        };
+        if !is_low()? {
+            return Ok(false);
+        }
+        self.storage.release_all();
+        is_low()
     }
 
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {
