@@ -75,6 +75,13 @@ impl KVStore {
         Ok(Self { worker, store_type, embedded })
     }
 
+    /// What a [`Reader`](crate::Reader) holds. It refuses every verb but the pulls.
+    #[doc(hidden)]
+    pub fn read_only(config: &Config) -> Result<Self> {
+        let worker = Worker::join(&config.for_reader()?, Mode::default(), false)?;
+        Ok(Self { worker, store_type: "read_only", embedded: None })
+    }
+
     /// The type that it was created with, in lower case.
     pub fn store_type(&self) -> &str {
         self.store_type

@@ -18,13 +18,14 @@
 //! ```
 //!
 //! [`KVStore`] opens and closes a store, and [`Worker`] has its verbs. [`run_server`] runs the
-//! other roles inside your own program.
+//! other roles inside your own program, and a [`Reader`] reads a job from outside.
 
 #[doc(hidden)]
 pub mod cli;
 mod embedded;
 mod kvstore;
 mod node;
+mod reader;
 
 pub use gradmill_common::config::Config;
 pub use gradmill_common::device::Context;
@@ -44,3 +45,4 @@ pub use gradmill_worker::{
 
 pub use self::kvstore::KVStore;
 pub use self::node::{Node, run_server};
+pub use self::reader::Reader;

@@ -30,6 +30,10 @@ pub enum Error {
     #[error("key {key} is not initialised; call init on every worker first")]
     UnknownKey { key: Key },
 
+    /// A reader asked for a key that the workers have not created, or not yet.
+    #[error("the job has no key {key} so far")]
+    NoSuchKey { key: Key },
+
     /// The key was initialised before.
     #[error("key {key} is already initialised; use broadcast to give it a new value")]
     AlreadyInitialized { key: Key },
@@ -102,6 +106,10 @@ pub enum Error {
     #[error("the store is closed")]
     Closed,
 
+    /// Every worker has left, and the servers are gone. Only a reader gets this.
+    #[error("the job has finished, so there is nothing left to read")]
+    Finished,
+
     /// The caller gave up waiting. The call itself goes on.
     #[error("the wait was interrupted")]
     Interrupted,
@@ -119,7 +127,7 @@ pub enum Error {
     MemoryLimit { bytes: usize },
 
     /// Rows could not be read or set, on some partitions of a table or on all.
-    #[error("table {key}: {reason}")]
+    #[error("key {key}: {reason}")]
     Rows { key: Key, reason: String },
 
     /// CUDA or OpenCL has no driver, or no device, on this machine.

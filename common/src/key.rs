@@ -220,6 +220,17 @@ impl KeySpec {
         Ok(())
     }
 
+    /// The shape of what one id stands for: a table's row, or an index of the first dimension.
+    pub fn row_shape(&self) -> &[usize] {
+        let shape = self.layout.shape();
+        if self.table.is_some() { shape } else { shape.get(1..).unwrap_or_default() }
+    }
+
+    /// Whether it is an embedding table.
+    pub fn is_table(&self) -> bool {
+        self.table.is_some()
+    }
+
     /// The number of slices. An empty tensor has one, so that it has rounds like any other.
     /// Those of a table are its partitions.
     pub fn slices(&self) -> usize {

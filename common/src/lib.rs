@@ -19,6 +19,7 @@ pub mod net;
 pub mod node;
 pub mod optim;
 pub mod protocol;
+pub mod runs;
 pub mod runtime;
 pub mod storage;
 pub mod table;

@@ -51,6 +51,10 @@ impl NodeId {
     /// The job's scheduler.
     pub const SCHEDULER: Self = Self { role: Role::Scheduler, rank: 0 };
 
+    /// Any of the readers, which have no rank.
+    #[doc(hidden)]
+    pub const READER: Self = Self::worker(u32::MAX);
+
     /// The server of this rank.
     pub const fn server(rank: u32) -> Self {
         Self { role: Role::Server, rank }
@@ -66,6 +70,7 @@ impl fmt::Display for NodeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.role {
             Role::Scheduler => f.write_str("the scheduler"),
+            _ if *self == Self::READER => f.write_str("this reader"),
             role => write!(f, "{role} {}", self.rank),
         }
     }

@@ -8,11 +8,12 @@
 `gradmill.torch` makes a PyTorch optimizer distributed.
 """
 
-from ._errors import Error, InvalidError, JobError, NotFiniteError, RoundError
+from ._errors import Error, FinishedError, InvalidError, JobError, NotFiniteError, RoundError
 from ._native import VERSION as _VERSION
 from ._optimizers import SGD, AdaGrad, Adam, AdamW, Ftrl, Nesterov, Optimizer, RMSProp
-from ._roles import create, run_server
-from ._store import Handle, KVStore
+from ._reading import Handle, Reader
+from ._roles import connect, create, run_server
+from ._store import KVStore
 
 __version__: str = _VERSION
 
@@ -22,6 +23,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Error",
+    "FinishedError",
     "Ftrl",
     "Handle",
     "InvalidError",
@@ -31,7 +33,9 @@ __all__ = [
     "NotFiniteError",
     "Optimizer",
     "RMSProp",
+    "Reader",
     "RoundError",
+    "connect",
     "create",
     "run_server",
 ]

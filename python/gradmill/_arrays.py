@@ -52,6 +52,16 @@ def maker_like(array: Any) -> Maker:
     return partial(np.empty, view.shape, view.dtype.newbyteorder("="))
 
 
+def empty(shape: list[int], type_name: str, device: Any) -> Any:
+    """A tensor on `device`, or with None a NumPy array."""
+    if device is not None:
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, type_name), device=device)
+    if type_name == "bfloat16":
+        raise InvalidError("NumPy has no bfloat16; pass a tensor as out=, or as the ids")
+    return np.empty(shape, type_name)
+
+
 def is_tensor(array: object) -> bool:
     # Whoever has a tensor has imported PyTorch.
     torch = sys.modules.get("torch")

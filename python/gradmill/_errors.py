@@ -29,3 +29,7 @@ class JobError(Error):
     """The job has failed. Every later call fails the same way."""
 
     __module__ = "gradmill"
+
+
+class FinishedError(Error):
+    """The job has finished cleanly, and a reader has nothing left to read."""

@@ -7,6 +7,7 @@ from types import TracebackType
 
 from . import _hooks, _native
 from ._errors import InvalidError
+from ._reading import Reader
 from ._store import KVStore, describe
 
 
@@ -27,6 +28,19 @@ def create(name: str = "local", *, settings: Mapping[str, object] | None = None)
         sys.exit(0)
     _abort_on_uncaught_exceptions()
     return KVStore(_native.Store(name, _as_text(settings)))
+
+
+def connect(
+    scheduler: str | None = None, *, settings: Mapping[str, object] | None = None
+) -> Reader:
+    """Opens a running job for reading, and returns once it has started.
+
+    `scheduler` is its "host:port", by default that of the `DMLC_PS_ROOT_*` variables. `settings` is
+    as for `create`.
+    """
+    if not isinstance(scheduler, str | None):
+        raise InvalidError(f'the scheduler\'s address is "host:port", not {scheduler!r}')
+    return Reader(_native.Store.connect(scheduler, _as_text(settings)))
 
 
 def run_server(

@@ -1,12 +1,11 @@
-"""The ids and the result arrays of embedding tables."""
+"""The ids and the result arrays of calls on rows."""
 
-import sys
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import is_tensor
+from ._arrays import empty, is_tensor
 from ._errors import InvalidError
 
 
@@ -30,23 +29,22 @@ class Ids(NamedTuple):
         except (TypeError, ValueError) as error:
             raise InvalidError(f"ids must be an array of integers: {error}") from error
         is_integer = kinds <= {"i", "u"}
-        if not is_integer or (array.size and not 0 <= int(array.min()) <= int(array.max()) < 2**64):
+        may_overflow = array.size and array.dtype.kind != "u"
+        if not is_integer or (may_overflow and (array.min() < 0 or int(array.max()) >= 2**64)):
             raise InvalidError("ids must be integers from 0 to 2^64 - 1, in a regular shape")
         return cls(np.ascontiguousarray(array, np.uint64).reshape(-1), array.shape, device)
 
 
-class Table(NamedTuple):
-    dim: int
+class Spec(NamedTuple):
+    key: str | int
+    # That of a row, if it is a table.
+    shape: list[int]
     type_name: str
+    is_table: bool
 
-    def empty(self, ids: Ids) -> Any:
-        shape = (*ids.shape, self.dim)
-        if ids.device is not None:
-            torch = sys.modules["torch"]
-            return torch.empty(shape, dtype=getattr(torch, self.type_name), device=ids.device)
-        if self.type_name == "bfloat16":
-            raise InvalidError("NumPy has no bfloat16; give the ids as a tensor, or pass out=")
-        return np.empty(shape, self.type_name)
+    def empty_rows(self, ids: Ids) -> Any:
+        row = self.shape if self.is_table else self.shape[1:]
+        return empty([*ids.shape, *row], self.type_name, ids.device)
 
 
 def type_name(dtype: Any) -> str:

@@ -1,26 +1,22 @@
 """The store as users call it."""
 
 import atexit
-import threading
 import weakref
-from collections.abc import Iterable, Iterator, ValuesView
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from types import TracebackType
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from . import _hooks, _native, _rows
-from ._arrays import Maker, maker_like
+from ._arguments import Arrays, Key, Keys, array_list, id_lists, is_one, key_list
+from ._arrays import maker_like
 from ._errors import Error, InvalidError
 from ._optimizers import Optimizer, Schedule
+from ._reading import Handle, Reads
 
-Key = str | int
-# One key, or a list of them.
-Keys = Key | Iterable[Key]
-# A NumPy array, a tensor, a DLPack or buffer object, a number, or a list of them.
-Arrays = Any
 Reduce = Literal["sum", "mean"]
 
 
@@ -28,22 +24,7 @@ class _Default(Enum):
     OPTIMIZER = "the store's optimizer"
 
 
-class Handle:
-    """A call in flight. Leave its arrays alone until `wait` has returned."""
-
-    def __init__(self, native: _native.Handle, result: Arrays) -> None:
-        self._native = native
-        self._result = result
-        self._waiting = threading.Lock()
-
-    def wait(self) -> Arrays:
-        """Waits for the call, and returns its outputs. An error of the call is raised once."""
-        with self._waiting:
-            self._native.wait()
-        return self._result
-
-
-class KVStore:
+class KVStore(Reads):
     """One worker's view of the job's keys. `gradmill.create` opens one.
 
     Wherever a method takes a key, it takes a list of keys too, with a list of arrays. A result has
@@ -54,25 +35,10 @@ class KVStore:
     release the GIL, and may come from any thread. Ctrl-C ends a wait, but not the call behind it.
     """
 
-    def __init__(self, native: _native.Store) -> None:
-        self._native = native
-        self._makers: dict[Key, Maker] = {}
-        self._tables: dict[Key, _rows.Table] = {}
-
     @property
     def rank(self) -> int:
         """This worker's index, from 0."""
         return self._native.rank
-
-    @property
-    def num_workers(self) -> int:
-        """The number of workers that the job started with."""
-        return self._native.num_workers
-
-    @property
-    def num_servers(self) -> int:
-        """The number of servers."""
-        return self._native.num_servers
 
     @property
     def type(self) -> str:
@@ -95,11 +61,10 @@ class KVStore:
         quorum's round waits `grace` seconds more for the other workers. With `optimizer=None`,
         each round's result replaces the value, whatever optimizer the store has.
         """
-        keys, values = _keys(key), _arrays(value)
+        keys, values = key_list(key), array_list(value)
         self._native.init(keys, values, (mode, grace, reduce, _own(optimizer)))
-        self._makers.update(
-            zip(map(self._native.known_key, keys), map(maker_like, values), strict=True)
-        )
+        for spec, each in zip(self._describe(keys), values, strict=True):
+            self._makers[spec.key] = maker_like(each)
 
     def set_optimizer(self, optimizer: Optimizer | None, keys: Keys | None = None) -> None:
         """Sets the optimizer of `keys`, or the default for present and future keys.
@@ -107,7 +72,7 @@ class KVStore:
         It applies from this worker's next push, and every worker must set the same rule. Its state
         is kept unless the family or the convention changes. None opts `keys` out.
         """
-        self._native.set_optimizer(_unwrap(optimizer), None if keys is None else _keys(keys))
+        self._native.set_optimizer(_unwrap(optimizer), None if keys is None else key_list(keys))
 
     def set_optimizer_groups(self, groups: Iterable[tuple[Keys, Optimizer]]) -> None:
         """Gives each set of keys its own optimizer. Their `clip_norm` is one norm over them all."""
@@ -115,11 +80,13 @@ class KVStore:
             pairs = [(keys, optimizer) for keys, optimizer in groups]
         except (TypeError, ValueError) as error:
             raise InvalidError(f"expected pairs of keys and an optimizer: {error}") from error
-        self._native.set_optimizer_groups([(_keys(keys), _native_of(each)) for keys, each in pairs])
+        self._native.set_optimizer_groups(
+            [(key_list(keys), _native_of(each)) for keys, each in pairs]
+        )
 
     def set_learning_rate(self, lr: Schedule, keys: Keys | None = None) -> None:
         """Changes the rate of `keys`, or of the default optimizer, from this worker's next push."""
-        self._native.set_learning_rate(lr, None if keys is None else _keys(keys))
+        self._native.set_learning_rate(lr, None if keys is None else key_list(keys))
 
     def set_updater(self, updater: _hooks.Updater) -> None:
         """Sets the function that updates each key that has no optimizer and has not opted out.
@@ -143,22 +110,11 @@ class KVStore:
         multiplies the values, and "mean" divides a round by its total weight; 0 abstains. If the
         round fails, the next pull or flush of the key raises that, or else `close`.
         """
-        self._native.push(_keys(key), _arrays(value), (priority, weight))
+        self._native.push(key_list(key), array_list(value), (priority, weight))
 
     def abstain(self, key: Keys) -> None:
         """Takes this worker's turn in the keys' next round, and adds nothing."""
-        self._native.abstain(_keys(key))
-
-    def pull(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Arrays:
-        """Reads the keys, after all of this worker's earlier pushes have taken effect."""
-        keys, outs, result = self._outputs(key, out)
-        self._native.exchange(keys, None, outs, (priority, 1.0))
-        return result
-
-    def pull_async(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Handle:
-        """As `pull`, without waiting."""
-        keys, outs, result = self._outputs(key, out)
-        return Handle(self._native.exchange_async(keys, None, outs, (priority, 1.0)), result)
+        self._native.abstain(key_list(key))
 
     def pushpull(
         self,
@@ -171,7 +127,7 @@ class KVStore:
     ) -> Arrays:
         """Pushes, and reads the result of that round, in one round trip. `out` may be `value`."""
         keys, outs, result = self._outputs(key, out)
-        self._native.exchange(keys, _arrays(value), outs, (priority, weight))
+        self._native.exchange(keys, array_list(value), outs, (priority, weight))
         return result
 
     def pushpull_async(
@@ -185,7 +141,7 @@ class KVStore:
     ) -> Handle:
         """As `pushpull`, without waiting."""
         keys, outs, result = self._outputs(key, out)
-        native = self._native.exchange_async(keys, _arrays(value), outs, (priority, weight))
+        native = self._native.exchange_async(keys, array_list(value), outs, (priority, weight))
         return Handle(native, result)
 
     def init_table(
@@ -207,61 +163,36 @@ class KVStore:
         A row that was never written is zeros, normal with the deviation `scale`, or uniform within
         plus and minus `scale`. It depends on seed, key and id alone. The rest is as in `init`.
         """
-        keys, type_name = _keys(key), _rows.type_name(dtype)
+        keys, type_name = key_list(key), _rows.type_name(dtype)
         options = (mode, grace, reduce, _own(optimizer))
         self._native.init_table(keys, (dim, type_name, init, scale, seed), options)
-        self._tables.update(
-            (self._native.known_key(each), _rows.Table(dim, type_name)) for each in keys
-        )
-
-    def pull_rows(self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0) -> Arrays:
-        """Reads rows, after all of this worker's earlier pushes have taken effect.
-
-        `ids` are integers in any shape, and the rows come in that shape: as a tensor if `ids` is
-        one, and otherwise as a NumPy array. A list of tables takes a list of ids, and costs one
-        round trip.
-        """
-        return self.pull_rows_async(key, ids, out, priority=priority).wait()
-
-    def pull_rows_async(
-        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0
-    ) -> Handle:
-        """As `pull_rows`, without waiting. It does not see the pushes that come after it."""
-        keys, given = _keys(key), _id_lists(key, ids)
-        lists = [_rows.Ids.of(each) for each in given]
-        if out is None:
-            outs = [
-                self._table(each).empty(its_ids) for each, its_ids in zip(keys, lists, strict=False)
-            ]
-            out = outs[0] if _is_one(key) else outs
-        native = self._native.pull_rows(keys, [each.flat for each in lists], _arrays(out), priority)
-        return Handle(native, out)
+        self._describe(keys)
 
     def push_rows(
         self, key: Keys, ids: Arrays, gradients: Arrays, *, priority: int = 0, weight: float = 1.0
     ) -> None:
-        """Contributes to the tables' next round, as `push` does, with a row for each id.
+        """Contributes to the keys' next round, as `push` does, with a row for each id.
 
         The rows of a repeated id are added. With no ids, the push still counts for its round.
         """
-        flat = [_rows.Ids.of(each).flat for each in _id_lists(key, ids)]
-        self._native.push_rows(_keys(key), flat, _arrays(gradients), (priority, weight))
+        flat = [_rows.Ids.of(each).flat for each in id_lists(key, ids)]
+        self._native.push_rows(key_list(key), flat, array_list(gradients), (priority, weight))
 
     def set_rows(self, key: Keys, ids: Arrays, rows: Arrays) -> None:
-        """Overwrites rows, outside any round, and waits. Of a repeated id, the last wins."""
-        flat = [_rows.Ids.of(each).flat for each in _id_lists(key, ids)]
-        self._native.set_rows(_keys(key), flat, _arrays(rows))
+        """Overwrites table rows, outside any round, and waits. Of a repeated id, the last wins."""
+        flat = [_rows.Ids.of(each).flat for each in id_lists(key, ids)]
+        self._native.set_rows(key_list(key), flat, array_list(rows))
 
     def broadcast(self, key: Keys, value: Arrays, out: Arrays = None) -> Arrays:
         """Gives every worker rank 0's values. It creates missing keys, and may be repeated."""
-        keys, values = _keys(key), _arrays(value)
+        keys, values = key_list(key), array_list(value)
         makers = [maker_like(each) for each in values]
         if out is None:
             outs = [make() for make in makers]
-            out = outs[0] if _is_one(key) and outs else outs
-        self._native.broadcast(keys, values, _arrays(out))
-        for each, maker in zip(keys, makers, strict=True):
-            self._makers.setdefault(self._native.known_key(each), maker)
+            out = outs[0] if is_one(key) and outs else outs
+        self._native.broadcast(keys, values, array_list(out))
+        for spec, maker in zip(self._describe(keys), makers, strict=True):
+            self._makers.setdefault(spec.key, maker)
         return out
 
     def allreduce(self, value: Arrays, reduce: Reduce = "sum") -> Arrays:
@@ -276,7 +207,7 @@ class KVStore:
 
     def flush(self, keys: Keys | None = None) -> None:
         """Waits until this worker's pushes of these keys, or of all, have taken effect."""
-        self._native.flush(None if keys is None else _keys(keys))
+        self._native.flush(None if keys is None else key_list(keys))
 
     def take_dropped(self) -> list[Key]:
         """The keys of which a push came too late for its quorum, as far as is known and new."""
@@ -314,7 +245,7 @@ class KVStore:
         self._native.abort(describe(reason))
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._makers or key in self._tables
+        return key in self._specs
 
     def __enter__(self) -> Self:
         return self
@@ -327,29 +258,8 @@ class KVStore:
         else:
             self.abort(error)
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidError("a store cannot be copied or pickled; each process creates its own")
-
     def __repr__(self) -> str:
         return f"<KVStore {self.type}, worker {self.rank} of {self.num_workers}>"
-
-    def _outputs(self, key: Keys, out: Arrays) -> tuple[list[Any], list[Any], Arrays]:
-        """The keys, their outputs, and what the call returns."""
-        keys = _keys(key)
-        if out is not None:
-            return keys, _arrays(out), out
-        outs = [self._make(each) for each in keys]
-        return keys, outs, outs[0] if _is_one(key) else outs
-
-    def _make(self, key: Key) -> Any:
-        if (known := self._native.known_key(key)) not in self._makers:
-            raise InvalidError(f"key {key!r} is a table; use pull_rows, push_rows and set_rows")
-        return self._makers[known]()
-
-    def _table(self, key: Key) -> _rows.Table:
-        if (known := self._native.known_key(key)) not in self._tables:
-            raise InvalidError(f"key {key!r} is no table; create it with init_table, or use pull")
-        return self._tables[known]
 
 
 _WITH_UPDATER: weakref.WeakSet[KVStore] = weakref.WeakSet()
@@ -368,23 +278,6 @@ def describe(reason: object) -> str:
         f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else str(reason)
     )
     return text.removesuffix(": ").encode(errors="backslashreplace").decode()
-
-
-def _is_one(key: object) -> bool:
-    is_list = isinstance(key, Iterable) and not isinstance(key, str | bytes)
-    return not is_list or getattr(key, "ndim", 1) == 0
-
-
-def _keys(key: Any) -> list[Any]:
-    return key if type(key) is list else [key] if _is_one(key) else list(key)
-
-
-def _arrays(value: Arrays) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | ValuesView | Iterator) else [value]
-
-
-def _id_lists(key: Keys, ids: Arrays) -> list[Any]:
-    return [ids] if _is_one(key) else _arrays(ids)
 
 
 def _native_of(optimizer: object) -> _native.Optimizer:

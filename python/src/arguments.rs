@@ -53,6 +53,18 @@ pub(crate) fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Object<'py
     })
 }
 
+/// As NumPy and PyTorch call it.
+pub(crate) fn type_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F64 => "float64",
+        DType::F16 => "float16",
+        DType::Bf16 => "bfloat16",
+        DType::I32 => "int32",
+        DType::I64 => "int64",
+        _ => "float32",
+    }
+}
+
 /// The environment, with `settings` on top.
 pub(crate) fn config(settings: HashMap<String, String>) -> Config {
     settings.into_iter().fold(Config::from_env(), |config, (name, value)| config.with(name, value))
@@ -100,17 +112,10 @@ pub(crate) struct RowOptions<'py>(Object<'py>, String, Object<'py>, Object<'py>,
 impl RowOptions<'_> {
     pub(crate) fn read(self) -> PyResult<TableOptions> {
         let Self(dim, dtype, init, scale, seed) = self;
-        let dtype = match dtype.as_str() {
-            "float32" => DType::F32,
-            "float64" => DType::F64,
-            "float16" => DType::F16,
-            "bfloat16" => DType::Bf16,
-            _ => {
-                return Err(InvalidError::new_err(format!(
-                    "a table holds floating-point numbers, not {dtype}"
-                )));
-            }
-        };
+        let floats = [DType::F32, DType::F64, DType::F16, DType::Bf16];
+        let dtype = floats.into_iter().find(|&each| type_name(each) == dtype).ok_or_else(|| {
+            InvalidError::new_err(format!("a table holds floating-point numbers, not {dtype}"))
+        })?;
         let options = TableOptions::new(read("dim", &dim)?).dtype(dtype).seed(read("seed", &seed)?);
         Ok(options.init(parse("init", &init)?, read("scale", &scale)?))
     }

@@ -6,6 +6,7 @@ use gradmill::Error;
 use gradmill_common::runtime::interruptibly;
 use pyo3::prelude::*;
 
+pyo3::import_exception!(gradmill._errors, FinishedError);
 pyo3::import_exception!(gradmill._errors, InvalidError);
 pyo3::import_exception!(gradmill._errors, JobError);
 pyo3::import_exception!(gradmill._errors, NotFiniteError);
@@ -51,6 +52,7 @@ pub(crate) fn exception(error: Error) -> PyErr {
         Error::Config { .. }
         | Error::Invalid(_)
         | Error::UnknownKey { .. }
+        | Error::NoSuchKey { .. }
         | Error::AlreadyInitialized { .. }
         | Error::Mismatch { .. }
         | Error::Conflict { .. }
@@ -58,6 +60,7 @@ pub(crate) fn exception(error: Error) -> PyErr {
         | Error::Closed => InvalidError::new_err(message),
         Error::NotFinite { .. } => NotFiniteError::new_err(message),
         Error::Skipped { .. } => RoundError::new_err(message),
+        Error::Finished => FinishedError::new_err(message),
         Error::Job(_) => JobError::new_err(message),
         _ => base::Error::new_err(message),
     }

@@ -4,6 +4,7 @@ mod arguments;
 mod arrays;
 mod calls;
 mod exit;
+mod handle;
 mod hooks;
 mod optimizer;
 mod store;
@@ -20,9 +21,10 @@ mod _native {
     #[pymodule_export]
     use super::{
         exit::abort_open_stores,
+        handle::Handle,
         hooks::{is_server_role, run_server},
         optimizer::Optimizer,
-        store::{Handle, Store},
+        store::Store,
     };
 
     #[pymodule_export]

@@ -1,25 +1,29 @@
 //! The store's verbs. `_store.py` documents them, and turns single keys and arrays into lists.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradmill::{Delivery, Error, KVStore, Key, Nodes, Pending, Transfer};
-use gradmill_common::runtime;
+use gradmill::engine::{Engine, Op};
+use gradmill::{Error, KVStore, NDArray, Nodes, Reader, Transfer};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use crate::arguments::{self, KeyOptions, Object, RowOptions, config, key_object, parse, read};
+use crate::arguments::{
+    self, KeyOptions, Object, RowOptions, config, key_object, parse, read, type_name,
+};
 use crate::arrays::{Operands, WriteBacks, copies};
-use crate::calls::{InvalidError, RoundError, blocking};
+use crate::calls::{InvalidError, blocking};
+use crate::handle::{Dropped, Handle, deliver};
 use crate::optimizer::{Optimizer, schedule};
 use crate::{exit, hooks};
 
 type List<'py> = Vec<Object<'py>>;
 
-/// The keys of pushes that missed their quorum, until the user asks for them.
-type Dropped = Arc<Mutex<BTreeSet<Key>>>;
+/// The key as a plain string or integer, its shape, NumPy's name of its type, and whether it is a
+/// table.
+type Description<'py> = (Object<'py>, Vec<usize>, &'static str, bool);
 
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Store {
@@ -51,6 +55,17 @@ impl Options {
 }
 
 impl Store {
+    fn of(kv: Arc<KVStore>) -> Self {
+        Self {
+            rank: kv.rank(),
+            num_workers: kv.num_workers(),
+            num_servers: kv.num_servers(),
+            store_type: kv.store_type().into(),
+            open: Mutex::new(Some(kv)),
+            dropped: Dropped::default(),
+        }
+    }
+
     fn call<T: Send>(
         &self,
         py: Python<'_>,
@@ -91,14 +106,21 @@ impl Store {
         if !KVStore::is_embedded(store_type) {
             exit::enrol(&kv);
         }
-        Ok(Self {
-            rank: kv.rank(),
-            num_workers: kv.num_workers(),
-            num_servers: kv.num_servers(),
-            store_type: kv.store_type().into(),
-            open: Mutex::new(Some(kv)),
-            dropped: Dropped::default(),
-        })
+        Ok(Self::of(kv))
+    }
+
+    #[staticmethod]
+    fn connect(
+        py: Python<'_>,
+        scheduler: Option<&str>,
+        settings: HashMap<String, String>,
+    ) -> PyResult<Self> {
+        exit::claim_process()?;
+        let connect = || {
+            let config = scheduler.into_iter().try_fold(config(settings), Reader::aim)?;
+            KVStore::read_only(&config)
+        };
+        Ok(Self::of(Arc::new(blocking(py, connect)?)))
     }
 
     fn init(
@@ -138,10 +160,7 @@ impl Store {
         let pending = self.call(py, |kv| {
             kv.transfer().priority(priority).pull_rows_async(keys, &ids[..], &outs)
         })?;
-        Ok(Handle {
-            state: Mutex::new(Some(Waiting { pending, write_backs })),
-            dropped: self.dropped.clone(),
-        })
+        Ok(Handle::new(pending, write_backs, &self.dropped))
     }
 
     fn push_rows(
@@ -154,8 +173,13 @@ impl Store {
     ) -> PyResult<()> {
         let (keys, ids, options) =
             (arguments::keys(&keys)?, arguments::ids(&ids)?, Options::read(options)?);
-        let values = copies(&values)?;
-        self.call(py, |kv| options.on(kv).push_rows(keys, &ids[..], &values))
+        let Operands { values, .. } = Operands::borrow(&values, &[])?;
+        self.call(py, |kv| {
+            options.on(kv).push_rows(keys, &ids[..], &values)?;
+            // The push sorts the rows into a copy of its own, and is then done with them.
+            let returned = Op::new("return").writes(values.iter().map(NDArray::var));
+            Engine::global().acquire(returned).map(|completion| drop(completion.finish(Ok(()))))
+        })
     }
 
     fn set_rows(
@@ -270,8 +294,7 @@ impl Store {
             true => options.on(kv).pushpull_async(keys, &values, &outs),
             false => options.on(kv).pull_async(keys, &outs),
         })?;
-        let state = Mutex::new(Some(Waiting { pending, write_backs }));
-        Ok(Handle { state, dropped: self.dropped.clone() })
+        Ok(Handle::new(pending, write_backs, &self.dropped))
     }
 
     fn broadcast(
@@ -314,11 +337,24 @@ impl Store {
         dropped.iter().map(|key| key_object(py, key)).collect()
     }
 
-    /// The key as a plain string or integer. It raises unless the key is initialised.
-    fn known_key<'py>(&self, py: Python<'py>, key: Object<'py>) -> PyResult<Object<'py>> {
-        let key = arguments::keys(&[key])?.remove(0);
-        self.call(py, |kv| kv.layout(&key))?;
-        key_object(py, &key)
+    /// It raises unless all the keys are initialised.
+    fn describe<'py>(&self, py: Python<'py>, keys: List<'py>) -> PyResult<Vec<Description<'py>>> {
+        let keys = arguments::keys(&keys)?;
+        let specs: Vec<_> = self.call(py, |kv| keys.iter().map(|key| kv.spec(key)).collect())?;
+        let describe = |spec: Arc<gradmill::KeySpec>| {
+            let (shape, dtype) = (spec.layout.shape().into(), type_name(spec.layout.dtype()));
+            Ok((key_object(py, &spec.key)?, shape, dtype, spec.is_table()))
+        };
+        specs.into_iter().map(describe).collect()
+    }
+
+    fn keys<'py>(&self, py: Python<'py>) -> PyResult<List<'py>> {
+        self.call(py, |kv| kv.keys())?.iter().map(|key| key_object(py, key)).collect()
+    }
+
+    fn has_optimizer(&self, py: Python<'_>, key: Object<'_>) -> PyResult<bool> {
+        let keys = arguments::keys(&[key])?;
+        self.call(py, |kv| kv.has_optimizer(&keys[0]))
     }
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
@@ -372,57 +408,10 @@ impl Drop for Store {
         match self.open.get_mut().take() {
             Some(kv) if exit::is_forked() => std::mem::forget(kv),
             // On a thread, since its updater may be waiting for the GIL that this one holds.
-            Some(kv) if KVStore::is_embedded(&self.store_type) => {
+            Some(kv) if KVStore::is_embedded(&self.store_type) || kv.is_reader() => {
                 drop(std::thread::Builder::new().spawn(move || kv.leave()))
             }
             _ => {}
         }
     }
-}
-
-/// A call in flight.
-#[pyclass(frozen, module = "gradmill._native")]
-pub(crate) struct Handle {
-    /// `None` while a thread waits, and once the call is over.
-    state: Mutex<Option<Waiting>>,
-    dropped: Dropped,
-}
-
-struct Waiting {
-    pending: Pending,
-    write_backs: WriteBacks,
-}
-
-#[pymethods]
-impl Handle {
-    /// Only one thread at a time may call this.
-    fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        exit::claim_process()?;
-        let Some(mut waiting) = self.state.lock().take() else { return Ok(()) };
-        let mut is_over = false;
-        let delivery = blocking(py, || {
-            let result = runtime::wait(&mut waiting.pending)?;
-            is_over = !matches!(result, Err(Error::PartialGroup { .. }));
-            result
-        });
-        if !is_over {
-            *self.state.lock() = Some(waiting);
-            return delivery.map(drop);
-        }
-        deliver(py, delivery, &waiting.write_backs, &self.dropped)
-    }
-}
-
-/// After a skipped round, too, the outputs hold valid weights.
-fn deliver(
-    py: Python<'_>,
-    delivery: PyResult<Delivery>,
-    write_backs: &WriteBacks,
-    dropped: &Dropped,
-) -> PyResult<()> {
-    if delivery.as_ref().err().is_none_or(|error| error.is_instance_of::<RoundError>(py)) {
-        write_backs.run(py)?;
-    }
-    dropped.lock().extend(delivery?.dropped);
-    Ok(())
 }

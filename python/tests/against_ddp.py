@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gradmill as gm
 import torch
-from gradmill.torch import DistributedOptimizer
+from gradmill.torch import DistributedOptimizer, Embedding
 from torch import nn
 
 STEPS, PARTS, OVERFLOW_STEP = 12, 3, 4
@@ -65,10 +65,29 @@ def compare(kv, update):
     print(f"{update} matches DDP within {max((a - b).abs().max() for a, b in pairs):.1e}")
 
 
+def compare_tables(kv):
+    """Ours is on the servers, under a DDP model that knows nothing of it."""
+    everything, table = torch.arange(20), Embedding(kv, "table", 3, optimizer=gm.SGD(lr=0.1))
+    plain = nn.Embedding.from_pretrained(kv.pull_rows("table", everything), freeze=False)
+    for layer in (table, plain):
+        torch.manual_seed(kv.rank)
+        ddp = nn.parallel.DistributedDataParallel(nn.Sequential(layer, nn.Linear(3, 1)))
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
+        for parts in torch.randint(20, (STEPS, PARTS, 6)):
+            optimizer.zero_grad()
+            for number, ids in enumerate(parts):
+                with contextlib.nullcontext() if number == PARTS - 1 else ddp.no_sync():
+                    ddp(ids).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(kv.pull_rows("table", everything), plain.weight.detach())
+    print("a table matches DDP")
+
+
 with gm.create("dist_sync") as kv:
     torch.distributed.init_process_group(
         "gloo", Path("rendezvous").absolute().as_uri(), rank=kv.rank, world_size=kv.num_workers
     )
+    compare_tables(kv)
     compare(kv, "local")
     compare(kv, "server")
     torch.distributed.destroy_process_group()

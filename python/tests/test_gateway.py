@@ -41,8 +41,10 @@ def stubs(tmp_path_factory):
     return SimpleNamespace(folder=folder, messages=messages, services=services)
 
 
-def start_gateway(job, **variables):
-    process = job.process(GRADMILL, DMLC_ROLE="worker", GRADMILL_LISTEN="127.0.0.1:0", **variables)
+def start_gateway(job, *arguments, **variables):
+    process = job.process(
+        GRADMILL, *arguments, DMLC_ROLE="worker", GRADMILL_LISTEN="127.0.0.1:0", **variables
+    )
     process.address = process.await_log(r"listens on (\S+)\n")[1]
     return process
 
@@ -225,6 +227,46 @@ def test_the_verbs_of_a_table(client):
     assert (pulled.shape, pulled.values) == ([3, 2], [4, 5, 0, 0, -4, -6])
     with refused(StatusCode.INVALID_ARGUMENT, "is a table"):
         client.pull("t")
+
+
+def test_rows_past_a_message_go_by_transfer(client):
+    client("InitTable", keys=[{"name": "t"}], dim=1000)
+    tables = [{"ids": range(2000), "tensor": {"key": {"name": "t"}, "shape": [2000, 1000]}}]
+    for verb, data in [("set_rows", bytes(range(250)) * 32_000), ("push_rows", bytes(8_000_000))]:
+        client.transfer({verb: {"tables": tables}}, {"data": data})
+        _, *pieces = client.transfer({"pull_rows": {"tables": tables}})
+        assert b"".join(piece.data for piece in pieces) == data
+
+
+def test_a_read_only_gateway_serves_pulls_and_ends_with_the_job(stubs, new_job):
+    job = new_job(1)
+    client = Client(stubs, start_gateway(job, "worker", "--read-only"))
+
+    def work(kv):
+        kv.init("w", np.float32([1, 2]))
+        assert client("GetInfo").info.read_only
+        assert ([key.name for key in client("ListKeys").keys], client.pull("w")) == (["w"], [1, 2])
+        for method, fields in [
+            ("Push", {"tensors": [tensor("w", 1, 2)]}),
+            ("Init", {"tensors": [tensor("v", 1)]}),
+            ("Broadcast", {"tensors": [tensor("w", 1, 2)]}),
+            ("AllReduce", {"tensor": tensor("w", 1)}),
+            ("SetOptimizer", {"optimizer": {"name": "sgd", "lr": 1}}),
+            ("Barrier", {}),
+            ("SendCommand", {}),
+        ]:
+            with refused(StatusCode.INVALID_ARGUMENT, "read-only"):
+                client(method, **fields)
+        with refused(StatusCode.NOT_FOUND, "no key"):
+            client.pull("v")
+        doomed = Client(stubs, start_gateway(job, "worker", "--read-only"))
+        doomed.pull("w")
+        doomed("Abort", reason="enough")
+        assert "enough" in doomed.gateway.ends_with(1)
+        kv.barrier()
+
+    job.run(work)
+    client.gateway.ends_with(0)
 
 
 def test_a_transfer_cuts_several_tensors_anywhere(client):

@@ -52,6 +52,46 @@ def test_a_table_follows_a_sparse_embedding_under_adagrad(kv):
     torch.testing.assert_close(kv.pull_rows("t", everything), theirs.weight.detach())
 
 
+def test_an_ordinary_key_has_rows_of_any_shape(kv):
+    kv.init(["cube", "line"], [torch.arange(12.0).view(3, 2, 2), np.arange(3)])
+    kv.set_optimizer(gm.SGD(lr=1))
+    kv.push_rows(["cube", "line"], [[2, 2], [1]], [torch.ones(2, 2, 2), np.array([7])])
+    cube, line = kv.pull_rows(["cube", "line"], [torch.tensor([[2]]), [1, 0, 1]])
+    assert (cube.tolist(), line.tolist()) == ([[[[6, 7], [8, 9]]]], [7, 0, 7])
+
+
+def test_pushed_rows_may_be_reused_at_once(kv):
+    kv.init_table("t", 1000, optimizer=gm.SGD(lr=1))
+    rows = np.empty((500, 1000), np.float32)
+    for value in range(10):
+        rows[:] = value
+        kv.push_rows("t", range(500), rows)
+    assert (kv.pull_rows("t", range(500)) == -45).all()
+
+
+def test_a_reader_finds_keys_as_they_come_and_learns_of_the_end(new_job):
+    job = new_job(1)
+    readers = []
+
+    def work(kv):
+        readers.append(reader := gm.connect(f"127.0.0.1:{job.settings['DMLC_PS_ROOT_PORT']}"))
+        with pytest.raises(gm.InvalidError, match='no key "w" so far'):
+            reader.pull("w")
+        kv.init("w", np.arange(4.0).reshape(2, 2))
+        kv.init_table(3, 2, init="normal")
+        kv.allreduce(1)
+        assert (reader.keys(), "w" in reader, "v" in reader) == ([3, "w"], True, False)
+        assert reader.pull("w").tolist() == [[0, 1], [2, 3]]
+        assert reader.pull_rows("w", [1]).tolist() == [[2, 3]]
+        assert (reader.pull_rows(3, [9]) == kv.pull_rows(3, [9])).all()
+
+    job.run(work)
+    with readers[0] as reader, pytest.raises(gm.FinishedError):
+        reader.pull("w")
+    with pytest.raises(gm.InvalidError, match="host:port"):
+        gm.connect("localhost")
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

@@ -1,6 +1,8 @@
 """Whole trainings."""
 
 import copy
+import hashlib
+import json
 import re
 import sys
 from pathlib import Path
@@ -8,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from gradmill.torch import DistributedOptimizer
-from support import ROOT
+from support import GRADMILL, ROOT
 
 
 def test_both_kinds_of_update_match_ddp(new_job):
     job = new_job(2, 2, GLOO_SOCKET_IFNAME="lo")
     log = job.launch(sys.executable, Path(__file__).with_name("against_ddp.py"))
     print(log)
-    assert log.count("matches DDP") == 4
+    assert log.count("matches DDP") == 6
 
 
 def test_the_example_learns_fashion_mnist(new_job):
@@ -24,6 +26,45 @@ def test_the_example_learns_fashion_mnist(new_job):
     )
     print(log)
     assert float(re.search(r"test accuracy: (\S+)", log)[1]) > 0.85
+
+
+def test_the_recommender_learns(new_job):
+    log = new_job(2, 2).launch(sys.executable, ROOT / "examples/python/recommender.py")
+    print(log)
+    assert float(re.search(r"test accuracy: (\S+)", log)[1]) > 0.9
+
+
+@pytest.mark.parametrize(
+    "topics", [["computers", "people"], ["computers", "definitions", "politics", "songs-poems"]]
+)
+def test_logistic_regression_on_real_text_is_as_good_as_scikit_learn(new_job, tmp_path, topics):
+    from sklearn.feature_extraction import DictVectorizer
+    from sklearn.linear_model import LogisticRegression
+
+    def features(text):
+        digests = (hashlib.sha256(word).digest() for word in re.findall(rb"\w+", text.lower()))
+        return {int.from_bytes(digest[:8]): 1 for digest in digests}
+
+    # Debian's `fortunes`: which file is a quotation from?
+    examples = [
+        (label, features(text))
+        for label, topic in enumerate(topics)
+        for text in Path("/usr/share/games/fortunes", topic).read_bytes().split(b"\n%\n")
+    ]
+    lines = [f"{label} {' '.join(f'{id}:1' for id in ids)}\n" for label, ids in examples]
+    (tmp_path / "text.libsvm").write_text("".join(lines))
+    alone = {"DMLC_PS_ROOT_URI": "", "DMLC_PS_ROOT_PORT": ""}
+    command = [GRADMILL, "train", "--model=logistic", "--data=text.libsvm", "--json"]
+    log = new_job(2, 2).process(*command, **alone).ends_with(0)
+    ours = json.loads(re.search(r"{.*}", log)[0])["test_accuracy"]
+
+    inputs = DictVectorizer().fit_transform([ids for _, ids in examples])
+    labels = torch.tensor([label for label, _ in examples]).numpy()
+    is_test = torch.arange(len(labels)).numpy() % 5 == 4
+    model = LogisticRegression(max_iter=1000).fit(inputs[~is_test], labels[~is_test])
+    theirs = model.score(inputs[is_test], labels[is_test])
+    print(f"{ours:.4f} against {theirs:.4f}, on {inputs.shape}")
+    assert ours == pytest.approx(theirs, abs=0.01)
 
 
 def test_fine_tuning_a_language_model_follows_one_process(new_job):

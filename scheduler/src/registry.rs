@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use gradmill_common::key::{Key, KeySpec, MAX_SLICES};
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Answer, Placement, Wait};
+use gradmill_common::protocol::control::{Answer, KEYS_PER_MESSAGE, Placement, Wait};
 use gradmill_common::protocol::data::KeyId;
 use gradmill_common::{Result, invalid};
 
@@ -17,6 +17,8 @@ pub(crate) struct Registry {
     num_workers: u32,
     ids: HashMap<Key, KeyId>,
     entries: Vec<Entry>,
+    /// In the order of publishing.
+    published: Vec<KeyId>,
     placer: Placer,
     /// By rank and ask.
     waiting: BTreeMap<(u32, u64), Registration>,
@@ -56,8 +58,9 @@ struct Registration {
 
 impl Registry {
     pub(crate) fn new(num_workers: u32, num_servers: u32) -> Self {
-        let (ids, entries, waiting, withdrawals) = Default::default();
-        Self { num_workers, ids, entries, placer: Placer::new(num_servers), waiting, withdrawals }
+        let (ids, entries, published, waiting, withdrawals) = Default::default();
+        let placer = Placer::new(num_servers);
+        Self { num_workers, ids, entries, published, placer, waiting, withdrawals }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -92,10 +95,26 @@ impl Registry {
 
     pub(crate) fn publish(&mut self, rank: u32, ids: &[KeyId]) {
         for &id in ids {
-            if let Some(entry) = self.entries.get_mut(id as usize) {
-                entry.published |= entry.owner == rank;
+            if let Some(entry) = self.entries.get_mut(id as usize)
+                && (entry.owner, entry.published, self.ids.get(&entry.spec.key))
+                    == (rank, false, Some(&id))
+            {
+                entry.published = true;
+                self.published.push(id);
             }
         }
+    }
+
+    /// The published keys after the first `from`, as many as surely fit a message.
+    pub(crate) fn list(&self, from: u64) -> Vec<(Arc<KeySpec>, Placement)> {
+        let (rest, mut slices) = (self.published.iter().skip(from as usize), 0);
+        let listed = rest.take(KEYS_PER_MESSAGE).map_while(|&id| {
+            let Entry { spec, servers, .. } = &self.entries[id as usize];
+            slices += servers.len();
+            (slices <= MAX_SLICES)
+                .then(|| (spec.clone(), Placement { id, servers: servers.clone(), owned: false }))
+        });
+        listed.collect()
     }
 
     /// Frees the names of keys that `rank` owns and has not published. Their ids stay unused.

@@ -73,7 +73,17 @@ impl Bench {
 
 fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
     let (job, num_workers, num_servers, address, process) = Default::default();
-    Hello { role, rank, incarnation, job, num_workers, num_servers, address, process }
+    Hello {
+        role,
+        is_reader: false,
+        rank,
+        incarnation,
+        job,
+        num_workers,
+        num_servers,
+        address,
+        process,
+    }
 }
 
 /// Each length is another call.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
-use gradmill_common::net::{Inbound, MAX_DATA_BYTES, Outbox, outbound, wire};
+use gradmill_common::net::{Inbound, MAX_DATA_BYTES, Outbound, Outbox, outbound, wire};
+use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::Job;
 use gradmill_common::protocol::data::{Request, Sender};
 use gradmill_proto::cluster as pb;
@@ -31,7 +32,7 @@ impl Exchange {
         Self { job: Arc::new(job), inputs, streams: Arc::default() }
     }
 
-    async fn open(self, request: http::Request<Body>) -> Result<http::Response<Body>, Status> {
+    async fn open(self, request: http::Request<Body>) -> Result<http::Response<Outbound>, Status> {
         if request.uri().path() != pb::EXCHANGE_PATH {
             return Err(Status::unimplemented("a server has one method, Exchange"));
         }
@@ -45,8 +46,12 @@ impl Exchange {
             ));
         };
 
-        let stream =
-            Stream { rank: sender.rank, number: self.streams.fetch_add(1, Ordering::Relaxed) };
+        let number = self.streams.fetch_add(1, Ordering::Relaxed);
+        let rank = match sender.rank == NodeId::READER.rank {
+            true => self.job.num_workers() + (number % (1 << 31)) as u32,
+            false => sender.rank,
+        };
+        let stream = Stream { rank, number };
         let (outbox, batches) = Outbox::new();
         self.inputs.send(Input::Opened(stream, outbox));
         tokio::spawn(async move {
@@ -80,7 +85,7 @@ impl NamedService for Exchange {
 }
 
 impl tower::Service<http::Request<Body>> for Exchange {
-    type Response = http::Response<Body>;
+    type Response = http::Response<Outbound>;
     type Error = Infallible;
     type Future = BoxFuture<Self::Response, Infallible>;
 

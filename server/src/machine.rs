@@ -19,7 +19,7 @@ use gradmill_common::{Error, Result};
 use crate::slice::{Asked, Slice, Stall, Surroundings};
 use crate::store::{Budget, Computed, Job, Store};
 
-/// What a [`Server`] is told. A `u32` is the rank of a worker of the job.
+/// What a [`Server`] is told. A `u32` is the rank of a worker or, past those, a reader's stream.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Event {
@@ -47,7 +47,7 @@ pub enum Event {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Action {
-    /// Send this to the worker of this rank, if it is connected.
+    /// Send this to the worker or reader of this number, if it is connected.
     Reply(u32, Reply),
     /// Run a job, after the earlier ones of its store.
     Compute {
@@ -128,6 +128,11 @@ impl Server {
     pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = Action> {
         self.around.now = now;
         match event {
+            Event::Connected(reader) | Event::Disconnected(reader)
+                if self.around.is_reader(reader) => {}
+            Event::Request(reader, request) if self.around.is_reader(reader) => {
+                self.read(reader, request)
+            }
             Event::Connected(rank) => self.workers[rank as usize].absent_since = None,
             Event::Disconnected(rank) => self.workers[rank as usize].absent_since = Some(now),
             Event::Request(rank, request) => self.request(rank, request),
@@ -148,7 +153,10 @@ impl Server {
     }
 
     fn computed(&mut self, id: SliceId, computed: Computed) {
-        self.progress += 1;
+        // A reader must not keep a stalled job from timing out.
+        let is_read =
+            matches!(computed, Computed::Rows { rank, .. } if self.around.is_reader(rank));
+        self.progress += u64::from(!is_read);
         match &computed {
             Computed::Broken(reason) => {
                 return self.fail(Failure::Aborted { node: self.node, reason: reason.clone() });
@@ -162,6 +170,15 @@ impl Server {
         }
         if let Some(slice) = self.slices.get_mut(&id) {
             slice.computed(computed, &mut self.around);
+        }
+    }
+
+    fn read(&mut self, reader: u32, request: Request) {
+        let Request::Slice { slice, ticket, priority, op } = request else { return };
+        let held = self.slices.get(&slice).ok_or_else(|| not_held(self.node, slice));
+        if let Err(reason) = held.and_then(|held| held.read(reader, ticket, op, &mut self.around)) {
+            let outcome = Outcome::Rejected(reason);
+            self.reply(reader, Reply::Slice { slice, ticket, priority, outcome, value: None });
         }
     }
 
@@ -238,7 +255,7 @@ impl Server {
                 around.reply(rank, id, asked, Outcome::Done, None);
                 Ok(())
             }
-            (Entry::Vacant(_), _) => Err(format!("{} does not hold slice {}", self.node, id.index)),
+            (Entry::Vacant(_), _) => Err(not_held(self.node, id)),
             (Entry::Occupied(slice), SliceOp::Rows { verb, payload }) => {
                 slice.into_mut().request_rows(rank, asked, verb, payload, around)
             }
@@ -335,4 +352,8 @@ impl Server {
     fn fail(&mut self, failure: Failure) {
         self.around.actions.push(Action::Member(member::Event::Fail(failure)));
     }
+}
+
+fn not_held(server: NodeId, slice: SliceId) -> String {
+    format!("{server} does not hold slice {}", slice.index)
 }

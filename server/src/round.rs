@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gradmill_common::key::Reduce;
-use gradmill_common::protocol::data::{Outcome, Push, Update};
+use gradmill_common::protocol::data::{Form, Outcome, Push, Update};
 
 use crate::store::{Addend, Job};
 
@@ -38,8 +38,8 @@ impl Round {
 
     /// Without `in_rank_order`, the gradient does not wait for those of lower ranks.
     pub(crate) fn add(&mut self, rank: u32, push: Push, in_rank_order: bool) {
-        let Push { gradient, weight, update, .. } = push;
-        let mut addend = gradient.map(|bytes| Addend { rank, bytes, weight });
+        let Push { gradient, form, weight, update, .. } = push;
+        let mut addend = gradient.map(|bytes| Addend { rank, bytes, form, weight });
         let weight = if addend.is_some() { weight } else { 0.0 };
         self.addable.extend(addend.take_if(|_| !in_rank_order));
         self.pushes.insert(rank, Contribution { addend, weight, update });
@@ -58,9 +58,11 @@ impl Round {
         !self.pushes.is_empty()
     }
 
-    /// Gradients that can be added now to free their memory. One alone would only be copied.
+    /// Gradients that can be added now to free their memory. One alone would only be copied, and
+    /// a round of rows alone must not become a dense one.
     pub(crate) fn fold(&mut self) -> Option<Job> {
-        (self.addable.len() >= 2).then(|| Job::Fold(std::mem::take(&mut self.addable)))
+        let is_dense = self.addable.iter().any(|addend| addend.form != Form::Rows);
+        (is_dense && self.addable.len() >= 2).then(|| Job::Fold(std::mem::take(&mut self.addable)))
     }
 
     /// The job that ends the round.

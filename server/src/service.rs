@@ -22,6 +22,7 @@ const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 /// One call of `Exchange`. A worker that reconnects has a new one.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Stream {
+    /// A reader has none, and so gets a number past the last rank.
     pub(crate) rank: u32,
     pub(crate) number: u64,
 }

@@ -102,7 +102,14 @@ fn filled(value: f32) -> Bytes {
 }
 
 fn push(round: u64, value: f32) -> Push {
-    Push { round, gradient: Some(filled(value)), weight: 1.0, update: Update::Default, pull: true }
+    Push {
+        round,
+        gradient: Some(filled(value)),
+        form: Form::Dense,
+        weight: 1.0,
+        update: Update::Default,
+        pull: true,
+    }
 }
 
 fn sgd(round: u64, value: f32) -> Push {

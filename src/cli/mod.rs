@@ -53,6 +53,9 @@ enum Command {
     Worker {
         #[command(subcommand)]
         task: Option<Task>,
+        /// Take no rank, and serve only pulls, beside a job that is running
+        #[arg(long)]
+        read_only: bool,
     },
 }
 
@@ -78,10 +81,15 @@ pub fn main_as(program: &Program, arguments: impl IntoIterator<Item = OsString>)
 fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
     match command {
         Some(Command::Task(task)) => task.run(&config, program),
-        Some(Command::Worker { task: Some(task) }) => {
+        Some(Command::Worker { task: Some(_), read_only: true }) => {
+            Err("--read-only is for the gateway, and takes no task".into())
+        }
+        Some(Command::Worker { task: Some(task), .. }) => {
             task.run(&config.with(var::ROLE, Role::Worker), program)
         }
-        Some(Command::Worker { task: None }) => gateway(config.with(var::ROLE, Role::Worker)),
+        Some(Command::Worker { task: None, read_only }) => {
+            gateway(config.with(var::ROLE, Role::Worker), read_only)
+        }
         Some(Command::Launch(options)) => launch::run(&options, &config, program),
         Some(Command::Status(options)) => status::run(&options, &config),
         Some(Command::Doctor) => doctor::run(&config),
@@ -91,15 +99,16 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
             Err(format!("give a command, or set DMLC_ROLE\n\n{}", Cli::command().render_help())
                 .into())
         }
-        None if config.role()? == Role::Worker => gateway(config),
+        None if config.role()? == Role::Worker => gateway(config, false),
         None => serve(&config),
     }
 }
 
-fn gateway(config: Config) -> Outcome {
+fn gateway(config: Config, read_only: bool) -> Outcome {
     let own = config.for_gateway()?;
-    gradmill_worker::gateway::run(own, move |store_type| {
-        KVStore::create_with(store_type, &config)
+    gradmill_worker::gateway::run(own, move |store_type| match read_only {
+        true => KVStore::read_only(&config),
+        false => KVStore::create_with(store_type, &config),
     })?;
     Ok(SUCCESS)
 }

@@ -53,7 +53,8 @@ impl Task {
         match self {
             Self::Train { options, json } => {
                 // Before any process starts or joins, so that a broken file is reported once.
-                let data = train::Dataset::load(options.data.as_deref())?;
+                options.check()?;
+                let data = train::Dataset::load(options.data.as_deref(), options.model)?;
                 if has_job {
                     return work(config, *json, |kv| train::run(kv, &data, options));
                 }

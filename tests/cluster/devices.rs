@@ -9,6 +9,7 @@ use gradmill::engine::Engine;
 use gradmill::{Config, Context, DType, InitOptions, KVStore, NDArray, Optimizer, Reduce};
 
 use crate::reference;
+use crate::rows::follow_a_table;
 use crate::support::*;
 
 macro_rules! on_each_device {
@@ -41,6 +42,7 @@ on_each_device!(
     the_reference_cases_give_the_bits_of_the_cpu,
     a_training_gives_the_bits_of_the_cpu,
     rounds_of_every_kind_give_the_bits_of_the_cpu,
+    rows_and_tables_give_the_bits_of_the_cpu,
     arrays_compute_where_they_are_and_copy_anywhere,
     a_store_takes_and_fills_arrays_on_the_device,
     an_updater_gets_arrays_on_the_device,
@@ -131,6 +133,11 @@ fn rounds_of_every_kind_give_the_bits_of_the_cpu(device: Context) {
     assert_mentions(seen[1].0.as_ref().unwrap(), &["worker 4", "not finite"]);
     assert!(seen[0].1 == seen[1].1 && seen[1].1 != seen[2].1);
     assert!(seen == run(Context::Cpu));
+}
+
+fn rows_and_tables_give_the_bits_of_the_cpu(device: Context) {
+    let run = |device| Job::new(2, 1).with("GRADMILL_DEVICE", device).start().run(follow_a_table);
+    assert!(run(device) == run(Context::Cpu));
 }
 
 fn arrays_compute_where_they_are_and_copy_anywhere(device: Context) {

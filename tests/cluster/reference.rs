@@ -137,11 +137,16 @@ fn every_lazy_row_case_matches() {
         [0, 1, 2, 3, 4, 5],
     );
     Job::new(2, 2).start().run(move |kv| {
-        for (key, case) in cases.iter().enumerate() {
-            let optimizer = case.optimizer(case.convention.as_ref().unwrap());
-            kv.init_table(key, TableOptions::new(4).with(InitOptions::new().optimizer(optimizer)))
-                .unwrap();
-            kv.set_rows(key, &all, &rows(&case.initial)).unwrap();
+        let both = cases.iter().flat_map(|case| [(case, true), (case, false)]);
+        for (key, (case, is_table)) in both.enumerate() {
+            let options =
+                InitOptions::new().optimizer(case.optimizer(case.convention.as_ref().unwrap()));
+            if is_table {
+                kv.init_table(key, TableOptions::new(4).with(options)).unwrap();
+                kv.set_rows(key, &all, &rows(&case.initial)).unwrap();
+            } else {
+                kv.init_with(key, &rows(&case.initial), options).unwrap();
+            }
             kv.barrier().unwrap();
             for ((ids, gradient), expected) in
                 case.row_ids.iter().zip(&case.gradients).zip(&case.expected)

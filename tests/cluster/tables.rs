@@ -136,6 +136,21 @@ fn asynchronous_and_stale_pushes_each_count_once() {
 }
 
 #[test]
+fn a_quorum_goes_on_without_a_straggler_whose_rows_are_dropped() {
+    Job::new(2, 2).start().run(|kv| {
+        let options = InitOptions::new().mode(Mode::quorum(1)).optimizer(Optimizer::sgd(1.0));
+        kv.init_table("t", TableOptions::new(1).with(options)).unwrap();
+        let push = || {
+            kv.push_rows("t", &[kv.rank().into()], &rows(1, &[-1.0])).and_then(|()| kv.flush("t"))
+        };
+        let early = (kv.rank() == 0).then(push);
+        kv.barrier().unwrap();
+        assert_eq!(early.unwrap_or_else(push).unwrap().dropped.len(), kv.rank() as usize);
+        assert_eq!(read(kv, "t", &[0, 1]), [1.0, 0.0]);
+    });
+}
+
+#[test]
 fn tables_and_dense_keys_share_a_norm_and_skip_together() {
     let kv = local();
     kv.set_optimizer(Optimizer::sgd(1.0).clip_norm(1.0)).unwrap();
@@ -172,7 +187,7 @@ fn past_its_memory_limit_a_server_refuses_new_rows_and_lives() {
         };
         push(1000).unwrap();
         assert_refused(push(100_000), &["round 1", "GRADMILL_MEMORY_LIMIT", "8388608"]);
-        assert_refused(kv.set_rows("t", &many, &ones), &["table \"t\"", "GRADMILL_MEMORY_LIMIT"]);
+        assert_refused(kv.set_rows("t", &many, &ones), &["key \"t\"", "GRADMILL_MEMORY_LIMIT"]);
         let before = read(kv, "t", &[0])[0];
         push(1000).unwrap();
         assert_eq!(read(kv, "t", &[0])[0], before - 1.0);
@@ -183,11 +198,9 @@ fn past_its_memory_limit_a_server_refuses_new_rows_and_lives() {
 fn what_does_not_fit_a_table_is_refused_and_keeps_its_turn() {
     let (kv, pair) = (local(), rows(2, &[1.0, 2.0]));
     kv.init_table("t", TableOptions::new(2)).unwrap();
-    kv.init("w", &pair).unwrap();
     assert_refused(kv.push_rows("t", &[1, 2], &pair), &["each of 2 ids", "[1, 2]"]);
     assert_refused(kv.push_rows("t", &[1, 2], &rows(1, &[1.0; 4])), &["shape [2]", "[4, 1]"]);
     assert_refused(kv.push_rows(["t", "t"], [&[1][..], &[2]], [&pair; 2]), &["twice"]);
-    assert_refused(kv.push_rows("w", &[0], &pair), &["no table"]);
     assert_refused(kv.push("t", &array(&[1.0, 2.0])), &["is a table"]);
     assert_refused(kv.init_table("u", TableOptions::new(1 << 18)), &["a row has"]);
     assert_refused(kv.init_table("u", TableOptions::new(1).dtype(DType::I32)), &["floating-point"]);

@@ -27,6 +27,16 @@ fn the_weights_depend_on_the_seed_but_not_on_the_run_or_the_servers() {
 }
 
 #[test]
+fn logistic_regression_learns_the_digits_alike_on_any_number_of_servers() {
+    let train = |more| run(&format!("train --model logistic --epochs 5 --json {more}")).json();
+    let report = train("-s 1");
+    assert!(report["test_accuracy"].as_f64().unwrap() >= 0.93, "{report}");
+    assert_eq!(train("-s 3")["weights_sha256"], report["weights_sha256"]);
+    assert!(train("--l1 1000")["test_accuracy"].as_f64().unwrap() < 0.2);
+    assert_mentions(run("train --l2 1").failure(), &["--model logistic"]);
+}
+
+#[test]
 fn blank_flags_count_as_unset() {
     assert_eq!(
         run("train --epochs 1 --json --role= --root-uri= --root-port= --token=").json()["workers"],

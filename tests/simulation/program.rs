@@ -11,11 +11,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use gradmill::{DType, KeySpec, Layout, Mode, Optimizer, Reduce};
 use gradmill_common::protocol::data::{KeyId, Update};
-use gradmill_worker::client::{Call, CallId, Contribution, GroupRound, Item, NewKey, Output};
+use gradmill_common::table::{RowInit, TableSpec, partition_of};
+use gradmill_worker::client::{
+    Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
+};
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};
 
 const MAX_ROUNDS: u64 = 6;
+const ROW: u64 = 7;
 const STALENESS: u64 = 1;
 const CLIP_NORM: f64 = 3.0;
 const QUORUM: Mode = Mode::Quorum { pushes: 1, grace: Duration::from_millis(10) };
@@ -36,6 +40,8 @@ pub struct Plan {
     barrier_after: Vec<bool>,
     /// Of key 0, which now and then has several slices.
     elements: usize,
+    /// Now and then one key is a table, of which one row is used.
+    table: Option<usize>,
     /// The job starts with an init of all keys, one of which does not fit.
     false_start: bool,
     /// Worker 0 goes to a barrier that the others will never reach.
@@ -48,6 +54,7 @@ impl Plan {
             rounds: (0..workers).map(|_| rng.random_range(1..=MAX_ROUNDS)).collect(),
             barrier_after: (0..MAX_ROUNDS).map(|_| rng.random_bool(0.3)).collect(),
             elements: if rng.random_bool(0.02) { 140_000 } else { 2 },
+            table: rng.random_bool(0.1).then(|| rng.random_range(1..=2)),
             false_start: rng.random_bool(0.3),
             deadlock: workers > 1 && rng.random_bool(0.05),
         }
@@ -70,6 +77,17 @@ fn amount(rank: u32, round: u64) -> f64 {
 
 fn tensor(value: f64, elements: usize) -> Bytes {
     value.to_le_bytes().repeat(elements).into()
+}
+
+fn on_one_row(key: KeyId, push: Contribution, pull: bool) -> Vec<RowItem> {
+    let piece = |row: &[u8]| {
+        let payload = [&ROW.to_le_bytes(), row].concat().into();
+        vec![Piece { slice: partition_of(ROW), bytes: 0..8, payload }]
+    };
+    let records = piece(push.gradient.as_ref().unwrap().as_ref().unwrap());
+    let pull = pull.then(|| RowWork::Pull(piece(&[])));
+    let works = [RowWork::Push(push, Some(Ok(records)))].into_iter().chain(pull);
+    works.map(|work| RowItem { key, work }).collect()
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -163,10 +181,14 @@ impl Program {
                 };
                 let gradient = Ok(Some(tensor(-amount(self.rank, round), self.plan.elements(key))));
                 let update = Update::Optimizer(Arc::new(optimizer.settings(round).unwrap()));
-                let push = Some(Contribution { gradient, weight: 1.0, update, group });
-                Call::Exchange {
-                    items: vec![Item { key: self.ids[&key], push, pull }],
-                    priority: key as i32,
+                let push = Contribution { gradient, weight: 1.0, update, group };
+                let (id, priority) = (self.ids[&key], key as i32);
+                match self.plan.table == Some(key) {
+                    true => Call::Rows { items: on_one_row(id, push, pull), priority },
+                    false => Call::Exchange {
+                        items: vec![Item { key: id, push: Some(push), pull }],
+                        priority,
+                    },
                 }
             }
             Step::Barrier => {
@@ -189,8 +211,10 @@ impl Program {
     fn new_key(&self, key: usize, value: f64) -> NewKey {
         let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
         let value = tensor(value, layout.elements());
+        let zeros = TableSpec { init: RowInit::Zeros, scale: 1.0, seed: 0 };
+        let table = (self.plan.table == Some(key)).then_some(zeros);
         let spec =
-            KeySpec { key: key.into(), layout, table: None, mode: MODES[key], reduce: Reduce::Sum };
+            KeySpec { key: key.into(), layout, table, mode: MODES[key], reduce: Reduce::Sum };
         NewKey { spec: Arc::new(spec), value, state_slots: 0 }
     }
 

@@ -39,6 +39,7 @@ impl Default for Heartbeats {
 #[allow(missing_docs)]
 pub struct NodeConfig {
     pub role: Role,
+    pub is_reader: bool,
     pub scheduler: Address,
     pub num_workers: Option<u32>,
     pub num_servers: Option<u32>,
@@ -90,6 +91,7 @@ impl Config {
         let rank = |text: &str| text.parse().or(Err("a rank, counted from 0"));
         let mut node = NodeConfig {
             role,
+            is_reader: false,
             scheduler: Address { host, port: root_port.ok_or_else(|| var::ROOT_PORT.missing())? },
             num_workers: self.count(var::NUM_WORKERS)?,
             num_servers: self.count(var::NUM_SERVERS)?,
@@ -124,6 +126,14 @@ impl Config {
             }
         }
         Ok(node)
+    }
+
+    /// Checks the settings of a reader, which stands outside the job whatever its variables say.
+    #[doc(hidden)]
+    pub fn for_reader(&self) -> Result<NodeConfig> {
+        let unused = [var::WORKER_ID, var::NUM_WORKERS, var::NUM_SERVERS];
+        let config = unused.iter().fold(self.clone(), |config, setting| config.with(setting, ""));
+        Ok(NodeConfig { is_reader: true, ..config.for_role(Role::Worker)? })
     }
 
     /// Checks the settings of the gateway itself. Its store checks the rest.

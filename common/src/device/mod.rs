@@ -13,7 +13,8 @@ use rand_chacha::ChaCha8Rng;
 
 pub use self::choice::{Backend, Choice, Chosen};
 pub use self::context::Context;
-pub use self::work::{Cast, Formula, Map, Sum, Term, Update};
+pub use self::cpu::update_rows;
+pub use self::work::{Cast, Formula, Map, RowSource, Sum, Term, Update};
 use crate::Result;
 use crate::dtype::DType;
 use crate::storage::{Block, Storage};

@@ -53,6 +53,12 @@ pub struct Update<'a> {
     pub state: &'a mut [Block],
 }
 
+/// The rows of an update that works in place.
+pub trait RowSource {
+    /// A gradient, and its row: the weights and then each part of their state. Both are aligned.
+    fn next_row(&mut self) -> Option<(&[u8], &mut [u8])>;
+}
+
 /// A conversion between two different types, by way of f64.
 #[allow(missing_docs)]
 pub struct Cast<'a> {

@@ -98,10 +98,11 @@ impl Member {
         process: String,
         now: Instant,
     ) -> Self {
-        let &NodeConfig { role, rank, num_workers, num_servers, .. } = config;
+        let &NodeConfig { role, is_reader, rank, num_workers, num_servers, .. } = config;
         Self {
             hello: Hello {
                 role,
+                is_reader,
                 rank,
                 incarnation,
                 job: None,
@@ -198,7 +199,9 @@ impl Member {
                 } else {
                     job.num_workers()
                 };
-                if job.rank >= peers {
+                let fits =
+                    if self.hello.is_reader { job.is_for_reader() } else { job.rank < peers };
+                if !fits {
                     let reason = format!("it assigned rank {} of {peers}", job.rank);
                     return self.end(Err(Error::Refused { reason }), actions);
                 }
@@ -207,6 +210,7 @@ impl Member {
                 self.next_heartbeat = self.heard_at;
                 actions.push(Action::Notify(Notice::Started(job)));
             }
+            View::Finished if self.hello.is_reader => self.end(Err(Error::Finished), actions),
             View::Finished => self.end(Ok(()), actions),
             View::Failed(failure) => self.end(Err(failure.into()), actions),
         }
@@ -266,7 +270,11 @@ impl Member {
     fn declare_down(&mut self, now: Instant, actions: &mut Vec<Action>) {
         let error = self.scheduler_down(now);
         if !std::mem::replace(&mut self.down, true) {
-            tracing::warn!("{error}; rounds go on, but init, barrier and close will fail");
+            let effect = match self.hello.is_reader {
+                true => "reads go on, but no new key can be found",
+                false => "rounds go on, but init, barrier and close will fail",
+            };
+            tracing::warn!("{error}; {effect}");
             actions.push(Action::Notify(Notice::SchedulerDown(error.clone())));
         }
         let unanswered = std::mem::take(&mut self.asks).into_keys();

@@ -1,18 +1,16 @@
 //! gRPC's message framing, done here because tonic's codec copies each payload once on sending and
 //! once on receiving. On the wire this is ordinary gRPC.
 
-use std::convert::Infallible;
-use std::future::poll_fn;
 use std::marker::PhantomData;
-use std::pin::Pin;
 use std::sync::Once;
-use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut};
 use http::HeaderMap;
-use http_body::{Body as _, Frame};
+use http_body::Frame;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, StreamBody};
 use prost::Message;
-use tokio_stream::Stream;
+use tokio_stream::{Stream, StreamExt};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
@@ -28,43 +26,27 @@ pub const MAX_CONTROL_BYTES: usize = 16 << 20;
 /// A compression flag and a 32-bit length.
 const PREFIX_BYTES: usize = 5;
 
+/// A body whose frames are lists of buffers. Each leaves in one system call, without a copy.
+pub type Outbound = UnsyncBoxBody<Rope, Status>;
+
 /// The body of a request or response that streams `messages`. It asks for each only when the
 /// connection can take it. A response ends with trailers, which say that all went well.
-pub fn outbound<S>(messages: S, is_response: bool) -> Body
+pub fn outbound<S>(messages: S, is_response: bool) -> Outbound
 where
-    S: Stream<Item: Message> + Unpin + Send + 'static,
+    S: Stream<Item: Message> + Send + 'static,
 {
+    let mut encoded = Gather::default();
+    let frames = messages.map(move |message| {
+        encoded.prepare();
+        encoded.put_u8(0);
+        encoded.put_u32(message.encoded_len() as u32);
+        message.encode_raw(&mut encoded);
+        Frame::data(encoded.take())
+    });
     let trailers = is_response
         .then(|| HeaderMap::from_iter([(Status::GRPC_STATUS, (Code::Ok as i32).into())]));
-    Body::new(Outbound { messages, encoded: Gather::default(), trailers })
-}
-
-struct Outbound<S> {
-    messages: S,
-    encoded: Gather,
-    trailers: Option<HeaderMap>,
-}
-
-impl<S: Stream<Item: Message> + Unpin> http_body::Body for Outbound<S> {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        loop {
-            if let Some(piece) = self.encoded.pop() {
-                return Poll::Ready(Some(Ok(Frame::data(piece))));
-            }
-            let Some(message) = ready!(Pin::new(&mut self.messages).poll_next(context)) else {
-                return Poll::Ready(self.trailers.take().map(Frame::trailers).map(Ok));
-            };
-            self.encoded.put_u8(0);
-            self.encoded.put_u32(message.encoded_len() as u32);
-            message.encode_raw(&mut self.encoded);
-        }
-    }
+    StreamBody::new(frames.chain(tokio_stream::iter(trailers.map(Frame::trailers))).map(Ok))
+        .boxed_unsync()
 }
 
 /// The messages of a request or response body. Their `bytes` fields point into the connection's
@@ -92,8 +74,7 @@ impl<M: Message + Default> Inbound<M> {
             if let Some(message) = self.decode()? {
                 return Ok(Some(message));
             }
-            let Some(frame) = poll_fn(|context| Pin::new(&mut self.body).poll_frame(context)).await
-            else {
+            let Some(frame) = self.body.frame().await else {
                 if self.expected.is_some() || self.received.has_remaining() {
                     return Err(Status::data_loss("the stream ended within a message"));
                 }
@@ -139,6 +120,7 @@ pub(super) fn check_status(headers: &HeaderMap) -> Result<(), Status> {
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
     use gradmill_proto::cluster::Command;
     use proptest::prelude::*;
 
@@ -146,24 +128,14 @@ mod tests {
     use super::*;
     use crate::runtime::block_on;
 
-    /// A body that arrives in the given pieces.
-    struct Pieces(std::vec::IntoIter<Bytes>);
-
-    impl http_body::Body for Pieces {
-        type Data = Bytes;
-        type Error = Infallible;
-
-        fn poll_frame(
-            mut self: Pin<&mut Self>,
-            _: &mut Context<'_>,
-        ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-            Poll::Ready(self.0.next().map(Frame::data).map(Ok))
-        }
+    fn arriving(pieces: Vec<Bytes>) -> Body {
+        let frames = pieces.into_iter().map(Frame::data).map(Ok::<_, Status>);
+        Body::new(StreamBody::new(tokio_stream::iter(frames)))
     }
 
     fn read(bytes: &[u8], piece: usize) -> Result<Vec<Command>, Status> {
         let pieces: Vec<_> = bytes.chunks(piece).map(Bytes::copy_from_slice).collect();
-        let mut inbound = Inbound::new(Body::new(Pieces(pieces.into_iter())), 1000);
+        let mut inbound = Inbound::new(arriving(pieces), 1000);
         std::iter::from_fn(|| block_on(inbound.next()).transpose()).collect()
     }
 
@@ -174,8 +146,12 @@ mod tests {
     #[test]
     fn a_large_payload_is_never_copied() {
         let sent = Command { sequence: 7, id: -1, body: vec![9; LEND_BYTES].into() };
-        let body = outbound(tokio_stream::iter([sent.clone()]), true);
-        let mut inbound = Inbound::<Command>::new(body, MAX_DATA_BYTES);
+        let frame = block_on(outbound(tokio_stream::iter([sent.clone()]), true).frame());
+        let mut rope = frame.unwrap().unwrap().into_data().unwrap();
+        let pieces = std::iter::from_fn(|| {
+            rope.has_remaining().then(|| rope.copy_to_bytes(rope.chunk().len()))
+        });
+        let mut inbound = Inbound::<Command>::new(arriving(pieces.collect()), MAX_DATA_BYTES);
         let received = block_on(inbound.next()).unwrap().unwrap();
         assert_eq!(received, sent);
         assert_eq!(received.body.as_ptr(), sent.body.as_ptr());

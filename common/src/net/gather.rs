@@ -1,31 +1,40 @@
 //! An encoding target that keeps large `bytes` fields where they are.
 #![allow(unsafe_code, reason = "`BufMut` is an unsafe trait")]
 
-use std::collections::VecDeque;
-
 use bytes::buf::UninitSlice;
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 
-/// Below this, a copy costs less than a frame and a system call of its own.
-pub(super) const LEND_BYTES: usize = 32 << 10;
+use super::rope::Rope;
+
+/// Below this, a copy costs less than a piece of its own.
+pub(super) const LEND_BYTES: usize = 2 << 10;
+
+const TAIL_BYTES: usize = 16 << 10;
 
 /// Collects an encoded message as a list of pieces.
 #[derive(Debug, Default)]
 pub(super) struct Gather {
-    pieces: VecDeque<Bytes>,
+    pieces: Rope,
     tail: BytesMut,
 }
 
 impl Gather {
-    /// Takes the next piece of what has been written.
-    pub(super) fn pop(&mut self) -> Option<Bytes> {
+    /// Takes what has been written.
+    pub(super) fn take(&mut self) -> Rope {
         self.seal();
-        self.pieces.pop_front()
+        std::mem::take(&mut self.pieces)
+    }
+
+    /// Growing by steps would copy, and allocate for each piece.
+    pub(super) fn prepare(&mut self) {
+        if self.tail.capacity() < TAIL_BYTES / 4 {
+            self.tail.reserve(TAIL_BYTES);
+        }
     }
 
     fn seal(&mut self) {
         if !self.tail.is_empty() {
-            self.pieces.push_back(self.tail.split().freeze());
+            self.pieces.push(self.tail.split().freeze());
         }
     }
 }
@@ -60,6 +69,6 @@ unsafe impl BufMut for Gather {
             return self.tail.put(source);
         }
         self.seal();
-        self.pieces.push_back(source.copy_to_bytes(source.remaining()));
+        self.pieces.push(source.copy_to_bytes(source.remaining()));
     }
 }

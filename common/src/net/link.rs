@@ -7,15 +7,18 @@ use std::time::Duration;
 use gradmill_proto::cluster::{self as pb, scheduler_client::SchedulerClient};
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
+use hyper::client::conn::http2::{self, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
+use tokio::net::TcpStream;
 use tokio_stream::Stream;
+use tonic::body::Body;
 use tonic::metadata::{GRPC_CONTENT_TYPE, MetadataMap};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
-use tower::ServiceExt;
 
-use super::framing::{Inbound, MAX_CONTROL_BYTES, check_status, outbound};
-use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token};
+use super::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
+use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, SEND_BUFFER_BYTES, Token, socket};
 use crate::config::NodeConfig;
 use crate::error::Failure;
 use crate::protocol::status::JobStatus;
@@ -62,6 +65,10 @@ pub enum Outage {
 }
 
 impl Outage {
+    fn of(error: impl Error + 'static) -> Self {
+        Self::from_cause(&error)
+    }
+
     /// The transport's errors wrap each other, and only the innermost says anything.
     fn from_cause(error: &(dyn Error + 'static)) -> Self {
         let cause =
@@ -76,6 +83,12 @@ impl Outage {
 impl From<tonic::transport::Error> for Outage {
     fn from(error: tonic::transport::Error) -> Self {
         Self::from_cause(&error)
+    }
+}
+
+impl From<hyper::Error> for Outage {
+    fn from(error: hyper::Error) -> Self {
+        Self::of(error)
     }
 }
 
@@ -109,12 +122,12 @@ impl Peer {
         let mut backoff = Duration::ZERO;
         loop {
             let attempt = async {
-                let channel = self.dial().await?;
+                let mut connection = self.connect().await?;
                 let (handle, messages) = open();
                 report(LinkEvent::Opened(handle));
-                let response = channel.oneshot(self.request(path, messages)).await?;
+                let response = connection.send_request(self.request(path, messages)?).await?;
                 check_status(response.headers())?;
-                let mut inbound = Inbound::new(response.into_body(), limit);
+                let mut inbound = Inbound::new(Body::new(response.into_body()), limit);
                 while let Some(message) = inbound.next().await? {
                     report(LinkEvent::Received(decode(message)?));
                     backoff = Duration::ZERO;
@@ -162,15 +175,32 @@ impl Peer {
         Ok((client, tonic::Request::from_parts(metadata, Default::default(), pb::Empty {})))
     }
 
+    /// For a call of tonic's own.
     async fn dial(&self) -> Result<Channel, Outage> {
         let endpoint = Endpoint::from_shared(format!("http://{}", self.address))?
             .connect_timeout(self.patience)
             .http2_keep_alive_interval(self.patience / 2)
+            .keep_alive_timeout(self.patience);
+        Ok(endpoint.connect().await?)
+    }
+
+    /// For a stream. tonic's channel would take no body but one of plain buffers.
+    async fn connect(&self) -> Result<SendRequest<Outbound>, Outage> {
+        let stream = tokio::time::timeout(self.patience, TcpStream::connect(&self.address)).await;
+        let stream = stream.map_err(io::Error::from).flatten().map_err(Outage::of)?;
+        socket::tune(&stream);
+        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(self.patience / 2)
             .keep_alive_timeout(self.patience)
             .max_frame_size(MAX_FRAME_BYTES)
+            .max_send_buf_size(SEND_BUFFER_BYTES)
             .initial_stream_window_size(HTTP2_WINDOW_BYTES)
-            .initial_connection_window_size(HTTP2_WINDOW_BYTES);
-        Ok(endpoint.connect().await?)
+            .initial_connection_window_size(HTTP2_WINDOW_BYTES)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        tokio::spawn(connection);
+        Ok(sender)
     }
 
     fn credentials(&self) -> HeaderMap {
@@ -179,16 +209,17 @@ impl Peer {
         headers
     }
 
-    fn request<S>(&self, path: &'static str, messages: S) -> Request<tonic::body::Body>
+    fn request<S>(&self, path: &'static str, messages: S) -> Result<Request<Outbound>, Outage>
     where
         S: Stream<Item: Message> + Unpin + Send + 'static,
     {
         let mut request = Request::new(outbound(messages, false));
         *request.method_mut() = Method::POST;
-        *request.uri_mut() = Uri::from_static(path);
+        *request.uri_mut() =
+            Uri::try_from(format!("http://{}{path}", self.address)).map_err(Outage::of)?;
         *request.headers_mut() = self.credentials();
         request.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
         request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
-        request
+        Ok(request)
     }
 }

@@ -12,11 +12,12 @@ mod listen;
 mod outbox;
 mod rope;
 mod serve;
+mod socket;
 mod token;
 pub mod wire;
 
 pub use self::address::Address;
-pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, outbound};
+pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, Outbound, outbound};
 pub use self::link::{LinkEvent, Outage, Peer};
 pub use self::listen::Listener;
 pub use self::outbox::{Batch, Outbox};
@@ -28,3 +29,6 @@ const MAX_FRAME_BYTES: u32 = 2 << 20;
 
 /// Large enough never to be the limit: receipts and TCP do the flow control.
 const HTTP2_WINDOW_BYTES: u32 = 64 << 20;
+
+/// HTTP/2 takes the next message once it has less than this left to write.
+const SEND_BUFFER_BYTES: usize = 128 << 10;

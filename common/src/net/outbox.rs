@@ -211,11 +211,18 @@ impl<P: Parcel> Stream for Batches<P> {
 mod tests {
     use super::*;
     use crate::key::SLICE_BYTES;
-    use crate::protocol::data::{SliceId, Update};
+    use crate::protocol::data::{Form, SliceId, Update};
 
     fn push(priority: i32, bytes: usize) -> Request {
         let gradient = Some(vec![0; bytes].into());
-        let push = Push { round: 0, gradient, weight: 1.0, update: Update::Default, pull: false };
+        let push = Push {
+            round: 0,
+            gradient,
+            form: Form::Dense,
+            weight: 1.0,
+            update: Update::Default,
+            pull: false,
+        };
         Request::Slice {
             slice: SliceId { key: 0, index: 0 },
             ticket: 0,

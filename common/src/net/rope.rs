@@ -1,11 +1,12 @@
-//! Received buffers, read as one without joining them.
+//! Several buffers, read as one without joining them.
 
 use std::collections::VecDeque;
+use std::io::IoSlice;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 #[derive(Debug, Default)]
-pub(super) struct Rope {
+pub struct Rope {
     /// None of them is empty.
     pieces: VecDeque<Bytes>,
     length: usize,
@@ -18,6 +19,14 @@ impl Rope {
     }
 }
 
+impl From<Bytes> for Rope {
+    fn from(piece: Bytes) -> Self {
+        let mut rope = Self::default();
+        rope.push(piece);
+        rope
+    }
+}
+
 impl Buf for Rope {
     #[inline]
     fn remaining(&self) -> usize {
@@ -27,6 +36,14 @@ impl Buf for Rope {
     #[inline]
     fn chunk(&self) -> &[u8] {
         self.pieces.front().map_or(&[], |piece| piece)
+    }
+
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        slices
+            .iter_mut()
+            .zip(&self.pieces)
+            .map(|(slice, piece)| *slice = IoSlice::new(piece))
+            .count()
     }
 
     #[inline]

@@ -3,22 +3,34 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper::service::{HttpService, service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tonic::body::Body;
 use tonic::server::NamedService;
+use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Status};
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
+use tower::ServiceExt;
 
-use super::{HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Token};
+use super::rope::Rope;
+use super::{
+    HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Outbound, SEND_BUFFER_BYTES, Token, socket,
+};
 use crate::{Error, Result};
 
 /// How long calls that are under way may hold up [`Serving::stop`].
 const DRAIN_WAIT: Duration = Duration::from_secs(1);
+
+const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 
 /// Whom a port lets in, and keeps.
 #[derive(Debug, Clone)]
@@ -63,10 +75,10 @@ impl Listener {
             + Sync
             + 'static,
         S::Future: Send + 'static,
-        B: http_body::Body<Data = bytes::Bytes, Error = Status> + Send + 'static,
+        B: http_body::Body<Data: Into<Rope>, Error = Status> + Send + 'static,
     {
         let Self { socket, access, .. } = self;
-        let socket = tokio::net::TcpListener::from_std(socket).map_err(Error::io("listen"))?;
+        let socket = TcpListener::from_std(socket).map_err(Error::io("listen"))?;
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(gradmill_proto::DESCRIPTORS)
@@ -76,15 +88,9 @@ impl Listener {
         };
         let malformed = |error| Error::Protocol(format!("the built-in descriptors: {error}"));
         let (health, health_service) = tonic_health::server::health_reporter();
-        let patience = Some(access.patience);
+        let patience = access.patience;
         let admit = move |request| access.admit(request);
-        let server = Server::builder()
-            .max_frame_size(MAX_FRAME_BYTES)
-            .initial_stream_window_size(HTTP2_WINDOW_BYTES)
-            .initial_connection_window_size(HTTP2_WINDOW_BYTES)
-            .http2_keepalive_interval(patience)
-            .http2_keepalive_timeout(patience)
-            .add_service(health_service)
+        let standard = Routes::new(health_service)
             .add_service(InterceptedService::new(
                 reflection().build_v1().map_err(malformed)?,
                 admit.clone(),
@@ -94,22 +100,73 @@ impl Listener {
                 reflection().build_v1alpha().map_err(malformed)?,
                 admit.clone(),
             ))
-            .add_service(InterceptedService::new(service, admit));
+            .prepare();
+        let service = InterceptedService::new(service, admit);
+        let route = service_fn(move |request: http::Request<Incoming>| {
+            let (request, service, standard) =
+                (request.map(Body::new), service.clone(), standard.clone());
+            async move {
+                match request.uri().path().split('/').nth(1) == Some(S::NAME) {
+                    true => service.oneshot(request).await.map(|response| response.map(as_ropes)),
+                    false => standard.oneshot(request).await.map(|response| response.map(as_ropes)),
+                }
+            }
+        });
 
         let (stop, stopped) = oneshot::channel();
-        let stopped = async {
-            if stopped.await.is_err() {
-                std::future::pending().await
-            }
-        };
-        let incoming = TcpIncoming::from(socket).with_nodelay(Some(true));
-        let task = tokio::spawn(async {
-            drop(server.serve_with_incoming_shutdown(incoming, stopped).await)
-        });
+        let task = tokio::spawn(accept(socket, route, patience, stopped));
         let serving = Serving { name: S::NAME, health, stop, task };
         serving.set_ready(is_ready).await;
         Ok(serving)
     }
+}
+
+fn as_ropes<B>(body: B) -> Outbound
+where
+    B: http_body::Body<Data: Into<Rope>, Error = Status> + Send + 'static,
+{
+    body.map_frame(|frame| frame.map_data(Into::into)).boxed_unsync()
+}
+
+/// In place of tonic's server, which takes no body but one of plain buffers.
+async fn accept<S>(socket: TcpListener, service: S, patience: Duration, stop: oneshot::Receiver<()>)
+where
+    S: HttpService<Incoming, ResBody = Outbound, Error = Infallible> + Clone + Send + 'static,
+    S::Future: Send + 'static,
+{
+    let mut http2 = http2::Builder::new(TokioExecutor::new());
+    http2
+        .timer(TokioTimer::new())
+        .keep_alive_interval(patience)
+        .keep_alive_timeout(patience)
+        .max_concurrent_streams(None)
+        .max_frame_size(MAX_FRAME_BYTES)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
+        .initial_stream_window_size(HTTP2_WINDOW_BYTES)
+        .initial_connection_window_size(HTTP2_WINDOW_BYTES);
+    let connections = GracefulShutdown::new();
+    let accepting = async {
+        loop {
+            match socket.accept().await {
+                Ok((stream, _)) => {
+                    socket::tune(&stream);
+                    let connection = http2.serve_connection(TokioIo::new(stream), service.clone());
+                    tokio::spawn(connections.watch(connection));
+                }
+                // As when there are no more file descriptors.
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    };
+    tokio::select! {
+        Ok(()) = stop => {}
+        () = accepting => {}
+    }
+    drop(socket);
+    connections.shutdown().await;
 }
 
 impl Serving {

@@ -13,6 +13,9 @@ use crate::error::Failure;
 use crate::key::KeySpec;
 use crate::node::{NodeId, Role, name_all};
 
+/// Keeps a message within its limit, however long the names.
+pub const KEYS_PER_MESSAGE: usize = 512;
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum ToScheduler {
     Hello(Hello),
@@ -32,6 +35,7 @@ pub enum ToNode {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Hello {
     pub role: Role,
+    pub is_reader: bool,
     pub rank: Option<u32>,
     pub incarnation: u64,
     pub job: Option<u64>,
@@ -104,6 +108,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn is_for_reader(&self) -> bool {
+        self.rank == NodeId::READER.rank
+    }
+
     pub fn num_workers(&self) -> u32 {
         self.workers.len() as u32
     }
@@ -122,12 +130,14 @@ pub enum Ask {
     Leaving,
     Left,
     Fail(Failure),
+    ListKeys { from: u64 },
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Answer {
     Done,
     Placed(Vec<Placement>),
+    Listed(Vec<(Arc<KeySpec>, Placement)>),
     Conflict { owner: u32, expected: Arc<KeySpec>, got: Arc<KeySpec> },
     Withdrawn { spec: Arc<KeySpec>, reason: String },
     Refused(String),

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::control::Job;
 use crate::error::Failure;
 use crate::key::KeySpec;
+use crate::node::NodeId;
 use crate::optim::Settings;
 
 /// The largest body of a command or of its reply.
@@ -32,9 +33,10 @@ pub struct Sender {
 }
 
 impl Sender {
-    /// The identity of the worker of this rank, if the job has one.
+    /// The identity of the worker of this rank, if the job has one. Readers share theirs.
     pub fn of(job: &Job, rank: u32) -> Option<Self> {
-        let incarnation = *job.workers.get(rank as usize)?;
+        let incarnation =
+            if rank == NodeId::READER.rank { 0 } else { *job.workers.get(rank as usize)? };
         Some(Self { job: job.id, epoch: job.epoch, generation: job.generation, rank, incarnation })
     }
 }
@@ -68,9 +70,19 @@ pub struct Push {
     pub round: u64,
     /// `None` in an abstention.
     pub gradient: Option<Bytes>,
+    pub form: Form,
     pub weight: f64,
     pub update: Update,
     pub pull: bool,
+}
+
+/// What the bytes of a gradient are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// Every element of the slice.
+    Dense,
+    /// The records of a table, or [`runs`](crate::runs) of an ordinary key.
+    Rows,
 }
 
 #[derive(Debug, Clone, PartialEq)]

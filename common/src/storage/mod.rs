@@ -5,6 +5,8 @@
 
 mod block;
 mod foreign;
+#[doc(hidden)]
+pub mod hints;
 mod span;
 
 use std::collections::BTreeMap;

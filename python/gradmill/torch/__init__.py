@@ -4,6 +4,7 @@ kv = gradmill.create("dist_sync")
 optimizer = gradmill.torch.DistributedOptimizer(optimizer, model.named_parameters(), kv)
 """
 
+from ._embedding import Embedding, EmbeddingBag, accumulate, prefetch
 from ._optimizer import DistributedOptimizer
 
-__all__ = ["DistributedOptimizer"]
+__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "accumulate", "prefetch"]

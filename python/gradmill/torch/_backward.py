@@ -19,7 +19,6 @@ class Listener:
     def __init__(self, on_gradient: Callable[[Tensor], None]) -> None:
         self._on_gradient = weakref.WeakMethod(on_gradient)
         self._hooks: dict[Tensor, RemovableHandle] = {}
-        self._awaited_pass: int | None = None
 
     @property
     def is_superseded(self) -> bool:
@@ -41,6 +40,13 @@ class Listener:
         handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
         tensor.requires_grad_(was_trained)
         self._hooks[tensor] = _HOOKS[tensor] = handle
+
+
+class PassEnd:
+    """Waits for the end of backward."""
+
+    def __init__(self) -> None:
+        self._awaited_pass: int | None = None
 
     def at_end(self, call: Callable[[], None]) -> None:
         """From inside a backward pass: has `call` run, once or more, as the outermost one ends."""

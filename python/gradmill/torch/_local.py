@@ -6,7 +6,8 @@ from typing import cast
 import torch
 
 from .._errors import InvalidError
-from .._store import Handle, KVStore
+from .._reading import Handle
+from .._store import KVStore
 from ._update import Closure, Trained, Update, wait_for_all
 
 

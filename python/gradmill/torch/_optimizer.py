@@ -13,10 +13,11 @@ from torch import Tensor
 from .._errors import InvalidError, RoundError
 from .._store import KVStore
 from . import _model
-from ._backward import Listener
+from ._backward import Listener, PassEnd
 from ._local import LocalUpdate
 from ._rules import USE_LOCAL
 from ._server import ServerUpdate
+from ._tables import Tables
 from ._tensors import Mirror
 from ._update import Closure, Trained, Update
 
@@ -67,7 +68,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._names, self._buffers = _model.name(named_parameters), _model.buffer_source(buffers)
         self._prefix = _model.free_prefix(kv, self._names.values()) if prefix is None else prefix
         self._trained: dict[Tensor, Trained] = {}
-        self._listener = Listener(self._on_gradient)
+        self._listener, self._pass = Listener(self._on_gradient), PassEnd()
         self._parameters()
 
         self._update: Update
@@ -77,8 +78,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._update = LocalUpdate(
                 kv, optimizer, clip_norm, self._prefix + _model.USAGE, len(self._names)
             )
-        # With this, GradScaler calls `step` even after an overflow, and `step` can refuse it.
-        self._step_supports_amp_scaling = update == "server"
 
         # Backward has a thread for each device.
         self._lock = threading.Lock()
@@ -94,6 +93,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._adopt()
         self._warning = weakref.finalize(self, warnings.warn, _UNUSED)
         self._warning.atexit = False
+        self._tables = Tables.of(kv)
+        self._tables.steppers.add(self)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """With this, GradScaler calls `step` even after an overflow, and `step` can refuse it."""
+        return isinstance(self._update, ServerUpdate) or bool(self._tables.trained())
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -115,18 +121,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Takes one step, together with the other workers."""
         if getattr(self, "found_inf", None) is not None:
             raise InvalidError(
-                f"the servers cannot follow a GradScaler; train in bf16, or {USE_LOCAL}"
+                "the servers cannot follow a GradScaler; train in bf16"
+                + ("" if self._tables.trained() else f", or {USE_LOCAL}")
             )
         try:
             return self._update.step(closure, self._run_round_in_step)
         finally:
             self._is_averaged = False
+            self._tables.push()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients."""
+        """Clears the gradients, also those of the store's embedding layers."""
         self._refuse_open_round()
         self._touched.clear()
         self._thawed.clear()
+        self._tables.discard()
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -204,7 +213,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._touched.add(tensor)
             self._is_averaged = False
             if self._is_syncing and self._update.ends_with_backward:
-                self._listener.at_end(self._run_round)
+                self._pass.at_end(self._run_round)
             if self._is_syncing and self._overlap:
                 self._begin_round()
                 self._update.send(self._trained[tensor])

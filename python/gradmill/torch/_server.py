@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._errors import Error, InvalidError
 from .._optimizers import Optimizer
-from .._store import Handle, KVStore
+from .._reading import Handle
+from .._store import KVStore
 from . import _rules
 from ._tensors import fingerprint
 from ._update import Closure, Trained, Update, wait_for_all

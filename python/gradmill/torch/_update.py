@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._errors import InvalidError, RoundError
-from .._store import Handle, KVStore
+from .._reading import Handle
+from .._store import KVStore
 
 Closure = Callable[[], float]
 

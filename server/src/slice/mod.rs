@@ -1,5 +1,6 @@
 //! The life of one slice: its rounds, and when each worker's request is answered.
 
+mod readers;
 mod rows;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -9,7 +10,8 @@ use std::time::Instant;
 use bytes::Bytes;
 use gradmill_common::engine::SMALL_BYTES;
 use gradmill_common::key::{KeySpec, Mode};
-use gradmill_common::protocol::data::{KeyId, Outcome, Push, Reply, SliceId, Update};
+use gradmill_common::protocol::data::{Form, KeyId, Outcome, Push, Reply, SliceId, Update};
+use gradmill_common::runs::Content;
 
 use self::rows::RowRequests;
 use crate::machine::Action;
@@ -29,6 +31,10 @@ pub(crate) struct Surroundings {
 impl Surroundings {
     pub(crate) fn num_workers(&self) -> u32 {
         self.departures.len() as u32
+    }
+
+    pub(crate) fn is_reader(&self, number: u32) -> bool {
+        number >= self.num_workers()
     }
 
     pub(crate) fn reply(
@@ -71,7 +77,6 @@ struct Seat {
     committed: u64,
     /// Of the last committed push, for a worker that missed the reply and sends it again.
     outcome: Outcome,
-    /// Only at a table.
     rows: Option<Box<RowRequests>>,
 }
 
@@ -159,19 +164,10 @@ impl Slice {
     }
 
     fn check(&self, seat: &Seat, push: &Push) -> Result<(), String> {
-        let (dtype, bytes) = (self.spec.layout.dtype(), self.store.bytes());
+        let dtype = self.spec.layout.dtype();
+        push.gradient.iter().try_for_each(|gradient| self.check_gradient(gradient, push.form))?;
         if push.round != seat.committed {
             Err(format!("expected round {}, got {}", seat.committed, push.round))
-        } else if let Some(records) = push.gradient.as_ref().filter(|_| self.store.is_table())
-            && let Err(problem) = self.check_records(records, self.spec.layout.bytes())
-        {
-            Err(problem)
-        } else if let Some(gradient) = push
-            .gradient
-            .as_ref()
-            .filter(|gradient| gradient.len() != bytes && !self.store.is_table())
-        {
-            Err(format!("expected {bytes} bytes, got {}", gradient.len()))
         } else if !(push.weight > 0.0
             && push.weight.is_finite()
             && (dtype.is_float() || push.weight == 1.0))
@@ -183,6 +179,16 @@ impl Slice {
             Err(format!("clip_norm needs sync mode, not {}", self.spec.mode))
         } else {
             Ok(())
+        }
+    }
+
+    fn check_gradient(&self, gradient: &[u8], form: Form) -> Result<(), String> {
+        let bytes = self.store.bytes();
+        match form {
+            Form::Rows => self.check_rows(gradient, Content::Data),
+            Form::Dense if self.store.is_table() => Err("a table takes only rows".into()),
+            Form::Dense if gradient.len() == bytes => Ok(()),
+            Form::Dense => Err(format!("expected {bytes} bytes, got {}", gradient.len())),
         }
     }
 
@@ -280,6 +286,9 @@ impl Slice {
         let outcome = match computed {
             // These end the slice or the server.
             Computed::Created(Err(_)) | Computed::Broken(_) => return,
+            Computed::Rows { rank, ticket, result } if around.is_reader(rank) => {
+                return self.answer_reader(rank, ticket, result, around);
+            }
             Computed::Rows { rank, ticket, result } => {
                 return self.rows_served(rank, ticket, result, around);
             }

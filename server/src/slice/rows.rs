@@ -1,8 +1,9 @@
-//! The requests that only a partition of a table takes.
+//! Requests for rows: of a partition of a table, or of a slice of an ordinary key.
 
 use bytes::Bytes;
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_common::protocol::data::{Outcome, Push, RowVerb};
+use gradmill_common::runs::{self, Content};
 use gradmill_common::table::ID_BYTES;
 
 use super::{Asked, Slice, Surroundings};
@@ -52,7 +53,10 @@ impl Slice {
         around: &mut Surroundings,
     ) -> Result<(), String> {
         let (ticket, is_pull) = (asked.ticket, verb == RowVerb::Pull);
-        self.check_records(&payload, if is_pull { 0 } else { self.spec.layout.bytes() })?;
+        if !is_pull && !self.store.is_table() {
+            return Err("the key is no table".into());
+        }
+        self.check_rows(&payload, if is_pull { Content::Bounds } else { Content::Data })?;
         let seat = &mut self.seats[rank as usize];
         if ticket < seat.latest_ticket {
             return Ok(());
@@ -74,18 +78,27 @@ impl Slice {
         self.request(rank, Asked { wants_value: is_pull, ..asked }, None, around)
     }
 
-    /// `row_bytes` is 0 for ids alone.
-    pub(super) fn check_records(&self, payload: &[u8], row_bytes: usize) -> Result<(), String> {
-        let (record, whole_record) = (ID_BYTES + row_bytes, ID_BYTES + self.spec.layout.bytes());
-        if !self.store.is_table() {
-            Err("the key is no table".into())
-        } else if !payload.len().is_multiple_of(record)
-            || payload.len() / record > SLICE_BYTES / whole_record
-        {
-            Err(format!("{} bytes are no fit number of records of {record}", payload.len()))
+    pub(super) fn check_rows(&self, payload: &[u8], content: Content) -> Result<(), String> {
+        let (layout, bytes) = (&self.spec.layout, payload.len());
+        let fits = if self.store.is_table() {
+            let whole = ID_BYTES + layout.bytes();
+            let record = if content == Content::Data { whole } else { ID_BYTES };
+            bytes.is_multiple_of(record) && bytes / record <= SLICE_BYTES / whole
         } else {
-            Ok(())
-        }
+            runs::fit(payload, content, self.store.bytes(), layout.dtype().size())
+        };
+        fits.then_some(()).ok_or_else(|| format!("{bytes} bytes are no rows of {layout}"))
+    }
+
+    pub(super) fn committed(&self) -> Result<&Bytes, String> {
+        self.value.as_ref().ok_or_else(|| "the slice has no value yet".into())
+    }
+
+    /// The committed value is on the host whatever the device, so this needs no job.
+    pub(super) fn read_runs(&self, bounds: &[u8]) -> Result<Bytes, String> {
+        let value = self.committed()?;
+        let parts = Vec::from_iter(runs::read(bounds, Content::Bounds).map(|(run, _)| &value[run]));
+        Ok(parts.concat().into())
     }
 
     /// Moves on a request that nothing holds up any more.
@@ -95,6 +108,9 @@ impl Slice {
             return;
         };
         match std::mem::replace(progress, Progress::Running) {
+            Progress::Waiting(Job::ReadRows { ticket, ids, .. }) if !self.store.is_table() => {
+                self.rows_served(rank, ticket, self.read_runs(&ids), around)
+            }
             Progress::Waiting(job) => self.compute(job, around),
             Progress::Running => {}
             Progress::Written(outcome) => {

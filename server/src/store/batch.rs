@@ -48,6 +48,7 @@ fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
     // may fail.
     tasks.iter_mut().try_for_each(Task::decide)?;
     device.update(&mut List::from_iter(tasks.iter_mut().filter_map(Task::update)))?;
+    tasks.iter_mut().try_for_each(Task::unpack)?;
     device.cast(&mut List::from_iter(tasks.iter_mut().filter_map(Task::rounding)))?;
     copy_all(tasks.iter_mut().filter_map(Task::download))
 }

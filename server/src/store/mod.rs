@@ -5,6 +5,7 @@
 //! and a round that fails at any point has changed nothing.
 
 mod batch;
+mod lazy;
 mod partition;
 mod task;
 mod tensors;
@@ -17,7 +18,7 @@ use gradmill_common::device::Device;
 use gradmill_common::dtype::DType;
 use gradmill_common::engine::Var;
 use gradmill_common::key::KeySpec;
-use gradmill_common::protocol::data::{Outcome, Update};
+use gradmill_common::protocol::data::{Form, Outcome, Update};
 use gradmill_common::table::ID_BYTES;
 use parking_lot::Mutex;
 
@@ -32,6 +33,7 @@ use crate::hooks::Hooks;
 pub struct Addend {
     pub(crate) rank: u32,
     pub(crate) bytes: Bytes,
+    pub(crate) form: Form,
     pub(crate) weight: f64,
 }
 
@@ -110,13 +112,19 @@ impl Store {
         self.partition.is_some()
     }
 
-    /// Roughly the bytes that a job touches.
+    /// Roughly the bytes that a job could stream in its time.
     pub(crate) fn cost(&self, job: &Job) -> usize {
+        /// How much longer scattered rows take.
+        const SCATTERED: usize = 4;
         match job {
             _ if !self.is_table() => self.bytes(),
-            Job::ReadRows { ids, .. } => ids.len() / ID_BYTES * self.spec.layout.bytes(),
-            Job::WriteRows { records, .. } => records.len(),
-            Job::Close { addends, .. } => addends.iter().map(|addend| addend.bytes.len()).sum(),
+            Job::ReadRows { ids, .. } => {
+                SCATTERED * ids.len() / ID_BYTES * self.spec.layout.bytes()
+            }
+            Job::WriteRows { records, .. } => SCATTERED * records.len(),
+            Job::Close { addends, .. } => {
+                SCATTERED * addends.iter().map(|addend| addend.bytes.len()).sum::<usize>()
+            }
             Job::Release { .. } => usize::MAX,
             Job::Init { .. } | Job::Fold(_) | Job::Discard(_) => 0,
         }
@@ -152,4 +160,8 @@ impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Store(key {}, slice {})", self.spec.key, self.index)
     }
+}
+
+fn skipped(error: impl fmt::Display) -> Outcome {
+    Outcome::Skipped(error.to_string())
 }

@@ -6,14 +6,15 @@ use gradmill_common::device::{self, Cast, Sum, Term};
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::{Settings, Step};
-use gradmill_common::protocol::data::{Outcome, Update};
+use gradmill_common::protocol::data::{Form, Outcome, Update};
 use gradmill_common::storage::{Block, Span, SpanMut};
 use gradmill_common::{Error, Result};
 use parking_lot::MutexGuard;
 
 use super::batch::unless_broken;
+use super::lazy::{Packed, Touched};
 use super::tensors::{Copies, Tensors, Total};
-use super::{Addend, Computed, Job, Store};
+use super::{Addend, Computed, Job, Store, skipped};
 use crate::hooks::{Hooks, UpdateCall};
 
 pub(super) struct Task<'a> {
@@ -52,6 +53,8 @@ struct Fresh {
     /// Until `step` has run, it holds the gradient.
     weights: Arc<Block>,
     step: Option<Step>,
+    /// In a round of rows alone, `step` runs on this, and `weights` start as a copy of the old ones.
+    packed: Option<Packed>,
     copies: Copies,
 }
 
@@ -61,7 +64,7 @@ impl<'a> Task<'a> {
         let (addends, divisor, goal) = match job {
             Job::Init { value: bytes, state_slots } => {
                 let goal = Goal::Create { state_slots: state_slots as usize };
-                (vec![Addend { rank: 0, bytes, weight: 1.0 }], None, goal)
+                (vec![Addend { rank: 0, bytes, form: Form::Dense, weight: 1.0 }], None, goal)
             }
             Job::Fold(addends) => (addends, None, Goal::Fold),
             Job::Close { round, addends, divisor, update } => {
@@ -89,7 +92,28 @@ impl<'a> Task<'a> {
             Job::ReadRows { .. } | Job::WriteRows { .. } => unreachable!("only a table has rows"),
             Job::Discard(outcome) => (Vec::new(), None, Goal::Discard(outcome)),
         };
-        Self { store, tensors, addends, divisor, goal, fresh: None, result: None }
+        let mut task = Self { store, tensors, addends, divisor, goal, fresh: None, result: None };
+        task.spread_rows();
+        task
+    }
+
+    /// Beside a dense gradient, or for a user's updater, absent rows count as zeros.
+    fn spread_rows(&mut self) {
+        let (is_rows, round) =
+            (|addend: &Addend| addend.form == Form::Rows, &mut self.tensors.round);
+        if !self.addends.iter().any(is_rows) {
+            return;
+        }
+        let is_lazy = round.block.is_none()
+            && self.addends.iter().all(is_rows)
+            && !matches!(self.goal, Goal::CallUpdater { .. });
+        let touched =
+            if is_lazy { Touched::by(&self.addends, self.store) } else { Touched::all(self.store) };
+        let mut rows = self.addends.iter_mut().filter(|addend| is_rows(addend));
+        if let Err(error) = rows.try_for_each(|addend| touched.spread(addend, self.store)) {
+            round.error = Some(error);
+        }
+        round.touched = is_lazy.then_some(touched);
     }
 
     pub(super) fn creates(&self) -> bool {
@@ -108,9 +132,11 @@ impl<'a> Task<'a> {
 
     pub(super) fn sum(&mut self) -> Option<Sum<'_>> {
         let resume = self.is_summing().then_some(self.tensors.round.block.is_some())?;
-        let Total { block, error, .. } = &mut self.tensors.round;
+        let Total { block, touched, error, .. } = &mut self.tensors.round;
         if !resume {
-            let fresh = self.store.device.storage().alloc(self.store.wide_bytes());
+            let elements = touched.as_ref().map_or(self.store.elements(), Touched::elements);
+            let fresh =
+                self.store.device.storage().alloc(elements * self.store.dtype().wide().size());
             *block = fresh.map_err(|failure| *error = Some(failure)).ok();
         }
         let (dtype, terms) = (self.store.dtype(), self.addends.iter().map(Addend::term).collect());
@@ -162,10 +188,11 @@ impl<'a> Task<'a> {
                 Outcome::NotFinite { worker }
             }
             (_, Total { block: None, .. }) => Outcome::Done,
-            (_, Total { block: Some(sum), copies, .. }) => {
-                match unless_broken(self.prepare(sum, copies))? {
+            (_, Total { block: Some(sum), touched, copies, .. }) => {
+                match unless_broken(self.prepare(sum, touched, copies))? {
+                    Ok(None) => Outcome::Done,
                     Ok(fresh) => {
-                        self.fresh = Some(fresh);
+                        self.fresh = fresh;
                         return Ok(());
                     }
                     Err(error) => skipped(&error),
@@ -183,13 +210,26 @@ impl<'a> Task<'a> {
         let (fresh, tensors) = (self.fresh.as_mut()?, &mut *self.tensors);
         let (step, optimizer) = (fresh.step?, tensors.optimizer.as_mut()?);
         optimizer.steps += 1;
-        Some(device::Update {
-            step,
-            dtype: self.store.dtype().wide(),
-            weights: tensors.weights.as_ref()?,
-            fresh: Arc::get_mut(&mut fresh.weights)?,
-            state: &mut optimizer.slots,
-        })
+        let (weights, fresh, state) = match &mut fresh.packed {
+            Some(Packed { weights, fresh, state, .. }) => (&*weights, fresh, state),
+            None => (
+                &**tensors.weights.as_ref()?,
+                Arc::get_mut(&mut fresh.weights)?,
+                &mut optimizer.slots,
+            ),
+        };
+        Some(device::Update { step, dtype: self.store.dtype().wide(), weights, fresh, state })
+    }
+
+    /// Puts the new weights and state of a round of rows into their places.
+    pub(super) fn unpack(&mut self) -> Result<()> {
+        let Some(Fresh { weights, packed: Some(packed), .. }) = &mut self.fresh else {
+            return Ok(());
+        };
+        let slots = self.tensors.optimizer.iter_mut().flat_map(|optimizer| &mut optimizer.slots);
+        let weights = Arc::get_mut(weights).map(|weights| (&packed.fresh, weights));
+        let mut pairs = weights.into_iter().chain(packed.state.iter().zip(slots));
+        pairs.try_for_each(|(part, whole)| packed.touched.scatter(part, whole, self.store))
     }
 
     pub(super) fn rounding(&mut self) -> Option<Cast<'_>> {
@@ -240,20 +280,45 @@ impl<'a> Task<'a> {
         Ok(())
     }
 
-    fn prepare(&mut self, sum: Block, copies: Option<Copies>) -> Result<Fresh> {
+    /// `None` if no element changes.
+    fn prepare(
+        &mut self,
+        sum: Block,
+        touched: Option<Touched>,
+        copies: Option<Copies>,
+    ) -> Result<Option<Fresh>> {
         let copies = copies.map_or_else(|| Copies::alloc(self.store), Ok)?;
-        let (weights, step) = match &self.goal {
+        let step = match &self.goal {
             Goal::Create { state_slots } => {
-                self.tensors.reserve(self.store, *state_slots)?;
-                (Arc::new(sum), None)
+                self.tensors.reserve(self.store, *state_slots).map(|()| None)?
             }
             Goal::Optimize { settings, norm_scale } => {
-                (Arc::new(sum), Some(self.tensors.next_step(self.store, settings, *norm_scale)?))
+                Some(self.tensors.next_step(self.store, settings, *norm_scale)?)
             }
-            Goal::CallUpdater { hooks, round } => (self.call_updater(sum, hooks, *round)?, None),
-            _ => (Arc::new(sum), None),
+            _ => None,
         };
-        Ok(Fresh { weights, step, copies })
+        let (weights, packed) = match (&self.goal, touched) {
+            (Goal::CallUpdater { hooks, round }, _) => {
+                (self.call_updater(sum, hooks, *round)?, None)
+            }
+            (_, None) => (Arc::new(sum), None),
+            (_, Some(touched)) if touched.elements() == 0 => {
+                // As in a table, the step count is the key's.
+                let optimizer = self.tensors.optimizer.as_mut().filter(|_| step.is_some());
+                optimizer.into_iter().for_each(|optimizer| optimizer.steps += 1);
+                return Ok(None);
+            }
+            (_, Some(touched)) => {
+                let old = self.tensors.weights.as_ref().ok_or(Error::Uninitialized)?;
+                let gather = |whole| touched.gather(whole, self.store);
+                let optimizer = self.tensors.optimizer.iter().filter(|_| step.is_some());
+                let state = optimizer.flat_map(|optimizer| &optimizer.slots).map(gather);
+                let (weights, state) = (gather(old)?, state.collect::<Result<_>>()?);
+                let packed = Packed { touched, weights, fresh: sum, state };
+                (Arc::new(self.store.device.storage().copy_of(&**old)?), Some(packed))
+            }
+        };
+        Ok(Some(Fresh { weights, step, packed, copies }))
     }
 
     fn call_updater(&self, sum: Block, hooks: &Hooks, round: u64) -> Result<Arc<Block>> {
@@ -281,11 +346,9 @@ impl Addend {
             let terms = vec![self.term()];
             store.device.sum(&mut [Sum { terms, ..Sum::of(store.dtype(), [], total) }])
         };
-        let scratch = store.device.storage().alloc(store.wide_bytes());
+        let dtype = store.dtype();
+        let scratch =
+            store.device.storage().alloc(self.bytes.len() / dtype.size() * dtype.wide().size());
         scratch.and_then(|mut total| alone(&mut total)).map_or(true, |finite| finite[0])
     }
-}
-
-fn skipped(error: &Error) -> Outcome {
-    Outcome::Skipped(error.to_string())
 }

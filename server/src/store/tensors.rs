@@ -8,6 +8,7 @@ use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 
 use super::Store;
+use super::lazy::Touched;
 
 #[derive(Default)]
 pub(super) struct Tensors {
@@ -31,6 +32,8 @@ pub(super) struct OptimizerState {
 pub(super) struct Total {
     /// `None` while all pushes have been abstentions.
     pub(super) block: Option<Block>,
+    /// In a round of rows alone, the part of the slice that the block covers.
+    pub(super) touched: Option<Touched>,
     /// Set once the sum is not finite, to the worker at fault if there is one.
     pub(super) not_finite: Option<Option<u32>>,
     pub(super) error: Option<Error>,

@@ -1,14 +1,11 @@
 //! An `init` in progress. The keys that this worker owns are published together or not at all.
 
 use gradmill_common::Result;
-use gradmill_common::protocol::control::{Ask, Placement};
+use gradmill_common::protocol::control::{Ask, KEYS_PER_MESSAGE, Placement};
 use gradmill_common::protocol::data::KeyId;
 
 use super::lanes::Lanes;
 use super::{Action, CallId, NewKey, protocol_error};
-
-/// Keeps a message to the scheduler within its limit, however long the names.
-const KEYS_PER_ASK: usize = 512;
 
 #[derive(Debug)]
 pub(super) struct Declaration {
@@ -27,7 +24,7 @@ impl Declaration {
     }
 
     pub(super) fn asks(&self) -> impl Iterator<Item = Ask> {
-        self.keys.chunks(KEYS_PER_ASK).map(|some| Ask::Register {
+        self.keys.chunks(KEYS_PER_MESSAGE).map(|some| Ask::Register {
             call: self.call,
             specs: some.iter().map(|key| key.spec.clone()).collect(),
         })
@@ -43,7 +40,7 @@ impl Declaration {
         lanes: &mut Lanes,
         actions: &mut Vec<Action>,
     ) -> Result<usize> {
-        let chunks = self.keys.chunks(KEYS_PER_ASK).zip(self.ids.chunks_mut(KEYS_PER_ASK));
+        let chunks = self.keys.chunks(KEYS_PER_MESSAGE).zip(self.ids.chunks_mut(KEYS_PER_MESSAGE));
         let asked = { chunks }.nth((ask - self.first_ask) as usize);
         let Some((keys, ids)) = asked.filter(|(keys, _)| keys.len() == placements.len()) else {
             return Err(protocol_error("the scheduler placed other keys than were declared"));

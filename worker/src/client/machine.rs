@@ -25,6 +25,7 @@ enum Kind {
     Pull,
     Flush,
     Barrier,
+    Lookup,
     Command,
     Close,
     Abort,
@@ -173,6 +174,11 @@ impl Client {
                 let keys = self.lanes.key_ids(|spec| !spec.mode.has_rounds());
                 (Kind::Barrier, self.mark(id, keys, true), Next::Barrier)
             }
+            Call::Discover(known) => {
+                (Kind::Lookup, self.ask(id, Ask::ListKeys { from: known as u64 }), Next::Finish)
+            }
+            // Nobody needs to be told.
+            Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
             Call::Command { id: command, body } => {
                 let request = Request::Command { sequence: id, id: command, body };
                 (Kind::Command, self.tell_servers(id, request), Next::Finish)
@@ -321,7 +327,14 @@ impl Client {
                 Err(Error::Conflict { owner, expected, got })
             }
             (Answer::Refused(reason), _) => Err(Error::Invalid(reason)),
-            (Answer::Placed(_), _) | (_, Next::Publish(_)) => {
+            (Answer::Listed(keys), Next::Finish) => {
+                keys.into_iter().try_for_each(|(spec, placed)| {
+                    self.lanes.add_key(&spec, &placed, self.num_servers as usize)?;
+                    progress.output.found.push((placed.id, spec));
+                    Ok(())
+                })
+            }
+            (Answer::Placed(_) | Answer::Listed(_), _) | (_, Next::Publish(_)) => {
                 Err(protocol_error("the scheduler answered another question"))
             }
             (Answer::Done, _) => Ok(()),

@@ -32,7 +32,7 @@ pub enum Call {
         items: Vec<Item>,
         priority: i32,
     },
-    /// As `Exchange`, for tables.
+    /// As `Exchange`, for rows.
     Rows {
         items: Vec<RowItem>,
         priority: i32,
@@ -42,6 +42,8 @@ pub enum Call {
     /// As `Flush`, but leaves their errors for a later call.
     Drain(Vec<KeyId>),
     Barrier,
+    /// For a reader that knows this many keys: learns of some more, if there are any.
+    Discover(usize),
     Command {
         id: i32,
         body: Bytes,
@@ -72,7 +74,7 @@ pub struct Item {
     pub pull: bool,
 }
 
-/// One table's part in a call.
+/// One key's part in a call on rows.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct RowItem {
@@ -90,13 +92,13 @@ pub enum RowWork {
     Push(Contribution, Option<Result<Vec<Piece>>>),
 }
 
-/// The ids or records of one request. A call's pieces are in the order of their partitions.
+/// The payload of one request. A call's pieces are in the order of their slices.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Piece {
-    pub partition: usize,
-    /// The rows of all pieces count as one tensor, and this is the piece's place in it.
-    pub first_row: usize,
+    pub slice: usize,
+    /// The distinct rows of a call count as one tensor, and these are the piece's bytes of it.
+    pub bytes: Range<usize>,
     pub payload: Bytes,
 }
 
@@ -126,6 +128,8 @@ pub struct GroupRound {
 pub struct Output {
     /// Of an init.
     pub keys: Vec<KeyId>,
+    /// Of a discovery.
+    pub found: Vec<(KeyId, Arc<KeySpec>)>,
     /// Of a command, by server.
     pub replies: Vec<Result<Bytes>>,
     pub delivery: Delivery,

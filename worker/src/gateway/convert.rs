@@ -32,11 +32,12 @@ impl From<Error> for Refusal {
             Error::Invalid(_) | Error::Mismatch { .. } | Error::Config { .. } => {
                 Code::InvalidArgument
             }
-            Error::UnknownKey { .. } => Code::NotFound,
+            Error::UnknownKey { .. } | Error::NoSuchKey { .. } => Code::NotFound,
             Error::AlreadyInitialized { .. } => Code::AlreadyExists,
-            Error::Conflict { .. } | Error::PartialGroup { .. } | Error::Closed => {
-                Code::FailedPrecondition
-            }
+            Error::Conflict { .. }
+            | Error::PartialGroup { .. }
+            | Error::Closed
+            | Error::Finished => Code::FailedPrecondition,
             Error::NotCreated { .. } | Error::Rows { .. } | Error::OutOfMemory { .. } => {
                 Code::ResourceExhausted
             }

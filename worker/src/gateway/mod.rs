@@ -111,8 +111,10 @@ impl Gateway {
             if let Ok(end) = tokio::time::timeout(TICK, self.end.wait()).await {
                 return end;
             }
-            if let Some(failure) = verbs.worker().failure() {
-                self.finish(Err(failure), true);
+            match verbs.worker().failure() {
+                None => {}
+                Some(Error::Finished) => self.finish(Ok(()), true),
+                Some(failure) => self.finish(Err(failure), true),
             }
         }
     }

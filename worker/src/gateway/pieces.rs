@@ -19,7 +19,7 @@ pub(super) async fn receive(mut requests: Streaming<pb::TransferRequest>) -> Res
         }
         Some(call) => call,
     };
-    let sizes = sizes(tensors(&mut call)).map_err(Refusal::from)?;
+    let sizes = sizes(&tensors(&mut call)).map_err(Refusal::from)?;
     let expected = sizes.iter().fold(0_usize, |total, &size| total.saturating_add(size));
     // It grows with what arrives, not with what is announced.
     let mut data = BytesMut::new();
@@ -39,7 +39,7 @@ pub(super) async fn receive(mut requests: Streaming<pb::TransferRequest>) -> Res
         let problem = format!("the tensors have {expected} bytes, but {} came", data.len());
         return Err(Status::invalid_argument(problem));
     }
-    for (tensor, size) in tensors(&mut call).iter_mut().zip(sizes) {
+    for (tensor, size) in tensors(&mut call).into_iter().zip(sizes) {
         tensor.data = data.split_to(size).freeze();
     }
     Ok(call)
@@ -58,6 +58,12 @@ pub(super) fn run(verbs: &Verbs, call: Kind) -> Result<Vec<pb::TransferResponse>
         }
         Kind::Broadcast(request) => (verbs.broadcast(request)?.tensors, Vec::new()),
         Kind::AllReduce(request) => (Vec::from_iter(verbs.all_reduce(request)?.tensor), Vec::new()),
+        Kind::PullRows(request) => {
+            let pulled = verbs.pull_rows(pb::PullRowsRequest { as_values: false, ..request })?;
+            (pulled.tensors, pulled.dropped)
+        }
+        Kind::PushRows(request) => verbs.push_rows(request).map(|_| Default::default())?,
+        Kind::SetRows(request) => verbs.set_rows(request).map(|_| Default::default())?,
         Kind::Data(_) => Default::default(),
     };
     let mut pieces = Vec::new();
@@ -70,18 +76,22 @@ pub(super) fn run(verbs: &Verbs, call: Kind) -> Result<Vec<pb::TransferResponse>
     Ok(pieces)
 }
 
-fn tensors(call: &mut Kind) -> &mut [pb::Tensor] {
+fn tensors(call: &mut Kind) -> Vec<&mut pb::Tensor> {
     match call {
-        Kind::Init(request) => &mut request.tensors,
-        Kind::Push(request) => &mut request.tensors,
-        Kind::PushPull(request) => &mut request.tensors,
-        Kind::Broadcast(request) => &mut request.tensors,
-        Kind::AllReduce(request) => request.tensor.as_mut_slice(),
-        Kind::Pull(_) | Kind::Data(_) => &mut [],
+        Kind::Init(pb::InitRequest { tensors, .. })
+        | Kind::Push(pb::PushRequest { tensors, .. })
+        | Kind::PushPull(pb::PushPullRequest { tensors, .. })
+        | Kind::Broadcast(pb::BroadcastRequest { tensors }) => tensors.iter_mut().collect(),
+        Kind::PushRows(pb::PushRowsRequest { tables, .. })
+        | Kind::SetRows(pb::SetRowsRequest { tables }) => {
+            tables.iter_mut().filter_map(|rows| rows.tensor.as_mut()).collect()
+        }
+        Kind::AllReduce(request) => request.tensor.iter_mut().collect(),
+        Kind::Pull(_) | Kind::PullRows(_) | Kind::Data(_) => Vec::new(),
     }
 }
 
-fn sizes(tensors: &[pb::Tensor]) -> Result<Vec<usize>> {
+fn sizes(tensors: &[&mut pb::Tensor]) -> Result<Vec<usize>> {
     if tensors.iter().any(|tensor| !tensor.data.is_empty() || !tensor.values.is_empty()) {
         invalid!("in a transfer the tensors have no data or values; their bytes follow the call");
     }

@@ -120,6 +120,13 @@ impl KvStore for Service {
         Ok(Response::new(pb::AbortResponse {}))
     }
 
+    async fn list_keys(
+        &self,
+        request: Request<pb::ListKeysRequest>,
+    ) -> Reply<pb::ListKeysResponse> {
+        self.forward(request, Verbs::list_keys).await
+    }
+
     async fn init(&self, request: Request<pb::InitRequest>) -> Reply<pb::InitResponse> {
         self.forward(request, Verbs::init).await
     }

@@ -1,7 +1,6 @@
-//! The requests on embedding tables, as calls on the store.
+//! The requests on embedding tables and rows, as calls on the store.
 
 use gradmill_common::Result;
-use gradmill_common::ndarray::NDArray;
 use gradmill_common::table::RowInit;
 use gradmill_proto::v1 as pb;
 
@@ -33,10 +32,7 @@ impl Verbs {
             .iter()
             .map(|tensor| decode_key(tensor.key.as_ref()))
             .collect::<Result<Vec<_>>>()?;
-        let empty = |(key, ids): (_, &Vec<u64>)| {
-            let row = self.worker().layout(key)?;
-            NDArray::empty(&[ids.len(), row.elements()], row.dtype())
-        };
+        let empty = |(key, ids): (_, &Vec<u64>)| self.worker().empty_rows(key, ids.len());
         let outs = keys.iter().zip(&ids).map(empty).collect::<Result<Vec<_>>>()?;
         let dropped =
             self.transfer(request.priority, None).pull_rows(keys, &ids[..], &outs)?.dropped;

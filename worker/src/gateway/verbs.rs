@@ -34,11 +34,20 @@ impl Verbs {
 
     pub(super) fn info(&self) -> Option<pb::Info> {
         Some(pb::Info {
-            rank: self.store.rank(),
+            rank: if self.store.is_reader() { 0 } else { self.store.rank() },
+            read_only: self.store.is_reader(),
             num_workers: self.store.num_workers(),
             num_servers: self.store.num_servers(),
-            store_type: self.store_type.clone(),
+            store_type: if self.store.is_reader() {
+                String::new()
+            } else {
+                self.store_type.clone()
+            },
         })
+    }
+
+    pub(super) fn list_keys(&self, _: pb::ListKeysRequest) -> Answer<pb::ListKeysResponse> {
+        Ok(pb::ListKeysResponse { keys: encode_keys(self.store.keys()?) })
     }
 
     pub(super) fn init(&self, request: pb::InitRequest) -> Answer<pb::InitResponse> {

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use gradmill_common::Result;
 use gradmill_common::engine::{Completion, Engine, Op, Property};
 use gradmill_common::ndarray::{Exclusive, NDArray};
+use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::storage::{SpanMut, copy};
 use parking_lot::Mutex;
 
@@ -101,14 +102,9 @@ impl State {
         match &mut self.outputs {
             None => self.early.push((item, offset, value)),
             Some(Ok(outputs)) => match self.routings.get(item) {
-                None => outputs.write(item, offset, &value, 0..value.len()),
+                None => outputs.write(item, &value, &[(0..value.len(), offset)]),
                 Some(routing) => {
-                    let size = routing.row_bytes();
-                    for start in (0..value.len()).step_by(size) {
-                        for position in routing.positions((offset + start) / size) {
-                            outputs.write(item, position * size, &value, start..start + size);
-                        }
-                    }
+                    outputs.write(item, &value, &routing.places(offset..offset + value.len()))
                 }
             },
             Some(Err(_)) => {}
@@ -141,18 +137,18 @@ impl State {
 }
 
 impl Outputs {
-    /// Puts a part of `value` at `offset` in each output of an item.
-    fn write(&mut self, item: usize, offset: usize, value: &Bytes, part: Range<usize>) {
+    /// Puts parts of `value` at their offsets in each output of an item.
+    fn write(&mut self, item: usize, value: &Bytes, parts: &[(Range<usize>, usize)]) {
         for &(block, start) in &self.places[item] {
             match self.blocks[block].span_mut() {
-                SpanMut::Host(bytes) => {
-                    bytes[start + offset..][..part.len()].copy_from_slice(&value[part.clone()])
-                }
-                SpanMut::Device(_) => {
-                    self.uploads.push((block, start + offset, value.slice(part.clone())))
-                }
+                SpanMut::Host(bytes) => scatter(value, parts, &mut bytes[start..]),
+                SpanMut::Device(_) => self.uploads.extend(
+                    parts
+                        .iter()
+                        .map(|(part, offset)| (block, start + offset, value.slice(part.clone()))),
+                ),
             }
-            self.undelivered_bytes -= part.len();
+            self.undelivered_bytes -= parts.iter().map(|(part, _)| part.len()).sum::<usize>();
         }
     }
 
@@ -192,5 +188,14 @@ impl Outputs {
             outputs.places.push(outs.iter().map(place).collect::<Result<_>>()?);
         }
         Ok(outputs)
+    }
+}
+
+fn scatter(value: &[u8], parts: &[(Range<usize>, usize)], output: &mut [u8]) {
+    for (index, (part, offset)) in parts.iter().enumerate() {
+        if let Some((part, offset)) = parts.get(index + LOOKAHEAD) {
+            prefetch(&output[*offset..][..part.len()]);
+        }
+        output[*offset..][..part.len()].copy_from_slice(&value[part.clone()]);
     }
 }

@@ -65,8 +65,12 @@ impl Catalog {
         self.entries.get(key).ok_or_else(|| Error::UnknownKey { key: key.clone() })
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+    pub(super) fn entries(&self) -> impl ExactSizeIterator<Item = &Entry> {
         self.entries.values()
+    }
+
+    pub(super) fn has_optimizer(&self, key: &Key) -> Result<bool> {
+        self.entry(key).map(|entry| self.assigned(&entry.spec, &entry.choice).is_some())
     }
 
     /// Checks keys that are about to be created, fills in the size of their optimizer's state, and

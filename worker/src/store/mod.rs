@@ -7,6 +7,7 @@ mod catalog;
 mod collectives;
 mod gradient;
 mod pending;
+mod reading;
 mod routing;
 mod rows;
 mod transfer;
@@ -27,7 +28,7 @@ use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES};
 use gradmill_common::table::TableSpec;
 use gradmill_common::{Error, Result, invalid, runtime};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
@@ -141,6 +142,7 @@ impl Worker {
         table: Option<TableSpec>,
         options: InitOptions,
     ) -> Result<()> {
+        self.check_is_member()?;
         if let Some(key) = rows::repeated(keys.iter().map(|(key, ..)| key)) {
             invalid!("key {key} is listed twice in one init");
         }
@@ -163,7 +165,7 @@ impl Worker {
     /// own. It applies from this worker's next push, and every worker must set the same rule.
     /// The optimizer's state is kept unless the family or the convention changes.
     pub fn set_optimizer(&self, optimizer: Optimizer) -> Result<()> {
-        self.catalog.lock().set_default_optimizer(optimizer)
+        self.settings()?.set_default_optimizer(optimizer)
     }
 
     /// Gives these keys an optimizer of their own, or with `None` opts them out of optimizers.
@@ -172,7 +174,7 @@ impl Worker {
         keys: impl Keys,
         optimizer: impl Into<Option<Optimizer>>,
     ) -> Result<()> {
-        self.catalog.lock().set_optimizer(&keys.into_keys(), optimizer.into())
+        self.settings()?.set_optimizer(&keys.into_keys(), optimizer.into())
     }
 
     /// Gives each set of keys an optimizer of its own, as parameter groups do in PyTorch. Their
@@ -182,17 +184,27 @@ impl Worker {
         groups: impl IntoIterator<Item = (K, Optimizer)>,
     ) -> Result<()> {
         let groups = groups.into_iter().map(|(keys, optimizer)| (keys.into_keys(), optimizer));
-        self.catalog.lock().set_optimizer_groups(groups.collect())
+        self.settings()?.set_optimizer_groups(groups.collect())
     }
 
     /// Changes the rate of the optimizer that [`set_optimizer`](Self::set_optimizer) set.
     pub fn set_learning_rate(&self, lr: impl Into<Schedule>) -> Result<()> {
-        self.catalog.lock().set_default_learning_rate(lr.into())
+        self.settings()?.set_default_learning_rate(lr.into())
     }
 
     /// Changes the rate for these keys, each of which then has its optimizer to itself.
     pub fn set_learning_rate_for(&self, keys: impl Keys, lr: impl Into<Schedule>) -> Result<()> {
-        self.catalog.lock().set_learning_rate(&keys.into_keys(), &lr.into())
+        self.settings()?.set_learning_rate(&keys.into_keys(), &lr.into())
+    }
+
+    /// Whether the key's next push would be optimized.
+    #[doc(hidden)]
+    pub fn has_optimizer(&self, key: &Key) -> Result<bool> {
+        self.catalog.lock().has_optimizer(key)
+    }
+
+    fn settings(&self) -> Result<MutexGuard<'_, Catalog>> {
+        self.check_is_member().map(|()| self.catalog.lock())
     }
 
     /// Starts a push or pull with a priority or a weight.
@@ -289,6 +301,7 @@ impl Worker {
     /// Waits for every worker that has not left. After it, a pull of an `async` or `stale` key
     /// sees all pushes that any worker made before it.
     pub fn barrier(&self) -> Result<()> {
+        self.check_is_member()?;
         self.without_delivery(self.barrier_async().wait())
     }
 
@@ -301,6 +314,7 @@ impl Worker {
 
     /// Runs every server's controller once, and returns each one's reply or error, by rank.
     pub fn send_command(&self, id: i32, body: &[u8]) -> Result<Vec<Result<Vec<u8>>>> {
+        self.check_is_member()?;
         if body.len() > MAX_COMMAND_BYTES {
             invalid!("a command has at most {MAX_COMMAND_BYTES} bytes, not {}", body.len());
         }
@@ -328,6 +342,8 @@ impl Worker {
         let mut leaving = self.leaving.lock();
         let leaving = leaving.get_or_insert_with(|| self.start_leaving());
         let result = match leaving {
+            // It leaves nothing undone, however the job has ended.
+            Leaving::UnderWay(pending) if self.is_reader() => runtime::wait(pending).map(drop),
             Leaving::UnderWay(pending) => {
                 runtime::wait(pending)?.and_then(|_| self.unclaimed.raise())
             }
@@ -371,7 +387,13 @@ impl Worker {
 
     /// The shape and type of a key, or of a row if it is a table.
     pub fn layout(&self, key: impl Into<Key>) -> Result<Layout> {
-        Ok(self.catalog.lock().entry(&key.into())?.spec.layout.clone())
+        Ok(self.spec(key)?.layout.clone())
+    }
+
+    /// What the workers have agreed on about a key.
+    pub fn spec(&self, key: impl Into<Key>) -> Result<Arc<KeySpec>> {
+        let keys = [key.into()];
+        Ok(self.catalog_with(&keys)?.entry(&keys[0])?.spec.clone())
     }
 
     /// Makes a call after the earlier ones on the keys of `turns`.
@@ -398,7 +420,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if !*self.closed.get_mut() {
+        if !*self.closed.get_mut() && !self.is_reader() {
             let reason = if std::thread::panicking() {
                 "it panicked"
             } else {

@@ -1,4 +1,5 @@
-//! Where the ids of one call go: each once, to its partition, in pieces that fit a message.
+//! Where the ids of one call go: each once, to its partition or its slices, in pieces that fit a
+//! message.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,8 +7,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gradmill_common::Result;
 use gradmill_common::device::{Cast, Context};
-use gradmill_common::dtype::Layout;
-use gradmill_common::key::SLICE_BYTES;
+use gradmill_common::dtype::DType;
+use gradmill_common::key::{KeySpec, SLICE_BYTES};
+use gradmill_common::runs::{self, Content};
+use gradmill_common::storage::Block;
+use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{ID_BYTES, PARTITIONS, partition_of, sum_rows};
 
 use crate::client::Piece;
@@ -21,75 +25,101 @@ pub(super) enum Repeats {
 
 #[derive(Debug)]
 pub(super) struct Routing {
-    /// Of one row.
-    layout: Layout,
+    dtype: DType,
+    row_bytes: usize,
     /// Each id with its position in the call: by partition, id and position.
     sorted: Vec<(u64, usize)>,
     /// Where each distinct id starts in `sorted`, and then the end.
     starts: Vec<usize>,
-    /// The distinct ids of each partition.
-    partitions: Vec<Range<usize>>,
+    /// The distinct ids of each partition. An ordinary key has none.
+    partitions: Option<Vec<Range<usize>>>,
 }
 
 impl Routing {
-    pub(super) fn new(ids: &[u64], layout: Layout) -> Self {
+    /// The ids of an ordinary key are within its bounds.
+    pub(super) fn new(ids: &[u64], spec: &KeySpec) -> Self {
+        let is_table = spec.table.is_some();
+        let bin = |id| if is_table { partition_of(id) } else { 0 };
         let mut ends = [0; PARTITIONS];
-        ids.iter().for_each(|&id| ends[partition_of(id)] += 1);
+        ids.iter().for_each(|&id| ends[bin(id)] += 1);
         ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         let mut sorted = vec![(0, 0); ids.len()];
         for (position, &id) in ids.iter().enumerate() {
-            let end = &mut ends[partition_of(id)];
+            let end = &mut ends[bin(id)];
             sorted[*end] = (id, position);
             *end += 1;
         }
 
-        let (mut starts, mut partitions, mut start) =
-            (Vec::with_capacity(ids.len() + 1), Vec::new(), 0);
+        let (mut starts, mut bins, mut start) = (Vec::with_capacity(ids.len() + 1), Vec::new(), 0);
         for end in ends {
             sorted[start..end].sort_unstable();
             let first = starts.len();
             starts
                 .extend((start..end).filter(|&at| at == start || sorted[at].0 != sorted[at - 1].0));
-            partitions.push(first..starts.len());
+            bins.push(first..starts.len());
             start = end;
         }
         starts.push(ids.len());
-        Self { layout, sorted, starts, partitions }
+        let dtype = spec.layout.dtype();
+        let row_bytes = spec.row_shape().iter().product::<usize>() * dtype.size();
+        Self { dtype, row_bytes, sorted, starts, partitions: is_table.then_some(bins) }
     }
 
-    pub(super) fn row_bytes(&self) -> usize {
-        self.layout.bytes()
+    /// For some bytes of the distinct rows, which may start and end within a row: each part of
+    /// them, with each offset in the call's array where it belongs.
+    pub(super) fn places(&self, bytes: Range<usize>) -> Vec<(Range<usize>, usize)> {
+        let (mut distinct, mut within) =
+            (bytes.start / self.row_bytes, bytes.start % self.row_bytes);
+        let (mut start, mut places) = (0, Vec::with_capacity(bytes.len() / self.row_bytes));
+        while start < bytes.len() {
+            let end = bytes.len().min(start + self.row_bytes - within);
+            for &(_, position) in self.group(distinct) {
+                places.push((start..end, position * self.row_bytes + within));
+            }
+            (distinct, within, start) = (distinct + 1, 0, end);
+        }
+        places
     }
 
-    /// The positions in the call of the distinct id of this number.
-    pub(super) fn positions(&self, distinct: usize) -> impl DoubleEndedIterator<Item = usize> {
-        self.group(distinct).iter().map(|&(_, position)| position)
-    }
-
-    /// Just the ids, for a pull.
+    /// What a pull sends.
     pub(super) fn requests(&self) -> Vec<Piece> {
-        let ids = (0..self.distinct()).flat_map(|distinct| self.group(distinct)[0].0.to_le_bytes());
-        self.cut(Vec::from_iter(ids).into(), ID_BYTES)
+        match &self.partitions {
+            Some(partitions) => {
+                let ids = Vec::from_iter(self.ids().map(u64::to_le_bytes)).into_flattened();
+                self.cut_records(partitions, ids.into(), ID_BYTES)
+            }
+            None => self.cut_runs(&[], Content::Bounds),
+        }
     }
 
-    /// The ids with their rows.
+    /// What a push sends. It is a copy of `rows`.
     pub(super) fn records(&self, rows: &[u8], repeats: Repeats) -> Result<Vec<Piece>> {
-        let (cpu, dtype, size) = (Context::Cpu.device()?, self.layout.dtype(), self.row_bytes());
+        let Some(partitions) = &self.partitions else {
+            return Ok(self.cut_runs(self.merge(rows, repeats, 0)?.bytes()?, Content::Data));
+        };
+        let (mut payload, size) = (self.merge(rows, repeats, ID_BYTES)?, ID_BYTES + self.row_bytes);
+        for (record, id) in payload.bytes_mut()?.chunks_mut(size).zip(self.ids()) {
+            record[..ID_BYTES].copy_from_slice(&id.to_le_bytes());
+        }
+        Ok(self.cut_records(partitions, Arc::new(payload).lend()?, size))
+    }
+
+    /// A row for each distinct id, with `gap` bytes before it.
+    fn merge(&self, rows: &[u8], repeats: Repeats, gap: usize) -> Result<Block> {
+        let (cpu, dtype, size) = (Context::Cpu.device()?, self.dtype, self.row_bytes);
         let row = |position: usize| &rows[position * size..][..size];
-        let mut payload = cpu.storage().alloc(self.distinct() * (ID_BYTES + size))?;
-        let mut total = cpu.storage().alloc(self.layout.elements() * dtype.wide().size())?;
-        for (distinct, record) in payload.bytes_mut()?.chunks_mut(ID_BYTES + size).enumerate() {
-            let (group, (id, target)) = (self.group(distinct), record.split_at_mut(ID_BYTES));
-            id.copy_from_slice(&group[0].0.to_le_bytes());
+        let mut merged = cpu.storage().alloc(self.ids().len() * (gap + size))?;
+        let mut total = cpu.storage().alloc(size / dtype.size() * dtype.wide().size())?;
+        for (distinct, record) in merged.bytes_mut()?.chunks_mut((gap + size).max(1)).enumerate() {
+            let (group, target) = (self.group(distinct), &mut record[gap..]);
+            if let Some(&(_, ahead)) = self.sorted.get(self.starts[distinct] + LOOKAHEAD) {
+                prefetch(row(ahead));
+            }
             if group.len() == 1 || repeats == Repeats::LastWins {
                 target.copy_from_slice(row(group[group.len() - 1].1));
                 continue;
             }
-            sum_rows(
-                dtype,
-                self.positions(distinct).map(|position| (row(position), 1.0)),
-                total.bytes_mut()?,
-            );
+            sum_rows(dtype, group.iter().map(|&(_, at)| (row(at), 1.0)), total.bytes_mut()?);
             match dtype == dtype.wide() {
                 true => target.copy_from_slice(total.bytes()?),
                 false => cpu.cast(&mut [Cast {
@@ -100,11 +130,12 @@ impl Routing {
                 }])?,
             }
         }
-        Ok(self.cut(Arc::new(payload).lend()?, ID_BYTES + size))
+        Ok(merged)
     }
 
-    fn distinct(&self) -> usize {
-        self.starts.len() - 1
+    /// The distinct ones.
+    fn ids(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.starts[..self.starts.len() - 1].iter().map(|&start| self.sorted[start].0)
     }
 
     fn group(&self, distinct: usize) -> &[(u64, usize)] {
@@ -112,15 +143,41 @@ impl Routing {
     }
 
     /// A partition that has no id gets no piece.
-    fn cut(&self, payload: Bytes, record_bytes: usize) -> Vec<Piece> {
-        let (most, mut pieces) = (SLICE_BYTES / (ID_BYTES + self.row_bytes()), Vec::new());
-        for (partition, rows) in self.partitions.iter().enumerate() {
+    fn cut_records(&self, partitions: &[Range<usize>], payload: Bytes, size: usize) -> Vec<Piece> {
+        let (most, mut pieces) = (SLICE_BYTES / (ID_BYTES + self.row_bytes), Vec::new());
+        for (slice, rows) in partitions.iter().enumerate() {
             for start in rows.clone().step_by(most) {
-                let rows = start..rows.end.min(start + most);
-                let payload = payload.slice(rows.start * record_bytes..rows.end * record_bytes);
-                pieces.push(Piece { partition, first_row: start, payload });
+                let end = rows.end.min(start + most);
+                let bytes = start * self.row_bytes..end * self.row_bytes;
+                pieces.push(Piece {
+                    slice,
+                    bytes,
+                    payload: payload.slice(start * size..end * size),
+                });
             }
         }
         pieces
+    }
+
+    /// One piece for each slice that has any of the rows.
+    fn cut_runs(&self, merged: &[u8], content: Content) -> Vec<Piece> {
+        let starts = self.ids().map(|id| id as usize * self.row_bytes);
+        let (mut pieces, mut done) = (Vec::<(usize, Range<usize>, Vec<u8>)>::new(), 0);
+        for mut run in runs::join(starts.map(|start| start..start + self.row_bytes)) {
+            while !run.is_empty() {
+                let (slice, start) = (run.start / SLICE_BYTES, run.start % SLICE_BYTES);
+                let length = run.len().min(SLICE_BYTES - start);
+                let same_slice = pieces.pop_if(|(last, ..)| *last == slice);
+                let (_, bytes, mut payload) = same_slice.unwrap_or((slice, done..done, Vec::new()));
+                payload.extend(runs::header(&(start..start + length)));
+                if content == Content::Data {
+                    payload.extend(&merged[done..][..length]);
+                }
+                (done, run.start) = (done + length, run.start + length);
+                pieces.push((slice, bytes.start..done, payload));
+            }
+        }
+        let piece = |(slice, bytes, payload)| Piece { slice, bytes, payload: Bytes::from(payload) };
+        pieces.into_iter().map(piece).collect()
     }
 }

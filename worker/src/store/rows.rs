@@ -1,4 +1,4 @@
-//! The verbs of embedding tables.
+//! The verbs on rows: of embedding tables, and of ordinary keys.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -7,16 +7,14 @@ use bytes::Bytes;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::engine::{Op, Property};
-use gradmill_common::key::Key;
+use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::table::{RowInit, TableSpec};
 use gradmill_common::{Result, invalid};
 
-use super::catalog::{Catalog, Entry};
 use super::routing::{Repeats, Routing};
-use super::transfer::guard_against_partial_groups;
-use super::{Arrays, Caller, Ids, InitOptions, Keys, Pending, Transfer, Worker, gradient};
-use crate::client::{Call, Contribution, Delivery, RowItem, RowWork};
+use super::{Arrays, Ids, InitOptions, Keys, Pending, Transfer, Worker, gradient};
+use crate::client::{Call, Delivery, RowItem, RowWork};
 
 /// What a table may have of its own. All workers must give the same.
 #[derive(Debug, Clone)]
@@ -56,8 +54,9 @@ impl TableOptions {
     }
 }
 
-/// An array of rows has one for each id: its last dimension is the table's, and the others may
-/// have any shape. A list of tables takes a list of ids and a list of arrays, in one round trip.
+/// The rows of an ordinary key are the indices of its first dimension. An array of rows has one for
+/// each id: its last dimensions are those of a row, and the others may have any shape. A list of
+/// keys takes a list of ids and a list of arrays, in one round trip.
 impl Worker {
     /// Creates embedding tables, whose rows have any `u64` as their id. Every worker calls this.
     pub fn init_table(&self, keys: impl Keys, options: TableOptions) -> Result<()> {
@@ -90,16 +89,20 @@ impl Worker {
         self.transfer().pull_rows_async(keys, ids, outs)
     }
 
-    /// Pulls rows of one table into a new array.
+    /// Pulls rows of one key into a new array.
     pub fn get_rows(&self, key: impl Into<Key>, ids: &[u64]) -> Result<NDArray> {
         let key = key.into();
-        let row = self.layout(&key)?;
-        let out = NDArray::empty(&[ids.len(), row.elements()], row.dtype())?;
+        let out = self.empty_rows(&key, ids.len())?;
         self.without_delivery(self.pull_rows(key, ids, &out))?;
         Ok(out)
     }
 
-    /// Contributes to the tables' next round, as [`push`](Self::push) does. The rows of a repeated
+    pub(crate) fn empty_rows(&self, key: &Key, count: usize) -> Result<NDArray> {
+        let spec = self.spec(key)?;
+        NDArray::empty(&[&[count], spec.row_shape()].concat(), spec.layout.dtype())
+    }
+
+    /// Contributes to the keys' next round, as [`push`](Self::push) does. The rows of a repeated
     /// id are added. With no ids it still counts, and advances the optimizer's step.
     pub fn push_rows<'a>(
         &self,
@@ -110,8 +113,8 @@ impl Worker {
         self.transfer().push_rows(keys, ids, gradients)
     }
 
-    /// Overwrites rows, outside any round, and waits for that. They keep their optimizer state.
-    /// Of the rows of a repeated id, the last wins.
+    /// Overwrites rows of tables, outside any round, and waits for that. They keep their optimizer
+    /// state. Of the rows of a repeated id, the last wins.
     pub fn set_rows<'a>(
         &self,
         keys: impl Keys,
@@ -186,22 +189,29 @@ impl Transfer<'_> {
         arrays: Vec<&NDArray>,
     ) -> Result<Pending> {
         let (worker, is_pull) = (self.worker, matches!(verb, Verb::Pull { .. }));
-        if verb == Verb::Push && worker.backlog.is_full() {
-            worker.wait_for(&keys, Call::Drain)?.output()?;
+        if ids.len() != keys.len() || arrays.len() != keys.len() {
+            invalid!(
+                "got {} keys, {} lists of ids and {} arrays; give one of each",
+                keys.len(),
+                ids.len(),
+                arrays.len()
+            );
         }
-        let layouts = check(&worker.catalog.lock(), &keys, &ids, &arrays)?;
-        let routings = Vec::from_iter(
-            ids.iter().zip(layouts).map(|(ids, row)| Arc::new(Routing::new(ids, row))),
-        );
-
-        let mut catalog = worker.catalog.lock();
+        let mut catalog = self.admit(&keys, !is_pull, verb == Verb::Push)?;
         let entries = keys.iter().map(|key| catalog.entry(key)).collect::<Result<Vec<_>>>()?;
+        let mut routings = Vec::new();
+        for ((entry, ids), array) in entries.iter().zip(ids).zip(&arrays) {
+            check(verb, &entry.spec, ids, array.layout())?;
+            if verb == Verb::Push {
+                self.check_weight_suits(&entry.spec)?;
+            }
+            routings.push(Arc::new(Routing::new(ids, &entry.spec)));
+        }
         if verb != (Verb::Pull { will_wait: false }) {
             catalog.check_not_held(&keys)?;
         }
-        self.check_weight()?;
         if let Some(key) = repeated(&keys).filter(|_| verb == Verb::Push) {
-            invalid!("table {key} is listed twice in one push; join its ids and rows");
+            invalid!("key {key} is listed twice in one push; join its ids and rows");
         }
         let updates = if verb == Verb::Push { catalog.updates(&entries)? } else { Vec::new() };
         let inputs = Vec::from_iter(arrays.iter().copied().filter(|_| !is_pull).cloned());
@@ -216,19 +226,12 @@ impl Transfer<'_> {
         };
         let claim = worker.backlog.claim(arrays.iter().map(|array| array.layout().bytes()));
         let tables = Vec::from_iter(entries.iter().map(|entry| entry.id));
-        let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
-        let pushes = Vec::from_iter(keys.iter().zip(updates).map(|(key, update)| Contribution {
-            gradient: Ok(None),
-            weight,
-            group: catalog.count_push(key, &update),
-            update,
-        }));
+        let turn = |(key, update)| self.take_turn(&mut catalog, key, update);
+        let pushes = Vec::from_iter(keys.iter().zip(updates).map(turn));
 
-        let guard =
-            guard_against_partial_groups(&worker.catalog, catalog.open_rounds(&keys).collect());
-        let (resolver, pending) = Pending::new(&worker.unclaimed, guard.clone());
-        let resolver = if verb == Verb::Push { resolver.unattended() } else { resolver };
-        let caller = Caller::new(resolver, is_pull, Some(claim)).routed(routings.clone());
+        let (caller, pending, guard) =
+            self.handles(&catalog, &keys, claim, is_pull, verb == Verb::Push);
+        let caller = caller.routed(routings.clone());
         let (priority, abstains) = (self.priority, self.weight == 0.0);
         worker.submit(op, caller.clone(), move || {
             let mut pushes = pushes.into_iter();
@@ -255,37 +258,26 @@ impl Transfer<'_> {
     }
 }
 
-/// Returns the layout of each table's rows.
-fn check(
-    catalog: &Catalog,
-    keys: &[Key],
-    ids: &[&[u64]],
-    arrays: &[&NDArray],
-) -> Result<Vec<Layout>> {
-    if ids.len() != keys.len() || arrays.len() != keys.len() {
-        invalid!(
-            "got {} tables, {} lists of ids and {} arrays; give one of each",
-            keys.len(),
-            ids.len(),
-            arrays.len()
-        );
+fn check(verb: Verb, spec: &KeySpec, ids: &[u64], got: &Layout) -> Result<()> {
+    let KeySpec { key, layout, .. } = spec;
+    if !spec.is_table() {
+        let Some(&rows) = layout.shape().first() else {
+            invalid!("key {key} is a scalar, and has no rows");
+        };
+        if verb == Verb::Set {
+            invalid!("key {key} is no table; use broadcast, or push rows with no optimizer");
+        }
+        if let Some(id) = ids.iter().find(|&&id| id >= rows as u64) {
+            invalid!("key {key} has {rows} rows, and so no row {id}");
+        }
     }
-    let check = |((key, ids), array): ((&Key, &&[u64]), &&NDArray)| {
-        let Entry { spec, .. } = catalog.entry(key)?;
-        let (row, got, count) = (&spec.layout, array.layout(), ids.len());
-        if spec.table.is_none() {
-            invalid!("key {key} is no table; create it with init_table, or use push and pull");
-        }
-        let has_rows =
-            got.shape().ends_with(row.shape()) && got.elements() == count * row.elements();
-        if got.dtype() != row.dtype() || !(has_rows || count == 0 && got.elements() == 0) {
-            invalid!(
-                "table {key}: expected a row for each of {count} ids, each {row}, but got {got}"
-            );
-        }
-        Ok(row.clone())
-    };
-    keys.iter().zip(ids).zip(arrays).map(check).collect()
+    let (row, count) = (Layout::new(spec.row_shape(), layout.dtype())?, ids.len());
+    let has_rows = got.shape().ends_with(row.shape())
+        && Some(got.elements()) == count.checked_mul(row.elements());
+    if got.dtype() != row.dtype() || !(has_rows || count == 0 && got.elements() == 0) {
+        invalid!("key {key}: expected a row for each of {count} ids, each {row}, but got {got}");
+    }
+    Ok(())
 }
 
 pub(super) fn repeated<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Option<&'a Key> {

@@ -4,13 +4,14 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use gradmill_common::engine::{Engine, Op, Property, WaitGuard};
-use gradmill_common::key::Key;
+use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::protocol::data::Update;
 use gradmill_common::{Error, Result, invalid};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::arguments::pair;
+use super::backlog::Claim;
 use super::catalog::{Catalog, Entry};
 use super::{Arrays, Caller, Keys, Pending, Worker, gradient};
 use crate::client::{Call, Contribution, Delivery, Item};
@@ -130,11 +131,7 @@ impl<'w> Transfer<'w> {
         will_wait: bool,
     ) -> Result<Pending> {
         let worker = self.worker;
-        if verb == Verb::Push && worker.backlog.is_full() {
-            // Only behind these keys' own earlier pushes: other keys may be what peers wait for.
-            worker.wait_for(keys, Call::Drain)?.output()?;
-        }
-        let mut catalog = worker.catalog.lock();
+        let mut catalog = self.admit(keys, verb != Verb::Pull, verb == Verb::Push)?;
         let (entries, mut parts) = gather(&catalog, keys, values, outs)?;
         let updates = self.check(&catalog, verb, keys, &entries, will_wait)?;
         let inputs = || parts.iter().flat_map(|part| &part.values);
@@ -154,17 +151,12 @@ impl<'w> Transfer<'w> {
         let claim = worker.backlog.claim(entries.iter().map(|entry| entry.spec.layout.bytes()));
         let specs: Vec<_> = entries.iter().map(|entry| entry.spec.clone()).collect();
         for ((part, spec), update) in parts.iter_mut().zip(specs).zip(updates) {
-            let group = catalog.count_push(&spec.key, &update);
-            let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
             part.values.retain(|_| self.weight != 0.0);
-            part.item.push = Some(Contribution { gradient: Ok(None), weight, update, group });
+            part.item.push = Some(self.take_turn(&mut catalog, &spec.key, update));
         }
 
-        let guard =
-            guard_against_partial_groups(&worker.catalog, catalog.open_rounds(keys).collect());
-        let (resolver, pending) = Pending::new(&worker.unclaimed, guard.clone());
-        let resolver = if verb == Verb::Push { resolver.unattended() } else { resolver };
-        let caller = Caller::new(resolver, outs.is_some(), Some(claim));
+        let (caller, pending, guard) =
+            self.handles(&catalog, keys, claim, outs.is_some(), verb == Verb::Push);
         let outputs =
             outs.map(|_| parts.iter_mut().map(|part| std::mem::take(&mut part.outs)).collect());
         let sums_on_device = worker.sums_on_device;
@@ -177,6 +169,61 @@ impl<'w> Transfer<'w> {
             self.receive(caller, outputs, guard);
         }
         Ok(pending)
+    }
+
+    /// What comes before any check of a call's arrays.
+    pub(super) fn admit(
+        self,
+        keys: &[Key],
+        writes: bool,
+        is_plain_push: bool,
+    ) -> Result<MutexGuard<'w, Catalog>> {
+        if writes {
+            self.worker.check_is_member()?;
+        }
+        if self.weight != 0.0 && !(self.weight > 0.0 && (self.weight as f32).is_normal()) {
+            invalid!("the weight of a push must be 0 or a positive f32, not {:?}", self.weight);
+        }
+        if is_plain_push && self.worker.backlog.is_full() {
+            // Only behind these keys' own earlier pushes: other keys may be what peers wait for.
+            self.worker.wait_for(keys, Call::Drain)?.output()?;
+        }
+        self.worker.catalog_with(keys)
+    }
+
+    pub(super) fn check_weight_suits(self, spec: &KeySpec) -> Result<()> {
+        let dtype = spec.layout.dtype();
+        if !dtype.is_float() && ![0.0, 1.0].contains(&self.weight) {
+            invalid!("key {} holds {dtype}, so its pushes cannot be weighted", spec.key);
+        }
+        Ok(())
+    }
+
+    /// The gradient is filled in on the engine.
+    pub(super) fn take_turn(
+        self,
+        catalog: &mut Catalog,
+        key: &Key,
+        update: Update,
+    ) -> Contribution {
+        let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
+        Contribution { gradient: Ok(None), weight, group: catalog.count_push(key, &update), update }
+    }
+
+    /// The two ends of a call that has taken its turns, and what a wait for it must check.
+    pub(super) fn handles(
+        self,
+        catalog: &Catalog,
+        keys: &[Key],
+        claim: Claim,
+        has_outputs: bool,
+        is_plain_push: bool,
+    ) -> (Caller, Pending, Option<WaitGuard>) {
+        let rounds = catalog.open_rounds(keys).collect();
+        let guard = guard_against_partial_groups(&self.worker.catalog, rounds);
+        let (resolver, pending) = Pending::new(&self.worker.unclaimed, guard.clone());
+        let resolver = if is_plain_push { resolver.unattended() } else { resolver };
+        (Caller::new(resolver, has_outputs, Some(claim)), pending, guard)
     }
 
     /// Queues the operation that holds the outputs until the call has written them.
@@ -198,13 +245,6 @@ impl<'w> Transfer<'w> {
         guarded.into_iter().for_each(|(var, guard)| var.guard_waits(guard));
     }
 
-    pub(super) fn check_weight(self) -> Result<()> {
-        if self.weight != 0.0 && !(self.weight > 0.0 && (self.weight as f32).is_normal()) {
-            invalid!("the weight of a push must be 0 or a positive f32, not {:?}", self.weight);
-        }
-        Ok(())
-    }
-
     /// Returns the update of each entry, or none for a pull.
     fn check(
         self,
@@ -217,18 +257,8 @@ impl<'w> Transfer<'w> {
         if verb != Verb::Pull || will_wait {
             catalog.check_not_held(keys)?;
         }
-        self.check_weight()?;
-        for Entry { spec, .. } in entries {
-            if verb != Verb::Pull
-                && !spec.layout.dtype().is_float()
-                && ![0.0, 1.0].contains(&self.weight)
-            {
-                invalid!(
-                    "key {} holds {}, so its pushes cannot be weighted",
-                    spec.key,
-                    spec.layout.dtype()
-                );
-            }
+        if verb != Verb::Pull {
+            entries.iter().try_for_each(|entry| self.check_weight_suits(&entry.spec))?;
         }
         match verb {
             Verb::Pull => Ok(Vec::new()),
@@ -285,7 +315,7 @@ fn gather<'t>(
 }
 
 /// Refuses a wait for as long as one of these rounds of `clip_norm` groups is pushed only in part.
-pub(super) fn guard_against_partial_groups(
+fn guard_against_partial_groups(
     catalog: &Arc<Mutex<Catalog>>,
     rounds: BTreeSet<u64>,
 ) -> Option<WaitGuard> {

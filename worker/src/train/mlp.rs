@@ -1,16 +1,24 @@
 //! A perceptron with one hidden layer, ReLU and a softmax loss.
 
 use gradmill_common::Result;
+use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
 use gradmill_common::ndarray::NDArray;
+use gradmill_common::optim::Optimizer;
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis};
 use rand::{Rng, RngExt};
+use sha2::{Digest, Sha256};
+
+use super::{Classifier, Dataset};
+use crate::{InitOptions, Worker};
 
 const HIDDEN: usize = 256;
 
+const LEARNING_RATE: f64 = 1e-3;
+
 /// The names of the parameters, in the order of the model's arrays.
-pub(super) const KEYS: [&str; 4] = ["hidden.weight", "hidden.bias", "output.weight", "output.bias"];
+const KEYS: [&str; 4] = ["hidden.weight", "hidden.bias", "output.weight", "output.bias"];
 
 pub(super) struct Mlp {
     /// A layer's matrix has a row for each input.
@@ -108,6 +116,43 @@ impl Mlp {
 
 fn matrix(values: &[f32], rows: usize) -> ArrayView2<'_, f32> {
     ArrayView2::from_shape((rows, values.len() / rows), values).expect("the layer has this shape")
+}
+
+/// The perceptron with its weights on the servers.
+pub(super) struct Dense<'a> {
+    kv: &'a Worker,
+    data: &'a Dataset,
+    mlp: Mlp,
+}
+
+impl<'a> Dense<'a> {
+    pub(super) fn start(kv: &'a Worker, data: &'a Dataset, rng: &mut impl Rng) -> Result<Self> {
+        let mlp = Mlp::new(data.features, data.classes, rng)?;
+        let options = InitOptions::new().optimizer(Optimizer::adam(LEARNING_RATE));
+        kv.init_with(KEYS, &mlp.weights, options)?;
+        kv.pull(KEYS, &mlp.weights)?;
+        Ok(Self { kv, data, mlp })
+    }
+}
+
+impl Classifier for Dense<'_> {
+    fn learn(&self, rows: &[usize], examples: usize) -> Result<f64> {
+        let (inputs, labels) = self.data.train.batch(rows, self.data.features);
+        let loss = self.mlp.backward(inputs.view(), &labels, examples)?;
+        self.kv.pushpull(KEYS, &self.mlp.gradients, &self.mlp.weights)?;
+        Ok(loss)
+    }
+
+    fn classify(&self, rows: &[usize]) -> Result<Vec<usize>> {
+        self.mlp.predict(self.data.test.batch(rows, self.data.features).0.view())
+    }
+
+    fn hash(&self, hasher: &mut Sha256) -> Result<()> {
+        for array in &self.mlp.weights {
+            hasher.update(array.snapshot()?.lend(Context::Cpu)?);
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]

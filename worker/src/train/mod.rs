@@ -1,6 +1,7 @@
-//! The built-in trainer: a small classifier, trained with synchronous Adam on the servers.
+//! The built-in trainer: a classifier, trained in synchronous rounds on the servers.
 
 mod data;
+mod logistic;
 mod mlp;
 
 use std::ffi::OsString;
@@ -9,9 +10,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use gradmill_common::device::Context;
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::optim::Optimizer;
 use gradmill_common::{Result, invalid};
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::SeedableRng;
@@ -21,13 +20,33 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 pub use self::data::{DataError, Dataset};
-use self::mlp::{KEYS, Mlp};
-use crate::{InitOptions, Worker};
+use self::logistic::Logistic;
+use self::mlp::Dense;
+use crate::Worker;
 
 /// The examples of one round, over all workers.
 const BATCH: usize = 128;
 
-const LEARNING_RATE: f64 = 1e-3;
+/// What to train.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Model {
+    /// A perceptron with one hidden layer, by Adam
+    Mlp,
+    /// Logistic regression on an embedding table, by FTRL, for any number of sparse features
+    Logistic,
+}
+
+/// A model whose weights are on the servers.
+trait Classifier {
+    /// Takes part in a round of `examples` over all workers with these training rows, and returns
+    /// the sum of their losses.
+    fn learn(&self, rows: &[usize], examples: usize) -> Result<f64>;
+
+    /// The likeliest class of each of these test rows.
+    fn classify(&self, rows: &[usize]) -> Result<Vec<usize>>;
+
+    fn hash(&self, hasher: &mut Sha256) -> Result<()>;
+}
 
 /// What to train on, and for how long.
 #[derive(Debug, Clone, clap::Args)]
@@ -43,6 +62,19 @@ pub struct Options {
     /// Fixes the first weights and the order of the examples
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    /// What to train
+    #[arg(long, value_enum, default_value_t = Model::Mlp)]
+    pub model: Model,
+    /// For the logistic model: the L1 penalty, against the sum of all losses [default: 0]
+    #[arg(long, value_name = "X", value_parser = penalty)]
+    pub l1: Option<f64>,
+    /// Its L2 penalty, which is 1/C in scikit-learn [default: 1]
+    #[arg(long, value_name = "X", value_parser = penalty)]
+    pub l2: Option<f64>,
+}
+
+fn penalty(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|x| (0.0..=1e9).contains(x)).ok_or("expected a number from 0 to 1e9")
 }
 
 impl Options {
@@ -52,10 +84,20 @@ impl Options {
             .data
             .iter()
             .map(|path| OsString::from_iter(["--data=".as_ref(), path.as_os_str()]));
-        data.chain(
-            [format!("--epochs={}", self.epochs), format!("--seed={}", self.seed)].map(Into::into),
-        )
-        .collect()
+        let penalties = [("l1", self.l1), ("l2", self.l2)];
+        let penalties =
+            penalties.into_iter().filter_map(|(name, x)| Some(format!("--{name}={}", x?)));
+        let model = format!("--model={:?}", self.model).to_lowercase();
+        let others = [format!("--epochs={}", self.epochs), format!("--seed={}", self.seed), model];
+        data.chain(penalties.chain(others).map(Into::into)).collect()
+    }
+
+    /// Refuses what the model would ignore.
+    pub fn check(&self) -> Result<()> {
+        if self.model != Model::Logistic && self.l1.or(self.l2).is_some() {
+            invalid!("--l1 and --l2 are for --model logistic");
+        }
+        Ok(())
     }
 }
 
@@ -82,13 +124,10 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     let start = Instant::now();
     check_agreement(kv, data, options)?;
     let mut rng = ChaCha8Rng::seed_from_u64(options.seed);
-    let model = Mlp::new(data.features, data.classes, &mut rng)?;
-    kv.init_with(
-        KEYS,
-        &model.weights,
-        InitOptions::new().optimizer(Optimizer::adam(LEARNING_RATE)),
-    )?;
-    kv.pull(KEYS, &model.weights)?;
+    let model: Box<dyn Classifier> = match options.model {
+        Model::Mlp => Box::new(Dense::start(kv, data, &mut rng)?),
+        Model::Logistic => Box::new(Logistic::start(kv, data, options)?),
+    };
 
     let rounds = u64::from(options.epochs) * data.train.len().div_ceil(BATCH) as u64;
     let bar = if kv.rank() == 0 { progress_bar(rounds) } else { ProgressBar::hidden() };
@@ -99,10 +138,7 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
         order.shuffle(&mut rng);
         let mut loss = 0.0;
         for batch in order.chunks(BATCH) {
-            let mine = share(kv, batch);
-            let (inputs, labels) = data.train.batch(mine, data.features);
-            loss += model.backward(inputs.view(), &labels, batch.len())?;
-            kv.pushpull(KEYS, &model.gradients, &model.weights)?;
+            loss += model.learn(share(kv, batch), batch.len())?;
             bar.inc(1);
         }
         train_loss = sum_over_workers(kv, loss)? / order.len() as f64;
@@ -117,19 +153,16 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     let tests: Vec<_> = (0..data.test.len()).collect();
     let mut correct = 0;
     for batch in share(kv, &tests).chunks(BATCH) {
-        let (inputs, labels) = data.test.batch(batch, data.features);
-        correct += model
-            .predict(inputs.view())?
-            .into_iter()
-            .zip(labels)
-            .filter(|(guess, label)| guess == label)
-            .count();
+        let guesses = model.classify(batch)?.into_iter().zip(batch);
+        correct += guesses.filter(|&(guess, &row)| guess == data.test.label(row)).count();
     }
+    let mut hasher = Sha256::new();
+    model.hash(&mut hasher)?;
     Ok(Report {
         test_accuracy: sum_over_workers(kv, correct as f64)? / tests.len() as f64,
         train_loss,
         rounds,
-        weights_sha256: sha256(&model.weights)?,
+        weights_sha256: hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect(),
         epochs: options.epochs,
         workers: kv.num_workers(),
         servers: kv.num_servers(),
@@ -143,11 +176,15 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
 
 /// Workers that were started by hand with other options would deadlock, or train on wrong shares.
 fn check_agreement(kv: &Worker, data: &Dataset, options: &Options) -> Result<()> {
-    let mine = [options.epochs.into(), options.seed as i64, data.fingerprint() as i64];
+    let Options { epochs, seed, model, l1, l2, .. } = *options;
+    let [l1, l2] = [l1, l2].map(|penalty| penalty.map_or(-1, |x| x.to_bits() as i64));
+    let mine = [epochs.into(), seed as i64, data.fingerprint() as i64, model as i64, l1, l2];
     let first = NDArray::from_slice(&mine, &[mine.len()])?;
     kv.broadcast("options", &first, &first)?;
-    for ((name, mine), first) in
-        ["--epochs", "--seed", "--data"].iter().zip(mine).zip(first.to_vec::<i64>()?)
+    for ((name, mine), first) in ["--epochs", "--seed", "--data", "--model", "--l1", "--l2"]
+        .iter()
+        .zip(mine)
+        .zip(first.to_vec::<i64>()?)
     {
         if mine != first {
             invalid!(
@@ -168,14 +205,6 @@ fn sum_over_workers(kv: &Worker, value: f64) -> Result<f64> {
     let sum =
         kv.allreduce(&NDArray::from_slice(&[value], &[])?, gradmill_common::key::Reduce::Sum)?;
     Ok(sum.read::<f64>()?[0])
-}
-
-fn sha256(arrays: &[NDArray]) -> Result<String> {
-    let mut hasher = Sha256::new();
-    for array in arrays {
-        hasher.update(array.snapshot()?.lend(Context::Cpu)?);
-    }
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// It shows only on a terminal.

@@ -16,9 +16,10 @@ use pulp::{Arch, Simd, WithSimd};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::{Cast, Context, Device, Map, Sum, Update};
+use super::{Cast, Context, Device, Map, RowSource, Sum, Update};
 use crate::Result;
 use crate::dtype::{DType, with_element};
+use crate::optim::Step;
 use crate::storage::{Block, Storage};
 
 pub(super) struct Cpu {
@@ -37,29 +38,38 @@ impl Cpu {
     pub(super) fn baseline() -> Self {
         Self { arch: Arch::Scalar, ..Self::new(Context::Cpu) }
     }
+}
 
-    /// Only code that is inlined into `kernel` is compiled for the chosen instruction set.
-    #[inline(always)]
-    fn vectorized<T>(&self, kernel: impl FnOnce() -> T) -> T {
-        struct Kernel<F>(F);
-        impl<T, F: FnOnce() -> T> WithSimd for Kernel<F> {
-            type Output = T;
-            #[inline(always)]
-            fn with_simd<S: Simd>(self, _: S) -> T {
-                (self.0)()
-            }
+/// Only code that is inlined into `kernel` is compiled for the chosen instruction set.
+#[inline(always)]
+fn vectorized<T>(arch: Arch, kernel: impl FnOnce() -> T) -> T {
+    struct Kernel<F>(F);
+    impl<T, F: FnOnce() -> T> WithSimd for Kernel<F> {
+        type Output = T;
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, _: S) -> T {
+            (self.0)()
         }
-        self.arch.dispatch(Kernel(kernel))
     }
+    arch.dispatch(Kernel(kernel))
 }
 
 macro_rules! vectorized {
-    ($cpu:expr, $kernel:expr) => {
-        $cpu.vectorized(
+    ($arch:expr, $kernel:expr) => {
+        vectorized(
+            $arch,
             #[inline(always)]
             || $kernel,
         )
     };
+}
+
+/// Takes one optimizer step on rows of f32 or f64 that lie apart in host memory, in place.
+pub fn update_rows(step: Step, dtype: DType, rows: &mut dyn RowSource) -> Result<()> {
+    match dtype {
+        DType::F64 => vectorized!(Arch::new(), update::update::<f64>(step, rows)),
+        _ => vectorized!(Arch::new(), update::update::<f32>(step, rows)),
+    }
 }
 
 impl Device for Cpu {
@@ -84,29 +94,29 @@ impl Device for Cpu {
     }
 
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {
-        let sum = |sum: &mut Sum<'_>| with_element!(sum.dtype, E => vectorized!(self, sum::sum::<E>(sum)));
+        let sum = |sum: &mut Sum<'_>| with_element!(sum.dtype, E => vectorized!(self.arch, sum::sum::<E>(sum)));
         sums.iter_mut().map(sum).collect()
     }
 
     fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {
         let norm = |&(dtype, block): &(DType, &Block)| match dtype {
-            DType::F64 => vectorized!(self, sum::squared_norm::<f64>(block)),
-            _ => vectorized!(self, sum::squared_norm::<f32>(block)),
+            DType::F64 => vectorized!(self.arch, sum::squared_norm::<f64>(block)),
+            _ => vectorized!(self.arch, sum::squared_norm::<f32>(block)),
         };
         blocks.iter().map(norm).collect()
     }
 
     fn update(&self, updates: &mut [Update<'_>]) -> Result<()> {
         updates.iter_mut().try_for_each(|update| match update.dtype {
-            DType::F64 => vectorized!(self, update::update::<f64>(update)),
-            _ => vectorized!(self, update::update::<f32>(update)),
+            DType::F64 => vectorized!(self.arch, update::update::<f64>(update.step, update)),
+            _ => vectorized!(self.arch, update::update::<f32>(update.step, update)),
         })
     }
 
     fn cast(&self, casts: &mut [Cast<'_>]) -> Result<()> {
         for Cast { source, from, target, to } in casts {
             let (source, target) = (source.on_host()?, target.reborrow().on_host()?);
-            with_element!(from, S => with_element!(to, T => vectorized!(self, map::cast::<S, T>(source, target))));
+            with_element!(from, S => with_element!(to, T => vectorized!(self.arch, map::cast::<S, T>(source, target))));
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use crate::Result;
-use crate::device::Update;
+use crate::device::{RowSource, Update};
 use crate::dtype::Number;
 use crate::optim::{Kernel, Step};
 
@@ -55,50 +55,155 @@ macro_rules! narrow {
     };
 }
 
+/// Where the elements of an update lie.
+pub(super) trait Elements<R> {
+    /// Runs a rule from gradient, weight and `N` values of state to the new weight over them all.
+    fn each<const N: usize>(self, rule: impl Fn(R, R, &mut [R; N]) -> R) -> Result<()>;
+}
+
+impl<R: Real> Elements<R> for &mut Update<'_> {
+    #[inline(always)]
+    fn each<const N: usize>(self, rule: impl Fn(R, R, &mut [R; N]) -> R) -> Result<()> {
+        let weights = self.weights.elements::<R>()?;
+        let fresh = &mut self.fresh.elements_mut::<R>()?[..weights.len()];
+        let mut slots: [&mut [R]; N] = std::array::from_fn(|_| Default::default());
+        for (slot, block) in slots.iter_mut().zip(&mut self.state[..N]) {
+            *slot = block.elements_mut()?;
+        }
+        run(Apart { weights, fresh }, slots, &rule);
+        Ok(())
+    }
+}
+
+impl<R: Real> Elements<R> for &mut dyn RowSource {
+    #[inline(always)]
+    fn each<const N: usize>(self, rule: impl Fn(R, R, &mut [R; N]) -> R) -> Result<()> {
+        while let Some((gradient, row)) = self.next_row() {
+            let gradient = bytemuck::cast_slice::<_, R>(gradient);
+            let mut rest = bytemuck::cast_slice_mut::<_, R>(row);
+            let mut part = || {
+                let part;
+                (part, rest) = std::mem::take(&mut rest).split_at_mut(gradient.len());
+                part
+            };
+            let (weights, slots) = (part(), std::array::from_fn(|_| part()));
+            run(InPlace { gradient, weights }, slots, &rule);
+        }
+        Ok(())
+    }
+}
+
+/// Gradients and weights, and where the new weights go.
+trait Operands<R> {
+    fn inputs(&self) -> (&[R], &[R]);
+    fn output(&mut self) -> &mut [R];
+}
+
+struct Apart<'a, R> {
+    weights: &'a [R],
+    fresh: &'a mut [R],
+}
+
+struct InPlace<'a, R> {
+    gradient: &'a [R],
+    weights: &'a mut [R],
+}
+
+impl<R> Operands<R> for Apart<'_, R> {
+    #[inline(always)]
+    fn inputs(&self) -> (&[R], &[R]) {
+        (self.fresh, self.weights)
+    }
+
+    #[inline(always)]
+    fn output(&mut self) -> &mut [R] {
+        self.fresh
+    }
+}
+
+impl<R> Operands<R> for InPlace<'_, R> {
+    #[inline(always)]
+    fn inputs(&self) -> (&[R], &[R]) {
+        (self.gradient, self.weights)
+    }
+
+    #[inline(always)]
+    fn output(&mut self) -> &mut [R] {
+        self.weights
+    }
+}
+
+/// Takes vectors of a fixed width. Left to itself, the compiler does the last 16 elements of every
+/// row one by one.
 #[inline(always)]
-pub(super) fn update<R: Real>(update: &mut Update<'_>) -> Result<()> {
-    let Update { step, weights, fresh, state, .. } = update;
-    let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = *step;
+fn run<R: Real, const N: usize>(
+    mut operands: impl Operands<R>,
+    slots: [&mut [R]; N],
+    rule: &impl Fn(R, R, &mut [R; N]) -> R,
+) {
+    let (length, mut start) = (operands.output().len(), 0);
+    macro_rules! vectors_of {
+        ($($width:literal),*) => {$(
+            for _ in 0..(length - start) / $width {
+                let load = |values: &[R]| -> [R; $width] { std::array::from_fn(|i| values[start..start + $width][i]) };
+                let (gradient, mut weights) = (load(operands.inputs().0), load(operands.inputs().1));
+                let mut state = [[R::ZERO; $width]; N];
+                for slot in 0..N {
+                    state[slot] = load(slots[slot]);
+                }
+                for i in 0..$width {
+                    let mut own = std::array::from_fn(|slot| state[slot][i]);
+                    weights[i] = rule(gradient[i], weights[i], &mut own);
+                    (0..N).for_each(|slot| state[slot][i] = own[slot]);
+                }
+                operands.output()[start..start + $width].copy_from_slice(&weights);
+                for slot in 0..N {
+                    slots[slot][start..start + $width].copy_from_slice(&state[slot]);
+                }
+                start += $width;
+            }
+        )*};
+    }
+    vectors_of!(16, 4, 1);
+}
+
+#[inline(always)]
+pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<()> {
+    let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = step;
     narrow!(scale, decay_before_clip, clip, decay_after_clip, l1);
 
-    /// Runs a rule from gradient, weight and state to the new weight over every element.
+    /// Gives a rule the gradient as [`Step`] defines it.
     macro_rules! each {
-        (|$g:ident, $w:ident, [$($slot:ident),*]| $rule:expr) => {{
-            let [$($slot,)* ..] = state else { unreachable!("the caller allocates the state") };
-            let weights = weights.elements::<R>()?;
-            let fresh = &mut fresh.elements_mut::<R>()?[..weights.len()];
-            $(let $slot = &mut $slot.elements_mut::<R>()?[..weights.len()];)*
-            for i in 0..weights.len() {
-                let $w = weights[i];
-                let clipped = clamp(scale * fresh[i] + decay_before_clip * $w, clip);
-                let $g = clipped + decay_after_clip * $w + signed(l1, $w);
-                $(let $slot = &mut $slot[i];)*
-                fresh[i] = $rule;
-            }
-        }};
+        (|$g:ident, $w:ident, [$($slot:ident),*]| $rule:expr) => {
+            elements.each(
+                #[inline(always)]
+                |raw, $w, [$($slot),*]: &mut [R; _]| {
+                    let clipped = clamp(scale * raw + decay_before_clip * $w, clip);
+                    let $g = clipped + decay_after_clip * $w + signed(l1, $w);
+                    $rule
+                },
+            )
+        };
     }
 
     match kernel {
         Kernel::Sgd { rate } => {
             narrow!(rate);
-            #[allow(irrefutable_let_patterns)]
-            {
-                each!(|g, w, []| w - rate * g);
-            }
+            each!(|g, w, []| w - rate * g)
         }
         Kernel::Momentum { momentum, gain, rate, lookahead } => {
             narrow!(momentum, gain, rate, lookahead);
             each!(|g, w, [velocity]| {
                 *velocity = momentum * *velocity + gain * g;
                 w - (rate * *velocity + lookahead * g)
-            });
+            })
         }
         Kernel::AdaGrad { keep, rate, eps_inside, eps_outside } => {
             narrow!(keep, rate, eps_inside, eps_outside);
             each!(|g, w, [squares]| {
                 *squares = *squares + g * g;
                 keep * w - rate * g / ((*squares + eps_inside).root() + eps_outside)
-            });
+            })
         }
         Kernel::RmsProp {
             alpha,
@@ -143,7 +248,7 @@ pub(super) fn update<R: Real>(update: &mut Update<'_>) -> Result<()> {
                 *mean = beta1 * *mean + fade1 * g;
                 *square = beta2 * *square + fade2 * (g * g);
                 keep * w - rate * *mean / (square.root() + eps)
-            });
+            })
         }
         Kernel::Ftrl { rate, beta, l1: threshold, l2 } => {
             narrow!(rate, beta, threshold, l2);
@@ -154,8 +259,7 @@ pub(super) fn update<R: Real>(update: &mut Update<'_>) -> Result<()> {
                 *z = *z + (g - (after - before) * w / rate);
                 let excess = *z - clamp(*z, threshold);
                 if excess == R::ZERO { R::ZERO } else { -excess / ((beta + after) / rate + l2) }
-            });
+            })
         }
     }
-    Ok(())
 }

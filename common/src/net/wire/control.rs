@@ -17,6 +17,7 @@ impl From<ToScheduler> for pb::ToScheduler {
             ToScheduler::Hello(hello) => Kind::Hello(pb::Hello {
                 version: pb::VERSION,
                 role: encode_role(hello.role),
+                reader: hello.is_reader,
                 rank: hello.rank,
                 incarnation: hello.incarnation,
                 job: hello.job,
@@ -50,6 +51,7 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
             }
             Kind::Hello(hello) => Self::Hello(Hello {
                 role: decode_role(hello.role)?,
+                is_reader: hello.reader,
                 rank: hello.rank,
                 incarnation: hello.incarnation,
                 job: hello.job,
@@ -187,6 +189,7 @@ fn encode_ask(ask: Ask) -> ask::Kind {
         Ask::Publish(ids) => ask::Kind::Publish(pb::KeyIds { ids }),
         Ask::Withdraw { ids, reason } => ask::Kind::Withdraw(pb::Withdraw { ids, reason }),
         Ask::Barrier(number) => ask::Kind::Barrier(number),
+        Ask::ListKeys { from } => ask::Kind::ListKeys(from),
         Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
         Ask::Left => ask::Kind::Left(pb::Empty {}),
         Ask::Fail(failure) => ask::Kind::Fail(failure.into()),
@@ -202,6 +205,7 @@ fn decode_ask(ask: ask::Kind) -> Result<Ask> {
         ask::Kind::Publish(keys) => Ask::Publish(keys.ids),
         ask::Kind::Withdraw(pb::Withdraw { ids, reason }) => Ask::Withdraw { ids, reason },
         ask::Kind::Barrier(number) => Ask::Barrier(number),
+        ask::Kind::ListKeys(from) => Ask::ListKeys { from },
         ask::Kind::Leaving(_) => Ask::Leaving,
         ask::Kind::Left(_) => Ask::Left,
         ask::Kind::Fail(failure) => Ask::Fail(failure.try_into()?),
@@ -214,6 +218,13 @@ fn encode_answer(answer: Answer) -> answer::Kind {
         Answer::Done => answer::Kind::Done(pb::Empty {}),
         Answer::Placed(keys) => {
             answer::Kind::Placed(pb::Placements { keys: keys.into_iter().map(placement).collect() })
+        }
+        Answer::Listed(keys) => {
+            let (specs, keys) = keys
+                .into_iter()
+                .map(|(spec, placed)| (encode_spec(&spec), placement(placed)))
+                .unzip();
+            answer::Kind::Listed(pb::Listing { specs, placements: keys })
         }
         Answer::Conflict { owner, expected, got } => answer::Kind::Conflict(pb::Conflict {
             owner,
@@ -233,6 +244,10 @@ fn decode_answer(answer: answer::Kind) -> Result<Answer> {
         answer::Kind::Done(_) => Answer::Done,
         answer::Kind::Placed(placed) => {
             Answer::Placed(placed.keys.into_iter().map(placement).collect())
+        }
+        answer::Kind::Listed(pb::Listing { specs, placements }) => {
+            let key = |(spec, placed)| Ok((decode_spec(Some(spec))?, placement(placed)));
+            Answer::Listed(specs.into_iter().zip(placements).map(key).collect::<Result<_>>()?)
         }
         answer::Kind::Conflict(pb::Conflict { owner, expected, got }) => {
             Answer::Conflict { owner, expected: decode_spec(expected)?, got: decode_spec(got)? }

@@ -6,11 +6,13 @@ use gradmill_proto::cluster::{
     self as pb, command_reply, push, reply, request, slice_reply, slice_request,
 };
 
-use super::types::{decode_spec, encode_spec};
+use super::types::{decode_spec, encode_spec, enumeration};
 use super::{Result, malformed, required};
 use crate::net::Batch;
 use crate::optim::Settings;
 use crate::protocol::data::*;
+
+enumeration!(encode_form, decode_form, Form, push::Form, [Dense = Unspecified, Rows = Rows]);
 
 /// A worker's message. The first of a stream names its `sender`.
 pub fn encode_requests(batch: Batch<Request>, sender: Sender) -> pb::Requests {
@@ -69,9 +71,17 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                     value,
                     state_slots,
                 }),
-                SliceOp::Push(Push { round, gradient, weight, update, pull }) => {
+                SliceOp::Push(Push { round, gradient, form, weight, update, pull }) => {
+                    let form = encode_form(form);
                     let update = Some(encode_update(update, optimizers));
-                    slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient })
+                    slice_request::Kind::Push(pb::Push {
+                        round,
+                        weight,
+                        pull,
+                        update,
+                        gradient,
+                        form,
+                    })
                 }
                 SliceOp::Pull => slice_request::Kind::Pull(pb::Empty {}),
                 SliceOp::Rows { verb: RowVerb::Pull, payload } => {
@@ -130,9 +140,17 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
                 slice_request::Kind::Init(pb::Init { spec, value, state_slots }) => {
                     SliceOp::Init { spec: decode_spec(spec)?, value, state_slots }
                 }
-                slice_request::Kind::Push(pb::Push { round, weight, pull, update, gradient }) => {
+                slice_request::Kind::Push(pb::Push {
+                    round,
+                    weight,
+                    pull,
+                    update,
+                    gradient,
+                    form,
+                }) => {
                     let update = decode_update(required(update, "update")?, optimizers)?;
-                    SliceOp::Push(Push { round, gradient, weight, update, pull })
+                    let form = decode_form(form)?;
+                    SliceOp::Push(Push { round, gradient, form, weight, update, pull })
                 }
                 slice_request::Kind::Pull(_) => SliceOp::Pull,
                 slice_request::Kind::PullRows(payload) => {

@@ -1,26 +1,28 @@
 //! One partition of a table, and the arithmetic of its rounds. It is always in host memory.
 //!
-//! A round gathers the rows that it touches into a small dense tensor, runs the usual kernel on
-//! that, and puts them back. Other rows get no decay and no momentum.
+//! A round adds up the rows of each id, checks them all, and then updates those rows in place. Other
+//! rows get no decay and no momentum.
 
 mod budget;
+mod pages;
 mod rows;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::device::{self, Cast, Context, Device, Sum};
+use gradmill_common::Result;
+use gradmill_common::device::{Cast, Context, Device, RowSource, Sum, update_rows};
 use gradmill_common::dtype::DType;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{Settings, Step};
-use gradmill_common::protocol::data::{Outcome, Update};
+use gradmill_common::protocol::data::{Form, Outcome, Update};
 use gradmill_common::storage::Block;
-use gradmill_common::table::{InitialRows, TableSpec, records, sum_rows};
-use gradmill_common::{Result, invalid};
+use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
+use gradmill_common::table::{ID_BYTES, InitialRows, TableSpec, records, sum_rows};
 
 pub(crate) use self::budget::Budget;
 use self::rows::{Rows, Slot};
-use super::{Addend, Computed, Job};
+use super::{Addend, Computed, Job, skipped};
 
 pub(super) struct Partition {
     cpu: &'static dyn Device,
@@ -33,8 +35,11 @@ pub(super) struct Partition {
     /// With its number of steps, which counts the rounds of the table and not those of a row.
     optimizer: Option<(Settings, u64)>,
     /// A round that waits for the verdict of norm clipping.
-    held: Option<(Result<Total, Outcome>, Arc<Settings>)>,
+    held: Option<(Checked, Arc<Settings>)>,
 }
+
+/// A finite sum, `None` in a round of abstentions, or how the round ends instead.
+type Checked = Result<Option<Total>, Outcome>;
 
 /// The sum of a round.
 struct Total {
@@ -62,7 +67,8 @@ impl Partition {
                 return Some(Computed::Rows { rank, ticket, result });
             }
             Job::WriteRows { rank, ticket, records } => {
-                let written = self.merge(&[Addend { rank, bytes: records, weight: 1.0 }]);
+                let rows = Addend { rank, bytes: records, form: Form::Rows, weight: 1.0 };
+                let written = self.merge(&[rows]);
                 let result = written.and_then(|total| self.replace(&total)).map(|()| Bytes::new());
                 return Some(Computed::Rows {
                     rank,
@@ -77,20 +83,17 @@ impl Partition {
                 if settings.clip_norm.is_some() {
                     return Some(self.hold(&addends, divisor, settings));
                 }
-                let total = (!addends.is_empty()).then(|| self.finite_sum(&addends, divisor));
-                total.map_or(Ok(()), |total| self.optimize(total?, &settings, 1.0).map_err(skipped))
+                self.finite_sum(&addends, divisor)
+                    .and_then(|total| self.step(total, &settings, 1.0))
             }
             Job::Close { addends, divisor, .. } => self
                 .sum(&addends, divisor)
                 .and_then(|(total, _)| self.replace(&total))
                 .map_err(skipped),
             Job::Release { scale } => match (self.held.take(), scale) {
-                (Some((Err(outcome), _)), _) if outcome != Outcome::Done => Err(outcome),
-                (_, None) => Err(Outcome::NotFinite { worker: None }),
-                (Some((Ok(total), settings)), Some(scale)) => {
-                    self.optimize(total, &settings, scale).map_err(skipped)
-                }
-                _ => Ok(()),
+                (Some((Err(outcome), _)), _) => Err(outcome),
+                (Some((Ok(total), settings)), Some(scale)) => self.step(total, &settings, scale),
+                _ => Err(Outcome::NotFinite { worker: None }),
             },
             Job::Discard(outcome) => Err(outcome),
         };
@@ -104,20 +107,13 @@ impl Partition {
         divisor: Option<f64>,
         settings: Arc<Settings>,
     ) -> Computed {
-        // A round of abstentions is held too, as one that is done.
-        let total =
-            if addends.is_empty() { Err(Outcome::Done) } else { self.finite_sum(addends, divisor) };
-        let measured = total.and_then(|total| {
-            self.make_room(&total.ids, Some(&settings)).map_err(skipped)?;
-            let norms =
-                self.cpu.squared_norms(&[(self.dtype.wide(), &total.rows)]).map_err(skipped)?;
+        let measured = self.finite_sum(addends, divisor).and_then(|total| {
+            let Some(Total { ids, rows }) = &total else { return Ok((None, 0.0)) };
+            self.make_room(ids, Some(&settings)).map_err(skipped)?;
+            let norms = self.cpu.squared_norms(&[(self.dtype.wide(), rows)]).map_err(skipped)?;
             Ok((total, norms[0]))
         });
-        let squared_norm = match &measured {
-            Ok((_, squared_norm)) => *squared_norm,
-            Err(Outcome::Done) => 0.0,
-            Err(_) => f64::NAN,
-        };
+        let squared_norm = measured.as_ref().map_or(f64::NAN, |(_, squared_norm)| *squared_norm);
         self.held = Some((measured.map(|(total, _)| total), settings));
         Computed::Held { squared_norm }
     }
@@ -125,12 +121,24 @@ impl Partition {
     /// Reading a row that was never written does not store it.
     fn read(&self, ids: &[u8]) -> Result<Bytes> {
         let ids = Vec::from_iter(records(ids, 0).map(|(id, _)| id));
-        let slots = self.rows.find_all(&ids);
-        self.rows.warm(&slots, self.wide_bytes);
-        let mut rows = self.gather(&ids, &slots, 0)?;
+        let (slots, size) = (self.rows.find_all(&ids), self.wide_bytes);
+        let stored =
+            Vec::from_iter(slots.iter().map(|slot| Some(&self.rows.row((*slot)?)[..size])));
+        let mut ahead = stored.iter().flatten().copied();
+        ahead.by_ref().take(LOOKAHEAD).for_each(prefetch);
+        let mut rows = self.cpu.storage().alloc(ids.len() * size)?;
+        for ((target, row), id) in rows.bytes_mut()?.chunks_mut(size).zip(&stored).zip(ids) {
+            prefetch(ahead.next().unwrap_or_default());
+            match row {
+                Some(row) => target.copy_from_slice(row),
+                None => self.initial.fill(id, target),
+            }
+        }
         if self.row_bytes != self.wide_bytes {
-            let wide =
-                std::mem::replace(&mut rows, self.cpu.storage().alloc(ids.len() * self.row_bytes)?);
+            let wide = std::mem::replace(
+                &mut rows,
+                self.cpu.storage().alloc(slots.len() * self.row_bytes)?,
+            );
             let (from, to) = (self.dtype.wide(), self.dtype);
             self.cpu.cast(&mut [Cast {
                 source: wide.span(),
@@ -144,15 +152,18 @@ impl Partition {
 
     /// Adds up the rows of each id, in the order of `addends`.
     fn merge(&self, addends: &[Addend]) -> Result<Total> {
-        let mut all = Vec::new();
+        let bytes: usize = addends.iter().map(|addend| addend.bytes.len()).sum();
+        let mut all = Vec::with_capacity(bytes / (ID_BYTES + self.row_bytes));
         for Addend { bytes, weight, .. } in addends {
             all.extend(records(bytes, self.row_bytes).map(|(id, row)| (id, row, *weight)));
         }
         all.sort_by_key(|&(id, ..)| id);
-        let groups = || all.chunk_by(|a, b| a.0 == b.0);
-        let ids = Vec::from_iter(groups().map(|group| group[0].0));
+        let mut ids = Vec::from_iter(all.iter().map(|&(id, ..)| id));
+        ids.dedup();
         let mut rows = self.cpu.storage().alloc(ids.len() * self.wide_bytes)?;
-        for (total, group) in rows.bytes_mut()?.chunks_mut(self.wide_bytes).zip(groups()) {
+        for (total, group) in
+            rows.bytes_mut()?.chunks_mut(self.wide_bytes).zip(all.chunk_by(|a, b| a.0 == b.0))
+        {
             sum_rows(self.dtype, group.iter().map(|&(_, row, weight)| (row, weight)), total);
         }
         Ok(Total { ids, rows })
@@ -166,12 +177,12 @@ impl Partition {
         Ok((total, is_finite))
     }
 
-    fn finite_sum(&self, addends: &[Addend], divisor: Option<f64>) -> Result<Total, Outcome> {
+    fn finite_sum(&self, addends: &[Addend], divisor: Option<f64>) -> Checked {
         let is_at_fault = |addend: &&Addend| {
             matches!(self.sum(std::slice::from_ref(addend), None), Ok((_, false)))
         };
         match self.sum(addends, divisor).map_err(skipped)? {
-            (total, true) => Ok(total),
+            (total, true) => Ok((!addends.is_empty()).then_some(total)),
             (_, false) => Err(Outcome::NotFinite {
                 worker: addends.iter().find(is_at_fault).map(|addend| addend.rank),
             }),
@@ -181,22 +192,44 @@ impl Partition {
     /// Sets the weights, and leaves their state.
     fn replace(&mut self, total: &Total) -> Result<()> {
         let slots = self.make_room(&total.ids, None)?;
-        self.scatter(&total.ids, &slots, &[&total.rows])
+        let rows = total.rows.bytes()?.chunks(self.wide_bytes);
+        for ((&id, slot), row) in total.ids.iter().zip(slots).zip(rows) {
+            let slot = slot.unwrap_or_else(|| self.rows.insert(id));
+            self.rows.row_mut(slot)[..row.len()].copy_from_slice(row);
+        }
+        Ok(())
     }
 
-    fn optimize(&mut self, mut total: Total, settings: &Settings, norm_scale: f64) -> Result<()> {
-        let slots = self.make_room(&total.ids, Some(settings))?;
-        self.rows.warm(&slots, self.rows.stride());
+    fn step(
+        &mut self,
+        total: Option<Total>,
+        settings: &Settings,
+        scale: f64,
+    ) -> Result<(), Outcome> {
+        total.map_or(Ok(()), |total| self.optimize(total, settings, scale).map_err(skipped))
+    }
+
+    fn optimize(&mut self, total: Total, settings: &Settings, norm_scale: f64) -> Result<()> {
+        let found = self.make_room(&total.ids, Some(settings))?;
+        let slots = Vec::from_iter(found.into_iter().zip(total.ids).map(|(slot, id)| {
+            slot.unwrap_or_else(|| {
+                let slot = self.rows.insert(id);
+                self.initial.fill(id, &mut self.rows.row_mut(slot)[..self.wide_bytes]);
+                slot
+            })
+        }));
         let steps = self.optimizer.map_or(0, |(_, steps)| steps);
         let stateless = self.optimizer.is_none_or(|(earlier, _)| earlier.state_slots() == 0);
-        let step = Step::new(settings, steps + 1, stateless, norm_scale);
-        let parts = (0..=step.state_slots()).map(|part| self.gather(&total.ids, &slots, part));
-        let mut parts = parts.collect::<Result<Vec<_>>>()?;
-        let [weights, state @ ..] = &mut parts[..] else { invalid!("a row has weights") };
-        let (dtype, fresh) = (self.dtype.wide(), &mut total.rows);
-        self.cpu.update(&mut [device::Update { step, dtype, weights, fresh, state }])?;
         self.optimizer = Some((*settings, steps + 1));
-        self.scatter(&total.ids, &slots, &Vec::from_iter([&total.rows].into_iter().chain(&*state)))
+
+        slots.iter().take(LOOKAHEAD).for_each(|&slot| prefetch(self.rows.row(slot)));
+        let gradients = total.rows.bytes()?.chunks(self.wide_bytes);
+        let mut walk = Walk { rows: &mut self.rows, slots: &slots, gradients };
+        update_rows(
+            Step::new(settings, steps + 1, stateless, norm_scale),
+            self.dtype.wide(),
+            &mut walk,
+        )
     }
 
     /// Takes the memory for these rows and for the optimizer's state, and finds those that exist.
@@ -218,38 +251,20 @@ impl Partition {
         self.rows.reserve(slots.iter().filter(|slot| slot.is_none()).count())?;
         Ok(slots)
     }
-
-    /// One part of each row: 0 is the weights, and the others are state.
-    fn gather(&self, ids: &[u64], slots: &[Option<Slot>], part: usize) -> Result<Block> {
-        let mut block = self.cpu.storage().alloc(ids.len() * self.wide_bytes)?;
-        for ((target, slot), &id) in
-            block.bytes_mut()?.chunks_mut(self.wide_bytes).zip(slots).zip(ids)
-        {
-            match slot {
-                Some(slot) => target.copy_from_slice(
-                    &self.rows.row(*slot)[part * self.wide_bytes..][..self.wide_bytes],
-                ),
-                None if part == 0 => self.initial.fill(id, target),
-                None => target.fill(0),
-            }
-        }
-        Ok(block)
-    }
-
-    /// Stores the first parts of each row. There is room for those that are new.
-    fn scatter(&mut self, ids: &[u64], slots: &[Option<Slot>], parts: &[&Block]) -> Result<()> {
-        let (size, parts) =
-            (self.wide_bytes, parts.iter().map(|part| part.bytes()).collect::<Result<Vec<_>>>()?);
-        for (position, (&id, slot)) in ids.iter().zip(slots).enumerate() {
-            let slot = slot.unwrap_or_else(|| self.rows.insert(id));
-            for (target, part) in self.rows.row_mut(slot).chunks_mut(size).zip(&parts) {
-                target.copy_from_slice(&part[position * size..][..size]);
-            }
-        }
-        Ok(())
-    }
 }
 
-fn skipped(error: gradmill_common::Error) -> Outcome {
-    Outcome::Skipped(error.to_string())
+/// The rows of a round that have yet to be updated.
+struct Walk<'a> {
+    rows: &'a mut Rows,
+    slots: &'a [Slot],
+    gradients: std::slice::Chunks<'a, u8>,
+}
+
+impl RowSource for Walk<'_> {
+    fn next_row(&mut self) -> Option<(&[u8], &mut [u8])> {
+        if let Some(&ahead) = self.slots.get(LOOKAHEAD) {
+            prefetch(self.rows.row(ahead));
+        }
+        Some((self.gradients.next()?, self.rows.row_mut(*self.slots.split_off_first()?)))
+    }
 }

@@ -6,14 +6,14 @@
 mod rows;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::control::Placement;
 use gradmill_common::protocol::data::{
-    KeyId, Outcome, Push, Reply, Request, RowVerb, SliceId, SliceOp,
+    Form, KeyId, Outcome, Push, Reply, Request, RowVerb, SliceId, SliceOp,
 };
-use gradmill_common::table::ID_BYTES;
 use gradmill_common::{Error, Result};
 
 use super::groups::Groups;
@@ -37,8 +37,8 @@ pub(super) struct Trouble {
 struct Queued {
     call: CallId,
     item: usize,
-    /// That of its piece, in a pull of rows.
-    first_row: usize,
+    /// The bytes of its piece, in a pull of rows.
+    piece: Option<Range<usize>>,
     priority: i32,
     /// `None` only marks a place in the queue, for a call that waits for what is ahead of it.
     op: Option<SliceOp>,
@@ -50,7 +50,7 @@ struct Queued {
 
 impl Queued {
     fn plain(call: CallId, op: Option<SliceOp>, reports: bool) -> Self {
-        Self { call, item: 0, first_row: 0, priority: 0, op, reports, group: None, error: None }
+        Self { call, item: 0, piece: None, priority: 0, op, reports, group: None, error: None }
     }
 }
 
@@ -194,7 +194,7 @@ impl Lanes {
         let queued = |op, group, error| Queued {
             call,
             item: position,
-            first_row: 0,
+            piece: None,
             priority,
             op: Some(op),
             reports: item.pull,
@@ -212,8 +212,14 @@ impl Lanes {
                 .ok()
                 .and_then(Option::as_ref)
                 .map(|all| all.slice(spec.slice_bytes(index)));
-            let push =
-                Push { round, gradient: slice, weight, update: update.clone(), pull: item.pull };
+            let push = Push {
+                round,
+                gradient: slice,
+                form: Form::Dense,
+                weight,
+                update: update.clone(),
+                pull: item.pull,
+            };
             queued(SliceOp::Push(push), group, gradient.as_ref().err().cloned())
         })
     }
@@ -284,7 +290,7 @@ impl Lanes {
         else {
             return;
         };
-        let Some(Queued { call, item, first_row, op: Some(op), reports, group, error, .. }) =
+        let Some(Queued { call, item, piece, op: Some(op), reports, group, error, .. }) =
             lane.queue.front_mut()
         else {
             return;
@@ -292,13 +298,7 @@ impl Lanes {
         let (call, item, reports, group) = (*call, *item, *reports, *group);
         let (is_init, is_rows) =
             (matches!(op, SliceOp::Init { .. }), matches!(op, SliceOp::Rows { .. }));
-        let range = match op {
-            SliceOp::Rows { payload, .. } => {
-                let size = spec.layout.bytes();
-                *first_row * size..(*first_row + payload.len() / ID_BYTES) * size
-            }
-            _ => spec.slice_bytes(slice.index as usize),
-        };
+        let range = piece.clone().unwrap_or_else(|| spec.slice_bytes(slice.index as usize));
         let (round, wants_value) = match op {
             SliceOp::Push(push) => (push.round, push.pull),
             SliceOp::Pull => (0, true),

@@ -1,8 +1,7 @@
-//! Queues the pieces of a call on a table, each on the lane of its partition.
+//! Queues the pieces of a call on rows, each on the lane of its slice or partition.
 
 use bytes::Bytes;
-use gradmill_common::protocol::data::{KeyId, Push, RowVerb, SliceOp};
-use gradmill_common::table::PARTITIONS;
+use gradmill_common::protocol::data::{Form, KeyId, Push, RowVerb, SliceOp};
 
 use super::{Lanes, Queued, Settled, Trouble};
 use crate::client::{Action, CallId, Contribution, Piece, RowItem, RowWork};
@@ -22,11 +21,11 @@ impl Lanes {
             priority,
             ..Queued::plain(call, Some(op), reports)
         };
-        let alone = |verb, Piece { partition, first_row, payload }| {
+        let alone = |verb, Piece { slice, bytes, payload }| {
             (
-                partition,
+                slice,
                 Queued {
-                    first_row,
+                    piece: Some(bytes),
                     ..queued(SliceOp::Rows { verb, payload }, verb != RowVerb::Stage)
                 },
             )
@@ -46,23 +45,29 @@ impl Lanes {
                     Ok(pieces) => (pieces, None),
                     Err(error) => (None, Some(error)),
                 };
-                // Every partition has a round, so each gets a push. Its last piece rides in that.
-                let mut last = vec![pieces.as_ref().map(|_| Bytes::new()); PARTITIONS];
+                // Every slice has a round, so each gets a push. Its last piece rides in that.
+                let slices = self.keys.get(&key).map_or(0, |key| key.lanes.len());
+                let mut last = vec![pieces.as_ref().map(|_| Bytes::new()); slices];
                 let mut requests = Vec::new();
-                for pieces in pieces.unwrap_or_default().chunk_by(|a, b| a.partition == b.partition)
-                {
+                for pieces in pieces.unwrap_or_default().chunk_by(|a, b| a.slice == b.slice) {
                     if let [staged @ .., final_piece] = pieces {
                         requests.extend(
                             staged.iter().map(|piece| alone(RowVerb::Stage, piece.clone())),
                         );
-                        last[final_piece.partition] = Some(final_piece.payload.clone());
+                        last[final_piece.slice] = Some(final_piece.payload.clone());
                     }
                 }
-                requests.extend(last.into_iter().enumerate().map(|(partition, gradient)| {
-                    let push =
-                        Push { round, gradient, weight, update: update.clone(), pull: false };
+                requests.extend(last.into_iter().enumerate().map(|(slice, gradient)| {
+                    let push = Push {
+                        round,
+                        gradient,
+                        form: Form::Rows,
+                        weight,
+                        update: update.clone(),
+                        pull: false,
+                    };
                     (
-                        partition,
+                        slice,
                         Queued {
                             group,
                             error: error.clone(),

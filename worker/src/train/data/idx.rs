@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{DataError, Dataset, Examples, Inputs, MAX_FEATURES, open};
+use super::{DataError, Dataset, Examples, Inputs, MAX_DENSE_FEATURES, open};
 
 /// The type code of unsigned bytes, which is what all such data sets use.
 const UNSIGNED_BYTE: u8 = 0x08;
@@ -15,7 +15,7 @@ pub(super) fn read(folder: &Path) -> Result<Dataset, DataError> {
     let (train, features) = read_part(folder, "train", None)?;
     let (test, _) = read_part(folder, "t10k", Some(features))?;
     let classes = train.labels.iter().chain(&test.labels).max().map_or(0, |highest| highest + 1);
-    Ok(Dataset { features, classes, train, test })
+    Ok(Dataset { features, classes, ids: (0..features as u64).collect(), train, test })
 }
 
 /// The examples, and the pixels of each.
@@ -86,9 +86,9 @@ fn read_file<const DIMENSIONS: usize>(
     let product =
         |sizes: &[usize]| sizes.iter().fold(1_usize, |product, &size| product.saturating_mul(size));
     let length = product(&shape);
-    if !(1..=MAX_FILE_BYTES).contains(&length) || product(&shape[1..]) > MAX_FEATURES {
+    if !(1..=MAX_FILE_BYTES).contains(&length) || product(&shape[1..]) > MAX_DENSE_FEATURES {
         let problem = format!(
-            "its shape {shape:?} is empty, or past 8 GiB or {MAX_FEATURES} pixels an image"
+            "its shape {shape:?} is empty, or past 8 GiB or {MAX_DENSE_FEATURES} pixels an image"
         );
         return Err(DataError::file(path, problem));
     }
@@ -129,7 +129,8 @@ mod tests {
         write("train-labels-idx1-ubyte.gz", &gzip(&idx(&[2], &[0, 1])));
         write("t10k-labels.idx1-ubyte", &idx(&[1], &[2]));
         write(name, test_images);
-        Dataset::load(Some(folder.path())).map_err(|error| error.to_string())
+        Dataset::load(Some(folder.path()), crate::train::Model::Mlp)
+            .map_err(|error| error.to_string())
     }
 
     #[test]

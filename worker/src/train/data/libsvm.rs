@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, Read};
 use std::path::Path;
 
-use super::{DataError, Dataset, Examples, Inputs, MAX_CLASSES, MAX_FEATURES};
+use super::{DataError, Dataset, Examples, Inputs, MAX_CLASSES, MAX_DENSE_FEATURES};
+use crate::train::Model;
 
 const HOLD_OUT_EVERY: usize = 5;
 
@@ -17,7 +18,11 @@ struct Row {
     values: Vec<(u64, f32)>,
 }
 
-pub(super) fn read(path: &Path, mut file: impl BufRead) -> Result<Dataset, DataError> {
+pub(super) fn read(
+    path: &Path,
+    mut file: impl BufRead,
+    model: Model,
+) -> Result<Dataset, DataError> {
     let (mut rows, mut labels, mut indices) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     for line in 1.. {
         let mut bytes = Vec::new();
@@ -39,9 +44,9 @@ pub(super) fn read(path: &Path, mut file: impl BufRead) -> Result<Dataset, DataE
                 "more than {MAX_CLASSES} distinct labels; the trainer only classifies"
             )));
         }
-        if indices.len() > MAX_FEATURES {
+        if model == Model::Mlp && indices.len() > MAX_DENSE_FEATURES {
             return Err(fault(format!(
-                "more than {MAX_FEATURES} distinct features, too many for a dense model"
+                "more than {MAX_DENSE_FEATURES} distinct features, too many for a dense model; use --model logistic"
             )));
         }
         rows.push(row);
@@ -119,6 +124,7 @@ fn split(rows: Vec<Row>, labels: &BTreeSet<i64>, indices: &BTreeSet<u64>) -> Dat
     Dataset {
         features: columns.len(),
         classes: classes.len(),
+        ids: indices.iter().copied().collect(),
         train: examples(train),
         test: examples(test),
     }
@@ -131,7 +137,9 @@ mod tests {
     const CLEAN: &str = "1 1:2 3:-8\n-1 2:1\n1 1:4\n-1 3:2\n1 1:1 2:0.5\n-1\n";
 
     fn parsed(text: impl AsRef<[u8]>) -> Result<Dataset, String> {
-        read(Path::new("rows.txt"), text.as_ref()).map_err(|error| error.to_string())
+        let data = read(Path::new("rows.txt"), text.as_ref(), Model::Mlp);
+        // The indices only name the columns.
+        data.map(|data| Dataset { ids: Vec::new(), ..data }).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -191,7 +199,8 @@ mod tests {
         let regression: String = (0..20_000).map(|label| format!("{label} 1:1\n")).collect();
         assert!(parsed(regression).unwrap_err().starts_with("rows.txt:10001: more than 10000"));
         assert!(
-            read(Path::new("endless"), std::io::BufReader::new(std::io::repeat(b'1'))).is_err()
+            read(Path::new("endless"), std::io::BufReader::new(std::io::repeat(b'1')), Model::Mlp)
+                .is_err()
         );
     }
 }

@@ -3,6 +3,7 @@
 mod idx;
 mod libsvm;
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufRead, BufReader};
@@ -11,8 +12,10 @@ use std::path::{Path, PathBuf};
 use flate2::bufread::MultiGzDecoder;
 use ndarray::Array2;
 
-/// The first layer is dense: at this many features it takes 256 MiB.
-const MAX_FEATURES: usize = 1 << 18;
+use super::Model;
+
+/// The perceptron's first layer is dense: at this many features it takes 256 MiB.
+const MAX_DENSE_FEATURES: usize = 1 << 18;
 
 /// More distinct labels than this are values to regress on, not classes.
 const MAX_CLASSES: usize = 10_000;
@@ -44,6 +47,8 @@ impl DataError {
 pub struct Dataset {
     pub(super) features: usize,
     pub(super) classes: usize,
+    /// For each column, its index in the file.
+    pub(super) ids: Vec<u64>,
     pub(super) train: Examples,
     pub(super) test: Examples,
 }
@@ -64,18 +69,19 @@ enum Inputs {
 
 impl Dataset {
     /// Reads a folder in the MNIST layout, a LIBSVM file or, with `None`, the built-in digits.
-    pub fn load(path: Option<&Path>) -> Result<Self, DataError> {
+    pub fn load(path: Option<&Path>, model: Model) -> Result<Self, DataError> {
         let Some(path) = path else {
             return libsvm::read(
                 Path::new("digits"),
                 &include_bytes!("../../../data/digits.libsvm")[..],
+                model,
             );
         };
         let kind = path.metadata().map_err(DataError::io(path))?;
         if kind.is_dir() {
             idx::read(path)
         } else if kind.is_file() {
-            libsvm::read(path, open(path)?)
+            libsvm::read(path, open(path)?, model)
         } else {
             Err(DataError::file(
                 path,
@@ -84,15 +90,13 @@ impl Dataset {
         }
     }
 
-    /// Tells this from other data, by its sizes, its labels and its first example.
+    /// Tells this from other data, by its features, its labels and its first example.
     pub(super) fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        (
-            &self.train.labels,
-            &self.test.labels,
-            self.train.batch(&[0], self.features).0.mapv(f32::to_bits),
-        )
-            .hash(&mut hasher);
+        (&self.train.labels, &self.test.labels, &self.ids).hash(&mut hasher);
+        for (column, value) in self.train.entries(0, self.features).iter() {
+            (column, value.to_bits()).hash(&mut hasher);
+        }
         hasher.finish()
     }
 }
@@ -102,6 +106,23 @@ impl Examples {
         self.labels.len()
     }
 
+    pub(super) fn label(&self, row: usize) -> usize {
+        self.labels[row]
+    }
+
+    /// The columns of a row that are not zero, with their values.
+    pub(super) fn entries(&self, row: usize, features: usize) -> Cow<'_, [(u32, f32)]> {
+        match &self.inputs {
+            Inputs::Sparse(sparse) => Cow::Borrowed(&sparse[row]),
+            Inputs::Pixels(pixels) => {
+                let lit = (0..)
+                    .zip(&pixels[row * features..][..features])
+                    .filter(|(_, pixel)| **pixel > 0);
+                lit.map(|(column, &pixel)| (column, brightness(pixel))).collect()
+            }
+        }
+    }
+
     /// The inputs and labels of these rows.
     pub(super) fn batch(&self, rows: &[usize], features: usize) -> (Array2<f32>, Vec<usize>) {
         let mut batch = Array2::zeros((rows.len(), features));
@@ -109,7 +130,7 @@ impl Examples {
             match &self.inputs {
                 Inputs::Pixels(pixels) => {
                     let pairs = dense.iter_mut().zip(&pixels[row * features..]);
-                    pairs.for_each(|(input, &pixel)| *input = f32::from(pixel) / 255.0);
+                    pairs.for_each(|(input, &pixel)| *input = brightness(pixel));
                 }
                 Inputs::Sparse(sparse) => {
                     sparse[row].iter().for_each(|&(column, value)| dense[column as usize] = value)
@@ -118,6 +139,10 @@ impl Examples {
         }
         (batch, rows.iter().map(|&row| self.labels[row]).collect())
     }
+}
+
+fn brightness(pixel: u8) -> f32 {
+    f32::from(pixel) / 255.0
 }
 
 /// Opens a file, gzipped or not. Its name is no guide: browsers unpack a download and keep `.gz`.

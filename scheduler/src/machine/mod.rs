@@ -1,6 +1,9 @@
 //! The scheduler as a state machine.
 
+mod readers;
+
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gradmill_common::Result;
@@ -13,6 +16,8 @@ use gradmill_common::protocol::status::{JobStatus, MemberState, MemberStatus, Ph
 use crate::barrier::Barrier;
 use crate::registry::Registry;
 use crate::roster::{Link, Roster, Standing};
+
+const FOREIGN_JOB: &str = "it belongs to a job that this scheduler did not start";
 
 /// What a [`Scheduler`] is told.
 #[derive(Debug, Clone)]
@@ -50,6 +55,7 @@ pub struct Scheduler {
     log_interval: Duration,
     stage: Stage,
     roster: Roster,
+    readers: BTreeSet<Link>,
     registry: Registry,
     barrier: Barrier,
     progress_at: Instant,
@@ -73,6 +79,7 @@ impl Scheduler {
             log_interval: config.log_interval(),
             stage: Stage::Forming,
             roster: Roster::new(num_workers, num_servers),
+            readers: BTreeSet::new(),
             registry: Registry::new(num_workers, num_servers),
             barrier: Barrier::default(),
             progress_at: now,
@@ -138,10 +145,12 @@ impl Scheduler {
 
     fn receive(&mut self, now: Instant, link: Link, message: ToScheduler) {
         let Some((node, member)) = self.roster.on_link(link) else {
-            if let ToScheduler::Hello(hello) = message {
-                self.greet(now, link, hello);
-            }
-            return;
+            return match message {
+                ToScheduler::Hello(hello) if hello.is_reader => self.greet_reader(link, &hello),
+                _ if self.readers.contains(&link) => self.hear_reader(now, link, message),
+                ToScheduler::Hello(hello) => self.greet(now, link, hello),
+                _ => {}
+            };
         };
         member.heard_at = now;
         match message {
@@ -165,9 +174,7 @@ impl Scheduler {
         let forming = matches!(self.stage, Stage::Forming);
         let admitted = match (self.roster.find(&hello), &self.stage) {
             (Some(node), _) => Ok(node),
-            _ if hello.job.is_some() => {
-                Err("it belongs to a job that this scheduler did not start".into())
-            }
+            _ if hello.job.is_some() => Err(FOREIGN_JOB.into()),
             (None, Stage::Ended { .. }) => Err("the job has ended".into()),
             (None, _) => {
                 self.roster.admit(now, hello, !forming).inspect(|_| self.progress_at = now)
@@ -194,6 +201,7 @@ impl Scheduler {
     }
 
     fn disconnect(&mut self, now: Instant, link: Link) {
+        self.readers.remove(&link);
         // Before the start a node holds nothing, so its rank is free for whoever comes next.
         if let (Some(node), Stage::Forming) = (self.roster.disconnect(now, link), &self.stage) {
             self.roster.members.remove(&node);
@@ -236,7 +244,7 @@ impl Scheduler {
             }
             Ask::Leaving => self.advance(now, node, Standing::Leaving),
             Ask::Left => self.advance(now, node, Standing::Left),
-            Ask::Fail(_) => None,
+            Ask::Fail(_) | Ask::ListKeys { .. } => None,
         };
 
         let present = self.roster.present_workers();
@@ -320,6 +328,8 @@ impl Scheduler {
         for node in self.roster.ranks() {
             self.send(node, ToNode::View(self.view(node)));
         }
+        let view = ToNode::View(self.view(NodeId::READER));
+        self.actions.extend(self.readers.iter().map(|&link| Action::Send(link, view.clone())));
     }
 
     fn send(&mut self, node: NodeId, message: ToNode) {

@@ -1,0 +1,132 @@
+"""The verbs that read, which are all that a `Reader` has."""
+
+import threading
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from . import _native, _rows
+from ._arguments import Arrays, Key, Keys, array_list, id_lists, is_one, key_list
+from ._arrays import Maker, empty
+from ._errors import InvalidError
+
+
+class Handle:
+    """A call in flight. Leave its arrays alone until `wait` has returned."""
+
+    def __init__(self, native: _native.Handle, result: Arrays) -> None:
+        self._native = native
+        self._result = result
+        self._waiting = threading.Lock()
+
+    def wait(self) -> Arrays:
+        """Waits for the call, and returns its outputs. An error of the call is raised once."""
+        with self._waiting:
+            self._native.wait()
+        return self._result
+
+
+class Reads:
+    """What a store and a reader have in common."""
+
+    def __init__(self, native: _native.Store) -> None:
+        self._native = native
+        self._specs: dict[Key, _rows.Spec] = {}
+        self._makers: dict[Key, Maker] = {}
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers that the job started with."""
+        return self._native.num_workers
+
+    @property
+    def num_servers(self) -> int:
+        """The number of servers."""
+        return self._native.num_servers
+
+    def keys(self) -> list[Key]:
+        """The keys and tables that can be read by now."""
+        return self._native.keys()
+
+    def pull(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Arrays:
+        """Reads the keys, after all of this worker's earlier pushes have taken effect."""
+        keys, outs, result = self._outputs(key, out)
+        self._native.exchange(keys, None, outs, (priority, 1.0))
+        return result
+
+    def pull_async(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Handle:
+        """As `pull`, without waiting."""
+        keys, outs, result = self._outputs(key, out)
+        return Handle(self._native.exchange_async(keys, None, outs, (priority, 1.0)), result)
+
+    def pull_rows(self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0) -> Arrays:
+        """Reads rows, after all of this worker's earlier pushes have taken effect.
+
+        The rows of an ordinary key are the indices of its first dimension. `ids` are integers in
+        any shape, and the rows come in that shape: as a tensor if `ids` is one, and otherwise as a
+        NumPy array. A list of keys takes a list of ids, and costs one round trip.
+        """
+        return self.pull_rows_async(key, ids, out, priority=priority).wait()
+
+    def pull_rows_async(
+        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0
+    ) -> Handle:
+        """As `pull_rows`, without waiting. It does not see the pushes that come after it."""
+        keys, lists = key_list(key), [_rows.Ids.of(each) for each in id_lists(key, ids)]
+        if out is None:
+            pairs = zip(self._describe(keys), lists, strict=False)
+            outs = [spec.empty_rows(its_ids) for spec, its_ids in pairs]
+            out = outs[0] if is_one(key) else outs
+        flat = [each.flat for each in lists]
+        return Handle(self._native.pull_rows(keys, flat, array_list(out), priority), out)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidError("a store cannot be copied or pickled; each process opens its own")
+
+    def _describe(self, keys: list[Any]) -> list[_rows.Spec]:
+        """Raises unless all the keys exist."""
+        if all(type(key) in (str, int) and key in self._specs for key in keys):
+            return [self._specs[key] for key in keys]
+        specs = [_rows.Spec(*each) for each in self._native.describe(keys)]
+        self._specs.update((spec.key, spec) for spec in specs)
+        return specs
+
+    def _outputs(self, key: Keys, out: Arrays) -> tuple[list[Any], list[Any], Arrays]:
+        """The keys, their outputs, and what the call returns."""
+        keys = key_list(key)
+        if out is not None:
+            return keys, array_list(out), out
+        outs = [self._make(spec) for spec in self._describe(keys)]
+        return keys, outs, outs[0] if is_one(key) else outs
+
+    def _make(self, spec: _rows.Spec) -> Any:
+        if spec.is_table:
+            raise InvalidError(
+                f"key {spec.key!r} is a table; use pull_rows, push_rows and set_rows"
+            )
+        maker = self._makers.get(spec.key)
+        return maker() if maker else empty(spec.shape, spec.type_name, device=None)
+
+
+class Reader(Reads):
+    """Reads a running job from outside. `gradmill.connect` opens one.
+
+    It has no rank and holds up nothing, and the job does not notice its end. Each slice or
+    partition gives what it has committed when the pull arrives, so one read can span rounds. Once
+    the job is over, calls raise `FinishedError` or `JobError`.
+    """
+
+    def close(self) -> None:
+        """Hangs up."""
+        self._native.close()
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._specs or key in self.keys()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Reader of a job of {self.num_workers} workers>"

@@ -1,0 +1,134 @@
+"""The embedding layers of one store: what they fetch together, and when they push."""
+
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import InvalidError
+from .._reading import Handle, Reads
+from .._store import KVStore
+from ._backward import PassEnd
+
+Ids = NDArray[np.uint64]
+
+# For each table, so that fetches which no lookup follows do not pile up.
+_MOST_PREFETCHED = 64
+
+
+class Prefetched(NamedTuple):
+    ids: Ids
+    handle: Handle
+    rows: Tensor
+    step: int
+
+
+@dataclass(eq=False)
+class Table:
+    """What a layer has under way."""
+
+    key: str
+    dim: int
+    dtype: torch.dtype
+    # Of its pushes.
+    weight: float
+    is_training: bool = True
+    gradients: list[tuple[Ids, Tensor]] = field(default_factory=list)
+    prefetched: deque[Prefetched] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))
+
+    def empty(self, ids: Ids) -> Tensor:
+        return torch.empty((len(ids), self.dim), dtype=self.dtype, device="cpu")
+
+
+class Tables:
+    """All the layers of a store take their turn together, so that workers which have looked up
+    different tables in a step still agree on its round."""
+
+    _OF_STORE: ClassVar[weakref.WeakKeyDictionary[Reads, "Tables"]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, kv: Reads) -> None:
+        self._kv = weakref.proxy(kv)
+        self.is_read_only = not isinstance(kv, KVStore)
+        self.all: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
+        # While there is a DistributedOptimizer, its step pushes rather than backward.
+        self.steppers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self.is_holding = False
+        self._steps, self._is_due, self._pass = 0, False, PassEnd()
+        # Backward has a thread for each device.
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, kv: Reads) -> "Tables":
+        if not isinstance(kv, Reads):
+            raise InvalidError(f"kv must come from gradmill.create, but is a {type(kv).__name__}")
+        if kv not in cls._OF_STORE:
+            cls._OF_STORE[kv] = cls(kv)
+        return cls._OF_STORE[kv]
+
+    def prefetch(self, lookups: list[tuple[Table, Ids]]) -> None:
+        keys, outs = [table.key for table, _ in lookups], [each.empty(ids) for each, ids in lookups]
+        handle = self._kv.pull_rows_async(keys, [ids for _, ids in lookups], outs)
+        for (table, ids), rows in zip(lookups, outs, strict=True):
+            table.prefetched.append(Prefetched(ids, handle, rows, self._steps))
+
+    def fetch(self, table: Table, ids: Ids) -> Tensor:
+        for index, early in enumerate(table.prefetched):
+            # Older rows would be staler than whoever fetched them can have meant.
+            if early.step >= self._steps - 1 and np.array_equal(early.ids, ids):
+                del table.prefetched[index]
+                early.handle.wait()
+                return early.rows
+        rows: Tensor = self._kv.pull_rows(table.key, ids, table.empty(ids))
+        return rows
+
+    def collect(self, table: Table, ids: Ids, gradient: Tensor, is_last: bool) -> None:
+        """Takes a gradient from inside backward."""
+        with self._lock:
+            table.gradients.append((ids, gradient.detach().cpu()))
+            if is_last and not (self.is_holding or self.steppers):
+                self._is_due = True
+                self._pass.at_end(self._push_if_due)
+
+    def trained(self) -> list[Table]:
+        return [table for table in self.all.values() if table.is_training or table.gradients]
+
+    def push(self) -> None:
+        """Takes this step's turn on every table that is being trained."""
+        self._is_due = False
+        tables = self.trained()
+        used = [table for table in tables if table.gradients]
+        self._steps += bool(used)
+        if unused := [table.key for table in tables if not table.gradients]:
+            self._kv.abstain(unused)
+        for weight in {table.weight for table in used}:
+            alike = [table for table in used if table.weight == weight]
+            ids, rows = zip(*map(_take_gradient, alike), strict=True)
+            self._kv.push_rows([table.key for table in alike], ids, rows, weight=weight)
+
+    def discard(self) -> None:
+        for table in self.all.values():
+            table.gradients.clear()
+
+    def _push_if_due(self) -> None:
+        if self._is_due:
+            self.push()
+
+
+def is_accumulating_under_ddp() -> bool:
+    """Whether this is inside the forward pass of a DDP model, under its `no_sync`."""
+    model = DistributedDataParallel._get_active_ddp_module()
+    return model is not None and not model.require_backward_grad_sync
+
+
+def _take_gradient(table: Table) -> tuple[Ids, Tensor]:
+    parts, table.gradients = table.gradients, []
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate([ids for ids, _ in parts]), torch.cat([rows for _, rows in parts])

@@ -1,0 +1,68 @@
+//! A call in flight, and what is left to do when one ends.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use gradmill::{Delivery, Error, Key, Pending};
+use gradmill_common::runtime;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::arrays::WriteBacks;
+use crate::calls::{RoundError, blocking};
+use crate::exit;
+
+/// The keys of pushes that missed their quorum, until the user asks for them.
+pub(crate) type Dropped = Arc<Mutex<BTreeSet<Key>>>;
+
+#[pyclass(frozen, module = "gradmill._native")]
+pub(crate) struct Handle {
+    /// `None` while a thread waits, and once the call is over.
+    state: Mutex<Option<Waiting>>,
+    dropped: Dropped,
+}
+
+struct Waiting {
+    pending: Pending,
+    write_backs: WriteBacks,
+}
+
+impl Handle {
+    pub(crate) fn new(pending: Pending, write_backs: WriteBacks, dropped: &Dropped) -> Self {
+        Self { state: Mutex::new(Some(Waiting { pending, write_backs })), dropped: dropped.clone() }
+    }
+}
+
+#[pymethods]
+impl Handle {
+    /// Only one thread at a time may call this.
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        exit::claim_process()?;
+        let Some(mut waiting) = self.state.lock().take() else { return Ok(()) };
+        let mut is_over = false;
+        let delivery = blocking(py, || {
+            let result = runtime::wait(&mut waiting.pending)?;
+            is_over = !matches!(result, Err(Error::PartialGroup { .. }));
+            result
+        });
+        if !is_over {
+            *self.state.lock() = Some(waiting);
+            return delivery.map(drop);
+        }
+        deliver(py, delivery, &waiting.write_backs, &self.dropped)
+    }
+}
+
+/// After a skipped round, too, the outputs hold valid weights.
+pub(crate) fn deliver(
+    py: Python<'_>,
+    delivery: PyResult<Delivery>,
+    write_backs: &WriteBacks,
+    dropped: &Dropped,
+) -> PyResult<()> {
+    if delivery.as_ref().err().is_none_or(|error| error.is_instance_of::<RoundError>(py)) {
+        write_backs.run(py)?;
+    }
+    dropped.lock().extend(delivery?.dropped);
+    Ok(())
+}

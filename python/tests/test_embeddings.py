@@ -1,0 +1,184 @@
+"""`Embedding` and `EmbeddingBag`, against PyTorch's own on the joined batches."""
+
+import contextlib
+
+import gradmill as gm
+import pytest
+import torch
+from gradmill.torch import DistributedOptimizer, Embedding, EmbeddingBag, accumulate, prefetch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+ALL = torch.arange(30)
+
+
+def random(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def descending(kv, name="t", **options):
+    """Each step takes the gradient off its row, and halves every step's rate."""
+    rule = gm.SGD(lr=lambda round: 0.5**round)
+    return Embedding(kv, name, 1, optimizer=rule, init="zeros", **options)
+
+
+def read(kv, *ids, name="t"):
+    return kv.pull_rows(name, ids).ravel().tolist()
+
+
+@pytest.mark.parametrize("padding", [None, 3])
+@pytest.mark.parametrize("kind", ["sum", "mean", "weighted", "lines"])
+def test_a_bag_follows_pytorch_under_adagrad(new_job, kind, padding):
+    options = {"mode": "sum" if kind in ("sum", "weighted") else "mean", "padding_idx": padding}
+
+    def loss(bag, step, rank):
+        ids = torch.randint(30, (12,), generator=random(2 * step + rank))
+        weights = torch.rand(12, generator=random(step)) if kind == "weighted" else None
+        inputs = [ids.view(4, 3)] if kind == "lines" else [ids, torch.tensor([0, 5, 5, 6]), weights]
+        return (bag(*inputs) - 1).square().mean()
+
+    def work(kv):
+        bag = EmbeddingBag(kv, "t", 4, optimizer=gm.AdaGrad(lr=0.1), **options)
+        history = [kv.pull_rows("t", ALL)]
+        for step in range(20):
+            loss(bag, step, kv.rank).backward()
+            history.append(kv.pull_rows("t", ALL))
+        return history
+
+    first, *history = new_job(2, 2).run(work)[0]
+    theirs = nn.EmbeddingBag.from_pretrained(first, freeze=False, sparse=True, **options)
+    optimizer = torch.optim.Adagrad(theirs.parameters(), lr=0.1)
+    for step, rows in enumerate(history):
+        optimizer.zero_grad()
+        ((loss(theirs, step, 0) + loss(theirs, step, 1)) / 2).backward()
+        optimizer.step()
+        torch.testing.assert_close(rows, theirs.weight.detach(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+def test_beside_a_distributed_optimizer_with_accumulation_and_an_idle_table(new_job, update):
+    def loss(layers, step, rank, part):
+        first, second, head = layers
+        ids = torch.randint(30, (2, 5), generator=random(4 * step + 2 * rank + part))
+        # Worker 1 looks nothing up in step 2, and nobody uses the second table in odd steps.
+        rows = torch.ones(5, 4) if (step, rank) == (2, 1) else first(ids[0]) * first(ids[1])
+        rows = rows + second(ids[0]) if (step % 2, rank) == (0, 0) else rows
+        return head(rows).square().mean()
+
+    def dense():
+        head = nn.Linear(4, 1, bias=False)
+        nn.init.ones_(head.weight)
+        return head
+
+    def work(kv):
+        rule = gm.AdaGrad(lr=0.1, lr_decay=0.5)
+        layers = [*(Embedding(kv, name, 4, optimizer=rule) for name in "ab"), dense()]
+        start = kv.pull_rows(["a", "b"], [ALL, ALL])
+        sgd = torch.optim.SGD(layers[2].parameters(), lr=0.01)
+        optimizer = DistributedOptimizer(sgd, layers[2].named_parameters(), kv, update)
+        for step in range(6):
+            with optimizer.no_sync():
+                loss(layers, 99, kv.rank, 0).backward()
+                optimizer.zero_grad()
+                loss(layers, step, kv.rank, 0).backward()
+            loss(layers, step, kv.rank, 1).backward()
+            optimizer.step()
+        return start, [*kv.pull_rows(["a", "b"], [ALL, ALL]), layers[2].weight]
+
+    start, got = new_job(2, 2).run(work)[0]
+    layers = [*(nn.Embedding.from_pretrained(rows, False, sparse=True) for rows in start), dense()]
+    weights = [layer.weight for layer in layers]
+    optimizers = [torch.optim.Adagrad(weights[:2], 0.1, 0.5), torch.optim.SGD(weights[2:], 0.01)]
+    for step in range(6):
+        sum(loss(layers, step, rank, part) / 2 for rank in (0, 1) for part in (0, 1)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(got, weights, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_one_push_for_each_step_however_many_lookups(kv, reentrant):
+    layer, one = descending(kv), torch.ones(1, requires_grad=True)
+
+    def look_up(factor):
+        return layer(torch.tensor([1, 1])).add_(1).sum() * factor
+
+    for is_last in [False, True]:
+        inner = (
+            look_up(one) if reentrant is None else checkpoint(look_up, one, use_reentrant=reentrant)
+        )
+        with contextlib.nullcontext() if is_last else accumulate(kv):
+            (inner + layer(torch.tensor(2)) + layer(torch.tensor(1))).backward()
+    assert read(kv, 1, 2) == [-6, -2]
+    layer(torch.tensor(2)).backward()
+    assert read(kv, 1, 2) == [-6, -2.5]
+
+
+def test_evaluation_pushes_nothing(kv):
+    layer, ids, one = descending(kv), torch.tensor([1]), torch.ones(1, requires_grad=True)
+    with torch.no_grad():
+        layer(ids)
+    with torch.inference_mode():
+        layer(ids)
+    torch.autograd.grad(layer(ids) * one, one)
+    (layer.eval()(ids) * one).backward()
+    layer.train()(ids).backward()
+    assert read(kv, 1) == [-1]
+
+
+def test_padding_is_zeros_and_any_id_will_do(kv):
+    layer = Embedding(kv, "t", 2, optimizer=gm.SGD(lr=1), padding_idx=-1, dtype=torch.float64)
+    ids, before = torch.tensor([[2**63 - 1, -1]]), kv.pull_rows("t", 2**63 - 1).tolist()
+    rows = layer(ids)
+    assert rows.tolist() == [[before, [0, 0]]]
+    ids.zero_()
+    rows.sum().backward()
+    huge = torch.tensor([2**63 - 1, 2**64 - 1], dtype=torch.uint64)
+    assert layer(huge)[0].tolist() == [value - 1 for value in before]
+    assert layer(torch.zeros(0, 3, dtype=torch.long)).shape == (0, 3, 2)
+
+
+def test_prefetched_rows_are_used_once_and_are_at_most_one_step_old(kv):
+    first, second, ids = descending(kv), descending(kv, "u"), torch.tensor([1])
+    prefetch({first: ids, second: ids})
+    first(torch.tensor([1, 1])).sum().backward()
+    assert [first(ids.clone()).item(), first(ids).item()] == [0, -2]
+    second(torch.tensor([1, 1])).sum().backward()
+    assert second(ids).item() == -1
+
+
+def test_a_reader_serves_a_table_that_is_being_trained(new_job):
+    job = new_job(1)
+
+    def work(kv):
+        descending(kv)(torch.tensor([7])).backward()
+        kv.flush()
+        with gm.connect(settings=job.settings) as reader:
+            with pytest.raises(gm.InvalidError, match="no table of 2"):
+                Embedding(reader, "t", 2)
+            return EmbeddingBag(reader, "t", 1, mode="sum")(torch.tensor([[7, 7, 8]])).tolist()
+
+    assert job.run(work) == [[[-2]]]
+
+
+def test_mistakes_are_named(kv):
+    layer, head = descending(kv), nn.Linear(1, 1)
+    sgd = torch.optim.SGD(head.parameters(), lr=1)
+    optimizer = DistributedOptimizer(sgd, head.named_parameters(), kv, "local")
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(head(layer(ALL)).sum()).backward()
+    for call, cause in [
+        (lambda: scaler.step(optimizer), "GradScaler"),
+        (lambda: Embedding(kv, "bare", 1)(ALL), "no optimizer"),
+        (lambda: descending(kv), "already initialised"),
+        (lambda: layer(torch.tensor([-1])), "ids must be"),
+        (lambda: layer(torch.ones(1)), "ids must be"),
+        (lambda: layer([1]), "tensor of integers"),
+        (lambda: EmbeddingBag(kv, "bag", 1, mode="async"), "consistency="),
+        (lambda: prefetch({head: ALL}), "embedding layer"),
+        (lambda: Embedding(None, "t", 1), "gradmill.create"),
+    ]:
+        with pytest.raises(gm.InvalidError, match=cause):
+            call()
+    assert read(kv, 1) == [0]

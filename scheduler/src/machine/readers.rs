@@ -1,0 +1,40 @@
+//! Readers follow the job, but are no members: nothing that they do or suffer changes it.
+
+use std::time::Instant;
+
+use gradmill_common::node::NodeId;
+use gradmill_common::protocol::control::{Answer, Ask, Hello, ToNode, ToScheduler, View};
+
+use super::{Action, FOREIGN_JOB, Scheduler};
+use crate::roster::Link;
+
+impl Scheduler {
+    pub(super) fn greet_reader(&mut self, link: Link, hello: &Hello) {
+        if hello.job.is_some_and(|job| job != self.job) {
+            let refusal = ToNode::Refusal(FOREIGN_JOB.into());
+            return self.actions.extend([Action::Send(link, refusal), Action::Close(link)]);
+        }
+        tracing::debug!("a reader is connected: {}", hello.process.escape_debug());
+        self.readers.insert(link);
+        self.actions.push(Action::Send(link, ToNode::View(self.view(NodeId::READER))));
+    }
+
+    pub(super) fn hear_reader(&mut self, now: Instant, link: Link, message: ToScheduler) {
+        let reply = match message {
+            ToScheduler::Heartbeat(_) => ToNode::Pulse(self.pulse(now)),
+            ToScheduler::Ask { id, ask: Ask::ListKeys { from } } => {
+                ToNode::Answer { id, answer: Answer::Listed(self.registry.list(from)) }
+            }
+            // Once the job has ended, the reader has been told a better cause.
+            ToScheduler::Ask { ask: Ask::Fail(failure), .. } if self.verdict().is_none() => {
+                ToNode::View(View::Failed(failure))
+            }
+            ToScheduler::Ask { .. } | ToScheduler::Hello(_) => return,
+            ToScheduler::Bye => {
+                self.readers.remove(&link);
+                return self.actions.push(Action::Close(link));
+            }
+        };
+        self.actions.push(Action::Send(link, reply));
+    }
+}

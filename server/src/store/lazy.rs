@@ -1,0 +1,88 @@
+//! A round of an ordinary key in which only rows were pushed.
+//!
+//! The elements that any push touches are packed into a small dense tensor, which the usual kernels
+//! sum and update. The others get no decay and no momentum.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gradmill_common::Result;
+use gradmill_common::device::Context;
+use gradmill_common::protocol::data::Form;
+use gradmill_common::runs::{self, Content};
+use gradmill_common::storage::{Block, copy};
+
+use super::{Addend, Store};
+
+/// Ascending runs of a slice's elements.
+pub(super) struct Touched(Vec<Range<usize>>);
+
+/// The touched parts of a slice's tensors.
+pub(super) struct Packed {
+    pub(super) touched: Touched,
+    pub(super) weights: Block,
+    /// It holds the sum, and then the new weights.
+    pub(super) fresh: Block,
+    pub(super) state: Vec<Block>,
+}
+
+impl Touched {
+    pub(super) fn all(store: &Store) -> Self {
+        Self(Vec::from_iter(std::iter::once(0..store.elements())))
+    }
+
+    pub(super) fn by(addends: &[Addend], store: &Store) -> Self {
+        let size = store.dtype().size();
+        let all = addends.iter().flat_map(|addend| runs::read(&addend.bytes, Content::Data));
+        let mut all = Vec::from_iter(all.map(|(run, _)| run.start / size..run.end / size));
+        all.sort_unstable_by_key(|run| run.start);
+        Self(runs::join(all))
+    }
+
+    pub(super) fn elements(&self) -> usize {
+        self.0.iter().map(Range::len).sum()
+    }
+
+    /// Turns a push of rows into one of every touched element, with zeros where it has none.
+    pub(super) fn spread(&self, addend: &mut Addend, store: &Store) -> Result<()> {
+        let size = store.dtype().size();
+        let host = Context::Cpu.storage()?;
+        let (mut dense, mut places) = (host.zeroed(self.elements() * size)?, self.places(size));
+        let mut place = places.next();
+        for (run, data) in runs::read(&addend.bytes, Content::Data) {
+            if place.as_ref().is_some_and(|(whole, _)| whole.end < run.end) {
+                place = places.find(|(whole, _)| run.end <= whole.end);
+            }
+            if let Some((whole, packed)) = &place {
+                let start = packed.start + run.start - whole.start;
+                dense.bytes_mut()?[start..][..data.len()].copy_from_slice(data);
+            }
+        }
+        (addend.bytes, addend.form) = (Arc::new(dense).lend()?, Form::Dense);
+        Ok(())
+    }
+
+    /// The touched part of one of the slice's wide tensors.
+    pub(super) fn gather(&self, whole: &Block, store: &Store) -> Result<Block> {
+        let size = store.dtype().wide().size();
+        let mut block = store.device.storage().alloc(self.elements() * size)?;
+        for (from, to) in self.places(size) {
+            copy(whole.span().slice(from), block.span_mut().slice(to))?;
+        }
+        Ok(block)
+    }
+
+    /// Undoes [`gather`](Self::gather).
+    pub(super) fn scatter(&self, packed: &Block, whole: &mut Block, store: &Store) -> Result<()> {
+        self.places(store.dtype().wide().size())
+            .try_for_each(|(to, from)| copy(packed.span().slice(from), whole.span_mut().slice(to)))
+    }
+
+    /// The bytes of each run in the slice, and in the packed tensor.
+    fn places(&self, size: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        self.0.iter().scan(0, move |end, run| {
+            let start = std::mem::replace(end, *end + run.len() * size);
+            Some((run.start * size..run.end * size, start..*end))
+        })
+    }
+}
