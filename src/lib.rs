@@ -27,6 +27,7 @@ mod kvstore;
 mod node;
 mod reader;
 
+pub use gradmill_common::codec::{Codec, Compression};
 pub use gradmill_common::config::Config;
 pub use gradmill_common::device::Context;
 pub use gradmill_common::dtype::{DType, Element, Layout, bf16, f16};

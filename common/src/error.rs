@@ -35,7 +35,9 @@ pub enum Error {
     NoSuchKey { key: Key },
 
     /// The key was initialised before.
-    #[error("key {key} is already initialised; use broadcast to give it a new value")]
+    #[error(
+        "key {key} is already initialised; use another name, or broadcast or set_rows to change it"
+    )]
     AlreadyInitialized { key: Key },
 
     /// A server had no room for a key. No key of that `init` was created, on any worker.

@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::convert::Infallible;
 use std::io::IsTerminal;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
+use tokio::runtime::{Handle, Runtime};
 use tokio::time::{Interval, MissedTickBehavior};
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, Level};
@@ -38,6 +39,23 @@ pub fn spawn<T: Send + 'static>(
         output
     };
     thread::Builder::new().name(name.into()).spawn(run).map_err(Error::io("start a thread"))
+}
+
+/// Threads for the connections that a node's own thread could not keep up with. They start on first
+/// use, and serve the whole process.
+pub fn network_threads() -> Result<Handle> {
+    const MOST: usize = 8;
+    static RUNTIME: LazyLock<Result<Runtime>> = LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(cores().min(MOST)).thread_name("gm-network").enable_all();
+        builder.build().map_err(Error::io("start the network's threads"))
+    });
+    RUNTIME.as_ref().map(|runtime| runtime.handle().clone()).map_err(Error::clone)
+}
+
+/// How many this process may use.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// A scheduler or server on a thread of its own.

@@ -21,7 +21,3 @@ def key_list(key: Any) -> list[Any]:
 
 def array_list(value: Arrays) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | ValuesView | Iterator) else [value]
-
-
-def id_lists(key: Keys, ids: Arrays) -> list[Any]:
-    return [ids] if is_one(key) else array_list(ids)

@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from . import _native, _rows
-from ._arguments import Arrays, Key, Keys, array_list, id_lists, is_one, key_list
+from ._arguments import Arrays, Key, Keys, array_list, is_one, key_list
 from ._arrays import Maker, empty
 from ._errors import InvalidError
 
@@ -43,6 +43,11 @@ class Reads:
         """The number of servers."""
         return self._native.num_servers
 
+    @property
+    def transport(self) -> str:
+        """How tensors travel to the servers that have answered: "shm", "grpc" or "mixed"."""
+        return self._native.transport()
+
     def keys(self) -> list[Key]:
         """The keys and tables that can be read by now."""
         return self._native.keys()
@@ -71,9 +76,9 @@ class Reads:
         self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0
     ) -> Handle:
         """As `pull_rows`, without waiting. It does not see the pushes that come after it."""
-        keys, lists = key_list(key), [_rows.Ids.of(each) for each in id_lists(key, ids)]
+        keys, lists = key_list(key), _rows.id_lists(key, ids)
         if out is None:
-            pairs = zip(self._describe(keys), lists, strict=False)
+            pairs = zip(self._describe(keys), lists, strict=True)
             outs = [spec.empty_rows(its_ids) for spec, its_ids in pairs]
             out = outs[0] if is_one(key) else outs
         flat = [each.flat for each in lists]

@@ -1,10 +1,12 @@
 """The ids and the result arrays of calls on rows."""
 
+import reprlib
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ._arguments import Arrays, Keys, array_list, is_one, key_list
 from ._arrays import empty, is_tensor
 from ._errors import InvalidError
 
@@ -16,7 +18,7 @@ class Ids(NamedTuple):
     device: Any
 
     @classmethod
-    def of(cls, ids: Any) -> Self:
+    def of(cls, key: object, ids: Any) -> Self:
         device = ids.device if is_tensor(ids) else None
         try:
             if isinstance(ids, list | tuple | range | int):
@@ -27,12 +29,25 @@ class Ids(NamedTuple):
                 array = np.asarray(ids if device is None else ids.detach().cpu())
                 kinds = {array.dtype.kind} if array.size else set()
         except (TypeError, ValueError) as error:
-            raise InvalidError(f"ids must be an array of integers: {error}") from error
-        is_integer = kinds <= {"i", "u"}
-        may_overflow = array.size and array.dtype.kind != "u"
-        if not is_integer or (may_overflow and (array.min() < 0 or int(array.max()) >= 2**64)):
-            raise InvalidError("ids must be integers from 0 to 2^64 - 1, in a regular shape")
+            raise InvalidError(f"key {key!r}: ids must be an array of integers: {error}") from error
+        if not kinds <= {"i", "u"}:
+            got = reprlib.repr(ids) if array.dtype == object else array.dtype
+            raise InvalidError(f"key {key!r}: ids must be integers in a regular shape, not {got}")
+        for bound in (array.min(), array.max()) if array.size and array.dtype.kind != "u" else ():
+            if not 0 <= int(bound) < 2**64:
+                raise InvalidError(
+                    f"key {key!r}: ids must be from 0 to 2^64 - 1, not {bound}; "
+                    "view signed hashes as uint64"
+                )
         return cls(np.ascontiguousarray(array, np.uint64).reshape(-1), array.shape, device)
+
+
+def id_lists(key: Keys, ids: Arrays) -> list[Ids]:
+    """One for each key."""
+    keys, lists = key_list(key), [ids] if is_one(key) else array_list(ids)
+    if len(lists) != len(keys):
+        raise InvalidError(f"got {len(keys)} keys and {len(lists)} lists of ids; give one of each")
+    return list(map(Ids.of, keys, lists))
 
 
 class Spec(NamedTuple):
@@ -42,9 +57,21 @@ class Spec(NamedTuple):
     type_name: str
     is_table: bool
 
+    @property
+    def row(self) -> list[int]:
+        return self.shape if self.is_table else self.shape[1:]
+
     def empty_rows(self, ids: Ids) -> Any:
-        row = self.shape if self.is_table else self.shape[1:]
-        return empty([*ids.shape, *row], self.type_name, ids.device)
+        return empty([*ids.shape, *self.row], self.type_name, ids.device)
+
+    def checked_rows(self, ids: Ids, rows: Any) -> Any:
+        """The native module sees flat ids, and so could not tell a transposed batch."""
+        if isinstance(rows, list) and not rows and not len(ids.flat):
+            return self.empty_rows(ids)
+        shape, expected = tuple(getattr(rows, "shape", ())), (*ids.shape, *self.row)
+        if len(ids.shape) > 1 and len(shape) == len(expected) and shape != expected:
+            raise InvalidError(f"key {self.key!r}: expected rows of shape {expected}, got {shape}")
+        return rows
 
 
 def type_name(dtype: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from . import _hooks, _native, _rows
-from ._arguments import Arrays, Key, Keys, array_list, id_lists, is_one, key_list
+from ._arguments import Arrays, Key, Keys, array_list, is_one, key_list
 from ._arrays import maker_like
 from ._errors import Error, InvalidError
 from ._optimizers import Optimizer, Schedule
@@ -87,6 +87,22 @@ class KVStore(Reads):
     def set_learning_rate(self, lr: Schedule, keys: Keys | None = None) -> None:
         """Changes the rate of `keys`, or of the default optimizer, from this worker's next push."""
         self._native.set_learning_rate(lr, None if keys is None else key_list(keys))
+
+    def set_compression(
+        self,
+        push: Literal["fp16", "bf16", "int8", "2bit", "1bit"] | None,
+        *,
+        pull: Literal["fp16", "bf16"] | None = None,
+        threshold: float | None = None,
+        keys: Keys | None = None,
+    ) -> None:
+        """Sets what the pushes and pulls of `keys` travel as, or the default for all keys.
+
+        With "int8", "2bit" and "1bit", what a push leaves out is added to the next. `threshold` is
+        the step of "2bit", by default 0.5. Rows, `broadcast` and `allreduce` stay exact.
+        """
+        own = None if keys is None else key_list(keys)
+        self._native.set_compression((push, pull, threshold), own)
 
     def set_updater(self, updater: _hooks.Updater) -> None:
         """Sets the function that updates each key that has no optimizer and has not opted out.
@@ -175,13 +191,11 @@ class KVStore(Reads):
 
         The rows of a repeated id are added. With no ids, the push still counts for its round.
         """
-        flat = [_rows.Ids.of(each).flat for each in id_lists(key, ids)]
-        self._native.push_rows(key_list(key), flat, array_list(gradients), (priority, weight))
+        self._native.push_rows(*self._with_rows(key, ids, gradients), (priority, weight))
 
     def set_rows(self, key: Keys, ids: Arrays, rows: Arrays) -> None:
         """Overwrites table rows, outside any round, and waits. Of a repeated id, the last wins."""
-        flat = [_rows.Ids.of(each).flat for each in id_lists(key, ids)]
-        self._native.set_rows(key_list(key), flat, array_list(rows))
+        self._native.set_rows(*self._with_rows(key, ids, rows))
 
     def broadcast(self, key: Keys, value: Arrays, out: Arrays = None) -> Arrays:
         """Gives every worker rank 0's values. It creates missing keys, and may be repeated."""
@@ -260,6 +274,15 @@ class KVStore(Reads):
 
     def __repr__(self) -> str:
         return f"<KVStore {self.type}, worker {self.rank} of {self.num_workers}>"
+
+    def _with_rows(
+        self, key: Keys, ids: Arrays, rows: Arrays
+    ) -> tuple[list[Any], list[Any], list[Any]]:
+        keys, lists = key_list(key), _rows.id_lists(key, ids)
+        arrays = array_list(rows) or [[]]
+        if len(arrays) == len(keys):
+            arrays = list(map(_rows.Spec.checked_rows, self._describe(keys), lists, arrays))
+        return keys, [each.flat for each in lists], arrays
 
 
 _WITH_UPDATER: weakref.WeakSet[KVStore] = weakref.WeakSet()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{Error, KVStore, NDArray, Nodes, Reader, Transfer};
+use gradmill::{Compression, Error, KVStore, NDArray, Nodes, Reader, Transfer};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -233,6 +233,30 @@ impl Store {
             Some(keys) => self.call(py, |kv| kv.set_learning_rate_for(keys, lr)),
             None => self.call(py, |kv| kv.set_learning_rate(lr)),
         }
+    }
+
+    fn set_compression(
+        &self,
+        py: Python<'_>,
+        codecs: (Object<'_>, Object<'_>, Object<'_>),
+        keys: Option<List<'_>>,
+    ) -> PyResult<()> {
+        let (push, pull, threshold) = codecs;
+        let name = |what, codec| read::<Option<String>>(what, codec).map(Option::unwrap_or_default);
+        let (push, pull, threshold) =
+            (name("push", &push)?, name("pull", &pull)?, read("threshold", &threshold)?);
+        let keys = keys.as_deref().map(arguments::keys).transpose()?;
+        self.call(py, |kv| {
+            let compression = Compression::parse(&push, &pull, threshold)?;
+            keys.map_or_else(
+                || kv.set_compression(compression),
+                |keys| kv.set_compression_for(keys, compression),
+            )
+        })
+    }
+
+    fn transport(&self, py: Python<'_>) -> PyResult<&'static str> {
+        self.call(py, |kv| Ok(kv.transport()))
     }
 
     /// `update` is a weak reference.

@@ -148,6 +148,53 @@ def test_prefetched_rows_are_used_once_and_are_at_most_one_step_old(kv):
     assert second(ids).item() == -1
 
 
+def wrap(kv, model, **options):
+    sgd = torch.optim.SGD(model.parameters(), lr=0)
+    return DistributedOptimizer(sgd, model.named_parameters(), kv, **options)
+
+
+def test_a_gradient_that_shares_memory_with_a_parameters_is_kept(kv):
+    layer, position = descending(kv), torch.zeros(1, 1, requires_grad=True)
+    with accumulate(kv):
+        ((layer(torch.tensor([[1]])) + position[None]) * 2).sum().backward()
+    position.grad.zero_()
+    layer(torch.tensor(2)).backward()
+    assert read(kv, 1) == [-2]
+
+
+def test_each_optimizer_steps_and_clears_the_layers_of_its_own_model(kv):
+    models = [nn.Sequential(descending(kv, name)) for name in "ab"]
+    optimizers = [wrap(kv, model, overlap=False) for model in models]
+    models[0](torch.tensor(2)).backward()
+    models[0].zero_grad()
+    for model, optimizer in zip(models, optimizers, strict=True):
+        optimizer.zero_grad()
+        model(torch.tensor(1)).backward()
+    optimizers[1].step()
+    assert [read(kv, 1, 2, name=name) for name in "ab"] == [[0, 0], [-1, 0]]
+    optimizers[0].step()
+    assert read(kv, 1, 2, name="a") == [-1, 0]
+
+    assert not models[0].requires_grad_(False).train()(torch.tensor(1)).requires_grad
+    assert models[0].state_dict() == {}
+    models[0].load_state_dict({})
+
+
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_a_nan_is_one_error_however_many_tables_it_reaches(kv, has_optimizer):
+    model = nn.ModuleList([descending(kv, "a"), descending(kv, "b"), nn.Linear(1, 1)])
+    optimizer, errors = wrap(kv, model) if has_optimizer else None, 0
+    for factor in [torch.nan, 1, 1, 1]:
+        try:
+            model.zero_grad()
+            (model[2](model[0](ALL) + model[1](ALL)) * factor).sum().backward()
+            if optimizer:
+                optimizer.step()
+        except gm.NotFiniteError:
+            errors += 1
+    assert errors == 1
+
+
 def test_a_reader_serves_a_table_that_is_being_trained(new_job):
     job = new_job(1)
 

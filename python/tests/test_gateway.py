@@ -429,3 +429,11 @@ def test_a_client_can_end_its_gateway_before_the_job_has_formed(stubs, new_job):
     client = Client(stubs, start_gateway(new_job(2)))
     client("Abort", reason="no data")
     assert "before the job had formed: no data" in client.gateway.ends_with(1)
+
+
+def test_compression_is_set_between_the_gateway_and_the_servers(client):
+    client("SetCompression", push="2bit", threshold=0.25)
+    client("Push", tensors=[tensor("w", 3, 0.1)])
+    assert client.pull("w") == [0.75, 2]
+    with refused(StatusCode.INVALID_ARGUMENT, "not as 1bit"):
+        client("SetCompression", pull="1bit", keys=[{"name": "w"}])

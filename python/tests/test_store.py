@@ -32,6 +32,21 @@ def test_two_workers_use_every_verb(new_job):
     new_job(2, 2).run(work)
 
 
+def test_compression_is_set_for_all_keys_or_for_some(new_job):
+    def work(kv):
+        kv.init(["a", "b"], [ONE, ONE])
+        kv.set_compression("2bit", threshold=0.25)
+        kv.set_compression(None, pull="bf16", keys="b")
+        assert kv.pushpull(["a", "b"], [ONE / 5, ONE / 20]) == [0, 0.10009765625]
+        assert kv.pushpull("a", ONE / 5) == 0.5
+        assert kv.allreduce(0.1) == 0.2
+        with pytest.raises(gm.Error, match='unknown codec "4bit"'):
+            kv.set_compression("4bit")
+        return kv.transport
+
+    assert new_job(2).run(work) == ["shm", "shm"]
+
+
 def test_a_straggler_learns_that_its_push_was_dropped(new_job):
     def work(kv):
         kv.init("w", ONE, mode="quorum:1", grace=0.0)

@@ -34,6 +34,7 @@ def test_several_tables_in_one_call_and_tensors(kv):
     first, second = kv.pull_rows_async(["a", 7], ids).wait()
     assert (first.dtype, first.tolist(), second.tolist()) == (torch.bfloat16, [[2, 3]] * 2, [[9]])
     assert "a" in kv
+    kv.push_rows(7, [], [])
 
 
 def test_a_table_follows_a_sparse_embedding_under_adagrad(kv):
@@ -112,6 +113,7 @@ def test_a_reader_finds_keys_as_they_come_and_learns_of_the_end(new_job):
         (lambda kv: kv.push_rows("t", [1, 2], np.ones((1, 2), np.float32)), "each of 2 ids"),
         (lambda kv: kv.push_rows("t", [1], np.ones((1, 2))), "f64"),
         (lambda kv: kv.pull_rows(["t", "t"], [[1]]), "one of each"),
+        (lambda kv: kv.push_rows("t", [[1, 2]], np.ones((2, 1, 2), np.float32)), r"\(1, 2, 2\)"),
         (lambda kv: kv.pull("t"), "is a table"),
         (lambda kv: kv.init_table("u", 0), "a row has"),
         (lambda kv: kv.init_table("u", -1), "dim"),

@@ -16,6 +16,17 @@ use crate::machine::Event;
 use crate::service::Inputs;
 use crate::store::{Job, Store};
 
+/// Small jobs share an operation until they cost this much, as each alone would spend more on the
+/// engine, and on waking its threads, than on its arithmetic.
+const BUNDLE_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+struct Bundle {
+    jobs: Vec<(SliceId, Arc<Store>, Job)>,
+    cost: usize,
+    priority: i32,
+}
+
 type Errand = Box<dyn FnOnce(&Hooks) + Send>;
 
 pub(crate) struct Compute {
@@ -26,6 +37,7 @@ pub(crate) struct Compute {
     inputs: Inputs,
     /// Only on a GPU. On the CPU a slice is best updated alone, while its sum is still in cache.
     gatherer: Option<Arc<Gatherer>>,
+    bundle: Bundle,
 }
 
 impl Compute {
@@ -44,36 +56,53 @@ impl Compute {
             .spawn(move || queue.into_iter().for_each(|errand| errand(&theirs)))
             .map_err(Error::io("start a thread"))?;
         let gatherer = (!device.context().is_host()).then(|| Gatherer::new(device, inputs.clone()));
-        Ok(Self { rank, hooks, health, errands, inputs, gatherer })
+        Ok(Self { rank, hooks, health, errands, inputs, gatherer, bundle: Bundle::default() })
     }
 
-    pub(crate) fn job(&self, slice: SliceId, store: Arc<Store>, priority: i32, job: Job) {
-        let op = Op::new("update").essential().in_turn([&store.var]).priority(priority);
-        let needs_hooks = job.wants_updater() && self.hooks.has_updater();
-        if let Some(gatherer) = self.gatherer.clone().filter(|_| !needs_hooks && !store.is_table())
-        {
-            return Engine::global().push_async(op.touches(0), move |ticket| {
+    /// It may not start before the next [`flush`](Self::flush).
+    pub(crate) fn job(&mut self, slice: SliceId, store: Arc<Store>, priority: i32, job: Job) {
+        let (cost, has_updater) = (store.cost(&job), self.hooks.has_updater());
+        let op = || Op::new("update").essential().in_turn([&store.var]).priority(priority);
+        if has_updater && job.wants_updater() {
+            self.flush();
+            let (errands, inputs) = (self.errands.clone(), self.inputs.clone());
+            return Engine::global().push_async(op().touches(0), move |ticket| {
+                let _exiting = errands.send(Box::new(move |hooks| {
+                    let completion = ticket.start();
+                    inputs.computed(store.run(job, Some(hooks)).map(|result| (slice, result)));
+                    completion.finish(Ok(()));
+                }));
+            });
+        }
+        if let Some(gatherer) = self.gatherer.clone().filter(|_| !store.is_table()) {
+            return Engine::global().push_async(op().touches(0), move |ticket| {
                 gatherer.add(Ready { slice, store, job, ticket }, priority)
             });
         }
-        let op = op.touches(store.cost(&job));
-        let inputs = self.inputs.clone();
-        // The result is sent while the operation still holds the store, so results keep their order.
-        let run = move |hooks: Option<&Hooks>| {
-            if let Some(computed) = store.run(job, hooks) {
-                inputs.event(Event::Computed(slice, computed));
-            }
-            Ok(())
-        };
-        if !needs_hooks {
-            return Engine::global().push(op, || run(None));
+        // A bundle waits for all its stores, and an updater may hold one for long.
+        if has_updater
+            || priority != self.bundle.priority
+            || self.bundle.cost.saturating_add(cost) > BUNDLE_BYTES
+        {
+            self.flush();
         }
-        let errands = self.errands.clone();
-        Engine::global().push_async(op, move |ticket| {
-            let _exiting = errands.send(Box::new(|hooks| {
-                let completion = ticket.start();
-                completion.finish(run(Some(hooks)));
-            }));
+        self.bundle.jobs.push((slice, store, job));
+        (self.bundle.cost, self.bundle.priority) =
+            (self.bundle.cost.saturating_add(cost), priority);
+    }
+
+    pub(crate) fn flush(&mut self) {
+        let Bundle { jobs, cost, priority } = std::mem::take(&mut self.bundle);
+        if jobs.is_empty() {
+            return;
+        }
+        let op = Op::new("update").in_turn(jobs.iter().map(|(_, store, _)| &store.var));
+        let inputs = self.inputs.clone();
+        Engine::global().push(op.essential().priority(priority).touches(cost), move || {
+            let run =
+                |(slice, store, job): (_, Arc<Store>, _)| Some((slice, store.run(job, None)?));
+            inputs.computed(jobs.into_iter().filter_map(run));
+            Ok(())
         });
     }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
-use gradmill_common::net::{Inbound, MAX_DATA_BYTES, Outbound, Outbox, outbound, wire};
+use gradmill_common::net::shared::SharedMemory;
+use gradmill_common::net::wire::{self, Opening};
+use gradmill_common::net::{Inbound, MAX_DATA_BYTES, Outbound, Outbox, outbound, stowing};
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::Job;
 use gradmill_common::protocol::data::{Request, Sender};
@@ -23,13 +25,14 @@ use crate::service::{Input, Inputs, Stream};
 #[derive(Clone)]
 pub(crate) struct Exchange {
     job: Arc<Job>,
+    shares_memory: bool,
     inputs: Inputs,
     streams: Arc<AtomicU64>,
 }
 
 impl Exchange {
-    pub(crate) fn new(job: Job, inputs: Inputs) -> Self {
-        Self { job: Arc::new(job), inputs, streams: Arc::default() }
+    pub(crate) fn new(job: Job, shares_memory: bool, inputs: Inputs) -> Self {
+        Self { job: Arc::new(job), shares_memory, inputs, streams: Arc::default() }
     }
 
     async fn open(self, request: http::Request<Body>) -> Result<http::Response<Outbound>, Status> {
@@ -37,31 +40,43 @@ impl Exchange {
             return Err(Status::unimplemented("a server has one method, Exchange"));
         }
         let mut inbound = Inbound::new(request.into_body(), MAX_DATA_BYTES);
-        let (sender, requests) = wire::decode_requests(inbound.next().await?.unwrap_or_default())?;
-        let Some(sender) =
-            sender.filter(|sender| Some(*sender) == Sender::of(&self.job, sender.rank))
-        else {
+        let first = inbound.next().await?.unwrap_or_default();
+        let Opening { sender, stream: index, streams, offer } = wire::decode_opening(&first)?;
+        if Some(sender) != Sender::of(&self.job, sender.rank) {
             return Err(Status::failed_precondition(
                 "the sender is not a worker of this server's job",
             ));
-        };
+        }
+        let requests = wire::decode_requests(first)?;
+        let accepted =
+            offer.filter(|_| self.shares_memory).map(|offer| SharedMemory::accept(&offer));
+        let memory = accepted.transpose().unwrap_or_else(|error| {
+            tracing::debug!("no shared memory with {}: {error}", NodeId::worker(sender.rank));
+            None
+        });
+        let memory = memory.unwrap_or_default();
 
         let number = self.streams.fetch_add(1, Ordering::Relaxed);
-        let rank = match sender.rank == NodeId::READER.rank {
-            true => self.job.num_workers() + (number % (1 << 31)) as u32,
-            false => sender.rank,
+        let stream = match NodeId::worker(sender.rank) == NodeId::READER {
+            true => Stream {
+                rank: self.job.num_workers() + (number % (1 << 31)) as u32,
+                index: 0,
+                of: 1,
+                number,
+            },
+            false => Stream { rank: sender.rank, index, of: streams, number },
         };
-        let stream = Stream { rank, number };
         let (outbox, batches) = Outbox::new();
         self.inputs.send(Input::Opened(stream, outbox));
+        let replies = stowing(batches.map(wire::encode_replies), memory.clone());
         tokio::spawn(async move {
-            if let Err(status) = self.forward(stream, requests, inbound).await {
+            if let Err(status) = self.forward(stream, requests, inbound, memory).await {
                 tracing::debug!("the stream of worker {} broke: {}", stream.rank, status.message());
             }
             self.inputs.send(Input::Closed(stream));
         });
 
-        let mut response = http::Response::new(outbound(batches.map(wire::encode_replies), true));
+        let mut response = http::Response::new(outbound(replies, true));
         response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
         Ok(response)
     }
@@ -71,10 +86,12 @@ impl Exchange {
         stream: Stream,
         first: Vec<Request>,
         mut inbound: Inbound<pb::Requests>,
+        memory: SharedMemory,
     ) -> Result<(), Status> {
         self.inputs.send(Input::Requests(stream, first));
         while let Some(message) = inbound.next().await? {
-            self.inputs.send(Input::Requests(stream, wire::decode_requests(message)?.1));
+            self.inputs
+                .send(Input::Requests(stream, wire::decode_requests(memory.fetch(message)?)?));
         }
         Ok(())
     }

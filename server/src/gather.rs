@@ -10,7 +10,6 @@ use gradmill_common::engine::{Engine, Op, Property, Ticket};
 use gradmill_common::protocol::data::SliceId;
 use parking_lot::Mutex;
 
-use crate::machine::Event;
 use crate::service::Inputs;
 use crate::store::{self, Job, Store};
 
@@ -76,11 +75,9 @@ impl Gatherer {
         let ((stores, jobs), running): ((Vec<_>, Vec<_>), Vec<_>) =
             batch.into_iter().map(start).unzip();
         let results = store::run_all(self.device, stores.iter().map(Arc::as_ref).zip(jobs), None);
-        for ((slice, completion), computed) in running.into_iter().zip(results) {
-            if let Some(computed) = computed {
-                self.inputs.event(Event::Computed(slice, computed));
-            }
-            completion.finish(Ok(()));
-        }
+        let (slices, completions): (Vec<_>, Vec<_>) = running.into_iter().unzip();
+        let results = slices.into_iter().zip(results);
+        self.inputs.computed(results.filter_map(|(slice, computed)| Some((slice, computed?))));
+        completions.into_iter().for_each(|completion| drop(completion.finish(Ok(()))));
     }
 }

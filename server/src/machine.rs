@@ -190,6 +190,7 @@ impl Server {
                     priority,
                     is_push: false,
                     wants_value: false,
+                    codec: None,
                     since: self.around.now,
                 };
                 if let Err(reason) = self.slice_request(rank, slice, asked, op) {
@@ -260,12 +261,14 @@ impl Server {
                 slice.into_mut().request_rows(rank, asked, verb, payload, around)
             }
             (Entry::Occupied(slice), op) => {
-                let (wants_value, push) = match op {
-                    SliceOp::Init { .. } | SliceOp::Remove | SliceOp::Rows { .. } => (false, None),
-                    SliceOp::Pull => (true, None),
-                    SliceOp::Push(push) => (push.pull, Some(push)),
+                let (wants_value, codec, push) = match op {
+                    SliceOp::Init { .. } | SliceOp::Remove | SliceOp::Rows { .. } => {
+                        (false, None, None)
+                    }
+                    SliceOp::Pull(codec) => (true, codec, None),
+                    SliceOp::Push(push) => (push.pull, push.pull_codec, Some(push)),
                 };
-                let asked = Asked { wants_value, is_push: push.is_some(), ..asked };
+                let asked = Asked { wants_value, codec, is_push: push.is_some(), ..asked };
                 slice.into_mut().request(rank, asked, push, around)
             }
         }

@@ -1,7 +1,5 @@
 //! One round of one slice: whose pushes have come, and the order in which they are added.
 
-use std::collections::BTreeMap;
-
 use gradmill_common::key::Reduce;
 use gradmill_common::protocol::data::{Form, Outcome, Push, Update};
 
@@ -10,7 +8,8 @@ use crate::store::{Addend, Job};
 #[derive(Debug)]
 pub(crate) struct Round {
     pub(crate) number: u64,
-    pushes: BTreeMap<u32, Contribution>,
+    /// In the order of their ranks.
+    pushes: Vec<Contribution>,
     /// Every rank below this has pushed, or never will.
     settled: u32,
     /// Gradients whose turn to be added has come, in that order.
@@ -19,6 +18,7 @@ pub(crate) struct Round {
 
 #[derive(Debug)]
 struct Contribution {
+    rank: u32,
     /// Until it becomes addable.
     addend: Option<Addend>,
     /// 0 in an abstention.
@@ -28,12 +28,12 @@ struct Contribution {
 
 impl Round {
     pub(crate) fn new(number: u64) -> Self {
-        Self { number, pushes: BTreeMap::new(), settled: 0, addable: Vec::new() }
+        Self { number, pushes: Vec::new(), settled: 0, addable: Vec::new() }
     }
 
     /// The ranks that have pushed, in order.
     pub(crate) fn ranks(&self) -> impl ExactSizeIterator<Item = u32> {
-        self.pushes.keys().copied()
+        self.pushes.iter().map(|push| push.rank)
     }
 
     /// Without `in_rank_order`, the gradient does not wait for those of lower ranks.
@@ -42,16 +42,21 @@ impl Round {
         let mut addend = gradient.map(|bytes| Addend { rank, bytes, form, weight });
         let weight = if addend.is_some() { weight } else { 0.0 };
         self.addable.extend(addend.take_if(|_| !in_rank_order));
-        self.pushes.insert(rank, Contribution { addend, weight, update });
+        let (Ok(position) | Err(position)) = self.position(rank);
+        self.pushes.insert(position, Contribution { rank, addend, weight, update });
+    }
+
+    fn position(&self, rank: u32) -> Result<usize, usize> {
+        self.pushes.binary_search_by_key(&rank, |push| push.rank)
     }
 
     /// Moves past the ranks that need no more waiting for, and returns whether that is all of them.
     pub(crate) fn settle(&mut self, num_workers: u32, expects: impl Fn(u32) -> bool) -> bool {
         while self.settled < num_workers {
-            match self.pushes.get_mut(&self.settled) {
-                Some(contribution) => self.addable.extend(contribution.addend.take()),
-                None if expects(self.settled) => return false,
-                None => {}
+            match self.position(self.settled) {
+                Ok(position) => self.addable.extend(self.pushes[position].addend.take()),
+                Err(_) if expects(self.settled) => return false,
+                Err(_) => {}
             }
             self.settled += 1;
         }
@@ -67,8 +72,8 @@ impl Round {
 
     /// The job that ends the round.
     pub(crate) fn close(mut self, reduce: Reduce) -> Job {
-        let weight: f64 = self.pushes.values().map(|push| push.weight).sum();
-        self.addable.extend(self.pushes.values_mut().filter_map(|push| push.addend.take()));
+        let weight: f64 = self.pushes.iter().map(|push| push.weight).sum();
+        self.addable.extend(self.pushes.iter_mut().filter_map(|push| push.addend.take()));
         match self.agreed_update() {
             Err(reason) => Job::Discard(Outcome::Skipped(reason)),
             Ok(Update::Broadcast) if weight == 0.0 => {
@@ -87,13 +92,15 @@ impl Round {
     /// overwrite the weights with a gradient, just because one worker set no optimizer.
     fn agreed_update(&self) -> Result<Update, String> {
         let mut pushes = self.pushes.iter();
-        let Some((lead, first)) = pushes.next() else { return Ok(Update::Default) };
-        match pushes.find(|(_, other)| other.update.kind() != first.update.kind()) {
+        let Some(first) = pushes.next() else { return Ok(Update::Default) };
+        match pushes.find(|other| other.update.kind() != first.update.kind()) {
             None => Ok(first.update.clone()),
-            Some((rank, other)) => Err(format!(
-                "worker {lead} pushed with {}, but worker {rank} with {}; every worker must set the \
+            Some(other) => Err(format!(
+                "worker {} pushed with {}, but worker {} with {}; every worker must set the \
                  same optimizer",
+                first.rank,
                 first.update.kind(),
+                other.rank,
                 other.update.kind()
             )),
         }

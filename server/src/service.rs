@@ -1,19 +1,20 @@
 //! Drives the [`Server`] from the workers' streams, the engine and a clock.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gradmill_common::config::NodeConfig;
 use gradmill_common::device::{Choice, Chosen, Context};
 use gradmill_common::member::{Health, Notice, Session};
-use gradmill_common::net::{Listener, Outbox};
-use gradmill_common::protocol::data::{Reply, Request};
+use gradmill_common::net::{Listener, Outbox, Parcel};
+use gradmill_common::protocol::data::{Reply, Request, SliceId};
 use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_common::{Error, Result};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use crate::compute::Compute;
 use crate::exchange::Exchange;
+use crate::store::Computed;
 use crate::{Action, Event, Hooks, Server};
 
 /// How long the news of a failure has to reach the workers.
@@ -24,6 +25,9 @@ const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 pub(crate) struct Stream {
     /// A reader has none, and so gets a number past the last rank.
     pub(crate) rank: u32,
+    /// Among the streams that its worker has at once.
+    pub(crate) index: usize,
+    pub(crate) of: usize,
     pub(crate) number: u64,
 }
 
@@ -31,6 +35,7 @@ pub(crate) enum Input {
     Opened(Stream, Outbox<Reply>),
     Requests(Stream, Vec<Request>),
     Closed(Stream),
+    Computed(Vec<(SliceId, Computed)>),
     Event(Event),
 }
 
@@ -45,6 +50,14 @@ impl Inputs {
 
     pub(crate) fn event(&self, event: Event) {
         self.send(Input::Event(event));
+    }
+
+    /// Called while the operation still holds its stores, so that their results keep their order.
+    pub(crate) fn computed(&self, results: impl IntoIterator<Item = (SliceId, Computed)>) {
+        let results = Vec::from_iter(results);
+        if !results.is_empty() {
+            self.send(Input::Computed(results));
+        }
     }
 }
 
@@ -77,13 +90,15 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     let mut driver = Driver {
         server: Server::new(&config, &job, chosen.device, clock.now()),
         compute: Compute::new(job.rank, chosen.device, hooks, health, inputs.clone())?,
-        streams: HashMap::new(),
+        streams: BTreeMap::new(),
         exit: None,
         inputs: inputs.clone(),
         session,
     };
     // Workers that dialled sooner have waited in the listener's backlog.
-    listener.serve(Exchange::new(job, inputs), true).await?;
+    // Each dials its further connections only once it has its first.
+    let listener = listener.spreading_past(job.workers.len());
+    listener.serve(Exchange::new(job, config.shares_memory, inputs), true).await?;
     loop {
         let input = tokio::select! {
             () = clock.tick() => Input::Event(Event::Tick),
@@ -104,8 +119,8 @@ struct Driver {
     compute: Compute,
     session: Session,
     inputs: Inputs,
-    /// By rank.
-    streams: HashMap<u32, (Stream, Outbox<Reply>)>,
+    /// By rank and index.
+    streams: BTreeMap<(u32, usize), (Stream, Outbox<Reply>)>,
     exit: Option<Result<()>>,
 }
 
@@ -113,8 +128,10 @@ impl Driver {
     fn take(&mut self, now: Instant, input: Input) {
         match input {
             Input::Opened(stream, outbox) => {
-                self.streams.insert(stream.rank, (stream, outbox));
-                self.step(now, Event::Connected(stream.rank));
+                self.streams.insert((stream.rank, stream.index), (stream, outbox));
+                if stream.index == 0 {
+                    self.step(now, Event::Connected(stream.rank));
+                }
             }
             Input::Requests(stream, requests) => {
                 if let Some(outbox) = self.outbox(stream) {
@@ -125,18 +142,24 @@ impl Driver {
                     .for_each(|request| self.step(now, Event::Request(stream.rank, request)));
             }
             Input::Closed(stream) if self.outbox(stream).is_some() => {
-                self.streams.remove(&stream.rank);
-                self.step(now, Event::Disconnected(stream.rank));
+                self.streams.remove(&(stream.rank, stream.index));
+                if stream.index == 0 {
+                    self.step(now, Event::Disconnected(stream.rank));
+                }
             }
             Input::Closed(_) => {}
+            Input::Computed(results) => results
+                .into_iter()
+                .for_each(|(slice, computed)| self.step(now, Event::Computed(slice, computed))),
             Input::Event(event) => self.step(now, event),
         }
+        self.compute.flush();
     }
 
     /// `None` for a stream that has been replaced.
     fn outbox(&self, stream: Stream) -> Option<&Outbox<Reply>> {
         self.streams
-            .get(&stream.rank)
+            .get(&(stream.rank, stream.index))
             .filter(|(current, _)| *current == stream)
             .map(|(_, outbox)| outbox)
     }
@@ -145,7 +168,9 @@ impl Driver {
         for action in self.server.step(now, event) {
             match action {
                 Action::Reply(rank, reply) => {
-                    if let Some((_, outbox)) = self.streams.get(&rank) {
+                    // While any of its streams is down, a worker expects to ask again.
+                    let count = self.streams.get(&(rank, 0)).map_or(1, |(first, _)| first.of);
+                    if let Some((_, outbox)) = self.streams.get(&(rank, reply.stream(count))) {
                         outbox.push(reply);
                     }
                 }
@@ -170,7 +195,8 @@ impl Driver {
 
     /// Ends every stream after its last replies, and waits for the workers to hang up too.
     async fn hang_up(mut self, mut receiver: UnboundedReceiver<Input>) {
-        let mut open: Vec<_> = self.streams.drain().map(|(_, (stream, _))| stream).collect();
+        let mut open: Vec<_> =
+            std::mem::take(&mut self.streams).into_values().map(|(stream, _)| stream).collect();
         while !open.is_empty() {
             if let Some(Input::Closed(closed)) = receiver.recv().await {
                 open.retain(|&stream| stream != closed);

@@ -109,6 +109,7 @@ fn push(round: u64, value: f32) -> Push {
         weight: 1.0,
         update: Update::Default,
         pull: true,
+        pull_codec: None,
     }
 }
 

@@ -50,6 +50,9 @@ impl Task {
         let has_job = [var::ROLE, var::ROOT_URI, var::ROOT_PORT]
             .iter()
             .any(|&setting| config.get(setting).is_some());
+        if let Self::Bench { benchmark: Benchmark::Step(workload), .. } = self {
+            workload.check()?;
+        }
         match self {
             Self::Train { options, json } => {
                 // Before any process starts or joins, so that a broken file is reported once.

@@ -38,7 +38,7 @@ fn train(kv: &KVStore) -> Vec<Vec<u32>> {
 
 #[test]
 fn random_cuts_during_a_thousand_rounds_change_no_bit() {
-    let mut job = Job::new(2, 2);
+    let mut job = Job::new(2, 2).with("GRADMILL_TRANSPORT", "grpc").with("GRADMILL_CONNECTIONS", 2);
     job.nodes.push(gradmill(&["scheduler"], &job.config));
     let control = Proxy::start(job.port.number, 300..900, 0);
     let mut job = job.with("DMLC_PS_ROOT_PORT", control.port);

@@ -8,6 +8,7 @@ use std::sync::mpsc;
 use gradmill::engine::Engine;
 use gradmill::{Config, Context, DType, InitOptions, KVStore, NDArray, Optimizer, Reduce};
 
+use crate::compression::follow_the_decoded_pushes;
 use crate::reference;
 use crate::rows::follow_a_table;
 use crate::support::*;
@@ -43,6 +44,7 @@ on_each_device!(
     a_training_gives_the_bits_of_the_cpu,
     rounds_of_every_kind_give_the_bits_of_the_cpu,
     rows_and_tables_give_the_bits_of_the_cpu,
+    compressed_pushes_give_the_bits_of_the_cpu,
     arrays_compute_where_they_are_and_copy_anywhere,
     a_store_takes_and_fills_arrays_on_the_device,
     an_updater_gets_arrays_on_the_device,
@@ -138,6 +140,14 @@ fn rounds_of_every_kind_give_the_bits_of_the_cpu(device: Context) {
 fn rows_and_tables_give_the_bits_of_the_cpu(device: Context) {
     let run = |device| Job::new(2, 1).with("GRADMILL_DEVICE", device).start().run(follow_a_table);
     assert!(run(device) == run(Context::Cpu));
+}
+
+fn compressed_pushes_give_the_bits_of_the_cpu(device: Context) {
+    let job = |device| Job::new(1, 1).with("GRADMILL_DEVICE", device).start();
+    assert!(
+        job(device).run(follow_the_decoded_pushes)
+            == job(Context::Cpu).run(follow_the_decoded_pushes)
+    );
 }
 
 fn arrays_compute_where_they_are_and_copy_anywhere(device: Context) {

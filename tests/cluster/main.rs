@@ -2,6 +2,7 @@
 //! too where a test kills them, and otherwise threads that use the library.
 
 mod access;
+mod compression;
 mod cuts;
 mod device_faults;
 mod devices;
@@ -21,5 +22,6 @@ mod store;
 mod support;
 mod tables;
 mod train;
+mod transport;
 mod waiting;
 mod wire;

@@ -1,6 +1,9 @@
 //! The optimizers against steps of PyTorch, MXNet and SINGA, through a cluster.
 
-use gradmill::{Context, DType, InitOptions, KVStore, NDArray, Optimizer, Schedule, TableOptions};
+use gradmill::{
+    Codec, Compression, Context, DType, InitOptions, KVStore, NDArray, Optimizer, Schedule,
+    TableOptions,
+};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -23,6 +26,8 @@ struct Case {
     #[serde(default)]
     row_ids: Vec<Vec<u64>>,
     convention: Option<String>,
+    #[serde(default)]
+    compression: Map<String, Value>,
 }
 
 impl Case {
@@ -163,4 +168,26 @@ fn every_lazy_row_case_matches() {
             }
         }
     });
+}
+
+#[test]
+fn every_two_bit_case_matches() {
+    let cases: Vec<Case> = serde_json::from_str(include_str!("../reference/two_bit.json")).unwrap();
+    assert_eq!(cases.len(), 2);
+    let kv = local();
+    for case in cases {
+        let (key, weights) = (case.name.as_str(), array(&case.initial));
+        kv.init(key, &weights).unwrap();
+        if case.optimizer != "assign" {
+            kv.set_optimizer_for(key, case.optimizer("mxnet")).unwrap();
+        }
+        let threshold = case.compression["threshold"].as_f64();
+        kv.set_compression(Compression::new().push(Codec::TwoBit).threshold(threshold)).unwrap();
+        for (gradient, expected) in case.gradients.iter().zip(&case.expected) {
+            kv.pushpull(key, &array(gradient), &weights).unwrap();
+            for (got, expected) in values(&weights).into_iter().zip(expected) {
+                assert!((got - expected).abs() <= 1e-6, "{key}: {got}, not {expected}");
+            }
+        }
+    }
 }

@@ -100,12 +100,9 @@ fn every_optimizer_and_type_gives_the_bits_of_a_dense_key_on_any_number_of_serve
 #[test]
 fn calls_far_larger_than_a_message_arrive_whole_through_a_link_that_is_cut() {
     const DIM: usize = 40_000;
-    let (job, server) = (Job::new(1, 1), Port::reserve());
+    let server = Port::reserve();
     let proxy = Proxy::start(server.number, 40 << 20..50 << 20, 1);
-    let mut job = job
-        .with("PORT", server.number)
-        .with("DMLC_NODE_HOST", format!("127.0.0.1:{}", proxy.port))
-        .start();
+    let mut job = Job::new(1, 1).through(&proxy).start();
     job.run(move |kv| {
         kv.init_table("t", table(DIM, Optimizer::sgd(1.0))).unwrap();
         let ids = Vec::from_iter(0..600);
@@ -191,6 +188,19 @@ fn past_its_memory_limit_a_server_refuses_new_rows_and_lives() {
         let before = read(kv, "t", &[0])[0];
         push(1000).unwrap();
         assert_eq!(read(kv, "t", &[0])[0], before - 1.0);
+    });
+}
+
+#[test]
+fn rows_that_could_be_set_can_be_trained() {
+    Job::new(1, 1).with("GRADMILL_MEMORY_LIMIT", "8MiB").start().run(|kv| {
+        kv.init_table("t", table(64, Optimizer::adam(1.0))).unwrap();
+        let (ones, batch) =
+            (rows(64, &[1.0; 6400]), |n: u64| Vec::from_iter(100 * n..100 * (n + 1)));
+        let fitted = (0..1000).take_while(|&n| kv.set_rows("t", &batch(n), &ones).is_ok()).count();
+        assert!((10..1000).contains(&fitted));
+        (0..fitted as u64).for_each(|n| kv.push_rows("t", &batch(n), &ones).unwrap());
+        kv.flush("t").unwrap();
     });
 }
 

@@ -51,7 +51,7 @@ fn init(shape: Vec<u64>, value: Vec<u8>) -> Request {
 /// Sends one request on a stream of its own, and returns the reply.
 async fn exchange(server: &str, sender: Sender, request: Request) -> Result<SliceReply, Status> {
     let mut client = ServerClient::new(dial(server).await);
-    let message = Requests { sender: Some(sender), requests: vec![request], optimizers: vec![] };
+    let message = Requests { sender: Some(sender), requests: vec![request], ..Default::default() };
     let mut replies = client.exchange(lasting([message])).await?.into_inner();
     loop {
         if let Some(Reply { kind: Some(reply::Kind::Slice(reply)) }) =
@@ -82,7 +82,7 @@ async fn a_server_survives_bad_requests_and_serves_good_ones() {
     };
     let (server, sender) =
         (&job.servers[0], Sender { job: job.id, incarnation: 5, ..Default::default() });
-    let pull = || request(1, slice_request::Kind::Pull(Empty {}));
+    let pull = || request(1, slice_request::Kind::Pull(0));
 
     for (sender, request, code) in [
         (Sender { incarnation: 6, ..sender }, pull(), Code::FailedPrecondition),

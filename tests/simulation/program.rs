@@ -181,12 +181,12 @@ impl Program {
                 };
                 let gradient = Ok(Some(tensor(-amount(self.rank, round), self.plan.elements(key))));
                 let update = Update::Optimizer(Arc::new(optimizer.settings(round).unwrap()));
-                let push = Contribution { gradient, weight: 1.0, update, group };
+                let push = Contribution { gradient, codec: None, weight: 1.0, update, group };
                 let (id, priority) = (self.ids[&key], key as i32);
                 match self.plan.table == Some(key) {
                     true => Call::Rows { items: on_one_row(id, push, pull), priority },
                     false => Call::Exchange {
-                        items: vec![Item { key: id, push: Some(push), pull }],
+                        items: vec![Item { key: id, push: Some(push), pull, pull_codec: None }],
                         priority,
                     },
                 }

@@ -4,17 +4,19 @@ use std::ffi::OsString;
 use std::fmt;
 use std::time::Instant;
 
-use gradmill_common::Result;
+use gradmill_common::codec::Compression;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
 use gradmill_common::key::Mode;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
 use gradmill_common::table::RowInit;
+use gradmill_common::{Result, invalid};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 
+use crate::compression_flags::CompressionFlags;
 use crate::{InitOptions, TableOptions, Worker};
 
 const WARMUP_STEPS: usize = 3;
@@ -24,7 +26,7 @@ const TABLE_DIM: usize = 64;
 const ROWS_PER_STEP: usize = 8192;
 
 /// The tensors of one step.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::Subcommand, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, clap::Subcommand, Serialize)]
 #[serde(into = "&str")]
 pub enum Workload {
     /// The 161 parameters of ResNet-50 (102 MB), for 10 steps
@@ -70,27 +72,56 @@ impl Workload {
         }
     }
 
+    fn options(self) -> Options {
+        let (Self::Resnet50(options)
+        | Self::Many(options)
+        | Self::Tiny(options)
+        | Self::Sparse(options)) = self;
+        options
+    }
+
     fn steps(self) -> u32 {
-        match self {
-            Self::Resnet50(options) => options.steps.unwrap_or(10),
-            Self::Many(options) => options.steps.unwrap_or(20),
-            Self::Sparse(options) => options.steps.unwrap_or(40),
-            Self::Tiny(options) => options.steps.unwrap_or(1000),
+        self.options().steps.unwrap_or(match self {
+            Self::Resnet50(_) => 10,
+            Self::Many(_) => 20,
+            Self::Sparse(_) => 40,
+            Self::Tiny(_) => 1000,
+        })
+    }
+
+    /// Refuses options that the workload would ignore.
+    pub fn check(self) -> Result<()> {
+        let Options { copies, compression, .. } = self.options();
+        if (copies, compression.read()?) != (1, Compression::new())
+            && matches!(self, Self::Sparse(_))
+        {
+            invalid!("--copies, --push and --pull are not for the sparse workload");
         }
+        Ok(())
     }
 
     /// The command-line arguments that give this workload.
     pub fn to_arguments(self) -> Vec<OsString> {
-        vec![<&str>::from(self).into(), format!("--steps={}", self.steps()).into()]
+        let Options { copies, compression, .. } = self.options();
+        let sizes = [format!("--steps={}", self.steps()), format!("--copies={copies}")];
+        let all = std::iter::once(<&str>::from(self).into())
+            .chain(sizes)
+            .chain(compression.to_arguments());
+        all.map(OsString::from).collect()
     }
 }
 
-/// How long to measure.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::Args)]
+/// How long to measure, and what.
+#[derive(Debug, Clone, Copy, PartialEq, clap::Args)]
 pub struct Options {
     /// The number of timed steps, which follow 3 untimed ones
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
-    pub steps: Option<u32>,
+    steps: Option<u32>,
+    /// Take this many copies of the workload's tensors
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    copies: u32,
+    #[command(flatten)]
+    compression: CompressionFlags,
 }
 
 /// One worker's measurements.
@@ -110,7 +141,9 @@ pub struct Report {
 
 /// Pushes random gradients, has the optimizer applied, and gets the weights back, step after step.
 pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
-    let (shapes, steps) = (workload.shapes(), workload.steps());
+    let (Options { copies, compression, .. }, steps) = (workload.options(), workload.steps());
+    let shapes = vec![workload.shapes(); copies as usize].concat();
+    kv.set_compression(compression.read()?)?;
     let arrays = |fill: fn(&NDArray) -> Result<()>| -> Result<Vec<_>> {
         let filled = |shape: &Vec<_>| {
             NDArray::empty(shape, DType::F32).and_then(|array| fill(&array).map(|()| array))
@@ -153,7 +186,7 @@ pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
         workload,
         workers: kv.num_workers(),
         servers: kv.num_servers(),
-        transport: "grpc",
+        transport: kv.transport(),
         tensors: shapes.len(),
         bytes: weights.iter().map(|array| array.layout().bytes()).sum(),
         steps,

@@ -7,6 +7,7 @@
 
 pub mod bench;
 pub mod client;
+mod compression_flags;
 mod driver;
 pub mod gateway;
 mod store;

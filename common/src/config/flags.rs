@@ -55,7 +55,8 @@ settings! {
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";
     MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most that a server's embedding tables may take, such as 16GiB; by default no limit";
-    TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto or grpc";
+    TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto, which takes shared memory on one host, or grpc";
+    CONNECTIONS = "GRADMILL_CONNECTIONS", "connections", "N", "The connections of a worker to each server; by default one for every 4 cores, up to 4";
     REPLICAS = "GRADMILL_REPLICAS", "replicas", "N", "The copies of each slice: 1";
     ON_WORKER_LOSS = "GRADMILL_ON_WORKER_LOSS", "on-worker-loss", "POLICY", "What the loss of a worker does to the job: fail";
     LISTEN = "GRADMILL_LISTEN", "listen", "HOST:PORT", "Where a worker's gateway listens; by default 127.0.0.1:9092";

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::{Config, Setting, var};
 use crate::Result;
 use crate::device::Choice;
-use crate::net::{Access, Address, Token};
+use crate::net::{Access, Address, MAX_STREAMS, Token};
 use crate::node::Role;
+use crate::runtime::cores;
 
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;
@@ -51,6 +52,8 @@ pub struct NodeConfig {
     pub heartbeats: Heartbeats,
     pub timeout: Duration,
     pub access: Access,
+    pub shares_memory: bool,
+    pub connections: usize,
     pub deterministic: bool,
     pub device: Choice,
     pub memory_limit: Option<usize>,
@@ -88,6 +91,10 @@ impl Config {
         self.expect_one_of(var::REPLICAS, &["1"])?;
         self.expect_one_of(var::ON_WORKER_LOSS, &["fail"])?;
 
+        let connections = self.parse(var::CONNECTIONS, |text| match text.parse() {
+            Ok(count @ 1..=MAX_STREAMS) => Ok(count),
+            _ => Err("a number from 1 to 16"),
+        })?;
         let rank = |text: &str| text.parse().or(Err("a rank, counted from 0"));
         let mut node = NodeConfig {
             role,
@@ -102,6 +109,8 @@ impl Config {
             heartbeats: self.heartbeats()?,
             timeout: self.seconds(var::TIMEOUT)?.unwrap_or(Duration::from_secs(1800)),
             access: self.access()?,
+            shares_memory: self.get(var::TRANSPORT) != Some("grpc"),
+            connections: connections.unwrap_or_else(|| (cores() / 4).clamp(1, 4)),
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
             device: Choice::Auto,
             memory_limit: None,
@@ -264,6 +273,7 @@ mod tests {
             ("GRADMILL_DEVICE", "pinned"),
             ("GRADMILL_MEMORY_LIMIT", "lots"),
             ("GRADMILL_TRANSPORT", "rdma"),
+            ("GRADMILL_CONNECTIONS", "17"),
             ("GRADMILL_REPLICAS", "2"),
             ("GRADMILL_ON_WORKER_LOSS", "shrug"),
         ] {

@@ -4,7 +4,7 @@ pub mod bench;
 pub mod check;
 mod choice;
 mod context;
-mod cpu;
+pub(crate) mod cpu;
 pub(crate) mod gpu;
 mod work;
 

@@ -1,5 +1,6 @@
 //! What kernels are asked to do.
 
+use crate::codec::Codec;
 use crate::dtype::DType;
 use crate::optim::Step;
 use crate::storage::{Block, Span, SpanMut};
@@ -9,6 +10,8 @@ use crate::storage::{Block, Span, SpanMut};
 pub struct Term<'a> {
     /// On the device, or on the host as they came off the wire: with any alignment.
     pub elements: Span<'a>,
+    /// If they are compressed, which only those on the host can be.
+    pub codec: Option<Codec>,
     /// Their factor.
     pub weight: f64,
 }
@@ -34,7 +37,8 @@ impl<'a> Sum<'a> {
         terms: impl IntoIterator<Item = Span<'a>>,
         total: &'a mut Block,
     ) -> Self {
-        let terms = terms.into_iter().map(|elements| Term { elements, weight: 1.0 }).collect();
+        let terms =
+            terms.into_iter().map(|elements| Term { elements, codec: None, weight: 1.0 }).collect();
         Self { dtype, terms, total, resume: false, divisor: None }
     }
 }

@@ -6,6 +6,7 @@ use std::fmt;
 
 use bytemuck::Pod;
 pub use half::{bf16, f16};
+use smallvec::SmallVec;
 
 use crate::{Result, invalid};
 
@@ -75,7 +76,7 @@ impl fmt::Display for DType {
 /// The shape and element type of a tensor, whose size in bytes is known not to overflow.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Layout {
-    shape: Vec<usize>,
+    shape: SmallVec<[usize; 2]>,
     dtype: DType,
 }
 
@@ -85,7 +86,7 @@ impl Layout {
         if shape.len() > MAX_DIMENSIONS {
             invalid!("a tensor has at most {MAX_DIMENSIONS} dimensions, not {}", shape.len());
         }
-        let layout = Self { shape: shape.to_vec(), dtype };
+        let layout = Self { shape: SmallVec::from_slice(shape), dtype };
         // A zero counts as one, so that no partial product of an empty shape overflows either.
         let bytes = shape.iter().try_fold(dtype.size(), |bytes, &n| bytes.checked_mul(n.max(1)));
         if bytes.is_none() {

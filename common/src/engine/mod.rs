@@ -71,9 +71,8 @@ enum State {
 impl Engine {
     /// The engine that arrays and stores use. It has a thread for each core.
     pub fn global() -> &'static Self {
-        static GLOBAL: LazyLock<Engine> = LazyLock::new(|| {
-            Engine::threaded(std::thread::available_parallelism().map_or(1, usize::from))
-        });
+        static GLOBAL: LazyLock<Engine> =
+            LazyLock::new(|| Engine::threaded(crate::runtime::cores()));
         &GLOBAL
     }
 

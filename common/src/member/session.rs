@@ -70,12 +70,10 @@ async fn run(
     let scheduler = Peer::scheduler(&config);
     let open = || {
         let (sender, messages) = mpsc::unbounded_channel();
-        (sender, UnboundedReceiverStream::new(messages))
+        (sender, UnboundedReceiverStream::new(messages), <pb::ToNode as TryInto<ToNode>>::try_into)
     };
     let report = move |event| drop(inputs.send(Input::Link(event)));
-    let decode = |message: pb::ToNode| message.try_into();
-    let link =
-        tokio::spawn(scheduler.maintain(pb::SESSION_PATH, MAX_CONTROL_BYTES, open, decode, report));
+    let link = tokio::spawn(scheduler.maintain(pb::SESSION_PATH, MAX_CONTROL_BYTES, open, report));
 
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let process = format!("pid {} on {host}", std::process::id());

@@ -2,20 +2,23 @@
 //! once on receiving. On the wire this is ordinary gRPC.
 
 use std::marker::PhantomData;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use bytes::{Buf, BufMut};
+use futures_util::stream::unfold;
 use http::HeaderMap;
 use http_body::Frame;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, StreamBody};
 use prost::Message;
+use tokio::sync::Semaphore;
 use tokio_stream::{Stream, StreamExt};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
 use super::gather::Gather;
 use super::rope::Rope;
+use super::shared::{SharedMemory, Stowable};
 
 /// The largest message between a worker and a server.
 pub const MAX_DATA_BYTES: usize = 4 << 20;
@@ -29,24 +32,43 @@ const PREFIX_BYTES: usize = 5;
 /// A body whose frames are lists of buffers. Each leaves in one system call, without a copy.
 pub type Outbound = UnsyncBoxBody<Rope, Status>;
 
-/// The body of a request or response that streams `messages`. It asks for each only when the
-/// connection can take it. A response ends with trailers, which say that all went well.
+/// The body of a request or response that streams `messages`. A response ends with trailers, which
+/// say that all went well.
+///
+/// It asks for a message only once the one before is with the kernel. HTTP/2 would take three at a
+/// time, and an urgent one could pass none of them.
 pub fn outbound<S>(messages: S, is_response: bool) -> Outbound
 where
     S: Stream<Item: Message> + Send + 'static,
 {
-    let mut encoded = Gather::default();
-    let frames = messages.map(move |message| {
+    let start = (Box::pin(messages), Gather::default(), Arc::new(Semaphore::new(1)));
+    let frames = unfold(start, async |(mut messages, mut encoded, turns)| {
+        let turn = turns.clone().acquire_owned().await.ok()?;
+        let message = messages.next().await?;
         encoded.prepare();
         encoded.put_u8(0);
         encoded.put_u32(message.encoded_len() as u32);
         message.encode_raw(&mut encoded);
-        Frame::data(encoded.take())
+        Some((Frame::data(encoded.take().holding(turn)), (messages, encoded, turns)))
     });
     let trailers = is_response
         .then(|| HeaderMap::from_iter([(Status::GRPC_STATUS, (Code::Ok as i32).into())]));
     StreamBody::new(frames.chain(tokio_stream::iter(trailers.map(Frame::trailers))).map(Ok))
         .boxed_unsync()
+}
+
+/// Stows the large ones of `messages`. A stand-in is too small to fill the connection's buffer, so
+/// after each this lets it be written, and the peer's messages be read.
+pub fn stowing<M: Stowable>(
+    messages: impl Stream<Item = M> + Send,
+    memory: SharedMemory,
+) -> impl Stream<Item = M> + Send {
+    messages.map(move |message| memory.stow(message)).then(async |mut message| {
+        if message.stowed().is_some() {
+            tokio::task::yield_now().await;
+        }
+        message
+    })
 }
 
 /// The messages of a request or response body. Their `bytes` fields point into the connection's
@@ -100,7 +122,11 @@ impl<M: Message + Default> Inbound<M> {
             self.expected = Some(length);
         }
         let complete = self.expected.take_if(|length| *length <= self.received.remaining());
-        let message = complete.map(|length| M::decode((&mut self.received).take(length)));
+        // Each field costs more to read from a rope than from a single buffer.
+        let message = complete.map(|length| match length <= self.received.chunk().len() {
+            true => M::decode(self.received.copy_to_bytes(length)),
+            false => M::decode((&mut self.received).take(length)),
+        });
         message.transpose().map_err(|error| Status::invalid_argument(error.to_string()))
     }
 }

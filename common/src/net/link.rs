@@ -8,17 +8,18 @@ use gradmill_proto::cluster::{self as pb, scheduler_client::SchedulerClient};
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 use hyper::client::conn::http2::{self, SendRequest};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use prost::Message;
-use tokio::net::TcpStream;
 use tokio_stream::Stream;
 use tonic::body::Body;
 use tonic::metadata::{GRPC_CONTENT_TYPE, MetadataMap};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
+use tower::ServiceExt;
 
 use super::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
-use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, SEND_BUFFER_BYTES, Token, socket};
+use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token, socket};
 use crate::config::NodeConfig;
 use crate::error::Failure;
 use crate::protocol::status::JobStatus;
@@ -106,24 +107,24 @@ impl From<Status> for Outage {
 impl Peer {
     /// Keeps a call of the streaming method at `path` open until the future is dropped.
     ///
-    /// For each connection, `open` makes the messages to send and a handle that feeds them.
-    /// `decode` checks each received message, which has at most `limit` bytes.
-    pub async fn maintain<H, S, M, R>(
+    /// For each connection, `open` makes a handle for sending, the messages that it feeds, and
+    /// what checks each received message. Those have at most `limit` bytes.
+    pub async fn maintain<H, S, D, M, R>(
         self,
         path: &'static str,
         limit: usize,
-        open: impl Fn() -> (H, S),
-        decode: impl Fn(M) -> Result<R, Status>,
+        open: impl Fn() -> (H, S, D),
         report: impl Fn(LinkEvent<H, R>),
     ) where
-        S: Stream<Item: Message> + Unpin + Send + 'static,
+        S: Stream<Item: Message> + Send + 'static,
+        D: Fn(M) -> Result<R, Status>,
         M: Message + Default,
     {
         let mut backoff = Duration::ZERO;
         loop {
             let attempt = async {
                 let mut connection = self.connect().await?;
-                let (handle, messages) = open();
+                let (handle, messages, decode) = open();
                 report(LinkEvent::Opened(handle));
                 let response = connection.send_request(self.request(path, messages)?).await?;
                 check_status(response.headers())?;
@@ -186,21 +187,26 @@ impl Peer {
 
     /// For a stream. tonic's channel would take no body but one of plain buffers.
     async fn connect(&self) -> Result<SendRequest<Outbound>, Outage> {
-        let stream = tokio::time::timeout(self.patience, TcpStream::connect(&self.address)).await;
-        let stream = stream.map_err(io::Error::from).flatten().map_err(Outage::of)?;
-        socket::tune(&stream);
+        // It tries a name's IPv6 and IPv4 addresses side by side.
+        let mut connector = HttpConnector::new();
+        connector.set_connect_timeout(Some(self.patience));
+        let stream = connector.oneshot(self.uri("/")?).await.map_err(Outage::of)?;
+        socket::tune(stream.inner());
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(self.patience / 2)
             .keep_alive_timeout(self.patience)
             .max_frame_size(MAX_FRAME_BYTES)
-            .max_send_buf_size(SEND_BUFFER_BYTES)
             .initial_stream_window_size(HTTP2_WINDOW_BYTES)
             .initial_connection_window_size(HTTP2_WINDOW_BYTES)
-            .handshake(TokioIo::new(stream))
+            .handshake(stream)
             .await?;
         tokio::spawn(connection);
         Ok(sender)
+    }
+
+    fn uri(&self, path: &str) -> Result<Uri, Outage> {
+        Uri::try_from(format!("http://{}{path}", self.address)).map_err(Outage::of)
     }
 
     fn credentials(&self) -> HeaderMap {
@@ -211,12 +217,11 @@ impl Peer {
 
     fn request<S>(&self, path: &'static str, messages: S) -> Result<Request<Outbound>, Outage>
     where
-        S: Stream<Item: Message> + Unpin + Send + 'static,
+        S: Stream<Item: Message> + Send + 'static,
     {
         let mut request = Request::new(outbound(messages, false));
         *request.method_mut() = Method::POST;
-        *request.uri_mut() =
-            Uri::try_from(format!("http://{}{path}", self.address)).map_err(Outage::of)?;
+        *request.uri_mut() = self.uri(path)?;
         *request.headers_mut() = self.credentials();
         request.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
         request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));

@@ -12,15 +12,16 @@ mod listen;
 mod outbox;
 mod rope;
 mod serve;
+pub mod shared;
 mod socket;
 mod token;
 pub mod wire;
 
 pub use self::address::Address;
-pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, Outbound, outbound};
+pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, Outbound, outbound, stowing};
 pub use self::link::{LinkEvent, Outage, Peer};
 pub use self::listen::Listener;
-pub use self::outbox::{Batch, Outbox};
+pub use self::outbox::{Batch, MAX_STREAMS, Outbox, Parcel};
 pub use self::serve::{Access, Serving};
 pub use self::token::Token;
 
@@ -29,6 +30,3 @@ const MAX_FRAME_BYTES: u32 = 2 << 20;
 
 /// Large enough never to be the limit: receipts and TCP do the flow control.
 const HTTP2_WINDOW_BYTES: u32 = 64 << 20;
-
-/// HTTP/2 takes the next message once it has less than this left to write.
-const SEND_BUFFER_BYTES: usize = 128 << 10;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio_stream::Stream;
 
-use crate::protocol::data::{Push, Reply, Request, SliceOp};
+use crate::protocol::data::{Push, Reply, Request, SliceId, SliceOp};
 
 /// Small parcels are packed up to this size: enough to spread the cost of a message, and little
 /// enough that the peer starts on the first while the rest are packed.
@@ -25,6 +25,12 @@ const CREDIT_BYTES: u64 = 32 << 20;
 /// A receipt rides on the next reply, and gets a message of its own once this much has come.
 const RECEIPT_BYTES: u64 = CREDIT_BYTES / 8;
 
+/// The most streams between a worker and a server.
+pub const MAX_STREAMS: usize = 16;
+
+/// A smaller parcel gains less from another stream than it loses on the way to that one's thread.
+const SPREAD_BYTES: usize = 16 << 10;
+
 /// A request or a reply.
 pub trait Parcel: Send + 'static {
     /// Larger goes first.
@@ -33,9 +39,21 @@ pub trait Parcel: Send + 'static {
     fn payload_bytes(&self) -> usize;
     /// The part of that which needs credit, and which a receipt counts.
     fn credit_bytes(&self) -> u64;
+    /// The slice that it is about, if any.
+    fn slice(&self) -> Option<SliceId>;
+
+    /// Which of so many streams it takes. No two parcels need to keep their order.
+    fn stream(&self, streams: usize) -> usize {
+        let large = self.slice().filter(|_| streams > 1 && self.payload_bytes() >= SPREAD_BYTES);
+        large.map_or(0, |SliceId { key, index }| (key as usize + index as usize) % streams)
+    }
 }
 
 impl Parcel for Request {
+    fn slice(&self) -> Option<SliceId> {
+        if let Self::Slice { slice, .. } = self { Some(*slice) } else { None }
+    }
+
     fn priority(&self) -> i32 {
         if let Self::Slice { priority, .. } = self { *priority } else { i32::MAX }
     }
@@ -63,6 +81,10 @@ impl Parcel for Request {
 }
 
 impl Parcel for Reply {
+    fn slice(&self) -> Option<SliceId> {
+        if let Self::Slice { slice, .. } = self { Some(*slice) } else { None }
+    }
+
     fn priority(&self) -> i32 {
         if let Self::Slice { priority, .. } = self { *priority } else { i32::MAX }
     }
@@ -211,7 +233,7 @@ impl<P: Parcel> Stream for Batches<P> {
 mod tests {
     use super::*;
     use crate::key::SLICE_BYTES;
-    use crate::protocol::data::{Form, SliceId, Update};
+    use crate::protocol::data::{Form, Update};
 
     fn push(priority: i32, bytes: usize) -> Request {
         let gradient = Some(vec![0; bytes].into());
@@ -222,6 +244,7 @@ mod tests {
             weight: 1.0,
             update: Update::Default,
             pull: false,
+            pull_codec: None,
         };
         Request::Slice {
             slice: SliceId { key: 0, index: 0 },

@@ -4,15 +4,22 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use tokio::sync::OwnedSemaphorePermit;
 
 #[derive(Debug, Default)]
 pub struct Rope {
     /// None of them is empty.
     pieces: VecDeque<Bytes>,
     length: usize,
+    _turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Rope {
+    /// The turn ends when the connection drops this, having written it.
+    pub(super) fn holding(self, turn: OwnedSemaphorePermit) -> Self {
+        Self { _turn: Some(turn), ..self }
+    }
+
     pub(super) fn push(&mut self, piece: Bytes) {
         self.length += piece.len();
         self.pieces.extend((!piece.is_empty()).then_some(piece));

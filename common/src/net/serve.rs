@@ -1,6 +1,7 @@
 //! Serves one gRPC service on a port, with the standard health and reflection services beside it.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
@@ -9,8 +10,8 @@ use hyper::server::conn::http2;
 use hyper::service::{HttpService, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
-use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::JoinHandle;
 use tonic::body::Body;
 use tonic::server::NamedService;
@@ -20,11 +21,10 @@ use tonic::{Request, Status};
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
+use tracing::instrument::WithSubscriber;
 
 use super::rope::Rope;
-use super::{
-    HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Outbound, SEND_BUFFER_BYTES, Token, socket,
-};
+use super::{HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Outbound, Token, socket};
 use crate::{Error, Result};
 
 /// How long calls that are under way may hold up [`Serving::stop`].
@@ -77,7 +77,7 @@ impl Listener {
         S::Future: Send + 'static,
         B: http_body::Body<Data: Into<Rope>, Error = Status> + Send + 'static,
     {
-        let Self { socket, access, .. } = self;
+        let Self { socket, access, own_connections, .. } = self;
         let socket = TcpListener::from_std(socket).map_err(Error::io("listen"))?;
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -114,7 +114,7 @@ impl Listener {
         });
 
         let (stop, stopped) = oneshot::channel();
-        let task = tokio::spawn(accept(socket, route, patience, stopped));
+        let task = tokio::spawn(accept(socket, route, patience, own_connections, stopped));
         let serving = Serving { name: S::NAME, health, stop, task };
         serving.set_ready(is_ready).await;
         Ok(serving)
@@ -129,8 +129,13 @@ where
 }
 
 /// In place of tonic's server, which takes no body but one of plain buffers.
-async fn accept<S>(socket: TcpListener, service: S, patience: Duration, stop: oneshot::Receiver<()>)
-where
+async fn accept<S>(
+    socket: TcpListener,
+    service: S,
+    patience: Duration,
+    own_connections: usize,
+    stop: oneshot::Receiver<()>,
+) where
     S: HttpService<Incoming, ResBody = Outbound, Error = Infallible> + Clone + Send + 'static,
     S::Future: Send + 'static,
 {
@@ -141,17 +146,28 @@ where
         .keep_alive_timeout(patience)
         .max_concurrent_streams(None)
         .max_frame_size(MAX_FRAME_BYTES)
-        .max_send_buf_size(SEND_BUFFER_BYTES)
         .initial_stream_window_size(HTTP2_WINDOW_BYTES)
         .initial_connection_window_size(HTTP2_WINDOW_BYTES);
     let connections = GracefulShutdown::new();
+    let own = Arc::new(Semaphore::new(own_connections.min(Semaphore::MAX_PERMITS)));
     let accepting = async {
         loop {
             match socket.accept().await {
                 Ok((stream, _)) => {
                     socket::tune(&stream);
-                    let connection = http2.serve_connection(TokioIo::new(stream), service.clone());
-                    tokio::spawn(connections.watch(connection));
+                    let (http2, service, watcher) =
+                        (http2.clone(), service.clone(), connections.watcher());
+                    let serve = async move |stream| {
+                        drop(
+                            watcher
+                                .watch(http2.serve_connection(TokioIo::new(stream), service))
+                                .await,
+                        )
+                    };
+                    match own.clone().try_acquire_owned() {
+                        Ok(place) => drop(tokio::spawn(async { (serve(stream).await, place) })),
+                        Err(_) => serve_elsewhere(stream, serve),
+                    }
                 }
                 // As when there are no more file descriptors.
                 Err(error) => {
@@ -167,6 +183,22 @@ where
     }
     drop(socket);
     connections.shutdown().await;
+}
+
+/// If that fails, the connection is dropped, and its peer dials again.
+fn serve_elsewhere<F>(stream: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)
+where
+    F: Future<Output = ()> + Send,
+{
+    let moved = async move {
+        if let Ok(stream) = stream.into_std().and_then(TcpStream::from_std) {
+            serve(stream).await;
+        }
+    };
+    match crate::runtime::network_threads() {
+        Ok(threads) => drop(threads.spawn(moved.with_current_subscriber())),
+        Err(error) => tracing::warn!("{error}"),
+    }
 }
 
 impl Serving {

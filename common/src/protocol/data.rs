@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::control::Job;
+use crate::codec::Codec;
 use crate::error::Failure;
 use crate::key::KeySpec;
 use crate::node::NodeId;
@@ -53,7 +54,7 @@ pub enum Request {
 pub enum SliceOp {
     Init { spec: Arc<KeySpec>, value: Bytes, state_slots: u32 },
     Push(Push),
-    Pull,
+    Pull(Option<Codec>),
     Remove,
     Rows { verb: RowVerb, payload: Bytes },
 }
@@ -74,6 +75,7 @@ pub struct Push {
     pub weight: f64,
     pub update: Update,
     pub pull: bool,
+    pub pull_codec: Option<Codec>,
 }
 
 /// What the bytes of a gradient are.
@@ -81,8 +83,20 @@ pub struct Push {
 pub enum Form {
     /// Every element of the slice.
     Dense,
+    /// The same, compressed.
+    Coded(Codec),
     /// The records of a table, or [`runs`](crate::runs) of an ordinary key.
     Rows,
+}
+
+impl Form {
+    pub fn dense(codec: Option<Codec>) -> Self {
+        codec.map_or(Self::Dense, Self::Coded)
+    }
+
+    pub fn codec(self) -> Option<Codec> {
+        if let Self::Coded(codec) = self { Some(codec) } else { None }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

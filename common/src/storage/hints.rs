@@ -31,14 +31,14 @@ pub fn prefer_huge_pages(bytes: &mut [u8]) {
 /// Starts to bring the first of `bytes` into the cache, so that the waits for many rows overlap.
 #[inline(always)]
 pub fn prefetch(bytes: &[u8]) {
-    for byte in bytes.iter().take(PREFETCHED_BYTES).step_by(ALIGNMENT) {
+    for line in bytes[..bytes.len().min(PREFETCHED_BYTES)].chunks(ALIGNMENT) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: it only needs SSE, which every x86-64 has.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(byte).cast());
+            _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());
         }
         #[cfg(not(target_arch = "x86_64"))]
-        std::hint::black_box(*byte);
+        std::hint::black_box(line[0]);
     }
 }

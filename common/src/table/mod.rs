@@ -78,6 +78,11 @@ pub fn sum_rows<'a>(dtype: DType, rows: impl Iterator<Item = (&'a [u8], f64)>, t
     with_element!(dtype, E => {
         let total = bytemuck::cast_slice_mut::<_, <E as Element>::Wide>(total);
         for (number, (row, weight)) in rows.enumerate() {
+            // Most ids come once, and a copy is several times as fast as the loops below.
+            if number == 0 && weight == 1.0 && dtype == dtype.wide() {
+                bytemuck::cast_slice_mut(total).copy_from_slice(row);
+                continue;
+            }
             let weight = Number::from_f64(weight);
             let read = |bytes| bytemuck::pod_read_unaligned::<E>(bytes).widen().times(weight);
             let pairs = total.iter_mut().zip(row.chunks_exact(size_of::<E>()).map(read));

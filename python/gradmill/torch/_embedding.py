@@ -16,7 +16,7 @@ from .._errors import InvalidError
 from .._optimizers import Optimizer
 from .._reading import Reads
 from .._store import KVStore
-from ._tables import Ids, Table, Tables, is_accumulating_under_ddp
+from ._tables import Ids, Table, Tables, is_accumulating_under_ddp, new_anchor
 
 
 class _Wanted(NamedTuple):
@@ -31,15 +31,17 @@ class _Wanted(NamedTuple):
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, _: Tensor, layer: "_Layer", wanted: _Wanted) -> Tensor:
-        context.lookup = (layer, wanted.ids, not is_accumulating_under_ddp())
+        context.lookup = (layer, wanted.ids, layer.training, not is_accumulating_under_ddp())
         return layer._fetch(wanted)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None]:
-        layer, ids, is_last = context.lookup
-        layer._tables.collect(layer._table, ids, gradient, is_last)
-        return None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        layer, ids, is_training, is_last = context.lookup
+        if is_training:
+            layer._tables.collect(layer._table, ids, gradient, is_last)
+        # DDP waits for a gradient of every parameter.
+        return torch.zeros_like(layer.anchor), None, None
 
 
 class _Layer(nn.Module):
@@ -74,7 +76,8 @@ class _Layer(nn.Module):
         (spec,) = kv._describe([name])
         if not spec.is_table or spec.shape != [dim]:
             raise InvalidError(f"key {name!r} is no table of {dim} values in a row")
-        self._table = Table(name, dim, getattr(torch, spec.type_name), weight)
+        self.anchor = new_anchor().requires_grad_(isinstance(kv, KVStore))
+        self._table = Table(name, dim, getattr(torch, spec.type_name), weight, self.anchor)
         self._tables.all[name] = self._table
 
     def train(self, mode: bool = True) -> Self:
@@ -85,6 +88,12 @@ class _Layer(nn.Module):
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.name!r}, {self.embedding_dim}{padding}"
 
+    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+        """The anchor holds nothing."""
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+        """Nor is it looked for."""
+
     def _want(self, ids: Tensor) -> _Wanted:
         if not isinstance(ids, Tensor):
             raise InvalidError(f"ids must be a tensor of integers, not a {type(ids).__name__}")
@@ -93,21 +102,20 @@ class _Layer(nn.Module):
             is_kept = ~is_padding
         # A copy, as the caller may fill the tensor again before these have been pushed.
         kept = flat.copy() if is_kept is None else flat[is_kept]
-        return _Wanted(_rows.Ids.of(kept).flat, is_kept, tuple(ids.shape), ids.device)
+        return _Wanted(_rows.Ids.of(self.name, kept).flat, is_kept, tuple(ids.shape), ids.device)
 
     def _fetch(self, wanted: _Wanted) -> Tensor:
         return self._tables.fetch(self._table, wanted.ids).to(wanted.device)
 
     def _rows(self, wanted: _Wanted) -> Tensor:
         """A row for each id, with zeros for padding."""
-        if self.training and torch.is_grad_enabled() and not self._tables.is_read_only:
-            if not self._kv._native.has_optimizer(self.name):
+        if self.anchor.requires_grad and torch.is_grad_enabled() and not self._tables.is_read_only:
+            if self.training and not self._kv._native.has_optimizer(self.name):
                 raise InvalidError(
                     f"table {self.name!r} has no optimizer, so its gradients would replace its "
-                    "rows; pass optimizer=, or freeze the layer with eval()"
+                    "rows; pass optimizer=, or freeze the layer with requires_grad_(False)"
                 )
-            # Autograd only follows a function that has an input which needs a gradient.
-            rows: Tensor = _Lookup.apply(torch.empty(0, requires_grad=True), self, wanted)
+            rows: Tensor = _Lookup.apply(self.anchor, self, wanted)
         else:
             rows = self._fetch(wanted)
         if wanted.is_kept is None:
@@ -120,9 +128,9 @@ class _Layer(nn.Module):
 class Embedding(_Layer):
     """As `torch.nn.Embedding`, on a table with a row for every id from 0 to 2^64 - 1.
 
-    The layer has no parameters: the servers step its rows, on gradients that are averaged over the
-    workers. Those are pushed as backward ends or, if the store has a `DistributedOptimizer`, in
-    its `step`. After `eval()`, nothing is pushed.
+    The layer's one parameter is empty: the servers step its rows, on gradients that are averaged
+    over the workers. Those are pushed as backward ends or, if the store has a
+    `DistributedOptimizer`, in its `step`. After `eval()`, nothing is pushed.
 
     Args:
         kv: The store, on which every worker creates the layer. With a `Reader`, the layer looks
@@ -136,9 +144,9 @@ class Embedding(_Layer):
     """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, ids: Tensor) -> Tensor:
-        """The rows, in the shape and on the device of `ids`."""
-        wanted = self._want(ids)
+    def forward(self, input: Tensor) -> Tensor:
+        """The rows, in the shape and on the device of `input`."""
+        wanted = self._want(input)
         return self._rows(wanted).view(*wanted.shape, self.embedding_dim)
 
 
@@ -164,16 +172,16 @@ class EmbeddingBag(_Layer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
-        self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """A row for each bag: each line of `ids` or, of flat ids, each stretch from an offset."""
-        wanted = self._want(ids)
-        positions, padding = torch.arange(ids.numel(), device=ids.device), None
+        """A row for each bag: each line of `input` or, of flat ids, each stretch from an offset."""
+        wanted = self._want(input)
+        positions, padding = torch.arange(input.numel(), device=input.device), None
         if wanted.is_kept is not None:
             padding = int(wanted.is_kept.argmin())
-            positions[torch.from_numpy(~wanted.is_kept).to(ids.device)] = padding
+            positions[torch.from_numpy(~wanted.is_kept).to(input.device)] = padding
         return functional.embedding_bag(
-            positions.view(ids.shape),
+            positions.view(input.shape),
             self._rows(wanted),
             offsets,
             mode=self.mode,

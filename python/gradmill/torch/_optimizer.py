@@ -17,7 +17,7 @@ from ._backward import Listener, PassEnd
 from ._local import LocalUpdate
 from ._rules import USE_LOCAL
 from ._server import ServerUpdate
-from ._tables import Tables
+from ._tables import Tables, is_anchor
 from ._tensors import Mirror
 from ._update import Closure, Trained, Update
 
@@ -66,6 +66,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         optimizer.register_load_state_dict_post_hook(lambda _: (share_state() or (lambda: None))())
 
         self._names, self._buffers = _model.name(named_parameters), _model.buffer_source(buffers)
+        anchors = set(filter(is_anchor, self._names))
+        self._names = {each: name for each, name in self._names.items() if each not in anchors}
         self._prefix = _model.free_prefix(kv, self._names.values()) if prefix is None else prefix
         self._trained: dict[Tensor, Trained] = {}
         self._listener, self._pass = Listener(self._on_gradient), PassEnd()
@@ -94,12 +96,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._warning = weakref.finalize(self, warnings.warn, _UNUSED)
         self._warning.atexit = False
         self._tables = Tables.of(kv)
-        self._tables.steppers.add(self)
+        self._tables.steppers[self] = anchors
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """With this, GradScaler calls `step` even after an overflow, and `step` can refuse it."""
-        return isinstance(self._update, ServerUpdate) or bool(self._tables.trained())
+        return isinstance(self._update, ServerUpdate) or bool(self._tables.trained_by(self))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -122,20 +124,24 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if getattr(self, "found_inf", None) is not None:
             raise InvalidError(
                 "the servers cannot follow a GradScaler; train in bf16"
-                + ("" if self._tables.trained() else f", or {USE_LOCAL}")
+                + ("" if self._tables.trained_by(self) else f", or {USE_LOCAL}")
             )
         try:
             return self._update.step(closure, self._run_round_in_step)
+        except RoundError:
+            # Every worker has this error, and what caused it has reached the tables' gradients too.
+            self._tables.discard(self)
+            raise
         finally:
             self._is_averaged = False
-            self._tables.push()
+            self._tables.push(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, also those of the store's embedding layers."""
+        """Clears the gradients, also those of its embedding layers."""
         self._refuse_open_round()
         self._touched.clear()
         self._thawed.clear()
-        self._tables.discard()
+        self._tables.discard(self)
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -174,7 +180,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise InvalidError(self._update.cut_short)
 
     def _parameters(self) -> list[Tensor]:
-        tensors = [tensor for group in self.param_groups for tensor in group["params"]]
+        everything = (tensor for group in self.param_groups for tensor in group["params"])
+        tensors = [tensor for tensor in everything if not is_anchor(tensor)]
         for tensor in tensors:
             if tensor not in self._names:
                 raise InvalidError(

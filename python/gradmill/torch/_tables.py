@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .._errors import InvalidError
+from .._errors import InvalidError, RoundError
 from .._reading import Handle, Reads
 from .._store import KVStore
 from ._backward import PassEnd
@@ -39,9 +40,23 @@ class Table:
     dtype: torch.dtype
     # Of its pushes.
     weight: float
+    # The layer's one parameter, which is empty. It shows which optimizer has the layer, whether
+    # that is frozen, and whether its gradients have been cleared.
+    anchor: Tensor
     is_training: bool = True
+    # Those in which any table got a gradient.
+    steps: int = 0
     gradients: list[tuple[Ids, Tensor]] = field(default_factory=list)
     prefetched: deque[Prefetched] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))
+
+    @property
+    def is_trained(self) -> bool:
+        return (self.is_training and self.anchor.requires_grad) or self.has_gradients()
+
+    def has_gradients(self) -> bool:
+        if self.anchor.grad is None:
+            self.gradients.clear()
+        return bool(self.gradients)
 
     def empty(self, ids: Ids) -> Tensor:
         return torch.empty((len(ids), self.dim), dtype=self.dtype, device="cpu")
@@ -57,10 +72,10 @@ class Tables:
         self._kv = weakref.proxy(kv)
         self.is_read_only = not isinstance(kv, KVStore)
         self.all: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
-        # While there is a DistributedOptimizer, its step pushes rather than backward.
-        self.steppers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        # Each DistributedOptimizer with the anchors among its parameters, oldest first.
+        self.steppers: weakref.WeakKeyDictionary[object, set[Tensor]] = weakref.WeakKeyDictionary()
         self.is_holding = False
-        self._steps, self._is_due, self._pass = 0, False, PassEnd()
+        self._is_due, self._pass = False, PassEnd()
         # Backward has a thread for each device.
         self._lock = threading.Lock()
 
@@ -76,49 +91,76 @@ class Tables:
         keys, outs = [table.key for table, _ in lookups], [each.empty(ids) for each, ids in lookups]
         handle = self._kv.pull_rows_async(keys, [ids for _, ids in lookups], outs)
         for (table, ids), rows in zip(lookups, outs, strict=True):
-            table.prefetched.append(Prefetched(ids, handle, rows, self._steps))
+            table.prefetched.append(Prefetched(ids, handle, rows, table.steps))
 
     def fetch(self, table: Table, ids: Ids) -> Tensor:
-        for index, early in enumerate(table.prefetched):
-            # Older rows would be staler than whoever fetched them can have meant.
-            if early.step >= self._steps - 1 and np.array_equal(early.ids, ids):
-                del table.prefetched[index]
-                early.handle.wait()
-                return early.rows
-        rows: Tensor = self._kv.pull_rows(table.key, ids, table.empty(ids))
-        return rows
+        try:
+            for index, early in enumerate(table.prefetched):
+                # Older rows would be staler than whoever fetched them can have meant.
+                if early.step >= table.steps - 1 and np.array_equal(early.ids, ids):
+                    del table.prefetched[index]
+                    early.handle.wait()
+                    return early.rows
+            rows: Tensor = self._kv.pull_rows(table.key, ids, table.empty(ids))
+            return rows
+        except RoundError:
+            # One bad step is one error, not one for each table that it reached.
+            with suppress(RoundError):
+                self._kv.flush(list(self.all))
+            raise
 
     def collect(self, table: Table, ids: Ids, gradient: Tensor, is_last: bool) -> None:
         """Takes a gradient from inside backward."""
         with self._lock:
-            table.gradients.append((ids, gradient.detach().cpu()))
+            if not table.has_gradients():
+                table.anchor.grad = torch.zeros_like(table.anchor)
+            # Autograd may make the same memory a parameter's gradient, which others then change.
+            table.gradients.append((ids, gradient.detach().to("cpu", copy=True)))
             if is_last and not (self.is_holding or self.steppers):
                 self._is_due = True
                 self._pass.at_end(self._push_if_due)
 
-    def trained(self) -> list[Table]:
-        return [table for table in self.all.values() if table.is_training or table.gradients]
+    def trained_by(self, stepper: object) -> list[Table]:
+        """A table belongs to the newest optimizer that has its anchor, or else to the oldest."""
+        steppers = list(self.steppers.items())
 
-    def push(self) -> None:
+        def owner(table: Table) -> object:
+            having = (each for each, anchors in reversed(steppers) if table.anchor in anchors)
+            return next(having, steppers[0][0] if steppers else None)
+
+        return [each for each in self.all.values() if each.is_trained and owner(each) is stepper]
+
+    def push(self, stepper: object) -> None:
         """Takes this step's turn on every table that is being trained."""
-        self._is_due = False
-        tables = self.trained()
-        used = [table for table in tables if table.gradients]
-        self._steps += bool(used)
+        tables = self.trained_by(stepper)
+        used = [table for table in tables if table.has_gradients()]
         if unused := [table.key for table in tables if not table.gradients]:
             self._kv.abstain(unused)
         for weight in {table.weight for table in used}:
             alike = [table for table in used if table.weight == weight]
             ids, rows = zip(*map(_take_gradient, alike), strict=True)
             self._kv.push_rows([table.key for table in alike], ids, rows, weight=weight)
+        for table in tables:
+            table.steps += bool(used)
 
-    def discard(self) -> None:
-        for table in self.all.values():
+    def discard(self, stepper: object) -> None:
+        for table in self.trained_by(stepper):
             table.gradients.clear()
 
     def _push_if_due(self) -> None:
         if self._is_due:
-            self.push()
+            self._is_due = False
+            self.push(None)
+
+
+def is_anchor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "is_table_anchor")
+
+
+def new_anchor() -> torch.nn.Parameter:
+    anchor = torch.nn.Parameter(torch.empty(0))
+    vars(anchor)["is_table_anchor"] = True
+    return anchor
 
 
 def is_accumulating_under_ddp() -> bool:

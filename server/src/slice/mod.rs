@@ -2,18 +2,22 @@
 
 mod readers;
 mod rows;
+mod value;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use gradmill_common::codec::Codec;
 use gradmill_common::engine::SMALL_BYTES;
 use gradmill_common::key::{KeySpec, Mode};
 use gradmill_common::protocol::data::{Form, KeyId, Outcome, Push, Reply, SliceId, Update};
 use gradmill_common::runs::Content;
+use smallvec::SmallVec;
 
 use self::rows::RowRequests;
+use self::value::Value;
 use crate::machine::Action;
 use crate::round::Round;
 use crate::store::{Computed, Job, Store};
@@ -65,6 +69,8 @@ pub(crate) struct Asked {
     pub(crate) priority: i32,
     pub(crate) is_push: bool,
     pub(crate) wants_value: bool,
+    /// That of the value.
+    pub(crate) codec: Option<Codec>,
     pub(crate) since: Instant,
 }
 
@@ -84,7 +90,7 @@ struct Seat {
 #[derive(Debug)]
 struct Closed {
     number: u64,
-    ranks: Vec<u32>,
+    ranks: SmallVec<[u32; 4]>,
     /// Those who missed the quorum. They wait too, so as to read this round's weights.
     late: Vec<u32>,
     /// While it is held for norm clipping.
@@ -106,7 +112,7 @@ pub(crate) struct Slice {
     pub(crate) spec: Arc<KeySpec>,
     store: Arc<Store>,
     /// The committed value, once the store has taken the first.
-    value: Option<Bytes>,
+    value: Option<Value>,
     seats: Vec<Seat>,
     open: Round,
     closed: VecDeque<Closed>,
@@ -183,13 +189,17 @@ impl Slice {
     }
 
     fn check_gradient(&self, gradient: &[u8], form: Form) -> Result<(), String> {
-        let bytes = self.store.bytes();
-        match form {
-            Form::Rows => self.check_rows(gradient, Content::Data),
-            Form::Dense if self.store.is_table() => Err("a table takes only rows".into()),
-            Form::Dense if gradient.len() == bytes => Ok(()),
-            Form::Dense => Err(format!("expected {bytes} bytes, got {}", gradient.len())),
-        }
+        let (bytes, dtype) = (gradient.len(), self.spec.layout.dtype());
+        let expected = match form {
+            Form::Rows => return self.check_rows(gradient, Content::Data),
+            _ if self.store.is_table() => return Err("a table takes only rows".into()),
+            Form::Dense => self.store.bytes(),
+            Form::Coded(codec) if dtype.is_float() => codec.bytes(self.store.elements()),
+            Form::Coded(codec) => return Err(format!("{dtype} cannot travel as {codec}")),
+        };
+        (bytes == expected)
+            .then_some(())
+            .ok_or_else(|| format!("expected {expected} bytes, got {bytes}"))
     }
 
     fn accept(&mut self, rank: u32, push: Push, around: &mut Surroundings) {
@@ -293,7 +303,7 @@ impl Slice {
                 return self.rows_served(rank, ticket, result, around);
             }
             Computed::Created(Ok(value)) => {
-                self.value = Some(value);
+                self.value = Some(Value::new(value, self.spec.layout.dtype()));
                 return self.answer_all(around);
             }
             Computed::Held { squared_norm } => {
@@ -304,7 +314,7 @@ impl Slice {
                 return;
             }
             Computed::Updated(value) => {
-                self.value = Some(value);
+                self.value = Some(Value::new(value, self.spec.layout.dtype()));
                 Outcome::Done
             }
             Computed::Unchanged(outcome) => outcome,
@@ -347,8 +357,10 @@ impl Slice {
                 return self.serve_rows(rank, around);
             }
             let outcome = if asked.is_push { seat.outcome.clone() } else { Outcome::Done };
-            let value = asked.wants_value.then(|| value.clone());
-            around.reply(rank, slice, asked, outcome, value);
+            match asked.wants_value.then(|| value.get(asked.codec)).transpose() {
+                Ok(value) => around.reply(rank, slice, asked, outcome, value),
+                Err(reason) => around.reply(rank, slice, asked, Outcome::Skipped(reason), None),
+            }
             self.seats[rank as usize].asked = None;
         }
     }

@@ -18,7 +18,7 @@ impl Slice {
         around: &mut Surroundings,
     ) -> Result<(), String> {
         let value = match op {
-            SliceOp::Pull => self.committed()?.clone(),
+            SliceOp::Pull(codec) => self.committed()?.get(codec)?,
             SliceOp::Rows { verb: RowVerb::Pull, payload } => {
                 self.check_rows(&payload, Content::Bounds)?;
                 if self.store.is_table() {

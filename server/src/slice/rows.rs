@@ -6,7 +6,7 @@ use gradmill_common::protocol::data::{Outcome, Push, RowVerb};
 use gradmill_common::runs::{self, Content};
 use gradmill_common::table::ID_BYTES;
 
-use super::{Asked, Slice, Surroundings};
+use super::{Asked, Slice, Surroundings, Value};
 use crate::store::Job;
 
 /// One worker's requests for rows.
@@ -90,13 +90,13 @@ impl Slice {
         fits.then_some(()).ok_or_else(|| format!("{bytes} bytes are no rows of {layout}"))
     }
 
-    pub(super) fn committed(&self) -> Result<&Bytes, String> {
+    pub(super) fn committed(&self) -> Result<&Value, String> {
         self.value.as_ref().ok_or_else(|| "the slice has no value yet".into())
     }
 
     /// The committed value is on the host whatever the device, so this needs no job.
     pub(super) fn read_runs(&self, bounds: &[u8]) -> Result<Bytes, String> {
-        let value = self.committed()?;
+        let value = &self.committed()?.exact;
         let parts = Vec::from_iter(runs::read(bounds, Content::Bounds).map(|(run, _)| &value[run]));
         Ok(parts.concat().into())
     }

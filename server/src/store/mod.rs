@@ -147,7 +147,7 @@ impl Store {
         self.spec.layout.dtype()
     }
 
-    fn elements(&self) -> usize {
+    pub(crate) fn elements(&self) -> usize {
         self.bytes() / self.dtype().size()
     }
 

@@ -337,7 +337,7 @@ impl<'a> Task<'a> {
 
 impl Addend {
     fn term(&self) -> Term<'_> {
-        Term { elements: Span::Host(&self.bytes), weight: self.weight }
+        Term { elements: Span::Host(&self.bytes), codec: self.form.codec(), weight: self.weight }
     }
 
     /// Asked only after a sum has gone wrong, to name the worker at fault.
@@ -347,8 +347,12 @@ impl Addend {
             store.device.sum(&mut [Sum { terms, ..Sum::of(store.dtype(), [], total) }])
         };
         let dtype = store.dtype();
-        let scratch =
-            store.device.storage().alloc(self.bytes.len() / dtype.size() * dtype.wide().size());
+        let elements = if self.form == Form::Dense {
+            self.bytes.len() / dtype.size()
+        } else {
+            store.elements()
+        };
+        let scratch = store.device.storage().alloc(elements * dtype.wide().size());
         scratch.and_then(|mut total| alone(&mut total)).map_or(true, |finite| finite[0])
     }
 }

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use gradmill::{Config, KVStore};
 use tokio::net::TcpSocket;
 
-use super::{Process, eventually, gradmill};
+use super::{Process, Proxy, eventually, gradmill};
 
 /// A free loopback port. It is bound but not listening, so only a node that names it can take it.
 pub struct Port {
@@ -67,6 +67,13 @@ impl Job {
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.config = self.config.with(name, value);
         self
+    }
+
+    /// Sends all that is for the job's one server through `proxy`.
+    pub fn through(self, proxy: &Proxy) -> Self {
+        self.with("PORT", proxy.target)
+            .with("DMLC_NODE_HOST", format!("127.0.0.1:{}", proxy.port))
+            .with("GRADMILL_TRANSPORT", "grpc")
     }
 
     /// Starts the scheduler and the servers.

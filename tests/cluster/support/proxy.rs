@@ -1,40 +1,64 @@
-//! A TCP proxy that cuts its connections.
+//! A TCP proxy that cuts its connections, or slows them.
 
-use std::io::{Read, copy};
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use rand::{RngExt, SeedableRng};
+
+const CHUNK_BYTES: usize = 64 << 10;
 
 /// It serves until the test process ends.
 pub struct Proxy {
     pub port: u16,
-    cuts: Arc<AtomicUsize>,
+    pub target: u16,
+    counts: Arc<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    connections: AtomicUsize,
+    cuts: AtomicUsize,
+    /// Towards the target, and from it.
+    bytes: [AtomicUsize; 2],
 }
 
 impl Proxy {
     /// Each direction of each connection is cut after a number of bytes drawn from `lifetime`.
     pub fn start(target: u16, lifetime: Range<u64>, seed: u64) -> Self {
+        Self::serve(target, lifetime, seed, Duration::ZERO)
+    }
+
+    /// A link of at most 64 MB/s that holds little.
+    pub fn slow(target: u16) -> Self {
+        Self::serve(target, u64::MAX - 1..u64::MAX, 0, Duration::from_millis(1))
+    }
+
+    fn serve(target: u16, lifetime: Range<u64>, seed: u64, pause: Duration) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let proxy = Self { port: listener.local_addr().unwrap().port(), cuts: Arc::default() };
-        let (cuts, mut rng) = (proxy.cuts.clone(), rand_chacha::ChaCha8Rng::seed_from_u64(seed));
+        socket2::SockRef::from(&listener).set_recv_buffer_size(4 * CHUNK_BYTES).unwrap();
+        let proxy =
+            Self { port: listener.local_addr().unwrap().port(), target, counts: Arc::default() };
+        let (counts, mut rng) =
+            (proxy.counts.clone(), rand_chacha::ChaCha8Rng::seed_from_u64(seed));
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect((Ipv4Addr::LOCALHOST, target)) else {
                     continue;
                 };
+                counts.connections.fetch_add(1, Ordering::Relaxed);
                 let [client, server] = [client, server].map(Arc::new);
-                for (from, to) in [(client.clone(), server.clone()), (server, client)] {
-                    let (limit, cuts) = (rng.random_range(lifetime.clone()), cuts.clone());
+                let directions = [(client.clone(), server.clone()), (server, client)];
+                for (direction, (from, to)) in directions.into_iter().enumerate() {
+                    let (limit, counts) = (rng.random_range(lifetime.clone()), counts.clone());
                     std::thread::spawn(move || {
-                        let _already_cut = to.set_nodelay(true);
-                        if copy(&mut (&*from).take(limit), &mut &*to)
-                            .is_ok_and(|bytes| bytes == limit)
-                        {
-                            cuts.fetch_add(1, Ordering::Relaxed);
-                        }
+                        let mut source = (&*from).take(limit);
+                        let _already_cut =
+                            forward(&mut source, &to, pause, &counts.bytes[direction]);
+                        counts.cuts.fetch_add((source.limit() == 0).into(), Ordering::Relaxed);
                         let _already_cut = [from, to].map(|stream| stream.shutdown(Shutdown::Both));
                     });
                 }
@@ -43,7 +67,32 @@ impl Proxy {
         proxy
     }
 
-    pub fn cuts(&self) -> usize {
-        self.cuts.load(Ordering::Relaxed)
+    pub fn connections(&self) -> usize {
+        self.counts.connections.load(Ordering::Relaxed)
     }
+
+    pub fn cuts(&self) -> usize {
+        self.counts.cuts.load(Ordering::Relaxed)
+    }
+
+    /// What has gone to the target so far, and what has come from it.
+    pub fn bytes(&self) -> [usize; 2] {
+        self.counts.bytes.each_ref().map(|bytes| bytes.load(Ordering::Relaxed))
+    }
+}
+
+fn forward(
+    mut from: impl Read,
+    mut to: &TcpStream,
+    pause: Duration,
+    total: &AtomicUsize,
+) -> io::Result<()> {
+    to.set_nodelay(true)?;
+    let mut chunk = vec![0; CHUNK_BYTES];
+    while let length @ 1.. = from.read(&mut chunk)? {
+        total.fetch_add(length, Ordering::Relaxed);
+        to.write_all(&chunk[..length])?;
+        std::thread::sleep(pause);
+    }
+    Ok(())
 }

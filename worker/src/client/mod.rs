@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gradmill_common::codec::Codec;
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::member::{self, Notice};
 use gradmill_common::net::Outage;
@@ -72,6 +73,7 @@ pub struct Item {
     pub key: KeyId,
     pub push: Option<Contribution>,
     pub pull: bool,
+    pub pull_codec: Option<Codec>,
 }
 
 /// One key's part in a call on rows.
@@ -108,6 +110,7 @@ pub struct Piece {
 pub struct Contribution {
     /// `None` abstains. So does an error, from making the gradient, which the call then reports.
     pub gradient: Result<Option<Bytes>>,
+    pub codec: Option<Codec>,
     pub weight: f64,
     pub update: Update,
     pub group: Option<GroupRound>,
@@ -162,12 +165,13 @@ pub enum Event {
 pub enum Action {
     /// Send this to the server of this rank, if it is connected.
     Send(u32, Request),
-    /// Copy `value` to this range of the outputs of a call's item.
+    /// Copy or decode `value` to this range of the outputs of a call's item.
     Deliver {
         call: CallId,
         item: usize,
         range: Range<usize>,
         value: Bytes,
+        codec: Option<Codec>,
     },
     Finish(CallId, Result<Output>),
     /// Tell the session with the scheduler.

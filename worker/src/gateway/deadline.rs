@@ -1,5 +1,4 @@
-//! Ends a call at its client's deadline with the standard code. tonic would answer `CANCELLED`,
-//! which clients do not retry.
+//! Ends a call at its client's deadline, with the standard code.
 
 use std::time::Duration;
 

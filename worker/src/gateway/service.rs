@@ -183,6 +183,13 @@ impl KvStore for Service {
         self.forward(request, Verbs::set_learning_rate).await
     }
 
+    async fn set_compression(
+        &self,
+        request: Request<pb::SetCompressionRequest>,
+    ) -> Reply<pb::SetCompressionResponse> {
+        self.forward(request, Verbs::set_compression).await
+    }
+
     async fn barrier(&self, request: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {
         self.forward(request, Verbs::barrier).await
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gradmill_common::codec::Compression;
 use gradmill_common::key::Key;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
@@ -151,6 +152,21 @@ impl Verbs {
             false => self.store.set_learning_rate_for(keys, lr)?,
         }
         Ok(pb::SetLearningRateResponse {})
+    }
+
+    pub(super) fn set_compression(
+        &self,
+        request: pb::SetCompressionRequest,
+    ) -> Answer<pb::SetCompressionResponse> {
+        let (keys, compression) = (
+            decode_keys(&request.keys)?,
+            Compression::parse(&request.push, &request.pull, request.threshold)?,
+        );
+        match keys.is_empty() {
+            true => self.store.set_compression(compression)?,
+            false => self.store.set_compression_for(keys, compression)?,
+        }
+        Ok(pb::SetCompressionResponse {})
     }
 
     pub(super) fn barrier(&self, _: pb::BarrierRequest) -> Answer<pb::BarrierResponse> {

@@ -4,19 +4,22 @@
 //! If it waited for both, calls whose outputs are views of one buffer would hold each other's
 //! pushes back, and workers with different orders of keys would deadlock.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foldhash::{HashMap, HashMapExt};
 use gradmill_common::Result;
+use gradmill_common::codec::Codec;
+use gradmill_common::dtype::DType;
 use gradmill_common::engine::{Completion, Engine, Op, Property};
 use gradmill_common::ndarray::{Exclusive, NDArray};
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::storage::{SpanMut, copy};
 use parking_lot::Mutex;
 
+use super::Few;
 use super::backlog::Claim;
 use super::pending::Resolver;
 use super::routing::Routing;
@@ -26,11 +29,19 @@ use crate::client::Output;
 #[derive(Clone)]
 pub(crate) struct Caller(Arc<Mutex<State>>);
 
+/// The value of one slice, for this range of an item's outputs.
+pub(crate) struct Arrival {
+    pub(crate) item: usize,
+    pub(crate) range: Range<usize>,
+    pub(crate) value: Bytes,
+    pub(crate) codec: Option<Codec>,
+}
+
 struct State {
     /// `None` until they are free.
     outputs: Option<Result<Outputs>>,
-    /// Slices that came before that, each with its item and offset.
-    early: Vec<(usize, usize, Bytes)>,
+    /// Slices that came before that.
+    early: Vec<Arrival>,
     /// For each item of a pull of rows: where the rows that come belong.
     routings: Vec<Arc<Routing>>,
     result: Option<Result<Output>>,
@@ -42,8 +53,8 @@ struct State {
 #[derive(Default)]
 struct Outputs {
     blocks: Vec<Exclusive>,
-    /// For each item of the call, the block and offset of each of its outputs.
-    places: Vec<Vec<(usize, usize)>>,
+    /// For each item of the call, the block, offset and type of each of its outputs.
+    places: Vec<Few<(usize, usize, DType)>>,
     undelivered_bytes: usize,
     /// Slices for outputs on a GPU, each with its block and offset. The driver's thread must not
     /// wait for a device, so they go up at the end.
@@ -70,7 +81,7 @@ impl Caller {
     }
 
     /// Takes each item's outputs, inside the operation that writes them.
-    pub(super) fn attach(&self, completion: Completion, items: &[Vec<NDArray>]) {
+    pub(super) fn attach(&self, completion: Completion, items: &[Few<NDArray>]) {
         let outputs = match Outputs::take(items) {
             Ok(outputs) => Ok(Outputs { completion: Some(completion), ..outputs }),
             Err(error) => {
@@ -80,14 +91,12 @@ impl Caller {
         };
         let mut state = self.0.lock();
         state.outputs = Some(outputs);
-        for (item, offset, value) in std::mem::take(&mut state.early) {
-            state.deliver(item, offset, value);
-        }
+        std::mem::take(&mut state.early).into_iter().for_each(|arrival| state.deliver(arrival));
         state.resolve();
     }
 
-    pub(crate) fn deliver(&self, item: usize, offset: usize, value: Bytes) {
-        self.0.lock().deliver(item, offset, value);
+    pub(crate) fn deliver(&self, arrival: Arrival) {
+        self.0.lock().deliver(arrival);
     }
 
     pub(crate) fn finish(self, result: Result<Output>) {
@@ -98,16 +107,17 @@ impl Caller {
 }
 
 impl State {
-    fn deliver(&mut self, item: usize, offset: usize, value: Bytes) {
-        match &mut self.outputs {
-            None => self.early.push((item, offset, value)),
-            Some(Ok(outputs)) => match self.routings.get(item) {
-                None => outputs.write(item, &value, &[(0..value.len(), offset)]),
-                Some(routing) => {
-                    outputs.write(item, &value, &routing.places(offset..offset + value.len()))
-                }
-            },
-            Some(Err(_)) => {}
+    fn deliver(&mut self, arrival: Arrival) {
+        let outputs = match &mut self.outputs {
+            None => return self.early.push(arrival),
+            Some(Err(_)) => return,
+            Some(Ok(outputs)) => outputs,
+        };
+        let Arrival { item, range, value, codec } = arrival;
+        match (self.routings.get(item), codec) {
+            (Some(routing), _) => outputs.write(item, &value, &routing.places(range)),
+            (None, Some(codec)) => outputs.decode(item, range, &value, codec),
+            (None, None) => outputs.write(item, &value, &[(0..value.len(), range.start)]),
         }
     }
 
@@ -139,7 +149,7 @@ impl State {
 impl Outputs {
     /// Puts parts of `value` at their offsets in each output of an item.
     fn write(&mut self, item: usize, value: &Bytes, parts: &[(Range<usize>, usize)]) {
-        for &(block, start) in &self.places[item] {
+        for &(block, start, _) in &self.places[item] {
             match self.blocks[block].span_mut() {
                 SpanMut::Host(bytes) => scatter(value, parts, &mut bytes[start..]),
                 SpanMut::Device(_) => self.uploads.extend(
@@ -149,6 +159,23 @@ impl Outputs {
                 ),
             }
             self.undelivered_bytes -= parts.iter().map(|(part, _)| part.len()).sum::<usize>();
+        }
+    }
+
+    fn decode(&mut self, item: usize, range: Range<usize>, coded: &[u8], codec: Codec) {
+        for &(block, start, dtype) in &self.places[item] {
+            let start = start + range.start;
+            match self.blocks[block].span_mut() {
+                SpanMut::Host(bytes) => {
+                    codec.decode(dtype, coded, &mut bytes[start..][..range.len()])
+                }
+                SpanMut::Device(_) => {
+                    let mut decoded = vec![0; range.len()];
+                    codec.decode(dtype, coded, &mut decoded);
+                    self.uploads.push((block, start, decoded.into()));
+                }
+            }
+            self.undelivered_bytes -= range.len();
         }
     }
 
@@ -171,7 +198,7 @@ impl Outputs {
     }
 
     /// Some of the arrays may be views of one block.
-    fn take(items: &[Vec<NDArray>]) -> Result<Self> {
+    fn take(items: &[Few<NDArray>]) -> Result<Self> {
         let (mut outputs, mut taken) = (Self::default(), HashMap::with_capacity(items.len()));
         for outs in items {
             let place = |out: &NDArray| {
@@ -183,7 +210,7 @@ impl Outputs {
                     }
                 };
                 outputs.undelivered_bytes += out.layout().bytes();
-                Ok((block, out.byte_range().start))
+                Ok((block, out.byte_range().start, out.dtype()))
             };
             outputs.places.push(outs.iter().map(place).collect::<Result<_>>()?);
         }

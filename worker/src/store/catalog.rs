@@ -1,14 +1,17 @@
-//! The keys that this worker has initialised, their optimizers, and their `clip_norm` groups.
+//! The keys that this worker has initialised, their optimizers, codecs and `clip_norm` groups.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use foldhash::HashMap;
+use gradmill_common::codec::{Codec, Compression};
 use gradmill_common::engine::Var;
 use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result, invalid};
 
+use super::compression::{Encoder, Residual};
 use crate::client::{GroupRound, NewKey};
 
 /// An optimizer as it was set by one call. If it clips the norm, its keys are one group.
@@ -34,6 +37,9 @@ pub(super) struct Entry {
     /// The round that a schedule sees next. Broadcasts do not count.
     pushes: u64,
     choice: Choice,
+    /// `None` follows the default.
+    compression: Option<Compression>,
+    residual: Residual,
 }
 
 /// A round of a group that this worker has pushed in part.
@@ -55,6 +61,7 @@ impl OpenGroup {
 pub(super) struct Catalog {
     entries: HashMap<Key, Entry>,
     default: Option<Arc<Assigned>>,
+    default_compression: Compression,
     open: BTreeMap<u64, OpenGroup>,
     /// Numbers both groups and their rounds.
     serial: u64,
@@ -108,6 +115,8 @@ impl Catalog {
                 turn: Var::new(),
                 pushes: 0,
                 choice: choice.clone(),
+                compression: None,
+                residual: Residual::default(),
             });
         }
     }
@@ -186,6 +195,38 @@ impl Catalog {
             .zip(changed)
             .for_each(|(key, assigned)| self.set_choice(key, Choice::Own(assigned)));
         Ok(())
+    }
+
+    pub(super) fn set_default_compression(&mut self, compression: Compression) {
+        self.default_compression = compression;
+    }
+
+    pub(super) fn set_compression(&mut self, keys: &[Key], compression: Compression) -> Result<()> {
+        for key in keys {
+            let spec = &self.entry(key)?.spec;
+            if compression != Compression::new()
+                && (spec.is_table() || !spec.layout.dtype().is_float())
+            {
+                invalid!("key {key} is {spec}, but only floating-point tensors can be compressed");
+            }
+        }
+        for key in keys {
+            self.entries
+                .entry(key.clone())
+                .and_modify(|entry| entry.compression = Some(compression));
+        }
+        Ok(())
+    }
+
+    /// What compresses the key's next push, and the codec of its next pull.
+    pub(super) fn codecs(&self, entry: &Entry) -> (Option<Encoder>, Option<Codec>) {
+        if entry.spec.is_table() || matches!(entry.spec.key, Key::Scratch(_)) {
+            return (None, None);
+        }
+        let (compression, dtype) =
+            (entry.compression.unwrap_or(self.default_compression), entry.spec.layout.dtype());
+        let ([push, pull], step) = (compression.codecs(dtype), compression.step());
+        (push.map(|codec| Encoder { codec, step, dtype, residual: entry.residual.clone() }), pull)
     }
 
     /// What the next round of each of these distinct keys does. It changes nothing yet.

@@ -5,6 +5,7 @@ mod backlog;
 mod caller;
 mod catalog;
 mod collectives;
+mod compression;
 mod gradient;
 mod pending;
 mod reading;
@@ -32,7 +33,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
-pub(crate) use self::caller::Caller;
+pub(crate) use self::caller::{Arrival, Caller};
 use self::catalog::Catalog;
 pub use self::pending::Pending;
 use self::pending::Unclaimed;
@@ -40,6 +41,9 @@ pub use self::rows::TableOptions;
 pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, NewKey, Output};
 use crate::driver::Running;
+
+/// The arrays of one key in a call. There is nearly always one, and a call may have many keys.
+type Few<T> = smallvec::SmallVec<[T; 1]>;
 
 /// The reason for an abort goes to every node, and into every log.
 const MAX_REASON_BYTES: usize = 4096;
@@ -101,6 +105,17 @@ impl Worker {
     /// The number of servers.
     pub fn num_servers(&self) -> u32 {
         self.driver.job.num_servers()
+    }
+
+    /// How tensors travel to the servers that have answered so far: `shm` through shared memory,
+    /// `grpc`, or `mixed`.
+    pub fn transport(&self) -> &'static str {
+        let sharing = &self.driver.sharing;
+        match sharing.iter().filter(|shares| shares.load(Ordering::Relaxed)).count() {
+            0 => "grpc",
+            count if count == sharing.len() => "shm",
+            _ => "mixed",
+        }
     }
 
     /// Creates keys. Every worker calls this, in any order of keys: rank 0's values win, and the

@@ -252,7 +252,11 @@ impl Transfer<'_> {
             Call::Rows { items: tables.into_iter().enumerate().map(item).collect(), priority }
         });
         if is_pull {
-            self.receive(caller, arrays.into_iter().map(|out| vec![out.clone()]).collect(), guard);
+            self.receive(
+                caller,
+                arrays.into_iter().map(|out| [out.clone()].into()).collect(),
+                guard,
+            );
         }
         Ok(pending)
     }

@@ -1,8 +1,9 @@
 //! Pushes and pulls: checked, and then queued on the engine behind the work on their arrays.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashMapExt};
 use gradmill_common::engine::{Engine, Op, Property, WaitGuard};
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
@@ -13,7 +14,8 @@ use parking_lot::{Mutex, MutexGuard};
 use super::arguments::pair;
 use super::backlog::Claim;
 use super::catalog::{Catalog, Entry};
-use super::{Arrays, Caller, Keys, Pending, Worker, gradient};
+use super::compression::Encoder;
+use super::{Arrays, Caller, Few, Keys, Pending, Worker, gradient};
 use crate::client::{Call, Contribution, Delivery, Item};
 
 /// A push or pull with options: `kv.transfer().priority(1).push("w", &gradient)`.
@@ -38,8 +40,9 @@ enum Verb {
 /// One key's part in a call.
 struct Part {
     item: Item,
-    values: Vec<NDArray>,
-    outs: Vec<NDArray>,
+    values: Few<NDArray>,
+    outs: Few<NDArray>,
+    encoder: Option<Encoder>,
 }
 
 impl<'w> Transfer<'w> {
@@ -134,18 +137,21 @@ impl<'w> Transfer<'w> {
         let mut catalog = self.admit(keys, verb != Verb::Pull, verb == Verb::Push)?;
         let (entries, mut parts) = gather(&catalog, keys, values, outs)?;
         let updates = self.check(&catalog, verb, keys, &entries, will_wait)?;
+        for (part, entry) in parts.iter_mut().zip(&entries).filter(|_| verb != Verb::Broadcast) {
+            (part.encoder, part.item.pull_codec) = catalog.codecs(entry);
+        }
         let inputs = || parts.iter().flat_map(|part| &part.values);
         inputs().try_for_each(NDArray::check_readable)?;
 
         // Nothing fails from here on, so a refused call has changed nothing.
-        let to_sum =
-            parts.iter().filter(|part| part.values.len() > 1).flat_map(|part| &part.values);
+        let is_read = |part: &&Part| part.values.len() > 1 || part.encoder.is_some();
+        let read = parts.iter().filter(is_read).flat_map(|part| &part.values);
         let op = Op::new("send")
             .in_turn(entries.iter().map(|entry| &entry.turn))
             .reads(inputs().map(NDArray::var))
             .priority(self.priority);
         let op = match inputs().all(|value| value.context().is_host()) {
-            true => op.touches(to_sum.map(|value| value.layout().bytes()).sum()),
+            true => op.touches(read.map(|value| value.layout().bytes()).sum()),
             false => op.property(Property::CopyFromDevice),
         };
         let claim = worker.backlog.claim(entries.iter().map(|entry| entry.spec.layout.bytes()));
@@ -207,7 +213,13 @@ impl<'w> Transfer<'w> {
         update: Update,
     ) -> Contribution {
         let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
-        Contribution { gradient: Ok(None), weight, group: catalog.count_push(key, &update), update }
+        Contribution {
+            gradient: Ok(None),
+            codec: None,
+            weight,
+            group: catalog.count_push(key, &update),
+            update,
+        }
     }
 
     /// The two ends of a call that has taken its turns, and what a wait for it must check.
@@ -230,7 +242,7 @@ impl<'w> Transfer<'w> {
     pub(super) fn receive(
         self,
         caller: Caller,
-        outputs: Vec<Vec<NDArray>>,
+        outputs: Vec<Few<NDArray>>,
         guard: Option<WaitGuard>,
     ) {
         let outs = || outputs.iter().flatten();
@@ -284,14 +296,14 @@ fn gather<'t>(
         let entry = catalog.entry(key)?;
         Ok(*positions.entry(entry.id).or_insert_with(|| {
             entries.push(entry);
-            let item = Item { key: entry.id, push: None, pull: outs.is_some() };
-            parts.push(Part { item, values: Vec::new(), outs: Vec::new() });
+            let item = Item { key: entry.id, push: None, pull: outs.is_some(), pull_codec: None };
+            parts.push(Part { item, values: Few::new(), outs: Few::new(), encoder: None });
             parts.len() - 1
         }))
     };
     let positions: Vec<_> = keys.iter().map(&mut position).collect::<Result<_>>()?;
 
-    let mut attach = |arrays: Option<&[&NDArray]>, list: fn(&mut Part) -> &mut Vec<NDArray>| {
+    let mut attach = |arrays: Option<&[&NDArray]>, list: fn(&mut Part) -> &mut Few<NDArray>| {
         let Some(arrays) = arrays else { return Ok(()) };
         for ((key, array), &position) in pair(keys, arrays)?.zip(positions.iter().cycle()) {
             if entries[position].spec.table.is_some() {
@@ -331,6 +343,10 @@ impl Part {
     fn into_item(mut self, sums_on_device: bool) -> Item {
         if let Some(push) = &mut self.item.push {
             push.gradient = gradient::of(&self.values, sums_on_device);
+            if let (Ok(Some(exact)), Some(encoder)) = (&push.gradient, self.encoder) {
+                (push.gradient, push.codec) =
+                    (encoder.encode(exact).map(Some), Some(encoder.codec));
+            }
         }
         self.item
     }

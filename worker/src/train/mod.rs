@@ -10,6 +10,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
+use gradmill_common::codec::Compression;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::{Result, invalid};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -23,6 +24,7 @@ pub use self::data::{DataError, Dataset};
 use self::logistic::Logistic;
 use self::mlp::Dense;
 use crate::Worker;
+use crate::compression_flags::CompressionFlags;
 
 /// The examples of one round, over all workers.
 const BATCH: usize = 128;
@@ -71,6 +73,8 @@ pub struct Options {
     /// Its L2 penalty, which is 1/C in scikit-learn [default: 1]
     #[arg(long, value_name = "X", value_parser = penalty)]
     pub l2: Option<f64>,
+    #[command(flatten)]
+    compression: CompressionFlags,
 }
 
 fn penalty(text: &str) -> Result<f64, &'static str> {
@@ -89,13 +93,17 @@ impl Options {
             penalties.into_iter().filter_map(|(name, x)| Some(format!("--{name}={}", x?)));
         let model = format!("--model={:?}", self.model).to_lowercase();
         let others = [format!("--epochs={}", self.epochs), format!("--seed={}", self.seed), model];
-        data.chain(penalties.chain(others).map(Into::into)).collect()
+        data.chain(penalties.chain(others).chain(self.compression.to_arguments()).map(Into::into))
+            .collect()
     }
 
     /// Refuses what the model would ignore.
     pub fn check(&self) -> Result<()> {
         if self.model != Model::Logistic && self.l1.or(self.l2).is_some() {
             invalid!("--l1 and --l2 are for --model logistic");
+        }
+        if self.compression.read()? != Compression::new() && self.model != Model::Mlp {
+            invalid!("--push and --pull are for --model mlp, as rows are never compressed");
         }
         Ok(())
     }
@@ -123,6 +131,7 @@ pub struct Report {
 pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     let start = Instant::now();
     check_agreement(kv, data, options)?;
+    kv.set_compression(options.compression.read()?)?;
     let mut rng = ChaCha8Rng::seed_from_u64(options.seed);
     let model: Box<dyn Classifier> = match options.model {
         Model::Mlp => Box::new(Dense::start(kv, data, &mut rng)?),

@@ -61,7 +61,8 @@ fn sums(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()> 
         let spans = [Span::Host(&wire[1..]), resident.span().slice(start..start + wire.len() - 1)];
         let weights = [1.0, 3.0, -1.7].into_iter().cycle();
         let terms = spans.into_iter().cycle().zip(weights).take(1 + (number + 1) % 9);
-        let terms = terms.map(|(elements, weight)| Term { elements, weight }).collect();
+        let terms =
+            terms.map(|(elements, weight)| Term { elements, codec: None, weight }).collect();
         let divisor = (number % 4 == 2).then_some(3.0);
         sums.push(Sum { dtype, terms, total, resume: number % 5 == 2, divisor });
     }

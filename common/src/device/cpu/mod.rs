@@ -16,6 +16,7 @@ use pulp::{Arch, Simd, WithSimd};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+pub(crate) use self::sum::unaligned;
 use super::{Cast, Context, Device, Map, RowSource, Sum, Update};
 use crate::Result;
 use crate::dtype::{DType, with_element};
@@ -42,7 +43,7 @@ impl Cpu {
 
 /// Only code that is inlined into `kernel` is compiled for the chosen instruction set.
 #[inline(always)]
-fn vectorized<T>(arch: Arch, kernel: impl FnOnce() -> T) -> T {
+pub(crate) fn dispatch<T>(arch: Arch, kernel: impl FnOnce() -> T) -> T {
     struct Kernel<F>(F);
     impl<T, F: FnOnce() -> T> WithSimd for Kernel<F> {
         type Output = T;
@@ -56,13 +57,15 @@ fn vectorized<T>(arch: Arch, kernel: impl FnOnce() -> T) -> T {
 
 macro_rules! vectorized {
     ($arch:expr, $kernel:expr) => {
-        vectorized(
+        $crate::device::cpu::dispatch(
             $arch,
             #[inline(always)]
             || $kernel,
         )
     };
 }
+
+pub(crate) use vectorized;
 
 /// Takes one optimizer step on rows of f32 or f64 that lie apart in host memory, in place.
 pub fn update_rows(step: Step, dtype: DType, rows: &mut dyn RowSource) -> Result<()> {

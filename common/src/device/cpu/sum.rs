@@ -1,5 +1,7 @@
 //! Kernels that read gradients: sum and norm.
 
+use std::ops::Range;
+
 use crate::Result;
 use crate::device::{Sum, Term};
 use crate::dtype::{Element, Number};
@@ -9,32 +11,48 @@ use crate::storage::Block;
 const TILE: usize = 2048;
 
 #[inline(always)]
-pub(super) fn unaligned<E: Element>(bytes: &[u8]) -> impl Iterator<Item = E::Wide> {
+pub(crate) fn unaligned<E: Element>(bytes: &[u8]) -> impl Iterator<Item = E::Wide> {
     bytes.chunks_exact(size_of::<E>()).map(|bytes| bytemuck::pod_read_unaligned::<E>(bytes).widen())
 }
 
+/// One tile of a term. If that is compressed it is decoded into `scratch`, which stays in cache.
 #[inline(always)]
-fn weighted<E: Element>(term: &Term<'_>, start: usize) -> Result<impl Iterator<Item = E::Wide>> {
+fn weighted<'a, E: Element>(
+    term: &Term<'a>,
+    tile: Range<usize>,
+    scratch: &'a mut Vec<u8>,
+) -> Result<impl Iterator<Item = E::Wide>> {
     let (bytes, weight) = (term.elements.on_host()?, Number::from_f64(term.weight));
-    Ok(unaligned::<E>(&bytes[start * size_of::<E>()..]).map(move |value| value.times(weight)))
+    let bytes = match term.codec {
+        None => &bytes[tile.start * size_of::<E>()..],
+        Some(codec) => {
+            scratch.resize(tile.len() * size_of::<E>(), 0);
+            codec.decode(E::DTYPE, &bytes[codec.bytes(tile.start)..], scratch);
+            scratch
+        }
+    };
+    Ok(unaligned::<E>(bytes).map(move |value| value.times(weight)))
 }
 
 #[inline(always)]
 pub(super) fn sum<E: Element>(sum: &mut Sum<'_>) -> Result<bool> {
-    let mut finite = true;
+    let (mut finite, mut scratch, mut other) = (true, Vec::new(), Vec::new());
     for (index, tile) in sum.total.elements_mut::<E::Wide>()?.chunks_mut(TILE).enumerate() {
-        let start = index * TILE;
+        let range = index * TILE..index * TILE + tile.len();
         let rest = match (sum.resume, &sum.terms[..]) {
             // Two streams from memory at once take little longer than one.
             (false, [first, second, rest @ ..]) => {
-                let pairs = weighted::<E>(first, start)?.zip(weighted::<E>(second, start)?);
+                let first = weighted::<E>(first, range.clone(), &mut scratch)?;
+                let pairs = first.zip(weighted::<E>(second, range.clone(), &mut other)?);
                 for (total, (first, second)) in tile.iter_mut().zip(pairs) {
                     *total = first.plus(second);
                 }
                 rest
             }
             (false, [only]) => {
-                for (total, value) in tile.iter_mut().zip(weighted::<E>(only, start)?) {
+                for (total, value) in
+                    tile.iter_mut().zip(weighted::<E>(only, range.clone(), &mut scratch)?)
+                {
                     *total = value;
                 }
                 &[]
@@ -42,7 +60,9 @@ pub(super) fn sum<E: Element>(sum: &mut Sum<'_>) -> Result<bool> {
             (_, all) => all,
         };
         for term in rest {
-            for (total, value) in tile.iter_mut().zip(weighted::<E>(term, start)?) {
+            for (total, value) in
+                tile.iter_mut().zip(weighted::<E>(term, range.clone(), &mut scratch)?)
+            {
                 *total = total.plus(value);
             }
         }

@@ -15,7 +15,7 @@ fn random(seed: u64) -> Vec<f32> {
 /// A term at an odd address, as it may come off the wire.
 fn term<E: Element>(values: &[E], weight: f64) -> Term<'static> {
     let padded = [&[0], bytemuck::cast_slice::<E, u8>(values)].concat().leak();
-    Term { elements: padded[1..].into(), weight }
+    Term { elements: padded[1..].into(), codec: None, weight }
 }
 
 fn sum(dtype: DType, terms: &[Term<'_>], divisor: Option<f64>) -> (Block, bool) {

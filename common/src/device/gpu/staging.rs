@@ -8,7 +8,8 @@ use crate::device::{Context, Sum, Term};
 use crate::key::SLICE_BYTES;
 use crate::storage::{ALIGNMENT, Block, Span};
 
-/// A cleared alarm for each sum, and then every term that is on the host, each aligned.
+/// A cleared alarm for each sum, and then every term that is on the host, each aligned. The copy
+/// to pinned memory also decodes a compressed one.
 pub(super) struct Staging {
     pinned: Block,
     on_device: Block,
@@ -18,16 +19,18 @@ pub(super) struct Staging {
 
 impl Staging {
     pub(super) fn new(gpu: &Gpu, sums: &[Sum<'_>]) -> Result<Self> {
-        let on_host =
-            sums.iter().flat_map(|sum| &sum.terms).filter_map(|term| match term.elements {
-                Span::Host(bytes) => Some(bytes),
-                Span::Device(_) => None,
-            });
+        let on_host = sums.iter().flat_map(|sum| {
+            let size = sum.total.size() / sum.dtype.wide().size() * sum.dtype.size();
+            sum.terms.iter().filter_map(move |term| {
+                let bytes = term.elements.on_host().ok()?;
+                Some((bytes, term.codec, sum.dtype, term.codec.map_or(bytes.len(), |_| size)))
+            })
+        });
         let alarms = 0..sums.len() * size_of::<i32>();
         let mut end = alarms.end;
-        let place = |term: &[u8]| {
+        let place = |(_, _, _, size): (_, _, _, usize)| {
             let start = end.next_multiple_of(ALIGNMENT);
-            end = start + term.len();
+            end = start + size;
             start..end
         };
         let terms: Vec<_> = on_host.clone().map(place).collect();
@@ -38,7 +41,12 @@ impl Staging {
             (gpu.storage.alloc(size)?, Context::Pinned.storage()?.alloc(size)?);
         let bytes = pinned.bytes_mut()?;
         bytes[alarms.clone()].fill(0);
-        on_host.zip(&terms).for_each(|(term, range)| bytes[range.clone()].copy_from_slice(term));
+        for ((term, codec, dtype, _), range) in on_host.zip(&terms) {
+            match codec {
+                None => bytes[range.clone()].copy_from_slice(term),
+                Some(codec) => codec.decode(dtype, term, &mut bytes[range.clone()]),
+            }
+        }
         Ok(Self { pinned, on_device, alarms, terms })
     }
 
@@ -51,7 +59,9 @@ impl Staging {
     pub(super) fn terms<'a>(&'a self, sums: &'a [Sum<'_>]) -> Vec<Vec<Term<'a>>> {
         let mut staged = self.terms.iter().map(|range| self.on_device.span().slice(range.clone()));
         let mut moved = |term: &Term<'a>| match term.elements {
-            Span::Host(_) => Term { elements: staged.next().unwrap_or(term.elements), ..*term },
+            Span::Host(_) => {
+                Term { elements: staged.next().unwrap_or(term.elements), codec: None, ..*term }
+            }
             Span::Device(_) => *term,
         };
         sums.iter().map(|sum| sum.terms.iter().map(&mut moved).collect()).collect()

@@ -8,35 +8,78 @@ use gradmill_proto::cluster::{
 
 use super::types::{decode_spec, encode_spec, enumeration};
 use super::{Result, malformed, required};
-use crate::net::Batch;
+use crate::codec::Codec;
+use crate::net::shared::Offer;
+use crate::net::{Batch, MAX_STREAMS};
 use crate::optim::Settings;
 use crate::protocol::data::*;
 
-enumeration!(encode_form, decode_form, Form, push::Form, [Dense = Unspecified, Rows = Rows]);
+enumeration!(
+    encode_some_codec,
+    decode_some_codec,
+    Codec,
+    pb::Codec,
+    [Fp16 = Fp16, Bf16 = Bf16, Int8 = Int8, TwoBit = TwoBit, OneBit = OneBit]
+);
 
-/// A worker's message. The first of a stream names its `sender`.
-pub fn encode_requests(batch: Batch<Request>, sender: Sender) -> pb::Requests {
-    let Sender { job, epoch, generation, rank, incarnation } = sender;
-    let mut optimizers = Vec::new();
-    let encode = |request| pb::Request { kind: Some(encode_request(request, &mut optimizers)) };
-    pb::Requests {
-        sender: batch.is_first.then_some(pb::Sender { job, epoch, generation, rank, incarnation }),
-        requests: batch.parcels.into_iter().map(encode).collect(),
-        optimizers: optimizers.iter().map(|settings| (**settings).into()).collect(),
+fn encode_codec(codec: Option<Codec>) -> i32 {
+    codec.map_or(0, encode_some_codec)
+}
+
+fn decode_pull_codec(number: i32) -> Result<Option<Codec>> {
+    match (number != 0).then(|| decode_some_codec(number)).transpose()? {
+        Some(codec) if codec.has_residual() => Err(malformed(format_args!("a pull as {codec}"))),
+        codec => Ok(codec),
     }
 }
 
-/// The sender, if the message names one, and the requests.
-pub fn decode_requests(message: pb::Requests) -> Result<(Option<Sender>, Vec<Request>)> {
+/// What the first message of a stream says.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Opening {
+    pub sender: Sender,
+    /// Which of its sender's streams to the server it is, and how many there are.
+    pub stream: usize,
+    pub streams: usize,
+    pub offer: Option<Offer>,
+}
+
+/// A worker's message.
+pub fn encode_requests(batch: Batch<Request>, opening: &Opening) -> pb::Requests {
+    let mut optimizers = Vec::new();
+    let encode = |request| pb::Request { kind: Some(encode_request(request, &mut optimizers)) };
+    let requests = batch.parcels.into_iter().map(encode).collect();
+    let optimizers = optimizers.iter().map(|settings| (**settings).into()).collect();
+    let mut message = pb::Requests { requests, optimizers, ..Default::default() };
+    if batch.is_first {
+        let Sender { job, epoch, generation, rank, incarnation } = opening.sender;
+        message.sender = Some(pb::Sender { job, epoch, generation, rank, incarnation });
+        (message.stream, message.streams) = (opening.stream as u32, opening.streams as u32);
+        message.shared_memory.clone_from(&opening.offer);
+    }
+    message
+}
+
+/// Reads the first message of a stream, but for its requests.
+pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
+    let pb::Sender { job, epoch, generation, rank, incarnation } =
+        required(message.sender, "sender")?;
+    let (stream, streams) = (message.stream as usize, message.streams.max(1) as usize);
+    if stream >= streams || streams > MAX_STREAMS {
+        return Err(malformed(format_args!("there is no stream {stream} of {streams}")));
+    }
+    let sender = Sender { job, epoch, generation, rank, incarnation };
+    Ok(Opening { sender, stream, streams, offer: message.shared_memory.clone() })
+}
+
+/// The requests of a worker's message.
+pub fn decode_requests(message: pb::Requests) -> Result<Vec<Request>> {
     let optimizers =
         message.optimizers.into_iter().map(|optimizer| optimizer.try_into().map(Arc::new));
     let optimizers: Vec<_> = optimizers.collect::<Result<_>>()?;
-    let sender = message.sender.map(|pb::Sender { job, epoch, generation, rank, incarnation }| {
-        Sender { job, epoch, generation, rank, incarnation }
-    });
     let decode =
         |request: pb::Request| decode_request(required(request.kind, "request")?, &optimizers);
-    Ok((sender, message.requests.into_iter().map(decode).collect::<Result<_>>()?))
+    message.requests.into_iter().map(decode).collect()
 }
 
 /// A server's message.
@@ -45,6 +88,7 @@ pub fn encode_replies(batch: Batch<Reply>) -> pb::Replies {
     pb::Replies {
         received_bytes: batch.received_bytes,
         replies: batch.parcels.into_iter().map(encode).collect(),
+        stowed: None,
     }
 }
 
@@ -71,8 +115,13 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                     value,
                     state_slots,
                 }),
-                SliceOp::Push(Push { round, gradient, form, weight, update, pull }) => {
-                    let form = encode_form(form);
+                SliceOp::Push(Push { round, gradient, form, weight, update, pull, pull_codec }) => {
+                    let pull_codec = encode_codec(pull_codec);
+                    let form = match form {
+                        Form::Dense => None,
+                        Form::Rows => Some(push::Form::Rows(pb::Empty {})),
+                        Form::Coded(codec) => Some(push::Form::Codec(encode_some_codec(codec))),
+                    };
                     let update = Some(encode_update(update, optimizers));
                     slice_request::Kind::Push(pb::Push {
                         round,
@@ -81,9 +130,10 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                         update,
                         gradient,
                         form,
+                        pull_codec,
                     })
                 }
-                SliceOp::Pull => slice_request::Kind::Pull(pb::Empty {}),
+                SliceOp::Pull(codec) => slice_request::Kind::Pull(encode_codec(codec)),
                 SliceOp::Rows { verb: RowVerb::Pull, payload } => {
                     slice_request::Kind::PullRows(payload)
                 }
@@ -147,12 +197,18 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
                     update,
                     gradient,
                     form,
+                    pull_codec,
                 }) => {
                     let update = decode_update(required(update, "update")?, optimizers)?;
-                    let form = decode_form(form)?;
-                    SliceOp::Push(Push { round, gradient, form, weight, update, pull })
+                    let pull_codec = decode_pull_codec(pull_codec)?;
+                    let form = match form {
+                        None => Form::Dense,
+                        Some(push::Form::Rows(_)) => Form::Rows,
+                        Some(push::Form::Codec(codec)) => Form::Coded(decode_some_codec(codec)?),
+                    };
+                    SliceOp::Push(Push { round, gradient, form, weight, update, pull, pull_codec })
                 }
-                slice_request::Kind::Pull(_) => SliceOp::Pull,
+                slice_request::Kind::Pull(codec) => SliceOp::Pull(decode_pull_codec(codec)?),
                 slice_request::Kind::PullRows(payload) => {
                     SliceOp::Rows { verb: RowVerb::Pull, payload }
                 }

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use tonic::Status;
 
-pub use self::data::{decode_replies, decode_requests, encode_replies, encode_requests};
+pub use self::data::{
+    Opening, decode_opening, decode_replies, decode_requests, encode_replies, encode_requests,
+};
 
 type Result<T> = std::result::Result<T, Status>;
 

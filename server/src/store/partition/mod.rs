@@ -60,7 +60,12 @@ impl Partition {
 
     pub(super) fn run(&mut self, job: Job, has_updater: bool) -> Option<Computed> {
         let ended = match job {
-            Job::Init { .. } => return Some(Computed::Created(Ok(Bytes::new()))),
+            // A row that is set takes its state's memory too, so that a push to it needs none.
+            Job::Init { state_slots, .. } => {
+                let sized = self.rows.resize_rows((1 + state_slots as usize) * self.wide_bytes, 0);
+                let sized = sized.map(|()| Bytes::new()).map_err(|error| error.to_string());
+                return Some(Computed::Created(sized));
+            }
             Job::Fold(_) => return None,
             Job::ReadRows { rank, ticket, ids } => {
                 let result = self.read(&ids).map_err(|error| error.to_string());

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use bytes::BytesMut;
 use gradmill_common::Result;
 
@@ -42,6 +43,14 @@ impl Pages {
     pub(super) fn get_mut(&mut self, index: u32) -> &mut [u8] {
         let start = (index % self.per_page) as usize * self.stride;
         &mut self.all[(index / self.per_page) as usize][start..][..self.stride]
+    }
+
+    /// As `get`, where records are of this type. Their known size spares a division.
+    #[inline(always)]
+    pub(super) fn get_as<T: Pod>(&self, index: u32) -> &T {
+        let per_page = PAGE_BYTES / size_of::<T>();
+        let start = index as usize % per_page * size_of::<T>();
+        bytemuck::from_bytes(&self.all[index as usize / per_page][start..][..size_of::<T>()])
     }
 
     /// Makes room for so many records in all. New ones are zeros.

@@ -76,9 +76,11 @@ impl Rows {
         found
     }
 
+    #[inline(always)]
     fn coming(&self, slot: Slot) -> (Slot, &Link) {
-        prefetch(self.links.get(slot));
-        (slot, self.link(slot))
+        let link = self.link(slot);
+        prefetch(bytemuck::bytes_of(link));
+        (slot, link)
     }
 
     /// Makes room for so many more rows.
@@ -136,8 +138,9 @@ impl Rows {
         (if bucket < self.len { bucket } else { bucket - size / 2 }) as Slot
     }
 
+    #[inline(always)]
     fn link(&self, slot: Slot) -> &Link {
-        bytemuck::from_bytes(self.links.get(slot))
+        self.links.get_as(slot)
     }
 
     fn link_mut(&mut self, slot: Slot) -> &mut Link {

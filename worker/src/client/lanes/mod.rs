@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use gradmill_common::codec::Codec;
 use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::control::Placement;
 use gradmill_common::protocol::data::{
@@ -202,23 +203,26 @@ impl Lanes {
             error,
         };
         let Some(push) = item.push else {
-            return self.enqueue(item.key, actions, |_, _| queued(SliceOp::Pull, None, None));
+            return self.enqueue(item.key, actions, |_, _| {
+                queued(SliceOp::Pull(item.pull_codec), None, None)
+            });
         };
         let (round, group) = self.take_turn(item.key, &push);
-        let Contribution { gradient, weight, update, .. } = push;
+        let Contribution { gradient, codec, weight, update, .. } = push;
         self.enqueue(item.key, actions, |spec, index| {
             let slice = gradient
                 .as_ref()
                 .ok()
                 .and_then(Option::as_ref)
-                .map(|all| all.slice(spec.slice_bytes(index)));
+                .map(|all| all.slice(coded(spec.slice_bytes(index), spec, codec)));
             let push = Push {
                 round,
                 gradient: slice,
-                form: Form::Dense,
+                form: Form::dense(codec),
                 weight,
                 update: update.clone(),
                 pull: item.pull,
+                pull_codec: item.pull_codec,
             };
             queued(SliceOp::Push(push), group, gradient.as_ref().err().cloned())
         })
@@ -299,11 +303,11 @@ impl Lanes {
         let (is_init, is_rows) =
             (matches!(op, SliceOp::Init { .. }), matches!(op, SliceOp::Rows { .. }));
         let range = piece.clone().unwrap_or_else(|| spec.slice_bytes(slice.index as usize));
-        let (round, wants_value) = match op {
-            SliceOp::Push(push) => (push.round, push.pull),
-            SliceOp::Pull => (0, true),
-            SliceOp::Rows { verb, .. } => (0, *verb == RowVerb::Pull),
-            SliceOp::Init { .. } | SliceOp::Remove => (0, false),
+        let (round, wants_value, codec) = match op {
+            SliceOp::Push(push) => (push.round, push.pull, push.pull_codec),
+            SliceOp::Pull(codec) => (0, true, *codec),
+            SliceOp::Rows { verb, .. } => (0, *verb == RowVerb::Pull, None),
+            SliceOp::Init { .. } | SliceOp::Remove => (0, false, None),
         };
         let (outcome, value) = match (reply, group) {
             (Reply::Slice { outcome, value, .. }, _) => (outcome, value),
@@ -334,9 +338,9 @@ impl Lanes {
                 Some(protocol_error(format_args!("key {}: {reason}", spec.key)))
             }
         });
-        match value.filter(|value| value.len() == range.len()) {
+        match value.filter(|value| value.len() == coded(range.clone(), spec, codec).len()) {
             _ if !wants_value => {}
-            Some(value) => actions.push(Action::Deliver { call, item, range, value }),
+            Some(value) => actions.push(Action::Deliver { call, item, range, value, codec }),
             None => {
                 error = error.or(Some(protocol_error(format_args!(
                     "key {}: a value of the wrong size",
@@ -356,6 +360,14 @@ impl Lanes {
         lane.ticket += 1;
         start(slice, spec, lane, &mut self.settled, actions);
     }
+}
+
+/// Where a slice's bytes lie once the key is compressed.
+fn coded(bytes: Range<usize>, spec: &KeySpec, codec: Option<Codec>) -> Range<usize> {
+    let size = spec.layout.dtype().size();
+    codec.map_or(bytes.clone(), |codec| {
+        codec.bytes(bytes.start / size)..codec.bytes(bytes.end / size)
+    })
 }
 
 /// Passes the marks at the head of a lane, and sends the request behind them.

@@ -65,6 +65,7 @@ impl Lanes {
                         weight,
                         update: update.clone(),
                         pull: false,
+                        pull_codec: None,
                     };
                     (
                         slice,

@@ -1,0 +1,83 @@
+"""Measures gradmill and its peers in turns, and prints a table and a chart."""
+
+import argparse
+import statistics
+import sys
+from collections import defaultdict
+from typing import NamedTuple
+
+from jobs import Job
+from networks import can_shape
+
+PEERS = {"mxnet": "MXNet", "gloo": "Gloo", "adam": "PyTorch"}
+SLOW = "400mbit"
+BAR_WIDTH = 50
+
+
+class Row(NamedTuple):
+    ours: Job
+    theirs: Job
+    # How many times as fast gradmill is meant to be.
+    goal: float
+
+
+def versus(peer: str, workload: str, goal: float, **settings: str) -> Row:
+    ours = Job("gradmill", workload, **settings)
+    return Row(ours, Job(peer, workload, rate=ours.rate), goal)
+
+
+ROWS = {
+    "resnet50": versus("mxnet", "resnet50", 2.7),
+    "resnet50-shm": versus("gloo", "resnet50", 1.3, transport="auto"),
+    "many": versus("gloo", "many", 1.5),
+    "tiny": versus("mxnet", "tiny", 3),
+    "sparse": versus("mxnet", "sparse", 3),
+    "slow": versus("gloo", "resnet50", 1.35, rate=SLOW),
+    "slow-bf16": versus("gloo", "resnet50", 2.5, rate=SLOW, codec="bf16"),
+    "adam": Row(Job("kernel", "resnet50"), Job("adam", "resnet50"), 1),
+}
+
+
+def report(rows: dict[str, Row], times: dict[Job, list[float]]) -> None:
+    medians = {job: statistics.median(each) for job, each in times.items()}
+    print("| Row | gradmill, ms | Peer, ms | Times as fast | In single turns | Goal |")
+    print("|---|---|---|---|---|---|")
+    for name, (ours, theirs, goal) in rows.items():
+        ratio = medians[theirs] / medians[ours]
+        turns = [peer / own for own, peer in zip(times[ours], times[theirs], strict=True)]
+        print(
+            f"| `{name}` | {medians[ours]:.4g} | {PEERS[theirs.system]} {medians[theirs]:.4g} "
+            f"| {ratio:.2f} | {min(turns):.2f} to {max(turns):.2f} "
+            f"| {goal}{', missed' if ratio < goal else ''} |"
+        )
+
+    print("\nStep time, scaled within each row. Shorter is better.")
+    for name, (ours, theirs, _) in rows.items():
+        longest = max(medians[ours], medians[theirs])
+        for label, system, job in [(name, "gradmill", ours), ("", PEERS[theirs.system], theirs)]:
+            bar = "█" * max(1, round(BAR_WIDTH * medians[job] / longest))
+            print(f"{label:<13}{system:<9}{bar} {medians[job]:.4g} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--turns", type=int, default=5, help="runs of each system for each row")
+    parser.add_argument("--mxnet-python", required=True, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.turns < 1:
+        parser.error("--turns must be at least 1")
+
+    rows = {name: ROWS[name] for name in options.rows if can_shape() or not ROWS[name].ours.rate}
+    for name in sorted(set(options.rows) - set(rows)):
+        print(f"skipping {name}, which needs root and iproute2", file=sys.stderr)
+    times = defaultdict(list)
+    for turn in range(1, options.turns + 1):
+        for job in dict.fromkeys(job for row in rows.values() for job in row[:2]):
+            times[job].append(job.run(options.mxnet_python))
+            print(f"turn {turn}: {times[job][-1]:.4g} ms for {job}", file=sys.stderr)
+    report(rows, times)
+
+
+if __name__ == "__main__":
+    main()

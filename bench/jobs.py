@@ -1,0 +1,75 @@
+"""Runs one job of one system, and returns its median step in milliseconds."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from networks import Host, switched
+
+NODE = Path(__file__).with_name("node.py")
+RESNET50_ELEMENTS = 25_557_032
+DEADLINE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Job:
+    system: str
+    workload: str
+    transport: str = "grpc"
+    codec: str | None = None
+    # With a rate, 4 workers and 4 servers each have a host. Otherwise 2 and 1 share loopback.
+    rate: str | None = None
+
+    def run(self, mxnet_python: str) -> float:
+        if self.system == "kernel":
+            flags = ["--device=cpu", f"--elements={RESNET50_ELEMENTS}", "--json"]
+            report = subprocess.check_output(
+                [sys.executable, "-m", "gradmill", "bench", "kernels", *flags]
+            )
+            return float(json.loads(report)["median_ms"])
+
+        python = mxnet_python if self.system == "mxnet" else sys.executable
+        command = [python, str(NODE), self.system, self.workload, *filter(None, [self.codec])]
+        network = switched(8, self.rate) if self.rate else nullcontext([Host()] * 3)
+        with network as hosts, ExitStack() as cleanup:
+            processes = []
+            for host, variables in self._nodes(hosts):
+                process = subprocess.Popen(
+                    [*host.prefix, *command], env=os.environ | variables, stdout=subprocess.PIPE
+                )
+                cleanup.callback(process.kill)
+                processes.append(process)
+            printed = b"".join(each.communicate(timeout=DEADLINE_SECONDS)[0] for each in processes)
+            if any(process.returncode for process in processes):
+                sys.exit(f"{self} failed")
+            return float(printed)
+
+    def _nodes(self, hosts: list[Host]) -> list[tuple[Host, dict[str, str]]]:
+        count = 4 if self.rate else 2
+        workers, servers = hosts[:count], hosts[count:]
+        nodes = [(host, "worker") for host in workers[: 1 if self.system == "adam" else None]]
+        if self.system in ["gradmill", "mxnet"]:
+            nodes += [(hosts[0], "scheduler"), *((host, "server") for host in servers)]
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        common = {
+            **dict.fromkeys(["DMLC_PS_ROOT_URI", "MASTER_ADDR"], hosts[0].address),
+            **dict.fromkeys(["DMLC_PS_ROOT_PORT", "MASTER_PORT"], port),
+            **dict.fromkeys(["DMLC_NUM_WORKER", "WORLD_SIZE"], str(count)),
+            "DMLC_NUM_SERVER": str(len(servers)),
+            "GLOO_SOCKET_IFNAME": hosts[0].interface,
+            "GRADMILL_DEVICE": "cpu",
+            "GRADMILL_TOKEN": secrets.token_hex(),
+            "GRADMILL_TRANSPORT": self.transport,
+            "OMP_NUM_THREADS": "1",
+        }
+        return [
+            (host, common | {"DMLC_ROLE": role, "DMLC_NODE_HOST": host.address, "RANK": str(rank)})
+            for rank, (host, role) in enumerate(nodes)
+        ]

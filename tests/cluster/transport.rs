@@ -1,0 +1,106 @@
+//! Shared memory, several connections, and priority on the wire.
+
+use gradmill::{KVStore, Optimizer};
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const MIB: usize = 1 << 20;
+
+/// Returns the path that it took, and the bits of its weights.
+fn train(kv: &KVStore) -> (&'static str, Vec<u32>) {
+    let lengths = [3 * MIB / 2, 5000, 5000, 70_001, 3];
+    let weights = lengths.map(|length| filled(length, 1.0));
+    kv.init(0..5, &weights).unwrap();
+    kv.set_optimizer(Optimizer::adam(0.1)).unwrap();
+    let mine = lengths.map(|length| array(&noise(length, kv.rank().into())));
+    for _ in 0..8 {
+        let gradients = [0, 1, 2, 3, 4].map(|key| mine[key].add(&weights[key]).unwrap());
+        kv.pushpull(0..5, &gradients, &weights).unwrap();
+    }
+    (kv.transport(), weights.iter().flat_map(values).map(f32::to_bits).collect())
+}
+
+#[test]
+fn every_path_gives_the_same_bits() {
+    let run = |transport, connections| {
+        let job = Job::new(3, 2).with("GRADMILL_TRANSPORT", transport);
+        job.with("GRADMILL_CONNECTIONS", connections).start().run(train).remove(0)
+    };
+    let (path, expected) = run("grpc", 1);
+    assert_eq!(path, "grpc");
+    for (transport, connections, path) in
+        [("grpc", 3, "grpc"), ("auto", 1, "shm"), ("auto", 3, "shm")]
+    {
+        assert!(run(transport, connections) == (path, expected.clone()), "{path} on {connections}");
+    }
+
+    let mut job = Job::new(3, 2);
+    job.nodes.push(gradmill(&["scheduler"], &job.config));
+    for transport in ["auto", "grpc"] {
+        job.nodes.push(gradmill(&["server", "--transport", transport], &job.config));
+    }
+    assert!(job.run(train)[0] == ("mixed", expected));
+}
+
+#[test]
+fn shared_memory_spares_the_socket_and_survives_its_cuts() {
+    let server = Port::reserve();
+    let proxy = Proxy::start(server.number, 100_000..200_000, 3);
+    let job = Job::new(1, 1).through(&proxy).with("GRADMILL_TRANSPORT", "auto");
+    job.with("GRADMILL_CONNECTIONS", 1).start().run(move |kv| {
+        let (weights, gradient) = (filled(5000, 0.0), filled(5000, -1.0));
+        kv.init("w", &weights).unwrap();
+        kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
+        let mut rounds = 0;
+        while proxy.cuts() < 2 {
+            kv.pushpull("w", &gradient, &weights).unwrap();
+            rounds += 1;
+            assert!(values(&weights) == [rounds as f32; 5000]);
+        }
+        assert!(proxy.bytes().iter().all(|&bytes| bytes < 1000 * rounds), "{rounds}");
+    });
+}
+
+#[test]
+fn shared_memory_has_no_name_and_is_let_go_when_its_peer_is_killed() {
+    let job = Job::new(1, 1).with("GRADMILL_CONNECTIONS", 1).start();
+    let reader_config = job.config.clone().with("GRADMILL_LISTEN", "127.0.0.1:0");
+    let mappings = || job.nodes[1].read_proc("maps").matches("/memfd:gradmill (deleted)").count();
+    let kv = job.worker(0, |kv| kv).join();
+    kv.init("w", &array(&[0.0])).unwrap();
+    assert_eq!(mappings(), 1);
+
+    let reader = gradmill(&["worker", "--read-only"], &reader_config);
+    eventually("the reader's memory", || (mappings() == 2).then_some(()));
+    assert!(!reader.read_proc("maps").contains("/dev/shm"));
+    reader.signal(Signal::KILL);
+    eventually("it to be unmapped", || (mappings() == 1).then_some(()));
+    kv.close().unwrap();
+}
+
+#[test]
+fn a_small_urgent_key_passes_a_large_one_on_a_slow_link() {
+    for connections in [1, 2] {
+        let server = Port::reserve();
+        let proxy = Proxy::slow(server.number);
+        let job = Job::new(1, 1).through(&proxy).with("GRADMILL_CONNECTIONS", connections);
+        job.start().run(move |kv| {
+            let (large, small, sent) = (filled(10 * MIB, 1.0), array(&[1.0]), || proxy.bytes()[0]);
+            kv.init(["large", "small"], [&large, &small]).unwrap();
+            let start = sent();
+            kv.push("large", &large).unwrap();
+            eventually("the link to fill", || (sent() > start + 4 * MIB).then_some(()));
+            let bytes_ahead = |priority| {
+                let before = sent();
+                kv.transfer().priority(priority).pushpull("small", &small, &small).unwrap();
+                sent() - before
+            };
+            // The best of three, since the link goes on while a busy machine holds this thread up.
+            let urgent = [1; 3].map(bytes_ahead);
+            assert!(urgent.iter().any(|&bytes| bytes < 3 * connections * MIB), "{urgent:?}");
+            assert!(sent() < start + 36 * MIB, "the large key was all but through");
+            assert_eq!(proxy.connections(), connections);
+        });
+    }
+}

@@ -1,0 +1,64 @@
+//! Compression on the worker: the setting, and each key's residual.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_common::codec::{Codec, Compression};
+use gradmill_common::device::Context;
+use gradmill_common::dtype::DType;
+use gradmill_common::key::SLICE_BYTES;
+use gradmill_common::storage::Block;
+use parking_lot::Mutex;
+
+use super::{Keys, Worker};
+
+impl Worker {
+    /// Sets the compression of all present and future floating-point keys that have none of their
+    /// own, from this worker's next call. Workers need not agree on it. Rows, `broadcast` and
+    /// `allreduce` are never compressed.
+    pub fn set_compression(&self, compression: Compression) -> Result<()> {
+        compression.check()?;
+        self.catalog.lock().set_default_compression(compression);
+        Ok(())
+    }
+
+    /// Gives these keys a compression of their own.
+    pub fn set_compression_for(&self, keys: impl Keys, compression: Compression) -> Result<()> {
+        compression.check()?;
+        let keys = keys.into_keys();
+        self.catalog_with(&keys)?.set_compression(&keys, compression)
+    }
+}
+
+/// What a key's pushes have left out so far, as f32. It takes memory from the first that does.
+pub(super) type Residual = Arc<Mutex<Option<Block>>>;
+
+/// Compresses one push.
+pub(super) struct Encoder {
+    pub(super) codec: Codec,
+    pub(super) step: f32,
+    pub(super) dtype: DType,
+    pub(super) residual: Residual,
+}
+
+impl Encoder {
+    /// Runs in the key's turn on the engine, so that the residual sees the pushes in order.
+    pub(super) fn encode(&self, gradient: &[u8]) -> Result<Bytes> {
+        let Self { codec, step, dtype, .. } = *self;
+        let (storage, elements) = (Context::Cpu.storage()?, gradient.len() / dtype.size());
+        let (mut coded, mut residual) =
+            (storage.alloc(codec.bytes(elements))?, self.residual.lock());
+        if codec.has_residual() && residual.is_none() {
+            *residual = Some(storage.zeroed(elements * size_of::<f32>())?);
+        }
+        let residual = residual.as_mut().map(Block::elements_mut).transpose()?.unwrap_or_default();
+        let per_slice = SLICE_BYTES / dtype.size();
+        let (targets, mut residuals) =
+            (coded.bytes_mut()?.chunks_mut(codec.bytes(per_slice)), residual.chunks_mut(per_slice));
+        for (values, target) in gradient.chunks(SLICE_BYTES).zip(targets) {
+            codec.encode(dtype, values, step, residuals.next().unwrap_or_default(), target);
+        }
+        Arc::new(coded).lend()
+    }
+}
