@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+QUEUE = "burst 256k latency 50ms"
+
 
 @dataclass(frozen=True)
 class Host:
@@ -44,8 +46,6 @@ def switched(count: int, rate: str) -> Iterator[list[Host]]:
             for device in ["lo", "net"]:
                 run(f"ip -n {name} link set {device} up")
             for side, device in [(switch, port), (name, "net")]:
-                run(
-                    f"tc -n {side} qdisc add dev {device} root tbf rate {rate} burst 256k latency 50ms"
-                )
+                run(f"tc -n {side} qdisc add dev {device} root tbf rate {rate} {QUEUE}")
             hosts.append(host)
         yield hosts

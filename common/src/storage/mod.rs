@@ -8,6 +8,7 @@ mod foreign;
 #[doc(hidden)]
 pub mod hints;
 mod span;
+mod streaming;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,6 +22,8 @@ use self::block::Memory;
 pub use self::foreign::ForeignMemory;
 #[doc(hidden)]
 pub use self::span::{Span, SpanMut, copy, copy_all};
+#[doc(hidden)]
+pub use self::streaming::copy_past_cache;
 use crate::device::Context;
 use crate::{Error, Result};
 

@@ -16,7 +16,7 @@ use gradmill_common::dtype::DType;
 use gradmill_common::engine::{Completion, Engine, Op, Property};
 use gradmill_common::ndarray::{Exclusive, NDArray};
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
-use gradmill_common::storage::{SpanMut, copy};
+use gradmill_common::storage::{SpanMut, copy, copy_past_cache};
 use parking_lot::Mutex;
 
 use super::Few;
@@ -24,6 +24,9 @@ use super::backlog::Claim;
 use super::pending::Resolver;
 use super::routing::Routing;
 use crate::client::Output;
+
+/// Outputs of this size in all would not stay in a core's cache anyway.
+const UNCACHED_BYTES: usize = 8 << 20;
 
 /// The driver's and the engine's common handle on a call.
 #[derive(Clone)]
@@ -56,6 +59,7 @@ struct Outputs {
     /// For each item of the call, the block, offset and type of each of its outputs.
     places: Vec<Few<(usize, usize, DType)>>,
     undelivered_bytes: usize,
+    are_large: bool,
     /// Slices for outputs on a GPU, each with its block and offset. The driver's thread must not
     /// wait for a device, so they go up at the end.
     uploads: Vec<(usize, usize, Bytes)>,
@@ -150,9 +154,13 @@ impl Outputs {
     /// Puts parts of `value` at their offsets in each output of an item.
     fn write(&mut self, item: usize, value: &Bytes, parts: &[(Range<usize>, usize)]) {
         for &(block, start, _) in &self.places[item] {
-            match self.blocks[block].span_mut() {
-                SpanMut::Host(bytes) => scatter(value, parts, &mut bytes[start..]),
-                SpanMut::Device(_) => self.uploads.extend(
+            match (self.blocks[block].span_mut(), parts) {
+                (SpanMut::Host(bytes), [(part, offset)]) if self.are_large => copy_past_cache(
+                    &value[part.clone()],
+                    &mut bytes[start + offset..][..part.len()],
+                ),
+                (SpanMut::Host(bytes), _) => scatter(value, parts, &mut bytes[start..]),
+                (SpanMut::Device(_), _) => self.uploads.extend(
                     parts
                         .iter()
                         .map(|(part, offset)| (block, start + offset, value.slice(part.clone()))),
@@ -214,7 +222,7 @@ impl Outputs {
             };
             outputs.places.push(outs.iter().map(place).collect::<Result<_>>()?);
         }
-        Ok(outputs)
+        Ok(Self { are_large: outputs.undelivered_bytes >= UNCACHED_BYTES, ..outputs })
     }
 }
 

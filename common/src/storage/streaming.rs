@@ -1,0 +1,45 @@
+//! A copy that does not first read its target into the cache.
+
+#![allow(unsafe_code)]
+
+/// As `copy_from_slice`, but faster for a target that is not in the cache and will not be read soon.
+/// The C library does this only for copies far larger than a slice.
+pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+
+        let (head, vectors, tail) = bytemuck::pod_align_to_mut::<_, __m128i>(target);
+        let (first, rest) = source.split_at(head.len());
+        let (middle, last) = rest.split_at(size_of_val(vectors));
+        head.copy_from_slice(first);
+        tail.copy_from_slice(last);
+        // SAFETY: every x86-64 has SSE2, each store is to a vector that we hold, and the fence comes
+        // before any other access to them.
+        unsafe {
+            for (vector, bytes) in vectors.iter_mut().zip(middle.as_chunks::<16>().0) {
+                _mm_stream_si128(vector, bytemuck::cast(*bytes));
+            }
+            _mm_sfence();
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    target.copy_from_slice(source);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_copies_exactly_its_bytes_at_any_alignment() {
+        let source = Vec::from_iter(1..=100_u8);
+        for (start, length) in (0..17).flat_map(|start| (0..70).map(move |length| (start, length)))
+        {
+            let (mut got, mut expected) = ([0; 100], [0; 100]);
+            copy_past_cache(&source[3..][..length], &mut got[start..][..length]);
+            expected[start..][..length].copy_from_slice(&source[3..][..length]);
+            assert_eq!(got, expected);
+        }
+    }
+}
