@@ -104,3 +104,17 @@ fn a_small_urgent_key_passes_a_large_one_on_a_slow_link() {
         });
     }
 }
+
+#[test]
+fn a_long_link_is_filled_before_anything_comes_back() {
+    let server = Port::reserve();
+    let proxy = Proxy::slow(server.number);
+    Job::new(1, 1).through(&proxy).with("GRADMILL_CONNECTIONS", 1).start().run(move |kv| {
+        let large = filled(8 * MIB, 1.0);
+        kv.init("large", &large).unwrap();
+        let (held, start) = (proxy.hold_replies(), proxy.bytes()[0]);
+        kv.push("large", &large).unwrap();
+        eventually("a full window", || (proxy.bytes()[0] > start + 28 * MIB).then_some(()));
+        drop(held);
+    });
+}

@@ -1,10 +1,10 @@
-//! A TCP proxy that cuts its connections, or slows them.
+//! A TCP proxy that cuts, slows or holds its connections.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use rand::{RngExt, SeedableRng};
@@ -23,7 +23,13 @@ struct Counts {
     connections: AtomicUsize,
     cuts: AtomicUsize,
     /// Towards the target, and from it.
-    bytes: [AtomicUsize; 2],
+    ways: [Way; 2],
+}
+
+#[derive(Default)]
+struct Way {
+    bytes: AtomicUsize,
+    gate: RwLock<()>,
 }
 
 impl Proxy {
@@ -57,7 +63,7 @@ impl Proxy {
                     std::thread::spawn(move || {
                         let mut source = (&*from).take(limit);
                         let _already_cut =
-                            forward(&mut source, &to, pause, &counts.bytes[direction]);
+                            forward(&mut source, &to, pause, &counts.ways[direction]);
                         counts.cuts.fetch_add((source.limit() == 0).into(), Ordering::Relaxed);
                         let _already_cut = [from, to].map(|stream| stream.shutdown(Shutdown::Both));
                     });
@@ -77,20 +83,21 @@ impl Proxy {
 
     /// What has gone to the target so far, and what has come from it.
     pub fn bytes(&self) -> [usize; 2] {
-        self.counts.bytes.each_ref().map(|bytes| bytes.load(Ordering::Relaxed))
+        self.counts.ways.each_ref().map(|way| way.bytes.load(Ordering::Relaxed))
+    }
+
+    /// Nothing comes back from the target until the result is dropped.
+    pub fn hold_replies(&self) -> impl Drop {
+        self.counts.ways[1].gate.write().unwrap()
     }
 }
 
-fn forward(
-    mut from: impl Read,
-    mut to: &TcpStream,
-    pause: Duration,
-    total: &AtomicUsize,
-) -> io::Result<()> {
+fn forward(mut from: impl Read, mut to: &TcpStream, pause: Duration, way: &Way) -> io::Result<()> {
     to.set_nodelay(true)?;
     let mut chunk = vec![0; CHUNK_BYTES];
     while let length @ 1.. = from.read(&mut chunk)? {
-        total.fetch_add(length, Ordering::Relaxed);
+        drop(way.gate.read());
+        way.bytes.fetch_add(length, Ordering::Relaxed);
         to.write_all(&chunk[..length])?;
         std::thread::sleep(pause);
     }

@@ -4,7 +4,7 @@ use gradmill_common::Result;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::optim::Optimizer;
+use gradmill_common::optim::{Optimizer, Schedule};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis};
 use rand::{Rng, RngExt};
@@ -16,6 +16,9 @@ use crate::{InitOptions, Worker};
 const HIDDEN: usize = 256;
 
 const LEARNING_RATE: f64 = 1e-3;
+
+/// Over this last share of the rounds the rate falls to zero, so that the weights come to rest.
+const COOLDOWN: f64 = 0.25;
 
 /// The names of the parameters, in the order of the model's arrays.
 const KEYS: [&str; 4] = ["hidden.weight", "hidden.bias", "output.weight", "output.bias"];
@@ -126,9 +129,17 @@ pub(super) struct Dense<'a> {
 }
 
 impl<'a> Dense<'a> {
-    pub(super) fn start(kv: &'a Worker, data: &'a Dataset, rng: &mut impl Rng) -> Result<Self> {
+    pub(super) fn start(
+        kv: &'a Worker,
+        data: &'a Dataset,
+        rounds: u64,
+        rng: &mut impl Rng,
+    ) -> Result<Self> {
+        let left = move |round| 1.0 - round as f64 / rounds as f64;
+        let rate =
+            Schedule::from_fn(move |round| LEARNING_RATE * (left(round) / COOLDOWN).min(1.0));
         let mlp = Mlp::new(data.features, data.classes, rng)?;
-        let options = InitOptions::new().optimizer(Optimizer::adam(LEARNING_RATE));
+        let options = InitOptions::new().optimizer(Optimizer::adam(rate));
         kv.init_with(KEYS, &mlp.weights, options)?;
         kv.pull(KEYS, &mlp.weights)?;
         Ok(Self { kv, data, mlp })

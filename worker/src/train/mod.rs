@@ -133,12 +133,12 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     check_agreement(kv, data, options)?;
     kv.set_compression(options.compression.read()?)?;
     let mut rng = ChaCha8Rng::seed_from_u64(options.seed);
+    let rounds = u64::from(options.epochs) * data.train.len().div_ceil(BATCH) as u64;
     let model: Box<dyn Classifier> = match options.model {
-        Model::Mlp => Box::new(Dense::start(kv, data, &mut rng)?),
+        Model::Mlp => Box::new(Dense::start(kv, data, rounds, &mut rng)?),
         Model::Logistic => Box::new(Logistic::start(kv, data, options)?),
     };
 
-    let rounds = u64::from(options.epochs) * data.train.len().div_ceil(BATCH) as u64;
     let bar = if kv.rank() == 0 { progress_bar(rounds) } else { ProgressBar::hidden() };
     // Every worker shuffles alike, and takes its own share of each batch.
     let mut order: Vec<_> = (0..data.train.len()).collect();
