@@ -62,7 +62,7 @@ fn take_members() -> Vec<Arc<KVStore>> {
 #[pyfunction]
 pub(crate) fn abort_open_stores(py: Python<'_>, reason: String) -> PyResult<()> {
     blocking(py, || {
-        take_members().iter().for_each(|store| store.fail_job(reason.clone()));
+        take_members().iter().for_each(|store| drop(store.fail_job(reason.clone())));
         Ok(())
     })
 }

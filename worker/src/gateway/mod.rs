@@ -158,10 +158,7 @@ impl Gateway {
     async fn abort(self: Arc<Self>, reason: String) {
         blocking(move || {
             let failure = match self.verbs.get() {
-                Some(Ok(verbs)) => {
-                    verbs.worker().fail_job(reason);
-                    verbs.worker().failure()
-                }
+                Some(Ok(verbs)) => verbs.worker().fail_job(reason),
                 _ => Some(Error::Invalid(format!("gave up before the job had formed: {reason}"))),
             };
             self.finish(failure.map_or(Ok(()), Err), false);

@@ -386,12 +386,14 @@ impl Worker {
         self.closed.load(Ordering::Relaxed)
     }
 
-    /// What `abort` does, for a store that several threads share.
+    /// What `abort` does, for a store that several threads share. Returns the job's failure, which
+    /// a server may tell of before the scheduler does, unless the job had ended well.
     #[doc(hidden)]
-    pub fn fail_job(&self, mut reason: String) {
+    pub fn fail_job(&self, mut reason: String) -> Option<Error> {
         self.closed.store(true, Ordering::Relaxed);
         reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
-        let _the_failure = self.call(Call::Abort(reason), []).wait();
+        let ended = self.call(Call::Abort(reason), []).wait();
+        ended.err().filter(|error| !matches!(error, Error::Closed))
     }
 
     /// Why the job has failed, if it has.
