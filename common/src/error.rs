@@ -63,7 +63,7 @@ pub enum Error {
     /// A gradient held a NaN or an infinity. The turn is used, and the job goes on.
     #[error(
         "key {key}, round {round}: {} is not finite, so the slices that it touches kept their \
-         weights; check the loss and the learning rate",
+         weights; check the loss, the learning rate and the range of any codec",
         worker.map_or("the summed gradient, or another of its clip_norm group,".into(), |rank| format!("the gradient of worker {rank}"))
     )]
     NotFinite { key: Key, round: u64, worker: Option<u32> },

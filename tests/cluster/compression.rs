@@ -134,3 +134,22 @@ fn settings_that_make_no_sense_are_refused_by_name() {
     }
     assert_refused(kv.set_compression_for("absent", pushing(Codec::Bf16)), &["absent"]);
 }
+
+#[test]
+fn a_residual_keeps_its_weight_and_ends_with_its_codec_or_a_broadcast() {
+    let (kv, zero) = (local(), array(&[0.0]));
+    kv.init_with("w", &zero, InitOptions::new().optimizer(Optimizer::sgd(1.0))).unwrap();
+    let push = |value, weight| {
+        kv.transfer().weight(weight).push("w", &array(&[value])).unwrap();
+        first(&kv, "w")
+    };
+    kv.set_compression(pushing(Codec::TwoBit)).unwrap();
+    assert_eq!(push(0.25, 4.0), 0.0);
+    assert_eq!([(); 3].map(|()| push(0.0, 1.0)), [-0.5, -1.0, -1.0]);
+
+    assert_eq!(push(100.0, 1.0), -1.5);
+    kv.broadcast("w", &zero, &zero).unwrap();
+    assert_eq!((push(0.0, 1.0), push(100.0, 1.0)), (0.0, -0.5));
+    kv.set_compression(pushing(Codec::Int8)).unwrap();
+    assert_eq!((push(0.0, 1.0), push(0.0, 1.0)), (-0.5, -0.5));
+}

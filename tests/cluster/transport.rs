@@ -1,6 +1,6 @@
 //! Shared memory, several connections, and priority on the wire.
 
-use gradmill::{KVStore, Optimizer};
+use gradmill::{Config, KVStore, Optimizer};
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -117,4 +117,26 @@ fn a_long_link_is_filled_before_anything_comes_back() {
         eventually("a full window", || (proxy.bytes()[0] > start + 28 * MIB).then_some(()));
         drop(held);
     });
+}
+
+#[test]
+fn a_process_under_limits_keeps_to_grpc() {
+    for (limit, path) in [("-c 0", "shm"), ("-f 100000", "grpc"), ("-v 64000000", "grpc")] {
+        let script = format!("ulimit {limit}; exec \"$0\" bench tiny --steps 3 --json");
+        let arguments = ["-c", &script, env!("CARGO_BIN_EXE_gradmill")];
+        let config = Config::from_vars([("GRADMILL_DEVICE", "cpu")]);
+        assert_eq!(Process::start("sh", &arguments, &config).json()["transport"], path);
+    }
+}
+
+#[test]
+fn memory_that_a_server_has_refused_is_let_go() {
+    let job = Job::new(1, 1).with("GRADMILL_TRANSPORT", "grpc").start();
+    let kv = job.worker(0, |kv| kv).join();
+    kv.init("w", &array(&[0.0])).unwrap();
+    let config = job.config.clone().with("GRADMILL_LISTEN", "127.0.0.1:0").with("PS_VERBOSE", 1);
+    let reader = gradmill(&["worker", "--read-only", "--transport=auto"], &config);
+    reader.await_log("server 0 has answered");
+    assert!(!reader.read_proc("maps").contains("/memfd:gradmill"));
+    kv.close().unwrap();
 }

@@ -12,14 +12,15 @@ use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use gradmill_proto::cluster as pb;
 use memmap2::MmapRaw;
 use prost::Message;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::process::{Resource, getrlimit};
 use tonic::Status;
 
 /// What a worker tells a server of its file.
@@ -70,20 +71,27 @@ impl Stowable for pb::Replies {
     }
 }
 
-/// One stream's shared memory, if it has any.
+/// One stream's shared memory, once both ends have it.
 #[derive(Debug, Clone, Default)]
-pub struct SharedMemory(Option<Arc<Mapping>>);
+pub struct SharedMemory(Arc<OnceLock<Arc<Mapping>>>);
 
+/// The worker's file, until the server has answered. Dropping it closes the descriptor.
 #[derive(Debug)]
-struct Mapping {
-    map: MmapRaw,
-    /// The worker keeps it open for the server to find.
-    _file: Option<File>,
+pub struct Offered {
+    mapping: Mapping,
+    _file: File,
 }
 
-impl SharedMemory {
-    /// The worker's side. It is not used until the server has accepted.
-    pub fn offer() -> io::Result<(Self, Offer)> {
+#[derive(Debug)]
+struct Mapping(MmapRaw);
+
+impl Offered {
+    /// Makes a file, and what tells a server of it.
+    pub fn new() -> io::Result<(Self, Offer)> {
+        // Past this limit the kernel would kill the process.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < FILE_BYTES as u64) {
+            return Err(io::Error::other("the size of files is limited"));
+        }
         let file = File::from(memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         let secret: [u8; 16] = rand::random();
         file.set_permissions(Permissions::from_mode(0o600))?;
@@ -91,13 +99,19 @@ impl SharedMemory {
         file.write_all_at(&secret, SECRET_AT)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let (pid, descriptor) = (std::process::id(), file.as_raw_fd() as u32);
-        let mapping = Mapping { map: MmapRaw::map_raw(&file)?, _file: Some(file) };
-        Ok((
-            Self(Some(Arc::new(mapping))),
-            Offer { pid, descriptor, secret: secret.to_vec().into() },
-        ))
+        let offer = Offer { pid, descriptor, secret: secret.to_vec().into() };
+        Ok((Self { mapping: Mapping::new(&file)?, _file: file }, offer))
     }
 
+    /// At the server's first answer: gives `memory` the file if it was accepted, or else frees it.
+    pub fn settle(self, memory: &SharedMemory) {
+        if self.mapping.flag(ACCEPTED).load(Ordering::Acquire) != 0 {
+            memory.0.get_or_init(|| Arc::new(self.mapping));
+        }
+    }
+}
+
+impl SharedMemory {
     /// The server's side. It fails unless the worker is on this host, and in sight.
     pub fn accept(Offer { pid, descriptor, secret }: &Offer) -> io::Result<Self> {
         let (path, foreign) =
@@ -114,21 +128,21 @@ impl SharedMemory {
         if !is_whole || found != secret[..] {
             return Err(foreign());
         }
-        let mapping = Mapping { map: MmapRaw::map_raw(&file)?, _file: None };
+        let mapping = Mapping::new(&file)?;
         match mapping.flag(ACCEPTED).swap(1, Ordering::AcqRel) {
-            0 => Ok(Self(Some(Arc::new(mapping)))),
+            0 => Ok(Self(Arc::new(Arc::new(mapping).into()))),
             _ => Err(io::Error::other("another stream has it")),
         }
     }
 
     /// Whether both ends have it.
     pub fn is_shared(&self) -> bool {
-        self.0.as_ref().is_some_and(|mapping| mapping.flag(ACCEPTED).load(Ordering::Acquire) != 0)
+        self.0.get().is_some()
     }
 
     /// What to send for `message`. The lowest free slot is the likeliest to be in cache.
     pub fn stow<M: Stowable>(&self, message: M) -> M {
-        let Some(mapping) = self.0.as_ref().filter(|_| self.is_shared()) else { return message };
+        let Some(mapping) = self.0.get() else { return message };
         let length = message.encoded_len();
         let take = |&slot: &usize| {
             let flag = mapping.flag(slot);
@@ -152,7 +166,7 @@ impl SharedMemory {
         let Some(pb::Stowed { slot, length }) = *message.stowed() else { return Ok(message) };
         let (slot, length) = (slot as usize, length as usize);
         let Some(mapping) =
-            self.0.clone().filter(|_| M::SLOTS.contains(&slot) && length <= SLOT_BYTES)
+            self.0.get().cloned().filter(|_| M::SLOTS.contains(&slot) && length <= SLOT_BYTES)
         else {
             return Err(Status::invalid_argument("the stream has no such slot of shared memory"));
         };
@@ -162,15 +176,23 @@ impl SharedMemory {
 }
 
 impl Mapping {
+    fn new(file: &File) -> io::Result<Self> {
+        // Many of these would crowd out the program's own allocations.
+        if getrlimit(Resource::As).current.is_some() {
+            return Err(io::Error::other("the address space is limited"));
+        }
+        MmapRaw::map_raw(file).map(Self)
+    }
+
     fn flag(&self, index: usize) -> &AtomicU8 {
         assert!(index <= ACCEPTED);
         // SAFETY: the byte is in the header, where both sides use it only as an atomic.
-        unsafe { AtomicU8::from_ptr(self.map.as_mut_ptr().add(index)) }
+        unsafe { AtomicU8::from_ptr(self.0.as_mut_ptr().add(index)) }
     }
 
     fn slot(&self, slot: usize) -> *mut u8 {
         assert!(slot < SLOTS);
-        self.map.as_mut_ptr().wrapping_add(HEADER_BYTES + slot * SLOT_BYTES)
+        self.0.as_mut_ptr().wrapping_add(HEADER_BYTES + slot * SLOT_BYTES)
     }
 }
 
@@ -207,9 +229,10 @@ mod tests {
 
     #[test]
     fn a_slot_is_reused_only_once_it_is_dropped_and_the_stream_takes_the_overflow() {
-        let (worker, offer) = SharedMemory::offer().unwrap();
+        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new().unwrap());
         assert_eq!(worker.stow(large(0)), large(0));
         let server = SharedMemory::accept(&offer).unwrap();
+        offered.settle(&worker);
         let sent = Vec::from_iter((0..=REPLY_SLOTS as u8).map(|n| server.stow(large(n))));
         assert_eq!(sent.iter().position(|message| message.stowed.is_none()), Some(REPLY_SLOTS));
         let mut received =
@@ -221,7 +244,7 @@ mod tests {
 
     #[test]
     fn only_the_offered_file_is_accepted_and_only_its_slots_are_read() {
-        let (worker, offer) = SharedMemory::offer().unwrap();
+        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new().unwrap());
         let path = format!("/proc/{}/fd/{}", offer.pid, offer.descriptor);
         assert_eq!(std::fs::metadata(path).unwrap().permissions().mode() & 0o777, 0o600);
         let other = File::open(std::env::current_exe().unwrap()).unwrap();
@@ -230,9 +253,11 @@ mod tests {
             Offer { descriptor: other.as_raw_fd() as u32, ..offer.clone() },
             Offer { pid: u32::MAX, ..offer.clone() },
         ] {
-            assert!(SharedMemory::accept(&wrong).is_err() && !worker.is_shared());
+            assert!(SharedMemory::accept(&wrong).is_err());
         }
         assert!(SharedMemory::accept(&offer).is_ok() && SharedMemory::accept(&offer).is_err());
+        offered.settle(&worker);
+        assert!(worker.is_shared());
         for (slot, length) in [(0, 1), (SLOTS, 1), (REQUEST_SLOTS, SLOT_BYTES + 1)] {
             let stowed = Some(pb::Stowed { slot: slot as u32, length: length as u32 });
             assert!(worker.fetch(pb::Replies { stowed, ..Default::default() }).is_err());

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gradmill_common::config::NodeConfig;
-use gradmill_common::net::shared::SharedMemory;
+use gradmill_common::net::shared::{Offered, SharedMemory};
 use gradmill_common::net::wire::{self, Opening};
 use gradmill_common::net::{LinkEvent, MAX_DATA_BYTES, Outbox, Parcel, Peer, stowing};
 use gradmill_common::protocol::control::Job;
 use gradmill_common::protocol::data::{Reply, Request, Sender};
 use gradmill_common::runtime;
 use gradmill_proto::cluster as pb;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::JoinSet;
@@ -108,8 +109,9 @@ impl Links {
                     stream.outbox.acknowledge(received_bytes);
                     replies = received;
                     if !std::mem::replace(&mut stream.is_up, true) {
-                        self.sharing[rank as usize]
-                            .store(stream.memory.is_shared(), Ordering::Relaxed);
+                        let is_shared = stream.memory.is_shared();
+                        tracing::debug!("server {rank} has answered; shared memory: {is_shared}");
+                        self.sharing[rank as usize].store(is_shared, Ordering::Relaxed);
                         change = server.is_up().then_some(Event::Connected(rank));
                         if !std::mem::replace(&mut server.has_further_streams, true) {
                             (1..server.streams.len()).for_each(|index| self.dial(rank, index));
@@ -131,17 +133,21 @@ impl Links {
         let Server { peer, streams, .. } = &self.servers[server as usize];
         let (sender, shares_memory, streams) = (self.sender, self.shares_memory, streams.len());
         let open = move || {
-            let offered =
-                shares_memory.then(SharedMemory::offer).transpose().unwrap_or_else(|error| {
-                    tracing::debug!("no shared memory: {error}");
-                    None
-                });
-            let ((memory, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
+            let offered = shares_memory.then(Offered::new).transpose().unwrap_or_else(|error| {
+                tracing::debug!("no shared memory: {error}");
+                None
+            });
+            let ((offered, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
             let (memory, opening) =
-                (memory.unwrap_or_default(), Opening { sender, stream: index, streams, offer });
+                (SharedMemory::default(), Opening { sender, stream: index, streams, offer });
             let requests = batches.map(move |batch| wire::encode_requests(batch, &opening));
             let (handle, requests) = ((outbox, memory.clone()), stowing(requests, memory.clone()));
-            (handle, requests, move |message| wire::decode_replies(memory.fetch(message)?))
+            let offered = Mutex::new(offered);
+            let decode = move |message| {
+                offered.lock().take().into_iter().for_each(|offered| offered.settle(&memory));
+                wire::decode_replies(memory.fetch(message)?)
+            };
+            (handle, requests, decode)
         };
         let inputs = self.inputs.clone();
         let report = move |event| drop(inputs.send(Input::Link(News { server, index, event })));

@@ -42,6 +42,16 @@ pub(super) struct Entry {
     residual: Residual,
 }
 
+impl Entry {
+    /// What one codec has left out must not come back much later, and all at once, with another.
+    fn change_codec(&mut self, from: Compression, to: Compression) {
+        let dtype = self.spec.layout.dtype();
+        if from.codecs(dtype)[0] != to.codecs(dtype)[0] {
+            self.residual = Residual::default();
+        }
+    }
+}
+
 /// A round of a group that this worker has pushed in part.
 #[derive(Debug)]
 struct OpenGroup {
@@ -198,7 +208,9 @@ impl Catalog {
     }
 
     pub(super) fn set_default_compression(&mut self, compression: Compression) {
-        self.default_compression = compression;
+        let earlier = std::mem::replace(&mut self.default_compression, compression);
+        let following = self.entries.values_mut().filter(|entry| entry.compression.is_none());
+        following.for_each(|entry| entry.change_codec(earlier, compression));
     }
 
     pub(super) fn set_compression(&mut self, keys: &[Key], compression: Compression) -> Result<()> {
@@ -211,9 +223,10 @@ impl Catalog {
             }
         }
         for key in keys {
-            self.entries
-                .entry(key.clone())
-                .and_modify(|entry| entry.compression = Some(compression));
+            if let Some(entry) = self.entries.get_mut(key) {
+                let earlier = entry.compression.replace(compression);
+                entry.change_codec(earlier.unwrap_or(self.default_compression), compression);
+            }
         }
         Ok(())
     }
@@ -296,7 +309,11 @@ impl Catalog {
 
     /// Takes the key's turn. If `update` clips the norm, returns the group's round.
     pub(super) fn count_push(&mut self, key: &Key, update: &Update) -> Option<GroupRound> {
-        self.entries.get_mut(key)?.pushes += u64::from(*update != Update::Broadcast);
+        let entry = self.entries.get_mut(key)?;
+        match update {
+            Update::Broadcast => entry.residual = Residual::default(),
+            _ => entry.pushes += 1,
+        }
         let group = update.norm_clipping().and_then(|_| self.group(key))?;
         let mut open = self.open.remove(&group).unwrap_or_else(|| {
             self.serial += 1;

@@ -31,8 +31,16 @@ impl Worker {
     }
 }
 
-/// What a key's pushes have left out so far, as f32. It takes memory from the first that does.
-pub(super) type Residual = Arc<Mutex<Option<Block>>>;
+/// What a key's pushes have left out so far.
+pub(super) type Residual = Arc<Mutex<Owed>>;
+
+#[derive(Debug, Default)]
+pub(super) struct Owed {
+    /// As f32. It takes memory from the first push that leaves something out.
+    values: Option<Block>,
+    /// That of the latest push, by which the servers would have multiplied them.
+    weight: f64,
+}
 
 /// Compresses one push.
 pub(super) struct Encoder {
@@ -44,15 +52,24 @@ pub(super) struct Encoder {
 
 impl Encoder {
     /// Runs in the key's turn on the engine, so that the residual sees the pushes in order.
-    pub(super) fn encode(&self, gradient: &[u8]) -> Result<Bytes> {
+    pub(super) fn encode(&self, gradient: &[u8], weight: f64) -> Result<Bytes> {
         let Self { codec, step, dtype, .. } = *self;
         let (storage, elements) = (Context::Cpu.storage()?, gradient.len() / dtype.size());
         let (mut coded, mut residual) =
             (storage.alloc(codec.bytes(elements))?, self.residual.lock());
-        if codec.has_residual() && residual.is_none() {
-            *residual = Some(storage.zeroed(elements * size_of::<f32>())?);
+        if codec.has_residual() && residual.values.is_none() {
+            *residual = Owed { values: Some(storage.zeroed(elements * size_of::<f32>())?), weight };
         }
-        let residual = residual.as_mut().map(Block::elements_mut).transpose()?.unwrap_or_default();
+        let ratio = std::mem::replace(&mut residual.weight, weight) / weight;
+        let residual: &mut [f32] =
+            residual.values.as_mut().map(Block::elements_mut).transpose()?.unwrap_or_default();
+        if ratio != 1.0 {
+            /// A residual that overflowed would spoil every later push.
+            const MOST: f64 = 1e30;
+            residual
+                .iter_mut()
+                .for_each(|x| *x = (f64::from(*x) * ratio).clamp(-MOST, MOST) as f32);
+        }
         let per_slice = SLICE_BYTES / dtype.size();
         let (targets, mut residuals) =
             (coded.bytes_mut()?.chunks_mut(codec.bytes(per_slice)), residual.chunks_mut(per_slice));

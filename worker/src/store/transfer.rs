@@ -345,7 +345,7 @@ impl Part {
             push.gradient = gradient::of(&self.values, sums_on_device);
             if let (Ok(Some(exact)), Some(encoder)) = (&push.gradient, self.encoder) {
                 (push.gradient, push.codec) =
-                    (encoder.encode(exact).map(Some), Some(encoder.codec));
+                    (encoder.encode(exact, push.weight).map(Some), Some(encoder.codec));
             }
         }
         self.item
