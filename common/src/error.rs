@@ -80,6 +80,21 @@ pub enum Error {
     )]
     PartialGroup { pushed: Key, missing: Key },
 
+    /// Workers have pushed a key different numbers of times at a `save` or `load`, which did nothing.
+    #[error(
+        "key {key} has a half-pushed round: this worker's count of its pushes is {pushes}, but not \
+         every worker's is; push or abstain on all workers first"
+    )]
+    HalfPushed { key: Key, pushes: u64 },
+
+    /// A `save` or `load` failed, and changed neither the keys nor an earlier checkpoint.
+    #[error("{0}")]
+    Checkpoint(String),
+
+    /// There is no checkpoint of that name, or none at all.
+    #[error("{0}")]
+    NoCheckpoint(String),
+
     /// A server's controller failed.
     #[error("server {server}: {reason}")]
     Command { server: u32, reason: String },

@@ -6,6 +6,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::dtype::Layout;
 use crate::table::{ID_BYTES, PARTITIONS, TableSpec};
 use crate::{Error, Result, invalid};
@@ -20,7 +22,8 @@ pub const MAX_NAME_BYTES: usize = 4096;
 pub const MAX_SLICES: usize = 1 << 22;
 
 /// The name of a tensor in the store. The integer `1` and the string `"1"` are different keys.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(untagged)]
 #[non_exhaustive]
 pub enum Key {
     /// An integer key.
@@ -29,6 +32,7 @@ pub enum Key {
     Name(Arc<str>),
     /// A buffer of `allreduce`, numbered in the order of first use.
     #[doc(hidden)]
+    #[serde(skip)]
     Scratch(u32),
 }
 
@@ -255,9 +259,7 @@ impl KeySpec {
 impl fmt::Display for KeySpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reduce = if self.reduce == Reduce::Mean { "mean" } else { "sum" };
-        if let Some(TableSpec { init, scale, seed }) = self.table {
-            write!(f, "a table ({init:?} at scale {scale}, seed {seed}) of rows of ")?;
-        }
+        self.table.iter().try_for_each(|table| write!(f, "{table} of rows of "))?;
         write!(f, "{} ({}, {reduce})", self.layout, self.mode)
     }
 }

@@ -7,6 +7,7 @@
 //! - [`protocol`]: what nodes say to each other. [`net`] puts it on the wire.
 //! - [`member`]: a server's or worker's session with the scheduler.
 
+pub mod checkpoint;
 pub mod codec;
 pub mod config;
 pub mod device;

@@ -8,7 +8,16 @@
 `gradmill.torch` makes a PyTorch optimizer distributed.
 """
 
-from ._errors import Error, FinishedError, InvalidError, JobError, NotFiniteError, RoundError
+from ._errors import (
+    CheckpointError,
+    Error,
+    FinishedError,
+    InvalidError,
+    JobError,
+    NoCheckpointError,
+    NotFiniteError,
+    RoundError,
+)
 from ._native import VERSION as _VERSION
 from ._optimizers import SGD, AdaGrad, Adam, AdamW, Ftrl, Nesterov, Optimizer, RMSProp
 from ._reading import Handle, Reader
@@ -22,6 +31,7 @@ __all__ = [
     "AdaGrad",
     "Adam",
     "AdamW",
+    "CheckpointError",
     "Error",
     "FinishedError",
     "Ftrl",
@@ -30,6 +40,7 @@ __all__ = [
     "JobError",
     "KVStore",
     "Nesterov",
+    "NoCheckpointError",
     "NotFiniteError",
     "Optimizer",
     "RMSProp",

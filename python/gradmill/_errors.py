@@ -25,6 +25,18 @@ class NotFiniteError(RoundError):
     __module__ = "gradmill"
 
 
+class CheckpointError(Error):
+    """A `save` or `load` failed on all workers. No key and no earlier checkpoint has changed."""
+
+    __module__ = "gradmill"
+
+
+class NoCheckpointError(CheckpointError):
+    """There is no checkpoint of that name, or none at all."""
+
+    __module__ = "gradmill"
+
+
 class JobError(Error):
     """The job has failed. Every later call fails the same way."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -24,6 +24,19 @@ class _Default(Enum):
     OPTIMIZER = "the store's optimizer"
 
 
+class Companion(Protocol):
+    """What a framework's layer adds to checkpoints. Every worker makes the same calls."""
+
+    def publish(self) -> None:
+        """Puts into keys what only the workers hold."""
+
+    def attachment(self) -> bytes:
+        """What suits no key."""
+
+    def restore(self, attachment: bytes) -> None:
+        """Follows a load. The attachment is empty if there was none, or if only some keys came."""
+
+
 class KVStore(Reads):
     """One worker's view of the job's keys. `gradmill.create` opens one.
 
@@ -34,6 +47,8 @@ class KVStore(Reads):
     A call that is refused changes nothing, and does not use up the worker's turn in a round. Calls
     release the GIL, and may come from any thread. Ctrl-C ends a wait, but not the call behind it.
     """
+
+    _companion: Companion | None = None
 
     @property
     def rank(self) -> int:
@@ -230,6 +245,29 @@ class KVStore(Reads):
     def barrier(self) -> None:
         """Waits for every worker that has not left."""
         self._native.barrier()
+
+    def save(self, name: str, extra: bytes = b"") -> None:
+        """Has the servers write all keys and their optimizer state, under `name`.
+
+        Every worker calls it, after the same pushes. `extra` is this worker's own, such as its
+        epoch. The model and the optimizer of a `DistributedOptimizer` are saved too.
+        """
+        if self._companion:
+            self._companion.publish()
+        self._native.save(name, extra, self._companion.attachment() if self._companion else b"")
+
+    def load(self, name: str, keys: Keys | None = None) -> bytes:
+        """Gives all keys, or these, what they held at a `save`, and returns this worker's `extra`.
+
+        Every worker calls it, after creating those keys. "latest" names the last that was saved.
+        The model and the optimizer of a `DistributedOptimizer` follow.
+        """
+        if self._companion:
+            self._companion.publish()
+        extra, attachment = self._native.load(name, None if keys is None else key_list(keys))
+        if self._companion:
+            self._companion.restore(attachment if keys is None else b"")
+        return extra
 
     def send_command(self, id: int, body: bytes = b"") -> list[bytes]:
         """Runs every server's controller once, and returns their replies by rank."""

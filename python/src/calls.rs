@@ -6,9 +6,11 @@ use gradmill::Error;
 use gradmill_common::runtime::interruptibly;
 use pyo3::prelude::*;
 
+pyo3::import_exception!(gradmill._errors, CheckpointError);
 pyo3::import_exception!(gradmill._errors, FinishedError);
 pyo3::import_exception!(gradmill._errors, InvalidError);
 pyo3::import_exception!(gradmill._errors, JobError);
+pyo3::import_exception!(gradmill._errors, NoCheckpointError);
 pyo3::import_exception!(gradmill._errors, NotFiniteError);
 pyo3::import_exception!(gradmill._errors, RoundError);
 mod base {
@@ -60,6 +62,8 @@ pub(crate) fn exception(error: Error) -> PyErr {
         | Error::Closed => InvalidError::new_err(message),
         Error::NotFinite { .. } => NotFiniteError::new_err(message),
         Error::Skipped { .. } => RoundError::new_err(message),
+        Error::Checkpoint(_) | Error::HalfPushed { .. } => CheckpointError::new_err(message),
+        Error::NoCheckpoint(_) => NoCheckpointError::new_err(message),
         Error::Finished => FinishedError::new_err(message),
         Error::Job(_) => JobError::new_err(message),
         _ => base::Error::new_err(message),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{Compression, Error, KVStore, NDArray, Nodes, Reader, Transfer};
+use gradmill::{Compression, Error, KVStore, NDArray, Nodes, Notes, Reader, Transfer};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -302,6 +302,25 @@ impl Store {
         deliver(py, delivery, &write_backs, &self.dropped)
     }
 
+    /// As `exchange`, without the keys' compression.
+    fn exchange_exactly(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        values: List<'_>,
+        outs: List<'_>,
+        weight: f64,
+    ) -> PyResult<()> {
+        let (keys, Operands { values, outs, write_backs }) =
+            (arguments::keys(&keys)?, Operands::borrow(&values, &outs)?);
+        let delivery =
+            self.call(py, |kv| match (kv.transfer().exact().weight(weight), &values[..]) {
+                (transfer, []) => transfer.pull(keys, &outs),
+                (transfer, values) => transfer.pushpull(keys, values, &outs),
+            });
+        deliver(py, delivery, &write_backs, &self.dropped)
+    }
+
     fn exchange_async(
         &self,
         py: Python<'_>,
@@ -383,6 +402,30 @@ impl Store {
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
         self.call(py, |kv| kv.barrier())
+    }
+
+    fn save(
+        &self,
+        py: Python<'_>,
+        name: Object<'_>,
+        extra: Object<'_>,
+        attachment: &[u8],
+    ) -> PyResult<()> {
+        let (name, extra) =
+            (read::<String>("name", &name)?, read::<PyBackedBytes>("extra", &extra)?);
+        self.call(py, |kv| kv.save_with(&name, Notes { extra: &extra, attachment }))
+    }
+
+    fn load(
+        &self,
+        py: Python<'_>,
+        name: Object<'_>,
+        keys: Option<List<'_>>,
+    ) -> PyResult<(Vec<u8>, Vec<u8>)> {
+        let (name, keys) =
+            (read::<String>("name", &name)?, keys.as_deref().map(arguments::keys).transpose()?);
+        let Notes { extra, attachment } = self.call(py, |kv| kv.load_with(&name, keys))?;
+        Ok((extra, attachment))
     }
 
     fn send_command(

@@ -437,3 +437,15 @@ def test_compression_is_set_between_the_gateway_and_the_servers(client):
     assert client.pull("w") == [0.75, 2]
     with refused(StatusCode.INVALID_ARGUMENT, "not as 1bit"):
         client("SetCompression", pull="1bit", keys=[{"name": "w"}])
+
+
+def test_a_client_saves_and_loads(stubs, new_job, tmp_path):
+    job = new_job(1, GRADMILL_CHECKPOINT_DIR=tmp_path).start()
+    client = Client(stubs, start_gateway(job))
+    client("Init", tensors=[{"key": {"name": "w"}, "shape": [1], "values": [1]}])
+    with refused(StatusCode.NOT_FOUND, "no checkpoint"):
+        client("Load", name="latest")
+    client("Save", name="a", extra=b"mine")
+    client("Push", tensors=[{"key": {"name": "w"}, "shape": [1], "values": [2]}])
+    assert client("Load", name="a").extra == b"mine"
+    assert client.pull("w") == [1]

@@ -5,6 +5,7 @@
 //! touches no tensor: it hands [`Job`]s to each slice's [`Store`], which [`start`] runs on the
 //! engine.
 
+mod checkpoint;
 mod compute;
 mod exchange;
 mod gather;

@@ -13,7 +13,7 @@ use gradmill_common::error::Failure;
 use gradmill_common::member::{self, Notice};
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::{self, Activity, Wait};
-use gradmill_common::protocol::data::{Outcome, Reply, Request, SliceId, SliceOp};
+use gradmill_common::protocol::data::{Outcome, Recipient, Reply, Request, SliceId, SliceOp};
 use gradmill_common::{Error, Result};
 
 use crate::slice::{Asked, Slice, Stall, Surroundings};
@@ -33,7 +33,9 @@ pub enum Event {
         slice: SliceId,
         round: u64,
     },
-    /// The result of an [`Action::Command`].
+    /// A long [`Action::Checkpoint`] is moving on.
+    Progressed,
+    /// The result of an [`Action::Command`] or an [`Action::Checkpoint`].
     Commanded {
         worker: u32,
         sequence: u64,
@@ -68,6 +70,13 @@ pub enum Action {
         sequence: u64,
         id: i32,
         body: Bytes,
+    },
+    /// Carry out an order about a checkpoint, on these slices.
+    Checkpoint {
+        worker: u32,
+        sequence: u64,
+        body: Bytes,
+        stores: Vec<(SliceId, Arc<Store>)>,
     },
     /// Tell the session with the scheduler.
     Member(member::Event),
@@ -142,6 +151,7 @@ impl Server {
                     slice.close_open_round(round, &mut self.around);
                 }
             }
+            Event::Progressed => self.progress += 1,
             Event::Commanded { worker, sequence, result } => {
                 self.workers[worker as usize].command = Some((sequence, Some(result.clone())));
                 self.reply(worker, Reply::Command { sequence, result });
@@ -207,7 +217,7 @@ impl Server {
                 self.slices.values_mut().for_each(|slice| slice.on_departure(&mut self.around));
                 self.reply(rank, Reply::Left);
             }
-            Request::Command { sequence, id, body } => match self.workers[rank as usize]
+            Request::Command { sequence, recipient, body } => match self.workers[rank as usize]
                 .command
                 .clone()
             {
@@ -217,7 +227,14 @@ impl Server {
                 Some((latest, result)) if latest >= sequence || result.is_none() => {}
                 _ => {
                     self.workers[rank as usize].command = Some((sequence, None));
-                    self.around.actions.push(Action::Command { worker: rank, sequence, id, body });
+                    let worker = rank;
+                    self.around.actions.push(match recipient {
+                        Recipient::Controller(id) => Action::Command { worker, sequence, id, body },
+                        Recipient::Checkpoints => {
+                            let kept = self.slices.values().filter_map(Slice::for_checkpoints);
+                            Action::Checkpoint { worker, sequence, body, stores: kept.collect() }
+                        }
+                    });
                 }
             },
         }

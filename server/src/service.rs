@@ -12,6 +12,7 @@ use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_common::{Error, Result};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
+use crate::checkpoint::Checkpoints;
 use crate::compute::Compute;
 use crate::exchange::Exchange;
 use crate::store::Computed;
@@ -90,6 +91,7 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     let mut driver = Driver {
         server: Server::new(&config, &job, chosen.device, clock.now()),
         compute: Compute::new(job.rank, chosen.device, hooks, health, inputs.clone())?,
+        checkpoints: Checkpoints::start(&config, &job, inputs.clone())?,
         streams: BTreeMap::new(),
         exit: None,
         inputs: inputs.clone(),
@@ -117,6 +119,7 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
 struct Driver {
     server: Server,
     compute: Compute,
+    checkpoints: Checkpoints,
     session: Session,
     inputs: Inputs,
     /// By rank and index.
@@ -186,6 +189,9 @@ impl Driver {
                 }
                 Action::Command { worker, sequence, id, body } => {
                     self.compute.command(worker, sequence, id, body)
+                }
+                Action::Checkpoint { worker, sequence, body, stores } => {
+                    self.checkpoints.order(worker, sequence, body, stores)
                 }
                 Action::Member(event) => self.session.send(event),
                 Action::Exit(result) => self.exit = Some(result),

@@ -1,5 +1,6 @@
 //! The `gradmill` command.
 
+mod checkpoint;
 mod doctor;
 mod kernels;
 mod launch;
@@ -43,6 +44,9 @@ enum Command {
     Launch(launch::Options),
     /// Show the members of a running job, and who waits for whom
     Status(status::Options),
+    /// List checkpoints, or export one
+    #[command(subcommand)]
+    Checkpoint(checkpoint::Command),
     /// List this machine's devices, and check each against the CPU. --device picks one
     Doctor,
     /// Run the scheduler of a job
@@ -92,6 +96,7 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
         }
         Some(Command::Launch(options)) => launch::run(&options, &config, program),
         Some(Command::Status(options)) => status::run(&options, &config),
+        Some(Command::Checkpoint(command)) => checkpoint::run(command, &config),
         Some(Command::Doctor) => doctor::run(&config),
         Some(Command::Scheduler) => serve(&config.with(var::ROLE, Role::Scheduler)),
         Some(Command::Server) => serve(&config.with(var::ROLE, Role::Server)),

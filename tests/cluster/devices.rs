@@ -9,9 +9,9 @@ use gradmill::engine::Engine;
 use gradmill::{Config, Context, DType, InitOptions, KVStore, NDArray, Optimizer, Reduce};
 
 use crate::compression::follow_the_decoded_pushes;
-use crate::reference;
 use crate::rows::follow_a_table;
 use crate::support::*;
+use crate::{checkpoints, reference};
 
 macro_rules! on_each_device {
     ($($test:ident),* $(,)?) => {
@@ -45,6 +45,7 @@ on_each_device!(
     rounds_of_every_kind_give_the_bits_of_the_cpu,
     rows_and_tables_give_the_bits_of_the_cpu,
     compressed_pushes_give_the_bits_of_the_cpu,
+    checkpoints_move_between_it_and_the_cpu,
     arrays_compute_where_they_are_and_copy_anywhere,
     a_store_takes_and_fills_arrays_on_the_device,
     an_updater_gets_arrays_on_the_device,
@@ -236,4 +237,11 @@ fn cuda_reaches_past_element_2_to_the_32() {
         let some = large.slice(start..start + 20).unwrap();
         assert_eq!(values(&some.cast(DType::F32).unwrap()), [3.0; 20]);
     }
+}
+
+fn checkpoints_move_between_it_and_the_cpu(context: Context) {
+    let folder = tempfile::tempdir().unwrap();
+    let on = |device: Context| checkpoints::job_in(&folder, 1, 1).with("GRADMILL_DEVICE", device);
+    checkpoints::resume_gives_the_same_bits(on(Context::Cpu), on(context), 270_001);
+    checkpoints::resume_gives_the_same_bits(on(context), on(Context::Cpu), 270_001);
 }

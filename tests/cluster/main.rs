@@ -2,6 +2,7 @@
 //! too where a test kills them, and otherwise threads that use the library.
 
 mod access;
+mod checkpoints;
 mod compression;
 mod cuts;
 mod device_faults;

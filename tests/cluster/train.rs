@@ -93,3 +93,25 @@ fn each_benchmark_moves_its_workload() {
         assert!(report["median_ms"].as_f64().unwrap() > 0.0);
     }
 }
+
+#[test]
+fn a_resumed_training_ends_with_the_same_weights() {
+    for model in ["mlp", "logistic"] {
+        let folder = tempfile::tempdir().unwrap();
+        let train = |more: &str| {
+            let line = format!("train --model {model} --epochs 3 --json --resume {more}");
+            let config = Config::default().with("GRADMILL_CHECKPOINT_DIR", folder.path().display());
+            gradmill(&Vec::from_iter(line.split_whitespace()), &config)
+        };
+        let whole = train("--checkpoint-every 14").json();
+        let mut resumed = train("-s 3");
+        assert_eq!(resumed.json()["weights_sha256"], whole["weights_sha256"]);
+        assert_mentions(resumed.stderr(), &["starting at round 28"]);
+        let loss = |report: &serde_json::Value| report["train_loss"].as_f64().unwrap();
+        assert!((loss(&train("").json()) - loss(&whole)).abs() < 1e-9);
+        assert_mentions(
+            train("--seed 1").failure(),
+            &["--seed differs from that of the checkpoint"],
+        );
+    }
+}

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use gradmill::{DType, KeySpec, Layout, Mode, Optimizer, Reduce};
-use gradmill_common::protocol::data::{KeyId, Update};
+use gradmill_common::protocol::data::{KeyId, Recipient, Update};
 use gradmill_common::table::{RowInit, TableSpec, partition_of};
 use gradmill_worker::client::{
     Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
@@ -112,6 +112,7 @@ enum Step {
 pub struct Program {
     plan: Arc<Plan>,
     rank: u32,
+    servers: u32,
     steps: VecDeque<Step>,
     ids: BTreeMap<usize, KeyId>,
     /// The calls that it waits for, each with the value that it has been given.
@@ -123,7 +124,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(plan: Arc<Plan>, rank: u32, rng: &mut impl Rng) -> Self {
+    pub fn new(plan: Arc<Plan>, rank: u32, servers: u32, rng: &mut impl Rng) -> Self {
         let mut keys: Vec<_> = (0..MODES.len()).collect();
         keys.shuffle(rng);
         let mut steps: VecDeque<_> =
@@ -151,7 +152,7 @@ impl Program {
         }
         steps.extend([Step::Close { wait_for_others: rng.random_bool(0.7) }, Step::Join]);
         let (ids, awaited, calls, commands, barriers_reached) = Default::default();
-        Self { plan, rank, steps, ids, awaited, calls, commands, barriers_reached }
+        Self { plan, rank, servers, steps, ids, awaited, calls, commands, barriers_reached }
     }
 
     pub fn is_done(&self) -> bool {
@@ -195,7 +196,11 @@ impl Program {
                 self.barriers_reached += 1;
                 Call::Barrier
             }
-            Step::Command => Call::Command { id: 0, body: Bytes::new() },
+            Step::Command => Call::Command {
+                servers: 0..self.servers,
+                recipient: Recipient::Controller(0),
+                body: Bytes::new(),
+            },
             Step::Close { wait_for_others } => {
                 self.barriers_reached = u64::MAX;
                 Call::Close { wait_for_others }

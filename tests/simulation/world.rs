@@ -263,7 +263,8 @@ impl World {
             )),
             (Notice::Started(job), _) => {
                 self.outcome.started = true;
-                let program = Program::new(self.plan.clone(), rank, &mut self.rng);
+                let program =
+                    Program::new(self.plan.clone(), rank, job.num_servers(), &mut self.rng);
                 self.workers.insert(rank, (Client::new(config, &job, now), program));
                 (0..job.num_servers())
                     .for_each(|server| self.soon(Happening::Dial((node, NodeId::server(server)))));
@@ -330,6 +331,7 @@ impl World {
                         server::Event::Commanded { worker, sequence, result },
                     ));
                 }
+                server::Action::Checkpoint { .. } => unreachable!("no program saves"),
                 server::Action::Member(event) => self.at(self.time, Happening::Member(node, event)),
                 server::Action::Exit(result) => self.exit(node, result),
             }

@@ -55,6 +55,8 @@ settings! {
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";
     MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most that a server's embedding tables may take, such as 16GiB; by default no limit";
+    CHECKPOINT_DIR = "GRADMILL_CHECKPOINT_DIR", "checkpoint-dir", "PATH", "Where servers keep checkpoints: a folder, by default checkpoints, or an s3:// URL";
+    CHECKPOINT_KEEP = "GRADMILL_CHECKPOINT_KEEP", "checkpoint-keep", "N", "After a save, remove all but the last N checkpoints; by default none is removed";
     TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto, which takes shared memory on one host, or grpc";
     CONNECTIONS = "GRADMILL_CONNECTIONS", "connections", "N", "The connections of a worker to each server; by default one for every 4 cores, up to 4";
     REPLICAS = "GRADMILL_REPLICAS", "replicas", "N", "The copies of each slice: 1";

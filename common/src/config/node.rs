@@ -1,10 +1,12 @@
 //! The checked settings of one node.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use super::{Config, Setting, var};
 use crate::Result;
+use crate::checkpoint::Location;
 use crate::device::Choice;
 use crate::net::{Access, Address, MAX_STREAMS, Token};
 use crate::node::Role;
@@ -57,6 +59,8 @@ pub struct NodeConfig {
     pub deterministic: bool,
     pub device: Choice,
     pub memory_limit: Option<usize>,
+    pub checkpoints: Location,
+    pub kept_checkpoints: Option<NonZeroUsize>,
     pub verbosity: u8,
 }
 
@@ -114,6 +118,9 @@ impl Config {
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
             device: Choice::Auto,
             memory_limit: None,
+            checkpoints: self.checkpoints()?,
+            kept_checkpoints: self
+                .parse(var::CHECKPOINT_KEEP, |text| text.parse().or(Err("a number from 1")))?,
             verbosity: self.verbosity()?,
         };
         match role {
@@ -174,6 +181,13 @@ impl Config {
     #[doc(hidden)]
     pub fn device(&self) -> Result<Choice> {
         Ok(self.parse(var::DEVICE, str::parse)?.unwrap_or_default())
+    }
+
+    /// Where checkpoints are kept.
+    #[doc(hidden)]
+    pub fn checkpoints(&self) -> Result<Location> {
+        let given = self.parse(var::CHECKPOINT_DIR, Location::parse)?;
+        Ok(given.unwrap_or_else(|| Location::Local("checkpoints".into())))
     }
 
     fn access(&self) -> Result<Access> {
@@ -272,6 +286,9 @@ mod tests {
             ("GRADMILL_DEVICE", "cuda:-1"),
             ("GRADMILL_DEVICE", "pinned"),
             ("GRADMILL_MEMORY_LIMIT", "lots"),
+            ("GRADMILL_CHECKPOINT_DIR", "gs://bucket"),
+            ("GRADMILL_CHECKPOINT_DIR", "s3:///prefix"),
+            ("GRADMILL_CHECKPOINT_KEEP", "0"),
             ("GRADMILL_TRANSPORT", "rdma"),
             ("GRADMILL_CONNECTIONS", "17"),
             ("GRADMILL_REPLICAS", "2"),

@@ -6,6 +6,7 @@ use std::fmt;
 
 use bytemuck::Pod;
 pub use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{Result, invalid};
@@ -17,7 +18,8 @@ compile_error!("tensors go on the wire as they lie in memory, and the wire is li
 pub const MAX_DIMENSIONS: usize = 64;
 
 /// The type of a tensor's elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum DType {

@@ -171,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_large_payload_is_never_copied() {
-        let sent = Command { sequence: 7, id: -1, body: vec![9; LEND_BYTES].into() };
+        let sent = Command { sequence: 7, id: Some(-1), body: vec![9; LEND_BYTES].into() };
         let frame = block_on(outbound(tokio_stream::iter([sent.clone()]), true).frame());
         let mut rope = frame.unwrap().unwrap().into_data().unwrap();
         let pieces = std::iter::from_fn(|| {
@@ -196,7 +196,7 @@ mod tests {
 
         #[test]
         fn messages_survive_any_split(bodies: Vec<Vec<u8>>, sequence: u64, piece in 1..300_usize) {
-            let command = |body: Vec<u8>| Command { sequence, id: 0, body: body.into() };
+            let command = |body: Vec<u8>| Command { sequence, id: None, body: body.into() };
             let messages: Vec<_> = bodies.into_iter().map(command).collect();
             let bytes: Vec<_> = messages.iter().flat_map(framed).collect();
             prop_assert_eq!(read(&bytes, piece).unwrap(), messages);

@@ -4,12 +4,14 @@
 //! [`Settings`], which travel with the gradient. From those the server works out the scalars of one
 //! [`Step`], and a device runs that.
 
+mod history;
 mod optimizer;
 mod resolve;
 mod schedule;
 mod settings;
 mod step;
 
+pub use self::history::History;
 pub use self::optimizer::Optimizer;
 pub use self::schedule::Schedule;
 pub use self::settings::{Convention, Rule, Settings};

@@ -139,11 +139,4 @@ impl Settings {
         let scale = |limit: f64| (limit / (norm + slack)).min(1.0);
         norm.is_finite().then(|| self.clip_norm.map_or(1.0, scale))
     }
-
-    /// Whether the state that `earlier` built up means the same under these settings.
-    pub fn continues(&self, earlier: &Self) -> bool {
-        let same_family =
-            std::mem::discriminant(&self.rule) == std::mem::discriminant(&earlier.rule);
-        same_family && self.convention == earlier.convention
-    }
 }

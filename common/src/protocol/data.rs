@@ -47,7 +47,16 @@ pub enum Request {
     Slice { slice: SliceId, ticket: u64, priority: i32, op: SliceOp },
     Release { slice: SliceId, round: u64, scale: Option<f64> },
     Leave { unfinished: BTreeMap<KeyId, u64> },
-    Command { sequence: u64, id: i32, body: Bytes },
+    Command { sequence: u64, recipient: Recipient, body: Bytes },
+}
+
+/// What carries out a command.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Recipient {
+    /// The user's, which is given this number.
+    Controller(i32),
+    /// The body is an [`Order`](super::checkpoint::Order).
+    Checkpoints,
 }
 
 #[derive(Debug, Clone, PartialEq)]

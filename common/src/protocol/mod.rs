@@ -4,6 +4,7 @@
 //! here. The types differ from the generated ones in that a value has been checked.
 #![allow(missing_docs)]
 
+pub mod checkpoint;
 pub mod control;
 pub mod data;
 pub mod status;

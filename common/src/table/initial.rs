@@ -12,7 +12,7 @@ use crate::key::Key;
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Makes the initial rows of one table.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct InitialRows {
     spec: TableSpec,
     dtype: DType,

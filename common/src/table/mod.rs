@@ -5,7 +5,10 @@
 
 mod initial;
 
+use std::fmt;
 use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
 
 pub use self::initial::InitialRows;
 use crate::dtype::{DType, Element, Number, with_element};
@@ -18,7 +21,8 @@ pub const PARTITIONS: usize = 64;
 pub const ID_BYTES: usize = size_of::<u64>();
 
 /// What a row holds until it is written. Parses from `zeros`, `normal` and `uniform`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum RowInit {
     /// Zeros.
@@ -44,12 +48,18 @@ impl FromStr for RowInit {
 }
 
 /// What a table has besides the shape and type of a row.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct TableSpec {
     pub init: RowInit,
     pub scale: f64,
     pub seed: u64,
+}
+
+impl fmt::Display for TableSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a table ({:?} at scale {}, seed {})", self.init, self.scale, self.seed)
+    }
 }
 
 /// SplitMix64's finalizer: a bijection in which every bit depends on all. Placement and initial

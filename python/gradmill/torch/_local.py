@@ -44,6 +44,9 @@ class LocalUpdate(Update):
             [each.key for each in parameters], [each.tensor for each in parameters], optimizer=None
         )
 
+    def note_weights(self, parameters: list[Trained]) -> None:
+        """Nothing depends on that."""
+
     def take_weights(self, parameters: list[Trained]) -> None:
         """The servers hold only gradients."""
 

@@ -37,17 +37,37 @@ def free_prefix(kv: KVStore, names: Iterable[str]) -> str:
     return next(prefix for prefix in prefixes if not any(prefix + key in kv for key in keys))
 
 
-def buffer_source(buffers: Buffers | None) -> Callable[[], list[Tensor]]:
-    """What gives the buffers as they are at the time."""
+def buffer_source(buffers: Buffers | None) -> Callable[[], dict[str, Tensor]]:
+    """What gives the buffers as they are at the time, by name."""
     if isinstance(buffers, nn.Module):
-        return lambda: list(buffers.buffers())
+        return lambda: dict(buffers.named_buffers())
+    pairs = (
+        (f"#buffer{number}", each) if isinstance(each, Tensor) else each
+        for number, each in enumerate(buffers or ())
+    )
     # Weak, so that it shows when a module has put another tensor in the place of one.
-    known = [weakref.ref(each if isinstance(each, Tensor) else each[1]) for each in buffers or ()]
+    known = [(name, weakref.ref(tensor)) for name, tensor in pairs]
+    names = Counter(name for name, _ in known)
+    known = [
+        (name if names[name] == 1 else f"{name}#{number}", reference)
+        for number, (name, reference) in enumerate(known)
+    ]
 
-    def present() -> list[Tensor]:
-        tensors = [tensor for reference in known if (tensor := reference()) is not None]
+    def present() -> dict[str, Tensor]:
+        tensors = {name: tensor for name, held in known if (tensor := held()) is not None}
         if len(tensors) < len(known):
             raise InvalidError("the model has replaced one of its buffers; pass buffers=model")
         return tensors
 
     return present
+
+
+def transient(buffers: Buffers | None) -> set[str]:
+    """The buffers that a model leaves out of its state_dict."""
+    if not isinstance(buffers, nn.Module):
+        return set()
+    return {
+        f"{path}.{name}" if path else name
+        for path, module in buffers.named_modules()
+        for name in module._non_persistent_buffers_set
+    }

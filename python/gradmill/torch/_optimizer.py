@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._errors import InvalidError, RoundError
 from .._store import KVStore
-from . import _model
+from . import _checkpoints, _model
 from ._backward import Listener, PassEnd
 from ._local import LocalUpdate
 from ._rules import USE_LOCAL
@@ -65,11 +65,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         share_state = weakref.WeakMethod(self._share_state)
         optimizer.register_load_state_dict_post_hook(lambda _: (share_state() or (lambda: None))())
 
-        self._names, self._buffers = _model.name(named_parameters), _model.buffer_source(buffers)
+        self._names = _model.name(named_parameters)
+        self._named_buffers = _model.buffer_source(buffers)
+        self._transient = _model.transient(buffers)
         anchors = set(filter(is_anchor, self._names))
         self._names = {each: name for each, name in self._names.items() if each not in anchors}
         self._prefix = _model.free_prefix(kv, self._names.values()) if prefix is None else prefix
         self._trained: dict[Tensor, Trained] = {}
+        self._published: set[str] = set()
         self._listener, self._pass = Listener(self._on_gradient), PassEnd()
         self._parameters()
 
@@ -166,13 +169,42 @@ class DistributedOptimizer(torch.optim.Optimizer):
             "a DistributedOptimizer cannot be copied or pickled; use its state_dict()"
         )
 
+    def _buffers(self) -> list[Tensor]:
+        return list(self._named_buffers().values())
+
+    def _saved_tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """By key: those that the servers train, and those that only the workers hold."""
+        buffers = self._named_buffers().items()
+        named = {name: each for name, each in buffers if name not in self._transient}
+        named.update((name, each) for each, name in self._names.items())
+        ours = {self._prefix + name: each for name, each in named.items()}
+        served = self._trained.values() if isinstance(self._update, ServerUpdate) else ()
+        return {each.key: ours.pop(each.key) for each in served}, ours
+
+    def _publish(self) -> None:
+        self._refuse_open_round()
+        _, ours = self._saved_tensors()
+        known = self._published | {each.key for each in self._trained.values()}
+        if taken := [key for key in ours if key in self._kv and key not in known]:
+            raise InvalidError(f"key {taken[0]!r} is needed for the model; give that a prefix=")
+        _checkpoints.publish(self._kv, ours)
+        self._published.update(ours)
+
+    def _restore(self) -> None:
+        served, ours = self._saved_tensors()
+        # As after a step, so that a compressed pull resumes with the same bits.
+        _checkpoints.fetch(self._kv, served, is_exact=False)
+        _checkpoints.fetch(self._kv, ours, is_exact=True)
+        self._update.note_weights(list(self._trained.values()))
+        self._warning.detach()
+
     def _share_state(self) -> None:
         self.param_groups, self.state = self.optimizer.param_groups, self.optimizer.state
 
     def _refuse_server_state(self) -> None:
         if isinstance(self._update, ServerUpdate):
             raise InvalidError(
-                f"the optimizer's state is on the servers; to save or load it, {USE_LOCAL}"
+                f"the optimizer's state is on the servers; use kv.save and kv.load, or {USE_LOCAL}"
             )
 
     def _refuse_open_round(self) -> None:
@@ -208,7 +240,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 for position, (tensor, name) in enumerate(self._names.items())
                 if tensor in new
             ]
-            self._update.adopt(adopted)
+            # A checkpoint gives a key to a frozen parameter too.
+            kept = {each.key: each.tensor for each in adopted if each.key in self._published}
+            if kept:
+                _checkpoints.publish(self._kv, kept)
+            self._update.adopt([each for each in adopted if each.key not in kept])
+            self._update.note_weights(adopted)
             self._trained.update((parameter.tensor, parameter) for parameter in adopted)
         return [self._trained[tensor] for tensor in tensors]
 

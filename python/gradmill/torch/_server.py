@@ -50,6 +50,8 @@ class ServerUpdate(Update):
             self.kv.init(
                 [each.key for each in group], [each.tensor for each in group], optimizer=rule
             )
+
+    def note_weights(self, parameters: list[Trained]) -> None:
         self._fingerprints.update((each, fingerprint(each.tensor)) for each in parameters)
 
     def take_weights(self, parameters: list[Trained]) -> None:
@@ -59,7 +61,7 @@ class ServerUpdate(Update):
             self.kv.broadcast(
                 [each.key for each in parameters], [each.tensor for each in parameters], out=outs
             )
-        self._fingerprints.update((each, fingerprint(each.tensor)) for each in changed)
+        self.note_weights(changed)
 
     def begin(self, parameters: list[Trained]) -> None:
         if changed := next(filter(self._has_changed, parameters), None):

@@ -17,6 +17,7 @@ from .._errors import InvalidError, RoundError
 from .._reading import Handle, Reads
 from .._store import KVStore
 from ._backward import PassEnd
+from ._checkpoints import Companion
 
 Ids = NDArray[np.uint64]
 
@@ -58,6 +59,9 @@ class Table:
             self.gradients.clear()
         return bool(self.gradients)
 
+    def forget_prefetched(self) -> None:
+        self.prefetched.clear()
+
     def empty(self, ids: Ids) -> Tensor:
         return torch.empty((len(ids), self.dim), dtype=self.dtype, device="cpu")
 
@@ -78,6 +82,8 @@ class Tables:
         self._is_due, self._pass = False, PassEnd()
         # Backward has a thread for each device.
         self._lock = threading.Lock()
+        if isinstance(kv, KVStore):
+            kv._companion = Companion(self.steppers, self.all)
 
     @classmethod
     def of(cls, kv: Reads) -> "Tables":

@@ -73,6 +73,10 @@ class Update(ABC):
         """Creates the keys of parameters that are trained for the first time."""
 
     @abstractmethod
+    def note_weights(self, parameters: list[Trained]) -> None:
+        """Notes that the parameters and their keys hold the same values now."""
+
+    @abstractmethod
     def take_weights(self, parameters: list[Trained]) -> None:
         """Goes on from the parameters' present values, which are the same on every worker."""
 

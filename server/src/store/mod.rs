@@ -7,6 +7,7 @@
 mod batch;
 mod lazy;
 mod partition;
+mod snapshot;
 mod task;
 mod tensors;
 
@@ -25,6 +26,7 @@ use parking_lot::Mutex;
 pub(crate) use self::batch::run_all;
 pub(crate) use self::partition::Budget;
 use self::partition::Partition;
+pub(crate) use self::snapshot::Restored;
 use self::tensors::Tensors;
 use crate::hooks::Hooks;
 

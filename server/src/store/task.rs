@@ -209,7 +209,7 @@ impl<'a> Task<'a> {
     pub(super) fn update(&mut self) -> Option<device::Update<'_>> {
         let (fresh, tensors) = (self.fresh.as_mut()?, &mut *self.tensors);
         let (step, optimizer) = (fresh.step?, tensors.optimizer.as_mut()?);
-        optimizer.steps += 1;
+        optimizer.history.count(&step);
         let (weights, fresh, state) = match &mut fresh.packed {
             Some(Packed { weights, fresh, state, .. }) => (&*weights, fresh, state),
             None => (
@@ -304,8 +304,9 @@ impl<'a> Task<'a> {
             (_, None) => (Arc::new(sum), None),
             (_, Some(touched)) if touched.elements() == 0 => {
                 // As in a table, the step count is the key's.
-                let optimizer = self.tensors.optimizer.as_mut().filter(|_| step.is_some());
-                optimizer.into_iter().for_each(|optimizer| optimizer.steps += 1);
+                if let Some((optimizer, step)) = self.tensors.optimizer.as_mut().zip(step) {
+                    optimizer.history.count(&step);
+                }
                 return Ok(None);
             }
             (_, Some(touched)) => {

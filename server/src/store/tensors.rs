@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gradmill_common::device::Context;
-use gradmill_common::optim::{Settings, Step};
+use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 
@@ -22,8 +22,7 @@ pub(super) struct Tensors {
 }
 
 pub(super) struct OptimizerState {
-    settings: Settings,
-    pub(super) steps: u64,
+    pub(super) history: History,
     pub(super) slots: Vec<Block>,
 }
 
@@ -62,17 +61,23 @@ impl Tensors {
         }
         let lacking = self.lacking_slots(settings);
         self.reserve(store, lacking)?;
-        self.optimizer.take_if(|state| !settings.continues(&state.settings));
-        let new = || OptimizerState { settings: *settings, steps: 0, slots: Vec::new() };
+        self.optimizer.take_if(|state| !state.history.suits(settings));
+        let new = || OptimizerState { history: History::new(settings), slots: Vec::new() };
         let state = self.optimizer.get_or_insert_with(new);
-        let step = Step::new(settings, state.steps + 1, state.slots.is_empty(), norm_scale);
+        let step = state.history.next_step(settings, norm_scale);
         state.slots.extend(self.reserve.drain(..).take(lacking));
         Ok(step)
     }
 
     pub(super) fn lacking_slots(&self, settings: &Settings) -> usize {
-        let kept = self.optimizer.as_ref().filter(|state| settings.continues(&state.settings));
+        let kept = self.optimizer.as_ref().filter(|state| state.history.suits(settings));
         settings.state_slots().saturating_sub(kept.map_or(0, |state| state.slots.len()))
+    }
+
+    /// Frees weights and state, and as much of the reserve as `slots` loaded tensors stand in for.
+    pub(super) fn give_up_state(&mut self, slots: usize) {
+        (self.weights, self.optimizer) = (None, None);
+        self.reserve.truncate(self.reserve.len().saturating_sub(slots));
     }
 
     /// Takes all that is missing of `slots` blocks, or nothing.

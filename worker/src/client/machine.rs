@@ -1,6 +1,7 @@
 //! The stages of each kind of call.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -10,7 +11,7 @@ use gradmill_common::key::Key;
 use gradmill_common::member::{self, Notice};
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::{Answer, Ask, Job, Wait};
-use gradmill_common::protocol::data::{KeyId, Reply, Request};
+use gradmill_common::protocol::data::{KeyId, Recipient, Reply, Request};
 use gradmill_common::{Error, Result};
 
 use super::declaration::Declaration;
@@ -27,6 +28,7 @@ enum Kind {
     Barrier,
     Lookup,
     Command,
+    Checkpoint,
     Close,
     Abort,
 }
@@ -57,7 +59,7 @@ struct Progress {
     output: Output,
 }
 
-/// A request that goes to every server.
+/// A request that goes to whole servers, rather than to a slice.
 #[derive(Debug)]
 struct Announcement {
     call: CallId,
@@ -179,16 +181,21 @@ impl Client {
             }
             // Nobody needs to be told.
             Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
-            Call::Command { id: command, body } => {
-                let request = Request::Command { sequence: id, id: command, body };
-                (Kind::Command, self.tell_servers(id, request), Next::Finish)
+            Call::Command { servers, recipient, body } => {
+                let request = Request::Command { sequence: id, recipient, body };
+                let kind = if recipient == Recipient::Checkpoints {
+                    Kind::Checkpoint
+                } else {
+                    Kind::Command
+                };
+                (kind, self.tell_servers(id, servers, request), Next::Finish)
             }
             Call::Close { wait_for_others } => {
                 self.is_closing = true;
                 let leave = Request::Leave { unfinished: self.lanes.unfinished() };
                 // Nothing waits for this answer: `Left` follows, and implies it.
                 self.ask(CallId::MAX, Ask::Leaving);
-                let awaited = self.tell_servers(id, leave)
+                let awaited = self.tell_servers(id, 0..self.num_servers, leave)
                     + self.mark(id, self.lanes.key_ids(|_| true), true);
                 (Kind::Close, awaited, Next::SayLeft { wait_for_others })
             }
@@ -382,12 +389,8 @@ impl Client {
         keys.into_iter().map(|key| self.lanes.mark(call, key, reports, &mut self.actions)).sum()
     }
 
-    fn tell_servers(&mut self, call: CallId, request: Request) -> usize {
-        self.announcements.push_back(Announcement {
-            call,
-            request,
-            unanswered: (0..self.num_servers).collect(),
-        });
+    fn tell_servers(&mut self, call: CallId, servers: Range<u32>, request: Request) -> usize {
+        self.announcements.push_back(Announcement { call, request, unanswered: servers.collect() });
         if self.announcements.len() == 1 {
             self.announce(0..self.num_servers);
         }
@@ -395,7 +398,7 @@ impl Client {
     }
 
     /// Sends the first announcement to those of `servers` that have not answered it.
-    fn announce(&mut self, servers: std::ops::Range<u32>) {
+    fn announce(&mut self, servers: Range<u32>) {
         if let Some(Announcement { request, unanswered, .. }) = self.announcements.front() {
             self.actions.extend(
                 unanswered.range(servers).map(|&server| Action::Send(server, request.clone())),

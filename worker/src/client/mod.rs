@@ -14,7 +14,7 @@ use gradmill_common::codec::Codec;
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::member::{self, Notice};
 use gradmill_common::net::Outage;
-use gradmill_common::protocol::data::{KeyId, Reply, Request, Update};
+use gradmill_common::protocol::data::{KeyId, Recipient, Reply, Request, Update};
 use gradmill_common::{Error, Result};
 
 pub use self::machine::Client;
@@ -46,7 +46,8 @@ pub enum Call {
     /// For a reader that knows this many keys: learns of some more, if there are any.
     Discover(usize),
     Command {
-        id: i32,
+        servers: Range<u32>,
+        recipient: Recipient,
         body: Bytes,
     },
     Close {

@@ -32,10 +32,14 @@ impl From<Error> for Refusal {
             Error::Invalid(_) | Error::Mismatch { .. } | Error::Config { .. } => {
                 Code::InvalidArgument
             }
-            Error::UnknownKey { .. } | Error::NoSuchKey { .. } => Code::NotFound,
+            Error::UnknownKey { .. } | Error::NoSuchKey { .. } | Error::NoCheckpoint(_) => {
+                Code::NotFound
+            }
             Error::AlreadyInitialized { .. } => Code::AlreadyExists,
             Error::Conflict { .. }
             | Error::PartialGroup { .. }
+            | Error::HalfPushed { .. }
+            | Error::Checkpoint(_)
             | Error::Closed
             | Error::Finished => Code::FailedPrecondition,
             Error::NotCreated { .. } | Error::Rows { .. } | Error::OutOfMemory { .. } => {

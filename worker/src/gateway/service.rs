@@ -194,6 +194,14 @@ impl KvStore for Service {
         self.forward(request, Verbs::barrier).await
     }
 
+    async fn save(&self, request: Request<pb::SaveRequest>) -> Reply<pb::SaveResponse> {
+        self.forward(request, Verbs::save).await
+    }
+
+    async fn load(&self, request: Request<pb::LoadRequest>) -> Reply<pb::LoadResponse> {
+        self.forward(request, Verbs::load).await
+    }
+
     async fn send_command(
         &self,
         request: Request<pb::SendCommandRequest>,

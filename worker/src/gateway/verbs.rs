@@ -174,6 +174,16 @@ impl Verbs {
         Ok(pb::BarrierResponse {})
     }
 
+    pub(super) fn save(&self, request: pb::SaveRequest) -> Answer<pb::SaveResponse> {
+        self.store.save(&request.name, &request.extra)?;
+        Ok(pb::SaveResponse {})
+    }
+
+    pub(super) fn load(&self, request: pb::LoadRequest) -> Answer<pb::LoadResponse> {
+        let keys = Some(decode_keys(&request.keys)?).filter(|keys| !keys.is_empty());
+        Ok(pb::LoadResponse { extra: self.store.load_with(&request.name, keys)?.extra.into() })
+    }
+
     pub(super) fn send_command(
         &self,
         request: pb::SendCommandRequest,

@@ -36,6 +36,8 @@ pub(super) struct Entry {
     pub(super) turn: Var,
     /// The round that a schedule sees next. Broadcasts do not count.
     pushes: u64,
+    /// Those that this job has made, broadcasts too, whatever it has loaded.
+    turns: u64,
     choice: Choice,
     /// `None` follows the default.
     compression: Option<Compression>,
@@ -90,6 +92,30 @@ impl Catalog {
         self.entry(key).map(|entry| self.assigned(&entry.spec, &entry.choice).is_some())
     }
 
+    /// For each of the user's keys, the round that a schedule sees next.
+    pub(super) fn rounds(&self) -> BTreeMap<Key, u64> {
+        self.lasting().map(|entry| (entry.spec.key.clone(), entry.pushes)).collect()
+    }
+
+    /// For each of the user's keys, the turns that all workers must have taken when none is half done.
+    pub(super) fn pushes_in_rounds(&self) -> BTreeMap<Key, u64> {
+        let turns = |entry: &Entry| if entry.spec.mode.has_rounds() { entry.turns } else { 0 };
+        self.lasting().map(|entry| (entry.spec.key.clone(), turns(entry))).collect()
+    }
+
+    /// Goes on from these rounds. What earlier pushes left out belongs to other weights.
+    pub(super) fn resume(&mut self, rounds: &BTreeMap<Key, u64>) {
+        for (key, &round) in rounds {
+            if let Some(entry) = self.entries.get_mut(key) {
+                (entry.pushes, entry.residual) = (round.min(u64::MAX / 2), Residual::default());
+            }
+        }
+    }
+
+    fn lasting(&self) -> impl Iterator<Item = &Entry> {
+        self.entries().filter(|entry| !matches!(entry.spec.key, Key::Scratch(_)))
+    }
+
     /// Checks keys that are about to be created, fills in the size of their optimizer's state, and
     /// returns their choice of optimizer.
     pub(super) fn check_new(
@@ -124,6 +150,7 @@ impl Catalog {
                 spec,
                 turn: Var::new(),
                 pushes: 0,
+                turns: 0,
                 choice: choice.clone(),
                 compression: None,
                 residual: Residual::default(),
@@ -314,6 +341,7 @@ impl Catalog {
             Update::Broadcast => entry.residual = Residual::default(),
             _ => entry.pushes += 1,
         }
+        entry.turns += 1;
         let group = update.norm_clipping().and_then(|_| self.group(key))?;
         let mut open = self.open.remove(&group).unwrap_or_else(|| {
             self.serial += 1;

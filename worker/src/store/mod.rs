@@ -1,9 +1,11 @@
 //! The store as users call it.
 
+mod agreement;
 mod arguments;
 mod backlog;
 mod caller;
 mod catalog;
+mod checkpoints;
 mod collectives;
 mod compression;
 mod gradient;
@@ -26,7 +28,7 @@ use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
 use gradmill_common::optim::{Optimizer, Schedule};
-use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES};
+use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::table::TableSpec;
 use gradmill_common::{Error, Result, invalid, runtime};
 use parking_lot::{Mutex, MutexGuard};
@@ -35,6 +37,7 @@ pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
 pub(crate) use self::caller::{Arrival, Caller};
 use self::catalog::Catalog;
+pub use self::checkpoints::Notes;
 pub use self::pending::Pending;
 use self::pending::Unclaimed;
 pub use self::rows::TableOptions;
@@ -333,7 +336,8 @@ impl Worker {
         if body.len() > MAX_COMMAND_BYTES {
             invalid!("a command has at most {MAX_COMMAND_BYTES} bytes, not {}", body.len());
         }
-        let call = Call::Command { id, body: Bytes::copy_from_slice(body) };
+        let (servers, recipient) = (0..self.num_servers(), Recipient::Controller(id));
+        let call = Call::Command { servers, recipient, body: Bytes::copy_from_slice(body) };
         let Output { replies, .. } = self.call(call, []).output()?;
         Ok(replies.into_iter().map(|reply| reply.map(Vec::from)).collect())
     }

@@ -27,6 +27,7 @@ pub struct Transfer<'w> {
     pub(super) worker: &'w Worker,
     pub(super) priority: i32,
     pub(super) weight: f64,
+    is_exact: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,7 +48,7 @@ struct Part {
 
 impl<'w> Transfer<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
-        Self { worker, priority: 0, weight: 1.0 }
+        Self { worker, priority: 0, weight: 1.0, is_exact: false }
     }
 
     /// Larger goes first: in the engine, on the wire and on the servers. It never reorders the
@@ -60,6 +61,12 @@ impl<'w> Transfer<'w> {
     /// `Reduce::Mean` divides by the sum of these. 0 abstains, and the default is 1.
     pub fn weight(self, weight: f64) -> Self {
         Self { weight, ..self }
+    }
+
+    /// Leaves out the keys' compression.
+    #[doc(hidden)]
+    pub fn exact(self) -> Self {
+        Self { is_exact: true, ..self }
     }
 
     /// See [`Worker::push`].
@@ -122,7 +129,7 @@ impl<'w> Transfer<'w> {
         outs: Vec<&NDArray>,
     ) -> Result<Delivery> {
         let from_here = self.weight(if self.worker.rank() == 0 { 1.0 } else { 0.0 });
-        from_here.start(Verb::Broadcast, &keys, Some(&values), Some(&outs), true)?.wait()
+        from_here.exact().start(Verb::Broadcast, &keys, Some(&values), Some(&outs), true)?.wait()
     }
 
     fn start(
@@ -137,7 +144,7 @@ impl<'w> Transfer<'w> {
         let mut catalog = self.admit(keys, verb != Verb::Pull, verb == Verb::Push)?;
         let (entries, mut parts) = gather(&catalog, keys, values, outs)?;
         let updates = self.check(&catalog, verb, keys, &entries, will_wait)?;
-        for (part, entry) in parts.iter_mut().zip(&entries).filter(|_| verb != Verb::Broadcast) {
+        for (part, entry) in parts.iter_mut().zip(&entries).filter(|_| !self.is_exact) {
             (part.encoder, part.item.pull_codec) = catalog.codecs(entry);
         }
         let inputs = || parts.iter().flat_map(|part| &part.values);

@@ -141,7 +141,6 @@ impl<'a> Dense<'a> {
         let mlp = Mlp::new(data.features, data.classes, rng)?;
         let options = InitOptions::new().optimizer(Optimizer::adam(rate));
         kv.init_with(KEYS, &mlp.weights, options)?;
-        kv.pull(KEYS, &mlp.weights)?;
         Ok(Self { kv, data, mlp })
     }
 }
@@ -152,6 +151,10 @@ impl Classifier for Dense<'_> {
         let loss = self.mlp.backward(inputs.view(), &labels, examples)?;
         self.kv.pushpull(KEYS, &self.mlp.gradients, &self.mlp.weights)?;
         Ok(loss)
+    }
+
+    fn refresh(&self) -> Result<()> {
+        self.kv.pull(KEYS, &self.mlp.weights).map(drop)
     }
 
     fn classify(&self, rows: &[usize]) -> Result<Vec<usize>> {

@@ -1,8 +1,10 @@
 //! The built-in trainer: a classifier, trained in synchronous rounds on the servers.
 
+mod agreed;
 mod data;
 mod logistic;
 mod mlp;
+mod resume;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -20,9 +22,11 @@ use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
+use self::agreed::Agreed;
 pub use self::data::{DataError, Dataset};
 use self::logistic::Logistic;
 use self::mlp::Dense;
+use self::resume::Position;
 use crate::Worker;
 use crate::compression_flags::CompressionFlags;
 
@@ -48,6 +52,11 @@ trait Classifier {
     fn classify(&self, rows: &[usize]) -> Result<Vec<usize>>;
 
     fn hash(&self, hasher: &mut Sha256) -> Result<()>;
+
+    /// Fetches whatever weights it keeps between rounds.
+    fn refresh(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What to train on, and for how long.
@@ -73,6 +82,12 @@ pub struct Options {
     /// Its L2 penalty, which is 1/C in scikit-learn [default: 1]
     #[arg(long, value_name = "X", value_parser = penalty)]
     pub l2: Option<f64>,
+    /// Save a checkpoint after every N rounds
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub checkpoint_every: Option<u64>,
+    /// Go on from the latest checkpoint, if there is one
+    #[arg(long)]
+    pub resume: bool,
     #[command(flatten)]
     compression: CompressionFlags,
 }
@@ -93,6 +108,8 @@ impl Options {
             penalties.into_iter().filter_map(|(name, x)| Some(format!("--{name}={}", x?)));
         let model = format!("--model={:?}", self.model).to_lowercase();
         let others = [format!("--epochs={}", self.epochs), format!("--seed={}", self.seed), model];
+        let every = self.checkpoint_every.map(|rounds| format!("--checkpoint-every={rounds}"));
+        let others = others.into_iter().chain(every).chain(self.resume.then(|| "--resume".into()));
         data.chain(penalties.chain(others).chain(self.compression.to_arguments()).map(Into::into))
             .collect()
     }
@@ -130,7 +147,7 @@ pub struct Report {
 /// Trains as one worker of the job. Every worker gets the same report, but for its time.
 pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     let start = Instant::now();
-    check_agreement(kv, data, options)?;
+    let agreed = Agreed::reach(kv, data, options)?;
     kv.set_compression(options.compression.read()?)?;
     let mut rng = ChaCha8Rng::seed_from_u64(options.seed);
     let rounds = u64::from(options.epochs) * data.train.len().div_ceil(BATCH) as u64;
@@ -139,16 +156,37 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
         Model::Logistic => Box::new(Logistic::start(kv, data, options)?),
     };
 
+    let resumed = if options.resume { Position::load(kv)? } else { Position::default() };
+    if resumed.rounds > rounds {
+        invalid!(
+            "the checkpoint is of round {}, but these --epochs end at {rounds}",
+            resumed.rounds
+        );
+    }
+    agreed.check_checkpoint(kv)?;
+    model.refresh()?;
+
     let bar = if kv.rank() == 0 { progress_bar(rounds) } else { ProgressBar::hidden() };
     // Every worker shuffles alike, and takes its own share of each batch.
     let mut order: Vec<_> = (0..data.train.len()).collect();
-    let mut train_loss = 0.0;
+    let (mut train_loss, mut done) = (0.0, 0);
     for epoch in 1..=options.epochs {
         order.shuffle(&mut rng);
         let mut loss = 0.0;
         for batch in order.chunks(BATCH) {
-            loss += model.learn(share(kv, batch), batch.len())?;
+            done += 1;
             bar.inc(1);
+            if done <= resumed.rounds {
+                loss = if kv.rank() == 0 { resumed.loss } else { 0.0 };
+                continue;
+            }
+            loss += model.learn(share(kv, batch), batch.len())?;
+            if options.checkpoint_every.is_some_and(|every| done % every == 0) {
+                Position { rounds: done, loss: sum_over_workers(kv, loss)? }.save(kv)?;
+            }
+        }
+        if done < resumed.rounds {
+            continue;
         }
         train_loss = sum_over_workers(kv, loss)? / order.len() as f64;
         let message = format!("epoch {epoch}/{}, loss {train_loss:.4}", options.epochs);
@@ -181,27 +219,6 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
         classes: data.classes,
         seconds: start.elapsed().as_secs_f64(),
     })
-}
-
-/// Workers that were started by hand with other options would deadlock, or train on wrong shares.
-fn check_agreement(kv: &Worker, data: &Dataset, options: &Options) -> Result<()> {
-    let Options { epochs, seed, model, l1, l2, .. } = *options;
-    let [l1, l2] = [l1, l2].map(|penalty| penalty.map_or(-1, |x| x.to_bits() as i64));
-    let mine = [epochs.into(), seed as i64, data.fingerprint() as i64, model as i64, l1, l2];
-    let first = NDArray::from_slice(&mine, &[mine.len()])?;
-    kv.broadcast("options", &first, &first)?;
-    for ((name, mine), first) in ["--epochs", "--seed", "--data", "--model", "--l1", "--l2"]
-        .iter()
-        .zip(mine)
-        .zip(first.to_vec::<i64>()?)
-    {
-        if mine != first {
-            invalid!(
-                "its {name} differs from that of worker 0; start every worker with the same options"
-            );
-        }
-    }
-    Ok(())
 }
 
 /// This worker's part of `examples`. It is empty if there are more workers than examples.

@@ -158,7 +158,8 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
         Request::Leave { unfinished } => {
             request::Kind::Leave(pb::Leave { unfinished: unfinished.into_iter().collect() })
         }
-        Request::Command { sequence, id, body } => {
+        Request::Command { sequence, recipient, body } => {
+            let id = if let Recipient::Controller(id) = recipient { Some(id) } else { None };
             request::Kind::Command(pb::Command { sequence, id, body })
         }
     }
@@ -234,7 +235,8 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
             Request::Leave { unfinished: leave.unfinished.into_iter().collect() }
         }
         request::Kind::Command(pb::Command { sequence, id, body }) => {
-            Request::Command { sequence, id, body }
+            let recipient = id.map_or(Recipient::Checkpoints, Recipient::Controller);
+            Request::Command { sequence, recipient, body }
         }
     })
 }

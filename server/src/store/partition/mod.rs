@@ -6,6 +6,7 @@
 mod budget;
 mod pages;
 mod rows;
+mod snapshot;
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use gradmill_common::Result;
 use gradmill_common::device::{Cast, Context, Device, RowSource, Sum, update_rows};
 use gradmill_common::dtype::DType;
 use gradmill_common::key::KeySpec;
-use gradmill_common::optim::{Settings, Step};
+use gradmill_common::optim::{History, Settings};
 use gradmill_common::protocol::data::{Form, Outcome, Update};
 use gradmill_common::storage::Block;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
@@ -32,8 +33,8 @@ pub(super) struct Partition {
     wide_bytes: usize,
     initial: InitialRows,
     rows: Rows,
-    /// With its number of steps, which counts the rounds of the table and not those of a row.
-    optimizer: Option<(Settings, u64)>,
+    /// It counts the rounds of the table, and not those of a row.
+    history: Option<History>,
     /// A round that waits for the verdict of norm clipping.
     held: Option<(Checked, Arc<Settings>)>,
 }
@@ -55,7 +56,7 @@ impl Partition {
         let (initial, rows) =
             (InitialRows::new(&spec.key, dtype, table), Rows::new(wide_bytes, budget));
         let cpu = Context::Cpu.device()?;
-        Ok(Self { cpu, dtype, row_bytes, wide_bytes, initial, rows, optimizer: None, held: None })
+        Ok(Self { cpu, dtype, row_bytes, wide_bytes, initial, rows, history: None, held: None })
     }
 
     pub(super) fn run(&mut self, job: Job, has_updater: bool) -> Option<Computed> {
@@ -223,28 +224,24 @@ impl Partition {
                 slot
             })
         }));
-        let steps = self.optimizer.map_or(0, |(_, steps)| steps);
-        let stateless = self.optimizer.is_none_or(|(earlier, _)| earlier.state_slots() == 0);
-        self.optimizer = Some((*settings, steps + 1));
+        let history = self.history.get_or_insert(History::new(settings));
+        let step = history.next_step(settings, norm_scale);
+        history.count(&step);
 
         slots.iter().take(LOOKAHEAD).for_each(|&slot| prefetch(self.rows.row(slot)));
         let gradients = total.rows.bytes()?.chunks(self.wide_bytes);
         let mut walk = Walk { rows: &mut self.rows, slots: &slots, gradients };
-        update_rows(
-            Step::new(settings, steps + 1, stateless, norm_scale),
-            self.dtype.wide(),
-            &mut walk,
-        )
+        update_rows(step, self.dtype.wide(), &mut walk)
     }
 
     /// Takes the memory for these rows and for the optimizer's state, and finds those that exist.
     fn make_room(&mut self, ids: &[u64], settings: Option<&Settings>) -> Result<Vec<Option<Slot>>> {
         if let Some(settings) = settings {
             let stride = (1 + settings.state_slots()) * self.wide_bytes;
-            match self.optimizer {
-                Some((earlier, _)) if !settings.continues(&earlier) => {
+            match self.history {
+                Some(history) if !history.suits(settings) => {
                     self.rows.resize_rows(stride, self.wide_bytes)?;
-                    self.optimizer = None;
+                    self.history = None;
                 }
                 _ if stride > self.rows.stride() => {
                     self.rows.resize_rows(stride, self.rows.stride())?

@@ -38,6 +38,20 @@ impl Rows {
         Self { len: 0, pages: links.sibling(stride), links }
     }
 
+    /// None, under the same budget.
+    pub(super) fn emptied(&self) -> Self {
+        let pages = self.pages.sibling(self.stride());
+        Self { len: 0, links: pages.sibling(size_of::<Link>()), pages }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn id(&self, slot: Slot) -> u64 {
+        self.link(slot).id
+    }
+
     /// The size of a row with its state.
     pub(super) fn stride(&self) -> usize {
         self.pages.stride()

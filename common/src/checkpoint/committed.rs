@@ -1,0 +1,90 @@
+//! Reads a checkpoint that has its manifest, and checks all that it reads.
+
+use bytes::Bytes;
+
+use super::draft::subfolder;
+use super::folder::manifest_of;
+use super::manifest::FileRecord;
+use super::parts::PartFile;
+use super::{Folder, Manifest, Name, NoteKind, Part, damaged};
+use crate::key::{Key, KeySpec};
+use crate::{Error, Result};
+
+/// A checkpoint whose manifest has been read.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Checkpoint {
+    pub(super) folder: Folder,
+    pub name: Name,
+    pub manifest: Manifest,
+}
+
+impl Checkpoint {
+    /// Differs from that of any other, even of the same name.
+    pub fn id(&self) -> u64 {
+        self.manifest.draft
+    }
+
+    /// Hands each part for which `wanted` gives a key to `take`, with the name of its file. It reads
+    /// only those, a file at a time.
+    pub async fn read_parts<'a>(
+        &self,
+        wanted: impl Fn(&Key, usize) -> Option<&'a KeySpec>,
+        mut take: impl FnMut(Part, &str) -> Result<()>,
+    ) -> Result<()> {
+        for record in &self.manifest.contents.files {
+            let (path, header) = (self.path(record), self.read_checked(record).await?);
+            let file = PartFile::decode(self.folder.show(&path), &header, record.bytes)?;
+            let parts = file.slices().enumerate();
+            let parts = Vec::from_iter(
+                parts.filter_map(|(number, (key, slice))| Some((number, wanted(key, slice)?))),
+            );
+            let ranges = parts.iter().map(|&(number, _)| file.ranges(number));
+            let ranges = ranges.collect::<Result<Vec<_>>>()?.into_flattened();
+            let read = self.folder.read_ranges(&path, &ranges).await?;
+            for ((number, spec), tensors) in parts.into_iter().zip(read.as_chunks().0) {
+                take(file.part(number, spec, tensors.clone())?, file.name())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A piece of a worker's note, or of the lowest rank's if it has none. Past the end it is empty.
+    pub async fn read_note(&self, kind: NoteKind, rank: u32, piece: usize) -> Result<Bytes> {
+        let by_rank = self.manifest.contents.notes.get(&kind);
+        let pieces = by_rank.and_then(|notes| notes.get(&rank).or(notes.values().next()));
+        match pieces.and_then(|pieces| pieces.get(piece)) {
+            Some(record) => self.read_checked(record).await,
+            None => Ok(Bytes::new()),
+        }
+    }
+
+    /// The error for a slice that no file holds.
+    pub fn lacks(&self, key: &Key, slice: usize) -> Error {
+        let manifest = self.folder.show(&manifest_of(&self.name));
+        damaged(&manifest, format_args!("none of its files has slice {slice} of key {key}"))
+    }
+
+    /// The start of a file, as far as the manifest has its checksum.
+    async fn read_checked(&self, record: &FileRecord) -> Result<Bytes> {
+        let (path, FileRecord { bytes, checked_bytes, crc32, .. }) = (self.path(record), record);
+        let file = self.folder.show(&path);
+        match self.folder.size(&path).await? {
+            None => return Err(Error::Checkpoint(format!("{file} is missing"))),
+            Some(size) if size != *bytes => {
+                return Err(damaged(&file, format_args!("it has {size} bytes, not {bytes}")));
+            }
+            Some(_) => {}
+        }
+        let start = 0..*checked_bytes.min(bytes);
+        let start = self.folder.read_ranges(&path, &[start]).await?.pop().unwrap_or_default();
+        match crc32fast::hash(&start) == *crc32 {
+            true => Ok(start),
+            false => Err(damaged(&file, "its checksum is wrong")),
+        }
+    }
+
+    fn path(&self, record: &FileRecord) -> String {
+        format!("{}/{}/{}", self.name, subfolder(self.id()), record.name)
+    }
+}

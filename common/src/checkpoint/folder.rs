@@ -1,0 +1,229 @@
+//! The place that holds checkpoints: a folder, or a prefix in S3.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use object_store::aws::AmazonS3Builder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio_stream::StreamExt;
+
+use super::{Checkpoint, Manifest, Name};
+use crate::{Error, Result};
+
+const S3_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The value of `GRADMILL_CHECKPOINT_DIR`.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Location {
+    Local(PathBuf),
+    S3 { bucket: String, prefix: Path },
+}
+
+impl Location {
+    /// The error says what was expected.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        const EXPECTED: &str = "a folder, or a URL such as s3://bucket/prefix";
+        let Some((scheme, rest)) = text.split_once("://") else {
+            return Ok(Self::Local(text.into()));
+        };
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_plain = |each: u8| each.is_ascii_alphanumeric() || b".-_".contains(&each);
+        match (scheme, Path::parse(prefix)) {
+            ("s3", Ok(prefix)) if !bucket.is_empty() && bucket.bytes().all(is_plain) => {
+                Ok(Self::S3 { bucket: bucket.into(), prefix })
+            }
+            _ => Err(EXPECTED),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::S3 { bucket, prefix } => write!(f, "s3://{bucket}/{prefix}"),
+        }
+    }
+}
+
+/// An open [`Location`].
+#[derive(Debug, Clone)]
+pub struct Folder {
+    location: Location,
+    store: Arc<dyn ObjectStore>,
+}
+
+/// The checkpoints of a folder.
+#[derive(Debug, Default)]
+pub struct Listing {
+    /// Oldest first.
+    pub whole: Vec<Checkpoint>,
+    /// For each whose manifest cannot be read, why.
+    pub problems: Vec<Error>,
+}
+
+impl Folder {
+    /// Creates it if it is missing.
+    pub fn for_writing(location: &Location) -> Result<Self> {
+        if let Location::Local(path) = location {
+            std::fs::create_dir_all(path).map_err(|error| cannot("create", location, error))?;
+        }
+        Self::open(location)
+    }
+
+    /// A missing folder is [`Error::NoCheckpoint`].
+    pub fn open(location: &Location) -> Result<Self> {
+        let failed = |error| cannot("open", location, error);
+        let store: Arc<dyn ObjectStore> = match location {
+            Location::Local(path) if path.try_exists().is_ok_and(|exists| !exists) => {
+                return Err(Error::NoCheckpoint(format!("there is no checkpoint in {location}")));
+            }
+            Location::Local(path) => {
+                let store = LocalFileSystem::new_with_prefix(path).map_err(failed)?;
+                Arc::new(store.with_fsync(true))
+            }
+            Location::S3 { bucket, prefix } => {
+                let retry = RetryConfig { retry_timeout: S3_PATIENCE, ..Default::default() };
+                let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+                let store = builder.with_retry(retry).build().map_err(failed)?;
+                Arc::new(PrefixStore::new(store, prefix.clone()))
+            }
+        };
+        Ok(Self { location: location.clone(), store })
+    }
+
+    /// A folder with no manifest is no checkpoint, and is left out.
+    pub async fn list(&self) -> Result<Listing> {
+        let mut listing = Listing::default();
+        for name in self.subfolders("").await?.into_iter().flat_map(Name::try_from) {
+            match self.committed(name).await {
+                Ok(found) => listing.whole.extend(found),
+                Err(problem) => listing.problems.push(problem),
+            }
+        }
+        listing.whole.sort_by_key(|checkpoint| checkpoint.manifest.sequence);
+        Ok(listing)
+    }
+
+    /// The checkpoint of this name, or the latest.
+    pub async fn find(&self, name: &Name) -> Result<Checkpoint> {
+        if !name.is_latest() {
+            let file = self.show(&manifest_of(name));
+            let missing =
+                || Error::NoCheckpoint(format!("there is no checkpoint {name}: {file} is missing"));
+            return self.committed(name.clone()).await?.ok_or_else(missing);
+        }
+        let Listing { mut whole, problems } = self.list().await?;
+        // It might be the latest, and to go further back in silence would lose work.
+        if let Some(problem) = problems.first() {
+            return Err(Error::Checkpoint(format!("{problem}. Remove it, or name a checkpoint")));
+        }
+        let missing =
+            || Error::NoCheckpoint(format!("there is no checkpoint in {}", self.location));
+        whole.pop().ok_or_else(missing)
+    }
+
+    pub(super) async fn committed(&self, name: Name) -> Result<Option<Checkpoint>> {
+        let file = manifest_of(&name);
+        let Some(bytes) = self.read(&file).await? else { return Ok(None) };
+        let manifest = Manifest::decode(&self.show(&file), &bytes)?;
+        Ok(Some(Checkpoint { folder: self.clone(), name, manifest }))
+    }
+
+    /// A file as users know it.
+    pub(super) fn show(&self, file: &str) -> String {
+        format!("{}/{file}", self.location.to_string().trim_end_matches('/'))
+    }
+
+    /// Once this returns the file is on stable storage. Until then, it is the old one or none.
+    pub(super) async fn write(&self, file: &str, bytes: Bytes) -> Result<()> {
+        let written = self.store.put(&self.path(file)?, bytes.into()).await;
+        written.map(drop).map_err(self.failed("write", file))
+    }
+
+    /// `None` if it is missing.
+    pub(super) async fn read(&self, file: &str) -> Result<Option<Bytes>> {
+        let path = self.path(file)?;
+        let read = async { self.store.get(&path).await?.bytes().await };
+        if_found(read.await).map_err(self.failed("read", file))
+    }
+
+    /// `None` if it is missing.
+    pub(super) async fn size(&self, file: &str) -> Result<Option<u64>> {
+        let size = self.store.head(&self.path(file)?).await.map(|meta| meta.size);
+        if_found(size).map_err(self.failed("read", file))
+    }
+
+    pub(super) async fn read_ranges(
+        &self,
+        file: &str,
+        ranges: &[Range<u64>],
+    ) -> Result<Vec<Bytes>> {
+        // An empty range is an error to the store.
+        let filled = Vec::from_iter(ranges.iter().filter(|range| !range.is_empty()).cloned());
+        let read = self.store.get_ranges(&self.path(file)?, &filled).await;
+        let mut read = read.map_err(self.failed("read", file))?.into_iter();
+        let take = |range: &Range<u64>| (!range.is_empty()).then(|| read.next()).flatten();
+        Ok(ranges.iter().map(take).map(Option::unwrap_or_default).collect())
+    }
+
+    pub(super) async fn subfolders(&self, folder: &str) -> Result<Vec<String>> {
+        let listed = self.store.list_with_delimiter(Some(&self.path(folder)?)).await;
+        let folders = listed.map_err(self.failed("list", folder))?.common_prefixes;
+        Ok(folders.iter().filter_map(Path::filename).map(String::from).collect())
+    }
+
+    pub(super) async fn remove(&self, file: &str) -> Result<()> {
+        let removed = self.store.delete(&self.path(file)?).await;
+        if_found(removed).map(drop).map_err(self.failed("remove", file))
+    }
+
+    /// Removes a folder with all that is in it, and its parent if that is then empty.
+    pub(super) async fn remove_all(&self, parent: &Name, folder: &str) -> Result<()> {
+        let both = format!("{parent}/{folder}");
+        // The store does not list the files that a killed writer has left half done.
+        if let Location::Local(root) = &self.location {
+            let removed = std::fs::remove_dir_all(root.join(&both));
+            let _has_other_files = std::fs::remove_dir(root.join(parent.to_string()));
+            return removed.map_err(|error| cannot("remove", self.show(&both), error));
+        }
+        let files = self.store.list(Some(&self.path(&both)?)).map(|file| Ok(file?.location));
+        let removed = self.store.delete_stream(Box::pin(files)).collect::<Result<Vec<_>, _>>();
+        removed.await.map(drop).map_err(self.failed("remove", &both))
+    }
+
+    /// It refuses `..`, which a manifest might hold.
+    fn path(&self, file: &str) -> Result<Path> {
+        Path::parse(file).map_err(|error| cannot("use", self.show(file), error))
+    }
+
+    fn failed(&self, verb: &str, file: &str) -> impl FnOnce(object_store::Error) -> Error {
+        move |error| cannot(verb, self.show(file), error)
+    }
+}
+
+pub(super) fn manifest_of(name: &Name) -> String {
+    format!("{name}/manifest.json")
+}
+
+/// The store's errors wrap each other, and only the innermost says anything.
+pub(super) fn cannot(verb: &str, file: impl fmt::Display, error: impl std::error::Error) -> Error {
+    let outermost: &dyn std::error::Error = &error;
+    let cause = std::iter::successors(Some(outermost), |error| error.source()).last();
+    Error::Checkpoint(format!("cannot {verb} {file}: {}", cause.unwrap_or(outermost)))
+}
+
+fn if_found<T>(result: object_store::Result<T>) -> object_store::Result<Option<T>> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,24 @@
+//! Checkpoints as they lie in a folder or in S3. docs/checkpoints.md describes the format.
+//!
+//! Every later version must read what this one writes, so the types that are serialised here may
+//! gain fields only together with a new [`FORMAT`].
+
+mod committed;
+mod draft;
+mod folder;
+mod manifest;
+mod name;
+mod parts;
+
+pub use self::committed::Checkpoint;
+pub use self::draft::Draft;
+pub use self::folder::{Folder, Listing, Location};
+pub use self::manifest::{Contents, FORMAT, KeyRecord, Manifest, NoteKind};
+pub use self::name::Name;
+pub use self::parts::Part;
+use crate::Error;
+
+/// The error for a file that is not as it was written.
+pub fn damaged(file: &str, problem: impl std::fmt::Display) -> Error {
+    Error::Checkpoint(format!("{file} is damaged: {problem}"))
+}

@@ -1,0 +1,56 @@
+//! What an optimizer's state means. Checkpoints hold these types, so their names must stay.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Convention, Rule, Settings, Step};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Family {
+    Sgd,
+    AdaGrad,
+    RmsProp,
+    Adam,
+    Ftrl,
+}
+
+/// The steps that have built up the state of a slice or a partition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    family: Family,
+    convention: Convention,
+    pub(crate) steps: u64,
+    /// Plain SGD builds up none.
+    has_state: bool,
+}
+
+impl History {
+    /// Before the first step.
+    pub fn new(settings: &Settings) -> Self {
+        let family = match settings.rule {
+            Rule::Sgd { .. } => Family::Sgd,
+            Rule::AdaGrad { .. } => Family::AdaGrad,
+            Rule::RmsProp { .. } => Family::RmsProp,
+            Rule::Adam { .. } => Family::Adam,
+            Rule::Ftrl { .. } => Family::Ftrl,
+        };
+        Self { family, convention: settings.convention, steps: 0, has_state: false }
+    }
+
+    /// Whether the state means the same under these settings.
+    pub fn suits(&self, settings: &Settings) -> bool {
+        let Self { family, convention, .. } = Self::new(settings);
+        (self.family, self.convention) == (family, convention)
+    }
+
+    /// Works out the next step, without counting it.
+    pub fn next_step(&self, settings: &Settings, norm_scale: f64) -> Step {
+        Step::new(settings, self.steps + 1, !self.has_state, norm_scale)
+    }
+
+    /// Counts a step that is taken.
+    pub fn count(&mut self, step: &Step) {
+        self.steps += 1;
+        self.has_state |= step.state_slots() > 0;
+    }
+}

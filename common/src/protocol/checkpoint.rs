@@ -1,0 +1,70 @@
+//! What workers order of the servers in `save` and `load`, as the body of a command.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::data::KeyId;
+use crate::checkpoint::{Name, NoteKind};
+use crate::{Error, Result};
+
+/// The server that keeps the workers' notes, and commits.
+pub const CLERK: u32 = 0;
+
+/// The clerk gets all that is not said to be for every server.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Write the payload as the next piece of the sender's note.
+    WriteNote {
+        name: Name,
+        draft: u64,
+        kind: NoteKind,
+    },
+    /// For every server: write its slices.
+    Write {
+        name: Name,
+        draft: u64,
+    },
+    Commit {
+        name: Name,
+        draft: u64,
+    },
+    Discard {
+        name: Name,
+        draft: u64,
+    },
+    /// For every server: read and check its slices of these keys, or of all, and change nothing. The
+    /// reply is [`Staged`].
+    Stage {
+        name: Name,
+        keys: Option<Vec<KeyId>>,
+    },
+    /// Reply with a piece of the sender's note in what is staged.
+    ReadNote {
+        kind: NoteKind,
+        piece: usize,
+    },
+    /// For every server: put what is staged in place.
+    Install,
+    /// For every server: drop it.
+    Unstage,
+}
+
+/// The id of the checkpoint, or why there is none of that name.
+pub type Staged = Result<u64, String>;
+
+impl Order {
+    /// A line of JSON, and then the payload.
+    pub fn encode(&self, payload: &[u8]) -> Result<Bytes> {
+        Ok([&serde_json::to_vec(self).map_err(garbled)?, &b"\n"[..], payload].concat().into())
+    }
+
+    /// Undoes [`encode`](Self::encode).
+    pub fn decode(body: &Bytes) -> Result<(Self, Bytes)> {
+        let line = body.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
+        Ok((serde_json::from_slice(line).map_err(garbled)?, body.slice(line.len()..)))
+    }
+}
+
+pub fn garbled(error: serde_json::Error) -> Error {
+    Error::Protocol(format!("a message about a checkpoint is garbled: {error}"))
+}

@@ -1,0 +1,193 @@
+"""Checkpoints of PyTorch models, their export, and S3."""
+
+import json
+import re
+import shutil
+import socket
+import sys
+import urllib.request
+from contextlib import ExitStack, suppress
+
+import gradmill as gm
+import numpy as np
+import pytest
+import torch
+from gradmill.torch import DistributedOptimizer
+from safetensors import safe_open
+from safetensors.torch import load_file
+from support import GRADMILL, ROOT, eventually
+from torch import nn
+
+
+def new_model(seed):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    model.register_buffer("mask", torch.tensor([seed == 0, True]))
+    model.register_buffer("scratch", torch.zeros(1), persistent=False)
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, generator=generator)
+    model[0].requires_grad_(False)
+    return model
+
+
+def train(kv, model, optimizer, steps):
+    for step in steps:
+        model[0].requires_grad_(step >= 2)
+        if step == 1:
+            optimizer.param_groups[0]["lr"] = np.float64(0.05)
+        inputs = torch.randn(8, 4, generator=torch.Generator().manual_seed(2 * step + kv.rank))
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+@pytest.mark.parametrize("saved_at", [2, 4])
+def test_a_model_resumes_with_the_same_bits_and_exports(new_job, tmp_path, update, saved_at):
+    def start(kv, seed):
+        kv.set_compression("bf16", pull="bf16")
+        model = new_model(seed)
+        adam = torch.optim.Adam(model.parameters(), lr=0.1)
+        parameters = model.named_parameters()
+        return model, DistributedOptimizer(adam, parameters, kv, update, buffers=model)
+
+    def straight(kv):
+        pair = start(kv, 0)
+        halfway = train(kv, *pair, range(saved_at))
+        kv.save("a", bytes([kv.rank]))
+        return halfway, train(kv, *pair, range(saved_at, 6))
+
+    def resumed(kv):
+        pair = start(kv, 1)
+        assert kv.load("a") == bytes([kv.rank])
+        return train(kv, *pair, []), train(kv, *pair, range(saved_at, 6))
+
+    expected = new_job(2, 2, GRADMILL_CHECKPOINT_DIR=tmp_path).run(straight)
+    job = new_job(2, 1, GRADMILL_CHECKPOINT_DIR=tmp_path)
+    torch.testing.assert_close(job.run(resumed), expected, rtol=0, atol=0)
+
+    job.process(GRADMILL, "checkpoint", "export", "latest", tmp_path / "m").ends_with(0)
+    (model := new_model(2)).load_state_dict(load_file(tmp_path / "m"))
+    # The servers' weights are more exact than those that the workers have pulled.
+    tolerance = 2**-8 if update == "server" else 0
+    torch.testing.assert_close(model.state_dict(), expected[0][0], rtol=tolerance, atol=0)
+
+
+def test_export_gives_each_keys_own_type_and_a_tables_rows(new_job, tmp_path):
+    job, ids = new_job(1, 2, GRADMILL_CHECKPOINT_DIR=tmp_path), np.array([5, 2**64 - 1], np.uint64)
+
+    def work(kv):
+        kv.set_optimizer(gm.Adam())
+        kv.init([3, "other"], [torch.rand(700, 1000).bfloat16(), np.zeros(1)])
+        kv.init_table("a/../table", 3, init="normal", dtype="float16")
+        kv.push(3, torch.ones(700, 1000).bfloat16())
+        kv.push_rows("a/../table", ids, np.ones((2, 3), np.float16))
+        kv.save("a")
+        return kv.pull(3), kv.pull_rows("a/../table", ids)
+
+    [(dense, rows)] = job.run(work)
+    export = [GRADMILL, "checkpoint", "export", "a", tmp_path / "out.safetensors", "--keys"]
+    job.process(*export, "3,a/../table").ends_with(0)
+    torch.testing.assert_close(load_file(export[4]), {"3": dense}, rtol=0, atol=0)
+    with safe_open(tmp_path / "out.table-0-0.safetensors", "np") as shard:
+        order = shard.get_tensor("ids").argsort()
+        assert shard.metadata()["key"] == "a/../table"
+        np.testing.assert_array_equal(shard.get_tensor("ids")[order], ids, strict=True)
+        np.testing.assert_array_equal(shard.get_tensor("rows")[order], rows, strict=True)
+    assert 'no key "absent"' in job.process(*export, "absent").ends_with(1)
+
+
+def test_the_example_ends_alike_when_it_is_run_in_parts(new_job, tmp_path):
+    def run(folder, epochs):
+        job = new_job(2, 2, GRADMILL_CHECKPOINT_DIR=tmp_path / folder)
+        log = job.launch(sys.executable, ROOT / "examples/python/resume.py", f"--epochs={epochs}")
+        return re.findall(r"epoch \d: .*", log)
+
+    whole = run("whole", 3)
+    assert len(whole) == 3
+    assert run("parts", 1) + run("parts", 3) == whole
+
+
+@pytest.fixture
+def s3(new_job, tmp_path):
+    """The variables for a bucket of a local SeaweedFS."""
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS")
+    roles = [f"{role}.port" for role in ["master", "volume", "filer", "s3"]]
+    roles += [f"{role}.grpc" for role in roles]
+    with ExitStack() as probes:
+        sockets = [probes.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in roles]
+        ports = {role: each.getsockname()[1] for role, each in zip(roles, sockets, strict=True)}
+    credentials = [{"accessKey": "key", "secretKey": "secret"}]
+    identity = {
+        "name": "test",
+        "credentials": credentials,
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (tmp_path / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    new_job(1).process(
+        *[
+            "weed",
+            "server",
+            "-s3",
+            "-ip=127.0.0.1",
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
+        ],
+        *["-master.volumeSizeLimitMB=100", "-volume.max=20", "-master.peers=none"],
+        *[f"-dir={tmp_path}", f"-s3.config={tmp_path}/s3.json"],
+        *[f"-{role}={port}" for role, port in ports.items()],
+    )
+
+    def has_bucket():
+        with suppress(OSError):
+            socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
+            url = f"http://127.0.0.1:{ports['filer.port']}/buckets/bucket/"
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            return opener.open(urllib.request.Request(url, method="POST")).status == 201
+
+    eventually(has_bucket)
+    return {
+        "GRADMILL_CHECKPOINT_DIR": "s3://bucket/my run",
+        "AWS_ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}",
+        "AWS_ALLOW_HTTP": "true",
+        "AWS_ACCESS_KEY_ID": "key",
+        "AWS_SECRET_ACCESS_KEY": "secret",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+def test_checkpoints_in_s3(new_job, s3):
+    def create(kv):
+        kv.init("w", np.zeros(700_000, np.float32), optimizer=gm.Adam())
+        kv.init_table("t", 2)
+
+    def step(kv):
+        kv.push_rows("t", [1], np.ones((1, 2), np.float32))
+        return kv.pushpull("w", np.arange(700_000, dtype=np.float32) - kv.pull("w") * 1e9)
+
+    def save(kv):
+        create(kv)
+        with pytest.raises(gm.NoCheckpointError, match="s3://bucket/my run"):
+            kv.load("latest")
+        for name in ["a", "b=1", "c", "b=1"]:
+            step(kv)
+            kv.save(name)
+        return step(kv)
+
+    def load(kv):
+        create(kv)
+        assert kv.load("latest") == b""
+        assert kv.pull_rows("t", [1]).tolist() == [[2, 2]]
+        return step(kv)
+
+    def be_refused(kv):
+        with pytest.raises(gm.CheckpointError, match=r"cannot write s3://bucket/my run/d/.*403"):
+            kv.save("d")
+
+    job = new_job(2, 2, GRADMILL_CHECKPOINT_KEEP=2, **s3)
+    np.testing.assert_array_equal(job.run(save), new_job(2, 3, **s3).run(load))
+    new_job(1, **s3 | {"AWS_SECRET_ACCESS_KEY": "wrong"}).run(be_refused)
+    listed = json.loads(job.process(GRADMILL, "checkpoint", "list", "--json").ends_with(0))
+    assert [each["name"] for each in listed["checkpoints"]] == ["c", "b=1"]

@@ -1,0 +1,201 @@
+//! Carries out the workers' orders to save and load. While it does, no push is under way.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::checkpoint::{
+    Checkpoint, Contents, Draft, Folder, KeyRecord, Location, Name, Part,
+};
+use gradmill_common::config::NodeConfig;
+use gradmill_common::key::Key;
+use gradmill_common::protocol::checkpoint::{Order, Staged, garbled};
+use gradmill_common::protocol::control::Job;
+use gradmill_common::protocol::data::{KeyId, SliceId};
+use gradmill_common::{Error, Result, runtime};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+
+use crate::machine::Event;
+use crate::service::Inputs;
+use crate::store::{Computed, Restored, Store};
+
+/// A file is whole in memory, twice, while it is written. S3 must take it in one request.
+const FILE_BYTES: usize = 32 << 20;
+
+/// The slices of a server.
+type Stores = Vec<(SliceId, Arc<Store>)>;
+
+type StagedSlice = (SliceId, Arc<Store>, Restored);
+
+struct Errand {
+    worker: u32,
+    sequence: u64,
+    body: Bytes,
+    stores: Stores,
+}
+
+/// The way to the thread that does the work, one order at a time.
+pub(crate) struct Checkpoints(UnboundedSender<Errand>);
+
+struct Keeper {
+    rank: u32,
+    servers: u32,
+    location: Location,
+    keep: Option<NonZeroUsize>,
+    inputs: Inputs,
+    /// The latest draft, with the notes that have come for it.
+    draft: Option<(u64, Draft, Contents)>,
+    staged: Option<(Checkpoint, Vec<StagedSlice>)>,
+}
+
+impl Checkpoints {
+    pub(crate) fn start(config: &NodeConfig, job: &Job, inputs: Inputs) -> Result<Self> {
+        let keeper = Keeper {
+            rank: job.rank,
+            servers: job.num_servers(),
+            location: config.checkpoints.clone(),
+            keep: config.kept_checkpoints,
+            inputs,
+            draft: None,
+            staged: None,
+        };
+        let (errands, queue) = mpsc::unbounded_channel();
+        // Never joined, so that storage which hangs cannot keep a failed server from exiting.
+        runtime::spawn("gm-checkpoints", config.verbosity, keeper.serve(queue))?;
+        Ok(Self(errands))
+    }
+
+    pub(crate) fn order(&self, worker: u32, sequence: u64, body: Bytes, stores: Stores) {
+        let _exiting = self.0.send(Errand { worker, sequence, body, stores });
+    }
+}
+
+impl Keeper {
+    async fn serve(mut self, mut queue: UnboundedReceiver<Errand>) {
+        while let Some(Errand { worker, sequence, body, stores }) = queue.recv().await {
+            let result = self.obey(worker, body, stores).await.map_err(|error| error.to_string());
+            self.inputs.event(Event::Commanded { worker, sequence, result });
+        }
+    }
+
+    async fn obey(&mut self, worker: u32, body: Bytes, mut stores: Stores) -> Result<Bytes> {
+        let (order, payload) = Order::decode(&body)?;
+        let Self { rank, servers, keep, .. } = *self;
+        match order {
+            Order::WriteNote { name, draft, kind } => {
+                let (draft, notes) = self.draft(name, draft)?;
+                draft.write_note(kind, worker, payload, notes).await?
+            }
+            Order::Write { name, draft } => {
+                let inputs = self.inputs.clone();
+                write(self.draft(name, draft)?.0, rank, &stores, &inputs).await?
+            }
+            Order::Commit { name, draft } => {
+                let (draft, notes) = self.draft(name, draft)?;
+                draft.commit(std::mem::take(notes), servers, keep.map(usize::from)).await?
+            }
+            Order::Discard { name, draft } => self.draft(name, draft)?.0.discard().await?,
+            Order::Stage { name, keys } => {
+                let keys = keys.map(BTreeSet::<KeyId>::from_iter);
+                stores.retain(|(id, _)| keys.as_ref().is_none_or(|keys| keys.contains(&id.key)));
+                let staged: Staged = match self.stage(&name, stores).await {
+                    Err(Error::NoCheckpoint(reason)) => Err(reason),
+                    other => Ok(other?),
+                };
+                return Ok(serde_json::to_vec(&staged).map_err(garbled)?.into());
+            }
+            Order::ReadNote { kind, piece } => {
+                let (checkpoint, _) = self.staged.as_ref().ok_or_else(nothing_staged)?;
+                return checkpoint.read_note(kind, worker, piece).await;
+            }
+            Order::Install => {
+                for (id, store, restored) in self.staged.take().ok_or_else(nothing_staged)?.1 {
+                    let value = store.install(restored)?;
+                    self.inputs.computed([(id, Computed::Created(Ok(value)))]);
+                }
+            }
+            Order::Unstage => self.staged = None,
+        }
+        Ok(Bytes::new())
+    }
+
+    fn draft(&mut self, name: Name, id: u64) -> Result<(&Draft, &mut Contents)> {
+        let current = match self.draft.take().filter(|(known, ..)| *known == id) {
+            Some(current) => current,
+            None => (
+                id,
+                Draft::new(Folder::for_writing(&self.location)?, name, id),
+                Contents::default(),
+            ),
+        };
+        let (_, draft, notes) = self.draft.insert(current);
+        Ok((draft, notes))
+    }
+
+    /// Returns the id of the checkpoint.
+    async fn stage(&mut self, name: &Name, stores: Stores) -> Result<u64> {
+        self.staged = None;
+        let checkpoint = Folder::open(&self.location)?.find(name).await?;
+        let (mut wanted, mut found) = (BTreeMap::new(), BTreeMap::new());
+        for (id, store) in &stores {
+            check_key(&checkpoint, &KeyRecord::of(store.spec()))?;
+            wanted.insert((store.spec().key.clone(), id.index as usize), (*id, store));
+        }
+        let spec = |key: &Key, slice| Some(wanted.get(&(key.clone(), slice))?.1.spec());
+        let take = |part: Part, file: &str| {
+            let (id, store) = wanted[&(part.key.clone(), part.slice)];
+            self.inputs.event(Event::Progressed);
+            store.restore(part, file, found.entry(id).or_default())
+        };
+        checkpoint.read_parts(spec, take).await?;
+
+        let complete = |(id, store): (SliceId, Arc<Store>)| match found.remove(&id).flatten() {
+            Some(restored) => Ok((id, store, restored)),
+            None => Err(checkpoint.lacks(&store.spec().key, id.index as usize)),
+        };
+        let slices = stores.into_iter().map(complete).collect::<Result<_>>()?;
+        Ok(self.staged.insert((checkpoint, slices)).0.id())
+    }
+}
+
+async fn write(draft: &Draft, rank: u32, stores: &Stores, inputs: &Inputs) -> Result<()> {
+    let (mut contents, mut parts, mut bytes) = (Contents::default(), Vec::new(), 0);
+    for (_, store) in stores {
+        let record = KeyRecord::of(store.spec());
+        if contents.keys.last() != Some(&record) {
+            contents.keys.push(record);
+        }
+        for part in store.parts() {
+            let part = part?;
+            bytes += part.bytes();
+            parts.push(part);
+            if bytes >= FILE_BYTES {
+                draft.write_parts(rank, std::mem::take(&mut parts), &mut contents).await?;
+                inputs.event(Event::Progressed);
+                bytes = 0;
+            }
+        }
+    }
+    if !parts.is_empty() {
+        draft.write_parts(rank, parts, &mut contents).await?;
+    }
+    draft.report(rank, &contents).await
+}
+
+fn check_key(checkpoint: &Checkpoint, ours: &KeyRecord) -> Result<()> {
+    let (name, key) = (&checkpoint.name, &ours.key);
+    match checkpoint.manifest.contents.key(key) {
+        Some(saved) if saved == ours => Ok(()),
+        Some(saved) => Err(Error::Checkpoint(format!(
+            "key {key} is {saved} in checkpoint {name}, but {ours} in this job"
+        ))),
+        None => Err(Error::Checkpoint(format!(
+            "checkpoint {name} has no key {key}; create that key later, or say which keys to load"
+        ))),
+    }
+}
+
+fn nothing_staged() -> Error {
+    Error::Protocol("no checkpoint is being loaded".into())
+}

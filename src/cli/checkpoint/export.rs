@@ -1,0 +1,158 @@
+//! From a checkpoint to files that need no gradmill: weights alone, each in its key's own type.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use gradmill_common::checkpoint::{Checkpoint, Folder, KeyRecord, Location, Name, Part};
+use gradmill_common::invalid;
+use gradmill_common::table::ID_BYTES;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensorError};
+
+use crate::{Context, Error, Key, KeySpec, Layout, NDArray, Result};
+
+const SHARD_BYTES: usize = 256 << 20;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Options {
+    /// The checkpoint, or "latest"
+    name: String,
+    /// The file for the dense keys. A table goes beside it, into FILE's stem and
+    /// ".table-N-SHARD.safetensors"
+    #[arg(value_name = "FILE")]
+    output: PathBuf,
+    /// Only these keys. The default is all that have no # in their name
+    #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',')]
+    keys: Option<Vec<String>>,
+}
+
+/// What has been read of a key, and is not yet written.
+struct Export {
+    /// Among the tables.
+    number: usize,
+    shards: usize,
+    ids: Vec<u8>,
+    /// By slice. A table has only the first.
+    weights: BTreeMap<usize, Vec<u8>>,
+    is_found: Vec<bool>,
+}
+
+/// Returns a line for each file.
+pub(super) async fn run(options: Options, location: Location) -> Result<String> {
+    let name = Name::try_from(options.name)?;
+    let checkpoint = Folder::open(&location)?.find(&name).await?;
+    let specs = choose(&checkpoint, options.keys.as_deref())?;
+    let (mut tables, mut lines, output) = (0.., Vec::new(), &options.output);
+    let mut start = |spec: &KeySpec| Export {
+        number: spec.is_table().then(|| tables.next()).flatten().unwrap_or(0),
+        shards: 0,
+        ids: Vec::new(),
+        weights: BTreeMap::new(),
+        is_found: vec![false; spec.slices()],
+    };
+    let mut exports = BTreeMap::from_iter(specs.iter().map(|(key, spec)| (key, start(spec))));
+
+    let take = |part: Part, _: &str| {
+        let (spec, Some(export)) = (&specs[&part.key], exports.get_mut(&part.key)) else {
+            return Ok(());
+        };
+        export.add(&part, spec)?;
+        if spec.is_table() && export.ids.len() / ID_BYTES * spec.layout.bytes() >= SHARD_BYTES {
+            lines.push(export.write_shard(spec, output)?);
+        }
+        Ok(())
+    };
+    checkpoint.read_parts(|key, _| specs.get(key), take).await?;
+
+    let mut dense = Vec::new();
+    for (spec, mut export) in specs.values().zip(exports.into_values()) {
+        if let Some(slice) = export.is_found.iter().position(|is_found| !is_found) {
+            return Err(checkpoint.lacks(&spec.key, slice));
+        }
+        if !spec.is_table() {
+            dense.push((spec, Vec::from_iter(export.weights.into_values()).concat()));
+        } else if !export.ids.is_empty() || export.shards == 0 {
+            lines.push(export.write_shard(spec, output)?);
+        }
+    }
+    if !dense.is_empty() || lines.is_empty() {
+        let tensors = dense.iter().map(|(KeySpec { key, layout, .. }, bytes)| {
+            (plain(key), layout.dtype().in_safetensors(), layout.shape().into(), &bytes[..])
+        });
+        write(output, tensors, [("format", "pt".into())])?;
+        lines.push(format!("{}: {} dense keys", output.display(), dense.len()));
+    }
+    Ok(lines.join("\n"))
+}
+
+fn choose(checkpoint: &Checkpoint, keys: Option<&[String]>) -> Result<BTreeMap<Key, KeySpec>> {
+    let mut by_name = BTreeMap::<_, &KeyRecord>::new();
+    for record in &checkpoint.manifest.contents.keys {
+        let name = plain(&record.key);
+        let is_wanted = keys.map_or(!name.contains('#'), |keys| keys.contains(&name));
+        if let Some(twin) = is_wanted.then(|| by_name.insert(name, record)).flatten() {
+            invalid!(
+                "keys {} and {} would have one name; leave them out with --keys",
+                twin.key,
+                record.key
+            );
+        }
+    }
+    if let Some(name) = keys.into_iter().flatten().find(|&name| !by_name.contains_key(name)) {
+        invalid!("checkpoint {} has no key {name:?}", checkpoint.name);
+    }
+    by_name.into_values().map(|record| Ok((record.key.clone(), record.spec()?))).collect()
+}
+
+impl Export {
+    fn add(&mut self, part: &Part, spec: &KeySpec) -> Result<()> {
+        let size = part.weight_bytes();
+        let wide = match spec.is_table() {
+            true => Vec::from_iter(part.rows().map(|(_, row)| &row[..size])).concat(),
+            false => part.values[..size].into(),
+        };
+        let layout = Layout::new(&[wide.len() / part.dtype.size()], part.dtype)?;
+        let wide = NDArray::from_block(Context::Cpu.storage()?.copy_of(&wide[..])?.into(), layout)?;
+        let rounded = wide.cast(spec.layout.dtype())?.snapshot()?.lend(Context::Cpu)?;
+        let place = if spec.is_table() { 0 } else { part.slice };
+        self.weights.entry(place).or_default().extend(&rounded[..]);
+        self.ids.extend(&part.ids[..]);
+        self.is_found[part.slice] = true;
+        Ok(())
+    }
+
+    fn write_shard(&mut self, spec: &KeySpec, output: &Path) -> Result<String> {
+        let (ids, rows) =
+            (std::mem::take(&mut self.ids), self.weights.remove(&0).unwrap_or_default());
+        let (count, KeySpec { key, layout, table, .. }) = (ids.len() / ID_BYTES, spec);
+        let path =
+            output.with_extension(format!("table-{}-{}.safetensors", self.number, self.shards));
+        self.shards += 1;
+        let tensors = [
+            ("ids".into(), Dtype::U64, vec![count], &ids[..]),
+            ("rows".into(), layout.dtype().in_safetensors(), vec![count, layout.elements()], &rows),
+        ];
+        let init = serde_json::json!(table).to_string();
+        write(&path, tensors, [("key", plain(key)), ("init", init)])?;
+        Ok(format!("{}: {count} rows of table {key}", path.display()))
+    }
+}
+
+fn write<'a>(
+    path: &Path,
+    tensors: impl IntoIterator<Item = (String, Dtype, Vec<usize>, &'a [u8])>,
+    metadata: impl IntoIterator<Item = (&'static str, String)>,
+) -> Result<()> {
+    let view = |(name, dtype, shape, bytes)| Ok((name, TensorView::new(dtype, shape, bytes)?));
+    let metadata = HashMap::from_iter(metadata.into_iter().map(|(name, text)| (name.into(), text)));
+    let views =
+        tensors.into_iter().map(view).collect::<Result<Vec<(String, _)>, SafeTensorError>>();
+    let written =
+        views.and_then(|views| safetensors::serialize_to_file(views, Some(metadata), path));
+    written.map_err(io::Error::other).map_err(Error::io(format!("write {}", path.display())))
+}
+
+fn plain(key: &Key) -> String {
+    if let Key::Name(name) = key { name.to_string() } else { key.to_string() }
+}

@@ -1,0 +1,88 @@
+//! `gradmill checkpoint`, which needs no job.
+
+mod export;
+
+use std::fmt;
+use std::time::{Duration, UNIX_EPOCH};
+
+use gradmill_common::checkpoint::{Checkpoint, Folder, Listing, Location};
+use gradmill_common::runtime;
+use serde::Serialize;
+
+use super::{Outcome, SUCCESS, print};
+use crate::{Config, Error, Result};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Show the checkpoints in --checkpoint-dir, oldest first
+    List {
+        /// Print them as one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write the weights of a checkpoint as plain safetensors files
+    Export(export::Options),
+}
+
+#[derive(Serialize)]
+struct Report {
+    checkpoints: Vec<Entry>,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    name: String,
+    saved_at: String,
+    keys: usize,
+    bytes: u64,
+}
+
+pub(super) fn run(command: Command, config: &Config) -> Outcome {
+    let location = config.checkpoints()?;
+    match command {
+        Command::List { json } => {
+            let report = finish(list(location))?;
+            print(&report, json)?;
+            Ok(u8::from(!report.problems.is_empty()))
+        }
+        Command::Export(options) => {
+            print(&finish(export::run(options, location))?, false)?;
+            Ok(SUCCESS)
+        }
+    }
+}
+
+fn finish<T: Send + 'static>(task: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    runtime::join(runtime::spawn("gm-checkpoints", 0, task)?)
+}
+
+async fn list(location: Location) -> Result<Report> {
+    let Listing { whole, problems } = match Folder::open(&location) {
+        Err(Error::NoCheckpoint(_)) => Listing::default(),
+        folder => folder?.list().await?,
+    };
+    let describe = |Checkpoint { name, manifest, .. }| {
+        /// The end of the year 9999, past which no date can be written.
+        const LAST_SECOND: u64 = 253_402_300_799;
+        let time = UNIX_EPOCH + Duration::from_secs(manifest.saved_at_seconds.min(LAST_SECOND));
+        Entry {
+            name: name.to_string(),
+            saved_at: humantime::format_rfc3339_seconds(time).to_string(),
+            keys: manifest.contents.keys.len(),
+            bytes: manifest.contents.bytes(),
+        }
+    };
+    let problems = problems.iter().map(Error::to_string).collect();
+    Ok(Report { checkpoints: whole.into_iter().map(describe).collect(), problems })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:<20}  {:>6}  {:>14}  NAME", "SAVED", "KEYS", "BYTES")?;
+        for Entry { name, saved_at, keys, bytes } in &self.checkpoints {
+            write!(f, "\n{saved_at:<20}  {keys:>6}  {bytes:>14}  {name}")?;
+        }
+        self.problems.iter().try_for_each(|problem| write!(f, "\nerror: {problem}"))
+    }
+}

@@ -1,0 +1,280 @@
+//! `save` and `load`.
+
+use std::path::{Path, PathBuf};
+
+use gradmill::{
+    DType, Error, InitOptions, KVStore, Key, Mode, NDArray, Optimizer, RowInit, Schedule,
+    TableOptions,
+};
+use tempfile::tempdir;
+
+use crate::support::*;
+
+const DENSE: [(&str, DType); 4] =
+    [("adam", DType::F32), ("half", DType::Bf16), ("double", DType::F64), ("count", DType::I32)];
+
+pub fn job_in(folder: impl AsRef<Path>, workers: u32, servers: u32) -> Job {
+    Job::new(workers, servers).with("GRADMILL_CHECKPOINT_DIR", folder.as_ref().display())
+}
+
+/// Keys of every kind. The fixture was saved with these, so they must stay as they are.
+fn create(kv: &KVStore, length: usize) {
+    kv.set_optimizer(Optimizer::adam(Schedule::from_fn(|round| 1.0 / (2 + round) as f64))).unwrap();
+    for (key, dtype) in DENSE {
+        kv.init(key, &filled(length, 1.0).cast(dtype).unwrap()).unwrap();
+    }
+    kv.set_optimizer_for("double", Optimizer::sgd(0.1).momentum(0.9).dampening(0.5)).unwrap();
+    kv.init(7, &filled(0, 0.0)).unwrap();
+    let rows = TableOptions::new(2).dtype(DType::F16).init(RowInit::Normal, 0.5).seed(3);
+    kv.init_table("table", rows).unwrap();
+}
+
+/// Returns all weights.
+fn train(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) -> Vec<f64> {
+    for round in rounds {
+        let element = |at| ((at as u64 * 7 + round * 5 + u64::from(kv.rank())) % 11) as f32 - 5.0;
+        let gradient =
+            |length, dtype| array(&Vec::from_iter((0..length).map(element))).cast(dtype).unwrap();
+        DENSE.iter().for_each(|&(key, dtype)| kv.push(key, &gradient(length, dtype)).unwrap());
+        let rows = gradient(6, DType::F16).reshape(&[3, 2]).unwrap();
+        kv.push_rows("table", &[round % 4, round, u64::MAX], &rows).unwrap();
+    }
+    let rows = kv.get_rows("table", &Vec::from_iter((0..30).chain([u64::MAX]))).unwrap();
+    let arrays = DENSE.iter().map(|(key, _)| kv.get(*key).unwrap()).chain([rows]);
+    arrays.flat_map(|array| array.cast(DType::F64).unwrap().to_vec::<f64>().unwrap()).collect()
+}
+
+pub fn resume_gives_the_same_bits(first: Job, second: Job, length: usize) {
+    let straight = first.start().run(move |kv| {
+        create(kv, length);
+        let halfway = train(kv, length, 0..10);
+        kv.save("step 10", &[kv.rank() as u8]).unwrap();
+        (halfway, train(kv, length, 10..20))
+    });
+    let resumed = second.start().run(move |kv| {
+        create(kv, length);
+        train(kv, length, 25..27);
+        assert_eq!(kv.load("latest").unwrap(), [kv.rank() as u8]);
+        (train(kv, length, 0..0), train(kv, length, 10..20))
+    });
+    assert!(resumed == straight);
+}
+
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
+}
+
+fn names_in(job: &Job) -> Vec<String> {
+    let listed = gradmill(&["checkpoint", "list", "--json"], &job.config).json();
+    let entries = listed["checkpoints"].as_array().unwrap().iter();
+    entries.map(|entry| entry["name"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn a_checkpoint_of_two_servers_goes_on_with_the_same_bits_on_three() {
+    let folder = tempdir().unwrap();
+    resume_gives_the_same_bits(job_in(&folder, 2, 2), job_in(&folder, 2, 3), 600_001);
+}
+
+#[test]
+fn a_checkpoint_of_format_1_still_loads() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+    let straight = Job::new(2, 1).start().run(|kv| {
+        create(kv, 3);
+        train(kv, 3, 0..20)
+    });
+    let resumed = job_in(fixtures, 2, 1).start().run(|kv| {
+        create(kv, 3);
+        assert_eq!(kv.load("format-1").unwrap(), format!("of worker {}", kv.rank()).as_bytes());
+        train(kv, 3, 10..20)
+    });
+    assert_eq!(resumed, straight);
+}
+
+#[test]
+fn large_tables_and_extras_take_several_files_and_async_pushes_are_waited_for() {
+    const DIM: usize = 60_000;
+    let (folder, extra) =
+        (tempdir().unwrap(), Vec::from_iter((0..2 << 20).map(|at: u32| (at % 251) as u8)));
+    let crowded = (0..).filter(|&id| gradmill_common::table::partition_of(id) == 5);
+    let ids = Vec::from_iter(crowded.take(150));
+    let create = |kv: &KVStore| {
+        let options = InitOptions::new().mode(Mode::Async).optimizer(Optimizer::sgd(1.0));
+        kv.init_table("t", TableOptions::new(DIM).with(options)).unwrap();
+    };
+    let (its_ids, its_extra) = (ids.clone(), extra.clone());
+    job_in(&folder, 2, 1).start().run(move |kv| {
+        create(kv);
+        let rows = NDArray::from_slice(
+            &Vec::from_iter((0..150).flat_map(|row| [-row as f32; DIM])),
+            &[150, DIM],
+        )
+        .unwrap();
+        (0..=kv.rank()).for_each(|_| kv.push_rows("t", &its_ids, &rows).unwrap());
+        kv.save("large", if kv.rank() == 0 { &its_extra } else { &[] }).unwrap();
+    });
+    assert!(files_in(folder.path()).iter().any(|file| file.ends_with("server-0-1.safetensors")));
+    job_in(&folder, 3, 2).start().run(move |kv| {
+        create(kv);
+        assert!(kv.load("large").unwrap() == if kv.rank() == 1 { &[][..] } else { &extra });
+        let rows = values(&kv.get_rows("t", &ids).unwrap());
+        assert!(rows.chunks(DIM).zip(0..).all(|(row, n)| row == [3.0 * n as f32; DIM]));
+    });
+    job_in(&folder, 1, 1).with("GRADMILL_MEMORY_LIMIT", "10MB").start().run(move |kv| {
+        create(kv);
+        assert_refused(kv.load("large"), &["GRADMILL_MEMORY_LIMIT"]);
+    });
+}
+
+#[test]
+fn every_damaged_or_missing_file_is_refused_by_name_and_changes_nothing() {
+    let folder = tempdir().unwrap();
+    let root = folder.path().to_owned();
+    job_in(&folder, 1, 2).start().run(move |kv| {
+        create(kv, 5);
+        let saved = train(kv, 5, 0..2);
+        kv.save("a", b"extra").unwrap();
+        let later = train(kv, 5, 2..3);
+        for file in files_in(&root) {
+            let (whole, name) = (std::fs::read(&file).unwrap(), file.to_str().unwrap());
+            let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 4], &whole[at + 1..]].concat();
+            let size = whole.len();
+            for bytes in
+                [flipped(0), flipped(size / 2), flipped(size - 1), whole[1..].into(), vec![]]
+            {
+                std::fs::write(&file, bytes).unwrap();
+                assert_refused(kv.load("a"), &[name, "damaged"]);
+                assert_refused(kv.load("latest"), &[name, "damaged"]);
+            }
+            std::fs::remove_file(&file).unwrap();
+            assert_refused(kv.load("a"), &[name, "missing"]);
+            std::fs::write(&file, whole).unwrap();
+        }
+        std::fs::create_dir(root.join("b")).unwrap();
+        std::fs::write(root.join("b/manifest.json"), r#"{"format": 2}"#).unwrap();
+        assert_refused(kv.load("b"), &["b/manifest.json", "format 2"]);
+        assert_eq!(train(kv, 5, 0..0), later);
+        kv.load("a").unwrap();
+        assert_eq!(train(kv, 5, 0..0), saved);
+    });
+}
+
+/// Past a limit on the size of files, a write fails as on a full disk or, by default, kills.
+#[test]
+fn a_full_disk_or_a_kill_leaves_the_earlier_checkpoint_whole() {
+    for (setup, cause) in [("trap '' XFSZ", "too large"), ("ulimit -c 0", "server 1 was lost")] {
+        let folder = tempdir().unwrap();
+        let mut job = job_in(&folder, 1, 2);
+        let script = format!("{setup}; ulimit -f 100; exec \"$0\" server --server-id 1");
+        job.nodes.extend([
+            gradmill(&["scheduler"], &job.config),
+            gradmill(&["server", "--server-id=0"], &job.config),
+            Process::start("sh", &["-c", &script, env!("CARGO_BIN_EXE_gradmill")], &job.config),
+        ]);
+        let kv = job.worker(0, |kv| kv).join();
+        kv.init("w", &array(&[1.0])).unwrap();
+        kv.save("a", b"first").unwrap();
+        let before = files_in(folder.path());
+        kv.init("large", &filled(1 << 20, 1.0)).unwrap();
+        kv.push("w", &array(&[2.0])).unwrap();
+        assert_refused(kv.save("a", b"second"), &[cause]);
+        assert_refused(kv.save("b", b"second"), &[cause]);
+        if kv.close().is_ok() {
+            assert_eq!(files_in(folder.path()), before);
+        }
+
+        job_in(&folder, 1, 1).start().run(|kv| {
+            kv.init("w", &array(&[0.0])).unwrap();
+            assert_eq!((kv.load("latest").unwrap(), first(kv, "w")), (b"first".into(), 1.0));
+            kv.save("a", b"third").unwrap();
+        });
+        assert_eq!(files_in(folder.path()).len(), before.len());
+    }
+}
+
+#[test]
+fn a_half_pushed_round_or_another_call_is_refused_on_every_worker() {
+    let folder = tempdir().unwrap();
+    job_in(&folder, 2, 1).start().run(|kv| {
+        kv.init("w", &array(&[0.0])).unwrap();
+        let push_on = |rank| (kv.rank() == rank).then(|| kv.push("w", &array(&[1.0])).unwrap());
+        push_on(0);
+        assert_refused(kv.save("a", b""), &["\"w\"", "half-pushed"]);
+        push_on(1);
+        assert_refused(kv.save(&format!("a{}", kv.rank()), b""), &["another call"]);
+        assert_refused(kv.save(["a", "../a"][kv.rank() as usize], b""), &["no name"]);
+        assert!(matches!(kv.load("latest"), Err(Error::NoCheckpoint(_))));
+        // The other leaves, and so cannot be the one who gives the orders.
+        if kv.rank() == 1 {
+            kv.save("a", b"alone").unwrap();
+            assert_eq!((kv.load("a").unwrap(), first(kv, "w")), (b"alone".into(), 2.0));
+        }
+    });
+}
+
+#[test]
+fn a_name_cannot_leave_the_folder() {
+    let folder = tempdir().unwrap();
+    job_in(folder.path().join("inner"), 1, 1).start().run(|kv| {
+        for name in ["", ".", "..", "../a", "/a", "a/b", "a\\b", "%2e%2e", "a\0", &"a".repeat(201)]
+        {
+            assert!(matches!(kv.save(name, b""), Err(Error::Invalid(_))), "{name}");
+            assert!(matches!(kv.load(name), Err(Error::Invalid(_))), "{name}");
+        }
+        assert_refused(kv.save("latest", b""), &["another name"]);
+    });
+    assert!(files_in(folder.path()).is_empty());
+}
+
+#[test]
+fn keys_must_match_unless_some_are_named() {
+    let folder = tempdir().unwrap();
+    job_in(&folder, 1, 1).start().run(|kv| {
+        kv.init(["w", "v"], [&array(&[1.0]), &array(&[2.0])]).unwrap();
+        kv.init_table("t", TableOptions::new(1)).unwrap();
+        kv.save("a", b"").unwrap();
+    });
+    job_in(&folder, 1, 2).start().run(|kv| {
+        kv.init("w", &array(&[0.0])).unwrap();
+        assert_refused(kv.load("a"), &["has key \"t\"", "this job does not"]);
+        kv.init([Key::from("v"), Key::from(1)], [&filled(2, 0.0), &filled(1, 0.0)]).unwrap();
+        kv.init_table("t", TableOptions::new(1).seed(1)).unwrap();
+        assert_refused(kv.load_keys("a", ["w", "v"]), &["\"v\"", "[1]", "[2]"]);
+        assert_refused(kv.load_keys("a", "t"), &["seed 0", "seed 1"]);
+        assert_refused(kv.load_keys("a", 1), &["has no key 1"]);
+        assert_eq!(first(kv, "w"), 0.0);
+        kv.load_keys("a", "w").unwrap();
+        assert_eq!(first(kv, "w"), 1.0);
+    });
+}
+
+#[test]
+fn only_the_last_are_kept_and_other_files_stay() {
+    let folder = tempdir().unwrap();
+    let mut job = job_in(&folder, 1, 1).with("GRADMILL_CHECKPOINT_KEEP", 2).start();
+    assert!(names_in(&job).is_empty());
+    std::fs::create_dir_all(folder.path().join("z/data-set")).unwrap();
+    job.run(|kv| {
+        ["z", "y", "époque=3", "a", "époque=3"]
+            .iter()
+            .for_each(|name| kv.save(name, name.as_bytes()).unwrap());
+        assert_eq!(kv.load("latest").unwrap(), "époque=3".as_bytes());
+    });
+    assert_eq!(names_in(&job), ["a", "époque=3"]);
+    assert!(folder.path().join("z/data-set").exists() && !folder.path().join("y").exists());
+}
+
+#[test]
+fn servers_with_different_folders_are_told_so() {
+    let (folder, other) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut job = job_in(&folder, 1, 2);
+    job.nodes.push(gradmill(&["scheduler"], &job.config));
+    job.nodes.push(gradmill(&["server"], &job.config));
+    job.nodes.push(gradmill(
+        &["server"],
+        &job.config.clone().with("GRADMILL_CHECKPOINT_DIR", other.path().display()),
+    ));
+    job.run(|kv| assert_refused(kv.save("a", b""), &["same storage"]));
+    assert!(names_in(&job).is_empty());
+}

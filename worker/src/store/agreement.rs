@@ -1,0 +1,53 @@
+//! How workers compare a word or an outcome, on top of `allreduce`.
+
+use std::collections::BTreeMap;
+
+use gradmill_common::key::Reduce;
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::{Error, Result};
+
+use super::Worker;
+
+/// The most of an error's message that the other workers are told.
+const MESSAGE_BYTES: usize = 2048;
+
+impl Worker {
+    /// The word of each worker that has not left, by rank.
+    pub(super) fn share(&self, word: i64) -> Result<BTreeMap<u32, i64>> {
+        let mut table = vec![[0; 2]; self.num_workers() as usize];
+        table[self.rank() as usize] = [1, word];
+        let table = self.add_up(table.as_flattened())?;
+        let present = (0..).zip(table.as_chunks().0).filter(|(_, [count, _])| *count == 1);
+        Ok(present.map(|(rank, &[_, word])| (rank, word)).collect())
+    }
+
+    pub(super) fn add_up(&self, numbers: &[i64]) -> Result<Vec<i64>> {
+        self.allreduce(&NDArray::from_slice(numbers, &[numbers.len()])?, Reduce::Sum)?.to_vec()
+    }
+
+    /// Fails if any worker's `result` is an error: with its own, or else with the lowest rank's.
+    pub(super) fn together<T>(&self, result: Result<T>) -> Result<T> {
+        const IS_ABSENT: i64 = 2;
+        let status = match &result {
+            Ok(_) => 0,
+            // Waiting on would keep Ctrl-C from working.
+            Err(Error::Interrupted) => return result,
+            Err(Error::NoCheckpoint(_)) => IS_ABSENT,
+            Err(_) => 1,
+        };
+        let statuses = self.share(status)?;
+        let Some((first, status)) = statuses.into_iter().find(|(_, status)| *status != 0) else {
+            return result;
+        };
+        let own = result.as_ref().err().filter(|_| first == self.rank()).map(Error::to_string);
+        let padded = own.unwrap_or_default().into_bytes().into_iter().chain(std::iter::repeat(0));
+        let told = self.add_up(&Vec::from_iter(padded.take(MESSAGE_BYTES).map(i64::from)))?;
+        let told =
+            Vec::from_iter(told.into_iter().map(|byte| byte as u8).take_while(|&byte| byte != 0));
+        let message = String::from_utf8_lossy(&told).into_owned();
+        result.and(Err(match status {
+            IS_ABSENT => Error::NoCheckpoint(message),
+            _ => Error::Checkpoint(format!("worker {first} reports: {message}")),
+        }))
+    }
+}

@@ -1,0 +1,231 @@
+//! `save` and `load`. The lowest rank gives the orders, and after each stage the workers tell each
+//! other how it went, so that all go on or all fail.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+use bytes::Bytes;
+use gradmill_common::checkpoint::{Name, NoteKind};
+use gradmill_common::key::Key;
+use gradmill_common::protocol::checkpoint::{CLERK, Order, Staged, garbled};
+use gradmill_common::protocol::data::{MAX_COMMAND_BYTES, Recipient};
+use gradmill_common::{Error, Result, invalid};
+
+use super::{Keys, Worker};
+use crate::client::Call;
+
+const MAX_NOTE_BYTES: usize = 16 << 30;
+
+type Rounds = BTreeMap<Key, u64>;
+
+/// What workers keep in a checkpoint, besides what the servers have.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct Notes<B> {
+    /// The user's.
+    pub extra: B,
+    /// A framework's. That of the lowest rank is kept, and every worker gets it back.
+    pub attachment: B,
+}
+
+impl Worker {
+    /// Has the servers write the weights, optimizer state and rows of all keys, under a name in their
+    /// `GRADMILL_CHECKPOINT_DIR`. It replaces a checkpoint of that name once it is whole. `extra` is
+    /// this worker's own, such as its epoch.
+    ///
+    /// Every worker that has not left calls this, after the same number of pushes of each key that
+    /// has rounds. It waits for the others and for those pushes, and fails on all workers or on none.
+    pub fn save(&self, name: &str, extra: &[u8]) -> Result<()> {
+        self.save_with(name, Notes { extra, attachment: &[] })
+    }
+
+    /// Gives all keys what they held at a `save`, on any number of servers, and returns this rank's
+    /// `extra` or, if it had none, the lowest rank's. `"latest"` names the last that was saved.
+    ///
+    /// Every worker calls this, as for [`save`](Self::save), after creating the same keys as the
+    /// checkpoint has. If it is refused, nothing has changed.
+    pub fn load(&self, name: &str) -> Result<Vec<u8>> {
+        self.load_with(name, None).map(|notes| notes.extra)
+    }
+
+    /// As [`load`](Self::load), for these keys alone. Job and checkpoint may both have others.
+    pub fn load_keys(&self, name: &str, keys: impl Keys) -> Result<Vec<u8>> {
+        self.load_with(name, Some(keys.into_keys())).map(|notes| notes.extra)
+    }
+
+    #[doc(hidden)]
+    pub fn save_with(&self, name: &str, notes: Notes<&[u8]>) -> Result<()> {
+        let checked = Name::try_from(name.to_owned()).and_then(|name| {
+            if name.is_latest() {
+                invalid!(
+                    "\"latest\" always stands for the last checkpoint; save under another name"
+                );
+            }
+            if notes.extra.len().max(notes.attachment.len()) > MAX_NOTE_BYTES {
+                invalid!("a worker keeps at most {MAX_NOTE_BYTES} bytes in a checkpoint");
+            }
+            Ok(name)
+        });
+        let (name, leads) = self.come_to_rest("save", checked, &None)?;
+        let draft = self.share(rand::random())?.into_values().next().unwrap_or_default() as u64;
+
+        let written = self.write_notes(&name, draft, notes, leads).and_then(|()| {
+            self.if_leading(leads, self.everyone(), Order::Write { name: name.clone(), draft })
+        });
+        let commit = Order::Commit { name: name.clone(), draft };
+        let saved = self.together(written).and_then(|()| self.if_leading(leads, clerk(), commit));
+        if saved.is_err() {
+            let _only_untidy = self.if_leading(leads, clerk(), Order::Discard { name, draft });
+        }
+        self.together(saved)
+    }
+
+    #[doc(hidden)]
+    pub fn load_with(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Notes<Vec<u8>>> {
+        let id = |key| self.catalog.lock().entry(key).map(|entry| entry.id);
+        let ids: Result<_> = keys.as_ref().map(|keys| keys.iter().map(id).collect()).transpose();
+        let name = ids.clone().and(Name::try_from(name.to_owned()));
+        let (name, leads) = self.come_to_rest("load", name, &keys)?;
+
+        let staged = if leads { self.stage(Order::Stage { name, keys: ids? }) } else { Ok(()) };
+        let read = self.together(staged).and_then(|()| self.read_notes(keys.as_deref()));
+        let (rounds, notes) = self.together(read).inspect_err(|_| {
+            let _only_untidy = self.if_leading(leads, self.everyone(), Order::Unstage);
+        })?;
+        let installed = self.if_leading(leads, self.everyone(), Order::Install);
+        if let Err(error @ Error::Checkpoint(_)) = &installed {
+            self.fail_job(format!("a checkpoint was loaded only in part: {error}"));
+        }
+        self.together(installed)?;
+        self.catalog.lock().resume(&rounds);
+        Ok(notes)
+    }
+
+    /// Waits until all workers have made the same call, and no push is under way. Also returns
+    /// whether this worker gives the orders.
+    fn come_to_rest(
+        &self,
+        verb: &str,
+        name: Result<Name>,
+        keys: &Option<Vec<Key>>,
+    ) -> Result<(Name, bool)> {
+        self.check_is_member()?;
+        let is_whole = self.catalog.lock().check_no_open_group();
+        let name = self.together(is_whole.and(name))?;
+
+        let calls = self.share(digest((verb, name.to_string(), keys)))?;
+        if let Some(other) = dissenter(&calls, self.rank()) {
+            invalid!("this worker calls {verb} of {name}, but worker {other} makes another call");
+        }
+        // A drain would wait for ever for a round that some workers have not pushed.
+        let pushes = self.catalog.lock().pushes_in_rounds();
+        let known = self.share(digest(Vec::from_iter(pushes.keys())))?;
+        if let Some(other) = dissenter(&known, self.rank()) {
+            invalid!("worker {other} has other keys than this one; create them all before {verb}");
+        }
+        let totals = self.add_up(&Vec::from_iter(pushes.values().map(|&count| count as i64)))?;
+        let mut counts = pushes.into_iter().zip(totals);
+        let uneven = counts.find(|&((_, own), total)| own * calls.len() as u64 != total as u64);
+        self.together(
+            uneven.map_or(Ok(()), |((key, pushes), _)| Err(Error::HalfPushed { key, pushes })),
+        )?;
+        self.together(self.drain())?;
+        Ok((name, calls.keys().next() == Some(&self.rank())))
+    }
+
+    fn write_notes(&self, name: &Name, draft: u64, notes: Notes<&[u8]>, leads: bool) -> Result<()> {
+        let rounds = Vec::from_iter(self.catalog.lock().rounds());
+        let rounds = serde_json::to_vec(&rounds).map_err(garbled)?;
+        let attachment = Some(notes.attachment).filter(|bytes| leads && !bytes.is_empty());
+        let own = [(NoteKind::Rounds, &rounds[..]), (NoteKind::Extra, notes.extra)];
+        for (kind, bytes) in
+            own.into_iter().chain(attachment.map(|all| (NoteKind::Attachment, all)))
+        {
+            let order = Order::WriteNote { name: name.clone(), draft, kind };
+            // An empty note has a piece too, or it would be taken for a rank that had none.
+            for piece in bytes.chunks(MAX_COMMAND_BYTES).chain(bytes.is_empty().then_some(bytes)) {
+                self.order(clerk(), &order, piece)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn stage(&self, order: Order) -> Result<()> {
+        let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
+        let found: Vec<Staged> =
+            self.order(self.everyone(), &order, &[])?.iter().map(read).collect::<Result<_>>()?;
+        let ids = Vec::from_iter(found.iter().map(|each| each.as_ref().ok()));
+        if let Some(other) = ids.iter().position(|id| *id != ids[0]) {
+            return Err(Error::Checkpoint(format!(
+                "server 0 and server {other} do not see the same checkpoint; \
+                 GRADMILL_CHECKPOINT_DIR must be the same storage on all servers"
+            )));
+        }
+        found.into_iter().try_for_each(|each| each.map(drop).map_err(Error::NoCheckpoint))
+    }
+
+    /// Also returns the next round of each key that is being loaded.
+    fn read_notes(&self, keys: Option<&[Key]>) -> Result<(Rounds, Notes<Vec<u8>>)> {
+        let saved: Vec<(Key, u64)> =
+            serde_json::from_slice(&self.read_note(NoteKind::Rounds)?).map_err(garbled)?;
+        let (mut rounds, ours) = (BTreeMap::from_iter(saved), self.catalog.lock().rounds());
+        if let Some(keys) = keys {
+            rounds = keys.iter().filter_map(|key| rounds.remove_entry(key)).collect();
+        }
+        if let Some(key) = rounds.keys().find(|key| !ours.contains_key(key)) {
+            return Err(Error::Checkpoint(format!(
+                "the checkpoint has key {key}, but this job does not; create it first, or say which \
+                 keys to load"
+            )));
+        }
+        let (extra, attachment) =
+            (self.read_note(NoteKind::Extra)?, self.read_note(NoteKind::Attachment)?);
+        Ok((rounds, Notes { extra, attachment }))
+    }
+
+    fn read_note(&self, kind: NoteKind) -> Result<Vec<u8>> {
+        let mut note = Vec::new();
+        for piece in 0.. {
+            let bytes = self.order(clerk(), &Order::ReadNote { kind, piece }, &[])?.concat();
+            note.extend(&bytes);
+            if bytes.len() < MAX_COMMAND_BYTES {
+                break;
+            }
+        }
+        Ok(note)
+    }
+
+    fn if_leading(&self, leads: bool, servers: Range<u32>, order: Order) -> Result<()> {
+        if leads { self.order(servers, &order, &[]).map(drop) } else { Ok(()) }
+    }
+
+    fn order(&self, servers: Range<u32>, order: &Order, payload: &[u8]) -> Result<Vec<Bytes>> {
+        let body = order.encode(payload)?;
+        if body.len() > 2 * MAX_COMMAND_BYTES {
+            invalid!("that is too long a list of keys; load them all, or some at a time");
+        }
+        let call = Call::Command { servers, recipient: Recipient::Checkpoints, body };
+        let replies = self.call(call, []).output()?.replies.into_iter();
+        replies.map(|reply| reply.map_err(|error| Error::Checkpoint(error.to_string()))).collect()
+    }
+
+    fn everyone(&self) -> Range<u32> {
+        0..self.num_servers()
+    }
+}
+
+fn clerk() -> Range<u32> {
+    CLERK..CLERK + 1
+}
+
+/// All workers of a job run one version, so this need not be stable.
+fn digest(value: impl Hash) -> i64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish() as i64
+}
+
+fn dissenter(words: &BTreeMap<u32, i64>, rank: u32) -> Option<u32> {
+    words.iter().find(|&(_, word)| Some(word) != words.get(&rank)).map(|(&other, _)| other)
+}

@@ -1,0 +1,60 @@
+//! The options that all workers must share. Started by hand with others, they would deadlock, or
+//! train on wrong shares.
+
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::{Result, invalid};
+
+use super::{Dataset, Options};
+use crate::Worker;
+
+/// Checkpoints hold it, so its size and order must stay.
+const KEY: &str = "#options";
+
+/// A resumed run must share the first so many with its checkpoint too.
+const LASTING: usize = 5;
+
+pub(super) struct Agreed([(&'static str, i64); 8]);
+
+impl Agreed {
+    pub(super) fn reach(kv: &Worker, data: &Dataset, options: &Options) -> Result<Self> {
+        let bits = |penalty: Option<f64>| penalty.map_or(-1, |x| x.to_bits() as i64);
+        let mine = Self([
+            ("--seed", options.seed as i64),
+            ("--data", data.fingerprint() as i64),
+            ("--model", options.model as i64),
+            ("--l1", bits(options.l1)),
+            ("--l2", bits(options.l2)),
+            ("--epochs", options.epochs.into()),
+            ("--checkpoint-every", options.checkpoint_every.unwrap_or(0) as i64),
+            ("--resume", options.resume.into()),
+        ]);
+        match mine.first_difference(&mine.publish(kv)?) {
+            Some(name) => invalid!(
+                "its {name} differs from that of worker 0; start every worker with the same options"
+            ),
+            None => Ok(mine),
+        }
+    }
+
+    /// A load has put the checkpoint's options in the place of ours.
+    pub(super) fn check_checkpoint(&self, kv: &Worker) -> Result<()> {
+        if let Some(name) = self.first_difference(&kv.get(KEY)?.to_vec()?[..LASTING]) {
+            invalid!(
+                "its {name} differs from that of the checkpoint; resume with the same options"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns those of worker 0.
+    fn publish(&self, kv: &Worker) -> Result<Vec<i64>> {
+        let values = NDArray::from_slice(&self.0.map(|(_, value)| value), &[self.0.len()])?;
+        kv.broadcast(KEY, &values, &values)?;
+        values.to_vec()
+    }
+
+    fn first_difference(&self, others: &[i64]) -> Option<&'static str> {
+        let mut pairs = self.0.iter().zip(others);
+        pairs.find(|((_, mine), other)| mine != *other).map(|((name, _), _)| *name)
+    }
+}

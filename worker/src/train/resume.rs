@@ -1,0 +1,38 @@
+//! Where a run stands in its checkpoints.
+
+use std::io::Write;
+
+use gradmill_common::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::Worker;
+
+/// The `extra` of the trainer's checkpoints.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Position {
+    /// How many are done.
+    pub(super) rounds: u64,
+    /// Of all workers, in the epoch so far.
+    pub(super) loss: f64,
+}
+
+impl Position {
+    pub(super) fn save(&self, kv: &Worker) -> Result<()> {
+        let extra = serde_json::json!(self).to_string();
+        kv.save(&format!("round-{}", self.rounds), extra.as_bytes())
+    }
+
+    /// With no checkpoint it is the start, so that one command line serves for every attempt.
+    pub(super) fn load(kv: &Worker) -> Result<Self> {
+        let position: Self = match kv.load("latest") {
+            Err(Error::NoCheckpoint(_)) => Self::default(),
+            extra => serde_json::from_slice(&extra?).map_err(|error| {
+                Error::Checkpoint(format!("the latest checkpoint is not the trainer's: {error}"))
+            })?,
+        };
+        if kv.rank() == 0 {
+            let _unread = writeln!(std::io::stderr(), "starting at round {}", position.rounds);
+        }
+        Ok(position)
+    }
+}
