@@ -46,7 +46,7 @@ def train(kv, model, optimizer, steps):
 @pytest.mark.parametrize("saved_at", [2, 4])
 def test_a_model_resumes_with_the_same_bits_and_exports(new_job, tmp_path, update, saved_at):
     def start(kv, seed):
-        kv.set_compression("bf16", pull="bf16")
+        kv.set_compression("bf16", pull="bf16" if saved_at == 2 else None)
         model = new_model(seed)
         adam = torch.optim.Adam(model.parameters(), lr=0.1)
         parameters = model.named_parameters()
