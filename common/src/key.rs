@@ -36,6 +36,15 @@ pub enum Key {
     Scratch(u32),
 }
 
+impl Key {
+    /// Whether checkpoints leave it out, as they do the working space of gradmill's own layers.
+    #[doc(hidden)]
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Scratch(_))
+            || matches!(self, Self::Name(name) if name.contains("#transient"))
+    }
+}
+
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -27,13 +27,10 @@ class _Default(Enum):
 class Companion(Protocol):
     """What a framework's layer adds to checkpoints. Every worker makes the same calls."""
 
-    def publish(self) -> None:
-        """Puts into keys what only the workers hold."""
+    def prepare(self, kv: "KVStore", is_saving: bool) -> bytes:
+        """Puts into keys what only the workers hold, and returns what suits no key."""
 
-    def attachment(self) -> bytes:
-        """What suits no key."""
-
-    def restore(self, attachment: bytes) -> None:
+    def restore(self, kv: "KVStore", attachment: bytes) -> None:
         """Follows a load. The attachment is empty if there was none, or if only some keys came."""
 
 
@@ -252,9 +249,8 @@ class KVStore(Reads):
         Every worker calls it, after the same pushes. `extra` is this worker's own, such as its
         epoch. The model and the optimizer of a `DistributedOptimizer` are saved too.
         """
-        if self._companion:
-            self._companion.publish()
-        self._native.save(name, extra, self._companion.attachment() if self._companion else b"")
+        attachment = self._companion.prepare(self, is_saving=True) if self._companion else b""
+        self._native.save(name, extra, attachment)
 
     def load(self, name: str, keys: Keys | None = None) -> bytes:
         """Gives all keys, or these, what they held at a `save`, and returns this worker's `extra`.
@@ -263,10 +259,10 @@ class KVStore(Reads):
         The model and the optimizer of a `DistributedOptimizer` follow.
         """
         if self._companion:
-            self._companion.publish()
+            self._companion.prepare(self, is_saving=False)
         extra, attachment = self._native.load(name, None if keys is None else key_list(keys))
         if self._companion:
-            self._companion.restore(attachment if keys is None else b"")
+            self._companion.restore(self, attachment if keys is None else b"")
         return extra
 
     def send_command(self, id: int, body: bytes = b"") -> list[bytes]:

@@ -74,6 +74,80 @@ def test_a_model_resumes_with_the_same_bits_and_exports(new_job, tmp_path, updat
     torch.testing.assert_close(model.state_dict(), expected[0][0], rtol=tolerance, atol=0)
 
 
+def wrap(kv, model, optimizer, update="server"):
+    return DistributedOptimizer(optimizer, model.named_parameters(), kv, update, buffers=model)
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+def test_a_model_of_format_1_still_loads(new_job, update):
+    def work(kv, is_resumed):
+        model = new_model(int(is_resumed))
+        optimizer = wrap(kv, model, torch.optim.Adam(model.parameters(), lr=0.1), update)
+        if is_resumed:
+            kv.load(f"format-1-{update}")
+        return train(kv, model, optimizer, range(3 * is_resumed, 5))
+
+    job = new_job(1, GRADMILL_CHECKPOINT_DIR=ROOT / "tests/fixtures")
+    straight = new_job(1).run(lambda kv: work(kv, False))
+    # Other processors round differently, and Adam magnifies that where a gradient is nearly zero.
+    [resumed] = job.run(lambda kv: work(kv, True))
+    for name in ["2.weight", "2.bias", "1.weight", "1.num_batches_tracked", "mask"]:
+        torch.testing.assert_close(resumed[name], straight[0][name], rtol=0, atol=1e-3)
+
+
+def test_two_optimizers_keep_their_own_parameters(new_job, tmp_path):
+    def work(kv):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        optimizers = [wrap(kv, model, torch.optim.SGD(each.parameters(), 0.1)) for each in model]
+
+        def step():
+            model(torch.ones(2)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        step()
+        kv.save("a")
+        step()
+        kv.load("a")
+        kv.barrier()
+        saved = kv.pull("2/1.weight")
+        assert torch.equal(model[0].weight, kv.pull("0.weight")) and "1.weight" not in kv
+        kv.barrier()
+        step()
+        return saved
+
+    job = new_job(2, GRADMILL_CHECKPOINT_DIR=tmp_path)
+    saved, _ = job.run(work, "dist_async")
+    job.process(GRADMILL, "checkpoint", "export", "--prefix=2/", "a", tmp_path / "m").ends_with(0)
+    exported = load_file(tmp_path / "m")
+    assert sorted(exported) == ["1.bias", "1.weight"] and torch.equal(exported["1.weight"], saved)
+
+
+def test_a_refusal_reaches_every_worker_and_another_optimizer_starts_afresh(new_job, tmp_path):
+    def save(kv):
+        model = new_model(0)
+        optimizer = wrap(kv, model, torch.optim.Adam(model.parameters()))
+        optimizer.param_groups[0]["note"] = ROOT if kv.rank == 1 else None
+        with pytest.raises(gm.Error, match=["worker 1 cannot", "loaded safely"][kv.rank]):
+            kv.save("a")
+        optimizer.param_groups[0]["note"] = (np.float64(1),)
+        weights = train(kv, model, optimizer, range(1))
+        kv.save("a")
+        return weights
+
+    def load(kv):
+        model = new_model(1)
+        optimizer = wrap(kv, model, torch.optim.SGD(model.parameters(), 0.1, 0.9), "local")
+        with pytest.warns(match="checkpoint has Adam"):
+            kv.load("a")
+        torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)
+        train(kv, model, optimizer, range(1))
+
+    saved, _ = new_job(2, GRADMILL_CHECKPOINT_DIR=tmp_path).run(save)
+    new_job(1, GRADMILL_CHECKPOINT_DIR=tmp_path).run(load)
+
+
 def test_export_gives_each_keys_own_type_and_a_tables_rows(new_job, tmp_path):
     job, ids = new_job(1, 2, GRADMILL_CHECKPOINT_DIR=tmp_path), np.array([5, 2**64 - 1], np.uint64)
 

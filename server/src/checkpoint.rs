@@ -125,7 +125,7 @@ impl Keeper {
             Some(current) => current,
             None => (
                 id,
-                Draft::new(Folder::for_writing(&self.location)?, name, id),
+                Draft::new(Folder::for_writing(&self.location)?, name, id)?,
                 Contents::default(),
             ),
         };

@@ -278,3 +278,19 @@ fn servers_with_different_folders_are_told_so() {
     job.run(|kv| assert_refused(kv.save("a", b""), &["same storage"]));
     assert!(names_in(&job).is_empty());
 }
+
+#[test]
+fn links_and_other_programs_files_are_left_alone() {
+    let (folder, other) = (tempdir().unwrap(), tempdir().unwrap());
+    job_in(&other, 1, 1).start().run(|kv| kv.save("base", b"theirs").unwrap());
+    std::os::unix::fs::symlink(other.path().join("base"), folder.path().join("link")).unwrap();
+    std::fs::create_dir(folder.path().join("onnx")).unwrap();
+    for stray in ["onnx/manifest.json", "notes\r.txt"] {
+        std::fs::write(folder.path().join(stray), "{}").unwrap();
+    }
+    job_in(&folder, 1, 1).with("GRADMILL_CHECKPOINT_KEEP", 1).start().run(|kv| {
+        ["a", "b"].iter().for_each(|name| kv.save(name, name.as_bytes()).unwrap());
+        assert_refused(kv.save("link", b""), &["is a link"]);
+        assert_eq!([kv.load("link").unwrap(), kv.load("latest").unwrap()], [&b"theirs"[..], b"b"]);
+    });
+}

@@ -24,10 +24,19 @@ pub(super) fn subfolder(draft: u64) -> String {
     format!("{PREFIX}{draft:016x}")
 }
 
+/// Undoes [`subfolder`].
+pub(super) fn draft_in(folder: &str) -> Option<u64> {
+    u64::from_str_radix(folder.strip_prefix(PREFIX)?, 16).ok().filter(|&id| subfolder(id) == folder)
+}
+
 impl Draft {
     /// `id` is drawn at random, and is the same on every server.
-    pub fn new(folder: Folder, name: Name, id: u64) -> Self {
-        Self { folder, name, id }
+    pub fn new(folder: Folder, name: Name, id: u64) -> Result<Self> {
+        if folder.is_link(&name) {
+            let link = folder.show(&name.to_string());
+            return Err(Error::Checkpoint(format!("{link} is a link; save under another name")));
+        }
+        Ok(Self { folder, name, id })
     }
 
     /// Writes one file of a server, and adds it to `contents`.
@@ -83,7 +92,7 @@ impl Draft {
         let text = manifest.encode().map_err(|error| cannot("write", &file, error))?;
         self.folder.write(&file, text.into()).await?;
 
-        earlier.retain(|checkpoint| checkpoint.name != self.name);
+        earlier.retain(|old| old.name != self.name && !self.folder.is_link(&old.name));
         earlier.truncate(keep.map_or(0, |keep| (earlier.len() + 1).saturating_sub(keep)));
         let tidy = async {
             self.remove_other_drafts(&self.name).await?;
@@ -122,8 +131,7 @@ impl Draft {
     /// It touches no folder that a draft could not have made.
     async fn remove_other_drafts(&self, name: &Name) -> Result<()> {
         for folder in self.folder.subfolders(&name.to_string()).await? {
-            let id = folder.strip_prefix(PREFIX).and_then(|id| u64::from_str_radix(id, 16).ok());
-            if id.is_some_and(|id| id != self.id && subfolder(id) == folder) {
+            if draft_in(&folder).is_some_and(|id| id != self.id) {
                 self.folder.remove_all(name, &folder).await?;
             }
         }

@@ -14,6 +14,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio_stream::StreamExt;
 
+use super::draft::draft_in;
 use super::{Checkpoint, Manifest, Name};
 use crate::{Error, Result};
 
@@ -104,8 +105,9 @@ impl Folder {
     pub async fn list(&self) -> Result<Listing> {
         let mut listing = Listing::default();
         for name in self.subfolders("").await?.into_iter().flat_map(Name::try_from) {
-            match self.committed(name).await {
+            match self.committed(name.clone()).await {
                 Ok(found) => listing.whole.extend(found),
+                Err(_) if self.is_foreign(&name).await => {}
                 Err(problem) => listing.problems.push(problem),
             }
         }
@@ -136,6 +138,18 @@ impl Folder {
         let Some(bytes) = self.read(&file).await? else { return Ok(None) };
         let manifest = Manifest::decode(&self.show(&file), &bytes)?;
         Ok(Some(Checkpoint { folder: self.clone(), name, manifest }))
+    }
+
+    /// Whether it is some other program's. A checkpoint of any format has the subfolder of a draft.
+    async fn is_foreign(&self, name: &Name) -> bool {
+        let (name, has_no_draft) =
+            (name.to_string(), |all: Vec<String>| all.iter().all(|each| draft_in(each).is_none()));
+        name == "lost+found" || self.subfolders(&name).await.is_ok_and(has_no_draft)
+    }
+
+    /// Whether it is a symbolic link, and so belongs to another folder.
+    pub(super) fn is_link(&self, name: &Name) -> bool {
+        matches!(&self.location, Location::Local(root) if root.join(name.to_string()).is_symlink())
     }
 
     /// A file as users know it.
@@ -176,6 +190,14 @@ impl Folder {
     }
 
     pub(super) async fn subfolders(&self, folder: &str) -> Result<Vec<String>> {
+        // The store would fail on any stray file whose name it cannot take.
+        if let Location::Local(root) = &self.location {
+            let entries =
+                root.join(folder).read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
+            let entries = entries.map_err(|error| cannot("list", self.show(folder), error))?;
+            let folders = entries.into_iter().filter(|entry| entry.path().is_dir());
+            return Ok(folders.flat_map(|entry| entry.file_name().into_string()).collect());
+        }
         let listed = self.store.list_with_delimiter(Some(&self.path(folder)?)).await;
         let folders = listed.map_err(self.failed("list", folder))?.common_prefixes;
         Ok(folders.iter().filter_map(Path::filename).map(String::from).collect())

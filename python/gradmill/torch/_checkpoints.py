@@ -1,57 +1,103 @@
 """What `kv.save` and `kv.load` do for the models and optimizers that use the store."""
 
 import io
+import pickle
+import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._errors import CheckpointError, InvalidError
 from .._store import KVStore
 
 _KEY_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 
 
-class Resumable(Protocol):
-    """An optimizer's wrapper."""
+class Holdings(NamedTuple):
+    keys: dict[Tensor, str]
+    # Those in the optimizer's groups, and those of them that the servers train.
+    optimized: set[Tensor]
+    served: set[Tensor]
 
+
+class Wrapper(Protocol):
     optimizer: torch.optim.Optimizer
+    _kind: str
     _prefix: str
+    _published: set[str]
 
-    def _publish(self) -> None: ...
-    def _restore(self) -> None: ...
+    def _holdings(self) -> Holdings: ...
+    def _note_load(self) -> None: ...
 
 
 class Prefetching(Protocol):
     def forget_prefetched(self) -> None: ...
 
 
+class _Place(NamedTuple):
+    wrapper: Wrapper
+    key: str
+    is_served: bool
+
+
 class Companion:
     """Both mappings are weak, and are shared with their owner."""
 
     def __init__(self, wrappers: Mapping[Any, object], tables: Mapping[str, Prefetching]) -> None:
-        self._wrappers: Iterable[Resumable] = wrappers
+        self._wrappers: Iterable[Wrapper] = wrappers
         self._tables = tables
 
-    def publish(self) -> None:
-        for wrapper in self._wrappers:
-            wrapper._publish()
+    def prepare(self, kv: KVStore, is_saving: bool) -> bytes:
+        try:
+            places, attachment = self._places(), self._attachment() if is_saving else b""
+        except Exception:
+            _ranks_with(kv, True)
+            raise
+        if refusing := _ranks_with(kv, False):
+            raise CheckpointError(f"worker {refusing[0]} cannot save or load now, and says why")
+        ours = {tensor: place for tensor, place in places.items() if not place.is_served}
+        publish(kv, {place.key: tensor for tensor, place in ours.items()})
+        for place in ours.values():
+            place.wrapper._published.add(place.key)
+        return attachment
 
-    def attachment(self) -> bytes:
-        states = {each._prefix: _plain_state(each.optimizer) for each in self._wrappers}
-        torch.save(states, file := io.BytesIO())
-        return file.getvalue()
-
-    def restore(self, attachment: bytes) -> None:
-        file = io.BytesIO(attachment)
-        states = torch.load(file, map_location="cpu", weights_only=True) if attachment else {}
+    def restore(self, kv: KVStore, attachment: bytes) -> None:
+        for tensor, place in self._places().items():
+            _fetch(kv, tensor, place)
+        saved = _unpack(attachment) if attachment else {}
         for wrapper in self._wrappers:
-            wrapper._restore()
-            if wrapper._prefix in states:
-                wrapper.optimizer.load_state_dict(states[wrapper._prefix])
+            wrapper._note_load()
+            if entry := saved.get(wrapper._prefix):
+                _load_state(wrapper, entry["kind"], entry["state"])
         for table in self._tables.values():
             table.forget_prefetched()
+
+    def _places(self) -> dict[Tensor, _Place]:
+        """A tensor goes with the newest wrapper that optimizes it, or the oldest that knows it."""
+        places: dict[Tensor, _Place] = {}
+        for wrapper in self._wrappers:
+            keys, optimized, served = wrapper._holdings()
+            for tensor, key in keys.items():
+                if tensor in optimized or tensor not in places:
+                    places[tensor] = _Place(wrapper, key, tensor in served)
+        return places
+
+    def _attachment(self) -> bytes:
+        entries = {
+            each._prefix: {"kind": each._kind, "state": _plain(each.optimizer.state_dict())}
+            for each in self._wrappers
+        }
+        try:
+            torch.save(entries, file := io.BytesIO())
+            _unpack(attachment := file.getvalue())
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise InvalidError(
+                "an optimizer's groups or state hold an object that could not be loaded safely"
+            ) from error
+        return attachment
 
 
 @torch.no_grad()
@@ -60,20 +106,42 @@ def publish(kv: KVStore, tensors: dict[str, Tensor]) -> None:
     values = {key: _storable(tensor) for key, tensor in tensors.items()}
     new = [key for key in values if key not in kv]
     kv.init(new, [values[key] for key in new], optimizer=None)
-    present = kv.allreduce((np.arange(kv.num_workers) == kv.rank).astype(np.int32))
-    weight, outs = float(present.argmax() == kv.rank), list(map(_room_for, values.values()))
+    weight = float(_ranks_with(kv, True)[0] == kv.rank)
+    outs = list(map(_room_for, values.values()))
     kv._native.exchange_exactly(list(values), list(values.values()), outs, weight)
 
 
 @torch.no_grad()
-def fetch(kv: KVStore, tensors: dict[str, Tensor], is_exact: bool) -> None:
-    for key, tensor in tensors.items():
-        value = _room_for(_storable(tensor))
-        if is_exact:
-            kv._native.exchange_exactly([key], [], [value], 1.0)
-        else:
-            kv.pull(key, out=value)
-        tensor.copy_(torch.view_as_complex(value) if tensor.is_complex() else value)
+def _fetch(kv: KVStore, tensor: Tensor, place: _Place) -> None:
+    value = _room_for(_storable(tensor))
+    if place.is_served:
+        # As after a step, so that a compressed pull resumes with the same bits.
+        kv.pull(place.key, out=value)
+    else:
+        kv._native.exchange_exactly([place.key], [], [value], 1.0)
+    tensor.copy_(torch.view_as_complex(value) if tensor.is_complex() else value)
+
+
+def _load_state(wrapper: Wrapper, kind: str, state: dict[str, Any]) -> None:
+    def describe(kind: str, groups: list[dict[str, Any]]) -> str:
+        return f"{kind}, with groups of {[len(group['params']) for group in groups]}"
+
+    theirs = describe(kind, state["param_groups"])
+    if theirs == (ours := describe(wrapper._kind, wrapper.optimizer.param_groups)):
+        wrapper.optimizer.load_state_dict(state)
+    else:
+        message = f"the checkpoint has {theirs}, so {ours} keeps its own groups and local state"
+        warnings.warn(message, stacklevel=4)
+
+
+def _ranks_with(kv: KVStore, flag: bool) -> list[int]:
+    flags = np.zeros(kv.num_workers, np.int32)
+    flags[kv.rank] = flag
+    return np.flatnonzero(kv.allreduce(flags)).tolist()
+
+
+def _unpack(attachment: bytes) -> Any:
+    return torch.load(io.BytesIO(attachment), map_location="cpu", weights_only=True)
 
 
 def _room_for(tensor: Tensor) -> Tensor:
@@ -86,9 +154,10 @@ def _storable(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in _KEY_TYPES else tensor.to(wider)
 
 
-def _plain_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _plain(value: Any) -> Any:
     """A schedule may leave NumPy's numbers in the groups, which a safe load would refuse."""
-    state = optimizer.state_dict()
-    for group in state["param_groups"]:
-        group.update({name: x.item() for name, x in group.items() if isinstance(x, np.generic)})
-    return state
+    if type(value) is dict:
+        return {key: _plain(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value

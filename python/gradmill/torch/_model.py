@@ -12,8 +12,8 @@ from .._store import KVStore
 
 Buffers = nn.Module | Iterable[Tensor | tuple[str, Tensor]]
 
-# The keys that are no parameters.
-START, BUFFERS, USAGE = "#start", "#buffers", "#usage"
+# The keys that are no parameters. Checkpoints leave out such names.
+START, BUFFERS, USAGE = "#transient-start", "#transient-buffers", "#transient-usage"
 
 
 def name(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:

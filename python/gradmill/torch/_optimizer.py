@@ -73,6 +73,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._prefix = _model.free_prefix(kv, self._names.values()) if prefix is None else prefix
         self._trained: dict[Tensor, Trained] = {}
         self._published: set[str] = set()
+        self._kind = f"{type(optimizer).__name__}, update={update}"
         self._listener, self._pass = Listener(self._on_gradient), PassEnd()
         self._parameters()
 
@@ -172,29 +173,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _buffers(self) -> list[Tensor]:
         return list(self._named_buffers().values())
 
-    def _saved_tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """By key: those that the servers train, and those that only the workers hold."""
-        buffers = self._named_buffers().items()
-        named = {name: each for name, each in buffers if name not in self._transient}
-        named.update((name, each) for each, name in self._names.items())
-        ours = {self._prefix + name: each for name, each in named.items()}
-        served = self._trained.values() if isinstance(self._update, ServerUpdate) else ()
-        return {each.key: ours.pop(each.key) for each in served}, ours
-
-    def _publish(self) -> None:
+    def _holdings(self) -> _checkpoints.Holdings:
+        """Every tensor of the model that a checkpoint must have, with its key."""
         self._refuse_open_round()
-        _, ours = self._saved_tensors()
+        buffers = self._named_buffers().items()
+        names = {each: name for name, each in buffers if name not in self._transient} | self._names
+        keys = {each: self._prefix + name for each, name in names.items()}
         known = self._published | {each.key for each in self._trained.values()}
-        if taken := [key for key in ours if key in self._kv and key not in known]:
+        if taken := [key for key in keys.values() if key in self._kv and key not in known]:
             raise InvalidError(f"key {taken[0]!r} is needed for the model; give that a prefix=")
-        _checkpoints.publish(self._kv, ours)
-        self._published.update(ours)
+        served = self._trained if isinstance(self._update, ServerUpdate) else ()
+        return _checkpoints.Holdings(keys, set(self._parameters()), set(served))
 
-    def _restore(self) -> None:
-        served, ours = self._saved_tensors()
-        # As after a step, so that a compressed pull resumes with the same bits.
-        _checkpoints.fetch(self._kv, served, is_exact=False)
-        _checkpoints.fetch(self._kv, ours, is_exact=True)
+    def _note_load(self) -> None:
         self._update.note_weights(list(self._trained.values()))
         self._warning.detach()
 

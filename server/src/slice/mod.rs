@@ -11,7 +11,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_common::engine::SMALL_BYTES;
-use gradmill_common::key::{Key, KeySpec, Mode};
+use gradmill_common::key::{KeySpec, Mode};
 use gradmill_common::protocol::data::{Form, KeyId, Outcome, Push, Reply, SliceId, Update};
 use gradmill_common::runs::Content;
 use smallvec::SmallVec;
@@ -283,9 +283,8 @@ impl Slice {
         }
     }
 
-    /// The buffers of `allreduce` are not kept.
     pub(crate) fn for_checkpoints(&self) -> Option<(SliceId, Arc<Store>)> {
-        (!matches!(self.spec.key, Key::Scratch(_))).then(|| (self.id, self.store.clone()))
+        (!self.spec.key.is_transient()).then(|| (self.id, self.store.clone()))
     }
 
     /// `Err` says why the slice cannot be removed.

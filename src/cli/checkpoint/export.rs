@@ -18,13 +18,16 @@ const SHARD_BYTES: usize = 256 << 20;
 pub(in crate::cli) struct Options {
     /// The checkpoint, or "latest"
     name: String,
-    /// The file for the dense keys. A table goes beside it, into FILE's stem and
+    /// The file for the dense keys. A table goes beside it, into files that end in
     /// ".table-N-SHARD.safetensors"
     #[arg(value_name = "FILE")]
     output: PathBuf,
-    /// Only these keys. The default is all that have no # in their name
-    #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',')]
+    /// Only these keys, with commas between them. The default is all that have no # in their name
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
     keys: Option<Vec<String>>,
+    /// Only keys that start with this, under the rest of their names
+    #[arg(long, default_value = "", hide_default_value = true)]
+    prefix: String,
 }
 
 /// What has been read of a key, and is not yet written.
@@ -40,9 +43,9 @@ struct Export {
 
 /// Returns a line for each file.
 pub(super) async fn run(options: Options, location: Location) -> Result<String> {
-    let name = Name::try_from(options.name)?;
+    let name = Name::try_from(options.name.clone())?;
     let checkpoint = Folder::open(&location)?.find(&name).await?;
-    let specs = choose(&checkpoint, options.keys.as_deref())?;
+    let specs = choose(&checkpoint, &options)?;
     let (mut tables, mut lines, output) = (0.., Vec::new(), &options.output);
     let mut start = |spec: &KeySpec| Export {
         number: spec.is_table().then(|| tables.next()).flatten().unwrap_or(0),
@@ -59,7 +62,7 @@ pub(super) async fn run(options: Options, location: Location) -> Result<String> 
         };
         export.add(&part, spec)?;
         if spec.is_table() && export.ids.len() / ID_BYTES * spec.layout.bytes() >= SHARD_BYTES {
-            lines.push(export.write_shard(spec, output)?);
+            lines.push(export.write_shard(spec, output, &checkpoint)?);
         }
         Ok(())
     };
@@ -73,12 +76,17 @@ pub(super) async fn run(options: Options, location: Location) -> Result<String> 
         if !spec.is_table() {
             dense.push((spec, Vec::from_iter(export.weights.into_values()).concat()));
         } else if !export.ids.is_empty() || export.shards == 0 {
-            lines.push(export.write_shard(spec, output)?);
+            lines.push(export.write_shard(spec, output, &checkpoint)?);
         }
     }
-    if !dense.is_empty() || lines.is_empty() {
+    if !dense.is_empty() {
         let tensors = dense.iter().map(|(KeySpec { key, layout, .. }, bytes)| {
-            (plain(key), layout.dtype().in_safetensors(), layout.shape().into(), &bytes[..])
+            (
+                options.name_of(key).unwrap_or_default(),
+                layout.dtype().in_safetensors(),
+                layout.shape().into(),
+                &bytes[..],
+            )
         });
         write(output, tensors, [("format", "pt".into())])?;
         lines.push(format!("{}: {} dense keys", output.display(), dense.len()));
@@ -86,10 +94,11 @@ pub(super) async fn run(options: Options, location: Location) -> Result<String> 
     Ok(lines.join("\n"))
 }
 
-fn choose(checkpoint: &Checkpoint, keys: Option<&[String]>) -> Result<BTreeMap<Key, KeySpec>> {
+fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, KeySpec>> {
+    let keys = options.keys.as_deref();
     let mut by_name = BTreeMap::<_, &KeyRecord>::new();
     for record in &checkpoint.manifest.contents.keys {
-        let name = plain(&record.key);
+        let Some(name) = options.name_of(&record.key) else { continue };
         let is_wanted = keys.map_or(!name.contains('#'), |keys| keys.contains(&name));
         if let Some(twin) = is_wanted.then(|| by_name.insert(name, record)).flatten() {
             invalid!(
@@ -100,9 +109,18 @@ fn choose(checkpoint: &Checkpoint, keys: Option<&[String]>) -> Result<BTreeMap<K
         }
     }
     if let Some(name) = keys.into_iter().flatten().find(|&name| !by_name.contains_key(name)) {
-        invalid!("checkpoint {} has no key {name:?}", checkpoint.name);
+        invalid!("checkpoint {} has no key {:?}", checkpoint.name, options.prefix.clone() + name);
+    }
+    if by_name.is_empty() {
+        invalid!("checkpoint {} has no key that starts with {:?}", checkpoint.name, options.prefix);
     }
     by_name.into_values().map(|record| Ok((record.key.clone(), record.spec()?))).collect()
+}
+
+impl Options {
+    fn name_of(&self, key: &Key) -> Option<String> {
+        plain(key).strip_prefix(&self.prefix).map(String::from)
+    }
 }
 
 impl Export {
@@ -122,19 +140,26 @@ impl Export {
         Ok(())
     }
 
-    fn write_shard(&mut self, spec: &KeySpec, output: &Path) -> Result<String> {
+    fn write_shard(
+        &mut self,
+        spec: &KeySpec,
+        output: &Path,
+        source: &Checkpoint,
+    ) -> Result<String> {
         let (ids, rows) =
             (std::mem::take(&mut self.ids), self.weights.remove(&0).unwrap_or_default());
         let (count, KeySpec { key, layout, table, .. }) = (ids.len() / ID_BYTES, spec);
-        let path =
-            output.with_extension(format!("table-{}-{}.safetensors", self.number, self.shards));
+        let is_usual = output.extension().is_some_and(|extension| extension == "safetensors");
+        let mut path = if is_usual { output.with_extension("") } else { output.into() };
+        path.add_extension(format!("table-{}-{}.safetensors", self.number, self.shards));
         self.shards += 1;
         let tensors = [
             ("ids".into(), Dtype::U64, vec![count], &ids[..]),
             ("rows".into(), layout.dtype().in_safetensors(), vec![count, layout.elements()], &rows),
         ];
         let init = serde_json::json!(table).to_string();
-        write(&path, tensors, [("key", plain(key)), ("init", init)])?;
+        let source = format!("{} {:016x}", source.name, source.id());
+        write(&path, tensors, [("key", plain(key)), ("init", init), ("checkpoint", source)])?;
         Ok(format!("{}: {count} rows of table {key}", path.display()))
     }
 }

@@ -113,7 +113,7 @@ impl Catalog {
     }
 
     fn lasting(&self) -> impl Iterator<Item = &Entry> {
-        self.entries().filter(|entry| !matches!(entry.spec.key, Key::Scratch(_)))
+        self.entries().filter(|entry| !entry.spec.key.is_transient())
     }
 
     /// Checks keys that are about to be created, fills in the size of their optimizer's state, and

@@ -188,10 +188,10 @@ impl Worker {
         let mut note = Vec::new();
         for piece in 0.. {
             let bytes = self.order(clerk(), &Order::ReadNote { kind, piece }, &[])?.concat();
-            note.extend(&bytes);
-            if bytes.len() < MAX_COMMAND_BYTES {
+            if bytes.is_empty() {
                 break;
             }
+            note.extend(bytes);
         }
         Ok(note)
     }

@@ -1,14 +1,15 @@
 //! The options that all workers must share. Started by hand with others, they would deadlock, or
 //! train on wrong shares.
 
+use std::collections::BTreeMap;
+
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::{Result, invalid};
 
 use super::{Dataset, Options};
 use crate::Worker;
 
-/// Checkpoints hold it, so its size and order must stay.
-const KEY: &str = "#options";
+const KEY: &str = "#transient-options";
 
 /// A resumed run must share the first so many with its checkpoint too.
 const LASTING: usize = 5;
@@ -28,22 +29,18 @@ impl Agreed {
             ("--checkpoint-every", options.checkpoint_every.unwrap_or(0) as i64),
             ("--resume", options.resume.into()),
         ]);
-        match mine.first_difference(&mine.publish(kv)?) {
-            Some(name) => invalid!(
-                "its {name} differs from that of worker 0; start every worker with the same options"
-            ),
-            None => Ok(mine),
-        }
-    }
-
-    /// A load has put the checkpoint's options in the place of ours.
-    pub(super) fn check_checkpoint(&self, kv: &Worker) -> Result<()> {
-        if let Some(name) = self.first_difference(&kv.get(KEY)?.to_vec()?[..LASTING]) {
+        let mut pairs = mine.0.iter().zip(mine.publish(kv)?);
+        if let Some(((name, _), _)) = pairs.find(|((_, own), first)| own != first) {
             invalid!(
-                "its {name} differs from that of the checkpoint; resume with the same options"
+                "its {name} differs from that of worker 0; start every worker with the same options"
             );
         }
-        Ok(())
+        Ok(mine)
+    }
+
+    /// What a checkpoint records of them.
+    pub(super) fn lasting(&self) -> BTreeMap<String, i64> {
+        self.0[..LASTING].iter().map(|&(name, value)| (name.into(), value)).collect()
     }
 
     /// Returns those of worker 0.
@@ -51,10 +48,5 @@ impl Agreed {
         let values = NDArray::from_slice(&self.0.map(|(_, value)| value), &[self.0.len()])?;
         kv.broadcast(KEY, &values, &values)?;
         values.to_vec()
-    }
-
-    fn first_difference(&self, others: &[i64]) -> Option<&'static str> {
-        let mut pairs = self.0.iter().zip(others);
-        pairs.find(|((_, mine), other)| mine != *other).map(|((name, _), _)| *name)
     }
 }

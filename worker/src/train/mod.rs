@@ -156,14 +156,14 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
         Model::Logistic => Box::new(Logistic::start(kv, data, options)?),
     };
 
-    let resumed = if options.resume { Position::load(kv)? } else { Position::default() };
+    let resumed =
+        if options.resume { Position::load(kv, &agreed.lasting())? } else { Position::default() };
     if resumed.rounds > rounds {
         invalid!(
             "the checkpoint is of round {}, but these --epochs end at {rounds}",
             resumed.rounds
         );
     }
-    agreed.check_checkpoint(kv)?;
     model.refresh()?;
 
     let bar = if kv.rank() == 0 { progress_bar(rounds) } else { ProgressBar::hidden() };
@@ -182,7 +182,8 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
             }
             loss += model.learn(share(kv, batch), batch.len())?;
             if options.checkpoint_every.is_some_and(|every| done % every == 0) {
-                Position { rounds: done, loss: sum_over_workers(kv, loss)? }.save(kv)?;
+                let (loss, options) = (sum_over_workers(kv, loss)?, agreed.lasting());
+                Position { rounds: done, loss, options }.save(kv)?;
             }
         }
         if done < resumed.rounds {

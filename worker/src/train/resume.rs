@@ -1,8 +1,9 @@
 //! Where a run stands in its checkpoints.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 
-use gradmill_common::{Error, Result};
+use gradmill_common::{Error, Result, invalid};
 use serde::{Deserialize, Serialize};
 
 use crate::Worker;
@@ -14,6 +15,8 @@ pub(super) struct Position {
     pub(super) rounds: u64,
     /// Of all workers, in the epoch so far.
     pub(super) loss: f64,
+    /// Those that must stay the same.
+    pub(super) options: BTreeMap<String, i64>,
 }
 
 impl Position {
@@ -23,13 +26,19 @@ impl Position {
     }
 
     /// With no checkpoint it is the start, so that one command line serves for every attempt.
-    pub(super) fn load(kv: &Worker) -> Result<Self> {
+    pub(super) fn load(kv: &Worker, options: &BTreeMap<String, i64>) -> Result<Self> {
         let position: Self = match kv.load("latest") {
             Err(Error::NoCheckpoint(_)) => Self::default(),
             extra => serde_json::from_slice(&extra?).map_err(|error| {
                 Error::Checkpoint(format!("the latest checkpoint is not the trainer's: {error}"))
             })?,
         };
+        let differs = |&(name, value): &(_, _)| options.get(name) != Some(value);
+        if let Some((name, _)) = position.options.iter().find(differs) {
+            invalid!(
+                "its {name} differs from that of the checkpoint; resume with the same options"
+            );
+        }
         if kv.rank() == 0 {
             let _unread = writeln!(std::io::stderr(), "starting at round {}", position.rounds);
         }
