@@ -1,4 +1,5 @@
 import os
+import signal
 
 import gradmill as gm
 import pytest
@@ -6,6 +7,9 @@ from support import Job
 
 # Several workers share the machine.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
