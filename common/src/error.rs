@@ -178,6 +178,13 @@ impl Error {
     }
 }
 
+/// The errors of transports and stores wrap each other, and only the innermost says anything.
+pub(crate) fn root_cause<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)
+}
+
 /// Returns early with [`Error::Invalid`].
 #[macro_export]
 macro_rules! invalid {

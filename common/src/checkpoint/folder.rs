@@ -16,6 +16,7 @@ use tokio_stream::StreamExt;
 
 use super::draft::draft_in;
 use super::{Checkpoint, Manifest, Name};
+use crate::error::root_cause;
 use crate::{Error, Result};
 
 const S3_PATIENCE: Duration = Duration::from_secs(60);
@@ -236,11 +237,12 @@ pub(super) fn manifest_of(name: &Name) -> String {
     format!("{name}/manifest.json")
 }
 
-/// The store's errors wrap each other, and only the innermost says anything.
-pub(super) fn cannot(verb: &str, file: impl fmt::Display, error: impl std::error::Error) -> Error {
-    let outermost: &dyn std::error::Error = &error;
-    let cause = std::iter::successors(Some(outermost), |error| error.source()).last();
-    Error::Checkpoint(format!("cannot {verb} {file}: {}", cause.unwrap_or(outermost)))
+pub(super) fn cannot(
+    verb: &str,
+    file: impl fmt::Display,
+    error: impl std::error::Error + 'static,
+) -> Error {
+    Error::Checkpoint(format!("cannot {verb} {file}: {}", root_cause(&error)))
 }
 
 fn if_found<T>(result: object_store::Result<T>) -> object_store::Result<Option<T>> {

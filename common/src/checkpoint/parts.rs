@@ -12,14 +12,11 @@ use super::damaged;
 use crate::Result;
 use crate::dtype::DType;
 use crate::key::{Key, KeySpec};
-use crate::optim::History;
+use crate::optim::{History, Step};
 use crate::table::{ID_BYTES, partition_of, records};
 
 /// The entry of a header's metadata that lists its parts.
 const LABELS: &str = "parts";
-
-/// No optimizer has more tensors of state.
-const MAX_SLOTS: usize = 3;
 
 /// A slice of an ordinary key, or some rows of a partition of a table.
 #[derive(Debug, Clone)]
@@ -109,7 +106,7 @@ impl Part {
             false => (rows, elements) == (1, spec.slice_bytes(self.slice).len() / size),
         };
         self.slice < spec.slices()
-            && (1..=1 + MAX_SLOTS).contains(&tensors)
+            && (1..=1 + Step::MAX_STATE_SLOTS).contains(&tensors)
             && self.history.is_none_or(|history| history.steps < u64::MAX / 2)
             && has_its_shape()
     }

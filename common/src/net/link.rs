@@ -21,7 +21,7 @@ use tower::ServiceExt;
 use super::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
 use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token, socket};
 use crate::config::NodeConfig;
-use crate::error::Failure;
+use crate::error::{Failure, root_cause};
 use crate::protocol::status::JobStatus;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
@@ -70,10 +70,8 @@ impl Outage {
         Self::from_cause(&error)
     }
 
-    /// The transport's errors wrap each other, and only the innermost says anything.
     fn from_cause(error: &(dyn Error + 'static)) -> Self {
-        let cause =
-            std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+        let cause = root_cause(error);
         match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
             Some(io::ErrorKind::ConnectionRefused) => Self::Refused,
             _ => Self::Broken(cause.to_string()),
@@ -117,14 +115,14 @@ impl Peer {
         report: impl Fn(LinkEvent<H, R>),
     ) where
         S: Stream<Item: Message> + Send + 'static,
-        D: Fn(M) -> Result<R, Status>,
+        D: FnMut(M) -> Result<R, Status>,
         M: Message + Default,
     {
         let mut backoff = Duration::ZERO;
         loop {
             let attempt = async {
                 let mut connection = self.connect().await?;
-                let (handle, messages, decode) = open();
+                let (handle, messages, mut decode) = open();
                 report(LinkEvent::Opened(handle));
                 let response = connection.send_request(self.request(path, messages)?).await?;
                 check_status(response.headers())?;

@@ -52,6 +52,9 @@ impl Settings {
 }
 
 impl Step {
+    /// No kernel has more [`state_slots`](Self::state_slots).
+    pub const MAX_STATE_SLOTS: usize = 3;
+
     /// Works out step `number`, counted from 1. `stateless` says that no state has been built up
     /// yet, and `norm_scale` is the verdict of norm clipping.
     pub fn new(settings: &Settings, number: u64, stateless: bool, norm_scale: f64) -> Self {

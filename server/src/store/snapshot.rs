@@ -110,7 +110,7 @@ impl Store {
         if let Some(downloaded) = &mut downloaded {
             downloaded.copy_from(rounded.as_ref().unwrap_or(&weights))?;
         }
-        downloaded.or(rounded).map_or(weights, Arc::new).lend()
+        Copies { rounded, downloaded }.into_value(&weights)
     }
 
     fn fill(&self, blank: Part) -> Result<Part> {

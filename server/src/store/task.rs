@@ -250,10 +250,10 @@ impl<'a> Task<'a> {
 
     /// Installs the new weights, if there are any.
     pub(super) fn finish(mut self) -> Option<Computed> {
-        let Some(Fresh { weights, copies: Copies { rounded, downloaded }, .. }) = self.fresh else {
+        let Some(Fresh { weights, copies, .. }) = self.fresh else {
             return self.result;
         };
-        let value = downloaded.or(rounded).map_or_else(|| weights.clone(), Arc::new).lend();
+        let value = copies.into_value(&weights);
         self.tensors.weights = Some(weights);
         Some(match (value, self.goal) {
             (Ok(value), Goal::Create { .. }) => Computed::Created(Ok(value)),

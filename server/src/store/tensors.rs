@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use gradmill_common::device::Context;
 use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Block;
@@ -90,6 +91,11 @@ impl Tensors {
 }
 
 impl Copies {
+    /// What replies lend, once the copies have been made of `weights`.
+    pub(super) fn into_value(self, weights: &Arc<Block>) -> Result<Bytes> {
+        self.downloaded.or(self.rounded).map_or_else(|| weights.clone(), Arc::new).lend()
+    }
+
     pub(super) fn alloc(store: &Store) -> Result<Self> {
         let (dtype, context) = (store.dtype(), store.device.context());
         let value_on = |context: Context| context.storage()?.alloc(store.bytes());

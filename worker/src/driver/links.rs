@@ -11,7 +11,6 @@ use gradmill_common::protocol::control::Job;
 use gradmill_common::protocol::data::{Reply, Request, Sender};
 use gradmill_common::runtime;
 use gradmill_proto::cluster as pb;
-use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::JoinSet;
@@ -137,14 +136,13 @@ impl Links {
                 tracing::debug!("no shared memory: {error}");
                 None
             });
-            let ((offered, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
+            let ((mut offered, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
             let (memory, opening) =
                 (SharedMemory::default(), Opening { sender, stream: index, streams, offer });
             let requests = batches.map(move |batch| wire::encode_requests(batch, &opening));
             let (handle, requests) = ((outbox, memory.clone()), stowing(requests, memory.clone()));
-            let offered = Mutex::new(offered);
             let decode = move |message| {
-                offered.lock().take().into_iter().for_each(|offered| offered.settle(&memory));
+                offered.take().into_iter().for_each(|offered| offered.settle(&memory));
                 wire::decode_replies(memory.fetch(message)?)
             };
             (handle, requests, decode)

@@ -11,7 +11,7 @@ use super::{Result, malformed, required};
 use crate::codec::Codec;
 use crate::net::shared::Offer;
 use crate::net::{Batch, MAX_STREAMS};
-use crate::optim::Settings;
+use crate::optim::{Settings, Step};
 use crate::protocol::data::*;
 
 enumeration!(
@@ -183,7 +183,9 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
     Ok(match request {
         request::Kind::Slice(pb::SliceRequest { slice, ticket, priority, kind }) => {
             let op = match required(kind, "operation")? {
-                slice_request::Kind::Init(pb::Init { state_slots: slots @ 4.., .. }) => {
+                slice_request::Kind::Init(pb::Init { state_slots: slots, .. })
+                    if slots as usize > Step::MAX_STATE_SLOTS =>
+                {
                     return Err(malformed(format_args!(
                         "no optimizer has {slots} tensors of state"
                     )));
