@@ -23,6 +23,8 @@ impl Embedded {
         let config = config
             .for_one_host(1, 1, 1)
             .with(var::TOKEN, Token::generate())
+            .with(var::REPLICAS, "")
+            .with(var::ON_WORKER_LOSS, "")
             .with(var::DEVICE, device);
         let [mut scheduler, mut server, mut worker] = [
             config.for_role(Role::Scheduler)?,

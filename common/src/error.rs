@@ -107,6 +107,10 @@ pub enum Error {
     #[error("the scheduler refused this node: {reason}")]
     Refused { reason: String },
 
+    /// The job has given this node up, and goes on without it.
+    #[error("the job goes on without this node: {reason}")]
+    Expelled { reason: String },
+
     /// The scheduler cannot be reached. Rounds go on without it.
     #[error("the scheduler at {address} cannot be reached: {cause} (silent for {silent:.0?})")]
     SchedulerDown { address: String, silent: Duration, cause: String },

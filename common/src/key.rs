@@ -30,10 +30,10 @@ pub enum Key {
     Number(i64),
     /// A string key.
     Name(Arc<str>),
-    /// A buffer of `allreduce`, numbered in the order of first use.
+    /// A buffer of `allreduce`, named by a hash of its shape, type and reduction.
     #[doc(hidden)]
     #[serde(skip)]
-    Scratch(u32),
+    Scratch(u64),
 }
 
 impl Key {
@@ -51,7 +51,7 @@ impl fmt::Display for Key {
             Self::Number(number) => write!(f, "{number}"),
             // Quoted and escaped, so that a name cannot pass for other text in a log.
             Self::Name(name) => write!(f, "{name:?}"),
-            Self::Scratch(number) => write!(f, "allreduce#{number}"),
+            Self::Scratch(number) => write!(f, "allreduce#{:04x}", number & 0xffff),
         }
     }
 }

@@ -57,6 +57,11 @@ class KVStore(Reads):
         """The type that it was created with, in lower case."""
         return self._native.store_type
 
+    @property
+    def is_replacement(self) -> bool:
+        """Whether this worker joined after the start, in the place of one that was lost."""
+        return self._native.is_replacement()
+
     def init(
         self,
         key: Keys,
@@ -242,6 +247,15 @@ class KVStore(Reads):
     def barrier(self) -> None:
         """Waits for every worker that has not left."""
         self._native.barrier()
+
+    def resume_round(self, keys: Keys) -> int:
+        """The round at which this worker's loop starts.
+
+        That is 0 in a fresh job, the checkpoint's after a `load`, and for a worker that has taken a
+        lost one's place, where the job now is. Every worker calls it once, after its setup, with
+        the keys that it pushes at every step. Pull them next.
+        """
+        return self._native.resume_round(key_list(keys))
 
     def save(self, name: str, extra: bytes = b"") -> None:
         """Has the servers write all keys and their optimizer state, under `name`.

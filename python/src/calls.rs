@@ -65,7 +65,7 @@ pub(crate) fn exception(error: Error) -> PyErr {
         Error::Checkpoint(_) | Error::HalfPushed { .. } => CheckpointError::new_err(message),
         Error::NoCheckpoint(_) => NoCheckpointError::new_err(message),
         Error::Finished => FinishedError::new_err(message),
-        Error::Job(_) => JobError::new_err(message),
+        Error::Job(_) | Error::Expelled { .. } => JobError::new_err(message),
         _ => base::Error::new_err(message),
     }
 }

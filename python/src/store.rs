@@ -404,6 +404,15 @@ impl Store {
         self.call(py, |kv| kv.barrier())
     }
 
+    fn resume_round(&self, py: Python<'_>, keys: List<'_>) -> PyResult<u64> {
+        let keys = arguments::keys(&keys)?;
+        self.call(py, |kv| kv.resume_round(keys))
+    }
+
+    fn is_replacement(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |kv| Ok(kv.is_replacement()))
+    }
+
     fn save(
         &self,
         py: Python<'_>,

@@ -9,6 +9,7 @@ mod placement;
 mod registry;
 mod roster;
 mod service;
+mod shares;
 #[cfg(test)]
 mod tests;
 

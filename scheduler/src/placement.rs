@@ -37,9 +37,20 @@ impl Placer {
 
     /// Undoes [`place`](Self::place).
     pub(crate) fn release(&mut self, spec: &KeySpec, servers: &[u32]) {
+        self.count(spec, servers, u64::saturating_sub);
+    }
+
+    /// Counts what an earlier scheduler has placed.
+    pub(crate) fn restore(&mut self, spec: &KeySpec, servers: &[u32]) {
+        self.partitions += if spec.is_table() { servers.len() } else { 0 };
+        self.count(spec, servers, u64::saturating_add);
+    }
+
+    fn count(&mut self, spec: &KeySpec, servers: &[u32], change: fn(u64, u64) -> u64) {
         let mut bytes = self.bytes();
         for (index, &rank) in servers.iter().enumerate() {
-            bytes[rank as usize] -= spec.slice_bytes(index).len() as u64;
+            let load = &mut bytes[rank as usize];
+            *load = change(*load, spec.slice_bytes(index).len() as u64);
         }
         self.loads = bytes.into_iter().zip(0..).map(Reverse).collect();
     }

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use gradmill_common::key::{Key, KeySpec, MAX_SLICES};
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Answer, KEYS_PER_MESSAGE, Placement, Wait};
+use gradmill_common::protocol::control::{
+    Answer, Fate, KEYS_PER_MESSAGE, KeyRecord, Placement, Wait,
+};
 use gradmill_common::protocol::data::KeyId;
 use gradmill_common::{Result, invalid};
 
@@ -16,7 +18,7 @@ use crate::placement::Placer;
 pub(crate) struct Registry {
     num_workers: u32,
     ids: HashMap<Key, KeyId>,
-    entries: Vec<Entry>,
+    entries: BTreeMap<KeyId, Entry>,
     /// In the order of publishing.
     published: Vec<KeyId>,
     placer: Placer,
@@ -24,6 +26,8 @@ pub(crate) struct Registry {
     waiting: BTreeMap<(u32, u64), Registration>,
     /// Oldest first.
     withdrawals: Vec<Withdrawal>,
+    /// The records that have changed, for the nodes to keep.
+    pub(crate) news: Vec<KeyRecord>,
 }
 
 /// An init that failed on its owner. It must fail once on every other worker too, however late
@@ -39,12 +43,26 @@ struct Withdrawal {
 
 #[derive(Debug)]
 struct Entry {
-    spec: Arc<KeySpec>,
-    servers: Vec<u32>,
-    owner: u32,
-    published: bool,
+    record: KeyRecord,
+    /// Its owner was lost before it was published, so another must store its value.
+    is_orphan: bool,
     /// The inits of other ranks that failed for a conflict with it, before it was published.
     conflicts: BTreeMap<u32, u64>,
+}
+
+impl Entry {
+    fn new(record: KeyRecord) -> Self {
+        Self { record, is_orphan: false, conflicts: BTreeMap::new() }
+    }
+
+    fn is_being_stored_by(&self, rank: u32) -> bool {
+        (self.record.fate, self.record.owner, self.is_orphan) == (Fate::Placed, rank, false)
+    }
+
+    fn placement(&self) -> Placement {
+        let KeyRecord { id, shares, fate, .. } = &self.record;
+        Placement { id: *id, servers: shares.clone(), owned: *fate == Fate::Placed }
+    }
 }
 
 #[derive(Debug)]
@@ -58,9 +76,43 @@ struct Registration {
 
 impl Registry {
     pub(crate) fn new(num_workers: u32, num_servers: u32) -> Self {
-        let (ids, entries, published, waiting, withdrawals) = Default::default();
+        let (ids, entries, published, waiting, withdrawals, news) = Default::default();
         let placer = Placer::new(num_servers);
-        Self { num_workers, ids, entries, published, placer, waiting, withdrawals }
+        Self { num_workers, ids, entries, published, placer, waiting, withdrawals, news }
+    }
+
+    /// Takes the keys of an earlier scheduler, but for those that make no sense in this job.
+    pub(crate) fn restore(&mut self, records: impl IntoIterator<Item = KeyRecord>) {
+        let (mut records, shares) = (Vec::from_iter(records), self.placer.bytes().len());
+        records.retain(|record| {
+            record.id < KeyId::MAX
+                && record.shares.len() == record.spec.slices()
+                && record.shares.iter().all(|&share| (share as usize) < shares)
+        });
+        records.sort_by_key(|record| record.fate);
+        for mut record in records {
+            if record.fate != Fate::Withdrawn {
+                self.ids.insert(record.spec.key.clone(), record.id);
+                self.placer.restore(&record.spec, &record.shares);
+            }
+            if let Fate::Published(place) = &mut record.fate {
+                *place = self.published.len() as u64;
+                self.published.push(record.id);
+            }
+            self.entries.insert(record.id, Entry::new(record));
+        }
+    }
+
+    pub(crate) fn records(&self) -> impl Iterator<Item = KeyRecord> {
+        self.entries.values().map(|entry| entry.record.clone())
+    }
+
+    /// Drops the asks of a worker that is lost, and leaves its unpublished keys to another.
+    pub(crate) fn forget(&mut self, rank: u32) {
+        self.waiting.retain(|&(waiter, _), _| waiter != rank);
+        self.entries
+            .values_mut()
+            .for_each(|entry| entry.is_orphan |= entry.is_being_stored_by(rank));
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -95,11 +147,11 @@ impl Registry {
 
     pub(crate) fn publish(&mut self, rank: u32, ids: &[KeyId]) {
         for &id in ids {
-            if let Some(entry) = self.entries.get_mut(id as usize)
-                && (entry.owner, entry.published, self.ids.get(&entry.spec.key))
-                    == (rank, false, Some(&id))
+            if let Some(entry) =
+                self.entries.get_mut(&id).filter(|entry| entry.is_being_stored_by(rank))
             {
-                entry.published = true;
+                entry.record.fate = Fate::Published(self.published.len() as u64);
+                self.news.push(entry.record.clone());
                 self.published.push(id);
             }
         }
@@ -109,10 +161,9 @@ impl Registry {
     pub(crate) fn list(&self, from: u64) -> Vec<(Arc<KeySpec>, Placement)> {
         let (rest, mut slices) = (self.published.iter().skip(from as usize), 0);
         let listed = rest.take(KEYS_PER_MESSAGE).map_while(|&id| {
-            let Entry { spec, servers, .. } = &self.entries[id as usize];
-            slices += servers.len();
-            (slices <= MAX_SLICES)
-                .then(|| (spec.clone(), Placement { id, servers: servers.clone(), owned: false }))
+            let entry = &self.entries[&id];
+            slices += entry.record.shares.len();
+            (slices <= MAX_SLICES).then(|| (entry.record.spec.clone(), entry.placement()))
         });
         listed.collect()
     }
@@ -121,13 +172,15 @@ impl Registry {
     pub(crate) fn withdraw(&mut self, rank: u32, ids: &[KeyId], reason: String) {
         let (mut keys, mut told) = (HashSet::new(), BTreeMap::new());
         for id in ids {
-            if let Some(entry) = self.entries.get_mut(*id as usize)
-                && (entry.owner, entry.published, self.ids.get(&entry.spec.key))
-                    == (rank, false, Some(id))
+            if let Some(entry) =
+                self.entries.get_mut(id).filter(|entry| entry.is_being_stored_by(rank))
             {
-                self.ids.remove(&entry.spec.key);
-                self.placer.release(&entry.spec, &std::mem::take(&mut entry.servers));
-                keys.insert(entry.spec.key.clone());
+                let KeyRecord { spec, shares, fate, .. } = &mut entry.record;
+                *fate = Fate::Withdrawn;
+                self.ids.remove(&spec.key);
+                self.placer.release(spec, shares);
+                keys.insert(spec.key.clone());
+                self.news.push(entry.record.clone());
                 told.append(&mut entry.conflicts);
             }
         }
@@ -160,21 +213,25 @@ impl Registry {
     fn answer(
         &mut self,
         rank: u32,
-        may_create: bool,
+        is_owner: bool,
         registration: &mut Registration,
     ) -> Option<Answer> {
         while let Some(spec) = registration.specs.get(registration.checked) {
             if let Some(reason) = self.tell_withdrawal(rank, registration.call, &spec.key) {
                 return Some(Answer::Withdrawn { spec: spec.clone(), reason });
             }
-            match self.ids.get(&spec.key).map(|&id| &mut self.entries[id as usize]) {
-                Some(entry) if entry.spec != *spec => {
-                    entry.conflicts.extend((!entry.published).then_some((rank, registration.call)));
-                    let (expected, got) = (entry.spec.clone(), spec.clone());
-                    return Some(Answer::Conflict { owner: entry.owner, expected, got });
+            // The owner may be skipping this `allreduce`, whose first value nobody reads.
+            let may_create = is_owner || matches!(spec.key, Key::Scratch(_));
+            match self.ids.get(&spec.key).and_then(|id| self.entries.get_mut(id)) {
+                Some(Entry { record, conflicts, .. }) if record.spec != *spec => {
+                    conflicts
+                        .extend((record.fate == Fate::Placed).then_some((rank, registration.call)));
+                    let (expected, got) = (record.spec.clone(), spec.clone());
+                    return Some(Answer::Conflict { owner: record.owner, expected, got });
                 }
-                Some(entry) if entry.published || entry.owner == rank => {}
-                None if may_create => {}
+                Some(entry)
+                    if entry.record.fate != Fate::Placed || entry.is_being_stored_by(rank) => {}
+                None | Some(Entry { is_orphan: true, .. }) if may_create => {}
                 _ => return None,
             }
             registration.checked += 1;
@@ -194,18 +251,22 @@ impl Registry {
     }
 
     fn place(&mut self, rank: u32, spec: &Arc<KeySpec>) -> Placement {
-        let id = *self.ids.entry(spec.key.clone()).or_insert_with(|| {
-            let servers = self.placer.place(spec);
-            self.entries.push(Entry {
+        let unused = self.entries.last_key_value().map_or(0, |(last, _)| last + 1);
+        let id = *self.ids.entry(spec.key.clone()).or_insert(unused);
+        let entry = self.entries.entry(id).or_insert_with(|| {
+            let shares = self.placer.place(spec);
+            Entry::new(KeyRecord {
+                id,
                 spec: spec.clone(),
-                servers,
+                shares,
                 owner: rank,
-                published: false,
-                conflicts: BTreeMap::new(),
-            });
-            self.entries.len() as KeyId - 1
+                fate: Fate::Placed,
+            })
         });
-        let entry = &self.entries[id as usize];
-        Placement { id, servers: entry.servers.clone(), owned: !entry.published }
+        if std::mem::take(&mut entry.is_orphan) || id == unused {
+            entry.record.owner = rank;
+            self.news.push(entry.record.clone());
+        }
+        entry.placement()
     }
 }

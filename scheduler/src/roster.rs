@@ -3,21 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gradmill_common::config::{Heartbeats, var};
+use gradmill_common::config::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::{Activity, Hello, Wait};
+use gradmill_common::protocol::control::{Activity, Hello, Standing, Wait};
+use gradmill_common::protocol::job::{Holder, Presence};
 use gradmill_common::protocol::status::MemberState;
 
 /// Names one connection. A node that reconnects has a new one.
 pub type Link = u64;
-
-/// How far a worker has got with closing. It only ever rises.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
-    Present,
-    Leaving,
-    Left,
-}
 
 #[derive(Debug)]
 pub(crate) struct Member {
@@ -29,10 +22,66 @@ pub(crate) struct Member {
     pub(crate) closing_since: Option<Instant>,
     /// Nothing more is expected of it.
     pub(crate) gone: bool,
+    pub(crate) is_newcomer: bool,
+    /// A newcomer that the job does not wait for yet.
+    pub(crate) is_joining: bool,
     pub(crate) activity: Activity,
 }
 
 impl Member {
+    pub(crate) fn new(now: Instant, hello: Hello) -> Self {
+        let (link, disconnected_at, standing, closing_since) = Default::default();
+        let (gone, is_newcomer, is_joining, activity) = Default::default();
+        let hello = Hello { memory: None, ..hello };
+        Self {
+            hello,
+            link,
+            heard_at: now,
+            disconnected_at,
+            standing,
+            closing_since,
+            gone,
+            is_newcomer,
+            is_joining,
+            activity,
+        }
+    }
+
+    pub(crate) fn newcomer(now: Instant, hello: Hello, is_joining: bool) -> Self {
+        Self { is_newcomer: true, is_joining, ..Self::new(now, hello) }
+    }
+
+    /// One that an earlier scheduler knew, and that has yet to connect.
+    pub(crate) fn recalled(now: Instant, role: Role, holder: &Holder) -> Self {
+        let hello =
+            Hello { address: holder.address.clone(), ..Hello::new(role, holder.incarnation) };
+        Self {
+            disconnected_at: Some(now),
+            standing: if holder.presence == Presence::Left {
+                Standing::Left
+            } else {
+                Standing::Present
+            },
+            gone: holder.presence == Presence::Lost,
+            is_newcomer: holder.is_newcomer,
+            ..Self::new(now, hello)
+        }
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.gone && self.standing != Standing::Left
+    }
+
+    pub(crate) fn holder(&self) -> Holder {
+        let presence = match self.standing {
+            Standing::Left => Presence::Left,
+            _ if self.gone => Presence::Lost,
+            _ => Presence::Present,
+        };
+        let (incarnation, address) = (self.hello.incarnation, self.hello.address.clone());
+        Holder { incarnation, address, presence, is_newcomer: self.is_newcomer }
+    }
+
     /// Why it counts as gone by now, if it does.
     pub(crate) fn overdue(&self, now: Instant, timeout: Duration) -> Option<String> {
         let grace = Heartbeats::RECONNECT_GRACE;
@@ -57,15 +106,22 @@ impl Member {
 
 #[derive(Debug)]
 pub(crate) struct Roster {
-    num_workers: u32,
-    num_servers: u32,
+    pub(crate) num_workers: u32,
+    pub(crate) num_servers: u32,
+    pub(crate) on_worker_loss: OnWorkerLoss,
     pub(crate) members: BTreeMap<NodeId, Member>,
     links: BTreeMap<Link, NodeId>,
 }
 
 impl Roster {
-    pub(crate) fn new(num_workers: u32, num_servers: u32) -> Self {
-        Self { num_workers, num_servers, members: BTreeMap::new(), links: BTreeMap::new() }
+    pub(crate) fn new(num_workers: u32, num_servers: u32, on_worker_loss: OnWorkerLoss) -> Self {
+        Self {
+            num_workers,
+            num_servers,
+            on_worker_loss,
+            members: BTreeMap::new(),
+            links: BTreeMap::new(),
+        }
     }
 
     /// Every rank of the job, servers first.
@@ -82,24 +138,41 @@ impl Roster {
         members.map(|(node, member)| (node.rank, member))
     }
 
-    /// The ranks of the workers that barriers and keys wait for.
+    /// The workers that the job cannot end without. A lost one counts if it is to be replaced.
+    pub(crate) fn unfinished_workers(&self) -> impl Iterator<Item = (u32, &Member)> {
+        self.of_role(Role::Worker).filter(|(_, worker)| {
+            worker.standing != Standing::Left
+                && !(worker.gone && self.on_worker_loss == OnWorkerLoss::Continue)
+        })
+    }
+
+    /// The ranks of the workers that barriers wait for.
     pub(crate) fn present_workers(&self) -> Vec<u32> {
-        let present =
-            self.of_role(Role::Worker).filter(|(_, member)| member.standing == Standing::Present);
+        let present = self
+            .unfinished_workers()
+            .filter(|(_, worker)| worker.standing == Standing::Present && !worker.is_joining);
         present.map(|(rank, _)| rank).collect()
+    }
+
+    /// The worker that creates new keys.
+    pub(crate) fn key_owner(&self) -> Option<u32> {
+        let present =
+            self.unfinished_workers().filter(|(_, worker)| worker.standing == Standing::Present);
+        present.min_by_key(|(_, worker)| worker.is_joining).map(|(rank, _)| rank)
     }
 
     /// The workers that have left but stay connected, to see the others finish.
     pub(crate) fn wait_at_close(&self, now: Instant) -> Option<Wait> {
-        let workers = self.members.iter().filter(|(node, _)| node.role == Role::Worker);
-        let (left, awaited): (Vec<_>, Vec<_>) =
-            workers.partition(|(_, worker)| worker.standing == Standing::Left);
+        let awaited =
+            Vec::from_iter(self.unfinished_workers().map(|(rank, _)| NodeId::worker(rank)));
+        let left =
+            self.of_role(Role::Worker).filter(|(_, worker)| worker.standing == Standing::Left);
         let waiting =
-            left.iter().filter(|(_, worker)| worker.link.is_some() && !awaited.is_empty());
+            Vec::from_iter(left.filter(|(_, worker)| worker.link.is_some() && !awaited.is_empty()));
         Some(Wait {
-            duration: now - waiting.clone().filter_map(|(_, worker)| worker.closing_since).min()?,
-            waiting: waiting.map(|(node, _)| **node).collect(),
-            awaited: awaited.iter().map(|(node, _)| **node).collect(),
+            duration: now - waiting.iter().filter_map(|(_, worker)| worker.closing_since).min()?,
+            waiting: waiting.into_iter().map(|(rank, _)| NodeId::worker(rank)).collect(),
+            awaited,
             what: "close".into(),
         })
     }
@@ -123,17 +196,6 @@ impl Roster {
         hello: Hello,
         started: bool,
     ) -> Result<NodeId, String> {
-        for (setting, theirs, ours) in [
-            (var::NUM_WORKERS, hello.num_workers, self.num_workers),
-            (var::NUM_SERVERS, hello.num_servers, self.num_servers),
-        ] {
-            if let Some(theirs) = theirs.filter(|&theirs| theirs != ours) {
-                return Err(format!(
-                    "its {} is {theirs}, but the scheduler's is {ours}",
-                    setting.name
-                ));
-            }
-        }
         let role = hello.role;
         let count = match role {
             Role::Worker => self.num_workers,
@@ -162,18 +224,7 @@ impl Roster {
         };
 
         let node = wanted.unwrap_or(free);
-        let (link, disconnected_at, closing_since, gone, activity) = Default::default();
-        let member = Member {
-            hello,
-            link,
-            heard_at: now,
-            disconnected_at,
-            standing: Standing::Present,
-            closing_since,
-            gone,
-            activity,
-        };
-        if let Some(displaced) = self.members.insert(node, member) {
+        if let Some(displaced) = self.members.insert(node, Member::new(now, hello)) {
             self.links.extend(displaced.link.map(|link| (link, free)));
             self.members.insert(free, displaced);
         }

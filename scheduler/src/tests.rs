@@ -72,18 +72,7 @@ impl Bench {
 }
 
 fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
-    let (job, num_workers, num_servers, address, process) = Default::default();
-    Hello {
-        role,
-        is_reader: false,
-        rank,
-        incarnation,
-        job,
-        num_workers,
-        num_servers,
-        address,
-        process,
-    }
+    Hello { rank, ..Hello::new(role, incarnation) }
 }
 
 /// Each length is another call.
@@ -129,7 +118,7 @@ fn a_closed_connection_is_a_loss_only_after_three_seconds() {
     let mut bench = Bench::running(2);
     bench.step(Event::Disconnected(1));
     assert_eq!(bench.pass(2, &[SERVER, 0]), None);
-    bench.hello(5, Hello { job: Some(7), ..hello(Role::Worker, 1, Some(1)) });
+    bench.hello(5, hello(Role::Worker, 1, Some(1)));
     assert_eq!(bench.pass(20, &[SERVER, 0, 5]), None);
     bench.step(Event::Disconnected(5));
     assert!(bench.pass(3, &[SERVER, 0]).unwrap().starts_with("worker 1 was lost"));
@@ -154,14 +143,14 @@ fn the_first_failure_is_the_verdict() {
 #[test]
 fn a_barrier_counts_a_repeated_arrival_once_and_goes_on_without_a_leaver() {
     let mut bench = Bench::running(3);
-    assert_eq!(bench.ask(0, Ask::Barrier(0)), []);
-    assert_eq!(bench.ask(0, Ask::Barrier(0)), []);
-    assert_eq!(bench.ask(1, Ask::Barrier(0)), []);
+    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default())), []);
+    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default())), []);
+    assert_eq!(bench.ask(1, Ask::Barrier(Mark::default())), []);
     let waits = Wait::describe(&bench.scheduler.status(bench.now).waits);
     assert_eq!(waits, "worker 0 and worker 1 wait for worker 2 at barrier 0");
     assert_eq!(bench.ask(2, Ask::Leaving), [0, 1, 2].map(|link| (link, Answer::Done)));
-    assert_eq!(bench.ask(0, Ask::Barrier(0)), [(0, Answer::Done)]);
-    assert_eq!(bench.ask(0, Ask::Barrier(1)), []);
+    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default())), [(0, Answer::Done)]);
+    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default().next())), []);
 }
 
 #[test]

@@ -11,13 +11,13 @@ use gradmill_common::checkpoint::{
 use gradmill_common::config::NodeConfig;
 use gradmill_common::key::Key;
 use gradmill_common::protocol::checkpoint::{Order, Staged, garbled};
-use gradmill_common::protocol::control::Job;
 use gradmill_common::protocol::data::{KeyId, SliceId};
+use gradmill_common::protocol::job::Job;
 use gradmill_common::{Error, Result, runtime};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use crate::machine::Event;
 use crate::service::Inputs;
+use crate::share::ShareEvent;
 use crate::store::{Computed, Restored, Store};
 
 /// A file is whole in memory, twice, while it is written. S3 must take it in one request.
@@ -47,18 +47,26 @@ struct Keeper {
     /// The latest draft, with the notes that have come for it.
     draft: Option<(u64, Draft, Contents)>,
     staged: Option<(Checkpoint, Vec<StagedSlice>)>,
+    /// By worker: the checkpoint whose notes it is reading, without loading it.
+    consulted: BTreeMap<u32, Checkpoint>,
 }
 
 impl Checkpoints {
-    pub(crate) fn start(config: &NodeConfig, job: &Job, inputs: Inputs) -> Result<Self> {
+    pub(crate) fn start(
+        config: &NodeConfig,
+        job: &Job,
+        share: u32,
+        inputs: Inputs,
+    ) -> Result<Self> {
         let keeper = Keeper {
-            rank: job.rank,
+            rank: share,
             servers: job.num_servers(),
             location: config.checkpoints.clone(),
             keep: config.kept_checkpoints,
             inputs,
             draft: None,
             staged: None,
+            consulted: BTreeMap::new(),
         };
         let (errands, queue) = mpsc::unbounded_channel();
         // Never joined, so that storage which hangs cannot keep a failed server from exiting.
@@ -75,7 +83,7 @@ impl Keeper {
     async fn serve(mut self, mut queue: UnboundedReceiver<Errand>) {
         while let Some(Errand { worker, sequence, body, stores }) = queue.recv().await {
             let result = self.obey(worker, body, stores).await.map_err(|error| error.to_string());
-            self.inputs.event(Event::Commanded { worker, sequence, result });
+            self.inputs.event(ShareEvent::Commanded { worker, sequence, result });
         }
     }
 
@@ -83,36 +91,47 @@ impl Keeper {
         let (order, payload) = Order::decode(&body)?;
         let Self { rank, servers, keep, .. } = *self;
         match order {
-            Order::WriteNote { name, draft, kind } => {
-                let (draft, notes) = self.draft(name, draft)?;
+            Order::Begin { name, draft: id } => {
+                let draft = Draft::new(Folder::for_writing(&self.location)?, name, id)?;
+                self.draft = Some((id, draft, Contents::default()));
+            }
+            Order::WriteNote { draft, kind } => {
+                let (draft, notes) = self.draft(draft)?;
                 draft.write_note(kind, worker, payload, notes).await?
             }
-            Order::Write { name, draft } => {
+            Order::Write { draft } => {
                 let inputs = self.inputs.clone();
-                write(self.draft(name, draft)?.0, rank, &stores, &inputs).await?
+                write(self.draft(draft)?.0, rank, &stores, &inputs).await?
             }
-            Order::Commit { name, draft } => {
-                let (draft, notes) = self.draft(name, draft)?;
+            Order::Commit { draft } => {
+                let (draft, notes) = self.draft(draft)?;
                 draft.commit(std::mem::take(notes), servers, keep.map(usize::from)).await?
             }
-            Order::Discard { name, draft } => self.draft(name, draft)?.0.discard().await?,
+            Order::Discard { draft } => self.draft(draft)?.0.discard().await?,
             Order::Stage { name, keys } => {
                 let keys = keys.map(BTreeSet::<KeyId>::from_iter);
                 stores.retain(|(id, _)| keys.as_ref().is_none_or(|keys| keys.contains(&id.key)));
-                let staged: Staged = match self.stage(&name, stores).await {
-                    Err(Error::NoCheckpoint(reason)) => Err(reason),
-                    other => Ok(other?),
-                };
-                return Ok(serde_json::to_vec(&staged).map_err(garbled)?.into());
+                return found(self.stage(&name, stores).await);
             }
-            Order::ReadNote { kind, piece } => {
+            Order::Consult { name } => {
+                let checkpoint = async { Folder::open(&self.location)?.find(&name).await }.await;
+                return found(
+                    checkpoint
+                        .map(|found| self.consulted.entry(worker).insert_entry(found).get().id()),
+                );
+            }
+            Order::ReadNote { kind, piece, is_staged: false } => {
+                let checkpoint = self.consulted.get(&worker).ok_or_else(nothing_staged)?;
+                return checkpoint.read_note(kind, worker, piece).await;
+            }
+            Order::ReadNote { kind, piece, is_staged: true } => {
                 let (checkpoint, _) = self.staged.as_ref().ok_or_else(nothing_staged)?;
                 return checkpoint.read_note(kind, worker, piece).await;
             }
             Order::Install => {
                 for (id, store, restored) in self.staged.take().ok_or_else(nothing_staged)?.1 {
                     let value = store.install(restored)?;
-                    self.inputs.computed([(id, Computed::Created(Ok(value)))]);
+                    self.inputs.computed([(id, Computed::Loaded(value).into())]);
                 }
             }
             Order::Unstage => self.staged = None,
@@ -120,17 +139,11 @@ impl Keeper {
         Ok(Bytes::new())
     }
 
-    fn draft(&mut self, name: Name, id: u64) -> Result<(&Draft, &mut Contents)> {
-        let current = match self.draft.take().filter(|(known, ..)| *known == id) {
-            Some(current) => current,
-            None => (
-                id,
-                Draft::new(Folder::for_writing(&self.location)?, name, id)?,
-                Contents::default(),
-            ),
-        };
-        let (_, draft, notes) = self.draft.insert(current);
-        Ok((draft, notes))
+    fn draft(&mut self, id: u64) -> Result<(&Draft, &mut Contents)> {
+        match &mut self.draft {
+            Some((known, draft, notes)) if *known == id => Ok((draft, notes)),
+            _ => Err(Error::Checkpoint("the server that began this save was lost".into())),
+        }
     }
 
     /// Returns the id of the checkpoint.
@@ -145,7 +158,7 @@ impl Keeper {
         let spec = |key: &Key, slice| Some(wanted.get(&(key.clone(), slice))?.1.spec());
         let take = |part: Part, file: &str| {
             let (id, store) = wanted[&(part.key.clone(), part.slice)];
-            self.inputs.event(Event::Progressed);
+            self.inputs.event(ShareEvent::Progressed);
             store.restore(part, file, found.entry(id).or_default())
         };
         checkpoint.read_parts(spec, take).await?;
@@ -157,6 +170,15 @@ impl Keeper {
         let slices = stores.into_iter().map(complete).collect::<Result<_>>()?;
         Ok(self.staged.insert((checkpoint, slices)).0.id())
     }
+}
+
+/// The reply that says whether a checkpoint exists.
+fn found(id: Result<u64>) -> Result<Bytes> {
+    let staged: Staged = match id {
+        Err(Error::NoCheckpoint(reason)) => Err(reason),
+        other => Ok(other?),
+    };
+    Ok(serde_json::to_vec(&staged).map_err(garbled)?.into())
 }
 
 async fn write(draft: &Draft, rank: u32, stores: &Stores, inputs: &Inputs) -> Result<()> {
@@ -172,7 +194,7 @@ async fn write(draft: &Draft, rank: u32, stores: &Stores, inputs: &Inputs) -> Re
             parts.push(part);
             if bytes >= FILE_BYTES {
                 draft.write_parts(rank, std::mem::take(&mut parts), &mut contents).await?;
-                inputs.event(Event::Progressed);
+                inputs.event(ShareEvent::Progressed);
                 bytes = 0;
             }
         }

@@ -12,8 +12,8 @@ use gradmill_common::{Error, Result};
 
 use crate::gather::{Gatherer, Ready};
 use crate::hooks::{CommandCall, Hooks};
-use crate::machine::Event;
 use crate::service::Inputs;
+use crate::share::ShareEvent;
 use crate::store::{Job, Store};
 
 /// Small jobs share an operation until they cost this much, as each alone would spend more on the
@@ -74,7 +74,13 @@ impl Compute {
                 }));
             });
         }
-        if let Some(gatherer) = self.gatherer.clone().filter(|_| !store.is_table()) {
+        if let Some(gatherer) =
+            self.gatherer.clone().filter(|_| !store.is_table() && !job.only_copies())
+        {
+            // A copy of this store may be waiting in the bundle.
+            if self.bundle.jobs.iter().any(|(other, ..)| *other == slice) {
+                self.flush();
+            }
             return Engine::global().push_async(op().touches(0), move |ticket| {
                 gatherer.add(Ready { slice, store, job, ticket }, priority)
             });
@@ -112,7 +118,7 @@ impl Compute {
             let result =
                 hooks.command(CommandCall { server, worker, id, body: &body, health: &health });
             let result = result.map_err(|error| error.to_string());
-            inputs.event(Event::Commanded { worker, sequence, result });
+            inputs.event(ShareEvent::Commanded { worker, sequence, result });
         }));
     }
 }

@@ -7,12 +7,12 @@ use std::task::{Context, Poll};
 
 use gradmill_common::net::shared::SharedMemory;
 use gradmill_common::net::wire::{self, Opening};
-use gradmill_common::net::{Inbound, MAX_DATA_BYTES, Outbound, Outbox, outbound, stowing};
+use gradmill_common::net::{Inbound, MAX_DATA_BYTES, Outage, Outbound, Outbox, outbound, stowing};
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::Job;
-use gradmill_common::protocol::data::{Request, Sender};
+use gradmill_common::protocol::data::Request;
 use gradmill_proto::cluster as pb;
 use http::header::CONTENT_TYPE;
+use tokio::sync::oneshot;
 use tokio_stream::StreamExt;
 use tonic::Status;
 use tonic::body::Body;
@@ -24,30 +24,46 @@ use crate::service::{Input, Inputs, Stream};
 
 #[derive(Clone)]
 pub(crate) struct Exchange {
-    job: Arc<Job>,
+    workers: u32,
     shares_memory: bool,
     inputs: Inputs,
     streams: Arc<AtomicU64>,
 }
 
 impl Exchange {
-    pub(crate) fn new(job: Job, shares_memory: bool, inputs: Inputs) -> Self {
-        Self { job: Arc::new(job), shares_memory, inputs, streams: Arc::default() }
+    pub(crate) fn new(workers: u32, shares_memory: bool, inputs: Inputs) -> Self {
+        Self { workers, shares_memory, inputs, streams: Arc::default() }
     }
 
-    async fn open(self, request: http::Request<Body>) -> Result<http::Response<Outbound>, Status> {
+    async fn open(
+        mut self,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Outbound>, Status> {
         if request.uri().path() != pb::EXCHANGE_PATH {
             return Err(Status::unimplemented("a server has one method, Exchange"));
         }
         let mut inbound = Inbound::new(request.into_body(), MAX_DATA_BYTES);
         let first = inbound.next().await?.unwrap_or_default();
         let Opening { sender, stream: index, streams, offer } = wire::decode_opening(&first)?;
-        if Some(sender) != Sender::of(&self.job, sender.rank) {
-            return Err(Status::failed_precondition(
-                "the sender is not a worker of this server's job",
-            ));
-        }
+        self.inputs = self.inputs.of_share(sender.share);
         let requests = wire::decode_requests(first)?;
+        let number = self.streams.fetch_add(1, Ordering::Relaxed);
+        let stream = match NodeId::worker(sender.rank) == NodeId::READER {
+            true => {
+                Stream { rank: self.workers + (number % (1 << 31)) as u32, index: 0, of: 1, number }
+            }
+            false => Stream { rank: sender.rank, index, of: streams, number },
+        };
+        let (outbox, batches) = Outbox::new();
+        let (verdict, admitted) = oneshot::channel();
+        self.inputs.send(Input::Opened { sender, stream, outbox, verdict });
+        admitted.await.map_err(|_| Status::unavailable("the server is exiting"))?.map_err(
+            |outage| match outage {
+                Outage::NotServing(reason) => Status::aborted(reason),
+                other => Status::failed_precondition(other.to_string()),
+            },
+        )?;
+
         let accepted =
             offer.filter(|_| self.shares_memory).map(|offer| SharedMemory::accept(&offer));
         let memory = accepted.transpose().unwrap_or_else(|error| {
@@ -56,18 +72,6 @@ impl Exchange {
         });
         let memory = memory.unwrap_or_default();
 
-        let number = self.streams.fetch_add(1, Ordering::Relaxed);
-        let stream = match NodeId::worker(sender.rank) == NodeId::READER {
-            true => Stream {
-                rank: self.job.num_workers() + (number % (1 << 31)) as u32,
-                index: 0,
-                of: 1,
-                number,
-            },
-            false => Stream { rank: sender.rank, index, of: streams, number },
-        };
-        let (outbox, batches) = Outbox::new();
-        self.inputs.send(Input::Opened(stream, outbox));
         let replies = stowing(batches.map(wire::encode_replies), memory.clone());
         tokio::spawn(async move {
             if let Err(status) = self.forward(stream, requests, inbound, memory).await {

@@ -77,7 +77,7 @@ impl Gatherer {
         let results = store::run_all(self.device, stores.iter().map(Arc::as_ref).zip(jobs), None);
         let (slices, completions): (Vec<_>, Vec<_>) = running.into_iter().unzip();
         let results = slices.into_iter().zip(results);
-        self.inputs.computed(results.filter_map(|(slice, computed)| Some((slice, computed?))));
+        self.inputs.computed(results.filter_map(|(slice, report)| Some((slice, report?))));
         completions.into_iter().for_each(|completion| drop(completion.finish(Ok(()))));
     }
 }

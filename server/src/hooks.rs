@@ -45,7 +45,7 @@ pub struct UpdateCall<'a> {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct CommandCall<'a> {
-    /// The rank of this server.
+    /// The rank of this server, or of the one that it stands in for.
     pub server: u32,
     /// The rank of the worker that sent it.
     pub worker: u32,
@@ -57,7 +57,7 @@ pub struct CommandCall<'a> {
     pub health: &'a Health,
 }
 
-/// The updater and controller of a server. They run one call at a time, on one thread. A failure
+/// The updater and controller of a server. They run one call at a time. A failure
 /// or a panic is an error for the workers concerned, and the server goes on.
 #[derive(Clone, Default)]
 pub struct Hooks(Arc<Shared>);

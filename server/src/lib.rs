@@ -3,7 +3,7 @@
 //!
 //! [`Server`] is a state machine that decides what happens to each slice, and in which order. It
 //! touches no tensor: it hands [`Job`]s to each slice's [`Store`], which [`start`] runs on the
-//! engine.
+//! engine. Its slices form one share or, with replicas, two: its own, and the backup of another's.
 
 mod checkpoint;
 mod compute;
@@ -13,12 +13,15 @@ mod hooks;
 mod machine;
 mod round;
 mod service;
+mod share;
 mod slice;
+mod station;
 mod store;
 #[cfg(test)]
 mod tests;
 
 pub use hooks::{CommandCall, HookError, Hooks, UpdateCall};
-pub use machine::{Action, Event, Server};
+pub use machine::{Event, Server};
 pub use service::start;
-pub use store::{Computed, Job, Store};
+pub use share::{Action, ShareEvent};
+pub use store::{Computed, Job, Report, Store};

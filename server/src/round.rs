@@ -8,6 +8,9 @@ use crate::store::{Addend, Job};
 #[derive(Debug)]
 pub(crate) struct Round {
     pub(crate) number: u64,
+    /// Those of its latest push.
+    pub(crate) step: u64,
+    pub(crate) position: Option<u64>,
     /// In the order of their ranks.
     pushes: Vec<Contribution>,
     /// Every rank below this has pushed, or never will.
@@ -28,7 +31,14 @@ struct Contribution {
 
 impl Round {
     pub(crate) fn new(number: u64) -> Self {
-        Self { number, pushes: Vec::new(), settled: 0, addable: Vec::new() }
+        Self {
+            number,
+            step: 0,
+            position: None,
+            pushes: Vec::new(),
+            settled: 0,
+            addable: Vec::new(),
+        }
     }
 
     /// The ranks that have pushed, in order.
@@ -38,22 +48,28 @@ impl Round {
 
     /// Without `in_rank_order`, the gradient does not wait for those of lower ranks.
     pub(crate) fn add(&mut self, rank: u32, push: Push, in_rank_order: bool) {
-        let Push { gradient, form, weight, update, .. } = push;
+        let Push { step, position, gradient, form, weight, update, .. } = push;
+        (self.step, self.position) = (step, position);
         let mut addend = gradient.map(|bytes| Addend { rank, bytes, form, weight });
         let weight = if addend.is_some() { weight } else { 0.0 };
         self.addable.extend(addend.take_if(|_| !in_rank_order));
-        let (Ok(position) | Err(position)) = self.position(rank);
+        let (Ok(position) | Err(position)) = self.find(rank);
         self.pushes.insert(position, Contribution { rank, addend, weight, update });
     }
 
-    fn position(&self, rank: u32) -> Result<usize, usize> {
+    fn find(&self, rank: u32) -> Result<usize, usize> {
         self.pushes.binary_search_by_key(&rank, |push| push.rank)
+    }
+
+    /// Makes [`settle`](Self::settle) ask again about the ranks that it has passed.
+    pub(crate) fn unsettle(&mut self) {
+        self.settled = 0;
     }
 
     /// Moves past the ranks that need no more waiting for, and returns whether that is all of them.
     pub(crate) fn settle(&mut self, num_workers: u32, expects: impl Fn(u32) -> bool) -> bool {
         while self.settled < num_workers {
-            match self.position(self.settled) {
+            match self.find(self.settled) {
                 Ok(position) => self.addable.extend(self.pushes[position].addend.take()),
                 Err(_) if expects(self.settled) => return false,
                 Err(_) => {}

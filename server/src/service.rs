@@ -6,17 +6,18 @@ use std::time::{Duration, Instant};
 use gradmill_common::config::NodeConfig;
 use gradmill_common::device::{Choice, Chosen, Context};
 use gradmill_common::member::{Health, Notice, Session};
-use gradmill_common::net::{Listener, Outbox, Parcel};
-use gradmill_common::protocol::data::{Reply, Request, SliceId};
+use gradmill_common::net::{ExchangeEvent, Listener, Outage, Outbox};
+use gradmill_common::protocol::data::{Reply, Request, Sender, SliceId};
 use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_common::{Error, Result};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::oneshot;
 
 use crate::checkpoint::Checkpoints;
 use crate::compute::Compute;
 use crate::exchange::Exchange;
-use crate::store::Computed;
-use crate::{Action, Event, Hooks, Server};
+use crate::station::Station;
+use crate::{Action, Event, Hooks, Report, Server, ShareEvent};
 
 /// How long the news of a failure has to reach the workers.
 const FAREWELL_WAIT: Duration = Duration::from_secs(1);
@@ -33,28 +34,41 @@ pub(crate) struct Stream {
 }
 
 pub(crate) enum Input {
-    Opened(Stream, Outbox<Reply>),
+    Opened {
+        sender: Sender,
+        stream: Stream,
+        outbox: Outbox<Reply>,
+        verdict: oneshot::Sender<Result<(), Outage>>,
+    },
     Requests(Stream, Vec<Request>),
     Closed(Stream),
-    Computed(Vec<(SliceId, Computed)>),
-    Event(Event),
+    /// On the stream to the backup of this term.
+    Backup(u64, ExchangeEvent),
+    Computed(Vec<(SliceId, Report)>),
+    Share(ShareEvent),
+    Notice(Notice),
 }
 
-/// The way into the driver. What is sent after the server has exited is dropped.
+/// The way into the driver, for news of one share. What is sent after the server has exited is
+/// dropped.
 #[derive(Clone)]
-pub(crate) struct Inputs(UnboundedSender<Input>);
+pub(crate) struct Inputs(u32, UnboundedSender<(u32, Input)>);
 
 impl Inputs {
-    pub(crate) fn send(&self, input: Input) {
-        let _exited = self.0.send(input);
+    pub(crate) fn of_share(&self, share: u32) -> Self {
+        Self(share, self.1.clone())
     }
 
-    pub(crate) fn event(&self, event: Event) {
-        self.send(Input::Event(event));
+    pub(crate) fn send(&self, input: Input) {
+        let _exited = self.1.send((self.0, input));
+    }
+
+    pub(crate) fn event(&self, event: ShareEvent) {
+        self.send(Input::Share(event));
     }
 
     /// Called while the operation still holds its stores, so that their results keep their order.
-    pub(crate) fn computed(&self, results: impl IntoIterator<Item = (SliceId, Computed)>) {
+    pub(crate) fn computed(&self, results: impl IntoIterator<Item = (SliceId, Report)>) {
         let results = Vec::from_iter(results);
         if !results.is_empty() {
             self.send(Input::Computed(results));
@@ -77,36 +91,41 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     }
     let listener = Listener::for_server(&config)?;
     let (sender, mut receiver) = mpsc::unbounded_channel();
-    let inputs = Inputs(sender);
+    let inputs = Inputs(0, sender);
     let notices = inputs.clone();
-    let notify = move |notice| notices.event(Event::Notice(notice));
+    let notify = move |notice| notices.send(Input::Notice(notice));
     let session = Session::start(&config, listener.advertised.to_string(), health.clone(), notify)?;
     let job = match receiver.recv().await {
-        Some(Input::Event(Event::Notice(Notice::Started(job)))) => job,
-        Some(Input::Event(Event::Notice(Notice::Ended(result)))) => return result,
+        Some((_, Input::Notice(Notice::Started(job)))) => job,
+        Some((_, Input::Notice(Notice::Ended(result)))) => return result,
         _ => return Err(Error::Closed),
     };
 
     let mut clock = Clock::start();
+    let station = |share| {
+        let inputs = inputs.of_share(share);
+        let compute =
+            Compute::new(share, chosen.device, hooks.clone(), health.clone(), inputs.clone())?;
+        let checkpoints = Checkpoints::start(&config, &job, share, inputs.clone())?;
+        Ok((share, Station::new(&config, &job, compute, checkpoints, inputs)))
+    };
     let mut driver = Driver {
         server: Server::new(&config, &job, chosen.device, clock.now()),
-        compute: Compute::new(job.rank, chosen.device, hooks, health, inputs.clone())?,
-        checkpoints: Checkpoints::start(&config, &job, inputs.clone())?,
-        streams: BTreeMap::new(),
+        stations: job.own_shares().map(station).collect::<Result<_>>()?,
         exit: None,
-        inputs: inputs.clone(),
         session,
     };
+    driver.step(clock.now(), Event::Tick);
     // Workers that dialled sooner have waited in the listener's backlog.
     // Each dials its further connections only once it has its first.
-    let listener = listener.spreading_past(job.workers.len());
-    listener.serve(Exchange::new(job, config.shares_memory, inputs), true).await?;
+    let listener = listener.spreading_past(job.workers.len() + usize::from(job.is_replicated));
+    listener.serve(Exchange::new(job.num_workers(), config.shares_memory, inputs), true).await?;
     loop {
-        let input = tokio::select! {
-            () = clock.tick() => Input::Event(Event::Tick),
-            Some(input) = receiver.recv() => input,
-        };
-        driver.take(clock.now(), input);
+        tokio::select! {
+            () = clock.tick() => driver.step(clock.now(), Event::Tick),
+            Some((share, input)) = receiver.recv() => driver.take(clock.now(), share, input),
+        }
+        driver.stations.values_mut().for_each(Station::flush);
         if let Some(result) = driver.exit.take() {
             if result.is_err() {
                 let _late = tokio::time::timeout(FAREWELL_WAIT, driver.hang_up(receiver)).await;
@@ -118,93 +137,62 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
 
 struct Driver {
     server: Server,
-    compute: Compute,
-    checkpoints: Checkpoints,
+    /// By share.
+    stations: BTreeMap<u32, Station>,
     session: Session,
-    inputs: Inputs,
-    /// By rank and index.
-    streams: BTreeMap<(u32, usize), (Stream, Outbox<Reply>)>,
     exit: Option<Result<()>>,
 }
 
 impl Driver {
-    fn take(&mut self, now: Instant, input: Input) {
-        match input {
-            Input::Opened(stream, outbox) => {
-                self.streams.insert((stream.rank, stream.index), (stream, outbox));
-                if stream.index == 0 {
-                    self.step(now, Event::Connected(stream.rank));
+    fn take(&mut self, now: Instant, share: u32, input: Input) {
+        let mut events = Vec::new();
+        match (input, self.stations.get_mut(&share)) {
+            (Input::Notice(notice), _) => self.step(now, Event::Notice(notice)),
+            (Input::Opened { sender, stream, outbox, verdict }, station) => {
+                let admitted = self.server.admits(&sender);
+                events.extend(
+                    station
+                        .filter(|_| admitted.is_ok())
+                        .and_then(|station| station.open(stream, outbox)),
+                );
+                let _hung_up = verdict.send(admitted);
+            }
+            (_, None) => {}
+            (Input::Requests(stream, requests), Some(station)) => {
+                for request in station.receive(stream, requests) {
+                    self.step(now, Event::Share(share, ShareEvent::Request(stream.rank, request)));
                 }
             }
-            Input::Requests(stream, requests) => {
-                if let Some(outbox) = self.outbox(stream) {
-                    outbox.note_received(&requests);
-                }
-                requests
-                    .into_iter()
-                    .for_each(|request| self.step(now, Event::Request(stream.rank, request)));
+            (Input::Closed(stream), Some(station)) => events.extend(station.close(stream)),
+            (Input::Backup(term, event), Some(station)) => {
+                events = station.hear_backup(term, event)
             }
-            Input::Closed(stream) if self.outbox(stream).is_some() => {
-                self.streams.remove(&(stream.rank, stream.index));
-                if stream.index == 0 {
-                    self.step(now, Event::Disconnected(stream.rank));
+            (Input::Computed(results), _) => {
+                for (slice, report) in results {
+                    self.step(now, Event::Share(share, ShareEvent::Computed(slice, report)));
                 }
             }
-            Input::Closed(_) => {}
-            Input::Computed(results) => results
-                .into_iter()
-                .for_each(|(slice, computed)| self.step(now, Event::Computed(slice, computed))),
-            Input::Event(event) => self.step(now, event),
+            (Input::Share(event), _) => events.push(event),
         }
-        self.compute.flush();
-    }
-
-    /// `None` for a stream that has been replaced.
-    fn outbox(&self, stream: Stream) -> Option<&Outbox<Reply>> {
-        self.streams
-            .get(&(stream.rank, stream.index))
-            .filter(|(current, _)| *current == stream)
-            .map(|(_, outbox)| outbox)
+        events.into_iter().for_each(|event| self.step(now, Event::Share(share, event)));
     }
 
     fn step(&mut self, now: Instant, event: Event) {
-        for action in self.server.step(now, event) {
-            match action {
-                Action::Reply(rank, reply) => {
-                    // While any of its streams is down, a worker expects to ask again.
-                    let count = self.streams.get(&(rank, 0)).map_or(1, |(first, _)| first.of);
-                    if let Some((_, outbox)) = self.streams.get(&(rank, reply.stream(count))) {
-                        outbox.push(reply);
-                    }
-                }
-                Action::Compute { slice, store, priority, job } => {
-                    self.compute.job(slice, store, priority, job)
-                }
-                Action::StartGrace { slice, round, grace } => {
-                    let inputs = self.inputs.clone();
-                    tokio::spawn(async move {
-                        tokio::time::sleep(grace).await;
-                        inputs.event(Event::GraceOver { slice, round });
-                    });
-                }
-                Action::Command { worker, sequence, id, body } => {
-                    self.compute.command(worker, sequence, id, body)
-                }
-                Action::Checkpoint { worker, sequence, body, stores } => {
-                    self.checkpoints.order(worker, sequence, body, stores)
-                }
-                Action::Member(event) => self.session.send(event),
-                Action::Exit(result) => self.exit = Some(result),
+        for (share, action) in self.server.step(now, event) {
+            match (action, self.stations.get_mut(&share)) {
+                (Action::Member(event), _) => self.session.send(event),
+                (Action::Exit(result), _) => self.exit = Some(result),
+                (action, Some(station)) => station.act(action),
+                (_, None) => {}
             }
         }
     }
 
     /// Ends every stream after its last replies, and waits for the workers to hang up too.
-    async fn hang_up(mut self, mut receiver: UnboundedReceiver<Input>) {
-        let mut open: Vec<_> =
-            std::mem::take(&mut self.streams).into_values().map(|(stream, _)| stream).collect();
+    async fn hang_up(mut self, mut receiver: UnboundedReceiver<(u32, Input)>) {
+        let mut open = Vec::from_iter(self.stations.values_mut().flat_map(Station::end_streams));
         while !open.is_empty() {
-            if let Some(Input::Closed(closed)) = receiver.recv().await {
+            if let Some((_, Input::Closed(closed))) = receiver.recv().await {
                 open.retain(|&stream| stream != closed);
             }
         }

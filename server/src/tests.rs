@@ -3,16 +3,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use gradmill_common::config::{Config, Heartbeats};
+use gradmill_common::config::Config;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::key::{KeySpec, Mode, Reduce};
 use gradmill_common::node::Role;
 use gradmill_common::optim::Optimizer;
-use gradmill_common::protocol::control::Job as Cluster;
 use gradmill_common::protocol::data::*;
+use gradmill_common::protocol::job::{Holder, Hosts, Job as Cluster};
 
-use crate::{Action, Event, Job, Server};
+use crate::{Action, Event, Job, Server, ShareEvent};
 
 const SLICE: SliceId = SliceId { key: 0, index: 0 };
 
@@ -36,9 +36,9 @@ impl Bench {
 
     fn with(workers: usize, mode: Mode, config: Config) -> Self {
         let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
-        let (workers, servers, heartbeats) =
-            (vec![0; workers], vec![String::new()], Heartbeats::default());
-        let job = Cluster { id: 1, rank: 0, epoch: 0, generation: 0, workers, servers, heartbeats };
+        let (workers, servers) = (vec![Holder::default(); workers], vec![Holder::default()]);
+        let job =
+            Cluster { workers, servers, shares: vec![Hosts::default()], ..Cluster::default() };
         let server = Server::new(
             &config.for_role(Role::Server).unwrap(),
             &job,
@@ -56,15 +56,17 @@ impl Bench {
         bench
     }
 
-    fn step(&mut self, event: Event) -> Vec<Answer> {
+    fn step(&mut self, event: ShareEvent) -> Vec<Answer> {
         let (mut events, mut answers) = (VecDeque::from([event]), Vec::new());
         while let Some(event) = events.pop_front() {
-            for action in self.server.step(Instant::now(), event) {
+            for (_, action) in self.server.step(Instant::now(), Event::Share(0, event)) {
                 match action {
                     Action::Compute { slice, store, job, .. } => {
                         self.folds += usize::from(matches!(job, Job::Fold(_)));
                         events.extend(
-                            store.run(job, None).map(|computed| Event::Computed(slice, computed)),
+                            store
+                                .run(job, None)
+                                .map(|computed| ShareEvent::Computed(slice, computed)),
                         );
                     }
                     Action::Reply(rank, Reply::Slice { outcome, value, .. }) => {
@@ -81,7 +83,10 @@ impl Bench {
     }
 
     fn request(&mut self, rank: u32, ticket: u64, op: SliceOp) -> Vec<Answer> {
-        self.step(Event::Request(rank, Request::Slice { slice: SLICE, ticket, priority: 0, op }))
+        self.step(ShareEvent::Request(
+            rank,
+            Request::Slice { slice: SLICE, ticket, priority: 0, op },
+        ))
     }
 
     fn send(&mut self, rank: u32, push: Push) -> Vec<Answer> {
@@ -93,7 +98,10 @@ impl Bench {
     }
 
     fn leave(&mut self, rank: u32, unfinished: BTreeMap<KeyId, u64>) -> Vec<Answer> {
-        self.step(Event::Request(rank, Request::Leave { unfinished }))
+        self.step(ShareEvent::Request(
+            rank,
+            Request::Attend { version: 1, attendance: Attendance::Until(unfinished) },
+        ))
     }
 }
 
@@ -104,6 +112,8 @@ fn filled(value: f32) -> Bytes {
 fn push(round: u64, value: f32) -> Push {
     Push {
         round,
+        step: round + 1,
+        position: None,
         gradient: Some(filled(value)),
         form: Form::Dense,
         weight: 1.0,
@@ -204,13 +214,13 @@ fn a_quorum_closes_after_its_grace_and_drops_the_straggler() {
     let mut bench = Bench::new(3, Mode::Quorum { pushes: 2, grace: Duration::from_secs(1) });
     assert_eq!((bench.push(2, 0, 1.0), bench.graces), (vec![], 0));
     assert_eq!((bench.push(1, 0, 2.0), bench.graces), (vec![], 1));
-    assert_eq!(bench.step(Event::GraceOver { slice: SLICE, round: 0 }), done(1..3, 3.0));
+    assert_eq!(bench.step(ShareEvent::GraceOver { slice: SLICE, round: 0 }), done(1..3, 3.0));
     assert_eq!(bench.push(0, 0, 4.0), [(0, Outcome::Dropped, Some(3.0))]);
     assert_eq!(
         (0..3).flat_map(|rank| bench.push(rank, 1, 2.0)).collect::<Vec<_>>(),
         done(0..3, 6.0)
     );
-    assert_eq!(bench.step(Event::GraceOver { slice: SLICE, round: 1 }), []);
+    assert_eq!(bench.step(ShareEvent::GraceOver { slice: SLICE, round: 1 }), []);
 }
 
 #[test]

@@ -33,7 +33,7 @@ struct Report(JobStatus);
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let JobStatus { phase, failure, members, waits, keys, idle } = &self.0;
+        let JobStatus { phase, failure, members, waits, keys, replicas_missing, idle } = &self.0;
         let lower = |value: &dyn fmt::Debug| format!("{value:?}").to_lowercase();
         writeln!(
             f,
@@ -42,6 +42,9 @@ impl fmt::Display for Report {
             idle.as_secs_f64()
         )?;
         failure.iter().try_for_each(|failure| writeln!(f, "failure: {failure}"))?;
+        if *replicas_missing > 0 {
+            writeln!(f, "shares without a whole backup: {replicas_missing}")?;
+        }
 
         let mut rows =
             vec![["NODE", "STATE", "SILENT", "BYTES", "ADDRESS", "PROCESS"].map(String::from)];

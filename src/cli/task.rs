@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::time::Duration;
 
 use gradmill_common::config::var;
 use gradmill_worker::{bench, train};
@@ -9,7 +10,7 @@ use serde::Serialize;
 
 use super::launch::{self, Plan};
 use super::{Outcome, Program, SUCCESS, kernels, print, serve};
-use crate::{Config, KVStore, Role, Worker};
+use crate::{Config, KVStore, NodeId, Role, Worker};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Task {
@@ -90,7 +91,10 @@ fn work<R: Serialize + Display>(
             return Err(error.into());
         }
     };
-    let speaks = kv.rank() == 0;
+    kv.leave()?;
+    let is_lost =
+        |rank| kv.num_dead_nodes(NodeId::worker(rank), Duration::MAX).is_ok_and(|dead| dead == 1);
+    let speaks = (0..kv.rank()).all(is_lost);
     kv.close()?;
     if speaks {
         print(&report, json)?;
@@ -115,6 +119,7 @@ fn start_job(
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(default_servers),
         command: &command,
         command_on_servers: false,
+        restarts: false,
         first_worker_is_direct: true,
     };
     launch::run_plan(&plan, config)

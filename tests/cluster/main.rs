@@ -2,6 +2,7 @@
 //! too where a test kills them, and otherwise threads that use the library.
 
 mod access;
+mod chaos;
 mod checkpoints;
 mod compression;
 mod cuts;
@@ -15,8 +16,12 @@ mod launch;
 mod leaving;
 mod modes;
 mod optimizers;
+mod partitions;
 mod readers;
+mod recovery;
 mod reference;
+mod replacement;
+mod replicas;
 mod rounds;
 mod rows;
 mod store;

@@ -64,24 +64,22 @@ fn a_wait_outlasts_the_timeout_while_others_make_progress() {
 
 #[test]
 fn rounds_go_on_without_the_scheduler_and_what_needs_it_fails_by_name() {
-    for restart in [false, true] {
-        let mut job = Job::new(2, 2).with("PS_HEARTBEAT_TIMEOUT", 3).start();
-        let stores = two_workers(&job);
-        drop(job.nodes.remove(0));
-        let _stranger = restart.then(|| gradmill(&["scheduler"], &job.config));
-        one_round(&stores);
+    let mut job =
+        Job::new(2, 2).with("PS_HEARTBEAT_TIMEOUT", 3).with("GRADMILL_TIMEOUT", 5).start();
+    let stores = two_workers(&job);
+    drop(job.nodes.remove(0));
+    one_round(&stores);
 
-        let named = format!("the scheduler at 127.0.0.1:{}", job.port.number);
-        assert_refused(stores[0].barrier(), &[&named]);
-        assert_refused(stores[1].init("new", &array(&[0.0])), &[&named]);
-        let dead = |nodes: Nodes| stores[0].num_dead_nodes(nodes, Duration::from_secs(60));
-        assert_eq!(dead(NodeId::SCHEDULER.into()).unwrap(), 1);
-        assert_refused(dead(Role::Worker.into()), &["scheduler has been silent"]);
-        one_round(&stores);
+    let named = format!("the scheduler at 127.0.0.1:{}", job.port.number);
+    assert_refused(stores[0].barrier(), &[&named]);
+    assert_refused(stores[1].init("new", &array(&[0.0])), &[&named]);
+    let dead = |nodes: Nodes| stores[0].num_dead_nodes(nodes, Duration::from_secs(60));
+    assert_eq!(dead(NodeId::SCHEDULER.into()).unwrap(), 1);
+    assert_refused(dead(Role::Worker.into()), &["scheduler has been silent"]);
+    one_round(&stores);
 
-        stores.into_iter().for_each(|kv| assert_refused(kv.close(), &[&named]));
-        job.nodes.iter_mut().for_each(|server| assert_mentions(server.failure(), &[&named]));
-    }
+    stores.into_iter().for_each(|kv| assert_refused(kv.close(), &[&named]));
+    job.nodes.iter_mut().for_each(|server| assert_mentions(server.failure(), &[&named]));
 }
 
 #[test]

@@ -81,14 +81,15 @@ async fn a_server_survives_bad_requests_and_serves_good_ones() {
         panic!()
     };
     let (server, sender) =
-        (&job.servers[0], Sender { job: job.id, incarnation: 5, ..Default::default() });
-    let pull = || request(1, slice_request::Kind::Pull(0));
+        (&job.servers[0].address, Sender { job: job.id, incarnation: 5, ..Default::default() });
+    let pull = || request(1, slice_request::Kind::Pull(Pull::default()));
 
     for (sender, request, code) in [
         (Sender { incarnation: 6, ..sender }, pull(), Code::FailedPrecondition),
         (Sender { rank: 1, ..sender }, pull(), Code::FailedPrecondition),
-        (Sender { epoch: 1, ..sender }, pull(), Code::FailedPrecondition),
-        (Sender { generation: 1, ..sender }, pull(), Code::FailedPrecondition),
+        (Sender { job: !job.id, ..sender }, pull(), Code::FailedPrecondition),
+        (Sender { share: 1, ..sender }, pull(), Code::FailedPrecondition),
+        (Sender { rank: u32::MAX - 1, ..sender }, pull(), Code::Aborted),
         (sender, Request::default(), Code::InvalidArgument),
         (sender, init(vec![u64::MAX, 9], vec![]), Code::InvalidArgument),
         (sender, init(vec![1 << 20], vec![0; 4 << 20]), Code::ResourceExhausted),
@@ -97,12 +98,15 @@ async fn a_server_survives_bad_requests_and_serves_good_ones() {
     }
     for request in [pull(), init(vec![2], vec![0; 7]), init(vec![1 << 60], vec![0; 1 << 20])] {
         let reply = exchange(server, sender, request).await.unwrap();
-        assert!(matches!(reply.trouble, Some(slice_reply::Trouble::Rejected(_))), "{reply:?}");
+        assert!(
+            matches!(reply.outcome, Some(Outcome { kind: Some(outcome::Kind::Rejected(_)) })),
+            "{reply:?}"
+        );
     }
 
     let value: Vec<_> = (0..1 << 20).map(|index| (index % 251) as u8).collect();
     assert_eq!(
-        exchange(server, sender, init(vec![1 << 18], value.clone())).await.unwrap().trouble,
+        exchange(server, sender, init(vec![1 << 18], value.clone())).await.unwrap().outcome,
         None
     );
     assert!(exchange(server, sender, pull()).await.unwrap().value.unwrap() == value);

@@ -1,13 +1,16 @@
 //! Whole jobs in one thread: the real state machines, on a network that delays, reorders,
-//! duplicates and cuts, with nodes that die or freeze. A seed decides everything.
+//! duplicates and cuts, with nodes that die, freeze or are cut off. A seed decides everything.
 //!
 //! `SIMULATION_SEEDS=7..8 cargo test --test simulation` replays seed 7, and a longer range
 //! searches further.
 
+mod faults;
+mod network;
 mod program;
 mod world;
 
 use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use gradmill::{Error, Failure, NodeId};
@@ -20,18 +23,18 @@ const NOTICE_WITHIN: Duration = Duration::from_secs(15);
 fn check(outcome: &Outcome) -> &'static str {
     let errors: Vec<_> = outcome.exits.values().filter_map(|exit| exit.as_ref().err()).collect();
     let all = |expected: &dyn Fn(&Error) -> bool| {
-        assert!(errors.iter().all(|error| expected(error)), "{outcome:#?}")
+        assert!(errors.iter().all(|error| expected(error)), "{outcome:?}")
     };
     match outcome.mishap {
         Mishap::Deadlock => {
-            assert_eq!(errors.len(), outcome.exits.len(), "{outcome:#?}");
+            assert_eq!(errors.len(), outcome.exits.len(), "{outcome:?}");
             all(
                 &|error| matches!(error, Error::Job(Failure::Stalled { waits, .. }) if waits.contains("barrier")),
             );
             "stalled"
         }
         _ if errors.is_empty() => "finished",
-        Mishap::None => panic!("{outcome:#?}"),
+        Mishap::None | Mishap::Chaos { .. } => panic!("{outcome:?}"),
         // The victim may have died before its first word reached anyone.
         Mishap::Loss { .. } if !outcome.started => "never formed",
         Mishap::Loss { victim: NodeId::SCHEDULER, .. } => {
@@ -42,31 +45,55 @@ fn check(outcome: &Outcome) -> &'static str {
             all(
                 &|error| matches!(error, Error::Job(Failure::Lost { node, .. }) if *node == victim),
             );
-            assert!(outcome.workers_done_at < at + NOTICE_WITHIN, "{outcome:#?}");
+            assert!(outcome.workers_done_at < at + NOTICE_WITHIN, "{outcome:?}");
             "lost a node"
         }
     }
 }
 
-#[test]
-fn every_push_counts_once_and_nothing_waits_for_ever() {
+/// Runs each seed, and returns whether they were the usual ones.
+fn try_seeds(mut run: impl FnMut(u64)) -> bool {
     let chosen = std::env::var("SIMULATION_SEEDS").ok();
     let (start, end) = chosen.as_deref().unwrap_or("0..2000").split_once("..").unwrap();
+    let seeds = start.parse().unwrap()..end.parse().unwrap();
+    let failed =
+        seeds.filter(|&seed| std::panic::catch_unwind(AssertUnwindSafe(|| run(seed))).is_err());
+    let failed = Vec::from_iter(failed.take(5));
+    assert!(failed.is_empty(), "seeds {failed:?} fail; replay one with SIMULATION_SEEDS=N..N+1");
+    chosen.is_none()
+}
+
+#[test]
+fn every_push_counts_once_and_nothing_waits_for_ever() {
     let mut endings = BTreeMap::<_, u32>::new();
-    for seed in start.parse().unwrap()..end.parse().unwrap() {
-        let Ok(ending) = std::panic::catch_unwind(|| check(&World::new(seed).run())) else {
-            panic!("replay with SIMULATION_SEEDS={seed}..{}", seed + 1);
-        };
-        *endings.entry(ending).or_default() += 1;
-    }
+    let are_usual =
+        try_seeds(|seed| *endings.entry(check(&World::new(seed, false).run())).or_default() += 1);
     println!("{endings:?}");
-    assert!(chosen.is_some() || endings.len() == 5, "some kind of ending was never tried");
+    assert!(!are_usual || endings.len() == 5, "some kind of ending was never tried");
+}
+
+#[test]
+fn jobs_survive_kills_and_partitions_of_every_role() {
+    let mut strikes = BTreeMap::<_, u32>::new();
+    let are_usual = try_seeds(|seed| {
+        let outcome = World::new(seed, true).run();
+        assert_eq!(check(&outcome), "finished");
+        assert!(outcome.exits.contains_key(&NodeId::SCHEDULER), "{outcome:?}");
+        for (victim, is_killed, _) in outcome.strikes {
+            let how = if is_killed { "killed" } else { "cut off" };
+            *strikes
+                .entry(format!("{} {how} under {}", victim.role, outcome.policy))
+                .or_default() += 1;
+        }
+    });
+    println!("{strikes:#?}");
+    assert!(!are_usual || (strikes.len() == 16 && strikes.values().all(|&count| count > 50)));
 }
 
 #[test]
 fn a_seed_replays_exactly() {
     let fingerprints =
-        || (0..50).map(|seed| World::new(seed).run().fingerprint).collect::<Vec<_>>();
+        || Vec::from_iter((0..50).map(|seed| World::new(seed, seed % 2 == 0).run().fingerprint));
     let first = fingerprints();
     assert_eq!(first, fingerprints());
     assert!(first.windows(2).all(|pair| pair[0] != pair[1]));

@@ -6,10 +6,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use gradmill::{DType, KeySpec, Layout, Mode, Optimizer, Reduce};
+use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::protocol::data::{KeyId, Recipient, Update};
 use gradmill_common::table::{RowInit, TableSpec, partition_of};
 use gradmill_worker::client::{
@@ -46,18 +48,47 @@ pub struct Plan {
     false_start: bool,
     /// Worker 0 goes to a barrier that the others will never reach.
     pub deadlock: bool,
+    /// Nodes will be lost, and the job is to go on.
+    is_resilient: bool,
+    pub policy: OnWorkerLoss,
+    /// A bit for each rank that has been struck.
+    pub struck: AtomicU32,
 }
 
 impl Plan {
-    pub fn new(workers: u32, rng: &mut impl Rng) -> Self {
+    /// With a `policy`, it is for a job that survives losses.
+    pub fn new(workers: u32, policy: Option<OnWorkerLoss>, rng: &mut impl Rng) -> Self {
+        let is_resilient = policy.is_some();
+        // The slices of a key may differ in the last push of a worker that was given up.
+        let is_large = rng.random_bool(0.02) && policy != Some(OnWorkerLoss::Continue);
+        let fewest = if is_resilient { MAX_ROUNDS - 2 } else { 1 };
         Self {
-            rounds: (0..workers).map(|_| rng.random_range(1..=MAX_ROUNDS)).collect(),
+            rounds: (0..workers).map(|_| rng.random_range(fewest..=MAX_ROUNDS)).collect(),
             barrier_after: (0..MAX_ROUNDS).map(|_| rng.random_bool(0.3)).collect(),
-            elements: if rng.random_bool(0.02) { 140_000 } else { 2 },
+            elements: if is_large { 140_000 } else { 2 },
             table: rng.random_bool(0.1).then(|| rng.random_range(1..=2)),
-            false_start: rng.random_bool(0.3),
-            deadlock: workers > 1 && rng.random_bool(0.05),
+            false_start: !is_resilient && rng.random_bool(0.3),
+            deadlock: !is_resilient && workers > 1 && rng.random_bool(0.05),
+            is_resilient,
+            policy: policy.unwrap_or_default(),
+            struck: AtomicU32::new(0),
         }
+    }
+
+    fn is_struck(&self, rank: u32) -> bool {
+        self.struck.load(Ordering::Relaxed) >> rank & 1 == 1
+    }
+
+    /// Whether the job may have gone on without some pushes of this rank.
+    pub fn has_gaps(&self, rank: u32) -> bool {
+        self.policy == OnWorkerLoss::Continue && self.is_struck(rank)
+    }
+
+    /// What a `sync` key holds after so many rounds.
+    fn value(&self, key: usize, rounds: u64) -> f64 {
+        let clip = |total: f64| total * (CLIP_NORM / (total * 2_f64.sqrt() + 1e-6)).min(1.0);
+        let totals = (0..rounds).map(|round| self.total(round));
+        if CLIPPED.contains(&key) { totals.map(clip).sum() } else { totals.sum() }
     }
 
     fn elements(&self, key: usize) -> usize {
@@ -101,7 +132,15 @@ enum Step {
     },
     /// Waits for the pulls so far.
     Join,
-    Barrier,
+    Resume,
+    /// Of the weights that a round starts from.
+    Pull {
+        key: usize,
+        round: u64,
+    },
+    Barrier {
+        after: u64,
+    },
     Command,
     Close {
         wait_for_others: bool,
@@ -119,44 +158,86 @@ pub struct Program {
     awaited: BTreeMap<CallId, (Step, Option<f64>)>,
     calls: CallId,
     commands: u8,
-    /// `u64::MAX` once it is closing.
+    /// Where a newcomer has started, once it knows.
+    first_round: Option<u64>,
+    is_newcomer: bool,
+    /// How many rounds lie before the last barrier that it has reached. `u64::MAX` if no barrier
+    /// may count on it.
     pub barriers_reached: u64,
 }
 
 impl Program {
-    pub fn new(plan: Arc<Plan>, rank: u32, servers: u32, rng: &mut impl Rng) -> Self {
+    pub fn new(
+        plan: Arc<Plan>,
+        rank: u32,
+        servers: u32,
+        is_newcomer: bool,
+        rng: &mut impl Rng,
+    ) -> Self {
         let mut keys: Vec<_> = (0..MODES.len()).collect();
         keys.shuffle(rng);
         let mut steps: VecDeque<_> =
             keys.iter().flat_map(|&key| [Step::Init(key), Step::Join]).collect();
+        // All at once, so that most strikes fall in the rounds.
+        if plan.is_resilient {
+            steps = keys.iter().map(|&key| Step::Init(key)).chain([Step::Join]).collect();
+        }
         if plan.false_start {
             [Step::Join, Step::FalseStart].into_iter().for_each(|step| steps.push_front(step));
         }
         if plan.deadlock {
             steps.extend([
-                if rank == 0 { Step::Barrier } else { Step::Push { key: 0, round: 0, pull: true } },
+                if rank == 0 {
+                    Step::Barrier { after: 0 }
+                } else {
+                    Step::Push { key: 0, round: 0, pull: true }
+                },
                 Step::Join,
             ]);
+        }
+        if plan.policy != OnWorkerLoss::Fail {
+            steps.extend([Step::Resume, Step::Join]);
         }
         for round in 0..plan.rounds[rank as usize] {
             keys.shuffle(rng);
             let push = |&key| Step::Push {
                 key,
                 round,
-                pull: MODES[key] == QUORUM || rng.random_bool(0.5),
+                pull: MODES[key] == QUORUM
+                    || plan.policy != OnWorkerLoss::Fail
+                    || rng.random_bool(0.5),
             };
             steps.extend(keys.iter().map(push));
             steps.extend(rng.random_bool(0.2).then_some(Step::Command));
-            steps.extend(plan.barrier_after[round as usize].then_some(Step::Barrier));
+            steps.extend(
+                plan.barrier_after[round as usize].then_some(Step::Barrier { after: round }),
+            );
             steps.push_back(Step::Join);
         }
         steps.extend([Step::Close { wait_for_others: rng.random_bool(0.7) }, Step::Join]);
-        let (ids, awaited, calls, commands, barriers_reached) = Default::default();
-        Self { plan, rank, servers, steps, ids, awaited, calls, commands, barriers_reached }
+        let (ids, awaited, calls, commands, first_round) = Default::default();
+        let barriers_reached = if is_newcomer { u64::MAX } else { 0 };
+        Self {
+            plan,
+            rank,
+            servers,
+            steps,
+            ids,
+            awaited,
+            calls,
+            commands,
+            first_round,
+            is_newcomer,
+            barriers_reached,
+        }
     }
 
     pub fn is_done(&self) -> bool {
         self.steps.is_empty()
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.steps.len() <= 1
     }
 
     /// The next call, unless it must wait.
@@ -170,7 +251,20 @@ impl Program {
                 let value = |key| if key == 3 { TOO_LARGE } else { 0.5 };
                 Call::Init((0..MODES.len()).map(|key| self.new_key(key, value(key))).collect())
             }
+            // Only rank 0's value may count, unless another may have to stand in for it.
+            Step::Init(key) if self.plan.policy == OnWorkerLoss::Continue => {
+                Call::Init(vec![self.new_key(key, 0.0)])
+            }
             Step::Init(key) => Call::Init(vec![self.new_key(key, self.rank.into())]),
+            Step::Resume if self.is_newcomer => Call::Resume {
+                named: self.ids.values().map(|&id| (id, 0)).collect(),
+                others: Vec::new(),
+            },
+            Step::Resume => Call::EndSetup,
+            Step::Pull { key, .. } => {
+                let item = Item { key: self.ids[&key], push: None, pull: true, pull_codec: None };
+                Call::Exchange { items: vec![item], priority: 0 }
+            }
             Step::Push { key, round, pull } => {
                 let group = CLIPPED
                     .contains(&key)
@@ -182,7 +276,15 @@ impl Program {
                 };
                 let gradient = Ok(Some(tensor(-amount(self.rank, round), self.plan.elements(key))));
                 let update = Update::Optimizer(Arc::new(optimizer.settings(round).unwrap()));
-                let push = Contribution { gradient, codec: None, weight: 1.0, update, group };
+                let push = Contribution {
+                    gradient,
+                    codec: None,
+                    weight: 1.0,
+                    step: round + 1,
+                    position: None,
+                    update,
+                    group,
+                };
                 let (id, priority) = (self.ids[&key], key as i32);
                 match self.plan.table == Some(key) {
                     true => Call::Rows { items: on_one_row(id, push, pull), priority },
@@ -192,9 +294,9 @@ impl Program {
                     },
                 }
             }
-            Step::Barrier => {
-                self.barriers_reached += 1;
-                Call::Barrier
+            Step::Barrier { after } => {
+                self.barriers_reached = after + 1;
+                Call::Barrier(if self.plan.policy == OnWorkerLoss::Fail { 0 } else { after + 2 })
             }
             Step::Command => Call::Command {
                 servers: 0..self.servers,
@@ -242,8 +344,19 @@ impl Program {
             Some((Step::Push { key, round, .. }, value)) => {
                 self.check(key, round, value.unwrap(), !output.delivery.dropped.is_empty());
             }
-            Some((Step::Barrier, _)) => {
-                assert!(slowest >= self.barriers_reached, "a barrier opened early")
+            Some((Step::Barrier { after }, _)) => {
+                assert!(slowest > after, "a barrier opened early")
+            }
+            Some((Step::Resume, _)) if self.is_newcomer => self.start_at(output.resumed[0].step),
+            Some((Step::Pull { key, round }, value)) => {
+                assert!(
+                    (value.unwrap() - self.plan.value(key, round)).abs() < 1e-9,
+                    "key {key} before round {round}"
+                )
+            }
+            // A backup that takes over runs a command again.
+            Some((Step::Command, _)) if self.plan.is_resilient => {
+                assert!(output.replies.iter().all(Result::is_ok))
             }
             Some((Step::Command, _)) => {
                 // A controller replies with the number of commands that it has run for this worker.
@@ -258,27 +371,42 @@ impl Program {
         }
     }
 
+    fn start_at(&mut self, first: u64) {
+        (self.first_round, self.barriers_reached) = (Some(first), first);
+        self.steps.retain(|step| !matches!(step, Step::Push { round, .. } | Step::Barrier { after: round } if *round < first));
+        if self.plan.policy == OnWorkerLoss::Wait && first < self.plan.rounds[self.rank as usize] {
+            [0, CLIPPED.start]
+                .into_iter()
+                .for_each(|key| self.steps.push_front(Step::Pull { key, round: first }));
+        }
+    }
+
     fn check(&self, key: usize, round: u64, value: f64, dropped: bool) {
-        let totals = (0..=round).map(|round| self.plan.total(round));
-        if CLIPPED.contains(&key) {
-            let clip = |total: f64| total * (CLIP_NORM / (total * 2_f64.sqrt() + 1e-6)).min(1.0);
+        let is_whole = !(0..self.plan.rounds.len() as u32).any(|rank| self.plan.has_gaps(rank));
+        if MODES[key] == Mode::Sync && is_whole {
+            let expected = self.plan.value(key, round + 1);
             return assert!(
-                (value - totals.map(clip).sum::<f64>()).abs() < 1e-9,
-                "key {key}, round {round}: {value}"
+                (value - expected).abs() < 1e-9,
+                "key {key}, round {round}: {value}, not {expected}"
             );
         }
-        if MODES[key] == Mode::Sync {
-            return assert_eq!(value, totals.sum::<f64>(), "key {key}, round {round}");
+        if CLIPPED.contains(&key) {
+            return;
         }
         for (rank, &rounds) in (0..).zip(&self.plan.rounds) {
             for theirs in 0..MAX_ROUNDS {
+                let is_own = rank == self.rank && theirs >= self.first_round.unwrap_or(0);
                 let allowed = match MODES[key] {
-                    _ if theirs >= rounds || (rank == self.rank && theirs > round) => 0..=0,
+                    _ if theirs >= rounds || (is_own && theirs > round) => 0..=0,
+                    // What became of a push that it repeats may be forgotten.
+                    QUORUM if self.first_round == Some(round) => 0..=1,
                     QUORUM if (rank, theirs) == (self.rank, round) => {
                         u64::from(!dropped)..=u64::from(!dropped)
                     }
                     QUORUM => 0..=1,
+                    _ if self.plan.has_gaps(rank) && !is_own => 0..=1,
                     _ if rank == self.rank => 1..=1,
+                    Mode::Sync => u64::from(theirs <= round)..=u64::from(theirs <= round),
                     Mode::Stale(_) if theirs + STALENESS <= round => 1..=1,
                     _ => 0..=1,
                 };

@@ -1,169 +1,202 @@
-//! The clock, the network and the processes, in place of the drivers.
+//! The clock and the processes, in place of the drivers.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradmill::{Config, Error, NodeId, Result, Role};
-use gradmill_common::config::NodeConfig;
+use gradmill::{Config, Context, Error, NodeId, Result, Role};
+use gradmill_common::config::{NodeConfig, OnWorkerLoss};
 use gradmill_common::member::{self, Member, Notice};
-use gradmill_common::net::Outage;
-use gradmill_common::protocol::control::ToScheduler;
-use gradmill_common::protocol::data::SliceId;
+use gradmill_common::protocol::control::{ToNode, ToScheduler};
+use gradmill_common::protocol::data::{Sender, SliceId};
+use gradmill_common::protocol::job::Job;
 use gradmill_scheduler::{self as scheduler, Link, Scheduler};
-use gradmill_server::{self as server, Server};
+use gradmill_server::{self as server, Server, ShareEvent};
 use gradmill_worker::client::{self, Client};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::faults::Faults;
+use crate::network::{Dialler, MAX_DELAY, Route};
 use crate::program::{Plan, Program, TOO_LARGE};
 
-const TICK: Duration = Duration::from_millis(100);
-const MAX_DELAY: Duration = Duration::from_millis(40);
+pub const TICK: Duration = Duration::from_millis(100);
 const TIMEOUT_SECONDS: u64 = 20;
-const FOR_EVER: Duration = Duration::from_secs(3 * TIMEOUT_SECONDS);
 
 /// What goes wrong beyond the network.
 #[derive(Debug, Clone, Copy)]
 pub enum Mishap {
     None,
     Deadlock,
-    /// A frozen node keeps its connections open.
     Loss {
         victim: NodeId,
         at: Duration,
         frozen: bool,
+    },
+    /// See [`crate::faults`].
+    Chaos {
+        is_replicated: bool,
     },
 }
 
 #[derive(Debug)]
 pub struct Outcome {
     pub mishap: Mishap,
+    pub policy: OnWorkerLoss,
     pub started: bool,
+    /// In chaos: the victim, whether it was killed or only cut off, and when.
+    pub strikes: Vec<(NodeId, bool, Duration)>,
+    /// In chaos, this leaves out the errors of victims, and of those that came after the end.
     pub exits: BTreeMap<NodeId, Result<()>>,
     pub workers_done_at: Duration,
     /// Of the time and the kind of everything that happened.
     pub fingerprint: u64,
 }
 
-/// The node that dials, and the one that it dials.
-type Pair = (NodeId, NodeId);
+#[derive(Debug, Clone)]
+pub enum Input {
+    Scheduler(scheduler::Event),
+    Member(member::Event),
+    Server(server::Event),
+    Client(client::Event),
+}
+
+impl Input {
+    pub fn share(number: u32, event: ShareEvent) -> Self {
+        Self::Server(server::Event::Share(number, event))
+    }
+}
 
 #[derive(Clone)]
-enum Happening {
-    Scheduler(scheduler::Event),
-    Member(NodeId, member::Event),
-    Server(u32, server::Event),
-    Client(u32, client::Event),
+pub enum Happening {
+    /// Within the process of this number.
+    Within(NodeId, u64, Input),
     /// A message, which is lost if its connection has been cut by then.
-    Over(Link, Box<Happening>),
-    Dial(Pair),
+    Over(Link, NodeId, Input),
+    Dial(Route),
     Cut(Link),
     Tick,
+    Start(NodeId),
     Strike(NodeId, bool),
+    Chaos,
+    Heal,
 }
 
 pub struct World {
-    rng: ChaCha8Rng,
+    pub rng: ChaCha8Rng,
     origin: Instant,
-    time: Duration,
+    pub time: Duration,
     /// By time, then in the order of scheduling.
-    agenda: BTreeMap<(Duration, u64), Happening>,
-    serial: u64,
+    pub agenda: BTreeMap<(Duration, u64), Happening>,
+    pub serial: u64,
     cuts_per_tick: f64,
-    plan: Arc<Plan>,
-    configs: BTreeMap<NodeId, NodeConfig>,
-    /// The processes that still run.
-    alive: Vec<NodeId>,
-    frozen: Option<NodeId>,
-    links: BTreeMap<Link, Pair>,
-    scheduler: Scheduler,
+    pub plan: Arc<Plan>,
+    pub configs: BTreeMap<NodeId, NodeConfig>,
+    /// The processes that run, each with its incarnation.
+    pub lives: BTreeMap<NodeId, u64>,
+    pub faults: Faults,
+    pub routes: BTreeMap<Dialler, Route>,
+    pub links: BTreeMap<Link, Route>,
+    pub swallowed: Vec<Link>,
+    pub scheduler: Scheduler,
     members: BTreeMap<NodeId, Member>,
-    servers: BTreeMap<u32, Server>,
-    workers: BTreeMap<u32, (Client, Program)>,
+    pub servers: BTreeMap<u32, Server>,
+    pub workers: BTreeMap<u32, (Client, Program)>,
+    /// As each worker was first told it.
+    jobs: BTreeMap<u32, Job>,
     /// When each slice's latest job ends: those of one slice keep their order.
     busy_until: BTreeMap<(u32, SliceId), Duration>,
-    /// By server and worker.
+    /// By share and worker.
     commands_run: BTreeMap<(u32, u32), u8>,
-    outcome: Outcome,
+    pub outcome: Outcome,
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, is_chaos: bool) -> Self {
         let (mut rng, origin) = (ChaCha8Rng::seed_from_u64(seed), Instant::now());
         let (workers, servers) = (rng.random_range(1..=4), rng.random_range(1..=3));
-        let config = Config::default()
+        let mut config = Config::default()
             .for_one_host(1, workers, servers)
             .with("GRADMILL_TIMEOUT", TIMEOUT_SECONDS);
+        let is_replicated = is_chaos && servers > 1;
+        let policy = is_chaos.then(|| {
+            [OnWorkerLoss::Fail, OnWorkerLoss::Wait, OnWorkerLoss::Continue][rng.random_range(0..3)]
+        });
+        if let Some(policy) = policy.filter(|&policy| is_replicated || policy != OnWorkerLoss::Fail)
+        {
+            config = config
+                .with("GRADMILL_ON_WORKER_LOSS", policy)
+                .with("GRADMILL_REPLICAS", 1 + u32::from(is_replicated))
+                .with("PS_HEARTBEAT_TIMEOUT", 3);
+        }
         let nodes = (0..servers).map(NodeId::server).chain((0..workers).map(NodeId::worker));
+        let nodes = Vec::from_iter(nodes.chain([NodeId::SCHEDULER]));
         let own = |node: NodeId| NodeConfig {
             rank: Some(node.rank),
             ..config.for_role(node.role).unwrap()
         };
-        let configs: BTreeMap<_, _> = nodes.map(|node| (node, own(node))).collect();
-        let member = |(&node, config)| {
-            (node, Member::new(config, rng.random(), String::new(), String::new(), origin))
-        };
-        let members = configs.iter().map(member).collect();
-        let alive: Vec<_> = configs.keys().copied().chain([NodeId::SCHEDULER]).collect();
 
-        let plan = Arc::new(Plan::new(workers, &mut rng));
+        let plan = Arc::new(Plan::new(workers, policy, &mut rng));
         let (victim, at) = (
-            alive[rng.random_range(0..alive.len())],
+            nodes[rng.random_range(0..nodes.len())],
             Duration::from_millis(rng.random_range(0..2000)),
         );
         let mishap = match rng.random_bool(0.5) {
+            _ if is_replicated || plan.policy != OnWorkerLoss::Fail => {
+                Mishap::Chaos { is_replicated }
+            }
             _ if plan.deadlock => Mishap::Deadlock,
-            true => Mishap::Loss { victim, at, frozen: rng.random() },
-            false => Mishap::None,
+            true if !is_chaos => Mishap::Loss { victim, at, frozen: rng.random() },
+            _ => Mishap::None,
         };
-        let outcome = Outcome {
-            mishap,
-            started: false,
-            exits: BTreeMap::new(),
-            workers_done_at: Duration::ZERO,
-            fingerprint: 0,
-        };
-        let scheduler = Scheduler::new(&own(NodeId::SCHEDULER), 1, origin).unwrap();
-        let cuts_per_tick = [0.0, 0.05, 0.3][rng.random_range(0..3)];
-        let (time, agenda, serial, frozen, links, servers, workers, busy_until, commands_run) =
-            Default::default();
+        let (started, strikes, exits, workers_done_at, fingerprint) = Default::default();
         Self {
+            outcome: Outcome {
+                mishap,
+                policy: plan.policy,
+                started,
+                strikes,
+                exits,
+                workers_done_at,
+                fingerprint,
+            },
+            scheduler: Scheduler::new(&own(NodeId::SCHEDULER), 1, origin).unwrap(),
+            cuts_per_tick: [0.0, 0.05, 0.3][rng.random_range(0..3)],
+            configs: nodes.into_iter().map(|node| (node, own(node))).collect(),
             rng,
             origin,
-            time,
-            agenda,
-            serial,
-            cuts_per_tick,
             plan,
-            configs,
-            alive,
-            frozen,
-            links,
-            scheduler,
-            members,
-            servers,
-            workers,
-            busy_until,
-            commands_run,
-            outcome,
+            time: Duration::ZERO,
+            agenda: BTreeMap::new(),
+            serial: 0,
+            lives: BTreeMap::new(),
+            faults: Faults::default(),
+            routes: BTreeMap::new(),
+            links: BTreeMap::new(),
+            swallowed: Vec::new(),
+            members: BTreeMap::new(),
+            servers: BTreeMap::new(),
+            workers: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            busy_until: BTreeMap::new(),
+            commands_run: BTreeMap::new(),
         }
     }
 
     /// Runs until every process has ended.
     pub fn run(mut self) -> Outcome {
         self.at(Duration::ZERO, Happening::Tick);
-        for node in self.configs.keys().copied().collect::<Vec<_>>() {
-            self.soon(Happening::Dial((node, NodeId::SCHEDULER)));
-        }
+        Vec::from_iter(self.configs.keys().copied()).into_iter().for_each(|node| self.start(node));
         if let Mishap::Loss { victim, at, frozen } = self.outcome.mishap {
             self.at(at, Happening::Strike(victim, frozen));
         }
         let mut history = DefaultHasher::new();
-        while !self.alive.is_empty() {
+        while !self.lives.is_empty() {
             let ((time, serial), happening) = self.agenda.pop_first().unwrap();
-            assert!(time < FOR_EVER, "{:?} wait for ever: {:#?}", self.alive, self.outcome);
+            let last_strike = self.outcome.strikes.last().map_or(Duration::ZERO, |(.., at)| *at);
+            let for_ever = last_strike + Duration::from_secs(3 * TIMEOUT_SECONDS);
+            assert!(time < for_ever, "{:?} wait for ever: {:?}", self.lives, self.outcome);
             (time, serial, std::mem::discriminant(&happening)).hash(&mut history);
             self.time = time;
             self.happen(happening);
@@ -172,55 +205,148 @@ impl World {
         Outcome { fingerprint: history.finish(), ..self.outcome }
     }
 
+    pub fn now(&self) -> Instant {
+        self.origin + self.time
+    }
+
     fn happen(&mut self, happening: Happening) {
         match happening {
-            Happening::Scheduler(event) => self.step_scheduler(event),
-            Happening::Member(node, event) => self.step_member(node, event),
-            Happening::Server(rank, event) => self.step_server(rank, event),
-            Happening::Client(rank, event) => self.step_client(rank, event),
-            Happening::Over(link, message) if self.links.contains_key(&link) => {
-                self.happen(*message)
+            Happening::Within(node, life, input) if self.lives.get(&node) == Some(&life) => {
+                self.step(node, input)
             }
-            Happening::Over(..) => {}
-            Happening::Dial(pair) => self.dial(pair),
+            Happening::Within(..) => {}
+            Happening::Over(link, to, input) => self.deliver(link, to, input),
+            Happening::Dial(route) => self.dial(route),
             Happening::Cut(link) => self.cut(link),
             Happening::Tick => self.tick(),
+            Happening::Start(node)
+                if node == NodeId::SCHEDULER || self.scheduler.verdict().is_none() =>
+            {
+                self.start(node)
+            }
+            Happening::Start(_) => {}
             Happening::Strike(victim, frozen) => {
-                self.frozen = (frozen && self.alive.contains(&victim)).then_some(victim);
+                self.faults.frozen = (frozen && self.lives.contains_key(&victim)).then_some(victim);
                 self.stop(victim);
             }
+            Happening::Chaos => self.strike_at_random(),
+            Happening::Heal => self.heal(),
         }
     }
 
     fn tick(&mut self) {
         self.at(self.time + TICK, Happening::Tick);
-        self.step_scheduler(scheduler::Event::Tick);
-        for node in self.alive.clone() {
-            self.step_member(node, member::Event::Tick);
-            match node.role {
-                Role::Server => self.step_server(node.rank, server::Event::Tick),
-                Role::Worker => self.step_client(node.rank, client::Event::Tick),
-                Role::Scheduler => {}
-            }
+        for node in Vec::from_iter(self.lives.keys().copied()) {
+            self.step(node, Input::Member(member::Event::Tick));
+            self.step(
+                node,
+                match node.role {
+                    Role::Scheduler => Input::Scheduler(scheduler::Event::Tick),
+                    Role::Server => Input::Server(server::Event::Tick),
+                    Role::Worker => Input::Client(client::Event::Tick),
+                },
+            );
         }
-        for link in self.links.keys().copied().collect::<Vec<_>>() {
+        for link in Vec::from_iter(self.links.keys().copied()) {
             if self.rng.random_bool(self.cuts_per_tick) {
                 self.soon(Happening::Cut(link));
             }
         }
+        self.plan_a_strike();
+    }
+
+    fn start(&mut self, node: NodeId) {
+        let (life, config, now) = (self.rng.random(), &self.configs[&node], self.now());
+        self.lives.insert(node, life);
+        if node == NodeId::SCHEDULER {
+            self.scheduler = Scheduler::new(config, life, now).unwrap();
+        } else {
+            self.members
+                .insert(node, Member::new(config, life, node.rank.to_string(), String::new(), now));
+            self.route((node, None), Some((NodeId::SCHEDULER, None)));
+        }
+    }
+
+    /// The connections of a dead process close at once; those of a frozen one when a ping fails.
+    pub fn stop(&mut self, node: NodeId) {
+        self.lives.remove(&node);
+        self.routes.retain(|(from, _), _| *from != node);
+        match node.role {
+            Role::Server => drop(self.servers.remove(&node.rank)),
+            Role::Worker => drop(self.workers.remove(&node.rank)),
+            Role::Scheduler => {}
+        }
+        let after =
+            if self.faults.frozen == Some(node) { Duration::from_secs(15) } else { MAX_DELAY };
+        let theirs =
+            self.links.iter().filter(|(_, route)| [route.dialler.0, route.to].contains(&node));
+        for link in Vec::from_iter(theirs.map(|(link, _)| *link)) {
+            self.at(self.time + after, Happening::Cut(link));
+        }
+        let has_ended_well = matches!(self.outcome.exits.get(&node), Some(Ok(())));
+        if matches!(self.outcome.mishap, Mishap::Chaos { .. })
+            && !has_ended_well
+            && self.scheduler.verdict().is_none()
+        {
+            let pause =
+                2 * MAX_DELAY + Duration::from_secs(4).mul_f64(self.rng.random::<f64>().powi(4));
+            self.at(self.time + pause, Happening::Start(node));
+        }
+    }
+
+    fn exit(&mut self, node: NodeId, result: Result<()>) {
+        let Some(life) = self.lives.get(&node) else { return };
+        let is_late = matches!(result, Err(Error::Refused { .. }))
+            || !(node == NodeId::SCHEDULER || self.has_joined(node));
+        // One that a victim accuses may be given up in its place.
+        let is_blamed = node.role == Role::Server && matches!(result, Err(Error::Expelled { .. }));
+        let is_excused = node != NodeId::SCHEDULER
+            && (self.faults.victims.contains(life) || is_late || is_blamed);
+        if result.is_ok() || !(is_excused && matches!(self.outcome.mishap, Mishap::Chaos { .. })) {
+            self.outcome.exits.insert(node, result);
+        }
+        if node.role == Role::Worker {
+            self.outcome.workers_done_at = self.time;
+        }
+        self.stop(node);
+    }
+
+    fn has_joined(&self, node: NodeId) -> bool {
+        match node.role {
+            Role::Server => self.servers.contains_key(&node.rank),
+            _ => self.workers.contains_key(&node.rank),
+        }
+    }
+
+    fn later(&mut self, time: Duration, node: NodeId, input: Input) {
+        if let Some(&life) = self.lives.get(&node) {
+            self.at(time, Happening::Within(node, life, input));
+        }
+    }
+
+    pub fn step(&mut self, node: NodeId, input: Input) {
+        match input {
+            _ if !self.lives.contains_key(&node) => {}
+            Input::Scheduler(event) => self.step_scheduler(event),
+            Input::Member(event) => self.step_member(node, event),
+            Input::Server(event) => self.step_server(node, event),
+            Input::Client(event) => self.step_client(node, event),
+        }
     }
 
     fn step_scheduler(&mut self, event: scheduler::Event) {
-        if !self.alive.contains(&NodeId::SCHEDULER) {
-            return;
-        }
-        for action in self.scheduler.step(self.origin + self.time, event) {
+        for action in self.scheduler.step(self.now(), event) {
             match action {
                 scheduler::Action::Send(link, message) => {
-                    if let Some(&pair) = self.links.get(&link) {
-                        self.send(pair, |_| {
-                            Happening::Member(pair.0, member::Event::Received(message))
-                        });
+                    let Some(node) = self.links.get(&link).map(|route| route.dialler.0) else {
+                        continue;
+                    };
+                    // An answer relies on the records that were sent before it.
+                    let is_ordered = matches!(message, ToNode::Keep(_));
+                    let input = Input::Member(member::Event::Received(message));
+                    match is_ordered {
+                        true => self.deliver(link, node, input),
+                        false => self.send(Some(link), node, |_| input),
                     }
                 }
                 scheduler::Action::Close(link) => {
@@ -234,227 +360,166 @@ impl World {
     }
 
     fn step_member(&mut self, node: NodeId, event: member::Event) {
-        let (pair, mut actions) = ((node, NodeId::SCHEDULER), Vec::new());
-        if let Some(member) = self.members.get_mut(&node).filter(|_| self.alive.contains(&node)) {
-            member.step(self.origin + self.time, event, &mut actions);
+        let (now, mut actions) = (self.now(), Vec::new());
+        if let Some(member) = self.members.get_mut(&node) {
+            member.step(now, event, &mut actions);
         }
         for action in actions {
-            let received = |message| {
-                move |link| Happening::Scheduler(scheduler::Event::Received(link, message))
-            };
+            let link = self.link(|route| route.dialler == (node, None));
+            let received =
+                |message, link| Input::Scheduler(scheduler::Event::Received(link, message));
             match action {
                 // Nothing passes the message that opens a stream.
                 member::Action::Send(hello @ ToScheduler::Hello(_)) => {
-                    self.happen(received(hello)(self.link(pair).unwrap()))
+                    self.deliver(link.unwrap(), NodeId::SCHEDULER, received(hello, link.unwrap()))
                 }
-                member::Action::Send(message) => self.send(pair, received(message)),
-                member::Action::HangUp => unreachable!("no other scheduler takes the address"),
+                member::Action::Send(message) => {
+                    self.send(link, NodeId::SCHEDULER, |link| received(message, link))
+                }
+                member::Action::HangUp => self.route((node, None), None),
                 member::Action::Notify(notice) => self.notify(node, notice),
             }
         }
     }
 
     fn notify(&mut self, node: NodeId, notice: Notice) {
-        let (now, config, rank) = (self.origin + self.time, &self.configs[&node], node.rank);
+        let (now, config, rank) = (self.now(), &self.configs[&node], node.rank);
         match (notice, node.role) {
-            (Notice::Started(job), Role::Server) => drop(self.servers.insert(
-                rank,
-                Server::new(config, &job, gradmill::Context::Cpu.device().unwrap(), now),
-            )),
+            (Notice::Started(job), Role::Server) => {
+                self.servers
+                    .insert(rank, Server::new(config, &job, Context::Cpu.device().unwrap(), now));
+                self.step_server(node, server::Event::Tick);
+            }
             (Notice::Started(job), _) => {
                 self.outcome.started = true;
-                let program =
-                    Program::new(self.plan.clone(), rank, job.num_servers(), &mut self.rng);
+                let program = Program::new(
+                    self.plan.clone(),
+                    rank,
+                    job.num_servers(),
+                    job.is_for_newcomer(),
+                    &mut self.rng,
+                );
                 self.workers.insert(rank, (Client::new(config, &job, now), program));
-                (0..job.num_servers())
-                    .for_each(|server| self.soon(Happening::Dial((node, NodeId::server(server)))));
+                self.jobs.insert(rank, job);
+                self.step_client(node, client::Event::Tick);
             }
-            (notice, Role::Server) if self.servers.contains_key(&rank) => {
-                self.step_server(rank, server::Event::Notice(notice))
-            }
-            (notice, Role::Worker) if self.workers.contains_key(&rank) => {
-                self.step_client(rank, client::Event::Notice(notice))
-            }
-            (Notice::Ended(result), _) => self.exit(node, result),
-            (notice, _) => unreachable!("{notice:?} before the start"),
+            (Notice::Ended(result), _) if !self.has_joined(node) => self.exit(node, result),
+            (notice, Role::Server) => self.step(node, Input::Server(server::Event::Notice(notice))),
+            (notice, _) => self.step(node, Input::Client(client::Event::Notice(notice))),
         }
     }
 
-    fn step_server(&mut self, rank: u32, event: server::Event) {
-        let node = NodeId::server(rank);
-        let Some(machine) = self.servers.get_mut(&rank).filter(|_| self.alive.contains(&node))
-        else {
-            return;
-        };
-        for action in machine.step(self.origin + self.time, event).collect::<Vec<_>>() {
+    fn step_server(&mut self, node: NodeId, event: server::Event) {
+        let now = self.now();
+        let Some(machine) = self.servers.get_mut(&node.rank) else { return };
+        for (share, action) in Vec::from_iter(machine.step(now, event)) {
+            let caller = |route: &Route| {
+                route
+                    .sender
+                    .filter(|sender| (route.to, sender.share) == (node, share))
+                    .map(|sender| sender.rank)
+            };
+            let own = |event| Input::share(share, event);
             match action {
-                server::Action::Reply(worker, reply) => {
-                    self.send((NodeId::worker(worker), node), |_| {
-                        Happening::Client(worker, client::Event::Reply(rank, reply))
+                server::Action::Reply(whom, reply) => {
+                    let Some(link) = self.link(|route| caller(route) == Some(whom)) else {
+                        continue;
+                    };
+                    self.send(Some(link), self.links[&link].dialler.0, |_| match whom {
+                        Sender::PRIMARY => own(ShareEvent::BackupReplied(reply)),
+                        _ => Input::Client(client::Event::Reply(share, reply)),
+                    });
+                }
+                server::Action::HangUp(whom) => {
+                    while let Some(link) = self.link(|route| {
+                        caller(route).is_some_and(|rank| whom.is_none_or(|whom| whom == rank))
+                    }) {
+                        self.cut(link);
+                    }
+                }
+                server::Action::DialBackup(backup) => {
+                    let target = backup.map(|(address, sender)| {
+                        (NodeId::server(address.parse().unwrap()), Some(sender))
+                    });
+                    self.route((node, Some(share)), target);
+                }
+                server::Action::Log(request) => {
+                    let Some(link) = self.link(|route| route.dialler == (node, Some(share))) else {
+                        continue;
+                    };
+                    self.send(Some(link), self.links[&link].to, |_| {
+                        own(ShareEvent::Request(Sender::PRIMARY, request))
                     });
                 }
                 server::Action::Compute { slice, store, job, .. } => {
                     let done = self.time + self.delay();
-                    let done = *self
-                        .busy_until
-                        .entry((rank, slice))
-                        .and_modify(|busy| *busy = done.max(*busy))
-                        .or_insert(done);
-                    let computed = match job {
+                    let busy = self.busy_until.entry((node.rank, slice)).or_default();
+                    *busy = done.max(*busy);
+                    let done = *busy;
+                    let report = match job {
                         server::Job::Init { value, .. } if value[..] == TOO_LARGE.to_le_bytes() => {
-                            Some(server::Computed::Created(Err("no room".into())))
+                            Some(server::Computed::Created(Err("no room".into())).into())
                         }
                         job => store.run(job, None),
                     };
-                    if let Some(computed) = computed {
-                        self.at(
-                            done,
-                            Happening::Server(rank, server::Event::Computed(slice, computed)),
-                        );
-                    }
+                    report.into_iter().for_each(|report| {
+                        self.later(done, node, own(ShareEvent::Computed(slice, report)))
+                    });
                 }
                 server::Action::StartGrace { slice, round, grace } => {
-                    self.at(
-                        self.time + grace,
-                        Happening::Server(rank, server::Event::GraceOver { slice, round }),
-                    );
+                    self.later(self.time + grace, node, own(ShareEvent::GraceOver { slice, round }))
                 }
                 server::Action::Command { worker, sequence, .. } => {
-                    let runs = self
-                        .commands_run
-                        .entry((rank, worker))
-                        .and_modify(|runs| *runs += 1)
-                        .or_insert(1);
+                    let done = self.time + self.delay();
+                    let runs = self.commands_run.entry((share, worker)).or_default();
+                    *runs += 1;
                     let result = Ok(vec![*runs].into());
-                    self.soon(Happening::Server(
-                        rank,
-                        server::Event::Commanded { worker, sequence, result },
-                    ));
+                    self.later(done, node, own(ShareEvent::Commanded { worker, sequence, result }));
                 }
                 server::Action::Checkpoint { .. } => unreachable!("no program saves"),
-                server::Action::Member(event) => self.at(self.time, Happening::Member(node, event)),
+                server::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
                 server::Action::Exit(result) => self.exit(node, result),
             }
         }
     }
 
-    fn step_client(&mut self, rank: u32, event: client::Event) {
-        let node = NodeId::worker(rank);
-        let Some((machine, _)) = self.workers.get_mut(&rank).filter(|_| self.alive.contains(&node))
-        else {
-            return;
-        };
-        for action in machine.step(self.origin + self.time, event).collect::<Vec<_>>() {
+    fn step_client(&mut self, node: NodeId, event: client::Event) {
+        let (now, rank) = (self.now(), node.rank);
+        let Some((machine, _)) = self.workers.get_mut(&rank) else { return };
+        for action in Vec::from_iter(machine.step(now, event)) {
+            let counted = self.workers.iter().filter(|(rank, _)| !self.plan.has_gaps(**rank));
             let slowest =
-                self.workers.values().map(|(_, program)| program.barriers_reached).min().unwrap();
-            let program = &mut self.workers.get_mut(&rank).unwrap().1;
+                counted.map(|(_, (_, program))| program.barriers_reached).min().unwrap_or(u64::MAX);
+            let Some((_, program)) = self.workers.get_mut(&rank) else { return };
             match action {
-                client::Action::Send(server, request) => {
-                    self.send((node, NodeId::server(server)), |_| {
-                        Happening::Server(server, server::Event::Request(rank, request))
+                client::Action::Send(share, request) => {
+                    let Some(link) = self.link(|route| route.dialler == (node, Some(share))) else {
+                        continue;
+                    };
+                    self.send(Some(link), self.links[&link].to, |_| {
+                        Input::share(share, ShareEvent::Request(rank, request))
                     });
+                }
+                client::Action::Dial(share, address) => {
+                    let sender = Sender::worker(&self.jobs[&rank], share);
+                    self.route(
+                        (node, Some(share)),
+                        Some((NodeId::server(address.parse().unwrap()), Some(sender))),
+                    );
                 }
                 client::Action::Deliver { call, value, .. } => program.deliver(call, &value),
                 client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
                 client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),
                 client::Action::Finish(_, Err(error)) => return self.exit(node, Err(error)),
-                client::Action::Member(event) => self.at(self.time, Happening::Member(node, event)),
+                client::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
                 client::Action::HangUp => {}
             }
         }
-        let program = &mut self.workers.get_mut(&rank).unwrap().1;
+        let Some((_, program)) = self.workers.get_mut(&rank) else { return };
         match program.next_call() {
-            Some((id, call)) => self.step_client(rank, client::Event::Call(id, call)),
+            Some((id, call)) => self.step_client(node, client::Event::Call(id, call)),
             None if program.is_done() => self.exit(node, Ok(())),
             None => {}
-        }
-    }
-
-    fn exit(&mut self, node: NodeId, result: Result<()>) {
-        if self.alive.contains(&node) {
-            self.outcome.exits.insert(node, result);
-            self.outcome.workers_done_at =
-                if node.role == Role::Worker { self.time } else { self.outcome.workers_done_at };
-            self.stop(node);
-        }
-    }
-}
-
-/// The network.
-impl World {
-    fn at(&mut self, time: Duration, happening: Happening) {
-        self.serial += 1;
-        self.agenda.insert((time, self.serial), happening);
-    }
-
-    fn delay(&mut self) -> Duration {
-        MAX_DELAY.mul_f64(self.rng.random::<f64>().powi(3))
-    }
-
-    fn soon(&mut self, happening: Happening) {
-        let time = self.time + self.delay();
-        self.at(time, happening);
-    }
-
-    fn link(&self, pair: Pair) -> Option<Link> {
-        self.links.iter().find(|(_, ends)| **ends == pair).map(|(link, _)| *link)
-    }
-
-    /// Each copy takes its own time, so messages pass each other.
-    fn send(&mut self, pair: Pair, message: impl FnOnce(Link) -> Happening) {
-        let Some(link) = self.link(pair) else { return };
-        let message = message(link);
-        if self.rng.random_bool(0.1) {
-            // A copy may even outlive its connection, as one that a server has already read does.
-            let time = self.time + 10 * self.delay();
-            self.at(time, message.clone());
-        }
-        self.soon(Happening::Over(link, Box::new(message)));
-    }
-
-    fn dial(&mut self, pair @ (from, to): Pair) {
-        let serving = to.role == Role::Scheduler || self.servers.contains_key(&to.rank);
-        if !self.alive.contains(&from) {
-        } else if self.alive.contains(&to) && serving {
-            self.serial += 1;
-            self.links.insert(self.serial, pair);
-            if to.role == Role::Scheduler {
-                return self.step_member(from, member::Event::Connected);
-            }
-            self.step_server(to.rank, server::Event::Connected(from.rank));
-            self.step_client(from.rank, client::Event::Connected(to.rank));
-        } else if self.alive.contains(&to) || self.frozen == Some(to) {
-            self.redial(pair, Outage::Broken("no answer".into()), TICK);
-        } else {
-            self.redial(pair, Outage::Refused, TICK);
-        }
-    }
-
-    fn redial(&mut self, pair @ (from, to): Pair, outage: Outage, backoff: Duration) {
-        self.at(self.time + backoff, Happening::Dial(pair));
-        match to.role {
-            Role::Scheduler => self.step_member(from, member::Event::Disconnected(outage)),
-            _ => self.step_client(from.rank, client::Event::Disconnected(to.rank, outage)),
-        }
-    }
-
-    fn cut(&mut self, link: Link) {
-        let Some(pair @ (from, to)) = self.links.remove(&link) else { return };
-        match to.role {
-            Role::Scheduler => self.step_scheduler(scheduler::Event::Disconnected(link)),
-            _ => self.step_server(to.rank, server::Event::Disconnected(from.rank)),
-        }
-        let backoff = self.delay();
-        self.redial(pair, Outage::Broken("cut".into()), backoff);
-    }
-
-    /// The connections of a dead process close at once; those of a frozen one when a ping fails.
-    fn stop(&mut self, node: NodeId) {
-        self.alive.retain(|&other| other != node);
-        let after = if self.frozen == Some(node) { Duration::from_secs(15) } else { MAX_DELAY };
-        let theirs = self.links.iter().filter(|(_, (from, to))| [from, to].contains(&&node));
-        for link in theirs.map(|(link, _)| *link).collect::<Vec<_>>() {
-            self.at(self.time + after, Happening::Cut(link));
         }
     }
 }

@@ -96,7 +96,8 @@ impl Part {
         hasher.finalize()
     }
 
-    fn fits(&self, spec: &KeySpec) -> bool {
+    /// Whether it can be a part of this key.
+    pub fn fits(&self, spec: &KeySpec) -> bool {
         let ([rows, tensors, elements], size) = (self.shape, spec.layout.dtype().size());
         let has_its_shape = || match spec.is_table() {
             true => {
@@ -107,6 +108,7 @@ impl Part {
         };
         self.slice < spec.slices()
             && (1..=1 + Step::MAX_STATE_SLOTS).contains(&tensors)
+            && self.values.len() == rows * tensors * self.weight_bytes()
             && self.history.is_none_or(|history| history.steps < u64::MAX / 2)
             && has_its_shape()
     }

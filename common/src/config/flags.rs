@@ -59,8 +59,8 @@ settings! {
     CHECKPOINT_KEEP = "GRADMILL_CHECKPOINT_KEEP", "checkpoint-keep", "N", "After a save, remove all but the last N checkpoints; by default none is removed";
     TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto, which takes shared memory on one host, or grpc";
     CONNECTIONS = "GRADMILL_CONNECTIONS", "connections", "N", "The connections of a worker to each server; by default one for every 4 cores, up to 4";
-    REPLICAS = "GRADMILL_REPLICAS", "replicas", "N", "The copies of each slice: 1";
-    ON_WORKER_LOSS = "GRADMILL_ON_WORKER_LOSS", "on-worker-loss", "POLICY", "What the loss of a worker does to the job: fail";
+    REPLICAS = "GRADMILL_REPLICAS", "replicas", "N", "The copies of each slice: 1 (the default), or 2 to survive the loss of a server";
+    ON_WORKER_LOSS = "GRADMILL_ON_WORKER_LOSS", "on-worker-loss", "POLICY", "What the loss of a worker does to the job: fail (the default), wait for a replacement, or continue";
     LISTEN = "GRADMILL_LISTEN", "listen", "HOST:PORT", "Where a worker's gateway listens; by default 127.0.0.1:9092";
     KVSTORE = "GRADMILL_KVSTORE", "kvstore", "TYPE", "The type of the gateway's store; by default dist_sync";
     VERBOSE = "PS_VERBOSE", "verbose", "LEVEL", "1 also logs connections, and 2 every control message";

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub use self::flags::{Setting, var};
-pub use self::node::{GatewayConfig, Heartbeats, NodeConfig};
+pub use self::node::{GatewayConfig, Heartbeats, NodeConfig, OnWorkerLoss};
 use crate::node::Role;
 use crate::{Error, Result};
 

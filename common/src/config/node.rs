@@ -1,5 +1,6 @@
 //! The checked settings of one node.
 
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -37,6 +38,24 @@ impl Default for Heartbeats {
     }
 }
 
+/// What the loss of a worker does to its job.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum OnWorkerLoss {
+    /// It ends the job.
+    #[default]
+    Fail,
+    /// Rounds wait for another of that rank.
+    Wait,
+    /// Rounds go on without it, and its rank is free.
+    Continue,
+}
+
+impl fmt::Display for OnWorkerLoss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// A [`Config`], read for one role. The table in [`var`] explains the fields.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
@@ -46,6 +65,8 @@ pub struct NodeConfig {
     pub scheduler: Address,
     pub num_workers: Option<u32>,
     pub num_servers: Option<u32>,
+    pub replicas: Option<u32>,
+    pub on_worker_loss: Option<OnWorkerLoss>,
     pub rank: Option<u32>,
     /// Its port is 0 unless one was given.
     pub node_host: Option<Address>,
@@ -92,8 +113,19 @@ impl Config {
             _ => Err("a port number from 1 to 65535"),
         })?;
         self.expect_one_of(var::TRANSPORT, &["auto", "grpc"])?;
-        self.expect_one_of(var::REPLICAS, &["1"])?;
-        self.expect_one_of(var::ON_WORKER_LOSS, &["fail"])?;
+        let replicas = self.parse(var::REPLICAS, |text| match text.parse() {
+            Ok(count @ (1 | 2)) => Ok(count),
+            _ => Err("1 or 2"),
+        })?;
+        let num_servers = self.count(var::NUM_SERVERS)?;
+        if (replicas, num_servers) == (Some(2), Some(1)) {
+            return Err(var::REPLICAS.error("2 copies need at least 2 servers, but the job has 1"));
+        }
+        let on_worker_loss = self.parse(var::ON_WORKER_LOSS, |text| {
+            let all = [OnWorkerLoss::Fail, OnWorkerLoss::Wait, OnWorkerLoss::Continue];
+            let named = |policy: &OnWorkerLoss| text.eq_ignore_ascii_case(&policy.to_string());
+            all.into_iter().find(named).ok_or("fail, wait or continue")
+        })?;
 
         let connections = self.parse(var::CONNECTIONS, |text| match text.parse() {
             Ok(count @ 1..=MAX_STREAMS) => Ok(count),
@@ -105,7 +137,9 @@ impl Config {
             is_reader: false,
             scheduler: Address { host, port: root_port.ok_or_else(|| var::ROOT_PORT.missing())? },
             num_workers: self.count(var::NUM_WORKERS)?,
-            num_servers: self.count(var::NUM_SERVERS)?,
+            num_servers,
+            replicas,
+            on_worker_loss,
             rank: None,
             node_host: None,
             interface: None,
@@ -147,7 +181,13 @@ impl Config {
     /// Checks the settings of a reader, which stands outside the job whatever its variables say.
     #[doc(hidden)]
     pub fn for_reader(&self) -> Result<NodeConfig> {
-        let unused = [var::WORKER_ID, var::NUM_WORKERS, var::NUM_SERVERS];
+        let unused = [
+            var::WORKER_ID,
+            var::NUM_WORKERS,
+            var::NUM_SERVERS,
+            var::REPLICAS,
+            var::ON_WORKER_LOSS,
+        ];
         let config = unused.iter().fold(self.clone(), |config, setting| config.with(setting, ""));
         Ok(NodeConfig { is_reader: true, ..config.for_role(Role::Worker)? })
     }
@@ -291,7 +331,7 @@ mod tests {
             ("GRADMILL_CHECKPOINT_KEEP", "0"),
             ("GRADMILL_TRANSPORT", "rdma"),
             ("GRADMILL_CONNECTIONS", "17"),
-            ("GRADMILL_REPLICAS", "2"),
+            ("GRADMILL_REPLICAS", "3"),
             ("GRADMILL_ON_WORKER_LOSS", "shrug"),
         ] {
             let error = valid().with(name, value).for_role(Role::Server).unwrap_err();

@@ -1,5 +1,6 @@
 //! What a node knows of the others' liveness.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use parking_lot::Mutex;
 use super::Notice;
 use crate::error::Failure;
 use crate::node::{NodeId, Nodes};
+use crate::protocol::job::Presence;
 use crate::{Error, Result};
 
 /// The scheduler's latest word on who is silent. Clones share it, and it outlives the job.
@@ -19,9 +21,10 @@ struct Knowledge {
     /// When the scheduler last spoke, and how soon it should again, until it has ended the job.
     heard: Option<(Instant, Duration)>,
     silent: Vec<(NodeId, Duration)>,
-    lost: Option<NodeId>,
+    lost: BTreeSet<NodeId>,
     failure: Option<Error>,
     scheduler_down: bool,
+    epoch: u64,
 }
 
 impl Health {
@@ -48,7 +51,9 @@ impl Health {
             .iter()
             .filter(|(_, silence)| *silence > timeout)
             .map(|(node, _)| *node);
-        let dead = silent.filter(|&node| Some(node) != knowledge.lost).chain(knowledge.lost);
+        let dead = silent
+            .filter(|node| !knowledge.lost.contains(node))
+            .chain(knowledge.lost.iter().copied());
         Ok(dead.filter(|&node| nodes.contains(node)).count())
     }
 
@@ -58,14 +63,23 @@ impl Health {
         self.0.lock().failure.clone()
     }
 
+    /// It changes whenever a node is lost or comes.
+    #[doc(hidden)]
+    pub fn epoch(&self) -> u64 {
+        self.0.lock().epoch
+    }
+
     /// Takes in what the scheduler says.
     #[doc(hidden)]
     pub fn observe(&self, notice: &Notice) {
         let mut knowledge = self.0.lock();
         let scheduler_down = knowledge.scheduler_down;
         match notice {
-            Notice::Started(job) => {
-                knowledge.heard = Some((Instant::now(), job.heartbeats.interval))
+            Notice::Started(job) | Notice::Changed(job) => {
+                knowledge.heard = Some((Instant::now(), job.heartbeats.interval));
+                let lost = job.holders().filter(|(_, holder)| holder.presence == Presence::Lost);
+                (knowledge.epoch, knowledge.lost) =
+                    (job.epoch, lost.map(|(node, _)| node).collect());
             }
             Notice::Pulse(pulse) => {
                 knowledge.heard.iter_mut().for_each(|(heard_at, _)| *heard_at = Instant::now());
@@ -78,10 +92,10 @@ impl Health {
                 if let Err(Error::Job(Failure::Lost { node, .. } | Failure::Aborted { node, .. })) =
                     result
                 {
-                    knowledge.lost = Some(*node);
+                    knowledge.lost.insert(*node);
                 }
             }
-            Notice::SchedulerDown(_) => knowledge.scheduler_down = true,
+            Notice::SchedulerDown | Notice::SchedulerGone(_) => knowledge.scheduler_down = true,
             Notice::Answered { .. } => {}
         }
     }

@@ -1,5 +1,5 @@
 //! The node's side of membership, as a state machine: joining, heartbeats, and asks that are
-//! resent until they are answered.
+//! resent until they are answered. It remembers what a restarted scheduler would need.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -9,6 +9,8 @@ use crate::error::Failure;
 use crate::net::Outage;
 use crate::node::{NodeId, Role, name_all};
 use crate::protocol::control::*;
+use crate::protocol::data::KeyId;
+use crate::protocol::job::Job;
 use crate::{Error, Result};
 
 /// Nodes that start together are rarely this far apart, so an ordinary start logs nothing.
@@ -35,6 +37,8 @@ pub enum Event {
     },
     /// What the next heartbeats should say.
     Activity(Activity),
+    /// The worker of this rank has told this server that it is closing.
+    Departed(u32),
     /// The node wants the job to end. The verdict comes as a [`Notice::Ended`].
     Fail(Failure),
     Tick,
@@ -56,13 +60,17 @@ pub enum Action {
 pub enum Notice {
     /// All nodes have joined. Only `Ended` can come before this.
     Started(Job),
-    /// The scheduler has answered an ask, or is down.
+    /// A node was lost or has come, or a share has other servers.
+    Changed(Job),
+    /// The scheduler has answered an ask, or is gone.
     #[allow(missing_docs)]
     Answered { id: u64, answer: Result<Answer> },
     /// The scheduler is up, and this is the state of the job.
     Pulse(Pulse),
     /// The scheduler is down, until the next `Pulse`.
-    SchedulerDown(Error),
+    SchedulerDown,
+    /// It has been down for so long that nothing waits for its restart any more.
+    SchedulerGone(Error),
     /// The job is over for this node. Nothing follows.
     Ended(Result<()>),
 }
@@ -73,7 +81,7 @@ pub struct Member {
     hello: Hello,
     scheduler: String,
     heartbeats: Heartbeats,
-    join_timeout: Duration,
+    timeout: Duration,
     log_interval: Duration,
     born: Instant,
     heard_at: Instant,
@@ -83,6 +91,8 @@ pub struct Member {
     outage: Option<String>,
     missing: Vec<NodeId>,
     down: bool,
+    gone: bool,
+    keys: BTreeMap<KeyId, KeyRecord>,
     ended: bool,
     asks: BTreeMap<u64, Ask>,
     activity: Activity,
@@ -98,14 +108,25 @@ impl Member {
         process: String,
         now: Instant,
     ) -> Self {
-        let &NodeConfig { role, is_reader, rank, num_workers, num_servers, .. } = config;
+        let &NodeConfig {
+            role,
+            is_reader,
+            rank,
+            num_workers,
+            num_servers,
+            replicas,
+            on_worker_loss,
+            ..
+        } = config;
         Self {
             hello: Hello {
                 role,
                 is_reader,
                 rank,
                 incarnation,
-                job: None,
+                memory: None,
+                replicas,
+                on_worker_loss,
                 num_workers,
                 num_servers,
                 address,
@@ -113,7 +134,7 @@ impl Member {
             },
             scheduler: config.scheduler.to_string(),
             heartbeats: config.heartbeats,
-            join_timeout: config.timeout,
+            timeout: config.timeout,
             log_interval: config.log_interval(),
             born: now,
             heard_at: now,
@@ -122,6 +143,8 @@ impl Member {
             outage: Some("no connection yet".into()),
             missing: Vec::new(),
             down: false,
+            gone: false,
+            keys: BTreeMap::new(),
             ended: false,
             asks: BTreeMap::new(),
             activity: Activity::default(),
@@ -138,6 +161,8 @@ impl Member {
             Event::Connected => {
                 self.outage = None;
                 self.next_heartbeat = now;
+                let keys = self.keys.len();
+                self.remember(|memory| memory.keys = keys);
                 actions.push(Action::Send(ToScheduler::Hello(self.hello.clone())));
                 let resend =
                     |(&id, ask): (_, &Ask)| Action::Send(ToScheduler::Ask { id, ask: ask.clone() });
@@ -150,10 +175,14 @@ impl Member {
             Event::Disconnected(outage) => self.outage = Some(outage.to_string()),
             Event::Received(ToNode::View(view)) => {
                 self.heard_at = now;
-                self.see(view, actions);
+                self.see(now, view, actions);
+            }
+            Event::Received(ToNode::Probe) => self.beat(now, actions),
+            Event::Received(ToNode::Keep(records)) => {
+                records.into_iter().for_each(|record| record.merge_into(&mut self.keys))
             }
             Event::Received(ToNode::Pulse(pulse)) => {
-                self.heard_at = now;
+                (self.heard_at, self.gone) = (now, false);
                 if std::mem::take(&mut self.down) {
                     tracing::info!("the scheduler answers again");
                 }
@@ -162,22 +191,37 @@ impl Member {
                 }
             }
             Event::Received(ToNode::Answer { id, answer }) => {
+                if let Answer::Reached(mark) = answer {
+                    self.remember(|memory| memory.reached = memory.reached.max(Some(mark)));
+                }
                 if self.asks.remove(&id).is_some() {
                     actions.push(Action::Notify(Notice::Answered { id, answer: Ok(answer) }));
                 }
             }
             Event::Ask { id, ask } => self.ask(id, ask, actions),
             Event::Activity(activity) => self.activity = activity,
+            Event::Departed(rank) => self.remember(|memory| memory.departed.extend([rank])),
             Event::Fail(failure) => self.fail(now, failure, actions),
             Event::Tick => self.tick(now, actions),
         }
     }
 
     fn has_started(&self) -> bool {
-        self.hello.job.is_some()
+        self.hello.memory.is_some()
+    }
+
+    fn remember(&mut self, change: impl FnOnce(&mut Memory)) {
+        self.hello.memory.as_deref_mut().map(change);
     }
 
     fn ask(&mut self, id: u64, ask: Ask, actions: &mut Vec<Action>) {
+        self.remember(|memory| match ask {
+            Ask::Barrier(mark) => memory.reached = memory.reached.max(Some(mark.next())),
+            Ask::Pass(mark) => memory.reached = memory.reached.max(Some(mark)),
+            Ask::Leaving => memory.standing = memory.standing.max(Standing::Leaving),
+            Ask::Left => memory.standing = Standing::Left,
+            _ => {}
+        });
         actions.push(Action::Send(ToScheduler::Ask { id, ask: ask.clone() }));
         self.asks.insert(id, ask);
     }
@@ -189,10 +233,15 @@ impl Member {
         }
     }
 
-    fn see(&mut self, view: View, actions: &mut Vec<Action>) {
+    fn see(&mut self, now: Instant, view: View, actions: &mut Vec<Action>) {
         match view {
             View::Forming { missing } => self.missing = missing,
-            View::Running(_) if self.has_started() => {}
+            View::Running(job) if self.has_started() => self.see_change(now, job, actions),
+            View::Recovering => {
+                let batches = KeyRecord::in_batches(self.keys.values().cloned()).into_iter();
+                actions.extend(batches.map(ToScheduler::Recall).map(Action::Send));
+            }
+            View::Expelled(reason) => self.end(Err(Error::Expelled { reason }), actions),
             View::Running(job) => {
                 let peers = if self.hello.role == Role::Server {
                     job.num_servers()
@@ -205,7 +254,9 @@ impl Member {
                     let reason = format!("it assigned rank {} of {peers}", job.rank);
                     return self.end(Err(Error::Refused { reason }), actions);
                 }
-                (self.hello.job, self.hello.rank) = (Some(job.id), Some(job.rank));
+                self.hello.rank = Some(job.rank);
+                self.hello.memory =
+                    Some(Box::new(Memory { job: job.clone(), ..Memory::default() }));
                 self.heartbeats = job.heartbeats;
                 self.next_heartbeat = self.heard_at;
                 actions.push(Action::Notify(Notice::Started(job)));
@@ -216,6 +267,23 @@ impl Member {
         }
     }
 
+    fn see_change(&mut self, now: Instant, job: Job, actions: &mut Vec<Action>) {
+        let Some(Memory { job: known, .. }) = self.hello.memory.as_deref_mut() else { return };
+        let identity =
+            |job: &Job| (job.id, job.rank, job.num_workers(), job.num_servers(), job.is_replicated);
+        if identity(&job) != identity(known) {
+            self.refused(now, "it runs another job".into(), actions);
+        } else if job.epoch > known.epoch {
+            known.clone_from(&job);
+            actions.push(Action::Notify(Notice::Changed(job)));
+        }
+    }
+
+    fn beat(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        self.next_heartbeat = now + self.heartbeats.interval;
+        actions.push(Action::Send(ToScheduler::Heartbeat(self.activity.clone())));
+    }
+
     fn refused(&mut self, now: Instant, reason: String, actions: &mut Vec<Action>) {
         if !self.has_started() {
             return self.end(Err(Error::Refused { reason }), actions);
@@ -224,33 +292,42 @@ impl Member {
         self.outage =
             Some(format!("another one has its address, and refuses this node as {reason}"));
         actions.push(Action::HangUp);
-        self.declare_down(now, actions);
+        self.declare_gone(now, actions);
     }
 
     fn tick(&mut self, now: Instant, actions: &mut Vec<Action>) {
         if self.outage.is_none() && now >= self.next_heartbeat {
-            self.next_heartbeat = now + self.heartbeats.interval;
-            actions.push(Action::Send(ToScheduler::Heartbeat(self.activity.clone())));
+            self.beat(now, actions);
         }
         if let Some((failure, deadline)) = &self.failing
             && (self.down || now >= *deadline)
         {
             // With no verdict, this may be a consequence rather than the cause.
             let mut failure = failure.clone();
-            if let Failure::Lost { cause, .. } = &mut failure {
+            if let Failure::Lost { cause, .. } | Failure::Stalled { waits: cause, .. } =
+                &mut failure
+            {
                 *cause = format!("{cause}, while {}", self.scheduler_down(now));
             }
             self.end(Err(failure.into()), actions);
         } else if !self.has_started() {
             self.keep_joining(now, actions);
-        } else if self.down || now - self.heard_at >= self.heartbeats.timeout {
-            self.declare_down(now, actions);
+        } else if self.gone || now - self.heard_at >= self.timeout.max(self.heartbeats.timeout) {
+            self.declare_gone(now, actions);
+        } else if now - self.heard_at >= self.heartbeats.timeout && !self.down {
+            self.down = true;
+            let effect = match self.hello.is_reader {
+                true => "reads go on, but the search for a new key waits",
+                false => "rounds go on, but init, barrier and close wait",
+            };
+            tracing::warn!("{}; {effect} for its restart", self.scheduler_down(now));
+            actions.push(Action::Notify(Notice::SchedulerDown));
         }
     }
 
     fn keep_joining(&mut self, now: Instant, actions: &mut Vec<Action>) {
         let admitted = self.outage.is_none() && !self.missing.is_empty();
-        if now - self.born >= self.join_timeout {
+        if now - self.born >= self.timeout {
             let waits = format!("the job waits for {} to join", name_all(&self.missing));
             if admitted {
                 self.fail(now, Failure::Stalled { after: now - self.born, waits }, actions);
@@ -267,15 +344,12 @@ impl Member {
         }
     }
 
-    fn declare_down(&mut self, now: Instant, actions: &mut Vec<Action>) {
+    fn declare_gone(&mut self, now: Instant, actions: &mut Vec<Action>) {
         let error = self.scheduler_down(now);
-        if !std::mem::replace(&mut self.down, true) {
-            let effect = match self.hello.is_reader {
-                true => "reads go on, but no new key can be found",
-                false => "rounds go on, but init, barrier and close will fail",
-            };
-            tracing::warn!("{error}; {effect}");
-            actions.push(Action::Notify(Notice::SchedulerDown(error.clone())));
+        self.down = true;
+        if !std::mem::replace(&mut self.gone, true) {
+            tracing::warn!("{error}; whatever needs it now fails");
+            actions.push(Action::Notify(Notice::SchedulerGone(error.clone())));
         }
         let unanswered = std::mem::take(&mut self.asks).into_keys();
         actions.extend(

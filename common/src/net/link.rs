@@ -22,6 +22,7 @@ use super::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outboun
 use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token, socket};
 use crate::config::NodeConfig;
 use crate::error::{Failure, root_cause};
+use crate::protocol::job::Job;
 use crate::protocol::status::JobStatus;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
@@ -60,6 +61,9 @@ pub enum Outage {
     /// The peer does not accept our token.
     #[error("{0}")]
     Denied(String),
+    /// The server is up, but it and we have not had the same news from the scheduler yet.
+    #[error("{0}")]
+    NotServing(String),
     /// Anything else, which may pass.
     #[error("{0}")]
     Broken(String),
@@ -95,6 +99,7 @@ impl From<Status> for Outage {
     fn from(status: Status) -> Self {
         match (status.code(), status.source()) {
             (Code::Unauthenticated, _) => Self::Denied(status.message().into()),
+            (Code::Aborted, _) => Self::NotServing(status.message().into()),
             (_, Some(cause)) => Self::from_cause(cause),
             (code, None) if status.message().is_empty() => Self::Broken(code.description().into()),
             (_, None) => Self::Broken(status.message().into()),
@@ -147,6 +152,11 @@ impl Peer {
         // A dead connection must be replaced before the scheduler gives its node up.
         let patience = config.heartbeats.timeout / 3;
         Self { address: config.scheduler.to_string(), token: config.access.token.clone(), patience }
+    }
+
+    /// A server of a job.
+    pub fn server(config: &NodeConfig, job: &Job, address: String) -> Self {
+        Self { address, token: config.access.token.clone(), patience: job.heartbeats.timeout }
     }
 
     /// Asks a scheduler for the state of its job.

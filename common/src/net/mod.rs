@@ -5,11 +5,13 @@
 //! taken effect.
 
 mod address;
+mod exchange;
 mod framing;
 mod gather;
 mod link;
 mod listen;
 mod outbox;
+mod reach;
 mod rope;
 mod serve;
 pub mod shared;
@@ -18,10 +20,12 @@ mod token;
 pub mod wire;
 
 pub use self::address::Address;
+pub use self::exchange::ExchangeEvent;
 pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, Outbound, outbound, stowing};
 pub use self::link::{LinkEvent, Outage, Peer};
 pub use self::listen::Listener;
 pub use self::outbox::{Batch, MAX_STREAMS, Outbox, Parcel};
+pub use self::reach::Reach;
 pub use self::serve::{Access, Serving};
 pub use self::token::Token;
 

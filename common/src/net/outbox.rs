@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio_stream::Stream;
 
 use crate::protocol::data::{Push, Reply, Request, SliceId, SliceOp};
+use crate::protocol::log::EntryKind;
 
 /// Small parcels are packed up to this size: enough to spread the cost of a message, and little
 /// enough that the peer starts on the first while the rest are packed.
@@ -64,6 +65,10 @@ impl Parcel for Request {
                 value.len() + crate::key::MAX_NAME_BYTES
             }
             Self::Command { body, .. } => body.len(),
+            // Its name and its seats.
+            Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Create { .. }) => {
+                BATCH_BYTES + entry.payload.values.len()
+            }
             _ => self.credit_bytes() as usize,
         }
     }
@@ -74,6 +79,9 @@ impl Parcel for Request {
             | Self::Slice { op: SliceOp::Rows { payload: tensor, .. }, .. }
             | Self::Slice { op: SliceOp::Push(Push { gradient: Some(tensor), .. }), .. } => {
                 tensor.len() as u64
+            }
+            Self::Log { entry, .. } => {
+                (entry.payload.places.len() + entry.payload.values.len()) as u64
             }
             _ => 0,
         }
@@ -239,6 +247,8 @@ mod tests {
         let gradient = Some(vec![0; bytes].into());
         let push = Push {
             round: 0,
+            step: 0,
+            position: None,
             gradient,
             form: Form::Dense,
             weight: 1.0,

@@ -13,23 +13,24 @@ pub const CLERK: u32 = 0;
 /// The clerk gets all that is not said to be for every server.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
+    /// For every server, first. A backup that takes over has missed it, and refuses the rest.
+    Begin {
+        name: Name,
+        draft: u64,
+    },
     /// Write the payload as the next piece of the sender's note.
     WriteNote {
-        name: Name,
         draft: u64,
         kind: NoteKind,
     },
     /// For every server: write its slices.
     Write {
-        name: Name,
         draft: u64,
     },
     Commit {
-        name: Name,
         draft: u64,
     },
     Discard {
-        name: Name,
         draft: u64,
     },
     /// For every server: read and check its slices of these keys, or of all, and change nothing. The
@@ -38,10 +39,15 @@ pub enum Order {
         name: Name,
         keys: Option<Vec<KeyId>>,
     },
-    /// Reply with a piece of the sender's note in what is staged.
+    /// Find a checkpoint, only for the sender to read its notes. The reply is [`Staged`].
+    Consult {
+        name: Name,
+    },
+    /// Reply with a piece of the sender's note in what is staged, or else in what it has consulted.
     ReadNote {
         kind: NoteKind,
         piece: usize,
+        is_staged: bool,
     },
     /// For every server: put what is staged in place.
     Install,

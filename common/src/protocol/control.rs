@@ -1,5 +1,6 @@
 //! Between a node and the scheduler: `scheduler.proto`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,10 +8,11 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::data::KeyId;
+use super::job::Job;
 use super::status::seconds;
-use crate::config::Heartbeats;
+use crate::config::OnWorkerLoss;
 use crate::error::Failure;
-use crate::key::KeySpec;
+use crate::key::{KeySpec, MAX_SLICES};
 use crate::node::{NodeId, Role, name_all};
 
 /// Keeps a message within its limit, however long the names.
@@ -22,6 +24,7 @@ pub enum ToScheduler {
     Heartbeat(Activity),
     Ask { id: u64, ask: Ask },
     Bye,
+    Recall(Vec<KeyRecord>),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -30,6 +33,8 @@ pub enum ToNode {
     Pulse(Pulse),
     Answer { id: u64, answer: Answer },
     Refusal(String),
+    Probe,
+    Keep(Vec<KeyRecord>),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -38,11 +43,128 @@ pub struct Hello {
     pub is_reader: bool,
     pub rank: Option<u32>,
     pub incarnation: u64,
-    pub job: Option<u64>,
+    pub memory: Option<Box<Memory>>,
     pub num_workers: Option<u32>,
     pub num_servers: Option<u32>,
     pub address: String,
     pub process: String,
+    pub replicas: Option<u32>,
+    pub on_worker_loss: Option<OnWorkerLoss>,
+}
+
+impl Hello {
+    /// One that asks for nothing, and has nothing to tell.
+    pub fn new(role: Role, incarnation: u64) -> Self {
+        let (is_reader, rank, memory, num_workers, num_servers) = Default::default();
+        let (address, process, replicas, on_worker_loss) = Default::default();
+        Self {
+            role,
+            is_reader,
+            rank,
+            incarnation,
+            memory,
+            num_workers,
+            num_servers,
+            address,
+            process,
+            replicas,
+            on_worker_loss,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Memory {
+    pub job: Job,
+    pub reached: Option<Mark>,
+    pub standing: Standing,
+    pub departed: BTreeSet<u32>,
+    pub keys: usize,
+}
+
+/// How far a worker has got with closing. It only ever rises.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    #[default]
+    Present,
+    Leaving,
+    Left,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeyRecord {
+    pub id: KeyId,
+    pub spec: Arc<KeySpec>,
+    pub shares: Vec<u32>,
+    pub owner: u32,
+    pub fate: Fate,
+}
+
+/// It only ever rises.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fate {
+    Placed,
+    Published(u64),
+    Withdrawn,
+}
+
+impl KeyRecord {
+    /// Adds it to `known`, unless that has later news of the key.
+    pub fn merge_into(self, known: &mut BTreeMap<KeyId, Self>) {
+        if known.get(&self.id).is_none_or(|earlier| earlier.fate <= self.fate) {
+            known.insert(self.id, self);
+        }
+    }
+
+    /// Lists that each fit a message.
+    pub fn in_batches(records: impl IntoIterator<Item = Self>) -> Vec<Vec<Self>> {
+        let (mut batches, mut slices) = (Vec::<Vec<Self>>::new(), 0);
+        for record in records {
+            slices += record.shares.len();
+            match batches.last_mut() {
+                Some(last) if last.len() < KEYS_PER_MESSAGE && slices <= MAX_SLICES => {
+                    last.push(record)
+                }
+                _ => {
+                    slices = record.shares.len();
+                    batches.push(vec![record]);
+                }
+            }
+        }
+        batches
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark {
+    pub position: u64,
+    pub count: u64,
+}
+
+impl Mark {
+    /// It opens once every worker has called `resume_round`.
+    pub const END_OF_SETUP: Self = Self { position: 0, count: u64::MAX };
+
+    pub const fn first_at(position: u64) -> Self {
+        Self { position, count: 0 }
+    }
+
+    pub fn next(self) -> Self {
+        match self.count.checked_add(1) {
+            Some(count) => Self { count, ..self },
+            None => Self::first_at(self.position.saturating_add(1)),
+        }
+    }
+}
+
+impl fmt::Display for Mark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::END_OF_SETUP => f.write_str("resume_round"),
+            Self { position: 0, count } => write!(f, "barrier {count}"),
+            Self { position, count } => write!(f, "barrier {count} before round {}", position - 1),
+        }
+    }
 }
 
 /// What a heartbeat reports.
@@ -92,33 +214,8 @@ pub enum View {
     Running(Job),
     Finished,
     Failed(Failure),
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Job {
-    pub id: u64,
-    pub rank: u32,
-    pub epoch: u64,
-    pub generation: u64,
-    /// Incarnations, by rank.
-    pub workers: Vec<u64>,
-    /// Addresses, by rank.
-    pub servers: Vec<String>,
-    pub heartbeats: Heartbeats,
-}
-
-impl Job {
-    pub fn is_for_reader(&self) -> bool {
-        self.rank == NodeId::READER.rank
-    }
-
-    pub fn num_workers(&self) -> u32 {
-        self.workers.len() as u32
-    }
-
-    pub fn num_servers(&self) -> u32 {
-        self.servers.len() as u32
-    }
+    Recovering,
+    Expelled(String),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -126,11 +223,14 @@ pub enum Ask {
     Register { call: u64, specs: Vec<Arc<KeySpec>> },
     Publish(Vec<KeyId>),
     Withdraw { ids: Vec<KeyId>, reason: String },
-    Barrier(u64),
+    Barrier(Mark),
     Leaving,
     Left,
     Fail(Failure),
     ListKeys { from: u64 },
+    Pass(Mark),
+    Suspect { incarnation: u64, cause: String },
+    Copied { share: u32, term: u64 },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -141,12 +241,13 @@ pub enum Answer {
     Conflict { owner: u32, expected: Arc<KeySpec>, got: Arc<KeySpec> },
     Withdrawn { spec: Arc<KeySpec>, reason: String },
     Refused(String),
+    Reached(Mark),
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Placement {
     pub id: KeyId,
-    /// The server of each slice.
+    /// The share of each slice.
     pub servers: Vec<u32>,
     pub owned: bool,
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::control::Job;
+use super::job::Job;
+use super::log::Entry;
 use crate::codec::Codec;
 use crate::error::Failure;
 use crate::key::KeySpec;
-use crate::node::NodeId;
 use crate::optim::Settings;
 
 /// The largest body of a command or of its reply.
@@ -27,18 +27,20 @@ pub struct SliceId {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sender {
     pub job: u64,
-    pub epoch: u64,
-    pub generation: u64,
+    pub term: u64,
+    pub share: u32,
     pub rank: u32,
     pub incarnation: u64,
 }
 
 impl Sender {
-    /// The identity of the worker of this rank, if the job has one. Readers share theirs.
-    pub fn of(job: &Job, rank: u32) -> Option<Self> {
-        let incarnation =
-            if rank == NodeId::READER.rank { 0 } else { *job.workers.get(rank as usize)? };
-        Some(Self { job: job.id, epoch: job.epoch, generation: job.generation, rank, incarnation })
+    /// The rank under which a primary dials its backup.
+    pub const PRIMARY: u32 = u32::MAX - 1;
+
+    /// The identity of the worker that `job` was sent to. Readers share theirs.
+    pub fn worker(job: &Job, share: u32) -> Self {
+        let incarnation = job.workers.get(job.rank as usize).map_or(0, |own| own.incarnation);
+        Self { job: job.id, term: 0, share, rank: job.rank, incarnation }
     }
 }
 
@@ -46,8 +48,55 @@ impl Sender {
 pub enum Request {
     Slice { slice: SliceId, ticket: u64, priority: i32, op: SliceOp },
     Release { slice: SliceId, round: u64, scale: Option<f64> },
-    Leave { unfinished: BTreeMap<KeyId, u64> },
+    Attend { version: u64, attendance: Attendance },
     Command { sequence: u64, recipient: Recipient, body: Bytes },
+    Log { term: u64, sequence: u64, entry: Box<Entry> },
+}
+
+/// Which rounds wait for a worker.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Attendance {
+    Absent,
+    From { rounds: BTreeMap<KeyId, u64>, position: u64 },
+    Until(BTreeMap<KeyId, u64>),
+}
+
+impl Attendance {
+    pub const FULL: Self = Self::From { rounds: BTreeMap::new(), position: 0 };
+
+    /// `position` is that of a collective.
+    pub fn covers(&self, key: KeyId, round: u64, position: Option<u64>) -> bool {
+        match self {
+            Self::Absent => false,
+            Self::From { rounds, position: first } => {
+                rounds.get(&key).is_none_or(|&first| round >= first)
+                    && position.is_none_or(|position| position >= *first)
+            }
+            Self::Until(unfinished) => unfinished.get(&key).is_some_and(|&pushes| round < pushes),
+        }
+    }
+}
+
+/// Where a worker stands at a slice: the answer to [`SliceOp::Survey`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Turn {
+    pub round: u64,
+    pub step: u64,
+    pub is_loaded: bool,
+}
+
+impl Turn {
+    pub fn encode(self) -> Bytes {
+        [&self.round.to_le_bytes()[..], &self.step.to_le_bytes(), &[self.is_loaded.into()]]
+            .concat()
+            .into()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (&[round, step], &[is_loaded]) = bytes.as_chunks() else { return None };
+        let [round, step] = [round, step].map(|word| u64::from_le_bytes(word).min(u64::MAX / 2));
+        Some(Self { round, step, is_loaded: is_loaded != 0 })
+    }
 }
 
 /// What carries out a command.
@@ -63,7 +112,8 @@ pub enum Recipient {
 pub enum SliceOp {
     Init { spec: Arc<KeySpec>, value: Bytes, state_slots: u32 },
     Push(Push),
-    Pull(Option<Codec>),
+    Pull { codec: Option<Codec>, before: Option<u64> },
+    Survey { reach: u64 },
     Remove,
     Rows { verb: RowVerb, payload: Bytes },
 }
@@ -72,12 +122,14 @@ pub enum SliceOp {
 pub enum RowVerb {
     Pull,
     Set,
-    Stage,
+    Stage { is_first: bool },
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Push {
     pub round: u64,
+    pub step: u64,
+    pub position: Option<u64>,
     /// `None` in an abstention.
     pub gradient: Option<Bytes>,
     pub form: Form,
@@ -151,7 +203,11 @@ pub enum Reply {
         ticket: u64,
         squared_norm: f64,
     },
-    Left,
+    Attended(u64),
+    Logged {
+        term: u64,
+        next: u64,
+    },
     Command {
         sequence: u64,
         result: Result<Bytes, String>,
@@ -163,6 +219,9 @@ pub enum Reply {
 pub enum Outcome {
     #[default]
     Done,
+    Clipped {
+        squared_norm: f64,
+    },
     Dropped,
     NotFinite {
         worker: Option<u32>,

@@ -7,4 +7,6 @@
 pub mod checkpoint;
 pub mod control;
 pub mod data;
+pub mod job;
+pub mod log;
 pub mod status;

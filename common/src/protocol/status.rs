@@ -15,6 +15,7 @@ pub struct JobStatus {
     pub members: Vec<MemberStatus>,
     pub waits: Vec<Wait>,
     pub keys: u64,
+    pub replicas_missing: u32,
     #[serde(rename = "idle_seconds", serialize_with = "seconds")]
     pub idle: Duration,
 }
@@ -24,6 +25,7 @@ pub struct JobStatus {
 pub enum Phase {
     Forming,
     Running,
+    Recovering,
     Finished,
     Failed,
 }

@@ -4,7 +4,8 @@ kv = gradmill.create("dist_sync")
 optimizer = gradmill.torch.DistributedOptimizer(optimizer, model.named_parameters(), kv)
 """
 
+from ._diloco import DiLoCo
 from ._embedding import Embedding, EmbeddingBag, accumulate, prefetch
 from ._optimizer import DistributedOptimizer
 
-__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "accumulate", "prefetch"]
+__all__ = ["DiLoCo", "DistributedOptimizer", "Embedding", "EmbeddingBag", "accumulate", "prefetch"]

@@ -65,13 +65,28 @@ class Companion:
         return attachment
 
     def restore(self, kv: KVStore, attachment: bytes) -> None:
-        for tensor, place in self._places().items():
-            _fetch(kv, tensor, place)
+        self._fetch_all(kv)
         saved = _unpack(attachment) if attachment else {}
         for wrapper in self._wrappers:
-            wrapper._note_load()
             if entry := saved.get(wrapper._prefix):
                 _load_state(wrapper, entry["kind"], entry["state"])
+
+    def resume(self, kv: KVStore, keys: list[str]) -> int:
+        """Creates the keys that a `save` needs now, as their owner may be lost by then."""
+        ours = {tensor: place for tensor, place in self._places().items() if not place.is_served}
+        _create(kv, {place.key: _storable(tensor.detach()) for tensor, place in ours.items()})
+        for place in ours.values():
+            place.wrapper._published.add(place.key)
+        first = kv.resume_round(keys)
+        if kv.is_replacement:
+            self._fetch_all(kv)
+        return first
+
+    def _fetch_all(self, kv: KVStore) -> None:
+        for tensor, place in self._places().items():
+            _fetch(kv, tensor, place)
+        for wrapper in self._wrappers:
+            wrapper._note_load()
         for table in self._tables.values():
             table.forget_prefetched()
 
@@ -104,11 +119,15 @@ class Companion:
 def publish(kv: KVStore, tensors: dict[str, Tensor]) -> None:
     """Gives keys with no optimizer the values of the lowest rank, and creates those that lack."""
     values = {key: _storable(tensor) for key, tensor in tensors.items()}
-    new = [key for key in values if key not in kv]
-    kv.init(new, [values[key] for key in new], optimizer=None)
+    _create(kv, values)
     weight = float(_ranks_with(kv, True)[0] == kv.rank)
     outs = list(map(_room_for, values.values()))
     kv._native.exchange_exactly(list(values), list(values.values()), outs, weight)
+
+
+def _create(kv: KVStore, values: dict[str, Tensor]) -> None:
+    new = [key for key in values if key not in kv]
+    kv.init(new, [values[key] for key in new], optimizer=None)
 
 
 @torch.no_grad()

@@ -122,6 +122,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._start_mirror.refresh([*self._names, *self._buffers()])
         self._update.take_weights(list(self._trained.values()))
 
+    def resume_round(self) -> int:
+        """The step at which the loop starts, as from `kv.resume_round`. Every worker calls it once.
+
+        A worker that has taken a lost one's place gets the model that this step starts from.
+        """
+        if not isinstance(self._update, ServerUpdate):
+            raise InvalidError('a lost worker takes its local state with it; use update="server"')
+        keys = [each.key for each in (*self._adopt(), *self._tables.trained_by(self))]
+        first = self._tables.companion.resume(self._kv, keys)
+        if self._kv.is_replacement:
+            self._step_mirror.recover(self._buffers())
+        return first
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Closure | None = None) -> float | None:
         """Takes one step, together with the other workers."""

@@ -82,8 +82,9 @@ class Tables:
         self._is_due, self._pass = False, PassEnd()
         # Backward has a thread for each device.
         self._lock = threading.Lock()
+        self.companion = Companion(self.steppers, self.all)
         if isinstance(kv, KVStore):
-            kv._companion = Companion(self.steppers, self.all)
+            kv._companion = self.companion
 
     @classmethod
     def of(cls, kv: Reads) -> "Tables":

@@ -42,32 +42,54 @@ class Mirror:
         tensors = [tensor for tensor in tensors if tensor.numel()]
         if not tensors or self._kv.num_workers == 1:
             return
-        sizes, is_source = list(map(_words, tensors)), self._kv.rank == 0
-        packed = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
-        places = [
-            words.view(torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for tensor, words in zip(tensors, packed.split(sizes), strict=True)
-        ]
+        packed, places = _room_for(tensors)
+        is_source = self._kv.rank == 0
         if is_source:
             for place, tensor in zip(places, tensors, strict=True):
                 place.copy_(tensor)
         parts = packed.split(len(self._chunk) - 2)
         is_fresh = [self._exchange(part, len(packed) % (1 << 31)) for part in parts]
         if all(is_fresh) and not is_source:
-            for place, tensor in zip(places, tensors, strict=True):
-                # Through `.data`, since a graph that has saved the tensor may still be in use.
-                tensor.data.copy_(place)
+            _overwrite(tensors, places)
+
+    @torch.no_grad()
+    def recover(self, tensors: Sequence[Tensor]) -> None:
+        """For a replacement worker: takes the values last sent, if the servers have them all."""
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        packed, places = _room_for(tensors)
+        self._kv.pull(self._key, out=self._chunk)
+        self._exchanges, total = self._chunk[-2:].tolist()
+        if total == len(packed) <= len(self._chunk) - 2:
+            packed.copy_(self._chunk[:total])
+            _overwrite(tensors, places)
 
     def _exchange(self, part: Tensor, total: int) -> bool:
-        self._exchanges = self._exchanges % (1 << 30) + 1
         self._chunk[: len(part)] = part
-        self._chunk[-2], self._chunk[-1] = self._exchanges, total
-        self._kv.pushpull(self._key, self._chunk, out=self._chunk, weight=float(self._kv.rank == 0))
+        self._chunk[-2], self._chunk[-1] = self._exchanges % (1 << 30) + 1, total
+        chunks, weight = [self._chunk], float(self._kv.rank == 0)
+        self._kv._native.exchange_exactly([self._key], chunks, chunks, weight)
         part.copy_(self._chunk[: len(part)])
-        their_exchange, their_total = self._chunk[-2:].tolist()
-        if their_exchange == self._exchanges and their_total != total:
+        last_seen = self._exchanges
+        self._exchanges, their_total = self._chunk[-2:].tolist()
+        if self._exchanges != last_seen and their_total != total:
             raise InvalidError("this worker's parameters or buffers have other sizes than rank 0's")
-        return bool(their_exchange == self._exchanges)
+        return bool(self._exchanges != last_seen)
+
+
+def _room_for(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """One tensor of words, and each one's place in it."""
+    sizes = list(map(_words, tensors))
+    packed = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
+    return packed, [
+        words.view(torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for tensor, words in zip(tensors, packed.split(sizes), strict=True)
+    ]
+
+
+def _overwrite(tensors: Sequence[Tensor], places: Sequence[Tensor]) -> None:
+    for tensor, place in zip(tensors, places, strict=True):
+        # Through `.data`, since a graph that has saved the tensor may still be in use.
+        tensor.data.copy_(place)
 
 
 def _words(tensor: Tensor) -> int:

@@ -1,8 +1,11 @@
 //! The scheduler as a state machine.
 
+mod joining;
+mod losses;
 mod readers;
+mod recovery;
+mod reports;
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -11,11 +14,14 @@ use gradmill_common::config::{Heartbeats, NodeConfig, var};
 use gradmill_common::error::Failure;
 use gradmill_common::node::{NodeId, Role, name_all};
 use gradmill_common::protocol::control::*;
-use gradmill_common::protocol::status::{JobStatus, MemberState, MemberStatus, Phase};
+use gradmill_common::protocol::job::Job;
 
+use self::joining::Claim;
+use self::recovery::Recovery;
 use crate::barrier::Barrier;
 use crate::registry::Registry;
-use crate::roster::{Link, Roster, Standing};
+use crate::roster::{Link, Roster};
+use crate::shares::Shares;
 
 const FOREIGN_JOB: &str = "it belongs to a job that this scheduler did not start";
 
@@ -42,6 +48,7 @@ pub enum Action {
 #[derive(Debug)]
 enum Stage {
     Forming,
+    Recovering(Box<Recovery>),
     Running,
     Ended { result: Result<(), Failure>, at: Instant },
 }
@@ -50,6 +57,16 @@ enum Stage {
 #[derive(Debug)]
 pub struct Scheduler {
     job: u64,
+    epoch: u64,
+    /// The epoch of which the nodes have been told.
+    announced: u64,
+    /// A worker has left since. Only a server that takes over a share needs to know.
+    has_departures: bool,
+    is_replicated: bool,
+    shares: Shares,
+    claims: Vec<Claim>,
+    /// Asks that came before the job was running here.
+    deferred: Vec<(Link, ToScheduler)>,
     heartbeats: Heartbeats,
     timeout: Duration,
     log_interval: Duration,
@@ -59,6 +76,8 @@ pub struct Scheduler {
     registry: Registry,
     barrier: Barrier,
     progress_at: Instant,
+    /// When it last found that it hears nobody.
+    deaf_at: Option<Instant>,
     next_log: Instant,
     /// Worked out at most once a tick, however many heartbeats ask for it.
     pulse: Option<Pulse>,
@@ -72,17 +91,30 @@ impl Scheduler {
     pub fn new(config: &NodeConfig, job: u64, now: Instant) -> Result<Self> {
         let num_workers = config.num_workers.ok_or_else(|| var::NUM_WORKERS.missing())?;
         let num_servers = config.num_servers.ok_or_else(|| var::NUM_SERVERS.missing())?;
+        let is_replicated = config.replicas == Some(2);
         Ok(Self {
             job,
+            epoch: 0,
+            announced: 0,
+            has_departures: false,
+            is_replicated,
+            shares: Shares::new(num_servers, is_replicated),
+            claims: Vec::new(),
+            deferred: Vec::new(),
             heartbeats: config.heartbeats,
             timeout: config.timeout,
             log_interval: config.log_interval(),
             stage: Stage::Forming,
-            roster: Roster::new(num_workers, num_servers),
+            roster: Roster::new(
+                num_workers,
+                num_servers,
+                config.on_worker_loss.unwrap_or_default(),
+            ),
             readers: BTreeSet::new(),
             registry: Registry::new(num_workers, num_servers),
             barrier: Barrier::default(),
             progress_at: now,
+            deaf_at: None,
             next_log: now + config.log_interval().min(Duration::from_secs(2)),
             pulse: None,
             announced_missing: Vec::new(),
@@ -96,6 +128,10 @@ impl Scheduler {
             Event::Received(link, message) => self.receive(now, link, message),
             Event::Disconnected(link) => self.disconnect(now, link),
             Event::Tick => self.tick(now),
+        }
+        self.finish_recovery(now);
+        if self.announced != self.epoch {
+            self.announce();
         }
         if let Stage::Ended { result, at } = &self.stage
             && (self.roster.members.values().all(|member| member.gone)
@@ -111,50 +147,13 @@ impl Scheduler {
         if let Stage::Ended { result, .. } = &self.stage { Some(result) } else { None }
     }
 
-    /// The state of the job.
-    pub fn status(&self, now: Instant) -> JobStatus {
-        let bytes = self.registry.bytes_by_server();
-        let describe = |node: NodeId| {
-            let member = self.roster.members.get(&node);
-            MemberStatus {
-                node,
-                state: member.map_or(MemberState::Missing, |member| member.state()),
-                address: member.map(|member| member.hello.address.clone()).unwrap_or_default(),
-                process: member.map(|member| member.hello.process.clone()).unwrap_or_default(),
-                silent: member.map(|member| now - member.heard_at).unwrap_or_default(),
-                bytes: if node.role == Role::Server { bytes[node.rank as usize] } else { 0 },
-            }
-        };
-        let (phase, failure) = match &self.stage {
-            Stage::Forming => (Phase::Forming, None),
-            Stage::Running => (Phase::Running, None),
-            Stage::Ended { result: Ok(()), .. } => (Phase::Finished, None),
-            Stage::Ended { result: Err(failure), .. } => (Phase::Failed, Some(failure.to_string())),
-        };
-        let members = self.roster.ranks().map(describe).collect();
-        let keys = self.registry.len() as u64;
-        JobStatus {
-            phase,
-            failure,
-            members,
-            waits: self.waits(now),
-            keys,
-            idle: now - self.progress_at,
-        }
-    }
-
     fn receive(&mut self, now: Instant, link: Link, message: ToScheduler) {
         let Some((node, member)) = self.roster.on_link(link) else {
-            return match message {
-                ToScheduler::Hello(hello) if hello.is_reader => self.greet_reader(link, &hello),
-                _ if self.readers.contains(&link) => self.hear_reader(now, link, message),
-                ToScheduler::Hello(hello) => self.greet(now, link, hello),
-                _ => {}
-            };
+            return self.hear_outsider(now, link, message);
         };
         member.heard_at = now;
         match message {
-            ToScheduler::Hello(_) => {}
+            ToScheduler::Hello(_) | ToScheduler::Recall(_) => {}
             ToScheduler::Heartbeat(activity) => {
                 if activity.progress != member.activity.progress {
                     self.progress_at = now;
@@ -163,97 +162,113 @@ impl Scheduler {
                 let pulse = self.pulse(now);
                 self.send(node, ToNode::Pulse(pulse));
             }
-            ToScheduler::Ask { ask: Ask::Fail(failure), .. } => self.end(now, Err(failure)),
+            ToScheduler::Ask { ask: Ask::Fail(failure), .. } => {
+                self.hear_failure(now, node, failure)
+            }
             ToScheduler::Ask { id, ask } => self.ask(now, node, id, ask),
             ToScheduler::Bye => self.lose(now, node, "it quit".into()),
         }
     }
 
-    fn greet(&mut self, now: Instant, link: Link, hello: Hello) {
-        let (role, process) = (hello.role, hello.process.clone());
-        let forming = matches!(self.stage, Stage::Forming);
-        let admitted = match (self.roster.find(&hello), &self.stage) {
-            (Some(node), _) => Ok(node),
-            _ if hello.job.is_some() => Err(FOREIGN_JOB.into()),
-            (None, Stage::Ended { .. }) => Err("the job has ended".into()),
-            (None, _) => {
-                self.roster.admit(now, hello, !forming).inspect(|_| self.progress_at = now)
-            }
+    fn hear_outsider(&mut self, now: Instant, link: Link, message: ToScheduler) {
+        let is_reader = self.readers.contains(&link);
+        let is_reporting = match &mut self.stage {
+            Stage::Recovering(recovery) => recovery.hear(link, &message),
+            _ => false,
         };
-        let node = match admitted {
-            Ok(node) => node,
-            Err(reason) => {
-                tracing::warn!("refused a {role} ({}): {reason}", process.escape_debug());
-                return self
-                    .actions
-                    .extend([Action::Send(link, ToNode::Refusal(reason)), Action::Close(link)]);
+        let is_early = matches!(self.stage, Stage::Forming | Stage::Recovering(_));
+        match message {
+            ToScheduler::Hello(hello) if hello.is_reader => self.greet_reader(link, &hello),
+            ToScheduler::Ask { ask: Ask::ListKeys { .. }, .. } if is_reader && is_early => {
+                self.deferred.push((link, message))
             }
-        };
-        tracing::debug!("{node} is connected: {}", process.escape_debug());
-        self.actions.extend(self.roster.connect(now, node, link).map(Action::Close));
-        if forming && self.roster.missing().next().is_none() {
-            tracing::debug!("all nodes have joined");
-            self.stage = Stage::Running;
-            self.announce();
-        } else {
-            self.send(node, ToNode::View(self.view(node)));
+            _ if is_reader => self.hear_reader(now, link, message),
+            ToScheduler::Hello(hello) => self.greet(now, link, hello),
+            ToScheduler::Ask { .. } | ToScheduler::Bye if is_reporting => {
+                self.deferred.push((link, message))
+            }
+            _ => {}
+        }
+    }
+
+    fn replay(&mut self, now: Instant) {
+        for (link, message) in std::mem::take(&mut self.deferred) {
+            self.receive(now, link, message);
         }
     }
 
     fn disconnect(&mut self, now: Instant, link: Link) {
         self.readers.remove(&link);
-        // Before the start a node holds nothing, so its rank is free for whoever comes next.
-        if let (Some(node), Stage::Forming) = (self.roster.disconnect(now, link), &self.stage) {
-            self.roster.members.remove(&node);
-        }
-    }
-
-    /// Expects nothing more of `node`. That fails the job unless the node has done its part.
-    fn lose(&mut self, now: Instant, node: NodeId, cause: String) {
-        let Some(member) = self.roster.members.get_mut(&node) else { return };
-        member.gone = true;
-        let link = member.link;
-        if member.standing != Standing::Left && matches!(self.stage, Stage::Running) {
-            let cause = format!("{cause} ({})", member.hello.process);
-            self.end(now, Err(Failure::Lost { node, cause }));
-        }
-        if let Some(link) = link {
-            self.disconnect(now, link);
-            self.actions.push(Action::Close(link));
+        self.claims.retain(|claim| claim.link != link);
+        self.deferred.retain(|(from, _)| *from != link);
+        match (self.roster.disconnect(now, link), &mut self.stage) {
+            // Before the start a node holds nothing, so its rank is free for whoever comes next.
+            (Some(node), Stage::Forming) => drop(self.roster.members.remove(&node)),
+            (_, Stage::Recovering(recovery)) => recovery.disconnect(link),
+            _ => {}
         }
     }
 
     fn ask(&mut self, now: Instant, node: NodeId, id: u64, ask: Ask) {
-        let (Stage::Running, Role::Worker) = (&self.stage, node.role) else { return };
+        let (Stage::Running, rank) = (&self.stage, node.rank) else { return };
         let answer = match ask {
+            Ask::Suspect { incarnation, cause } => {
+                self.suspect(now, incarnation, cause);
+                return self.send(node, ToNode::Answer { id, answer: Answer::Done });
+            }
+            Ask::Copied { share, term } if node.role == Role::Server => {
+                if self.shares.copied(share, rank, term, self.epoch + 1) {
+                    self.next_epoch();
+                    if self.shares.unprotected() == 0 {
+                        tracing::info!("every slice has two copies again");
+                    }
+                }
+                return self.send(node, ToNode::Answer { id, answer: Answer::Done });
+            }
+            _ if node.role != Role::Worker => return,
             Ask::Register { call, specs } => {
-                let refusal = self.registry.register(now, node.rank, id, call, specs).err();
+                let refusal = self.registry.register(now, rank, id, call, specs).err();
                 refusal.map(|error| Answer::Refused(error.to_string()))
             }
             Ask::Publish(ids) => {
-                self.registry.publish(node.rank, &ids);
+                self.registry.publish(rank, &ids);
                 Some(Answer::Done)
             }
             Ask::Withdraw { ids, reason } => {
-                self.registry.withdraw(node.rank, &ids, reason);
+                self.registry.withdraw(rank, &ids, reason);
                 Some(Answer::Done)
             }
-            Ask::Barrier(number) => {
-                self.barrier.arrive(now, node.rank, id, number);
+            Ask::Barrier(mark) => {
+                self.count_in(node);
+                self.barrier.arrive(now, rank, id, mark);
                 None
+            }
+            Ask::Pass(mark) => {
+                self.count_in(node);
+                self.barrier.pass(rank, mark);
+                Some(Answer::Reached(self.barrier.reached(rank)))
             }
             Ask::Leaving => self.advance(now, node, Standing::Leaving),
             Ask::Left => self.advance(now, node, Standing::Left),
-            Ask::Fail(_) | Ask::ListKeys { .. } => None,
+            Ask::Fail(_) | Ask::ListKeys { .. } | Ask::Copied { .. } => None,
         };
+        self.settle(now, answer.map(|answer| (rank, id, answer)));
+    }
 
-        let present = self.roster.present_workers();
-        let mut answers = self.registry.settle(present.first().copied());
-        answers.extend(
-            self.barrier.release(&present).into_iter().map(|(rank, id)| (rank, id, Answer::Done)),
-        );
-        answers.extend(answer.map(|answer| (node.rank, id, answer)));
-        if self.roster.of_role(Role::Worker).all(|(_, worker)| worker.standing == Standing::Left) {
+    /// Gives every answer that can be given by now, and then `last`.
+    fn settle(&mut self, now: Instant, last: Option<(u32, u64, Answer)>) {
+        let mut answers = self.registry.settle(self.roster.key_owner());
+        let released = self.barrier.release(&self.roster.present_workers());
+        answers.extend(released.into_iter().map(|(rank, id)| (rank, id, Answer::Done)).chain(last));
+        // Before the answers, so that no key is in use that a restarted scheduler could not learn of.
+        for batch in KeyRecord::in_batches(std::mem::take(&mut self.registry.news)) {
+            let owners =
+                BTreeSet::from_iter(batch.iter().map(|record| NodeId::worker(record.owner)));
+            for node in (0..self.roster.num_servers).map(NodeId::server).chain(owners) {
+                self.send(node, ToNode::Keep(batch.clone()));
+            }
+        }
+        if self.roster.unfinished_workers().next().is_none() {
             self.end(now, Ok(()));
         }
         for (rank, id, answer) in answers {
@@ -262,23 +277,35 @@ impl Scheduler {
         }
     }
 
+    /// From now on barriers wait for a worker that is joining: those that have not opened yet.
+    fn count_in(&mut self, node: NodeId) {
+        if self.roster.members.get(&node).is_some_and(|member| member.is_joining) {
+            let closed = self.barrier.first_closed(&self.roster.present_workers());
+            self.barrier.pass(node.rank, closed.unwrap_or_default());
+            self.roster.members.entry(node).and_modify(|member| member.is_joining = false);
+        }
+    }
+
+    fn next_epoch(&mut self) -> u64 {
+        self.epoch += 1;
+        self.epoch
+    }
+
     fn advance(&mut self, now: Instant, node: NodeId, standing: Standing) -> Option<Answer> {
         let member = self.roster.members.get_mut(&node)?;
         member.standing = member.standing.max(standing);
         member.closing_since.get_or_insert(now);
+        self.has_departures |= self.is_replicated && standing == Standing::Left;
         Some(Answer::Done)
     }
 
     fn tick(&mut self, now: Instant) {
         self.pulse = None;
-        let expected = self.roster.members.iter().filter(|(_, member)| !member.gone);
-        let overdue: Vec<_> = expected
-            .filter_map(|(&node, member)| {
-                Some((node, member.overdue(now, self.heartbeats.timeout)?))
-            })
-            .collect();
-        for (node, cause) in overdue {
-            self.lose(now, node, cause);
+        self.check_liveness(now);
+        self.settle_claims(now);
+        if std::mem::take(&mut self.has_departures) && self.announced == self.epoch {
+            self.announced = self.next_epoch();
+            self.show((0..self.roster.num_servers).map(NodeId::server));
         }
 
         let (idle, log_due) = (now - self.progress_at, now >= self.next_log);
@@ -306,7 +333,7 @@ impl Scheduler {
                     tracing::warn!("{wait} ({:.0?} so far)", wait.duration);
                 }
             }
-            Stage::Running | Stage::Ended { .. } => {}
+            Stage::Recovering(_) | Stage::Running | Stage::Ended { .. } => {}
         }
     }
 
@@ -325,11 +352,14 @@ impl Scheduler {
     }
 
     fn announce(&mut self) {
-        for node in self.roster.ranks() {
-            self.send(node, ToNode::View(self.view(node)));
-        }
+        self.announced = self.epoch;
+        self.show(self.roster.ranks());
         let view = ToNode::View(self.view(NodeId::READER));
         self.actions.extend(self.readers.iter().map(|&link| Action::Send(link, view.clone())));
+    }
+
+    fn show(&mut self, nodes: impl Iterator<Item = NodeId>) {
+        nodes.for_each(|node| self.send(node, ToNode::View(self.view(node))));
     }
 
     fn send(&mut self, node: NodeId, message: ToNode) {
@@ -340,68 +370,24 @@ impl Scheduler {
     fn view(&self, node: NodeId) -> View {
         match &self.stage {
             Stage::Forming => View::Forming { missing: self.roster.missing().collect() },
-            Stage::Running => View::Running(Job {
-                id: self.job,
-                rank: node.rank,
-                epoch: 0,
-                generation: 0,
-                workers: self
-                    .roster
-                    .of_role(Role::Worker)
-                    .map(|(_, worker)| worker.hello.incarnation)
-                    .collect(),
-                servers: self
-                    .roster
-                    .of_role(Role::Server)
-                    .map(|(_, server)| server.hello.address.clone())
-                    .collect(),
-                heartbeats: self.heartbeats,
-            }),
+            Stage::Recovering(_) => View::Recovering,
+            Stage::Running => {
+                let holders =
+                    |role| self.roster.of_role(role).map(|(_, member)| member.holder()).collect();
+                View::Running(Job {
+                    id: self.job,
+                    rank: node.rank,
+                    epoch: self.epoch,
+                    shares: self.shares.0.clone(),
+                    workers: holders(Role::Worker),
+                    servers: holders(Role::Server),
+                    heartbeats: self.heartbeats,
+                    is_replicated: self.is_replicated,
+                    on_worker_loss: self.roster.on_worker_loss,
+                })
+            }
             Stage::Ended { result: Ok(()), .. } => View::Finished,
             Stage::Ended { result: Err(failure), .. } => View::Failed(failure.clone()),
         }
-    }
-
-    fn pulse(&mut self, now: Instant) -> Pulse {
-        let pulse = self.pulse.take().unwrap_or_else(|| Pulse {
-            idle: now - self.progress_at,
-            waits: self.waits(now),
-            silent: self.silent(now),
-        });
-        self.pulse.insert(pulse).clone()
-    }
-
-    /// The nodes that have missed a heartbeat, and for how long each has been silent.
-    pub(crate) fn silent(&self, now: Instant) -> Vec<(NodeId, Duration)> {
-        let expected =
-            self.roster.members.iter().filter(|(_, member)| member.standing != Standing::Left);
-        let silences = expected.map(|(&node, member)| (node, now - member.heard_at));
-        silences.filter(|(_, silence)| *silence > 2 * self.heartbeats.interval).collect()
-    }
-
-    /// Who waits for whom in the whole job, longest first.
-    fn waits(&self, now: Instant) -> Vec<Wait> {
-        let present = self.roster.present_workers();
-        let reported = |role| {
-            let members =
-                self.roster.of_role(role).filter(|(_, member)| member.standing != Standing::Left);
-            members.flat_map(|(_, member)| member.activity.waits.iter().cloned())
-        };
-        let mut waits: Vec<_> = self.barrier.wait(now, &present).into_iter().collect();
-        waits
-            .extend(present.first().into_iter().flat_map(|&owner| self.registry.waits(now, owner)));
-        waits.extend(reported(Role::Server));
-        // A worker knows only that its server has not answered, and the server may know why.
-        let is_explained = |node: &NodeId| waits.iter().any(|wait| wait.waiting.contains(node));
-        let unexplained: Vec<_> =
-            reported(Role::Worker).filter(|wait| !wait.waiting.iter().any(is_explained)).collect();
-        waits.extend(unexplained);
-        waits.extend(self.roster.wait_at_close(now));
-
-        waits.sort_by_key(|wait| Reverse(wait.duration));
-        let mut seen = std::collections::HashSet::new();
-        waits.retain(|wait| seen.insert((wait.waiting.clone(), wait.awaited.clone())));
-        waits.truncate(Wait::MAX_LISTED);
-        waits
     }
 }

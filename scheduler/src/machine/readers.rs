@@ -5,15 +5,11 @@ use std::time::Instant;
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::{Answer, Ask, Hello, ToNode, ToScheduler, View};
 
-use super::{Action, FOREIGN_JOB, Scheduler};
+use super::{Action, Scheduler};
 use crate::roster::Link;
 
 impl Scheduler {
     pub(super) fn greet_reader(&mut self, link: Link, hello: &Hello) {
-        if hello.job.is_some_and(|job| job != self.job) {
-            let refusal = ToNode::Refusal(FOREIGN_JOB.into());
-            return self.actions.extend([Action::Send(link, refusal), Action::Close(link)]);
-        }
         tracing::debug!("a reader is connected: {}", hello.process.escape_debug());
         self.readers.insert(link);
         self.actions.push(Action::Send(link, ToNode::View(self.view(NodeId::READER))));
@@ -29,7 +25,7 @@ impl Scheduler {
             ToScheduler::Ask { ask: Ask::Fail(failure), .. } if self.verdict().is_none() => {
                 ToNode::View(View::Failed(failure))
             }
-            ToScheduler::Ask { .. } | ToScheduler::Hello(_) => return,
+            ToScheduler::Ask { .. } | ToScheduler::Hello(_) | ToScheduler::Recall(_) => return,
             ToScheduler::Bye => {
                 self.readers.remove(&link);
                 return self.actions.push(Action::Close(link));

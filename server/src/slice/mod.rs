@@ -1,25 +1,29 @@
 //! The life of one slice: its rounds, and when each worker's request is answered.
 
+mod answers;
 mod readers;
+mod replica;
 mod rows;
 mod value;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use gradmill_common::codec::Codec;
+use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::engine::SMALL_BYTES;
 use gradmill_common::key::{KeySpec, Mode};
-use gradmill_common::protocol::data::{Form, KeyId, Outcome, Push, Reply, SliceId, Update};
+use gradmill_common::protocol::data::{Attendance, Form, Outcome, Push, Reply, SliceId, Update};
 use gradmill_common::runs::Content;
 use smallvec::SmallVec;
 
+pub(crate) use self::answers::Stall;
 use self::rows::RowRequests;
 use self::value::Value;
-use crate::machine::Action;
 use crate::round::Round;
+use crate::share::Action;
 use crate::store::{Computed, Job, Store};
 
 /// What a slice needs of its server.
@@ -27,14 +31,17 @@ use crate::store::{Computed, Job, Store};
 pub(crate) struct Surroundings {
     pub(crate) now: Instant,
     pub(crate) deterministic: bool,
-    /// By rank: for a worker that has left, how many pushes it makes of each unfinished key.
-    pub(crate) departures: Vec<Option<BTreeMap<KeyId, u64>>>,
+    pub(crate) on_worker_loss: OnWorkerLoss,
+    /// By rank.
+    pub(crate) attendance: Vec<Attendance>,
+    /// The jobs whose reports have yet to come.
+    pub(crate) running: usize,
     pub(crate) actions: Vec<Action>,
 }
 
 impl Surroundings {
     pub(crate) fn num_workers(&self) -> u32 {
-        self.departures.len() as u32
+        self.attendance.len() as u32
     }
 
     pub(crate) fn is_reader(&self, number: u32) -> bool {
@@ -53,13 +60,6 @@ impl Surroundings {
         let reply = Reply::Slice { slice, ticket, priority, outcome, value };
         self.actions.push(Action::Reply(rank, reply));
     }
-
-    /// Whether worker `rank` can be counted on to push `round` of `key`.
-    fn expects(&self, rank: u32, key: KeyId, round: u64) -> bool {
-        let departure = self.departures[rank as usize].as_ref();
-        departure
-            .is_none_or(|unfinished| unfinished.get(&key).is_some_and(|&pushes| round < pushes))
-    }
 }
 
 /// A request that is not yet answered.
@@ -67,11 +67,23 @@ impl Surroundings {
 pub(crate) struct Asked {
     pub(crate) ticket: u64,
     pub(crate) priority: i32,
-    pub(crate) is_push: bool,
+    pub(crate) subject: Subject,
     pub(crate) wants_value: bool,
     /// That of the value.
     pub(crate) codec: Option<Codec>,
     pub(crate) since: Instant,
+}
+
+/// What the answer to a request depends on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Subject {
+    Latest,
+    /// The sender's push of this round.
+    Push(u64),
+    /// The value as it was before this round.
+    Before(u64),
+    /// The sender's turn, once so many rounds are committed.
+    Turn(u64),
 }
 
 /// One worker's dealings with the slice. It has one request at a time.
@@ -93,17 +105,27 @@ struct Closed {
     ranks: SmallVec<[u32; 4]>,
     /// Those who missed the quorum. They wait too, so as to read this round's weights.
     late: Vec<u32>,
-    /// While it is held for norm clipping.
+    step: u64,
+    /// With norm clipping, once the store has summed it.
     squared_norm: Option<f64>,
+    /// It waits for the verdict on its group.
+    is_held: bool,
+    /// The store is done with it, and it waits for the backup.
+    is_logged: bool,
 }
 
-/// A worker that waits at a slice.
-#[derive(Debug)]
-pub(crate) struct Stall {
-    pub(crate) waiting: Vec<u32>,
-    pub(crate) awaited: Vec<u32>,
-    pub(crate) what: String,
-    pub(crate) since: Instant,
+impl Closed {
+    /// What its pushes are told, if `computed` ends it.
+    fn outcome(&self, computed: &Computed) -> Option<Outcome> {
+        match (computed, self.squared_norm) {
+            (Computed::Updated(_) | Computed::Unchanged(Outcome::Done), Some(squared_norm)) => {
+                Some(Outcome::Clipped { squared_norm })
+            }
+            (Computed::Updated(_), None) => Some(Outcome::Done),
+            (Computed::Unchanged(outcome), _) => Some(outcome.clone()),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -113,6 +135,12 @@ pub(crate) struct Slice {
     store: Arc<Store>,
     /// The committed value, once the store has taken the first.
     value: Option<Value>,
+    /// That of the round before, if a replacement worker may ask for it.
+    previous: Option<Value>,
+    /// How far the step of a push is ahead of its round, modulo 2^64.
+    step_offset: u64,
+    is_loaded: bool,
+    state_slots: u32,
     seats: Vec<Seat>,
     open: Round,
     closed: VecDeque<Closed>,
@@ -125,7 +153,7 @@ impl Slice {
         id: SliceId,
         spec: Arc<KeySpec>,
         store: Store,
-        init: Job,
+        (value, state_slots): (Bytes, u32),
         around: &mut Surroundings,
     ) -> Self {
         let slice = Self {
@@ -133,12 +161,16 @@ impl Slice {
             spec,
             store: Arc::new(store),
             value: None,
+            previous: None,
+            step_offset: 0,
+            is_loaded: false,
+            state_slots,
             seats: vec![Seat::default(); around.num_workers() as usize],
             open: Round::new(0),
             closed: VecDeque::new(),
             priority: 0,
         };
-        slice.compute(init, around);
+        slice.compute(Job::Init { value, state_slots }, around);
         slice
     }
 
@@ -154,25 +186,34 @@ impl Slice {
         if asked.ticket < seat.latest_ticket {
             return Ok(());
         }
-        let new_push = push.filter(|push| push.round >= seat.pushed);
-        new_push.iter().try_for_each(|push| self.check(seat, push))?;
+        let is_new = |push: &Push| push.round >= seat.pushed;
+        let (is_push, new_push) = (push.is_some(), push.filter(is_new));
+        new_push.iter().try_for_each(|push| self.check(rank, push, around))?;
 
         self.priority = asked.priority;
         let seat = &mut self.seats[rank as usize];
         (seat.latest_ticket, seat.asked) = (asked.ticket, Some(asked));
+        let staged = seat.rows.as_mut().filter(|_| is_push).map(|rows| rows.take_staged());
         if let Some(mut push) = new_push {
-            seat.pushed += 1;
-            seat.rows.iter_mut().for_each(|rows| rows.complete(&mut push));
+            seat.pushed = push.round + 1;
+            rows::prepend(staged.unwrap_or_default(), &mut push);
             self.accept(rank, push, around);
         }
         self.answer(rank, around);
         Ok(())
     }
 
-    fn check(&self, seat: &Seat, push: &Push) -> Result<(), String> {
-        let dtype = self.spec.layout.dtype();
+    fn check(&self, rank: u32, push: &Push, around: &Surroundings) -> Result<(), String> {
+        let (seat, dtype) = (&self.seats[rank as usize], self.spec.layout.dtype());
+        // A newcomer skips the rounds that it was not there for, and a backup is not told of pushes
+        // that a quorum has dropped.
+        let has_rounds = self.spec.mode.has_rounds();
+        let may_skip = (has_rounds && push.round <= self.open.number)
+            || (around.on_worker_loss == OnWorkerLoss::Continue
+                && push.round < u64::MAX / 2
+                && (!has_rounds || self.is_alone(rank, around)));
         push.gradient.iter().try_for_each(|gradient| self.check_gradient(gradient, push.form))?;
-        if push.round != seat.committed {
+        if seat.committed < seat.pushed || (push.round != seat.committed && !may_skip) {
             Err(format!("expected round {}, got {}", seat.committed, push.round))
         } else if !(push.weight > 0.0
             && push.weight.is_finite()
@@ -215,6 +256,7 @@ impl Slice {
             }
             return;
         }
+        self.open.number = push.round;
         self.open.add(rank, push, around.deterministic);
         let (slice, round, arrived) = (self.id, self.open.number, self.open.ranks().len());
         self.advance(around);
@@ -228,9 +270,10 @@ impl Slice {
 
     /// Closes the open round if nobody is missing, and otherwise adds up what it can.
     fn advance(&mut self, around: &mut Surroundings) {
-        let (key, number) = (self.id.key, self.open.number);
-        if self.open.settle(around.num_workers(), |rank| around.expects(rank, key, number)) {
-            self.close_open_round(number, around);
+        let (key, number, position) = (self.id.key, self.open.number, self.open.position);
+        let expects = |rank: u32| around.attendance[rank as usize].covers(key, number, position);
+        if self.open.settle(around.num_workers(), expects) {
+            self.close_open_round(around);
         } else if self.store.bytes() >= SMALL_BYTES
             && let Some(job) = self.open.fold()
         {
@@ -238,40 +281,98 @@ impl Slice {
         }
     }
 
-    /// Closes round `number`, unless that has happened.
-    pub(crate) fn close_open_round(&mut self, number: u64, around: &mut Surroundings) {
-        if self.open.number == number {
-            let round = std::mem::replace(&mut self.open, Round::new(number + 1));
-            self.close(round, around);
+    /// The workers that can be counted on to push the open round.
+    fn expected(&self, around: &Surroundings) -> impl Iterator<Item = u32> {
+        let (key, number, position) = (self.id.key, self.open.number, self.open.position);
+        (0..around.num_workers())
+            .filter(move |&rank| around.attendance[rank as usize].covers(key, number, position))
+    }
+
+    /// Whether no round will close here unless worker `rank` pushes.
+    fn is_alone(&self, rank: u32, around: &Surroundings) -> bool {
+        self.closed.is_empty()
+            && self.open.ranks().len() == 0
+            && self.expected(around).all(|other| other == rank)
+    }
+
+    /// The number of rounds that are committed, if the key has rounds.
+    fn rounds(&self) -> u64 {
+        self.closed
+            .front()
+            .filter(|_| self.spec.mode.has_rounds())
+            .map_or(self.open.number, |closed| closed.number)
+    }
+
+    /// Closes round `number` on its quorum, unless that has happened.
+    pub(crate) fn end_grace(&mut self, number: u64, around: &mut Surroundings) {
+        let arrived = self.open.ranks().len();
+        let has_quorum =
+            matches!(self.spec.mode, Mode::Quorum { pushes, .. } if arrived >= pushes as usize);
+        if self.open.number == number && has_quorum {
+            self.close_open_round(around);
         }
     }
 
+    fn close_open_round(&mut self, around: &mut Surroundings) {
+        let next = Round::new(self.open.number + 1);
+        let round = std::mem::replace(&mut self.open, next);
+        self.close(round, around);
+    }
+
     fn close(&mut self, round: Round, around: &mut Surroundings) {
-        let (number, ranks) = (round.number, round.ranks().collect());
-        self.closed.push_back(Closed { number, ranks, late: Vec::new(), squared_norm: None });
+        let (number, ranks, step) = (round.number, round.ranks().collect(), round.step);
+        let (late, squared_norm, is_held, is_logged) = Default::default();
+        self.closed.push_back(Closed {
+            number,
+            ranks,
+            late,
+            step,
+            squared_norm,
+            is_held,
+            is_logged,
+        });
         self.compute(round.close(self.spec.reduce), around);
     }
 
-    /// Takes the verdict on a held round, if it is that of the round's lowest rank.
+    /// The round that is held for norm clipping, and its lowest rank that can give the verdict.
+    fn held(&self, around: &Surroundings) -> Option<(&Closed, Option<u32>)> {
+        let held = self.closed.front().filter(|closed| closed.is_held)?;
+        let is_there =
+            |&rank: &u32| around.attendance[rank as usize].covers(self.id.key, held.number, None);
+        Some((held, held.ranks.iter().copied().find(is_there)))
+    }
+
+    /// Takes a verdict on a held round, if it is that of `judge`.
     pub(crate) fn release(
         &mut self,
-        rank: u32,
+        judge: Option<u32>,
         round: u64,
         scale: Option<f64>,
         around: &mut Surroundings,
     ) {
-        if let Some(held) = self.closed.front_mut()
-            && (held.number, held.ranks.first()) == (round, Some(&rank))
-            && held.squared_norm.take().is_some()
-        {
+        if self.held(around).is_some_and(|(held, lowest)| (held.number, lowest) == (round, judge)) {
+            self.closed[0].is_held = false;
             self.compute(Job::Release { scale }, around);
         }
     }
 
-    /// Goes on without a worker that has just left.
-    pub(crate) fn on_departure(&mut self, around: &mut Surroundings) {
+    /// Goes on after a change in whom the rounds wait for.
+    pub(crate) fn reconsider(&mut self, around: &mut Surroundings) {
+        self.open.unsettle();
         self.advance(around);
+        self.seek_verdict(around);
+    }
+
+    /// A held round whose workers are all lost is skipped.
+    fn seek_verdict(&mut self, around: &mut Surroundings) {
+        self.release(None, self.rounds(), None, around);
         self.answer_all(around);
+    }
+
+    /// Forgets the requests of a process that has lost its rank. Its pushes still count.
+    pub(crate) fn vacate(&mut self, rank: u32) {
+        let seat = &mut self.seats[rank as usize];
+        (seat.latest_ticket, seat.asked, seat.rows) = Default::default();
     }
 
     /// Answers those who wait for a slice that could not be created.
@@ -297,38 +398,52 @@ impl Slice {
 
     /// Takes the result of the oldest job.
     pub(crate) fn computed(&mut self, computed: Computed, around: &mut Surroundings) {
-        let outcome = match computed {
-            // These end the slice or the server.
-            Computed::Created(Err(_)) | Computed::Broken(_) => return,
+        match computed {
+            // These end the slice or the server, or are for the backup.
+            Computed::Created(Err(_)) | Computed::Broken(_) | Computed::Copied { .. } => {}
             Computed::Rows { rank, ticket, result } if around.is_reader(rank) => {
-                return self.answer_reader(rank, ticket, result, around);
+                self.answer_reader(rank, ticket, result, around)
             }
             Computed::Rows { rank, ticket, result } => {
-                return self.rows_served(rank, ticket, result, around);
+                self.rows_served(rank, ticket, result, around)
             }
-            Computed::Created(Ok(value)) => {
-                self.value = Some(Value::new(value, self.spec.layout.dtype()));
-                return self.answer_all(around);
+            Computed::Created(Ok(ref value)) | Computed::Loaded(ref value) => {
+                self.is_loaded = matches!(computed, Computed::Loaded(_));
+                self.value = Some(Value::new(value.clone(), self.spec.layout.dtype()));
+                self.answer_all(around);
             }
             Computed::Held { squared_norm } => {
                 if let Some(held) = self.closed.front_mut() {
-                    held.squared_norm = Some(squared_norm);
-                    self.answer_all(around);
+                    (held.squared_norm, held.is_held) = (Some(squared_norm), true);
+                    self.seek_verdict(around);
                 }
-                return;
             }
-            Computed::Updated(value) => {
-                self.value = Some(Value::new(value, self.spec.layout.dtype()));
-                Outcome::Done
-            }
-            Computed::Unchanged(outcome) => outcome,
-        };
-        if let Some(Closed { ranks, late, .. }) = self.closed.pop_front() {
-            ranks.into_iter().for_each(|rank| self.commit(rank, outcome.clone(), around));
-            late.into_iter().for_each(|rank| self.commit(rank, Outcome::Dropped, around));
+            Computed::Updated(_) | Computed::Unchanged(_) => self.end_round(computed, around),
         }
-        if matches!(self.spec.mode, Mode::Stale(_)) {
+    }
+
+    fn end_round(&mut self, computed: Computed, around: &mut Surroundings) {
+        let Some(closed) = self.closed.pop_front() else { return };
+        let outcome = closed.outcome(&computed).unwrap_or_default();
+        self.turn_over(computed, around);
+        self.step_offset = closed.step.wrapping_sub(closed.number + 1);
+        closed.ranks.into_iter().for_each(|rank| self.commit(rank, outcome.clone(), around));
+        closed.late.into_iter().for_each(|rank| self.commit(rank, Outcome::Dropped, around));
+        // Others than its pushers may have waited for it.
+        if matches!(self.spec.mode, Mode::Stale(_))
+            || around.on_worker_loss == OnWorkerLoss::Continue
+        {
             self.answer_all(around);
+        }
+    }
+
+    /// Takes the value that a round has left.
+    fn turn_over(&mut self, computed: Computed, around: &Surroundings) {
+        if around.on_worker_loss == OnWorkerLoss::Wait && self.spec.mode == Mode::Sync {
+            self.previous.clone_from(&self.value);
+        }
+        if let Computed::Updated(value) | Computed::Created(Ok(value)) = computed {
+            self.value = Some(Value::new(value, self.spec.layout.dtype()));
         }
     }
 
@@ -338,89 +453,9 @@ impl Slice {
         self.answer(rank, around);
     }
 
-    fn answer_all(&mut self, around: &mut Surroundings) {
-        (0..around.num_workers()).for_each(|rank| self.answer(rank, around));
-    }
-
-    /// Tells a worker what it can be told by now about its request.
-    fn answer(&mut self, rank: u32, around: &mut Surroundings) {
-        let (slice, seat) = (self.id, &self.seats[rank as usize]);
-        let (Some(asked), Some(value)) = (seat.asked, &self.value) else { return };
-        if seat.committed < seat.pushed {
-            if let Some(&Closed { ref ranks, squared_norm: Some(squared_norm), .. }) =
-                self.closed.front()
-                && ranks.first() == Some(&rank)
-            {
-                around.actions.push(Action::Reply(
-                    rank,
-                    Reply::Held { slice, ticket: asked.ticket, squared_norm },
-                ));
-            }
-        } else if !asked.wants_value || self.too_far_behind(rank, around).next().is_none() {
-            if seat.rows.as_ref().is_some_and(|rows| rows.is_for(asked.ticket)) {
-                return self.serve_rows(rank, around);
-            }
-            let outcome = if asked.is_push { seat.outcome.clone() } else { Outcome::Done };
-            match asked.wants_value.then(|| value.get(asked.codec)).transpose() {
-                Ok(value) => around.reply(rank, slice, asked, outcome, value),
-                Err(reason) => around.reply(rank, slice, asked, Outcome::Skipped(reason), None),
-            }
-            self.seats[rank as usize].asked = None;
-        }
-    }
-
-    /// In `stale` mode, the workers that hold up a pull of worker `rank`.
-    fn too_far_behind(&self, rank: u32, around: &Surroundings) -> impl Iterator<Item = u32> {
-        let (needed, workers) = match self.spec.mode {
-            Mode::Stale(bound) => {
-                (self.seats[rank as usize].committed.saturating_sub(bound), around.num_workers())
-            }
-            _ => (0, 0),
-        };
-        (0..workers).filter(move |&other| {
-            let committed = self.seats[other as usize].committed;
-            committed < needed && around.expects(other, self.id.key, committed)
-        })
-    }
-
-    /// Who has been waiting here for other workers since before `cutoff`.
-    pub(crate) fn stall(&self, cutoff: Instant, around: &Surroundings) -> Option<Stall> {
-        let asked =
-            (0..).zip(&self.seats).filter_map(|(rank, seat)| Some((seat.asked?.since, rank)));
-        let (since, rank) = asked.min().filter(|(since, _)| *since <= cutoff)?;
-        let (waiting, awaited, what): (_, Vec<_>, _) = match self.closed.front() {
-            Some(Closed { number, ranks, squared_norm: Some(_), .. }) => (
-                ranks[1..].to_vec(),
-                ranks[..1].to_vec(),
-                format!("the clip_norm group of round {number}"),
-            ),
-            _ if self.open.ranks().len() > 0 => {
-                let number = self.open.number;
-                let has_not_pushed = |&other: &u32| self.seats[other as usize].pushed <= number;
-                let expected = (0..around.num_workers())
-                    .filter(|&other| around.expects(other, self.id.key, number));
-                (
-                    self.open.ranks().collect(),
-                    expected.filter(has_not_pushed).collect(),
-                    format!("round {number}"),
-                )
-            }
-            _ => (
-                vec![rank],
-                self.too_far_behind(rank, around).collect(),
-                format!("a {} pull", self.spec.mode),
-            ),
-        };
-        (!waiting.is_empty() && !awaited.is_empty()).then_some(Stall {
-            waiting,
-            awaited,
-            what,
-            since,
-        })
-    }
-
-    fn compute(&self, job: Job, around: &mut Surroundings) {
+    pub(crate) fn compute(&self, job: Job, around: &mut Surroundings) {
         let (slice, store, priority) = (self.id, self.store.clone(), self.priority);
+        around.running += usize::from(job.reports());
         around.actions.push(Action::Compute { slice, store, priority, job });
     }
 }

@@ -5,7 +5,7 @@ use gradmill_common::protocol::data::{Outcome, Reply, RowVerb, SliceOp};
 use gradmill_common::runs::Content;
 
 use super::{Slice, Surroundings};
-use crate::machine::Action;
+use crate::share::Action;
 use crate::store::Job;
 
 impl Slice {
@@ -18,7 +18,7 @@ impl Slice {
         around: &mut Surroundings,
     ) -> Result<(), String> {
         let value = match op {
-            SliceOp::Pull(codec) => self.committed()?.get(codec)?,
+            SliceOp::Pull { codec, .. } => self.committed()?.get(codec)?,
             SliceOp::Rows { verb: RowVerb::Pull, payload } => {
                 self.check_rows(&payload, Content::Bounds)?;
                 if self.store.is_table() {

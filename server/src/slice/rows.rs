@@ -32,13 +32,16 @@ impl RowRequests {
         self.latest.as_ref().is_some_and(|(latest, _)| *latest == ticket)
     }
 
-    /// Puts the staged records before those of the push.
-    pub(super) fn complete(&mut self, push: &mut Push) {
-        let mut pieces = std::mem::take(&mut self.staged);
-        if let Some(last) = push.gradient.take_if(|_| !pieces.is_empty()) {
-            pieces.push(last);
-            push.gradient = Some(pieces.concat().into());
-        }
+    pub(super) fn take_staged(&mut self) -> Vec<Bytes> {
+        std::mem::take(&mut self.staged)
+    }
+}
+
+/// Puts staged records before those of their push.
+pub(super) fn prepend(mut pieces: Vec<Bytes>, push: &mut Push) {
+    if let Some(last) = push.gradient.take_if(|_| !pieces.is_empty()) {
+        pieces.push(last);
+        push.gradient = Some(pieces.concat().into());
     }
 }
 
@@ -68,7 +71,8 @@ impl Slice {
                 RowVerb::Set => {
                     Progress::Waiting(Job::WriteRows { rank, ticket, records: payload })
                 }
-                RowVerb::Stage => {
+                RowVerb::Stage { is_first } => {
+                    rows.staged.retain(|_| !is_first);
                     rows.staged.push(payload);
                     Progress::Written(Outcome::Done)
                 }

@@ -9,7 +9,7 @@ use gradmill_common::codec::Codec;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Value {
     pub(super) exact: Bytes,
     dtype: DType,

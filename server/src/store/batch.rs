@@ -6,7 +6,7 @@ use gradmill_common::{Error, Result};
 use smallvec::SmallVec;
 
 use super::task::Task;
-use super::{Computed, Job, Store};
+use super::{Computed, Job, Report, Store};
 use crate::hooks::Hooks;
 
 /// On the CPU a batch is one job, and for a small one allocating would be a tenth of its cost.
@@ -17,12 +17,14 @@ pub(crate) fn run_all<'a>(
     device: &dyn Device,
     jobs: impl IntoIterator<Item = (&'a Store, Job)>,
     updater: Option<&'a Hooks>,
-) -> List<Option<Computed>> {
+) -> List<Option<Report>> {
     let mut tasks =
         List::from_iter(jobs.into_iter().map(|(store, job)| Task::new(store, job, updater)));
     match run_kernels(device, &mut tasks) {
         Ok(()) => tasks.into_iter().map(Task::finish).collect(),
-        Err(error) => List::from_elem(Some(Computed::Broken(error.to_string())), tasks.len()),
+        Err(error) => {
+            List::from_elem(Some(Computed::Broken(error.to_string()).into()), tasks.len())
+        }
     }
 }
 

@@ -6,11 +6,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use gradmill_common::Result;
+use bytes::Bytes;
 use gradmill_common::device::Context;
 use gradmill_common::protocol::data::Form;
 use gradmill_common::runs::{self, Content};
 use gradmill_common::storage::{Block, copy};
+use gradmill_common::{Result, invalid};
 
 use super::{Addend, Store};
 
@@ -37,6 +38,24 @@ impl Touched {
         let mut all = Vec::from_iter(all.map(|(run, _)| run.start / size..run.end / size));
         all.sort_unstable_by_key(|run| run.start);
         Self(runs::join(all))
+    }
+
+    /// As runs of the slice's bytes.
+    pub(super) fn encode(&self, store: &Store) -> Bytes {
+        self.places(store.dtype().size()).flat_map(|(run, _)| runs::header(&run)).collect()
+    }
+
+    /// Undoes [`encode`](Self::encode).
+    pub(super) fn decode(bounds: &[u8], store: &Store) -> Result<Self> {
+        let size = store.dtype().size();
+        if !runs::fit(bounds, Content::Bounds, store.bytes(), size) {
+            invalid!("these are no runs of the slice");
+        }
+        Ok(Self(
+            runs::read(bounds, Content::Bounds)
+                .map(|(run, _)| run.start / size..run.end / size)
+                .collect(),
+        ))
     }
 
     pub(super) fn elements(&self) -> usize {

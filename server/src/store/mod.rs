@@ -5,6 +5,7 @@
 //! and a round that fails at any point has changed nothing.
 
 mod batch;
+mod change;
 mod lazy;
 mod partition;
 mod snapshot;
@@ -12,14 +13,17 @@ mod task;
 mod tensors;
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gradmill_common::checkpoint::Part;
 use gradmill_common::device::Device;
 use gradmill_common::dtype::DType;
 use gradmill_common::engine::Var;
 use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::data::{Form, Outcome, Update};
+use gradmill_common::protocol::log::{Application, Payload};
 use gradmill_common::table::ID_BYTES;
 use parking_lot::Mutex;
 
@@ -39,7 +43,7 @@ pub struct Addend {
     pub(crate) weight: f64,
 }
 
-/// Work for a [`Store`]. Each but `Fold` gives one [`Computed`].
+/// Work for a [`Store`]. Each but `Fold` and `Forget` gives one [`Report`].
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Job {
@@ -57,9 +61,47 @@ pub enum Job {
     ReadRows { rank: u32, ticket: u64, ids: Bytes },
     /// Overwrite rows of a table, for one request.
     WriteRows { rank: u32, ticket: u64, records: Bytes },
+    /// Drop the sum of a round that another server will do again.
+    Forget,
+    /// Repeat what the primary has done.
+    Redo(Box<Change>),
+    /// Copy the weights and state for the backup of `term`. Of a table, the first of these rows.
+    Copy { term: u64, rows: Range<usize> },
+    /// Take what the primary has copied. With `is_first`, a table drops its rows before that.
+    Overwrite { part: Box<Part>, is_first: bool },
+}
+
+/// What a job did to weights and state, in the form in which a backup repeats it.
+#[derive(Debug, Clone)]
+pub struct Change {
+    pub(crate) application: Application,
+    pub(crate) payload: Payload,
+}
+
+/// What a [`Job`] gives.
+#[derive(Debug, Clone)]
+pub struct Report {
+    pub(crate) computed: Computed,
+    /// Only in a job with replicas.
+    pub(crate) change: Option<Box<Change>>,
+}
+
+impl From<Computed> for Report {
+    fn from(computed: Computed) -> Self {
+        Self { computed, change: None }
+    }
 }
 
 impl Job {
+    pub(crate) fn reports(&self) -> bool {
+        !matches!(self, Self::Fold(_) | Self::Forget)
+    }
+
+    /// Whether it runs no kernel, and so has no place in a batch.
+    pub(crate) fn only_copies(&self) -> bool {
+        matches!(self, Self::Copy { .. } | Self::Overwrite { .. })
+    }
+
     /// Whether a user's updater, if there is one, would be called.
     pub(crate) fn wants_updater(&self) -> bool {
         matches!(self, Self::Close { update: Update::Default, .. })
@@ -81,6 +123,11 @@ pub enum Computed {
     /// The rows that were read, if any, or why the request could not be served.
     #[allow(missing_docs)]
     Rows { rank: u32, ticket: u64, result: Result<Bytes, String> },
+    /// A part for a backup, and the rows that are still to be copied.
+    #[allow(missing_docs)]
+    Copied { term: u64, part: Box<Part>, is_first: bool, rest: Range<usize> },
+    /// A checkpoint is in place, and this is the new value. It is no job's result.
+    Loaded(Bytes),
     /// The device has failed, and the weights are lost with it.
     Broken(String),
 }
@@ -90,6 +137,7 @@ pub struct Store {
     device: &'static dyn Device,
     spec: Arc<KeySpec>,
     index: usize,
+    is_replicated: bool,
     /// Keeps this store's jobs in order on the engine.
     pub(crate) var: Var,
     tensors: Mutex<Tensors>,
@@ -103,11 +151,20 @@ impl Store {
         spec: Arc<KeySpec>,
         index: usize,
         budget: &Arc<Budget>,
+        is_replicated: bool,
     ) -> gradmill_common::Result<Self> {
         let partition =
             spec.table.map(|table| Partition::new(&spec, table, budget.clone())).transpose()?;
         let partition = partition.map(|partition| Box::new(Mutex::new(partition)));
-        Ok(Self { device, spec, index, var: Var::new(), tensors: Mutex::default(), partition })
+        Ok(Self {
+            device,
+            spec,
+            index,
+            is_replicated,
+            var: Var::new(),
+            tensors: Mutex::default(),
+            partition,
+        })
     }
 
     pub(crate) fn is_table(&self) -> bool {
@@ -127,8 +184,9 @@ impl Store {
             Job::Close { addends, .. } => {
                 SCATTERED * addends.iter().map(|addend| addend.bytes.len()).sum::<usize>()
             }
-            Job::Release { .. } => usize::MAX,
-            Job::Init { .. } | Job::Fold(_) | Job::Discard(_) => 0,
+            Job::Redo(change) => SCATTERED * change.payload.values.len(),
+            Job::Release { .. } | Job::Copy { .. } | Job::Overwrite { .. } => usize::MAX,
+            Job::Init { .. } | Job::Fold(_) | Job::Discard(_) | Job::Forget => 0,
         }
     }
 
@@ -138,11 +196,24 @@ impl Store {
     }
 
     /// Does a job. With `updater`, that is what a key with no optimizer runs.
-    pub fn run(&self, job: Job, updater: Option<&Hooks>) -> Option<Computed> {
-        match &self.partition {
-            Some(partition) => partition.lock().run(job, updater.is_some()),
-            None => run_all(self.device, [(self, job)], updater).pop().flatten(),
-        }
+    pub fn run(&self, job: Job, updater: Option<&Hooks>) -> Option<Report> {
+        let copied = match (job, &self.partition) {
+            (Job::Copy { term, rows }, _) => self.copy(term, rows),
+            (Job::Overwrite { part, is_first }, _) => {
+                self.overwrite(*part, is_first).map(Computed::Updated)
+            }
+            (job, Some(partition)) => {
+                return partition.lock().run(job, updater.is_some(), self.is_replicated);
+            }
+            (job, None) => return run_all(self.device, [(self, job)], updater).pop().flatten(),
+        };
+        Some(
+            copied
+                .unwrap_or_else(|error| {
+                    Computed::Broken(format!("cannot copy key {}: {error}", self.spec.key))
+                })
+                .into(),
+        )
     }
 
     fn dtype(&self) -> DType {

@@ -1,18 +1,22 @@
-//! A store's weights and state, into a checkpoint and out of one.
+//! A store's weights and state, into a checkpoint or a backup, and out of one.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::checkpoint::{Part, damaged};
 use gradmill_common::device::{Cast, Context};
-use gradmill_common::key::KeySpec;
+use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::optim::History;
 use gradmill_common::storage::{Block, copy};
 use gradmill_common::{Error, Result};
 
-use super::Store;
 use super::partition::Partition;
 use super::tensors::{Copies, OptimizerState};
+use super::{Computed, Store};
+
+/// The size of a table's parts in a checkpoint.
+const PART_BYTES: usize = 8 << 20;
 
 /// What has been read for a store, in host memory, and is not yet in place.
 pub(crate) struct Restored(Kind);
@@ -23,6 +27,17 @@ enum Kind {
     Rows(Box<Partition>),
 }
 
+impl Restored {
+    fn tensors(part: &Part) -> Result<Self> {
+        let (storage, size) = (Context::Cpu.storage()?, part.weight_bytes());
+        let tensor = |index| storage.copy_of(&part.values[index * size..][..size]);
+        Ok(Self(Kind::Tensors(
+            (0..part.shape[1]).map(tensor).collect::<Result<_>>()?,
+            part.history,
+        )))
+    }
+}
+
 impl Store {
     pub(crate) fn spec(&self) -> &KeySpec {
         &self.spec
@@ -30,22 +45,43 @@ impl Store {
 
     /// Copies of all that it holds, each made when it is asked for. There is at least one.
     pub(crate) fn parts(&self) -> impl Iterator<Item = Result<Part>> + Send {
-        let count = self.partition.as_ref().map_or(1, |partition| partition.lock().parts());
-        (0..count).map(|number| {
-            let blank = Part {
-                key: self.spec.key.clone(),
-                slice: self.index,
-                history: None,
-                dtype: self.dtype().wide(),
-                shape: [0; 3],
-                values: Bytes::new(),
-                ids: Bytes::new(),
-            };
-            match &self.partition {
-                Some(partition) => Ok(partition.lock().fill(number, blank)),
-                None => self.fill(blank),
-            }
+        let mut rest = Some(0..usize::MAX);
+        std::iter::from_fn(move || {
+            let part = self.part(rest.take()?, PART_BYTES);
+            Some(part.map(|(part, more)| {
+                rest = Some(more).filter(|more| !more.is_empty());
+                part
+            }))
         })
+    }
+
+    pub(super) fn copy(&self, term: u64, rows: Range<usize>) -> Result<Computed> {
+        let is_first = rows.start == 0;
+        let (part, rest) = self.part(rows, SLICE_BYTES)?;
+        Ok(Computed::Copied { term, part: Box::new(part), is_first, rest })
+    }
+
+    /// Returns the new value. The part fits the key.
+    pub(super) fn overwrite(&self, part: Part, is_first: bool) -> Result<Bytes> {
+        if let Some(partition) = &self.partition {
+            return partition.lock().overwrite(&part, is_first).map(|()| Bytes::new());
+        }
+        self.install(Restored::tensors(&part)?)
+    }
+
+    /// A part that has no values yet.
+    pub(crate) fn blank_part(&self) -> Part {
+        let (key, slice, dtype) = (self.spec.key.clone(), self.index, self.dtype().wide());
+        let (history, shape, values, ids) = Default::default();
+        Part { key, slice, history, dtype, shape, values, ids }
+    }
+
+    /// Of a table, it takes about `bytes` of `rows`, and returns the rest of them.
+    fn part(&self, rows: Range<usize>, bytes: usize) -> Result<(Part, Range<usize>)> {
+        match &self.partition {
+            Some(partition) => Ok(partition.lock().fill(rows, bytes, self.blank_part())),
+            None => Ok((self.fill(self.blank_part())?, 0..0)),
+        }
     }
 
     /// Adds a part, which fits the key, to what has been read.
@@ -56,10 +92,7 @@ impl Store {
         read: &mut Option<Restored>,
     ) -> Result<()> {
         let Some(partition) = &self.partition else {
-            let (storage, size) = (Context::Cpu.storage()?, part.weight_bytes());
-            let tensor = |index| storage.copy_of(&part.values[index * size..][..size]);
-            let tensors = (0..part.shape[1]).map(tensor).collect::<Result<_>>()?;
-            return match read.replace(Restored(Kind::Tensors(tensors, part.history))) {
+            return match read.replace(Restored::tensors(&part)?) {
                 None => Ok(()),
                 Some(_) => {
                     Err(damaged(file, format_args!("it repeats a slice of key {}", part.key)))

@@ -14,7 +14,7 @@ use parking_lot::MutexGuard;
 use super::batch::unless_broken;
 use super::lazy::{Packed, Touched};
 use super::tensors::{Copies, Tensors, Total};
-use super::{Addend, Computed, Job, Store, skipped};
+use super::{Addend, Change, Computed, Job, Report, Store, skipped};
 use crate::hooks::{Hooks, UpdateCall};
 
 pub(super) struct Task<'a> {
@@ -26,6 +26,9 @@ pub(super) struct Task<'a> {
     /// The new weights, once it is decided that there will be some.
     fresh: Option<Fresh>,
     result: Option<Computed>,
+    /// Whether a backup will want the `change`.
+    is_recorded: bool,
+    change: Option<Box<Change>>,
 }
 
 /// What becomes of the sum.
@@ -61,6 +64,7 @@ struct Fresh {
 impl<'a> Task<'a> {
     pub(super) fn new(store: &'a Store, job: Job, updater: Option<&'a Hooks>) -> Self {
         let mut tensors = store.tensors.lock();
+        let is_recorded = store.is_replicated && !matches!(job, Job::Init { .. } | Job::Redo(_));
         let (addends, divisor, goal) = match job {
             Job::Init { value: bytes, state_slots } => {
                 let goal = Goal::Create { state_slots: state_slots as usize };
@@ -89,10 +93,23 @@ impl<'a> Task<'a> {
                 };
                 (Vec::new(), None, goal)
             }
+            Job::Redo(change) => {
+                let failed = |error| Total { error: Some(error), ..Total::default() };
+                tensors.round = change.total(store).unwrap_or_else(failed);
+                let optimize = |(settings, norm_scale)| Goal::Optimize { settings, norm_scale };
+                (Vec::new(), None, change.application.optimizer.map_or(Goal::Replace, optimize))
+            }
+            Job::Forget => {
+                (tensors.round, tensors.held) = Default::default();
+                (Vec::new(), None, Goal::Fold)
+            }
             Job::ReadRows { .. } | Job::WriteRows { .. } => unreachable!("only a table has rows"),
+            Job::Copy { .. } | Job::Overwrite { .. } => unreachable!("a copy is in no batch"),
             Job::Discard(outcome) => (Vec::new(), None, Goal::Discard(outcome)),
         };
-        let mut task = Self { store, tensors, addends, divisor, goal, fresh: None, result: None };
+        let (fresh, result, change) = Default::default();
+        let mut task =
+            Self { store, tensors, addends, divisor, goal, fresh, result, is_recorded, change };
         task.spread_rows();
         task
     }
@@ -195,7 +212,10 @@ impl<'a> Task<'a> {
                         self.fresh = fresh;
                         return Ok(());
                     }
-                    Err(error) => skipped(&error),
+                    Err(error) => {
+                        self.change = None;
+                        skipped(&error)
+                    }
                 }
             }
         };
@@ -249,17 +269,18 @@ impl<'a> Task<'a> {
     }
 
     /// Installs the new weights, if there are any.
-    pub(super) fn finish(mut self) -> Option<Computed> {
+    pub(super) fn finish(mut self) -> Option<Report> {
         let Some(Fresh { weights, copies, .. }) = self.fresh else {
-            return self.result;
+            return Some(Report { computed: self.result?, change: self.change });
         };
         let value = copies.into_value(&weights);
         self.tensors.weights = Some(weights);
-        Some(match (value, self.goal) {
+        let computed = match (value, self.goal) {
             (Ok(value), Goal::Create { .. }) => Computed::Created(Ok(value)),
             (Ok(value), _) => Computed::Updated(value),
             (Err(error), _) => Computed::Broken(error.to_string()),
-        })
+        };
+        Some(Report { computed, change: self.change })
     }
 
     fn hold(&mut self) -> Result<()> {
@@ -288,6 +309,18 @@ impl<'a> Task<'a> {
         copies: Option<Copies>,
     ) -> Result<Option<Fresh>> {
         let copies = copies.map_or_else(|| Copies::alloc(self.store), Ok)?;
+        // A backup does not run a user's updater, but takes its result.
+        let (sum, touched) = match self.goal {
+            Goal::CallUpdater { hooks, round } => (self.call_updater(sum, hooks, round)?, None),
+            _ => (Arc::new(sum), touched),
+        };
+        if self.is_recorded {
+            let optimizer = match &self.goal {
+                Goal::Optimize { settings, norm_scale } => Some((settings.clone(), *norm_scale)),
+                _ => None,
+            };
+            self.change = Some(Change::of(self.store, &sum, touched.as_ref(), optimizer)?);
+        }
         let step = match &self.goal {
             Goal::Create { state_slots } => {
                 self.tensors.reserve(self.store, *state_slots).map(|()| None)?
@@ -297,25 +330,23 @@ impl<'a> Task<'a> {
             }
             _ => None,
         };
-        let (weights, packed) = match (&self.goal, touched) {
-            (Goal::CallUpdater { hooks, round }, _) => {
-                (self.call_updater(sum, hooks, *round)?, None)
-            }
-            (_, None) => (Arc::new(sum), None),
-            (_, Some(touched)) if touched.elements() == 0 => {
+        let (weights, packed) = match touched {
+            None => (sum, None),
+            Some(touched) if touched.elements() == 0 => {
                 // As in a table, the step count is the key's.
                 if let Some((optimizer, step)) = self.tensors.optimizer.as_mut().zip(step) {
                     optimizer.history.count(&step);
                 }
                 return Ok(None);
             }
-            (_, Some(touched)) => {
+            Some(touched) => {
+                let fresh = Arc::into_inner(sum).ok_or(Error::Uninitialized)?;
                 let old = self.tensors.weights.as_ref().ok_or(Error::Uninitialized)?;
                 let gather = |whole| touched.gather(whole, self.store);
                 let optimizer = self.tensors.optimizer.iter().filter(|_| step.is_some());
                 let state = optimizer.flat_map(|optimizer| &optimizer.slots).map(gather);
                 let (weights, state) = (gather(old)?, state.collect::<Result<_>>()?);
-                let packed = Packed { touched, weights, fresh: sum, state };
+                let packed = Packed { touched, weights, fresh, state };
                 (Arc::new(self.store.device.storage().copy_of(&**old)?), Some(packed))
             }
         };

@@ -2,6 +2,7 @@
 
 mod family;
 mod output;
+mod restarts;
 mod supervise;
 
 use std::ffi::OsString;
@@ -12,6 +13,7 @@ use gradmill_common::config::var;
 use gradmill_common::net::Token;
 use tokio::net::TcpSocket;
 
+use self::restarts::Restarts;
 use self::supervise::Supervisor;
 use super::{Outcome, Program};
 use crate::{Config, NodeId, Role};
@@ -24,6 +26,10 @@ pub(super) struct Options {
     /// Run COMMAND as the servers too, for a program with its own updater or controller
     #[arg(long)]
     command_on_servers: bool,
+    /// Start again whatever dies. GRADMILL_ON_WORKER_LOSS then defaults to wait, and a server needs
+    /// GRADMILL_REPLICAS=2
+    #[arg(long)]
+    restart: bool,
     /// The program of each worker, with its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -37,6 +43,7 @@ pub(super) struct Plan<'a> {
     /// Not empty.
     pub(super) command: &'a [OsString],
     pub(super) command_on_servers: bool,
+    pub(super) restarts: bool,
     /// Whether worker 0 writes straight to our own output, as its progress bar needs.
     pub(super) first_worker_is_direct: bool,
 }
@@ -49,6 +56,7 @@ pub(super) fn run(options: &Options, config: &Config, program: &Program) -> Outc
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(workers),
         command: &options.command,
         command_on_servers: options.command_on_servers,
+        restarts: options.restart,
         first_worker_is_direct: false,
     };
     run_plan(&plan, config)
@@ -65,19 +73,25 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
         .map_or(reservation.local_addr()?.port().to_string(), String::from);
     let token = config.get(var::TOKEN).map_or_else(Token::generate, String::from);
     let config = config.for_one_host(port, plan.workers, plan.servers).with(var::TOKEN, token);
+    let policy =
+        config.get(var::ON_WORKER_LOSS).or(plan.restarts.then_some("wait")).map(String::from);
+    let config = config.with(var::ON_WORKER_LOSS, policy.unwrap_or_default());
     // A bad setting is reported once, here, rather than by every node.
     let checked = config.for_role(Role::Server)?;
 
     // On this thread, because the nodes die with the thread that starts them.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut supervisor = Supervisor::new()?;
+        let mut supervisor = Supervisor::new(Restarts::new(&checked, plan.restarts))?;
+        let start = |supervisor: &mut Supervisor, node| {
+            let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
+            supervisor.start(node, plan.command_of(node, &config), direct)
+        };
         let (servers, workers) =
             ((0..plan.servers).map(NodeId::server), (0..plan.workers).map(NodeId::worker));
         for node in std::iter::once(NodeId::SCHEDULER).chain(servers).chain(workers) {
-            let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
-            supervisor.start(node, plan.command_of(node, &config), direct)?;
+            start(&mut supervisor, node)?;
         }
-        Ok(supervisor.run(&checked).await)
+        Ok(supervisor.run(&checked, start).await)
     })
 }
 

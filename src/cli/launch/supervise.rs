@@ -1,4 +1,4 @@
-//! Watches the processes of a job, and stops them all at the first failure.
+//! Watches the processes of a job, and stops them all at a failure that the job cannot survive.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -16,6 +16,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::restarts::{Response, Restarts};
 use super::{family, output};
 use crate::cli::Outcome;
 use crate::{Failure, NodeId, Role};
@@ -40,6 +41,7 @@ pub(super) struct Supervisor {
     exits: unix::Signal,
     stop_signals: Vec<(Signal, unix::Signal)>,
     interrupted: bool,
+    restarts: Restarts,
 }
 
 enum Happening {
@@ -48,7 +50,7 @@ enum Happening {
 }
 
 impl Supervisor {
-    pub(super) fn new() -> io::Result<Self> {
+    pub(super) fn new(restarts: Restarts) -> io::Result<Self> {
         family::adopt_orphans()?;
         let signals = [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP];
         let wanted =
@@ -64,6 +66,7 @@ impl Supervisor {
             exits: unix::signal(SignalKind::child())?,
             stop_signals,
             interrupted,
+            restarts,
         })
     }
 
@@ -89,12 +92,18 @@ impl Supervisor {
             format!("cannot start {:?} as {node}: {error}", command.get_program())
         })?;
         self.running.insert(pid, node);
+        self.exited.remove(&node);
+        self.writers.retain(|writer| !writer.is_finished());
         Ok(())
     }
 
     /// Sees the job to its end, and returns the exit code of the node that caused a failure.
-    pub(super) async fn run(mut self, config: &NodeConfig) -> u8 {
-        let code = self.watch(config).await;
+    pub(super) async fn run(
+        mut self,
+        config: &NodeConfig,
+        start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
+    ) -> u8 {
+        let code = self.watch(config, start).await;
         family::terminate_all();
         self.await_until(TERMINATE_WAIT, |_| !family::has_children()).await;
         family::kill_all();
@@ -104,17 +113,39 @@ impl Supervisor {
         code as u8
     }
 
-    async fn watch(&mut self, config: &NodeConfig) -> i32 {
+    async fn watch(
+        &mut self,
+        config: &NodeConfig,
+        start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
+    ) -> i32 {
         let scheduler = Peer::scheduler(config);
         let verdict = tokio::spawn(await_verdict(scheduler.clone()));
         let (mut formed, mut next_log) = (false, None);
         while !self.running.is_empty() {
-            let has_workers = self.running.values().any(|node| node.role == Role::Worker);
+            let has_workers = self.has_workers();
             let quitter = self.exited.keys().copied().min();
             tokio::select! {
                 happening = self.next() => match happening {
                     Happening::Exited(node) if self.exited[&node].exit_status() == Some(0) => {}
-                    Happening::Exited(node) => return self.fail(node, verdict).await,
+                    Happening::Exited(node) => {
+                        let (code, how) = self.fate(node);
+                        let response = self.restarts.respond(Instant::now().into_std(), node, code < 128);
+                        let is_over = verdict.is_finished() || self.workers_are_done();
+                        match response {
+                            Response::Restart if !is_over => {
+                                self.say(format!("{node} {how}; restarting it"));
+                                if let Err(error) = start(self, node) {
+                                    self.say(format!("{error}; stopping the job"));
+                                    return 1;
+                                }
+                                // It may find no job left to recover.
+                                formed &= node.role != Role::Scheduler;
+                            }
+                            Response::Tolerate if !is_over && self.has_hope() => self.say(format!("{node} {how}")),
+                            Response::Restart | Response::Tolerate if code >= 128 && node.role != Role::Worker => {}
+                            _ => return self.fail(node, verdict).await,
+                        }
+                    }
                     Happening::Signalled(signal) => {
                         self.say("interrupted; stopping the job".into());
                         return 128 + signal.as_raw();
@@ -142,6 +173,36 @@ impl Supervisor {
         0
     }
 
+    fn has_workers(&self) -> bool {
+        self.running.values().any(|node| node.role == Role::Worker)
+    }
+
+    /// Whether a worker is running, or has ended well.
+    fn has_hope(&self) -> bool {
+        let ended_well = |(node, status): (&NodeId, &WaitStatus)| {
+            node.role == Role::Worker && status.exit_status() == Some(0)
+        };
+        self.has_workers() || self.exited.iter().any(ended_well)
+    }
+
+    fn workers_are_done(&self) -> bool {
+        let mut exited = self.exited.iter().filter(|(node, _)| node.role == Role::Worker);
+        !self.has_workers() && exited.all(|(_, status)| status.exit_status() == Some(0))
+    }
+
+    /// The exit code that a node's failure gives the launcher, and that failure in words.
+    fn fate(&self, node: NodeId) -> (i32, String) {
+        match self
+            .exited
+            .get(&node)
+            .map(|status| (status.exit_status(), status.terminating_signal()))
+        {
+            Some((Some(code @ 1..), _)) => (code, format!("exited with status {code}")),
+            Some((_, Some(signal))) => (128 + signal, format!("was killed by signal {signal}")),
+            _ => (1, "failed the job".into()),
+        }
+    }
+
     /// When a job fails, all its nodes exit, and the cause is seldom the first of them.
     async fn fail(
         &mut self,
@@ -161,15 +222,7 @@ impl Supervisor {
             }
             _ => first,
         };
-        let status = self
-            .exited
-            .get(&culprit)
-            .map(|status| (status.exit_status(), status.terminating_signal()));
-        let (code, how) = match status {
-            Some((Some(code @ 1..), _)) => (code, format!("exited with status {code}")),
-            Some((_, Some(signal))) => (128 + signal, format!("was killed by signal {signal}")),
-            _ => (1, "failed the job".into()),
-        };
+        let (code, how) = self.fate(culprit);
         self.say(format!("{culprit} {how}; stopping the job"));
         code
     }

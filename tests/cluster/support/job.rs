@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use gradmill::{Config, KVStore};
+use gradmill::{Config, KVStore, NodeId};
 use tokio::net::TcpSocket;
 
 use super::{Process, Proxy, eventually, gradmill};
@@ -79,10 +79,36 @@ impl Job {
     /// Starts the scheduler and the servers.
     pub fn start(mut self) -> Self {
         self.nodes.push(gradmill(&["scheduler"], &self.config));
-        let server =
-            |rank| gradmill(&["server"], &self.config.clone().with("DMLC_SERVER_ID", rank));
-        self.nodes.extend((0..self.servers).map(server));
+        let servers = Vec::from_iter((0..self.servers).map(|rank| self.server(rank)));
+        self.nodes.extend(servers);
         self
+    }
+
+    fn server(&self, rank: u32) -> Process {
+        gradmill(&["server"], &self.config.clone().with("DMLC_SERVER_ID", rank))
+    }
+
+    /// Kills the scheduler or a server, and starts another in its place.
+    pub fn restart(&mut self, node: NodeId) {
+        let index = if node == NodeId::SCHEDULER { 0 } else { 1 + node.rank as usize };
+        self.nodes[index].kill();
+        let fresh = if index == 0 {
+            gradmill(&["scheduler"], &self.config)
+        } else {
+            self.server(node.rank)
+        };
+        self.nodes[index] = fresh;
+    }
+
+    /// Waits until the servers that run now are members, and every slice has all its copies.
+    pub fn await_repair(&self) {
+        self.await_status(|status| {
+            let members = status["members"].as_array().unwrap();
+            let is_member = |server: &Process| members.iter().any(|member| server.is(member));
+            status["phase"] == "running"
+                && status["replicas_missing"] == 0
+                && self.nodes[1..].iter().all(is_member)
+        });
     }
 
     pub fn worker_config(&self, rank: u32) -> Config {

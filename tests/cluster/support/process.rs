@@ -83,6 +83,17 @@ impl Process {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Returns once it is dead.
+    pub fn kill(&mut self) {
+        let _already_gone = (self.child.kill(), self.child.wait());
+    }
+
+    /// Whether it is this member of a job's status, and alive.
+    pub fn is(&self, member: &serde_json::Value) -> bool {
+        let process = member["process"].as_str().unwrap();
+        member["state"] == "alive" && process.starts_with(&format!("pid {} ", self.child.id()))
+    }
+
     /// One of its files in /proc.
     pub fn read_proc(&self, name: &str) -> String {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.child.id())).unwrap()
@@ -127,7 +138,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _already_gone = (self.child.kill(), self.child.wait());
+        self.kill();
         if std::thread::panicking() {
             eprintln!("--- log of process {} ---\n{}", self.child.id(), self.stderr());
         }

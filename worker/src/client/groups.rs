@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use gradmill_common::key::Key;
 use gradmill_common::optim::Settings;
-use gradmill_common::protocol::data::{Request, SliceId};
+use gradmill_common::protocol::data::{Outcome, Request, SliceId};
 
 use super::{Action, GroupRound};
 
@@ -60,11 +60,20 @@ impl Groups {
         round.record(key, held.1.index, squared_norm, actions);
     }
 
-    /// A slice that ends without being held was skipped, so the rest of its group is too. On all
-    /// but the lowest rank that is every slice, and there is nothing to release.
-    pub(super) fn committed(&mut self, id: u64, key: &Key, index: u32, actions: &mut Vec<Action>) {
+    /// A slice that ends with no norm was skipped, so the rest of its group is too. On all but the
+    /// lowest rank there is nothing to release, unless that worker is lost in mid-verdict.
+    pub(super) fn committed(
+        &mut self,
+        id: u64,
+        key: &Key,
+        index: u32,
+        outcome: &Outcome,
+        actions: &mut Vec<Action>,
+    ) {
         let Some(round) = self.0.get_mut(&id) else { return };
-        round.record(key, index, f64::NAN, actions);
+        let squared_norm =
+            if let Outcome::Clipped { squared_norm } = outcome { *squared_norm } else { f64::NAN };
+        round.record(key, index, squared_norm, actions);
         round.committed += 1;
         if round.committed == round.slices {
             self.0.remove(&id);

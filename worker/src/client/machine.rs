@@ -1,21 +1,23 @@
 //! The stages of each kind of call.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use bytes::Bytes;
-use gradmill_common::config::NodeConfig;
+use gradmill_common::config::{NodeConfig, OnWorkerLoss};
 use gradmill_common::error::Failure;
 use gradmill_common::key::Key;
 use gradmill_common::member::{self, Notice};
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Answer, Ask, Job, Wait};
-use gradmill_common::protocol::data::{KeyId, Recipient, Reply, Request};
+use gradmill_common::protocol::control::{Answer, Ask, Mark, Wait};
+use gradmill_common::protocol::data::{Attendance, KeyId, Recipient, Reply, Request};
+use gradmill_common::protocol::job::Job;
 use gradmill_common::{Error, Result};
 
+use super::announcements::Announcements;
 use super::declaration::Declaration;
 use super::lanes::{Lanes, Settled};
+use super::resume::Resumption;
 use super::watch::Watch;
 use super::{Action, Call, CallId, Event, Output, RowWork, protocol_error};
 
@@ -26,6 +28,7 @@ enum Kind {
     Pull,
     Flush,
     Barrier,
+    Resume,
     Lookup,
     Command,
     Checkpoint,
@@ -40,7 +43,8 @@ enum Next {
     /// Or, after an error, remove from the servers what has been stored.
     Publish(Declaration),
     Withdraw(Vec<KeyId>),
-    Barrier,
+    Barrier(u64),
+    Resume(Resumption),
     SayLeft {
         wait_for_others: bool,
     },
@@ -59,53 +63,66 @@ struct Progress {
     output: Output,
 }
 
-/// A request that goes to whole servers, rather than to a slice.
-#[derive(Debug)]
-struct Announcement {
-    call: CallId,
-    request: Request,
-    unanswered: BTreeSet<u32>,
-}
-
 /// One worker's side of the protocol.
 #[derive(Debug)]
 pub struct Client {
     node: NodeId,
     num_servers: u32,
-    lanes: Lanes,
+    is_replicated: bool,
+    pub(super) on_worker_loss: OnWorkerLoss,
+    /// Where its tickets and the numbers of its commands start, so that a reply which was meant for
+    /// its predecessor is not taken for its own.
+    first_number: u64,
+    /// For a newcomer: the first round of each key that it takes part in, and the first position.
+    pub(super) first_rounds: BTreeMap<KeyId, u64>,
+    pub(super) first_position: u64,
+    pub(super) lanes: Lanes,
     watch: Watch,
     calls: BTreeMap<CallId, Progress>,
     /// The call that made each unanswered ask.
     asks: BTreeMap<u64, CallId>,
     asks_made: u64,
-    barriers: u64,
-    /// Only the first is on the wire.
-    announcements: VecDeque<Announcement>,
+    next_barrier: Mark,
+    announcements: Announcements,
     is_closing: bool,
     needs_servers: bool,
+    is_scheduler_gone: bool,
     /// How the job ended, once it has.
     end: Option<Result<()>>,
-    actions: Vec<Action>,
+    pub(super) actions: Vec<Action>,
 }
 
 impl Client {
-    /// A worker of a job that has just started.
+    /// A worker that has just joined its job. Its first actions come with the first step.
     pub fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
-        Self {
+        let newcomer = job.workers.get(job.rank as usize).filter(|own| own.is_newcomer);
+        let first_number = newcomer.map_or(0, |own| own.incarnation / 2);
+        let mut client = Self {
             node: NodeId::worker(job.rank),
             num_servers: job.num_servers(),
-            lanes: Lanes::default(),
+            is_replicated: job.is_replicated,
+            on_worker_loss: job.on_worker_loss,
+            first_number,
+            first_rounds: BTreeMap::new(),
+            first_position: 1,
+            lanes: Lanes::new(first_number),
             watch: Watch::new(config, job, now),
             calls: BTreeMap::new(),
             asks: BTreeMap::new(),
             asks_made: 0,
-            barriers: 0,
-            announcements: VecDeque::new(),
+            next_barrier: Mark::default(),
+            announcements: Announcements::default(),
             is_closing: false,
             needs_servers: true,
+            is_scheduler_gone: false,
             end: None,
             actions: Vec::new(),
+        };
+        client.actions.extend(client.watch.dials());
+        if newcomer.is_some() {
+            client.skip_setup();
         }
+        client
     }
 
     /// Takes one event, and returns what is to be done.
@@ -122,8 +139,8 @@ impl Client {
             (Event::Call(id, call), _) => self.begin(now, id, call),
             (Event::Connected(server), _) => {
                 self.watch.connected(server);
-                self.lanes.resend(server, &mut self.actions);
-                self.announce(server..server + 1);
+                self.announcements.resend(server, &mut self.actions);
+                self.lanes.resend(server, self.is_replicated, &mut self.actions);
             }
             (Event::Disconnected(server, outage), _) => {
                 self.watch.disconnected(now, server, outage)
@@ -135,7 +152,13 @@ impl Client {
             (Event::Notice(notice), _) => self.notice(now, notice),
             (Event::Tick, _) => self.tick(now),
         }
-        while let Some(Settled { call, spec, trouble }) = self.lanes.settled.pop_front() {
+        while let Some(Settled { call, spec, trouble, turn }) = self.lanes.settled.pop_front() {
+            if let Some(turn) = turn
+                && let Some(Progress { next: Next::Resume(resumption), .. }) =
+                    self.calls.get_mut(&call)
+            {
+                resumption.turns.push(turn);
+            }
             if trouble.dropped {
                 self.calls
                     .entry(call)
@@ -172,9 +195,15 @@ impl Client {
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
             // What a worker pushed before a barrier is visible to all after it. On a key with
             // rounds a pull sees to that, and waiting here could wait for the barrier itself.
-            Call::Barrier => {
+            Call::Barrier(position) => {
                 let keys = self.lanes.key_ids(|spec| !spec.mode.has_rounds());
-                (Kind::Barrier, self.mark(id, keys, true), Next::Barrier)
+                (Kind::Barrier, self.mark(id, keys, true), Next::Barrier(position))
+            }
+            Call::EndSetup => {
+                (Kind::Resume, self.ask(id, Ask::Pass(Mark::first_at(1))), Next::Finish)
+            }
+            Call::Resume { named, others } => {
+                (Kind::Resume, 0, Next::Resume(Resumption::new(named, others)))
             }
             Call::Discover(known) => {
                 (Kind::Lookup, self.ask(id, Ask::ListKeys { from: known as u64 }), Next::Finish)
@@ -182,25 +211,30 @@ impl Client {
             // Nobody needs to be told.
             Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
             Call::Command { servers, recipient, body } => {
-                let request = Request::Command { sequence: id, recipient, body };
+                let request =
+                    Request::Command { sequence: self.first_number + id, recipient, body };
                 let kind = if recipient == Recipient::Checkpoints {
                     Kind::Checkpoint
                 } else {
                     Kind::Command
                 };
-                (kind, self.tell_servers(id, servers, request), Next::Finish)
+                (
+                    kind,
+                    self.announcements.tell(id, servers, request, &mut self.actions),
+                    Next::Finish,
+                )
             }
             Call::Close { wait_for_others } => {
                 self.is_closing = true;
-                let leave = Request::Leave { unfinished: self.lanes.unfinished() };
+                let leave = Attendance::Until(self.lanes.unfinished());
                 // Nothing waits for this answer: `Left` follows, and implies it.
                 self.ask(CallId::MAX, Ask::Leaving);
-                let awaited = self.tell_servers(id, 0..self.num_servers, leave)
-                    + self.mark(id, self.lanes.key_ids(|_| true), true);
+                let awaited =
+                    self.attend(id, leave) + self.mark(id, self.lanes.key_ids(|_| true), true);
                 (Kind::Close, awaited, Next::SayLeft { wait_for_others })
             }
-            Call::Abort(reason) => {
-                self.fail(Failure::Aborted { node: self.node, reason });
+            Call::Abort(failure) => {
+                self.fail(failure);
                 (Kind::Abort, 0, Next::AwaitEnd)
             }
         };
@@ -246,9 +280,17 @@ impl Client {
                     ids.iter().for_each(|&key| self.lanes.forget(key));
                     (self.ask(id, Ask::Withdraw { ids, reason }), Next::Finish)
                 }
-                (Next::Barrier, _) => {
-                    self.barriers += 1;
-                    (self.ask(id, Ask::Barrier(self.barriers - 1)), Next::Finish)
+                (Next::Barrier(position), _) => {
+                    let mark = self.next_barrier.max(Mark::first_at(position));
+                    self.next_barrier = mark.next();
+                    (self.ask(id, Ask::Barrier(mark)), Next::Finish)
+                }
+                (Next::Resume(mut resumption), None) => {
+                    progress.output.resumed.clone_from(&resumption.resumed);
+                    match self.resume(id, &mut resumption) {
+                        Ok(Some(awaited)) => (awaited, Next::Resume(resumption)),
+                        ended => return self.finish(id, ended.map(drop)),
+                    }
                 }
                 (Next::SayLeft { wait_for_others }, _) => {
                     self.hang_up();
@@ -261,7 +303,10 @@ impl Client {
                 _ => return self.finish(id, Ok(())),
             };
         if let Some(progress) = self.calls.get_mut(&id) {
-            (progress.remaining, progress.next) = (awaited, next);
+            (progress.remaining, progress.next) = (awaited.max(1), next);
+        }
+        if awaited == 0 {
+            self.settle(id, None);
         }
     }
 
@@ -287,7 +332,8 @@ impl Client {
     fn reply(&mut self, server: u32, reply: Reply) {
         match reply {
             Reply::Slice { .. } | Reply::Held { .. } => self.lanes.reply(reply, &mut self.actions),
-            Reply::Left | Reply::Command { .. } => self.acknowledged(server, reply),
+            Reply::Attended(_) | Reply::Command { .. } => self.acknowledged(server, reply),
+            Reply::Logged { .. } => {}
             Reply::Failed(failure) => {
                 self.fail(failure.clone());
                 self.end(Err(failure.into()));
@@ -296,9 +342,12 @@ impl Client {
     }
 
     fn notice(&mut self, now: Instant, notice: Notice) {
+        if let Notice::SchedulerGone(_) | Notice::Pulse(_) = notice {
+            self.is_scheduler_gone = matches!(notice, Notice::SchedulerGone(_));
+        }
         match notice {
             // Only the scheduler could end this worker's `close`.
-            Notice::SchedulerDown(error) | Notice::Answered { answer: Err(error), .. }
+            Notice::SchedulerGone(error) | Notice::Answered { answer: Err(error), .. }
                 if !self.needs_servers =>
             {
                 self.end(Err(error))
@@ -311,10 +360,12 @@ impl Client {
                 }
             }
             Notice::Pulse(pulse) => self.watch.hear(now, Some(pulse)),
-
-            Notice::SchedulerDown(_) => self.watch.hear(now, None),
+            Notice::SchedulerDown | Notice::SchedulerGone(_) => self.watch.hear(now, None),
+            Notice::Changed(job) if self.needs_servers => {
+                self.watch.see(now, &job, &mut self.actions)
+            }
             Notice::Ended(result) => self.end(result),
-            Notice::Started(_) => {}
+            Notice::Started(_) | Notice::Changed(_) => {}
         }
     }
 
@@ -344,13 +395,27 @@ impl Client {
             (Answer::Placed(_) | Answer::Listed(_), _) | (_, Next::Publish(_)) => {
                 Err(protocol_error("the scheduler answered another question"))
             }
-            (Answer::Done, _) => Ok(()),
+            // With no rounds to go by, a newcomer numbers its barriers on from its predecessor's.
+            (Answer::Reached(mark), Next::Resume(_)) if self.first_position == 1 => {
+                self.next_barrier = mark;
+                Ok(())
+            }
+            (Answer::Done | Answer::Reached(_), _) => Ok(()),
         }
     }
 
     fn tick(&mut self, now: Instant) {
-        if let Some(failure) = self.watch.lost_server(now).filter(|_| self.needs_servers) {
-            self.fail(failure);
+        if let Some((server, incarnation, cause)) =
+            self.watch.lost_server(now).filter(|_| self.needs_servers)
+        {
+            // In a job that survives losses, this worker may be the one that is cut off.
+            let is_resilient = self.is_replicated || self.on_worker_loss != OnWorkerLoss::Fail;
+            match (is_resilient && !self.is_scheduler_gone, self.node) {
+                // It waits for the job to notice.
+                (true, NodeId::READER) => {}
+                (true, _) => drop(self.ask(CallId::MAX, Ask::Suspect { incarnation, cause })),
+                (false, _) => self.fail(Failure::Lost { node: server, cause }),
+            }
         }
         if self.watch.is_due(now) {
             // Nobody waits for a plain push. `close` waits for the others, who time out themselves.
@@ -362,12 +427,10 @@ impl Client {
     }
 
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
-        let announcements =
-            self.announcements.iter().filter(|announcement| announcement.call == id);
-        let mut servers: BTreeSet<_> =
-            announcements.flat_map(|each| each.unanswered.iter().copied()).collect();
-        servers.extend(self.lanes.holding(id).map(|(_, server)| server));
-        let mut awaited: Vec<_> = servers.into_iter().map(NodeId::server).collect();
+        let shares =
+            self.announcements.awaited(id).chain(self.lanes.holding(id).map(|(_, share)| share));
+        let mut awaited =
+            Vec::from_iter(BTreeSet::from_iter(shares.map(|share| self.watch.primary(share))));
         awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
         let name = format!("{:?}", progress.kind).to_lowercase();
         let what = match self.lanes.holding(id).next() {
@@ -378,7 +441,7 @@ impl Client {
     }
 
     /// This and the next two return how many things the call must then wait for.
-    fn ask(&mut self, call: CallId, ask: Ask) -> usize {
+    pub(super) fn ask(&mut self, call: CallId, ask: Ask) -> usize {
         self.asks_made += 1;
         self.asks.insert(self.asks_made, call);
         self.actions.push(Action::Member(member::Event::Ask { id: self.asks_made, ask }));
@@ -389,46 +452,24 @@ impl Client {
         keys.into_iter().map(|key| self.lanes.mark(call, key, reports, &mut self.actions)).sum()
     }
 
-    fn tell_servers(&mut self, call: CallId, servers: Range<u32>, request: Request) -> usize {
-        self.announcements.push_back(Announcement { call, request, unanswered: servers.collect() });
-        if self.announcements.len() == 1 {
-            self.announce(0..self.num_servers);
-        }
-        1
-    }
-
-    /// Sends the first announcement to those of `servers` that have not answered it.
-    fn announce(&mut self, servers: Range<u32>) {
-        if let Some(Announcement { request, unanswered, .. }) = self.announcements.front() {
-            self.actions.extend(
-                unanswered.range(servers).map(|&server| Action::Send(server, request.clone())),
-            );
-        }
+    pub(super) fn attend(&mut self, call: CallId, attendance: Attendance) -> usize {
+        self.announcements.attend(call, self.num_servers, attendance, &mut self.actions)
     }
 
     fn acknowledged(&mut self, server: u32, reply: Reply) {
-        let Some(Announcement { call, request, unanswered }) = self.announcements.front_mut()
+        let Some((call, is_last)) =
+            self.announcements.acknowledge(server, &reply, &mut self.actions)
         else {
             return;
         };
-        match (request, reply, self.calls.get_mut(call)) {
-            (Request::Leave { .. }, Reply::Left, _) => {}
-            (
-                Request::Command { sequence: sent, .. },
-                Reply::Command { sequence, result },
-                Some(progress),
-            ) if *sent == sequence => {
-                let replies = &mut progress.output.replies;
-                replies.resize(self.num_servers as usize, Ok(Bytes::new()));
-                replies[server as usize] =
-                    result.map_err(|reason| Error::Command { server, reason });
-            }
-            _ => return,
+        if let (Reply::Command { result, .. }, Some(progress)) = (reply, self.calls.get_mut(&call))
+        {
+            let replies = &mut progress.output.replies;
+            replies.resize(self.num_servers as usize, Ok(Bytes::new()));
+            replies[server as usize] = result.map_err(|reason| Error::Command { server, reason });
         }
-        unanswered.remove(&server);
-        if let Some(done) = self.announcements.pop_front_if(|first| first.unanswered.is_empty()) {
-            self.announce(0..self.num_servers);
-            self.settle(done.call, None);
+        if is_last {
+            self.settle(call, None);
         }
     }
 

@@ -1,9 +1,11 @@
 //! The worker as a state machine: it sees each call through to its end, whatever the network does.
 
+mod announcements;
 mod declaration;
 mod groups;
 mod lanes;
 mod machine;
+mod resume;
 mod watch;
 
 use std::ops::Range;
@@ -11,6 +13,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::codec::Codec;
+use gradmill_common::error::Failure;
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::member::{self, Notice};
 use gradmill_common::net::Outage;
@@ -42,7 +45,16 @@ pub enum Call {
     Flush(Vec<KeyId>),
     /// As `Flush`, but leaves their errors for a later call.
     Drain(Vec<KeyId>),
-    Barrier,
+    /// At this [`Mark::position`](gradmill_common::protocol::control::Mark).
+    Barrier(u64),
+    /// For a worker of the job's start: says that it has reached `resume_round`.
+    EndSetup,
+    /// For a newcomer: finds its next round of each key, and makes the job wait for it there. The
+    /// `named` keys, each with the step that its script has come to, go on from a common step.
+    Resume {
+        named: Vec<(KeyId, u64)>,
+        others: Vec<KeyId>,
+    },
     /// For a reader that knows this many keys: learns of some more, if there are any.
     Discover(usize),
     Command {
@@ -53,8 +65,8 @@ pub enum Call {
     Close {
         wait_for_others: bool,
     },
-    /// Fails the job, for this reason.
-    Abort(String),
+    /// Ends this worker, and the job too unless that can go on without the node at fault.
+    Abort(Failure),
 }
 
 /// A key as this worker declares it.
@@ -113,6 +125,8 @@ pub struct Contribution {
     pub gradient: Result<Option<Bytes>>,
     pub codec: Option<Codec>,
     pub weight: f64,
+    pub step: u64,
+    pub position: Option<u64>,
     pub update: Update,
     pub group: Option<GroupRound>,
 }
@@ -136,7 +150,19 @@ pub struct Output {
     pub found: Vec<(KeyId, Arc<KeySpec>)>,
     /// Of a command, by server.
     pub replies: Vec<Result<Bytes>>,
+    pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
+}
+
+/// Where a newcomer takes a key up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Resumed {
+    /// The key.
+    pub key: KeyId,
+    /// How many pushes of it count as made.
+    pub turns: u64,
+    /// The round that a schedule sees next.
+    pub step: u64,
 }
 
 /// What became of the pushes that a call waited for.
@@ -147,7 +173,7 @@ pub struct Delivery {
     pub dropped: Vec<Key>,
 }
 
-/// What a [`Client`] is told. A `u32` is the rank of a server of the job.
+/// What a [`Client`] is told. A `u32` is the number of a share, which stands for its primary.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Event {
@@ -164,8 +190,10 @@ pub enum Event {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Action {
-    /// Send this to the server of this rank, if it is connected.
+    /// Send this to the primary of this share, if it is connected.
     Send(u32, Request),
+    /// The share is at this address now. Nothing more may come from where it was.
+    Dial(u32, String),
     /// Copy or decode `value` to this range of the outputs of a call's item.
     Deliver {
         call: CallId,

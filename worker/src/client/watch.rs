@@ -5,19 +5,12 @@ use std::time::{Duration, Instant};
 use gradmill_common::config::{Heartbeats, NodeConfig};
 use gradmill_common::error::Failure;
 use gradmill_common::member;
-use gradmill_common::net::Outage;
+use gradmill_common::net::{Outage, Reach};
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Activity, Job, Pulse, Wait};
+use gradmill_common::protocol::control::{Activity, Pulse, Wait};
+use gradmill_common::protocol::job::Job;
 
 use super::Action;
-
-#[derive(Debug)]
-struct Server {
-    address: String,
-    was_reached: bool,
-    /// Since when, and why, there is no stream.
-    outage: Option<(Instant, Outage)>,
-}
 
 #[derive(Debug)]
 pub(super) struct Watch {
@@ -25,7 +18,8 @@ pub(super) struct Watch {
     heartbeats: Heartbeats,
     timeout: Duration,
     log_interval: Duration,
-    servers: Vec<Server>,
+    /// By share.
+    primaries: Vec<Reach>,
     progress: u64,
     /// The latest that any node of the job is known to have made progress.
     progress_at: Instant,
@@ -37,18 +31,12 @@ pub(super) struct Watch {
 
 impl Watch {
     pub(super) fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
-        let outage = Some((now, Outage::Broken("no answer".into())));
-        let server = |address: &String| Server {
-            address: address.clone(),
-            was_reached: false,
-            outage: outage.clone(),
-        };
         Self {
             node: NodeId::worker(job.rank),
             heartbeats: job.heartbeats,
             timeout: config.timeout,
             log_interval: config.log_interval(),
-            servers: job.servers.iter().map(server).collect(),
+            primaries: job.shares.iter().map(|hosts| Reach::new(job, hosts.primary, now)).collect(),
             progress: 0,
             progress_at: now,
             waits: Vec::new(),
@@ -68,29 +56,37 @@ impl Watch {
         self.waits = pulse.map(|pulse| pulse.waits).unwrap_or_default();
     }
 
-    pub(super) fn connected(&mut self, rank: u32) {
-        let server = &mut self.servers[rank as usize];
-        (server.was_reached, server.outage) = (true, None);
+    pub(super) fn dials(&self) -> impl Iterator<Item = Action> + use<> {
+        let dial = |(share, primary): (_, &Reach)| Action::Dial(share, primary.address.clone());
+        Vec::from_iter((0..).zip(&self.primaries).map(dial)).into_iter()
     }
 
-    pub(super) fn disconnected(&mut self, now: Instant, rank: u32, outage: Outage) {
-        let server = &mut self.servers[rank as usize];
-        server.outage = Some((server.outage.as_ref().map_or(now, |(since, _)| *since), outage));
+    /// Follows each share to its new primary.
+    pub(super) fn see(&mut self, now: Instant, job: &Job, actions: &mut Vec<Action>) {
+        for ((share, primary), hosts) in (0..).zip(&mut self.primaries).zip(&job.shares) {
+            if primary.incarnation != job.servers[hosts.primary as usize].incarnation {
+                *primary = Reach::new(job, hosts.primary, now);
+                actions.push(Action::Dial(share, primary.address.clone()));
+            }
+        }
     }
 
-    /// The first server that must be given up. A broken stream alone is only a suspicion.
-    pub(super) fn lost_server(&self, now: Instant) -> Option<Failure> {
-        (0..).zip(&self.servers).find_map(|(rank, server)| {
-            let (since, outage) = server.outage.as_ref()?;
-            let is_final = match outage {
-                Outage::Refused => server.was_reached,
-                Outage::Denied(_) => true,
-                Outage::Broken(_) => false,
-            };
-            (is_final || now - *since >= self.heartbeats.timeout).then(|| Failure::Lost {
-                node: NodeId::server(rank),
-                cause: format!("{} cannot reach it at {}: {outage}", self.node, server.address),
-            })
+    pub(super) fn primary(&self, share: u32) -> NodeId {
+        self.primaries[share as usize].node
+    }
+
+    pub(super) fn connected(&mut self, share: u32) {
+        self.primaries[share as usize].connected();
+    }
+
+    pub(super) fn disconnected(&mut self, now: Instant, share: u32, outage: Outage) {
+        self.primaries[share as usize].disconnected(now, outage);
+    }
+
+    /// The first server that must be given up, its incarnation, and why.
+    pub(super) fn lost_server(&mut self, now: Instant) -> Option<(NodeId, u64, String)> {
+        self.primaries.iter_mut().find_map(|server| {
+            Some((server.node, server.incarnation, server.give_up(now, self.node)?))
         })
     }
 

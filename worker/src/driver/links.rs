@@ -1,20 +1,17 @@
-//! The streams to the servers. A server counts as connected while all of its streams are.
+//! The streams to the primary of each share. One counts as connected while all of its streams are.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gradmill_common::config::NodeConfig;
-use gradmill_common::net::shared::{Offered, SharedMemory};
-use gradmill_common::net::wire::{self, Opening};
-use gradmill_common::net::{LinkEvent, MAX_DATA_BYTES, Outbox, Parcel, Peer, stowing};
-use gradmill_common::protocol::control::Job;
-use gradmill_common::protocol::data::{Reply, Request, Sender};
+use gradmill_common::net::shared::SharedMemory;
+use gradmill_common::net::{ExchangeEvent, LinkEvent, Outbox, Parcel, Peer};
+use gradmill_common::protocol::data::{Request, Sender};
+use gradmill_common::protocol::job::Job;
 use gradmill_common::runtime;
-use gradmill_proto::cluster as pb;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::JoinSet;
-use tokio_stream::StreamExt;
 use tracing::instrument::WithSubscriber;
 
 use super::Input;
@@ -23,8 +20,9 @@ use crate::client::Event;
 /// What has happened on one stream to a server.
 pub(super) struct News {
     server: u32,
+    generation: u64,
     index: usize,
-    event: LinkEvent<(Outbox<Request>, SharedMemory), (u64, Vec<Reply>)>,
+    event: ExchangeEvent,
 }
 
 /// For each server, whether tensors travel to it in shared memory.
@@ -39,44 +37,50 @@ struct Stream {
 
 struct Server {
     peer: Peer,
+    sender: Sender,
+    /// Counts the addresses that its share has had.
+    generation: u64,
     streams: Vec<Option<Stream>>,
     has_further_streams: bool,
+    tasks: JoinSet<()>,
 }
 
 pub(super) struct Links {
-    sender: Sender,
     shares_memory: bool,
     servers: Vec<Server>,
     sharing: Sharing,
     inputs: UnboundedSender<Input>,
-    tasks: JoinSet<()>,
 }
 
 impl Links {
-    pub(super) fn start(
+    pub(super) fn new(
         config: &NodeConfig,
         job: &Job,
-        sender: Sender,
         sharing: Sharing,
         inputs: UnboundedSender<Input>,
     ) -> Self {
         // A server could not tell which streams are one reader's.
         let count = if config.is_reader { 1 } else { config.connections };
-        let server = |address: &String| Server {
-            peer: Peer {
-                address: address.clone(),
-                token: config.access.token.clone(),
-                patience: job.heartbeats.timeout,
-            },
+        let server = |share| Server {
+            peer: Peer::server(config, job, String::new()),
+            sender: Sender::worker(job, share),
+            generation: 0,
             streams: (0..count).map(|_| None).collect(),
             has_further_streams: false,
+            tasks: JoinSet::new(),
         };
-        let (servers, shares_memory) =
-            (job.servers.iter().map(server).collect(), config.shares_memory);
-        let mut links =
-            Self { sender, shares_memory, servers, sharing, inputs, tasks: JoinSet::new() };
-        (0..job.num_servers()).for_each(|server| links.dial(server, 0));
-        links
+        let servers = (0..job.num_servers()).map(server).collect();
+        Self { shares_memory: config.shares_memory, servers, sharing, inputs }
+    }
+
+    /// Drops the share's streams, and dials it at `address`.
+    pub(super) fn redirect(&mut self, share: u32, address: String) {
+        let Some(server) = self.servers.get_mut(share as usize) else { return };
+        (server.peer.address, server.has_further_streams, server.tasks) =
+            (address, false, JoinSet::new());
+        server.generation += 1;
+        server.streams.fill_with(|| None);
+        self.dial(share, 0);
     }
 
     /// While the server is not connected this does nothing, as the client will send it again.
@@ -92,67 +96,56 @@ impl Links {
     /// Returns what the client is to be told.
     pub(super) fn hear(
         &mut self,
-        News { server: rank, index, event }: News,
+        News { server: rank, generation, index, event }: News,
     ) -> impl Iterator<Item = Event> + use<> {
-        let (mut change, mut replies) = (None, Vec::new());
-        if let Some(server) = self.servers.get_mut(rank as usize) {
-            match (event, &mut server.streams[index]) {
-                (LinkEvent::Opened((outbox, memory)), stream) => {
-                    *stream = Some(Stream { outbox, memory, is_up: false })
-                }
-                (LinkEvent::Closed(outage), stream) => {
-                    (*stream, change) = (None, Some(Event::Disconnected(rank, outage)))
-                }
-                (LinkEvent::Received(_), None) => {}
-                (LinkEvent::Received((received_bytes, received)), Some(stream)) => {
-                    stream.outbox.acknowledge(received_bytes);
-                    replies = received;
-                    if !std::mem::replace(&mut stream.is_up, true) {
-                        let is_shared = stream.memory.is_shared();
-                        tracing::debug!("server {rank} has answered; shared memory: {is_shared}");
-                        self.sharing[rank as usize].store(is_shared, Ordering::Relaxed);
-                        change = server.is_up().then_some(Event::Connected(rank));
-                        if !std::mem::replace(&mut server.has_further_streams, true) {
-                            (1..server.streams.len()).for_each(|index| self.dial(rank, index));
-                        }
-                    }
-                }
+        let server =
+            self.servers.get_mut(rank as usize).filter(|server| server.generation == generation);
+        let (change, replies) = match (event, server.map(|server| &mut server.streams[index])) {
+            (LinkEvent::Opened((outbox, memory)), Some(stream)) => {
+                *stream = Some(Stream { outbox, memory, is_up: false });
+                (None, Vec::new())
             }
-        }
+            (LinkEvent::Closed(outage), Some(stream)) => {
+                *stream = None;
+                (Some(Event::Disconnected(rank, outage)), Vec::new())
+            }
+            (LinkEvent::Received((received_bytes, replies)), Some(Some(stream))) => {
+                stream.outbox.acknowledge(received_bytes);
+                let is_first = !std::mem::replace(&mut stream.is_up, true);
+                let is_shared = is_first.then(|| stream.memory.is_shared());
+                (is_shared.and_then(|is_shared| self.answered(rank, is_shared)), replies)
+            }
+            _ => (None, Vec::new()),
+        };
         change.into_iter().chain(replies.into_iter().map(move |reply| Event::Reply(rank, reply)))
     }
 
+    fn answered(&mut self, rank: u32, is_shared: bool) -> Option<Event> {
+        tracing::debug!("server {rank} has answered; shared memory: {is_shared}");
+        self.sharing[rank as usize].store(is_shared, Ordering::Relaxed);
+        let server = &mut self.servers[rank as usize];
+        let connected = server.is_up().then_some(Event::Connected(rank));
+        if !std::mem::replace(&mut server.has_further_streams, true) {
+            (1..server.streams.len()).for_each(|index| self.dial(rank, index));
+        }
+        connected
+    }
+
     pub(super) fn hang_up(&mut self) {
-        self.tasks.abort_all();
         self.servers.clear();
     }
 
     /// The first stream stays on this thread, so that a small call hops no further.
     fn dial(&mut self, server: u32, index: usize) {
-        let Server { peer, streams, .. } = &self.servers[server as usize];
-        let (sender, shares_memory, streams) = (self.sender, self.shares_memory, streams.len());
-        let open = move || {
-            let offered = shares_memory.then(Offered::new).transpose().unwrap_or_else(|error| {
-                tracing::debug!("no shared memory: {error}");
-                None
-            });
-            let ((mut offered, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
-            let (memory, opening) =
-                (SharedMemory::default(), Opening { sender, stream: index, streams, offer });
-            let requests = batches.map(move |batch| wire::encode_requests(batch, &opening));
-            let (handle, requests) = ((outbox, memory.clone()), stowing(requests, memory.clone()));
-            let decode = move |message| {
-                offered.take().into_iter().for_each(|offered| offered.settle(&memory));
-                wire::decode_replies(memory.fetch(message)?)
-            };
-            (handle, requests, decode)
-        };
-        let inputs = self.inputs.clone();
-        let report = move |event| drop(inputs.send(Input::Link(News { server, index, event })));
-        let link = peer.clone().maintain(pb::EXCHANGE_PATH, MAX_DATA_BYTES, open, report);
+        let Server { peer, sender, generation, streams, tasks, .. } =
+            &mut self.servers[server as usize];
+        let (inputs, generation) = (self.inputs.clone(), *generation);
+        let report =
+            move |event| drop(inputs.send(Input::Link(News { server, generation, index, event })));
+        let link =
+            peer.clone().exchange(*sender, (index, streams.len()), self.shares_memory, report);
         let threads = (index > 0).then(runtime::network_threads).and_then(Result::ok);
-        self.tasks
-            .spawn_on(link.with_current_subscriber(), &threads.unwrap_or_else(Handle::current));
+        tasks.spawn_on(link.with_current_subscriber(), &threads.unwrap_or_else(Handle::current));
     }
 }
 

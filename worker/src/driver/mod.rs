@@ -9,8 +9,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use gradmill_common::config::NodeConfig;
 use gradmill_common::member::{Health, Notice, Session};
-use gradmill_common::protocol::control::Job;
-use gradmill_common::protocol::data::Sender;
+use gradmill_common::protocol::job::Job;
 use gradmill_common::runtime::{self, Clock};
 use gradmill_common::{Error, Result};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -83,15 +82,15 @@ async fn run(
     inputs: UnboundedSender<Input>,
     mut receiver: UnboundedReceiver<Input>,
 ) {
-    let Some(sender) = Sender::of(&job, job.rank) else { return };
     let mut clock = Clock::start();
     let mut driver = Driver {
         client: Client::new(&config, &job, clock.now()),
         session,
-        links: Links::start(&config, &job, sender, sharing, inputs),
+        links: Links::new(&config, &job, sharing, inputs),
         callers: HashMap::default(),
         calls_made: 0,
     };
+    driver.step(clock.now(), Event::Tick);
     loop {
         let input = tokio::select! {
             () = clock.tick() => Input::Event(Event::Tick),
@@ -124,6 +123,7 @@ impl Driver {
         for action in self.client.step(now, event) {
             match action {
                 Action::Send(server, request) => self.links.send(server, request),
+                Action::Dial(share, address) => self.links.redirect(share, address),
                 Action::Deliver { call, item, range, value, codec } => {
                     if let Some(caller) = self.callers.get(&call) {
                         caller.deliver(Arrival { item, range, value, codec });

@@ -41,6 +41,7 @@ impl From<Error> for Refusal {
             | Error::HalfPushed { .. }
             | Error::Checkpoint(_)
             | Error::Closed
+            | Error::Expelled { .. }
             | Error::Finished => Code::FailedPrecondition,
             Error::NotCreated { .. } | Error::Rows { .. } | Error::OutOfMemory { .. } => {
                 Code::ResourceExhausted

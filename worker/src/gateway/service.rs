@@ -194,6 +194,13 @@ impl KvStore for Service {
         self.forward(request, Verbs::barrier).await
     }
 
+    async fn resume_round(
+        &self,
+        request: Request<pb::ResumeRoundRequest>,
+    ) -> Reply<pb::ResumeRoundResponse> {
+        self.forward(request, Verbs::resume_round).await
+    }
+
     async fn save(&self, request: Request<pb::SaveRequest>) -> Reply<pb::SaveResponse> {
         self.forward(request, Verbs::save).await
     }

@@ -174,6 +174,13 @@ impl Verbs {
         Ok(pb::BarrierResponse {})
     }
 
+    pub(super) fn resume_round(
+        &self,
+        request: pb::ResumeRoundRequest,
+    ) -> Answer<pb::ResumeRoundResponse> {
+        Ok(pb::ResumeRoundResponse { round: self.store.resume_round(decode_keys(&request.keys)?)? })
+    }
+
     pub(super) fn save(&self, request: pb::SaveRequest) -> Answer<pb::SaveResponse> {
         self.store.save(&request.name, &request.extra)?;
         Ok(pb::SaveResponse {})

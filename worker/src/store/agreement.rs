@@ -25,6 +25,26 @@ impl Worker {
         self.allreduce(&NDArray::from_slice(numbers, &[numbers.len()])?, Reduce::Sum)?.to_vec()
     }
 
+    /// Runs `attempt` on all workers, and again if a node was lost in a way that could have spoilt it:
+    /// a worker that gave orders, or a server that took them.
+    pub(super) fn despite_losses<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        if !self.survives_workers() && !self.driver.job.is_replicated {
+            return attempt();
+        }
+        loop {
+            let (epoch, before) = (self.driver.health.epoch(), self.share(0)?);
+            let result = attempt();
+            if matches!(result, Err(Error::Interrupted)) {
+                return result;
+            }
+            let after =
+                self.share((result.is_err() && self.driver.health.epoch() != epoch).into())?;
+            if after == before {
+                return result;
+            }
+        }
+    }
+
     /// Fails if any worker's `result` is an error: with its own, or else with the lowest rank's.
     pub(super) fn together<T>(&self, result: Result<T>) -> Result<T> {
         const IS_ABSENT: i64 = 2;

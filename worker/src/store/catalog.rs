@@ -12,7 +12,8 @@ use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result, invalid};
 
 use super::compression::{Encoder, Residual};
-use crate::client::{GroupRound, NewKey};
+use super::resume::Pace;
+use crate::client::{GroupRound, NewKey, Resumed};
 
 /// An optimizer as it was set by one call. If it clips the norm, its keys are one group.
 #[derive(Debug)]
@@ -35,9 +36,9 @@ pub(super) struct Entry {
     /// Keeps the calls on this key in order while they wait for their arrays.
     pub(super) turn: Var,
     /// The round that a schedule sees next. Broadcasts do not count.
-    pushes: u64,
+    pub(super) pushes: u64,
     /// Those that this job has made, broadcasts too, whatever it has loaded.
-    turns: u64,
+    pub(super) turns: u64,
     choice: Choice,
     /// `None` follows the default.
     compression: Option<Compression>,
@@ -77,9 +78,14 @@ pub(super) struct Catalog {
     open: BTreeMap<u64, OpenGroup>,
     /// Numbers both groups and their rounds.
     serial: u64,
+    pub(super) pace: Pace,
 }
 
 impl Catalog {
+    pub(super) fn new(is_newcomer: bool) -> Self {
+        Self { pace: Pace::new(is_newcomer), ..Self::default() }
+    }
+
     pub(super) fn entry(&self, key: &Key) -> Result<&Entry> {
         self.entries.get(key).ok_or_else(|| Error::UnknownKey { key: key.clone() })
     }
@@ -108,6 +114,16 @@ impl Catalog {
         for (key, &round) in rounds {
             if let Some(entry) = self.entries.get_mut(key) {
                 (entry.pushes, entry.residual) = (round.min(u64::MAX / 2), Residual::default());
+            }
+        }
+    }
+
+    /// Goes on from where a newcomer has found the job.
+    pub(super) fn take_up(&mut self, resumed: &[Resumed]) {
+        let resumed = BTreeMap::from_iter(resumed.iter().map(|each| (each.key, each)));
+        for entry in self.entries.values_mut() {
+            if let Some(each) = resumed.get(&entry.id) {
+                (entry.turns, entry.pushes) = (each.turns, each.step.max(entry.pushes));
             }
         }
     }

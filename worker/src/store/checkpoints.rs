@@ -1,6 +1,7 @@
 //! `save` and `load`. The lowest rank gives the orders, and after each stage the workers tell each
 //! other how it went, so that all go on or all fail.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
@@ -8,6 +9,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use gradmill_common::checkpoint::{Name, NoteKind};
 use gradmill_common::key::Key;
+use gradmill_common::node::NodeId;
 use gradmill_common::protocol::checkpoint::{CLERK, Order, Staged, garbled};
 use gradmill_common::protocol::data::{MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::{Error, Result, invalid};
@@ -17,11 +19,12 @@ use crate::client::Call;
 
 const MAX_NOTE_BYTES: usize = 16 << 30;
 
-type Rounds = BTreeMap<Key, u64>;
+/// The next round of each key that is loaded, and the notes.
+type Loaded = (BTreeMap<Key, u64>, Notes<Vec<u8>>);
 
 /// What workers keep in a checkpoint, besides what the servers have.
 #[doc(hidden)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone, Copy)]
 pub struct Notes<B> {
     /// The user's.
     pub extra: B,
@@ -67,39 +70,86 @@ impl Worker {
             }
             Ok(name)
         });
-        let (name, leads) = self.come_to_rest("save", checked, &None)?;
-        let draft = self.share(rand::random())?.into_values().next().unwrap_or_default() as u64;
-
-        let written = self.write_notes(&name, draft, notes, leads).and_then(|()| {
-            self.if_leading(leads, self.everyone(), Order::Write { name: name.clone(), draft })
-        });
-        let commit = Order::Commit { name: name.clone(), draft };
-        let saved = self.together(written).and_then(|()| self.if_leading(leads, clerk(), commit));
-        if saved.is_err() {
-            let _only_untidy = self.if_leading(leads, clerk(), Order::Discard { name, draft });
+        self.check_is_member()?;
+        if self.catalog.lock().is_excused() {
+            return checked.map(drop);
         }
-        self.together(saved)
+        self.despite_losses(|| self.try_save(checked.clone(), notes))
     }
 
     #[doc(hidden)]
     pub fn load_with(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Notes<Vec<u8>>> {
-        let id = |key| self.catalog.lock().entry(key).map(|entry| entry.id);
-        let ids: Result<_> = keys.as_ref().map(|keys| keys.iter().map(id).collect()).transpose();
-        let name = ids.clone().and(Name::try_from(name.to_owned()));
-        let (name, leads) = self.come_to_rest("load", name, &keys)?;
-
-        let staged = if leads { self.stage(Order::Stage { name, keys: ids? }) } else { Ok(()) };
-        let read = self.together(staged).and_then(|()| self.read_notes(keys.as_deref()));
-        let (rounds, notes) = self.together(read).inspect_err(|_| {
-            let _only_untidy = self.if_leading(leads, self.everyone(), Order::Unstage);
-        })?;
-        let installed = self.if_leading(leads, self.everyone(), Order::Install);
-        if let Err(error @ Error::Checkpoint(_)) = &installed {
-            self.fail_job(format!("a checkpoint was loaded only in part: {error}"));
+        self.check_is_member()?;
+        let name = Name::try_from(name.to_owned());
+        let is_excused = self.catalog.lock().is_excused();
+        let touched_servers = Cell::new(false);
+        let loaded = match is_excused {
+            true => self.consult(name?, keys.as_deref()),
+            false => self.despite_losses(|| self.try_load(name.clone(), &keys, &touched_servers)),
+        };
+        if let (Err(error @ (Error::Checkpoint(_) | Error::NoCheckpoint(_))), true) =
+            (&loaded, touched_servers.get())
+        {
+            self.blame(
+                NodeId::server(CLERK),
+                format!("a checkpoint was loaded only in part: {error}"),
+            );
         }
-        self.together(installed)?;
+        let (rounds, notes) = loaded?;
         self.catalog.lock().resume(&rounds);
         Ok(notes)
+    }
+
+    fn try_save(&self, name: Result<Name>, notes: Notes<&[u8]>) -> Result<()> {
+        let (name, leads) = self.come_to_rest("save", name, &None)?;
+        let draft = self.share(rand::random())?.into_values().next().unwrap_or_default() as u64;
+        self.together(self.if_leading(leads, self.everyone(), Order::Begin { name, draft }))?;
+
+        let written = self
+            .write_notes(draft, notes, leads)
+            .and_then(|()| self.if_leading(leads, self.everyone(), Order::Write { draft }));
+        let saved = self
+            .together(written)
+            .and_then(|()| self.if_leading(leads, clerk(), Order::Commit { draft }));
+        if saved.is_err() {
+            let _only_untidy = self.if_leading(leads, clerk(), Order::Discard { draft });
+        }
+        self.together(saved)
+    }
+
+    fn try_load(
+        &self,
+        name: Result<Name>,
+        keys: &Option<Vec<Key>>,
+        touched_servers: &Cell<bool>,
+    ) -> Result<Loaded> {
+        let id = |key| self.catalog.lock().entry(key).map(|entry| entry.id);
+        let ids: Result<_> = keys.as_ref().map(|keys| keys.iter().map(id).collect()).transpose();
+        let (name, leads) = self.come_to_rest("load", ids.clone().and(name), keys)?;
+
+        let staged = if leads {
+            self.find(self.everyone(), Order::Stage { name, keys: ids? })
+        } else {
+            Ok(())
+        };
+        let read = self.together(staged).and_then(|()| self.read_notes(keys.as_deref(), true));
+        let loaded = self.together(read).inspect_err(|_| {
+            let _only_untidy = self.if_leading(leads, self.everyone(), Order::Unstage);
+        })?;
+        touched_servers.set(true);
+        self.together(self.if_leading(leads, self.everyone(), Order::Install)).map(|()| loaded)
+    }
+
+    /// What `load` is for a worker that has taken another's place: the job has its weights already.
+    fn consult(&self, name: Name, keys: Option<&[Key]>) -> Result<Loaded> {
+        let epoch = self.driver.health.epoch();
+        let found = self.find(clerk(), Order::Consult { name: name.clone() });
+        match found.and_then(|()| self.read_notes(keys, false)) {
+            Err(Error::Checkpoint(_)) if self.driver.health.epoch() != epoch => {
+                self.consult(name, keys)
+            }
+            read => read,
+        }
     }
 
     /// Waits until all workers have made the same call, and no push is under way. Also returns
@@ -110,7 +160,6 @@ impl Worker {
         name: Result<Name>,
         keys: &Option<Vec<Key>>,
     ) -> Result<(Name, bool)> {
-        self.check_is_member()?;
         let is_whole = self.catalog.lock().check_no_open_group();
         let name = self.together(is_whole.and(name))?;
 
@@ -134,7 +183,7 @@ impl Worker {
         Ok((name, calls.keys().next() == Some(&self.rank())))
     }
 
-    fn write_notes(&self, name: &Name, draft: u64, notes: Notes<&[u8]>, leads: bool) -> Result<()> {
+    fn write_notes(&self, draft: u64, notes: Notes<&[u8]>, leads: bool) -> Result<()> {
         let rounds = Vec::from_iter(self.catalog.lock().rounds());
         let rounds = serde_json::to_vec(&rounds).map_err(garbled)?;
         let attachment = Some(notes.attachment).filter(|bytes| leads && !bytes.is_empty());
@@ -142,7 +191,7 @@ impl Worker {
         for (kind, bytes) in
             own.into_iter().chain(attachment.map(|all| (NoteKind::Attachment, all)))
         {
-            let order = Order::WriteNote { name: name.clone(), draft, kind };
+            let order = Order::WriteNote { draft, kind };
             // An empty note has a piece too, or it would be taken for a rank that had none.
             for piece in bytes.chunks(MAX_COMMAND_BYTES).chain(bytes.is_empty().then_some(bytes)) {
                 self.order(clerk(), &order, piece)?;
@@ -151,10 +200,14 @@ impl Worker {
         Ok(())
     }
 
-    fn stage(&self, order: Order) -> Result<()> {
+    fn find(&self, servers: Range<u32>, order: Order) -> Result<()> {
         let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
-        let found: Vec<Staged> =
-            self.order(self.everyone(), &order, &[])?.iter().map(read).collect::<Result<_>>()?;
+        let found: Vec<Staged> = self
+            .order(servers.clone(), &order, &[])?
+            .iter()
+            .take(servers.len())
+            .map(read)
+            .collect::<Result<_>>()?;
         let ids = Vec::from_iter(found.iter().map(|each| each.as_ref().ok()));
         if let Some(other) = ids.iter().position(|id| *id != ids[0]) {
             return Err(Error::Checkpoint(format!(
@@ -165,10 +218,10 @@ impl Worker {
         found.into_iter().try_for_each(|each| each.map(drop).map_err(Error::NoCheckpoint))
     }
 
-    /// Also returns the next round of each key that is being loaded.
-    fn read_notes(&self, keys: Option<&[Key]>) -> Result<(Rounds, Notes<Vec<u8>>)> {
+    fn read_notes(&self, keys: Option<&[Key]>, is_staged: bool) -> Result<Loaded> {
         let saved: Vec<(Key, u64)> =
-            serde_json::from_slice(&self.read_note(NoteKind::Rounds)?).map_err(garbled)?;
+            serde_json::from_slice(&self.read_note(NoteKind::Rounds, is_staged)?)
+                .map_err(garbled)?;
         let (mut rounds, ours) = (BTreeMap::from_iter(saved), self.catalog.lock().rounds());
         if let Some(keys) = keys {
             rounds = keys.iter().filter_map(|key| rounds.remove_entry(key)).collect();
@@ -179,15 +232,18 @@ impl Worker {
                  keys to load"
             )));
         }
-        let (extra, attachment) =
-            (self.read_note(NoteKind::Extra)?, self.read_note(NoteKind::Attachment)?);
+        let (extra, attachment) = (
+            self.read_note(NoteKind::Extra, is_staged)?,
+            self.read_note(NoteKind::Attachment, is_staged)?,
+        );
         Ok((rounds, Notes { extra, attachment }))
     }
 
-    fn read_note(&self, kind: NoteKind) -> Result<Vec<u8>> {
+    fn read_note(&self, kind: NoteKind, is_staged: bool) -> Result<Vec<u8>> {
         let mut note = Vec::new();
         for piece in 0.. {
-            let bytes = self.order(clerk(), &Order::ReadNote { kind, piece }, &[])?.concat();
+            let bytes =
+                self.order(clerk(), &Order::ReadNote { kind, piece, is_staged }, &[])?.concat();
             if bytes.is_empty() {
                 break;
             }

@@ -1,5 +1,6 @@
 //! `broadcast` and `allreduce`, built on rounds.
 
+use gradmill_common::device::Context;
 use gradmill_common::key::{Key, Mode, Reduce};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::{Error, Result, invalid};
@@ -60,43 +61,39 @@ impl Worker {
         if reduce == Reduce::Mean && !value.dtype().is_float() {
             invalid!("the mean needs a floating-point type, not {}", value.dtype());
         }
-        let mut buffers = self.allreduce_buffers.lock();
+        let _turn = self.allreduce_turn.lock();
+        if self.catalog.lock().is_excused() {
+            return value.copy_to(Context::Cpu);
+        }
         let signature = describe(value, reduce);
-        let mine =
-            Sha256::digest(&signature).iter().fold(0, |hash, &byte| hash << 8 | i64::from(byte));
-        let totals = self
-            .reduce_in(&mut buffers, &NDArray::from_slice(&[1, mine], &[2])?, Reduce::Sum)?
-            .read::<i64>()?;
+        let mine = hash(&signature) as i64;
+        let totals =
+            self.reduce_in(&NDArray::from_slice(&[1, mine], &[2])?, Reduce::Sum)?.read::<i64>()?;
         if totals[1] != totals[0].wrapping_mul(mine) {
             invalid!("this worker's allreduce is {signature}, but another worker's is not");
         }
-        self.reduce_in(&mut buffers, value, reduce)
+        self.reduce_in(value, reduce)
     }
 
-    /// `buffers` describes the scratch keys so far, by number.
-    fn reduce_in(
-        &self,
-        buffers: &mut Vec<String>,
-        value: &NDArray,
-        reduce: Reduce,
-    ) -> Result<NDArray> {
-        let signature = describe(value, reduce);
-        let number = buffers.iter().position(|known| *known == signature).unwrap_or(buffers.len());
-        let key = Key::Scratch(number as u32);
-        if number == buffers.len() {
+    fn reduce_in(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
+        let key = Key::Scratch(hash(&describe(value, reduce)));
+        if self.catalog.lock().entry(&key).is_err() {
             self.init_with(
                 &key,
                 value,
                 InitOptions::new().mode(Mode::Sync).reduce(reduce).optimizer(None),
             )?;
-            buffers.push(signature);
         }
         let out = NDArray::empty(value.shape(), value.dtype())?;
-        self.without_delivery(self.pushpull(key, value, &out))?;
+        self.without_delivery(self.transfer().exact().pushpull(key, value, &out))?;
         Ok(out)
     }
 }
 
 fn describe(value: &NDArray, reduce: Reduce) -> String {
     format!("the {reduce:?} of {}", value.layout()).to_lowercase()
+}
+
+fn hash(signature: &str) -> u64 {
+    Sha256::digest(signature).iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte))
 }

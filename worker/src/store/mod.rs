@@ -11,6 +11,7 @@ mod compression;
 mod gradient;
 mod pending;
 mod reading;
+mod resume;
 mod routing;
 mod rows;
 mod transfer;
@@ -24,9 +25,10 @@ use gradmill_common::config::NodeConfig;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::Layout;
 use gradmill_common::engine::{Engine, Op, Var};
+use gradmill_common::error::Failure;
 use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::node::Nodes;
+use gradmill_common::node::{NodeId, Nodes};
 use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::table::TableSpec;
@@ -62,7 +64,8 @@ pub struct Worker {
     default_mode: Mode,
     sums_on_device: bool,
     catalog: Arc<Mutex<Catalog>>,
-    allreduce_buffers: Mutex<Vec<String>>,
+    /// Held during an `allreduce`, which is two rounds.
+    allreduce_turn: Mutex<()>,
     unclaimed: Unclaimed,
     backlog: Backlog,
     barrier_before_exit: AtomicBool,
@@ -81,12 +84,14 @@ impl Worker {
     /// Joins a job, and returns once all of its nodes have.
     #[doc(hidden)]
     pub fn join(config: &NodeConfig, default_mode: Mode, sums_on_device: bool) -> Result<Self> {
+        let driver = Running::join(config)?;
+        let catalog = Catalog::new(driver.job.is_for_newcomer());
         Ok(Self {
-            driver: Running::join(config)?,
+            driver,
             default_mode,
             sums_on_device,
-            catalog: Arc::default(),
-            allreduce_buffers: Mutex::default(),
+            catalog: Arc::new(Mutex::new(catalog)),
+            allreduce_turn: Mutex::default(),
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
             barrier_before_exit: AtomicBool::new(true),
@@ -175,8 +180,8 @@ impl Worker {
         let choice = self.catalog.lock().check_new(&mut declared, options.optimizer)?;
 
         let ids = self.call(Call::Init(declared), []).output()?.keys;
-        self.catalog.lock().insert(ids.into_iter().zip(specs), &choice);
-        Ok(())
+        self.catalog.lock().insert(ids.iter().copied().zip(specs), &choice);
+        self.catch_up(ids)
     }
 
     /// Sets the optimizer of all present and future floating-point keys that have none of their
@@ -327,7 +332,12 @@ impl Worker {
     pub fn barrier_async(&self) -> Pending {
         let catalog = self.catalog.lock();
         let without_rounds = catalog.entries().filter(|entry| !entry.spec.mode.has_rounds());
-        self.call(Call::Barrier, without_rounds.map(|entry| &entry.turn))
+        let call = if catalog.is_excused() {
+            Call::Flush(Vec::new())
+        } else {
+            Call::Barrier(catalog.position())
+        };
+        self.call(call, without_rounds.map(|entry| &entry.turn))
     }
 
     /// Runs every server's controller once, and returns each one's reply or error, by rank.
@@ -393,10 +403,15 @@ impl Worker {
     /// What `abort` does, for a store that several threads share. Returns the job's failure, which
     /// a server may tell of before the scheduler does, unless the job had ended well.
     #[doc(hidden)]
-    pub fn fail_job(&self, mut reason: String) -> Option<Error> {
+    pub fn fail_job(&self, reason: String) -> Option<Error> {
+        self.blame(NodeId::worker(self.rank()), reason)
+    }
+
+    /// If `node` is not this worker, the job fails whatever `GRADMILL_ON_WORKER_LOSS` says.
+    fn blame(&self, node: NodeId, mut reason: String) -> Option<Error> {
         self.closed.store(true, Ordering::Relaxed);
         reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
-        let ended = self.call(Call::Abort(reason), []).wait();
+        let ended = self.call(Call::Abort(Failure::Aborted { node, reason }), []).wait();
         ended.err().filter(|error| !matches!(error, Error::Closed))
     }
 

@@ -213,7 +213,10 @@ impl Transfer<'_> {
         if let Some(key) = repeated(&keys).filter(|_| verb == Verb::Push) {
             invalid!("key {key} is listed twice in one push; join its ids and rows");
         }
-        let updates = if verb == Verb::Push { catalog.updates(&entries)? } else { Vec::new() };
+        let updates = match verb {
+            Verb::Push => catalog.check_has_resumed().and_then(|()| catalog.updates(&entries))?,
+            _ => Vec::new(),
+        };
         let inputs = Vec::from_iter(arrays.iter().copied().filter(|_| !is_pull).cloned());
         inputs.iter().try_for_each(NDArray::check_readable)?;
 

@@ -63,7 +63,8 @@ impl<'w> Transfer<'w> {
         Self { weight, ..self }
     }
 
-    /// Leaves out the keys' compression.
+    /// Makes it a collective: it leaves out the keys' compression and, like a barrier, can go by
+    /// without a worker that is being replaced.
     #[doc(hidden)]
     pub fn exact(self) -> Self {
         Self { is_exact: true, ..self }
@@ -141,7 +142,13 @@ impl<'w> Transfer<'w> {
         will_wait: bool,
     ) -> Result<Pending> {
         let worker = self.worker;
+        if self.is_exact && verb != Verb::Pull && !worker.takes_part(keys)? {
+            return self.start(Verb::Pull, keys, None, outs, will_wait);
+        }
         let mut catalog = self.admit(keys, verb != Verb::Pull, verb == Verb::Push)?;
+        if verb != Verb::Pull && !self.is_exact {
+            catalog.check_has_resumed()?;
+        }
         let (entries, mut parts) = gather(&catalog, keys, values, outs)?;
         let updates = self.check(&catalog, verb, keys, &entries, will_wait)?;
         for (part, entry) in parts.iter_mut().zip(&entries).filter(|_| !self.is_exact) {
@@ -220,13 +227,10 @@ impl<'w> Transfer<'w> {
         update: Update,
     ) -> Contribution {
         let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
-        Contribution {
-            gradient: Ok(None),
-            codec: None,
-            weight,
-            group: catalog.count_push(key, &update),
-            update,
-        }
+        let position = self.is_exact.then(|| catalog.position_of_collective(key)).flatten();
+        let group = catalog.count_push(key, &update);
+        let step = catalog.entry(key).map_or(0, |entry| entry.pushes);
+        Contribution { gradient: Ok(None), codec: None, weight, step, position, group, update }
     }
 
     /// The two ends of a call that has taken its turns, and what a wait for it must check.

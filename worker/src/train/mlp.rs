@@ -153,6 +153,10 @@ impl Classifier for Dense<'_> {
         Ok(loss)
     }
 
+    fn keys(&self) -> &[&str] {
+        &KEYS
+    }
+
     fn refresh(&self) -> Result<()> {
         self.kv.pull(KEYS, &self.mlp.weights).map(drop)
     }

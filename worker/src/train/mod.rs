@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use gradmill_common::codec::Compression;
+use gradmill_common::key::Reduce;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::{Result, invalid};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -47,6 +48,9 @@ trait Classifier {
     /// Takes part in a round of `examples` over all workers with these training rows, and returns
     /// the sum of their losses.
     fn learn(&self, rows: &[usize], examples: usize) -> Result<f64>;
+
+    /// Those that it pushes in each round.
+    fn keys(&self) -> &[&str];
 
     /// The likeliest class of each of these test rows.
     fn classify(&self, rows: &[usize]) -> Result<Vec<usize>>;
@@ -130,8 +134,8 @@ impl Options {
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
     test_accuracy: f64,
-    /// The mean over the last epoch.
-    train_loss: f64,
+    /// The mean over the last epoch. A worker that has joined after its end has none.
+    train_loss: Option<f64>,
     rounds: u64,
     weights_sha256: String,
     epochs: u32,
@@ -164,33 +168,43 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
             resumed.rounds
         );
     }
+    let first = kv.resume_round(model.keys())?;
     model.refresh()?;
 
     let bar = if kv.rank() == 0 { progress_bar(rounds) } else { ProgressBar::hidden() };
     // Every worker shuffles alike, and takes its own share of each batch.
     let mut order: Vec<_> = (0..data.train.len()).collect();
-    let (mut train_loss, mut done) = (0.0, 0);
+    let (mut train_loss, mut done) = (None, 0);
     for epoch in 1..=options.epochs {
         order.shuffle(&mut rng);
-        let mut loss = 0.0;
+        // Of the examples that this worker knows of: a lost one takes its part of the loss with it.
+        let (mut loss, mut counted, mut passed) = (0.0, 0, 0);
         for batch in order.chunks(BATCH) {
-            done += 1;
+            (done, passed) = (done + 1, passed + batch.len());
             bar.inc(1);
-            if done <= resumed.rounds {
-                loss = if kv.rank() == 0 { resumed.loss } else { 0.0 };
+            if done == resumed.rounds && done == first && kv.rank() == 0 {
+                (loss, counted) = (resumed.loss, passed);
+            }
+            if done <= first {
                 continue;
             }
             loss += model.learn(share(kv, batch), batch.len())?;
+            counted += share(kv, batch).len();
             if options.checkpoint_every.is_some_and(|every| done % every == 0) {
-                let (loss, options) = (sum_over_workers(kv, loss)?, agreed.lasting());
-                Position { rounds: done, loss, options }.save(kv)?;
+                let [loss, counted] = sum_over_workers(kv, [loss, counted as f64])?;
+                let loss = loss * (passed as f64 / counted.max(1.0));
+                Position { rounds: done, loss, options: agreed.lasting() }.save(kv)?;
             }
         }
-        if done < resumed.rounds {
+        if done < first {
             continue;
         }
-        train_loss = sum_over_workers(kv, loss)? / order.len() as f64;
-        let message = format!("epoch {epoch}/{}, loss {train_loss:.4}", options.epochs);
+        let [loss, counted] = sum_over_workers(kv, [loss, counted as f64])?;
+        if counted == 0.0 {
+            continue;
+        }
+        train_loss = Some(loss / counted);
+        let message = format!("epoch {epoch}/{}, loss {:.4}", options.epochs, loss / counted);
         if kv.rank() == 0 && bar.is_hidden() {
             let _unread = writeln!(io::stderr(), "{message}");
         }
@@ -200,14 +214,17 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
 
     let tests: Vec<_> = (0..data.test.len()).collect();
     let mut correct = 0;
-    for batch in share(kv, &tests).chunks(BATCH) {
+    // If a worker may be missing, each takes them all.
+    let own = if kv.survives_workers() { &tests } else { share(kv, &tests) };
+    for batch in own.chunks(BATCH) {
         let guesses = model.classify(batch)?.into_iter().zip(batch);
         correct += guesses.filter(|&(guess, &row)| guess == data.test.label(row)).count();
     }
+    let [correct, tested] = sum_over_workers(kv, [correct as f64, own.len() as f64])?;
     let mut hasher = Sha256::new();
     model.hash(&mut hasher)?;
     Ok(Report {
-        test_accuracy: sum_over_workers(kv, correct as f64)? / tests.len() as f64,
+        test_accuracy: correct / tested,
         train_loss,
         rounds,
         weights_sha256: hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect(),
@@ -228,10 +245,9 @@ fn share<'a>(kv: &Worker, examples: &'a [usize]) -> &'a [usize] {
     &examples[bound(kv.rank())..bound(kv.rank() + 1)]
 }
 
-fn sum_over_workers(kv: &Worker, value: f64) -> Result<f64> {
-    let sum =
-        kv.allreduce(&NDArray::from_slice(&[value], &[])?, gradmill_common::key::Reduce::Sum)?;
-    Ok(sum.read::<f64>()?[0])
+fn sum_over_workers(kv: &Worker, values: [f64; 2]) -> Result<[f64; 2]> {
+    let sums = kv.allreduce(&NDArray::from_slice(&values, &[2])?, Reduce::Sum)?.read::<f64>()?;
+    Ok([sums[0], sums[1]])
 }
 
 /// It shows only on a terminal.

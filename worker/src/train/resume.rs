@@ -39,7 +39,7 @@ impl Position {
                 "its {name} differs from that of the checkpoint; resume with the same options"
             );
         }
-        if kv.rank() == 0 {
+        if kv.rank() == 0 && !kv.is_replacement() {
             let _unread = writeln!(std::io::stderr(), "starting at round {}", position.rounds);
         }
         Ok(position)

@@ -5,9 +5,9 @@ use std::time::Duration;
 use gradmill_proto::cluster::{self as pb, answer, ask, to_node, to_scheduler, view};
 use tonic::Status;
 
+use super::job::{decode_policy, encode_policy};
 use super::types::{decode_role, decode_spec, encode_role, encode_spec};
-use super::{Result, decode, decode_all, encode_all, malformed, micros, required};
-use crate::config::Heartbeats;
+use super::{Result, decode, decode_all, encode_all, micros, required};
 use crate::protocol::control::*;
 
 impl From<ToScheduler> for pb::ToScheduler {
@@ -20,7 +20,9 @@ impl From<ToScheduler> for pb::ToScheduler {
                 reader: hello.is_reader,
                 rank: hello.rank,
                 incarnation: hello.incarnation,
-                job: hello.job,
+                memory: hello.memory.map(|memory| (*memory).into()),
+                replicas: hello.replicas,
+                on_worker_loss: hello.on_worker_loss.map(encode_policy),
                 num_workers: hello.num_workers,
                 num_servers: hello.num_servers,
                 address: hello.address,
@@ -31,6 +33,9 @@ impl From<ToScheduler> for pb::ToScheduler {
             }
             ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
             ToScheduler::Bye => Kind::Bye(pb::Empty {}),
+            ToScheduler::Recall(records) => {
+                Kind::Recall(pb::KeyRecords { records: encode_all(records) })
+            }
         };
         Self { kind: Some(kind) }
     }
@@ -54,7 +59,9 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 is_reader: hello.reader,
                 rank: hello.rank,
                 incarnation: hello.incarnation,
-                job: hello.job,
+                memory: hello.memory.map(Memory::try_from).transpose()?.map(Box::new),
+                replicas: hello.replicas,
+                on_worker_loss: hello.on_worker_loss.map(decode_policy).transpose()?,
                 num_workers: hello.num_workers,
                 num_servers: hello.num_servers,
                 address: hello.address,
@@ -67,6 +74,7 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 Self::Ask { id, ask: decode_ask(required(kind, "ask")?)? }
             }
             Kind::Bye(_) => Self::Bye,
+            Kind::Recall(keys) => Self::Recall(decode_all(keys.records)?),
         })
     }
 }
@@ -89,6 +97,8 @@ impl From<ToNode> for pb::ToNode {
                 Kind::Answer(pb::Answer { id, kind: Some(encode_answer(answer)) })
             }
             ToNode::Refusal(reason) => Kind::Refusal(reason),
+            ToNode::Probe => Kind::Probe(pb::Empty {}),
+            ToNode::Keep(records) => Kind::Keep(pb::KeyRecords { records: encode_all(records) }),
         };
         Self { kind: Some(kind) }
     }
@@ -113,6 +123,8 @@ impl TryFrom<pb::ToNode> for ToNode {
                 Self::Answer { id, answer: decode_answer(required(kind, "answer")?)? }
             }
             Kind::Refusal(reason) => Self::Refusal(reason),
+            Kind::Probe(_) => Self::Probe,
+            Kind::Keep(keys) => Self::Keep(decode_all(keys.records)?),
         })
     }
 }
@@ -142,16 +154,9 @@ fn encode_view(view: View) -> view::Phase {
         View::Forming { missing } => {
             view::Phase::Forming(pb::Forming { missing: encode_all(missing) })
         }
-        View::Running(job) => view::Phase::Running(pb::Job {
-            id: job.id,
-            rank: job.rank,
-            epoch: job.epoch,
-            generation: job.generation,
-            workers: job.workers,
-            servers: job.servers,
-            heartbeat_interval_micros: micros(job.heartbeats.interval),
-            heartbeat_timeout_micros: micros(job.heartbeats.timeout),
-        }),
+        View::Running(job) => view::Phase::Running(job.into()),
+        View::Recovering => view::Phase::Recovering(pb::Empty {}),
+        View::Expelled(reason) => view::Phase::Expelled(reason),
         View::Finished => view::Phase::Finished(pb::Empty {}),
         View::Failed(failure) => view::Phase::Failed(failure.into()),
     }
@@ -160,21 +165,9 @@ fn encode_view(view: View) -> view::Phase {
 fn decode_view(phase: view::Phase) -> Result<View> {
     Ok(match phase {
         view::Phase::Forming(forming) => View::Forming { missing: decode_all(forming.missing)? },
-        view::Phase::Running(job) if job.workers.is_empty() || job.servers.is_empty() => {
-            return Err(malformed("a job has workers and servers"));
-        }
-        view::Phase::Running(job) => View::Running(Job {
-            id: job.id,
-            rank: job.rank,
-            epoch: job.epoch,
-            generation: job.generation,
-            workers: job.workers,
-            servers: job.servers,
-            heartbeats: Heartbeats {
-                interval: Duration::from_micros(job.heartbeat_interval_micros),
-                timeout: Duration::from_micros(job.heartbeat_timeout_micros),
-            },
-        }),
+        view::Phase::Running(job) => View::Running(job.try_into()?),
+        view::Phase::Recovering(_) => View::Recovering,
+        view::Phase::Expelled(reason) => View::Expelled(reason),
         view::Phase::Finished(_) => View::Finished,
         view::Phase::Failed(failure) => View::Failed(failure.try_into()?),
     })
@@ -188,7 +181,12 @@ fn encode_ask(ask: Ask) -> ask::Kind {
         }),
         Ask::Publish(ids) => ask::Kind::Publish(pb::KeyIds { ids }),
         Ask::Withdraw { ids, reason } => ask::Kind::Withdraw(pb::Withdraw { ids, reason }),
-        Ask::Barrier(number) => ask::Kind::Barrier(number),
+        Ask::Barrier(mark) => ask::Kind::Barrier(mark.into()),
+        Ask::Pass(mark) => ask::Kind::Pass(mark.into()),
+        Ask::Suspect { incarnation, cause } => {
+            ask::Kind::Suspect(pb::Suspect { incarnation, cause })
+        }
+        Ask::Copied { share, term } => ask::Kind::Copied(pb::Copied { share, term }),
         Ask::ListKeys { from } => ask::Kind::ListKeys(from),
         Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
         Ask::Left => ask::Kind::Left(pb::Empty {}),
@@ -204,7 +202,12 @@ fn decode_ask(ask: ask::Kind) -> Result<Ask> {
         },
         ask::Kind::Publish(keys) => Ask::Publish(keys.ids),
         ask::Kind::Withdraw(pb::Withdraw { ids, reason }) => Ask::Withdraw { ids, reason },
-        ask::Kind::Barrier(number) => Ask::Barrier(number),
+        ask::Kind::Barrier(mark) => Ask::Barrier(mark.into()),
+        ask::Kind::Pass(mark) => Ask::Pass(mark.into()),
+        ask::Kind::Suspect(pb::Suspect { incarnation, cause }) => {
+            Ask::Suspect { incarnation, cause }
+        }
+        ask::Kind::Copied(pb::Copied { share, term }) => Ask::Copied { share, term },
         ask::Kind::ListKeys(from) => Ask::ListKeys { from },
         ask::Kind::Leaving(_) => Ask::Leaving,
         ask::Kind::Left(_) => Ask::Left,
@@ -235,6 +238,7 @@ fn encode_answer(answer: Answer) -> answer::Kind {
             answer::Kind::Withdrawn(pb::Withdrawn { spec: Some(encode_spec(&spec)), reason })
         }
         Answer::Refused(reason) => answer::Kind::Refused(reason),
+        Answer::Reached(mark) => answer::Kind::Reached(mark.into()),
     }
 }
 
@@ -256,5 +260,6 @@ fn decode_answer(answer: answer::Kind) -> Result<Answer> {
             Answer::Withdrawn { spec: decode_spec(spec)?, reason }
         }
         answer::Kind::Refused(reason) => Answer::Refused(reason),
+        answer::Kind::Reached(mark) => Answer::Reached(mark.into()),
     })
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use gradmill_proto::cluster::{
-    self as pb, command_reply, push, reply, request, slice_reply, slice_request,
+    self as pb, attend, command_reply, outcome, push, reply, request, slice_request,
 };
 
 use super::types::{decode_spec, encode_spec, enumeration};
-use super::{Result, malformed, required};
+use super::{Result, log, malformed, required};
 use crate::codec::Codec;
 use crate::net::shared::Offer;
 use crate::net::{Batch, MAX_STREAMS};
@@ -52,8 +52,8 @@ pub fn encode_requests(batch: Batch<Request>, opening: &Opening) -> pb::Requests
     let optimizers = optimizers.iter().map(|settings| (**settings).into()).collect();
     let mut message = pb::Requests { requests, optimizers, ..Default::default() };
     if batch.is_first {
-        let Sender { job, epoch, generation, rank, incarnation } = opening.sender;
-        message.sender = Some(pb::Sender { job, epoch, generation, rank, incarnation });
+        let Sender { job, term, share, rank, incarnation } = opening.sender;
+        message.sender = Some(pb::Sender { job, term, share, rank, incarnation });
         (message.stream, message.streams) = (opening.stream as u32, opening.streams as u32);
         message.shared_memory.clone_from(&opening.offer);
     }
@@ -62,13 +62,12 @@ pub fn encode_requests(batch: Batch<Request>, opening: &Opening) -> pb::Requests
 
 /// Reads the first message of a stream, but for its requests.
 pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
-    let pb::Sender { job, epoch, generation, rank, incarnation } =
-        required(message.sender, "sender")?;
+    let pb::Sender { job, term, share, rank, incarnation } = required(message.sender, "sender")?;
     let (stream, streams) = (message.stream as usize, message.streams.max(1) as usize);
     if stream >= streams || streams > MAX_STREAMS {
         return Err(malformed(format_args!("there is no stream {stream} of {streams}")));
     }
-    let sender = Sender { job, epoch, generation, rank, incarnation };
+    let sender = Sender { job, term, share, rank, incarnation };
     Ok(Opening { sender, stream, streams, offer: message.shared_memory.clone() })
 }
 
@@ -98,11 +97,11 @@ pub fn decode_replies(message: pb::Replies) -> Result<(u64, Vec<Reply>)> {
     Ok((message.received_bytes, message.replies.into_iter().map(decode).collect::<Result<_>>()?))
 }
 
-fn encode_slice(SliceId { key, index }: SliceId) -> Option<pb::Slice> {
+pub(super) fn encode_slice(SliceId { key, index }: SliceId) -> Option<pb::Slice> {
     Some(pb::Slice { key, index })
 }
 
-fn decode_slice(slice: Option<pb::Slice>) -> Result<SliceId> {
+pub(super) fn decode_slice(slice: Option<pb::Slice>) -> Result<SliceId> {
     required(slice, "slice").map(|pb::Slice { key, index }| SliceId { key, index })
 }
 
@@ -115,7 +114,17 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                     value,
                     state_slots,
                 }),
-                SliceOp::Push(Push { round, gradient, form, weight, update, pull, pull_codec }) => {
+                SliceOp::Push(Push {
+                    round,
+                    step,
+                    position,
+                    gradient,
+                    form,
+                    weight,
+                    update,
+                    pull,
+                    pull_codec,
+                }) => {
                     let pull_codec = encode_codec(pull_codec);
                     let form = match form {
                         Form::Dense => None,
@@ -125,6 +134,8 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                     let update = Some(encode_update(update, optimizers));
                     slice_request::Kind::Push(pb::Push {
                         round,
+                        step,
+                        position,
                         weight,
                         pull,
                         update,
@@ -133,14 +144,20 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                         pull_codec,
                     })
                 }
-                SliceOp::Pull(codec) => slice_request::Kind::Pull(encode_codec(codec)),
+                SliceOp::Pull { codec, before } => {
+                    slice_request::Kind::Pull(pb::Pull { codec: encode_codec(codec), before })
+                }
+                SliceOp::Survey { reach } => slice_request::Kind::Survey(reach),
+                SliceOp::Rows { verb: RowVerb::Stage { is_first: true }, payload } => {
+                    slice_request::Kind::StageFirstRows(payload)
+                }
                 SliceOp::Rows { verb: RowVerb::Pull, payload } => {
                     slice_request::Kind::PullRows(payload)
                 }
                 SliceOp::Rows { verb: RowVerb::Set, payload } => {
                     slice_request::Kind::SetRows(payload)
                 }
-                SliceOp::Rows { verb: RowVerb::Stage, payload } => {
+                SliceOp::Rows { verb: RowVerb::Stage { is_first: false }, payload } => {
                     slice_request::Kind::StageRows(payload)
                 }
                 SliceOp::Remove => slice_request::Kind::Remove(pb::Empty {}),
@@ -155,8 +172,21 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
         Request::Release { slice, round, scale } => {
             request::Kind::Release(pb::Release { slice: encode_slice(slice), round, scale })
         }
-        Request::Leave { unfinished } => {
-            request::Kind::Leave(pb::Leave { unfinished: unfinished.into_iter().collect() })
+        Request::Attend { version, attendance } => {
+            let rounds = match attendance {
+                Attendance::Absent => attend::Rounds::Absent(pb::Empty {}),
+                Attendance::From { rounds, position } => attend::Rounds::From(attend::From {
+                    rounds: rounds.into_iter().collect(),
+                    position,
+                }),
+                Attendance::Until(unfinished) => attend::Rounds::Until(attend::Until {
+                    unfinished: unfinished.into_iter().collect(),
+                }),
+            };
+            request::Kind::Attend(pb::Attend { version, rounds: Some(rounds) })
+        }
+        Request::Log { term, sequence, entry } => {
+            request::Kind::Log(log::encode(term, sequence, *entry, optimizers))
         }
         Request::Command { sequence, recipient, body } => {
             let id = if let Recipient::Controller(id) = recipient { Some(id) } else { None };
@@ -171,11 +201,26 @@ fn encode_update(update: Update, optimizers: &mut Vec<Arc<Settings>>) -> push::U
         Update::Replace => push::Update::Replace(pb::Empty {}),
         Update::Broadcast => push::Update::Broadcast(pb::Empty {}),
         Update::Optimizer(settings) => {
-            if optimizers.last() != Some(&settings) {
-                optimizers.push(settings);
-            }
-            push::Update::Optimizer(optimizers.len() as u32 - 1)
+            push::Update::Optimizer(number_optimizer(settings, optimizers))
         }
+    }
+}
+
+/// Returns its index in the message's list.
+pub(super) fn number_optimizer(
+    settings: Arc<Settings>,
+    optimizers: &mut Vec<Arc<Settings>>,
+) -> u32 {
+    if optimizers.last() != Some(&settings) {
+        optimizers.push(settings);
+    }
+    optimizers.len() as u32 - 1
+}
+
+pub(super) fn decode_state_slots(slots: u32) -> Result<u32> {
+    match slots as usize <= Step::MAX_STATE_SLOTS {
+        true => Ok(slots),
+        false => Err(malformed(format_args!("no optimizer has {slots} tensors of state"))),
     }
 }
 
@@ -183,18 +228,15 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
     Ok(match request {
         request::Kind::Slice(pb::SliceRequest { slice, ticket, priority, kind }) => {
             let op = match required(kind, "operation")? {
-                slice_request::Kind::Init(pb::Init { state_slots: slots, .. })
-                    if slots as usize > Step::MAX_STATE_SLOTS =>
-                {
-                    return Err(malformed(format_args!(
-                        "no optimizer has {slots} tensors of state"
-                    )));
-                }
-                slice_request::Kind::Init(pb::Init { spec, value, state_slots }) => {
-                    SliceOp::Init { spec: decode_spec(spec)?, value, state_slots }
-                }
+                slice_request::Kind::Init(pb::Init { spec, value, state_slots }) => SliceOp::Init {
+                    spec: decode_spec(spec)?,
+                    value,
+                    state_slots: decode_state_slots(state_slots)?,
+                },
                 slice_request::Kind::Push(pb::Push {
                     round,
+                    step,
+                    position,
                     weight,
                     pull,
                     update,
@@ -209,9 +251,25 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
                         Some(push::Form::Rows(_)) => Form::Rows,
                         Some(push::Form::Codec(codec)) => Form::Coded(decode_some_codec(codec)?),
                     };
-                    SliceOp::Push(Push { round, gradient, form, weight, update, pull, pull_codec })
+                    SliceOp::Push(Push {
+                        round,
+                        step,
+                        position,
+                        gradient,
+                        form,
+                        weight,
+                        update,
+                        pull,
+                        pull_codec,
+                    })
                 }
-                slice_request::Kind::Pull(codec) => SliceOp::Pull(decode_pull_codec(codec)?),
+                slice_request::Kind::Pull(pb::Pull { codec, before }) => {
+                    SliceOp::Pull { codec: decode_pull_codec(codec)?, before }
+                }
+                slice_request::Kind::Survey(reach) => SliceOp::Survey { reach },
+                slice_request::Kind::StageFirstRows(payload) => {
+                    SliceOp::Rows { verb: RowVerb::Stage { is_first: true }, payload }
+                }
                 slice_request::Kind::PullRows(payload) => {
                     SliceOp::Rows { verb: RowVerb::Pull, payload }
                 }
@@ -219,7 +277,7 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
                     SliceOp::Rows { verb: RowVerb::Set, payload }
                 }
                 slice_request::Kind::StageRows(payload) => {
-                    SliceOp::Rows { verb: RowVerb::Stage, payload }
+                    SliceOp::Rows { verb: RowVerb::Stage { is_first: false }, payload }
                 }
                 slice_request::Kind::Remove(_) => SliceOp::Remove,
             };
@@ -233,9 +291,19 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
         request::Kind::Release(pb::Release { slice, round, scale }) => {
             Request::Release { slice: decode_slice(slice)?, round, scale }
         }
-        request::Kind::Leave(leave) => {
-            Request::Leave { unfinished: leave.unfinished.into_iter().collect() }
+        request::Kind::Attend(pb::Attend { version, rounds }) => {
+            let attendance = match required(rounds, "rounds")? {
+                attend::Rounds::Absent(_) => Attendance::Absent,
+                attend::Rounds::From(attend::From { rounds, position }) => {
+                    Attendance::From { rounds: rounds.into_iter().collect(), position }
+                }
+                attend::Rounds::Until(until) => {
+                    Attendance::Until(until.unfinished.into_iter().collect())
+                }
+            };
+            Request::Attend { version, attendance }
         }
+        request::Kind::Log(entry) => log::decode(entry, optimizers)?,
         request::Kind::Command(pb::Command { sequence, id, body }) => {
             let recipient = id.map_or(Recipient::Checkpoints, Recipient::Controller);
             Request::Command { sequence, recipient, body }
@@ -254,30 +322,42 @@ fn decode_update(update: push::Update, optimizers: &[Arc<Settings>]) -> Result<U
     })
 }
 
+pub(super) fn encode_outcome(outcome: Outcome) -> Option<pb::Outcome> {
+    let kind = match outcome {
+        Outcome::Done => return None,
+        Outcome::Clipped { squared_norm } => outcome::Kind::Clipped(squared_norm),
+        Outcome::Dropped => outcome::Kind::Dropped(pb::Empty {}),
+        Outcome::NotFinite { worker } => {
+            outcome::Kind::NotFinite(outcome::NotFinite { rank: worker })
+        }
+        Outcome::Skipped(reason) => outcome::Kind::Skipped(reason),
+        Outcome::Rejected(reason) => outcome::Kind::Rejected(reason),
+    };
+    Some(pb::Outcome { kind: Some(kind) })
+}
+
+pub(super) fn decode_outcome(outcome: Option<pb::Outcome>) -> Outcome {
+    match outcome.and_then(|outcome| outcome.kind) {
+        None => Outcome::Done,
+        Some(outcome::Kind::Clipped(squared_norm)) => Outcome::Clipped { squared_norm },
+        Some(outcome::Kind::Dropped(_)) => Outcome::Dropped,
+        Some(outcome::Kind::NotFinite(culprit)) => Outcome::NotFinite { worker: culprit.rank },
+        Some(outcome::Kind::Skipped(reason)) => Outcome::Skipped(reason),
+        Some(outcome::Kind::Rejected(reason)) => Outcome::Rejected(reason),
+    }
+}
+
 fn encode_reply(reply: Reply) -> reply::Kind {
-    use slice_reply::{NotFinite, Trouble};
     match reply {
         Reply::Slice { slice, ticket, outcome, value, priority: _ } => {
-            let trouble = match outcome {
-                Outcome::Done => None,
-                Outcome::Dropped => Some(Trouble::Dropped(pb::Empty {})),
-                Outcome::NotFinite { worker } => {
-                    Some(Trouble::NotFinite(NotFinite { rank: worker }))
-                }
-                Outcome::Skipped(reason) => Some(Trouble::Skipped(reason)),
-                Outcome::Rejected(reason) => Some(Trouble::Rejected(reason)),
-            };
-            reply::Kind::Slice(pb::SliceReply {
-                slice: encode_slice(slice),
-                ticket,
-                trouble,
-                value,
-            })
+            let (slice, outcome) = (encode_slice(slice), encode_outcome(outcome));
+            reply::Kind::Slice(pb::SliceReply { slice, ticket, outcome, value })
         }
         Reply::Held { slice, ticket, squared_norm } => {
             reply::Kind::Held(pb::Held { slice: encode_slice(slice), ticket, squared_norm })
         }
-        Reply::Left => reply::Kind::Left(pb::Empty {}),
+        Reply::Attended(version) => reply::Kind::Attended(version),
+        Reply::Logged { term, next } => reply::Kind::Logged(pb::Logged { term, next }),
         Reply::Command { sequence, result } => {
             let result =
                 result.map_or_else(command_reply::Result::Error, command_reply::Result::Body);
@@ -288,22 +368,16 @@ fn encode_reply(reply: Reply) -> reply::Kind {
 }
 
 fn decode_reply(reply: reply::Kind) -> Result<Reply> {
-    use slice_reply::{NotFinite, Trouble};
     Ok(match reply {
-        reply::Kind::Slice(pb::SliceReply { slice, ticket, trouble, value }) => {
-            let outcome = match trouble {
-                None => Outcome::Done,
-                Some(Trouble::Dropped(_)) => Outcome::Dropped,
-                Some(Trouble::NotFinite(NotFinite { rank })) => Outcome::NotFinite { worker: rank },
-                Some(Trouble::Skipped(reason)) => Outcome::Skipped(reason),
-                Some(Trouble::Rejected(reason)) => Outcome::Rejected(reason),
-            };
+        reply::Kind::Slice(pb::SliceReply { slice, ticket, outcome, value }) => {
+            let outcome = decode_outcome(outcome);
             Reply::Slice { slice: decode_slice(slice)?, ticket, priority: 0, outcome, value }
         }
         reply::Kind::Held(pb::Held { slice, ticket, squared_norm }) => {
             Reply::Held { slice: decode_slice(slice)?, ticket, squared_norm }
         }
-        reply::Kind::Left(_) => Reply::Left,
+        reply::Kind::Attended(version) => Reply::Attended(version),
+        reply::Kind::Logged(pb::Logged { term, next }) => Reply::Logged { term, next },
         reply::Kind::Command(pb::CommandReply { sequence, result }) => {
             let result = match required(result, "result")? {
                 command_reply::Result::Body(body) => Ok(body),

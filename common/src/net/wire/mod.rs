@@ -3,6 +3,8 @@
 
 mod control;
 mod data;
+mod job;
+mod log;
 mod optimizer;
 mod status;
 mod types;

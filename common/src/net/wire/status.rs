@@ -14,7 +14,13 @@ enumeration!(
     decode_phase,
     Phase,
     pb::job_status::Phase,
-    [Forming = Forming, Running = Running, Finished = Finished, Failed = Failed]
+    [
+        Forming = Forming,
+        Running = Running,
+        Recovering = Recovering,
+        Finished = Finished,
+        Failed = Failed
+    ]
 );
 enumeration!(
     encode_state,
@@ -47,6 +53,7 @@ impl From<JobStatus> for pb::JobStatus {
             members: status.members.into_iter().map(member).collect(),
             waits: encode_all(status.waits),
             keys: status.keys,
+            replicas_missing: status.replicas_missing,
             idle_micros: micros(status.idle),
         }
     }
@@ -72,6 +79,7 @@ impl TryFrom<pb::JobStatus> for JobStatus {
             members: status.members.into_iter().map(member).collect::<Result<_>>()?,
             waits: decode_all(status.waits)?,
             keys: status.keys,
+            replicas_missing: status.replicas_missing,
             idle: Duration::from_micros(status.idle_micros),
         })
     }

@@ -1,4 +1,4 @@
-//! The memory of all tables of a server, and its limit.
+//! The memory of all tables of a share, and its limit.
 
 use std::sync::Arc;
 
@@ -16,7 +16,9 @@ const REGION_BYTES: usize = 32 * HUGE_PAGE_BYTES;
 
 #[derive(Debug)]
 pub(crate) struct Budget {
+    /// The server's, and this share's part of it.
     limit: usize,
+    part: usize,
     state: Mutex<State>,
 }
 
@@ -30,14 +32,15 @@ struct State {
 }
 
 impl Budget {
-    pub(crate) fn new(limit: Option<usize>) -> Arc<Self> {
-        Arc::new(Self { limit: limit.unwrap_or(usize::MAX), state: Mutex::default() })
+    pub(crate) fn new(limit: Option<usize>, shares: usize) -> Arc<Self> {
+        let limit = limit.unwrap_or(usize::MAX);
+        Arc::new(Self { limit, part: limit / shares, state: Mutex::default() })
     }
 
     /// A page of zeros.
     pub(super) fn take(&self, bytes: usize) -> Result<BytesMut> {
         let mut state = self.state.lock();
-        if bytes > self.limit - state.used {
+        if bytes > self.part - state.used {
             return Err(Error::MemoryLimit { bytes: self.limit });
         }
         let page = if bytes == PAGE_BYTES { state.standard_page()? } else { zeros(bytes)? };

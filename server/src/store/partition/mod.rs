@@ -11,19 +11,20 @@ mod snapshot;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::Result;
 use gradmill_common::device::{Cast, Context, Device, RowSource, Sum, update_rows};
 use gradmill_common::dtype::DType;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{History, Settings};
 use gradmill_common::protocol::data::{Form, Outcome, Update};
+use gradmill_common::protocol::log::{Application, Payload};
 use gradmill_common::storage::Block;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{ID_BYTES, InitialRows, TableSpec, records, sum_rows};
+use gradmill_common::{Result, invalid};
 
 pub(crate) use self::budget::Budget;
 use self::rows::{Rows, Slot};
-use super::{Addend, Computed, Job, skipped};
+use super::{Addend, Change, Computed, Job, Report, skipped};
 
 pub(super) struct Partition {
     cpu: &'static dyn Device,
@@ -59,51 +60,99 @@ impl Partition {
         Ok(Self { cpu, dtype, row_bytes, wide_bytes, initial, rows, history: None, held: None })
     }
 
-    pub(super) fn run(&mut self, job: Job, has_updater: bool) -> Option<Computed> {
-        let ended = match job {
+    pub(super) fn run(&mut self, job: Job, has_updater: bool, is_recorded: bool) -> Option<Report> {
+        let (sum, optimizer) = match job {
             // A row that is set takes its state's memory too, so that a push to it needs none.
             Job::Init { state_slots, .. } => {
                 let sized = self.rows.resize_rows((1 + state_slots as usize) * self.wide_bytes, 0);
                 let sized = sized.map(|()| Bytes::new()).map_err(|error| error.to_string());
-                return Some(Computed::Created(sized));
+                return Some(Computed::Created(sized).into());
             }
-            Job::Fold(_) => return None,
+            Job::Fold(_) | Job::Forget => {
+                self.held = None;
+                return None;
+            }
+            Job::Copy { .. } | Job::Overwrite { .. } => unreachable!("the store copies"),
             Job::ReadRows { rank, ticket, ids } => {
                 let result = self.read(&ids).map_err(|error| error.to_string());
-                return Some(Computed::Rows { rank, ticket, result });
+                return Some(Computed::Rows { rank, ticket, result }.into());
             }
             Job::WriteRows { rank, ticket, records } => {
-                let rows = Addend { rank, bytes: records, form: Form::Rows, weight: 1.0 };
-                let written = self.merge(&[rows]);
-                let result = written.and_then(|total| self.replace(&total)).map(|()| Bytes::new());
-                return Some(Computed::Rows {
-                    rank,
-                    ticket,
-                    result: result.map_err(|error| error.to_string()),
-                });
+                return Some(self.write(rank, ticket, records));
             }
-            Job::Close { update: Update::Default, .. } if has_updater => Err(Outcome::Skipped(
-                "an updater takes no tables; give this one an optimizer, or opt it out".into(),
-            )),
+            Job::Close { update: Update::Default, .. } if has_updater => {
+                let reason =
+                    "an updater takes no tables; give this one an optimizer, or opt it out";
+                (Err(skipped(reason)), None)
+            }
             Job::Close { addends, divisor, update: Update::Optimizer(settings), .. } => {
                 if settings.clip_norm.is_some() {
-                    return Some(self.hold(&addends, divisor, settings));
+                    return Some(self.hold(&addends, divisor, settings).into());
                 }
-                self.finite_sum(&addends, divisor)
-                    .and_then(|total| self.step(total, &settings, 1.0))
+                (self.finite_sum(&addends, divisor), Some((settings, 1.0)))
             }
-            Job::Close { addends, divisor, .. } => self
-                .sum(&addends, divisor)
-                .and_then(|(total, _)| self.replace(&total))
-                .map_err(skipped),
+            Job::Close { addends, divisor, .. } => {
+                (self.sum(&addends, divisor).map(|(total, _)| Some(total)).map_err(skipped), None)
+            }
             Job::Release { scale } => match (self.held.take(), scale) {
-                (Some((Err(outcome), _)), _) => Err(outcome),
-                (Some((Ok(total), settings)), Some(scale)) => self.step(total, &settings, scale),
-                _ => Err(Outcome::NotFinite { worker: None }),
+                (Some((Err(outcome), _)), _) => (Err(outcome), None),
+                (Some((sum, settings)), Some(scale)) => (sum, Some((settings, scale))),
+                _ => (Err(Outcome::NotFinite { worker: None }), None),
             },
-            Job::Discard(outcome) => Err(outcome),
+            Job::Redo(change) => (
+                self.received(&change.payload).map(Some).map_err(skipped),
+                change.application.optimizer,
+            ),
+            Job::Discard(outcome) => (Err(outcome), None),
         };
-        Some(ended.map_or_else(Computed::Unchanged, |()| Computed::Updated(Bytes::new())))
+        let applied = sum.and_then(|sum| {
+            sum.map_or(Ok(None), |sum| self.apply(sum, optimizer, is_recorded)).map_err(skipped)
+        });
+        Some(match applied {
+            Ok(change) => Report { computed: Computed::Updated(Bytes::new()), change },
+            Err(outcome) => Computed::Unchanged(outcome).into(),
+        })
+    }
+
+    fn write(&mut self, rank: u32, ticket: u64, records: Bytes) -> Report {
+        let rows = Addend { rank, bytes: records.clone(), form: Form::Rows, weight: 1.0 };
+        let written = self.merge(&[rows]).and_then(|total| self.replace(&total));
+        let payload = Payload { values: records, ..Payload::default() };
+        let change = written
+            .is_ok()
+            .then(|| Box::new(Change { application: Application::default(), payload }));
+        let result = written.map(|()| Bytes::new()).map_err(|error| error.to_string());
+        Report { computed: Computed::Rows { rank, ticket, result }, change }
+    }
+
+    fn apply(
+        &mut self,
+        sum: Total,
+        optimizer: Option<(Arc<Settings>, f64)>,
+        is_recorded: bool,
+    ) -> Result<Option<Box<Change>>> {
+        match &optimizer {
+            Some((settings, norm_scale)) => self.optimize(&sum, settings, *norm_scale)?,
+            None => self.replace(&sum)?,
+        }
+        if !is_recorded {
+            return Ok(None);
+        }
+        let places = Bytes::copy_from_slice(bytemuck::cast_slice(&sum.ids));
+        let payload = Payload { places, values: Arc::new(sum.rows).lend()? };
+        Ok(Some(Box::new(Change {
+            application: Application { optimizer, is_lazy: false },
+            payload,
+        })))
+    }
+
+    /// The sum that a primary has applied.
+    fn received(&self, Payload { places, values }: &Payload) -> Result<Total> {
+        let ids = Vec::from_iter(records(places, 0).map(|(id, _)| id));
+        if values.len() != ids.len() * self.wide_bytes || !ids.is_sorted_by(|a, b| a < b) {
+            invalid!("{} bytes are not the rows of {} ascending ids", values.len(), ids.len());
+        }
+        Ok(Total { ids, rows: self.cpu.storage().copy_of(&values[..])? })
     }
 
     /// Takes the round's memory too, so that its group's verdict cannot fail on this partition.
@@ -206,18 +255,9 @@ impl Partition {
         Ok(())
     }
 
-    fn step(
-        &mut self,
-        total: Option<Total>,
-        settings: &Settings,
-        scale: f64,
-    ) -> Result<(), Outcome> {
-        total.map_or(Ok(()), |total| self.optimize(total, settings, scale).map_err(skipped))
-    }
-
-    fn optimize(&mut self, total: Total, settings: &Settings, norm_scale: f64) -> Result<()> {
+    fn optimize(&mut self, total: &Total, settings: &Settings, norm_scale: f64) -> Result<()> {
         let found = self.make_room(&total.ids, Some(settings))?;
-        let slots = Vec::from_iter(found.into_iter().zip(total.ids).map(|(slot, id)| {
+        let slots = Vec::from_iter(found.into_iter().zip(&total.ids).map(|(slot, &id)| {
             slot.unwrap_or_else(|| {
                 let slot = self.rows.insert(id);
                 self.initial.fill(id, &mut self.rows.row_mut(slot)[..self.wide_bytes]);

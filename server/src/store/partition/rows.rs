@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn every_row_is_found_at_every_size_and_keeps_its_bytes_when_rows_grow() {
-        let mut rows = Rows::new(8, Budget::new(None));
+        let mut rows = Rows::new(8, Budget::new(None, 1));
         let ids = Vec::from_iter((0..9000).map(|n| u64::MAX - (n << 32)));
         for (count, &id) in ids.iter().enumerate() {
             let found = rows.find_all(&ids[count.saturating_sub(300)..=count]);

@@ -9,11 +9,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::control::Placement;
 use gradmill_common::protocol::data::{
-    Form, KeyId, Outcome, Push, Reply, Request, RowVerb, SliceId, SliceOp,
+    Form, KeyId, Outcome, Push, Reply, Request, RowVerb, SliceId, SliceOp, Turn,
 };
 use gradmill_common::{Error, Result};
 
@@ -26,6 +27,8 @@ pub(super) struct Settled {
     pub(super) call: CallId,
     pub(super) spec: Arc<KeySpec>,
     pub(super) trouble: Trouble,
+    /// The answer to a survey.
+    pub(super) turn: Option<(KeyId, Turn)>,
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +46,8 @@ struct Queued {
     priority: i32,
     /// `None` only marks a place in the queue, for a call that waits for what is ahead of it.
     op: Option<SliceOp>,
+    /// The records of a push of rows that go ahead of it, as they do not fit its message.
+    staged: Vec<Bytes>,
     /// Whether its caller waits for it, and so is told of the lane's trouble.
     reports: bool,
     group: Option<u64>,
@@ -51,7 +56,17 @@ struct Queued {
 
 impl Queued {
     fn plain(call: CallId, op: Option<SliceOp>, reports: bool) -> Self {
-        Self { call, item: 0, piece: None, priority: 0, op, reports, group: None, error: None }
+        Self {
+            call,
+            item: 0,
+            piece: None,
+            priority: 0,
+            op,
+            staged: Vec::new(),
+            reports,
+            group: None,
+            error: None,
+        }
     }
 }
 
@@ -60,6 +75,8 @@ struct Lane {
     server: u32,
     /// That of the head.
     ticket: u64,
+    /// How many of the head's staged pieces the server has.
+    staged: usize,
     queue: VecDeque<Queued>,
     /// Of pushes that nobody waited for. The next call that waits here takes it.
     unreported: Trouble,
@@ -67,9 +84,13 @@ struct Lane {
 
 impl Lane {
     fn head(&self, slice: SliceId) -> Option<Action> {
-        let Queued { priority, op, .. } = self.queue.front()?;
-        let request =
-            Request::Slice { slice, ticket: self.ticket, priority: *priority, op: op.clone()? };
+        let Queued { priority, op, staged, .. } = self.queue.front()?;
+        let verb = RowVerb::Stage { is_first: self.staged == 0 };
+        let op = staged
+            .get(self.staged)
+            .map(|piece| SliceOp::Rows { verb, payload: piece.clone() })
+            .or_else(|| op.clone())?;
+        let request = Request::Slice { slice, ticket: self.ticket, priority: *priority, op };
         Some(Action::Send(self.server, request))
     }
 }
@@ -78,6 +99,8 @@ impl Lane {
 struct KeyLanes {
     spec: Arc<KeySpec>,
     pushes: u64,
+    /// From a newcomer's start on the key until its first push: some slices may be a round ahead.
+    is_rewound: bool,
     lanes: Vec<Lane>,
 }
 
@@ -91,10 +114,15 @@ impl KeyLanes {
 pub(super) struct Lanes {
     keys: BTreeMap<KeyId, KeyLanes>,
     groups: Groups,
+    first_ticket: u64,
     pub(super) settled: VecDeque<Settled>,
 }
 
 impl Lanes {
+    pub(super) fn new(first_ticket: u64) -> Self {
+        Self { first_ticket, ..Self::default() }
+    }
+
     pub(super) fn add_key(
         &mut self,
         spec: &Arc<KeySpec>,
@@ -112,13 +140,15 @@ impl Lanes {
         }
         let lane = |&server| Lane {
             server,
-            ticket: 0,
+            ticket: self.first_ticket,
+            staged: 0,
             queue: VecDeque::new(),
             unreported: Trouble::default(),
         };
         let new = || KeyLanes {
             spec: spec.clone(),
             pushes: 0,
+            is_rewound: false,
             lanes: servers.iter().map(lane).collect(),
         };
         if self.keys.entry(*id).or_insert_with(new).spec != *spec {
@@ -155,7 +185,14 @@ impl Lanes {
         }
     }
 
-    /// Queues a key's first value. This and the next three return the number of slices.
+    /// Makes `round` the key's next, and returns whether the key has rounds.
+    pub(super) fn resume(&mut self, id: KeyId, round: u64, rewinds: bool) -> bool {
+        let Some(key) = self.keys.get_mut(&id) else { return false };
+        (key.pushes, key.is_rewound) = (round, rewinds);
+        key.spec.mode.has_rounds()
+    }
+
+    /// Queues a key's first value. This and the next four return the number of slices.
     pub(super) fn init(
         &mut self,
         call: CallId,
@@ -174,6 +211,18 @@ impl Lanes {
         self.enqueue(key, actions, |_, _| Queued::plain(call, Some(SliceOp::Remove), true))
     }
 
+    pub(super) fn survey(
+        &mut self,
+        call: CallId,
+        key: KeyId,
+        reach: u64,
+        actions: &mut Vec<Action>,
+    ) -> usize {
+        self.enqueue(key, actions, |_, _| {
+            Queued::plain(call, Some(SliceOp::Survey { reach }), false)
+        })
+    }
+
     pub(super) fn mark(
         &mut self,
         call: CallId,
@@ -187,28 +236,31 @@ impl Lanes {
     pub(super) fn exchange(
         &mut self,
         call: CallId,
-        position: usize,
+        place: usize,
         item: Item,
         priority: i32,
         actions: &mut Vec<Action>,
     ) -> usize {
         let queued = |op, group, error| Queued {
             call,
-            item: position,
+            item: place,
             piece: None,
             priority,
             op: Some(op),
+            staged: Vec::new(),
             reports: item.pull,
             group,
             error,
         };
         let Some(push) = item.push else {
+            let before =
+                self.keys.get(&item.key).filter(|key| key.is_rewound).map(|key| key.pushes);
             return self.enqueue(item.key, actions, |_, _| {
-                queued(SliceOp::Pull(item.pull_codec), None, None)
+                queued(SliceOp::Pull { codec: item.pull_codec, before }, None, None)
             });
         };
         let (round, group) = self.take_turn(item.key, &push);
-        let Contribution { gradient, codec, weight, update, .. } = push;
+        let Contribution { gradient, codec, weight, step, position, update, .. } = push;
         self.enqueue(item.key, actions, |spec, index| {
             let slice = gradient
                 .as_ref()
@@ -217,6 +269,8 @@ impl Lanes {
                 .map(|all| all.slice(coded(spec.slice_bytes(index), spec, codec)));
             let push = Push {
                 round,
+                step,
+                position,
                 gradient: slice,
                 form: Form::dense(codec),
                 weight,
@@ -231,7 +285,7 @@ impl Lanes {
     /// Returns the round of a push, and that of its `clip_norm` group.
     fn take_turn(&mut self, id: KeyId, push: &Contribution) -> (u64, Option<u64>) {
         let Some(key) = self.keys.get_mut(&id) else { return (0, None) };
-        key.pushes += 1;
+        (key.pushes, key.is_rewound) = (key.pushes + 1, false);
         let clipping = push.group.zip(push.update.norm_clipping());
         (key.pushes - 1, clipping.map(|(group, settings)| self.groups.open(group, settings)))
     }
@@ -276,11 +330,18 @@ impl Lanes {
         count
     }
 
-    /// Sends again all that `server` has not committed.
-    pub(super) fn resend(&self, server: u32, actions: &mut Vec<Action>) {
-        for (&key, lanes) in &self.keys {
-            let theirs = (0..).zip(&lanes.lanes).filter(|(_, lane)| lane.server == server);
-            actions.extend(theirs.filter_map(|(index, lane)| lane.head(SliceId { key, index })));
+    /// Sends again all that `server` has not committed. If it `may_be_another`, that includes what
+    /// was staged for a push.
+    pub(super) fn resend(&mut self, server: u32, may_be_another: bool, actions: &mut Vec<Action>) {
+        for (&key, lanes) in &mut self.keys {
+            for (index, lane) in
+                (0..).zip(&mut lanes.lanes).filter(|(_, lane)| lane.server == server)
+            {
+                if may_be_another && std::mem::take(&mut lane.staged) > 0 {
+                    lane.ticket += 1;
+                }
+                actions.extend(lane.head(SliceId { key, index }));
+            }
         }
     }
 
@@ -294,20 +355,27 @@ impl Lanes {
         else {
             return;
         };
-        let Some(Queued { call, item, piece, op: Some(op), reports, group, error, .. }) =
+        let Some(Queued { call, item, piece, op: Some(op), staged, reports, group, error, .. }) =
             lane.queue.front_mut()
         else {
             return;
         };
+        if lane.staged < staged.len()
+            && matches!(reply, Reply::Slice { outcome: Outcome::Done, .. })
+        {
+            (lane.staged, lane.ticket) = (lane.staged + 1, lane.ticket + 1);
+            return actions.extend(lane.head(slice));
+        }
+        let is_survey = matches!(op, SliceOp::Survey { .. });
         let (call, item, reports, group) = (*call, *item, *reports, *group);
         let (is_init, is_rows) =
             (matches!(op, SliceOp::Init { .. }), matches!(op, SliceOp::Rows { .. }));
         let range = piece.clone().unwrap_or_else(|| spec.slice_bytes(slice.index as usize));
         let (round, wants_value, codec) = match op {
             SliceOp::Push(push) => (push.round, push.pull, push.pull_codec),
-            SliceOp::Pull(codec) => (0, true, *codec),
+            SliceOp::Pull { codec, .. } => (0, true, *codec),
             SliceOp::Rows { verb, .. } => (0, *verb == RowVerb::Pull, None),
-            SliceOp::Init { .. } | SliceOp::Remove => (0, false, None),
+            SliceOp::Init { .. } | SliceOp::Remove | SliceOp::Survey { .. } => (0, false, None),
         };
         let (outcome, value) = match (reply, group) {
             (Reply::Slice { outcome, value, .. }, _) => (outcome, value),
@@ -323,13 +391,13 @@ impl Lanes {
             _ => return,
         };
         if let Some(group) = group {
-            self.groups.committed(group, &spec.key, slice.index, actions);
+            self.groups.committed(group, &spec.key, slice.index, &outcome, actions);
         }
 
         let key = || spec.key.clone();
         lane.unreported.dropped |= outcome == Outcome::Dropped;
         let mut error = error.take().or_else(|| match outcome {
-            Outcome::Done | Outcome::Dropped => None,
+            Outcome::Done | Outcome::Clipped { .. } | Outcome::Dropped => None,
             Outcome::NotFinite { worker } => Some(Error::NotFinite { key: key(), round, worker }),
             Outcome::Skipped(reason) if is_rows => Some(Error::Rows { key: key(), reason }),
             Outcome::Skipped(reason) if is_init => Some(Error::NotCreated { key: key(), reason }),
@@ -338,6 +406,10 @@ impl Lanes {
                 Some(protocol_error(format_args!("key {}: {reason}", spec.key)))
             }
         });
+        let turn = value
+            .as_ref()
+            .filter(|_| is_survey)
+            .and_then(|bytes| Some((slice.key, Turn::decode(bytes)?)));
         match value.filter(|value| value.len() == coded(range.clone(), spec, codec).len()) {
             _ if !wants_value => {}
             Some(value) => actions.push(Action::Deliver { call, item, range, value, codec }),
@@ -354,10 +426,10 @@ impl Lanes {
         } else {
             Trouble { error, dropped: false }
         };
-        self.settled.push_back(Settled { call, spec: spec.clone(), trouble });
+        self.settled.push_back(Settled { call, spec: spec.clone(), trouble, turn });
 
         lane.queue.pop_front();
-        lane.ticket += 1;
+        (lane.staged, lane.ticket) = (0, lane.ticket + 1);
         start(slice, spec, lane, &mut self.settled, actions);
     }
 }
@@ -381,7 +453,7 @@ fn start(
     while let Some(mark) = lane.queue.pop_front_if(|head| head.op.is_none()) {
         let trouble =
             if mark.reports { std::mem::take(&mut lane.unreported) } else { Trouble::default() };
-        settled.push_back(Settled { call: mark.call, spec: spec.clone(), trouble });
+        settled.push_back(Settled { call: mark.call, spec: spec.clone(), trouble, turn: None });
     }
     actions.extend(lane.head(slice));
 }

@@ -1,6 +1,5 @@
 //! Queues the pieces of a call on rows, each on the lane of its slice or partition.
 
-use bytes::Bytes;
 use gradmill_common::protocol::data::{Form, KeyId, Push, RowVerb, SliceOp};
 
 use super::{Lanes, Queued, Settled, Trouble};
@@ -22,13 +21,7 @@ impl Lanes {
             ..Queued::plain(call, Some(op), reports)
         };
         let alone = |verb, Piece { slice, bytes, payload }| {
-            (
-                slice,
-                Queued {
-                    piece: Some(bytes),
-                    ..queued(SliceOp::Rows { verb, payload }, verb != RowVerb::Stage)
-                },
-            )
+            (slice, Queued { piece: Some(bytes), ..queued(SliceOp::Rows { verb, payload }, true) })
         };
         let requests: Vec<_> = match work {
             RowWork::Pull(pieces) => {
@@ -40,26 +33,24 @@ impl Lanes {
             RowWork::Set(Err(error)) => return self.refuse(call, key, error),
             RowWork::Push(push, pieces) => {
                 let (round, group) = self.take_turn(key, &push);
-                let Contribution { weight, update, .. } = push;
+                let Contribution { weight, step, update, .. } = push;
                 let (pieces, error) = match pieces.transpose() {
                     Ok(pieces) => (pieces, None),
                     Err(error) => (None, Some(error)),
                 };
                 // Every slice has a round, so each gets a push. Its last piece rides in that.
                 let slices = self.keys.get(&key).map_or(0, |key| key.lanes.len());
-                let mut last = vec![pieces.as_ref().map(|_| Bytes::new()); slices];
-                let mut requests = Vec::new();
-                for pieces in pieces.unwrap_or_default().chunk_by(|a, b| a.slice == b.slice) {
-                    if let [staged @ .., final_piece] = pieces {
-                        requests.extend(
-                            staged.iter().map(|piece| alone(RowVerb::Stage, piece.clone())),
-                        );
-                        last[final_piece.slice] = Some(final_piece.payload.clone());
-                    }
+                let mut payloads = vec![Vec::new(); slices];
+                let abstains = pieces.is_none();
+                for piece in pieces.unwrap_or_default() {
+                    payloads[piece.slice].push(piece.payload);
                 }
-                requests.extend(last.into_iter().enumerate().map(|(slice, gradient)| {
+                Vec::from_iter(payloads.into_iter().enumerate().map(|(slice, mut staged)| {
+                    let gradient = (!abstains).then(|| staged.pop().unwrap_or_default());
                     let push = Push {
                         round,
+                        step,
+                        position: None,
                         gradient,
                         form: Form::Rows,
                         weight,
@@ -70,13 +61,13 @@ impl Lanes {
                     (
                         slice,
                         Queued {
+                            staged,
                             group,
                             error: error.clone(),
                             ..queued(SliceOp::Push(push), false)
                         },
                     )
-                }));
-                requests
+                }))
             }
         };
         self.enqueue_each(key, actions, |_| requests)
@@ -85,7 +76,7 @@ impl Lanes {
     fn refuse(&mut self, call: CallId, key: KeyId, error: gradmill_common::Error) -> usize {
         let Some(lanes) = self.keys.get(&key) else { return 0 };
         let trouble = Trouble { error: Some(error), dropped: false };
-        self.settled.push_back(Settled { call, spec: lanes.spec.clone(), trouble });
+        self.settled.push_back(Settled { call, spec: lanes.spec.clone(), trouble, turn: None });
         1
     }
 }

@@ -1,0 +1,41 @@
+//! The dialling end of a data stream, from a worker to a server or from a primary to its backup.
+
+use gradmill_proto::cluster as pb;
+use tokio_stream::StreamExt;
+
+use super::shared::{Offered, SharedMemory};
+use super::wire::{self, Opening};
+use super::{LinkEvent, MAX_DATA_BYTES, Outbox, Peer, stowing};
+use crate::protocol::data::{Reply, Request, Sender};
+
+/// Each message that is received has a receipt, and replies.
+pub type ExchangeEvent = LinkEvent<(Outbox<Request>, SharedMemory), (u64, Vec<Reply>)>;
+
+impl Peer {
+    /// Keeps stream `stream` of `streams` open until the future is dropped.
+    pub async fn exchange(
+        self,
+        sender: Sender,
+        (stream, streams): (usize, usize),
+        shares_memory: bool,
+        report: impl Fn(ExchangeEvent),
+    ) {
+        let open = move || {
+            let offered = shares_memory.then(Offered::new).transpose().unwrap_or_else(|error| {
+                tracing::debug!("no shared memory: {error}");
+                None
+            });
+            let ((mut offered, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
+            let (memory, opening) =
+                (SharedMemory::default(), Opening { sender, stream, streams, offer });
+            let requests = batches.map(move |batch| wire::encode_requests(batch, &opening));
+            let (handle, requests) = ((outbox, memory.clone()), stowing(requests, memory.clone()));
+            let decode = move |message| {
+                offered.take().into_iter().for_each(|offered| offered.settle(&memory));
+                wire::decode_replies(memory.fetch(message)?)
+            };
+            (handle, requests, decode)
+        };
+        self.maintain(pb::EXCHANGE_PATH, MAX_DATA_BYTES, open, report).await
+    }
+}

@@ -1,0 +1,170 @@
+//! `Job`, and what nodes remember of it, in `scheduler.proto`.
+
+use std::time::Duration;
+
+use gradmill_proto::cluster::{self as pb, key_record};
+use tonic::Status;
+
+use super::types::{decode_spec, encode_spec, enumeration};
+use super::{Result, decode, decode_all, encode_all, malformed, micros, required};
+use crate::config::{Heartbeats, OnWorkerLoss};
+use crate::protocol::control::{Fate, KeyRecord, Mark, Memory, Standing};
+use crate::protocol::job::{Holder, Hosts, Job, Presence};
+
+enumeration!(
+    encode_policy,
+    decode_policy,
+    OnWorkerLoss,
+    pb::OnWorkerLoss,
+    [Fail = Fail, Wait = Wait, Continue = Continue]
+);
+enumeration!(
+    encode_presence,
+    decode_presence,
+    Presence,
+    pb::holder::Presence,
+    [Present = Present, Left = Left, Lost = Lost]
+);
+enumeration!(
+    encode_standing,
+    decode_standing,
+    Standing,
+    pb::memory::Standing,
+    [Present = Present, Leaving = Leaving, Left = Left]
+);
+
+impl From<Job> for pb::Job {
+    fn from(job: Job) -> Self {
+        let share = |Hosts { primary, backup, is_protected, term }| pb::Share {
+            primary,
+            backup,
+            protected: is_protected,
+            term,
+        };
+        Self {
+            id: job.id,
+            rank: job.rank,
+            epoch: job.epoch,
+            shares: job.shares.into_iter().map(share).collect(),
+            workers: encode_all(job.workers),
+            servers: encode_all(job.servers),
+            heartbeat_interval_micros: micros(job.heartbeats.interval),
+            heartbeat_timeout_micros: micros(job.heartbeats.timeout),
+            replicated: job.is_replicated,
+            on_worker_loss: encode_policy(job.on_worker_loss),
+        }
+    }
+}
+
+impl TryFrom<pb::Job> for Job {
+    type Error = Status;
+
+    fn try_from(job: pb::Job) -> Result<Self> {
+        let hosts = |pb::Share { primary, backup, protected, term }| Hosts {
+            primary,
+            backup,
+            is_protected: protected,
+            term,
+        };
+        let job = Self {
+            id: job.id,
+            rank: job.rank,
+            epoch: job.epoch,
+            shares: job.shares.into_iter().map(hosts).collect(),
+            workers: decode_all(job.workers)?,
+            servers: decode_all(job.servers)?,
+            heartbeats: Heartbeats {
+                interval: Duration::from_micros(job.heartbeat_interval_micros),
+                timeout: Duration::from_micros(job.heartbeat_timeout_micros),
+            },
+            is_replicated: job.replicated,
+            on_worker_loss: decode_policy(job.on_worker_loss)?,
+        };
+        job.is_consistent().then_some(job).ok_or_else(|| malformed("a job lacks some of its nodes"))
+    }
+}
+
+impl From<Holder> for pb::Holder {
+    fn from(Holder { incarnation, address, presence, is_newcomer }: Holder) -> Self {
+        Self { incarnation, address, presence: encode_presence(presence), newcomer: is_newcomer }
+    }
+}
+
+impl TryFrom<pb::Holder> for Holder {
+    type Error = Status;
+
+    fn try_from(
+        pb::Holder { incarnation, address, presence, newcomer }: pb::Holder,
+    ) -> Result<Self> {
+        Ok(Self {
+            incarnation,
+            address,
+            presence: decode_presence(presence)?,
+            is_newcomer: newcomer,
+        })
+    }
+}
+
+impl From<Memory> for pb::Memory {
+    fn from(Memory { job, reached, standing, departed, keys }: Memory) -> Self {
+        Self {
+            job: Some(job.into()),
+            reached: reached.map(Into::into),
+            standing: encode_standing(standing),
+            departed: departed.into_iter().collect(),
+            keys: keys as u64,
+        }
+    }
+}
+
+impl TryFrom<pb::Memory> for Memory {
+    type Error = Status;
+
+    fn try_from(memory: pb::Memory) -> Result<Self> {
+        Ok(Self {
+            job: decode(memory.job, "job")?,
+            reached: memory.reached.map(Into::into),
+            standing: decode_standing(memory.standing)?,
+            departed: memory.departed.into_iter().collect(),
+            keys: memory.keys as usize,
+        })
+    }
+}
+
+impl From<Mark> for pb::Mark {
+    fn from(Mark { position, count }: Mark) -> Self {
+        Self { position, count }
+    }
+}
+
+impl From<pb::Mark> for Mark {
+    fn from(pb::Mark { position, count }: pb::Mark) -> Self {
+        Self { position, count }
+    }
+}
+
+impl From<KeyRecord> for pb::KeyRecord {
+    fn from(KeyRecord { id, spec, shares, owner, fate }: KeyRecord) -> Self {
+        let fate = match fate {
+            Fate::Placed => None,
+            Fate::Published(place) => Some(key_record::Fate::Published(place)),
+            Fate::Withdrawn => Some(key_record::Fate::Withdrawn(pb::Empty {})),
+        };
+        let placement = Some(pb::Placement { id, servers: shares, owned: false });
+        Self { spec: Some(encode_spec(&spec)), placement, owner, fate }
+    }
+}
+
+impl TryFrom<pb::KeyRecord> for KeyRecord {
+    type Error = Status;
+
+    fn try_from(pb::KeyRecord { spec, placement, owner, fate }: pb::KeyRecord) -> Result<Self> {
+        let pb::Placement { id, servers: shares, .. } = required(placement, "placement")?;
+        let fate = match fate {
+            None => Fate::Placed,
+            Some(key_record::Fate::Published(place)) => Fate::Published(place),
+            Some(key_record::Fate::Withdrawn(_)) => Fate::Withdrawn,
+        };
+        Ok(Self { id, spec: decode_spec(spec)?, shares, owner, fate })
+    }
+}

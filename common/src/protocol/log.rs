@@ -1,0 +1,50 @@
+//! From a share's primary to its backup: `Log` in `server.proto`.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::data::{Outcome, SliceId};
+use crate::key::KeySpec;
+use crate::optim::{History, Settings};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Entry {
+    pub slice: SliceId,
+    pub kind: EntryKind,
+    pub payload: Payload,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Payload {
+    pub places: Bytes,
+    pub values: Bytes,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum EntryKind {
+    More,
+    Create { spec: Arc<KeySpec>, state_slots: u32, counters: Counters },
+    Round { number: u64, ranks: Vec<u32>, step: u64, outcome: Outcome, effect: Option<Application> },
+    SetRows,
+    Part { history: Option<History>, tensors: usize, is_first: bool, is_loaded: bool },
+    Remove,
+}
+
+/// How far a slice has come.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Counters {
+    pub rounds: u64,
+    pub step: u64,
+    /// By rank: the pushes that are committed, and what became of the last.
+    pub seats: Vec<(u64, Outcome)>,
+}
+
+/// What was done with a sum.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Application {
+    /// With the factor of norm clipping. Without one, the sum replaced the weights.
+    pub optimizer: Option<(Arc<Settings>, f64)>,
+    /// The sum covers only some runs of an ordinary key.
+    pub is_lazy: bool,
+}

@@ -1,0 +1,189 @@
+//! Who is let in: at the start, on reconnecting, and in the place of a node that is gone.
+
+use std::time::{Duration, Instant};
+
+use gradmill_common::config::{OnWorkerLoss, Setting, var};
+use gradmill_common::node::{NodeId, Role};
+use gradmill_common::protocol::control::{Hello, KeyRecord, Mark, Standing, ToNode, View};
+
+use super::{Action, FOREIGN_JOB, Scheduler, Stage};
+use crate::roster::{Link, Member};
+
+/// How long the holder of a rank has to answer a probe. A redial takes at most half of it.
+const PROBE_WAIT: Duration = Duration::from_secs(1);
+
+/// A newcomer that wants a rank of the running job.
+#[derive(Debug)]
+pub(super) struct Claim {
+    pub(super) link: Link,
+    hello: Hello,
+    since: Instant,
+}
+
+impl Scheduler {
+    pub(super) fn greet(&mut self, now: Instant, link: Link, hello: Hello) {
+        let known = self.roster.find(&hello);
+        let is_ours = hello.memory.as_ref().is_some_and(|memory| memory.job.id == self.job);
+        let is_lost = known.map_or(is_ours, |node| self.roster.members[&node].is_lost());
+        match (&self.stage, known) {
+            (Stage::Running | Stage::Ended { result: Ok(()), .. }, _) if is_lost => {
+                self.turn_away(link, ToNode::View(View::Expelled("it was given up as lost".into())))
+            }
+            (_, Some(node)) => self.welcome(now, link, node, hello),
+            _ if let Err(reason) = self.check_settings(&hello) => self.refuse(link, &hello, reason),
+            (Stage::Forming, _) if hello.memory.is_some() => self.take_report(now, link, hello),
+            (Stage::Recovering(_), _) => self.take_report(now, link, hello),
+            (Stage::Ended { .. }, _) => self.refuse(link, &hello, "the job has ended".into()),
+            _ if hello.memory.is_some() => self.refuse(link, &hello, FOREIGN_JOB.into()),
+            (Stage::Running, _) if self.is_replaceable(hello.role) => self.claim(now, link, hello),
+            _ => self.admit(now, link, hello),
+        }
+    }
+
+    fn check_settings(&self, hello: &Hello) -> Result<(), String> {
+        fn check<T: PartialEq + std::fmt::Display>(
+            setting: Setting,
+            theirs: Option<T>,
+            ours: T,
+        ) -> Result<(), String> {
+            let Some(theirs) = theirs.filter(|theirs| *theirs != ours) else { return Ok(()) };
+            Err(format!("its {} is {theirs}, but the scheduler's is {ours}", setting.name))
+        }
+        let job = hello.memory.as_ref().map(|memory| &memory.job);
+        check(
+            var::NUM_WORKERS,
+            job.map(|job| job.num_workers()).or(hello.num_workers),
+            self.roster.num_workers,
+        )?;
+        check(
+            var::NUM_SERVERS,
+            job.map(|job| job.num_servers()).or(hello.num_servers),
+            self.roster.num_servers,
+        )?;
+        check(
+            var::REPLICAS,
+            job.map(|job| 1 + u32::from(job.is_replicated)).or(hello.replicas),
+            1 + u32::from(self.is_replicated),
+        )?;
+        check(
+            var::ON_WORKER_LOSS,
+            job.map(|job| job.on_worker_loss).or(hello.on_worker_loss),
+            self.roster.on_worker_loss,
+        )
+    }
+
+    fn admit(&mut self, now: Instant, link: Link, hello: Hello) {
+        match self.roster.admit(now, hello.clone(), !matches!(self.stage, Stage::Forming)) {
+            Ok(node) => {
+                self.progress_at = now;
+                self.welcome(now, link, node, hello);
+            }
+            Err(reason) => self.refuse(link, &hello, reason),
+        }
+    }
+
+    fn welcome(&mut self, now: Instant, link: Link, node: NodeId, hello: Hello) {
+        tracing::debug!("{node} is connected: {}", hello.process.escape_debug());
+        self.actions.extend(self.roster.connect(now, node, link).map(Action::Close));
+        if let Some(member) = self.roster.members.get_mut(&node) {
+            member.hello.process = hello.process;
+        }
+        if node.role == Role::Server {
+            for batch in KeyRecord::in_batches(self.registry.records()) {
+                self.send(node, ToNode::Keep(batch));
+            }
+        }
+        if matches!(self.stage, Stage::Forming) && self.roster.missing().next().is_none() {
+            tracing::debug!("all nodes have joined");
+            self.stage = Stage::Running;
+            self.announce();
+            self.replay(now);
+        } else {
+            self.send(node, ToNode::View(self.view(node)));
+        }
+    }
+
+    pub(super) fn refuse(&mut self, link: Link, hello: &Hello, reason: String) {
+        tracing::warn!("refused a {} ({}): {reason}", hello.role, hello.process.escape_debug());
+        self.turn_away(link, ToNode::Refusal(reason));
+    }
+
+    pub(super) fn turn_away(&mut self, link: Link, last_word: ToNode) {
+        self.actions.extend([Action::Send(link, last_word), Action::Close(link)]);
+    }
+
+    pub(super) fn is_replaceable(&self, role: Role) -> bool {
+        match role {
+            Role::Worker => self.roster.on_worker_loss != OnWorkerLoss::Fail,
+            Role::Server => self.is_replicated,
+            Role::Scheduler => false,
+        }
+    }
+
+    fn claim(&mut self, now: Instant, link: Link, hello: Hello) {
+        for node in Vec::from_iter(self.wanted_by(&hello).map(|(node, _)| node)) {
+            self.send(node, ToNode::Probe);
+        }
+        self.claims.retain(|claim| claim.hello.incarnation != hello.incarnation);
+        self.claims.push(Claim { link, hello, since: now });
+        self.settle_claims(now);
+    }
+
+    fn wanted_by(&self, hello: &Hello) -> impl Iterator<Item = (NodeId, &Member)> {
+        let (role, wanted) = (hello.role, hello.rank);
+        let members = self
+            .roster
+            .of_role(role)
+            .filter(move |(rank, _)| wanted.is_none_or(|wanted| wanted == *rank));
+        members.map(move |(rank, member)| (NodeId { role, rank }, member))
+    }
+
+    /// A newcomer gets a rank that is free, or one whose holder has missed the probe.
+    pub(super) fn settle_claims(&mut self, now: Instant) {
+        for claim in std::mem::take(&mut self.claims) {
+            let wanted = || self.wanted_by(&claim.hello);
+            let may_follow = self.roster.on_worker_loss == OnWorkerLoss::Continue;
+            let is_free = |member: &Member| member.is_lost() || (may_follow && member.gone);
+            let free = wanted().find(|(_, member)| is_free(member)).map(|(node, _)| node);
+            let silent = wanted().filter(|(_, member)| {
+                member.standing != Standing::Left && member.heard_at <= claim.since
+            });
+            let silent = silent.min_by_key(|(_, member)| member.heard_at).map(|(node, _)| node);
+            let cause = "it missed a probe when another claimed its rank";
+            match (free, silent) {
+                _ if !matches!(self.stage, Stage::Running) => {
+                    self.greet(now, claim.link, claim.hello)
+                }
+                (Some(node), _) => self.seat(now, node, claim),
+                // That says why not.
+                (None, None) => self.admit(now, claim.link, claim.hello),
+                (None, Some(_)) if now - claim.since < PROBE_WAIT => self.claims.push(claim),
+                (None, Some(node)) if node.role == Role::Worker || self.can_spare(node) => {
+                    self.expel(now, node, cause.into());
+                    self.seat(now, node, claim);
+                }
+                (None, Some(node)) => {
+                    self.lose(now, node, cause.into());
+                    self.greet(now, claim.link, claim.hello);
+                }
+            }
+        }
+    }
+
+    fn seat(&mut self, now: Instant, node: NodeId, Claim { link, hello, .. }: Claim) {
+        tracing::info!("{node} is back, as {}", hello.process.escape_debug());
+        let is_joining =
+            node.role == Role::Worker && self.roster.on_worker_loss == OnWorkerLoss::Continue;
+        let member = Member::newcomer(now, hello.clone(), is_joining);
+        self.roster.members.insert(node, member);
+        self.progress_at = now;
+        let term = self.next_epoch();
+        match node.role {
+            Role::Server => self.shares.enlist(node.rank, term),
+            // It skips the barriers of its script's setup.
+            _ => self.barrier.pass(node.rank, Mark::END_OF_SETUP),
+        }
+        self.welcome(now, link, node, hello);
+        self.settle(now, None);
+    }
+}

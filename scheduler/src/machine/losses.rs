@@ -1,0 +1,142 @@
+//! What the loss of a node does to the job.
+
+use std::time::Instant;
+
+use gradmill_common::config::OnWorkerLoss;
+use gradmill_common::error::Failure;
+use gradmill_common::node::{NodeId, Role};
+use gradmill_common::protocol::control::{Standing, ToNode, View};
+
+use super::{Action, Scheduler, Stage};
+
+impl Scheduler {
+    /// Loses the nodes that have been away for too long.
+    pub(super) fn check_liveness(&mut self, now: Instant) {
+        if self.may_be_cut_off(now) {
+            return;
+        }
+        let expected = self.roster.members.iter().filter(|(_, member)| !member.gone);
+        let overdue = expected.filter_map(|(&node, member)| {
+            Some((node, member.overdue(now, self.heartbeats.timeout)?))
+        });
+        for (node, cause) in Vec::from_iter(overdue) {
+            self.lose(now, node, cause);
+        }
+        let vacant = self
+            .roster
+            .unfinished_workers()
+            .find(|(_, worker)| worker.gone && now - worker.heard_at >= self.timeout);
+        if let Some(node) = vacant.map(|(rank, _)| NodeId::worker(rank)) {
+            let cause = format!("no replacement came in {:.0?} (GRADMILL_TIMEOUT)", self.timeout);
+            self.end(now, Err(Failure::Lost { node, cause }));
+        }
+    }
+
+    /// If nobody at all is heard, the fault is likely ours, and the rounds are going on. A job that is
+    /// meant to survive faults then gets time to come back.
+    fn may_be_cut_off(&mut self, now: Instant) -> bool {
+        let expected = self.roster.members.values().filter(|member| !member.gone);
+        let silence = expected.map(|member| now - member.heard_at).min().unwrap_or_default();
+        let is_resilient = self.is_replaceable(Role::Server) || self.is_replaceable(Role::Worker);
+        if is_resilient
+            && matches!(self.stage, Stage::Running)
+            && silence > 2 * self.heartbeats.interval
+        {
+            self.deaf_at = Some(now).filter(|_| silence < self.timeout);
+        }
+        self.deaf_at.is_some_and(|at| now - at < self.heartbeats.timeout)
+    }
+
+    /// Expects nothing more of `node`. That fails the job, unless the node has done its part or can be
+    /// spared.
+    pub(super) fn lose(&mut self, now: Instant, node: NodeId, cause: String) {
+        let Some(member) = self.roster.members.get(&node) else { return };
+        if !member.gone && member.standing != Standing::Left && matches!(self.stage, Stage::Running)
+        {
+            if self.can_spare(node) {
+                self.expel(now, node, cause);
+                return self.settle(now, None);
+            }
+            let mut cause = format!("{cause} ({})", member.hello.process);
+            if self.is_replaceable(node.role) {
+                cause += match node.role {
+                    Role::Server => ", and it had the only whole copy of some slices",
+                    _ => ", and it was the last worker",
+                };
+            }
+            self.end(now, Err(Failure::Lost { node, cause }));
+        }
+        self.dismiss(now, node);
+    }
+
+    /// Takes a node's report that the job cannot go on.
+    pub(super) fn hear_failure(&mut self, now: Instant, sender: NodeId, failure: Failure) {
+        match failure {
+            Failure::Aborted { node, reason }
+                if node == sender
+                    && matches!(self.stage, Stage::Running)
+                    && self.can_spare(node) =>
+            {
+                self.lose(now, node, format!("it gave up: {reason}"))
+            }
+            failure => self.end(now, Err(failure)),
+        }
+    }
+
+    /// By process, so that late news of a server is not held against its successor.
+    pub(super) fn suspect(&mut self, now: Instant, incarnation: u64, cause: String) {
+        let accused = self
+            .roster
+            .of_role(Role::Server)
+            .find(|(_, server)| server.hello.incarnation == incarnation);
+        // The fault may be the witness's, so its word alone never ends the job.
+        if let Some(node) =
+            accused.map(|(rank, _)| NodeId::server(rank)).filter(|&node| self.can_spare(node))
+        {
+            self.lose(now, node, cause);
+        }
+    }
+
+    pub(super) fn can_spare(&self, node: NodeId) -> bool {
+        let mut workers = self.roster.of_role(Role::Worker);
+        match (node.role, self.roster.on_worker_loss) {
+            (Role::Server, _) => self.is_replicated && self.shares.can_spare(node.rank),
+            (_, OnWorkerLoss::Continue) => {
+                workers.any(|(rank, other)| rank != node.rank && !other.is_lost())
+            }
+            (_, policy) => policy == OnWorkerLoss::Wait,
+        }
+    }
+
+    /// Goes on without a node, and fences it.
+    pub(super) fn expel(&mut self, now: Instant, node: NodeId, cause: String) {
+        let term = self.next_epoch();
+        let sequel = match (node.role, self.roster.on_worker_loss) {
+            (Role::Server, _) => "its slices have one copy until it is back",
+            (_, OnWorkerLoss::Wait) => "the job waits for a replacement",
+            _ => "the job goes on without it",
+        };
+        tracing::warn!("{node} was lost: {cause}; {sequel}");
+        if node.role == Role::Server {
+            self.shares.lose(node.rank, term);
+        } else {
+            self.barrier.forget(node.rank);
+            self.registry.forget(node.rank);
+        }
+        // Its replacement will be at the barriers that it has left.
+        if let Some(member) = self.roster.members.get_mut(&node) {
+            member.standing = Standing::Present;
+        }
+        self.send(node, ToNode::View(View::Expelled(cause)));
+        self.dismiss(now, node);
+    }
+
+    fn dismiss(&mut self, now: Instant, node: NodeId) {
+        let Some(member) = self.roster.members.get_mut(&node) else { return };
+        member.gone = true;
+        if let Some(link) = member.link {
+            self.disconnect(now, link);
+            self.actions.push(Action::Close(link));
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What the scheduler tells people and nodes of the job's state.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use gradmill_common::node::{NodeId, Role};
+use gradmill_common::protocol::control::{Pulse, Standing, Wait};
+use gradmill_common::protocol::status::{JobStatus, MemberState, MemberStatus, Phase};
+
+use super::{Scheduler, Stage};
+
+impl Scheduler {
+    /// The state of the job.
+    pub fn status(&self, now: Instant) -> JobStatus {
+        let bytes = self.registry.bytes_by_server();
+        let describe = |node: NodeId| {
+            let member = self.roster.members.get(&node);
+            MemberStatus {
+                node,
+                state: member.map_or(MemberState::Missing, |member| member.state()),
+                address: member.map(|member| member.hello.address.clone()).unwrap_or_default(),
+                process: member.map(|member| member.hello.process.clone()).unwrap_or_default(),
+                silent: member.map(|member| now - member.heard_at).unwrap_or_default(),
+                bytes: if node.role == Role::Server { bytes[node.rank as usize] } else { 0 },
+            }
+        };
+        let (phase, failure) = match &self.stage {
+            Stage::Forming => (Phase::Forming, None),
+            Stage::Recovering(_) => (Phase::Recovering, None),
+            Stage::Running => (Phase::Running, None),
+            Stage::Ended { result: Ok(()), .. } => (Phase::Finished, None),
+            Stage::Ended { result: Err(failure), .. } => (Phase::Failed, Some(failure.to_string())),
+        };
+        let members = self.roster.ranks().map(describe).collect();
+        let keys = self.registry.len() as u64;
+        JobStatus {
+            phase,
+            failure,
+            members,
+            waits: self.waits(now),
+            keys,
+            replicas_missing: if self.is_replicated { self.shares.unprotected() as u32 } else { 0 },
+            idle: now - self.progress_at,
+        }
+    }
+
+    pub(super) fn pulse(&mut self, now: Instant) -> Pulse {
+        let pulse = self.pulse.take().unwrap_or_else(|| Pulse {
+            idle: now - self.progress_at,
+            waits: self.waits(now),
+            silent: self.silent(now),
+        });
+        self.pulse.insert(pulse).clone()
+    }
+
+    /// The nodes that have missed a heartbeat, and for how long each has been silent.
+    pub(crate) fn silent(&self, now: Instant) -> Vec<(NodeId, Duration)> {
+        let expected =
+            self.roster.members.iter().filter(|(_, member)| member.standing != Standing::Left);
+        let silences = expected.map(|(&node, member)| (node, now - member.heard_at));
+        silences.filter(|(_, silence)| *silence > 2 * self.heartbeats.interval).collect()
+    }
+
+    /// Who waits for whom in the whole job, longest first.
+    pub(super) fn waits(&self, now: Instant) -> Vec<Wait> {
+        if let Stage::Recovering(recovery) = &self.stage {
+            return vec![recovery.wait(now)];
+        }
+        let present = self.roster.present_workers();
+        let reported = |role| {
+            let members = self
+                .roster
+                .of_role(role)
+                .filter(|(_, member)| member.standing != Standing::Left && !member.gone);
+            members.flat_map(|(_, member)| member.activity.waits.iter().cloned())
+        };
+        let mut waits: Vec<_> = self.barrier.wait(now, &present).into_iter().collect();
+        waits.extend(
+            self.roster.key_owner().into_iter().flat_map(|owner| self.registry.waits(now, owner)),
+        );
+        waits.extend(reported(Role::Server));
+        // A worker knows only that its server has not answered, and the server may know why.
+        let is_explained = |node: &NodeId| waits.iter().any(|wait| wait.waiting.contains(node));
+        let unexplained: Vec<_> =
+            reported(Role::Worker).filter(|wait| !wait.waiting.iter().any(is_explained)).collect();
+        waits.extend(unexplained);
+        waits.extend(self.roster.wait_at_close(now));
+
+        waits.sort_by_key(|wait| Reverse(wait.duration));
+        let mut seen = std::collections::HashSet::new();
+        waits.retain(|wait| seen.insert((wait.waiting.clone(), wait.awaited.clone())));
+        waits.truncate(Wait::MAX_LISTED);
+        waits
+    }
+}

@@ -1,0 +1,107 @@
+//! Any node is killed, again and again, and training ends with the same bits.
+
+use gradmill::{Config, NodeId, Role};
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rustix::process::{Pid, Signal};
+
+use crate::support::*;
+
+const KILLS: usize = 20;
+
+fn train(epochs: u32, config: &Config) -> Process {
+    gradmill(&["train", "--seed=5", "--json", &format!("--epochs={epochs}")], config)
+}
+
+/// `None` if the training ended before the last kill.
+fn disturbed(epochs: u32) -> Option<serde_json::Value> {
+    let mut job =
+        Job::new(2, 3).with("GRADMILL_REPLICAS", 2).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
+    let mut workers = [0, 1].map(|rank| train(epochs, &job.worker_config(rank)));
+    let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+    let mut roles = Vec::from_iter(
+        [Role::Worker, Role::Server, Role::Scheduler].into_iter().cycle().take(KILLS),
+    );
+    roles.shuffle(&mut rng);
+    for role in roles {
+        // An epoch that ends from now on has had rounds of every worker.
+        let seen = workers[0].stderr().matches("epoch").count();
+        let is_over = |log: &str| {
+            log.contains(&format!("epoch {}/", epochs * 3 / 4))
+                || log.contains(&format!("epoch {epochs}/"))
+        };
+        let log = eventually("an epoch", || {
+            Some(workers[0].stderr())
+                .filter(|log| log.matches("epoch").count() > seen + 1 || is_over(log))
+        });
+        if is_over(&log) {
+            return None;
+        }
+        match role {
+            Role::Worker => {
+                let rank = rng.random_range(0..2);
+                workers[rank].kill();
+                workers[rank] = train(epochs, &job.worker_config(rank as u32));
+            }
+            Role::Server => job.restart(NodeId::server(rng.random_range(0..3))),
+            Role::Scheduler => job.restart(NodeId::SCHEDULER),
+        }
+        job.await_repair();
+    }
+    workers[1].success();
+    job.expect_success();
+    Some(workers[0].json())
+}
+
+#[test]
+fn twenty_kills_of_any_role_change_no_bit() {
+    // Rounds go on during repairs, so a fast machine needs a longer training.
+    let (epochs, report) = (0..)
+        .map(|doublings| 600 << doublings)
+        .find_map(|epochs| Some((epochs, disturbed(epochs)?)))
+        .unwrap();
+    let calm = train(epochs, &Config::default()).json();
+    println!("{epochs} epochs: {report}");
+    for field in ["weights_sha256", "test_accuracy", "rounds"] {
+        assert_eq!(report[field], calm[field]);
+    }
+}
+
+#[test]
+fn launch_restarts_what_dies() {
+    let job = Job::new(2, 2).with("GRADMILL_TOKEN", "secret").with("GRADMILL_REPLICAS", 2);
+    let endless =
+        ["launch", "--restart", "--", env!("CARGO_BIN_EXE_gradmill"), "train", "--epochs=1000000"];
+    let mut launcher = gradmill(&endless, &job.config);
+    launcher.await_log("epoch 2/");
+    let pid_of = |status: &serde_json::Value, index: usize| {
+        let process = status["members"][index]["process"].as_str()?;
+        Pid::from_raw(process.split(' ').nth(1)?.parse().ok()?)
+            .filter(|_| status["members"][index]["state"] == "alive")
+    };
+    for (index, node) in [(1, "server 1"), (2, "worker 0"), (0, "server 0")] {
+        let victim = pid_of(&job.await_status(|_| true), index).unwrap();
+        rustix::process::kill_process(victim, Signal::KILL).unwrap();
+        launcher.await_log(&format!("{node} was killed by signal 9; restarting it"));
+        job.await_status(|status| {
+            status["replicas_missing"] == 0
+                && pid_of(status, index).is_some_and(|pid| pid != victim)
+        });
+    }
+    let epochs = || launcher.stderr().matches("epoch").count();
+    let seen = epochs();
+    eventually("training to go on", || (epochs() > seen + 2).then_some(()));
+    launcher.signal(Signal::TERM);
+    assert_eq!(launcher.wait().code(), Some(143));
+}
+
+#[test]
+fn launch_gives_up_on_a_worker_that_keeps_failing() {
+    let mut launcher =
+        gradmill(&["launch", "-n1", "--restart", "--", "sh", "-c", "exit 7"], &Config::default());
+    assert_eq!(launcher.wait().code(), Some(7));
+    assert_eq!(
+        launcher.stderr().matches("worker 0 exited with status 7; restarting it").count(),
+        3
+    );
+}

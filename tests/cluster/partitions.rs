@@ -1,0 +1,143 @@
+//! Partitions between network namespaces. They need root and iproute2.
+
+use std::process::Command;
+
+use gradmill::Config;
+
+use crate::support::*;
+
+/// The scheduler, two servers and two workers, each a host of its own, on a switch.
+struct Network(Vec<String>);
+
+const SWITCH: usize = 5;
+
+fn ip(arguments: &str) {
+    Process::spawn(Command::new("ip").args(arguments.split(' '))).success();
+}
+
+impl Network {
+    fn new() -> Self {
+        let network = Self(
+            (0..=SWITCH)
+                .map(|host| format!("gradmill-test-{}-{host}", std::process::id()))
+                .collect(),
+        );
+        network.0.iter().for_each(|name| ip(&format!("netns add {name}")));
+        let switch = &network.0[SWITCH];
+        ip(&format!("-n {switch} link add switch up type bridge"));
+        for (host, name) in network.0[..SWITCH].iter().enumerate() {
+            ip(&format!(
+                "-n {switch} link add port{host} up master switch type veth peer net netns {name}"
+            ));
+            ip(&format!("-n {name} address add 10.0.0.{}/24 dev net", host + 1));
+            ["lo", "net"].iter().for_each(|device| ip(&format!("-n {name} link set {device} up")));
+        }
+        network
+    }
+
+    fn run(&self, host: usize, arguments: &[&str], config: &Config) -> Process {
+        let prefix = ["netns", "exec", &self.0[host], env!("CARGO_BIN_EXE_gradmill")];
+        Process::start("ip", &[&prefix, arguments].concat(), config)
+    }
+
+    /// What `host` sends to `others` goes to a card that does not exist, so neither end is told.
+    fn separate(&self, host: usize, others: &[usize]) {
+        for other in others {
+            ip(&format!(
+                "-n {} neighbour replace 10.0.0.{} lladdr 02:00:00:00:00:99 dev net",
+                self.0[host],
+                other + 1
+            ));
+        }
+    }
+
+    fn heal(&self, host: usize) {
+        ip(&format!("-n {} neighbour flush dev net nud all", self.0[host]));
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.0
+            .iter()
+            .for_each(|name| drop(Command::new("ip").args(["netns", "delete", name]).status()));
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn partitions_of_every_role_change_no_bit() {
+    const TRAIN: [&str; 3] = ["train", "--epochs=1500", "--json"];
+    let network = Network::new();
+    let config = Config::from_vars([
+        ("DMLC_PS_ROOT_URI", "10.0.0.1"),
+        ("DMLC_PS_ROOT_PORT", "9091"),
+        ("DMLC_NUM_WORKER", "2"),
+        ("DMLC_NUM_SERVER", "2"),
+        ("GRADMILL_TOKEN", "secret"),
+        ("GRADMILL_TRANSPORT", "grpc"),
+        ("GRADMILL_REPLICAS", "2"),
+        ("GRADMILL_ON_WORKER_LOSS", "wait"),
+        ("PS_HEARTBEAT_TIMEOUT", "2"),
+    ]);
+    let start = |host: usize| {
+        let (role, rank) =
+            [("scheduler", 0), ("server", 0), ("server", 1), ("worker", 0), ("worker", 1)][host];
+        let config = config
+            .clone()
+            .with("DMLC_ROLE", role)
+            .with("DMLC_SERVER_ID", rank)
+            .with("DMLC_WORKER_ID", rank);
+        network.run(host, &TRAIN, &config)
+    };
+    let mut nodes = [0, 1, 2, 3, 4].map(start);
+    let await_epochs = |first_worker: &Process| {
+        let epochs = || first_worker.stderr().matches("epoch").count();
+        let seen = epochs();
+        eventually("training to go on", || (epochs() > seen + 2).then_some(()));
+    };
+    let count = |process: &Process, text| process.stderr().matches(text).count();
+
+    // A server from all; a primary that its workers still reach; the two servers from each other;
+    // a worker from all.
+    for (host, others) in [(1, &[0, 2, 3, 4][..]), (2, &[0, 1]), (1, &[2]), (4, &[0, 1, 2])] {
+        await_epochs(&nodes[3]);
+        let (losses, repairs) =
+            (count(&nodes[0], "was lost"), count(&nodes[0], "two copies again"));
+        network.separate(host, others);
+        let log = eventually("a loss", || {
+            Some(nodes[0].stderr()).filter(|log| log.matches("was lost").count() > losses)
+        });
+        let last_loss = log.rsplit_once(" was lost").unwrap().0;
+        let lost = 1 + ["server 0", "server 1", "worker 0", "worker 1"]
+            .iter()
+            .position(|node| last_loss.ends_with(node))
+            .unwrap();
+        assert!(lost == host || others == [lost], "{log}");
+        if lost < 3 {
+            await_epochs(&nodes[3]);
+        }
+        network.heal(host);
+        assert_mentions(nodes[lost].failure(), &["the job goes on without this node"]);
+        nodes[lost] = start(lost);
+        eventually("the repair", || {
+            (lost > 2 || count(&nodes[0], "two copies again") > repairs).then_some(())
+        });
+    }
+
+    // The scheduler from all, for longer than it would take to give them up.
+    await_epochs(&nodes[3]);
+    let losses = count(&nodes[0], "was lost");
+    network.separate(0, &[1, 2, 3, 4]);
+    nodes[3].await_log("cannot be reached");
+    await_epochs(&nodes[3]);
+    network.heal(0);
+
+    let report = nodes[3].json();
+    nodes.iter_mut().for_each(|node| drop(node.success()));
+    assert_eq!(count(&nodes[0], "was lost"), losses);
+    assert_eq!(
+        report["weights_sha256"],
+        gradmill(&TRAIN, &Config::default()).json()["weights_sha256"]
+    );
+}

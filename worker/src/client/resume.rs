@@ -1,0 +1,156 @@
+//! How a newcomer finds its place in a running job.
+//!
+//! It makes every round wait for it, and asks each slice where it stands. As a replacement it then
+//! goes back to the lowest of those rounds. In a job that has gone on without it, it takes the
+//! highest, and lets the slices that are behind catch up.
+
+use std::collections::BTreeMap;
+
+use gradmill_common::config::OnWorkerLoss;
+use gradmill_common::protocol::control::{Ask, Mark};
+use gradmill_common::protocol::data::{Attendance, KeyId, Turn};
+use gradmill_common::{Error, Result};
+
+use super::{CallId, Client, Resumed};
+
+/// What a [`Resumption`] waits for.
+#[derive(Debug, Clone, Copy)]
+enum Stage {
+    Nothing,
+    FirstLook,
+    OthersSetup,
+    Hold,
+    Survey,
+    Release,
+    CatchUp,
+}
+
+#[derive(Debug)]
+pub(super) struct Resumption {
+    stage: Stage,
+    /// With the step that the script has come to by itself, as through `load`.
+    named: BTreeMap<KeyId, u64>,
+    others: Vec<KeyId>,
+    pub(super) turns: Vec<(KeyId, Turn)>,
+    pub(super) resumed: Vec<Resumed>,
+}
+
+impl Resumption {
+    pub(super) fn new(named: Vec<(KeyId, u64)>, others: Vec<KeyId>) -> Self {
+        let stage = if named.is_empty() { Stage::Hold } else { Stage::Nothing };
+        Self {
+            stage,
+            named: named.into_iter().collect(),
+            others,
+            turns: Vec::new(),
+            resumed: Vec::new(),
+        }
+    }
+
+    fn keys(&self) -> impl Iterator<Item = KeyId> {
+        self.named.keys().chain(&self.others).copied()
+    }
+
+    fn decide(&mut self, policy: OnWorkerLoss) -> Result<()> {
+        let goes_back = policy == OnWorkerLoss::Wait;
+        let is_fresh = |(key, turn): &(KeyId, Turn)| {
+            !self.named.contains_key(key) || (turn.step == 0 && !turn.is_loaded)
+        };
+        if self.named.values().any(|&step| step > 0) && self.turns.iter().all(is_fresh) {
+            return Err(Error::Checkpoint("this worker has taken the place of another, so its load only read the checkpoint, but the job has not loaded it; start the job again".into()));
+        }
+        let mut chosen = BTreeMap::<KeyId, Resumed>::new();
+        for &(key, Turn { round, step, .. }) in &self.turns {
+            let own = self.named.get(&key).copied().unwrap_or(0);
+            // Servers learn the step from pushes, and there may have been none since the load.
+            let found = Resumed { key, turns: round, step: step.max(own) };
+            let best = chosen.entry(key).or_insert(found);
+            if (goes_back && round < best.turns) || (!goes_back && round > best.turns) {
+                *best = found;
+            }
+        }
+        let steps =
+            chosen.values().filter(|each| self.named.contains_key(&each.key)).map(|each| each.step);
+        let common = if goes_back { steps.min() } else { steps.max() }.unwrap_or(0);
+        for each in chosen.values_mut().filter(|each| self.named.contains_key(&each.key)) {
+            (each.turns, each.step) = ((each.turns + common).saturating_sub(each.step), common);
+        }
+        self.resumed = chosen.into_values().collect();
+        Ok(())
+    }
+}
+
+impl Client {
+    /// A newcomer's script starts from the top, but the job has done that part.
+    pub(super) fn skip_setup(&mut self) {
+        let attendance = match self.on_worker_loss {
+            OnWorkerLoss::Continue => Attendance::Absent,
+            _ => self.attendance(),
+        };
+        self.attend(CallId::MAX, attendance);
+    }
+
+    /// Starts the next stage, and returns how many things that waits for. `None` is the end.
+    pub(super) fn resume(
+        &mut self,
+        call: CallId,
+        resumption: &mut Resumption,
+    ) -> Result<Option<usize>> {
+        let has_begun = resumption
+            .turns
+            .iter()
+            .any(|(key, turn)| turn.step > 0 && resumption.named.contains_key(key));
+        let (stage, awaited) = match resumption.stage {
+            Stage::Nothing => {
+                (Stage::FirstLook, self.survey(call, resumption.keys().map(|key| (key, 0))))
+            }
+            // The others may still be loading a checkpoint.
+            Stage::FirstLook if !has_begun => {
+                (Stage::OthersSetup, self.ask(call, Ask::Barrier(Mark::END_OF_SETUP)))
+            }
+            Stage::FirstLook | Stage::OthersSetup => {
+                (Stage::Hold, self.attend(call, self.attendance()))
+            }
+            Stage::Hold => {
+                resumption.turns.clear();
+                (Stage::Survey, self.survey(call, resumption.keys().map(|key| (key, 0))))
+            }
+            Stage::Survey => {
+                resumption.decide(self.on_worker_loss)?;
+                (Stage::Release, self.take_place(call, resumption))
+            }
+            Stage::Release => (
+                Stage::CatchUp,
+                self.survey(call, resumption.resumed.iter().map(|each| (each.key, each.turns))),
+            ),
+            Stage::CatchUp => return Ok(None),
+        };
+        resumption.stage = stage;
+        Ok(Some(awaited))
+    }
+
+    /// What lies between its first round and the one before goes on without it.
+    fn take_place(&mut self, call: CallId, resumption: &Resumption) -> usize {
+        let mut paces = Vec::new();
+        for &Resumed { key, turns, .. } in &resumption.resumed {
+            let is_named = resumption.named.contains_key(&key);
+            let has_rounds = self.lanes.resume(key, turns, is_named);
+            paces.extend((has_rounds && is_named).then_some(turns));
+            self.first_rounds.insert(key, turns);
+        }
+        let mut awaited = 0;
+        if !resumption.named.is_empty() {
+            self.first_position = paces.into_iter().min().map_or(1, |turns| turns + 2);
+            awaited += self.ask(call, Ask::Pass(Mark::first_at(self.first_position)));
+        }
+        awaited + self.attend(call, self.attendance())
+    }
+
+    fn attendance(&self) -> Attendance {
+        Attendance::From { rounds: self.first_rounds.clone(), position: self.first_position }
+    }
+
+    fn survey(&mut self, call: CallId, keys: impl Iterator<Item = (KeyId, u64)>) -> usize {
+        keys.map(|(key, reach)| self.lanes.survey(call, key, reach, &mut self.actions)).sum()
+    }
+}
