@@ -46,6 +46,7 @@ on_each_device!(
     rows_and_tables_give_the_bits_of_the_cpu,
     compressed_pushes_give_the_bits_of_the_cpu,
     checkpoints_move_between_it_and_the_cpu,
+    backups_on_it_give_the_bits_of_the_cpu,
     arrays_compute_where_they_are_and_copy_anywhere,
     a_store_takes_and_fills_arrays_on_the_device,
     an_updater_gets_arrays_on_the_device,
@@ -237,6 +238,10 @@ fn cuda_reaches_past_element_2_to_the_32() {
         let some = large.slice(start..start + 20).unwrap();
         assert_eq!(values(&some.cast(DType::F32).unwrap()), [3.0; 20]);
     }
+}
+
+fn backups_on_it_give_the_bits_of_the_cpu(device: Context) {
+    crate::replicas::kills_change_no_bit(Job::new(2, 2).with("GRADMILL_DEVICE", device));
 }
 
 fn checkpoints_move_between_it_and_the_cpu(context: Context) {

@@ -129,7 +129,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         if not isinstance(self._update, ServerUpdate):
             raise InvalidError('a lost worker takes its local state with it; use update="server"')
-        keys = [each.key for each in (*self._adopt(), *self._tables.trained_by(self))]
+        keys = [each.key for each in self._adopt()]
+        keys += [table.key for table in self._tables.trained_by(self)]
         first = self._tables.companion.resume(self._kv, keys)
         if self._kv.is_replacement:
             self._step_mirror.recover(self._buffers())
