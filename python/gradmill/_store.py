@@ -46,6 +46,7 @@ class KVStore(Reads):
     """
 
     _companion: Companion | None = None
+    _has_resumed = False
 
     @property
     def rank(self) -> int:
@@ -255,7 +256,9 @@ class KVStore(Reads):
         lost one's place, where the job now is. Every worker calls it once, after its setup, with
         the keys that it pushes at every step. Pull them next.
         """
-        return self._native.resume_round(key_list(keys))
+        first = self._native.resume_round(key_list(keys))
+        self._has_resumed = True
+        return first
 
     def save(self, name: str, extra: bytes = b"") -> None:
         """Has the servers write all keys and their optimizer state, under `name`.

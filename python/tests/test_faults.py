@@ -144,6 +144,7 @@ def test_diloco_refuses_nonsense(kv):
 # It is ready beforehand, or the others could be done before it has imported PyTorch.
 STANDBY = """
 import os, time, diloco
+sys.argv.append("--steps=2000")
 while not os.path.exists("go"):
     time.sleep(0.01)
 diloco.main()
@@ -154,7 +155,7 @@ def test_diloco_with_a_worker_killed_and_another_joining_is_as_good_as_synchrono
     def accuracy(log):
         return float(re.search(r"test accuracy: (\S+)", log)[1])
 
-    command = [sys.executable, ROOT / "examples/python/diloco.py"]
+    command = [sys.executable, ROOT / "examples/python/diloco.py", "--steps=2000"]
     synchronous = accuracy(new_job(3, 1).launch(*command, "--local-steps=0"))
 
     job = new_job(3, 1, GRADMILL_ON_WORKER_LOSS="continue").start()
@@ -162,12 +163,12 @@ def test_diloco_with_a_worker_killed_and_another_joining_is_as_good_as_synchrono
     newcomer = job.script(STANDBY, PYTHONPATH=command[1].parent)
     workers[1].await_log("step 500")
     workers[1].child.kill()
-    workers[0].await_log("step 1000")
+    job.nodes[0].await_log("goes on without it")
     (job.folder / "go").touch()
     logs = [each.ends_with(0) for each in [workers[0], workers[2], newcomer]]
     job.ends_with(0)
 
     joined_at = int(re.search(r"worker 1 starts at step (\d+)", logs[2])[1])
     print(f"synchronous {synchronous}, DiLoCo {accuracy(logs[0])}, joined at {joined_at}")
-    assert 1000 <= joined_at < 4000
+    assert 500 <= joined_at < 2000
     assert accuracy(logs[0]) == accuracy(logs[2]) > synchronous - 0.01

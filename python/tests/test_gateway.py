@@ -305,6 +305,18 @@ def test_a_push_that_names_its_round_counts_once(client):
     assert client.pull("w") == [-1, 0]
 
 
+def test_a_replacement_counts_its_rounds_on_from_the_lost_worker_s(stubs, new_job):
+    job = new_job(1, GRADMILL_ON_WORKER_LOSS="wait").start()
+    for first in [0, 1]:
+        client = Client(stubs, start_gateway(job))
+        client("Init", tensors=[tensor("w", 0)])
+        client("SetOptimizer", optimizer={"name": "sgd", "lr": 1})
+        assert client("ResumeRound", keys=[{"name": "w"}]).round == first
+        pushed = client("PushPull", tensors=[tensor("w", -1)], round=first)
+        assert pushed.tensors[0].values == [first + 1]
+        client.gateway.child.kill()
+
+
 def test_a_retry_after_a_deadline_gets_the_result_of_the_first_call(stubs, new_job):
     def work(kv):
         kv.init("w", np.zeros(1, np.float32))

@@ -120,7 +120,9 @@ def publish(kv: KVStore, tensors: dict[str, Tensor]) -> None:
     """Gives keys with no optimizer the values of the lowest rank, and creates those that lack."""
     values = {key: _storable(tensor) for key, tensor in tensors.items()}
     _create(kv, values)
-    weight = float(_ranks_with(kv, True)[0] == kv.rank)
+    # In its setup a replacement hears only itself, and would take itself for the lowest.
+    is_in_setup = kv.is_replacement and not kv._has_resumed
+    weight = float(_ranks_with(kv, True)[0] == kv.rank and not is_in_setup)
     outs = list(map(_room_for, values.values()))
     kv._native.exchange_exactly(list(values), list(values.values()), outs, weight)
 

@@ -25,6 +25,8 @@ pub(super) struct Rounds {
 #[derive(Default)]
 struct State {
     last: BTreeMap<Key, LastPush>,
+    /// Where `ResumeRound` has made the count start.
+    first: BTreeMap<Key, u64>,
     /// The keys of the pushes that are being started. Starting may block, so it holds no lock.
     starting: BTreeSet<Key>,
 }
@@ -91,6 +93,10 @@ impl Rounds {
         Ok(Push::New(started?, ending))
     }
 
+    pub(super) fn start_at(&self, keys: Vec<Key>, round: u64) {
+        self.state.lock().first.extend(keys.into_iter().map(|key| (key, round)));
+    }
+
     /// The ending of a key's last push, if that was of `round`.
     pub(super) fn ending(&self, key: &Key, round: u64) -> Option<Ending> {
         self.state
@@ -104,7 +110,9 @@ impl Rounds {
 
 impl State {
     fn due(&self, key: &Key) -> u64 {
-        self.last.get(key).map_or(0, |last| last.round + 1)
+        self.last
+            .get(key)
+            .map_or_else(|| self.first.get(key).copied().unwrap_or(0), |last| last.round + 1)
     }
 }
 

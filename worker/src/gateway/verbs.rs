@@ -178,7 +178,10 @@ impl Verbs {
         &self,
         request: pb::ResumeRoundRequest,
     ) -> Answer<pb::ResumeRoundResponse> {
-        Ok(pb::ResumeRoundResponse { round: self.store.resume_round(decode_keys(&request.keys)?)? })
+        let keys = decode_keys(&request.keys)?;
+        let round = self.store.resume_round(&keys)?;
+        self.rounds.start_at(keys, round);
+        Ok(pb::ResumeRoundResponse { round })
     }
 
     pub(super) fn save(&self, request: pb::SaveRequest) -> Answer<pb::SaveResponse> {
