@@ -66,6 +66,34 @@ def test_a_wrapped_model_ends_with_the_same_bits_when_its_workers_are_killed(new
     assert train("disturbed", "1:setup 0:step2 1:backward4 1:step5 0:step7") == calm
 
 
+def test_the_only_worker_s_replacement_gets_the_buffers_and_both_optimizers(new_job):
+    job = new_job(1, GRADMILL_ON_WORKER_LOSS="wait").start()
+
+    def train(job, stop):
+        kv = gm.create("dist_sync", settings=job.settings)
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        optimizers = [
+            DistributedOptimizer(
+                torch.optim.Adam(each.parameters()), each.named_parameters(), kv, buffers=each
+            )
+            for each in layers
+        ]
+        for step in range(optimizers[0].resume_round(), 4):
+            if step == stop:
+                return kv.abort("enough")
+            layers.zero_grad()
+            inputs = torch.randn(4, 3, generator=torch.Generator().manual_seed(step))
+            layers(inputs)[0].sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        kv.close()
+        return layers.state_dict()
+
+    train(job, 2)
+    torch.testing.assert_close(train(job, None), train(new_job(1).start(), None), rtol=0, atol=0)
+
+
 def test_local_updates_cannot_be_resumed(kv):
     model = nn.Linear(1, 1)
     inner = torch.optim.SGD(model.parameters())

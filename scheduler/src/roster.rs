@@ -213,10 +213,14 @@ impl Roster {
             if let Some(holder) =
                 self.members.get(&node).filter(|holder| started || holder.hello.rank.is_some())
             {
-                return Err(format!(
-                    "it asks to be {node}, which is taken by {}",
-                    holder.hello.process
-                ));
+                return Err(match holder.standing {
+                    Standing::Left => {
+                        format!("it asks to be {node}, which has done its part and left")
+                    }
+                    _ => {
+                        format!("it asks to be {node}, which is taken by {}", holder.hello.process)
+                    }
+                });
             }
         }
         let Some(free) = self.missing().find(|node| node.role == role) else {

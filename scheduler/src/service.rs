@@ -5,11 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use gradmill_common::Result;
 use gradmill_common::config::NodeConfig;
-use gradmill_common::error::Failure;
 use gradmill_common::member::{Health, Notice};
 use gradmill_common::net::{Address, Listener, MAX_CONTROL_BYTES};
 use gradmill_common::protocol::control::{Pulse, ToNode, ToScheduler};
-use gradmill_common::protocol::status::JobStatus;
+use gradmill_common::protocol::status::{JobStatus, Verdict};
 use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_proto::cluster::{self as pb, scheduler_server};
 use tokio::sync::mpsc::{self, UnboundedSender};
@@ -27,7 +26,7 @@ enum Input {
     Opened(Link, Outgoing),
     Event(Event),
     Status(oneshot::Sender<JobStatus>),
-    AwaitVerdict(oneshot::Sender<Option<Failure>>),
+    AwaitVerdict(oneshot::Sender<Verdict>),
 }
 
 /// Starts a scheduler, and says where it listens. If its port is 0, it takes a free one.
@@ -79,11 +78,13 @@ async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result
         }
         let actions = scheduler.step(clock.now(), event);
         if let Some(verdict) = scheduler.verdict() {
-            watchers.drain(..).for_each(|watcher| drop(watcher.send(verdict.clone().err())));
+            watchers.drain(..).for_each(|watcher| drop(watcher.send(verdict.clone())));
         }
         for action in actions {
             match action {
-                Action::Send(link, message) => drop(links.get(&link).map(|to| to.send(message))),
+                Action::Send(link, message) => {
+                    links.get(&link).and_then(|to| to.send(message).ok());
+                }
                 Action::Close(link) => drop(links.remove(&link)),
                 Action::Exit(result) => {
                     let result = result.map_err(Into::into);
@@ -121,7 +122,7 @@ impl scheduler_server::Scheduler for Service {
                     Ok(message) => drop(inputs.send(Input::Event(Event::Received(link, message)))),
                     Err(status) => {
                         let refusal = ToNode::Refusal(status.message().into());
-                        drop(complaints.upgrade().map(|to| to.send(refusal)));
+                        complaints.upgrade().and_then(|to| to.send(refusal).ok());
                         break;
                     }
                 }
@@ -134,7 +135,7 @@ impl scheduler_server::Scheduler for Service {
     async fn await_verdict(&self, _: Request<pb::Empty>) -> Result<Response<pb::Verdict>, Status> {
         let (reply, verdict) = oneshot::channel();
         self.inputs.send(Input::AwaitVerdict(reply)).map_err(exiting)?;
-        Ok(Response::new(pb::Verdict { failure: verdict.await.map_err(exiting)?.map(Into::into) }))
+        Ok(Response::new(verdict.await.map_err(exiting)?.into()))
     }
 
     async fn status(&self, _: Request<pb::Empty>) -> Result<Response<pb::JobStatus>, Status> {

@@ -10,7 +10,7 @@ use gradmill_common::checkpoint::{
 };
 use gradmill_common::config::NodeConfig;
 use gradmill_common::key::Key;
-use gradmill_common::protocol::checkpoint::{Order, Staged, garbled};
+use gradmill_common::protocol::checkpoint::{BUSY, Order, Staged, garbled};
 use gradmill_common::protocol::data::{KeyId, SliceId};
 use gradmill_common::protocol::job::Job;
 use gradmill_common::{Error, Result, runtime};
@@ -38,14 +38,24 @@ struct Errand {
 /// The way to the thread that does the work, one order at a time.
 pub(crate) struct Checkpoints(UnboundedSender<Errand>);
 
+/// The one draft that may be committed, with the notes that have come for it.
+struct Claim {
+    id: u64,
+    epoch: u64,
+    draft: Draft,
+    notes: Contents,
+}
+
 struct Keeper {
     rank: u32,
     servers: u32,
     location: Location,
     keep: Option<NonZeroUsize>,
     inputs: Inputs,
-    /// The latest draft, with the notes that have come for it.
-    draft: Option<(u64, Draft, Contents)>,
+    /// By worker: the last draft that it has begun here.
+    drafts: BTreeMap<u32, (u64, Draft)>,
+    /// On the clerk.
+    claim: Option<Claim>,
     staged: Option<(Checkpoint, Vec<StagedSlice>)>,
     /// By worker: the checkpoint whose notes it is reading, without loading it.
     consulted: BTreeMap<u32, Checkpoint>,
@@ -64,7 +74,8 @@ impl Checkpoints {
             location: config.checkpoints.clone(),
             keep: config.kept_checkpoints,
             inputs,
-            draft: None,
+            drafts: BTreeMap::new(),
+            claim: None,
             staged: None,
             consulted: BTreeMap::new(),
         };
@@ -91,23 +102,39 @@ impl Keeper {
         let (order, payload) = Order::decode(&body)?;
         let Self { rank, servers, keep, .. } = *self;
         match order {
-            Order::Begin { name, draft: id } => {
-                let draft = Draft::new(Folder::for_writing(&self.location)?, name, id)?;
-                self.draft = Some((id, draft, Contents::default()));
+            Order::Claim { epoch, yields: true, .. }
+                if self.claim.as_ref().is_some_and(|other| other.epoch >= epoch) =>
+            {
+                return Ok(BUSY.into());
             }
-            Order::WriteNote { draft, kind } => {
-                let (draft, notes) = self.draft(draft)?;
+            Order::Claim { name, draft: id, epoch, .. } => {
+                self.claim = Some(Claim {
+                    id,
+                    epoch,
+                    draft: self.open(name, id)?,
+                    notes: Contents::default(),
+                })
+            }
+            Order::Begin { name, draft: id } => {
+                drop(self.drafts.insert(worker, (id, self.open(name, id)?)))
+            }
+            Order::WriteNote { draft: id, kind } => {
+                let Claim { draft, notes, .. } =
+                    self.claim.as_mut().filter(|claim| claim.id == id).ok_or_else(interrupted)?;
                 draft.write_note(kind, worker, payload, notes).await?
             }
-            Order::Write { draft } => {
-                let inputs = self.inputs.clone();
-                write(self.draft(draft)?.0, rank, &stores, &inputs).await?
+            Order::Write { draft: id } => {
+                write(self.draft(worker, id)?, rank, &stores, &self.inputs).await?
             }
-            Order::Commit { draft } => {
-                let (draft, notes) = self.draft(draft)?;
-                draft.commit(std::mem::take(notes), servers, keep.map(usize::from)).await?
+            Order::Commit { draft: id } => {
+                let Claim { draft, notes, .. } =
+                    self.claim.take_if(|claim| claim.id == id).ok_or_else(interrupted)?;
+                draft.commit(notes, servers, keep.map(usize::from)).await?
             }
-            Order::Discard { draft } => self.draft(draft)?.0.discard().await?,
+            Order::Discard { draft: id } => {
+                self.claim.take_if(|claim| claim.id == id);
+                self.draft(worker, id)?.discard().await?
+            }
             Order::Stage { name, keys } => {
                 let keys = keys.map(BTreeSet::<KeyId>::from_iter);
                 stores.retain(|(id, _)| keys.as_ref().is_none_or(|keys| keys.contains(&id.key)));
@@ -139,11 +166,16 @@ impl Keeper {
         Ok(Bytes::new())
     }
 
-    fn draft(&mut self, id: u64) -> Result<(&Draft, &mut Contents)> {
-        match &mut self.draft {
-            Some((known, draft, notes)) if *known == id => Ok((draft, notes)),
-            _ => Err(Error::Checkpoint("the server that began this save was lost".into())),
-        }
+    fn open(&self, name: Name, id: u64) -> Result<Draft> {
+        Draft::new(Folder::for_writing(&self.location)?, name, id)
+    }
+
+    fn draft(&self, worker: u32, id: u64) -> Result<&Draft> {
+        self.drafts
+            .get(&worker)
+            .filter(|(known, _)| *known == id)
+            .map(|(_, draft)| draft)
+            .ok_or_else(interrupted)
     }
 
     /// Returns the id of the checkpoint.
@@ -220,4 +252,8 @@ fn check_key(checkpoint: &Checkpoint, ours: &KeyRecord) -> Result<()> {
 
 fn nothing_staged() -> Error {
     Error::Protocol("no checkpoint is being loaded".into())
+}
+
+fn interrupted() -> Error {
+    Error::Checkpoint("the loss of a node has interrupted this save".into())
 }

@@ -57,7 +57,7 @@ fn disturbed(epochs: u32) -> Option<serde_json::Value> {
 fn twenty_kills_of_any_role_change_no_bit() {
     // Rounds go on during repairs, so a fast machine needs a longer training.
     let (epochs, report) = (0..)
-        .map(|doublings| 600 << doublings)
+        .map(|doublings| 300 << doublings)
         .find_map(|epochs| Some((epochs, disturbed(epochs)?)))
         .unwrap();
     let calm = train(epochs, &Config::default()).json();
@@ -103,5 +103,30 @@ fn launch_gives_up_on_a_worker_that_keeps_failing() {
     assert_eq!(
         launcher.stderr().matches("worker 0 exited with status 7; restarting it").count(),
         3
+    );
+}
+
+#[test]
+fn launch_does_not_wait_for_a_restarted_worker_that_the_job_has_ended_without() {
+    let folder = tempfile::tempdir().unwrap();
+    // Worker 1 joins with an option of its own, which is its end. Its successor never gets as far.
+    let script = r#"[ $RANK = 1 ] && ! mkdir "$1/once" && exec sleep 1000; exec "$0" train --epochs 2 --seed $RANK"#;
+    let command =
+        ["sh", "-c", script, env!("CARGO_BIN_EXE_gradmill"), folder.path().to_str().unwrap()];
+    let launch = ["launch", "-n2", "--restart", "--on-worker-loss=continue", "--"];
+    let mut launcher = gradmill(&[&launch[..], &command].concat(), &Config::default());
+    assert_mentions(launcher.success(), &["[worker 0] test accuracy"]);
+}
+
+#[test]
+fn launch_lets_the_others_finish_when_a_worker_fails_after_leaving() {
+    let script = r#""$0" train --epochs 1; [ $RANK = 0 ] || exit 5; echo finished"#;
+    let launch =
+        ["launch", "-n2", "--restart", "--", "sh", "-c", script, env!("CARGO_BIN_EXE_gradmill")];
+    let mut launcher = gradmill(&launch, &Config::default());
+    assert_eq!(launcher.wait().code(), Some(5));
+    assert_mentions(
+        launcher.stderr() + &launcher.stdout(),
+        &["after it had left the job", "finished"],
     );
 }

@@ -46,6 +46,19 @@ fn members_keys_and_barriers_survive_restarts() {
 }
 
 #[test]
+fn a_restart_with_a_wrong_setting_can_be_put_right() {
+    let mut job = Job::new(1, 1).start();
+    let kv = job.worker(0, |kv| kv.barrier().map(|()| kv).unwrap()).join();
+    job.nodes[0].kill();
+    let mistaken = gradmill(&["scheduler", "--on-worker-loss=wait"], &job.config);
+    ["refused a server", "refused a worker"].iter().for_each(|text| mistaken.await_log(text));
+    drop(mistaken);
+    job.restart(NodeId::SCHEDULER);
+    kv.close().unwrap();
+    job.expect_success();
+}
+
+#[test]
 fn a_server_that_does_not_report_is_not_failed_over() {
     let mut job =
         Job::new(1, 2).with("GRADMILL_REPLICAS", 2).with("PS_HEARTBEAT_TIMEOUT", 3).start();

@@ -1,6 +1,6 @@
 //! Jobs that wait for a lost worker's replacement, or go on without it.
 
-use gradmill::{Error, InitOptions, KVStore, NodeId, Optimizer, Reduce, Schedule};
+use gradmill::{Error, InitOptions, KVStore, NodeId, Optimizer, Reduce, Schedule, TableOptions};
 use rustix::process::Signal;
 use tempfile::tempdir;
 
@@ -127,6 +127,78 @@ fn a_worker_that_is_restarted_before_its_loss_is_noticed_takes_over_and_fences_i
     );
     kv.close().unwrap();
     job.expect_success();
+}
+
+/// A worker of a job that waits, with a table that its setup fills and a key "w".
+fn seeded(job: &Job, rank: u32) -> Running<KVStore> {
+    job.worker(rank, |kv| {
+        kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
+        kv.init("w", &array(&[0.0]))
+            .and_then(|()| kv.init_table("table", TableOptions::new(1)))
+            .unwrap();
+        kv.set_rows("table", &[7], &one_row(100.0)).and_then(|()| kv.barrier()).unwrap();
+        kv
+    })
+}
+
+fn one_row(value: f32) -> gradmill::NDArray {
+    array(&[value]).reshape(&[1, 1]).unwrap()
+}
+
+/// Runs one round on two workers, loses both, and returns their replacements.
+fn replace_both_after_a_round(job: &Job) -> [KVStore; 2] {
+    let both = [0, 1].map(|rank| seeded(job, rank)).map(Running::join);
+    for kv in &both {
+        kv.resume_round(["w", "table"]).unwrap();
+        kv.push("w", &array(&[-1.0]))
+            .and_then(|()| kv.push_rows("table", &[7], &one_row(-1.0)))
+            .unwrap();
+    }
+    both.iter().for_each(|kv| drop(kv.flush_all().unwrap()));
+    both.into_iter().for_each(|kv| kv.abort("enough"));
+    let both = [0, 1].map(|rank| seeded(job, rank)).map(Running::join);
+    assert_eq!(both.each_ref().map(|kv| kv.resume_round(["w", "table"]).unwrap()), [1, 1]);
+    both
+}
+
+#[test]
+fn replacements_keep_trained_rows_and_make_the_save_that_nobody_else_will() {
+    let folder = tempdir().unwrap();
+    let mut job = job_in(&folder, 2, 2).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
+    let saving = replace_both_after_a_round(&job).map(|kv| {
+        assert_refused(kv.load("latest"), &["load must come before resume_round"]);
+        Running::start(move || kv.save("final", b"").and_then(|()| kv.close()))
+    });
+    saving.into_iter().for_each(|worker| worker.join().unwrap());
+    job.expect_success();
+
+    let job = job_in(&folder, 1, 1).start();
+    let kv = seeded(&job, 0).join();
+    kv.load("final").unwrap();
+    assert_eq!((first(&kv, "w"), values(&kv.get_rows("table", &[7]).unwrap())), (2.0, vec![102.0]));
+    kv.close().unwrap();
+}
+
+#[test]
+fn a_save_that_cannot_be_written_fails_for_replacements_too() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let job =
+        job_in(file.path().join("below"), 2, 1).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
+    for kv in replace_both_after_a_round(&job) {
+        assert!(matches!(kv.save("final", b""), Err(Error::Checkpoint(_))));
+    }
+}
+
+#[test]
+fn keys_that_are_not_pushed_at_every_step_are_refused() {
+    let job = Job::new(1, 1).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
+    let kv = seeded(&job, 0).join();
+    (0..20).for_each(|_| drop(kv.pushpull("w", &array(&[1.0]), &array(&[0.0])).unwrap()));
+    kv.abort("enough");
+    assert_refused(
+        seeded(&job, 0).join().resume_round(["w", "table"]),
+        &[r#""table" is at round 0 and key "w" at 20"#],
+    );
 }
 
 #[test]

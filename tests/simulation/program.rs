@@ -260,7 +260,7 @@ impl Program {
                 named: self.ids.values().map(|&id| (id, 0)).collect(),
                 others: Vec::new(),
             },
-            Step::Resume => Call::EndSetup,
+            Step::Resume => Call::EndSetup(self.ids.values().copied().collect()),
             Step::Pull { key, .. } => {
                 let item = Item { key: self.ids[&key], push: None, pull: true, pull_codec: None };
                 Call::Exchange { items: vec![item], priority: 0 }

@@ -376,7 +376,9 @@ impl World {
                 member::Action::Send(message) => {
                     self.send(link, NodeId::SCHEDULER, |link| received(message, link))
                 }
-                member::Action::HangUp => self.route((node, None), None),
+                member::Action::Pause(_) => {
+                    self.route((node, None), Some((NodeId::SCHEDULER, None)))
+                }
                 member::Action::Notify(notice) => self.notify(node, notice),
             }
         }

@@ -20,6 +20,9 @@ const FIRST_LOG_AFTER: Duration = Duration::from_secs(1);
 /// fails, its servers exit, and they must not be taken for the cause.
 const VERDICT_WAIT: Duration = Duration::from_secs(2);
 
+/// Well within the time that a restarted scheduler gives the nodes to report.
+const REFUSAL_PAUSE: Duration = Duration::from_millis(400);
+
 /// The id of the ask that reports a failure. Nobody waits for its answer.
 const FAIL_ID: u64 = u64::MAX;
 
@@ -49,8 +52,8 @@ pub enum Event {
 pub enum Action {
     /// Send this on the present connection, if there is one.
     Send(ToScheduler),
-    /// Stop dialling.
-    HangUp,
+    /// Drop the connection, and dial again only after this long.
+    Pause(Duration),
     /// Tell the rest of the node.
     Notify(Notice),
 }
@@ -89,6 +92,8 @@ pub struct Member {
     next_log: Instant,
     /// Why there is no connection, while there is none.
     outage: Option<String>,
+    /// Why the last scheduler that answered would not have this node, if it would not.
+    refusal: Option<String>,
     missing: Vec<NodeId>,
     down: bool,
     gone: bool,
@@ -141,6 +146,7 @@ impl Member {
             next_heartbeat: now,
             next_log: now + FIRST_LOG_AFTER.min(config.log_interval()),
             outage: Some("no connection yet".into()),
+            refusal: None,
             missing: Vec::new(),
             down: false,
             gone: false,
@@ -170,19 +176,19 @@ impl Member {
             }
             Event::Disconnected(Outage::Denied(reason))
             | Event::Received(ToNode::Refusal(reason)) => {
-                self.refused(now, reason, actions);
+                self.refused(reason, actions);
             }
             Event::Disconnected(outage) => self.outage = Some(outage.to_string()),
             Event::Received(ToNode::View(view)) => {
-                self.heard_at = now;
-                self.see(now, view, actions);
+                self.heard_at = if self.refusal.is_some() { self.heard_at } else { now };
+                self.see(view, actions);
             }
             Event::Received(ToNode::Probe) => self.beat(now, actions),
             Event::Received(ToNode::Keep(records)) => {
                 records.into_iter().for_each(|record| record.merge_into(&mut self.keys))
             }
             Event::Received(ToNode::Pulse(pulse)) => {
-                (self.heard_at, self.gone) = (now, false);
+                (self.heard_at, self.gone, self.refusal) = (now, false, None);
                 if std::mem::take(&mut self.down) {
                     tracing::info!("the scheduler answers again");
                 }
@@ -233,10 +239,10 @@ impl Member {
         }
     }
 
-    fn see(&mut self, now: Instant, view: View, actions: &mut Vec<Action>) {
+    fn see(&mut self, view: View, actions: &mut Vec<Action>) {
         match view {
             View::Forming { missing } => self.missing = missing,
-            View::Running(job) if self.has_started() => self.see_change(now, job, actions),
+            View::Running(job) if self.has_started() => self.see_change(job, actions),
             View::Recovering => {
                 let batches = KeyRecord::in_batches(self.keys.values().cloned()).into_iter();
                 actions.extend(batches.map(ToScheduler::Recall).map(Action::Send));
@@ -267,12 +273,12 @@ impl Member {
         }
     }
 
-    fn see_change(&mut self, now: Instant, job: Job, actions: &mut Vec<Action>) {
+    fn see_change(&mut self, job: Job, actions: &mut Vec<Action>) {
         let Some(Memory { job: known, .. }) = self.hello.memory.as_deref_mut() else { return };
         let identity =
             |job: &Job| (job.id, job.rank, job.num_workers(), job.num_servers(), job.is_replicated);
         if identity(&job) != identity(known) {
-            self.refused(now, "it runs another job".into(), actions);
+            self.refused("it runs another job".into(), actions);
         } else if job.epoch > known.epoch {
             known.clone_from(&job);
             actions.push(Action::Notify(Notice::Changed(job)));
@@ -284,15 +290,14 @@ impl Member {
         actions.push(Action::Send(ToScheduler::Heartbeat(self.activity.clone())));
     }
 
-    fn refused(&mut self, now: Instant, reason: String, actions: &mut Vec<Action>) {
+    fn refused(&mut self, reason: String, actions: &mut Vec<Action>) {
         if !self.has_started() {
             return self.end(Err(Error::Refused { reason }), actions);
         }
-        // Ours is gone for good, and another has its address. Rounds go on all the same.
-        self.outage =
-            Some(format!("another one has its address, and refuses this node as {reason}"));
-        actions.push(Action::HangUp);
-        self.declare_gone(now, actions);
+        // It may have been started with a wrong setting, and be put right. Rounds go on meanwhile.
+        self.refusal = Some(format!("the one at its address refuses this node, as {reason}"));
+        self.outage.clone_from(&self.refusal);
+        actions.push(Action::Pause(REFUSAL_PAUSE));
     }
 
     fn tick(&mut self, now: Instant, actions: &mut Vec<Action>) {
@@ -359,7 +364,10 @@ impl Member {
     }
 
     fn cause(&self) -> &str {
-        self.outage.as_deref().unwrap_or("the connection is open, but silent")
+        self.refusal
+            .as_ref()
+            .or(self.outage.as_ref())
+            .map_or("the connection is open, but silent", |cause| cause)
     }
 
     fn scheduler_down(&self, now: Instant) -> Error {

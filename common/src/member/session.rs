@@ -72,8 +72,15 @@ async fn run(
         let (sender, messages) = mpsc::unbounded_channel();
         (sender, UnboundedReceiverStream::new(messages), <pb::ToNode as TryInto<ToNode>>::try_into)
     };
-    let report = move |event| drop(inputs.send(Input::Link(event)));
-    let link = tokio::spawn(scheduler.maintain(pb::SESSION_PATH, MAX_CONTROL_BYTES, open, report));
+    let dial = |pause| {
+        let (scheduler, inputs) = (scheduler.clone(), inputs.clone());
+        let report = move |event| drop(inputs.send(Input::Link(event)));
+        tokio::spawn(async move {
+            tokio::time::sleep(pause).await;
+            scheduler.maintain(pb::SESSION_PATH, MAX_CONTROL_BYTES, open, report).await
+        })
+    };
+    let mut link = dial(Duration::ZERO);
 
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let process = format!("pid {} on {host}", std::process::id());
@@ -104,9 +111,12 @@ async fn run(
         for action in actions.drain(..) {
             match action {
                 Action::Send(message) => {
-                    drop(connection.as_ref().map(|to| to.send(message.into())))
+                    connection.as_ref().and_then(|to| to.send(message.into()).ok());
                 }
-                Action::HangUp => link.abort(),
+                Action::Pause(pause) => {
+                    connection = None;
+                    std::mem::replace(&mut link, dial(pause)).abort();
+                }
                 Action::Notify(notice) => {
                     ended |= matches!(notice, Notice::Ended(_));
                     notify(notice);

@@ -21,9 +21,9 @@ use tower::ServiceExt;
 use super::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
 use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token, socket};
 use crate::config::NodeConfig;
-use crate::error::{Failure, root_cause};
+use crate::error::root_cause;
 use crate::protocol::job::Job;
-use crate::protocol::status::JobStatus;
+use crate::protocol::status::{JobStatus, Verdict};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 
@@ -165,16 +165,10 @@ impl Peer {
         Ok(client.status(request).await?.into_inner().try_into()?)
     }
 
-    /// Waits for a scheduler's job to end, and returns its failure if it has one.
-    pub async fn verdict(&self) -> Result<Option<Failure>, Outage> {
+    /// Waits for a scheduler's job to end.
+    pub async fn verdict(&self) -> Result<Verdict, Outage> {
         let (mut client, request) = self.unary().await?;
-        Ok(client
-            .await_verdict(request)
-            .await?
-            .into_inner()
-            .failure
-            .map(Failure::try_from)
-            .transpose()?)
+        Ok(client.await_verdict(request).await?.into_inner().try_into()?)
     }
 
     async fn unary(&self) -> Result<(SchedulerClient<Channel>, tonic::Request<pb::Empty>), Outage> {

@@ -10,10 +10,21 @@ use crate::{Error, Result};
 /// The server that keeps the workers' notes, and commits.
 pub const CLERK: u32 = 0;
 
+/// See [`Order::Claim`].
+pub const BUSY: &[u8] = b"busy";
+
 /// The clerk gets all that is not said to be for every server.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// For every server, first. A backup that takes over has missed it, and refuses the rest.
+    /// First of all: the clerk is to keep this draft in place of any other. One that `yields` gets
+    /// the reply [`BUSY`] instead, if another is under way that began in this `epoch` or later.
+    Claim {
+        name: Name,
+        draft: u64,
+        epoch: u64,
+        yields: bool,
+    },
+    /// For every server. A backup that takes over has missed both, and refuses the rest.
     Begin {
         name: Name,
         draft: u64,

@@ -122,6 +122,7 @@ pub enum SliceOp {
 pub enum RowVerb {
     Pull,
     Set,
+    Seed,
     Stage { is_first: bool },
 }
 

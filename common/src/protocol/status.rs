@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 
 use super::control::Wait;
+use crate::error::Failure;
 use crate::node::NodeId;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -18,6 +19,12 @@ pub struct JobStatus {
     pub replicas_missing: u32,
     #[serde(rename = "idle_seconds", serialize_with = "seconds")]
     pub idle: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Verdict {
+    pub failure: Option<Failure>,
+    pub absent: Vec<NodeId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -125,15 +125,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def resume_round(self) -> int:
         """The step at which the loop starts, as from `kv.resume_round`. Every worker calls it once.
 
-        A worker that has taken a lost one's place gets the model that this step starts from.
+        It speaks for all of the store's optimizers, each of which must step once in every step. A
+        worker that has taken a lost one's place gets the models that this step starts from.
         """
-        if not isinstance(self._update, ServerUpdate):
+        steppers = cast(Iterable[DistributedOptimizer], self._tables.steppers)
+        wrappers = [each for each in steppers if not each._listener.is_superseded]
+        if not all(isinstance(each._update, ServerUpdate) for each in wrappers):
             raise InvalidError('a lost worker takes its local state with it; use update="server"')
-        keys = [each.key for each in self._adopt()]
-        keys += [table.key for table in self._tables.trained_by(self)]
+        keys = [each.key for wrapper in wrappers for each in wrapper._adopt()]
+        keys += [table.key for wrapper in wrappers for table in self._tables.trained_by(wrapper)]
         first = self._tables.companion.resume(self._kv, keys)
-        if self._kv.is_replacement:
-            self._step_mirror.recover(self._buffers())
+        for wrapper in wrappers:
+            wrapper._step_mirror.resume(wrapper._buffers())
         return first
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -31,6 +31,7 @@ class Mirror:
 
     def __init__(self, kv: KVStore, key: str, typical: Sequence[Tensor]) -> None:
         self._kv, self._key, self._exchanges = kv, key, 0
+        self._is_kept = False
         words = min(max(sum(map(_words, typical)), _CHUNK_WORDS.start), _CHUNK_WORDS.stop)
         # Two more words say which exchange a chunk belongs to, and how much there is in all.
         self._chunk = torch.zeros(words + 2, dtype=torch.int32, device="cpu")
@@ -40,7 +41,7 @@ class Mirror:
     def refresh(self, tensors: Sequence[Tensor]) -> None:
         """Once rank 0 has left the job, the others keep their own values."""
         tensors = [tensor for tensor in tensors if tensor.numel()]
-        if not tensors or self._kv.num_workers == 1:
+        if not tensors or (self._kv.num_workers == 1 and not self._is_kept):
             return
         packed, places = _room_for(tensors)
         is_source = self._kv.rank == 0
@@ -53,8 +54,11 @@ class Mirror:
             _overwrite(tensors, places)
 
     @torch.no_grad()
-    def recover(self, tensors: Sequence[Tensor]) -> None:
-        """For a replacement worker: takes the values last sent, if the servers have them all."""
+    def resume(self, tensors: Sequence[Tensor]) -> None:
+        """From now on the servers keep the last values for a replacement, if they fit a chunk."""
+        self._is_kept = True
+        if not self._kv.is_replacement:
+            return
         tensors = [tensor for tensor in tensors if tensor.numel()]
         packed, places = _room_for(tensors)
         self._kv.pull(self._key, out=self._chunk)

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use gradmill_common::config::{OnWorkerLoss, Setting, var};
 use gradmill_common::node::{NodeId, Role};
 use gradmill_common::protocol::control::{Hello, KeyRecord, Mark, Standing, ToNode, View};
+use gradmill_common::protocol::status::Verdict;
 
 use super::{Action, FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member};
 
-/// How long the holder of a rank has to answer a probe. A redial takes at most half of it.
-const PROBE_WAIT: Duration = Duration::from_secs(1);
+/// How long the holder of a rank has to answer a probe. It outlasts the pause before a redial.
+const PROBE_WAIT: Duration = Duration::from_millis(750);
 
 /// A newcomer that wants a rank of the running job.
 #[derive(Debug)]
@@ -26,7 +27,9 @@ impl Scheduler {
         let is_ours = hello.memory.as_ref().is_some_and(|memory| memory.job.id == self.job);
         let is_lost = known.map_or(is_ours, |node| self.roster.members[&node].is_lost());
         match (&self.stage, known) {
-            (Stage::Running | Stage::Ended { result: Ok(()), .. }, _) if is_lost => {
+            (Stage::Running | Stage::Ended { verdict: Verdict { failure: None, .. }, .. }, _)
+                if is_lost =>
+            {
                 self.turn_away(link, ToNode::View(View::Expelled("it was given up as lost".into())))
             }
             (_, Some(node)) => self.welcome(now, link, node, hello),
@@ -104,7 +107,10 @@ impl Scheduler {
     }
 
     pub(super) fn refuse(&mut self, link: Link, hello: &Hello, reason: String) {
-        tracing::warn!("refused a {} ({}): {reason}", hello.role, hello.process.escape_debug());
+        // A member of a running job keeps trying.
+        if hello.memory.is_none() || self.refused.insert(hello.incarnation) {
+            tracing::warn!("refused a {} ({}): {reason}", hello.role, hello.process.escape_debug());
+        }
         self.turn_away(link, ToNode::Refusal(reason));
     }
 

@@ -15,6 +15,7 @@ use gradmill_common::error::Failure;
 use gradmill_common::node::{NodeId, Role, name_all};
 use gradmill_common::protocol::control::*;
 use gradmill_common::protocol::job::Job;
+use gradmill_common::protocol::status::Verdict;
 
 use self::joining::Claim;
 use self::recovery::Recovery;
@@ -50,7 +51,7 @@ enum Stage {
     Forming,
     Recovering(Box<Recovery>),
     Running,
-    Ended { result: Result<(), Failure>, at: Instant },
+    Ended { verdict: Verdict, at: Instant },
 }
 
 /// The membership, keys and barriers of one job.
@@ -65,6 +66,8 @@ pub struct Scheduler {
     is_replicated: bool,
     shares: Shares,
     claims: Vec<Claim>,
+    /// The incarnations whose refusal has been logged.
+    refused: BTreeSet<u64>,
     /// Asks that came before the job was running here.
     deferred: Vec<(Link, ToScheduler)>,
     heartbeats: Heartbeats,
@@ -100,6 +103,7 @@ impl Scheduler {
             is_replicated,
             shares: Shares::new(num_servers, is_replicated),
             claims: Vec::new(),
+            refused: BTreeSet::new(),
             deferred: Vec::new(),
             heartbeats: config.heartbeats,
             timeout: config.timeout,
@@ -133,18 +137,18 @@ impl Scheduler {
         if self.announced != self.epoch {
             self.announce();
         }
-        if let Stage::Ended { result, at } = &self.stage
+        if let Stage::Ended { verdict, at } = &self.stage
             && (self.roster.members.values().all(|member| member.gone)
                 || now - *at >= self.heartbeats.timeout)
         {
-            self.actions.push(Action::Exit(result.clone()));
+            self.actions.push(Action::Exit(verdict.failure.clone().map_or(Ok(()), Err)));
         }
         std::mem::take(&mut self.actions)
     }
 
     /// How the job has ended, if it has.
-    pub fn verdict(&self) -> Option<&Result<(), Failure>> {
-        if let Stage::Ended { result, .. } = &self.stage { Some(result) } else { None }
+    pub fn verdict(&self) -> Option<&Verdict> {
+        if let Stage::Ended { verdict, .. } = &self.stage { Some(verdict) } else { None }
     }
 
     fn receive(&mut self, now: Instant, link: Link, message: ToScheduler) {
@@ -347,7 +351,12 @@ impl Scheduler {
         {
             member.gone = true;
         }
-        self.stage = Stage::Ended { result, at: now };
+        let members = self.roster.members.iter();
+        let absent = members
+            .filter(|(_, member)| member.link.is_none() && member.standing != Standing::Left);
+        let verdict =
+            Verdict { failure: result.err(), absent: absent.map(|(node, _)| *node).collect() };
+        self.stage = Stage::Ended { verdict, at: now };
         self.announce();
     }
 
@@ -386,8 +395,9 @@ impl Scheduler {
                     on_worker_loss: self.roster.on_worker_loss,
                 })
             }
-            Stage::Ended { result: Ok(()), .. } => View::Finished,
-            Stage::Ended { result: Err(failure), .. } => View::Failed(failure.clone()),
+            Stage::Ended { verdict, .. } => {
+                verdict.failure.clone().map_or(View::Finished, View::Failed)
+            }
         }
     }
 }

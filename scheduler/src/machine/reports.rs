@@ -28,8 +28,10 @@ impl Scheduler {
             Stage::Forming => (Phase::Forming, None),
             Stage::Recovering(_) => (Phase::Recovering, None),
             Stage::Running => (Phase::Running, None),
-            Stage::Ended { result: Ok(()), .. } => (Phase::Finished, None),
-            Stage::Ended { result: Err(failure), .. } => (Phase::Failed, Some(failure.to_string())),
+            Stage::Ended { verdict, .. } => match &verdict.failure {
+                None => (Phase::Finished, None),
+                Some(failure) => (Phase::Failed, Some(failure.to_string())),
+            },
         };
         let members = self.roster.ranks().map(describe).collect();
         let keys = self.registry.len() as u64;

@@ -60,6 +60,8 @@ impl Slice {
             return Err("the key is no table".into());
         }
         self.check_rows(&payload, if is_pull { Content::Bounds } else { Content::Data })?;
+        let has_begun = verb == RowVerb::Seed
+            && (self.is_loaded || self.seats.iter().any(|seat| seat.pushed > 0));
         let seat = &mut self.seats[rank as usize];
         if ticket < seat.latest_ticket {
             return Ok(());
@@ -68,7 +70,8 @@ impl Slice {
         if !rows.is_for(ticket) {
             let progress = match verb {
                 RowVerb::Pull => Progress::Waiting(Job::ReadRows { rank, ticket, ids: payload }),
-                RowVerb::Set => {
+                RowVerb::Seed if has_begun => Progress::Written(Outcome::Done),
+                RowVerb::Set | RowVerb::Seed => {
                     Progress::Waiting(Job::WriteRows { rank, ticket, records: payload })
                 }
                 RowVerb::Stage { is_first } => {

@@ -38,6 +38,10 @@ impl Restarts {
         }
     }
 
+    pub(super) fn has_died(&self, node: NodeId) -> bool {
+        self.deaths.contains_key(&node)
+    }
+
     /// `is_error` tells an exit status from a signal.
     pub(super) fn respond(&mut self, now: Instant, node: NodeId, is_error: bool) -> Response {
         let can_be_spared = match node.role {

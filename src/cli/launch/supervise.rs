@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::future::poll_fn;
 use std::io::{self, Write};
 use std::process::Command;
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use gradmill_common::config::NodeConfig;
 use gradmill_common::net::Peer;
 use gradmill_common::node::name_all;
-use gradmill_common::protocol::status::{MemberState, Phase};
+use gradmill_common::protocol::status::{MemberState, Phase, Verdict};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};
@@ -42,6 +43,9 @@ pub(super) struct Supervisor {
     stop_signals: Vec<(Signal, unix::Signal)>,
     interrupted: bool,
     restarts: Restarts,
+    verdict: Arc<OnceLock<Verdict>>,
+    /// That of a worker which failed once it had left the job. The others still finish.
+    late_code: i32,
 }
 
 enum Happening {
@@ -67,6 +71,8 @@ impl Supervisor {
             stop_signals,
             interrupted,
             restarts,
+            verdict: Arc::default(),
+            late_code: 0,
         })
     }
 
@@ -119,33 +125,26 @@ impl Supervisor {
         start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
     ) -> i32 {
         let scheduler = Peer::scheduler(config);
-        let verdict = tokio::spawn(await_verdict(scheduler.clone()));
+        tokio::spawn(await_verdict(scheduler.clone(), self.verdict.clone()));
         let (mut formed, mut next_log) = (false, None);
-        while !self.running.is_empty() {
+        while self.running.values().any(|&node| !self.came_too_late(node)) {
             let has_workers = self.has_workers();
             let quitter = self.exited.keys().copied().min();
             tokio::select! {
                 happening = self.next() => match happening {
                     Happening::Exited(node) if self.exited[&node].exit_status() == Some(0) => {}
-                    Happening::Exited(node) => {
-                        let (code, how) = self.fate(node);
-                        let response = self.restarts.respond(Instant::now().into_std(), node, code < 128);
-                        let is_over = verdict.is_finished() || self.workers_are_done();
-                        match response {
-                            Response::Restart if !is_over => {
-                                self.say(format!("{node} {how}; restarting it"));
-                                if let Err(error) = start(self, node) {
-                                    self.say(format!("{error}; stopping the job"));
-                                    return 1;
-                                }
-                                // It may find no job left to recover.
-                                formed &= node.role != Role::Scheduler;
+                    Happening::Exited(node) => match self.respond(node, &scheduler).await {
+                        Response::Stop => return self.fail(node).await,
+                        Response::Tolerate => {}
+                        Response::Restart => {
+                            if let Err(error) = start(self, node) {
+                                self.say(format!("{error}; stopping the job"));
+                                return 1;
                             }
-                            Response::Tolerate if !is_over && self.has_hope() => self.say(format!("{node} {how}")),
-                            Response::Restart | Response::Tolerate if code >= 128 && node.role != Role::Worker => {}
-                            _ => return self.fail(node, verdict).await,
+                            // It may find no job left to recover.
+                            formed &= node.role != Role::Scheduler;
                         }
-                    }
+                    },
                     Happening::Signalled(signal) => {
                         self.say("interrupted; stopping the job".into());
                         return 128 + signal.as_raw();
@@ -170,7 +169,49 @@ impl Supervisor {
                 }
             }
         }
-        0
+        self.late_code
+    }
+
+    /// Decides about a node that has died, and says so unless the job stops.
+    async fn respond(&mut self, node: NodeId, scheduler: &Peer) -> Response {
+        let (code, how) = self.fate(node);
+        let is_error = self.exited[&node].exit_status().is_some();
+        let response = self.restarts.respond(Instant::now().into_std(), node, is_error);
+        let has_failed = self.verdict.get().is_some_and(|verdict| verdict.failure.is_some());
+        if response == Response::Stop || has_failed {
+            return Response::Stop;
+        }
+        let is_over = self.verdict.get().is_some() || self.workers_are_done();
+        if node.role == Role::Worker && self.has_left(node, scheduler).await {
+            self.late_code = code;
+            self.say(format!("{node} {how}, after it had left the job"));
+        } else if response == Response::Restart && !is_over {
+            self.say(format!("{node} {how}; restarting it"));
+            return response;
+        } else if self.has_hope() {
+            self.say(format!("{node} {how}"));
+        } else {
+            return Response::Stop;
+        }
+        Response::Tolerate
+    }
+
+    async fn has_left(&self, worker: NodeId, scheduler: &Peer) -> bool {
+        let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
+        match (self.verdict.get(), status) {
+            (Some(verdict), _) => !verdict.absent.contains(&worker),
+            (None, Ok(Ok(job))) => job
+                .members
+                .iter()
+                .any(|each| (each.node, each.state) == (worker, MemberState::Left)),
+            _ => false,
+        }
+    }
+
+    /// Whether it is a restarted node that the job has ended without. It would wait for long.
+    fn came_too_late(&self, node: NodeId) -> bool {
+        self.restarts.has_died(node)
+            && self.verdict.get().is_some_and(|verdict| verdict.absent.contains(&node))
     }
 
     fn has_workers(&self) -> bool {
@@ -204,23 +245,20 @@ impl Supervisor {
     }
 
     /// When a job fails, all its nodes exit, and the cause is seldom the first of them.
-    async fn fail(
-        &mut self,
-        first: NodeId,
-        verdict: tokio::task::JoinHandle<Option<Failure>>,
-    ) -> i32 {
+    async fn fail(&mut self, first: NodeId) -> i32 {
         self.await_until(EXPLAIN_WAIT, |this| this.running.is_empty()).await;
-        let culprit = match timeout(POLL, verdict).await {
-            Ok(Ok(Some(Failure::Aborted { node, .. }))) => {
+        self.await_until(POLL, |this| this.verdict.get().is_some()).await;
+        let culprit = match self.verdict.get().and_then(|verdict| verdict.failure.clone()) {
+            Some(Failure::Aborted { node, .. }) => {
                 self.await_until(CULPRIT_WAIT, |this| this.exited.contains_key(&node)).await;
                 node
             }
-            Ok(Ok(Some(Failure::Lost { node, .. }))) => node,
-            Ok(Ok(Some(stall))) => {
+            Some(Failure::Lost { node, .. }) => node,
+            Some(stall) => {
                 self.say(format!("{stall}; stopping the job"));
                 return 1;
             }
-            _ => first,
+            None => first,
         };
         let (code, how) = self.fate(culprit);
         self.say(format!("{culprit} {how}; stopping the job"));
@@ -273,10 +311,10 @@ impl Drop for Supervisor {
 }
 
 /// The scheduler may not be listening yet.
-async fn await_verdict(scheduler: Peer) -> Option<Failure> {
+async fn await_verdict(scheduler: Peer, place: Arc<OnceLock<Verdict>>) {
     loop {
         match scheduler.verdict().await {
-            Ok(failure) => return failure,
+            Ok(verdict) => return drop(place.set(verdict)),
             Err(_) => sleep(Duration::from_millis(2)).await,
         }
     }

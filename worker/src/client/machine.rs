@@ -68,6 +68,7 @@ struct Progress {
 pub struct Client {
     node: NodeId,
     num_servers: u32,
+    pub(super) num_workers: u32,
     is_replicated: bool,
     pub(super) on_worker_loss: OnWorkerLoss,
     /// Where its tickets and the numbers of its commands start, so that a reply which was meant for
@@ -100,6 +101,7 @@ impl Client {
         let mut client = Self {
             node: NodeId::worker(job.rank),
             num_servers: job.num_servers(),
+            num_workers: job.num_workers(),
             is_replicated: job.is_replicated,
             on_worker_loss: job.on_worker_loss,
             first_number,
@@ -199,7 +201,8 @@ impl Client {
                 let keys = self.lanes.key_ids(|spec| !spec.mode.has_rounds());
                 (Kind::Barrier, self.mark(id, keys, true), Next::Barrier(position))
             }
-            Call::EndSetup => {
+            Call::EndSetup(named) => {
+                self.end_setup(named);
                 (Kind::Resume, self.ask(id, Ask::Pass(Mark::first_at(1))), Next::Finish)
             }
             Call::Resume { named, others } => {

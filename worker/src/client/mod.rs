@@ -47,8 +47,8 @@ pub enum Call {
     Drain(Vec<KeyId>),
     /// At this [`Mark::position`](gradmill_common::protocol::control::Mark).
     Barrier(u64),
-    /// For a worker of the job's start: says that it has reached `resume_round`.
-    EndSetup,
+    /// For a worker of the job's start: says that it has reached `resume_round` with these keys.
+    EndSetup(Vec<KeyId>),
     /// For a newcomer: finds its next round of each key, and makes the job wait for it there. The
     /// `named` keys, each with the step that its script has come to, go on from a common step.
     Resume {

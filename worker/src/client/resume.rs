@@ -7,11 +7,16 @@
 use std::collections::BTreeMap;
 
 use gradmill_common::config::OnWorkerLoss;
+use gradmill_common::key::Mode;
 use gradmill_common::protocol::control::{Ask, Mark};
 use gradmill_common::protocol::data::{Attendance, KeyId, Turn};
-use gradmill_common::{Error, Result};
+use gradmill_common::{Error, Result, invalid};
 
+use super::lanes::Lanes;
 use super::{CallId, Client, Resumed};
+
+/// Keys in step are at most a round apart, or a few if nobody waits for their pushes.
+const MAX_SPREAD: u64 = 8;
 
 /// What a [`Resumption`] waits for.
 #[derive(Debug, Clone, Copy)]
@@ -51,7 +56,7 @@ impl Resumption {
         self.named.keys().chain(&self.others).copied()
     }
 
-    fn decide(&mut self, policy: OnWorkerLoss) -> Result<()> {
+    fn decide(&mut self, policy: OnWorkerLoss, lanes: &Lanes) -> Result<()> {
         let goes_back = policy == OnWorkerLoss::Wait;
         let is_fresh = |(key, turn): &(KeyId, Turn)| {
             !self.named.contains_key(key) || (turn.step == 0 && !turn.is_loaded)
@@ -68,6 +73,19 @@ impl Resumption {
             if (goes_back && round < best.turns) || (!goes_back && round > best.turns) {
                 *best = found;
             }
+        }
+        let in_step =
+            self.named.keys().filter_map(|key| Some((chosen.get(key)?.step, lanes.spec(*key)?)));
+        let in_step = BTreeMap::from_iter(in_step.filter(|(_, spec)| spec.mode == Mode::Sync));
+        if let Some(((low, behind), (high, ahead))) =
+            in_step.first_key_value().zip(in_step.last_key_value())
+            && high - low > MAX_SPREAD
+        {
+            invalid!(
+                "resume_round takes keys that are pushed at every step, but key {} is at round {low} and key {} at {high}",
+                behind.key,
+                ahead.key
+            );
         }
         let steps =
             chosen.values().filter(|each| self.named.contains_key(&each.key)).map(|each| each.step);
@@ -88,6 +106,13 @@ impl Client {
             _ => self.attendance(),
         };
         self.attend(CallId::MAX, attendance);
+        self.lanes.repeats_setup = true;
+    }
+
+    pub(super) fn end_setup(&mut self, named: impl IntoIterator<Item = KeyId>) {
+        self.lanes.repeats_setup = false;
+        self.lanes.named =
+            (self.on_worker_loss == OnWorkerLoss::Wait).then(|| named.into_iter().collect());
     }
 
     /// Starts the next stage, and returns how many things that waits for. `None` is the end.
@@ -116,7 +141,7 @@ impl Client {
                 (Stage::Survey, self.survey(call, resumption.keys().map(|key| (key, 0))))
             }
             Stage::Survey => {
-                resumption.decide(self.on_worker_loss)?;
+                resumption.decide(self.on_worker_loss, &self.lanes)?;
                 (Stage::Release, self.take_place(call, resumption))
             }
             Stage::Release => (
@@ -140,7 +165,10 @@ impl Client {
         }
         let mut awaited = 0;
         if !resumption.named.is_empty() {
-            self.first_position = paces.into_iter().min().map_or(1, |turns| turns + 2);
+            self.end_setup(resumption.named.keys().copied());
+            // The only worker of a job has nobody to do anything for it.
+            let pace = paces.into_iter().min().filter(|_| self.num_workers > 1);
+            self.first_position = pace.map_or(1, |turns| turns + 2);
             awaited += self.ask(call, Ask::Pass(Mark::first_at(self.first_position)));
         }
         awaited + self.attend(call, self.attendance())

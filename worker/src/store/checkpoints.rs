@@ -10,9 +10,9 @@ use bytes::Bytes;
 use gradmill_common::checkpoint::{Name, NoteKind};
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::checkpoint::{CLERK, Order, Staged, garbled};
+use gradmill_common::protocol::checkpoint::{BUSY, CLERK, Order, Staged, garbled};
 use gradmill_common::protocol::data::{MAX_COMMAND_BYTES, Recipient};
-use gradmill_common::{Error, Result, invalid};
+use gradmill_common::{Error, Result, invalid, runtime};
 
 use super::{Keys, Worker};
 use crate::client::Call;
@@ -71,16 +71,26 @@ impl Worker {
             Ok(name)
         });
         self.check_is_member()?;
-        if self.catalog.lock().is_excused() {
-            return checked.map(drop);
+        let catalog = self.catalog.lock();
+        let (is_excused, is_past_setup) = (catalog.is_excused(), catalog.is_past_setup());
+        drop(catalog);
+        match (is_excused, is_past_setup) {
+            (false, _) => self.despite_losses(|| self.try_save(checked.clone(), notes, false)),
+            (true, true) => self.ensure_saved(checked?, notes),
+            (true, false) => checked.map(drop),
         }
-        self.despite_losses(|| self.try_save(checked.clone(), notes))
     }
 
     #[doc(hidden)]
     pub fn load_with(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Notes<Vec<u8>>> {
         self.check_is_member()?;
         let name = Name::try_from(name.to_owned());
+        if self.catalog.lock().is_past_setup() {
+            invalid!(
+                "load must come before resume_round when GRADMILL_ON_WORKER_LOSS is wait or continue, as a \
+                 new worker could miss it"
+            );
+        }
         let is_excused = self.catalog.lock().is_excused();
         let touched_servers = Cell::new(false);
         let loaded = match is_excused {
@@ -100,13 +110,45 @@ impl Worker {
         Ok(notes)
     }
 
-    fn try_save(&self, name: Result<Name>, notes: Notes<&[u8]>) -> Result<()> {
+    /// For a newcomer at a `save` that goes by without it. The other workers may all be newcomers too,
+    /// so unless it finds the checkpoint, it makes one alone. Their own takes precedence.
+    fn ensure_saved(&self, name: Name, notes: Notes<&[u8]>) -> Result<()> {
+        const ATTEMPTS: u32 = 3;
+        let mut failures = 0;
+        loop {
+            if self
+                .consult(name.clone(), None)
+                .is_ok_and(|(rounds, _)| self.catalog.lock().is_at(&rounds))
+            {
+                return Ok(());
+            }
+            match self.try_save(Ok(name.clone()), notes, true) {
+                Err(Error::NoCheckpoint(_)) => std::thread::sleep(runtime::TICK),
+                Err(Error::Checkpoint(_)) if failures + 1 < ATTEMPTS => failures += 1,
+                saved => return saved,
+            }
+        }
+    }
+
+    /// If it `yields` to another save that is under way, it fails with `NoCheckpoint`.
+    fn try_save(&self, name: Result<Name>, notes: Notes<&[u8]>, yields: bool) -> Result<()> {
         let (name, leads) = self.come_to_rest("save", name, &None)?;
         let draft = self.share(rand::random())?.into_values().next().unwrap_or_default() as u64;
-        self.together(self.if_leading(leads, self.everyone(), Order::Begin { name, draft }))?;
-
+        let begin = || {
+            let claim = Order::Claim {
+                name: name.clone(),
+                draft,
+                epoch: self.driver.health.epoch(),
+                yields,
+            };
+            if self.order(clerk(), &claim, &[])?.concat() == BUSY {
+                return Err(Error::NoCheckpoint(format!("another worker is saving {name}")));
+            }
+            self.order(self.everyone(), &Order::Begin { name, draft }, &[]).map(drop)
+        };
         let written = self
-            .write_notes(draft, notes, leads)
+            .together(if leads { begin() } else { Ok(()) })
+            .and_then(|()| self.write_notes(draft, notes, leads))
             .and_then(|()| self.if_leading(leads, self.everyone(), Order::Write { draft }));
         let saved = self
             .together(written)

@@ -3,7 +3,7 @@
 //! Barriers and collectives are placed by the pushes that came before them. So a newcomer knows
 //! which of them the job has done, or does, without it, with no record of its predecessor's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::key::Key;
@@ -35,6 +35,17 @@ impl Catalog {
     pub(super) fn position(&self) -> u64 {
         let Some(keys) = &self.pace.keys else { return 0 };
         1 + keys.iter().filter_map(|key| Some(self.entry(key).ok()?.turns)).min().unwrap_or(0)
+    }
+
+    /// Whether `resume_round` has been called in a job that survives the loss of workers.
+    pub(super) fn is_past_setup(&self) -> bool {
+        self.pace.keys.is_some()
+    }
+
+    /// Whether `rounds` are this worker's own, on the keys by which it goes.
+    pub(super) fn is_at(&self, rounds: &BTreeMap<Key, u64>) -> bool {
+        let mut keys = self.pace.keys.iter().flatten();
+        keys.all(|key| self.entry(key).is_ok_and(|entry| rounds.get(key) == Some(&entry.pushes)))
     }
 
     /// Whether barriers and collectives at this point of the script go by without this worker.
@@ -80,8 +91,11 @@ impl Worker {
         let others =
             catalog.entries().map(|entry| entry.id).filter(|id| !is_named.contains(id)).collect();
         let first_key = named[0].0;
-        let call =
-            if self.is_replacement() { Call::Resume { named, others } } else { Call::EndSetup };
+        let call = if self.is_replacement() {
+            Call::Resume { named, others }
+        } else {
+            Call::EndSetup(Vec::from_iter(is_named))
+        };
         let pending = self.call(call, catalog.entries().map(|entry| &entry.turn));
         drop(catalog);
         let resumed = pending.output()?.resumed;
@@ -91,7 +105,7 @@ impl Worker {
         keys.retain(|key| catalog.entry(key).is_ok_and(|entry| entry.spec.mode.has_rounds()));
         let is_paced = !keys.is_empty();
         catalog.pace.keys = Some(keys);
-        if self.is_replacement() && is_paced {
+        if self.is_replacement() && is_paced && self.num_workers() > 1 {
             catalog.pace.first = catalog.position() + 1;
         }
         Ok(resumed.iter().find(|each| each.key == first_key).map_or(own_round, |each| each.step))

@@ -154,6 +154,9 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                 SliceOp::Rows { verb: RowVerb::Pull, payload } => {
                     slice_request::Kind::PullRows(payload)
                 }
+                SliceOp::Rows { verb: RowVerb::Seed, payload } => {
+                    slice_request::Kind::SeedRows(payload)
+                }
                 SliceOp::Rows { verb: RowVerb::Set, payload } => {
                     slice_request::Kind::SetRows(payload)
                 }
@@ -272,6 +275,9 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
                 }
                 slice_request::Kind::PullRows(payload) => {
                     SliceOp::Rows { verb: RowVerb::Pull, payload }
+                }
+                slice_request::Kind::SeedRows(payload) => {
+                    SliceOp::Rows { verb: RowVerb::Seed, payload }
                 }
                 slice_request::Kind::SetRows(payload) => {
                     SliceOp::Rows { verb: RowVerb::Set, payload }

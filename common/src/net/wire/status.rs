@@ -1,4 +1,4 @@
-//! The `Status` method of `scheduler.proto`.
+//! The `Status` and `AwaitVerdict` methods of `scheduler.proto`.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::types::enumeration;
 use super::{Result, decode, decode_all, encode_all, micros};
-use crate::protocol::status::{JobStatus, MemberState, MemberStatus, Phase};
+use crate::protocol::status::{JobStatus, MemberState, MemberStatus, Phase, Verdict};
 
 enumeration!(
     encode_phase,
@@ -81,6 +81,23 @@ impl TryFrom<pb::JobStatus> for JobStatus {
             keys: status.keys,
             replicas_missing: status.replicas_missing,
             idle: Duration::from_micros(status.idle_micros),
+        })
+    }
+}
+
+impl From<Verdict> for pb::Verdict {
+    fn from(Verdict { failure, absent }: Verdict) -> Self {
+        Self { failure: failure.map(Into::into), absent: encode_all(absent) }
+    }
+}
+
+impl TryFrom<pb::Verdict> for Verdict {
+    type Error = Status;
+
+    fn try_from(pb::Verdict { failure, absent }: pb::Verdict) -> Result<Self> {
+        Ok(Self {
+            failure: failure.map(TryInto::try_into).transpose()?,
+            absent: decode_all(absent)?,
         })
     }
 }

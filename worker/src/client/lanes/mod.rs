@@ -5,7 +5,7 @@
 
 mod rows;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -115,6 +115,11 @@ pub(super) struct Lanes {
     keys: BTreeMap<KeyId, KeyLanes>,
     groups: Groups,
     first_ticket: u64,
+    /// In a newcomer, until `resume_round`.
+    pub(super) repeats_setup: bool,
+    /// If the job waits for replacements: the keys that `resume_round` has named, or that have been
+    /// warned of since.
+    pub(super) named: Option<BTreeSet<KeyId>>,
     pub(super) settled: VecDeque<Settled>,
 }
 
@@ -183,6 +188,10 @@ impl Lanes {
         if self.keys.get(&id).is_some_and(|key| !key.is_busy()) {
             self.keys.remove(&id);
         }
+    }
+
+    pub(super) fn spec(&self, id: KeyId) -> Option<&KeySpec> {
+        self.keys.get(&id).map(|key| &*key.spec)
     }
 
     /// Makes `round` the key's next, and returns whether the key has rounds.
@@ -286,6 +295,13 @@ impl Lanes {
     fn take_turn(&mut self, id: KeyId, push: &Contribution) -> (u64, Option<u64>) {
         let Some(key) = self.keys.get_mut(&id) else { return (0, None) };
         (key.pushes, key.is_rewound) = (key.pushes + 1, false);
+        if push.position.is_none() && self.named.as_mut().is_some_and(|named| named.insert(id)) {
+            tracing::warn!(
+                "key {} is pushed, but resume_round did not name it, so a replacement could repeat or \
+                 skip a push of it; name it, and abstain in the steps that have nothing for it",
+                key.spec.key
+            );
+        }
         let clipping = push.group.zip(push.update.norm_clipping());
         (key.pushes - 1, clipping.map(|(group, settings)| self.groups.open(group, settings)))
     }

@@ -28,7 +28,8 @@ impl Lanes {
                 pieces.into_iter().map(|piece| alone(RowVerb::Pull, piece)).collect()
             }
             RowWork::Set(Ok(pieces)) => {
-                pieces.into_iter().map(|piece| alone(RowVerb::Set, piece)).collect()
+                let verb = if self.repeats_setup { RowVerb::Seed } else { RowVerb::Set };
+                pieces.into_iter().map(|piece| alone(verb, piece)).collect()
             }
             RowWork::Set(Err(error)) => return self.refuse(call, key, error),
             RowWork::Push(push, pieces) => {
