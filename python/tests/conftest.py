@@ -1,9 +1,12 @@
+import importlib
 import os
 import signal
+import sys
+from types import SimpleNamespace
 
 import gradmill as gm
 import pytest
-from support import Job
+from support import PROTO, Job, run
 
 # Several workers share the machine.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,3 +33,13 @@ def new_job(tmp_path):
     yield make
     for job in jobs:
         job.kill()
+
+
+@pytest.fixture(scope="session")
+def stubs(tmp_path_factory):
+    """Those of the gateway's API."""
+    folder, outputs = tmp_path_factory.mktemp("stubs"), ["--python_out=.", "--grpc_python_out=."]
+    run(sys.executable, "-m", "grpc_tools.protoc", *PROTO, *outputs, cwd=folder)
+    sys.path.append(str(folder))
+    messages, services = map(importlib.import_module, ["kvstore_pb2", "kvstore_pb2_grpc"])
+    return SimpleNamespace(folder=folder, messages=messages, services=services)

@@ -16,8 +16,15 @@ import gradmill as gm
 
 ROOT = Path(__file__).parents[2]
 GRADMILL = str(Path(sys.executable).with_name("gradmill"))
+PROTO = ["-I", ROOT / "proto/gradmill/v1", "kvstore.proto"]
 # Far beyond what anything takes. It only turns a hang into a failure.
 DEADLINE = 200
+
+
+def run(*command, **options):
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, timeout=DEADLINE, **options
+    ).stdout
 
 
 def eventually(condition):

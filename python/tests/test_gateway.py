@@ -1,10 +1,7 @@
 """`gradmill worker`, driven by stock gRPC clients."""
 
-import importlib
 import shlex
-import subprocess
 import sys
-from types import SimpleNamespace
 
 import gradmill as gm
 import grpc
@@ -12,33 +9,9 @@ import numpy as np
 import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from support import DEADLINE, GRADMILL, ROOT, eventually
+from support import DEADLINE, GRADMILL, PROTO, ROOT, eventually, run
 
-PROTO = ["-I", ROOT / "proto/gradmill/v1", "kvstore.proto"]
 EXAMPLES = ROOT / "examples/grpc"
-
-
-def run(*command, **options):
-    return subprocess.run(
-        command, check=True, stdout=subprocess.PIPE, text=True, timeout=DEADLINE, **options
-    ).stdout
-
-
-@pytest.fixture(scope="module")
-def stubs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stubs")
-    run(
-        sys.executable,
-        "-m",
-        "grpc_tools.protoc",
-        *PROTO,
-        "--python_out=.",
-        "--grpc_python_out=.",
-        cwd=folder,
-    )
-    sys.path.append(str(folder))
-    messages, services = map(importlib.import_module, ["kvstore_pb2", "kvstore_pb2_grpc"])
-    return SimpleNamespace(folder=folder, messages=messages, services=services)
 
 
 def start_gateway(job, *arguments, **variables):

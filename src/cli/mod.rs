@@ -2,10 +2,12 @@
 
 mod checkpoint;
 mod doctor;
+mod health;
 mod kernels;
 mod launch;
 mod status;
 mod task;
+mod termination;
 
 use std::error::Error;
 use std::ffi::OsString;
@@ -40,10 +42,12 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Task(Task),
-    /// Run a job on this host: a scheduler, servers, and COMMAND as each worker
+    /// Run a job, here or through ssh: a scheduler, servers, and COMMAND as each worker
     Launch(launch::Options),
     /// Show the members of a running job, and who waits for whom
     Status(status::Options),
+    /// Exit with 0 if the node at this address is serving
+    Health(health::Options),
     /// List checkpoints, or export one
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
@@ -96,6 +100,7 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
         }
         Some(Command::Launch(options)) => launch::run(&options, &config, program),
         Some(Command::Status(options)) => status::run(&options, &config),
+        Some(Command::Health(options)) => health::run(options),
         Some(Command::Checkpoint(command)) => checkpoint::run(command, &config),
         Some(Command::Doctor) => doctor::run(&config),
         Some(Command::Scheduler) => serve(&config.with(var::ROLE, Role::Scheduler)),
@@ -111,16 +116,20 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
 
 fn gateway(config: Config, read_only: bool) -> Outcome {
     let own = config.for_gateway()?;
-    gradmill_worker::gateway::run(own, move |store_type| match read_only {
-        true => KVStore::read_only(&config),
-        false => KVStore::create_with(store_type, &config),
-    })?;
-    Ok(SUCCESS)
+    termination::run_node(Role::Worker, || {
+        gradmill_worker::gateway::run(own, move |store_type| match read_only {
+            true => KVStore::read_only(&config),
+            false => KVStore::create_with(store_type, &config),
+        })?;
+        Ok(SUCCESS)
+    })
 }
 
 fn serve(config: &Config) -> Outcome {
-    crate::run_server(config, Hooks::new())?;
-    Ok(SUCCESS)
+    termination::run_node(config.role()?, || {
+        crate::run_server(config, Hooks::new())?;
+        Ok(SUCCESS)
+    })
 }
 
 /// Prints a command's result, as one JSON object or for people.

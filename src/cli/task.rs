@@ -9,6 +9,7 @@ use gradmill_worker::{bench, train};
 use serde::Serialize;
 
 use super::launch::{self, Plan};
+use super::termination::run_node;
 use super::{Outcome, Program, SUCCESS, kernels, print, serve};
 use crate::{Config, KVStore, NodeId, Role, Worker};
 
@@ -60,7 +61,9 @@ impl Task {
                 options.check()?;
                 let data = train::Dataset::load(options.data.as_deref(), options.model)?;
                 if has_job {
-                    return work(config, *json, |kv| train::run(kv, &data, options));
+                    return run_node(Role::Worker, || {
+                        work(config, *json, |kv| train::run(kv, &data, options))
+                    });
                 }
                 drop(data);
                 start_job(config, program, 2, "train", options.to_arguments(), *json)
@@ -69,7 +72,7 @@ impl Task {
                 kernels::run(options, config, *json)
             }
             Self::Bench { benchmark: Benchmark::Step(workload), json } if has_job => {
-                work(config, *json, |kv| bench::run(kv, *workload))
+                run_node(Role::Worker, || work(config, *json, |kv| bench::run(kv, *workload)))
             }
             Self::Bench { benchmark: Benchmark::Step(workload), json } => {
                 start_job(config, program, 1, "bench", workload.to_arguments(), *json)
@@ -120,6 +123,8 @@ fn start_job(
         command: &command,
         command_on_servers: false,
         restarts: false,
+        variables: &Default::default(),
+        remote: None,
         first_worker_is_direct: true,
     };
     launch::run_plan(&plan, config)

@@ -16,6 +16,29 @@ fn a_node_without_the_token_is_refused() {
 }
 
 #[test]
+fn a_token_file_is_read_however_it_was_saved() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut job = Job::new(1, 1).with("GRADMILL_TOKEN", "secret").start();
+    job.await_status(|_| true);
+    let config = job
+        .config
+        .clone()
+        .with("GRADMILL_TOKEN", "")
+        .with("GRADMILL_TOKEN_FILE", file.path().display());
+    let status = |content: &[u8]| {
+        std::fs::write(&file, content).map(|()| gradmill(&["status"], &config)).unwrap()
+    };
+    for content in ["secret", "secret\n", "\u{feff}secret \r\n\r\n"] {
+        status(content.as_bytes()).success();
+    }
+    for content in [&b"\n"[..], b"secret\nmore", b"\xff\xfes\0", &[b's'; 5000]] {
+        let error = status(content).failure();
+        assert!(error.contains("GRADMILL_TOKEN_FILE") && !error.contains("secret"), "{error}");
+    }
+    job.run(|_| ());
+}
+
+#[test]
 fn a_job_on_loopback_listens_on_loopback_only() {
     let job = Job::new(1, 1).start();
     let status = job.await_status(|status| status["members"][0]["state"] == "alive");

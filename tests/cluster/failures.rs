@@ -128,3 +128,26 @@ fn a_worker_that_gives_up_fails_the_job_with_its_reason() {
         job.nodes.iter_mut().for_each(|node| assert_mentions(node.failure(), &[reason]));
     }
 }
+
+#[test]
+fn sigterm_ends_each_role_in_order() {
+    let mut job =
+        Job::new(1, 2).with("GRADMILL_REPLICAS", 2).with("PS_HEARTBEAT_TIMEOUT", 1000).start();
+    let mut worker = endless_worker(&job, 0);
+    let status = job.await_status(|status| status["keys"] == 1);
+    let server = status["members"][0]["address"].as_str().unwrap();
+    gradmill(&["health", server], &job.config).success();
+    let terminate = |node: &mut Process| {
+        node.signal(Signal::TERM);
+        assert_eq!(node.wait().code(), Some(143));
+    };
+
+    terminate(&mut job.nodes[0]);
+    job.restart(NodeId::SCHEDULER);
+    job.await_repair();
+    terminate(&mut job.nodes[1]);
+    job.nodes[0].await_log("server 0 was lost: it gave up: it got SIGTERM");
+    assert_mentions(gradmill(&["health", server], &job.config).failure(), &["is not serving"]);
+    terminate(&mut worker);
+    assert_mentions(job.nodes[2].failure(), &["worker 0 gave up: it got SIGTERM"]);
+}

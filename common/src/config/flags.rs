@@ -51,6 +51,7 @@ settings! {
     HEARTBEAT_TIMEOUT = "PS_HEARTBEAT_TIMEOUT", "heartbeat-timeout", "SECONDS", "The silence after which a node is lost; by default 10";
     TIMEOUT = "GRADMILL_TIMEOUT", "timeout", "SECONDS", "How long a wait may last while the job makes no progress; by default 1800";
     TOKEN = "GRADMILL_TOKEN", "token", "TOKEN", "The secret that all nodes of the job share. Other users can see a flag, so prefer the variable";
+    TOKEN_FILE = "GRADMILL_TOKEN_FILE", "token-file", "PATH", "A file that holds the token, unless GRADMILL_TOKEN is set";
     ALLOW_ANONYMOUS = "GRADMILL_ALLOW_ANONYMOUS", "allow-anonymous", "0|1", "Listen beyond loopback without a token";
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";

@@ -1,6 +1,7 @@
 //! Settings, from variables, flags or a map.
 
 mod flags;
+mod launchers;
 mod node;
 
 use std::collections::BTreeMap;
@@ -19,10 +20,12 @@ use crate::{Error, Result};
 pub struct Config(BTreeMap<&'static str, String>);
 
 impl Config {
-    /// The settings in this process's environment.
+    /// The settings in this process's environment. A rank that is unset there may come from
+    /// torchrun, Open MPI, Slurm or Kubernetes.
     pub fn from_env() -> Self {
         let lookup = |name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned()));
         Self::from_vars(var::ALL.iter().filter_map(|setting| lookup(setting.name)))
+            .with_launcher_ranks(|name| std::env::var(name).ok())
     }
 
     /// Settings from a map. The environment is not consulted.

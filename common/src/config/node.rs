@@ -1,6 +1,8 @@
 //! The checked settings of one node.
 
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -15,6 +17,8 @@ use crate::runtime::cores;
 
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;
+
+const MAX_TOKEN_FILE_BYTES: u64 = 4096;
 
 /// Anything shorter would take an ordinary pause of a thread for a death.
 const SHORTEST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -230,9 +234,32 @@ impl Config {
         Ok(given.unwrap_or_else(|| Location::Local("checkpoints".into())))
     }
 
+    /// The job's secret, from its variable or else from its file.
+    #[doc(hidden)]
+    pub fn token(&self) -> Result<Option<String>> {
+        let (None, Some(path)) = (self.get(var::TOKEN), self.get(var::TOKEN_FILE)) else {
+            return Ok(self.get(var::TOKEN).map(String::from));
+        };
+        let refuse = |problem| var::TOKEN_FILE.error(format!("{path:?} {problem}"));
+        let mut text = String::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_TOKEN_FILE_BYTES + 1).read_to_string(&mut text))
+            .map_err(|error| refuse(format!("cannot be read: {error}")))?;
+        let token = text.trim_start_matches('\u{feff}').trim();
+        if token.is_empty()
+            || token.contains(char::is_control)
+            || text.len() as u64 > MAX_TOKEN_FILE_BYTES
+        {
+            return Err(refuse(format!(
+                "must hold one line, of at most {MAX_TOKEN_FILE_BYTES} bytes"
+            )));
+        }
+        Ok(Some(token.into()))
+    }
+
     fn access(&self) -> Result<Access> {
         Ok(Access {
-            token: self.get(var::TOKEN).map(Token::new).transpose()?,
+            token: self.token()?.as_deref().map(Token::new).transpose()?,
             allow_anonymous: self.switch(var::ALLOW_ANONYMOUS)?.unwrap_or(false),
             patience: self.heartbeats()?.timeout,
         })

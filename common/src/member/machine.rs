@@ -44,6 +44,8 @@ pub enum Event {
     Departed(u32),
     /// The node wants the job to end. The verdict comes as a [`Notice::Ended`].
     Fail(Failure),
+    /// The process has been told to end.
+    Terminate,
     Tick,
 }
 
@@ -208,6 +210,7 @@ impl Member {
             Event::Activity(activity) => self.activity = activity,
             Event::Departed(rank) => self.remember(|memory| memory.departed.extend([rank])),
             Event::Fail(failure) => self.fail(now, failure, actions),
+            Event::Terminate => self.terminate(now, actions),
             Event::Tick => self.tick(now, actions),
         }
     }
@@ -236,6 +239,16 @@ impl Member {
         if self.failing.is_none() {
             self.failing = Some((failure.clone(), now + VERDICT_WAIT));
             self.ask(FAIL_ID, Ask::Fail(failure), actions);
+        }
+    }
+
+    fn terminate(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        match &self.hello.memory {
+            Some(memory) if !self.hello.is_reader => {
+                let node = NodeId { role: self.hello.role, rank: memory.job.rank };
+                self.fail(now, Failure::Aborted { node, reason: "it got SIGTERM".into() }, actions)
+            }
+            _ => self.end(Err(Error::Interrupted), actions),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Drives a [`Member`] on a thread and a connection of its own, so that a busy node stays alive.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -16,6 +17,8 @@ use crate::runtime::{self, Clock};
 
 /// How long the last message has to reach the scheduler.
 const FAREWELL_WAIT: Duration = Duration::from_secs(1);
+
+static TERMINATED: AtomicBool = AtomicBool::new(false);
 
 /// A node's session with the scheduler. Dropping it hangs up.
 #[derive(Debug)]
@@ -45,6 +48,16 @@ impl Session {
         };
         let task = run(config.clone(), address, inputs.clone(), receiver, notify);
         Ok(Self { inputs, thread: Some(runtime::spawn("gm-session", config.verbosity, task)?) })
+    }
+
+    /// Makes every node of this process tell its scheduler that it is ending.
+    pub fn terminate_all() {
+        TERMINATED.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether [`terminate_all`](Self::terminate_all) has been called.
+    pub fn is_terminated() -> bool {
+        TERMINATED.load(Ordering::Relaxed)
     }
 
     /// Hands an event to the [`Member`]. After [`Notice::Ended`] it is ignored.
@@ -87,26 +100,33 @@ async fn run(
     let mut clock = Clock::start();
     let mut member = Member::new(&config, rand::random(), address, process, clock.now());
     let (mut connection, mut actions, mut ended) = (None, Vec::new(), false);
+    let mut is_terminating = false;
     while !ended {
         let event = tokio::select! {
-            () = clock.tick() => Event::Tick,
-            input = receiver.recv() => match input {
-                None | Some(Input::Stop) => return,
-                Some(Input::Event(event)) => event,
-                Some(Input::Link(LinkEvent::Opened(sender))) => {
-                    connection = Some(sender);
-                    Event::Connected
-                }
-                Some(Input::Link(LinkEvent::Received(message))) => {
-                    tracing::trace!("from the scheduler: {message:?}");
-                    Event::Received(message)
-                }
-                Some(Input::Link(LinkEvent::Closed(outage))) => {
-                    connection = None;
-                    Event::Disconnected(outage)
-                }
-            },
-        };
+                   () = clock.tick() => match !is_terminating && TERMINATED.load(Ordering::Relaxed) {
+        true => {
+        is_terminating = true;
+        Event::Terminate
+        }
+        false => Event::Tick,
+        },
+                   input = receiver.recv() => match input {
+                       None | Some(Input::Stop) => return,
+                       Some(Input::Event(event)) => event,
+                       Some(Input::Link(LinkEvent::Opened(sender))) => {
+                           connection = Some(sender);
+                           Event::Connected
+                       }
+                       Some(Input::Link(LinkEvent::Received(message))) => {
+                           tracing::trace!("from the scheduler: {message:?}");
+                           Event::Received(message)
+                       }
+                       Some(Input::Link(LinkEvent::Closed(outage))) => {
+                           connection = None;
+                           Event::Disconnected(outage)
+                       }
+                   },
+               };
         member.step(clock.now(), event, &mut actions);
         for action in actions.drain(..) {
             match action {

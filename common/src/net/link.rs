@@ -16,6 +16,9 @@ use tonic::body::Body;
 use tonic::metadata::{GRPC_CONTENT_TYPE, MetadataMap};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
 use tower::ServiceExt;
 
 use super::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
@@ -169,6 +172,13 @@ impl Peer {
     pub async fn verdict(&self) -> Result<Verdict, Outage> {
         let (mut client, request) = self.unary().await?;
         Ok(client.await_verdict(request).await?.into_inner().try_into()?)
+    }
+
+    /// Asks the standard health service.
+    pub async fn is_serving(&self) -> Result<bool, Outage> {
+        let answer =
+            HealthClient::new(self.dial().await?).check(HealthCheckRequest::default()).await?;
+        Ok(answer.into_inner().status() == ServingStatus::Serving)
     }
 
     async fn unary(&self) -> Result<(SchedulerClient<Channel>, tonic::Request<pb::Empty>), Outage> {

@@ -131,7 +131,7 @@ fn resolve_patiently(config: &NodeConfig) -> Result<Vec<SocketAddr>> {
 }
 
 /// This host's address on the route to `peer`. Connecting a UDP socket sends nothing.
-fn address_towards(peer: &[SocketAddr]) -> Result<IpAddr> {
+pub fn address_towards(peer: &[SocketAddr]) -> Result<IpAddr> {
     let route = |unspecified: IpAddr| {
         let socket = UdpSocket::bind((unspecified, 0))?;
         socket.connect(peer)?;

@@ -23,7 +23,7 @@ pub use self::address::Address;
 pub use self::exchange::ExchangeEvent;
 pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, Outbound, outbound, stowing};
 pub use self::link::{LinkEvent, Outage, Peer};
-pub use self::listen::Listener;
+pub use self::listen::{Listener, address_towards};
 pub use self::outbox::{Batch, MAX_STREAMS, Outbox, Parcel};
 pub use self::reach::Reach;
 pub use self::serve::{Access, Serving};

@@ -1,28 +1,39 @@
-//! `gradmill launch`: a whole job on this host.
+//! `gradmill launch`: a whole job, on this host or through ssh on others.
 
 mod family;
 mod output;
 mod restarts;
+mod ssh;
 mod supervise;
 
 use std::ffi::OsString;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use gradmill_common::config::var;
-use gradmill_common::net::Token;
+use gradmill_common::net::{Token, address_towards};
 use tokio::net::TcpSocket;
 
 use self::restarts::Restarts;
+use self::ssh::Remote;
 use self::supervise::Supervisor;
 use super::{Outcome, Program};
 use crate::{Config, NodeId, Role};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Where the processes run
-    #[arg(long, default_value = "local", value_parser = ["local"])]
-    launcher: String,
+    /// Where servers and workers run. The scheduler always runs here [default: local, or ssh with -H]
+    #[arg(long, value_parser = ["local", "ssh"], requires_if("ssh", "hostfile"))]
+    launcher: Option<String>,
+    /// For ssh: a file with one [USER@]HOST[:PORT] on each line
+    #[arg(short = 'H', long, value_name = "FILE")]
+    hostfile: Option<PathBuf>,
+    /// For ssh: copy the working folder there on each host, and run in it
+    #[arg(long, value_name = "PATH", requires = "hostfile")]
+    sync_dst_dir: Option<PathBuf>,
+    #[command(flatten)]
+    variables: Variables,
     /// Run COMMAND as the servers too, for a program with its own updater or controller
     #[arg(long)]
     command_on_servers: bool,
@@ -35,6 +46,19 @@ pub(super) struct Options {
     command: Vec<OsString>,
 }
 
+#[derive(clap::Args, Default)]
+pub(super) struct Variables {
+    /// A variable for servers and workers. With no value, it gets ours
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = ssh::variable)]
+    env: Vec<(String, OsString)>,
+    /// The same, for servers alone
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = ssh::variable)]
+    env_server: Vec<(String, OsString)>,
+    /// The same, for workers alone
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = ssh::variable)]
+    env_worker: Vec<(String, OsString)>,
+}
+
 /// The processes of a job.
 pub(super) struct Plan<'a> {
     pub(super) program: &'a Program,
@@ -44,13 +68,21 @@ pub(super) struct Plan<'a> {
     pub(super) command: &'a [OsString],
     pub(super) command_on_servers: bool,
     pub(super) restarts: bool,
+    pub(super) variables: &'a Variables,
+    pub(super) remote: Option<Remote>,
     /// Whether worker 0 writes straight to our own output, as its progress bar needs.
     pub(super) first_worker_is_direct: bool,
 }
 
 pub(super) fn run(options: &Options, config: &Config, program: &Program) -> Outcome {
     let workers = config.count(var::NUM_WORKERS)?.ok_or_else(|| var::NUM_WORKERS.missing())?;
+    if options.launcher.as_deref() == Some("local") && options.hostfile.is_some() {
+        return Err("--hostfile is for --launcher ssh".into());
+    }
+    let prepare = |hostfile| Remote::prepare(hostfile, options.sync_dst_dir.as_deref());
     let plan = Plan {
+        variables: &options.variables,
+        remote: options.hostfile.as_deref().map(prepare).transpose()?,
         program,
         workers,
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(workers),
@@ -71,8 +103,10 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
     let port = config
         .get(var::ROOT_PORT)
         .map_or(reservation.local_addr()?.port().to_string(), String::from);
-    let token = config.get(var::TOKEN).map_or_else(Token::generate, String::from);
+    let token = config.token()?.unwrap_or_else(Token::generate);
+    let root = plan.remote.as_ref().map(|remote| root_for(remote, config)).transpose()?;
     let config = config.for_one_host(port, plan.workers, plan.servers).with(var::TOKEN, token);
+    let config = root.into_iter().fold(config, |config, root| config.with(var::ROOT_URI, root));
     let policy =
         config.get(var::ON_WORKER_LOSS).or(plan.restarts.then_some("wait")).map(String::from);
     let config = config.with(var::ON_WORKER_LOSS, policy.unwrap_or_default());
@@ -84,7 +118,14 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
         let mut supervisor = Supervisor::new(Restarts::new(&checked, plan.restarts))?;
         let start = |supervisor: &mut Supervisor, node| {
             let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
-            supervisor.start(node, plan.command_of(node, &config), direct)
+            let local = plan.command_of(node, &config);
+            match plan.remote.as_ref().filter(|_| node != NodeId::SCHEDULER) {
+                Some(remote) => {
+                    let (command, script) = remote.wrap(plan.turn_of(node), &local);
+                    supervisor.start_with_input(node, command, script)
+                }
+                None => supervisor.start(node, local, direct),
+            }
         };
         let (servers, workers) =
             ((0..plan.servers).map(NodeId::server), (0..plan.workers).map(NodeId::worker));
@@ -95,7 +136,24 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
     })
 }
 
+/// The scheduler's address, as the other hosts are to dial it.
+fn root_for(remote: &Remote, config: &Config) -> Outcome<String> {
+    if let Some(given) = config.get(var::ROOT_URI) {
+        return Ok(given.into());
+    }
+    let host = remote.first_host();
+    let addresses = (host, 22).to_socket_addrs().map_err(|error| {
+        var::ROOT_URI.error(format!("not set, and {host} cannot be found to work it out: {error}"))
+    })?;
+    Ok(address_towards(&Vec::from_iter(addresses))?.to_string())
+}
+
 impl Plan<'_> {
+    /// As in MXNet, the servers take the hosts in turn, and then the workers.
+    fn turn_of(&self, node: NodeId) -> usize {
+        (node.rank + if node.role == Role::Worker { self.servers } else { 0 }) as usize
+    }
+
     fn command_of(&self, node: NodeId, config: &Config) -> Command {
         let is_users =
             node.role == Role::Worker || (node.role == Role::Server && self.command_on_servers);
@@ -110,18 +168,24 @@ impl Plan<'_> {
         }
         command.envs(config.vars()).env(var::ROLE.name, node.role.to_string()).stdin(Stdio::null());
 
-        let rank = node.rank.to_string();
+        let (rank, hosts) = (node.rank.to_string(), self.remote.as_ref().map_or(1, Remote::hosts));
         match node.role {
             Role::Scheduler => &mut command,
             Role::Server => command.env(var::SERVER_ID.name, rank),
             Role::Worker => command
-                .envs([var::WORKER_ID.name, "RANK", "LOCAL_RANK"].map(|name| (name, &rank)))
-                .envs(
-                    ["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.workers.to_string())),
+                .envs([var::WORKER_ID.name, "RANK"].map(|name| (name, &rank)))
+                .env("WORLD_SIZE", self.workers.to_string())
+                .env("LOCAL_RANK", (node.rank / hosts).to_string())
+                .env(
+                    "LOCAL_WORLD_SIZE",
+                    (self.workers - node.rank % hosts).div_ceil(hosts).to_string(),
                 )
                 // Python would otherwise hold its output back, since it goes to a pipe.
                 .env("PYTHONUNBUFFERED", "1"),
         };
+        let Variables { env, env_server, env_worker } = self.variables;
+        let own = if node.role == Role::Server { env_server } else { env_worker };
+        command.envs(env.iter().chain(own).filter(|_| node != NodeId::SCHEDULER).cloned());
         command
     }
 }

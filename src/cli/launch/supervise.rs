@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::io::{self, Write};
+use std::io::{self, PipeWriter, Write};
 use std::process::Command;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
@@ -42,6 +42,8 @@ pub(super) struct Supervisor {
     exits: unix::Signal,
     stop_signals: Vec<(Signal, unix::Signal)>,
     interrupted: bool,
+    /// Each is held open for as long as its node is to run.
+    inputs: HashMap<NodeId, Arc<PipeWriter>>,
     restarts: Restarts,
     verdict: Arc<OnceLock<Verdict>>,
     /// That of a worker which failed once it had left the job. The others still finish.
@@ -71,9 +73,26 @@ impl Supervisor {
             stop_signals,
             interrupted,
             restarts,
+            inputs: HashMap::new(),
             verdict: Arc::default(),
             late_code: 0,
         })
+    }
+
+    /// Gives the process `input`, and then no end of it.
+    pub(super) fn start_with_input(
+        &mut self,
+        node: NodeId,
+        mut command: Command,
+        input: Vec<u8>,
+    ) -> Outcome<()> {
+        let (reader, writer) = io::pipe()?;
+        command.stdin(reader);
+        self.start(node, command, false)?;
+        let writer = self.inputs.entry(node).insert_entry(Arc::new(writer)).get().clone();
+        // If that fails, the process has exited, and says why.
+        std::thread::Builder::new().spawn(move || (&*writer).write_all(&input))?;
+        Ok(())
     }
 
     /// A `direct` node writes to our own output, with no prefix.

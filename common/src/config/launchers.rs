@@ -1,0 +1,50 @@
+//! Ranks from the variables of other launchers.
+
+use super::{Config, var};
+
+/// The innermost launcher comes first: torchrun may run under mpirun, and that under Slurm.
+const RANKS: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"];
+
+impl Config {
+    /// Fills in the ranks that are unset.
+    pub(super) fn with_launcher_ranks(mut self, lookup: impl Fn(&str) -> Option<String>) -> Self {
+        // torchrun starts no servers, so a `RANK` that one inherits is not its own.
+        let roles = [
+            (var::WORKER_ID, var::NUM_WORKERS, &RANKS[..]),
+            (var::SERVER_ID, var::NUM_SERVERS, &RANKS[1..]),
+        ];
+        for (id, count, names) in roles {
+            let given = names.iter().find_map(|name| lookup(name)?.trim().parse::<u32>().ok());
+            if let Some(rank) = given.filter(|_| self.get(id).is_none()) {
+                // One mpirun numbers all roles in a row, and any run of N numbers is distinct modulo N.
+                let count = self.count(count).ok().flatten();
+                self = self.with(id, count.map_or(rank, |count| rank % count));
+            }
+        }
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ranks(variables: &[(&str, &str)]) -> [Option<u32>; 2] {
+        let lookup =
+            |name: &str| Some(variables.iter().find(|(known, _)| *known == name)?.1.to_owned());
+        let config = Config::from_vars(variables.iter().copied()).with_launcher_ranks(lookup);
+        [var::WORKER_ID, var::SERVER_ID].map(|id| config.get(id).map(|rank| rank.parse().unwrap()))
+    }
+
+    #[test]
+    fn the_innermost_launcher_gives_the_rank_unless_one_is_set() {
+        assert_eq!(ranks(&[("JOB_COMPLETION_INDEX", "3")]), [Some(3); 2]);
+        assert_eq!(ranks(&[("RANK", "5"), ("SLURM_PROCID", "1")]), [Some(5), Some(1)]);
+        assert_eq!(ranks(&[("DMLC_WORKER_ID", "0"), ("SLURM_PROCID", "1")]), [Some(0), Some(1)]);
+        assert_eq!(
+            ranks(&[("OMPI_COMM_WORLD_RANK", "5"), ("DMLC_NUM_WORKER", "3")]),
+            [Some(2), Some(5)]
+        );
+        assert_eq!(ranks(&[("RANK", "general")]), [None; 2]);
+    }
+}

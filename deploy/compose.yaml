@@ -1,0 +1,56 @@
+# A scheduler, 2 servers and 2 workers, which survive the loss of any one container.
+#
+#   GRADMILL_TOKEN=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up
+
+x-variables: &variables
+  DMLC_PS_ROOT_URI: scheduler
+  DMLC_PS_ROOT_PORT: "9091"
+  DMLC_NUM_SERVER: "2"
+  DMLC_NUM_WORKER: "2"
+  PORT: "9091"
+  GRADMILL_TOKEN: ${GRADMILL_TOKEN:?set it to a secret of your own}
+  GRADMILL_REPLICAS: "2"
+  GRADMILL_ON_WORKER_LOSS: wait
+  GRADMILL_CHECKPOINT_KEEP: "3"
+
+x-node: &node
+  image: ${GRADMILL_IMAGE:-gradmill}
+  environment: *variables
+  restart: on-failure:3
+  read_only: true
+  cap_drop: [ALL]
+
+x-healthcheck: &healthcheck
+  test: [CMD, /usr/local/bin/gradmill, health, "127.0.0.1:9091"]
+  interval: 2s
+  start_period: 60s
+
+x-server: &server
+  <<: *node
+  healthcheck: *healthcheck
+  volumes: ["checkpoints:/data"]
+
+x-worker: &worker
+  <<: *node
+  command: [train, "--epochs=${EPOCHS:-50}", --checkpoint-every=200, --resume]
+
+services:
+  scheduler:
+    <<: *node
+    command: [scheduler]
+    healthcheck: *healthcheck
+  server-0:
+    <<: *server
+    command: [server, --server-id=0]
+  server-1:
+    <<: *server
+    command: [server, --server-id=1]
+  worker-0:
+    <<: *worker
+    environment: {<<: *variables, DMLC_WORKER_ID: "0"}
+  worker-1:
+    <<: *worker
+    environment: {<<: *variables, DMLC_WORKER_ID: "1"}
+
+volumes:
+  checkpoints:

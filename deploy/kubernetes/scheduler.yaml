@@ -1,0 +1,28 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: gradmill-scheduler
+spec:
+  selector: {app.kubernetes.io/name: gradmill, app.kubernetes.io/component: scheduler}
+  # A restarted scheduler must be reached at once.
+  publishNotReadyAddresses: true
+  ports:
+    - {name: grpc, port: 9091}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: gradmill-scheduler
+spec:
+  # Two schedulers must never run at once.
+  podReplacementPolicy: Failed
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: gradmill, app.kubernetes.io/component: scheduler}
+    spec:
+      containers:
+        - name: gradmill
+          image: gradmill
+          args: [scheduler]
+          readinessProbe:
+            grpc: {port: 9091}

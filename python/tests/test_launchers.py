@@ -1,0 +1,103 @@
+"""Jobs that ssh and mpirun start."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support import GRADMILL, eventually, run
+
+
+@pytest.fixture
+def through_ssh(new_job, tmp_path):
+    """Starts an sshd of its own, and gives a function that launches a job on it as on two hosts."""
+    keys = tmp_path / "ssh"
+    keys.mkdir()
+    for name in ["host", "user"]:
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", keys / name)
+    if os.geteuid() == 0:
+        Path("/run/sshd").mkdir(exist_ok=True)
+    owner = new_job(1)
+    port = owner.settings["DMLC_PS_ROOT_PORT"]
+    settings = [f"ListenAddress=127.0.0.1:{port}", f"AuthorizedKeysFile={keys}/user.pub"]
+    settings += [f"HostKey={keys}/host", "StrictModes=no", "PidFile=none"]
+    sshd = owner.process("/usr/sbin/sshd", "-De", "-f/dev/null", *(f"-o{x}" for x in settings))
+    sshd.await_log("Server listening")
+
+    # The real one, with the keys of this test in place of the user's.
+    (keys / "known").write_text(f"[127.0.0.1]:{port} {(keys / 'host.pub').read_text()}")
+    options = f"-F /dev/null -i {keys}/user -o UserKnownHostsFile={keys}/known"
+    (keys / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
+    (keys / "ssh").chmod(0o755)
+    (tmp_path / "hosts").write_text(f"# two hosts\r\n127.0.0.1:{port}\r\n" * 2)
+
+    def launch(*arguments, **variables):
+        job = new_job(3, 1, PATH=f"{keys}:{os.environ['PATH']}", DMLC_PS_ROOT_URI="", **variables)
+        return job.process(GRADMILL, "launch", "--launcher=ssh", "-Hhosts", *arguments)
+
+    return launch
+
+
+def command_lines():
+    lines = {}
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            lines[int(path.parent.name)] = path.read_bytes()
+        except OSError:
+            continue
+    return lines
+
+
+REPORT = """
+import json, os, sys, gradmill
+with gradmill.create("dist_sync") as kv:
+    names = ["ALL", "OWN", "THEIRS", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
+    seen = [kv.allreduce(1), sys.argv[1:], os.getcwd(), open("data").read(), *map(os.getenv, names)]
+    print(json.dumps([kv.rank, seen]))
+"""
+
+
+def test_arguments_variables_and_files_arrive_as_they_are(through_ssh, tmp_path_factory, tmp_path):
+    (tmp_path / "data").write_text("copied")
+    odd = ["a b", "it's", '"$(touch pwned)"', "`id`;*", "", "two\nlines", "\\", "-n"]
+    folder = tmp_path_factory.mktemp("remote") / "it's $HOME"
+    flags = ["--env=ALL", "--env-worker=OWN:a='$b'", "--env-server=THEIRS=1"]
+    command = [f"--sync-dst-dir={folder}", *flags, "--", sys.executable, "-c", REPORT, *odd]
+    log = through_ssh(*command, ALL="x\ny").ends_with(0)
+
+    common = [3, odd, str(folder), "copied", "x\ny", "a='$b'", None]
+    places = [["0", "2"], ["0", "1"], ["1", "2"]]
+    reports = dict(map(json.loads, re.findall(r"^\[worker \d\] (\[.*)", log, re.M)))
+    assert reports == {rank: common + place for rank, place in enumerate(places)}
+    assert not (folder / "pwned").exists()
+
+
+def test_the_token_is_on_no_command_line_and_nodes_end_with_the_launcher(through_ssh):
+    token, endless = os.urandom(8).hex(), "--epochs=987654321"
+    launcher = through_ssh("--", GRADMILL, "train", endless, GRADMILL_TOKEN=token)
+    launcher.await_log("epoch 1/")
+    lines = command_lines()
+    assert not any(token.encode() in line for line in lines.values())
+    workers = {pid for pid, line in lines.items() if endless.encode() in line}
+    assert len(workers - {launcher.child.pid}) == 3
+
+    launcher.child.send_signal(signal.SIGKILL)
+    eventually(lambda: not any(command_lines().get(pid) for pid in workers))
+
+
+def test_a_remote_failure_gives_its_exit_code(through_ssh):
+    assert "exited with status 7" in through_ssh("--", "sh", "-c", "exit 7").ends_with(7)
+
+
+def test_one_mpirun_starts_every_role(new_job):
+    script = "import os, gradmill\nwith gradmill.create('dist_sync') as kv:\n"
+    script += "    print(f\"mpi {os.environ['OMPI_COMM_WORLD_RANK']} is {kv.rank}\\n\", end='')"
+    roles = ["-n", "1", GRADMILL, "scheduler", ":", "-n", "2", GRADMILL, "server", ":"]
+    roles += ["-n", "4", sys.executable, "-c", script]
+    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+    log = new_job(4, 2).process("mpirun", *options, *roles).ends_with(0)
+    assert sorted(re.findall(r"mpi (\d) is (\d)", log)) == list(zip("3456", "3012", strict=True))

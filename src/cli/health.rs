@@ -1,0 +1,29 @@
+//! `gradmill health`, for a container's health check.
+
+use std::time::Duration;
+
+use gradmill_common::net::Peer;
+use gradmill_common::runtime;
+
+use super::{Outcome, SUCCESS};
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// That of a scheduler, a server or a gateway
+    #[arg(value_name = "HOST:PORT")]
+    address: String,
+}
+
+pub(super) fn run(Options { address }: Options) -> Outcome {
+    let node = Peer { address: address.clone(), token: None, patience: PATIENCE };
+    let ask = async move { tokio::time::timeout(PATIENCE, node.is_serving()).await };
+    let problem = match runtime::join(runtime::spawn("gm-health", 0, ask)?) {
+        Ok(Ok(true)) => return Ok(SUCCESS),
+        Ok(Ok(false)) => "its job has not formed, or has ended".into(),
+        Ok(Err(outage)) => outage.to_string(),
+        Err(_) => format!("no answer in {PATIENCE:?}"),
+    };
+    Err(format!("{address} is not serving: {problem}").into())
+}

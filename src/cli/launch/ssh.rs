@@ -1,0 +1,168 @@
+//! Runs a node on another host.
+//!
+//! Its command, variables and folder go to a remote `sh` as a script on standard input. So no login
+//! shell reads them, and the token is on no command line.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::cli::Outcome;
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Host {
+    /// As `ssh` takes it, with or without a user.
+    name: String,
+    port: Option<u16>,
+}
+
+/// The other hosts of a job.
+pub(in crate::cli) struct Remote {
+    /// Not empty.
+    hosts: Vec<Host>,
+    folder: PathBuf,
+}
+
+impl Remote {
+    /// With `copy_to`, the working folder is copied there on each host. Otherwise they have it at the
+    /// same path.
+    pub(super) fn prepare(hostfile: &Path, copy_to: Option<&Path>) -> Outcome<Self> {
+        let hosts = std::fs::read_to_string(hostfile)
+            .map_err(|error| error.to_string())
+            .and_then(|text| read_hosts(&text));
+        let hosts = hosts.map_err(|problem| format!("{}: {problem}", hostfile.display()))?;
+        let folder = copy_to.map_or_else(std::env::current_dir, |folder| Ok(folder.into()))?;
+        for host in hosts.iter().filter(|_| copy_to.is_some()) {
+            host.copy_working_folder(&folder)?;
+        }
+        Ok(Self { hosts, folder })
+    }
+
+    pub(super) fn hosts(&self) -> u32 {
+        self.hosts.len() as u32
+    }
+
+    /// Where the first host is, to find the address by which it reaches us.
+    pub(super) fn first_host(&self) -> &str {
+        self.hosts[0].name.rsplit('@').next().unwrap_or_default()
+    }
+
+    /// The command that runs `local` on the host whose turn it is, and the script for its input.
+    pub(super) fn wrap(&self, turn: usize, local: &Command) -> (Command, Vec<u8>) {
+        let mut script = [b"{\ncd ", &quote(self.folder.as_os_str())[..], b" || exit\n"].concat();
+        for (name, value) in local.get_envs() {
+            let words = match value {
+                Some(value) => [&b"export "[..], &quote(name), b"=", &quote(value)].concat(),
+                None => [&b"unset "[..], &quote(name)].concat(),
+            };
+            script.extend(words.into_iter().chain(*b"\n"));
+        }
+        for word in std::iter::once(local.get_program()).chain(local.get_args()) {
+            script.extend(quote(word).into_iter().chain(*b" "));
+        }
+        // The input ends only with the connection, and then the node must too.
+        script.extend(b"</dev/null &\nnode=$!\nexec 3<&0\n(cat <&3; kill $node; sleep 3; kill -9 $node) >/dev/null 2>&1 &\n");
+        script.extend(b"watcher=$!\nwait $node\ncode=$?\nkill $watcher\nexit $code\n}\n");
+        let mut command = self.hosts[turn % self.hosts.len()].ssh();
+        command.arg("sh");
+        (command, script)
+    }
+}
+
+impl Host {
+    fn ssh(&self) -> Command {
+        let mut command = Command::new("ssh");
+        command.args(["-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=15"]);
+        command.args(self.port.map(|port| format!("-p{port}"))).args(["--", &self.name]);
+        command
+    }
+
+    fn copy_working_folder(&self, folder: &Path) -> Outcome<()> {
+        let (reader, mut writer) = io::pipe()?;
+        // The path goes ahead of the archive, and `read` takes no more than its line.
+        if folder.as_os_str().as_bytes().contains(&b'\n') {
+            return Err("--sync-dst-dir must not hold a line break".into());
+        }
+        writer.write_all(&[folder.as_os_str().as_bytes(), b"\n"].concat())?;
+        let unpack = r#"sh -c 'IFS= read -r to && mkdir -p -- "$to" && cd -- "$to" && tar -xf -'"#;
+        let mut packing = Command::new("tar").args(["-cf", "-", "."]).stdout(writer).spawn()?;
+        let unpacked = self.ssh().arg(unpack).stdin(reader).status()?;
+        match packing.wait()?.success() && unpacked.success() {
+            true => Ok(()),
+            false => Err(format!(
+                "cannot copy the working folder to {} on {}",
+                folder.display(),
+                self.name
+            )
+            .into()),
+        }
+    }
+}
+
+/// One host on each line, as `[USER@]HOST[:PORT]`. What follows it, such as MPI's `slots=4`, is ignored.
+fn read_hosts(text: &str) -> Result<Vec<Host>, String> {
+    let lines =
+        (1..).zip(text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')));
+    let mut hosts = Vec::new();
+    for (number, line) in lines {
+        let Some(word) = line.split('#').next().and_then(|rest| rest.split_whitespace().next())
+        else {
+            continue;
+        };
+        // An IPv6 address has colons of its own, and brackets if a port follows.
+        let (name, port) = match word.rsplit_once(':') {
+            Some((name, port)) if !name.contains(':') || name.ends_with(']') => {
+                (name, Some(port.parse()))
+            }
+            _ => (word, None),
+        };
+        let name = name.replace(['[', ']'], "");
+        let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-@:%".contains(c));
+        match port.transpose() {
+            Ok(port) if is_plain && !name.is_empty() && !name.starts_with('-') => {
+                hosts.push(Host { name, port })
+            }
+            _ => return Err(format!("line {number}: expected [USER@]HOST[:PORT], got {word:?}")),
+        }
+    }
+    if hosts.is_empty() { Err("it names no host".into()) } else { Ok(hosts) }
+}
+
+/// As one word for `sh`.
+fn quote(text: &OsStr) -> Vec<u8> {
+    let pieces = Vec::from_iter(text.as_bytes().split(|&byte| byte == b'\''));
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}
+
+/// `NAME=VALUE`, MXNet's `NAME:VALUE`, or a `NAME` whose value is ours.
+pub(super) fn variable(text: &str) -> Result<(String, OsString), String> {
+    let (name, value) = text
+        .split_once(['=', ':'])
+        .map_or((text, std::env::var_os(text)), |(name, value)| (name, Some(value.into())));
+    let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && name.starts_with(|c: char| !c.is_ascii_digit());
+    match value {
+        _ if !is_name => Err("expected NAME or NAME=VALUE".into()),
+        Some(value) => Ok((name.into(), value)),
+        None => Err(format!("{name} is not set here")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_file_is_read_as_people_write_it() {
+        let hosts =
+            read_hosts("\u{feff}# rack 1\r\n a slots=4\r\n\r\nme@b:2222 # slow\r::1\n[::1]:22")
+                .unwrap();
+        let expected = [("a", None), ("me@b", Some(2222)), ("::1", None), ("::1", Some(22))];
+        assert_eq!(hosts, expected.map(|(name, port)| Host { name: name.into(), port }));
+        for bad in ["", "# none", "a:port", "a\n-oOption", "a;b"] {
+            assert!(read_hosts(bad).is_err(), "{bad}");
+        }
+    }
+}
