@@ -20,11 +20,20 @@ impl Embedded {
     /// other job, which this process may also be part of, is ignored.
     pub(crate) fn start(config: &Config, on_device: bool) -> Result<(Self, NodeConfig)> {
         let device = config.get(var::DEVICE).unwrap_or(if on_device { "auto" } else { "cpu" });
-        let config = config
+        let unused = [
+            var::REPLICAS,
+            var::ON_WORKER_LOSS,
+            var::TLS_CERT,
+            var::TLS_KEY,
+            var::TLS_CA,
+            var::TLS_NAME,
+            var::TLS_MUTUAL,
+        ];
+        let config = unused
+            .into_iter()
+            .fold(config.clone(), |config, setting| config.with(setting, ""))
             .for_one_host(1, 1, 1)
             .with(var::TOKEN, Token::generate())
-            .with(var::REPLICAS, "")
-            .with(var::ON_WORKER_LOSS, "")
             .with(var::DEVICE, device);
         let [mut scheduler, mut server, mut worker] = [
             config.for_role(Role::Scheduler)?,

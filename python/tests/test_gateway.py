@@ -81,6 +81,22 @@ def test_a_grpcio_client_and_a_native_worker_add_up_tensors_around_4_mib(stubs, 
     job.ends_with(0)
 
 
+def test_a_stock_client_reaches_the_gateway_by_tls_and_not_without(new_job, tmp_path):
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=gradmill"
+    run("openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1", cwd=tmp_path)
+    files = {"GRADMILL_TLS_CERT": "cert.pem", "GRADMILL_TLS_KEY": "key.pem"}
+    gateway = start_gateway(new_job(1), "--kvstore=local", **files)
+
+    def close(channel):
+        channel.unary_unary("/gradmill.v1.KVStore/Close")(b"", timeout=DEADLINE)
+
+    with refused(StatusCode.UNAUTHENTICATED, "needs TLS"):
+        close(grpc.insecure_channel(gateway.address))
+    trust = grpc.ssl_channel_credentials((tmp_path / "cert.pem").read_bytes())
+    close(grpc.secure_channel(gateway.address, trust))
+    gateway.ends_with(0)
+
+
 def test_the_cpp_example(new_job, tmp_path):
     plugin = run("which", "grpc_cpp_plugin").strip()
     run(

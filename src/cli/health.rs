@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gradmill_common::net::Peer;
+use gradmill_common::net::{Peer, Tls};
 use gradmill_common::runtime;
 
 use super::{Outcome, SUCCESS};
@@ -17,7 +17,8 @@ pub(super) struct Options {
 }
 
 pub(super) fn run(Options { address }: Options) -> Outcome {
-    let node = Peer { address: address.clone(), token: None, patience: PATIENCE };
+    let node =
+        Peer { address: address.clone(), token: None, tls: Tls::default(), patience: PATIENCE };
     let ask = async move { tokio::time::timeout(PATIENCE, node.is_serving()).await };
     let problem = match runtime::join(runtime::spawn("gm-health", 0, ask)?) {
         Ok(Ok(true)) => return Ok(SUCCESS),

@@ -53,6 +53,11 @@ settings! {
     TOKEN = "GRADMILL_TOKEN", "token", "TOKEN", "The secret that all nodes of the job share. Other users can see a flag, so prefer the variable";
     TOKEN_FILE = "GRADMILL_TOKEN_FILE", "token-file", "PATH", "A file that holds the token, unless GRADMILL_TOKEN is set";
     ALLOW_ANONYMOUS = "GRADMILL_ALLOW_ANONYMOUS", "allow-anonymous", "0|1", "Listen beyond loopback without a token";
+    TLS_CERT = "GRADMILL_TLS_CERT", "tls-cert", "PATH", "This node's certificate chain, as PEM. With it, its port takes TLS";
+    TLS_KEY = "GRADMILL_TLS_KEY", "tls-key", "PATH", "That certificate's private key, as PEM";
+    TLS_CA = "GRADMILL_TLS_CA", "tls-ca", "PATH", "The authorities that this node trusts, as PEM. With them, it dials by TLS";
+    TLS_NAME = "GRADMILL_TLS_NAME", "tls-name", "NAME", "The name that other nodes' certificates must have; by default the address dialled";
+    TLS_MUTUAL = "GRADMILL_TLS_MUTUAL", "tls-mutual", "0|1", "1 lets in only those with a certificate from GRADMILL_TLS_CA";
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";
     MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most that a server's embedding tables may take, such as 16GiB; by default no limit";

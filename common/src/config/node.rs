@@ -11,7 +11,7 @@ use super::{Config, Setting, var};
 use crate::Result;
 use crate::checkpoint::Location;
 use crate::device::Choice;
-use crate::net::{Access, Address, MAX_STREAMS, Token};
+use crate::net::{Access, Address, MAX_STREAMS, Tls, Token};
 use crate::node::Role;
 use crate::runtime::cores;
 
@@ -161,6 +161,7 @@ impl Config {
                 .parse(var::CHECKPOINT_KEEP, |text| text.parse().or(Err("a number from 1")))?,
             verbosity: self.verbosity()?,
         };
+        node.access.tls.check(role != Role::Worker, role != Role::Scheduler)?;
         match role {
             Role::Scheduler => {}
             Role::Worker => node.rank = self.parse(var::WORKER_ID, rank)?,
@@ -204,10 +205,12 @@ impl Config {
             _ => Err("HOST:PORT"),
         };
         let default = || SocketAddr::from((Ipv4Addr::LOCALHOST, 9092)).into();
+        let access = self.access()?;
+        access.tls.check(true, false)?;
         Ok(GatewayConfig {
             listen: self.parse(var::LISTEN, with_port)?.unwrap_or_else(default),
             store_type: self.get(var::KVSTORE).unwrap_or("dist_sync").into(),
-            access: self.access()?,
+            access,
             verbosity: self.verbosity()?,
         })
     }
@@ -261,6 +264,7 @@ impl Config {
         Ok(Access {
             token: self.token()?.as_deref().map(Token::new).transpose()?,
             allow_anonymous: self.switch(var::ALLOW_ANONYMOUS)?.unwrap_or(false),
+            tls: Tls::load(self)?,
             patience: self.heartbeats()?.timeout,
         })
     }
@@ -293,7 +297,7 @@ impl Config {
         })
     }
 
-    fn switch(&self, setting: Setting) -> Result<Option<bool>> {
+    pub(crate) fn switch(&self, setting: Setting) -> Result<Option<bool>> {
         self.parse(setting, |text| match text.to_lowercase().as_str() {
             "1" | "true" | "yes" => Ok(true),
             "0" | "false" | "no" => Ok(false),

@@ -9,7 +9,7 @@ use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
 use tokio_stream::Stream;
 use tonic::body::Body;
@@ -22,7 +22,8 @@ use tonic_health::pb::health_client::HealthClient;
 use tower::ServiceExt;
 
 use super::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
-use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Token, socket};
+use super::tls::Connection;
+use super::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, Tls, Token, socket};
 use crate::config::NodeConfig;
 use crate::error::root_cause;
 use crate::protocol::job::Job;
@@ -40,6 +41,8 @@ pub struct Peer {
     pub address: String,
     /// The job's token, if it has one.
     pub token: Option<Token>,
+    /// Whether and how the connection is encrypted.
+    pub tls: Tls,
     /// How long a dial or a ping may go unanswered before the connection counts as broken.
     pub patience: Duration,
 }
@@ -61,7 +64,7 @@ pub enum Outage {
     /// The host is there, but nothing listens on the port.
     #[error("connection refused")]
     Refused,
-    /// The peer does not accept our token.
+    /// The peer does not accept our token or certificate, or we do not accept its own.
     #[error("{0}")]
     Denied(String),
     /// The server is up, but it and we have not had the same news from the scheduler yet.
@@ -154,12 +157,16 @@ impl Peer {
     pub fn scheduler(config: &NodeConfig) -> Self {
         // A dead connection must be replaced before the scheduler gives its node up.
         let patience = config.heartbeats.timeout / 3;
-        Self { address: config.scheduler.to_string(), token: config.access.token.clone(), patience }
+        Self::of_job(config, config.scheduler.to_string(), patience)
     }
 
     /// A server of a job.
     pub fn server(config: &NodeConfig, job: &Job, address: String) -> Self {
-        Self { address, token: config.access.token.clone(), patience: job.heartbeats.timeout }
+        Self::of_job(config, address, job.heartbeats.timeout)
+    }
+
+    fn of_job(NodeConfig { access, .. }: &NodeConfig, address: String, patience: Duration) -> Self {
+        Self { address, token: access.token.clone(), tls: access.tls.clone(), patience }
     }
 
     /// Asks a scheduler for the state of its job.
@@ -191,19 +198,29 @@ impl Peer {
     /// For a call of tonic's own.
     async fn dial(&self) -> Result<Channel, Outage> {
         let endpoint = Endpoint::from_shared(format!("http://{}", self.address))?
-            .connect_timeout(self.patience)
             .http2_keep_alive_interval(self.patience / 2)
             .keep_alive_timeout(self.patience);
-        Ok(endpoint.connect().await?)
+        // Made here, as tonic would hide why it failed.
+        let mut made = Some(self.open().await?);
+        let once = tower::service_fn(move |_| {
+            std::future::ready(made.take().ok_or("the connection broke"))
+        });
+        Ok(endpoint.connect_with_connector(once).await?)
+    }
+
+    async fn open(&self) -> Result<TokioIo<Box<dyn Connection>>, Outage> {
+        // It tries a name's IPv6 and IPv4 addresses side by side.
+        let (mut connector, uri) = (HttpConnector::new(), self.uri("/")?);
+        connector.set_connect_timeout(Some(self.patience));
+        let stream = connector.oneshot(uri.clone()).await.map_err(Outage::of)?.into_inner();
+        socket::tune(&stream);
+        let secured = self.tls.connect(uri.host().unwrap_or_default(), stream);
+        Ok(TokioIo::new(tokio::time::timeout(self.patience, secured).await.map_err(Outage::of)??))
     }
 
     /// For a stream. tonic's channel would take no body but one of plain buffers.
     async fn connect(&self) -> Result<SendRequest<Outbound>, Outage> {
-        // It tries a name's IPv6 and IPv4 addresses side by side.
-        let mut connector = HttpConnector::new();
-        connector.set_connect_timeout(Some(self.patience));
-        let stream = connector.oneshot(self.uri("/")?).await.map_err(Outage::of)?;
-        socket::tune(stream.inner());
+        let stream = self.open().await?;
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(self.patience / 2)

@@ -16,6 +16,7 @@ mod rope;
 mod serve;
 pub mod shared;
 mod socket;
+mod tls;
 mod token;
 pub mod wire;
 
@@ -27,6 +28,7 @@ pub use self::listen::{Listener, address_towards};
 pub use self::outbox::{Batch, MAX_STREAMS, Outbox, Parcel};
 pub use self::reach::Reach;
 pub use self::serve::{Access, Serving};
+pub use self::tls::Tls;
 pub use self::token::Token;
 
 /// Large enough that a slice always travels in one HTTP/2 frame, and so arrives in one buffer.

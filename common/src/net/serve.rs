@@ -7,7 +7,7 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
-use hyper::service::{HttpService, service_fn};
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::{TcpListener, TcpStream};
@@ -24,7 +24,8 @@ use tower::ServiceExt;
 use tracing::instrument::WithSubscriber;
 
 use super::rope::Rope;
-use super::{HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Outbound, Token, socket};
+use super::tls::{Accepted, Connection};
+use super::{HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Outbound, Tls, Token, socket};
 use crate::{Error, Result};
 
 /// How long calls that are under way may hold up [`Serving::stop`].
@@ -37,14 +38,24 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 pub struct Access {
     /// The job's secret.
     pub token: Option<Token>,
+    /// Whether and how its connections are encrypted.
+    pub tls: Tls,
     /// Whether to listen beyond loopback without one.
     pub allow_anonymous: bool,
     /// How long a peer may be silent before it is pinged, and how long it then has to answer.
     pub patience: Duration,
 }
 
+/// Marks a request that came in plain text to a port that takes TLS. Health checks, such as those of
+/// Kubernetes, may.
+#[derive(Clone)]
+struct Unencrypted;
+
 impl Access {
     fn admit(&self, request: Request<()>) -> Result<Request<()>, Status> {
+        if request.extensions().get::<Unencrypted>().is_some() {
+            return Err(Status::unauthenticated("the job needs TLS; set GRADMILL_TLS_CA"));
+        }
         let offered = request.metadata().get("authorization").map(|value| value.as_bytes());
         match (&self.token, offered) {
             (Some(_), None) => Err(Status::unauthenticated("the job needs a GRADMILL_TOKEN")),
@@ -88,7 +99,7 @@ impl Listener {
         };
         let malformed = |error| Error::Protocol(format!("the built-in descriptors: {error}"));
         let (health, health_service) = tonic_health::server::health_reporter();
-        let patience = access.patience;
+        let (patience, tls) = (access.patience, access.tls.clone());
         let admit = move |request| access.admit(request);
         let standard = Routes::new(health_service)
             .add_service(InterceptedService::new(
@@ -114,7 +125,7 @@ impl Listener {
         });
 
         let (stop, stopped) = oneshot::channel();
-        let task = tokio::spawn(accept(socket, route, patience, own_connections, stopped));
+        let task = tokio::spawn(accept(socket, route, (tls, patience), own_connections, stopped));
         let serving = Serving { name: S::NAME, health, stop, task };
         serving.set_ready(is_ready).await;
         Ok(serving)
@@ -132,11 +143,14 @@ where
 async fn accept<S>(
     socket: TcpListener,
     service: S,
-    patience: Duration,
+    (tls, patience): (Tls, Duration),
     own_connections: usize,
     stop: oneshot::Receiver<()>,
 ) where
-    S: HttpService<Incoming, ResBody = Outbound, Error = Infallible> + Clone + Send + 'static,
+    S: Service<http::Request<Incoming>, Response = http::Response<Outbound>, Error = Infallible>
+        + Clone
+        + Send
+        + 'static,
     S::Future: Send + 'static,
 {
     let mut http2 = http2::Builder::new(TokioExecutor::new());
@@ -155,12 +169,19 @@ async fn accept<S>(
             match socket.accept().await {
                 Ok((stream, _)) => {
                     socket::tune(&stream);
-                    let (http2, service, watcher) =
-                        (http2.clone(), service.clone(), connections.watcher());
+                    let (http2, service, tls, watcher) =
+                        (http2.clone(), service.clone(), tls.clone(), connections.watcher());
                     let serve = async move |stream| {
+                        let Some((stream, mark)) = secure(&tls, stream, patience).await else {
+                            return;
+                        };
+                        let marking = service_fn(move |mut request: http::Request<Incoming>| {
+                            mark.clone().map(|mark| request.extensions_mut().insert(mark));
+                            service.call(request)
+                        });
                         drop(
                             watcher
-                                .watch(http2.serve_connection(TokioIo::new(stream), service))
+                                .watch(http2.serve_connection(TokioIo::new(stream), marking))
                                 .await,
                         )
                     };
@@ -183,6 +204,21 @@ async fn accept<S>(
     }
     drop(socket);
     connections.shutdown().await;
+}
+
+async fn secure(
+    tls: &Tls,
+    stream: TcpStream,
+    patience: Duration,
+) -> Option<(Box<dyn Connection>, Option<Unencrypted>)> {
+    match tokio::time::timeout(patience, tls.accept(stream)).await.ok()? {
+        Ok(Accepted::AsRequired(stream)) => Some((stream, None)),
+        Ok(Accepted::Unencrypted(stream)) => Some((Box::new(stream), Some(Unencrypted))),
+        Err(error) => {
+            tracing::debug!("a TLS handshake failed: {error}");
+            None
+        }
+    }
 }
 
 /// If that fails, the connection is dropped, and its peer dials again.

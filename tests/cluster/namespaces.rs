@@ -1,4 +1,4 @@
-//! Partitions between network namespaces. They need root and iproute2.
+//! Jobs whose hosts are network namespaces. They need root and iproute2.
 
 use std::process::Command;
 
@@ -16,10 +16,10 @@ fn ip(arguments: &str) {
 }
 
 impl Network {
-    fn new() -> Self {
+    fn new(label: &str) -> Self {
         let network = Self(
             (0..=SWITCH)
-                .map(|host| format!("gradmill-test-{}-{host}", std::process::id()))
+                .map(|host| format!("gradmill-{label}-{}-{host}", std::process::id()))
                 .collect(),
         );
         network.0.iter().for_each(|name| ip(&format!("netns add {name}")));
@@ -68,7 +68,7 @@ impl Drop for Network {
 #[ignore = "needs root and iproute2"]
 fn partitions_of_every_role_change_no_bit() {
     const TRAIN: [&str; 3] = ["train", "--epochs=1500", "--json"];
-    let network = Network::new();
+    let network = Network::new("partitions");
     let config = Config::from_vars([
         ("DMLC_PS_ROOT_URI", "10.0.0.1"),
         ("DMLC_PS_ROOT_PORT", "9091"),
@@ -140,4 +140,30 @@ fn partitions_of_every_role_change_no_bit() {
         report["weights_sha256"],
         gradmill(&TRAIN, &Config::default()).json()["weights_sha256"]
     );
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_server_with_two_interfaces_advertises_the_one_that_reaches_the_scheduler() {
+    let network = Network::new("interfaces");
+    // It comes first by name and by address, has the default route, and leads nowhere.
+    for command in [
+        "link add dead up type veth peer end",
+        "address add 9.0.0.2/24 dev dead",
+        "route add default dev dead",
+    ] {
+        ip(&format!("-n {} {command}", network.0[1]));
+    }
+    let config = Config::default()
+        .for_one_host(9091, 1, 1)
+        .with("DMLC_PS_ROOT_URI", "10.0.0.1")
+        .with("GRADMILL_TOKEN", "secret");
+    let mut nodes =
+        vec![network.run(0, &["scheduler"], &config), network.run(1, &["server"], &config)];
+    eventually("the server's address", || {
+        let mut status = network.run(0, &["status"], &config);
+        (status.wait().success() && status.stdout().contains("10.0.0.2:")).then_some(())
+    });
+    nodes.push(network.run(3, &["train", "--epochs=1"], &config));
+    nodes.iter_mut().for_each(|node| drop(node.success()));
 }
