@@ -3,7 +3,7 @@
 import io
 import pickle
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -58,10 +58,7 @@ class Companion:
             raise
         if refusing := _ranks_with(kv, False):
             raise CheckpointError(f"worker {refusing[0]} cannot save or load now, and says why")
-        ours = {tensor: place for tensor, place in places.items() if not place.is_served}
-        publish(kv, {place.key: tensor for tensor, place in ours.items()})
-        for place in ours.values():
-            place.wrapper._published.add(place.key)
+        _give_keys(kv, places, publish)
         return attachment
 
     def restore(self, kv: KVStore, attachment: bytes) -> None:
@@ -73,10 +70,7 @@ class Companion:
 
     def resume(self, kv: KVStore, keys: list[str]) -> int:
         """Creates the keys that a `save` needs now, as their owner may be lost by then."""
-        ours = {tensor: place for tensor, place in self._places().items() if not place.is_served}
-        _create(kv, {place.key: _storable(tensor.detach()) for tensor, place in ours.items()})
-        for place in ours.values():
-            place.wrapper._published.add(place.key)
+        _give_keys(kv, self._places(), _create)
         first = kv.resume_round(keys)
         if kv.is_replacement:
             self._fetch_all(kv)
@@ -118,8 +112,7 @@ class Companion:
 @torch.no_grad()
 def publish(kv: KVStore, tensors: dict[str, Tensor]) -> None:
     """Gives keys with no optimizer the values of the lowest rank, and creates those that lack."""
-    values = {key: _storable(tensor) for key, tensor in tensors.items()}
-    _create(kv, values)
+    values = _create(kv, tensors)
     # In its setup a replacement hears only itself, and would take itself for the lowest.
     is_in_setup = kv.is_replacement and not kv._has_resumed
     weight = float(_ranks_with(kv, True)[0] == kv.rank and not is_in_setup)
@@ -127,9 +120,22 @@ def publish(kv: KVStore, tensors: dict[str, Tensor]) -> None:
     kv._native.exchange_exactly(list(values), list(values.values()), outs, weight)
 
 
-def _create(kv: KVStore, values: dict[str, Tensor]) -> None:
+def _give_keys(
+    kv: KVStore, places: dict[Tensor, _Place], put: Callable[[KVStore, dict[str, Tensor]], object]
+) -> None:
+    """Has `put` store the tensors that the servers do not train."""
+    ours = {tensor: place for tensor, place in places.items() if not place.is_served}
+    put(kv, {place.key: tensor for tensor, place in ours.items()})
+    for place in ours.values():
+        place.wrapper._published.add(place.key)
+
+
+def _create(kv: KVStore, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Creates the keys that lack, and returns all tensors in the types of their keys."""
+    values = {key: _storable(tensor.detach()) for key, tensor in tensors.items()}
     new = [key for key in values if key not in kv]
     kv.init(new, [values[key] for key in new], optimizer=None)
+    return values
 
 
 @torch.no_grad()

@@ -56,12 +56,12 @@ impl Catalog {
     /// `None` if the round waits for every worker. The setup's do, but for `allreduce`: a newcomer
     /// repeats them, as one that was lost in mid-setup may owe the others its values.
     pub(super) fn position_of_collective(&self, key: &Key) -> Option<u64> {
-        (self.pace.keys.is_some() || matches!(key, Key::Scratch(_))).then(|| self.position())
+        (self.is_past_setup() || matches!(key, Key::Scratch(_))).then(|| self.position())
     }
 
     /// Its pushes would be taken for repeats of old ones, and vanish.
     pub(super) fn check_has_resumed(&self) -> Result<()> {
-        if self.pace.first > 0 && self.pace.keys.is_none() {
+        if self.pace.first > 0 && !self.is_past_setup() {
             invalid!(
                 "this worker has taken the place of another; call resume_round before its first push"
             );
@@ -84,7 +84,7 @@ impl Worker {
         let Some(own_round) = named.iter().map(|(_, step)| *step).min() else {
             invalid!("resume_round needs at least one key");
         };
-        if !self.survives_workers() || catalog.pace.keys.is_some() {
+        if !self.survives_workers() || catalog.is_past_setup() {
             return Ok(own_round);
         }
         let is_named = BTreeSet::from_iter(named.iter().map(|(id, _)| *id));
@@ -124,7 +124,7 @@ impl Worker {
     /// Whether this worker takes part in a collective on `keys` now. If so, it knows their rounds.
     pub(super) fn takes_part(&self, keys: &[Key]) -> Result<bool> {
         let mut catalog = self.catalog.lock();
-        if !self.is_replacement() || catalog.pace.keys.is_none() {
+        if !self.is_replacement() || !catalog.is_past_setup() {
             return Ok(true);
         }
         if catalog.is_excused() {
