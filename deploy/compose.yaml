@@ -8,6 +8,7 @@ x-variables: &variables
   DMLC_NUM_SERVER: "2"
   DMLC_NUM_WORKER: "2"
   PORT: "9091"
+  GRADMILL_HTTP: 0.0.0.0:9090
   GRADMILL_TOKEN: ${GRADMILL_TOKEN:?set it to a secret of your own}
   GRADMILL_REPLICAS: "2"
   GRADMILL_ON_WORKER_LOSS: wait
@@ -38,6 +39,7 @@ services:
   scheduler:
     <<: *node
     command: [scheduler]
+    ports: ["127.0.0.1::9090"]
     healthcheck: *healthcheck
   server-0:
     <<: *server

@@ -23,6 +23,7 @@ impl Embedded {
         let unused = [
             var::REPLICAS,
             var::ON_WORKER_LOSS,
+            var::HTTP,
             var::TLS_CERT,
             var::TLS_KEY,
             var::TLS_CA,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gradmill_common::config::var;
+use gradmill_common::net::raise_descriptor_limit;
 use gradmill_common::runtime::Running;
 
 use crate::{Config, Hooks, Nodes, Result, Role};
@@ -10,6 +11,7 @@ use crate::{Config, Hooks, Nodes, Result, Role};
 /// Runs the server or the scheduler, whichever role `config` names, until the job ends.
 ///
 /// It returns `Ok` after a job in which every worker closed its store. A scheduler ignores `hooks`.
+/// The process's limit on open files is raised as far as the system allows.
 pub fn run_server(config: &Config, hooks: Hooks) -> Result<()> {
     Node::start(config, hooks)?.wait()
 }
@@ -22,6 +24,7 @@ pub struct Node(Running);
 impl Node {
     /// As [`run_server`], without waiting.
     pub fn start(config: &Config, hooks: Hooks) -> Result<Self> {
+        raise_descriptor_limit();
         Ok(Self(match config.role()? {
             Role::Scheduler => gradmill_scheduler::start(&config.for_role(Role::Scheduler)?)?.0,
             Role::Server => gradmill_server::start(&config.for_role(Role::Server)?, hooks)?,

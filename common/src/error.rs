@@ -143,8 +143,8 @@ pub enum Error {
     #[error("{context} is out of memory: cannot allocate {bytes} more bytes")]
     OutOfMemory { bytes: usize, context: Context },
 
-    /// A server's tables are as large as they may be.
-    #[error("the server's tables have reached its GRADMILL_MEMORY_LIMIT of {bytes} bytes")]
+    /// A server's weights and optimizer state are as large as they may be.
+    #[error("the server has reached its GRADMILL_MEMORY_LIMIT of {bytes} bytes")]
     MemoryLimit { bytes: usize },
 
     /// Rows could not be read or set, on some partitions of a table or on all.

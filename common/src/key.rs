@@ -18,8 +18,21 @@ pub const SLICE_BYTES: usize = 1 << 20;
 /// The longest name of a key, in bytes.
 pub const MAX_NAME_BYTES: usize = 4096;
 
+/// The most keys in a job.
+const MAX_KEYS: usize = 1 << 20;
+
 /// The most slices that one `init` may declare (4 TiB). It bounds what the scheduler allocates.
 pub const MAX_SLICES: usize = 1 << 22;
+
+/// Refuses an `init` after which the job would have `count` keys, if that is too many.
+pub fn check_key_count(count: usize) -> Result<()> {
+    if count > MAX_KEYS {
+        invalid!(
+            "a job has at most {MAX_KEYS} keys, not {count}; join small tensors, or use a table"
+        );
+    }
+    Ok(())
+}
 
 /// The name of a tensor in the store. The integer `1` and the string `"1"` are different keys.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

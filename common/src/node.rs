@@ -17,13 +17,20 @@ pub enum Role {
     Worker,
 }
 
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+impl Role {
+    /// As in `DMLC_ROLE`.
+    pub const fn name(self) -> &'static str {
+        match self {
             Self::Scheduler => "scheduler",
             Self::Server => "server",
             Self::Worker => "worker",
-        })
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
     }
 }
 
@@ -33,7 +40,7 @@ impl FromStr for Role {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         [Self::Scheduler, Self::Server, Self::Worker]
             .into_iter()
-            .find(|role| text.eq_ignore_ascii_case(&role.to_string()))
+            .find(|role| text.eq_ignore_ascii_case(role.name()))
             .ok_or("scheduler, server or worker")
     }
 }

@@ -1,8 +1,7 @@
-//! Threads, time and logging for the thin layer that drives the state machines.
+//! Threads and time for the thin layer that drives the state machines.
 
 use std::cell::Cell;
 use std::convert::Infallible;
-use std::io::IsTerminal;
 use std::pin::pin;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Wake, Waker};
@@ -11,9 +10,8 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::{Handle, Runtime};
 use tokio::time::{Interval, MissedTickBehavior};
-use tracing::subscriber::NoSubscriber;
-use tracing::{Dispatch, Level};
 
+use crate::log::Log;
 use crate::member::Health;
 use crate::{Error, Result};
 
@@ -24,10 +22,10 @@ pub const TICK: Duration = Duration::from_millis(50);
 /// thread from socket to state machine and back costs less than half of one that hops.
 pub fn spawn<T: Send + 'static>(
     name: &str,
-    verbosity: u8,
+    log: &Log,
     task: impl Future<Output = T> + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    let logger = logger(verbosity);
+    let logger = log.dispatch();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
@@ -39,6 +37,15 @@ pub fn spawn<T: Send + 'static>(
         output
     };
     thread::Builder::new().name(name.into()).spawn(run).map_err(Error::io("start a thread"))
+}
+
+/// As [`spawn`], and waits for the output. The caller may be inside a runtime, or not.
+pub fn run<T: Send + 'static>(
+    name: &str,
+    log: &Log,
+    task: impl Future<Output = T> + Send + 'static,
+) -> Result<T> {
+    spawn(name, log, task).map(join)
 }
 
 /// Threads for the connections that a node's own thread could not keep up with. They start on first
@@ -82,26 +89,8 @@ impl Running {
 }
 
 /// Waits for a thread, and passes on its panic.
-pub fn join<T>(thread: JoinHandle<T>) -> T {
+fn join<T>(thread: JoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-/// The program's `tracing` subscriber or, if it has none, one that writes to standard error: a
-/// wait must not be silent just because nobody set up logging.
-fn logger(verbosity: u8) -> Dispatch {
-    let current = tracing::dispatcher::get_default(Dispatch::clone);
-    if !current.is::<NoSubscriber>() {
-        return current;
-    }
-    use tracing_subscriber::{filter::Targets, fmt, layer::SubscriberExt};
-    let level = [Level::INFO, Level::DEBUG, Level::TRACE][usize::from(verbosity.min(2))];
-    let stderr = fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false);
-    let ours = Targets::new().with_target("gradmill", level);
-    Dispatch::new(tracing_subscriber::registry().with(ours).with(stderr))
 }
 
 thread_local! {

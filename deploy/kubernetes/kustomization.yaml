@@ -19,6 +19,7 @@ configMapGenerator:
       - DMLC_NUM_SERVER=2
       - DMLC_NUM_WORKER=2
       - PORT=9091
+      - GRADMILL_HTTP=0.0.0.0:9090
       - GRADMILL_TOKEN_FILE=/run/secrets/gradmill/token
       - GRADMILL_REPLICAS=2
       - GRADMILL_ON_WORKER_LOSS=wait

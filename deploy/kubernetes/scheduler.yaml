@@ -8,6 +8,7 @@ spec:
   publishNotReadyAddresses: true
   ports:
     - {name: grpc, port: 9091}
+    - {name: http, port: 9090}
 ---
 apiVersion: batch/v1
 kind: Job

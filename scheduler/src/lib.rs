@@ -4,6 +4,7 @@
 //! [`Scheduler`] is a state machine that owns no socket and no clock, and [`start`] drives it.
 
 mod barrier;
+mod dashboard;
 mod machine;
 mod placement;
 mod registry;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use gradmill_common::key::{Key, KeySpec, MAX_SLICES};
+use gradmill_common::key::{Key, KeySpec, MAX_SLICES, check_key_count};
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::{
     Answer, Fate, KEYS_PER_MESSAGE, KeyRecord, Placement, Wait,
@@ -107,6 +107,11 @@ impl Registry {
         self.entries.values().map(|entry| entry.record.clone())
     }
 
+    /// The keys that exist.
+    pub(crate) fn specs(&self) -> impl Iterator<Item = (KeyId, &KeySpec)> {
+        self.published.iter().map(|id| (*id, &*self.entries[id].record.spec))
+    }
+
     /// Drops the asks of a worker that is lost, and leaves its unpublished keys to another.
     pub(crate) fn forget(&mut self, rank: u32) {
         self.waiting.retain(|&(waiter, _), _| waiter != rank);
@@ -136,6 +141,8 @@ impl Registry {
         if specs.iter().map(|spec| spec.slices()).sum::<usize>() > MAX_SLICES {
             invalid!("one init declares at most 4 TiB");
         }
+        let new = specs.iter().filter(|spec| !self.ids.contains_key(&spec.key));
+        check_key_count(self.len() + new.count())?;
         self.waiting.entry((rank, ask)).or_insert(Registration {
             call,
             specs,

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use gradmill_common::Result;
-use gradmill_common::config::NodeConfig;
+use gradmill_common::config::{NodeConfig, var};
 use gradmill_common::member::{Health, Notice};
-use gradmill_common::net::{Address, Listener, MAX_CONTROL_BYTES};
-use gradmill_common::protocol::control::{Pulse, ToNode, ToScheduler};
+use gradmill_common::net::{Address, Listener, MAX_CONTROL_BYTES, Resource};
+use gradmill_common::protocol::control::{Pulse, ToNode};
 use gradmill_common::protocol::status::{JobStatus, Verdict};
 use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_proto::cluster::{self as pb, scheduler_server};
@@ -27,23 +27,38 @@ enum Input {
     Event(Event),
     Status(oneshot::Sender<JobStatus>),
     AwaitVerdict(oneshot::Sender<Verdict>),
+    Get(String, oneshot::Sender<Option<Resource>>),
 }
 
 /// Starts a scheduler, and says where it listens. If its port is 0, it takes a free one.
 pub fn start(config: &NodeConfig) -> Result<(Running, Address)> {
     let listener = Listener::for_scheduler(config)?;
     let (address, health) = (listener.advertised.clone(), Health::default());
-    let task = serve(config.clone(), listener, health.clone());
-    Ok((
-        Running { health, thread: runtime::spawn("gm-scheduler", config.verbosity, task)? },
-        address,
-    ))
+    let http =
+        config.http.as_ref().map(|address| Listener::at(address, &config.access)).transpose();
+    let http = http.map_err(|error| var::HTTP.error(error.to_string()))?;
+    let task = serve(config.clone(), listener, http, health.clone());
+    Ok((Running { health, thread: runtime::spawn("gm-scheduler", &config.log, task)? }, address))
 }
 
-async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result<()> {
+async fn serve(
+    config: NodeConfig,
+    listener: Listener,
+    http: Option<Listener>,
+    health: Health,
+) -> Result<()> {
     let mut clock = Clock::start();
     let mut scheduler = Scheduler::new(&config, rand::random(), clock.now())?;
     let (inputs, mut receiver) = mpsc::unbounded_channel();
+    if let Some(http) = http {
+        tracing::info!("the status page is at {}", http.url());
+        let inputs = inputs.clone();
+        http.serve_http(move |path| {
+            let (reply, resource) = oneshot::channel();
+            let _exiting = inputs.send(Input::Get(path.into(), reply));
+            async { resource.await.ok().flatten() }
+        })?;
+    }
     let service =
         scheduler_server::SchedulerServer::new(Service { inputs, links: AtomicU64::new(0) });
     listener.serve(service.max_decoding_message_size(MAX_CONTROL_BYTES), true).await?;
@@ -66,6 +81,10 @@ async fn serve(config: NodeConfig, listener: Listener, health: Health) -> Result
                     watchers.retain(|watcher| !watcher.is_closed());
                     watchers.push(reply);
                     Event::Tick
+                }
+                Input::Get(path, reply) => {
+                    let _asker_left = reply.send(scheduler.resource(clock.now(), &path));
+                    continue;
                 }
                 Input::Status(reply) => {
                     let _asker_left = reply.send(scheduler.status(clock.now()));
@@ -117,15 +136,16 @@ impl scheduler_server::Scheduler for Service {
 
         let (inputs, mut incoming) = (self.inputs.clone(), request.into_inner());
         tokio::spawn(async move {
-            while let Ok(Some(message)) = incoming.message().await {
-                match ToScheduler::try_from(message) {
-                    Ok(message) => drop(inputs.send(Input::Event(Event::Received(link, message)))),
-                    Err(status) => {
-                        let refusal = ToNode::Refusal(status.message().into());
-                        complaints.upgrade().and_then(|to| to.send(refusal).ok());
-                        break;
-                    }
+            let forward = async {
+                while let Some(message) = incoming.message().await? {
+                    let _exiting =
+                        inputs.send(Input::Event(Event::Received(link, message.try_into()?)));
                 }
+                Ok::<_, Status>(())
+            };
+            if let Err(status) = forward.await {
+                let refusal = ToNode::Refusal(status.message().into());
+                complaints.upgrade().and_then(|to| to.send(refusal).ok());
             }
             let _exiting = inputs.send(Input::Event(Event::Disconnected(link)));
         });

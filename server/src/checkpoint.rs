@@ -81,7 +81,7 @@ impl Checkpoints {
         };
         let (errands, queue) = mpsc::unbounded_channel();
         // Never joined, so that storage which hangs cannot keep a failed server from exiting.
-        runtime::spawn("gm-checkpoints", config.verbosity, keeper.serve(queue))?;
+        runtime::spawn("gm-checkpoints", &config.log, keeper.serve(queue))?;
         Ok(Self(errands))
     }
 

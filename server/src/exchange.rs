@@ -73,14 +73,18 @@ impl Exchange {
         let memory = memory.unwrap_or_default();
 
         let replies = stowing(batches.map(wire::encode_replies), memory.clone());
+        let (complain, mut complaint) = oneshot::channel();
         tokio::spawn(async move {
             if let Err(status) = self.forward(stream, requests, inbound, memory).await {
                 tracing::debug!("the stream of worker {} broke: {}", stream.rank, status.message());
+                let _hung_up = complain.send(status);
             }
             self.inputs.send(Input::Closed(stream));
         });
 
-        let mut response = http::Response::new(outbound(replies, true));
+        // It is asked for once the replies have ended.
+        let status = async move { complaint.try_recv().ok().or(Some(Status::ok(""))) };
+        let mut response = http::Response::new(outbound(replies, status));
         response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
         Ok(response)
     }

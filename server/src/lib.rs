@@ -11,6 +11,7 @@ mod exchange;
 mod gather;
 mod hooks;
 mod machine;
+mod meter;
 mod round;
 mod service;
 mod share;

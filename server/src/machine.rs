@@ -1,18 +1,23 @@
 //! The server as a state machine.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gradmill_common::Error;
 use gradmill_common::config::{NodeConfig, OnWorkerLoss};
 use gradmill_common::device::Device;
 use gradmill_common::member::{self, Notice};
+use gradmill_common::metrics::Figures;
 use gradmill_common::net::Outage;
 use gradmill_common::protocol::control::{Activity, Wait};
 use gradmill_common::protocol::data::{Reply, Sender};
 use gradmill_common::protocol::job::Job;
 
 use crate::share::{Action, Share, ShareEvent};
+
+/// More than the status page lists, as servers may differ on which are the largest.
+const REPORTED_TABLES: usize = 32;
 
 /// What a [`Server`] is told.
 #[derive(Debug, Clone)]
@@ -78,6 +83,17 @@ impl Server {
         self.shares.iter_mut().flat_map(Share::actions)
     }
 
+    /// Those of its figures that come from its slices.
+    pub(crate) fn figures(&self) -> Figures {
+        let (mut figures, mut tables) = (Figures::default(), BTreeMap::new());
+        self.shares.iter().for_each(|share| share.add_figures(&mut figures, &mut tables));
+        figures.table_bytes = tables.values().sum();
+        figures.largest_tables.extend(tables);
+        figures.largest_tables.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        figures.largest_tables.truncate(REPORTED_TABLES);
+        figures
+    }
+
     fn notice(&mut self, now: Instant, notice: Notice) {
         match notice {
             Notice::Pulse(_) => self.scheduler = Contact::Up,
@@ -104,7 +120,7 @@ impl Server {
             // Every round has a moment in which somebody is missing.
             let cutoff = now.checked_sub(self.report_interval).unwrap_or(now);
             let mut waits =
-                Vec::from_iter(self.shares.iter().flat_map(|share| share.waits(now, cutoff)));
+                Vec::from_iter(self.shares.iter_mut().flat_map(|share| share.waits(now, cutoff)));
             waits.sort_by_key(|wait| Reverse(wait.duration));
             waits.truncate(Wait::MAX_LISTED);
             let progress = self.shares.iter().map(|share| share.progress).sum();

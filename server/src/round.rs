@@ -1,5 +1,7 @@
 //! One round of one slice: whose pushes have come, and the order in which they are added.
 
+use std::time::Instant;
+
 use gradmill_common::key::Reduce;
 use gradmill_common::protocol::data::{Form, Outcome, Push, Update};
 
@@ -11,6 +13,8 @@ pub(crate) struct Round {
     /// Those of its latest push.
     pub(crate) step: u64,
     pub(crate) position: Option<u64>,
+    /// When its first push came.
+    pub(crate) opened_at: Option<Instant>,
     /// In the order of their ranks.
     pushes: Vec<Contribution>,
     /// Every rank below this has pushed, or never will.
@@ -35,6 +39,7 @@ impl Round {
             number,
             step: 0,
             position: None,
+            opened_at: None,
             pushes: Vec::new(),
             settled: 0,
             addable: Vec::new(),

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gradmill_common::config::NodeConfig;
-use gradmill_common::device::{Choice, Chosen, Context};
+use gradmill_common::device::{Choice, Chosen, Context, Device};
 use gradmill_common::member::{Health, Notice, Session};
+use gradmill_common::metrics::Figures;
 use gradmill_common::net::{ExchangeEvent, Listener, Outage, Outbox};
 use gradmill_common::protocol::data::{Reply, Request, Sender, SliceId};
 use gradmill_common::runtime::{self, Clock, Running};
@@ -82,7 +83,7 @@ pub fn start(config: &NodeConfig, hooks: Hooks) -> Result<Running> {
     // Before joining: a device can take longer to open than a worker waits for a silent server.
     let chosen = config.device.open(config.rank.unwrap_or(0))?;
     let task = serve(config.clone(), chosen, hooks, health.clone());
-    Ok(Running { health, thread: runtime::spawn("gm-server", config.verbosity, task)? })
+    Ok(Running { health, thread: runtime::spawn("gm-server", &config.log, task)? })
 }
 
 async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health) -> Result<()> {
@@ -107,7 +108,7 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
         let compute =
             Compute::new(share, chosen.device, hooks.clone(), health.clone(), inputs.clone())?;
         let checkpoints = Checkpoints::start(&config, &job, share, inputs.clone())?;
-        Ok((share, Station::new(&config, &job, compute, checkpoints, inputs)))
+        Ok((share, Station::new(&config, &job, session.credential, compute, checkpoints, inputs)))
     };
     let mut driver = Driver {
         server: Server::new(&config, &job, chosen.device, clock.now()),
@@ -122,7 +123,10 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     listener.serve(Exchange::new(job.num_workers(), config.shares_memory, inputs), true).await?;
     loop {
         tokio::select! {
-            () = clock.tick() => driver.step(clock.now(), Event::Tick),
+            () = clock.tick() => {
+                driver.step(clock.now(), Event::Tick);
+                driver.session.monitor.refresh(|| driver.figures(&config, chosen.device));
+            }
             Some((share, input)) = receiver.recv() => driver.take(clock.now(), share, input),
         }
         driver.stations.values_mut().for_each(Station::flush);
@@ -186,6 +190,19 @@ impl Driver {
                 (_, None) => {}
             }
         }
+    }
+
+    fn figures(&self, config: &NodeConfig, device: &dyn Device) -> Figures {
+        let mut figures =
+            Figures { limit_bytes: config.memory_limit as u64, ..self.server.figures() };
+        if !device.context().is_host() {
+            figures.device_bytes = device.storage().stats().used_bytes as u64;
+        }
+        for Station { traffic, .. } in self.stations.values() {
+            figures.traffic.sent += traffic.sent;
+            figures.traffic.received += traffic.received;
+        }
+        figures
     }
 
     /// Ends every stream after its last replies, and waits for the workers to hang up too.

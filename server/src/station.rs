@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use gradmill_common::config::NodeConfig;
-use gradmill_common::net::{ExchangeEvent, LinkEvent, Outbox, Parcel, Peer};
+use gradmill_common::metrics::Traffic;
+use gradmill_common::net::{Credential, ExchangeEvent, LinkEvent, Outbox, Parcel, Peer};
 use gradmill_common::protocol::data::{Reply, Request, Sender};
 use gradmill_common::protocol::job::Job;
 use tokio::task::JoinSet;
@@ -14,6 +15,7 @@ use crate::service::{Input, Inputs, Stream};
 use crate::{Action, ShareEvent};
 
 pub(crate) struct Station {
+    pub(crate) traffic: Traffic,
     compute: Compute,
     checkpoints: Checkpoints,
     inputs: Inputs,
@@ -21,6 +23,7 @@ pub(crate) struct Station {
     streams: BTreeMap<(u32, usize), (Stream, Outbox<Reply>)>,
     /// How to dial a backup, but for its address.
     peer: Peer,
+    credential: Credential,
     shares_memory: bool,
     backup: Option<BackupLink>,
 }
@@ -37,13 +40,24 @@ impl Station {
     pub(crate) fn new(
         config: &NodeConfig,
         job: &Job,
+        credential: Credential,
         compute: Compute,
         checkpoints: Checkpoints,
         inputs: Inputs,
     ) -> Self {
         let peer = Peer::server(config, job, String::new());
         let (streams, shares_memory) = (BTreeMap::new(), config.shares_memory);
-        Self { compute, checkpoints, inputs, streams, peer, shares_memory, backup: None }
+        Self {
+            traffic: Traffic::default(),
+            compute,
+            checkpoints,
+            inputs,
+            streams,
+            peer,
+            credential,
+            shares_memory,
+            backup: None,
+        }
     }
 
     pub(crate) fn open(&mut self, stream: Stream, outbox: Outbox<Reply>) -> Option<ShareEvent> {
@@ -52,9 +66,10 @@ impl Station {
     }
 
     /// Returns the requests, unless their stream has been replaced or hung up on.
-    pub(crate) fn receive(&self, stream: Stream, requests: Vec<Request>) -> Vec<Request> {
+    pub(crate) fn receive(&mut self, stream: Stream, requests: Vec<Request>) -> Vec<Request> {
         let Some(outbox) = self.outbox(stream) else { return Vec::new() };
         outbox.note_received(&requests);
+        self.traffic.received += requests.iter().map(Parcel::credit_bytes).sum::<u64>();
         requests
     }
 
@@ -100,6 +115,7 @@ impl Station {
                 // While any of its streams is down, a worker expects to ask again.
                 let count = self.streams.get(&(rank, 0)).map_or(1, |(first, _)| first.of);
                 if let Some((_, outbox)) = self.streams.get(&(rank, reply.stream(count))) {
+                    self.traffic.sent += reply.payload_bytes() as u64;
                     outbox.push(reply);
                 }
             }
@@ -111,6 +127,7 @@ impl Station {
             }
             Action::Log(request) => {
                 if let Some(BackupLink { outbox: Some(outbox), is_up: true, .. }) = &self.backup {
+                    self.traffic.sent += request.credit_bytes();
                     outbox.push(request);
                 }
             }
@@ -143,7 +160,7 @@ impl Station {
         let (inputs, term, mut task) = (self.inputs.clone(), sender.term, JoinSet::new());
         let report = move |event| inputs.send(Input::Backup(term, event));
         task.spawn(Peer { address, ..self.peer.clone() }.exchange(
-            sender,
+            (sender, self.credential),
             (0, 1),
             self.shares_memory,
             report,

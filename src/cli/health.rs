@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gradmill_common::log::Log;
 use gradmill_common::net::{Peer, Tls};
 use gradmill_common::runtime;
 
@@ -20,7 +21,7 @@ pub(super) fn run(Options { address }: Options) -> Outcome {
     let node =
         Peer { address: address.clone(), token: None, tls: Tls::default(), patience: PATIENCE };
     let ask = async move { tokio::time::timeout(PATIENCE, node.is_serving()).await };
-    let problem = match runtime::join(runtime::spawn("gm-health", 0, ask)?) {
+    let problem = match runtime::run("gm-health", &Log::default(), ask)? {
         Ok(Ok(true)) => return Ok(SUCCESS),
         Ok(Ok(false)) => "its job has not formed, or has ended".into(),
         Ok(Err(outage)) => outage.to_string(),

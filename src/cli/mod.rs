@@ -5,9 +5,9 @@ mod doctor;
 mod health;
 mod kernels;
 mod launch;
+mod node;
 mod status;
 mod task;
-mod termination;
 
 use std::error::Error;
 use std::ffi::OsString;
@@ -17,6 +17,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use gradmill_common::config::var;
 
+use self::node::run_node;
 use self::task::Task;
 use crate::{Config, Hooks, KVStore, Role};
 
@@ -115,9 +116,8 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
 }
 
 fn gateway(config: Config, read_only: bool) -> Outcome {
-    let own = config.for_gateway()?;
-    termination::run_node(Role::Worker, || {
-        gradmill_worker::gateway::run(own, move |store_type| match read_only {
+    run_node(Role::Worker, &config.clone(), || {
+        gradmill_worker::gateway::run(config.for_gateway()?, move |store_type| match read_only {
             true => KVStore::read_only(&config),
             false => KVStore::create_with(store_type, &config),
         })?;
@@ -126,7 +126,7 @@ fn gateway(config: Config, read_only: bool) -> Outcome {
 }
 
 fn serve(config: &Config) -> Outcome {
-    termination::run_node(config.role()?, || {
+    run_node(config.role()?, config, || {
         crate::run_server(config, Hooks::new())?;
         Ok(SUCCESS)
     })

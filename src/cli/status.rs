@@ -21,7 +21,7 @@ pub(super) fn run(options: &Options, config: &Config) -> Outcome {
     let config = config.for_role(Role::Worker)?;
     let scheduler = Peer::scheduler(&config);
     let fetch = async move { scheduler.status().await };
-    let status = runtime::join(runtime::spawn("gm-status", config.verbosity, fetch)?);
+    let status = runtime::run("gm-status", &config.log, fetch)?;
     let status = status
         .map_err(|outage| format!("cannot ask the scheduler at {}: {outage}", config.scheduler))?;
     print(&Report(status), options.json)?;

@@ -9,7 +9,7 @@ use gradmill_worker::{bench, train};
 use serde::Serialize;
 
 use super::launch::{self, Plan};
-use super::termination::run_node;
+use super::node::run_node;
 use super::{Outcome, Program, SUCCESS, kernels, print, serve};
 use crate::{Config, KVStore, NodeId, Role, Worker};
 
@@ -61,7 +61,7 @@ impl Task {
                 options.check()?;
                 let data = train::Dataset::load(options.data.as_deref(), options.model)?;
                 if has_job {
-                    return run_node(Role::Worker, || {
+                    return run_node(Role::Worker, config, || {
                         work(config, *json, |kv| train::run(kv, &data, options))
                     });
                 }
@@ -72,7 +72,9 @@ impl Task {
                 kernels::run(options, config, *json)
             }
             Self::Bench { benchmark: Benchmark::Step(workload), json } if has_job => {
-                run_node(Role::Worker, || work(config, *json, |kv| bench::run(kv, *workload)))
+                run_node(Role::Worker, config, || {
+                    work(config, *json, |kv| bench::run(kv, *workload))
+                })
             }
             Self::Bench { benchmark: Benchmark::Step(workload), json } => {
                 start_job(config, program, 1, "bench", workload.to_arguments(), *json)

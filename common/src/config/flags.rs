@@ -60,7 +60,7 @@ settings! {
     TLS_MUTUAL = "GRADMILL_TLS_MUTUAL", "tls-mutual", "0|1", "1 lets in only those with a certificate from GRADMILL_TLS_CA";
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";
-    MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most that a server's embedding tables may take, such as 16GiB; by default no limit";
+    MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most host memory that a server's weights, tables and optimizer state may take, such as 16GiB; by default 90% of the host's";
     CHECKPOINT_DIR = "GRADMILL_CHECKPOINT_DIR", "checkpoint-dir", "PATH", "Where servers keep checkpoints: a folder, by default checkpoints, or an s3:// URL";
     CHECKPOINT_KEEP = "GRADMILL_CHECKPOINT_KEEP", "checkpoint-keep", "N", "After a save, remove all but the last N checkpoints; by default none is removed";
     TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto, which takes shared memory on one host, or grpc";
@@ -69,6 +69,8 @@ settings! {
     ON_WORKER_LOSS = "GRADMILL_ON_WORKER_LOSS", "on-worker-loss", "POLICY", "What the loss of a worker does to the job: fail (the default), wait for a replacement, or continue";
     LISTEN = "GRADMILL_LISTEN", "listen", "HOST:PORT", "Where a worker's gateway listens; by default 127.0.0.1:9092";
     KVSTORE = "GRADMILL_KVSTORE", "kvstore", "TYPE", "The type of the gateway's store; by default dist_sync";
+    HTTP = "GRADMILL_HTTP", "http", "HOST:PORT", "Where the scheduler serves the status page, and each node its metrics";
+    LOG_FORMAT = "GRADMILL_LOG_FORMAT", "log-format", "FORMAT", "That of log lines: text (the default) or json";
     VERBOSE = "PS_VERBOSE", "verbose", "LEVEL", "1 also logs connections, and 2 every control message";
 }
 

@@ -11,6 +11,7 @@ use super::{Config, Setting, var};
 use crate::Result;
 use crate::checkpoint::Location;
 use crate::device::Choice;
+use crate::log::Log;
 use crate::net::{Access, Address, MAX_STREAMS, Tls, Token};
 use crate::node::Role;
 use crate::runtime::cores;
@@ -83,10 +84,11 @@ pub struct NodeConfig {
     pub connections: usize,
     pub deterministic: bool,
     pub device: Choice,
-    pub memory_limit: Option<usize>,
+    pub memory_limit: usize,
     pub checkpoints: Location,
     pub kept_checkpoints: Option<NonZeroUsize>,
-    pub verbosity: u8,
+    pub http: Option<Address>,
+    pub log: Log,
 }
 
 impl NodeConfig {
@@ -103,7 +105,7 @@ pub struct GatewayConfig {
     pub listen: Address,
     pub store_type: String,
     pub access: Access,
-    pub verbosity: u8,
+    pub log: Log,
 }
 
 impl Config {
@@ -155,11 +157,12 @@ impl Config {
             connections: connections.unwrap_or_else(|| (cores() / 4).clamp(1, 4)),
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
             device: Choice::Auto,
-            memory_limit: None,
+            memory_limit: usize::MAX,
             checkpoints: self.checkpoints()?,
             kept_checkpoints: self
                 .parse(var::CHECKPOINT_KEEP, |text| text.parse().or(Err("a number from 1")))?,
-            verbosity: self.verbosity()?,
+            http: self.parse(var::HTTP, Address::parse_with_port)?,
+            log: self.log(role.name())?,
         };
         node.access.tls.check(role != Role::Worker, role != Role::Scheduler)?;
         match role {
@@ -173,11 +176,12 @@ impl Config {
                     .parse(var::PORT, |text| text.parse().or(Err("a port number")))?
                     .unwrap_or(0);
                 node.device = self.device()?;
-                node.memory_limit =
-                    self.parse(var::MEMORY_LIMIT, |text| match parse_size::parse_size(text) {
+                node.memory_limit = self
+                    .parse(var::MEMORY_LIMIT, |text| match parse_size::parse_size(text) {
                         Ok(bytes @ 1..) => Ok(bytes as usize),
                         _ => Err("a size such as 500MB or 16GiB"),
-                    })?;
+                    })?
+                    .unwrap_or_else(|| host_memory() / 10 * 9);
             }
         }
         Ok(node)
@@ -192,6 +196,7 @@ impl Config {
             var::NUM_SERVERS,
             var::REPLICAS,
             var::ON_WORKER_LOSS,
+            var::HTTP,
         ];
         let config = unused.iter().fold(self.clone(), |config, setting| config.with(setting, ""));
         Ok(NodeConfig { is_reader: true, ..config.for_role(Role::Worker)? })
@@ -200,18 +205,12 @@ impl Config {
     /// Checks the settings of the gateway itself. Its store checks the rest.
     #[doc(hidden)]
     pub fn for_gateway(&self) -> Result<GatewayConfig> {
-        let with_port = |text: &str| match Address::parse(text) {
-            Ok(address) if address.port != 0 || text.ends_with(":0") => Ok(address),
-            _ => Err("HOST:PORT"),
-        };
         let default = || SocketAddr::from((Ipv4Addr::LOCALHOST, 9092)).into();
-        let access = self.access()?;
-        access.tls.check(true, false)?;
         Ok(GatewayConfig {
-            listen: self.parse(var::LISTEN, with_port)?.unwrap_or_else(default),
+            listen: self.parse(var::LISTEN, Address::parse_with_port)?.unwrap_or_else(default),
             store_type: self.get(var::KVSTORE).unwrap_or("dist_sync").into(),
-            access,
-            verbosity: self.verbosity()?,
+            access: self.access()?,
+            log: self.log(Role::Worker.name())?,
         })
     }
 
@@ -269,8 +268,12 @@ impl Config {
         })
     }
 
-    fn verbosity(&self) -> Result<u8> {
-        Ok(self.parse(var::VERBOSE, |text| text.parse().or(Err("0, 1 or 2")))?.unwrap_or(0))
+    /// How a process of this role logs.
+    #[doc(hidden)]
+    pub fn log(&self, role: &'static str) -> Result<Log> {
+        self.expect_one_of(var::LOG_FORMAT, &["text", "json"])?;
+        let verbosity = self.parse(var::VERBOSE, |text| text.parse().or(Err("0, 1 or 2")))?;
+        Ok(Log::new(role, verbosity.unwrap_or(0), self.get(var::LOG_FORMAT) == Some("json")))
     }
 
     fn heartbeats(&self) -> Result<Heartbeats> {
@@ -315,6 +318,11 @@ impl Config {
             _ => Ok(()),
         }
     }
+}
+
+fn host_memory() -> usize {
+    let system = rustix::system::sysinfo();
+    system.totalram as usize * system.mem_unit as usize
 }
 
 #[cfg(test)]
@@ -364,6 +372,8 @@ mod tests {
             ("GRADMILL_CONNECTIONS", "17"),
             ("GRADMILL_REPLICAS", "3"),
             ("GRADMILL_ON_WORKER_LOSS", "shrug"),
+            ("GRADMILL_HTTP", "8080"),
+            ("GRADMILL_LOG_FORMAT", "xml"),
         ] {
             let error = valid().with(name, value).for_role(Role::Server).unwrap_err();
             assert!(error.to_string().starts_with(name), "{name}={value}: {error}");

@@ -176,7 +176,7 @@ impl Member {
                     |(&id, ask): (_, &Ask)| Action::Send(ToScheduler::Ask { id, ask: ask.clone() });
                 actions.extend(self.asks.iter().map(resend));
             }
-            Event::Disconnected(Outage::Denied(reason))
+            Event::Disconnected(Outage::Denied(reason) | Outage::OverLimit(reason))
             | Event::Received(ToNode::Refusal(reason)) => {
                 self.refused(reason, actions);
             }

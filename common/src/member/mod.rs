@@ -2,8 +2,10 @@
 
 mod health;
 mod machine;
+mod monitor;
 mod session;
 
 pub use self::health::Health;
 pub use self::machine::{Action, Event, Member, Notice};
+pub use self::monitor::Monitor;
 pub use self::session::Session;

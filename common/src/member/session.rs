@@ -8,11 +8,12 @@ use gradmill_proto::cluster as pb;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::{Action, Event, Health, Member, Notice};
+use super::{Action, Event, Health, Member, Monitor, Notice};
 use crate::Result;
 use crate::config::NodeConfig;
-use crate::net::{LinkEvent, MAX_CONTROL_BYTES, Peer};
-use crate::protocol::control::ToNode;
+use crate::net::{Credential, LinkEvent, MAX_CONTROL_BYTES, Peer, wire};
+use crate::node::NodeId;
+use crate::protocol::control::{ToNode, ToScheduler};
 use crate::runtime::{self, Clock};
 
 /// How long the last message has to reach the scheduler.
@@ -23,6 +24,10 @@ static TERMINATED: AtomicBool = AtomicBool::new(false);
 /// A node's session with the scheduler. Dropping it hangs up.
 #[derive(Debug)]
 pub struct Session {
+    /// What the node shows to the servers that it dials.
+    pub credential: Credential,
+    /// Where the node puts what it measures.
+    pub monitor: Monitor,
     inputs: UnboundedSender<Input>,
     thread: Option<JoinHandle<()>>,
 }
@@ -46,8 +51,22 @@ impl Session {
             health.observe(&notice);
             notify(notice);
         };
-        let task = run(config.clone(), address, inputs.clone(), receiver, notify);
-        Ok(Self { inputs, thread: Some(runtime::spawn("gm-session", config.verbosity, task)?) })
+        let (credential, monitor) = (Credential(rand::random()), Monitor::new());
+        let task = run(
+            config.clone(),
+            credential,
+            monitor.clone(),
+            address,
+            inputs.clone(),
+            receiver,
+            notify,
+        );
+        Ok(Self {
+            credential,
+            monitor,
+            inputs,
+            thread: Some(runtime::spawn("gm-session", &config.log, task)?),
+        })
     }
 
     /// Makes every node of this process tell its scheduler that it is ending.
@@ -75,6 +94,8 @@ impl Drop for Session {
 
 async fn run(
     config: NodeConfig,
+    credential: Credential,
+    monitor: Monitor,
     address: String,
     inputs: UnboundedSender<Input>,
     mut receiver: UnboundedReceiver<Input>,
@@ -98,46 +119,55 @@ async fn run(
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let process = format!("pid {} on {host}", std::process::id());
     let mut clock = Clock::start();
-    let mut member = Member::new(&config, rand::random(), address, process, clock.now());
+    let mut member = Member::new(&config, credential.incarnation(), address, process, clock.now());
     let (mut connection, mut actions, mut ended) = (None, Vec::new(), false);
     let mut is_terminating = false;
     while !ended {
-        let event = tokio::select! {
-                   () = clock.tick() => match !is_terminating && TERMINATED.load(Ordering::Relaxed) {
-        true => {
-        is_terminating = true;
-        Event::Terminate
-        }
-        false => Event::Tick,
-        },
-                   input = receiver.recv() => match input {
-                       None | Some(Input::Stop) => return,
-                       Some(Input::Event(event)) => event,
-                       Some(Input::Link(LinkEvent::Opened(sender))) => {
-                           connection = Some(sender);
-                           Event::Connected
-                       }
-                       Some(Input::Link(LinkEvent::Received(message))) => {
-                           tracing::trace!("from the scheduler: {message:?}");
-                           Event::Received(message)
-                       }
-                       Some(Input::Link(LinkEvent::Closed(outage))) => {
-                           connection = None;
-                           Event::Disconnected(outage)
-                       }
-                   },
-               };
+        let input = tokio::select! {
+            () = clock.tick() => Some(Input::Event(Event::Tick)),
+            input = receiver.recv() => input,
+        };
+        let event = match input {
+            None | Some(Input::Stop) => return,
+            Some(Input::Event(Event::Tick)) if !is_terminating && Session::is_terminated() => {
+                is_terminating = true;
+                Event::Terminate
+            }
+            Some(Input::Event(event)) => event,
+            Some(Input::Link(LinkEvent::Opened(sender))) => {
+                connection = Some(sender);
+                Event::Connected
+            }
+            Some(Input::Link(LinkEvent::Received(message))) => {
+                tracing::trace!("from the scheduler: {message:?}");
+                Event::Received(message)
+            }
+            Some(Input::Link(LinkEvent::Closed(outage))) => {
+                connection = None;
+                Event::Disconnected(outage)
+            }
+        };
         member.step(clock.now(), event, &mut actions);
         for action in actions.drain(..) {
             match action {
                 Action::Send(message) => {
-                    connection.as_ref().and_then(|to| to.send(message.into()).ok());
+                    let reports = matches!(message, ToScheduler::Heartbeat(_)) && !config.is_reader;
+                    let figures = reports.then(|| ToScheduler::Figures(Box::new(monitor.latest())));
+                    for message in [message].into_iter().chain(figures) {
+                        let message = wire::encode_to_scheduler(message, credential);
+                        connection.as_ref().and_then(|to| to.send(message).ok());
+                    }
                 }
                 Action::Pause(pause) => {
                     connection = None;
                     std::mem::replace(&mut link, dial(pause)).abort();
                 }
                 Action::Notify(notice) => {
+                    if let (Notice::Started(job), false) = (&notice, config.is_reader) {
+                        config.log.note_rank(job.rank);
+                        let node = NodeId { role: config.role, rank: job.rank };
+                        tokio::spawn(monitor.clone().serve(config.clone(), node));
+                    }
                     ended |= matches!(notice, Notice::Ended(_));
                     notify(notice);
                 }

@@ -35,6 +35,13 @@ impl Address {
         alone.or_else(with_port).ok_or("a host name or IP address, with or without a port")
     }
 
+    /// Reads `host:port` alone.
+    pub(crate) fn parse_with_port(text: &str) -> Result<Self, &'static str> {
+        let parsed =
+            Self::parse(text).ok().filter(|address| address.port != 0 || text.ends_with(":0"));
+        parsed.ok_or("HOST:PORT")
+    }
+
     /// Looks the host up, which may block.
     pub(super) fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
         Ok((self.host.as_str(), self.port).to_socket_addrs()?.collect())

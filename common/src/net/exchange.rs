@@ -5,7 +5,7 @@ use tokio_stream::StreamExt;
 
 use super::shared::{Offered, SharedMemory};
 use super::wire::{self, Opening};
-use super::{LinkEvent, MAX_DATA_BYTES, Outbox, Peer, stowing};
+use super::{Credential, LinkEvent, MAX_DATA_BYTES, Outbox, Peer, stowing};
 use crate::protocol::data::{Reply, Request, Sender};
 
 /// Each message that is received has a receipt, and replies.
@@ -15,7 +15,7 @@ impl Peer {
     /// Keeps stream `stream` of `streams` open until the future is dropped.
     pub async fn exchange(
         self,
-        sender: Sender,
+        (sender, credential): (Sender, Credential),
         (stream, streams): (usize, usize),
         shares_memory: bool,
         report: impl Fn(ExchangeEvent),
@@ -28,7 +28,8 @@ impl Peer {
             let ((mut offered, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
             let (memory, opening) =
                 (SharedMemory::default(), Opening { sender, stream, streams, offer });
-            let requests = batches.map(move |batch| wire::encode_requests(batch, &opening));
+            let requests =
+                batches.map(move |batch| wire::encode_requests(batch, &opening, credential));
             let (handle, requests) = ((outbox, memory.clone()), stowing(requests, memory.clone()));
             let decode = move |message| {
                 offered.take().into_iter().for_each(|offered| offered.settle(&memory));

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Once};
 
 use bytes::{Buf, BufMut};
-use futures_util::stream::unfold;
+use futures_util::stream::{once, unfold};
 use http::HeaderMap;
 use http_body::Frame;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -33,11 +33,14 @@ const PREFIX_BYTES: usize = 5;
 pub type Outbound = UnsyncBoxBody<Rope, Status>;
 
 /// The body of a request or response that streams `messages`. A response ends with trailers, which
-/// say that all went well.
+/// hold its `status`.
 ///
 /// It asks for a message only once the one before is with the kernel. HTTP/2 would take three at a
 /// time, and an urgent one could pass none of them.
-pub fn outbound<S>(messages: S, is_response: bool) -> Outbound
+pub fn outbound<S>(
+    messages: S,
+    status: impl Future<Output = Option<Status>> + Send + 'static,
+) -> Outbound
 where
     S: Stream<Item: Message> + Send + 'static,
 {
@@ -51,10 +54,12 @@ where
         message.encode_raw(&mut encoded);
         Some((Frame::data(encoded.take().holding(turn)), (messages, encoded, turns)))
     });
-    let trailers = is_response
-        .then(|| HeaderMap::from_iter([(Status::GRPC_STATUS, (Code::Ok as i32).into())]));
-    StreamBody::new(frames.chain(tokio_stream::iter(trailers.map(Frame::trailers))).map(Ok))
-        .boxed_unsync()
+    let trailers = once(status).filter_map(|status| {
+        let mut headers = HeaderMap::new();
+        status?.add_header(&mut headers).ok()?;
+        Some(Frame::trailers(headers))
+    });
+    StreamBody::new(frames.chain(trailers).map(Ok)).boxed_unsync()
 }
 
 /// Stows the large ones of `messages`. A stand-in is too small to fill the connection's buffer, so
@@ -172,7 +177,7 @@ mod tests {
     #[test]
     fn a_large_payload_is_never_copied() {
         let sent = Command { sequence: 7, id: Some(-1), body: vec![9; LEND_BYTES].into() };
-        let frame = block_on(outbound(tokio_stream::iter([sent.clone()]), true).frame());
+        let frame = block_on(outbound(tokio_stream::iter([sent.clone()]), async { None }).frame());
         let mut rope = frame.unwrap().unwrap().into_data().unwrap();
         let pieces = std::iter::from_fn(|| {
             rope.has_remaining().then(|| rope.copy_to_bytes(rope.chunk().len()))

@@ -67,6 +67,9 @@ pub enum Outage {
     /// The peer does not accept our token or certificate, or we do not accept its own.
     #[error("{0}")]
     Denied(String),
+    /// The peer takes no more connections, or no message of that size.
+    #[error("{0}")]
+    OverLimit(String),
     /// The server is up, but it and we have not had the same news from the scheduler yet.
     #[error("{0}")]
     NotServing(String),
@@ -105,6 +108,7 @@ impl From<Status> for Outage {
     fn from(status: Status) -> Self {
         match (status.code(), status.source()) {
             (Code::Unauthenticated, _) => Self::Denied(status.message().into()),
+            (Code::ResourceExhausted, None) => Self::OverLimit(status.message().into()),
             (Code::Aborted, _) => Self::NotServing(status.message().into()),
             (_, Some(cause)) => Self::from_cause(cause),
             (code, None) if status.message().is_empty() => Self::Broken(code.description().into()),
@@ -248,7 +252,7 @@ impl Peer {
     where
         S: Stream<Item: Message> + Send + 'static,
     {
-        let mut request = Request::new(outbound(messages, false));
+        let mut request = Request::new(outbound(messages, std::future::ready(None)));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri(path)?;
         *request.headers_mut() = self.credentials();

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
 use super::{Access, Address};
-use crate::config::{GatewayConfig, NodeConfig, var};
+use crate::config::{NodeConfig, var};
 use crate::{Error, Result};
 
 /// A bound port.
@@ -54,9 +54,9 @@ impl Listener {
         Self::bind(&config.access, only, config.port, advertised)
     }
 
-    /// The gateway's port, on just the address that is given.
-    pub fn for_gateway(config: &GatewayConfig) -> Result<Self> {
-        let GatewayConfig { listen, access, .. } = config;
+    /// A port on just the address that is given.
+    pub fn at(listen: &Address, access: &Access) -> Result<Self> {
+        access.tls.check(true, false)?;
         let resolved = listen.resolve().map_err(Error::io(format!("listen on {listen}")))?;
         Self::bind(access, resolved.first().map(SocketAddr::ip), listen.port, listen.clone())
     }

@@ -4,13 +4,17 @@
 //! and counting a message only once, is the state machines' business, as only they know what has
 //! taken effect.
 
+mod accept;
+mod access;
 mod address;
+mod credential;
 mod exchange;
 mod framing;
 mod gather;
 mod link;
 mod listen;
 mod outbox;
+mod places;
 mod reach;
 mod rope;
 mod serve;
@@ -18,18 +22,23 @@ pub mod shared;
 mod socket;
 mod tls;
 mod token;
+mod web;
 pub mod wire;
 
+pub use self::access::Access;
 pub use self::address::Address;
+pub use self::credential::Credential;
 pub use self::exchange::ExchangeEvent;
 pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, Outbound, outbound, stowing};
 pub use self::link::{LinkEvent, Outage, Peer};
 pub use self::listen::{Listener, address_towards};
 pub use self::outbox::{Batch, MAX_STREAMS, Outbox, Parcel};
+pub use self::places::raise_descriptor_limit;
 pub use self::reach::Reach;
-pub use self::serve::{Access, Serving};
+pub use self::serve::Serving;
 pub use self::tls::Tls;
 pub use self::token::Token;
+pub use self::web::Resource;
 
 /// Large enough that a slice always travels in one HTTP/2 frame, and so arrives in one buffer.
 const MAX_FRAME_BYTES: u32 = 2 << 20;

@@ -72,6 +72,20 @@ impl Tls {
         }
     }
 
+    pub(super) fn is_served(&self) -> bool {
+        self.acceptor.is_some()
+    }
+
+    /// The same, for a port that browsers dial.
+    pub(super) fn for_http1(&self) -> Self {
+        let acceptor = self.acceptor.as_ref().map(|acceptor| {
+            let mut config = ServerConfig::clone(acceptor.config());
+            config.alpn_protocols = vec![b"http/1.1".into()];
+            Arc::new(config).into()
+        });
+        Self { acceptor, ..self.clone() }
+    }
+
     pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<Accepted> {
         let Some(acceptor) = &self.acceptor else {
             return Ok(Accepted::AsRequired(Box::new(stream)));

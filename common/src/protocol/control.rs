@@ -13,6 +13,7 @@ use super::status::seconds;
 use crate::config::OnWorkerLoss;
 use crate::error::Failure;
 use crate::key::{KeySpec, MAX_SLICES};
+use crate::metrics::Figures;
 use crate::node::{NodeId, Role, name_all};
 
 /// Keeps a message within its limit, however long the names.
@@ -25,6 +26,7 @@ pub enum ToScheduler {
     Ask { id: u64, ask: Ask },
     Bye,
     Recall(Vec<KeyRecord>),
+    Figures(Box<Figures>),
 }
 
 #[derive(Debug, Clone, PartialEq)]

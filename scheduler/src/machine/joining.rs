@@ -91,6 +91,7 @@ impl Scheduler {
         if let Some(member) = self.roster.members.get_mut(&node) {
             member.hello.process = hello.process;
         }
+        self.dashboard.forget(node);
         if node.role == Role::Server {
             for batch in KeyRecord::in_batches(self.registry.records()) {
                 self.send(node, ToNode::Keep(batch));

@@ -72,12 +72,14 @@ impl Scheduler {
     /// Takes a node's report that the job cannot go on.
     pub(super) fn hear_failure(&mut self, now: Instant, sender: NodeId, failure: Failure) {
         match failure {
-            Failure::Aborted { node, reason }
-                if node == sender
-                    && matches!(self.stage, Stage::Running)
-                    && self.can_spare(node) =>
+            Failure::Aborted { reason, .. }
+                if matches!(self.stage, Stage::Running) && self.can_spare(sender) =>
             {
-                self.lose(now, node, format!("it gave up: {reason}"))
+                self.lose(now, sender, format!("it gave up: {reason}"))
+            }
+            // A node gives up only in its own name.
+            Failure::Aborted { reason, .. } => {
+                self.end(now, Err(Failure::Aborted { node: sender, reason }))
             }
             failure => self.end(now, Err(failure)),
         }
@@ -134,6 +136,7 @@ impl Scheduler {
     fn dismiss(&mut self, now: Instant, node: NodeId) {
         let Some(member) = self.roster.members.get_mut(&node) else { return };
         member.gone = true;
+        self.dashboard.forget(node);
         if let Some(link) = member.link {
             self.disconnect(now, link);
             self.actions.push(Action::Close(link));

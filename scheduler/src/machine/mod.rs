@@ -20,6 +20,7 @@ use gradmill_common::protocol::status::Verdict;
 use self::joining::Claim;
 use self::recovery::Recovery;
 use crate::barrier::Barrier;
+use crate::dashboard::Dashboard;
 use crate::registry::Registry;
 use crate::roster::{Link, Roster};
 use crate::shares::Shares;
@@ -78,6 +79,7 @@ pub struct Scheduler {
     readers: BTreeSet<Link>,
     registry: Registry,
     barrier: Barrier,
+    dashboard: Dashboard,
     progress_at: Instant,
     /// When it last found that it hears nobody.
     deaf_at: Option<Instant>,
@@ -117,6 +119,7 @@ impl Scheduler {
             readers: BTreeSet::new(),
             registry: Registry::new(num_workers, num_servers),
             barrier: Barrier::default(),
+            dashboard: Dashboard::new(config.heartbeats.interval, now),
             progress_at: now,
             deaf_at: None,
             next_log: now + config.log_interval().min(Duration::from_secs(2)),
@@ -170,6 +173,7 @@ impl Scheduler {
                 self.hear_failure(now, node, failure)
             }
             ToScheduler::Ask { id, ask } => self.ask(now, node, id, ask),
+            ToScheduler::Figures(figures) => self.dashboard.take(now, node, *figures),
             ToScheduler::Bye => self.lose(now, node, "it quit".into()),
         }
     }
@@ -305,6 +309,7 @@ impl Scheduler {
 
     fn tick(&mut self, now: Instant) {
         self.pulse = None;
+        self.dashboard.tick(now);
         self.check_liveness(now);
         self.settle_claims(now);
         if std::mem::take(&mut self.has_departures) && self.announced == self.epoch {

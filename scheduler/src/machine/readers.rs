@@ -25,7 +25,10 @@ impl Scheduler {
             ToScheduler::Ask { ask: Ask::Fail(failure), .. } if self.verdict().is_none() => {
                 ToNode::View(View::Failed(failure))
             }
-            ToScheduler::Ask { .. } | ToScheduler::Hello(_) | ToScheduler::Recall(_) => return,
+            ToScheduler::Ask { .. }
+            | ToScheduler::Hello(_)
+            | ToScheduler::Recall(_)
+            | ToScheduler::Figures(_) => return,
             ToScheduler::Bye => {
                 self.readers.remove(&link);
                 return self.actions.push(Action::Close(link));

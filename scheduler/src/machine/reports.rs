@@ -3,11 +3,13 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
+use gradmill_common::net::Resource;
 use gradmill_common::node::{NodeId, Role};
 use gradmill_common::protocol::control::{Pulse, Standing, Wait};
 use gradmill_common::protocol::status::{JobStatus, MemberState, MemberStatus, Phase};
 
 use super::{Scheduler, Stage};
+use crate::dashboard::PAGE;
 
 impl Scheduler {
     /// The state of the job.
@@ -43,6 +45,20 @@ impl Scheduler {
             keys,
             replicas_missing: if self.is_replicated { self.shares.unprotected() as u32 } else { 0 },
             idle: now - self.progress_at,
+        }
+    }
+
+    /// What is at a path of its HTTP port.
+    pub(crate) fn resource(&self, now: Instant, path: &str) -> Option<Resource> {
+        match path {
+            "/" => Some(Resource::Html(PAGE)),
+            "/metrics" => Some(Resource::Metrics(self.dashboard.metrics(&self.status(now)))),
+            "/page.json" => {
+                let overview =
+                    self.dashboard.overview(now, self.status(now), self.registry.specs());
+                serde_json::to_string(&overview).ok().map(Resource::Json)
+            }
+            _ => None,
         }
     }
 

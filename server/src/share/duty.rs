@@ -38,7 +38,10 @@ impl Share {
             return Err(Outage::Broken("the sender is not a worker of this server's job".into()));
         }
         let is_welcome = match sender.rank {
-            Sender::PRIMARY => self.is_backup_in(sender.term),
+            Sender::PRIMARY => {
+                let primary = &self.job.servers[self.hosts().primary as usize];
+                self.is_backup_in(sender.term) && primary.incarnation == sender.incarnation
+            }
             _ => self.duty == Duty::Serving && (is_holder || is_outsider),
         };
         is_welcome.then_some(()).ok_or_else(|| {

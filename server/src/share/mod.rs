@@ -5,6 +5,7 @@
 
 mod backup;
 mod duty;
+mod figures;
 mod log;
 mod primary;
 mod requests;
@@ -29,6 +30,7 @@ use gradmill_common::protocol::job::{self, Hosts};
 use self::backup::Inbox;
 use self::duty::Duty;
 use self::log::Log;
+use crate::meter::Meter;
 use crate::slice::{Slice, Surroundings};
 use crate::store::{Budget, Computed, Job, Report, Store};
 
@@ -159,6 +161,7 @@ impl Share {
                 attendance: vec![Attendance::FULL; workers],
                 running: 0,
                 actions: Vec::new(),
+                meter: Meter::new(workers, now),
             },
             log: None,
             inbox: Inbox::default(),

@@ -60,7 +60,7 @@ impl Share {
             term: hosts.term,
             share: self.number,
             rank: Sender::PRIMARY,
-            incarnation: 0,
+            incarnation: self.job.servers[self.job.rank as usize].incarnation,
         };
         self.act(Action::DialBackup(Some((backup.address.clone(), sender))));
         self.log = Some(Log::new(hosts.term, backup, copying));

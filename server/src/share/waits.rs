@@ -16,13 +16,15 @@ use crate::slice::Stall;
 
 impl Share {
     /// The longest wait for each set of waiting and awaited nodes, if it began before `cutoff`.
-    pub(crate) fn waits(&self, now: Instant, cutoff: Instant) -> Vec<Wait> {
+    pub(crate) fn waits(&mut self, now: Instant, cutoff: Instant) -> Vec<Wait> {
         let mut waits = BTreeMap::<_, Wait>::new();
         for slice in self.slices.values() {
             let Some(Stall { waiting, awaited, what, since }) = slice.stall(cutoff, &self.around)
             else {
                 continue;
             };
+            // The meter would otherwise learn of a long wait only at its end.
+            awaited.iter().for_each(|&rank| self.around.meter.awaited(rank, since, now));
             let (parties, duration) = ((waiting, awaited), now - since);
             if waits.get(&parties).is_none_or(|longest| duration > longest.duration) {
                 let workers = |ranks: &[u32]| ranks.iter().copied().map(NodeId::worker).collect();

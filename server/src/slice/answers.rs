@@ -46,7 +46,9 @@ impl Slice {
             Ok(value) => around.reply(rank, slice, asked, outcome, value),
             Err(reason) => around.reply(rank, slice, asked, Outcome::Skipped(reason), None),
         }
-        self.seats[rank as usize].asked = None;
+        let seat = &mut self.seats[rank as usize];
+        (seat.asked, seat.read_at) =
+            (None, asked.wants_value.then_some(self.updates).or(seat.read_at));
     }
 
     fn ask_for_verdict(&self, rank: u32, Asked { ticket, .. }: Asked, around: &mut Surroundings) {

@@ -1,6 +1,7 @@
 //! The life of one slice: its rounds, and when each worker's request is answered.
 
 mod answers;
+mod measures;
 mod readers;
 mod replica;
 mod rows;
@@ -22,6 +23,7 @@ use smallvec::SmallVec;
 pub(crate) use self::answers::Stall;
 use self::rows::RowRequests;
 use self::value::Value;
+use crate::meter::Meter;
 use crate::round::Round;
 use crate::share::Action;
 use crate::store::{Computed, Job, Store};
@@ -37,6 +39,7 @@ pub(crate) struct Surroundings {
     /// The jobs whose reports have yet to come.
     pub(crate) running: usize,
     pub(crate) actions: Vec<Action>,
+    pub(crate) meter: Meter,
 }
 
 impl Surroundings {
@@ -96,6 +99,8 @@ struct Seat {
     /// Of the last committed push, for a worker that missed the reply and sends it again.
     outcome: Outcome,
     rows: Option<Box<RowRequests>>,
+    /// The updates that the slice had had at its latest pull.
+    read_at: Option<u64>,
 }
 
 /// A round that is with the store.
@@ -112,6 +117,8 @@ struct Closed {
     is_held: bool,
     /// The store is done with it, and it waits for the backup.
     is_logged: bool,
+    opened_at: Instant,
+    closed_at: Instant,
 }
 
 impl Closed {
@@ -146,6 +153,9 @@ pub(crate) struct Slice {
     closed: VecDeque<Closed>,
     /// That of the latest request.
     priority: i32,
+    /// The rounds that this server has committed, and the meter's count at the last of them.
+    updates: u64,
+    counted_as: u64,
 }
 
 impl Slice {
@@ -169,6 +179,8 @@ impl Slice {
             open: Round::new(0),
             closed: VecDeque::new(),
             priority: 0,
+            updates: 0,
+            counted_as: 0,
         };
         slice.compute(Job::Init { value, state_slots }, around);
         slice
@@ -244,6 +256,7 @@ impl Slice {
     }
 
     fn accept(&mut self, rank: u32, push: Push, around: &mut Surroundings) {
+        self.measure_push(rank, push.round, around);
         if !self.spec.mode.has_rounds() {
             let mut alone = Round::new(push.round);
             alone.add(rank, push, false);
@@ -257,6 +270,7 @@ impl Slice {
             return;
         }
         self.open.number = push.round;
+        self.open.opened_at.get_or_insert(around.now);
         self.open.add(rank, push, around.deterministic);
         let (slice, round, arrived) = (self.id, self.open.number, self.open.ranks().len());
         self.advance(around);
@@ -309,6 +323,7 @@ impl Slice {
         let has_quorum =
             matches!(self.spec.mode, Mode::Quorum { pushes, .. } if arrived >= pushes as usize);
         if self.open.number == number && has_quorum {
+            self.measure_quorum(around);
             self.close_open_round(around);
         }
     }
@@ -330,6 +345,8 @@ impl Slice {
             squared_norm,
             is_held,
             is_logged,
+            opened_at: round.opened_at.unwrap_or(around.now),
+            closed_at: around.now,
         });
         self.compute(round.close(self.spec.reduce), around);
     }
@@ -425,6 +442,7 @@ impl Slice {
     fn end_round(&mut self, computed: Computed, around: &mut Surroundings) {
         let Some(closed) = self.closed.pop_front() else { return };
         let outcome = closed.outcome(&computed).unwrap_or_default();
+        self.measure_commit(&closed, around);
         self.turn_over(computed, around);
         self.step_offset = closed.step.wrapping_sub(closed.number + 1);
         closed.ranks.into_iter().for_each(|rank| self.commit(rank, outcome.clone(), around));

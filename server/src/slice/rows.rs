@@ -142,6 +142,7 @@ impl Slice {
         else {
             return;
         };
+        seat.read_at = asked.wants_value.then_some(self.updates).or(seat.read_at);
         let outcome = result.clone().map_or_else(Outcome::Skipped, |_| Outcome::Done);
         rows.latest = (!asked.wants_value).then(|| (ticket, Progress::Written(outcome.clone())));
         around.reply(rank, self.id, asked, outcome, result.ok().filter(|_| asked.wants_value));

@@ -5,6 +5,7 @@
 //! and a round that fails at any point has changed nothing.
 
 mod batch;
+mod budget;
 mod change;
 mod lazy;
 mod partition;
@@ -28,7 +29,8 @@ use gradmill_common::table::ID_BYTES;
 use parking_lot::Mutex;
 
 pub(crate) use self::batch::run_all;
-pub(crate) use self::partition::Budget;
+use self::budget::Account;
+pub(crate) use self::budget::Budget;
 use self::partition::Partition;
 pub(crate) use self::snapshot::Restored;
 use self::tensors::Tensors;
@@ -138,6 +140,7 @@ pub struct Store {
     spec: Arc<KeySpec>,
     index: usize,
     is_replicated: bool,
+    account: Arc<Account>,
     /// Keeps this store's jobs in order on the engine.
     pub(crate) var: Var,
     tensors: Mutex<Tensors>,
@@ -153,14 +156,16 @@ impl Store {
         budget: &Arc<Budget>,
         is_replicated: bool,
     ) -> gradmill_common::Result<Self> {
+        let account = budget.open_account();
         let partition =
-            spec.table.map(|table| Partition::new(&spec, table, budget.clone())).transpose()?;
+            spec.table.map(|table| Partition::new(&spec, table, account.clone())).transpose()?;
         let partition = partition.map(|partition| Box::new(Mutex::new(partition)));
         Ok(Self {
             device,
             spec,
             index,
             is_replicated,
+            account,
             var: Var::new(),
             tensors: Mutex::default(),
             partition,
@@ -214,6 +219,16 @@ impl Store {
                 })
                 .into(),
         )
+    }
+
+    pub(crate) fn booked_bytes(&self) -> usize {
+        self.account.bytes()
+    }
+
+    /// Books the memory of so many tensors of the slice's size. A GPU sets its own limit.
+    fn book(&self, tensors: usize) -> gradmill_common::Result<()> {
+        let is_host = self.device.context().is_host();
+        self.account.resize(if is_host { tensors * self.wide_bytes() } else { 0 })
     }
 
     fn dtype(&self) -> DType {

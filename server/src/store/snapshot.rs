@@ -92,6 +92,9 @@ impl Store {
         read: &mut Option<Restored>,
     ) -> Result<()> {
         let Some(partition) = &self.partition else {
+            if part.values.len() > self.account.bytes() {
+                self.book(part.shape[1])?;
+            }
             return match read.replace(Restored::tensors(&part)?) {
                 None => Ok(()),
                 Some(_) => {

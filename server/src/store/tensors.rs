@@ -83,6 +83,8 @@ impl Tensors {
 
     /// Takes all that is missing of `slots` blocks, or nothing.
     pub(super) fn reserve(&mut self, store: &Store, slots: usize) -> Result<()> {
+        let in_use = self.optimizer.as_ref().map_or(0, |state| state.slots.len());
+        store.book(1 + in_use + slots.max(self.reserve.len()))?;
         let zeros =
             (self.reserve.len()..slots).map(|_| store.device.storage().zeroed(store.wide_bytes()));
         self.reserve.extend(zeros.collect::<Result<Vec<_>>>()?);

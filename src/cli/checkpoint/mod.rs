@@ -6,6 +6,7 @@ use std::fmt;
 use std::time::{Duration, UNIX_EPOCH};
 
 use gradmill_common::checkpoint::{Checkpoint, Folder, Listing, Location};
+use gradmill_common::log::Log;
 use gradmill_common::runtime;
 use serde::Serialize;
 
@@ -54,7 +55,7 @@ pub(super) fn run(command: Command, config: &Config) -> Outcome {
 }
 
 fn finish<T: Send + 'static>(task: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    runtime::join(runtime::spawn("gm-checkpoints", 0, task)?)
+    runtime::run("gm-checkpoints", &Log::default(), task)?
 }
 
 async fn list(location: Location) -> Result<Report> {

@@ -13,6 +13,7 @@ use std::process::{Command, Stdio};
 
 use gradmill_common::config::var;
 use gradmill_common::net::{Token, address_towards};
+use tempfile::NamedTempFile;
 use tokio::net::TcpSocket;
 
 use self::restarts::Restarts;
@@ -103,7 +104,12 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
     let port = config
         .get(var::ROOT_PORT)
         .map_or(reservation.local_addr()?.port().to_string(), String::from);
-    let token = config.token()?.unwrap_or_else(Token::generate);
+    let given = config.token()?;
+    let token = given.clone().unwrap_or_else(Token::generate);
+    // Whoever opens the status page needs it, and it must not be logged.
+    let token_file = (given.is_none() && config.get(var::HTTP).is_some())
+        .then(|| keep_privately(&token))
+        .transpose()?;
     let root = plan.remote.as_ref().map(|remote| root_for(remote, config)).transpose()?;
     let config = config.for_one_host(port, plan.workers, plan.servers).with(var::TOKEN, token);
     let config = root.into_iter().fold(config, |config, root| config.with(var::ROOT_URI, root));
@@ -115,7 +121,11 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
 
     // On this thread, because the nodes die with the thread that starts them.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut supervisor = Supervisor::new(Restarts::new(&checked, plan.restarts))?;
+        let mut supervisor =
+            Supervisor::new(Restarts::new(&checked, plan.restarts), config.log("launcher")?)?;
+        if let Some(file) = &token_file {
+            supervisor.say(format!("the status page's password is in {}", file.path().display()));
+        }
         let start = |supervisor: &mut Supervisor, node| {
             let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
             let local = plan.command_of(node, &config);
@@ -134,6 +144,12 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
         }
         Ok(supervisor.run(&checked, start).await)
     })
+}
+
+/// A file that only this user can read, for as long as it is held.
+fn keep_privately(token: &str) -> std::io::Result<NamedTempFile> {
+    let file = NamedTempFile::with_prefix("gradmill-token-")?;
+    std::fs::write(&file, token).map(|()| file)
 }
 
 /// The scheduler's address, as the other hosts are to dial it.

@@ -10,6 +10,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use gradmill_common::config::NodeConfig;
+use gradmill_common::log::Log;
 use gradmill_common::net::Peer;
 use gradmill_common::node::name_all;
 use gradmill_common::protocol::status::{MemberState, Phase, Verdict};
@@ -45,6 +46,7 @@ pub(super) struct Supervisor {
     /// Each is held open for as long as its node is to run.
     inputs: HashMap<NodeId, Arc<PipeWriter>>,
     restarts: Restarts,
+    log: Log,
     verdict: Arc<OnceLock<Verdict>>,
     /// That of a worker which failed once it had left the job. The others still finish.
     late_code: i32,
@@ -56,7 +58,7 @@ enum Happening {
 }
 
 impl Supervisor {
-    pub(super) fn new(restarts: Restarts) -> io::Result<Self> {
+    pub(super) fn new(restarts: Restarts, log: Log) -> io::Result<Self> {
         family::adopt_orphans()?;
         let signals = [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP];
         let wanted =
@@ -73,6 +75,7 @@ impl Supervisor {
             stop_signals,
             interrupted,
             restarts,
+            log,
             inputs: HashMap::new(),
             verdict: Arc::default(),
             late_code: 0,
@@ -109,6 +112,8 @@ impl Supervisor {
                 format!("[{node}] ")
             };
             let (stdout, out_copier) = output::prefixed(prefix.clone(), io::stdout())?;
+            // A JSON line names its node itself.
+            let prefix = if self.log.is_json { String::new() } else { prefix };
             let (stderr, err_copier) = output::prefixed(prefix, io::stderr())?;
             command.stdout(stdout).stderr(stderr);
             self.writers.extend([out_copier, err_copier]);
@@ -316,9 +321,12 @@ impl Supervisor {
         .await
     }
 
-    fn say(&mut self, message: String) {
-        let write =
-            move || drop(io::stderr().write_all(format!("[launch] {message}\n").as_bytes()));
+    pub(super) fn say(&mut self, message: String) {
+        let line = match self.log.is_json {
+            true => self.log.line(tracing::Level::WARN, &message),
+            false => format!("[launch] {message}\n"),
+        };
+        let write = move || drop(io::stderr().write_all(line.as_bytes()));
         self.writers.extend(std::thread::Builder::new().spawn(write));
     }
 }

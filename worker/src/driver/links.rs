@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gradmill_common::config::NodeConfig;
+use gradmill_common::metrics::Traffic;
 use gradmill_common::net::shared::SharedMemory;
-use gradmill_common::net::{ExchangeEvent, LinkEvent, Outbox, Parcel, Peer};
+use gradmill_common::net::{Credential, ExchangeEvent, LinkEvent, Outbox, Parcel, Peer};
 use gradmill_common::protocol::data::{Request, Sender};
 use gradmill_common::protocol::job::Job;
 use gradmill_common::runtime;
@@ -46,6 +47,8 @@ struct Server {
 }
 
 pub(super) struct Links {
+    pub(super) traffic: Traffic,
+    credential: Credential,
     shares_memory: bool,
     servers: Vec<Server>,
     sharing: Sharing,
@@ -56,6 +59,7 @@ impl Links {
     pub(super) fn new(
         config: &NodeConfig,
         job: &Job,
+        credential: Credential,
         sharing: Sharing,
         inputs: UnboundedSender<Input>,
     ) -> Self {
@@ -70,7 +74,14 @@ impl Links {
             tasks: JoinSet::new(),
         };
         let servers = (0..job.num_servers()).map(server).collect();
-        Self { shares_memory: config.shares_memory, servers, sharing, inputs }
+        Self {
+            traffic: Traffic::default(),
+            credential,
+            shares_memory: config.shares_memory,
+            servers,
+            sharing,
+            inputs,
+        }
     }
 
     /// Drops the share's streams, and dials it at `address`.
@@ -84,11 +95,12 @@ impl Links {
     }
 
     /// While the server is not connected this does nothing, as the client will send it again.
-    pub(super) fn send(&self, server: u32, request: Request) {
+    pub(super) fn send(&mut self, server: u32, request: Request) {
         let Some(server) = self.servers.get(server as usize).filter(|server| server.is_up()) else {
             return;
         };
         if let Some(stream) = &server.streams[request.stream(server.streams.len())] {
+            self.traffic.sent += request.credit_bytes();
             stream.outbox.push(request);
         }
     }
@@ -117,6 +129,7 @@ impl Links {
             }
             _ => (None, Vec::new()),
         };
+        self.traffic.received += replies.iter().map(Parcel::payload_bytes).sum::<usize>() as u64;
         change.into_iter().chain(replies.into_iter().map(move |reply| Event::Reply(rank, reply)))
     }
 
@@ -142,8 +155,12 @@ impl Links {
         let (inputs, generation) = (self.inputs.clone(), *generation);
         let report =
             move |event| drop(inputs.send(Input::Link(News { server, generation, index, event })));
-        let link =
-            peer.clone().exchange(*sender, (index, streams.len()), self.shares_memory, report);
+        let link = peer.clone().exchange(
+            (*sender, self.credential),
+            (index, streams.len()),
+            self.shares_memory,
+            report,
+        );
         let threads = (index > 0).then(runtime::network_threads).and_then(Result::ok);
         tasks.spawn_on(link.with_current_subscriber(), &threads.unwrap_or_else(Handle::current));
     }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use gradmill_common::config::NodeConfig;
 use gradmill_common::member::{Health, Notice, Session};
+use gradmill_common::metrics::{Figures, Times};
 use gradmill_common::protocol::job::Job;
 use gradmill_common::runtime::{self, Clock};
 use gradmill_common::{Error, Result};
@@ -62,7 +63,7 @@ impl Running {
         let sharing = Sharing::from_iter(job.servers.iter().map(|_| AtomicBool::new(false)));
         let task =
             run(config.clone(), job.clone(), session, sharing.clone(), inputs.clone(), receiver);
-        let thread = Some(runtime::spawn("gm-worker", config.verbosity, task)?);
+        let thread = Some(runtime::spawn("gm-worker", &config.log, task)?);
         Ok(Self { job, health, calls: Calls(inputs), sharing, thread })
     }
 }
@@ -85,22 +86,27 @@ async fn run(
     let mut clock = Clock::start();
     let mut driver = Driver {
         client: Client::new(&config, &job, clock.now()),
+        links: Links::new(&config, &job, session.credential, sharing, inputs),
         session,
-        links: Links::new(&config, &job, sharing, inputs),
         callers: HashMap::default(),
         calls_made: 0,
+        call_time: Times::default(),
     };
     driver.step(clock.now(), Event::Tick);
     loop {
         let input = tokio::select! {
-            () = clock.tick() => Input::Event(Event::Tick),
+            () = clock.tick() => {
+                driver.session.monitor.refresh(|| driver.figures());
+                Input::Event(Event::Tick)
+            }
             Some(input) = receiver.recv() => input,
         };
         let now = clock.now();
         match input {
             Input::Call(call, caller) => {
                 driver.calls_made += 1;
-                driver.callers.insert(driver.calls_made, caller);
+                let is_timed = matches!(call, Call::Exchange { .. } | Call::Rows { .. });
+                driver.callers.insert(driver.calls_made, (caller, is_timed.then_some(now)));
                 driver.step(now, Event::Call(driver.calls_made, call));
             }
             Input::Link(news) => driver.links.hear(news).for_each(|event| driver.step(now, event)),
@@ -114,24 +120,35 @@ struct Driver {
     client: Client,
     session: Session,
     links: Links,
-    callers: HashMap<CallId, Caller>,
+    /// With the start of each push and pull.
+    callers: HashMap<CallId, (Caller, Option<Instant>)>,
     calls_made: CallId,
+    call_time: Times,
 }
 
 impl Driver {
+    fn figures(&self) -> Figures {
+        Figures {
+            traffic: self.links.traffic,
+            call_time: self.call_time.clone(),
+            ..Figures::default()
+        }
+    }
+
     fn step(&mut self, now: Instant, event: Event) {
         for action in self.client.step(now, event) {
             match action {
                 Action::Send(server, request) => self.links.send(server, request),
                 Action::Dial(share, address) => self.links.redirect(share, address),
                 Action::Deliver { call, item, range, value, codec } => {
-                    if let Some(caller) = self.callers.get(&call) {
+                    if let Some((caller, _)) = self.callers.get(&call) {
                         caller.deliver(Arrival { item, range, value, codec });
                     }
                 }
                 Action::Finish(call, result) => {
-                    if let Some(caller) = self.callers.remove(&call) {
+                    if let Some((caller, start)) = self.callers.remove(&call) {
                         caller.finish(result);
+                        start.into_iter().for_each(|start| self.call_time.add_time(now - start));
                     }
                 }
                 Action::Member(event) => self.session.send(event),

@@ -63,12 +63,12 @@ pub fn run<S>(
 where
     S: Deref<Target = Worker> + Send + Sync + 'static,
 {
-    let listener = Listener::for_gateway(&config)?;
+    let listener = Listener::at(&config.listen, &config.access)?;
     let join = move || {
         let store = open(&config.store_type)?;
         Ok(Verbs::new(Box::new(store), config.store_type.to_lowercase()))
     };
-    runtime::join(runtime::spawn("gm-gateway", config.verbosity, serve(listener, join))?)
+    runtime::run("gm-gateway", &config.log, serve(listener, join))?
 }
 
 async fn serve(

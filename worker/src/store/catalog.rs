@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use gradmill_common::codec::{Codec, Compression};
 use gradmill_common::engine::Var;
-use gradmill_common::key::{Key, KeySpec, Mode};
+use gradmill_common::key::{Key, KeySpec, Mode, check_key_count};
 use gradmill_common::optim::{Optimizer, Schedule};
 use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result, invalid};
@@ -139,6 +139,7 @@ impl Catalog {
         keys: &mut [NewKey],
         optimizer: Option<Option<Optimizer>>,
     ) -> Result<Choice> {
+        check_key_count(self.entries.len() + keys.len())?;
         let choice = optimizer.map_or(Ok(Choice::Default), |optimizer| self.choose(optimizer))?;
         for NewKey { spec, state_slots, .. } in keys {
             if self.entries.contains_key(&spec.key) {

@@ -8,7 +8,6 @@ mod resume;
 
 use std::ffi::OsString;
 use std::fmt;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -206,7 +205,7 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
         train_loss = Some(loss / counted);
         let message = format!("epoch {epoch}/{}, loss {:.4}", options.epochs, loss / counted);
         if kv.rank() == 0 && bar.is_hidden() {
-            let _unread = writeln!(io::stderr(), "{message}");
+            tracing::info!("{message}");
         }
         bar.set_message(message);
     }

@@ -1,7 +1,6 @@
 //! Where a run stands in its checkpoints.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
 use gradmill_common::{Error, Result, invalid};
 use serde::{Deserialize, Serialize};
@@ -40,7 +39,7 @@ impl Position {
             );
         }
         if kv.rank() == 0 && !kv.is_replacement() {
-            let _unread = writeln!(std::io::stderr(), "starting at round {}", position.rounds);
+            tracing::info!("starting at round {}", position.rounds);
         }
         Ok(position)
     }

@@ -7,38 +7,41 @@ use tonic::Status;
 
 use super::job::{decode_policy, encode_policy};
 use super::types::{decode_role, decode_spec, encode_role, encode_spec};
-use super::{Result, decode, decode_all, encode_all, micros, required};
+use super::{Result, decode, decode_all, encode_all, malformed, micros, required};
+use crate::net::Credential;
 use crate::protocol::control::*;
 
-impl From<ToScheduler> for pb::ToScheduler {
-    fn from(message: ToScheduler) -> Self {
-        use to_scheduler::Kind;
-        let kind = match message {
-            ToScheduler::Hello(hello) => Kind::Hello(pb::Hello {
-                version: pb::VERSION,
-                role: encode_role(hello.role),
-                reader: hello.is_reader,
-                rank: hello.rank,
-                incarnation: hello.incarnation,
-                memory: hello.memory.map(|memory| (*memory).into()),
-                replicas: hello.replicas,
-                on_worker_loss: hello.on_worker_loss.map(encode_policy),
-                num_workers: hello.num_workers,
-                num_servers: hello.num_servers,
-                address: hello.address,
-                process: hello.process,
-            }),
-            ToScheduler::Heartbeat(Activity { progress, waits }) => {
-                Kind::Heartbeat(pb::Heartbeat { progress, waits: encode_all(waits) })
-            }
-            ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
-            ToScheduler::Bye => Kind::Bye(pb::Empty {}),
-            ToScheduler::Recall(records) => {
-                Kind::Recall(pb::KeyRecords { records: encode_all(records) })
-            }
-        };
-        Self { kind: Some(kind) }
-    }
+/// A message of the node that has `credential`.
+pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::ToScheduler {
+    use to_scheduler::Kind;
+    let kind = match message {
+        ToScheduler::Hello(hello) => Kind::Hello(pb::Hello {
+            version: pb::VERSION,
+            role: encode_role(hello.role),
+            reader: hello.is_reader,
+            rank: hello.rank,
+            credential: credential.0,
+            memory: hello.memory.map(|memory| (*memory).into()),
+            replicas: hello.replicas,
+            on_worker_loss: hello.on_worker_loss.map(encode_policy),
+            num_workers: hello.num_workers,
+            num_servers: hello.num_servers,
+            address: hello.address,
+            process: hello.process,
+        }),
+        ToScheduler::Heartbeat(Activity { progress, waits }) => {
+            Kind::Heartbeat(pb::Heartbeat { progress, waits: encode_all(waits) })
+        }
+        ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
+        ToScheduler::Figures(figures) => {
+            Kind::Figures(serde_json::to_vec(&figures).unwrap_or_default().into())
+        }
+        ToScheduler::Bye => Kind::Bye(pb::Empty {}),
+        ToScheduler::Recall(records) => {
+            Kind::Recall(pb::KeyRecords { records: encode_all(records) })
+        }
+    };
+    pb::ToScheduler { kind: Some(kind) }
 }
 
 impl TryFrom<pb::ToScheduler> for ToScheduler {
@@ -58,7 +61,7 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 role: decode_role(hello.role)?,
                 is_reader: hello.reader,
                 rank: hello.rank,
-                incarnation: hello.incarnation,
+                incarnation: Credential(hello.credential).incarnation(),
                 memory: hello.memory.map(Memory::try_from).transpose()?.map(Box::new),
                 replicas: hello.replicas,
                 on_worker_loss: hello.on_worker_loss.map(decode_policy).transpose()?,
@@ -73,6 +76,7 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
             Kind::Ask(pb::Ask { id, kind }) => {
                 Self::Ask { id, ask: decode_ask(required(kind, "ask")?)? }
             }
+            Kind::Figures(json) => Self::Figures(serde_json::from_slice(&json).map_err(malformed)?),
             Kind::Bye(_) => Self::Bye,
             Kind::Recall(keys) => Self::Recall(decode_all(keys.records)?),
         })

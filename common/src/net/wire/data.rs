@@ -10,7 +10,7 @@ use super::types::{decode_spec, encode_spec, enumeration};
 use super::{Result, log, malformed, required};
 use crate::codec::Codec;
 use crate::net::shared::Offer;
-use crate::net::{Batch, MAX_STREAMS};
+use crate::net::{Batch, Credential, MAX_STREAMS};
 use crate::optim::{Settings, Step};
 use crate::protocol::data::*;
 
@@ -45,15 +45,19 @@ pub struct Opening {
 }
 
 /// A worker's message.
-pub fn encode_requests(batch: Batch<Request>, opening: &Opening) -> pb::Requests {
+pub fn encode_requests(
+    batch: Batch<Request>,
+    opening: &Opening,
+    Credential(credential): Credential,
+) -> pb::Requests {
     let mut optimizers = Vec::new();
     let encode = |request| pb::Request { kind: Some(encode_request(request, &mut optimizers)) };
     let requests = batch.parcels.into_iter().map(encode).collect();
     let optimizers = optimizers.iter().map(|settings| (**settings).into()).collect();
     let mut message = pb::Requests { requests, optimizers, ..Default::default() };
     if batch.is_first {
-        let Sender { job, term, share, rank, incarnation } = opening.sender;
-        message.sender = Some(pb::Sender { job, term, share, rank, incarnation });
+        let Sender { job, term, share, rank, incarnation: _ } = opening.sender;
+        message.sender = Some(pb::Sender { job, term, share, rank, credential });
         (message.stream, message.streams) = (opening.stream as u32, opening.streams as u32);
         message.shared_memory.clone_from(&opening.offer);
     }
@@ -62,12 +66,13 @@ pub fn encode_requests(batch: Batch<Request>, opening: &Opening) -> pb::Requests
 
 /// Reads the first message of a stream, but for its requests.
 pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
-    let pb::Sender { job, term, share, rank, incarnation } = required(message.sender, "sender")?;
+    let pb::Sender { job, term, share, rank, credential } = required(message.sender, "sender")?;
     let (stream, streams) = (message.stream as usize, message.streams.max(1) as usize);
     if stream >= streams || streams > MAX_STREAMS {
         return Err(malformed(format_args!("there is no stream {stream} of {streams}")));
     }
-    let sender = Sender { job, term, share, rank, incarnation };
+    let sender =
+        Sender { job, term, share, rank, incarnation: Credential(credential).incarnation() };
     Ok(Opening { sender, stream, streams, offer: message.shared_memory.clone() })
 }
 

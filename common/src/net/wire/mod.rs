@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use tonic::Status;
 
+pub use self::control::encode_to_scheduler;
 pub use self::data::{
     Opening, decode_opening, decode_replies, decode_requests, encode_replies, encode_requests,
 };

@@ -3,7 +3,6 @@
 //! A round adds up the rows of each id, checks them all, and then updates those rows in place. Other
 //! rows get no decay and no momentum.
 
-mod budget;
 mod pages;
 mod rows;
 mod snapshot;
@@ -22,8 +21,8 @@ use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{ID_BYTES, InitialRows, TableSpec, records, sum_rows};
 use gradmill_common::{Result, invalid};
 
-pub(crate) use self::budget::Budget;
 use self::rows::{Rows, Slot};
+use super::budget::Account;
 use super::{Addend, Change, Computed, Job, Report, skipped};
 
 pub(super) struct Partition {
@@ -51,11 +50,11 @@ struct Total {
 }
 
 impl Partition {
-    pub(super) fn new(spec: &KeySpec, table: TableSpec, budget: Arc<Budget>) -> Result<Self> {
+    pub(super) fn new(spec: &KeySpec, table: TableSpec, account: Arc<Account>) -> Result<Self> {
         let (dtype, row_bytes) = (spec.layout.dtype(), spec.layout.bytes());
         let wide_bytes = spec.layout.elements() * dtype.wide().size();
         let (initial, rows) =
-            (InitialRows::new(&spec.key, dtype, table), Rows::new(wide_bytes, budget));
+            (InitialRows::new(&spec.key, dtype, table), Rows::new(wide_bytes, account));
         let cpu = Context::Cpu.device()?;
         Ok(Self { cpu, dtype, row_bytes, wide_bytes, initial, rows, history: None, held: None })
     }

@@ -6,26 +6,26 @@ use bytemuck::Pod;
 use bytes::BytesMut;
 use gradmill_common::Result;
 
-use super::budget::{Budget, PAGE_BYTES};
+use crate::store::budget::{Account, PAGE_BYTES};
 
 /// Larger records would waste over a sixteenth of a standard page, so theirs are cut to fit.
 const LARGEST_PACKED_BYTES: usize = PAGE_BYTES / 16;
 
 pub(super) struct Pages {
-    budget: Arc<Budget>,
+    account: Arc<Account>,
     stride: usize,
     per_page: u32,
     all: Vec<BytesMut>,
 }
 
 impl Pages {
-    pub(super) fn new(stride: usize, budget: Arc<Budget>) -> Self {
-        Self { budget, stride, per_page: (PAGE_BYTES / stride).max(1) as u32, all: Vec::new() }
+    pub(super) fn new(stride: usize, account: Arc<Account>) -> Self {
+        Self { account, stride, per_page: (PAGE_BYTES / stride).max(1) as u32, all: Vec::new() }
     }
 
-    /// One with no records yet, under the same budget.
+    /// One with no records yet, on the same account.
     pub(super) fn sibling(&self, stride: usize) -> Self {
-        Self::new(stride, self.budget.clone())
+        Self::new(stride, self.account.clone())
     }
 
     /// The size of a record.
@@ -59,15 +59,15 @@ impl Pages {
         let full = if stride <= LARGEST_PACKED_BYTES { PAGE_BYTES } else { per_page * stride };
         // The first page starts small and doubles, as a model may have many small tables.
         if self.all.first().map_or(0, BytesMut::len) < records.min(per_page) * stride {
-            let mut first = self.budget.take(full.min(records.next_power_of_two() * stride))?;
+            let mut first = self.account.take(full.min(records.next_power_of_two() * stride))?;
             if let Some(smaller) = self.all.pop() {
                 first[..smaller.len()].copy_from_slice(&smaller);
-                self.budget.give_back(smaller);
+                self.account.give_back(smaller);
             }
             self.all.push(first);
         }
         while self.all.len() * per_page < records {
-            self.all.push(self.budget.take(full)?);
+            self.all.push(self.account.take(full)?);
         }
         Ok(())
     }
@@ -75,6 +75,6 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        self.all.drain(..).for_each(|page| self.budget.give_back(page));
+        self.all.drain(..).for_each(|page| self.account.give_back(page));
     }
 }

@@ -10,8 +10,8 @@ use gradmill_common::Result;
 use gradmill_common::storage::hints::prefetch;
 use gradmill_common::table::mix;
 
-use super::budget::Budget;
 use super::pages::Pages;
+use crate::store::budget::Account;
 
 /// The number of a row, in the order of insertion.
 pub(super) type Slot = u32;
@@ -33,12 +33,12 @@ pub(super) struct Rows {
 }
 
 impl Rows {
-    pub(super) fn new(stride: usize, budget: Arc<Budget>) -> Self {
-        let links = Pages::new(size_of::<Link>(), budget);
+    pub(super) fn new(stride: usize, account: Arc<Account>) -> Self {
+        let links = Pages::new(size_of::<Link>(), account);
         Self { len: 0, pages: links.sibling(stride), links }
     }
 
-    /// None, under the same budget.
+    /// None, on the same account.
     pub(super) fn emptied(&self) -> Self {
         let pages = self.pages.sibling(self.stride());
         Self { len: 0, links: pages.sibling(size_of::<Link>()), pages }
@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn every_row_is_found_at_every_size_and_keeps_its_bytes_when_rows_grow() {
-        let mut rows = Rows::new(8, Budget::new(None, 1));
+        let mut rows = Rows::new(8, crate::store::Budget::new(usize::MAX, 1).open_account());
         let ids = Vec::from_iter((0..9000).map(|n| u64::MAX - (n << 32)));
         for (count, &id) in ids.iter().enumerate() {
             let found = rows.find_all(&ids[count.saturating_sub(300)..=count]);

@@ -29,7 +29,7 @@ impl Partition {
         )
     }
 
-    /// One of the same table and under the same budget, with no rows.
+    /// One of the same table and on the same account, with no rows.
     pub(in crate::store) fn emptied(&self) -> Self {
         let (rows, initial) = (self.rows.emptied(), self.initial.clone());
         Self { rows, initial, history: None, held: None, ..*self }

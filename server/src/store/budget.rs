@@ -1,6 +1,7 @@
-//! The memory of all tables of a share, and its limit.
+//! The host memory that a share's weights and optimizer state take, and its limit.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::{Buf, Bytes, BytesMut};
 use gradmill_common::device::Context;
@@ -31,27 +32,69 @@ struct State {
     spare: Vec<BytesMut>,
 }
 
+/// What one slice or partition has of a budget. Dropping it gives that back.
+#[derive(Debug)]
+pub(super) struct Account {
+    budget: Arc<Budget>,
+    /// It changes only under the budget's lock.
+    bytes: AtomicUsize,
+}
+
 impl Budget {
-    pub(crate) fn new(limit: Option<usize>, shares: usize) -> Arc<Self> {
-        let limit = limit.unwrap_or(usize::MAX);
+    pub(crate) fn new(limit: usize, shares: usize) -> Arc<Self> {
         Arc::new(Self { limit, part: limit / shares, state: Mutex::default() })
+    }
+
+    pub(super) fn open_account(self: &Arc<Self>) -> Arc<Account> {
+        Arc::new(Account { budget: self.clone(), bytes: AtomicUsize::new(0) })
+    }
+}
+
+impl Account {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Books `bytes` in all, for memory that comes from elsewhere.
+    pub(super) fn resize(&self, bytes: usize) -> Result<()> {
+        if bytes != self.bytes() {
+            let mut state = self.budget.state.lock();
+            self.check(&state, bytes.saturating_sub(self.bytes()))?;
+            self.book(&mut state, bytes);
+        }
+        Ok(())
     }
 
     /// A page of zeros.
     pub(super) fn take(&self, bytes: usize) -> Result<BytesMut> {
-        let mut state = self.state.lock();
-        if bytes > self.part - state.used {
-            return Err(Error::MemoryLimit { bytes: self.limit });
-        }
+        let mut state = self.budget.state.lock();
+        self.check(&state, bytes)?;
         let page = if bytes == PAGE_BYTES { state.standard_page()? } else { zeros(bytes)? };
-        state.used += bytes;
+        self.book(&mut state, self.bytes() + bytes);
         Ok(page)
     }
 
     pub(super) fn give_back(&self, page: BytesMut) {
-        let mut state = self.state.lock();
-        state.used -= page.len();
+        let mut state = self.budget.state.lock();
+        self.book(&mut state, self.bytes() - page.len());
         state.spare.extend((page.len() == PAGE_BYTES).then_some(page));
+    }
+
+    fn check(&self, state: &State, more: usize) -> Result<()> {
+        match more <= self.budget.part - state.used {
+            true => Ok(()),
+            false => Err(Error::MemoryLimit { bytes: self.budget.limit }),
+        }
+    }
+
+    fn book(&self, state: &mut State, bytes: usize) {
+        state.used = state.used - self.bytes.swap(bytes, Ordering::Relaxed) + bytes;
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.book(&mut self.budget.state.lock(), 0);
     }
 }
 

@@ -1,0 +1,111 @@
+//! The figures that the nodes report, and what the status page and `/metrics` make of them.
+
+mod overview;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use gradmill_common::metrics::{Exposition, Figures, resident_bytes};
+use gradmill_common::node::NodeId;
+use gradmill_common::protocol::status::JobStatus;
+
+pub(crate) const PAGE: &str = include_str!("page.html");
+
+/// Rates are taken over one to two of these.
+const WINDOW: Duration = Duration::from_secs(5);
+
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+const SAMPLES: usize = 600;
+
+#[derive(Debug)]
+pub(crate) struct Dashboard {
+    nodes: BTreeMap<NodeId, Reports>,
+    /// After this long without news, a node has no rates.
+    shelf_life: Duration,
+    /// Rounds per second, oldest first.
+    history: VecDeque<f64>,
+    next_sample: Instant,
+}
+
+#[derive(Debug)]
+struct Reports {
+    changed_at: Instant,
+    latest: Figures,
+    /// The start of the window, and what will be that next.
+    start: Figures,
+    next_start: Figures,
+}
+
+impl Reports {
+    /// How fast a total has risen in the window.
+    fn rate(&self, total: impl Fn(&Figures) -> f64) -> f64 {
+        let seconds = self.latest.uptime.saturating_sub(self.start.uptime).as_secs_f64();
+        if seconds > 0.0 {
+            (total(&self.latest) - total(&self.start)).max(0.0) / seconds
+        } else {
+            0.0
+        }
+    }
+}
+
+impl Dashboard {
+    pub(crate) fn new(heartbeat_interval: Duration, now: Instant) -> Self {
+        let (nodes, history) = Default::default();
+        Self {
+            nodes,
+            shelf_life: 3 * heartbeat_interval.max(SAMPLE_INTERVAL),
+            history,
+            next_sample: now,
+        }
+    }
+
+    pub(crate) fn take(&mut self, now: Instant, node: NodeId, figures: Figures) {
+        let reports = self.nodes.entry(node).or_insert_with(|| {
+            let (latest, start, next_start) = (figures.clone(), figures.clone(), figures.clone());
+            Reports { changed_at: now, latest, start, next_start }
+        });
+        if figures.uptime.saturating_sub(reports.next_start.uptime) >= WINDOW {
+            reports.start = std::mem::replace(&mut reports.next_start, figures.clone());
+        }
+        if figures.uptime > reports.latest.uptime {
+            (reports.changed_at, reports.latest) = (now, figures);
+        }
+    }
+
+    /// For a node that has gone, or whose rank another process may have taken.
+    pub(crate) fn forget(&mut self, node: NodeId) {
+        self.nodes.remove(&node);
+    }
+
+    pub(crate) fn tick(&mut self, now: Instant) {
+        if now >= self.next_sample {
+            self.next_sample += SAMPLE_INTERVAL;
+            let rate = self.highest_rate(now, |figures| figures.rounds.count as f64);
+            self.history.push_back(rate);
+            self.history.drain(..self.history.len().saturating_sub(SAMPLES));
+        }
+    }
+
+    pub(crate) fn metrics(&self, status: &JobStatus) -> Exposition {
+        let mut metrics = Exposition::default();
+        metrics.add_job(status, resident_bytes());
+        // Those without an uptime have yet to measure anything.
+        for (&node, reports) in
+            self.nodes.iter().filter(|(_, reports)| !reports.latest.uptime.is_zero())
+        {
+            metrics.add_node(node, &reports.latest);
+        }
+        metrics
+    }
+
+    fn is_fresh(&self, now: Instant, reports: &Reports) -> bool {
+        now - reports.changed_at <= self.shelf_life
+    }
+
+    /// Among the servers. They all see the same steps and the same waits, but one may hold no key.
+    fn highest_rate(&self, now: Instant, total: impl Fn(&Figures) -> f64) -> f64 {
+        let servers = self.nodes.range(..NodeId::worker(0)).map(|(_, reports)| reports);
+        let fresh = servers.filter(|reports| self.is_fresh(now, reports));
+        fresh.map(|reports| reports.rate(&total)).fold(0.0, f64::max)
+    }
+}

@@ -1,0 +1,146 @@
+//! What the status page is sent.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use gradmill_common::key::KeySpec;
+use gradmill_common::metrics::{Figures, Times};
+use gradmill_common::node::{NodeId, Role};
+use gradmill_common::protocol::control::Wait;
+use gradmill_common::protocol::data::KeyId;
+use gradmill_common::protocol::status::JobStatus;
+use serde::Serialize;
+
+use super::Dashboard;
+
+const LISTED_KEYS: usize = 10;
+
+/// A straggler is awaited for this much more of the time than the median of the others, and for at
+/// least twice as long.
+const STRAGGLER_MARGIN: f64 = 0.1;
+
+#[derive(Serialize)]
+pub(crate) struct Overview<'a> {
+    status: JobStatus,
+    /// One for each of the status's members.
+    loads: Vec<Load>,
+    waits: Vec<String>,
+    straggler: Option<NodeId>,
+    rounds_per_second: &'a VecDeque<f64>,
+    largest_keys: Vec<KeySize>,
+}
+
+#[derive(Serialize)]
+struct Load {
+    /// The share of the time in which others wait for a worker.
+    awaited: f64,
+    bytes_per_second: Option<f64>,
+    resident_bytes: Option<u64>,
+    table_bytes: u64,
+    call_seconds: Option<f64>,
+    round_seconds: Option<f64>,
+    update_seconds: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct KeySize {
+    key: String,
+    layout: String,
+    is_table: bool,
+    bytes: u64,
+}
+
+impl Dashboard {
+    pub(crate) fn overview<'k>(
+        &self,
+        now: Instant,
+        status: JobStatus,
+        keys: impl Iterator<Item = (KeyId, &'k KeySpec)>,
+    ) -> Overview<'_> {
+        let loads = Vec::from_iter(status.members.iter().map(|member| self.load(now, member.node)));
+        let awaited =
+            status.members.iter().zip(&loads).map(|(member, load)| (member.node, load.awaited));
+        Overview {
+            straggler: straggler(awaited.filter(|(node, _)| node.role == Role::Worker).collect()),
+            waits: status.waits.iter().map(Wait::to_string).collect(),
+            rounds_per_second: &self.history,
+            largest_keys: self.largest(keys),
+            status,
+            loads,
+        }
+    }
+
+    fn load(&self, now: Instant, node: NodeId) -> Load {
+        let reports = self.nodes.get(&node).filter(|reports| self.is_fresh(now, reports));
+        let mean = |times: fn(&Figures) -> &Times| {
+            Some(times(&reports?.latest).mean_since(times(&reports?.start))?.as_secs_f64())
+        };
+        let awaited = |figures: &Figures| {
+            let time = figures
+                .rounds
+                .awaited
+                .get(node.rank as usize)
+                .filter(|_| node.role == Role::Worker);
+            time.map_or(0.0, Duration::as_secs_f64)
+        };
+        let bytes =
+            |Figures { traffic, .. }: &Figures| traffic.sent as f64 + traffic.received as f64;
+        Load {
+            awaited: self.highest_rate(now, awaited).min(1.0),
+            bytes_per_second: reports.map(|reports| reports.rate(bytes)),
+            resident_bytes: reports.map(|reports| reports.latest.resident_bytes),
+            table_bytes: reports.map_or(0, |reports| reports.latest.table_bytes),
+            call_seconds: mean(|figures| &figures.call_time),
+            round_seconds: mean(|figures| &figures.rounds.time),
+            update_seconds: mean(|figures| &figures.rounds.update_time),
+        }
+    }
+
+    fn largest<'k>(&self, keys: impl Iterator<Item = (KeyId, &'k KeySpec)>) -> Vec<KeySize> {
+        let mut tables = BTreeMap::<KeyId, u64>::new();
+        for &(id, bytes) in self.nodes.values().flat_map(|reports| &reports.latest.largest_tables) {
+            let total = tables.entry(id).or_default();
+            *total = total.saturating_add(bytes);
+        }
+        let sized =
+            keys.filter(|(_, spec)| !spec.key.is_transient()).map(|(id, spec)| match spec.table {
+                Some(_) => (spec, tables.get(&id).copied().unwrap_or(0)),
+                None => (spec, spec.layout.bytes() as u64),
+            });
+        let mut sized = Vec::from_iter(sized);
+        sized.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        let describe = |(spec, bytes): (&KeySpec, _)| KeySize {
+            key: spec.key.to_string(),
+            layout: spec.layout.to_string(),
+            is_table: spec.table.is_some(),
+            bytes,
+        };
+        sized.into_iter().take(LISTED_KEYS).map(describe).collect()
+    }
+}
+
+/// Somebody is always last, so that alone makes no straggler.
+fn straggler(mut awaited: Vec<(NodeId, f64)>) -> Option<NodeId> {
+    awaited.sort_by(|(_, one), (_, other)| one.total_cmp(other));
+    let (slowest, share) = awaited.pop()?;
+    let &(_, median) = awaited.get(awaited.len().checked_sub(1)? / 2)?;
+    (share >= (median + STRAGGLER_MARGIN).max(2.0 * median)).then_some(slowest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_worker_that_stands_out_is_a_straggler() {
+        let among = |shares: &[f64]| {
+            straggler((0..).map(NodeId::worker).zip(shares.iter().copied()).collect())
+        };
+        assert_eq!(among(&[0.02, 0.6, 0.03, 0.5]), Some(NodeId::worker(1)));
+        assert_eq!(among(&[0.3, 0.01]), Some(NodeId::worker(0)));
+        for even in [&[0.9][..], &[0.3, 0.45], &[0.001, 0.05, 0.002]] {
+            assert_eq!(among(even), None);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What a share measures of its rounds.
+
+use std::time::{Duration, Instant};
+
+use gradmill_common::metrics::Rounds;
+
+#[derive(Debug)]
+pub(crate) struct Meter {
+    pub(crate) rounds: Rounds,
+    /// By rank. Many slices wait for a worker at once, and that time must count once.
+    counted_until: Vec<Instant>,
+}
+
+impl Meter {
+    pub(crate) fn new(workers: usize, now: Instant) -> Self {
+        let rounds = Rounds { awaited: vec![Duration::ZERO; workers], ..Rounds::default() };
+        Self { rounds, counted_until: vec![now; workers] }
+    }
+
+    /// Another worker has waited for worker `rank` from `since` until `now`.
+    pub(crate) fn awaited(&mut self, rank: u32, since: Instant, now: Instant) {
+        let counted_until = std::mem::replace(&mut self.counted_until[rank as usize], now);
+        self.rounds.awaited[rank as usize] += now - since.max(counted_until);
+    }
+
+    /// Counts a slice's round. `last` is the count at its previous one. The count rises only if this
+    /// slice has had its part in it already, so a step of many keys counts once.
+    pub(crate) fn committed(&mut self, last: &mut u64) {
+        self.rounds.count = self.rounds.count.max(*last + 1);
+        *last = self.rounds.count;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlapping_waits_and_the_keys_of_a_step_count_once() {
+        let start = Instant::now();
+        let (mut meter, at) =
+            (Meter::new(2, start), |seconds| start + Duration::from_secs(seconds));
+        for (since, now) in [(1, 3), (2, 4), (1, 4), (9, 10)] {
+            meter.awaited(1, at(since), at(now));
+        }
+        assert_eq!(meter.rounds.awaited, [Duration::ZERO, Duration::from_secs(4)]);
+
+        let mut slices = [0; 3];
+        [0, 1, 1, 0, 0, 1, 2, 2].into_iter().for_each(|slice| meter.committed(&mut slices[slice]));
+        assert_eq!(meter.rounds.count, 4);
+    }
+}
