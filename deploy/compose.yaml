@@ -1,5 +1,6 @@
 # A scheduler, 2 servers and 2 workers, which survive the loss of any one container.
 #
+#   docker build -f deploy/Dockerfile -t gradmill .
 #   GRADMILL_TOKEN=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up
 
 x-variables: &variables
@@ -16,6 +17,7 @@ x-variables: &variables
 
 x-node: &node
   image: ${GRADMILL_IMAGE:-gradmill}
+  pull_policy: never
   environment: *variables
   restart: on-failure:3
   read_only: true

@@ -11,3 +11,7 @@ lint:
     RPC_REQUEST_STANDARD_NAME: [gradmill/cluster]
     RPC_RESPONSE_STANDARD_NAME: [gradmill/cluster]
     SERVICE_SUFFIX: [gradmill/cluster]
+breaking:
+  use:
+    - FILE
+  ignore: [gradmill/cluster]

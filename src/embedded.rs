@@ -50,7 +50,7 @@ impl Embedded {
         (server.scheduler, worker.scheduler) = (address.clone(), address);
 
         let hooks = Hooks::new();
-        let server = gradmill_server::start(&server, hooks.clone())?;
+        let server = gradmill_server::start(&server, hooks.share())?;
         Ok((Self { hooks, scheduler, server }, worker))
     }
 

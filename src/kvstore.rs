@@ -106,7 +106,7 @@ impl KVStore {
             );
         };
         self.worker.drain()?;
-        let _shared = embedded.hooks.clone().updater(updater);
+        let _shared = embedded.hooks.share().updater(updater);
         Ok(())
     }
 
@@ -121,7 +121,8 @@ impl KVStore {
         left.and(self.embedded.map_or(Ok(()), Embedded::wait))
     }
 
-    /// Fails the whole job. Every node reports `reason`.
+    /// Gives this worker up. Unless `GRADMILL_ON_WORKER_LOSS` says otherwise, that fails the whole
+    /// job, and every node reports `reason`.
     pub fn abort(self, reason: impl ToString) {
         self.worker.fail_job(reason.to_string());
     }

@@ -19,6 +19,51 @@
 //!
 //! [`KVStore`] opens and closes a store, and [`Worker`] has its verbs. [`run_server`] runs the
 //! other roles inside your own program, and a [`Reader`] reads a job from outside.
+//!
+//! # Options, tables and checkpoints
+//!
+//! ```
+//! use gradmill::{Config, InitOptions, KVStore, Mode, NDArray, Optimizer, TableOptions};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let config = Config::from_env().with("GRADMILL_CHECKPOINT_DIR", folder.path().display());
+//! let kv = KVStore::create_with("local", &config)?;
+//! let options = InitOptions::new().mode(Mode::Async).optimizer(Optimizer::sgd(1.0));
+//! kv.init_table("users", TableOptions::new(2).with(options))?;
+//!
+//! let gradient = NDArray::from_slice(&[1.0_f32, 2.0], &[1, 2])?;
+//! kv.push_rows("users", &[42], &gradient)?;
+//! kv.save("step-1", b"epoch 0")?;
+//! kv.push_rows("users", &[42], &gradient)?;
+//! assert_eq!(kv.load("latest")?, b"epoch 0");
+//! assert_eq!(kv.get_rows("users", &[42, 7])?.to_vec::<f32>()?, [-1.0, -2.0, 0.0, 0.0]);
+//! kv.close()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Arrays and the engine
+//!
+//! ```
+//! use gradmill::engine::{Engine, Op};
+//! use gradmill::NDArray;
+//!
+//! let squares = NDArray::from_slice(&[3.0_f32, 4.0], &[2])?;
+//! squares.mul_assign(&squares)?;
+//! let (done, is_done) = std::sync::mpsc::channel();
+//! // It runs once the multiplication has.
+//! Engine::global().push(Op::new("notify").reads([squares.var()]), move || {
+//!     done.send(()).ok();
+//!     Ok(())
+//! });
+//! is_done.recv()?;
+//! assert_eq!(squares.to_vec::<f32>()?, [9.0, 16.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Stability
+//!
+//! All that these pages show stays supported. Items that they hide, and the other `gradmill-*`
+//! crates, are internal.
 
 #[doc(hidden)]
 pub mod cli;

@@ -12,6 +12,14 @@ use crate::{Config, Hooks, Nodes, Result, Role};
 ///
 /// It returns `Ok` after a job in which every worker closed its store. A scheduler ignores `hooks`.
 /// The process's limit on open files is raised as far as the system allows.
+///
+/// ```no_run
+/// use gradmill::{Config, Hooks};
+///
+/// let hooks = Hooks::new().updater(|call| Ok(call.weights.add_scaled(-0.1, call.gradient)?));
+/// gradmill::run_server(&Config::from_env(), hooks)?;
+/// # Ok::<(), gradmill::Error>(())
+/// ```
 pub fn run_server(config: &Config, hooks: Hooks) -> Result<()> {
     Node::start(config, hooks)?.wait()
 }

@@ -14,6 +14,12 @@ use crate::{Arrays, Config, Ids, KVStore, Key, KeySpec, Keys, NDArray, Pending, 
 /// job. Each slice or partition gives what it has committed when the pull arrives, so **one read can
 /// span rounds**, though never within a table's row. Once the job is over, calls fail with
 /// [`Error::Finished`](crate::Error::Finished) or with the job's failure.
+///
+/// ```no_run
+/// let reader = gradmill::Reader::connect("scheduler:9091")?;
+/// let weights = reader.get("w")?.to_vec::<f32>()?;
+/// # Ok::<(), gradmill::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Reader(KVStore);
 

@@ -133,6 +133,7 @@ impl Mode {
     }
 
     /// Whether a push waits for those of other workers.
+    #[doc(hidden)]
     pub fn has_rounds(self) -> bool {
         matches!(self, Self::Sync | Self::Quorum { .. })
     }
@@ -196,6 +197,7 @@ impl FromStr for Reduce {
 
 /// What all workers must agree on about a key.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct KeySpec {
     /// Its name.
     pub key: Key,
@@ -210,7 +212,19 @@ pub struct KeySpec {
 }
 
 impl KeySpec {
+    #[doc(hidden)]
+    pub fn new(
+        key: Key,
+        layout: Layout,
+        table: Option<TableSpec>,
+        mode: Mode,
+        reduce: Reduce,
+    ) -> Self {
+        Self { key, layout, table, mode, reduce }
+    }
+
     /// Refuses what makes no sense in a job of so many workers.
+    #[doc(hidden)]
     pub fn check(&self, num_workers: u32) -> Result<()> {
         let Self { key, layout, table, mode, reduce } = self;
         if let Key::Name(name) = key
@@ -259,6 +273,7 @@ impl KeySpec {
 
     /// The number of slices. An empty tensor has one, so that it has rounds like any other.
     /// Those of a table are its partitions.
+    #[doc(hidden)]
     pub fn slices(&self) -> usize {
         if self.table.is_some() {
             PARTITIONS
@@ -269,6 +284,7 @@ impl KeySpec {
 
     /// The bytes of the tensor that slice `index` covers. They depend on the tensor alone, which
     /// is why results do not depend on the number of servers.
+    #[doc(hidden)]
     pub fn slice_bytes(&self, index: usize) -> Range<usize> {
         if self.table.is_some() {
             return 0..0;

@@ -14,6 +14,8 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::node::{NodeId, Role};
+
 /// How one node logs. Clones share its rank.
 #[derive(Debug, Clone, Default)]
 pub struct Log {
@@ -37,6 +39,12 @@ struct Line<'a> {
 impl Log {
     pub(crate) fn new(role: &'static str, verbosity: u8, is_json: bool) -> Self {
         Self { role, rank: Arc::default(), verbosity, is_json }
+    }
+
+    /// In the same format, for another node.
+    pub fn of(&self, NodeId { role, rank }: NodeId) -> Self {
+        let rank = Arc::new(Mutex::new((role != Role::Scheduler).then_some(rank)));
+        Self { role: role.name(), rank, ..*self }
     }
 
     /// The program's `tracing` subscriber or, if it has none, one that writes to standard error: a

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 /// The size of a run's start and length.
-pub const HEADER_BYTES: usize = 2 * size_of::<u32>();
+const HEADER_BYTES: usize = 2 * size_of::<u32>();
 
 /// Whether each run's bytes follow its header.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

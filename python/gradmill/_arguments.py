@@ -11,12 +11,17 @@ Arrays = Any
 
 
 def is_one(key: object) -> bool:
+    """An array or tensor with no dimension passes for iterable, but is one key."""
     is_list = isinstance(key, Iterable) and not isinstance(key, str | bytes)
     return not is_list or getattr(key, "ndim", 1) == 0
 
 
 def key_list(key: Any) -> list[Any]:
     return key if type(key) is list else [key] if is_one(key) else list(key)
+
+
+def optional_keys(keys: Keys | None) -> list[Any] | None:
+    return None if keys is None else key_list(keys)
 
 
 def array_list(value: Arrays) -> list[Any]:

@@ -45,3 +45,13 @@ class JobError(Error):
 
 class FinishedError(Error):
     """The job has finished cleanly, and a reader has nothing left to read."""
+
+    __module__ = "gradmill"
+
+
+def reason_text(reason: object) -> str:
+    """What the other nodes are told of an abort. It is valid UTF-8, whatever `reason` holds."""
+    text = (
+        f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else str(reason)
+    )
+    return text.removesuffix(": ").encode(errors="backslashreplace").decode()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from enum import Enum
 from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 from . import _native
@@ -29,7 +30,7 @@ class Common(TypedDict, total=False):
 
 
 class Optimizer:
-    """An update rule and its settings, under the names of `torch.optim`.
+    """The base class of the update rules, whose settings have the names of `torch.optim`.
 
     Every rule also takes `convention` (whose formulas and defaults to follow: "torch", "mxnet" or
     "singa"), `weight_decay`, `l1`, `rescale_grad`, `clip_value`, `clip_norm` (one norm over the
@@ -42,6 +43,10 @@ class Optimizer:
     _default_lr: ClassVar[tuple[float, float]]
 
     def __init__(self, lr: Schedule | None, **settings: Any) -> None:
+        if not hasattr(self, "_name"):
+            raise InvalidError(
+                "Optimizer is only a base class; use a rule, such as gradmill.Adam()"
+            )
         for name in _UNSUPPORTED:
             if settings.get(name):
                 raise InvalidError(f"the servers' {type(self).__name__} has no {name}")
@@ -72,6 +77,28 @@ class Optimizer:
         return _rebuild, (type(self), self._settings)
 
 
+class Default(Enum):
+    """Stands for an optimizer that is not given, since None opts out."""
+
+    OPTIMIZER = "the store's optimizer"
+
+
+def native_of(optimizer: object) -> _native.Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidError(
+            f"expected one of gradmill's optimizers, such as gradmill.Adam(), not {optimizer!r}; "
+            "for one of PyTorch's, use gradmill.torch.DistributedOptimizer"
+        )
+    return optimizer._native
+
+
+def native_choice(optimizer: Optimizer | Default | None) -> list[_native.Optimizer | None]:
+    """A new key's optimizer as the native module takes it: empty for that of the store."""
+    if optimizer is Default.OPTIMIZER:
+        return []
+    return [None if optimizer is None else native_of(optimizer)]
+
+
 def _rebuild(rule: Callable[..., Optimizer], settings: dict[str, Any]) -> Optimizer:
     return rule(**settings)
 
@@ -81,13 +108,12 @@ def _plain(name: str, value: Any) -> object:
     if name in ("centered", "nesterov"):
         return bool(value)
     try:
-        plain = (
-            value
-            if name == "convention"
-            else [float(x) for x in value]
-            if name == "betas"
-            else float(value)
-        )
+        if name == "convention":
+            plain = value
+        elif name == "betas":
+            plain = [float(x) for x in value]
+        else:
+            plain = float(value)
         json.dumps(plain, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidError(f"{name} cannot be {value!r}") from error
@@ -125,7 +151,7 @@ class Nesterov(Optimizer):
 
 
 class AdaGrad(Optimizer):
-    """AdaGrad."""
+    """Divides each step by the root of the sum of all squared gradients so far."""
 
     _name, _default_lr = "adagrad", (1e-2, 1e-2)
 
@@ -175,7 +201,7 @@ class RMSProp(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam."""
+    """Steps by the running mean of the gradient, over the root of that of its square."""
 
     _name, _default_lr = "adam", (1e-3, 1e-3)
 
@@ -201,6 +227,6 @@ class Ftrl(Optimizer):
     _name, _default_lr = "ftrl", (0.1, 0.1)
 
     def __init__(
-        self, lr: Schedule | None = None, beta: float | None = None, **common: Unpack[Common]
+        self, lr: Schedule | None = None, *, beta: float | None = None, **common: Unpack[Common]
     ) -> None:
         super().__init__(lr, beta=beta, **common)

@@ -11,7 +11,7 @@ from ._errors import InvalidError
 
 
 class Handle:
-    """A call in flight. Leave its arrays alone until `wait` has returned."""
+    """What the `_async` methods return. Leave the call's arrays alone until `wait` has returned."""
 
     def __init__(self, native: _native.Handle, result: Arrays) -> None:
         self._native = native
@@ -49,7 +49,7 @@ class Reads:
         return self._native.transport()
 
     def keys(self) -> list[Key]:
-        """The keys and tables that can be read by now."""
+        """The keys and tables that can be read by now, sorted."""
         return self._native.keys()
 
     def pull(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Arrays:

@@ -12,6 +12,8 @@ from ._errors import InvalidError
 
 
 class Ids(NamedTuple):
+    """One key's ids, checked, and the form that they came in."""
+
     flat: NDArray[np.uint64]
     shape: tuple[int, ...]
     # That of a tensor, and otherwise None.
@@ -51,6 +53,8 @@ def id_lists(key: Keys, ids: Arrays) -> list[Ids]:
 
 
 class Spec(NamedTuple):
+    """What the workers have agreed on about a key."""
+
     key: str | int
     # That of a row, if it is a table.
     shape: list[int]

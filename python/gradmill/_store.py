@@ -4,24 +4,19 @@ import atexit
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from enum import Enum
 from types import TracebackType
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
-from . import _hooks, _native, _rows
-from ._arguments import Arrays, Key, Keys, array_list, is_one, key_list
+from . import _hooks, _rows
+from ._arguments import Arrays, Key, Keys, array_list, is_one, key_list, optional_keys
 from ._arrays import maker_like
-from ._errors import Error, InvalidError
-from ._optimizers import Optimizer, Schedule
+from ._errors import Error, InvalidError, reason_text
+from ._optimizers import Default, Optimizer, Schedule, native_choice, native_of
 from ._reading import Handle, Reads
 
 Reduce = Literal["sum", "mean"]
-
-
-class _Default(Enum):
-    OPTIMIZER = "the store's optimizer"
 
 
 class Companion(Protocol):
@@ -45,6 +40,7 @@ class KVStore(Reads):
     release the GIL, and may come from any thread. Ctrl-C ends a wait, but not the call behind it.
     """
 
+    # `gradmill.torch` sets the one, and reads the other.
     _companion: Companion | None = None
     _has_resumed = False
 
@@ -60,7 +56,7 @@ class KVStore(Reads):
 
     @property
     def is_replacement(self) -> bool:
-        """Whether this worker joined after the start, in the place of one that was lost."""
+        """Whether this worker joined after the start, in the place of one lost or gone."""
         return self._native.is_replacement()
 
     def init(
@@ -71,7 +67,7 @@ class KVStore(Reads):
         mode: str | None = None,
         grace: float | None = None,
         reduce: Reduce = "sum",
-        optimizer: Optimizer | _Default | None = _Default.OPTIMIZER,
+        optimizer: Optimizer | Default | None = Default.OPTIMIZER,
     ) -> None:
         """Creates keys. Every worker calls this, and rank 0's values win.
 
@@ -80,17 +76,18 @@ class KVStore(Reads):
         each round's result replaces the value, whatever optimizer the store has.
         """
         keys, values = key_list(key), array_list(value)
-        self._native.init(keys, values, (mode, grace, reduce, _own(optimizer)))
+        self._native.init(keys, values, (mode, grace, reduce, native_choice(optimizer)))
         for spec, each in zip(self._describe(keys), values, strict=True):
             self._makers[spec.key] = maker_like(each)
 
-    def set_optimizer(self, optimizer: Optimizer | None, keys: Keys | None = None) -> None:
+    def set_optimizer(self, optimizer: Optimizer | None, *, keys: Keys | None = None) -> None:
         """Sets the optimizer of `keys`, or the default for present and future keys.
 
         It applies from this worker's next push, and every worker must set the same rule. Its state
         is kept unless the family or the convention changes. None opts `keys` out.
         """
-        self._native.set_optimizer(_unwrap(optimizer), None if keys is None else key_list(keys))
+        native = None if optimizer is None else native_of(optimizer)
+        self._native.set_optimizer(native, optional_keys(keys))
 
     def set_optimizer_groups(self, groups: Iterable[tuple[Keys, Optimizer]]) -> None:
         """Gives each set of keys its own optimizer. Their `clip_norm` is one norm over them all."""
@@ -99,12 +96,12 @@ class KVStore(Reads):
         except (TypeError, ValueError) as error:
             raise InvalidError(f"expected pairs of keys and an optimizer: {error}") from error
         self._native.set_optimizer_groups(
-            [(key_list(keys), _native_of(each)) for keys, each in pairs]
+            [(key_list(keys), native_of(each)) for keys, each in pairs]
         )
 
-    def set_learning_rate(self, lr: Schedule, keys: Keys | None = None) -> None:
+    def set_learning_rate(self, lr: Schedule, *, keys: Keys | None = None) -> None:
         """Changes the rate of `keys`, or of the default optimizer, from this worker's next push."""
-        self._native.set_learning_rate(lr, None if keys is None else key_list(keys))
+        self._native.set_learning_rate(lr, optional_keys(keys))
 
     def set_compression(
         self,
@@ -119,8 +116,7 @@ class KVStore(Reads):
         With "int8", "2bit" and "1bit", what a push leaves out is added to the next. `threshold` is
         the step of "2bit", by default 0.5. Rows, `broadcast` and `allreduce` stay exact.
         """
-        own = None if keys is None else key_list(keys)
-        self._native.set_compression((push, pull, threshold), own)
+        self._native.set_compression((push, pull, threshold), optional_keys(keys))
 
     def set_updater(self, updater: _hooks.Updater) -> None:
         """Sets the function that updates each key that has no optimizer and has not opted out.
@@ -134,7 +130,7 @@ class KVStore(Reads):
         update = _hooks.for_updates(updater)
         # The collector cannot see a reference from native code, and `updater` may refer to us.
         self._native.set_updater(weakref.ref(update))
-        self._update = update
+        self._updater = update
         _WITH_UPDATER.add(self)
 
     def push(self, key: Keys, value: Arrays, *, priority: int = 0, weight: float = 1.0) -> None:
@@ -190,7 +186,7 @@ class KVStore(Reads):
         mode: str | None = None,
         grace: float | None = None,
         reduce: Reduce = "sum",
-        optimizer: Optimizer | _Default | None = _Default.OPTIMIZER,
+        optimizer: Optimizer | Default | None = Default.OPTIMIZER,
     ) -> None:
         """Creates embedding tables, whose rows have any uint64 as their id. Every worker calls it.
 
@@ -198,7 +194,7 @@ class KVStore(Reads):
         plus and minus `scale`. It depends on seed, key and id alone. The rest is as in `init`.
         """
         keys, type_name = key_list(key), _rows.type_name(dtype)
-        options = (mode, grace, reduce, _own(optimizer))
+        options = (mode, grace, reduce, native_choice(optimizer))
         self._native.init_table(keys, (dim, type_name, init, scale, seed), options)
         self._describe(keys)
 
@@ -239,10 +235,13 @@ class KVStore(Reads):
 
     def flush(self, keys: Keys | None = None) -> None:
         """Waits until this worker's pushes of these keys, or of all, have taken effect."""
-        self._native.flush(None if keys is None else key_list(keys))
+        self._native.flush(optional_keys(keys))
 
     def take_dropped(self) -> list[Key]:
-        """The keys of which a push came too late for its quorum, as far as is known and new."""
+        """The keys whose push came too late for its quorum, since the last call of this.
+
+        A worker learns of a dropped push from its next pull or flush of the key.
+        """
         return self._native.take_dropped()
 
     def barrier(self) -> None:
@@ -269,7 +268,7 @@ class KVStore(Reads):
         attachment = self._companion.prepare(self, is_saving=True) if self._companion else b""
         self._native.save(name, extra, attachment)
 
-    def load(self, name: str, keys: Keys | None = None) -> bytes:
+    def load(self, name: str, *, keys: Keys | None = None) -> bytes:
         """Gives all keys, or these, what they held at a `save`, and returns this worker's `extra`.
 
         Every worker calls it, after creating those keys. "latest" names the last that was saved.
@@ -277,13 +276,16 @@ class KVStore(Reads):
         """
         if self._companion:
             self._companion.prepare(self, is_saving=False)
-        extra, attachment = self._native.load(name, None if keys is None else key_list(keys))
+        extra, attachment = self._native.load(name, optional_keys(keys))
         if self._companion:
             self._companion.restore(self, attachment if keys is None else b"")
         return extra
 
     def send_command(self, id: int, body: bytes = b"") -> list[bytes]:
-        """Runs every server's controller once, and returns their replies by rank."""
+        """Runs every server's controller once, and returns their replies by rank.
+
+        If any of them fails, the first such error is raised.
+        """
         return self._native.send_command(id, body)
 
     def num_dead_nodes(self, nodes: str = "all", timeout: float = 60) -> int:
@@ -306,8 +308,11 @@ class KVStore(Reads):
         self._native.close()
 
     def abort(self, reason: object) -> None:
-        """Fails the whole job. Every node reports `reason`."""
-        self._native.abort(describe(reason))
+        """Ends this worker as failed, with `reason` as the cause that other nodes report.
+
+        The job fails too, unless `GRADMILL_ON_WORKER_LOSS` is "wait" or "continue".
+        """
+        self._native.abort(reason_text(reason))
 
     def __contains__(self, key: Key) -> bool:
         return key in self._specs
@@ -330,6 +335,7 @@ class KVStore(Reads):
         self, key: Keys, ids: Arrays, rows: Arrays
     ) -> tuple[list[Any], list[Any], list[Any]]:
         keys, lists = key_list(key), _rows.id_lists(key, ids)
+        # An empty list is one key's rows for no ids, rather than a list of no arrays.
         arrays = array_list(rows) or [[]]
         if len(arrays) == len(keys):
             arrays = list(map(_rows.Spec.checked_rows, self._describe(keys), lists, arrays))
@@ -341,31 +347,8 @@ _WITH_UPDATER: weakref.WeakSet[KVStore] = weakref.WeakSet()
 
 @atexit.register
 def _run_last_updates() -> None:
+    """An updater needs Python, which is gone by the time that the process exits."""
     for store in list(_WITH_UPDATER):
         # Their errors have been logged.
         with suppress(Error):
             store.flush()
-
-
-def describe(reason: object) -> str:
-    text = (
-        f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else str(reason)
-    )
-    return text.removesuffix(": ").encode(errors="backslashreplace").decode()
-
-
-def _native_of(optimizer: object) -> _native.Optimizer:
-    if not isinstance(optimizer, Optimizer):
-        raise InvalidError(
-            f"expected one of gradmill's optimizers, such as gradmill.Adam(), not {optimizer!r}; "
-            "for one of PyTorch's, use gradmill.torch.DistributedOptimizer"
-        )
-    return optimizer._native
-
-
-def _unwrap(optimizer: object) -> _native.Optimizer | None:
-    return None if optimizer is None else _native_of(optimizer)
-
-
-def _own(optimizer: Optimizer | _Default | None) -> list[_native.Optimizer | None]:
-    return [] if optimizer is _Default.OPTIMIZER else [_unwrap(optimizer)]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use gradmill::{Config, DType, InitOptions, Key, Mode, TableOptions};
+use gradmill::{Config, DType, InitOptions, KVStore, Key, Mode, TableOptions, Transfer};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyString};
@@ -11,6 +11,7 @@ use crate::calls::{InvalidError, exception};
 use crate::optimizer::Optimizer;
 
 pub(crate) type Object<'py> = Bound<'py, PyAny>;
+pub(crate) type List<'py> = Vec<Object<'py>>;
 
 pub(crate) fn read<'py, T>(name: &str, value: &Object<'py>) -> PyResult<T>
 where
@@ -45,6 +46,10 @@ pub(crate) fn keys(keys: &[Object<'_>]) -> PyResult<Vec<Key>> {
     keys.iter().map(key).collect()
 }
 
+pub(crate) fn optional_keys(list: Option<List<'_>>) -> PyResult<Option<Vec<Key>>> {
+    list.as_deref().map(keys).transpose()
+}
+
 pub(crate) fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Object<'py>> {
     Ok(match key {
         Key::Number(number) => number.into_pyobject(py)?.into_any(),
@@ -75,8 +80,24 @@ pub(crate) fn ids(lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>> {
     lists.iter().map(|ids| PyBuffer::get(ids)?.to_vec(ids.py())).collect()
 }
 
-/// Mode, grace time and reduction. The last is empty for the store's optimizer, and holds `None`
-/// to opt out.
+#[derive(Clone, Copy)]
+pub(crate) struct TransferOptions {
+    priority: i32,
+    weight: f64,
+}
+
+impl TransferOptions {
+    pub(crate) fn read((priority, weight): (Object<'_>, Object<'_>)) -> PyResult<Self> {
+        Ok(Self { priority: read("priority", &priority)?, weight: read("weight", &weight)? })
+    }
+
+    pub(crate) fn on(self, kv: &KVStore) -> Transfer<'_> {
+        kv.transfer().priority(self.priority).weight(self.weight)
+    }
+}
+
+/// Mode, grace time, reduction and optimizer. The last is empty for the store's optimizer, and
+/// holds `None` to opt out.
 #[derive(FromPyObject)]
 pub(crate) struct KeyOptions<'py>(
     Option<Object<'py>>,

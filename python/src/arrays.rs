@@ -149,7 +149,8 @@ impl View {
                 let bytes = NonNull::slice_from_raw_parts(start, addresses.len());
                 // SAFETY: NumPy has described this memory, and we hold its array. `of_plain` has
                 // checked its alignment, and that an output is writable. Only outputs are written,
-                // and `overwritten` keeps them off values in use. The rest is a documented rule, as
+                // and `overwritten` keeps them off values in use, but for a value that is its own output:
+                // each of its slices is written alone, once the servers have it. The rest is a documented rule, as
                 // for any borrower of an array: until the call is over, Python code neither touches
                 // the memory nor moves it, as a tensor's `resize_` or `share_memory_` would.
                 keep(storage.adopt(unsafe { ForeignMemory::new(bytes, owner) }))

@@ -15,6 +15,7 @@ use pyo3::prelude::*;
 
 use crate::calls::{InvalidError, blocking};
 
+// SAFETY: These are the signatures in glibc, and `_exit` takes any status.
 unsafe extern "C" {
     fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     safe fn _exit(status: c_int) -> !;
@@ -33,7 +34,8 @@ pub(crate) fn is_forked() -> bool {
 /// Call before anything that needs the library's threads.
 pub(crate) fn claim_process() -> PyResult<()> {
     OWNER.get_or_init(|| {
-        // SAFETY: Python never unloads a module, so the function outlives the process's exit.
+        // SAFETY: Python never unloads a module, so the function is still there at the exit. It
+        // does not look at its argument.
         unsafe { on_exit(leave_jobs, std::ptr::null_mut()) };
         std::process::id()
     });

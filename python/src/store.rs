@@ -5,21 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{Compression, Error, KVStore, NDArray, Nodes, Notes, Reader, Transfer};
+use gradmill::{Compression, Error, KVStore, NDArray, Nodes, Notes, Reader};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::arguments::{
-    self, KeyOptions, Object, RowOptions, config, key_object, parse, read, type_name,
+    self, KeyOptions, List, Object, RowOptions, TransferOptions, config, key_object, parse, read,
+    type_name,
 };
 use crate::arrays::{Operands, WriteBacks, copies};
 use crate::calls::{InvalidError, blocking};
 use crate::handle::{Dropped, Handle, deliver};
 use crate::optimizer::{Optimizer, schedule};
 use crate::{exit, hooks};
-
-type List<'py> = Vec<Object<'py>>;
 
 /// The key as a plain string or integer, its shape, NumPy's name of its type, and whether it is a
 /// table.
@@ -40,20 +39,6 @@ pub(crate) struct Store {
     store_type: String,
 }
 
-/// The priority and the weight of a transfer.
-#[derive(Clone, Copy)]
-struct Options(i32, f64);
-
-impl Options {
-    fn read((priority, weight): (Object<'_>, Object<'_>)) -> PyResult<Self> {
-        Ok(Self(read("priority", &priority)?, read("weight", &weight)?))
-    }
-
-    fn on(self, kv: &KVStore) -> Transfer<'_> {
-        kv.transfer().priority(self.0).weight(self.1)
-    }
-}
-
 impl Store {
     fn of(kv: Arc<KVStore>) -> Self {
         Self {
@@ -66,6 +51,7 @@ impl Store {
         }
     }
 
+    /// Runs a verb without the GIL, unless the store is closed.
     fn call<T: Send>(
         &self,
         py: Python<'_>,
@@ -172,7 +158,7 @@ impl Store {
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
         let (keys, ids, options) =
-            (arguments::keys(&keys)?, arguments::ids(&ids)?, Options::read(options)?);
+            (arguments::keys(&keys)?, arguments::ids(&ids)?, TransferOptions::read(options)?);
         let Operands { values, .. } = Operands::borrow(&values, &[])?;
         self.call(py, |kv| {
             options.on(kv).push_rows(keys, &ids[..], &values)?;
@@ -200,7 +186,7 @@ impl Store {
         optimizer: Option<PyRef<'_, Optimizer>>,
         keys: Option<List<'_>>,
     ) -> PyResult<()> {
-        let keys = keys.as_deref().map(arguments::keys).transpose()?;
+        let keys = arguments::optional_keys(keys)?;
         match (keys, optimizer.map(|optimizer| optimizer.0.clone())) {
             (Some(keys), optimizer) => self.call(py, |kv| kv.set_optimizer_for(keys, optimizer)),
             (None, Some(optimizer)) => self.call(py, |kv| kv.set_optimizer(optimizer)),
@@ -229,7 +215,7 @@ impl Store {
         keys: Option<List<'_>>,
     ) -> PyResult<()> {
         let lr = schedule("lr", &lr)?;
-        match keys.as_deref().map(arguments::keys).transpose()? {
+        match arguments::optional_keys(keys)? {
             Some(keys) => self.call(py, |kv| kv.set_learning_rate_for(keys, lr)),
             None => self.call(py, |kv| kv.set_learning_rate(lr)),
         }
@@ -245,7 +231,7 @@ impl Store {
         let name = |what, codec| read::<Option<String>>(what, codec).map(Option::unwrap_or_default);
         let (push, pull, threshold) =
             (name("push", &push)?, name("pull", &pull)?, read("threshold", &threshold)?);
-        let keys = keys.as_deref().map(arguments::keys).transpose()?;
+        let keys = arguments::optional_keys(keys)?;
         self.call(py, |kv| {
             let compression = Compression::parse(&push, &pull, threshold)?;
             keys.map_or_else(
@@ -259,7 +245,7 @@ impl Store {
         self.call(py, |kv| Ok(kv.transport()))
     }
 
-    /// `update` is a weak reference.
+    /// `update` is a weak reference to the function, which the Python store keeps alive.
     fn set_updater(&self, py: Python<'_>, update: Py<PyAny>) -> PyResult<()> {
         self.call(py, |kv| kv.set_updater(hooks::updater(move |py| update.call0(py))))
     }
@@ -273,7 +259,7 @@ impl Store {
     ) -> PyResult<()> {
         // Until its round is committed a push may have to be sent again, so it needs its own copy.
         let (keys, values, options) =
-            (arguments::keys(&keys)?, copies(&values)?, Options::read(options)?);
+            (arguments::keys(&keys)?, copies(&values)?, TransferOptions::read(options)?);
         self.call(py, |kv| options.on(kv).push(keys, &values))
     }
 
@@ -292,7 +278,7 @@ impl Store {
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
         let (keys, options, pushes) =
-            (arguments::keys(&keys)?, Options::read(options)?, values.is_some());
+            (arguments::keys(&keys)?, TransferOptions::read(options)?, values.is_some());
         let Operands { values, outs, write_backs } =
             Operands::borrow(&values.unwrap_or_default(), &outs)?;
         let delivery = self.call(py, |kv| match pushes {
@@ -302,7 +288,7 @@ impl Store {
         deliver(py, delivery, &write_backs, &self.dropped)
     }
 
-    /// As `exchange`, without the keys' compression.
+    /// As `exchange`, but as a collective: see `Transfer::exact`. With no values it only pulls.
     fn exchange_exactly(
         &self,
         py: Python<'_>,
@@ -330,7 +316,7 @@ impl Store {
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<Handle> {
         let (keys, options, pushes) =
-            (arguments::keys(&keys)?, Options::read(options)?, values.is_some());
+            (arguments::keys(&keys)?, TransferOptions::read(options)?, values.is_some());
         let Operands { values, outs, write_backs } =
             Operands::borrow(&values.unwrap_or_default(), &outs)?;
         let pending = self.call(py, |kv| match pushes {
@@ -369,7 +355,7 @@ impl Store {
     }
 
     fn flush(&self, py: Python<'_>, keys: Option<List<'_>>) -> PyResult<()> {
-        let keys = keys.as_deref().map(arguments::keys).transpose()?;
+        let keys = arguments::optional_keys(keys)?;
         let delivery =
             self.call(py, |kv| keys.map_or_else(|| kv.flush_all(), |keys| kv.flush(keys)));
         deliver(py, delivery, &WriteBacks::default(), &self.dropped)
@@ -431,8 +417,7 @@ impl Store {
         name: Object<'_>,
         keys: Option<List<'_>>,
     ) -> PyResult<(Vec<u8>, Vec<u8>)> {
-        let (name, keys) =
-            (read::<String>("name", &name)?, keys.as_deref().map(arguments::keys).transpose()?);
+        let (name, keys) = (read::<String>("name", &name)?, arguments::optional_keys(keys)?);
         let Notes { extra, attachment } = self.call(py, |kv| kv.load_with(&name, keys))?;
         Ok((extra, attachment))
     }
@@ -482,11 +467,13 @@ impl Store {
 impl Drop for Store {
     fn drop(&mut self) {
         match self.open.get_mut().take() {
+            // Its threads did not come along, so dropping it would wait for them for ever.
             Some(kv) if exit::is_forked() => std::mem::forget(kv),
             // On a thread, since its updater may be waiting for the GIL that this one holds.
             Some(kv) if KVStore::is_embedded(&self.store_type) || kv.is_reader() => {
                 drop(std::thread::Builder::new().spawn(move || kv.leave()))
             }
+            // A member of a job stays in it until the process exits.
             _ => {}
         }
     }

@@ -47,7 +47,7 @@ class Client:
 @pytest.fixture
 def client(stubs, new_job):
     client = Client(stubs, start_gateway(new_job(1), GRADMILL_KVSTORE="local"))
-    client("Init", tensors=[tensor("w", 1, 2)], optimizer={"name": "sgd", "lr": 1})
+    client("Init", tensors=[tensor("w", 1, 2)], options={"optimizer": {"name": "sgd", "lr": 1}})
     yield client
     client("Close")
     client.gateway.ends_with(0)
@@ -182,7 +182,9 @@ def test_every_verb(client):
         optimizer={"name": "adam", "lr": 0.5, "betas": [0, 0], "convention": "mxnet"},
     )
     half = {"key": {"number": 3}, "data_type": "DATA_TYPE_F16", "data": np.float16(2).tobytes()}
-    client("Init", tensors=[half], mode="quorum:1", grace_seconds=0, reduce="mean")
+    client(
+        "Init", tensors=[half], options={"mode": "quorum:1", "grace_seconds": 0, "reduce": "mean"}
+    )
     client("SetLearningRate", lr=0.25)
     assert (
         client("PushPull", tensors=[half], weight=4).tensors[0].data == np.float16(1.75).tobytes()
@@ -234,7 +236,10 @@ def test_a_read_only_gateway_serves_pulls_and_ends_with_the_job(stubs, new_job):
     def work(kv):
         kv.init("w", np.float32([1, 2]))
         assert client("GetInfo").info.read_only
-        assert ([key.name for key in client("ListKeys").keys], client.pull("w")) == (["w"], [1, 2])
+        assert (
+            [(info.key.name, info.shape) for info in client("ListKeys").keys],
+            client.pull("w"),
+        ) == ([("w", [2])], [1, 2])
         for method, fields in [
             ("Push", {"tensors": [tensor("w", 1, 2)]}),
             ("Init", {"tensors": [tensor("v", 1)]}),

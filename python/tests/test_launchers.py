@@ -78,15 +78,21 @@ def test_arguments_variables_and_files_arrive_as_they_are(through_ssh, tmp_path_
 
 def test_the_token_is_on_no_command_line_and_nodes_end_with_the_launcher(through_ssh):
     token, endless = os.urandom(8).hex(), "--epochs=987654321"
-    launcher = through_ssh("--", GRADMILL, "train", endless, GRADMILL_TOKEN=token)
+    wrapper = ["sh", "-c", 'sleep 999 "$0" & "$@"; wait', "987654321"]
+    launcher = through_ssh("--", *wrapper, GRADMILL, "train", endless, GRADMILL_TOKEN=token)
     launcher.await_log("epoch 1/")
     lines = command_lines()
     assert not any(token.encode() in line for line in lines.values())
-    workers = {pid for pid, line in lines.items() if endless.encode() in line}
-    assert len(workers - {launcher.child.pid}) == 3
+    workers = {pid for pid, line in lines.items() if b"987654321" in line}
+    assert len(workers - {launcher.child.pid}) == 3 * 3
 
     launcher.child.send_signal(signal.SIGKILL)
     eventually(lambda: not any(command_lines().get(pid) for pid in workers))
+
+
+def test_more_nodes_than_sshd_lets_log_in_at_once(through_ssh):
+    log = through_ssh("-n30", "--", "sh", "-c", "echo here").ends_with(0)
+    assert log.count("] here") == 30
 
 
 def test_a_remote_failure_gives_its_exit_code(through_ssh):
@@ -101,3 +107,16 @@ def test_one_mpirun_starts_every_role(new_job):
     options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
     log = new_job(4, 2).process("mpirun", *options, *roles).ends_with(0)
     assert sorted(re.findall(r"mpi (\d) is (\d)", log)) == list(zip("3456", "3012", strict=True))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a namespace of process ids needs root")
+@pytest.mark.parametrize("role", ["server", "worker"])
+def test_sigterm_ends_a_script_that_is_process_1(new_job, role):
+    job = new_job(2)
+    job.process(GRADMILL, "scheduler")
+    script = [sys.executable, "-c", "import gradmill; gradmill.create('dist_sync')"]
+    outer = job.process("unshare", "--pid", "--kill-child", *script, DMLC_ROLE=role)
+    outer.await_log("waiting for")
+    pid = outer.child.pid
+    os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGTERM)
+    outer.ends_with(143)

@@ -33,7 +33,7 @@ def fetch(url, token, **options):
 
 def browse(url, token, folder):
     """The page's markup, once its script has run."""
-    flags = ["--headless", "--no-sandbox", "--virtual-time-budget=2500", "--dump-dom"]
+    flags = ["--headless", "--no-sandbox", "--virtual-time-budget=90", "--dump-dom"]
     # It is to dial nothing but the page.
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
     page = run("chromium", *flags, f"--user-data-dir={folder}", url.replace("//", f"//me:{token}@"))

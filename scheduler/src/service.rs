@@ -1,7 +1,8 @@
 //! Drives the [`Scheduler`] from gRPC streams and a clock.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use gradmill_common::Result;
 use gradmill_common::config::{NodeConfig, var};
@@ -11,14 +12,21 @@ use gradmill_common::protocol::control::{Pulse, ToNode};
 use gradmill_common::protocol::status::{JobStatus, Verdict};
 use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_proto::cluster::{self as pb, scheduler_server};
-use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::dashboard::NEXT_PATH;
 use crate::{Action, Event, Link, Scheduler};
+
+/// How long a page's request for the next state is held.
+const PAGE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long the scheduler stays after the job, if a page is open.
+const PAGE_LINGER: Duration = Duration::from_millis(400);
 
 type Outgoing = UnboundedSender<ToNode>;
 
@@ -64,6 +72,7 @@ async fn serve(
     listener.serve(service.max_decoding_message_size(MAX_CONTROL_BYTES), true).await?;
 
     let (mut links, mut watchers) = (HashMap::new(), Vec::<oneshot::Sender<_>>::new());
+    let (mut pages, mut is_shown) = (VecDeque::new(), false);
     loop {
         let event = tokio::select! {
             () = clock.tick() => {
@@ -80,6 +89,11 @@ async fn serve(
                 Input::AwaitVerdict(reply) => {
                     watchers.retain(|watcher| !watcher.is_closed());
                     watchers.push(reply);
+                    Event::Tick
+                }
+                Input::Get(path, reply) if path == NEXT_PATH => {
+                    pages.push_back((clock.now() + PAGE_INTERVAL, reply));
+                    is_shown = true;
                     Event::Tick
                 }
                 Input::Get(path, reply) => {
@@ -99,6 +113,10 @@ async fn serve(
         if let Some(verdict) = scheduler.verdict() {
             watchers.drain(..).for_each(|watcher| drop(watcher.send(verdict.clone())));
         }
+        let (now, has_ended) = (clock.now(), scheduler.verdict().is_some());
+        while let Some((_, reply)) = pages.pop_front_if(|(due, _)| has_ended || *due <= now) {
+            let _page_closed = reply.send(scheduler.resource(now, NEXT_PATH));
+        }
         for action in actions {
             match action {
                 Action::Send(link, message) => {
@@ -108,9 +126,23 @@ async fn serve(
                 Action::Exit(result) => {
                     let result = result.map_err(Into::into);
                     health.observe(&Notice::Ended(result.clone()));
+                    if is_shown {
+                        let _over =
+                            tokio::time::timeout(PAGE_LINGER, show_end(&scheduler, now, receiver))
+                                .await;
+                    }
                     return result;
                 }
             }
+        }
+    }
+}
+
+/// For a page that was between two requests.
+async fn show_end(scheduler: &Scheduler, now: Instant, mut receiver: UnboundedReceiver<Input>) {
+    while let Some(input) = receiver.recv().await {
+        if let Input::Get(path, reply) = input {
+            let _page_closed = reply.send(scheduler.resource(now, &path));
         }
     }
 }

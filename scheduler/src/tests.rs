@@ -79,9 +79,7 @@ fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
 fn register(names: &str, length: usize) -> Ask {
     let layout = Layout::new(&[length], DType::F32).unwrap();
     let (mode, reduce) = Default::default();
-    let spec = |name: &str| {
-        Arc::new(KeySpec { key: name.into(), layout: layout.clone(), table: None, mode, reduce })
-    };
+    let spec = |name: &str| Arc::new(KeySpec::new(name.into(), layout.clone(), None, mode, reduce));
     Ask::Register { call: length as u64, specs: names.split(' ').map(spec).collect() }
 }
 

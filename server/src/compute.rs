@@ -49,7 +49,7 @@ impl Compute {
         inputs: Inputs,
     ) -> Result<Self> {
         let (errands, queue) = mpsc::channel::<Errand>();
-        let theirs = hooks.clone();
+        let theirs = hooks.share();
         // Never joined, so that a hook that hangs cannot keep a failed server from exiting.
         std::thread::Builder::new()
             .name("gm-hooks".into())

@@ -59,15 +59,21 @@ pub struct CommandCall<'a> {
 
 /// The updater and controller of a server. They run one call at a time. A failure
 /// or a panic is an error for the workers concerned, and the server goes on.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Hooks(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    updater: Mutex<Option<Box<Updater>>>,
-    /// Readable while the updater is running.
+    /// One lock for both, as each of a server's shares has a thread for hooks.
+    functions: Mutex<Functions>,
+    /// Readable while a hook is running.
     has_updater: AtomicBool,
-    controller: Mutex<Option<Box<Controller>>>,
+}
+
+#[derive(Default)]
+struct Functions {
+    updater: Option<Box<Updater>>,
+    controller: Option<Box<Controller>>,
 }
 
 impl Hooks {
@@ -82,7 +88,7 @@ impl Hooks {
         self,
         updater: impl FnMut(UpdateCall<'_>) -> Result<(), HookError> + Send + 'static,
     ) -> Self {
-        *self.0.updater.lock() = Some(Box::new(updater));
+        self.0.functions.lock().updater = Some(Box::new(updater));
         self.0.has_updater.store(true, Ordering::Release);
         self
     }
@@ -93,8 +99,14 @@ impl Hooks {
         self,
         controller: impl FnMut(CommandCall<'_>) -> Result<Vec<u8>, HookError> + Send + 'static,
     ) -> Self {
-        *self.0.controller.lock() = Some(Box::new(controller));
+        self.0.functions.lock().controller = Some(Box::new(controller));
         self
+    }
+
+    /// Another handle. A hook that is set on either is set on both.
+    #[doc(hidden)]
+    pub fn share(&self) -> Self {
+        Self(self.0.clone())
     }
 
     pub(crate) fn has_updater(&self) -> bool {
@@ -103,14 +115,15 @@ impl Hooks {
 
     pub(crate) fn update(&self, call: UpdateCall<'_>) -> Result<()> {
         self.0
-            .updater
+            .functions
             .lock()
+            .updater
             .as_mut()
             .map_or(Ok(()), |updater| guarded("updater", || updater(call)))
     }
 
     pub(crate) fn command(&self, call: CommandCall<'_>) -> Result<Bytes> {
-        let Some(controller) = &mut *self.0.controller.lock() else {
+        let Some(controller) = &mut self.0.functions.lock().controller else {
             invalid!("it has no controller; start it through run_server with one");
         };
         let reply = guarded("controller", || controller(call))?;

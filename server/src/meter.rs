@@ -9,12 +9,14 @@ pub(crate) struct Meter {
     pub(crate) rounds: Rounds,
     /// By rank. Many slices wait for a worker at once, and that time must count once.
     counted_until: Vec<Instant>,
+    /// Until then, collectives stand in for steps.
+    has_seen_keys: bool,
 }
 
 impl Meter {
     pub(crate) fn new(workers: usize, now: Instant) -> Self {
         let rounds = Rounds { awaited: vec![Duration::ZERO; workers], ..Rounds::default() };
-        Self { rounds, counted_until: vec![now; workers] }
+        Self { rounds, counted_until: vec![now; workers], has_seen_keys: false }
     }
 
     /// Another worker has waited for worker `rank` from `since` until `now`.
@@ -25,7 +27,12 @@ impl Meter {
 
     /// Counts a slice's round. `last` is the count at its previous one. The count rises only if this
     /// slice has had its part in it already, so a step of many keys counts once.
-    pub(crate) fn committed(&mut self, last: &mut u64) {
+    pub(crate) fn committed(&mut self, last: &mut u64, is_collective: bool) {
+        self.has_seen_keys |= !is_collective;
+        // A step may have several of them.
+        if is_collective && self.has_seen_keys {
+            return;
+        }
         self.rounds.count = self.rounds.count.max(*last + 1);
         *last = self.rounds.count;
     }
@@ -46,7 +53,10 @@ mod tests {
         assert_eq!(meter.rounds.awaited, [Duration::ZERO, Duration::from_secs(4)]);
 
         let mut slices = [0; 3];
-        [0, 1, 1, 0, 0, 1, 2, 2].into_iter().for_each(|slice| meter.committed(&mut slices[slice]));
+        [0, 1, 1, 0, 0, 1, 2, 2]
+            .into_iter()
+            .for_each(|slice| meter.committed(&mut slices[slice], false));
+        meter.committed(&mut 4, true);
         assert_eq!(meter.rounds.count, 4);
     }
 }

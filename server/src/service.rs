@@ -106,7 +106,7 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     let station = |share| {
         let inputs = inputs.of_share(share);
         let compute =
-            Compute::new(share, chosen.device, hooks.clone(), health.clone(), inputs.clone())?;
+            Compute::new(share, chosen.device, hooks.share(), health.clone(), inputs.clone())?;
         let checkpoints = Checkpoints::start(&config, &job, share, inputs.clone())?;
         Ok((share, Station::new(&config, &job, session.credential, compute, checkpoints, inputs)))
     };

@@ -47,8 +47,7 @@ impl Bench {
         );
         let mut bench = Self { server, folds: 0, graces: 0 };
         let layout = Layout::new(&[LENGTH], DType::F32).unwrap();
-        let spec =
-            Arc::new(KeySpec { key: "w".into(), layout, table: None, mode, reduce: Reduce::Sum });
+        let spec = Arc::new(KeySpec::new("w".into(), layout, None, mode, Reduce::Sum));
         assert_eq!(
             bench.request(0, 0, SliceOp::Init { spec, value: filled(0.0), state_slots: 0 }),
             [(0, Outcome::Done, None)]

@@ -81,8 +81,15 @@ pub fn main_as(program: &Program, arguments: impl IntoIterator<Item = OsString>)
     let arguments = std::iter::once("gradmill".into()).chain(arguments);
     let command = Cli::command().propagate_version(true);
     let cli = clap::FromArgMatches::from_arg_matches(&command.get_matches_from(arguments));
-    run(cli.unwrap_or_else(|error| error.exit()), program).unwrap_or_else(|error| {
-        let _nowhere_left_to_say_it = writeln!(io::stderr(), "error: {error}");
+    let cli: Cli = cli.unwrap_or_else(|error| error.exit());
+    let role = cli.config.get(var::ROLE).and(cli.config.role().ok());
+    let log = cli.config.log(role.map_or("", Role::name)).unwrap_or_default();
+    run(cli, program).unwrap_or_else(|error| {
+        let line = match log.is_json {
+            true => log.line(tracing::Level::ERROR, &error.to_string()),
+            false => format!("error: {error}\n"),
+        };
+        let _nowhere_left_to_say_it = io::stderr().write_all(line.as_bytes());
         1
     })
 }

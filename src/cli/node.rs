@@ -22,6 +22,7 @@ pub(super) fn run_node(role: Role, config: &Config, node: impl FnOnce() -> Outco
     exit_on_sigterm(role)?;
     tracing::dispatcher::with_default(&log.dispatch(), || match node() {
         Err(_) if Session::is_terminated() => Ok(CODE),
+        // Here the log knows the rank.
         Err(error) if log.is_json => {
             tracing::error!("{error}");
             Ok(1)

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use gradmill::{
-    DType, Error, InitOptions, KVStore, Key, Mode, NDArray, Optimizer, RowInit, Schedule,
-    TableOptions,
+    Convention, DType, Error, InitOptions, KVStore, Key, Mode, NDArray, Optimizer, RowInit,
+    Schedule, TableOptions,
 };
 use tempfile::tempdir;
 
@@ -13,12 +13,19 @@ use crate::support::*;
 const DENSE: [(&str, DType); 4] =
     [("adam", DType::F32), ("half", DType::Bf16), ("double", DType::F64), ("count", DType::I32)];
 
+/// That of each dense key in the fixture.
+pub const FIXTURE_LENGTH: usize = 3;
+
+pub fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
+}
+
 pub fn job_in(folder: impl AsRef<Path>, workers: u32, servers: u32) -> Job {
     Job::new(workers, servers).with("GRADMILL_CHECKPOINT_DIR", folder.as_ref().display())
 }
 
 /// Keys of every kind. The fixture was saved with these, so they must stay as they are.
-fn create(kv: &KVStore, length: usize) {
+pub fn create(kv: &KVStore, length: usize) {
     kv.set_optimizer(Optimizer::adam(Schedule::from_fn(|round| 1.0 / (2 + round) as f64))).unwrap();
     for (key, dtype) in DENSE {
         kv.init(key, &filled(length, 1.0).cast(dtype).unwrap()).unwrap();
@@ -30,7 +37,7 @@ fn create(kv: &KVStore, length: usize) {
 }
 
 /// Returns all weights.
-fn train(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) -> Vec<f64> {
+pub fn train(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) -> Vec<f64> {
     for round in rounds {
         let element = |at| ((at as u64 * 7 + round * 5 + u64::from(kv.rank())) % 11) as f32 - 5.0;
         let gradient =
@@ -60,7 +67,7 @@ pub fn resume_gives_the_same_bits(first: Job, second: Job, length: usize) {
     assert!(resumed == straight);
 }
 
-fn files_in(folder: &Path) -> Vec<PathBuf> {
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
 }
@@ -79,17 +86,67 @@ fn a_checkpoint_of_two_servers_goes_on_with_the_same_bits_on_three() {
 
 #[test]
 fn a_checkpoint_of_format_1_still_loads() {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
     let straight = Job::new(2, 1).start().run(|kv| {
-        create(kv, 3);
-        train(kv, 3, 0..20)
+        create(kv, FIXTURE_LENGTH);
+        train(kv, FIXTURE_LENGTH, 0..20)
     });
-    let resumed = job_in(fixtures, 2, 1).start().run(|kv| {
-        create(kv, 3);
+    let resumed = job_in(fixtures(), 2, 1).start().run(|kv| {
+        create(kv, FIXTURE_LENGTH);
         assert_eq!(kv.load("format-1").unwrap(), format!("of worker {}", kv.rank()).as_bytes());
-        train(kv, 3, 10..20)
+        train(kv, FIXTURE_LENGTH, 10..20)
     });
     assert_eq!(resumed, straight);
+}
+
+/// Every name and order of state that the format has, and a key of two slices.
+fn create_every_rule(kv: &KVStore) {
+    let rules = [
+        Optimizer::nesterov(0.1),
+        Optimizer::adagrad(0.1),
+        Optimizer::rmsprop(0.1).centered(true).momentum(0.5),
+        Optimizer::adam(0.1),
+        Optimizer::ftrl(0.1),
+    ];
+    let conventions = [Convention::Torch, Convention::MxNet, Convention::Singa].into_iter().cycle();
+    for (key, (rule, convention)) in (0..).zip(rules.into_iter().zip(conventions)) {
+        kv.init_with(
+            key,
+            &filled(2, 1.0),
+            InitOptions::new().optimizer(rule.convention(convention)),
+        )
+        .unwrap();
+    }
+    kv.init_table(5, TableOptions::new(2)).unwrap();
+    kv.init_table(6, TableOptions::new(2).init(RowInit::Uniform, 0.5)).unwrap();
+    kv.init(7, &NDArray::zeros(&[(1 << 17) + 1], DType::I64).unwrap()).unwrap();
+}
+
+fn step_every_rule(kv: &KVStore, rounds: std::ops::Range<u16>) -> Vec<Vec<f32>> {
+    for round in rounds {
+        (0..5).for_each(|key| kv.push(key, &array(&[1.0 + f32::from(round), -0.5])).unwrap());
+        if round == 0 {
+            let marks = Vec::from_iter((0..=1 << 17).map(|at: i64| at >> 16));
+            kv.push(7, &NDArray::from_slice(&marks, &[marks.len()]).unwrap()).unwrap();
+        }
+    }
+    let dense = [0, 1, 2, 3, 4, 7].map(|key| kv.get(key).unwrap().cast(DType::F32).unwrap());
+    dense.iter().map(values).collect()
+}
+
+#[test]
+fn every_rule_of_format_1_still_loads() {
+    let straight = Job::new(1, 1).start().run(|kv| {
+        create_every_rule(kv);
+        step_every_rule(kv, 0..4)
+    });
+    let resumed = job_in(fixtures(), 1, 2).start().run(|kv| {
+        create_every_rule(kv);
+        // Its extra is the first value of a row that was never written.
+        let extra = kv.load("format-1-rules").unwrap();
+        assert_eq!(extra, values(&kv.get_rows(6, &[9]).unwrap())[0].to_le_bytes());
+        step_every_rule(kv, 2..4)
+    });
+    assert!(resumed == straight);
 }
 
 #[test]

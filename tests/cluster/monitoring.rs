@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use gradmill::{InitOptions, Mode};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::*;
@@ -99,7 +100,8 @@ fn a_wait_is_held_against_the_worker_that_is_late_while_it_lasts() {
         let early = step(early);
         await_metric(&job.nodes[0], &awaited(1), |seconds| seconds > 0.2);
         assert_eq!(metric(&job.nodes[0], &awaited(0)), Some(0.0));
-        [step(late), early].map(Running::join);
+        step(late).join();
+        early.join();
         job.expect_success();
     }
 }
@@ -116,7 +118,9 @@ fn staleness_counts_the_updates_that_a_push_has_missed() {
     };
     let ([slow, fast], one) = ([0, 1].map(start).map(Running::join), array(&[1.0]));
     first(&slow, "w");
-    [&fast, &fast, &fast, &slow].map(|kv| kv.pushpull("w", &one, &one).unwrap());
+    for kv in [&fast, &fast, &fast, &slow] {
+        kv.pushpull("w", &one, &one).unwrap();
+    }
     // The first push of the fast one follows no pull.
     await_metric(&job.nodes[0], &of_server("staleness_updates_count"), |count| count == 3.0);
     assert_eq!(metric(&job.nodes[0], &of_server("staleness_updates_sum")), Some(3.0));
@@ -173,7 +177,7 @@ fn every_line_of_a_json_log_is_an_object_with_role_and_rank_and_without_the_toke
     ]
     .map(|arguments| gradmill(arguments, &job.config));
     nodes[3].await_log("epoch 1/");
-    nodes[3].signal(rustix::process::Signal::TERM);
+    nodes[3].signal(Signal::TERM);
     for (node, (role, rank)) in
         nodes.iter_mut().zip([("scheduler", None), ("server", Some(0)), ("worker", Some(1))])
     {
@@ -186,6 +190,56 @@ fn every_line_of_a_json_log_is_an_object_with_role_and_rank_and_without_the_toke
         assert_eq!(error["rank"].as_u64(), rank);
         assert_mentions(&error["message"], &["worker 0 gave up"]);
     }
+}
+
+#[test]
+fn under_launch_what_a_program_writes_itself_becomes_json_too() {
+    let config = gradmill::Config::from_vars([("GRADMILL_LOG_FORMAT", "json")]);
+    let log =
+        gradmill(&["launch", "-n1", "--", "sh", "-c", "echo oops >&2; exit 1"], &config).failure();
+    let lines =
+        Vec::from_iter(log.lines().map(|line| serde_json::from_str::<Value>(line).expect(line)));
+    let own = lines.iter().find(|line| line["message"] == "oops").unwrap();
+    assert_eq!((own["role"].as_str(), own["rank"].as_u64()), (Some("worker"), Some(0)));
+    assert!(lines.iter().any(|line| line["role"] == "launcher"));
+}
+
+#[test]
+fn a_wait_at_a_barrier_counts_and_the_page_learns_how_the_job_ends() {
+    let job = watched(Job::new(2, 1));
+    let [early, late] = [0, 1].map(|rank| job.worker(rank, |kv| kv)).map(Running::join);
+    let _waiting = early.barrier_async();
+    let awaited = |rank| {
+        format!(r#"worker_awaited_seconds_total{{rank="0",role="scheduler",worker="{rank}"}}"#)
+    };
+    await_metric(&job.nodes[0], &awaited(1), |seconds| seconds > 0.2);
+    assert_eq!(metric(&job.nodes[0], &awaited(0)), Some(0.0));
+
+    let address = http_address(&job.nodes[0]);
+    let page = Running::start(move || {
+        eventually("the end", || {
+            Some(get(&address, "/next.json", BEARER)).filter(|text| text.contains("failed"))
+        })
+    });
+    late.abort("enough");
+    assert_mentions(page.join(), &["worker 1 gave up: enough"]);
+}
+
+#[test]
+fn a_server_that_keeps_its_workers_waiting_is_named() {
+    let job = watched(Job::new(1, 2));
+    let (kv, ones) = (job.worker(0, |kv| kv).join(), filled(1 << 19, 1.0));
+    kv.init("w", &ones).unwrap();
+    let address = http_address(&job.nodes[0]);
+    eventually("its name", || {
+        job.nodes[2].signal(Signal::STOP);
+        let pending = kv.pushpull_async("w", &ones, &ones).unwrap();
+        // The other server answers meanwhile.
+        let page = get(&address, "/next.json", BEARER);
+        job.nodes[2].signal(Signal::CONT);
+        pending.wait().unwrap();
+        page.contains(r#""straggler":{"role":"server","rank":1}"#).then_some(())
+    });
 }
 
 #[test]

@@ -248,6 +248,20 @@ fn a_job_goes_on_without_a_lost_worker_and_takes_in_another() {
 }
 
 #[test]
+fn the_rank_of_a_worker_that_has_left_is_free_at_once() {
+    let mut job = Job::new(2, 1).with("GRADMILL_ON_WORKER_LOSS", "continue").start();
+    let [staying, mut passing] = [0, 1].map(|rank| job.worker(rank, |kv| kv)).map(Running::join);
+    for _ in 0..3 {
+        passing.set_barrier_before_exit(false);
+        passing.close().unwrap();
+        passing = job.worker(1, |kv| kv).join();
+    }
+    passing.abort("enough");
+    staying.close().unwrap();
+    job.expect_success();
+}
+
+#[test]
 fn the_loss_of_the_last_worker_fails_a_job_that_would_continue() {
     let mut job = Job::new(2, 1).with("GRADMILL_ON_WORKER_LOSS", "continue").start();
     for (kv, reason) in [0, 1]

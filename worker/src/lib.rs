@@ -1,5 +1,5 @@
-//! A worker of a gradmill job: the store that users call, and the built-in trainer and benchmarks.
-//! This crate is internal: depend on `gradmill` instead.
+//! A worker of a gradmill job: the store that users call, the gateway for other languages, and the
+//! built-in trainer and benchmarks. This crate is internal: depend on `gradmill` instead.
 //!
 //! A call passes three layers. [`Worker`] checks it and queues it on the engine, behind the work on
 //! its arrays. [`client::Client`], a state machine, turns it into requests for slices and sees

@@ -2,12 +2,13 @@
 
 use bytes::Bytes;
 
-use super::draft::subfolder;
+use super::draft::path_in;
 use super::folder::manifest_of;
 use super::manifest::FileRecord;
 use super::parts::PartFile;
 use super::{Folder, Manifest, Name, NoteKind, Part, damaged};
 use crate::key::{Key, KeySpec};
+use crate::protocol::data::MAX_COMMAND_BYTES;
 use crate::{Error, Result};
 
 /// A checkpoint whose manifest has been read.
@@ -54,6 +55,12 @@ impl Checkpoint {
         let by_rank = self.manifest.contents.notes.get(&kind);
         let pieces = by_rank.and_then(|notes| notes.get(&rank).or(notes.values().next()));
         match pieces.and_then(|pieces| pieces.get(piece)) {
+            Some(record)
+                if record.checked_bytes != record.bytes
+                    || record.bytes > MAX_COMMAND_BYTES as u64 =>
+            {
+                Err(damaged(&self.folder.show(&self.path(record)), "it is no piece of a note"))
+            }
             Some(record) => self.read_checked(record).await,
             None => Ok(Bytes::new()),
         }
@@ -85,6 +92,6 @@ impl Checkpoint {
     }
 
     fn path(&self, record: &FileRecord) -> String {
-        format!("{}/{}/{}", self.name, subfolder(self.id()), record.name)
+        path_in(&self.name, self.id(), &record.name)
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::folder::{cannot, manifest_of};
 use super::manifest::FileRecord;
-use super::{Contents, Folder, Manifest, Name, NoteKind, Part, damaged, parts};
+use super::{Contents, Folder, Listing, Manifest, Name, NoteKind, Part, damaged, parts};
 use crate::{Error, Result};
 
 const PREFIX: &str = "data-";
@@ -20,7 +20,7 @@ pub struct Draft {
     id: u64,
 }
 
-pub(super) fn subfolder(draft: u64) -> String {
+fn subfolder(draft: u64) -> String {
     format!("{PREFIX}{draft:016x}")
 }
 
@@ -86,8 +86,11 @@ impl Draft {
         for server in 0..servers {
             notes.merge(self.take_report(server).await?);
         }
-        let mut earlier = self.folder.list().await?.whole;
-        let sequence = earlier.last().map_or(0, |last| last.manifest.sequence.saturating_add(1));
+        let Listing { whole: mut earlier, problems } = self.folder.list().await?;
+        let next = earlier.last().map_or(0, |last| last.manifest.sequence.saturating_add(1));
+        // One that cannot be read just now may be the latest, and the time is past any count.
+        let millis = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let sequence = if problems.is_empty() { next } else { next.max(millis) };
         let (manifest, file) = (Manifest::new(sequence, self.id, notes), manifest_of(&self.name));
         let text = manifest.encode().map_err(|error| cannot("write", &file, error))?;
         self.folder.write(&file, text.into()).await?;
@@ -145,12 +148,16 @@ impl Draft {
     }
 
     fn path(&self, file: &str) -> String {
-        format!("{}/{}/{file}", self.name, subfolder(self.id))
+        path_in(&self.name, self.id, file)
     }
 
     fn show(&self, file: &str) -> String {
         self.folder.show(&self.path(file))
     }
+}
+
+pub(super) fn path_in(name: &Name, draft: u64, file: &str) -> String {
+    format!("{name}/{}/{file}", subfolder(draft))
 }
 
 fn report_of(server: u32) -> String {

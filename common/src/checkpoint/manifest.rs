@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::damaged;
@@ -12,8 +12,8 @@ use crate::key::{Key, KeySpec, SLICE_BYTES};
 use crate::table::{PARTITIONS, TableSpec};
 use crate::{Error, Result};
 
-/// The version that is written, and the newest that is read.
-pub const FORMAT: u64 = 1;
+/// The version that is written. A later one must go on reading all earlier ones.
+const FORMAT: u64 = 1;
 
 const PARTITION_HASH: &str = "splitmix64";
 
@@ -34,6 +34,7 @@ pub struct Manifest {
     /// Since the start of 1970, in UTC.
     pub saved_at_seconds: u64,
     /// Names the folder of its files. Each `save` draws its own.
+    #[serde(rename = "id", serialize_with = "to_hex", deserialize_with = "from_hex")]
     pub(super) draft: u64,
     pub(super) slice_bytes: usize,
     pub(super) partitions: usize,
@@ -173,4 +174,13 @@ impl Manifest {
         }
         Ok(manifest)
     }
+}
+
+/// As a JSON number, many programs would round it.
+fn to_hex<S: Serializer>(id: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{id:016x}"))
+}
+
+fn from_hex<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    u64::from_str_radix(&String::deserialize(deserializer)?, 16).map_err(serde::de::Error::custom)
 }

@@ -1,7 +1,7 @@
 //! Checkpoints as they lie in a folder or in S3. docs/checkpoints.md describes the format.
 //!
 //! Every later version must read what this one writes, so the types that are serialised here may
-//! gain fields only together with a new [`FORMAT`].
+//! gain fields only together with a new format.
 
 mod committed;
 mod draft;
@@ -13,7 +13,7 @@ mod parts;
 pub use self::committed::Checkpoint;
 pub use self::draft::Draft;
 pub use self::folder::{Folder, Listing, Location};
-pub use self::manifest::{Contents, FORMAT, KeyRecord, Manifest, NoteKind};
+pub use self::manifest::{Contents, KeyRecord, Manifest, NoteKind};
 pub use self::name::Name;
 pub use self::parts::Part;
 use crate::Error;

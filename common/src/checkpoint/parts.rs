@@ -101,16 +101,20 @@ impl Part {
         let ([rows, tensors, elements], size) = (self.shape, spec.layout.dtype().size());
         let has_its_shape = || match spec.is_table() {
             true => {
-                (elements, rows) == (spec.layout.elements(), self.ids.len() / ID_BYTES)
-                    && self.rows().all(|(id, _)| partition_of(id) == self.slice)
+                elements == spec.layout.elements()
+                    && rows.checked_mul(ID_BYTES) == Some(self.ids.len())
             }
-            false => (rows, elements) == (1, spec.slice_bytes(self.slice).len() / size),
+            false => {
+                (rows, elements, self.ids.len())
+                    == (1, spec.slice_bytes(self.slice).len() / size, 0)
+            }
         };
         self.slice < spec.slices()
             && (1..=1 + Step::MAX_STATE_SLOTS).contains(&tensors)
+            && has_its_shape()
             && self.values.len() == rows * tensors * self.weight_bytes()
             && self.history.is_none_or(|history| history.steps < u64::MAX / 2)
-            && has_its_shape()
+            && (!spec.is_table() || self.rows().all(|(id, _)| partition_of(id) == self.slice))
     }
 }
 

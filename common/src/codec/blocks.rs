@@ -2,7 +2,7 @@
 
 use super::convert;
 use crate::device::cpu::unaligned;
-use crate::dtype::{Element, Number};
+use crate::dtype::{DType, Element, Number};
 
 pub(super) const BLOCK: usize = 256;
 
@@ -108,9 +108,11 @@ pub(super) fn encode<E: Element, Q: Quantizer>(
 ) {
     /// Below this, no sum over a block overflows.
     const LARGEST: f32 = f32::MAX / BLOCK as f32;
+    // What arrives is rounded to the key's type, which must not overflow either.
+    let largest = if E::DTYPE == DType::F16 { half::f16::MAX.to_f32() } else { LARGEST };
     let mut is_finite = true;
     for (value, left) in unaligned::<E>(values).zip(&*residual) {
-        is_finite &= (value.to_f64() as f32 + left).abs() <= LARGEST;
+        is_finite &= (value.to_f64() as f32 + left).abs() <= largest;
     }
     if !is_finite {
         // As a scale, this is a NaN.

@@ -119,7 +119,7 @@ impl Codec {
     }
 
     /// Encodes one slice. If the codec has a residual, that is added first and keeps what is left
-    /// out. A slice that is not finite leaves it alone, and decodes as NaN.
+    /// out. A slice that is not finite, or would overflow, leaves it alone and decodes as NaN.
     pub fn encode(
         self,
         dtype: DType,

@@ -35,6 +35,22 @@ fn what_is_not_finite_arrives_so_and_spares_the_residual() {
     }
 }
 
+#[test]
+fn a_sum_that_f16_cannot_hold_spares_the_residual() {
+    let (mut residual, mut coded) = ([0.0; 2], vec![0; Codec::Int8.bytes(2)]);
+    for values in [[65504.0, 200.0], [0.0, 65504.0]] {
+        let values = values.map(half::f16::from_f32);
+        Codec::Int8.encode(
+            DType::F16,
+            bytemuck::cast_slice(&values),
+            0.5,
+            &mut residual,
+            &mut coded,
+        );
+        assert_eq!(residual, [0.0, 200.0]);
+    }
+}
+
 proptest! {
     #![proptest_config(crate::seeded_proptest())]
 

@@ -60,7 +60,7 @@ settings! {
     TLS_MUTUAL = "GRADMILL_TLS_MUTUAL", "tls-mutual", "0|1", "1 lets in only those with a certificate from GRADMILL_TLS_CA";
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";
-    MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most host memory that a server's weights, tables and optimizer state may take, such as 16GiB; by default 90% of the host's";
+    MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most host memory that a server's weights, tables and optimizer state may take, such as 16GiB; by default 90% of the host's or the container's";
     CHECKPOINT_DIR = "GRADMILL_CHECKPOINT_DIR", "checkpoint-dir", "PATH", "Where servers keep checkpoints: a folder, by default checkpoints, or an s3:// URL";
     CHECKPOINT_KEEP = "GRADMILL_CHECKPOINT_KEEP", "checkpoint-keep", "N", "After a save, remove all but the last N checkpoints; by default none is removed";
     TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto, which takes shared memory on one host, or grpc";
@@ -88,7 +88,7 @@ impl clap::Args for Config {
             match setting {
                 var::NUM_WORKERS => arg.short('n'),
                 var::NUM_SERVERS => arg.short('s'),
-                var::ALLOW_ANONYMOUS => {
+                var::ALLOW_ANONYMOUS | var::TLS_MUTUAL => {
                     arg.num_args(0..=1).require_equals(true).default_missing_value("1")
                 }
                 _ => arg,

@@ -14,7 +14,7 @@ use crate::device::Choice;
 use crate::log::Log;
 use crate::net::{Access, Address, MAX_STREAMS, Tls, Token};
 use crate::node::Role;
-use crate::runtime::cores;
+use crate::runtime::{cores, memory};
 
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;
@@ -181,7 +181,7 @@ impl Config {
                         Ok(bytes @ 1..) => Ok(bytes as usize),
                         _ => Err("a size such as 500MB or 16GiB"),
                     })?
-                    .unwrap_or_else(|| host_memory() / 10 * 9);
+                    .unwrap_or_else(|| memory() / 10 * 9);
             }
         }
         Ok(node)
@@ -318,11 +318,6 @@ impl Config {
             _ => Ok(()),
         }
     }
-}
-
-fn host_memory() -> usize {
-    let system = rustix::system::sysinfo();
-    system.totalram as usize * system.mem_unit as usize
 }
 
 #[cfg(test)]

@@ -15,20 +15,21 @@ use crate::{Result, invalid};
 compile_error!("tensors go on the wire as they lie in memory, and the wire is little-endian");
 
 /// The most dimensions that a tensor may have.
-pub const MAX_DIMENSIONS: usize = 64;
+const MAX_DIMENSIONS: usize = 64;
 
 /// The type of a tensor's elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 #[allow(missing_docs)]
+// The GPU kernels know these numbers, from elements.h.
 pub enum DType {
-    F32,
-    F64,
-    F16,
-    Bf16,
-    I32,
-    I64,
+    F32 = 0,
+    F64 = 1,
+    F16 = 2,
+    Bf16 = 3,
+    I32 = 4,
+    I64 = 5,
 }
 
 /// Evaluates `$body` with `$element` naming the Rust type of `$dtype`.
@@ -64,6 +65,7 @@ impl DType {
     }
 
     /// The type in which values are summed and updated: f32 for the 16-bit types.
+    #[doc(hidden)]
     pub fn wide(self) -> Self {
         with_element!(self, E => <E as Element>::Wide::DTYPE)
     }

@@ -29,14 +29,19 @@ pub use self::op::{Op, Operator, Property};
 use self::pool::Pools;
 pub use self::profile::Profile;
 use self::profile::Profiler;
+#[doc(hidden)]
+pub use self::task::catch_panic;
 use self::task::{Body, Task};
-pub use self::task::{Completion, Ticket, catch_panic};
-pub use self::var::{Fault, Var, WaitGuard};
+pub use self::task::{Completion, Ticket};
+pub use self::var::Var;
+#[doc(hidden)]
+pub use self::var::{Fault, WaitGuard};
 use crate::device::gpu;
 use crate::runtime::block_on;
 use crate::{Error, Result};
 
 /// Work on fewer bytes than this costs less than handing it to another thread.
+#[doc(hidden)]
 pub const SMALL_BYTES: usize = 64 << 10;
 
 /// A handle to an engine. Clones share it, and its threads end after the last one is dropped.
@@ -126,6 +131,7 @@ impl Engine {
 
     /// Waits until `op` may run, and lets the caller be its body. An error on one of its
     /// variables is raised instead.
+    #[doc(hidden)]
     pub fn acquire(&self, op: Op) -> Result<Completion> {
         bulk::flush();
         op.uses.iter().filter_map(|(var, _)| var.guard()).try_for_each(|guard| guard.check())?;

@@ -62,6 +62,7 @@ impl Op {
 
     /// Adds variables that only keep operations in order: it has them to itself, but leaves no
     /// error and no new version on them.
+    #[doc(hidden)]
     pub fn in_turn<'a>(self, vars: impl IntoIterator<Item = &'a Var>) -> Self {
         self.uses(vars, Access::Turn)
     }
@@ -84,6 +85,7 @@ impl Op {
 
     /// Makes it run whatever happens: as `NoSkip`, and also on a stopped engine or a deleted
     /// variable. For an operation that others count on, such as a push that has taken its turn.
+    #[doc(hidden)]
     pub fn essential(self) -> Self {
         Self { essential: true, ..self }
     }

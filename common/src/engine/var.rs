@@ -61,6 +61,7 @@ impl Var {
     }
 
     /// The error that is on the variable now. Unlike [`check`](Self::check), it leaves it there.
+    #[doc(hidden)]
     pub fn error(&self) -> Option<Error> {
         self.fault()?.error.lock().clone()
     }
@@ -78,6 +79,7 @@ impl Var {
     }
 
     /// The same for all clones, and different from that of any other live variable.
+    #[doc(hidden)]
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }

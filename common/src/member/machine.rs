@@ -180,7 +180,12 @@ impl Member {
             | Event::Received(ToNode::Refusal(reason)) => {
                 self.refused(reason, actions);
             }
-            Event::Disconnected(outage) => self.outage = Some(outage.to_string()),
+            Event::Disconnected(outage) => {
+                self.outage = Some(outage.to_string());
+                if matches!(outage, Outage::Untrusted(_)) && !self.has_started() {
+                    self.end(Err(self.scheduler_down(now)), actions);
+                }
+            }
             Event::Received(ToNode::View(view)) => {
                 self.heard_at = if self.refusal.is_some() { self.heard_at } else { now };
                 self.see(view, actions);

@@ -19,8 +19,10 @@ pub struct Figures {
     pub uptime: Duration,
     pub resident_bytes: u64,
     pub traffic: Traffic,
-    /// A worker's.
+    /// A worker's, as is the next.
     pub call_time: Times,
+    /// By rank.
+    pub servers_awaited: Vec<Duration>,
     /// A server's, as is the rest.
     pub rounds: Rounds,
     pub stored_bytes: u64,

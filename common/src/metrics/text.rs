@@ -1,6 +1,7 @@
 //! The names and meanings of the metrics, and Prometheus's text format.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
@@ -32,7 +33,8 @@ impl Exposition {
         of.counter("sent_bytes_total", "Tensor bytes that it has sent, after compression.", traffic.sent as f64);
         of.counter("received_bytes_total", "Tensor bytes that it has received.", traffic.received as f64);
         if node.role == Role::Worker {
-            return of.histogram("call_seconds", "From the start of a push or pull to its last reply.", &figures.call_time, MICROS_PER_SECOND);
+            of.histogram("call_seconds", "From the start of a push or pull to its last reply.", &figures.call_time, MICROS_PER_SECOND);
+            return self.add_waits(node, Role::Server, &figures.servers_awaited);
         }
         of.counter("rounds_total", "Rounds committed. The keys of one step count as one.", rounds.count as f64);
         of.histogram("round_seconds", "From the first push of a slice's round to its commit.", &rounds.time, MICROS_PER_SECOND);
@@ -41,10 +43,24 @@ impl Exposition {
         of.gauge("stored_bytes", "Weights, tables and optimizer state in host memory.", figures.stored_bytes as f64);
         of.gauge("memory_limit_bytes", "The most that those may take.", figures.limit_bytes as f64);
         of.gauge("device_bytes", "GPU memory in use.", figures.device_bytes as f64);
-        for (worker, time) in rounds.awaited.iter().enumerate() {
+        self.add_waits(node, Role::Worker, &rounds.awaited);
+    }
+
+    /// How long each node of a role was awaited at `node`, by rank.
+    pub fn add_waits(&mut self, node: NodeId, role: Role, awaited: &[Duration]) {
+        let (name, help) = match role {
+            Role::Worker => (
+                "worker_awaited_seconds_total",
+                "Time in which others waited here for this worker.",
+            ),
+            _ => {
+                ("server_awaited_seconds_total", "Time between an earlier reply and this server's.")
+            }
+        };
+        for (rank, time) in awaited.iter().enumerate() {
             let mut of = self.of(node);
-            of.labels.push(label("worker", worker));
-            of.counter("worker_awaited_seconds_total", "Time in which others waited here for this worker.", time.as_secs_f64());
+            of.labels.push(label(role.name(), rank));
+            of.counter(name, help, time.as_secs_f64());
         }
     }
 

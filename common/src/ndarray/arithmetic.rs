@@ -9,6 +9,7 @@ use crate::{Result, invalid};
 
 /// The right-hand side of an elementwise operation.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub enum Operand<'a> {
     /// An array of the same shape and type. One on another context is copied over first.
     Array(&'a NDArray),

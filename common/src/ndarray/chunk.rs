@@ -114,6 +114,11 @@ impl Exclusive {
     pub fn span_mut(&mut self) -> SpanMut<'_> {
         self.block.as_mut().map_or(SpanMut::Host(&mut []), Block::span_mut)
     }
+
+    /// Some bytes of the block. An output may be the value whose other slices are still being sent.
+    pub fn part_mut(&mut self, range: std::ops::Range<usize>) -> SpanMut<'_> {
+        self.block.as_mut().map_or(SpanMut::Host(&mut []), |block| block.part_mut(range))
+    }
 }
 
 impl Drop for Exclusive {

@@ -63,6 +63,7 @@ impl NDArray {
     }
 
     /// An array over a block. Others who hold that block never see the array's changes.
+    #[doc(hidden)]
     pub fn from_block(block: Arc<Block>, layout: Layout) -> Result<Self> {
         if block.size() != layout.bytes() {
             let given = block.size() / layout.dtype().size();

@@ -64,9 +64,14 @@ pub enum Outage {
     /// The host is there, but nothing listens on the port.
     #[error("connection refused")]
     Refused,
-    /// The peer does not accept our token or certificate, or we do not accept its own.
+    /// The peer does not accept our token or certificate.
     #[error("{0}")]
     Denied(String),
+    /// We do not accept the peer's certificate.
+    #[error(
+        "its certificate is not accepted here ({0}); see GRADMILL_TLS_CA and GRADMILL_TLS_NAME"
+    )]
+    Untrusted(String),
     /// The peer takes no more connections, or no message of that size.
     #[error("{0}")]
     OverLimit(String),

@@ -122,7 +122,7 @@ pub struct Batch<P> {
     pub is_first: bool,
 }
 
-/// The sending end of a stream. Dropping it ends the stream, after what is queued.
+/// The sending end of a stream. Dropping it ends the stream, after what is queued and has credit.
 #[derive(Debug)]
 pub struct Outbox<P>(Arc<Mutex<Queue<P>>>);
 

@@ -59,7 +59,7 @@ impl Reach {
     pub fn give_up(&mut self, now: Instant, witness: NodeId) -> Option<String> {
         let (_, outage) = self.outage.take_if(|(since, outage)| match outage {
             Outage::Refused if self.was_reached => true,
-            Outage::Denied(_) => true,
+            Outage::Denied(_) | Outage::Untrusted(_) => true,
             _ => now - *since >= self.patience,
         })?;
         self.was_reached = false;

@@ -11,7 +11,7 @@
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -125,7 +125,8 @@ impl SharedMemory {
         // Touching a page that a file has lost would kill this process.
         let is_whole = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
             && file.metadata()?.len() == FILE_BYTES as u64;
-        if !is_whole || found != secret[..] {
+        let is_our_users = file.metadata()?.uid() == rustix::process::geteuid().as_raw();
+        if !is_whole || !is_our_users || found != secret[..] {
             return Err(foreign());
         }
         let mapping = Mapping::new(&file)?;

@@ -121,6 +121,9 @@ impl Tls {
             Err(Ok(rustls::Error::InvalidMessage(_))) => {
                 Err(Outage::Denied("it does not speak TLS".into()))
             }
+            Err(Ok(error @ rustls::Error::InvalidCertificate(_))) => {
+                Err(Outage::Untrusted(describe(error)))
+            }
             Err(Ok(error)) => Err(Outage::Denied(format!("TLS failed: {error}"))),
             Err(Err(error)) => Err(Outage::Broken(error.to_string())),
         }

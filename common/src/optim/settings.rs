@@ -14,13 +14,10 @@ use crate::{Result, invalid};
 pub enum Convention {
     /// PyTorch's `torch.optim`.
     #[default]
-    #[serde(alias = "Torch")]
     Torch,
     /// MXNet 1.9.
-    #[serde(alias = "MxNet")]
     MxNet,
     /// Apache SINGA.
-    #[serde(alias = "Singa")]
     Singa,
 }
 

@@ -73,11 +73,12 @@ impl Job {
         [self.rank].into_iter().chain(self.is_replicated.then_some(before))
     }
 
-    /// Whether every rank that it names exists.
+    /// Whether every rank that it names exists, and its epoch has room to rise.
     pub fn is_consistent(&self) -> bool {
         let mut hosts =
             self.shares.iter().flat_map(|hosts| hosts.backup.into_iter().chain([hosts.primary]));
         !self.workers.is_empty()
+            && self.epoch < u64::MAX / 2
             && self.servers.len() > usize::from(self.is_replicated)
             && self.shares.len() == self.servers.len()
             && hosts.all(|rank| rank < self.num_servers())

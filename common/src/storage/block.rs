@@ -54,7 +54,7 @@ impl Memory {
         match self {
             Self::Heap(lines) => SpanMut::Host(bytemuck::cast_slice_mut(lines)),
             Self::Pinned(memory) => SpanMut::Host(memory.bytes_mut()),
-            Self::Foreign(memory) => SpanMut::Host(memory.bytes_mut()),
+            Self::Foreign(memory) => SpanMut::Host(memory.bytes_mut(0..memory.len())),
             Self::Device(allocation) => SpanMut::Device(allocation.region()),
         }
     }
@@ -108,6 +108,7 @@ impl Block {
     }
 
     /// Lends the contents without a copy. The block lives until the last loan ends.
+    #[doc(hidden)]
     pub fn lend(self: Arc<Self>) -> Result<Bytes> {
         struct Loan(Arc<Block>);
         impl AsRef<[u8]> for Loan {
@@ -132,6 +133,14 @@ impl Block {
     #[doc(hidden)]
     pub fn span(&self) -> Span<'_> {
         self.memory.span().slice(0..self.bytes)
+    }
+
+    /// As a slice of `span_mut`, for memory of which the rest may be in use.
+    pub(crate) fn part_mut(&mut self, range: std::ops::Range<usize>) -> SpanMut<'_> {
+        match &mut self.memory {
+            Memory::Foreign(memory) => SpanMut::Host(memory.bytes_mut(range)),
+            memory => memory.span_mut().slice(range),
+        }
     }
 
     #[doc(hidden)]

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 /// Borrowed bytes, and what keeps them alive.
@@ -19,8 +20,8 @@ unsafe impl Sync for ForeignMemory {}
 impl ForeignMemory {
     /// # Safety
     /// The bytes are initialised, aligned for their elements, and valid while `owner` lives.
-    /// Nothing else writes them while they are read through this, nor uses them while they are
-    /// written through it, which they must then allow.
+    /// Nothing else writes a byte while it is read through this, nor uses it while it is written
+    /// through this, which it must then allow.
     pub unsafe fn new(bytes: NonNull<[u8]>, owner: impl Any + Send + Sync) -> Self {
         Self { bytes, _owner: Box::new(owner) }
     }
@@ -30,8 +31,17 @@ impl ForeignMemory {
         unsafe { self.bytes.as_ref() }
     }
 
-    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the promise made to `new`.
-        unsafe { self.bytes.as_mut() }
+    /// It makes no reference to the other bytes, which another borrower may be reading.
+    pub(super) fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        assert!(range.start <= range.end && range.end <= self.bytes.len());
+        // SAFETY: the range is within the bytes, for which the promise was made to `new`.
+        unsafe {
+            NonNull::slice_from_raw_parts(self.bytes.cast::<u8>().add(range.start), range.len())
+                .as_mut()
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len()
     }
 }

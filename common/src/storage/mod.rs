@@ -64,6 +64,7 @@ struct Pool {
 
 impl Storage {
     /// A pool of its own. Arrays use the one of their [`Context::storage`].
+    #[doc(hidden)]
     pub fn new(context: Context) -> Self {
         // Freeing device or pinned memory waits for the whole device, so that is only for need.
         let limit = if context == Context::Cpu { CPU_POOL_LIMIT } else { usize::MAX };

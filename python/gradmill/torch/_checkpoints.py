@@ -17,6 +17,8 @@ _KEY_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch
 
 
 class Holdings(NamedTuple):
+    """The tensors of one wrapper's model."""
+
     keys: dict[Tensor, str]
     # Those in the optimizer's groups, and those of them that the servers train.
     optimized: set[Tensor]
@@ -24,6 +26,8 @@ class Holdings(NamedTuple):
 
 
 class Wrapper(Protocol):
+    """What this module needs of a `DistributedOptimizer`, which imports it."""
+
     optimizer: torch.optim.Optimizer
     _kind: str
     _prefix: str
@@ -44,7 +48,10 @@ class _Place(NamedTuple):
 
 
 class Companion:
-    """Both mappings are weak, and are shared with their owner."""
+    """Saves and loads the models and optimizers of one store.
+
+    It sees them through the weak mappings of its `Tables`, and so keeps none of them alive.
+    """
 
     def __init__(self, wrappers: Mapping[Any, object], tables: Mapping[str, Prefetching]) -> None:
         self._wrappers: Iterable[Wrapper] = wrappers
@@ -54,6 +61,7 @@ class Companion:
         try:
             places, attachment = self._places(), self._attachment() if is_saving else b""
         except Exception:
+            # The others wait to hear whether this worker can take part.
             _ranks_with(kv, True)
             raise
         if refusing := _ranks_with(kv, False):
@@ -111,7 +119,7 @@ class Companion:
 
 @torch.no_grad()
 def publish(kv: KVStore, tensors: dict[str, Tensor]) -> None:
-    """Gives keys with no optimizer the values of the lowest rank, and creates those that lack."""
+    """Gives keys with no optimizer the values of the lowest rank, and creates missing ones."""
     values = _create(kv, tensors)
     # In its setup a replacement hears only itself, and would take itself for the lowest.
     is_in_setup = kv.is_replacement and not kv._has_resumed
@@ -131,7 +139,7 @@ def _give_keys(
 
 
 def _create(kv: KVStore, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Creates the keys that lack, and returns all tensors in the types of their keys."""
+    """Creates the missing keys, and returns all tensors in the types of their keys."""
     values = {key: _storable(tensor.detach()) for key, tensor in tensors.items()}
     new = [key for key in values if key not in kv]
     kv.init(new, [values[key] for key in new], optimizer=None)
@@ -162,6 +170,7 @@ def _load_state(wrapper: Wrapper, kind: str, state: dict[str, Any]) -> None:
 
 
 def _ranks_with(kv: KVStore, flag: bool) -> list[int]:
+    """The ranks that pass True. Every worker calls it."""
     flags = np.zeros(kv.num_workers, np.int32)
     flags[kv.rank] = flag
     return np.flatnonzero(kv.allreduce(flags)).tolist()
@@ -176,6 +185,7 @@ def _room_for(tensor: Tensor) -> Tensor:
 
 
 def _storable(tensor: Tensor) -> Tensor:
+    """The same values, in a type that a key may have."""
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     wider = torch.float32 if tensor.is_floating_point() else torch.int64
     return tensor if tensor.dtype in _KEY_TYPES else tensor.to(wider)

@@ -28,6 +28,9 @@ class DiLoCo:
         compression: What the changes travel as.
         threshold: The step of "2bit".
         prefix: Goes before each key. By default it is empty, unless the names are taken.
+
+    Attributes:
+        optimizer, local_steps: As given.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class DiLoCo:
             raise InvalidError("DiLoCo takes a torch.optim optimizer, named parameters and a store")
         if not isinstance(local_steps, int) or local_steps < 1:
             raise InvalidError(f"local_steps must be a whole number from 1, not {local_steps!r}")
-        names = _model.name(named_parameters)
+        names = _model.names_of(named_parameters)
         trained = {each for group in optimizer.param_groups for each in group["params"]}
         if trained - names.keys():
             raise InvalidError("named_parameters lacks a parameter that the optimizer trains")
@@ -58,11 +61,11 @@ class DiLoCo:
         self._parameters = [each for each in names if each in trained]
         self._keys = [prefix + names[each] for each in self._parameters]
         # The weights that this round has started from.
-        self._anchors = [each.detach().to("cpu", copy=True) for each in self._parameters]
+        self._origins = [each.detach().to("cpu", copy=True) for each in self._parameters]
         self._steps, self._weight, self._has_resumed = 0, 0.0, False
         kv.init(
             self._keys,
-            self._anchors,
+            self._origins,
             mode="sync" if quorum is None else f"quorum:{quorum}",
             grace=grace,
             reduce="mean",
@@ -107,19 +110,19 @@ class DiLoCo:
         if not self._steps:
             return
         weight, self._steps, self._weight = self._weight, 0, 0.0
-        pairs = zip(self._anchors, self._parameters, strict=True)
-        changes = [anchor - parameter.cpu() for anchor, parameter in pairs]
+        pairs = zip(self._origins, self._parameters, strict=True)
+        changes = [origin - parameter.cpu() for origin, parameter in pairs]
         try:
-            self._kv.pushpull(self._keys, changes, out=self._anchors, weight=weight)
+            self._kv.pushpull(self._keys, changes, out=self._origins, weight=weight)
         finally:
             # After a round that was skipped too, so that all workers go on from the same weights.
-            self._adopt_anchors()
+            self._return_to_origins()
 
     def _fetch(self) -> None:
-        self._kv.pull(self._keys, out=self._anchors)
-        self._adopt_anchors()
+        self._kv.pull(self._keys, out=self._origins)
+        self._return_to_origins()
 
-    def _adopt_anchors(self) -> None:
-        with torch.no_grad():
-            for parameter, anchor in zip(self._parameters, self._anchors, strict=True):
-                parameter.copy_(anchor)
+    @torch.no_grad()
+    def _return_to_origins(self) -> None:
+        for parameter, origin in zip(self._parameters, self._origins, strict=True):
+            parameter.copy_(origin)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from .. import _rows
 from .._errors import InvalidError
 from .._optimizers import Optimizer
-from .._reading import Reads
+from .._reading import Reader
 from .._store import KVStore
 from ._tables import Ids, Table, Tables, is_accumulating_under_ddp, new_anchor
 
@@ -41,13 +41,15 @@ class _Lookup(torch.autograd.Function):
         if is_training:
             layer._tables.collect(layer._table, ids, gradient, is_last)
         # DDP waits for a gradient of every parameter.
-        return torch.zeros_like(layer.anchor), None, None
+        return torch.zeros_like(layer._anchor), None, None
 
 
 class _Layer(nn.Module):
+    """A table on the servers, whose rows autograd can look up."""
+
     def __init__(
         self,
-        kv: Reads,
+        kv: KVStore | Reader,
         name: str,
         dim: int,
         *,
@@ -76,15 +78,17 @@ class _Layer(nn.Module):
         (spec,) = kv._describe([name])
         if not spec.is_table or spec.shape != [dim]:
             raise InvalidError(f"key {name!r} is no table of {dim} values in a row")
-        self.anchor = new_anchor().requires_grad_(isinstance(kv, KVStore))
-        self._table = Table(name, dim, getattr(torch, spec.type_name), weight, self.anchor)
+        self._anchor = new_anchor().requires_grad_(isinstance(kv, KVStore))
+        self._table = Table(name, dim, getattr(torch, spec.type_name), weight, self._anchor)
         self._tables.all[name] = self._table
 
     def train(self, mode: bool = True) -> Self:
+        """As for any module. With False, the layer pushes nothing."""
         self._table.is_training = mode
         return super().train(mode)
 
     def extra_repr(self) -> str:
+        """What `repr` shows of the layer."""
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.name!r}, {self.embedding_dim}{padding}"
 
@@ -109,13 +113,13 @@ class _Layer(nn.Module):
 
     def _rows(self, wanted: _Wanted) -> Tensor:
         """A row for each id, with zeros for padding."""
-        if self.anchor.requires_grad and torch.is_grad_enabled() and not self._tables.is_read_only:
+        if self._anchor.requires_grad and torch.is_grad_enabled() and not self._tables.is_read_only:
             if self.training and not self._kv._native.has_optimizer(self.name):
                 raise InvalidError(
                     f"table {self.name!r} has no optimizer, so its gradients would replace its "
                     "rows; pass optimizer=, or freeze the layer with requires_grad_(False)"
                 )
-            rows: Tensor = _Lookup.apply(self.anchor, self, wanted)
+            rows: Tensor = _Lookup.apply(self._anchor, self, wanted)
         else:
             rows = self._fetch(wanted)
         if wanted.is_kept is None:
@@ -141,6 +145,9 @@ class Embedding(_Layer):
         padding_idx: An id, which may be negative, whose row is zeros and is never trained.
         init, scale, seed, dtype: As for `KVStore.init_table`. The default is PyTorch's.
         consistency: The table's mode, such as "async". By default, that of the store.
+
+    Attributes:
+        name, embedding_dim, padding_idx: As given. The second is `dim`.
     """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -151,11 +158,15 @@ class Embedding(_Layer):
 
 
 class EmbeddingBag(_Layer):
-    """As `torch.nn.EmbeddingBag`, with the arguments of `Embedding`. Padding is in no bag."""
+    """As `torch.nn.EmbeddingBag`. Padding is in no bag.
+
+    It has the arguments and attributes of `Embedding`, and PyTorch's `mode` and
+    `include_last_offset` as both.
+    """
 
     def __init__(
         self,
-        kv: Reads,
+        kv: KVStore | Reader,
         name: str,
         dim: int,
         *,
@@ -191,6 +202,7 @@ class EmbeddingBag(_Layer):
         )
 
     def extra_repr(self) -> str:
+        """What `repr` shows of the layer."""
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
 

@@ -16,7 +16,7 @@ Buffers = nn.Module | Iterable[Tensor | tuple[str, Tensor]]
 START, BUFFERS, USAGE = "#transient-start", "#transient-buffers", "#transient-usage"
 
 
-def name(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
+def names_of(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
     """A tied parameter goes by its first name."""
     names: dict[Tensor, str] = {}
     for entry in named_parameters:
@@ -32,6 +32,7 @@ def name(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
 
 
 def free_prefix(kv: KVStore, names: Iterable[str]) -> str:
+    """The first of "", "2/", "3/" and so on under which no key of a model is taken."""
     keys = [START, BUFFERS, USAGE, *names]
     prefixes = (f"{number}/" if number > 1 else "" for number in count(1))
     return next(prefix for prefix in prefixes if not any(prefix + key in kv for key in keys))

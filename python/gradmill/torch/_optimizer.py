@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NoReturn, cast
 
@@ -44,6 +44,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overlap: With False, nothing is sent before `step` ("server") or the end of backward
             ("local"). A worker may then edit its own gradients, or skip a step with all others.
         prefix: Goes before each key. By default it is empty, unless the names are taken.
+
+    Attributes:
+        optimizer: The wrapped optimizer.
     """
 
     def __init__(
@@ -62,10 +65,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         super().__init__([dict(group) for group in optimizer.param_groups], optimizer.defaults)
         self.optimizer, self._kv, self._overlap = optimizer, kv, overlap
         self._share_state()
-        share_state = weakref.WeakMethod(self._share_state)
-        optimizer.register_load_state_dict_post_hook(lambda _: (share_state() or (lambda: None))())
+        # Loading replaces the wrapped optimizer's groups and state.
+        optimizer.register_load_state_dict_post_hook(_weak_hook(self._share_state))
 
-        self._names = _model.name(named_parameters)
+        self._names = _model.names_of(named_parameters)
         self._named_buffers = _model.buffer_source(buffers)
         self._transient = _model.transient(buffers)
         anchors = set(filter(is_anchor, self._names))
@@ -75,6 +78,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._published: set[str] = set()
         self._kind = f"{type(optimizer).__name__}, update={update}"
         self._listener, self._pass = Listener(self._on_gradient), PassEnd()
+        # Refuses a parameter with no name before any key is created.
         self._parameters()
 
         self._update: Update
@@ -302,6 +306,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         # Waiting for rank 0 at each step would undo what an asynchronous store is for.
         if "async" not in self._kv.type:
             self._step_mirror.refresh(self._buffers())
+
+
+def _weak_hook(method: Callable[[], None]) -> Callable[[object], None]:
+    """A hook that calls `method`, and does not keep its object alive."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(_: object) -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return hook
 
 
 def _check_arguments(optimizer: object, kv: object, update: str, clip_norm: float | None) -> None:

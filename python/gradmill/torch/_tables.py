@@ -39,13 +39,13 @@ class Table:
     key: str
     dim: int
     dtype: torch.dtype
-    # Of its pushes.
+    # The weight of its pushes.
     weight: float
     # The layer's one parameter, which is empty. It shows which optimizer has the layer, whether
     # that is frozen, and whether its gradients have been cleared.
     anchor: Tensor
     is_training: bool = True
-    # Those in which any table got a gradient.
+    # The steps so far in which any table got a gradient. Prefetched rows age by these.
     steps: int = 0
     gradients: list[tuple[Ids, Tensor]] = field(default_factory=list)
     prefetched: deque[Prefetched] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))

@@ -6,10 +6,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use gradmill_common::metrics::{Exposition, Figures, resident_bytes};
-use gradmill_common::node::NodeId;
+use gradmill_common::node::{NodeId, Role};
 use gradmill_common::protocol::status::JobStatus;
 
 pub(crate) const PAGE: &str = include_str!("page.html");
+
+/// As `/page.json`, but answered after a second or when the job ends, which a poll would miss.
+pub(crate) const NEXT_PATH: &str = "/next.json";
 
 /// Rates are taken over one to two of these.
 const WINDOW: Duration = Duration::from_secs(5);
@@ -20,6 +23,9 @@ const SAMPLES: usize = 600;
 #[derive(Debug)]
 pub(crate) struct Dashboard {
     nodes: BTreeMap<NodeId, Reports>,
+    /// The scheduler's own, which hold the waits at barriers.
+    own: Figures,
+    born: Instant,
     /// After this long without news, a node has no rates.
     shelf_life: Duration,
     /// Rounds per second, oldest first.
@@ -49,10 +55,13 @@ impl Reports {
 }
 
 impl Dashboard {
-    pub(crate) fn new(heartbeat_interval: Duration, now: Instant) -> Self {
-        let (nodes, history) = Default::default();
+    pub(crate) fn new(workers: u32, heartbeat_interval: Duration, now: Instant) -> Self {
+        let (nodes, history, mut own) = (BTreeMap::new(), VecDeque::new(), Figures::default());
+        own.rounds.awaited.resize(workers as usize, Duration::ZERO);
         Self {
             nodes,
+            own,
+            born: now,
             shelf_life: 3 * heartbeat_interval.max(SAMPLE_INTERVAL),
             history,
             next_sample: now,
@@ -60,6 +69,10 @@ impl Dashboard {
     }
 
     pub(crate) fn take(&mut self, now: Instant, node: NodeId, figures: Figures) {
+        // It has yet to measure anything.
+        if figures.uptime.is_zero() {
+            return;
+        }
         let reports = self.nodes.entry(node).or_insert_with(|| {
             let (latest, start, next_start) = (figures.clone(), figures.clone(), figures.clone());
             Reports { changed_at: now, latest, start, next_start }
@@ -77,10 +90,15 @@ impl Dashboard {
         self.nodes.remove(&node);
     }
 
-    pub(crate) fn tick(&mut self, now: Instant) {
+    /// `awaited` are the workers that a barrier waits for.
+    pub(crate) fn tick(&mut self, now: Instant, awaited: &[NodeId]) {
+        let passed = (now - self.born)
+            .saturating_sub(std::mem::replace(&mut self.own.uptime, now - self.born));
+        awaited.iter().for_each(|worker| self.own.rounds.awaited[worker.rank as usize] += passed);
         if now >= self.next_sample {
             self.next_sample += SAMPLE_INTERVAL;
-            let rate = self.highest_rate(now, |figures| figures.rounds.count as f64);
+            self.take(now, NodeId::SCHEDULER, self.own.clone());
+            let rate = self.highest_rate(now, Role::Server, |figures| figures.rounds.count as f64);
             self.history.push_back(rate);
             self.history.drain(..self.history.len().saturating_sub(SAMPLES));
         }
@@ -89,10 +107,8 @@ impl Dashboard {
     pub(crate) fn metrics(&self, status: &JobStatus) -> Exposition {
         let mut metrics = Exposition::default();
         metrics.add_job(status, resident_bytes());
-        // Those without an uptime have yet to measure anything.
-        for (&node, reports) in
-            self.nodes.iter().filter(|(_, reports)| !reports.latest.uptime.is_zero())
-        {
+        metrics.add_waits(NodeId::SCHEDULER, Role::Worker, &self.own.rounds.awaited);
+        for (&node, reports) in self.nodes.range(NodeId::server(0)..) {
             metrics.add_node(node, &reports.latest);
         }
         metrics
@@ -102,10 +118,10 @@ impl Dashboard {
         now - reports.changed_at <= self.shelf_life
     }
 
-    /// Among the servers. They all see the same steps and the same waits, but one may hold no key.
-    fn highest_rate(&self, now: Instant, total: impl Fn(&Figures) -> f64) -> f64 {
-        let servers = self.nodes.range(..NodeId::worker(0)).map(|(_, reports)| reports);
-        let fresh = servers.filter(|reports| self.is_fresh(now, reports));
+    /// The nodes of a role all see the same steps and the same waits, but a server may hold no key.
+    fn highest_rate(&self, now: Instant, role: Role, total: impl Fn(&Figures) -> f64) -> f64 {
+        let all = self.nodes.range(NodeId { role, rank: 0 }..=NodeId { role, rank: u32::MAX });
+        let fresh = all.map(|(_, reports)| reports).filter(|reports| self.is_fresh(now, reports));
         fresh.map(|reports| reports.rate(&total)).fold(0.0, f64::max)
     }
 }

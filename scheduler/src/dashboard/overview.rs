@@ -27,13 +27,15 @@ pub(crate) struct Overview<'a> {
     loads: Vec<Load>,
     waits: Vec<String>,
     straggler: Option<NodeId>,
+    /// A shorter silence is no sign of anything.
+    notable_seconds: f64,
     rounds_per_second: &'a VecDeque<f64>,
     largest_keys: Vec<KeySize>,
 }
 
 #[derive(Serialize)]
 struct Load {
-    /// The share of the time in which others wait for a worker.
+    /// The share of the time in which others wait for it.
     awaited: f64,
     bytes_per_second: Option<f64>,
     resident_bytes: Option<u64>,
@@ -61,8 +63,12 @@ impl Dashboard {
         let loads = Vec::from_iter(status.members.iter().map(|member| self.load(now, member.node)));
         let awaited =
             status.members.iter().zip(&loads).map(|(member, load)| (member.node, load.awaited));
+        let among =
+            |role| straggler(awaited.clone().filter(|(node, _)| node.role == role).collect());
         Overview {
-            straggler: straggler(awaited.filter(|(node, _)| node.role == Role::Worker).collect()),
+            notable_seconds: self.shelf_life.as_secs_f64(),
+            // A server also seems slow while it waits for a worker.
+            straggler: among(Role::Worker).or_else(|| among(Role::Server)),
             waits: status.waits.iter().map(Wait::to_string).collect(),
             rounds_per_second: &self.history,
             largest_keys: self.largest(keys),
@@ -76,18 +82,22 @@ impl Dashboard {
         let mean = |times: fn(&Figures) -> &Times| {
             Some(times(&reports?.latest).mean_since(times(&reports?.start))?.as_secs_f64())
         };
-        let awaited = |figures: &Figures| {
-            let time = figures
-                .rounds
-                .awaited
-                .get(node.rank as usize)
-                .filter(|_| node.role == Role::Worker);
-            time.map_or(0.0, Duration::as_secs_f64)
+        let awaited_at = |role, times: fn(&Figures) -> &Vec<Duration>| {
+            self.highest_rate(now, role, |figures| {
+                times(figures).get(node.rank as usize).map_or(0.0, Duration::as_secs_f64)
+            })
+        };
+        let awaited = match node.role {
+            Role::Server => awaited_at(Role::Worker, |figures| &figures.servers_awaited),
+            _ => [Role::Server, Role::Scheduler]
+                .map(|role| awaited_at(role, |figures| &figures.rounds.awaited))
+                .iter()
+                .sum(),
         };
         let bytes =
             |Figures { traffic, .. }: &Figures| traffic.sent as f64 + traffic.received as f64;
         Load {
-            awaited: self.highest_rate(now, awaited).min(1.0),
+            awaited: awaited.min(1.0),
             bytes_per_second: reports.map(|reports| reports.rate(bytes)),
             resident_bytes: reports.map(|reports| reports.latest.resident_bytes),
             table_bytes: reports.map_or(0, |reports| reports.latest.table_bytes),

@@ -150,7 +150,11 @@ impl Scheduler {
         for claim in std::mem::take(&mut self.claims) {
             let wanted = || self.wanted_by(&claim.hello);
             let may_follow = self.roster.on_worker_loss == OnWorkerLoss::Continue;
-            let is_free = |member: &Member| member.is_lost() || (may_follow && member.gone);
+            let has_left = |member: &Member| may_follow && member.standing == Standing::Left;
+            let is_free =
+                |member: &Member| member.is_lost() || (has_left(member) && member.link.is_none());
+            // Its process may have ended a moment ago.
+            let may_be_freed = wanted().any(|(_, member)| has_left(member));
             let free = wanted().find(|(_, member)| is_free(member)).map(|(node, _)| node);
             let silent = wanted().filter(|(_, member)| {
                 member.standing != Standing::Left && member.heard_at <= claim.since
@@ -162,9 +166,11 @@ impl Scheduler {
                     self.greet(now, claim.link, claim.hello)
                 }
                 (Some(node), _) => self.seat(now, node, claim),
+                _ if (silent.is_some() || may_be_freed) && now - claim.since < PROBE_WAIT => {
+                    self.claims.push(claim)
+                }
                 // That says why not.
                 (None, None) => self.admit(now, claim.link, claim.hello),
-                (None, Some(_)) if now - claim.since < PROBE_WAIT => self.claims.push(claim),
                 (None, Some(node)) if node.role == Role::Worker || self.can_spare(node) => {
                     self.expel(now, node, cause.into());
                     self.seat(now, node, claim);

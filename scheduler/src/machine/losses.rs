@@ -72,14 +72,15 @@ impl Scheduler {
     /// Takes a node's report that the job cannot go on.
     pub(super) fn hear_failure(&mut self, now: Instant, sender: NodeId, failure: Failure) {
         match failure {
-            Failure::Aborted { reason, .. }
-                if matches!(self.stage, Stage::Running) && self.can_spare(sender) =>
-            {
-                self.lose(now, sender, format!("it gave up: {reason}"))
+            // It does not get to speak in another's name.
+            Failure::Aborted { node, reason } if node != sender => {
+                let reason = format!("{sender} reports that {reason}");
+                self.end(now, Err(Failure::Aborted { node, reason }))
             }
-            // A node gives up only in its own name.
-            Failure::Aborted { reason, .. } => {
-                self.end(now, Err(Failure::Aborted { node: sender, reason }))
+            Failure::Aborted { node, reason }
+                if matches!(self.stage, Stage::Running) && self.can_spare(node) =>
+            {
+                self.lose(now, node, format!("it gave up: {reason}"))
             }
             failure => self.end(now, Err(failure)),
         }

@@ -119,7 +119,7 @@ impl Scheduler {
             readers: BTreeSet::new(),
             registry: Registry::new(num_workers, num_servers),
             barrier: Barrier::default(),
-            dashboard: Dashboard::new(config.heartbeats.interval, now),
+            dashboard: Dashboard::new(num_workers, config.heartbeats.interval, now),
             progress_at: now,
             deaf_at: None,
             next_log: now + config.log_interval().min(Duration::from_secs(2)),
@@ -309,7 +309,8 @@ impl Scheduler {
 
     fn tick(&mut self, now: Instant) {
         self.pulse = None;
-        self.dashboard.tick(now);
+        let at_barrier = self.barrier.wait(now, &self.roster.present_workers());
+        self.dashboard.tick(now, &at_barrier.map(|wait| wait.awaited).unwrap_or_default());
         self.check_liveness(now);
         self.settle_claims(now);
         if std::mem::take(&mut self.has_departures) && self.announced == self.epoch {

@@ -9,7 +9,7 @@ use gradmill_common::protocol::control::{Pulse, Standing, Wait};
 use gradmill_common::protocol::status::{JobStatus, MemberState, MemberStatus, Phase};
 
 use super::{Scheduler, Stage};
-use crate::dashboard::PAGE;
+use crate::dashboard::{NEXT_PATH, PAGE};
 
 impl Scheduler {
     /// The state of the job.
@@ -53,7 +53,7 @@ impl Scheduler {
         match path {
             "/" => Some(Resource::Html(PAGE)),
             "/metrics" => Some(Resource::Metrics(self.dashboard.metrics(&self.status(now)))),
-            "/page.json" => {
+            "/page.json" | NEXT_PATH => {
                 let overview =
                     self.dashboard.overview(now, self.status(now), self.registry.specs());
                 serde_json::to_string(&overview).ok().map(Resource::Json)

@@ -40,10 +40,7 @@ impl Slice {
         self.updates += 1;
         meter.rounds.time.add_time(*now - closed.opened_at);
         meter.rounds.update_time.add_time(*now - closed.closed_at);
-        // A step may have several collectives.
-        if !self.spec.key.is_transient() {
-            meter.committed(&mut self.counted_as);
-        }
+        meter.committed(&mut self.counted_as, self.spec.key.is_transient());
     }
 
     /// The host memory of its weights and state.

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_common::protocol::data::{Outcome, Push, RowVerb};
 use gradmill_common::runs::{self, Content};
-use gradmill_common::table::ID_BYTES;
+use gradmill_common::table::{ID_BYTES, partition_of, records};
 
 use super::{Asked, Slice, Surroundings, Value};
 use crate::store::Job;
@@ -90,7 +90,11 @@ impl Slice {
         let fits = if self.store.is_table() {
             let whole = ID_BYTES + layout.bytes();
             let record = if content == Content::Data { whole } else { ID_BYTES };
-            bytes.is_multiple_of(record) && bytes / record <= SLICE_BYTES / whole
+            // A row of another partition would make every later checkpoint unreadable.
+            let is_ours = |(id, _)| partition_of(id) == self.id.index as usize;
+            bytes.is_multiple_of(record)
+                && bytes / record <= SLICE_BYTES / whole
+                && records(payload, record - ID_BYTES).all(is_ours)
         } else {
             runs::fit(payload, content, self.store.bytes(), layout.dtype().size())
         };

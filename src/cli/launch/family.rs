@@ -1,4 +1,4 @@
-//! Keeps hold of every process that a job starts, so that none outlives the launcher.
+//! Keeps hold of every process that a job starts, so that the launcher can end them all.
 //!
 //! All of them stay in the launcher's process group, so that a terminal treats them as one job.
 #![allow(unsafe_code, reason = "`pre_exec` is the only way to set a child's death signal")]

@@ -140,6 +140,9 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
         let (servers, workers) =
             ((0..plan.servers).map(NodeId::server), (0..plan.workers).map(NodeId::worker));
         for node in std::iter::once(NodeId::SCHEDULER).chain(servers).chain(workers) {
+            if let Some(code) = supervisor.await_logins().await {
+                return Ok(code);
+            }
             start(&mut supervisor, node)?;
         }
         Ok(supervisor.run(&checked, start).await)

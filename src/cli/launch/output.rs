@@ -1,27 +1,61 @@
-//! Passes a node's output on, with the node's name before each line.
+//! Passes a node's output on, with the node's name on each line.
 
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::thread::{self, JoinHandle};
 
+use gradmill_common::log::Log;
+use serde_json::{Map, Value};
+
+use crate::{NodeId, Role};
+
 /// A longer line is broken, so that output without line ends cannot fill the memory.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
+/// How a line gets its node's name.
+pub(super) enum Label {
+    Prefix(String),
+    /// A line that is no JSON object, as of a traceback, becomes the message of one.
+    Json(Log),
+}
+
+impl Label {
+    pub(super) fn prefix(node: NodeId) -> Self {
+        Self::Prefix(if node.role == Role::Scheduler {
+            "[scheduler] ".into()
+        } else {
+            format!("[{node}] ")
+        })
+    }
+
+    fn apply(&self, line: &[u8]) -> Vec<u8> {
+        match self {
+            Self::Prefix(prefix) => [prefix.as_bytes(), line].concat(),
+            Self::Json(_) if serde_json::from_slice::<Map<String, Value>>(line).is_ok() => {
+                line.into()
+            }
+            Self::Json(log) => {
+                log.line(tracing::Level::INFO, String::from_utf8_lossy(line).trim_end()).into()
+            }
+        }
+    }
+}
+
 /// A pipe for a node to write to, and the thread that copies it to `sink` until it closes.
-pub(super) fn prefixed(
-    prefix: String,
+pub(super) fn labelled(
+    label: Label,
     sink: impl Write + Send + 'static,
 ) -> io::Result<(PipeWriter, JoinHandle<()>)> {
     let (reader, writer) = io::pipe()?;
-    let copy = move || copy(&prefix, BufReader::new(reader), sink);
+    let copy = move || copy(&label, BufReader::new(reader), sink);
     Ok((writer, thread::Builder::new().name("gm-output".into()).spawn(copy)?))
 }
 
-fn copy(prefix: &str, mut source: impl BufRead, mut sink: impl Write) {
-    let mut line = prefix.as_bytes().to_vec();
+fn copy(label: &Label, mut source: impl BufRead, mut sink: impl Write) {
+    let mut line = Vec::new();
     // If nobody reads our output any more, the job still goes on.
     let mut emit = |line: &mut Vec<u8>| {
-        let _unread = sink.write_all(line).and_then(|()| sink.flush());
-        line.truncate(prefix.len());
+        let _unread = sink.write_all(&label.apply(line)).and_then(|()| sink.flush());
+        line.clear();
     };
     while let Ok(bytes @ [_, ..]) = source.fill_buf() {
         for &byte in bytes {
@@ -40,7 +74,7 @@ fn copy(prefix: &str, mut source: impl BufRead, mut sink: impl Write) {
         let length = bytes.len();
         source.consume(length);
     }
-    if line.len() > prefix.len() {
+    if !line.is_empty() {
         line.push(b'\n');
         emit(&mut line);
     }
@@ -51,7 +85,11 @@ mod tests {
     #[test]
     fn every_kind_of_line_gets_the_prefix_once() {
         let mut output = Vec::new();
-        super::copy("> ", &b"a\n\nb\r\n1%\r2%\r\xff"[..], &mut output);
+        super::copy(
+            &super::Label::Prefix("> ".into()),
+            &b"a\n\nb\r\n1%\r2%\r\xff"[..],
+            &mut output,
+        );
         assert_eq!(output, b"> a\n> \n> b\r\n> 1%\r> 2%\r> \xff\n");
     }
 }

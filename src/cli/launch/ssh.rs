@@ -59,11 +59,13 @@ impl Remote {
             };
             script.extend(words.into_iter().chain(*b"\n"));
         }
+        // In a process group of its own, so that its descendants can be ended with it.
+        script.extend(b"setsid ");
         for word in std::iter::once(local.get_program()).chain(local.get_args()) {
             script.extend(quote(word).into_iter().chain(*b" "));
         }
         // The input ends only with the connection, and then the node must too.
-        script.extend(b"</dev/null &\nnode=$!\nexec 3<&0\n(cat <&3; kill $node; sleep 3; kill -9 $node) >/dev/null 2>&1 &\n");
+        script.extend(b"</dev/null &\nnode=$!\nexec 3<&0\n(cat <&3; kill -TERM -$node; sleep 3; kill -KILL -$node) >/dev/null 2>&1 &\n");
         script.extend(b"watcher=$!\nwait $node\ncode=$?\nkill $watcher\nexit $code\n}\n");
         let mut command = self.hosts[turn % self.hosts.len()].ssh();
         command.arg("sh");

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::io::{self, PipeWriter, Write};
 use std::process::Command;
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -18,8 +18,9 @@ use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::family;
+use super::output::{self, Label};
 use super::restarts::{Response, Restarts};
-use super::{family, output};
 use crate::cli::Outcome;
 use crate::{Failure, NodeId, Role};
 
@@ -31,6 +32,9 @@ const CULPRIT_WAIT: Duration = Duration::from_secs(10);
 
 /// How long a process has between SIGTERM and SIGKILL.
 const TERMINATE_WAIT: Duration = Duration::from_secs(3);
+
+/// By default, sshd drops logins once 10 are under way.
+const MAX_LOGINS: usize = 8;
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -45,6 +49,8 @@ pub(super) struct Supervisor {
     interrupted: bool,
     /// Each is held open for as long as its node is to run.
     inputs: HashMap<NodeId, Arc<PipeWriter>>,
+    /// Each ends when its process has begun to read, as `ssh` does once it has logged in.
+    feeders: Vec<JoinHandle<io::Result<()>>>,
     restarts: Restarts,
     log: Log,
     verdict: Arc<OnceLock<Verdict>>,
@@ -77,25 +83,41 @@ impl Supervisor {
             restarts,
             log,
             inputs: HashMap::new(),
+            feeders: Vec::new(),
             verdict: Arc::default(),
             late_code: 0,
         })
     }
 
-    /// Gives the process `input`, and then no end of it.
+    /// Gives the process `input` and some blank lines, and then no end of it.
     pub(super) fn start_with_input(
         &mut self,
         node: NodeId,
         mut command: Command,
-        input: Vec<u8>,
+        mut input: Vec<u8>,
     ) -> Outcome<()> {
         let (reader, writer) = io::pipe()?;
+        // More than the pipe holds, so that writing it waits for the reader.
+        input.resize(input.len() + rustix::pipe::fcntl_setpipe_size(&writer, 1)?, b'\n');
         command.stdin(reader);
         self.start(node, command, false)?;
         let writer = self.inputs.entry(node).insert_entry(Arc::new(writer)).get().clone();
         // If that fails, the process has exited, and says why.
-        std::thread::Builder::new().spawn(move || (&*writer).write_all(&input))?;
+        self.feeders.push(std::thread::Builder::new().spawn(move || (&*writer).write_all(&input))?);
         Ok(())
+    }
+
+    /// Waits until another login may start. Returns the exit code, if a signal comes first.
+    pub(super) async fn await_logins(&mut self) -> Option<u8> {
+        loop {
+            self.feeders.retain(|feeder| !feeder.is_finished());
+            if self.feeders.len() < MAX_LOGINS {
+                return None;
+            }
+            if let Ok(signal) = timeout(POLL, poll_fn(|context| self.poll_signals(context))).await {
+                return Some(128 + signal.as_raw() as u8);
+            }
+        }
     }
 
     /// A `direct` node writes to our own output, with no prefix.
@@ -106,15 +128,12 @@ impl Supervisor {
         direct: bool,
     ) -> Outcome<()> {
         if !direct {
-            let prefix = if node.role == Role::Scheduler {
-                "[scheduler] ".into()
-            } else {
-                format!("[{node}] ")
+            let errors = match self.log.is_json {
+                true => Label::Json(self.log.of(node)),
+                false => Label::prefix(node),
             };
-            let (stdout, out_copier) = output::prefixed(prefix.clone(), io::stdout())?;
-            // A JSON line names its node itself.
-            let prefix = if self.log.is_json { String::new() } else { prefix };
-            let (stderr, err_copier) = output::prefixed(prefix, io::stderr())?;
+            let (stdout, out_copier) = output::labelled(Label::prefix(node), io::stdout())?;
+            let (stderr, err_copier) = output::labelled(errors, io::stderr())?;
             command.stdout(stdout).stderr(stderr);
             self.writers.extend([out_copier, err_copier]);
         }
@@ -302,11 +321,8 @@ impl Supervisor {
     async fn next(&mut self) -> Happening {
         poll_fn(|context| {
             // Signals first: Ctrl-C reaches the nodes too, and their exits are not the news.
-            for (signal, stream) in &mut self.stop_signals {
-                if stream.poll_recv(context).is_ready() {
-                    self.interrupted = true;
-                    return Poll::Ready(Happening::Signalled(*signal));
-                }
+            if let Poll::Ready(signal) = self.poll_signals(context) {
+                return Poll::Ready(Happening::Signalled(signal));
             }
             while self.exits.poll_recv(context).is_ready() {}
             // Adopted orphans are reaped here too.
@@ -319,6 +335,16 @@ impl Supervisor {
             Poll::Pending
         })
         .await
+    }
+
+    fn poll_signals(&mut self, context: &mut Context<'_>) -> Poll<Signal> {
+        for (signal, stream) in &mut self.stop_signals {
+            if stream.poll_recv(context).is_ready() {
+                self.interrupted = true;
+                return Poll::Ready(*signal);
+            }
+        }
+        Poll::Pending
     }
 
     pub(super) fn say(&mut self, message: String) {

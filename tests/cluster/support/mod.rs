@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod credentials;
 mod job;
 mod process;
 mod proxy;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use gradmill::{Config, KVStore, NDArray};
 
+pub use self::credentials::Credentials;
 pub use self::job::{Job, Port, Running};
 pub use self::process::{Process, gradmill};
 pub use self::proxy::Proxy;

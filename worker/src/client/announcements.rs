@@ -24,7 +24,8 @@ pub(super) struct Announcements {
 }
 
 impl Announcements {
-    /// This and the next return how many things the call must then wait for.
+    /// Queues `request` for `shares`. Like `attend`, it returns how many things the call must then
+    /// wait for: one, the last answer.
     pub(super) fn tell(
         &mut self,
         call: CallId,

@@ -1,6 +1,6 @@
 //! The verdict of norm clipping.
 //!
-//! A group's slices lie on many servers, which do not talk to each other, and rounds must go on
+//! A group's slices lie on many servers, which talk only to their backups, and rounds must go on
 //! without the scheduler. So the servers report their squared norms to the round's lowest rank,
 //! and that worker sends each of them the one scale.
 

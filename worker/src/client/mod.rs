@@ -5,7 +5,6 @@ mod declaration;
 mod groups;
 mod lanes;
 mod machine;
-mod resume;
 mod watch;
 
 use std::ops::Range;
@@ -97,7 +96,7 @@ pub struct RowItem {
     pub work: RowWork,
 }
 
-/// An error is one from making the records, which the call then reports.
+/// What to do with a key's rows. An error arose in making the pieces, and the call reports it.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum RowWork {

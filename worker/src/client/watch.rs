@@ -56,9 +56,9 @@ impl Watch {
         self.waits = pulse.map(|pulse| pulse.waits).unwrap_or_default();
     }
 
-    pub(super) fn dials(&self) -> impl Iterator<Item = Action> + use<> {
+    pub(super) fn dials(&self) -> impl Iterator<Item = Action> {
         let dial = |(share, primary): (_, &Reach)| Action::Dial(share, primary.address.clone());
-        Vec::from_iter((0..).zip(&self.primaries).map(dial)).into_iter()
+        (0..).zip(&self.primaries).map(dial)
     }
 
     /// Follows each share to its new primary.

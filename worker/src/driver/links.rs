@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use gradmill_common::config::NodeConfig;
 use gradmill_common::metrics::Traffic;
@@ -48,6 +49,9 @@ struct Server {
 
 pub(super) struct Links {
     pub(super) traffic: Traffic,
+    /// By share, how long its replies came after those of the others, with nothing sent in between.
+    pub(super) awaited: Vec<Duration>,
+    last_reply: Option<Instant>,
     credential: Credential,
     shares_memory: bool,
     servers: Vec<Server>,
@@ -76,6 +80,8 @@ impl Links {
         let servers = (0..job.num_servers()).map(server).collect();
         Self {
             traffic: Traffic::default(),
+            awaited: vec![Duration::ZERO; job.servers.len()],
+            last_reply: None,
             credential,
             shares_memory: config.shares_memory,
             servers,
@@ -100,6 +106,7 @@ impl Links {
             return;
         };
         if let Some(stream) = &server.streams[request.stream(server.streams.len())] {
+            self.last_reply = None;
             self.traffic.sent += request.credit_bytes();
             stream.outbox.push(request);
         }
@@ -108,6 +115,7 @@ impl Links {
     /// Returns what the client is to be told.
     pub(super) fn hear(
         &mut self,
+        now: Instant,
         News { server: rank, generation, index, event }: News,
     ) -> impl Iterator<Item = Event> + use<> {
         let server =
@@ -129,6 +137,11 @@ impl Links {
             }
             _ => (None, Vec::new()),
         };
+        if !replies.is_empty()
+            && let Some(last_reply) = self.last_reply.replace(now)
+        {
+            self.awaited[rank as usize] += now - last_reply;
+        }
         self.traffic.received += replies.iter().map(Parcel::payload_bytes).sum::<usize>() as u64;
         change.into_iter().chain(replies.into_iter().map(move |reply| Event::Reply(rank, reply)))
     }

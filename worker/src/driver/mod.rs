@@ -109,7 +109,9 @@ async fn run(
                 driver.callers.insert(driver.calls_made, (caller, is_timed.then_some(now)));
                 driver.step(now, Event::Call(driver.calls_made, call));
             }
-            Input::Link(news) => driver.links.hear(news).for_each(|event| driver.step(now, event)),
+            Input::Link(news) => {
+                driver.links.hear(now, news).for_each(|event| driver.step(now, event));
+            }
             Input::Event(event) => driver.step(now, event),
             Input::Stop => return,
         }
@@ -131,6 +133,7 @@ impl Driver {
         Figures {
             traffic: self.links.traffic,
             call_time: self.call_time.clone(),
+            servers_awaited: self.links.awaited.clone(),
             ..Figures::default()
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
-use gradmill_common::key::{Key, Mode, Reduce};
+use gradmill_common::key::{Key, KeySpec, Mode, Reduce};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
 use gradmill_common::{Error, Result, invalid};
@@ -13,6 +13,7 @@ use tonic::{Code, Status};
 
 use crate::InitOptions;
 
+/// `Unspecified` is last, so that f32 goes out under its own name.
 const DATA_TYPES: [(DataType, DType); 7] = [
     (DataType::F32, DType::F32),
     (DataType::F64, DType::F64),
@@ -24,7 +25,7 @@ const DATA_TYPES: [(DataType, DType); 7] = [
 ];
 
 /// An error on its way to the client. `kvstore.proto` lists the codes.
-pub(super) struct Refusal(pub(super) Status);
+pub(super) struct Refusal(Status);
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
@@ -87,20 +88,40 @@ pub(super) fn decode_keys(keys: &[pb::Key]) -> Result<Vec<Key>> {
 }
 
 pub(super) fn encode_keys(keys: Vec<Key>) -> Vec<pb::Key> {
-    let kind = |key| match key {
+    keys.iter().map(encode_key).collect()
+}
+
+fn encode_key(key: &Key) -> pb::Key {
+    let kind = match key {
         Key::Name(name) => Some(pb::key::Kind::Name(name.to_string())),
-        Key::Number(number) => Some(pb::key::Kind::Number(number)),
+        Key::Number(number) => Some(pb::key::Kind::Number(*number)),
         _ => None,
     };
-    keys.into_iter().map(|key| pb::Key { kind: kind(key) }).collect()
+    pb::Key { kind }
+}
+
+pub(super) fn encode_spec(spec: &KeySpec) -> pb::KeyInfo {
+    let (data_type, shape) = encode_layout(&spec.layout);
+    pb::KeyInfo { key: Some(encode_key(&spec.key)), data_type, shape, is_table: spec.is_table() }
+}
+
+fn encode_layout(layout: &Layout) -> (i32, Vec<u64>) {
+    let data_type = DATA_TYPES.into_iter().find(|(_, dtype)| *dtype == layout.dtype());
+    (
+        data_type.map_or(0, |(wire, _)| wire.into()),
+        layout.shape().iter().map(|&size| size as u64).collect(),
+    )
+}
+
+pub(super) fn decode_dtype(data_type: i32) -> Result<DType> {
+    match DATA_TYPES.into_iter().find(|(wire, _)| *wire as i32 == data_type) {
+        Some((_, dtype)) => Ok(dtype),
+        None => invalid!("{data_type} is no data type"),
+    }
 }
 
 pub(super) fn layout(tensor: &pb::Tensor) -> Result<Layout> {
-    let Some((_, dtype)) =
-        DATA_TYPES.into_iter().find(|(wire, _)| *wire as i32 == tensor.data_type)
-    else {
-        invalid!("{} is no data type", tensor.data_type);
-    };
+    let dtype = decode_dtype(tensor.data_type)?;
     Layout::new(&Vec::from_iter(tensor.shape.iter().map(|&size| size as usize)), dtype)
 }
 
@@ -142,13 +163,8 @@ pub(super) fn encode_tensor(
     array: &NDArray,
     as_values: bool,
 ) -> Result<pb::Tensor> {
-    let data_type = DATA_TYPES.into_iter().find(|(_, dtype)| *dtype == array.dtype());
-    let mut tensor = pb::Tensor {
-        key,
-        data_type: data_type.map_or(0, |(wire, _)| wire.into()),
-        shape: array.shape().iter().map(|&size| size as u64).collect(),
-        ..pb::Tensor::default()
-    };
+    let (data_type, shape) = encode_layout(array.layout());
+    let mut tensor = pb::Tensor { key, data_type, shape, ..pb::Tensor::default() };
     match as_values {
         true => tensor.values = array.cast(DType::F64)?.to_vec()?,
         false => tensor.data = array.snapshot()?.lend(Context::Cpu)?,
@@ -190,7 +206,8 @@ pub(super) fn decode_optimizer(message: pb::Optimizer) -> Result<Optimizer> {
 }
 
 /// All of the request but its tensors.
-pub(super) fn decode_options(request: pb::InitRequest) -> Result<InitOptions> {
+pub(super) fn decode_options(request: Option<pb::KeyOptions>) -> Result<InitOptions> {
+    let request = request.unwrap_or_default();
     let mut options = InitOptions::new().reduce(decode_reduce(&request.reduce)?);
     let mode = Some(request.mode).filter(|mode| !mode.is_empty());
     options = match (mode.map(|mode| mode.parse::<Mode>()).transpose()?, request.grace_seconds) {
@@ -199,8 +216,8 @@ pub(super) fn decode_options(request: pb::InitRequest) -> Result<InitOptions> {
         (mode, Some(seconds)) => options.mode(mode.unwrap_or_default().with_grace(seconds)?),
     };
     options = match request.update {
-        Some(pb::init_request::Update::Optimizer(own)) => options.optimizer(decode_optimizer(own)?),
-        Some(pb::init_request::Update::NoOptimizer(true)) => options.optimizer(None),
+        Some(pb::key_options::Update::Optimizer(own)) => options.optimizer(decode_optimizer(own)?),
+        Some(pb::key_options::Update::NoOptimizer(true)) => options.optimizer(None),
         _ => options,
     };
     Ok(options)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Status};
 
-/// Puts our timer ahead of tonic's.
+/// Puts our timer ahead of tonic's, which would end the call as `CANCELLED`.
 const LEAD: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Default)]

@@ -2,8 +2,8 @@
 
 use bytes::{Bytes, BytesMut};
 use gradmill_common::{Result, invalid};
+use gradmill_proto::v1 as pb;
 use gradmill_proto::v1::transfer_request::Kind;
-use gradmill_proto::v1::{self as pb};
 use tonic::{Status, Streaming};
 
 use super::convert::{Refusal, layout};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use gradmill_proto::v1 as pb;
 use gradmill_proto::v1::kv_store_server::KvStore;
-use gradmill_proto::v1::{self as pb};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};

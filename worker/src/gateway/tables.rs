@@ -13,15 +13,14 @@ impl Verbs {
         &self,
         request: pb::InitTableRequest,
     ) -> Answer<pb::InitTableResponse> {
-        let dtype =
-            layout(&pb::Tensor { data_type: request.data_type, ..Default::default() })?.dtype();
+        let dtype = decode_dtype(request.data_type)?;
         let init =
             if request.init.is_empty() { RowInit::default() } else { request.init.parse()? };
         let options = TableOptions::new(request.dim as usize)
             .dtype(dtype)
             .init(init, request.scale.unwrap_or(1.0))
             .seed(request.seed)
-            .with(decode_options(request.options.unwrap_or_default())?);
+            .with(decode_options(request.options)?);
         self.worker().init_table(decode_keys(&request.keys)?, options)?;
         Ok(pb::InitTableResponse {})
     }

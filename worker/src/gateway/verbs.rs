@@ -8,8 +8,8 @@ use gradmill_common::ndarray::NDArray;
 use gradmill_common::node::Nodes;
 use gradmill_common::runtime::block_on;
 use gradmill_common::{Error, Result};
+use gradmill_proto::v1 as pb;
 use gradmill_proto::v1::send_command_response::{Reply, reply};
-use gradmill_proto::v1::{self as pb};
 
 use super::Store;
 use super::convert::*;
@@ -35,6 +35,7 @@ impl Verbs {
 
     pub(super) fn info(&self) -> Option<pb::Info> {
         Some(pb::Info {
+            version: env!("CARGO_PKG_VERSION").into(),
             rank: if self.store.is_reader() { 0 } else { self.store.rank() },
             read_only: self.store.is_reader(),
             num_workers: self.store.num_workers(),
@@ -48,12 +49,15 @@ impl Verbs {
     }
 
     pub(super) fn list_keys(&self, _: pb::ListKeysRequest) -> Answer<pb::ListKeysResponse> {
-        Ok(pb::ListKeysResponse { keys: encode_keys(self.store.keys()?) })
+        let describe = |key| self.store.spec(key).map(|spec| encode_spec(&spec));
+        Ok(pb::ListKeysResponse {
+            keys: self.store.keys()?.into_iter().map(describe).collect::<Result<_>>()?,
+        })
     }
 
     pub(super) fn init(&self, request: pb::InitRequest) -> Answer<pb::InitResponse> {
         let (keys, values) = decode_tensors(&request.tensors)?;
-        self.store.init_with(keys, &values, decode_options(request)?)?;
+        self.store.init_with(keys, &values, decode_options(request.options)?)?;
         Ok(pb::InitResponse {})
     }
 

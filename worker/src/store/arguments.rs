@@ -1,21 +1,34 @@
 //! What the store's methods take: one key or many, one array or many, and options.
 
 use std::borrow::Borrow;
+use std::collections::HashSet;
 use std::ops::Range;
 
+use gradmill_common::dtype::Layout;
 use gradmill_common::key::{Key, Mode, Reduce};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
-use gradmill_common::{Result, invalid};
+use gradmill_common::{Error, Result, invalid};
 
-/// A key, or a list or range of keys.
-pub trait Keys {
-    /// The keys, in order.
+/// Keeps other crates from implementing the traits, so that those can change.
+mod sealed {
+    pub trait Keys {}
+    pub trait Arrays<'a> {}
+    pub trait Ids<'a> {}
+}
+
+/// A key, or several: a string, an integer or a [`Key`]; an array, slice or `Vec` of anything that
+/// converts into a `Key`; or a range of integers.
+///
+/// This trait is sealed.
+pub trait Keys: sealed::Keys {
+    #[doc(hidden)]
     fn into_keys(self) -> Vec<Key>;
 }
 
 macro_rules! keys {
     (one: $($one:ty),*) => {$(
+        impl sealed::Keys for $one {}
         impl Keys for $one {
             fn into_keys(self) -> Vec<Key> {
                 vec![self.into()]
@@ -23,6 +36,7 @@ macro_rules! keys {
         }
     )*};
     ($([$($generics:tt)*] $list:ty => $items:expr;)*) => {$(
+        impl<$($generics)*> sealed::Keys for $list {}
         impl<$($generics)*> Keys for $list {
             fn into_keys(self) -> Vec<Key> {
                 $items(self).map(Into::into).collect()
@@ -46,14 +60,17 @@ fn cloned<K: Clone>(keys: &[K]) -> impl Iterator<Item = K> {
     keys.iter().cloned()
 }
 
-/// An array, or a list of arrays.
-pub trait Arrays<'a> {
-    /// The arrays, in order.
+/// A reference to an [`NDArray`], or several in an array, slice or `Vec`.
+///
+/// This trait is sealed.
+pub trait Arrays<'a>: sealed::Arrays<'a> {
+    #[doc(hidden)]
     fn into_arrays(self) -> Vec<&'a NDArray>;
 }
 
 macro_rules! arrays {
     ($([$($generics:tt)*] $type:ty => |$arrays:ident| $list:expr;)*) => {$(
+        impl<$($generics)*> sealed::Arrays<'a> for $type {}
         impl<$($generics)*> Arrays<'a> for $type {
             fn into_arrays(self) -> Vec<&'a NDArray> {
                 let $arrays = self;
@@ -70,6 +87,52 @@ arrays! {
     ['a, A: Borrow<NDArray>] &'a [A] => |arrays| arrays.iter().map(A::borrow).collect();
     ['a, A: Borrow<NDArray>] &'a Vec<A> => |arrays| arrays[..].into_arrays();
     ['a, A: Borrow<NDArray>, const N: usize] &'a [A; N] => |arrays| arrays[..].into_arrays();
+}
+
+/// The `u64` ids of one key's rows, or a list of them for each key.
+///
+/// This trait is sealed.
+pub trait Ids<'a>: sealed::Ids<'a> {
+    #[doc(hidden)]
+    fn into_ids(self) -> Vec<&'a [u64]>;
+}
+
+macro_rules! ids {
+    ($([$($generics:tt)*] $type:ty => |$ids:ident| $list:expr;)*) => {$(
+        impl<$($generics)*> sealed::Ids<'a> for $type {}
+        impl<$($generics)*> Ids<'a> for $type {
+            fn into_ids(self) -> Vec<&'a [u64]> {
+                let $ids = self;
+                $list
+            }
+        }
+    )*};
+}
+
+ids! {
+    ['a] &'a [u64] => |ids| vec![ids];
+    ['a] &'a Vec<u64> => |ids| vec![ids];
+    ['a, const N: usize] &'a [u64; N] => |ids| vec![ids];
+    ['a] Vec<&'a [u64]> => |lists| lists;
+    ['a, const N: usize] [&'a [u64]; N] => |lists| lists.into();
+    ['a] &'a [Vec<u64>] => |lists| lists.iter().map(Vec::as_slice).collect();
+}
+
+/// The first key that is listed a second time.
+pub(super) fn repeated<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Option<&'a Key> {
+    let mut seen = HashSet::new();
+    keys.into_iter().find(|&key| !seen.insert(key))
+}
+
+pub(super) fn check_layout(key: &Key, expected: &Layout, array: &NDArray) -> Result<()> {
+    if array.layout() == expected {
+        return Ok(());
+    }
+    Err(Error::Mismatch {
+        key: key.clone(),
+        expected: expected.clone(),
+        got: array.layout().clone(),
+    })
 }
 
 /// Each array with its key: one for each, or all for a single key.
@@ -118,30 +181,4 @@ impl InitOptions {
     pub fn optimizer(self, optimizer: impl Into<Option<Optimizer>>) -> Self {
         Self { optimizer: Some(optimizer.into()), ..self }
     }
-}
-
-/// The ids of rows of one table, or a list of such.
-pub trait Ids<'a> {
-    /// The lists, in order.
-    fn into_ids(self) -> Vec<&'a [u64]>;
-}
-
-macro_rules! ids {
-    ($([$($generics:tt)*] $type:ty => |$ids:ident| $list:expr;)*) => {$(
-        impl<$($generics)*> Ids<'a> for $type {
-            fn into_ids(self) -> Vec<&'a [u64]> {
-                let $ids = self;
-                $list
-            }
-        }
-    )*};
-}
-
-ids! {
-    ['a] &'a [u64] => |ids| vec![ids];
-    ['a] &'a Vec<u64> => |ids| vec![ids];
-    ['a, const N: usize] &'a [u64; N] => |ids| vec![ids];
-    ['a] Vec<&'a [u64]> => |lists| lists;
-    ['a, const N: usize] [&'a [u64]; N] => |lists| lists.into();
-    ['a] &'a [Vec<u64>] => |lists| lists.iter().map(Vec::as_slice).collect();
 }

@@ -154,11 +154,17 @@ impl Outputs {
     /// Puts parts of `value` at their offsets in each output of an item.
     fn write(&mut self, item: usize, value: &Bytes, parts: &[(Range<usize>, usize)]) {
         for &(block, start, _) in &self.places[item] {
-            match (self.blocks[block].span_mut(), parts) {
-                (SpanMut::Host(bytes), [(part, offset)]) if self.are_large => copy_past_cache(
-                    &value[part.clone()],
-                    &mut bytes[start + offset..][..part.len()],
-                ),
+            let target = match parts {
+                [(part, offset)] => {
+                    self.blocks[block].part_mut(start + offset..start + offset + part.len())
+                }
+                _ => self.blocks[block].span_mut(),
+            };
+            match (target, parts) {
+                (SpanMut::Host(bytes), [(part, _)]) if self.are_large => {
+                    copy_past_cache(&value[part.clone()], bytes)
+                }
+                (SpanMut::Host(bytes), [(part, _)]) => bytes.copy_from_slice(&value[part.clone()]),
                 (SpanMut::Host(bytes), _) => scatter(value, parts, &mut bytes[start..]),
                 (SpanMut::Device(_), _) => self.uploads.extend(
                     parts
@@ -173,10 +179,8 @@ impl Outputs {
     fn decode(&mut self, item: usize, range: Range<usize>, coded: &[u8], codec: Codec) {
         for &(block, start, dtype) in &self.places[item] {
             let start = start + range.start;
-            match self.blocks[block].span_mut() {
-                SpanMut::Host(bytes) => {
-                    codec.decode(dtype, coded, &mut bytes[start..][..range.len()])
-                }
+            match self.blocks[block].part_mut(start..start + range.len()) {
+                SpanMut::Host(bytes) => codec.decode(dtype, coded, bytes),
                 SpanMut::Device(_) => {
                     let mut decoded = vec![0; range.len()];
                     codec.decode(dtype, coded, &mut decoded);

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::checkpoint::{Name, NoteKind};
+use gradmill_common::checkpoint::{Name, NoteKind, damaged};
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::checkpoint::{BUSY, CLERK, Order, Staged, garbled};
@@ -57,6 +57,7 @@ impl Worker {
         self.load_with(name, Some(keys.into_keys())).map(|notes| notes.extra)
     }
 
+    /// As `save`, with a framework's attachment.
     #[doc(hidden)]
     pub fn save_with(&self, name: &str, notes: Notes<&[u8]>) -> Result<()> {
         let checked = Name::try_from(name.to_owned()).and_then(|name| {
@@ -81,6 +82,7 @@ impl Worker {
         }
     }
 
+    /// As `load` or `load_keys`, and gives the attachment too.
     #[doc(hidden)]
     pub fn load_with(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Notes<Vec<u8>>> {
         self.check_is_member()?;
@@ -242,6 +244,7 @@ impl Worker {
         Ok(())
     }
 
+    /// Gives an order that looks a checkpoint up, and checks that all `servers` find the same.
     fn find(&self, servers: Range<u32>, order: Order) -> Result<()> {
         let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
         let found: Vec<Staged> = self
@@ -263,7 +266,7 @@ impl Worker {
     fn read_notes(&self, keys: Option<&[Key]>, is_staged: bool) -> Result<Loaded> {
         let saved: Vec<(Key, u64)> =
             serde_json::from_slice(&self.read_note(NoteKind::Rounds, is_staged)?)
-                .map_err(garbled)?;
+                .map_err(|error| damaged("the checkpoint's list of rounds", error))?;
         let (mut rounds, ours) = (BTreeMap::from_iter(saved), self.catalog.lock().rounds());
         if let Some(keys) = keys {
             rounds = keys.iter().filter_map(|key| rounds.remove_entry(key)).collect();
@@ -288,6 +291,12 @@ impl Worker {
                 self.order(clerk(), &Order::ReadNote { kind, piece, is_staged }, &[])?.concat();
             if bytes.is_empty() {
                 break;
+            }
+            if note.len() + bytes.len() > MAX_NOTE_BYTES {
+                return Err(damaged(
+                    "the checkpoint",
+                    "a note in it is larger than any that is saved",
+                ));
             }
             note.extend(bytes);
         }
@@ -324,6 +333,7 @@ fn digest(value: impl Hash) -> i64 {
     hasher.finish() as i64
 }
 
+/// The lowest rank whose word differs from that of `rank`.
 fn dissenter(words: &BTreeMap<u32, i64>, rank: u32) -> Option<u32> {
     words.iter().find(|&(_, word)| Some(word) != words.get(&rank)).map(|(&other, _)| other)
 }

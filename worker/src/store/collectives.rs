@@ -1,15 +1,36 @@
-//! `broadcast` and `allreduce`, built on rounds.
+//! What all workers call together: `barrier`, and on top of rounds, `broadcast` and `allreduce`.
 
 use gradmill_common::device::Context;
 use gradmill_common::key::{Key, Mode, Reduce};
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::{Error, Result, invalid};
+use gradmill_common::{Result, invalid};
 use sha2::{Digest, Sha256};
 
-use super::arguments::pair;
-use super::{Arrays, InitOptions, Keys, Worker};
+use super::arguments::{check_layout, pair, repeated};
+use super::{Arrays, InitOptions, Keys, Pending, Worker};
+use crate::client::Call;
 
 impl Worker {
+    /// Waits for every worker that has not left. After it, a pull of an `async` or `stale` key
+    /// sees all pushes that any worker made before it.
+    pub fn barrier(&self) -> Result<()> {
+        self.check_is_member()?;
+        self.without_delivery(self.barrier_async().wait())
+    }
+
+    /// As [`barrier`](Self::barrier), without waiting.
+    pub fn barrier_async(&self) -> Pending {
+        let catalog = self.catalog.lock();
+        let without_rounds = catalog.entries().filter(|entry| !entry.spec.mode.has_rounds());
+        let call = if catalog.is_excused() {
+            // The job passes this barrier without it, so the call only has to end.
+            Call::Flush(Vec::new())
+        } else {
+            Call::Barrier(catalog.position())
+        };
+        self.call(call, without_rounds.map(|entry| &entry.turn))
+    }
+
     /// Gives every worker rank 0's values. All workers call it, and it takes a round of the keys,
     /// which must be in `sync` mode. Keys that do not exist yet are created in that mode.
     pub fn broadcast<'a>(
@@ -19,9 +40,7 @@ impl Worker {
         outs: impl Arrays<'a>,
     ) -> Result<()> {
         let (keys, values, outs) = (keys.into_keys(), values.into_arrays(), outs.into_arrays());
-        if values.len() != keys.len()
-            || keys.iter().collect::<std::collections::HashSet<_>>().len() != keys.len()
-        {
+        if values.len() != keys.len() || repeated(&keys).is_some() {
             invalid!("broadcast takes one value for each key");
         }
         // All is checked before any key is created, so that a refused call changes nothing.
@@ -33,15 +52,8 @@ impl Worker {
                 invalid!("key {key} is in {} mode, but broadcast needs sync", spec.mode);
             }
             let expected = spec.as_ref().map_or(value.layout(), |spec| &spec.layout);
-            if let Some(got) =
-                [value.layout(), out.layout()].into_iter().find(|&got| got != expected)
-            {
-                return Err(Error::Mismatch {
-                    key: key.clone(),
-                    expected: expected.clone(),
-                    got: got.clone(),
-                });
-            }
+            check_layout(key, expected, value)?;
+            check_layout(key, expected, out)?;
             value.check_readable()?;
             if spec.is_none() && position < keys.len() {
                 new_keys.push(key);

@@ -16,20 +16,30 @@ use crate::client::{Delivery, Output};
 
 /// News from calls whose results went to nobody, kept for a later call.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Unclaimed(Arc<Mutex<(Option<Error>, BTreeSet<Key>)>>);
+pub(super) struct Unclaimed(Arc<Mutex<News>>);
+
+#[derive(Debug, Default)]
+struct News {
+    first_error: Option<Error>,
+    dropped: BTreeSet<Key>,
+}
 
 impl Unclaimed {
     pub(super) fn keep(&self, delivery: Delivery) {
-        self.0.lock().1.extend(delivery.dropped);
+        self.0.lock().dropped.extend(delivery.dropped);
+    }
+
+    fn keep_error(&self, error: Error) {
+        self.0.lock().first_error.get_or_insert(error);
     }
 
     pub(super) fn raise(&self) -> Result<()> {
-        self.0.lock().0.take().map_or(Ok(()), Err)
+        self.0.lock().first_error.take().map_or(Ok(()), Err)
     }
 
     /// Adds the drops that nobody has been told of.
     fn add_to(&self, mut delivery: Delivery) -> Delivery {
-        let mut dropped = std::mem::take(&mut self.0.lock().1);
+        let mut dropped = std::mem::take(&mut self.0.lock().dropped);
         dropped.extend(delivery.dropped);
         delivery.dropped = dropped.into_iter().collect();
         delivery
@@ -49,7 +59,7 @@ impl Drop for Resolution {
     fn drop(&mut self) {
         match (self.result.take(), &self.unclaimed) {
             (Some(Ok(output)), Some(unclaimed)) => unclaimed.keep(output.delivery),
-            (Some(Err(error)), Some(Unclaimed(news))) => drop(news.lock().0.get_or_insert(error)),
+            (Some(Err(error)), Some(unclaimed)) => unclaimed.keep_error(error),
             _ => {}
         }
     }

@@ -15,17 +15,6 @@ impl Worker {
         self.driver.job.is_for_reader()
     }
 
-    /// The keys that it can read, in order.
-    pub fn keys(&self) -> Result<Vec<Key>> {
-        if self.is_reader() {
-            self.discover()?;
-        }
-        let mut keys = self.all_keys();
-        keys.retain(|key| !matches!(key, Key::Scratch(_)));
-        keys.sort();
-        Ok(keys)
-    }
-
     pub(super) fn check_is_member(&self) -> Result<()> {
         if self.is_reader() {
             invalid!("this store is read-only: it can pull keys and rows, and nothing else");
@@ -46,8 +35,9 @@ impl Worker {
         Ok(self.catalog.lock())
     }
 
-    /// The catalog is always the first keys that the job has published, whichever threads add them.
-    fn discover(&self) -> Result<()> {
+    /// The scheduler lists keys in the order of their publication, and the catalog always holds the
+    /// start of that list. So its length says where to go on, whichever threads have added to it.
+    pub(super) fn discover(&self) -> Result<()> {
         loop {
             let known = self.catalog.lock().entries().len();
             let found = self.call(Call::Discover(known), []).output()?.found;

@@ -14,6 +14,7 @@ use super::catalog::Catalog;
 use super::{Keys, Worker};
 use crate::client::Call;
 
+/// Where this worker stands in the script that all workers run.
 #[derive(Debug, Default)]
 pub(super) struct Pace {
     /// Those with rounds, of the keys that `resume_round` has named. `None` before that.
@@ -42,7 +43,7 @@ impl Catalog {
         self.pace.keys.is_some()
     }
 
-    /// Whether `rounds` are this worker's own, on the keys by which it goes.
+    /// Whether this worker is at these `rounds`, on the keys that `resume_round` has named.
     pub(super) fn is_at(&self, rounds: &BTreeMap<Key, u64>) -> bool {
         let mut keys = self.pace.keys.iter().flatten();
         keys.all(|key| self.entry(key).is_ok_and(|entry| rounds.get(key) == Some(&entry.pushes)))
@@ -59,7 +60,7 @@ impl Catalog {
         (self.is_past_setup() || matches!(key, Key::Scratch(_))).then(|| self.position())
     }
 
-    /// Its pushes would be taken for repeats of old ones, and vanish.
+    /// Before `resume_round`, a newcomer's pushes would be taken for repeats, and vanish.
     pub(super) fn check_has_resumed(&self) -> Result<()> {
         if self.pace.first > 0 && !self.is_past_setup() {
             invalid!(

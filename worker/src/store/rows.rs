@@ -1,6 +1,5 @@
 //! The verbs on rows: of embedding tables, and of ordinary keys.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,6 +11,7 @@ use gradmill_common::ndarray::NDArray;
 use gradmill_common::table::{RowInit, TableSpec};
 use gradmill_common::{Result, invalid};
 
+use super::arguments::repeated;
 use super::routing::{Repeats, Routing};
 use super::{Arrays, Ids, InitOptions, Keys, Pending, Transfer, Worker, gradient};
 use crate::client::{Call, Delivery, RowItem, RowWork};
@@ -285,9 +285,4 @@ fn check(verb: Verb, spec: &KeySpec, ids: &[u64], got: &Layout) -> Result<()> {
         invalid!("key {key}: expected a row for each of {count} ids, each {row}, but got {got}");
     }
     Ok(())
-}
-
-pub(super) fn repeated<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Option<&'a Key> {
-    let mut seen = HashSet::new();
-    keys.into_iter().find(|&key| !seen.insert(key))
 }

@@ -8,10 +8,10 @@ use gradmill_common::engine::{Engine, Op, Property, WaitGuard};
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::protocol::data::Update;
-use gradmill_common::{Error, Result, invalid};
+use gradmill_common::{Result, invalid};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::arguments::pair;
+use super::arguments::{check_layout, pair};
 use super::backlog::Claim;
 use super::catalog::{Catalog, Entry};
 use super::compression::Encoder;
@@ -101,7 +101,7 @@ impl<'w> Transfer<'w> {
         self.pushpull_to_wait_for(keys, values, outs)?.wait()
     }
 
-    /// Refuses all that `pushpull` would. If it succeeds, the turn is used.
+    /// `pushpull` up to its wait. Once this has succeeded, the turn is used.
     pub(crate) fn pushpull_to_wait_for<'a>(
         self,
         keys: impl Keys,
@@ -133,6 +133,7 @@ impl<'w> Transfer<'w> {
         from_here.exact().start(Verb::Broadcast, &keys, Some(&values), Some(&outs), true)?.wait()
     }
 
+    /// With `will_wait`, it also refuses a call whose wait could never end.
     fn start(
         self,
         verb: Verb,
@@ -191,7 +192,8 @@ impl<'w> Transfer<'w> {
         Ok(pending)
     }
 
-    /// What comes before any check of a call's arrays.
+    /// Checks the caller and the weight, holds a plain push back while the backlog is full, and
+    /// locks the catalog.
     pub(super) fn admit(
         self,
         keys: &[Key],
@@ -219,7 +221,7 @@ impl<'w> Transfer<'w> {
         Ok(())
     }
 
-    /// The gradient is filled in on the engine.
+    /// Counts a push of `key`. Its gradient is filled in later, on the engine.
     pub(super) fn take_turn(
         self,
         catalog: &mut Catalog,
@@ -320,14 +322,7 @@ fn gather<'t>(
             if entries[position].spec.table.is_some() {
                 invalid!("key {key} is a table; use pull_rows, push_rows and set_rows");
             }
-            let expected = &entries[position].spec.layout;
-            if array.layout() != expected {
-                return Err(Error::Mismatch {
-                    key: key.clone(),
-                    expected: expected.clone(),
-                    got: array.layout().clone(),
-                });
-            }
+            check_layout(key, &entries[position].spec.layout, array)?;
             list(&mut parts[position]).push(array.clone());
         }
         Ok(())

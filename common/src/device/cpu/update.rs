@@ -258,7 +258,9 @@ pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<
                 let after = squares.root();
                 *z = *z + (g - (after - before) * w / rate);
                 let excess = *z - clamp(*z, threshold);
-                if excess == R::ZERO { R::ZERO } else { -excess / ((beta + after) / rate + l2) }
+                // Without `beta`, it is zero while all squares have underflowed.
+                let divisor = (beta + after) / rate + l2;
+                if excess == R::ZERO || divisor == R::ZERO { R::ZERO } else { -excess / divisor }
             })
         }
     }

@@ -1,4 +1,6 @@
 //! Each kind of work as the record, and the shared scalars, that its kernel reads.
+//!
+//! A launch is only sound if these are laid out as in `kernels.c`.
 
 use super::launch::{Entry, Launches, Shared, pack, width};
 use crate::device::{Cast, Map, Sum, Term, Update};

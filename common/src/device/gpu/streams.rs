@@ -80,15 +80,14 @@ impl Streams {
             self.hold(stream, other, marks.max().unwrap_or(0))?;
         }
 
-        // Work that has no event behind it must be over before its caller lets go of the memory.
-        let mark = enqueue()
-            .and_then(|()| self.record(stream))
-            .inspect_err(|_| drop(self.driver.drain(stream)))?;
+        // After a failure, the work must be over before its caller lets go of the memory.
+        let drain = |_: &_| drop(self.driver.drain(stream));
+        let mark = enqueue().and_then(|()| self.record(stream)).inspect_err(drain)?;
         let used = reads.iter().chain(writes).map(|fences| &fences.used);
         for marks in used.chain(writes.iter().map(|write| &write.written)) {
             marks[stream as usize].fetch_max(mark, Ordering::AcqRel);
         }
-        self.wait(stream, mark.saturating_sub(MAX_PENDING)).map(|()| mark)
+        self.wait(stream, mark.saturating_sub(MAX_PENDING)).inspect_err(drain).map(|()| mark)
     }
 
     /// Waits until a submission has run, and takes back the events up to it.

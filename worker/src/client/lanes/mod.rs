@@ -3,7 +3,9 @@
 //! Only the head of a lane is on the wire, until its commit. That keeps a worker's calls on a key
 //! in order, makes a resend unambiguous, and never lets one key hold up another.
 
+mod replies;
 mod rows;
+mod tensors;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -13,13 +15,11 @@ use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_common::key::KeySpec;
 use gradmill_common::protocol::control::Placement;
-use gradmill_common::protocol::data::{
-    Form, KeyId, Outcome, Push, Reply, Request, RowVerb, SliceId, SliceOp, Turn,
-};
+use gradmill_common::protocol::data::{KeyId, Request, RowVerb, SliceId, SliceOp, Turn};
 use gradmill_common::{Error, Result};
 
 use super::groups::Groups;
-use super::{Action, CallId, Contribution, Item, NewKey, protocol_error};
+use super::{Action, CallId, Contribution, NewKey, protocol_error};
 
 /// A call's part on one slice is over.
 #[derive(Debug)]
@@ -73,7 +73,7 @@ impl Queued {
 #[derive(Debug)]
 struct Lane {
     server: u32,
-    /// That of the head.
+    /// Numbers the head's request, so that a late reply to an earlier one is ignored.
     ticket: u64,
     /// How many of the head's staged pieces the server has.
     staged: usize,
@@ -201,7 +201,7 @@ impl Lanes {
         key.spec.mode.has_rounds()
     }
 
-    /// Queues a key's first value. This and the next four return the number of slices.
+    /// Queues a key's first value. This and the next three return the number of slices.
     pub(super) fn init(
         &mut self,
         call: CallId,
@@ -220,6 +220,7 @@ impl Lanes {
         self.enqueue(key, actions, |_, _| Queued::plain(call, Some(SliceOp::Remove), true))
     }
 
+    /// Asks each slice where it stands, once it has come to the round `reach`.
     pub(super) fn survey(
         &mut self,
         call: CallId,
@@ -232,6 +233,7 @@ impl Lanes {
         })
     }
 
+    /// Sends nothing, and settles once all that is ahead of it has.
     pub(super) fn mark(
         &mut self,
         call: CallId,
@@ -240,55 +242,6 @@ impl Lanes {
         actions: &mut Vec<Action>,
     ) -> usize {
         self.enqueue(key, actions, |_, _| Queued::plain(call, None, reports))
-    }
-
-    pub(super) fn exchange(
-        &mut self,
-        call: CallId,
-        place: usize,
-        item: Item,
-        priority: i32,
-        actions: &mut Vec<Action>,
-    ) -> usize {
-        let queued = |op, group, error| Queued {
-            call,
-            item: place,
-            piece: None,
-            priority,
-            op: Some(op),
-            staged: Vec::new(),
-            reports: item.pull,
-            group,
-            error,
-        };
-        let Some(push) = item.push else {
-            let before =
-                self.keys.get(&item.key).filter(|key| key.is_rewound).map(|key| key.pushes);
-            return self.enqueue(item.key, actions, |_, _| {
-                queued(SliceOp::Pull { codec: item.pull_codec, before }, None, None)
-            });
-        };
-        let (round, group) = self.take_turn(item.key, &push);
-        let Contribution { gradient, codec, weight, step, position, update, .. } = push;
-        self.enqueue(item.key, actions, |spec, index| {
-            let slice = gradient
-                .as_ref()
-                .ok()
-                .and_then(Option::as_ref)
-                .map(|all| all.slice(coded(spec.slice_bytes(index), spec, codec)));
-            let push = Push {
-                round,
-                step,
-                position,
-                gradient: slice,
-                form: Form::dense(codec),
-                weight,
-                update: update.clone(),
-                pull: item.pull,
-                pull_codec: item.pull_codec,
-            };
-            queued(SliceOp::Push(push), group, gradient.as_ref().err().cloned())
-        })
     }
 
     /// Returns the round of a push, and that of its `clip_norm` group.
@@ -346,8 +299,8 @@ impl Lanes {
         count
     }
 
-    /// Sends again all that `server` has not committed. If it `may_be_another`, that includes what
-    /// was staged for a push.
+    /// Sends again all that `server` has not committed. If it `may_be_another` process than before,
+    /// that includes what was staged for a push.
     pub(super) fn resend(&mut self, server: u32, may_be_another: bool, actions: &mut Vec<Action>) {
         for (&key, lanes) in &mut self.keys {
             for (index, lane) in
@@ -359,94 +312,6 @@ impl Lanes {
                 actions.extend(lane.head(SliceId { key, index }));
             }
         }
-    }
-
-    /// Takes a reply about a slice. One that is not for the head of its lane is a duplicate.
-    pub(super) fn reply(&mut self, reply: Reply, actions: &mut Vec<Action>) {
-        let (Reply::Slice { slice, ticket, .. } | Reply::Held { slice, ticket, .. }) = reply else {
-            return;
-        };
-        let Some(KeyLanes { spec, lanes, .. }) = self.keys.get_mut(&slice.key) else { return };
-        let Some(lane) = lanes.get_mut(slice.index as usize).filter(|lane| lane.ticket == ticket)
-        else {
-            return;
-        };
-        let Some(Queued { call, item, piece, op: Some(op), staged, reports, group, error, .. }) =
-            lane.queue.front_mut()
-        else {
-            return;
-        };
-        if lane.staged < staged.len()
-            && matches!(reply, Reply::Slice { outcome: Outcome::Done, .. })
-        {
-            (lane.staged, lane.ticket) = (lane.staged + 1, lane.ticket + 1);
-            return actions.extend(lane.head(slice));
-        }
-        let is_survey = matches!(op, SliceOp::Survey { .. });
-        let (call, item, reports, group) = (*call, *item, *reports, *group);
-        let (is_init, is_rows) =
-            (matches!(op, SliceOp::Init { .. }), matches!(op, SliceOp::Rows { .. }));
-        let range = piece.clone().unwrap_or_else(|| spec.slice_bytes(slice.index as usize));
-        let (round, wants_value, codec) = match op {
-            SliceOp::Push(push) => (push.round, push.pull, push.pull_codec),
-            SliceOp::Pull { codec, .. } => (0, true, *codec),
-            SliceOp::Rows { verb, .. } => (0, *verb == RowVerb::Pull, None),
-            SliceOp::Init { .. } | SliceOp::Remove | SliceOp::Survey { .. } => (0, false, None),
-        };
-        let (outcome, value) = match (reply, group) {
-            (Reply::Slice { outcome, value, .. }, _) => (outcome, value),
-            (Reply::Held { squared_norm, .. }, Some(group)) => {
-                return self.groups.held(
-                    group,
-                    &spec.key,
-                    (lane.server, slice, round),
-                    squared_norm,
-                    actions,
-                );
-            }
-            _ => return,
-        };
-        if let Some(group) = group {
-            self.groups.committed(group, &spec.key, slice.index, &outcome, actions);
-        }
-
-        let key = || spec.key.clone();
-        lane.unreported.dropped |= outcome == Outcome::Dropped;
-        let mut error = error.take().or_else(|| match outcome {
-            Outcome::Done | Outcome::Clipped { .. } | Outcome::Dropped => None,
-            Outcome::NotFinite { worker } => Some(Error::NotFinite { key: key(), round, worker }),
-            Outcome::Skipped(reason) if is_rows => Some(Error::Rows { key: key(), reason }),
-            Outcome::Skipped(reason) if is_init => Some(Error::NotCreated { key: key(), reason }),
-            Outcome::Skipped(reason) => Some(Error::Skipped { key: key(), round, reason }),
-            Outcome::Rejected(reason) => {
-                Some(protocol_error(format_args!("key {}: {reason}", spec.key)))
-            }
-        });
-        let turn = value
-            .as_ref()
-            .filter(|_| is_survey)
-            .and_then(|bytes| Some((slice.key, Turn::decode(bytes)?)));
-        match value.filter(|value| value.len() == coded(range.clone(), spec, codec).len()) {
-            _ if !wants_value => {}
-            Some(value) => actions.push(Action::Deliver { call, item, range, value, codec }),
-            None => {
-                error = error.or(Some(protocol_error(format_args!(
-                    "key {}: a value of the wrong size",
-                    spec.key
-                ))))
-            }
-        }
-        lane.unreported.error = lane.unreported.error.take().or(error.clone());
-        let trouble = if reports {
-            std::mem::take(&mut lane.unreported)
-        } else {
-            Trouble { error, dropped: false }
-        };
-        self.settled.push_back(Settled { call, spec: spec.clone(), trouble, turn });
-
-        lane.queue.pop_front();
-        (lane.staged, lane.ticket) = (0, lane.ticket + 1);
-        start(slice, spec, lane, &mut self.settled, actions);
     }
 }
 

@@ -1,4 +1,4 @@
-// The element type of one build, which ELEMENT names, and its arithmetic. It mirrors dtype.rs.
+// The element type of one build, which ELEMENT names, and its arithmetic. It mirrors `DType`.
 
 typedef float f32;
 typedef double f64;

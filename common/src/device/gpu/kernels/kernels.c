@@ -310,7 +310,8 @@ OPTIMIZER(ftrl, 2) {
     const Wide before = root(state[1]), after = root(state[1] = state[1] + g * g);
     const Wide z = state[0] = state[0] + (g - (after - before) * w / K.rate);
     const Wide excess = z - limit(z, K.threshold);
-    return excess == 0 ? 0 : -excess / ((K.beta + after) / K.rate + K.l2);
+    const Wide divisor = (K.beta + after) / K.rate + K.l2;
+    return excess == 0 || divisor == 0 ? 0 : -excess / divisor;
 }
 #undef K
 

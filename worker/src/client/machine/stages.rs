@@ -1,28 +1,24 @@
-//! The stages of each kind of call.
+//! The stages of each kind of call. A stage counts what it waits for, and ends when all has come.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use bytes::Bytes;
-use gradmill_common::config::{NodeConfig, OnWorkerLoss};
-use gradmill_common::error::Failure;
 use gradmill_common::key::Key;
-use gradmill_common::member::{self, Notice};
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Answer, Ask, Mark, Wait};
+use gradmill_common::protocol::control::{Answer, Ask, Mark};
 use gradmill_common::protocol::data::{Attendance, KeyId, Recipient, Reply, Request};
-use gradmill_common::protocol::job::Job;
 use gradmill_common::{Error, Result};
 
-use super::announcements::Announcements;
-use super::declaration::Declaration;
-use super::lanes::{Lanes, Settled};
 use super::resume::Resumption;
-use super::watch::Watch;
-use super::{Action, Call, CallId, Event, Output, RowWork, protocol_error};
+use super::{Client, NO_CALL};
+use crate::client::declaration::Declaration;
+use crate::client::lanes::Settled;
+use crate::client::{Action, Call, CallId, Output, RowWork, protocol_error};
 
+/// In lower case, these are also the names of waits in logs and errors.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Kind {
+pub(super) enum Kind {
     Init,
     Push,
     Pull,
@@ -40,7 +36,7 @@ enum Kind {
 #[derive(Debug)]
 enum Next {
     Finish,
-    /// Or, after an error, remove from the servers what has been stored.
+    /// Has the scheduler publish the new keys or, after an error, removes them from the servers.
     Publish(Declaration),
     Withdraw(Vec<KeyId>),
     Barrier(u64),
@@ -51,10 +47,11 @@ enum Next {
     AwaitEnd,
 }
 
+/// A call under way.
 #[derive(Debug)]
-struct Progress {
-    kind: Kind,
-    since: Instant,
+pub(super) struct Progress {
+    pub(super) kind: Kind,
+    pub(super) since: Instant,
     /// Slices, answers and replies that have yet to come.
     remaining: usize,
     next: Next,
@@ -63,115 +60,8 @@ struct Progress {
     output: Output,
 }
 
-/// One worker's side of the protocol.
-#[derive(Debug)]
-pub struct Client {
-    node: NodeId,
-    num_servers: u32,
-    pub(super) num_workers: u32,
-    is_replicated: bool,
-    pub(super) on_worker_loss: OnWorkerLoss,
-    /// Where its tickets and the numbers of its commands start, so that a reply which was meant for
-    /// its predecessor is not taken for its own.
-    first_number: u64,
-    /// For a newcomer: the first round of each key that it takes part in, and the first position.
-    pub(super) first_rounds: BTreeMap<KeyId, u64>,
-    pub(super) first_position: u64,
-    pub(super) lanes: Lanes,
-    watch: Watch,
-    calls: BTreeMap<CallId, Progress>,
-    /// The call that made each unanswered ask.
-    asks: BTreeMap<u64, CallId>,
-    asks_made: u64,
-    next_barrier: Mark,
-    announcements: Announcements,
-    is_closing: bool,
-    needs_servers: bool,
-    is_scheduler_gone: bool,
-    /// How the job ended, once it has.
-    end: Option<Result<()>>,
-    pub(super) actions: Vec<Action>,
-}
-
 impl Client {
-    /// A worker that has just joined its job. Its first actions come with the first step.
-    pub fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
-        let newcomer = job.workers.get(job.rank as usize).filter(|own| own.is_newcomer);
-        let first_number = newcomer.map_or(0, |own| own.incarnation / 2);
-        let mut client = Self {
-            node: NodeId::worker(job.rank),
-            num_servers: job.num_servers(),
-            num_workers: job.num_workers(),
-            is_replicated: job.is_replicated,
-            on_worker_loss: job.on_worker_loss,
-            first_number,
-            first_rounds: BTreeMap::new(),
-            first_position: 1,
-            lanes: Lanes::new(first_number),
-            watch: Watch::new(config, job, now),
-            calls: BTreeMap::new(),
-            asks: BTreeMap::new(),
-            asks_made: 0,
-            next_barrier: Mark::default(),
-            announcements: Announcements::default(),
-            is_closing: false,
-            needs_servers: true,
-            is_scheduler_gone: false,
-            end: None,
-            actions: Vec::new(),
-        };
-        client.actions.extend(client.watch.dials());
-        if newcomer.is_some() {
-            client.skip_setup();
-        }
-        client
-    }
-
-    /// Takes one event, and returns what is to be done.
-    pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = Action> {
-        match (event, &self.end) {
-            (Event::Call(id, _), Some(end)) => {
-                self.actions.push(Action::Finish(id, end.clone().and(Err(Error::Closed))));
-            }
-            (_, Some(_)) => {}
-            // The servers no longer expect this worker in any round.
-            (Event::Call(id, call), _) if self.is_closing && !matches!(call, Call::Abort(_)) => {
-                self.actions.push(Action::Finish(id, Err(Error::Closed)));
-            }
-            (Event::Call(id, call), _) => self.begin(now, id, call),
-            (Event::Connected(server), _) => {
-                self.watch.connected(server);
-                self.announcements.resend(server, &mut self.actions);
-                self.lanes.resend(server, self.is_replicated, &mut self.actions);
-            }
-            (Event::Disconnected(server, outage), _) => {
-                self.watch.disconnected(now, server, outage)
-            }
-            (Event::Reply(server, reply), _) => {
-                self.watch.progressed(now);
-                self.reply(server, reply);
-            }
-            (Event::Notice(notice), _) => self.notice(now, notice),
-            (Event::Tick, _) => self.tick(now),
-        }
-        while let Some(Settled { call, spec, trouble, turn }) = self.lanes.settled.pop_front() {
-            if let Some(turn) = turn
-                && let Some(Progress { next: Next::Resume(resumption), .. }) =
-                    self.calls.get_mut(&call)
-            {
-                resumption.turns.push(turn);
-            }
-            if trouble.dropped {
-                self.calls
-                    .entry(call)
-                    .and_modify(|progress| progress.dropped.extend([spec.key.clone()]));
-            }
-            self.settle(call, trouble.error);
-        }
-        self.actions.drain(..)
-    }
-
-    fn begin(&mut self, now: Instant, id: CallId, call: Call) {
+    pub(super) fn begin(&mut self, now: Instant, id: CallId, call: Call) {
         let (kind, awaited, next) = match call {
             Call::Init(keys) => {
                 let declaration = Declaration::new(id, keys, self.asks_made + 1);
@@ -211,8 +101,6 @@ impl Client {
             Call::Discover(known) => {
                 (Kind::Lookup, self.ask(id, Ask::ListKeys { from: known as u64 }), Next::Finish)
             }
-            // Nobody needs to be told.
-            Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
             Call::Command { servers, recipient, body } => {
                 let request =
                     Request::Command { sequence: self.first_number + id, recipient, body };
@@ -227,11 +115,13 @@ impl Client {
                     Next::Finish,
                 )
             }
+            // Nobody keeps track of a reader.
+            Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
             Call::Close { wait_for_others } => {
                 self.is_closing = true;
                 let leave = Attendance::Until(self.lanes.unfinished());
                 // Nothing waits for this answer: `Left` follows, and implies it.
-                self.ask(CallId::MAX, Ask::Leaving);
+                self.ask(NO_CALL, Ask::Leaving);
                 let awaited =
                     self.attend(id, leave) + self.mark(id, self.lanes.key_ids(|_| true), true);
                 (Kind::Close, awaited, Next::SayLeft { wait_for_others })
@@ -241,6 +131,7 @@ impl Client {
                 (Kind::Abort, 0, Next::AwaitEnd)
             }
         };
+        // One more than it awaits, so that a call which awaits nothing moves on here too.
         let (error, dropped, output) = Default::default();
         self.calls.insert(
             id,
@@ -250,7 +141,7 @@ impl Client {
     }
 
     /// Counts one awaited thing as come, and moves the call on if that was the last.
-    fn settle(&mut self, id: CallId, error: Option<Error>) {
+    pub(super) fn settle(&mut self, id: CallId, error: Option<Error>) {
         let Some(progress) = self.calls.get_mut(&id) else { return };
         // In a group every key skips, but only one error names the cause.
         let is_vague = |error: &Error| matches!(error, Error::NotFinite { worker: None, .. });
@@ -302,6 +193,7 @@ impl Client {
                         if wait_for_others { Next::AwaitEnd } else { Next::Finish },
                     )
                 }
+                // Only `end` finishes it.
                 (Next::AwaitEnd, _) => (1, Next::AwaitEnd),
                 _ => return self.finish(id, Ok(())),
             };
@@ -313,7 +205,7 @@ impl Client {
         }
     }
 
-    fn finish(&mut self, id: CallId, result: Result<()>) {
+    pub(super) fn finish(&mut self, id: CallId, result: Result<()>) {
         let Some(Progress { kind, error, dropped, mut output, .. }) = self.calls.remove(&id) else {
             return;
         };
@@ -332,47 +224,25 @@ impl Client {
         }
     }
 
-    fn reply(&mut self, server: u32, reply: Reply) {
-        match reply {
-            Reply::Slice { .. } | Reply::Held { .. } => self.lanes.reply(reply, &mut self.actions),
-            Reply::Attended(_) | Reply::Command { .. } => self.acknowledged(server, reply),
-            Reply::Logged { .. } => {}
-            Reply::Failed(failure) => {
-                self.fail(failure.clone());
-                self.end(Err(failure.into()));
-            }
-        }
-    }
-
-    fn notice(&mut self, now: Instant, notice: Notice) {
-        if let Notice::SchedulerGone(_) | Notice::Pulse(_) = notice {
-            self.is_scheduler_gone = matches!(notice, Notice::SchedulerGone(_));
-        }
-        match notice {
-            // Only the scheduler could end this worker's `close`.
-            Notice::SchedulerGone(error) | Notice::Answered { answer: Err(error), .. }
-                if !self.needs_servers =>
+    /// Counts the slices that the lanes have finished.
+    pub(super) fn settle_slices(&mut self) {
+        while let Some(Settled { call, spec, trouble, turn }) = self.lanes.settled.pop_front() {
+            if let Some(turn) = turn
+                && let Some(Progress { next: Next::Resume(resumption), .. }) =
+                    self.calls.get_mut(&call)
             {
-                self.end(Err(error))
+                resumption.turns.push(turn);
             }
-            Notice::Answered { id, answer } => {
-                self.watch.progressed(now);
-                if let Some(call) = self.asks.remove(&id) {
-                    let error = answer.and_then(|answer| self.answered(call, id, answer)).err();
-                    self.settle(call, error);
-                }
+            if trouble.dropped {
+                self.calls
+                    .entry(call)
+                    .and_modify(|progress| progress.dropped.extend([spec.key.clone()]));
             }
-            Notice::Pulse(pulse) => self.watch.hear(now, Some(pulse)),
-            Notice::SchedulerDown | Notice::SchedulerGone(_) => self.watch.hear(now, None),
-            Notice::Changed(job) if self.needs_servers => {
-                self.watch.see(now, &job, &mut self.actions)
-            }
-            Notice::Ended(result) => self.end(result),
-            Notice::Started(_) | Notice::Changed(_) => {}
+            self.settle(call, trouble.error);
         }
     }
 
-    fn answered(&mut self, id: CallId, ask: u64, answer: Answer) -> Result<()> {
+    pub(super) fn answered(&mut self, id: CallId, ask: u64, answer: Answer) -> Result<()> {
         let Some(progress) = self.calls.get_mut(&id) else { return Ok(()) };
         match (answer, &mut progress.next) {
             (Answer::Placed(placements), Next::Publish(declaration)) => {
@@ -407,59 +277,7 @@ impl Client {
         }
     }
 
-    fn tick(&mut self, now: Instant) {
-        if let Some((server, incarnation, cause)) =
-            self.watch.lost_server(now).filter(|_| self.needs_servers)
-        {
-            // In a job that survives losses, this worker may be the one that is cut off.
-            let is_resilient = self.is_replicated || self.on_worker_loss != OnWorkerLoss::Fail;
-            match (is_resilient && !self.is_scheduler_gone, self.node) {
-                // It waits for the job to notice.
-                (true, NodeId::READER) => {}
-                (true, _) => drop(self.ask(CallId::MAX, Ask::Suspect { incarnation, cause })),
-                (false, _) => self.fail(Failure::Lost { node: server, cause }),
-            }
-        }
-        if self.watch.is_due(now) {
-            // Nobody waits for a plain push. `close` waits for the others, who time out themselves.
-            let oldest = self.calls.iter().find(|(_, progress)| progress.kind != Kind::Push);
-            let may_time_out = oldest.is_some_and(|(_, progress)| progress.kind != Kind::Close);
-            let wait = oldest.map(|(&id, progress)| self.describe(now, id, progress));
-            self.watch.report(now, wait, may_time_out, &mut self.actions);
-        }
-    }
-
-    fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
-        let shares =
-            self.announcements.awaited(id).chain(self.lanes.holding(id).map(|(_, share)| share));
-        let mut awaited =
-            Vec::from_iter(BTreeSet::from_iter(shares.map(|share| self.watch.primary(share))));
-        awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
-        let name = format!("{:?}", progress.kind).to_lowercase();
-        let what = match self.lanes.holding(id).next() {
-            Some((spec, _)) => format!("the {name} of key {}", spec.key),
-            None => name,
-        };
-        Wait { waiting: vec![self.node], awaited, what, duration: now - progress.since }
-    }
-
-    /// This and the next two return how many things the call must then wait for.
-    pub(super) fn ask(&mut self, call: CallId, ask: Ask) -> usize {
-        self.asks_made += 1;
-        self.asks.insert(self.asks_made, call);
-        self.actions.push(Action::Member(member::Event::Ask { id: self.asks_made, ask }));
-        1
-    }
-
-    fn mark(&mut self, call: CallId, keys: Vec<KeyId>, reports: bool) -> usize {
-        keys.into_iter().map(|key| self.lanes.mark(call, key, reports, &mut self.actions)).sum()
-    }
-
-    pub(super) fn attend(&mut self, call: CallId, attendance: Attendance) -> usize {
-        self.announcements.attend(call, self.num_servers, attendance, &mut self.actions)
-    }
-
-    fn acknowledged(&mut self, server: u32, reply: Reply) {
+    pub(super) fn acknowledged(&mut self, server: u32, reply: Reply) {
         let Some((call, is_last)) =
             self.announcements.acknowledge(server, &reply, &mut self.actions)
         else {
@@ -476,30 +294,8 @@ impl Client {
         }
     }
 
-    fn fail(&mut self, failure: Failure) {
-        self.actions.push(Action::Member(member::Event::Fail(failure)));
-    }
-
-    fn hang_up(&mut self) {
-        self.needs_servers = false;
-        self.actions.push(Action::HangUp);
-    }
-
-    fn end(&mut self, result: Result<()>) {
-        self.end = Some(result.clone());
-        self.hang_up();
-        self.lanes = Lanes::default();
-        for (id, kind) in
-            self.calls.iter().map(|(&id, progress)| (id, progress.kind)).collect::<Vec<_>>()
-        {
-            self.finish(
-                id,
-                if kind == Kind::Close {
-                    result.clone()
-                } else {
-                    result.clone().and(Err(Error::Closed))
-                },
-            );
-        }
+    /// Returns how many slices the call must then wait for.
+    fn mark(&mut self, call: CallId, keys: Vec<KeyId>, reports: bool) -> usize {
+        keys.into_iter().map(|key| self.lanes.mark(call, key, reports, &mut self.actions)).sum()
     }
 }

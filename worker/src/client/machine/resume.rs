@@ -12,8 +12,9 @@ use gradmill_common::protocol::control::{Ask, Mark};
 use gradmill_common::protocol::data::{Attendance, KeyId, Turn};
 use gradmill_common::{Error, Result, invalid};
 
-use super::lanes::Lanes;
-use super::{CallId, Client, Resumed};
+use super::{Client, NO_CALL};
+use crate::client::lanes::Lanes;
+use crate::client::{CallId, Resumed};
 
 /// Keys in step are at most a round apart, or a few if nobody waits for their pushes.
 const MAX_SPREAD: u64 = 8;
@@ -22,11 +23,17 @@ const MAX_SPREAD: u64 = 8;
 #[derive(Debug, Clone, Copy)]
 enum Stage {
     Nothing,
+    /// A survey that tells whether training has begun.
     FirstLook,
+    /// The end of the other workers' setup, if it has not.
     OthersSetup,
+    /// The servers' word that every round waits for this worker.
     Hold,
+    /// Where each slice stands, now that none can move on.
     Survey,
+    /// Their word that the rounds before its first go on without it.
     Release,
+    /// The slices that are behind its first round.
     CatchUp,
 }
 
@@ -56,13 +63,16 @@ impl Resumption {
         self.named.keys().chain(&self.others).copied()
     }
 
+    /// Picks each key's first round from the survey.
     fn decide(&mut self, policy: OnWorkerLoss, lanes: &Lanes) -> Result<()> {
         let goes_back = policy == OnWorkerLoss::Wait;
         let is_fresh = |(key, turn): &(KeyId, Turn)| {
             !self.named.contains_key(key) || (turn.step == 0 && !turn.is_loaded)
         };
         if self.named.values().any(|&step| step > 0) && self.turns.iter().all(is_fresh) {
-            return Err(Error::Checkpoint("this worker has taken the place of another, so its load only read the checkpoint, but the job has not loaded it; start the job again".into()));
+            return Err(Error::Checkpoint(
+"this worker has taken the place of another, so its load only read the checkpoint, \
+                 but the job has not loaded it; start the job again".into()));
         }
         let mut chosen = BTreeMap::<KeyId, Resumed>::new();
         for &(key, Turn { round, step, .. }) in &self.turns {
@@ -105,7 +115,7 @@ impl Client {
             OnWorkerLoss::Continue => Attendance::Absent,
             _ => self.attendance(),
         };
-        self.attend(CallId::MAX, attendance);
+        self.attend(NO_CALL, attendance);
         self.lanes.repeats_setup = true;
     }
 

@@ -1,0 +1,229 @@
+//! The client's state, and what it does with each kind of event.
+
+mod resume;
+mod stages;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use gradmill_common::config::{NodeConfig, OnWorkerLoss};
+use gradmill_common::error::Failure;
+use gradmill_common::member::{self, Notice};
+use gradmill_common::node::NodeId;
+use gradmill_common::protocol::control::{Ask, Mark, Wait};
+use gradmill_common::protocol::data::{Attendance, KeyId, Reply};
+use gradmill_common::protocol::job::Job;
+use gradmill_common::{Error, Result};
+
+use self::stages::{Kind, Progress};
+use super::announcements::Announcements;
+use super::lanes::Lanes;
+use super::watch::Watch;
+use super::{Action, Call, CallId, Event};
+
+/// Stands for the call of a request whose answer nobody waits for.
+const NO_CALL: CallId = CallId::MAX;
+
+/// One worker's side of the protocol.
+#[derive(Debug)]
+pub struct Client {
+    node: NodeId,
+    num_servers: u32,
+    num_workers: u32,
+    is_replicated: bool,
+    on_worker_loss: OnWorkerLoss,
+    /// Where its tickets and the numbers of its commands start, so that a reply which was meant for
+    /// its predecessor is not taken for its own.
+    first_number: u64,
+    /// For a newcomer: the first round of each key that it takes part in, and the first position.
+    first_rounds: BTreeMap<KeyId, u64>,
+    first_position: u64,
+    lanes: Lanes,
+    watch: Watch,
+    calls: BTreeMap<CallId, Progress>,
+    /// The call that made each unanswered ask.
+    asks: BTreeMap<u64, CallId>,
+    asks_made: u64,
+    next_barrier: Mark,
+    announcements: Announcements,
+    is_closing: bool,
+    needs_servers: bool,
+    is_scheduler_gone: bool,
+    /// How the job ended, once it has.
+    end: Option<Result<()>>,
+    actions: Vec<Action>,
+}
+
+impl Client {
+    /// A worker that has just joined its job. Its first actions come with the first step.
+    pub fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
+        let newcomer = job.workers.get(job.rank as usize).filter(|own| own.is_newcomer);
+        let first_number = newcomer.map_or(0, |own| own.incarnation / 2);
+        let mut client = Self {
+            node: NodeId::worker(job.rank),
+            num_servers: job.num_servers(),
+            num_workers: job.num_workers(),
+            is_replicated: job.is_replicated,
+            on_worker_loss: job.on_worker_loss,
+            first_number,
+            first_rounds: BTreeMap::new(),
+            first_position: 1,
+            lanes: Lanes::new(first_number),
+            watch: Watch::new(config, job, now),
+            calls: BTreeMap::new(),
+            asks: BTreeMap::new(),
+            asks_made: 0,
+            next_barrier: Mark::default(),
+            announcements: Announcements::default(),
+            is_closing: false,
+            needs_servers: true,
+            is_scheduler_gone: false,
+            end: None,
+            actions: Vec::new(),
+        };
+        client.actions.extend(client.watch.dials());
+        if newcomer.is_some() {
+            client.skip_setup();
+        }
+        client
+    }
+
+    /// Takes one event, and returns what is to be done.
+    pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = Action> {
+        match (event, &self.end) {
+            (Event::Call(id, _), Some(end)) => {
+                self.actions.push(Action::Finish(id, end.clone().and(Err(Error::Closed))));
+            }
+            (_, Some(_)) => {}
+            // The servers no longer expect this worker in any round.
+            (Event::Call(id, call), _) if self.is_closing && !matches!(call, Call::Abort(_)) => {
+                self.actions.push(Action::Finish(id, Err(Error::Closed)));
+            }
+            (Event::Call(id, call), _) => self.begin(now, id, call),
+            (Event::Connected(server), _) => {
+                self.watch.connected(server);
+                self.announcements.resend(server, &mut self.actions);
+                self.lanes.resend(server, self.is_replicated, &mut self.actions);
+            }
+            (Event::Disconnected(server, outage), _) => {
+                self.watch.disconnected(now, server, outage)
+            }
+            (Event::Reply(server, reply), _) => {
+                self.watch.progressed(now);
+                self.reply(server, reply);
+            }
+            (Event::Notice(notice), _) => self.notice(now, notice),
+            (Event::Tick, _) => self.tick(now),
+        }
+        self.settle_slices();
+        self.actions.drain(..)
+    }
+
+    fn reply(&mut self, server: u32, reply: Reply) {
+        match reply {
+            Reply::Slice { .. } | Reply::Held { .. } => self.lanes.reply(reply, &mut self.actions),
+            Reply::Attended(_) | Reply::Command { .. } => self.acknowledged(server, reply),
+            Reply::Logged { .. } => {}
+            Reply::Failed(failure) => {
+                self.fail(failure.clone());
+                self.end(Err(failure.into()));
+            }
+        }
+    }
+
+    fn notice(&mut self, now: Instant, notice: Notice) {
+        if let Notice::SchedulerGone(_) | Notice::Pulse(_) = notice {
+            self.is_scheduler_gone = matches!(notice, Notice::SchedulerGone(_));
+        }
+        match notice {
+            // Only the scheduler could end this worker's `close`.
+            Notice::SchedulerGone(error) | Notice::Answered { answer: Err(error), .. }
+                if !self.needs_servers =>
+            {
+                self.end(Err(error))
+            }
+            Notice::Answered { id, answer } => {
+                self.watch.progressed(now);
+                if let Some(call) = self.asks.remove(&id) {
+                    let error = answer.and_then(|answer| self.answered(call, id, answer)).err();
+                    self.settle(call, error);
+                }
+            }
+            Notice::Pulse(pulse) => self.watch.hear(now, Some(pulse)),
+            Notice::SchedulerDown | Notice::SchedulerGone(_) => self.watch.hear(now, None),
+            Notice::Changed(job) if self.needs_servers => {
+                self.watch.see(now, &job, &mut self.actions)
+            }
+            Notice::Ended(result) => self.end(result),
+            Notice::Started(_) | Notice::Changed(_) => {}
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        if let Some((server, incarnation, cause)) =
+            self.watch.lost_server(now).filter(|_| self.needs_servers)
+        {
+            // In a job that survives losses, this worker may be the one that is cut off.
+            let is_resilient = self.is_replicated || self.on_worker_loss != OnWorkerLoss::Fail;
+            match (is_resilient && !self.is_scheduler_gone, self.node) {
+                // A reader has no say, and waits for the job to notice.
+                (true, NodeId::READER) => {}
+                (true, _) => drop(self.ask(NO_CALL, Ask::Suspect { incarnation, cause })),
+                (false, _) => self.fail(Failure::Lost { node: server, cause }),
+            }
+        }
+        if self.watch.is_due(now) {
+            // Nobody waits for a plain push. `close` waits for the others, who time out themselves.
+            let oldest = self.calls.iter().find(|(_, progress)| progress.kind != Kind::Push);
+            let may_time_out = oldest.is_some_and(|(_, progress)| progress.kind != Kind::Close);
+            let wait = oldest.map(|(&id, progress)| self.describe(now, id, progress));
+            self.watch.report(now, wait, may_time_out, &mut self.actions);
+        }
+    }
+
+    fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
+        let shares =
+            self.announcements.awaited(id).chain(self.lanes.holding(id).map(|(_, share)| share));
+        let mut awaited =
+            Vec::from_iter(BTreeSet::from_iter(shares.map(|share| self.watch.primary(share))));
+        awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
+        let name = format!("{:?}", progress.kind).to_lowercase();
+        let what = match self.lanes.holding(id).next() {
+            Some((spec, _)) => format!("the {name} of key {}", spec.key),
+            None => name,
+        };
+        Wait { waiting: vec![self.node], awaited, what, duration: now - progress.since }
+    }
+
+    /// Like `attend`, it returns how many things the call must then wait for.
+    fn ask(&mut self, call: CallId, ask: Ask) -> usize {
+        self.asks_made += 1;
+        self.asks.insert(self.asks_made, call);
+        self.actions.push(Action::Member(member::Event::Ask { id: self.asks_made, ask }));
+        1
+    }
+
+    fn attend(&mut self, call: CallId, attendance: Attendance) -> usize {
+        self.announcements.attend(call, self.num_servers, attendance, &mut self.actions)
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.actions.push(Action::Member(member::Event::Fail(failure)));
+    }
+
+    fn hang_up(&mut self) {
+        self.needs_servers = false;
+        self.actions.push(Action::HangUp);
+    }
+
+    fn end(&mut self, result: Result<()>) {
+        self.end = Some(result.clone());
+        self.hang_up();
+        self.lanes = Lanes::default();
+        let open = Vec::from_iter(self.calls.iter().map(|(&id, progress)| (id, progress.kind)));
+        let cut_short = result.clone().and(Err(Error::Closed));
+        for (id, kind) in open {
+            self.finish(id, if kind == Kind::Close { result.clone() } else { cut_short.clone() });
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Which compression each key has.
+
+use gradmill_common::codec::{Codec, Compression};
+use gradmill_common::key::Key;
+use gradmill_common::{Result, invalid};
+
+use super::{Catalog, Entry};
+use crate::store::compression::{Encoder, Residual};
+
+impl Catalog {
+    pub(in crate::store) fn set_default_compression(&mut self, compression: Compression) {
+        let earlier = std::mem::replace(&mut self.default_compression, compression);
+        let following = self.entries.values_mut().filter(|entry| entry.compression.is_none());
+        following.for_each(|entry| entry.change_codec(earlier, compression));
+    }
+
+    pub(in crate::store) fn set_compression(
+        &mut self,
+        keys: &[Key],
+        compression: Compression,
+    ) -> Result<()> {
+        for key in keys {
+            let spec = &self.entry(key)?.spec;
+            if compression != Compression::new()
+                && (spec.is_table() || !spec.layout.dtype().is_float())
+            {
+                invalid!("key {key} is {spec}, but only floating-point tensors can be compressed");
+            }
+        }
+        for key in keys {
+            if let Some(entry) = self.entries.get_mut(key) {
+                let earlier = entry.compression.replace(compression);
+                entry.change_codec(earlier.unwrap_or(self.default_compression), compression);
+            }
+        }
+        Ok(())
+    }
+
+    /// What compresses the key's next push, and the codec of its next pull.
+    pub(in crate::store) fn codecs(&self, entry: &Entry) -> (Option<Encoder>, Option<Codec>) {
+        if entry.spec.is_table() || matches!(entry.spec.key, Key::Scratch(_)) {
+            return (None, None);
+        }
+        let (compression, dtype) =
+            (entry.compression.unwrap_or(self.default_compression), entry.spec.layout.dtype());
+        let ([push, pull], step) = (compression.codecs(dtype), compression.step());
+        (push.map(|codec| Encoder { codec, step, dtype, residual: entry.residual.clone() }), pull)
+    }
+}
+
+impl Entry {
+    /// What one codec has left out must not come back much later, and all at once, with another.
+    fn change_codec(&mut self, from: Compression, to: Compression) {
+        let dtype = self.spec.layout.dtype();
+        if from.codecs(dtype)[0] != to.codecs(dtype)[0] {
+            self.residual = Residual::default();
+        }
+    }
+}

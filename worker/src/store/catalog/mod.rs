@@ -1,0 +1,155 @@
+//! The keys that this worker has initialised, their optimizers, codecs and `clip_norm` groups.
+
+mod codecs;
+mod groups;
+mod optimizers;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gradmill_common::codec::Compression;
+use gradmill_common::engine::Var;
+use gradmill_common::key::{Key, KeySpec, check_key_count};
+use gradmill_common::optim::Optimizer;
+use gradmill_common::protocol::data::{KeyId, Update};
+use gradmill_common::{Error, Result};
+
+use self::groups::OpenGroup;
+pub(super) use self::optimizers::Choice;
+use self::optimizers::{Assigned, check_fit};
+use super::compression::Residual;
+use super::resume::Pace;
+use crate::client::{GroupRound, NewKey, Resumed};
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    pub(super) id: KeyId,
+    pub(super) spec: Arc<KeySpec>,
+    /// Keeps the calls on this key in order while they wait for their arrays.
+    pub(super) turn: Var,
+    /// The round that a schedule sees next. Broadcasts do not count.
+    pub(super) pushes: u64,
+    /// The pushes in this job, broadcasts too. A `load` changes `pushes`, but not this.
+    pub(super) turns: u64,
+    choice: Choice,
+    /// `None` follows the default.
+    compression: Option<Compression>,
+    residual: Residual,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Catalog {
+    entries: HashMap<Key, Entry>,
+    default: Option<Arc<Assigned>>,
+    default_compression: Compression,
+    /// By the number of the group.
+    open: BTreeMap<u64, OpenGroup>,
+    /// Numbers both groups and their rounds.
+    serial: u64,
+    pub(super) pace: Pace,
+}
+
+impl Catalog {
+    pub(super) fn new(is_newcomer: bool) -> Self {
+        Self { pace: Pace::new(is_newcomer), ..Self::default() }
+    }
+
+    pub(super) fn entry(&self, key: &Key) -> Result<&Entry> {
+        self.entries.get(key).ok_or_else(|| Error::UnknownKey { key: key.clone() })
+    }
+
+    pub(super) fn entries(&self) -> impl ExactSizeIterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    /// For each of the user's keys, the round that a schedule sees next.
+    pub(super) fn rounds(&self) -> BTreeMap<Key, u64> {
+        self.lasting().map(|entry| (entry.spec.key.clone(), entry.pushes)).collect()
+    }
+
+    /// For each of the user's keys, the turns that all workers must have taken when none is half done.
+    pub(super) fn pushes_in_rounds(&self) -> BTreeMap<Key, u64> {
+        let turns = |entry: &Entry| if entry.spec.mode.has_rounds() { entry.turns } else { 0 };
+        self.lasting().map(|entry| (entry.spec.key.clone(), turns(entry))).collect()
+    }
+
+    /// Goes on from these rounds. What earlier pushes left out belongs to other weights.
+    pub(super) fn resume(&mut self, rounds: &BTreeMap<Key, u64>) {
+        for (key, &round) in rounds {
+            if let Some(entry) = self.entries.get_mut(key) {
+                (entry.pushes, entry.residual) = (round.min(u64::MAX / 2), Residual::default());
+            }
+        }
+    }
+
+    /// Goes on from where a newcomer has found the job.
+    pub(super) fn take_up(&mut self, resumed: &[Resumed]) {
+        let resumed = BTreeMap::from_iter(resumed.iter().map(|each| (each.key, each)));
+        for entry in self.entries.values_mut() {
+            if let Some(each) = resumed.get(&entry.id) {
+                (entry.turns, entry.pushes) = (each.turns, each.step.max(entry.pushes));
+            }
+        }
+    }
+
+    /// Those that checkpoints keep.
+    fn lasting(&self) -> impl Iterator<Item = &Entry> {
+        self.entries().filter(|entry| !entry.spec.key.is_transient())
+    }
+
+    /// Checks keys that are about to be created, fills in the size of their optimizer's state, and
+    /// returns their choice of optimizer.
+    pub(super) fn check_new(
+        &mut self,
+        keys: &mut [NewKey],
+        optimizer: Option<Option<Optimizer>>,
+    ) -> Result<Choice> {
+        check_key_count(self.entries.len() + keys.len())?;
+        let choice = optimizer.map_or(Ok(Choice::Default), |optimizer| self.choose(optimizer))?;
+        for NewKey { spec, state_slots, .. } in keys {
+            if self.entries.contains_key(&spec.key) {
+                return Err(Error::AlreadyInitialized { key: spec.key.clone() });
+            }
+            if let Some(assigned) = self.assigned(spec, &choice) {
+                check_fit(spec, &assigned.optimizer)?;
+                *state_slots = assigned.optimizer.settings(0)?.state_slots() as u32;
+                self.check_is_not_open(assigned.group)?;
+            }
+        }
+        Ok(choice)
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        keys: impl Iterator<Item = (KeyId, Arc<KeySpec>)>,
+        choice: &Choice,
+    ) {
+        // Two threads may have created the same key at once.
+        for (id, spec) in keys {
+            let key = spec.key.clone();
+            self.entries.entry(key).or_insert(Entry {
+                id,
+                spec,
+                turn: Var::new(),
+                pushes: 0,
+                turns: 0,
+                choice: choice.clone(),
+                compression: None,
+                residual: Residual::default(),
+            });
+        }
+    }
+
+    /// Takes the key's turn. If `update` clips the norm, returns the group's round.
+    pub(super) fn count_push(&mut self, key: &Key, update: &Update) -> Option<GroupRound> {
+        let entry = self.entries.get_mut(key)?;
+        match update {
+            Update::Broadcast => entry.residual = Residual::default(),
+            _ => entry.pushes += 1,
+        }
+        entry.turns += 1;
+        let group = update.norm_clipping().and_then(|_| self.group(key))?;
+        Some(self.join_round(group, key))
+    }
+}

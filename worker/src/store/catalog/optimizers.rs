@@ -1,0 +1,183 @@
+//! Which optimizer each key has, and what its next push therefore asks of the servers.
+
+use std::sync::Arc;
+
+use gradmill_common::key::{Key, KeySpec, Mode};
+use gradmill_common::optim::{Optimizer, Schedule};
+use gradmill_common::protocol::data::Update;
+use gradmill_common::{Error, Result, invalid};
+
+use super::{Catalog, Entry};
+
+/// An optimizer as it was set by one call. If it clips the norm, its keys are one group.
+#[derive(Debug)]
+pub(in crate::store) struct Assigned {
+    pub(super) optimizer: Optimizer,
+    pub(super) group: u64,
+}
+
+/// Where a key's optimizer comes from.
+#[derive(Debug, Clone)]
+pub(in crate::store) enum Choice {
+    Default,
+    OptedOut,
+    Own(Arc<Assigned>),
+}
+
+impl Catalog {
+    pub(in crate::store) fn has_optimizer(&self, key: &Key) -> Result<bool> {
+        self.entry(key).map(|entry| self.assigned(&entry.spec, &entry.choice).is_some())
+    }
+
+    pub(in crate::store) fn set_default_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
+        self.check_no_open_group()?;
+        let assigned = self.assign(optimizer)?;
+        let follows = |entry: &&Entry| {
+            matches!(entry.choice, Choice::Default) && entry.spec.layout.dtype().is_float()
+        };
+        self.entries()
+            .filter(follows)
+            .try_for_each(|entry| check_fit(&entry.spec, &assigned.optimizer))?;
+        self.default = Some(assigned);
+        Ok(())
+    }
+
+    pub(in crate::store) fn set_optimizer(
+        &mut self,
+        keys: &[Key],
+        optimizer: Option<Optimizer>,
+    ) -> Result<()> {
+        self.check_no_open_group()?;
+        for key in keys {
+            let spec = &self.entry(key)?.spec;
+            optimizer.iter().try_for_each(|optimizer| check_fit(spec, optimizer))?;
+        }
+        let choice = self.choose(optimizer)?;
+        keys.iter().for_each(|key| self.set_choice(key, choice.clone()));
+        Ok(())
+    }
+
+    pub(in crate::store) fn set_optimizer_groups(
+        &mut self,
+        groups: Vec<(Vec<Key>, Optimizer)>,
+    ) -> Result<()> {
+        self.check_no_open_group()?;
+        let mut clipping = None;
+        for (keys, optimizer) in &groups {
+            let settings = optimizer.settings(0)?;
+            let own =
+                settings.clip_norm.map(|limit| (limit, settings.rescale_grad, settings.convention));
+            if *clipping.get_or_insert(own) != own {
+                invalid!(
+                    "groups share one norm, so they must agree on clip_norm, and then on rescale_grad and convention"
+                );
+            }
+            keys.iter().try_for_each(|key| check_fit(&self.entry(key)?.spec, optimizer))?;
+        }
+        self.serial += 1;
+        for (keys, optimizer) in groups {
+            let choice = Choice::Own(Arc::new(Assigned { optimizer, group: self.serial }));
+            keys.iter().for_each(|key| self.set_choice(key, choice.clone()));
+        }
+        Ok(())
+    }
+
+    pub(in crate::store) fn set_default_learning_rate(&mut self, lr: Schedule) -> Result<()> {
+        let Some(default) = &self.default else {
+            invalid!("there is no default optimizer; call set_optimizer, or name the keys");
+        };
+        self.default = Some(with_rate(default, lr)?);
+        Ok(())
+    }
+
+    pub(in crate::store) fn set_learning_rate(
+        &mut self,
+        keys: &[Key],
+        lr: &Schedule,
+    ) -> Result<()> {
+        let change = |key| {
+            let entry = self.entry(key)?;
+            let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
+                invalid!("key {key} has no optimizer, and so no learning rate");
+            };
+            with_rate(assigned, lr.clone())
+        };
+        let changed: Vec<_> = keys.iter().map(change).collect::<Result<_>>()?;
+        keys.iter()
+            .zip(changed)
+            .for_each(|(key, assigned)| self.set_choice(key, Choice::Own(assigned)));
+        Ok(())
+    }
+
+    /// What the next round of each of these distinct keys does. It changes nothing yet.
+    pub(in crate::store) fn updates(&self, entries: &[&Entry]) -> Result<Vec<Update>> {
+        // Most keys of a call share their optimizer and their round, and so their settings.
+        let mut previous = (std::ptr::null(), 0, Update::Default);
+        let update = |entry: &&Entry| {
+            let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
+                return Ok(if matches!(entry.choice, Choice::OptedOut) {
+                    Update::Replace
+                } else {
+                    Update::Default
+                });
+            };
+            if (previous.0, previous.1) != (Arc::as_ptr(assigned), entry.pushes) {
+                let settings = assigned.optimizer.settings(entry.pushes).map_err(|error| {
+                    Error::Invalid(format!(
+                        "key {}, round {}: {error}",
+                        entry.spec.key, entry.pushes
+                    ))
+                })?;
+                previous =
+                    (Arc::as_ptr(assigned), entry.pushes, Update::Optimizer(Arc::new(settings)));
+            }
+            Ok(previous.2.clone())
+        };
+        entries.iter().map(update).collect()
+    }
+
+    pub(super) fn assigned<'a>(
+        &'a self,
+        spec: &KeySpec,
+        choice: &'a Choice,
+    ) -> Option<&'a Arc<Assigned>> {
+        match choice {
+            Choice::Default => self.default.as_ref().filter(|_| spec.layout.dtype().is_float()),
+            Choice::OptedOut => None,
+            Choice::Own(assigned) => Some(assigned),
+        }
+    }
+
+    fn assign(&mut self, optimizer: Optimizer) -> Result<Arc<Assigned>> {
+        optimizer.settings(0)?;
+        self.serial += 1;
+        Ok(Arc::new(Assigned { optimizer, group: self.serial }))
+    }
+
+    pub(super) fn choose(&mut self, optimizer: Option<Optimizer>) -> Result<Choice> {
+        optimizer.map_or(Ok(Choice::OptedOut), |optimizer| self.assign(optimizer).map(Choice::Own))
+    }
+
+    fn set_choice(&mut self, key: &Key, choice: Choice) {
+        self.entries.entry(key.clone()).and_modify(|entry| entry.choice = choice);
+    }
+}
+
+fn with_rate(assigned: &Assigned, lr: Schedule) -> Result<Arc<Assigned>> {
+    let optimizer = assigned.optimizer.clone().lr(lr);
+    optimizer.settings(0)?;
+    Ok(Arc::new(Assigned { optimizer, group: assigned.group }))
+}
+
+pub(super) fn check_fit(spec: &KeySpec, optimizer: &Optimizer) -> Result<()> {
+    let KeySpec { key, layout, mode, .. } = spec;
+    if !layout.dtype().is_float() {
+        invalid!("key {key} holds {}, which cannot be optimized", layout.dtype());
+    }
+    if optimizer.clips_norm() && *mode != Mode::Sync {
+        invalid!(
+            "key {key} is in {mode} mode, but clip_norm needs sync; use clip_value, or another optimizer"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! The ways out of a job: closing, aborting, and being dropped.
+
+use std::sync::atomic::Ordering;
+
+use gradmill_common::error::Failure;
+use gradmill_common::node::NodeId;
+use gradmill_common::{Error, Result, runtime};
+
+use super::{Pending, Worker};
+use crate::client::Call;
+
+/// The reason for an abort goes to every node, and into every log.
+const MAX_REASON_BYTES: usize = 4096;
+
+#[derive(Debug)]
+pub(super) enum Leaving {
+    UnderWay(Pending),
+    Over(Result<()>),
+}
+
+impl Worker {
+    /// Whether `close` waits for the other workers, as it does by default.
+    pub fn set_barrier_before_exit(&self, wait: bool) {
+        self.barrier_before_exit.store(wait, Ordering::Relaxed);
+    }
+
+    /// What `close` does, for a store that several threads share. Later calls fail, but this one
+    /// may be repeated: it then goes on waiting, and gives the same result.
+    #[doc(hidden)]
+    pub fn leave(&self) -> Result<()> {
+        let mut leaving = self.leaving.lock();
+        let leaving = leaving.get_or_insert_with(|| self.start_leaving());
+        let result = match leaving {
+            // A reader has no pushes to lose, so how the job has ended is no error of its own.
+            Leaving::UnderWay(pending) if self.is_reader() => runtime::wait(pending).map(drop),
+            Leaving::UnderWay(pending) => {
+                runtime::wait(pending)?.and_then(|_| self.unclaimed.raise())
+            }
+            Leaving::Over(result) => result.clone(),
+        };
+        *leaving = Leaving::Over(result.clone());
+        result
+    }
+
+    fn start_leaving(&self) -> Leaving {
+        let catalog = self.catalog.lock();
+        if let Err(error) = catalog.check_no_open_group() {
+            drop(catalog);
+            self.fail_job(error.to_string());
+            return Leaving::Over(Err(error));
+        }
+        self.closed.store(true, Ordering::Relaxed);
+        let call =
+            Call::Close { wait_for_others: self.barrier_before_exit.load(Ordering::Relaxed) };
+        Leaving::UnderWay(self.call(call, catalog.entries().map(|entry| &entry.turn)))
+    }
+
+    /// Whether `close` or `abort` has been called.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
+    }
+
+    /// What `abort` does, for a store that several threads share. Returns the job's failure, which
+    /// a server may tell of before the scheduler does, unless the job had ended well.
+    #[doc(hidden)]
+    pub fn fail_job(&self, reason: String) -> Option<Error> {
+        self.blame(NodeId::worker(self.rank()), reason)
+    }
+
+    /// If `node` is not this worker, the job fails whatever `GRADMILL_ON_WORKER_LOSS` says.
+    pub(super) fn blame(&self, node: NodeId, mut reason: String) -> Option<Error> {
+        self.closed.store(true, Ordering::Relaxed);
+        reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
+        let ended = self.call(Call::Abort(Failure::Aborted { node, reason }), []).wait();
+        ended.err().filter(|error| !matches!(error, Error::Closed))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if !*self.closed.get_mut() && !self.is_reader() {
+            let reason = if std::thread::panicking() {
+                "it panicked"
+            } else {
+                "it dropped its store without calling close"
+            };
+            self.fail_job(reason.into());
+        }
+    }
+}

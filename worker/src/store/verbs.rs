@@ -1,0 +1,84 @@
+//! Push, pull and flush, with the default options of a [`Transfer`].
+
+use gradmill_common::Result;
+use gradmill_common::key::Key;
+use gradmill_common::ndarray::NDArray;
+
+use super::{Arrays, Keys, Pending, Transfer, Worker};
+use crate::client::{Call, Delivery};
+
+impl Worker {
+    /// Starts a push or pull with a priority or a weight.
+    pub fn transfer(&self) -> Transfer<'_> {
+        Transfer::new(self)
+    }
+
+    /// Contributes to the keys' next round, and returns without waiting for it. The arrays may be
+    /// reused at once. Several values for one key are summed first, and sent in its type.
+    ///
+    /// If the round fails, the next pull or flush of the key reports that, or else `close`.
+    pub fn push<'a>(&self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
+        self.transfer().push(keys, values)
+    }
+
+    /// Takes this worker's turn in the keys' next round, and adds nothing.
+    pub fn abstain(&self, keys: impl Keys) -> Result<()> {
+        self.transfer().abstain(keys)
+    }
+
+    /// Reads the keys into `outs`, after all of this worker's earlier pushes have taken effect.
+    pub fn pull<'a>(&self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Delivery> {
+        self.transfer().pull(keys, outs)
+    }
+
+    /// As [`pull`](Self::pull), without waiting. Reading `outs` waits for it.
+    pub fn pull_async<'a>(&self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Pending> {
+        self.transfer().pull_async(keys, outs)
+    }
+
+    /// Pulls one key into a new array.
+    pub fn get(&self, key: impl Into<Key>) -> Result<NDArray> {
+        let key = key.into();
+        let layout = self.layout(&key)?;
+        let out = NDArray::empty(layout.shape(), layout.dtype())?;
+        self.without_delivery(self.pull(key, &out))?;
+        Ok(out)
+    }
+
+    /// Pushes, and reads the result of that round into `outs`, in one round trip.
+    pub fn pushpull<'a>(
+        &self,
+        keys: impl Keys,
+        values: impl Arrays<'a>,
+        outs: impl Arrays<'a>,
+    ) -> Result<Delivery> {
+        self.transfer().pushpull(keys, values, outs)
+    }
+
+    /// As [`pushpull`](Self::pushpull), without waiting. Reading `outs` waits for it.
+    pub fn pushpull_async<'a>(
+        &self,
+        keys: impl Keys,
+        values: impl Arrays<'a>,
+        outs: impl Arrays<'a>,
+    ) -> Result<Pending> {
+        self.transfer().pushpull_async(keys, values, outs)
+    }
+
+    /// Waits until this worker's pushes of these keys have taken effect.
+    pub fn flush(&self, keys: impl Keys) -> Result<Delivery> {
+        let delivery = self.wait_for(&keys.into_keys(), Call::Flush)?.wait()?;
+        self.unclaimed.raise().map(|()| delivery)
+    }
+
+    /// Waits until all of this worker's pushes have taken effect.
+    pub fn flush_all(&self) -> Result<Delivery> {
+        self.flush(self.all_keys())
+    }
+
+    /// As `flush_all`, but leaves the pushes' errors for the calls that report them.
+    #[doc(hidden)]
+    pub fn drain(&self) -> Result<()> {
+        self.wait_for(&self.all_keys(), Call::Drain)?.output().map(drop)
+    }
+}
