@@ -5,6 +5,7 @@
 //! searches further.
 
 mod faults;
+mod garbling;
 mod network;
 mod program;
 mod world;
@@ -88,6 +89,17 @@ fn jobs_survive_kills_and_partitions_of_every_role() {
     });
     println!("{strikes:#?}");
     assert!(!are_usual || (strikes.len() == 16 && strikes.values().all(|&count| count > 50)));
+}
+
+#[test]
+fn no_garbled_message_makes_a_node_panic() {
+    let mut started = 0;
+    let are_usual = try_seeds(|seed| {
+        let mut world = World::new(seed, seed % 2 == 0);
+        world.is_garbled = true;
+        started += u32::from(world.run().started);
+    });
+    assert!(!are_usual || started > 1000, "only {started} jobs got as far as their rounds");
 }
 
 #[test]

@@ -11,6 +11,7 @@ use gradmill_server::ShareEvent;
 use gradmill_worker::client;
 use rand::RngExt;
 
+use crate::garbling::garble;
 use crate::world::{Happening, Input, TICK, World};
 
 pub const MAX_DELAY: Duration = Duration::from_millis(40);
@@ -62,6 +63,12 @@ impl World {
             // TCP loses nothing, so a connection that has swallowed a message can only break.
             Some(route) if self.faults.separates(route.dialler.0, route.to) => {
                 self.swallowed.push(link)
+            }
+            Some(_) if self.is_garbled && self.rng.random_bool(0.03) => {
+                match garble(input, &mut self.rng) {
+                    Some(input) => self.step(to, input),
+                    None => self.cut(link),
+                }
             }
             Some(_) if !self.swallowed.contains(&link) => self.step(to, input),
             _ => {}

@@ -320,14 +320,26 @@ impl Program {
         let value = tensor(value, layout.elements());
         let zeros = TableSpec { init: RowInit::Zeros, scale: 1.0, seed: 0 };
         let table = (self.plan.table == Some(key)).then_some(zeros);
-        let spec =
-            KeySpec { key: key.into(), layout, table, mode: MODES[key], reduce: Reduce::Sum };
+        let spec = KeySpec::new(key.into(), layout, table, MODES[key], Reduce::Sum);
         NewKey { spec: Arc::new(spec), value, state_slots: 0 }
     }
 
     /// Takes the news that a call created no key.
     pub fn refuse(&mut self, call: CallId) {
-        assert!(matches!(self.awaited.remove(&call), Some((Step::FalseStart, _))));
+        assert!(self.expects_refusal(call));
+        self.awaited.remove(&call);
+    }
+
+    pub fn expects_refusal(&self, call: CallId) -> bool {
+        matches!(self.awaited.get(&call), Some((Step::FalseStart, _)))
+    }
+
+    /// Takes from a result only what it needs to go on.
+    pub fn finish_unchecked(&mut self, call: CallId, output: Output) {
+        match self.awaited.get(&call) {
+            Some((Step::Init(_) | Step::Resume, _)) => self.finish(call, output, 0),
+            _ => drop(self.awaited.remove(&call)),
+        }
     }
 
     pub fn deliver(&mut self, call: CallId, slice: &[u8]) {

@@ -18,6 +18,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::faults::Faults;
+use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Route};
 use crate::program::{Plan, Program, TOO_LARGE};
 
@@ -91,6 +92,8 @@ pub struct World {
     pub agenda: BTreeMap<(Duration, u64), Happening>,
     pub serial: u64,
     cuts_per_tick: f64,
+    /// See [`crate::garbling`]. Any result is then right, and only a panic is wrong.
+    pub is_garbled: bool,
     pub plan: Arc<Plan>,
     pub configs: BTreeMap<NodeId, NodeConfig>,
     /// The processes that run, each with its incarnation.
@@ -163,6 +166,7 @@ impl World {
             },
             scheduler: Scheduler::new(&own(NodeId::SCHEDULER), 1, origin).unwrap(),
             cuts_per_tick: [0.0, 0.05, 0.3][rng.random_range(0..3)],
+            is_garbled: false,
             configs: nodes.into_iter().map(|node| (node, own(node))).collect(),
             rng,
             origin,
@@ -192,7 +196,7 @@ impl World {
             self.at(at, Happening::Strike(victim, frozen));
         }
         let mut history = DefaultHasher::new();
-        while !self.lives.is_empty() {
+        while !(self.lives.is_empty() || self.is_garbled && self.time > GARBLED_TIME) {
             let ((time, serial), happening) = self.agenda.pop_first().unwrap();
             let last_strike = self.outcome.strikes.last().map_or(Duration::ZERO, |(.., at)| *at);
             let for_ever = last_strike + Duration::from_secs(3 * TIMEOUT_SECONDS);
@@ -387,6 +391,8 @@ impl World {
     fn notify(&mut self, node: NodeId, notice: Notice) {
         let (now, config, rank) = (self.now(), &self.configs[&node], node.rank);
         match (notice, node.role) {
+            // The world knows its nodes by their ranks.
+            (Notice::Started(job), _) if self.is_garbled && job.rank != rank => self.stop(node),
             (Notice::Started(job), Role::Server) => {
                 self.servers
                     .insert(rank, Server::new(config, &job, Context::Cpu.device().unwrap(), now));
@@ -440,9 +446,8 @@ impl World {
                     }
                 }
                 server::Action::DialBackup(backup) => {
-                    let target = backup.map(|(address, sender)| {
-                        (NodeId::server(address.parse().unwrap()), Some(sender))
-                    });
+                    let target =
+                        backup.map(|(address, sender)| (server_at(&address), Some(sender)));
                     self.route((node, Some(share)), target);
                 }
                 server::Action::Log(request) => {
@@ -478,7 +483,7 @@ impl World {
                     let result = Ok(vec![*runs].into());
                     self.later(done, node, own(ShareEvent::Commanded { worker, sequence, result }));
                 }
-                server::Action::Checkpoint { .. } => unreachable!("no program saves"),
+                server::Action::Checkpoint { .. } => assert!(self.is_garbled, "no program saves"),
                 server::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
                 server::Action::Exit(result) => self.exit(node, result),
             }
@@ -504,10 +509,16 @@ impl World {
                 }
                 client::Action::Dial(share, address) => {
                     let sender = Sender::worker(&self.jobs[&rank], share);
-                    self.route(
-                        (node, Some(share)),
-                        Some((NodeId::server(address.parse().unwrap()), Some(sender))),
-                    );
+                    self.route((node, Some(share)), Some((server_at(&address), Some(sender))));
+                }
+                client::Action::Deliver { .. } if self.is_garbled => {}
+                client::Action::Finish(call, Ok(output)) if self.is_garbled => {
+                    program.finish_unchecked(call, output)
+                }
+                client::Action::Finish(call, Err(Error::NotCreated { .. }))
+                    if self.is_garbled && !program.expects_refusal(call) =>
+                {
+                    return self.stop(node);
                 }
                 client::Action::Deliver { call, value, .. } => program.deliver(call, &value),
                 client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
@@ -524,4 +535,9 @@ impl World {
             None => {}
         }
     }
+}
+
+/// A garbled address is that of no server.
+fn server_at(address: &str) -> NodeId {
+    NodeId::server(address.parse().unwrap_or(u32::MAX))
 }

@@ -1,0 +1,111 @@
+//! One key in one process, in f64, from the formulas in the docs.
+
+use gradmill::{Codec, DType, NDArray, Optimizer};
+
+const LR: f64 = 0.125;
+const EPS: f64 = 1e-3;
+const MOMENTUM: f64 = 0.5;
+const DECAY: f64 = 0.25;
+const CLIP_NORM: f64 = 20.0;
+pub const THRESHOLD: f64 = 1.0;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Rule {
+    None,
+    Momentum,
+    Clipped,
+    Nesterov,
+    AdaGrad,
+    RmsProp,
+    Adam,
+    AdamW,
+    Ftrl,
+}
+
+impl Rule {
+    pub fn optimizer(self) -> Option<Optimizer> {
+        Some(match self {
+            Self::None => return None,
+            Self::Momentum => Optimizer::sgd(LR).momentum(MOMENTUM),
+            Self::Clipped => Optimizer::sgd(LR).clip_norm(CLIP_NORM),
+            Self::Nesterov => Optimizer::nesterov(LR).momentum(MOMENTUM),
+            Self::AdaGrad => Optimizer::adagrad(LR).eps(EPS),
+            Self::RmsProp => Optimizer::rmsprop(LR).eps(EPS),
+            Self::Adam => Optimizer::adam(LR).eps(EPS),
+            Self::AdamW => Optimizer::adamw(LR).eps(EPS).weight_decay(DECAY),
+            Self::Ftrl => Optimizer::ftrl(LR),
+        })
+    }
+
+    /// The new weight, at step `t`. `m` and `v` are the element's state.
+    fn apply(self, w: f64, g: f64, [m, v]: &mut [f64; 2], t: i32) -> f64 {
+        match self {
+            Self::None => g,
+            Self::Clipped => w - LR * g,
+            Self::Momentum | Self::Nesterov => {
+                *m = MOMENTUM * *m + g;
+                w - LR * if self == Self::Momentum { *m } else { g + MOMENTUM * *m }
+            }
+            Self::AdaGrad | Self::RmsProp => {
+                *v = if self == Self::AdaGrad { *v + g * g } else { 0.99 * *v + 0.01 * g * g };
+                w - LR * g / (v.sqrt() + EPS)
+            }
+            Self::Adam | Self::AdamW => {
+                (*m, *v) = (0.9 * *m + 0.1 * g, 0.999 * *v + 0.001 * g * g);
+                let (m, v) = (*m / (1.0 - 0.9_f64.powi(t)), *v / (1.0 - 0.999_f64.powi(t)));
+                let decay = if self == Self::AdamW { LR * DECAY } else { 0.0 };
+                w * (1.0 - decay) - LR * m / (v.sqrt() + EPS)
+            }
+            Self::Ftrl => {
+                *m += g - ((*v + g * g).sqrt() - v.sqrt()) * w / LR;
+                *v += g * g;
+                -m.signum() * (m.abs() - 0.01).max(0.0) * LR / (1.0 + v.sqrt())
+            }
+        }
+    }
+}
+
+/// Elements that a push leaves out are `None`.
+pub type Gradient = Vec<Option<f64>>;
+
+#[derive(Clone)]
+pub struct Model {
+    rule: Rule,
+    pub weights: Vec<f64>,
+    state: Vec<[f64; 2]>,
+    steps: i32,
+}
+
+impl Model {
+    pub fn new(rule: Rule, weights: Vec<f64>) -> Self {
+        Self { rule, state: vec![[0.0; 2]; weights.len()], weights, steps: 0 }
+    }
+
+    /// One round of these pushes.
+    pub fn step(&mut self, pushes: &[Gradient]) {
+        let sum = |at: usize| pushes.iter().filter_map(|push| push[at]).reduce(|a, b| a + b);
+        let sums = Vec::from_iter((0..self.weights.len()).filter_map(|at| Some((at, sum(at)?))));
+        let norm = sums.iter().map(|(_, g)| g * g).sum::<f64>().sqrt();
+        let scale =
+            if self.rule == Rule::Clipped { (CLIP_NORM / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        self.steps += 1;
+        for (at, g) in sums {
+            self.weights[at] =
+                self.rule.apply(self.weights[at], scale * g, &mut self.state[at], self.steps);
+        }
+    }
+}
+
+/// What arrives of a dense gradient. The codecs have tests of their own, so this uses them as they are.
+pub fn through(codec: Codec, dtype: DType, gradient: &[f64], residual: &mut [f32]) -> Vec<f64> {
+    let array = NDArray::from_slice(gradient, &[gradient.len()]).unwrap().cast(dtype).unwrap();
+    let (mut bytes, mut coded) = (
+        array.snapshot().unwrap().lend(gradmill::Context::Cpu).unwrap().to_vec(),
+        vec![0; codec.bytes(gradient.len())],
+    );
+    codec.encode(dtype, &bytes, THRESHOLD as f32, residual, &mut coded);
+    codec.decode(dtype, &coded, &mut bytes);
+    let block = gradmill::Context::Cpu.storage().unwrap().copy_of(&bytes[..]).unwrap();
+    let arrived = NDArray::from_block(block.into(), array.layout().clone()).unwrap();
+    arrived.cast(DType::F64).unwrap().to_vec().unwrap()
+}
