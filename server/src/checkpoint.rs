@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::checkpoint::{
-    Checkpoint, Contents, Draft, Folder, KeyRecord, Location, Name, Part,
+    Checkpoint, Contents, Draft, Folder, Location, Name, Part, SavedKey,
 };
 use gradmill_common::config::NodeConfig;
 use gradmill_common::key::Key;
@@ -184,7 +184,7 @@ impl Keeper {
         let checkpoint = Folder::open(&self.location)?.find(name).await?;
         let (mut wanted, mut found) = (BTreeMap::new(), BTreeMap::new());
         for (id, store) in &stores {
-            check_key(&checkpoint, &KeyRecord::of(store.spec()))?;
+            check_key(&checkpoint, &SavedKey::of(store.spec()))?;
             wanted.insert((store.spec().key.clone(), id.index as usize), (*id, store));
         }
         let spec = |key: &Key, slice| Some(wanted.get(&(key.clone(), slice))?.1.spec());
@@ -216,7 +216,7 @@ fn found(id: Result<u64>) -> Result<Bytes> {
 async fn write(draft: &Draft, rank: u32, stores: &Stores, inputs: &Inputs) -> Result<()> {
     let (mut contents, mut parts, mut bytes) = (Contents::default(), Vec::new(), 0);
     for (_, store) in stores {
-        let record = KeyRecord::of(store.spec());
+        let record = SavedKey::of(store.spec());
         if contents.keys.last() != Some(&record) {
             contents.keys.push(record);
         }
@@ -237,7 +237,7 @@ async fn write(draft: &Draft, rank: u32, stores: &Stores, inputs: &Inputs) -> Re
     draft.report(rank, &contents).await
 }
 
-fn check_key(checkpoint: &Checkpoint, ours: &KeyRecord) -> Result<()> {
+fn check_key(checkpoint: &Checkpoint, ours: &SavedKey) -> Result<()> {
     let (name, key) = (&checkpoint.name, &ours.key);
     match checkpoint.manifest.contents.key(key) {
         Some(saved) if saved == ours => Ok(()),

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::draft::path_in;
-use super::folder::manifest_of;
+use super::listing::manifest_of;
 use super::manifest::FileRecord;
 use super::parts::PartFile;
 use super::{Folder, Manifest, Name, NoteKind, Part, damaged};

@@ -5,7 +5,8 @@
 
 use bytes::Bytes;
 
-use super::folder::{cannot, manifest_of};
+use super::folder::cannot;
+use super::listing::manifest_of;
 use super::manifest::FileRecord;
 use super::{Contents, Folder, Listing, Manifest, Name, NoteKind, Part, damaged, parts};
 use crate::{Error, Result};

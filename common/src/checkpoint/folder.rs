@@ -1,8 +1,7 @@
-//! The place that holds checkpoints: a folder, or a prefix in S3.
+//! Reads and writes the files of a folder, or of a prefix in S3.
 
 use std::fmt;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,62 +13,17 @@ use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio_stream::StreamExt;
 
-use super::draft::draft_in;
-use super::{Checkpoint, Manifest, Name};
+use super::{Location, Name};
 use crate::error::root_cause;
 use crate::{Error, Result};
 
 const S3_PATIENCE: Duration = Duration::from_secs(60);
 
-/// The value of `GRADMILL_CHECKPOINT_DIR`.
-#[derive(Debug, Clone)]
-#[allow(missing_docs)]
-pub enum Location {
-    Local(PathBuf),
-    S3 { bucket: String, prefix: Path },
-}
-
-impl Location {
-    /// The error says what was expected.
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
-        const EXPECTED: &str = "a folder, or a URL such as s3://bucket/prefix";
-        let Some((scheme, rest)) = text.split_once("://") else {
-            return Ok(Self::Local(text.into()));
-        };
-        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let is_plain = |each: u8| each.is_ascii_alphanumeric() || b".-_".contains(&each);
-        match (scheme, Path::parse(prefix)) {
-            ("s3", Ok(prefix)) if !bucket.is_empty() && bucket.bytes().all(is_plain) => {
-                Ok(Self::S3 { bucket: bucket.into(), prefix })
-            }
-            _ => Err(EXPECTED),
-        }
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Local(path) => path.display().fmt(f),
-            Self::S3 { bucket, prefix } => write!(f, "s3://{bucket}/{prefix}"),
-        }
-    }
-}
-
 /// An open [`Location`].
 #[derive(Debug, Clone)]
 pub struct Folder {
-    location: Location,
+    pub(super) location: Location,
     store: Arc<dyn ObjectStore>,
-}
-
-/// The checkpoints of a folder.
-#[derive(Debug, Default)]
-pub struct Listing {
-    /// Oldest first.
-    pub whole: Vec<Checkpoint>,
-    /// For each whose manifest cannot be read, why.
-    pub problems: Vec<Error>,
 }
 
 impl Folder {
@@ -100,52 +54,6 @@ impl Folder {
             }
         };
         Ok(Self { location: location.clone(), store })
-    }
-
-    /// A folder with no manifest is no checkpoint, and is left out.
-    pub async fn list(&self) -> Result<Listing> {
-        let mut listing = Listing::default();
-        for name in self.subfolders("").await?.into_iter().flat_map(Name::try_from) {
-            match self.committed(name.clone()).await {
-                Ok(found) => listing.whole.extend(found),
-                Err(_) if self.is_foreign(&name).await => {}
-                Err(problem) => listing.problems.push(problem),
-            }
-        }
-        listing.whole.sort_by_key(|checkpoint| checkpoint.manifest.sequence);
-        Ok(listing)
-    }
-
-    /// The checkpoint of this name, or the latest.
-    pub async fn find(&self, name: &Name) -> Result<Checkpoint> {
-        if !name.is_latest() {
-            let file = self.show(&manifest_of(name));
-            let missing =
-                || Error::NoCheckpoint(format!("there is no checkpoint {name}: {file} is missing"));
-            return self.committed(name.clone()).await?.ok_or_else(missing);
-        }
-        let Listing { mut whole, problems } = self.list().await?;
-        // It might be the latest, and to go further back in silence would lose work.
-        if let Some(problem) = problems.first() {
-            return Err(Error::Checkpoint(format!("{problem}. Remove it, or name a checkpoint")));
-        }
-        let missing =
-            || Error::NoCheckpoint(format!("there is no checkpoint in {}", self.location));
-        whole.pop().ok_or_else(missing)
-    }
-
-    pub(super) async fn committed(&self, name: Name) -> Result<Option<Checkpoint>> {
-        let file = manifest_of(&name);
-        let Some(bytes) = self.read(&file).await? else { return Ok(None) };
-        let manifest = Manifest::decode(&self.show(&file), &bytes)?;
-        Ok(Some(Checkpoint { folder: self.clone(), name, manifest }))
-    }
-
-    /// Whether it is some other program's. A checkpoint of any format has the subfolder of a draft.
-    async fn is_foreign(&self, name: &Name) -> bool {
-        let (name, has_no_draft) =
-            (name.to_string(), |all: Vec<String>| all.iter().all(|each| draft_in(each).is_none()));
-        name == "lost+found" || self.subfolders(&name).await.is_ok_and(has_no_draft)
     }
 
     /// Whether it is a symbolic link, and so belongs to another folder.
@@ -231,10 +139,6 @@ impl Folder {
     fn failed(&self, verb: &str, file: &str) -> impl FnOnce(object_store::Error) -> Error {
         move |error| cannot(verb, self.show(file), error)
     }
-}
-
-pub(super) fn manifest_of(name: &Name) -> String {
-    format!("{name}/manifest.json")
 }
 
 pub(super) fn cannot(

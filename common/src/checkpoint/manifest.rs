@@ -47,7 +47,7 @@ pub struct Manifest {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Contents {
     /// In order, each once.
-    pub keys: Vec<KeyRecord>,
+    pub keys: Vec<SavedKey>,
     pub(super) files: Vec<FileRecord>,
     /// For each kind and rank, its pieces in order.
     pub(super) notes: BTreeMap<NoteKind, BTreeMap<u32, Vec<FileRecord>>>,
@@ -77,14 +77,14 @@ pub(super) struct FileRecord {
 /// What must be the same for a key to be loaded. Mode and reduction need not be.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct KeyRecord {
+pub struct SavedKey {
     pub key: Key,
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub table: Option<TableSpec>,
 }
 
-impl KeyRecord {
+impl SavedKey {
     /// That of a key of a job.
     pub fn of(KeySpec { key, layout, table, .. }: &KeySpec) -> Self {
         Self {
@@ -103,7 +103,7 @@ impl KeyRecord {
     }
 }
 
-impl fmt::Display for KeyRecord {
+impl fmt::Display for SavedKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.table.iter().try_for_each(|table| write!(f, "{table} of rows of "))?;
         write!(f, "{} of shape {:?}", self.dtype, self.shape)
@@ -112,7 +112,7 @@ impl fmt::Display for KeyRecord {
 
 impl Contents {
     /// The record of a key, if it is there.
-    pub fn key(&self, key: &Key) -> Option<&KeyRecord> {
+    pub fn key(&self, key: &Key) -> Option<&SavedKey> {
         self.keys.binary_search_by(|each| each.key.cmp(key)).ok().map(|index| &self.keys[index])
     }
 

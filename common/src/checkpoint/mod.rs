@@ -6,14 +6,18 @@
 mod committed;
 mod draft;
 mod folder;
+mod listing;
+mod location;
 mod manifest;
 mod name;
 mod parts;
 
 pub use self::committed::Checkpoint;
 pub use self::draft::Draft;
-pub use self::folder::{Folder, Listing, Location};
-pub use self::manifest::{Contents, KeyRecord, Manifest, NoteKind};
+pub use self::folder::Folder;
+pub use self::listing::Listing;
+pub use self::location::Location;
+pub use self::manifest::{Contents, Manifest, NoteKind, SavedKey};
 pub use self::name::Name;
 pub use self::parts::Part;
 use crate::Error;

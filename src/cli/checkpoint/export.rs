@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use gradmill_common::checkpoint::{Checkpoint, Folder, KeyRecord, Location, Name, Part};
+use gradmill_common::checkpoint::{Checkpoint, Folder, Location, Name, Part, SavedKey};
 use gradmill_common::invalid;
 use gradmill_common::table::ID_BYTES;
 use safetensors::tensor::TensorView;
@@ -96,7 +96,7 @@ pub(super) async fn run(options: Options, location: Location) -> Result<String> 
 
 fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, KeySpec>> {
     let keys = options.keys.as_deref();
-    let mut by_name = BTreeMap::<_, &KeyRecord>::new();
+    let mut by_name = BTreeMap::<_, &SavedKey>::new();
     for record in &checkpoint.manifest.contents.keys {
         let Some(name) = options.name_of(&record.key) else { continue };
         let is_wanted = keys.map_or(!name.contains('#'), |keys| keys.contains(&name));

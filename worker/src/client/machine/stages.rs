@@ -213,8 +213,11 @@ impl Client {
         if let (Kind::Push | Kind::Pull, Some(error)) = (kind, &error) {
             tracing::warn!("{error}");
         }
-        if let (Kind::Close, Some(key)) = (kind, dropped.first()) {
-            tracing::warn!("a last push of key {key} missed its quorum, and was dropped");
+        // These return no delivery that could say so.
+        if kind == Kind::Close || result.is_err() || error.is_some() {
+            for key in &dropped {
+                tracing::warn!("a push of key {key} missed its quorum, and was dropped");
+            }
         }
         output.delivery.dropped.extend(dropped);
         self.actions.push(Action::Finish(id, result.clone().and(error.map_or(Ok(output), Err))));

@@ -6,22 +6,23 @@
 //!
 //! The worker makes the file with `memfd_create`. It has no name, so nothing is left after a kill,
 //! and only those who may look into the worker's process can open it. It takes no room in /dev/shm.
-#![allow(unsafe_code)]
+
+mod mapping;
 
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use gradmill_proto::cluster as pb;
-use memmap2::MmapRaw;
 use prost::Message;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::process::{Resource, getrlimit};
 use tonic::Status;
+
+use self::mapping::{FILE_BYTES, Mapping, REQUEST_SLOTS, SECRET_AT, SLOTS};
 
 /// What a worker tells a server of its file.
 pub type Offer = pb::SharedMemory;
@@ -30,21 +31,6 @@ const NAME: &str = "gradmill";
 
 /// A smaller message costs no more in the stream.
 const SMALLEST_BYTES: usize = 16 << 10;
-
-/// A full batch and one more slice. Only the pages that are used take memory.
-const SLOT_BYTES: usize = 3 << 19;
-
-/// A server keeps a push until its round closes, but a worker is soon done with a reply.
-const REQUEST_SLOTS: usize = 128;
-const REPLY_SLOTS: usize = 48;
-const SLOTS: usize = REQUEST_SLOTS + REPLY_SLOTS;
-
-/// The first page has a byte for each slot that says whether it is taken, then one that the server
-/// sets once it has opened the file, and then the secret.
-const HEADER_BYTES: usize = 4096;
-const ACCEPTED: usize = SLOTS;
-const SECRET_AT: u64 = ACCEPTED as u64 + 1;
-const FILE_BYTES: usize = HEADER_BYTES + SLOTS * SLOT_BYTES;
 
 /// A message that can stand in for one in a slot.
 pub trait Stowable: Message + Default {
@@ -82,9 +68,6 @@ pub struct Offered {
     _file: File,
 }
 
-#[derive(Debug)]
-struct Mapping(MmapRaw);
-
 impl Offered {
     /// Makes a file, and what tells a server of it.
     pub fn new() -> io::Result<(Self, Offer)> {
@@ -105,7 +88,7 @@ impl Offered {
 
     /// At the server's first answer: gives `memory` the file if it was accepted, or else frees it.
     pub fn settle(self, memory: &SharedMemory) {
-        if self.mapping.flag(ACCEPTED).load(Ordering::Acquire) != 0 {
+        if self.mapping.is_accepted() {
             memory.0.get_or_init(|| Arc::new(self.mapping));
         }
     }
@@ -122,17 +105,14 @@ impl SharedMemory {
         }
         let (file, mut found) = (File::options().read(true).write(true).open(path)?, [0; 16]);
         file.read_exact_at(&mut found, SECRET_AT)?;
-        // Touching a page that a file has lost would kill this process.
-        let is_whole = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
-            && file.metadata()?.len() == FILE_BYTES as u64;
         let is_our_users = file.metadata()?.uid() == rustix::process::geteuid().as_raw();
-        if !is_whole || !is_our_users || found != secret[..] {
+        if !is_our_users || found != secret[..] {
             return Err(foreign());
         }
         let mapping = Mapping::new(&file)?;
-        match mapping.flag(ACCEPTED).swap(1, Ordering::AcqRel) {
-            0 => Ok(Self(Arc::new(Arc::new(mapping).into()))),
-            _ => Err(io::Error::other("another stream has it")),
+        match mapping.accept() {
+            true => Ok(Self(Arc::new(Arc::new(mapping).into()))),
+            false => Err(io::Error::other("another stream has it")),
         }
     }
 
@@ -141,22 +121,13 @@ impl SharedMemory {
         self.0.get().is_some()
     }
 
-    /// What to send for `message`. The lowest free slot is the likeliest to be in cache.
+    /// What to send for `message`.
     pub fn stow<M: Stowable>(&self, message: M) -> M {
         let Some(mapping) = self.0.get() else { return message };
         let length = message.encoded_len();
-        let take = |&slot: &usize| {
-            let flag = mapping.flag(slot);
-            flag.load(Ordering::Relaxed) == 0 && flag.swap(1, Ordering::Acquire) == 0
-        };
-        let fits = (SMALLEST_BYTES..=SLOT_BYTES).contains(&length);
-        let Some(slot) = fits.then(|| M::SLOTS.into_iter().find(take)).flatten() else {
-            return message;
-        };
-        // SAFETY: the bytes are within the slot. Its flag has just given it to this thread, and the
-        // receiver looks at it only once the stream has brought its number.
-        let mut room = unsafe { std::slice::from_raw_parts_mut(mapping.slot(slot), length) };
-        message.encode_raw(&mut room);
+        let encode = |mut room: &mut [u8]| message.encode_raw(&mut room);
+        let slot = (length >= SMALLEST_BYTES).then(|| mapping.fill(M::SLOTS, length, encode));
+        let Some(slot) = slot.flatten() else { return message };
         let mut stand_in = M::default();
         *stand_in.stowed() = Some(pb::Stowed { slot: slot as u32, length: length as u32 });
         stand_in
@@ -166,60 +137,18 @@ impl SharedMemory {
     pub fn fetch<M: Stowable>(&self, mut message: M) -> Result<M, Status> {
         let Some(pb::Stowed { slot, length }) = *message.stowed() else { return Ok(message) };
         let (slot, length) = (slot as usize, length as usize);
-        let Some(mapping) =
-            self.0.get().cloned().filter(|_| M::SLOTS.contains(&slot) && length <= SLOT_BYTES)
-        else {
+        let mapping = self.0.get().filter(|_| M::SLOTS.contains(&slot));
+        let Some(loan) = mapping.and_then(|mapping| mapping.borrow(slot, length)) else {
             return Err(Status::invalid_argument("the stream has no such slot of shared memory"));
         };
-        M::decode(Bytes::from_owner(Loan { mapping, slot, length }))
+        M::decode(Bytes::from_owner(loan))
             .map_err(|error| Status::invalid_argument(error.to_string()))
-    }
-}
-
-impl Mapping {
-    fn new(file: &File) -> io::Result<Self> {
-        // Many of these would crowd out the program's own allocations.
-        if getrlimit(Resource::As).current.is_some() {
-            return Err(io::Error::other("the address space is limited"));
-        }
-        MmapRaw::map_raw(file).map(Self)
-    }
-
-    fn flag(&self, index: usize) -> &AtomicU8 {
-        assert!(index <= ACCEPTED);
-        // SAFETY: the byte is in the header, where both sides use it only as an atomic.
-        unsafe { AtomicU8::from_ptr(self.0.as_mut_ptr().add(index)) }
-    }
-
-    fn slot(&self, slot: usize) -> *mut u8 {
-        assert!(slot < SLOTS);
-        self.0.as_mut_ptr().wrapping_add(HEADER_BYTES + slot * SLOT_BYTES)
-    }
-}
-
-/// A slot that has been received.
-struct Loan {
-    mapping: Arc<Mapping>,
-    slot: usize,
-    length: usize,
-}
-
-impl AsRef<[u8]> for Loan {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: `fetch` has checked the bounds, and the file cannot shrink. The sender leaves the
-        // slot alone until its flag is cleared. It is trusted with that, being one of our own user.
-        unsafe { std::slice::from_raw_parts(self.mapping.slot(self.slot), self.length) }
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.mapping.flag(self.slot).store(0, Ordering::Release);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::mapping::{REPLY_SLOTS, SLOT_BYTES};
     use super::*;
 
     fn large(filler: u8) -> pb::Replies {

@@ -1,0 +1,41 @@
+//! Where users ask for checkpoints to be.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use object_store::path::Path;
+
+/// The value of `GRADMILL_CHECKPOINT_DIR`.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Location {
+    Local(PathBuf),
+    S3 { bucket: String, prefix: Path },
+}
+
+impl Location {
+    /// The error says what was expected.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        const EXPECTED: &str = "a folder, or a URL such as s3://bucket/prefix";
+        let Some((scheme, rest)) = text.split_once("://") else {
+            return Ok(Self::Local(text.into()));
+        };
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_plain = |each: u8| each.is_ascii_alphanumeric() || b".-_".contains(&each);
+        match (scheme, Path::parse(prefix)) {
+            ("s3", Ok(prefix)) if !bucket.is_empty() && bucket.bytes().all(is_plain) => {
+                Ok(Self::S3 { bucket: bucket.into(), prefix })
+            }
+            _ => Err(EXPECTED),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::S3 { bucket, prefix } => write!(f, "s3://{bucket}/{prefix}"),
+        }
+    }
+}
