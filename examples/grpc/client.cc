@@ -51,9 +51,9 @@ int main(int argc, char **argv) {
     float w = 0;
     InitRequest init;
     set_scalar(init.add_tensors(), w);
-    init.set_reduce("mean");
-    init.mutable_optimizer()->set_name("sgd");
-    init.mutable_optimizer()->set_lr(0.25);
+    init.mutable_options()->set_reduce("mean");
+    init.mutable_options()->mutable_optimizer()->set_name("sgd");
+    init.mutable_options()->mutable_optimizer()->set_lr(0.25);
     call(*kv, &KVStore::Stub::Init, init);
 
     for (int round = 0; round < 30; round++) {

@@ -216,6 +216,8 @@ fn a_wait_at_a_barrier_counts_and_the_page_learns_how_the_job_ends() {
     assert_eq!(metric(&job.nodes[0], &awaited(0)), Some(0.0));
 
     let address = http_address(&job.nodes[0]);
+    // The scheduler lingers only for a page that has been open.
+    assert!(!get(&address, "/next.json", BEARER).contains("failed"));
     let page = Running::start(move || {
         eventually("the end", || {
             Some(get(&address, "/next.json", BEARER)).filter(|text| text.contains("failed"))
