@@ -69,12 +69,13 @@ impl Health {
         self.0.lock().epoch
     }
 
-    /// Takes in what the scheduler says.
+    /// Takes in what the scheduler says, up to the first news of a failure.
     #[doc(hidden)]
     pub fn observe(&self, notice: &Notice) {
         let mut knowledge = self.0.lock();
         let scheduler_down = knowledge.scheduler_down;
         match notice {
+            _ if knowledge.failure.is_some() => {}
             Notice::Started(job) | Notice::Changed(job) => {
                 knowledge.heard = Some((Instant::now(), job.heartbeats.interval));
                 let lost = job.holders().filter(|(_, holder)| holder.presence == Presence::Lost);

@@ -28,6 +28,8 @@ pub struct Session {
     pub credential: Credential,
     /// Where the node puts what it measures.
     pub monitor: Monitor,
+    /// What it has heard of the others.
+    pub health: Health,
     inputs: UnboundedSender<Input>,
     thread: Option<JoinHandle<()>>,
 }
@@ -47,8 +49,9 @@ impl Session {
         notify: impl Fn(Notice) + Send + 'static,
     ) -> Result<Self> {
         let (inputs, receiver) = mpsc::unbounded_channel();
+        let observer = health.clone();
         let notify = move |notice| {
-            health.observe(&notice);
+            observer.observe(&notice);
             notify(notice);
         };
         let (credential, monitor) = (Credential(rand::random()), Monitor::new());
@@ -64,6 +67,7 @@ impl Session {
         Ok(Self {
             credential,
             monitor,
+            health,
             inputs,
             thread: Some(runtime::spawn("gm-session", &config.log, task)?),
         })

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use gradmill_common::config::NodeConfig;
 use gradmill_common::member::{Health, Notice, Session};
 use gradmill_common::metrics::{Figures, Times};
+use gradmill_common::protocol::data::Reply;
 use gradmill_common::protocol::job::Job;
 use gradmill_common::runtime::{self, Clock};
 use gradmill_common::{Error, Result};
@@ -139,6 +140,11 @@ impl Driver {
     }
 
     fn step(&mut self, now: Instant, event: Event) {
+        // A server may bring the verdict before the scheduler does, and a caller who gets the error
+        // may at once ask who is dead.
+        if let Event::Reply(_, Reply::Failed(failure)) = &event {
+            self.session.health.observe(&Notice::Ended(Err(failure.clone().into())));
+        }
         for action in self.client.step(now, event) {
             match action {
                 Action::Send(server, request) => self.links.send(server, request),
