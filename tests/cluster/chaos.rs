@@ -13,6 +13,14 @@ fn train(epochs: u32, config: &Config) -> Process {
     gradmill(&["train", "--seed=5", "--json", &format!("--epochs={epochs}")], config)
 }
 
+/// Each tenth has a deadline of its own, as a busy machine may need minutes for them all.
+fn await_last_epoch(worker: &Process, epochs: u32) {
+    let latest = || worker.stderr().rsplit_once("epoch ")?.1.split_once('/')?.0.parse::<u32>().ok();
+    for tenth in 1..=10 {
+        eventually("more epochs", || latest().filter(|&epoch| epoch >= epochs * tenth / 10));
+    }
+}
+
 /// `None` if the training ended before the last kill.
 fn disturbed(epochs: u32) -> Option<serde_json::Value> {
     let mut job =
@@ -48,6 +56,7 @@ fn disturbed(epochs: u32) -> Option<serde_json::Value> {
         }
         job.await_repair();
     }
+    await_last_epoch(&workers[0], epochs);
     workers[1].success();
     job.expect_success();
     Some(workers[0].json())
@@ -60,7 +69,9 @@ fn twenty_kills_of_any_role_change_no_bit() {
         .map(|doublings| 300 << doublings)
         .find_map(|epochs| Some((epochs, disturbed(epochs)?)))
         .unwrap();
-    let calm = train(epochs, &Config::default()).json();
+    let mut calm = train(epochs, &Config::default());
+    await_last_epoch(&calm, epochs);
+    let calm = calm.json();
     println!("{epochs} epochs: {report}");
     for field in ["weights_sha256", "test_accuracy", "rounds"] {
         assert_eq!(report[field], calm[field]);
