@@ -62,8 +62,8 @@
 //!
 //! # Stability
 //!
-//! All that these pages show stays supported. Items that they hide, and the other `gradmill-*`
-//! crates, are internal.
+//! All that these pages show stays supported. Items that they hide, the forms that `serde` gives
+//! these types, and the other `gradmill-*` crates are internal.
 
 #[doc(hidden)]
 pub mod cli;

@@ -133,6 +133,7 @@ pub enum Error {
 
     /// The caller gave up waiting. The call itself goes on.
     #[error("the wait was interrupted")]
+    #[doc(hidden)]
     Interrupted,
 
     /// An array was read before anything was written to it.
@@ -177,6 +178,7 @@ impl fmt::Debug for Error {
 
 impl Error {
     /// Adapts an I/O error in `map_err`. `action` completes "cannot …".
+    #[doc(hidden)]
     pub fn io(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
         |cause| Self::Io { action: action.into(), cause: Arc::new(cause) }
     }

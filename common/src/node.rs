@@ -86,6 +86,7 @@ impl fmt::Display for NodeId {
 /// A node or a group of nodes. Parses from `all`, `scheduler`, `servers`, `workers`, `server:N`
 /// and `worker:N`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Nodes {
     /// Scheduler, servers and workers.
     All,

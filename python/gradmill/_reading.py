@@ -29,6 +29,8 @@ class Reads:
     """What a store and a reader have in common."""
 
     def __init__(self, native: _native.Store) -> None:
+        if not isinstance(native, _native.Store):
+            raise InvalidError("gradmill.create opens a store, and gradmill.connect a reader")
         self._native = native
         self._specs: dict[Key, _rows.Spec] = {}
         self._makers: dict[Key, Maker] = {}

@@ -164,7 +164,7 @@ impl Store {
             options.on(kv).push_rows(keys, &ids[..], &values)?;
             // The push sorts the rows into a copy of its own, and is then done with them.
             let returned = Op::new("return").writes(values.iter().map(NDArray::var));
-            Engine::global().acquire(returned).map(|completion| drop(completion.finish(Ok(()))))
+            Engine::global().acquire(returned).map(|completion| completion.finish(Ok(())))
         })
     }
 

@@ -121,6 +121,7 @@ def test_two_optimizers_keep_their_own_parameters(new_job, tmp_path):
     saved, _ = job.run(work, "dist_async")
     job.process(GRADMILL, "checkpoint", "export", "--prefix=2/", "a", tmp_path / "m").ends_with(0)
     exported = load_file(tmp_path / "m")
+    assert (tmp_path / "m").stat().st_mode == (tmp_path / "a/manifest.json").stat().st_mode
     assert sorted(exported) == ["1.bias", "1.weight"] and torch.equal(exported["1.weight"], saved)
 
 

@@ -218,6 +218,7 @@ def test_mistakes_are_named(kv):
     for call, cause in [
         (lambda: scaler.step(optimizer), "GradScaler"),
         (lambda: Embedding(kv, "bare", 1)(ALL), "no optimizer"),
+        (lambda: Embedding(kv, "none", 1, optimizer=None), "leave the argument out"),
         (lambda: descending(kv), "already initialised"),
         (lambda: layer(torch.tensor([-1])), "ids must be"),
         (lambda: layer(torch.ones(1)), "ids must be"),

@@ -138,6 +138,8 @@ def test_a_skipped_round_raises_and_leaves_valid_weights(kv):
         (lambda kv: kv.pull(np.array(1)), "not initialised"),
         (lambda kv: kv.set_optimizer_groups([1]), "pairs"),
         (lambda kv: gm.create(settings=3), "settings"),
+        (lambda kv: gm.create(settings={"GRADMILL_TIMEOUTT": 3}), "TIMEOUTT: there is no such"),
+        (lambda kv: gm.KVStore("local"), "gradmill.create"),
         (lambda kv: pickle.dumps(kv), "pickled"),
         (lambda kv: gm.create("nonsense"), "unknown store type"),
         (lambda kv: gm.create("dist_sync"), "DMLC_PS_ROOT_URI"),

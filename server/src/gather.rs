@@ -78,6 +78,6 @@ impl Gatherer {
         let (slices, completions): (Vec<_>, Vec<_>) = running.into_iter().unzip();
         let results = slices.into_iter().zip(results);
         self.inputs.computed(results.filter_map(|(slice, report)| Some((slice, report?))));
-        completions.into_iter().for_each(|completion| drop(completion.finish(Ok(()))));
+        completions.into_iter().for_each(|completion| completion.finish(Ok(())));
     }
 }

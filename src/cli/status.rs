@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use gradmill_common::config::var;
 use gradmill_common::net::Peer;
 use gradmill_common::protocol::status::{JobStatus, MemberState};
 use gradmill_common::runtime;
@@ -18,7 +19,8 @@ pub(super) struct Options {
 }
 
 pub(super) fn run(options: &Options, config: &Config) -> Outcome {
-    let config = config.for_role(Role::Worker)?;
+    let host = config.get(var::ROOT_URI).unwrap_or("127.0.0.1");
+    let config = config.clone().with(var::ROOT_URI, host).for_role(Role::Worker)?;
     let scheduler = Peer::scheduler(&config);
     let fetch = async move { scheduler.status().await };
     let status = runtime::run("gm-status", &config.log, fetch)?;

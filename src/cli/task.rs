@@ -15,7 +15,7 @@ use crate::{Config, KVStore, NodeId, Role, Worker};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Task {
-    /// Train a small classifier. With no DMLC_* set, this starts 2 workers and 2 servers
+    /// Train a small classifier. With no role or scheduler given, this starts 2 workers and 2 servers
     Train {
         #[command(flatten)]
         options: train::Options,
@@ -23,8 +23,8 @@ pub(super) enum Task {
         #[arg(long)]
         json: bool,
     },
-    /// Measure the time of a step, or of the kernels. With no DMLC_* set, a step starts 2 workers
-    /// and 1 server
+    /// Measure the time of a step, or of the kernels. With no role or scheduler given, a step
+    /// starts 2 workers and 1 server
     Bench {
         #[command(subcommand)]
         benchmark: Benchmark,

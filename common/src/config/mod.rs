@@ -14,10 +14,13 @@ use crate::{Error, Result};
 
 /// The settings of a node, as text under the names of their variables, such as `DMLC_ROLE`.
 ///
-/// They are checked when a node starts. A blank value counts as unset, and a name that gradmill
-/// does not know is ignored.
+/// They are checked when a node starts. A blank value counts as unset.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Config(BTreeMap<&'static str, String>);
+pub struct Config {
+    values: BTreeMap<&'static str, String>,
+    /// The first name given to `with` that is no setting.
+    unknown: Option<String>,
+}
 
 impl Config {
     /// The settings in this process's environment. A rank that is unset there may come from
@@ -28,19 +31,22 @@ impl Config {
             .with_launcher_ranks(|name| std::env::var(name).ok())
     }
 
-    /// Settings from a map. The environment is not consulted.
+    /// Settings from a map. The environment is not consulted, and other names are ignored.
     pub fn from_vars(vars: impl IntoIterator<Item = (impl AsRef<str>, impl ToString)>) -> Self {
-        vars.into_iter().fold(Self::default(), |config, (name, value)| config.with(name, value))
+        let set = |config: Self, (name, value)| config.with(name, value);
+        Self { unknown: None, ..vars.into_iter().fold(Self::default(), set) }
     }
 
-    /// Sets one variable.
+    /// Sets one variable. A node refuses to start with a name that is no setting.
     #[must_use]
     pub fn with(mut self, name: impl AsRef<str>, value: impl ToString) -> Self {
         if let Some(setting) = var::ALL.iter().find(|setting| setting.name == name.as_ref()) {
             match value.to_string().trim() {
-                "" => self.0.remove(setting.name),
-                value => self.0.insert(setting.name, value.into()),
+                "" => self.values.remove(setting.name),
+                value => self.values.insert(setting.name, value.into()),
             };
+        } else {
+            self.unknown.get_or_insert_with(|| name.as_ref().into());
         }
         self
     }
@@ -52,7 +58,7 @@ impl Config {
 
     /// The variables that are set, to hand on to another process.
     pub fn vars(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        self.0.iter().map(|(name, value)| (*name, value.as_str()))
+        self.values.iter().map(|(name, value)| (*name, value.as_str()))
     }
 
     /// These settings for a new job on loopback, without those that single out one node.
@@ -71,7 +77,13 @@ impl Config {
     /// The text of one setting.
     #[doc(hidden)]
     pub fn get(&self, setting: Setting) -> Option<&str> {
-        self.0.get(setting.name).map(String::as_str)
+        self.values.get(setting.name).map(String::as_str)
+    }
+
+    fn check_names(&self) -> Result<()> {
+        let Some(setting) = self.unknown.clone() else { return Ok(()) };
+        let problem = "there is no such setting; `gradmill --help` lists their variables".into();
+        Err(Error::Config { setting, problem })
     }
 
     /// Reads a setting. The error of `read` says what was expected.

@@ -108,12 +108,16 @@ pub struct GatewayConfig {
     pub log: Log,
 }
 
+const NO_JOB: &str = "not set. Give the scheduler's host name or IP address, or start a job with \
+    `gradmill launch -n WORKERS -- PROGRAM`";
+
 impl Config {
     /// Checks the settings that `role` uses.
     #[doc(hidden)]
     pub fn for_role(&self, role: Role) -> Result<NodeConfig> {
+        self.check_names()?;
         let host = self.parse(var::ROOT_URI, Address::parse_host)?;
-        let host = host.ok_or_else(|| var::ROOT_URI.missing())?;
+        let host = host.ok_or_else(|| var::ROOT_URI.error(NO_JOB))?;
         let root_port = self.parse(var::ROOT_PORT, |text| match text.parse() {
             Ok(port @ 1..) => Ok(port),
             _ => Err("a port number from 1 to 65535"),

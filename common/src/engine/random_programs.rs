@@ -100,7 +100,7 @@ fn run(engine: &Engine, program: &[Statement]) -> Vec<Observation> {
                     }),
                     Style::Operator => {
                         let operator =
-                            Operator::new(op, move |ticket| drop(ticket.start().finish(body())));
+                            Operator::new(op, move |ticket| ticket.start().finish(body()));
                         (0..2).for_each(|_| engine.push_operator(&operator, priority));
                     }
                 }

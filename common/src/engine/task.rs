@@ -101,8 +101,8 @@ impl Task {
         let completion =
             Completion { task: self, inherited, span: None, finished: false, _notify: notify };
         match refusal {
-            Some(error) => drop(completion.finish(Err(error))),
-            None if skip => drop(completion.finish(Ok(()))),
+            Some(error) => completion.finish(Err(error)),
+            None if skip => completion.finish(Ok(())),
             // Unwinding drops the completion, which fails the operation.
             None => drop(catch_panic(name, || body(Ticket(completion)))),
         }
@@ -146,9 +146,14 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// Completes the operation. An error goes onto its written variables, and is returned as a
-    /// [`Fault`] for a caller that wants to report it by another way.
-    pub fn finish(mut self, result: Result<()>) -> Option<Fault> {
+    /// Completes the operation. An error goes onto its written variables.
+    pub fn finish(mut self, result: Result<()>) {
+        self.complete(result);
+    }
+
+    /// As `finish`, for a caller that wants to report the error by another way.
+    #[doc(hidden)]
+    pub fn finish_with_fault(mut self, result: Result<()>) -> Option<Fault> {
         self.complete(result)
     }
 

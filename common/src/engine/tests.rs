@@ -174,7 +174,7 @@ fn deletion_waits_for_earlier_uses_even_failed_ones() {
 fn an_operator_runs_each_time_that_it_is_pushed_even_after_it_is_dropped() {
     let (engine, var) = (Engine::threaded(2), Var::new());
     let gate = engine.acquire(op().reads([&var])).unwrap();
-    let operator = Operator::new(op().writes([&var]), |ticket| drop(ticket.start().finish(Ok(()))));
+    let operator = Operator::new(op().writes([&var]), |ticket| ticket.start().finish(Ok(())));
     (0..3).for_each(|priority| engine.push_operator(&operator, priority));
     drop(operator);
     gate.finish(Ok(()));

@@ -1,5 +1,7 @@
 """Distributed training for PyTorch.
 
+import gradmill.torch
+
 kv = gradmill.create("dist_sync")
 optimizer = gradmill.torch.DistributedOptimizer(optimizer, model.named_parameters(), kv)
 """

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from .. import _rows
 from .._errors import InvalidError
-from .._optimizers import Optimizer
+from .._optimizers import Default, Optimizer
 from .._reading import Reader
 from .._store import KVStore
 from ._tables import Ids, Table, Tables, is_accumulating_under_ddp, new_anchor
@@ -53,7 +53,7 @@ class _Layer(nn.Module):
         name: str,
         dim: int,
         *,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Default = Default.OPTIMIZER,
         padding_idx: int | None = None,
         init: Literal["zeros", "normal", "uniform"] = "normal",
         scale: float = 1.0,
@@ -65,13 +65,13 @@ class _Layer(nn.Module):
         self._kv, self._tables = kv, Tables.of(kv)
         if not isinstance(padding_idx, int | None):
             raise InvalidError(f"padding_idx is an id or None, not {padding_idx!r}")
+        if optimizer is None:
+            raise InvalidError("a layer needs an optimizer; leave the argument out for the store's")
         self.name, self.embedding_dim, self.padding_idx = name, dim, padding_idx
         weight = 1.0
         if isinstance(kv, KVStore):
-            own: dict[str, Any] = {} if optimizer is None else {"optimizer": optimizer}
-            kv.init_table(
-                name, dim, init=init, scale=scale, seed=seed, dtype=dtype, mode=consistency, **own
-            )
+            rows: dict[str, Any] = {"init": init, "scale": scale, "seed": seed, "dtype": dtype}
+            kv.init_table(name, dim, mode=consistency, optimizer=optimizer, **rows)
             # As for dense layers: without rounds, each worker's gradient is a step.
             if not any(word in (consistency or kv.type) for word in ("async", "stale")):
                 weight /= kv.num_workers

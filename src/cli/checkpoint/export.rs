@@ -1,7 +1,9 @@
 //! From a checkpoint to files that need no gradmill: weights alone, each in its key's own type.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, Permissions};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use gradmill_common::checkpoint::{Checkpoint, Folder, Location, Name, Part, SavedKey};
@@ -175,7 +177,16 @@ fn write<'a>(
         tensors.into_iter().map(view).collect::<Result<Vec<(String, _)>, SafeTensorError>>();
     let written =
         views.and_then(|views| safetensors::serialize_to_file(views, Some(metadata), path));
-    written.map_err(io::Error::other).map_err(Error::io(format!("write {}", path.display())))
+    let written = written.map_err(io::Error::other).and_then(|()| apply_umask(path));
+    written.map_err(Error::io(format!("write {}", path.display())))
+}
+
+/// safetensors leaves a file to its owner alone, so that a serving process could not read it.
+fn apply_umask(path: &Path) -> io::Result<()> {
+    let mut builder = tempfile::Builder::new();
+    let usual =
+        builder.permissions(Permissions::from_mode(0o666)).tempfile_in(path.with_file_name("."))?;
+    fs::set_permissions(path, usual.as_file().metadata()?.permissions())
 }
 
 fn plain(key: &Key) -> String {

@@ -204,8 +204,8 @@ impl Outputs {
             blocks.drain(..).for_each(Exclusive::complete);
         }
         drop(blocks);
-        let fault =
-            completion.and_then(|completion| completion.finish(cut_short.map_or(Ok(()), Err)));
+        let fault = completion
+            .and_then(|completion| completion.finish_with_fault(cut_short.map_or(Ok(()), Err)));
         resolver.resolve(result, fault);
     }
 

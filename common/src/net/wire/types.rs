@@ -53,12 +53,14 @@ enumeration!(
     [Zeros = Zeros, Normal = Normal, Uniform = Uniform]
 );
 
+#[doc(hidden)]
 impl From<NodeId> for pb::Node {
     fn from(node: NodeId) -> Self {
         Self { role: encode_role(node.role), rank: node.rank }
     }
 }
 
+#[doc(hidden)]
 impl TryFrom<pb::Node> for NodeId {
     type Error = Status;
 
@@ -120,6 +122,7 @@ pub(super) fn decode_spec(spec: Option<pb::KeySpec>) -> Result<Arc<KeySpec>> {
     }))
 }
 
+#[doc(hidden)]
 impl From<Failure> for pb::Failure {
     fn from(failure: Failure) -> Self {
         let kind = match failure {
@@ -137,6 +140,7 @@ impl From<Failure> for pb::Failure {
     }
 }
 
+#[doc(hidden)]
 impl TryFrom<pb::Failure> for Failure {
     type Error = Status;
 
