@@ -29,7 +29,7 @@ pub const MAX_CONTROL_BYTES: usize = 16 << 20;
 /// A compression flag and a 32-bit length.
 const PREFIX_BYTES: usize = 5;
 
-/// A body whose frames are lists of buffers. Each leaves in one system call, without a copy.
+/// A body whose frames are lists of buffers, which leave without being joined.
 pub type Outbound = UnsyncBoxBody<Rope, Status>;
 
 /// The body of a request or response that streams `messages`. A response ends with trailers, which
@@ -48,7 +48,7 @@ where
     let frames = unfold(start, async |(mut messages, mut encoded, turns)| {
         let turn = turns.clone().acquire_owned().await.ok()?;
         let message = messages.next().await?;
-        encoded.prepare();
+        encoded.make_room(PREFIX_BYTES);
         encoded.put_u8(0);
         encoded.put_u32(message.encoded_len() as u32);
         message.encode_raw(&mut encoded);
@@ -152,7 +152,7 @@ pub(super) fn check_status(headers: &HeaderMap) -> Result<(), Status> {
 #[cfg(test)]
 mod tests {
     use bytes::Bytes;
-    use gradmill_proto::cluster::Command;
+    use gradmill_proto::cluster::{Command, Replies, Reply, SliceReply, reply};
     use proptest::prelude::*;
 
     use super::super::gather::LEND_BYTES;
@@ -187,6 +187,20 @@ mod tests {
         assert_eq!(received, sent);
         assert_eq!(received.body.as_ptr(), sent.body.as_ptr());
         assert_eq!(block_on(inbound.next()).unwrap(), None);
+    }
+
+    #[test]
+    fn small_payloads_share_a_few_pieces() {
+        let value = |filler| Some(vec![filler; 4 << 10].into());
+        let kind =
+            |filler| reply::Kind::Slice(SliceReply { value: value(filler), ..Default::default() });
+        let replies = (0..64).map(|filler| Reply { kind: Some(kind(filler)) }).collect();
+        let sent = Replies { replies, ..Default::default() };
+        let frame = block_on(outbound(tokio_stream::iter([sent.clone()]), async { None }).frame());
+        let mut rope = frame.unwrap().unwrap().into_data().unwrap();
+        assert_eq!(rope.chunks_vectored(&mut [std::io::IoSlice::new(&[]); 16]), 3);
+        rope.advance(PREFIX_BYTES);
+        assert_eq!(Replies::decode(rope).unwrap(), sent);
     }
 
     #[test]

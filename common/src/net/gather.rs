@@ -6,10 +6,13 @@ use bytes::{Buf, BufMut, BytesMut};
 
 use super::rope::Rope;
 
-/// Below this, a copy costs less than a piece of its own.
-pub(super) const LEND_BYTES: usize = 2 << 10;
+/// Below this, a copy costs less than a piece of its own, as HTTP/2 writes only 16 pieces at a time.
+pub(super) const LEND_BYTES: usize = 16 << 10;
 
-const TAIL_BYTES: usize = 16 << 10;
+const TAIL_BYTES: usize = 128 << 10;
+
+/// For the small fields that follow a payload.
+const SPARE_BYTES: usize = 4 << 10;
 
 /// Collects an encoded message as a list of pieces.
 #[derive(Debug, Default)]
@@ -25,9 +28,10 @@ impl Gather {
         std::mem::take(&mut self.pieces)
     }
 
-    /// Growing by steps would copy, and allocate for each piece.
-    pub(super) fn prepare(&mut self) {
-        if self.tail.capacity() < TAIL_BYTES / 4 {
+    /// Starts a new piece if `bytes` more would not fit, since growing would copy.
+    pub(super) fn make_room(&mut self, bytes: usize) {
+        if self.tail.capacity() - self.tail.len() < bytes + SPARE_BYTES {
+            self.seal();
             self.tail.reserve(TAIL_BYTES);
         }
     }
@@ -66,6 +70,7 @@ unsafe impl BufMut for Gather {
     /// prost writes `bytes` fields through this, and `Bytes::copy_to_bytes` does not copy.
     fn put<T: Buf>(&mut self, mut source: T) {
         if source.remaining() < LEND_BYTES {
+            self.make_room(source.remaining());
             return self.tail.put(source);
         }
         self.seal();
