@@ -48,6 +48,14 @@ def in_thread(function, *arguments):
     return future
 
 
+def reserve_port():
+    """Bound but not listening, so only a program that names the port can take it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
 class Process:
     """Its standard output and error go to one log."""
 
@@ -85,10 +93,7 @@ class Process:
 
 class Job:
     def __init__(self, workers, servers, folder, settings):
-        # Bound but not listening, so only a node that names the port can take it.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
+        self._reservation = reserve_port()
         self.settings = {
             "DMLC_PS_ROOT_URI": "127.0.0.1",
             "DMLC_PS_ROOT_PORT": self._reservation.getsockname()[1],

@@ -6,7 +6,7 @@ import shutil
 import socket
 import sys
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import gradmill as gm
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from gradmill.torch import DistributedOptimizer
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import GRADMILL, ROOT, eventually
+from support import GRADMILL, ROOT, eventually, reserve_port
 from torch import nn
 
 
@@ -185,15 +185,14 @@ def test_the_example_ends_alike_when_it_is_run_in_parts(new_job, tmp_path):
 
 
 @pytest.fixture
-def s3(new_job, tmp_path):
-    """The variables for a bucket of a local SeaweedFS."""
+def s3(new_job, tmp_path, monkeypatch):
+    """Points the environment at a bucket of a local SeaweedFS."""
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS")
     roles = [f"{role}.port" for role in ["master", "volume", "filer", "s3"]]
     roles += [f"{role}.grpc" for role in roles]
-    with ExitStack() as probes:
-        sockets = [probes.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in roles]
-        ports = {role: each.getsockname()[1] for role, each in zip(roles, sockets, strict=True)}
+    reservations = {role: reserve_port() for role in roles}
+    ports = {role: each.getsockname()[1] for role, each in reservations.items()}
     credentials = [{"accessKey": "key", "secretKey": "secret"}]
     identity = {
         "name": "test",
@@ -223,7 +222,7 @@ def s3(new_job, tmp_path):
             return opener.open(urllib.request.Request(url, method="POST")).status == 201
 
     eventually(has_bucket)
-    return {
+    variables = {
         "GRADMILL_CHECKPOINT_DIR": "s3://bucket/my run",
         "AWS_ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}",
         "AWS_ALLOW_HTTP": "true",
@@ -231,9 +230,14 @@ def s3(new_job, tmp_path):
         "AWS_SECRET_ACCESS_KEY": "secret",
         "NO_PROXY": "127.0.0.1",
     }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    yield
+    for each in reservations.values():
+        each.close()
 
 
-def test_checkpoints_in_s3(new_job, s3):
+def test_checkpoints_in_s3(new_job, s3, monkeypatch):
     def create(kv):
         kv.init("w", np.zeros(700_000, np.float32), optimizer=gm.Adam())
         kv.init_table("t", 2)
@@ -261,8 +265,10 @@ def test_checkpoints_in_s3(new_job, s3):
         with pytest.raises(gm.CheckpointError, match=r"cannot write s3://bucket/my run/d/.*403"):
             kv.save("d")
 
-    job = new_job(2, 2, GRADMILL_CHECKPOINT_KEEP=2, **s3)
-    np.testing.assert_array_equal(job.run(save), new_job(2, 3, **s3).run(load))
-    new_job(1, **s3 | {"AWS_SECRET_ACCESS_KEY": "wrong"}).run(be_refused)
+    job = new_job(2, 2, GRADMILL_CHECKPOINT_KEEP=2)
+    np.testing.assert_array_equal(job.run(save), new_job(2, 3).run(load))
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        new_job(1).run(be_refused)
     listed = json.loads(job.process(GRADMILL, "checkpoint", "list", "--json").ends_with(0))
     assert [each["name"] for each in listed["checkpoints"]] == ["c", "b=1"]
