@@ -13,14 +13,6 @@ fn train(epochs: u32, config: &Config) -> Process {
     gradmill(&["train", "--seed=5", "--json", &format!("--epochs={epochs}")], config)
 }
 
-/// Each tenth has a deadline of its own, as a busy machine may need minutes for them all.
-fn await_last_epoch(worker: &Process, epochs: u32) {
-    let latest = || worker.stderr().rsplit_once("epoch ")?.1.split_once('/')?.0.parse::<u32>().ok();
-    for tenth in 1..=10 {
-        eventually("more epochs", || latest().filter(|&epoch| epoch >= epochs * tenth / 10));
-    }
-}
-
 /// `None` if the training ended before the last kill.
 fn disturbed(epochs: u32) -> Option<serde_json::Value> {
     let mut job =
@@ -56,7 +48,7 @@ fn disturbed(epochs: u32) -> Option<serde_json::Value> {
         }
         job.await_repair();
     }
-    await_last_epoch(&workers[0], epochs);
+    workers[0].await_last_epoch(epochs);
     workers[1].success();
     job.expect_success();
     Some(workers[0].json())
@@ -70,7 +62,7 @@ fn twenty_kills_of_any_role_change_no_bit() {
         .find_map(|epochs| Some((epochs, disturbed(epochs)?)))
         .unwrap();
     let mut calm = train(epochs, &Config::default());
-    await_last_epoch(&calm, epochs);
+    calm.await_last_epoch(epochs);
     let calm = calm.json();
     println!("{epochs} epochs: {report}");
     for field in ["weights_sha256", "test_accuracy", "rounds"] {
@@ -99,9 +91,7 @@ fn launch_restarts_what_dies() {
                 && pid_of(status, index).is_some_and(|pid| pid != victim)
         });
     }
-    let epochs = || launcher.stderr().matches("epoch").count();
-    let seen = epochs();
-    eventually("training to go on", || (epochs() > seen + 2).then_some(()));
+    launcher.await_more_epochs();
     launcher.signal(Signal::TERM);
     assert_eq!(launcher.wait().code(), Some(143));
 }

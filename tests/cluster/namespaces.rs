@@ -67,7 +67,8 @@ impl Drop for Network {
 #[test]
 #[ignore = "needs root and iproute2"]
 fn partitions_of_every_role_change_no_bit() {
-    const TRAIN: [&str; 3] = ["train", "--epochs=1500", "--json"];
+    const EPOCHS: u32 = 1500;
+    let train = ["train", &format!("--epochs={EPOCHS}"), "--json"];
     let network = Network::new("partitions");
     let config = Config::from_vars([
         ("DMLC_PS_ROOT_URI", "10.0.0.1"),
@@ -88,20 +89,15 @@ fn partitions_of_every_role_change_no_bit() {
             .with("DMLC_ROLE", role)
             .with("DMLC_SERVER_ID", rank)
             .with("DMLC_WORKER_ID", rank);
-        network.run(host, &TRAIN, &config)
+        network.run(host, &train, &config)
     };
     let mut nodes = [0, 1, 2, 3, 4].map(start);
-    let await_epochs = |first_worker: &Process| {
-        let epochs = || first_worker.stderr().matches("epoch").count();
-        let seen = epochs();
-        eventually("training to go on", || (epochs() > seen + 2).then_some(()));
-    };
     let count = |process: &Process, text| process.stderr().matches(text).count();
 
     // A server from all; a primary that its workers still reach; the two servers from each other;
     // a worker from all.
     for (host, others) in [(1, &[0, 2, 3, 4][..]), (2, &[0, 1]), (1, &[2]), (4, &[0, 1, 2])] {
-        await_epochs(&nodes[3]);
+        nodes[3].await_more_epochs();
         let (losses, repairs) =
             (count(&nodes[0], "was lost"), count(&nodes[0], "two copies again"));
         network.separate(host, others);
@@ -115,7 +111,7 @@ fn partitions_of_every_role_change_no_bit() {
             .unwrap();
         assert!(lost == host || others == [lost], "{log}");
         if lost < 3 {
-            await_epochs(&nodes[3]);
+            nodes[3].await_more_epochs();
         }
         network.heal(host);
         assert_mentions(nodes[lost].failure(), &["the job goes on without this node"]);
@@ -126,20 +122,20 @@ fn partitions_of_every_role_change_no_bit() {
     }
 
     // The scheduler from all, for longer than it would take to give them up.
-    await_epochs(&nodes[3]);
+    nodes[3].await_more_epochs();
     let losses = count(&nodes[0], "was lost");
     network.separate(0, &[1, 2, 3, 4]);
     nodes[3].await_log("cannot be reached");
-    await_epochs(&nodes[3]);
+    nodes[3].await_more_epochs();
     network.heal(0);
 
+    nodes[3].await_last_epoch(EPOCHS);
     let report = nodes[3].json();
     nodes.iter_mut().for_each(|node| drop(node.success()));
     assert_eq!(count(&nodes[0], "was lost"), losses);
-    assert_eq!(
-        report["weights_sha256"],
-        gradmill(&TRAIN, &Config::default()).json()["weights_sha256"]
-    );
+    let mut calm = gradmill(&train, &Config::default());
+    calm.await_last_epoch(EPOCHS);
+    assert_eq!(report["weights_sha256"], calm.json()["weights_sha256"]);
 }
 
 #[test]

@@ -79,6 +79,22 @@ impl Process {
         });
     }
 
+    #[track_caller]
+    pub fn await_more_epochs(&self) {
+        let epochs = || self.stderr().matches("epoch").count();
+        let seen = epochs();
+        eventually("training to go on", || (epochs() > seen + 2).then_some(()));
+    }
+
+    /// A long training on a busy machine outlasts one deadline, so each tenth has its own.
+    #[track_caller]
+    pub fn await_last_epoch(&self, epochs: u32) {
+        let latest = || self.stderr().rsplit_once("epoch ")?.1.split_once('/')?.0.parse().ok();
+        for tenth in 1..=10 {
+            eventually("more epochs", || latest().filter(|&at: &u32| at >= epochs * tenth / 10));
+        }
+    }
+
     pub fn signal(&self, signal: Signal) {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
