@@ -1,6 +1,7 @@
 """The store as users call it."""
 
 import atexit
+import warnings
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,8 +26,11 @@ class Companion(Protocol):
     def prepare(self, kv: "KVStore", is_saving: bool) -> bytes:
         """Puts into keys what only the workers hold, and returns what suits no key."""
 
-    def restore(self, kv: "KVStore", attachment: bytes) -> None:
-        """Follows a load. The attachment is empty if there was none, or if only some keys came."""
+    def decode(self, attachment: bytes) -> Any:
+        """Reads what `prepare` returned. If it raises, the load is refused and changes nothing."""
+
+    def restore(self, kv: "KVStore", decoded: Any) -> None:
+        """Follows a load. `decoded` is None if there was no attachment, or only some keys came."""
 
 
 class KVStore(Reads):
@@ -271,14 +275,19 @@ class KVStore(Reads):
     def load(self, name: str, *, keys: Keys | None = None) -> bytes:
         """Gives all keys, or these, what they held at a `save`, and returns this worker's `extra`.
 
-        Every worker calls it, after creating those keys. "latest" names the last that was saved.
-        The model and the optimizer of a `DistributedOptimizer` follow.
+        Every worker calls it, after creating those keys. "latest" names the last that this job
+        has saved or, before its first `save`, the last that was saved in the folder. The model and
+        the optimizer of a `DistributedOptimizer` follow. It warns if an optimizer starts afresh.
         """
-        if self._companion:
-            self._companion.prepare(self, is_saving=False)
-        extra, attachment = self._native.load(name, optional_keys(keys))
-        if self._companion:
-            self._companion.restore(self, attachment if keys is None else b"")
+        companion = self._companion
+        if companion:
+            companion.prepare(self, is_saving=False)
+        decode = companion.decode if companion and keys is None else None
+        extra, decoded, warning = self._native.load(name, optional_keys(keys), decode)
+        if companion:
+            companion.restore(self, decoded)
+        if warning:
+            warnings.warn(warning, stacklevel=2)
         return extra
 
     def send_command(self, id: int, body: bytes = b"") -> list[bytes]:

@@ -416,10 +416,21 @@ impl Store {
         py: Python<'_>,
         name: Object<'_>,
         keys: Option<List<'_>>,
-    ) -> PyResult<(Vec<u8>, Vec<u8>)> {
+        decode: Option<Py<PyAny>>,
+    ) -> PyResult<(Vec<u8>, Option<Py<PyAny>>, Option<String>)> {
         let (name, keys) = (read::<String>("name", &name)?, arguments::optional_keys(keys)?);
-        let Notes { extra, attachment } = self.call(py, |kv| kv.load_with(&name, keys))?;
-        Ok((extra, attachment))
+        let decoded = Mutex::new(None);
+        let on_attachment = |attachment: &[u8]| {
+            let Some(decode) = &decode else { return Ok(()) };
+            let attempt = Python::try_attach(|py| {
+                let refused = |error: PyErr| Error::Checkpoint(error.value(py).to_string());
+                *decoded.lock() = Some(decode.call1(py, (attachment,)).map_err(refused)?);
+                Ok(())
+            });
+            attempt.unwrap_or(Err(Error::Interrupted))
+        };
+        let loaded = self.call(py, |kv| kv.load_with(&name, keys, Some(&on_attachment)))?;
+        Ok((loaded.extra, decoded.into_inner(), loaded.warning))
     }
 
     fn send_command(

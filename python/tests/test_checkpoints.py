@@ -1,21 +1,17 @@
-"""Checkpoints of PyTorch models, their export, and S3."""
+"""Checkpoints of PyTorch models, and their export."""
 
-import json
 import re
-import shutil
-import socket
 import sys
-import urllib.request
-from contextlib import suppress
+import warnings
 
 import gradmill as gm
 import numpy as np
 import pytest
 import torch
-from gradmill.torch import DistributedOptimizer
+from gradmill.torch import DistributedOptimizer, _attachment
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import GRADMILL, ROOT, eventually, reserve_port
+from support import GRADMILL, ROOT
 from torch import nn
 
 
@@ -79,12 +75,13 @@ def wrap(kv, model, optimizer, update="server"):
 
 
 @pytest.mark.parametrize("update", ["server", "local"])
-def test_a_model_of_format_1_still_loads(new_job, update):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_of_each_format_still_loads(new_job, update, version):
     def work(kv, is_resumed):
         model = new_model(int(is_resumed))
         optimizer = wrap(kv, model, torch.optim.Adam(model.parameters(), lr=0.1), update)
         if is_resumed:
-            kv.load(f"format-1-{update}")
+            kv.load(f"format-{version}-{update}")
         return train(kv, model, optimizer, range(3 * is_resumed, 5))
 
     job = new_job(1, GRADMILL_CHECKPOINT_DIR=ROOT / "tests/fixtures")
@@ -93,6 +90,61 @@ def test_a_model_of_format_1_still_loads(new_job, update):
     [resumed] = job.run(lambda kv: work(kv, True))
     for name in ["2.weight", "2.bias", "1.weight", "1.num_batches_tracked", "mask"]:
         torch.testing.assert_close(resumed[name], straight[0][name], rtol=0, atol=1e-3)
+
+
+def test_an_old_pytorch_opens_no_pickle_and_the_load_changes_nothing(new_job, monkeypatch):
+    def work(kv):
+        model = new_model(1)
+        optimizer = wrap(kv, model, torch.optim.Adam(model.parameters(), lr=0.1))
+        before = model[2].weight.clone()
+        with pytest.raises(gm.CheckpointError, match=r"pickle.*2\.9\.1.*2\.10 or later"):
+            kv.load("format-1-server")
+        assert torch.equal(kv.pull("2.weight"), before)
+        kv.load("format-2-server")
+        assert not torch.equal(model[2].weight, before)
+        train(kv, model, optimizer, range(1))
+
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    monkeypatch.delattr(torch, "load")
+    new_job(1, GRADMILL_CHECKPOINT_DIR=ROOT / "tests/fixtures").run(work)
+
+
+def test_every_kind_of_optimizer_state_comes_back_as_it_was():
+    plain = {
+        0: (1, 2.5, None, True, "é\n", [2**70, float("inf")]),
+        "tensor": {(1, 2): {3}, "b": b"\n\0", "c": 1 - 2j},
+        "types": [torch.bfloat16, torch.device("cpu")],
+    }
+    tensors = [
+        torch.tensor(3.0),
+        torch.empty(0, 3),
+        torch.tensor([True, False, True]),
+        torch.rand(3, 5).bfloat16().t(),
+        torch.rand(8)[::2],
+        torch.rand(8)[::8],
+        torch.rand(2, dtype=torch.complex64).conj(),
+        torch.eye(3).to_sparse(),
+    ]
+    decoded = _attachment.decode(encoded := _attachment.encode([plain, tensors]))
+    assert decoded[0] == plain
+    torch.testing.assert_close(decoded[1], tensors, rtol=0, atol=0)
+    for damaged in [encoded[:-1], encoded[1:], b'{"tensor":["torch.int8",[99999999999]]}\n']:
+        with pytest.raises(gm.CheckpointError, match="damaged"):
+            _attachment.decode(damaged)
+
+
+def test_a_load_warns_when_an_optimizer_starts_afresh(new_job, tmp_path):
+    def work(kv):
+        kv.init(["a", "b"], [np.zeros(1), np.zeros(1)], optimizer=gm.Adam())
+        kv.push(["a", "b"], [np.ones(1), np.ones(1)])
+        kv.save("adam")
+        with warnings.catch_warnings(action="error"):
+            kv.load("adam")
+        kv.set_optimizer(gm.AdaGrad(), keys=["a", "b"])
+        with pytest.warns(match='state of adam .*key "a".*adagrad.*starts afresh.*1 more'):
+            kv.load("adam")
+
+    new_job(1, 2, GRADMILL_CHECKPOINT_DIR=tmp_path).run(work)
 
 
 def test_two_optimizers_keep_their_own_parameters(new_job, tmp_path):
@@ -130,7 +182,7 @@ def test_a_refusal_reaches_every_worker_and_another_optimizer_starts_afresh(new_
         model = new_model(0)
         optimizer = wrap(kv, model, torch.optim.Adam(model.parameters()))
         optimizer.param_groups[0]["note"] = ROOT if kv.rank == 1 else None
-        with pytest.raises(gm.Error, match=["worker 1 cannot", "loaded safely"][kv.rank]):
+        with pytest.raises(gm.Error, match=["worker 1 cannot", "hold a PosixPath"][kv.rank]):
             kv.save("a")
         optimizer.param_groups[0]["note"] = (np.float64(1),)
         weights = train(kv, model, optimizer, range(1))
@@ -182,93 +234,3 @@ def test_the_example_ends_alike_when_it_is_run_in_parts(new_job, tmp_path):
     whole = run("whole", 3)
     assert len(whole) == 3
     assert run("parts", 1) + run("parts", 3) == whole
-
-
-@pytest.fixture
-def s3(new_job, tmp_path, monkeypatch):
-    """Points the environment at a bucket of a local SeaweedFS."""
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS")
-    roles = [f"{role}.port" for role in ["master", "volume", "filer", "s3"]]
-    roles += [f"{role}.grpc" for role in roles]
-    reservations = {role: reserve_port() for role in roles}
-    ports = {role: each.getsockname()[1] for role, each in reservations.items()}
-    credentials = [{"accessKey": "key", "secretKey": "secret"}]
-    identity = {
-        "name": "test",
-        "credentials": credentials,
-        "actions": ["Admin", "Read", "Write", "List"],
-    }
-    (tmp_path / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    new_job(1).process(
-        *[
-            "weed",
-            "server",
-            "-s3",
-            "-ip=127.0.0.1",
-            "-master.telemetry=false",
-            "-s3.port.iceberg=0",
-        ],
-        *["-master.volumeSizeLimitMB=100", "-volume.max=20", "-master.peers=none"],
-        *[f"-dir={tmp_path}", f"-s3.config={tmp_path}/s3.json"],
-        *[f"-{role}={port}" for role, port in ports.items()],
-    )
-
-    def has_bucket():
-        with suppress(OSError):
-            socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
-            url = f"http://127.0.0.1:{ports['filer.port']}/buckets/bucket/"
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            return opener.open(urllib.request.Request(url, method="POST")).status == 201
-
-    eventually(has_bucket)
-    variables = {
-        "GRADMILL_CHECKPOINT_DIR": "s3://bucket/my run",
-        "AWS_ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}",
-        "AWS_ALLOW_HTTP": "true",
-        "AWS_ACCESS_KEY_ID": "key",
-        "AWS_SECRET_ACCESS_KEY": "secret",
-        "NO_PROXY": "127.0.0.1",
-    }
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    yield
-    for each in reservations.values():
-        each.close()
-
-
-def test_checkpoints_in_s3(new_job, s3, monkeypatch):
-    def create(kv):
-        kv.init("w", np.zeros(700_000, np.float32), optimizer=gm.Adam())
-        kv.init_table("t", 2)
-
-    def step(kv):
-        kv.push_rows("t", [1], np.ones((1, 2), np.float32))
-        return kv.pushpull("w", np.arange(700_000, dtype=np.float32) - kv.pull("w") * 1e9)
-
-    def save(kv):
-        create(kv)
-        with pytest.raises(gm.NoCheckpointError, match="s3://bucket/my run"):
-            kv.load("latest")
-        for name in ["a", "b=1", "c", "b=1"]:
-            step(kv)
-            kv.save(name)
-        return step(kv)
-
-    def load(kv):
-        create(kv)
-        assert kv.load("latest") == b""
-        assert kv.pull_rows("t", [1]).tolist() == [[2, 2]]
-        return step(kv)
-
-    def be_refused(kv):
-        with pytest.raises(gm.CheckpointError, match=r"cannot write s3://bucket/my run/d/.*403"):
-            kv.save("d")
-
-    job = new_job(2, 2, GRADMILL_CHECKPOINT_KEEP=2)
-    np.testing.assert_array_equal(job.run(save), new_job(2, 3).run(load))
-    with monkeypatch.context() as patch:
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-        new_job(1).run(be_refused)
-    listed = json.loads(job.process(GRADMILL, "checkpoint", "list", "--json").ends_with(0))
-    assert [each["name"] for each in listed["checkpoints"]] == ["c", "b=1"]

@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::checkpoint::{
-    Checkpoint, Contents, Draft, Folder, Location, Name, Part, SavedKey,
+    Author, Checkpoint, Contents, Draft, Folder, Id, Location, Name, Part, Run, SavedKey,
 };
 use gradmill_common::config::NodeConfig;
 use gradmill_common::key::Key;
-use gradmill_common::protocol::checkpoint::{BUSY, Order, Staged, garbled};
+use gradmill_common::optim::StateKind;
+use gradmill_common::protocol::checkpoint::{CLERK, Found, Order, Staged, garbled};
 use gradmill_common::protocol::data::{KeyId, SliceId};
 use gradmill_common::protocol::job::Job;
 use gradmill_common::{Error, Result, runtime};
@@ -20,13 +22,16 @@ use crate::service::Inputs;
 use crate::share::ShareEvent;
 use crate::store::{Computed, Restored, Store};
 
-/// A file is whole in memory, twice, while it is written. S3 must take it in one request.
-const FILE_BYTES: usize = 32 << 20;
-
 /// The slices of a server.
 type Stores = Vec<(SliceId, Arc<Store>)>;
 
-type StagedSlice = (SliceId, Arc<Store>, Restored);
+/// A checkpoint that has been read and checked, and is not yet in place.
+struct Loading {
+    checkpoint: Checkpoint,
+    slices: Vec<(SliceId, Arc<Store>, Restored)>,
+    /// On the clerk, if all keys are loaded: the run that the job then continues.
+    run: Option<Run>,
+}
 
 struct Errand {
     worker: u32,
@@ -40,7 +45,6 @@ pub(crate) struct Checkpoints(UnboundedSender<Errand>);
 
 /// The one draft that may be committed, with the notes that have come for it.
 struct Claim {
-    id: u64,
     epoch: u64,
     draft: Draft,
     notes: Contents,
@@ -53,10 +57,11 @@ struct Keeper {
     keep: Option<NonZeroUsize>,
     inputs: Inputs,
     /// By worker: the last draft that it has begun here.
-    drafts: BTreeMap<u32, (u64, Draft)>,
+    drafts: BTreeMap<u32, Draft>,
     /// On the clerk.
     claim: Option<Claim>,
-    staged: Option<(Checkpoint, Vec<StagedSlice>)>,
+    run: Run,
+    staged: Option<Loading>,
     /// By worker: the checkpoint whose notes it is reading, without loading it.
     consulted: BTreeMap<u32, Checkpoint>,
 }
@@ -76,6 +81,7 @@ impl Checkpoints {
             inputs,
             drafts: BTreeMap::new(),
             claim: None,
+            run: Run::new(Id(job.id)),
             staged: None,
             consulted: BTreeMap::new(),
         };
@@ -105,58 +111,54 @@ impl Keeper {
             Order::Claim { epoch, yields: true, .. }
                 if self.claim.as_ref().is_some_and(|other| other.epoch >= epoch) =>
             {
-                return Ok(BUSY.into());
+                return reply(&None::<Author>);
             }
-            Order::Claim { name, draft: id, epoch, .. } => {
-                self.claim = Some(Claim {
-                    id,
-                    epoch,
-                    draft: self.open(name, id)?,
-                    notes: Contents::default(),
-                })
+            Order::Claim { name, draft, epoch, .. } => {
+                let author = self.run.author();
+                let draft = self.open(name, author, draft)?;
+                self.claim = Some(Claim { epoch, draft, notes: Contents::default() });
+                return reply(&Some(author));
             }
-            Order::Begin { name, draft: id } => {
-                drop(self.drafts.insert(worker, (id, self.open(name, id)?)))
+            Order::Begin { name, author, draft } => {
+                self.drafts.insert(worker, self.open(name, author, draft)?);
             }
             Order::WriteNote { draft: id, kind } => {
-                let Claim { draft, notes, .. } =
-                    self.claim.as_mut().filter(|claim| claim.id == id).ok_or_else(interrupted)?;
+                let claim = self.claim.as_mut().filter(|claim| claim.draft.id() == id);
+                let Claim { draft, notes, .. } = claim.ok_or_else(interrupted)?;
                 draft.write_note(kind, worker, payload, notes).await?
             }
             Order::Write { draft: id } => {
                 write(self.draft(worker, id)?, rank, &stores, &self.inputs).await?
             }
             Order::Commit { draft: id } => {
-                let Claim { draft, notes, .. } =
-                    self.claim.take_if(|claim| claim.id == id).ok_or_else(interrupted)?;
-                draft.commit(notes, servers, keep.map(usize::from)).await?
+                let claim = self.claim.take_if(|claim| claim.draft.id() == id);
+                let Claim { draft, notes, .. } = claim.ok_or_else(interrupted)?;
+                draft.commit(notes, servers, &mut self.run, keep.map(usize::from)).await?
             }
             Order::Discard { draft: id } => {
-                self.claim.take_if(|claim| claim.id == id);
+                self.claim.take_if(|claim| claim.draft.id() == id);
                 self.draft(worker, id)?.discard().await?
             }
             Order::Stage { name, keys } => {
                 let keys = keys.map(BTreeSet::<KeyId>::from_iter);
                 stores.retain(|(id, _)| keys.as_ref().is_none_or(|keys| keys.contains(&id.key)));
-                return found(self.stage(&name, stores).await);
+                return found(self.stage(&name, stores, keys.is_none()).await);
             }
-            Order::Consult { name } => {
-                let checkpoint = async { Folder::open(&self.location)?.find(&name).await }.await;
-                return found(
-                    checkpoint
-                        .map(|found| self.consulted.entry(worker).insert_entry(found).get().id()),
-                );
-            }
+            Order::Consult { name } => return found(self.consult(worker, &name).await),
             Order::ReadNote { kind, piece, is_staged: false } => {
                 let checkpoint = self.consulted.get(&worker).ok_or_else(nothing_staged)?;
                 return checkpoint.read_note(kind, worker, piece).await;
             }
             Order::ReadNote { kind, piece, is_staged: true } => {
-                let (checkpoint, _) = self.staged.as_ref().ok_or_else(nothing_staged)?;
+                let Loading { checkpoint, .. } = self.staged.as_ref().ok_or_else(nothing_staged)?;
                 return checkpoint.read_note(kind, worker, piece).await;
             }
             Order::Install => {
-                for (id, store, restored) in self.staged.take().ok_or_else(nothing_staged)?.1 {
+                let Loading { slices, run, .. } = self.staged.take().ok_or_else(nothing_staged)?;
+                if let Some(run) = run {
+                    self.run = run;
+                }
+                for (id, store, restored) in slices {
                     let value = store.install(restored)?;
                     self.inputs.computed([(id, Computed::Loaded(value).into())]);
                 }
@@ -166,22 +168,29 @@ impl Keeper {
         Ok(Bytes::new())
     }
 
-    fn open(&self, name: Name, id: u64) -> Result<Draft> {
-        Draft::new(Folder::for_writing(&self.location)?, name, id)
+    fn open(&self, name: Name, author: Author, id: Id) -> Result<Draft> {
+        Draft::new(Folder::for_writing(&self.location)?, name, author, id)
     }
 
-    fn draft(&self, worker: u32, id: u64) -> Result<&Draft> {
-        self.drafts
-            .get(&worker)
-            .filter(|(known, _)| *known == id)
-            .map(|(_, draft)| draft)
-            .ok_or_else(interrupted)
+    fn draft(&self, worker: u32, id: Id) -> Result<&Draft> {
+        self.drafts.get(&worker).filter(|draft| draft.id() == id).ok_or_else(interrupted)
     }
 
-    /// Returns the id of the checkpoint.
-    async fn stage(&mut self, name: &Name, stores: Stores) -> Result<u64> {
+    /// For a replacement worker, "latest" may also be what the job has resumed from.
+    async fn consult(&mut self, worker: u32, name: &Name) -> Result<Found> {
+        let folder = Folder::open(&self.location)?;
+        let checkpoint = folder.find(name, |each| self.run.includes(each)).await?;
+        let found = Found { id: checkpoint.id(), states: Vec::new() };
+        self.consulted.insert(worker, checkpoint);
+        Ok(found)
+    }
+
+    /// A job that loads only some keys borrows them, and does not resume the checkpoint's run.
+    async fn stage(&mut self, name: &Name, stores: Stores, resumes: bool) -> Result<Found> {
         self.staged = None;
-        let checkpoint = Folder::open(&self.location)?.find(name).await?;
+        let folder = Folder::open(&self.location)?;
+        let checkpoint = folder.find(name, |each| self.run.has_saved(each)).await?;
+        let mut states = BTreeMap::new();
         let (mut wanted, mut found) = (BTreeMap::new(), BTreeMap::new());
         for (id, store) in &stores {
             check_key(&checkpoint, &SavedKey::of(store.spec()))?;
@@ -191,6 +200,9 @@ impl Keeper {
         let take = |part: Part, file: &str| {
             let (id, store) = wanted[&(part.key.clone(), part.slice)];
             self.inputs.event(ShareEvent::Progressed);
+            if part.slice == 0 {
+                states.insert(id.key, part.history.map(|history| history.kind()));
+            }
             store.restore(part, file, found.entry(id).or_default())
         };
         checkpoint.read_parts(spec, take).await?;
@@ -200,40 +212,49 @@ impl Keeper {
             None => Err(checkpoint.lacks(&store.spec().key, id.index as usize)),
         };
         let slices = stores.into_iter().map(complete).collect::<Result<_>>()?;
-        Ok(self.staged.insert((checkpoint, slices)).0.id())
+        let run = match resumes && self.rank == CLERK {
+            true => Some(self.run.resumed_from(&checkpoint).await),
+            false => None,
+        };
+        let id = checkpoint.id();
+        self.staged = Some(Loading { checkpoint, slices, run });
+        Ok(Found { id, states: in_ranges(states) })
     }
+}
+
+/// Joins the keys that have consecutive ids and the same kind of state.
+fn in_ranges(states: BTreeMap<KeyId, Option<StateKind>>) -> Vec<(Range<KeyId>, Option<StateKind>)> {
+    let mut ranges: Vec<(Range<KeyId>, _)> = Vec::new();
+    for (key, state) in states {
+        let next = key.saturating_add(1);
+        match ranges.last_mut() {
+            Some((keys, last)) if keys.end == key && *last == state => keys.end = next,
+            _ => ranges.push((key..next, state)),
+        }
+    }
+    ranges.truncate(Found::MAX_STATES);
+    ranges
 }
 
 /// The reply that says whether a checkpoint exists.
-fn found(id: Result<u64>) -> Result<Bytes> {
-    let staged: Staged = match id {
+fn found(result: Result<Found>) -> Result<Bytes> {
+    let staged: Staged = match result {
         Err(Error::NoCheckpoint(reason)) => Err(reason),
         other => Ok(other?),
     };
-    Ok(serde_json::to_vec(&staged).map_err(garbled)?.into())
+    reply(&staged)
+}
+
+fn reply(value: &impl serde::Serialize) -> Result<Bytes> {
+    Ok(serde_json::to_vec(value).map_err(garbled)?.into())
 }
 
 async fn write(draft: &Draft, rank: u32, stores: &Stores, inputs: &Inputs) -> Result<()> {
-    let (mut contents, mut parts, mut bytes) = (Contents::default(), Vec::new(), 0);
-    for (_, store) in stores {
-        let record = SavedKey::of(store.spec());
-        if contents.keys.last() != Some(&record) {
-            contents.keys.push(record);
-        }
-        for part in store.parts() {
-            let part = part?;
-            bytes += part.bytes();
-            parts.push(part);
-            if bytes >= FILE_BYTES {
-                draft.write_parts(rank, std::mem::take(&mut parts), &mut contents).await?;
-                inputs.event(ShareEvent::Progressed);
-                bytes = 0;
-            }
-        }
-    }
-    if !parts.is_empty() {
-        draft.write_parts(rank, parts, &mut contents).await?;
-    }
+    let mut contents = Contents::default();
+    contents.keys.extend(stores.iter().map(|(_, store)| SavedKey::of(store.spec())));
+    contents.keys.dedup();
+    let parts = Vec::from_iter(stores.iter().map(|(_, store)| store.parts())).into_iter().flatten();
+    draft.write_parts(rank, parts, &mut contents, || inputs.event(ShareEvent::Progressed)).await?;
     draft.report(rank, &contents).await
 }
 

@@ -72,7 +72,7 @@ pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
 }
 
-fn names_in(job: &Job) -> Vec<String> {
+pub fn names_in(job: &Job) -> Vec<String> {
     let listed = gradmill(&["checkpoint", "list", "--json"], &job.config).json();
     let entries = listed["checkpoints"].as_array().unwrap().iter();
     entries.map(|entry| entry["name"].as_str().unwrap().into()).collect()
@@ -85,17 +85,19 @@ fn a_checkpoint_of_two_servers_goes_on_with_the_same_bits_on_three() {
 }
 
 #[test]
-fn a_checkpoint_of_format_1_still_loads() {
+fn a_checkpoint_of_each_format_still_loads() {
     let straight = Job::new(2, 1).start().run(|kv| {
         create(kv, FIXTURE_LENGTH);
         train(kv, FIXTURE_LENGTH, 0..20)
     });
-    let resumed = job_in(fixtures(), 2, 1).start().run(|kv| {
-        create(kv, FIXTURE_LENGTH);
-        assert_eq!(kv.load("format-1").unwrap(), format!("of worker {}", kv.rank()).as_bytes());
-        train(kv, FIXTURE_LENGTH, 10..20)
-    });
-    assert_eq!(resumed, straight);
+    for name in ["format-1", "format-2"] {
+        let resumed = job_in(fixtures(), 2, 1).start().run(move |kv| {
+            create(kv, FIXTURE_LENGTH);
+            assert_eq!(kv.load(name).unwrap(), format!("of worker {}", kv.rank()).as_bytes());
+            train(kv, FIXTURE_LENGTH, 10..20)
+        });
+        assert_eq!(resumed, straight);
+    }
 }
 
 /// Every name and order of state that the format has, and a key of two slices.
@@ -193,7 +195,7 @@ fn every_damaged_or_missing_file_is_refused_by_name_and_changes_nothing() {
         let saved = train(kv, 5, 0..2);
         kv.save("a", b"extra").unwrap();
         let later = train(kv, 5, 2..3);
-        for file in files_in(&root) {
+        for file in files_in(&root.join("a")) {
             let (whole, name) = (std::fs::read(&file).unwrap(), file.to_str().unwrap());
             let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 4], &whole[at + 1..]].concat();
             let size = whole.len();
@@ -209,8 +211,8 @@ fn every_damaged_or_missing_file_is_refused_by_name_and_changes_nothing() {
             std::fs::write(&file, whole).unwrap();
         }
         std::fs::create_dir(root.join("b")).unwrap();
-        std::fs::write(root.join("b/manifest.json"), r#"{"format": 2}"#).unwrap();
-        assert_refused(kv.load("b"), &["b/manifest.json", "format 2"]);
+        std::fs::write(root.join("b/manifest.json"), r#"{"format": 3}"#).unwrap();
+        assert_refused(kv.load("b"), &["b/manifest.json", "format 3"]);
         assert_eq!(train(kv, 5, 0..0), later);
         kv.load("a").unwrap();
         assert_eq!(train(kv, 5, 0..0), saved);

@@ -3,6 +3,7 @@
 
 mod access;
 mod chaos;
+mod checkpoint_runs;
 mod checkpoints;
 mod compression;
 mod cuts;

@@ -14,4 +14,6 @@ mod store;
 pub mod train;
 
 pub use client::Delivery;
-pub use store::{Arrays, Ids, InitOptions, Keys, Notes, Pending, TableOptions, Transfer, Worker};
+pub use store::{
+    Arrays, Ids, InitOptions, Keys, Loaded, Notes, Pending, TableOptions, Transfer, Worker,
+};

@@ -1,12 +1,13 @@
 //! Reads a checkpoint that has its manifest, and checks all that it reads.
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 
-use super::draft::path_in;
+use super::folder::PARALLEL_REQUESTS;
 use super::listing::manifest_of;
-use super::manifest::FileRecord;
+use super::manifest::{FileRecord, Origin};
 use super::parts::PartFile;
-use super::{Folder, Manifest, Name, NoteKind, Part, damaged};
+use super::{Folder, Id, Manifest, Name, NoteKind, Part, damaged};
 use crate::key::{Key, KeySpec};
 use crate::protocol::data::MAX_COMMAND_BYTES;
 use crate::{Error, Result};
@@ -18,36 +19,55 @@ pub struct Checkpoint {
     pub(super) folder: Folder,
     pub name: Name,
     pub manifest: Manifest,
+    /// It was copied, linked or renamed to where it is, rather than saved there.
+    pub is_copy: bool,
 }
 
 impl Checkpoint {
     /// Differs from that of any other, even of the same name.
-    pub fn id(&self) -> u64 {
-        self.manifest.draft
+    pub fn id(&self) -> Id {
+        self.manifest.id
+    }
+
+    /// Who has saved it here. `None` for a copy, and for format 1, so that no run owns those.
+    pub(super) fn origin(&self) -> Option<&Origin> {
+        self.manifest.origin.as_ref().filter(|_| !self.is_copy)
     }
 
     /// Hands each part for which `wanted` gives a key to `take`, with the name of its file. It reads
-    /// only those, a file at a time.
+    /// only those, a few files at a time.
     pub async fn read_parts<'a>(
         &self,
         wanted: impl Fn(&Key, usize) -> Option<&'a KeySpec>,
         mut take: impl FnMut(Part, &str) -> Result<()>,
     ) -> Result<()> {
-        for record in &self.manifest.contents.files {
-            let (path, header) = (self.path(record), self.read_checked(record).await?);
-            let file = PartFile::decode(self.folder.show(&path), &header, record.bytes)?;
-            let parts = file.slices().enumerate();
-            let parts = Vec::from_iter(
-                parts.filter_map(|(number, (key, slice))| Some((number, wanted(key, slice)?))),
-            );
-            let ranges = parts.iter().map(|&(number, _)| file.ranges(number));
-            let ranges = ranges.collect::<Result<Vec<_>>>()?.into_flattened();
-            let read = self.folder.read_ranges(&path, &ranges).await?;
-            for ((number, spec), tensors) in parts.into_iter().zip(read.as_chunks().0) {
-                take(file.part(number, spec, tensors.clone())?, file.name())?;
+        for records in self.manifest.contents.files.chunks(PARALLEL_REQUESTS) {
+            let reads =
+                Vec::from_iter(records.iter().map(|record| self.read_file(record, &wanted)));
+            for (record, parts) in records.iter().zip(try_join_all(reads).await?) {
+                let file = self.folder.show(&self.path(record));
+                parts.into_iter().try_for_each(|part| take(part, &file))?;
             }
         }
         Ok(())
+    }
+
+    async fn read_file<'a>(
+        &self,
+        record: &FileRecord,
+        wanted: &impl Fn(&Key, usize) -> Option<&'a KeySpec>,
+    ) -> Result<Vec<Part>> {
+        let (path, header) = (self.path(record), self.read_checked(record).await?);
+        let file = PartFile::decode(self.folder.show(&path), &header, record.bytes)?;
+        let parts = file.slices().enumerate();
+        let parts = Vec::from_iter(
+            parts.filter_map(|(number, (key, slice))| Some((number, wanted(key, slice)?))),
+        );
+        let ranges = parts.iter().map(|&(number, _)| file.ranges(number));
+        let ranges = ranges.collect::<Result<Vec<_>>>()?.into_flattened();
+        let read = self.folder.read_ranges(&path, &ranges).await?;
+        let parts = parts.into_iter().zip(read.as_chunks().0);
+        parts.map(|((number, spec), tensors)| file.part(number, spec, tensors.clone())).collect()
     }
 
     /// A piece of a worker's note, or of the lowest rank's if it has none. Past the end it is empty.
@@ -92,6 +112,6 @@ impl Checkpoint {
     }
 
     fn path(&self, record: &FileRecord) -> String {
-        path_in(&self.name, self.id(), &record.name)
+        format!("{}/{}/{}", self.name, self.manifest.draft(), record.name)
     }
 }

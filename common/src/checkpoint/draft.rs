@@ -4,55 +4,69 @@
 //! new manifest takes the place of its own.
 
 use bytes::Bytes;
+use futures_util::TryStreamExt;
+use futures_util::stream::FuturesOrdered;
 
-use super::folder::cannot;
+use super::folder::{PARALLEL_REQUESTS, cannot};
+use super::id::{Author, DraftId, Id};
 use super::listing::manifest_of;
-use super::manifest::FileRecord;
-use super::{Contents, Folder, Listing, Manifest, Name, NoteKind, Part, damaged, parts};
+use super::manifest::{FileRecord, Origin};
+use super::{Contents, Folder, Listing, Manifest, Name, NoteKind, Part, Run, damaged, parts};
 use crate::{Error, Result};
 
-const PREFIX: &str = "data-";
+/// A file is closed once it has this size. It is whole in memory while it is written.
+const FILE_BYTES: usize = 16 << 20;
 
 /// One server's view of it.
 #[derive(Debug)]
 pub struct Draft {
     folder: Folder,
     name: Name,
-    id: u64,
-}
-
-fn subfolder(draft: u64) -> String {
-    format!("{PREFIX}{draft:016x}")
-}
-
-/// Undoes [`subfolder`].
-pub(super) fn draft_in(folder: &str) -> Option<u64> {
-    u64::from_str_radix(folder.strip_prefix(PREFIX)?, 16).ok().filter(|&id| subfolder(id) == folder)
+    author: Author,
+    id: Id,
 }
 
 impl Draft {
     /// `id` is drawn at random, and is the same on every server.
-    pub fn new(folder: Folder, name: Name, id: u64) -> Result<Self> {
+    pub fn new(folder: Folder, name: Name, author: Author, id: Id) -> Result<Self> {
         if folder.is_link(&name) {
             let link = folder.show(&name.to_string());
             return Err(Error::Checkpoint(format!("{link} is a link; save under another name")));
         }
-        Ok(Self { folder, name, id })
+        Ok(Self { folder, name, author, id })
     }
 
-    /// Writes one file of a server, and adds it to `contents`.
+    /// The id that it was made with.
+    pub fn id(&self) -> Id {
+        self.id
+    }
+
+    /// Writes all parts of a server, several files at a time, and adds the files to `contents`.
+    /// It calls `progressed` after each file.
     pub async fn write_parts(
         &self,
         server: u32,
-        parts: Vec<Part>,
+        mut parts: impl Iterator<Item = Result<Part>>,
         contents: &mut Contents,
+        progressed: impl Fn(),
     ) -> Result<()> {
-        let name = format!("server-{server}-{}.safetensors", contents.files.len());
-        let (file, header_bytes) =
-            parts::encode(&parts).map_err(|error| cannot("write", self.show(&name), error))?;
-        drop(parts);
-        contents.files.push(self.write(name, file.into(), header_bytes).await?);
-        Ok(())
+        let mut writes = FuturesOrdered::new();
+        loop {
+            while writes.len() < PARALLEL_REQUESTS
+                && let Some(batch) = next_file(&mut parts)?
+            {
+                let number = contents.files.len() + writes.len();
+                let name = format!("server-{server}-{number}.safetensors");
+                let (file, header_bytes) = parts::encode(&batch)
+                    .map_err(|error| cannot("write", self.show(&name), error))?;
+                writes.push_back(self.write(name, file.into(), header_bytes));
+            }
+            match writes.try_next().await? {
+                Some(record) => contents.files.push(record),
+                None => return Ok(()),
+            }
+            progressed();
+        }
     }
 
     /// Writes the next piece of a worker's note, and adds it to `contents`.
@@ -76,46 +90,41 @@ impl Draft {
         self.folder.write(&self.path(&name), text.into()).await
     }
 
-    /// Writes the manifest, from `notes` and the reports of all servers. Then it removes what that
-    /// replaces, and all but the last `keep` checkpoints.
+    /// Writes the manifest, from `notes` and the reports of all servers. Then it tidies the folder,
+    /// and keeps only the last `keep` checkpoints of `run`.
     pub async fn commit(
         &self,
-        mut notes: Contents,
+        notes: Contents,
         servers: u32,
+        run: &mut Run,
         keep: Option<usize>,
     ) -> Result<()> {
+        let mut contents = notes;
         for server in 0..servers {
-            notes.merge(self.take_report(server).await?);
+            contents.merge(self.take_report(server).await?);
         }
-        let Listing { whole: mut earlier, problems } = self.folder.list().await?;
-        let next = earlier.last().map_or(0, |last| last.manifest.sequence.saturating_add(1));
-        // One that cannot be read just now may be the latest, and the time is past any count.
-        let millis = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        let sequence = if problems.is_empty() { next } else { next.max(millis) };
-        let (manifest, file) = (Manifest::new(sequence, self.id, notes), manifest_of(&self.name));
+        let folder = self.folder.claim_id().await?;
+        let listing = self.folder.list().await?;
+        let ancestors = run.ancestors_among(&listing.whole);
+        let origin = Origin { folder, name: self.name.clone(), author: self.author, ancestors };
+        self.check_is_whole(&contents).await?;
+
+        let manifest = Manifest::new(next_sequence(&listing), self.id, origin, contents);
+        let file = manifest_of(&self.name);
         let text = manifest.encode().map_err(|error| cannot("write", &file, error))?;
         self.folder.write(&file, text.into()).await?;
 
-        earlier.retain(|old| old.name != self.name && !self.folder.is_link(&old.name));
-        earlier.truncate(keep.map_or(0, |keep| (earlier.len() + 1).saturating_sub(keep)));
-        let tidy = async {
-            self.remove_other_drafts(&self.name).await?;
-            for old in earlier {
-                self.folder.remove(&manifest_of(&old.name)).await?;
-                self.remove_other_drafts(&old.name).await?;
-            }
-            Ok(())
-        };
-        tidy.await
-            .unwrap_or_else(|error: Error| tracing::warn!("saved {}, but {error}", self.name));
+        if let Err(error) = run.tidy(&self.folder, &self.name, listing.whole, keep).await {
+            tracing::warn!("saved {}, but {error}", self.name);
+        }
         Ok(())
     }
 
     /// Removes its files, unless a commit that seemed to fail has taken effect.
     pub async fn discard(&self) -> Result<()> {
-        match self.folder.committed(self.name.clone()).await? {
-            Some(checkpoint) if checkpoint.manifest.draft == self.id => Ok(()),
-            _ => self.folder.remove_all(&self.name, &subfolder(self.id)).await,
+        match self.folder.manifest(&self.name).await? {
+            Some(manifest) if manifest.id == self.id => Ok(()),
+            _ => self.folder.remove_all(&self.name, &self.subfolder().to_string()).await,
         }
     }
 
@@ -128,16 +137,23 @@ impl Draft {
                 self.show(&name)
             )));
         };
-        self.folder.remove(&self.path(&name)).await?;
+        // A bucket may allow no deletes at all. The report then stays, and does no harm.
+        let _refused = self.folder.remove(&self.path(&name)).await;
         serde_json::from_slice(&text).map_err(|error| damaged(&self.show(&name), error))
     }
 
-    /// It touches no folder that a draft could not have made.
-    async fn remove_other_drafts(&self, name: &Name) -> Result<()> {
-        for folder in self.folder.subfolders(&name.to_string()).await? {
-            if draft_in(&folder).is_some_and(|id| id != self.id) {
-                self.folder.remove_all(name, &folder).await?;
-            }
+    /// Another job that saves under the same name removes this draft, and so may a user.
+    async fn check_is_whole(&self, contents: &Contents) -> Result<()> {
+        let check = async |record: &FileRecord| {
+            let size = self.folder.size(&self.path(&record.name)).await?;
+            size.map(drop).ok_or_else(|| {
+                let file = self.show(&record.name);
+                Error::Checkpoint(format!("{file} was removed before the save was complete"))
+            })
+        };
+        for records in Vec::from_iter(contents.records()).chunks(PARALLEL_REQUESTS) {
+            let checks = Vec::from_iter(records.iter().map(|record| check(record)));
+            futures_util::future::try_join_all(checks).await?;
         }
         Ok(())
     }
@@ -148,8 +164,12 @@ impl Draft {
         Ok(FileRecord { name, bytes, checked_bytes: checked as u64, crc32 })
     }
 
+    fn subfolder(&self) -> DraftId {
+        DraftId { author: Some(self.author), save: self.id }
+    }
+
     fn path(&self, file: &str) -> String {
-        path_in(&self.name, self.id, file)
+        format!("{}/{}/{file}", self.name, self.subfolder())
     }
 
     fn show(&self, file: &str) -> String {
@@ -157,8 +177,24 @@ impl Draft {
     }
 }
 
-pub(super) fn path_in(name: &Name, draft: u64, file: &str) -> String {
-    format!("{name}/{}/{file}", subfolder(draft))
+/// Takes the parts of one file. Returns `None` if there are no more.
+fn next_file(parts: &mut impl Iterator<Item = Result<Part>>) -> Result<Option<Vec<Part>>> {
+    let (mut batch, mut bytes) = (Vec::new(), 0);
+    while bytes < FILE_BYTES
+        && let Some(part) = parts.next().transpose()?
+    {
+        bytes += part.bytes();
+        batch.push(part);
+    }
+    Ok((!batch.is_empty()).then_some(batch))
+}
+
+fn next_sequence(Listing { whole, problems }: &Listing) -> u64 {
+    let last = whole.last().filter(|last| last.origin().is_some());
+    let next = last.map_or(0, |last| last.manifest.sequence.saturating_add(1));
+    // A manifest that cannot be read just now may be the latest. The time is past any count.
+    let millis = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    if problems.is_empty() { next } else { next.max(millis) }
 }
 
 fn report_of(server: u32) -> String {

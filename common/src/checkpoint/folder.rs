@@ -3,27 +3,29 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ObjectStore, ObjectStoreExt};
 use tokio_stream::StreamExt;
 
-use super::{Location, Name};
+use super::{Location, Name, s3};
 use crate::error::root_cause;
 use crate::{Error, Result};
 
-const S3_PATIENCE: Duration = Duration::from_secs(60);
+/// How many files a server reads or writes at once.
+pub(super) const PARALLEL_REQUESTS: usize = 4;
 
 /// An open [`Location`].
 #[derive(Debug, Clone)]
 pub struct Folder {
     pub(super) location: Location,
+    /// For the requests that move no data.
     store: Arc<dyn ObjectStore>,
+    /// The same store, for reads and writes, which may take long on a slow link.
+    transfers: Arc<dyn ObjectStore>,
 }
 
 impl Folder {
@@ -38,22 +40,24 @@ impl Folder {
     /// A missing folder is [`Error::NoCheckpoint`].
     pub fn open(location: &Location) -> Result<Self> {
         let failed = |error| cannot("open", location, error);
-        let store: Arc<dyn ObjectStore> = match location {
+        let [store, transfers]: [Arc<dyn ObjectStore>; 2] = match location {
             Location::Local(path) if path.try_exists().is_ok_and(|exists| !exists) => {
                 return Err(Error::NoCheckpoint(format!("there is no checkpoint in {location}")));
             }
             Location::Local(path) => {
                 let store = LocalFileSystem::new_with_prefix(path).map_err(failed)?;
-                Arc::new(store.with_fsync(true))
+                let store = Arc::new(store.with_fsync(true));
+                [store.clone(), store]
             }
             Location::S3 { bucket, prefix } => {
-                let retry = RetryConfig { retry_timeout: S3_PATIENCE, ..Default::default() };
-                let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
-                let store = builder.with_retry(retry).build().map_err(failed)?;
-                Arc::new(PrefixStore::new(store, prefix.clone()))
+                let client = |patience| {
+                    let bucket = s3::client(bucket, patience).map_err(failed)?;
+                    Ok::<_, Error>(Arc::new(PrefixStore::new(bucket, prefix.clone())))
+                };
+                [client(s3::METADATA_PATIENCE)?, client(s3::TRANSFER_PATIENCE)?]
             }
         };
-        Ok(Self { location: location.clone(), store })
+        Ok(Self { location: location.clone(), store, transfers })
     }
 
     /// Whether it is a symbolic link, and so belongs to another folder.
@@ -68,14 +72,14 @@ impl Folder {
 
     /// Once this returns the file is on stable storage. Until then, it is the old one or none.
     pub(super) async fn write(&self, file: &str, bytes: Bytes) -> Result<()> {
-        let written = self.store.put(&self.path(file)?, bytes.into()).await;
+        let written = self.transfers.put(&self.path(file)?, bytes.into()).await;
         written.map(drop).map_err(self.failed("write", file))
     }
 
     /// `None` if it is missing.
     pub(super) async fn read(&self, file: &str) -> Result<Option<Bytes>> {
         let path = self.path(file)?;
-        let read = async { self.store.get(&path).await?.bytes().await };
+        let read = async { self.transfers.get(&path).await?.bytes().await };
         if_found(read.await).map_err(self.failed("read", file))
     }
 
@@ -92,7 +96,7 @@ impl Folder {
     ) -> Result<Vec<Bytes>> {
         // An empty range is an error to the store.
         let filled = Vec::from_iter(ranges.iter().filter(|range| !range.is_empty()).cloned());
-        let read = self.store.get_ranges(&self.path(file)?, &filled).await;
+        let read = self.transfers.get_ranges(&self.path(file)?, &filled).await;
         let mut read = read.map_err(self.failed("read", file))?.into_iter();
         let take = |range: &Range<u64>| (!range.is_empty()).then(|| read.next()).flatten();
         Ok(ranges.iter().map(take).map(Option::unwrap_or_default).collect())

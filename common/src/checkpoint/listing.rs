@@ -1,63 +1,151 @@
-//! Finds the checkpoints of a folder.
+//! Finds the checkpoints of a folder, and tells those that were saved there from copies.
 
-use super::draft::draft_in;
+use futures_util::{StreamExt, stream};
+
+use super::folder::PARALLEL_REQUESTS;
+use super::id::{DraftId, Id};
 use super::{Checkpoint, Folder, Manifest, Name};
 use crate::{Error, Result};
+
+/// Holds the id of the folder. A manifest with another id was copied in from elsewhere.
+const ID_FILE: &str = ".gradmill-folder";
 
 /// The checkpoints of a folder.
 #[derive(Debug, Default)]
 pub struct Listing {
-    /// Oldest first.
+    /// The copies, then those of format 1, and then the others. Each group is oldest first.
     pub whole: Vec<Checkpoint>,
     /// For each whose manifest cannot be read, why.
     pub problems: Vec<Error>,
 }
 
+/// The files of one `save`.
+pub(super) struct Subfolder {
+    pub(super) name: Name,
+    pub(super) draft: DraftId,
+    /// Whether the manifest of that name refers to it.
+    pub(super) is_committed: bool,
+}
+
 impl Folder {
     /// A folder with no manifest is no checkpoint, and is left out.
     pub async fn list(&self) -> Result<Listing> {
-        let mut listing = Listing::default();
-        for name in self.subfolders("").await?.into_iter().flat_map(Name::try_from) {
-            match self.committed(name.clone()).await {
+        let (id, mut listing) = (self.id().await?, Listing::default());
+        let read = |name: Name| async move { (self.committed(name.clone(), id).await, name) };
+        let mut manifests = stream::iter(self.names().await?).map(read).buffered(PARALLEL_REQUESTS);
+        while let Some((found, name)) = manifests.next().await {
+            match found {
                 Ok(found) => listing.whole.extend(found),
                 Err(_) if self.is_foreign(&name).await => {}
                 Err(problem) => listing.problems.push(problem),
             }
         }
-        listing.whole.sort_by_key(|checkpoint| checkpoint.manifest.sequence);
+        listing
+            .whole
+            .sort_by_key(|each| (!each.is_copy, each.origin().is_some(), each.manifest.sequence));
         Ok(listing)
     }
 
-    /// The checkpoint of this name, or the latest.
-    pub async fn find(&self, name: &Name) -> Result<Checkpoint> {
+    /// The checkpoint of this name. "latest" is the last of those for which `is_own` holds or, if
+    /// there are none, the last that was saved in this folder.
+    pub async fn find(
+        &self,
+        name: &Name,
+        is_own: impl Fn(&Checkpoint) -> bool,
+    ) -> Result<Checkpoint> {
         if !name.is_latest() {
             let file = self.show(&manifest_of(name));
             let missing =
                 || Error::NoCheckpoint(format!("there is no checkpoint {name}: {file} is missing"));
-            return self.committed(name.clone()).await?.ok_or_else(missing);
+            return self.committed(name.clone(), self.id().await?).await?.ok_or_else(missing);
         }
         let Listing { mut whole, problems } = self.list().await?;
         // It might be the latest, and to go further back in silence would lose work.
         if let Some(problem) = problems.first() {
             return Err(Error::Checkpoint(format!("{problem}. Remove it, or name a checkpoint")));
         }
-        let missing =
-            || Error::NoCheckpoint(format!("there is no checkpoint in {}", self.location));
-        whole.pop().ok_or_else(missing)
+        if let Some(own) = whole.iter().rposition(is_own) {
+            whole.truncate(own + 1);
+        }
+        let folder = &self.location;
+        match whole.pop() {
+            None => Err(Error::NoCheckpoint(format!("there is no checkpoint in {folder}"))),
+            Some(Checkpoint { is_copy: true, name, .. }) => {
+                let reason = format!(
+                    "no checkpoint has been saved in {folder}. One that was copied in, as {name} \
+                     was, is never the latest; load it by its name"
+                );
+                // A script that finds no checkpoint usually starts from the beginning, in silence.
+                tracing::warn!("{reason}");
+                Err(Error::NoCheckpoint(reason))
+            }
+            Some(latest) => Ok(latest),
+        }
     }
 
-    pub(super) async fn committed(&self, name: Name) -> Result<Option<Checkpoint>> {
-        let file = manifest_of(&name);
-        let Some(bytes) = self.read(&file).await? else { return Ok(None) };
-        let manifest = Manifest::decode(&self.show(&file), &bytes)?;
-        Ok(Some(Checkpoint { folder: self.clone(), name, manifest }))
+    /// Returns the id of the folder, and gives it one if it has none.
+    pub(super) async fn claim_id(&self) -> Result<Id> {
+        if let Some(id) = self.id().await? {
+            return Ok(id);
+        }
+        let id = Id(rand::random());
+        self.write(ID_FILE, format!("{id}\n").into()).await.map(|()| id)
+    }
+
+    /// The subfolders of all saves. Links, and names whose manifest cannot be read, are left out.
+    pub(super) async fn draft_subfolders(&self) -> Result<Vec<Subfolder>> {
+        let mut names = self.names().await?;
+        names.retain(|name| !self.is_link(name));
+        let read = |name: Name| async move {
+            // In this order, so that a save which commits in between counts as committed.
+            let drafts = self.drafts_of(&name).await.ok()?;
+            let committed = self.manifest(&name).await.ok()?.map(|manifest| manifest.draft());
+            Some(drafts.into_iter().map(move |draft| Subfolder {
+                name: name.clone(),
+                draft,
+                is_committed: committed == Some(draft),
+            }))
+        };
+        let found: Vec<_> =
+            stream::iter(names).map(read).buffered(PARALLEL_REQUESTS).collect().await;
+        Ok(found.into_iter().flatten().flatten().collect())
+    }
+
+    pub(super) async fn manifest(&self, name: &Name) -> Result<Option<Manifest>> {
+        let file = manifest_of(name);
+        let bytes = self.read(&file).await?;
+        bytes.map(|bytes| Manifest::decode(&self.show(&file), &bytes)).transpose()
+    }
+
+    async fn committed(&self, name: Name, folder_id: Option<Id>) -> Result<Option<Checkpoint>> {
+        let Some(manifest) = self.manifest(&name).await? else { return Ok(None) };
+        let has_moved = manifest
+            .origin
+            .as_ref()
+            .is_some_and(|origin| Some(origin.folder) != folder_id || origin.name != name);
+        let is_copy = has_moved || self.is_link(&name);
+        Ok(Some(Checkpoint { folder: self.clone(), name, manifest, is_copy }))
+    }
+
+    async fn id(&self) -> Result<Option<Id>> {
+        let Some(bytes) = self.read(ID_FILE).await? else { return Ok(None) };
+        let id = String::from_utf8_lossy(&bytes).trim().parse();
+        id.map(Some).map_err(|error| super::damaged(&self.show(ID_FILE), error))
+    }
+
+    async fn names(&self) -> Result<Vec<Name>> {
+        Ok(self.subfolders("").await?.into_iter().flat_map(Name::try_from).collect())
+    }
+
+    async fn drafts_of(&self, name: &Name) -> Result<Vec<DraftId>> {
+        let subfolders = self.subfolders(&name.to_string()).await?;
+        Ok(subfolders.iter().filter_map(|subfolder| DraftId::of_subfolder(subfolder)).collect())
     }
 
     /// Whether it is some other program's. A checkpoint of any format has the subfolder of a draft.
     async fn is_foreign(&self, name: &Name) -> bool {
-        let (name, has_no_draft) =
-            (name.to_string(), |all: Vec<String>| all.iter().all(|each| draft_in(each).is_none()));
-        name == "lost+found" || self.subfolders(&name).await.is_ok_and(has_no_draft)
+        name.to_string() == "lost+found"
+            || self.drafts_of(name).await.is_ok_and(|drafts| drafts.is_empty())
     }
 }
 

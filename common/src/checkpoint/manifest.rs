@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::damaged;
+use super::id::{Author, DraftId, Id};
+use super::{Name, damaged};
 use crate::dtype::{DType, Layout};
 use crate::key::{Key, KeySpec, SLICE_BYTES};
 use crate::table::{PARTITIONS, TableSpec};
 use crate::{Error, Result};
 
 /// The version that is written. A later one must go on reading all earlier ones.
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 
 const PARTITION_HASH: &str = "splitmix64";
 
@@ -33,14 +34,26 @@ pub struct Manifest {
     pub sequence: u64,
     /// Since the start of 1970, in UTC.
     pub saved_at_seconds: u64,
-    /// Names the folder of its files. Each `save` draws its own.
-    #[serde(rename = "id", serialize_with = "to_hex", deserialize_with = "from_hex")]
-    pub(super) draft: u64,
+    /// Each `save` draws its own.
+    pub(super) id: Id,
+    /// Format 1 does not record it.
+    pub(super) origin: Option<Origin>,
     pub(super) slice_bytes: usize,
     pub(super) partitions: usize,
     pub(super) partition_hash: String,
     /// Those of all servers.
     pub contents: Contents,
+}
+
+/// Where a checkpoint was saved, and by whom.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Origin {
+    pub(super) folder: Id,
+    pub(super) name: Name,
+    #[serde(flatten)]
+    pub(super) author: Author,
+    /// Those of the author's [`Run`](super::Run).
+    pub(super) ancestors: BTreeMap<Id, u64>,
 }
 
 /// What some servers have written.
@@ -118,8 +131,11 @@ impl Contents {
 
     /// The size of all its files.
     pub fn bytes(&self) -> u64 {
-        let notes = self.notes.values().flat_map(BTreeMap::values).flatten();
-        self.files.iter().chain(notes).fold(0, |total, file| total.saturating_add(file.bytes))
+        self.records().fold(0, |total, file| total.saturating_add(file.bytes))
+    }
+
+    pub(super) fn records(&self) -> impl Iterator<Item = &FileRecord> {
+        self.files.iter().chain(self.notes.values().flat_map(BTreeMap::values).flatten())
     }
 
     pub(super) fn merge(&mut self, other: Self) {
@@ -132,16 +148,22 @@ impl Contents {
 }
 
 impl Manifest {
-    pub(super) fn new(sequence: u64, draft: u64, contents: Contents) -> Self {
+    pub(super) fn new(sequence: u64, id: Id, origin: Origin, contents: Contents) -> Self {
         Self {
             sequence,
             saved_at_seconds: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-            draft,
+            id,
+            origin: Some(origin),
             slice_bytes: SLICE_BYTES,
             partitions: PARTITIONS,
             partition_hash: PARTITION_HASH.into(),
             contents,
         }
+    }
+
+    /// The subfolder that holds its files.
+    pub(super) fn draft(&self) -> DraftId {
+        DraftId { author: self.origin.as_ref().map(|origin| origin.author), save: self.id }
     }
 
     pub(super) fn encode(&self) -> serde_json::Result<Vec<u8>> {
@@ -157,9 +179,9 @@ impl Manifest {
         }
         let unreadable = |error| damaged(file, error);
         let Version { format } = serde_json::from_slice(bytes).map_err(unreadable)?;
-        if format != FORMAT {
+        if !(1..=FORMAT).contains(&format) {
             return Err(Error::Checkpoint(format!(
-                "{file} has format {format}, but this gradmill reads only format {FORMAT}; upgrade it"
+                "{file} has format {format}, but this gradmill reads formats 1 to {FORMAT}; upgrade it"
             )));
         }
         let Envelope { crc32, checkpoint, .. } =
@@ -174,13 +196,4 @@ impl Manifest {
         }
         Ok(manifest)
     }
-}
-
-/// As a JSON number, many programs would round it.
-fn to_hex<S: Serializer>(id: &u64, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&format_args!("{id:016x}"))
-}
-
-fn from_hex<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    u64::from_str_radix(&String::deserialize(deserializer)?, 16).map_err(serde::de::Error::custom)
 }

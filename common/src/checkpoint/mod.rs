@@ -6,20 +6,25 @@
 mod committed;
 mod draft;
 mod folder;
+mod id;
 mod listing;
 mod location;
 mod manifest;
 mod name;
 mod parts;
+mod run;
+mod s3;
 
 pub use self::committed::Checkpoint;
 pub use self::draft::Draft;
 pub use self::folder::Folder;
+pub use self::id::{Author, Id};
 pub use self::listing::Listing;
 pub use self::location::Location;
 pub use self::manifest::{Contents, Manifest, NoteKind, SavedKey};
 pub use self::name::Name;
 pub use self::parts::Part;
+pub use self::run::Run;
 use crate::Error;
 
 /// The error for a file that is not as it was written.

@@ -150,11 +150,6 @@ impl PartFile {
         Ok(Self { name, header_bytes, tensors, labels })
     }
 
-    /// The file, as errors name it.
-    pub(super) fn name(&self) -> &str {
-        &self.name
-    }
-
     /// The key and slice of each of its parts.
     pub(super) fn slices(&self) -> impl Iterator<Item = (&Key, usize)> {
         self.labels.iter().map(|label| (&label.key, label.slice))

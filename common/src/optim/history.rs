@@ -1,5 +1,7 @@
 //! What an optimizer's state means. Checkpoints hold these types, so their names must stay.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Convention, Rule, Settings, Step};
@@ -12,6 +14,16 @@ enum Family {
     RmsProp,
     Adam,
     Ftrl,
+}
+
+/// Optimizers of the same kind can go on from each other's state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateKind(Family, Convention);
+
+impl fmt::Display for StateKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{:?} in the {:?} convention", self.0, self.1).to_lowercase())
+    }
 }
 
 /// The steps that have built up the state of a slice or a partition.
@@ -39,8 +51,12 @@ impl History {
 
     /// Whether the state means the same under these settings.
     pub fn suits(&self, settings: &Settings) -> bool {
-        let Self { family, convention, .. } = Self::new(settings);
-        (self.family, self.convention) == (family, convention)
+        self.kind() == Self::new(settings).kind()
+    }
+
+    /// The kind of optimizer that has taken these steps.
+    pub fn kind(&self) -> StateKind {
+        StateKind(self.family, self.convention)
     }
 
     /// Works out the next step, without counting it.

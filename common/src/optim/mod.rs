@@ -11,7 +11,7 @@ mod schedule;
 mod settings;
 mod step;
 
-pub use self::history::History;
+pub use self::history::{History, StateKind};
 pub use self::optimizer::Optimizer;
 pub use self::schedule::Schedule;
 pub use self::settings::{Convention, Rule, Settings};

@@ -1,48 +1,50 @@
 //! What workers order of the servers in `save` and `load`, as the body of a command.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::data::KeyId;
-use crate::checkpoint::{Name, NoteKind};
+use crate::checkpoint::{Author, Id, Name, NoteKind};
+use crate::optim::StateKind;
 use crate::{Error, Result};
 
 /// The server that keeps the workers' notes, and commits.
 pub const CLERK: u32 = 0;
 
-/// See [`Order::Claim`].
-pub const BUSY: &[u8] = b"busy";
-
 /// The clerk gets all that is not said to be for every server.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// First of all: the clerk is to keep this draft in place of any other. One that `yields` gets
-    /// the reply [`BUSY`] instead, if another is under way that began in this `epoch` or later.
+    /// First of all: the clerk is to keep this draft in place of any other. The reply is the
+    /// `Option<Author>` for `Begin`. It is `None` if this claim `yields`, and another save is under
+    /// way that began in this `epoch` or later.
     Claim {
         name: Name,
-        draft: u64,
+        draft: Id,
         epoch: u64,
         yields: bool,
     },
     /// For every server. A backup that takes over has missed both, and refuses the rest.
     Begin {
         name: Name,
-        draft: u64,
+        author: Author,
+        draft: Id,
     },
     /// Write the payload as the next piece of the sender's note.
     WriteNote {
-        draft: u64,
+        draft: Id,
         kind: NoteKind,
     },
     /// For every server: write its slices.
     Write {
-        draft: u64,
+        draft: Id,
     },
     Commit {
-        draft: u64,
+        draft: Id,
     },
     Discard {
-        draft: u64,
+        draft: Id,
     },
     /// For every server: read and check its slices of these keys, or of all, and change nothing. The
     /// reply is [`Staged`].
@@ -66,8 +68,21 @@ pub enum Order {
     Unstage,
 }
 
-/// The id of the checkpoint, or why there is none of that name.
-pub type Staged = Result<u64, String>;
+/// What a server has found, or why there is no checkpoint of that name.
+pub type Staged = Result<Found, String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub id: Id,
+    /// The optimizer state that was read for the keys whose first slice is on this server. Keys
+    /// with consecutive ids and the same kind of state share an entry.
+    pub states: Vec<(Range<KeyId>, Option<StateKind>)>,
+}
+
+impl Found {
+    /// Keeps the reply within the limit of a command. The list only serves a warning.
+    pub const MAX_STATES: usize = 10_000;
+}
 
 impl Order {
     /// A line of JSON, and then the payload.

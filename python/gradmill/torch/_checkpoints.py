@@ -1,7 +1,5 @@
 """What `kv.save` and `kv.load` do for the models and optimizers that use the store."""
 
-import io
-import pickle
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -10,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import CheckpointError, InvalidError
+from .._errors import CheckpointError
 from .._store import KVStore
+from . import _attachment
 
 _KEY_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 
@@ -59,7 +58,7 @@ class Companion:
 
     def prepare(self, kv: KVStore, is_saving: bool) -> bytes:
         try:
-            places, attachment = self._places(), self._attachment() if is_saving else b""
+            places, attachment = self._places(), self._encode() if is_saving else b""
         except Exception:
             # The others wait to hear whether this worker can take part.
             _ranks_with(kv, True)
@@ -69,11 +68,13 @@ class Companion:
         _give_keys(kv, places, publish)
         return attachment
 
-    def restore(self, kv: KVStore, attachment: bytes) -> None:
+    def decode(self, attachment: bytes) -> Any:
+        return _attachment.decode(attachment)
+
+    def restore(self, kv: KVStore, decoded: Any) -> None:
         self._fetch_all(kv)
-        saved = _unpack(attachment) if attachment else {}
         for wrapper in self._wrappers:
-            if entry := saved.get(wrapper._prefix):
+            if entry := decoded and decoded.get(wrapper._prefix):
                 _load_state(wrapper, entry["kind"], entry["state"])
 
     def resume(self, kv: KVStore, keys: list[str]) -> int:
@@ -102,19 +103,12 @@ class Companion:
                     places[tensor] = _Place(wrapper, key, tensor in served)
         return places
 
-    def _attachment(self) -> bytes:
+    def _encode(self) -> bytes:
         entries = {
-            each._prefix: {"kind": each._kind, "state": _plain(each.optimizer.state_dict())}
+            each._prefix: {"kind": each._kind, "state": each.optimizer.state_dict()}
             for each in self._wrappers
         }
-        try:
-            torch.save(entries, file := io.BytesIO())
-            _unpack(attachment := file.getvalue())
-        except (pickle.PickleError, AttributeError, TypeError) as error:
-            raise InvalidError(
-                "an optimizer's groups or state hold an object that could not be loaded safely"
-            ) from error
-        return attachment
+        return _attachment.encode(entries)
 
 
 @torch.no_grad()
@@ -176,10 +170,6 @@ def _ranks_with(kv: KVStore, flag: bool) -> list[int]:
     return np.flatnonzero(kv.allreduce(flags)).tolist()
 
 
-def _unpack(attachment: bytes) -> Any:
-    return torch.load(io.BytesIO(attachment), map_location="cpu", weights_only=True)
-
-
 def _room_for(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
@@ -189,12 +179,3 @@ def _storable(tensor: Tensor) -> Tensor:
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     wider = torch.float32 if tensor.is_floating_point() else torch.int64
     return tensor if tensor.dtype in _KEY_TYPES else tensor.to(wider)
-
-
-def _plain(value: Any) -> Any:
-    """A schedule may leave NumPy's numbers in the groups, which a safe load would refuse."""
-    if type(value) is dict:
-        return {key: _plain(each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.item() if isinstance(value, np.generic) else value

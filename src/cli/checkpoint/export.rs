@@ -46,7 +46,7 @@ struct Export {
 /// Returns a line for each file.
 pub(super) async fn run(options: Options, location: Location) -> Result<String> {
     let name = Name::try_from(options.name.clone())?;
-    let checkpoint = Folder::open(&location)?.find(&name).await?;
+    let checkpoint = Folder::open(&location)?.find(&name, |_| false).await?;
     let specs = choose(&checkpoint, &options)?;
     let (mut tables, mut lines, output) = (0.., Vec::new(), &options.output);
     let mut start = |spec: &KeySpec| Export {
@@ -160,7 +160,7 @@ impl Export {
             ("rows".into(), layout.dtype().in_safetensors(), vec![count, layout.elements()], &rows),
         ];
         let init = serde_json::json!(table).to_string();
-        let source = format!("{} {:016x}", source.name, source.id());
+        let source = format!("{} {}", source.name, source.id());
         write(&path, tensors, [("key", plain(key)), ("init", init), ("checkpoint", source)])?;
         Ok(format!("{}: {count} rows of table {key}", path.display()))
     }

@@ -37,6 +37,7 @@ struct Entry {
     saved_at: String,
     keys: usize,
     bytes: u64,
+    copied_in: bool,
 }
 
 pub(super) fn run(command: Command, config: &Config) -> Outcome {
@@ -63,7 +64,7 @@ async fn list(location: Location) -> Result<Report> {
         Err(Error::NoCheckpoint(_)) => Listing::default(),
         folder => folder?.list().await?,
     };
-    let describe = |Checkpoint { name, manifest, .. }| {
+    let describe = |Checkpoint { name, manifest, is_copy, .. }| {
         /// The end of the year 9999, past which no date can be written.
         const LAST_SECOND: u64 = 253_402_300_799;
         let time = UNIX_EPOCH + Duration::from_secs(manifest.saved_at_seconds.min(LAST_SECOND));
@@ -72,6 +73,7 @@ async fn list(location: Location) -> Result<Report> {
             saved_at: humantime::format_rfc3339_seconds(time).to_string(),
             keys: manifest.contents.keys.len(),
             bytes: manifest.contents.bytes(),
+            copied_in: is_copy,
         }
     };
     let problems = problems.iter().map(Error::to_string).collect();
@@ -81,8 +83,9 @@ async fn list(location: Location) -> Result<Report> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<20}  {:>6}  {:>14}  NAME", "SAVED", "KEYS", "BYTES")?;
-        for Entry { name, saved_at, keys, bytes } in &self.checkpoints {
-            write!(f, "\n{saved_at:<20}  {keys:>6}  {bytes:>14}  {name}")?;
+        for Entry { name, saved_at, keys, bytes, copied_in } in &self.checkpoints {
+            let remark = if *copied_in { " (copied in)" } else { "" };
+            write!(f, "\n{saved_at:<20}  {keys:>6}  {bytes:>14}  {name}{remark}")?;
         }
         self.problems.iter().try_for_each(|problem| write!(f, "\nerror: {problem}"))
     }

@@ -45,6 +45,8 @@ pub(crate) struct Running {
     pub(crate) health: Health,
     pub(crate) calls: Calls,
     pub(crate) sharing: Sharing,
+    /// For what is logged on a caller's thread.
+    pub(crate) log: tracing::Dispatch,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -65,7 +67,7 @@ impl Running {
         let task =
             run(config.clone(), job.clone(), session, sharing.clone(), inputs.clone(), receiver);
         let thread = Some(runtime::spawn("gm-worker", &config.log, task)?);
-        Ok(Self { job, health, calls: Calls(inputs), sharing, thread })
+        Ok(Self { job, health, calls: Calls(inputs), sharing, log: config.log.dispatch(), thread })
     }
 }
 

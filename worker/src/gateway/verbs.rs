@@ -195,7 +195,7 @@ impl Verbs {
 
     pub(super) fn load(&self, request: pb::LoadRequest) -> Answer<pb::LoadResponse> {
         let keys = Some(decode_keys(&request.keys)?).filter(|keys| !keys.is_empty());
-        Ok(pb::LoadResponse { extra: self.store.load_with(&request.name, keys)?.extra.into() })
+        Ok(pb::LoadResponse { extra: self.store.load_and_warn(&request.name, keys)?.into() })
     }
 
     pub(super) fn send_command(

@@ -8,7 +8,7 @@ use gradmill_common::{Error, Result};
 
 use super::Worker;
 
-/// The most of an error's message that the other workers are told.
+/// The most of a text that the other workers are told.
 const MESSAGE_BYTES: usize = 2048;
 
 impl Worker {
@@ -19,6 +19,15 @@ impl Worker {
         let table = self.add_up(table.as_flattened())?;
         let present = (0..).zip(table.as_chunks().0).filter(|(_, [count, _])| *count == 1);
         Ok(present.map(|(rank, &[_, word])| (rank, word)).collect())
+    }
+
+    /// Tells all workers the start of a text. At most one of them may give one.
+    pub(super) fn share_text(&self, own: Option<&str>) -> Result<String> {
+        let mut bytes = Vec::from_iter(own.unwrap_or_default().bytes().map(i64::from));
+        bytes.resize(MESSAGE_BYTES, 0);
+        let told = self.add_up(&bytes)?.into_iter().map(|byte| byte as u8);
+        let told = Vec::from_iter(told.take_while(|&byte| byte != 0));
+        Ok(String::from_utf8_lossy(&told).into_owned())
     }
 
     pub(super) fn add_up(&self, numbers: &[i64]) -> Result<Vec<i64>> {
@@ -60,11 +69,7 @@ impl Worker {
             return result;
         };
         let own = result.as_ref().err().filter(|_| first == self.rank()).map(Error::to_string);
-        let padded = own.unwrap_or_default().into_bytes().into_iter().chain(std::iter::repeat(0));
-        let told = self.add_up(&Vec::from_iter(padded.take(MESSAGE_BYTES).map(i64::from)))?;
-        let told =
-            Vec::from_iter(told.into_iter().map(|byte| byte as u8).take_while(|&byte| byte != 0));
-        let message = String::from_utf8_lossy(&told).into_owned();
+        let message = self.share_text(own.as_deref())?;
         result.and(Err(match status {
             IS_ABSENT => Error::NoCheckpoint(message),
             _ => Error::Checkpoint(format!("worker {first} reports: {message}")),

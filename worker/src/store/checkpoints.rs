@@ -7,10 +7,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::checkpoint::{Name, NoteKind, damaged};
+use gradmill_common::checkpoint::{Id, Name, NoteKind, damaged};
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::checkpoint::{BUSY, CLERK, Order, Staged, garbled};
+use gradmill_common::protocol::checkpoint::{CLERK, Found, Order, Staged, garbled};
 use gradmill_common::protocol::data::{MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::{Error, Result, invalid, runtime};
 
@@ -19,18 +19,31 @@ use crate::client::Call;
 
 const MAX_NOTE_BYTES: usize = 16 << 30;
 
-/// The next round of each key that is loaded, and the notes.
-type Loaded = (BTreeMap<Key, u64>, Notes<Vec<u8>>);
+/// What a worker gets from a checkpoint.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Loaded {
+    /// The next round of each key that is loaded.
+    rounds: BTreeMap<Key, u64>,
+    /// The user's own bytes.
+    pub extra: Vec<u8>,
+    /// Says which optimizers start afresh, if any do. The caller must pass it on to the user.
+    pub warning: Option<String>,
+}
 
 /// What workers keep in a checkpoint, besides what the servers have.
 #[doc(hidden)]
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Notes<B> {
+pub struct Notes<'a> {
     /// The user's.
-    pub extra: B,
+    pub extra: &'a [u8],
     /// A framework's. That of the lowest rank is kept, and every worker gets it back.
-    pub attachment: B,
+    pub attachment: &'a [u8],
 }
+
+/// Is given the checkpoint's attachment, if it has one, before anything changes. An error refuses
+/// the load on all workers.
+type OnAttachment<'a> = Option<&'a dyn Fn(&[u8]) -> Result<()>>;
 
 impl Worker {
     /// Has the servers write the weights, optimizer state and rows of all keys, under a name in their
@@ -44,22 +57,32 @@ impl Worker {
     }
 
     /// Gives all keys what they held at a `save`, on any number of servers, and returns this rank's
-    /// `extra` or, if it had none, the lowest rank's. `"latest"` names the last that was saved.
+    /// `extra` or, if it had none, the lowest rank's. `"latest"` names the last that this job has
+    /// saved or, before its first `save`, the last that was saved in the folder. It logs a warning
+    /// if the checkpoint has no state for a key's optimizer, which then starts afresh.
     ///
     /// Every worker calls this, as for [`save`](Self::save), after creating the same keys as the
     /// checkpoint has. If it is refused, nothing has changed.
     pub fn load(&self, name: &str) -> Result<Vec<u8>> {
-        self.load_with(name, None).map(|notes| notes.extra)
+        self.load_and_warn(name, None)
     }
 
     /// As [`load`](Self::load), for these keys alone. Job and checkpoint may both have others.
     pub fn load_keys(&self, name: &str, keys: impl Keys) -> Result<Vec<u8>> {
-        self.load_with(name, Some(keys.into_keys())).map(|notes| notes.extra)
+        self.load_and_warn(name, Some(keys.into_keys()))
+    }
+
+    pub(crate) fn load_and_warn(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Vec<u8>> {
+        let Loaded { extra, warning, .. } = self.load_with(name, keys, None)?;
+        if let Some(warning) = warning {
+            tracing::dispatcher::with_default(&self.driver.log, || tracing::warn!("{warning}"));
+        }
+        Ok(extra)
     }
 
     /// As `save`, with a framework's attachment.
     #[doc(hidden)]
-    pub fn save_with(&self, name: &str, notes: Notes<&[u8]>) -> Result<()> {
+    pub fn save_with(&self, name: &str, notes: Notes<'_>) -> Result<()> {
         let checked = Name::try_from(name.to_owned()).and_then(|name| {
             if name.is_latest() {
                 invalid!(
@@ -82,9 +105,14 @@ impl Worker {
         }
     }
 
-    /// As `load` or `load_keys`, and gives the attachment too.
+    /// As `load` or `load_keys`, for a framework that has saved an attachment.
     #[doc(hidden)]
-    pub fn load_with(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Notes<Vec<u8>>> {
+    pub fn load_with(
+        &self,
+        name: &str,
+        keys: Option<Vec<Key>>,
+        on_attachment: OnAttachment<'_>,
+    ) -> Result<Loaded> {
         self.check_is_member()?;
         let name = Name::try_from(name.to_owned());
         if self.catalog.lock().is_past_setup() {
@@ -96,8 +124,10 @@ impl Worker {
         let is_excused = self.catalog.lock().is_excused();
         let touched_servers = Cell::new(false);
         let loaded = match is_excused {
-            true => self.consult(name?, keys.as_deref()),
-            false => self.despite_losses(|| self.try_load(name.clone(), &keys, &touched_servers)),
+            true => self.consult(name?, keys.as_deref(), on_attachment),
+            false => self.despite_losses(|| {
+                self.try_load(name.clone(), &keys, on_attachment, &touched_servers)
+            }),
         };
         if let (Err(error @ (Error::Checkpoint(_) | Error::NoCheckpoint(_))), true) =
             (&loaded, touched_servers.get())
@@ -107,20 +137,18 @@ impl Worker {
                 format!("a checkpoint was loaded only in part: {error}"),
             );
         }
-        let (rounds, notes) = loaded?;
-        self.catalog.lock().resume(&rounds);
-        Ok(notes)
+        loaded.inspect(|loaded| self.catalog.lock().resume(&loaded.rounds))
     }
 
     /// For a newcomer at a `save` that goes by without it. The other workers may all be newcomers too,
     /// so unless it finds the checkpoint, it makes one alone. Their own takes precedence.
-    fn ensure_saved(&self, name: Name, notes: Notes<&[u8]>) -> Result<()> {
+    fn ensure_saved(&self, name: Name, notes: Notes<'_>) -> Result<()> {
         const ATTEMPTS: u32 = 3;
         let mut failures = 0;
         loop {
             if self
-                .consult(name.clone(), None)
-                .is_ok_and(|(rounds, _)| self.catalog.lock().is_at(&rounds))
+                .consult(name.clone(), None, None)
+                .is_ok_and(|loaded| self.catalog.lock().is_at(&loaded.rounds))
             {
                 return Ok(());
             }
@@ -133,9 +161,10 @@ impl Worker {
     }
 
     /// If it `yields` to another save that is under way, it fails with `NoCheckpoint`.
-    fn try_save(&self, name: Result<Name>, notes: Notes<&[u8]>, yields: bool) -> Result<()> {
+    fn try_save(&self, name: Result<Name>, notes: Notes<'_>, yields: bool) -> Result<()> {
         let (name, leads) = self.come_to_rest("save", name, &None)?;
-        let draft = self.share(rand::random())?.into_values().next().unwrap_or_default() as u64;
+        let draft = self.share(rand::random())?.into_values().next().unwrap_or_default();
+        let draft = Id(draft as u64);
         let begin = || {
             let claim = Order::Claim {
                 name: name.clone(),
@@ -143,10 +172,11 @@ impl Worker {
                 epoch: self.driver.health.epoch(),
                 yields,
             };
-            if self.order(clerk(), &claim, &[])?.concat() == BUSY {
+            let reply = self.order(clerk(), &claim, &[])?.concat();
+            let Some(author) = serde_json::from_slice(&reply).map_err(garbled)? else {
                 return Err(Error::NoCheckpoint(format!("another worker is saving {name}")));
-            }
-            self.order(self.everyone(), &Order::Begin { name, draft }, &[]).map(drop)
+            };
+            self.order(self.everyone(), &Order::Begin { name, author, draft }, &[]).map(drop)
         };
         let written = self
             .together(if leads { begin() } else { Ok(()) })
@@ -165,32 +195,45 @@ impl Worker {
         &self,
         name: Result<Name>,
         keys: &Option<Vec<Key>>,
+        on_attachment: OnAttachment<'_>,
         touched_servers: &Cell<bool>,
     ) -> Result<Loaded> {
         let id = |key| self.catalog.lock().entry(key).map(|entry| entry.id);
         let ids: Result<_> = keys.as_ref().map(|keys| keys.iter().map(id).collect()).transpose();
         let (name, leads) = self.come_to_rest("load", ids.clone().and(name), keys)?;
 
-        let staged = if leads {
-            self.find(self.everyone(), Order::Stage { name, keys: ids? })
-        } else {
-            Ok(())
+        let staged = match leads {
+            true => self.find(self.everyone(), Order::Stage { name, keys: ids? }),
+            false => Ok(Vec::new()),
         };
-        let read = self.together(staged).and_then(|()| self.read_notes(keys.as_deref(), true));
+        let read = self.together(staged).and_then(|found| {
+            let loaded = self.read_notes(keys.as_deref(), on_attachment, true)?;
+            let states = found.into_iter().flat_map(|found| found.states);
+            let warning = self.catalog.lock().warning_of_fresh_state(states, &loaded.rounds);
+            Ok(Loaded { warning, ..loaded })
+        });
         let loaded = self.together(read).inspect_err(|_| {
             let _only_untidy = self.if_leading(leads, self.everyone(), Order::Unstage);
         })?;
+        let warning =
+            Some(self.share_text(loaded.warning.as_deref())?).filter(|text| !text.is_empty());
         touched_servers.set(true);
-        self.together(self.if_leading(leads, self.everyone(), Order::Install)).map(|()| loaded)
+        self.together(self.if_leading(leads, self.everyone(), Order::Install))?;
+        Ok(Loaded { warning, ..loaded })
     }
 
     /// What `load` is for a worker that has taken another's place: the job has its weights already.
-    fn consult(&self, name: Name, keys: Option<&[Key]>) -> Result<Loaded> {
+    fn consult(
+        &self,
+        name: Name,
+        keys: Option<&[Key]>,
+        on_attachment: OnAttachment<'_>,
+    ) -> Result<Loaded> {
         let epoch = self.driver.health.epoch();
         let found = self.find(clerk(), Order::Consult { name: name.clone() });
-        match found.and_then(|()| self.read_notes(keys, false)) {
+        match found.and_then(|_| self.read_notes(keys, on_attachment, false)) {
             Err(Error::Checkpoint(_)) if self.driver.health.epoch() != epoch => {
-                self.consult(name, keys)
+                self.consult(name, keys, on_attachment)
             }
             read => read,
         }
@@ -227,7 +270,7 @@ impl Worker {
         Ok((name, calls.keys().next() == Some(&self.rank())))
     }
 
-    fn write_notes(&self, draft: u64, notes: Notes<&[u8]>, leads: bool) -> Result<()> {
+    fn write_notes(&self, draft: Id, notes: Notes<'_>, leads: bool) -> Result<()> {
         let rounds = Vec::from_iter(self.catalog.lock().rounds());
         let rounds = serde_json::to_vec(&rounds).map_err(garbled)?;
         let attachment = Some(notes.attachment).filter(|bytes| leads && !bytes.is_empty());
@@ -245,7 +288,7 @@ impl Worker {
     }
 
     /// Gives an order that looks a checkpoint up, and checks that all `servers` find the same.
-    fn find(&self, servers: Range<u32>, order: Order) -> Result<()> {
+    fn find(&self, servers: Range<u32>, order: Order) -> Result<Vec<Found>> {
         let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
         let found: Vec<Staged> = self
             .order(servers.clone(), &order, &[])?
@@ -253,17 +296,22 @@ impl Worker {
             .take(servers.len())
             .map(read)
             .collect::<Result<_>>()?;
-        let ids = Vec::from_iter(found.iter().map(|each| each.as_ref().ok()));
+        let ids = Vec::from_iter(found.iter().map(|each| each.as_ref().ok().map(|found| found.id)));
         if let Some(other) = ids.iter().position(|id| *id != ids[0]) {
             return Err(Error::Checkpoint(format!(
                 "server 0 and server {other} do not see the same checkpoint; \
                  GRADMILL_CHECKPOINT_DIR must be the same storage on all servers"
             )));
         }
-        found.into_iter().try_for_each(|each| each.map(drop).map_err(Error::NoCheckpoint))
+        found.into_iter().map(|each| each.map_err(Error::NoCheckpoint)).collect()
     }
 
-    fn read_notes(&self, keys: Option<&[Key]>, is_staged: bool) -> Result<Loaded> {
+    fn read_notes(
+        &self,
+        keys: Option<&[Key]>,
+        on_attachment: OnAttachment<'_>,
+        is_staged: bool,
+    ) -> Result<Loaded> {
         let saved: Vec<(Key, u64)> =
             serde_json::from_slice(&self.read_note(NoteKind::Rounds, is_staged)?)
                 .map_err(|error| damaged("the checkpoint's list of rounds", error))?;
@@ -277,11 +325,13 @@ impl Worker {
                  keys to load"
             )));
         }
-        let (extra, attachment) = (
-            self.read_note(NoteKind::Extra, is_staged)?,
-            self.read_note(NoteKind::Attachment, is_staged)?,
-        );
-        Ok((rounds, Notes { extra, attachment }))
+        if let Some(on_attachment) = on_attachment {
+            let attachment = self.read_note(NoteKind::Attachment, is_staged)?;
+            if !attachment.is_empty() {
+                on_attachment(&attachment)?;
+            }
+        }
+        Ok(Loaded { rounds, extra: self.read_note(NoteKind::Extra, is_staged)?, warning: None })
     }
 
     fn read_note(&self, kind: NoteKind, is_staged: bool) -> Result<Vec<u8>> {

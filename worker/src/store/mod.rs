@@ -37,7 +37,7 @@ pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
 pub(crate) use self::caller::{Arrival, Caller};
 use self::catalog::Catalog;
-pub use self::checkpoints::Notes;
+pub use self::checkpoints::{Loaded, Notes};
 use self::leaving::Leaving;
 pub use self::pending::Pending;
 use self::pending::Unclaimed;

@@ -1,10 +1,12 @@
 //! Which optimizer each key has, and what its next push therefore asks of the servers.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use gradmill_common::key::{Key, KeySpec, Mode};
-use gradmill_common::optim::{Optimizer, Schedule};
-use gradmill_common::protocol::data::Update;
+use gradmill_common::optim::{History, Optimizer, Schedule, StateKind};
+use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result, invalid};
 
 use super::{Catalog, Entry};
@@ -134,6 +136,40 @@ impl Catalog {
             Ok(previous.2.clone())
         };
         entries.iter().map(update).collect()
+    }
+
+    /// Says which keys have been trained, but have an optimizer that cannot use their saved state.
+    /// `states` and `rounds` are those of the checkpoint.
+    pub(in crate::store) fn warning_of_fresh_state(
+        &self,
+        states: impl Iterator<Item = (Range<KeyId>, Option<StateKind>)>,
+        rounds: &BTreeMap<Key, u64>,
+    ) -> Option<String> {
+        let by_id = BTreeMap::from_iter(self.entries().map(|entry| (entry.id, entry)));
+        let saved = states.flat_map(|(ids, state)| {
+            let entries = by_id.range(ids.start..).take_while(move |(id, _)| ids.contains(id));
+            entries.map(move |(_, entry)| (entry, state))
+        });
+        let mut fresh = saved.filter_map(|(entry, saved)| {
+            let settings = self.assigned(&entry.spec, &entry.choice)?.optimizer.settings(0).ok()?;
+            let (key, ours) = (&entry.spec.key, History::new(&settings).kind());
+            let was_pushed = rounds.get(key).is_some_and(|&round| round > 0);
+            match saved {
+                Some(saved) if saved != ours => Some((key, ours, format!("the state of {saved}"))),
+                None if was_pushed && settings.state_slots() > 0 => {
+                    Some((key, ours, "no optimizer state".into()))
+                }
+                _ => None,
+            }
+        });
+        let (key, ours, saved) = fresh.next()?;
+        let others = match fresh.count() {
+            0 => String::new(),
+            count => format!(", and so do those of {count} more"),
+        };
+        Some(format!(
+            "the checkpoint has {saved} for key {key}, so its optimizer, {ours}, starts afresh{others}"
+        ))
     }
 
     pub(super) fn assigned<'a>(
