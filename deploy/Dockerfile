@@ -10,9 +10,10 @@ WORKDIR /data
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/gradmill"]
 
-# With --target prebuilt, it takes a binary that lies at the root of the context.
+# With --target prebuilt, it takes a binary that lies at the root of the context. Without
+# BuildKit this stage also runs for the default target, and fails unless some source is there.
 FROM runtime AS prebuilt
-COPY gradmill* /usr/local/bin/
+COPY .dockerignore gradmill* /usr/local/bin/
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
@@ -20,4 +21,6 @@ COPY . .
 RUN cargo build --locked --release --bin gradmill
 
 FROM runtime
+# For S3 over HTTPS.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /source/target/release/gradmill /usr/local/bin/

@@ -1,7 +1,8 @@
 # A scheduler, 2 servers and 2 workers, which survive the loss of any one container.
 #
 #   docker build -f deploy/Dockerfile -t gradmill .
-#   GRADMILL_TOKEN=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up
+#   export GRADMILL_TOKEN=$(openssl rand -hex 16) GRADMILL_JOB=$(date +%s)
+#   docker compose -f deploy/compose.yaml up
 
 x-variables: &variables
   DMLC_PS_ROOT_URI: scheduler
@@ -11,6 +12,7 @@ x-variables: &variables
   PORT: "9091"
   GRADMILL_HTTP: 0.0.0.0:9090
   GRADMILL_TOKEN: ${GRADMILL_TOKEN:?set it to a secret of your own}
+  GRADMILL_JOB: ${GRADMILL_JOB:-}
   GRADMILL_REPLICAS: "2"
   GRADMILL_ON_WORKER_LOSS: wait
   GRADMILL_CHECKPOINT_KEEP: "3"

@@ -43,7 +43,7 @@ impl Embedded {
         ];
         // A missing device must not leave a scheduler behind that waits for its server.
         if server.device != Choice::Auto {
-            server.device.open(0)?;
+            server.device.open(0, 0)?;
         }
         scheduler.scheduler.port = 0;
         let (scheduler, address) = gradmill_scheduler::start(&scheduler)?;

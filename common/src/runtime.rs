@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::convert::Infallible;
-use std::path::Path;
 use std::pin::pin;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Wake, Waker};
@@ -64,20 +63,6 @@ pub fn network_threads() -> Result<Handle> {
 /// How many this process may use.
 pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
-}
-
-/// The bytes that this process may use: the host's, or the least that its cgroups (v2) allow.
-pub(crate) fn memory() -> usize {
-    let (system, read) =
-        (rustix::system::sysinfo(), |path| std::fs::read_to_string(path).unwrap_or_default());
-    let groups = read("/proc/self/cgroup".into());
-    let own = Path::new(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
-    let limit = |group| {
-        read(Path::new("/sys/fs/cgroup").join(group).join("memory.max")).trim().parse().ok()
-    };
-    own.ancestors()
-        .filter_map(limit)
-        .fold(system.totalram as usize * system.mem_unit as usize, usize::min)
 }
 
 /// A scheduler or server on a thread of its own.

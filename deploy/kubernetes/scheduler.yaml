@@ -25,5 +25,10 @@ spec:
         - name: gradmill
           image: gradmill
           args: [scheduler]
+          env:
+            # The same for every pod of this Job, and new when the Job is made again.
+            - name: GRADMILL_JOB
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
           readinessProbe:
             grpc: {port: 9091}

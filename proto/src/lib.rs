@@ -9,7 +9,7 @@ pub mod cluster {
     include!(concat!(env!("OUT_DIR"), "/gradmill.cluster.rs"));
 
     /// Raised with every change that an older node could misread.
-    pub const VERSION: u32 = 3;
+    pub const VERSION: u32 = 4;
 
     /// The HTTP path of `Scheduler.Session`.
     pub const SESSION_PATH: &str = "/gradmill.cluster.Scheduler/Session";

@@ -24,6 +24,9 @@ use crate::{exit, hooks};
 /// table.
 type Description<'py> = (Object<'py>, Vec<usize>, &'static str, bool);
 
+/// The user's `extra`, the decoded attachment, and a warning.
+type Loaded = (Vec<u8>, Option<Py<PyAny>>, Option<String>);
+
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Store {
     /// `None` once it is closed.
@@ -417,7 +420,7 @@ impl Store {
         name: Object<'_>,
         keys: Option<List<'_>>,
         decode: Option<Py<PyAny>>,
-    ) -> PyResult<(Vec<u8>, Option<Py<PyAny>>, Option<String>)> {
+    ) -> PyResult<Loaded> {
         let (name, keys) = (read::<String>("name", &name)?, arguments::optional_keys(keys)?);
         let decoded = Mutex::new(None);
         let on_attachment = |attachment: &[u8]| {

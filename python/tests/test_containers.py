@@ -28,6 +28,7 @@ def image(tmp_path_factory):
     context, name = tmp_path_factory.mktemp("context"), f"gradmill-test-{secrets.token_hex(4)}"
     run("strip", "-o", context / "gradmill", ROOT / "target/debug/gradmill")
     shutil.copytree(DEPLOY, context / "deploy")
+    shutil.copy(ROOT / ".dockerignore", context)
     # In place of a base that would have to be pulled: this machine's own C library.
     with tarfile.open(context / "base.tar", "w", dereference=True) as base:
         for library in re.findall(r"/\S+", run("ldd", context / "gradmill")):
@@ -37,6 +38,35 @@ def image(tmp_path_factory):
     run("docker", "build", "--file", context / "deploy/Dockerfile", *options, context)
     yield name
     run("docker", "rmi", name, f"{name}-base")
+
+
+def test_the_documented_build_gives_an_image_with_certificates(image, tmp_path):
+    """In place of Rust's image: a shell, and a `cargo` that copies the finished binary."""
+    (context := tmp_path / "context").mkdir()
+    shutil.copytree(DEPLOY, context / "deploy")
+    shutil.copy(ROOT / ".dockerignore", context)
+    run("strip", "-o", tmp_path / "built", ROOT / "target/debug/gradmill")
+    (tmp_path / "cargo").write_text("#!/bin/sh\n/bin/install -D /built target/release/gradmill\n")
+    (tmp_path / "cargo").chmod(0o755)
+    programs, certificates = ["/bin/sh", "/bin/install"], "/etc/ssl/certs/ca-certificates.crt"
+    libraries = set(re.findall(r"(/\S+) \(0x", run("ldd", *programs)))
+    with tarfile.open(tmp_path / "base.tar", "w", dereference=True) as base:
+        for file in [*programs, *libraries, certificates]:
+            base.add(file)
+        base.add(tmp_path / "cargo", "bin/cargo")
+        base.add(tmp_path / "built", "built")
+    run("docker", "import", "--change=ENV PATH=/bin", tmp_path / "base.tar", f"{image}-rust")
+    bases = [f"--build-arg=BUILD_IMAGE={image}-rust", f"--build-arg=RUNTIME_IMAGE={image}-base"]
+    try:
+        run(
+            "docker", "build", "-f", "deploy/Dockerfile", f"-t{image}-all", *bases, ".", cwd=context
+        )
+        assert "gradmill" in run("docker", "run", f"--name={image}", f"{image}-all", "--version")
+        run("docker", "cp", f"{image}:{certificates}", tmp_path / "copied")
+        assert "BEGIN CERTIFICATE" in (tmp_path / "copied").read_text()
+    finally:
+        subprocess.run(["docker", "rm", image], capture_output=True)
+        subprocess.run(["docker", "rmi", f"{image}-all", f"{image}-rust"], capture_output=True)
 
 
 class Compose:

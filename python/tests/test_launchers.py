@@ -1,15 +1,17 @@
-"""Jobs that ssh and mpirun start."""
+"""Jobs that ssh, mpirun and Slurm start."""
 
 import json
 import os
 import re
 import shutil
 import signal
+import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import GRADMILL, eventually, run
+from support import GRADMILL, ROOT, eventually, run
 
 
 @pytest.fixture
@@ -29,11 +31,11 @@ def through_ssh(new_job, tmp_path):
     sshd.await_log("Server listening")
 
     # The real one, with the keys of this test in place of the user's.
-    (keys / "known").write_text(f"[127.0.0.1]:{port} {(keys / 'host.pub').read_text()}")
+    (keys / "known").write_text(f"* {(keys / 'host.pub').read_text()}")
     options = f"-F /dev/null -i {keys}/user -o UserKnownHostsFile={keys}/known"
     (keys / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
     (keys / "ssh").chmod(0o755)
-    (tmp_path / "hosts").write_text(f"# two hosts\r\n127.0.0.1:{port}\r\n" * 2)
+    (tmp_path / "hosts").write_text(f"# two hosts\r\n127.0.0.1:{port}\r\nlocalhost:{port}\r\n")
 
     def launch(*arguments, **variables):
         job = new_job(3, 1, PATH=f"{keys}:{os.environ['PATH']}", DMLC_PS_ROOT_URI="", **variables)
@@ -107,6 +109,48 @@ def test_one_mpirun_starts_every_role(new_job):
     options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
     log = new_job(4, 2).process("mpirun", *options, *roles).ends_with(0)
     assert sorted(re.findall(r"mpi (\d) is (\d)", log)) == list(zip("3456", "3012", strict=True))
+
+
+SAY_RANK = "with gm.create('dist_sync') as kv: print('rank', kv.rank)"
+
+
+@pytest.mark.parametrize(
+    ("variable", "values", "ranks"),
+    [("SLURM_PROCID", "201", "201"), ("PMI_RANK", "201", "201"), ("SLURM_PROCID", "000", None)],
+)
+def test_workers_take_their_launcher_s_ranks_unless_all_inherit_one(
+    new_job, variable, values, ranks
+):
+    job = new_job(3).start()
+    workers = [job.script(SAY_RANK, **{variable: value}) for value in values]
+    taken = "".join(re.search(r"rank (\d)", worker.ends_with(0))[1] for worker in workers)
+    assert sorted(taken) == list("012")
+    assert ranks in (taken, None)
+
+
+def test_the_slurm_script_runs_a_job(new_job, tmp_path):
+    """Its `srun` starts both tasks on this host."""
+    (tmp_path / "srun").write_text(
+        '#!/bin/sh\nshift 3\nSLURM_PROCID=1 "$@" & SLURM_PROCID=0 "$@" && wait $!\n'
+    )
+    (tmp_path / "srun").chmod(0o755)
+    job = new_job(2, 2)
+    # The script works the scheduler's port out from the job's number.
+    port = next(port for port in range(20000, 30000) if is_free(port))
+    batch = {"SLURM_JOB_ID": port, "SLURM_JOB_NUM_NODES": 2, "SLURM_PROCID": 0}
+    path = f"{tmp_path}:{Path(GRADMILL).parent}:{os.environ['PATH']}"
+    script = f"import os, gradmill as gm\n{SAY_RANK[:-1]}, os.environ['GRADMILL_JOB'])"
+    command = [ROOT / "deploy/slurm.sh", sys.executable, "-c", script]
+    log = job.process("bash", *command, PATH=path, SLURMD_NODENAME="localhost", **batch).ends_with(
+        0
+    )
+    assert log.count(f"slurm-{port}-0") == 2
+
+
+def is_free(port):
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a namespace of process ids needs root")

@@ -30,20 +30,17 @@ pub(crate) struct Member {
 
 impl Member {
     pub(crate) fn new(now: Instant, hello: Hello) -> Self {
-        let (link, disconnected_at, standing, closing_since) = Default::default();
-        let (gone, is_newcomer, is_joining, activity) = Default::default();
-        let hello = Hello { memory: None, ..hello };
         Self {
-            hello,
-            link,
+            hello: Hello { memory: None, ..hello },
+            link: None,
             heard_at: now,
-            disconnected_at,
-            standing,
-            closing_since,
-            gone,
-            is_newcomer,
-            is_joining,
-            activity,
+            disconnected_at: None,
+            standing: Standing::Present,
+            closing_since: None,
+            gone: false,
+            is_newcomer: false,
+            is_joining: false,
+            activity: Activity::default(),
         }
     }
 
@@ -189,7 +186,7 @@ impl Roster {
     }
 
     /// Gives a newcomer a rank, or says why not. Until the job has `started`, no node knows its
-    /// rank, so one that asked for none makes way for one that asks for its own.
+    /// rank, so one that asked for none makes way for one that asks for or prefers its own.
     pub(crate) fn admit(
         &mut self,
         now: Instant,
@@ -227,7 +224,12 @@ impl Roster {
             return Err(format!("the job already has all of its {count} {role}s"));
         };
 
-        let node = wanted.unwrap_or(free);
+        let is_open = |node: &NodeId| match self.members.get(node).map(|holder| &holder.hello) {
+            Some(holder) => !started && holder.rank.or(holder.preferred_rank) != Some(node.rank),
+            None => node.rank < count,
+        };
+        let preferred = hello.preferred_rank.map(|rank| NodeId { role, rank }).filter(is_open);
+        let node = wanted.or(preferred).unwrap_or(free);
         if let Some(displaced) = self.members.insert(node, Member::new(now, hello)) {
             self.links.extend(displaced.link.map(|link| (link, free)));
             self.members.insert(free, displaced);

@@ -81,7 +81,8 @@ impl Inputs {
 pub fn start(config: &NodeConfig, hooks: Hooks) -> Result<Running> {
     let health = Health::default();
     // Before joining: a device can take longer to open than a worker waits for a silent server.
-    let chosen = config.device.open(config.rank.unwrap_or(0))?;
+    let rank = config.rank.or(config.preferred_rank).unwrap_or(0);
+    let chosen = config.device.open(rank, config.reserved_gpus)?;
     let task = serve(config.clone(), chosen, hooks, health.clone());
     Ok(Running { health, thread: runtime::spawn("gm-server", &config.log, task)? })
 }

@@ -27,7 +27,7 @@ struct Report {
 }
 
 pub(super) fn run(options: &Options, config: &Config, json: bool) -> Outcome {
-    let chosen = config.device()?.open(0)?;
+    let chosen = config.device()?.open(0, 0)?;
     if chosen.passed_over.is_some() {
         eprintln!("{chosen}");
     }

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod doctor;
 mod health;
+mod help;
 mod kernels;
 mod launch;
 mod node;
@@ -79,7 +80,7 @@ pub fn main(role: Option<Role>) -> ExitCode {
 /// Runs a command line without its first word, and returns the exit code.
 pub fn main_as(program: &Program, arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments = std::iter::once("gradmill".into()).chain(arguments);
-    let command = Cli::command().propagate_version(true);
+    let command = help::hide_unused_settings(Cli::command().propagate_version(true));
     let cli = clap::FromArgMatches::from_arg_matches(&command.get_matches_from(arguments));
     let cli: Cli = cli.unwrap_or_else(|error| error.exit());
     let role = cli.config.get(var::ROLE).and(cli.config.role().ok());

@@ -124,6 +124,7 @@ fn start_job(
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(default_servers),
         command: &command,
         command_on_servers: false,
+        workers_use_gpus: false,
         restarts: false,
         variables: &Default::default(),
         remote: None,

@@ -87,6 +87,38 @@ fn the_servers_of_a_host_are_spread_over_its_gpus() {
 }
 
 #[test]
+fn under_launch_servers_take_only_the_gpus_that_no_worker_needs() {
+    with_stand_in(&[("STAND_IN_DEVICES", "3")], || {
+        for (flags, expected) in [
+            ("-n 1", ["cuda:1", "cuda:2"]),
+            ("-n 2", ["cuda:2", "cuda:2"]),
+            ("-n 3", ["cpu", "cpu"]),
+            ("-n 1 --env-worker CUDA_VISIBLE_DEVICES=2", ["cpu", "cpu"]),
+            ("-n 3 --device cuda", ["cuda:0", "cuda:1"]),
+        ] {
+            let worker = ["--", env!("CARGO_BIN_EXE_gradmill"), "bench", "tiny", "--steps=1"];
+            let words = ["launch", "-s", "2"].into_iter().chain(flags.split(' ')).chain(worker);
+            let mut job = gradmill(&Vec::from_iter(words), &Config::default());
+            job.success();
+            let log = job.stderr();
+            for (rank, device) in expected.into_iter().enumerate() {
+                let line = log.lines().find(|line| line.starts_with(&format!("[server {rank}]")));
+                assert_mentions(line.unwrap(), &[&format!("using {device} ")]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_device_that_fails_its_check_is_released() {
+    with_stand_in(&[("STAND_IN_FAULT", "forget-waits"), ("STAND_IN_TRACE", "1")], || {
+        let job = Job::new(1, 1).start();
+        job.nodes[1].await_log("using cpu");
+        assert_mentions(job.nodes[1].stderr(), &["release of device 0"]);
+    });
+}
+
+#[test]
 fn only_a_device_store_sums_on_a_gpu_and_it_takes_values_from_several() {
     with_stand_in(&[("STAND_IN_DEVICES", "2")], || {
         let on = |index, value| filled(1000, value).copy_to(Context::Cuda(index)).unwrap();

@@ -94,3 +94,13 @@ fn the_role_binaries_start_from_flags_alone() {
     assert_eq!(report["rounds"], 12);
     nodes.iter_mut().for_each(|node| drop(node.success()));
 }
+
+#[test]
+fn a_node_or_reader_of_another_job_is_refused() {
+    let mut job = Job::new(1, 1).with("GRADMILL_JOB", "ours").start();
+    let theirs = job.config.clone().with("GRADMILL_JOB", "theirs");
+    let both = ["GRADMILL_JOB", "\"theirs\"", "\"ours\""];
+    assert_refused(gradmill::KVStore::create_with("dist_sync", &theirs), &both);
+    assert_refused(gradmill::Reader::connect_with(&theirs), &both);
+    job.run(|_| ());
+}

@@ -145,3 +145,44 @@ fn a_command_that_cannot_start_is_named() {
         gradmill(&["launch", "-n", "1", "--", "no such program"], &Config::default()).failure();
     assert_mentions(error, &["cannot start \"no such program\" as worker 0"]);
 }
+
+#[test]
+fn each_job_gets_a_name_and_the_variables_of_torchrun() {
+    let show = "echo $GRADMILL_JOB $MASTER_ADDR $MASTER_PORT ${OMP_NUM_THREADS:-unset}";
+    let words = |variables: &[&str], workers| {
+        let launch = [env!("CARGO_BIN_EXE_gradmill"), "launch", "-n", workers, "sh", "-c", show];
+        let arguments = [&["-u", "OMP_NUM_THREADS"], variables, &launch].concat();
+        let output = Process::start("env", &arguments, &Config::default()).success();
+        let mut lines = Vec::from_iter(output.lines().map(|line| line.split_once("] ").unwrap().1));
+        lines.dedup();
+        assert_eq!(lines.len(), 1, "{output}");
+        Vec::from_iter(lines[0].split(' ').map(String::from))
+    };
+    let (two, one) = (words(&[], "2"), words(&[], "1"));
+    assert_ne!(two[0], one[0]);
+    assert!(two[2].parse::<u16>().is_ok());
+    assert_eq!([&two[1], &two[3], &one[3]], ["127.0.0.1", "1", "unset"]);
+    assert_eq!(words(&["MASTER_PORT=7", "OMP_NUM_THREADS=3"], "2")[2..], ["7", "3"]);
+}
+
+#[test]
+fn a_command_s_help_shows_only_the_settings_that_it_uses() {
+    let help =
+        |words: &[&str]| gradmill(&[words, &["--help"]].concat(), &Config::default()).success();
+    for (command, used, unused) in [
+        (&["status"][..], "--token", "--device"),
+        (&["checkpoint", "list"], "--checkpoint-dir", "--token"),
+        (&["doctor"], "--device", "--root-uri"),
+        (&["server"], "--memory-limit", "--worker-id"),
+        (&["launch"], "--replicas", "--server-id"),
+    ] {
+        let text = help(command);
+        assert!(text.contains(used) && !text.contains(unused), "{text}");
+    }
+    assert!(help(&["status"]).lines().count() < 30);
+    // No setting is hidden from every command that could use it.
+    let roles = [["scheduler"], ["server"], ["worker"], ["train"]].map(|role| help(&role)).concat();
+    for setting in gradmill_common::config::var::ALL {
+        assert_mentions(&roles, &[setting.name]);
+    }
+}

@@ -163,3 +163,33 @@ fn a_server_with_two_interfaces_advertises_the_one_that_reaches_the_scheduler() 
     nodes.push(network.run(3, &["train", "--epochs=1"], &config));
     nodes.iter_mut().for_each(|node| drop(node.success()));
 }
+
+/// Debian and Ubuntu give a host's own name the address 127.0.1.1.
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_name_that_is_loopback_only_on_its_own_host_reaches_its_nodes() {
+    let (network, folder) = (Network::new("names"), tempfile::tempdir().unwrap());
+    let config = Config::from_vars([
+        ("DMLC_PS_ROOT_URI", "first"),
+        ("DMLC_PS_ROOT_PORT", "9091"),
+        ("DMLC_NUM_WORKER", "2"),
+        ("DMLC_NUM_SERVER", "2"),
+        ("GRADMILL_TOKEN", "secret"),
+        ("GRADMILL_TRANSPORT", "grpc"),
+    ]);
+    for (host, address) in ["127.0.1.1", "10.0.0.1"].into_iter().enumerate() {
+        std::fs::write(folder.path().join(host.to_string()), format!("{address} first\n")).unwrap();
+    }
+    let start = |(host, role): (usize, &str)| {
+        // `ip netns exec` gives its command mounts of its own.
+        let script = r#"mount --bind "$0" /etc/hosts && exec "$1" train --epochs=1"#;
+        let hosts = folder.path().join(host.to_string());
+        let shell = ["sh", "-c", script, hosts.to_str().unwrap(), env!("CARGO_BIN_EXE_gradmill")];
+        let arguments = [&["netns", "exec", &network.0[host]][..], &shell].concat();
+        Process::start("ip", &arguments, &config.clone().with("DMLC_ROLE", role))
+    };
+    let nodes = [(0, "scheduler"), (0, "server"), (0, "worker"), (1, "server"), (1, "worker")];
+    for mut node in nodes.map(start) {
+        node.success();
+    }
+}

@@ -71,3 +71,42 @@ fn a_server_that_does_not_report_is_not_failed_over() {
         &["server 1 was lost", "did not report to the restarted scheduler"],
     );
 }
+
+/// Kills a job's scheduler and its one worker, and returns the server that is left.
+fn leave_a_server_behind(job: &mut Job) -> Process {
+    let mut worker = gradmill(&["train", "--epochs=1000000"], &job.config);
+    worker.await_log("epoch 1/");
+    job.nodes.remove(0).kill();
+    worker.kill();
+    job.nodes.remove(0)
+}
+
+#[test]
+fn a_new_job_does_not_take_over_the_server_that_an_old_one_left() {
+    for (old, new, reason) in [
+        ("", "", "left from an earlier job"),
+        ("monday", "tuesday", "GRADMILL_JOB is \"monday\", but the scheduler's is \"tuesday\""),
+        ("monday", "", "but the scheduler's is not set"),
+    ] {
+        let job = Job::new(1, 1).with("GRADMILL_ON_WORKER_LOSS", "wait");
+        let mut job = job.with("GRADMILL_JOB", old).start();
+        let _stray = leave_a_server_behind(&mut job);
+
+        let mut job = job.with("GRADMILL_JOB", new);
+        job.nodes.push(gradmill(&["scheduler"], &job.config));
+        job.nodes[0].await_log(reason);
+        job.nodes.push(gradmill(&["server"], &job.config));
+        assert_eq!(job.run(|kv| kv.is_replacement()), [false]);
+    }
+}
+
+#[test]
+fn a_job_with_a_name_is_recovered_from_its_servers_alone() {
+    let job =
+        Job::new(1, 1).with("GRADMILL_ON_WORKER_LOSS", "wait").with("PS_HEARTBEAT_TIMEOUT", 3);
+    let mut job = job.with("GRADMILL_JOB", "monday").start();
+    let server = leave_a_server_behind(&mut job);
+    job.nodes.extend([gradmill(&["scheduler"], &job.config), server]);
+    job.nodes[0].await_log("recovered the job");
+    assert_eq!(job.run(|kv| kv.is_replacement()), [true]);
+}

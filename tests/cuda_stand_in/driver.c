@@ -25,6 +25,7 @@ static void end_turn(int *unused) { pthread_mutex_unlock(&turn); }
 
 typedef struct {
     u64 used_bytes;
+    u64 retains;
     bool crashed;
 } Context;
 
@@ -62,11 +63,18 @@ int cuDeviceGetName(char *name, int size, int device) {
 }
 
 int cuDevicePrimaryCtxRetain(Context **context, int device) {
+    contexts[device].retains++;
     return *context = &contexts[device], SUCCESS;
 }
 
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    REQUIRE(contexts[device].retains > 0)
+    if (setting("STAND_IN_TRACE", 0)) fprintf(stderr, "CUDA stand-in: release of device %d\n", device);
+    return contexts[device].retains--, SUCCESS;
+}
+
 int cuCtxPushCurrent_v2(Context *context) {
-    REQUIRE(context && !current)
+    REQUIRE(context && context->retains > 0 && !current)
     return current = context, SUCCESS;
 }
 
@@ -295,7 +303,7 @@ int cuModuleGetFunction(Kernel **kernel, const char *module, const char *name) {
                      name, name, TABLE_BYTES, GROUP_SIZE) > 0)
     const bool declared = strstr(module, signature);
     free(signature);
-    *kernel = dlsym(dlopen("libcuda.so", RTLD_NOW | RTLD_NOLOAD), name);
+    *kernel = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name);
     if (has_fault(name)) crashing_kernel = *kernel;
     return declared && *kernel ? SUCCESS : NOT_FOUND;
 }

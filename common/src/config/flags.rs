@@ -42,6 +42,7 @@ settings! {
     ROLE = "DMLC_ROLE", "role", "ROLE", "What this process is: scheduler, server or worker";
     ROOT_URI = "DMLC_PS_ROOT_URI", "root-uri", "HOST", "The scheduler's host name or IP address";
     ROOT_PORT = "DMLC_PS_ROOT_PORT", "root-port", "PORT", "The scheduler's port";
+    JOB = "GRADMILL_JOB", "job", "NAME", "Tells this job from others at the same address, so it must be new for each";
     WORKER_ID = "DMLC_WORKER_ID", "worker-id", "RANK", "The rank for a worker to take; by default the lowest free one";
     SERVER_ID = "DMLC_SERVER_ID", "server-id", "RANK", "The rank for a server to take; by default the lowest free one";
     NODE_HOST = "DMLC_NODE_HOST", "node-host", "HOST[:PORT]", "The address that a server advertises; by default the one that reaches the scheduler";
@@ -60,9 +61,10 @@ settings! {
     TLS_MUTUAL = "GRADMILL_TLS_MUTUAL", "tls-mutual", "0|1", "1 lets in only those with a certificate from GRADMILL_TLS_CA";
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";
+    RESERVED_GPUS = "GRADMILL_RESERVED_GPUS", "reserved-gpus", "N|all", "How many of its host's first GPUs a server leaves to workers under auto; by default 0";
     MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most host memory that a server's weights, tables and optimizer state may take, such as 16GiB; by default 90% of the host's or the container's";
     CHECKPOINT_DIR = "GRADMILL_CHECKPOINT_DIR", "checkpoint-dir", "PATH", "Where servers keep checkpoints: a folder, by default checkpoints, or an s3:// URL";
-    CHECKPOINT_KEEP = "GRADMILL_CHECKPOINT_KEEP", "checkpoint-keep", "N", "After a save, remove all but the last N checkpoints; by default none is removed";
+    CHECKPOINT_KEEP = "GRADMILL_CHECKPOINT_KEEP", "checkpoint-keep", "N", "After a save, remove all but the last N checkpoints of this run; by default none is removed";
     TRANSPORT = "GRADMILL_TRANSPORT", "transport", "TRANSPORT", "How tensors travel: auto, which takes shared memory on one host, or grpc";
     CONNECTIONS = "GRADMILL_CONNECTIONS", "connections", "N", "The connections of a worker to each server; by default one for every 4 cores, up to 4";
     REPLICAS = "GRADMILL_REPLICAS", "replicas", "N", "The copies of each slice: 1 (the default), or 2 to survive the loss of a server";

@@ -1,9 +1,15 @@
 //! Ranks from the variables of other launchers.
 
-use super::{Config, var};
+use super::{Config, Setting, var};
+use crate::node::Role;
 
 /// The innermost launcher comes first: torchrun may run under mpirun, and that under Slurm.
-const RANKS: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"];
+const RANKS: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", SLURM, "JOB_COMPLETION_INDEX"];
+
+/// A batch script has this too, as 0, and every process that it starts without `srun` inherits it.
+/// So it only says which rank a node prefers.
+const SLURM: &str = "SLURM_PROCID";
 
 impl Config {
     /// Fills in the ranks that are unset.
@@ -14,14 +20,28 @@ impl Config {
             (var::SERVER_ID, var::NUM_SERVERS, &RANKS[1..]),
         ];
         for (id, count, names) in roles {
-            let given = names.iter().find_map(|name| lookup(name)?.trim().parse::<u32>().ok());
-            if let Some(rank) = given.filter(|_| self.get(id).is_none()) {
-                // One mpirun numbers all roles in a row, and any run of N numbers is distinct modulo N.
-                let count = self.count(count).ok().flatten();
-                self = self.with(id, count.map_or(rank, |count| rank % count));
+            let given =
+                names.iter().find_map(|&name| Some((name, lookup(name)?.trim().parse().ok()?)));
+            match given.filter(|_| self.get(id).is_none()) {
+                Some((SLURM, task)) => self.slurm_task = Some(task),
+                Some((_, task)) => {
+                    let rank = self.rank_of(task, count);
+                    self = self.with(id, rank);
+                }
+                None => {}
             }
         }
         self
+    }
+
+    pub(super) fn preferred_rank(&self, role: Role) -> Option<u32> {
+        let count = if role == Role::Server { var::NUM_SERVERS } else { var::NUM_WORKERS };
+        Some(self.rank_of(self.slurm_task?, count))
+    }
+
+    /// One mpirun numbers all roles in a row, and any run of N numbers is distinct modulo N.
+    fn rank_of(&self, task: u32, count: Setting) -> u32 {
+        self.count(count).ok().flatten().map_or(task, |count| task % count)
     }
 }
 
@@ -39,8 +59,8 @@ mod tests {
     #[test]
     fn the_innermost_launcher_gives_the_rank_unless_one_is_set() {
         assert_eq!(ranks(&[("JOB_COMPLETION_INDEX", "3")]), [Some(3); 2]);
-        assert_eq!(ranks(&[("RANK", "5"), ("SLURM_PROCID", "1")]), [Some(5), Some(1)]);
-        assert_eq!(ranks(&[("DMLC_WORKER_ID", "0"), ("SLURM_PROCID", "1")]), [Some(0), Some(1)]);
+        assert_eq!(ranks(&[("RANK", "5"), ("PMI_RANK", "1")]), [Some(5), Some(1)]);
+        assert_eq!(ranks(&[("DMLC_WORKER_ID", "0"), ("PMI_RANK", "1")]), [Some(0), Some(1)]);
         assert_eq!(
             ranks(&[("OMPI_COMM_WORLD_RANK", "5"), ("DMLC_NUM_WORKER", "3")]),
             [Some(2), Some(5)]

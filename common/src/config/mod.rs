@@ -2,6 +2,7 @@
 
 mod flags;
 mod launchers;
+mod memory;
 mod node;
 
 use std::collections::BTreeMap;
@@ -20,11 +21,13 @@ pub struct Config {
     values: BTreeMap<&'static str, String>,
     /// The first name given to `with` that is no setting.
     unknown: Option<String>,
+    /// `SLURM_PROCID`, if it is the only rank that a launcher has given.
+    slurm_task: Option<u32>,
 }
 
 impl Config {
     /// The settings in this process's environment. A rank that is unset there may come from
-    /// torchrun, Open MPI, Slurm or Kubernetes.
+    /// torchrun, MPI, Slurm or Kubernetes.
     pub fn from_env() -> Self {
         let lookup = |name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned()));
         Self::from_vars(var::ALL.iter().filter_map(|setting| lookup(setting.name)))

@@ -7,17 +7,19 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use super::{Config, Setting, var};
+use super::{Config, Setting, memory, var};
 use crate::Result;
 use crate::checkpoint::Location;
 use crate::device::Choice;
 use crate::log::Log;
 use crate::net::{Access, Address, MAX_STREAMS, Tls, Token};
 use crate::node::Role;
-use crate::runtime::{cores, memory};
+use crate::runtime::cores;
 
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;
+
+const MAX_JOB_NAME_BYTES: usize = 256;
 
 const MAX_TOKEN_FILE_BYTES: u64 = 4096;
 
@@ -68,11 +70,14 @@ pub struct NodeConfig {
     pub role: Role,
     pub is_reader: bool,
     pub scheduler: Address,
+    pub job: Option<String>,
     pub num_workers: Option<u32>,
     pub num_servers: Option<u32>,
     pub replicas: Option<u32>,
     pub on_worker_loss: Option<OnWorkerLoss>,
     pub rank: Option<u32>,
+    /// The rank to take if `rank` is unset, unless another node has it.
+    pub preferred_rank: Option<u32>,
     /// Its port is 0 unless one was given.
     pub node_host: Option<Address>,
     pub interface: Option<String>,
@@ -84,6 +89,7 @@ pub struct NodeConfig {
     pub connections: usize,
     pub deterministic: bool,
     pub device: Choice,
+    pub reserved_gpus: usize,
     pub memory_limit: usize,
     pub checkpoints: Location,
     pub kept_checkpoints: Option<NonZeroUsize>,
@@ -146,11 +152,13 @@ impl Config {
             role,
             is_reader: false,
             scheduler: Address { host, port: root_port.ok_or_else(|| var::ROOT_PORT.missing())? },
+            job: self.job()?,
             num_workers: self.count(var::NUM_WORKERS)?,
             num_servers,
             replicas,
             on_worker_loss,
             rank: None,
+            preferred_rank: self.preferred_rank(role),
             node_host: None,
             interface: None,
             port: 0,
@@ -161,6 +169,7 @@ impl Config {
             connections: connections.unwrap_or_else(|| (cores() / 4).clamp(1, 4)),
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
             device: Choice::Auto,
+            reserved_gpus: 0,
             memory_limit: usize::MAX,
             checkpoints: self.checkpoints()?,
             kept_checkpoints: self
@@ -180,12 +189,13 @@ impl Config {
                     .parse(var::PORT, |text| text.parse().or(Err("a port number")))?
                     .unwrap_or(0);
                 node.device = self.device()?;
+                node.reserved_gpus = self.reserved_gpus()?;
                 node.memory_limit = self
                     .parse(var::MEMORY_LIMIT, |text| match parse_size::parse_size(text) {
                         Ok(bytes @ 1..) => Ok(bytes as usize),
                         _ => Err("a size such as 500MB or 16GiB"),
                     })?
-                    .unwrap_or_else(|| memory() / 10 * 9);
+                    .unwrap_or_else(|| memory::available() / 10 * 9);
             }
         }
         Ok(node)
@@ -263,6 +273,21 @@ impl Config {
         Ok(Some(token.into()))
     }
 
+    fn job(&self) -> Result<Option<String>> {
+        self.parse(var::JOB, |text| match text.len() {
+            ..=MAX_JOB_NAME_BYTES => Ok(text.into()),
+            _ => Err("a name of at most 256 bytes"),
+        })
+    }
+
+    fn reserved_gpus(&self) -> Result<usize> {
+        let count = self.parse(var::RESERVED_GPUS, |text| match text {
+            "all" => Ok(usize::MAX),
+            _ => text.parse().or(Err("a number, or all")),
+        })?;
+        Ok(count.unwrap_or(0))
+    }
+
     fn access(&self) -> Result<Access> {
         Ok(Access {
             token: self.token()?.as_deref().map(Token::new).transpose()?,
@@ -282,8 +307,13 @@ impl Config {
 
     fn heartbeats(&self) -> Result<Heartbeats> {
         let default = Heartbeats::default();
-        let timeout = self.seconds(var::HEARTBEAT_TIMEOUT)?;
-        let interval = self.seconds(var::HEARTBEAT_INTERVAL)?;
+        // ps-lite's default for both is 0, which scripts written for it pass on.
+        let unless_zero = |setting| match self.get(setting).map(str::parse) {
+            Some(Ok(0.0_f64)) => Ok(None),
+            _ => self.seconds(setting),
+        };
+        let timeout = unless_zero(var::HEARTBEAT_TIMEOUT)?;
+        let interval = unless_zero(var::HEARTBEAT_INTERVAL)?;
         // Either alone pulls the other along.
         let interval =
             interval.unwrap_or(default.interval.min(timeout.unwrap_or(Duration::MAX) / 4));
@@ -341,6 +371,12 @@ mod tests {
     }
 
     #[test]
+    fn heartbeats_of_zero_mean_the_default() {
+        let config = valid().with("PS_HEARTBEAT_INTERVAL", 0).with("PS_HEARTBEAT_TIMEOUT", "0.0");
+        assert_eq!(config.for_role(Role::Scheduler).unwrap().heartbeats, Heartbeats::default());
+    }
+
+    #[test]
     fn every_bad_value_is_named() {
         for (name, value) in [
             ("DMLC_PS_ROOT_URI", ""),
@@ -353,7 +389,7 @@ mod tests {
             ("DMLC_SERVER_ID", "-1"),
             ("DMLC_NODE_HOST", "a b"),
             ("PORT", "http"),
-            ("PS_HEARTBEAT_INTERVAL", "0"),
+            ("PS_HEARTBEAT_INTERVAL", "-1"),
             ("PS_HEARTBEAT_TIMEOUT", "nan"),
             ("PS_HEARTBEAT_TIMEOUT", "0.04"),
             ("PS_VERBOSE", "loud"),
@@ -363,6 +399,7 @@ mod tests {
             ("GRADMILL_DEVICE", "gpu"),
             ("GRADMILL_DEVICE", "cuda:-1"),
             ("GRADMILL_DEVICE", "pinned"),
+            ("GRADMILL_RESERVED_GPUS", "some"),
             ("GRADMILL_MEMORY_LIMIT", "lots"),
             ("GRADMILL_CHECKPOINT_DIR", "gs://bucket"),
             ("GRADMILL_CHECKPOINT_DIR", "s3:///prefix"),

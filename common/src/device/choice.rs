@@ -34,16 +34,22 @@ impl Backend {
     }
 
     /// The servers of one host have consecutive ranks, so this spreads them over its devices.
-    fn device_for(self, rank: u32) -> Result<&'static dyn Device> {
-        let contexts = self.contexts()?;
-        contexts[rank as usize % contexts.len()].device()
+    fn context_for(self, rank: u32, reserved: usize) -> Result<Context> {
+        match self.contexts()?.get(reserved..) {
+            None | Some([]) => {
+                let reason =
+                    "this host's workers need all of its GPUs (GRADMILL_RESERVED_GPUS)".into();
+                Err(Error::Backend { name: self.name(), reason })
+            }
+            Some(free) => Ok(free[rank as usize % free.len()]),
+        }
     }
 }
 
 /// What a user asks for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Choice {
-    /// A CUDA device if it passes a self-check, and otherwise the CPU.
+    /// A CUDA device that is not reserved and passes a self-check, and otherwise the CPU.
     #[default]
     Auto,
     /// One of this back end's devices.
@@ -61,25 +67,23 @@ pub struct Chosen {
 }
 
 impl Choice {
-    /// Opens the device for the server of this rank.
-    pub fn open(self, rank: u32) -> Result<Chosen> {
+    /// Opens the device for the server of this rank. `auto` leaves the first `reserved` GPUs alone.
+    pub fn open(self, rank: u32, reserved: usize) -> Result<Chosen> {
         let (device, passed_over) = match self {
             Self::Exactly(context) => (context.device()?, None),
-            Self::Any(backend) => (backend.device_for(rank)?, None),
-            Self::Auto => {
-                let checked = |device: &'static dyn Device| {
-                    check::quickly(device)
-                        .inspect_err(|_| gpu::shun(device.context()))
-                        .map(|()| device)
-                };
-                match Backend::Cuda.device_for(rank).and_then(checked) {
-                    Ok(device) => (device, None),
-                    Err(reason) => (Context::Cpu.device()?, Some(reason)),
-                }
-            }
+            Self::Any(backend) => (backend.context_for(rank, 0)?.device()?, None),
+            Self::Auto => match Backend::Cuda.context_for(rank, reserved).and_then(open_checked) {
+                Ok(device) => (device, None),
+                Err(reason) => (Context::Cpu.device()?, Some(reason)),
+            },
         };
         Ok(Chosen { device, passed_over })
     }
+}
+
+fn open_checked(context: Context) -> Result<&'static dyn Device> {
+    let device = context.device()?;
+    check::quickly(device).inspect_err(|_| gpu::give_up(context)).map(|()| device)
 }
 
 impl FromStr for Choice {

@@ -115,27 +115,19 @@ impl Member {
         process: String,
         now: Instant,
     ) -> Self {
-        let &NodeConfig {
-            role,
-            is_reader,
-            rank,
-            num_workers,
-            num_servers,
-            replicas,
-            on_worker_loss,
-            ..
-        } = config;
         Self {
             hello: Hello {
-                role,
-                is_reader,
-                rank,
+                role: config.role,
+                is_reader: config.is_reader,
+                job_name: config.job.clone(),
+                rank: config.rank,
+                preferred_rank: config.preferred_rank,
                 incarnation,
                 memory: None,
-                replicas,
-                on_worker_loss,
-                num_workers,
-                num_servers,
+                replicas: config.replicas,
+                on_worker_loss: config.on_worker_loss,
+                num_workers: config.num_workers,
+                num_servers: config.num_servers,
                 address,
                 process,
             },

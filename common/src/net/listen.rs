@@ -26,12 +26,9 @@ impl Listener {
     pub fn for_scheduler(config: &NodeConfig) -> Result<Self> {
         // A service name may not resolve until the scheduler is up.
         let resolved = config.scheduler.resolve().unwrap_or_default();
-        Self::bind(
-            &config.access,
-            loopback(&resolved),
-            config.scheduler.port,
-            config.scheduler.clone(),
-        )
+        let only =
+            loopback(&resolved).filter(|_| !may_be_public(&config.scheduler, &config.access));
+        Self::bind(&config.access, only, config.scheduler.port, config.scheduler.clone())
     }
 
     /// A server's port. This blocks until the scheduler's name resolves.
@@ -42,10 +39,17 @@ impl Listener {
             (None, Some(name)) => Some(SocketAddr::new(interface_address(name)?, 0).into()),
             (None, None) => None,
         };
-        let chosen_loopback =
-            chosen.as_ref().and_then(|address| loopback(&address.resolve().ok()?));
-        let (only, advertised) = match (loopback(&scheduler), chosen) {
+        let is_public = |address| may_be_public(address, &config.access);
+        let chosen_loopback = chosen
+            .as_ref()
+            .filter(|address| !is_public(address))
+            .and_then(|address| loopback(&address.resolve().ok()?));
+        let (only, advertised) = match (loopback(&scheduler), chosen.clone()) {
             (_, Some(chosen)) if chosen_loopback.is_some() => (chosen_loopback, chosen),
+            // The server is on the scheduler's host, so the scheduler's name reaches it too.
+            (Some(_), chosen) if is_public(&config.scheduler) => {
+                (None, chosen.unwrap_or(Address { port: 0, ..config.scheduler.clone() }))
+            }
             // All nodes of such a job are on this host, whatever else the server is known as.
             (Some(ip), _) => (Some(ip), SocketAddr::new(ip, 0).into()),
             (None, Some(chosen)) => (None, chosen),
@@ -107,6 +111,16 @@ impl Listener {
 fn loopback(addresses: &[SocketAddr]) -> Option<IpAddr> {
     let all_local = addresses.iter().all(|address| address.ip().is_loopback());
     addresses.first().filter(|_| all_local).map(SocketAddr::ip)
+}
+
+/// Whether other hosts may reach this one by `address`, even if it resolves to loopback here:
+/// Debian and Ubuntu give a host's own name the address 127.0.1.1. A job with no token stays on
+/// loopback.
+fn may_be_public(address: &Address, access: &Access) -> bool {
+    let host = address.host.to_lowercase();
+    let means_loopback = host.parse::<IpAddr>().is_ok()
+        || host.split(['.', '-']).any(|word| word.starts_with("localhost") || word == "loopback");
+    !means_loopback && (access.token.is_some() || access.allow_anonymous)
 }
 
 /// A container's name resolves only once it runs, and nodes start in any order.

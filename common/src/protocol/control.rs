@@ -43,7 +43,9 @@ pub enum ToNode {
 pub struct Hello {
     pub role: Role,
     pub is_reader: bool,
+    pub job_name: Option<String>,
     pub rank: Option<u32>,
+    pub preferred_rank: Option<u32>,
     pub incarnation: u64,
     pub memory: Option<Box<Memory>>,
     pub num_workers: Option<u32>,
@@ -57,20 +59,20 @@ pub struct Hello {
 impl Hello {
     /// One that asks for nothing, and has nothing to tell.
     pub fn new(role: Role, incarnation: u64) -> Self {
-        let (is_reader, rank, memory, num_workers, num_servers) = Default::default();
-        let (address, process, replicas, on_worker_loss) = Default::default();
         Self {
             role,
-            is_reader,
-            rank,
+            is_reader: false,
+            job_name: None,
+            rank: None,
+            preferred_rank: None,
             incarnation,
-            memory,
-            num_workers,
-            num_servers,
-            address,
-            process,
-            replicas,
-            on_worker_loss,
+            memory: None,
+            num_workers: None,
+            num_servers: None,
+            address: String::new(),
+            process: String::new(),
+            replicas: None,
+            on_worker_loss: None,
         }
     }
 }

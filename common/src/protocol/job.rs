@@ -6,6 +6,7 @@ use crate::node::{NodeId, Role};
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Job {
     pub id: u64,
+    pub name: Option<String>,
     pub rank: u32,
     pub epoch: u64,
     pub shares: Vec<Hosts>,

@@ -34,13 +34,36 @@ impl Scheduler {
             }
             (_, Some(node)) => self.welcome(now, link, node, hello),
             _ if let Err(reason) = self.check_settings(&hello) => self.refuse(link, &hello, reason),
-            (Stage::Forming, _) if hello.memory.is_some() => self.take_report(now, link, hello),
+            (Stage::Forming, _) if hello.memory.is_some() => {
+                self.hear_of_earlier_job(now, link, hello)
+            }
             (Stage::Recovering(_), _) => self.take_report(now, link, hello),
             (Stage::Ended { .. }, _) => self.refuse(link, &hello, "the job has ended".into()),
             _ if hello.memory.is_some() => self.refuse(link, &hello, FOREIGN_JOB.into()),
             (Stage::Running, _) if self.is_replaceable(hello.role) => self.claim(now, link, hello),
             _ => self.admit(now, link, hello),
         }
+    }
+
+    /// A new node needs no name, but one that has been in a job knows that job's.
+    pub(super) fn check_job_name(&self, hello: &Hello) -> Result<(), String> {
+        let theirs = match &hello.memory {
+            Some(memory) => &memory.job.name,
+            None if hello.job_name.is_some() => &hello.job_name,
+            None => return Ok(()),
+        };
+        if *theirs == self.name {
+            return Ok(());
+        }
+        let show = |name: &Option<String>| {
+            name.as_ref().map_or("not set".into(), |name| format!("{name:?}"))
+        };
+        Err(format!(
+            "its {} is {}, but the scheduler's is {}",
+            var::JOB.name,
+            show(theirs),
+            show(&self.name)
+        ))
     }
 
     fn check_settings(&self, hello: &Hello) -> Result<(), String> {
@@ -52,6 +75,7 @@ impl Scheduler {
             let Some(theirs) = theirs.filter(|theirs| *theirs != ours) else { return Ok(()) };
             Err(format!("its {} is {theirs}, but the scheduler's is {ours}", setting.name))
         }
+        self.check_job_name(hello)?;
         let job = hello.memory.as_ref().map(|memory| &memory.job);
         check(
             var::NUM_WORKERS,
@@ -155,7 +179,8 @@ impl Scheduler {
                 |member: &Member| member.is_lost() || (has_left(member) && member.link.is_none());
             // Its process may have ended a moment ago.
             let may_be_freed = wanted().any(|(_, member)| has_left(member));
-            let free = wanted().find(|(_, member)| is_free(member)).map(|(node, _)| node);
+            let free = wanted().filter(|(_, member)| is_free(member)).map(|(node, _)| node);
+            let free = free.min_by_key(|node| Some(node.rank) != claim.hello.preferred_rank);
             let silent = wanted().filter(|(_, member)| {
                 member.standing != Standing::Left && member.heard_at <= claim.since
             });

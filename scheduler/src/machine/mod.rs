@@ -59,6 +59,8 @@ enum Stage {
 #[derive(Debug)]
 pub struct Scheduler {
     job: u64,
+    /// `GRADMILL_JOB`.
+    name: Option<String>,
     epoch: u64,
     /// The epoch of which the nodes have been told.
     announced: u64,
@@ -69,7 +71,7 @@ pub struct Scheduler {
     claims: Vec<Claim>,
     /// The incarnations whose refusal has been logged.
     refused: BTreeSet<u64>,
-    /// Asks that came before the job was running here.
+    /// Messages that came before they could be answered.
     deferred: Vec<(Link, ToScheduler)>,
     heartbeats: Heartbeats,
     timeout: Duration,
@@ -99,6 +101,7 @@ impl Scheduler {
         let is_replicated = config.replicas == Some(2);
         Ok(Self {
             job,
+            name: config.job.clone(),
             epoch: 0,
             announced: 0,
             has_departures: false,
@@ -182,7 +185,7 @@ impl Scheduler {
         let is_reader = self.readers.contains(&link);
         let is_reporting = match &mut self.stage {
             Stage::Recovering(recovery) => recovery.hear(link, &message),
-            _ => false,
+            _ => self.held_reports().any(|(held, _)| held == link),
         };
         let is_early = matches!(self.stage, Stage::Forming | Stage::Recovering(_));
         match message {
@@ -331,6 +334,7 @@ impl Scheduler {
                 }
                 if log_due {
                     tracing::info!("waiting for {} to join", name_all(&missing));
+                    self.refuse_held_reports();
                 }
                 if missing != self.announced_missing {
                     self.announced_missing = missing;
@@ -391,6 +395,7 @@ impl Scheduler {
                     |role| self.roster.of_role(role).map(|(_, member)| member.holder()).collect();
                 View::Running(Job {
                     id: self.job,
+                    name: self.name.clone(),
                     rank: node.rank,
                     epoch: self.epoch,
                     shares: self.shares.0.clone(),

@@ -10,6 +10,9 @@ use crate::roster::Link;
 
 impl Scheduler {
     pub(super) fn greet_reader(&mut self, link: Link, hello: &Hello) {
+        if let Err(reason) = self.check_job_name(hello) {
+            return self.refuse(link, hello, reason);
+        }
         tracing::debug!("a reader is connected: {}", hello.process.escape_debug());
         self.readers.insert(link);
         self.actions.push(Action::Send(link, ToNode::View(self.view(NodeId::READER))));

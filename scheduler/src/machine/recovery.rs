@@ -73,6 +73,37 @@ impl Recovery {
 }
 
 impl Scheduler {
+    /// A node of a running job has reached a scheduler that is waiting for a new job to form.
+    ///
+    /// A server may have outlived its job. So unless the job has a name, the server's report is
+    /// held until a worker shows that the job still runs.
+    pub(super) fn hear_of_earlier_job(&mut self, now: Instant, link: Link, hello: Hello) {
+        if self.name.is_none() && hello.role == Role::Server {
+            self.deferred.push((link, ToScheduler::Hello(hello)));
+        } else {
+            self.take_report(now, link, hello);
+            self.replay(now);
+        }
+    }
+
+    pub(super) fn held_reports(&self) -> impl Iterator<Item = (Link, &Hello)> {
+        self.deferred.iter().filter_map(|(link, message)| match message {
+            ToScheduler::Hello(hello) => Some((*link, hello)),
+            _ => None,
+        })
+    }
+
+    /// Tells those servers why they get no answer. They report again.
+    pub(super) fn refuse_held_reports(&mut self) {
+        let reason = "it is left from an earlier job, of which no worker has reported";
+        for (link, hello) in
+            Vec::from_iter(self.held_reports().map(|(link, hello)| (link, hello.clone())))
+        {
+            self.deferred.retain(|(from, _)| *from != link);
+            self.refuse(link, &hello, reason.into());
+        }
+    }
+
     pub(super) fn take_report(&mut self, now: Instant, link: Link, hello: Hello) {
         if let (Stage::Forming, Some(memory)) = (&self.stage, &hello.memory) {
             tracing::info!("a job is running already; recovering it from its nodes");

@@ -1,5 +1,6 @@
 //! `gradmill launch`: a whole job, on this host or through ssh on others.
 
+mod environment;
 mod family;
 mod output;
 mod restarts;
@@ -7,15 +8,15 @@ mod ssh;
 mod supervise;
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 
 use gradmill_common::config::var;
-use gradmill_common::net::{Token, address_towards};
+use gradmill_common::net::Token;
 use tempfile::NamedTempFile;
 use tokio::net::TcpSocket;
 
+use self::environment::Rendezvous;
 use self::restarts::Restarts;
 use self::ssh::Remote;
 use self::supervise::Supervisor;
@@ -68,6 +69,8 @@ pub(super) struct Plan<'a> {
     /// Not empty.
     pub(super) command: &'a [OsString],
     pub(super) command_on_servers: bool,
+    /// Whether each worker may take a GPU of its host.
+    pub(super) workers_use_gpus: bool,
     pub(super) restarts: bool,
     pub(super) variables: &'a Variables,
     pub(super) remote: Option<Remote>,
@@ -89,6 +92,7 @@ pub(super) fn run(options: &Options, config: &Config, program: &Program) -> Outc
         servers: config.count(var::NUM_SERVERS)?.unwrap_or(workers),
         command: &options.command,
         command_on_servers: options.command_on_servers,
+        workers_use_gpus: true,
         restarts: options.restart,
         first_worker_is_direct: false,
     };
@@ -96,11 +100,7 @@ pub(super) fn run(options: &Options, config: &Config, program: &Program) -> Outc
 }
 
 pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
-    // Bound but not listening: the system gives this port to nobody else, yet the scheduler may
-    // bind it.
-    let reservation = TcpSocket::new_v4()?;
-    reservation.set_reuseaddr(true)?;
-    reservation.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+    let (reservation, master_reservation) = (reserve_port()?, reserve_port()?);
     let port = config
         .get(var::ROOT_PORT)
         .map_or(reservation.local_addr()?.port().to_string(), String::from);
@@ -116,8 +116,14 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
     let policy =
         config.get(var::ON_WORKER_LOSS).or(plan.restarts.then_some("wait")).map(String::from);
     let config = config.with(var::ON_WORKER_LOSS, policy.unwrap_or_default());
+    let job = config.get(var::JOB).map_or_else(Token::generate, String::from);
+    let config = config.with(var::JOB, job);
     // A bad setting is reported once, here, rather than by every node.
     let checked = config.for_role(Role::Server)?;
+    let rendezvous = Rendezvous {
+        host: plan.host_of_first_worker().unwrap_or(&checked.scheduler.host).into(),
+        port: master_reservation.local_addr()?.port(),
+    };
 
     // On this thread, because the nodes die with the thread that starts them.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -128,7 +134,7 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
         }
         let start = |supervisor: &mut Supervisor, node| {
             let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
-            let local = plan.command_of(node, &config);
+            let local = plan.command_of(node, &config, &rendezvous);
             match plan.remote.as_ref().filter(|_| node != NodeId::SCHEDULER) {
                 Some(remote) => {
                     let (command, script) = remote.wrap(plan.turn_of(node), &local);
@@ -149,6 +155,14 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
     })
 }
 
+/// A socket that is bound but not listening. The system gives its port to nobody else, yet a
+/// program that names the port may bind it.
+fn reserve_port() -> std::io::Result<TcpSocket> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv4Addr::LOCALHOST, 0).into()).map(|()| socket)
+}
+
 /// A file that only this user can read, for as long as it is held.
 fn keep_privately(token: &str) -> std::io::Result<NamedTempFile> {
     let file = NamedTempFile::with_prefix("gradmill-token-")?;
@@ -160,51 +174,17 @@ fn root_for(remote: &Remote, config: &Config) -> Outcome<String> {
     if let Some(given) = config.get(var::ROOT_URI) {
         return Ok(given.into());
     }
-    let host = remote.first_host();
-    let addresses = (host, 22).to_socket_addrs().map_err(|error| {
+    // The file may list this host too, and the route to it is of no use to the others.
+    let mut root = Ok(IpAddr::from(Ipv4Addr::LOCALHOST));
+    for host in remote.hosts() {
+        match host.route() {
+            Ok(own) if own.is_loopback() => {}
+            Ok(own) => return Ok(own.to_string()),
+            Err(error) => root = root.and(Err((host.name(), error))),
+        }
+    }
+    let root = root.map_err(|(host, error)| {
         var::ROOT_URI.error(format!("not set, and {host} cannot be found to work it out: {error}"))
     })?;
-    Ok(address_towards(&Vec::from_iter(addresses))?.to_string())
-}
-
-impl Plan<'_> {
-    /// As in MXNet, the servers take the hosts in turn, and then the workers.
-    fn turn_of(&self, node: NodeId) -> usize {
-        (node.rank + if node.role == Role::Worker { self.servers } else { 0 }) as usize
-    }
-
-    fn command_of(&self, node: NodeId, config: &Config) -> Command {
-        let is_users =
-            node.role == Role::Worker || (node.role == Role::Server && self.command_on_servers);
-        let words = if is_users { self.command } else { &self.program.0 };
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).args((!is_users).then(|| node.role.to_string()));
-        // A worker never reads `PORT`, which may mean something else to its program.
-        for setting in
-            var::ALL.iter().filter(|&&setting| setting != var::PORT || node.role != Role::Worker)
-        {
-            command.env_remove(setting.name);
-        }
-        command.envs(config.vars()).env(var::ROLE.name, node.role.to_string()).stdin(Stdio::null());
-
-        let (rank, hosts) = (node.rank.to_string(), self.remote.as_ref().map_or(1, Remote::hosts));
-        match node.role {
-            Role::Scheduler => &mut command,
-            Role::Server => command.env(var::SERVER_ID.name, rank),
-            Role::Worker => command
-                .envs([var::WORKER_ID.name, "RANK"].map(|name| (name, &rank)))
-                .env("WORLD_SIZE", self.workers.to_string())
-                .env("LOCAL_RANK", (node.rank / hosts).to_string())
-                .env(
-                    "LOCAL_WORLD_SIZE",
-                    (self.workers - node.rank % hosts).div_ceil(hosts).to_string(),
-                )
-                // Python would otherwise hold its output back, since it goes to a pipe.
-                .env("PYTHONUNBUFFERED", "1"),
-        };
-        let Variables { env, env_server, env_worker } = self.variables;
-        let own = if node.role == Role::Server { env_server } else { env_worker };
-        command.envs(env.iter().chain(own).filter(|_| node != NodeId::SCHEDULER).cloned());
-        command
-    }
+    Ok(root.to_string())
 }

@@ -5,9 +5,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use gradmill_common::net::address_towards;
 
 use crate::cli::Outcome;
 
@@ -40,13 +43,13 @@ impl Remote {
         Ok(Self { hosts, folder })
     }
 
-    pub(super) fn hosts(&self) -> u32 {
-        self.hosts.len() as u32
+    pub(super) fn hosts(&self) -> &[Host] {
+        &self.hosts
     }
 
-    /// Where the first host is, to find the address by which it reaches us.
-    pub(super) fn first_host(&self) -> &str {
-        self.hosts[0].name.rsplit('@').next().unwrap_or_default()
+    /// The host whose turn it is.
+    pub(super) fn host(&self, turn: usize) -> &Host {
+        &self.hosts[turn % self.hosts.len()]
     }
 
     /// The command that runs `local` on the host whose turn it is, and the script for its input.
@@ -67,13 +70,23 @@ impl Remote {
         // The input ends only with the connection, and then the node must too.
         script.extend(b"</dev/null &\nnode=$!\nexec 3<&0\n(cat <&3; kill -TERM -$node; sleep 3; kill -KILL -$node) >/dev/null 2>&1 &\n");
         script.extend(b"watcher=$!\nwait $node\ncode=$?\nkill $watcher\nexit $code\n}\n");
-        let mut command = self.hosts[turn % self.hosts.len()].ssh();
+        let mut command = self.host(turn).ssh();
         command.arg("sh");
         (command, script)
     }
 }
 
 impl Host {
+    /// Without the user.
+    pub(super) fn name(&self) -> &str {
+        self.name.rsplit('@').next().unwrap_or_default()
+    }
+
+    /// Our own address on the route to it.
+    pub(super) fn route(&self) -> Outcome<IpAddr> {
+        Ok(address_towards(&Vec::from_iter((self.name(), 22).to_socket_addrs()?))?)
+    }
+
     fn ssh(&self) -> Command {
         let mut command = Command::new("ssh");
         command.args(["-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=15"]);

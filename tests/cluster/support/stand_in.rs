@@ -8,7 +8,7 @@ use super::{Process, assert_mentions};
 
 const LOADED: &str = "STAND_IN_LOADED";
 
-/// The folder of `libcuda.so`.
+/// The folder of `libcuda.so.1`.
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda-stand-in");
     std::fs::create_dir_all(&folder).unwrap();
@@ -16,7 +16,9 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let scratch = tempfile::tempdir_in(&folder).unwrap();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda_stand_in/build.sh");
     Process::spawn(Command::new("sh").arg(script).arg(scratch.path())).success();
-    std::fs::rename(scratch.path().join("libcuda.so"), folder.join("libcuda.so")).unwrap();
+    for name in ["libcuda.so.1", "libcuda.so"] {
+        std::fs::rename(scratch.path().join(name), folder.join(name)).unwrap();
+    }
     folder
 });
 

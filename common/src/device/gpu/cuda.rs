@@ -1,19 +1,17 @@
-//! The CUDA driver, which is loaded at run time.
-//!
-//! This uses cudarc's checked calls, not its owning types: those track two events for each
-//! allocation, which `streams` does with far fewer.
+//! A CUDA device.
 
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::ffi::CString;
+use std::ffi::{CStr, CString, c_int};
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{self, CUresult};
+use parking_lot::RwLock;
 
 use super::driver::{Address, Command, Driver, Event, Outcome, Stream};
 use super::launch::{Entry, GROUP_SIZE};
+use super::libcuda::{self, Api, Handle, Status, output};
 use crate::dtype::DType;
 
 /// The first that accepts our PTX, as `cuDriverGetVersion` counts.
@@ -30,94 +28,128 @@ const PTX: [&str; DType::ALL.len()] = ptx!("f32", "f64", "f16", "bf16", "i32", "
 
 pub(super) struct Cuda {
     name: String,
-    context: sys::CUcontext,
-    streams: Vec<sys::CUstream>,
+    context: PrimaryContext,
+    streams: Vec<Handle>,
     /// All loaded at the start: later, the device may have no room for one.
-    functions: HashMap<Entry, sys::CUfunction>,
+    functions: HashMap<Entry, Handle>,
+    /// The blocks of pinned memory that are alive. The host reads them, and they go with the context.
+    pinned_blocks: AtomicUsize,
 }
 
-struct CudaEvent(&'static Cuda, sys::CUevent);
+/// A device's primary context, which is the one that PyTorch uses too. Dropping it releases it.
+struct PrimaryContext {
+    api: &'static Api,
+    device: c_int,
+    /// `None` once it is released. Every call holds the lock, so no handle is used after that.
+    handle: RwLock<Option<Handle>>,
+}
 
-// SAFETY: the pointers are handles, and the driver may be called with them from any thread.
-unsafe impl Send for Cuda {}
-// SAFETY: as above.
-unsafe impl Sync for Cuda {}
-// SAFETY: as above.
-unsafe impl Send for CudaEvent {}
-// SAFETY: as above.
-unsafe impl Sync for CudaEvent {}
+struct CudaEvent(&'static Cuda, Handle);
 
 pub(super) fn count() -> Outcome<u32> {
-    // SAFETY: this only loads NVIDIA's library. Without it, any other call of cudarc would panic.
-    if !unsafe { sys::is_culib_present() } {
-        return Err("libcuda.so.1, of NVIDIA's driver, was not found".into());
-    }
-    let mut version = 0;
+    let api = Api::get()?;
+    let describe = |error| api.describe(error);
     // SAFETY: it writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(describe)?;
+    let version =
+        output(|version| unsafe { (api.cuDriverGetVersion)(version) }).map_err(describe)?;
     if version < OLDEST_DRIVER {
         return Err(format!(
             "the driver is for CUDA {}, but 12 or later is needed",
             version / 1000
         ));
     }
-    match result::init().and_then(|()| result::device::get_count()).map_err(describe)? {
+    // SAFETY: it may be called at any time.
+    unsafe { (api.cuInit)(0) }.ok().map_err(describe)?;
+    // SAFETY: it writes one integer.
+    match output(|count| unsafe { (api.cuDeviceGetCount)(count) }).map_err(describe)? {
         0 => Err("the driver found no device".into()),
         count => Ok(count as u32),
     }
 }
 
-fn describe(error: DriverError) -> String {
-    let text = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
-    format!("{text} (CUDA error {})", error.0 as u32)
-}
-
-/// Makes a context current only for `call`: the thread may be a user's, with a device of its own.
-fn within<T>(context: sys::CUcontext, call: impl FnOnce() -> Result<T, DriverError>) -> Outcome<T> {
-    // SAFETY: the context is retained for good.
-    unsafe { sys::cuCtxPushCurrent_v2(context) }.result().map_err(describe)?;
-    let output = call();
-    // SAFETY: it writes one handle.
-    let popped = unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) }.result();
-    output.and_then(|output| popped.map(|()| output)).map_err(describe)
-}
-
-fn unless_full<T>(allocated: Result<T, DriverError>) -> Result<Option<T>, DriverError> {
+fn unless_full<T>(allocated: Result<T, Status>) -> Result<Option<T>, Status> {
     match allocated {
-        Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
+        Err(Status::OUT_OF_MEMORY) => Ok(None),
         other => other.map(Some),
+    }
+}
+
+impl PrimaryContext {
+    fn retain(index: u32) -> Outcome<Self> {
+        let api = Api::get()?;
+        let describe = |error| api.describe(error);
+        // SAFETY: it writes one integer.
+        let device = output(|device| unsafe { (api.cuDeviceGet)(device, index as c_int) });
+        let device = device.map_err(describe)?;
+        // SAFETY: the device exists, and it writes one handle.
+        let handle = output(|handle| unsafe { (api.cuDevicePrimaryCtxRetain)(handle, device) });
+        Ok(Self { api, device, handle: RwLock::new(Some(handle.map_err(describe)?)) })
+    }
+
+    /// Makes it current only for `call`: the thread may be a user's, with a device of its own.
+    fn within<T>(&self, call: impl FnOnce(&Api) -> Result<T, Status>) -> Outcome<T> {
+        let (api, guard) = (self.api, self.handle.read());
+        let handle = guard.ok_or("it was given up after a failed check")?;
+        // SAFETY: the context is retained while the lock is held.
+        unsafe { (api.cuCtxPushCurrent_v2)(handle) }.ok().map_err(|error| api.describe(error))?;
+        let result = call(api);
+        // SAFETY: it writes one handle.
+        let popped = output(|handle| unsafe { (api.cuCtxPopCurrent_v2)(handle) });
+        result.and_then(|result| popped.map(|_| result)).map_err(|error| api.describe(error))
+    }
+
+    /// Asks `is_unused` at a time when no call is under way.
+    fn release_if(&self, is_unused: impl FnOnce() -> bool) {
+        if self.handle.write().take_if(|_| is_unused()).is_some() {
+            // SAFETY: this undoes `retain`, once.
+            let _kept_at_worst = unsafe { (self.api.cuDevicePrimaryCtxRelease_v2)(self.device) };
+        }
+    }
+}
+
+impl Drop for PrimaryContext {
+    fn drop(&mut self) {
+        self.release_if(|| true);
     }
 }
 
 impl Cuda {
     /// `index` is below the [`count`].
     pub(super) fn open(index: u32) -> Outcome<Self> {
-        let device = result::device::get(index as i32).map_err(describe)?;
-        // SAFETY: the device exists. Its primary context is the one that PyTorch uses too.
-        let context = unsafe { result::primary_ctx::retain(device) }.map_err(describe)?;
-        let stream = |_| result::stream::create(result::stream::StreamKind::NonBlocking);
-        within(context, || {
-            Ok(Self {
-                name: result::device::get_name(device)?,
-                context,
-                streams: Stream::ALL.into_iter().map(stream).collect::<Result<_, _>>()?,
-                functions: load_kernels()?,
-            })
-        })
+        let context = PrimaryContext::retain(index)?;
+        let (name, streams, functions) = context.within(|api| {
+            let stream = |_| {
+                // SAFETY: it writes one handle.
+                output(|new| unsafe { (api.cuStreamCreate)(new, libcuda::STREAM_NON_BLOCKING) })
+            };
+            let streams = Stream::ALL.into_iter().map(stream).collect::<Result<_, _>>()?;
+            Ok((name_of(api, context.device)?, streams, load_kernels(api)?))
+        })?;
+        Ok(Self { name, context, streams, functions, pinned_blocks: AtomicUsize::new(0) })
     }
 }
 
-fn load_kernels() -> Result<HashMap<Entry, sys::CUfunction>, DriverError> {
+fn name_of(api: &Api, device: c_int) -> Result<String, Status> {
+    let mut name = [0_u8; 256];
+    // SAFETY: it writes at most that many bytes.
+    unsafe { (api.cuDeviceGetName)(name.as_mut_ptr().cast(), name.len() as c_int, device) }.ok()?;
+    Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+}
+
+fn load_kernels(api: &Api) -> Result<HashMap<Entry, Handle>, Status> {
     let mut functions = HashMap::new();
     for (dtype, ptx) in DType::ALL.into_iter().zip(PTX) {
         // SAFETY: the text ends in a NUL.
-        let module = unsafe { result::module::load_data(ptx.as_ptr().cast())? };
+        let module = output(|module| unsafe { (api.cuModuleLoadData)(module, ptx.as_ptr()) })?;
         let symbols = ptx.lines().filter_map(|line| line.strip_prefix(".visible .entry "));
         for (kernel, _type) in symbols.filter_map(|symbol| symbol.rsplit_once('_')) {
             let entry = Entry { kernel, dtype };
             let symbol = CString::new(entry.symbol()).unwrap_or_default();
-            // SAFETY: the module is never unloaded.
-            functions.insert(entry, unsafe { result::module::get_function(module, symbol)? });
+            // SAFETY: the module lives as long as the context.
+            let function = output(|found| unsafe {
+                (api.cuModuleGetFunction)(found, module, symbol.as_ptr())
+            });
+            functions.insert(entry, function?);
         }
     }
     Ok(functions)
@@ -129,72 +161,93 @@ impl Driver for Cuda {
     }
 
     fn memory(&self) -> Outcome<(u64, u64)> {
-        within(self.context, result::mem_get_info).map(|(free, all)| (free as u64, all as u64))
+        let (mut free, mut all) = (0, 0);
+        // SAFETY: it writes two sizes.
+        self.context.within(|api| unsafe { (api.cuMemGetInfo_v2)(&mut free, &mut all) }.ok())?;
+        Ok((free as u64, all as u64))
     }
 
     fn alloc(&self, bytes: usize) -> Outcome<Option<Address>> {
-        // SAFETY: the memory is uninitialised, but only the device ever reads it.
-        within(self.context, || unless_full(unsafe { result::malloc_sync(bytes) }))
+        self.context.within(|api| {
+            // SAFETY: the memory is uninitialised, but only the device ever reads it.
+            unless_full(output(|address| unsafe { (api.cuMemAlloc_v2)(address, bytes) }))
+        })
     }
 
     unsafe fn free(&self, address: Address) -> Outcome {
         // SAFETY: the caller's promise.
-        within(self.context, || unsafe { result::free_sync(address) })
+        self.context.within(|api| unsafe { (api.cuMemFree_v2)(address) }.ok())
     }
 
     fn alloc_pinned(&self, bytes: usize) -> Outcome<Option<NonNull<u8>>> {
-        // SAFETY: the caller initialises it. It serves every device, and is not write-combined,
-        // which would make it slow to read.
-        let alloc = || unsafe { result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };
-        let pointer = within(self.context, || unless_full(alloc()))?;
-        Ok(pointer.and_then(|pointer| NonNull::new(pointer.cast())))
+        // It serves every device, and is not write-combined, which would make it slow to read.
+        let flags = libcuda::MEMHOSTALLOC_PORTABLE;
+        self.context.within(|api| {
+            // SAFETY: the caller initialises the memory.
+            let pointer = output(|pointer| unsafe { (api.cuMemHostAlloc)(pointer, bytes, flags) });
+            let pointer = unless_full(pointer)?.and_then(NonNull::new);
+            self.pinned_blocks.fetch_add(pointer.is_some().into(), Ordering::SeqCst);
+            Ok(pointer)
+        })
     }
 
     unsafe fn free_pinned(&self, pointer: NonNull<u8>) -> Outcome {
+        self.pinned_blocks.fetch_sub(1, Ordering::SeqCst);
         // SAFETY: the caller's promise.
-        within(self.context, || unsafe { result::free_host(pointer.as_ptr().cast()) })
+        self.context.within(|api| unsafe { (api.cuMemFreeHost)(pointer.as_ptr()) }.ok())
     }
 
     unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> Outcome {
         let stream = self.streams[stream as usize];
-        // SAFETY: the caller vouches for the memory. Every kernel takes one table, which the
-        // driver copies and does not write.
-        within(self.context, || unsafe {
-            match command {
-                Command::Upload { source, target, bytes } => {
-                    sys::cuMemcpyHtoDAsync_v2(target, source.cast(), bytes, stream).result()
+        self.context.within(|api| {
+            // SAFETY: the caller vouches for the memory. Every kernel takes one table, which the
+            // driver copies and does not write.
+            let status = unsafe {
+                match command {
+                    Command::Upload { source, target, bytes } => {
+                        (api.cuMemcpyHtoDAsync_v2)(target, source, bytes, stream)
+                    }
+                    Command::Download { source, target, bytes } => {
+                        (api.cuMemcpyDtoHAsync_v2)(target, source, bytes, stream)
+                    }
+                    Command::Copy { source, target, bytes } => {
+                        (api.cuMemcpyDtoDAsync_v2)(target, source, bytes, stream)
+                    }
+                    Command::Zero { target, bytes } => {
+                        (api.cuMemsetD8Async)(target, 0, bytes, stream)
+                    }
+                    Command::Launch(launch) => {
+                        let function =
+                            *self.functions.get(&launch.entry).ok_or(Status::NOT_FOUND)?;
+                        let (width, rows) = launch.grid();
+                        let mut arguments = [launch.table.as_ptr().cast_mut().cast()];
+                        let (arguments, extra) = (arguments.as_mut_ptr(), std::ptr::null_mut());
+                        (api.cuLaunchKernel)(
+                            function, width, rows, 1, GROUP_SIZE, 1, 1, 0, stream, arguments, extra,
+                        )
+                    }
                 }
-                Command::Download { source, target, bytes } => {
-                    sys::cuMemcpyDtoHAsync_v2(target.cast(), source, bytes, stream).result()
-                }
-                Command::Copy { source, target, bytes } => {
-                    result::memcpy_dtod_async(target, source, bytes, stream)
-                }
-                Command::Zero { target, bytes } => {
-                    result::memset_d8_async(target, 0, bytes, stream)
-                }
-                Command::Launch(launch) => {
-                    let missing = DriverError(CUresult::CUDA_ERROR_NOT_FOUND);
-                    let function = *self.functions.get(&launch.entry).ok_or(missing)?;
-                    let (width, rows) = launch.grid();
-                    let (grid, group) = ((width, rows, 1), (GROUP_SIZE, 1, 1));
-                    let arguments = &mut [launch.table.as_ptr().cast_mut().cast()];
-                    result::launch_kernel(function, grid, group, 0, stream, arguments)
-                }
-            }
+            };
+            status.ok()
         })
     }
 
     fn drain(&self, stream: Stream) -> Outcome {
+        let stream = self.streams[stream as usize];
         // SAFETY: the stream is alive.
-        within(self.context, || unsafe {
-            result::stream::synchronize(self.streams[stream as usize])
-        })
+        self.context.within(|api| unsafe { (api.cuStreamSynchronize)(stream) }.ok())
     }
 
     fn event(&'static self) -> Outcome<Box<dyn Event>> {
-        let create = || result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        Ok(Box::new(CudaEvent(self, within(self.context, create)?)))
+        let event = self.context.within(|api| {
+            // SAFETY: it writes one handle.
+            output(|event| unsafe { (api.cuEventCreate)(event, libcuda::EVENT_DISABLE_TIMING) })
+        })?;
+        Ok(Box::new(CudaEvent(self, event)))
+    }
+
+    fn close(&self) {
+        self.context.release_if(|| self.pinned_blocks.load(Ordering::SeqCst) == 0);
     }
 }
 
@@ -202,25 +255,25 @@ impl Event for CudaEvent {
     fn record(&mut self, stream: Stream) -> Outcome {
         let stream = self.0.streams[stream as usize];
         // SAFETY: both handles are alive, and of this context.
-        within(self.0.context, || unsafe { result::event::record(self.1, stream) })
+        self.0.context.within(|api| unsafe { (api.cuEventRecord)(self.1, stream) }.ok())
     }
 
     fn hold(&self, stream: Stream) -> Outcome {
         let stream = self.0.streams[stream as usize];
-        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both handles are alive, and of this context.
-        within(self.0.context, || unsafe { result::stream::wait_event(stream, self.1, flags) })
+        self.0.context.within(|api| unsafe { (api.cuStreamWaitEvent)(stream, self.1, 0) }.ok())
     }
 
     fn wait(&self) -> Outcome {
         // SAFETY: the handle is alive.
-        within(self.0.context, || unsafe { result::event::synchronize(self.1) })
+        self.0.context.within(|api| unsafe { (api.cuEventSynchronize)(self.1) }.ok())
     }
 }
 
 impl Drop for CudaEvent {
     fn drop(&mut self) {
         // SAFETY: this is the handle's last use.
-        let _leaked_at_worst = within(self.0.context, || unsafe { result::event::destroy(self.1) });
+        let _leaked_at_worst =
+            self.0.context.within(|api| unsafe { (api.cuEventDestroy_v2)(self.1) }.ok());
     }
 }

@@ -62,6 +62,9 @@ pub(super) trait Driver: Send + Sync {
     fn drain(&self, stream: Stream) -> Outcome;
 
     fn event(&'static self) -> Outcome<Box<dyn Event>>;
+
+    /// Gives the device back to the system, if the driver can. Later calls may then fail.
+    fn close(&self) {}
 }
 
 /// A point in a stream.

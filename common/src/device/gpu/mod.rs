@@ -6,14 +6,13 @@
 mod cuda;
 mod driver;
 mod launch;
+mod libcuda;
 mod memory;
 mod opencl;
 mod records;
 mod staging;
 mod streams;
 mod submit;
-
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 use rand::SeedableRng;
@@ -41,8 +40,6 @@ pub(crate) struct Gpu {
     streams: Streams,
     storage: Storage,
     generator: Mutex<ChaCha8Rng>,
-    /// It failed a self-check, so only those who name it get to use it.
-    is_shunned: AtomicBool,
 }
 
 /// The number of devices, which is not 0.
@@ -58,15 +55,20 @@ pub(crate) fn wait_for_all() -> Result<()> {
     in_use().try_for_each(|gpu| gpu.check(gpu.streams.wait_for_all()))
 }
 
-/// Keeps a device that has failed from failing work that does not need it.
-pub(super) fn shun(context: Context) {
-    in_use()
-        .filter(|gpu| gpu.context() == context)
-        .for_each(|gpu| gpu.is_shunned.store(true, Ordering::Relaxed));
+/// Stops using a device that has failed its check, and lets other processes have it. Whoever
+/// names it later opens it anew.
+pub(super) fn give_up(context: Context) {
+    let Some(gpu) = in_use().find(|gpu| gpu.context() == context) else { return };
+    OPEN.write().retain(|gpu| gpu.context() != context);
+    gpu.storage.release_all();
+    if let Ok(pinned) = Context::Pinned.storage() {
+        pinned.release_all();
+    }
+    gpu.driver.close();
 }
 
 fn in_use() -> impl Iterator<Item = &'static Gpu> {
-    OPEN.read().clone().into_iter().filter(|gpu| !gpu.is_shunned.load(Ordering::Relaxed))
+    OPEN.read().clone().into_iter()
 }
 
 impl Gpu {
@@ -81,14 +83,13 @@ impl Gpu {
             return Ok(gpu);
         }
         let unusable = |reason| Error::Device { context, reason };
-        // Never closed: arrays may live to the end of the process, and the system cleans up.
-        let driver = Box::leak(open_driver(context).map_err(unusable)?);
+        // Never freed: arrays may live to the end of the process, and the system cleans up.
+        let driver = &*Box::leak(open_driver(context).map_err(unusable)?);
         let gpu = Box::leak(Box::new(Self {
             driver,
-            streams: Streams::new(driver).map_err(unusable)?,
+            streams: Streams::new(driver).inspect_err(|_| driver.close()).map_err(unusable)?,
             storage: Storage::new(context),
             generator: Mutex::new(ChaCha8Rng::seed_from_u64(0)),
-            is_shunned: AtomicBool::new(false),
         }));
         OPEN.write().push(gpu);
         Ok(gpu)

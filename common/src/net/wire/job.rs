@@ -43,6 +43,7 @@ impl From<Job> for pb::Job {
         };
         Self {
             id: job.id,
+            name: job.name,
             rank: job.rank,
             epoch: job.epoch,
             shares: job.shares.into_iter().map(share).collect(),
@@ -68,6 +69,7 @@ impl TryFrom<pb::Job> for Job {
         };
         let job = Self {
             id: job.id,
+            name: job.name,
             rank: job.rank,
             epoch: job.epoch,
             shares: job.shares.into_iter().map(hosts).collect(),

@@ -74,6 +74,19 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
     }
     let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
     let Some(label) = words.next() else { return Ok(None) };
+    // Commas between labels, with pairs after them, are LIBSVM's form for several labels.
+    let is_table = match words.clone().next() {
+        Some(second) => {
+            !second.contains(':') && (label.contains([',', ';']) || !line.contains(':'))
+        }
+        None => label.contains([',', ';']),
+    };
+    if is_table {
+        return Err(format!(
+            "{} looks like a row of a CSV file, but the trainer expects LIBSVM text, such as \"1 3:0.5 7:2\"",
+            quote(line)
+        ));
+    }
     let label = match label.parse::<f64>() {
         Ok(number) if number.fract() == 0.0 && number.abs() < 1e15 => number as i64,
         _ => return Err(format!("expected a whole number as the label, got {}", quote(label))),
@@ -82,7 +95,7 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
     let pair = |word: &str| {
         let parsed = word
             .split_once(':')
-            .and_then(|(index, value)| index.parse().ok().zip(value.parse::<f32>().ok()));
+            .and_then(|(index, value)| parse_index(index).zip(value.parse::<f32>().ok()));
         match parsed {
             Some((index, value)) if value.is_finite() => Ok((index, value)),
             Some(_) => Err(format!("the value in {} is not a finite 32-bit number", quote(word))),
@@ -97,6 +110,11 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
     }
     values.retain(|(_, value)| *value != 0.0);
     Ok(Some(Row { label, values }))
+}
+
+/// An index is any 64 bits. Hashed features are often written as signed numbers.
+fn parse_index(text: &str) -> Option<u64> {
+    text.parse().or_else(|_| text.parse().map(i64::cast_unsigned)).ok()
 }
 
 fn quote(word: &str) -> String {
@@ -162,6 +180,7 @@ mod tests {
             CLEAN.replace("\n1 ", "\n+1 ").replace("-1 ", "-1.0 qid:7 "),
             CLEAN.replace("1:", "0:").replace("2:", "1:").replace("3:", "2:"),
             CLEAN.replace("3:", "18446744073709551615:"),
+            CLEAN.replace("3:", "-7:").replace("2:", "-9223372036854775808:"),
             CLEAN.replace("1:2 3:-8", "3:-8e0 7:0 1:+2."),
             format!("\u{feff}# title\n{}", CLEAN.trim_end()),
         ];
@@ -177,9 +196,13 @@ mod tests {
             ("cat 1:1", "label, got \"cat\""),
             ("0.5 1:1", "label, got \"0.5\""),
             ("1,2 1:1", "label, got \"1,2\""),
+            ("label,width,height", "expects LIBSVM"),
+            ("1, 0.5, 12:30", "expects LIBSVM"),
+            ("1;0,5;2", "expects LIBSVM"),
+            ("1\t0.5\t2", "expects LIBSVM"),
             ("1 1:1,5", "got \"1:1,5\""),
-            ("1 -1:1", "got \"-1:1\""),
-            ("1 7", "got \"7\""),
+            ("1 1.5:1", "got \"1.5:1\""),
+            ("1 1:1 7", "got \"7\""),
             ("1 1:nan", "not a finite"),
             ("1 1:1e39", "not a finite"),
             ("1 2:1 2:1", "index 2 is given twice"),

@@ -1,0 +1,82 @@
+//! Which settings the help of each command shows.
+//!
+//! Every command accepts every setting, so that one list of flags can serve all roles.
+
+use clap::Command;
+use gradmill_common::config::Setting;
+use gradmill_common::config::var::*;
+
+/// What it takes to reach the scheduler.
+const DIAL: &[Setting] =
+    &[ROOT_URI, ROOT_PORT, TOKEN, TOKEN_FILE, TLS_CERT, TLS_KEY, TLS_CA, TLS_NAME];
+
+/// What every node of a job reads, besides.
+const NODE: &[Setting] = &[
+    NUM_WORKERS,
+    NUM_SERVERS,
+    JOB,
+    HEARTBEAT_INTERVAL,
+    HEARTBEAT_TIMEOUT,
+    TIMEOUT,
+    ALLOW_ANONYMOUS,
+    TLS_MUTUAL,
+    REPLICAS,
+    ON_WORKER_LOSS,
+    HTTP,
+    LOG_FORMAT,
+    VERBOSE,
+];
+
+/// What all servers of a job share.
+const SERVERS: &[Setting] = &[
+    DETERMINISTIC,
+    DEVICE,
+    RESERVED_GPUS,
+    MEMORY_LIMIT,
+    CHECKPOINT_DIR,
+    CHECKPOINT_KEEP,
+    TRANSPORT,
+];
+
+const ONE_SERVER: &[Setting] = &[SERVER_ID, NODE_HOST, INTERFACE, PORT];
+
+/// What all workers of a job share.
+const WORKERS: &[Setting] = &[TRANSPORT, CONNECTIONS];
+
+/// Hides the settings that each subcommand does not use.
+pub(super) fn hide_unused_settings(mut command: Command) -> Command {
+    // This copies the global flags into the subcommands.
+    command.build();
+    command.mut_subcommands(|subcommand| hide_in(subcommand, &[]))
+}
+
+fn hide_in(command: Command, parents: &[&str]) -> Command {
+    let name = command.get_name().to_owned();
+    let path = [parents, &[&name]].concat();
+    let used = settings_of(&path);
+    let is_unused = |id: &str| ALL.iter().any(|each| each.name == id && !used.contains(each));
+    command
+        .mut_args(|arg| match is_unused(arg.get_id().as_str()) {
+            true => arg.hide(true),
+            false => arg,
+        })
+        .mut_subcommands(|subcommand| hide_in(subcommand, &path))
+}
+
+fn settings_of(path: &[&str]) -> Vec<Setting> {
+    match path {
+        ["doctor"] | [.., "bench", "kernels"] => vec![DEVICE],
+        ["checkpoint", ..] => vec![CHECKPOINT_DIR],
+        ["status"] => DIAL.into(),
+        ["scheduler"] => [DIAL, NODE].concat(),
+        ["server"] => [DIAL, NODE, SERVERS, ONE_SERVER].concat(),
+        ["worker"] => [DIAL, NODE, WORKERS, &[WORKER_ID, LISTEN, KVSTORE]].concat(),
+        ["worker", ..] => [DIAL, NODE, WORKERS, &[WORKER_ID]].concat(),
+        ["launch"] => [DIAL, NODE, SERVERS, WORKERS].concat(),
+        // These start a whole job, or take any role in one.
+        ["train" | "bench", ..] => {
+            [DIAL, NODE, SERVERS, ONE_SERVER, WORKERS, &[ROLE, WORKER_ID]].concat()
+        }
+        _ => Vec::new(),
+    }
+}
