@@ -85,11 +85,11 @@ pub use gradmill_common::optim::{Convention, Optimizer, Schedule};
 pub use gradmill_common::table::RowInit;
 pub use gradmill_common::{engine, storage};
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
-#[doc(hidden)]
-pub use gradmill_worker::Notes;
 pub use gradmill_worker::{
     Arrays, Delivery, Ids, InitOptions, Keys, Pending, TableOptions, Transfer, Worker,
 };
+#[doc(hidden)]
+pub use gradmill_worker::{CallName, Notes};
 
 pub use self::kvstore::KVStore;
 pub use self::node::{Node, run_server};

@@ -212,6 +212,14 @@ pub enum Failure {
     #[error("no progress for {after:.0?} (GRADMILL_TIMEOUT): {waits}")]
     Stalled { after: Duration, waits: String },
 
+    /// All workers wait for each other, and no thread that has used a store is free to end that.
+    #[error(
+        "deadlock: {waits}. Every worker must make the same calls in the same order: call save, \
+         load, barrier and allreduce on all workers, and let one that has run out of data abstain \
+         or close"
+    )]
+    Deadlock { waits: String },
+
     /// A node gave up.
     #[error("{node} gave up: {reason}")]
     Aborted { node: NodeId, reason: String },

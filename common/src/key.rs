@@ -43,7 +43,7 @@ pub enum Key {
     Number(i64),
     /// A string key.
     Name(Arc<str>),
-    /// A buffer of `allreduce`, named by a hash of its shape, type and reduction.
+    /// A buffer of `allreduce`, named by a hash of its length, type and reduction.
     #[doc(hidden)]
     #[serde(skip)]
     Scratch(u64),
@@ -64,7 +64,7 @@ impl fmt::Display for Key {
             Self::Number(number) => write!(f, "{number}"),
             // Quoted and escaped, so that a name cannot pass for other text in a log.
             Self::Name(name) => write!(f, "{name:?}"),
-            Self::Scratch(number) => write!(f, "allreduce#{:04x}", number & 0xffff),
+            Self::Scratch(_) => f.write_str("allreduce"),
         }
     }
 }
@@ -196,7 +196,7 @@ impl FromStr for Reduce {
 }
 
 /// What all workers must agree on about a key.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct KeySpec {
     /// Its name.
@@ -209,6 +209,18 @@ pub struct KeySpec {
     pub mode: Mode,
     /// How its pushes are combined.
     pub reduce: Reduce,
+    /// Whether a `save` has created it, for a tensor that only the workers had. Workers need not
+    /// agree on this.
+    #[doc(hidden)]
+    pub is_for_save: bool,
+}
+
+impl PartialEq for KeySpec {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { key, layout, table, mode, reduce, is_for_save: _ } = self;
+        (key, layout, table, mode, reduce)
+            == (&other.key, &other.layout, &other.table, &other.mode, &other.reduce)
+    }
 }
 
 impl KeySpec {
@@ -220,13 +232,20 @@ impl KeySpec {
         mode: Mode,
         reduce: Reduce,
     ) -> Self {
-        Self { key, layout, table, mode, reduce }
+        Self { key, layout, table, mode, reduce, is_for_save: false }
+    }
+
+    /// Whether a server takes its value even when it is full. A job must be able to run the
+    /// collectives and the `save` that would rescue it.
+    #[doc(hidden)]
+    pub fn is_outside_memory_limit(&self) -> bool {
+        self.is_for_save || self.key.is_transient()
     }
 
     /// Refuses what makes no sense in a job of so many workers.
     #[doc(hidden)]
     pub fn check(&self, num_workers: u32) -> Result<()> {
-        let Self { key, layout, table, mode, reduce } = self;
+        let Self { key, layout, table, mode, reduce, .. } = self;
         if let Key::Name(name) = key
             && name.len() > MAX_NAME_BYTES
         {
@@ -309,7 +328,7 @@ mod tests {
 
     fn spec(elements: usize, dtype: DType) -> KeySpec {
         let layout = Layout::new(&[elements], dtype).unwrap();
-        KeySpec { key: "k".into(), layout, table: None, mode: Mode::Sync, reduce: Reduce::Sum }
+        KeySpec::new("k".into(), layout, None, Mode::Sync, Reduce::Sum)
     }
 
     #[test]

@@ -51,7 +51,10 @@ def main() -> None:
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.3)
 
     for epoch in range(options.epochs):
-        mine = torch.randperm(len(images))[kv.rank :: kv.num_workers]  # 3: take a share of the data
+        # 3: take a share of the data, of the same size on every worker
+        mine = torch.randperm(len(images))[kv.rank :: kv.num_workers][
+            : len(images) // kv.num_workers
+        ]
         for batch in mine.split(64):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(

@@ -2,6 +2,8 @@
 //!
 //! This crate is internal: depend on `gradmill` instead.
 
+pub mod codec;
+
 /// The protocol between nodes. It may change in any release, so [`cluster::VERSION`] is checked
 /// when a node joins.
 #[allow(missing_docs, clippy::large_enum_variant)]

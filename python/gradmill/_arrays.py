@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ class Adapted(NamedTuple):
 
 
 def adapt(array: Any, is_output: bool) -> Adapted:
-    """Copies only what is not contiguous host memory."""
+    """Copies only what is not contiguous, aligned host memory."""
     if is_tensor(array):
         return _adapt_tensor(array, is_output)
     view = _as_numpy(array, is_output)
@@ -52,13 +53,26 @@ def maker_like(array: Any) -> Maker:
     return partial(np.empty, view.shape, view.dtype.newbyteorder("="))
 
 
-def empty(shape: list[int], type_name: str, device: Any) -> Any:
-    """A tensor on `device`, or with None a NumPy array."""
+def makers_like(keys: list[Any], arrays: list[Any]) -> list[Maker]:
+    """As `maker_like`, but a refusal names its key."""
+    makers = []
+    for key, array in zip(cycle(keys or [None]), arrays):
+        try:
+            makers.append(maker_like(array))
+        except InvalidError as error:
+            raise InvalidError(f"key {key!r}: {error}") from error.__cause__
+    return makers
+
+
+def empty(key: object, shape: list[int], type_name: str, device: Any) -> Any:
+    """A result of `key`: a tensor on `device`, or with None a NumPy array."""
     if device is not None:
         torch = sys.modules["torch"]
         return torch.empty(shape, dtype=getattr(torch, type_name), device=device)
     if type_name == "bfloat16":
-        raise InvalidError("NumPy has no bfloat16; pass a tensor as out=, or as the ids")
+        raise InvalidError(
+            f"key {key!r}: NumPy has no bfloat16; pass a tensor as out=, or as the ids"
+        )
     return np.empty(shape, type_name)
 
 
@@ -82,7 +96,9 @@ def _adapt_tensor(tensor: Any, is_output: bool) -> Adapted:
         raise InvalidError("a tensor must be dense, and hold data")
     tensor = native = tensor.detach()
     write_back = None
-    if not (tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()):
+    # A tensor that was mapped from a safetensors file starts wherever it lies in that file.
+    is_aligned = tensor.data_ptr() % tensor.element_size() == 0
+    if not (tensor.is_cpu and tensor.is_contiguous() and is_aligned and not tensor.is_neg()):
         native = torch.empty(
             tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
         )

@@ -111,7 +111,7 @@ class Reads:
                 f"key {spec.key!r} is a table; use pull_rows, push_rows and set_rows"
             )
         maker = self._makers.get(spec.key)
-        return maker() if maker else empty(spec.shape, spec.type_name, device=None)
+        return maker() if maker else empty(spec.key, spec.shape, spec.type_name, device=None)
 
 
 class Reader(Reads):

@@ -66,7 +66,7 @@ class Spec(NamedTuple):
         return self.shape if self.is_table else self.shape[1:]
 
     def empty_rows(self, ids: Ids) -> Any:
-        return empty([*ids.shape, *self.row], self.type_name, ids.device)
+        return empty(self.key, [*ids.shape, *self.row], self.type_name, ids.device)
 
     def checked_rows(self, ids: Ids, rows: Any) -> Any:
         """The native module sees flat ids, and so could not tell a transposed batch."""

@@ -12,8 +12,9 @@ import numpy as np
 
 from . import _hooks, _rows
 from ._arguments import Arrays, Key, Keys, array_list, is_one, key_list, optional_keys
-from ._arrays import maker_like
+from ._arrays import maker_like, makers_like
 from ._errors import Error, InvalidError, reason_text
+from ._native import Calling
 from ._optimizers import Default, Optimizer, Schedule, native_choice, native_of
 from ._reading import Handle, Reads
 
@@ -81,8 +82,7 @@ class KVStore(Reads):
         """
         keys, values = key_list(key), array_list(value)
         self._native.init(keys, values, (mode, grace, reduce, native_choice(optimizer)))
-        for spec, each in zip(self._describe(keys), values, strict=True):
-            self._makers[spec.key] = maker_like(each)
+        self._remember_kinds(keys, values)
 
     def set_optimizer(self, optimizer: Optimizer | None, *, keys: Keys | None = None) -> None:
         """Sets the optimizer of `keys`, or the default for present and future keys.
@@ -218,7 +218,7 @@ class KVStore(Reads):
     def broadcast(self, key: Keys, value: Arrays, out: Arrays = None) -> Arrays:
         """Gives every worker rank 0's values. It creates missing keys, and may be repeated."""
         keys, values = key_list(key), array_list(value)
-        makers = [maker_like(each) for each in values]
+        makers = makers_like(keys, values)
         if out is None:
             outs = [make() for make in makers]
             out = outs[0] if is_one(key) and outs else outs
@@ -269,8 +269,9 @@ class KVStore(Reads):
         Every worker calls it, after the same pushes. `extra` is this worker's own, such as its
         epoch. The model and the optimizer of a `DistributedOptimizer` are saved too.
         """
-        attachment = self._companion.prepare(self, is_saving=True) if self._companion else b""
-        self._native.save(name, extra, attachment)
+        with Calling("save"):
+            attachment = self._companion.prepare(self, is_saving=True) if self._companion else b""
+            self._native.save(name, extra, attachment)
 
     def load(self, name: str, *, keys: Keys | None = None) -> bytes:
         """Gives all keys, or these, what they held at a `save`, and returns this worker's `extra`.
@@ -280,15 +281,25 @@ class KVStore(Reads):
         the optimizer of a `DistributedOptimizer` follow. It warns if an optimizer starts afresh.
         """
         companion = self._companion
-        if companion:
-            companion.prepare(self, is_saving=False)
         decode = companion.decode if companion and keys is None else None
-        extra, decoded, warning = self._native.load(name, optional_keys(keys), decode)
-        if companion:
-            companion.restore(self, decoded)
+        with Calling("load"):
+            if companion:
+                companion.prepare(self, is_saving=False)
+            extra, decoded, warning = self._native.load(name, optional_keys(keys), decode)
+            if companion:
+                companion.restore(self, decoded)
         if warning:
             warnings.warn(warning, stacklevel=2)
         return extra
+
+    def _init_for_save(self, keys: list[Any], values: list[Any]) -> None:
+        """Creates keys with no optimizer, even on servers that are full."""
+        self._native.init_for_save(keys, values)
+        self._remember_kinds(keys, values)
+
+    def _remember_kinds(self, keys: list[Any], values: list[Any]) -> None:
+        for spec, each in zip(self._describe(keys), values, strict=True):
+            self._makers[spec.key] = maker_like(each)
 
     def send_command(self, id: int, body: bytes = b"") -> list[bytes]:
         """Runs every server's controller once, and returns their replies by rank.

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use gradmill::storage::{Block, ForeignMemory};
-use gradmill::{Context, DType, Layout, NDArray};
+use gradmill::{Context, DType, Key, Layout, NDArray};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -39,14 +39,14 @@ pub(crate) struct WriteBacks(Vec<Py<PyAny>>);
 
 impl Operands {
     /// The caller must leave the arrays alone until its call is over.
-    pub(crate) fn borrow(values: &[Object<'_>], outs: &[Object<'_>]) -> PyResult<Self> {
+    pub(crate) fn borrow(
+        keys: &[Key],
+        values: &[Object<'_>],
+        outs: &[Object<'_>],
+    ) -> PyResult<Self> {
         let mut write_backs = WriteBacks::default();
-        let values: Vec<_> =
-            values.iter().map(|value| View::of(value, None)).collect::<PyResult<_>>()?;
-        let outs: Vec<_> = outs
-            .iter()
-            .map(|out| View::of(out, Some(&mut write_backs)))
-            .collect::<PyResult<_>>()?;
+        let values = for_each_key(keys, values, |value| View::of(value, None))?;
+        let outs = for_each_key(keys, outs, |out| View::of(out, Some(&mut write_backs)))?;
         let is_overwritten = overwritten(&outs);
         let lend = |(position, value): (_, View)| match is_overwritten(position, &value.addresses) {
             true => value.copy(),
@@ -62,8 +62,26 @@ impl Operands {
 }
 
 /// Copies of the values, for a call that outlasts its caller's wait.
-pub(crate) fn copies(values: &[Object<'_>]) -> PyResult<Vec<NDArray>> {
-    values.iter().map(|value| View::of(value, None)?.copy()).collect()
+pub(crate) fn copies(keys: &[Key], values: &[Object<'_>]) -> PyResult<Vec<NDArray>> {
+    for_each_key(keys, values, |value| View::of(value, None)?.copy())
+}
+
+/// Converts the arrays of a call, and names the key of one that is refused.
+fn for_each_key<T>(
+    keys: &[Key],
+    arrays: &[Object<'_>],
+    mut convert: impl FnMut(&Object<'_>) -> PyResult<T>,
+) -> PyResult<Vec<T>> {
+    let mut keys = keys.iter().cycle();
+    let convert = |array: &Object<'_>| match (convert(array), keys.next()) {
+        (Err(error), Some(key)) if error.is_instance_of::<InvalidError>(array.py()) => {
+            let named = InvalidError::new_err(format!("key {key}: {}", error.value(array.py())));
+            named.set_cause(array.py(), error.cause(array.py()));
+            Err(named)
+        }
+        (result, _) => result,
+    };
+    arrays.iter().map(convert).collect()
 }
 
 impl WriteBacks {

@@ -2,8 +2,9 @@
 
 use std::cell::Cell;
 
-use gradmill::Error;
+use gradmill::{CallName, Error};
 use gradmill_common::runtime::interruptibly;
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 pyo3::import_exception!(gradmill._errors, CheckpointError);
@@ -25,6 +26,31 @@ thread_local! {
 /// Keeps an exception, as the cause of the failure that the present call is about to have.
 pub(crate) fn remember(error: PyErr) {
     RAISED.set(Some(error));
+}
+
+/// A context manager. Inside it, logs and errors give this thread's waits the name of the user's
+/// call.
+#[pyclass(frozen, module = "gradmill._native")]
+pub(crate) struct Calling {
+    name: String,
+    guard: Mutex<Option<CallName>>,
+}
+
+#[pymethods]
+impl Calling {
+    #[new]
+    fn new(name: String) -> Self {
+        Self { name, guard: Mutex::default() }
+    }
+
+    fn __enter__(&self) {
+        *self.guard.lock() = Some(CallName::set(&self.name));
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyAny>) {
+        *self.guard.lock() = None;
+    }
 }
 
 /// Runs a call that may block.

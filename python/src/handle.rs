@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use gradmill::{Delivery, Error, Key, Pending};
-use gradmill_common::runtime;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -41,7 +40,7 @@ impl Handle {
         let Some(mut waiting) = self.state.lock().take() else { return Ok(()) };
         let mut is_over = false;
         let delivery = blocking(py, || {
-            let result = runtime::wait(&mut waiting.pending)?;
+            let result = waiting.pending.wait_unless_interrupted()?;
             is_over = !matches!(result, Err(Error::PartialGroup { .. }));
             result
         });

@@ -62,15 +62,18 @@ pub(crate) fn updater(
             let [gradient, weights] =
                 [&gradient, &weights].map(|bytes| PyByteArray::new(py, bytes));
             let (key, shape) = (key_object(py, call.key)?, call.weights.shape());
-            copies(&[update.bind(py).call1((
-                key,
-                gradient,
-                weights,
-                dtype,
-                shape,
-                call.round,
-                call.offset,
-            ))?])
+            copies(
+                &[],
+                &[update.bind(py).call1((
+                    key,
+                    gradient,
+                    weights,
+                    dtype,
+                    shape,
+                    call.round,
+                    call.offset,
+                ))?],
+            )
         })?;
         Ok(updated.iter().try_for_each(|updated| call.weights.copy_from(updated))?)
     }

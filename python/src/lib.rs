@@ -20,6 +20,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        calls::Calling,
         exit::abort_open_stores,
         handle::Handle,
         hooks::{is_server_role, run_server},

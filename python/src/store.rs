@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{Compression, Error, KVStore, NDArray, Nodes, Notes, Reader};
+use gradmill::{Compression, Error, InitOptions, KVStore, NDArray, Nodes, Notes, Reader};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -120,8 +120,14 @@ impl Store {
         options: KeyOptions<'_>,
     ) -> PyResult<()> {
         let (keys, options) = (arguments::keys(&keys)?, options.read()?);
-        let Operands { values, .. } = Operands::borrow(&values, &[])?;
+        let Operands { values, .. } = Operands::borrow(&keys, &values, &[])?;
         self.call(py, |kv| kv.init_with(keys, &values, options))
+    }
+
+    fn init_for_save(&self, py: Python<'_>, keys: List<'_>, values: List<'_>) -> PyResult<()> {
+        let keys = arguments::keys(&keys)?;
+        let Operands { values, .. } = Operands::borrow(&keys, &values, &[])?;
+        self.call(py, |kv| kv.init_with(keys, &values, InitOptions::new().for_save()))
     }
 
     fn init_table(
@@ -145,7 +151,7 @@ impl Store {
     ) -> PyResult<Handle> {
         let (keys, ids, priority) =
             (arguments::keys(&keys)?, arguments::ids(&ids)?, read("priority", &priority)?);
-        let Operands { outs, write_backs, .. } = Operands::borrow(&[], &outs)?;
+        let Operands { outs, write_backs, .. } = Operands::borrow(&keys, &[], &outs)?;
         let pending = self.call(py, |kv| {
             kv.transfer().priority(priority).pull_rows_async(keys, &ids[..], &outs)
         })?;
@@ -162,7 +168,7 @@ impl Store {
     ) -> PyResult<()> {
         let (keys, ids, options) =
             (arguments::keys(&keys)?, arguments::ids(&ids)?, TransferOptions::read(options)?);
-        let Operands { values, .. } = Operands::borrow(&values, &[])?;
+        let Operands { values, .. } = Operands::borrow(&keys, &values, &[])?;
         self.call(py, |kv| {
             options.on(kv).push_rows(keys, &ids[..], &values)?;
             // The push sorts the rows into a copy of its own, and is then done with them.
@@ -179,7 +185,7 @@ impl Store {
         rows: List<'_>,
     ) -> PyResult<()> {
         let (keys, ids) = (arguments::keys(&keys)?, arguments::ids(&ids)?);
-        let Operands { values, .. } = Operands::borrow(&rows, &[])?;
+        let Operands { values, .. } = Operands::borrow(&keys, &rows, &[])?;
         self.call(py, |kv| kv.set_rows(keys, &ids[..], &values))
     }
 
@@ -261,8 +267,8 @@ impl Store {
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
         // Until its round is committed a push may have to be sent again, so it needs its own copy.
-        let (keys, values, options) =
-            (arguments::keys(&keys)?, copies(&values)?, TransferOptions::read(options)?);
+        let (keys, options) = (arguments::keys(&keys)?, TransferOptions::read(options)?);
+        let values = copies(&keys, &values)?;
         self.call(py, |kv| options.on(kv).push(keys, &values))
     }
 
@@ -283,7 +289,7 @@ impl Store {
         let (keys, options, pushes) =
             (arguments::keys(&keys)?, TransferOptions::read(options)?, values.is_some());
         let Operands { values, outs, write_backs } =
-            Operands::borrow(&values.unwrap_or_default(), &outs)?;
+            Operands::borrow(&keys, &values.unwrap_or_default(), &outs)?;
         let delivery = self.call(py, |kv| match pushes {
             true => options.on(kv).pushpull(keys, &values, &outs),
             false => options.on(kv).pull(keys, &outs),
@@ -300,8 +306,8 @@ impl Store {
         outs: List<'_>,
         weight: f64,
     ) -> PyResult<()> {
-        let (keys, Operands { values, outs, write_backs }) =
-            (arguments::keys(&keys)?, Operands::borrow(&values, &outs)?);
+        let keys = arguments::keys(&keys)?;
+        let Operands { values, outs, write_backs } = Operands::borrow(&keys, &values, &outs)?;
         let delivery =
             self.call(py, |kv| match (kv.transfer().exact().weight(weight), &values[..]) {
                 (transfer, []) => transfer.pull(keys, &outs),
@@ -321,7 +327,7 @@ impl Store {
         let (keys, options, pushes) =
             (arguments::keys(&keys)?, TransferOptions::read(options)?, values.is_some());
         let Operands { values, outs, write_backs } =
-            Operands::borrow(&values.unwrap_or_default(), &outs)?;
+            Operands::borrow(&keys, &values.unwrap_or_default(), &outs)?;
         let pending = self.call(py, |kv| match pushes {
             true => options.on(kv).pushpull_async(keys, &values, &outs),
             false => options.on(kv).pull_async(keys, &outs),
@@ -336,8 +342,8 @@ impl Store {
         values: List<'_>,
         outs: List<'_>,
     ) -> PyResult<()> {
-        let (keys, Operands { values, outs, write_backs }) =
-            (arguments::keys(&keys)?, Operands::borrow(&values, &outs)?);
+        let keys = arguments::keys(&keys)?;
+        let Operands { values, outs, write_backs } = Operands::borrow(&keys, &values, &outs)?;
         self.call(py, |kv| kv.broadcast(keys, &values, &outs))?;
         write_backs.run(py)
     }
@@ -350,7 +356,7 @@ impl Store {
         reduce: Object<'_>,
     ) -> PyResult<()> {
         let (reduce, Operands { values, outs, write_backs }) =
-            (parse("reduce", &reduce)?, Operands::borrow(&[value], &[out])?);
+            (parse("reduce", &reduce)?, Operands::borrow(&[], &[value], &[out])?);
         self.call(py, |kv| {
             outs[0].copy_from(&kv.allreduce(&values[0], reduce)?).and_then(|()| outs[0].wait())
         })?;

@@ -143,3 +143,34 @@ def test_a_bad_output_is_refused_and_does_not_use_the_turn(kv, out, cause):
     with pytest.raises(gm.InvalidError, match=cause):
         kv.pushpull("w", ones, out=out)
     assert np.array_equal(kv.pull("w"), ones)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_an_unaligned_tensor_is_a_value_and_an_output_like_any_other(kv, dtype):
+    tensor = torch.frombuffer(bytearray(1 + 3 * dtype.itemsize), dtype=dtype, offset=1)
+    tensor.copy_(torch.arange(3))
+    kv.init("w", tensor, optimizer=gm.SGD(lr=2))
+    kv.pushpull("w", tensor, out=tensor)
+    assert tensor.tolist() == [0, -1, -2]
+
+
+def test_every_refusal_of_an_array_names_its_key(kv):
+    good, keys, ids = np.zeros((1, 2), np.float32), ["fine", "culprit"], [[0], [0]]
+    kv.init(keys, [good, good])
+    for bad in ["text", np.zeros((1, 2), bool), torch.zeros(1, 2).to_sparse(), np.zeros(3)]:
+        arrays = [good.copy(), bad]
+        calls = [
+            (kv.push, keys, arrays),
+            (kv.pull, keys, arrays),
+            (kv.pushpull, keys, arrays),
+            (kv.pushpull_async, keys, [good, good], arrays),
+            (kv.push, "culprit", arrays),
+            (kv.broadcast, keys, arrays),
+            (kv.push_rows, keys, ids, arrays),
+            (kv.pull_rows, keys, ids, arrays),
+        ]
+        for call, *arguments in calls:
+            with pytest.raises(gm.InvalidError, match=r"key .culprit."):
+                call(*arguments)
+    with pytest.raises(gm.InvalidError, match=r"key .new."):
+        kv.init("new", np.zeros(1, bool))

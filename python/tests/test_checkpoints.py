@@ -11,7 +11,7 @@ import torch
 from gradmill.torch import DistributedOptimizer, _attachment
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import GRADMILL, ROOT
+from support import DEADLINE, GRADMILL, ROOT
 from torch import nn
 
 
@@ -234,3 +234,33 @@ def test_the_example_ends_alike_when_it_is_run_in_parts(new_job, tmp_path):
     whole = run("whole", 3)
     assert len(whole) == 3
     assert run("parts", 1) + run("parts", 3) == whole
+
+
+def test_a_full_server_saves_the_tensors_that_only_workers_had(new_job, tmp_path):
+    def work(kv):
+        model = nn.Sequential(nn.Linear(600, 600).requires_grad_(False), nn.Linear(600, 1))
+        optimizer = wrap(kv, model, torch.optim.Adam(model[1].parameters()))
+        model(torch.ones(600)).backward()
+        optimizer.step()
+        kv.save("a")
+        frozen = model[0].weight.clone()
+        model[0].weight.zero_()
+        kv.load("a")
+        assert torch.equal(model[0].weight, frozen)
+
+    new_job(2, GRADMILL_MEMORY_LIMIT="100kB", GRADMILL_CHECKPOINT_DIR=tmp_path).run(work)
+
+
+def test_a_save_on_rank_0_alone_is_a_deadlock_in_the_user_s_words(new_job):
+    def work(kv):
+        model = new_model(0)
+        optimizer = wrap(kv, model, torch.optim.Adam(model.parameters()))
+        train(kv, model, optimizer, range(1))
+        if kv.rank == 0:
+            kv.save("a")
+        train(kv, model, optimizer, range(1))
+
+    job = new_job(2).start()
+    for worker in [job.worker(rank, work) for rank in range(2)]:
+        with pytest.raises(gm.JobError, match=r"0 is in save, and worker 1 is in optimizer\.step"):
+            worker.result(DEADLINE)

@@ -455,3 +455,34 @@ def test_a_client_saves_and_loads(stubs, new_job, tmp_path):
     client("Push", tensors=[{"key": {"name": "w"}, "shape": [1], "values": [2]}])
     assert client("Load", name="a").extra == b"mine"
     assert client.pull("w") == [1]
+
+
+def test_a_small_request_for_a_huge_reply_is_refused(client):
+    client("Init", tensors=[{"key": {"name": "big"}, "shape": [1 << 18], "data": bytes(1 << 20)}])
+    client("InitTable", keys=[{"name": "t"}], dim=250_000)
+    pull = {"keys": [{"name": "big"}] * 20_000}
+    rows = {"tables": [{"tensor": {"key": {"name": "t"}}, "ids": range(100_000)}]}
+    for method, field, request in [("Pull", "pull", pull), ("PullRows", "pull_rows", rows)]:
+        with refused(StatusCode.RESOURCE_EXHAUSTED, "256 MiB"):
+            client(method, **request)
+        with refused(StatusCode.RESOURCE_EXHAUSTED, "1 GiB"):
+            client.transfer({field: request})
+    twice = client("Pull", keys=[{"name": "w"}] * 2, as_values=True)
+    assert [each.values for each in twice.tensors] == [[1, 2]] * 2
+
+
+def test_a_request_with_too_many_entries_is_refused_before_it_is_decoded(client):
+    empty_tensors = b"\x0a\x00" * (30 << 20)
+    with refused(StatusCode.RESOURCE_EXHAUSTED, "1048576"):
+        client.channel.unary_unary("/gradmill.v1.KVStore/Push")(empty_tensors)
+    inside = client.pb.TransferRequest(push={"tensors": [{}] * (2 << 20)}).SerializeToString()
+    with refused(StatusCode.RESOURCE_EXHAUSTED, "1048576"):
+        list(client.channel.stream_stream("/gradmill.v1.KVStore/Transfer")(iter([inside])))
+
+
+@pytest.mark.parametrize("method", ["Pull", "Transfer"])
+@pytest.mark.parametrize("messages", [[b"\xff\xff"], [b"\x0a\x09cut"], [], [b"", b""]])
+def test_a_malformed_request_does_not_pass_for_a_failed_job(client, method, messages):
+    with refused(StatusCode.INVALID_ARGUMENT, ""):
+        list(client.channel.stream_stream(f"/gradmill.v1.KVStore/{method}")(iter(messages)))
+    assert client.pull("w") == [1, 2]

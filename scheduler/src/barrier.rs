@@ -42,6 +42,11 @@ impl Barrier {
         present.iter().map(|&rank| self.reached(rank)).min()
     }
 
+    /// The rank of each ask that has no answer yet.
+    pub(crate) fn waiting_ranks(&self) -> impl Iterator<Item = u32> {
+        self.waiting.keys().map(|&(_, rank)| rank)
+    }
+
     pub(crate) fn wait(&self, now: Instant, present: &[u32]) -> Option<Wait> {
         let (&(mark, _), _) = self.waiting.first_key_value()?;
         let here = self.waiting.range((mark, 0)..=(mark, u32::MAX));

@@ -212,9 +212,17 @@ impl Registry {
         self.waiting.iter().map(move |(&(rank, _), registration)| Wait {
             waiting: vec![NodeId::worker(rank)],
             awaited: vec![NodeId::worker(owner)],
-            what: format!("the init of key {}", registration.specs[registration.checked].key),
+            what: match &registration.specs[registration.checked].key {
+                key if key.is_transient() => Wait::COLLECTIVE.into(),
+                key => format!("the init of key {key}"),
+            },
             duration: now - registration.since,
         })
+    }
+
+    /// The rank of each ask that has no answer yet.
+    pub(crate) fn waiting_ranks(&self) -> impl Iterator<Item = u32> {
+        self.waiting.keys().map(|&(rank, _)| rank)
     }
 
     fn answer(

@@ -119,12 +119,13 @@ impl Server {
             self.next_report = now + self.report_interval;
             // Every round has a moment in which somebody is missing.
             let cutoff = now.checked_sub(self.report_interval).unwrap_or(now);
-            let mut waits =
-                Vec::from_iter(self.shares.iter_mut().flat_map(|share| share.waits(now, cutoff)));
-            waits.sort_by_key(|wait| Reverse(wait.duration));
-            waits.truncate(Wait::MAX_LISTED);
-            let progress = self.shares.iter().map(|share| share.progress).sum();
-            self.act(Action::Member(member::Event::Activity(Activity { progress, waits })));
+            let mut activity = Activity::default();
+            for share in &mut self.shares {
+                share.add_activity(now, cutoff, &mut activity);
+            }
+            activity.waits.sort_by_key(|wait| Reverse(wait.duration));
+            activity.waits.truncate(Wait::MAX_LISTED);
+            self.act(Action::Member(member::Event::Activity(activity)));
         }
         // Without a scheduler, the server must notice for itself that the job is over.
         match &self.scheduler {

@@ -75,3 +75,38 @@ fn the_memory_limit_counts_weights_and_state_and_what_is_refused_takes_none() {
             assert_eq!(values(&kv.get("w").unwrap()), vec![0.75; 8 * MIB]);
         });
 }
+
+#[test]
+fn a_server_whose_tables_have_filled_it_shows_that_and_still_saves() {
+    let folder = tempfile::tempdir().unwrap();
+    let job =
+        crate::checkpoints::job_in(&folder, 1, 1).with("GRADMILL_MEMORY_LIMIT", "4MiB").start();
+    let kv = job.worker(0, |kv| kv).join();
+    kv.init_table("t", gradmill::TableOptions::new(16)).unwrap();
+    let rows = filled(1600, 1.0).reshape(&[100, 16]).unwrap();
+    let is_refused =
+        |start: &u64| kv.set_rows("t", &Vec::from_iter(*start..start + 100), &rows).is_err();
+    assert_eq!((0..100_000).step_by(100).filter(is_refused).take(50).count(), 50);
+    // Keys take what is left, to the last byte.
+    for (key, length) in (0..).zip((0..20).rev().map(|power| 1 << power)) {
+        let _most_do_not_fit = kv.init(key, &filled(length, 0.0));
+    }
+    assert_refused(kv.init("more", &filled(1, 0.0)), &["GRADMILL_MEMORY_LIMIT"]);
+
+    kv.save("rescue", b"").unwrap();
+    job.await_status(|status| status["members"][0]["bytes"].as_u64() > Some(4_000_000));
+    kv.close().unwrap();
+}
+
+#[test]
+fn the_pinned_copy_of_weights_on_a_gpu_counts() {
+    with_stand_in(&[], || {
+        let job = Job::new(1, 1).with("GRADMILL_DEVICE", "cuda:0");
+        job.with("GRADMILL_MEMORY_LIMIT", "5MiB").start().run(|kv| {
+            // The optimizer's state is on the device alone.
+            kv.set_optimizer(gradmill::Optimizer::adam(0.1)).unwrap();
+            kv.init("fits", &filled(1 << 20, 0.0)).unwrap();
+            assert_refused(kv.init("more", &filled(1 << 20, 0.0)), &["GRADMILL_MEMORY_LIMIT"]);
+        });
+    });
+}

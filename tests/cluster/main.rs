@@ -2,6 +2,7 @@
 //! too where a test kills them, and otherwise threads that use the library.
 
 mod access;
+mod allreduce;
 mod chaos;
 mod checkpoint_runs;
 mod checkpoints;

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use gradmill::{Error, Failure, Hooks, KVStore, Node, NodeId, Nodes, Role};
+use gradmill::{
+    Error, Failure, Hooks, InitOptions, KVStore, Mode, Node, NodeId, Nodes, Reduce, Role,
+};
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -22,12 +24,15 @@ fn one_round(stores: &[KVStore; 2]) {
 #[test]
 fn workers_that_wait_for_each_other_are_shown_logged_and_failed() {
     let mut job =
-        Job::new(2, 1).with("GRADMILL_TIMEOUT", 6).with("PS_HEARTBEAT_INTERVAL", 0.2).start();
+        Job::new(2, 1).with("GRADMILL_TIMEOUT", 8).with("PS_HEARTBEAT_INTERVAL", 0.2).start();
     // This worker process goes from its init to a barrier.
     let mut at_barrier = gradmill(&["bench", "tiny"], &job.worker_config(0));
     let in_round = job.worker(1, |kv| {
         let value = filled(256, 0.0);
-        kv.init(0, &value).and_then(|()| kv.pushpull(0, &value, &value)).unwrap_err()
+        kv.init(0, &value).unwrap();
+        // This thread has used the store and does not wait for it, so only the timeout can end that.
+        let pushpull = || kv.pushpull(0, &value, &value).unwrap_err();
+        std::thread::scope(|scope| scope.spawn(pushpull).join().unwrap())
     });
     let both = [
         "worker 0 waits for worker 1 at barrier 0",
@@ -46,6 +51,78 @@ fn workers_that_wait_for_each_other_are_shown_logged_and_failed() {
         let (warnings, error) = log.split_once("error: ").unwrap();
         [warnings, error].into_iter().for_each(|text| assert_mentions(text, &both));
     }
+}
+
+#[test]
+fn a_deadlock_ends_without_the_timeout_and_names_the_users_calls() {
+    type Call = fn(&KVStore) -> gradmill::Result<()>;
+    fn pushpull(kv: &KVStore, key: &str) -> gradmill::Result<()> {
+        kv.pushpull(key, &array(&[1.0]), &array(&[0.0])).map(drop)
+    }
+    let calls: [(&str, Call); 6] = [
+        ("save", |kv| kv.save("a", b"")),
+        ("barrier", |kv| kv.barrier()),
+        ("allreduce", |kv| kv.allreduce(&array(&[1.0]), Reduce::Sum).map(drop)),
+        ("init", |kv| kv.init("new", &array(&[1.0]))),
+        ("pushpull", |kv| pushpull(kv, "v")),
+        ("pull", |kv| {
+            (0..3).try_for_each(|_| kv.push("stale", &array(&[1.0])))?;
+            kv.get("stale").map(drop)
+        }),
+    ];
+    let start = |(name, call): (&'static str, Call)| {
+        let job = Job::new(3, 2).with("GRADMILL_TIMEOUT", "").start();
+        let workers = [0, 1, 2].map(|rank| {
+            job.worker(rank, move |kv| {
+                kv.init(["v", "w"], [&array(&[0.0]), &array(&[0.0])]).unwrap();
+                let stale = InitOptions::new().mode(Mode::Stale(1));
+                kv.init_with("stale", &array(&[0.0]), stale).unwrap();
+                if rank == 1 { call(&kv) } else { pushpull(&kv, "w") }.unwrap_err()
+            })
+        });
+        (name, job, workers)
+    };
+    for (name, _job, workers) in calls.map(start) {
+        for error in workers.map(Running::join) {
+            assert!(matches!(error, Error::Job(Failure::Deadlock { .. })), "{error}");
+            assert!(!error.to_string().contains('#'), "{error}");
+            let call = match name {
+                "pushpull" => "worker 0, worker 1 and worker 2 are in pushpull;".into(),
+                _ => format!("are in pushpull, and worker 1 is in {name};"),
+            };
+            assert_mentions(error, &[&call, "round 0 of key \"w\"", "same order"]);
+        }
+    }
+}
+
+/// Each worker has a plain push that awaits the other, which looks like a circle to the server.
+#[test]
+fn a_slow_server_is_no_deadlock() {
+    let job = Job::new(2, 1).with("PS_HEARTBEAT_INTERVAL", 0.2);
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    let hooks = Hooks::new().controller(move |_| {
+        let _until_it_is_dropped = released.lock().unwrap().recv();
+        Ok(Vec::new())
+    });
+    let scheduler = gradmill(&["scheduler"], &job.config);
+    let server = Node::start(&job.config.clone().with("DMLC_ROLE", "server"), hooks).unwrap();
+    let workers = [0, 1].map(|rank| {
+        job.worker(rank, move |kv| {
+            kv.init([0, 1], [&array(&[0.0]), &array(&[0.0])])?;
+            kv.push(rank, &array(&[1.0]))?;
+            kv.send_command(0, b"")?;
+            kv.push(1 - rank, &array(&[1.0]))?;
+            kv.close()
+        })
+    });
+    job.await_status(|status| status["idle_seconds"].as_f64() > Some(7.0));
+    drop(release);
+    for worker in workers {
+        worker.join().unwrap();
+    }
+    server.wait().unwrap();
+    drop(scheduler);
 }
 
 #[test]

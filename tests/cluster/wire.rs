@@ -61,8 +61,7 @@ fn request(ticket: u64, kind: slice_request::Kind) -> Request {
 
 fn init(shape: Vec<u64>, value: Vec<u8>) -> Request {
     let (key, mode) = (Some(key_spec::Key::Number(0)), Some(key_spec::Mode::Sync(Empty {})));
-    let spec =
-        KeySpec { key, shape, data_type: DataType::F32.into(), mode, mean: false, table: None };
+    let spec = KeySpec { key, shape, data_type: DataType::F32.into(), mode, ..Default::default() };
     request(
         0,
         slice_request::Kind::Init(Init { spec: Some(spec), value: value.into(), state_slots: 0 }),

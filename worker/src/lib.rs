@@ -11,9 +11,11 @@ mod compression_flags;
 mod driver;
 pub mod gateway;
 mod store;
+mod threads;
 pub mod train;
 
 pub use client::Delivery;
 pub use store::{
     Arrays, Ids, InitOptions, Keys, Loaded, Notes, Pending, TableOptions, Transfer, Worker,
 };
+pub use threads::CallName;

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use super::id::{Author, DraftId, Id};
 use super::{Name, damaged};
 use crate::dtype::{DType, Layout};
-use crate::key::{Key, KeySpec, SLICE_BYTES};
+use crate::key::{Key, KeySpec, Mode, Reduce, SLICE_BYTES};
 use crate::table::{PARTITIONS, TableSpec};
 use crate::{Error, Result};
 
@@ -110,8 +110,8 @@ impl SavedKey {
 
     /// Fails if no such key could exist.
     pub fn spec(&self) -> Result<KeySpec> {
-        let (layout, (mode, reduce)) = (Layout::new(&self.shape, self.dtype)?, Default::default());
-        let spec = KeySpec { key: self.key.clone(), layout, table: self.table, mode, reduce };
+        let layout = Layout::new(&self.shape, self.dtype)?;
+        let spec = KeySpec::new(self.key.clone(), layout, self.table, Mode::Sync, Reduce::Sum);
         spec.check(1).map(|()| spec)
     }
 }

@@ -176,6 +176,9 @@ impl fmt::Display for Mark {
 pub struct Activity {
     pub progress: u64,
     pub waits: Vec<Wait>,
+    pub call: Option<String>,
+    pub blocked_on: Option<u64>,
+    pub parked: BTreeMap<u32, u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -190,6 +193,10 @@ pub struct Wait {
 impl Wait {
     /// The most waits that a message lists: the longest ones.
     pub const MAX_LISTED: usize = 16;
+
+    /// What a wait is at, if its key is one of gradmill's own. Whoever knows the user's call puts
+    /// that in its place.
+    pub const COLLECTIVE: &str = "a collective";
 
     /// All the waits in one line.
     pub fn describe(waits: &[Self]) -> String {

@@ -136,7 +136,7 @@ def _create(kv: KVStore, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Creates the missing keys, and returns all tensors in the types of their keys."""
     values = {key: _storable(tensor.detach()) for key, tensor in tensors.items()}
     new = [key for key in values if key not in kv]
-    kv.init(new, [values[key] for key in new], optimizer=None)
+    kv._init_for_save(new, [values[key] for key in new])
     return values
 
 

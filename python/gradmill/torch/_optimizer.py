@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InvalidError, RoundError
+from .._native import Calling
 from .._store import KVStore
 from . import _checkpoints, _model
 from ._backward import Listener, PassEnd
@@ -81,14 +82,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
         # Refuses a parameter with no name before any key is created.
         self._parameters()
 
-        self._update: Update
-        if update == "server":
-            self._update = ServerUpdate(kv, optimizer, clip_norm)
-        else:
-            self._update = LocalUpdate(
-                kv, optimizer, clip_norm, self._prefix + _model.USAGE, len(self._names)
-            )
-
         # Backward has a thread for each device.
         self._lock = threading.Lock()
         self._is_syncing, self._is_open, self._is_averaged = True, False, False
@@ -97,10 +90,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._thawed: set[Tensor] = set()
 
         everything = [*self._names, *self._buffers()]
-        self._start_mirror = Mirror(kv, self._prefix + _model.START, everything)
-        self._step_mirror = Mirror(kv, self._prefix + _model.BUFFERS, self._buffers())
-        self._start_mirror.refresh(everything)
-        self._adopt()
+        self._update: Update
+        with Calling("DistributedOptimizer"):
+            if update == "server":
+                self._update = ServerUpdate(kv, optimizer, clip_norm)
+            else:
+                self._update = LocalUpdate(
+                    kv, optimizer, clip_norm, self._prefix + _model.USAGE, len(self._names)
+                )
+            self._start_mirror = Mirror(kv, self._prefix + _model.START, everything)
+            self._step_mirror = Mirror(kv, self._prefix + _model.BUFFERS, self._buffers())
+            self._start_mirror.refresh(everything)
+            self._adopt()
         self._warning = weakref.finalize(self, warnings.warn, _UNUSED)
         self._warning.atexit = False
         self._tables = Tables.of(kv)
@@ -123,8 +124,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def broadcast_parameters(self) -> None:
         """Gives the workers and servers rank 0's parameters and buffers. Every worker calls it."""
         self._refuse_open_round()
-        self._start_mirror.refresh([*self._names, *self._buffers()])
-        self._update.take_weights(list(self._trained.values()))
+        with Calling("broadcast_parameters"):
+            self._start_mirror.refresh([*self._names, *self._buffers()])
+            self._update.take_weights(list(self._trained.values()))
 
     def resume_round(self) -> int:
         """The step at which the loop starts, as from `kv.resume_round`. Every worker calls it once.
@@ -138,7 +140,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise InvalidError('a lost worker takes its local state with it; use update="server"')
         keys = [each.key for wrapper in wrappers for each in wrapper._adopt()]
         keys += [table.key for wrapper in wrappers for table in self._tables.trained_by(wrapper)]
-        first = self._tables.companion.resume(self._kv, keys)
+        with Calling("resume_round"):
+            first = self._tables.companion.resume(self._kv, keys)
         for wrapper in wrappers:
             wrapper._step_mirror.resume(wrapper._buffers())
         return first
@@ -152,7 +155,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 + ("" if self._tables.trained_by(self) else f", or {USE_LOCAL}")
             )
         try:
-            return self._update.step(closure, self._run_round_in_step)
+            with Calling("optimizer.step"):
+                return self._update.step(closure, self._run_round_in_step)
         except RoundError:
             # Every worker has this error, and what caused it has reached the tables' gradients too.
             self._tables.discard(self)
@@ -269,10 +273,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._touched.add(tensor)
             self._is_averaged = False
             if self._is_syncing and self._update.ends_with_backward:
-                self._pass.at_end(self._run_round)
+                self._pass.at_end(self._run_round_in_backward)
             if self._is_syncing and self._overlap:
                 self._begin_round()
                 self._update.send(self._trained[tensor])
+
+    def _run_round_in_backward(self) -> None:
+        with Calling("backward"):
+            self._run_round()
 
     def _run_round_in_step(self) -> None:
         if not (self._is_averaged or self._touched):

@@ -21,7 +21,9 @@ def fingerprint(tensor: Tensor) -> Tensor:
     whole = len(flat) - len(flat) % (8 * _SUMS)
     if not whole:
         return flat.clone()
-    rows = flat[:whole].clone() if flat.storage_offset() % 8 else flat[:whole]
+    rows = (
+        flat[:whole].clone() if flat.storage_offset() % 8 or flat.data_ptr() % 8 else flat[:whole]
+    )
     sums = rows.view(torch.int64).view(-1, _SUMS).sum(0)
     return torch.cat([sums.view(torch.uint8), flat[whole:]])
 

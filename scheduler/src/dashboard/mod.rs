@@ -114,6 +114,11 @@ impl Dashboard {
         metrics
     }
 
+    /// What the rows of a server's tables take, by its last report.
+    pub(crate) fn table_bytes(&self, node: NodeId) -> u64 {
+        self.nodes.get(&node).map_or(0, |reports| reports.latest.table_bytes)
+    }
+
     fn is_fresh(&self, now: Instant, reports: &Reports) -> bool {
         now - reports.changed_at <= self.shelf_life
     }

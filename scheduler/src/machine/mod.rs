@@ -1,5 +1,6 @@
 //! The scheduler as a state machine.
 
+mod deadlock;
 mod joining;
 mod losses;
 mod readers;
@@ -85,6 +86,8 @@ pub struct Scheduler {
     progress_at: Instant,
     /// When it last found that it hears nobody.
     deaf_at: Option<Instant>,
+    /// Since when the reports have shown a deadlock.
+    stuck_since: Option<Instant>,
     next_log: Instant,
     /// Worked out at most once a tick, however many heartbeats ask for it.
     pulse: Option<Pulse>,
@@ -125,6 +128,7 @@ impl Scheduler {
             dashboard: Dashboard::new(num_workers, config.heartbeats.interval, now),
             progress_at: now,
             deaf_at: None,
+            stuck_since: None,
             next_log: now + config.log_interval().min(Duration::from_secs(2)),
             pulse: None,
             announced_missing: Vec::new(),
@@ -316,6 +320,9 @@ impl Scheduler {
         self.dashboard.tick(now, &at_barrier.map(|wait| wait.awaited).unwrap_or_default());
         self.check_liveness(now);
         self.settle_claims(now);
+        if matches!(self.stage, Stage::Running) {
+            self.check_for_deadlock(now);
+        }
         if std::mem::take(&mut self.has_departures) && self.announced == self.epoch {
             self.announced = self.next_epoch();
             self.show((0..self.roster.num_servers).map(NodeId::server));

@@ -23,7 +23,12 @@ impl Scheduler {
                 address: member.map(|member| member.hello.address.clone()).unwrap_or_default(),
                 process: member.map(|member| member.hello.process.clone()).unwrap_or_default(),
                 silent: member.map(|member| now - member.heard_at).unwrap_or_default(),
-                bytes: if node.role == Role::Server { bytes[node.rank as usize] } else { 0 },
+                bytes: match node.role {
+                    Role::Server => {
+                        bytes[node.rank as usize].saturating_add(self.dashboard.table_bytes(node))
+                    }
+                    _ => 0,
+                },
             }
         };
         let (phase, failure) = match &self.stage {
@@ -108,6 +113,12 @@ impl Scheduler {
         let mut seen = std::collections::HashSet::new();
         waits.retain(|wait| seen.insert((wait.waiting.clone(), wait.awaited.clone())));
         waits.truncate(Wait::MAX_LISTED);
+        for wait in waits.iter_mut().filter(|wait| wait.what == Wait::COLLECTIVE) {
+            let call = |node| self.roster.members.get(node)?.activity.call.clone();
+            if let Some(call) = wait.waiting.iter().find_map(call) {
+                wait.what = call;
+            }
+        }
         waits
     }
 }

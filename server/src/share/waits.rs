@@ -7,7 +7,7 @@ use gradmill_common::config::Heartbeats;
 use gradmill_common::error::Failure;
 use gradmill_common::member;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::Wait;
+use gradmill_common::protocol::control::{Activity, Wait};
 use gradmill_common::protocol::data::Attendance;
 
 use super::duty::Duty;
@@ -15,20 +15,28 @@ use super::{Action, Share};
 use crate::slice::Stall;
 
 impl Share {
-    /// The longest wait for each set of waiting and awaited nodes, if it began before `cutoff`.
-    pub(crate) fn waits(&mut self, now: Instant, cutoff: Instant) -> Vec<Wait> {
+    /// Adds its progress, its parked requests, and the longest wait for each set of waiting and
+    /// awaited nodes. It leaves out the slices at which no wait began before `cutoff`.
+    pub(crate) fn add_activity(&mut self, now: Instant, cutoff: Instant, activity: &mut Activity) {
+        activity.progress += self.progress;
         let mut waits = BTreeMap::<_, Wait>::new();
         for slice in self.slices.values() {
             let Some(Stall { waiting, awaited, what, since }) = slice.stall(cutoff, &self.around)
             else {
                 continue;
             };
+            for rank in slice.parked(&self.around) {
+                *activity.parked.entry(rank).or_default() += 1;
+            }
             // The meter would otherwise learn of a long wait only at its end.
             awaited.iter().for_each(|&rank| self.around.meter.awaited(rank, since, now));
             let (parties, duration) = ((waiting, awaited), now - since);
             if waits.get(&parties).is_none_or(|longest| duration > longest.duration) {
                 let workers = |ranks: &[u32]| ranks.iter().copied().map(NodeId::worker).collect();
-                let what = format!("{what} of key {}", slice.spec.key);
+                let what = match &slice.spec.key {
+                    key if key.is_transient() => Wait::COLLECTIVE.into(),
+                    key => format!("{what} of key {key}"),
+                };
                 let wait = Wait {
                     waiting: workers(&parties.0),
                     awaited: workers(&parties.1),
@@ -46,7 +54,7 @@ impl Share {
                 what: "the backup of its rounds".into(),
             })
         });
-        waits.into_values().chain(for_backup).collect()
+        activity.waits.extend(waits.into_values().chain(for_backup));
     }
 
     /// Whether no worker has any more to do with it.

@@ -106,6 +106,23 @@ impl Slice {
         })
     }
 
+    /// The workers whose request here stays unanswered until another worker pushes.
+    pub(crate) fn parked(&self, around: &Surroundings) -> impl Iterator<Item = u32> {
+        let arrived = self.open.ranks().len();
+        let will_close =
+            matches!(self.spec.mode, Mode::Quorum { pushes, .. } if arrived >= pushes as usize);
+        let is_at_rest = self.closed.is_empty() && !will_close;
+        (0..).zip(&self.seats).filter_map(move |(rank, seat)| {
+            let is_parked = match seat.asked? {
+                Asked { subject: Subject::Push(round), .. } if round >= seat.committed => true,
+                Asked { wants_value, .. } => {
+                    wants_value && self.too_far_behind(rank, around).next().is_some()
+                }
+            };
+            (is_at_rest && is_parked).then_some(rank)
+        })
+    }
+
     /// Who has been waiting here for other workers since before `cutoff`.
     pub(crate) fn stall(&self, cutoff: Instant, around: &Surroundings) -> Option<Stall> {
         let asked =

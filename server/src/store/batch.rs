@@ -30,8 +30,11 @@ pub(crate) fn run_all<'a>(
 
 /// A lack of memory ends only the rounds that it touches. Any other error is the device's end.
 fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
-    if tasks.iter().any(Task::creates) && device.is_nearly_full()? {
-        tasks.iter_mut().filter(|task| task.creates()).for_each(Task::refuse_for_lack_of_room);
+    if tasks.iter().any(Task::needs_headroom) && device.is_nearly_full()? {
+        tasks
+            .iter_mut()
+            .filter(|task| task.needs_headroom())
+            .for_each(Task::refuse_for_lack_of_room);
     }
 
     let finite = device.sum(&mut List::from_iter(tasks.iter_mut().filter_map(Task::sum)));

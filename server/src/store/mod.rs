@@ -225,10 +225,14 @@ impl Store {
         self.account.bytes()
     }
 
-    /// Books the memory of so many tensors of the slice's size. A GPU sets its own limit.
+    /// Books the host memory of the weights, and of `tensors - 1` tensors of optimizer state.
     fn book(&self, tensors: usize) -> gradmill_common::Result<()> {
-        let is_host = self.device.context().is_host();
-        self.account.resize(if is_host { tensors * self.wide_bytes() } else { 0 })
+        // A GPU sets its own limit, but replies are served from a pinned copy on the host.
+        let (value, state) = match self.device.context().is_host() {
+            true => (self.wide_bytes(), tensors.saturating_sub(1) * self.wide_bytes()),
+            false => (self.bytes(), 0),
+        };
+        self.account.resize(if self.spec.is_outside_memory_limit() { state } else { value + state })
     }
 
     fn dtype(&self) -> DType {

@@ -133,8 +133,9 @@ impl<'a> Task<'a> {
         round.touched = is_lazy.then_some(touched);
     }
 
-    pub(super) fn creates(&self) -> bool {
-        matches!(self.goal, Goal::Create { .. })
+    /// Whether it creates a key that must leave some of the device's memory free.
+    pub(super) fn needs_headroom(&self) -> bool {
+        matches!(self.goal, Goal::Create { .. }) && !self.store.spec.is_outside_memory_limit()
     }
 
     pub(super) fn refuse_for_lack_of_room(&mut self) {

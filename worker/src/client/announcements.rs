@@ -95,6 +95,10 @@ impl Announcements {
             .flat_map(|each| each.unanswered.iter().copied())
     }
 
+    pub(super) fn unanswered(&self) -> usize {
+        self.queue.len()
+    }
+
     fn send_first(&self, actions: &mut Vec<Action>) {
         if let Some(Announcement { request, unanswered, .. }) = self.queue.front() {
             actions.extend(unanswered.iter().map(|&share| Action::Send(share, request.clone())));

@@ -182,7 +182,17 @@ pub enum Event {
     Disconnected(u32, Outage),
     Reply(u32, Reply),
     Notice(Notice),
+    Callers(Callers),
     Tick,
+}
+
+/// What the threads that use the store are doing.
+#[derive(Debug, Clone, Default)]
+pub struct Callers {
+    /// Whether they all wait for the store, and no call is on its way to it.
+    pub are_blocked: bool,
+    /// The user's call that one of them waits in, if that consists of several of the store's.
+    pub call: Option<Arc<str>>,
 }
 
 /// What a [`Client`] wants done.

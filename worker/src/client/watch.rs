@@ -12,6 +12,15 @@ use gradmill_common::protocol::job::Job;
 
 use super::Action;
 
+/// A worker's oldest call that somebody waits for.
+pub(super) struct Waiting {
+    pub(super) wait: Wait,
+    /// These two are as in [`Activity`].
+    pub(super) call: String,
+    pub(super) blocked_on: Option<u64>,
+    pub(super) may_time_out: bool,
+}
+
 #[derive(Debug)]
 pub(super) struct Watch {
     node: NodeId,
@@ -103,14 +112,18 @@ impl Watch {
     pub(super) fn report(
         &mut self,
         now: Instant,
-        wait: Option<Wait>,
-        may_time_out: bool,
+        waiting: Option<Waiting>,
         actions: &mut Vec<Action>,
     ) {
-        let wait = wait.filter(|wait| wait.duration >= self.heartbeats.interval / 2);
-        let activity = Activity { progress: self.progress, waits: wait.iter().cloned().collect() };
+        let waiting =
+            waiting.filter(|waiting| waiting.wait.duration >= self.heartbeats.interval / 2);
+        let mut activity = Activity { progress: self.progress, ..Activity::default() };
+        if let Some(Waiting { wait, call, blocked_on, .. }) = &waiting {
+            activity.waits.push(wait.clone());
+            (activity.call, activity.blocked_on) = (Some(call.clone()), *blocked_on);
+        }
         actions.push(Action::Member(member::Event::Activity(activity)));
-        let Some(wait) = wait else { return };
+        let Some(Waiting { wait, may_time_out, .. }) = waiting else { return };
 
         let waits =
             if self.waits.is_empty() { wait.to_string() } else { Wait::describe(&self.waits) };

@@ -19,6 +19,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use self::links::{Links, News, Sharing};
 use crate::client::{Action, Call, CallId, Client, Event};
 use crate::store::{Arrival, Caller};
+use crate::threads::Threads;
 
 enum Input {
     Call(Call, Caller),
@@ -45,6 +46,7 @@ pub(crate) struct Running {
     pub(crate) health: Health,
     pub(crate) calls: Calls,
     pub(crate) sharing: Sharing,
+    pub(crate) threads: Threads,
     /// For what is logged on a caller's thread.
     pub(crate) log: tracing::Dispatch,
     thread: Option<JoinHandle<()>>,
@@ -64,10 +66,27 @@ impl Running {
             _ => return Err(Error::Closed),
         };
         let sharing = Sharing::from_iter(job.servers.iter().map(|_| AtomicBool::new(false)));
-        let task =
-            run(config.clone(), job.clone(), session, sharing.clone(), inputs.clone(), receiver);
+        let threads = Threads::default();
+        threads.add_current();
+        let task = run(
+            config.clone(),
+            job.clone(),
+            session,
+            sharing.clone(),
+            threads.clone(),
+            inputs.clone(),
+            receiver,
+        );
         let thread = Some(runtime::spawn("gm-worker", &config.log, task)?);
-        Ok(Self { job, health, calls: Calls(inputs), sharing, log: config.log.dispatch(), thread })
+        Ok(Self {
+            job,
+            health,
+            calls: Calls(inputs),
+            sharing,
+            threads,
+            log: config.log.dispatch(),
+            thread,
+        })
     }
 }
 
@@ -83,6 +102,7 @@ async fn run(
     job: Job,
     session: Session,
     sharing: Sharing,
+    threads: Threads,
     inputs: UnboundedSender<Input>,
     mut receiver: UnboundedReceiver<Input>,
 ) {
@@ -100,6 +120,7 @@ async fn run(
         let input = tokio::select! {
             () = clock.tick() => {
                 driver.session.monitor.refresh(|| driver.figures());
+                driver.step(clock.now(), Event::Callers(threads.observe()));
                 Input::Event(Event::Tick)
             }
             Some(input) = receiver.recv() => input,

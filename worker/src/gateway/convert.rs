@@ -51,7 +51,9 @@ impl From<Error> for Refusal {
             Error::SchedulerDown { .. } | Error::Unknowable { .. } => Code::Unavailable,
             _ => Code::Internal,
         };
-        Self::new(code, error)
+        let Self(mut status) = Self::new(code, &error);
+        status.set_source(Arc::new(error));
+        Self(status)
     }
 }
 

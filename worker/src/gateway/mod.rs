@@ -2,6 +2,8 @@
 
 mod convert;
 mod deadline;
+mod limits;
+mod malformed;
 mod pieces;
 mod rounds;
 mod service;
@@ -24,6 +26,7 @@ use tonic::service::interceptor::InterceptedService;
 
 use self::convert::Refusal;
 use self::deadline::Deadline;
+use self::malformed::MalformedAsInvalid;
 use self::service::Service;
 use self::verbs::Verbs;
 use crate::Worker;
@@ -81,7 +84,8 @@ async fn serve(
         (Arc::new(Gateway { verbs, is_attached, free_threads, end }), listener.advertised.clone());
     let service =
         KvStoreServer::new(Service(gateway.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let serving = listener.serve(InterceptedService::new(service, Deadline::stamp), false).await?;
+    let service = InterceptedService::new(MalformedAsInvalid(service), Deadline::stamp);
+    let serving = listener.serve(service, false).await?;
     tracing::info!("the gateway listens on {address}");
 
     let joined = tokio::select! {

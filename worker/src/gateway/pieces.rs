@@ -7,6 +7,7 @@ use gradmill_proto::v1::transfer_request::Kind;
 use tonic::{Status, Streaming};
 
 use super::convert::{Refusal, layout};
+use super::limits::ReplyLimit;
 use super::verbs::Verbs;
 
 const PIECE_BYTES: usize = 1 << 20;
@@ -50,7 +51,8 @@ pub(super) fn run(verbs: &Verbs, call: Kind) -> Result<Vec<pb::TransferResponse>
         Kind::Init(request) => verbs.init(request).map(|_| Default::default())?,
         Kind::Push(request) => verbs.push(request).map(|_| Default::default())?,
         Kind::Pull(request) => {
-            let pulled = verbs.pull(pb::PullRequest { as_values: false, ..request })?;
+            let pulled = verbs
+                .pull(pb::PullRequest { as_values: false, ..request }, ReplyLimit::stream())?;
             (pulled.tensors, pulled.dropped)
         }
         Kind::PushPull(request) => {
@@ -59,7 +61,10 @@ pub(super) fn run(verbs: &Verbs, call: Kind) -> Result<Vec<pb::TransferResponse>
         Kind::Broadcast(request) => (verbs.broadcast(request)?.tensors, Vec::new()),
         Kind::AllReduce(request) => (Vec::from_iter(verbs.all_reduce(request)?.tensor), Vec::new()),
         Kind::PullRows(request) => {
-            let pulled = verbs.pull_rows(pb::PullRowsRequest { as_values: false, ..request })?;
+            let pulled = verbs.pull_rows(
+                pb::PullRowsRequest { as_values: false, ..request },
+                ReplyLimit::stream(),
+            )?;
             (pulled.tensors, pulled.dropped)
         }
         Kind::PushRows(request) => verbs.push_rows(request).map(|_| Default::default())?,

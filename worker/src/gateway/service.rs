@@ -11,6 +11,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::Refusal;
 use super::deadline::Deadline;
+use super::limits::ReplyLimit;
 use super::verbs::Verbs;
 use super::{Gateway, pieces};
 
@@ -136,7 +137,7 @@ impl KvStore for Service {
     }
 
     async fn pull(&self, request: Request<pb::PullRequest>) -> Reply<pb::PullResponse> {
-        self.forward(request, Verbs::pull).await
+        self.forward(request, |verbs, request| verbs.pull(request, ReplyLimit::unary())).await
     }
 
     async fn push_pull(
@@ -234,7 +235,7 @@ impl KvStore for Service {
         &self,
         request: Request<pb::PullRowsRequest>,
     ) -> Reply<pb::PullRowsResponse> {
-        self.forward(request, Verbs::pull_rows).await
+        self.forward(request, |verbs, request| verbs.pull_rows(request, ReplyLimit::unary())).await
     }
 
     async fn push_rows(

@@ -5,6 +5,7 @@ use gradmill_common::table::RowInit;
 use gradmill_proto::v1 as pb;
 
 use super::convert::*;
+use super::limits::ReplyLimit;
 use super::verbs::{Answer, Verbs};
 use crate::TableOptions;
 
@@ -25,7 +26,11 @@ impl Verbs {
         Ok(pb::InitTableResponse {})
     }
 
-    pub(super) fn pull_rows(&self, request: pb::PullRowsRequest) -> Answer<pb::PullRowsResponse> {
+    pub(super) fn pull_rows(
+        &self,
+        request: pb::PullRowsRequest,
+        mut limit: ReplyLimit,
+    ) -> Answer<pb::PullRowsResponse> {
         let (ids, tensors) = split(request.tables);
         let keys = tensors
             .iter()
@@ -33,6 +38,7 @@ impl Verbs {
             .collect::<Result<Vec<_>>>()?;
         let empty = |(key, ids): (_, &Vec<u64>)| self.worker().empty_rows(key, ids.len());
         let outs = keys.iter().zip(&ids).map(empty).collect::<Result<Vec<_>>>()?;
+        outs.iter().try_for_each(|out| limit.add(out.layout(), request.as_values))?;
         let dropped =
             self.transfer(request.priority, None).pull_rows(keys, &ids[..], &outs)?.dropped;
         let encode =

@@ -1,5 +1,6 @@
 //! Each request as a call on the store. They all may block.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gradmill_common::codec::Compression;
@@ -13,7 +14,9 @@ use gradmill_proto::v1::send_command_response::{Reply, reply};
 
 use super::Store;
 use super::convert::*;
+use super::limits::ReplyLimit;
 use super::rounds::{Ending, Push, Rounds};
+use crate::threads::Busy;
 use crate::{Transfer, Worker};
 
 pub(super) type Answer<T> = Result<T, Refusal>;
@@ -22,11 +25,12 @@ pub(super) struct Verbs {
     store: Store,
     store_type: String,
     rounds: Rounds,
+    _expects_calls: Busy,
 }
 
 impl Verbs {
     pub(super) fn new(store: Store, store_type: String) -> Self {
-        Self { store, store_type, rounds: Rounds::default() }
+        Self { _expects_calls: store.expect_calls(), store, store_type, rounds: Rounds::default() }
     }
 
     pub(super) fn worker(&self) -> &Worker {
@@ -74,10 +78,21 @@ impl Verbs {
         Ok(pb::AbstainResponse {})
     }
 
-    pub(super) fn pull(&self, request: pb::PullRequest) -> Answer<pb::PullResponse> {
+    pub(super) fn pull(
+        &self,
+        request: pb::PullRequest,
+        mut limit: ReplyLimit,
+    ) -> Answer<pb::PullResponse> {
         let keys = decode_keys(&request.keys)?;
         let outs = self.outs(&keys)?;
-        let dropped = self.transfer(request.priority, None).pull(keys, &outs)?.dropped;
+        let mut distinct = BTreeMap::new();
+        for (key, out) in keys.iter().zip(&outs) {
+            let is_repeat = distinct.insert(key, out).is_some();
+            limit.add_key(out.layout(), request.as_values, is_repeat)?;
+        }
+        let (distinct_keys, distinct_outs): (Vec<_>, Vec<_>) = distinct.into_iter().unzip();
+        let dropped =
+            self.transfer(request.priority, None).pull(distinct_keys, distinct_outs)?.dropped;
         let encode = |(key, out)| encode_tensor(Some(key), out, request.as_values);
         let tensors = request.keys.into_iter().zip(&outs).map(encode).collect::<Result<_>>()?;
         Ok(pb::PullResponse { tensors, dropped: encode_keys(dropped) })

@@ -158,6 +158,7 @@ pub struct InitOptions {
     pub(super) reduce: Reduce,
     /// `Some(None)` opts out.
     pub(super) optimizer: Option<Option<Optimizer>>,
+    pub(super) is_for_save: bool,
 }
 
 impl InitOptions {
@@ -180,5 +181,11 @@ impl InitOptions {
     /// whatever optimizer or updater the store has.
     pub fn optimizer(self, optimizer: impl Into<Option<Optimizer>>) -> Self {
         Self { optimizer: Some(optimizer.into()), ..self }
+    }
+
+    /// For a framework's keys that only carry its workers' tensors into a checkpoint.
+    #[doc(hidden)]
+    pub fn for_save(self) -> Self {
+        Self { is_for_save: true, ..self.optimizer(None) }
     }
 }

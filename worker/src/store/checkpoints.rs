@@ -15,6 +15,7 @@ use gradmill_common::protocol::data::{MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::{Error, Result, invalid, runtime};
 
 use super::{Keys, Worker};
+use crate::CallName;
 use crate::client::Call;
 
 const MAX_NOTE_BYTES: usize = 16 << 30;
@@ -83,6 +84,7 @@ impl Worker {
     /// As `save`, with a framework's attachment.
     #[doc(hidden)]
     pub fn save_with(&self, name: &str, notes: Notes<'_>) -> Result<()> {
+        let _name = CallName::set("save");
         let checked = Name::try_from(name.to_owned()).and_then(|name| {
             if name.is_latest() {
                 invalid!(
@@ -113,6 +115,7 @@ impl Worker {
         keys: Option<Vec<Key>>,
         on_attachment: OnAttachment<'_>,
     ) -> Result<Loaded> {
+        let _name = CallName::set("load");
         self.check_is_member()?;
         let name = Name::try_from(name.to_owned());
         if self.catalog.lock().is_past_setup() {

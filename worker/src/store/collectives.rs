@@ -1,13 +1,11 @@
-//! What all workers call together: `barrier`, and on top of rounds, `broadcast` and `allreduce`.
+//! What all workers call together: `barrier`, and on top of rounds, `broadcast`.
 
-use gradmill_common::device::Context;
-use gradmill_common::key::{Key, Mode, Reduce};
-use gradmill_common::ndarray::NDArray;
+use gradmill_common::key::Mode;
 use gradmill_common::{Result, invalid};
-use sha2::{Digest, Sha256};
 
 use super::arguments::{check_layout, pair, repeated};
 use super::{Arrays, InitOptions, Keys, Pending, Worker};
+use crate::CallName;
 use crate::client::Call;
 
 impl Worker {
@@ -39,6 +37,7 @@ impl Worker {
         values: impl Arrays<'a>,
         outs: impl Arrays<'a>,
     ) -> Result<()> {
+        let _name = CallName::set("broadcast");
         let (keys, values, outs) = (keys.into_keys(), values.into_arrays(), outs.into_arrays());
         if values.len() != keys.len() || repeated(&keys).is_some() {
             invalid!("broadcast takes one value for each key");
@@ -63,49 +62,4 @@ impl Worker {
         self.init_with(new_keys, new_values, InitOptions::new().mode(Mode::Sync))?;
         self.without_delivery(self.transfer().broadcast(keys, values, outs))
     }
-
-    /// The sum or mean of every worker's `value`. It needs no key, and is never optimized.
-    ///
-    /// Workers must make these calls in the same order. A first round checks that their shapes,
-    /// types and reductions agree, and the servers keep a buffer for each such combination.
-    pub fn allreduce(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
-        value.check_readable()?;
-        if reduce == Reduce::Mean && !value.dtype().is_float() {
-            invalid!("the mean needs a floating-point type, not {}", value.dtype());
-        }
-        let _turn = self.allreduce_turn.lock();
-        if self.catalog.lock().is_excused() {
-            return value.copy_to(Context::Cpu);
-        }
-        let signature = describe(value, reduce);
-        let mine = hash(&signature) as i64;
-        let totals =
-            self.reduce_in(&NDArray::from_slice(&[1, mine], &[2])?, Reduce::Sum)?.read::<i64>()?;
-        if totals[1] != totals[0].wrapping_mul(mine) {
-            invalid!("this worker's allreduce is {signature}, but another worker's is not");
-        }
-        self.reduce_in(value, reduce)
-    }
-
-    fn reduce_in(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
-        let key = Key::Scratch(hash(&describe(value, reduce)));
-        if self.catalog.lock().entry(&key).is_err() {
-            self.init_with(
-                &key,
-                value,
-                InitOptions::new().mode(Mode::Sync).reduce(reduce).optimizer(None),
-            )?;
-        }
-        let out = NDArray::empty(value.shape(), value.dtype())?;
-        self.without_delivery(self.transfer().exact().pushpull(key, value, &out))?;
-        Ok(out)
-    }
-}
-
-fn describe(value: &NDArray, reduce: Reduce) -> String {
-    format!("the {reduce:?} of {}", value.layout()).to_lowercase()
-}
-
-fn hash(signature: &str) -> u64 {
-    Sha256::digest(signature).iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte))
 }

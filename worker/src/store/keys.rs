@@ -62,7 +62,8 @@ impl Worker {
         let (mode, reduce) = (options.mode.unwrap_or(self.default_mode), options.reduce);
         let mut declared = Vec::new();
         for (key, layout, value) in keys {
-            let spec = KeySpec::new(key, layout, table, mode, reduce);
+            let mut spec = KeySpec::new(key, layout, table, mode, reduce);
+            spec.is_for_save = options.is_for_save;
             spec.check(self.num_workers())?;
             declared.push(NewKey { spec: Arc::new(spec), value, state_slots: 0 });
         }

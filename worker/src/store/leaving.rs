@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use gradmill_common::error::Failure;
 use gradmill_common::node::NodeId;
-use gradmill_common::{Error, Result, runtime};
+use gradmill_common::{Error, Result};
 
 use super::{Pending, Worker};
 use crate::client::Call;
@@ -32,9 +32,11 @@ impl Worker {
         let leaving = leaving.get_or_insert_with(|| self.start_leaving());
         let result = match leaving {
             // A reader has no pushes to lose, so how the job has ended is no error of its own.
-            Leaving::UnderWay(pending) if self.is_reader() => runtime::wait(pending).map(drop),
+            Leaving::UnderWay(pending) if self.is_reader() => {
+                pending.wait_unless_interrupted().map(drop)
+            }
             Leaving::UnderWay(pending) => {
-                runtime::wait(pending)?.and_then(|_| self.unclaimed.raise())
+                pending.wait_unless_interrupted()?.and_then(|_| self.unclaimed.raise())
             }
             Leaving::Over(result) => result.clone(),
         };

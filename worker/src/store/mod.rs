@@ -1,6 +1,7 @@
 //! The store as users call it. Each topic adds its methods to [`Worker`] in a module of its own.
 
 mod agreement;
+mod allreduce;
 mod arguments;
 mod backlog;
 mod caller;
@@ -33,6 +34,7 @@ use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::{Error, Result, invalid};
 use parking_lot::Mutex;
 
+use self::allreduce::Allreduces;
 pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
 pub(crate) use self::caller::{Arrival, Caller};
@@ -45,6 +47,7 @@ pub use self::rows::TableOptions;
 pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, Output};
 use crate::driver::Running;
+use crate::threads::Busy;
 
 /// The arrays of one key in a call. There is nearly always one, and a call may have many keys.
 type Few<T> = smallvec::SmallVec<[T; 1]>;
@@ -60,8 +63,7 @@ pub struct Worker {
     default_mode: Mode,
     sums_on_device: bool,
     catalog: Arc<Mutex<Catalog>>,
-    /// Held during an `allreduce`, which is two rounds.
-    allreduce_turn: Mutex<()>,
+    allreduces: Allreduces,
     unclaimed: Unclaimed,
     backlog: Backlog,
     barrier_before_exit: AtomicBool,
@@ -81,7 +83,7 @@ impl Worker {
             default_mode,
             sums_on_device,
             catalog: Arc::new(Mutex::new(catalog)),
-            allreduce_turn: Mutex::default(),
+            allreduces: Allreduces::default(),
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
             barrier_before_exit: AtomicBool::new(true),
@@ -141,6 +143,11 @@ impl Worker {
         self.driver.health.failure()
     }
 
+    /// For a store whose calls come from outside this process, which may make another at any time.
+    pub(crate) fn expect_calls(&self) -> Busy {
+        self.driver.threads.busy()
+    }
+
     /// For a call that has no way to return a [`Delivery`]: the next one that has will.
     fn without_delivery(&self, result: Result<Delivery>) -> Result<()> {
         result.map(|delivery| self.unclaimed.keep(delivery))
@@ -157,7 +164,7 @@ impl Worker {
 
     /// Makes a call after the earlier ones on the keys of `turns`.
     fn call<'a>(&self, call: Call, turns: impl IntoIterator<Item = &'a Var>) -> Pending {
-        let (resolver, pending) = Pending::new(&self.unclaimed, None);
+        let (resolver, pending) = Pending::new(self, None);
         self.submit(
             Op::new("call").in_turn(turns).touches(0),
             Caller::new(resolver, false, None),
@@ -169,9 +176,11 @@ impl Worker {
     /// Queues `op` on the engine, and sends the call that `prepare` makes once `op` is ready. `op`
     /// ends there: the gradients are lent by then, and the call has its place in each key's order.
     fn submit(&self, op: Op, caller: Caller, prepare: impl FnOnce() -> Call + Send + 'static) {
-        let calls = self.driver.calls.clone();
+        self.driver.threads.add_current();
+        let (calls, busy) = (self.driver.calls.clone(), self.driver.threads.busy());
         Engine::global().push(op.essential(), move || {
             calls.send(prepare(), caller);
+            drop(busy);
             Ok(())
         });
     }

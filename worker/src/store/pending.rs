@@ -7,12 +7,13 @@ use std::task::{Context, Poll, ready};
 
 use gradmill_common::engine::{Fault, WaitGuard};
 use gradmill_common::key::Key;
-use gradmill_common::runtime;
 use gradmill_common::{Error, Result};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::Worker;
 use crate::client::{Delivery, Output};
+use crate::threads::Threads;
 
 /// News from calls whose results went to nobody, kept for a later call.
 #[derive(Debug, Clone, Default)]
@@ -91,25 +92,31 @@ impl Resolver {
 pub struct Pending {
     resolution: oneshot::Receiver<Resolution>,
     unclaimed: Unclaimed,
+    threads: Threads,
     guard: Option<WaitGuard>,
 }
 
 impl Pending {
-    pub(super) fn new(unclaimed: &Unclaimed, guard: Option<WaitGuard>) -> (Resolver, Self) {
+    pub(super) fn new(worker: &Worker, guard: Option<WaitGuard>) -> (Resolver, Self) {
         let (sender, resolution) = oneshot::channel();
-        (
-            Resolver { sender, unclaimed: Some(unclaimed.clone()) },
-            Self { resolution, unclaimed: unclaimed.clone(), guard },
-        )
+        let (unclaimed, threads) = (worker.unclaimed.clone(), worker.driver.threads.clone());
+        let resolver = Resolver { sender, unclaimed: Some(unclaimed.clone()) };
+        (resolver, Self { resolution, unclaimed, threads, guard })
     }
 
     /// Blocks until the call is done.
-    pub fn wait(self) -> Result<Delivery> {
-        runtime::wait(self)?
+    pub fn wait(mut self) -> Result<Delivery> {
+        self.wait_unless_interrupted()?
+    }
+
+    /// After the outer error, the call is still under way and may be waited for again.
+    #[doc(hidden)]
+    pub fn wait_unless_interrupted(&mut self) -> Result<Result<Delivery>> {
+        self.threads.clone().wait(self)
     }
 
     pub(super) fn output(mut self) -> Result<Output> {
-        runtime::wait(std::future::poll_fn(|context| self.poll_output(context)))?
+        self.threads.clone().wait(std::future::poll_fn(|context| self.poll_output(context)))?
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> Poll<Result<Output>> {

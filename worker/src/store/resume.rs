@@ -12,6 +12,7 @@ use gradmill_common::{Result, invalid};
 
 use super::catalog::Catalog;
 use super::{Keys, Worker};
+use crate::CallName;
 use crate::client::Call;
 
 /// Where this worker stands in the script that all workers run.
@@ -78,6 +79,7 @@ impl Worker {
     /// Every worker calls it once, after its setup and with the keys that it pushes at every step.
     /// Pull them next, as a replacement then gets the weights that this round starts from.
     pub fn resume_round(&self, keys: impl Keys) -> Result<u64> {
+        let _name = CallName::set("resume_round");
         self.check_is_member()?;
         let (mut keys, catalog) = (keys.into_keys(), self.catalog.lock());
         let named = keys.iter().map(|key| catalog.entry(key).map(|entry| (entry.id, entry.pushes)));

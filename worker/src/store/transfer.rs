@@ -16,6 +16,7 @@ use super::backlog::Claim;
 use super::catalog::{Catalog, Entry};
 use super::compression::Encoder;
 use super::{Arrays, Caller, Few, Keys, Pending, Worker, gradient};
+use crate::CallName;
 use crate::client::{Call, Contribution, Delivery, Item};
 
 /// A push or pull with options: `kv.transfer().priority(1).push("w", &gradient)`.
@@ -207,6 +208,7 @@ impl<'w> Transfer<'w> {
             invalid!("the weight of a push must be 0 or a positive f32, not {:?}", self.weight);
         }
         if is_plain_push && self.worker.backlog.is_full() {
+            let _name = CallName::set("push");
             // Only behind these keys' own earlier pushes: other keys may be what peers wait for.
             self.worker.wait_for(keys, Call::Drain)?.output()?;
         }
@@ -246,7 +248,7 @@ impl<'w> Transfer<'w> {
     ) -> (Caller, Pending, Option<WaitGuard>) {
         let rounds = catalog.open_rounds(keys).collect();
         let guard = guard_against_partial_groups(&self.worker.catalog, rounds);
-        let (resolver, pending) = Pending::new(&self.worker.unclaimed, guard.clone());
+        let (resolver, pending) = Pending::new(self.worker, guard.clone());
         let resolver = if is_plain_push { resolver.unattended() } else { resolver };
         (Caller::new(resolver, has_outputs, Some(claim)), pending, guard)
     }

@@ -31,8 +31,9 @@ pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::
             address: hello.address,
             process: hello.process,
         }),
-        ToScheduler::Heartbeat(Activity { progress, waits }) => {
-            Kind::Heartbeat(pb::Heartbeat { progress, waits: encode_all(waits) })
+        ToScheduler::Heartbeat(Activity { progress, waits, call, blocked_on, parked }) => {
+            let (waits, parked) = (encode_all(waits), parked.into_iter().collect());
+            Kind::Heartbeat(pb::Heartbeat { progress, waits, call, blocked_on, parked })
         }
         ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
         ToScheduler::Figures(figures) => {
@@ -74,8 +75,9 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 address: hello.address,
                 process: hello.process,
             }),
-            Kind::Heartbeat(pb::Heartbeat { progress, waits }) => {
-                Self::Heartbeat(Activity { progress, waits: decode_all(waits)? })
+            Kind::Heartbeat(pb::Heartbeat { progress, waits, call, blocked_on, parked }) => {
+                let (waits, parked) = (decode_all(waits)?, parked.into_iter().collect());
+                Self::Heartbeat(Activity { progress, waits, call, blocked_on, parked })
             }
             Kind::Ask(pb::Ask { id, kind }) => {
                 Self::Ask { id, ask: decode_ask(required(kind, "ask")?)? }

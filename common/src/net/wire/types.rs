@@ -92,6 +92,7 @@ pub(super) fn encode_spec(spec: &KeySpec) -> pb::KeySpec {
             seed,
         }),
         mean: spec.reduce == Reduce::Mean,
+        for_save: spec.is_for_save,
     }
 }
 
@@ -119,6 +120,7 @@ pub(super) fn decode_spec(spec: Option<pb::KeySpec>) -> Result<Arc<KeySpec>> {
             }
         },
         reduce: if spec.mean { Reduce::Mean } else { Reduce::Sum },
+        is_for_save: spec.for_save,
     }))
 }
 
@@ -132,6 +134,7 @@ impl From<Failure> for pb::Failure {
             Failure::Stalled { after, waits } => {
                 failure::Kind::Stalled(failure::Stalled { micros: micros(after), waits })
             }
+            Failure::Deadlock { waits } => failure::Kind::Deadlock(waits),
             Failure::Aborted { node, reason } => {
                 failure::Kind::Aborted(failure::Aborted { node: Some(node.into()), reason })
             }
@@ -152,6 +155,7 @@ impl TryFrom<pb::Failure> for Failure {
             failure::Kind::Stalled(stalled) => {
                 Self::Stalled { after: Duration::from_micros(stalled.micros), waits: stalled.waits }
             }
+            failure::Kind::Deadlock(waits) => Self::Deadlock { waits },
             failure::Kind::Aborted(aborted) => {
                 Self::Aborted { node: decode(aborted.node, "node")?, reason: aborted.reason }
             }

@@ -172,6 +172,11 @@ impl Lanes {
         busy.map(|(id, key)| (*id, key.pushes)).collect()
     }
 
+    /// The requests that are on the wire or at a server.
+    pub(super) fn unanswered(&self) -> usize {
+        self.keys.values().flat_map(|key| &key.lanes).filter(|lane| !lane.queue.is_empty()).count()
+    }
+
     /// The key and the server of each slice on which `call` is queued.
     pub(super) fn holding(&self, call: CallId) -> impl Iterator<Item = (&KeySpec, u32)> {
         self.keys.values().flat_map(move |key| {

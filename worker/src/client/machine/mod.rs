@@ -18,8 +18,8 @@ use gradmill_common::{Error, Result};
 use self::stages::{Kind, Progress};
 use super::announcements::Announcements;
 use super::lanes::Lanes;
-use super::watch::Watch;
-use super::{Action, Call, CallId, Event};
+use super::watch::{Waiting, Watch};
+use super::{Action, Call, CallId, Callers, Event};
 
 /// Stands for the call of a request whose answer nobody waits for.
 const NO_CALL: CallId = CallId::MAX;
@@ -41,6 +41,9 @@ pub struct Client {
     lanes: Lanes,
     watch: Watch,
     calls: BTreeMap<CallId, Progress>,
+    callers: Callers,
+    /// Whether a call has begun since the last report.
+    was_called: bool,
     /// The call that made each unanswered ask.
     asks: BTreeMap<u64, CallId>,
     asks_made: u64,
@@ -71,6 +74,8 @@ impl Client {
             lanes: Lanes::new(first_number),
             watch: Watch::new(config, job, now),
             calls: BTreeMap::new(),
+            callers: Callers::default(),
+            was_called: false,
             asks: BTreeMap::new(),
             asks_made: 0,
             next_barrier: Mark::default(),
@@ -113,6 +118,7 @@ impl Client {
                 self.reply(server, reply);
             }
             (Event::Notice(notice), _) => self.notice(now, notice),
+            (Event::Callers(callers), _) => self.callers = callers,
             (Event::Tick, _) => self.tick(now),
         }
         self.settle_slices();
@@ -173,12 +179,30 @@ impl Client {
             }
         }
         if self.watch.is_due(now) {
-            // Nobody waits for a plain push. `close` waits for the others, who time out themselves.
-            let oldest = self.calls.iter().find(|(_, progress)| progress.kind != Kind::Push);
-            let may_time_out = oldest.is_some_and(|(_, progress)| progress.kind != Kind::Close);
-            let wait = oldest.map(|(&id, progress)| self.describe(now, id, progress));
-            self.watch.report(now, wait, may_time_out, &mut self.actions);
+            self.report(now);
         }
+    }
+
+    fn report(&mut self, now: Instant) {
+        // Nobody waits for a plain push. `close` waits for the others, who time out themselves.
+        let oldest = self.calls.iter().find(|(_, progress)| progress.kind != Kind::Push);
+        let may_time_out = oldest.is_some_and(|(_, progress)| progress.kind != Kind::Close);
+        let is_blocked = !std::mem::take(&mut self.was_called) && self.callers.are_blocked;
+        let waiting = oldest.map(|(&id, progress)| Waiting {
+            wait: self.describe(now, id, progress),
+            call: self
+                .callers
+                .call
+                .as_deref()
+                .map_or_else(|| progress.kind.to_string(), String::from),
+            blocked_on: is_blocked.then(|| self.unanswered() as u64),
+            may_time_out,
+        });
+        self.watch.report(now, waiting, &mut self.actions);
+    }
+
+    fn unanswered(&self) -> usize {
+        self.lanes.unanswered() + self.announcements.unanswered() + self.asks.len()
     }
 
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
@@ -187,10 +211,12 @@ impl Client {
         let mut awaited =
             Vec::from_iter(BTreeSet::from_iter(shares.map(|share| self.watch.primary(share))));
         awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
-        let name = format!("{:?}", progress.kind).to_lowercase();
-        let what = match self.lanes.holding(id).next() {
-            Some((spec, _)) => format!("the {name} of key {}", spec.key),
-            None => name,
+        let key = self.lanes.holding(id).next().map(|(spec, _)| &spec.key);
+        let what = match (&self.callers.call, key) {
+            (_, Some(key)) if !key.is_transient() => format!("the {} of key {key}", progress.kind),
+            (Some(call), _) => call.to_string(),
+            (None, Some(_)) => Wait::COLLECTIVE.into(),
+            (None, None) => progress.kind.to_string(),
         };
         Wait { waiting: vec![self.node], awaited, what, duration: now - progress.since }
     }

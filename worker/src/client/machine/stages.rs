@@ -1,6 +1,7 @@
 //! The stages of each kind of call. A stage counts what it waits for, and ends when all has come.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -22,6 +23,7 @@ pub(super) enum Kind {
     Init,
     Push,
     Pull,
+    PushPull,
     Flush,
     Barrier,
     Resume,
@@ -30,6 +32,12 @@ pub(super) enum Kind {
     Checkpoint,
     Close,
     Abort,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// What a call does next, once all that it now waits for has come.
@@ -62,6 +70,7 @@ pub(super) struct Progress {
 
 impl Client {
     pub(super) fn begin(&mut self, now: Instant, id: CallId, call: Call) {
+        self.was_called = true;
         let (kind, awaited, next) = match call {
             Call::Init(keys) => {
                 let declaration = Declaration::new(id, keys, self.asks_made + 1);
@@ -69,7 +78,11 @@ impl Client {
                 (Kind::Init, asks, Next::Publish(declaration))
             }
             Call::Exchange { items, priority } => {
-                let kind = if items.iter().any(|item| item.pull) { Kind::Pull } else { Kind::Push };
+                let kind = match items.iter().find(|item| item.pull) {
+                    Some(item) if item.push.is_some() => Kind::PushPull,
+                    Some(_) => Kind::Pull,
+                    None => Kind::Push,
+                };
                 let queue = |(position, item)| {
                     self.lanes.exchange(id, position, item, priority, &mut self.actions)
                 };
@@ -210,7 +223,7 @@ impl Client {
             return;
         };
         // The caller may not be waiting, now or ever.
-        if let (Kind::Push | Kind::Pull, Some(error)) = (kind, &error) {
+        if let (Kind::Push | Kind::Pull | Kind::PushPull, Some(error)) = (kind, &error) {
             tracing::warn!("{error}");
         }
         // These return no delivery that could say so.

@@ -1,0 +1,55 @@
+//! `allreduce`: its buffers, and calls from several threads.
+
+use gradmill::{DType, NDArray, Reduce};
+
+use crate::support::*;
+
+#[test]
+fn every_length_is_summed_in_buffers_that_do_not_pile_up() {
+    let mut job = Job::new(2, 2).with("GRADMILL_MEMORY_LIMIT", "1kB").start();
+    let sum = |kv: &gradmill::KVStore, length: usize| {
+        let own = noise(length, kv.rank().into());
+        let total = kv.allreduce(&array(&own), Reduce::Sum).unwrap();
+        let expected = noise(length, 0).into_iter().zip(noise(length, 1)).map(|(a, b)| a + b);
+        assert!(total.shape() == [length] && values(&total).into_iter().eq(expected), "{length}");
+    };
+    let workers = [0, 1].map(|rank| {
+        job.worker(rank, move |kv| {
+            (0..1100).chain([(5 << 20) + 257, 2 << 20]).for_each(|length| sum(&kv, length));
+            let matrix = NDArray::from_slice(&[1.0, 2.0, 3.0, rank as f32], &[2, 2]).unwrap();
+            let mean = kv.allreduce(&matrix.cast(DType::Bf16).unwrap(), Reduce::Mean).unwrap();
+            assert_eq!(mean.shape(), [2, 2]);
+            assert_eq!(values(&mean.cast(DType::F32).unwrap()), [1.0, 2.0, 3.0, 0.5]);
+            kv
+        })
+    });
+    let stores = workers.map(Running::join);
+    job.await_status(|status| status["keys"].as_u64() < Some(12));
+    for closing in stores.map(|kv| Running::start(move || kv.close())) {
+        closing.join().unwrap();
+    }
+    job.expect_success();
+}
+
+#[test]
+fn calls_that_overlap_on_one_worker_fail_on_all_and_the_job_goes_on() {
+    let job = Job::new(2, 1).start();
+    let [eager, late] = [0, 1].map(|rank| job.worker(rank, |kv| kv)).map(Running::join);
+    let sum = |kv: &gradmill::KVStore, value| kv.allreduce(&array(&[value]), Reduce::Sum);
+    std::thread::scope(|scope| {
+        let both = [1.0, 10.0].map(|value| {
+            let eager = &eager;
+            scope.spawn(move || sum(eager, value))
+        });
+        job.await_status(|status| status["waits"][0]["what"] == "allreduce");
+        for value in [10.0, 1.0] {
+            assert_refused(sum(&late, value), &["two threads"]);
+        }
+        for call in both {
+            assert_refused(call.join().unwrap(), &["two threads"]);
+        }
+        let other = scope.spawn(|| sum(&eager, 1.0));
+        assert_eq!(values(&sum(&late, 2.0).unwrap()), [3.0]);
+        other.join().unwrap().unwrap();
+    });
+}

@@ -1,0 +1,122 @@
+//! Which threads use a store, and whether they are all waiting for it.
+//!
+//! A worker can only be part of a deadlock if none of them is free to make another call.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use gradmill_common::{Result, runtime};
+use parking_lot::Mutex;
+
+use crate::client::Callers;
+
+#[derive(Debug, Default)]
+struct Thread {
+    /// The name of the user's call that it is in, if that consists of several of the store's.
+    call: Mutex<Option<Arc<str>>>,
+}
+
+thread_local! {
+    // It is gone in a handler that runs at the exit of the process, so every access may fail.
+    static THIS_THREAD: Arc<Thread> = Arc::default();
+}
+
+/// Gives this thread's waits the name of the user's call, until it is dropped.
+#[doc(hidden)]
+#[derive(Debug)]
+#[must_use]
+pub struct CallName(Option<Arc<Thread>>);
+
+impl CallName {
+    /// Inside another named call it has no effect, since the user has made only the outer one.
+    pub fn set(name: &str) -> Self {
+        let thread = THIS_THREAD.try_with(Arc::clone).ok();
+        let outermost = thread.filter(|thread| thread.call.lock().is_none());
+        Self(outermost.inspect(|thread| *thread.call.lock() = Some(name.into())))
+    }
+
+    pub(crate) fn current() -> Option<Arc<str>> {
+        THIS_THREAD.try_with(|thread| thread.call.lock().clone()).ok().flatten()
+    }
+}
+
+impl Drop for CallName {
+    fn drop(&mut self) {
+        if let Some(thread) = &self.0 {
+            *thread.call.lock() = None;
+        }
+    }
+}
+
+/// The threads that have used one store.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Threads(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    state: Mutex<State>,
+    /// Whatever else may still make a call.
+    busy: AtomicUsize,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    known: Vec<Weak<Thread>>,
+    waiting: Vec<Weak<Thread>>,
+}
+
+/// While it lives, the store is not blocked, whatever its threads do.
+#[derive(Debug)]
+pub(crate) struct Busy(Threads);
+
+impl Threads {
+    pub(crate) fn add_current(&self) {
+        let this = this_thread();
+        let known = &mut self.0.state.lock().known;
+        if !known.iter().any(|thread| thread.ptr_eq(&this)) {
+            known.retain(|thread| thread.strong_count() > 0);
+            known.push(this);
+        }
+    }
+
+    pub(crate) fn busy(&self) -> Busy {
+        self.0.busy.fetch_add(1, Ordering::SeqCst);
+        Busy(self.clone())
+    }
+
+    /// Blocks this thread on a call of the store.
+    pub(crate) fn wait<F: Future>(&self, future: F) -> Result<F::Output> {
+        self.add_current();
+        let this = this_thread();
+        self.0.state.lock().waiting.push(this.clone());
+        let output = runtime::wait(future);
+        let waiting = &mut self.0.state.lock().waiting;
+        if let Some(index) = waiting.iter().position(|thread| thread.ptr_eq(&this)) {
+            waiting.remove(index);
+        }
+        output
+    }
+
+    pub(crate) fn observe(&self) -> Callers {
+        let State { known, waiting } = &*self.0.state.lock();
+        let is_free = |thread: &Weak<Thread>| {
+            thread.strong_count() > 0 && !waiting.iter().any(|each| each.ptr_eq(thread))
+        };
+        Callers {
+            are_blocked: !waiting.is_empty()
+                && !known.iter().any(is_free)
+                && self.0.busy.load(Ordering::SeqCst) == 0,
+            call: waiting.iter().find_map(|thread| thread.upgrade()?.call.lock().clone()),
+        }
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.0.busy.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+fn this_thread() -> Weak<Thread> {
+    THIS_THREAD.try_with(Arc::downgrade).unwrap_or_default()
+}
