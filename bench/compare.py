@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jobs import Job
 from networks import can_shape
 
-PEERS = {"mxnet": "MXNet", "gloo": "Gloo", "adam": "PyTorch"}
+PEERS = {"ddp": "DDP", "torchrec": "TorchRec", "mxnet": "MXNet", "gloo": "Gloo", "adam": "PyTorch"}
 SLOW = "400mbit"
 BAR_WIDTH = 50
 
@@ -22,11 +22,26 @@ class Row(NamedTuple):
 
 
 def versus(peer: str, workload: str, goal: float, **settings: str) -> Row:
-    ours = Job("gradmill", workload, **settings)
-    return Row(ours, Job(peer, workload, rate=ours.rate), goal)
+    kind = {"ddp": "models", "torchrec": "clicks"}.get(peer, "exchange")
+    ours = Job(kind, "gradmill", workload, **settings)
+    return Row(ours, Job(kind, peer, workload, rate=ours.rate), goal)
 
+
+STEPS = {
+    "ddp": ["cnn", "resnet50", "mobilebert", "gpt2"],
+    "torchrec": ["onehot", "multihot"],
+}
 
 ROWS = {
+    # Whole training steps, which are what users get.
+    **{
+        f"step-{workload}{suffix}": versus(peer, workload, 1, transport=transport)
+        for peer, workloads in STEPS.items()
+        for workload in workloads
+        for suffix, transport in [("", "auto"), ("-grpc", "grpc")]
+    },
+    "step-slow": versus("ddp", "resnet50", 1, rate=SLOW),
+    # The exchange and the update alone.
     "resnet50": versus("mxnet", "resnet50", 2.7),
     "resnet50-shm": versus("gloo", "resnet50", 1.3, transport="auto"),
     "many": versus("gloo", "many", 1.5),
@@ -34,7 +49,7 @@ ROWS = {
     "sparse": versus("mxnet", "sparse", 3),
     "slow": versus("gloo", "resnet50", 1.35, rate=SLOW),
     "slow-bf16": versus("gloo", "resnet50", 2.5, rate=SLOW, codec="bf16"),
-    "adam": Row(Job("kernel", "resnet50"), Job("adam", "resnet50"), 1),
+    "adam": Row(Job("exchange", "kernel", "resnet50"), Job("exchange", "adam", "resnet50"), 1),
 }
 
 
@@ -56,14 +71,13 @@ def report(rows: dict[str, Row], times: dict[Job, list[float]]) -> None:
         longest = max(medians[ours], medians[theirs])
         for label, system, job in [(name, "gradmill", ours), ("", PEERS[theirs.system], theirs)]:
             bar = "█" * max(1, round(BAR_WIDTH * medians[job] / longest))
-            print(f"{label:<13}{system:<9}{bar} {medians[job]:.4g} ms")
+            print(f"{label:<22}{system:<9}{bar} {medians[job]:.4g} ms")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--turns", type=int, default=5, help="runs of each system for each row")
-    parser.add_argument("--mxnet-python", required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.turns < 1:
         parser.error("--turns must be at least 1")
@@ -74,7 +88,7 @@ def main() -> None:
     times = defaultdict(list)
     for turn in range(1, options.turns + 1):
         for job in dict.fromkeys(job for row in rows.values() for job in row[:2]):
-            times[job].append(job.run(options.mxnet_python))
+            times[job].append(job.run())
             print(f"turn {turn}: {times[job][-1]:.4g} ms for {job}", file=sys.stderr)
     report(rows, times)
 

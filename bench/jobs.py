@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from networks import Host, switched
+from peers import python_for
 
-NODE = Path(__file__).with_name("node.py")
 RESNET50_ELEMENTS = 25_557_032
 DEADLINE_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Job:
+    # The name of the script that its nodes run.
+    kind: str
     system: str
     workload: str
     transport: str = "grpc"
@@ -26,7 +28,7 @@ class Job:
     # With a rate, 4 workers and 4 servers each have a host. Otherwise 2 and 1 share loopback.
     rate: str | None = None
 
-    def run(self, mxnet_python: str) -> float:
+    def run(self) -> float:
         if self.system == "kernel":
             flags = ["--device=cpu", f"--elements={RESNET50_ELEMENTS}", "--json"]
             report = subprocess.check_output(
@@ -34,12 +36,16 @@ class Job:
             )
             return float(json.loads(report)["median_ms"])
 
-        python = mxnet_python if self.system == "mxnet" else sys.executable
-        command = [python, str(NODE), self.system, self.workload, *filter(None, [self.codec])]
+        script = str(Path(__file__).with_name(f"{self.kind}.py"))
+        arguments = [self.system, self.workload, *filter(None, [self.codec])]
+        training = [python_for(self.system), script, *arguments]
+        # MXNet's servers run the workers' script.
+        serving = [sys.executable, "-m", "gradmill"] if self.system == "gradmill" else training
         network = switched(8, self.rate) if self.rate else nullcontext([Host()] * 3)
         with network as hosts, ExitStack() as cleanup:
             processes = []
             for host, variables in self._nodes(hosts):
+                command = training if variables["DMLC_ROLE"] == "worker" else serving
                 process = subprocess.Popen(
                     [*host.prefix, *command], env=os.environ | variables, stdout=subprocess.PIPE
                 )

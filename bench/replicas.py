@@ -15,7 +15,7 @@ from typing import Any
 
 import gradmill as gm
 import numpy as np
-from node import draw_gradients
+from exchange import draw_gradients
 
 GRADMILL = [sys.executable, "-m", "gradmill"]
 TURNS, KILLS = 5, 6

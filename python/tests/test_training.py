@@ -1,6 +1,5 @@
 """Whole trainings."""
 
-import copy
 import hashlib
 import json
 import re
@@ -81,7 +80,7 @@ def test_fine_tuning_a_language_model_follows_one_process(new_job):
         return torch.tensor(losses)
 
     def work(kv):
-        model = copy.deepcopy(pretrained)
+        model = models[kv.rank]
         adamw = torch.optim.AdamW(model.parameters(), lr=1e-4)
         optimizer = DistributedOptimizer(
             adamw, model.named_parameters(), kv, buffers=model.buffers()
@@ -89,7 +88,9 @@ def test_fine_tuning_a_language_model_follows_one_process(new_job):
         return kv.allreduce(train(model, optimizer, tokens[:, kv.rank]), "mean")
 
     # In evaluation mode, since dropout would differ.
-    pretrained = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    pretrained, *models = (
+        AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval() for _ in range(3)
+    )
     assert pretrained.lm_head.weight is pretrained.transformer.wte.weight
     # The same batch each time, so that each loss shows the step before it.
     tokens = torch.randint(1000, (2, 2, 16), generator=torch.Generator().manual_seed(0)).expand(
@@ -102,3 +103,40 @@ def test_fine_tuning_a_language_model_follows_one_process(new_job):
     print(losses, expected)
     assert losses.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
     assert expected[3] < expected[0] - 1
+
+
+FINE_TUNING = """
+import sys, torch, transformers
+
+name, epochs = "distilbert/distilgpt2", int(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained(name)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+text = open("/usr/share/games/fortunes/science").read(2000)
+tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+batches = [{"input_ids": each, "labels": each} for each in tokens[:, :72].split(24, dim=1)]
+
+def report(when):
+    with torch.no_grad():
+        print(when, [model(**batch).loss.item() for batch in batches])
+
+report("before")
+%s
+report("after")
+"""
+
+
+def test_the_readme_s_lines_fine_tune_save_and_resume(new_job, tmp_path):
+    """Its three batches leave one worker with none in each epoch's last step."""
+    lines = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+
+    def losses(folder, epochs):
+        job = new_job(2, 2, GRADMILL_CHECKPOINT_DIR=tmp_path / folder, GRADMILL_CHECKPOINT_KEEP=1)
+        log = job.launch(sys.executable, "-c", FINE_TUNING % lines, epochs)
+        found = [re.findall(rf"{when} (\[.*\])", log) for when in ["before", "after"]]
+        assert all(first == second for first, second in found)
+        return [json.loads(first) for first, _ in found]
+
+    before, straight = losses("straight", 2)
+    _, halfway = losses("in parts", 1)
+    assert losses("in parts", 2)[1] == straight
+    assert all(a > b > c for a, b, c in zip(before, halfway, straight, strict=True))

@@ -1,17 +1,16 @@
-"""One process of a measured job: `node.py SYSTEM WORKLOAD [CODEC]`. Rank 0 prints milliseconds.
+"""One node of a job that only exchanges gradients: `exchange.py SYSTEM WORKLOAD [CODEC]`.
 
 The systems need different versions of NumPy, so each is imported only by its own function.
 """
 
 import json
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import timing
 
 UNTIMED_STEPS = 3
 TIMED_STEPS = {"resnet50": 10, "many": 20, "tiny": 1000, "sparse": 40}
@@ -40,12 +39,7 @@ def draw_ids(rank: int) -> list[Any]:
 
 
 def measure(workload: str, rank: int, step: Callable[[int], object]) -> None:
-    marks = [time.perf_counter()]
-    for number in range(UNTIMED_STEPS + TIMED_STEPS[workload]):
-        step(number)
-        marks.append(time.perf_counter())
-    if rank == 0:
-        print(1000 * statistics.median(np.diff(marks)[UNTIMED_STEPS:]), flush=True)
+    timing.measure(step, rank, TIMED_STEPS[workload], UNTIMED_STEPS)
 
 
 def gradmill(workload: str, codec: Any = None) -> None:
