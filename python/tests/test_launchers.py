@@ -128,6 +128,14 @@ def test_workers_take_their_launcher_s_ranks_unless_all_inherit_one(
     assert ranks in (taken, None)
 
 
+def test_one_script_serves_every_role_as_under_mxnet_s_launcher(new_job):
+    job = new_job(2, 2, GRADMILL_TOKEN="secret", PS_HEARTBEAT_INTERVAL=0, PS_HEARTBEAT_TIMEOUT=0)
+    roles = ["worker", "worker", "server", "server", "scheduler"]
+    nodes = [job.script(SAY_RANK, DMLC_ROLE=role, DMLC_TASK_ID=n) for n, role in enumerate(roles)]
+    logs = "".join(node.ends_with(0) for node in nodes)
+    assert sorted(re.findall(r"rank (\d)", logs)) == ["0", "1"]
+
+
 def test_the_slurm_script_runs_a_job(new_job, tmp_path):
     """Its `srun` starts both tasks on this host."""
     (tmp_path / "srun").write_text(
