@@ -85,6 +85,8 @@ pub use gradmill_common::optim::{Convention, Optimizer, Schedule};
 pub use gradmill_common::table::RowInit;
 pub use gradmill_common::{engine, storage};
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
+#[doc(hidden)]
+pub use gradmill_worker::KeyList;
 pub use gradmill_worker::{
     Arrays, Delivery, Ids, InitOptions, Keys, Pending, TableOptions, Transfer, Worker,
 };

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::codec::Codec;
 use crate::device::Context;
 use crate::dtype::Layout;
 use crate::key::{Key, KeySpec};
@@ -60,18 +61,22 @@ pub enum Error {
     )]
     Conflict { owner: u32, expected: Arc<KeySpec>, got: Arc<KeySpec> },
 
-    /// A gradient held a NaN or an infinity. The turn is used, and the job goes on.
+    /// A gradient held a NaN or an infinity, or the update would have overflowed. The key has kept its
+    /// weights and state, the turn is used, and the job goes on.
     #[error(
-        "key {key}, round {round}: {} is not finite, so the slices that it touches kept their \
-         weights; check the loss, the learning rate and the range of any codec",
-        worker.map_or("the summed gradient, or another of its clip_norm group,".into(), |rank| format!("the gradient of worker {rank}"))
+        "key {key}, round {round}: {} is not finite, so the round was skipped; check the loss, the \
+         learning rate and the range of any codec",
+        worker.map_or("the update, or a gradient of its clip_norm group,".into(), |rank| format!("the gradient of worker {rank}"))
     )]
     NotFinite { key: Key, round: u64, worker: Option<u32> },
 
-    /// A round was skipped, on all slices of the key or on some. The turn is used, and the job
-    /// goes on.
-    #[error("key {key}, round {round}: {reason}; the slices that this touched kept their weights")]
+    /// A round was skipped. The turn is used, and the job goes on.
+    #[error("key {key}, round {round} was skipped: {reason}")]
     Skipped { key: Key, round: u64, reason: String },
+
+    /// The weights do not fit the codec in which they were to be pulled. Any push of the call counts.
+    #[error("key {key} has a weight that {codec} cannot hold; pull it as bf16, or uncompressed")]
+    OutOfRange { key: Key, codec: Codec },
 
     /// The call could never end, as the caller has pushed only part of a `clip_norm` group.
     #[error(

@@ -12,8 +12,14 @@ use crate::dtype::Layout;
 use crate::table::{ID_BYTES, PARTITIONS, TableSpec};
 use crate::{Error, Result, invalid};
 
-/// The size of a full slice: the unit of placement, transfer and update.
+/// The size of a full slice. A larger key is cut into slices, and each is a bucket of its own.
 pub const SLICE_BYTES: usize = 1 << 20;
+
+/// A key of up to this size may share a bucket with the keys that were created next to it.
+pub const SMALL_KEY_BYTES: usize = SLICE_BYTES / 8;
+
+/// The most keys in a bucket.
+pub const MAX_BUCKET_KEYS: usize = 4096;
 
 /// The longest name of a key, in bytes.
 pub const MAX_NAME_BYTES: usize = 4096;
@@ -299,6 +305,25 @@ impl KeySpec {
         } else {
             self.layout.bytes().div_ceil(SLICE_BYTES).max(1)
         }
+    }
+
+    /// The number of its buckets in a job with so many shards.
+    #[doc(hidden)]
+    pub fn buckets(&self, shards: u32) -> usize {
+        if self.is_table() { PARTITIONS.min(shards as usize) } else { self.slices() }
+    }
+
+    /// Whether it may share a bucket.
+    #[doc(hidden)]
+    pub fn is_small(&self) -> bool {
+        !self.is_table() && self.layout.bytes() <= SMALL_KEY_BYTES
+    }
+
+    /// Whether two keys may lie side by side in one bucket.
+    #[doc(hidden)]
+    pub fn may_join(&self, other: &Self) -> bool {
+        let kind = |spec: &Self| (spec.layout.dtype(), spec.mode, spec.reduce);
+        self.is_small() && other.is_small() && kind(self) == kind(other)
     }
 
     /// The bytes of the tensor that slice `index` covers. They depend on the tensor alone, which

@@ -1,17 +1,25 @@
 """One key or array, or a list of them."""
 
-from collections.abc import Iterable, Iterator, ValuesView
+from collections.abc import Iterable, Iterator, Sequence, ValuesView
 from typing import Any
+
+import numpy as np
 
 Key = str | int
 # One key, or a list of them.
 Keys = Key | Iterable[Key]
 # A NumPy array, a tensor, a DLPack or buffer object, a number, or a list of them.
 Arrays = Any
+# One number for all keys of a call, or one for each.
+Priority = int | Sequence[int]
+
+_LISTS = (list, tuple, ValuesView, Iterator)
 
 
 def is_one(key: object) -> bool:
     """An array or tensor with no dimension passes for iterable, but is one key."""
+    if type(key) in (str, int):
+        return True
     is_list = isinstance(key, Iterable) and not isinstance(key, str | bytes)
     return not is_list or getattr(key, "ndim", 1) == 0
 
@@ -25,4 +33,7 @@ def optional_keys(keys: Keys | None) -> list[Any] | None:
 
 
 def array_list(value: Arrays) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | ValuesView | Iterator) else [value]
+    if type(value) is list:
+        return value
+    is_list = type(value) is not np.ndarray and isinstance(value, _LISTS)
+    return list(value) if is_list else [value]

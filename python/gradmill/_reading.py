@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from . import _native, _rows
-from ._arguments import Arrays, Key, Keys, array_list, is_one, key_list
+from ._arguments import Arrays, Key, Keys, Priority, array_list, is_one, key_list
 from ._arrays import Maker, empty
 from ._errors import InvalidError
 
@@ -54,18 +54,18 @@ class Reads:
         """The keys and tables that can be read by now, sorted."""
         return self._native.keys()
 
-    def pull(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Arrays:
+    def pull(self, key: Keys, out: Arrays = None, *, priority: Priority = 0) -> Arrays:
         """Reads the keys, after all of this worker's earlier pushes have taken effect."""
         keys, outs, result = self._outputs(key, out)
         self._native.exchange(keys, None, outs, (priority, 1.0))
         return result
 
-    def pull_async(self, key: Keys, out: Arrays = None, *, priority: int = 0) -> Handle:
+    def pull_async(self, key: Keys, out: Arrays = None, *, priority: Priority = 0) -> Handle:
         """As `pull`, without waiting."""
         keys, outs, result = self._outputs(key, out)
         return Handle(self._native.exchange_async(keys, None, outs, (priority, 1.0)), result)
 
-    def pull_rows(self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0) -> Arrays:
+    def pull_rows(self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: Priority = 0) -> Arrays:
         """Reads rows, after all of this worker's earlier pushes have taken effect.
 
         The rows of an ordinary key are the indices of its first dimension. `ids` are integers in
@@ -75,7 +75,7 @@ class Reads:
         return self.pull_rows_async(key, ids, out, priority=priority).wait()
 
     def pull_rows_async(
-        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: int = 0
+        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: Priority = 0
     ) -> Handle:
         """As `pull_rows`, without waiting. It does not see the pushes that come after it."""
         keys, lists = key_list(key), _rows.id_lists(key, ids)
@@ -84,7 +84,7 @@ class Reads:
             outs = [spec.empty_rows(its_ids) for spec, its_ids in pairs]
             out = outs[0] if is_one(key) else outs
         flat = [each.flat for each in lists]
-        return Handle(self._native.pull_rows(keys, flat, array_list(out), priority), out)
+        return Handle(self._native.pull_rows(keys, flat, array_list(out), (priority, 1.0)), out)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidError("a store cannot be copied or pickled; each process opens its own")

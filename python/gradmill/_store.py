@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 
 from . import _hooks, _rows
-from ._arguments import Arrays, Key, Keys, array_list, is_one, key_list, optional_keys
+from ._arguments import Arrays, Key, Keys, Priority, array_list, is_one, key_list, optional_keys
 from ._arrays import maker_like, makers_like
 from ._errors import Error, InvalidError, reason_text
 from ._native import Calling
@@ -137,12 +137,13 @@ class KVStore(Reads):
         self._updater = update
         _WITH_UPDATER.add(self)
 
-    def push(self, key: Keys, value: Arrays, *, priority: int = 0, weight: float = 1.0) -> None:
+    def push(self, key: Keys, value: Arrays, *, priority: Priority = 0, weight: float = 1.0) -> None:
         """Contributes to the keys' next round, and returns once `value` may be reused.
 
-        Several values for one key are summed first. A larger `priority` goes first. `weight`
-        multiplies the values, and "mean" divides a round by its total weight; 0 abstains. If the
-        round fails, the next pull or flush of the key raises that, or else `close`.
+        Several values for one key are summed first. A larger `priority` goes first; give one
+        number, or one for each key. `weight` multiplies the values, and "mean" divides a round by
+        its total weight; 0 abstains. If the round fails, the next pull or flush of the key raises
+        that, or else `close`.
         """
         self._native.push(key_list(key), array_list(value), (priority, weight))
 
@@ -156,7 +157,7 @@ class KVStore(Reads):
         value: Arrays,
         out: Arrays = None,
         *,
-        priority: int = 0,
+        priority: Priority = 0,
         weight: float = 1.0,
     ) -> Arrays:
         """Pushes, and reads the result of that round, in one round trip. `out` may be `value`."""
@@ -170,7 +171,7 @@ class KVStore(Reads):
         value: Arrays,
         out: Arrays = None,
         *,
-        priority: int = 0,
+        priority: Priority = 0,
         weight: float = 1.0,
     ) -> Handle:
         """As `pushpull`, without waiting."""
@@ -203,7 +204,7 @@ class KVStore(Reads):
         self._describe(keys)
 
     def push_rows(
-        self, key: Keys, ids: Arrays, gradients: Arrays, *, priority: int = 0, weight: float = 1.0
+        self, key: Keys, ids: Arrays, gradients: Arrays, *, priority: Priority = 0, weight: float = 1.0
     ) -> None:
         """Contributes to the keys' next round, as `push` does, with a row for each id.
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use gradmill::{Config, DType, InitOptions, KVStore, Key, Mode, TableOptions, Transfer};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyString};
+use pyo3::types::{PyBool, PyInt, PyString};
 
 use crate::calls::{InvalidError, exception};
 use crate::optimizer::Optimizer;
@@ -80,19 +80,40 @@ pub(crate) fn ids(lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>> {
     lists.iter().map(|ids| PyBuffer::get(ids)?.to_vec(ids.py())).collect()
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct TransferOptions {
-    priority: i32,
+    priority: Priority,
     weight: f64,
+    is_exact: bool,
+}
+
+enum Priority {
+    All(i32),
+    Each(Vec<i32>),
 }
 
 impl TransferOptions {
     pub(crate) fn read((priority, weight): (Object<'_>, Object<'_>)) -> PyResult<Self> {
-        Ok(Self { priority: read("priority", &priority)?, weight: read("weight", &weight)? })
+        let is_list = !priority.is_exact_instance_of::<PyInt>()
+            && !priority.is_instance_of::<PyString>()
+            && priority.len().is_ok();
+        let priority = match is_list {
+            true => Priority::Each(read("priority", &priority)?),
+            false => Priority::All(read("priority", &priority)?),
+        };
+        Ok(Self { priority, weight: read("weight", &weight)?, is_exact: false })
     }
 
-    pub(crate) fn on(self, kv: &KVStore) -> Transfer<'_> {
-        kv.transfer().priority(self.priority).weight(self.weight)
+    /// Those of a collective: see `Transfer::exact`.
+    pub(crate) fn exact(weight: f64) -> Self {
+        Self { priority: Priority::All(0), weight, is_exact: true }
+    }
+
+    pub(crate) fn on<'a>(&'a self, kv: &'a KVStore) -> Transfer<'a> {
+        let transfer = match &self.priority {
+            Priority::All(priority) => kv.transfer().priority(*priority),
+            Priority::Each(priorities) => kv.transfer().priorities(priorities),
+        };
+        (if self.is_exact { transfer.exact() } else { transfer }).weight(self.weight)
     }
 }
 

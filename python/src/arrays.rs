@@ -1,6 +1,6 @@
 //! Python's arrays as ours, without a copy.
 //!
-//! A plain NumPy array is read here. `_arrays.py` turns everything else into one.
+//! A plain NumPy array is read as it is. `_arrays.py` turns everything else into one.
 
 #![allow(unsafe_code)]
 
@@ -8,19 +8,19 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use gradmill::storage::{Block, ForeignMemory};
+use gradmill::storage::{ALIGNMENT, Block, ForeignArrays, ForeignMemory};
 use gradmill::{Context, DType, Key, Layout, NDArray};
-use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
+use pyo3::types::PyList;
 
 use crate::arguments::Object;
 use crate::calls::{InvalidError, exception};
+use crate::numpy;
 
 /// Contiguous, aligned host memory of a NumPy array.
-struct View {
-    owner: Py<PyAny>,
+struct View<'py> {
+    owner: Object<'py>,
     addresses: Range<usize>,
     layout: Layout,
 }
@@ -30,6 +30,13 @@ struct View {
 pub(crate) struct Operands {
     pub(crate) values: Vec<NDArray>,
     pub(crate) outs: Vec<NDArray>,
+    pub(crate) write_backs: WriteBacks,
+}
+
+/// The same for a push or pull that has one array for each key. The engine is not told of these.
+pub(crate) struct Borrowed {
+    pub(crate) values: Option<ForeignArrays>,
+    pub(crate) outs: Option<ForeignArrays>,
     pub(crate) write_backs: WriteBacks,
 }
 
@@ -48,10 +55,11 @@ impl Operands {
         let values = for_each_key(keys, values, |value| View::of(value, None))?;
         let outs = for_each_key(keys, outs, |out| View::of(out, Some(&mut write_backs)))?;
         let is_overwritten = overwritten(&outs);
-        let lend = |(position, value): (_, View)| match is_overwritten(position, &value.addresses) {
-            true => value.copy(),
-            false => value.lend(),
-        };
+        let lend =
+            |(position, value): (_, View<'_>)| match is_overwritten(position, &value.addresses) {
+                true => value.copy(),
+                false => value.lend(),
+            };
         let values = values.into_iter().enumerate().map(lend).collect::<PyResult<_>>()?;
         Ok(Self {
             values,
@@ -61,19 +69,84 @@ impl Operands {
     }
 }
 
+impl Borrowed {
+    /// The caller must leave the arrays alone until its call is over. A call without outputs outlasts its
+    /// caller's wait, and may have to send its values again, so it gets copies.
+    pub(crate) fn new(
+        py: Python<'_>,
+        keys: &[Key],
+        values: Option<&[Object<'_>]>,
+        outs: Option<&[Object<'_>]>,
+    ) -> PyResult<Self> {
+        let mut write_backs = WriteBacks::default();
+        let values = values
+            .map(|values| for_each_key(keys, values, |value| View::of(value, None)))
+            .transpose()?;
+        let outs = outs
+            .map(|outs| for_each_key(keys, outs, |out| View::of(out, Some(&mut write_backs))))
+            .transpose()?;
+        let may_lend = |values: &[View<'_>]| {
+            let is_overwritten = outs.as_deref().map(overwritten);
+            is_overwritten.is_some_and(|is_overwritten| {
+                !values
+                    .iter()
+                    .enumerate()
+                    .any(|(position, value)| is_overwritten(position, &value.addresses))
+            })
+        };
+        let values =
+            values.map(
+                |values| {
+                    if may_lend(&values) { lend_all(py, values) } else { copy_all(py, values) }
+                },
+            );
+        Ok(Self {
+            values: values.transpose()?,
+            outs: outs.map(|outs| lend_all(py, outs)).transpose()?,
+            write_backs,
+        })
+    }
+}
+
+fn lend_all(py: Python<'_>, views: Vec<View<'_>>) -> PyResult<ForeignArrays> {
+    // One object holds them all, since a thread without the GIL lets go of each by way of a lock.
+    let owner = PyList::new(py, views.iter().map(|view| &view.owner))?.unbind();
+    let arrays = views.into_iter().map(|view| (view.bytes(), view.layout)).collect();
+    // SAFETY: as in `View::into_array`, for each of them.
+    Ok(unsafe { ForeignArrays::new(arrays, owner) })
+}
+
+fn copy_all(py: Python<'_>, views: Vec<View<'_>>) -> PyResult<ForeignArrays> {
+    let (sources, room) =
+        (lend_all(py, views)?, |layout: &Layout| layout.bytes().next_multiple_of(ALIGNMENT));
+    let block =
+        Context::Cpu.storage().and_then(|storage| storage.alloc(sources.layouts().map(room).sum()));
+    let mut block = Arc::new(block.map_err(exception)?);
+    let mut rest =
+        Arc::get_mut(&mut block).map_or(Ok(&mut [][..]), Block::bytes_mut).map_err(exception)?;
+    let copy = |(index, layout): (usize, &Layout)| {
+        let target = &mut rest.split_off_mut(..room(layout)).unwrap_or_default()[..layout.bytes()];
+        target.copy_from_slice(sources.bytes(index));
+        (NonNull::from(target), layout.clone())
+    };
+    let arrays = sources.layouts().enumerate().map(copy).collect();
+    // SAFETY: each lies at an aligned place of the block, which nobody else has and which does not move.
+    Ok(unsafe { ForeignArrays::new(arrays, block) })
+}
+
 /// Copies of the values, for a call that outlasts its caller's wait.
 pub(crate) fn copies(keys: &[Key], values: &[Object<'_>]) -> PyResult<Vec<NDArray>> {
     for_each_key(keys, values, |value| View::of(value, None)?.copy())
 }
 
 /// Converts the arrays of a call, and names the key of one that is refused.
-fn for_each_key<T>(
+fn for_each_key<'py, T>(
     keys: &[Key],
-    arrays: &[Object<'_>],
-    mut convert: impl FnMut(&Object<'_>) -> PyResult<T>,
+    arrays: &[Object<'py>],
+    mut convert: impl FnMut(&Object<'py>) -> PyResult<T>,
 ) -> PyResult<Vec<T>> {
     let mut keys = keys.iter().cycle();
-    let convert = |array: &Object<'_>| match (convert(array), keys.next()) {
+    let convert = |array: &Object<'py>| match (convert(array), keys.next()) {
         (Err(error), Some(key)) if error.is_instance_of::<InvalidError>(array.py()) => {
             let named = InvalidError::new_err(format!("key {key}: {}", error.value(array.py())));
             named.set_cause(array.py(), error.cause(array.py()));
@@ -81,7 +154,9 @@ fn for_each_key<T>(
         }
         (result, _) => result,
     };
-    arrays.iter().map(convert).collect()
+    let mut converted = Vec::with_capacity(arrays.len());
+    arrays.iter().map(convert).try_for_each(|each| each.map(|each| converted.push(each)))?;
+    Ok(converted)
 }
 
 impl WriteBacks {
@@ -92,7 +167,7 @@ impl WriteBacks {
 
 /// Tells whether an output could be written over a value that is still being sent. A value may be
 /// its own output, as each slice is written only after the servers have it.
-fn overwritten(outs: &[View]) -> impl Fn(usize, &Range<usize>) -> bool + use<> {
+fn overwritten(outs: &[View<'_>]) -> impl Fn(usize, &Range<usize>) -> bool + use<> {
     let mut sorted = Vec::from_iter(outs.iter().map(|out| out.addresses.clone()).enumerate());
     sorted.sort_unstable_by_key(|(_, out)| out.start);
     let farthest = |end: &mut usize, (_, out): &(_, Range<usize>)| {
@@ -109,46 +184,38 @@ fn overwritten(outs: &[View]) -> impl Fn(usize, &Range<usize>) -> bool + use<> {
     }
 }
 
-impl View {
+impl<'py> View<'py> {
     /// With `write_backs`, the array is an output.
-    fn of(array: &Object<'_>, write_backs: Option<&mut WriteBacks>) -> PyResult<Self> {
-        static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    fn of(array: &Object<'py>, write_backs: Option<&mut WriteBacks>) -> PyResult<Self> {
         static ADAPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (py, is_output) = (array.py(), write_backs.is_some());
-        if array.get_type().is(NDARRAY.import(py, "numpy", "ndarray")?)
-            && let Some(view) = Self::of_plain(array, is_output)
-        {
+        if let Some(view) = Self::of_plain(array, is_output)? {
             return Ok(view);
         }
 
         let adapted = ADAPT.import(py, "gradmill._arrays", "adapt")?.call1((array, is_output))?;
-        let (flat, shape, is_bf16, write_back): (Object<'_>, Vec<usize>, bool, Option<_>) =
+        let (flat, shape, is_bf16, write_back): (Object<'py>, Vec<usize>, bool, Option<_>) =
             adapted.extract()?;
         write_backs.into_iter().zip(write_back).for_each(|(all, one)| all.0.push(one));
         let unfit = || InvalidError::new_err("the array's memory cannot be used");
-        let view = Self::of_plain(&flat, is_output).ok_or_else(unfit)?;
+        let view = Self::of_plain(&flat, is_output)?.ok_or_else(unfit)?;
         let dtype = if is_bf16 { DType::Bf16 } else { view.layout.dtype() };
         Ok(Self { layout: Layout::new(&shape, dtype).map_err(exception)?, ..view })
     }
 
-    fn of_plain(array: &Object<'_>, is_output: bool) -> Option<Self> {
-        let buffer = PyUntypedBuffer::get(array).ok()?;
-        let dtype = match (buffer.format().to_bytes(), buffer.item_size()) {
-            (b"f", 4) => DType::F32,
-            (b"d", 8) => DType::F64,
-            (b"e", 2) => DType::F16,
-            (b"i" | b"l", 4) => DType::I32,
-            (b"l" | b"q", 8) => DType::I64,
-            _ => return None,
-        };
-        let start = buffer.buf_ptr().expose_provenance();
-        let fits = buffer.is_c_contiguous()
-            && start.is_multiple_of(dtype.size())
-            && !(is_output && buffer.readonly());
-        let (addresses, layout) =
-            (start..start + buffer.len_bytes(), Layout::new(buffer.shape(), dtype).ok()?);
-        buffer.release(array.py());
-        fits.then(|| Self { owner: array.clone().unbind(), addresses, layout })
+    fn of_plain(array: &Object<'py>, is_output: bool) -> PyResult<Option<Self>> {
+        Ok(numpy::describe(array, is_output)?.map(|(addresses, layout)| Self {
+            owner: array.clone(),
+            addresses,
+            layout,
+        }))
+    }
+
+    fn bytes(&self) -> NonNull<[u8]> {
+        let start = NonNull::new(std::ptr::with_exposed_provenance_mut(self.addresses.start));
+        start.map_or(NonNull::from(&[][..]), |start| {
+            NonNull::slice_from_raw_parts(start, self.addresses.len())
+        })
     }
 
     fn lend(self) -> PyResult<NDArray> {
@@ -160,20 +227,17 @@ impl View {
     }
 
     fn into_array(self, keep: impl FnOnce(Block) -> gradmill::Result<Block>) -> PyResult<NDArray> {
-        let Self { owner, addresses, layout } = self;
+        let (bytes, Self { owner, layout, .. }) = (self.bytes(), self);
         let storage = Context::Cpu.storage().map_err(exception)?;
-        let block = match NonNull::new(std::ptr::with_exposed_provenance_mut(addresses.start)) {
-            Some(start) if !addresses.is_empty() => {
-                let bytes = NonNull::slice_from_raw_parts(start, addresses.len());
-                // SAFETY: NumPy has described this memory, and we hold its array. `of_plain` has
-                // checked its alignment, and that an output is writable. Only outputs are written,
-                // and `overwritten` keeps them off values in use, but for a value that is its own output:
-                // each of its slices is written alone, once the servers have it. The rest is a documented rule, as
-                // for any borrower of an array: until the call is over, Python code neither touches
-                // the memory nor moves it, as a tensor's `resize_` or `share_memory_` would.
-                keep(storage.adopt(unsafe { ForeignMemory::new(bytes, owner) }))
-            }
-            _ => storage.alloc(0),
+        let block = match bytes.is_empty() {
+            true => storage.alloc(0),
+            // SAFETY: NumPy has described this memory, and we hold its array. `of_plain` has checked its
+            // alignment, and that an output is writable. Only outputs are written, and `overwritten` keeps
+            // them off values in use, but for a value that is its own output: each of its slices is written
+            // alone, once the servers have it. The rest is a documented rule, as for any borrower of an array:
+            // until the call is over, Python code neither touches the memory nor moves it, as a tensor's
+            // `resize_` or `share_memory_` would.
+            false => keep(storage.adopt(unsafe { ForeignMemory::new(bytes, owner.unbind()) })),
         };
         block.and_then(|block| NDArray::from_block(Arc::new(block), layout)).map_err(exception)
     }

@@ -6,6 +6,8 @@ mod calls;
 mod exit;
 mod handle;
 mod hooks;
+mod key_lists;
+mod numpy;
 mod optimizer;
 mod store;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{Compression, Error, InitOptions, KVStore, NDArray, Nodes, Notes, Reader};
+use gradmill::{Compression, Error, InitOptions, KVStore, NDArray, Nodes, Notes, Pending, Reader};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -14,9 +14,10 @@ use crate::arguments::{
     self, KeyOptions, List, Object, RowOptions, TransferOptions, config, key_object, parse, read,
     type_name,
 };
-use crate::arrays::{Operands, WriteBacks, copies};
+use crate::arrays::{Borrowed, Operands, WriteBacks, copies};
 use crate::calls::{InvalidError, blocking};
 use crate::handle::{Dropped, Handle, deliver};
+use crate::key_lists::KeyLists;
 use crate::optimizer::{Optimizer, schedule};
 use crate::{exit, hooks};
 
@@ -32,6 +33,7 @@ pub(crate) struct Store {
     /// `None` once it is closed.
     open: Mutex<Option<Arc<KVStore>>>,
     dropped: Dropped,
+    key_lists: KeyLists,
     #[pyo3(get)]
     rank: u32,
     #[pyo3(get)]
@@ -51,6 +53,7 @@ impl Store {
             store_type: kv.store_type().into(),
             open: Mutex::new(Some(kv)),
             dropped: Dropped::default(),
+            key_lists: KeyLists::default(),
         }
     }
 
@@ -63,6 +66,44 @@ impl Store {
         exit::claim_process()?;
         let kv = self.open.lock().clone();
         blocking(py, move || verb(&*kv.ok_or(Error::Closed)?))
+    }
+
+    /// Starts a push of `values`, a pull into `outs`, or both, and hands the call to `then` without the GIL.
+    fn transfer<T: Send>(
+        &self,
+        py: Python<'_>,
+        keys: &[Object<'_>],
+        (values, outs): (Option<&[Object<'_>]>, Option<&[Object<'_>]>),
+        (options, will_wait): (TransferOptions, bool),
+        then: impl FnOnce(Pending) -> gradmill::Result<T> + Send,
+    ) -> PyResult<(PyResult<T>, WriteBacks)> {
+        let list = self.key_lists.get(keys, |keys| self.call(py, |kv| kv.look_up(keys)))?;
+        if list.is_distinct()
+            && [values, outs].iter().flatten().all(|arrays| arrays.len() == keys.len())
+        {
+            let Borrowed { values, outs, write_backs } =
+                Borrowed::new(py, list.keys(), values, outs)?;
+            let start =
+                |kv: &KVStore| options.on(kv).exchange_borrowed(&list, values, outs, will_wait);
+            return Ok((self.call(py, |kv| start(kv).and_then(then)), write_backs));
+        }
+        // Several values of one key are summed on the engine.
+        let (pushes, pulls, values) =
+            (values.is_some(), outs.is_some(), values.unwrap_or_default());
+        let Operands { values, outs, write_backs } = match outs {
+            Some(outs) => Operands::borrow(list.keys(), values, outs)?,
+            None => Operands { values: copies(list.keys(), values)?, ..Operands::default() },
+        };
+        let start = |kv: &KVStore| {
+            let (values, outs) = (Vec::from_iter(&values), Vec::from_iter(&outs));
+            options.on(kv).exchange_arrays(
+                &list,
+                pushes.then_some(&values),
+                pulls.then_some(&outs),
+                will_wait,
+            )
+        };
+        Ok((self.call(py, |kv| start(kv).and_then(then)), write_backs))
     }
 
     /// Runs `end` unless the store has ended before. If that is interrupted, it may be run again.
@@ -147,14 +188,12 @@ impl Store {
         keys: List<'_>,
         ids: List<'_>,
         outs: List<'_>,
-        priority: Object<'_>,
+        options: (Object<'_>, Object<'_>),
     ) -> PyResult<Handle> {
-        let (keys, ids, priority) =
-            (arguments::keys(&keys)?, arguments::ids(&ids)?, read("priority", &priority)?);
+        let (keys, ids, options) =
+            (arguments::keys(&keys)?, arguments::ids(&ids)?, TransferOptions::read(options)?);
         let Operands { outs, write_backs, .. } = Operands::borrow(&keys, &[], &outs)?;
-        let pending = self.call(py, |kv| {
-            kv.transfer().priority(priority).pull_rows_async(keys, &ids[..], &outs)
-        })?;
+        let pending = self.call(py, |kv| options.on(kv).pull_rows_async(keys, &ids[..], &outs))?;
         Ok(Handle::new(pending, write_backs, &self.dropped))
     }
 
@@ -266,10 +305,8 @@ impl Store {
         values: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
-        // Until its round is committed a push may have to be sent again, so it needs its own copy.
-        let (keys, options) = (arguments::keys(&keys)?, TransferOptions::read(options)?);
-        let values = copies(&keys, &values)?;
-        self.call(py, |kv| options.on(kv).push(keys, &values))
+        let options = (TransferOptions::read(options)?, false);
+        self.transfer(py, &keys, (Some(&values), None), options, |_unattended| Ok(()))?.0
     }
 
     fn abstain(&self, py: Python<'_>, keys: List<'_>) -> PyResult<()> {
@@ -286,14 +323,9 @@ impl Store {
         outs: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
-        let (keys, options, pushes) =
-            (arguments::keys(&keys)?, TransferOptions::read(options)?, values.is_some());
-        let Operands { values, outs, write_backs } =
-            Operands::borrow(&keys, &values.unwrap_or_default(), &outs)?;
-        let delivery = self.call(py, |kv| match pushes {
-            true => options.on(kv).pushpull(keys, &values, &outs),
-            false => options.on(kv).pull(keys, &outs),
-        });
+        let (arrays, options) =
+            ((values.as_deref(), Some(&outs[..])), (TransferOptions::read(options)?, true));
+        let (delivery, write_backs) = self.transfer(py, &keys, arrays, options, Pending::wait)?;
         deliver(py, delivery, &write_backs, &self.dropped)
     }
 
@@ -306,13 +338,14 @@ impl Store {
         outs: List<'_>,
         weight: f64,
     ) -> PyResult<()> {
-        let keys = arguments::keys(&keys)?;
-        let Operands { values, outs, write_backs } = Operands::borrow(&keys, &values, &outs)?;
-        let delivery =
-            self.call(py, |kv| match (kv.transfer().exact().weight(weight), &values[..]) {
-                (transfer, []) => transfer.pull(keys, &outs),
-                (transfer, values) => transfer.pushpull(keys, values, &outs),
-            });
+        let arrays = (Some(&values[..]).filter(|values| !values.is_empty()), Some(&outs[..]));
+        let (delivery, write_backs) = self.transfer(
+            py,
+            &keys,
+            arrays,
+            (TransferOptions::exact(weight), true),
+            Pending::wait,
+        )?;
         deliver(py, delivery, &write_backs, &self.dropped)
     }
 
@@ -324,15 +357,10 @@ impl Store {
         outs: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<Handle> {
-        let (keys, options, pushes) =
-            (arguments::keys(&keys)?, TransferOptions::read(options)?, values.is_some());
-        let Operands { values, outs, write_backs } =
-            Operands::borrow(&keys, &values.unwrap_or_default(), &outs)?;
-        let pending = self.call(py, |kv| match pushes {
-            true => options.on(kv).pushpull_async(keys, &values, &outs),
-            false => options.on(kv).pull_async(keys, &outs),
-        })?;
-        Ok(Handle::new(pending, write_backs, &self.dropped))
+        let (arrays, options) =
+            ((values.as_deref(), Some(&outs[..])), (TransferOptions::read(options)?, false));
+        let (pending, write_backs) = self.transfer(py, &keys, arrays, options, Ok)?;
+        Ok(Handle::new(pending?, write_backs, &self.dropped))
     }
 
     fn broadcast(

@@ -10,7 +10,7 @@ mod placement;
 mod registry;
 mod roster;
 mod service;
-mod shares;
+mod shards;
 #[cfg(test)]
 mod tests;
 

@@ -1,66 +1,122 @@
-//! Which server holds which slice.
+//! Which shard holds which bucket.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use gradmill_common::key::KeySpec;
+use gradmill_common::key::{KeySpec, MAX_BUCKET_KEYS, SLICE_BYTES};
 
-/// Gives each slice to the server that holds the fewest bytes, which keeps any two servers within
-/// one slice of each other.
+/// From this many keys on, those of separate inits share buckets too. The few keys of a smaller job
+/// gain more from being on different servers.
+const MANY_KEYS: usize = 64;
+
+/// Starts each bucket on the emptiest shard of the emptiest server, which keeps any two servers within
+/// one bucket of each other.
 #[derive(Debug)]
 pub(crate) struct Placer {
-    /// Bytes and rank.
-    loads: BinaryHeap<Reverse<(u64, u32)>>,
-    /// Partitions have no size yet, so they go to the servers in turn.
-    partitions: usize,
+    /// By shard.
+    bytes: Vec<u64>,
+    /// The bytes and rank of each server.
+    servers: BTreeSet<(u64, u32)>,
+    /// The buckets of tables have no size yet, so they go to the shards in turn.
+    table_buckets: usize,
+    open: Option<OpenBucket>,
+}
+
+/// The bucket of the latest key, if that is small.
+#[derive(Debug)]
+struct OpenBucket {
+    shard: u32,
+    first: Arc<KeySpec>,
+    keys: usize,
+    bytes: usize,
 }
 
 impl Placer {
-    pub(crate) fn new(num_servers: u32) -> Self {
-        Self { loads: (0..num_servers).map(|rank| Reverse((0, rank))).collect(), partitions: 0 }
+    pub(crate) fn new(num_servers: u32, num_shards: u32) -> Self {
+        let servers = (0..num_servers).map(|rank| (0, rank)).collect();
+        Self { bytes: vec![0; num_shards as usize], servers, table_buckets: 0, open: None }
     }
 
-    /// The server of each slice of a new key.
-    pub(crate) fn place(&mut self, spec: &KeySpec) -> Vec<u32> {
-        if spec.table.is_some() {
-            self.partitions += spec.slices();
-            let turns = self.partitions - spec.slices()..self.partitions;
-            return turns.map(|turn| (turn % self.loads.len()) as u32).collect();
+    pub(crate) fn num_shards(&self) -> u32 {
+        self.bytes.len() as u32
+    }
+
+    /// Call before the keys of each init, with the number that the job has.
+    pub(crate) fn begin_init(&mut self, keys: usize) {
+        self.open.take_if(|_| keys < MANY_KEYS);
+    }
+
+    /// The shard of each bucket of a new key.
+    pub(crate) fn place(&mut self, spec: &Arc<KeySpec>) -> Vec<u32> {
+        let (buckets, bytes) = (spec.buckets(self.num_shards()), spec.layout.bytes());
+        let has_room = |open: &OpenBucket| {
+            open.first.may_join(spec)
+                && open.keys < MAX_BUCKET_KEYS
+                && open.bytes + bytes <= SLICE_BYTES
+        };
+        let open = self.open.take().filter(has_room);
+        if spec.is_table() {
+            self.table_buckets += buckets;
+            let turns = self.table_buckets - buckets..self.table_buckets;
+            return turns.map(|turn| (turn % self.bytes.len()) as u32).collect();
+        }
+        if spec.is_small() {
+            let mut open = open.unwrap_or_else(|| OpenBucket {
+                shard: self.emptiest(),
+                first: spec.clone(),
+                keys: 0,
+                bytes: 0,
+            });
+            (open.keys, open.bytes) = (open.keys + 1, open.bytes + bytes);
+            self.add(open.shard, bytes as i64);
+            return vec![self.open.insert(open).shard];
         }
         let place = |index| {
-            let Reverse((bytes, rank)) = &mut *self.loads.peek_mut()?;
-            *bytes += spec.slice_bytes(index).len() as u64;
-            Some(*rank)
+            let shard = self.emptiest();
+            self.add(shard, spec.slice_bytes(index).len() as i64);
+            shard
         };
-        (0..spec.slices()).filter_map(place).collect()
+        (0..buckets).map(place).collect()
     }
 
     /// Undoes [`place`](Self::place).
-    pub(crate) fn release(&mut self, spec: &KeySpec, servers: &[u32]) {
-        self.count(spec, servers, u64::saturating_sub);
+    pub(crate) fn release(&mut self, spec: &KeySpec, shards: &[u32]) {
+        for (index, &shard) in shards.iter().enumerate() {
+            self.add(shard, -(spec.slice_bytes(index).len() as i64));
+        }
     }
 
     /// Counts what an earlier scheduler has placed.
-    pub(crate) fn restore(&mut self, spec: &KeySpec, servers: &[u32]) {
-        self.partitions += if spec.is_table() { servers.len() } else { 0 };
-        self.count(spec, servers, u64::saturating_add);
+    pub(crate) fn restore(&mut self, spec: &KeySpec, shards: &[u32]) {
+        self.table_buckets += if spec.is_table() { shards.len() } else { 0 };
+        for (index, &shard) in shards.iter().enumerate() {
+            self.add(shard, spec.slice_bytes(index).len() as i64);
+        }
     }
 
-    fn count(&mut self, spec: &KeySpec, servers: &[u32], change: fn(u64, u64) -> u64) {
-        let mut bytes = self.bytes();
-        for (index, &rank) in servers.iter().enumerate() {
-            let load = &mut bytes[rank as usize];
-            *load = change(*load, spec.slice_bytes(index).len() as u64);
-        }
-        self.loads = bytes.into_iter().zip(0..).map(Reverse).collect();
+    pub(crate) fn bytes_by_server(&self) -> Vec<u64> {
+        (0..self.servers.len() as u32).map(|rank| self.bytes_on(rank)).collect()
     }
 
-    /// The bytes on each server, by rank.
-    pub(crate) fn bytes(&self) -> Vec<u64> {
-        let mut bytes = vec![0; self.loads.len()];
-        for &Reverse((load, rank)) in &self.loads {
-            bytes[rank as usize] = load;
-        }
-        bytes
+    fn emptiest(&self) -> u32 {
+        let server = self.servers.first().map_or(0, |&(_, rank)| rank);
+        self.shards_of(server).min_by_key(|&shard| self.bytes[shard]).unwrap_or(0) as u32
+    }
+
+    fn add(&mut self, shard: u32, bytes: i64) {
+        let server = shard % self.servers.len() as u32;
+        let before = self.bytes_on(server);
+        self.bytes[shard as usize] = self.bytes[shard as usize].saturating_add_signed(bytes);
+        let after = self.bytes_on(server);
+        self.servers.remove(&(before, server));
+        self.servers.insert((after, server));
+    }
+
+    fn bytes_on(&self, server: u32) -> u64 {
+        self.shards_of(server).map(|shard| self.bytes[shard]).sum()
+    }
+
+    fn shards_of(&self, server: u32) -> impl Iterator<Item = usize> + use<> {
+        (server as usize..self.bytes.len()).step_by(self.servers.len())
     }
 }

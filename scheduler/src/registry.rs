@@ -7,7 +7,7 @@ use std::time::Instant;
 use gradmill_common::key::{Key, KeySpec, MAX_SLICES, check_key_count};
 use gradmill_common::node::NodeId;
 use gradmill_common::protocol::control::{
-    Answer, Fate, KEYS_PER_MESSAGE, KeyRecord, Placement, Wait,
+    Answer, KEYS_PER_MESSAGE, KeyRecord, KeyState, Placement, Wait,
 };
 use gradmill_common::protocol::data::KeyId;
 use gradmill_common::{Result, invalid};
@@ -56,12 +56,12 @@ impl Entry {
     }
 
     fn is_being_stored_by(&self, rank: u32) -> bool {
-        (self.record.fate, self.record.owner, self.is_orphan) == (Fate::Placed, rank, false)
+        (self.record.state, self.record.owner, self.is_orphan) == (KeyState::Placed, rank, false)
     }
 
     fn placement(&self) -> Placement {
-        let KeyRecord { id, shares, fate, .. } = &self.record;
-        Placement { id: *id, servers: shares.clone(), owned: *fate == Fate::Placed }
+        let KeyRecord { id, shards, state, .. } = &self.record;
+        Placement { id: *id, shards: shards.clone(), owned: *state == KeyState::Placed }
     }
 }
 
@@ -75,27 +75,34 @@ struct Registration {
 }
 
 impl Registry {
-    pub(crate) fn new(num_workers: u32, num_servers: u32) -> Self {
-        let (ids, entries, published, waiting, withdrawals, news) = Default::default();
-        let placer = Placer::new(num_servers);
-        Self { num_workers, ids, entries, published, placer, waiting, withdrawals, news }
+    pub(crate) fn new(num_workers: u32, num_servers: u32, num_shards: u32) -> Self {
+        Self {
+            num_workers,
+            ids: HashMap::new(),
+            entries: BTreeMap::new(),
+            published: Vec::new(),
+            placer: Placer::new(num_servers, num_shards),
+            waiting: BTreeMap::new(),
+            withdrawals: Vec::new(),
+            news: Vec::new(),
+        }
     }
 
     /// Takes the keys of an earlier scheduler, but for those that make no sense in this job.
     pub(crate) fn restore(&mut self, records: impl IntoIterator<Item = KeyRecord>) {
-        let (mut records, shares) = (Vec::from_iter(records), self.placer.bytes().len());
+        let (mut records, shards) = (Vec::from_iter(records), self.placer.num_shards());
         records.retain(|record| {
             record.id < KeyId::MAX
-                && record.shares.len() == record.spec.slices()
-                && record.shares.iter().all(|&share| (share as usize) < shares)
+                && record.shards.len() == record.spec.buckets(shards)
+                && record.shards.iter().all(|&shard| shard < shards)
         });
-        records.sort_by_key(|record| record.fate);
+        records.sort_by_key(|record| record.state);
         for mut record in records {
-            if record.fate != Fate::Withdrawn {
+            if record.state != KeyState::Withdrawn {
                 self.ids.insert(record.spec.key.clone(), record.id);
-                self.placer.restore(&record.spec, &record.shares);
+                self.placer.restore(&record.spec, &record.shards);
             }
-            if let Fate::Published(place) = &mut record.fate {
+            if let KeyState::Published(place) = &mut record.state {
                 *place = self.published.len() as u64;
                 self.published.push(record.id);
             }
@@ -125,7 +132,7 @@ impl Registry {
     }
 
     pub(crate) fn bytes_by_server(&self) -> Vec<u64> {
-        self.placer.bytes()
+        self.placer.bytes_by_server()
     }
 
     /// Takes a worker's declarations. [`settle`](Self::settle) answers them.
@@ -157,7 +164,7 @@ impl Registry {
             if let Some(entry) =
                 self.entries.get_mut(&id).filter(|entry| entry.is_being_stored_by(rank))
             {
-                entry.record.fate = Fate::Published(self.published.len() as u64);
+                entry.record.state = KeyState::Published(self.published.len() as u64);
                 self.news.push(entry.record.clone());
                 self.published.push(id);
             }
@@ -169,7 +176,7 @@ impl Registry {
         let (rest, mut slices) = (self.published.iter().skip(from as usize), 0);
         let listed = rest.take(KEYS_PER_MESSAGE).map_while(|&id| {
             let entry = &self.entries[&id];
-            slices += entry.record.shares.len();
+            slices += entry.record.shards.len();
             (slices <= MAX_SLICES).then(|| (entry.record.spec.clone(), entry.placement()))
         });
         listed.collect()
@@ -182,10 +189,10 @@ impl Registry {
             if let Some(entry) =
                 self.entries.get_mut(id).filter(|entry| entry.is_being_stored_by(rank))
             {
-                let KeyRecord { spec, shares, fate, .. } = &mut entry.record;
-                *fate = Fate::Withdrawn;
+                let KeyRecord { spec, shards, state, .. } = &mut entry.record;
+                *state = KeyState::Withdrawn;
                 self.ids.remove(&spec.key);
-                self.placer.release(spec, shares);
+                self.placer.release(spec, shards);
                 keys.insert(spec.key.clone());
                 self.news.push(entry.record.clone());
                 told.append(&mut entry.conflicts);
@@ -239,18 +246,21 @@ impl Registry {
             let may_create = is_owner || matches!(spec.key, Key::Scratch(_));
             match self.ids.get(&spec.key).and_then(|id| self.entries.get_mut(id)) {
                 Some(Entry { record, conflicts, .. }) if record.spec != *spec => {
-                    conflicts
-                        .extend((record.fate == Fate::Placed).then_some((rank, registration.call)));
+                    conflicts.extend(
+                        (record.state == KeyState::Placed).then_some((rank, registration.call)),
+                    );
                     let (expected, got) = (record.spec.clone(), spec.clone());
                     return Some(Answer::Conflict { owner: record.owner, expected, got });
                 }
                 Some(entry)
-                    if entry.record.fate != Fate::Placed || entry.is_being_stored_by(rank) => {}
+                    if entry.record.state != KeyState::Placed || entry.is_being_stored_by(rank) => {
+                }
                 None | Some(Entry { is_orphan: true, .. }) if may_create => {}
                 _ => return None,
             }
             registration.checked += 1;
         }
+        self.placer.begin_init(self.ids.len());
         Some(Answer::Placed(registration.specs.iter().map(|spec| self.place(rank, spec)).collect()))
     }
 
@@ -269,13 +279,13 @@ impl Registry {
         let unused = self.entries.last_key_value().map_or(0, |(last, _)| last + 1);
         let id = *self.ids.entry(spec.key.clone()).or_insert(unused);
         let entry = self.entries.entry(id).or_insert_with(|| {
-            let shares = self.placer.place(spec);
+            let shards = self.placer.place(spec);
             Entry::new(KeyRecord {
                 id,
                 spec: spec.clone(),
-                shares,
+                shards,
                 owner: rank,
-                fate: Fate::Placed,
+                state: KeyState::Placed,
             })
         });
         if std::mem::take(&mut entry.is_orphan) || id == unused {

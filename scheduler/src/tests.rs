@@ -84,7 +84,7 @@ fn register(names: &str, length: usize) -> Ask {
 }
 
 fn placed(id: u32, owned: bool) -> Answer {
-    Answer::Placed(vec![Placement { id, servers: vec![0], owned }])
+    Answer::Placed(vec![Placement { id, shards: vec![0], owned }])
 }
 
 #[test]

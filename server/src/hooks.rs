@@ -64,7 +64,6 @@ pub struct Hooks(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    /// One lock for both, as each of a server's shares has a thread for hooks.
     functions: Mutex<Functions>,
     /// Readable while a hook is running.
     has_updater: AtomicBool,

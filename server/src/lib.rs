@@ -1,28 +1,31 @@
-//! A server of a gradmill job: it holds slices of the weights, collects each round's pushes, and
+//! A server of a gradmill job: it holds buckets of the weights, collects each round's pushes, and
 //! updates. This crate is internal: depend on `gradmill` instead.
 //!
-//! [`Server`] is a state machine that decides what happens to each slice, and in which order. It
-//! touches no tensor: it hands [`Job`]s to each slice's [`Store`], which [`start`] runs on the
-//! engine. Its slices form one share or, with replicas, two: its own, and the backup of another's.
+//! Each of a server's threads runs one [`Server`], a state machine that decides what happens to the
+//! buckets of its shards, and in which order. It does no I/O and runs no kernel: it hands [`Work`] to
+//! each bucket's [`Store`]. The driver that [`start`] creates carries that out, and moves the messages.
 
-mod checkpoint;
-mod compute;
-mod exchange;
-mod gather;
+mod bucket;
+mod budget;
+mod dense;
+mod driver;
+mod events;
+mod guard;
 mod hooks;
 mod machine;
 mod meter;
-mod round;
-mod service;
-mod share;
-mod slice;
-mod station;
+mod replication;
+mod resources;
+mod shard;
 mod store;
+mod table;
 #[cfg(test)]
 mod tests;
+mod work;
 
+pub use driver::start;
+pub use events::{Action, Event, ShardEvent};
 pub use hooks::{CommandCall, HookError, Hooks, UpdateCall};
-pub use machine::{Event, Server};
-pub use service::start;
-pub use share::{Action, ShareEvent};
-pub use store::{Computed, Job, Report, Store};
+pub use machine::Server;
+pub use store::Store;
+pub use work::{Computed, Report, Work};

@@ -1,7 +1,8 @@
-//! The server as a state machine.
+//! The state machine of one of a server's threads.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradmill_common::Error;
@@ -13,20 +14,12 @@ use gradmill_common::net::Outage;
 use gradmill_common::protocol::control::{Activity, Wait};
 use gradmill_common::protocol::data::{Reply, Sender};
 use gradmill_common::protocol::job::Job;
+use gradmill_common::storage::Storage;
 
-use crate::share::{Action, Share, ShareEvent};
-
-/// More than the status page lists, as servers may differ on which are the largest.
-const REPORTED_TABLES: usize = 32;
-
-/// What a [`Server`] is told.
-#[derive(Debug, Clone)]
-#[allow(missing_docs)]
-pub enum Event {
-    Share(u32, ShareEvent),
-    Notice(Notice),
-    Tick,
-}
+use crate::budget::Budget;
+use crate::events::{Action, Event};
+use crate::resources::Resources;
+use crate::shard::Shard;
 
 /// What a server knows of the scheduler.
 enum Contact {
@@ -35,10 +28,10 @@ enum Contact {
     Gone(Error),
 }
 
-/// The shares that one server holds.
+/// The shards that one thread of a server holds.
 pub struct Server {
-    /// Its own comes first.
-    shares: Vec<Share>,
+    /// The first is one that belongs on this server.
+    shards: Vec<Shard>,
     scheduler: Contact,
     /// Whether a worker that this server no longer hears must be the end of the job.
     judges_workers: bool,
@@ -47,50 +40,80 @@ pub struct Server {
 }
 
 impl Server {
-    /// A server that has just joined its job. Its first actions come with the first step.
-    pub fn new(config: &NodeConfig, job: &Job, device: &'static dyn Device, now: Instant) -> Self {
-        Self {
-            shares: job
-                .own_shares()
-                .map(|number| Share::new(number, config, job, device, now))
-                .collect(),
-            scheduler: Contact::Up,
-            judges_workers: !job.is_replicated && job.on_worker_loss == OnWorkerLoss::Fail,
-            report_interval: job.heartbeats.interval / 2,
-            next_report: now,
-        }
+    /// The state machines of a server that has just joined its job: one for each pool of host memory
+    /// in `threads`, or fewer if it has fewer shards. Their first actions come with their first steps.
+    pub fn for_threads(
+        config: &NodeConfig,
+        job: &Job,
+        device: &'static dyn Device,
+        threads: &[Storage],
+        now: Instant,
+    ) -> Vec<Self> {
+        // A server's own shards and its backups each have half, so that a backup has room for all that
+        // its primary takes.
+        let budgets =
+            [(); 2].map(|()| Budget::new(config.memory_limit, 1 + usize::from(job.is_replicated)));
+        let count = threads.len().min(job.shards_per_server() as usize);
+        let server = |(thread, host): (usize, &Storage)| {
+            let shard = |number: u32| {
+                let budget = budgets[usize::from(job.home_of(number) != job.rank)].clone();
+                let resources = Resources {
+                    device,
+                    host: host.clone(),
+                    budget,
+                    is_replicated: job.is_replicated,
+                };
+                Shard::new(number, config, job, Arc::new(resources), now)
+            };
+            let is_ours = |number: &u32| (number / job.num_servers()) as usize % count == thread;
+            Self {
+                shards: job.own_shards().filter(is_ours).map(shard).collect(),
+                scheduler: Contact::Up,
+                judges_workers: !job.is_replicated && job.on_worker_loss == OnWorkerLoss::Fail,
+                report_interval: job.heartbeats.interval / 2,
+                next_report: now,
+            }
+        };
+        threads[..count].iter().enumerate().map(server).collect()
+    }
+
+    /// The numbers of its shards.
+    pub fn shards(&self) -> impl Iterator<Item = u32> {
+        self.shards.iter().map(|shard| shard.number)
     }
 
     /// Whether this sender may have a stream now. No event may come from one that may not.
     pub fn admits(&self, sender: &Sender) -> Result<(), Outage> {
-        let share = self.shares.iter().find(|share| share.number == sender.share);
-        share
-            .ok_or_else(|| Outage::Broken("this server has no copy of that share".into()))?
+        let shard = self.shards.iter().find(|shard| shard.number == sender.shard);
+        shard
+            .ok_or_else(|| Outage::Broken("this server has no copy of that shard".into()))?
             .admits(sender)
     }
 
-    /// Takes one event, and returns what is to be done, each thing with the share that it is for.
+    /// Takes one event, and returns what is to be done, each thing with the shard that it is for.
     pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = (u32, Action)> {
         match event {
-            Event::Share(number, event) => {
-                if let Some(share) = self.shares.iter_mut().find(|share| share.number == number) {
-                    share.step(now, event);
+            Event::Shard(number, event) => {
+                if let Some(shard) = self.shards.iter_mut().find(|shard| shard.number == number) {
+                    shard.step(now, event);
                 }
             }
             Event::Notice(notice) => self.notice(now, notice),
             Event::Tick => self.tick(now),
         }
-        self.shares.iter_mut().flat_map(Share::actions)
+        self.shards.iter_mut().flat_map(Shard::actions)
     }
 
-    /// Those of its figures that come from its slices.
+    /// Panics if a shard or a bucket has broken one of the rules that their types state.
+    pub fn check_invariants(&self) {
+        self.shards.iter().for_each(Shard::check_invariants);
+    }
+
+    /// Those of a server's figures that come from these shards. It lists every table.
     pub(crate) fn figures(&self) -> Figures {
         let (mut figures, mut tables) = (Figures::default(), BTreeMap::new());
-        self.shares.iter().for_each(|share| share.add_figures(&mut figures, &mut tables));
-        figures.table_bytes = tables.values().sum();
+        self.shards.iter().for_each(|shard| shard.add_figures(&mut figures, &mut tables));
         figures.largest_tables.extend(tables);
-        figures.largest_tables.sort_by_key(|&(_, bytes)| Reverse(bytes));
-        figures.largest_tables.truncate(REPORTED_TABLES);
         figures
     }
 
@@ -99,13 +122,13 @@ impl Server {
             Notice::Pulse(_) => self.scheduler = Contact::Up,
             Notice::SchedulerDown => self.scheduler = Contact::Down,
             Notice::SchedulerGone(error) => self.scheduler = Contact::Gone(error),
-            Notice::Changed(job) => self.shares.iter_mut().for_each(|share| share.see(now, &job)),
+            Notice::Changed(job) => self.shards.iter_mut().for_each(|shard| shard.see(now, &job)),
             Notice::Ended(result) => {
                 // A worker that cannot hear the scheduler learns the cause this way.
                 if let Err(Error::Job(failure)) = &result {
-                    self.shares
+                    self.shards
                         .iter_mut()
-                        .for_each(|share| share.tell_all(Reply::Failed(failure.clone())));
+                        .for_each(|shard| shard.tell_all(Reply::Failed(failure.clone())));
                 }
                 self.act(Action::Exit(result));
             }
@@ -114,31 +137,44 @@ impl Server {
     }
 
     fn tick(&mut self, now: Instant) {
-        self.shares.iter_mut().for_each(|share| share.watch_backup(now));
+        self.shards.iter_mut().for_each(|shard| shard.watch_backup(now));
         if now >= self.next_report {
             self.next_report = now + self.report_interval;
             // Every round has a moment in which somebody is missing.
             let cutoff = now.checked_sub(self.report_interval).unwrap_or(now);
-            let mut activity = Activity::default();
-            for share in &mut self.shares {
-                share.add_activity(now, cutoff, &mut activity);
-            }
-            activity.waits.sort_by_key(|wait| Reverse(wait.duration));
-            activity.waits.truncate(Wait::MAX_LISTED);
+            let activity = merged(self.shards.iter_mut().map(|shard| shard.activity(now, cutoff)));
             self.act(Action::Member(member::Event::Activity(activity)));
         }
         // Without a scheduler, the server must notice for itself that the job is over.
         match &self.scheduler {
             Contact::Up => {}
-            Contact::Gone(error) if self.shares.iter().all(|share| share.is_deserted(now)) => {
+            Contact::Gone(error) if self.shards.iter().all(|shard| shard.is_deserted(now)) => {
                 self.act(Action::Exit(Err(error.clone())))
             }
-            _ if self.judges_workers => self.shares[0].judge_workers(now),
+            _ if self.judges_workers => self.shards[0].judge_workers(now),
             _ => {}
         }
     }
 
     fn act(&mut self, action: Action) {
-        self.shares[0].act(action);
+        self.shards[0].act(action);
     }
+}
+
+/// What several shards or threads are doing together. Of the waits among the same nodes, it keeps the
+/// longest.
+pub(crate) fn merged(activities: impl Iterator<Item = Activity>) -> Activity {
+    let mut all = Activity::default();
+    for Activity { progress, waits, parked, .. } in activities {
+        all.progress += progress;
+        all.waits.extend(waits);
+        for (rank, count) in parked {
+            *all.parked.entry(rank).or_default() += count;
+        }
+    }
+    all.waits.sort_by_key(|wait| Reverse(wait.duration));
+    let mut seen = std::collections::BTreeSet::new();
+    all.waits.retain(|wait| seen.insert((wait.waiting.clone(), wait.awaited.clone())));
+    all.waits.truncate(Wait::MAX_LISTED);
+    all
 }

@@ -1,4 +1,4 @@
-//! What a share measures of its rounds.
+//! What a shard measures of its rounds.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use gradmill_common::metrics::Rounds;
 #[derive(Debug)]
 pub(crate) struct Meter {
     pub(crate) rounds: Rounds,
-    /// By rank. Many slices wait for a worker at once, and that time must count once.
+    /// By rank. Many buckets wait for a worker at once, and that time must count once.
     counted_until: Vec<Instant>,
     /// Until then, collectives stand in for steps.
     has_seen_keys: bool,
@@ -25,8 +25,8 @@ impl Meter {
         self.rounds.awaited[rank as usize] += now - since.max(counted_until);
     }
 
-    /// Counts a slice's round. `last` is the count at its previous one. The count rises only if this
-    /// slice has had its part in it already, so a step of many keys counts once.
+    /// Counts a bucket's round. `last` is the count at its previous one. The count rises only if this
+    /// bucket has had its part in it already, so a step of many keys counts once.
     pub(crate) fn committed(&mut self, last: &mut u64, is_collective: bool) {
         self.has_seen_keys |= !is_collective;
         // A step may have several of them.
@@ -52,10 +52,10 @@ mod tests {
         }
         assert_eq!(meter.rounds.awaited, [Duration::ZERO, Duration::from_secs(4)]);
 
-        let mut slices = [0; 3];
+        let mut buckets = [0; 3];
         [0, 1, 1, 0, 0, 1, 2, 2]
             .into_iter()
-            .for_each(|slice| meter.committed(&mut slices[slice], false));
+            .for_each(|bucket| meter.committed(&mut buckets[bucket], false));
         meter.committed(&mut 4, true);
         assert_eq!(meter.rounds.count, 4);
     }

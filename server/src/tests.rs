@@ -10,11 +10,12 @@ use gradmill_common::key::{KeySpec, Mode, Reduce};
 use gradmill_common::node::Role;
 use gradmill_common::optim::Optimizer;
 use gradmill_common::protocol::data::*;
-use gradmill_common::protocol::job::{Holder, Hosts, Job as Cluster};
+use gradmill_common::protocol::job::{Holder, Job, Replicas};
+use gradmill_common::storage::Storage;
 
-use crate::{Action, Event, Job, Server, ShareEvent};
+use crate::{Action, Event, Server, ShardEvent, Work};
 
-const SLICE: SliceId = SliceId { key: 0, index: 0 };
+const BUCKET: BucketId = BucketId { key: 0, index: 0 };
 
 /// Large enough to be folded early.
 const LENGTH: usize = 1 << 14;
@@ -22,7 +23,7 @@ const LENGTH: usize = 1 << 14;
 /// The rank that is answered, how, and the first element of the value.
 type Answer = (u32, Outcome, Option<f32>);
 
-/// A server with one slice of zeros, whose jobs run at once.
+/// A server with one bucket of zeros, whose work is done at once.
 struct Bench {
     server: Server,
     folds: usize,
@@ -37,38 +38,39 @@ impl Bench {
     fn with(workers: usize, mode: Mode, config: Config) -> Self {
         let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
         let (workers, servers) = (vec![Holder::default(); workers], vec![Holder::default()]);
-        let job =
-            Cluster { workers, servers, shares: vec![Hosts::default()], ..Cluster::default() };
-        let server = Server::new(
+        let job = Job { workers, servers, shards: vec![Replicas::default()], ..Job::default() };
+        let server = Server::for_threads(
             &config.for_role(Role::Server).unwrap(),
             &job,
             Context::Cpu.device().unwrap(),
+            &[Storage::new(Context::Cpu)],
             Instant::now(),
-        );
+        )
+        .remove(0);
         let mut bench = Self { server, folds: 0, graces: 0 };
         let layout = Layout::new(&[LENGTH], DType::F32).unwrap();
         let spec = Arc::new(KeySpec::new("w".into(), layout, None, mode, Reduce::Sum));
         assert_eq!(
-            bench.request(0, 0, SliceOp::Init { spec, value: filled(0.0), state_slots: 0 }),
+            bench.request(0, 0, Operation::Init { spec, value: filled(0.0), state_slots: 0 }),
             [(0, Outcome::Done, None)]
         );
         bench
     }
 
-    fn step(&mut self, event: ShareEvent) -> Vec<Answer> {
+    fn step(&mut self, event: ShardEvent) -> Vec<Answer> {
         let (mut events, mut answers) = (VecDeque::from([event]), Vec::new());
         while let Some(event) = events.pop_front() {
-            for (_, action) in self.server.step(Instant::now(), Event::Share(0, event)) {
+            for (_, action) in self.server.step(Instant::now(), Event::Shard(0, event)) {
                 match action {
-                    Action::Compute { slice, store, job, .. } => {
-                        self.folds += usize::from(matches!(job, Job::Fold(_)));
+                    Action::Compute { bucket, store, work } => {
+                        self.folds += usize::from(matches!(work, Work::Fold(_)));
                         events.extend(
                             store
-                                .run(job, None)
-                                .map(|computed| ShareEvent::Computed(slice, computed)),
+                                .run(work, None)
+                                .map(|computed| ShardEvent::Computed(bucket, computed)),
                         );
                     }
-                    Action::Reply(rank, Reply::Slice { outcome, value, .. }) => {
+                    Action::Reply(Peer::Worker(rank), Reply::Bucket { outcome, value, .. }) => {
                         let first =
                             value.map(|value| f32::from_le_bytes(value[..4].try_into().unwrap()));
                         answers.push((rank, outcome, first));
@@ -77,19 +79,20 @@ impl Bench {
                     _ => {}
                 }
             }
+            self.server.check_invariants();
         }
         answers
     }
 
-    fn request(&mut self, rank: u32, ticket: u64, op: SliceOp) -> Vec<Answer> {
-        self.step(ShareEvent::Request(
-            rank,
-            Request::Slice { slice: SLICE, ticket, priority: 0, op },
+    fn request(&mut self, rank: u32, ticket: u64, op: Operation) -> Vec<Answer> {
+        self.step(ShardEvent::Request(
+            Peer::Worker(rank),
+            Request::Bucket { bucket: BUCKET, keys: 1, ticket, priority: 0, op },
         ))
     }
 
     fn send(&mut self, rank: u32, push: Push) -> Vec<Answer> {
-        self.request(rank, push.round + 1, SliceOp::Push(push))
+        self.request(rank, push.round + 1, Operation::Push(push))
     }
 
     fn push(&mut self, rank: u32, round: u64, value: f32) -> Vec<Answer> {
@@ -97,8 +100,8 @@ impl Bench {
     }
 
     fn leave(&mut self, rank: u32, unfinished: BTreeMap<KeyId, u64>) -> Vec<Answer> {
-        self.step(ShareEvent::Request(
-            rank,
+        self.step(ShardEvent::Request(
+            Peer::Worker(rank),
             Request::Attend { version: 1, attendance: Attendance::Until(unfinished) },
         ))
     }
@@ -115,6 +118,7 @@ fn push(round: u64, value: f32) -> Push {
         position: None,
         gradient: Some(filled(value)),
         form: Form::Dense,
+        magnitude: None,
         weight: 1.0,
         update: Update::Default,
         pull: true,
@@ -202,7 +206,7 @@ fn a_round_that_cannot_be_applied_changes_nothing() {
 #[test]
 fn a_worker_leaves_behind_its_last_pushes() {
     let mut bench = Bench::new(2, Mode::Sync);
-    assert_eq!(bench.leave(1, BTreeMap::from([(SLICE.key, 1)])), []);
+    assert_eq!(bench.leave(1, BTreeMap::from([(BUCKET.key, 1)])), []);
     assert_eq!(bench.push(0, 0, 1.0), []);
     assert_eq!(bench.push(1, 0, 2.0), done(0..2, 3.0));
     assert_eq!(bench.push(0, 1, 1.0), done([0], 1.0));
@@ -213,13 +217,13 @@ fn a_quorum_closes_after_its_grace_and_drops_the_straggler() {
     let mut bench = Bench::new(3, Mode::Quorum { pushes: 2, grace: Duration::from_secs(1) });
     assert_eq!((bench.push(2, 0, 1.0), bench.graces), (vec![], 0));
     assert_eq!((bench.push(1, 0, 2.0), bench.graces), (vec![], 1));
-    assert_eq!(bench.step(ShareEvent::GraceOver { slice: SLICE, round: 0 }), done(1..3, 3.0));
+    assert_eq!(bench.step(ShardEvent::GraceOver { bucket: BUCKET, round: 0 }), done(1..3, 3.0));
     assert_eq!(bench.push(0, 0, 4.0), [(0, Outcome::Dropped, Some(3.0))]);
     assert_eq!(
         (0..3).flat_map(|rank| bench.push(rank, 1, 2.0)).collect::<Vec<_>>(),
         done(0..3, 6.0)
     );
-    assert_eq!(bench.step(ShareEvent::GraceOver { slice: SLICE, round: 1 }), []);
+    assert_eq!(bench.step(ShardEvent::GraceOver { bucket: BUCKET, round: 1 }), []);
 }
 
 #[test]

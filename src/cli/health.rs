@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gradmill_common::log::Log;
-use gradmill_common::net::{Peer, Tls};
+use gradmill_common::net::{Dialer, Tls};
 use gradmill_common::runtime;
 
 use super::{Outcome, SUCCESS};
@@ -19,7 +19,7 @@ pub(super) struct Options {
 
 pub(super) fn run(Options { address }: Options) -> Outcome {
     let node =
-        Peer { address: address.clone(), token: None, tls: Tls::default(), patience: PATIENCE };
+        Dialer { address: address.clone(), token: None, tls: Tls::default(), patience: PATIENCE };
     let ask = async move { tokio::time::timeout(PATIENCE, node.is_serving()).await };
     let problem = match runtime::run("gm-health", &Log::default(), ask)? {
         Ok(Ok(true)) => return Ok(SUCCESS),

@@ -30,6 +30,7 @@ const NODE: &[Setting] = &[
 /// What all servers of a job share.
 const SERVERS: &[Setting] = &[
     DETERMINISTIC,
+    THREADS,
     DEVICE,
     RESERVED_GPUS,
     MEMORY_LIMIT,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use gradmill_common::config::var;
-use gradmill_common::net::Peer;
+use gradmill_common::net::Dialer;
 use gradmill_common::protocol::status::{JobStatus, MemberState};
 use gradmill_common::runtime;
 use serde::Serialize;
@@ -21,7 +21,7 @@ pub(super) struct Options {
 pub(super) fn run(options: &Options, config: &Config) -> Outcome {
     let host = config.get(var::ROOT_URI).unwrap_or("127.0.0.1");
     let config = config.clone().with(var::ROOT_URI, host).for_role(Role::Worker)?;
-    let scheduler = Peer::scheduler(&config);
+    let scheduler = Dialer::scheduler(&config);
     let fetch = async move { scheduler.status().await };
     let status = runtime::run("gm-status", &config.log, fetch)?;
     let status = status
@@ -45,7 +45,7 @@ impl fmt::Display for Report {
         )?;
         failure.iter().try_for_each(|failure| writeln!(f, "failure: {failure}"))?;
         if *replicas_missing > 0 {
-            writeln!(f, "shares without a whole backup: {replicas_missing}")?;
+            writeln!(f, "shards without a whole backup: {replicas_missing}")?;
         }
 
         let mut rows =

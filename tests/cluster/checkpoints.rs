@@ -173,7 +173,7 @@ fn large_tables_and_extras_take_several_files_and_async_pushes_are_waited_for() 
         (0..=kv.rank()).for_each(|_| kv.push_rows("t", &its_ids, &rows).unwrap());
         kv.save("large", if kv.rank() == 0 { &its_extra } else { &[] }).unwrap();
     });
-    assert!(files_in(folder.path()).iter().any(|file| file.ends_with("server-0-1.safetensors")));
+    assert!(files_in(folder.path()).iter().any(|file| file.ends_with("shard-0-1.safetensors")));
     job_in(&folder, 3, 2).start().run(move |kv| {
         create(kv);
         assert!(kv.load("large").unwrap() == if kv.rank() == 1 { &[][..] } else { &extra });

@@ -44,7 +44,7 @@ fn random_cuts_during_a_thousand_rounds_change_no_bit() {
     let mut job = job.with("DMLC_PS_ROOT_PORT", control.port);
     let ports = [Port::reserve(), Port::reserve()];
     let data = [0, 1].map(|rank| {
-        let proxy = Proxy::start(ports[rank].number, 100..[800_000, 30_000][rank], 1 + rank as u64);
+        let proxy = Proxy::start(ports[rank].number, 100..[800_000, 4_000][rank], 1 + rank as u64);
         let config =
             job.config.clone().with("DMLC_SERVER_ID", rank).with("PORT", ports[rank].number);
         job.nodes.push(gradmill(

@@ -64,11 +64,9 @@ fn a_nan_names_key_round_and_worker_and_touches_neither_weights_nor_state() {
         );
         assert!(values(&hit).iter().all(|weight| weight.is_finite()));
 
-        // The first slice is now one step behind the others, with its step count.
+        // No slice has moved, nor counted a step.
         kv.pushpull(["hit", "clean"], [&gradient; 2], [&hit, &clean]).unwrap();
-        assert!(values(&hit)[..1 << 18] == values(&clean)[..1 << 18]);
-        kv.pushpull("clean", &gradient, &clean).unwrap();
-        assert!(values(&hit)[1 << 18..] == values(&clean)[1 << 18..]);
+        assert!(values(&hit) == values(&clean));
     });
 }
 

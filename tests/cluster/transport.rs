@@ -64,7 +64,7 @@ fn shared_memory_spares_the_socket_and_survives_its_cuts() {
 
 #[test]
 fn shared_memory_has_no_name_and_is_let_go_when_its_peer_is_killed() {
-    let job = Job::new(1, 1).with("GRADMILL_CONNECTIONS", 1).start();
+    let job = Job::new(1, 1).with("GRADMILL_CONNECTIONS", 1).with("GRADMILL_THREADS", 1).start();
     let reader_config = job.config.clone().with("GRADMILL_LISTEN", "127.0.0.1:0");
     let mappings = || job.nodes[1].read_proc("maps").matches("/memfd:gradmill (deleted)").count();
     let kv = job.worker(0, |kv| kv).join();
@@ -85,7 +85,7 @@ fn a_small_urgent_key_passes_a_large_one_on_a_slow_link() {
         let server = Port::reserve();
         let proxy = Proxy::slow(server.number);
         let job = Job::new(1, 1).through(&proxy).with("GRADMILL_CONNECTIONS", connections);
-        job.start().run(move |kv| {
+        job.with("GRADMILL_THREADS", connections).start().run(move |kv| {
             let (large, small, sent) = (filled(10 * MIB, 1.0), array(&[1.0]), || proxy.bytes()[0]);
             kv.init(["large", "small"], [&large, &small]).unwrap();
             let start = sent();
@@ -136,7 +136,7 @@ fn memory_that_a_server_has_refused_is_let_go() {
     kv.init("w", &array(&[0.0])).unwrap();
     let config = job.config.clone().with("GRADMILL_LISTEN", "127.0.0.1:0").with("PS_VERBOSE", 1);
     let reader = gradmill(&["worker", "--read-only", "--transport=auto"], &config);
-    reader.await_log("server 0 has answered");
+    reader.await_log("shard 0 has answered");
     assert!(!reader.read_proc("maps").contains("/memfd:gradmill"));
     kv.close().unwrap();
 }

@@ -49,14 +49,20 @@ async fn running(session: &mut Streaming<ToNode>) -> Job {
     }
 }
 
-fn pull() -> Request {
-    request(1, slice_request::Kind::Pull(Pull::default()))
+const PRIMARY: Option<sender::Peer> = Some(sender::Peer::Primary(Empty {}));
+
+fn worker(rank: u32) -> Option<sender::Peer> {
+    Some(sender::Peer::Worker(rank))
 }
 
-fn request(ticket: u64, kind: slice_request::Kind) -> Request {
+fn pull() -> Request {
+    request(1, bucket_request::Kind::Pull(Pull::default()))
+}
+
+fn request(ticket: u64, kind: bucket_request::Kind) -> Request {
     let request =
-        SliceRequest { slice: Some(Slice::default()), ticket, priority: 0, kind: Some(kind) };
-    Request { kind: Some(request::Kind::Slice(request)) }
+        BucketRequest { bucket: Some(Bucket::default()), ticket, priority: 0, kind: Some(kind) };
+    Request { kind: Some(request::Kind::Bucket(request)) }
 }
 
 fn init(shape: Vec<u64>, value: Vec<u8>) -> Request {
@@ -64,17 +70,17 @@ fn init(shape: Vec<u64>, value: Vec<u8>) -> Request {
     let spec = KeySpec { key, shape, data_type: DataType::F32.into(), mode, ..Default::default() };
     request(
         0,
-        slice_request::Kind::Init(Init { spec: Some(spec), value: value.into(), state_slots: 0 }),
+        bucket_request::Kind::Init(Init { spec: Some(spec), value: value.into(), state_slots: 0 }),
     )
 }
 
 /// Sends one request on a stream of its own, and returns the reply.
-async fn exchange(server: &str, sender: Sender, request: Request) -> Result<SliceReply, Status> {
+async fn exchange(server: &str, sender: Sender, request: Request) -> Result<BucketReply, Status> {
     let mut client = ServerClient::new(dial(server).await);
     let message = Requests { sender: Some(sender), requests: vec![request], ..Default::default() };
     let mut replies = client.exchange(lasting([message])).await?.into_inner();
     loop {
-        if let Some(Reply { kind: Some(reply::Kind::Slice(reply)) }) =
+        if let Some(Reply { kind: Some(reply::Kind::Bucket(reply)) }) =
             next(&mut replies).await.replies.pop()
         {
             return Ok(reply);
@@ -94,15 +100,17 @@ async fn a_server_survives_bad_requests_and_serves_good_ones() {
     let job = support::Job::new(1, 1).with("PS_HEARTBEAT_TIMEOUT", 100).start();
     let mut session = join(&job, hello()).await;
     let job = running(&mut session).await;
-    let (server, sender) =
-        (&job.servers[0].address, Sender { job: job.id, credential: 5, ..Default::default() });
+    let (server, sender) = (
+        &job.servers[0].address,
+        Sender { job: job.id, credential: 5, peer: worker(0), ..Default::default() },
+    );
 
     for (sender, request, code) in [
         (Sender { credential: 6, ..sender }, pull(), Code::FailedPrecondition),
-        (Sender { rank: 1, ..sender }, pull(), Code::FailedPrecondition),
+        (Sender { peer: worker(1), ..sender }, pull(), Code::FailedPrecondition),
         (Sender { job: !job.id, ..sender }, pull(), Code::FailedPrecondition),
-        (Sender { share: 1, ..sender }, pull(), Code::FailedPrecondition),
-        (Sender { rank: u32::MAX - 1, ..sender }, pull(), Code::Aborted),
+        (Sender { shard: 1000, ..sender }, pull(), Code::FailedPrecondition),
+        (Sender { peer: PRIMARY, ..sender }, pull(), Code::Aborted),
         (sender, Request::default(), Code::InvalidArgument),
         (sender, init(vec![u64::MAX, 9], vec![]), Code::InvalidArgument),
         (sender, init(vec![1 << 20], vec![0; 4 << 20]), Code::ResourceExhausted),
@@ -143,14 +151,13 @@ fn assert_unharmed(mut job: support::Job, kv: gradmill::KVStore) {
 async fn what_a_reader_is_told_does_not_let_it_act_as_a_member() {
     let (job, kv) = job_at_work(support::Job::new(1, 2).with("GRADMILL_REPLICAS", 2));
     let view = running(&mut join(&job, Hello { reader: true, ..hello() }).await).await;
-    let (worker, primary) = (view.workers[0].incarnation, view.servers[0].incarnation);
+    let (member, primary) = (view.workers[0].incarnation, view.servers[0].incarnation);
 
-    assert_mentions(refusal(&job, Hello { credential: worker, ..hello() }).await, &["worker"]);
-    let sender = Sender { job: view.id, credential: worker, ..Default::default() };
+    assert_mentions(refusal(&job, Hello { credential: member, ..hello() }).await, &["worker"]);
+    let sender = Sender { job: view.id, credential: member, peer: worker(0), ..Default::default() };
     let error = exchange(&view.servers[0].address, sender, pull()).await.unwrap_err();
     assert_eq!(error.code(), Code::FailedPrecondition);
-    let sender =
-        Sender { rank: u32::MAX - 1, term: view.shares[0].term, credential: primary, ..sender };
+    let sender = Sender { peer: PRIMARY, term: view.shards[0].term, credential: primary, ..sender };
     let error = exchange(&view.servers[1].address, sender, pull()).await.unwrap_err();
     assert_eq!(error.code(), Code::Aborted);
     assert_unharmed(job, kv);
@@ -163,7 +170,11 @@ async fn an_oversized_message_is_refused_with_the_limit() {
     assert_mentions(refusal(&job, large).await, &["16777216"]);
 
     let view = running(&mut join(&job, Hello { reader: true, ..hello() }).await).await;
-    let sender = Some(Sender { job: view.id, rank: u32::MAX, ..Default::default() });
+    let sender = Some(Sender {
+        job: view.id,
+        peer: Some(sender::Peer::Reader(Empty {})),
+        ..Default::default()
+    });
     let second = Requests { requests: vec![init(vec![1], vec![0; 5 << 20])], ..Default::default() };
     let mut client = ServerClient::new(dial(&view.servers[0].address).await);
     let replies =

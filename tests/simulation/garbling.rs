@@ -11,7 +11,7 @@ use gradmill_common::protocol::data::{Reply, Request, Sender};
 use gradmill_common::protocol::job::Job;
 use gradmill_proto::cluster as pb;
 use gradmill_scheduler as scheduler;
-use gradmill_server::{self as server, ShareEvent};
+use gradmill_server::{self as server, ShardEvent};
 use gradmill_worker::client;
 use prost::Message;
 use prost::encoding::{decode_varint, encode_varint};
@@ -53,14 +53,14 @@ pub fn garble(input: Input, rng: &mut impl Rng) -> Option<Input> {
         Input::Member(member::Event::Received(sent)) => Input::Member(member::Event::Received(
             changed(pb::ToNode::from(sent), rng)?.try_into().ok()?,
         )),
-        Input::Server(server::Event::Share(share, ShareEvent::Request(rank, sent))) => {
-            Input::share(share, ShareEvent::Request(rank, request(sent, rng)?))
+        Input::Server(server::Event::Shard(shard, ShardEvent::Request(rank, sent))) => {
+            Input::shard(shard, ShardEvent::Request(rank, request(sent, rng)?))
         }
-        Input::Server(server::Event::Share(share, ShareEvent::BackupReplied(sent))) => {
-            Input::share(share, ShareEvent::BackupReplied(reply(sent, rng)?))
+        Input::Server(server::Event::Shard(shard, ShardEvent::BackupReplied(sent))) => {
+            Input::shard(shard, ShardEvent::BackupReplied(reply(sent, rng)?))
         }
-        Input::Client(client::Event::Reply(share, sent)) => {
-            Input::Client(client::Event::Reply(share, reply(sent, rng)?))
+        Input::Client(client::Event::Reply(shard, sent)) => {
+            Input::Client(client::Event::Reply(shard, reply(sent, rng)?))
         }
         other => other,
     })

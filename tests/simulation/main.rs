@@ -4,6 +4,7 @@
 //! `SIMULATION_SEEDS=7..8 cargo test --test simulation` replays seed 7, and a longer range
 //! searches further.
 
+mod batch;
 mod faults;
 mod garbling;
 mod network;

@@ -7,7 +7,7 @@ use gradmill_common::member;
 use gradmill_common::net::Outage;
 use gradmill_common::protocol::data::Sender;
 use gradmill_scheduler::{self as scheduler, Link};
-use gradmill_server::ShareEvent;
+use gradmill_server::ShardEvent;
 use gradmill_worker::client;
 use rand::RngExt;
 
@@ -16,10 +16,10 @@ use crate::world::{Happening, Input, TICK, World};
 
 pub const MAX_DELAY: Duration = Duration::from_millis(40);
 
-/// The node that dials, and the share that it dials for, unless it is the scheduler that it wants.
+/// The node that dials, and the shard that it dials for, unless it is the scheduler that it wants.
 pub type Dialler = (NodeId, Option<u32>);
 
-/// Where a dialler is to go. It gets a new one when it restarts, or when its share moves.
+/// Where a dialler is to go. It gets a new one when it restarts, or when its shard moves.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Route {
     pub dialler: Dialler,
@@ -103,13 +103,13 @@ impl World {
         }
         self.serial += 1;
         self.links.insert(self.serial, route);
-        let Some(Sender { share, rank, .. }) = sender else {
+        let Some(Sender { shard, peer, .. }) = sender else {
             return self.step(from, Input::Member(member::Event::Connected));
         };
-        self.step(to, Input::share(share, ShareEvent::Connected(rank)));
+        self.step(to, Input::shard(shard, ShardEvent::Connected(peer)));
         match from.role {
-            Role::Server => self.step(from, Input::share(share, ShareEvent::BackupConnected)),
-            _ => self.step(from, Input::Client(client::Event::Connected(share))),
+            Role::Server => self.step(from, Input::shard(shard, ShardEvent::BackupConnected)),
+            _ => self.step(from, Input::Client(client::Event::Connected(shard))),
         }
     }
 
@@ -117,8 +117,8 @@ impl World {
         let Some(route) = self.links.remove(&link) else { return };
         match route.sender {
             None => self.step(route.to, Input::Scheduler(scheduler::Event::Disconnected(link))),
-            Some(Sender { share, rank, .. }) => {
-                self.step(route.to, Input::share(share, ShareEvent::Disconnected(rank)))
+            Some(Sender { shard, peer, .. }) => {
+                self.step(route.to, Input::shard(shard, ShardEvent::Disconnected(peer)))
             }
         }
         let backoff = self.delay();
@@ -132,10 +132,10 @@ impl World {
         self.at(self.time + backoff, Happening::Dial(route));
         let input = match route.dialler {
             (_, None) => Input::Member(member::Event::Disconnected(outage)),
-            (from, Some(share)) if from.role == Role::Server => {
-                Input::share(share, ShareEvent::BackupDisconnected(outage))
+            (from, Some(shard)) if from.role == Role::Server => {
+                Input::shard(shard, ShardEvent::BackupDisconnected(outage))
             }
-            (_, Some(share)) => Input::Client(client::Event::Disconnected(share, outage)),
+            (_, Some(shard)) => Input::Client(client::Event::Disconnected(shard, outage)),
         };
         self.step(route.dialler.0, input);
     }

@@ -2,6 +2,9 @@
 //!
 //! Every key runs SGD at a rate of 1, and each push adds a power of four of its own. The digits of
 //! a value in base four therefore say how often each push has counted.
+//!
+//! Beside those, the keys of [`batch`](crate::batch) are pushed several at a time, and have rounds that
+//! must be skipped.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -10,17 +13,20 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use gradmill::{DType, KeySpec, Layout, Mode, Optimizer, Reduce};
+use gradmill::{DType, Key, KeySpec, Layout, Mode, Optimizer, Reduce};
 use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::protocol::data::{KeyId, Recipient, Update};
-use gradmill_common::table::{RowInit, TableSpec, partition_of};
+use gradmill_common::protocol::job::Job;
+use gradmill_common::table::{RowInit, TableSpec, partition_of, partitions_in};
 use gradmill_worker::client::{
-    Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
+    Arrival, Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
 };
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};
 
-const MAX_ROUNDS: u64 = 6;
+use crate::batch::{Batch, BatchCall, BatchPlan};
+
+pub const MAX_ROUNDS: u64 = 6;
 const ROW: u64 = 7;
 const STALENESS: u64 = 1;
 const CLIP_NORM: f64 = 3.0;
@@ -31,14 +37,14 @@ const MODES: [Mode; 7] =
 /// The keys that form a `clip_norm` group.
 const CLIPPED: Range<usize> = 5..7;
 
-/// No server has room for a slice that holds just this.
+/// No server has room for a bucket that holds just this.
 pub const TOO_LARGE: f64 = -1.0;
 
 /// What all workers of a job have in common.
 #[derive(Debug)]
 pub struct Plan {
     /// By rank. They differ, so workers leave while others go on.
-    rounds: Vec<u64>,
+    pub rounds: Vec<u64>,
     barrier_after: Vec<bool>,
     /// Of key 0, which now and then has several slices.
     elements: usize,
@@ -51,6 +57,7 @@ pub struct Plan {
     /// Nodes will be lost, and the job is to go on.
     is_resilient: bool,
     pub policy: OnWorkerLoss,
+    pub batch: Option<BatchPlan>,
     /// A bit for each rank that has been struck.
     pub struck: AtomicU32,
 }
@@ -71,12 +78,17 @@ impl Plan {
             deadlock: !is_resilient && workers > 1 && rng.random_bool(0.05),
             is_resilient,
             policy: policy.unwrap_or_default(),
+            batch: rng.random_bool(0.4).then(|| BatchPlan::new(policy, rng)),
             struck: AtomicU32::new(0),
         }
     }
 
     fn is_struck(&self, rank: u32) -> bool {
         self.struck.load(Ordering::Relaxed) >> rank & 1 == 1
+    }
+
+    pub fn is_any_struck(&self) -> bool {
+        self.struck.load(Ordering::Relaxed) != 0
     }
 
     /// Whether the job may have gone on without some pushes of this rank.
@@ -102,23 +114,32 @@ impl Plan {
     }
 }
 
-fn amount(rank: u32, round: u64) -> f64 {
+pub fn amount(rank: u32, round: u64) -> f64 {
     (1_u64 << (2 * (u64::from(rank) * MAX_ROUNDS + round))) as f64
 }
 
-fn tensor(value: f64, elements: usize) -> Bytes {
+pub fn tensor(value: f64, elements: usize) -> Bytes {
     value.to_le_bytes().repeat(elements).into()
 }
 
-fn on_one_row(key: KeyId, push: Contribution, pull: bool) -> Vec<RowItem> {
+fn on_one_row(
+    key: KeyId,
+    shards: usize,
+    push: Contribution,
+    pull: bool,
+    priority: i32,
+) -> Vec<RowItem> {
+    let bucket = (0..shards)
+        .find(|&index| partitions_in(index, shards).contains(&partition_of(ROW)))
+        .unwrap();
     let piece = |row: &[u8]| {
         let payload = [&ROW.to_le_bytes(), row].concat().into();
-        vec![Piece { slice: partition_of(ROW), bytes: 0..8, payload }]
+        vec![Piece { bucket, bytes: 0..8, payload }]
     };
     let records = piece(push.gradient.as_ref().unwrap().as_ref().unwrap());
     let pull = pull.then(|| RowWork::Pull(piece(&[])));
     let works = [RowWork::Push(push, Some(Ok(records)))].into_iter().chain(pull);
-    works.map(|work| RowItem { key, work }).collect()
+    works.map(|work| RowItem { key, priority, work }).collect()
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -130,6 +151,7 @@ enum Step {
         round: u64,
         pull: bool,
     },
+    Batch(BatchCall),
     /// Waits for the pulls so far.
     Join,
     Resume,
@@ -152,6 +174,8 @@ pub struct Program {
     plan: Arc<Plan>,
     rank: u32,
     servers: u32,
+    shards: usize,
+    batch: Batch,
     steps: VecDeque<Step>,
     ids: BTreeMap<usize, KeyId>,
     /// The calls that it waits for, each with the value that it has been given.
@@ -167,13 +191,8 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(
-        plan: Arc<Plan>,
-        rank: u32,
-        servers: u32,
-        is_newcomer: bool,
-        rng: &mut impl Rng,
-    ) -> Self {
+    pub fn new(plan: Arc<Plan>, job: &Job, rng: &mut impl Rng) -> Self {
+        let (rank, is_newcomer) = (job.rank, job.is_for_newcomer());
         let mut keys: Vec<_> = (0..MODES.len()).collect();
         keys.shuffle(rng);
         let mut steps: VecDeque<_> =
@@ -181,6 +200,9 @@ impl Program {
         // All at once, so that most strikes fall in the rounds.
         if plan.is_resilient {
             steps = keys.iter().map(|&key| Step::Init(key)).chain([Step::Join]).collect();
+        }
+        if plan.batch.is_some() {
+            steps.extend([Step::Batch(BatchCall::Init), Step::Join]);
         }
         if plan.false_start {
             [Step::Join, Step::FalseStart].into_iter().for_each(|step| steps.push_front(step));
@@ -208,6 +230,9 @@ impl Program {
                     || rng.random_bool(0.5),
             };
             steps.extend(keys.iter().map(push));
+            steps.extend(
+                plan.batch.iter().flat_map(|batch| batch.calls(round, rng)).map(Step::Batch),
+            );
             steps.extend(rng.random_bool(0.2).then_some(Step::Command));
             steps.extend(
                 plan.barrier_after[round as usize].then_some(Step::Barrier { after: round }),
@@ -215,18 +240,19 @@ impl Program {
             steps.push_back(Step::Join);
         }
         steps.extend([Step::Close { wait_for_others: rng.random_bool(0.7) }, Step::Join]);
-        let (ids, awaited, calls, commands, first_round) = Default::default();
         let barriers_reached = if is_newcomer { u64::MAX } else { 0 };
         Self {
+            batch: Batch::new(plan.clone(), rank),
             plan,
             rank,
-            servers,
+            servers: job.num_servers(),
+            shards: job.shards.len(),
             steps,
-            ids,
-            awaited,
-            calls,
-            commands,
-            first_round,
+            ids: BTreeMap::new(),
+            awaited: BTreeMap::new(),
+            calls: 0,
+            commands: 0,
+            first_round: None,
             is_newcomer,
             barriers_reached,
         }
@@ -257,18 +283,23 @@ impl Program {
             }
             Step::Init(key) => Call::Init(vec![self.new_key(key, self.rank.into())]),
             Step::Resume if self.is_newcomer => Call::Resume {
-                named: self.ids.values().map(|&id| (id, 0)).collect(),
+                named: self.all_ids().map(|id| (id, 0)).collect(),
                 others: Vec::new(),
             },
-            Step::Resume => Call::EndSetup(self.ids.values().copied().collect()),
-            Step::Pull { key, .. } => {
-                let item = Item { key: self.ids[&key], push: None, pull: true, pull_codec: None };
-                Call::Exchange { items: vec![item], priority: 0 }
-            }
+            Step::Resume => Call::EndSetup(self.all_ids().collect()),
+            Step::Batch(call) => self.batch.start(self.calls + 1, call),
+            Step::Pull { key, .. } => Call::Exchange(vec![Item {
+                key: self.ids[&key],
+                keys: 1,
+                priority: 0,
+                push: None,
+                pull: true,
+                pull_codec: None,
+            }]),
             Step::Push { key, round, pull } => {
                 let group = CLIPPED
                     .contains(&key)
-                    .then_some(GroupRound { id: round, slices: CLIPPED.len() });
+                    .then_some(GroupRound { id: round, buckets: CLIPPED.len() });
                 let optimizer = if group.is_some() {
                     Optimizer::sgd(1.0).clip_norm(CLIP_NORM)
                 } else {
@@ -287,11 +318,15 @@ impl Program {
                 };
                 let (id, priority) = (self.ids[&key], key as i32);
                 match self.plan.table == Some(key) {
-                    true => Call::Rows { items: on_one_row(id, push, pull), priority },
-                    false => Call::Exchange {
-                        items: vec![Item { key: id, push: Some(push), pull, pull_codec: None }],
+                    true => Call::Rows(on_one_row(id, self.shards, push, pull, priority)),
+                    false => Call::Exchange(vec![Item {
+                        key: id,
+                        keys: 1,
                         priority,
-                    },
+                        push: Some(push),
+                        pull,
+                        pull_codec: None,
+                    }]),
                 }
             }
             Step::Barrier { after } => {
@@ -299,7 +334,7 @@ impl Program {
                 Call::Barrier(if self.plan.policy == OnWorkerLoss::Fail { 0 } else { after + 2 })
             }
             Step::Command => Call::Command {
-                servers: 0..self.servers,
+                shards: 0..self.servers,
                 recipient: Recipient::Controller(0),
                 body: Bytes::new(),
             },
@@ -313,6 +348,19 @@ impl Program {
             self.awaited.insert(self.calls, (step, None));
         }
         Some((self.calls, call))
+    }
+
+    fn all_ids(&self) -> impl Iterator<Item = KeyId> {
+        self.ids.values().copied().chain(self.batch.ids())
+    }
+
+    /// Takes the news that a round of `key` was skipped.
+    pub fn skip(&mut self, call: CallId, key: &Key) {
+        assert!(
+            matches!(self.awaited.remove(&call), Some((Step::Batch(_), _))),
+            "a round of key {key} was skipped"
+        );
+        self.batch.finish(call, None);
     }
 
     fn new_key(&self, key: usize, value: f64) -> NewKey {
@@ -337,22 +385,29 @@ impl Program {
     /// Takes from a result only what it needs to go on.
     pub fn finish_unchecked(&mut self, call: CallId, output: Output) {
         match self.awaited.get(&call) {
-            Some((Step::Init(_) | Step::Resume, _)) => self.finish(call, output, 0),
+            Some((Step::Init(_) | Step::Batch(BatchCall::Init) | Step::Resume, _)) => {
+                self.finish(call, output, 0)
+            }
             _ => drop(self.awaited.remove(&call)),
         }
     }
 
-    pub fn deliver(&mut self, call: CallId, slice: &[u8]) {
+    pub fn deliver(&mut self, call: CallId, arrival: &Arrival) {
+        if let Some((Step::Batch(_), _)) = self.awaited.get(&call) {
+            return self.batch.deliver(call, arrival);
+        }
+        let slice = &arrival.value;
         let seen = &mut self.awaited.get_mut(&call).unwrap().1;
         let value = *seen.get_or_insert(f64::from_le_bytes(slice[..8].try_into().unwrap()));
-        assert!(slice == tensor(value, slice.len() / 8));
+        assert!(*slice == tensor(value, slice.len() / 8));
     }
 
     /// Checks the result of a call. `slowest` is the fewest barriers that any worker has reached.
     pub fn finish(&mut self, call: CallId, output: Output, slowest: u64) {
         match self.awaited.remove(&call) {
             Some((Step::FalseStart, _)) => panic!("a key that does not fit was created"),
-            Some((Step::Init(key), _)) => drop(self.ids.insert(key, output.keys[0])),
+            Some((Step::Init(key), _)) => drop(self.ids.insert(key, output.keys[0].id)),
+            Some((Step::Batch(_), _)) => self.batch.finish(call, Some(output)),
             Some((Step::Push { key, round, .. }, value)) => {
                 self.check(key, round, value.unwrap(), !output.delivery.dropped.is_empty());
             }
@@ -385,7 +440,7 @@ impl Program {
 
     fn start_at(&mut self, first: u64) {
         (self.first_round, self.barriers_reached) = (Some(first), first);
-        self.steps.retain(|step| !matches!(step, Step::Push { round, .. } | Step::Barrier { after: round } if *round < first));
+        self.steps.retain(|step| !matches!(step, Step::Push { round, .. } | Step::Batch(BatchCall::Push { round, .. }) | Step::Barrier { after: round } if *round < first));
         if self.plan.policy == OnWorkerLoss::Wait && first < self.plan.rounds[self.rank as usize] {
             [0, CLIPPED.start]
                 .into_iter()

@@ -5,14 +5,15 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use gradmill::storage::Storage;
 use gradmill::{Config, Context, Error, NodeId, Result, Role};
 use gradmill_common::config::{NodeConfig, OnWorkerLoss};
 use gradmill_common::member::{self, Member, Notice};
 use gradmill_common::protocol::control::{ToNode, ToScheduler};
-use gradmill_common::protocol::data::{Sender, SliceId};
+use gradmill_common::protocol::data::{BucketId, Peer, Sender};
 use gradmill_common::protocol::job::Job;
 use gradmill_scheduler::{self as scheduler, Link, Scheduler};
-use gradmill_server::{self as server, Server, ShareEvent};
+use gradmill_server::{self as server, Server, ShardEvent};
 use gradmill_worker::client::{self, Client};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -64,8 +65,8 @@ pub enum Input {
 }
 
 impl Input {
-    pub fn share(number: u32, event: ShareEvent) -> Self {
-        Self::Server(server::Event::Share(number, event))
+    pub fn shard(number: u32, event: ShardEvent) -> Self {
+        Self::Server(server::Event::Shard(number, event))
     }
 }
 
@@ -108,9 +109,9 @@ pub struct World {
     pub workers: BTreeMap<u32, (Client, Program)>,
     /// As each worker was first told it.
     jobs: BTreeMap<u32, Job>,
-    /// When each slice's latest job ends: those of one slice keep their order.
-    busy_until: BTreeMap<(u32, SliceId), Duration>,
-    /// By share and worker.
+    /// By server and bucket: when its latest work ends, as that of one bucket keeps its order.
+    busy_until: BTreeMap<(u32, BucketId), Duration>,
+    /// By shard and worker.
     commands_run: BTreeMap<(u32, u32), u8>,
     pub outcome: Outcome,
 }
@@ -121,6 +122,7 @@ impl World {
         let (workers, servers) = (rng.random_range(1..=4), rng.random_range(1..=3));
         let mut config = Config::default()
             .for_one_host(1, workers, servers)
+            .with("GRADMILL_THREADS", [1, 1, 2][rng.random_range(0..3)])
             .with("GRADMILL_TIMEOUT", TIMEOUT_SECONDS);
         let is_replicated = is_chaos && servers > 1;
         let policy = is_chaos.then(|| {
@@ -394,19 +396,15 @@ impl World {
             // The world knows its nodes by their ranks.
             (Notice::Started(job), _) if self.is_garbled && job.rank != rank => self.stop(node),
             (Notice::Started(job), Role::Server) => {
+                // Threads share nothing but a budget, so one stands for them all.
+                let (cpu, pool) = (Context::Cpu.device().unwrap(), [Storage::new(Context::Cpu)]);
                 self.servers
-                    .insert(rank, Server::new(config, &job, Context::Cpu.device().unwrap(), now));
+                    .insert(rank, Server::for_threads(config, &job, cpu, &pool, now).remove(0));
                 self.step_server(node, server::Event::Tick);
             }
             (Notice::Started(job), _) => {
                 self.outcome.started = true;
-                let program = Program::new(
-                    self.plan.clone(),
-                    rank,
-                    job.num_servers(),
-                    job.is_for_newcomer(),
-                    &mut self.rng,
-                );
+                let program = Program::new(self.plan.clone(), &job, &mut self.rng);
                 self.workers.insert(rank, (Client::new(config, &job, now), program));
                 self.jobs.insert(rank, job);
                 self.step_client(node, client::Event::Tick);
@@ -420,27 +418,31 @@ impl World {
     fn step_server(&mut self, node: NodeId, event: server::Event) {
         let now = self.now();
         let Some(machine) = self.servers.get_mut(&node.rank) else { return };
-        for (share, action) in Vec::from_iter(machine.step(now, event)) {
+        let actions = Vec::from_iter(machine.step(now, event));
+        if !self.is_garbled {
+            machine.check_invariants();
+        }
+        for (shard, action) in actions {
             let caller = |route: &Route| {
                 route
                     .sender
-                    .filter(|sender| (route.to, sender.share) == (node, share))
-                    .map(|sender| sender.rank)
+                    .filter(|sender| (route.to, sender.shard) == (node, shard))
+                    .map(|sender| sender.peer)
             };
-            let own = |event| Input::share(share, event);
+            let own = |event| Input::shard(shard, event);
             match action {
                 server::Action::Reply(whom, reply) => {
                     let Some(link) = self.link(|route| caller(route) == Some(whom)) else {
                         continue;
                     };
                     self.send(Some(link), self.links[&link].dialler.0, |_| match whom {
-                        Sender::PRIMARY => own(ShareEvent::BackupReplied(reply)),
-                        _ => Input::Client(client::Event::Reply(share, reply)),
+                        Peer::Primary => own(ShardEvent::BackupReplied(reply)),
+                        _ => Input::Client(client::Event::Reply(shard, reply)),
                     });
                 }
                 server::Action::HangUp(whom) => {
                     while let Some(link) = self.link(|route| {
-                        caller(route).is_some_and(|rank| whom.is_none_or(|whom| whom == rank))
+                        caller(route).is_some_and(|peer| whom.is_none_or(|whom| whom == peer))
                     }) {
                         self.cut(link);
                     }
@@ -448,40 +450,44 @@ impl World {
                 server::Action::DialBackup(backup) => {
                     let target =
                         backup.map(|(address, sender)| (server_at(&address), Some(sender)));
-                    self.route((node, Some(share)), target);
+                    self.route((node, Some(shard)), target);
                 }
                 server::Action::Log(request) => {
-                    let Some(link) = self.link(|route| route.dialler == (node, Some(share))) else {
+                    let Some(link) = self.link(|route| route.dialler == (node, Some(shard))) else {
                         continue;
                     };
                     self.send(Some(link), self.links[&link].to, |_| {
-                        own(ShareEvent::Request(Sender::PRIMARY, request))
+                        own(ShardEvent::Request(Peer::Primary, request))
                     });
                 }
-                server::Action::Compute { slice, store, job, .. } => {
+                server::Action::Compute { bucket, store, work } => {
                     let done = self.time + self.delay();
-                    let busy = self.busy_until.entry((node.rank, slice)).or_default();
+                    let busy = self.busy_until.entry((node.rank, bucket)).or_default();
                     *busy = done.max(*busy);
                     let done = *busy;
-                    let report = match job {
-                        server::Job::Init { value, .. } if value[..] == TOO_LARGE.to_le_bytes() => {
+                    let report = match work {
+                        server::Work::Init { value, .. }
+                            if value[..] == TOO_LARGE.to_le_bytes() =>
+                        {
                             Some(server::Computed::Created(Err("no room".into())).into())
                         }
-                        job => store.run(job, None),
+                        work => store.run(work, None),
                     };
-                    report.into_iter().for_each(|report| {
-                        self.later(done, node, own(ShareEvent::Computed(slice, report)))
-                    });
+                    if let Some(report) = report {
+                        self.later(done, node, own(ShardEvent::Computed(bucket, report)));
+                    }
                 }
-                server::Action::StartGrace { slice, round, grace } => {
-                    self.later(self.time + grace, node, own(ShareEvent::GraceOver { slice, round }))
-                }
+                server::Action::StartGrace { bucket, round, grace } => self.later(
+                    self.time + grace,
+                    node,
+                    own(ShardEvent::GraceOver { bucket, round }),
+                ),
                 server::Action::Command { worker, sequence, .. } => {
                     let done = self.time + self.delay();
-                    let runs = self.commands_run.entry((share, worker)).or_default();
+                    let runs = self.commands_run.entry((shard, worker)).or_default();
                     *runs += 1;
                     let result = Ok(vec![*runs].into());
-                    self.later(done, node, own(ShareEvent::Commanded { worker, sequence, result }));
+                    self.later(done, node, own(ShardEvent::Commanded { worker, sequence, result }));
                 }
                 server::Action::Checkpoint { .. } => assert!(self.is_garbled, "no program saves"),
                 server::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
@@ -493,25 +499,29 @@ impl World {
     fn step_client(&mut self, node: NodeId, event: client::Event) {
         let (now, rank) = (self.now(), node.rank);
         let Some((machine, _)) = self.workers.get_mut(&rank) else { return };
-        for action in Vec::from_iter(machine.step(now, event)) {
+        let actions = Vec::from_iter(machine.step(now, event));
+        if !self.is_garbled {
+            machine.check_invariants();
+        }
+        for action in actions {
             let counted = self.workers.iter().filter(|(rank, _)| !self.plan.has_gaps(**rank));
             let slowest =
                 counted.map(|(_, (_, program))| program.barriers_reached).min().unwrap_or(u64::MAX);
             let Some((_, program)) = self.workers.get_mut(&rank) else { return };
             match action {
-                client::Action::Send(share, request) => {
-                    let Some(link) = self.link(|route| route.dialler == (node, Some(share))) else {
+                client::Action::Send(shard, request) => {
+                    let Some(link) = self.link(|route| route.dialler == (node, Some(shard))) else {
                         continue;
                     };
                     self.send(Some(link), self.links[&link].to, |_| {
-                        Input::share(share, ShareEvent::Request(rank, request))
+                        Input::shard(shard, ShardEvent::Request(Peer::Worker(rank), request))
                     });
                 }
-                client::Action::Dial(share, address) => {
-                    let sender = Sender::worker(&self.jobs[&rank], share);
-                    self.route((node, Some(share)), Some((server_at(&address), Some(sender))));
+                client::Action::Dial(shard, address) => {
+                    let sender = Sender::worker(&self.jobs[&rank], shard);
+                    self.route((node, Some(shard)), Some((server_at(&address), Some(sender))));
                 }
-                client::Action::Deliver { .. } if self.is_garbled => {}
+                client::Action::Deliver(..) if self.is_garbled => {}
                 client::Action::Finish(call, Ok(output)) if self.is_garbled => {
                     program.finish_unchecked(call, output)
                 }
@@ -520,7 +530,13 @@ impl World {
                 {
                     return self.stop(node);
                 }
-                client::Action::Deliver { call, value, .. } => program.deliver(call, &value),
+                client::Action::Deliver(call, arrival) => program.deliver(call, &arrival),
+                client::Action::Finish(call, Err(Error::NotFinite { .. })) if self.is_garbled => {
+                    program.finish_unchecked(call, Default::default())
+                }
+                client::Action::Finish(call, Err(Error::NotFinite { key, .. })) => {
+                    program.skip(call, &key)
+                }
                 client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
                 client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),
                 client::Action::Finish(_, Err(error)) => return self.exit(node, Err(error)),

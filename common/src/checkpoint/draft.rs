@@ -41,11 +41,11 @@ impl Draft {
         self.id
     }
 
-    /// Writes all parts of a server, several files at a time, and adds the files to `contents`.
+    /// Writes all parts of a shard, several files at a time, and adds the files to `contents`.
     /// It calls `progressed` after each file.
     pub async fn write_parts(
         &self,
-        server: u32,
+        shard: u32,
         mut parts: impl Iterator<Item = Result<Part>>,
         contents: &mut Contents,
         progressed: impl Fn(),
@@ -56,7 +56,7 @@ impl Draft {
                 && let Some(batch) = next_file(&mut parts)?
             {
                 let number = contents.files.len() + writes.len();
-                let name = format!("server-{server}-{number}.safetensors");
+                let name = format!("shard-{shard}-{number}.safetensors");
                 let (file, header_bytes) = parts::encode(&batch)
                     .map_err(|error| cannot("write", self.show(&name), error))?;
                 writes.push_back(self.write(name, file.into(), header_bytes));
@@ -83,25 +83,25 @@ impl Draft {
         Ok(())
     }
 
-    /// Tells the server that commits what this one has written.
-    pub async fn report(&self, server: u32, contents: &Contents) -> Result<()> {
-        let name = report_of(server);
+    /// Tells the shard that commits what this one has written.
+    pub async fn report(&self, shard: u32, contents: &Contents) -> Result<()> {
+        let name = report_of(shard);
         let text = serde_json::to_vec(contents).map_err(|error| cannot("write", &name, error))?;
         self.folder.write(&self.path(&name), text.into()).await
     }
 
-    /// Writes the manifest, from `notes` and the reports of all servers. Then it tidies the folder,
+    /// Writes the manifest, from `notes` and the reports of all shards. Then it tidies the folder,
     /// and keeps only the last `keep` checkpoints of `run`.
     pub async fn commit(
         &self,
         notes: Contents,
-        servers: u32,
+        shards: u32,
         run: &mut Run,
         keep: Option<usize>,
     ) -> Result<()> {
         let mut contents = notes;
-        for server in 0..servers {
-            contents.merge(self.take_report(server).await?);
+        for shard in 0..shards {
+            contents.merge(self.take_report(shard).await?);
         }
         let folder = self.folder.claim_id().await?;
         let listing = self.folder.list().await?;
@@ -128,11 +128,11 @@ impl Draft {
         }
     }
 
-    async fn take_report(&self, server: u32) -> Result<Contents> {
-        let name = report_of(server);
+    async fn take_report(&self, shard: u32) -> Result<Contents> {
+        let name = report_of(shard);
         let Some(text) = self.folder.read(&self.path(&name)).await? else {
             return Err(Error::Checkpoint(format!(
-                "server {server} has written {}, but it is not here; GRADMILL_CHECKPOINT_DIR must \
+                "shard {shard} has written {}, but it is not here; GRADMILL_CHECKPOINT_DIR must \
                  be the same storage on all servers",
                 self.show(&name)
             )));
@@ -197,6 +197,6 @@ fn next_sequence(Listing { whole, problems }: &Listing) -> u64 {
     if problems.is_empty() { next } else { next.max(millis) }
 }
 
-fn report_of(server: u32) -> String {
-    format!("server-{server}.json")
+fn report_of(shard: u32) -> String {
+    format!("shard-{shard}.json")
 }

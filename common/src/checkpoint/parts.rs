@@ -98,6 +98,12 @@ impl Part {
 
     /// Whether it can be a part of this key.
     pub fn fits(&self, spec: &KeySpec) -> bool {
+        self.has_shape_of(spec)
+            && (!spec.is_table() || self.rows().all(|(id, _)| partition_of(id) == self.slice))
+    }
+
+    /// As [`fits`](Self::fits), but its rows may be of any partition.
+    pub fn has_shape_of(&self, spec: &KeySpec) -> bool {
         let ([rows, tensors, elements], size) = (self.shape, spec.layout.dtype().size());
         let has_its_shape = || match spec.is_table() {
             true => {
@@ -114,7 +120,6 @@ impl Part {
             && has_its_shape()
             && self.values.len() == rows * tensors * self.weight_bytes()
             && self.history.is_none_or(|history| history.steps < u64::MAX / 2)
-            && (!spec.is_table() || self.rows().all(|(id, _)| partition_of(id) == self.slice))
     }
 }
 

@@ -15,7 +15,7 @@ use half::{bf16, f16};
 use pulp::Arch;
 
 use self::blocks::{BLOCK, Int8, OneBit, Quantizer, TwoBit};
-use crate::device::cpu::vectorized;
+use crate::device::cpu::{magnitude, vectorized};
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::{Error, Result, invalid};
 
@@ -23,7 +23,7 @@ use crate::{Error, Result, invalid};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Codec {
-    /// Rounds to f16. Past 65,504 that is infinite.
+    /// Rounds to f16. A value past 65,504 is an error.
     Fp16,
     /// Rounds to bf16.
     Bf16,
@@ -135,6 +135,22 @@ impl Codec {
             Self::TwoBit => blocks::encode::<E, TwoBit>(values, step, residual, coded),
             Self::OneBit => blocks::encode::<E, OneBit>(values, step, residual, coded),
         }))
+    }
+
+    /// Whether `coded` has an element that is not finite, though all of `values` are.
+    pub fn has_overflowed(self, dtype: DType, values: &[u8], coded: &[u8]) -> bool {
+        let largest = match self {
+            Self::Fp16 => magnitude(DType::F16, [coded]),
+            Self::Bf16 => magnitude(DType::Bf16, [coded]),
+            // A slice that overflows is NaN throughout.
+            _ => {
+                let mut first = [0; size_of::<f64>()];
+                let first = &mut first[..dtype.size().min(values.len())];
+                self.decode(dtype, coded, first);
+                magnitude(dtype, [&*first])
+            }
+        };
+        largest.is_infinite() && magnitude(dtype, [values]).is_finite()
     }
 
     /// Fills `values` from the start of `coded`.

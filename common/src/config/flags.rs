@@ -60,6 +60,7 @@ settings! {
     TLS_NAME = "GRADMILL_TLS_NAME", "tls-name", "NAME", "The name that other nodes' certificates must have; by default the address dialled";
     TLS_MUTUAL = "GRADMILL_TLS_MUTUAL", "tls-mutual", "0|1", "1 lets in only those with a certificate from GRADMILL_TLS_CA";
     DETERMINISTIC = "GRADMILL_DETERMINISTIC", "deterministic", "0|1", "0 lets a server add pushes as they arrive, which needs less memory; by default 1";
+    THREADS = "GRADMILL_THREADS", "threads", "N", "A server's threads; by default its share of the host's cores, up to 16";
     DEVICE = "GRADMILL_DEVICE", "device", "DEVICE", "Where a server keeps and updates weights: auto (the default), cpu, cuda, cuda:N, opencl or opencl:N";
     RESERVED_GPUS = "GRADMILL_RESERVED_GPUS", "reserved-gpus", "N|all", "How many of its host's first GPUs a server leaves to workers under auto; by default 0";
     MEMORY_LIMIT = "GRADMILL_MEMORY_LIMIT", "memory-limit", "SIZE", "The most host memory that a server's weights, tables and optimizer state may take, such as 16GiB; by default 90% of the host's or the container's";

@@ -19,6 +19,9 @@ use crate::runtime::cores;
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;
 
+/// A table has no more partitions than this to spread over them.
+const MAX_THREADS: u32 = 64;
+
 const MAX_JOB_NAME_BYTES: usize = 256;
 
 const MAX_TOKEN_FILE_BYTES: u64 = 4096;
@@ -88,6 +91,7 @@ pub struct NodeConfig {
     pub shares_memory: bool,
     pub connections: usize,
     pub deterministic: bool,
+    pub threads: Option<u32>,
     pub device: Choice,
     pub reserved_gpus: usize,
     pub memory_limit: usize,
@@ -168,6 +172,7 @@ impl Config {
             shares_memory: self.get(var::TRANSPORT) != Some("grpc"),
             connections: connections.unwrap_or_else(|| (cores() / 4).clamp(1, 4)),
             deterministic: self.switch(var::DETERMINISTIC)?.unwrap_or(true),
+            threads: None,
             device: Choice::Auto,
             reserved_gpus: 0,
             memory_limit: usize::MAX,
@@ -188,6 +193,10 @@ impl Config {
                 node.port = self
                     .parse(var::PORT, |text| text.parse().or(Err("a port number")))?
                     .unwrap_or(0);
+                node.threads = self.parse(var::THREADS, |text| match text.parse() {
+                    Ok(count @ 1..=MAX_THREADS) => Ok(count),
+                    _ => Err("a number from 1 to 64"),
+                })?;
                 node.device = self.device()?;
                 node.reserved_gpus = self.reserved_gpus()?;
                 node.memory_limit = self
@@ -396,6 +405,7 @@ mod tests {
             ("GRADMILL_TIMEOUT", "1e99"),
             ("GRADMILL_TOKEN", "two\nlines"),
             ("GRADMILL_DETERMINISTIC", "maybe"),
+            ("GRADMILL_THREADS", "0"),
             ("GRADMILL_DEVICE", "gpu"),
             ("GRADMILL_DEVICE", "cuda:-1"),
             ("GRADMILL_DEVICE", "pinned"),

@@ -69,6 +69,19 @@ impl DType {
     pub fn wide(self) -> Self {
         with_element!(self, E => <E as Element>::Wide::DTYPE)
     }
+
+    /// The largest finite value.
+    #[doc(hidden)]
+    pub fn largest(self) -> f64 {
+        match self {
+            Self::F16 => 65504.0,
+            Self::Bf16 => f32::from_bits(0x7f7f_0000).into(),
+            Self::F32 => f32::MAX.into(),
+            Self::F64 => f64::MAX,
+            Self::I32 => i32::MAX.into(),
+            Self::I64 => i64::MAX as f64,
+        }
+    }
 }
 
 impl fmt::Display for DType {
@@ -80,7 +93,7 @@ impl fmt::Display for DType {
 /// The shape and element type of a tensor, whose size in bytes is known not to overflow.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Layout {
-    shape: SmallVec<[usize; 2]>,
+    shape: SmallVec<[usize; 4]>,
     dtype: DType,
 }
 

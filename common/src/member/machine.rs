@@ -65,7 +65,7 @@ pub enum Action {
 pub enum Notice {
     /// All nodes have joined. Only `Ended` can come before this.
     Started(Job),
-    /// A node was lost or has come, or a share has other servers.
+    /// A node was lost or has come, or a shard has other servers.
     Changed(Job),
     /// The scheduler has answered an ask, or is gone.
     #[allow(missing_docs)]
@@ -129,6 +129,8 @@ impl Member {
                 num_workers: config.num_workers,
                 num_servers: config.num_servers,
                 address,
+                threads: config.threads,
+                cores: crate::runtime::cores() as u32,
                 process,
             },
             scheduler: config.scheduler.to_string(),

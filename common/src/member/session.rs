@@ -11,7 +11,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use super::{Action, Event, Health, Member, Monitor, Notice};
 use crate::Result;
 use crate::config::NodeConfig;
-use crate::net::{Credential, LinkEvent, MAX_CONTROL_BYTES, Peer, wire};
+use crate::net::{Credential, Dialer, LinkEvent, MAX_CONTROL_BYTES, wire};
 use crate::node::NodeId;
 use crate::protocol::control::{ToNode, ToScheduler};
 use crate::runtime::{self, Clock};
@@ -105,7 +105,7 @@ async fn run(
     mut receiver: UnboundedReceiver<Input>,
     notify: impl Fn(Notice),
 ) {
-    let scheduler = Peer::scheduler(&config);
+    let scheduler = Dialer::scheduler(&config);
     let open = || {
         let (sender, messages) = mpsc::unbounded_channel();
         (sender, UnboundedReceiverStream::new(messages), <pb::ToNode as TryInto<ToNode>>::try_into)

@@ -41,6 +41,13 @@ pub struct Traffic {
     pub received: u64,
 }
 
+impl std::ops::AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.sent += other.sent;
+        self.received += other.received;
+    }
+}
+
 /// What a server measures of its rounds.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
@@ -54,13 +61,13 @@ pub struct Rounds {
 }
 
 impl Rounds {
-    /// Takes in those of another share. The same steps pass through both, so they count once.
+    /// Takes in those of another shard. The same steps pass through both, so they count once.
     pub fn merge(&mut self, other: &Self) {
         self.count = self.count.max(other.count);
         self.time.merge(&other.time);
         self.update_time.merge(&other.update_time);
         self.staleness.merge(&other.staleness);
-        self.awaited.resize(other.awaited.len(), Duration::ZERO);
+        self.awaited.resize(self.awaited.len().max(other.awaited.len()), Duration::ZERO);
         self.awaited.iter_mut().zip(&other.awaited).for_each(|(own, other)| *own = *other.max(own));
     }
 }

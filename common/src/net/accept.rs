@@ -1,15 +1,14 @@
 //! Takes a port's connections, up to the point where they speak HTTP.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tracing::instrument::WithSubscriber;
 
 use super::access::Caller;
+use super::migration::{Migration, Socket};
 use super::places::Place;
 use super::tls::{Accepted, Connection};
 use super::{Access, Listener, socket};
@@ -21,6 +20,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 pub(super) struct Arrival {
     pub(super) stream: Box<dyn Connection>,
     pub(super) caller: Caller,
+    pub(super) migration: Migration,
     /// Tells it when the port closes.
     pub(super) watcher: Watcher,
 }
@@ -32,9 +32,8 @@ impl Listener {
         serve: impl Fn(Arrival) -> F + Clone + Send + Sync + 'static,
         mut stop: oneshot::Receiver<()>,
     ) -> Result<JoinHandle<()>> {
-        let Self { socket, access, own_connections, .. } = self;
+        let Self { socket, access, .. } = self;
         let socket = TcpListener::from_std(socket).map_err(Error::io("listen"))?;
-        let own = Arc::new(Semaphore::new(own_connections.min(Semaphore::MAX_PERMITS)));
         Ok(tokio::spawn(async move {
             let connections = GracefulShutdown::new();
             let accepting = async {
@@ -43,22 +42,20 @@ impl Listener {
                     let (access, serve, watcher) =
                         (access.clone(), serve.clone(), connections.watcher());
                     let (place, evicted) = Place::for_stranger();
-                    let attend = async move |stream| {
+                    let migration = Migration::default();
+                    migration.clone().spawn(async move {
                         let served = async {
-                            let (stream, lacks_tls) = secure(&access, stream).await?;
-                            serve(Arrival { stream, caller: Caller { place, lacks_tls }, watcher })
-                                .await;
+                            let socket = Socket::new(stream, migration.clone());
+                            let (stream, lacks_tls) = secure(&access, socket).await?;
+                            let caller = Caller { place, lacks_tls };
+                            serve(Arrival { stream, caller, migration, watcher }).await;
                             Some(())
                         };
                         tokio::select! {
                             _ = served => {}
                             Ok(()) = evicted => {}
                         }
-                    };
-                    match own.clone().try_acquire_owned() {
-                        Ok(permit) => drop(tokio::spawn(async { (attend(stream).await, permit) })),
-                        Err(_) => attend_elsewhere(stream, attend),
-                    }
+                    });
                     // So that one that is evicted has closed, and one that has spoken is admitted,
                     // before many more have come.
                     tokio::task::yield_now().await;
@@ -91,7 +88,7 @@ async fn next_connection(socket: &TcpListener) -> TcpStream {
 }
 
 /// Also returns whether it lacks the TLS that the port takes.
-async fn secure(access: &Access, stream: TcpStream) -> Option<(Box<dyn Connection>, bool)> {
+async fn secure(access: &Access, stream: Socket) -> Option<(Box<dyn Connection>, bool)> {
     match tokio::time::timeout(access.patience, access.tls.accept(stream)).await.ok()? {
         Ok(Accepted::AsRequired(stream)) => Some((stream, false)),
         Ok(Accepted::Unencrypted(stream)) => Some((Box::new(stream), true)),
@@ -99,21 +96,5 @@ async fn secure(access: &Access, stream: TcpStream) -> Option<(Box<dyn Connectio
             tracing::debug!("a TLS handshake failed: {error}");
             None
         }
-    }
-}
-
-/// If that fails, the connection is dropped, and its peer dials again.
-fn attend_elsewhere<F>(stream: TcpStream, attend: impl FnOnce(TcpStream) -> F + Send + 'static)
-where
-    F: Future<Output = ()> + Send,
-{
-    let moved = async move {
-        if let Ok(stream) = stream.into_std().and_then(TcpStream::from_std) {
-            attend(stream).await;
-        }
-    };
-    match crate::runtime::network_threads() {
-        Ok(threads) => drop(threads.spawn(moved.with_current_subscriber())),
-        Err(error) => tracing::warn!("{error}"),
     }
 }

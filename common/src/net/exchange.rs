@@ -2,16 +2,17 @@
 
 use gradmill_proto::cluster as pb;
 use tokio_stream::StreamExt;
+use tonic::Status;
 
 use super::shared::{Offered, SharedMemory};
 use super::wire::{self, Opening};
-use super::{Credential, LinkEvent, MAX_DATA_BYTES, Outbox, Peer, stowing};
+use super::{Credential, Dialer, Fragments, LinkEvent, MAX_DATA_BYTES, Outbox, stowing};
 use crate::protocol::data::{Reply, Request, Sender};
 
 /// Each message that is received has a receipt, and replies.
 pub type ExchangeEvent = LinkEvent<(Outbox<Request>, SharedMemory), (u64, Vec<Reply>)>;
 
-impl Peer {
+impl Dialer {
     /// Keeps stream `stream` of `streams` open until the future is dropped.
     pub async fn exchange(
         self,
@@ -31,9 +32,12 @@ impl Peer {
             let requests =
                 batches.map(move |batch| wire::encode_requests(batch, &opening, credential));
             let (handle, requests) = ((outbox, memory.clone()), stowing(requests, memory.clone()));
+            let mut fragments = Fragments::default();
             let decode = move |message| {
                 offered.take().into_iter().for_each(|offered| offered.settle(&memory));
-                wire::decode_replies(memory.fetch(message)?)
+                let (receipt, replies) = wire::decode_replies(memory.fetch(message)?)?;
+                let replies = fragments.assemble(replies);
+                Ok((receipt, replies.map_err(|error| Status::unavailable(error.to_string()))?))
             };
             (handle, requests, decode)
         };

@@ -152,7 +152,7 @@ pub(super) fn check_status(headers: &HeaderMap) -> Result<(), Status> {
 #[cfg(test)]
 mod tests {
     use bytes::Bytes;
-    use gradmill_proto::cluster::{Command, Replies, Reply, SliceReply, reply};
+    use gradmill_proto::cluster::{BucketReply, Command, Replies, Reply, reply};
     use proptest::prelude::*;
 
     use super::super::gather::LEND_BYTES;
@@ -192,8 +192,9 @@ mod tests {
     #[test]
     fn small_payloads_share_a_few_pieces() {
         let value = |filler| Some(vec![filler; 4 << 10].into());
-        let kind =
-            |filler| reply::Kind::Slice(SliceReply { value: value(filler), ..Default::default() });
+        let kind = |filler| {
+            reply::Kind::Bucket(BucketReply { value: value(filler), ..Default::default() })
+        };
         let replies = (0..64).map(|filler| Reply { kind: Some(kind(filler)) }).collect();
         let sent = Replies { replies, ..Default::default() };
         let frame = block_on(outbound(tokio_stream::iter([sent.clone()]), async { None }).frame());

@@ -36,7 +36,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
 
 /// A node to dial.
 #[derive(Debug, Clone)]
-pub struct Peer {
+pub struct Dialer {
     /// As `host:port`.
     pub address: String,
     /// The job's token, if it has one.
@@ -122,7 +122,7 @@ impl From<Status> for Outage {
     }
 }
 
-impl Peer {
+impl Dialer {
     /// Keeps a call of the streaming method at `path` open until the future is dropped.
     ///
     /// For each connection, `open` makes a handle for sending, the messages that it feeds, and

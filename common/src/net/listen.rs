@@ -15,8 +15,6 @@ use crate::{Error, Result};
 pub struct Listener {
     pub(super) socket: TcpListener,
     pub(super) access: Access,
-    /// Connections past this many are served on other threads.
-    pub(super) own_connections: usize,
     /// The address that other nodes dial.
     pub advertised: Address,
 }
@@ -65,11 +63,6 @@ impl Listener {
         Self::bind(access, resolved.first().map(SocketAddr::ip), listen.port, listen.clone())
     }
 
-    /// Keeps only so many connections on the serving thread, where a message costs the least.
-    pub fn spreading_past(self, own_connections: usize) -> Self {
-        Self { own_connections, ..self }
-    }
-
     fn bind(
         access: &Access,
         only: Option<IpAddr>,
@@ -102,7 +95,7 @@ impl Listener {
         if advertised.port == 0 {
             advertised.port = port;
         }
-        Ok(Self { socket, access: access.clone(), own_connections: usize::MAX, advertised })
+        Ok(Self { socket, access: access.clone(), advertised })
     }
 }
 

@@ -6,16 +6,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio_stream::Stream;
 
-use crate::protocol::data::{Push, Reply, Request, SliceId, SliceOp};
-use crate::protocol::log::EntryKind;
+use super::parcel::Parcel;
 
 /// Small parcels are packed up to this size: enough to spread the cost of a message, and little
 /// enough that the peer starts on the first while the rest are packed.
-const BATCH_BYTES: usize = 256 << 10;
+pub(super) const BATCH_BYTES: usize = 256 << 10;
 
 /// What a parcel takes besides its payload, roughly.
 const PARCEL_BYTES: usize = 128;
@@ -26,90 +24,8 @@ const CREDIT_BYTES: u64 = 32 << 20;
 /// A receipt rides on the next reply, and gets a message of its own once this much has come.
 const RECEIPT_BYTES: u64 = CREDIT_BYTES / 8;
 
-/// The most streams between a worker and a server.
+/// The most streams between a worker and a shard.
 pub const MAX_STREAMS: usize = 16;
-
-/// A smaller parcel gains less from another stream than it loses on the way to that one's thread.
-const SPREAD_BYTES: usize = 16 << 10;
-
-/// A request or a reply.
-pub trait Parcel: Send + 'static {
-    /// Larger goes first.
-    fn priority(&self) -> i32;
-    /// The size of whatever in it can be large.
-    fn payload_bytes(&self) -> usize;
-    /// The part of that which needs credit, and which a receipt counts.
-    fn credit_bytes(&self) -> u64;
-    /// The slice that it is about, if any.
-    fn slice(&self) -> Option<SliceId>;
-
-    /// Which of so many streams it takes. No two parcels need to keep their order.
-    fn stream(&self, streams: usize) -> usize {
-        let large = self.slice().filter(|_| streams > 1 && self.payload_bytes() >= SPREAD_BYTES);
-        large.map_or(0, |SliceId { key, index }| (key as usize + index as usize) % streams)
-    }
-}
-
-impl Parcel for Request {
-    fn slice(&self) -> Option<SliceId> {
-        if let Self::Slice { slice, .. } = self { Some(*slice) } else { None }
-    }
-
-    fn priority(&self) -> i32 {
-        if let Self::Slice { priority, .. } = self { *priority } else { i32::MAX }
-    }
-
-    fn payload_bytes(&self) -> usize {
-        match self {
-            Self::Slice { op: SliceOp::Init { value, .. }, .. } => {
-                value.len() + crate::key::MAX_NAME_BYTES
-            }
-            Self::Command { body, .. } => body.len(),
-            // Its name and its seats.
-            Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Create { .. }) => {
-                BATCH_BYTES + entry.payload.values.len()
-            }
-            _ => self.credit_bytes() as usize,
-        }
-    }
-
-    fn credit_bytes(&self) -> u64 {
-        match self {
-            Self::Slice { op: SliceOp::Init { value: tensor, .. }, .. }
-            | Self::Slice { op: SliceOp::Rows { payload: tensor, .. }, .. }
-            | Self::Slice { op: SliceOp::Push(Push { gradient: Some(tensor), .. }), .. } => {
-                tensor.len() as u64
-            }
-            Self::Log { entry, .. } => {
-                (entry.payload.places.len() + entry.payload.values.len()) as u64
-            }
-            _ => 0,
-        }
-    }
-}
-
-impl Parcel for Reply {
-    fn slice(&self) -> Option<SliceId> {
-        if let Self::Slice { slice, .. } = self { Some(*slice) } else { None }
-    }
-
-    fn priority(&self) -> i32 {
-        if let Self::Slice { priority, .. } = self { *priority } else { i32::MAX }
-    }
-
-    fn payload_bytes(&self) -> usize {
-        match self {
-            Self::Slice { value, .. } => value.as_ref().map_or(0, Bytes::len),
-            Self::Command { result: Ok(body), .. } => body.len(),
-            _ => 0,
-        }
-    }
-
-    /// A worker has asked for every reply, and has a place ready for it.
-    fn credit_bytes(&self) -> u64 {
-        0
-    }
-}
 
 /// The content of one message.
 #[derive(Debug, PartialEq)]
@@ -162,11 +78,9 @@ impl<P: Parcel> Outbox<P> {
         self.change(|queue| queue.acknowledged = received_bytes);
     }
 
-    /// Notes what came from the peer, for the next receipt.
-    pub fn note_received(&self, parcels: &[impl Parcel]) {
-        self.change(|queue| {
-            queue.received += parcels.iter().map(Parcel::credit_bytes).sum::<u64>()
-        });
+    /// Counts the [`Parcel::credit_bytes`] that have come from the peer, for the next receipt.
+    pub fn note_received(&self, bytes: u64) {
+        self.change(|queue| queue.received += bytes);
     }
 
     fn change(&self, change: impl FnOnce(&mut Queue<P>)) {
@@ -204,7 +118,8 @@ impl<P: Parcel> Queue<P> {
             && self.has_credit()
             && let Some(mut urgent) = self.waiting.first_entry()
         {
-            if let Some(parcel) = urgent.get_mut().pop_front() {
+            let fragment = urgent.get_mut().front_mut().and_then(P::split_off_fragment);
+            if let Some(parcel) = fragment.or_else(|| urgent.get_mut().pop_front()) {
                 bytes += PARCEL_BYTES + parcel.payload_bytes();
                 self.sent += parcel.credit_bytes();
                 parcels.push(parcel);
@@ -241,7 +156,8 @@ impl<P: Parcel> Stream for Batches<P> {
 mod tests {
     use super::*;
     use crate::key::SLICE_BYTES;
-    use crate::protocol::data::{Form, Update};
+    use crate::net::Fragments;
+    use crate::protocol::data::*;
 
     fn push(priority: i32, bytes: usize) -> Request {
         let gradient = Some(vec![0; bytes].into());
@@ -251,16 +167,18 @@ mod tests {
             position: None,
             gradient,
             form: Form::Dense,
+            magnitude: None,
             weight: 1.0,
             update: Update::Default,
             pull: false,
             pull_codec: None,
         };
-        Request::Slice {
-            slice: SliceId { key: 0, index: 0 },
+        Request::Bucket {
+            bucket: BucketId::of_key(0),
+            keys: 1,
             ticket: 0,
             priority,
-            op: SliceOp::Push(push),
+            op: Operation::Push(push),
         }
     }
 
@@ -286,6 +204,26 @@ mod tests {
     }
 
     #[test]
+    fn a_large_payload_travels_in_fragments_that_an_urgent_parcel_can_pass() {
+        let (outbox, mut batches) = Outbox::new();
+        let large = push(0, 3 * SLICE_BYTES);
+        outbox.push(large.clone());
+        let Poll::Ready(Some(first)) =
+            Pin::new(&mut batches).poll_next(&mut Context::from_waker(Waker::noop()))
+        else {
+            panic!("the first batch comes at once");
+        };
+        let urgent = Request::Attend { version: 1, attendance: Attendance::Absent };
+        outbox.push(urgent.clone());
+        let sent = Vec::from_iter([first].into_iter().chain(ready(&mut batches)));
+        assert_eq!(sent.len(), 3);
+        let mut fragments = Fragments::default();
+        let received =
+            sent.into_iter().flat_map(|batch| fragments.assemble(batch.parcels).unwrap());
+        assert!(received.eq([urgent, large]));
+    }
+
+    #[test]
     fn a_receipt_returns_credit_without_any_reply() {
         let (worker, mut requests) = Outbox::new();
         let (server, mut replies) = Outbox::<Reply>::new();
@@ -293,7 +231,7 @@ mod tests {
         let sent = ready(&mut requests);
         assert_eq!((sent.len(), ready(&mut replies).len()), (32, 1));
 
-        sent[..5].iter().for_each(|batch| server.note_received(&batch.parcels));
+        sent[..5].iter().for_each(|batch| server.note_received(batch.parcels[0].credit_bytes()));
         let receipt = Batch { parcels: vec![], received_bytes: 5 << 20, is_first: false };
         assert_eq!(ready(&mut replies), [receipt]);
         worker.acknowledge(5 << 20);

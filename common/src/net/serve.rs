@@ -7,7 +7,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tonic::body::Body;
@@ -21,7 +21,7 @@ use tower::ServiceExt;
 
 use super::accept::Arrival;
 use super::rope::Rope;
-use super::{HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Outbound};
+use super::{HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Migration, Outbound};
 use crate::{Error, Result};
 
 /// How long calls that are under way may hold up [`Serving::stop`].
@@ -92,11 +92,13 @@ impl Listener {
             }
         };
 
-        let http2 = http2_settings(self.access.patience);
-        let serve = move |Arrival { stream, caller, watcher }| {
+        let patience = self.access.patience;
+        let serve = move |Arrival { stream, caller, migration, watcher }| {
+            let http2 = http2_settings(patience, migration.clone());
             let route = route.clone();
             let service = service_fn(move |mut request: http::Request<Incoming>| {
                 request.extensions_mut().insert(caller.clone());
+                request.extensions_mut().insert(migration.clone());
                 route(request)
             });
             let connection = watcher.watch(http2.serve_connection(TokioIo::new(stream), service));
@@ -118,8 +120,8 @@ where
 }
 
 /// For hyper, in place of tonic's server, which takes no body but one of plain buffers.
-fn http2_settings(patience: Duration) -> http2::Builder<TokioExecutor> {
-    let mut http2 = http2::Builder::new(TokioExecutor::new());
+fn http2_settings(patience: Duration, migration: Migration) -> http2::Builder<Migration> {
+    let mut http2 = http2::Builder::new(migration);
     http2
         .timer(TokioTimer::new())
         .keep_alive_interval(patience)

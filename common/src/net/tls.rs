@@ -12,6 +12,7 @@ use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::Outage;
+use super::migration::Socket;
 use crate::config::{Config, Setting, var};
 use crate::{Error, Result};
 
@@ -34,7 +35,7 @@ pub struct Tls {
 pub(super) enum Accepted {
     AsRequired(Box<dyn Connection>),
     /// Plain text, on a port that takes TLS.
-    Unencrypted(TcpStream),
+    Unencrypted(Socket),
 }
 
 struct Identity(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
@@ -86,12 +87,12 @@ impl Tls {
         Self { acceptor, ..self.clone() }
     }
 
-    pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<Accepted> {
+    pub(super) async fn accept(&self, mut stream: Socket) -> io::Result<Accepted> {
         let Some(acceptor) = &self.acceptor else {
             return Ok(Accepted::AsRequired(Box::new(stream)));
         };
         let mut first = [0];
-        stream.peek(&mut first).await?;
+        stream.stream()?.peek(&mut first).await?;
         Ok(match first {
             [HANDSHAKE] => Accepted::AsRequired(Box::new(acceptor.accept(stream).await?)),
             _ => Accepted::Unencrypted(stream),

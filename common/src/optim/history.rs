@@ -59,6 +59,11 @@ impl History {
         StateKind(self.family, self.convention)
     }
 
+    /// Whether it has counted more steps than `other`.
+    pub fn is_ahead_of(&self, other: &Self) -> bool {
+        self.steps > other.steps
+    }
+
     /// Works out the next step, without counting it.
     pub fn next_step(&self, settings: &Settings, norm_scale: f64) -> Step {
         Step::new(settings, self.steps + 1, !self.has_state, norm_scale)

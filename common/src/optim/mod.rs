@@ -6,6 +6,7 @@
 
 mod history;
 mod optimizer;
+mod reach;
 mod resolve;
 mod schedule;
 mod settings;
@@ -13,6 +14,7 @@ mod step;
 
 pub use self::history::{History, StateKind};
 pub use self::optimizer::Optimizer;
+pub use self::reach::safe_weights;
 pub use self::schedule::Schedule;
 pub use self::settings::{Convention, Rule, Settings};
 pub use self::step::{Kernel, Step};

@@ -10,13 +10,13 @@ use crate::checkpoint::{Author, Id, Name, NoteKind};
 use crate::optim::StateKind;
 use crate::{Error, Result};
 
-/// The server that keeps the workers' notes, and commits.
-pub const CLERK: u32 = 0;
+/// The shard that keeps the workers' notes, and commits.
+pub const COMMITTER: u32 = 0;
 
-/// The clerk gets all that is not said to be for every server.
+/// The committer gets all that is not said to be for every shard.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// First of all: the clerk is to keep this draft in place of any other. The reply is the
+    /// First of all: the committer is to keep this draft in place of any other. The reply is the
     /// `Option<Author>` for `Begin`. It is `None` if this claim `yields`, and another save is under
     /// way that began in this `epoch` or later.
     Claim {
@@ -25,7 +25,7 @@ pub enum Order {
         epoch: u64,
         yields: bool,
     },
-    /// For every server. A backup that takes over has missed both, and refuses the rest.
+    /// For every shard. A backup that takes over has missed both, and refuses the rest.
     Begin {
         name: Name,
         author: Author,
@@ -36,7 +36,7 @@ pub enum Order {
         draft: Id,
         kind: NoteKind,
     },
-    /// For every server: write its slices.
+    /// For every shard: write its slices.
     Write {
         draft: Id,
     },
@@ -46,7 +46,7 @@ pub enum Order {
     Discard {
         draft: Id,
     },
-    /// For every server: read and check its slices of these keys, or of all, and change nothing. The
+    /// For every shard: read and check its slices of these keys, or of all, and change nothing. The
     /// reply is [`Staged`].
     Stage {
         name: Name,
@@ -62,19 +62,19 @@ pub enum Order {
         piece: usize,
         is_staged: bool,
     },
-    /// For every server: put what is staged in place.
+    /// For every shard: put what is staged in place.
     Install,
-    /// For every server: drop it.
+    /// For every shard: drop it.
     Unstage,
 }
 
-/// What a server has found, or why there is no checkpoint of that name.
+/// What a shard has found, or why there is no checkpoint of that name.
 pub type Staged = Result<Found, String>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Found {
     pub id: Id,
-    /// The optimizer state that was read for the keys whose first slice is on this server. Keys
+    /// The optimizer state that was read for the keys whose first slice is in this shard. Keys
     /// with consecutive ids and the same kind of state share an entry.
     pub states: Vec<(Range<KeyId>, Option<StateKind>)>,
 }

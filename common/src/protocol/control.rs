@@ -51,6 +51,8 @@ pub struct Hello {
     pub num_workers: Option<u32>,
     pub num_servers: Option<u32>,
     pub address: String,
+    pub threads: Option<u32>,
+    pub cores: u32,
     pub process: String,
     pub replicas: Option<u32>,
     pub on_worker_loss: Option<OnWorkerLoss>,
@@ -70,6 +72,8 @@ impl Hello {
             num_workers: None,
             num_servers: None,
             address: String::new(),
+            threads: None,
+            cores: 1,
             process: String::new(),
             replicas: None,
             on_worker_loss: None,
@@ -99,14 +103,14 @@ pub enum Standing {
 pub struct KeyRecord {
     pub id: KeyId,
     pub spec: Arc<KeySpec>,
-    pub shares: Vec<u32>,
+    pub shards: Vec<u32>,
     pub owner: u32,
-    pub fate: Fate,
+    pub state: KeyState,
 }
 
 /// It only ever rises.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fate {
+pub enum KeyState {
     Placed,
     Published(u64),
     Withdrawn,
@@ -115,7 +119,7 @@ pub enum Fate {
 impl KeyRecord {
     /// Adds it to `known`, unless that has later news of the key.
     pub fn merge_into(self, known: &mut BTreeMap<KeyId, Self>) {
-        if known.get(&self.id).is_none_or(|earlier| earlier.fate <= self.fate) {
+        if known.get(&self.id).is_none_or(|earlier| earlier.state <= self.state) {
             known.insert(self.id, self);
         }
     }
@@ -124,13 +128,13 @@ impl KeyRecord {
     pub fn in_batches(records: impl IntoIterator<Item = Self>) -> Vec<Vec<Self>> {
         let (mut batches, mut slices) = (Vec::<Vec<Self>>::new(), 0);
         for record in records {
-            slices += record.shares.len();
+            slices += record.shards.len();
             match batches.last_mut() {
                 Some(last) if last.len() < KEYS_PER_MESSAGE && slices <= MAX_SLICES => {
                     last.push(record)
                 }
                 _ => {
-                    slices = record.shares.len();
+                    slices = record.shards.len();
                     batches.push(vec![record]);
                 }
             }
@@ -241,7 +245,7 @@ pub enum Ask {
     ListKeys { from: u64 },
     Pass(Mark),
     Suspect { incarnation: u64, cause: String },
-    Copied { share: u32, term: u64 },
+    Copied { shard: u32, term: u64 },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -258,7 +262,7 @@ pub enum Answer {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Placement {
     pub id: KeyId,
-    /// The share of each slice.
-    pub servers: Vec<u32>,
+    /// The shard of each of its buckets.
+    pub shards: Vec<u32>,
     pub owned: bool,
 }

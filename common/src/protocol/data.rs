@@ -1,12 +1,14 @@
 //! Between a worker and a server: `server.proto`.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::job::Job;
 use super::log::Entry;
+use super::magnitude::Magnitude;
 use crate::codec::Codec;
 use crate::error::Failure;
 use crate::key::KeySpec;
@@ -18,39 +20,111 @@ pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 /// The number by which the scheduler and the servers know a key.
 pub type KeyId = u32;
 
+/// Names a slice of a key, the small keys that start with `key`, or a range of a table's partitions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SliceId {
+pub struct BucketId {
     pub key: KeyId,
     pub index: u32,
+}
+
+impl BucketId {
+    /// That of a key which has only one.
+    pub fn of_key(key: KeyId) -> Self {
+        Self { key, index: 0 }
+    }
+}
+
+/// Who is at the other end of a shard's stream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Peer {
+    Worker(u32),
+    /// The server gives each reader's stream a number.
+    Reader(u64),
+    /// The shard's primary, as its backup sees it.
+    Primary,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sender {
     pub job: u64,
     pub term: u64,
-    pub share: u32,
-    pub rank: u32,
+    pub shard: u32,
+    pub peer: Peer,
     pub incarnation: u64,
 }
 
 impl Sender {
-    /// The rank under which a primary dials its backup.
-    pub const PRIMARY: u32 = u32::MAX - 1;
-
-    /// The identity of the worker that `job` was sent to. Readers share theirs.
-    pub fn worker(job: &Job, share: u32) -> Self {
+    /// The identity of the worker or reader that `job` was sent to.
+    pub fn worker(job: &Job, shard: u32) -> Self {
         let incarnation = job.workers.get(job.rank as usize).map_or(0, |own| own.incarnation);
-        Self { job: job.id, term: 0, share, rank: job.rank, incarnation }
+        let peer = if job.is_for_reader() { Peer::Reader(0) } else { Peer::Worker(job.rank) };
+        Self { job: job.id, term: 0, shard, peer, incarnation }
     }
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Request {
-    Slice { slice: SliceId, ticket: u64, priority: i32, op: SliceOp },
-    Release { slice: SliceId, round: u64, scale: Option<f64> },
-    Attend { version: u64, attendance: Attendance },
-    Command { sequence: u64, recipient: Recipient, body: Bytes },
-    Log { term: u64, sequence: u64, entry: Box<Entry> },
+    /// `keys` is 1, unless it pushes or pulls a run of small keys.
+    Bucket {
+        bucket: BucketId,
+        keys: u32,
+        ticket: u64,
+        priority: i32,
+        op: Operation,
+    },
+    Verdict {
+        bucket: BucketId,
+        round: u64,
+        verdict: Verdict,
+    },
+    Attend {
+        version: u64,
+        attendance: Attendance,
+    },
+    Command {
+        sequence: u64,
+        recipient: Recipient,
+        body: Bytes,
+    },
+    Log {
+        term: u64,
+        sequence: u64,
+        entry: Box<Entry>,
+    },
+    Fragment(Fragment),
+}
+
+/// The start of a payload that does not fit a message. Only the network layer sees it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Fragment {
+    pub bucket: BucketId,
+    pub ticket: u64,
+    pub bytes: Bytes,
+}
+
+/// What a bucket says of a round that it has prepared. One that cannot apply the round does not vote:
+/// it ends the round at once, and its outcome tells the coordinator.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Vote {
+    /// Those of its slice or of its partitions, if the round clips the norm.
+    pub squared_norms: Vec<f64>,
+    /// A bound on the magnitude of its new weights.
+    pub bound: f64,
+}
+
+/// What becomes of a prepared round, on all its buckets.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Verdict {
+    Commit(Commit),
+    Skip(Outcome),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Commit {
+    /// The factor of norm clipping.
+    pub scale: f64,
+    /// On the magnitude of the whole key's new weights.
+    pub bound: f64,
 }
 
 /// Which rounds wait for a worker.
@@ -75,9 +149,16 @@ impl Attendance {
             Self::Until(unfinished) => unfinished.get(&key).is_some_and(|&pushes| round < pushes),
         }
     }
+
+    /// Whether it says the same of all these keys.
+    pub fn is_uniform(&self, mut keys: Range<KeyId>) -> bool {
+        let (Self::From { rounds, .. } | Self::Until(rounds)) = self else { return true };
+        let first = rounds.get(&keys.start);
+        rounds.is_empty() || keys.all(|key| rounds.get(&key) == first)
+    }
 }
 
-/// Where a worker stands at a slice: the answer to [`SliceOp::Survey`].
+/// Where a worker stands at a bucket: the answer to [`Operation::Survey`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Turn {
     pub round: u64,
@@ -109,7 +190,7 @@ pub enum Recipient {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum SliceOp {
+pub enum Operation {
     Init { spec: Arc<KeySpec>, value: Bytes, state_slots: u32 },
     Push(Push),
     Pull { codec: Option<Codec>, before: Option<u64> },
@@ -118,12 +199,33 @@ pub enum SliceOp {
     Rows { verb: RowVerb, payload: Bytes },
 }
 
+impl Operation {
+    /// Whether it may be for several keys at once.
+    pub fn suits_runs(&self) -> bool {
+        match self {
+            Self::Pull { codec, .. } => codec.is_none(),
+            Self::Push(Push { form, pull_codec, update, .. }) => {
+                *form == Form::Dense && pull_codec.is_none() && update.norm_clipping().is_none()
+            }
+            _ => false,
+        }
+    }
+
+    /// The part of it that is for these bytes of a run.
+    pub fn part(&self, bytes: Range<usize>) -> Self {
+        let mut part = self.clone();
+        if let Self::Push(Push { gradient: Some(gradient), .. }) = &mut part {
+            *gradient = gradient.slice(bytes);
+        }
+        part
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RowVerb {
     Pull,
     Set,
     Seed,
-    Stage { is_first: bool },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -134,6 +236,8 @@ pub struct Push {
     /// `None` in an abstention.
     pub gradient: Option<Bytes>,
     pub form: Form,
+    /// `None` if the request has all of each key's gradient, which the server then looks at itself.
+    pub magnitude: Option<Magnitude>,
     pub weight: f64,
     pub update: Update,
     pub pull: bool,
@@ -143,7 +247,7 @@ pub struct Push {
 /// What the bytes of a gradient are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
-    /// Every element of the slice.
+    /// Every element of the bucket.
     Dense,
     /// The same, compressed.
     Coded(Codec),
@@ -180,7 +284,7 @@ impl Update {
         }
     }
 
-    /// The optimizer's settings, if they hold the round for norm clipping.
+    /// The optimizer's settings, if they clip the norm.
     pub fn norm_clipping(&self) -> Option<&Arc<Settings>> {
         match self {
             Self::Optimizer(settings) if settings.clip_norm.is_some() => Some(settings),
@@ -192,18 +296,20 @@ impl Update {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Reply {
     /// `priority` orders the server's outbox, and does not travel.
-    Slice {
-        slice: SliceId,
+    Bucket {
+        bucket: BucketId,
+        keys: u32,
         ticket: u64,
         priority: i32,
         outcome: Outcome,
         value: Option<Bytes>,
     },
-    Held {
-        slice: SliceId,
+    Prepared {
+        bucket: BucketId,
         ticket: u64,
-        squared_norm: f64,
+        vote: Vote,
     },
+    Fragment(Fragment),
     Attended(u64),
     Logged {
         term: u64,
@@ -220,13 +326,14 @@ pub enum Reply {
 pub enum Outcome {
     #[default]
     Done,
-    Clipped {
-        squared_norm: f64,
-    },
+    /// It was prepared, and then committed.
+    Committed(Commit),
     Dropped,
     NotFinite {
         worker: Option<u32>,
     },
     Skipped(String),
     Rejected(String),
+    /// The request took effect, but the value does not fit the codec of the pull.
+    OutOfRange,
 }

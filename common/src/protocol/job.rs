@@ -1,4 +1,4 @@
-//! Who is in a running job, and who serves each share of its slices.
+//! Who is in a running job, and who serves each shard.
 
 use crate::config::{Heartbeats, OnWorkerLoss};
 use crate::node::{NodeId, Role};
@@ -9,7 +9,7 @@ pub struct Job {
     pub name: Option<String>,
     pub rank: u32,
     pub epoch: u64,
-    pub shares: Vec<Hosts>,
+    pub shards: Vec<Replicas>,
     pub workers: Vec<Holder>,
     pub servers: Vec<Holder>,
     pub heartbeats: Heartbeats,
@@ -33,9 +33,9 @@ pub enum Presence {
     Lost,
 }
 
-/// The servers of one share.
+/// The servers of one shard.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Hosts {
+pub struct Replicas {
     pub primary: u32,
     pub backup: Option<u32>,
     pub is_protected: bool,
@@ -68,20 +68,39 @@ impl Job {
         })
     }
 
-    /// The shares of which the receiver, a server, has a copy: its own, and that of the one before.
-    pub fn own_shares(&self) -> impl Iterator<Item = u32> + use<> {
-        let before = (self.rank + self.num_servers() - 1) % self.num_servers();
-        [self.rank].into_iter().chain(self.is_replicated.then_some(before))
+    pub fn num_shards(&self) -> u32 {
+        self.shards.len() as u32
+    }
+
+    pub fn shards_per_server(&self) -> u32 {
+        self.num_shards() / self.num_servers()
+    }
+
+    /// The server that is the primary of `shard` while no server is missing.
+    pub fn home_of(&self, shard: u32) -> u32 {
+        shard % self.num_servers()
+    }
+
+    /// The shards of which the receiver, a server, has a copy: its own, and then those of the server
+    /// before it.
+    pub fn own_shards(&self) -> impl Iterator<Item = u32> + use<> {
+        let (servers, shards) = (self.num_servers(), self.num_shards());
+        let before = (self.rank + servers - 1) % servers;
+        let homes = [self.rank].into_iter().chain(self.is_replicated.then_some(before));
+        homes.flat_map(move |home| (home..shards).step_by(servers as usize))
     }
 
     /// Whether every rank that it names exists, and its epoch has room to rise.
     pub fn is_consistent(&self) -> bool {
-        let mut hosts =
-            self.shares.iter().flat_map(|hosts| hosts.backup.into_iter().chain([hosts.primary]));
+        let mut replicas = self
+            .shards
+            .iter()
+            .flat_map(|replicas| replicas.backup.into_iter().chain([replicas.primary]));
         !self.workers.is_empty()
             && self.epoch < u64::MAX / 2
             && self.servers.len() > usize::from(self.is_replicated)
-            && self.shares.len() == self.servers.len()
-            && hosts.all(|rank| rank < self.num_servers())
+            && !self.shards.is_empty()
+            && self.shards.len().is_multiple_of(self.servers.len())
+            && replicas.all(|rank| rank < self.num_servers())
     }
 }

@@ -1,16 +1,17 @@
-//! From a share's primary to its backup: `Log` in `server.proto`.
+//! From a shard's primary to its backup: `Log` in `server.proto`.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::data::{Outcome, SliceId};
+use super::data::{BucketId, Outcome};
 use crate::key::KeySpec;
 use crate::optim::{History, Settings};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Entry {
-    pub slice: SliceId,
+    pub bucket: BucketId,
+    pub keys: u32,
     pub kind: EntryKind,
     pub payload: Payload,
 }
@@ -24,20 +25,37 @@ pub struct Payload {
 #[derive(Debug, Clone, PartialEq)]
 pub enum EntryKind {
     More,
-    Create { spec: Arc<KeySpec>, state_slots: u32, counters: Counters },
-    Round { number: u64, ranks: Vec<u32>, step: u64, outcome: Outcome, effect: Option<Application> },
+    Create {
+        spec: Arc<KeySpec>,
+        state_slots: u32,
+        counters: Counters,
+    },
+    Round {
+        number: u64,
+        ranks: Vec<u32>,
+        step: u64,
+        bound: f64,
+        outcome: Outcome,
+        effect: Option<Application>,
+    },
     SetRows,
-    Part { history: Option<History>, tensors: usize, is_first: bool, is_loaded: bool },
+    Part {
+        history: Option<History>,
+        tensors: usize,
+        is_first: bool,
+        is_loaded: bool,
+        bound: f64,
+    },
     Remove,
 }
 
-/// How far a slice has come.
+/// How far a bucket has come.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Counters {
     pub rounds: u64,
     pub step: u64,
     /// By rank: the pushes that are committed, and what became of the last.
-    pub seats: Vec<(u64, Outcome)>,
+    pub workers: Vec<(u64, Outcome)>,
 }
 
 /// What was done with a sum.

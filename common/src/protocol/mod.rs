@@ -9,4 +9,5 @@ pub mod control;
 pub mod data;
 pub mod job;
 pub mod log;
+pub mod magnitude;
 pub mod status;

@@ -5,6 +5,11 @@
 use std::any::Any;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::dtype::{DType, Layout};
 
 /// Borrowed bytes, and what keeps them alive.
 pub struct ForeignMemory {
@@ -33,15 +38,74 @@ impl ForeignMemory {
 
     /// It makes no reference to the other bytes, which another borrower may be reading.
     pub(super) fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        assert!(range.start <= range.end && range.end <= self.bytes.len());
-        // SAFETY: the range is within the bytes, for which the promise was made to `new`.
-        unsafe {
-            NonNull::slice_from_raw_parts(self.bytes.cast::<u8>().add(range.start), range.len())
-                .as_mut()
-        }
+        // SAFETY: the promise made to `new`.
+        unsafe { part(self.bytes, range).as_mut() }
     }
 
     pub(super) fn len(&self) -> usize {
         self.bytes.len()
     }
+}
+
+/// The arrays of one call, borrowed all at once. Each then costs no allocation and no lock.
+pub struct ForeignArrays {
+    arrays: Vec<(NonNull<[u8]>, Layout)>,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+// SAFETY: as for `ForeignMemory`.
+unsafe impl Send for ForeignArrays {}
+// SAFETY: as for `ForeignMemory`.
+unsafe impl Sync for ForeignArrays {}
+
+impl ForeignArrays {
+    /// # Safety
+    /// As for [`ForeignMemory::new`], for each of them. They may overlap each other.
+    pub unsafe fn new(arrays: Vec<(NonNull<[u8]>, Layout)>, owner: impl Any + Send + Sync) -> Self {
+        Self { arrays, _owner: Box::new(owner) }
+    }
+
+    /// The shape and type of each.
+    pub fn layouts(&self) -> impl ExactSizeIterator<Item = &Layout> {
+        self.arrays.iter().map(|(_, layout)| layout)
+    }
+
+    /// The size of one.
+    pub fn size(&self, index: usize) -> usize {
+        self.arrays[index].0.len()
+    }
+
+    /// The type of one.
+    pub fn dtype(&self, index: usize) -> DType {
+        self.arrays[index].1.dtype()
+    }
+
+    /// The contents of one.
+    pub fn bytes(&self, index: usize) -> &[u8] {
+        // SAFETY: the promise made to `new`.
+        unsafe { self.arrays[index].0.as_ref() }
+    }
+
+    /// Some of the contents of one. It makes no reference to the rest, which may be being read.
+    pub fn bytes_mut(&mut self, index: usize, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: the promise made to `new`. `&mut self` keeps arrays that overlap from being used at once.
+        unsafe { part(self.arrays[index].0, range).as_mut() }
+    }
+
+    /// Lends one without a copy. All of them stay borrowed until the last loan ends.
+    pub fn lend(self: &Arc<Self>, index: usize) -> Bytes {
+        struct Loan(Arc<ForeignArrays>, usize);
+        impl AsRef<[u8]> for Loan {
+            fn as_ref(&self) -> &[u8] {
+                self.0.bytes(self.1)
+            }
+        }
+        Bytes::from_owner(Loan(self.clone(), index))
+    }
+}
+
+fn part(bytes: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]> {
+    assert!(range.start <= range.end && range.end <= bytes.len());
+    // SAFETY: the start of the range is within the bytes, or just past them.
+    NonNull::slice_from_raw_parts(unsafe { bytes.cast::<u8>().add(range.start) }, range.len())
 }

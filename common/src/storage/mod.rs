@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 pub use self::block::Block;
 use self::block::Memory;
 #[doc(hidden)]
-pub use self::foreign::ForeignMemory;
+pub use self::foreign::{ForeignArrays, ForeignMemory};
 #[doc(hidden)]
 pub use self::span::{Span, SpanMut, copy, copy_all};
 #[doc(hidden)]

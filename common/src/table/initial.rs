@@ -33,6 +33,11 @@ impl InitialRows {
         Self { spec, dtype, stream }
     }
 
+    /// No element has a larger magnitude. With 23 random bits, a normal one stays under 6 deviations.
+    pub fn bound(&self) -> f64 {
+        6.0 * self.spec.scale
+    }
+
     /// Writes the row of `id`, in the wide type. `row` is aligned for that.
     pub fn fill(&self, id: u64, row: &mut [u8]) {
         let draw: fn(f32, f32) -> [f32; 2] = match self.spec.init {

@@ -1,11 +1,12 @@
 //! Embedding tables: rows under any 64-bit ids, which hash into a fixed number of partitions.
 //!
-//! A partition is to a table what a slice is to a tensor. On the wire, rows travel as records: the
-//! id, and then the elements.
+//! Each shard has a range of a table's partitions, as one bucket. On the wire, rows travel as
+//! records: the id, and then the elements.
 
 mod initial;
 
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -14,8 +15,11 @@ pub use self::initial::InitialRows;
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::{Error, Result, invalid};
 
-/// Fixed, so that results do not depend on the number of servers. At most so many share a table.
+/// Fixed, so that results do not depend on the number of servers. At most so many shards have a table.
 pub const PARTITIONS: usize = 64;
+
+/// The most that one request may read or set of a table.
+pub const MAX_ROWS_BYTES: usize = 16 << 20;
 
 /// The size of an id in a record.
 pub const ID_BYTES: usize = size_of::<u64>();
@@ -73,6 +77,11 @@ pub fn mix(value: u64) -> u64 {
 /// It takes the high bits of the hash, and leaves the low ones to the partition's own index.
 pub fn partition_of(id: u64) -> usize {
     (mix(id) >> (u64::BITS - PARTITIONS.ilog2())) as usize
+}
+
+/// The partitions in bucket `index`, of a table that has so many `buckets`.
+pub fn partitions_in(index: usize, buckets: usize) -> Range<usize> {
+    index * PARTITIONS / buckets..(index + 1) * PARTITIONS / buckets
 }
 
 /// The ids and rows of a payload. Rows of 0 bytes make it a list of ids.

@@ -9,6 +9,7 @@ use gradmill_common::protocol::status::Verdict;
 
 use super::{Action, FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member};
+use crate::shards::Shards;
 
 /// How long the holder of a rank has to answer a probe. It outlasts the pause before a redial.
 const PROBE_WAIT: Duration = Duration::from_millis(750);
@@ -123,6 +124,9 @@ impl Scheduler {
         }
         if matches!(self.stage, Stage::Forming) && self.roster.missing().next().is_none() {
             tracing::debug!("all nodes have joined");
+            let servers =
+                Vec::from_iter(self.roster.of_role(Role::Server).map(|(_, server)| &server.hello));
+            self.set_shards(Shards::for_servers(&servers, self.is_replicated));
             self.stage = Stage::Running;
             self.announce();
             self.replay(now);
@@ -217,7 +221,7 @@ impl Scheduler {
         self.progress_at = now;
         let term = self.next_epoch();
         match node.role {
-            Role::Server => self.shares.enlist(node.rank, term),
+            Role::Server => self.shards.enlist(node.rank, term),
             // It skips the barriers of its script's setup.
             _ => self.barrier.pass(node.rank, Mark::END_OF_SETUP),
         }

@@ -103,7 +103,7 @@ impl Scheduler {
     pub(super) fn can_spare(&self, node: NodeId) -> bool {
         let mut workers = self.roster.of_role(Role::Worker);
         match (node.role, self.roster.on_worker_loss) {
-            (Role::Server, _) => self.is_replicated && self.shares.can_spare(node.rank),
+            (Role::Server, _) => self.is_replicated && self.shards.can_spare(node.rank),
             (_, OnWorkerLoss::Continue) => {
                 workers.any(|(rank, other)| rank != node.rank && !other.is_lost())
             }
@@ -121,7 +121,7 @@ impl Scheduler {
         };
         tracing::warn!("{node} was lost: {cause}; {sequel}");
         if node.role == Role::Server {
-            self.shares.lose(node.rank, term);
+            self.shards.lose(node.rank, term);
         } else {
             self.barrier.forget(node.rank);
             self.registry.forget(node.rank);

@@ -24,7 +24,7 @@ use crate::barrier::Barrier;
 use crate::dashboard::Dashboard;
 use crate::registry::Registry;
 use crate::roster::{Link, Roster};
-use crate::shares::Shares;
+use crate::shards::Shards;
 
 const FOREIGN_JOB: &str = "it belongs to a job that this scheduler did not start";
 
@@ -65,10 +65,10 @@ pub struct Scheduler {
     epoch: u64,
     /// The epoch of which the nodes have been told.
     announced: u64,
-    /// A worker has left since. Only a server that takes over a share needs to know.
+    /// A worker has left since. Only a server that takes over a shard needs to know.
     has_departures: bool,
     is_replicated: bool,
-    shares: Shares,
+    shards: Shards,
     claims: Vec<Claim>,
     /// The incarnations whose refusal has been logged.
     refused: BTreeSet<u64>,
@@ -109,7 +109,7 @@ impl Scheduler {
             announced: 0,
             has_departures: false,
             is_replicated,
-            shares: Shares::new(num_servers, is_replicated),
+            shards: Shards::default(),
             claims: Vec::new(),
             refused: BTreeSet::new(),
             deferred: Vec::new(),
@@ -123,7 +123,7 @@ impl Scheduler {
                 config.on_worker_loss.unwrap_or_default(),
             ),
             readers: BTreeSet::new(),
-            registry: Registry::new(num_workers, num_servers),
+            registry: Registry::new(num_workers, num_servers, num_servers),
             barrier: Barrier::default(),
             dashboard: Dashboard::new(num_workers, config.heartbeats.interval, now),
             progress_at: now,
@@ -231,10 +231,10 @@ impl Scheduler {
                 self.suspect(now, incarnation, cause);
                 return self.send(node, ToNode::Answer { id, answer: Answer::Done });
             }
-            Ask::Copied { share, term } if node.role == Role::Server => {
-                if self.shares.copied(share, rank, term, self.epoch + 1) {
+            Ask::Copied { shard, term } if node.role == Role::Server => {
+                if self.shards.copied(shard, rank, term, self.epoch + 1) {
                     self.next_epoch();
-                    if self.shares.unprotected() == 0 {
+                    if self.shards.unprotected() == 0 {
                         tracing::info!("every slice has two copies again");
                     }
                 }
@@ -299,6 +299,13 @@ impl Scheduler {
             self.barrier.pass(node.rank, closed.unwrap_or_default());
             self.roster.members.entry(node).and_modify(|member| member.is_joining = false);
         }
+    }
+
+    /// Fixes the job's shards, which is possible once its servers are known.
+    fn set_shards(&mut self, shards: Shards) {
+        let Roster { num_workers, num_servers, .. } = self.roster;
+        self.registry = Registry::new(num_workers, num_servers, shards.replicas.len() as u32);
+        self.shards = shards;
     }
 
     fn next_epoch(&mut self) -> u64 {
@@ -405,7 +412,7 @@ impl Scheduler {
                     name: self.name.clone(),
                     rank: node.rank,
                     epoch: self.epoch,
-                    shares: self.shares.0.clone(),
+                    shards: self.shards.replicas.clone(),
                     workers: holders(Role::Worker),
                     servers: holders(Role::Server),
                     heartbeats: self.heartbeats,

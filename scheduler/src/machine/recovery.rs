@@ -17,7 +17,7 @@ use gradmill_common::protocol::job::{Job, Presence};
 
 use super::{FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member, Roster};
-use crate::shares::Shares;
+use crate::shards::Shards;
 
 #[derive(Debug)]
 pub(super) struct Recovery {
@@ -150,10 +150,10 @@ impl Scheduler {
             return;
         };
         let Recovery { newest, reports, records, .. } = *recovery;
+        self.set_shards(Shards::recovered(newest.num_servers(), newest.shards.clone()));
         self.registry.restore(records.into_values());
         self.restore_members(now, &newest, &reports, &missing);
-        (self.job, self.heartbeats, self.shares) =
-            (newest.id, newest.heartbeats, Shares(newest.shares));
+        (self.job, self.heartbeats) = (newest.id, newest.heartbeats);
         // Past any that the last scheduler gave to a node which has not reported.
         self.epoch = (newest.epoch | u64::from(u32::MAX)).saturating_add(1);
         self.progress_at = now;

@@ -48,7 +48,7 @@ impl Scheduler {
             members,
             waits: self.waits(now),
             keys,
-            replicas_missing: if self.is_replicated { self.shares.unprotected() as u32 } else { 0 },
+            replicas_missing: if self.is_replicated { self.shards.unprotected() as u32 } else { 0 },
             idle: now - self.progress_at,
         }
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use gradmill_common::config::NodeConfig;
 use gradmill_common::log::Log;
-use gradmill_common::net::Peer;
+use gradmill_common::net::Dialer;
 use gradmill_common::node::name_all;
 use gradmill_common::protocol::status::{MemberState, Phase, Verdict};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
@@ -167,7 +167,7 @@ impl Supervisor {
         config: &NodeConfig,
         start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
     ) -> i32 {
-        let scheduler = Peer::scheduler(config);
+        let scheduler = Dialer::scheduler(config);
         tokio::spawn(await_verdict(scheduler.clone(), self.verdict.clone()));
         let (mut formed, mut next_log) = (false, None);
         while self.running.values().any(|&node| !self.came_too_late(node)) {
@@ -216,7 +216,7 @@ impl Supervisor {
     }
 
     /// Decides about a node that has died, and says so unless the job stops.
-    async fn respond(&mut self, node: NodeId, scheduler: &Peer) -> Response {
+    async fn respond(&mut self, node: NodeId, scheduler: &Dialer) -> Response {
         let (code, how) = self.fate(node);
         let is_error = self.exited[&node].exit_status().is_some();
         let response = self.restarts.respond(Instant::now().into_std(), node, is_error);
@@ -239,7 +239,7 @@ impl Supervisor {
         Response::Tolerate
     }
 
-    async fn has_left(&self, worker: NodeId, scheduler: &Peer) -> bool {
+    async fn has_left(&self, worker: NodeId, scheduler: &Dialer) -> bool {
         let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
         match (self.verdict.get(), status) {
             (Some(verdict), _) => !verdict.absent.contains(&worker),
@@ -364,7 +364,7 @@ impl Drop for Supervisor {
 }
 
 /// The scheduler may not be listening yet.
-async fn await_verdict(scheduler: Peer, place: Arc<OnceLock<Verdict>>) {
+async fn await_verdict(scheduler: Dialer, place: Arc<OnceLock<Verdict>>) {
     loop {
         match scheduler.verdict().await {
             Ok(verdict) => return drop(place.set(verdict)),

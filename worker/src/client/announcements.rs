@@ -1,4 +1,4 @@
-//! Requests that go to whole shares, rather than to a slice.
+//! Requests that go to whole shards, rather than to a bucket.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -19,21 +19,21 @@ pub(super) struct Announcements {
     /// Only the first is on the wire.
     queue: VecDeque<Announcement>,
     versions: u64,
-    /// The latest that all have answered. A share's next primary has not heard it.
+    /// The latest that all have answered. A shard's next primary has not heard it.
     attendance: Option<Request>,
 }
 
 impl Announcements {
-    /// Queues `request` for `shares`. Like `attend`, it returns how many things the call must then
+    /// Queues `request` for `shards`. Like `attend`, it returns how many things the call must then
     /// wait for: one, the last answer.
     pub(super) fn tell(
         &mut self,
         call: CallId,
-        shares: Range<u32>,
+        shards: Range<u32>,
         request: Request,
         actions: &mut Vec<Action>,
     ) -> usize {
-        self.queue.push_back(Announcement { call, request, unanswered: shares.collect() });
+        self.queue.push_back(Announcement { call, request, unanswered: shards.collect() });
         if self.queue.len() == 1 {
             self.send_first(actions);
         }
@@ -43,28 +43,28 @@ impl Announcements {
     pub(super) fn attend(
         &mut self,
         call: CallId,
-        shares: u32,
+        shards: u32,
         attendance: Attendance,
         actions: &mut Vec<Action>,
     ) -> usize {
         self.versions += 1;
-        self.tell(call, 0..shares, Request::Attend { version: self.versions, attendance }, actions)
+        self.tell(call, 0..shards, Request::Attend { version: self.versions, attendance }, actions)
     }
 
-    pub(super) fn resend(&self, share: u32, actions: &mut Vec<Action>) {
+    pub(super) fn resend(&self, shard: u32, actions: &mut Vec<Action>) {
         let is_due = |first: &&Announcement| {
-            first.unanswered.contains(&share) || matches!(first.request, Request::Attend { .. })
+            first.unanswered.contains(&shard) || matches!(first.request, Request::Attend { .. })
         };
         let first = self.queue.front().filter(is_due).map(|first| &first.request);
         actions.extend(
-            self.attendance.iter().chain(first).map(|request| Action::Send(share, request.clone())),
+            self.attendance.iter().chain(first).map(|request| Action::Send(shard, request.clone())),
         );
     }
 
     /// Returns the call that `reply` is news for, and whether it was the last that this awaited.
     pub(super) fn acknowledge(
         &mut self,
-        share: u32,
+        shard: u32,
         reply: &Reply,
         actions: &mut Vec<Action>,
     ) -> Option<(CallId, bool)> {
@@ -76,7 +76,7 @@ impl Announcements {
             }
             _ => return None,
         };
-        let call = (sent == answered && unanswered.remove(&share)).then_some(*call)?;
+        let call = (sent == answered && unanswered.remove(&shard)).then_some(*call)?;
         let Some(done) = self.queue.pop_front_if(|first| first.unanswered.is_empty()) else {
             return Some((call, false));
         };
@@ -87,7 +87,7 @@ impl Announcements {
         Some((call, true))
     }
 
-    /// The shares that `call` waits for.
+    /// The shards that `call` waits for.
     pub(super) fn awaited(&self, call: CallId) -> impl Iterator<Item = u32> {
         self.queue
             .iter()
@@ -101,7 +101,7 @@ impl Announcements {
 
     fn send_first(&self, actions: &mut Vec<Action>) {
         if let Some(Announcement { request, unanswered, .. }) = self.queue.front() {
-            actions.extend(unanswered.iter().map(|&share| Action::Send(share, request.clone())));
+            actions.extend(unanswered.iter().map(|&shard| Action::Send(shard, request.clone())));
         }
     }
 }

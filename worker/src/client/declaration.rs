@@ -5,7 +5,7 @@ use gradmill_common::protocol::control::{Ask, KEYS_PER_MESSAGE, Placement};
 use gradmill_common::protocol::data::KeyId;
 
 use super::lanes::Lanes;
-use super::{Action, CallId, NewKey, protocol_error};
+use super::{Action, CallId, NewKey, Placed, protocol_error};
 
 #[derive(Debug)]
 pub(super) struct Declaration {
@@ -14,13 +14,19 @@ pub(super) struct Declaration {
     /// Its asks are numbered from here.
     first_ask: u64,
     /// Of each key, once it is placed.
-    pub(super) ids: Vec<KeyId>,
+    pub(super) placed: Vec<Placed>,
     pub(super) owned: Vec<KeyId>,
 }
 
 impl Declaration {
     pub(super) fn new(call: CallId, keys: Vec<NewKey>, first_ask: u64) -> Self {
-        Self { call, ids: vec![0; keys.len()], keys, first_ask, owned: Vec::new() }
+        Self {
+            call,
+            placed: vec![Placed::default(); keys.len()],
+            keys,
+            first_ask,
+            owned: Vec::new(),
+        }
     }
 
     pub(super) fn asks(&self) -> impl Iterator<Item = Ask> {
@@ -31,29 +37,29 @@ impl Declaration {
     }
 
     /// Takes the answer to one ask, sends the values that are ours to send, and returns the number
-    /// of their slices.
+    /// of their buckets.
     pub(super) fn place(
         &mut self,
         ask: u64,
         placements: &[Placement],
-        num_servers: u32,
         lanes: &mut Lanes,
         actions: &mut Vec<Action>,
     ) -> Result<usize> {
-        let chunks = self.keys.chunks(KEYS_PER_MESSAGE).zip(self.ids.chunks_mut(KEYS_PER_MESSAGE));
+        let chunks =
+            self.keys.chunks(KEYS_PER_MESSAGE).zip(self.placed.chunks_mut(KEYS_PER_MESSAGE));
         let asked = { chunks }.nth((ask - self.first_ask) as usize);
-        let Some((keys, ids)) = asked.filter(|(keys, _)| keys.len() == placements.len()) else {
+        let Some((keys, placed)) = asked.filter(|(keys, _)| keys.len() == placements.len()) else {
             return Err(protocol_error("the scheduler placed other keys than were declared"));
         };
-        for ((key, id), placement) in keys.iter().zip(ids).zip(placements) {
-            lanes.add_key(&key.spec, placement, num_servers as usize)?;
-            *id = placement.id;
+        for ((key, placed), placement) in keys.iter().zip(placed).zip(placements) {
+            lanes.add_key(&key.spec, placement)?;
+            *placed = Placed::of(placement);
         }
-        let mut slices = 0;
+        let mut buckets = 0;
         for (key, placement) in keys.iter().zip(placements).filter(|(_, placed)| placed.owned) {
-            slices += lanes.init(self.call, placement.id, key, actions);
+            buckets += lanes.init(self.call, placement.id, key, actions);
             self.owned.push(placement.id);
         }
-        Ok(slices)
+        Ok(buckets)
     }
 }

@@ -1,8 +1,8 @@
 //! The worker as a state machine: it sees each call through to its end, whatever the network does.
 
 mod announcements;
+mod ballots;
 mod declaration;
-mod groups;
 mod lanes;
 mod machine;
 mod watch;
@@ -16,6 +16,7 @@ use gradmill_common::error::Failure;
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::member::{self, Notice};
 use gradmill_common::net::Outage;
+use gradmill_common::protocol::control::Placement;
 use gradmill_common::protocol::data::{KeyId, Recipient, Reply, Request, Update};
 use gradmill_common::{Error, Result};
 
@@ -31,15 +32,9 @@ pub enum Call {
     Init(Vec<NewKey>),
     /// Pushes, pulls, or both. With no pull in it nobody waits for it, so its errors are kept for
     /// the next call that waits on those keys.
-    Exchange {
-        items: Vec<Item>,
-        priority: i32,
-    },
+    Exchange(Vec<Item>),
     /// As `Exchange`, for rows.
-    Rows {
-        items: Vec<RowItem>,
-        priority: i32,
-    },
+    Rows(Vec<RowItem>),
     /// Waits for the earlier calls on these keys.
     Flush(Vec<KeyId>),
     /// As `Flush`, but leaves their errors for a later call.
@@ -57,7 +52,7 @@ pub enum Call {
     /// For a reader that knows this many keys: learns of some more, if there are any.
     Discover(usize),
     Command {
-        servers: Range<u32>,
+        shards: Range<u32>,
         recipient: Recipient,
         body: Bytes,
     },
@@ -78,11 +73,14 @@ pub struct NewKey {
     pub state_slots: u32,
 }
 
-/// One key's part in an exchange.
+/// The part in an exchange of one key, or of a run: small keys with consecutive ids in one shard, which
+/// go as one request. A run's gradient has those of its keys one after the other, and no codec.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Item {
     pub key: KeyId,
+    pub keys: u32,
+    pub priority: i32,
     pub push: Option<Contribution>,
     pub pull: bool,
     pub pull_codec: Option<Codec>,
@@ -93,6 +91,7 @@ pub struct Item {
 #[allow(missing_docs)]
 pub struct RowItem {
     pub key: KeyId,
+    pub priority: i32,
     pub work: RowWork,
 }
 
@@ -106,11 +105,12 @@ pub enum RowWork {
     Push(Contribution, Option<Result<Vec<Piece>>>),
 }
 
-/// The payload of one request. A call's pieces are in the order of their slices.
+/// The payload of one request. A call's pieces are in the order of their buckets, and a push has at most
+/// one for each.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Piece {
-    pub slice: usize,
+    pub bucket: usize,
     /// The distinct rows of a call count as one tensor, and these are the piece's bytes of it.
     pub bytes: Range<usize>,
     pub payload: Bytes,
@@ -135,8 +135,8 @@ pub struct Contribution {
 pub struct GroupRound {
     /// The same for all of its pushes, and for no other.
     pub id: u64,
-    /// The number of slices of all its keys.
-    pub slices: usize,
+    /// The number of buckets of all its keys.
+    pub buckets: usize,
 }
 
 /// What a finished call gives.
@@ -144,13 +144,28 @@ pub struct GroupRound {
 #[allow(missing_docs)]
 pub struct Output {
     /// Of an init.
-    pub keys: Vec<KeyId>,
+    pub keys: Vec<Placed>,
     /// Of a discovery.
-    pub found: Vec<(KeyId, Arc<KeySpec>)>,
-    /// Of a command, by server.
+    pub found: Vec<(Placed, Arc<KeySpec>)>,
+    /// Of a command, by shard.
     pub replies: Vec<Result<Bytes>>,
     pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
+}
+
+/// What the scheduler has given a key.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Placed {
+    /// Its number.
+    pub id: KeyId,
+    /// The shard of its first bucket.
+    pub shard: u32,
+}
+
+impl Placed {
+    fn of(placement: &Placement) -> Self {
+        Self { id: placement.id, shard: placement.shards.first().copied().unwrap_or(0) }
+    }
 }
 
 /// Where a newcomer takes a key up.
@@ -168,11 +183,11 @@ pub struct Resumed {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Delivery {
-    /// The keys whose push, or some slices of it, came after its quorum had closed the round.
+    /// The keys whose push, or a part of it, came after its quorum had closed the round.
     pub dropped: Vec<Key>,
 }
 
-/// What a [`Client`] is told. A `u32` is the number of a share, which stands for its primary.
+/// What a [`Client`] is told. A `u32` is the number of a shard, which stands for its primary.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Event {
@@ -199,23 +214,30 @@ pub struct Callers {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Action {
-    /// Send this to the primary of this share, if it is connected.
+    /// Send this to the primary of this shard, if it is connected.
     Send(u32, Request),
-    /// The share is at this address now. Nothing more may come from where it was.
+    /// The shard is at this address now. Nothing more may come from where it was.
     Dial(u32, String),
-    /// Copy or decode `value` to this range of the outputs of a call's item.
-    Deliver {
-        call: CallId,
-        item: usize,
-        range: Range<usize>,
-        value: Bytes,
-        codec: Option<Codec>,
-    },
+    /// Copy or decode a value to the outputs of a call.
+    Deliver(CallId, Arrival),
     Finish(CallId, Result<Output>),
     /// Tell the session with the scheduler.
     Member(member::Event),
     /// The servers are no longer needed.
     HangUp,
+}
+
+/// The value of one bucket.
+#[derive(Debug, Clone)]
+pub struct Arrival {
+    /// The places of its keys among those of the call's items.
+    pub keys: Range<usize>,
+    /// The bytes that it stands for: of its one key, or of all its keys one after the other.
+    pub bytes: Range<usize>,
+    #[allow(missing_docs)]
+    pub value: Bytes,
+    /// That of `value`.
+    pub codec: Option<Codec>,
 }
 
 /// The error for a peer's message that breaks the protocol.

@@ -27,7 +27,7 @@ pub(super) struct Watch {
     heartbeats: Heartbeats,
     timeout: Duration,
     log_interval: Duration,
-    /// By share.
+    /// By shard.
     primaries: Vec<Reach>,
     progress: u64,
     /// The latest that any node of the job is known to have made progress.
@@ -45,7 +45,11 @@ impl Watch {
             heartbeats: job.heartbeats,
             timeout: config.timeout,
             log_interval: config.log_interval(),
-            primaries: job.shares.iter().map(|hosts| Reach::new(job, hosts.primary, now)).collect(),
+            primaries: job
+                .shards
+                .iter()
+                .map(|replicas| Reach::new(job, replicas.primary, now))
+                .collect(),
             progress: 0,
             progress_at: now,
             waits: Vec::new(),
@@ -66,30 +70,30 @@ impl Watch {
     }
 
     pub(super) fn dials(&self) -> impl Iterator<Item = Action> {
-        let dial = |(share, primary): (_, &Reach)| Action::Dial(share, primary.address.clone());
+        let dial = |(shard, primary): (_, &Reach)| Action::Dial(shard, primary.address.clone());
         (0..).zip(&self.primaries).map(dial)
     }
 
-    /// Follows each share to its new primary.
+    /// Follows each shard to its new primary.
     pub(super) fn see(&mut self, now: Instant, job: &Job, actions: &mut Vec<Action>) {
-        for ((share, primary), hosts) in (0..).zip(&mut self.primaries).zip(&job.shares) {
-            if primary.incarnation != job.servers[hosts.primary as usize].incarnation {
-                *primary = Reach::new(job, hosts.primary, now);
-                actions.push(Action::Dial(share, primary.address.clone()));
+        for ((shard, primary), replicas) in (0..).zip(&mut self.primaries).zip(&job.shards) {
+            if primary.incarnation != job.servers[replicas.primary as usize].incarnation {
+                *primary = Reach::new(job, replicas.primary, now);
+                actions.push(Action::Dial(shard, primary.address.clone()));
             }
         }
     }
 
-    pub(super) fn primary(&self, share: u32) -> NodeId {
-        self.primaries[share as usize].node
+    pub(super) fn primary(&self, shard: u32) -> NodeId {
+        self.primaries[shard as usize].node
     }
 
-    pub(super) fn connected(&mut self, share: u32) {
-        self.primaries[share as usize].connected();
+    pub(super) fn connected(&mut self, shard: u32) {
+        self.primaries[shard as usize].connected();
     }
 
-    pub(super) fn disconnected(&mut self, now: Instant, share: u32, outage: Outage) {
-        self.primaries[share as usize].disconnected(now, outage);
+    pub(super) fn disconnected(&mut self, now: Instant, shard: u32, outage: Outage) {
+        self.primaries[shard as usize].disconnected(now, outage);
     }
 
     /// The first server that must be given up, its incarnation, and why.

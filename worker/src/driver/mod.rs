@@ -18,7 +18,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use self::links::{Links, News, Sharing};
 use crate::client::{Action, Call, CallId, Client, Event};
-use crate::store::{Arrival, Caller};
+use crate::store::Caller;
 use crate::threads::Threads;
 
 enum Input {
@@ -65,7 +65,7 @@ impl Running {
             Some(Input::Event(Event::Notice(Notice::Ended(Err(error))))) => return Err(error),
             _ => return Err(Error::Closed),
         };
-        let sharing = Sharing::from_iter(job.servers.iter().map(|_| AtomicBool::new(false)));
+        let sharing = Sharing::from_iter(job.shards.iter().map(|_| AtomicBool::new(false)));
         let threads = Threads::default();
         threads.add_current();
         let task = run(
@@ -129,7 +129,7 @@ async fn run(
         match input {
             Input::Call(call, caller) => {
                 driver.calls_made += 1;
-                let is_timed = matches!(call, Call::Exchange { .. } | Call::Rows { .. });
+                let is_timed = matches!(call, Call::Exchange(_) | Call::Rows(_));
                 driver.callers.insert(driver.calls_made, (caller, is_timed.then_some(now)));
                 driver.step(now, Event::Call(driver.calls_made, call));
             }
@@ -170,11 +170,11 @@ impl Driver {
         }
         for action in self.client.step(now, event) {
             match action {
-                Action::Send(server, request) => self.links.send(server, request),
-                Action::Dial(share, address) => self.links.redirect(share, address),
-                Action::Deliver { call, item, range, value, codec } => {
+                Action::Send(shard, request) => self.links.send(shard, request),
+                Action::Dial(shard, address) => self.links.redirect(shard, address),
+                Action::Deliver(call, arrival) => {
                     if let Some((caller, _)) = self.callers.get(&call) {
-                        caller.deliver(Arrival { item, range, value, codec });
+                        caller.deliver(arrival);
                     }
                 }
                 Action::Finish(call, result) => {

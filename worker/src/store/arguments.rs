@@ -124,15 +124,11 @@ pub(super) fn repeated<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Option<&'
     keys.into_iter().find(|&key| !seen.insert(key))
 }
 
-pub(super) fn check_layout(key: &Key, expected: &Layout, array: &NDArray) -> Result<()> {
-    if array.layout() == expected {
+pub(super) fn check_layout(key: &Key, expected: &Layout, got: &Layout) -> Result<()> {
+    if got == expected {
         return Ok(());
     }
-    Err(Error::Mismatch {
-        key: key.clone(),
-        expected: expected.clone(),
-        got: array.layout().clone(),
-    })
+    Err(Error::Mismatch { key: key.clone(), expected: expected.clone(), got: got.clone() })
 }
 
 /// Each array with its key: one for each, or all for a single key.

@@ -18,8 +18,8 @@ impl Backlog {
         self.0.load(Ordering::Relaxed) > Self::BUDGET_BYTES
     }
 
-    pub(super) fn claim(&self, sizes: impl Iterator<Item = usize>) -> Claim {
-        let bytes = sizes.map(|bytes| bytes + Self::OVERHEAD_BYTES).sum();
+    pub(super) fn claim(&self, keys: usize, bytes: usize) -> Claim {
+        let bytes = bytes + keys * Self::OVERHEAD_BYTES;
         self.0.fetch_add(bytes, Ordering::Relaxed);
         Claim { backlog: self.0.clone(), bytes }
     }

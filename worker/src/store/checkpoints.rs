@@ -10,7 +10,7 @@ use bytes::Bytes;
 use gradmill_common::checkpoint::{Id, Name, NoteKind, damaged};
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::checkpoint::{CLERK, Found, Order, Staged, garbled};
+use gradmill_common::protocol::checkpoint::{COMMITTER, Found, Order, Staged, garbled};
 use gradmill_common::protocol::data::{MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::{Error, Result, invalid, runtime};
 
@@ -136,7 +136,7 @@ impl Worker {
             (&loaded, touched_servers.get())
         {
             self.blame(
-                NodeId::server(CLERK),
+                NodeId::server(COMMITTER),
                 format!("a checkpoint was loaded only in part: {error}"),
             );
         }
@@ -175,21 +175,21 @@ impl Worker {
                 epoch: self.driver.health.epoch(),
                 yields,
             };
-            let reply = self.order(clerk(), &claim, &[])?.concat();
+            let reply = self.order(committer(), &claim, &[])?.concat();
             let Some(author) = serde_json::from_slice(&reply).map_err(garbled)? else {
                 return Err(Error::NoCheckpoint(format!("another worker is saving {name}")));
             };
-            self.order(self.everyone(), &Order::Begin { name, author, draft }, &[]).map(drop)
+            self.order(self.all_shards(), &Order::Begin { name, author, draft }, &[]).map(drop)
         };
         let written = self
             .together(if leads { begin() } else { Ok(()) })
             .and_then(|()| self.write_notes(draft, notes, leads))
-            .and_then(|()| self.if_leading(leads, self.everyone(), Order::Write { draft }));
+            .and_then(|()| self.if_leading(leads, self.all_shards(), Order::Write { draft }));
         let saved = self
             .together(written)
-            .and_then(|()| self.if_leading(leads, clerk(), Order::Commit { draft }));
+            .and_then(|()| self.if_leading(leads, committer(), Order::Commit { draft }));
         if saved.is_err() {
-            let _only_untidy = self.if_leading(leads, clerk(), Order::Discard { draft });
+            let _only_untidy = self.if_leading(leads, committer(), Order::Discard { draft });
         }
         self.together(saved)
     }
@@ -206,7 +206,7 @@ impl Worker {
         let (name, leads) = self.come_to_rest("load", ids.clone().and(name), keys)?;
 
         let staged = match leads {
-            true => self.find(self.everyone(), Order::Stage { name, keys: ids? }),
+            true => self.find(self.all_shards(), Order::Stage { name, keys: ids? }),
             false => Ok(Vec::new()),
         };
         let read = self.together(staged).and_then(|found| {
@@ -216,12 +216,12 @@ impl Worker {
             Ok(Loaded { warning, ..loaded })
         });
         let loaded = self.together(read).inspect_err(|_| {
-            let _only_untidy = self.if_leading(leads, self.everyone(), Order::Unstage);
+            let _only_untidy = self.if_leading(leads, self.all_shards(), Order::Unstage);
         })?;
         let warning =
             Some(self.share_text(loaded.warning.as_deref())?).filter(|text| !text.is_empty());
         touched_servers.set(true);
-        self.together(self.if_leading(leads, self.everyone(), Order::Install))?;
+        self.together(self.if_leading(leads, self.all_shards(), Order::Install))?;
         Ok(Loaded { warning, ..loaded })
     }
 
@@ -233,7 +233,7 @@ impl Worker {
         on_attachment: OnAttachment<'_>,
     ) -> Result<Loaded> {
         let epoch = self.driver.health.epoch();
-        let found = self.find(clerk(), Order::Consult { name: name.clone() });
+        let found = self.find(committer(), Order::Consult { name: name.clone() });
         match found.and_then(|_| self.read_notes(keys, on_attachment, false)) {
             Err(Error::Checkpoint(_)) if self.driver.health.epoch() != epoch => {
                 self.consult(name, keys, on_attachment)
@@ -284,19 +284,19 @@ impl Worker {
             let order = Order::WriteNote { draft, kind };
             // An empty note has a piece too, or it would be taken for a rank that had none.
             for piece in bytes.chunks(MAX_COMMAND_BYTES).chain(bytes.is_empty().then_some(bytes)) {
-                self.order(clerk(), &order, piece)?;
+                self.order(committer(), &order, piece)?;
             }
         }
         Ok(())
     }
 
-    /// Gives an order that looks a checkpoint up, and checks that all `servers` find the same.
-    fn find(&self, servers: Range<u32>, order: Order) -> Result<Vec<Found>> {
+    /// Gives an order that looks a checkpoint up, and checks that all `shards` find the same.
+    fn find(&self, shards: Range<u32>, order: Order) -> Result<Vec<Found>> {
         let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
         let found: Vec<Staged> = self
-            .order(servers.clone(), &order, &[])?
+            .order(shards.clone(), &order, &[])?
             .iter()
-            .take(servers.len())
+            .take(shards.len())
             .map(read)
             .collect::<Result<_>>()?;
         let ids = Vec::from_iter(found.iter().map(|each| each.as_ref().ok().map(|found| found.id)));
@@ -341,7 +341,7 @@ impl Worker {
         let mut note = Vec::new();
         for piece in 0.. {
             let bytes =
-                self.order(clerk(), &Order::ReadNote { kind, piece, is_staged }, &[])?.concat();
+                self.order(committer(), &Order::ReadNote { kind, piece, is_staged }, &[])?.concat();
             if bytes.is_empty() {
                 break;
             }
@@ -356,27 +356,27 @@ impl Worker {
         Ok(note)
     }
 
-    fn if_leading(&self, leads: bool, servers: Range<u32>, order: Order) -> Result<()> {
-        if leads { self.order(servers, &order, &[]).map(drop) } else { Ok(()) }
+    fn if_leading(&self, leads: bool, shards: Range<u32>, order: Order) -> Result<()> {
+        if leads { self.order(shards, &order, &[]).map(drop) } else { Ok(()) }
     }
 
-    fn order(&self, servers: Range<u32>, order: &Order, payload: &[u8]) -> Result<Vec<Bytes>> {
+    fn order(&self, shards: Range<u32>, order: &Order, payload: &[u8]) -> Result<Vec<Bytes>> {
         let body = order.encode(payload)?;
         if body.len() > 2 * MAX_COMMAND_BYTES {
             invalid!("that is too long a list of keys; load them all, or some at a time");
         }
-        let call = Call::Command { servers, recipient: Recipient::Checkpoints, body };
+        let call = Call::Command { shards, recipient: Recipient::Checkpoints, body };
         let replies = self.call(call, []).output()?.replies.into_iter();
         replies.map(|reply| reply.map_err(|error| Error::Checkpoint(error.to_string()))).collect()
     }
 
-    fn everyone(&self) -> Range<u32> {
-        0..self.num_servers()
+    fn all_shards(&self) -> Range<u32> {
+        0..self.driver.job.num_shards()
     }
 }
 
-fn clerk() -> Range<u32> {
-    CLERK..CLERK + 1
+fn committer() -> Range<u32> {
+    COMMITTER..COMMITTER + 1
 }
 
 /// All workers of a job run one version, so this need not be stable.

@@ -51,8 +51,8 @@ impl Worker {
                 invalid!("key {key} is in {} mode, but broadcast needs sync", spec.mode);
             }
             let expected = spec.as_ref().map_or(value.layout(), |spec| &spec.layout);
-            check_layout(key, expected, value)?;
-            check_layout(key, expected, out)?;
+            check_layout(key, expected, value.layout())?;
+            check_layout(key, expected, out.layout())?;
             value.check_readable()?;
             if spec.is_none() && position < keys.len() {
                 new_keys.push(key);

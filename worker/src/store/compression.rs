@@ -52,7 +52,14 @@ pub(super) struct Encoder {
 
 impl Encoder {
     /// Runs in the key's turn on the engine, so that the residual sees the pushes in order.
-    pub(super) fn encode(&self, gradient: &[u8], weight: f64) -> Result<Bytes> {
+    ///
+    /// With `must_fit`, it returns `None` if the codec would make a finite gradient infinite.
+    pub(super) fn encode(
+        &self,
+        gradient: &[u8],
+        weight: f64,
+        must_fit: bool,
+    ) -> Result<Option<Bytes>> {
         let Self { codec, step, dtype, .. } = *self;
         let (storage, elements) = (Context::Cpu.storage()?, gradient.len() / dtype.size());
         let (mut coded, mut residual) =
@@ -75,7 +82,10 @@ impl Encoder {
             (coded.bytes_mut()?.chunks_mut(codec.bytes(per_slice)), residual.chunks_mut(per_slice));
         for (values, target) in gradient.chunks(SLICE_BYTES).zip(targets) {
             codec.encode(dtype, values, step, residuals.next().unwrap_or_default(), target);
+            if must_fit && codec.has_overflowed(dtype, values, target) {
+                return Ok(None);
+            }
         }
-        Arc::new(coded).lend()
+        Arc::new(coded).lend().map(Some)
     }
 }

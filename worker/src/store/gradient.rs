@@ -10,10 +10,9 @@ use gradmill_common::storage::Block;
 
 /// The sum of `values`, inside an operation that reads them. A single one on the host is lent
 /// without a copy. With `on_device`, several are added on the first GPU that holds one.
-pub(super) fn of(values: &[NDArray], on_device: bool) -> Result<Option<Bytes>> {
+pub(super) fn of(values: &[NDArray], on_device: bool) -> Result<Bytes> {
     let total = match values {
-        [] => return Ok(None),
-        [only] => return share(only)?.lend(Context::Pinned).map(Some),
+        [only] => return share(only)?.lend(Context::Pinned),
         _ => {
             let gpu = values.iter().map(NDArray::context).find(|context| !context.is_host());
             sum(values, gpu.filter(|_| on_device).unwrap_or_default())?
@@ -23,7 +22,7 @@ pub(super) fn of(values: &[NDArray], on_device: bool) -> Result<Option<Bytes>> {
         true => total,
         false => Context::Pinned.storage()?.copy_of(&total)?,
     };
-    Arc::new(on_host).lend().map(Some)
+    Arc::new(on_host).lend()
 }
 
 /// An error stays where it is: other gradients may share it, and must not pass for good.

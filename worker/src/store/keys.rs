@@ -11,7 +11,7 @@ use gradmill_common::table::TableSpec;
 use gradmill_common::{Result, invalid};
 
 use super::arguments::repeated;
-use super::{Arrays, InitOptions, Keys, Worker};
+use super::{Arrays, InitOptions, KeyList, Keys, Worker};
 use crate::client::{Call, NewKey};
 
 impl Worker {
@@ -70,9 +70,9 @@ impl Worker {
         let specs: Vec<_> = declared.iter().map(|key| key.spec.clone()).collect();
         let choice = self.catalog.lock().check_new(&mut declared, options.optimizer)?;
 
-        let ids = self.call(Call::Init(declared), []).output()?.keys;
-        self.catalog.lock().insert(ids.iter().copied().zip(specs), &choice);
-        self.catch_up(ids)
+        let placed = self.call(Call::Init(declared), []).output()?.keys;
+        self.catalog.lock().insert(placed.iter().copied().zip(specs), &choice);
+        self.catch_up(placed.iter().map(|placed| placed.id).collect())
     }
 
     /// The keys and tables that can be read by now, sorted.
@@ -95,6 +95,12 @@ impl Worker {
     pub fn spec(&self, key: impl Into<Key>) -> Result<Arc<KeySpec>> {
         let keys = [key.into()];
         Ok(self.catalog_with(&keys)?.entry(&keys[0])?.spec.clone())
+    }
+
+    /// Looks up keys for [`Transfer::exchange_borrowed`](super::Transfer::exchange_borrowed).
+    #[doc(hidden)]
+    pub fn look_up(&self, keys: Vec<Key>) -> Result<Arc<KeyList>> {
+        self.catalog_with(&keys)?.look_up(keys).map(Arc::new)
     }
 
     /// The scratch keys of `allreduce` too.

@@ -12,7 +12,9 @@ mod compression;
 mod gradient;
 mod keys;
 mod leaving;
+mod operands;
 mod optimizers;
+mod outputs;
 mod pending;
 mod reading;
 mod resume;
@@ -22,7 +24,7 @@ mod transfer;
 mod verbs;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -37,8 +39,9 @@ use parking_lot::Mutex;
 use self::allreduce::Allreduces;
 pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
-pub(crate) use self::caller::{Arrival, Caller};
+pub(crate) use self::caller::Caller;
 use self::catalog::Catalog;
+pub use self::catalog::KeyList;
 pub use self::checkpoints::{Loaded, Notes};
 use self::leaving::Leaving;
 pub use self::pending::Pending;
@@ -66,6 +69,8 @@ pub struct Worker {
     allreduces: Allreduces,
     unclaimed: Unclaimed,
     backlog: Backlog,
+    /// The calls that are on the engine, and have yet to reach the driver.
+    on_engine: Arc<AtomicUsize>,
     barrier_before_exit: AtomicBool,
     /// From the start of `close` or `abort`.
     closed: AtomicBool,
@@ -77,7 +82,7 @@ impl Worker {
     #[doc(hidden)]
     pub fn join(config: &NodeConfig, default_mode: Mode, sums_on_device: bool) -> Result<Self> {
         let driver = Running::join(config)?;
-        let catalog = Catalog::new(driver.job.is_for_newcomer());
+        let catalog = Catalog::new(driver.job.is_for_newcomer(), driver.job.num_shards());
         Ok(Self {
             driver,
             default_mode,
@@ -86,6 +91,7 @@ impl Worker {
             allreduces: Allreduces::default(),
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
+            on_engine: Arc::default(),
             barrier_before_exit: AtomicBool::new(true),
             closed: AtomicBool::new(false),
             leaving: Mutex::default(),
@@ -124,8 +130,9 @@ impl Worker {
         if body.len() > MAX_COMMAND_BYTES {
             invalid!("a command has at most {MAX_COMMAND_BYTES} bytes, not {}", body.len());
         }
-        let (servers, recipient) = (0..self.num_servers(), Recipient::Controller(id));
-        let call = Call::Command { servers, recipient, body: Bytes::copy_from_slice(body) };
+        // The first shards are one on each server.
+        let (shards, recipient) = (0..self.num_servers(), Recipient::Controller(id));
+        let call = Call::Command { shards, recipient, body: Bytes::copy_from_slice(body) };
         let Output { replies, .. } = self.call(call, []).output()?;
         Ok(replies.into_iter().map(|reply| reply.map(Vec::from)).collect())
     }
@@ -177,11 +184,20 @@ impl Worker {
     /// ends there: the gradients are lent by then, and the call has its place in each key's order.
     fn submit(&self, op: Op, caller: Caller, prepare: impl FnOnce() -> Call + Send + 'static) {
         self.driver.threads.add_current();
-        let (calls, busy) = (self.driver.calls.clone(), self.driver.threads.busy());
+        let (calls, busy, on_engine) =
+            (self.driver.calls.clone(), self.driver.threads.busy(), self.on_engine.clone());
+        on_engine.fetch_add(1, Ordering::Relaxed);
         Engine::global().push(op.essential(), move || {
             calls.send(prepare(), caller);
+            on_engine.fetch_sub(1, Ordering::Release);
             drop(busy);
             Ok(())
         });
+    }
+
+    /// Whether a call may go straight to the driver, as no earlier one could be passed on the way. Calls
+    /// on keys are submitted with the catalog locked, so this stays true while it is.
+    fn is_engine_clear(&self) -> bool {
+        self.on_engine.load(Ordering::Acquire) == 0
     }
 }

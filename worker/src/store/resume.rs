@@ -17,7 +17,7 @@ use crate::client::Call;
 
 /// Where this worker stands in the script that all workers run.
 #[derive(Debug, Default)]
-pub(super) struct Pace {
+pub(super) struct Position {
     /// Those with rounds, of the keys that `resume_round` has named. `None` before that.
     keys: Option<Vec<Key>>,
     /// The first position at which this worker takes part. It is 0 unless it is a newcomer.
@@ -26,7 +26,7 @@ pub(super) struct Pace {
     joined: BTreeSet<KeyId>,
 }
 
-impl Pace {
+impl Position {
     pub(super) fn new(is_newcomer: bool) -> Self {
         Self { first: is_newcomer.into(), ..Self::default() }
     }
@@ -35,24 +35,24 @@ impl Pace {
 impl Catalog {
     /// See `Mark.position` in `scheduler.proto`.
     pub(super) fn position(&self) -> u64 {
-        let Some(keys) = &self.pace.keys else { return 0 };
+        let Some(keys) = &self.position.keys else { return 0 };
         1 + keys.iter().filter_map(|key| Some(self.entry(key).ok()?.turns)).min().unwrap_or(0)
     }
 
     /// Whether `resume_round` has been called in a job that survives the loss of workers.
     pub(super) fn is_past_setup(&self) -> bool {
-        self.pace.keys.is_some()
+        self.position.keys.is_some()
     }
 
     /// Whether this worker is at these `rounds`, on the keys that `resume_round` has named.
     pub(super) fn is_at(&self, rounds: &BTreeMap<Key, u64>) -> bool {
-        let mut keys = self.pace.keys.iter().flatten();
+        let mut keys = self.position.keys.iter().flatten();
         keys.all(|key| self.entry(key).is_ok_and(|entry| rounds.get(key) == Some(&entry.pushes)))
     }
 
     /// Whether barriers and collectives at this point of the script go by without this worker.
     pub(super) fn is_excused(&self) -> bool {
-        self.pace.first > 0 && self.position() < self.pace.first
+        self.position.first > 0 && self.position() < self.position.first
     }
 
     /// `None` if the round waits for every worker. The setup's do, but for `allreduce`: a newcomer
@@ -63,7 +63,7 @@ impl Catalog {
 
     /// Before `resume_round`, a newcomer's pushes would be taken for repeats, and vanish.
     pub(super) fn check_has_resumed(&self) -> Result<()> {
-        if self.pace.first > 0 && !self.is_past_setup() {
+        if self.position.first > 0 && !self.is_past_setup() {
             invalid!(
                 "this worker has taken the place of another; call resume_round before its first push"
             );
@@ -106,10 +106,10 @@ impl Worker {
         let mut catalog = self.catalog.lock();
         catalog.take_up(&resumed);
         keys.retain(|key| catalog.entry(key).is_ok_and(|entry| entry.spec.mode.has_rounds()));
-        let is_paced = !keys.is_empty();
-        catalog.pace.keys = Some(keys);
-        if self.is_replacement() && is_paced && self.num_workers() > 1 {
-            catalog.pace.first = catalog.position() + 1;
+        let has_rounds = !keys.is_empty();
+        catalog.position.keys = Some(keys);
+        if self.is_replacement() && has_rounds && self.num_workers() > 1 {
+            catalog.position.first = catalog.position() + 1;
         }
         Ok(resumed.iter().find(|each| each.key == first_key).map_or(own_round, |each| each.step))
     }
@@ -135,20 +135,20 @@ impl Worker {
         }
         let mut ids =
             keys.iter().map(|key| Ok(catalog.entry(key)?.id)).collect::<Result<Vec<_>>>()?;
-        ids.retain(|&id| catalog.pace.joined.insert(id));
+        ids.retain(|&id| catalog.position.joined.insert(id));
         drop(catalog);
         self.catch_up(ids).map(|()| true)
     }
 
     /// Finds the next round of keys that the job may have pushed without this newcomer.
     pub(super) fn catch_up(&self, others: Vec<KeyId>) -> Result<()> {
-        let paces = self.catalog.lock().pace.keys.clone();
-        let Some(paces) = paces.filter(|_| self.is_replacement() && !others.is_empty()) else {
+        let named = self.catalog.lock().position.keys.clone();
+        let Some(named) = named.filter(|_| self.is_replacement() && !others.is_empty()) else {
             return Ok(());
         };
         // Once its first round is over, so is all that the others did without it.
-        if self.catalog.lock().check_not_held(&paces).is_ok() {
-            self.wait_for(&paces, Call::Drain)?.output()?;
+        if self.catalog.lock().check_not_held(&named).is_ok() {
+            self.wait_for(&named, Call::Drain)?.output()?;
         }
         let resumed = self.call(Call::Resume { named: Vec::new(), others }, []).output()?.resumed;
         self.catalog.lock().take_up(&resumed);

@@ -1,5 +1,4 @@
-//! Where the ids of one call go: each once, to its partition or its slices, in pieces that fit a
-//! message.
+//! Where the ids of one call go: each once, to the bucket that has it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +11,9 @@ use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::runs::{self, Content};
 use gradmill_common::storage::Block;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
-use gradmill_common::table::{ID_BYTES, PARTITIONS, partition_of, sum_rows};
+use gradmill_common::table::{
+    ID_BYTES, MAX_ROWS_BYTES, PARTITIONS, partition_of, partitions_in, sum_rows,
+};
 
 use crate::client::Piece;
 
@@ -31,13 +32,13 @@ pub(super) struct Routing {
     sorted: Vec<(u64, usize)>,
     /// Where each distinct id starts in `sorted`, and then the end.
     starts: Vec<usize>,
-    /// The distinct ids of each partition. An ordinary key has none.
-    partitions: Option<Vec<Range<usize>>>,
+    /// The distinct ids of each bucket of a table.
+    buckets: Option<Vec<Range<usize>>>,
 }
 
 impl Routing {
-    /// The ids of an ordinary key are within its bounds.
-    pub(super) fn new(ids: &[u64], spec: &KeySpec) -> Self {
+    /// The ids of a dense key are within its bounds.
+    pub(super) fn new(ids: &[u64], spec: &KeySpec, num_shards: u32) -> Self {
         let is_table = spec.table.is_some();
         let bin = |id| if is_table { partition_of(id) } else { 0 };
         let mut ends = [0; PARTITIONS];
@@ -50,19 +51,30 @@ impl Routing {
             *end += 1;
         }
 
-        let (mut starts, mut bins, mut start) = (Vec::with_capacity(ids.len() + 1), Vec::new(), 0);
-        for end in ends {
+        // Where the distinct ids of each partition start, and then the end.
+        let mut firsts = [0; PARTITIONS + 1];
+        let (mut starts, mut start) = (Vec::with_capacity(ids.len() + 1), 0);
+        for (partition, end) in ends.into_iter().enumerate() {
             sorted[start..end].sort_unstable();
-            let first = starts.len();
             starts
                 .extend((start..end).filter(|&at| at == start || sorted[at].0 != sorted[at - 1].0));
-            bins.push(first..starts.len());
-            start = end;
+            (firsts[partition + 1], start) = (starts.len(), end);
         }
         starts.push(ids.len());
         let dtype = spec.layout.dtype();
         let row_bytes = spec.row_shape().iter().product::<usize>() * dtype.size();
-        Self { dtype, row_bytes, sorted, starts, partitions: is_table.then_some(bins) }
+        let count = spec.buckets(num_shards);
+        let bucket = |index| {
+            let partitions = partitions_in(index, count);
+            firsts[partitions.start]..firsts[partitions.end]
+        };
+        Self {
+            dtype,
+            row_bytes,
+            sorted,
+            starts,
+            buckets: is_table.then(|| (0..count).map(bucket).collect()),
+        }
     }
 
     /// For some bytes of the distinct rows, which may start and end within a row: each part of
@@ -81,27 +93,53 @@ impl Routing {
         places
     }
 
+    /// Copies `value`, which has these `bytes` of the distinct rows, to its places in the call's `output`.
+    /// Returns the number of bytes written.
+    pub(super) fn scatter(&self, bytes: Range<usize>, value: &[u8], output: &mut [u8]) -> usize {
+        let size = self.row_bytes;
+        if self.buckets.is_none() {
+            let places = self.places(bytes);
+            for (part, offset) in &places {
+                output[*offset..][..part.len()].copy_from_slice(&value[part.clone()]);
+            }
+            return places.iter().map(|(part, _)| part.len()).sum();
+        }
+        // The pieces of a table have whole rows.
+        let distinct = bytes.start / size..bytes.end / size;
+        for (row, distinct) in value.chunks_exact(size).zip(distinct.clone()) {
+            if let Some(&(_, ahead)) = self.sorted.get(self.starts[distinct] + LOOKAHEAD) {
+                prefetch(&output[ahead * size..][..size]);
+            }
+            for &(_, position) in self.group(distinct) {
+                output[position * size..][..size].copy_from_slice(row);
+            }
+        }
+        (self.starts[distinct.end] - self.starts[distinct.start]) * size
+    }
+
     /// What a pull sends.
     pub(super) fn requests(&self) -> Vec<Piece> {
-        match &self.partitions {
-            Some(partitions) => {
+        match &self.buckets {
+            Some(buckets) => {
                 let ids = Vec::from_iter(self.ids().map(u64::to_le_bytes)).into_flattened();
-                self.cut_records(partitions, ids.into(), ID_BYTES)
+                self.cut_records(buckets, ids.into(), ID_BYTES, self.most_rows())
             }
             None => self.cut_runs(&[], Content::Bounds),
         }
     }
 
-    /// What a push sends. It is a copy of `rows`.
+    /// What a push or a `set_rows` sends. It is a copy of `rows`.
     pub(super) fn records(&self, rows: &[u8], repeats: Repeats) -> Result<Vec<Piece>> {
-        let Some(partitions) = &self.partitions else {
+        let Some(buckets) = &self.buckets else {
             return Ok(self.cut_runs(self.merge(rows, repeats, 0)?.bytes()?, Content::Data));
         };
         let (mut payload, size) = (self.merge(rows, repeats, ID_BYTES)?, ID_BYTES + self.row_bytes);
         for (record, id) in payload.bytes_mut()?.chunks_mut(size).zip(self.ids()) {
             record[..ID_BYTES].copy_from_slice(&id.to_le_bytes());
         }
-        Ok(self.cut_records(partitions, Arc::new(payload).lend()?, size))
+        // A round takes one push of each worker for each bucket, however large.
+        let most = if repeats == Repeats::Add { usize::MAX } else { self.most_rows() };
+        Ok(self.cut_records(buckets, Arc::new(payload).lend()?, size, most))
     }
 
     /// A row for each distinct id, with `gap` bytes before it.
@@ -142,15 +180,26 @@ impl Routing {
         &self.sorted[self.starts[distinct]..self.starts[distinct + 1]]
     }
 
-    /// A partition that has no id gets no piece.
-    fn cut_records(&self, partitions: &[Range<usize>], payload: Bytes, size: usize) -> Vec<Piece> {
-        let (most, mut pieces) = (SLICE_BYTES / (ID_BYTES + self.row_bytes), Vec::new());
-        for (slice, rows) in partitions.iter().enumerate() {
+    /// The most rows that one request may read or set.
+    fn most_rows(&self) -> usize {
+        MAX_ROWS_BYTES / (ID_BYTES + self.row_bytes)
+    }
+
+    /// Cuts records of this `size` into pieces of at `most` so many. A bucket that has no id gets no piece.
+    fn cut_records(
+        &self,
+        buckets: &[Range<usize>],
+        payload: Bytes,
+        size: usize,
+        most: usize,
+    ) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        for (bucket, rows) in buckets.iter().enumerate() {
             for start in rows.clone().step_by(most) {
-                let end = rows.end.min(start + most);
+                let end = rows.end.min(start.saturating_add(most));
                 let bytes = start * self.row_bytes..end * self.row_bytes;
                 pieces.push(Piece {
-                    slice,
+                    bucket,
                     bytes,
                     payload: payload.slice(start * size..end * size),
                 });
@@ -177,7 +226,8 @@ impl Routing {
                 pieces.push((slice, bytes.start..done, payload));
             }
         }
-        let piece = |(slice, bytes, payload)| Piece { slice, bytes, payload: Bytes::from(payload) };
+        let piece =
+            |(bucket, bytes, payload)| Piece { bucket, bytes, payload: Bytes::from(payload) };
         pieces.into_iter().map(piece).collect()
     }
 }

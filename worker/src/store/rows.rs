@@ -198,14 +198,15 @@ impl Transfer<'_> {
             );
         }
         let mut catalog = self.admit(&keys, !is_pull, verb == Verb::Push)?;
-        let entries = keys.iter().map(|key| catalog.entry(key)).collect::<Result<Vec<_>>>()?;
+        let indices = keys.iter().map(|key| catalog.index(key)).collect::<Result<Vec<_>>>()?;
+        let entries = Vec::from_iter(indices.iter().map(|&index| catalog.at(index)));
         let mut routings = Vec::new();
         for ((entry, ids), array) in entries.iter().zip(ids).zip(&arrays) {
             check(verb, &entry.spec, ids, array.layout())?;
             if verb == Verb::Push {
                 self.check_weight_suits(&entry.spec)?;
             }
-            routings.push(Arc::new(Routing::new(ids, &entry.spec)));
+            routings.push(Arc::new(Routing::new(ids, &entry.spec, catalog.num_shards)));
         }
         if verb != (Verb::Pull { will_wait: false }) {
             catalog.check_not_held(&keys)?;
@@ -214,7 +215,9 @@ impl Transfer<'_> {
             invalid!("key {key} is listed twice in one push; join its ids and rows");
         }
         let updates = match verb {
-            Verb::Push => catalog.check_has_resumed().and_then(|()| catalog.updates(&entries))?,
+            Verb::Push => catalog
+                .check_has_resumed()
+                .and_then(|()| catalog.updates(entries.iter().copied()))?,
             _ => Vec::new(),
         };
         let inputs = Vec::from_iter(arrays.iter().copied().filter(|_| !is_pull).cloned());
@@ -222,27 +225,34 @@ impl Transfer<'_> {
 
         // Nothing fails from here on, so a refused call has changed nothing.
         let op = Op::new("send rows").in_turn(entries.iter().map(|entry| &entry.turn));
-        let op = op.reads(inputs.iter().map(NDArray::var)).priority(self.priority);
+        let op = op.reads(inputs.iter().map(NDArray::var)).priority(self.highest_priority());
         let op = match inputs.iter().all(|input| input.context().is_host()) {
             true => op.property(Property::Async),
             false => op.property(Property::CopyFromDevice),
         };
-        let claim = worker.backlog.claim(arrays.iter().map(|array| array.layout().bytes()));
-        let tables = Vec::from_iter(entries.iter().map(|entry| entry.id));
-        let turn = |(key, update)| self.take_turn(&mut catalog, key, update);
-        let pushes = Vec::from_iter(keys.iter().zip(updates).map(turn));
+        let claim = worker
+            .backlog
+            .claim(arrays.len(), arrays.iter().map(|array| array.layout().bytes()).sum());
+        let tables = Vec::from_iter(
+            entries
+                .iter()
+                .enumerate()
+                .map(|(position, entry)| (entry.id, self.priority_at(position))),
+        );
+        let turn = |(index, update)| self.take_turn(&mut catalog, [index].into_iter(), update);
+        let pushes = Vec::from_iter(indices.into_iter().zip(updates).map(turn));
 
         let (caller, pending, guard) =
             self.handles(&catalog, &keys, claim, is_pull, verb == Verb::Push);
         let caller = caller.routed(routings.clone());
-        let (priority, abstains) = (self.priority, self.weight == 0.0);
+        let abstains = self.weight == 0.0;
         worker.submit(op, caller.clone(), move || {
             let mut pushes = pushes.into_iter();
             let records = |position: usize, repeats| {
                 let rows = gradient::share(&inputs[position])?.lend(Context::Pinned)?;
                 routings[position].records(&rows, repeats)
             };
-            let item = |(position, key)| {
+            let item = |(position, (key, priority))| {
                 let work = match (verb, pushes.next()) {
                     (_, Some(push)) => {
                         RowWork::Push(push, (!abstains).then(|| records(position, Repeats::Add)))
@@ -250,9 +260,9 @@ impl Transfer<'_> {
                     (Verb::Set, _) => RowWork::Set(records(position, Repeats::LastWins)),
                     _ => RowWork::Pull(routings[position].requests()),
                 };
-                RowItem { key, work }
+                RowItem { key, priority, work }
             };
-            Call::Rows { items: tables.into_iter().enumerate().map(item).collect(), priority }
+            Call::Rows(tables.into_iter().enumerate().map(item).collect())
         });
         if is_pull {
             self.receive(

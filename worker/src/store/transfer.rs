@@ -1,21 +1,23 @@
 //! Pushes and pulls: checked, and then queued on the engine behind the work on their arrays.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashMapExt};
 use gradmill_common::engine::{Engine, Op, Property, WaitGuard};
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::protocol::data::Update;
+use gradmill_common::storage::ForeignArrays;
 use gradmill_common::{Result, invalid};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::arguments::{check_layout, pair};
 use super::backlog::Claim;
-use super::catalog::{Catalog, Entry};
+use super::catalog::{Catalog, KeyList};
 use super::compression::Encoder;
-use super::{Arrays, Caller, Few, Keys, Pending, Worker, gradient};
+use super::operands::{Given, Gradients, Operands};
+use super::outputs::Outputs;
+use super::{Arrays, Caller, Few, Keys, Pending, Worker};
 use crate::CallName;
 use crate::client::{Call, Contribution, Delivery, Item};
 
@@ -26,7 +28,9 @@ use crate::client::{Call, Contribution, Delivery, Item};
 #[must_use]
 pub struct Transfer<'w> {
     pub(super) worker: &'w Worker,
-    pub(super) priority: i32,
+    priority: i32,
+    /// One for each key, in place of that.
+    priorities: Option<&'w [i32]>,
     pub(super) weight: f64,
     is_exact: bool,
 }
@@ -39,23 +43,43 @@ enum Verb {
     Broadcast,
 }
 
-/// One key's part in a call.
+impl Verb {
+    fn of(has_values: bool, has_outs: bool) -> Self {
+        match (has_values, has_outs) {
+            (false, true) => Self::Pull,
+            (true, true) => Self::PushPull,
+            (_, false) => Self::Push,
+        }
+    }
+}
+
+/// The part in a call of one key, or of a run of small ones.
 struct Part {
     item: Item,
-    values: Few<NDArray>,
-    outs: Few<NDArray>,
+    /// Those of its keys, among the members of the call's list.
+    places: Range<usize>,
     encoder: Option<Encoder>,
 }
 
 impl<'w> Transfer<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
-        Self { worker, priority: 0, weight: 1.0, is_exact: false }
+        Self { worker, priority: 0, priorities: None, weight: 1.0, is_exact: false }
     }
 
-    /// Larger goes first: in the engine, on the wire and on the servers. It never reorders the
+    /// Larger goes first: in the engine, and on the wire in both directions. It never reorders the
     /// calls on one key. The default is 0.
     pub fn priority(self, priority: i32) -> Self {
-        Self { priority, ..self }
+        Self { priority, priorities: None, ..self }
+    }
+
+    /// A [`priority`](Self::priority) for each key of the call. Small keys that share a bucket go
+    /// together, with the largest of theirs.
+    pub fn priorities(self, priorities: &'w [i32]) -> Self {
+        Self {
+            priorities: Some(priorities),
+            priority: priorities.iter().copied().max().unwrap_or(0),
+            ..self
+        }
     }
 
     /// The factor of these gradients in their rounds, such as the size of the batch. A key with
@@ -73,23 +97,23 @@ impl<'w> Transfer<'w> {
 
     /// See [`Worker::push`].
     pub fn push<'a>(self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
-        self.start(Verb::Push, &keys.into_keys(), Some(&values.into_arrays()), None, false)
+        self.on_arrays(Verb::Push, keys.into_keys(), Some(&values.into_arrays()), None, false)
             .map(drop)
     }
 
     /// See [`Worker::abstain`].
     pub fn abstain(self, keys: impl Keys) -> Result<()> {
-        self.start(Verb::Push, &keys.into_keys(), None, None, false).map(drop)
+        self.on_arrays(Verb::Push, keys.into_keys(), None, None, false).map(drop)
     }
 
     /// See [`Worker::pull`].
     pub fn pull<'a>(self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Delivery> {
-        self.start(Verb::Pull, &keys.into_keys(), None, Some(&outs.into_arrays()), true)?.wait()
+        self.on_arrays(Verb::Pull, keys.into_keys(), None, Some(&outs.into_arrays()), true)?.wait()
     }
 
     /// See [`Worker::pull_async`].
     pub fn pull_async<'a>(self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Pending> {
-        self.start(Verb::Pull, &keys.into_keys(), None, Some(&outs.into_arrays()), false)
+        self.on_arrays(Verb::Pull, keys.into_keys(), None, Some(&outs.into_arrays()), false)
     }
 
     /// See [`Worker::pushpull`].
@@ -110,7 +134,7 @@ impl<'w> Transfer<'w> {
         outs: impl Arrays<'a>,
     ) -> Result<Pending> {
         let (values, outs) = (values.into_arrays(), outs.into_arrays());
-        self.start(Verb::PushPull, &keys.into_keys(), Some(&values), Some(&outs), true)
+        self.on_arrays(Verb::PushPull, keys.into_keys(), Some(&values), Some(&outs), true)
     }
 
     /// See [`Worker::pushpull_async`].
@@ -121,7 +145,34 @@ impl<'w> Transfer<'w> {
         outs: impl Arrays<'a>,
     ) -> Result<Pending> {
         let (values, outs) = (values.into_arrays(), outs.into_arrays());
-        self.start(Verb::PushPull, &keys.into_keys(), Some(&values), Some(&outs), false)
+        self.on_arrays(Verb::PushPull, keys.into_keys(), Some(&values), Some(&outs), false)
+    }
+
+    /// Pushes `values`, pulls into `outs`, or both, with one array for each of some distinct keys. The
+    /// engine knows nothing of the arrays, so the caller must leave them alone until the call is over.
+    #[doc(hidden)]
+    pub fn exchange_borrowed(
+        self,
+        keys: &Arc<KeyList>,
+        values: Option<ForeignArrays>,
+        outs: Option<ForeignArrays>,
+        will_wait: bool,
+    ) -> Result<Pending> {
+        let verb = Verb::of(values.is_some(), outs.is_some());
+        self.start(verb, keys, values.map(Given::Borrowed), outs.map(Given::Borrowed), will_wait)
+    }
+
+    /// The same for arrays of the engine, of which a key may have several.
+    #[doc(hidden)]
+    pub fn exchange_arrays(
+        self,
+        keys: &Arc<KeyList>,
+        values: Option<&[&NDArray]>,
+        outs: Option<&[&NDArray]>,
+        will_wait: bool,
+    ) -> Result<Pending> {
+        let verb = Verb::of(values.is_some(), outs.is_some());
+        self.start(verb, keys, values.map(Given::Arrays), outs.map(Given::Arrays), will_wait)
     }
 
     pub(super) fn broadcast(
@@ -131,66 +182,152 @@ impl<'w> Transfer<'w> {
         outs: Vec<&NDArray>,
     ) -> Result<Delivery> {
         let from_here = self.weight(if self.worker.rank() == 0 { 1.0 } else { 0.0 });
-        from_here.exact().start(Verb::Broadcast, &keys, Some(&values), Some(&outs), true)?.wait()
+        from_here.exact().on_arrays(Verb::Broadcast, keys, Some(&values), Some(&outs), true)?.wait()
+    }
+
+    fn on_arrays(
+        self,
+        verb: Verb,
+        keys: Vec<Key>,
+        values: Option<&[&NDArray]>,
+        outs: Option<&[&NDArray]>,
+        will_wait: bool,
+    ) -> Result<Pending> {
+        if verb != Verb::Pull {
+            self.worker.check_is_member()?;
+        }
+        self.start(
+            verb,
+            &self.worker.look_up(keys)?,
+            values.map(Given::Arrays),
+            outs.map(Given::Arrays),
+            will_wait,
+        )
     }
 
     /// With `will_wait`, it also refuses a call whose wait could never end.
     fn start(
         self,
         verb: Verb,
-        keys: &[Key],
-        values: Option<&[&NDArray]>,
-        outs: Option<&[&NDArray]>,
+        list: &Arc<KeyList>,
+        values: Option<Given<'_>>,
+        outs: Option<Given<'_>>,
         will_wait: bool,
     ) -> Result<Pending> {
-        let worker = self.worker;
-        if self.is_exact && verb != Verb::Pull && !worker.takes_part(keys)? {
-            return self.start(Verb::Pull, keys, None, outs, will_wait);
+        let (worker, keys, pushes) = (self.worker, list.keys(), verb != Verb::Pull);
+        if self.is_exact && pushes && !worker.takes_part(keys)? {
+            return self.start(Verb::Pull, list, None, outs, will_wait);
         }
-        let mut catalog = self.admit(keys, verb != Verb::Pull, verb == Verb::Push)?;
-        if verb != Verb::Pull && !self.is_exact {
+        let mut catalog = self.admit(keys, pushes, verb == Verb::Push)?;
+        if pushes && !self.is_exact {
             catalog.check_has_resumed()?;
         }
-        let (entries, mut parts) = gather(&catalog, keys, values, outs)?;
-        let updates = self.check(&catalog, verb, keys, &entries, will_wait)?;
-        for (part, entry) in parts.iter_mut().zip(&entries).filter(|_| !self.is_exact) {
-            (part.encoder, part.item.pull_codec) = catalog.codecs(entry);
-        }
-        let inputs = || parts.iter().flat_map(|part| &part.values);
-        inputs().try_for_each(NDArray::check_readable)?;
+        let values = values.map(|values| values.check(&catalog, list)).transpose()?;
+        let outs = outs.map(|outs| outs.check(&catalog, list)).transpose()?;
+        let runs = catalog.runs(list, pushes, self.is_exact);
+        let mut updates = self.check(&catalog, verb, list, &runs, will_wait)?.into_iter();
+        values.iter().flat_map(Operands::arrays).try_for_each(NDArray::check_readable)?;
 
         // Nothing fails from here on, so a refused call has changed nothing.
-        let is_read = |part: &&Part| part.values.len() > 1 || part.encoder.is_some();
-        let read = parts.iter().filter(is_read).flat_map(|part| &part.values);
-        let op = Op::new("send")
-            .in_turn(entries.iter().map(|entry| &entry.turn))
-            .reads(inputs().map(NDArray::var))
-            .priority(self.priority);
-        let op = match inputs().all(|value| value.context().is_host()) {
-            true => op.touches(read.map(|value| value.layout().bytes()).sum()),
-            false => op.property(Property::CopyFromDevice),
+        let priorities = self.priorities_by_place(list);
+        let part = |places: Range<usize>| {
+            let (members, pull) = (&list.members[places.clone()], outs.is_some());
+            let first = catalog.at(members[0].index);
+            let (encoder, pull_codec) =
+                if self.is_exact { (None, None) } else { catalog.codecs(first) };
+            let priority = priorities
+                .get(places.clone())
+                .and_then(|each| each.iter().copied().max())
+                .unwrap_or(self.priority);
+            let item = Item {
+                key: first.id,
+                keys: members.len() as u32,
+                priority,
+                push: None,
+                pull,
+                pull_codec,
+            };
+            let push = updates.next().map(|update| {
+                self.take_turn(&mut catalog, members.iter().map(|member| member.index), update)
+            });
+            Part { item: Item { push, ..item }, places, encoder }
         };
-        let claim = worker.backlog.claim(entries.iter().map(|entry| entry.spec.layout.bytes()));
-        let specs: Vec<_> = entries.iter().map(|entry| entry.spec.clone()).collect();
-        for ((part, spec), update) in parts.iter_mut().zip(specs).zip(updates) {
-            part.values.retain(|_| self.weight != 0.0);
-            part.item.push = Some(self.take_turn(&mut catalog, &spec.key, update));
-        }
-
+        let parts = Vec::from_iter(runs.into_iter().map(part));
+        let claim = worker.backlog.claim(list.members.len(), list.bytes);
         let (caller, pending, guard) =
             self.handles(&catalog, keys, claim, outs.is_some(), verb == Verb::Push);
-        let outputs =
-            outs.map(|_| parts.iter_mut().map(|part| std::mem::take(&mut part.outs)).collect());
-        let sums_on_device = worker.sums_on_device;
-        worker.submit(op, caller.clone(), move || Call::Exchange {
-            items: parts.into_iter().map(|part| part.into_item(sums_on_device)).collect(),
-            priority: self.priority,
-        });
-        // Queued second, as an array may be both a gradient and an output.
-        if let Some(outputs) = outputs {
-            self.receive(caller, outputs, guard);
+        self.send(&catalog, list, parts, values.filter(|_| self.weight != 0.0), caller.clone());
+        match outs {
+            // Queued second, as an array may be both a gradient and an output.
+            Some(Operands::Arrays(outputs)) => self.receive(caller, outputs, guard),
+            Some(Operands::Borrowed(arrays, list)) => {
+                caller.attach(Ok(Outputs::borrowed(arrays, list)))
+            }
+            None => {}
         }
         Ok(pending)
+    }
+
+    /// Hands the call to the driver: at once if it waits for nothing, and otherwise through the engine.
+    fn send(
+        self,
+        catalog: &Catalog,
+        list: &KeyList,
+        parts: Vec<Part>,
+        values: Option<Operands>,
+        caller: Caller,
+    ) {
+        let (worker, inputs) = (self.worker, || values.iter().flat_map(Operands::arrays));
+        // The caller of a borrowed array can spare the time to pack small keys, but not to compress.
+        let is_encoded = values.is_some() && parts.iter().any(|part| part.encoder.is_some());
+        let op =
+            (inputs().next().is_some() || is_encoded || !worker.is_engine_clear()).then(|| {
+                let turns = list.members.iter().map(|member| &catalog.at(member.index).turn);
+                let op = Op::new("send")
+                    .in_turn(turns)
+                    .reads(inputs().map(NDArray::var))
+                    .priority(self.priority);
+                let is_copied = is_encoded
+                    || parts.len() < list.members.len()
+                    || inputs().count() > list.members.len();
+                match inputs().all(|value| value.context().is_host()) {
+                    true => op.touches(if is_copied { list.bytes } else { 0 }),
+                    false => op.property(Property::CopyFromDevice),
+                }
+            });
+        let gradients = values.map(|values| Gradients::new(values, worker.sums_on_device));
+        let prepare = move || {
+            Call::Exchange(
+                parts.into_iter().map(|part| part.into_item(gradients.as_ref())).collect(),
+            )
+        };
+        match op {
+            Some(op) => worker.submit(op, caller, prepare),
+            None => {
+                worker.driver.threads.add_current();
+                worker.driver.calls.send(prepare(), caller);
+            }
+        }
+    }
+
+    /// Empty if all keys have the same priority.
+    fn priorities_by_place(self, list: &KeyList) -> Vec<i32> {
+        let Some(priorities) = self.priorities else { return Vec::new() };
+        let mut by_place = vec![i32::MIN; list.members.len()];
+        for (&place, &priority) in list.places.iter().zip(priorities) {
+            by_place[place] = by_place[place].max(priority);
+        }
+        by_place
+    }
+
+    /// That of the key at this position in the call.
+    pub(super) fn priority_at(self, position: usize) -> i32 {
+        self.priorities.map_or(self.priority, |priorities| priorities[position])
+    }
+
+    /// The largest of any key.
+    pub(super) fn highest_priority(self) -> i32 {
+        self.priority
     }
 
     /// Checks the caller and the weight, holds a plain push back while the backlog is full, and
@@ -206,6 +343,15 @@ impl<'w> Transfer<'w> {
         }
         if self.weight != 0.0 && !(self.weight > 0.0 && (self.weight as f32).is_normal()) {
             invalid!("the weight of a push must be 0 or a positive f32, not {:?}", self.weight);
+        }
+        if let Some(priorities) =
+            self.priorities.filter(|priorities| priorities.len() != keys.len())
+        {
+            invalid!(
+                "got {} keys and {} priorities; give one for each key, or one for all",
+                keys.len(),
+                priorities.len()
+            );
         }
         if is_plain_push && self.worker.backlog.is_full() {
             let _name = CallName::set("push");
@@ -223,17 +369,24 @@ impl<'w> Transfer<'w> {
         Ok(())
     }
 
-    /// Counts a push of `key`. Its gradient is filled in later, on the engine.
+    /// Counts a push of the keys at these `indices` of the catalog, which are one key or a run. The
+    /// gradient is filled in later, once it is ready.
     pub(super) fn take_turn(
         self,
         catalog: &mut Catalog,
-        key: &Key,
+        indices: impl Iterator<Item = usize> + Clone,
         update: Update,
     ) -> Contribution {
-        let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
-        let position = self.is_exact.then(|| catalog.position_of_collective(key)).flatten();
-        let group = catalog.count_push(key, &update);
-        let step = catalog.entry(key).map_or(0, |entry| entry.pushes);
+        let (weight, first) = (
+            if self.weight == 0.0 { 1.0 } else { self.weight },
+            indices.clone().next().unwrap_or(0),
+        );
+        let position = self
+            .is_exact
+            .then(|| catalog.position_of_collective(&catalog.at(first).spec.key))
+            .flatten();
+        let group = indices.filter_map(|index| catalog.count_push(index, &update)).last();
+        let step = catalog.at(first).pushes;
         Contribution { gradient: Ok(None), codec: None, weight, step, position, group, update }
     }
 
@@ -267,71 +420,37 @@ impl<'w> Transfer<'w> {
             .filter_map(|out| guard.clone().map(|guard| (out.var().clone(), guard)))
             .collect();
         Engine::global().push_async(op.touches(0).essential(), move |ticket| {
-            caller.attach(ticket.start(), &outputs)
+            caller.attach(Outputs::take(ticket.start(), &outputs))
         });
         guarded.into_iter().for_each(|(var, guard)| var.guard_waits(guard));
     }
 
-    /// Returns the update of each entry, or none for a pull.
+    /// Returns the update of each run, or none for a pull.
     fn check(
         self,
         catalog: &Catalog,
         verb: Verb,
-        keys: &[Key],
-        entries: &[&Entry],
+        list: &KeyList,
+        runs: &[Range<usize>],
         will_wait: bool,
     ) -> Result<Vec<Update>> {
+        let firsts = || runs.iter().map(|run| catalog.at(list.members[run.start].index));
         if verb != Verb::Pull || will_wait {
-            catalog.check_not_held(keys)?;
+            catalog.check_not_held(list.keys())?;
         }
         if verb != Verb::Pull {
-            entries.iter().try_for_each(|entry| self.check_weight_suits(&entry.spec))?;
+            firsts().try_for_each(|entry| self.check_weight_suits(&entry.spec))?;
         }
-        match verb {
-            Verb::Pull => Ok(Vec::new()),
-            Verb::Broadcast => Ok(vec![Update::Broadcast; entries.len()]),
-            Verb::PushPull if will_wait => {
-                catalog.check_completes_groups(keys).and_then(|()| catalog.updates(entries))
-            }
-            Verb::Push | Verb::PushPull => catalog.updates(entries),
+        let updates = match verb {
+            Verb::Pull => Vec::new(),
+            Verb::Broadcast => vec![Update::Broadcast; runs.len()],
+            Verb::Push | Verb::PushPull => catalog.updates(firsts())?,
+        };
+        if will_wait && updates.iter().any(|update| update.norm_clipping().is_some()) {
+            catalog.check_completes_groups(list.keys())?;
         }
+        Ok(updates)
     }
-}
-
-/// The distinct keys of a call, each with its arrays, which are checked against it.
-fn gather<'t>(
-    catalog: &'t Catalog,
-    keys: &[Key],
-    values: Option<&[&NDArray]>,
-    outs: Option<&[&NDArray]>,
-) -> Result<(Vec<&'t Entry>, Vec<Part>)> {
-    let (mut entries, mut parts) = (Vec::with_capacity(keys.len()), Vec::with_capacity(keys.len()));
-    let mut positions = HashMap::with_capacity(keys.len());
-    let mut position = |key| {
-        let entry = catalog.entry(key)?;
-        Ok(*positions.entry(entry.id).or_insert_with(|| {
-            entries.push(entry);
-            let item = Item { key: entry.id, push: None, pull: outs.is_some(), pull_codec: None };
-            parts.push(Part { item, values: Few::new(), outs: Few::new(), encoder: None });
-            parts.len() - 1
-        }))
-    };
-    let positions: Vec<_> = keys.iter().map(&mut position).collect::<Result<_>>()?;
-
-    let mut attach = |arrays: Option<&[&NDArray]>, list: fn(&mut Part) -> &mut Few<NDArray>| {
-        let Some(arrays) = arrays else { return Ok(()) };
-        for ((key, array), &position) in pair(keys, arrays)?.zip(positions.iter().cycle()) {
-            if entries[position].spec.table.is_some() {
-                invalid!("key {key} is a table; use pull_rows, push_rows and set_rows");
-            }
-            check_layout(key, &entries[position].spec.layout, array)?;
-            list(&mut parts[position]).push(array.clone());
-        }
-        Ok(())
-    };
-    attach(values, |part| &mut part.values)?;
-    attach(outs, |part| &mut part.outs)?;
-    Ok((entries, parts))
 }
 
 /// Refuses a wait for as long as one of these rounds of `clip_norm` groups is pushed only in part.
@@ -347,15 +466,21 @@ fn guard_against_partial_groups(
 }
 
 impl Part {
-    /// Runs on the engine, once the values are ready.
-    fn into_item(mut self, sums_on_device: bool) -> Item {
-        if let Some(push) = &mut self.item.push {
-            push.gradient = gradient::of(&self.values, sums_on_device);
-            if let (Ok(Some(exact)), Some(encoder)) = (&push.gradient, self.encoder) {
-                (push.gradient, push.codec) =
-                    (encoder.encode(exact, push.weight).map(Some), Some(encoder.codec));
-            }
-        }
+    /// Runs once the values are ready. Without any, a push abstains.
+    fn into_item(mut self, gradients: Option<&Gradients>) -> Item {
+        let Some((push, gradients)) = self.item.push.as_mut().zip(gradients) else {
+            return self.item;
+        };
+        push.gradient = gradients.of_run(self.places).and_then(|exact| {
+            // An optimizer skips a round that has overflowed, and says so. A plain sum would keep the
+            // infinity, so its push goes uncompressed instead.
+            let must_fit = !matches!(push.update, Update::Optimizer(_));
+            let coded =
+                self.encoder.as_ref().map(|encoder| encoder.encode(&exact, push.weight, must_fit));
+            let coded = coded.transpose()?.flatten();
+            push.codec = coded.as_ref().and(self.encoder).map(|encoder| encoder.codec);
+            Ok(Some(coded.unwrap_or(exact)))
+        });
         self.item
     }
 }

@@ -3,8 +3,9 @@
 //! Each kernel is one plain loop. pulp compiles it for every instruction set of the architecture
 //! (AVX-512, AVX2 or NEON, and the baseline) and picks one at run time. Rust neither reorders nor
 //! fuses floating-point operations, so all of them give the same bits. A kernel uses one thread:
-//! the engine spreads the slices over the cores.
+//! a server spreads its buckets over the cores.
 
+mod magnitude;
 mod map;
 mod sum;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use pulp::{Arch, Simd, WithSimd};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+pub use self::magnitude::magnitude;
 pub(crate) use self::sum::unaligned;
 use super::{Cast, Context, Device, Map, RowSource, Sum, Update};
 use crate::Result;
@@ -75,6 +77,19 @@ pub fn update_rows(step: Step, dtype: DType, rows: &mut dyn RowSource) -> Result
     }
 }
 
+/// The sum of the squares of some aligned f32 or f64 in host memory.
+pub fn squared_norm(dtype: DType, values: &[u8]) -> f64 {
+    squared_norm_with(Arch::new(), dtype, values)
+}
+
+fn squared_norm_with(arch: Arch, dtype: DType, values: &[u8]) -> f64 {
+    match dtype {
+        _ if values.is_empty() => 0.0,
+        DType::F64 => vectorized!(arch, sum::squared_norm::<f64>(bytemuck::cast_slice(values))),
+        _ => vectorized!(arch, sum::squared_norm::<f32>(bytemuck::cast_slice(values))),
+    }
+}
+
 impl Device for Cpu {
     fn name(&self) -> &str {
         match self.arch {
@@ -102,9 +117,8 @@ impl Device for Cpu {
     }
 
     fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {
-        let norm = |&(dtype, block): &(DType, &Block)| match dtype {
-            DType::F64 => vectorized!(self.arch, sum::squared_norm::<f64>(block)),
-            _ => vectorized!(self.arch, sum::squared_norm::<f32>(block)),
+        let norm = |&(dtype, block): &(DType, &Block)| {
+            Ok(squared_norm_with(self.arch, dtype, block.bytes()?))
         };
         blocks.iter().map(norm).collect()
     }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use crate::Result;
 use crate::device::{Sum, Term};
 use crate::dtype::{Element, Number};
-use crate::storage::Block;
 
 /// All terms are added to one tile before the next, so the total stays in the first-level cache.
 const TILE: usize = 2048;
@@ -80,12 +79,12 @@ pub(super) fn sum<E: Element>(sum: &mut Sum<'_>) -> Result<bool> {
 }
 
 #[inline(always)]
-pub(super) fn squared_norm<N: Number>(values: &Block) -> Result<f64> {
+pub(super) fn squared_norm<N: Number>(values: &[N]) -> f64 {
     // A fixed number of running sums gives one order of additions, for a vector of any width and
     // for a GPU's group of threads.
     const SUMS: usize = 1024;
     let mut sums = [0.0; SUMS];
-    for chunk in values.elements::<N>()?.chunks(SUMS) {
+    for chunk in values.chunks(SUMS) {
         for (sum, value) in sums.iter_mut().zip(chunk) {
             *sum += value.to_f64() * value.to_f64();
         }
@@ -96,5 +95,5 @@ pub(super) fn squared_norm<N: Number>(values: &Block) -> Result<f64> {
             *low += *high;
         }
     }
-    Ok(sums[0])
+    sums[0]
 }

@@ -153,7 +153,7 @@ mod tests {
 
     fn large(filler: u8) -> pb::Replies {
         let value = Some(vec![filler; SMALLEST_BYTES].into());
-        let kind = Some(pb::reply::Kind::Slice(pb::SliceReply { value, ..Default::default() }));
+        let kind = Some(pb::reply::Kind::Bucket(pb::BucketReply { value, ..Default::default() }));
         pb::Replies { replies: vec![pb::Reply { kind }], ..Default::default() }
     }
 

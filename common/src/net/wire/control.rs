@@ -29,6 +29,8 @@ pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::
             num_workers: hello.num_workers,
             num_servers: hello.num_servers,
             address: hello.address,
+            threads: hello.threads,
+            cores: hello.cores,
             process: hello.process,
         }),
         ToScheduler::Heartbeat(Activity { progress, waits, call, blocked_on, parked }) => {
@@ -73,6 +75,8 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 num_workers: hello.num_workers,
                 num_servers: hello.num_servers,
                 address: hello.address,
+                threads: hello.threads,
+                cores: hello.cores,
                 process: hello.process,
             }),
             Kind::Heartbeat(pb::Heartbeat { progress, waits, call, blocked_on, parked }) => {
@@ -196,7 +200,7 @@ fn encode_ask(ask: Ask) -> ask::Kind {
         Ask::Suspect { incarnation, cause } => {
             ask::Kind::Suspect(pb::Suspect { incarnation, cause })
         }
-        Ask::Copied { share, term } => ask::Kind::Copied(pb::Copied { share, term }),
+        Ask::Copied { shard, term } => ask::Kind::Copied(pb::Copied { shard, term }),
         Ask::ListKeys { from } => ask::Kind::ListKeys(from),
         Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
         Ask::Left => ask::Kind::Left(pb::Empty {}),
@@ -217,7 +221,7 @@ fn decode_ask(ask: ask::Kind) -> Result<Ask> {
         ask::Kind::Suspect(pb::Suspect { incarnation, cause }) => {
             Ask::Suspect { incarnation, cause }
         }
-        ask::Kind::Copied(pb::Copied { share, term }) => Ask::Copied { share, term },
+        ask::Kind::Copied(pb::Copied { shard, term }) => Ask::Copied { shard, term },
         ask::Kind::ListKeys(from) => Ask::ListKeys { from },
         ask::Kind::Leaving(_) => Ask::Leaving,
         ask::Kind::Left(_) => Ask::Left,
@@ -226,7 +230,7 @@ fn decode_ask(ask: ask::Kind) -> Result<Ask> {
 }
 
 fn encode_answer(answer: Answer) -> answer::Kind {
-    let placement = |Placement { id, servers, owned }| pb::Placement { id, servers, owned };
+    let placement = |Placement { id, shards, owned }| pb::Placement { id, shards, owned };
     match answer {
         Answer::Done => answer::Kind::Done(pb::Empty {}),
         Answer::Placed(keys) => {
@@ -253,7 +257,7 @@ fn encode_answer(answer: Answer) -> answer::Kind {
 }
 
 fn decode_answer(answer: answer::Kind) -> Result<Answer> {
-    let placement = |pb::Placement { id, servers, owned }| Placement { id, servers, owned };
+    let placement = |pb::Placement { id, shards, owned }| Placement { id, shards, owned };
     Ok(match answer {
         answer::Kind::Done(_) => Answer::Done,
         answer::Kind::Placed(placed) => {

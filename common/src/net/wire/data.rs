@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use gradmill_proto::cluster::{
-    self as pb, attend, command_reply, outcome, push, reply, request, slice_request,
+    self as pb, attend, bucket_request, command_reply, outcome, push, reply, request, sender,
 };
 
 use super::types::{decode_spec, encode_spec, enumeration};
 use super::{Result, log, malformed, required};
 use crate::codec::Codec;
+use crate::key::MAX_BUCKET_KEYS;
 use crate::net::shared::Offer;
 use crate::net::{Batch, Credential, MAX_STREAMS};
 use crate::optim::{Settings, Step};
 use crate::protocol::data::*;
+use crate::protocol::magnitude::Magnitude;
 
 enumeration!(
     encode_some_codec,
@@ -38,7 +40,7 @@ fn decode_pull_codec(number: i32) -> Result<Option<Codec>> {
 #[allow(missing_docs)]
 pub struct Opening {
     pub sender: Sender,
-    /// Which of its sender's streams to the server it is, and how many there are.
+    /// Which of its sender's streams to the shard it is, and how many there are.
     pub stream: usize,
     pub streams: usize,
     pub offer: Option<Offer>,
@@ -56,8 +58,13 @@ pub fn encode_requests(
     let optimizers = optimizers.iter().map(|settings| (**settings).into()).collect();
     let mut message = pb::Requests { requests, optimizers, ..Default::default() };
     if batch.is_first {
-        let Sender { job, term, share, rank, incarnation: _ } = opening.sender;
-        message.sender = Some(pb::Sender { job, term, share, rank, credential });
+        let Sender { job, term, shard, peer, incarnation: _ } = opening.sender;
+        let peer = Some(match peer {
+            Peer::Worker(rank) => sender::Peer::Worker(rank),
+            Peer::Reader(_) => sender::Peer::Reader(pb::Empty {}),
+            Peer::Primary => sender::Peer::Primary(pb::Empty {}),
+        });
+        message.sender = Some(pb::Sender { job, term, shard, peer, credential });
         (message.stream, message.streams) = (opening.stream as u32, opening.streams as u32);
         message.shared_memory.clone_from(&opening.offer);
     }
@@ -66,13 +73,18 @@ pub fn encode_requests(
 
 /// Reads the first message of a stream, but for its requests.
 pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
-    let pb::Sender { job, term, share, rank, credential } = required(message.sender, "sender")?;
+    let pb::Sender { job, term, shard, peer, credential } = required(message.sender, "sender")?;
+    let peer = match required(peer, "peer")? {
+        sender::Peer::Worker(rank) => Peer::Worker(rank),
+        sender::Peer::Reader(_) => Peer::Reader(0),
+        sender::Peer::Primary(_) => Peer::Primary,
+    };
     let (stream, streams) = (message.stream as usize, message.streams.max(1) as usize);
     if stream >= streams || streams > MAX_STREAMS {
         return Err(malformed(format_args!("there is no stream {stream} of {streams}")));
     }
     let sender =
-        Sender { job, term, share, rank, incarnation: Credential(credential).incarnation() };
+        Sender { job, term, shard, peer, incarnation: Credential(credential).incarnation() };
     Ok(Opening { sender, stream, streams, offer: message.shared_memory.clone() })
 }
 
@@ -102,84 +114,123 @@ pub fn decode_replies(message: pb::Replies) -> Result<(u64, Vec<Reply>)> {
     Ok((message.received_bytes, message.replies.into_iter().map(decode).collect::<Result<_>>()?))
 }
 
-pub(super) fn encode_slice(SliceId { key, index }: SliceId) -> Option<pb::Slice> {
-    Some(pb::Slice { key, index })
+pub(super) fn encode_bucket(BucketId { key, index }: BucketId, keys: u32) -> Option<pb::Bucket> {
+    Some(pb::Bucket { key, index, more_keys: keys - 1 })
 }
 
-pub(super) fn decode_slice(slice: Option<pb::Slice>) -> Result<SliceId> {
-    required(slice, "slice").map(|pb::Slice { key, index }| SliceId { key, index })
+/// Also returns the number of its keys.
+pub(super) fn decode_bucket(bucket: Option<pb::Bucket>) -> Result<(BucketId, u32)> {
+    let pb::Bucket { key, index, more_keys } = required(bucket, "bucket")?;
+    let is_run = index == 0 && (more_keys as usize) < MAX_BUCKET_KEYS;
+    match (more_keys == 0 || is_run) && key < KeyId::MAX - more_keys {
+        true => Ok((BucketId { key, index }, more_keys + 1)),
+        false => Err(malformed("no bucket has those keys")),
+    }
+}
+
+fn encode_fragment(Fragment { bucket, ticket, bytes }: Fragment) -> pb::Fragment {
+    pb::Fragment { bucket: encode_bucket(bucket, 1), ticket, bytes }
+}
+
+fn decode_fragment(pb::Fragment { bucket, ticket, bytes }: pb::Fragment) -> Result<Fragment> {
+    Ok(Fragment { bucket: decode_bucket(bucket)?.0, ticket, bytes })
+}
+
+fn encode_operation(op: Operation, optimizers: &mut Vec<Arc<Settings>>) -> bucket_request::Kind {
+    use bucket_request::Kind;
+    match op {
+        Operation::Init { spec, value, state_slots } => {
+            Kind::Init(pb::Init { spec: Some(encode_spec(&spec)), value, state_slots })
+        }
+        Operation::Push(push) => Kind::Push(pb::Push {
+            round: push.round,
+            step: push.step,
+            position: push.position,
+            weight: push.weight,
+            pull: push.pull,
+            update: Some(encode_update(push.update, optimizers)),
+            gradient: push.gradient,
+            form: match push.form {
+                Form::Dense => None,
+                Form::Rows => Some(push::Form::Rows(pb::Empty {})),
+                Form::Coded(codec) => Some(push::Form::Codec(encode_some_codec(codec))),
+            },
+            magnitude: push.magnitude.as_ref().map(Magnitude::get),
+            pull_codec: encode_codec(push.pull_codec),
+        }),
+        Operation::Pull { codec, before } => {
+            Kind::Pull(pb::Pull { codec: encode_codec(codec), before })
+        }
+        Operation::Survey { reach } => Kind::Survey(reach),
+        Operation::Rows { verb: RowVerb::Pull, payload } => Kind::PullRows(payload),
+        Operation::Rows { verb: RowVerb::Seed, payload } => Kind::SeedRows(payload),
+        Operation::Rows { verb: RowVerb::Set, payload } => Kind::SetRows(payload),
+        Operation::Remove => Kind::Remove(pb::Empty {}),
+    }
+}
+
+fn decode_operation(kind: bucket_request::Kind, optimizers: &[Arc<Settings>]) -> Result<Operation> {
+    use bucket_request::Kind;
+    Ok(match kind {
+        Kind::Init(pb::Init { spec, value, state_slots }) => Operation::Init {
+            spec: decode_spec(spec)?,
+            value,
+            state_slots: decode_state_slots(state_slots)?,
+        },
+        Kind::Push(push) => Operation::Push(Push {
+            round: push.round,
+            step: push.step,
+            position: push.position,
+            gradient: push.gradient,
+            form: match push.form {
+                None => Form::Dense,
+                Some(push::Form::Rows(_)) => Form::Rows,
+                Some(push::Form::Codec(codec)) => Form::Coded(decode_some_codec(codec)?),
+            },
+            magnitude: push.magnitude.map(decode_magnitude).transpose()?.map(Magnitude::Known),
+            weight: push.weight,
+            update: decode_update(required(push.update, "update")?, optimizers)?,
+            pull: push.pull,
+            pull_codec: decode_pull_codec(push.pull_codec)?,
+        }),
+        Kind::Pull(pb::Pull { codec, before }) => {
+            Operation::Pull { codec: decode_pull_codec(codec)?, before }
+        }
+        Kind::Survey(reach) => Operation::Survey { reach },
+        Kind::PullRows(payload) => Operation::Rows { verb: RowVerb::Pull, payload },
+        Kind::SeedRows(payload) => Operation::Rows { verb: RowVerb::Seed, payload },
+        Kind::SetRows(payload) => Operation::Rows { verb: RowVerb::Set, payload },
+        Kind::Remove(_) => Operation::Remove,
+    })
+}
+
+fn decode_magnitude(magnitude: f64) -> Result<f64> {
+    if magnitude >= 0.0 {
+        Ok(magnitude)
+    } else {
+        Err(malformed(format_args!("{magnitude} is no magnitude")))
+    }
 }
 
 fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> request::Kind {
     match request {
-        Request::Slice { slice, ticket, priority, op } => {
-            let kind = match op {
-                SliceOp::Init { spec, value, state_slots } => slice_request::Kind::Init(pb::Init {
-                    spec: Some(encode_spec(&spec)),
-                    value,
-                    state_slots,
-                }),
-                SliceOp::Push(Push {
-                    round,
-                    step,
-                    position,
-                    gradient,
-                    form,
-                    weight,
-                    update,
-                    pull,
-                    pull_codec,
-                }) => {
-                    let pull_codec = encode_codec(pull_codec);
-                    let form = match form {
-                        Form::Dense => None,
-                        Form::Rows => Some(push::Form::Rows(pb::Empty {})),
-                        Form::Coded(codec) => Some(push::Form::Codec(encode_some_codec(codec))),
-                    };
-                    let update = Some(encode_update(update, optimizers));
-                    slice_request::Kind::Push(pb::Push {
-                        round,
-                        step,
-                        position,
-                        weight,
-                        pull,
-                        update,
-                        gradient,
-                        form,
-                        pull_codec,
-                    })
-                }
-                SliceOp::Pull { codec, before } => {
-                    slice_request::Kind::Pull(pb::Pull { codec: encode_codec(codec), before })
-                }
-                SliceOp::Survey { reach } => slice_request::Kind::Survey(reach),
-                SliceOp::Rows { verb: RowVerb::Stage { is_first: true }, payload } => {
-                    slice_request::Kind::StageFirstRows(payload)
-                }
-                SliceOp::Rows { verb: RowVerb::Pull, payload } => {
-                    slice_request::Kind::PullRows(payload)
-                }
-                SliceOp::Rows { verb: RowVerb::Seed, payload } => {
-                    slice_request::Kind::SeedRows(payload)
-                }
-                SliceOp::Rows { verb: RowVerb::Set, payload } => {
-                    slice_request::Kind::SetRows(payload)
-                }
-                SliceOp::Rows { verb: RowVerb::Stage { is_first: false }, payload } => {
-                    slice_request::Kind::StageRows(payload)
-                }
-                SliceOp::Remove => slice_request::Kind::Remove(pb::Empty {}),
-            };
-            request::Kind::Slice(pb::SliceRequest {
-                slice: encode_slice(slice),
-                ticket,
-                priority,
-                kind: Some(kind),
+        Request::Bucket { bucket, keys, ticket, priority, op } => {
+            let (bucket, kind) =
+                (encode_bucket(bucket, keys), Some(encode_operation(op, optimizers)));
+            request::Kind::Bucket(pb::BucketRequest { bucket, ticket, priority, kind })
+        }
+        Request::Verdict { bucket, round, verdict } => {
+            let outcome = encode_outcome(match verdict {
+                Verdict::Commit(commit) => Outcome::Committed(commit),
+                Verdict::Skip(outcome) => outcome,
+            });
+            request::Kind::Verdict(pb::RoundVerdict {
+                bucket: encode_bucket(bucket, 1),
+                round,
+                outcome,
             })
         }
-        Request::Release { slice, round, scale } => {
-            request::Kind::Release(pb::Release { slice: encode_slice(slice), round, scale })
-        }
+        Request::Fragment(fragment) => request::Kind::Fragment(encode_fragment(fragment)),
         Request::Attend { version, attendance } => {
             let rounds = match attendance {
                 Attendance::Absent => attend::Rounds::Absent(pb::Empty {}),
@@ -234,74 +285,27 @@ pub(super) fn decode_state_slots(slots: u32) -> Result<u32> {
 
 fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Result<Request> {
     Ok(match request {
-        request::Kind::Slice(pb::SliceRequest { slice, ticket, priority, kind }) => {
-            let op = match required(kind, "operation")? {
-                slice_request::Kind::Init(pb::Init { spec, value, state_slots }) => SliceOp::Init {
-                    spec: decode_spec(spec)?,
-                    value,
-                    state_slots: decode_state_slots(state_slots)?,
-                },
-                slice_request::Kind::Push(pb::Push {
-                    round,
-                    step,
-                    position,
-                    weight,
-                    pull,
-                    update,
-                    gradient,
-                    form,
-                    pull_codec,
-                }) => {
-                    let update = decode_update(required(update, "update")?, optimizers)?;
-                    let pull_codec = decode_pull_codec(pull_codec)?;
-                    let form = match form {
-                        None => Form::Dense,
-                        Some(push::Form::Rows(_)) => Form::Rows,
-                        Some(push::Form::Codec(codec)) => Form::Coded(decode_some_codec(codec)?),
-                    };
-                    SliceOp::Push(Push {
-                        round,
-                        step,
-                        position,
-                        gradient,
-                        form,
-                        weight,
-                        update,
-                        pull,
-                        pull_codec,
-                    })
+        request::Kind::Bucket(pb::BucketRequest { bucket, ticket, priority, kind }) => {
+            let (bucket, keys) = decode_bucket(bucket)?;
+            let op = decode_operation(required(kind, "operation")?, optimizers)?;
+            if keys > 1 && !op.suits_runs() {
+                return Err(malformed("only a dense, exact push or pull has several keys"));
+            }
+            Request::Bucket { bucket, keys, ticket, priority, op }
+        }
+        request::Kind::Verdict(pb::RoundVerdict { bucket, round, outcome }) => {
+            let verdict = match decode_outcome(outcome) {
+                Outcome::Committed(commit) if (0.0..=1.0).contains(&commit.scale) => {
+                    Verdict::Commit(commit)
                 }
-                slice_request::Kind::Pull(pb::Pull { codec, before }) => {
-                    SliceOp::Pull { codec: decode_pull_codec(codec)?, before }
+                outcome @ (Outcome::NotFinite { .. } | Outcome::Skipped(_)) => {
+                    Verdict::Skip(outcome)
                 }
-                slice_request::Kind::Survey(reach) => SliceOp::Survey { reach },
-                slice_request::Kind::StageFirstRows(payload) => {
-                    SliceOp::Rows { verb: RowVerb::Stage { is_first: true }, payload }
-                }
-                slice_request::Kind::PullRows(payload) => {
-                    SliceOp::Rows { verb: RowVerb::Pull, payload }
-                }
-                slice_request::Kind::SeedRows(payload) => {
-                    SliceOp::Rows { verb: RowVerb::Seed, payload }
-                }
-                slice_request::Kind::SetRows(payload) => {
-                    SliceOp::Rows { verb: RowVerb::Set, payload }
-                }
-                slice_request::Kind::StageRows(payload) => {
-                    SliceOp::Rows { verb: RowVerb::Stage { is_first: false }, payload }
-                }
-                slice_request::Kind::Remove(_) => SliceOp::Remove,
+                other => return Err(malformed(format_args!("{other:?} is no verdict"))),
             };
-            Request::Slice { slice: decode_slice(slice)?, ticket, priority, op }
+            Request::Verdict { bucket: decode_bucket(bucket)?.0, round, verdict }
         }
-        request::Kind::Release(pb::Release { scale: Some(scale), .. })
-            if !(0.0..=1.0).contains(&scale) =>
-        {
-            return Err(malformed(format_args!("{scale} is no clipping factor")));
-        }
-        request::Kind::Release(pb::Release { slice, round, scale }) => {
-            Request::Release { slice: decode_slice(slice)?, round, scale }
-        }
+        request::Kind::Fragment(fragment) => Request::Fragment(decode_fragment(fragment)?),
         request::Kind::Attend(pb::Attend { version, rounds }) => {
             let attendance = match required(rounds, "rounds")? {
                 attend::Rounds::Absent(_) => Attendance::Absent,
@@ -336,7 +340,10 @@ fn decode_update(update: push::Update, optimizers: &[Arc<Settings>]) -> Result<U
 pub(super) fn encode_outcome(outcome: Outcome) -> Option<pb::Outcome> {
     let kind = match outcome {
         Outcome::Done => return None,
-        Outcome::Clipped { squared_norm } => outcome::Kind::Clipped(squared_norm),
+        Outcome::Committed(Commit { scale, bound }) => {
+            outcome::Kind::Committed(outcome::Committed { scale, bound })
+        }
+        Outcome::OutOfRange => outcome::Kind::OutOfRange(pb::Empty {}),
         Outcome::Dropped => outcome::Kind::Dropped(pb::Empty {}),
         Outcome::NotFinite { worker } => {
             outcome::Kind::NotFinite(outcome::NotFinite { rank: worker })
@@ -350,7 +357,10 @@ pub(super) fn encode_outcome(outcome: Outcome) -> Option<pb::Outcome> {
 pub(super) fn decode_outcome(outcome: Option<pb::Outcome>) -> Outcome {
     match outcome.and_then(|outcome| outcome.kind) {
         None => Outcome::Done,
-        Some(outcome::Kind::Clipped(squared_norm)) => Outcome::Clipped { squared_norm },
+        Some(outcome::Kind::Committed(outcome::Committed { scale, bound })) => {
+            Outcome::Committed(Commit { scale, bound })
+        }
+        Some(outcome::Kind::OutOfRange(_)) => Outcome::OutOfRange,
         Some(outcome::Kind::Dropped(_)) => Outcome::Dropped,
         Some(outcome::Kind::NotFinite(culprit)) => Outcome::NotFinite { worker: culprit.rank },
         Some(outcome::Kind::Skipped(reason)) => Outcome::Skipped(reason),
@@ -360,13 +370,19 @@ pub(super) fn decode_outcome(outcome: Option<pb::Outcome>) -> Outcome {
 
 fn encode_reply(reply: Reply) -> reply::Kind {
     match reply {
-        Reply::Slice { slice, ticket, outcome, value, priority: _ } => {
-            let (slice, outcome) = (encode_slice(slice), encode_outcome(outcome));
-            reply::Kind::Slice(pb::SliceReply { slice, ticket, outcome, value })
+        Reply::Bucket { bucket, keys, ticket, outcome, value, priority: _ } => {
+            let (bucket, outcome) = (encode_bucket(bucket, keys), encode_outcome(outcome));
+            reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value })
         }
-        Reply::Held { slice, ticket, squared_norm } => {
-            reply::Kind::Held(pb::Held { slice: encode_slice(slice), ticket, squared_norm })
+        Reply::Prepared { bucket, ticket, vote: Vote { squared_norms, bound } } => {
+            reply::Kind::Prepared(pb::Prepared {
+                bucket: encode_bucket(bucket, 1),
+                ticket,
+                squared_norms,
+                bound,
+            })
         }
+        Reply::Fragment(fragment) => reply::Kind::Fragment(encode_fragment(fragment)),
         Reply::Attended(version) => reply::Kind::Attended(version),
         Reply::Logged { term, next } => reply::Kind::Logged(pb::Logged { term, next }),
         Reply::Command { sequence, result } => {
@@ -380,13 +396,18 @@ fn encode_reply(reply: Reply) -> reply::Kind {
 
 fn decode_reply(reply: reply::Kind) -> Result<Reply> {
     Ok(match reply {
-        reply::Kind::Slice(pb::SliceReply { slice, ticket, outcome, value }) => {
-            let outcome = decode_outcome(outcome);
-            Reply::Slice { slice: decode_slice(slice)?, ticket, priority: 0, outcome, value }
+        reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value }) => {
+            let ((bucket, keys), outcome) = (decode_bucket(bucket)?, decode_outcome(outcome));
+            Reply::Bucket { bucket, keys, ticket, priority: 0, outcome, value }
         }
-        reply::Kind::Held(pb::Held { slice, ticket, squared_norm }) => {
-            Reply::Held { slice: decode_slice(slice)?, ticket, squared_norm }
+        reply::Kind::Prepared(pb::Prepared { bucket, ticket, squared_norms, bound }) => {
+            Reply::Prepared {
+                bucket: decode_bucket(bucket)?.0,
+                ticket,
+                vote: Vote { squared_norms, bound },
+            }
         }
+        reply::Kind::Fragment(fragment) => Reply::Fragment(decode_fragment(fragment)?),
         reply::Kind::Attended(version) => Reply::Attended(version),
         reply::Kind::Logged(pb::Logged { term, next }) => Reply::Logged { term, next },
         reply::Kind::Command(pb::CommandReply { sequence, result }) => {

@@ -8,8 +8,8 @@ use tonic::Status;
 use super::types::{decode_spec, encode_spec, enumeration};
 use super::{Result, decode, decode_all, encode_all, malformed, micros, required};
 use crate::config::{Heartbeats, OnWorkerLoss};
-use crate::protocol::control::{Fate, KeyRecord, Mark, Memory, Standing};
-use crate::protocol::job::{Holder, Hosts, Job, Presence};
+use crate::protocol::control::{KeyRecord, KeyState, Mark, Memory, Standing};
+use crate::protocol::job::{Holder, Job, Presence, Replicas};
 
 enumeration!(
     encode_policy,
@@ -35,7 +35,7 @@ enumeration!(
 
 impl From<Job> for pb::Job {
     fn from(job: Job) -> Self {
-        let share = |Hosts { primary, backup, is_protected, term }| pb::Share {
+        let shard = |Replicas { primary, backup, is_protected, term }| pb::Shard {
             primary,
             backup,
             protected: is_protected,
@@ -46,7 +46,7 @@ impl From<Job> for pb::Job {
             name: job.name,
             rank: job.rank,
             epoch: job.epoch,
-            shares: job.shares.into_iter().map(share).collect(),
+            shards: job.shards.into_iter().map(shard).collect(),
             workers: encode_all(job.workers),
             servers: encode_all(job.servers),
             heartbeat_interval_micros: micros(job.heartbeats.interval),
@@ -61,7 +61,7 @@ impl TryFrom<pb::Job> for Job {
     type Error = Status;
 
     fn try_from(job: pb::Job) -> Result<Self> {
-        let hosts = |pb::Share { primary, backup, protected, term }| Hosts {
+        let replicas = |pb::Shard { primary, backup, protected, term }| Replicas {
             primary,
             backup,
             is_protected: protected,
@@ -72,7 +72,7 @@ impl TryFrom<pb::Job> for Job {
             name: job.name,
             rank: job.rank,
             epoch: job.epoch,
-            shares: job.shares.into_iter().map(hosts).collect(),
+            shards: job.shards.into_iter().map(replicas).collect(),
             workers: decode_all(job.workers)?,
             servers: decode_all(job.servers)?,
             heartbeats: Heartbeats {
@@ -146,27 +146,27 @@ impl From<pb::Mark> for Mark {
 }
 
 impl From<KeyRecord> for pb::KeyRecord {
-    fn from(KeyRecord { id, spec, shares, owner, fate }: KeyRecord) -> Self {
-        let fate = match fate {
-            Fate::Placed => None,
-            Fate::Published(place) => Some(key_record::Fate::Published(place)),
-            Fate::Withdrawn => Some(key_record::Fate::Withdrawn(pb::Empty {})),
+    fn from(KeyRecord { id, spec, shards, owner, state }: KeyRecord) -> Self {
+        let state = match state {
+            KeyState::Placed => None,
+            KeyState::Published(place) => Some(key_record::State::Published(place)),
+            KeyState::Withdrawn => Some(key_record::State::Withdrawn(pb::Empty {})),
         };
-        let placement = Some(pb::Placement { id, servers: shares, owned: false });
-        Self { spec: Some(encode_spec(&spec)), placement, owner, fate }
+        let placement = Some(pb::Placement { id, shards, owned: false });
+        Self { spec: Some(encode_spec(&spec)), placement, owner, state }
     }
 }
 
 impl TryFrom<pb::KeyRecord> for KeyRecord {
     type Error = Status;
 
-    fn try_from(pb::KeyRecord { spec, placement, owner, fate }: pb::KeyRecord) -> Result<Self> {
-        let pb::Placement { id, servers: shares, .. } = required(placement, "placement")?;
-        let fate = match fate {
-            None => Fate::Placed,
-            Some(key_record::Fate::Published(place)) => Fate::Published(place),
-            Some(key_record::Fate::Withdrawn(_)) => Fate::Withdrawn,
+    fn try_from(pb::KeyRecord { spec, placement, owner, state }: pb::KeyRecord) -> Result<Self> {
+        let pb::Placement { id, shards, .. } = required(placement, "placement")?;
+        let state = match state {
+            None => KeyState::Placed,
+            Some(key_record::State::Published(place)) => KeyState::Published(place),
+            Some(key_record::State::Withdrawn(_)) => KeyState::Withdrawn,
         };
-        Ok(Self { id, spec: decode_spec(spec)?, shares, owner, fate })
+        Ok(Self { id, spec: decode_spec(spec)?, shards, owner, state })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gradmill_proto::cluster::{self as pb, log};
 
 use super::data::{
-    decode_outcome, decode_slice, decode_state_slots, encode_outcome, encode_slice,
+    decode_bucket, decode_outcome, decode_state_slots, encode_bucket, encode_outcome,
     number_optimizer,
 };
 use super::types::{decode_spec, encode_spec};
@@ -20,20 +20,22 @@ pub(super) fn encode(
     entry: Entry,
     optimizers: &mut Vec<Arc<Settings>>,
 ) -> pb::Log {
-    let Entry { slice, kind, payload: Payload { places, values } } = entry;
+    let Entry { bucket, keys, kind, payload: Payload { places, values } } = entry;
     let kind = match kind {
         EntryKind::More => log::Kind::More(pb::Empty {}),
         EntryKind::SetRows => log::Kind::SetRows(pb::Empty {}),
         EntryKind::Remove => log::Kind::Remove(pb::Empty {}),
-        EntryKind::Create { spec, state_slots, counters: Counters { rounds, step, seats } } => {
-            let seat =
-                |(committed, outcome)| log::Seat { committed, outcome: encode_outcome(outcome) };
-            let (spec, seats) = (Some(encode_spec(&spec)), seats.into_iter().map(seat).collect());
-            log::Kind::Create(log::Create { spec, state_slots, rounds, step, seats })
+        EntryKind::Create { spec, state_slots, counters: Counters { rounds, step, workers } } => {
+            let worker =
+                |(committed, outcome)| log::Worker { committed, outcome: encode_outcome(outcome) };
+            let (spec, workers) =
+                (Some(encode_spec(&spec)), workers.into_iter().map(worker).collect());
+            log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers })
         }
-        EntryKind::Round { number, ranks, step, outcome, effect } => {
+        EntryKind::Round { number, ranks, step, bound, outcome, effect } => {
             let outcome = encode_outcome(outcome);
-            let mut round = log::Round { number, ranks, step, outcome, ..Default::default() };
+            let mut round =
+                log::Round { number, ranks, step, bound, outcome, ..Default::default() };
             if let Some(Application { optimizer, is_lazy }) = effect {
                 round.lazy = is_lazy;
                 round.update = Some(log::round::Update::Replace(pb::Empty {}));
@@ -45,31 +47,54 @@ pub(super) fn encode(
             }
             log::Kind::Round(round)
         }
-        EntryKind::Part { history, tensors, is_first, is_loaded } => log::Kind::Part(log::Part {
-            history: serde_json::json!(history).to_string().into(),
-            tensors: tensors as u32,
-            first: is_first,
-            loaded: is_loaded,
-        }),
+        EntryKind::Part { history, tensors, is_first, is_loaded, bound } => {
+            log::Kind::Part(log::Part {
+                history: serde_json::json!(history).to_string().into(),
+                tensors: tensors as u32,
+                first: is_first,
+                loaded: is_loaded,
+                bound,
+            })
+        }
     };
-    pb::Log { term, sequence, slice: encode_slice(slice), places, values, kind: Some(kind) }
+    pb::Log {
+        term,
+        sequence,
+        bucket: encode_bucket(bucket, keys),
+        places,
+        values,
+        kind: Some(kind),
+    }
 }
 
 pub(super) fn decode(message: pb::Log, optimizers: &[Arc<Settings>]) -> Result<Request> {
-    let pb::Log { term, sequence, slice, places, values, kind } = message;
+    let pb::Log { term, sequence, bucket, places, values, kind } = message;
     let kind = match required(kind, "entry")? {
         log::Kind::More(_) => EntryKind::More,
         log::Kind::SetRows(_) => EntryKind::SetRows,
         log::Kind::Remove(_) => EntryKind::Remove,
-        log::Kind::Create(log::Create { spec, state_slots, rounds, step, seats }) => {
-            let seat = |log::Seat { committed, outcome }| (committed, decode_outcome(outcome));
+        log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers }) => {
+            let worker = |log::Worker { committed, outcome }| (committed, decode_outcome(outcome));
             EntryKind::Create {
                 spec: decode_spec(spec)?,
                 state_slots: decode_state_slots(state_slots)?,
-                counters: Counters { rounds, step, seats: seats.into_iter().map(seat).collect() },
+                counters: Counters {
+                    rounds,
+                    step,
+                    workers: workers.into_iter().map(worker).collect(),
+                },
             }
         }
-        log::Kind::Round(log::Round { number, ranks, step, outcome, update, norm_scale, lazy }) => {
+        log::Kind::Round(log::Round {
+            number,
+            ranks,
+            step,
+            bound,
+            outcome,
+            update,
+            norm_scale,
+            lazy,
+        }) => {
             let optimizer = match update {
                 Some(log::round::Update::Optimizer(index)) => Some((
                     required(optimizers.get(index as usize), "optimizer")?.clone(),
@@ -78,15 +103,24 @@ pub(super) fn decode(message: pb::Log, optimizers: &[Arc<Settings>]) -> Result<R
                 _ => None,
             };
             let effect = update.map(|_| Application { optimizer, is_lazy: lazy });
-            EntryKind::Round { number, ranks, step, outcome: decode_outcome(outcome), effect }
+            EntryKind::Round {
+                number,
+                ranks,
+                step,
+                bound,
+                outcome: decode_outcome(outcome),
+                effect,
+            }
         }
-        log::Kind::Part(log::Part { history, tensors, first, loaded }) => EntryKind::Part {
+        log::Kind::Part(log::Part { history, tensors, first, loaded, bound }) => EntryKind::Part {
             history: serde_json::from_slice(&history).map_err(malformed)?,
             tensors: tensors as usize,
             is_first: first,
             is_loaded: loaded,
+            bound,
         },
     };
-    let entry = Entry { slice: decode_slice(slice)?, kind, payload: Payload { places, values } };
+    let (bucket, keys) = decode_bucket(bucket)?;
+    let entry = Entry { bucket, keys, kind, payload: Payload { places, values } };
     Ok(Request::Log { term, sequence, entry: Box::new(entry) })
 }

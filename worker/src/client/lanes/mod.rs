@@ -1,120 +1,55 @@
-//! A queue of requests for each slice.
+//! A queue of requests for each bucket.
 //!
 //! Only the head of a lane is on the wire, until its commit. That keeps a worker's calls on a key
 //! in order, makes a resend unambiguous, and never lets one key hold up another.
 
+mod lane;
 mod replies;
 mod rows;
+mod runs;
 mod tensors;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use gradmill_common::codec::Codec;
-use gradmill_common::key::KeySpec;
+use gradmill_common::Result;
+use gradmill_common::key::{KeySpec, Mode};
 use gradmill_common::protocol::control::Placement;
-use gradmill_common::protocol::data::{KeyId, Request, RowVerb, SliceId, SliceOp, Turn};
-use gradmill_common::{Error, Result};
+use gradmill_common::protocol::data::{BucketId, KeyId, Operation, Turn, Update};
 
-use super::groups::Groups;
+pub(super) use self::lane::Trouble;
+use self::lane::{Lane, Queued};
+use super::ballots::{BallotId, Ballots};
 use super::{Action, CallId, Contribution, NewKey, protocol_error};
 
-/// A call's part on one slice is over.
+/// A call's part on one lane is over.
 #[derive(Debug)]
 pub(super) struct Settled {
     pub(super) call: CallId,
+    /// That of the lane's first key. Only a lane of one key has any trouble.
     pub(super) spec: Arc<KeySpec>,
+    pub(super) keys: u32,
     pub(super) trouble: Trouble,
     /// The answer to a survey.
     pub(super) turn: Option<(KeyId, Turn)>,
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Trouble {
-    pub(super) error: Option<Error>,
-    pub(super) dropped: bool,
-}
-
-#[derive(Debug)]
-struct Queued {
-    call: CallId,
-    item: usize,
-    /// The bytes of its piece, in a pull of rows.
-    piece: Option<Range<usize>>,
-    priority: i32,
-    /// `None` only marks a place in the queue, for a call that waits for what is ahead of it.
-    op: Option<SliceOp>,
-    /// The records of a push of rows that go ahead of it, as they do not fit its message.
-    staged: Vec<Bytes>,
-    /// Whether its caller waits for it, and so is told of the lane's trouble.
-    reports: bool,
-    group: Option<u64>,
-    error: Option<Error>,
-}
-
-impl Queued {
-    fn plain(call: CallId, op: Option<SliceOp>, reports: bool) -> Self {
-        Self {
-            call,
-            item: 0,
-            piece: None,
-            priority: 0,
-            op,
-            staged: Vec::new(),
-            reports,
-            group: None,
-            error: None,
-        }
-    }
-}
-
-#[derive(Debug)]
-struct Lane {
-    server: u32,
-    /// Numbers the head's request, so that a late reply to an earlier one is ignored.
-    ticket: u64,
-    /// How many of the head's staged pieces the server has.
-    staged: usize,
-    queue: VecDeque<Queued>,
-    /// Of pushes that nobody waited for. The next call that waits here takes it.
-    unreported: Trouble,
-}
-
-impl Lane {
-    fn head(&self, slice: SliceId) -> Option<Action> {
-        let Queued { priority, op, staged, .. } = self.queue.front()?;
-        let verb = RowVerb::Stage { is_first: self.staged == 0 };
-        let op = staged
-            .get(self.staged)
-            .map(|piece| SliceOp::Rows { verb, payload: piece.clone() })
-            .or_else(|| op.clone())?;
-        let request = Request::Slice { slice, ticket: self.ticket, priority: *priority, op };
-        Some(Action::Send(self.server, request))
-    }
-}
-
-#[derive(Debug)]
-struct KeyLanes {
-    spec: Arc<KeySpec>,
-    pushes: u64,
-    /// From a newcomer's start on the key until its first push: some slices may be a round ahead.
-    is_rewound: bool,
-    lanes: Vec<Lane>,
-}
-
-impl KeyLanes {
-    fn is_busy(&self) -> bool {
-        self.lanes.iter().any(|lane| !lane.queue.is_empty())
-    }
-}
-
+/// What a call waits for is counted in *parts*: a key's share of one lane. That number stays the same
+/// when lanes are joined or split.
+///
+/// Invariants:
+/// - Each bucket of each known key is on exactly one lane.
+/// - A lane of several keys has no trouble to report, and only requests that suit a run.
+/// - The tickets of a key's requests rise.
 #[derive(Debug, Default)]
 pub(super) struct Lanes {
-    keys: BTreeMap<KeyId, KeyLanes>,
-    groups: Groups,
-    first_ticket: u64,
+    specs: BTreeMap<KeyId, Arc<KeySpec>>,
+    /// By their first key.
+    lanes: BTreeMap<BucketId, Lane>,
+    ballots: Ballots,
+    num_shards: u32,
+    /// The latest that has been given out.
+    ticket: u64,
     /// In a newcomer, until `resume_round`.
     pub(super) repeats_setup: bool,
     /// If the job waits for replacements: the keys that `resume_round` has named, or that have been
@@ -123,90 +58,92 @@ pub(super) struct Lanes {
     pub(super) settled: VecDeque<Settled>,
 }
 
+/// The lanes that start at a key.
+fn of_key(key: KeyId) -> std::ops::RangeInclusive<BucketId> {
+    BucketId::of_key(key)..=BucketId { key, index: u32::MAX }
+}
+
 impl Lanes {
-    pub(super) fn new(first_ticket: u64) -> Self {
-        Self { first_ticket, ..Self::default() }
+    pub(super) fn new(first_ticket: u64, num_shards: u32) -> Self {
+        Self { ticket: first_ticket, num_shards, ..Self::default() }
     }
 
     pub(super) fn add_key(
         &mut self,
         spec: &Arc<KeySpec>,
-        placement: &Placement,
-        num_servers: usize,
+        Placement { id, shards, .. }: &Placement,
     ) -> Result<()> {
-        let Placement { id, servers, .. } = placement;
-        if servers.len() != spec.slices()
-            || servers.iter().any(|&server| server as usize >= num_servers)
+        if shards.len() != spec.buckets(self.num_shards)
+            || shards.iter().any(|&shard| shard >= self.num_shards)
+            || *id == KeyId::MAX
         {
             return Err(protocol_error(format_args!(
                 "key {} is not placed on this job's servers",
                 spec.key
             )));
         }
-        let lane = |&server| Lane {
-            server,
-            ticket: self.first_ticket,
-            staged: 0,
-            queue: VecDeque::new(),
-            unreported: Trouble::default(),
+        match self.specs.get(id) {
+            Some(known) if known == spec => return Ok(()),
+            Some(_) => {
+                return Err(protocol_error(format_args!("key {} has the id of another", spec.key)));
+            }
+            None => self.specs.insert(*id, spec.clone()),
         };
-        let new = || KeyLanes {
-            spec: spec.clone(),
-            pushes: 0,
-            is_rewound: false,
-            lanes: servers.iter().map(lane).collect(),
-        };
-        if self.keys.entry(*id).or_insert_with(new).spec != *spec {
-            return Err(protocol_error(format_args!("key {} has the id of another", spec.key)));
+        for (index, &shard) in (0..).zip(shards) {
+            let bytes = spec.slice_bytes(index as usize);
+            self.lanes.insert(BucketId { key: *id, index }, Lane::new(spec.clone(), shard, bytes));
         }
         Ok(())
     }
 
     pub(super) fn key_ids(&self, wanted: impl Fn(&KeySpec) -> bool) -> Vec<KeyId> {
-        self.keys.iter().filter(|(_, key)| wanted(&key.spec)).map(|(id, _)| *id).collect()
+        self.specs.iter().filter(|(_, spec)| wanted(spec)).map(|(id, _)| *id).collect()
     }
 
     /// For each key with requests outstanding, the pushes that it has had in all.
     pub(super) fn unfinished(&self) -> BTreeMap<KeyId, u64> {
-        let busy = self.keys.iter().filter(|(_, key)| key.is_busy());
-        busy.map(|(id, key)| (*id, key.pushes)).collect()
+        let busy = self.lanes.iter().filter(|(_, lane)| lane.is_busy());
+        busy.flat_map(|(id, lane)| (id.key..id.key + lane.keys).map(|key| (key, lane.pushes)))
+            .collect()
     }
 
-    /// The requests that are on the wire or at a server.
+    /// The parts that are on the wire or at a server.
     pub(super) fn unanswered(&self) -> usize {
-        self.keys.values().flat_map(|key| &key.lanes).filter(|lane| !lane.queue.is_empty()).count()
+        self.lanes.values().filter(|lane| lane.is_busy()).map(|lane| lane.keys as usize).sum()
     }
 
-    /// The key and the server of each slice on which `call` is queued.
+    /// The first key and the shard of each lane on which `call` is queued.
     pub(super) fn holding(&self, call: CallId) -> impl Iterator<Item = (&KeySpec, u32)> {
-        self.keys.values().flat_map(move |key| {
-            let holding = key
-                .lanes
-                .iter()
-                .filter(move |lane| lane.queue.iter().any(|queued| queued.call == call));
-            holding.map(|lane| (&*key.spec, lane.server))
-        })
+        let holding = self
+            .lanes
+            .values()
+            .filter(move |lane| lane.queue.iter().any(|queued| queued.call == call));
+        holding.map(|lane| (&*lane.spec, lane.shard))
     }
 
     /// Drops a key that was withdrawn, unless another thread's `init` of it is still under way.
     pub(super) fn forget(&mut self, id: KeyId) {
-        if self.keys.get(&id).is_some_and(|key| !key.is_busy()) {
-            self.keys.remove(&id);
+        self.isolate(id);
+        if !self.lanes.range(of_key(id)).any(|(_, lane)| lane.is_busy()) {
+            self.specs.remove(&id);
+            self.lanes.extract_if(of_key(id), |_, _| true).for_each(drop);
         }
     }
 
     pub(super) fn spec(&self, id: KeyId) -> Option<&KeySpec> {
-        self.keys.get(&id).map(|key| &*key.spec)
+        self.specs.get(&id).map(Arc::as_ref)
     }
 
     /// Makes `round` the key's next, and returns whether the key has rounds.
     pub(super) fn resume(&mut self, id: KeyId, round: u64, rewinds: bool) -> bool {
-        let Some(key) = self.keys.get_mut(&id) else { return false };
-        (key.pushes, key.is_rewound) = (round, rewinds);
-        key.spec.mode.has_rounds()
+        self.isolate(id);
+        for (_, lane) in self.lanes.range_mut(of_key(id)) {
+            (lane.pushes, lane.is_rewound) = (round, rewinds);
+        }
+        self.spec(id).is_some_and(|spec| spec.mode.has_rounds())
     }
 
-    /// Queues a key's first value. This and the next three return the number of slices.
+    /// Queues a key's first value. This and the next three return the number of parts.
     pub(super) fn init(
         &mut self,
         call: CallId,
@@ -214,18 +151,23 @@ impl Lanes {
         key: &NewKey,
         actions: &mut Vec<Action>,
     ) -> usize {
-        self.enqueue(id, actions, |spec, index| {
-            let value = key.value.slice(spec.slice_bytes(index));
-            let op = SliceOp::Init { spec: spec.clone(), value, state_slots: key.state_slots };
-            Queued::plain(call, Some(op), true)
+        self.isolate(id);
+        self.enqueue(id, actions, |_, lane| {
+            let (spec, value) = (lane.spec.clone(), key.value.slice(lane.bytes.clone()));
+            Queued::plain(
+                call,
+                Some(Operation::Init { spec, value, state_slots: key.state_slots }),
+                true,
+            )
         })
     }
 
     pub(super) fn remove(&mut self, call: CallId, key: KeyId, actions: &mut Vec<Action>) -> usize {
-        self.enqueue(key, actions, |_, _| Queued::plain(call, Some(SliceOp::Remove), true))
+        self.isolate(key);
+        self.enqueue(key, actions, |_, _| Queued::plain(call, Some(Operation::Remove), true))
     }
 
-    /// Asks each slice where it stands, once it has come to the round `reach`.
+    /// Asks each bucket where it stands, once it has come to the round `reach`.
     pub(super) fn survey(
         &mut self,
         call: CallId,
@@ -233,113 +175,122 @@ impl Lanes {
         reach: u64,
         actions: &mut Vec<Action>,
     ) -> usize {
+        self.isolate(key);
         self.enqueue(key, actions, |_, _| {
-            Queued::plain(call, Some(SliceOp::Survey { reach }), false)
+            Queued::plain(call, Some(Operation::Survey { reach }), false)
         })
     }
 
-    /// Sends nothing, and settles once all that is ahead of it has.
+    /// Sends nothing, and settles once all that is ahead of it on these keys has.
     pub(super) fn mark(
         &mut self,
         call: CallId,
-        key: KeyId,
+        mut keys: Vec<KeyId>,
         reports: bool,
         actions: &mut Vec<Action>,
     ) -> usize {
-        self.enqueue(key, actions, |_, _| Queued::plain(call, None, reports))
-    }
-
-    /// Returns the round of a push, and that of its `clip_norm` group.
-    fn take_turn(&mut self, id: KeyId, push: &Contribution) -> (u64, Option<u64>) {
-        let Some(key) = self.keys.get_mut(&id) else { return (0, None) };
-        (key.pushes, key.is_rewound) = (key.pushes + 1, false);
-        if push.position.is_none() && self.named.as_mut().is_some_and(|named| named.insert(id)) {
-            tracing::warn!(
-                "key {} is pushed, but resume_round did not name it, so a replacement could repeat or \
-                 skip a push of it; name it, and abstain in the steps that have nothing for it",
-                key.spec.key
-            );
+        keys.sort_unstable();
+        keys.dedup();
+        let (mut rest, mut parts) = (&keys[..], 0);
+        while let Some(&key) = rest.first() {
+            let (start, count, is_busy) = self
+                .lane_of(key)
+                .map_or((key, 1, false), |(id, lane)| (id.key, lane.keys, lane.is_busy()));
+            let marked = rest.partition_point(|&other| other < start + count);
+            let is_whole = start == key && marked == count as usize;
+            // It must not wait for the other keys of a run, whose round may need a call that follows it.
+            if !is_whole && is_busy {
+                self.isolate(key);
+                continue;
+            }
+            if is_whole {
+                parts += self.enqueue(key, actions, |_, _| Queued::plain(call, None, reports));
+            }
+            rest = &rest[marked.max(1)..];
         }
-        let clipping = push.group.zip(push.update.norm_clipping());
-        (key.pushes - 1, clipping.map(|(group, settings)| self.groups.open(group, settings)))
+        parts
     }
 
-    /// Queues one request on every lane of a key.
+    /// Counts a push on the lanes that start at a key. Returns its round, and its ballot if it may need one.
+    fn take_turn(&mut self, id: KeyId, push: &Contribution) -> (u64, Option<BallotId>) {
+        let (mut round, mut keys, mut buckets) = (0, 0, 0);
+        for (_, lane) in self.lanes.range_mut(of_key(id)) {
+            (round, keys, buckets) = (lane.pushes, lane.keys, buckets + 1);
+            (lane.pushes, lane.is_rewound) = (round + 1, false);
+        }
+        if let Some(named) = self.named.as_mut().filter(|_| push.position.is_none()) {
+            for (_, spec) in
+                self.specs.range(id..id.saturating_add(keys)).filter(|(key, _)| named.insert(**key))
+            {
+                tracing::warn!(
+                    "key {} is pushed, but resume_round did not name it, so a replacement could repeat or \
+                     skip a push of it; name it, and abstain in the steps that have nothing for it",
+                    spec.key
+                );
+            }
+        }
+        let has_quorum =
+            || self.spec(id).is_some_and(|spec| matches!(spec.mode, Mode::Quorum { .. }));
+        let (ballot, buckets, settings) = match (&push.update, push.group) {
+            (Update::Optimizer(settings), Some(group)) => {
+                (BallotId::Group(group.id), group.buckets, settings)
+            }
+            (Update::Optimizer(settings), None) if buckets > 1 && !has_quorum() => {
+                (BallotId::Key(id, round), buckets, settings)
+            }
+            _ => return (round, None),
+        };
+        self.ballots.open(ballot, buckets, settings);
+        (round, Some(ballot))
+    }
+
+    /// Queues one request on every lane that starts at a key, and returns the number of parts.
     fn enqueue(
         &mut self,
         id: KeyId,
         actions: &mut Vec<Action>,
-        make: impl Fn(&Arc<KeySpec>, usize) -> Queued,
+        mut make: impl FnMut(usize, &Lane) -> Queued,
     ) -> usize {
-        self.enqueue_each(id, actions, |spec| {
-            (0..spec.slices()).map(move |index| (index, make(&spec, index)))
-        })
-    }
-
-    /// Queues requests, each on the lane of its index.
-    fn enqueue_each<I: IntoIterator<Item = (usize, Queued)>>(
-        &mut self,
-        id: KeyId,
-        actions: &mut Vec<Action>,
-        requests: impl FnOnce(Arc<KeySpec>) -> I,
-    ) -> usize {
-        let Some(KeyLanes { spec, lanes, .. }) = self.keys.get_mut(&id) else { return 0 };
-        let mut count = 0;
-        for (index, queued) in requests(spec.clone()) {
-            let lane = &mut lanes[index];
-            // Most lanes never hold more than one, and a model may have very many.
-            lane.queue.reserve_exact(usize::from(lane.queue.capacity() == 0));
-            lane.queue.push_back(queued);
-            if lane.queue.len() == 1 {
-                start(
-                    SliceId { key: id, index: index as u32 },
-                    spec,
-                    lane,
-                    &mut self.settled,
-                    actions,
-                );
-            }
-            count += 1;
+        let mut parts = 0;
+        for (&bucket, lane) in self.lanes.range_mut(of_key(id)) {
+            parts += lane.keys as usize;
+            lane.push(
+                bucket,
+                make(bucket.index as usize, lane),
+                &mut self.ticket,
+                &mut self.settled,
+                actions,
+            );
         }
-        count
+        parts
     }
 
-    /// Sends again all that `server` has not committed. If it `may_be_another` process than before,
-    /// that includes what was staged for a push.
-    pub(super) fn resend(&mut self, server: u32, may_be_another: bool, actions: &mut Vec<Action>) {
-        for (&key, lanes) in &mut self.keys {
-            for (index, lane) in
-                (0..).zip(&mut lanes.lanes).filter(|(_, lane)| lane.server == server)
-            {
-                if may_be_another && std::mem::take(&mut lane.staged) > 0 {
-                    lane.ticket += 1;
-                }
-                actions.extend(lane.head(SliceId { key, index }));
-            }
+    /// Sends again all that `shard` has not committed.
+    pub(super) fn resend(&self, shard: u32, actions: &mut Vec<Action>) {
+        actions.extend(
+            self.lanes
+                .iter()
+                .filter(|(_, lane)| lane.shard == shard)
+                .filter_map(|(&id, lane)| lane.head(id)),
+        );
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let parts: usize = self.lanes.values().map(|lane| lane.keys as usize).sum();
+        assert_eq!(
+            parts,
+            self.specs.values().map(|spec| spec.buckets(self.num_shards)).sum::<usize>(),
+            "a bucket has no lane, or two"
+        );
+        for (id, lane) in &self.lanes {
+            assert!(lane.ticket <= self.ticket, "{id:?} has a ticket from the future");
+            let suits_runs = |queued: &Queued| {
+                queued.error.is_none() && queued.op.as_ref().is_none_or(Operation::suits_runs)
+            };
+            assert!(
+                lane.keys == 1 || (lane.unreported.is_none() && lane.queue.iter().all(suits_runs)),
+                "{id:?} is no run"
+            );
         }
     }
-}
-
-/// Where a slice's bytes lie once the key is compressed.
-fn coded(bytes: Range<usize>, spec: &KeySpec, codec: Option<Codec>) -> Range<usize> {
-    let size = spec.layout.dtype().size();
-    codec.map_or(bytes.clone(), |codec| {
-        codec.bytes(bytes.start / size)..codec.bytes(bytes.end / size)
-    })
-}
-
-/// Passes the marks at the head of a lane, and sends the request behind them.
-fn start(
-    slice: SliceId,
-    spec: &Arc<KeySpec>,
-    lane: &mut Lane,
-    settled: &mut VecDeque<Settled>,
-    actions: &mut Vec<Action>,
-) {
-    while let Some(mark) = lane.queue.pop_front_if(|head| head.op.is_none()) {
-        let trouble =
-            if mark.reports { std::mem::take(&mut lane.unreported) } else { Trouble::default() };
-        settled.push_back(Settled { call: mark.call, spec: spec.clone(), trouble, turn: None });
-    }
-    actions.extend(lane.head(slice));
 }

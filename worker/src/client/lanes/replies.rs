@@ -1,69 +1,114 @@
 //! Ends the request at the head of a lane, and starts the next.
 
+use bytes::Bytes;
 use gradmill_common::Error;
+use gradmill_common::codec::Codec;
 use gradmill_common::key::Key;
-use gradmill_common::protocol::data::{Outcome, Reply, RowVerb, SliceOp, Turn};
+use gradmill_common::protocol::data::{BucketId, Operation, Outcome, RowVerb, Turn, Vote};
 
-use super::{KeyLanes, Lanes, Queued, Settled, Trouble, coded, start};
-use crate::client::{Action, protocol_error};
+use super::lane::Queued;
+use super::tensors::coded;
+use super::{Lanes, Settled, Trouble};
+use crate::client::ballots::Voter;
+use crate::client::{Action, Arrival, protocol_error};
 
 impl Lanes {
-    /// Takes a reply about a slice. One that is not for the head of its lane is a duplicate.
-    pub(in crate::client) fn reply(&mut self, reply: Reply, actions: &mut Vec<Action>) {
-        let (Reply::Slice { slice, ticket, .. } | Reply::Held { slice, ticket, .. }) = reply else {
-            return;
-        };
-        let Some(KeyLanes { spec, lanes, .. }) = self.keys.get_mut(&slice.key) else { return };
-        let Some(lane) = lanes.get_mut(slice.index as usize).filter(|lane| lane.ticket == ticket)
-        else {
-            return;
-        };
-        let Some(Queued { call, item, piece, op: Some(op), staged, reports, group, error, .. }) =
-            lane.queue.front_mut()
-        else {
-            return;
-        };
-        // The server has one more piece of a push of rows, but not yet the push.
-        if lane.staged < staged.len()
-            && matches!(reply, Reply::Slice { outcome: Outcome::Done, .. })
+    /// Takes a reply about so many `keys` from `first` on. Where it is not for the head of a lane, it is a
+    /// duplicate.
+    pub(in crate::client) fn reply(
+        &mut self,
+        first: BucketId,
+        keys: u32,
+        ticket: u64,
+        outcome: Outcome,
+        value: Option<Bytes>,
+        actions: &mut Vec<Action>,
+    ) {
+        if let Some(lane) = self
+            .lanes
+            .get(&first)
+            .filter(|lane| lane.keys == keys && (keys == 1 || outcome == Outcome::Done))
         {
-            (lane.staged, lane.ticket) = (lane.staged + 1, lane.ticket + 1);
-            return actions.extend(lane.head(slice));
-        }
-        let (call, item, reports, group) = (*call, *item, *reports, *group);
-        let range = piece.clone().unwrap_or_else(|| spec.slice_bytes(slice.index as usize));
-        let (round, wants_value, codec) = match op {
-            SliceOp::Push(push) => (push.round, push.pull, push.pull_codec),
-            SliceOp::Pull { codec, .. } => (0, true, *codec),
-            SliceOp::Rows { verb, .. } => (0, *verb == RowVerb::Pull, None),
-            SliceOp::Init { .. } | SliceOp::Remove | SliceOp::Survey { .. } => (0, false, None),
-        };
-        let (outcome, value) = match (reply, group) {
-            (Reply::Slice { outcome, value, .. }, _) => (outcome, value),
-            (Reply::Held { squared_norm, .. }, Some(group)) => {
-                return self.groups.held(
-                    group,
-                    &spec.key,
-                    (lane.server, slice, round),
-                    squared_norm,
-                    actions,
-                );
+            if lane.awaits(ticket) {
+                self.end_head(first, outcome, value, actions);
             }
-            _ => return,
+            return;
+        }
+        // The server has grouped the keys otherwise, or each of them must keep some trouble of its own.
+        let mut start = 0;
+        for key in first.key..first.key.saturating_add(keys) {
+            let Some(spec) = self.spec(key).filter(|spec| spec.is_small()) else { return };
+            let bytes = start..start + spec.layout.bytes();
+            start = bytes.end;
+            if self.lane_of(key).is_some_and(|(_, lane)| lane.awaits(ticket)) {
+                self.isolate(key);
+                let part = value
+                    .as_ref()
+                    .filter(|value| bytes.end <= value.len())
+                    .map(|value| value.slice(bytes));
+                self.end_head(BucketId::of_key(key), outcome.clone(), part, actions);
+            }
+        }
+    }
+
+    /// Takes the vote of a bucket that has prepared the round of the push at the head of its lane.
+    pub(in crate::client) fn voted(
+        &mut self,
+        bucket: BucketId,
+        ticket: u64,
+        vote: Vote,
+        actions: &mut Vec<Action>,
+    ) {
+        if self.lane_of(bucket.key).is_some_and(|(_, lane)| lane.awaits(ticket)) {
+            self.isolate(bucket.key);
+        }
+        if let Some(lane) = self.lanes.get(&bucket).filter(|lane| lane.awaits(ticket))
+            && let Some(Queued { op: Some(Operation::Push(push)), ballot, .. }) = lane.queue.front()
+        {
+            let voter = Voter { shard: lane.shard, bucket, round: push.round };
+            self.ballots.voted(*ballot, &lane.spec.key, voter, vote, actions);
+        }
+    }
+
+    fn end_head(
+        &mut self,
+        bucket: BucketId,
+        outcome: Outcome,
+        value: Option<Bytes>,
+        actions: &mut Vec<Action>,
+    ) {
+        let Some(lane) = self.lanes.get_mut(&bucket) else { return };
+        let Some(Queued { call, place, piece, op: Some(op), reports, ballot, error, .. }) =
+            lane.queue.pop_front()
+        else {
+            return;
         };
-        if let Some(group) = group {
-            self.groups.committed(group, &spec.key, slice.index, &outcome, actions);
+        let (spec, bytes) = (lane.spec.clone(), piece.unwrap_or(lane.bytes.clone()));
+        let (round, wants_value, codec) = match &op {
+            Operation::Push(push) => (push.round, push.pull, push.pull_codec),
+            Operation::Pull { codec, .. } => (0, true, *codec),
+            Operation::Rows { verb, .. } => (0, *verb == RowVerb::Pull, None),
+            Operation::Init { .. } | Operation::Remove | Operation::Survey { .. } => {
+                (0, false, None)
+            }
+        };
+        if let Some(ballot) = ballot {
+            self.ballots.ended(ballot, &spec.key, bucket, &outcome, actions);
         }
 
         lane.unreported.dropped |= outcome == Outcome::Dropped;
-        let mut error = error.take().or_else(|| error_of(outcome, op, &spec.key, round));
-        let turn = value
-            .as_ref()
-            .filter(|_| matches!(op, SliceOp::Survey { .. }))
-            .and_then(|bytes| Some((slice.key, Turn::decode(bytes)?)));
-        match value.filter(|value| value.len() == coded(range.clone(), spec, codec).len()) {
+        let mut error =
+            error.map(|error| *error).or_else(|| error_of(outcome, &op, &spec.key, round, codec));
+        let turn = value.as_ref().filter(|_| matches!(op, Operation::Survey { .. }));
+        let turn = turn.and_then(|bytes| Some((bucket.key, Turn::decode(bytes)?)));
+        // The gradient may be the very memory that the value is about to overwrite.
+        drop(op);
+        match value.filter(|value| value.len() == coded(bytes.clone(), &spec, codec).len()) {
             _ if !wants_value => {}
-            Some(value) => actions.push(Action::Deliver { call, item, range, value, codec }),
+            Some(value) => actions.push(Action::Deliver(
+                call,
+                Arrival { keys: place..place + lane.keys as usize, bytes, value, codec },
+            )),
             None => {
                 error = error.or(Some(protocol_error(format_args!(
                     "key {}: a value of the wrong size",
@@ -77,23 +122,27 @@ impl Lanes {
         } else {
             Trouble { error, dropped: false }
         };
-        self.settled.push_back(Settled { call, spec: spec.clone(), trouble, turn });
-
-        lane.queue.pop_front();
-        (lane.staged, lane.ticket) = (0, lane.ticket + 1);
-        start(slice, spec, lane, &mut self.settled, actions);
+        self.settled.push_back(Settled { call, spec, keys: lane.keys, trouble, turn });
+        lane.start(bucket, &mut self.ticket, &mut self.settled, actions);
     }
 }
 
-/// What the caller of `op` is told of its outcome. `round` is that of a push.
-fn error_of(outcome: Outcome, op: &SliceOp, key: &Key, round: u64) -> Option<Error> {
+/// What the caller of `op` is told of its outcome. `round` is that of a push, and `codec` that of a pull.
+fn error_of(
+    outcome: Outcome,
+    op: &Operation,
+    key: &Key,
+    round: u64,
+    codec: Option<Codec>,
+) -> Option<Error> {
     Some(match (outcome, op) {
-        (Outcome::Done | Outcome::Clipped { .. } | Outcome::Dropped, _) => return None,
+        (Outcome::Done | Outcome::Committed(_) | Outcome::Dropped, _) => return None,
         (Outcome::NotFinite { worker }, _) => Error::NotFinite { key: key.clone(), round, worker },
-        (Outcome::Skipped(reason), SliceOp::Rows { .. }) => {
+        (Outcome::OutOfRange, _) => Error::OutOfRange { key: key.clone(), codec: codec? },
+        (Outcome::Skipped(reason), Operation::Rows { .. }) => {
             Error::Rows { key: key.clone(), reason }
         }
-        (Outcome::Skipped(reason), SliceOp::Init { .. }) => {
+        (Outcome::Skipped(reason), Operation::Init { .. }) => {
             Error::NotCreated { key: key.clone(), reason }
         }
         (Outcome::Skipped(reason), _) => Error::Skipped { key: key.clone(), round, reason },

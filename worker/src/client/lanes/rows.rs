@@ -1,83 +1,80 @@
-//! Queues the pieces of a call on rows, each on the lane of its slice or partition.
+//! Queues the pieces of a call on rows, each on the lane of its bucket.
 
-use gradmill_common::protocol::data::{Form, KeyId, Push, RowVerb, SliceOp};
+use gradmill_common::Error;
+use gradmill_common::protocol::data::{BucketId, Form, KeyId, Operation, Push, RowVerb};
 
-use super::{Lanes, Queued, Settled, Trouble};
+use super::lane::Queued;
+use super::{Lanes, Settled, Trouble};
 use crate::client::{Action, CallId, Contribution, Piece, RowItem, RowWork};
 
 impl Lanes {
-    /// Returns the number of requests.
+    /// `place` is that of the item in its call. Returns the number of parts.
     pub(in crate::client) fn rows(
         &mut self,
         call: CallId,
-        position: usize,
-        RowItem { key, work }: RowItem,
-        priority: i32,
+        place: usize,
+        RowItem { key, priority, work }: RowItem,
         actions: &mut Vec<Action>,
     ) -> usize {
-        let queued = |op, reports| Queued {
-            item: position,
-            priority,
-            ..Queued::plain(call, Some(op), reports)
-        };
-        let alone = |verb, Piece { slice, bytes, payload }| {
-            (slice, Queued { piece: Some(bytes), ..queued(SliceOp::Rows { verb, payload }, true) })
-        };
-        let requests: Vec<_> = match work {
-            RowWork::Pull(pieces) => {
-                pieces.into_iter().map(|piece| alone(RowVerb::Pull, piece)).collect()
-            }
+        self.isolate(key);
+        let queued =
+            |op, reports| Queued { place, priority, ..Queued::plain(call, Some(op), reports) };
+        let (verb, pieces) = match work {
+            RowWork::Pull(pieces) => (RowVerb::Pull, pieces),
             RowWork::Set(Ok(pieces)) => {
-                let verb = if self.repeats_setup { RowVerb::Seed } else { RowVerb::Set };
-                pieces.into_iter().map(|piece| alone(verb, piece)).collect()
+                (if self.repeats_setup { RowVerb::Seed } else { RowVerb::Set }, pieces)
             }
             RowWork::Set(Err(error)) => return self.refuse(call, key, error),
             RowWork::Push(push, pieces) => {
-                let (round, group) = self.take_turn(key, &push);
+                let (round, ballot) = self.take_turn(key, &push);
                 let Contribution { weight, step, update, .. } = push;
-                let (pieces, error) = match pieces.transpose() {
-                    Ok(pieces) => (pieces, None),
-                    Err(error) => (None, Some(error)),
-                };
-                // Every slice has a round, so each gets a push. Its last piece rides in that.
-                let slices = self.keys.get(&key).map_or(0, |key| key.lanes.len());
-                let mut payloads = vec![Vec::new(); slices];
-                let abstains = pieces.is_none();
-                for piece in pieces.unwrap_or_default() {
-                    payloads[piece.slice].push(piece.payload);
-                }
-                Vec::from_iter(payloads.into_iter().enumerate().map(|(slice, mut staged)| {
-                    let gradient = (!abstains).then(|| staged.pop().unwrap_or_default());
+                let error =
+                    pieces.as_ref().and_then(|pieces| pieces.as_ref().err()).cloned().map(Box::new);
+                let pieces = pieces.and_then(Result::ok);
+                let payloads =
+                    || pieces.iter().flatten().map(|piece| piece.payload.clone()).collect();
+                let magnitude = self.magnitude(key, &update, Form::Rows, payloads);
+                // Every bucket has a round, so each gets a push, with rows or without.
+                let mut pieces = pieces.map(|pieces| pieces.into_iter().peekable());
+                return self.enqueue(key, actions, |index, _| {
+                    let piece =
+                        pieces.as_mut().map(|pieces| pieces.next_if(|piece| piece.bucket == index));
                     let push = Push {
                         round,
                         step,
                         position: None,
-                        gradient,
+                        gradient: piece
+                            .map(|piece| piece.map(|piece| piece.payload).unwrap_or_default()),
                         form: Form::Rows,
+                        magnitude: magnitude.clone(),
                         weight,
                         update: update.clone(),
                         pull: false,
                         pull_codec: None,
                     };
-                    (
-                        slice,
-                        Queued {
-                            staged,
-                            group,
-                            error: error.clone(),
-                            ..queued(SliceOp::Push(push), false)
-                        },
-                    )
-                }))
+                    Queued { ballot, error: error.clone(), ..queued(Operation::Push(push), false) }
+                });
             }
         };
-        self.enqueue_each(key, actions, |_| requests)
+        let mut parts = 0;
+        for Piece { bucket, bytes, payload } in pieces {
+            let bucket = BucketId { key, index: bucket as u32 };
+            if let Some(lane) = self.lanes.get_mut(&bucket) {
+                let queued = Queued {
+                    piece: Some(bytes),
+                    ..queued(Operation::Rows { verb, payload }, true)
+                };
+                lane.push(bucket, queued, &mut self.ticket, &mut self.settled, actions);
+                parts += 1;
+            }
+        }
+        parts
     }
 
-    fn refuse(&mut self, call: CallId, key: KeyId, error: gradmill_common::Error) -> usize {
-        let Some(lanes) = self.keys.get(&key) else { return 0 };
+    fn refuse(&mut self, call: CallId, key: KeyId, error: Error) -> usize {
+        let Some(spec) = self.specs.get(&key).cloned() else { return 0 };
         let trouble = Trouble { error: Some(error), dropped: false };
-        self.settled.push_back(Settled { call, spec: lanes.spec.clone(), trouble, turn: None });
+        self.settled.push_back(Settled { call, spec, keys: 1, trouble, turn: None });
         1
     }
 }

@@ -1,54 +1,110 @@
-//! Queues a push or pull of a whole tensor, with a request on the lane of each slice.
+//! Queues a push or pull of whole tensors, with a request on the lane of each of their buckets.
 
-use gradmill_common::protocol::data::{Form, Push, SliceOp};
+use std::ops::Range;
 
-use super::{Lanes, Queued, coded};
+use bytes::Bytes;
+use gradmill_common::codec::Codec;
+use gradmill_common::key::KeySpec;
+use gradmill_common::protocol::data::{Form, KeyId, Operation, Push, Update};
+use gradmill_common::protocol::magnitude::Magnitude;
+
+use super::Lanes;
+use super::lane::Queued;
 use crate::client::{Action, CallId, Contribution, Item};
 
 impl Lanes {
-    /// Returns the number of slices.
+    /// `place` is that of the item's first key among the keys of the call. Returns the number of parts.
     pub(in crate::client) fn exchange(
         &mut self,
         call: CallId,
         place: usize,
         item: Item,
-        priority: i32,
         actions: &mut Vec<Action>,
     ) -> usize {
-        let queued = |op, group, error| Queued {
-            item: place,
-            priority,
-            group,
-            error,
-            ..Queued::plain(call, Some(op), item.pull)
-        };
-        let Some(push) = item.push else {
-            let before =
-                self.keys.get(&item.key).filter(|key| key.is_rewound).map(|key| key.pushes);
-            return self.enqueue(item.key, actions, |_, _| {
-                queued(SliceOp::Pull { codec: item.pull_codec, before }, None, None)
+        let has_error = item.push.as_ref().is_some_and(|push| push.gradient.is_err());
+        if item.keys > 1 && (has_error || !self.join(item.key, item.keys)) {
+            return self.exchange_each(call, place, item, actions);
+        }
+        if item.keys == 1 {
+            self.isolate(item.key);
+        }
+        let Item { key, priority, push, pull, pull_codec, .. } = item;
+        let queued = |op| Queued { place, priority, ..Queued::plain(call, Some(op), pull) };
+        let Some(push) = push else {
+            return self.enqueue(key, actions, |_, lane| {
+                queued(Operation::Pull {
+                    codec: pull_codec,
+                    before: lane.is_rewound.then_some(lane.pushes),
+                })
             });
         };
-        let (round, group) = self.take_turn(item.key, &push);
+        let (round, ballot) = self.take_turn(key, &push);
         let Contribution { gradient, codec, weight, step, position, update, .. } = push;
-        self.enqueue(item.key, actions, |spec, index| {
-            let slice = gradient
+        let (form, error) = (Form::dense(codec), gradient.as_ref().err().cloned().map(Box::new));
+        let gradient = gradient.unwrap_or_default();
+        let magnitude = gradient
+            .as_ref()
+            .and_then(|all| self.magnitude(key, &update, form, || vec![all.clone()]));
+        self.enqueue(key, actions, |_, lane| {
+            let gradient = gradient
                 .as_ref()
-                .ok()
-                .and_then(Option::as_ref)
-                .map(|all| all.slice(coded(spec.slice_bytes(index), spec, codec)));
+                .map(|all| all.slice(coded(lane.bytes.clone(), &lane.spec, codec)));
+            let (magnitude, update) = (magnitude.clone(), update.clone());
             let push = Push {
                 round,
                 step,
                 position,
-                gradient: slice,
-                form: Form::dense(codec),
+                gradient,
+                form,
+                magnitude,
                 weight,
-                update: update.clone(),
-                pull: item.pull,
-                pull_codec: item.pull_codec,
+                update,
+                pull,
+                pull_codec,
             };
-            queued(SliceOp::Push(push), group, gradient.as_ref().err().cloned())
+            Queued { ballot, error: error.clone(), ..queued(Operation::Push(push)) }
         })
     }
+
+    /// Queues each key of a run by itself.
+    fn exchange_each(
+        &mut self,
+        call: CallId,
+        place: usize,
+        item: Item,
+        actions: &mut Vec<Action>,
+    ) -> usize {
+        let (mut start, mut parts) = (0, 0);
+        for offset in 0..item.keys {
+            let mut part = Item { key: item.key + offset, keys: 1, ..item.clone() };
+            let bytes = start..start + self.spec(part.key).map_or(0, |spec| spec.layout.bytes());
+            start = bytes.end;
+            if let Some(Contribution { gradient: Ok(Some(gradient)), .. }) = &mut part.push {
+                *gradient = gradient.slice(bytes);
+            }
+            parts += self.exchange(call, place + offset as usize, part, actions);
+        }
+        parts
+    }
+
+    /// What a push of `payloads` tells each bucket of a key about the others, if they need to know.
+    pub(super) fn magnitude(
+        &self,
+        key: KeyId,
+        update: &Update,
+        form: Form,
+        payloads: impl FnOnce() -> Vec<Bytes>,
+    ) -> Option<Magnitude> {
+        let spec = self.specs.get(&key).filter(|spec| spec.buckets(self.num_shards) > 1)?;
+        matches!(update, Update::Optimizer(_) | Update::Default)
+            .then(|| Magnitude::of(spec.clone(), form, payloads()))
+    }
+}
+
+/// Where a slice's bytes lie once the key is compressed.
+pub(super) fn coded(bytes: Range<usize>, spec: &KeySpec, codec: Option<Codec>) -> Range<usize> {
+    let size = spec.layout.dtype().size();
+    codec.map_or(bytes.clone(), |codec| {
+        codec.bytes(bytes.start / size)..codec.bytes(bytes.end / size)
+    })
 }

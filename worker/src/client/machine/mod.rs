@@ -28,7 +28,7 @@ const NO_CALL: CallId = CallId::MAX;
 #[derive(Debug)]
 pub struct Client {
     node: NodeId,
-    num_servers: u32,
+    num_shards: u32,
     num_workers: u32,
     is_replicated: bool,
     on_worker_loss: OnWorkerLoss,
@@ -64,14 +64,14 @@ impl Client {
         let first_number = newcomer.map_or(0, |own| own.incarnation / 2);
         let mut client = Self {
             node: NodeId::worker(job.rank),
-            num_servers: job.num_servers(),
+            num_shards: job.num_shards(),
             num_workers: job.num_workers(),
             is_replicated: job.is_replicated,
             on_worker_loss: job.on_worker_loss,
             first_number,
             first_rounds: BTreeMap::new(),
             first_position: 1,
-            lanes: Lanes::new(first_number),
+            lanes: Lanes::new(first_number, job.num_shards()),
             watch: Watch::new(config, job, now),
             calls: BTreeMap::new(),
             callers: Callers::default(),
@@ -105,31 +105,39 @@ impl Client {
                 self.actions.push(Action::Finish(id, Err(Error::Closed)));
             }
             (Event::Call(id, call), _) => self.begin(now, id, call),
-            (Event::Connected(server), _) => {
-                self.watch.connected(server);
-                self.announcements.resend(server, &mut self.actions);
-                self.lanes.resend(server, self.is_replicated, &mut self.actions);
+            (Event::Connected(shard), _) => {
+                self.watch.connected(shard);
+                self.announcements.resend(shard, &mut self.actions);
+                self.lanes.resend(shard, &mut self.actions);
             }
-            (Event::Disconnected(server, outage), _) => {
-                self.watch.disconnected(now, server, outage)
-            }
-            (Event::Reply(server, reply), _) => {
+            (Event::Disconnected(shard, outage), _) => self.watch.disconnected(now, shard, outage),
+            (Event::Reply(shard, reply), _) => {
                 self.watch.progressed(now);
-                self.reply(server, reply);
+                self.reply(shard, reply);
             }
             (Event::Notice(notice), _) => self.notice(now, notice),
             (Event::Callers(callers), _) => self.callers = callers,
             (Event::Tick, _) => self.tick(now),
         }
-        self.settle_slices();
+        self.settle_lanes();
         self.actions.drain(..)
     }
 
-    fn reply(&mut self, server: u32, reply: Reply) {
+    /// Panics if its lanes have broken one of the rules that their type states.
+    pub fn check_invariants(&self) {
+        self.lanes.check_invariants();
+    }
+
+    fn reply(&mut self, shard: u32, reply: Reply) {
         match reply {
-            Reply::Slice { .. } | Reply::Held { .. } => self.lanes.reply(reply, &mut self.actions),
-            Reply::Attended(_) | Reply::Command { .. } => self.acknowledged(server, reply),
-            Reply::Logged { .. } => {}
+            Reply::Bucket { bucket, keys, ticket, outcome, value, .. } => {
+                self.lanes.reply(bucket, keys, ticket, outcome, value, &mut self.actions)
+            }
+            Reply::Prepared { bucket, ticket, vote } => {
+                self.lanes.voted(bucket, ticket, vote, &mut self.actions)
+            }
+            Reply::Attended(_) | Reply::Command { .. } => self.acknowledged(shard, reply),
+            Reply::Logged { .. } | Reply::Fragment(_) => {}
             Reply::Failed(failure) => {
                 self.fail(failure.clone());
                 self.end(Err(failure.into()));
@@ -206,10 +214,10 @@ impl Client {
     }
 
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
-        let shares =
-            self.announcements.awaited(id).chain(self.lanes.holding(id).map(|(_, share)| share));
+        let shards =
+            self.announcements.awaited(id).chain(self.lanes.holding(id).map(|(_, shard)| shard));
         let mut awaited =
-            Vec::from_iter(BTreeSet::from_iter(shares.map(|share| self.watch.primary(share))));
+            Vec::from_iter(BTreeSet::from_iter(shards.map(|shard| self.watch.primary(shard))));
         awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
         let key = self.lanes.holding(id).next().map(|(spec, _)| &spec.key);
         let what = match (&self.callers.call, key) {
@@ -230,7 +238,7 @@ impl Client {
     }
 
     fn attend(&mut self, call: CallId, attendance: Attendance) -> usize {
-        self.announcements.attend(call, self.num_servers, attendance, &mut self.actions)
+        self.announcements.attend(call, self.num_shards, attendance, &mut self.actions)
     }
 
     fn fail(&mut self, failure: Failure) {

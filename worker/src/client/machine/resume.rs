@@ -1,8 +1,8 @@
 //! How a newcomer finds its place in a running job.
 //!
-//! It makes every round wait for it, and asks each slice where it stands. As a replacement it then
+//! It makes every round wait for it, and asks each bucket where it stands. As a replacement it then
 //! goes back to the lowest of those rounds. In a job that has gone on without it, it takes the
-//! highest, and lets the slices that are behind catch up.
+//! highest, and lets the buckets that are behind catch up.
 
 use std::collections::BTreeMap;
 
@@ -29,11 +29,11 @@ enum Stage {
     OthersSetup,
     /// The servers' word that every round waits for this worker.
     Hold,
-    /// Where each slice stands, now that none can move on.
+    /// Where each bucket stands, now that none can move on.
     Survey,
     /// Their word that the rounds before its first go on without it.
     Release,
-    /// The slices that are behind its first round.
+    /// The buckets that are behind its first round.
     CatchUp,
 }
 
@@ -164,21 +164,21 @@ impl Client {
         Ok(Some(awaited))
     }
 
-    /// What lies between its first round and the one before goes on without it.
+    /// Barriers and collectives that come before the newcomer's first round complete without waiting for it.
     fn take_place(&mut self, call: CallId, resumption: &Resumption) -> usize {
-        let mut paces = Vec::new();
+        let mut rounds = Vec::new();
         for &Resumed { key, turns, .. } in &resumption.resumed {
             let is_named = resumption.named.contains_key(&key);
             let has_rounds = self.lanes.resume(key, turns, is_named);
-            paces.extend((has_rounds && is_named).then_some(turns));
+            rounds.extend((has_rounds && is_named).then_some(turns));
             self.first_rounds.insert(key, turns);
         }
         let mut awaited = 0;
         if !resumption.named.is_empty() {
             self.end_setup(resumption.named.keys().copied());
             // The only worker of a job has nobody to do anything for it.
-            let pace = paces.into_iter().min().filter(|_| self.num_workers > 1);
-            self.first_position = pace.map_or(1, |turns| turns + 2);
+            let lowest = rounds.into_iter().min().filter(|_| self.num_workers > 1);
+            self.first_position = lowest.map_or(1, |turns| turns + 2);
             awaited += self.ask(call, Ask::Pass(Mark::first_at(self.first_position)));
         }
         awaited + self.attend(call, self.attendance())

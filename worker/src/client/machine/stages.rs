@@ -15,7 +15,7 @@ use super::resume::Resumption;
 use super::{Client, NO_CALL};
 use crate::client::declaration::Declaration;
 use crate::client::lanes::Settled;
-use crate::client::{Action, Call, CallId, Output, RowWork, protocol_error};
+use crate::client::{Action, Call, CallId, Output, Placed, RowWork, protocol_error};
 
 /// In lower case, these are also the names of waits in logs and errors.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -60,7 +60,7 @@ enum Next {
 pub(super) struct Progress {
     pub(super) kind: Kind,
     pub(super) since: Instant,
-    /// Slices, answers and replies that have yet to come.
+    /// Parts of lanes, answers and replies that have yet to come.
     remaining: usize,
     next: Next,
     error: Option<Error>,
@@ -77,24 +77,25 @@ impl Client {
                 let asks = declaration.asks().map(|ask| self.ask(id, ask)).sum();
                 (Kind::Init, asks, Next::Publish(declaration))
             }
-            Call::Exchange { items, priority } => {
+            Call::Exchange(items) => {
                 let kind = match items.iter().find(|item| item.pull) {
                     Some(item) if item.push.is_some() => Kind::PushPull,
                     Some(_) => Kind::Pull,
                     None => Kind::Push,
                 };
-                let queue = |(position, item)| {
-                    self.lanes.exchange(id, position, item, priority, &mut self.actions)
-                };
-                (kind, items.into_iter().enumerate().map(queue).sum(), Next::Finish)
+                let (mut place, mut parts) = (0, 0);
+                for item in items {
+                    let keys = item.keys as usize;
+                    parts += self.lanes.exchange(id, place, item, &mut self.actions);
+                    place += keys;
+                }
+                (kind, parts, Next::Finish)
             }
-            Call::Rows { items, priority } => {
+            Call::Rows(items) => {
                 let is_push = items.iter().all(|item| matches!(item.work, RowWork::Push(..)));
-                let queue = |(position, item)| {
-                    self.lanes.rows(id, position, item, priority, &mut self.actions)
-                };
-                let requests = items.into_iter().enumerate().map(queue).sum();
-                (if is_push { Kind::Push } else { Kind::Pull }, requests, Next::Finish)
+                let queue = |(place, item)| self.lanes.rows(id, place, item, &mut self.actions);
+                let parts = items.into_iter().enumerate().map(queue).sum();
+                (if is_push { Kind::Push } else { Kind::Pull }, parts, Next::Finish)
             }
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
@@ -114,7 +115,7 @@ impl Client {
             Call::Discover(known) => {
                 (Kind::Lookup, self.ask(id, Ask::ListKeys { from: known as u64 }), Next::Finish)
             }
-            Call::Command { servers, recipient, body } => {
+            Call::Command { shards, recipient, body } => {
                 let request =
                     Request::Command { sequence: self.first_number + id, recipient, body };
                 let kind = if recipient == Recipient::Checkpoints {
@@ -124,7 +125,7 @@ impl Client {
                 };
                 (
                     kind,
-                    self.announcements.tell(id, servers, request, &mut self.actions),
+                    self.announcements.tell(id, shards, request, &mut self.actions),
                     Next::Finish,
                 )
             }
@@ -145,10 +146,18 @@ impl Client {
             }
         };
         // One more than it awaits, so that a call which awaits nothing moves on here too.
-        let (error, dropped, output) = Default::default();
+        let (remaining, output) = (awaited + 1, Output::default());
         self.calls.insert(
             id,
-            Progress { kind, since: now, remaining: awaited + 1, next, error, dropped, output },
+            Progress {
+                kind,
+                since: now,
+                remaining,
+                next,
+                error: None,
+                dropped: BTreeSet::new(),
+                output,
+            },
         );
         self.settle(id, None);
     }
@@ -168,8 +177,8 @@ impl Client {
         }
         let (awaited, next) =
             match (std::mem::replace(&mut progress.next, Next::Finish), &progress.error) {
-                (Next::Publish(Declaration { ids, owned, .. }), None) => {
-                    progress.output.keys = ids;
+                (Next::Publish(Declaration { placed, owned, .. }), None) => {
+                    progress.output.keys = placed;
                     if owned.is_empty() {
                         return self.finish(id, Ok(()));
                     }
@@ -240,20 +249,18 @@ impl Client {
         }
     }
 
-    /// Counts the slices that the lanes have finished.
-    pub(super) fn settle_slices(&mut self) {
-        while let Some(Settled { call, spec, trouble, turn }) = self.lanes.settled.pop_front() {
-            if let Some(turn) = turn
-                && let Some(Progress { next: Next::Resume(resumption), .. }) =
-                    self.calls.get_mut(&call)
-            {
+    /// Counts the parts that the lanes have finished.
+    pub(super) fn settle_lanes(&mut self) {
+        while let Some(Settled { call, spec, keys, trouble, turn }) = self.lanes.settled.pop_front()
+        {
+            let Some(progress) = self.calls.get_mut(&call) else { continue };
+            if let (Some(turn), Next::Resume(resumption)) = (turn, &mut progress.next) {
                 resumption.turns.push(turn);
             }
             if trouble.dropped {
-                self.calls
-                    .entry(call)
-                    .and_modify(|progress| progress.dropped.extend([spec.key.clone()]));
+                progress.dropped.insert(spec.key.clone());
             }
+            progress.remaining -= keys as usize - 1;
             self.settle(call, trouble.error);
         }
     }
@@ -262,9 +269,8 @@ impl Client {
         let Some(progress) = self.calls.get_mut(&id) else { return Ok(()) };
         match (answer, &mut progress.next) {
             (Answer::Placed(placements), Next::Publish(declaration)) => {
-                let Self { lanes, actions, num_servers, .. } = self;
                 progress.remaining +=
-                    declaration.place(ask, &placements, *num_servers, lanes, actions)?;
+                    declaration.place(ask, &placements, &mut self.lanes, &mut self.actions)?;
                 Ok(())
             }
             (Answer::Withdrawn { spec, reason }, _) => {
@@ -276,8 +282,8 @@ impl Client {
             (Answer::Refused(reason), _) => Err(Error::Invalid(reason)),
             (Answer::Listed(keys), Next::Finish) => {
                 keys.into_iter().try_for_each(|(spec, placed)| {
-                    self.lanes.add_key(&spec, &placed, self.num_servers as usize)?;
-                    progress.output.found.push((placed.id, spec));
+                    self.lanes.add_key(&spec, &placed)?;
+                    progress.output.found.push((Placed::of(&placed), spec));
                     Ok(())
                 })
             }
@@ -293,25 +299,26 @@ impl Client {
         }
     }
 
-    pub(super) fn acknowledged(&mut self, server: u32, reply: Reply) {
+    pub(super) fn acknowledged(&mut self, shard: u32, reply: Reply) {
         let Some((call, is_last)) =
-            self.announcements.acknowledge(server, &reply, &mut self.actions)
+            self.announcements.acknowledge(shard, &reply, &mut self.actions)
         else {
             return;
         };
         if let (Reply::Command { result, .. }, Some(progress)) = (reply, self.calls.get_mut(&call))
         {
             let replies = &mut progress.output.replies;
-            replies.resize(self.num_servers as usize, Ok(Bytes::new()));
-            replies[server as usize] = result.map_err(|reason| Error::Command { server, reason });
+            replies.resize(replies.len().max(shard as usize + 1), Ok(Bytes::new()));
+            let server = self.watch.primary(shard).rank;
+            replies[shard as usize] = result.map_err(|reason| Error::Command { server, reason });
         }
         if is_last {
             self.settle(call, None);
         }
     }
 
-    /// Returns how many slices the call must then wait for.
+    /// Returns how many parts the call must then wait for.
     fn mark(&mut self, call: CallId, keys: Vec<KeyId>, reports: bool) -> usize {
-        keys.into_iter().map(|key| self.lanes.mark(call, key, reports, &mut self.actions)).sum()
+        self.lanes.mark(call, keys, reports, &mut self.actions)
     }
 }

@@ -10,7 +10,7 @@ use crate::store::compression::{Encoder, Residual};
 impl Catalog {
     pub(in crate::store) fn set_default_compression(&mut self, compression: Compression) {
         let earlier = std::mem::replace(&mut self.default_compression, compression);
-        let following = self.entries.values_mut().filter(|entry| entry.compression.is_none());
+        let following = self.entries.iter_mut().filter(|entry| entry.compression.is_none());
         following.for_each(|entry| entry.change_codec(earlier, compression));
     }
 
@@ -28,9 +28,10 @@ impl Catalog {
             }
         }
         for key in keys {
-            if let Some(entry) = self.entries.get_mut(key) {
+            let default = self.default_compression;
+            if let Some(entry) = self.entry_mut(key) {
                 let earlier = entry.compression.replace(compression);
-                entry.change_codec(earlier.unwrap_or(self.default_compression), compression);
+                entry.change_codec(earlier.unwrap_or(default), compression);
             }
         }
         Ok(())

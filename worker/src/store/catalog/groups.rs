@@ -74,9 +74,13 @@ impl Catalog {
         let mut open = self.open.remove(&group).unwrap_or_else(|| {
             self.serial += 1;
             let missing = self.members(group);
-            let slices = missing.iter().map(|key| self.entries[key].spec.slices()).sum();
+            let buckets = missing
+                .iter()
+                .filter_map(|key| self.entry(key).ok())
+                .map(|entry| entry.spec.buckets(self.num_shards))
+                .sum();
             OpenGroup {
-                round: GroupRound { id: self.serial, slices },
+                round: GroupRound { id: self.serial, buckets },
                 pushed: key.clone(),
                 missing,
             }
@@ -88,12 +92,12 @@ impl Catalog {
     }
 
     pub(super) fn group(&self, key: &Key) -> Option<u64> {
-        let entry = self.entries.get(key)?;
+        let entry = self.entry(key).ok()?;
         let assigned = self.assigned(&entry.spec, &entry.choice)?;
         assigned.optimizer.clips_norm().then_some(assigned.group)
     }
 
     fn members(&self, group: u64) -> BTreeSet<Key> {
-        self.entries.keys().filter(|key| self.group(key) == Some(group)).cloned().collect()
+        self.indices.keys().filter(|key| self.group(key) == Some(group)).cloned().collect()
     }
 }

@@ -2,6 +2,7 @@
 
 mod codecs;
 mod groups;
+mod key_list;
 mod optimizers;
 
 use std::collections::BTreeMap;
@@ -16,15 +17,18 @@ use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result};
 
 use self::groups::OpenGroup;
+pub use self::key_list::KeyList;
 pub(super) use self::optimizers::Choice;
 use self::optimizers::{Assigned, check_fit};
 use super::compression::Residual;
-use super::resume::Pace;
-use crate::client::{GroupRound, NewKey, Resumed};
+use super::resume::Position;
+use crate::client::{GroupRound, NewKey, Placed, Resumed};
 
 #[derive(Debug)]
 pub(super) struct Entry {
     pub(super) id: KeyId,
+    /// That of its first bucket.
+    shard: u32,
     pub(super) spec: Arc<KeySpec>,
     /// Keeps the calls on this key in order while they wait for their arrays.
     pub(super) turn: Var,
@@ -40,27 +44,42 @@ pub(super) struct Entry {
 
 #[derive(Debug, Default)]
 pub(super) struct Catalog {
-    entries: HashMap<Key, Entry>,
+    /// It only grows, so a [`KeyList`] can keep indices of it.
+    entries: Vec<Entry>,
+    indices: HashMap<Key, usize>,
+    pub(super) num_shards: u32,
     default: Option<Arc<Assigned>>,
     default_compression: Compression,
     /// By the number of the group.
     open: BTreeMap<u64, OpenGroup>,
     /// Numbers both groups and their rounds.
     serial: u64,
-    pub(super) pace: Pace,
+    pub(super) position: Position,
 }
 
 impl Catalog {
-    pub(super) fn new(is_newcomer: bool) -> Self {
-        Self { pace: Pace::new(is_newcomer), ..Self::default() }
+    pub(super) fn new(is_newcomer: bool, num_shards: u32) -> Self {
+        Self { num_shards, position: Position::new(is_newcomer), ..Self::default() }
+    }
+
+    pub(super) fn index(&self, key: &Key) -> Result<usize> {
+        self.indices.get(key).copied().ok_or_else(|| Error::UnknownKey { key: key.clone() })
     }
 
     pub(super) fn entry(&self, key: &Key) -> Result<&Entry> {
-        self.entries.get(key).ok_or_else(|| Error::UnknownKey { key: key.clone() })
+        self.index(key).map(|index| self.at(index))
+    }
+
+    pub(super) fn at(&self, index: usize) -> &Entry {
+        &self.entries[index]
+    }
+
+    fn entry_mut(&mut self, key: &Key) -> Option<&mut Entry> {
+        self.entries.get_mut(*self.indices.get(key)?)
     }
 
     pub(super) fn entries(&self) -> impl ExactSizeIterator<Item = &Entry> {
-        self.entries.values()
+        self.entries.iter()
     }
 
     /// For each of the user's keys, the round that a schedule sees next.
@@ -77,7 +96,7 @@ impl Catalog {
     /// Goes on from these rounds. What earlier pushes left out belongs to other weights.
     pub(super) fn resume(&mut self, rounds: &BTreeMap<Key, u64>) {
         for (key, &round) in rounds {
-            if let Some(entry) = self.entries.get_mut(key) {
+            if let Some(entry) = self.entry_mut(key) {
                 (entry.pushes, entry.residual) = (round.min(u64::MAX / 2), Residual::default());
             }
         }
@@ -86,7 +105,7 @@ impl Catalog {
     /// Goes on from where a newcomer has found the job.
     pub(super) fn take_up(&mut self, resumed: &[Resumed]) {
         let resumed = BTreeMap::from_iter(resumed.iter().map(|each| (each.key, each)));
-        for entry in self.entries.values_mut() {
+        for entry in &mut self.entries {
             if let Some(each) = resumed.get(&entry.id) {
                 (entry.turns, entry.pushes) = (each.turns, each.step.max(entry.pushes));
             }
@@ -108,7 +127,7 @@ impl Catalog {
         check_key_count(self.entries.len() + keys.len())?;
         let choice = optimizer.map_or(Ok(Choice::Default), |optimizer| self.choose(optimizer))?;
         for NewKey { spec, state_slots, .. } in keys {
-            if self.entries.contains_key(&spec.key) {
+            if self.indices.contains_key(&spec.key) {
                 return Err(Error::AlreadyInitialized { key: spec.key.clone() });
             }
             if let Some(assigned) = self.assigned(spec, &choice) {
@@ -122,34 +141,38 @@ impl Catalog {
 
     pub(super) fn insert(
         &mut self,
-        keys: impl Iterator<Item = (KeyId, Arc<KeySpec>)>,
+        keys: impl Iterator<Item = (Placed, Arc<KeySpec>)>,
         choice: &Choice,
     ) {
-        // Two threads may have created the same key at once.
-        for (id, spec) in keys {
-            let key = spec.key.clone();
-            self.entries.entry(key).or_insert(Entry {
-                id,
-                spec,
-                turn: Var::new(),
-                pushes: 0,
-                turns: 0,
-                choice: choice.clone(),
-                compression: None,
-                residual: Residual::default(),
-            });
+        for (Placed { id, shard }, spec) in keys {
+            // Two threads may have created the same key at once.
+            if *self.indices.entry(spec.key.clone()).or_insert(self.entries.len())
+                == self.entries.len()
+            {
+                self.entries.push(Entry {
+                    id,
+                    shard,
+                    spec,
+                    turn: Var::new(),
+                    pushes: 0,
+                    turns: 0,
+                    choice: choice.clone(),
+                    compression: None,
+                    residual: Residual::default(),
+                });
+            }
         }
     }
 
-    /// Takes the key's turn. If `update` clips the norm, returns the group's round.
-    pub(super) fn count_push(&mut self, key: &Key, update: &Update) -> Option<GroupRound> {
-        let entry = self.entries.get_mut(key)?;
+    /// Takes the turn of the key at `index`. If `update` clips the norm, returns the group's round.
+    pub(super) fn count_push(&mut self, index: usize, update: &Update) -> Option<GroupRound> {
+        let entry = &mut self.entries[index];
         match update {
             Update::Broadcast => entry.residual = Residual::default(),
             _ => entry.pushes += 1,
         }
         entry.turns += 1;
-        let group = update.norm_clipping().and_then(|_| self.group(key))?;
-        Some(self.join_round(group, key))
+        let key = update.norm_clipping().map(|_| entry.spec.key.clone())?;
+        Some(self.join_round(self.group(&key)?, &key))
     }
 }

@@ -26,6 +26,17 @@ pub(in crate::store) enum Choice {
     Own(Arc<Assigned>),
 }
 
+impl Choice {
+    /// Whether keys of one type that have made these choices have the same optimizer.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Own(ours), Self::Own(theirs)) => Arc::ptr_eq(ours, theirs),
+            (Self::Default, Self::Default) | (Self::OptedOut, Self::OptedOut) => true,
+            _ => false,
+        }
+    }
+}
+
 impl Catalog {
     pub(in crate::store) fn has_optimizer(&self, key: &Key) -> Result<bool> {
         self.entry(key).map(|entry| self.assigned(&entry.spec, &entry.choice).is_some())
@@ -97,12 +108,17 @@ impl Catalog {
         keys: &[Key],
         lr: &Schedule,
     ) -> Result<()> {
+        // Keys that shared an optimizer still do afterwards, so that they can go on sharing a bucket.
+        let mut known = BTreeMap::new();
         let change = |key| {
             let entry = self.entry(key)?;
             let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
                 invalid!("key {key} has no optimizer, and so no learning rate");
             };
-            with_rate(assigned, lr.clone())
+            known
+                .entry(Arc::as_ptr(assigned))
+                .or_insert_with(|| with_rate(assigned, lr.clone()))
+                .clone()
         };
         let changed: Vec<_> = keys.iter().map(change).collect::<Result<_>>()?;
         keys.iter()
@@ -112,10 +128,13 @@ impl Catalog {
     }
 
     /// What the next round of each of these distinct keys does. It changes nothing yet.
-    pub(in crate::store) fn updates(&self, entries: &[&Entry]) -> Result<Vec<Update>> {
+    pub(in crate::store) fn updates<'a>(
+        &self,
+        entries: impl Iterator<Item = &'a Entry>,
+    ) -> Result<Vec<Update>> {
         // Most keys of a call share their optimizer and their round, and so their settings.
         let mut previous = (std::ptr::null(), 0, Update::Default);
-        let update = |entry: &&Entry| {
+        let update = |entry: &Entry| {
             let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
                 return Ok(if matches!(entry.choice, Choice::OptedOut) {
                     Update::Replace
@@ -135,7 +154,7 @@ impl Catalog {
             }
             Ok(previous.2.clone())
         };
-        entries.iter().map(update).collect()
+        entries.map(update).collect()
     }
 
     /// Says which keys have been trained, but have an optimizer that cannot use their saved state.
@@ -195,7 +214,9 @@ impl Catalog {
     }
 
     fn set_choice(&mut self, key: &Key, choice: Choice) {
-        self.entries.entry(key.clone()).and_modify(|entry| entry.choice = choice);
+        if let Some(entry) = self.entry_mut(key) {
+            entry.choice = choice;
+        }
     }
 }
 

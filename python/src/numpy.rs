@@ -1,0 +1,78 @@
+//! Reads where a NumPy array's elements are, straight from its object.
+//!
+//! The buffer protocol would tell the same, but it allocates, and a call may have thousands of arrays.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_int};
+use std::ops::Range;
+
+use gradmill::{DType, Layout};
+use pyo3::ffi::PyObject;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+
+/// The start of `PyArrayObject_fields`. NumPy's C API fixes it, and it is the same in 1.x and 2.x.
+#[repr(C)]
+struct ArrayFields {
+    head: PyObject,
+    data: *mut c_char,
+    dimensions: c_int,
+    shape: *const usize,
+    strides: *const isize,
+    base: *mut PyObject,
+    descriptor: *const DescriptorFields,
+    flags: c_int,
+}
+
+/// The same for `PyArray_Descr`.
+#[repr(C)]
+struct DescriptorFields {
+    head: PyObject,
+    scalar_type: *mut PyObject,
+    kind: u8,
+    code: u8,
+    byte_order: u8,
+}
+
+const C_CONTIGUOUS: c_int = 0x1;
+const WRITEABLE: c_int = 0x400;
+
+/// The addresses and layout of a plain NumPy array that is contiguous and aligned, and has one of our
+/// types. With `is_output`, it must be writable too.
+pub(crate) fn describe(
+    array: &Bound<'_, PyAny>,
+    is_output: bool,
+) -> PyResult<Option<(Range<usize>, Layout)>> {
+    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    if array.get_type_ptr() != NDARRAY.import(array.py(), "numpy", "ndarray")?.as_type_ptr() {
+        return Ok(None);
+    }
+    // SAFETY: the object is an `ndarray`, which starts with these fields and always has a descriptor and a
+    // size for each dimension. We hold it and the GIL, so none of that changes before this returns.
+    let (fields, descriptor, shape) = unsafe {
+        let fields = &*array.as_ptr().cast::<ArrayFields>();
+        let shape = match fields.dimensions {
+            0 => &[],
+            count => std::slice::from_raw_parts(fields.shape, count as usize),
+        };
+        (fields, &*fields.descriptor, shape)
+    };
+    let dtype = match (descriptor.byte_order, descriptor.kind, descriptor.code) {
+        (b'>', ..) => return Ok(None),
+        (_, b'f', b'f') => DType::F32,
+        (_, b'f', b'd') => DType::F64,
+        (_, b'f', b'e') => DType::F16,
+        (_, b'i', b'i') => DType::I32,
+        (_, b'i', b'l' | b'q') => DType::I64,
+        _ => return Ok(None),
+    };
+    let (start, needed) =
+        (fields.data.expose_provenance(), C_CONTIGUOUS | if is_output { WRITEABLE } else { 0 });
+    let fits = fields.flags & needed == needed && start.is_multiple_of(dtype.size());
+    Ok(Layout::new(shape, dtype)
+        .ok()
+        .filter(|_| fits)
+        .map(|layout| (start..start + layout.bytes(), layout)))
+}

@@ -1,0 +1,184 @@
+//! When a worker's request is answered, and whom it waits for until then.
+
+use std::time::Instant;
+
+use gradmill_common::config::OnWorkerLoss;
+use gradmill_common::key::Mode;
+use gradmill_common::protocol::data::{Outcome, Peer, Reply, Turn};
+
+use super::{Asked, Bucket, Closed, Context, Stage, Subject};
+use crate::events::Action;
+
+/// Workers that wait at a bucket.
+#[derive(Debug)]
+pub(crate) struct Stall {
+    pub(crate) waiting: Vec<u32>,
+    pub(crate) awaited: Vec<u32>,
+    pub(crate) what: String,
+    pub(crate) since: Instant,
+}
+
+impl Bucket {
+    pub(super) fn answer_all(&mut self, context: &mut Context) {
+        self.workers.ranks().for_each(|rank| self.answer(rank, context));
+    }
+
+    /// Tells a worker what it can be told by now about its request.
+    pub(super) fn answer(&mut self, rank: u32, context: &mut Context) {
+        let worker = self.workers.get(rank);
+        let Some(asked) = worker.asked.filter(|_| self.exists() && !self.must_split) else {
+            return;
+        };
+        let outcome = match asked.subject {
+            Subject::Push(round) if round >= worker.committed => {
+                return self.ask_for_verdict(rank, asked, context);
+            }
+            Subject::Push(round) if round + 1 == worker.committed => worker.outcome.clone(),
+            Subject::Turn(reach) => return self.tell_turn(rank, asked, reach, context),
+            _ => Outcome::Done,
+        };
+        if asked.wants_value && self.is_too_far_ahead(rank, context) {
+            return;
+        }
+        if self.workers.get(rank).rows.as_ref().is_some_and(|rows| rows.0 == asked.ticket) {
+            return self.serve_rows(rank, context);
+        }
+        let value = self.value_for(asked.subject).filter(|_| asked.wants_value);
+        match value.map(|value| value.get(asked.codec)).transpose() {
+            Ok(value) => self.reply(Peer::Worker(rank), asked, outcome, value, context),
+            Err(unreadable) => {
+                self.reply(Peer::Worker(rank), asked, unreadable.into(), None, context)
+            }
+        }
+        let worker = self.workers.get_mut(rank);
+        (worker.asked, worker.read_at) =
+            (None, asked.wants_value.then_some(self.updates).or(worker.read_at));
+    }
+
+    fn ask_for_verdict(&self, rank: u32, Asked { ticket, .. }: Asked, context: &mut Context) {
+        let votes = self.closed.iter().filter_map(|closed| match &closed.stage {
+            Stage::Prepared(vote) if self.coordinator(closed, context) == Some(rank) => {
+                Some(vote.clone())
+            }
+            _ => None,
+        });
+        if let Some(vote) = { votes }.next() {
+            context.actions.push(Action::Reply(
+                Peer::Worker(rank),
+                Reply::Prepared { bucket: self.id, ticket, vote },
+            ));
+        }
+    }
+
+    /// A replacement repeats what its predecessor has not seen committed. A worker that joins a job
+    /// which has gone on takes the first round that is still to be had.
+    fn tell_turn(&mut self, rank: u32, asked: Asked, reach: u64, context: &mut Context) {
+        let (worker, has_rounds) = (self.workers.get(rank), self.spec().mode.has_rounds());
+        let is_due = match has_rounds {
+            true => self.rounds() >= reach || self.is_alone(rank, context),
+            false => worker.committed == worker.pushed,
+        };
+        if !is_due {
+            return;
+        }
+        let round = match (context.on_worker_loss, has_rounds) {
+            (OnWorkerLoss::Continue, true) => self.open.number,
+            (OnWorkerLoss::Continue, false) => {
+                let others = self.expected(context).filter(|&other| other != rank);
+                others
+                    .map(|other| self.workers.get(other).committed)
+                    .min()
+                    .unwrap_or(0)
+                    .max(worker.committed)
+            }
+            (_, true) => self.rounds(),
+            (_, false) => worker.committed,
+        };
+        let turn =
+            Turn { round, step: round.wrapping_add(self.step_offset), is_loaded: self.is_loaded };
+        self.reply(Peer::Worker(rank), asked, Outcome::Done, Some(turn.encode()), context);
+        self.workers.get_mut(rank).asked = None;
+    }
+
+    /// In `stale` mode, the fewest committed pushes that any attending worker has.
+    pub(super) fn slowest(&mut self, context: &Context) -> Option<u64> {
+        matches!(self.spec().mode, Mode::Stale(_))
+            .then(|| self.workers.slowest(self.id.key, &context.attendance))
+    }
+
+    /// How many committed pushes every worker must have before worker `rank` may pull.
+    fn needed_by(&self, rank: u32) -> u64 {
+        let Mode::Stale(bound) = self.spec().mode else { return 0 };
+        self.workers.get(rank).committed.saturating_sub(bound)
+    }
+
+    /// Whether a pull of worker `rank` must wait for a slower one.
+    pub(super) fn is_too_far_ahead(&mut self, rank: u32, context: &Context) -> bool {
+        let needed = self.needed_by(rank);
+        needed > 0 && self.slowest(context).is_some_and(|slowest| slowest < needed)
+    }
+
+    /// The workers that hold up a pull of worker `rank`.
+    fn too_far_behind(&self, rank: u32, context: &Context) -> impl Iterator<Item = u32> {
+        let needed = self.needed_by(rank);
+        (0..context.num_workers()).filter(move |&other| {
+            let committed = self.workers.get(other).committed;
+            committed < needed
+                && context.attendance[other as usize].covers(self.id.key, committed, None)
+        })
+    }
+
+    /// The workers whose request here stays unanswered until another worker pushes.
+    pub(crate) fn parked(&mut self, context: &Context) -> Vec<u32> {
+        if !self.closed.is_empty() || self.has_quorum() || self.must_split {
+            return Vec::new();
+        }
+        let unanswered = Vec::from_iter(self.workers.unanswered());
+        let is_parked = |&(rank, asked): &(u32, Asked)| match asked.subject {
+            Subject::Push(round) if round >= self.workers.get(rank).committed => true,
+            _ => asked.wants_value && self.is_too_far_ahead(rank, context),
+        };
+        unanswered.into_iter().filter(is_parked).map(|(rank, _)| rank).collect()
+    }
+
+    /// Who has been waiting here for other workers since before `cutoff`.
+    pub(crate) fn stall(&self, cutoff: Instant, context: &Context) -> Option<Stall> {
+        let oldest = self.workers.unanswered().map(|(rank, asked)| (asked.since, rank)).min();
+        let (since, rank) = oldest.filter(|(since, _)| *since <= cutoff)?;
+        let prepared = self
+            .closed
+            .iter()
+            .find(|closed| matches!(closed.stage, Stage::Prepared(_)) && closed.ranks.len() > 1);
+        let (waiting, awaited, what): (Vec<_>, Vec<_>, _) = match prepared {
+            Some(closed @ Closed { number, ranks, clips_norm, .. }) => {
+                let coordinator = self.coordinator(closed, context);
+                (
+                    ranks.iter().copied().filter(|&other| Some(other) != coordinator).collect(),
+                    Vec::from_iter(coordinator),
+                    format!(
+                        "the {} round {number}",
+                        if *clips_norm { "clip_norm group of" } else { "verdict on" }
+                    ),
+                )
+            }
+            None if !self.open.is_empty() => (
+                self.open.ranks().collect(),
+                self.expected(context)
+                    .filter(|&other| self.workers.get(other).pushed <= self.open.number)
+                    .collect(),
+                format!("round {}", self.open.number),
+            ),
+            None => (
+                vec![rank],
+                self.too_far_behind(rank, context).collect(),
+                format!("a {} pull", self.spec().mode),
+            ),
+        };
+        (!waiting.is_empty() && !awaited.is_empty()).then_some(Stall {
+            waiting,
+            awaited,
+            what,
+            since,
+        })
+    }
+}

@@ -1,0 +1,29 @@
+//! What the buckets of a shard have in common.
+
+use std::time::Instant;
+
+use gradmill_common::config::OnWorkerLoss;
+use gradmill_common::protocol::data::Attendance;
+
+use crate::events::Action;
+use crate::meter::Meter;
+
+#[derive(Debug)]
+pub(crate) struct Context {
+    pub(crate) now: Instant,
+    pub(crate) num_shards: u32,
+    pub(crate) deterministic: bool,
+    pub(crate) on_worker_loss: OnWorkerLoss,
+    /// By rank.
+    pub(crate) attendance: Vec<Attendance>,
+    /// The pieces of work whose reports have yet to come.
+    pub(crate) running: usize,
+    pub(crate) actions: Vec<Action>,
+    pub(crate) meter: Meter,
+}
+
+impl Context {
+    pub(crate) fn num_workers(&self) -> u32 {
+        self.attendance.len() as u32
+    }
+}

@@ -1,0 +1,126 @@
+//! Requests for rows: of a table, or of a slice of a dense key.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use gradmill_common::protocol::data::{Outcome, Peer, Reply, RowVerb};
+use gradmill_common::runs::{self, Content};
+use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, partition_of, records};
+
+use super::workers::RowProgress;
+use super::{Asked, Bucket, Context};
+use crate::events::Action;
+use crate::work::Work;
+
+impl Bucket {
+    /// Takes a request, which may be a resend. `Err` says why it changes nothing.
+    pub(crate) fn request_rows(
+        &mut self,
+        rank: u32,
+        asked: Asked,
+        verb: RowVerb,
+        payload: Bytes,
+        context: &mut Context,
+    ) -> Result<(), String> {
+        let (peer, ticket, is_pull) = (Peer::Worker(rank), asked.ticket, verb == RowVerb::Pull);
+        if !is_pull && !self.store.is_table() {
+            return Err("the key is no table".into());
+        }
+        self.check_rows(&payload, if is_pull { Content::Bounds } else { Content::Data })?;
+        let has_begun = verb == RowVerb::Seed
+            && (self.is_loaded || self.workers.iter().any(|worker| worker.pushed > 0));
+        let worker = self.workers.get_mut(rank);
+        if ticket < worker.latest_ticket {
+            return Ok(());
+        }
+        if worker.rows.as_ref().is_none_or(|rows| rows.0 != ticket) {
+            let progress = match verb {
+                RowVerb::Pull => {
+                    RowProgress::Waiting(Work::ReadRows { peer, ticket, ids: payload })
+                }
+                RowVerb::Seed if has_begun => RowProgress::Written(Outcome::Done),
+                RowVerb::Set | RowVerb::Seed => {
+                    RowProgress::Waiting(Work::WriteRows { peer, ticket, records: payload })
+                }
+            };
+            worker.rows = Some(Box::new((ticket, progress)));
+        }
+        self.request(rank, Asked { wants_value: is_pull, ..asked }, None, context)
+    }
+
+    pub(super) fn check_rows(&self, payload: &[u8], content: Content) -> Result<(), String> {
+        let (layout, bytes) = (&self.spec().layout, payload.len());
+        let fits = if self.store.is_table() {
+            let (whole, partitions) = (ID_BYTES + layout.bytes(), self.store.slices());
+            let (record, most) = match content {
+                Content::Data => (whole, usize::MAX),
+                Content::Bounds => (ID_BYTES, MAX_ROWS_BYTES / whole),
+            };
+            // A row of another partition would make every later checkpoint unreadable.
+            let is_ours = |(id, _)| partitions.contains(&partition_of(id));
+            bytes.is_multiple_of(record)
+                && bytes / record <= most
+                && records(payload, record - ID_BYTES).all(is_ours)
+        } else {
+            runs::fit(payload, content, self.store.bytes(), layout.dtype().size())
+        };
+        fits.then_some(()).ok_or_else(|| format!("{bytes} bytes are no rows of {layout}"))
+    }
+
+    /// Reads runs of these `bytes` of the value. That is on the host whatever the device, so this needs no
+    /// work of the store.
+    pub(super) fn read_runs(&self, bytes: Range<usize>, bounds: &[u8]) -> Result<Bytes, String> {
+        let value = &self.value.as_ref().ok_or("the key has no value yet")?.exact[bytes];
+        if !runs::fit(bounds, Content::Bounds, value.len(), self.spec().layout.dtype().size()) {
+            return Err(format!("{} bytes are no rows of the key", bounds.len()));
+        }
+        Ok(Vec::from_iter(runs::read(bounds, Content::Bounds).map(|(run, _)| &value[run]))
+            .concat()
+            .into())
+    }
+
+    /// Moves on a request that nothing holds up any more.
+    pub(super) fn serve_rows(&mut self, rank: u32, context: &mut Context) {
+        let worker = self.workers.get_mut(rank);
+        let Some((_, progress)) = worker.rows.as_deref_mut() else { return };
+        match std::mem::replace(progress, RowProgress::Running) {
+            RowProgress::Waiting(Work::ReadRows { peer, ticket, ids })
+                if !self.store.is_table() =>
+            {
+                self.rows_served(peer, ticket, self.read_runs(0..self.store.bytes(), &ids), context)
+            }
+            RowProgress::Waiting(work) => self.compute(work, context),
+            RowProgress::Running => {}
+            RowProgress::Written(outcome) => {
+                *progress = RowProgress::Written(outcome.clone());
+                if let Some(asked) = worker.asked.take() {
+                    self.reply(Peer::Worker(rank), asked, outcome, None, context);
+                }
+            }
+        }
+    }
+
+    pub(super) fn rows_served(
+        &mut self,
+        peer: Peer,
+        ticket: u64,
+        result: Result<Bytes, String>,
+        context: &mut Context,
+    ) {
+        let (outcome, value) = match result {
+            Ok(value) => (Outcome::Done, Some(value)),
+            Err(reason) => (Outcome::Skipped(reason), None),
+        };
+        let Peer::Worker(rank) = peer else {
+            let reply =
+                Reply::Bucket { bucket: self.id, keys: 1, ticket, priority: 0, outcome, value };
+            return context.actions.push(Action::Reply(peer, reply));
+        };
+        let worker = self.workers.get_mut(rank);
+        let Some(asked) = worker.asked.take_if(|asked| asked.ticket == ticket) else { return };
+        worker.read_at = asked.wants_value.then_some(self.updates).or(worker.read_at);
+        worker.rows =
+            (!asked.wants_value).then(|| Box::new((ticket, RowProgress::Written(outcome.clone()))));
+        self.reply(peer, asked, outcome, value.filter(|_| asked.wants_value), context);
+    }
+}

@@ -1,0 +1,45 @@
+//! The sum of a dense bucket's round, on its way from a primary to its backup.
+
+use std::sync::Arc;
+
+use gradmill_common::optim::Settings;
+use gradmill_common::protocol::log::{Application, Payload};
+use gradmill_common::storage::Block;
+use gradmill_common::{Result, invalid};
+
+use super::Dense;
+use super::lazy::Touched;
+use super::tensors::Total;
+use crate::work::Change;
+
+impl Change {
+    /// It takes a copy, as the update turns the sum into the new weights where it lies.
+    pub(super) fn of(
+        store: &Dense,
+        sum: &Block,
+        touched: Option<&Touched>,
+        optimizer: Option<(Arc<Settings>, f64)>,
+        bound: f64,
+    ) -> Result<Box<Self>> {
+        let values = Arc::new(store.resources.host.copy_of(sum)?).lend()?;
+        let places = touched.map(|touched| touched.encode(store)).unwrap_or_default();
+        let application = Application { optimizer, is_lazy: touched.is_some() };
+        Ok(Box::new(Self { application, payload: Payload { places, values }, bound }))
+    }
+}
+
+impl Total {
+    /// Undoes [`Change::of`].
+    pub(super) fn of(change: &Change, store: &Dense) -> Result<Self> {
+        let (Change { application, payload: Payload { places, values }, .. }, dtype) =
+            (change, store.dtype());
+        let touched = application.is_lazy.then(|| Touched::decode(places, store)).transpose()?;
+        let elements = touched.as_ref().map_or(store.elements(), Touched::elements);
+        if values.len() != elements * dtype.wide().size()
+            || (application.optimizer.is_some() && !dtype.is_float())
+        {
+            invalid!("{} bytes are no update of {elements} elements of {dtype}", values.len());
+        }
+        Ok(Self { block: Some(store.storage().copy_of(&values[..])?), touched, ..Self::default() })
+    }
+}

@@ -1,0 +1,88 @@
+//! The tensors of one bucket of dense keys, and the arithmetic of its rounds.
+//!
+//! A round's sum is made in a fresh buffer from the pool, and then turned into the new weights in place.
+//! The old weights are never written, so replies can lend them out with no copy, and a round that fails
+//! at any point has changed nothing.
+
+mod batch;
+mod change;
+mod lazy;
+mod plan;
+mod regroup;
+mod snapshot;
+mod task;
+mod tensors;
+mod trial;
+
+use std::sync::Arc;
+
+use gradmill_common::Result;
+use gradmill_common::dtype::DType;
+use gradmill_common::key::KeySpec;
+use gradmill_common::storage::Storage;
+use parking_lot::Mutex;
+
+pub(crate) use self::batch::run_all;
+pub(crate) use self::snapshot::Restored;
+use self::tensors::Tensors;
+use crate::budget::Account;
+use crate::resources::Resources;
+
+/// A slice of one key, or several small keys side by side. All kernels work element by element, so
+/// those are one tensor to them.
+pub(crate) struct Dense {
+    resources: Arc<Resources>,
+    /// That of its first key.
+    pub(crate) spec: Arc<KeySpec>,
+    /// The number of the slice.
+    pub(crate) index: usize,
+    /// The size of its value on the wire.
+    pub(crate) bytes: usize,
+    has_several_keys: bool,
+    pub(crate) account: Arc<Account>,
+    tensors: Mutex<Tensors>,
+}
+
+impl Dense {
+    pub(crate) fn new(resources: Arc<Resources>, spec: Arc<KeySpec>, index: usize) -> Self {
+        Self {
+            account: resources.budget.open_account(),
+            bytes: spec.slice_bytes(index).len(),
+            has_several_keys: false,
+            tensors: Mutex::default(),
+            resources,
+            spec,
+            index,
+        }
+    }
+
+    fn storage(&self) -> &Storage {
+        self.resources.storage()
+    }
+
+    /// Books the host memory of the weights, and of so many tensors of optimizer state.
+    fn book(&self, slots: usize) -> Result<()> {
+        self.account.resize(self.host_bytes(slots))
+    }
+
+    fn host_bytes(&self, slots: usize) -> usize {
+        // A GPU sets its own limit, but replies are served from a pinned copy on the host.
+        let (value, state) = match self.storage().context().is_host() {
+            true => (self.wide_bytes(), slots * self.wide_bytes()),
+            false => (self.bytes, 0),
+        };
+        if self.spec.is_outside_memory_limit() { state } else { value + state }
+    }
+
+    fn dtype(&self) -> DType {
+        self.spec.layout.dtype()
+    }
+
+    fn elements(&self) -> usize {
+        self.bytes / self.dtype().size()
+    }
+
+    fn wide_bytes(&self) -> usize {
+        self.elements() * self.dtype().wide().size()
+    }
+}

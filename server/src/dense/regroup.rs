@@ -1,0 +1,104 @@
+//! Joins the tensors of small keys into one bucket, and takes them apart again.
+//!
+//! No work of these stores is under way, and none has a round that is open or prepared.
+
+use std::sync::Arc;
+
+use gradmill_common::Result;
+use gradmill_common::key::KeySpec;
+use gradmill_common::storage::{Block, copy};
+
+use super::Dense;
+use super::tensors::{OptimizerState, Tensors};
+
+impl Dense {
+    /// One store with the tensors of all of `parts`, or `None` if their optimizers' states differ in
+    /// kind or in age.
+    pub(crate) fn join(parts: &[&Self]) -> Result<Option<Self>> {
+        let locked = Vec::from_iter(parts.iter().map(|part| part.tensors.lock()));
+        let kind = |(part, tensors): (&&Self, &Tensors)| {
+            let history = tensors.optimizer.as_ref().map(|state| state.history);
+            (
+                history,
+                tensors.slots().len(),
+                tensors.reserve.len(),
+                part.spec.is_outside_memory_limit(),
+            )
+        };
+        let mut kinds = parts.iter().zip(locked.iter().map(|tensors| &**tensors)).map(kind);
+        let first = kinds.next();
+        if !kinds.all(|other| Some(other) == first) {
+            return Ok(None);
+        }
+
+        let mut joined = Self::new(parts[0].resources.clone(), parts[0].spec.clone(), 0);
+        (joined.bytes, joined.has_several_keys) = (parts.iter().map(|part| part.bytes).sum(), true);
+        let concatenate = |index| {
+            let (mut whole, mut start) = (joined.storage().alloc(joined.wide_bytes())?, 0);
+            for tensors in &locked {
+                let part = tensors.block(index)?;
+                copy(part.span(), whole.span_mut().slice(start..start + part.size()))?;
+                start += part.size();
+            }
+            Ok(whole)
+        };
+        let bound = locked.iter().map(|tensors| tensors.bound).fold(0.0, f64::max);
+        let tensors = Tensors { bound, ..locked[0].rebuilt(concatenate)? };
+        *joined.tensors.get_mut() = tensors;
+        parts.iter().for_each(|part| joined.account.take_over(&part.account, usize::MAX));
+        Ok(Some(joined))
+    }
+
+    /// Undoes [`join`](Self::join). `specs` are those of its keys.
+    pub(crate) fn split<'a>(
+        &self,
+        specs: impl Iterator<Item = &'a Arc<KeySpec>>,
+    ) -> Result<Vec<Self>> {
+        let (tensors, mut start, mut parts) = (self.tensors.lock(), 0, Vec::new());
+        for spec in specs {
+            let mut part = Self::new(self.resources.clone(), spec.clone(), 0);
+            let bytes = start..start + part.wide_bytes();
+            start = bytes.end;
+            *part.tensors.get_mut() = tensors.rebuilt(|index| {
+                self.storage().copy_of(tensors.block(index)?.span().slice(bytes.clone()))
+            })?;
+            part.account.take_over(
+                &self.account,
+                part.host_bytes(tensors.slots().len() + tensors.reserve.len()),
+            );
+            parts.push(part);
+        }
+        Ok(parts)
+    }
+}
+
+impl Tensors {
+    /// The weights come first, then the state, and then the reserve.
+    fn block(&self, index: usize) -> Result<&Block> {
+        match index.checked_sub(1) {
+            None => Ok(self.weights()?),
+            Some(slot) => Ok(self
+                .slots()
+                .get(slot)
+                .unwrap_or_else(|| &self.reserve[slot - self.slots().len()])),
+        }
+    }
+
+    /// Tensors like these, with each [`block`](Self::block) made anew from its index.
+    fn rebuilt(&self, make: impl Fn(usize) -> Result<Block>) -> Result<Self> {
+        let blocks =
+            |indices: std::ops::Range<usize>| indices.map(&make).collect::<Result<Vec<_>>>();
+        let state_end = 1 + self.slots().len();
+        let slots = blocks(1..state_end)?;
+        Ok(Self {
+            weights: Some(Arc::new(make(0)?)),
+            bound: self.bound,
+            optimizer: self
+                .optimizer
+                .as_ref()
+                .map(|state| OptimizerState { history: state.history, slots }),
+            reserve: blocks(state_end..state_end + self.reserve.len())?,
+            ..Self::default()
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! The `Exchange` method, as a tower service so that tensors pass without tonic's copies.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+
+use gradmill_common::net::shared::SharedMemory;
+use gradmill_common::net::wire::{self, Opening};
+use gradmill_common::net::{
+    Fragments, Inbound, MAX_DATA_BYTES, Migration, Outage, Outbound, Outbox, Parcel, Thread,
+    outbound, stowing,
+};
+use gradmill_common::protocol::data::{Peer, Request};
+use gradmill_proto::cluster as pb;
+use http::header::CONTENT_TYPE;
+use tokio::sync::oneshot;
+use tokio_stream::StreamExt;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::BoxFuture;
+use tonic::metadata::GRPC_CONTENT_TYPE;
+use tonic::server::NamedService;
+
+use super::inputs::{Input, Inputs, Stream};
+
+#[derive(Clone)]
+pub(super) struct Exchange {
+    /// By shard.
+    routes: Arc<BTreeMap<u32, (Thread, Inputs)>>,
+    shares_memory: bool,
+    streams: Arc<AtomicU64>,
+}
+
+impl Exchange {
+    pub(super) fn new(routes: BTreeMap<u32, (Thread, Inputs)>, shares_memory: bool) -> Self {
+        Self { routes: Arc::new(routes), shares_memory, streams: Arc::default() }
+    }
+
+    async fn open(self, request: http::Request<Body>) -> Result<http::Response<Outbound>, Status> {
+        if request.uri().path() != pb::EXCHANGE_PATH {
+            return Err(Status::unimplemented("a server has one method, Exchange"));
+        }
+        let migration = request.extensions().get::<Migration>().cloned().unwrap_or_default();
+        let mut inbound = Inbound::new(request.into_body(), MAX_DATA_BYTES);
+        let first = inbound.next().await?.unwrap_or_default();
+        let Opening { sender, stream: index, streams, offer } = wire::decode_opening(&first)?;
+        let (thread, inputs) =
+            self.routes.get(&sender.shard).cloned().ok_or_else(|| {
+                Status::failed_precondition("this server has no copy of that shard")
+            })?;
+        let requests = wire::decode_requests(first)?;
+        let number = self.streams.fetch_add(1, Ordering::Relaxed);
+        let stream = match sender.peer {
+            Peer::Reader(_) => Stream { peer: Peer::Reader(number), index: 0, of: 1, number },
+            peer => Stream { peer, index, of: streams, number },
+        };
+        let (outbox, batches) = Outbox::new();
+        let (admission, admitted) = oneshot::channel();
+        inputs.send(Input::Opened { sender, stream, outbox, admission });
+        admitted.await.map_err(|_| Status::unavailable("the server is exiting"))?.map_err(
+            |outage| match outage {
+                Outage::NotServing(reason) => Status::aborted(reason),
+                other => Status::failed_precondition(other.to_string()),
+            },
+        )?;
+
+        let accepted =
+            offer.filter(|_| self.shares_memory).map(|offer| SharedMemory::accept(&offer));
+        let memory = accepted.transpose().unwrap_or_else(|error| {
+            tracing::debug!("no shared memory with {:?}: {error}", stream.peer);
+            None
+        });
+        let memory = memory.unwrap_or_default();
+
+        let replies = stowing(batches.map(wire::encode_replies), memory.clone());
+        let (complain, mut complaint) = oneshot::channel();
+        migration.move_to(thread);
+        migration.spawn(async move {
+            if let Err(status) = forward(stream, requests, inbound, memory, &inputs).await {
+                tracing::debug!("the stream of {:?} broke: {}", stream.peer, status.message());
+                let _hung_up = complain.send(status);
+            }
+            inputs.send(Input::Closed(stream));
+        });
+
+        // It is asked for once the replies have ended.
+        let status = async move { complaint.try_recv().ok().or(Some(Status::ok(""))) };
+        let mut response = http::Response::new(outbound(replies, status));
+        response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+        Ok(response)
+    }
+}
+
+/// Hands the requests of a stream to its shard, starting with those of its first message.
+async fn forward(
+    stream: Stream,
+    mut requests: Vec<Request>,
+    mut inbound: Inbound<pb::Requests>,
+    memory: SharedMemory,
+    inputs: &Inputs,
+) -> Result<(), Status> {
+    let mut fragments = Fragments::default();
+    loop {
+        let credit = requests.iter().map(Parcel::credit_bytes).sum();
+        let whole =
+            fragments.assemble(requests).map_err(|error| Status::unavailable(error.to_string()))?;
+        inputs.send(Input::Requests { stream, requests: whole, credit });
+        let Some(message) = inbound.next().await? else { return Ok(()) };
+        requests = wire::decode_requests(memory.fetch(message)?)?;
+    }
+}
+
+impl NamedService for Exchange {
+    const NAME: &'static str = pb::server_server::SERVICE_NAME;
+}
+
+impl tower::Service<http::Request<Body>> for Exchange {
+    type Response = http::Response<Outbound>;
+    type Error = Infallible;
+    type Future = BoxFuture<Self::Response, Infallible>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let opening = self.clone().open(request);
+        Box::pin(async { Ok(opening.await.unwrap_or_else(Status::into_http)) })
+    }
+}

@@ -1,0 +1,143 @@
+//! The streams of one shard: those of its workers, readers and primary, and its own to its backup.
+
+use std::collections::BTreeMap;
+
+use gradmill_common::config::NodeConfig;
+use gradmill_common::metrics::Traffic;
+use gradmill_common::net::{Credential, Dialer, ExchangeEvent, LinkEvent, Outbox, Parcel};
+use gradmill_common::protocol::data::{Peer, Reply, Request, Sender};
+use gradmill_common::protocol::job::Job;
+use tokio::task::JoinSet;
+
+use super::inputs::{Input, Inputs, Stream};
+use crate::events::ShardEvent;
+
+pub(super) struct Streams {
+    pub(super) traffic: Traffic,
+    inputs: Inputs,
+    /// By peer and index.
+    open: BTreeMap<(Peer, usize), (Stream, Outbox<Reply>)>,
+    /// How to dial a backup, but for its address.
+    dialer: Dialer,
+    credential: Credential,
+    shares_memory: bool,
+    backup: Option<BackupLink>,
+}
+
+struct BackupLink {
+    term: u64,
+    outbox: Option<Outbox<Request>>,
+    /// Whether the backup has answered on that stream.
+    is_up: bool,
+    _task: JoinSet<()>,
+}
+
+impl Streams {
+    pub(super) fn new(
+        config: &NodeConfig,
+        job: &Job,
+        credential: Credential,
+        inputs: Inputs,
+    ) -> Self {
+        Self {
+            traffic: Traffic::default(),
+            inputs,
+            open: BTreeMap::new(),
+            dialer: Dialer::server(config, job, String::new()),
+            credential,
+            shares_memory: config.shares_memory,
+            backup: None,
+        }
+    }
+
+    pub(super) fn open(&mut self, stream: Stream, outbox: Outbox<Reply>) -> Option<ShardEvent> {
+        self.open.insert((stream.peer, stream.index), (stream, outbox));
+        (stream.index == 0).then_some(ShardEvent::Connected(stream.peer))
+    }
+
+    /// Counts bytes that have come. Returns false if their stream has been replaced or hung up on.
+    pub(super) fn receive(&mut self, stream: Stream, bytes: u64) -> bool {
+        let Some(outbox) = self.outbox(stream) else { return false };
+        outbox.note_received(bytes);
+        self.traffic.received += bytes;
+        true
+    }
+
+    pub(super) fn close(&mut self, stream: Stream) -> Option<ShardEvent> {
+        self.outbox(stream)?;
+        self.open.remove(&(stream.peer, stream.index));
+        (stream.index == 0).then_some(ShardEvent::Disconnected(stream.peer))
+    }
+
+    /// Ends each after its last replies.
+    pub(super) fn end_all(&mut self) -> impl Iterator<Item = Stream> + use<> {
+        std::mem::take(&mut self.open).into_values().map(|(stream, _)| stream)
+    }
+
+    pub(super) fn hang_up(&mut self, whom: Option<Peer>) {
+        self.open.retain(|&(peer, _), _| whom.is_some_and(|whom| whom != peer));
+    }
+
+    pub(super) fn reply(&mut self, peer: Peer, reply: Reply) {
+        // While any of its streams is down, a worker expects to ask again.
+        let count = self.open.get(&(peer, 0)).map_or(1, |(first, _)| first.of);
+        if let Some((_, outbox)) = self.open.get(&(peer, reply.stream(count))) {
+            self.traffic.sent += reply.payload_bytes() as u64;
+            outbox.push(reply);
+        }
+    }
+
+    pub(super) fn dial_backup(&mut self, backup: Option<(String, Sender)>) {
+        self.backup = backup.map(|(address, sender)| {
+            let (inputs, term, mut task) = (self.inputs.clone(), sender.term, JoinSet::new());
+            let report = move |event| inputs.send(Input::Backup(term, event));
+            let dialer = Dialer { address, ..self.dialer.clone() };
+            task.spawn(dialer.exchange(
+                (sender, self.credential),
+                (0, 1),
+                self.shares_memory,
+                report,
+            ));
+            BackupLink { term, outbox: None, is_up: false, _task: task }
+        });
+    }
+
+    pub(super) fn log(&mut self, request: Request) {
+        if let Some(BackupLink { outbox: Some(outbox), is_up: true, .. }) = &self.backup {
+            self.traffic.sent += request.credit_bytes();
+            outbox.push(request);
+        }
+    }
+
+    pub(super) fn hear_backup(&mut self, term: u64, event: ExchangeEvent) -> Vec<ShardEvent> {
+        let Some(link) = self.backup.as_mut().filter(|link| link.term == term) else {
+            return Vec::new();
+        };
+        match event {
+            LinkEvent::Opened((outbox, _)) => {
+                (link.outbox, link.is_up) = (Some(outbox), false);
+                Vec::new()
+            }
+            LinkEvent::Closed(outage) => {
+                link.outbox = None;
+                vec![ShardEvent::BackupDisconnected(outage)]
+            }
+            LinkEvent::Received((received_bytes, replies)) => {
+                if let Some(outbox) = &link.outbox {
+                    outbox.acknowledge(received_bytes);
+                }
+                let connected = (!std::mem::replace(&mut link.is_up, true))
+                    .then_some(ShardEvent::BackupConnected);
+                connected
+                    .into_iter()
+                    .chain(replies.into_iter().map(ShardEvent::BackupReplied))
+                    .collect()
+            }
+        }
+    }
+
+    fn outbox(&self, stream: Stream) -> Option<&Outbox<Reply>> {
+        let current = self.open.get(&(stream.peer, stream.index));
+        current.filter(|(current, _)| *current == stream).map(|(_, outbox)| outbox)
+    }
+}

@@ -1,0 +1,218 @@
+//! One of a server's threads: it drives a [`Server`] from the streams of its shards and a clock, and does
+//! their arithmetic itself, while the bytes are still in its cache.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use gradmill_common::config::NodeConfig;
+use gradmill_common::device::Device;
+use gradmill_common::metrics::Figures;
+use gradmill_common::net::{Credential, Thread};
+use gradmill_common::protocol::job::Job;
+use gradmill_common::runtime::{self, Clock};
+use gradmill_common::{Error, Result};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::oneshot;
+
+use super::checkpoints::Checkpoints;
+use super::compute::{Compute, HookThread};
+use super::inputs::{Input, Inputs, News};
+use super::streams::Streams;
+use crate::events::{Action, Event, ShardEvent};
+use crate::machine::Server;
+
+/// How long the news of a failure has to reach the workers.
+const FAREWELL_WAIT: Duration = Duration::from_secs(1);
+
+const FIGURES_INTERVAL: Duration = Duration::from_millis(200);
+
+/// After work on so many bytes, the thread lets its connections send the replies and read on.
+const TURN_BYTES: usize = 256 << 10;
+
+/// What all threads of a server are given.
+#[derive(Clone)]
+pub(super) struct Setup {
+    pub(super) config: NodeConfig,
+    pub(super) job: Job,
+    pub(super) threads: usize,
+    pub(super) device: &'static dyn Device,
+    pub(super) credential: Credential,
+    pub(super) hooks: HookThread,
+    pub(super) checkpoints: Checkpoints,
+    pub(super) news: UnboundedSender<News>,
+}
+
+struct Driver {
+    number: usize,
+    server: Server,
+    /// By shard.
+    streams: BTreeMap<u32, Streams>,
+    compute: Compute,
+    inputs: Inputs,
+    setup: Setup,
+    exit: Option<Result<()>>,
+}
+
+/// Returns once the thread can take connections.
+pub(super) async fn start(number: usize, server: Server, setup: Setup) -> Result<(Thread, Inputs)> {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let (inputs, log) = (Inputs::new(sender), setup.config.log.clone());
+    let streams = |shard| {
+        (shard, Streams::new(&setup.config, &setup.job, setup.credential, inputs.of_shard(shard)))
+    };
+    let driver = Driver {
+        number,
+        streams: server.shards().map(streams).collect(),
+        compute: Compute::new(setup.device, setup.threads, setup.hooks.clone(), inputs.clone()),
+        inputs: inputs.clone(),
+        exit: None,
+        server,
+        setup,
+    };
+    let (ready, started) = oneshot::channel();
+    runtime::spawn(&format!("gm-shards-{number}"), &log, async move {
+        let _abandoned = ready.send(Thread::current());
+        driver.run(receiver).await
+    })?;
+    Ok((started.await.map_err(|_| Error::Closed)?, inputs))
+}
+
+impl Driver {
+    async fn run(mut self, mut receiver: UnboundedReceiver<(u32, Input)>) {
+        let (mut clock, mut next_figures) = (Clock::start(), Instant::now());
+        let mut bytes_in_turn = 0;
+        self.step(clock.now(), Event::Tick);
+        while self.exit.is_none() && !self.setup.news.is_closed() {
+            tokio::select! {
+                () = clock.tick() => {
+                    self.step(clock.now(), Event::Tick);
+                    if Instant::now() >= next_figures {
+                        next_figures = Instant::now() + FIGURES_INTERVAL;
+                        self.tell(News::Figures(self.number, Box::new(self.figures())));
+                    }
+                }
+                Some((shard, input)) = receiver.recv() => self.take(clock.now(), shard, input),
+            }
+            if self.compute.wants_more() && !receiver.is_empty() {
+                continue;
+            }
+            while let Some((results, bytes)) = self.compute.run_next() {
+                let now = clock.now();
+                for (shard, bucket, report) in results {
+                    self.step(now, Event::Shard(shard, ShardEvent::Computed(bucket, report)));
+                }
+                bytes_in_turn += bytes;
+                if bytes_in_turn >= TURN_BYTES {
+                    bytes_in_turn = 0;
+                    tokio::task::yield_now().await;
+                }
+            }
+        }
+        if let Some(Err(_)) = self.exit {
+            let _late = tokio::time::timeout(FAREWELL_WAIT, self.hang_up(receiver)).await;
+        }
+    }
+
+    fn take(&mut self, now: Instant, shard: u32, input: Input) {
+        let mut events = Vec::new();
+        match (input, self.streams.get_mut(&shard)) {
+            (Input::Notice(notice), _) => self.step(now, Event::Notice(notice)),
+            (_, None) => {}
+            (Input::Opened { sender, stream, outbox, admission }, Some(streams)) => {
+                let admitted = self.server.admits(&sender);
+                if admitted.is_ok() {
+                    events.extend(streams.open(stream, outbox));
+                }
+                let _hung_up = admission.send(admitted);
+            }
+            (Input::Requests { stream, requests, credit }, Some(streams)) => {
+                if streams.receive(stream, credit) {
+                    for request in requests {
+                        self.step(
+                            now,
+                            Event::Shard(shard, ShardEvent::Request(stream.peer, request)),
+                        );
+                    }
+                }
+            }
+            (Input::Closed(stream), Some(streams)) => events.extend(streams.close(stream)),
+            (Input::Backup(term, event), Some(streams)) => {
+                events = streams.hear_backup(term, event)
+            }
+            (Input::Updated(bucket, report), _) => {
+                self.compute.resume(shard, bucket);
+                events.extend(report.map(|report| ShardEvent::Computed(bucket, report)));
+            }
+            (Input::Shard(event), _) => events.push(event),
+        }
+        events.into_iter().for_each(|event| self.step(now, Event::Shard(shard, event)));
+    }
+
+    fn step(&mut self, now: Instant, event: Event) {
+        for (shard, action) in self.server.step(now, event) {
+            let Some(streams) = self.streams.get_mut(&shard) else { continue };
+            match action {
+                Action::Reply(peer, reply) => streams.reply(peer, reply),
+                Action::HangUp(peer) => streams.hang_up(peer),
+                Action::DialBackup(backup) => streams.dial_backup(backup),
+                Action::Log(request) => streams.log(request),
+                Action::Compute { bucket, store, work } => {
+                    self.compute.add(shard, bucket, store, work)
+                }
+                Action::StartGrace { bucket, round, grace } => {
+                    let inputs = self.inputs.of_shard(shard);
+                    tokio::spawn(async move {
+                        tokio::time::sleep(grace).await;
+                        inputs.event(ShardEvent::GraceOver { bucket, round });
+                    });
+                }
+                Action::Command { worker, sequence, id, body } => {
+                    let server = self.setup.job.home_of(shard);
+                    self.setup.hooks.command(
+                        self.inputs.of_shard(shard),
+                        server,
+                        worker,
+                        sequence,
+                        id,
+                        body,
+                    )
+                }
+                Action::Checkpoint { worker, sequence, body, stores } => self
+                    .setup
+                    .checkpoints
+                    .order(shard, self.inputs.of_shard(shard), worker, sequence, body, stores),
+                Action::Member(event) => {
+                    drop(self.setup.news.send(News::Member(self.number, event)))
+                }
+                Action::Exit(result) => self.exit = Some(result),
+            }
+        }
+    }
+
+    fn tell(&self, news: News) {
+        let _exited = self.setup.news.send(news);
+    }
+
+    fn figures(&self) -> Figures {
+        let mut figures = self.server.figures();
+        self.streams.values().for_each(|streams| figures.traffic += streams.traffic);
+        figures
+    }
+
+    /// Ends every stream after its last replies, and waits for the workers to hang up too.
+    async fn hang_up(&mut self, mut receiver: UnboundedReceiver<(u32, Input)>) {
+        let mut open = Vec::from_iter(self.streams.values_mut().flat_map(Streams::end_all));
+        while !open.is_empty() {
+            if let Some((_, Input::Closed(closed))) = receiver.recv().await {
+                open.retain(|&stream| stream != closed);
+            }
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let exit = self.exit.take();
+        self.tell(News::Exited(self.number, exit));
+    }
+}

@@ -1,0 +1,76 @@
+//! What the state machine is told, and what it wants done.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_common::member::{self, Notice};
+use gradmill_common::net::Outage;
+use gradmill_common::protocol::data::{BucketId, Peer, Reply, Request, Sender};
+
+use crate::store::Store;
+use crate::work::{Report, Work};
+
+/// What a [`Server`](crate::Server) is told.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Event {
+    Shard(u32, ShardEvent),
+    Notice(Notice),
+    Tick,
+}
+
+/// What happens to one shard.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum ShardEvent {
+    Connected(Peer),
+    Disconnected(Peer),
+    Request(Peer, Request),
+    /// The result of an [`Action::Compute`]. Those of one bucket come in order.
+    Computed(BucketId, Report),
+    /// The time of an [`Action::StartGrace`] has passed.
+    GraceOver {
+        bucket: BucketId,
+        round: u64,
+    },
+    /// A long [`Action::Checkpoint`] is moving on.
+    Progressed,
+    /// The result of an [`Action::Command`] or an [`Action::Checkpoint`].
+    Commanded {
+        worker: u32,
+        sequence: u64,
+        result: Result<Bytes, String>,
+    },
+    /// The backup has answered on a new stream.
+    BackupConnected,
+    BackupDisconnected(Outage),
+    BackupReplied(Reply),
+}
+
+/// What a shard wants done.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Action {
+    /// Send this, if the peer is connected.
+    Reply(Peer, Reply),
+    /// End the streams of that peer, or of all. Nothing more may come from them.
+    HangUp(Option<Peer>),
+    /// Keep a stream to this address in place of any earlier one, or have none.
+    DialBackup(Option<(String, Sender)>),
+    /// Send this to the backup, if it is connected.
+    Log(Request),
+    /// Have the store do this, after the earlier work of its bucket.
+    Compute { bucket: BucketId, store: Arc<Store>, work: Work },
+    /// Start a quorum's timer.
+    StartGrace { bucket: BucketId, round: u64, grace: Duration },
+    /// Run the controller.
+    Command { worker: u32, sequence: u64, id: i32, body: Bytes },
+    /// Carry out an order about a checkpoint, on these buckets. Each has one key.
+    Checkpoint { worker: u32, sequence: u64, body: Bytes, stores: Vec<(BucketId, Arc<Store>)> },
+    /// Tell the session with the scheduler.
+    Member(member::Event),
+    /// This thread has no more to do.
+    Exit(Result<()>),
+}

@@ -1,0 +1,95 @@
+//! A backup repeats its primary's log. It keeps every key by itself, however the primary groups them.
+
+use gradmill_common::protocol::data::{BucketId, Peer, Reply, Request};
+use gradmill_common::protocol::log::{Entry, EntryKind, Payload};
+
+use super::Shard;
+use super::duty::Duty;
+use crate::events::Action;
+use crate::work::Computed;
+
+/// An entry is confirmed on arrival, so that no round waits for the backup's arithmetic too, unless
+/// that is more than this many pieces of work behind.
+const MAX_LAG: usize = 32;
+
+impl Shard {
+    pub(super) fn receive_log(&mut self, request: Request) {
+        let Request::Log { term, sequence, entry } = request else { return };
+        if !self.is_backup_in(term) {
+            return;
+        }
+        self.inbox.receive(sequence, *entry);
+        while let Some(entry) = self.inbox.take() {
+            let bucket = entry.bucket;
+            if let Err(reason) = self.follow(entry) {
+                return self.cannot_follow(bucket, reason);
+            }
+        }
+    }
+
+    pub(super) fn is_backup_in(&self, term: u64) -> bool {
+        let replicas = self.replicas();
+        self.duty == Duty::Following
+            && (replicas.backup, replicas.term) == (Some(self.job.rank), term)
+    }
+
+    pub(super) fn confirm(&mut self) {
+        if self.context.running <= MAX_LAG
+            && let Some(next) = self.inbox.confirm()
+        {
+            self.act(Action::Reply(
+                Peer::Primary,
+                Reply::Logged { term: self.replicas().term, next },
+            ));
+        }
+    }
+
+    pub(super) fn followed(&mut self, id: BucketId, computed: Computed) {
+        if let Some(Err(reason)) =
+            self.buckets.get_mut(id).map(|bucket| bucket.followed(computed, &self.context))
+        {
+            self.cannot_follow(id, reason);
+        }
+    }
+
+    fn follow(
+        &mut self,
+        Entry { bucket: first, keys, kind, mut payload }: Entry,
+    ) -> Result<(), String> {
+        const UNKNOWN: &str = "it was never created";
+        match kind {
+            EntryKind::Round { ref effect, .. } if keys > 1 => {
+                for id in self.buckets.covering(first, keys).ok_or(UNKNOWN)? {
+                    let bucket = self.buckets.get_mut(id).ok_or(UNKNOWN)?;
+                    let bytes =
+                        effect.as_ref().map_or(0, |_| bucket.sum_bytes().min(payload.values.len()));
+                    let part =
+                        Payload { values: payload.values.split_to(bytes), ..Payload::default() };
+                    bucket.follow(kind.clone(), part, &mut self.context)?;
+                }
+            }
+            EntryKind::Remove => drop(self.buckets.remove(first)),
+            EntryKind::Create { spec, state_slots, counters } => {
+                let mut bucket = self.create(first, spec, payload.values, state_slots)?;
+                bucket.catch_up(counters, &self.context);
+                self.buckets.insert(bucket);
+            }
+            kind => self.buckets.get_mut(first).ok_or(UNKNOWN)?.follow(
+                kind,
+                payload,
+                &mut self.context,
+            )?,
+        }
+        Ok(())
+    }
+
+    /// A copy that has missed an entry must never serve.
+    fn cannot_follow(&mut self, id: BucketId, reason: String) {
+        let key = self
+            .buckets
+            .get(id)
+            .map_or(String::new(), |bucket| format!(" of key {}", bucket.spec().key));
+        self.duty = Duty::Spoilt;
+        self.give_up(format!("it cannot keep the backup of bucket {}{key}: {reason}", id.index));
+    }
+}

@@ -1,0 +1,68 @@
+//! A shard's buckets, found by any of their keys.
+
+use std::collections::BTreeMap;
+
+use gradmill_common::protocol::data::BucketId;
+
+use crate::bucket::Bucket;
+
+#[derive(Debug, Default)]
+pub(super) struct Buckets(BTreeMap<BucketId, Box<Bucket>>);
+
+impl Buckets {
+    /// The bucket that starts at `id`.
+    pub(super) fn get(&self, id: BucketId) -> Option<&Bucket> {
+        self.0.get(&id).map(Box::as_ref)
+    }
+
+    pub(super) fn get_mut(&mut self, id: BucketId) -> Option<&mut Bucket> {
+        self.0.get_mut(&id).map(Box::as_mut)
+    }
+
+    /// The bucket that has this key and slice, wherever it starts.
+    pub(super) fn holding(&self, id: BucketId) -> Option<&Bucket> {
+        let (&start, bucket) = self.0.range(..=id).next_back()?;
+        (start == id || (id.index == 0 && bucket.num_keys() > 1 && bucket.keys().contains(&id.key)))
+            .then_some(bucket)
+    }
+
+    /// The buckets that have so many `keys` from `first` on, in order, or `None` if one is not here. If
+    /// there are several keys, they must be small.
+    pub(super) fn covering(&self, first: BucketId, keys: u32) -> Option<Vec<BucketId>> {
+        let (mut found, mut next, end) = (Vec::new(), first, first.key.checked_add(keys)?);
+        while next.key < end {
+            let bucket =
+                self.holding(next).filter(|bucket| keys == 1 || bucket.spec().is_small())?;
+            found.push(bucket.id());
+            next = BucketId::of_key(bucket.keys().end);
+        }
+        Some(found)
+    }
+
+    pub(super) fn insert(&mut self, bucket: Bucket) -> &mut Bucket {
+        self.0.entry(bucket.id()).insert_entry(Box::new(bucket)).into_mut()
+    }
+
+    pub(super) fn remove(&mut self, id: BucketId) -> Option<Bucket> {
+        self.0.remove(&id).map(|bucket| *bucket)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Bucket> {
+        self.0.values().map(Box::as_ref)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Bucket> {
+        self.0.values_mut().map(Box::as_mut)
+    }
+
+    pub(super) fn check_invariants(&self) {
+        self.iter().for_each(Bucket::check_invariants);
+        for (before, after) in self.iter().zip(self.iter().skip(1)) {
+            assert!(
+                before.num_keys() == 1 || before.keys().end <= after.id().key,
+                "{:?} overlaps the next",
+                before.id()
+            );
+        }
+    }
+}

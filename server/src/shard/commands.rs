@@ -1,0 +1,68 @@
+//! Requests that are for a whole shard: a worker's attendance, and its commands.
+
+use bytes::Bytes;
+use gradmill_common::member;
+use gradmill_common::protocol::data::{Attendance, Peer, Recipient, Reply, Request};
+
+use super::Shard;
+use crate::bucket::Bucket;
+use crate::events::Action;
+
+impl Shard {
+    pub(super) fn attend(&mut self, rank: u32, version: u64, attendance: Attendance) {
+        if version > self.workers[rank as usize].version {
+            if matches!(attendance, Attendance::Until(_)) {
+                self.act(Action::Member(member::Event::Departed(rank)));
+            }
+            self.workers[rank as usize].version = version;
+            self.set_attendance(rank, attendance);
+        }
+        self.act(Action::Reply(Peer::Worker(rank), Reply::Attended(version)));
+    }
+
+    pub(super) fn command(
+        &mut self,
+        worker: u32,
+        sequence: u64,
+        recipient: Recipient,
+        body: Bytes,
+    ) {
+        match self.workers[worker as usize].command.clone() {
+            Some((latest, Some(result))) if latest == sequence => {
+                return self
+                    .act(Action::Reply(Peer::Worker(worker), Reply::Command { sequence, result }));
+            }
+            Some((latest, result)) if latest >= sequence || result.is_none() => return,
+            _ => {}
+        }
+        if recipient == Recipient::Checkpoints && !self.split_all() {
+            return self
+                .put_off
+                .push_back((worker, Request::Command { sequence, recipient, body }));
+        }
+        self.workers[worker as usize].command = Some((sequence, None));
+        self.commands += 1;
+        self.act(match recipient {
+            Recipient::Controller(id) => Action::Command { worker, sequence, id, body },
+            Recipient::Checkpoints => {
+                let stores = self.buckets.iter().filter_map(Bucket::for_checkpoints).collect();
+                Action::Checkpoint { worker, sequence, body, stores }
+            }
+        });
+    }
+
+    /// It is dropped if the worker has been replaced since.
+    pub(super) fn answer_command(
+        &mut self,
+        worker: u32,
+        sequence: u64,
+        result: Result<Bytes, String>,
+    ) {
+        self.commands -= 1;
+        let command = &mut self.workers[worker as usize].command;
+        if command.as_ref().is_some_and(|(latest, _)| *latest == sequence) {
+            *command = Some((sequence, Some(result.clone())));
+            self.act(Action::Reply(Peer::Worker(worker), Reply::Command { sequence, result }));
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! A shard's part in its server's figures.
+
+use std::collections::BTreeMap;
+
+use gradmill_common::metrics::Figures;
+use gradmill_common::protocol::data::KeyId;
+
+use super::Shard;
+use super::duty::Duty;
+
+impl Shard {
+    /// `tables` has the bytes of each table that the server serves.
+    pub(crate) fn add_figures(&self, figures: &mut Figures, tables: &mut BTreeMap<KeyId, u64>) {
+        figures.rounds.merge(&self.context.meter.rounds);
+        for bucket in self.buckets.iter() {
+            figures.stored_bytes += bucket.stored_bytes();
+            if bucket.spec().is_table() && self.duty == Duty::Serving {
+                *tables.entry(bucket.id().key).or_default() += bucket.stored_bytes();
+            }
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! One shard of the job's buckets, as its primary or its backup holds it.
+
+mod backup;
+mod buckets;
+mod commands;
+mod duty;
+mod figures;
+mod primary;
+mod regroup;
+mod requests;
+mod waits;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use gradmill_common::config::NodeConfig;
+use gradmill_common::error::Failure;
+use gradmill_common::member;
+use gradmill_common::node::NodeId;
+use gradmill_common::protocol::control::Ask;
+use gradmill_common::protocol::data::{Attendance, BucketId, Peer, Reply, Request};
+use gradmill_common::protocol::job::{Job, Replicas};
+
+use self::buckets::Buckets;
+use self::duty::Duty;
+use crate::bucket::Context;
+use crate::events::{Action, ShardEvent};
+use crate::meter::Meter;
+use crate::replication::{Inbox, Log};
+use crate::resources::Resources;
+use crate::work::{Computed, Report};
+
+/// Invariants:
+/// - No two buckets have a key and slice in common.
+/// - Only a primary has buckets of several keys, and it forms none while a checkpoint or a copy to the
+///   backup is under way.
+/// - A request is put off only while some bucket waits to be split.
+/// - A result takes effect only once the backup, if there is one, has it.
+pub(crate) struct Shard {
+    pub(crate) number: u32,
+    progress: u64,
+    job: Job,
+    duty: Duty,
+    resources: Arc<Resources>,
+    buckets: Buckets,
+    /// Those that will be split once their stores have finished their work.
+    splitting: BTreeSet<BucketId>,
+    /// Workers' requests that wait for that.
+    put_off: VecDeque<(u32, Request)>,
+    /// By rank.
+    workers: Vec<Worker>,
+    context: Context,
+    /// While this is the primary, and has a backup.
+    log: Option<Log>,
+    inbox: Inbox,
+    /// Commands that are being carried out.
+    commands: usize,
+    asks: u64,
+}
+
+#[derive(Debug, Clone)]
+struct Worker {
+    /// `None` while it is connected.
+    absent_since: Option<Instant>,
+    /// That of its attendance.
+    version: u64,
+    /// The number of its latest command, with the result once there is one.
+    command: Option<(u64, Option<Result<Bytes, String>>)>,
+}
+
+impl Worker {
+    fn absent(now: Instant) -> Self {
+        Self { absent_since: Some(now), version: 0, command: None }
+    }
+}
+
+impl Shard {
+    pub(crate) fn new(
+        number: u32,
+        config: &NodeConfig,
+        job: &Job,
+        resources: Arc<Resources>,
+        now: Instant,
+    ) -> Self {
+        let workers = job.workers.len();
+        let mut shard = Self {
+            number,
+            progress: 0,
+            job: job.clone(),
+            duty: Duty::Following,
+            resources,
+            buckets: Buckets::default(),
+            splitting: BTreeSet::new(),
+            put_off: VecDeque::new(),
+            workers: vec![Worker::absent(now); workers],
+            context: Context {
+                now,
+                num_shards: job.num_shards(),
+                deterministic: config.deterministic,
+                on_worker_loss: job.on_worker_loss,
+                attendance: vec![Attendance::FULL; workers],
+                running: 0,
+                actions: Vec::new(),
+                meter: Meter::new(workers, now),
+            },
+            log: None,
+            inbox: Inbox::default(),
+            commands: 0,
+            asks: 0,
+        };
+        shard.advance_duty();
+        shard
+    }
+
+    pub(crate) fn step(&mut self, now: Instant, event: ShardEvent) {
+        self.context.now = now;
+        match event {
+            ShardEvent::Connected(Peer::Primary) => self.inbox.confirm_again(),
+            ShardEvent::Connected(Peer::Worker(rank)) => {
+                self.workers[rank as usize].absent_since = None
+            }
+            ShardEvent::Disconnected(Peer::Worker(rank)) => {
+                self.workers[rank as usize].absent_since = Some(now)
+            }
+            ShardEvent::Connected(_) | ShardEvent::Disconnected(_) => {}
+            ShardEvent::Request(Peer::Primary, request) => self.receive_log(request),
+            ShardEvent::Request(..) | ShardEvent::GraceOver { .. }
+                if self.duty != Duty::Serving => {}
+            ShardEvent::Request(Peer::Worker(rank), request) => self.request(rank, request),
+            ShardEvent::Request(reader, request) => self.read(reader, request),
+            ShardEvent::Computed(id, report) => self.computed(id, report),
+            ShardEvent::GraceOver { bucket, round } => {
+                if let Some(bucket) = self.buckets.get_mut(bucket) {
+                    bucket.end_grace(round, &mut self.context);
+                }
+            }
+            ShardEvent::Progressed => self.progress += 1,
+            ShardEvent::Commanded { worker, sequence, result } => {
+                self.commanded(worker, sequence, result)
+            }
+            ShardEvent::BackupConnected => {
+                if let Some(log) = &mut self.log {
+                    log.connected(&mut self.context.actions);
+                }
+            }
+            ShardEvent::BackupDisconnected(outage) => {
+                if let Some(log) = &mut self.log {
+                    log.backup.disconnected(now, outage);
+                }
+            }
+            ShardEvent::BackupReplied(Reply::Logged { term, next }) => self.logged(term, next),
+            ShardEvent::BackupReplied(_) => {}
+        }
+        self.finish_splits();
+        if self.job.is_replicated {
+            self.advance_duty();
+        }
+    }
+
+    pub(crate) fn actions(&mut self) -> impl Iterator<Item = (u32, Action)> {
+        self.context.actions.drain(..).map(|action| (self.number, action))
+    }
+
+    pub(crate) fn act(&mut self, action: Action) {
+        self.context.actions.push(action);
+    }
+
+    pub(crate) fn tell_all(&mut self, reply: Reply) {
+        (0..self.context.num_workers())
+            .for_each(|rank| self.act(Action::Reply(Peer::Worker(rank), reply.clone())));
+    }
+
+    pub(crate) fn check_invariants(&self) {
+        self.buckets.check_invariants();
+        let is_primary = matches!(self.duty, Duty::Serving | Duty::Yielding(_) | Duty::Spoilt);
+        for bucket in self.buckets.iter() {
+            assert!(
+                is_primary || bucket.num_keys() == 1,
+                "a backup has joined the keys of {:?}",
+                bucket.id()
+            );
+            assert_eq!(
+                bucket.must_split,
+                self.splitting.contains(&bucket.id()),
+                "{:?} would never be split",
+                bucket.id()
+            );
+        }
+        assert!(
+            self.put_off.is_empty() || !self.splitting.is_empty(),
+            "a request would be put off for good"
+        );
+    }
+
+    fn computed(&mut self, id: BucketId, report: Report) {
+        self.context.running -= usize::from(!matches!(report.computed, Computed::Loaded(_)));
+        // A reader must not keep a stalled job from timing out.
+        let is_read = matches!(report.computed, Computed::Rows { peer: Peer::Reader(_), .. });
+        self.progress += u64::from(!is_read);
+        match report.computed {
+            Computed::Broken(reason) => self.give_up(reason),
+            computed if self.duty == Duty::Following => self.followed(id, computed),
+            _ => self.replicate(id, report),
+        }
+    }
+
+    /// Lets a result take effect. If it changed anything, the backup has that.
+    fn commit(&mut self, id: BucketId, computed: Computed) {
+        if let Computed::Created(Err(reason)) = &computed {
+            if let Some(bucket) = self.buckets.remove(id) {
+                bucket.refuse(&format!("on {}, {reason}", self.node()), &mut self.context);
+            }
+        } else if let Some(bucket) = self.buckets.get_mut(id) {
+            bucket.computed(computed, &mut self.context);
+            self.splitting.extend(bucket.must_split.then_some(id));
+        }
+    }
+
+    fn node(&self) -> NodeId {
+        NodeId::server(self.job.rank)
+    }
+
+    fn replicas(&self) -> Replicas {
+        self.job.shards[self.number as usize]
+    }
+
+    fn give_up(&mut self, reason: String) {
+        self.act(Action::Member(member::Event::Fail(Failure::Aborted {
+            node: self.node(),
+            reason,
+        })));
+    }
+
+    /// Nothing waits for the answer, as the news comes in a view.
+    fn ask(&mut self, ask: Ask) {
+        self.asks += 1;
+        let id = self.asks << u32::BITS | u64::from(self.number);
+        self.act(Action::Member(member::Event::Ask { id, ask }));
+    }
+}

@@ -1,0 +1,86 @@
+//! When a shard joins the buckets of small keys, and when it splits them.
+
+use gradmill_common::protocol::data::BucketId;
+
+use super::Shard;
+use super::duty::Duty;
+use crate::bucket::Bucket;
+
+impl Shard {
+    /// Joins these buckets, which have consecutive keys, if that can be done now. Returns whether it has.
+    pub(super) fn join(&mut self, ids: &[BucketId]) -> bool {
+        // Checkpoints and copies to the backup work on single keys.
+        let is_copying = self.log.as_ref().is_some_and(|log| !log.copying.is_done());
+        if self.commands > 0 || is_copying {
+            return false;
+        }
+        let parts = Vec::from_iter(ids.iter().filter_map(|&id| self.buckets.get(id)));
+        let Some(joined) = Bucket::join(&parts, &self.context) else { return false };
+        ids.iter().for_each(|&id| drop(self.buckets.remove(id)));
+        self.buckets.insert(joined);
+        true
+    }
+
+    /// Gives each key of these buckets one of its own, now or as soon as their stores are idle. Returns
+    /// whether all is done.
+    pub(super) fn split(&mut self, ids: impl IntoIterator<Item = BucketId>) -> bool {
+        let mut is_done = true;
+        for id in ids {
+            let Some(bucket) = self.buckets.get_mut(id).filter(|bucket| bucket.num_keys() > 1)
+            else {
+                continue;
+            };
+            bucket.must_split = true;
+            self.splitting.insert(id);
+            is_done &= self.try_to_split(id);
+        }
+        is_done
+    }
+
+    pub(super) fn split_all(&mut self) -> bool {
+        self.split(Vec::from_iter(
+            self.buckets.iter().filter(|bucket| bucket.num_keys() > 1).map(Bucket::id),
+        ))
+    }
+
+    /// Splits the buckets that have become idle, and takes up the requests that have waited for them.
+    pub(super) fn finish_splits(&mut self) {
+        if self.splitting.is_empty() && self.put_off.is_empty() {
+            return;
+        }
+        let waiting = self.splitting.len();
+        self.split(self.splitting.clone());
+        if self.splitting.len() < waiting || waiting == 0 {
+            for (rank, request) in std::mem::take(&mut self.put_off) {
+                self.request(rank, request);
+            }
+        }
+    }
+
+    fn try_to_split(&mut self, id: BucketId) -> bool {
+        let Some(bucket) =
+            self.buckets.get(id).filter(|bucket| bucket.can_split() && self.duty != Duty::Spoilt)
+        else {
+            return false;
+        };
+        match bucket.split(&mut self.context) {
+            Ok(parts) => {
+                self.splitting.remove(&id);
+                for part in parts {
+                    let part = self.buckets.insert(part);
+                    if self.duty == Duty::Serving {
+                        part.reconsider(&mut self.context);
+                    }
+                }
+                true
+            }
+            Err(error) => {
+                let reason =
+                    format!("it cannot split the bucket of key {}: {error}", bucket.spec().key);
+                self.duty = Duty::Spoilt;
+                self.give_up(reason);
+                false
+            }
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! What workers and readers ask of a shard's primary.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::key::KeySpec;
+use gradmill_common::protocol::data::{BucketId, Operation, Outcome, Peer, Push, Request, RowVerb};
+
+use super::Shard;
+use crate::bucket::{Asked, Bucket, Unreadable};
+use crate::events::Action;
+use crate::store::Store;
+
+impl Shard {
+    pub(super) fn read(&mut self, reader: Peer, request: Request) {
+        let Request::Bucket { bucket: first, keys, ticket, priority, op } = request else { return };
+        let asked = Asked::new(ticket, priority, &op, self.context.now);
+        let result = match (self.find(first, keys, &op), op) {
+            (Err(reason), _) => Err(reason),
+            (Ok(ids), Operation::Pull { .. }) => {
+                return self.read_at_once(reader, &ids, first, keys, asked);
+            }
+            (Ok(ids), Operation::Rows { verb: RowVerb::Pull, payload }) => {
+                match self.buckets.get(ids[0]) {
+                    Some(bucket) => {
+                        bucket.read_rows(reader, first.key, ticket, payload, &mut self.context)
+                    }
+                    None => return,
+                }
+            }
+            _ => Err("a reader can only pull".into()),
+        };
+        match result {
+            Ok(None) => {}
+            Ok(value) => {
+                self.act(Action::Reply(reader, asked.reply(first, keys, Outcome::Done, value)))
+            }
+            Err(reason) => self.act(Action::Reply(
+                reader,
+                asked.reply(first, keys, Outcome::Rejected(reason), None),
+            )),
+        }
+    }
+
+    pub(super) fn request(&mut self, rank: u32, request: Request) {
+        match request {
+            Request::Bucket { bucket: first, keys, ticket, priority, op } => {
+                let asked = Asked::new(ticket, priority, &op, self.context.now);
+                let is_exact = self.buckets.get(first).is_some_and(|bucket| {
+                    bucket.num_keys() == keys
+                        && !bucket.must_split
+                        && (keys == 1 || op.suits_runs())
+                });
+                let result = match is_exact || (keys == 1 && self.buckets.holding(first).is_none())
+                {
+                    true => self.bucket_request(rank, first, asked, op),
+                    false => self.regrouping_request(rank, first, keys, asked, op),
+                };
+                self.reject(rank, first, keys, asked, result);
+            }
+            Request::Verdict { bucket, round, verdict } => {
+                if let Some(bucket) = self.buckets.get_mut(bucket) {
+                    bucket.decide(Some(rank), round, verdict, &mut self.context);
+                }
+            }
+            Request::Attend { version, attendance } => self.attend(rank, version, attendance),
+            Request::Command { sequence, recipient, body } => {
+                self.command(rank, sequence, recipient, body)
+            }
+            Request::Log { .. } | Request::Fragment(_) => {}
+        }
+    }
+
+    fn reject(
+        &mut self,
+        rank: u32,
+        first: BucketId,
+        keys: u32,
+        asked: Asked,
+        result: Result<(), String>,
+    ) {
+        if let Err(reason) = result {
+            self.act(Action::Reply(
+                Peer::Worker(rank),
+                asked.reply(first, keys, Outcome::Rejected(reason), None),
+            ));
+        }
+    }
+
+    /// Takes a request for all the keys of one bucket, or for a key that is not here.
+    fn bucket_request(
+        &mut self,
+        rank: u32,
+        id: BucketId,
+        asked: Asked,
+        op: Operation,
+    ) -> Result<(), String> {
+        let (bucket, push) = match (self.buckets.get_mut(id), op) {
+            (None, Operation::Init { spec, value, state_slots }) => {
+                let bucket = self.create(id, spec, value, state_slots)?;
+                (self.buckets.insert(bucket), None)
+            }
+            (bucket, Operation::Remove) => {
+                bucket.map_or(Ok(()), |bucket| bucket.check_unused())?;
+                self.remove(id, rank, asked);
+                return Ok(());
+            }
+            (None, _) => return Err(self.not_held(id)),
+            (Some(bucket), Operation::Rows { verb, payload }) => {
+                return bucket.request_rows(rank, asked, verb, payload, &mut self.context);
+            }
+            (Some(bucket), Operation::Push(push)) => (bucket, Some(push)),
+            (Some(bucket), _) => (bucket, None),
+        };
+        bucket.request(rank, asked, push, &mut self.context)
+    }
+
+    /// Takes a request whose keys are not just those of one bucket. A push makes them that if it can.
+    /// Otherwise each key gets its part of the request, and answers by itself.
+    fn regrouping_request(
+        &mut self,
+        rank: u32,
+        first: BucketId,
+        keys: u32,
+        asked: Asked,
+        op: Operation,
+    ) -> Result<(), String> {
+        let (peer, ids) = (Peer::Worker(rank), self.find(first, keys, &op)?);
+        let Self { buckets, context, .. } = self;
+        if matches!(op, Operation::Pull { .. })
+            && ids.iter().all(|&id| {
+                buckets.get_mut(id).is_some_and(|bucket| bucket.is_readable(peer, context))
+            })
+        {
+            self.read_at_once(peer, &ids, first, keys, asked);
+            return Ok(());
+        }
+        if !self.split(ids) {
+            let Asked { ticket, priority, .. } = asked;
+            self.put_off
+                .push_back((rank, Request::Bucket { bucket: first, keys, ticket, priority, op }));
+            return Ok(());
+        }
+        let ids = Vec::from_iter((first.key..first.key + keys).map(BucketId::of_key));
+        if keys == 1 || (matches!(op, Operation::Push(_)) && self.join(&ids)) {
+            return self.bucket_request(rank, first, asked, op);
+        }
+        let sizes = Vec::from_iter(
+            ids.iter()
+                .filter_map(|&id| self.buckets.get(id))
+                .map(|bucket| bucket.spec().layout.bytes()),
+        );
+        if let Operation::Push(Push { gradient: Some(gradient), .. }) = &op
+            && gradient.len() != sizes.iter().sum::<usize>()
+        {
+            return Err(format!("{} bytes are no gradient of these {keys} keys", gradient.len()));
+        }
+        let mut start = 0;
+        for (id, size) in ids.into_iter().zip(sizes) {
+            let result = self.bucket_request(rank, id, asked, op.part(start..start + size));
+            self.reject(rank, id, 1, asked, result);
+            start += size;
+        }
+        Ok(())
+    }
+
+    /// The buckets that a request is for.
+    fn find(&self, first: BucketId, keys: u32, op: &Operation) -> Result<Vec<BucketId>, String> {
+        if keys != 1 && !op.suits_runs() {
+            return Err(format!("this request cannot be for {keys} keys"));
+        }
+        self.buckets
+            .covering(first, keys)
+            .filter(|ids| !ids.is_empty())
+            .ok_or_else(|| self.not_held(first))
+    }
+
+    /// Answers a pull of so many `keys` from `first` on, which lie in the buckets `ids`.
+    fn read_at_once(
+        &mut self,
+        peer: Peer,
+        ids: &[BucketId],
+        first: BucketId,
+        keys: u32,
+        asked: Asked,
+    ) {
+        let wanted = first.key..first.key + keys;
+        let values = ids
+            .iter()
+            .filter_map(|&id| self.buckets.get(id))
+            .map(|bucket| bucket.read(&wanted, &asked));
+        let (outcome, value) = match values.collect::<Result<Vec<_>, Unreadable>>() {
+            Ok(mut values) if values.len() == 1 => (Outcome::Done, values.pop()),
+            Ok(values) => (Outcome::Done, Some(values.concat().into())),
+            Err(unreadable) => (unreadable.into(), None),
+        };
+        self.act(Action::Reply(peer, asked.reply(first, keys, outcome, value)));
+    }
+
+    pub(super) fn create(
+        &mut self,
+        id: BucketId,
+        spec: Arc<KeySpec>,
+        value: Bytes,
+        state_slots: u32,
+    ) -> Result<Bucket, String> {
+        spec.check(self.context.num_workers()).map_err(|error| error.to_string())?;
+        let (index, shards) = (id.index as usize, self.job.num_shards());
+        if index >= spec.buckets(shards) || value.len() != spec.slice_bytes(index).len() {
+            return Err(format!("{} has no bucket {index} of {} bytes", spec.layout, value.len()));
+        }
+        if self
+            .buckets
+            .holding(BucketId::of_key(id.key))
+            .is_some_and(|bucket| bucket.num_keys() > 1)
+        {
+            return Err(format!("key {} has the id of another", spec.key));
+        }
+        let store = Store::new(&self.resources, spec, index, shards);
+        Ok(Bucket::new(id, store, value, state_slots, &mut self.context))
+    }
+
+    fn not_held(&self, id: BucketId) -> String {
+        format!("{} does not hold bucket {}", self.node(), id.index)
+    }
+}

@@ -1,0 +1,166 @@
+//! The weights and optimizer state of one bucket.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::checkpoint::Part;
+use gradmill_common::key::{KeySpec, SLICE_BYTES};
+use gradmill_common::table::{ID_BYTES, partitions_in};
+use gradmill_common::{Error, Result};
+
+use crate::dense::{self, Dense};
+use crate::hooks::Hooks;
+use crate::resources::Resources;
+use crate::table::{self, Table};
+use crate::work::{Closing, Computed, Report, Work};
+
+/// The weights and optimizer state of one bucket.
+pub struct Store(Kind);
+
+enum Kind {
+    Dense(Dense),
+    Table(Table),
+}
+
+/// What has been read from a checkpoint for a store, in host memory, and is not yet in place.
+#[derive(Default)]
+pub(crate) struct Restored {
+    dense: Option<dense::Restored>,
+    table: Option<table::Restored>,
+}
+
+impl From<Dense> for Store {
+    fn from(dense: Dense) -> Self {
+        Self(Kind::Dense(dense))
+    }
+}
+
+impl Store {
+    /// For bucket `index` of a key, in a job with so many `shards`.
+    pub(crate) fn new(
+        resources: &Arc<Resources>,
+        spec: Arc<KeySpec>,
+        index: usize,
+        shards: u32,
+    ) -> Self {
+        Self(match spec.table {
+            None => Kind::Dense(Dense::new(resources.clone(), spec, index)),
+            Some(table) => {
+                let partitions = partitions_in(index, spec.buckets(shards));
+                Kind::Table(Table::new(resources, spec, table, partitions))
+            }
+        })
+    }
+
+    /// Does some work. With `updater`, that is what a key with no optimizer runs.
+    pub fn run(&self, work: Work, updater: Option<&Hooks>) -> Option<Report> {
+        let copied = match (work, &self.0) {
+            (Work::Copy { term, rows }, Kind::Table(table)) => Ok(table.copy(term, rows)),
+            (Work::Copy { term, .. }, Kind::Dense(dense)) => dense.copy(term),
+            (Work::Overwrite(copied), Kind::Table(table)) => table.overwrite(&copied),
+            (Work::Overwrite(copied), Kind::Dense(dense)) => dense.overwrite(&copied),
+            (work, Kind::Table(table)) => return table.run(work, updater.is_some()),
+            (work, Kind::Dense(dense)) => {
+                return dense::run_all([(dense, work)], updater).pop().flatten();
+            }
+        };
+        let broken =
+            |error| Computed::Broken(format!("cannot copy key {}: {error}", self.spec().key));
+        Some(copied.unwrap_or_else(broken).into())
+    }
+
+    pub(crate) fn as_dense(&self) -> Option<&Dense> {
+        if let Kind::Dense(dense) = &self.0 { Some(dense) } else { None }
+    }
+
+    pub(crate) fn is_table(&self) -> bool {
+        matches!(self.0, Kind::Table(_))
+    }
+
+    /// That of its first key.
+    pub(crate) fn spec(&self) -> &Arc<KeySpec> {
+        match &self.0 {
+            Kind::Dense(dense) => &dense.spec,
+            Kind::Table(table) => &table.spec,
+        }
+    }
+
+    /// The slice that it holds, or the partitions, as checkpoints number them.
+    pub(crate) fn slices(&self) -> Range<usize> {
+        match &self.0 {
+            Kind::Dense(dense) => dense.index..dense.index + 1,
+            Kind::Table(table) => table.partitions.clone(),
+        }
+    }
+
+    /// The size of its value on the wire. A table has none.
+    pub(crate) fn bytes(&self) -> usize {
+        self.as_dense().map_or(0, |dense| dense.bytes)
+    }
+
+    /// Roughly the bytes that `work` has to go through, and so the memory that it takes meanwhile.
+    pub(crate) fn cost(&self, work: &Work) -> usize {
+        match (work, &self.0) {
+            (Work::Fold(addends) | Work::Close(_, Closing { addends, .. }), Kind::Dense(dense)) => {
+                (1 + addends.len()) * dense.bytes
+            }
+            // Each batch checks only once that the device has room left for the rounds of other keys.
+            (Work::Init { .. }, Kind::Dense(dense)) => 32 * dense.bytes,
+            (_, Kind::Dense(dense)) => dense.bytes,
+            (Work::ReadRows { ids, .. }, Kind::Table(table)) => {
+                ids.len() / ID_BYTES * table.spec.layout.bytes()
+            }
+            (Work::Close(_, closing), _) => {
+                closing.addends.iter().map(|addend| addend.bytes.len()).sum()
+            }
+            (Work::WriteRows { records, .. }, _) => records.len(),
+            (Work::Redo(change), _) => change.payload.values.len(),
+            _ => SLICE_BYTES,
+        }
+    }
+
+    /// The host memory that it takes of its server's budget.
+    pub(crate) fn booked_bytes(&self) -> usize {
+        match &self.0 {
+            Kind::Dense(dense) => dense.account.bytes(),
+            Kind::Table(table) => table.account.bytes(),
+        }
+    }
+
+    /// Copies of all that it holds, each made when it is asked for. Each of its slices has one or more.
+    pub(crate) fn parts(&self) -> Box<dyn Iterator<Item = Result<Part>> + Send + '_> {
+        match &self.0 {
+            Kind::Dense(dense) => Box::new(std::iter::once_with(|| dense.part())),
+            Kind::Table(table) => Box::new(table.parts().map(Ok)),
+        }
+    }
+
+    /// Adds a part from `file`, which fits the key, to what has been read.
+    pub(crate) fn restore(&self, part: &Part, file: &str, read: &mut Restored) -> Result<()> {
+        match &self.0 {
+            Kind::Dense(dense) => dense.restore(part, file, &mut read.dense),
+            Kind::Table(table) => table.restore(part, file, &mut read.table),
+        }
+    }
+
+    /// Returns the new value. With all of its parts read, it fails only for lack of memory, or with the
+    /// device.
+    pub(crate) fn install(&self, restored: Restored) -> Result<Bytes> {
+        match (&self.0, restored) {
+            (Kind::Dense(dense), Restored { dense: Some(restored), .. }) => dense.install(restored),
+            (Kind::Table(table), Restored { table: Some(restored), .. }) => {
+                table.install(restored);
+                Ok(Bytes::new())
+            }
+            _ => Err(Error::Uninitialized),
+        }
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Store(key {}, slices {:?})", self.spec().key, self.slices())
+    }
+}

@@ -1,0 +1,163 @@
+//! Decides what becomes of a table's round. An `Err` is the outcome of one that has changed nothing.
+
+use std::sync::Arc;
+
+use gradmill_common::optim::Settings;
+use gradmill_common::protocol::data::{Outcome, Update, Verdict, Vote};
+use gradmill_common::protocol::log::Application;
+
+use super::sum::Total;
+use super::weights::Room;
+use super::{State, Table};
+use crate::guard::{GradientBound, OVERFLOW};
+use crate::work::{Change, Closing, Computed, Report, RoundId, skipped};
+
+/// A round that waits for its verdict.
+pub(super) struct Prepared {
+    /// `None` in a round of abstentions.
+    total: Option<Total>,
+    settings: Arc<Settings>,
+    /// Taken before the bucket votes, so that a commit cannot fail on it.
+    room: Room,
+    /// That of the weights for which the bucket has voted.
+    version: u64,
+}
+
+impl Table {
+    pub(super) fn close(
+        &self,
+        state: &mut State,
+        round: RoundId,
+        closing: Closing,
+        has_updater: bool,
+    ) -> Result<Report, Outcome> {
+        let Closing { addends, divisor, update, has_siblings, .. } = closing;
+        let (layout, host, weights) = (&self.spec.layout, &self.resources.host, &mut state.weights);
+        let sum = || {
+            (!addends.is_empty())
+                .then(|| Total::of(layout, &addends, divisor, host))
+                .transpose()
+                .map_err(skipped)
+        };
+        let settings = match update {
+            Update::Optimizer(settings) => settings,
+            Update::Default if has_updater => {
+                return Err(skipped(
+                    "an updater takes no tables; give this one an optimizer, or opt it out",
+                ));
+            }
+            _ => return self.apply(state, round, sum()?, None, 0.0, Outcome::Done),
+        };
+
+        let mut gradient = GradientBound::default();
+        gradient.add(&self.spec, &addends);
+        gradient.check_finite()?;
+        let (total, clips) = (sum()?, settings.clip_norm.is_some());
+        let squared_norms = total
+            .as_ref()
+            .filter(|_| clips)
+            .map_or(Vec::new(), |total| total.squared_norms(layout));
+        // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
+        let scale = settings.norm_scale(squared_norms.iter().sum()).ok_or(OVERFLOW)?;
+        // Another server may have no room for larger rows.
+        let foreseen = gradient
+            .foresee(layout.dtype(), &settings, divisor, weights.bound)
+            .filter(|_| weights.has_state_for(&settings));
+        let bound = match (&total, foreseen) {
+            (None, _) => weights.bound,
+            (_, Some(bound)) => bound,
+            (Some(total), None) => {
+                weights.try_on_copy(total, &settings, scale, host).map_err(skipped)??
+            }
+        };
+        if !(clips || (has_siblings && total.is_some() && foreseen.is_none())) {
+            return self.apply(
+                state,
+                round,
+                total,
+                Some((settings, 1.0, Room::default())),
+                bound,
+                Outcome::Done,
+            );
+        }
+        let room = total
+            .as_ref()
+            .map_or(Ok(Room::default()), |total| weights.make_room(total, &settings))
+            .map_err(skipped)?;
+        state.prepared.insert(round, Prepared { total, settings, room, version: weights.version });
+        Ok(Computed::Prepared { round, vote: Vote { squared_norms, bound } }.into())
+    }
+
+    pub(super) fn decide(
+        &self,
+        state: &mut State,
+        round: RoundId,
+        verdict: Verdict,
+    ) -> Result<Report, Outcome> {
+        let (commit, Prepared { total, settings, room, version }) =
+            match (verdict, state.prepared.remove(&round)) {
+                (Verdict::Commit(commit), Some(prepared)) => (commit, prepared),
+                (Verdict::Commit(_), None) => return Err(skipped("it was never prepared")),
+                (Verdict::Skip(outcome), _) => return Err(outcome),
+            };
+        // Rows may have been set since the vote or, without `sync`, other workers' pushes applied.
+        let retried = total.as_ref().filter(|_| version != state.weights.version).map(|total| {
+            state
+                .weights
+                .try_on_copy(total, &settings, commit.scale, &self.resources.host)
+                .map_err(skipped)?
+        });
+        let bound = commit.bound.max(retried.unwrap_or(Ok(0.0))?);
+        self.apply(
+            state,
+            round,
+            total,
+            Some((settings, commit.scale, room)),
+            bound,
+            Outcome::Committed(commit),
+        )
+    }
+
+    pub(super) fn redo(&self, state: &mut State, change: Change) -> Result<Report, Outcome> {
+        let total = Total::received(&self.spec.layout, &change.payload, &self.resources.host)
+            .map_err(skipped)?;
+        let optimizer = change
+            .application
+            .optimizer
+            .map(|(settings, scale)| (settings, scale, Room::default()));
+        Ok(self
+            .apply(state, 0, Some(total), optimizer, change.bound, Outcome::Done)?
+            .computed
+            .into())
+    }
+
+    /// Without `optimizer`, the sum replaces the rows. With it, `bound` is that on the weights afterwards.
+    fn apply(
+        &self,
+        State { weights, .. }: &mut State,
+        round: RoundId,
+        total: Option<Total>,
+        optimizer: Option<(Arc<Settings>, f64, Room)>,
+        bound: f64,
+        outcome: Outcome,
+    ) -> Result<Report, Outcome> {
+        let computed = Computed::Ended { round, outcome, value: None };
+        let Some(total) = total else { return Ok(computed.into()) };
+        let optimizer = match optimizer {
+            None => weights.replace(&total).map(|()| None),
+            Some((settings, scale, room)) => weights
+                .optimize(&total, &settings, scale, room, bound)
+                .map(|()| Some((settings, scale))),
+        };
+        let application = Application { optimizer: optimizer.map_err(skipped)?, is_lazy: false };
+        let payload = self
+            .resources
+            .is_replicated
+            .then(|| total.into_payload())
+            .transpose()
+            .map_err(skipped)?;
+        let change =
+            payload.map(|payload| Box::new(Change { application, payload, bound: weights.bound }));
+        Ok(Report { computed, change })
+    }
+}

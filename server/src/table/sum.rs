@@ -1,0 +1,100 @@
+//! The sum of a table's round: one row for each id that was pushed.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::device::{Context, Sum, squared_norm};
+use gradmill_common::dtype::Layout;
+use gradmill_common::protocol::log::Payload;
+use gradmill_common::storage::{Block, Storage};
+use gradmill_common::table::{ID_BYTES, partition_of, records, sum_rows};
+use gradmill_common::{Result, invalid};
+
+use crate::work::Addend;
+
+pub(super) struct Total {
+    /// By partition, and ascending within each. The order of a norm's additions then does not depend on
+    /// the number of shards.
+    pub(super) ids: Vec<u64>,
+    /// In the wide type.
+    pub(super) rows: Block,
+}
+
+/// The size of a row with this layout, in the wide type.
+pub(super) fn wide_bytes(row: &Layout) -> usize {
+    row.elements() * row.dtype().wide().size()
+}
+
+fn order(id: u64) -> u128 {
+    (partition_of(id) as u128) << u64::BITS | u128::from(id)
+}
+
+impl Total {
+    /// Adds up the rows of each id, in the order of `addends`. Each has the layout `row`.
+    pub(super) fn of(
+        row: &Layout,
+        addends: &[Addend],
+        divisor: Option<f64>,
+        host: &Storage,
+    ) -> Result<Self> {
+        let bytes: usize = addends.iter().map(|addend| addend.bytes.len()).sum();
+        let mut all = Vec::with_capacity(bytes / (ID_BYTES + row.bytes()));
+        for Addend { bytes, weight, .. } in addends {
+            all.extend(
+                records(bytes, row.bytes()).map(|(id, values)| (order(id), values, *weight)),
+            );
+        }
+        // Each worker's rows come in this order, so the sort only has to merge them.
+        all.sort_by_key(|&(order, ..)| order);
+        let mut ids = Vec::from_iter(all.iter().map(|&(order, ..)| order as u64));
+        ids.dedup();
+        let mut rows = host.alloc(ids.len() * wide_bytes(row))?;
+        for (total, group) in
+            rows.bytes_mut()?.chunks_mut(wide_bytes(row)).zip(all.chunk_by(|a, b| a.0 == b.0))
+        {
+            sum_rows(row.dtype(), group.iter().map(|&(_, values, weight)| (values, weight)), total);
+        }
+        if divisor.is_some() {
+            Context::Cpu.device()?.sum(&mut [Sum {
+                resume: true,
+                divisor,
+                ..Sum::of(row.dtype(), [], &mut rows)
+            }])?;
+        }
+        Ok(Self { ids, rows })
+    }
+
+    /// That of each partition which has rows.
+    pub(super) fn squared_norms(&self, row: &Layout) -> Vec<f64> {
+        let mut rest = self.rows.bytes().unwrap_or_default();
+        let partitions = self.ids.chunk_by(|&a, &b| partition_of(a) == partition_of(b));
+        let norm = |ids: &[u64]| {
+            squared_norm(
+                row.dtype().wide(),
+                rest.split_off(..ids.len() * wide_bytes(row)).unwrap_or_default(),
+            )
+        };
+        partitions.map(norm).collect()
+    }
+
+    /// What a primary sends its backup.
+    pub(super) fn into_payload(self) -> Result<Payload> {
+        let places = Bytes::copy_from_slice(bytemuck::cast_slice(&self.ids));
+        Ok(Payload { places, values: Arc::new(self.rows).lend()? })
+    }
+
+    /// Undoes [`into_payload`](Self::into_payload).
+    pub(super) fn received(
+        row: &Layout,
+        Payload { places, values }: &Payload,
+        host: &Storage,
+    ) -> Result<Self> {
+        let ids = Vec::from_iter(records(places, 0).map(|(id, _)| id));
+        if values.len() != ids.len() * wide_bytes(row)
+            || !ids.is_sorted_by(|&a, &b| order(a) < order(b))
+        {
+            invalid!("{} bytes are not the rows of {} ascending ids", values.len(), ids.len());
+        }
+        Ok(Self { ids, rows: host.copy_of(&values[..])? })
+    }
+}

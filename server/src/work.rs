@@ -1,0 +1,149 @@
+//! What a bucket asks of its store, and what the store answers.
+
+use std::fmt;
+use std::ops::Range;
+
+use bytes::Bytes;
+use gradmill_common::checkpoint::Part;
+use gradmill_common::protocol::data::{Form, Outcome, Peer, Update, Verdict, Vote};
+use gradmill_common::protocol::log::{Application, Payload};
+
+/// Tells apart the rounds that one bucket has closed. Their numbers would not: without `sync`, each
+/// worker counts its own.
+pub(crate) type RoundId = u64;
+
+/// One worker's gradient.
+#[derive(Debug, Clone)]
+pub struct Addend {
+    pub(crate) rank: u32,
+    pub(crate) bytes: Bytes,
+    pub(crate) form: Form,
+    pub(crate) weight: f64,
+    /// The largest in the push of the whole key. `None` if `bytes` is all of that push.
+    pub(crate) magnitude: Option<f64>,
+}
+
+/// A round that takes no more pushes.
+#[derive(Debug, Clone)]
+pub struct Closing {
+    pub(crate) number: u64,
+    /// Those that have not been folded, in the order in which they are added.
+    pub(crate) addends: Vec<Addend>,
+    pub(crate) divisor: Option<f64>,
+    pub(crate) update: Update,
+    /// Whether the key has other buckets, which must all commit the round or all skip it.
+    pub(crate) has_siblings: bool,
+}
+
+/// Something for a [`Store`](crate::Store) to do. A store does its work in order. All but `Fold` and
+/// `Forget` give one [`Report`].
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Work {
+    /// Take the first value, and reserve memory for the optimizer's state.
+    Init { value: Bytes, state_slots: u32 },
+    /// Add gradients to the sum of the open round.
+    Fold(Vec<Addend>),
+    /// Add the last gradients. Then update, or prepare the round if it needs a verdict.
+    Close(RoundId, Closing),
+    /// Drop the sum of the open round, which ends with this outcome.
+    Discard(RoundId, Outcome),
+    /// Commit or skip a prepared round.
+    Decide(RoundId, Verdict),
+    /// Drop one prepared round, or all of them and the open one. They will be pushed again.
+    Forget(Option<RoundId>),
+    /// Read rows of a table, for one request.
+    ReadRows { peer: Peer, ticket: u64, ids: Bytes },
+    /// Overwrite rows of a table, for one request.
+    WriteRows { peer: Peer, ticket: u64, records: Bytes },
+    /// Repeat a round that the primary has applied.
+    Redo(Box<Change>),
+    /// Copy the weights and state for the backup of `term`. Of a table, the first of these rows.
+    Copy { term: u64, rows: Range<usize> },
+    /// Take what the primary has copied.
+    Overwrite(Box<Copied>),
+}
+
+impl Work {
+    /// What ends a round that is to be applied, or that has its outcome already.
+    pub(crate) fn ending(round: RoundId, closing: Result<Closing, Outcome>) -> Self {
+        closing.map_or_else(
+            |outcome| Self::Discard(round, outcome),
+            |closing| Self::Close(round, closing),
+        )
+    }
+
+    pub(crate) fn reports(&self) -> bool {
+        !matches!(self, Self::Fold(_) | Self::Forget(_))
+    }
+
+    /// Whether it runs no kernel, and so has no place in a batch.
+    pub(crate) fn only_copies(&self) -> bool {
+        matches!(self, Self::Copy { .. } | Self::Overwrite(_))
+    }
+
+    /// Whether a user's updater, if there is one, would be called.
+    pub(crate) fn wants_updater(&self) -> bool {
+        matches!(self, Self::Close(_, Closing { update: Update::Default, .. }))
+    }
+}
+
+/// What some work did to weights and state, in the form in which a backup repeats it.
+#[derive(Debug, Clone)]
+pub struct Change {
+    pub(crate) application: Application,
+    pub(crate) payload: Payload,
+    /// The store's bound on the weights afterwards.
+    pub(crate) bound: f64,
+}
+
+/// Weights and state on their way to a backup.
+#[derive(Debug, Clone)]
+pub struct Copied {
+    pub(crate) part: Part,
+    /// Before the first part of a table, the backup drops the rows that it has.
+    pub(crate) is_first: bool,
+    pub(crate) bound: f64,
+}
+
+/// The result of some [`Work`].
+#[derive(Debug, Clone)]
+pub struct Report {
+    pub(crate) computed: Computed,
+    /// Only in a job with replicas.
+    pub(crate) change: Option<Box<Change>>,
+}
+
+impl From<Computed> for Report {
+    fn from(computed: Computed) -> Self {
+        Self { computed, change: None }
+    }
+}
+
+/// What a store has done.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum Computed {
+    /// The first value, or why it could not be stored.
+    Created(Result<Bytes, String>),
+    /// The round is over. `value` is the new one, if the round changed a dense key.
+    Ended { round: RoundId, outcome: Outcome, value: Option<Bytes> },
+    /// The round is summed, can be applied, and waits for a [`Work::Decide`].
+    Prepared { round: RoundId, vote: Vote },
+    /// The round has changed nothing, as the keys of the bucket might each have another outcome.
+    NeedsSplit { round: RoundId },
+    /// The rows that were read, if any, or why the request could not be served.
+    Rows { peer: Peer, ticket: u64, result: Result<Bytes, String> },
+    /// `rest` has the rows that are still to be copied.
+    Copied { term: u64, copied: Box<Copied>, rest: Range<usize> },
+    /// A primary's copy is in place, and this is the new value.
+    Overwritten(Bytes),
+    /// The same for a checkpoint. It is the result of no work.
+    Loaded(Bytes),
+    /// The device has failed, and the weights are lost with it.
+    Broken(String),
+}
+
+pub(crate) fn skipped(error: impl fmt::Display) -> Outcome {
+    Outcome::Skipped(error.to_string())
+}

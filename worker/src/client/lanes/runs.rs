@@ -1,0 +1,75 @@
+//! Joins the lanes of small keys that a call names together, and splits them when anything sets one of
+//! those keys apart. The servers do the same with their buckets, and need not agree.
+
+use gradmill_common::protocol::data::{BucketId, KeyId};
+
+use super::Lanes;
+use super::lane::{Lane, Queued};
+
+impl Lanes {
+    /// The lane that has the first bucket of `key`.
+    pub(super) fn lane_of(&self, key: KeyId) -> Option<(BucketId, &Lane)> {
+        let (&id, lane) = self.lanes.range(..=BucketId::of_key(key)).next_back()?;
+        (id.index == 0 && key - id.key < lane.keys).then_some((id, lane))
+    }
+
+    /// Makes sure that `key` shares no lane. Each key of its run takes its part of every request along.
+    pub(super) fn isolate(&mut self, key: KeyId) {
+        let Some(first) = self.lane_of(key).filter(|(_, lane)| lane.keys > 1).map(|(id, _)| id)
+        else {
+            return;
+        };
+        let Some(run) = self.lanes.remove(&first) else { return };
+        let mut start = 0;
+        for (offset, (&key, spec)) in self.specs.range(first.key..first.key + run.keys).enumerate()
+        {
+            let bytes = start..start + spec.layout.bytes();
+            start = bytes.end;
+            let part = |queued: &Queued| Queued {
+                place: queued.place + offset,
+                op: queued.op.as_ref().map(|op| op.part(bytes.clone())),
+                ..queued.clone()
+            };
+            let lane = Lane {
+                queue: run.queue.iter().map(part).collect(),
+                pushes: run.pushes,
+                is_rewound: run.is_rewound,
+                ticket: run.ticket,
+                ..Lane::new(spec.clone(), run.shard, 0..bytes.len())
+            };
+            self.lanes.insert(BucketId::of_key(key), lane);
+        }
+    }
+
+    /// Makes so many `keys` from `first` on share one lane, if they can now. If not, each has its own.
+    pub(super) fn join(&mut self, first: KeyId, keys: u32) -> bool {
+        let (id, ids) =
+            (BucketId::of_key(first), BucketId::of_key(first)..BucketId::of_key(first + keys));
+        if self.lanes.get(&id).is_some_and(|lane| lane.keys == keys) {
+            return true;
+        }
+        (first..first + keys).for_each(|key| self.isolate(key));
+        let Some(head) = self.lanes.get(&id) else { return false };
+        let state = |lane: &Lane| (lane.shard, lane.pushes, lane.is_rewound);
+        let is_level = |lane: &&Lane| {
+            !lane.is_busy()
+                && lane.unreported.is_none()
+                && lane.spec.may_join(&head.spec)
+                && state(lane) == state(head)
+        };
+        let level = || self.lanes.range(ids.clone()).map(|(_, lane)| lane).take_while(is_level);
+        if level().count() < keys as usize {
+            return false;
+        }
+        let bytes = 0..level().map(|lane| lane.bytes.len()).sum();
+        let run = Lane {
+            keys,
+            pushes: head.pushes,
+            is_rewound: head.is_rewound,
+            ..Lane::new(head.spec.clone(), head.shard, bytes)
+        };
+        self.lanes.extract_if(ids, |_, _| true).for_each(drop);
+        self.lanes.insert(id, run);
+        true
+    }
+}

@@ -1,0 +1,117 @@
+//! The arrays of a push or pull, checked against their keys.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::device::Context;
+use gradmill_common::dtype::Layout;
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::storage::ForeignArrays;
+use gradmill_common::{Result, invalid};
+
+use super::arguments::{check_layout, pair};
+use super::catalog::{Catalog, KeyList};
+use super::{Few, gradient};
+
+/// The values or the outputs of a call, as the caller has given them.
+pub(super) enum Given<'a> {
+    Arrays(&'a [&'a NDArray]),
+    /// One for each key, and no key is repeated.
+    Borrowed(ForeignArrays),
+}
+
+/// The same, found by the places of their keys among the members of a [`KeyList`].
+pub(super) enum Operands {
+    Arrays(Vec<Few<NDArray>>),
+    Borrowed(ForeignArrays, Arc<KeyList>),
+}
+
+impl Given<'_> {
+    pub(super) fn check(self, catalog: &Catalog, list: &Arc<KeyList>) -> Result<Operands> {
+        let check = |place: usize, got: &Layout| {
+            let spec = &catalog.at(list.members[place].index).spec;
+            if spec.is_table() {
+                invalid!("key {} is a table; use pull_rows, push_rows and set_rows", spec.key);
+            }
+            check_layout(&spec.key, &spec.layout, got)
+        };
+        match self {
+            Self::Arrays(arrays) => {
+                let mut by_place = vec![Few::new(); list.members.len()];
+                for ((_, array), &place) in
+                    pair(&list.keys, arrays)?.zip(list.places.iter().cycle())
+                {
+                    check(place, array.layout())?;
+                    by_place[place].push(array.clone());
+                }
+                Ok(Operands::Arrays(by_place))
+            }
+            Self::Borrowed(arrays) => {
+                if !list.is_distinct() || arrays.layouts().len() != list.keys.len() {
+                    invalid!("borrowed arrays need a key of their own each");
+                }
+                list.places
+                    .iter()
+                    .zip(arrays.layouts())
+                    .try_for_each(|(&place, layout)| check(place, layout))?;
+                Ok(Operands::Borrowed(arrays, list.clone()))
+            }
+        }
+    }
+}
+
+impl Operands {
+    /// Those that the engine must know of.
+    pub(super) fn arrays(&self) -> impl Iterator<Item = &NDArray> {
+        let arrays = if let Self::Arrays(arrays) = self { &arrays[..] } else { &[] };
+        arrays.iter().flatten()
+    }
+}
+
+/// The values of a call, once they are ready to be read.
+pub(super) enum Gradients {
+    Arrays { values: Vec<Few<NDArray>>, sums_on_device: bool },
+    Borrowed(Arc<ForeignArrays>, Arc<KeyList>),
+}
+
+impl Gradients {
+    pub(super) fn new(values: Operands, sums_on_device: bool) -> Self {
+        match values {
+            Operands::Arrays(values) => Self::Arrays { values, sums_on_device },
+            Operands::Borrowed(arrays, list) => Self::Borrowed(Arc::new(arrays), list),
+        }
+    }
+
+    /// The gradients of the keys at `places`, one after the other. That of a single key is not copied.
+    pub(super) fn of_run(&self, places: Range<usize>) -> Result<Bytes> {
+        match self {
+            Self::Arrays { values, sums_on_device } => {
+                let mut each = values[places]
+                    .iter()
+                    .map(|values| gradient::of(values, *sums_on_device))
+                    .collect::<Result<Few<_>>>()?;
+                if each.len() == 1 {
+                    Ok(each.remove(0))
+                } else {
+                    pack(each.iter().map(|bytes| &bytes[..]))
+                }
+            }
+            Self::Borrowed(arrays, list) => match &list.members[places] {
+                [only] => Ok(arrays.lend(only.position)),
+                members => pack(members.iter().map(|member| arrays.bytes(member.position))),
+            },
+        }
+    }
+}
+
+fn pack<'a>(parts: impl Iterator<Item = &'a [u8]> + Clone) -> Result<Bytes> {
+    let mut block = Context::Cpu.storage()?.alloc(parts.clone().map(<[u8]>::len).sum())?;
+    let mut rest = block.bytes_mut()?;
+    for part in parts {
+        let (target, after) = rest.split_at_mut(part.len());
+        target.copy_from_slice(part);
+        rest = after;
+    }
+    Arc::new(block).lend()
+}

@@ -1,0 +1,193 @@
+//! Copies the values that come from the servers into the arrays of a call.
+
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashMapExt};
+use gradmill_common::Result;
+use gradmill_common::dtype::DType;
+use gradmill_common::engine::Completion;
+use gradmill_common::ndarray::{Exclusive, NDArray};
+use gradmill_common::storage::{ForeignArrays, SpanMut, copy, copy_past_cache};
+
+use super::Few;
+use super::catalog::KeyList;
+use super::pending::Resolver;
+use super::routing::Routing;
+use crate::client::{Arrival, Output};
+
+/// Outputs of this size in all would not stay in a core's cache anyway.
+const UNCACHED_BYTES: usize = 8 << 20;
+
+pub(super) struct Outputs {
+    memory: Memory,
+    are_large: bool,
+}
+
+enum Memory {
+    Arrays(Arrays),
+    Borrowed(ForeignArrays, Arc<KeyList>),
+}
+
+/// The fields are dropped in this order: blocks must be back before the operation completes.
+#[derive(Default)]
+struct Arrays {
+    blocks: Vec<Exclusive>,
+    /// For each key of the call, the block, bytes and type of each of its outputs.
+    places: Vec<Few<(usize, Range<usize>, DType)>>,
+    undelivered_bytes: usize,
+    /// Values for outputs on a GPU, each with its block and offset. The driver's thread must not wait for
+    /// a device, so they go up at the end.
+    uploads: Vec<(usize, usize, Bytes)>,
+    completion: Option<Completion>,
+}
+
+impl Outputs {
+    pub(super) fn none() -> Self {
+        Self { memory: Memory::Arrays(Arrays::default()), are_large: false }
+    }
+
+    pub(super) fn borrowed(arrays: ForeignArrays, list: Arc<KeyList>) -> Self {
+        Self { are_large: list.bytes >= UNCACHED_BYTES, memory: Memory::Borrowed(arrays, list) }
+    }
+
+    /// Takes the outputs of each key, inside the operation that writes them.
+    pub(super) fn take(completion: Completion, outputs: &[Few<NDArray>]) -> Result<Self> {
+        match Arrays::take(outputs) {
+            Ok(arrays) => Ok(Self {
+                are_large: arrays.undelivered_bytes >= UNCACHED_BYTES,
+                memory: Memory::Arrays(Arrays { completion: Some(completion), ..arrays }),
+            }),
+            Err(error) => {
+                completion.finish(Err(error.clone()));
+                Err(error)
+            }
+        }
+    }
+
+    pub(super) fn write(&mut self, Arrival { keys, bytes, value, codec }: Arrival) {
+        let (is_run, are_large, mut rest) = (keys.len() > 1, self.are_large, &value[..]);
+        for place in keys {
+            let bytes = if is_run { 0..self.memory.size(place) } else { bytes.clone() };
+            let own = if is_run { rest.split_off(..bytes.len()).unwrap_or_default() } else { rest };
+            self.memory.fill(place, bytes, |target, dtype| match codec {
+                Some(codec) => codec.decode(dtype, own, target),
+                None if are_large => copy_past_cache(own, target),
+                None => target.copy_from_slice(own),
+            });
+        }
+    }
+
+    /// Puts each row where the call has asked for its id.
+    pub(super) fn write_rows(
+        &mut self,
+        Arrival { keys, bytes, value, .. }: Arrival,
+        routing: &Routing,
+    ) {
+        let Memory::Arrays(arrays) = &mut self.memory else { return };
+        for (block, place, _) in arrays.places[keys.start].clone() {
+            arrays.undelivered_bytes -= match arrays.blocks[block].part_mut(place.clone()) {
+                SpanMut::Host(output) => routing.scatter(bytes.clone(), &value, output),
+                SpanMut::Device(_) => {
+                    let parts = routing.places(bytes.clone());
+                    arrays.uploads.extend(parts.iter().map(|(part, offset)| {
+                        (block, place.start + offset, value.slice(part.clone()))
+                    }));
+                    parts.iter().map(|(part, _)| part.len()).sum()
+                }
+            };
+        }
+    }
+
+    pub(super) fn has_uploads(&self) -> bool {
+        matches!(&self.memory, Memory::Arrays(arrays) if !arrays.uploads.is_empty())
+    }
+
+    pub(super) fn finish(self, result: Result<Output>, resolver: Resolver) {
+        match self.memory {
+            Memory::Arrays(arrays) => arrays.finish(result, resolver),
+            Memory::Borrowed(arrays, _) => {
+                drop(arrays);
+                resolver.resolve(result, None);
+            }
+        }
+    }
+}
+
+impl Memory {
+    /// That of the key at `place`.
+    fn size(&self, place: usize) -> usize {
+        match self {
+            Self::Arrays(arrays) => {
+                arrays.places[place].first().map_or(0, |(_, bytes, _)| bytes.len())
+            }
+            Self::Borrowed(arrays, list) => arrays.size(list.members[place].position),
+        }
+    }
+
+    /// Has `write` fill these `bytes` of each output of the key at `place`.
+    fn fill(&mut self, place: usize, bytes: Range<usize>, write: impl Fn(&mut [u8], DType)) {
+        let Arrays { blocks, places, undelivered_bytes, uploads, .. } = match self {
+            Self::Arrays(arrays) => arrays,
+            Self::Borrowed(arrays, list) => {
+                let position = list.members[place].position;
+                let dtype = arrays.dtype(position);
+                return write(arrays.bytes_mut(position, bytes), dtype);
+            }
+        };
+        for (block, whole, dtype) in &places[place] {
+            let start = whole.start + bytes.start;
+            match blocks[*block].part_mut(start..start + bytes.len()) {
+                SpanMut::Host(target) => write(target, *dtype),
+                SpanMut::Device(_) => {
+                    let mut staged = vec![0; bytes.len()];
+                    write(&mut staged, *dtype);
+                    uploads.push((*block, start, staged.into()));
+                }
+            }
+            *undelivered_bytes -= bytes.len();
+        }
+    }
+}
+
+impl Arrays {
+    /// Some of them may be views of one block.
+    fn take(outputs: &[Few<NDArray>]) -> Result<Self> {
+        let (mut arrays, mut taken) = (Self::default(), HashMap::with_capacity(outputs.len()));
+        for outs in outputs {
+            let place = |out: &NDArray| {
+                let block = match taken.entry(out.var().id()) {
+                    Entry::Occupied(known) => *known.get(),
+                    Entry::Vacant(new) => {
+                        arrays.blocks.push(out.overwrite()?);
+                        *new.insert(arrays.blocks.len() - 1)
+                    }
+                };
+                arrays.undelivered_bytes += out.layout().bytes();
+                Ok((block, out.byte_range(), out.dtype()))
+            };
+            arrays.places.push(outs.iter().map(place).collect::<Result<_>>()?);
+        }
+        Ok(arrays)
+    }
+
+    fn finish(self, result: Result<Output>, resolver: Resolver) {
+        let Self { mut blocks, undelivered_bytes, uploads, completion, .. } = self;
+        let uploaded = uploads.iter().try_for_each(|(block, start, value)| {
+            copy(value[..].into(), blocks[*block].span_mut().slice(*start..start + value.len()))
+        });
+        let is_whole = uploaded.is_ok() && undelivered_bytes == 0;
+        let result = uploaded.and(result);
+        // After a skipped round the outputs hold valid weights, and work on them must go on.
+        let cut_short = result.as_ref().err().filter(|_| !is_whole).cloned();
+        if cut_short.is_none() {
+            blocks.drain(..).for_each(Exclusive::complete);
+        }
+        drop(blocks);
+        let fault = completion
+            .and_then(|completion| completion.finish_with_fault(cut_short.map_or(Ok(()), Err)));
+        resolver.resolve(result, fault);
+    }
+}
