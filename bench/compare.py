@@ -27,6 +27,11 @@ def versus(peer: str, workload: str, goal: float, **settings: str) -> Row:
     return Row(ours, Job(kind, peer, workload, rate=ours.rate), goal)
 
 
+def shapes(workload: str, base: str, most_times_as_long: float) -> Row:
+    ours, theirs = (Job("shapes", "gradmill", each) for each in [workload, base])
+    return Row(ours, theirs, 1 / most_times_as_long)
+
+
 STEPS = {
     "ddp": ["cnn", "resnet50", "mobilebert", "gpt2"],
     "torchrec": ["onehot", "multihot"],
@@ -43,14 +48,24 @@ ROWS = {
     "step-slow": versus("ddp", "resnet50", 1, rate=SLOW),
     # The exchange and the update alone.
     "resnet50": versus("mxnet", "resnet50", 2.7),
-    "resnet50-shm": versus("gloo", "resnet50", 1.3, transport="auto"),
-    "many": versus("gloo", "many", 1.5),
+    "resnet50-shm": versus("gloo", "resnet50", 1.8, transport="auto"),
+    "many": versus("gloo", "many", 2),
     "tiny": versus("mxnet", "tiny", 3),
     "sparse": versus("mxnet", "sparse", 3),
     "slow": versus("gloo", "resnet50", 1.35, rate=SLOW),
     "slow-bf16": versus("gloo", "resnet50", 2.5, rate=SLOW, codec="bf16"),
     "adam": Row(Job("exchange", "kernel", "resnet50"), Job("exchange", "adam", "resnet50"), 1),
+    # gradmill against itself, with another number of keys.
+    "keys": shapes("many", "one", 1.3),
+    "keys-priorities": shapes("priorities", "one", 1.3),
+    "keys-x10": shapes("many-x10", "many", 11),
+    "tables": shapes("tables", "table", 1.5),
+    "tables-x10": shapes("tables-x10", "tables", 11),
 }
+
+
+def peer_of(job: Job) -> str:
+    return PEERS.get(job.system, job.workload)
 
 
 def report(rows: dict[str, Row], times: dict[Job, list[float]]) -> None:
@@ -61,15 +76,15 @@ def report(rows: dict[str, Row], times: dict[Job, list[float]]) -> None:
         ratio = medians[theirs] / medians[ours]
         turns = [peer / own for own, peer in zip(times[ours], times[theirs], strict=True)]
         print(
-            f"| `{name}` | {medians[ours]:.4g} | {PEERS[theirs.system]} {medians[theirs]:.4g} "
+            f"| `{name}` | {medians[ours]:.4g} | {peer_of(theirs)} {medians[theirs]:.4g} "
             f"| {ratio:.2f} | {min(turns):.2f} to {max(turns):.2f} "
-            f"| {goal}{', missed' if ratio < goal else ''} |"
+            f"| {goal:.3g}{', missed' if ratio < goal else ''} |"
         )
 
     print("\nStep time, scaled within each row. Shorter is better.")
     for name, (ours, theirs, _) in rows.items():
         longest = max(medians[ours], medians[theirs])
-        for label, system, job in [(name, "gradmill", ours), ("", PEERS[theirs.system], theirs)]:
+        for label, system, job in [(name, "gradmill", ours), ("", peer_of(theirs), theirs)]:
             bar = "█" * max(1, round(BAR_WIDTH * medians[job] / longest))
             print(f"{label:<22}{system:<9}{bar} {medians[job]:.4g} ms")
 

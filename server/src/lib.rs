@@ -27,5 +27,6 @@ pub use driver::start;
 pub use events::{Action, Event, ShardEvent};
 pub use hooks::{CommandCall, HookError, Hooks, UpdateCall};
 pub use machine::Server;
+pub use resources::Pools;
 pub use store::Store;
 pub use work::{Computed, Report, Work};

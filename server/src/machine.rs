@@ -14,11 +14,10 @@ use gradmill_common::net::Outage;
 use gradmill_common::protocol::control::{Activity, Wait};
 use gradmill_common::protocol::data::{Reply, Sender};
 use gradmill_common::protocol::job::Job;
-use gradmill_common::storage::Storage;
 
 use crate::budget::Budget;
 use crate::events::{Action, Event};
-use crate::resources::Resources;
+use crate::resources::{Pools, Resources};
 use crate::shard::Shard;
 
 /// What a server knows of the scheduler.
@@ -40,13 +39,13 @@ pub struct Server {
 }
 
 impl Server {
-    /// The state machines of a server that has just joined its job: one for each pool of host memory
-    /// in `threads`, or fewer if it has fewer shards. Their first actions come with their first steps.
+    /// The state machines of a server that has just joined its job: one for each of
+    /// `threads`, or fewer if it has fewer shards. Their first actions come with their first steps.
     pub fn for_threads(
         config: &NodeConfig,
         job: &Job,
         device: &'static dyn Device,
-        threads: &[Storage],
+        threads: &[Pools],
         now: Instant,
     ) -> Vec<Self> {
         // A server's own shards and its backups each have half, so that a backup has room for all that
@@ -54,7 +53,7 @@ impl Server {
         let budgets =
             [(); 2].map(|()| Budget::new(config.memory_limit, 1 + usize::from(job.is_replicated)));
         let count = threads.len().min(job.shards_per_server() as usize);
-        let server = |(thread, host): (usize, &Storage)| {
+        let server = |(thread, host): (usize, &Pools)| {
             let shard = |number: u32| {
                 let budget = budgets[usize::from(job.home_of(number) != job.rank)].clone();
                 let resources = Resources {

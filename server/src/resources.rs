@@ -2,24 +2,41 @@
 
 use std::sync::Arc;
 
-use gradmill_common::device::Device;
+use gradmill_common::device::{Context, Device};
 use gradmill_common::storage::Storage;
 
 use crate::budget::Budget;
 
-#[derive(Clone)]
+/// One thread's pools of host memory.
+#[derive(Debug, Clone)]
+pub struct Pools {
+    /// For all that replies lend. Workers on the same host may map it.
+    pub(crate) values: Storage,
+    pub(crate) private: Storage,
+}
+
+impl Default for Pools {
+    fn default() -> Self {
+        Self { values: Storage::new(Context::Cpu), private: Storage::new(Context::Cpu) }
+    }
+}
+
 pub(crate) struct Resources {
     pub(crate) device: &'static dyn Device,
-    /// The pool of host memory. Each thread has its own.
-    pub(crate) host: Storage,
+    pub(crate) host: Pools,
     pub(crate) budget: Arc<Budget>,
     /// Whether a backup will want to know of each change.
     pub(crate) is_replicated: bool,
 }
 
 impl Resources {
-    /// Where dense keys are kept.
-    pub(crate) fn storage(&self) -> &Storage {
-        if self.device.context().is_host() { &self.host } else { self.device.storage() }
+    /// Where the weights of dense keys are kept, and the sums that become weights.
+    pub(crate) fn weights(&self) -> &Storage {
+        if self.device.context().is_host() { &self.host.values } else { self.device.storage() }
+    }
+
+    /// Where their optimizers' state is kept.
+    pub(crate) fn state(&self) -> &Storage {
+        if self.device.context().is_host() { &self.host.private } else { self.device.storage() }
     }
 }

@@ -11,9 +11,8 @@ use gradmill_common::node::Role;
 use gradmill_common::optim::Optimizer;
 use gradmill_common::protocol::data::*;
 use gradmill_common::protocol::job::{Holder, Job, Replicas};
-use gradmill_common::storage::Storage;
 
-use crate::{Action, Event, Server, ShardEvent, Work};
+use crate::{Action, Event, Pools, Server, ShardEvent, Work};
 
 const BUCKET: BucketId = BucketId { key: 0, index: 0 };
 
@@ -43,7 +42,7 @@ impl Bench {
             &config.for_role(Role::Server).unwrap(),
             &job,
             Context::Cpu.device().unwrap(),
-            &[Storage::new(Context::Cpu)],
+            &[Pools::default()],
             Instant::now(),
         )
         .remove(0);

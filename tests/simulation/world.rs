@@ -5,7 +5,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradmill::storage::Storage;
 use gradmill::{Config, Context, Error, NodeId, Result, Role};
 use gradmill_common::config::{NodeConfig, OnWorkerLoss};
 use gradmill_common::member::{self, Member, Notice};
@@ -13,7 +12,7 @@ use gradmill_common::protocol::control::{ToNode, ToScheduler};
 use gradmill_common::protocol::data::{BucketId, Peer, Sender};
 use gradmill_common::protocol::job::Job;
 use gradmill_scheduler::{self as scheduler, Link, Scheduler};
-use gradmill_server::{self as server, Server, ShardEvent};
+use gradmill_server::{self as server, Pools, Server, ShardEvent};
 use gradmill_worker::client::{self, Client};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -397,7 +396,7 @@ impl World {
             (Notice::Started(job), _) if self.is_garbled && job.rank != rank => self.stop(node),
             (Notice::Started(job), Role::Server) => {
                 // Threads share nothing but a budget, so one stands for them all.
-                let (cpu, pool) = (Context::Cpu.device().unwrap(), [Storage::new(Context::Cpu)]);
+                let (cpu, pool) = (Context::Cpu.device().unwrap(), [Pools::default()]);
                 self.servers
                     .insert(rank, Server::for_threads(config, &job, cpu, &pool, now).remove(0));
                 self.step_server(node, server::Event::Tick);

@@ -14,6 +14,7 @@ use rand_chacha::ChaCha8Rng;
 pub use self::choice::{Backend, Choice, Chosen};
 pub use self::context::Context;
 pub use self::cpu::{magnitude, squared_norm, update_rows};
+pub use self::gpu::Transfer;
 pub use self::work::{Cast, Formula, Map, RowSource, Sum, Term, Update};
 use crate::Result;
 use crate::dtype::DType;
@@ -22,7 +23,7 @@ use crate::storage::{Block, Storage};
 /// A back end. The same inputs must give the same bits on every one: so no fused multiply-add,
 /// no approximate square root, and no sum in an order that depends on the hardware.
 ///
-/// Kernels take lists, because on a GPU many small slices must share a launch. There they may
+/// Kernels take lists, because on a GPU many buckets must share a launch. There they may
 /// return before they have run: later work on the same blocks waits for them. All buffers of one
 /// item are on this device and hold the same number of elements.
 pub trait Device: Send + Sync {
@@ -40,8 +41,8 @@ pub trait Device: Send + Sync {
         Ok(false)
     }
 
-    /// Makes each sum, and returns whether all of its total is finite.
-    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>>;
+    /// Makes each sum. The terms are free at once, though a copy of them may still be on its way.
+    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Transfer>;
 
     /// The sum of squares of each block, which holds f32 or f64.
     fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>>;

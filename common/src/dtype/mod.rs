@@ -161,7 +161,6 @@ pub trait Number: Element + PartialOrd {
     fn times(self, other: Self) -> Self;
     /// An integer divided by zero gives zero, as in NumPy.
     fn over(self, other: Self) -> Self;
-    fn finite(self) -> bool;
 }
 
 mod sealed {
@@ -188,7 +187,7 @@ macro_rules! element {
 }
 
 macro_rules! number {
-    ($type:ty, $dtype:ident, $plus:expr, $minus:expr, $times:expr, $over:expr, $finite:expr) => {
+    ($type:ty, $dtype:ident, $plus:expr, $minus:expr, $times:expr, $over:expr) => {
         element!($type, $dtype, $type, std::convert::identity, std::convert::identity);
 
         impl Number for $type {
@@ -216,22 +215,10 @@ macro_rules! number {
             fn over(self, other: Self) -> Self {
                 $over(self, other)
             }
-            #[inline(always)]
-            fn finite(self) -> bool {
-                $finite(self)
-            }
         }
     };
     (float $type:ty, $dtype:ident) => {
-        number!(
-            $type,
-            $dtype,
-            |a, b| a + b,
-            |a, b| a - b,
-            |a, b| a * b,
-            |a, b| a / b,
-            Self::is_finite
-        );
+        number!($type, $dtype, |a, b| a + b, |a, b| a - b, |a, b| a * b, |a, b| a / b);
     };
     (integer $type:ty, $dtype:ident) => {
         number!(
@@ -240,8 +227,7 @@ macro_rules! number {
             Self::wrapping_add,
             Self::wrapping_sub,
             Self::wrapping_mul,
-            |a: Self, b| if b == 0 { 0 } else { a.wrapping_div(b) },
-            |_| true
+            |a: Self, b| if b == 0 { 0 } else { a.wrapping_div(b) }
         );
     };
 }

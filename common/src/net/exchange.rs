@@ -35,7 +35,9 @@ impl Dialer {
             let mut fragments = Fragments::default();
             let decode = move |message| {
                 offered.take().into_iter().for_each(|offered| offered.settle(&memory));
-                let (receipt, replies) = wire::decode_replies(memory.fetch(message)?)?;
+                let mut message = memory.fetch(message)?;
+                memory.borrow_values(&mut message)?;
+                let (receipt, replies) = wire::decode_replies(message)?;
                 let replies = fragments.assemble(replies);
                 Ok((receipt, replies.map_err(|error| Status::unavailable(error.to_string()))?))
             };

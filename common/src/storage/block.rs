@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 
+use super::arena::ArenaMemory;
 use super::{ALIGNMENT, ForeignMemory, Span, SpanMut, Storage, copy};
 use crate::Result;
 use crate::device::Context;
@@ -18,6 +19,7 @@ pub(super) struct Line([u8; ALIGNMENT]);
 
 pub(super) enum Memory {
     Heap(Box<[Line]>),
+    Shared(ArenaMemory),
     Pinned(PinnedMemory),
     Foreign(ForeignMemory),
     /// Its record of queued work stays with it in the pool, so its next user waits for that too.
@@ -44,6 +46,7 @@ impl Memory {
     fn span(&self) -> Span<'_> {
         match self {
             Self::Heap(lines) => Span::Host(bytemuck::cast_slice(lines)),
+            Self::Shared(memory) => Span::Host(memory.bytes()),
             Self::Pinned(memory) => Span::Host(memory.bytes()),
             Self::Foreign(memory) => Span::Host(memory.bytes()),
             Self::Device(allocation) => Span::Device(allocation.region()),
@@ -53,6 +56,7 @@ impl Memory {
     fn span_mut(&mut self) -> SpanMut<'_> {
         match self {
             Self::Heap(lines) => SpanMut::Host(bytemuck::cast_slice_mut(lines)),
+            Self::Shared(memory) => SpanMut::Host(memory.bytes_mut()),
             Self::Pinned(memory) => SpanMut::Host(memory.bytes_mut()),
             Self::Foreign(memory) => SpanMut::Host(memory.bytes_mut(0..memory.len())),
             Self::Device(allocation) => SpanMut::Device(allocation.region()),

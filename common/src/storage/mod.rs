@@ -3,6 +3,8 @@
 //! Every round needs the same buffers again. Taking them from a pool spares the page faults that
 //! fresh host memory would cost each time, and the device-wide wait of freeing on a GPU.
 
+#[doc(hidden)]
+pub mod arena;
 mod block;
 mod foreign;
 #[doc(hidden)]
@@ -12,10 +14,11 @@ mod streaming;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use self::arena::Arena;
 pub use self::block::Block;
 use self::block::Memory;
 #[doc(hidden)]
@@ -30,6 +33,10 @@ use crate::{Error, Result};
 /// The alignment of every block: a cache line, and the width of an AVX-512 register.
 pub const ALIGNMENT: usize = 64;
 
+/// Fewer bytes cost no more on a socket than through shared memory.
+#[doc(hidden)]
+pub const SMALLEST_SHARED_BYTES: usize = 16 << 10;
+
 const CPU_POOL_LIMIT: usize = 4 << 30;
 
 /// The memory of one [`Context`]. Clones share one pool.
@@ -39,6 +46,8 @@ pub struct Storage {
     pool: Arc<Mutex<Pool>>,
     /// Held while the pool is emptied, so that nobody finds memory in neither place.
     releasing: Arc<Mutex<()>>,
+    /// Where new blocks of the host come from, once another process wants to read them.
+    arena: Arc<OnceLock<Option<Arc<Arena>>>>,
 }
 
 /// What a [`Storage`] holds and has done. Sizes include rounding up to a size class.
@@ -69,7 +78,12 @@ impl Storage {
         // Freeing device or pinned memory waits for the whole device, so that is only for need.
         let limit = if context == Context::Cpu { CPU_POOL_LIMIT } else { usize::MAX };
         let pool = Pool { free: BTreeMap::new(), limit, stats: Default::default() };
-        Self { context, pool: Arc::new(Mutex::new(pool)), releasing: Arc::default() }
+        Self {
+            context,
+            pool: Arc::new(Mutex::new(pool)),
+            releasing: Arc::default(),
+            arena: Arc::default(),
+        }
     }
 
     /// Where its blocks are.
@@ -111,6 +125,18 @@ impl Storage {
         Block::new(Memory::Foreign(memory), bytes, self.clone())
     }
 
+    /// Makes it take its blocks from an arena from now on, if this process can have one.
+    #[doc(hidden)]
+    pub fn share(&self) -> Option<&Arc<Arena>> {
+        let open = || {
+            Arena::new()
+                .inspect(|_| self.release_all())
+                .inspect_err(|error| tracing::debug!("no arena: {error}"))
+                .ok()
+        };
+        self.arena.get_or_init(open).as_ref()
+    }
+
     /// Returns all pooled memory to the system.
     pub fn release_all(&self) {
         let _one_at_a_time = self.releasing.lock();
@@ -130,7 +156,12 @@ impl Storage {
     }
 
     fn alloc_fresh(&self, capacity: usize) -> Result<Option<Memory>> {
-        let mut memory = Memory::alloc(self.context, capacity)?;
+        let arena =
+            self.arena.get().and_then(Option::as_ref).filter(|_| capacity >= SMALLEST_SHARED_BYTES);
+        let mut memory = match arena.and_then(|arena| arena.alloc(capacity)) {
+            Some(shared) => Some(Memory::Shared(shared)),
+            None => Memory::alloc(self.context, capacity)?,
+        };
         if memory.is_none() {
             self.release_all();
             memory = Memory::alloc(self.context, capacity)?;

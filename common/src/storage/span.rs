@@ -150,6 +150,6 @@ pub fn copy_all<'a>(copies: impl IntoIterator<Item = (Span<'a>, SpanMut<'a>)>) -
             (source, target) => copy(Context::Pinned.storage()?.copy_of(source)?.span(), target)?,
         }
     }
-    gpu::upload(&uploads, || Ok(()))?;
+    gpu::upload(&uploads)?;
     gpu::download(&mut downloads)
 }

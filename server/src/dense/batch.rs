@@ -39,7 +39,9 @@ fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
     }
 
     let summed = device.sum(&mut List::from_iter(tasks.iter_mut().filter_map(Task::sum)));
-    if let Err(error) = unless_broken(summed)? {
+    // It is kept to the end, so that the host waits only once: for the download.
+    let upload = unless_broken(summed)?;
+    if let Err(error) = &upload {
         for task in tasks.iter_mut().filter(|task| task.is_summing()) {
             task.total.error = Some(error.clone());
         }

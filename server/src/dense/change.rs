@@ -21,7 +21,7 @@ impl Change {
         optimizer: Option<(Arc<Settings>, f64)>,
         bound: f64,
     ) -> Result<Box<Self>> {
-        let values = Arc::new(store.resources.host.copy_of(sum)?).lend()?;
+        let values = Arc::new(store.resources.host.private.copy_of(sum)?).lend()?;
         let places = touched.map(|touched| touched.encode(store)).unwrap_or_default();
         let application = Application { optimizer, is_lazy: touched.is_some() };
         Ok(Box::new(Self { application, payload: Payload { places, values }, bound }))

@@ -66,7 +66,7 @@ impl Touched {
     pub(super) fn spread(&self, addend: &mut Addend, store: &Dense) -> Result<()> {
         let size = store.dtype().size();
         let (mut dense, mut places) =
-            (store.resources.host.zeroed(self.elements() * size)?, self.places(size));
+            (store.resources.host.private.zeroed(self.elements() * size)?, self.places(size));
         let mut place = places.next();
         for (run, data) in runs::read(&addend.bytes, Content::Data) {
             if place.as_ref().is_some_and(|(whole, _)| whole.end < run.end) {

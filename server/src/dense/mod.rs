@@ -57,7 +57,7 @@ impl Dense {
     }
 
     fn storage(&self) -> &Storage {
-        self.resources.storage()
+        self.resources.weights()
     }
 
     /// Books the host memory of the weights, and of so many tensors of optimizer state.

@@ -189,7 +189,7 @@ impl Task<'_> {
         self.total.gradient.check_finite()?;
         let Some(sum) = self.total.block.take() else { return Ok(()) };
         if self.total.gradient.of_sum / self.divisor.unwrap_or(1.0).min(1.0) >= wide.largest()
-            && magnitude(wide, [store.resources.host.copy_of(&sum)?.bytes()?]).is_infinite()
+            && magnitude(wide, [store.resources.host.private.copy_of(&sum)?.bytes()?]).is_infinite()
         {
             return Err(OVERFLOW.into());
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gradmill_common::Result;
 use gradmill_common::key::KeySpec;
-use gradmill_common::storage::{Block, copy};
+use gradmill_common::storage::{Block, Storage, copy};
 
 use super::Dense;
 use super::tensors::{OptimizerState, Tensors};
@@ -34,7 +34,7 @@ impl Dense {
         let mut joined = Self::new(parts[0].resources.clone(), parts[0].spec.clone(), 0);
         (joined.bytes, joined.has_several_keys) = (parts.iter().map(|part| part.bytes).sum(), true);
         let concatenate = |index| {
-            let (mut whole, mut start) = (joined.storage().alloc(joined.wide_bytes())?, 0);
+            let (mut whole, mut start) = (joined.storage_of(index).alloc(joined.wide_bytes())?, 0);
             for tensors in &locked {
                 let part = tensors.block(index)?;
                 copy(part.span(), whole.span_mut().slice(start..start + part.size()))?;
@@ -60,7 +60,7 @@ impl Dense {
             let bytes = start..start + part.wide_bytes();
             start = bytes.end;
             *part.tensors.get_mut() = tensors.rebuilt(|index| {
-                self.storage().copy_of(tensors.block(index)?.span().slice(bytes.clone()))
+                self.storage_of(index).copy_of(tensors.block(index)?.span().slice(bytes.clone()))
             })?;
             part.account.take_over(
                 &self.account,
@@ -69,6 +69,11 @@ impl Dense {
             parts.push(part);
         }
         Ok(parts)
+    }
+
+    /// Where the [`block`](Tensors::block) of this index belongs.
+    fn storage_of(&self, index: usize) -> &Storage {
+        if index == 0 { self.storage() } else { self.resources.state() }
     }
 }
 

@@ -14,6 +14,7 @@ use gradmill_common::storage::{Block, copy};
 use super::Dense;
 use super::tensors::{Copies, OptimizerState};
 use crate::guard::UNKNOWN;
+use crate::resources::Pools;
 use crate::work::{Computed, Copied};
 
 /// What has been read for a bucket, in host memory, and is not yet in place.
@@ -105,7 +106,11 @@ impl Dense {
     /// `part` fits the key.
     fn unpack(&self, part: &Part) -> Result<Restored> {
         let size = part.weight_bytes();
-        let tensor = |index| self.resources.host.copy_of(&part.values[index * size..][..size]);
+        let Pools { values, private } = &self.resources.host;
+        let tensor = |index| {
+            (if index == 0 { values } else { private })
+                .copy_of(&part.values[index * size..][..size])
+        };
         let tensors = (0..part.shape[1]).map(tensor).collect::<Result<_>>()?;
         Ok(Restored { tensors, history: part.history, bound: UNKNOWN })
     }

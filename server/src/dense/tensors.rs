@@ -125,7 +125,8 @@ impl Tensors {
     /// Takes all that is missing of `slots` blocks, or nothing.
     pub(super) fn reserve(&mut self, store: &Dense, slots: usize) -> Result<()> {
         store.book(self.slots().len() + slots.max(self.reserve.len()))?;
-        let zeros = (self.reserve.len()..slots).map(|_| store.storage().zeroed(store.wide_bytes()));
+        let zeros =
+            (self.reserve.len()..slots).map(|_| store.resources.state().zeroed(store.wide_bytes()));
         self.reserve.extend(zeros.collect::<Result<Vec<_>>>()?);
         Ok(())
     }

@@ -22,7 +22,7 @@ pub(super) fn run(
 ) -> Result<Result<f64, Outcome>> {
     let Some(sum) = &total.block else { return Ok(Ok(tensors.bound)) };
     let (host, wide, state) =
-        (&store.resources.host, store.dtype().wide(), tensors.state_for(settings));
+        (&store.resources.host.private, store.dtype().wide(), tensors.state_for(settings));
     let touched_part = |whole: &Block| match &total.touched {
         Some(touched) => touched.gather(whole, store, host),
         None => host.copy_of(whole),

@@ -13,6 +13,7 @@ use gradmill_common::net::{
     outbound, stowing,
 };
 use gradmill_common::protocol::data::{Peer, Request};
+use gradmill_common::storage::Storage;
 use gradmill_proto::cluster as pb;
 use http::header::CONTENT_TYPE;
 use tokio::sync::oneshot;
@@ -25,16 +26,25 @@ use tonic::server::NamedService;
 
 use super::inputs::{Input, Inputs, Stream};
 
+/// Where the streams of a shard go.
+#[derive(Clone)]
+pub(super) struct Route {
+    pub(super) thread: Thread,
+    pub(super) inputs: Inputs,
+    /// That thread's pool of what replies lend.
+    pub(super) values: Storage,
+}
+
 #[derive(Clone)]
 pub(super) struct Exchange {
     /// By shard.
-    routes: Arc<BTreeMap<u32, (Thread, Inputs)>>,
+    routes: Arc<BTreeMap<u32, Route>>,
     shares_memory: bool,
     streams: Arc<AtomicU64>,
 }
 
 impl Exchange {
-    pub(super) fn new(routes: BTreeMap<u32, (Thread, Inputs)>, shares_memory: bool) -> Self {
+    pub(super) fn new(routes: BTreeMap<u32, Route>, shares_memory: bool) -> Self {
         Self { routes: Arc::new(routes), shares_memory, streams: Arc::default() }
     }
 
@@ -46,7 +56,7 @@ impl Exchange {
         let mut inbound = Inbound::new(request.into_body(), MAX_DATA_BYTES);
         let first = inbound.next().await?.unwrap_or_default();
         let Opening { sender, stream: index, streams, offer } = wire::decode_opening(&first)?;
-        let (thread, inputs) =
+        let Route { thread, inputs, values } =
             self.routes.get(&sender.shard).cloned().ok_or_else(|| {
                 Status::failed_precondition("this server has no copy of that shard")
             })?;
@@ -66,15 +76,24 @@ impl Exchange {
             },
         )?;
 
+        // A backup has no values for its primary.
+        let values = Some(&values).filter(|_| stream.peer != Peer::Primary);
         let accepted =
-            offer.filter(|_| self.shares_memory).map(|offer| SharedMemory::accept(&offer));
+            offer.filter(|_| self.shares_memory).map(|offer| SharedMemory::accept(&offer, values));
         let memory = accepted.transpose().unwrap_or_else(|error| {
             tracing::debug!("no shared memory with {:?}: {error}", stream.peer);
             None
         });
-        let memory = memory.unwrap_or_default();
+        let (memory, mut lender) = memory.unwrap_or_default();
+        let encode = move |batch| {
+            let mut message = wire::encode_replies(batch);
+            if let Some(lender) = &mut lender {
+                lender.lend(&mut message);
+            }
+            message
+        };
 
-        let replies = stowing(batches.map(wire::encode_replies), memory.clone());
+        let replies = stowing(batches.map(encode), memory.clone());
         let (complain, mut complaint) = oneshot::channel();
         migration.move_to(thread);
         migration.spawn(async move {

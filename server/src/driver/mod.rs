@@ -20,19 +20,18 @@ use gradmill_common::member::{self, Health, Notice, Session};
 use gradmill_common::metrics::Figures;
 use gradmill_common::net::Listener;
 use gradmill_common::protocol::control::Activity;
-use gradmill_common::protocol::job::Job;
 use gradmill_common::runtime::{self, Clock, Running};
-use gradmill_common::storage::Storage;
 use gradmill_common::{Error, Result};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use self::checkpoints::Checkpoints;
 use self::compute::HookThread;
-use self::exchange::Exchange;
+use self::exchange::{Exchange, Route};
 use self::inputs::{Input, Inputs, News};
 use self::thread::Setup;
 use crate::hooks::Hooks;
 use crate::machine::{self, Server};
+use crate::resources::Pools;
 
 /// More than the status page lists, as servers may differ on which are the largest.
 const REPORTED_TABLES: usize = 32;
@@ -62,7 +61,10 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
         _ => return Err(Error::Closed),
     };
 
-    let servers = servers(&config, &job, chosen.device);
+    let count = config.threads.map_or_else(runtime::cores, |threads| threads as usize);
+    let pools =
+        Vec::from_iter((0..count.min(job.shards_per_server() as usize)).map(|_| Pools::default()));
+    let servers = Server::for_threads(&config, &job, chosen.device, &pools, Instant::now());
     let setup = Setup {
         threads: servers.len(),
         hooks: HookThread::start(hooks, health)?,
@@ -77,9 +79,13 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     for (number, server) in servers.into_iter().enumerate() {
         let shards = Vec::from_iter(server.shards());
         let (thread, inputs) = thread::start(number, server, setup.clone()).await?;
-        routes.extend(
-            shards.into_iter().map(|shard| (shard, (thread.clone(), inputs.of_shard(shard)))),
-        );
+        let values = &pools[number].values;
+        let route = |shard| Route {
+            thread: thread.clone(),
+            inputs: inputs.of_shard(shard),
+            values: values.clone(),
+        };
+        routes.extend(shards.into_iter().map(|shard| (shard, route(shard))));
         threads.push(ThreadState {
             inputs,
             activity: Activity::default(),
@@ -90,14 +96,6 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     // Workers that dialled sooner have waited in the listener's backlog.
     listener.serve(Exchange::new(routes, config.shares_memory), true).await?;
     supervise(threads, receiver, session, &config, chosen.device).await
-}
-
-fn servers(config: &NodeConfig, job: &Job, device: &'static dyn Device) -> Vec<Server> {
-    let threads = config.threads.map_or_else(runtime::cores, |threads| threads as usize);
-    let pools = Vec::from_iter(
-        (0..threads.min(job.shards_per_server() as usize)).map(|_| Storage::new(Context::Cpu)),
-    );
-    Server::for_threads(config, job, device, &pools, Instant::now())
 }
 
 /// What the server knows of one of its threads.

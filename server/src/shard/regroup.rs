@@ -18,6 +18,9 @@ impl Shard {
         let Some(joined) = Bucket::join(&parts, &self.context) else { return false };
         ids.iter().for_each(|&id| drop(self.buckets.remove(id)));
         self.buckets.insert(joined);
+        // Nothing will ask for the small blocks of these keys again.
+        self.resources.host.values.release_all();
+        self.resources.host.private.release_all();
         true
     }
 

@@ -74,7 +74,7 @@ impl Table {
             Work::ReadRows { peer, ticket, ids } => {
                 let result = state
                     .weights
-                    .read(&ids, &self.resources.host)
+                    .read(&ids, &self.resources.host.values)
                     .map_err(|error| error.to_string());
                 return Some(Computed::Rows { peer, ticket, result }.into());
             }
@@ -103,7 +103,7 @@ impl Table {
             weight: 1.0,
             magnitude: None,
         };
-        let total = Total::of(&self.spec.layout, &[rows], None, &self.resources.host);
+        let total = Total::of(&self.spec.layout, &[rows], None, &self.resources.host.private);
         let written = total.and_then(|total| state.weights.replace(&total));
         let payload = Payload { values: records, ..Payload::default() };
         let change =

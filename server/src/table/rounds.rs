@@ -32,7 +32,8 @@ impl Table {
         has_updater: bool,
     ) -> Result<Report, Outcome> {
         let Closing { addends, divisor, update, has_siblings, .. } = closing;
-        let (layout, host, weights) = (&self.spec.layout, &self.resources.host, &mut state.weights);
+        let (layout, host, weights) =
+            (&self.spec.layout, &self.resources.host.private, &mut state.weights);
         let sum = || {
             (!addends.is_empty())
                 .then(|| Total::of(layout, &addends, divisor, host))
@@ -104,7 +105,7 @@ impl Table {
         let retried = total.as_ref().filter(|_| version != state.weights.version).map(|total| {
             state
                 .weights
-                .try_on_copy(total, &settings, commit.scale, &self.resources.host)
+                .try_on_copy(total, &settings, commit.scale, &self.resources.host.private)
                 .map_err(skipped)?
         });
         let bound = commit.bound.max(retried.unwrap_or(Ok(0.0))?);
@@ -119,8 +120,9 @@ impl Table {
     }
 
     pub(super) fn redo(&self, state: &mut State, change: Change) -> Result<Report, Outcome> {
-        let total = Total::received(&self.spec.layout, &change.payload, &self.resources.host)
-            .map_err(skipped)?;
+        let total =
+            Total::received(&self.spec.layout, &change.payload, &self.resources.host.private)
+                .map_err(skipped)?;
         let optimizer = change
             .application
             .optimizer

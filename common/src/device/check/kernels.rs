@@ -66,8 +66,7 @@ fn sums(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()> 
         let divisor = (number % 4 == 2).then_some(3.0);
         sums.push(Sum { dtype, terms, total, resume: number % 5 == 2, divisor });
     }
-    let finite: Vec<_> = device.sum(&mut sums)?.into_iter().map(f64::from).collect();
-    results.keep(DType::F64, bytemuck::cast_slice(&finite))?;
+    device.sum(&mut sums)?;
     cases.iter().try_for_each(|(_, _, total)| results.keep(dtype.wide(), total))
 }
 

@@ -56,7 +56,7 @@ fn copies(device: &dyn Device, results: &mut Results) -> Result<()> {
 fn kernel_after_upload(device: &dyn Device, results: &mut Results) -> Result<()> {
     let term = Inputs::new(device, DTYPE).wild(4 * LENGTH);
     let mut total = device.storage().alloc(term.len())?;
-    device.sum(&mut [Sum::of(DTYPE, [Span::Host(&term); 4], &mut total)])?;
+    let _upload = device.sum(&mut [Sum::of(DTYPE, [Span::Host(&term); 4], &mut total)])?;
     results.keep(DTYPE, &total)
 }
 

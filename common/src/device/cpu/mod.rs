@@ -19,7 +19,7 @@ use rand_chacha::ChaCha8Rng;
 
 pub use self::magnitude::magnitude;
 pub(crate) use self::sum::unaligned;
-use super::{Cast, Context, Device, Map, RowSource, Sum, Update};
+use super::{Cast, Context, Device, Map, RowSource, Sum, Transfer, Update};
 use crate::Result;
 use crate::dtype::{DType, with_element};
 use crate::optim::Step;
@@ -111,9 +111,9 @@ impl Device for Cpu {
         &self.generator
     }
 
-    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {
+    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Transfer> {
         let sum = |sum: &mut Sum<'_>| with_element!(sum.dtype, E => vectorized!(self.arch, sum::sum::<E>(sum)));
-        sums.iter_mut().map(sum).collect()
+        sums.iter_mut().try_for_each(sum).map(|()| Transfer::default())
     }
 
     fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {

@@ -34,8 +34,8 @@ fn weighted<'a, E: Element>(
 }
 
 #[inline(always)]
-pub(super) fn sum<E: Element>(sum: &mut Sum<'_>) -> Result<bool> {
-    let (mut finite, mut scratch, mut other) = (true, Vec::new(), Vec::new());
+pub(super) fn sum<E: Element>(sum: &mut Sum<'_>) -> Result<()> {
+    let (mut scratch, mut other) = (Vec::new(), Vec::new());
     for (index, tile) in sum.total.elements_mut::<E::Wide>()?.chunks_mut(TILE).enumerate() {
         let range = index * TILE..index * TILE + tile.len();
         let rest = match (sum.resume, &sum.terms[..]) {
@@ -70,12 +70,8 @@ pub(super) fn sum<E: Element>(sum: &mut Sum<'_>) -> Result<bool> {
                 *total = total.over(Number::from_f64(divisor));
             }
         }
-        // No early exit, which would keep the loop from being vectorised.
-        for total in tile.iter() {
-            finite &= total.finite();
-        }
     }
-    Ok(finite)
+    Ok(())
 }
 
 #[inline(always)]

@@ -18,13 +18,13 @@ fn term<E: Element>(values: &[E], weight: f64) -> Term<'static> {
     Term { elements: padded[1..].into(), codec: None, weight }
 }
 
-fn sum(dtype: DType, terms: &[Term<'_>], divisor: Option<f64>) -> (Block, bool) {
+fn sum(dtype: DType, terms: &[Term<'_>], divisor: Option<f64>) -> Block {
     let cpu = Cpu::new(Context::Cpu);
     let elements = terms[0].elements.len() / dtype.size();
     let mut total = cpu.storage.alloc(elements * dtype.wide().size()).unwrap();
     let sum = Sum { dtype, terms: terms.to_vec(), total: &mut total, resume: false, divisor };
-    let finite = cpu.sum(&mut [sum]).unwrap()[0];
-    (total, finite)
+    cpu.sum(&mut [sum]).unwrap();
+    total
 }
 
 #[test]
@@ -32,9 +32,9 @@ fn terms_are_added_in_order_whether_in_one_pass_or_two() {
     let [a, b, c] = [1, 2, 3].map(random);
     let terms = [term(&a, 1.0), term(&b, 3.0), term(&c, 1.0)];
     let expected: Vec<_> = (0..LENGTH).map(|i| (a[i] + b[i] * 3.0 + c[i]) / 5.0).collect();
-    assert_eq!(sum(DType::F32, &terms, Some(5.0)).0.elements::<f32>().unwrap(), expected);
+    assert_eq!(sum(DType::F32, &terms, Some(5.0)).elements::<f32>().unwrap(), expected);
 
-    let (mut total, _) = sum(DType::F32, &terms[..2], None);
+    let mut total = sum(DType::F32, &terms[..2], None);
     let rest = Sum::of(DType::F32, [terms[2].elements], &mut total);
     Cpu::new(Context::Cpu).sum(&mut [Sum { resume: true, divisor: Some(5.0), ..rest }]).unwrap();
     assert_eq!(total.elements::<f32>().unwrap(), expected);
@@ -42,21 +42,26 @@ fn terms_are_added_in_order_whether_in_one_pass_or_two() {
 
 #[test]
 fn halves_are_summed_in_f32_and_integers_exactly() {
-    let (total, finite) = sum(DType::F16, &[term(&[f16::MAX], 1.0), term(&[f16::MAX], 1.0)], None);
-    assert_eq!((total.elements::<f32>().unwrap(), finite), (&[131_008.0][..], true));
-    let (total, _) = sum(DType::I64, &[term(&[i64::MAX - 1], 1.0), term(&[1_i64], 1.0)], None);
+    let total = sum(DType::F16, &[term(&[f16::MAX], 1.0), term(&[f16::MAX], 1.0)], None);
+    assert_eq!(total.elements::<f32>().unwrap(), [131_008.0]);
+    let total = sum(DType::I64, &[term(&[i64::MAX - 1], 1.0), term(&[1_i64], 1.0)], None);
     assert_eq!(total.elements::<i64>().unwrap(), [i64::MAX]);
 }
 
 #[test]
-fn a_value_that_is_not_finite_is_found_anywhere() {
+fn the_largest_magnitude_is_found_anywhere() {
     for position in [0, 2047, 2048, LENGTH - 1] {
-        for bad in [f32::NAN, f32::NEG_INFINITY, f32::MAX] {
+        for (value, expected) in [
+            (f32::NAN, f64::INFINITY),
+            (f32::NEG_INFINITY, f64::INFINITY),
+            (-1e30, 1e30_f32.into()),
+        ] {
             let mut values = random(1);
-            values[position] = bad;
-            assert!(!sum(DType::F32, &[term(&values, 1.0), term(&values, 1.0)], None).1);
+            values[position] = value;
+            assert_eq!(magnitude(DType::F32, [bytemuck::cast_slice(&values)]), expected);
         }
     }
+    assert_eq!(magnitude(DType::F16, [bytemuck::cast_slice(&[f16::ONE, f16::MIN])]), 65_504.0);
 }
 
 #[test]

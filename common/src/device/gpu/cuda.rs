@@ -241,7 +241,12 @@ impl Driver for Cuda {
     fn event(&'static self) -> Outcome<Box<dyn Event>> {
         let event = self.context.within(|api| {
             // SAFETY: it writes one handle.
-            output(|event| unsafe { (api.cuEventCreate)(event, libcuda::EVENT_DISABLE_TIMING) })
+            output(|event| unsafe {
+                (api.cuEventCreate)(
+                    event,
+                    libcuda::EVENT_BLOCKING_SYNC | libcuda::EVENT_DISABLE_TIMING,
+                )
+            })
         })?;
         Ok(Box::new(CudaEvent(self, event)))
     }

@@ -15,6 +15,8 @@ const NAMES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
 
 pub(super) const MEMHOSTALLOC_PORTABLE: c_uint = 1;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
+/// A thread that waits for such an event sleeps, and does not spin on a core.
+pub(super) const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 
 /// A context, module, function, stream or event.

@@ -24,6 +24,7 @@ pub use self::memory::Region;
 pub(crate) use self::memory::{Allocation, PinnedMemory};
 use self::staging::Staging;
 use self::streams::Streams;
+pub use self::submit::Transfer;
 pub(crate) use self::submit::{copy_within, download, upload, zero};
 use super::{Backend, Cast, Context, Device, Map, Sum, Update};
 use crate::dtype::{DType, Element};
@@ -130,21 +131,20 @@ impl Device for Gpu {
         is_low()
     }
 
-    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Vec<bool>> {
+    fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Transfer> {
         if sums.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Transfer::default());
         }
-        let staging = Staging::new(self, sums)?;
+        let (staging, transfer) = Staging::upload(self, sums)?;
         let terms = staging.terms(sums);
         let longest = terms.iter().map(Vec::len).max().unwrap_or(0);
         let mut launches = Launches::new(self);
         for pass in 0..longest.div_ceil(records::TERMS_PER_PASS).max(1) {
-            for (index, (sum, terms)) in sums.iter().zip(&terms).enumerate() {
-                launches.sum(sum, terms, pass, element::<i32>(staging.alarms(), index))?;
+            for (sum, terms) in sums.iter().zip(&terms) {
+                launches.sum(sum, terms, pass)?;
             }
         }
-        let alarms = staging.upload(|| launches.submit().and_then(|()| fetch(staging.alarms())))?;
-        Ok(alarms.into_iter().map(|alarm: i32| alarm == 0).collect())
+        launches.submit().map(|()| transfer)
     }
 
     fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {

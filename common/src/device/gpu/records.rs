@@ -18,13 +18,7 @@ fn scalar(dtype: DType, value: f64) -> u64 {
 
 impl<'a> Launches<'a> {
     /// Adds one pass of a sum, if it has that many. `terms` are the sum's, on the device.
-    pub(super) fn sum(
-        &mut self,
-        sum: &'a Sum<'_>,
-        terms: &[Term<'a>],
-        pass: usize,
-        alarm: Span<'a>,
-    ) -> Result<()> {
+    pub(super) fn sum(&mut self, sum: &'a Sum<'_>, terms: &[Term<'a>], pass: usize) -> Result<()> {
         let Sum { dtype, total, resume, divisor, .. } = sum;
         let rest = match terms.get(pass * TERMS_PER_PASS..) {
             Some(rest) if pass == 0 || !rest.is_empty() => rest,
@@ -36,7 +30,6 @@ impl<'a> Launches<'a> {
         let mut record = vec![
             length as u64,
             self.write(total.span(), length, dtype.wide())?,
-            self.write(alarm, 1, DType::I32)?,
             u64::from(*resume || pass > 0 || count == 0),
             u64::from(divisor.is_some()),
             scalar(*dtype, divisor.unwrap_or(1.0)),

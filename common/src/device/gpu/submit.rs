@@ -2,19 +2,50 @@
 //!
 //! Device memory outlives its work because an [`Allocation`](super::Allocation) waits before it is
 //! freed, and [`Streams`](super::streams::Streams) orders the work on it. Host memory has no such
-//! guard, so no function here returns while a transfer still uses it.
+//! guard, so a function here either waits for its transfer or owns the memory until that is over.
 
 #![allow(unsafe_code)]
 
 use super::driver::{Command, Stream};
 use super::{Gpu, Region};
 use crate::Result;
+use crate::storage::Block;
 
-/// Queues uploads, runs `meanwhile`, and waits for them. Both sides of each have the same size.
-pub(crate) fn upload<T>(
-    uploads: &[(&[u8], Region<'_>)],
-    meanwhile: impl FnOnce() -> Result<T>,
-) -> Result<T> {
+/// An upload that may still be under way. Dropping it waits for that, which costs nothing once the host
+/// has waited for any work that follows from it.
+#[derive(Default)]
+pub struct Transfer {
+    // The fields are dropped in this order.
+    _queued: Option<Transfers>,
+    _source: Option<Block>,
+}
+
+impl Transfer {
+    /// Queues an upload of as much of `source` as `target` takes.
+    pub(super) fn start(source: Block, target: Region<'_>) -> Result<Self> {
+        let (gpu, bytes) = (target.gpu(), &source.bytes()?[..target.len()]);
+        let command = Command::Upload {
+            source: bytes.as_ptr(),
+            target: target.address(),
+            bytes: bytes.len(),
+        };
+        // SAFETY: the block's memory does not move with it, and is freed only after the wait.
+        let mark = unsafe { gpu.submit(Stream::Upload, &[], &[target], [command])? };
+        Ok(Self {
+            _queued: Some(Transfers(Stream::Upload, vec![(gpu, mark)])),
+            _source: Some(source),
+        })
+    }
+}
+
+impl std::fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Transfer")
+    }
+}
+
+/// Uploads, and waits for that. Both sides of each have the same size.
+pub(crate) fn upload(uploads: &[(&[u8], Region<'_>)]) -> Result<()> {
     let mut transfers = Transfers(Stream::Upload, Vec::new());
     for uploads in uploads.chunk_by(|a, b| a.1.context() == b.1.context()) {
         let (gpu, targets) =
@@ -30,8 +61,7 @@ pub(crate) fn upload<T>(
         // SAFETY: the sources stay borrowed until `transfers` has waited, even in a panic.
         transfers.1.push((gpu, unsafe { gpu.submit(Stream::Upload, &[], &targets, commands)? }));
     }
-    let output = meanwhile()?;
-    transfers.wait().map(|()| output)
+    transfers.wait()
 }
 
 /// Downloads, and waits for that. Both sides of each have the same size.

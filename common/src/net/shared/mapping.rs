@@ -1,15 +1,15 @@
-//! The slots of the shared file, and the flags that say who may touch them.
+//! The slots of a stream's shared file, and the flags that say who may touch them.
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use memmap2::MmapRaw;
-use rustix::fs::{SealFlags, fcntl_get_seals};
-use rustix::process::{Resource, getrlimit};
+
+use crate::storage::arena::map_sealed;
 
 /// A full batch and one more slice. Only the pages that are used take memory.
 pub(super) const SLOT_BYTES: usize = 3 << 19;
@@ -19,91 +19,147 @@ pub(super) const REQUEST_SLOTS: usize = 128;
 pub(super) const REPLY_SLOTS: usize = 48;
 pub(super) const SLOTS: usize = REQUEST_SLOTS + REPLY_SLOTS;
 
-/// The first page has a byte for each slot that says whether it is taken, then one that the server
-/// sets once it has opened the file, and then the secret.
+/// The first page starts with flags of one byte. There is one for each slot, which says that it is taken,
+/// one for each value that may be on loan from the server's arena, and one for each [`Signal`].
+pub(super) const LOANS: Range<usize> = SLOTS..SLOTS + 2048;
+const FLAGS: usize = LOANS.end + 3;
+
+/// Then come the secret, and the server's word on its arena.
+pub(super) const SECRET_AT: u64 = FLAGS as u64;
+pub(super) const ARENA_AT: u64 = SECRET_AT + 16;
 const HEADER_BYTES: usize = 4096;
-const ACCEPTED: usize = SLOTS;
-pub(super) const SECRET_AT: u64 = ACCEPTED as u64 + 1;
 pub(super) const FILE_BYTES: usize = HEADER_BYTES + SLOTS * SLOT_BYTES;
 
-#[derive(Debug)]
-pub(super) struct Mapping(MmapRaw);
+/// What one end has done, for the other to see.
+#[derive(Clone, Copy)]
+pub(super) enum Signal {
+    /// The server has opened the file.
+    Accepted,
+    /// The worker has mapped the server's arena.
+    HasArena,
+    /// The worker reads nothing of that any more.
+    Gone,
+}
 
-/// A slot that has been received. Dropping it frees the slot.
+#[derive(Debug)]
+pub(super) struct Mapping {
+    map: MmapRaw,
+    /// On the worker.
+    arena: OnceLock<MmapRaw>,
+}
+
+/// Bytes that have been received, in a slot or in the arena. Dropping it gives them back.
 pub(super) struct Loan {
     mapping: Arc<Mapping>,
-    slot: usize,
-    length: usize,
+    flag: usize,
+    /// Of the file, or of the arena if the flag is among the [`LOANS`].
+    bytes: Range<usize>,
 }
 
 impl Mapping {
     pub(super) fn new(file: &File) -> io::Result<Self> {
-        // Many of these would crowd out the program's own allocations.
-        if getrlimit(Resource::As).current.is_some() {
-            return Err(io::Error::other("the address space is limited"));
+        let map = map_sealed(file, true)?;
+        if map.len() != FILE_BYTES {
+            return Err(io::Error::other("the file has another size"));
         }
-        // Touching a page that a file has lost would kill this process.
-        let is_sealed = fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-        if !is_sealed || file.metadata()?.len() != FILE_BYTES as u64 {
-            return Err(io::Error::other("the file is not sealed at its full size"));
-        }
-        MmapRaw::map_raw(file).map(Self)
+        Ok(Self { map, arena: OnceLock::new() })
     }
 
     /// Returns whether this call was the first.
-    pub(super) fn accept(&self) -> bool {
-        self.flag(ACCEPTED).swap(1, Ordering::AcqRel) == 0
+    pub(super) fn raise(&self, signal: Signal) -> bool {
+        self.flag(LOANS.end + signal as usize).swap(1, Ordering::AcqRel) == 0
     }
 
-    pub(super) fn is_accepted(&self) -> bool {
-        self.flag(ACCEPTED).load(Ordering::Acquire) != 0
+    pub(super) fn is_raised(&self, signal: Signal) -> bool {
+        self.is_taken(LOANS.end + signal as usize)
     }
 
-    /// Takes and writes the lowest free slot, which is the likeliest to be in cache.
+    pub(super) fn map_arena(&self, file: &File) -> io::Result<()> {
+        let arena = map_sealed(file, false)?;
+        self.arena.get_or_init(|| arena);
+        self.raise(Signal::HasArena);
+        Ok(())
+    }
+
+    /// Sets the lowest of these flags that is clear. Its slot is the likeliest to be in cache.
+    pub(super) fn take(&self, mut flags: Range<usize>) -> Option<usize> {
+        flags.find(|&flag| !self.is_taken(flag) && self.flag(flag).swap(1, Ordering::Acquire) == 0)
+    }
+
+    pub(super) fn is_taken(&self, flag: usize) -> bool {
+        self.flag(flag).load(Ordering::Acquire) != 0
+    }
+
+    /// Takes and writes one of these slots.
     pub(super) fn fill(
         &self,
-        mut slots: Range<usize>,
+        slots: Range<usize>,
         length: usize,
         write: impl FnOnce(&mut [u8]),
     ) -> Option<usize> {
-        let take = |&slot: &usize| {
-            let flag = self.flag(slot);
-            flag.load(Ordering::Relaxed) == 0 && flag.swap(1, Ordering::Acquire) == 0
-        };
-        let slot = (length <= SLOT_BYTES).then(|| slots.find(take))??;
+        let slot = (length <= SLOT_BYTES && slots.end <= SLOTS).then(|| self.take(slots))??;
         // SAFETY: the bytes are within the slot. Its flag has just given it to this thread, and the
         // receiver looks at it only once the stream has brought its number.
-        write(unsafe { std::slice::from_raw_parts_mut(self.slot(slot), length) });
+        write(unsafe {
+            std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(start_of(slot)), length)
+        });
         Some(slot)
     }
 
     /// The start of a slot that the other end has filled.
-    pub(super) fn borrow(self: &Arc<Self>, slot: usize, length: usize) -> Option<Loan> {
-        (slot < SLOTS && length <= SLOT_BYTES).then(|| Loan { mapping: self.clone(), slot, length })
+    pub(super) fn borrow_slot(self: &Arc<Self>, slot: usize, length: usize) -> Option<Loan> {
+        let loan = || Loan {
+            mapping: self.clone(),
+            flag: slot,
+            bytes: start_of(slot)..start_of(slot) + length,
+        };
+        (slot < SLOTS && length <= SLOT_BYTES).then(loan)
+    }
+
+    /// Bytes of its arena that the server has lent under `flag`.
+    pub(super) fn borrow_value(
+        self: &Arc<Self>,
+        flag: usize,
+        offset: usize,
+        length: usize,
+    ) -> Option<Loan> {
+        let end = offset
+            .checked_add(length)
+            .filter(|&end| self.arena.get().is_some_and(|arena| end <= arena.len()))?;
+        LOANS.contains(&flag).then(|| Loan { mapping: self.clone(), flag, bytes: offset..end })
     }
 
     fn flag(&self, index: usize) -> &AtomicU8 {
-        assert!(index <= ACCEPTED);
+        assert!(index < FLAGS);
         // SAFETY: the byte is in the header, where both sides use it only as an atomic.
-        unsafe { AtomicU8::from_ptr(self.0.as_mut_ptr().add(index)) }
+        unsafe { AtomicU8::from_ptr(self.map.as_mut_ptr().add(index)) }
     }
+}
 
-    fn slot(&self, slot: usize) -> *mut u8 {
-        assert!(slot < SLOTS);
-        self.0.as_mut_ptr().wrapping_add(HEADER_BYTES + slot * SLOT_BYTES)
+fn start_of(slot: usize) -> usize {
+    HEADER_BYTES + slot * SLOT_BYTES
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.arena.get().is_some() {
+            self.raise(Signal::Gone);
+        }
     }
 }
 
 impl AsRef<[u8]> for Loan {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: `borrow` has checked the bounds, and the file cannot shrink. The sender leaves the
-        // slot alone until its flag is cleared. It is trusted with that, being one of our own user.
-        unsafe { std::slice::from_raw_parts(self.mapping.slot(self.slot), self.length) }
+        let Mapping { map, arena } = &*self.mapping;
+        let map = arena.get().filter(|_| LOANS.contains(&self.flag)).unwrap_or(map);
+        // SAFETY: the bounds were checked when it was made, and the file cannot shrink. The sender leaves
+        // the bytes alone until the flag is cleared. It is trusted with that, being one of our own user.
+        unsafe { std::slice::from_raw_parts(map.as_ptr().add(self.bytes.start), self.bytes.len()) }
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.mapping.flag(self.slot).store(0, Ordering::Release);
+        self.mapping.flag(self.flag).store(0, Ordering::Release);
     }
 }

@@ -372,7 +372,7 @@ fn encode_reply(reply: Reply) -> reply::Kind {
     match reply {
         Reply::Bucket { bucket, keys, ticket, outcome, value, priority: _ } => {
             let (bucket, outcome) = (encode_bucket(bucket, keys), encode_outcome(outcome));
-            reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value })
+            reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value, lent: None })
         }
         Reply::Prepared { bucket, ticket, vote: Vote { squared_norms, bound } } => {
             reply::Kind::Prepared(pb::Prepared {
@@ -396,7 +396,7 @@ fn encode_reply(reply: Reply) -> reply::Kind {
 
 fn decode_reply(reply: reply::Kind) -> Result<Reply> {
     Ok(match reply {
-        reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value }) => {
+        reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value, .. }) => {
             let ((bucket, keys), outcome) = (decode_bucket(bucket)?, decode_outcome(outcome));
             Reply::Bucket { bucket, keys, ticket, priority: 0, outcome, value }
         }

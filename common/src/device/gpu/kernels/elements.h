@@ -58,7 +58,6 @@ FUNCTION Wide minus(Wide a, Wide b) { return (Wide)((u64)a - (u64)b); }
 FUNCTION Wide times(Wide a, Wide b) { return (Wide)((u64)a * (u64)b); }
 FUNCTION Wide over(Wide a, Wide b) { return b == 0 ? 0 : b == -1 ? minus(0, a) : a / b; }
 FUNCTION Wide root(Wide a) { return a < 0 ? 0 : (Wide)sqrt((f64)a); }
-FUNCTION bool is_finite(Wide a) { return true; }
 
 // Rounds towards zero, and saturates.
 FUNCTION Wide from_f64(f64 a) {
@@ -73,7 +72,6 @@ FUNCTION Wide minus(Wide a, Wide b) { return a - b; }
 FUNCTION Wide times(Wide a, Wide b) { return a * b; }
 FUNCTION Wide over(Wide a, Wide b) { return a / b; }
 FUNCTION Wide root(Wide a) { return sqrt(a); }
-FUNCTION bool is_finite(Wide a) { return isfinite(a); }
 FUNCTION Wide from_f64(f64 a) { return (Wide)a; }
 
 #endif

@@ -58,8 +58,6 @@ typedef struct {
 
 typedef struct {
     u64 length, total;
-    // The address of a u32 that is set if the total is not finite.
-    u64 alarm;
     u64 resume, divide;
     Scalar divisor;
     u64 count;
@@ -83,9 +81,6 @@ KERNEL(sum) {
             }
         }
         if (sum->divide) EACH(lane, total.at) total.at[lane] = over(total.at[lane], sum->divisor.value);
-        bool finite = true;
-        EACH(lane, total.at) finite &= is_finite(total.at[lane]) | (first + lane >= length);
-        if (!finite) AT(u32, sum->alarm) = 1;
         STORE(Wide, total, sum->total)
     }
 }
