@@ -12,7 +12,12 @@ from timing import measure
 
 STEPS = 100
 # The number of keys, and the elements of each.
-DENSE = {"one": (1, 1_024_000), "many": (1000, 1024), "priorities": (1000, 1024), "many-x10": (10_000, 1024)}
+DENSE = {
+    "one": (1, 1_024_000),
+    "many": (1000, 1024),
+    "priorities": (1000, 1024),
+    "many-x10": (10_000, 1024),
+}
 # The number of tables, and the ids of each in a step.
 TABLES = {"table": (1, 8200), "tables": (100, 82), "tables-x10": (1000, 82)}
 ROWS_PER_ID = 100

@@ -220,8 +220,8 @@ pub enum Failure {
     /// All workers wait for each other, and no thread that has used a store is free to end that.
     #[error(
         "deadlock: {waits}. Every worker must make the same calls in the same order: call save, \
-         load, barrier and allreduce on all workers, and let one that has run out of data abstain \
-         or close"
+         load, barrier and allreduce on all workers. One that has run out of data must abstain or \
+         close or, in PyTorch, still call optimizer.step()"
     )]
     Deadlock { waits: String },
 

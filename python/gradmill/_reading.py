@@ -32,6 +32,7 @@ class Reads:
         if not isinstance(native, _native.Store):
             raise InvalidError("gradmill.create opens a store, and gradmill.connect a reader")
         self._native = native
+        self._creator = threading.current_thread().name
         self._specs: dict[Key, _rows.Spec] = {}
         self._makers: dict[Key, Maker] = {}
 
@@ -65,7 +66,9 @@ class Reads:
         keys, outs, result = self._outputs(key, out)
         return Handle(self._native.exchange_async(keys, None, outs, (priority, 1.0)), result)
 
-    def pull_rows(self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: Priority = 0) -> Arrays:
+    def pull_rows(
+        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: Priority = 0
+    ) -> Arrays:
         """Reads rows, after all of this worker's earlier pushes have taken effect.
 
         The rows of an ordinary key are the indices of its first dimension. `ids` are integers in

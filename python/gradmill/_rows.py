@@ -30,7 +30,7 @@ class Ids(NamedTuple):
             else:
                 array = np.asarray(ids if device is None else ids.detach().cpu())
                 kinds = {array.dtype.kind} if array.size else set()
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
             raise InvalidError(f"key {key!r}: ids must be an array of integers: {error}") from error
         if not kinds <= {"i", "u"}:
             got = reprlib.repr(ids) if array.dtype == object else array.dtype

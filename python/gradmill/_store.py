@@ -1,6 +1,7 @@
 """The store as users call it."""
 
 import atexit
+import threading
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -137,7 +138,9 @@ class KVStore(Reads):
         self._updater = update
         _WITH_UPDATER.add(self)
 
-    def push(self, key: Keys, value: Arrays, *, priority: Priority = 0, weight: float = 1.0) -> None:
+    def push(
+        self, key: Keys, value: Arrays, *, priority: Priority = 0, weight: float = 1.0
+    ) -> None:
         """Contributes to the keys' next round, and returns once `value` may be reused.
 
         Several values for one key are summed first. A larger `priority` goes first; give one
@@ -204,7 +207,13 @@ class KVStore(Reads):
         self._describe(keys)
 
     def push_rows(
-        self, key: Keys, ids: Arrays, gradients: Arrays, *, priority: Priority = 0, weight: float = 1.0
+        self,
+        key: Keys,
+        ids: Arrays,
+        gradients: Arrays,
+        *,
+        priority: Priority = 0,
+        weight: float = 1.0,
     ) -> None:
         """Contributes to the keys' next round, as `push` does, with a row for each id.
 
@@ -229,11 +238,17 @@ class KVStore(Reads):
         return out
 
     def allreduce(self, value: Arrays, reduce: Reduce = "sum") -> Arrays:
-        """The sum or mean of one array or number from every worker. It needs no key."""
+        """The sum or mean of one array or number from every worker. It needs no key.
+
+        Workers call it on the thread that created the store, or all on a thread of the same name.
+        """
         if isinstance(value, int) and reduce == "mean":
             value = float(value)
         out = maker_like(value)()
-        self._native.allreduce(value, out, reduce)
+        # Two threads' calls could otherwise pair up in another order on each worker.
+        thread = threading.current_thread().name
+        with Calling("allreduce" if thread == self._creator else f"allreduce on thread {thread!r}"):
+            self._native.allreduce(value, out, reduce)
         if isinstance(value, np.generic):
             return out[()]
         return out.item() if isinstance(value, int | float) else out

@@ -43,6 +43,12 @@ impl Calling {
         Self { name, guard: Mutex::default() }
     }
 
+    /// See `CallName::mark_helper_thread`.
+    #[staticmethod]
+    fn mark_helper_thread() {
+        CallName::mark_helper_thread();
+    }
+
     fn __enter__(&self) {
         *self.guard.lock() = Some(CallName::set(&self.name));
     }

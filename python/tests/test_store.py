@@ -213,3 +213,17 @@ def test_a_server_runs_python_hooks(new_job):
 
     assert job.worker(0, work).result() == (4, [b"abab\0"])
     job.ends_with(0)
+
+
+def test_allreduce_pairs_up_only_threads_of_the_same_name(new_job):
+    def on_thread(name, call):
+        with ThreadPoolExecutor(1, name) as pool:
+            return pool.submit(call).result()
+
+    def work(kv):
+        assert on_thread("metrics", lambda: kv.allreduce(1)) == 2
+        with pytest.raises(gm.InvalidError, match="thread of another name"):
+            on_thread(["metrics", "loader"][kv.rank], lambda: kv.allreduce(1))
+        assert kv.allreduce(1) == 2
+
+    new_job(2).run(work)

@@ -150,3 +150,18 @@ def test_rows_that_change_places_in_a_large_weight_are_noticed(kv):
     model.weight.data[[3, 7]] = model.weight.data[[7, 3]]
     with pytest.raises(gm.InvalidError, match="weight was changed"):
         optimizer.step()
+
+
+def test_an_edit_that_a_worker_with_no_batch_cannot_repeat_is_refused(new_job):
+    def work(kv):
+        model = Model()
+        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = DistributedOptimizer(sgd, model.named_parameters(), kv, "local")
+        if kv.rank == 1:
+            return optimizer.step()
+        model.loss(0, 0).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        with pytest.raises(gm.InvalidError, match="skipped backward.*times 0"):
+            optimizer.step()
+
+    new_job(2).run(work)

@@ -144,3 +144,54 @@ fn what_a_killed_save_left_goes_with_the_next_save_of_its_run_only() {
     });
     assert!(!killed.exists());
 }
+
+#[test]
+fn a_job_neither_replaces_nor_takes_for_its_latest_what_one_beside_it_has_saved() {
+    let folder = tempdir().unwrap();
+    let early = keeping(1, &folder);
+    let first = early.worker(0, |kv| kv).join();
+    save_all(&first, &["epoch-0"]);
+    // It starts later, so it takes that for the checkpoint of a job that is over.
+    let late = keeping(1, &folder);
+    let second = late.worker(0, |kv| kv).join();
+    save_all(&second, &["epoch-0"]);
+    assert_refused(first.load("latest"), &["epoch-0", "replaced by another job"]);
+
+    // Manifests have whole seconds.
+    let seconds = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let started = seconds();
+    eventually("the next second", || (seconds() > started).then_some(()));
+    save_all(&second, &["epoch-1"]);
+    assert_refused(
+        first.save("epoch-1", b""),
+        &["another job has saved", "GRADMILL_CHECKPOINT_DIR"],
+    );
+    assert_eq!(latest(&second), "epoch-1");
+}
+
+#[test]
+fn checkpoints_that_come_with_all_of_their_folder_are_still_copies() {
+    let (folder, other) = (tempdir().unwrap(), tempdir().unwrap());
+    keeping(9, &folder).run(|kv| save_all(kv, &["mine"]));
+    keeping(9, &other).run(|kv| save_all(kv, &["a", "theirs"]));
+    copy(&other.path().join("."), folder.path());
+    let mut job = keeping(1, &folder);
+    job.run(|kv| {
+        assert_eq!(latest(kv), "mine");
+        save_all(kv, &["next"]);
+    });
+    assert_eq!(names_in(&job), ["a", "theirs", "next"]);
+}
+
+#[test]
+fn jobs_that_make_their_first_saves_at_once_each_have_their_own() {
+    let folder = tempdir().unwrap();
+    let jobs = [(); 3].map(|()| keeping(1, &folder));
+    let stores = jobs.each_ref().map(|job| job.worker(0, |kv| kv).join());
+    std::thread::scope(|scope| {
+        for (kv, name) in stores.iter().zip(["a", "b", "c"]) {
+            scope.spawn(move || save_all(kv, &[name]));
+        }
+    });
+    assert_eq!(stores.each_ref().map(latest), ["a", "b", "c"]);
+}

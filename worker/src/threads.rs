@@ -2,7 +2,7 @@
 //!
 //! A worker can only be part of a deadlock if none of them is free to make another call.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use gradmill_common::{Result, runtime};
@@ -14,6 +14,8 @@ use crate::client::Callers;
 struct Thread {
     /// The name of the user's call that it is in, if that consists of several of the store's.
     call: Mutex<Option<Arc<str>>>,
+    /// It only ever calls the store while another thread waits for it to, as autograd's threads do.
+    is_helper: AtomicBool,
 }
 
 thread_local! {
@@ -33,6 +35,12 @@ impl CallName {
         let thread = THIS_THREAD.try_with(Arc::clone).ok();
         let outermost = thread.filter(|thread| thread.call.lock().is_none());
         Self(outermost.inspect(|thread| *thread.call.lock() = Some(name.into())))
+    }
+
+    /// Says that this thread never makes a call of its own accord, and so cannot end a deadlock.
+    pub fn mark_helper_thread() {
+        let _exiting =
+            THIS_THREAD.try_with(|thread| thread.is_helper.store(true, Ordering::Relaxed));
     }
 
     pub(crate) fn current() -> Option<Arc<str>> {
@@ -100,7 +108,8 @@ impl Threads {
     pub(crate) fn observe(&self) -> Callers {
         let State { known, waiting } = &*self.0.state.lock();
         let is_free = |thread: &Weak<Thread>| {
-            thread.strong_count() > 0 && !waiting.iter().any(|each| each.ptr_eq(thread))
+            thread.upgrade().is_some_and(|thread| !thread.is_helper.load(Ordering::Relaxed))
+                && !waiting.iter().any(|each| each.ptr_eq(thread))
         };
         Callers {
             are_blocked: !waiting.is_empty()

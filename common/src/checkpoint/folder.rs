@@ -116,6 +116,13 @@ impl Folder {
         Ok(folders.iter().filter_map(Path::filename).map(String::from).collect())
     }
 
+    /// A missing folder has none.
+    pub(super) async fn files(&self, folder: &str) -> Result<Vec<String>> {
+        let listed = self.store.list_with_delimiter(Some(&self.path(folder)?)).await;
+        let files = listed.map_err(self.failed("list", folder))?.objects;
+        Ok(files.iter().filter_map(|file| file.location.filename()).map(String::from).collect())
+    }
+
     pub(super) async fn remove(&self, file: &str) -> Result<()> {
         let removed = self.store.delete(&self.path(file)?).await;
         if_found(removed).map(drop).map_err(self.failed("remove", file))

@@ -1,14 +1,17 @@
 //! Finds the checkpoints of a folder, and tells those that were saved there from copies.
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
 use super::folder::PARALLEL_REQUESTS;
 use super::id::{DraftId, Id};
-use super::{Checkpoint, Folder, Manifest, Name};
+use super::{Checkpoint, Folder, Location, Manifest, Name};
 use crate::{Error, Result};
 
-/// Holds the id of the folder. A manifest with another id was copied in from elsewhere.
-const ID_FILE: &str = ".gradmill-folder";
+/// Has an empty file, named `PLACE-ID`, for each id that the folder has had. A manifest with another id was
+/// copied in from elsewhere. `PLACE` is a hash of where the folder was, so the files that come along with
+/// another folder's checkpoints count for nothing, unless they are all there is: then the folder has moved.
+const IDS: &str = ".gradmill-folder";
 
 /// The checkpoints of a folder.
 #[derive(Debug, Default)]
@@ -30,8 +33,8 @@ pub(super) struct Subfolder {
 impl Folder {
     /// A folder with no manifest is no checkpoint, and is left out.
     pub async fn list(&self) -> Result<Listing> {
-        let (id, mut listing) = (self.id().await?, Listing::default());
-        let read = |name: Name| async move { (self.committed(name.clone(), id).await, name) };
+        let (ids, mut listing) = (&self.ids().await?.0, Listing::default());
+        let read = |name: Name| async move { (self.committed(name.clone(), ids).await, name) };
         let mut manifests = stream::iter(self.names().await?).map(read).buffered(PARALLEL_REQUESTS);
         while let Some((found, name)) = manifests.next().await {
             match found {
@@ -57,7 +60,7 @@ impl Folder {
             let file = self.show(&manifest_of(name));
             let missing =
                 || Error::NoCheckpoint(format!("there is no checkpoint {name}: {file} is missing"));
-            return self.committed(name.clone(), self.id().await?).await?.ok_or_else(missing);
+            return self.committed(name.clone(), &self.ids().await?.0).await?.ok_or_else(missing);
         }
         let Listing { mut whole, problems } = self.list().await?;
         // It might be the latest, and to go further back in silence would lose work.
@@ -83,13 +86,16 @@ impl Folder {
         }
     }
 
-    /// Returns the id of the folder, and gives it one if it has none.
+    /// Returns an id of the folder, and gives it one if it has none. Two jobs may do that at once.
     pub(super) async fn claim_id(&self) -> Result<Id> {
-        if let Some(id) = self.id().await? {
-            return Ok(id);
+        let (mut ids, are_of_this_place) = self.ids().await?;
+        if ids.is_empty() {
+            ids.push(Id(rand::random()));
         }
-        let id = Id(rand::random());
-        self.write(ID_FILE, format!("{id}\n").into()).await.map(|()| id)
+        for id in ids.iter().filter(|_| !are_of_this_place) {
+            self.write(&format!("{IDS}/{}-{id}", self.place()), Bytes::new()).await?;
+        }
+        Ok(ids[0])
     }
 
     /// The subfolders of all saves. Links, and names whose manifest cannot be read, are left out.
@@ -117,20 +123,36 @@ impl Folder {
         bytes.map(|bytes| Manifest::decode(&self.show(&file), &bytes)).transpose()
     }
 
-    async fn committed(&self, name: Name, folder_id: Option<Id>) -> Result<Option<Checkpoint>> {
+    async fn committed(&self, name: Name, folder_ids: &[Id]) -> Result<Option<Checkpoint>> {
         let Some(manifest) = self.manifest(&name).await? else { return Ok(None) };
         let has_moved = manifest
             .origin
             .as_ref()
-            .is_some_and(|origin| Some(origin.folder) != folder_id || origin.name != name);
+            .is_some_and(|origin| !folder_ids.contains(&origin.folder) || origin.name != name);
         let is_copy = has_moved || self.is_link(&name);
         Ok(Some(Checkpoint { folder: self.clone(), name, manifest, is_copy }))
     }
 
-    async fn id(&self) -> Result<Option<Id>> {
-        let Some(bytes) = self.read(ID_FILE).await? else { return Ok(None) };
-        let id = String::from_utf8_lossy(&bytes).trim().parse();
-        id.map(Some).map_err(|error| super::damaged(&self.show(ID_FILE), error))
+    /// Also returns whether the folder got them where it is now.
+    async fn ids(&self) -> Result<(Vec<Id>, bool)> {
+        let parse = |file: &String| {
+            let (place, id) = file.split_once('-')?;
+            Some((place.parse::<Id>().ok()? == self.place(), id.parse::<Id>().ok()?))
+        };
+        let all = Vec::from_iter(self.files(IDS).await?.iter().filter_map(parse));
+        let has_own = all.iter().any(|&(is_here, _)| is_here);
+        Ok((
+            all.into_iter().filter(|&(is_here, _)| is_here || !has_own).map(|(_, id)| id).collect(),
+            has_own,
+        ))
+    }
+
+    fn place(&self) -> Id {
+        let location = match &self.location {
+            Location::Local(path) => Location::Local(path.canonicalize().unwrap_or(path.clone())),
+            other => other.clone(),
+        };
+        Id(crc32fast::hash(location.to_string().as_bytes()).into())
     }
 
     async fn names(&self) -> Result<Vec<Name>> {

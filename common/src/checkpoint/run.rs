@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::id::{Author, DraftId, Id};
 use super::listing::{Subfolder, manifest_of};
 use super::{Checkpoint, Folder, Name};
-use crate::Result;
+use crate::{Error, Result};
 
 /// What a job knows of its run.
 #[derive(Debug, Clone)]
@@ -21,6 +21,10 @@ pub struct Run {
     /// The unfinished saves of this run that were in the folder when the job resumed. Any that
     /// begins later is that of a job which is still alive.
     abandoned: BTreeSet<DraftId>,
+    /// When this job started, as in a manifest.
+    started_at_seconds: u64,
+    /// The name under which this job has last saved.
+    last_saved: Option<Name>,
 }
 
 impl Run {
@@ -30,6 +34,8 @@ impl Run {
             author: Author { run: job, job },
             ancestors: BTreeMap::new(),
             abandoned: BTreeSet::new(),
+            started_at_seconds: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            last_saved: None,
         }
     }
 
@@ -41,7 +47,12 @@ impl Run {
     /// The run that this job is part of once it has loaded `checkpoint`.
     pub async fn resumed_from(&self, checkpoint: &Checkpoint) -> Self {
         let job = self.author.job;
-        let Some(origin) = checkpoint.origin() else { return Self::new(job) };
+        let fresh = Self {
+            started_at_seconds: self.started_at_seconds,
+            last_saved: self.last_saved.clone(),
+            ..Self::new(job)
+        };
+        let Some(origin) = checkpoint.origin() else { return fresh };
         let (run, mut ancestors) = (origin.author.run, origin.ancestors.clone());
         ancestors.insert(origin.author.job, checkpoint.manifest.sequence);
 
@@ -51,7 +62,39 @@ impl Run {
             !subfolder.is_committed && subfolder.draft.author.is_some_and(|other| other.run == run)
         });
         let abandoned = abandoned.map(|subfolder| subfolder.draft).collect();
-        Self { author: Author { run, job }, ancestors, abandoned }
+        Self { author: Author { run, job }, ancestors, abandoned, ..fresh }
+    }
+
+    /// Refuses `found` as "latest" if this job has saved, and it is another job's.
+    pub fn check_is_latest(&self, found: &Checkpoint) -> Result<()> {
+        match &self.last_saved {
+            Some(name) if !self.has_saved(found) => Err(Error::Checkpoint(format!(
+                "this job's latest checkpoint, {name}, has been removed or replaced by another job's; name the one to load"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses to replace the checkpoint of a job that runs beside this one. That of an earlier job may go,
+    /// as a script that is run again expects.
+    pub async fn check_may_replace(&self, folder: &Folder, name: &Name) -> Result<()> {
+        // One that cannot be read is of no use to anybody.
+        let Ok(old) = folder.find(name, |_| false).await else { return Ok(()) };
+        match old.origin() {
+            Some(_) if self.includes(&old) => Ok(()),
+            Some(_) if old.manifest.saved_at_seconds > self.started_at_seconds => {
+                Err(Error::Checkpoint(format!(
+                    "another job has saved {} since this one started; give each job its own GRADMILL_CHECKPOINT_DIR, or its own names",
+                    folder.show(&name.to_string())
+                )))
+            }
+            _ => {
+                tracing::warn!(
+                    "{name} is about to replace the checkpoint of that name from another run"
+                );
+                Ok(())
+            }
+        }
     }
 
     /// Whether this very job has saved `checkpoint`.
@@ -90,6 +133,9 @@ impl Run {
         mut earlier: Vec<Checkpoint>,
         keep: Option<usize>,
     ) -> Result<()> {
+        self.last_saved = Some(saved.clone());
+        let replaced = earlier.iter().find(|checkpoint| checkpoint.name == *saved);
+        self.abandoned.extend(replaced.map(|checkpoint| checkpoint.manifest.draft()));
         earlier.retain(|checkpoint| checkpoint.name != *saved && self.includes(checkpoint));
         let surplus = keep.map_or(0, |keep| (earlier.len() + 1).saturating_sub(keep));
         // One file that cannot be removed must not keep all the others there.
@@ -103,7 +149,11 @@ impl Run {
         self.abandoned.retain(|draft| subfolders.iter().any(|each| each.draft == *draft));
         for Subfolder { name, draft, is_committed } in subfolders {
             let is_own = draft.author.is_some_and(|author| author.job == self.author.job);
-            if !is_committed && (name == *saved || is_own || self.abandoned.contains(&draft)) {
+            if !is_committed
+                && (is_own
+                    || (name == *saved && draft.author.is_none())
+                    || self.abandoned.contains(&draft))
+            {
                 outcome = outcome.and(folder.remove_all(&name, &draft.to_string()).await);
             }
         }

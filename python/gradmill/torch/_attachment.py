@@ -7,6 +7,7 @@ JSON has no type for is an object with one member, which is named after the type
 import io
 import json
 import math
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,8 @@ def decode(attachment: bytes) -> Any:
 def _to_json(value: object, blobs: list[memoryview]) -> object:
     """Also appends the elements of each tensor to `blobs`."""
     match value:
+        case np.floating() | np.complexfloating():
+            return _to_json(complex(value) if np.iscomplexobj(value) else float(value), blobs)
         case np.generic():
             return _to_json(value.item(), blobs)
         case float() if not math.isfinite(value):
@@ -67,7 +70,9 @@ def _to_json(value: object, blobs: list[memoryview]) -> object:
             return [_to_json(each, blobs) for each in value]
         case tuple():
             return {"tuple": _to_json(list(value), blobs)}
-        case set():
+        case deque():
+            return {"deque": _to_json([list(value), value.maxlen], blobs)}
+        case set() | frozenset():
             return {"set": _to_json(list(value), blobs)}
         case Mapping():
             return {"dict": _to_json([list(item) for item in value.items()], blobs)}
@@ -84,7 +89,7 @@ def _to_json(value: object, blobs: list[memoryview]) -> object:
             return {"tensor": [str(value.dtype), list(value.shape)]}
     raise InvalidError(
         f"an optimizer's groups or state hold a {type(value).__name__}, but a checkpoint takes "
-        "only tensors, numbers, text and Python's own containers"
+        "only tensors, numbers, text, bytes, lists, tuples, sets, deques and dicts"
     )
 
 
@@ -109,6 +114,8 @@ def _from_json(value: object, file: io.BytesIO) -> Any:
             return bytes.fromhex(digits)
         case {"tuple": items}:
             return tuple(_from_json(items, file))
+        case {"deque": parts}:
+            return deque(*_from_json(parts, file))
         case {"set": items}:
             return set(_from_json(items, file))
         case {"dict": items}:

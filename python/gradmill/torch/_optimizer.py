@@ -267,6 +267,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, tensor: Tensor) -> None:
+        # On a GPU this is a thread of autograd's own, which lives on and idles between passes.
+        if not tensor.is_cpu:
+            Calling.mark_helper_thread()
         with self._lock:
             if not self._touched:
                 self._thawed.update(each for each in self._names if each.requires_grad)

@@ -57,10 +57,14 @@ impl Scheduler {
                 self.expel(now, node, cause);
                 return self.settle(now, None);
             }
-            let mut cause = format!("{cause} ({})", member.hello.process);
+            // A restarted scheduler knows nothing of a process that has not reported.
+            let mut cause = match &member.hello.process[..] {
+                "" => cause,
+                process => format!("{cause} ({process})"),
+            };
             if self.is_replaceable(node.role) {
                 cause += match node.role {
-                    Role::Server => ", and it had the only whole copy of some slices",
+                    Role::Server => ", and it had the only whole copy of some shards",
                     _ => ", and it was the last worker",
                 };
             }

@@ -136,6 +136,7 @@ impl Checkpointer {
             }
             Order::Claim { name, draft, epoch, .. } => {
                 let author = self.run.author();
+                self.run.check_may_replace(&Folder::for_writing(&self.location)?, &name).await?;
                 let draft = self.open(name, author, draft)?;
                 self.claim = Some(Claim { epoch, draft, notes: Contents::default() });
                 return reply(&Some(author));
@@ -220,6 +221,9 @@ impl Checkpointer {
         self.staged = None;
         let folder = Folder::open(&self.location)?;
         let checkpoint = folder.find(name, |each| self.run.has_saved(each)).await?;
+        if name.is_latest() {
+            self.run.check_is_latest(&checkpoint)?;
+        }
         let mut states = BTreeMap::new();
         let (mut wanted, mut buckets) = (BTreeMap::new(), BTreeMap::<_, Restored>::new());
         for (id, store) in &stores {

@@ -106,7 +106,7 @@ impl Plan<'_> {
 
     /// The workers on the host of `node`, by rank.
     fn workers_beside(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
-        let host = |node| self.remote.as_ref().map(|remote| remote.host(self.turn_of(node)));
+        let host = |node| self.remote.as_ref().map(|remote| remote.host(self.turn_of(node)).name());
         (0..self.workers).map(NodeId::worker).filter(move |&worker| host(worker) == host(node))
     }
 }

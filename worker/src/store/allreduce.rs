@@ -24,8 +24,10 @@ const TAIL: usize = 256;
 
 /// Lets one call run at a time, and notices those that overlap. Nothing says in which order
 /// two threads' calls should pair up with those of the other workers.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Allreduces {
+    /// The name of the thread that created the store.
+    creator: Option<String>,
     turn: Mutex<()>,
     counts: Mutex<Counts>,
 }
@@ -44,6 +46,10 @@ struct Running<'a> {
 }
 
 impl Allreduces {
+    pub(super) fn new() -> Self {
+        Self { creator: thread_name(), turn: Mutex::default(), counts: Mutex::default() }
+    }
+
     fn begin(&self) -> Running<'_> {
         let mut counts = self.counts.lock();
         counts.begun += 1;
@@ -67,9 +73,13 @@ impl Worker {
     /// The sum or mean of every worker's `value`. It needs no key, and is never optimized.
     ///
     /// Workers must make these calls in the same order, and a first round checks that their shapes,
-    /// types and reductions agree. Calls of two threads that overlap both fail, on all workers.
+    /// types and reductions agree. Calls of two threads that overlap both fail, on all workers. So do calls
+    /// on threads of different names, unless those are the threads that created the stores.
     pub fn allreduce(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
-        let _name = CallName::set("allreduce");
+        let thread = thread_name().filter(|name| Some(name) != self.allreduces.creator.as_ref());
+        let _name = CallName::set(
+            &thread.map_or("allreduce".into(), |name| format!("allreduce on thread {name:?}")),
+        );
         value.check_readable()?;
         if reduce == Reduce::Mean && !value.dtype().is_float() {
             invalid!("the mean needs a floating-point type, not {}", value.dtype());
@@ -101,9 +111,10 @@ impl Worker {
         match (totals[2] > 0, totals[1] == totals[0].wrapping_mul(own)) {
             (true, _) => Err(overlap()),
             (false, true) => Ok(()),
-            (false, false) if &*call == "allreduce" => {
-                invalid!("this worker's allreduce is {operation}, but another worker's is not")
-            }
+            (false, false) if call.starts_with("allreduce") => invalid!(
+                "this worker's {call} is {operation}, but another worker's is not, or that worker is in save or load, \
+                 or on a thread of another name"
+            ),
             (false, false) => {
                 invalid!("this worker calls {call}, but another worker makes another call")
             }
@@ -174,6 +185,10 @@ fn pieces(length: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
         start = piece.end;
         Some(piece)
     })
+}
+
+fn thread_name() -> Option<String> {
+    std::thread::current().name().map(String::from)
 }
 
 fn overlap() -> Error {

@@ -88,7 +88,7 @@ impl Worker {
             default_mode,
             sums_on_device,
             catalog: Arc::new(Mutex::new(catalog)),
-            allreduces: Allreduces::default(),
+            allreduces: Allreduces::new(),
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
             on_engine: Arc::default(),

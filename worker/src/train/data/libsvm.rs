@@ -75,11 +75,13 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
     let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
     let Some(label) = words.next() else { return Ok(None) };
     // Commas between labels, with pairs after them, are LIBSVM's form for several labels.
+    let is_pair =
+        |word: &str| word.split_once(':').is_some_and(|(_, value)| value.parse::<f64>().is_ok());
     let is_table = match words.clone().next() {
         Some(second) => {
-            !second.contains(':') && (label.contains([',', ';']) || !line.contains(':'))
+            !is_pair(second) && (label.contains([',', ';', '|']) || !line.contains(':'))
         }
-        None => label.contains([',', ';']),
+        None => label.contains([',', ';', '|']),
     };
     if is_table {
         return Err(format!(
@@ -89,7 +91,12 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
     }
     let label = match label.parse::<f64>() {
         Ok(number) if number.fract() == 0.0 && number.abs() < 1e15 => number as i64,
-        _ => return Err(format!("expected a whole number as the label, got {}", quote(label))),
+        _ => {
+            return Err(format!(
+                "expected a whole number as the label, got {}; the trainer reads LIBSVM text",
+                quote(label)
+            ));
+        }
     };
 
     let pair = |word: &str| {
