@@ -21,7 +21,7 @@ BUCKET_BYTES = 25 << 20
 
 
 def draw_gradients(workload: str, rank: int) -> list[Any]:
-    listing = json.loads((Path(__file__).parents[1] / "worker/data/resnet50.json").read_text())
+    listing = json.loads((Path(__file__).parents[1] / "data/resnet50.json").read_text())
     shapes = {
         "resnet50": [parameter["shape"] for parameter in listing],
         "many": 1000 * [1024],

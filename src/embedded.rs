@@ -1,10 +1,10 @@
 //! The cluster behind a `local` or `device` store: the usual scheduler and server, on threads of
 //! this process, so that every feature has one implementation.
 
-use gradmill_common::config::{Config, NodeConfig, var};
 use gradmill_common::device::Choice;
-use gradmill_common::net::Token;
-use gradmill_common::runtime::Running;
+use gradmill_net::config::{Config, var};
+use gradmill_net::member::Running;
+use gradmill_net::{NodeConfig, Token};
 
 use crate::{Hooks, Result, Role};
 

@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 
-use gradmill_common::config::var;
 use gradmill_common::invalid;
+use gradmill_net::config::var;
 
 use crate::embedded::Embedded;
 use crate::{Config, HookError, Mode, Result, Role, UpdateCall, Worker};

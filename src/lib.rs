@@ -73,17 +73,17 @@ mod node;
 mod reader;
 
 pub use gradmill_common::codec::{Codec, Compression};
-pub use gradmill_common::config::Config;
 pub use gradmill_common::device::Context;
 pub use gradmill_common::dtype::{DType, Element, Layout, bf16, f16};
 pub use gradmill_common::error::{Error, Failure, Result};
 pub use gradmill_common::key::{Key, KeySpec, Mode, Reduce};
-pub use gradmill_common::member::Health;
 pub use gradmill_common::ndarray::{NDArray, Operand, Snapshot};
 pub use gradmill_common::node::{NodeId, Nodes, Role};
 pub use gradmill_common::optim::{Convention, Optimizer, Schedule};
 pub use gradmill_common::table::RowInit;
 pub use gradmill_common::{engine, storage};
+pub use gradmill_net::config::Config;
+pub use gradmill_net::member::Health;
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
 #[doc(hidden)]
 pub use gradmill_worker::KeyList;

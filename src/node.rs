@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use gradmill_common::config::var;
-use gradmill_common::net::raise_descriptor_limit;
-use gradmill_common::runtime::Running;
+use gradmill_net::config::var;
+use gradmill_net::member::Running;
+use gradmill_net::raise_descriptor_limit;
 
 use crate::{Config, Hooks, Nodes, Result, Role};
 

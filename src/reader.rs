@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use gradmill_common::config::var;
 use gradmill_common::invalid;
-use gradmill_common::net::Address;
+use gradmill_net::Address;
+use gradmill_net::config::var;
 
 use crate::{Arrays, Config, Ids, KVStore, Key, KeySpec, Keys, NDArray, Pending, Result};
 

@@ -1,9 +1,8 @@
 //! The error type of the library.
 
-use std::fmt;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use crate::codec::Codec;
 use crate::device::Context;
@@ -190,7 +189,8 @@ impl Error {
 }
 
 /// The errors of transports and stores wrap each other, and only the innermost says anything.
-pub(crate) fn root_cause<'a>(
+#[doc(hidden)]
+pub fn root_cause<'a>(
     error: &'a (dyn std::error::Error + 'static),
 ) -> &'a (dyn std::error::Error + 'static) {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)

@@ -12,6 +12,12 @@ use crate::dtype::Layout;
 use crate::table::{ID_BYTES, PARTITIONS, TableSpec};
 use crate::{Error, Result, invalid};
 
+/// The number by which the scheduler and the servers know a key.
+pub type KeyId = u32;
+
+/// The largest body of a command or of its reply, and so the largest piece of a checkpoint's note.
+pub const MAX_COMMAND_BYTES: usize = 1 << 20;
+
 /// The size of a full slice. A larger key is cut into slices, and each is a bucket of its own.
 pub const SLICE_BYTES: usize = 1 << 20;
 

@@ -1,8 +1,27 @@
-//! The wire protocol of gradmill. The `.proto` files beside this crate are its reference.
+//! What nodes say to each other. This crate is internal: depend on `gradmill` instead.
 //!
-//! This crate is internal: depend on `gradmill` instead.
+//! The `.proto` files beside this crate are the reference, and [`cluster`] and [`v1`] are generated from
+//! them. State machines see the types of the other modules. Each of those has its conversion beside it,
+//! which checks all that comes in. A field is explained only where the `.proto` file does not.
 
 pub mod codec;
+#[allow(missing_docs)]
+pub mod control;
+mod credential;
+#[allow(missing_docs)]
+pub mod data;
+pub mod figures;
+#[allow(missing_docs)]
+pub mod job;
+#[allow(missing_docs)]
+pub mod log;
+#[allow(missing_docs)]
+pub mod magnitude;
+#[allow(missing_docs)]
+pub mod status;
+mod wire;
+
+pub use self::credential::Credential;
 
 /// The protocol between nodes. It may change in any release, so [`cluster::VERSION`] is checked
 /// when a node joins.

@@ -10,17 +10,22 @@ from ._arguments import Arrays, Keys, array_list, is_one, key_list
 from ._arrays import empty, is_tensor
 from ._errors import InvalidError
 
+_ID_TYPES = (np.dtype(np.int64), np.dtype(np.uint64))
+
 
 class Ids(NamedTuple):
     """One key's ids, checked, and the form that they came in."""
 
-    flat: NDArray[np.uint64]
+    # The native module refuses negative ones.
+    flat: NDArray[np.uint64 | np.int64]
     shape: tuple[int, ...]
     # That of a tensor, and otherwise None.
     device: Any
 
     @classmethod
     def of(cls, key: object, ids: Any) -> Self:
+        if type(ids) is np.ndarray and ids.dtype in _ID_TYPES:
+            return cls(ids.ravel(), ids.shape, None)
         device = ids.device if is_tensor(ids) else None
         try:
             if isinstance(ids, list | tuple | range | int):
@@ -72,8 +77,10 @@ class Spec(NamedTuple):
         """The native module sees flat ids, and so could not tell a transposed batch."""
         if isinstance(rows, list) and not rows and not len(ids.flat):
             return self.empty_rows(ids)
+        if len(ids.shape) <= 1:
+            return rows
         shape, expected = tuple(getattr(rows, "shape", ())), (*ids.shape, *self.row)
-        if len(ids.shape) > 1 and len(shape) == len(expected) and shape != expected:
+        if len(shape) == len(expected) and shape != expected:
             raise InvalidError(f"key {self.key!r}: expected rows of shape {expected}, got {shape}")
         return rows
 

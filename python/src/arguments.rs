@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use gradmill::{Config, DType, InitOptions, KVStore, Key, Mode, TableOptions, Transfer};
-use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt, PyString};
 
 use crate::calls::{InvalidError, exception};
+use crate::numpy;
 use crate::optimizer::Optimizer;
 
 pub(crate) type Object<'py> = Bound<'py, PyAny>;
@@ -75,9 +75,19 @@ pub(crate) fn config(settings: HashMap<String, String>) -> Config {
     settings.into_iter().fold(Config::from_env(), |config, (name, value)| config.with(name, value))
 }
 
-/// Each is a flat NumPy array of uint64.
-pub(crate) fn ids(lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>> {
-    lists.iter().map(|ids| PyBuffer::get(ids)?.to_vec(ids.py())).collect()
+/// There is one for each key, and `_rows.py` has made it a contiguous NumPy array of int64 or uint64.
+pub(crate) fn ids(keys: &[Key], lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>> {
+    let read = |(key, list)| {
+        let (ids, are_signed) = numpy::ids(list)?
+            .ok_or_else(|| InvalidError::new_err(format!("key {key}: ids must be integers")))?;
+        match ids.iter().map(|id| id.cast_signed()).filter(|_| are_signed).min() {
+            Some(id @ ..0) => Err(InvalidError::new_err(format!(
+                "key {key}: ids must be from 0 to 2^64 - 1, not {id}; view signed hashes as uint64"
+            ))),
+            _ => Ok(ids),
+        }
+    };
+    keys.iter().zip(lists).map(read).collect()
 }
 
 pub(crate) struct TransferOptions {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use gradmill::{CallName, Error};
-use gradmill_common::runtime::interruptibly;
+use gradmill_common::blocking::interruptibly;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 

@@ -39,26 +39,28 @@ struct DescriptorFields {
 const C_CONTIGUOUS: c_int = 0x1;
 const WRITEABLE: c_int = 0x400;
 
+/// The ids in a contiguous NumPy array of int64 or uint64, and whether they are signed.
+pub(crate) fn ids(array: &Bound<'_, PyAny>) -> PyResult<Option<(Vec<u64>, bool)>> {
+    let Some((fields, descriptor, shape)) = fields(array)? else { return Ok(None) };
+    let is_signed = match (descriptor.byte_order, descriptor.code) {
+        (b'>', _) => return Ok(None),
+        (_, b'l' | b'q') => true,
+        (_, b'L' | b'Q') => false,
+        _ => return Ok(None),
+    };
+    // SAFETY: a contiguous array of these types has so many of them from its start, and we hold the GIL.
+    let read = |index| unsafe { fields.data.cast::<u64>().add(index).read_unaligned() };
+    Ok((fields.flags & C_CONTIGUOUS != 0)
+        .then(|| ((0..shape.iter().product()).map(read).collect(), is_signed)))
+}
+
 /// The addresses and layout of a plain NumPy array that is contiguous and aligned, and has one of our
 /// types. With `is_output`, it must be writable too.
 pub(crate) fn describe(
     array: &Bound<'_, PyAny>,
     is_output: bool,
 ) -> PyResult<Option<(Range<usize>, Layout)>> {
-    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    if array.get_type_ptr() != NDARRAY.import(array.py(), "numpy", "ndarray")?.as_type_ptr() {
-        return Ok(None);
-    }
-    // SAFETY: the object is an `ndarray`, which starts with these fields and always has a descriptor and a
-    // size for each dimension. We hold it and the GIL, so none of that changes before this returns.
-    let (fields, descriptor, shape) = unsafe {
-        let fields = &*array.as_ptr().cast::<ArrayFields>();
-        let shape = match fields.dimensions {
-            0 => &[],
-            count => std::slice::from_raw_parts(fields.shape, count as usize),
-        };
-        (fields, &*fields.descriptor, shape)
-    };
+    let Some((fields, descriptor, shape)) = fields(array)? else { return Ok(None) };
     let dtype = match (descriptor.byte_order, descriptor.kind, descriptor.code) {
         (b'>', ..) => return Ok(None),
         (_, b'f', b'f') => DType::F32,
@@ -75,4 +77,24 @@ pub(crate) fn describe(
         .ok()
         .filter(|_| fits)
         .map(|layout| (start..start + layout.bytes(), layout)))
+}
+
+/// Those of an array that is of no subclass, and its shape. No Python code may run while they are in use.
+fn fields<'a>(
+    array: &'a Bound<'_, PyAny>,
+) -> PyResult<Option<(&'a ArrayFields, &'a DescriptorFields, &'a [usize])>> {
+    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    if array.get_type_ptr() != NDARRAY.import(array.py(), "numpy", "ndarray")?.as_type_ptr() {
+        return Ok(None);
+    }
+    // SAFETY: the object is an `ndarray`, which starts with these fields and always has a descriptor and a
+    // size for each dimension. We hold it and the GIL, and the callers in this file run no Python code.
+    Ok(Some(unsafe {
+        let fields = &*array.as_ptr().cast::<ArrayFields>();
+        let shape = match fields.dimensions {
+            0 => &[],
+            count => std::slice::from_raw_parts(fields.shape, count as usize),
+        };
+        (fields, &*fields.descriptor, shape)
+    }))
 }

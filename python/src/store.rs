@@ -190,8 +190,8 @@ impl Store {
         outs: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<Handle> {
-        let (keys, ids, options) =
-            (arguments::keys(&keys)?, arguments::ids(&ids)?, TransferOptions::read(options)?);
+        let (keys, options) = (arguments::keys(&keys)?, TransferOptions::read(options)?);
+        let ids = arguments::ids(&keys, &ids)?;
         let Operands { outs, write_backs, .. } = Operands::borrow(&keys, &[], &outs)?;
         let pending = self.call(py, |kv| options.on(kv).pull_rows_async(keys, &ids[..], &outs))?;
         Ok(Handle::new(pending, write_backs, &self.dropped))
@@ -205,8 +205,8 @@ impl Store {
         values: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
-        let (keys, ids, options) =
-            (arguments::keys(&keys)?, arguments::ids(&ids)?, TransferOptions::read(options)?);
+        let (keys, options) = (arguments::keys(&keys)?, TransferOptions::read(options)?);
+        let ids = arguments::ids(&keys, &ids)?;
         let Operands { values, .. } = Operands::borrow(&keys, &values, &[])?;
         self.call(py, |kv| {
             options.on(kv).push_rows(keys, &ids[..], &values)?;
@@ -223,7 +223,8 @@ impl Store {
         ids: List<'_>,
         rows: List<'_>,
     ) -> PyResult<()> {
-        let (keys, ids) = (arguments::keys(&keys)?, arguments::ids(&ids)?);
+        let keys = arguments::keys(&keys)?;
+        let ids = arguments::ids(&keys, &ids)?;
         let Operands { values, .. } = Operands::borrow(&keys, &rows, &[])?;
         self.call(py, |kv| kv.set_rows(keys, &ids[..], &values))
     }

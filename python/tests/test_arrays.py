@@ -78,7 +78,9 @@ def test_buffer_and_dlpack_objects(kv):
 def test_contiguous_memory_is_not_copied(new_job):
     job = new_job(1).start()
     log = job.script("""
-        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
+        mib = lambda name: int(open("/proc/self/status").read().split(name)[1].split()[0]) >> 10
+        # The server's pages, in which the worker reads the result, count as resident here too.
+        peak = lambda: mib("VmHWM:") - mib("RssShmem:")
         kv, value = gm.create("dist_sync"), np.ones(100 << 20, np.float32)
         before = peak()
         kv.init("w", value)

@@ -227,3 +227,23 @@ def test_allreduce_pairs_up_only_threads_of_the_same_name(new_job):
         assert kv.allreduce(1) == 2
 
     new_job(2).run(work)
+
+
+def test_a_list_of_keys_that_is_changed_between_calls_is_read_anew(kv):
+    keys, values = list(range(300, 320)), [np.float32([key]) for key in range(20)]
+    kv.init(keys, values)
+    for _ in range(2):
+        assert np.concatenate(kv.pull(keys)).tolist() == [key - 300 for key in keys]
+        keys[5], keys[6] = keys[6], keys[5]
+    keys[1] = float(keys[1])
+    with pytest.raises(gm.InvalidError, match="a key is a string"):
+        kv.pull(keys)
+
+
+def test_a_call_takes_a_priority_for_each_key(kv):
+    keys, values = list("abc"), [np.float32([value]) for value in range(3)]
+    kv.init(keys, values)
+    for priority in [[3, 2, 1], range(3), np.arange(3), np.int64(2)]:
+        assert kv.pushpull(keys, values, priority=priority) == values
+    with pytest.raises(gm.InvalidError, match="3 keys and 2 priorities"):
+        kv.push(keys, values, priority=[1, 2])

@@ -161,7 +161,7 @@ def test_an_edit_that_a_worker_with_no_batch_cannot_repeat_is_refused(new_job):
             return optimizer.step()
         model.loss(0, 0).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        with pytest.raises(gm.InvalidError, match="skipped backward.*times 0"):
+        with pytest.raises(gm.InvalidError, match=r"skipped backward.*times 0"):
             optimizer.step()
 
     new_job(2).run(work)

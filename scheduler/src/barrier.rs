@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Mark, Wait};
+use gradmill_proto::control::{Mark, Wait};
 
 /// Barriers are named, so an arrival that is repeated or late cannot count for the next one.
 #[derive(Debug, Default)]

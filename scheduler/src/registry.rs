@@ -6,11 +6,9 @@ use std::time::Instant;
 
 use gradmill_common::key::{Key, KeySpec, MAX_SLICES, check_key_count};
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{
-    Answer, KEYS_PER_MESSAGE, KeyRecord, KeyState, Placement, Wait,
-};
-use gradmill_common::protocol::data::KeyId;
 use gradmill_common::{Result, invalid};
+use gradmill_proto::control::{Answer, KEYS_PER_MESSAGE, KeyRecord, KeyState, Placement, Wait};
+use gradmill_proto::data::KeyId;
 
 use crate::placement::Placer;
 

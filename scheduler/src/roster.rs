@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gradmill_common::config::{Heartbeats, OnWorkerLoss};
+use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::{Activity, Hello, Standing, Wait};
-use gradmill_common::protocol::job::{Holder, Presence};
-use gradmill_common::protocol::status::MemberState;
+use gradmill_proto::control::{Activity, Hello, Standing, Wait};
+use gradmill_proto::job::{Holder, Presence};
+use gradmill_proto::status::MemberState;
 
 /// Names one connection. A node that reconnects has a new one.
 pub type Link = u64;

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use gradmill_common::net::Address;
-use gradmill_common::protocol::control::Hello;
-use gradmill_common::protocol::job::Replicas;
+use gradmill_net::Address;
+use gradmill_proto::control::Hello;
+use gradmill_proto::job::Replicas;
 
 /// More threads than this gain little, as the update is bound by memory.
 const MOST_DEFAULT_THREADS: u32 = 16;

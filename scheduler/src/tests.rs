@@ -1,12 +1,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradmill_common::config::Config;
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::error::Failure;
 use gradmill_common::key::KeySpec;
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::*;
+use gradmill_net::config::Config;
+use gradmill_proto::control::*;
 
 use crate::{Action, Event, Link, Scheduler};
 

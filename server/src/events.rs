@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use gradmill_common::Result;
-use gradmill_common::member::{self, Notice};
-use gradmill_common::net::Outage;
-use gradmill_common::protocol::data::{BucketId, Peer, Reply, Request, Sender};
+use gradmill_net::Outage;
+use gradmill_net::member::{self, Notice};
+use gradmill_proto::data::{BucketId, Peer, Reply, Request, Sender};
 
 use crate::store::Store;
 use crate::work::{Report, Work};

@@ -8,8 +8,8 @@ use gradmill_common::device::magnitude;
 use gradmill_common::dtype::DType;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{Settings, Step, safe_weights};
-use gradmill_common::protocol::data::Outcome;
-use gradmill_common::protocol::magnitude::of_payload;
+use gradmill_proto::data::Outcome;
+use gradmill_proto::magnitude::of_payload;
 
 use crate::work::Addend;
 

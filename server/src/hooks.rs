@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use gradmill_common::engine::catch_panic;
 use gradmill_common::key::Key;
-use gradmill_common::member::Health;
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::protocol::data::MAX_COMMAND_BYTES;
 use gradmill_common::{Error, Result, invalid};
+use gradmill_net::member::Health;
+use gradmill_proto::data::MAX_COMMAND_BYTES;
 use parking_lot::Mutex;
 
 /// An error's text goes into a reply for every slice, so it is cut to this many characters.

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradmill_common::Error;
-use gradmill_common::config::{NodeConfig, OnWorkerLoss};
 use gradmill_common::device::Device;
-use gradmill_common::member::{self, Notice};
-use gradmill_common::metrics::Figures;
-use gradmill_common::net::Outage;
-use gradmill_common::protocol::control::{Activity, Wait};
-use gradmill_common::protocol::data::{Reply, Sender};
-use gradmill_common::protocol::job::Job;
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_net::member::{self, Notice};
+use gradmill_net::{NodeConfig, Outage};
+use gradmill_proto::control::{Activity, Wait};
+use gradmill_proto::data::{Reply, Sender};
+use gradmill_proto::figures::Figures;
+use gradmill_proto::job::Job;
 
 use crate::budget::Budget;
 use crate::events::{Action, Event};

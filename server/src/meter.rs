@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gradmill_common::metrics::Rounds;
+use gradmill_proto::figures::Rounds;
 
 #[derive(Debug)]
 pub(crate) struct Meter {

@@ -7,6 +7,9 @@ use gradmill_common::storage::Storage;
 
 use crate::budget::Budget;
 
+/// Past this, freed blocks go back to the allocator, where the next gradients can be received into them.
+const POOL_BYTES: usize = 8 << 20;
+
 /// One thread's pools of host memory.
 #[derive(Debug, Clone)]
 pub struct Pools {
@@ -17,7 +20,12 @@ pub struct Pools {
 
 impl Default for Pools {
     fn default() -> Self {
-        Self { values: Storage::new(Context::Cpu), private: Storage::new(Context::Cpu) }
+        let pool = || {
+            let storage = Storage::new(Context::Cpu);
+            storage.set_pool_limit(POOL_BYTES);
+            storage
+        };
+        Self { values: pool(), private: pool() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::checkpoint::Part;
+use gradmill_checkpoint::Part;
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::table::{ID_BYTES, partitions_in};
 use gradmill_common::{Error, Result};
@@ -19,6 +19,7 @@ use crate::work::{Closing, Computed, Report, Work};
 /// The weights and optimizer state of one bucket.
 pub struct Store(Kind);
 
+#[expect(clippy::large_enum_variant, reason = "a store is behind an `Arc`, and most are dense")]
 enum Kind {
     Dense(Dense),
     Table(Table),

@@ -3,14 +3,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use gradmill_common::config::Config;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::key::{KeySpec, Mode, Reduce};
 use gradmill_common::node::Role;
 use gradmill_common::optim::Optimizer;
-use gradmill_common::protocol::data::*;
-use gradmill_common::protocol::job::{Holder, Job, Replicas};
+use gradmill_net::config::Config;
+use gradmill_proto::data::*;
+use gradmill_proto::job::{Holder, Job, Replicas};
 
 use crate::{Action, Event, Pools, Server, ShardEvent, Work};
 

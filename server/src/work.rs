@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::checkpoint::Part;
-use gradmill_common::protocol::data::{Form, Outcome, Peer, Update, Verdict, Vote};
-use gradmill_common::protocol::log::{Application, Payload};
+use gradmill_checkpoint::Part;
+use gradmill_proto::data::{Decision, Form, Outcome, Peer, Update, Vote};
+use gradmill_proto::log::{Application, Payload};
 
 /// Tells apart the rounds that one bucket has closed. Their numbers would not: without `sync`, each
 /// worker counts its own.
@@ -44,12 +44,12 @@ pub enum Work {
     Init { value: Bytes, state_slots: u32 },
     /// Add gradients to the sum of the open round.
     Fold(Vec<Addend>),
-    /// Add the last gradients. Then update, or prepare the round if it needs a verdict.
+    /// Add the last gradients. Then update, or prepare the round if it needs a decision.
     Close(RoundId, Closing),
     /// Drop the sum of the open round, which ends with this outcome.
     Discard(RoundId, Outcome),
     /// Commit or skip a prepared round.
-    Decide(RoundId, Verdict),
+    Decide(RoundId, Decision),
     /// Drop one prepared round, or all of them and the open one. They will be pushed again.
     Forget(Option<RoundId>),
     /// Read rows of a table, for one request.

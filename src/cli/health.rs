@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use gradmill_common::log::Log;
-use gradmill_common::net::{Dialer, Tls};
-use gradmill_common::runtime;
+use gradmill_net::log::Log;
+use gradmill_net::{Dialer, Tls, runtime};
 
 use super::{Outcome, SUCCESS};
 

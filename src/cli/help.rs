@@ -3,8 +3,8 @@
 //! Every command accepts every setting, so that one list of flags can serve all roles.
 
 use clap::Command;
-use gradmill_common::config::Setting;
-use gradmill_common::config::var::*;
+use gradmill_net::config::Setting;
+use gradmill_net::config::var::*;
 
 /// What it takes to reach the scheduler.
 const DIAL: &[Setting] =

@@ -1,6 +1,8 @@
 //! The `gradmill` command.
 
+mod bench;
 mod checkpoint;
+mod compression_flags;
 mod doctor;
 mod health;
 mod help;
@@ -9,6 +11,7 @@ mod launch;
 mod node;
 mod status;
 mod task;
+pub mod train;
 
 use std::error::Error;
 use std::ffi::OsString;
@@ -16,7 +19,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gradmill_common::config::var;
+use gradmill_net::config::var;
 
 use self::node::run_node;
 use self::task::Task;
@@ -125,7 +128,7 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
 
 fn gateway(config: Config, read_only: bool) -> Outcome {
     run_node(Role::Worker, &config.clone(), || {
-        gradmill_worker::gateway::run(config.for_gateway()?, move |store_type| match read_only {
+        gradmill_gateway::run(config.for_gateway()?, move |store_type| match read_only {
             true => KVStore::read_only(&config),
             false => KVStore::create_with(store_type, &config),
         })?;

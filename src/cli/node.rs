@@ -3,9 +3,9 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use gradmill_common::log::Log;
-use gradmill_common::member::Session;
-use gradmill_common::runtime;
+use gradmill_net::log::Log;
+use gradmill_net::member::Session;
+use gradmill_net::runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Outcome;

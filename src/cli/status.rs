@@ -2,10 +2,9 @@
 
 use std::fmt;
 
-use gradmill_common::config::var;
-use gradmill_common::net::Dialer;
-use gradmill_common::protocol::status::{JobStatus, MemberState};
-use gradmill_common::runtime;
+use gradmill_net::config::var;
+use gradmill_net::{Dialer, runtime};
+use gradmill_proto::status::{JobStatus, MemberState};
 use serde::Serialize;
 
 use super::{Outcome, SUCCESS, print};

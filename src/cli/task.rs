@@ -4,13 +4,12 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::time::Duration;
 
-use gradmill_common::config::var;
-use gradmill_worker::{bench, train};
+use gradmill_net::config::var;
 use serde::Serialize;
 
 use super::launch::{self, Plan};
 use super::node::run_node;
-use super::{Outcome, Program, SUCCESS, kernels, print, serve};
+use super::{Outcome, Program, SUCCESS, bench, kernels, print, serve, train};
 use crate::{Config, KVStore, NodeId, Role, Worker};
 
 #[derive(clap::Subcommand)]

@@ -37,19 +37,18 @@ fn calls_that_overlap_on_one_worker_fail_on_all_and_the_job_goes_on() {
     let [eager, late] = [0, 1].map(|rank| job.worker(rank, |kv| kv)).map(Running::join);
     let sum = |kv: &gradmill::KVStore, value| kv.allreduce(&array(&[value]), Reduce::Sum);
     std::thread::scope(|scope| {
-        let both = [1.0, 10.0].map(|value| {
-            let eager = &eager;
-            scope.spawn(move || sum(eager, value))
-        });
+        // None of these threads has a name, so only the overlap can tell their calls apart.
+        let start = |kv, value| scope.spawn(move || sum(kv, value));
+        let both = [1.0, 10.0].map(|value| start(&eager, value));
         job.await_status(|status| status["waits"][0]["what"] == "allreduce");
         for value in [10.0, 1.0] {
-            assert_refused(sum(&late, value), &["two threads"]);
+            assert_refused(start(&late, value).join().unwrap(), &["two threads"]);
         }
         for call in both {
             assert_refused(call.join().unwrap(), &["two threads"]);
         }
-        let other = scope.spawn(|| sum(&eager, 1.0));
-        assert_eq!(values(&sum(&late, 2.0).unwrap()), [3.0]);
+        let other = start(&eager, 1.0);
+        assert_eq!(values(&start(&late, 2.0).join().unwrap().unwrap()), [3.0]);
         other.join().unwrap().unwrap();
     });
 }

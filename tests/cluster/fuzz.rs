@@ -5,7 +5,7 @@ use std::path::Path;
 
 use clap::{Args, FromArgMatches};
 use gradmill::Error;
-use gradmill_worker::train::{self, Dataset};
+use gradmill::cli::train::{self, Dataset};
 use rand::seq::{IndexedMutRandom, IndexedRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;

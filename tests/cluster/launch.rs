@@ -182,7 +182,7 @@ fn a_command_s_help_shows_only_the_settings_that_it_uses() {
     assert!(help(&["status"]).lines().count() < 30);
     // No setting is hidden from every command that could use it.
     let roles = [["scheduler"], ["server"], ["worker"], ["train"]].map(|role| help(&role)).concat();
-    for setting in gradmill_common::config::var::ALL {
+    for setting in gradmill_net::config::var::ALL {
         assert_mentions(&roles, &[setting.name]);
     }
 }

@@ -3,6 +3,7 @@
 
 mod access;
 mod allreduce;
+mod buckets;
 mod chaos;
 mod checkpoint_runs;
 mod checkpoints;
@@ -22,6 +23,7 @@ mod modes;
 mod monitoring;
 mod namespaces;
 mod optimizers;
+mod overflow;
 mod pairs;
 mod readers;
 mod recovery;

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gradmill::{DType, KeySpec, Layout, Mode, Optimizer, Reduce};
-use gradmill_common::config::OnWorkerLoss;
-use gradmill_common::protocol::data::{KeyId, Update};
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_proto::data::{KeyId, Update};
 use gradmill_worker::client::{Arrival, Call, CallId, Contribution, Item, NewKey, Output, Placed};
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use gradmill::{NodeId, Role};
-use gradmill_common::config::OnWorkerLoss;
-use gradmill_common::protocol::status::{MemberState, Phase};
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_proto::status::{MemberState, Phase};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 

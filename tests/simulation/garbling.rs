@@ -3,13 +3,14 @@
 
 use std::time::Duration;
 
-use gradmill_common::member;
-use gradmill_common::net::wire::{self, Opening};
-use gradmill_common::net::{Batch, Credential};
-use gradmill_common::protocol::control::ToScheduler;
-use gradmill_common::protocol::data::{Reply, Request, Sender};
-use gradmill_common::protocol::job::Job;
-use gradmill_proto::cluster as pb;
+use gradmill_net::member;
+use gradmill_proto::control::{ToScheduler, encode_to_scheduler};
+use gradmill_proto::data::{
+    Batch, Opening, Reply, Request, Sender, decode_replies, decode_requests, encode_replies,
+    encode_requests,
+};
+use gradmill_proto::job::Job;
+use gradmill_proto::{Credential, cluster as pb};
 use gradmill_scheduler as scheduler;
 use gradmill_server::{self as server, ShardEvent};
 use gradmill_worker::client;
@@ -42,7 +43,7 @@ const EDGES: [u64; 12] = [
 pub fn garble(input: Input, rng: &mut impl Rng) -> Option<Input> {
     Some(match input {
         Input::Scheduler(scheduler::Event::Received(link, sent)) => {
-            let encoded = wire::encode_to_scheduler(sent.clone(), Credential(0));
+            let encoded = encode_to_scheduler(sent.clone(), Credential(0));
             let mut received = changed(encoded, rng)?.try_into().ok()?;
             if let (ToScheduler::Hello(sent), ToScheduler::Hello(received)) = (sent, &mut received)
             {
@@ -73,12 +74,12 @@ fn batch<P>(parcel: P) -> Batch<P> {
 fn request(sent: Request, rng: &mut impl Rng) -> Option<Request> {
     let opening =
         Opening { sender: Sender::worker(&Job::default(), 0), stream: 0, streams: 1, offer: None };
-    let encoded = wire::encode_requests(batch(sent), &opening, Credential(0));
-    wire::decode_requests(changed(encoded, rng)?).ok()?.pop()
+    let encoded = encode_requests(batch(sent), &opening, Credential(0));
+    decode_requests(changed(encoded, rng)?).ok()?.pop()
 }
 
 fn reply(sent: Reply, rng: &mut impl Rng) -> Option<Reply> {
-    wire::decode_replies(changed(wire::encode_replies(batch(sent)), rng)?).ok()?.1.pop()
+    decode_replies(changed(encode_replies(batch(sent)), rng)?).ok()?.1.pop()
 }
 
 fn changed<M: Message + Default>(message: M, rng: &mut impl Rng) -> Option<M> {

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use gradmill::{NodeId, Role};
-use gradmill_common::member;
-use gradmill_common::net::Outage;
-use gradmill_common::protocol::data::Sender;
+use gradmill_net::{Outage, member};
+use gradmill_proto::data::Sender;
 use gradmill_scheduler::{self as scheduler, Link};
 use gradmill_server::ShardEvent;
 use gradmill_worker::client;

@@ -14,10 +14,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use gradmill::{DType, Key, KeySpec, Layout, Mode, Optimizer, Reduce};
-use gradmill_common::config::OnWorkerLoss;
-use gradmill_common::protocol::data::{KeyId, Recipient, Update};
-use gradmill_common::protocol::job::Job;
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::table::{RowInit, TableSpec, partition_of, partitions_in};
+use gradmill_proto::data::{KeyId, Recipient, Update};
+use gradmill_proto::job::Job;
 use gradmill_worker::client::{
     Arrival, Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
 };

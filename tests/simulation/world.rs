@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradmill::{Config, Context, Error, NodeId, Result, Role};
-use gradmill_common::config::{NodeConfig, OnWorkerLoss};
-use gradmill_common::member::{self, Member, Notice};
-use gradmill_common::protocol::control::{ToNode, ToScheduler};
-use gradmill_common::protocol::data::{BucketId, Peer, Sender};
-use gradmill_common::protocol::job::Job;
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_net::NodeConfig;
+use gradmill_net::member::{self, Member, Notice};
+use gradmill_proto::control::{ToNode, ToScheduler};
+use gradmill_proto::data::{BucketId, Peer, Sender};
+use gradmill_proto::job::Job;
 use gradmill_scheduler::{self as scheduler, Link, Scheduler};
 use gradmill_server::{self as server, Pools, Server, ShardEvent};
 use gradmill_worker::client::{self, Client};

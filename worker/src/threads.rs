@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use gradmill_common::{Result, runtime};
+use gradmill_common::Result;
 use parking_lot::Mutex;
 
 use crate::client::Callers;
@@ -74,8 +74,9 @@ struct State {
 }
 
 /// While it lives, the store is not blocked, whatever its threads do.
+#[doc(hidden)]
 #[derive(Debug)]
-pub(crate) struct Busy(Threads);
+pub struct Busy(Threads);
 
 impl Threads {
     pub(crate) fn add_current(&self) {
@@ -97,7 +98,7 @@ impl Threads {
         self.add_current();
         let this = this_thread();
         self.0.state.lock().waiting.push(this.clone());
-        let output = runtime::wait(future);
+        let output = gradmill_common::blocking::wait(future);
         let waiting = &mut self.0.state.lock().waiting;
         if let Some(index) = waiting.iter().position(|thread| thread.ptr_eq(&this)) {
             waiting.remove(index);

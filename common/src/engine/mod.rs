@@ -36,8 +36,8 @@ pub use self::task::{Completion, Ticket};
 pub use self::var::Var;
 #[doc(hidden)]
 pub use self::var::{Fault, WaitGuard};
+use crate::blocking::block_on;
 use crate::device::gpu;
-use crate::runtime::block_on;
 use crate::{Error, Result};
 
 /// Work on fewer bytes than this costs less than handing it to another thread.
@@ -77,7 +77,7 @@ impl Engine {
     /// The engine that arrays and stores use. It has a thread for each core.
     pub fn global() -> &'static Self {
         static GLOBAL: LazyLock<Engine> =
-            LazyLock::new(|| Engine::threaded(crate::runtime::cores()));
+            LazyLock::new(|| Engine::threaded(crate::blocking::cores()));
         &GLOBAL
     }
 

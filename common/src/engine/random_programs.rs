@@ -1,6 +1,7 @@
 //! The threaded engine must give what the naive one gives, for any program.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use proptest::prelude::*;
 

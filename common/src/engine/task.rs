@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use super::profile::Span;
 use super::var::{Access, Fault, Var};
 use super::{Engine, Op, Property, State, halted};
-use crate::runtime::block_on;
+use crate::blocking::block_on;
 use crate::{Error, Result};
 
 pub(super) type Body = Box<dyn FnOnce(Ticket) + Send>;

@@ -31,7 +31,7 @@ impl fmt::Display for StateKind {
 pub struct History {
     family: Family,
     convention: Convention,
-    pub(crate) steps: u64,
+    steps: u64,
     /// Plain SGD builds up none.
     has_state: bool,
 }
@@ -57,6 +57,11 @@ impl History {
     /// The kind of optimizer that has taken these steps.
     pub fn kind(&self) -> StateKind {
         StateKind(self.family, self.convention)
+    }
+
+    /// Whether its count can go on rising, as that of a damaged file might not.
+    pub fn is_plausible(&self) -> bool {
+        self.steps < u64::MAX / 2
     }
 
     /// Whether it has counted more steps than `other`.

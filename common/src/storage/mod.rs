@@ -26,7 +26,7 @@ pub use self::foreign::{ForeignArrays, ForeignMemory};
 #[doc(hidden)]
 pub use self::span::{Span, SpanMut, copy, copy_all};
 #[doc(hidden)]
-pub use self::streaming::copy_past_cache;
+pub use self::streaming::{PastCache, copy_past_cache};
 use crate::device::Context;
 use crate::{Error, Result};
 
@@ -129,10 +129,12 @@ impl Storage {
     #[doc(hidden)]
     pub fn share(&self) -> Option<&Arc<Arena>> {
         let open = || {
-            Arena::new()
-                .inspect(|_| self.release_all())
-                .inspect_err(|error| tracing::debug!("no arena: {error}"))
-                .ok()
+            let arena =
+                Arena::new().inspect_err(|error| tracing::debug!("no arena: {error}")).ok()?;
+            self.release_all();
+            // Pages that leave the pool must be faulted in again by every process that reads them.
+            self.set_pool_limit(CPU_POOL_LIMIT);
+            Some(arena)
         };
         self.arena.get_or_init(open).as_ref()
     }

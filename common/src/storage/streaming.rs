@@ -2,6 +2,9 @@
 
 #![allow(unsafe_code)]
 
+use bytes::buf::UninitSlice;
+use bytes::{Buf, BufMut};
+
 /// As `copy_from_slice`, but faster for a target that is not in the cache and will not be read soon.
 /// The C library does this only for copies far larger than a slice.
 pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
@@ -25,6 +28,34 @@ pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     target.copy_from_slice(source);
+}
+
+/// A buffer that takes its payloads by [`copy_past_cache`].
+pub struct PastCache<'a>(pub &'a mut [u8]);
+
+// SAFETY: the three methods that the trait requires are those of the slice.
+unsafe impl BufMut for PastCache<'_> {
+    fn remaining_mut(&self) -> usize {
+        self.0.remaining_mut()
+    }
+
+    fn chunk_mut(&mut self) -> &mut UninitSlice {
+        self.0.chunk_mut()
+    }
+
+    unsafe fn advance_mut(&mut self, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.advance_mut(count) }
+    }
+
+    fn put<T: Buf>(&mut self, mut source: T) {
+        while let chunk @ [_, ..] = source.chunk() {
+            let (target, rest) = std::mem::take(&mut self.0).split_at_mut(chunk.len());
+            copy_past_cache(chunk, target);
+            self.0 = rest;
+            source.advance(target.len());
+        }
+    }
 }
 
 #[cfg(test)]

@@ -89,9 +89,9 @@ class LocalUpdate(Update):
         for parameter, gradient, version in averages:
             if parameter.tensor.grad is not gradient or gradient._version != version:
                 raise InvalidError(
-                    f"the gradient of {parameter.name} was changed after backward, but a worker that "
-                    "skipped backward cannot do the same. Pass clip_norm=, or let that worker run "
-                    "backward on any batch with its loss times 0"
+                    f"the gradient of {parameter.name} was changed after backward, but a worker "
+                    "that skipped backward cannot do the same. Pass clip_norm=, or let that worker "
+                    "run backward on any batch with its loss times 0"
                 )
 
     def step(self, closure: Closure | None, run_round: Callable[[], None]) -> float | None:

@@ -19,7 +19,7 @@ from .._store import KVStore
 from ._backward import PassEnd
 from ._checkpoints import Companion
 
-Ids = NDArray[np.uint64]
+Ids = NDArray[np.uint64 | np.int64]
 
 # For each table, so that fetches which no lookup follows do not pile up.
 _MOST_PREFETCHED = 64
@@ -180,4 +180,6 @@ def _take_gradient(table: Table) -> tuple[Ids, Tensor]:
     parts, table.gradients = table.gradients, []
     if len(parts) == 1:
         return parts[0]
-    return np.concatenate([ids for ids, _ in parts]), torch.cat([rows for _, rows in parts])
+    # The lookups have refused negative ids, and NumPy would join the two types as floats.
+    unsigned = [ids.view(np.uint64) for ids, _ in parts]
+    return np.concatenate(unsigned), torch.cat([rows for _, rows in parts])

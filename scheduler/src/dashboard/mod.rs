@@ -5,9 +5,11 @@ mod overview;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use gradmill_common::metrics::{Exposition, Figures, resident_bytes};
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::status::JobStatus;
+use gradmill_net::exposition::Exposition;
+use gradmill_net::member::resident_bytes;
+use gradmill_proto::figures::Figures;
+use gradmill_proto::status::JobStatus;
 
 pub(crate) const PAGE: &str = include_str!("page.html");
 

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use gradmill_common::key::KeySpec;
-use gradmill_common::metrics::{Figures, Times};
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::Wait;
-use gradmill_common::protocol::data::KeyId;
-use gradmill_common::protocol::status::JobStatus;
+use gradmill_proto::control::Wait;
+use gradmill_proto::data::KeyId;
+use gradmill_proto::figures::{Figures, Times};
+use gradmill_proto::status::JobStatus;
 use serde::Serialize;
 
 use super::Dashboard;

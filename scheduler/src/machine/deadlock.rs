@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use gradmill_common::error::Failure;
 use gradmill_common::node::{NodeId, Role, name_all};
-use gradmill_common::protocol::control::Wait;
+use gradmill_proto::control::Wait;
 
 use super::Scheduler;
 

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use gradmill_common::config::{OnWorkerLoss, Setting, var};
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::{Hello, KeyRecord, Mark, Standing, ToNode, View};
-use gradmill_common::protocol::status::Verdict;
+use gradmill_net::config::{Setting, var};
+use gradmill_proto::control::{Hello, KeyRecord, Mark, Standing, ToNode, View};
+use gradmill_proto::status::Verdict;
 
 use super::{Action, FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member};

@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
-use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::error::Failure;
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::{Standing, ToNode, View};
+use gradmill_proto::control::{Standing, ToNode, View};
 
 use super::{Action, Scheduler, Stage};
 

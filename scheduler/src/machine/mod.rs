@@ -11,12 +11,14 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gradmill_common::Result;
-use gradmill_common::config::{Heartbeats, NodeConfig, var};
 use gradmill_common::error::Failure;
+use gradmill_common::liveness::Heartbeats;
 use gradmill_common::node::{NodeId, Role, name_all};
-use gradmill_common::protocol::control::*;
-use gradmill_common::protocol::job::Job;
-use gradmill_common::protocol::status::Verdict;
+use gradmill_net::NodeConfig;
+use gradmill_net::config::var;
+use gradmill_proto::control::*;
+use gradmill_proto::job::Job;
+use gradmill_proto::status::Verdict;
 
 use self::joining::Claim;
 use self::recovery::Recovery;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Answer, Ask, Hello, ToNode, ToScheduler, View};
+use gradmill_proto::control::{Answer, Ask, Hello, ToNode, ToScheduler, View};
 
 use super::{Action, Scheduler};
 use crate::roster::Link;

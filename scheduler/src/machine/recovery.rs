@@ -6,14 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::error::Failure;
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::{
-    Hello, KeyRecord, Mark, Standing, ToNode, ToScheduler, View, Wait,
-};
-use gradmill_common::protocol::data::KeyId;
-use gradmill_common::protocol::job::{Job, Presence};
+use gradmill_proto::control::{Hello, KeyRecord, Mark, Standing, ToNode, ToScheduler, View, Wait};
+use gradmill_proto::data::KeyId;
+use gradmill_proto::job::{Job, Presence};
 
 use super::{FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member, Roster};

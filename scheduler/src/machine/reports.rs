@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use gradmill_common::net::Resource;
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::protocol::control::{Pulse, Standing, Wait};
-use gradmill_common::protocol::status::{JobStatus, MemberState, MemberStatus, Phase};
+use gradmill_net::Resource;
+use gradmill_proto::control::{Pulse, Standing, Wait};
+use gradmill_proto::status::{JobStatus, MemberState, MemberStatus, Phase};
 
 use super::{Scheduler, Stage};
 use crate::dashboard::{NEXT_PATH, PAGE};

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::key::Mode;
-use gradmill_common::protocol::data::{Outcome, Peer, Reply, Turn};
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_proto::data::{Outcome, Peer, Reply, Turn};
 
 use super::{Asked, Bucket, Closed, Context, Stage, Subject};
 use crate::events::Action;
@@ -31,7 +31,7 @@ impl Bucket {
         };
         let outcome = match asked.subject {
             Subject::Push(round) if round >= worker.committed => {
-                return self.ask_for_verdict(rank, asked, context);
+                return self.ask_for_decision(rank, asked, context);
             }
             Subject::Push(round) if round + 1 == worker.committed => worker.outcome.clone(),
             Subject::Turn(reach) => return self.tell_turn(rank, asked, reach, context),
@@ -55,7 +55,7 @@ impl Bucket {
             (None, asked.wants_value.then_some(self.updates).or(worker.read_at));
     }
 
-    fn ask_for_verdict(&self, rank: u32, Asked { ticket, .. }: Asked, context: &mut Context) {
+    fn ask_for_decision(&self, rank: u32, Asked { ticket, .. }: Asked, context: &mut Context) {
         let votes = self.closed.iter().filter_map(|closed| match &closed.stage {
             Stage::Prepared(vote) if self.coordinator(closed, context) == Some(rank) => {
                 Some(vote.clone())
@@ -157,7 +157,7 @@ impl Bucket {
                     Vec::from_iter(coordinator),
                     format!(
                         "the {} round {number}",
-                        if *clips_norm { "clip_norm group of" } else { "verdict on" }
+                        if *clips_norm { "clip_norm group of" } else { "decision on" }
                     ),
                 )
             }

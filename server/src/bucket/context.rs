@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use gradmill_common::config::OnWorkerLoss;
-use gradmill_common::protocol::data::Attendance;
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_proto::data::Attendance;
 
 use crate::events::Action;
 use crate::meter::Meter;

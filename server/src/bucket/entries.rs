@@ -1,11 +1,11 @@
 //! A bucket's entries in the log: how a primary writes them, and how its backup follows them.
 
 use bytes::Bytes;
-use gradmill_common::checkpoint::Part;
-use gradmill_common::protocol::data::{Outcome, Peer};
-use gradmill_common::protocol::log::{Counters, Entry, EntryKind, Payload};
+use gradmill_checkpoint::Part;
 use gradmill_common::runs::Content;
 use gradmill_common::table::ID_BYTES;
+use gradmill_proto::data::{Outcome, Peer};
+use gradmill_proto::log::{Counters, Entry, EntryKind, Payload};
 
 use super::round::Round;
 use super::{Bucket, Context};

@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use gradmill_common::key::KeySpec;
-use gradmill_common::protocol::data::{BucketId, KeyId, Outcome, Peer, Vote};
+use gradmill_proto::data::{BucketId, KeyId, Outcome, Peer, Vote};
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use self::answers::Stall;
@@ -87,7 +87,7 @@ struct Closed {
     step: u64,
     stage: Stage,
     clips_norm: bool,
-    /// Without `sync`: the worker that pushed it has been lost, so no verdict can come.
+    /// Without `sync`: the worker that pushed it has been lost, so no decision can come.
     is_orphan: bool,
     /// In a bucket of several keys: what the store was given, in case each key must do it by itself.
     retained: Option<Result<Closing, Outcome>>,
@@ -99,7 +99,7 @@ struct Closed {
 enum Stage {
     /// It is with the store, or its result is on the way to the backup.
     Computing,
-    /// It waits for the verdict of its coordinator.
+    /// It waits for the decision of its coordinator.
     Prepared(Vote),
     /// It waits for the bucket to be split.
     NeedsSplit,

@@ -1,10 +1,10 @@
 //! Takes requests, gathers pushes into rounds, and closes those.
 
-use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::engine::SMALL_BYTES;
 use gradmill_common::key::Mode;
-use gradmill_common::protocol::data::{Form, Outcome, Push, Update};
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::runs::Content;
+use gradmill_proto::data::{Form, Outcome, Push, Update};
 
 use super::round::{Grace, Round};
 use super::{Asked, Bucket, Closed, Context, Stage};
@@ -162,7 +162,7 @@ impl Bucket {
 
     fn close(&mut self, round: Round, context: &mut Context) {
         let (spec, id) = (self.spec(), self.next_round_id);
-        // The buckets of a key with a quorum may each have other pushes, so no verdict could be for all.
+        // The buckets of a key with a quorum may each have other pushes, so no decision could be for all.
         let has_siblings =
             spec.buckets(context.num_shards) > 1 && !matches!(spec.mode, Mode::Quorum { .. });
         let (number, ranks, step, opened_at) =

@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::protocol::data::{KeyId, Peer};
 use gradmill_common::runs::Content;
+use gradmill_proto::data::{KeyId, Peer};
 
 use super::value::{Unreadable, Value};
 use super::{Asked, Bucket, Context, Subject};

@@ -6,8 +6,8 @@
 
 use bytes::Bytes;
 use gradmill_common::key::SLICE_BYTES;
-use gradmill_common::protocol::data::BucketId;
 use gradmill_common::{Error, Result};
+use gradmill_proto::data::BucketId;
 
 use super::value::Value;
 use super::{Bucket, Closed, Context, Member, Stage};

@@ -1,9 +1,9 @@
-//! Takes the store's results and the coordinators' verdicts, and ends rounds.
+//! Takes the store's results and the coordinators' decisions, and ends rounds.
 
 use bytes::Bytes;
-use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::key::Mode;
-use gradmill_common::protocol::data::{Outcome, Verdict};
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_proto::data::{Decision, Outcome};
 
 use super::value::Value;
 use super::{Bucket, Closed, Context, Stage};
@@ -91,7 +91,7 @@ impl Bucket {
         }
     }
 
-    /// Who gives the verdict on a round: its lowest rank that is still there.
+    /// Who gives the decision on a round: its lowest rank that is still there.
     pub(super) fn coordinator(&self, closed: &Closed, context: &Context) -> Option<u32> {
         let is_there = |&rank: &u32| {
             context.attendance[rank as usize].covers(self.id.key, closed.number, None)
@@ -99,12 +99,12 @@ impl Bucket {
         closed.ranks.iter().copied().find(is_there)
     }
 
-    /// Takes a verdict on the prepared round `number` of this `coordinator`, if there is one.
+    /// Takes a decision on the prepared round `number` of this `coordinator`, if there is one.
     pub(crate) fn decide(
         &mut self,
         coordinator: Option<u32>,
         number: u64,
-        verdict: Verdict,
+        decision: Decision,
         context: &mut Context,
     ) {
         let is_meant = |closed: &&Closed| {
@@ -114,7 +114,7 @@ impl Bucket {
         };
         if let Some(round) = self.closed.iter().find(is_meant).map(|closed| closed.id) {
             self.set_stage(round, Stage::Computing);
-            self.compute(Work::Decide(round, verdict), context);
+            self.compute(Work::Decide(round, decision), context);
         }
     }
 
@@ -129,14 +129,14 @@ impl Bucket {
             self.decide(
                 None,
                 number,
-                Verdict::Skip(skipped("all of its workers were lost")),
+                Decision::Skip(skipped("all of its workers were lost")),
                 context,
             );
         }
     }
 
     /// Forgets the requests of a process that has lost its rank. Its pushes still count, but for one that
-    /// is a round by itself and needs its verdict. A replacement pushes that again.
+    /// is a round by itself and needs its decision. A replacement pushes that again.
     pub(crate) fn vacate(&mut self, rank: u32, context: &mut Context) {
         if self.workers.ranks().contains(&rank) {
             let worker = self.workers.get_mut(rank);

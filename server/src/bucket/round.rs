@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use gradmill_common::key::Reduce;
-use gradmill_common::protocol::data::{Form, Outcome, Push, Update};
+use gradmill_proto::data::{Form, Outcome, Push, Update};
 
 use crate::work::{Addend, Closing, Work, skipped};
 

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::protocol::data::{Outcome, Peer, Reply, RowVerb};
 use gradmill_common::runs::{self, Content};
 use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, partition_of, records};
+use gradmill_proto::data::{Outcome, Peer, Reply, RowVerb};
 
 use super::workers::RowProgress;
 use super::{Asked, Bucket, Context};

@@ -9,7 +9,7 @@ use gradmill_common::Error;
 use gradmill_common::codec::Codec;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
-use gradmill_common::protocol::data::Outcome;
+use gradmill_proto::data::Outcome;
 
 use crate::work::skipped;
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use gradmill_common::codec::Codec;
-use gradmill_common::protocol::data::{Attendance, BucketId, KeyId, Operation, Outcome, Reply};
+use gradmill_proto::data::{Attendance, BucketId, KeyId, Operation, Outcome, Reply};
 
 use crate::work::Work;
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use gradmill_common::optim::Settings;
-use gradmill_common::protocol::log::{Application, Payload};
 use gradmill_common::storage::Block;
 use gradmill_common::{Result, invalid};
+use gradmill_proto::log::{Application, Payload};
 
 use super::Dense;
 use super::lazy::Touched;

@@ -7,10 +7,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::protocol::data::Form;
 use gradmill_common::runs::{self, Content};
 use gradmill_common::storage::{Block, Storage, copy};
 use gradmill_common::{Result, invalid};
+use gradmill_proto::data::Form;
 
 use super::Dense;
 use crate::work::Addend;

@@ -7,9 +7,9 @@ use gradmill_common::device::magnitude;
 use gradmill_common::dtype::Layout;
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Settings;
-use gradmill_common::protocol::data::{Outcome, Vote};
 use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
+use gradmill_proto::data::{Outcome, Vote};
 
 use super::lazy::Packed;
 use super::task::{Fresh, Goal, Task};
@@ -115,11 +115,11 @@ impl Task<'_> {
                 self.tensors.bound,
             ),
         };
-        let needs_verdict = settings.clip_norm.is_some() || (has_siblings && foreseen.is_none());
+        let needs_decision = settings.clip_norm.is_some() || (has_siblings && foreseen.is_none());
         // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
         let scale = settings.norm_scale(self.squared_norm.unwrap_or(0.0)).ok_or(OVERFLOW)?;
         let bound = foreseen.map_or_else(|| self.try_on_copy(&settings, scale), Ok)?;
-        if !needs_verdict {
+        if !needs_decision {
             let outcome = self.apply(Some((settings, 1.0)), bound)?;
             return Ok(Computed::Ended { round, outcome, value: None });
         }

@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gradmill_checkpoint::{Part, damaged};
 use gradmill_common::Result;
-use gradmill_common::checkpoint::{Part, damaged};
 use gradmill_common::device::Cast;
 use gradmill_common::optim::History;
 use gradmill_common::storage::{Block, copy};

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use gradmill_common::device::{self, Cast, Sum, Term};
 use gradmill_common::dtype::DType;
 use gradmill_common::optim::{Settings, Step};
-use gradmill_common::protocol::data::{Commit, Form, Outcome, Update, Verdict};
 use gradmill_common::storage::{Block, Span, SpanMut};
 use gradmill_common::{Error, Result};
+use gradmill_proto::data::{Commit, Decision, Form, Outcome, Update};
 use parking_lot::MutexGuard;
 
 use super::Dense;
@@ -112,15 +112,15 @@ impl<'a> Task<'a> {
                 task.tensors.open = Total::default();
                 (task.round, task.goal) = (round, Goal::Discard(outcome));
             }
-            Work::Decide(round, verdict) => {
+            Work::Decide(round, decision) => {
                 task.round = round;
-                task.goal = match (verdict, task.tensors.prepared.remove(&round)) {
-                    (Verdict::Commit(commit), Some(Prepared { total, settings, version })) => {
+                task.goal = match (decision, task.tensors.prepared.remove(&round)) {
+                    (Decision::Commit(commit), Some(Prepared { total, settings, version })) => {
                         task.total = total;
                         Goal::Commit { settings, commit, version }
                     }
-                    (Verdict::Commit(_), None) => Goal::Discard(skipped("it was never prepared")),
-                    (Verdict::Skip(outcome), _) => Goal::Discard(outcome),
+                    (Decision::Commit(_), None) => Goal::Discard(skipped("it was never prepared")),
+                    (Decision::Skip(outcome), _) => Goal::Discard(outcome),
                 };
             }
             Work::Forget(Some(round)) => {

@@ -47,7 +47,7 @@ pub(super) struct Total {
     pub(super) copies: Option<Copies>,
 }
 
-/// A round that waits for its verdict.
+/// A round that waits for its decision.
 pub(super) struct Prepared {
     pub(super) total: Total,
     pub(super) settings: Arc<Settings>,

@@ -5,8 +5,8 @@
 use gradmill_common::Result;
 use gradmill_common::device::{self, Context, magnitude};
 use gradmill_common::optim::{History, Settings};
-use gradmill_common::protocol::data::Outcome;
 use gradmill_common::storage::Block;
+use gradmill_proto::data::Outcome;
 
 use super::Dense;
 use super::tensors::{Tensors, Total};

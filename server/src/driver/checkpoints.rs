@@ -6,16 +6,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::checkpoint::{
+use gradmill_checkpoint::order::{COMMITTER, Found, Order, Staged, garbled};
+use gradmill_checkpoint::{
     Author, Checkpoint, Contents, Draft, Folder, Id, Location, Name, Part, Run, SavedKey,
 };
-use gradmill_common::config::NodeConfig;
 use gradmill_common::key::Key;
 use gradmill_common::optim::StateKind;
-use gradmill_common::protocol::checkpoint::{COMMITTER, Found, Order, Staged, garbled};
-use gradmill_common::protocol::data::{BucketId, KeyId};
-use gradmill_common::protocol::job::Job;
-use gradmill_common::{Error, Result, runtime};
+use gradmill_common::{Error, Result};
+use gradmill_net::{NodeConfig, runtime};
+use gradmill_proto::data::{BucketId, KeyId};
+use gradmill_proto::job::Job;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 

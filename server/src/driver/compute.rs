@@ -7,9 +7,9 @@ use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
 use gradmill_common::device::Device;
-use gradmill_common::member::Health;
-use gradmill_common::protocol::data::BucketId;
 use gradmill_common::{Error, Result};
+use gradmill_net::member::Health;
+use gradmill_proto::data::BucketId;
 use smallvec::SmallVec;
 
 use super::inputs::{Input, Inputs};

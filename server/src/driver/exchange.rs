@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
-use gradmill_common::net::shared::SharedMemory;
-use gradmill_common::net::wire::{self, Opening};
-use gradmill_common::net::{
+use gradmill_common::storage::Storage;
+use gradmill_net::shared::SharedMemory;
+use gradmill_net::{
     Fragments, Inbound, MAX_DATA_BYTES, Migration, Outage, Outbound, Outbox, Parcel, Thread,
     outbound, stowing,
 };
-use gradmill_common::protocol::data::{Peer, Request};
-use gradmill_common::storage::Storage;
 use gradmill_proto::cluster as pb;
+use gradmill_proto::data::{
+    Opening, Peer, Request, decode_opening, decode_requests, encode_replies,
+};
 use http::header::CONTENT_TYPE;
 use tokio::sync::oneshot;
 use tokio_stream::StreamExt;
@@ -55,12 +56,12 @@ impl Exchange {
         let migration = request.extensions().get::<Migration>().cloned().unwrap_or_default();
         let mut inbound = Inbound::new(request.into_body(), MAX_DATA_BYTES);
         let first = inbound.next().await?.unwrap_or_default();
-        let Opening { sender, stream: index, streams, offer } = wire::decode_opening(&first)?;
+        let Opening { sender, stream: index, streams, offer } = decode_opening(&first)?;
         let Route { thread, inputs, values } =
             self.routes.get(&sender.shard).cloned().ok_or_else(|| {
                 Status::failed_precondition("this server has no copy of that shard")
             })?;
-        let requests = wire::decode_requests(first)?;
+        let requests = decode_requests(first)?;
         let number = self.streams.fetch_add(1, Ordering::Relaxed);
         let stream = match sender.peer {
             Peer::Reader(_) => Stream { peer: Peer::Reader(number), index: 0, of: 1, number },
@@ -86,7 +87,7 @@ impl Exchange {
         });
         let (memory, mut lender) = memory.unwrap_or_default();
         let encode = move |batch| {
-            let mut message = wire::encode_replies(batch);
+            let mut message = encode_replies(batch);
             if let Some(lender) = &mut lender {
                 lender.lend(&mut message);
             }
@@ -127,7 +128,7 @@ async fn forward(
             fragments.assemble(requests).map_err(|error| Status::unavailable(error.to_string()))?;
         inputs.send(Input::Requests { stream, requests: whole, credit });
         let Some(message) = inbound.next().await? else { return Ok(()) };
-        requests = wire::decode_requests(memory.fetch(message)?)?;
+        requests = decode_requests(memory.fetch(message)?)?;
     }
 }
 

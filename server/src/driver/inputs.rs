@@ -1,10 +1,10 @@
 //! The messages between a server's threads.
 
 use gradmill_common::Result;
-use gradmill_common::member::{self, Notice};
-use gradmill_common::metrics::Figures;
-use gradmill_common::net::{ExchangeEvent, Outage, Outbox};
-use gradmill_common::protocol::data::{BucketId, Peer, Reply, Request, Sender};
+use gradmill_net::member::{self, Notice};
+use gradmill_net::{ExchangeEvent, Outage, Outbox};
+use gradmill_proto::data::{BucketId, Peer, Reply, Request, Sender};
+use gradmill_proto::figures::Figures;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 

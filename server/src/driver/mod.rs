@@ -14,14 +14,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use gradmill_common::config::NodeConfig;
 use gradmill_common::device::{Choice, Chosen, Context, Device};
-use gradmill_common::member::{self, Health, Notice, Session};
-use gradmill_common::metrics::Figures;
-use gradmill_common::net::Listener;
-use gradmill_common::protocol::control::Activity;
-use gradmill_common::runtime::{self, Clock, Running};
 use gradmill_common::{Error, Result};
+use gradmill_net::member::{self, Health, Notice, Running, Session};
+use gradmill_net::runtime::Clock;
+use gradmill_net::{Listener, NodeConfig, runtime};
+use gradmill_proto::control::Activity;
+use gradmill_proto::figures::Figures;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use self::checkpoints::Checkpoints;
@@ -61,7 +60,8 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
         _ => return Err(Error::Closed),
     };
 
-    let count = config.threads.map_or_else(runtime::cores, |threads| threads as usize);
+    let count =
+        config.threads.map_or_else(gradmill_common::blocking::cores, |threads| threads as usize);
     let pools =
         Vec::from_iter((0..count.min(job.shards_per_server() as usize)).map(|_| Pools::default()));
     let servers = Server::for_threads(&config, &job, chosen.device, &pools, Instant::now());

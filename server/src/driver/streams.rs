@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use gradmill_common::config::NodeConfig;
-use gradmill_common::metrics::Traffic;
-use gradmill_common::net::{Credential, Dialer, ExchangeEvent, LinkEvent, Outbox, Parcel};
-use gradmill_common::protocol::data::{Peer, Reply, Request, Sender};
-use gradmill_common::protocol::job::Job;
+use gradmill_net::{Dialer, ExchangeEvent, LinkEvent, NodeConfig, Outbox, Parcel};
+use gradmill_proto::Credential;
+use gradmill_proto::data::{Peer, Reply, Request, Sender};
+use gradmill_proto::figures::Traffic;
+use gradmill_proto::job::Job;
 use tokio::task::JoinSet;
 
 use super::inputs::{Input, Inputs, Stream};

@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gradmill_common::config::NodeConfig;
 use gradmill_common::device::Device;
-use gradmill_common::metrics::Figures;
-use gradmill_common::net::{Credential, Thread};
-use gradmill_common::protocol::job::Job;
-use gradmill_common::runtime::{self, Clock};
 use gradmill_common::{Error, Result};
+use gradmill_net::runtime::Clock;
+use gradmill_net::{NodeConfig, Thread, runtime};
+use gradmill_proto::Credential;
+use gradmill_proto::figures::Figures;
+use gradmill_proto::job::Job;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 

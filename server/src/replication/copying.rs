@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::protocol::data::BucketId;
+use gradmill_proto::data::BucketId;
 
 /// Enough to keep a link busy, and few enough that a round does not wait long behind them.
 const COPIES_AT_ONCE: usize = 4;

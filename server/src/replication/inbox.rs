@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use gradmill_common::protocol::log::{Entry, EntryKind, Payload};
+use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 #[derive(Debug, Default)]
 pub(crate) struct Inbox {

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use gradmill_common::key::SLICE_BYTES;
-use gradmill_common::net::Reach;
-use gradmill_common::protocol::data::{BucketId, Peer, Reply, Request};
-use gradmill_common::protocol::log::{Entry, EntryKind, Payload};
+use gradmill_net::Reach;
+use gradmill_proto::data::{BucketId, Peer, Reply, Request};
+use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Copying;
 use crate::events::Action;

@@ -1,7 +1,7 @@
 //! A backup repeats its primary's log. It keeps every key by itself, however the primary groups them.
 
-use gradmill_common::protocol::data::{BucketId, Peer, Reply, Request};
-use gradmill_common::protocol::log::{Entry, EntryKind, Payload};
+use gradmill_proto::data::{BucketId, Peer, Reply, Request};
+use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
 use super::duty::Duty;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gradmill_common::protocol::data::BucketId;
+use gradmill_proto::data::BucketId;
 
 use crate::bucket::Bucket;
 

@@ -1,8 +1,8 @@
 //! Requests that are for a whole shard: a worker's attendance, and its commands.
 
 use bytes::Bytes;
-use gradmill_common::member;
-use gradmill_common::protocol::data::{Attendance, Peer, Recipient, Reply, Request};
+use gradmill_net::member;
+use gradmill_proto::data::{Attendance, Peer, Recipient, Reply, Request};
 
 use super::Shard;
 use crate::bucket::Bucket;

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use gradmill_common::config::OnWorkerLoss;
-use gradmill_common::net::Outage;
-use gradmill_common::protocol::control::Ask;
-use gradmill_common::protocol::data::{Attendance, Peer, Sender};
-use gradmill_common::protocol::job::{Holder, Job, Presence};
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_net::Outage;
+use gradmill_proto::control::Ask;
+use gradmill_proto::data::{Attendance, Peer, Sender};
+use gradmill_proto::job::{Holder, Job, Presence};
 
 use super::{Shard, Worker};
 use crate::bucket::Bucket;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gradmill_common::metrics::Figures;
-use gradmill_common::protocol::data::KeyId;
+use gradmill_proto::data::KeyId;
+use gradmill_proto::figures::Figures;
 
 use super::Shard;
 use super::duty::Duty;

@@ -15,13 +15,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use gradmill_common::config::NodeConfig;
 use gradmill_common::error::Failure;
-use gradmill_common::member;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::Ask;
-use gradmill_common::protocol::data::{Attendance, BucketId, Peer, Reply, Request};
-use gradmill_common::protocol::job::{Job, Replicas};
+use gradmill_net::{NodeConfig, member};
+use gradmill_proto::control::Ask;
+use gradmill_proto::data::{Attendance, BucketId, Peer, Reply, Request};
+use gradmill_proto::job::{Job, Replicas};
 
 use self::buckets::Buckets;
 use self::duty::Duty;

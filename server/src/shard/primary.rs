@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use gradmill_common::net::Reach;
-use gradmill_common::protocol::control::Ask;
-use gradmill_common::protocol::data::{BucketId, Outcome, Peer, Sender};
-use gradmill_common::protocol::log::{Entry, EntryKind, Payload};
+use gradmill_net::Reach;
+use gradmill_proto::control::Ask;
+use gradmill_proto::data::{BucketId, Outcome, Peer, Sender};
+use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
 use crate::bucket::{Asked, Bucket};

@@ -1,6 +1,6 @@
 //! When a shard joins the buckets of small keys, and when it splits them.
 
-use gradmill_common::protocol::data::BucketId;
+use gradmill_proto::data::BucketId;
 
 use super::Shard;
 use super::duty::Duty;

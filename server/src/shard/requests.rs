@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::key::KeySpec;
-use gradmill_common::protocol::data::{BucketId, Operation, Outcome, Peer, Push, Request, RowVerb};
+use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Push, Request, RowVerb};
 
 use super::Shard;
 use crate::bucket::{Asked, Bucket, Unreadable};
@@ -58,9 +58,9 @@ impl Shard {
                 };
                 self.reject(rank, first, keys, asked, result);
             }
-            Request::Verdict { bucket, round, verdict } => {
+            Request::Decision { bucket, round, decision } => {
                 if let Some(bucket) = self.buckets.get_mut(bucket) {
-                    bucket.decide(Some(rank), round, verdict, &mut self.context);
+                    bucket.decide(Some(rank), round, decision, &mut self.context);
                 }
             }
             Request::Attend { version, attendance } => self.attend(rank, version, attendance),

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use gradmill_common::config::Heartbeats;
 use gradmill_common::error::Failure;
-use gradmill_common::member;
+use gradmill_common::liveness::Heartbeats;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Activity, Wait};
-use gradmill_common::protocol::data::Attendance;
+use gradmill_net::member;
+use gradmill_proto::control::{Activity, Wait};
+use gradmill_proto::data::Attendance;
 
 use super::Shard;
 use super::duty::Duty;

@@ -17,9 +17,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::key::KeySpec;
-use gradmill_common::protocol::data::{Form, Peer};
-use gradmill_common::protocol::log::{Application, Payload};
 use gradmill_common::table::{InitialRows, TableSpec};
+use gradmill_proto::data::{Form, Peer};
+use gradmill_proto::log::{Application, Payload};
 use parking_lot::Mutex;
 
 use self::rounds::Prepared;
@@ -86,7 +86,7 @@ impl Table {
                 return None;
             }
             Work::Close(round, closing) => (round, self.close(state, round, closing, has_updater)),
-            Work::Decide(round, verdict) => (round, self.decide(state, round, verdict)),
+            Work::Decide(round, decision) => (round, self.decide(state, round, decision)),
             Work::Discard(round, outcome) => (round, Err(outcome)),
             Work::Redo(change) => (0, self.redo(state, *change)),
             Work::Fold(_) => unreachable!("rows are never folded"),

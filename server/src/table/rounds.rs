@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use gradmill_common::optim::Settings;
-use gradmill_common::protocol::data::{Outcome, Update, Verdict, Vote};
-use gradmill_common::protocol::log::Application;
+use gradmill_proto::data::{Decision, Outcome, Update, Vote};
+use gradmill_proto::log::Application;
 
 use super::sum::Total;
 use super::weights::Room;
@@ -12,7 +12,7 @@ use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW};
 use crate::work::{Change, Closing, Computed, Report, RoundId, skipped};
 
-/// A round that waits for its verdict.
+/// A round that waits for its decision.
 pub(super) struct Prepared {
     /// `None` in a round of abstentions.
     total: Option<Total>,
@@ -93,13 +93,13 @@ impl Table {
         &self,
         state: &mut State,
         round: RoundId,
-        verdict: Verdict,
+        decision: Decision,
     ) -> Result<Report, Outcome> {
         let (commit, Prepared { total, settings, room, version }) =
-            match (verdict, state.prepared.remove(&round)) {
-                (Verdict::Commit(commit), Some(prepared)) => (commit, prepared),
-                (Verdict::Commit(_), None) => return Err(skipped("it was never prepared")),
-                (Verdict::Skip(outcome), _) => return Err(outcome),
+            match (decision, state.prepared.remove(&round)) {
+                (Decision::Commit(commit), Some(prepared)) => (commit, prepared),
+                (Decision::Commit(_), None) => return Err(skipped("it was never prepared")),
+                (Decision::Skip(outcome), _) => return Err(outcome),
             };
         // Rows may have been set since the vote or, without `sync`, other workers' pushes applied.
         let retried = total.as_ref().filter(|_| version != state.weights.version).map(|total| {

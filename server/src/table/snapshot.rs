@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use gradmill_checkpoint::{Part, damaged};
 use gradmill_common::Result;
-use gradmill_common::checkpoint::{Part, damaged};
 use gradmill_common::device::magnitude;
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_common::table::{ID_BYTES, partition_of};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gradmill_common::device::{Context, Sum, squared_norm};
 use gradmill_common::dtype::Layout;
-use gradmill_common::protocol::log::Payload;
 use gradmill_common::storage::{Block, Storage};
 use gradmill_common::table::{ID_BYTES, partition_of, records, sum_rows};
 use gradmill_common::{Result, invalid};
+use gradmill_proto::log::Payload;
 
 use crate::work::Addend;
 

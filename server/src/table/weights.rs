@@ -7,10 +7,10 @@ use gradmill_common::Result;
 use gradmill_common::device::{Cast, Context, RowSource, magnitude, update_rows};
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::optim::{History, Settings};
-use gradmill_common::protocol::data::Outcome;
 use gradmill_common::storage::Storage;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{InitialRows, records};
+use gradmill_proto::data::Outcome;
 
 use super::pages::Pages;
 use super::rows::{Rows, Slot};

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use gradmill_common::checkpoint::{Checkpoint, Folder, Location, Name, Part, SavedKey};
+use gradmill_checkpoint::{Checkpoint, Folder, Location, Name, Part, SavedKey, in_safetensors};
 use gradmill_common::invalid;
 use gradmill_common::table::ID_BYTES;
 use safetensors::tensor::TensorView;
@@ -85,7 +85,7 @@ pub(super) async fn run(options: Options, location: Location) -> Result<String> 
         let tensors = dense.iter().map(|(KeySpec { key, layout, .. }, bytes)| {
             (
                 options.name_of(key).unwrap_or_default(),
-                layout.dtype().in_safetensors(),
+                in_safetensors(layout.dtype()),
                 layout.shape().into(),
                 &bytes[..],
             )
@@ -157,7 +157,7 @@ impl Export {
         self.shards += 1;
         let tensors = [
             ("ids".into(), Dtype::U64, vec![count], &ids[..]),
-            ("rows".into(), layout.dtype().in_safetensors(), vec![count, layout.elements()], &rows),
+            ("rows".into(), in_safetensors(layout.dtype()), vec![count, layout.elements()], &rows),
         ];
         let init = serde_json::json!(table).to_string();
         let source = format!("{} {}", source.name, source.id());

@@ -5,9 +5,9 @@ mod export;
 use std::fmt;
 use std::time::{Duration, UNIX_EPOCH};
 
-use gradmill_common::checkpoint::{Checkpoint, Folder, Listing, Location};
-use gradmill_common::log::Log;
-use gradmill_common::runtime;
+use gradmill_checkpoint::{Checkpoint, Folder, Listing, Location};
+use gradmill_net::log::Log;
+use gradmill_net::runtime;
 use serde::Serialize;
 
 use super::{Outcome, SUCCESS, print};

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
 
-use gradmill_common::config::var;
+use gradmill_net::config::var;
 
 use super::{Plan, Variables};
 use crate::{Config, NodeId, Role};

@@ -11,8 +11,8 @@ use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
-use gradmill_common::config::var;
-use gradmill_common::net::Token;
+use gradmill_net::Token;
+use gradmill_net::config::var;
 use tempfile::NamedTempFile;
 use tokio::net::TcpSocket;
 

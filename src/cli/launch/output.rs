@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::thread::{self, JoinHandle};
 
-use gradmill_common::log::Log;
+use gradmill_net::log::Log;
 use serde_json::{Map, Value};
 
 use crate::{NodeId, Role};

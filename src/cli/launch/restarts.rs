@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use gradmill_common::config::{NodeConfig, OnWorkerLoss};
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_net::NodeConfig;
 
 use crate::{NodeId, Role};
 

@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gradmill_common::net::address_towards;
+use gradmill_net::address_towards;
 
 use crate::cli::Outcome;
 

@@ -9,11 +9,10 @@ use std::task::{Context, Poll};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use gradmill_common::config::NodeConfig;
-use gradmill_common::log::Log;
-use gradmill_common::net::Dialer;
 use gradmill_common::node::name_all;
-use gradmill_common::protocol::status::{MemberState, Phase, Verdict};
+use gradmill_net::log::Log;
+use gradmill_net::{Dialer, NodeConfig};
+use gradmill_proto::status::{MemberState, Phase, Verdict};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
-use gradmill_common::protocol::data::{Attendance, Reply, Request};
+use gradmill_proto::data::{Attendance, Reply, Request};
 
 use super::{Action, CallId};
 

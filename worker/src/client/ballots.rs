@@ -1,22 +1,22 @@
-//! The verdicts that this worker gives as the coordinator of a round.
+//! The decisions that this worker gives as the coordinator of a round.
 //!
 //! The buckets of a key, or of a `clip_norm` group, lie on many servers. Those talk only to their backups,
 //! and rounds must go on without the scheduler. So a bucket that cannot decide a round alone prepares it,
 //! and sends its vote to the round's lowest rank. Once that worker has a vote or an outcome from every
-//! bucket, it sends the same verdict to all that wait.
+//! bucket, it sends the same decision to all that wait.
 //!
-//! Every worker keeps these records, as any may become the lowest when another is lost in mid-verdict.
+//! Every worker keeps these records, as any may become the lowest when another is lost in mid-decision.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gradmill_common::key::Key;
 use gradmill_common::optim::Settings;
-use gradmill_common::protocol::data::{BucketId, Commit, KeyId, Outcome, Request, Verdict, Vote};
+use gradmill_proto::data::{BucketId, Commit, Decision, KeyId, Outcome, Request, Vote};
 
 use super::Action;
 
-/// Names the rounds that get one verdict.
+/// Names the rounds that get one decision.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum BallotId {
     /// A key's round of this number.
@@ -25,7 +25,7 @@ pub(super) enum BallotId {
     Group(u64),
 }
 
-/// A bucket that waits for the verdict on its round of this number.
+/// A bucket that waits for the decision on its round of this number.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Voter {
     pub(super) shard: u32,
@@ -44,8 +44,8 @@ struct Ballot {
     /// In the order of keys and buckets, which depends neither on placement nor on the order of `init`.
     heard: BTreeMap<(Key, u32), (KeyId, Heard)>,
     waiting: Vec<Voter>,
-    /// Once there are verdicts: that of each key.
-    verdicts: Option<BTreeMap<KeyId, Verdict>>,
+    /// Once there are decisions: that of each key.
+    decisions: Option<BTreeMap<KeyId, Decision>>,
 }
 
 #[derive(Debug)]
@@ -63,11 +63,11 @@ impl Ballots {
             ended: 0,
             heard: BTreeMap::new(),
             waiting: Vec::new(),
-            verdicts: None,
+            decisions: None,
         });
     }
 
-    /// A bucket that votes again, after a broken connection, gets the verdict again.
+    /// A bucket that votes again, after a broken connection, gets the decision again.
     pub(super) fn voted(
         &mut self,
         id: Option<BallotId>,
@@ -78,7 +78,7 @@ impl Ballots {
     ) {
         let Some(ballot) = id.and_then(|id| self.0.get_mut(&id)) else {
             let reason = "its coordinator was lost, and the next has not set the same optimizer";
-            return actions.push(voter.tell(Verdict::Skip(Outcome::Skipped(reason.into()))));
+            return actions.push(voter.tell(Decision::Skip(Outcome::Skipped(reason.into()))));
         };
         ballot.waiting.push(voter);
         ballot
@@ -108,10 +108,10 @@ impl Ballots {
 }
 
 impl Voter {
-    fn tell(self, verdict: Verdict) -> Action {
+    fn tell(self, decision: Decision) -> Action {
         Action::Send(
             self.shard,
-            Request::Verdict { bucket: self.bucket, round: self.round, verdict },
+            Request::Decision { bucket: self.bucket, round: self.round, decision },
         )
     }
 }
@@ -121,31 +121,31 @@ impl Ballot {
         if self.heard.len() < self.buckets || self.waiting.is_empty() {
             return;
         }
-        let verdicts = self.verdicts.take().unwrap_or_else(|| self.count());
+        let decisions = self.decisions.take().unwrap_or_else(|| self.count());
         actions.extend(
             self.waiting
                 .drain(..)
-                .filter_map(|voter| Some(voter.tell(verdicts.get(&voter.bucket.key)?.clone()))),
+                .filter_map(|voter| Some(voter.tell(decisions.get(&voter.bucket.key)?.clone()))),
         );
-        self.verdicts = Some(verdicts);
+        self.decisions = Some(decisions);
     }
 
-    fn count(&self) -> BTreeMap<KeyId, Verdict> {
+    fn count(&self) -> BTreeMap<KeyId, Decision> {
         // A key that is skipped only for the sake of its group cannot name the cause.
         let blank = match self.scale() {
-            Some(scale) => Verdict::Commit(Commit { scale, bound: 0.0 }),
-            None => Verdict::Skip(Outcome::NotFinite { worker: None }),
+            Some(scale) => Decision::Commit(Commit { scale, bound: 0.0 }),
+            None => Decision::Skip(Outcome::NotFinite { worker: None }),
         };
-        let mut verdicts = BTreeMap::new();
+        let mut decisions = BTreeMap::new();
         for (key, heard) in self.heard.values() {
-            match (verdicts.entry(*key).or_insert_with(|| blank.clone()), heard) {
+            match (decisions.entry(*key).or_insert_with(|| blank.clone()), heard) {
                 (
-                    Verdict::Commit(commit),
+                    Decision::Commit(commit),
                     Heard::Voted(Vote { bound, .. })
                     | Heard::Ended(Outcome::Committed(Commit { bound, .. })),
                 ) => commit.bound = commit.bound.max(*bound),
                 (
-                    Verdict::Skip(cause),
+                    Decision::Skip(cause),
                     Heard::Ended(
                         outcome @ (Outcome::NotFinite { worker: Some(_) }
                         | Outcome::Skipped(_)
@@ -155,7 +155,7 @@ impl Ballot {
                 _ => {}
             }
         }
-        verdicts
+        decisions
     }
 
     /// The factor of norm clipping, or `None` if the round is to be skipped.
@@ -166,7 +166,7 @@ impl Ballot {
                 Heard::Voted(vote) => {
                     vote.squared_norms.iter().for_each(|part| squared_norm += part)
                 }
-                // An earlier coordinator has given its verdict.
+                // An earlier coordinator has given its decision.
                 Heard::Ended(Outcome::Committed(commit)) => return Some(commit.scale),
                 // This bucket could tell by itself that the round is safe for the whole key.
                 Heard::Ended(Outcome::Done | Outcome::OutOfRange)

@@ -1,8 +1,8 @@
 //! An `init` in progress. The keys that this worker owns are published together or not at all.
 
 use gradmill_common::Result;
-use gradmill_common::protocol::control::{Ask, KEYS_PER_MESSAGE, Placement};
-use gradmill_common::protocol::data::KeyId;
+use gradmill_proto::control::{Ask, KEYS_PER_MESSAGE, Placement};
+use gradmill_proto::data::KeyId;
 
 use super::lanes::Lanes;
 use super::{Action, CallId, NewKey, Placed, protocol_error};

@@ -14,11 +14,11 @@ use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_common::error::Failure;
 use gradmill_common::key::{Key, KeySpec};
-use gradmill_common::member::{self, Notice};
-use gradmill_common::net::Outage;
-use gradmill_common::protocol::control::Placement;
-use gradmill_common::protocol::data::{KeyId, Recipient, Reply, Request, Update};
 use gradmill_common::{Error, Result};
+use gradmill_net::Outage;
+use gradmill_net::member::{self, Notice};
+use gradmill_proto::control::Placement;
+use gradmill_proto::data::{KeyId, Recipient, Reply, Request, Update};
 
 pub use self::machine::Client;
 
@@ -39,7 +39,7 @@ pub enum Call {
     Flush(Vec<KeyId>),
     /// As `Flush`, but leaves their errors for a later call.
     Drain(Vec<KeyId>),
-    /// At this [`Mark::position`](gradmill_common::protocol::control::Mark).
+    /// At this [`Mark::position`](gradmill_proto::control::Mark).
     Barrier(u64),
     /// For a worker of the job's start: says that it has reached `resume_round` with these keys.
     EndSetup(Vec<KeyId>),

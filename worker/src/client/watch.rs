@@ -2,13 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use gradmill_common::config::{Heartbeats, NodeConfig};
 use gradmill_common::error::Failure;
-use gradmill_common::member;
-use gradmill_common::net::{Outage, Reach};
+use gradmill_common::liveness::Heartbeats;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Activity, Pulse, Wait};
-use gradmill_common::protocol::job::Job;
+use gradmill_net::{NodeConfig, Outage, Reach, member};
+use gradmill_proto::control::{Activity, Pulse, Wait};
+use gradmill_proto::job::Job;
 
 use super::Action;
 

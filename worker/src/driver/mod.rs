@@ -7,22 +7,27 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use gradmill_common::config::NodeConfig;
-use gradmill_common::member::{Health, Notice, Session};
-use gradmill_common::metrics::{Figures, Times};
-use gradmill_common::protocol::data::Reply;
-use gradmill_common::protocol::job::Job;
-use gradmill_common::runtime::{self, Clock};
 use gradmill_common::{Error, Result};
+use gradmill_net::member::{Health, Notice, Session};
+use gradmill_net::runtime::Clock;
+use gradmill_net::{NodeConfig, runtime};
+use gradmill_proto::data::Reply;
+use gradmill_proto::figures::{Figures, Times};
+use gradmill_proto::job::Job;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use self::links::{Links, News, Sharing};
-use crate::client::{Action, Call, CallId, Client, Event};
-use crate::store::Caller;
+use crate::client::{Action, Arrival, Call, CallId, Client, Event, Output};
 use crate::threads::Threads;
 
+/// Who is told of a call's values and of its end.
+pub(crate) trait Receiver: Send {
+    fn deliver(&self, arrival: Arrival);
+    fn finish(&self, result: Result<Output>);
+}
+
 enum Input {
-    Call(Call, Caller),
+    Call(Call, Box<dyn Receiver>),
     Link(News),
     Event(Event),
     Stop,
@@ -34,8 +39,8 @@ pub(crate) struct Calls(UnboundedSender<Input>);
 
 impl Calls {
     /// If the driver has stopped, dropping `caller` tells it so.
-    pub(crate) fn send(&self, call: Call, caller: Caller) {
-        let _stopped = self.0.send(Input::Call(call, caller));
+    pub(crate) fn send(&self, call: Call, caller: impl Receiver + 'static) {
+        let _stopped = self.0.send(Input::Call(call, Box::new(caller)));
     }
 }
 
@@ -60,7 +65,7 @@ impl Running {
         let notify = move |notice| drop(notices.send(Input::Event(Event::Notice(notice))));
         let health = Health::default();
         let session = Session::start(config, String::new(), health.clone(), notify)?;
-        let job = match runtime::wait(receiver.recv())? {
+        let job = match gradmill_common::blocking::wait(receiver.recv())? {
             Some(Input::Event(Event::Notice(Notice::Started(job)))) => job,
             Some(Input::Event(Event::Notice(Notice::Ended(Err(error))))) => return Err(error),
             _ => return Err(Error::Closed),
@@ -147,7 +152,7 @@ struct Driver {
     session: Session,
     links: Links,
     /// With the start of each push and pull.
-    callers: HashMap<CallId, (Caller, Option<Instant>)>,
+    callers: HashMap<CallId, (Box<dyn Receiver>, Option<Instant>)>,
     calls_made: CallId,
     call_time: Times,
 }

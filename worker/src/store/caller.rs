@@ -15,10 +15,11 @@ use super::outputs::Outputs;
 use super::pending::Resolver;
 use super::routing::Routing;
 use crate::client::{Arrival, Output};
+use crate::driver::Receiver;
 
 /// The driver's and the engine's common handle on a call.
 #[derive(Clone)]
-pub(crate) struct Caller(Arc<Mutex<State>>);
+pub(super) struct Caller(Arc<Mutex<State>>);
 
 struct State {
     /// `None` until they are free.
@@ -56,12 +57,14 @@ impl Caller {
         std::mem::take(&mut state.early).into_iter().for_each(|arrival| state.deliver(arrival));
         state.resolve();
     }
+}
 
-    pub(crate) fn deliver(&self, arrival: Arrival) {
+impl Receiver for Caller {
+    fn deliver(&self, arrival: Arrival) {
         self.0.lock().deliver(arrival);
     }
 
-    pub(crate) fn finish(self, result: Result<Output>) {
+    fn finish(&self, result: Result<Output>) {
         let mut state = self.0.lock();
         state.result = Some(result);
         state.resolve();

@@ -7,12 +7,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::checkpoint::{Id, Name, NoteKind, damaged};
+use gradmill_checkpoint::order::{COMMITTER, Found, Order, Staged, garbled};
+use gradmill_checkpoint::{Id, Name, NoteKind, damaged};
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::checkpoint::{COMMITTER, Found, Order, Staged, garbled};
-use gradmill_common::protocol::data::{MAX_COMMAND_BYTES, Recipient};
-use gradmill_common::{Error, Result, invalid, runtime};
+use gradmill_common::{Error, Result, invalid};
+use gradmill_net::runtime;
+use gradmill_proto::data::{MAX_COMMAND_BYTES, Recipient};
 
 use super::{Keys, Worker};
 use crate::CallName;
@@ -73,7 +74,8 @@ impl Worker {
         self.load_and_warn(name, Some(keys.into_keys()))
     }
 
-    pub(crate) fn load_and_warn(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Vec<u8>> {
+    #[doc(hidden)]
+    pub fn load_and_warn(&self, name: &str, keys: Option<Vec<Key>>) -> Result<Vec<u8>> {
         let Loaded { extra, warning, .. } = self.load_with(name, keys, None)?;
         if let Some(warning) = warning {
             tracing::dispatcher::with_default(&self.driver.log, || tracing::warn!("{warning}"));

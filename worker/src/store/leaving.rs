@@ -58,7 +58,8 @@ impl Worker {
     }
 
     /// Whether `close` or `abort` has been called.
-    pub(crate) fn is_closed(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Relaxed)
     }
 

@@ -28,18 +28,18 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use gradmill_common::config::NodeConfig;
 use gradmill_common::engine::{Engine, Op, Var};
 use gradmill_common::key::{Key, Mode};
 use gradmill_common::node::Nodes;
-use gradmill_common::protocol::data::{KeyId, MAX_COMMAND_BYTES, Recipient};
 use gradmill_common::{Error, Result, invalid};
+use gradmill_net::NodeConfig;
+use gradmill_proto::data::{KeyId, MAX_COMMAND_BYTES, Recipient};
 use parking_lot::Mutex;
 
 use self::allreduce::Allreduces;
 pub use self::arguments::{Arrays, Ids, InitOptions, Keys};
 use self::backlog::Backlog;
-pub(crate) use self::caller::Caller;
+use self::caller::Caller;
 use self::catalog::Catalog;
 pub use self::catalog::KeyList;
 pub use self::checkpoints::{Loaded, Notes};
@@ -151,7 +151,8 @@ impl Worker {
     }
 
     /// For a store whose calls come from outside this process, which may make another at any time.
-    pub(crate) fn expect_calls(&self) -> Busy {
+    #[doc(hidden)]
+    pub fn expect_calls(&self) -> Busy {
         self.driver.threads.busy()
     }
 

@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::key::Key;
-use gradmill_common::protocol::data::KeyId;
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::{Result, invalid};
+use gradmill_proto::data::KeyId;
 
 use super::catalog::Catalog;
 use super::{Keys, Worker};
@@ -120,7 +120,8 @@ impl Worker {
     }
 
     /// Whether the job can lose a worker, and go on.
-    pub(crate) fn survives_workers(&self) -> bool {
+    #[doc(hidden)]
+    pub fn survives_workers(&self) -> bool {
         self.driver.job.on_worker_loss != OnWorkerLoss::Fail
     }
 

@@ -51,30 +51,26 @@ impl Routing {
             *end += 1;
         }
 
-        // Where the distinct ids of each partition start, and then the end.
-        let mut firsts = [0; PARTITIONS + 1];
-        let (mut starts, mut start) = (Vec::with_capacity(ids.len() + 1), 0);
-        for (partition, end) in ends.into_iter().enumerate() {
-            sorted[start..end].sort_unstable();
-            starts
-                .extend((start..end).filter(|&at| at == start || sorted[at].0 != sorted[at - 1].0));
-            (firsts[partition + 1], start) = (starts.len(), end);
+        let mut start = 0;
+        for end in ends {
+            sorted[std::mem::replace(&mut start, end)..end].sort_unstable();
         }
+        let mut starts = Vec::with_capacity(ids.len() + 1);
+        starts.extend((0..ids.len()).filter(|&at| at == 0 || sorted[at].0 != sorted[at - 1].0));
         starts.push(ids.len());
         let dtype = spec.layout.dtype();
         let row_bytes = spec.row_shape().iter().product::<usize>() * dtype.size();
         let count = spec.buckets(num_shards);
+        let first_of = |partition: usize| {
+            let before = partition.checked_sub(1).map_or(0, |last| ends[last]);
+            starts.partition_point(|&start| start < before)
+        };
         let bucket = |index| {
             let partitions = partitions_in(index, count);
-            firsts[partitions.start]..firsts[partitions.end]
+            first_of(partitions.start)..first_of(partitions.end)
         };
-        Self {
-            dtype,
-            row_bytes,
-            sorted,
-            starts,
-            buckets: is_table.then(|| (0..count).map(bucket).collect()),
-        }
+        let buckets = is_table.then(|| (0..count).map(bucket).collect());
+        Self { dtype, row_bytes, sorted, starts, buckets }
     }
 
     /// For some bytes of the distinct rows, which may start and end within a row: each part of

@@ -97,7 +97,8 @@ impl Worker {
         Ok(out)
     }
 
-    pub(crate) fn empty_rows(&self, key: &Key, count: usize) -> Result<NDArray> {
+    #[doc(hidden)]
+    pub fn empty_rows(&self, key: &Key, count: usize) -> Result<NDArray> {
         let spec = self.spec(key)?;
         NDArray::empty(&[&[count], spec.row_shape()].concat(), spec.layout.dtype())
     }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use gradmill_common::engine::{Engine, Op, Property, WaitGuard};
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::protocol::data::Update;
 use gradmill_common::storage::ForeignArrays;
 use gradmill_common::{Result, invalid};
+use gradmill_proto::data::Update;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backlog::Claim;
@@ -127,7 +127,8 @@ impl<'w> Transfer<'w> {
     }
 
     /// `pushpull` up to its wait. Once this has succeeded, the turn is used.
-    pub(crate) fn pushpull_to_wait_for<'a>(
+    #[doc(hidden)]
+    pub fn pushpull_to_wait_for<'a>(
         self,
         keys: impl Keys,
         values: impl Arrays<'a>,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gradmill_common::Error;
 use gradmill_common::key::KeySpec;
-use gradmill_common::protocol::data::{BucketId, Operation, Request};
+use gradmill_proto::data::{BucketId, Operation, Request};
 
 use super::Settled;
 use crate::client::ballots::BallotId;

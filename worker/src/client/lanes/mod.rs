@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use gradmill_common::Result;
 use gradmill_common::key::{KeySpec, Mode};
-use gradmill_common::protocol::control::Placement;
-use gradmill_common::protocol::data::{BucketId, KeyId, Operation, Turn, Update};
+use gradmill_proto::control::Placement;
+use gradmill_proto::data::{BucketId, KeyId, Operation, Turn, Update};
 
 pub(super) use self::lane::Trouble;
 use self::lane::{Lane, Queued};

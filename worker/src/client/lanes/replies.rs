@@ -4,7 +4,7 @@ use bytes::Bytes;
 use gradmill_common::Error;
 use gradmill_common::codec::Codec;
 use gradmill_common::key::Key;
-use gradmill_common::protocol::data::{BucketId, Operation, Outcome, RowVerb, Turn, Vote};
+use gradmill_proto::data::{BucketId, Operation, Outcome, RowVerb, Turn, Vote};
 
 use super::lane::Queued;
 use super::tensors::coded;

@@ -1,7 +1,7 @@
 //! Queues the pieces of a call on rows, each on the lane of its bucket.
 
 use gradmill_common::Error;
-use gradmill_common::protocol::data::{BucketId, Form, KeyId, Operation, Push, RowVerb};
+use gradmill_proto::data::{BucketId, Form, KeyId, Operation, Push, RowVerb};
 
 use super::lane::Queued;
 use super::{Lanes, Settled, Trouble};

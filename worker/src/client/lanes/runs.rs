@@ -1,7 +1,7 @@
 //! Joins the lanes of small keys that a call names together, and splits them when anything sets one of
 //! those keys apart. The servers do the same with their buckets, and need not agree.
 
-use gradmill_common::protocol::data::{BucketId, KeyId};
+use gradmill_proto::data::{BucketId, KeyId};
 
 use super::Lanes;
 use super::lane::{Lane, Queued};

@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_common::key::KeySpec;
-use gradmill_common::protocol::data::{Form, KeyId, Operation, Push, Update};
-use gradmill_common::protocol::magnitude::Magnitude;
+use gradmill_proto::data::{Form, KeyId, Operation, Push, Update};
+use gradmill_proto::magnitude::Magnitude;
 
 use super::Lanes;
 use super::lane::Queued;

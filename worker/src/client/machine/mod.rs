@@ -6,14 +6,15 @@ mod stages;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use gradmill_common::config::{NodeConfig, OnWorkerLoss};
 use gradmill_common::error::Failure;
-use gradmill_common::member::{self, Notice};
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Ask, Mark, Wait};
-use gradmill_common::protocol::data::{Attendance, KeyId, Reply};
-use gradmill_common::protocol::job::Job;
 use gradmill_common::{Error, Result};
+use gradmill_net::NodeConfig;
+use gradmill_net::member::{self, Notice};
+use gradmill_proto::control::{Ask, Mark, Wait};
+use gradmill_proto::data::{Attendance, KeyId, Reply};
+use gradmill_proto::job::Job;
 
 use self::stages::{Kind, Progress};
 use super::announcements::Announcements;

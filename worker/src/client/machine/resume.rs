@@ -6,11 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use gradmill_common::config::OnWorkerLoss;
 use gradmill_common::key::Mode;
-use gradmill_common::protocol::control::{Ask, Mark};
-use gradmill_common::protocol::data::{Attendance, KeyId, Turn};
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::{Error, Result, invalid};
+use gradmill_proto::control::{Ask, Mark};
+use gradmill_proto::data::{Attendance, KeyId, Turn};
 
 use super::{Client, NO_CALL};
 use crate::client::lanes::Lanes;

@@ -7,9 +7,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
-use gradmill_common::protocol::control::{Answer, Ask, Mark};
-use gradmill_common::protocol::data::{Attendance, KeyId, Recipient, Reply, Request};
 use gradmill_common::{Error, Result};
+use gradmill_proto::control::{Answer, Ask, Mark};
+use gradmill_proto::data::{Attendance, KeyId, Recipient, Reply, Request};
 
 use super::resume::Resumption;
 use super::{Client, NO_CALL};

@@ -13,8 +13,8 @@ use gradmill_common::codec::Compression;
 use gradmill_common::engine::Var;
 use gradmill_common::key::{Key, KeySpec, check_key_count};
 use gradmill_common::optim::Optimizer;
-use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result};
+use gradmill_proto::data::{KeyId, Update};
 
 use self::groups::OpenGroup;
 pub use self::key_list::KeyList;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::optim::{History, Optimizer, Schedule, StateKind};
-use gradmill_common::protocol::data::{KeyId, Update};
 use gradmill_common::{Error, Result, invalid};
+use gradmill_proto::data::{KeyId, Update};
 
 use super::{Catalog, Entry};
 

@@ -1,0 +1,168 @@
+//! Reads and writes the files of a folder, or of a prefix in S3.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::error::root_cause;
+use gradmill_common::{Error, Result};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt};
+use tokio_stream::StreamExt;
+
+use crate::{Location, Name, s3};
+
+/// How many files a server reads or writes at once.
+pub(crate) const PARALLEL_REQUESTS: usize = 4;
+
+/// An open [`Location`].
+#[derive(Debug, Clone)]
+pub struct Folder {
+    pub(crate) location: Location,
+    /// For the requests that move no data.
+    store: Arc<dyn ObjectStore>,
+    /// The same store, for reads and writes, which may take long on a slow link.
+    transfers: Arc<dyn ObjectStore>,
+}
+
+impl Folder {
+    /// Creates it if it is missing.
+    pub fn for_writing(location: &Location) -> Result<Self> {
+        if let Location::Local(path) = location {
+            std::fs::create_dir_all(path).map_err(|error| cannot("create", location, error))?;
+        }
+        Self::open(location)
+    }
+
+    /// A missing folder is [`Error::NoCheckpoint`].
+    pub fn open(location: &Location) -> Result<Self> {
+        let failed = |error| cannot("open", location, error);
+        let [store, transfers]: [Arc<dyn ObjectStore>; 2] = match location {
+            Location::Local(path) if path.try_exists().is_ok_and(|exists| !exists) => {
+                return Err(Error::NoCheckpoint(format!("there is no checkpoint in {location}")));
+            }
+            Location::Local(path) => {
+                let store = LocalFileSystem::new_with_prefix(path).map_err(failed)?;
+                let store = Arc::new(store.with_fsync(true));
+                [store.clone(), store]
+            }
+            Location::S3 { bucket, prefix } => {
+                let client = |patience| {
+                    let bucket = s3::client(bucket, patience).map_err(failed)?;
+                    Ok::<_, Error>(Arc::new(PrefixStore::new(bucket, prefix.clone())))
+                };
+                [client(s3::METADATA_PATIENCE)?, client(s3::TRANSFER_PATIENCE)?]
+            }
+        };
+        Ok(Self { location: location.clone(), store, transfers })
+    }
+
+    /// Whether it is a symbolic link, and so belongs to another folder.
+    pub(crate) fn is_link(&self, name: &Name) -> bool {
+        matches!(&self.location, Location::Local(root) if root.join(name.to_string()).is_symlink())
+    }
+
+    /// A file as users know it.
+    pub(crate) fn show(&self, file: &str) -> String {
+        format!("{}/{file}", self.location.to_string().trim_end_matches('/'))
+    }
+
+    /// Once this returns the file is on stable storage. Until then, it is the old one or none.
+    pub(crate) async fn write(&self, file: &str, bytes: Bytes) -> Result<()> {
+        let written = self.transfers.put(&self.path(file)?, bytes.into()).await;
+        written.map(drop).map_err(self.failed("write", file))
+    }
+
+    /// `None` if it is missing.
+    pub(crate) async fn read(&self, file: &str) -> Result<Option<Bytes>> {
+        let path = self.path(file)?;
+        let read = async { self.transfers.get(&path).await?.bytes().await };
+        if_found(read.await).map_err(self.failed("read", file))
+    }
+
+    /// `None` if it is missing.
+    pub(crate) async fn size(&self, file: &str) -> Result<Option<u64>> {
+        let size = self.store.head(&self.path(file)?).await.map(|meta| meta.size);
+        if_found(size).map_err(self.failed("read", file))
+    }
+
+    pub(crate) async fn read_ranges(
+        &self,
+        file: &str,
+        ranges: &[Range<u64>],
+    ) -> Result<Vec<Bytes>> {
+        // An empty range is an error to the store.
+        let filled = Vec::from_iter(ranges.iter().filter(|range| !range.is_empty()).cloned());
+        let read = self.transfers.get_ranges(&self.path(file)?, &filled).await;
+        let mut read = read.map_err(self.failed("read", file))?.into_iter();
+        let take = |range: &Range<u64>| (!range.is_empty()).then(|| read.next()).flatten();
+        Ok(ranges.iter().map(take).map(Option::unwrap_or_default).collect())
+    }
+
+    pub(crate) async fn subfolders(&self, folder: &str) -> Result<Vec<String>> {
+        // The store would fail on any stray file whose name it cannot take.
+        if let Location::Local(root) = &self.location {
+            let entries =
+                root.join(folder).read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
+            let entries = entries.map_err(|error| cannot("list", self.show(folder), error))?;
+            let folders = entries.into_iter().filter(|entry| entry.path().is_dir());
+            return Ok(folders.flat_map(|entry| entry.file_name().into_string()).collect());
+        }
+        let listed = self.store.list_with_delimiter(Some(&self.path(folder)?)).await;
+        let folders = listed.map_err(self.failed("list", folder))?.common_prefixes;
+        Ok(folders.iter().filter_map(Path::filename).map(String::from).collect())
+    }
+
+    /// A missing folder has none.
+    pub(crate) async fn files(&self, folder: &str) -> Result<Vec<String>> {
+        let listed = self.store.list_with_delimiter(Some(&self.path(folder)?)).await;
+        let files = listed.map_err(self.failed("list", folder))?.objects;
+        Ok(files.iter().filter_map(|file| file.location.filename()).map(String::from).collect())
+    }
+
+    pub(crate) async fn remove(&self, file: &str) -> Result<()> {
+        let removed = self.store.delete(&self.path(file)?).await;
+        if_found(removed).map(drop).map_err(self.failed("remove", file))
+    }
+
+    /// Removes a folder with all that is in it, and its parent if that is then empty.
+    pub(crate) async fn remove_all(&self, parent: &Name, folder: &str) -> Result<()> {
+        let both = format!("{parent}/{folder}");
+        // The store does not list the files that a killed writer has left half done.
+        if let Location::Local(root) = &self.location {
+            let removed = std::fs::remove_dir_all(root.join(&both));
+            let _has_other_files = std::fs::remove_dir(root.join(parent.to_string()));
+            return removed.map_err(|error| cannot("remove", self.show(&both), error));
+        }
+        let files = self.store.list(Some(&self.path(&both)?)).map(|file| Ok(file?.location));
+        let removed = self.store.delete_stream(Box::pin(files)).collect::<Result<Vec<_>, _>>();
+        removed.await.map(drop).map_err(self.failed("remove", &both))
+    }
+
+    /// It refuses `..`, which a manifest might hold.
+    fn path(&self, file: &str) -> Result<Path> {
+        Path::parse(file).map_err(|error| cannot("use", self.show(file), error))
+    }
+
+    fn failed(&self, verb: &str, file: &str) -> impl FnOnce(object_store::Error) -> Error {
+        move |error| cannot(verb, self.show(file), error)
+    }
+}
+
+pub(crate) fn cannot(
+    verb: &str,
+    file: impl fmt::Display,
+    error: impl std::error::Error + 'static,
+) -> Error {
+    Error::Checkpoint(format!("cannot {verb} {file}: {}", root_cause(&error)))
+}
+
+fn if_found<T>(result: object_store::Result<T>) -> object_store::Result<Option<T>> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}

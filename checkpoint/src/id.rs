@@ -1,0 +1,73 @@
+//! The random numbers that tell folders, runs, jobs and saves apart.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// It is written as 16 hexadecimal digits, because many programs would round it as a JSON number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id(pub u64);
+
+/// Names the subfolder that holds the files of one `save`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct DraftId {
+    /// Format 1 does not record it.
+    pub(crate) author: Option<Author>,
+    pub(crate) save: Id,
+}
+
+/// The job that makes a `save`, and the run that this job is part of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Author {
+    pub(crate) run: Id,
+    pub(crate) job: Id,
+}
+
+impl DraftId {
+    /// Returns `None` for a subfolder that gradmill has not made.
+    pub(crate) fn of_subfolder(subfolder: &str) -> Option<Self> {
+        let ids = subfolder.strip_prefix("data-")?.split('-').map(|id| id.parse().ok());
+        let draft = match ids.collect::<Option<Vec<Id>>>()?[..] {
+            [save] => Self { author: None, save },
+            [run, job, save] => Self { author: Some(Author { run, job }), save },
+            _ => return None,
+        };
+        (draft.to_string() == subfolder).then_some(draft)
+    }
+}
+
+impl fmt::Display for DraftId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.author {
+            Some(Author { run, job }) => write!(f, "data-{run}-{job}-{}", self.save),
+            None => write!(f, "data-{}", self.save),
+        }
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for Id {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        u64::from_str_radix(text, 16).map(Self)
+    }
+}
+
+impl Serialize for Id {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,35 @@
+//! Checkpoints as they lie in a folder or in S3. docs/checkpoints.md describes the format.
+//!
+//! Every later version must read what this one writes, so the types that are serialised here may
+//! gain fields only together with a new format.
+
+mod committed;
+mod draft;
+mod folder;
+mod id;
+mod listing;
+mod location;
+mod manifest;
+mod name;
+pub mod order;
+mod parts;
+mod run;
+mod s3;
+
+use gradmill_common::Error;
+
+pub use self::committed::Checkpoint;
+pub use self::draft::Draft;
+pub use self::folder::Folder;
+pub use self::id::{Author, Id};
+pub use self::listing::Listing;
+pub use self::location::Location;
+pub use self::manifest::{Contents, Manifest, NoteKind, SavedKey};
+pub use self::name::Name;
+pub use self::parts::{Part, in_safetensors};
+pub use self::run::Run;
+
+/// The error for a file that is not as it was written.
+pub fn damaged(file: &str, problem: impl std::fmt::Display) -> Error {
+    Error::Checkpoint(format!("{file} is damaged: {problem}"))
+}

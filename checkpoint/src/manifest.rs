@@ -1,0 +1,199 @@
+//! The file that lists all others, and whose arrival commits a checkpoint.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::key::{Key, KeySpec, Mode, Reduce, SLICE_BYTES};
+use gradmill_common::table::{PARTITIONS, TableSpec};
+use gradmill_common::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::id::{Author, DraftId, Id};
+use crate::{Name, damaged};
+
+/// The version that is written. A later one must go on reading all earlier ones.
+const FORMAT: u64 = 2;
+
+const PARTITION_HASH: &str = "splitmix64";
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    format: u64,
+    /// Of the text of `checkpoint`.
+    crc32: u32,
+    #[serde(borrow)]
+    checkpoint: &'a RawValue,
+}
+
+/// What a checkpoint holds.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Orders the checkpoints of a folder, whatever the clocks say.
+    pub sequence: u64,
+    /// Since the start of 1970, in UTC.
+    pub saved_at_seconds: u64,
+    /// Each `save` draws its own.
+    pub(crate) id: Id,
+    /// Format 1 does not record it.
+    pub(crate) origin: Option<Origin>,
+    pub(crate) slice_bytes: usize,
+    pub(crate) partitions: usize,
+    pub(crate) partition_hash: String,
+    /// Those of all servers.
+    pub contents: Contents,
+}
+
+/// Where a checkpoint was saved, and by whom.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub(crate) folder: Id,
+    pub(crate) name: Name,
+    #[serde(flatten)]
+    pub(crate) author: Author,
+    /// Those of the author's [`Run`](crate::Run).
+    pub(crate) ancestors: BTreeMap<Id, u64>,
+}
+
+/// What some servers have written.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Contents {
+    /// In order, each once.
+    pub keys: Vec<SavedKey>,
+    pub(crate) files: Vec<FileRecord>,
+    /// For each kind and rank, its pieces in order.
+    pub(crate) notes: BTreeMap<NoteKind, BTreeMap<u32, Vec<FileRecord>>>,
+}
+
+/// What a worker keeps in a checkpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NoteKind {
+    /// JSON pairs of each key and the round that its schedule sees next.
+    Rounds,
+    /// The user's own bytes.
+    Extra,
+    /// Those of a framework's wrapper, from the lowest rank only.
+    Attachment,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct FileRecord {
+    pub(crate) name: String,
+    pub(crate) bytes: u64,
+    /// How much of its start `crc32` covers. A safetensors header has the checksums of the rest.
+    pub(crate) checked_bytes: u64,
+    pub(crate) crc32: u32,
+}
+
+/// What must be the same for a key to be loaded. Mode and reduction need not be.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct SavedKey {
+    pub key: Key,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub table: Option<TableSpec>,
+}
+
+impl SavedKey {
+    /// That of a key of a job.
+    pub fn of(KeySpec { key, layout, table, .. }: &KeySpec) -> Self {
+        Self {
+            key: key.clone(),
+            dtype: layout.dtype(),
+            shape: layout.shape().into(),
+            table: *table,
+        }
+    }
+
+    /// Fails if no such key could exist.
+    pub fn spec(&self) -> Result<KeySpec> {
+        let layout = Layout::new(&self.shape, self.dtype)?;
+        let spec = KeySpec::new(self.key.clone(), layout, self.table, Mode::Sync, Reduce::Sum);
+        spec.check(1).map(|()| spec)
+    }
+}
+
+impl fmt::Display for SavedKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.table.iter().try_for_each(|table| write!(f, "{table} of rows of "))?;
+        write!(f, "{} of shape {:?}", self.dtype, self.shape)
+    }
+}
+
+impl Contents {
+    /// The record of a key, if it is there.
+    pub fn key(&self, key: &Key) -> Option<&SavedKey> {
+        self.keys.binary_search_by(|each| each.key.cmp(key)).ok().map(|index| &self.keys[index])
+    }
+
+    /// The size of all its files.
+    pub fn bytes(&self) -> u64 {
+        self.records().fold(0, |total, file| total.saturating_add(file.bytes))
+    }
+
+    pub(crate) fn records(&self) -> impl Iterator<Item = &FileRecord> {
+        self.files.iter().chain(self.notes.values().flat_map(BTreeMap::values).flatten())
+    }
+
+    pub(crate) fn merge(&mut self, other: Self) {
+        self.keys.extend(other.keys);
+        self.keys.sort_by(|a, b| a.key.cmp(&b.key));
+        self.keys.dedup();
+        self.files.extend(other.files);
+        self.notes.extend(other.notes);
+    }
+}
+
+impl Manifest {
+    pub(crate) fn new(sequence: u64, id: Id, origin: Origin, contents: Contents) -> Self {
+        Self {
+            sequence,
+            saved_at_seconds: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            id,
+            origin: Some(origin),
+            slice_bytes: SLICE_BYTES,
+            partitions: PARTITIONS,
+            partition_hash: PARTITION_HASH.into(),
+            contents,
+        }
+    }
+
+    /// The subfolder that holds its files.
+    pub(crate) fn draft(&self) -> DraftId {
+        DraftId { author: self.origin.as_ref().map(|origin| origin.author), save: self.id }
+    }
+
+    pub(crate) fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        let checkpoint = &*serde_json::value::to_raw_value(self)?;
+        let crc32 = crc32fast::hash(checkpoint.get().as_bytes());
+        serde_json::to_vec(&Envelope { format: FORMAT, crc32, checkpoint })
+    }
+
+    pub(crate) fn decode(file: &str, bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u64,
+        }
+        let unreadable = |error| damaged(file, error);
+        let Version { format } = serde_json::from_slice(bytes).map_err(unreadable)?;
+        if !(1..=FORMAT).contains(&format) {
+            return Err(Error::Checkpoint(format!(
+                "{file} has format {format}, but this gradmill reads formats 1 to {FORMAT}; upgrade it"
+            )));
+        }
+        let Envelope { crc32, checkpoint, .. } =
+            serde_json::from_slice(bytes).map_err(unreadable)?;
+        if crc32 != crc32fast::hash(checkpoint.get().as_bytes()) {
+            return Err(damaged(file, "its checksum is wrong"));
+        }
+        let manifest: Self = serde_json::from_str(checkpoint.get()).map_err(unreadable)?;
+        let cuts = (manifest.slice_bytes, manifest.partitions, &*manifest.partition_hash);
+        if cuts != (SLICE_BYTES, PARTITIONS, PARTITION_HASH) {
+            return Err(damaged(file, "its slices or partitions are not those of its format"));
+        }
+        Ok(manifest)
+    }
+}

@@ -1,0 +1,103 @@
+//! What workers order of the servers in `save` and `load`, as the body of a command.
+#![allow(missing_docs, reason = "the comment of each order explains its fields")]
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use gradmill_common::key::KeyId;
+use gradmill_common::optim::StateKind;
+use gradmill_common::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{Author, Id, Name, NoteKind};
+
+/// The shard that keeps the workers' notes, and commits.
+pub const COMMITTER: u32 = 0;
+
+/// The committer gets all that is not said to be for every shard.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// First of all: the committer is to keep this draft in place of any other. The reply is the
+    /// `Option<Author>` for `Begin`. It is `None` if this claim `yields`, and another save is under
+    /// way that began in this `epoch` or later.
+    Claim {
+        name: Name,
+        draft: Id,
+        epoch: u64,
+        yields: bool,
+    },
+    /// For every shard. A backup that takes over has missed both, and refuses the rest.
+    Begin {
+        name: Name,
+        author: Author,
+        draft: Id,
+    },
+    /// Write the payload as the next piece of the sender's note.
+    WriteNote {
+        draft: Id,
+        kind: NoteKind,
+    },
+    /// For every shard: write its slices.
+    Write {
+        draft: Id,
+    },
+    Commit {
+        draft: Id,
+    },
+    Discard {
+        draft: Id,
+    },
+    /// For every shard: read and check its slices of these keys, or of all, and change nothing. The
+    /// reply is [`Staged`].
+    Stage {
+        name: Name,
+        keys: Option<Vec<KeyId>>,
+    },
+    /// Find a checkpoint, only for the sender to read its notes. The reply is [`Staged`].
+    Consult {
+        name: Name,
+    },
+    /// Reply with a piece of the sender's note in what is staged, or else in what it has consulted.
+    ReadNote {
+        kind: NoteKind,
+        piece: usize,
+        is_staged: bool,
+    },
+    /// For every shard: put what is staged in place.
+    Install,
+    /// For every shard: drop it.
+    Unstage,
+}
+
+/// What a shard has found, or why there is no checkpoint of that name.
+pub type Staged = Result<Found, String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub id: Id,
+    /// The optimizer state that was read for the keys whose first slice is in this shard. Keys
+    /// with consecutive ids and the same kind of state share an entry.
+    pub states: Vec<(Range<KeyId>, Option<StateKind>)>,
+}
+
+impl Found {
+    /// Keeps the reply within the limit of a command. The list only serves a warning.
+    pub const MAX_STATES: usize = 10_000;
+}
+
+impl Order {
+    /// A line of JSON, and then the payload.
+    pub fn encode(&self, payload: &[u8]) -> Result<Bytes> {
+        Ok([&serde_json::to_vec(self).map_err(garbled)?, &b"\n"[..], payload].concat().into())
+    }
+
+    /// Undoes [`encode`](Self::encode).
+    pub fn decode(body: &Bytes) -> Result<(Self, Bytes)> {
+        let line = body.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
+        Ok((serde_json::from_slice(line).map_err(garbled)?, body.slice(line.len()..)))
+    }
+}
+
+pub fn garbled(error: serde_json::Error) -> Error {
+    Error::Protocol(format!("a message about a checkpoint is garbled: {error}"))
+}

@@ -1,0 +1,56 @@
+//! The network layer: gRPC streams that carry the messages of `gradmill_proto`, and a node's settings and
+//! its session with the scheduler. This crate is internal: depend on `gradmill` instead.
+//!
+//! It delivers in order while a connection lasts, and makes a new one when it breaks. Resending,
+//! and counting a message only once, is the state machines' business, as only they know what has
+//! taken effect.
+
+mod accept;
+mod access;
+mod address;
+pub mod config;
+mod exchange;
+pub mod exposition;
+mod framing;
+mod gather;
+mod link;
+mod listen;
+pub mod log;
+pub mod member;
+mod migration;
+mod node_config;
+mod outbox;
+mod parcel;
+mod places;
+mod reach;
+mod rope;
+pub mod runtime;
+mod serve;
+pub mod shared;
+mod socket;
+mod tls;
+mod token;
+mod web;
+
+pub use self::access::Access;
+pub use self::address::Address;
+pub use self::exchange::ExchangeEvent;
+pub use self::framing::{Inbound, MAX_CONTROL_BYTES, MAX_DATA_BYTES, Outbound, outbound, stowing};
+pub use self::link::{Dialer, LinkEvent, Outage};
+pub use self::listen::{Listener, address_towards};
+pub use self::migration::{Migration, Thread};
+pub use self::node_config::{GatewayConfig, NodeConfig};
+pub use self::outbox::Outbox;
+pub use self::parcel::{Fragments, Parcel};
+pub use self::places::raise_descriptor_limit;
+pub use self::reach::Reach;
+pub use self::serve::Serving;
+pub use self::tls::Tls;
+pub use self::token::Token;
+pub use self::web::Resource;
+
+/// Large enough that a slice always travels in one HTTP/2 frame, and so arrives in one buffer.
+const MAX_FRAME_BYTES: u32 = 2 << 20;
+
+/// Large enough never to be the limit: receipts and TCP do the flow control.
+const HTTP2_WINDOW_BYTES: u32 = 64 << 20;

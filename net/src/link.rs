@@ -1,0 +1,268 @@
+//! A stream to a peer that is made again, with back-off, whenever it breaks.
+
+use std::error::Error;
+use std::io;
+use std::time::Duration;
+
+use gradmill_common::error::root_cause;
+use gradmill_proto::cluster::scheduler_client::SchedulerClient;
+use gradmill_proto::cluster::{self as pb};
+use gradmill_proto::job::Job;
+use gradmill_proto::status::{JobStatus, Verdict};
+use http::header::{CONTENT_TYPE, TE};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri};
+use hyper::client::conn::http2::{self, SendRequest};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use prost::Message;
+use tokio_stream::Stream;
+use tonic::body::Body;
+use tonic::metadata::{GRPC_CONTENT_TYPE, MetadataMap};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+use tower::ServiceExt;
+
+use crate::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
+use crate::tls::Connection;
+use crate::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, NodeConfig, Tls, Token, socket};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(2);
+
+/// Well within the time that a node has to reconnect.
+const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
+
+/// A node to dial.
+#[derive(Debug, Clone)]
+pub struct Dialer {
+    /// As `host:port`.
+    pub address: String,
+    /// The job's token, if it has one.
+    pub token: Option<Token>,
+    /// Whether and how the connection is encrypted.
+    pub tls: Tls,
+    /// How long a dial or a ping may go unanswered before the connection counts as broken.
+    pub patience: Duration,
+}
+
+/// What happens on a link. `H` is the handle for sending, and `R` a received message.
+#[derive(Debug)]
+pub enum LinkEvent<H, R> {
+    /// A new connection is made. The peer has not yet answered on it.
+    Opened(H),
+    /// The peer sent this.
+    Received(R),
+    /// The connection broke, or could not be made.
+    Closed(Outage),
+}
+
+/// Why there is no connection.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Outage {
+    /// The host is there, but nothing listens on the port.
+    #[error("connection refused")]
+    Refused,
+    /// The peer does not accept our token or certificate.
+    #[error("{0}")]
+    Denied(String),
+    /// We do not accept the peer's certificate.
+    #[error(
+        "its certificate is not accepted here ({0}); see GRADMILL_TLS_CA and GRADMILL_TLS_NAME"
+    )]
+    Untrusted(String),
+    /// The peer takes no more connections, or no message of that size.
+    #[error("{0}")]
+    OverLimit(String),
+    /// The server is up, but it and we have not had the same news from the scheduler yet.
+    #[error("{0}")]
+    NotServing(String),
+    /// Anything else, which may pass.
+    #[error("{0}")]
+    Broken(String),
+}
+
+impl Outage {
+    fn of(error: impl Error + 'static) -> Self {
+        Self::from_cause(&error)
+    }
+
+    fn from_cause(error: &(dyn Error + 'static)) -> Self {
+        let cause = root_cause(error);
+        match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
+            Some(io::ErrorKind::ConnectionRefused) => Self::Refused,
+            _ => Self::Broken(cause.to_string()),
+        }
+    }
+}
+
+impl From<tonic::transport::Error> for Outage {
+    fn from(error: tonic::transport::Error) -> Self {
+        Self::from_cause(&error)
+    }
+}
+
+impl From<hyper::Error> for Outage {
+    fn from(error: hyper::Error) -> Self {
+        Self::of(error)
+    }
+}
+
+impl From<Status> for Outage {
+    fn from(status: Status) -> Self {
+        match (status.code(), status.source()) {
+            (Code::Unauthenticated, _) => Self::Denied(status.message().into()),
+            (Code::ResourceExhausted, None) => Self::OverLimit(status.message().into()),
+            (Code::Aborted, _) => Self::NotServing(status.message().into()),
+            (_, Some(cause)) => Self::from_cause(cause),
+            (code, None) if status.message().is_empty() => Self::Broken(code.description().into()),
+            (_, None) => Self::Broken(status.message().into()),
+        }
+    }
+}
+
+impl Dialer {
+    /// Keeps a call of the streaming method at `path` open until the future is dropped.
+    ///
+    /// For each connection, `open` makes a handle for sending, the messages that it feeds, and
+    /// what checks each received message. Those have at most `limit` bytes.
+    pub async fn maintain<H, S, D, M, R>(
+        self,
+        path: &'static str,
+        limit: usize,
+        open: impl Fn() -> (H, S, D),
+        report: impl Fn(LinkEvent<H, R>),
+    ) where
+        S: Stream<Item: Message> + Send + 'static,
+        D: FnMut(M) -> Result<R, Status>,
+        M: Message + Default,
+    {
+        let mut backoff = Duration::ZERO;
+        loop {
+            let attempt = async {
+                let mut connection = self.connect().await?;
+                let (handle, messages, mut decode) = open();
+                report(LinkEvent::Opened(handle));
+                let response = connection.send_request(self.request(path, messages)?).await?;
+                check_status(response.headers())?;
+                let mut inbound = Inbound::new(Body::new(response.into_body()), limit);
+                while let Some(message) = inbound.next().await? {
+                    report(LinkEvent::Received(decode(message)?));
+                    backoff = Duration::ZERO;
+                }
+                Ok(())
+            };
+            let outage =
+                attempt.await.err().unwrap_or(Outage::Broken("it closed the stream".into()));
+            tracing::debug!("no connection to {}: {outage}", self.address);
+            report(LinkEvent::Closed(outage));
+            tokio::time::sleep(backoff).await;
+            backoff = (2 * backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+        }
+    }
+
+    /// The scheduler of a job.
+    pub fn scheduler(config: &NodeConfig) -> Self {
+        // A dead connection must be replaced before the scheduler gives its node up.
+        let patience = config.heartbeats.timeout / 3;
+        Self::of_job(config, config.scheduler.to_string(), patience)
+    }
+
+    /// A server of a job.
+    pub fn server(config: &NodeConfig, job: &Job, address: String) -> Self {
+        Self::of_job(config, address, job.heartbeats.timeout)
+    }
+
+    fn of_job(NodeConfig { access, .. }: &NodeConfig, address: String, patience: Duration) -> Self {
+        Self { address, token: access.token.clone(), tls: access.tls.clone(), patience }
+    }
+
+    /// Asks a scheduler for the state of its job.
+    pub async fn status(&self) -> Result<JobStatus, Outage> {
+        let (mut client, request) = self.unary().await?;
+        Ok(client.status(request).await?.into_inner().try_into()?)
+    }
+
+    /// Waits for a scheduler's job to end.
+    pub async fn verdict(&self) -> Result<Verdict, Outage> {
+        let (mut client, request) = self.unary().await?;
+        Ok(client.await_verdict(request).await?.into_inner().try_into()?)
+    }
+
+    /// Asks the standard health service.
+    pub async fn is_serving(&self) -> Result<bool, Outage> {
+        let answer =
+            HealthClient::new(self.dial().await?).check(HealthCheckRequest::default()).await?;
+        Ok(answer.into_inner().status() == ServingStatus::Serving)
+    }
+
+    async fn unary(&self) -> Result<(SchedulerClient<Channel>, tonic::Request<pb::Empty>), Outage> {
+        let client =
+            SchedulerClient::new(self.dial().await?).max_decoding_message_size(MAX_CONTROL_BYTES);
+        let metadata = MetadataMap::from_headers(self.credentials());
+        Ok((client, tonic::Request::from_parts(metadata, Default::default(), pb::Empty {})))
+    }
+
+    /// For a call of tonic's own.
+    async fn dial(&self) -> Result<Channel, Outage> {
+        let endpoint = Endpoint::from_shared(format!("http://{}", self.address))?
+            .http2_keep_alive_interval(self.patience / 2)
+            .keep_alive_timeout(self.patience);
+        // Made here, as tonic would hide why it failed.
+        let mut made = Some(self.open().await?);
+        let once = tower::service_fn(move |_| {
+            std::future::ready(made.take().ok_or("the connection broke"))
+        });
+        Ok(endpoint.connect_with_connector(once).await?)
+    }
+
+    async fn open(&self) -> Result<TokioIo<Box<dyn Connection>>, Outage> {
+        // It tries a name's IPv6 and IPv4 addresses side by side.
+        let (mut connector, uri) = (HttpConnector::new(), self.uri("/")?);
+        connector.set_connect_timeout(Some(self.patience));
+        let stream = connector.oneshot(uri.clone()).await.map_err(Outage::of)?.into_inner();
+        socket::tune(&stream);
+        let secured = self.tls.connect(uri.host().unwrap_or_default(), stream);
+        Ok(TokioIo::new(tokio::time::timeout(self.patience, secured).await.map_err(Outage::of)??))
+    }
+
+    /// For a stream. tonic's channel would take no body but one of plain buffers.
+    async fn connect(&self) -> Result<SendRequest<Outbound>, Outage> {
+        let stream = self.open().await?;
+        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(self.patience / 2)
+            .keep_alive_timeout(self.patience)
+            .max_frame_size(MAX_FRAME_BYTES)
+            .initial_stream_window_size(HTTP2_WINDOW_BYTES)
+            .initial_connection_window_size(HTTP2_WINDOW_BYTES)
+            .handshake(stream)
+            .await?;
+        tokio::spawn(connection);
+        Ok(sender)
+    }
+
+    fn uri(&self, path: &str) -> Result<Uri, Outage> {
+        Uri::try_from(format!("http://{}{path}", self.address)).map_err(Outage::of)
+    }
+
+    fn credentials(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        self.token.iter().for_each(|token| token.add_to(&mut headers));
+        headers
+    }
+
+    fn request<S>(&self, path: &'static str, messages: S) -> Result<Request<Outbound>, Outage>
+    where
+        S: Stream<Item: Message> + Send + 'static,
+    {
+        let mut request = Request::new(outbound(messages, std::future::ready(None)));
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = self.uri(path)?;
+        *request.headers_mut() = self.credentials();
+        request.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+        request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+        Ok(request)
+    }
+}

@@ -1,0 +1,13 @@
+//! A server's or worker's session with the scheduler.
+
+mod health;
+mod machine;
+mod monitor;
+mod running;
+mod session;
+
+pub use self::health::Health;
+pub use self::machine::{Action, Event, Member, Notice};
+pub use self::monitor::{Monitor, resident_bytes};
+pub use self::running::Running;
+pub use self::session::Session;

@@ -1,0 +1,182 @@
+//! What the network layer knows of requests and replies: their sizes, streams and fragments.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_common::device::Context;
+use gradmill_common::key::{MAX_NAME_BYTES, SLICE_BYTES};
+use gradmill_proto::data::{BucketId, Fragment, Operation, Push, Reply, Request};
+use gradmill_proto::log::EntryKind;
+
+use crate::outbox::BATCH_BYTES;
+
+/// A larger payload is cut. With a full batch before it, this still fits a slot of shared memory.
+const FRAGMENT_BYTES: usize = SLICE_BYTES + SLICE_BYTES / 8;
+
+/// A smaller parcel gains less from another stream than it loses on the way to that one's thread.
+const SPREAD_BYTES: usize = 16 << 10;
+
+/// A request or a reply.
+pub trait Parcel: Sized + Send + 'static {
+    /// Larger goes first.
+    fn priority(&self) -> i32;
+    /// The size of whatever in it can be large.
+    fn payload_bytes(&self) -> usize;
+    /// The part of that which needs credit, and which a receipt counts.
+    fn credit_bytes(&self) -> u64;
+    /// The bucket that it is about, if any, and its ticket.
+    fn subject(&self) -> Option<(BucketId, u64)>;
+    /// The payload, if it is of a kind that has no limit.
+    fn payload_mut(&mut self) -> Option<&mut Bytes>;
+    /// The parcel that carries `fragment`.
+    fn from_fragment(fragment: Fragment) -> Self;
+    /// Undoes [`from_fragment`](Self::from_fragment), and gives any other parcel back.
+    fn into_fragment(self) -> Result<Fragment, Self>;
+
+    /// Which of so many streams it takes. No two parcels need to keep their order.
+    fn stream(&self, streams: usize) -> usize {
+        let large = self.subject().filter(|_| streams > 1 && self.payload_bytes() >= SPREAD_BYTES);
+        // A shard has every Nth slice of a key, so the plain index would always pick one stream.
+        let spread = |BucketId { key, index }| {
+            gradmill_common::table::mix(u64::from(key) << 32 | u64::from(index))
+        };
+        large.map_or(0, |(bucket, _)| spread(bucket) as usize % streams)
+    }
+
+    /// Takes the start off a payload that does not fit a message.
+    fn split_off_fragment(&mut self) -> Option<Self> {
+        let (bucket, ticket) = self.subject()?;
+        let payload = self.payload_mut().filter(|payload| payload.len() > FRAGMENT_BYTES)?;
+        Some(Self::from_fragment(Fragment {
+            bucket,
+            ticket,
+            bytes: payload.split_to(FRAGMENT_BYTES),
+        }))
+    }
+}
+
+/// The fragments that have come on one stream, ahead of their parcels.
+#[derive(Debug, Default)]
+pub struct Fragments(BTreeMap<(BucketId, u64), Vec<Bytes>>);
+
+impl Fragments {
+    /// Keeps the fragments of a message, and returns its other parcels with their whole payloads.
+    pub fn assemble<P: Parcel>(&mut self, parcels: Vec<P>) -> Result<Vec<P>> {
+        let mut whole = Vec::with_capacity(parcels.len());
+        for parcel in parcels {
+            match parcel.into_fragment() {
+                Ok(Fragment { bucket, ticket, bytes }) => {
+                    self.0.entry((bucket, ticket)).or_default().push(bytes)
+                }
+                Err(mut parcel) => {
+                    let earlier = parcel.subject().and_then(|subject| self.0.remove(&subject));
+                    if let (Some(mut pieces), Some(payload)) = (earlier, parcel.payload_mut()) {
+                        pieces.push(std::mem::take(payload));
+                        *payload = join(&pieces)?;
+                    }
+                    whole.push(parcel);
+                }
+            }
+        }
+        Ok(whole)
+    }
+}
+
+fn join(pieces: &[Bytes]) -> Result<Bytes> {
+    let mut block = Context::Cpu.storage()?.alloc(pieces.iter().map(Bytes::len).sum())?;
+    let (joined, mut start) = (block.bytes_mut()?, 0);
+    for piece in pieces {
+        joined[start..][..piece.len()].copy_from_slice(piece);
+        start += piece.len();
+    }
+    Arc::new(block).lend()
+}
+
+impl Parcel for Request {
+    fn priority(&self) -> i32 {
+        if let Self::Bucket { priority, .. } = self { *priority } else { i32::MAX }
+    }
+
+    fn payload_bytes(&self) -> usize {
+        match self {
+            Self::Bucket { op: Operation::Init { value, .. }, .. } => value.len() + MAX_NAME_BYTES,
+            Self::Command { body, .. } => body.len(),
+            // Its name and its workers' counts.
+            Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Create { .. }) => {
+                BATCH_BYTES + entry.payload.values.len()
+            }
+            _ => self.credit_bytes() as usize,
+        }
+    }
+
+    fn credit_bytes(&self) -> u64 {
+        match self {
+            Self::Bucket { op: Operation::Init { value: bytes, .. }, .. }
+            | Self::Bucket { op: Operation::Rows { payload: bytes, .. }, .. }
+            | Self::Bucket { op: Operation::Push(Push { gradient: Some(bytes), .. }), .. }
+            | Self::Fragment(Fragment { bytes, .. }) => bytes.len() as u64,
+            Self::Log { entry, .. } => {
+                (entry.payload.places.len() + entry.payload.values.len()) as u64
+            }
+            _ => 0,
+        }
+    }
+
+    fn subject(&self) -> Option<(BucketId, u64)> {
+        if let Self::Bucket { bucket, ticket, .. } = self { Some((*bucket, *ticket)) } else { None }
+    }
+
+    fn payload_mut(&mut self) -> Option<&mut Bytes> {
+        match self {
+            Self::Bucket { op: Operation::Rows { payload, .. }, .. } => Some(payload),
+            Self::Bucket { op: Operation::Push(push), .. } => push.gradient.as_mut(),
+            _ => None,
+        }
+    }
+
+    fn from_fragment(fragment: Fragment) -> Self {
+        Self::Fragment(fragment)
+    }
+
+    fn into_fragment(self) -> Result<Fragment, Self> {
+        if let Self::Fragment(fragment) = self { Ok(fragment) } else { Err(self) }
+    }
+}
+
+impl Parcel for Reply {
+    fn priority(&self) -> i32 {
+        if let Self::Bucket { priority, .. } = self { *priority } else { i32::MAX }
+    }
+
+    fn payload_bytes(&self) -> usize {
+        match self {
+            Self::Bucket { value: Some(bytes), .. }
+            | Self::Command { result: Ok(bytes), .. }
+            | Self::Fragment(Fragment { bytes, .. }) => bytes.len(),
+            _ => 0,
+        }
+    }
+
+    /// A worker has asked for every reply, and has a place ready for it.
+    fn credit_bytes(&self) -> u64 {
+        0
+    }
+
+    fn subject(&self) -> Option<(BucketId, u64)> {
+        if let Self::Bucket { bucket, ticket, .. } = self { Some((*bucket, *ticket)) } else { None }
+    }
+
+    fn payload_mut(&mut self) -> Option<&mut Bytes> {
+        if let Self::Bucket { value, .. } = self { value.as_mut() } else { None }
+    }
+
+    fn from_fragment(fragment: Fragment) -> Self {
+        Self::Fragment(fragment)
+    }
+
+    fn into_fragment(self) -> Result<Fragment, Self> {
+        if let Self::Fragment(fragment) = self { Ok(fragment) } else { Err(self) }
+    }
+}

@@ -1,0 +1,279 @@
+//! The session of `scheduler.proto`.
+
+use std::time::Duration;
+
+use tonic::Status;
+
+use crate::Credential;
+use crate::cluster::{self as pb, answer, ask, to_node, to_scheduler, view};
+use crate::control::*;
+use crate::job::wire::{decode_policy, encode_policy};
+use crate::wire::types::{decode_role, decode_spec, encode_role, encode_spec};
+use crate::wire::{Result, decode, decode_all, encode_all, malformed, micros, required};
+
+/// A message of the node that has `credential`.
+pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::ToScheduler {
+    use to_scheduler::Kind;
+    let kind = match message {
+        ToScheduler::Hello(hello) => Kind::Hello(pb::Hello {
+            version: pb::VERSION,
+            role: encode_role(hello.role),
+            reader: hello.is_reader,
+            job_name: hello.job_name,
+            rank: hello.rank,
+            preferred_rank: hello.preferred_rank,
+            credential: credential.0,
+            memory: hello.memory.map(|memory| (*memory).into()),
+            replicas: hello.replicas,
+            on_worker_loss: hello.on_worker_loss.map(encode_policy),
+            num_workers: hello.num_workers,
+            num_servers: hello.num_servers,
+            address: hello.address,
+            threads: hello.threads,
+            cores: hello.cores,
+            process: hello.process,
+        }),
+        ToScheduler::Heartbeat(Activity { progress, waits, call, blocked_on, parked }) => {
+            let (waits, parked) = (encode_all(waits), parked.into_iter().collect());
+            Kind::Heartbeat(pb::Heartbeat { progress, waits, call, blocked_on, parked })
+        }
+        ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
+        ToScheduler::Figures(figures) => {
+            Kind::Figures(serde_json::to_vec(&figures).unwrap_or_default().into())
+        }
+        ToScheduler::Bye => Kind::Bye(pb::Empty {}),
+        ToScheduler::Recall(records) => {
+            Kind::Recall(pb::KeyRecords { records: encode_all(records) })
+        }
+    };
+    pb::ToScheduler { kind: Some(kind) }
+}
+
+impl TryFrom<pb::ToScheduler> for ToScheduler {
+    type Error = Status;
+
+    fn try_from(message: pb::ToScheduler) -> Result<Self> {
+        use to_scheduler::Kind;
+        Ok(match required(message.kind, "kind")? {
+            Kind::Hello(pb::Hello { version, .. }) if version != pb::VERSION => {
+                return Err(Status::failed_precondition(format!(
+                    "it speaks protocol {version}, and the scheduler {}; run one release of gradmill \
+                     on all nodes",
+                    pb::VERSION
+                )));
+            }
+            Kind::Hello(hello) => Self::Hello(Hello {
+                role: decode_role(hello.role)?,
+                is_reader: hello.reader,
+                job_name: hello.job_name,
+                rank: hello.rank,
+                preferred_rank: hello.preferred_rank,
+                incarnation: Credential(hello.credential).incarnation(),
+                memory: hello.memory.map(Memory::try_from).transpose()?.map(Box::new),
+                replicas: hello.replicas,
+                on_worker_loss: hello.on_worker_loss.map(decode_policy).transpose()?,
+                num_workers: hello.num_workers,
+                num_servers: hello.num_servers,
+                address: hello.address,
+                threads: hello.threads,
+                cores: hello.cores,
+                process: hello.process,
+            }),
+            Kind::Heartbeat(pb::Heartbeat { progress, waits, call, blocked_on, parked }) => {
+                let (waits, parked) = (decode_all(waits)?, parked.into_iter().collect());
+                Self::Heartbeat(Activity { progress, waits, call, blocked_on, parked })
+            }
+            Kind::Ask(pb::Ask { id, kind }) => {
+                Self::Ask { id, ask: decode_ask(required(kind, "ask")?)? }
+            }
+            Kind::Figures(json) => Self::Figures(serde_json::from_slice(&json).map_err(malformed)?),
+            Kind::Bye(_) => Self::Bye,
+            Kind::Recall(keys) => Self::Recall(decode_all(keys.records)?),
+        })
+    }
+}
+
+impl From<ToNode> for pb::ToNode {
+    fn from(message: ToNode) -> Self {
+        use to_node::Kind;
+        let silence = |(node, silent): (gradmill_common::node::NodeId, _)| pb::Silence {
+            node: Some(node.into()),
+            micros: micros(silent),
+        };
+        let kind = match message {
+            ToNode::View(view) => Kind::View(pb::View { phase: Some(encode_view(view)) }),
+            ToNode::Pulse(pulse) => Kind::Pulse(pb::Pulse {
+                idle_micros: micros(pulse.idle),
+                waits: encode_all(pulse.waits),
+                silent: pulse.silent.into_iter().map(silence).collect(),
+            }),
+            ToNode::Answer { id, answer } => {
+                Kind::Answer(pb::Answer { id, kind: Some(encode_answer(answer)) })
+            }
+            ToNode::Refusal(reason) => Kind::Refusal(reason),
+            ToNode::Probe => Kind::Probe(pb::Empty {}),
+            ToNode::Keep(records) => Kind::Keep(pb::KeyRecords { records: encode_all(records) }),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<pb::ToNode> for ToNode {
+    type Error = Status;
+
+    fn try_from(message: pb::ToNode) -> Result<Self> {
+        use to_node::Kind;
+        let silence = |each: pb::Silence| {
+            Ok((decode(each.node, "node")?, Duration::from_micros(each.micros)))
+        };
+        Ok(match required(message.kind, "kind")? {
+            Kind::View(view) => Self::View(decode_view(required(view.phase, "phase")?)?),
+            Kind::Pulse(pulse) => Self::Pulse(Pulse {
+                idle: Duration::from_micros(pulse.idle_micros),
+                waits: decode_all(pulse.waits)?,
+                silent: pulse.silent.into_iter().map(silence).collect::<Result<_>>()?,
+            }),
+            Kind::Answer(pb::Answer { id, kind }) => {
+                Self::Answer { id, answer: decode_answer(required(kind, "answer")?)? }
+            }
+            Kind::Refusal(reason) => Self::Refusal(reason),
+            Kind::Probe(_) => Self::Probe,
+            Kind::Keep(keys) => Self::Keep(decode_all(keys.records)?),
+        })
+    }
+}
+
+impl From<Wait> for pb::Wait {
+    fn from(Wait { waiting, awaited, what, duration }: Wait) -> Self {
+        Self {
+            waiting: encode_all(waiting),
+            awaited: encode_all(awaited),
+            what,
+            micros: micros(duration),
+        }
+    }
+}
+
+impl TryFrom<pb::Wait> for Wait {
+    type Error = Status;
+
+    fn try_from(pb::Wait { waiting, awaited, what, micros }: pb::Wait) -> Result<Self> {
+        let duration = Duration::from_micros(micros);
+        Ok(Self { waiting: decode_all(waiting)?, awaited: decode_all(awaited)?, what, duration })
+    }
+}
+
+fn encode_view(view: View) -> view::Phase {
+    match view {
+        View::Forming { missing } => {
+            view::Phase::Forming(pb::Forming { missing: encode_all(missing) })
+        }
+        View::Running(job) => view::Phase::Running(job.into()),
+        View::Recovering => view::Phase::Recovering(pb::Empty {}),
+        View::Expelled(reason) => view::Phase::Expelled(reason),
+        View::Finished => view::Phase::Finished(pb::Empty {}),
+        View::Failed(failure) => view::Phase::Failed(failure.into()),
+    }
+}
+
+fn decode_view(phase: view::Phase) -> Result<View> {
+    Ok(match phase {
+        view::Phase::Forming(forming) => View::Forming { missing: decode_all(forming.missing)? },
+        view::Phase::Running(job) => View::Running(job.try_into()?),
+        view::Phase::Recovering(_) => View::Recovering,
+        view::Phase::Expelled(reason) => View::Expelled(reason),
+        view::Phase::Finished(_) => View::Finished,
+        view::Phase::Failed(failure) => View::Failed(failure.try_into()?),
+    })
+}
+
+fn encode_ask(ask: Ask) -> ask::Kind {
+    match ask {
+        Ask::Register { call, specs } => ask::Kind::Register(pb::KeySpecs {
+            call,
+            keys: specs.iter().map(|spec| encode_spec(spec)).collect(),
+        }),
+        Ask::Publish(ids) => ask::Kind::Publish(pb::KeyIds { ids }),
+        Ask::Withdraw { ids, reason } => ask::Kind::Withdraw(pb::Withdraw { ids, reason }),
+        Ask::Barrier(mark) => ask::Kind::Barrier(mark.into()),
+        Ask::Pass(mark) => ask::Kind::Pass(mark.into()),
+        Ask::Suspect { incarnation, cause } => {
+            ask::Kind::Suspect(pb::Suspect { incarnation, cause })
+        }
+        Ask::Copied { shard, term } => ask::Kind::Copied(pb::Copied { shard, term }),
+        Ask::ListKeys { from } => ask::Kind::ListKeys(from),
+        Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
+        Ask::Left => ask::Kind::Left(pb::Empty {}),
+        Ask::Fail(failure) => ask::Kind::Fail(failure.into()),
+    }
+}
+
+fn decode_ask(ask: ask::Kind) -> Result<Ask> {
+    Ok(match ask {
+        ask::Kind::Register(pb::KeySpecs { keys, call }) => Ask::Register {
+            call,
+            specs: keys.into_iter().map(Some).map(decode_spec).collect::<Result<_>>()?,
+        },
+        ask::Kind::Publish(keys) => Ask::Publish(keys.ids),
+        ask::Kind::Withdraw(pb::Withdraw { ids, reason }) => Ask::Withdraw { ids, reason },
+        ask::Kind::Barrier(mark) => Ask::Barrier(mark.into()),
+        ask::Kind::Pass(mark) => Ask::Pass(mark.into()),
+        ask::Kind::Suspect(pb::Suspect { incarnation, cause }) => {
+            Ask::Suspect { incarnation, cause }
+        }
+        ask::Kind::Copied(pb::Copied { shard, term }) => Ask::Copied { shard, term },
+        ask::Kind::ListKeys(from) => Ask::ListKeys { from },
+        ask::Kind::Leaving(_) => Ask::Leaving,
+        ask::Kind::Left(_) => Ask::Left,
+        ask::Kind::Fail(failure) => Ask::Fail(failure.try_into()?),
+    })
+}
+
+fn encode_answer(answer: Answer) -> answer::Kind {
+    let placement = |Placement { id, shards, owned }| pb::Placement { id, shards, owned };
+    match answer {
+        Answer::Done => answer::Kind::Done(pb::Empty {}),
+        Answer::Placed(keys) => {
+            answer::Kind::Placed(pb::Placements { keys: keys.into_iter().map(placement).collect() })
+        }
+        Answer::Listed(keys) => {
+            let (specs, keys) = keys
+                .into_iter()
+                .map(|(spec, placed)| (encode_spec(&spec), placement(placed)))
+                .unzip();
+            answer::Kind::Listed(pb::Listing { specs, placements: keys })
+        }
+        Answer::Conflict { owner, expected, got } => answer::Kind::Conflict(pb::Conflict {
+            owner,
+            expected: Some(encode_spec(&expected)),
+            got: Some(encode_spec(&got)),
+        }),
+        Answer::Withdrawn { spec, reason } => {
+            answer::Kind::Withdrawn(pb::Withdrawn { spec: Some(encode_spec(&spec)), reason })
+        }
+        Answer::Refused(reason) => answer::Kind::Refused(reason),
+        Answer::Reached(mark) => answer::Kind::Reached(mark.into()),
+    }
+}
+
+fn decode_answer(answer: answer::Kind) -> Result<Answer> {
+    let placement = |pb::Placement { id, shards, owned }| Placement { id, shards, owned };
+    Ok(match answer {
+        answer::Kind::Done(_) => Answer::Done,
+        answer::Kind::Placed(placed) => {
+            Answer::Placed(placed.keys.into_iter().map(placement).collect())
+        }
+        answer::Kind::Listed(pb::Listing { specs, placements }) => {
+            let key = |(spec, placed)| Ok((decode_spec(Some(spec))?, placement(placed)));
+            Answer::Listed(specs.into_iter().zip(placements).map(key).collect::<Result<_>>()?)
+        }
+        answer::Kind::Conflict(pb::Conflict { owner, expected, got }) => {
+            Answer::Conflict { owner, expected: decode_spec(expected)?, got: decode_spec(got)? }
+        }
+        answer::Kind::Withdrawn(pb::Withdrawn { spec, reason }) => {
+            Answer::Withdrawn { spec: decode_spec(spec)?, reason }
+        }
+        answer::Kind::Refused(reason) => Answer::Refused(reason),
+        answer::Kind::Reached(mark) => Answer::Reached(mark.into()),
+    })
+}

@@ -1,0 +1,172 @@
+//! `Job`, and what nodes remember of it, in `scheduler.proto`.
+
+use std::time::Duration;
+
+use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
+use tonic::Status;
+
+use crate::cluster::{self as pb, key_record};
+use crate::control::{KeyRecord, KeyState, Mark, Memory, Standing};
+use crate::job::{Holder, Job, Presence, Replicas};
+use crate::wire::types::{decode_spec, encode_spec, enumeration};
+use crate::wire::{Result, decode, decode_all, encode_all, malformed, micros, required};
+
+enumeration!(
+    encode_policy,
+    decode_policy,
+    OnWorkerLoss,
+    pb::OnWorkerLoss,
+    [Fail = Fail, Wait = Wait, Continue = Continue]
+);
+enumeration!(
+    encode_presence,
+    decode_presence,
+    Presence,
+    pb::holder::Presence,
+    [Present = Present, Left = Left, Lost = Lost]
+);
+enumeration!(
+    encode_standing,
+    decode_standing,
+    Standing,
+    pb::memory::Standing,
+    [Present = Present, Leaving = Leaving, Left = Left]
+);
+
+impl From<Job> for pb::Job {
+    fn from(job: Job) -> Self {
+        let shard = |Replicas { primary, backup, is_protected, term }| pb::Shard {
+            primary,
+            backup,
+            protected: is_protected,
+            term,
+        };
+        Self {
+            id: job.id,
+            name: job.name,
+            rank: job.rank,
+            epoch: job.epoch,
+            shards: job.shards.into_iter().map(shard).collect(),
+            workers: encode_all(job.workers),
+            servers: encode_all(job.servers),
+            heartbeat_interval_micros: micros(job.heartbeats.interval),
+            heartbeat_timeout_micros: micros(job.heartbeats.timeout),
+            replicated: job.is_replicated,
+            on_worker_loss: encode_policy(job.on_worker_loss),
+        }
+    }
+}
+
+impl TryFrom<pb::Job> for Job {
+    type Error = Status;
+
+    fn try_from(job: pb::Job) -> Result<Self> {
+        let replicas = |pb::Shard { primary, backup, protected, term }| Replicas {
+            primary,
+            backup,
+            is_protected: protected,
+            term,
+        };
+        let job = Self {
+            id: job.id,
+            name: job.name,
+            rank: job.rank,
+            epoch: job.epoch,
+            shards: job.shards.into_iter().map(replicas).collect(),
+            workers: decode_all(job.workers)?,
+            servers: decode_all(job.servers)?,
+            heartbeats: Heartbeats {
+                interval: Duration::from_micros(job.heartbeat_interval_micros),
+                timeout: Duration::from_micros(job.heartbeat_timeout_micros),
+            },
+            is_replicated: job.replicated,
+            on_worker_loss: decode_policy(job.on_worker_loss)?,
+        };
+        job.is_consistent().then_some(job).ok_or_else(|| malformed("a job lacks some of its nodes"))
+    }
+}
+
+impl From<Holder> for pb::Holder {
+    fn from(Holder { incarnation, address, presence, is_newcomer }: Holder) -> Self {
+        Self { incarnation, address, presence: encode_presence(presence), newcomer: is_newcomer }
+    }
+}
+
+impl TryFrom<pb::Holder> for Holder {
+    type Error = Status;
+
+    fn try_from(
+        pb::Holder { incarnation, address, presence, newcomer }: pb::Holder,
+    ) -> Result<Self> {
+        Ok(Self {
+            incarnation,
+            address,
+            presence: decode_presence(presence)?,
+            is_newcomer: newcomer,
+        })
+    }
+}
+
+impl From<Memory> for pb::Memory {
+    fn from(Memory { job, reached, standing, departed, keys }: Memory) -> Self {
+        Self {
+            job: Some(job.into()),
+            reached: reached.map(Into::into),
+            standing: encode_standing(standing),
+            departed: departed.into_iter().collect(),
+            keys: keys as u64,
+        }
+    }
+}
+
+impl TryFrom<pb::Memory> for Memory {
+    type Error = Status;
+
+    fn try_from(memory: pb::Memory) -> Result<Self> {
+        Ok(Self {
+            job: decode(memory.job, "job")?,
+            reached: memory.reached.map(Into::into),
+            standing: decode_standing(memory.standing)?,
+            departed: memory.departed.into_iter().collect(),
+            keys: memory.keys as usize,
+        })
+    }
+}
+
+impl From<Mark> for pb::Mark {
+    fn from(Mark { position, count }: Mark) -> Self {
+        Self { position, count }
+    }
+}
+
+impl From<pb::Mark> for Mark {
+    fn from(pb::Mark { position, count }: pb::Mark) -> Self {
+        Self { position, count }
+    }
+}
+
+impl From<KeyRecord> for pb::KeyRecord {
+    fn from(KeyRecord { id, spec, shards, owner, state }: KeyRecord) -> Self {
+        let state = match state {
+            KeyState::Placed => None,
+            KeyState::Published(place) => Some(key_record::State::Published(place)),
+            KeyState::Withdrawn => Some(key_record::State::Withdrawn(pb::Empty {})),
+        };
+        let placement = Some(pb::Placement { id, shards, owned: false });
+        Self { spec: Some(encode_spec(&spec)), placement, owner, state }
+    }
+}
+
+impl TryFrom<pb::KeyRecord> for KeyRecord {
+    type Error = Status;
+
+    fn try_from(pb::KeyRecord { spec, placement, owner, state }: pb::KeyRecord) -> Result<Self> {
+        let pb::Placement { id, shards, .. } = required(placement, "placement")?;
+        let state = match state {
+            None => KeyState::Placed,
+            Some(key_record::State::Published(place)) => KeyState::Published(place),
+            Some(key_record::State::Withdrawn(_)) => KeyState::Withdrawn,
+        };
+        Ok(Self { id, spec: decode_spec(spec)?, shards, owner, state })
+    }
+}

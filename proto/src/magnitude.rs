@@ -1,0 +1,78 @@
+//! The largest magnitude in a whole push, which tells each of its buckets about the others.
+
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use gradmill_common::codec::Codec;
+use gradmill_common::device::magnitude;
+use gradmill_common::dtype::DType;
+use gradmill_common::key::{KeySpec, SLICE_BYTES};
+use gradmill_common::runs::{self, Content};
+use gradmill_common::table::records;
+
+use super::data::Form;
+
+/// It is worked out when it is first needed, which on a worker is just before the push's first
+/// bucket is sent. The copy that sends the push then finds it in the cache.
+#[derive(Debug, Clone)]
+pub enum Magnitude {
+    Known(f64),
+    Lazy(Arc<Scan>),
+}
+
+#[derive(Debug)]
+pub struct Scan {
+    spec: Arc<KeySpec>,
+    form: Form,
+    payloads: Vec<Bytes>,
+    result: OnceLock<f64>,
+}
+
+impl Magnitude {
+    /// That of the gradients which a push of this key has for its buckets.
+    pub fn of(spec: Arc<KeySpec>, form: Form, payloads: Vec<Bytes>) -> Self {
+        Self::Lazy(Arc::new(Scan { spec, form, payloads, result: OnceLock::new() }))
+    }
+
+    /// It is infinite if an element is not finite.
+    pub fn get(&self) -> f64 {
+        match self {
+            Self::Known(magnitude) => *magnitude,
+            Self::Lazy(scan) => *scan.result.get_or_init(|| {
+                let each =
+                    scan.payloads.iter().map(|payload| of_payload(&scan.spec, scan.form, payload));
+                each.fold(0.0, f64::max)
+            }),
+        }
+    }
+}
+
+impl PartialEq for Magnitude {
+    fn eq(&self, other: &Self) -> bool {
+        self.get() == other.get()
+    }
+}
+
+/// The largest magnitude in one well-formed payload. A compressed one is the whole key's.
+pub fn of_payload(spec: &KeySpec, form: Form, payload: &[u8]) -> f64 {
+    let dtype = spec.layout.dtype();
+    match form {
+        Form::Dense => magnitude(dtype, [payload]),
+        Form::Rows if spec.is_table() => {
+            magnitude(dtype, records(payload, spec.layout.bytes()).map(|(_, row)| row))
+        }
+        Form::Rows => magnitude(dtype, runs::read(payload, Content::Data).map(|(_, data)| data)),
+        Form::Coded(Codec::Fp16) => magnitude(DType::F16, [payload]),
+        Form::Coded(Codec::Bf16) => magnitude(DType::Bf16, [payload]),
+        Form::Coded(codec) => {
+            let mut decoded = Vec::new();
+            let slices = payload.chunks(codec.bytes(SLICE_BYTES / dtype.size())).enumerate();
+            let of_slice = |(index, coded): (usize, &[u8])| {
+                decoded.resize(spec.slice_bytes(index).len(), 0);
+                codec.decode(dtype, coded, &mut decoded);
+                magnitude(dtype, [&decoded[..]])
+            };
+            slices.map(of_slice).fold(0.0, f64::max)
+        }
+    }
+}

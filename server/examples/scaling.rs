@@ -1,0 +1,97 @@
+//! What one push costs a server as its workers grow in number, with no network.
+//!
+//! `cargo run --release -p gradmill-server --example scaling`
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_common::device::Context;
+use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::key::{KeySpec, Mode, Reduce};
+use gradmill_common::node::Role;
+use gradmill_common::optim::Optimizer;
+use gradmill_net::config::Config;
+use gradmill_proto::data::{BucketId, Form, Operation, Peer, Push, Request, Update};
+use gradmill_proto::job::{Holder, Job, Replicas};
+use gradmill_server::{Action, Event, Pools, Server, ShardEvent};
+
+const ELEMENTS: usize = 256;
+const PUSHES: u64 = 1 << 20;
+
+/// Takes a request, and does all the work that follows from it.
+fn serve(server: &mut Server, rank: u32, ticket: u64, op: Operation) {
+    let request = Request::Bucket { bucket: BucketId::of_key(0), keys: 1, ticket, priority: 0, op };
+    let mut events = VecDeque::from([ShardEvent::Request(Peer::Worker(rank), request)]);
+    while let Some(event) = events.pop_front() {
+        for (_, action) in server.step(Instant::now(), Event::Shard(0, event)) {
+            if let Action::Compute { bucket, store, work } = action {
+                events.extend(
+                    store.run(work, None).map(|report| ShardEvent::Computed(bucket, report)),
+                );
+            }
+        }
+    }
+}
+
+fn nanoseconds_for_a_push(mode: Mode, workers: u32) -> Result<f64> {
+    let config = Config::default().for_one_host(1, workers, 1).for_role(Role::Server)?;
+    let job = Job {
+        workers: vec![Holder::default(); workers as usize],
+        servers: vec![Holder::default()],
+        shards: vec![Replicas::default()],
+        ..Job::default()
+    };
+    let mut server = Server::for_threads(
+        &config,
+        &job,
+        Context::Cpu.device()?,
+        &[Pools::default()],
+        Instant::now(),
+    )
+    .remove(0);
+    let spec =
+        KeySpec::new("w".into(), Layout::new(&[ELEMENTS], DType::F32)?, None, mode, Reduce::Sum);
+    let ones = Bytes::from(1_f32.to_le_bytes().repeat(ELEMENTS));
+    serve(
+        &mut server,
+        0,
+        0,
+        Operation::Init { spec: Arc::new(spec), value: ones.clone(), state_slots: 0 },
+    );
+
+    let (update, start) =
+        (Update::Optimizer(Arc::new(Optimizer::sgd(1e-3).settings(0)?)), Instant::now());
+    for round in 0..PUSHES / u64::from(workers) {
+        // An odd stride visits every rank, and out of order.
+        for rank in (0..workers).map(|turn| turn * 389 % workers) {
+            let push = Push {
+                round,
+                step: round + 1,
+                position: None,
+                gradient: Some(ones.clone()),
+                form: Form::Dense,
+                magnitude: None,
+                weight: 1.0,
+                update: update.clone(),
+                pull: true,
+                pull_codec: None,
+            };
+            serve(&mut server, rank, round + 1, Operation::Push(push));
+        }
+    }
+    Ok(start.elapsed().as_secs_f64() * 1e9 / PUSHES as f64)
+}
+
+fn main() -> Result<()> {
+    for mode in [Mode::Sync, Mode::Async, Mode::Stale(1), Mode::quorum(8)] {
+        let [few, many] = [nanoseconds_for_a_push(mode, 8)?, nanoseconds_for_a_push(mode, 1024)?];
+        println!(
+            "{mode}: {few:.0} ns with 8 workers, {many:.0} ns with 1,024: {:.2} times",
+            many / few
+        );
+    }
+    Ok(())
+}
