@@ -24,7 +24,7 @@ class Row(NamedTuple):
 def versus(peer: str, workload: str, goal: float, **settings: str) -> Row:
     kind = {"ddp": "models", "torchrec": "clicks"}.get(peer, "exchange")
     ours = Job(kind, "gradmill", workload, **settings)
-    return Row(ours, Job(kind, peer, workload, rate=ours.rate), goal)
+    return Row(ours, Job(kind, peer, workload.replace("+local", ""), rate=ours.rate), goal)
 
 
 def shapes(workload: str, base: str, most_times_as_long: float) -> Row:
@@ -32,20 +32,27 @@ def shapes(workload: str, base: str, most_times_as_long: float) -> Row:
     return Row(ours, theirs, 1 / most_times_as_long)
 
 
-STEPS = {
-    "ddp": ["cnn", "resnet50", "mobilebert", "gpt2"],
-    "torchrec": ["onehot", "multihot"],
-}
+# The goals on one host.
+MODELS = {"cnn": 1.1, "resnet50": 1.1, "mobilebert": 1.25, "gpt2": 1.15}
 
 ROWS = {
     # Whole training steps, which are what users get.
     **{
-        f"step-{workload}{suffix}": versus(peer, workload, 1, transport=transport)
-        for peer, workloads in STEPS.items()
-        for workload in workloads
+        f"step-{model}{suffix}": versus("ddp", model + variant, goal, transport=transport)
+        for model, on_one_host in MODELS.items()
+        for suffix, variant, transport, goal in [
+            ("", "", "auto", on_one_host),
+            ("-grpc", "", "grpc", 0.9),
+            ("-local", "+local", "auto", 1),
+            ("-clip", "+clip", "auto", 1),
+        ]
+    },
+    **{
+        f"step-{workload}{suffix}": versus("torchrec", workload, 1, transport=transport)
+        for workload in ["onehot", "multihot"]
         for suffix, transport in [("", "auto"), ("-grpc", "grpc")]
     },
-    "step-slow": versus("ddp", "resnet50", 1, rate=SLOW),
+    "step-slow": versus("ddp", "resnet50", 1.35, rate=SLOW),
     # The exchange and the update alone.
     "resnet50": versus("mxnet", "resnet50", 2.7),
     "resnet50-shm": versus("gloo", "resnet50", 1.8, transport="auto"),

@@ -1,4 +1,4 @@
-"""One node of a job that trains a model: `models.py gradmill|ddp MODEL`.
+"""One node of a job that trains a model: `models.py gradmill|ddp MODEL[+local][+clip]`.
 
 A step is forward, backward, the exchange and AdamW. The batches are tiny, so that the exchange
 weighs on a CPU as it would beside a GPU.
@@ -53,7 +53,8 @@ MODELS = {
 }
 
 
-def main(system: str, name: str) -> None:
+def main(system: str, workload: str) -> None:
+    name, *variants = workload.split("+")
     kv = gm.create("dist_sync") if system == "gradmill" else None
     transformers.logging.set_verbosity_error()
     # Random weights give subnormal gradients, on which a CPU is many times slower than a GPU.
@@ -63,7 +64,9 @@ def main(system: str, name: str) -> None:
     model, batch = build()
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     if kv is not None:
-        optimizer = DistributedOptimizer(optimizer, model.named_parameters(), kv, buffers=model)
+        update = "local" if "local" in variants else "auto"
+        parameters = model.named_parameters()
+        optimizer = DistributedOptimizer(optimizer, parameters, kv, update, buffers=model)
     else:
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -71,6 +74,8 @@ def main(system: str, name: str) -> None:
     def step(_: int) -> None:
         optimizer.zero_grad()
         model(**batch).loss.backward()
+        if "clip" in variants:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
 
     measure(step, int(os.environ["RANK"]), steps)

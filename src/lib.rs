@@ -87,11 +87,13 @@ pub use gradmill_net::member::Health;
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
 #[doc(hidden)]
 pub use gradmill_worker::KeyList;
+#[doc(hidden)]
+pub use gradmill_worker::Wish;
 pub use gradmill_worker::{
-    Arrays, Delivery, Ids, InitOptions, Keys, Pending, TableOptions, Transfer, Worker,
+    Arrays, Delivery, Ids, InitOptions, Keys, Pending, Step, Steps, TableOptions, Transfer, Worker,
 };
 #[doc(hidden)]
-pub use gradmill_worker::{CallName, Notes};
+pub use gradmill_worker::{CallName, Ended, Ending, Notes, Series, Written};
 
 pub use self::kvstore::KVStore;
 pub use self::node::{Node, run_server};

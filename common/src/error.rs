@@ -65,7 +65,7 @@ pub enum Error {
     #[error(
         "key {key}, round {round}: {} is not finite, so the round was skipped; check the loss, the \
          learning rate and the range of any codec",
-        worker.map_or("the update, or a gradient of its clip_norm group,".into(), |rank| format!("the gradient of worker {rank}"))
+        worker.map_or("a weight or state after the update, or a gradient that shares its clip_norm,".into(), |rank| format!("the gradient of worker {rank}"))
     )]
     NotFinite { key: Key, round: u64, worker: Option<u32> },
 
@@ -73,8 +73,20 @@ pub enum Error {
     #[error("key {key}, round {round} was skipped: {reason}")]
     Skipped { key: Key, round: u64, reason: String },
 
+    /// The same for a step, which has then changed none of its keys. It has used its number.
+    #[error(
+        "step {step} was skipped: {} of key {key} is not finite; check the loss, the learning rate and \
+         the range of any codec",
+        worker.map_or("a weight or state after the update".into(), |rank| format!("worker {rank}'s gradient"))
+    )]
+    StepNotFinite { key: Key, step: u64, worker: Option<u32> },
+
+    /// A step could not be applied to this key, and so has changed none. It has used its number.
+    #[error("step {step} was skipped because of key {key}: {reason}")]
+    StepSkipped { key: Key, step: u64, reason: String },
+
     /// The weights do not fit the codec in which they were to be pulled. Any push of the call counts.
-    #[error("key {key} has a weight that {codec} cannot hold; pull it as bf16, or uncompressed")]
+    #[error("key {key} has a weight that {codec} cannot hold; pull it uncompressed")]
     OutOfRange { key: Key, codec: Codec },
 
     /// The call could never end, as the caller has pushed only part of a `clip_norm` group.

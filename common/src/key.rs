@@ -30,6 +30,9 @@ pub const MAX_BUCKET_KEYS: usize = 4096;
 /// The longest name of a key, in bytes.
 pub const MAX_NAME_BYTES: usize = 4096;
 
+/// How the name of the key ends that stands for a series of steps.
+pub const CLOCK_SUFFIX: &str = "#transient-steps";
+
 /// The most keys in a job.
 const MAX_KEYS: usize = 1 << 20;
 
@@ -67,6 +70,22 @@ impl Key {
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Scratch(_))
             || matches!(self, Self::Name(name) if name.contains("#transient"))
+    }
+
+    /// Whether it stands for a series of steps. A checkpoint keeps only its round, which is their number.
+    #[doc(hidden)]
+    pub fn is_clock(&self) -> bool {
+        matches!(self, Self::Name(name) if name.ends_with(CLOCK_SUFFIX))
+    }
+
+    /// The first release named the parameters of a compiled PyTorch model as `torch.compile` does. This is
+    /// the name that such a key of a checkpoint has now.
+    #[doc(hidden)]
+    pub fn migrated(&self) -> Self {
+        match self {
+            Self::Name(name) => name.replace("_orig_mod.", "").into(),
+            other => other.clone(),
+        }
     }
 }
 

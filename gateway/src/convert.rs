@@ -46,7 +46,10 @@ impl From<Error> for Refusal {
             Error::NotCreated { .. } | Error::Rows { .. } | Error::OutOfMemory { .. } => {
                 Code::ResourceExhausted
             }
-            Error::NotFinite { .. } | Error::Skipped { .. } => Code::Aborted,
+            Error::NotFinite { .. }
+            | Error::Skipped { .. }
+            | Error::StepNotFinite { .. }
+            | Error::StepSkipped { .. } => Code::Aborted,
             Error::OutOfRange { .. } => Code::OutOfRange,
             Error::SchedulerDown { .. } | Error::Unknowable { .. } => Code::Unavailable,
             _ => Code::Internal,

@@ -7,6 +7,7 @@ mod malformed;
 mod pieces;
 mod rounds;
 mod service;
+mod steps;
 mod tables;
 mod verbs;
 

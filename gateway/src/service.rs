@@ -166,6 +166,27 @@ impl KvStore for Service {
         self.forward(request, Verbs::all_reduce).await
     }
 
+    async fn begin_step(
+        &self,
+        request: Request<pb::BeginStepRequest>,
+    ) -> Reply<pb::BeginStepResponse> {
+        self.forward(request, Verbs::begin_step).await
+    }
+
+    async fn commit_step(
+        &self,
+        request: Request<pb::CommitStepRequest>,
+    ) -> Reply<pb::CommitStepResponse> {
+        self.forward(request, Verbs::commit_step).await
+    }
+
+    async fn discard_step(
+        &self,
+        request: Request<pb::DiscardStepRequest>,
+    ) -> Reply<pb::DiscardStepResponse> {
+        self.forward(request, Verbs::discard_step).await
+    }
+
     async fn flush(&self, request: Request<pb::FlushRequest>) -> Reply<pb::FlushResponse> {
         self.forward(request, Verbs::flush).await
     }

@@ -17,6 +17,7 @@ use crate::Store;
 use crate::convert::*;
 use crate::limits::ReplyLimit;
 use crate::rounds::{Ending, Push, Rounds};
+use crate::steps::LastCommit;
 
 pub(crate) type Answer<T> = Result<T, Refusal>;
 
@@ -24,12 +25,19 @@ pub(crate) struct Verbs {
     store: Store,
     store_type: String,
     rounds: Rounds,
+    pub(crate) last_commit: LastCommit,
     _expects_calls: Busy,
 }
 
 impl Verbs {
     pub(crate) fn new(store: Store, store_type: String) -> Self {
-        Self { _expects_calls: store.expect_calls(), store, store_type, rounds: Rounds::default() }
+        Self {
+            _expects_calls: store.expect_calls(),
+            store,
+            store_type,
+            rounds: Rounds::default(),
+            last_commit: LastCommit::default(),
+        }
     }
 
     pub(crate) fn worker(&self) -> &Worker {

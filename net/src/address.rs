@@ -1,7 +1,7 @@
 //! A host and a port.
 
 use std::fmt;
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 /// Where a node can be reached.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -40,6 +40,11 @@ impl Address {
         let parsed =
             Self::parse(text).ok().filter(|address| address.port != 0 || text.ends_with(":0"));
         parsed.ok_or("HOST:PORT")
+    }
+
+    /// Whether traffic to this address stays on the host, as far as its spelling tells.
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }
 
     /// Looks the host up, which may block.

@@ -8,7 +8,8 @@ use gradmill_common::Result;
 use gradmill_common::device::Context;
 use gradmill_common::key::{MAX_NAME_BYTES, SLICE_BYTES};
 use gradmill_proto::data::{BucketId, Fragment, Operation, Push, Reply, Request};
-use gradmill_proto::log::EntryKind;
+use gradmill_proto::log::{EntryKind, StepEntry};
+use gradmill_proto::step::{SeriesId, StepReply, StepRequest};
 
 use crate::outbox::BATCH_BYTES;
 
@@ -94,9 +95,20 @@ fn join(pieces: &[Bytes]) -> Result<Bytes> {
     Arc::new(block).lend()
 }
 
+/// A ticket for the fragments of a step's message. It differs from those of lanes, which count upwards.
+fn step_ticket(series: &SeriesId, number: u64) -> u64 {
+    !(number ^ u64::from(series.clock) << u32::BITS)
+}
+
 impl Parcel for Request {
     fn priority(&self) -> i32 {
-        if let Self::Bucket { priority, .. } = self { *priority } else { i32::MAX }
+        match self {
+            Self::Bucket { priority, .. } => *priority,
+            Self::Step { request: StepRequest::Contribute(contribution), .. } => {
+                contribution.priority
+            }
+            _ => i32::MAX,
+        }
     }
 
     fn payload_bytes(&self) -> usize {
@@ -106,6 +118,16 @@ impl Parcel for Request {
             // Its name and its workers' counts.
             Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Create { .. }) => {
                 BATCH_BYTES + entry.payload.values.len()
+            }
+            // A proposal may be large, so no message has many.
+            Self::Step {
+                request: StepRequest::Seal { intent: Some(_), .. } | StepRequest::Decide(_),
+                ..
+            } => BATCH_BYTES / 2,
+            Self::Log { entry, .. }
+                if matches!(entry.kind, EntryKind::Step(_, StepEntry::Standing(_))) =>
+            {
+                BATCH_BYTES
             }
             _ => self.credit_bytes() as usize,
         }
@@ -117,6 +139,9 @@ impl Parcel for Request {
             | Self::Bucket { op: Operation::Rows { payload: bytes, .. }, .. }
             | Self::Bucket { op: Operation::Push(Push { gradient: Some(bytes), .. }), .. }
             | Self::Fragment(Fragment { bytes, .. }) => bytes.len() as u64,
+            Self::Step { request: StepRequest::Contribute(contribution), .. } => {
+                contribution.payload.len() as u64
+            }
             Self::Log { entry, .. } => {
                 (entry.payload.places.len() + entry.payload.values.len()) as u64
             }
@@ -125,13 +150,22 @@ impl Parcel for Request {
     }
 
     fn subject(&self) -> Option<(BucketId, u64)> {
-        if let Self::Bucket { bucket, ticket, .. } = self { Some((*bucket, *ticket)) } else { None }
+        match self {
+            Self::Bucket { bucket, ticket, .. } => Some((*bucket, *ticket)),
+            Self::Step { series, request: StepRequest::Contribute(contribution), .. } => {
+                Some((contribution.bucket, step_ticket(series, contribution.sequence)))
+            }
+            _ => None,
+        }
     }
 
     fn payload_mut(&mut self) -> Option<&mut Bytes> {
         match self {
             Self::Bucket { op: Operation::Rows { payload, .. }, .. } => Some(payload),
             Self::Bucket { op: Operation::Push(push), .. } => push.gradient.as_mut(),
+            Self::Step { request: StepRequest::Contribute(contribution), .. } => {
+                Some(&mut contribution.payload)
+            }
             _ => None,
         }
     }
@@ -155,6 +189,9 @@ impl Parcel for Reply {
             Self::Bucket { value: Some(bytes), .. }
             | Self::Command { result: Ok(bytes), .. }
             | Self::Fragment(Fragment { bytes, .. }) => bytes.len(),
+            Self::Step { reply: StepReply::Piece(piece), .. } => {
+                piece.payload.as_ref().map_or(0, Bytes::len)
+            }
             _ => 0,
         }
     }
@@ -165,11 +202,21 @@ impl Parcel for Reply {
     }
 
     fn subject(&self) -> Option<(BucketId, u64)> {
-        if let Self::Bucket { bucket, ticket, .. } = self { Some((*bucket, *ticket)) } else { None }
+        match self {
+            Self::Bucket { bucket, ticket, .. } => Some((*bucket, *ticket)),
+            Self::Step { series, reply: StepReply::Piece(piece), .. } => {
+                Some((piece.bucket, step_ticket(series, piece.ticket)))
+            }
+            _ => None,
+        }
     }
 
     fn payload_mut(&mut self) -> Option<&mut Bytes> {
-        if let Self::Bucket { value, .. } = self { value.as_mut() } else { None }
+        match self {
+            Self::Bucket { value, .. } => value.as_mut(),
+            Self::Step { reply: StepReply::Piece(piece), .. } => piece.payload.as_mut(),
+            _ => None,
+        }
     }
 
     fn from_fragment(fragment: Fragment) -> Self {

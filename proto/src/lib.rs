@@ -19,6 +19,8 @@ pub mod log;
 pub mod magnitude;
 #[allow(missing_docs)]
 pub mod status;
+#[allow(missing_docs)]
+pub mod step;
 mod wire;
 
 pub use self::credential::Credential;
@@ -30,7 +32,7 @@ pub mod cluster {
     include!(concat!(env!("OUT_DIR"), "/gradmill.cluster.rs"));
 
     /// Raised with every change that an older node could misread.
-    pub const VERSION: u32 = 4;
+    pub const VERSION: u32 = 5;
 
     /// The HTTP path of `Scheduler.Session`.
     pub const SESSION_PATH: &str = "/gradmill.cluster.Scheduler/Session";

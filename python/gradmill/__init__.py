@@ -22,6 +22,7 @@ from ._native import VERSION as _VERSION
 from ._optimizers import SGD, AdaGrad, Adam, AdamW, Ftrl, Nesterov, Optimizer, RMSProp
 from ._reading import Handle, Reader
 from ._roles import connect, create, run_server
+from ._steps import Step
 from ._store import KVStore
 
 __version__: str = _VERSION
@@ -46,6 +47,7 @@ __all__ = [
     "RMSProp",
     "Reader",
     "RoundError",
+    "Step",
     "connect",
     "create",
     "run_server",

@@ -13,7 +13,7 @@ Schedule = float | Callable[[int], float]
 
 # Arguments of torch.optim that say only how it computes, and those that must be off.
 _IRRELEVANT = {"foreach", "fused", "capturable"}
-_UNSUPPORTED = {"amsgrad", "maximize", "differentiable"}
+_UNSUPPORTED = {"differentiable"}
 
 
 class Common(TypedDict, total=False):
@@ -27,6 +27,7 @@ class Common(TypedDict, total=False):
     clip_norm: float | None
     lr_mult: float
     wd_mult: float
+    maximize: bool
 
 
 class Optimizer:
@@ -34,8 +35,8 @@ class Optimizer:
 
     Every rule also takes `convention` (whose formulas and defaults to follow: "torch", "mxnet" or
     "singa"), `weight_decay`, `l1`, `rescale_grad`, `clip_value`, `clip_norm` (one norm over the
-    keys that it is set on), `lr_mult` and `wd_mult`. `lr` and `momentum` may be functions of the
-    round, counted from 0. None stands for the convention's default.
+    keys that it is set on), `lr_mult`, `wd_mult` and `maximize`. `lr` and `momentum` may be
+    functions of the round, counted from 0. None stands for the convention's default.
     """
 
     _name: ClassVar[str]
@@ -105,7 +106,7 @@ def _rebuild(rule: Callable[..., Optimizer], settings: dict[str, Any]) -> Optimi
 
 def _plain(name: str, value: Any) -> object:
     """The value as JSON can hold it."""
-    if name in ("centered", "nesterov"):
+    if name in ("centered", "nesterov", "amsgrad", "maximize"):
         return bool(value)
     try:
         if name == "convention":
@@ -210,9 +211,11 @@ class Adam(Optimizer):
         lr: Schedule | None = None,
         betas: tuple[float, float] | None = None,
         eps: float | None = None,
+        *,
+        amsgrad: bool | None = None,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, **common)
+        super().__init__(lr, betas=betas, eps=eps, amsgrad=amsgrad, **common)
 
 
 class AdamW(Adam):

@@ -4,7 +4,7 @@ import atexit
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Literal, Protocol, Self
@@ -18,12 +18,13 @@ from ._errors import Error, InvalidError, reason_text
 from ._native import Calling
 from ._optimizers import Default, Optimizer, Schedule, native_choice, native_of
 from ._reading import Handle, Reads
+from ._steps import Step, checked_total
 
 Reduce = Literal["sum", "mean"]
 
 
 class Companion(Protocol):
-    """What a framework's layer adds to checkpoints. Every worker makes the same calls."""
+    """What a framework adds to checkpoints and to `close`. Every worker makes the same calls."""
 
     def prepare(self, kv: "KVStore", is_saving: bool) -> bytes:
         """Puts into keys what only the workers hold, and returns what suits no key."""
@@ -33,6 +34,9 @@ class Companion(Protocol):
 
     def restore(self, kv: "KVStore", decoded: Any) -> None:
         """Follows a load. `decoded` is None if there was no attachment, or only some keys came."""
+
+    def close(self, kv: "KVStore") -> None:
+        """Comes before the store leaves the job."""
 
 
 class KVStore(Reads):
@@ -268,6 +272,27 @@ class KVStore(Reads):
         """Waits for every worker that has not left."""
         self._native.barrier()
 
+    def steps(self, total: int) -> Iterator[Step]:
+        """Counts from the job's current step up to `total`. Every worker runs the same loop.
+
+        The pushes of an iteration take effect together, on all their keys and tables or on none,
+        when it ends or calls `step.commit()`. Until then, pulls give the values that it started
+        from. After a `break` or an exception, its pushes are discarded.
+        """
+        return self._steps(checked_total(total))
+
+    def _steps(self, total: int) -> Iterator[Step]:
+        native = self._native
+        while (number := native.begin_step(total)) is not None:
+            self._has_resumed = True
+            try:
+                yield Step(number, native.end_step)
+                if native.open_step() == number:
+                    native.end_step(number, 1.0)
+            finally:
+                if native.is_open():
+                    native.discard_step()
+
     def resume_round(self, keys: Keys) -> int:
         """The round at which this worker's loop starts.
 
@@ -339,8 +364,16 @@ class KVStore(Reads):
         """Leaves the job, behind this worker's last pushes. Rounds go on without it.
 
         The end of a `with` block does this, and so does the end of a script. After an exception,
-        or an exit status other than 0, they abort instead.
+        or an exit status other than 0, they abort instead. If other workers go on training the
+        model of a `DistributedOptimizer`, this one has their final weights once it returns.
         """
+        try:
+            if self._companion and self._native.is_open():
+                with Calling("close"):
+                    self._companion.close(self)
+        except Exception:
+            self._native.close()
+            raise
         self._native.close()
 
     def abort(self, reason: object) -> None:

@@ -108,6 +108,30 @@ impl Borrowed {
     }
 }
 
+/// Plain NumPy arrays of any type. Each stands for a tensor of the next of `layouts` and must have its size,
+/// or past their end for itself. The caller must leave them alone until its call is over.
+pub(crate) fn untyped<'a>(
+    py: Python<'_>,
+    arrays: &[Object<'_>],
+    are_outputs: bool,
+    mut layouts: impl Iterator<Item = &'a Layout>,
+) -> PyResult<ForeignArrays> {
+    let view = |array| {
+        let view = View::of_plain(array, are_outputs)?;
+        match (view, layouts.next()) {
+            (Some(view), None) => Ok(view),
+            (Some(view), Some(layout))
+                if view.addresses.len() == layout.bytes()
+                    && view.addresses.start.is_multiple_of(layout.dtype().size()) =>
+            {
+                Ok(View { layout: layout.clone(), ..view })
+            }
+            _ => Err(InvalidError::new_err("an array's memory does not suit its key")),
+        }
+    };
+    lend_all(py, arrays.iter().map(view).collect::<PyResult<_>>()?)
+}
+
 fn lend_all(py: Python<'_>, views: Vec<View<'_>>) -> PyResult<ForeignArrays> {
     // One object holds them all, since a thread without the GIL lets go of each by way of a lock.
     let owner = PyList::new(py, views.iter().map(|view| &view.owner))?.unbind();

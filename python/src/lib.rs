@@ -3,12 +3,14 @@
 mod arguments;
 mod arrays;
 mod calls;
+mod checksums;
 mod exit;
 mod handle;
 mod hooks;
 mod key_lists;
 mod numpy;
 mod optimizer;
+mod series;
 mod store;
 
 use pyo3::prelude::*;
@@ -23,10 +25,12 @@ mod _native {
     #[pymodule_export]
     use super::{
         calls::Calling,
+        checksums::{checksums, sample},
         exit::abort_open_stores,
         handle::Handle,
         hooks::{is_server_role, run_server},
         optimizer::Optimizer,
+        series::Series,
         store::Store,
     };
 

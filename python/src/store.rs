@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{Compression, Error, InitOptions, KVStore, NDArray, Nodes, Notes, Pending, Reader};
+use gradmill::{
+    Compression, Error, InitOptions, KVStore, KeyList, NDArray, Nodes, Notes, Pending, Reader,
+};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -32,7 +34,7 @@ type Loaded = (Vec<u8>, Option<Py<PyAny>>, Option<String>);
 pub(crate) struct Store {
     /// `None` once it is closed.
     open: Mutex<Option<Arc<KVStore>>>,
-    dropped: Dropped,
+    pub(crate) dropped: Dropped,
     key_lists: KeyLists,
     #[pyo3(get)]
     rank: u32,
@@ -42,6 +44,8 @@ pub(crate) struct Store {
     num_servers: u32,
     #[pyo3(get)]
     store_type: String,
+    #[pyo3(get)]
+    default_mode: String,
 }
 
 impl Store {
@@ -51,6 +55,7 @@ impl Store {
             num_workers: kv.num_workers(),
             num_servers: kv.num_servers(),
             store_type: kv.store_type().into(),
+            default_mode: kv.default_mode().to_string(),
             open: Mutex::new(Some(kv)),
             dropped: Dropped::default(),
             key_lists: KeyLists::default(),
@@ -58,7 +63,7 @@ impl Store {
     }
 
     /// Runs a verb without the GIL, unless the store is closed.
-    fn call<T: Send>(
+    pub(crate) fn call<T: Send>(
         &self,
         py: Python<'_>,
         verb: impl FnOnce(&KVStore) -> gradmill::Result<T> + Send,
@@ -66,6 +71,10 @@ impl Store {
         exit::claim_process()?;
         let kv = self.open.lock().clone();
         blocking(py, move || verb(&*kv.ok_or(Error::Closed)?))
+    }
+
+    pub(crate) fn look_up(&self, py: Python<'_>, keys: &[Object<'_>]) -> PyResult<Arc<KeyList>> {
+        self.key_lists.get(keys, |keys| self.call(py, |kv| kv.look_up(keys)))
     }
 
     /// Starts a push of `values`, a pull into `outs`, or both, and hands the call to `then` without the GIL.
@@ -77,7 +86,7 @@ impl Store {
         (options, will_wait): (TransferOptions, bool),
         then: impl FnOnce(Pending) -> gradmill::Result<T> + Send,
     ) -> PyResult<(PyResult<T>, WriteBacks)> {
-        let list = self.key_lists.get(keys, |keys| self.call(py, |kv| kv.look_up(keys)))?;
+        let list = self.look_up(py, keys)?;
         if list.is_distinct()
             && [values, outs].iter().flatten().all(|arrays| arrays.len() == keys.len())
         {
@@ -435,6 +444,53 @@ impl Store {
 
     fn is_replacement(&self, py: Python<'_>) -> PyResult<bool> {
         self.call(py, |kv| Ok(kv.is_replacement()))
+    }
+
+    fn is_excused(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |kv| Ok(kv.is_excused()))
+    }
+
+    fn survives_workers(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |kv| Ok(kv.survives_workers()))
+    }
+
+    fn has_links(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |kv| Ok(kv.has_links()))
+    }
+
+    fn begin_step(&self, py: Python<'_>, total: u64) -> PyResult<Option<u64>> {
+        self.call(py, |kv| kv.begin_step(total))
+    }
+
+    fn end_step(&self, py: Python<'_>, number: u64, scale: Object<'_>) -> PyResult<()> {
+        let scale = read("scale", &scale)?;
+        self.call(py, |kv| kv.end_step(number, scale))
+    }
+
+    fn open_step(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        self.call(py, |kv| Ok(kv.open_step()))
+    }
+
+    fn discard_step(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |kv| {
+            kv.discard_step();
+            Ok(())
+        })
+    }
+
+    fn log(&self, py: Python<'_>, message: &str) -> PyResult<()> {
+        self.call(py, |kv| {
+            kv.log(message);
+            Ok(())
+        })
+    }
+
+    fn is_open(&self) -> bool {
+        !exit::is_forked() && self.open.lock().as_ref().is_some_and(|kv| !kv.is_closed())
+    }
+
+    fn linger(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |kv| kv.linger())
     }
 
     fn save(

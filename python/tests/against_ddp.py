@@ -12,8 +12,8 @@ from torch import nn
 STEPS, PARTS, OVERFLOW_STEP = 12, 3, 4
 
 
-def train(model, forward, optimizer, no_sync, rank, *, scales, clips):
-    scaler = torch.amp.GradScaler("cpu", enabled=scales, growth_interval=3)
+def train(model, forward, optimizer, no_sync, rank):
+    scaler = torch.amp.GradScaler("cpu", growth_interval=3)
     data = torch.randn(STEPS, PARTS, 8, 2, 5, 5, generator=torch.Generator().manual_seed(rank))
     norms = []
     for step, parts in enumerate(data):
@@ -21,11 +21,10 @@ def train(model, forward, optimizer, no_sync, rank, *, scales, clips):
         for number, inputs in enumerate(parts):
             with contextlib.nullcontext() if number == PARTS - 1 else no_sync():
                 loss = (forward(inputs) - 1).square().mean()
-                overflows = scales and (step, number, rank) == (OVERFLOW_STEP, 1, 1)
+                overflows = (step, number, rank) == (OVERFLOW_STEP, 1, 1)
                 scaler.scale(loss * (1e38 if overflows else 1)).backward()
-        if clips:
-            scaler.unscale_(optimizer)
-            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        scaler.unscale_(optimizer)
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
         scaler.step(optimizer)
         scaler.update()
     # This is where DDP brings rank 0's statistics to the others.
@@ -47,17 +46,17 @@ def compare(kv, update):
 
     ddp = nn.parallel.DistributedDataParallel(theirs)
     plain = torch.optim.AdamW(theirs.parameters(), lr=0.01)
-    expected = train(theirs, ddp, plain, ddp.no_sync, kv.rank, scales=is_local, clips=True)
+    expected = train(theirs, ddp, plain, ddp.no_sync, kv.rank)
 
     inner = torch.optim.AdamW(ours.parameters(), lr=0.01)
-    options = {"buffers": ours.buffers(), "clip_norm": None if is_local else 0.5}
-    wrapped = DistributedOptimizer(inner, ours.named_parameters(), kv, update, **options)
-    got = train(ours, ours, wrapped, wrapped.no_sync, kv.rank, scales=is_local, clips=is_local)
+    wrapped = DistributedOptimizer(
+        inner, ours.named_parameters(), kv, update, buffers=ours.buffers()
+    )
+    got = train(ours, ours, wrapped, wrapped.no_sync, kv.rank)
 
     assert max(expected[0][:OVERFLOW_STEP]) > 0.5, "nothing was clipped"
-    if is_local:
-        assert [step for step, norm in enumerate(got[0]) if not norm.isfinite()] == [OVERFLOW_STEP]
-        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    assert [step for step, norm in enumerate(got[0]) if not norm.isfinite()] == [OVERFLOW_STEP]
+    torch.testing.assert_close(got, expected, rtol=0, atol=0 if is_local else 1e-5, equal_nan=True)
     torch.testing.assert_close(
         ours.state_dict(), theirs.state_dict(), rtol=0, atol=0 if is_local else 1e-5
     )

@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from unittest.mock import Mock
 
 import gradmill as gm
 import numpy as np
@@ -249,6 +250,28 @@ def test_a_full_server_saves_the_tensors_that_only_workers_had(new_job, tmp_path
         assert torch.equal(model[0].weight, frozen)
 
     new_job(2, GRADMILL_MEMORY_LIMIT="100kB", GRADMILL_CHECKPOINT_DIR=tmp_path).run(work)
+
+
+def test_a_save_takes_edits_but_a_frozen_base_travels_only_when_it_has_changed(new_job, tmp_path):
+    def work(kv):
+        model = nn.Sequential(nn.Linear(600, 600).requires_grad_(False), nn.Linear(600, 1))
+        optimizer = wrap(kv, model, torch.optim.SGD(model[1].parameters(), 0.1, 0.9))
+        series = optimizer._replica._own_series = Mock(wraps=optimizer._replica._own_series)
+        for _ in range(2):
+            kv.save("a")
+        series.write_weights.assert_not_called()
+        for each in model.parameters():
+            each.data.view(-1)[0] = 7
+        optimizer.state[model[1].bias]["momentum_buffer"] = torch.ones(1)
+        kv.save("a")
+        for each in model.parameters():
+            each.data.zero_()
+        optimizer.state.clear()
+        kv.load("a")
+        assert [each.view(-1)[0] for each in model.parameters()] == [7, 7, 7, 7]
+        assert optimizer.state[model[1].bias]["momentum_buffer"] == 1
+
+    new_job(1, GRADMILL_CHECKPOINT_DIR=tmp_path).run(work)
 
 
 def test_a_save_on_rank_0_alone_is_a_deadlock_in_the_user_s_words(new_job):

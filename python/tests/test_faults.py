@@ -158,6 +158,35 @@ def test_diloco_learns_with_compression_under_a_quorum_that_leaves_a_worker_out(
     assert (kept, dropped) == ([], ["bias", "weight"])
 
 
+def test_diloco_takes_loaded_weights_a_schedule_and_buffers_and_resumes(new_job, tmp_path):
+    def start(kv):
+        model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2))
+        inner = torch.optim.Adam(model.parameters(), 0.0)
+        return model, DiLoCo(inner, model.named_parameters(), kv, 4, buffers=model)
+
+    def train(kv):
+        model, diloco = start(kv)
+        schedule = torch.optim.lr_scheduler.StepLR(diloco, 1)
+        nn.init.constant_(model[1].weight, 5)
+        with diloco.join():
+            local_steps(model, diloco, kv.rank, range(6 - 3 * kv.rank))
+        schedule.step()
+        kv.save("a")
+        return model.state_dict(), diloco.state_dict()["state"]
+
+    def resume(kv):
+        model, diloco = start(kv)
+        kv.load("a")
+        assert diloco.resume_round() == 6
+        return model.state_dict(), diloco.state_dict()["state"]
+
+    trained = new_job(2, GRADMILL_CHECKPOINT_DIR=tmp_path).run(train)
+    assert trained[1][0]["1.weight"].unique() == 5 and trained[1][0]["0.num_batches_tracked"] == 6
+    torch.testing.assert_close(trained[0][0], trained[1][0], rtol=0, atol=0)
+    resumed = new_job(2, GRADMILL_CHECKPOINT_DIR=tmp_path).run(resume)
+    torch.testing.assert_close(resumed, [trained[0], trained[0]], rtol=0, atol=0)
+
+
 def test_diloco_refuses_nonsense(kv):
     model = nn.Linear(1, 1)
     inner = torch.optim.SGD(model.parameters())

@@ -81,6 +81,30 @@ def test_a_grpcio_client_and_a_native_worker_add_up_tensors_around_4_mib(stubs, 
     job.ends_with(0)
 
 
+def test_steps_and_each_of_their_calls_may_be_repeated(client):
+    assert [client("BeginStep").number for _ in range(2)] == [0, 0]
+    client("Push", tensors=[tensor("w", 9, 9)])
+    client("DiscardStep")
+    assert client("BeginStep").number == 0
+    client("Push", tensors=[tensor("w", 1, 1)])
+    assert client.pull("w") == [1, 2]
+    with refused(StatusCode.INVALID_ARGUMENT, "step 7"):
+        client("CommitStep", number=7)
+    for _ in range(2):
+        client("CommitStep", number=0, scale=2)
+    assert client.pull("w") == [-1, 0]
+
+    assert client("BeginStep").number == 1
+    client("Push", tensors=[tensor("w", 1, np.nan)])
+    for _ in range(2):
+        with refused(StatusCode.ABORTED, "not finite"):
+            client("CommitStep", number=1)
+    assert client("BeginStep").number == 2
+    client("Push", tensors=[tensor("w", 1, 1)])
+    client("CommitStep", number=2, skip=True)
+    assert client.pull("w") == [-1, 0]
+
+
 def test_a_stock_client_reaches_the_gateway_by_tls_and_not_without(new_job, tmp_path):
     request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=gradmill"
     run("openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1", cwd=tmp_path)

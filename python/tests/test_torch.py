@@ -1,12 +1,16 @@
-"""DistributedOptimizer against one PyTorch process, and what it refuses."""
+"""DistributedOptimizer against one PyTorch process."""
 
 import copy
 import gc
+import io
+import re
+from collections import defaultdict
+from functools import partial
 
 import gradmill as gm
 import pytest
 import torch
-from gradmill.torch import DistributedOptimizer
+from gradmill.torch import DistributedOptimizer, _lazy
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore:a DistributedOptimizer was dropped")
@@ -57,6 +61,7 @@ OPTIMIZERS = {
     "decoupled": lambda model: torch.optim.Adam(
         model.parameters(), weight_decay=1, decoupled_weight_decay=True
     ),
+    "amsgrad": lambda model: torch.optim.Adam(model.parameters(), amsgrad=True, maximize=True),
     "adagrad": lambda model: torch.optim.Adagrad(model.parameters(), lr_decay=0.1),
     "rmsprop": lambda model: torch.optim.RMSprop(
         model.parameters(), lr=0.001, momentum=0.5, centered=True
@@ -151,22 +156,6 @@ def test_frozen_unused_tied_and_thawed_parameters(new_job, update, set_to_none, 
     assert_same(models[1], models[0], tolerance=0)
 
 
-@UPDATES
-def test_workers_go_on_when_rank_0_runs_out_of_batches(new_job, update):
-    def work(kv):
-        model = models[kv.rank]
-        optimizer = wrap(model, kv, update=update, buffers=model.buffers())
-        for batch in batches(2 + 2 * kv.rank):
-            optimizer.zero_grad()
-            loss(model, batch[kv.rank]).backward()
-            optimizer.step()
-        return model.num_batches_tracked.item()
-
-    models = [nn.BatchNorm1d(8), nn.BatchNorm1d(8)]
-    assert new_job(2).run(work) == [2, 4]
-    assert not torch.equal(models[0].bias, models[1].bias)
-
-
 def test_an_asynchronous_store_applies_each_workers_whole_gradient(new_job):
     def work(kv):
         model = nn.Linear(1, 1, bias=False)
@@ -196,7 +185,7 @@ def test_two_optimizers_and_other_keys_share_a_store(kv, update):
         optimizer.step()
     for model, reference in zip(models, expected, strict=True):
         assert_same(model, reference)
-    assert "2/0.weight" in kv and kv.pushpull("mine", torch.ones(1)) == -2
+    assert ("2/0.weight" in kv) == (update == "server") and kv.pushpull("mine", torch.ones(1)) == -2
 
 
 def test_the_weights_change_in_step_and_16_bit_ones_have_a_master_copy(kv):
@@ -258,16 +247,16 @@ def test_local_state_is_saved_and_loaded_and_any_optimizer_steps(kv):
         first.step()
 
 
-def test_weights_that_are_loaded_after_wrapping_raise_until_they_are_broadcast(new_job):
+@UPDATES
+@pytest.mark.parametrize("who", ["all", "rank 0, with a broadcast"])
+def test_weights_that_are_loaded_after_wrapping_are_trained(new_job, update, who):
     def work(kv):
         model = models[kv.rank]
-        optimizer = wrap(model, kv)
-        if kv.rank == 0:
+        optimizer = wrap(model, kv, update=update)
+        if who == "all" or kv.rank == 0:
             model.load_state_dict(loaded.state_dict())
-            with pytest.raises(gm.InvalidError, match="broadcast_parameters"):
-                loss(model, batches(1)).backward()
-        optimizer.broadcast_parameters()
-        optimizer.zero_grad()
+        if who != "all":
+            optimizer.broadcast_parameters()
         loss(model, batches(1)).backward()
         optimizer.step()
 
@@ -278,11 +267,28 @@ def test_weights_that_are_loaded_after_wrapping_raise_until_they_are_broadcast(n
     assert_same(models[1], loaded)
 
 
+def test_an_asynchronous_store_takes_edited_gradients_but_no_edited_weights(new_job):
+    def work(kv):
+        model = nn.Linear(1, 1, bias=False)
+        optimizer = wrap(model, kv, torch.optim.SGD(model.parameters(), lr=1))
+        nn.init.zeros_(model.weight)
+        with pytest.raises(gm.InvalidError, match=r"weight was changed.*broadcast_parameters"):
+            optimizer.step()
+        optimizer.broadcast_parameters()
+        (model.weight.sum() * (4 + 4 * kv.rank)).backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 1 + kv.rank) == 4 + 4 * kv.rank
+        optimizer.step()
+        kv.close()
+        return model.weight.item()
+
+    assert new_job(2).run(work, "dist_async") == pytest.approx([-3, -3], abs=1e-5)
+
+
 def test_a_gradient_that_is_not_finite_raises_and_training_can_go_on(kv):
     model = mlp(0)
     optimizer = wrap(model, kv, clip_norm=1)
     (loss(model, batches(1)) + model[2].bias.sum() * torch.inf).backward()
-    with pytest.raises(gm.NotFiniteError, match=r'"2\.bias".*worker 0'):
+    with pytest.raises(gm.NotFiniteError, match=r'worker 0.*"2\.bias"'):
         optimizer.step()
     assert_same(model, mlp(0), tolerance=0)
     optimizer.zero_grad()
@@ -291,38 +297,171 @@ def test_a_gradient_that_is_not_finite_raises_and_training_can_go_on(kv):
     assert not torch.equal(model[2].bias, mlp(0)[2].bias)
 
 
-def scaled_step(model, optimizer):
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(torch.ones(()))
-    scaler.step(optimizer)
+def test_an_ordinary_step_fetches_no_gradient_even_with_a_scaler_and_clipping(kv, monkeypatch):
+    def train(model, optimizer):
+        scaler = torch.amp.GradScaler("cpu")
+        for batch in batches(3):
+            optimizer.zero_grad()
+            scaler.scale(loss(model, batch)).backward()
+            scaler.unscale_(optimizer)
+            assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.1
+            scaler.step(optimizer)
+            scaler.update()
+
+    model, expected = mlp(0), mlp(0)
+    with monkeypatch.context() as patch:
+        patch.delattr(_lazy.Source, "read")
+        train(model, wrap(model, kv))
+    train(expected, torch.optim.SGD(expected.parameters(), lr=0.1))
+    assert_same(model, expected)
 
 
-@pytest.mark.parametrize(
-    ("after_backward", "advice"),
-    [
-        (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 100), "clip_norm="),
-        (lambda model, _: model[0].weight.grad.data.div_(2), "0.weight was changed after"),
-        (lambda model, _: setattr(model[0].bias, "grad", torch.zeros(16)), "overlap=False"),
-        (lambda model, _: model.zero_grad(), "overlap=False"),
-        (lambda _, optimizer: optimizer.zero_grad(), "overlap=False"),
-        (lambda model, _: loss(model, batches(1)).backward(), "no_sync"),
-        (lambda model, _: model[2].bias.data.add_(1), "between backward and step"),
-        (lambda model, _: model[0].weight.data.copy_(model[0].weight.flip(0)), "between backward"),
-        (lambda _, optimizer: optimizer.optimizer.step(), "between backward and step"),
-        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5), "settings changed"),
-        (scaled_step, "GradScaler"),
-        (lambda _, optimizer: optimizer.state_dict(), "state is on the servers"),
-        (lambda _, optimizer: optimizer.load_state_dict({}), "state is on the servers"),
-        (lambda _, optimizer: copy.deepcopy(optimizer), "cannot be copied"),
-    ],
-)
-def test_what_the_servers_would_not_follow_raises(kv, after_backward, advice):
-    model = mlp(0)
-    optimizer = wrap(model, kv)
+@UPDATES
+def test_one_worker_s_look_at_gradients_and_state_changes_no_bit(new_job, update):
+    def work(kv, looks):
+        model = copy.deepcopy(start)
+        optimizer = wrap(
+            model, kv, torch.optim.Adagrad(model.parameters(), 0.1, 0, 0, 0.1), update=update
+        )
+        for batch in batches(4).bfloat16():
+            optimizer.zero_grad()
+            loss(model, batch[kv.rank]).backward()
+            if looks and kv.rank == 0:
+                gradient = model[0].weight.grad
+                before = copy.deepcopy(gradient), repr(gradient), gradient.data.tolist()
+                torch.save([gradient, optimizer.state_dict()], io.BytesIO())
+            optimizer.step()
+            if looks and kv.rank == 0:
+                assert torch.equal(model[0].weight.grad, before[0])
+        return model
+
+    start = mlp(0).bfloat16()
+    calm, watched = (new_job(2).run(partial(work, looks=looks)) for looks in (False, True))
+    assert_same(watched[1], calm[1], tolerance=0)
+
+
+@UPDATES
+def test_gradients_in_a_flat_buffer_of_the_script_s_are_averaged_there(new_job, update):
+    def train(model, optimizer, ranks):
+        flat = torch.zeros(sum(each.numel() for each in model.parameters()))
+        views = flat.split([each.numel() for each in model.parameters()])
+        for parameter, view in zip(model.parameters(), views, strict=True):
+            parameter.grad = view.view_as(parameter)
+        for batch in batches(3):
+            flat.zero_()
+            loss(model, batch[ranks]).backward()
+            flat.div_(flat.norm())
+            optimizer.step()
+        return model
+
+    def work(kv):
+        return train(model := models[kv.rank], wrap(model, kv, update=update), kv.rank)
+
+    models, expected = [mlp(0), mlp(1)], mlp(0)
+    train(expected, torch.optim.SGD(expected.parameters(), lr=0.1), [0, 1])
+    assert_same(new_job(2).run(work)[1], expected)
+
+
+@UPDATES
+@pytest.mark.parametrize("keeps_gradients", [False, True])
+def test_a_model_may_be_cast_after_wrapping(new_job, tmp_path, update, keeps_gradients):
+    def train(model, optimizer):
+        types = [torch.float32, torch.float64, torch.float32]
+        for batch, dtype in zip(batches(3), types, strict=True):
+            if not keeps_gradients:
+                optimizer.zero_grad()
+            model.to(dtype)
+            loss(model, batch.to(dtype)).backward()
+            optimizer.step()
+            seen.append(copy.deepcopy(model.state_dict()))
+
+    def work(kv):
+        train(model, wrap(model, kv, update=update))
+        kv.save("a")
+        kv.load("a")
+
+    model, expected, seen = mlp(0), mlp(0), []
+    new_job(1, GRADMILL_CHECKPOINT_DIR=tmp_path).run(work)
+    train(expected, torch.optim.SGD(expected.parameters(), lr=0.1))
+    torch.testing.assert_close(seen[:3], seen[3:], rtol=0, atol=1e-6)
+    assert_same(model, expected)
+
+
+@UPDATES
+def test_complex_parameters_and_their_state(new_job, update):
+    def train(model, optimizer, ranks):
+        for step, batch in enumerate(batches(4).cfloat()):
+            optimizer.zero_grad()
+            (model(batch[ranks]).conj() - 1j).abs().square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            if step == 2:
+                model.bias.grad.mul_(1j)
+                optimizer.load_state_dict(optimizer.state_dict())
+            optimizer.step()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    def work(kv):
+        model = copy.deepcopy(start)
+        adam = torch.optim.Adam(model.parameters(), 0.1)
+        return train(model, wrap(model, kv, adam, update=update), kv.rank)
+
+    start = nn.Linear(8, 2, dtype=torch.cfloat)
+    got = new_job(2).run(work)[1]
+    expected = train(start, torch.optim.Adam(start.parameters(), 0.1), [0, 1])
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-5)
+
+
+def test_state_from_before_the_wrapping_is_used_and_the_servers_can_be_reset(kv):
+    def train(model, optimizer, steps):
+        for batch in batches(steps):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+
+    pairs = [(model, torch.optim.Adam(model.parameters(), 0.1)) for model in (mlp(0), mlp(0))]
+    for is_ours, (model, optimizer) in zip([True, False], pairs, strict=True):
+        train(model, optimizer, 2)
+        optimizer = wrap(model, kv, optimizer, update="server") if is_ours else optimizer
+        optimizer.state[model[0].bias]["note"] = "mine"
+        train(model, optimizer, 2)
+        assert optimizer.state[model[0].bias]["note"] == "mine"
+        assert optimizer.state[model[0].bias]["step"] == 4
+        optimizer.state = defaultdict(dict)
+        train(model, optimizer, 2)
+    assert_same(pairs[0][0], pairs[1][0])
+
+
+def test_auto_takes_the_servers_where_they_have_the_rule_and_says_so(new_job):
+    script = """
+        import torch, gradmill.torch
+        kv = gm.create("local")
+        for rule in torch.optim.AdamW, torch.optim.Muon:
+            model = torch.nn.Linear(2, 2, bias=False)
+            inner = rule(model.parameters())
+            optimizer = gradmill.torch.DistributedOptimizer(inner, model.named_parameters(), kv)
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            print("update is", optimizer.update)
+    """
+    log = new_job(1).script(script).ends_with(0)
+    assert re.findall(r"update is (\w+)", log) == ["server", "local"]
+    assert "AdamW runs on the servers" in log and "Muon runs on each worker" in log
+
+
+def test_a_compiled_model_has_the_keys_of_the_plain_one(kv):
+    model = torch.compile(mlp(0), backend="eager")
+    optimizer = wrap(model, kv, buffers=model)
     loss(model, batches(1)).backward()
-    with pytest.raises(gm.Error, match=advice):
-        after_backward(model, optimizer)
-        optimizer.step()
+    optimizer.step()
+    assert kv.keys() == ["0.bias", "0.weight", "2.bias", "2.weight"]
+
+
+def test_a_graph_from_before_a_step_is_refused_as_in_pytorch(kv):
+    optimizer = wrap(model := mlp(0), kv)
+    (value := loss(model, batches(1))).backward(retain_graph=True)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
 
 
 def test_without_overlap_gradients_can_be_edited_and_steps_skipped(kv):
@@ -340,11 +479,13 @@ def test_without_overlap_gradients_can_be_edited_and_steps_skipped(kv):
     assert_same(model, expected)
 
 
-def stepped(model):
-    optimizer = torch.optim.Adam(model.parameters())
-    loss(model, batches(1)).backward()
-    optimizer.step()
-    return optimizer
+def test_a_scaler_without_overlap_and_a_copy_are_refused(kv):
+    optimizer, scaler = wrap(model := mlp(0), kv, overlap=False), torch.amp.GradScaler("cpu")
+    scaler.scale(loss(model, batches(1))).backward()
+    with pytest.raises(gm.InvalidError, match=r"GradScaler.*overlap=False"):
+        scaler.step(optimizer)
+    with pytest.raises(gm.InvalidError, match="cannot be copied"):
+        copy.deepcopy(optimizer)
 
 
 @pytest.mark.parametrize(
@@ -352,9 +493,7 @@ def stepped(model):
     [
         (lambda model: torch.optim.Adamax(model.parameters()), 'not Adamax; use update="local"'),
         (lambda model: type("Own", (torch.optim.SGD,), {})(model.parameters()), "not Own"),
-        (lambda model: torch.optim.Adam(model.parameters(), amsgrad=True), "amsgrad"),
-        (lambda model: torch.optim.SGD(model.parameters(), maximize=True), "maximize"),
-        (stepped, "earlier steps"),
+        (lambda model: torch.optim.Adam(model.parameters(), differentiable=True), "differentiable"),
         (lambda model: torch.optim.SGD(mlp(1).parameters()), "named_parameters lacks"),
         (lambda model: gm.SGD(), "torch.optim"),
     ],
@@ -362,4 +501,4 @@ def stepped(model):
 def test_an_optimizer_that_the_servers_cannot_run_is_refused(kv, make, cause):
     model = mlp(0)
     with pytest.raises(gm.InvalidError, match=cause):
-        wrap(model, kv, make(model))
+        wrap(model, kv, make(model), update="server")

@@ -73,6 +73,7 @@ def after_a_failed_backward(model, optimizer, loss):
         (by_hand, True, False),
         (frozen_at_step, True, False),
         (frozen_at_step, False, False),
+        (after_a_failed_backward, True, False),
         (after_a_failed_backward, False, False),
     ],
 )
@@ -141,27 +142,65 @@ def test_buffers_that_are_replaced_or_grow_need_the_model(new_job):
     assert new_job(2).run(work) == [[1], [1]]
 
 
-def test_rows_that_change_places_in_a_large_weight_are_noticed(kv):
-    model = nn.Linear(256, 256)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_rows_that_change_places_in_a_large_weight_are_noticed(kv, layout):
+    model = nn.Linear(254, 254)
+    if layout == "transposed":
+        model.weight.data = model.weight.data.t()
     optimizer = DistributedOptimizer(
         torch.optim.SGD(model.parameters()), model.named_parameters(), kv
     )
     optimizer.step()
     model.weight.data[[3, 7]] = model.weight.data[[7, 3]]
-    with pytest.raises(gm.InvalidError, match="weight was changed"):
-        optimizer.step()
+    edited = model.weight.clone()
+    optimizer.step()
+    assert torch.equal(model.weight, edited) and torch.equal(kv.pull("weight"), edited)
 
 
-def test_an_edit_that_a_worker_with_no_batch_cannot_repeat_is_refused(new_job):
-    def work(kv):
-        model = Model()
-        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
-        optimizer = DistributedOptimizer(sgd, model.named_parameters(), kv, "local")
-        if kv.rank == 1:
-            return optimizer.step()
-        model.loss(0, 0).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        with pytest.raises(gm.InvalidError, match=r"skipped backward.*times 0"):
+@UPDATES
+def test_a_layer_that_reentrant_checkpoints_share_and_the_script_s_own_hooks(kv, update):
+    def train(model, optimizer):
+        def halve(parameter):
+            parameter.grad.data.mul_(0.5)
+
+        model.layers[0].bias.register_post_accumulate_grad_hook(halve)
+        for _ in range(3):
+            optimizer.zero_grad()
+            hidden = torch.ones(1, 64, requires_grad=True)
+            for layer in [*model.layers, *model.layers]:
+                hidden = checkpoint(layer, hidden, use_reentrant=True)
+            (hidden * model.position * model.segment * model.single).square().mean().backward()
             optimizer.step()
+        return model.state_dict()
 
-    new_job(2).run(work)
+    model, expected = Model(), Model()
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    got = train(model, DistributedOptimizer(sgd, model.named_parameters(), kv, update))
+    torch.testing.assert_close(got, train(expected, torch.optim.SGD(expected.parameters(), 0.1)))
+
+
+@UPDATES
+def test_a_gan_whose_one_loss_passes_through_both_models(new_job, update):
+    def train(models, optimizers, ranks):
+        for batch in torch.randn(4, 2, 5, 3, generator=torch.Generator().manual_seed(0)):
+            fake = models[0](batch[ranks])
+            for optimizer, loss in [
+                (optimizers[1], lambda fake=fake: models[1](fake.detach()).square().mean()),
+                (optimizers[0], lambda fake=fake: (models[1](fake) - 1).square().mean()),
+            ]:
+                optimizer.zero_grad()
+                loss().backward()
+                optimizer.step()
+        return models.state_dict()
+
+    def work(kv):
+        models = copy.deepcopy(start)
+        adams = [
+            (torch.optim.Adam(each.parameters(), 0.01), each.named_parameters()) for each in models
+        ]
+        return train(models, [DistributedOptimizer(*each, kv, update) for each in adams], kv.rank)
+
+    start = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 1)])
+    got = new_job(2).run(work)[1]
+    expected = train(start, [torch.optim.Adam(each.parameters(), 0.01) for each in start], [0, 1])
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-5)

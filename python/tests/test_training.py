@@ -19,6 +19,12 @@ def test_both_kinds_of_update_match_ddp(new_job):
     assert log.count("matches DDP") == 6
 
 
+def test_scripts_that_are_drawn_from_people_s_habits_match_ddp(new_job):
+    job = new_job(2, 2, GLOO_SOCKET_IFNAME="lo")
+    log = job.launch(sys.executable, Path(__file__).with_name("habits.py"), "0", "64")
+    assert log.count("all scripts match DDP") == 2
+
+
 def test_the_example_learns_fashion_mnist(new_job):
     log = new_job(2, 2).launch(
         sys.executable, ROOT / "examples/python/fashion_mnist.py", "--epochs=1"

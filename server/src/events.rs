@@ -8,6 +8,7 @@ use gradmill_common::Result;
 use gradmill_net::Outage;
 use gradmill_net::member::{self, Notice};
 use gradmill_proto::data::{BucketId, Peer, Reply, Request, Sender};
+use gradmill_proto::step::SeriesId;
 
 use crate::store::Store;
 use crate::work::{Report, Work};
@@ -31,10 +32,7 @@ pub enum ShardEvent {
     /// The result of an [`Action::Compute`]. Those of one bucket come in order.
     Computed(BucketId, Report),
     /// The time of an [`Action::StartGrace`] has passed.
-    GraceOver {
-        bucket: BucketId,
-        round: u64,
-    },
+    GraceOver(Grace),
     /// A long [`Action::Checkpoint`] is moving on.
     Progressed,
     /// The result of an [`Action::Command`] or an [`Action::Checkpoint`].
@@ -47,6 +45,15 @@ pub enum ShardEvent {
     BackupConnected,
     BackupDisconnected(Outage),
     BackupReplied(Reply),
+}
+
+/// What a quorum's timer is for.
+#[derive(Debug, Clone, Copy)]
+pub enum Grace {
+    /// A bucket's round of this number.
+    Round(BucketId, u64),
+    /// A series' attempt of this number.
+    Attempt(SeriesId, u64),
 }
 
 /// What a shard wants done.
@@ -64,7 +71,7 @@ pub enum Action {
     /// Have the store do this, after the earlier work of its bucket.
     Compute { bucket: BucketId, store: Arc<Store>, work: Work },
     /// Start a quorum's timer.
-    StartGrace { bucket: BucketId, round: u64, grace: Duration },
+    StartGrace(Grace, Duration),
     /// Run the controller.
     Command { worker: u32, sequence: u64, id: i32, body: Bytes },
     /// Carry out an order about a checkpoint, on these buckets. Each has one key.

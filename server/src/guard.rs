@@ -4,6 +4,8 @@
 //! magnitude in the whole key's gradient. So every bucket of a key can tell by itself, and with the same
 //! result, that an ordinary round cannot overflow. Any other round is tried on a copy first.
 
+use std::sync::Arc;
+
 use gradmill_common::device::magnitude;
 use gradmill_common::dtype::DType;
 use gradmill_common::key::KeySpec;
@@ -18,6 +20,56 @@ pub(crate) const UNKNOWN: f64 = f64::INFINITY;
 
 /// The outcome of a round whose gradients are finite, but whose result would not be.
 pub(crate) const OVERFLOW: Outcome = Outcome::NotFinite { worker: None };
+
+/// No weight of a key has a larger magnitude than `value`, nor will the optimizer's state give it one.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct WeightBound {
+    pub(crate) value: f64,
+    /// The settings under which that holds.
+    pub(crate) basis: Option<Arc<Settings>>,
+}
+
+impl WeightBound {
+    pub(crate) fn new(value: f64) -> Self {
+        Self { value, basis: None }
+    }
+
+    pub(crate) fn under(&self, settings: &Settings) -> f64 {
+        match self.basis.as_ref().map_or(1.0, |basis| settings.growth_since(basis)) {
+            f64::INFINITY => UNKNOWN,
+            growth => self.value * growth,
+        }
+    }
+
+    /// After a step with these `settings`, or with none a replacement.
+    pub(crate) fn set(&mut self, value: f64, settings: Option<&Arc<Settings>>) {
+        self.value = value;
+        if let Some(settings) = settings.filter(|settings| !settings.is_frozen()) {
+            self.basis = Some(settings.clone());
+        }
+    }
+
+    /// The same for a table. Rows that the step has not touched keep their state, so the bound never falls.
+    pub(crate) fn raise(&mut self, value: f64, settings: &Arc<Settings>) {
+        let grown = self.under(settings);
+        let is_new_basis = grown > self.value
+            || self.basis.as_ref().is_none_or(|basis| basis.rule.name() != settings.rule.name());
+        self.set(value.max(grown), Some(settings).filter(|_| is_new_basis));
+    }
+}
+
+/// Without `sync`, several rounds may be prepared at once, and each has been tried only by itself. This
+/// refuses one more if they might overflow together. The arguments are their bounds.
+pub(crate) fn check_together(
+    dtype: DType,
+    bound: f64,
+    prepared: impl Iterator<Item = f64>,
+) -> Result<(), Outcome> {
+    match prepared.reduce(|a, b| a + b) {
+        Some(others) if bound + others > dtype.largest() => Err(OVERFLOW),
+        _ => Ok(()),
+    }
+}
 
 /// What the pushes of a round say about the size of their sum.
 #[derive(Debug, Clone, Copy, Default)]
@@ -39,6 +91,11 @@ impl GradientBound {
         }
     }
 
+    /// For a sum that is made of no pushes, or of only a part of them.
+    pub(crate) fn of_magnitude(self, magnitude: f64) -> Self {
+        Self { of_sum: magnitude, culprit: self.culprit.filter(|_| !magnitude.is_finite()) }
+    }
+
     pub(crate) fn check_finite(&self) -> Result<(), Outcome> {
         match self.culprit {
             None => Ok(()),
@@ -46,16 +103,19 @@ impl GradientBound {
         }
     }
 
-    /// The bound on the weights after the round, if it is sure to be safe. `weights` is that before it.
+    /// The bound on the weights after the round, if it is sure to be safe. The sum is multiplied by
+    /// `factor`, and `weights` is the bound before the round.
     pub(crate) fn foresee(
         &self,
         dtype: DType,
         settings: &Settings,
-        divisor: Option<f64>,
-        weights: f64,
+        factor: f64,
+        weights: &WeightBound,
     ) -> Option<f64> {
-        let bound = weights + settings.reach(dtype, self.of_sum / divisor.unwrap_or(1.0), weights);
-        (self.of_sum < dtype.wide().largest() && bound <= safe_weights(dtype)).then_some(bound)
+        let weights = weights.under(settings);
+        let bound = weights + settings.reach(dtype, self.of_sum * factor.abs(), weights);
+        (factor.is_finite() && self.of_sum < dtype.wide().largest() && bound <= safe_weights(dtype))
+            .then_some(bound)
     }
 }
 

@@ -17,6 +17,7 @@ mod meter;
 mod replication;
 mod resources;
 mod shard;
+mod step;
 mod store;
 mod table;
 #[cfg(test)]
@@ -24,7 +25,7 @@ mod tests;
 mod work;
 
 pub use driver::start;
-pub use events::{Action, Event, ShardEvent};
+pub use events::{Action, Event, Grace, ShardEvent};
 pub use hooks::{CommandCall, HookError, Hooks, UpdateCall};
 pub use machine::Server;
 pub use resources::Pools;

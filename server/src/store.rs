@@ -13,6 +13,7 @@ use gradmill_common::{Error, Result};
 use crate::dense::{self, Dense};
 use crate::hooks::Hooks;
 use crate::resources::Resources;
+use crate::step::work::StepWork;
 use crate::table::{self, Table};
 use crate::work::{Closing, Computed, Report, Work};
 
@@ -58,7 +59,7 @@ impl Store {
     /// Does some work. With `updater`, that is what a key with no optimizer runs.
     pub fn run(&self, work: Work, updater: Option<&Hooks>) -> Option<Report> {
         let copied = match (work, &self.0) {
-            (Work::Copy { term, rows }, Kind::Table(table)) => Ok(table.copy(term, rows)),
+            (Work::Copy { term, rows }, Kind::Table(table)) => table.copy(term, rows),
             (Work::Copy { term, .. }, Kind::Dense(dense)) => dense.copy(term),
             (Work::Overwrite(copied), Kind::Table(table)) => table.overwrite(&copied),
             (Work::Overwrite(copied), Kind::Dense(dense)) => dense.overwrite(&copied),
@@ -109,6 +110,9 @@ impl Store {
             }
             // Each batch checks only once that the device has room left for the rounds of other keys.
             (Work::Init { .. }, Kind::Dense(dense)) => 32 * dense.bytes,
+            (Work::Step(_, StepWork::Add { addends, .. }), Kind::Dense(dense)) => {
+                (1 + addends.len()) * dense.bytes
+            }
             (_, Kind::Dense(dense)) => dense.bytes,
             (Work::ReadRows { ids, .. }, Kind::Table(table)) => {
                 ids.len() / ID_BYTES * table.spec.layout.bytes()

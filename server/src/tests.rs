@@ -74,7 +74,7 @@ impl Bench {
                             value.map(|value| f32::from_le_bytes(value[..4].try_into().unwrap()));
                         answers.push((rank, outcome, first));
                     }
-                    Action::StartGrace { .. } => self.graces += 1,
+                    Action::StartGrace(..) => self.graces += 1,
                     _ => {}
                 }
             }
@@ -216,13 +216,13 @@ fn a_quorum_closes_after_its_grace_and_drops_the_straggler() {
     let mut bench = Bench::new(3, Mode::Quorum { pushes: 2, grace: Duration::from_secs(1) });
     assert_eq!((bench.push(2, 0, 1.0), bench.graces), (vec![], 0));
     assert_eq!((bench.push(1, 0, 2.0), bench.graces), (vec![], 1));
-    assert_eq!(bench.step(ShardEvent::GraceOver { bucket: BUCKET, round: 0 }), done(1..3, 3.0));
+    assert_eq!(bench.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 0))), done(1..3, 3.0));
     assert_eq!(bench.push(0, 0, 4.0), [(0, Outcome::Dropped, Some(3.0))]);
     assert_eq!(
         (0..3).flat_map(|rank| bench.push(rank, 1, 2.0)).collect::<Vec<_>>(),
         done(0..3, 6.0)
     );
-    assert_eq!(bench.step(ShardEvent::GraceOver { bucket: BUCKET, round: 1 }), []);
+    assert_eq!(bench.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 1))), []);
 }
 
 #[test]

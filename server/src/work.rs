@@ -7,6 +7,9 @@ use bytes::Bytes;
 use gradmill_checkpoint::Part;
 use gradmill_proto::data::{Decision, Form, Outcome, Peer, Update, Vote};
 use gradmill_proto::log::{Application, Payload};
+use gradmill_proto::step::SeriesId;
+
+use crate::step::work::{Logged, StepResult, StepWork};
 
 /// Tells apart the rounds that one bucket has closed. Their numbers would not: without `sync`, each
 /// worker counts its own.
@@ -55,13 +58,15 @@ pub enum Work {
     /// Read rows of a table, for one request.
     ReadRows { peer: Peer, ticket: u64, ids: Bytes },
     /// Overwrite rows of a table, for one request.
-    WriteRows { peer: Peer, ticket: u64, records: Bytes },
+    WriteRows { peer: Peer, ticket: u64, records: Bytes, magnitude: f64 },
     /// Repeat a round that the primary has applied.
     Redo(Box<Change>),
     /// Copy the weights and state for the backup of `term`. Of a table, the first of these rows.
     Copy { term: u64, rows: Range<usize> },
     /// Take what the primary has copied.
     Overwrite(Box<Copied>),
+    /// Do this for the open attempt of a series.
+    Step(SeriesId, StepWork),
 }
 
 impl Work {
@@ -84,7 +89,13 @@ impl Work {
 
     /// Whether a user's updater, if there is one, would be called.
     pub(crate) fn wants_updater(&self) -> bool {
-        matches!(self, Self::Close(_, Closing { update: Update::Default, .. }))
+        match self {
+            Self::Close(_, Closing { update, .. }) => *update == Update::Default,
+            Self::Step(_, StepWork::Prepare(preparation)) => {
+                preparation.update == Some(Update::Default)
+            }
+            _ => false,
+        }
     }
 }
 
@@ -104,6 +115,8 @@ pub struct Copied {
     /// Before the first part of a table, the backup drops the rows that it has.
     pub(crate) is_first: bool,
     pub(crate) bound: f64,
+    /// The steps that the bucket has prepared, and that are not over.
+    pub(crate) prepared: Vec<(SeriesId, Logged)>,
 }
 
 /// The result of some [`Work`].
@@ -140,6 +153,8 @@ pub enum Computed {
     Overwritten(Bytes),
     /// The same for a checkpoint. It is the result of no work.
     Loaded(Bytes),
+    /// The result of a [`Work::Step`].
+    Step(SeriesId, StepResult),
     /// The device has failed, and the weights are lost with it.
     Broken(String),
 }

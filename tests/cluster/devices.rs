@@ -11,7 +11,7 @@ use gradmill::{Config, Context, DType, InitOptions, KVStore, NDArray, Optimizer,
 use crate::compression::follow_the_decoded_pushes;
 use crate::rows::follow_a_table;
 use crate::support::*;
-use crate::{checkpoints, reference};
+use crate::{checkpoints, reference, steps};
 
 macro_rules! on_each_device {
     ($($test:ident),* $(,)?) => {
@@ -43,6 +43,7 @@ on_each_device!(
     the_reference_cases_give_the_bits_of_the_cpu,
     a_training_gives_the_bits_of_the_cpu,
     rounds_of_every_kind_give_the_bits_of_the_cpu,
+    steps_give_the_bits_of_the_cpu,
     rows_and_tables_give_the_bits_of_the_cpu,
     compressed_pushes_give_the_bits_of_the_cpu,
     checkpoints_move_between_it_and_the_cpu,
@@ -64,7 +65,7 @@ fn bits(array: &NDArray) -> Vec<u64> {
 
 fn the_doctor_passes_and_every_kernel_is_timed(device: Context) {
     let report = gradmill(&["doctor"], &on(device)).success();
-    assert_mentions(report, &[&format!("{device}: "), "42 of 42 checks"]);
+    assert_mentions(report, &[&format!("{device}: "), "44 of 44 checks"]);
 
     let report =
         gradmill(&["bench", "kernels", "--elements", "3001", "--json"], &on(device)).json();
@@ -137,6 +138,14 @@ fn rounds_of_every_kind_give_the_bits_of_the_cpu(device: Context) {
     assert_mentions(seen[1].0.as_ref().unwrap(), &["worker 4", "not finite"]);
     assert!(seen[0].1 == seen[1].1 && seen[1].1 != seen[2].1);
     assert!(seen == run(Context::Cpu));
+}
+
+fn steps_give_the_bits_of_the_cpu(device: Context) {
+    let train = |device: Context| {
+        let job = Job::new(2, 2).with("GRADMILL_DEVICE", device).with("GRADMILL_REPLICAS", 2);
+        job.start().run(|kv| steps::train(kv, true))
+    };
+    assert!(train(device) == train(Context::Cpu));
 }
 
 fn rows_and_tables_give_the_bits_of_the_cpu(device: Context) {

@@ -32,6 +32,7 @@ mod replacement;
 mod replicas;
 mod rounds;
 mod rows;
+mod steps;
 mod store;
 mod support;
 mod tables;

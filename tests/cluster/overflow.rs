@@ -122,7 +122,7 @@ fn a_value_that_fp16_cannot_hold_is_no_infinity() {
     kv.pushpull("w", &array(&[7e4, 1.0]), &out).unwrap();
     assert_eq!(values(&out), [7e4, 1.0]);
     kv.set_compression(Compression::new().pull(Codec::Fp16)).unwrap();
-    assert_refused(kv.get("w"), &["key \"w\"", "fp16 cannot hold", "bf16"]);
+    assert_refused(kv.get("w"), &["key \"w\"", "fp16 cannot hold", "uncompressed"]);
 }
 
 #[test]
@@ -141,4 +141,62 @@ fn state_that_does_not_fit_on_one_server_skips_the_round_on_all() {
         assert_refused(kv.pushpull("w", &ones, &weights), &["round 1", "GRADMILL_MEMORY_LIMIT"]);
         assert!(values(&weights).iter().all(|&weight| weight == -1.0));
     });
+}
+
+#[test]
+fn a_row_that_was_set_near_the_limit_stops_the_round_on_every_server() {
+    Job::new(1, 3).start().run(|kv| {
+        let (ids, column) =
+            (Vec::from_iter(0..500), |array: NDArray| array.reshape(&[500, 1]).unwrap());
+        kv.init_table(
+            "t",
+            TableOptions::new(1).with(InitOptions::new().optimizer(Optimizer::sgd(1.0))),
+        )
+        .unwrap();
+        kv.push_rows("t", &ids, &column(filled(500, 0.0))).unwrap();
+        kv.set_rows("t", &[499], &array(&[3.4e38]).reshape(&[1, 1]).unwrap()).unwrap();
+        kv.push_rows("t", &ids, &column(filled(500, -1e36))).unwrap();
+        assert_not_finite(kv.flush("t"));
+        assert!(
+            values(&kv.get_rows("t", &ids[..499]).unwrap()).iter().all(|&weight| weight == 0.0)
+        );
+    });
+}
+
+#[test]
+fn a_rate_that_rises_cannot_take_the_momentum_past_the_limit() {
+    Job::new(1, 2).start().run(|kv| {
+        let (weights, rule) = (filled(LARGE, 0.0), Optimizer::sgd(1e-30).momentum(0.9));
+        kv.init_with("w", &weights, InitOptions::new().optimizer(rule)).unwrap();
+        kv.pushpull("w", &with_last(LARGE, 1e30), &weights).unwrap();
+        let before = values(&weights);
+        kv.set_learning_rate_for("w", 1e10).unwrap();
+        assert_not_finite(kv.pushpull("w", &filled(LARGE, 1.0), &weights));
+        assert!(values(&weights) == before);
+    });
+}
+
+#[test]
+fn asynchronous_pushes_that_fit_only_one_by_one_give_no_infinity() {
+    Job::new(4, 2).start().run(|kv| {
+        let options = InitOptions::new().mode(Mode::Async).optimizer(Optimizer::sgd(1.0));
+        let keys = Vec::from_iter((0..10).map(|number| format!("w{number}")));
+        for key in &keys {
+            kv.init_with(key, &filled(LARGE, 0.0), options.clone()).unwrap();
+            kv.barrier().unwrap();
+            let result = kv.pushpull(key, &filled(LARGE, -2e38), &filled(LARGE, 0.0));
+            assert!(matches!(result, Ok(_) | Err(Error::NotFinite { .. })), "{result:?}");
+            kv.barrier().unwrap();
+            assert!(values(&kv.get(key).unwrap()).iter().all(|weight| weight.is_finite()));
+        }
+    });
+}
+
+#[test]
+fn an_updater_cannot_take_a_key_of_f16_past_its_largest_value() {
+    let (kv, half) = (local(), |value| array(&[value]).cast(DType::F16).unwrap());
+    kv.set_updater(|call| Ok(call.weights.add_assign(call.gradient)?)).unwrap();
+    kv.init("w", &half(60_000.0)).unwrap();
+    assert!(kv.pushpull("w", &half(60_000.0), &half(0.0)).is_err());
+    assert_eq!(values(&kv.get("w").unwrap().cast(DType::F32).unwrap()), [60_000.0]);
 }

@@ -95,6 +95,23 @@ fn pushes_without_rounds_add_up_exactly_across_kills() {
     assert!(totals.concat().iter().all(|&total| total == 2.0 * rounds as f32));
 }
 
+#[test]
+fn steps_count_once_and_whole_across_kills() {
+    let (steps, totals) = despite_kills(replicated(Job::new(2, 3)).start(), |kv, course| {
+        kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
+        kv.init("w", &filled(LARGE, 0.0)).unwrap();
+        kv.init_table("table", TableOptions::new(2)).unwrap();
+        let ids = Vec::from_iter(0..200);
+        for (_, step) in course.rounds().zip(kv.steps(u64::MAX)) {
+            kv.push("w", &filled(LARGE, -1.0)).unwrap();
+            kv.push_rows("table", &ids, &filled(400, -1.0).reshape(&[200, 2]).unwrap()).unwrap();
+            step.unwrap().commit().unwrap();
+        }
+        [kv.get("w"), kv.get_rows("table", &ids)].map(|array| values(&array.unwrap())).concat()
+    });
+    assert!(totals.concat().iter().all(|&total| total == 2.0 * steps as f32));
+}
+
 /// Keys of every kind, each with state, and gradients that depend on the weights.
 fn train(kv: &KVStore, course: &Course) -> Vec<u64> {
     kv.set_optimizer(Optimizer::adam(0.01)).unwrap();

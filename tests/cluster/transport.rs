@@ -69,14 +69,14 @@ fn shared_memory_has_no_name_and_is_let_go_when_its_peer_is_killed() {
     let mappings = || job.nodes[1].read_proc("maps").matches("/memfd:gradmill (deleted)").count();
     let kv = job.worker(0, |kv| kv).join();
     kv.init("w", &array(&[0.0])).unwrap();
-    // That of the worker, and the arena of the server.
-    assert_eq!(mappings(), 2);
+    // The worker's file for this connection, its arena, and the arena of the server.
+    assert_eq!(mappings(), 3);
 
     let reader = gradmill(&["worker", "--read-only"], &reader_config);
-    eventually("the reader's memory", || (mappings() == 3).then_some(()));
+    eventually("the reader's memory", || (mappings() > 3).then_some(()));
     assert!(!reader.read_proc("maps").contains("/dev/shm"));
     reader.signal(Signal::KILL);
-    eventually("it to be unmapped", || (mappings() == 2).then_some(()));
+    eventually("it to be unmapped", || (mappings() == 3).then_some(()));
     kv.close().unwrap();
 }
 

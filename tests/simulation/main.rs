@@ -9,6 +9,7 @@ mod faults;
 mod garbling;
 mod network;
 mod program;
+mod steps;
 mod world;
 
 use std::collections::BTreeMap;
@@ -93,10 +94,26 @@ fn jobs_survive_kills_and_partitions_of_every_role() {
 }
 
 #[test]
+fn no_step_is_applied_in_part_whoever_is_lost() {
+    let mut strikes = BTreeMap::<_, u32>::new();
+    let are_usual = try_seeds(|seed| {
+        let (is_chaos, world) = (seed % 4 != 0, World::new(seed, seed % 4 != 0).in_steps());
+        let (mode, outcome) = (world.plan.steps.as_ref().unwrap().mode, world.run());
+        assert!(check(&outcome) == "finished" || !is_chaos);
+        for (victim, ..) in outcome.strikes {
+            *strikes.entry(format!("{} in {mode} mode", victim.role)).or_default() += 1;
+        }
+    });
+    println!("{strikes:#?}");
+    assert!(!are_usual || (strikes.len() == 9 && strikes.values().all(|&count| count > 50)));
+}
+
+#[test]
 fn no_garbled_message_makes_a_node_panic() {
     let mut started = 0;
     let are_usual = try_seeds(|seed| {
-        let mut world = World::new(seed, seed % 2 == 0);
+        let world = World::new(seed, seed % 2 == 0);
+        let mut world = if seed % 3 == 0 { world.in_steps() } else { world };
         world.is_garbled = true;
         started += u32::from(world.run().started);
     });

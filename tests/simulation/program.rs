@@ -25,6 +25,7 @@ use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};
 
 use crate::batch::{Batch, BatchCall, BatchPlan};
+use crate::steps::StepPlan;
 
 pub const MAX_ROUNDS: u64 = 6;
 const ROW: u64 = 7;
@@ -47,7 +48,7 @@ pub struct Plan {
     pub rounds: Vec<u64>,
     barrier_after: Vec<bool>,
     /// Of key 0, which now and then has several slices.
-    elements: usize,
+    pub elements: usize,
     /// Now and then one key is a table, of which one row is used.
     table: Option<usize>,
     /// The job starts with an init of all keys, one of which does not fit.
@@ -58,6 +59,8 @@ pub struct Plan {
     is_resilient: bool,
     pub policy: OnWorkerLoss,
     pub batch: Option<BatchPlan>,
+    /// With this, the workers run [`Stepper`](crate::steps::Stepper) in place of [`Program`].
+    pub steps: Option<StepPlan>,
     /// A bit for each rank that has been struck.
     pub struck: AtomicU32,
 }
@@ -79,6 +82,7 @@ impl Plan {
             is_resilient,
             policy: policy.unwrap_or_default(),
             batch: rng.random_bool(0.4).then(|| BatchPlan::new(policy, rng)),
+            steps: None,
             struck: AtomicU32::new(0),
         }
     }
@@ -108,7 +112,7 @@ impl Plan {
     }
 
     /// The sum of a round in which all take part who have not left.
-    fn total(&self, round: u64) -> f64 {
+    pub fn total(&self, round: u64) -> f64 {
         let ranks = (0..).zip(&self.rounds).filter(|(_, rounds)| round < **rounds);
         ranks.map(|(rank, _)| amount(rank, round)).sum()
     }
@@ -169,7 +173,39 @@ enum Step {
     },
 }
 
-/// One worker's script.
+/// What one worker does.
+pub trait Script {
+    /// The next call, unless it must wait.
+    fn next_call(&mut self) -> Option<(CallId, Call)>;
+    fn is_done(&self) -> bool;
+    fn is_closing(&self) -> bool;
+    fn deliver(&mut self, call: CallId, arrival: &Arrival);
+    /// Checks the result of a call. `slowest` is the fewest barriers that any worker has reached.
+    fn finish(&mut self, call: CallId, output: Output, slowest: u64);
+    /// Takes from a result only what it needs to go on.
+    fn finish_unchecked(&mut self, call: CallId, output: Output);
+
+    /// Takes the news that a round of `key` was skipped.
+    fn skip(&mut self, _call: CallId, key: &Key) {
+        panic!("a round of key {key} was skipped")
+    }
+
+    /// Takes the news that a call created no key.
+    fn refuse(&mut self, _call: CallId) {
+        panic!("a key was not created")
+    }
+
+    fn expects_refusal(&self, _call: CallId) -> bool {
+        false
+    }
+
+    /// See [`Program::barriers_reached`].
+    fn barriers_reached(&self) -> u64 {
+        u64::MAX
+    }
+}
+
+/// A script of rounds.
 pub struct Program {
     plan: Arc<Plan>,
     rank: u32,
@@ -187,7 +223,7 @@ pub struct Program {
     is_newcomer: bool,
     /// How many rounds lie before the last barrier that it has reached. `u64::MAX` if no barrier
     /// may count on it.
-    pub barriers_reached: u64,
+    barriers_reached: u64,
 }
 
 impl Program {
@@ -258,16 +294,70 @@ impl Program {
         }
     }
 
-    pub fn is_done(&self) -> bool {
-        self.steps.is_empty()
+    fn all_ids(&self) -> impl Iterator<Item = KeyId> {
+        self.ids.values().copied().chain(self.batch.ids())
     }
 
-    pub fn is_closing(&self) -> bool {
-        self.steps.len() <= 1
+    fn new_key(&self, key: usize, value: f64) -> NewKey {
+        let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
+        let value = tensor(value, layout.elements());
+        let zeros = TableSpec { init: RowInit::Zeros, scale: 1.0, seed: 0 };
+        let table = (self.plan.table == Some(key)).then_some(zeros);
+        let spec = KeySpec::new(key.into(), layout, table, MODES[key], Reduce::Sum);
+        NewKey { spec: Arc::new(spec), value, state_slots: 0 }
     }
 
-    /// The next call, unless it must wait.
-    pub fn next_call(&mut self) -> Option<(CallId, Call)> {
+    fn start_at(&mut self, first: u64) {
+        (self.first_round, self.barriers_reached) = (Some(first), first);
+        self.steps.retain(|step| !matches!(step, Step::Push { round, .. } | Step::Batch(BatchCall::Push { round, .. }) | Step::Barrier { after: round } if *round < first));
+        if self.plan.policy == OnWorkerLoss::Wait && first < self.plan.rounds[self.rank as usize] {
+            [0, CLIPPED.start]
+                .into_iter()
+                .for_each(|key| self.steps.push_front(Step::Pull { key, round: first }));
+        }
+    }
+
+    fn check(&self, key: usize, round: u64, value: f64, dropped: bool) {
+        let is_whole = !(0..self.plan.rounds.len() as u32).any(|rank| self.plan.has_gaps(rank));
+        if MODES[key] == Mode::Sync && is_whole {
+            let expected = self.plan.value(key, round + 1);
+            return assert!(
+                (value - expected).abs() < 1e-9,
+                "key {key}, round {round}: {value}, not {expected}"
+            );
+        }
+        if CLIPPED.contains(&key) {
+            return;
+        }
+        for (rank, &rounds) in (0..).zip(&self.plan.rounds) {
+            for theirs in 0..MAX_ROUNDS {
+                let is_own = rank == self.rank && theirs >= self.first_round.unwrap_or(0);
+                let allowed = match MODES[key] {
+                    _ if theirs >= rounds || (is_own && theirs > round) => 0..=0,
+                    // What became of a push that it repeats may be forgotten.
+                    QUORUM if self.first_round == Some(round) => 0..=1,
+                    QUORUM if (rank, theirs) == (self.rank, round) => {
+                        u64::from(!dropped)..=u64::from(!dropped)
+                    }
+                    QUORUM => 0..=1,
+                    _ if self.plan.has_gaps(rank) && !is_own => 0..=1,
+                    _ if rank == self.rank => 1..=1,
+                    Mode::Sync => u64::from(theirs <= round)..=u64::from(theirs <= round),
+                    Mode::Stale(_) if theirs + STALENESS <= round => 1..=1,
+                    _ => 0..=1,
+                };
+                let count = (value / amount(rank, theirs)) as u64 % 4;
+                assert!(
+                    allowed.contains(&count),
+                    "key {key}, round {round}: push {theirs} of worker {rank} counts {count} times"
+                );
+            }
+        }
+    }
+}
+
+impl Script for Program {
+    fn next_call(&mut self) -> Option<(CallId, Call)> {
         let step = self
             .steps
             .pop_front_if(|step| !matches!(step, Step::Join) || self.awaited.is_empty())?;
@@ -350,49 +440,15 @@ impl Program {
         Some((self.calls, call))
     }
 
-    fn all_ids(&self) -> impl Iterator<Item = KeyId> {
-        self.ids.values().copied().chain(self.batch.ids())
+    fn is_done(&self) -> bool {
+        self.steps.is_empty()
     }
 
-    /// Takes the news that a round of `key` was skipped.
-    pub fn skip(&mut self, call: CallId, key: &Key) {
-        assert!(
-            matches!(self.awaited.remove(&call), Some((Step::Batch(_), _))),
-            "a round of key {key} was skipped"
-        );
-        self.batch.finish(call, None);
+    fn is_closing(&self) -> bool {
+        self.steps.len() <= 1
     }
 
-    fn new_key(&self, key: usize, value: f64) -> NewKey {
-        let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
-        let value = tensor(value, layout.elements());
-        let zeros = TableSpec { init: RowInit::Zeros, scale: 1.0, seed: 0 };
-        let table = (self.plan.table == Some(key)).then_some(zeros);
-        let spec = KeySpec::new(key.into(), layout, table, MODES[key], Reduce::Sum);
-        NewKey { spec: Arc::new(spec), value, state_slots: 0 }
-    }
-
-    /// Takes the news that a call created no key.
-    pub fn refuse(&mut self, call: CallId) {
-        assert!(self.expects_refusal(call));
-        self.awaited.remove(&call);
-    }
-
-    pub fn expects_refusal(&self, call: CallId) -> bool {
-        matches!(self.awaited.get(&call), Some((Step::FalseStart, _)))
-    }
-
-    /// Takes from a result only what it needs to go on.
-    pub fn finish_unchecked(&mut self, call: CallId, output: Output) {
-        match self.awaited.get(&call) {
-            Some((Step::Init(_) | Step::Batch(BatchCall::Init) | Step::Resume, _)) => {
-                self.finish(call, output, 0)
-            }
-            _ => drop(self.awaited.remove(&call)),
-        }
-    }
-
-    pub fn deliver(&mut self, call: CallId, arrival: &Arrival) {
+    fn deliver(&mut self, call: CallId, arrival: &Arrival) {
         if let Some((Step::Batch(_), _)) = self.awaited.get(&call) {
             return self.batch.deliver(call, arrival);
         }
@@ -402,8 +458,7 @@ impl Program {
         assert!(*slice == tensor(value, slice.len() / 8));
     }
 
-    /// Checks the result of a call. `slowest` is the fewest barriers that any worker has reached.
-    pub fn finish(&mut self, call: CallId, output: Output, slowest: u64) {
+    fn finish(&mut self, call: CallId, output: Output, slowest: u64) {
         match self.awaited.remove(&call) {
             Some((Step::FalseStart, _)) => panic!("a key that does not fit was created"),
             Some((Step::Init(key), _)) => drop(self.ids.insert(key, output.keys[0].id)),
@@ -438,51 +493,33 @@ impl Program {
         }
     }
 
-    fn start_at(&mut self, first: u64) {
-        (self.first_round, self.barriers_reached) = (Some(first), first);
-        self.steps.retain(|step| !matches!(step, Step::Push { round, .. } | Step::Batch(BatchCall::Push { round, .. }) | Step::Barrier { after: round } if *round < first));
-        if self.plan.policy == OnWorkerLoss::Wait && first < self.plan.rounds[self.rank as usize] {
-            [0, CLIPPED.start]
-                .into_iter()
-                .for_each(|key| self.steps.push_front(Step::Pull { key, round: first }));
+    fn finish_unchecked(&mut self, call: CallId, output: Output) {
+        match self.awaited.get(&call) {
+            Some((Step::Init(_) | Step::Batch(BatchCall::Init) | Step::Resume, _)) => {
+                self.finish(call, output, 0)
+            }
+            _ => drop(self.awaited.remove(&call)),
         }
     }
 
-    fn check(&self, key: usize, round: u64, value: f64, dropped: bool) {
-        let is_whole = !(0..self.plan.rounds.len() as u32).any(|rank| self.plan.has_gaps(rank));
-        if MODES[key] == Mode::Sync && is_whole {
-            let expected = self.plan.value(key, round + 1);
-            return assert!(
-                (value - expected).abs() < 1e-9,
-                "key {key}, round {round}: {value}, not {expected}"
-            );
-        }
-        if CLIPPED.contains(&key) {
-            return;
-        }
-        for (rank, &rounds) in (0..).zip(&self.plan.rounds) {
-            for theirs in 0..MAX_ROUNDS {
-                let is_own = rank == self.rank && theirs >= self.first_round.unwrap_or(0);
-                let allowed = match MODES[key] {
-                    _ if theirs >= rounds || (is_own && theirs > round) => 0..=0,
-                    // What became of a push that it repeats may be forgotten.
-                    QUORUM if self.first_round == Some(round) => 0..=1,
-                    QUORUM if (rank, theirs) == (self.rank, round) => {
-                        u64::from(!dropped)..=u64::from(!dropped)
-                    }
-                    QUORUM => 0..=1,
-                    _ if self.plan.has_gaps(rank) && !is_own => 0..=1,
-                    _ if rank == self.rank => 1..=1,
-                    Mode::Sync => u64::from(theirs <= round)..=u64::from(theirs <= round),
-                    Mode::Stale(_) if theirs + STALENESS <= round => 1..=1,
-                    _ => 0..=1,
-                };
-                let count = (value / amount(rank, theirs)) as u64 % 4;
-                assert!(
-                    allowed.contains(&count),
-                    "key {key}, round {round}: push {theirs} of worker {rank} counts {count} times"
-                );
-            }
-        }
+    fn skip(&mut self, call: CallId, key: &Key) {
+        assert!(
+            matches!(self.awaited.remove(&call), Some((Step::Batch(_), _))),
+            "a round of key {key} was skipped"
+        );
+        self.batch.finish(call, None);
+    }
+
+    fn refuse(&mut self, call: CallId) {
+        assert!(self.expects_refusal(call));
+        self.awaited.remove(&call);
+    }
+
+    fn expects_refusal(&self, call: CallId) -> bool {
+        matches!(self.awaited.get(&call), Some((Step::FalseStart, _)))
+    }
+
+    fn barriers_reached(&self) -> u64 {
+        self.barriers_reached
     }
 }

@@ -21,7 +21,8 @@ use rand_chacha::ChaCha8Rng;
 use crate::faults::Faults;
 use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Route};
-use crate::program::{Plan, Program, TOO_LARGE};
+use crate::program::{Plan, Program, Script, TOO_LARGE};
+use crate::steps::{StepPlan, Stepper};
 
 pub const TICK: Duration = Duration::from_millis(100);
 const TIMEOUT_SECONDS: u64 = 20;
@@ -106,7 +107,7 @@ pub struct World {
     pub scheduler: Scheduler,
     members: BTreeMap<NodeId, Member>,
     pub servers: BTreeMap<u32, Server>,
-    pub workers: BTreeMap<u32, (Client, Program)>,
+    pub workers: BTreeMap<u32, (Client, Box<dyn Script>)>,
     /// As each worker was first told it.
     jobs: BTreeMap<u32, Job>,
     /// By server and bucket: when its latest work ends, as that of one bucket keeps its order.
@@ -188,6 +189,16 @@ impl World {
             busy_until: BTreeMap::new(),
             commands_run: BTreeMap::new(),
         }
+    }
+
+    /// Has the workers train in steps, rather than in rounds.
+    pub fn in_steps(mut self) -> Self {
+        let plan = Arc::get_mut(&mut self.plan).unwrap();
+        plan.steps = Some(StepPlan::new(plan.rounds.len() as u32, &mut self.rng));
+        if matches!(self.outcome.mishap, Mishap::Deadlock) {
+            self.outcome.mishap = Mishap::None;
+        }
+        self
     }
 
     /// Runs until every process has ended.
@@ -404,7 +415,10 @@ impl World {
             }
             (Notice::Started(job), _) => {
                 self.outcome.started = true;
-                let program = Program::new(self.plan.clone(), &job, &mut self.rng);
+                let program: Box<dyn Script> = match self.plan.steps {
+                    Some(_) => Box::new(Stepper::new(self.plan.clone(), &job, &mut self.rng)),
+                    None => Box::new(Program::new(self.plan.clone(), &job, &mut self.rng)),
+                };
                 self.workers.insert(rank, (Client::new(config, &job, now), program));
                 self.jobs.insert(rank, job);
                 self.step_client(node, client::Event::Tick);
@@ -477,11 +491,9 @@ impl World {
                         self.later(done, node, own(ShardEvent::Computed(bucket, report)));
                     }
                 }
-                server::Action::StartGrace { bucket, round, grace } => self.later(
-                    self.time + grace,
-                    node,
-                    own(ShardEvent::GraceOver { bucket, round }),
-                ),
+                server::Action::StartGrace(timer, grace) => {
+                    self.later(self.time + grace, node, own(ShardEvent::GraceOver(timer)))
+                }
                 server::Action::Command { worker, sequence, .. } => {
                     let done = self.time + self.delay();
                     let runs = self.commands_run.entry((shard, worker)).or_default();
@@ -505,8 +517,10 @@ impl World {
         }
         for action in actions {
             let counted = self.workers.iter().filter(|(rank, _)| !self.plan.has_gaps(**rank));
-            let slowest =
-                counted.map(|(_, (_, program))| program.barriers_reached).min().unwrap_or(u64::MAX);
+            let slowest = counted
+                .map(|(_, (_, program))| program.barriers_reached())
+                .min()
+                .unwrap_or(u64::MAX);
             let Some((_, program)) = self.workers.get_mut(&rank) else { return };
             match action {
                 client::Action::Send(shard, request) => {

@@ -11,7 +11,9 @@ mod store;
 mod threads;
 
 pub use client::Delivery;
+pub use gradmill_proto::step::Wish;
 pub use store::{
-    Arrays, Ids, InitOptions, KeyList, Keys, Loaded, Notes, Pending, TableOptions, Transfer, Worker,
+    Arrays, Ended, Ending, Ids, InitOptions, KeyList, Keys, Loaded, Notes, Pending, Series, Step,
+    Steps, TableOptions, Transfer, Worker, Written,
 };
 pub use threads::{Busy, CallName};

@@ -101,7 +101,7 @@ impl Bench<'_> {
 
     fn norm_and_updates(&mut self, dtype: DType) -> Result<()> {
         let (device, weights) = (self.device, self.slices(dtype, dtype)?);
-        let blocks = Vec::from_iter(weights.iter().map(|block| (dtype, block)));
+        let blocks = Vec::from_iter(weights.iter().map(|block| (dtype, block.span())));
         self.time(&format!("norm {dtype}"), dtype.size(), || {
             device.squared_norms(&blocks).map(drop)
         })?;
@@ -118,6 +118,7 @@ impl Bench<'_> {
                 step,
                 dtype,
                 weights,
+                gradient: None,
                 fresh,
                 state,
             }));

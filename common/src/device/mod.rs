@@ -18,7 +18,7 @@ pub use self::gpu::Transfer;
 pub use self::work::{Cast, Formula, Map, RowSource, Sum, Term, Update};
 use crate::Result;
 use crate::dtype::DType;
-use crate::storage::{Block, Storage};
+use crate::storage::{Span, Storage};
 
 /// A back end. The same inputs must give the same bits on every one: so no fused multiply-add,
 /// no approximate square root, and no sum in an order that depends on the hardware.
@@ -45,7 +45,7 @@ pub trait Device: Send + Sync {
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Transfer>;
 
     /// The sum of squares of each block, which holds f32 or f64.
-    fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>>;
+    fn squared_norms(&self, blocks: &[(DType, Span<'_>)]) -> Result<Vec<f64>>;
 
     /// Takes one optimizer step for each item. It needs no memory, so it fails only with the device.
     fn update(&self, updates: &mut [Update<'_>]) -> Result<()>;

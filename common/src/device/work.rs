@@ -51,7 +51,9 @@ pub struct Update<'a> {
     pub dtype: DType,
     /// They stay as they are, for those to whom they are lent.
     pub weights: &'a Block,
-    /// It holds the gradient, and receives the new weights.
+    /// It stays as it is too. Without it, the gradient is what `fresh` holds at first.
+    pub gradient: Option<&'a Block>,
+    /// It receives the new weights.
     pub fresh: &'a mut Block,
     /// At least [`Step::state_slots`] blocks.
     pub state: &'a mut [Block],

@@ -49,6 +49,16 @@ impl History {
         Self { family, convention: settings.convention, steps: 0, has_state: false }
     }
 
+    /// For state that has been built up elsewhere, in so many steps.
+    pub fn resumed(settings: &Settings, steps: u64) -> Self {
+        Self { steps, has_state: settings.state_slots() > 0, ..Self::new(settings) }
+    }
+
+    /// How many steps it has counted.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
     /// Whether the state means the same under these settings.
     pub fn suits(&self, settings: &Settings) -> bool {
         self.kind() == Self::new(settings).kind()
@@ -70,8 +80,8 @@ impl History {
     }
 
     /// Works out the next step, without counting it.
-    pub fn next_step(&self, settings: &Settings, norm_scale: f64) -> Step {
-        Step::new(settings, self.steps + 1, !self.has_state, norm_scale)
+    pub fn next_step(&self, settings: &Settings, scale: f64) -> Step {
+        Step::new(settings, self.steps + 1, !self.has_state, scale)
     }
 
     /// Counts a step that is taken.

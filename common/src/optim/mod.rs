@@ -4,6 +4,7 @@
 //! [`Settings`], which travel with the gradient. From those the server works out the scalars of one
 //! [`Step`], and a device runs that.
 
+mod exact_sum;
 mod history;
 mod optimizer;
 mod reach;
@@ -12,6 +13,7 @@ mod schedule;
 mod settings;
 mod step;
 
+pub use self::exact_sum::ExactSum;
 pub use self::history::{History, StateKind};
 pub use self::optimizer::Optimizer;
 pub use self::reach::safe_weights;

@@ -84,6 +84,8 @@ optimizer! {
     dampening: f64,
     /// Adam and AdamW: the decay of the averages of the gradient and of its square.
     betas: (f64, f64),
+    /// Adam and AdamW: divide by the largest average square so far, and not by the present one.
+    amsgrad: bool,
     /// AdaGrad, RMSProp, Adam and AdamW: what keeps the divisor from zero.
     eps: f64,
     /// AdaGrad: the rate of step `t` is divided by `1 + (t - 1) * lr_decay`.
@@ -113,6 +115,8 @@ optimizer! {
     lr_mult: f64,
     /// A factor for `weight_decay`.
     wd_mult: f64,
+    /// Climb the gradient, and do not descend it.
+    maximize: bool,
 }
 
 impl Optimizer {
@@ -152,7 +156,7 @@ impl Optimizer {
     }
 
     /// What checks and benchmarks run, with the name of the kernel.
-    pub(crate) fn one_for_each_kernel() -> [(&'static str, Self); 8] {
+    pub(crate) fn one_for_each_kernel() -> [(&'static str, Self); 9] {
         [
             ("sgd", Self::sgd(0.1)),
             ("momentum", Self::nesterov(0.1)),
@@ -161,6 +165,7 @@ impl Optimizer {
             ("rmsprop with momentum", Self::rmsprop(0.1).momentum(0.5)),
             ("centered rmsprop", Self::rmsprop(0.1).momentum(0.5).centered(true)),
             ("adam", Self::adam(0.1)),
+            ("amsgrad", Self::adam(0.1).amsgrad(true)),
             ("ftrl", Self::ftrl(0.1)),
         ]
     }

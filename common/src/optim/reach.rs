@@ -5,11 +5,14 @@
 //! beyond ordinary training, and far within the range of the type. A round that passes them is not
 //! refused: it is tried on a copy first.
 
-use super::{Kernel, Rule, Settings, Step};
+use super::{History, Kernel, Rule, Settings, Step};
 use crate::dtype::DType;
 
 /// Under this, the squares that underflow can make an adaptive step as large as they like.
 const SMALLEST_EPS: f64 = 1e-15;
+
+/// A lower rate counts as this one in bounds on momentum, so that a warm-up from zero has a finite growth.
+const SMALLEST_RATE: f64 = 1e-6;
 
 /// The largest gradient and step that need no trial. Billions of their squares still add up to a
 /// finite number.
@@ -51,7 +54,7 @@ impl Settings {
             Rule::Ftrl { .. } if lr > 0.0 && lr < ordinary.recip() => return f64::INFINITY,
             Rule::Ftrl { .. } => (0.0, 1.0, 2.0),
         };
-        let reach = lr * per_rate / (1.0 - momentum);
+        let reach = lr.max(SMALLEST_RATE) * per_rate / (1.0 - momentum);
         // A stronger decay overshoots zero, and the weights may then grow with each round.
         let does_decay_shrink = decay <= 1.0 && lr * decay <= (1.0 - momentum) / 4.0;
         let is_ordinary = gradient.max(scaled) <= ordinary.powi(3)
@@ -59,6 +62,40 @@ impl Settings {
             && reach <= ordinary
             && eps >= SMALLEST_EPS;
         if is_ordinary && does_decay_shrink { reach } else { f64::INFINITY }
+    }
+
+    /// The factor by which a bound on the weights must grow, if it was worked out for the state that
+    /// `earlier` settings built up. The same velocity goes further at a higher rate, for example.
+    pub fn growth_since(&self, earlier: &Self) -> f64 {
+        let (mut rules, mut gains) = ([self.rule, earlier.rule], [1.0; 2]);
+        for ((rule, gain), settings) in rules.iter_mut().zip(&mut gains).zip([self, earlier]) {
+            match rule {
+                Rule::Sgd { momentum, .. } | Rule::RmsProp { momentum, .. } => {
+                    let rate = if *momentum > 0.0 { settings.lr } else { 0.0 };
+                    *gain = rate.max(SMALLEST_RATE) / (1.0 - std::mem::take(momentum));
+                }
+                // Schedules vary it, and it only says which of the bounded gradients count.
+                Rule::Adam { beta1, .. } => *beta1 = 0.0,
+                // Its weights are a function of the state and the settings.
+                Rule::Ftrl { .. }
+                    if self.l1 < earlier.l1 || self.weight_decay < earlier.weight_decay =>
+                {
+                    return f64::INFINITY;
+                }
+                Rule::Ftrl { .. } => *gain = settings.lr,
+                Rule::AdaGrad { .. } => {}
+            }
+        }
+        match rules[0] == rules[1] {
+            _ if !History::new(earlier).suits(self) => 1.0,
+            true => (gains[0] / gains[1]).max(1.0),
+            false => f64::INFINITY,
+        }
+    }
+
+    /// Whether a step with these settings leaves the state as it is. FTRL does at a rate of zero.
+    pub fn is_frozen(&self) -> bool {
+        matches!(self.rule, Rule::Ftrl { .. }) && self.state_slots() == 0
     }
 }
 
@@ -70,7 +107,7 @@ impl Step {
             _ if state.iter().any(|&largest| largest > ordinary(dtype).powi(3)) => f64::INFINITY,
             (Kernel::Momentum { momentum, rate, .. }, [velocity, ..])
             | (Kernel::RmsProp { momentum: Some(momentum), rate, .. }, [_, velocity, ..]) => {
-                rate * velocity / (1.0 - momentum)
+                rate.max(SMALLEST_RATE) * velocity / (1.0 - momentum)
             }
             _ => 0.0,
         }

@@ -46,7 +46,8 @@ impl Optimizer {
             Name::Adam | Name::AdamW => {
                 let (beta1, beta2) = self.betas.unwrap_or((0.9, 0.999));
                 let eps = self.eps.unwrap_or(1e-8);
-                Rule::Adam { beta1, beta2, eps, decoupled: name == Name::AdamW }
+                let amsgrad = self.amsgrad.unwrap_or(false);
+                Rule::Adam { beta1, beta2, eps, decoupled: name == Name::AdamW, amsgrad }
             }
             Name::Ftrl => Rule::Ftrl { beta: self.beta.unwrap_or(1.0) },
         };
@@ -59,6 +60,7 @@ impl Optimizer {
             rescale_grad: self.rescale_grad.unwrap_or(1.0),
             clip_value: self.clip_value,
             clip_norm: self.clip_norm,
+            maximize: self.maximize.unwrap_or(false),
         };
         // Checked before and after the factors, so that two negatives cannot cancel.
         settings.check()?;
@@ -82,6 +84,7 @@ impl Optimizer {
             ("dampening", self.dampening.is_some(), &[Sgd]),
             ("nesterov", self.nesterov.is_some(), &[Sgd]),
             ("betas", self.betas.is_some(), &[Adam, AdamW]),
+            ("amsgrad", self.amsgrad.is_some(), &[Adam, AdamW]),
             ("eps", self.eps.is_some(), &[AdaGrad, RmsProp, Adam, AdamW]),
             ("lr_decay", self.lr_decay.is_some(), &[AdaGrad]),
             ("initial_accumulator_value", self.initial_accumulator_value.is_some(), &[AdaGrad]),

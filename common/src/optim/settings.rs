@@ -28,7 +28,7 @@ pub enum Rule {
     Sgd { momentum: f64, dampening: f64, nesterov: bool },
     AdaGrad { eps: f64, lr_decay: f64, initial_accumulator_value: f64 },
     RmsProp { alpha: f64, eps: f64, momentum: f64, centered: bool, clip_weights: Option<f64> },
-    Adam { beta1: f64, beta2: f64, eps: f64, decoupled: bool },
+    Adam { beta1: f64, beta2: f64, eps: f64, decoupled: bool, amsgrad: bool },
     Ftrl { beta: f64 },
 }
 
@@ -44,6 +44,7 @@ pub struct Settings {
     pub rescale_grad: f64,
     pub clip_value: Option<f64>,
     pub clip_norm: Option<f64>,
+    pub maximize: bool,
 }
 
 impl Rule {

@@ -38,8 +38,9 @@ pub enum Kernel {
         rate: f64,
         bound: f64,
     },
-    /// With `m` and `s` the averages of `G` and `G²`: `w = keep·w - rate·m / (√s + eps)`
-    Adam { beta1: f64, beta2: f64, keep: f64, rate: f64, eps: f64 },
+    /// With `m` and `s` the averages of `G` and `G²`: `w = keep·w - rate·m / (√s + eps)`.
+    /// With `amsgrad`, the largest `s` so far takes the place of `s` there.
+    Adam { beta1: f64, beta2: f64, keep: f64, rate: f64, eps: f64, amsgrad: bool },
     /// `z += G - (√(s + G²) - √s)·w / rate; s += G²; w = -shrink(z, l1) / ((beta + √s) / rate + l2)`
     Ftrl { rate: f64, beta: f64, l1: f64, l2: f64 },
 }
@@ -56,8 +57,8 @@ impl Step {
     pub const MAX_STATE_SLOTS: usize = 3;
 
     /// Works out step `number`, counted from 1. `stateless` says that no state has been built up
-    /// yet, and `norm_scale` is the verdict of norm clipping.
-    pub fn new(settings: &Settings, number: u64, stateless: bool, norm_scale: f64) -> Self {
+    /// yet, and `scale` multiplies the gradient, as norm clipping does.
+    pub fn new(settings: &Settings, number: u64, stateless: bool, scale: f64) -> Self {
         let Settings { rule, convention, lr, weight_decay: decay, .. } = *settings;
         let (torch, mxnet) = (convention == Convention::Torch, convention == Convention::MxNet);
         // PyTorch applies the rate to the velocity; the others put it into the velocity.
@@ -90,11 +91,11 @@ impl Step {
                 rate,
                 bound: clip_weights.unwrap_or(f64::INFINITY),
             },
-            Rule::Adam { beta1, beta2, eps, decoupled } => {
+            Rule::Adam { beta1, beta2, eps, decoupled, amsgrad } => {
                 let root = (1.0 - power(beta2, number)).sqrt();
                 let rate = lr * root / (1.0 - power(beta1, number));
                 let eps = if mxnet { eps } else { eps * root };
-                Kernel::Adam { beta1, beta2, keep: keep(decoupled), rate, eps }
+                Kernel::Adam { beta1, beta2, keep: keep(decoupled), rate, eps, amsgrad }
             }
             // FTRL divides by its rate. A rate of zero is meant to freeze the weights.
             Rule::Ftrl { .. } if (lr as f32) < f32::MIN_POSITIVE => Kernel::Sgd { rate: 0.0 },
@@ -107,7 +108,7 @@ impl Step {
             _ => (0.0, decay),
         };
         Self {
-            scale: settings.rescale_grad * norm_scale,
+            scale: settings.rescale_grad * if settings.maximize { -scale } else { scale },
             decay_before_clip,
             clip: settings.clip_value.unwrap_or(f64::INFINITY),
             decay_after_clip,
@@ -121,7 +122,7 @@ impl Step {
         match self.kernel {
             Kernel::Sgd { .. } => 0,
             Kernel::Momentum { .. } | Kernel::AdaGrad { .. } => 1,
-            Kernel::RmsProp { centered: true, .. } => 3,
+            Kernel::RmsProp { centered: true, .. } | Kernel::Adam { amsgrad: true, .. } => 3,
             Kernel::RmsProp { momentum, .. } => 1 + usize::from(momentum.is_some()),
             Kernel::Adam { .. } | Kernel::Ftrl { .. } => 2,
         }

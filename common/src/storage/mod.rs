@@ -6,6 +6,7 @@
 #[doc(hidden)]
 pub mod arena;
 mod block;
+mod checksum;
 mod foreign;
 #[doc(hidden)]
 pub mod hints;
@@ -21,6 +22,8 @@ use parking_lot::Mutex;
 use self::arena::Arena;
 pub use self::block::Block;
 use self::block::Memory;
+#[doc(hidden)]
+pub use self::checksum::{TILE_BYTES, checksum};
 #[doc(hidden)]
 pub use self::foreign::{ForeignArrays, ForeignMemory};
 #[doc(hidden)]

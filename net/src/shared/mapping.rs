@@ -18,32 +18,58 @@ pub(super) const REQUEST_SLOTS: usize = 128;
 pub(super) const REPLY_SLOTS: usize = 48;
 pub(super) const SLOTS: usize = REQUEST_SLOTS + REPLY_SLOTS;
 
-/// The first page starts with flags of one byte. There is one for each slot, which says that it is taken,
-/// one for each value that may be on loan from the server's arena, and one for each [`Signal`].
-pub(super) const LOANS: Range<usize> = SLOTS..SLOTS + 2048;
-const FLAGS: usize = LOANS.end + 3;
+/// The header starts with flags of one byte. There is one for each slot, which says that it is taken. Each
+/// [`End`] then has one for each payload that it may have on loan, and one for each [`Signal`].
+const LOANS: usize = 2048;
+const FLAGS_OF_END: usize = LOANS + 3;
+const FLAGS: usize = SLOTS + 2 * FLAGS_OF_END;
 
-/// Then come the secret, and the server's word on its arena.
+/// Then come the secret, and each end's word on its arena.
 pub(super) const SECRET_AT: u64 = FLAGS as u64;
-pub(super) const ARENA_AT: u64 = SECRET_AT + 16;
-const HEADER_BYTES: usize = 4096;
+const HEADER_BYTES: usize = 8192;
 pub(super) const FILE_BYTES: usize = HEADER_BYTES + SLOTS * SLOT_BYTES;
+
+/// One end of a stream. A primary is the worker's end of the stream to its backup.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum End {
+    Worker,
+    Server,
+}
+
+impl End {
+    pub(super) fn other(self) -> Self {
+        if self == Self::Worker { Self::Server } else { Self::Worker }
+    }
+
+    /// The flags of the payloads that it lends.
+    pub(super) fn loans(self) -> Range<usize> {
+        let start = SLOTS + self as usize * FLAGS_OF_END;
+        start..start + LOANS
+    }
+
+    /// Where it says how to open its arena, in three words.
+    pub(super) fn arena_at(self) -> u64 {
+        SECRET_AT + 16 + 24 * self as u64
+    }
+}
 
 /// What one end has done, for the other to see.
 #[derive(Clone, Copy)]
 pub(super) enum Signal {
-    /// The server has opened the file.
+    /// It has opened the file.
     Accepted,
-    /// The worker has mapped the server's arena.
+    /// It has mapped the other end's arena.
     HasArena,
-    /// The worker reads nothing of that any more.
+    /// It reads nothing of that any more.
     Gone,
 }
 
 #[derive(Debug)]
 pub(super) struct Mapping {
     map: MmapRaw,
-    /// On the worker.
+    /// The end that this process is.
+    pub(super) end: End,
+    /// That of the other end.
     arena: OnceLock<MmapRaw>,
 }
 
@@ -51,26 +77,27 @@ pub(super) struct Mapping {
 pub(super) struct Loan {
     mapping: Arc<Mapping>,
     flag: usize,
-    /// Of the file, or of the arena if the flag is among the [`LOANS`].
+    /// Of the file, or of the arena if the flag is no slot's.
     bytes: Range<usize>,
 }
 
 impl Mapping {
-    pub(super) fn new(file: &File) -> io::Result<Self> {
+    pub(super) fn new(file: &File, end: End) -> io::Result<Self> {
         let map = map_sealed(file, true)?;
         if map.len() != FILE_BYTES {
             return Err(io::Error::other("the file has another size"));
         }
-        Ok(Self { map, arena: OnceLock::new() })
+        Ok(Self { map, end, arena: OnceLock::new() })
     }
 
     /// Returns whether this call was the first.
     pub(super) fn raise(&self, signal: Signal) -> bool {
-        self.flag(LOANS.end + signal as usize).swap(1, Ordering::AcqRel) == 0
+        self.flag(self.end.loans().end + signal as usize).swap(1, Ordering::AcqRel) == 0
     }
 
+    /// Whether the other end has raised it.
     pub(super) fn is_raised(&self, signal: Signal) -> bool {
-        self.is_taken(LOANS.end + signal as usize)
+        self.is_taken(self.end.other().loans().end + signal as usize)
     }
 
     pub(super) fn map_arena(&self, file: &File) -> io::Result<()> {
@@ -115,7 +142,7 @@ impl Mapping {
         (slot < SLOTS && length <= SLOT_BYTES).then(loan)
     }
 
-    /// Bytes of its arena that the server has lent under `flag`.
+    /// Bytes of its arena that the other end has lent under `flag`.
     pub(super) fn borrow_value(
         self: &Arc<Self>,
         flag: usize,
@@ -125,7 +152,11 @@ impl Mapping {
         let end = offset
             .checked_add(length)
             .filter(|&end| self.arena.get().is_some_and(|arena| end <= arena.len()))?;
-        LOANS.contains(&flag).then(|| Loan { mapping: self.clone(), flag, bytes: offset..end })
+        self.end.other().loans().contains(&flag).then(|| Loan {
+            mapping: self.clone(),
+            flag,
+            bytes: offset..end,
+        })
     }
 
     fn flag(&self, index: usize) -> &AtomicU8 {
@@ -149,8 +180,8 @@ impl Drop for Mapping {
 
 impl AsRef<[u8]> for Loan {
     fn as_ref(&self) -> &[u8] {
-        let Mapping { map, arena } = &*self.mapping;
-        let map = arena.get().filter(|_| LOANS.contains(&self.flag)).unwrap_or(map);
+        let Mapping { map, arena, .. } = &*self.mapping;
+        let map = arena.get().filter(|_| self.flag >= SLOTS).unwrap_or(map);
         // SAFETY: the bounds were checked when it was made, and the file cannot shrink. The sender leaves
         // the bytes alone until the flag is cleared. It is trusted with that, being one of our own user.
         unsafe { std::slice::from_raw_parts(map.as_ptr().add(self.bytes.start), self.bytes.len()) }

@@ -4,8 +4,9 @@
 //! receiver's `bytes` fields point into the slot, which is free again when the last is dropped. A
 //! message that finds no free slot takes the stream, so nothing ever waits for one.
 //!
-//! The worker makes the file, and the server opens it through `/proc`. The server then names the arena of
-//! the shard's thread, which the worker opens in the same way. Values that lie there are not copied at all.
+//! The worker makes the file, and the server opens it through `/proc`. Each end also names an arena there,
+//! which the other opens in the same way: the worker's has the gradients of its steps, and the server's has
+//! the weights. Payloads that lie in an arena are not copied at all.
 
 mod lender;
 mod mapping;
@@ -17,14 +18,15 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use gradmill_common::storage::arena::{FILE_NAME, sealed_file};
+use gradmill_common::storage::arena::{Arena, FILE_NAME, sealed_file};
 use gradmill_common::storage::{PastCache, SMALLEST_SHARED_BYTES, Storage};
 use gradmill_proto::cluster as pb;
+use parking_lot::Mutex;
 use prost::Message;
 use tonic::Status;
 
-pub use self::lender::Lender;
-use self::mapping::{ARENA_AT, FILE_BYTES, Mapping, REQUEST_SLOTS, SECRET_AT, SLOTS, Signal};
+use self::lender::Lender;
+use self::mapping::{End, FILE_BYTES, Mapping, REQUEST_SLOTS, SECRET_AT, SLOTS, Signal};
 
 /// What a worker tells a server of its file.
 pub type Offer = pb::SharedMemory;
@@ -40,6 +42,9 @@ pub trait Stowable: Message + Default {
 
     /// Its field that names a slot.
     fn stowed(&mut self) -> &mut Option<pb::Stowed>;
+
+    /// The payloads that may be lent, each with the field that then says where it is.
+    fn payloads(&mut self) -> impl Iterator<Item = (&mut Bytes, &mut Option<pb::Lent>)>;
 }
 
 impl Stowable for pb::Requests {
@@ -47,6 +52,16 @@ impl Stowable for pb::Requests {
 
     fn stowed(&mut self) -> &mut Option<pb::Stowed> {
         &mut self.stowed
+    }
+
+    fn payloads(&mut self) -> impl Iterator<Item = (&mut Bytes, &mut Option<pb::Lent>)> {
+        self.requests.iter_mut().filter_map(|request| match &mut request.kind {
+            Some(pb::request::Kind::Step(pb::StepRequest {
+                kind: Some(pb::step_request::Kind::Contribute(contribution)),
+                ..
+            })) => Some((&mut contribution.payload, &mut contribution.lent)),
+            _ => None,
+        })
     }
 }
 
@@ -56,49 +71,90 @@ impl Stowable for pb::Replies {
     fn stowed(&mut self) -> &mut Option<pb::Stowed> {
         &mut self.stowed
     }
+
+    fn payloads(&mut self) -> impl Iterator<Item = (&mut Bytes, &mut Option<pb::Lent>)> {
+        self.replies.iter_mut().filter_map(|reply| match &mut reply.kind {
+            Some(pb::reply::Kind::Bucket(pb::BucketReply { value: Some(value), lent, .. })) => {
+                Some((value, lent))
+            }
+            _ => None,
+        })
+    }
 }
 
 /// One stream's shared memory, once both ends have it.
 #[derive(Debug, Clone, Default)]
-pub struct SharedMemory(Arc<OnceLock<Arc<Mapping>>>);
+pub struct SharedMemory(Arc<OnceLock<Shared>>);
+
+#[derive(Debug)]
+struct Shared {
+    mapping: Arc<Mapping>,
+    /// If this end has an arena.
+    lender: Option<Mutex<Lender>>,
+}
+
+impl Shared {
+    /// Maps the other end's arena, if it has named one.
+    fn new(mapping: Mapping, file: &File, own: Option<Arc<Arena>>) -> Self {
+        let mut words = [0_u64; 3];
+        let mut map_arena = || {
+            file.read_exact_at(
+                bytemuck::cast_slice_mut(&mut words),
+                mapping.end.other().arena_at(),
+            )?;
+            let [pid, descriptor, inode] = words;
+            let arena = open(pid, descriptor, false)?;
+            if arena.metadata()?.ino() == inode {
+                mapping.map_arena(&arena)
+            } else {
+                Err(foreign())
+            }
+        };
+        if let Err(error) = map_arena() {
+            tracing::debug!("the peer's payloads will be copied: {error}");
+        }
+        let mapping = Arc::new(mapping);
+        let lender =
+            own.map(|arena| Mutex::new(Lender::new(mapping.clone(), arena, words[0] as u32)));
+        Self { mapping, lender }
+    }
+}
+
+/// Says in `file` which process this end is, and where its arena is.
+fn name_arena(file: &File, end: End, arena: Option<&Arc<Arena>>) -> io::Result<()> {
+    let mut words = [std::process::id().into(), u64::MAX, 0];
+    if let Some(arena) = arena {
+        (words[1], words[2]) = (arena.file().as_raw_fd() as u64, arena.file().metadata()?.ino());
+    }
+    file.write_all_at(bytemuck::cast_slice(&words), end.arena_at())
+}
 
 /// The worker's file, until the server has answered. Dropping it closes the descriptor.
 #[derive(Debug)]
 pub struct Offered {
     mapping: Mapping,
     file: File,
+    arena: Option<Arc<Arena>>,
 }
 
 impl Offered {
-    /// Makes a file, and what tells a server of it.
-    pub fn new() -> io::Result<(Self, Offer)> {
+    /// Makes a file, and what tells a server of it. The stream will lend the blocks of `payloads`, if those
+    /// can be shared.
+    pub fn new(payloads: Option<&Storage>) -> io::Result<(Self, Offer)> {
         let (file, secret) = (sealed_file(FILE_BYTES)?, rand::random::<[u8; 16]>());
+        let arena = payloads.and_then(Storage::share).cloned();
         file.write_all_at(&secret, SECRET_AT)?;
+        name_arena(&file, End::Worker, arena.as_ref())?;
         let (pid, descriptor) = (std::process::id(), file.as_raw_fd() as u32);
         let offer = Offer { pid, descriptor, secret: secret.to_vec().into() };
-        Ok((Self { mapping: Mapping::new(&file)?, file }, offer))
+        Ok((Self { mapping: Mapping::new(&file, End::Worker)?, file, arena }, offer))
     }
 
     /// At the server's first answer: gives `memory` the file if it was accepted, or else frees it.
     pub fn settle(self, memory: &SharedMemory) {
-        if !self.mapping.is_raised(Signal::Accepted) {
-            return;
+        if self.mapping.is_raised(Signal::Accepted) {
+            memory.0.get_or_init(|| Shared::new(self.mapping, &self.file, self.arena));
         }
-        if let Err(error) = self.open_arena() {
-            tracing::debug!("values will be copied out of the server's memory: {error}");
-        }
-        memory.0.get_or_init(|| Arc::new(self.mapping));
-    }
-
-    fn open_arena(&self) -> io::Result<()> {
-        let mut words = [0_u64; 3];
-        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut words), ARENA_AT)?;
-        let [pid, descriptor, inode] = words;
-        let arena = open(pid, descriptor, false)?;
-        if arena.metadata()?.ino() != inode {
-            return Err(foreign());
-        }
-        self.mapping.map_arena(&arena)
     }
 }
 
@@ -127,26 +183,18 @@ impl SharedMemory {
     pub fn accept(
         Offer { pid, descriptor, secret }: &Offer,
         values: Option<&Storage>,
-    ) -> io::Result<(Self, Option<Lender>)> {
+    ) -> io::Result<Self> {
         let (file, mut found) = (open((*pid).into(), (*descriptor).into(), true)?, [0; 16]);
         file.read_exact_at(&mut found, SECRET_AT)?;
         if found != secret[..] {
             return Err(foreign());
         }
-        let (mapping, arena) = (Arc::new(Mapping::new(&file)?), values.and_then(Storage::share));
-        if let Some(arena) = arena {
-            let words = [
-                std::process::id().into(),
-                arena.file().as_raw_fd() as u64,
-                arena.file().metadata()?.ino(),
-            ];
-            file.write_all_at(bytemuck::cast_slice(&words), ARENA_AT)?;
-        }
+        let (mapping, arena) = (Mapping::new(&file, End::Server)?, values.and_then(Storage::share));
         if !mapping.raise(Signal::Accepted) {
             return Err(io::Error::other("another stream has it"));
         }
-        let lender = arena.map(|arena| Lender::new(mapping.clone(), arena.clone(), *pid));
-        Ok((Self(Arc::new(mapping.into())), lender))
+        name_arena(&file, End::Server, arena)?;
+        Ok(Self(Arc::new(Shared::new(mapping, &file, arena.cloned()).into())))
     }
 
     /// Whether both ends have it.
@@ -155,8 +203,11 @@ impl SharedMemory {
     }
 
     /// What to send for `message`.
-    pub fn stow<M: Stowable>(&self, message: M) -> M {
-        let Some(mapping) = self.0.get() else { return message };
+    pub fn stow<M: Stowable>(&self, mut message: M) -> M {
+        let Some(Shared { mapping, lender }) = self.0.get() else { return message };
+        if let Some(lender) = lender {
+            lender.lock().lend(&mut message);
+        }
         let length = message.encoded_len();
         let encode = |slot: usize, mut room: &mut [u8]| match slot - M::SLOTS.start < CACHED_SLOTS {
             true => message.encode_raw(&mut room),
@@ -172,32 +223,24 @@ impl SharedMemory {
 
     /// Undoes [`stow`](Self::stow).
     pub fn fetch<M: Stowable>(&self, mut message: M) -> Result<M, Status> {
-        let Some(pb::Stowed { slot, length }) = *message.stowed() else { return Ok(message) };
-        let (slot, length) = (slot as usize, length as usize);
-        let mapping = self.0.get().filter(|_| M::SLOTS.contains(&slot));
-        let Some(loan) = mapping.and_then(|mapping| mapping.borrow_slot(slot, length)) else {
-            return Err(Status::invalid_argument("the stream has no such slot of shared memory"));
-        };
-        M::decode(Bytes::from_owner(loan))
-            .map_err(|error| Status::invalid_argument(error.to_string()))
-    }
-
-    /// Undoes [`Lender::lend`].
-    pub fn borrow_values(&self, message: &mut pb::Replies) -> Result<(), Status> {
-        for reply in &mut message.replies {
-            if let Some(pb::reply::Kind::Bucket(reply)) = &mut reply.kind
-                && let Some(pb::Lent { offset, length, flag }) = reply.lent.take()
-            {
-                let loan = self.0.get().and_then(|mapping| {
+        let mapping = self.0.get().map(|shared| &shared.mapping);
+        let missing = || Status::invalid_argument("the stream has no such shared memory");
+        if let Some(pb::Stowed { slot, length }) = *message.stowed() {
+            let mapping = mapping.filter(|_| M::SLOTS.contains(&(slot as usize)));
+            let loan =
+                mapping.and_then(|mapping| mapping.borrow_slot(slot as usize, length as usize));
+            message = M::decode(Bytes::from_owner(loan.ok_or_else(missing)?))
+                .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        }
+        for (payload, lent) in message.payloads() {
+            if let Some(pb::Lent { offset, length, flag }) = lent.take() {
+                let loan = mapping.and_then(|mapping| {
                     mapping.borrow_value(flag as usize, offset as usize, length as usize)
                 });
-                let loan = loan.ok_or_else(|| {
-                    Status::invalid_argument("the server has lent no such memory")
-                })?;
-                reply.value = Some(Bytes::from_owner(loan));
+                *payload = Bytes::from_owner(loan.ok_or_else(missing)?);
             }
         }
-        Ok(())
+        Ok(message)
     }
 }
 
@@ -220,9 +263,9 @@ mod tests {
 
     #[test]
     fn a_slot_is_reused_only_once_it_is_dropped_and_the_stream_takes_the_overflow() {
-        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new().unwrap());
+        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new(None).unwrap());
         assert_eq!(worker.stow(large(0)), large(0));
-        let server = SharedMemory::accept(&offer, None).unwrap().0;
+        let server = SharedMemory::accept(&offer, None).unwrap();
         offered.settle(&worker);
         let sent = Vec::from_iter((0..=REPLY_SLOTS as u8).map(|n| server.stow(large(n))));
         assert_eq!(sent.iter().position(|message| message.stowed.is_none()), Some(REPLY_SLOTS));
@@ -235,26 +278,25 @@ mod tests {
 
     #[test]
     fn a_lent_value_returns_to_its_pool_only_once_the_worker_is_done_with_it() {
-        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new().unwrap());
+        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new(None).unwrap());
         let values = Storage::new(gradmill_common::device::Context::Cpu);
-        let mut lender = SharedMemory::accept(&offer, Some(&values)).unwrap().1.unwrap();
+        let server = SharedMemory::accept(&offer, Some(&values)).unwrap();
         offered.settle(&worker);
         let block = values.copy_of(&vec![7; SMALLEST_SHARED_BYTES][..]).unwrap();
-        let mut message = reply(Arc::new(block).lend().unwrap());
-        lender.lend(&mut message);
-        assert!(message.encoded_len() < 100);
+        let message = server.stow(reply(Arc::new(block).lend().unwrap()));
+        assert!(message.stowed.is_none() && message.encoded_len() < 100);
 
-        worker.borrow_values(&mut message).unwrap();
-        lender.lend(&mut pb::Replies::default());
+        let message = worker.fetch(message).unwrap();
+        server.stow(pb::Replies::default());
         assert_eq!((&message, values.stats().pooled_bytes), (&large(7), 0));
         drop(message);
-        lender.lend(&mut pb::Replies::default());
+        server.stow(pb::Replies::default());
         assert_eq!(values.stats().used_bytes, 0);
     }
 
     #[test]
     fn only_the_offered_file_is_accepted_and_only_its_slots_are_read() {
-        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new().unwrap());
+        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new(None).unwrap());
         let path = format!("/proc/{}/fd/{}", offer.pid, offer.descriptor);
         assert_eq!(std::fs::metadata(path).unwrap().permissions().mode() & 0o777, 0o600);
         let other = File::open(std::env::current_exe().unwrap()).unwrap();

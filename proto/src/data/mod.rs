@@ -19,6 +19,7 @@ pub use self::wire::{
 use super::job::Job;
 use super::log::Entry;
 use super::magnitude::Magnitude;
+use super::step::{SeriesId, StepReply, StepRequest};
 
 /// The most streams between a worker and a shard.
 pub const MAX_STREAMS: usize = 16;
@@ -93,6 +94,12 @@ pub enum Request {
         round: u64,
         decision: Decision,
     },
+    Step {
+        series: SeriesId,
+        attempt: u64,
+        request: StepRequest,
+    },
+    Linger,
     Attend {
         version: u64,
         attendance: Attendance,
@@ -211,10 +218,10 @@ pub enum Recipient {
 pub enum Operation {
     Init { spec: Arc<KeySpec>, value: Bytes, state_slots: u32 },
     Push(Push),
-    Pull { codec: Option<Codec>, before: Option<u64> },
+    Pull { codec: Option<Codec>, when: When },
     Survey { reach: u64 },
     Remove,
-    Rows { verb: RowVerb, payload: Bytes },
+    Rows { verb: RowVerb, payload: Bytes, magnitude: f64 },
 }
 
 impl Operation {
@@ -237,6 +244,20 @@ impl Operation {
         }
         part
     }
+}
+
+/// Which value a pull wants.
+#[derive(Debug, Clone, PartialEq)]
+pub enum When {
+    Now,
+    BeforeRound(u64),
+    /// The index of each step, by the clock of its series.
+    BeforeSteps(BTreeMap<KeyId, u64>),
+    After {
+        series: SeriesId,
+        attempt: u64,
+        assumed: Option<Update>,
+    },
 }
 
 /// What to do with some rows. `Seed` sets them only if training has not begun.
@@ -331,6 +352,12 @@ pub enum Reply {
         ticket: u64,
         vote: Vote,
     },
+    Step {
+        series: SeriesId,
+        attempt: u64,
+        reply: StepReply,
+    },
+    AllLeaving,
     Fragment(Fragment),
     Attended(u64),
     Logged {
@@ -359,4 +386,6 @@ pub enum Outcome {
     Rejected(String),
     /// The request took effect, but the value does not fit the codec of the pull.
     OutOfRange,
+    /// The attempt that a pull has waited for has changed nothing, so the reply has no value.
+    Unchanged,
 }

@@ -1,40 +1,22 @@
 //! The exchange of `server.proto`.
 
-use std::sync::Arc;
-
-use gradmill_common::codec::Codec;
-use gradmill_common::key::MAX_BUCKET_KEYS;
-use gradmill_common::optim::{Settings, Step};
+use gradmill_common::optim::Step;
 
 use crate::Credential;
 use crate::cluster::{
-    self as pb, SharedMemory as Offer, attend, bucket_request, command_reply, outcome, push, reply,
-    request, sender,
+    self as pb, SharedMemory as Offer, attend, bucket_request, command_reply, pull, reply, request,
+    sender,
 };
-use crate::data::{Batch, MAX_STREAMS, *};
+use crate::data::*;
 use crate::log::wire as log;
 use crate::magnitude::Magnitude;
-use crate::wire::types::{decode_spec, encode_spec, enumeration};
+use crate::step::wire::{self as step, decode_count, decode_series, encode_series};
+use crate::wire::bucket::{
+    Optimizers, decode_bucket, decode_form, decode_magnitude, decode_outcome, decode_pull_codec,
+    encode_bucket, encode_codec, encode_form, encode_outcome,
+};
+use crate::wire::types::{decode_spec, encode_spec};
 use crate::wire::{Result, malformed, required};
-
-enumeration!(
-    encode_some_codec,
-    decode_some_codec,
-    Codec,
-    pb::Codec,
-    [Fp16 = Fp16, Bf16 = Bf16, Int8 = Int8, TwoBit = TwoBit, OneBit = OneBit]
-);
-
-fn encode_codec(codec: Option<Codec>) -> i32 {
-    codec.map_or(0, encode_some_codec)
-}
-
-fn decode_pull_codec(number: i32) -> Result<Option<Codec>> {
-    match (number != 0).then(|| decode_some_codec(number)).transpose()? {
-        Some(codec) if codec.has_residual() => Err(malformed(format_args!("a pull as {codec}"))),
-        codec => Ok(codec),
-    }
-}
 
 /// What the first message of a stream says.
 #[derive(Debug, Clone)]
@@ -53,10 +35,10 @@ pub fn encode_requests(
     opening: &Opening,
     Credential(credential): Credential,
 ) -> pb::Requests {
-    let mut optimizers = Vec::new();
+    let mut optimizers = Optimizers::default();
     let encode = |request| pb::Request { kind: Some(encode_request(request, &mut optimizers)) };
     let requests = batch.parcels.into_iter().map(encode).collect();
-    let optimizers = optimizers.iter().map(|settings| (**settings).into()).collect();
+    let optimizers = optimizers.into_list();
     let mut message = pb::Requests { requests, optimizers, ..Default::default() };
     if batch.is_first {
         let Sender { job, term, shard, peer, incarnation: _ } = opening.sender;
@@ -91,9 +73,7 @@ pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
 
 /// The requests of a worker's message.
 pub fn decode_requests(message: pb::Requests) -> Result<Vec<Request>> {
-    let optimizers =
-        message.optimizers.into_iter().map(|optimizer| optimizer.try_into().map(Arc::new));
-    let optimizers: Vec<_> = optimizers.collect::<Result<_>>()?;
+    let optimizers = Optimizers::of(message.optimizers)?;
     let decode =
         |request: pb::Request| decode_request(required(request.kind, "request")?, &optimizers);
     message.requests.into_iter().map(decode).collect()
@@ -101,32 +81,21 @@ pub fn decode_requests(message: pb::Requests) -> Result<Vec<Request>> {
 
 /// A server's message.
 pub fn encode_replies(batch: Batch<Reply>) -> pb::Replies {
-    let encode = |reply| pb::Reply { kind: Some(encode_reply(reply)) };
+    let mut optimizers = Optimizers::default();
+    let encode = |reply| pb::Reply { kind: Some(encode_reply(reply, &mut optimizers)) };
     pb::Replies {
         received_bytes: batch.received_bytes,
         replies: batch.parcels.into_iter().map(encode).collect(),
         stowed: None,
+        optimizers: optimizers.into_list(),
     }
 }
 
 /// The receipt and the replies.
 pub fn decode_replies(message: pb::Replies) -> Result<(u64, Vec<Reply>)> {
-    let decode = |reply: pb::Reply| decode_reply(required(reply.kind, "reply")?);
+    let optimizers = Optimizers::of(message.optimizers)?;
+    let decode = |reply: pb::Reply| decode_reply(required(reply.kind, "reply")?, &optimizers);
     Ok((message.received_bytes, message.replies.into_iter().map(decode).collect::<Result<_>>()?))
-}
-
-pub(crate) fn encode_bucket(BucketId { key, index }: BucketId, keys: u32) -> Option<pb::Bucket> {
-    Some(pb::Bucket { key, index, more_keys: keys - 1 })
-}
-
-/// Also returns the number of its keys.
-pub(crate) fn decode_bucket(bucket: Option<pb::Bucket>) -> Result<(BucketId, u32)> {
-    let pb::Bucket { key, index, more_keys } = required(bucket, "bucket")?;
-    let is_run = index == 0 && (more_keys as usize) < MAX_BUCKET_KEYS;
-    match (more_keys == 0 || is_run) && key < KeyId::MAX - more_keys {
-        true => Ok((BucketId { key, index }, more_keys + 1)),
-        false => Err(malformed("no bucket has those keys")),
-    }
 }
 
 fn encode_fragment(Fragment { bucket, ticket, bytes }: Fragment) -> pb::Fragment {
@@ -137,7 +106,7 @@ fn decode_fragment(pb::Fragment { bucket, ticket, bytes }: pb::Fragment) -> Resu
     Ok(Fragment { bucket: decode_bucket(bucket)?.0, ticket, bytes })
 }
 
-fn encode_operation(op: Operation, optimizers: &mut Vec<Arc<Settings>>) -> bucket_request::Kind {
+fn encode_operation(op: Operation, optimizers: &mut Optimizers) -> bucket_request::Kind {
     use bucket_request::Kind;
     match op {
         Operation::Init { spec, value, state_slots } => {
@@ -149,28 +118,28 @@ fn encode_operation(op: Operation, optimizers: &mut Vec<Arc<Settings>>) -> bucke
             position: push.position,
             weight: push.weight,
             pull: push.pull,
-            update: Some(encode_update(push.update, optimizers)),
+            update: Some(optimizers.encode(push.update)),
             gradient: push.gradient,
-            form: match push.form {
-                Form::Dense => None,
-                Form::Rows => Some(push::Form::Rows(pb::Empty {})),
-                Form::Coded(codec) => Some(push::Form::Codec(encode_some_codec(codec))),
-            },
+            form: encode_form(push.form),
             magnitude: push.magnitude.as_ref().map(Magnitude::get),
             pull_codec: encode_codec(push.pull_codec),
         }),
-        Operation::Pull { codec, before } => {
-            Kind::Pull(pb::Pull { codec: encode_codec(codec), before })
+        Operation::Pull { codec, when } => {
+            Kind::Pull(pb::Pull { codec: encode_codec(codec), when: encode_when(when, optimizers) })
         }
         Operation::Survey { reach } => Kind::Survey(reach),
-        Operation::Rows { verb: RowVerb::Pull, payload } => Kind::PullRows(payload),
-        Operation::Rows { verb: RowVerb::Seed, payload } => Kind::SeedRows(payload),
-        Operation::Rows { verb: RowVerb::Set, payload } => Kind::SetRows(payload),
+        Operation::Rows { verb: RowVerb::Pull, payload, .. } => Kind::PullRows(payload),
+        Operation::Rows { verb: RowVerb::Seed, payload, magnitude } => {
+            Kind::SeedRows(pb::Records { records: payload, magnitude })
+        }
+        Operation::Rows { verb: RowVerb::Set, payload, magnitude } => {
+            Kind::SetRows(pb::Records { records: payload, magnitude })
+        }
         Operation::Remove => Kind::Remove(pb::Empty {}),
     }
 }
 
-fn decode_operation(kind: bucket_request::Kind, optimizers: &[Arc<Settings>]) -> Result<Operation> {
+fn decode_operation(kind: bucket_request::Kind, optimizers: &Optimizers) -> Result<Operation> {
     use bucket_request::Kind;
     Ok(match kind {
         Kind::Init(pb::Init { spec, value, state_slots }) => Operation::Init {
@@ -183,37 +152,60 @@ fn decode_operation(kind: bucket_request::Kind, optimizers: &[Arc<Settings>]) ->
             step: push.step,
             position: push.position,
             gradient: push.gradient,
-            form: match push.form {
-                None => Form::Dense,
-                Some(push::Form::Rows(_)) => Form::Rows,
-                Some(push::Form::Codec(codec)) => Form::Coded(decode_some_codec(codec)?),
-            },
+            form: decode_form(push.form)?,
             magnitude: push.magnitude.map(decode_magnitude).transpose()?.map(Magnitude::Known),
             weight: push.weight,
-            update: decode_update(required(push.update, "update")?, optimizers)?,
+            update: optimizers.decode(required(push.update, "update")?)?,
             pull: push.pull,
             pull_codec: decode_pull_codec(push.pull_codec)?,
         }),
-        Kind::Pull(pb::Pull { codec, before }) => {
-            Operation::Pull { codec: decode_pull_codec(codec)?, before }
-        }
+        Kind::Pull(pb::Pull { codec, when }) => Operation::Pull {
+            codec: decode_pull_codec(codec)?,
+            when: decode_when(when, optimizers)?,
+        },
         Kind::Survey(reach) => Operation::Survey { reach },
-        Kind::PullRows(payload) => Operation::Rows { verb: RowVerb::Pull, payload },
-        Kind::SeedRows(payload) => Operation::Rows { verb: RowVerb::Seed, payload },
-        Kind::SetRows(payload) => Operation::Rows { verb: RowVerb::Set, payload },
+        Kind::PullRows(payload) => Operation::Rows { verb: RowVerb::Pull, payload, magnitude: 0.0 },
+        Kind::SeedRows(pb::Records { records, magnitude }) => {
+            Operation::Rows { verb: RowVerb::Seed, payload: records, magnitude }
+        }
+        Kind::SetRows(pb::Records { records, magnitude }) => {
+            Operation::Rows { verb: RowVerb::Set, payload: records, magnitude }
+        }
         Kind::Remove(_) => Operation::Remove,
     })
 }
 
-fn decode_magnitude(magnitude: f64) -> Result<f64> {
-    if magnitude >= 0.0 {
-        Ok(magnitude)
-    } else {
-        Err(malformed(format_args!("{magnitude} is no magnitude")))
-    }
+fn encode_when(when: When, optimizers: &mut Optimizers) -> Option<pull::When> {
+    Some(match when {
+        When::Now => return None,
+        When::BeforeRound(round) => pull::When::BeforeRound(round),
+        When::BeforeSteps(steps) => {
+            pull::When::BeforeSteps(pull::Steps { steps: steps.into_iter().collect() })
+        }
+        When::After { series, attempt, assumed } => pull::When::After(pull::AfterAttempt {
+            series: encode_series(series),
+            attempt,
+            assumed: assumed.map(|update| optimizers.encode(update)),
+        }),
+    })
 }
 
-fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> request::Kind {
+fn decode_when(when: Option<pull::When>, optimizers: &Optimizers) -> Result<When> {
+    Ok(match when {
+        None => When::Now,
+        Some(pull::When::BeforeRound(round)) => When::BeforeRound(round),
+        Some(pull::When::BeforeSteps(pull::Steps { steps })) => {
+            When::BeforeSteps(steps.into_iter().collect())
+        }
+        Some(pull::When::After(pull::AfterAttempt { series, attempt, assumed })) => When::After {
+            series: decode_series(series)?,
+            attempt,
+            assumed: assumed.map(|update| optimizers.decode(update)).transpose()?,
+        },
+    })
+}
+
+fn encode_request(request: Request, optimizers: &mut Optimizers) -> request::Kind {
     match request {
         Request::Bucket { bucket, keys, ticket, priority, op } => {
             let (bucket, kind) =
@@ -231,6 +223,12 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
                 outcome,
             })
         }
+        Request::Step { series, attempt, request } => request::Kind::Step(pb::StepRequest {
+            series: encode_series(series),
+            attempt,
+            kind: Some(step::encode_request(request, optimizers)),
+        }),
+        Request::Linger => request::Kind::Linger(pb::Empty {}),
         Request::Fragment(fragment) => request::Kind::Fragment(encode_fragment(fragment)),
         Request::Attend { version, attendance } => {
             let rounds = match attendance {
@@ -255,28 +253,6 @@ fn encode_request(request: Request, optimizers: &mut Vec<Arc<Settings>>) -> requ
     }
 }
 
-fn encode_update(update: Update, optimizers: &mut Vec<Arc<Settings>>) -> push::Update {
-    match update {
-        Update::Default => push::Update::Default(pb::Empty {}),
-        Update::Replace => push::Update::Replace(pb::Empty {}),
-        Update::Broadcast => push::Update::Broadcast(pb::Empty {}),
-        Update::Optimizer(settings) => {
-            push::Update::Optimizer(number_optimizer(settings, optimizers))
-        }
-    }
-}
-
-/// Returns its index in the message's list.
-pub(crate) fn number_optimizer(
-    settings: Arc<Settings>,
-    optimizers: &mut Vec<Arc<Settings>>,
-) -> u32 {
-    if optimizers.last() != Some(&settings) {
-        optimizers.push(settings);
-    }
-    optimizers.len() as u32 - 1
-}
-
 pub(crate) fn decode_state_slots(slots: u32) -> Result<u32> {
     match slots as usize <= Step::MAX_STATE_SLOTS {
         true => Ok(slots),
@@ -284,7 +260,7 @@ pub(crate) fn decode_state_slots(slots: u32) -> Result<u32> {
     }
 }
 
-fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Result<Request> {
+fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Request> {
     Ok(match request {
         request::Kind::Bucket(pb::BucketRequest { bucket, ticket, priority, kind }) => {
             let (bucket, keys) = decode_bucket(bucket)?;
@@ -306,6 +282,12 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
             };
             Request::Decision { bucket: decode_bucket(bucket)?.0, round, decision }
         }
+        request::Kind::Step(pb::StepRequest { series, attempt, kind }) => Request::Step {
+            series: decode_series(series)?,
+            attempt,
+            request: step::decode_request(required(kind, "request")?, optimizers)?,
+        },
+        request::Kind::Linger(_) => Request::Linger,
         request::Kind::Fragment(fragment) => Request::Fragment(decode_fragment(fragment)?),
         request::Kind::Attend(pb::Attend { version, rounds }) => {
             let attendance = match required(rounds, "rounds")? {
@@ -327,49 +309,7 @@ fn decode_request(request: request::Kind, optimizers: &[Arc<Settings>]) -> Resul
     })
 }
 
-fn decode_update(update: push::Update, optimizers: &[Arc<Settings>]) -> Result<Update> {
-    Ok(match update {
-        push::Update::Default(_) => Update::Default,
-        push::Update::Replace(_) => Update::Replace,
-        push::Update::Broadcast(_) => Update::Broadcast,
-        push::Update::Optimizer(index) => {
-            Update::Optimizer(required(optimizers.get(index as usize), "optimizer")?.clone())
-        }
-    })
-}
-
-pub(crate) fn encode_outcome(outcome: Outcome) -> Option<pb::Outcome> {
-    let kind = match outcome {
-        Outcome::Done => return None,
-        Outcome::Committed(Commit { scale, bound }) => {
-            outcome::Kind::Committed(outcome::Committed { scale, bound })
-        }
-        Outcome::OutOfRange => outcome::Kind::OutOfRange(pb::Empty {}),
-        Outcome::Dropped => outcome::Kind::Dropped(pb::Empty {}),
-        Outcome::NotFinite { worker } => {
-            outcome::Kind::NotFinite(outcome::NotFinite { rank: worker })
-        }
-        Outcome::Skipped(reason) => outcome::Kind::Skipped(reason),
-        Outcome::Rejected(reason) => outcome::Kind::Rejected(reason),
-    };
-    Some(pb::Outcome { kind: Some(kind) })
-}
-
-pub(crate) fn decode_outcome(outcome: Option<pb::Outcome>) -> Outcome {
-    match outcome.and_then(|outcome| outcome.kind) {
-        None => Outcome::Done,
-        Some(outcome::Kind::Committed(outcome::Committed { scale, bound })) => {
-            Outcome::Committed(Commit { scale, bound })
-        }
-        Some(outcome::Kind::OutOfRange(_)) => Outcome::OutOfRange,
-        Some(outcome::Kind::Dropped(_)) => Outcome::Dropped,
-        Some(outcome::Kind::NotFinite(culprit)) => Outcome::NotFinite { worker: culprit.rank },
-        Some(outcome::Kind::Skipped(reason)) => Outcome::Skipped(reason),
-        Some(outcome::Kind::Rejected(reason)) => Outcome::Rejected(reason),
-    }
-}
-
-fn encode_reply(reply: Reply) -> reply::Kind {
+fn encode_reply(reply: Reply, optimizers: &mut Optimizers) -> reply::Kind {
     match reply {
         Reply::Bucket { bucket, keys, ticket, outcome, value, priority: _ } => {
             let (bucket, outcome) = (encode_bucket(bucket, keys), encode_outcome(outcome));
@@ -383,6 +323,12 @@ fn encode_reply(reply: Reply) -> reply::Kind {
                 bound,
             })
         }
+        Reply::Step { series, attempt, reply } => reply::Kind::Step(pb::StepReply {
+            series: encode_series(series),
+            attempt,
+            kind: Some(step::encode_reply(reply, optimizers)),
+        }),
+        Reply::AllLeaving => reply::Kind::AllLeaving(pb::Empty {}),
         Reply::Fragment(fragment) => reply::Kind::Fragment(encode_fragment(fragment)),
         Reply::Attended(version) => reply::Kind::Attended(version),
         Reply::Logged { term, next } => reply::Kind::Logged(pb::Logged { term, next }),
@@ -395,7 +341,7 @@ fn encode_reply(reply: Reply) -> reply::Kind {
     }
 }
 
-fn decode_reply(reply: reply::Kind) -> Result<Reply> {
+fn decode_reply(reply: reply::Kind, optimizers: &Optimizers) -> Result<Reply> {
     Ok(match reply {
         reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value, .. }) => {
             let ((bucket, keys), outcome) = (decode_bucket(bucket)?, decode_outcome(outcome));
@@ -408,6 +354,12 @@ fn decode_reply(reply: reply::Kind) -> Result<Reply> {
                 vote: Vote { squared_norms, bound },
             }
         }
+        reply::Kind::Step(pb::StepReply { series, attempt, kind }) => Reply::Step {
+            series: decode_series(series)?,
+            attempt: decode_count(attempt)?,
+            reply: step::decode_reply(required(kind, "reply")?, optimizers)?,
+        },
+        reply::Kind::AllLeaving(_) => Reply::AllLeaving,
         reply::Kind::Fragment(fragment) => Reply::Fragment(decode_fragment(fragment)?),
         reply::Kind::Attended(version) => Reply::Attended(version),
         reply::Kind::Logged(pb::Logged { term, next }) => Reply::Logged { term, next },

@@ -9,6 +9,7 @@ use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{History, Settings};
 
 use super::data::{BucketId, Outcome};
+use super::step::{Content, SeriesId, StepIndex, Tally};
 
 /// One change of a bucket, or of so many `keys` from its first on.
 #[derive(Debug, Clone, PartialEq)]
@@ -43,7 +44,9 @@ pub enum EntryKind {
         outcome: Outcome,
         effect: Option<Application>,
     },
-    SetRows,
+    SetRows {
+        bound: f64,
+    },
     Part {
         history: Option<History>,
         tensors: usize,
@@ -52,6 +55,42 @@ pub enum EntryKind {
         bound: f64,
     },
     Remove,
+    Step(SeriesId, StepEntry),
+}
+
+/// What has happened in a series.
+#[derive(Debug, Clone, PartialEq)]
+pub enum StepEntry {
+    Write(Content),
+    Prepared {
+        has_sum: bool,
+        keeps_sum: bool,
+        effect: Option<Application>,
+    },
+    /// `None` if the bucket has dropped what it had.
+    Ended(Option<Applied>),
+    Standing(Standing),
+}
+
+/// How a bucket applies a step that it has prepared.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Applied {
+    pub scale: f64,
+    pub bound: f64,
+    pub index: u64,
+}
+
+/// How far a series has come at one shard.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Standing {
+    pub attempt: u64,
+    pub steps: u64,
+    pub next_number: u64,
+    pub unchanged_from: u64,
+    pub last: Option<Arc<Tally>>,
+    pub vote: Option<Arc<Tally>>,
+    pub settled: Option<Arc<Tally>>,
+    pub settled_attempt: u64,
 }
 
 /// How far a bucket has come.
@@ -61,12 +100,13 @@ pub struct Counters {
     pub step: u64,
     /// By rank: the pushes that are committed, and what became of the last.
     pub workers: Vec<(u64, Outcome)>,
+    pub last_step: Option<StepIndex>,
 }
 
 /// What was done with a sum.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Application {
-    /// With the factor of norm clipping. Without one, the sum replaced the weights.
+    /// With a factor for its gradient, such as that of norm clipping. Without one, the sum replaced the weights.
     pub optimizer: Option<(Arc<Settings>, f64)>,
     /// The sum covers only some runs of an ordinary key.
     pub is_lazy: bool,

@@ -1,55 +1,65 @@
 //! The `Log` message of `server.proto`.
 
-use std::sync::Arc;
-
-use gradmill_common::optim::Settings;
-
-use crate::cluster::{self as pb, log};
-use crate::data::Request;
-use crate::data::wire::{
-    decode_bucket, decode_outcome, decode_state_slots, encode_bucket, encode_outcome,
-    number_optimizer,
+use crate::cluster::{self as pb, log, step_entry};
+use crate::data::wire::decode_state_slots;
+use crate::data::{Request, Update};
+use crate::log::{Application, Applied, Counters, Entry, EntryKind, Payload, Standing, StepEntry};
+use crate::step::StepIndex;
+use crate::step::wire::{
+    decode_content, decode_count, decode_history, decode_series, decode_tally, encode_content,
+    encode_history, encode_series, encode_tally,
 };
-use crate::log::{Application, Counters, Entry, EntryKind, Payload};
+use crate::wire::bucket::{
+    Optimizers, decode_bucket, decode_outcome, encode_bucket, encode_outcome,
+};
 use crate::wire::types::{decode_spec, encode_spec};
-use crate::wire::{Result, malformed, required};
+use crate::wire::{Result, required};
 
 pub(crate) fn encode(
     term: u64,
     sequence: u64,
     entry: Entry,
-    optimizers: &mut Vec<Arc<Settings>>,
+    optimizers: &mut Optimizers,
 ) -> pb::Log {
     let Entry { bucket, keys, kind, payload: Payload { places, values } } = entry;
     let kind = match kind {
         EntryKind::More => log::Kind::More(pb::Empty {}),
-        EntryKind::SetRows => log::Kind::SetRows(pb::Empty {}),
+        EntryKind::SetRows { bound } => log::Kind::SetRows(bound),
         EntryKind::Remove => log::Kind::Remove(pb::Empty {}),
-        EntryKind::Create { spec, state_slots, counters: Counters { rounds, step, workers } } => {
+        EntryKind::Create {
+            spec,
+            state_slots,
+            counters: Counters { rounds, step, workers, last_step },
+        } => {
+            let last_step =
+                last_step.map(|StepIndex { clock, index }| pb::StepIndex { clock, index });
             let worker =
                 |(committed, outcome)| log::Worker { committed, outcome: encode_outcome(outcome) };
             let (spec, workers) =
                 (Some(encode_spec(&spec)), workers.into_iter().map(worker).collect());
-            log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers })
+            log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers, last_step })
         }
         EntryKind::Round { number, ranks, step, bound, outcome, effect } => {
-            let outcome = encode_outcome(outcome);
-            let mut round =
-                log::Round { number, ranks, step, bound, outcome, ..Default::default() };
-            if let Some(Application { optimizer, is_lazy }) = effect {
-                round.lazy = is_lazy;
-                round.update = Some(log::round::Update::Replace(pb::Empty {}));
-                if let Some((settings, norm_scale)) = optimizer {
-                    let index = number_optimizer(settings, optimizers);
-                    (round.update, round.norm_scale) =
-                        (Some(log::round::Update::Optimizer(index)), norm_scale);
-                }
-            }
-            log::Kind::Round(round)
+            let (outcome, (update, scale, lazy)) =
+                (encode_outcome(outcome), encode_effect(effect, optimizers));
+            log::Kind::Round(log::Round {
+                number,
+                ranks,
+                step,
+                bound,
+                outcome,
+                update,
+                scale,
+                lazy,
+            })
         }
+        EntryKind::Step(series, entry) => log::Kind::Step(pb::StepEntry {
+            series: encode_series(series),
+            kind: Some(encode_step(entry, optimizers)),
+        }),
         EntryKind::Part { history, tensors, is_first, is_loaded, bound } => {
             log::Kind::Part(log::Part {
-                history: serde_json::json!(history).to_string().into(),
+                history: encode_history(history),
                 tensors: tensors as u32,
                 first: is_first,
                 loaded: is_loaded,
@@ -67,13 +77,13 @@ pub(crate) fn encode(
     }
 }
 
-pub(crate) fn decode(message: pb::Log, optimizers: &[Arc<Settings>]) -> Result<Request> {
+pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Request> {
     let pb::Log { term, sequence, bucket, places, values, kind } = message;
     let kind = match required(kind, "entry")? {
         log::Kind::More(_) => EntryKind::More,
-        log::Kind::SetRows(_) => EntryKind::SetRows,
+        log::Kind::SetRows(bound) => EntryKind::SetRows { bound },
         log::Kind::Remove(_) => EntryKind::Remove,
-        log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers }) => {
+        log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers, last_step }) => {
             let worker = |log::Worker { committed, outcome }| (committed, decode_outcome(outcome));
             EntryKind::Create {
                 spec: decode_spec(spec)?,
@@ -82,6 +92,8 @@ pub(crate) fn decode(message: pb::Log, optimizers: &[Arc<Settings>]) -> Result<R
                     rounds,
                     step,
                     workers: workers.into_iter().map(worker).collect(),
+                    last_step: last_step
+                        .map(|pb::StepIndex { clock, index }| StepIndex { clock, index }),
                 },
             }
         }
@@ -92,28 +104,19 @@ pub(crate) fn decode(message: pb::Log, optimizers: &[Arc<Settings>]) -> Result<R
             bound,
             outcome,
             update,
-            norm_scale,
+            scale,
             lazy,
         }) => {
-            let optimizer = match update {
-                Some(log::round::Update::Optimizer(index)) => Some((
-                    required(optimizers.get(index as usize), "optimizer")?.clone(),
-                    norm_scale,
-                )),
-                _ => None,
-            };
-            let effect = update.map(|_| Application { optimizer, is_lazy: lazy });
-            EntryKind::Round {
-                number,
-                ranks,
-                step,
-                bound,
-                outcome: decode_outcome(outcome),
-                effect,
-            }
+            let (outcome, effect) =
+                (decode_outcome(outcome), decode_effect(update, scale, lazy, optimizers)?);
+            EntryKind::Round { number, ranks, step, bound, outcome, effect }
         }
+        log::Kind::Step(pb::StepEntry { series, kind }) => EntryKind::Step(
+            decode_series(series)?,
+            decode_step(required(kind, "entry")?, optimizers)?,
+        ),
         log::Kind::Part(log::Part { history, tensors, first, loaded, bound }) => EntryKind::Part {
-            history: serde_json::from_slice(&history).map_err(malformed)?,
+            history: decode_history(&history)?,
             tensors: tensors as usize,
             is_first: first,
             is_loaded: loaded,
@@ -123,4 +126,107 @@ pub(crate) fn decode(message: pb::Log, optimizers: &[Arc<Settings>]) -> Result<R
     let (bucket, keys) = decode_bucket(bucket)?;
     let entry = Entry { bucket, keys, kind, payload: Payload { places, values } };
     Ok(Request::Log { term, sequence, entry: Box::new(entry) })
+}
+
+/// Returns the update, its scale, and whether it is lazy.
+fn encode_effect(
+    effect: Option<Application>,
+    optimizers: &mut Optimizers,
+) -> (Option<pb::Update>, f64, bool) {
+    let Some(Application { optimizer, is_lazy }) = effect else { return (None, 1.0, false) };
+    let (update, scale) = optimizer
+        .map_or((Update::Replace, 1.0), |(settings, scale)| (Update::Optimizer(settings), scale));
+    (Some(optimizers.encode(update)), scale, is_lazy)
+}
+
+fn decode_effect(
+    update: Option<pb::Update>,
+    scale: f64,
+    is_lazy: bool,
+    optimizers: &Optimizers,
+) -> Result<Option<Application>> {
+    let application = |update| match update {
+        Update::Optimizer(settings) => Application { optimizer: Some((settings, scale)), is_lazy },
+        _ => Application { optimizer: None, is_lazy },
+    };
+    update.map(|update| optimizers.decode(update).map(application)).transpose()
+}
+
+fn encode_step(entry: StepEntry, optimizers: &mut Optimizers) -> step_entry::Kind {
+    use step_entry::Kind;
+    match entry {
+        StepEntry::Write(content) => Kind::Write(encode_content(content)),
+        StepEntry::Prepared { has_sum, keeps_sum, effect } => {
+            let (update, scale, lazy) = encode_effect(effect, optimizers);
+            Kind::Prepared(step_entry::Prepared { has_sum, keeps_sum, update, scale, lazy })
+        }
+        StepEntry::Ended(Some(Applied { scale, bound, index })) => {
+            Kind::Applied(step_entry::Applied { scale, bound, index })
+        }
+        StepEntry::Ended(None) => Kind::Dropped(pb::Empty {}),
+        StepEntry::Standing(Standing {
+            attempt,
+            steps,
+            next_number,
+            unchanged_from,
+            last,
+            vote,
+            settled,
+            settled_attempt,
+        }) => {
+            let [last, vote, settled] =
+                [last, vote, settled].map(|tally| Some(encode_tally(&*tally?, optimizers)));
+            Kind::Standing(step_entry::Standing {
+                attempt,
+                steps,
+                next_number,
+                unchanged_from,
+                last,
+                vote,
+                settled,
+                settled_attempt,
+            })
+        }
+    }
+}
+
+fn decode_step(kind: step_entry::Kind, optimizers: &Optimizers) -> Result<StepEntry> {
+    use step_entry::Kind;
+    Ok(match kind {
+        Kind::Write(content) => StepEntry::Write(decode_content(content)?),
+        Kind::Prepared(step_entry::Prepared { has_sum, keeps_sum, update, scale, lazy }) => {
+            StepEntry::Prepared {
+                has_sum,
+                keeps_sum,
+                effect: decode_effect(update, scale, lazy, optimizers)?,
+            }
+        }
+        Kind::Applied(step_entry::Applied { scale, bound, index }) => {
+            StepEntry::Ended(Some(Applied { scale, bound, index }))
+        }
+        Kind::Dropped(_) => StepEntry::Ended(None),
+        Kind::Standing(step_entry::Standing {
+            attempt,
+            steps,
+            next_number,
+            unchanged_from,
+            last,
+            vote,
+            settled,
+            settled_attempt,
+        }) => {
+            let tally =
+                |tally: Option<_>| tally.map(|each| decode_tally(each, optimizers)).transpose();
+            StepEntry::Standing(Standing {
+                attempt: decode_count(attempt)?,
+                steps: decode_count(steps)?,
+                next_number,
+                unchanged_from,
+                last: tally(last)?,
+                vote: tally(vote)?,
+                settled: tally(settled)?,
+                settled_attempt,
+            })
+        }
+    })
 }

@@ -1,6 +1,7 @@
 //! What the conversions of all messages have in common. Whatever comes in is checked, and a malformed
 //! message is an `INVALID_ARGUMENT` that ends its stream.
 
+pub(crate) mod bucket;
 pub(crate) mod optimizer;
 pub(crate) mod types;
 

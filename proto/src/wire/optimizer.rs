@@ -36,16 +36,28 @@ rules! {
     Sgd { momentum, dampening, nesterov },
     AdaGrad { eps, lr_decay, initial_accumulator_value },
     RmsProp { alpha, eps, momentum, centered, clip_weights },
-    Adam { beta1, beta2, eps, decoupled },
+    Adam { beta1, beta2, eps, decoupled, amsgrad },
     Ftrl { beta }
 }
 
 impl From<Settings> for pb::Optimizer {
     fn from(settings: Settings) -> Self {
-        let Settings { lr, weight_decay, l1, rescale_grad, clip_value, clip_norm, .. } = settings;
+        let Settings {
+            lr, weight_decay, l1, rescale_grad, clip_value, clip_norm, maximize, ..
+        } = settings;
         let (rule, convention) =
             (Some(encode_rule(settings.rule)), encode_convention(settings.convention));
-        Self { rule, convention, lr, weight_decay, l1, rescale_grad, clip_value, clip_norm }
+        Self {
+            rule,
+            convention,
+            lr,
+            weight_decay,
+            l1,
+            rescale_grad,
+            clip_value,
+            clip_norm,
+            maximize,
+        }
     }
 }
 
@@ -53,12 +65,29 @@ impl TryFrom<pb::Optimizer> for Settings {
     type Error = Status;
 
     fn try_from(optimizer: pb::Optimizer) -> Result<Self> {
-        let pb::Optimizer { lr, weight_decay, l1, rescale_grad, clip_value, clip_norm, .. } =
-            optimizer;
+        let pb::Optimizer {
+            lr,
+            weight_decay,
+            l1,
+            rescale_grad,
+            clip_value,
+            clip_norm,
+            maximize,
+            ..
+        } = optimizer;
         let rule = decode_rule(required(optimizer.rule, "rule")?);
         let convention = decode_convention(optimizer.convention)?;
-        let settings =
-            Self { rule, convention, lr, weight_decay, l1, rescale_grad, clip_value, clip_norm };
+        let settings = Self {
+            rule,
+            convention,
+            lr,
+            weight_decay,
+            l1,
+            rescale_grad,
+            clip_value,
+            clip_norm,
+            maximize,
+        };
         settings.check().map_err(malformed)?;
         Ok(settings)
     }

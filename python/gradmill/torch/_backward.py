@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-# For each parameter, the hook of the listener that was the last to watch it.
+# For each parameter, the listener that was the last to watch it, and its hook.
 _HOOKS: Any = WeakIdKeyDictionary()
 
 
@@ -17,29 +16,29 @@ class Listener:
     """Calls a method with each gradient of its parameters, for as long as its object lives."""
 
     def __init__(self, on_gradient: Callable[[Tensor], None]) -> None:
-        self._on_gradient = weakref.WeakMethod(on_gradient)
-        self._hooks: dict[Tensor, RemovableHandle] = {}
-
-    @property
-    def is_superseded(self) -> bool:
-        return any(_HOOKS[tensor] is not hook for tensor, hook in self._hooks.items())
+        self._owner = weakref.ref(on_gradient.__self__)  # type: ignore[attr-defined]
+        self._function = on_gradient.__func__  # type: ignore[attr-defined]
+        # Whether another has come to watch any of its parameters.
+        self.is_superseded = False
 
     def watch(self, tensor: Tensor) -> None:
-        if tensor in self._hooks or not tensor.is_floating_point():
+        earlier, handle = _HOOKS.get(tensor, (None, None))
+        if earlier is self or not (tensor.is_floating_point() or tensor.is_complex()):
             return
-        method = self._on_gradient
-
-        def hook(tensor: Tensor) -> None:
-            if (on_gradient := method()) is not None:
-                on_gradient(tensor)
-
-        if tensor in _HOOKS:
-            _HOOKS[tensor].remove()
+        if earlier is not None:
+            earlier.is_superseded = True
+            handle.remove()
         # A frozen parameter takes no hook, but must have one if it is thawed.
         was_trained = tensor.requires_grad
-        handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
+        _HOOKS[tensor] = (
+            self,
+            tensor.requires_grad_().register_post_accumulate_grad_hook(self._hook),
+        )
         tensor.requires_grad_(was_trained)
-        self._hooks[tensor] = _HOOKS[tensor] = handle
+
+    def _hook(self, tensor: Tensor) -> None:
+        if (owner := self._owner()) is not None:
+            self._function(owner, tensor)
 
 
 class PassEnd:

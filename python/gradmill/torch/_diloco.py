@@ -1,27 +1,36 @@
 """Training that communicates rarely: local steps, and an outer optimizer on the servers."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from .._errors import InvalidError
+from .._errors import InvalidError, RoundError
+from .._native import Calling, Series
 from .._optimizers import Nesterov, Optimizer
 from .._store import KVStore
 from . import _model
-from ._update import Closure
+from ._averaging import Closure
+from ._memory import Host
+from ._mirror import copy_all
+from ._replica import Ended, Ending, Holdings, Replica, Wish
+from ._weights import Weights
+from ._wrapper import Wrapper, check_arguments
+
+Codec = Literal["fp16", "bf16", "int8", "2bit", "1bit"]
 
 
-class DiLoCo:
+class DiLoCo(Wrapper):
     """Each worker takes `local_steps` steps alone. Then the servers average how far the workers
     have moved, step on that as on a gradient, and all go on from the result.
 
     Args:
-        optimizer: Any optimizer. Its state stays on this worker, and schedulers go on it.
+        optimizer: Any optimizer. Its state stays on this worker.
         named_parameters: `model.named_parameters()`. Those that it trains become the keys.
         kv: The store. Its other keys, and its default optimizer, are left alone.
         local_steps: The steps between two rounds.
+        buffers: The model, whose buffers all workers then take from one at each round.
         outer: What the servers run. By default, `Nesterov(lr=0.7, momentum=0.9)`.
         quorum: With so many workers' changes, a round waits only `grace` seconds for the rest.
         grace: By default 0.1.
@@ -33,6 +42,8 @@ class DiLoCo:
         optimizer, local_steps: As given.
     """
 
+    _replica: "_Outer"
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -40,55 +51,33 @@ class DiLoCo:
         kv: KVStore,
         local_steps: int,
         *,
+        buffers: _model.Buffers | None = None,
         outer: Optimizer | None = None,
         quorum: int | None = None,
         grace: float | None = None,
-        compression: Literal["fp16", "bf16", "int8", "2bit", "1bit"] | None = None,
+        compression: Codec | None = None,
         threshold: float | None = None,
         prefix: str | None = None,
     ) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer) or not isinstance(kv, KVStore):
-            raise InvalidError("DiLoCo takes a torch.optim optimizer, named parameters and a store")
+        check_arguments(optimizer, kv)
         if not isinstance(local_steps, int) or local_steps < 1:
             raise InvalidError(f"local_steps must be a whole number from 1, not {local_steps!r}")
-        names = _model.names_of(named_parameters)
-        trained = {each for group in optimizer.param_groups for each in group["params"]}
-        if trained - names.keys():
-            raise InvalidError("named_parameters lacks a parameter that the optimizer trains")
-        prefix = _model.free_prefix(kv, names.values()) if prefix is None else prefix
-
-        self.optimizer, self.local_steps, self._kv = optimizer, local_steps, kv
-        self._parameters = [each for each in names if each in trained]
-        self._keys = [prefix + names[each] for each in self._parameters]
-        # The weights that this round has started from.
-        self._origins = [each.detach().to("cpu", copy=True) for each in self._parameters]
-        self._steps, self._weight, self._has_resumed = 0, 0.0, False
-        kv.init(
-            self._keys,
-            self._origins,
-            mode="sync" if quorum is None else f"quorum:{quorum}",
-            grace=grace,
-            reduce="mean",
-            optimizer=outer or Nesterov(lr=0.7, momentum=0.9),
-        )
-        kv.set_compression(compression, threshold=threshold, keys=self._keys)
-        self._fetch()
-
-    def resume_round(self) -> int:
-        """The local step at which the loop starts, and fetches the weights for it.
-
-        That is 0 in a fresh job, and otherwise the first of the round that a `kv.load` has restored
-        or that this worker joins. Call it once, before the loop.
-        """
-        rounds = self._kv.resume_round(self._keys)
-        self._has_resumed = True
-        self._fetch()
-        return rounds * self.local_steps
+        self.local_steps = local_steps
+        mode = "sync" if quorum is None else f"quorum:{quorum}", grace
+        with Calling("DiLoCo"):
+            replica = _Outer(
+                kv, optimizer, _model.names_of(named_parameters), buffers, prefix, mode
+            )
+            replica.start(
+                outer or Nesterov(lr=0.7, momentum=0.9), compression, threshold, local_steps
+            )
+        super().__init__(replica)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients."""
         self.optimizer.zero_grad(set_to_none)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Closure | None = None, *, weight: float = 1.0) -> float | None:
         """Takes a local step and, after every `local_steps`, a round.
 
@@ -96,33 +85,146 @@ class DiLoCo:
         """
         if not 0 <= weight < float("inf"):
             raise InvalidError(f"the weight of a step must be 0 or more, not {weight}")
-        if not self._has_resumed:
+        replica = self._replica
+        if not replica.kv._has_resumed and replica.kv._native.survives_workers():
             self.resume_round()
+        if not replica.steps:
+            replica.begin_round()
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        self._steps, self._weight = self._steps + 1, self._weight + weight
-        if self._steps == self.local_steps:
+        replica.steps, replica.weight = replica.steps + 1, replica.weight + weight
+        if replica.steps >= self.local_steps:
             self.synchronize()
         return loss
 
-    @torch.no_grad()
     def synchronize(self) -> None:
         """Ends the round now, as after the last step. It does nothing if a round has just ended."""
-        if not self._steps:
+        with Calling("DiLoCo.synchronize"):
+            self._replica.end_round()
+
+
+class _Outer(Replica):
+    """Each of its steps is a round. Their numbers count local steps."""
+
+    def start(
+        self, outer: Optimizer, codec: Codec | None, threshold: float | None, local_steps: int
+    ) -> None:
+        self.kind = f"{type(self.optimizer).__name__}, DiLoCo"
+        self._outer, self._compression, self._local_steps = outer, (codec, threshold), local_steps
+        # The local steps of this round so far, and their total weight.
+        self.steps, self.weight = 0, 0.0
+        # In a round: the weights that it has started from, and which of them the script had set.
+        self._origins: list[Tensor] = []
+        self._edited: list[_model.Parameter] = []
+        self._weights = Weights([])
+        self.plan()
+
+    def plan(self) -> None:
+        new = {each for group in self.optimized() for each in group} - self.parameters.keys()
+        if not new or self.steps:
             return
-        weight, self._steps, self._weight = self._weight, 0, 0.0
-        pairs = zip(self._origins, self._parameters, strict=True)
-        changes = [origin - parameter.cpu() for origin, parameter in pairs]
+        parameters, (mode, grace), (codec, threshold) = (
+            self._describe(new),
+            self.mode,
+            self._compression,
+        )
+        self._create_keys(parameters, mode=mode, grace=grace, reduce="mean", optimizer=self._outer)
+        self.kv.set_compression(codec, threshold=threshold, keys=[each.key for each in parameters])
+        Weights(parameters).note()
+        self.parameters.update((each.tensor, each) for each in parameters)
+        self._weights = Weights(list(self.parameters.values()))
+        self._watch(served=self.parameters)
+
+    def begin_round(self) -> None:
+        self._recover()
+        self.plan()
+        self._edited = self._weights.edited()
+        tensors = [each.tensor.detach() for each in self._weights.parameters]
+        self._origins = [each.to("cpu", copy=True, non_blocking=each.is_cuda) for each in tensors]
+
+    def end_round(self) -> None:
+        if not self.steps:
+            return
         try:
-            self._kv.pushpull(self._keys, changes, out=self._origins, weight=weight)
+            self.conclude("commit")
+        except RoundError:
+            # All workers go on from the same weights.
+            copy_all([each.tensor for each in self._weights.parameters], self._origins)
+            raise
         finally:
-            # After a round that was skipped too, so that all workers go on from the same weights.
-            self._return_to_origins()
+            self.steps, self.weight, self._origins, self._edited = 0, 0.0, [], []
 
-    def _fetch(self) -> None:
-        self._kv.pull(self._keys, out=self._origins)
-        self._return_to_origins()
+    def _attempt(self, wish: Wish, defers: bool) -> Ended:
+        series, weights = self.sender.series, self._weights
+        ending = Ending(wish, defers, wants_checksums=True)
+        if wish == "commit":
+            self._push_change(series)
+            ending.keys, ending.next_number = [(weights.keys, 1.0)], series.number() + self.steps
+        elif wish == "interim":
+            weights.write_edits(series)
+        ending.pulled, ending.outputs = weights.keys, weights.make_room()
+        ended = self.end_with_model(ending, weights.keys if wish == "commit" else ())
+        if ended.has_outputs:
+            weights.take(ended.checksums or None)
+            weights.outdate_graphs()
+        return ended
 
-    @torch.no_grad()
-    def _return_to_origins(self) -> None:
-        for parameter, origin in zip(self._parameters, self._origins, strict=True):
-            parameter.copy_(origin)
+    def _push_change(self, series: Series) -> None:
+        origins = dict(zip(self._weights.parameters, self._origins, strict=True))
+        dtypes = [each.dtype for each in origins]
+        tensors = [each.tensor.detach() for each in origins]
+        changes = [
+            old.to(new.device, non_blocking=True) - new
+            for old, new in zip(self._origins, tensors, strict=True)
+        ]
+        series.push(self._weights.keys, Host(changes, dtypes).download(), self.weight)
+        if edited := self._edited:
+            host = Host([origins[each] for each in edited], [each.dtype for each in edited])
+            series.write_weights([each.key for each in edited], host.download())
+
+    def _go_on_after_interim(self) -> None:
+        """Rounds have no passes."""
+
+    def idle(self) -> None:
+        self.end_round()
+        super().idle()
+
+    def _recover(self) -> None:
+        if self.finish_interrupted():
+            self._weights.fetch(self.sender.series)
+
+    def settle(self) -> None:
+        self._recover()
+
+    def broadcast(self) -> None:
+        super().broadcast()
+        self.steps, self.weight = 0, 0.0
+        self.impose(self._weights)
+
+    def holdings(self) -> Holdings:
+        keys = {each.tensor: each.key for each in self.parameters.values()}
+        return Holdings(keys, set(keys), set(keys))
+
+    def write_edits(self, series: Series) -> bool:
+        self._recover()
+        return not self.steps and self._weights.write_edits(series)
+
+    def local_state(self) -> dict[str, Any]:
+        return super().local_state() | {"buffers": self.named_buffers()}
+
+    def load_local_state(self, saved: dict[str, Any]) -> None:
+        super().load_local_state(saved)
+        ours, theirs = self.named_buffers(), saved.get("buffers", {})
+        names = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
+        copy_all([ours[name] for name in names], [theirs[name] for name in names])
+
+    def fetch_served(self) -> None:
+        self.steps, self.weight = 0, 0.0
+        self._weights.fetch(self.sender.series)
+
+    def note_load(self) -> None:
+        self.sender.series.take_number_from(self._weights.keys, self._local_steps)
+
+    def fetch_final(self) -> None:
+        if self.sender.series.has_gone_on() and (self.steps or not self._weights.edited()):
+            self._weights.fetch(self.sender.series)
+            self.fetch_buffers()

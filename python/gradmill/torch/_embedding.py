@@ -68,18 +68,19 @@ class _Layer(nn.Module):
         if optimizer is None:
             raise InvalidError("a layer needs an optimizer; leave the argument out for the store's")
         self.name, self.embedding_dim, self.padding_idx = name, dim, padding_idx
-        weight = 1.0
+        weight, mode = 1.0, ""
         if isinstance(kv, KVStore):
             rows: dict[str, Any] = {"init": init, "scale": scale, "seed": seed, "dtype": dtype}
             kv.init_table(name, dim, mode=consistency, optimizer=optimizer, **rows)
             # As for dense layers: without rounds, each worker's gradient is a step.
-            if not any(word in (consistency or kv.type) for word in ("async", "stale")):
+            mode = consistency or kv._native.default_mode
+            if mode.partition(":")[0] not in ("async", "stale"):
                 weight /= kv.num_workers
         (spec,) = kv._describe([name])
         if not spec.is_table or spec.shape != [dim]:
             raise InvalidError(f"key {name!r} is no table of {dim} values in a row")
         self._anchor = new_anchor().requires_grad_(isinstance(kv, KVStore))
-        self._table = Table(name, dim, getattr(torch, spec.type_name), weight, self._anchor)
+        self._table = Table(name, dim, getattr(torch, spec.type_name), mode, weight, self._anchor)
         self._tables.all[name] = self._table
 
     def train(self, mode: bool = True) -> Self:

@@ -1,112 +1,276 @@
-"""`update="local"`: the servers average the gradients, and each worker steps, as under DDP."""
+"""`update="local"`: the servers average the gradients, and each worker steps, as under DDP.
 
-from collections.abc import Callable
-from typing import cast
+A step is two exchanges. As backward ends, an interim one brings the averages through hidden keys.
+After the worker's update, the commit compares a digest of the weights, and brings the buffers.
+"""
 
+import atexit
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, cast
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import InvalidError
-from .._reading import Handle
+from .._errors import Error, InvalidError
+from .._native import Series, checksums
 from .._store import KVStore
-from ._update import Closure, Trained, Update, wait_for_all
+from . import _attachment, _model
+from ._averaging import Averaging, Closure, Options
+from ._memory import Array, Host, real
+from ._model import Parameter
+from ._replica import Ended, Ending, Wish
+from ._weights import download
+
+# The digest of a worker that has yet to take the step.
+_NOT_STEPPED = 1
 
 
-class LocalUpdate(Update):
-    ends_with_backward = True
-    cut_short = (
-        "backward has sent some gradients, and then failed or produced one again. To recover from "
-        "an error in backward, or to share parameters between reentrant checkpoints, "
-        "pass overlap=False"
-    )
-
+class LocalReplica(Averaging):
     def __init__(
         self,
         kv: KVStore,
         optimizer: torch.optim.Optimizer,
-        clip_norm: float | None,
-        usage_key: str,
-        count: int,
+        named_parameters: Iterable[tuple[str, Tensor]],
+        options: Options,
     ) -> None:
-        if "async" in kv.type:
-            raise InvalidError(f'update="local" averages every step; use dist_sync, not {kv.type}')
-        super().__init__(kv, optimizer, clip_norm)
-        self._round: list[Trained] = []
-        self._sent: dict[Trained, Handle] = {}
-        # After a round in which another worker had no backward pass: each average, and its version.
-        self._averages: list[tuple[Trained, Tensor, int]] = []
-        # For each named parameter, the number of workers that have a new gradient for it. The last
-        # is the number that have none at all.
-        self._usage_key, self._usage = (
-            usage_key,
-            torch.zeros(count + 1, dtype=torch.int32, device="cpu"),
-        )
-        kv.init(usage_key, self._usage, optimizer=None)
+        self.kind = f"{type(optimizer).__name__}, update=local"
+        super().__init__(kv, optimizer, named_parameters, options)
+        # While the step is open: the gradients as the last pass has left them.
+        self._averaged: list[Tensor | None] = []
+        self._is_stepping = False
+        self._final_key = f"{self.prefix}{_model.HIDDEN}-final"
+        kv.init(self._final_key, np.zeros(1, np.int64), optimizer=None)
+        self.start()
+        _LIVE.add(self)
 
-    def adopt(self, parameters: list[Trained]) -> None:
-        self.kv.init(
-            [each.key for each in parameters], [each.tensor for each in parameters], optimizer=None
-        )
-
-    def note_weights(self, parameters: list[Trained]) -> None:
-        """Nothing depends on that."""
-
-    def take_weights(self, parameters: list[Trained]) -> None:
-        """The servers hold only gradients."""
-
-    def begin(self, parameters: list[Trained]) -> None:
-        self._round, self._sent = parameters, {}
-
-    def send(self, parameter: Trained) -> None:
-        if parameter in self._sent:
-            raise InvalidError(f"{parameter.name}: {self.cut_short}")
-        self._sent[parameter] = self.exchange(parameter)
-
-    def finish(self, touched: list[Trained]) -> None:
-        self._usage.zero_()
-        self._usage[[each.position for each in touched] or [-1]] = 1
-        usage = self.kv.pushpull_async(self._usage_key, self._usage, out=self._usage, priority=1)
-        handles = [self._sent.get(each) or self.exchange(each) for each in self._round]
-        self._sent = {}
-        if skipped := wait_for_all([usage, *handles]):
-            raise skipped
-        users = self._usage.tolist()
-        with torch.no_grad():
-            for each in self._round:
-                if users[each.position]:
-                    if each.tensor.grad is None:
-                        each.tensor.grad = torch.empty_like(each.tensor)
-                    each.tensor.grad.copy_(self.arrival(each))
-        averaged = self._round if touched and users[-1] else []
-        gradients = [(each, each.tensor.grad) for each in averaged]
-        self._averages = [
-            (each, grad, grad._version) for each, grad in gradients if grad is not None
+    def _adopt(self, active: list[Tensor]) -> None:
+        known = self.parameters
+        new = [
+            each for each in active if each not in known or known[each].dtype != real(each).dtype
         ]
+        for dtype in sorted({real(each).dtype for each in new}, key=str):
+            suffix = f"{_model.HIDDEN}-gradient-{str(dtype).removeprefix('torch.')}"
+            parameters = self._describe((each for each in new if real(each).dtype == dtype), suffix)
+            self._create_keys(
+                [each for each in parameters if each.key not in self.kv], optimizer=None
+            )
+            known.update((each.tensor, each) for each in parameters)
 
-    def _refuse_lone_edits(self) -> None:
-        """A worker with no backward pass gets the average only in `step`, too late to edit it."""
-        averages, self._averages = self._averages, []
-        for parameter, gradient, version in averages:
-            if parameter.tensor.grad is not gradient or gradient._version != version:
-                raise InvalidError(
-                    f"the gradient of {parameter.name} was changed after backward, but a worker "
-                    "that skipped backward cannot do the same. Pass clip_norm=, or let that worker "
-                    "run backward on any batch with its loss times 0"
-                )
+    def _on_plan(self) -> None:
+        self._watch(stepped=[each.tensor for each in self._active])
 
-    def step(self, closure: Closure | None, run_round: Callable[[], None]) -> float | None:
+    def round_keys(self) -> list[str]:
+        raise InvalidError('a lost worker takes its local state with it; use update="server"')
+
+    # Backward.
+
+    def _before_pass(self) -> None:
+        self._recover()
+        pairs = zip(self._active, self._averaged, strict=False)
+        is_kept = any(old is not None and each.tensor.grad is old for each, old in pairs)
+        if not is_kept:
+            self._discard_if_open()
+        self._is_open, self._averaged = False, []
+
+    def _after_pass(self) -> None:
+        self._average(Ending("interim"))
+
+    def _average(self, ending: Ending) -> Ended:
+        """Sends the gradients and, on an interim decision, replaces them with the averages."""
+        unused = self._finish_sending()
+        gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
+        host = Host(gradients, [each.dtype for each in self._active])
+        if is_interim:
+            ending.keys.append(([each.key for each in self._active], 1.0))
+        end, asked = self.end if is_interim else self.end_with_model, [each.key for each in unused]
+        ended, previews = self._end_with_results(
+            lambda ending: end(ending, asked), ending, host.make_room, is_plain=is_interim
+        )
+        if ended.wish != "interim":
+            return ended
+        by_parameter = dict(zip(self._active, gradients, strict=True)) if previews or unused else {}
+        for preview in previews:
+            preview.host.upload([by_parameter[each] for each in preview.parameters])
+        if not previews:
+            host.upload()
+        for parameter, is_used in zip(unused, ended.touched, strict=True):
+            if is_used:
+                parameter.tensor.grad = by_parameter[parameter]
+        self._is_open, self._averaged = True, [each.tensor.grad for each in self._active]
+        return ended
+
+    # Steps.
+
+    def step(self, closure: Closure | None) -> float | None:
+        self._recover()
+        # For a worker with no batch: the end of the step, which comes before its own update.
+        missed: list[Ended] = []
+
         def evaluate() -> float | None:
             with torch.enable_grad():
                 loss = None if closure is None else closure()
-            run_round()
-            self._refuse_lone_edits()
+            self.plan()
+            if not self._is_open and not missed:
+                if any(each.tensor.grad is not None for each in self._active):
+                    self._average(Ending("interim", defers=not self._has_batch))
+                else:
+                    missed.append(self._commit_with_tables(self._follow_the_others))
             if self.clip_norm is not None:
-                torch.nn.utils.clip_grad_norm_(
-                    [each.tensor for each in self._round], self.clip_norm
-                )
+                tensors = [each.tensor for each in self._active]
+                torch.nn.utils.clip_grad_norm_(tensors, self.clip_norm)
             return loss
 
-        if closure is not None:
-            return self.optimizer.step(cast(Closure, evaluate))
-        evaluate()
-        return self.optimizer.step()
+        self._is_stepping = True
+        try:
+            if closure is None:
+                evaluate()
+                loss = self.optimizer.step()
+            else:
+                loss = self.optimizer.step(cast(Closure, evaluate))
+        finally:
+            self._is_stepping = False
+        self._is_open, self._averaged = False, []
+        if missed:
+            self._reconcile(missed[0], is_idle=False, defers=True)
+        else:
+            self._commit_with_tables(lambda: self.conclude("commit", defers=not self._has_batch))
+        return loss
+
+    def _follow_the_others(self) -> Ended:
+        """For a worker with no batch, which cannot know how many passes the others will make."""
+        while True:
+            ending = Ending("commit", defers=True, digest=_NOT_STEPPED)
+            self._add_rows(ending)
+            if (ended := self._average(ending)).wish != "interim":
+                break
+        if ended.wish != "commit":
+            self.optimizer.zero_grad()
+        return ended
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self._discard_if_open()
+        super().zero_grad(set_to_none)
+
+    def _discard_if_open(self) -> None:
+        was_open, self._is_open, self._averaged = self._is_open, False, []
+        # An optimizer such as LBFGS clears the gradients many times in one step.
+        if was_open and not self._is_stepping:
+            self.conclude("discard")
+
+    def _attempt(self, wish: Wish, defers: bool) -> Ended:
+        self._is_open, self._averaged = False, []
+        ending = Ending(wish, defers)
+        if wish == "commit":
+            self._add_rows(ending)
+        return self.end_with_model(ending)
+
+    def _go_on_after_interim(self) -> None:
+        """This worker has stepped too early. The digests will show that."""
+
+    def _share_local_state(self, source: int) -> None:
+        optimizer, is_source = self.optimizer, self.kv.rank == source
+        if not (
+            data := self._mirror.share_bytes(self._encode_state() if is_source else b"", source)
+        ):
+            return
+        if not is_source:
+            settings, by_name = _attachment.decode(data)
+            own = optimizer.state_dict()
+            own["state"] = {
+                index: by_name[name] for index, name in self._indexed_names(own) if name in by_name
+            }
+            for group, theirs in zip(own["param_groups"], settings, strict=True):
+                group.update(theirs)
+            optimizer.load_state_dict(own)
+
+    def _encode_state(self) -> bytes:
+        """The groups' settings, and each parameter's state by its name."""
+        state = self.optimizer.state_dict()
+        settings = [
+            {name: value for name, value in group.items() if name not in ("params", "param_names")}
+            for group in state["param_groups"]
+        ]
+        entries = state["state"]
+        names = self._indexed_names(state)
+        return _attachment.encode(
+            [settings, {name: entries[i] for i, name in names if i in entries}]
+        )
+
+    def _indexed_names(self, state: dict[str, Any]) -> list[tuple[int, str]]:
+        """Each parameter's index in a `state_dict`, with its name."""
+        groups = zip(state["param_groups"], self.optimizer.param_groups, strict=True)
+        return [
+            (index, self.names[tensor])
+            for packed, group in groups
+            for index, tensor in zip(packed["params"], group["params"], strict=True)
+            if tensor in self.names
+        ]
+
+    # The end of a job.
+
+    def leave(self) -> None:
+        super().leave()
+        self.offer_final()
+
+    def offer_final(self) -> None:
+        """Puts the weights into the hidden keys, for the workers that have left earlier."""
+        last, self._last = self._last, None
+        if last is not None and last.has_absent and last.leader == self.kv.rank:
+            self.write_alone(self._write_final)
+
+    def _write_final(self, series: Series) -> bool:
+        parameters = list(self.parameters.values())
+        arrays = download(parameters)
+        series.write_weights([each.key for each in parameters], arrays)
+        series.write_weights([self._final_key], [_seal_of(arrays)])
+        return True
+
+    def fetch_final(self) -> None:
+        if not self.sender.series.has_gone_on():
+            return
+        parameters = list(self.parameters.values())
+        tensors, dtypes = [each.tensor for each in parameters], [each.dtype for each in parameters]
+        host, seal = Host(tensors, dtypes, shares=False), np.zeros(1, np.int64)
+        arrays = host.make_room()
+        keys = [*(each.key for each in parameters), self._final_key]
+        self.sender.series.pull(keys, [*arrays, seal], is_exact=True)
+        # If the last worker was lost, the keys still hold gradients.
+        if seal != _seal_of(arrays):
+            raise Error("the workers that went on were lost, so this one lacks the final model")
+        host.upload()
+        self.fetch_buffers()
+
+
+def _seal_of(arrays: list[Array]) -> Array:
+    return np.array([hash(tuple(sorted(checksums(arrays))))], np.int64)
+
+
+def _writable_gradients(parameters: list[Parameter]) -> list[Tensor]:
+    """Each one's gradient, in memory that no other has, or else room for one."""
+    gradients, addresses = [], set()
+    for each in parameters:
+        gradient = each.tensor.grad
+        if gradient is None:
+            dtype = getattr(each.tensor, "grad_dtype", None)
+            gradient = torch.empty_like(each.tensor, dtype=dtype)
+        # Autograd may give two parameters views of one gradient.
+        elif gradient.data_ptr() in addresses or gradient.is_conj() or 0 in gradient.stride():
+            gradient = each.tensor.grad = torch.empty_like(gradient).copy_(gradient)
+        addresses.add(gradient.data_ptr())
+        gradients.append(gradient)
+    return gradients
+
+
+_LIVE: weakref.WeakSet[LocalReplica] = weakref.WeakSet()
+
+
+@atexit.register
+def _offer_final_models() -> None:
+    """For a script that ends without `close`. The store leaves only once Python is gone."""
+    for replica in list(_LIVE):
+        if replica.kv._native.is_open():
+            with suppress(Error):
+                replica.offer_final()

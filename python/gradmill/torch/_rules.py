@@ -1,4 +1,4 @@
-"""From a parameter group of `torch.optim` to the servers' optimizer."""
+"""From the optimizers of `torch.optim` to those of the servers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 
 from .. import _optimizers as ours
 from .._errors import InvalidError
+
+Group = dict[str, Any]
 
 _RULES: dict[type, tuple[Callable[..., ours.Optimizer], list[str]]] = {
     torch.optim.SGD: (ours.SGD, ["momentum", "dampening", "nesterov"]),
@@ -19,31 +21,51 @@ _RULES: dict[type, tuple[Callable[..., ours.Optimizer], list[str]]] = {
 USE_LOCAL = 'use update="local"'
 
 
-def check(optimizer: torch.optim.Optimizer) -> None:
-    """Refuses an optimizer whose steps the servers would not reproduce."""
+def why_not_on_servers(optimizer: torch.optim.Optimizer) -> str | None:
+    """None if the servers would reproduce its steps."""
     # A subclass may step in any way at all.
     if type(optimizer) not in _RULES:
         known = ", ".join(rule.__name__ for rule in _RULES)
-        raise InvalidError(
-            f"the servers run {known}, but not {type(optimizer).__name__}; {USE_LOCAL}"
-        )
-    # Adagrad has state from the start.
-    if any(state and state.get("step", 1) > 0 for state in optimizer.state.values()):
-        raise InvalidError(
-            f"the optimizer has state from earlier steps, which the servers lack; {USE_LOCAL}"
-        )
+        return f"the servers run {known}, but not {type(optimizer).__name__}"
+    try:
+        for group in optimizer.param_groups:
+            translate(optimizer, group, None)
+    except InvalidError as error:
+        return str(error.__cause__)
+    return None
+
+
+def settings_of(optimizer: torch.optim.Optimizer, group: Group) -> dict[str, Any]:
+    """All that `translate` goes by, as plain values that later edits do not reach."""
+    names = [*_RULES[type(optimizer)][1], "lr", "weight_decay", "maximize", "differentiable"]
+    settings = {name: _plain(group[name]) for name in names}
+    return settings | {"is_decoupled": bool(group.get("decoupled_weight_decay"))}
 
 
 def translate(
-    optimizer: torch.optim.Optimizer, group: dict[str, Any], clip_norm: float | None
+    optimizer: torch.optim.Optimizer, group: Group, clip_norm: float | None
 ) -> ours.Optimizer:
-    rule, names = _RULES[type(optimizer)]
-    settings = {
-        name: group[name] for name in [*names, "weight_decay", "maximize", "differentiable"]
-    }
-    if group.get("decoupled_weight_decay"):
-        rule = ours.AdamW
+    settings = settings_of(optimizer, group)
+    rule = ours.AdamW if settings.pop("is_decoupled") else _RULES[type(optimizer)][0]
     try:
-        return rule(float(group["lr"]), clip_norm=clip_norm, **settings)
+        return rule(clip_norm=clip_norm, **settings)
     except InvalidError as error:
         raise InvalidError(f"{error}; if you mean it, {USE_LOCAL}") from error
+
+
+def state_names(optimizer: torch.optim.Optimizer, group: Group) -> list[str | None]:
+    """What PyTorch calls each of the servers' tensors of state. It has none for a None."""
+    if isinstance(optimizer, torch.optim.Adagrad):
+        return ["sum"]
+    if not isinstance(optimizer, torch.optim.SGD | torch.optim.RMSprop):
+        return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+    velocity: list[str | None] = ["momentum_buffer"] if group["momentum"] else []
+    if isinstance(optimizer, torch.optim.SGD):
+        return velocity
+    return ["square_avg", *([*(velocity or [None]), "grad_avg"] if group["centered"] else velocity)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, torch.Tensor) else value

@@ -1,150 +1,314 @@
-"""`update="server"`: the servers step, and the workers fetch the weights.
+"""`update="server"`: the servers step at the commit, and the workers fetch the weights."""
 
-A gradient that has been sent cannot be called back. So this notices whatever else has happened to
-gradients, weights or settings, where plain PyTorch would have given another result.
-"""
-
-from collections.abc import Callable
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import Error, InvalidError
-from .._optimizers import Optimizer
-from .._reading import Handle
+from .._errors import InvalidError
+from .._native import Series, checksums
 from .._store import KVStore
 from . import _rules
-from ._tensors import fingerprint
-from ._update import Closure, Trained, Update, wait_for_all
+from ._averages import Averages
+from ._averaging import Averaging, Closure, Options
+from ._lazy import Source
+from ._memory import Host, real
+from ._model import Parameter
+from ._outbox import Preview
+from ._replica import Ended, Ending, Holdings, Wish
+from ._state import ServerState
+from ._weights import Weights, download
 
 
-class _Sent(NamedTuple):
-    handle: Handle
-    gradient: Tensor
-    version: int
-    fingerprint: Tensor
-
-
-class ServerUpdate(Update):
-    ends_with_backward = False
-    cut_short = (
-        "backward has sent its gradients to the servers, so step() must come next. "
-        "Accumulate under no_sync(). Where a step may be skipped, or another loss passes "
-        "through these parameters, pass overlap=False"
-    )
-
+class ServerReplica(Averaging):
     def __init__(
-        self, kv: KVStore, optimizer: torch.optim.Optimizer, clip_norm: float | None
+        self,
+        kv: KVStore,
+        optimizer: torch.optim.Optimizer,
+        named_parameters: Iterable[tuple[str, Tensor]],
+        options: Options,
     ) -> None:
-        _rules.check(optimizer)
-        super().__init__(kv, optimizer, clip_norm)
-        self._rules = self._translate()
-        self._round: list[Trained] = []
-        self._sent: dict[Trained, _Sent] = {}
-        self._fingerprints: dict[Trained, Tensor] = {}
+        self.kind = f"{type(optimizer).__name__}, update=server"
+        super().__init__(kv, optimizer, named_parameters, options)
+        self._averages = Averages(Source(self.sender, not self.has_rounds, self._before_pass))
+        # Whether `.grad` stands for the sums of the open step.
+        self._has_averages = False
+        self._state = ServerState(self.sender, optimizer)
+        self._weights = Weights([])
+        # What the servers' optimizers were last made from.
+        self._settings: object = None
+        self._keys_by_group: list[list[str]] = []
+        self.start()
 
-    def adopt(self, parameters: list[Trained]) -> None:
-        # With its optimizer, a key that leaves no room for the state fails here.
-        for group, rule in self._by_group(parameters, self._translate()):
-            self.kv.init(
-                [each.key for each in group], [each.tensor for each in group], optimizer=rule
-            )
+    # Keys.
 
-    def note_weights(self, parameters: list[Trained]) -> None:
-        self._fingerprints.update((each, fingerprint(each.tensor)) for each in parameters)
+    def _adopt(self, active: list[Tensor]) -> None:
+        state = self._current_state()
+        if any(_is_wider(each.tensor, each.dtype) for each in self.parameters.values()):
+            self._move_to_new_keys()
+        new = set(active) - self.parameters.keys()
+        for tensors, group in zip(self.optimized(), self.optimizer.param_groups, strict=True):
+            if not (parameters := self._describe(new.intersection(tensors)) if new else []):
+                continue
+            # A checkpoint gives a key to a frozen parameter too.
+            kept = [each for each in parameters if each.key in self.published]
+            created = [each for each in parameters if each.key not in self.published]
+            # With its optimizer, a key that leaves no room for the state fails here.
+            rule = _rules.translate(self.optimizer, group, self.clip_norm)
+            self._create_keys(created, optimizer=rule)
+            Weights(created).note()
+            for each in kept:
+                each.dtype = getattr(torch, self.kv._describe([each.key])[0].type_name)
+            if kept:
+                self.impose(Weights(kept))
+            self.parameters.update((each.tensor, each) for each in parameters)
+            state.serve(parameters)
+        self._settings = None
+        self._apply_settings()
 
-    def take_weights(self, parameters: list[Trained]) -> None:
-        changed = [each for each in parameters if self._has_changed(each)]
-        if self.kv.allreduce(len(changed)):
-            outs = [self.arrival(each) for each in parameters]
-            self.kv.broadcast(
-                [each.key for each in parameters], [each.tensor for each in parameters], out=outs
-            )
-        self.note_weights(changed)
+    def _on_plan(self) -> None:
+        self._weights = Weights(self._active)
+        self._watch(served=[each.tensor for each in self._active])
 
-    def begin(self, parameters: list[Trained]) -> None:
-        if changed := next(filter(self._has_changed, parameters), None):
-            raise InvalidError(
-                f"{changed.name} was changed outside this optimizer, which would undo that. "
-                "Load weights before wrapping, or call broadcast_parameters() on every worker. "
-                f"If another optimizer trains it too, {_rules.USE_LOCAL}"
-            )
-        self._rules = self._translate()
-        groups = self._by_group(parameters, self._rules)
-        self.kv.set_optimizer_groups(([each.key for each in group], rule) for group, rule in groups)
-        self._round, self._sent = parameters, {}
+    def _move_to_new_keys(self) -> None:
+        """A key keeps its type, so a model that has been cast to a wider one needs others."""
+        self.settle()
+        self._state.replace(self._state)
+        old = self.prefix
+        prefixes = (f"{old}{number}/" for number in count(2))
+        self.prefix = next(
+            prefix
+            for prefix in prefixes
+            if not any(prefix + name in self.kv for name in self.names.values())
+        )
+        self.kv._native.log(
+            f"the model has a wider type now, so its keys start with {self.prefix!r}"
+        )
+        self.parameters, self.published = {}, {}
 
-    def send(self, parameter: Trained) -> None:
-        if parameter in self._sent:
-            raise InvalidError(f"{parameter.name}: {self.cut_short}")
-        if (gradient := parameter.gradient()) is not None:
-            handle = self.exchange(parameter)
-            self._sent[parameter] = _Sent(
-                handle, gradient, gradient._version, fingerprint(gradient)
-            )
+    def _apply_settings(self) -> None:
+        optimizer = self.optimizer
+        settings = [_rules.settings_of(optimizer, group) for group in optimizer.param_groups]
+        if settings == self._settings:
+            return
+        if self._settings is None:
+            self._keys_by_group = [
+                [self.parameters[each].key for each in group if each in self.parameters]
+                for group in self.optimized()
+            ]
+        self.kv.set_optimizer_groups(
+            (keys, _rules.translate(optimizer, group, self.clip_norm))
+            for keys, group in zip(self._keys_by_group, optimizer.param_groups, strict=True)
+        )
+        self._settings = settings
 
-    def finish(self, touched: list[Trained]) -> None:
-        mistake = self._find_mistake()
-        handles = [
-            self._sent[each].handle if each in self._sent else self.exchange(each)
-            for each in self._round
-        ]
-        skipped = wait_for_all(handles)
-        self._sent = {}
-        with torch.no_grad():
-            for each in self._round:
-                each.tensor.copy_(self.arrival(each))
-                self._fingerprints[each] = fingerprint(each.tensor)
-        if mistake:
-            raise Error(f"{mistake}. This step was taken with what backward had sent")
-        if skipped:
-            raise skipped
+    def _current_state(self) -> ServerState:
+        """Loading a `state_dict` gives the optimizer a new mapping, and so may a script."""
+        if self.optimizer.state is not self._state:
+            self._state.replace(self.optimizer.state)
+            self.optimizer.state = self._state  # type: ignore[assignment]
+        return self._state
 
-    def step(self, closure: Closure | None, run_round: Callable[[], None]) -> float | None:
+    # Backward.
+
+    def _sends_in_backward(self) -> bool:
+        return self.overlap
+
+    def _begin_sending(self) -> None:
+        super()._begin_sending()
+        if self._outbox.wants_previews:
+            self._apply_settings()
+
+    def _before_pass(self) -> None:
+        with self._lock:
+            self._recover()
+            accumulates, self._has_averages = self._averages.release(to_own=True), False
+            if self._is_open and accumulates:
+                self._outbox.take_previews()
+                self._passes_until_previews += 2
+                self._is_open = False
+                self.end(Ending("interim"))
+            elif self._is_open:
+                self.conclude("discard")
+
+    def _after_pass(self) -> None:
+        unused = self._finish_sending()
+        self.sender.after([], Series.seal)
+        self._is_open = True
+        untouched = set(unused)
+        if unused and self.has_rounds:
+            touched = self.sender.series.read_touched([each.key for each in unused])
+            untouched = {each for each, is_used in zip(unused, touched, strict=True) if not is_used}
+        self._averages.install(self._outbox.chunks, unused, untouched)
+        self._has_averages = True
+
+    # Steps.
+
+    def step(self, closure: Closure | None) -> float | None:
         # The wrapped optimizer's own `step` never runs, but its hooks and schedulers expect it to.
         inner = self.optimizer
         for hook in inner._optimizer_step_pre_hooks.values():
             hook(inner, (inner,), {})
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        run_round()
+        self._recover()
+        self.plan()
+        if not self._is_open:
+            self._send_as_they_are()
+        self._commit_with_tables(lambda: self.conclude("commit", defers=not self._has_batch))
         vars(inner)["_opt_called"] = True
         for hook in inner._optimizer_step_post_hooks.values():
             hook(inner, (inner,), {})
         return loss
 
-    def _find_mistake(self) -> str | None:
-        """Looks at what has happened between backward and `step`."""
-        advice = f"pass overlap=False, or {_rules.USE_LOCAL}"
-        for each, sent in self._sent.items():
-            is_same = each.tensor.grad is sent.gradient and sent.gradient._version == sent.version
-            if not (is_same and torch.equal(fingerprint(sent.gradient), sent.fingerprint)):
-                return (
-                    f"the gradient of {each.name} was changed after backward had sent it. "
-                    f"To clip, pass clip_norm=. Otherwise {advice}"
-                )
-        if changed := next(filter(self._has_changed, self._sent), None):
-            return f"{changed.name} was changed between backward and step; {_rules.USE_LOCAL}"
-        if self._sent and self._translate() != self._rules:
-            return f"the optimizer's settings changed after backward; change them first, {advice}"
-        return None
+    def zero_grad(self, set_to_none: bool) -> None:
+        super().zero_grad(set_to_none)
+        if self._is_open:
+            self.conclude("discard")
 
-    def _has_changed(self, parameter: Trained) -> bool:
-        known = self._fingerprints[parameter]
-        return not torch.equal(fingerprint(parameter.tensor).to(known.device), known)
+    def _send_as_they_are(self) -> None:
+        """For gradients that no whole pass has sent, such as those that were set by hand."""
+        if self._averages.release(to_own=True):
+            self._after_pass()
+        else:
+            self._finish_sending()
+            self._is_open, self._has_averages = True, False
 
-    def _translate(self) -> list[Optimizer]:
-        return [
-            _rules.translate(self.optimizer, group, self.clip_norm)
-            for group in self.optimizer.param_groups
-        ]
+    def _go_on_after_interim(self) -> None:
+        self._averages.as_sent()
+        self._send_as_they_are()
 
-    def _by_group(
-        self, parameters: list[Trained], rules: list[Optimizer]
-    ) -> list[tuple[list[Trained], Optimizer]]:
-        wanted = {each.tensor: each for each in parameters}
-        return [
-            ([wanted[tensor] for tensor in group["params"] if tensor in wanted], rule)
-            for group, rule in zip(self.optimizer.param_groups, rules, strict=True)
-        ]
+    def _attempt(self, wish: Wish, defers: bool) -> Ended:
+        ending = Ending(
+            wish, defers, wants_checksums=True, keeps_sums=self.overlap and self.has_rounds
+        )
+        is_plain = wish == "commit"
+        if wish in ("commit", "interim"):
+            self._apply_settings()
+            is_plain &= not self._write_edits(self.sender.series, self._weights)
+        if wish == "commit":
+            is_plain &= self._add_updates(ending)
+            self._add_rows(ending)
+        try:
+            ended, previews = self._end_with_results(
+                self.end_with_model, ending, self._weights.make_room, is_plain=is_plain
+            )
+        finally:
+            self._is_open = self._averages.source.is_current = False
+        if ended.has_outputs:
+            self._take_weights(ended, previews)
+        if ended.wish in ("commit", None) or ended.wish == wish == "interim":
+            self._current_state().check_in()
+        return ended
+
+    def _add_updates(self, ending: Ending) -> bool:
+        """Returns whether they are all on the sums as they are."""
+        if not self._has_averages:
+            ending.keys.append((self._weights.keys, 1.0))
+            return True
+        scaled, replaced = self._averages.edits(self._active)
+        ending.keys += [(keys, scale) for scale, keys in scaled.items()]
+        if replaced:
+            keys, dtypes = [each.key for each in replaced], [each.dtype for each in replaced]
+            self.sender.series.write_sums(keys, Host(list(replaced.values()), dtypes).download())
+            ending.keys.append((keys, 1.0))
+        return not replaced and scaled.keys() <= {1.0}
+
+    def _take_weights(self, ended: Ended, previews: list[Preview]) -> None:
+        if previews:
+            sums: dict[Parameter, int] = {}
+            for preview in previews:
+                sums.update(zip(preview.parameters, checksums(preview.arrays), strict=True))
+                preview.host.upload()
+            self._weights.note([sums[each] for each in self._active])
+        else:
+            self._weights.take(ended.checksums or None)
+        if torch._C._current_graph_task_id() == -1:
+            self._weights.outdate_graphs()
+
+    def _write_edits(self, series: Series, weights: Weights) -> bool:
+        edited = weights.edited()
+        if edited and not self.has_rounds and self.kv.num_workers > 1:
+            raise InvalidError(
+                f"{edited[0].name} was changed outside this optimizer, which on an asynchronous "
+                "store would undo the other workers' steps. Load weights before wrapping, or call "
+                "broadcast_parameters() on every worker"
+            )
+        if edited:
+            series.write_weights([each.key for each in edited], download(edited))
+        return self._current_state().write_edits(series) or bool(edited)
+
+    def abandon(self) -> None:
+        self._averages.release(to_own=True)
+        super().abandon()
+
+    def settle(self) -> None:
+        self._recover()
+        self._averages.release(to_own=False)
+        super().settle()
+
+    def _recover(self) -> None:
+        if self.finish_interrupted():
+            self._is_open = False
+            self._weights.fetch(self.sender.series)
+            self._state.check_in()
+
+    # Checkpoints, and the start and end of a job.
+
+    def broadcast(self) -> None:
+        self._recover()
+        super().broadcast()
+        self.plan()
+        self.impose(self._all_weights())
+
+    def holdings(self) -> Holdings:
+        self._recover()
+        return super().holdings()._replace(served=set(self.parameters))
+
+    def write_edits(self, series: Series) -> bool:
+        if self.is_superseded:
+            return False
+        self._apply_settings()
+        # Without rounds, this worker's weights may be older than the servers'.
+        has_weights = (
+            self.has_rounds or self.kv.num_workers == 1
+        ) and self._all_weights().write_edits(series)
+        return self._current_state().write_edits(series) or has_weights
+
+    def local_state(self) -> dict[str, Any]:
+        state, self.optimizer.state = self._current_state(), defaultdict(dict)
+        try:
+            return super().local_state()
+        finally:
+            self.optimizer.state = state  # type: ignore[assignment]
+
+    def fetch_served(self) -> None:
+        weights = self._all_weights()
+        weights.fetch(self.sender.series)
+        weights.outdate_graphs()
+        self._current_state().check_in()
+
+    def note_load(self) -> None:
+        self.sender.series.take_number_from(self._all_weights().keys, 1)
+        self._current_state().check_in()
+
+    def fetch_final(self) -> None:
+        series = self.sender.series
+        is_behind = series.has_gone_on() if self.has_rounds else self.kv.num_workers > 1
+        # A script that has since loaded other weights, such as its best, keeps them.
+        if is_behind and not self._weights.edited():
+            self._all_weights().fetch(series)
+            self.fetch_buffers()
+
+    def _all_weights(self) -> Weights:
+        """Those that have been frozen since they got their keys are among them."""
+        is_all = len(self._active) == len(self.parameters)
+        return self._weights if is_all else Weights(list(self.parameters.values()))
+
+
+def _is_wider(tensor: Tensor, key_dtype: torch.dtype) -> bool:
+    """Whether it can hold values that its key cannot."""
+    return torch.promote_types(real(tensor).dtype, key_dtype) != key_dtype

@@ -17,7 +17,7 @@ from .._errors import InvalidError, RoundError
 from .._reading import Handle, Reads
 from .._store import KVStore
 from ._backward import PassEnd
-from ._checkpoints import Companion
+from ._companion import Companion
 
 Ids = NDArray[np.uint64 | np.int64]
 
@@ -32,6 +32,15 @@ class Prefetched(NamedTuple):
     step: int
 
 
+class Rows(NamedTuple):
+    """The arguments of one `push_rows`."""
+
+    keys: list[str]
+    ids: list[Ids]
+    gradients: list[Tensor]
+    weight: float
+
+
 @dataclass(eq=False)
 class Table:
     """What a layer has under way."""
@@ -39,6 +48,7 @@ class Table:
     key: str
     dim: int
     dtype: torch.dtype
+    mode: str
     # The weight of its pushes.
     weight: float
     # The layer's one parameter, which is empty. It shows which optimizer has the layer, whether
@@ -76,15 +86,14 @@ class Tables:
         self._kv = weakref.proxy(kv)
         self.is_read_only = not isinstance(kv, KVStore)
         self.all: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
-        # Each DistributedOptimizer with the anchors among its parameters, oldest first.
+        # Each DistributedOptimizer's replica with the anchors among its parameters, oldest first.
         self.steppers: weakref.WeakKeyDictionary[object, set[Tensor]] = weakref.WeakKeyDictionary()
         self.is_holding = False
         self._is_due, self._pass = False, PassEnd()
         # Backward has a thread for each device.
         self._lock = threading.Lock()
-        self.companion = Companion(self.steppers, self.all)
         if isinstance(kv, KVStore):
-            kv._companion = self.companion
+            Companion.of(kv).tables = self.all
 
     @classmethod
     def of(cls, kv: Reads) -> "Tables":
@@ -137,18 +146,24 @@ class Tables:
 
         return [each for each in self.all.values() if each.is_trained and owner(each) is stepper]
 
-    def push(self, stepper: object) -> None:
-        """Takes this step's turn on every table that is being trained."""
-        tables = self.trained_by(stepper)
-        used = [table for table in tables if table.has_gradients()]
-        if unused := [table.key for table in tables if not table.gradients]:
+    def keys_inside(self, stepper: object, mode: str) -> list[str]:
+        """The tables that can be a part of its steps, which are in this `mode`."""
+        return [table.key for table in self.trained_by(stepper) if table.mode == mode]
+
+    def keys_outside(self, stepper: object, mode: str) -> list[str]:
+        return [table.key for table in self.trained_by(stepper) if table.mode != mode]
+
+    def take(self, stepper: object, mode: str) -> list[Rows]:
+        """The gradients of the tables that are a part of its step."""
+        return _take_rows([table for table in self.trained_by(stepper) if table.mode == mode])
+
+    def push(self, stepper: object, but: str | None = None) -> None:
+        """Takes this step's turn on every table that is being trained, `but` those in one mode."""
+        tables = [table for table in self.trained_by(stepper) if table.mode != but]
+        if unused := [table.key for table in tables if not table.has_gradients()]:
             self._kv.abstain(unused)
-        for weight in {table.weight for table in used}:
-            alike = [table for table in used if table.weight == weight]
-            ids, rows = zip(*map(_take_gradient, alike), strict=True)
-            self._kv.push_rows([table.key for table in alike], ids, rows, weight=weight)
-        for table in tables:
-            table.steps += bool(used)
+        for keys, ids, gradients, weight in _take_rows(tables):
+            self._kv.push_rows(keys, ids, gradients, weight=weight)
 
     def discard(self, stepper: object) -> None:
         for table in self.trained_by(stepper):
@@ -174,6 +189,17 @@ def is_accumulating_under_ddp() -> bool:
     """Whether this is inside the forward pass of a DDP model, under its `no_sync`."""
     model = DistributedDataParallel._get_active_ddp_module()
     return model is not None and not model.require_backward_grad_sync
+
+
+def _take_rows(tables: list[Table]) -> list[Rows]:
+    used, taken = [table for table in tables if table.has_gradients()], []
+    for weight in {table.weight for table in used}:
+        alike = [table for table in used if table.weight == weight]
+        ids, gradients = zip(*map(_take_gradient, alike), strict=True)
+        taken.append(Rows([table.key for table in alike], list(ids), list(gradients), weight))
+    for table in tables:
+        table.steps += bool(used)
+    return taken
 
 
 def _take_gradient(table: Table) -> tuple[Ids, Tensor]:

@@ -119,7 +119,7 @@ impl Scheduler {
     pub(super) fn expel(&mut self, now: Instant, node: NodeId, cause: String) {
         let term = self.next_epoch();
         let sequel = match (node.role, self.roster.on_worker_loss) {
-            (Role::Server, _) => "its slices have one copy until it is back",
+            (Role::Server, _) => "its shards have one copy until it is back",
             (_, OnWorkerLoss::Wait) => "the job waits for a replacement",
             _ => "the job goes on without it",
         };

@@ -237,7 +237,7 @@ impl Scheduler {
                 if self.shards.copied(shard, rank, term, self.epoch + 1) {
                     self.next_epoch();
                     if self.shards.unprotected() == 0 {
-                        tracing::info!("every slice has two copies again");
+                        tracing::info!("every shard has two copies again");
                     }
                 }
                 return self.send(node, ToNode::Answer { id, answer: Answer::Done });

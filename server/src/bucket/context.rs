@@ -1,9 +1,11 @@
 //! What the buckets of a shard have in common.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::Attendance;
+use gradmill_proto::step::SeriesId;
 
 use crate::events::Action;
 use crate::meter::Meter;
@@ -18,6 +20,8 @@ pub(crate) struct Context {
     pub(crate) attendance: Vec<Attendance>,
     /// The pieces of work whose reports have yet to come.
     pub(crate) running: usize,
+    /// Those of them that are for each series, until their reports have taken effect.
+    pub(crate) step_work: BTreeMap<SeriesId, usize>,
     pub(crate) actions: Vec<Action>,
     pub(crate) meter: Meter,
 }

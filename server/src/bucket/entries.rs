@@ -5,10 +5,11 @@ use gradmill_checkpoint::Part;
 use gradmill_common::runs::Content;
 use gradmill_common::table::ID_BYTES;
 use gradmill_proto::data::{Outcome, Peer};
-use gradmill_proto::log::{Counters, Entry, EntryKind, Payload};
+use gradmill_proto::log::{Counters, Entry, EntryKind, Payload, StepEntry};
 
 use super::round::Round;
 use super::{Bucket, Context};
+use crate::step::work::{Logged, Plan, StepResult};
 use crate::work::{Change, Computed, Copied, Report, Work};
 
 impl Bucket {
@@ -21,7 +22,12 @@ impl Bucket {
             .clone();
         let workers =
             self.workers.iter().map(|worker| (worker.committed, worker.outcome.clone())).collect();
-        let counters = Counters { rounds: self.rounds(), step: self.step_offset, workers };
+        let counters = Counters {
+            rounds: self.rounds(),
+            step: self.step_offset,
+            workers,
+            last_step: self.last_step,
+        };
         let kind = EntryKind::Create {
             spec: self.store.spec().clone(),
             state_slots: self.state_slots,
@@ -36,16 +42,49 @@ impl Bucket {
     }
 
     /// What the backup must have before `report` takes effect here.
-    pub(crate) fn record(&self, report: &mut Report) -> Option<Entry> {
+    pub(crate) fn record(&self, report: &mut Report) -> Vec<Entry> {
+        let mut entries = Vec::from_iter(self.main_entry(report));
+        let prepared = match &mut report.computed {
+            Computed::Copied { copied, .. } => std::mem::take(&mut copied.prepared),
+            Computed::Step(series, StepResult::Prepared { logged, .. }) => {
+                Vec::from_iter(logged.take().map(|logged| (*series, *logged)))
+            }
+            _ => Vec::new(),
+        };
+        for (series, Logged { plan: Plan { effect, writes, keeps_sum }, sum }) in prepared {
+            let writes = writes.into_iter().map(|(content, values)| {
+                (StepEntry::Write(content), Payload { values, ..Payload::default() })
+            });
+            let last = (
+                StepEntry::Prepared { has_sum: sum.is_some(), keeps_sum, effect },
+                sum.unwrap_or_default(),
+            );
+            entries.extend(writes.chain([last]).map(|(entry, payload)| Entry {
+                bucket: self.id,
+                keys: self.num_keys(),
+                kind: EntryKind::Step(series, entry),
+                payload,
+            }));
+        }
+        entries
+    }
+
+    fn main_entry(&self, report: &mut Report) -> Option<Entry> {
         let change = report.change.take();
         let (kind, payload) = match &report.computed {
             Computed::Created(Ok(value)) => return self.creation(Some(value)),
-            Computed::Rows { .. } => (EntryKind::SetRows, change?.payload),
+            Computed::Rows { .. } => {
+                change.map(|change| (EntryKind::SetRows { bound: change.bound }, change.payload))?
+            }
+            Computed::Step(series, StepResult::Ended { applied, .. }) => {
+                (EntryKind::Step(*series, StepEntry::Ended(*applied)), Payload::default())
+            }
             Computed::Copied { copied, .. } => {
                 let Copied {
                     part: Part { history, shape, ref values, ref ids, .. },
                     is_first,
                     bound,
+                    ..
                 } = **copied;
                 let kind = EntryKind::Part {
                     history,
@@ -73,10 +112,11 @@ impl Bucket {
 
     pub(crate) fn catch_up(
         &mut self,
-        Counters { rounds, step, workers }: Counters,
+        Counters { rounds, step, workers, last_step }: Counters,
         context: &Context,
     ) {
-        (self.open, self.step_offset) = (Round::new(rounds.min(u64::MAX / 2)), step);
+        (self.open, self.step_offset, self.last_step) =
+            (Round::new(rounds.min(u64::MAX / 2)), step, last_step);
         for (rank, (committed, outcome)) in (0..context.num_workers()).zip(workers) {
             self.workers.get_mut(rank).pushed = committed;
             self.workers.commit(rank, outcome);
@@ -112,9 +152,17 @@ impl Bucket {
                     |application| Work::Redo(Box::new(Change { application, payload, bound }));
                 effect.map_or(Work::Discard(0, Outcome::Done), redo)
             }
-            EntryKind::SetRows if self.store.is_table() => {
+            EntryKind::Step(series, entry) => {
+                return self.follow_step(series, entry, payload, context);
+            }
+            EntryKind::SetRows { bound } if self.store.is_table() => {
                 self.check_rows(&payload.values, Content::Data)?;
-                Work::WriteRows { peer: Peer::Primary, ticket: 0, records: payload.values }
+                Work::WriteRows {
+                    peer: Peer::Primary,
+                    ticket: 0,
+                    records: payload.values,
+                    magnitude: bound,
+                }
             }
             EntryKind::Part { history, tensors, is_first, is_loaded, bound } => {
                 let (spec, Payload { places: ids, values }) = (self.spec(), payload);
@@ -137,7 +185,7 @@ impl Bucket {
                     return Err("a copy that does not fit its key".into());
                 }
                 self.is_loaded = is_loaded;
-                Work::Overwrite(Box::new(Copied { part, is_first, bound }))
+                Work::Overwrite(Box::new(Copied { part, is_first, bound, prepared: Vec::new() }))
             }
             _ => return Err("an entry that makes no sense for it".into()),
         };
@@ -146,7 +194,11 @@ impl Bucket {
     }
 
     /// Takes the result of the work that [`follow`](Self::follow) gave. `Err` says why it failed.
-    pub(crate) fn followed(&mut self, computed: Computed, context: &Context) -> Result<(), String> {
+    pub(crate) fn followed(
+        &mut self,
+        computed: Computed,
+        context: &mut Context,
+    ) -> Result<(), String> {
         match computed {
             Computed::Created(Err(reason))
             | Computed::Rows { result: Err(reason), .. }
@@ -155,6 +207,7 @@ impl Bucket {
                 self.turn_over(Some(value), context)
             }
             Computed::Ended { value, .. } => self.turn_over(value, context),
+            Computed::Step(series, result) => self.stepped(series, &result, context),
             _ => {}
         }
         Ok(())

@@ -41,11 +41,16 @@ impl Bucket {
     }
 
     pub(super) fn measure_commit(&mut self, closed: &Closed, context: &mut Context) {
-        let (Context { meter, now, .. }, is_collective) = (context, self.spec().key.is_transient());
-        self.updates += 1;
+        self.count_update(context);
+        let Context { meter, now, .. } = context;
         meter.rounds.time.add_time(*now - closed.opened_at);
         meter.rounds.update_time.add_time(*now - closed.closed_at);
-        meter.committed(&mut self.counted_as, is_collective);
+    }
+
+    pub(super) fn count_update(&mut self, context: &mut Context) {
+        let is_collective = self.spec().key.is_transient();
+        self.updates += 1;
+        context.meter.committed(&mut self.counted_as, is_collective);
     }
 
     /// The host memory of its weights and state.

@@ -10,9 +10,11 @@ mod regroup;
 mod results;
 mod round;
 mod rows;
+mod steps;
 mod value;
 mod workers;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -20,12 +22,14 @@ use std::time::Instant;
 use bytes::Bytes;
 use gradmill_common::key::KeySpec;
 use gradmill_proto::data::{BucketId, KeyId, Outcome, Peer, Vote};
+use gradmill_proto::step::{SeriesId, StepIndex};
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use self::answers::Stall;
 pub(crate) use self::context::Context;
 use self::regroup::Backoff;
 use self::round::Round;
+use self::steps::OpenStep;
 pub(crate) use self::value::Unreadable;
 use self::value::Value;
 use self::workers::Workers;
@@ -59,6 +63,11 @@ pub(crate) struct Bucket {
     /// In the order in which they were closed.
     closed: Vec<Closed>,
     next_round_id: RoundId,
+    steps: BTreeMap<SeriesId, OpenStep>,
+    /// The work for those whose reports have yet to take effect.
+    step_work: usize,
+    /// The latest that it has applied.
+    last_step: Option<StepIndex>,
     /// The rounds that this server has committed, and the meter's count at the last of them.
     updates: u64,
     counted_as: u64,
@@ -121,6 +130,9 @@ impl Bucket {
             open: Round::new(0),
             closed: Vec::new(),
             next_round_id: 0,
+            steps: BTreeMap::new(),
+            step_work: 0,
+            last_step: None,
             updates: 0,
             counted_as: 0,
             must_split: false,
@@ -198,7 +210,10 @@ impl Bucket {
 
     /// `Err` says why the bucket cannot be removed.
     pub(crate) fn check_unused(&self) -> Result<(), String> {
-        match self.workers.iter().all(|worker| worker.pushed == 0 && worker.asked.is_none()) {
+        let has_steps = self.last_step.is_some() || !self.steps.is_empty() || self.step_work > 0;
+        match !has_steps
+            && self.workers.iter().all(|worker| worker.pushed == 0 && worker.asked.is_none())
+        {
             true => Ok(()),
             false => Err("the bucket is in use".into()),
         }

@@ -8,7 +8,7 @@ use gradmill_proto::data::{Form, Outcome, Push, Update};
 
 use super::round::{Grace, Round};
 use super::{Asked, Bucket, Closed, Context, Stage};
-use crate::events::Action;
+use crate::events::{self, Action};
 use crate::work::Work;
 
 impl Bucket {
@@ -68,7 +68,7 @@ impl Bucket {
         }
     }
 
-    fn check_gradient(&self, gradient: &[u8], form: Form) -> Result<(), String> {
+    pub(super) fn check_gradient(&self, gradient: &[u8], form: Form) -> Result<(), String> {
         let (bytes, dtype) = (gradient.len(), self.spec().layout.dtype());
         let expected = match form {
             Form::Rows => return self.check_rows(gradient, Content::Data),
@@ -130,7 +130,7 @@ impl Bucket {
             && self.open.grace == Grace::NotBegun
         {
             self.open.grace = Grace::Running;
-            context.actions.push(Action::StartGrace { bucket: self.id, round, grace });
+            context.actions.push(Action::StartGrace(events::Grace::Round(self.id, round), grace));
         }
     }
 

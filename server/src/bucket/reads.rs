@@ -17,6 +17,7 @@ impl Bucket {
             Subject::Before(round) if round < self.rounds() => {
                 self.previous.as_ref().or(self.value.as_ref())
             }
+            Subject::BeforeStep => self.previous.as_ref().or(self.value.as_ref()),
             _ => self.value.as_ref(),
         }
     }

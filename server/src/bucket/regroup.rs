@@ -36,6 +36,7 @@ impl Bucket {
                 bucket.step_offset,
                 bucket.is_loaded,
                 bucket.previous.is_some(),
+                bucket.last_step,
                 bucket.spec().key.is_transient(),
             )
         };
@@ -43,6 +44,8 @@ impl Bucket {
             && self.num_keys() == 1
             && self.open.is_empty()
             && self.closed.is_empty()
+            && self.steps.is_empty()
+            && self.step_work == 0
             && self.updates >= self.backoff.since + self.backoff.pause
             && self.spec().may_join(first.spec())
             && state(self) == state(first)
@@ -88,7 +91,7 @@ impl Bucket {
 
     /// Whether the store has none of its work.
     pub(crate) fn can_split(&self) -> bool {
-        self.closed.iter().all(|closed| closed.stage == Stage::NeedsSplit)
+        self.step_work == 0 && self.closed.iter().all(|closed| closed.stage == Stage::NeedsSplit)
     }
 
     /// A bucket for each of its keys, with its part of every push. They go on where this one has stopped.
@@ -106,6 +109,7 @@ impl Bucket {
                 .map(|value| Some(value.as_ref()?.part(bytes.clone())));
             (part.open, part.backoff) =
                 (self.open.part(bytes), Backoff { since: self.updates, pause });
+            part.steps.extend(self.steps.iter().map(|(&series, step)| (series, step.part(bytes))));
             for closed in &self.closed {
                 let slice = |mut closing: Closing| {
                     closing
@@ -130,7 +134,8 @@ impl Bucket {
 
     fn take_state_of(&mut self, other: &Self) {
         (self.workers, self.open.number) = (other.workers.clone(), other.open.number);
-        (self.step_offset, self.is_loaded) = (other.step_offset, other.is_loaded);
+        (self.step_offset, self.is_loaded, self.last_step) =
+            (other.step_offset, other.is_loaded, other.last_step);
         (self.next_round_id, self.updates, self.counted_as) =
             (other.next_round_id, other.updates, other.counted_as);
     }

@@ -13,10 +13,11 @@ impl Bucket {
     /// Takes the result of its oldest work. If that changed anything, the backup has it.
     pub(crate) fn computed(&mut self, computed: Computed, context: &mut Context) {
         match computed {
-            // These end the bucket or the server, or are for the backup.
+            // These end the bucket or the server, or are for the backup or for the shard.
             Computed::Created(Err(_))
             | Computed::Broken(_)
             | Computed::Copied { .. }
+            | Computed::Step(..)
             | Computed::Overwritten(_) => {}
             Computed::Rows { peer, ticket, result } => {
                 self.rows_served(peer, ticket, result, context)

@@ -66,11 +66,9 @@ impl Round {
     pub(super) fn add(&mut self, rank: u32, push: Push, in_rank_order: bool) {
         let Push { step, position, gradient, form, magnitude, weight, update, .. } = push;
         (self.step, self.position) = (step, position);
-        let magnitude = match update {
-            // Any value may replace the weights, so nobody needs to look at it.
-            Update::Replace | Update::Broadcast => Some(0.0),
-            _ => magnitude.map(|magnitude| magnitude.get()),
-        };
+        // Any value may replace the weights, so the server does not look at it.
+        let is_any = matches!(update, Update::Replace | Update::Broadcast);
+        let magnitude = magnitude.map(|magnitude| magnitude.get()).or(is_any.then_some(0.0));
         let mut addend = gradient.map(|bytes| Addend { rank, bytes, form, weight, magnitude });
         let weight = if addend.is_some() { weight } else { 0.0 };
         self.addable.extend(addend.take_if(|_| !in_rank_order));

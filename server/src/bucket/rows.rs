@@ -19,7 +19,7 @@ impl Bucket {
         rank: u32,
         asked: Asked,
         verb: RowVerb,
-        payload: Bytes,
+        (payload, magnitude): (Bytes, f64),
         context: &mut Context,
     ) -> Result<(), String> {
         let (peer, ticket, is_pull) = (Peer::Worker(rank), asked.ticket, verb == RowVerb::Pull);
@@ -28,7 +28,9 @@ impl Bucket {
         }
         self.check_rows(&payload, if is_pull { Content::Bounds } else { Content::Data })?;
         let has_begun = verb == RowVerb::Seed
-            && (self.is_loaded || self.workers.iter().any(|worker| worker.pushed > 0));
+            && (self.is_loaded
+                || self.last_step.is_some()
+                || self.workers.iter().any(|worker| worker.pushed > 0));
         let worker = self.workers.get_mut(rank);
         if ticket < worker.latest_ticket {
             return Ok(());
@@ -39,9 +41,12 @@ impl Bucket {
                     RowProgress::Waiting(Work::ReadRows { peer, ticket, ids: payload })
                 }
                 RowVerb::Seed if has_begun => RowProgress::Written(Outcome::Done),
-                RowVerb::Set | RowVerb::Seed => {
-                    RowProgress::Waiting(Work::WriteRows { peer, ticket, records: payload })
-                }
+                RowVerb::Set | RowVerb::Seed => RowProgress::Waiting(Work::WriteRows {
+                    peer,
+                    ticket,
+                    records: payload,
+                    magnitude,
+                }),
             };
             worker.rows = Some(Box::new((ticket, progress)));
         }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use gradmill_common::codec::Codec;
-use gradmill_proto::data::{Attendance, BucketId, KeyId, Operation, Outcome, Reply};
+use gradmill_proto::data::{Attendance, BucketId, KeyId, Operation, Outcome, Reply, When};
 
 use crate::work::Work;
 
@@ -28,6 +28,8 @@ pub(crate) enum Subject {
     Push(u64),
     /// The value as it was before this round.
     Before(u64),
+    /// The value as it was before the bucket's latest step.
+    BeforeStep,
     /// The sender's turn, once so many rounds are committed.
     Turn(u64),
 }
@@ -36,9 +38,10 @@ impl Asked {
     pub(crate) fn new(ticket: u64, priority: i32, op: &Operation, now: Instant) -> Self {
         let (subject, wants_value, codec) = match op {
             Operation::Push(push) => (Subject::Push(push.round), push.pull, push.pull_codec),
-            Operation::Pull { codec, before } => {
-                (before.map_or(Subject::Latest, Subject::Before), true, *codec)
+            Operation::Pull { codec, when: When::BeforeRound(round) } => {
+                (Subject::Before(*round), true, *codec)
             }
+            Operation::Pull { codec, .. } => (Subject::Latest, true, *codec),
             Operation::Survey { reach } => (Subject::Turn(*reach), false, None),
             _ => (Subject::Latest, false, None),
         };

@@ -48,13 +48,14 @@ fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
     }
 
     let norms =
-        device.squared_norms(&List::from_iter(tasks.iter().filter_map(Task::sum_to_measure)));
-    let norms = unless_broken(norms)?;
-    for (index, task) in tasks.iter_mut().filter(|task| task.sum_to_measure().is_some()).enumerate()
-    {
-        match &norms {
-            Ok(norms) => task.squared_norm = Some(norms[index]),
-            Err(error) => task.total.error = Some(error.clone()),
+        device.squared_norms(&List::from_iter(tasks.iter().flat_map(Task::sums_to_measure)));
+    let mut norms = unless_broken(norms)?.map(Vec::into_iter);
+    for task in tasks.iter_mut() {
+        let count = task.sums_to_measure().count();
+        match &mut norms {
+            Ok(norms) => task.squared_norms.extend(norms.take(count)),
+            Err(error) if count > 0 => task.total.error = Some(error.clone()),
+            Err(_) => {}
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use gradmill_common::optim::Settings;
 use gradmill_common::storage::Block;
 use gradmill_common::{Result, invalid};
@@ -22,17 +23,23 @@ impl Change {
         bound: f64,
     ) -> Result<Box<Self>> {
         let values = Arc::new(store.resources.host.private.copy_of(sum)?).lend()?;
-        let places = touched.map(|touched| touched.encode(store)).unwrap_or_default();
         let application = Application { optimizer, is_lazy: touched.is_some() };
-        Ok(Box::new(Self { application, payload: Payload { places, values }, bound }))
+        Ok(Box::new(Self { application, payload: payload(store, values, touched), bound }))
     }
+}
+
+pub(super) fn payload(store: &Dense, values: Bytes, touched: Option<&Touched>) -> Payload {
+    Payload { places: touched.map(|touched| touched.encode(store)).unwrap_or_default(), values }
 }
 
 impl Total {
     /// Undoes [`Change::of`].
-    pub(super) fn of(change: &Change, store: &Dense) -> Result<Self> {
-        let (Change { application, payload: Payload { places, values }, .. }, dtype) =
-            (change, store.dtype());
+    pub(super) fn of(
+        application: &Application,
+        Payload { places, values }: &Payload,
+        store: &Dense,
+    ) -> Result<Self> {
+        let dtype = store.dtype();
         let touched = application.is_lazy.then(|| Touched::decode(places, store)).transpose()?;
         let elements = touched.as_ref().map_or(store.elements(), Touched::elements);
         if values.len() != elements * dtype.wide().size()

@@ -16,6 +16,7 @@ use super::Dense;
 use crate::work::Addend;
 
 /// Ascending runs of a slice's elements.
+#[derive(Clone)]
 pub(super) struct Touched(Vec<Range<usize>>);
 
 /// The touched parts of a slice's tensors.

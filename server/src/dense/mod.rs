@@ -10,10 +10,12 @@ mod lazy;
 mod plan;
 mod regroup;
 mod snapshot;
+mod steps;
 mod task;
 mod tensors;
 mod trial;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use gradmill_common::Result;
@@ -38,17 +40,19 @@ pub(crate) struct Dense {
     pub(crate) index: usize,
     /// The size of its value on the wire.
     pub(crate) bytes: usize,
-    has_several_keys: bool,
+    /// Where each of its keys ends, in elements.
+    ends: Vec<usize>,
     pub(crate) account: Arc<Account>,
     tensors: Mutex<Tensors>,
 }
 
 impl Dense {
     pub(crate) fn new(resources: Arc<Resources>, spec: Arc<KeySpec>, index: usize) -> Self {
+        let bytes = spec.slice_bytes(index).len();
         Self {
             account: resources.budget.open_account(),
-            bytes: spec.slice_bytes(index).len(),
-            has_several_keys: false,
+            bytes,
+            ends: vec![bytes / spec.layout.dtype().size()],
             tensors: Mutex::default(),
             resources,
             spec,
@@ -72,6 +76,17 @@ impl Dense {
             false => (self.bytes, 0),
         };
         if self.spec.is_outside_memory_limit() { state } else { value + state }
+    }
+
+    fn has_several_keys(&self) -> bool {
+        self.ends.len() > 1
+    }
+
+    /// The part of a wide tensor that some of its keys take up.
+    fn wide_bytes_of(&self, members: Range<usize>) -> Range<usize> {
+        let start = |member: usize| member.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let size = self.dtype().wide().size();
+        start(members.start) * size..start(members.end) * size
     }
 
     fn dtype(&self) -> DType {

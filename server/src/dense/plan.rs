@@ -6,7 +6,7 @@ use bytes::Bytes;
 use gradmill_common::device::magnitude;
 use gradmill_common::dtype::Layout;
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::optim::Settings;
+use gradmill_common::optim::{Settings, Step};
 use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::{Outcome, Vote};
@@ -14,8 +14,8 @@ use gradmill_proto::data::{Outcome, Vote};
 use super::lazy::Packed;
 use super::task::{Fresh, Goal, Task};
 use super::tensors::{Copies, Prepared};
-use super::trial;
-use crate::guard::{OVERFLOW, UNKNOWN};
+use super::trial::Trial;
+use crate::guard::{OVERFLOW, UNKNOWN, check_together};
 use crate::hooks::{Hooks, UpdateCall};
 use crate::work::{Change, Computed, skipped};
 
@@ -42,6 +42,10 @@ impl From<Error> for Stop {
 impl Task<'_> {
     /// Ends the round, prepares it, or makes all ready for its update. It fails only with the device.
     pub(super) fn decide(&mut self) -> Result<()> {
+        if let Goal::Step(series, work) = &mut self.goal {
+            let (series, work) = (*series, work.take());
+            return work.map_or(Ok(()), |work| self.work_on_step(series, work));
+        }
         let round = self.round;
         self.result = Some(match (self.plan(), &self.goal) {
             (Ok(computed), _) => {
@@ -52,10 +56,10 @@ impl Task<'_> {
             (Err(Stop::Failed(error)), Goal::Create { .. }) => {
                 Computed::Created(Err(error.to_string()))
             }
-            (Err(Stop::Skip(outcome)), _) if !self.store.has_several_keys => {
+            (Err(Stop::Skip(outcome)), _) if !self.store.has_several_keys() => {
                 Computed::Ended { round, outcome, value: None }
             }
-            (Err(Stop::Failed(error)), _) if !self.store.has_several_keys => {
+            (Err(Stop::Failed(error)), _) if !self.store.has_several_keys() => {
                 Computed::Ended { round, outcome: skipped(error), value: None }
             }
             (Err(_), _) => Computed::NeedsSplit { round },
@@ -71,6 +75,7 @@ impl Task<'_> {
                 self.tensors.open = std::mem::take(&mut self.total);
                 return Ok(None);
             }
+            (Goal::Step(..), _) => return Ok(None),
             (Goal::Discard(outcome), _) => outcome,
             (_, Some(error)) => return Err(error.clone().into()),
             (Goal::Create { state_slots }, None) => {
@@ -105,57 +110,69 @@ impl Task<'_> {
         let (store, round, lacking) =
             (self.store, self.round, self.tensors.lacking_slots(&settings));
         let foreseen = match self.total.block {
-            None => Some(self.tensors.bound),
+            None => Some(self.tensors.bound.under(&settings)),
             // Another server may have no room for the state.
             Some(_) if lacking > 0 => None,
             Some(_) => self.total.gradient.foresee(
                 store.dtype(),
                 &settings,
-                self.divisor,
-                self.tensors.bound,
+                self.divisor.unwrap_or(1.0).recip(),
+                &self.tensors.bound,
             ),
         };
         let needs_decision = settings.clip_norm.is_some() || (has_siblings && foreseen.is_none());
         // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
-        let scale = settings.norm_scale(self.squared_norm.unwrap_or(0.0)).ok_or(OVERFLOW)?;
+        let scale = settings.norm_scale(self.squared_norms.iter().sum()).ok_or(OVERFLOW)?;
         let bound = foreseen.map_or_else(|| self.try_on_copy(&settings, scale), Ok)?;
         if !needs_decision {
             let outcome = self.apply(Some((settings, 1.0)), bound)?;
             return Ok(Computed::Ended { round, outcome, value: None });
         }
+        check_together(
+            store.dtype(),
+            bound,
+            self.tensors.prepared.values().map(|other| other.bound),
+        )?;
         if self.total.block.is_some() {
             self.tensors.reserve(store, lacking)?;
             self.total.copies = Some(Copies::alloc(store)?);
         }
         let (total, version) = (std::mem::take(&mut self.total), self.tensors.version);
-        self.tensors.prepared.insert(round, Prepared { total, settings, version });
+        self.tensors.prepared.insert(round, Prepared { total, settings, bound, version });
         Ok(Computed::Prepared {
             round,
-            vote: Vote { squared_norms: Vec::from_iter(self.squared_norm), bound },
+            vote: Vote { squared_norms: self.squared_norms.to_vec(), bound },
         })
     }
 
-    fn try_on_copy(&self, settings: &Settings, norm_scale: f64) -> Result<f64, Stop> {
-        Ok(trial::run(self.store, &self.tensors, &self.total, settings, norm_scale)??)
+    fn try_on_copy(&self, settings: &Settings, scale: f64) -> Result<f64, Stop> {
+        let Some(sum) = &self.total.block else { return Ok(self.tensors.bound.under(settings)) };
+        let (weights, state) = (self.tensors.weights()?, self.tensors.optimizer.as_ref());
+        Ok(Trial { weights, state, sum, touched: self.total.touched.as_ref() }
+            .run(self.store, settings, scale)??)
     }
 
     /// Makes the sum the new weights, or the gradient of a step of `optimizer`. `bound` is that on the
     /// weights afterwards.
-    fn apply(&mut self, optimizer: Option<(Arc<Settings>, f64)>, bound: f64) -> Result<Outcome> {
+    pub(super) fn apply(
+        &mut self,
+        optimizer: Option<(Arc<Settings>, f64)>,
+        bound: f64,
+    ) -> Result<Outcome> {
         let (store, total) = (self.store, std::mem::take(&mut self.total));
         let Some(sum) = total.block else { return Ok(Outcome::Done) };
         let copies = total.copies.map_or_else(|| Copies::alloc(store), Ok)?;
         if store.resources.is_replicated
-            && !matches!(self.goal, Goal::Create { .. } | Goal::Redo { .. })
+            && !matches!(self.goal, Goal::Create { .. } | Goal::Redo { .. } | Goal::Step(..))
         {
             self.change =
                 Some(Change::of(store, &sum, total.touched.as_ref(), optimizer.clone(), bound)?);
         }
-        let step = optimizer
-            .map(|(settings, scale)| self.tensors.next_step(store, &settings, scale))
-            .transpose()?;
+        let step = self.next_step(optimizer, bound)?;
         self.fresh = match total.touched {
-            None => Some(Fresh { weights: Arc::new(sum), step, packed: None, copies }),
+            None => {
+                Some(Fresh { weights: Arc::new(sum), gradient: None, step, packed: None, copies })
+            }
             Some(touched) if touched.elements() == 0 => None,
             Some(touched) => {
                 let (old, slots) = (self.tensors.weights()?, self.tensors.slots());
@@ -166,24 +183,39 @@ impl Task<'_> {
                 let packed = Some(Packed { touched, weights, fresh: sum, state });
                 Some(Fresh {
                     weights: Arc::new(store.storage().copy_of(&**old)?),
+                    gradient: None,
                     step,
                     packed,
                     copies,
                 })
             }
         };
-        // As in a table, the count of steps is the key's, even where a round touches no row.
-        if let Some((optimizer, step)) = self.tensors.optimizer.as_mut().zip(step) {
-            optimizer.history.count(&step);
-        }
-        self.tensors.bound = bound;
         Ok(Outcome::Done)
     }
 
+    /// Counts a step of `optimizer`, if there is one, after which `bound` is that on the weights. As in a
+    /// table, the count is the key's, even where a round touches no row.
+    pub(super) fn next_step(
+        &mut self,
+        optimizer: Option<(Arc<Settings>, f64)>,
+        bound: f64,
+    ) -> Result<Option<Step>> {
+        let (tensors, store) = (&mut *self.tensors, self.store);
+        let step = optimizer
+            .as_ref()
+            .map(|(settings, scale)| tensors.next_step(store, settings, *scale))
+            .transpose()?;
+        if let Some((state, step)) = tensors.optimizer.as_mut().zip(step) {
+            state.history.count(&step);
+        }
+        tensors.bound.set(bound, optimizer.as_ref().map(|(settings, _)| settings));
+        Ok(step)
+    }
+
     /// Puts the updater's result in the place of the sum. A backup takes that, and runs no updater.
-    fn call_updater(&mut self, hooks: &Hooks, round: u64) -> Result<(), Stop> {
+    pub(super) fn call_updater(&mut self, hooks: &Hooks, round: u64) -> Result<(), Stop> {
         let (store, wide) = (self.store, self.store.dtype().wide());
-        if store.has_several_keys {
+        if store.has_several_keys() {
             return Err(Stop::Split);
         }
         self.total.gradient.check_finite()?;
@@ -200,7 +232,15 @@ impl Task<'_> {
         let weights = &NDArray::from_block(self.tensors.weights()?.clone(), layout)?;
         let offset = spec.slice_bytes(store.index).start / store.dtype().size();
         hooks.update(UpdateCall { key: &spec.key, round, offset, gradient, weights })?;
-        self.total.block = Some(store.storage().copy_of(weights.snapshot()?.span())?);
+        let result = store.storage().copy_of(weights.snapshot()?.span())?;
+        if store.dtype() != wide {
+            let largest =
+                magnitude(wide, [store.resources.host.private.copy_of(&result)?.bytes()?]);
+            if largest.is_finite() && largest > store.dtype().largest() {
+                return Err(OVERFLOW.into());
+            }
+        }
+        self.total.block = Some(result);
         Ok(())
     }
 }

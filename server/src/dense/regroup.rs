@@ -1,12 +1,13 @@
 //! Joins the tensors of small keys into one bucket, and takes them apart again.
 //!
-//! No work of these stores is under way, and none has a round that is open or prepared.
+//! No work of these stores is under way, and none has a round that is open or prepared. A step may be
+//! open when they are taken apart, but not when they are joined.
 
 use std::sync::Arc;
 
-use gradmill_common::Result;
 use gradmill_common::key::KeySpec;
 use gradmill_common::storage::{Block, Storage, copy};
+use gradmill_common::{Error, Result};
 
 use super::Dense;
 use super::tensors::{OptimizerState, Tensors};
@@ -22,17 +23,23 @@ impl Dense {
                 history,
                 tensors.slots().len(),
                 tensors.reserve.len(),
+                tensors.last_sum.is_some(),
+                tensors.bound.basis.clone(),
                 part.spec.is_outside_memory_limit(),
             )
         };
         let mut kinds = parts.iter().zip(locked.iter().map(|tensors| &**tensors)).map(kind);
         let first = kinds.next();
-        if !kinds.all(|other| Some(other) == first) {
+        if !kinds.all(|other| Some(&other) == first.as_ref()) {
             return Ok(None);
         }
 
         let mut joined = Self::new(parts[0].resources.clone(), parts[0].spec.clone(), 0);
-        (joined.bytes, joined.has_several_keys) = (parts.iter().map(|part| part.bytes).sum(), true);
+        joined.bytes = parts.iter().map(|part| part.bytes).sum();
+        joined.ends.clear();
+        for part in parts {
+            joined.ends.push(joined.ends.last().unwrap_or(&0) + part.elements());
+        }
         let concatenate = |index| {
             let (mut whole, mut start) = (joined.storage_of(index).alloc(joined.wide_bytes())?, 0);
             for tensors in &locked {
@@ -42,8 +49,8 @@ impl Dense {
             }
             Ok(whole)
         };
-        let bound = locked.iter().map(|tensors| tensors.bound).fold(0.0, f64::max);
-        let tensors = Tensors { bound, ..locked[0].rebuilt(concatenate)? };
+        let mut tensors = locked[0].rebuilt(concatenate)?;
+        tensors.bound.value = locked.iter().map(|tensors| tensors.bound.value).fold(0.0, f64::max);
         *joined.tensors.get_mut() = tensors;
         parts.iter().for_each(|part| joined.account.take_over(&part.account, usize::MAX));
         Ok(Some(joined))
@@ -62,6 +69,10 @@ impl Dense {
             *part.tensors.get_mut() = tensors.rebuilt(|index| {
                 self.storage_of(index).copy_of(tensors.block(index)?.span().slice(bytes.clone()))
             })?;
+            for (&series, held) in &tensors.steps {
+                let held = held.part(self, bytes.clone())?;
+                part.tensors.get_mut().steps.insert(series, held);
+            }
             part.account.take_over(
                 &self.account,
                 part.host_bytes(tensors.slots().len() + tensors.reserve.len()),
@@ -78,15 +89,10 @@ impl Dense {
 }
 
 impl Tensors {
-    /// The weights come first, then the state, and then the reserve.
+    /// The weights come first, then the state, then the reserve, and then the last sum.
     fn block(&self, index: usize) -> Result<&Block> {
-        match index.checked_sub(1) {
-            None => Ok(self.weights()?),
-            Some(slot) => Ok(self
-                .slots()
-                .get(slot)
-                .unwrap_or_else(|| &self.reserve[slot - self.slots().len()])),
-        }
+        let others = self.slots().iter().chain(&self.reserve).chain(self.last_sum.as_deref());
+        self.weights.as_deref().into_iter().chain(others).nth(index).ok_or(Error::Uninitialized)
     }
 
     /// Tensors like these, with each [`block`](Self::block) made anew from its index.
@@ -94,15 +100,21 @@ impl Tensors {
         let blocks =
             |indices: std::ops::Range<usize>| indices.map(&make).collect::<Result<Vec<_>>>();
         let state_end = 1 + self.slots().len();
-        let slots = blocks(1..state_end)?;
+        let (slots, reserve_end) = (blocks(1..state_end)?, state_end + self.reserve.len());
         Ok(Self {
             weights: Some(Arc::new(make(0)?)),
-            bound: self.bound,
+            bound: self.bound.clone(),
             optimizer: self
                 .optimizer
                 .as_ref()
                 .map(|state| OptimizerState { history: state.history, slots }),
-            reserve: blocks(state_end..state_end + self.reserve.len())?,
+            reserve: blocks(state_end..reserve_end)?,
+            last_sum: self
+                .last_sum
+                .as_ref()
+                .map(|_| make(reserve_end).map(Arc::new))
+                .transpose()?,
+            version: self.version,
             ..Self::default()
         })
     }

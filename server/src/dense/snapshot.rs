@@ -7,13 +7,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gradmill_checkpoint::{Part, damaged};
 use gradmill_common::Result;
-use gradmill_common::device::Cast;
 use gradmill_common::optim::History;
 use gradmill_common::storage::{Block, copy};
 
 use super::Dense;
-use super::tensors::{Copies, OptimizerState};
-use crate::guard::UNKNOWN;
+use super::tensors::OptimizerState;
+use crate::guard::{UNKNOWN, WeightBound};
 use crate::resources::Pools;
 use crate::work::{Computed, Copied};
 
@@ -27,7 +26,7 @@ pub(crate) struct Restored {
 
 impl Dense {
     pub(crate) fn part(&self) -> Result<Part> {
-        debug_assert!(!self.has_several_keys);
+        debug_assert!(!self.has_several_keys());
         let (tensors, size) = (self.tensors.lock(), self.wide_bytes());
         let blocks = Vec::from_iter([&**tensors.weights()?].into_iter().chain(tensors.slots()));
         let mut values = vec![0; blocks.len() * size];
@@ -46,8 +45,12 @@ impl Dense {
     }
 
     pub(crate) fn copy(&self, term: u64) -> Result<Computed> {
-        let copied =
-            Copied { part: self.part()?, is_first: true, bound: self.tensors.lock().bound };
+        let (part, tensors) = (self.part()?, self.tensors.lock());
+        let prepared = tensors.steps.iter().filter_map(|(&series, held)| {
+            Some(held.prepared.as_ref()?.logged(self).map(|logged| (series, logged)))
+        });
+        let (bound, prepared) = (tensors.bound.value, prepared.collect::<Result<_>>()?);
+        let copied = Copied { part, is_first: true, bound, prepared };
         Ok(Computed::Copied { term, copied: Box::new(copied), rest: 0..0 })
     }
 
@@ -75,7 +78,7 @@ impl Dense {
         &self,
         Restored { tensors: blocks, history, bound }: Restored,
     ) -> Result<Bytes> {
-        debug_assert!(!self.has_several_keys);
+        debug_assert!(!self.has_several_keys());
         let (mut tensors, storage) = (self.tensors.lock(), self.storage());
         tensors.give_up_state(blocks.len() - 1);
         let place = |block: Block| match storage.context().is_host() {
@@ -85,22 +88,8 @@ impl Dense {
         let mut slots = blocks.into_iter().map(place).collect::<Result<Vec<_>>>()?;
         let weights = tensors.weights.insert(Arc::new(slots.remove(0))).clone();
         tensors.optimizer = history.map(|history| OptimizerState { history, slots });
-        (tensors.bound, tensors.version) = (bound, tensors.version + 1);
-
-        let Copies { mut rounded, mut downloaded } = Copies::alloc(self)?;
-        if let Some(rounded) = &mut rounded {
-            let (from, to) = (self.dtype().wide(), self.dtype());
-            self.resources.device.cast(&mut [Cast {
-                source: weights.span(),
-                from,
-                target: rounded.span_mut(),
-                to,
-            }])?;
-        }
-        if let Some(downloaded) = &mut downloaded {
-            downloaded.copy_from(rounded.as_ref().unwrap_or(&weights))?;
-        }
-        Copies { rounded, downloaded }.into_value(&weights)
+        (tensors.bound, tensors.version) = (WeightBound::new(bound), tensors.version + 1);
+        self.value_of(&weights)
     }
 
     /// `part` fits the key.

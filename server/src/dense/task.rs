@@ -8,24 +8,28 @@ use gradmill_common::optim::{Settings, Step};
 use gradmill_common::storage::{Block, Span, SpanMut};
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::{Commit, Decision, Form, Outcome, Update};
+use gradmill_proto::step::{SeriesId, Subject};
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::Dense;
 use super::lazy::{Packed, Touched};
 use super::tensors::{Copies, Prepared, Tensors, Total};
 use crate::hooks::Hooks;
+use crate::step::work::{StepResult, StepWork};
 use crate::work::{Addend, Change, Closing, Computed, Report, RoundId, Work, skipped};
 
 pub(super) struct Task<'a> {
     pub(super) store: &'a Dense,
     pub(super) tensors: MutexGuard<'a, Tensors>,
     pub(super) round: RoundId,
-    addends: Vec<Addend>,
+    pub(super) addends: Vec<Addend>,
     pub(super) divisor: Option<f64>,
     pub(super) total: Total,
     pub(super) goal: Goal<'a>,
-    /// That of the sum, if the round clips the norm.
-    pub(super) squared_norm: Option<f64>,
+    pub(super) updater: Option<&'a Hooks>,
+    /// That of each key's sum, if the work needs them.
+    pub(super) squared_norms: SmallVec<[f64; 1]>,
     /// The new weights, once it is decided that there will be some.
     pub(super) fresh: Option<Fresh>,
     pub(super) result: Option<Computed>,
@@ -61,11 +65,14 @@ pub(super) enum Goal<'a> {
         round: u64,
     },
     Discard(Outcome),
+    /// The work is taken out when it is done.
+    Step(SeriesId, Option<StepWork>),
 }
 
 pub(super) struct Fresh {
-    /// Until `step` has run, it holds the gradient.
     pub(super) weights: Arc<Block>,
+    /// Without it, `weights` hold the gradient until `step` has run.
+    pub(super) gradient: Option<Arc<Block>>,
     pub(super) step: Option<Step>,
     /// In a round of rows alone, `step` runs on this, and `weights` start as a copy of the old ones.
     pub(super) packed: Option<Packed>,
@@ -82,7 +89,8 @@ impl<'a> Task<'a> {
             divisor: None,
             total: Total::default(),
             goal: Goal::Fold,
-            squared_norm: None,
+            updater,
+            squared_norms: SmallVec::new(),
             fresh: None,
             result: None,
             change: None,
@@ -115,7 +123,7 @@ impl<'a> Task<'a> {
             Work::Decide(round, decision) => {
                 task.round = round;
                 task.goal = match (decision, task.tensors.prepared.remove(&round)) {
-                    (Decision::Commit(commit), Some(Prepared { total, settings, version })) => {
+                    (Decision::Commit(commit), Some(Prepared { total, settings, version, .. })) => {
                         task.total = total;
                         Goal::Commit { settings, commit, version }
                     }
@@ -129,11 +137,12 @@ impl<'a> Task<'a> {
             }
             Work::Forget(None) => task.tensors.prepared.clear(),
             Work::Redo(change) => {
-                task.total = Total::of(&change, store)
+                task.total = Total::of(&change.application, &change.payload, store)
                     .unwrap_or_else(|error| Total { error: Some(error), ..Total::default() });
                 task.goal =
                     Goal::Redo { optimizer: change.application.optimizer, bound: change.bound };
             }
+            Work::Step(series, work) => task.begin_step(series, work),
             Work::ReadRows { .. } | Work::WriteRows { .. } => unreachable!("only a table has rows"),
             Work::Copy { .. } | Work::Overwrite(_) => unreachable!("a copy is in no batch"),
         }
@@ -150,14 +159,15 @@ impl<'a> Task<'a> {
     }
 
     /// Beside a dense gradient, or for a user's updater, absent rows count as zeros.
-    fn spread_rows(&mut self) {
+    pub(super) fn spread_rows(&mut self) {
         let is_rows = |addend: &Addend| addend.form == Form::Rows;
         if !self.addends.iter().any(is_rows) {
             return;
         }
         let is_lazy = self.total.block.is_none()
             && self.addends.iter().all(is_rows)
-            && !matches!(self.goal, Goal::CallUpdater { .. });
+            && !matches!(self.goal, Goal::CallUpdater { .. })
+            && !self.calls_updater_in_step();
         let touched =
             if is_lazy { Touched::by(&self.addends, self.store) } else { Touched::all(self.store) };
         let mut rows = self.addends.iter_mut().filter(|addend| is_rows(addend));
@@ -204,19 +214,44 @@ impl<'a> Task<'a> {
         })
     }
 
-    /// The sum, if the round clips its norm.
-    pub(super) fn sum_to_measure(&self) -> Option<(DType, &Block)> {
-        match (&self.goal, &self.total) {
-            (Goal::Optimize { settings, .. }, Total { block: Some(sum), error: None, .. }) => {
-                settings.clip_norm.map(|_| (self.store.dtype().wide(), sum))
+    /// The sum of each key whose norm it needs.
+    pub(super) fn sums_to_measure(&self) -> impl Iterator<Item = (DType, Span<'_>)> {
+        let (current, all) = (
+            self.total.block.as_ref().filter(|_| self.total.error.is_none()),
+            0..self.store.ends.len(),
+        );
+        let (sum, members) = match &self.goal {
+            Goal::Optimize { settings, .. } if settings.clip_norm.is_some() => (current, all),
+            Goal::Step(_, Some(StepWork::Prepare(preparation)))
+                if preparation
+                    .update
+                    .as_ref()
+                    .is_some_and(|update| update.norm_clipping().is_some()) =>
+            {
+                (current, all)
             }
-            _ => None,
-        }
+            Goal::Step(
+                _,
+                Some(StepWork::Read {
+                    subject: Subject::SquaredNorms, is_current, members, ..
+                }),
+            ) => (self.sum_to_read(*is_current), members.clone()),
+            _ => (None, 0..0),
+        };
+        members.filter_map(move |member| {
+            // A round of rows has only its touched part.
+            let bytes = self.store.wide_bytes_of(member..member + 1);
+            Some((
+                self.store.dtype().wide(),
+                sum?.span().slice(bytes.start..bytes.end.min(sum?.size())),
+            ))
+        })
     }
 
     pub(super) fn update(&mut self) -> Option<device::Update<'_>> {
         let (fresh, tensors) = (self.fresh.as_mut()?, &mut *self.tensors);
         let (step, optimizer) = (fresh.step?, tensors.optimizer.as_mut()?);
+        let gradient = fresh.gradient.as_deref();
         let (weights, fresh, state) = match &mut fresh.packed {
             Some(Packed { weights, fresh, state, .. }) => (&*weights, fresh, state),
             None => (
@@ -225,7 +260,14 @@ impl<'a> Task<'a> {
                 &mut optimizer.slots,
             ),
         };
-        Some(device::Update { step, dtype: self.store.dtype().wide(), weights, fresh, state })
+        Some(device::Update {
+            step,
+            dtype: self.store.dtype().wide(),
+            weights,
+            gradient,
+            fresh,
+            state,
+        })
     }
 
     /// Puts the new weights and state of a round of rows into their places.
@@ -260,7 +302,11 @@ impl<'a> Task<'a> {
         let mut computed = self.result?;
         if let Some(Fresh { weights, copies, .. }) = self.fresh {
             match (copies.into_value(&weights), &mut computed) {
-                (Ok(fresh), Computed::Ended { value, .. }) => *value = Some(fresh),
+                (
+                    Ok(fresh),
+                    Computed::Ended { value, .. }
+                    | Computed::Step(_, StepResult::Ended { value, .. }),
+                ) => *value = Some(fresh),
                 (Ok(fresh), _) => computed = Computed::Created(Ok(fresh)),
                 (Err(error), _) => computed = Computed::Broken(error.to_string()),
             }

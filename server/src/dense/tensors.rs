@@ -8,23 +8,29 @@ use gradmill_common::device::Context;
 use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
+use gradmill_proto::step::SeriesId;
 
 use super::Dense;
 use super::lazy::Touched;
-use crate::guard::{GradientBound, UNKNOWN};
+use super::steps::Held;
+use crate::guard::{GradientBound, UNKNOWN, WeightBound};
 use crate::work::RoundId;
 
 pub(super) struct Tensors {
     /// In the wide type: for a 16-bit key this is the master copy.
     pub(super) weights: Option<Arc<Block>>,
-    /// No weight of the whole key has a larger magnitude, nor will momentum give it one.
-    pub(super) bound: f64,
+    /// That of the whole key.
+    pub(super) bound: WeightBound,
     pub(super) optimizer: Option<OptimizerState>,
     /// Zeros, for state that the optimizer will need.
     pub(super) reserve: Vec<Block>,
     /// The sum of the open round.
     pub(super) open: Total,
     pub(super) prepared: BTreeMap<RoundId, Prepared>,
+    /// What it has of the open attempt of each series.
+    pub(super) steps: BTreeMap<SeriesId, Held>,
+    /// That of the latest step, if workers may still read it.
+    pub(super) last_sum: Option<Arc<Block>>,
     /// Counts the changes of the weights.
     pub(super) version: u64,
 }
@@ -51,6 +57,7 @@ pub(super) struct Total {
 pub(super) struct Prepared {
     pub(super) total: Total,
     pub(super) settings: Arc<Settings>,
+    pub(super) bound: f64,
     /// That of the weights for which the bucket has voted.
     pub(super) version: u64,
 }
@@ -67,11 +74,13 @@ impl Default for Tensors {
     fn default() -> Self {
         Self {
             weights: None,
-            bound: UNKNOWN,
+            bound: WeightBound::new(UNKNOWN),
             optimizer: None,
             reserve: Vec::new(),
             open: Total::default(),
             prepared: BTreeMap::new(),
+            steps: BTreeMap::new(),
+            last_sum: None,
             version: 0,
         }
     }
@@ -97,7 +106,7 @@ impl Tensors {
         &mut self,
         store: &Dense,
         settings: &Settings,
-        norm_scale: f64,
+        scale: f64,
     ) -> Result<Step> {
         self.weights()?;
         let lacking = self.lacking_slots(settings);
@@ -105,7 +114,7 @@ impl Tensors {
         self.optimizer.take_if(|state| !state.history.suits(settings));
         let new = || OptimizerState { history: History::new(settings), slots: Vec::new() };
         let state = self.optimizer.get_or_insert_with(new);
-        let step = state.history.next_step(settings, norm_scale);
+        let step = state.history.next_step(settings, scale);
         state.slots.extend(self.reserve.drain(..).take(lacking));
         Ok(step)
     }

@@ -9,47 +9,57 @@ use gradmill_common::storage::Block;
 use gradmill_proto::data::Outcome;
 
 use super::Dense;
-use super::tensors::{Tensors, Total};
+use super::lazy::Touched;
+use super::tensors::OptimizerState;
 use crate::guard::judge_trial;
 
-/// Returns the bound on the weights that the step would leave, or how the round must end instead.
-pub(super) fn run(
-    store: &Dense,
-    tensors: &Tensors,
-    total: &Total,
-    settings: &Settings,
-    norm_scale: f64,
-) -> Result<Result<f64, Outcome>> {
-    let Some(sum) = &total.block else { return Ok(Ok(tensors.bound)) };
-    let (host, wide, state) =
-        (&store.resources.host.private, store.dtype().wide(), tensors.state_for(settings));
-    let touched_part = |whole: &Block| match &total.touched {
-        Some(touched) => touched.gather(whole, store, host),
-        None => host.copy_of(whole),
-    };
-    let step =
-        state.map_or(History::new(settings), |state| state.history).next_step(settings, norm_scale);
-    let slot = |index| match state.and_then(|state| state.slots.get(index)) {
-        Some(slot) => touched_part(slot),
-        None => host.zeroed(sum.size()),
-    };
-    let mut slots = (0..step.state_slots()).map(slot).collect::<Result<Vec<_>>>()?;
-    let (weights, mut fresh) = (touched_part(tensors.weights()?)?, host.copy_of(sum)?);
-    let update = device::Update {
-        step,
-        dtype: wide,
-        weights: &weights,
-        fresh: &mut fresh,
-        state: &mut slots,
-    };
-    Context::Cpu.device()?.update(&mut [update])?;
+/// What a step starts from.
+pub(super) struct Trial<'a> {
+    pub(super) weights: &'a Block,
+    pub(super) state: Option<&'a OptimizerState>,
+    pub(super) sum: &'a Block,
+    pub(super) touched: Option<&'a Touched>,
+}
 
-    let results =
-        [&fresh].into_iter().chain(&slots).map(Block::bytes).collect::<Result<Vec<_>>>()?;
-    let untouched = match total.touched {
-        Some(_) => magnitude(wide, [host.copy_of(&**tensors.weights()?)?.bytes()?]),
-        None => 0.0,
-    };
-    Ok(judge_trial(store.dtype(), &step, |index| [results[index]])
-        .map(|bound| bound.max(untouched)))
+impl Trial<'_> {
+    /// Returns the bound on the weights that the step would leave, or how it must end instead.
+    pub(super) fn run(
+        &self,
+        store: &Dense,
+        settings: &Settings,
+        scale: f64,
+    ) -> Result<Result<f64, Outcome>> {
+        let (host, wide) = (&store.resources.host.private, store.dtype().wide());
+        let state = self.state.filter(|state| state.history.suits(settings));
+        let touched_part = |whole: &Block| match self.touched {
+            Some(touched) => touched.gather(whole, store, host),
+            None => host.copy_of(whole),
+        };
+        let step =
+            state.map_or(History::new(settings), |state| state.history).next_step(settings, scale);
+        let slot = |index| match state.and_then(|state| state.slots.get(index)) {
+            Some(slot) => touched_part(slot),
+            None => host.zeroed(self.sum.size()),
+        };
+        let mut slots = (0..step.state_slots()).map(slot).collect::<Result<Vec<_>>>()?;
+        let (weights, mut fresh) = (touched_part(self.weights)?, host.copy_of(self.sum)?);
+        let update = device::Update {
+            step,
+            dtype: wide,
+            weights: &weights,
+            gradient: None,
+            fresh: &mut fresh,
+            state: &mut slots,
+        };
+        Context::Cpu.device()?.update(&mut [update])?;
+
+        let results =
+            [&fresh].into_iter().chain(&slots).map(Block::bytes).collect::<Result<Vec<_>>>()?;
+        let untouched = match self.touched {
+            Some(_) => magnitude(wide, [host.copy_of(self.weights)?.bytes()?]),
+            None => 0.0,
+        };
+        Ok(judge_trial(store.dtype(), &step, |index| [results[index]])
+            .map(|bound| bound.max(untouched)))
+    }
 }

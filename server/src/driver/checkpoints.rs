@@ -226,11 +226,20 @@ impl Checkpointer {
         }
         let mut states = BTreeMap::new();
         let (mut wanted, mut buckets) = (BTreeMap::new(), BTreeMap::<_, Restored>::new());
+        let saved = checkpoint.manifest.contents.keys.iter().map(|saved| &saved.key);
+        let renamed = BTreeMap::from_iter(
+            saved.map(|key| (key.migrated(), key)).filter(|(new, old)| new != *old),
+        );
         for (id, store) in &stores {
-            check_key(&checkpoint, &SavedKey::of(store.spec()))?;
-            wanted.extend(
-                store.slices().map(|slice| ((store.spec().key.clone(), slice), (*id, store))),
-            );
+            let mut ours = SavedKey::of(store.spec());
+            if let Some(&old) = renamed
+                .get(&ours.key)
+                .filter(|_| checkpoint.manifest.contents.key(&ours.key).is_none())
+            {
+                ours.key = old.clone();
+            }
+            check_key(&checkpoint, &ours)?;
+            wanted.extend(store.slices().map(|slice| ((ours.key.clone(), slice), (*id, store))));
         }
         let mut missing = BTreeSet::from_iter(wanted.keys().cloned());
         let spec = |key: &Key, slice| Some(&**wanted.get(&(key.clone(), slice))?.1.spec());

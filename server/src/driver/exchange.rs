@@ -85,16 +85,8 @@ impl Exchange {
             tracing::debug!("no shared memory with {:?}: {error}", stream.peer);
             None
         });
-        let (memory, mut lender) = memory.unwrap_or_default();
-        let encode = move |batch| {
-            let mut message = encode_replies(batch);
-            if let Some(lender) = &mut lender {
-                lender.lend(&mut message);
-            }
-            message
-        };
-
-        let replies = stowing(batches.map(encode), memory.clone());
+        let memory = memory.unwrap_or_default();
+        let replies = stowing(batches.map(encode_replies), memory.clone());
         let (complain, mut complaint) = oneshot::channel();
         migration.move_to(thread);
         migration.spawn(async move {

@@ -95,7 +95,7 @@ impl Streams {
             task.spawn(dialer.exchange(
                 (sender, self.credential),
                 (0, 1),
-                self.shares_memory,
+                (self.shares_memory, None),
                 report,
             ));
             BackupLink { term, outbox: None, is_up: false, _task: task }

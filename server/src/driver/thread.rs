@@ -159,11 +159,11 @@ impl Driver {
                 Action::Compute { bucket, store, work } => {
                     self.compute.add(shard, bucket, store, work)
                 }
-                Action::StartGrace { bucket, round, grace } => {
+                Action::StartGrace(timer, grace) => {
                     let inputs = self.inputs.of_shard(shard);
                     tokio::spawn(async move {
                         tokio::time::sleep(grace).await;
-                        inputs.event(ShardEvent::GraceOver { bucket, round });
+                        inputs.event(ShardEvent::GraceOver(timer));
                     });
                 }
                 Action::Command { worker, sequence, id, body } => {

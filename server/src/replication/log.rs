@@ -84,6 +84,11 @@ impl Log {
         self.deferred.into_iter().map(|(.., deferred)| deferred)
     }
 
+    /// Whether the backup has every entry.
+    pub(crate) fn is_confirmed(&self) -> bool {
+        self.unconfirmed.is_empty()
+    }
+
     /// Since when something has been waiting for the backup, if anything is.
     pub(crate) fn waiting_since(&self) -> Option<Instant> {
         self.deferred.front().map(|(_, since, _)| *since)

@@ -1,10 +1,11 @@
 //! A backup repeats its primary's log. It keeps every key by itself, however the primary groups them.
 
 use gradmill_proto::data::{BucketId, Peer, Reply, Request};
-use gradmill_proto::log::{Entry, EntryKind, Payload};
+use gradmill_proto::log::{Entry, EntryKind, Payload, StepEntry};
 
 use super::Shard;
 use super::duty::Duty;
+use crate::bucket::Bucket;
 use crate::events::Action;
 use crate::work::Computed;
 
@@ -45,8 +46,11 @@ impl Shard {
     }
 
     pub(super) fn followed(&mut self, id: BucketId, computed: Computed) {
+        if let Computed::Step(series, _) = computed {
+            self.count_step_work(series);
+        }
         if let Some(Err(reason)) =
-            self.buckets.get_mut(id).map(|bucket| bucket.followed(computed, &self.context))
+            self.buckets.get_mut(id).map(|bucket| bucket.followed(computed, &mut self.context))
         {
             self.cannot_follow(id, reason);
         }
@@ -58,18 +62,30 @@ impl Shard {
     ) -> Result<(), String> {
         const UNKNOWN: &str = "it was never created";
         match kind {
-            EntryKind::Round { ref effect, .. } if keys > 1 => {
+            EntryKind::Step(series, StepEntry::Standing(standing)) => {
+                self.follow_standing(series, standing)
+            }
+            EntryKind::Round { .. } | EntryKind::Step(..) if keys > 1 => {
                 for id in self.buckets.covering(first, keys).ok_or(UNKNOWN)? {
-                    let bucket = self.buckets.get_mut(id).ok_or(UNKNOWN)?;
                     let bytes =
-                        effect.as_ref().map_or(0, |_| bucket.sum_bytes().min(payload.values.len()));
-                    let part =
+                        self.buckets.get(id).ok_or(UNKNOWN)?.sum_bytes().min(payload.values.len());
+                    let payload =
                         Payload { values: payload.values.split_to(bytes), ..Payload::default() };
-                    bucket.follow(kind.clone(), part, &mut self.context)?;
+                    self.follow(Entry { bucket: id, keys: 1, kind: kind.clone(), payload })?;
                 }
             }
-            EntryKind::Remove => drop(self.buckets.remove(first)),
+            EntryKind::Step(series, _) => {
+                let bucket = self.buckets.get_mut(first).ok_or(UNKNOWN)?;
+                bucket.follow(kind, payload, &mut self.context)?;
+                let listed = &mut self.series.entry(series).or_default().open.buckets;
+                match bucket.open_steps().any(|open| open == series) {
+                    true => listed.insert(first),
+                    false => listed.remove(&first),
+                };
+            }
+            EntryKind::Remove => self.forget(first),
             EntryKind::Create { spec, state_slots, counters } => {
+                self.forget(first);
                 let mut bucket = self.create(first, spec, payload.values, state_slots)?;
                 bucket.catch_up(counters, &self.context);
                 self.buckets.insert(bucket);
@@ -81,6 +97,12 @@ impl Shard {
             )?,
         }
         Ok(())
+    }
+
+    fn forget(&mut self, id: BucketId) {
+        for series in self.buckets.remove(id).iter().flat_map(Bucket::open_steps) {
+            self.series.entry(series).or_default().open.buckets.remove(&id);
+        }
     }
 
     /// A copy that has missed an entry must never serve.

@@ -1,8 +1,9 @@
 //! A shard's buckets, found by any of their keys.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use gradmill_proto::data::BucketId;
+use gradmill_proto::data::{BucketId, KeyId};
 
 use crate::bucket::Bucket;
 
@@ -37,6 +38,15 @@ impl Buckets {
             next = BucketId::of_key(bucket.keys().end);
         }
         Some(found)
+    }
+
+    /// The buckets that have any of these keys.
+    pub(super) fn overlapping(&mut self, keys: &Range<KeyId>) -> impl Iterator<Item = &mut Bucket> {
+        let start = self
+            .holding(BucketId::of_key(keys.start))
+            .map_or(BucketId::of_key(keys.start), Bucket::id);
+        let found = self.0.range_mut(start..).take_while(|(id, _)| id.key < keys.end);
+        found.map(|(_, bucket)| bucket.as_mut())
     }
 
     pub(super) fn insert(&mut self, bucket: Bucket) -> &mut Bucket {

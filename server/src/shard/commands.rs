@@ -20,6 +20,16 @@ impl Shard {
         self.act(Action::Reply(Peer::Worker(rank), Reply::Attended(version)));
     }
 
+    /// Answers those who linger, once no worker is left that rounds wait for.
+    pub(super) fn release_lingering(&mut self) {
+        let stays = |attendance: &Attendance| matches!(attendance, Attendance::From { .. });
+        if !self.lingering.is_empty() && !self.context.attendance.iter().any(stays) {
+            for rank in std::mem::take(&mut self.lingering) {
+                self.act(Action::Reply(Peer::Worker(rank), Reply::AllLeaving));
+            }
+        }
+    }
+
     pub(super) fn command(
         &mut self,
         worker: u32,

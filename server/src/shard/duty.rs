@@ -69,8 +69,7 @@ impl Shard {
                 self.see_worker(rank, holder, before.incarnation != holder.incarnation);
             }
         }
-        self.finish_splits();
-        self.advance_duty();
+        self.catch_up();
     }
 
     fn see_worker(&mut self, rank: u32, holder: &Holder, is_another: bool) {
@@ -79,6 +78,8 @@ impl Shard {
             self.workers[rank as usize] = Worker::absent(self.context.now);
             self.put_off.retain(|(sender, _)| *sender != rank);
             self.buckets.iter_mut().for_each(|bucket| bucket.vacate(rank, &mut self.context));
+            self.lingering.remove(&rank);
+            self.vacate_steps(rank);
         }
         self.set_attendance(rank, self.presumed_attendance(holder));
     }
@@ -103,6 +104,8 @@ impl Shard {
     fn reconsider(&mut self) {
         if self.duty == Duty::Serving {
             self.buckets.iter_mut().for_each(|bucket| bucket.reconsider(&mut self.context));
+            self.reconsider_steps();
+            self.release_lingering();
         }
     }
 
@@ -118,6 +121,7 @@ impl Shard {
             Duty::Serving if replicas.backup == Some(self.job.home_of(self.number)) => {
                 self.duty = Duty::Yielding(replicas.term);
                 self.put_off.clear();
+                self.lingering.clear();
                 self.act(Action::HangUp(None));
             }
             Duty::Serving => {
@@ -126,6 +130,9 @@ impl Shard {
             Duty::Yielding(term)
                 if is_idle && self.log.as_ref().is_none_or(|log| log.waiting_since().is_none()) =>
             {
+                if !self.abandon_steps() {
+                    return;
+                }
                 self.buckets.iter_mut().for_each(|bucket| bucket.abandon(&mut self.context));
                 if !self.split_all() {
                     return;
@@ -145,6 +152,7 @@ impl Shard {
         self.context.attendance =
             self.job.workers.iter().map(|holder| self.presumed_attendance(holder)).collect();
         self.open_log();
+        self.take_over_steps();
         self.reconsider();
     }
 }

@@ -8,9 +8,10 @@ mod figures;
 mod primary;
 mod regroup;
 mod requests;
+mod steps;
 mod waits;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -21,14 +22,16 @@ use gradmill_net::{NodeConfig, member};
 use gradmill_proto::control::Ask;
 use gradmill_proto::data::{Attendance, BucketId, Peer, Reply, Request};
 use gradmill_proto::job::{Job, Replicas};
+use gradmill_proto::step::SeriesId;
 
 use self::buckets::Buckets;
 use self::duty::Duty;
 use crate::bucket::Context;
-use crate::events::{Action, ShardEvent};
+use crate::events::{Action, Grace, ShardEvent};
 use crate::meter::Meter;
 use crate::replication::{Inbox, Log};
 use crate::resources::Resources;
+use crate::step::Series;
 use crate::work::{Computed, Report};
 
 /// Invariants:
@@ -48,6 +51,11 @@ pub(crate) struct Shard {
     splitting: BTreeSet<BucketId>,
     /// Workers' requests that wait for that.
     put_off: VecDeque<(u32, Request)>,
+    series: BTreeMap<SeriesId, Series>,
+    /// Those of them that may be able to move on.
+    stirred: BTreeSet<SeriesId>,
+    /// The ranks that wait until all workers are leaving.
+    lingering: BTreeSet<u32>,
     /// By rank.
     workers: Vec<Worker>,
     context: Context,
@@ -93,6 +101,9 @@ impl Shard {
             buckets: Buckets::default(),
             splitting: BTreeSet::new(),
             put_off: VecDeque::new(),
+            series: BTreeMap::new(),
+            stirred: BTreeSet::new(),
+            lingering: BTreeSet::new(),
             workers: vec![Worker::absent(now); workers],
             context: Context {
                 now,
@@ -101,6 +112,7 @@ impl Shard {
                 on_worker_loss: job.on_worker_loss,
                 attendance: vec![Attendance::FULL; workers],
                 running: 0,
+                step_work: BTreeMap::new(),
                 actions: Vec::new(),
                 meter: Meter::new(workers, now),
             },
@@ -118,19 +130,22 @@ impl Shard {
         match event {
             ShardEvent::Connected(Peer::Primary) => self.inbox.confirm_again(),
             ShardEvent::Connected(Peer::Worker(rank)) => {
-                self.workers[rank as usize].absent_since = None
+                self.workers[rank as usize].absent_since = None;
+                self.tell_of_orphans(rank);
             }
             ShardEvent::Disconnected(Peer::Worker(rank)) => {
                 self.workers[rank as usize].absent_since = Some(now)
             }
             ShardEvent::Connected(_) | ShardEvent::Disconnected(_) => {}
             ShardEvent::Request(Peer::Primary, request) => self.receive_log(request),
-            ShardEvent::Request(..) | ShardEvent::GraceOver { .. }
-                if self.duty != Duty::Serving => {}
+            ShardEvent::Request(..) | ShardEvent::GraceOver(_) if self.duty != Duty::Serving => {}
             ShardEvent::Request(Peer::Worker(rank), request) => self.request(rank, request),
             ShardEvent::Request(reader, request) => self.read(reader, request),
             ShardEvent::Computed(id, report) => self.computed(id, report),
-            ShardEvent::GraceOver { bucket, round } => {
+            ShardEvent::GraceOver(Grace::Attempt(series, attempt)) => {
+                self.end_grace(series, attempt)
+            }
+            ShardEvent::GraceOver(Grace::Round(bucket, round)) => {
                 if let Some(bucket) = self.buckets.get_mut(bucket) {
                     bucket.end_grace(round, &mut self.context);
                 }
@@ -152,9 +167,20 @@ impl Shard {
             ShardEvent::BackupReplied(Reply::Logged { term, next }) => self.logged(term, next),
             ShardEvent::BackupReplied(_) => {}
         }
-        self.finish_splits();
-        if self.job.is_replicated {
-            self.advance_duty();
+        self.catch_up();
+    }
+
+    /// Does all that the latest event has made possible.
+    fn catch_up(&mut self) {
+        loop {
+            self.finish_splits();
+            self.advance_steps();
+            if self.job.is_replicated {
+                self.advance_duty();
+            }
+            if self.stirred.is_empty() {
+                return;
+            }
         }
     }
 
@@ -173,6 +199,7 @@ impl Shard {
 
     pub(crate) fn check_invariants(&self) {
         self.buckets.check_invariants();
+        self.check_steps();
         let is_primary = matches!(self.duty, Duty::Serving | Duty::Yielding(_) | Duty::Spoilt);
         for bucket in self.buckets.iter() {
             assert!(
@@ -207,7 +234,9 @@ impl Shard {
 
     /// Lets a result take effect. If it changed anything, the backup has that.
     fn commit(&mut self, id: BucketId, computed: Computed) {
-        if let Computed::Created(Err(reason)) = &computed {
+        if let Computed::Step(series, result) = computed {
+            self.stepped(id, series, result);
+        } else if let Computed::Created(Err(reason)) = &computed {
             if let Some(bucket) = self.buckets.remove(id) {
                 bucket.refuse(&format!("on {}, {reason}", self.node()), &mut self.context);
             }

@@ -38,6 +38,9 @@ impl Shard {
         };
         self.act(Action::DialBackup(Some((backup.address.clone(), sender))));
         self.log = Some(Log::new(replicas.term, backup, copying));
+        Vec::from_iter(self.series.keys().copied())
+            .into_iter()
+            .for_each(|series| self.log_standing(series));
     }
 
     /// The scheduler has dropped the backup, or it has all: what waited for it is committed.
@@ -66,7 +69,7 @@ impl Shard {
         if log.copying.unknown.contains(&id) {
             return self.commit(id, report.computed);
         }
-        if let Some(entry) = bucket.and_then(|bucket| bucket.record(&mut report)) {
+        for entry in bucket.map(|bucket| bucket.record(&mut report)).unwrap_or_default() {
             log.append(entry, actions);
         }
         self.defer(Deferred::Computed(id, report.computed));
@@ -138,7 +141,7 @@ impl Shard {
         }
     }
 
-    fn defer(&mut self, deferred: Deferred) {
+    pub(super) fn defer(&mut self, deferred: Deferred) {
         match &mut self.log {
             Some(log) => log.defer(self.context.now, deferred),
             None => self.release(deferred),

@@ -68,6 +68,8 @@ impl Shard {
         };
         match bucket.split(&mut self.context) {
             Ok(parts) => {
+                let series = Vec::from_iter(bucket.open_steps());
+                self.note_split(id, &series, parts.iter().map(Bucket::id));
                 self.splitting.remove(&id);
                 for part in parts {
                     let part = self.buckets.insert(part);

@@ -20,7 +20,7 @@ impl Shard {
             (Ok(ids), Operation::Pull { .. }) => {
                 return self.read_at_once(reader, &ids, first, keys, asked);
             }
-            (Ok(ids), Operation::Rows { verb: RowVerb::Pull, payload }) => {
+            (Ok(ids), Operation::Rows { verb: RowVerb::Pull, payload, .. }) => {
                 match self.buckets.get(ids[0]) {
                     Some(bucket) => {
                         bucket.read_rows(reader, first.key, ticket, payload, &mut self.context)
@@ -45,7 +45,10 @@ impl Shard {
     pub(super) fn request(&mut self, rank: u32, request: Request) {
         match request {
             Request::Bucket { bucket: first, keys, ticket, priority, op } => {
-                let asked = Asked::new(ticket, priority, &op, self.context.now);
+                let mut asked = Asked::new(ticket, priority, &op, self.context.now);
+                if self.concerns_steps(rank, (first, keys), &mut asked, &op) {
+                    return;
+                }
                 let is_exact = self.buckets.get(first).is_some_and(|bucket| {
                     bucket.num_keys() == keys
                         && !bucket.must_split
@@ -62,6 +65,13 @@ impl Shard {
                 if let Some(bucket) = self.buckets.get_mut(bucket) {
                     bucket.decide(Some(rank), round, decision, &mut self.context);
                 }
+            }
+            Request::Step { series, attempt, request } => {
+                self.step_request(rank, series, attempt, request)
+            }
+            Request::Linger => {
+                self.lingering.insert(rank);
+                self.release_lingering();
             }
             Request::Attend { version, attendance } => self.attend(rank, version, attendance),
             Request::Command { sequence, recipient, body } => {
@@ -106,8 +116,14 @@ impl Shard {
                 return Ok(());
             }
             (None, _) => return Err(self.not_held(id)),
-            (Some(bucket), Operation::Rows { verb, payload }) => {
-                return bucket.request_rows(rank, asked, verb, payload, &mut self.context);
+            (Some(bucket), Operation::Rows { verb, payload, magnitude }) => {
+                return bucket.request_rows(
+                    rank,
+                    asked,
+                    verb,
+                    (payload, magnitude),
+                    &mut self.context,
+                );
             }
             (Some(bucket), Operation::Push(push)) => (bucket, Some(push)),
             (Some(bucket), _) => (bucket, None),
@@ -220,7 +236,7 @@ impl Shard {
         Ok(Bucket::new(id, store, value, state_slots, &mut self.context))
     }
 
-    fn not_held(&self, id: BucketId) -> String {
+    pub(super) fn not_held(&self, id: BucketId) -> String {
         format!("{} does not hold bucket {}", self.node(), id.index)
     }
 }

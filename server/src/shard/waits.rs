@@ -47,6 +47,10 @@ impl Shard {
                 waits.insert(parties, wait);
             }
         }
+        self.add_step_activity(now, cutoff, &mut activity);
+        for &rank in &self.lingering {
+            *activity.parked.entry(rank).or_default() += 1;
+        }
         let for_backup = self.log.as_ref().and_then(|log| {
             Some(Wait {
                 duration: now - log.waiting_since().filter(|&since| since <= cutoff)?,

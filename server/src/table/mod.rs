@@ -8,6 +8,7 @@ mod pages;
 mod rounds;
 mod rows;
 mod snapshot;
+mod steps;
 mod sum;
 mod weights;
 
@@ -18,12 +19,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gradmill_common::key::KeySpec;
 use gradmill_common::table::{InitialRows, TableSpec};
+use gradmill_common::{Error, Result};
 use gradmill_proto::data::{Form, Peer};
 use gradmill_proto::log::{Application, Payload};
+use gradmill_proto::step::SeriesId;
 use parking_lot::Mutex;
 
 use self::rounds::Prepared;
 pub(crate) use self::snapshot::Restored;
+use self::steps::PreparedStep;
 use self::sum::Total;
 use self::weights::Weights;
 use crate::budget::Account;
@@ -41,6 +45,7 @@ pub(crate) struct Table {
 struct State {
     weights: Weights,
     prepared: BTreeMap<RoundId, Prepared>,
+    steps: BTreeMap<SeriesId, PreparedStep>,
 }
 
 impl Table {
@@ -55,6 +60,7 @@ impl Table {
         let state = State {
             weights: Weights::new(&spec.layout, initial, account.clone()),
             prepared: BTreeMap::new(),
+            steps: BTreeMap::new(),
         };
         Self { resources: resources.clone(), spec, partitions, account, state: Mutex::new(state) }
     }
@@ -78,8 +84,15 @@ impl Table {
                     .map_err(|error| error.to_string());
                 return Some(Computed::Rows { peer, ticket, result }.into());
             }
-            Work::WriteRows { peer, ticket, records } => {
-                return Some(self.write(state, peer, ticket, records));
+            Work::WriteRows { peer, ticket, records, magnitude } => {
+                return Some(self.write(state, peer, ticket, records, magnitude));
+            }
+            Work::Step(series, work) => {
+                let result = self.work_on_step(state, series, work, has_updater);
+                let broken = |error: Error| Computed::Broken(error.to_string());
+                return Some(
+                    result.map_or_else(broken, |result| Computed::Step(series, result)).into(),
+                );
             }
             Work::Forget(round) => {
                 state.prepared.retain(|&prepared, _| round.is_some_and(|round| round != prepared));
@@ -95,19 +108,30 @@ impl Table {
         Some(ended.unwrap_or_else(|outcome| Computed::Ended { round, outcome, value: None }.into()))
     }
 
-    fn write(&self, state: &mut State, peer: Peer, ticket: u64, records: Bytes) -> Report {
-        let rows = Addend {
-            rank: 0,
-            bytes: records.clone(),
-            form: Form::Rows,
-            weight: 1.0,
-            magnitude: None,
-        };
-        let total = Total::of(&self.spec.layout, &[rows], None, &self.resources.host.private);
-        let written = total.and_then(|total| state.weights.replace(&total));
+    /// The sum that has just these `records`.
+    fn total_of(&self, records: Bytes) -> Result<Total> {
+        let rows =
+            Addend { rank: 0, bytes: records, form: Form::Rows, weight: 1.0, magnitude: None };
+        Total::of(&self.spec.layout, &[rows], None, &self.resources.host.private)
+    }
+
+    fn write(
+        &self,
+        state: &mut State,
+        peer: Peer,
+        ticket: u64,
+        records: Bytes,
+        magnitude: f64,
+    ) -> Report {
+        let written = self
+            .total_of(records.clone())
+            .and_then(|total| state.weights.replace(&total, magnitude));
         let payload = Payload { values: records, ..Payload::default() };
-        let change =
-            Change { application: Application::default(), payload, bound: state.weights.bound };
+        let change = Change {
+            application: Application::default(),
+            payload,
+            bound: state.weights.bound.value,
+        };
         let change = written.is_ok().then(|| Box::new(change));
         let result = written.map(|()| Bytes::new()).map_err(|error| error.to_string());
         Report { computed: Computed::Rows { peer, ticket, result }, change }

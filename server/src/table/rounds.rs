@@ -9,8 +9,11 @@ use gradmill_proto::log::Application;
 use super::sum::Total;
 use super::weights::Room;
 use super::{State, Table};
-use crate::guard::{GradientBound, OVERFLOW};
+use crate::guard::{GradientBound, OVERFLOW, check_together};
 use crate::work::{Change, Closing, Computed, Report, RoundId, skipped};
+
+pub(super) const NO_UPDATER: &str =
+    "an updater takes no tables; give this one an optimizer, or opt it out";
 
 /// A round that waits for its decision.
 pub(super) struct Prepared {
@@ -19,6 +22,7 @@ pub(super) struct Prepared {
     settings: Arc<Settings>,
     /// Taken before the bucket votes, so that a commit cannot fail on it.
     room: Room,
+    bound: f64,
     /// That of the weights for which the bucket has voted.
     version: u64,
 }
@@ -40,18 +44,25 @@ impl Table {
                 .transpose()
                 .map_err(skipped)
         };
+        let (mut gradient, factor) = (GradientBound::default(), divisor.unwrap_or(1.0).recip());
+        gradient.add(&self.spec, &addends);
         let settings = match update {
             Update::Optimizer(settings) => settings,
             Update::Default if has_updater => {
-                return Err(skipped(
-                    "an updater takes no tables; give this one an optimizer, or opt it out",
-                ));
+                return Err(skipped(NO_UPDATER));
             }
-            _ => return self.apply(state, round, sum()?, None, 0.0, Outcome::Done),
+            _ => {
+                return self.apply(
+                    state,
+                    round,
+                    sum()?,
+                    None,
+                    gradient.of_sum * factor,
+                    Outcome::Done,
+                );
+            }
         };
 
-        let mut gradient = GradientBound::default();
-        gradient.add(&self.spec, &addends);
         gradient.check_finite()?;
         let (total, clips) = (sum()?, settings.clip_norm.is_some());
         let squared_norms = total
@@ -61,11 +72,9 @@ impl Table {
         // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
         let scale = settings.norm_scale(squared_norms.iter().sum()).ok_or(OVERFLOW)?;
         // Another server may have no room for larger rows.
-        let foreseen = gradient
-            .foresee(layout.dtype(), &settings, divisor, weights.bound)
-            .filter(|_| weights.has_state_for(&settings));
+        let foreseen = weights.foresee(&gradient, &settings, factor);
         let bound = match (&total, foreseen) {
-            (None, _) => weights.bound,
+            (None, _) => weights.bound.under(&settings),
             (_, Some(bound)) => bound,
             (Some(total), None) => {
                 weights.try_on_copy(total, &settings, scale, host).map_err(skipped)??
@@ -81,11 +90,14 @@ impl Table {
                 Outcome::Done,
             );
         }
+        check_together(layout.dtype(), bound, state.prepared.values().map(|other| other.bound))?;
         let room = total
             .as_ref()
             .map_or(Ok(Room::default()), |total| weights.make_room(total, &settings))
             .map_err(skipped)?;
-        state.prepared.insert(round, Prepared { total, settings, room, version: weights.version });
+        state
+            .prepared
+            .insert(round, Prepared { total, settings, room, bound, version: weights.version });
         Ok(Computed::Prepared { round, vote: Vote { squared_norms, bound } }.into())
     }
 
@@ -95,7 +107,7 @@ impl Table {
         round: RoundId,
         decision: Decision,
     ) -> Result<Report, Outcome> {
-        let (commit, Prepared { total, settings, room, version }) =
+        let (commit, Prepared { total, settings, room, version, .. }) =
             match (decision, state.prepared.remove(&round)) {
                 (Decision::Commit(commit), Some(prepared)) => (commit, prepared),
                 (Decision::Commit(_), None) => return Err(skipped("it was never prepared")),
@@ -133,7 +145,7 @@ impl Table {
             .into())
     }
 
-    /// Without `optimizer`, the sum replaces the rows. With it, `bound` is that on the weights afterwards.
+    /// Without `optimizer`, the sum replaces the rows. `bound` is that on the new rows.
     fn apply(
         &self,
         State { weights, .. }: &mut State,
@@ -146,20 +158,16 @@ impl Table {
         let computed = Computed::Ended { round, outcome, value: None };
         let Some(total) = total else { return Ok(computed.into()) };
         let optimizer = match optimizer {
-            None => weights.replace(&total).map(|()| None),
+            None => weights.replace(&total, bound).map(|()| None),
             Some((settings, scale, room)) => weights
                 .optimize(&total, &settings, scale, room, bound)
                 .map(|()| Some((settings, scale))),
         };
         let application = Application { optimizer: optimizer.map_err(skipped)?, is_lazy: false };
-        let payload = self
-            .resources
-            .is_replicated
-            .then(|| total.into_payload())
-            .transpose()
-            .map_err(skipped)?;
-        let change =
-            payload.map(|payload| Box::new(Change { application, payload, bound: weights.bound }));
+        let payload =
+            self.resources.is_replicated.then(|| total.payload()).transpose().map_err(skipped)?;
+        let change = payload
+            .map(|payload| Box::new(Change { application, payload, bound: weights.bound.value }));
         Ok(Report { computed, change })
     }
 }

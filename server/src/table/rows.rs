@@ -104,7 +104,7 @@ impl Rows {
         Ok(slots)
     }
 
-    fn reserve(&mut self, more: usize) -> Result<()> {
+    pub(super) fn reserve(&mut self, more: usize) -> Result<()> {
         let rows = self.len + more;
         if rows >= NONE as usize {
             gradmill_common::invalid!("a shard holds fewer than 2^32 rows of a table");

@@ -9,9 +9,9 @@ use gradmill_common::device::magnitude;
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_common::table::{ID_BYTES, partition_of};
 
-use super::Table;
 use super::rows::Slot;
 use super::weights::Weights;
+use super::{State, Table};
 use crate::work::{Computed, Copied};
 
 /// How much of a table is copied for a checkpoint at once.
@@ -46,23 +46,29 @@ impl Table {
     }
 
     /// A part for a backup has rows of any of the bucket's partitions.
-    pub(crate) fn copy(&self, term: u64, rows: Range<usize>) -> Computed {
-        let weights = &self.state.lock().weights;
+    pub(crate) fn copy(&self, term: u64, rows: Range<usize>) -> Result<Computed> {
+        let State { weights, steps, .. } = &*self.state.lock();
         let (chunk, rest) = weights.split_rows(rows, SLICE_BYTES);
         let part = self.part(weights, self.partitions.start, &Vec::from_iter(chunk.clone()));
-        let copied = Copied { part, is_first: chunk.start == 0, bound: weights.bound };
-        Computed::Copied { term, copied: Box::new(copied), rest }
+        let (is_first, bound) = (chunk.start == 0, weights.bound.value);
+        let prepared =
+            steps.iter().filter(|_| is_first).map(|(&series, step)| Ok((series, step.logged()?)));
+        let copied = Copied { part, is_first, bound, prepared: prepared.collect::<Result<_>>()? };
+        Ok(Computed::Copied { term, copied: Box::new(copied), rest })
     }
 
     /// A backup follows the rounds while it is being copied, so it may have some of these rows, with
     /// values that mean nothing yet.
-    pub(crate) fn overwrite(&self, Copied { part, is_first, bound }: &Copied) -> Result<Computed> {
+    pub(crate) fn overwrite(
+        &self,
+        Copied { part, is_first, bound, .. }: &Copied,
+    ) -> Result<Computed> {
         let weights = &mut self.state.lock().weights;
         if *is_first {
             *weights = weights.emptied();
         }
         weights.take_rows(part)?;
-        (weights.history, weights.bound) = (part.history, *bound);
+        (weights.history, weights.bound.value) = (part.history, *bound);
         Ok(Computed::Overwritten(Bytes::new()))
     }
 
@@ -90,7 +96,7 @@ impl Table {
             weights.history = part.history;
         }
         let rows = part.rows().map(|(_, row)| &row[..weights.wide_bytes]);
-        weights.bound = weights.bound.max(magnitude(part.dtype, rows));
+        weights.bound.value = weights.bound.value.max(magnitude(part.dtype, rows));
         Ok(())
     }
 

@@ -17,7 +17,7 @@ pub(super) struct Total {
     /// the number of shards.
     pub(super) ids: Vec<u64>,
     /// In the wide type.
-    pub(super) rows: Block,
+    pub(super) rows: Arc<Block>,
 }
 
 /// The size of a row with this layout, in the wide type.
@@ -61,7 +61,7 @@ impl Total {
                 ..Sum::of(row.dtype(), [], &mut rows)
             }])?;
         }
-        Ok(Self { ids, rows })
+        Ok(Self { ids, rows: Arc::new(rows) })
     }
 
     /// That of each partition which has rows.
@@ -78,12 +78,12 @@ impl Total {
     }
 
     /// What a primary sends its backup.
-    pub(super) fn into_payload(self) -> Result<Payload> {
+    pub(super) fn payload(&self) -> Result<Payload> {
         let places = Bytes::copy_from_slice(bytemuck::cast_slice(&self.ids));
-        Ok(Payload { places, values: Arc::new(self.rows).lend()? })
+        Ok(Payload { places, values: self.rows.clone().lend()? })
     }
 
-    /// Undoes [`into_payload`](Self::into_payload).
+    /// Undoes [`payload`](Self::payload).
     pub(super) fn received(
         row: &Layout,
         Payload { places, values }: &Payload,
@@ -95,6 +95,6 @@ impl Total {
         {
             invalid!("{} bytes are not the rows of {} ascending ids", values.len(), ids.len());
         }
-        Ok(Self { ids, rows: host.copy_of(&values[..])? })
+        Ok(Self { ids, rows: Arc::new(host.copy_of(&values[..])?) })
     }
 }

@@ -16,7 +16,7 @@ use super::pages::Pages;
 use super::rows::{Rows, Slot};
 use super::sum::{Total, wide_bytes};
 use crate::budget::Account;
-use crate::guard::judge_trial;
+use crate::guard::{GradientBound, WeightBound, judge_trial};
 
 pub(super) struct Weights {
     pub(super) dtype: DType,
@@ -26,8 +26,10 @@ pub(super) struct Weights {
     pub(super) rows: Rows,
     /// It counts the rounds of the table, and not those of a row.
     pub(super) history: Option<History>,
-    /// No weight has a larger magnitude, nor will momentum give it one.
-    pub(super) bound: f64,
+    pub(super) bound: WeightBound,
+    /// Whether the bound is that of the whole table. After a load it is only that of these rows, until the
+    /// buckets have voted on a round.
+    pub(super) is_bound_shared: bool,
     /// Counts the changes.
     pub(super) version: u64,
 }
@@ -38,7 +40,7 @@ pub(super) struct Room(Option<Pages>);
 
 impl Weights {
     pub(super) fn new(row: &Layout, initial: InitialRows, account: Arc<Account>) -> Self {
-        let (wide_bytes, bound) = (wide_bytes(row), initial.bound());
+        let (wide_bytes, bound) = (wide_bytes(row), WeightBound::new(initial.bound()));
         Self {
             dtype: row.dtype(),
             wide_bytes,
@@ -46,6 +48,7 @@ impl Weights {
             rows: Rows::new(wide_bytes, account),
             history: None,
             bound,
+            is_bound_shared: true,
             version: 0,
         }
     }
@@ -55,7 +58,8 @@ impl Weights {
         let (rows, initial) = (self.rows.emptied(), self.initial.clone());
         Self {
             rows,
-            bound: initial.bound(),
+            bound: WeightBound::new(initial.bound()),
+            is_bound_shared: false,
             initial,
             history: None,
             version: self.version + 1,
@@ -108,14 +112,14 @@ impl Weights {
         }
     }
 
-    /// Sets the weights, and leaves their state.
-    pub(super) fn replace(&mut self, total: &Total) -> Result<()> {
+    /// Sets the weights, and leaves their state. `bound` is that on the rows which other buckets are given.
+    pub(super) fn replace(&mut self, total: &Total, bound: f64) -> Result<()> {
         let (slots, values) = (self.rows.find_and_reserve(&total.ids)?, total.rows.bytes()?);
         for ((&id, slot), row) in total.ids.iter().zip(slots).zip(values.chunks(self.wide_bytes)) {
             let slot = slot.unwrap_or_else(|| self.rows.insert(id));
             self.rows.row_mut(slot)[..row.len()].copy_from_slice(row);
         }
-        self.bound = self.bound.max(magnitude(self.dtype.wide(), [values]));
+        self.bound.value = self.bound.value.max(bound).max(magnitude(self.dtype.wide(), [values]));
         self.version += 1;
         Ok(())
     }
@@ -124,6 +128,18 @@ impl Weights {
     pub(super) fn has_state_for(&self, settings: &Settings) -> bool {
         self.history.is_none_or(|history| history.suits(settings))
             && self.stride_for(settings) <= self.rows.stride()
+    }
+
+    /// The bound on the weights after a step, if that is sure to be safe and to need no larger rows.
+    pub(super) fn foresee(
+        &self,
+        gradient: &GradientBound,
+        settings: &Settings,
+        factor: f64,
+    ) -> Option<f64> {
+        gradient
+            .foresee(self.dtype, settings, factor, &self.bound)
+            .filter(|_| self.is_bound_shared && self.has_state_for(settings))
     }
 
     fn stride_for(&self, settings: &Settings) -> usize {
@@ -155,12 +171,12 @@ impl Weights {
         &self,
         total: &Total,
         settings: &Settings,
-        norm_scale: f64,
+        scale: f64,
         host: &Storage,
     ) -> Result<Result<f64, Outcome>> {
         let (stride, size) = (self.stride_for(settings), self.wide_bytes);
         let history = self.history.filter(|history| history.suits(settings));
-        let step = history.unwrap_or(History::new(settings)).next_step(settings, norm_scale);
+        let step = history.unwrap_or(History::new(settings)).next_step(settings, scale);
         let mut copy = host.zeroed(total.ids.len() * stride)?;
         self.gather(&total.ids, self.kept_bytes(settings), copy.bytes_mut()?.chunks_mut(stride));
         let mut pairs =
@@ -169,15 +185,16 @@ impl Weights {
         let copy = copy.bytes()?;
         let tensor =
             |index: usize| copy.chunks(stride).map(move |row| &row[index * size..][..size]);
-        Ok(judge_trial(self.dtype, &step, tensor).map(|bound| bound.max(self.bound)))
+        Ok(judge_trial(self.dtype, &step, tensor)
+            .map(|bound| bound.max(self.bound.under(settings))))
     }
 
     /// Takes a step, after which `bound` is that on the weights. If it fails, nothing has changed.
     pub(super) fn optimize(
         &mut self,
         total: &Total,
-        settings: &Settings,
-        norm_scale: f64,
+        settings: &Arc<Settings>,
+        scale: f64,
         Room(pages): Room,
         bound: f64,
     ) -> Result<()> {
@@ -198,9 +215,10 @@ impl Weights {
             })
         }));
         let history = self.history.get_or_insert(History::new(settings));
-        let step = history.next_step(settings, norm_scale);
+        let step = history.next_step(settings, scale);
         history.count(&step);
-        (self.bound, self.version) = (self.bound.max(bound), self.version + 1);
+        self.bound.raise(bound, settings);
+        (self.is_bound_shared, self.version) = (true, self.version + 1);
 
         slots.iter().take(LOOKAHEAD).for_each(|&slot| prefetch(self.rows.row(slot)));
         let gradients = total.rows.bytes()?.chunks(self.wide_bytes);

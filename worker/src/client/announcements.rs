@@ -74,6 +74,7 @@ impl Announcements {
             (Request::Command { sequence, .. }, Reply::Command { sequence: answered, .. }) => {
                 (*sequence, *answered)
             }
+            (Request::Linger, Reply::AllLeaving) => (0, 0),
             _ => return None,
         };
         let call = (sent == answered && unanswered.remove(&shard)).then_some(*call)?;

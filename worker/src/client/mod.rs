@@ -5,6 +5,7 @@ mod ballots;
 mod declaration;
 mod lanes;
 mod machine;
+mod series;
 mod watch;
 
 use std::ops::Range;
@@ -19,6 +20,7 @@ use gradmill_net::Outage;
 use gradmill_net::member::{self, Notice};
 use gradmill_proto::control::Placement;
 use gradmill_proto::data::{KeyId, Recipient, Reply, Request, Update};
+use gradmill_proto::step::{self, Intent, KeySet, SeriesId, Subject, Tally};
 
 pub use self::machine::Client;
 
@@ -35,6 +37,12 @@ pub enum Call {
     Exchange(Vec<Item>),
     /// As `Exchange`, for rows.
     Rows(Vec<RowItem>),
+    /// `turn` is the number of steps that this worker has ended in the series.
+    Step {
+        series: SeriesId,
+        turn: u64,
+        call: StepCall,
+    },
     /// Waits for the earlier calls on these keys.
     Flush(Vec<KeyId>),
     /// As `Flush`, but leaves their errors for a later call.
@@ -56,11 +64,56 @@ pub enum Call {
         recipient: Recipient,
         body: Bytes,
     },
+    /// The first half of `Close`, after which it can still pull. It waits until all workers have come so far.
+    Linger,
     Close {
         wait_for_others: bool,
     },
     /// Ends this worker, and the job too unless that can go on without the node at fault.
     Abort(Failure),
+}
+
+/// A call on the open step of a series.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum StepCall {
+    /// The client numbers them.
+    Contribute(Vec<step::Contribution>),
+    /// Says that this worker has no more gradients, so that the sums can be read.
+    Seal,
+    /// Pulls the weights that the step will leave, each before the commit if its update is as assumed.
+    Preview(Vec<(Item, Update)>),
+    Read {
+        subject: Subject,
+        keys: Vec<Range<KeyId>>,
+        is_current: bool,
+    },
+    /// Sees the step to its end and, if that has changed anything, pulls.
+    End {
+        intent: Intent,
+        pulls: Vec<Item>,
+    },
+    /// Takes back this worker's contributions. The step stays open.
+    Retract,
+    /// For a newcomer: sees through what its predecessor has left undecided.
+    Find,
+}
+
+/// What a call on a step gives.
+#[derive(Debug, Clone, Default)]
+pub struct StepOutput {
+    /// Of an end. `None` if the step was over without this worker.
+    pub decision: Option<Arc<Tally>>,
+    /// Of an end: whether all that its previews have brought is right.
+    pub previews_hold: bool,
+    /// Of an end: whether it took one attempt. Otherwise its outputs may have been written twice.
+    pub is_undisturbed: bool,
+    /// Of a `Find`: how many steps the series has had.
+    pub steps: u64,
+    /// Of a read.
+    pub pieces: Vec<step::Piece>,
+    /// Of a read of the open step: those of its keys that have a gradient.
+    pub touched: Option<KeySet>,
 }
 
 /// A key as this worker declares it.
@@ -151,6 +204,7 @@ pub struct Output {
     pub replies: Vec<Result<Bytes>>,
     pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
+    pub step: StepOutput,
 }
 
 /// What the scheduler has given a key.

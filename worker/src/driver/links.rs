@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use gradmill_common::storage::Storage;
 use gradmill_net::shared::SharedMemory;
 use gradmill_net::{Dialer, ExchangeEvent, LinkEvent, NodeConfig, Outbox, Parcel, runtime};
 use gradmill_proto::Credential;
-use gradmill_proto::data::{Request, Sender};
+use gradmill_proto::data::{Peer, Request, Sender};
 use gradmill_proto::figures::Traffic;
 use gradmill_proto::job::Job;
 use tokio::runtime::Handle;
@@ -26,8 +27,14 @@ pub(super) struct News {
     event: ExchangeEvent,
 }
 
-/// For each shard, whether tensors travel to it in shared memory.
-pub(crate) type Sharing = Arc<[AtomicBool]>;
+/// What the store and its streams have in common.
+#[derive(Debug, Clone)]
+pub(crate) struct Sharing {
+    /// For each shard, whether tensors travel to it in shared memory.
+    pub(crate) shards: Arc<[AtomicBool]>,
+    /// The memory of contributions to steps, which servers on this host read where it lies.
+    pub(crate) gradients: Storage,
+}
 
 struct Stream {
     outbox: Outbox<Request>,
@@ -156,7 +163,7 @@ impl Links {
 
     fn answered(&mut self, number: u32, is_shared: bool) -> Option<Event> {
         tracing::debug!("shard {number} has answered; shared memory: {is_shared}");
-        self.sharing[number as usize].store(is_shared, Ordering::Relaxed);
+        self.sharing.shards[number as usize].store(is_shared, Ordering::Relaxed);
         let shard = &mut self.shards[number as usize];
         let connected = shard.is_up().then_some(Event::Connected(number));
         if !std::mem::replace(&mut shard.has_further_streams, true) {
@@ -180,7 +187,10 @@ impl Links {
         let link = dialer.clone().exchange(
             (*sender, self.credential),
             (index, streams.len()),
-            self.shares_memory,
+            (
+                self.shares_memory,
+                Some(self.sharing.gradients.clone()).filter(|_| sender.peer != Peer::Reader(0)),
+            ),
             report,
         );
         let is_first = index == 0 && (number as usize) < self.num_servers;

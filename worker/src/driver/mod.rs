@@ -7,6 +7,8 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use foldhash::HashMap;
+use gradmill_common::device::Context;
+use gradmill_common::storage::Storage;
 use gradmill_common::{Error, Result};
 use gradmill_net::member::{Health, Notice, Session};
 use gradmill_net::runtime::Clock;
@@ -17,7 +19,7 @@ use gradmill_proto::job::Job;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use self::links::{Links, News, Sharing};
-use crate::client::{Action, Arrival, Call, CallId, Client, Event, Output};
+use crate::client::{Action, Arrival, Call, CallId, Client, Event, Output, StepCall};
 use crate::threads::Threads;
 
 /// Who is told of a call's values and of its end.
@@ -70,7 +72,10 @@ impl Running {
             Some(Input::Event(Event::Notice(Notice::Ended(Err(error))))) => return Err(error),
             _ => return Err(Error::Closed),
         };
-        let sharing = Sharing::from_iter(job.shards.iter().map(|_| AtomicBool::new(false)));
+        let sharing = Sharing {
+            shards: job.shards.iter().map(|_| AtomicBool::new(false)).collect(),
+            gradients: Storage::new(Context::Cpu),
+        };
         let threads = Threads::default();
         threads.add_current();
         let task = run(
@@ -134,7 +139,12 @@ async fn run(
         match input {
             Input::Call(call, caller) => {
                 driver.calls_made += 1;
-                let is_timed = matches!(call, Call::Exchange(_) | Call::Rows(_));
+                let is_timed = matches!(
+                    call,
+                    Call::Exchange(_)
+                        | Call::Rows(_)
+                        | Call::Step { call: StepCall::End { .. }, .. }
+                );
                 driver.callers.insert(driver.calls_made, (caller, is_timed.then_some(now)));
                 driver.step(now, Event::Call(driver.calls_made, call));
             }

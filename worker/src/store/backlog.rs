@@ -14,6 +14,10 @@ impl Backlog {
     /// What the bookkeeping for one key's call costs, roughly.
     const OVERHEAD_BYTES: usize = 1 << 10;
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.load(Ordering::Relaxed) == 0
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.0.load(Ordering::Relaxed) > Self::BUDGET_BYTES
     }

@@ -320,11 +320,20 @@ impl Worker {
         let saved: Vec<(Key, u64)> =
             serde_json::from_slice(&self.read_note(NoteKind::Rounds, is_staged)?)
                 .map_err(|error| damaged("the checkpoint's list of rounds", error))?;
-        let (mut rounds, ours) = (BTreeMap::from_iter(saved), self.catalog.lock().rounds());
+        let ours = self.catalog.lock().rounds();
+        let our_name = |key: Key| {
+            if ours.contains_key(&key) || !ours.contains_key(&key.migrated()) {
+                key
+            } else {
+                key.migrated()
+            }
+        };
+        let mut rounds =
+            BTreeMap::from_iter(saved.into_iter().map(|(key, round)| (our_name(key), round)));
         if let Some(keys) = keys {
             rounds = keys.iter().filter_map(|key| rounds.remove_entry(key)).collect();
         }
-        if let Some(key) = rounds.keys().find(|key| !ours.contains_key(key)) {
+        if let Some(key) = rounds.keys().find(|key| !ours.contains_key(key) && !key.is_clock()) {
             return Err(Error::Checkpoint(format!(
                 "the checkpoint has key {key}, but this job does not; create it first, or say which \
                  keys to load"

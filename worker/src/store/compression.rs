@@ -50,6 +50,18 @@ pub(super) struct Encoder {
     pub(super) residual: Residual,
 }
 
+impl Owed {
+    /// A residual that starts as this one, and changes by itself.
+    pub(super) fn fork(&self) -> Result<Residual> {
+        let values = self
+            .values
+            .as_ref()
+            .map(|values| Context::Cpu.storage()?.copy_of(values))
+            .transpose()?;
+        Ok(Arc::new(Mutex::new(Self { values, weight: self.weight })))
+    }
+}
+
 impl Encoder {
     /// Runs in the key's turn on the engine, so that the residual sees the pushes in order.
     ///

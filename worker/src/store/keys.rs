@@ -81,7 +81,7 @@ impl Worker {
             self.discover()?;
         }
         let mut keys = self.all_keys();
-        keys.retain(|key| !matches!(key, Key::Scratch(_)));
+        keys.retain(|key| !key.is_transient());
         keys.sort();
         Ok(keys)
     }

@@ -7,6 +7,7 @@ use gradmill_common::node::NodeId;
 use gradmill_common::{Error, Result};
 
 use super::{Pending, Worker};
+use crate::CallName;
 use crate::client::Call;
 
 /// The reason for an abort goes to every node, and into every log.
@@ -22,6 +23,21 @@ impl Worker {
     /// Whether `close` waits for the other workers, as it does by default.
     pub fn set_barrier_before_exit(&self, wait: bool) {
         self.barrier_before_exit.store(wait, Ordering::Relaxed);
+    }
+
+    /// The first half of `close`: the job goes on without this worker, which waits until all are that far.
+    /// It can then still pull. Returns false, and does nothing, if `close` is not to wait.
+    #[doc(hidden)]
+    pub fn linger(&self) -> Result<bool> {
+        let (_name, catalog) = (CallName::set("close"), self.catalog.lock());
+        if !self.barrier_before_exit.load(Ordering::Relaxed)
+            || catalog.check_no_open_group().is_err()
+        {
+            return Ok(false);
+        }
+        let pending = self.call(Call::Linger, catalog.entries().map(|entry| &entry.turn));
+        drop(catalog);
+        pending.output().map(|_| true)
     }
 
     /// What `close` does, for a store that several threads share. Later calls fail, but this one
@@ -45,6 +61,7 @@ impl Worker {
     }
 
     fn start_leaving(&self) -> Leaving {
+        self.discard_step();
         let catalog = self.catalog.lock();
         if let Err(error) = catalog.check_no_open_group() {
             drop(catalog);

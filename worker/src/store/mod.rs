@@ -20,6 +20,7 @@ mod reading;
 mod resume;
 mod routing;
 mod rows;
+mod steps;
 mod transfer;
 mod verbs;
 
@@ -32,7 +33,7 @@ use gradmill_common::engine::{Engine, Op, Var};
 use gradmill_common::key::{Key, Mode};
 use gradmill_common::node::Nodes;
 use gradmill_common::{Error, Result, invalid};
-use gradmill_net::NodeConfig;
+use gradmill_net::{Address, NodeConfig};
 use gradmill_proto::data::{KeyId, MAX_COMMAND_BYTES, Recipient};
 use parking_lot::Mutex;
 
@@ -47,6 +48,8 @@ use self::leaving::Leaving;
 pub use self::pending::Pending;
 use self::pending::Unclaimed;
 pub use self::rows::TableOptions;
+use self::steps::OwnSeries;
+pub use self::steps::{Ended, Ending, Series, Step, Steps, Written};
 pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, Output};
 use crate::driver::Running;
@@ -67,6 +70,7 @@ pub struct Worker {
     sums_on_device: bool,
     catalog: Arc<Mutex<Catalog>>,
     allreduces: Allreduces,
+    own_series: OwnSeries,
     unclaimed: Unclaimed,
     backlog: Backlog,
     /// The calls that are on the engine, and have yet to reach the driver.
@@ -89,6 +93,7 @@ impl Worker {
             sums_on_device,
             catalog: Arc::new(Mutex::new(catalog)),
             allreduces: Allreduces::new(),
+            own_series: OwnSeries::default(),
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
             on_engine: Arc::default(),
@@ -116,12 +121,33 @@ impl Worker {
     /// How tensors travel to the servers that have answered so far: `shm` through shared memory,
     /// `grpc`, or `mixed`.
     pub fn transport(&self) -> &'static str {
-        let sharing = &self.driver.sharing;
+        let sharing = &self.driver.sharing.shards;
         match sharing.iter().filter(|shares| shares.load(Ordering::Relaxed)).count() {
             0 => "grpc",
             count if count == sharing.len() => "shm",
             _ => "mixed",
         }
+    }
+
+    /// That of keys which are created without one.
+    #[doc(hidden)]
+    pub fn default_mode(&self) -> Mode {
+        self.default_mode
+    }
+
+    /// Adds a line to this worker's log.
+    #[doc(hidden)]
+    pub fn log(&self, message: &str) {
+        tracing::dispatcher::with_default(&self.driver.log, || tracing::info!("{message}"));
+    }
+
+    /// Whether any server is on another host, so that weights can come down while gradients go up.
+    #[doc(hidden)]
+    pub fn has_links(&self) -> bool {
+        let is_local =
+            |address: &str| Address::parse(address).is_ok_and(|address| address.is_loopback());
+        self.transport() != "shm"
+            && !self.driver.job.servers.iter().all(|server| is_local(&server.address))
     }
 
     /// Runs every server's controller once, and returns each one's reply or error, by rank.

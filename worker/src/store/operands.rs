@@ -83,6 +83,16 @@ impl Gradients {
         }
     }
 
+    /// Shows `read` the gradient of the key at `place`.
+    pub(super) fn read<T>(&self, place: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        Ok(match self {
+            Self::Arrays { values, sums_on_device } => {
+                read(&gradient::of(&values[place], *sums_on_device)?)
+            }
+            Self::Borrowed(arrays, list) => read(arrays.bytes(list.members[place].position)),
+        })
+    }
+
     /// The gradients of the keys at `places`, one after the other. That of a single key is not copied.
     pub(super) fn of_run(&self, places: Range<usize>) -> Result<Bytes> {
         match self {

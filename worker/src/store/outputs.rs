@@ -10,7 +10,10 @@ use gradmill_common::Result;
 use gradmill_common::dtype::DType;
 use gradmill_common::engine::Completion;
 use gradmill_common::ndarray::{Exclusive, NDArray};
-use gradmill_common::storage::{ForeignArrays, SpanMut, copy, copy_past_cache};
+use gradmill_common::storage::{
+    ForeignArrays, SpanMut, TILE_BYTES, checksum, copy, copy_past_cache,
+};
+use parking_lot::Mutex;
 
 use super::Few;
 use super::catalog::KeyList;
@@ -24,7 +27,11 @@ const UNCACHED_BYTES: usize = 8 << 20;
 pub(super) struct Outputs {
     memory: Memory,
     are_large: bool,
+    checksums: Option<Checksums>,
 }
+
+/// For each key of a call, by its place: the checksum of what has been written to its output.
+pub(super) type Checksums = Arc<Mutex<Vec<u64>>>;
 
 enum Memory {
     Arrays(Arrays),
@@ -46,11 +53,20 @@ struct Arrays {
 
 impl Outputs {
     pub(super) fn none() -> Self {
-        Self { memory: Memory::Arrays(Arrays::default()), are_large: false }
+        Self { memory: Memory::Arrays(Arrays::default()), are_large: false, checksums: None }
     }
 
     pub(super) fn borrowed(arrays: ForeignArrays, list: Arc<KeyList>) -> Self {
-        Self { are_large: list.bytes >= UNCACHED_BYTES, memory: Memory::Borrowed(arrays, list) }
+        Self {
+            are_large: list.bytes >= UNCACHED_BYTES,
+            memory: Memory::Borrowed(arrays, list),
+            checksums: None,
+        }
+    }
+
+    /// These are part of a whole model's, which does not stay in the cache if it has so many `bytes`.
+    pub(super) fn of_model(self, bytes: usize, checksums: Option<Checksums>) -> Self {
+        Self { are_large: bytes >= UNCACHED_BYTES, checksums, ..self }
     }
 
     /// Takes the outputs of each key, inside the operation that writes them.
@@ -59,6 +75,7 @@ impl Outputs {
             Ok(arrays) => Ok(Self {
                 are_large: arrays.undelivered_bytes >= UNCACHED_BYTES,
                 memory: Memory::Arrays(Arrays { completion: Some(completion), ..arrays }),
+                checksums: None,
             }),
             Err(error) => {
                 completion.finish(Err(error.clone()));
@@ -68,14 +85,30 @@ impl Outputs {
     }
 
     pub(super) fn write(&mut self, Arrival { keys, bytes, value, codec }: Arrival) {
-        let (is_run, are_large, mut rest) = (keys.len() > 1, self.are_large, &value[..]);
+        let (is_run, mut rest) = (keys.len() > 1, &value[..]);
+        let put = if self.are_large {
+            copy_past_cache
+        } else {
+            |source: &[u8], target: &mut [u8]| target.copy_from_slice(source)
+        };
+        let mut checksums = self.checksums.as_ref().map(|all| all.lock());
         for place in keys {
             let bytes = if is_run { 0..self.memory.size(place) } else { bytes.clone() };
             let own = if is_run { rest.split_off(..bytes.len()).unwrap_or_default() } else { rest };
-            self.memory.fill(place, bytes, |target, dtype| match codec {
-                Some(codec) => codec.decode(dtype, own, target),
-                None if are_large => copy_past_cache(own, target),
-                None => target.copy_from_slice(own),
+            let (start, mut sum) = (bytes.start, checksums.as_mut().map(|all| &mut all[place]));
+            self.memory.fill(place, bytes, |target, dtype| match (codec, &mut sum) {
+                (Some(codec), sum) => {
+                    codec.decode(dtype, own, target);
+                    sum.iter_mut().for_each(|sum| **sum ^= checksum(start, target));
+                }
+                (None, None) => put(own, target),
+                (None, Some(sum)) => {
+                    let tiles = own.chunks(TILE_BYTES).zip(target.chunks_mut(TILE_BYTES));
+                    for (start, (tile, target)) in (start..).step_by(TILE_BYTES).zip(tiles) {
+                        put(tile, target);
+                        **sum ^= checksum(start, tile);
+                    }
+                }
             });
         }
     }
@@ -128,7 +161,7 @@ impl Memory {
     }
 
     /// Has `write` fill these `bytes` of each output of the key at `place`.
-    fn fill(&mut self, place: usize, bytes: Range<usize>, write: impl Fn(&mut [u8], DType)) {
+    fn fill(&mut self, place: usize, bytes: Range<usize>, mut write: impl FnMut(&mut [u8], DType)) {
         let Arrays { blocks, places, undelivered_bytes, uploads, .. } = match self {
             Self::Arrays(arrays) => arrays,
             Self::Borrowed(arrays, list) => {

@@ -104,6 +104,13 @@ impl Pending {
         (resolver, Self { resolution, unclaimed, threads, guard })
     }
 
+    /// For a call that has nothing to wait for.
+    pub(super) fn done(worker: &Worker) -> Self {
+        let (resolver, pending) = Self::new(worker, None);
+        resolver.resolve(Ok(Output::default()), None);
+        pending
+    }
+
     /// Blocks until the call is done.
     pub fn wait(mut self) -> Result<Delivery> {
         self.wait_unless_interrupted()?
@@ -116,7 +123,11 @@ impl Pending {
     }
 
     pub(super) fn output(mut self) -> Result<Output> {
-        self.threads.clone().wait(std::future::poll_fn(|context| self.poll_output(context)))?
+        self.output_unless_interrupted()?
+    }
+
+    pub(super) fn output_unless_interrupted(&mut self) -> Result<Result<Output>> {
+        self.threads.clone().wait(std::future::poll_fn(|context| self.poll_output(context)))
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> Poll<Result<Output>> {

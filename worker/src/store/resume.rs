@@ -119,6 +119,12 @@ impl Worker {
         self.driver.job.is_for_newcomer()
     }
 
+    /// Whether barriers and collectives at this point of the script go by without this worker.
+    #[doc(hidden)]
+    pub fn is_excused(&self) -> bool {
+        self.catalog.lock().is_excused()
+    }
+
     /// Whether the job can lose a worker, and go on.
     #[doc(hidden)]
     pub fn survives_workers(&self) -> bool {

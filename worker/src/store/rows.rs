@@ -115,7 +115,8 @@ impl Worker {
     }
 
     /// Overwrites rows of tables, outside any round, and waits for that. They keep their optimizer
-    /// state. Of the rows of a repeated id, the last wins.
+    /// state. Of the rows of a repeated id, the last wins. In a step, this takes effect with the commit, after
+    /// the update.
     pub fn set_rows<'a>(
         &self,
         keys: impl Keys,
@@ -214,6 +215,15 @@ impl Transfer<'_> {
         }
         if let Some(key) = repeated(&keys).filter(|_| verb == Verb::Push) {
             invalid!("key {key} is listed twice in one push; join its ids and rows");
+        }
+        if let Some(series) = self.series(&catalog).filter(|_| !is_pull) {
+            if verb == Verb::Push {
+                catalog.check_has_resumed()?;
+            }
+            drop(catalog);
+            let repeats = if verb == Verb::Push { Repeats::Add } else { Repeats::LastWins };
+            self.rows_in_step(&series, &indices, &routings, &arrays, repeats)?;
+            return Ok(Pending::done(worker));
         }
         let updates = match verb {
             Verb::Push => catalog

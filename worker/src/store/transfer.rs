@@ -17,7 +17,7 @@ use super::catalog::{Catalog, KeyList};
 use super::compression::Encoder;
 use super::operands::{Given, Gradients, Operands};
 use super::outputs::Outputs;
-use super::{Arrays, Caller, Few, Keys, Pending, Worker};
+use super::{Arrays, Caller, Few, Keys, Pending, Series, Worker};
 use crate::CallName;
 use crate::client::{Call, Contribution, Delivery, Item};
 
@@ -33,6 +33,8 @@ pub struct Transfer<'w> {
     priorities: Option<&'w [i32]>,
     pub(super) weight: f64,
     is_exact: bool,
+    /// Where its pushes go, if not to the open step or to rounds.
+    series: Option<&'w Arc<Series>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,7 +65,7 @@ struct Part {
 
 impl<'w> Transfer<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
-        Self { worker, priority: 0, priorities: None, weight: 1.0, is_exact: false }
+        Self { worker, priority: 0, priorities: None, weight: 1.0, is_exact: false, series: None }
     }
 
     /// Larger goes first: in the engine, and on the wire in both directions. It never reorders the
@@ -93,6 +95,17 @@ impl<'w> Transfer<'w> {
     #[doc(hidden)]
     pub fn exact(self) -> Self {
         Self { is_exact: true, ..self }
+    }
+
+    /// Makes its pushes a part of the open step of `series`.
+    #[doc(hidden)]
+    pub fn in_series(self, series: &'w Arc<Series>) -> Self {
+        Self { series: Some(series), ..self }
+    }
+
+    /// The series that takes its pushes, if any does.
+    pub(super) fn series(self, catalog: &Catalog) -> Option<Arc<Series>> {
+        self.series.or(catalog.open_step.as_ref()).filter(|_| !self.is_exact).cloned()
     }
 
     /// See [`Worker::push`].
@@ -225,6 +238,18 @@ impl<'w> Transfer<'w> {
         }
         let values = values.map(|values| values.check(&catalog, list)).transpose()?;
         let outs = outs.map(|outs| outs.check(&catalog, list)).transpose()?;
+        if let Some(series) = self.series(&catalog).filter(|_| pushes) {
+            if let Some(key) = keys.first().filter(|_| outs.is_some()) {
+                invalid!(
+                    "key {key} changes only at the commit of this step, so pushpull has no result yet; push it, and \
+                     pull it after step.commit(). To add up figures, use allreduce"
+                );
+            }
+            drop(catalog);
+            let values = values.filter(|_| self.weight != 0.0);
+            values.map_or(Ok(()), |values| self.push_in_step(&series, list, values))?;
+            return Ok(Pending::done(worker));
+        }
         let runs = catalog.runs(list, pushes, self.is_exact);
         let mut updates = self.check(&catalog, verb, list, &runs, will_wait)?.into_iter();
         values.iter().flat_map(Operands::arrays).try_for_each(NDArray::check_readable)?;
@@ -312,7 +337,7 @@ impl<'w> Transfer<'w> {
     }
 
     /// Empty if all keys have the same priority.
-    fn priorities_by_place(self, list: &KeyList) -> Vec<i32> {
+    pub(super) fn priorities_by_place(self, list: &KeyList) -> Vec<i32> {
         let Some(priorities) = self.priorities else { return Vec::new() };
         let mut by_place = vec![i32::MIN; list.members.len()];
         for (&place, &priority) in list.places.iter().zip(priorities) {

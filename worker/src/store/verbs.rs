@@ -16,7 +16,8 @@ impl Worker {
     /// Contributes to the keys' next round, and returns without waiting for it. The arrays may be
     /// reused at once. Several values for one key are summed first, and sent in its type.
     ///
-    /// If the round fails, the next pull or flush of the key reports that, or else `close`.
+    /// If the round fails, the next pull or flush of the key reports that, or else `close`. In an iteration of
+    /// [`steps`](Self::steps), the push goes to that step.
     pub fn push<'a>(&self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
         self.transfer().push(keys, values)
     }
@@ -67,7 +68,9 @@ impl Worker {
 
     /// Waits until this worker's pushes of these keys have taken effect.
     pub fn flush(&self, keys: impl Keys) -> Result<Delivery> {
-        let delivery = self.wait_for(&keys.into_keys(), Call::Flush)?.wait()?;
+        let keys = keys.into_keys();
+        self.check_not_in_step(&keys)?;
+        let delivery = self.wait_for(&keys, Call::Flush)?.wait()?;
         self.unclaimed.raise().map(|()| delivery)
     }
 

@@ -76,11 +76,15 @@ fn norms(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()>
     for length in lengths() {
         blocks.push(inputs.tame_block(length)?);
     }
-    let norms = device.squared_norms(&Vec::from_iter(blocks.iter().map(|block| (dtype, block))))?;
+    // A small key may start anywhere in its bucket.
+    let inner = blocks[0].span().slice(dtype.size()..blocks[0].size());
+    let spans = blocks.iter().map(Block::span).chain([inner]);
+    let norms = device.squared_norms(&Vec::from_iter(spans.map(|span| (dtype, span))))?;
     results.keep(DType::F64, bytemuck::cast_slice(&norms))
 }
 
-/// Three steps. Every third slice has scalars of its own, and so a launch of its own.
+/// Three steps. Every third slice has scalars of its own, and so a launch of its own. The second step
+/// keeps its gradients.
 fn updates(
     optimizer: &Optimizer,
     dtype: DType,
@@ -101,10 +105,11 @@ fn updates(
         let gradients = lengths().map(|length| inputs.tame_block(length));
         let mut gradients = gradients.collect::<Result<Vec<_>>>()?;
         let settings = [&full, &full, &plain].into_iter().cycle();
-        let each = slices.iter_mut().zip(&mut gradients).zip(settings);
-        let updates = each.map(|(((weights, state), fresh), settings)| {
+        let kept = lengths().map(|length| inputs.tame_block(length)).collect::<Result<Vec<_>>>()?;
+        let each = slices.iter_mut().zip(&mut gradients).zip(&kept).zip(settings);
+        let updates = each.map(|((((weights, state), fresh), kept), settings)| {
             let step = Step::new(settings, number, number == 1, 0.5);
-            Update { step, dtype, weights, fresh, state }
+            Update { step, dtype, weights, gradient: (number == 2).then_some(kept), fresh, state }
         });
         device.update(&mut Vec::from_iter(updates))?;
         slices.iter_mut().zip(gradients).for_each(|((weights, _), fresh)| *weights = fresh);

@@ -23,7 +23,7 @@ use super::{Cast, Context, Device, Map, RowSource, Sum, Transfer, Update};
 use crate::Result;
 use crate::dtype::{DType, with_element};
 use crate::optim::Step;
-use crate::storage::{Block, Storage};
+use crate::storage::{Span, Storage};
 
 pub(super) struct Cpu {
     arch: Arch,
@@ -116,9 +116,9 @@ impl Device for Cpu {
         sums.iter_mut().try_for_each(sum).map(|()| Transfer::default())
     }
 
-    fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {
-        let norm = |&(dtype, block): &(DType, &Block)| {
-            Ok(squared_norm_with(self.arch, dtype, block.bytes()?))
+    fn squared_norms(&self, blocks: &[(DType, Span<'_>)]) -> Result<Vec<f64>> {
+        let norm = |&(dtype, block): &(DType, Span<'_>)| {
+            Ok(squared_norm_with(self.arch, dtype, block.on_host()?))
         };
         blocks.iter().map(norm).collect()
     }

@@ -3,6 +3,7 @@ use rand::RngExt;
 use super::*;
 use crate::device::{Term, check};
 use crate::dtype::{Element, f16};
+use crate::storage::Block;
 
 /// Not a multiple of any vector's or tile's width.
 const LENGTH: usize = 5003;
@@ -69,7 +70,7 @@ fn a_norm_counts_every_element_once() {
     let (cpu, values) = (Cpu::new(Context::Cpu), Vec::from_iter((1..=LENGTH).map(|i| i as f32)));
     let block = cpu.storage.copy_of(bytemuck::cast_slice(&values)).unwrap();
     let exact = LENGTH * (LENGTH + 1) * (2 * LENGTH + 1) / 6;
-    assert_eq!(cpu.squared_norms(&[(DType::F32, &block)]).unwrap(), [exact as f64]);
+    assert_eq!(cpu.squared_norms(&[(DType::F32, block.span())]).unwrap(), [exact as f64]);
 }
 
 #[test]

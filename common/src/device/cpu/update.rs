@@ -6,6 +6,7 @@ use crate::Result;
 use crate::device::{RowSource, Update};
 use crate::dtype::Number;
 use crate::optim::{Kernel, Step};
+use crate::storage::Block;
 
 pub(super) trait Real:
     Number
@@ -70,7 +71,10 @@ impl<R: Real> Elements<R> for &mut Update<'_> {
         for (slot, block) in slots.iter_mut().zip(&mut self.state[..N]) {
             *slot = block.elements_mut()?;
         }
-        run(Apart { weights, fresh }, slots, &rule);
+        match self.gradient.map(Block::elements).transpose()? {
+            Some(gradient) => run(Apart { gradient, weights, fresh }, slots, &rule),
+            None => run(OverGradient { weights, fresh }, slots, &rule),
+        }
         Ok(())
     }
 }
@@ -100,6 +104,12 @@ trait Operands<R> {
 }
 
 struct Apart<'a, R> {
+    gradient: &'a [R],
+    weights: &'a [R],
+    fresh: &'a mut [R],
+}
+
+struct OverGradient<'a, R> {
     weights: &'a [R],
     fresh: &'a mut [R],
 }
@@ -110,6 +120,18 @@ struct InPlace<'a, R> {
 }
 
 impl<R> Operands<R> for Apart<'_, R> {
+    #[inline(always)]
+    fn inputs(&self) -> (&[R], &[R]) {
+        (self.gradient, self.weights)
+    }
+
+    #[inline(always)]
+    fn output(&mut self) -> &mut [R] {
+        self.fresh
+    }
+}
+
+impl<R> Operands<R> for OverGradient<'_, R> {
     #[inline(always)]
     fn inputs(&self) -> (&[R], &[R]) {
         (self.fresh, self.weights)
@@ -241,14 +263,25 @@ pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<
                 }),
             }
         }
-        Kernel::Adam { beta1, beta2, keep, rate, eps } => {
+        Kernel::Adam { beta1, beta2, keep, rate, eps, amsgrad } => {
             let (fade1, fade2) = (1.0 - beta1, 1.0 - beta2);
             narrow!(beta1, beta2, fade1, fade2, keep, rate, eps);
-            each!(|g, w, [mean, square]| {
+            let average = |g: R, mean: &mut R, square: &mut R| {
                 *mean = beta1 * *mean + fade1 * g;
                 *square = beta2 * *square + fade2 * (g * g);
-                keep * w - rate * *mean / (square.root() + eps)
-            })
+            };
+            let descend = |w: R, mean: R, square: R| keep * w - rate * mean / (square.root() + eps);
+            match amsgrad {
+                false => each!(|g, w, [mean, square]| {
+                    average(g, mean, square);
+                    descend(w, *mean, *square)
+                }),
+                true => each!(|g, w, [mean, square, largest]| {
+                    average(g, mean, square);
+                    *largest = if *square > *largest { *square } else { *largest };
+                    descend(w, *mean, *largest)
+                }),
+            }
         }
         Kernel::Ftrl { rate, beta, l1: threshold, l2 } => {
             narrow!(rate, beta, threshold, l2);

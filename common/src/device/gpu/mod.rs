@@ -28,7 +28,7 @@ pub use self::submit::Transfer;
 pub(crate) use self::submit::{copy_within, download, upload, zero};
 use super::{Backend, Cast, Context, Device, Map, Sum, Update};
 use crate::dtype::{DType, Element};
-use crate::storage::{Block, Span, Storage};
+use crate::storage::{Span, Storage};
 use crate::{Error, Result};
 
 static OPEN: RwLock<Vec<&'static Gpu>> = RwLock::new(Vec::new());
@@ -147,7 +147,7 @@ impl Device for Gpu {
         launches.submit().map(|()| transfer)
     }
 
-    fn squared_norms(&self, blocks: &[(DType, &Block)]) -> Result<Vec<f64>> {
+    fn squared_norms(&self, blocks: &[(DType, Span<'_>)]) -> Result<Vec<f64>> {
         if blocks.is_empty() {
             return Ok(Vec::new());
         }

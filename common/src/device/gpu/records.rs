@@ -6,7 +6,7 @@ use super::launch::{Entry, Launches, Shared, pack, width};
 use crate::device::{Cast, Map, Sum, Term, Update};
 use crate::dtype::DType;
 use crate::optim::{Kernel, Step};
-use crate::storage::{Block, Span};
+use crate::storage::Span;
 use crate::{Result, invalid};
 
 /// The terms in one record. A longer sum takes several passes.
@@ -45,27 +45,25 @@ impl<'a> Launches<'a> {
         Ok(())
     }
 
-    pub(super) fn norm(&mut self, dtype: DType, values: &'a Block, result: Span<'a>) -> Result<()> {
-        let length = values.size() / dtype.size();
-        let record = [
-            length as u64,
-            self.read(values.span(), length, dtype)?,
-            self.write(result, 1, DType::F64)?,
-        ];
+    pub(super) fn norm(&mut self, dtype: DType, values: Span<'a>, result: Span<'a>) -> Result<()> {
+        let length = values.len() / dtype.size();
+        let record =
+            [length as u64, self.read(values, length, dtype)?, self.write(result, 1, DType::F64)?];
         self.add(Entry { kernel: "norm", dtype }, &Shared::default(), &record, 1);
         Ok(())
     }
 
     pub(super) fn update(&mut self, update: &'a Update<'_>) -> Result<()> {
-        let Update { step, dtype, weights, fresh, state } = update;
+        let Update { step, dtype, weights, gradient, fresh, state } = update;
         let Some(state) = state.get(..step.state_slots()) else {
             invalid!("the optimizer lacks some of its state");
         };
         let length = weights.size() / dtype.size();
-        let mut record = [length as u64, self.read(weights.span(), length, *dtype)?, 0, 0, 0, 0];
-        for (word, block) in record[2..].iter_mut().zip([&**fresh].into_iter().chain(state)) {
+        let mut record = [length as u64, self.read(weights.span(), length, *dtype)?, 0, 0, 0, 0, 0];
+        for (word, block) in record[3..].iter_mut().zip([&**fresh].into_iter().chain(state)) {
             *word = self.write(block.span(), length, *dtype)?;
         }
+        record[2] = gradient.map_or(Ok(record[3]), |own| self.read(own.span(), length, *dtype))?;
         let (kernel, shared) = optimizer(step, *dtype);
         self.add(Entry { kernel, dtype: *dtype }, &shared, &record, width(length, *dtype));
         Ok(())
@@ -132,8 +130,9 @@ fn optimizer(step: &Step, dtype: DType) -> (&'static str, Shared) {
             let (fade, momentum) = (1.0 - alpha, momentum.unwrap_or(0.0));
             (kernel, with(&[alpha, fade, eps_inside, eps_outside, momentum, gain, rate, bound]))
         }
-        Kernel::Adam { beta1, beta2, keep, rate, eps } => {
-            ("adam", with(&[beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, eps]))
+        Kernel::Adam { beta1, beta2, keep, rate, eps, amsgrad } => {
+            let kernel = if amsgrad { "amsgrad" } else { "adam" };
+            (kernel, with(&[beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, eps]))
         }
         Kernel::Ftrl { rate, beta, l1, l2 } => ("ftrl", with(&[rate, beta, l1, l2])),
     }

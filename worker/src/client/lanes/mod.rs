@@ -55,6 +55,8 @@ pub(super) struct Lanes {
     /// If the job waits for replacements: the keys that `resume_round` has named, or that have been
     /// warned of since.
     pub(super) named: Option<BTreeSet<KeyId>>,
+    /// In a replacement, by the clock of each series: the step that it starts with, until it has ended that.
+    pub(super) repeated_steps: BTreeMap<KeyId, u64>,
     pub(super) settled: VecDeque<Settled>,
 }
 
@@ -132,6 +134,10 @@ impl Lanes {
 
     pub(super) fn spec(&self, id: KeyId) -> Option<&KeySpec> {
         self.specs.get(&id).map(Arc::as_ref)
+    }
+
+    pub(super) fn shard_of(&self, bucket: BucketId) -> Option<u32> {
+        self.lanes.get(&bucket).or_else(|| Some(self.lane_of(bucket.key)?.1)).map(|lane| lane.shard)
     }
 
     /// Makes `round` the key's next, and returns whether the key has rounds.

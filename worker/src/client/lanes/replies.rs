@@ -24,11 +24,10 @@ impl Lanes {
         value: Option<Bytes>,
         actions: &mut Vec<Action>,
     ) {
-        if let Some(lane) = self
-            .lanes
-            .get(&first)
-            .filter(|lane| lane.keys == keys && (keys == 1 || outcome == Outcome::Done))
-        {
+        if let Some(lane) = self.lanes.get(&first).filter(|lane| {
+            lane.keys == keys
+                && (keys == 1 || matches!(outcome, Outcome::Done | Outcome::Unchanged))
+        }) {
             if lane.awaits(ticket) {
                 self.end_head(first, outcome, value, actions);
             }
@@ -86,7 +85,7 @@ impl Lanes {
         let (spec, bytes) = (lane.spec.clone(), piece.unwrap_or(lane.bytes.clone()));
         let (round, wants_value, codec) = match &op {
             Operation::Push(push) => (push.round, push.pull, push.pull_codec),
-            Operation::Pull { codec, .. } => (0, true, *codec),
+            Operation::Pull { codec, .. } => (0, outcome != Outcome::Unchanged, *codec),
             Operation::Rows { verb, .. } => (0, *verb == RowVerb::Pull, None),
             Operation::Init { .. } | Operation::Remove | Operation::Survey { .. } => {
                 (0, false, None)
@@ -136,7 +135,9 @@ fn error_of(
     codec: Option<Codec>,
 ) -> Option<Error> {
     Some(match (outcome, op) {
-        (Outcome::Done | Outcome::Committed(_) | Outcome::Dropped, _) => return None,
+        (Outcome::Done | Outcome::Committed(_) | Outcome::Dropped | Outcome::Unchanged, _) => {
+            return None;
+        }
         (Outcome::NotFinite { worker }, _) => Error::NotFinite { key: key.clone(), round, worker },
         (Outcome::OutOfRange, _) => Error::OutOfRange { key: key.clone(), codec: codec? },
         (Outcome::Skipped(reason), Operation::Rows { .. }) => {

@@ -1,7 +1,8 @@
 //! Queues the pieces of a call on rows, each on the lane of its bucket.
 
+use bytes::Bytes;
 use gradmill_common::Error;
-use gradmill_proto::data::{BucketId, Form, KeyId, Operation, Push, RowVerb};
+use gradmill_proto::data::{BucketId, Form, KeyId, Operation, Push, RowVerb, Update};
 
 use super::lane::Queued;
 use super::{Lanes, Settled, Trouble};
@@ -19,9 +20,19 @@ impl Lanes {
         self.isolate(key);
         let queued =
             |op, reports| Queued { place, priority, ..Queued::plain(call, Some(op), reports) };
+        let mut magnitude = 0.0;
         let (verb, pieces) = match work {
             RowWork::Pull(pieces) => (RowVerb::Pull, pieces),
-            RowWork::Set(Ok(pieces)) => {
+            RowWork::Set(Ok(mut pieces)) => {
+                let payloads = || pieces.iter().map(|piece| piece.payload.clone()).collect();
+                if let Some(largest) = self.magnitude(key, &Update::Replace, Form::Rows, payloads) {
+                    magnitude = largest.get();
+                    let buckets = self.spec(key).map_or(0, |spec| spec.buckets(self.num_shards));
+                    let others = (0..buckets)
+                        .filter(|&bucket| pieces.iter().all(|piece| piece.bucket != bucket));
+                    let empty = |bucket| Piece { bucket, bytes: 0..0, payload: Bytes::new() };
+                    pieces.extend(Vec::from_iter(others.map(empty)));
+                }
                 (if self.repeats_setup { RowVerb::Seed } else { RowVerb::Set }, pieces)
             }
             RowWork::Set(Err(error)) => return self.refuse(call, key, error),
@@ -62,7 +73,7 @@ impl Lanes {
             if let Some(lane) = self.lanes.get_mut(&bucket) {
                 let queued = Queued {
                     piece: Some(bytes),
-                    ..queued(Operation::Rows { verb, payload }, true)
+                    ..queued(Operation::Rows { verb, payload, magnitude }, true)
                 };
                 lane.push(bucket, queued, &mut self.ticket, &mut self.settled, actions);
                 parts += 1;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_common::key::KeySpec;
-use gradmill_proto::data::{Form, KeyId, Operation, Push, Update};
+use gradmill_proto::data::{Form, KeyId, Operation, Push, Update, When};
 use gradmill_proto::magnitude::Magnitude;
 
 use super::Lanes;
@@ -13,17 +13,19 @@ use super::lane::Queued;
 use crate::client::{Action, CallId, Contribution, Item};
 
 impl Lanes {
-    /// `place` is that of the item's first key among the keys of the call. Returns the number of parts.
+    /// `place` is that of the item's first key among the keys of the call, and `when` is for a pull alone.
+    /// Returns the number of parts.
     pub(in crate::client) fn exchange(
         &mut self,
         call: CallId,
         place: usize,
         item: Item,
+        when: When,
         actions: &mut Vec<Action>,
     ) -> usize {
         let has_error = item.push.as_ref().is_some_and(|push| push.gradient.is_err());
         if item.keys > 1 && (has_error || !self.join(item.key, item.keys)) {
-            return self.exchange_each(call, place, item, actions);
+            return self.exchange_each(call, place, item, when, actions);
         }
         if item.keys == 1 {
             self.isolate(item.key);
@@ -31,11 +33,16 @@ impl Lanes {
         let Item { key, priority, push, pull, pull_codec, .. } = item;
         let queued = |op| Queued { place, priority, ..Queued::plain(call, Some(op), pull) };
         let Some(push) = push else {
+            let when = match when {
+                When::Now if !self.repeated_steps.is_empty() => {
+                    When::BeforeSteps(self.repeated_steps.clone())
+                }
+                when => when,
+            };
             return self.enqueue(key, actions, |_, lane| {
-                queued(Operation::Pull {
-                    codec: pull_codec,
-                    before: lane.is_rewound.then_some(lane.pushes),
-                })
+                let when =
+                    if lane.is_rewound { When::BeforeRound(lane.pushes) } else { when.clone() };
+                queued(Operation::Pull { codec: pull_codec, when })
             });
         };
         let (round, ballot) = self.take_turn(key, &push);
@@ -72,6 +79,7 @@ impl Lanes {
         call: CallId,
         place: usize,
         item: Item,
+        when: When,
         actions: &mut Vec<Action>,
     ) -> usize {
         let (mut start, mut parts) = (0, 0);
@@ -82,7 +90,7 @@ impl Lanes {
             if let Some(Contribution { gradient: Ok(Some(gradient)), .. }) = &mut part.push {
                 *gradient = gradient.slice(bytes);
             }
-            parts += self.exchange(call, place + offset as usize, part, actions);
+            parts += self.exchange(call, place + offset as usize, part, when.clone(), actions);
         }
         parts
     }
@@ -96,7 +104,8 @@ impl Lanes {
         payloads: impl FnOnce() -> Vec<Bytes>,
     ) -> Option<Magnitude> {
         let spec = self.specs.get(&key).filter(|spec| spec.buckets(self.num_shards) > 1)?;
-        matches!(update, Update::Optimizer(_) | Update::Default)
+        // A table keeps a bound on its rows even while it has no optimizer.
+        (spec.is_table() || matches!(update, Update::Optimizer(_) | Update::Default))
             .then(|| Magnitude::of(spec.clone(), form, payloads()))
     }
 }

@@ -2,6 +2,7 @@
 
 mod resume;
 mod stages;
+mod steps;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -15,10 +16,12 @@ use gradmill_net::member::{self, Notice};
 use gradmill_proto::control::{Ask, Mark, Wait};
 use gradmill_proto::data::{Attendance, KeyId, Reply};
 use gradmill_proto::job::Job;
+use gradmill_proto::step::{Seniority, SeriesId};
 
 use self::stages::{Kind, Progress};
 use super::announcements::Announcements;
 use super::lanes::Lanes;
+use super::series::{Need, Series};
 use super::watch::{Waiting, Watch};
 use super::{Action, Call, CallId, Callers, Event};
 
@@ -40,6 +43,10 @@ pub struct Client {
     first_rounds: BTreeMap<KeyId, u64>,
     first_position: u64,
     lanes: Lanes,
+    seniority: Seniority,
+    series: BTreeMap<SeriesId, Series>,
+    needs: Vec<Need>,
+    read_ticket: u64,
     watch: Watch,
     calls: BTreeMap<CallId, Progress>,
     callers: Callers,
@@ -73,6 +80,10 @@ impl Client {
             first_rounds: BTreeMap::new(),
             first_position: 1,
             lanes: Lanes::new(first_number, job.num_shards()),
+            seniority: Seniority { since: newcomer.map_or(0, |_| job.epoch), rank: job.rank },
+            series: BTreeMap::new(),
+            needs: Vec::new(),
+            read_ticket: first_number,
             watch: Watch::new(config, job, now),
             calls: BTreeMap::new(),
             callers: Callers::default(),
@@ -110,6 +121,7 @@ impl Client {
                 self.watch.connected(shard);
                 self.announcements.resend(shard, &mut self.actions);
                 self.lanes.resend(shard, &mut self.actions);
+                self.resend_steps(shard);
             }
             (Event::Disconnected(shard, outage), _) => self.watch.disconnected(now, shard, outage),
             (Event::Reply(shard, reply), _) => {
@@ -137,7 +149,12 @@ impl Client {
             Reply::Prepared { bucket, ticket, vote } => {
                 self.lanes.voted(bucket, ticket, vote, &mut self.actions)
             }
-            Reply::Attended(_) | Reply::Command { .. } => self.acknowledged(shard, reply),
+            Reply::Step { series, attempt, reply } => {
+                self.step_reply(shard, series, attempt, reply)
+            }
+            Reply::Attended(_) | Reply::Command { .. } | Reply::AllLeaving => {
+                self.acknowledged(shard, reply)
+            }
             Reply::Logged { .. } | Reply::Fragment(_) => {}
             Reply::Failed(failure) => {
                 self.fail(failure.clone());
@@ -193,9 +210,13 @@ impl Client {
     }
 
     fn report(&mut self, now: Instant) {
-        // Nobody waits for a plain push. `close` waits for the others, who time out themselves.
-        let oldest = self.calls.iter().find(|(_, progress)| progress.kind != Kind::Push);
-        let may_time_out = oldest.is_some_and(|(_, progress)| progress.kind != Kind::Close);
+        // Nobody waits for a plain push, or yet for a preview. `close` waits for the others, who time out themselves.
+        let oldest = self
+            .calls
+            .iter()
+            .find(|(_, progress)| !matches!(progress.kind, Kind::Push | Kind::Preview));
+        let may_time_out = oldest
+            .is_some_and(|(_, progress)| !matches!(progress.kind, Kind::Close | Kind::Linger));
         let is_blocked = !std::mem::take(&mut self.was_called) && self.callers.are_blocked;
         let waiting = oldest.map(|(&id, progress)| Waiting {
             wait: self.describe(now, id, progress),
@@ -211,16 +232,29 @@ impl Client {
     }
 
     fn unanswered(&self) -> usize {
-        self.lanes.unanswered() + self.announcements.unanswered() + self.asks.len()
+        self.lanes.unanswered()
+            + self.announcements.unanswered()
+            + self.asks.len()
+            + self.awaited_in_steps().count()
     }
 
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
-        let shards =
-            self.announcements.awaited(id).chain(self.lanes.holding(id).map(|(_, shard)| shard));
+        let in_steps =
+            self.awaited_in_steps().filter(|(call, _)| *call == id).map(|(_, shard)| shard);
+        let shards = self
+            .announcements
+            .awaited(id)
+            .chain(self.lanes.holding(id).map(|(_, shard)| shard))
+            .chain(in_steps);
         let mut awaited =
             Vec::from_iter(BTreeSet::from_iter(shards.map(|shard| self.watch.primary(shard))));
         awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
-        let key = self.lanes.holding(id).next().map(|(spec, _)| &spec.key);
+        let key = self
+            .lanes
+            .holding(id)
+            .next()
+            .map(|(spec, _)| &spec.key)
+            .filter(|_| progress.kind != Kind::Step);
         let what = match (&self.callers.call, key) {
             (_, Some(key)) if !key.is_transient() => format!("the {} of key {key}", progress.kind),
             (Some(call), _) => call.to_string(),
@@ -255,6 +289,7 @@ impl Client {
         self.end = Some(result.clone());
         self.hang_up();
         self.lanes = Lanes::default();
+        self.series.clear();
         let open = Vec::from_iter(self.calls.iter().map(|(&id, progress)| (id, progress.kind)));
         let cut_short = result.clone().and(Err(Error::Closed));
         for (id, kind) in open {

@@ -67,7 +67,7 @@ impl Resumption {
     fn decide(&mut self, policy: OnWorkerLoss, lanes: &Lanes) -> Result<()> {
         let goes_back = policy == OnWorkerLoss::Wait;
         let is_fresh = |(key, turn): &(KeyId, Turn)| {
-            !self.named.contains_key(key) || (turn.step == 0 && !turn.is_loaded)
+            !turn.is_loaded && (turn.step == 0 || !self.named.contains_key(key))
         };
         if self.named.values().any(|&step| step > 0) && self.turns.iter().all(is_fresh) {
             return Err(Error::Checkpoint(
@@ -172,6 +172,9 @@ impl Client {
             let has_rounds = self.lanes.resume(key, turns, is_named);
             rounds.extend((has_rounds && is_named).then_some(turns));
             self.first_rounds.insert(key, turns);
+            if is_named && self.series.keys().any(|series| series.clock == key) {
+                self.lanes.repeated_steps.insert(key, turns);
+            }
         }
         let mut awaited = 0;
         if !resumption.named.is_empty() {

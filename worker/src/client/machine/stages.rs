@@ -9,13 +9,15 @@ use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
 use gradmill_common::{Error, Result};
 use gradmill_proto::control::{Answer, Ask, Mark};
-use gradmill_proto::data::{Attendance, KeyId, Recipient, Reply, Request};
+use gradmill_proto::data::{Attendance, KeyId, Recipient, Reply, Request, When};
 
 use super::resume::Resumption;
 use super::{Client, NO_CALL};
 use crate::client::declaration::Declaration;
 use crate::client::lanes::Settled;
-use crate::client::{Action, Call, CallId, Output, Placed, RowWork, protocol_error};
+use crate::client::{
+    Action, Call, CallId, Output, Placed, RowWork, StepCall, StepOutput, protocol_error,
+};
 
 /// In lower case, these are also the names of waits in logs and errors.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -24,12 +26,15 @@ pub(super) enum Kind {
     Push,
     Pull,
     PushPull,
+    Step,
+    Preview,
     Flush,
     Barrier,
     Resume,
     Lookup,
     Command,
     Checkpoint,
+    Linger,
     Close,
     Abort,
 }
@@ -86,7 +91,7 @@ impl Client {
                 let (mut place, mut parts) = (0, 0);
                 for item in items {
                     let keys = item.keys as usize;
-                    parts += self.lanes.exchange(id, place, item, &mut self.actions);
+                    parts += self.lanes.exchange(id, place, item, When::Now, &mut self.actions);
                     place += keys;
                 }
                 (kind, parts, Next::Finish)
@@ -96,6 +101,11 @@ impl Client {
                 let queue = |(place, item)| self.lanes.rows(id, place, item, &mut self.actions);
                 let parts = items.into_iter().enumerate().map(queue).sum();
                 (if is_push { Kind::Push } else { Kind::Pull }, parts, Next::Finish)
+            }
+            Call::Step { series, turn, call } => {
+                let kind =
+                    if matches!(call, StepCall::Preview(_)) { Kind::Preview } else { Kind::Step };
+                (kind, self.begin_step_call(id, series, turn, call), Next::Finish)
             }
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
@@ -133,12 +143,16 @@ impl Client {
             Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
             Call::Close { wait_for_others } => {
                 self.is_closing = true;
-                let leave = Attendance::Until(self.lanes.unfinished());
-                // Nothing waits for this answer: `Left` follows, and implies it.
-                self.ask(NO_CALL, Ask::Leaving);
                 let awaited =
-                    self.attend(id, leave) + self.mark(id, self.lanes.key_ids(|_| true), true);
+                    self.stop_attending(id) + self.mark(id, self.lanes.key_ids(|_| true), true);
                 (Kind::Close, awaited, Next::SayLeft { wait_for_others })
+            }
+            Call::Linger => {
+                // It has no step left to repeat, and wants the latest weights.
+                self.lanes.repeated_steps.clear();
+                let awaited = self.stop_attending(id)
+                    + self.announcements.tell(id, 0..1, Request::Linger, &mut self.actions);
+                (Kind::Linger, awaited, Next::Finish)
             }
             Call::Abort(failure) => {
                 self.fail(failure);
@@ -159,6 +173,23 @@ impl Client {
                 output,
             },
         );
+        self.meet_needs();
+        self.settle(id, None);
+    }
+
+    /// Lets rounds and barriers go on without this worker, behind its last pushes.
+    fn stop_attending(&mut self, id: CallId) -> usize {
+        // Nothing waits for this answer: `Left` follows, and implies it.
+        self.ask(NO_CALL, Ask::Leaving);
+        self.attend(id, Attendance::Until(self.lanes.unfinished()))
+    }
+
+    pub(super) fn await_more(&mut self, id: CallId, count: usize) {
+        self.calls.entry(id).and_modify(|progress| progress.remaining += count);
+    }
+
+    pub(super) fn settle_step(&mut self, id: CallId, output: StepOutput) {
+        self.calls.entry(id).and_modify(|progress| progress.output.step = output);
         self.settle(id, None);
     }
 

@@ -1,9 +1,10 @@
 //! The keys of a call, looked up once, and the runs in which they travel.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use gradmill_common::Result;
-use gradmill_common::key::{Key, MAX_BUCKET_KEYS, SLICE_BYTES};
+use gradmill_common::key::{Key, KeySpec, MAX_BUCKET_KEYS, SLICE_BYTES};
 
 use super::{Catalog, Entry};
 
@@ -14,6 +15,7 @@ use super::{Catalog, Entry};
 pub struct KeyList {
     /// As they were given.
     pub(in crate::store) keys: Vec<Key>,
+    specs: Vec<Arc<KeySpec>>,
     /// For each of those, its place among the members.
     pub(in crate::store) places: Vec<usize>,
     /// The distinct keys, in the order of their ids.
@@ -36,6 +38,11 @@ impl KeyList {
     /// The keys, as they were given.
     pub fn keys(&self) -> &[Key] {
         &self.keys
+    }
+
+    /// Those of the keys.
+    pub fn specs(&self) -> &[Arc<KeySpec>] {
+        &self.specs
     }
 
     /// Whether no key is listed twice.
@@ -77,7 +84,9 @@ impl Catalog {
             }
         }
         let bytes = members.iter().map(|member| self.at(member.index).spec.layout.bytes()).sum();
-        Ok(KeyList { keys, places, members, bytes, neighbours })
+        let specs =
+            places.iter().map(|&place| self.at(members[place].index).spec.clone()).collect();
+        Ok(KeyList { keys, specs, places, members, bytes, neighbours })
     }
 
     /// Cuts the members into runs: the longest ranges whose next requests would be all alike.
@@ -87,23 +96,36 @@ impl Catalog {
         pushes: bool,
         is_exact: bool,
     ) -> Vec<Range<usize>> {
+        let is_alike = |first: &Entry, next: &Entry| {
+            (is_exact || next.compression == first.compression)
+                && (!pushes || (next.pushes == first.pushes && next.choice.is_same(&first.choice)))
+        };
+        self.runs_by(list, |first| self.suits_runs(first, pushes, is_exact), is_alike)
+    }
+
+    /// The same for a step. Its pushes and pulls must be cut alike, so that they find the same buckets.
+    pub(in crate::store) fn runs_in_step(&self, list: &KeyList) -> Vec<Range<usize>> {
+        let is_alike = |first: &Entry, next: &Entry| {
+            next.compression == first.compression && next.choice.is_same(&first.choice)
+        };
+        self.runs_by(list, |first| self.suits_runs(first, false, false), is_alike)
+    }
+
+    fn runs_by(
+        &self,
+        list: &KeyList,
+        may_start: impl Fn(&Entry) -> bool,
+        is_alike: impl Fn(&Entry, &Entry) -> bool,
+    ) -> Vec<Range<usize>> {
         let mut runs = Vec::with_capacity(list.neighbours.len());
         for neighbours in &list.neighbours {
             let mut start = neighbours.start;
             while start < neighbours.end {
-                let first = self.at(list.members[start].index);
-                let is_alike = |member: &&Member| {
-                    let entry = self.at(member.index);
-                    (is_exact || entry.compression == first.compression)
-                        && (!pushes
-                            || (entry.pushes == first.pushes
-                                && entry.choice.is_same(&first.choice)))
-                };
-                let followers = match neighbours.end - start > 1
-                    && self.suits_runs(first, pushes, is_exact)
-                {
+                let (first, rest) =
+                    (self.at(list.members[start].index), &list.members[start + 1..neighbours.end]);
+                let followers = match !rest.is_empty() && may_start(first) {
                     true => {
-                        list.members[start + 1..neighbours.end].iter().take_while(is_alike).count()
+                        rest.iter().take_while(|next| is_alike(first, self.at(next.index))).count()
                     }
                     false => 0,
                 };

@@ -15,6 +15,7 @@ use gradmill_common::key::{Key, KeySpec, check_key_count};
 use gradmill_common::optim::Optimizer;
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::{KeyId, Update};
+use gradmill_proto::step::KeySet;
 
 use self::groups::OpenGroup;
 pub use self::key_list::KeyList;
@@ -22,6 +23,7 @@ pub(super) use self::optimizers::Choice;
 use self::optimizers::{Assigned, check_fit};
 use super::compression::Residual;
 use super::resume::Position;
+use super::steps::Series;
 use crate::client::{GroupRound, NewKey, Placed, Resumed};
 
 #[derive(Debug)]
@@ -55,6 +57,10 @@ pub(super) struct Catalog {
     /// Numbers both groups and their rounds.
     serial: u64,
     pub(super) position: Position,
+    /// While the script is in an iteration of `steps`, and has not committed: where its pushes go.
+    pub(super) open_step: Option<Arc<Series>>,
+    /// The numbers of steps in the checkpoint that was loaded last, by their clocks.
+    pub(super) loaded_steps: BTreeMap<Key, u64>,
 }
 
 impl Catalog {
@@ -74,6 +80,10 @@ impl Catalog {
         &self.entries[index]
     }
 
+    pub(super) fn at_mut(&mut self, index: usize) -> &mut Entry {
+        &mut self.entries[index]
+    }
+
     fn entry_mut(&mut self, key: &Key) -> Option<&mut Entry> {
         self.entries.get_mut(*self.indices.get(key)?)
     }
@@ -82,9 +92,11 @@ impl Catalog {
         self.entries.iter()
     }
 
-    /// For each of the user's keys, the round that a schedule sees next.
+    /// For each of the user's keys, the round that a schedule sees next, and for each clock the next step.
     pub(super) fn rounds(&self) -> BTreeMap<Key, u64> {
-        self.lasting().map(|entry| (entry.spec.key.clone(), entry.pushes)).collect()
+        let clocks = self.entries().filter(|entry| entry.spec.key.is_clock());
+        let own = self.lasting().chain(clocks).map(|entry| (entry.spec.key.clone(), entry.pushes));
+        self.loaded_steps.clone().into_iter().chain(own).collect()
     }
 
     /// For each of the user's keys, the turns that all workers must have taken when none is half done.
@@ -95,6 +107,9 @@ impl Catalog {
 
     /// Goes on from these rounds. What earlier pushes left out belongs to other weights.
     pub(super) fn resume(&mut self, rounds: &BTreeMap<Key, u64>) {
+        let clocks = rounds.iter().filter(|(key, _)| key.is_clock());
+        self.loaded_steps =
+            clocks.map(|(key, &steps)| (key.clone(), steps.min(u64::MAX / 2))).collect();
         for (key, &round) in rounds {
             if let Some(entry) = self.entry_mut(key) {
                 (entry.pushes, entry.residual) = (round.min(u64::MAX / 2), Residual::default());
@@ -152,9 +167,9 @@ impl Catalog {
                 self.entries.push(Entry {
                     id,
                     shard,
-                    spec,
                     turn: Var::new(),
-                    pushes: 0,
+                    pushes: self.loaded_steps.get(&spec.key).copied().unwrap_or(0),
+                    spec,
                     turns: 0,
                     choice: choice.clone(),
                     compression: None,
@@ -162,6 +177,14 @@ impl Catalog {
                 });
             }
         }
+    }
+
+    /// Counts a step that has been applied to these keys.
+    pub(super) fn count_step(&mut self, touched: &KeySet) {
+        self.entries
+            .iter_mut()
+            .filter(|entry| touched.contains(entry.id))
+            .for_each(|entry| entry.pushes += 1);
     }
 
     /// Takes the turn of the key at `index`. If `update` clips the norm, returns the group's round.

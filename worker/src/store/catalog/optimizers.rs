@@ -8,6 +8,7 @@ use gradmill_common::key::{Key, KeySpec, Mode};
 use gradmill_common::optim::{History, Optimizer, Schedule, StateKind};
 use gradmill_common::{Error, Result, invalid};
 use gradmill_proto::data::{KeyId, Update};
+use gradmill_proto::step::{KeyUpdate, MAX_UPDATES};
 
 use super::{Catalog, Entry};
 
@@ -155,6 +156,59 @@ impl Catalog {
             Ok(previous.2.clone())
         };
         entries.map(update).collect()
+    }
+
+    /// What step `number` does to these keys, which come in the order of their ids, each with its scale.
+    pub(in crate::store) fn step_updates<'a>(
+        &self,
+        entries: impl Iterator<Item = (&'a Entry, f64)>,
+        number: u64,
+    ) -> Result<Vec<KeyUpdate>> {
+        let (mut updates, mut previous) = (Vec::<KeyUpdate>::new(), None::<&Entry>);
+        for (entry, scale) in entries {
+            let is_alike = |before: &Entry| {
+                before.id + 1 == entry.id
+                    && before.choice.is_same(&entry.choice)
+                    && before.spec.layout.dtype().is_float() == entry.spec.layout.dtype().is_float()
+            };
+            match updates.last_mut() {
+                Some(last) if last.scale == scale && previous.is_some_and(is_alike) => {
+                    last.keys.end += 1
+                }
+                _ => {
+                    let group = self
+                        .assigned(&entry.spec, &entry.choice)
+                        .map_or(0, |assigned| assigned.group);
+                    updates.push(KeyUpdate {
+                        keys: entry.id..entry.id + 1,
+                        update: self.step_update(entry, number)?,
+                        scale,
+                        group,
+                    });
+                }
+            }
+            previous = Some(entry);
+        }
+        if updates.len() > MAX_UPDATES {
+            invalid!(
+                "a step takes at most {MAX_UPDATES} stretches of keys with different optimizers, not {}; create the \
+                 keys that share one together",
+                updates.len()
+            );
+        }
+        Ok(updates)
+    }
+
+    /// In a step, a schedule sees the step's `number`.
+    pub(in crate::store) fn step_update(&self, entry: &Entry, number: u64) -> Result<Update> {
+        match (self.assigned(&entry.spec, &entry.choice), &entry.choice) {
+            (None, Choice::OptedOut) => Ok(Update::Replace),
+            (None, _) => Ok(Update::Default),
+            (Some(assigned), _) => match assigned.optimizer.settings(number) {
+                Ok(settings) => Ok(Update::Optimizer(Arc::new(settings))),
+                Err(error) => invalid!("key {}, step {number}: {error}", entry.spec.key),
+            },
+        }
     }
 
     /// Says which keys have been trained, but have an optimizer that cannot use their saved state.

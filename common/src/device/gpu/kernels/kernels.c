@@ -214,8 +214,8 @@ typedef struct {
 
 typedef struct {
     u64 length, weights;
-    // It holds the gradient, and receives the new weights.
-    u64 fresh;
+    // The new weights go to `fresh`, which may be the gradient's own memory.
+    u64 gradient, fresh;
     u64 state[3];
 } Update;
 
@@ -239,7 +239,7 @@ FUNCTION Wide regularized(CONSTANT Step *step, Wide g, Wide w) {
         EACH_PACK(LANES) {                                                            \
             PACK(Wide, LANES) weights, fresh, packs[3];                               \
             LOAD(Wide, weights, update->weights)                                      \
-            LOAD(Wide, fresh, update->fresh)                                          \
+            LOAD(Wide, fresh, update->gradient)                                       \
             EACH(s, packs) if (s < slots) LOAD(Wide, packs[s], update->state[s])      \
             EACH(lane, fresh.at) {                                                    \
                 Wide state[3], w = weights.at[lane];                                  \
@@ -297,6 +297,13 @@ OPTIMIZER(adam, 2) {
     const Wide mean = state[0] = K.beta1 * state[0] + K.fade1 * g;
     const Wide square = state[1] = K.beta2 * state[1] + K.fade2 * (g * g);
     return K.keep * w - K.rate * mean / (root(square) + K.eps);
+}
+
+OPTIMIZER(amsgrad, 3) {
+    const Wide mean = state[0] = K.beta1 * state[0] + K.fade1 * g;
+    const Wide square = state[1] = K.beta2 * state[1] + K.fade2 * (g * g);
+    const Wide largest = state[2] = square > state[2] ? square : state[2];
+    return K.keep * w - K.rate * mean / (root(largest) + K.eps);
 }
 #undef K
 

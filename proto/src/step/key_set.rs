@@ -1,0 +1,29 @@
+//! A set of key ids that stays small on the wire.
+
+use std::collections::BTreeMap;
+
+use crate::data::KeyId;
+
+/// A word of bits for each 64 ids of which it has any.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct KeySet(pub(super) BTreeMap<u32, u64>);
+
+impl KeySet {
+    pub fn contains(&self, key: KeyId) -> bool {
+        self.0.get(&(key / u64::BITS)).is_some_and(|word| word >> (key % u64::BITS) & 1 == 1)
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        for (&index, word) in &other.0 {
+            *self.0.entry(index).or_default() |= word;
+        }
+    }
+}
+
+impl Extend<KeyId> for KeySet {
+    fn extend<I: IntoIterator<Item = KeyId>>(&mut self, keys: I) {
+        for key in keys {
+            *self.0.entry(key / u64::BITS).or_default() |= 1 << (key % u64::BITS);
+        }
+    }
+}

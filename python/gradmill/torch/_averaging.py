@@ -1,0 +1,313 @@
+"""What the two kinds of update have in common: they follow backward, and send its gradients."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidError, RoundError
+from .._native import Calling
+from .._store import KVStore
+from . import _model
+from ._backward import Listener, PassEnd
+from ._memory import Array
+from ._model import Parameter
+from ._outbox import Outbox, Preview
+from ._replica import Ended, Ending, Holdings, Replica
+from ._tables import Rows, Tables, is_anchor
+
+Closure = Callable[[], float]
+
+# After previews have been of no use, it does without them for so many passes.
+_PASSES_WITHOUT_PREVIEWS = 16
+
+
+class Options(NamedTuple):
+    """Arguments of `DistributedOptimizer`."""
+
+    buffers: _model.Buffers | None
+    clip_norm: float | None
+    overlap: bool
+    prefix: str | None
+
+
+class Averaging(Replica):
+    """A replica whose steps are on the average of the workers' gradients.
+
+    A backward pass outside `no_sync` is *in progress* from its first gradient to its end. From
+    then until the script steps or clears the gradients, the step is *open*.
+    """
+
+    def __init__(
+        self,
+        kv: KVStore,
+        optimizer: torch.optim.Optimizer,
+        named_parameters: Iterable[tuple[str, Tensor]],
+        options: Options,
+    ) -> None:
+        names = _model.names_of(named_parameters)
+        anchors = set(filter(is_anchor, names))
+        names = {each: name for each, name in names.items() if each not in anchors}
+        self._mode = kv._native.default_mode
+        super().__init__(kv, optimizer, names, options.buffers, options.prefix, (self._mode, None))
+        self.clip_norm, self.overlap, self.is_syncing = options.clip_norm, options.overlap, True
+        # As in DDP, a worker with no gradient counts as one with zeros.
+        self._outbox = Outbox(self.sender, 1 / kv.num_workers if self.has_rounds else 1.0)
+        self._listener, self._pass_end = Listener(self._on_gradient), PassEnd()
+        # Backward has a thread for each device.
+        self._lock = threading.RLock()
+        self._task: int | None = None
+        self._is_in_pass = self._is_streaming = self._is_open = False
+        # Whether there has been any pass since the last step or `zero_grad`.
+        self._has_batch = False
+        self._passes_until_previews = 0
+        # The parameters that take part in this step, and what that was worked out from.
+        self._active: list[Parameter] = []
+        self._signature: object = None
+        self._rows: list[Rows] = []
+        self.tables = Tables.of(kv)
+        self._anchors = anchors
+
+    @abstractmethod
+    def step(self, closure: Closure | None) -> float | None: ...
+
+    @abstractmethod
+    def _adopt(self, active: list[Tensor]) -> None:
+        """Gives keys to those that have none. The groups, or which are active, have changed."""
+
+    @abstractmethod
+    def _on_plan(self) -> None:
+        """The active parameters have changed."""
+
+    @abstractmethod
+    def _before_pass(self) -> None:
+        """Another backward pass has begun. It may be called more than once."""
+
+    @abstractmethod
+    def _after_pass(self) -> None:
+        """The pass in progress has ended."""
+
+    def start(self) -> None:
+        """The last part of the setup."""
+        self.plan()
+        self.tables.steppers[self] = self._anchors
+
+    @property
+    def is_superseded(self) -> bool:
+        return self._listener.is_superseded
+
+    def round_keys(self) -> list[str]:
+        self.plan()
+        return [*super().round_keys(), *self.tables.keys_outside(self, self._mode)]
+
+    def holdings(self) -> Holdings:
+        if not self.is_superseded and not self._is_in_pass:
+            self.plan()
+        names = {each: name for name, each in self.named_buffers().items()} | self.names
+        keys = {each: self.prefix + name for each, name in names.items()}
+        known = {*self.published, *(each.key for each in self.parameters.values())}
+        if taken := [key for key in keys.values() if key in self.kv and key not in known]:
+            raise InvalidError(f"key {taken[0]!r} is needed for the model; give that a prefix=")
+        return Holdings(keys, {each for group in self.optimized() for each in group}, set())
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self._recover()
+        self.tables.discard(self)
+        self.optimizer.zero_grad(set_to_none)
+        self._has_batch = False
+        if self._is_in_pass:
+            self.abandon()
+
+    def idle(self) -> None:
+        self._end_open_step()
+        self.plan()
+        super().idle()
+
+    def _after_idle_step(self) -> None:
+        self.tables.push(self, but=self._mode)
+
+    def abandon_open_step(self) -> None:
+        self._recover()
+        if self._is_open or self._is_in_pass:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Takes back what this worker has contributed, and waits for nobody."""
+        self._outbox.retract()
+        self._is_in_pass = self._is_streaming = self._is_open = False
+
+    def settle(self) -> None:
+        self._end_open_step()
+
+    def _end_open_step(self) -> None:
+        self._recover()
+        if self._is_in_pass:
+            self.abandon()
+        if self._is_open:
+            self.conclude("discard")
+
+    def skip(self) -> None:
+        """Ends the step without an update."""
+        self._recover()
+        if self._is_in_pass:
+            self.abandon()
+        self.conclude("skip", defers=not self._has_batch)
+
+    def plan(self) -> None:
+        """Finds the parameters of this step. Freezing one after its first pass changes nothing."""
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        tensors = [each for group in groups for each in group]
+        are_active = [each.requires_grad or each.grad is not None for each in tensors]
+        if self._has_batch and not all(are_active):
+            kept = {id(each.tensor) for each in self._active}
+            are_active = [
+                flag or id(each) in kept for each, flag in zip(tensors, are_active, strict=True)
+            ]
+        kinds = [(id(each), each.dtype, each.device) for each in tensors]
+        signature = [list(map(len, groups)), are_active, kinds]
+        if self.is_superseded:
+            raise InvalidError("a newer DistributedOptimizer has taken over parameters of this one")
+        if signature == self._signature:
+            return
+        for group in self.optimized():
+            for tensor in group:
+                self._listener.watch(tensor)
+        active = list(filter(self._is_ours, compress(tensors, are_active)))
+        self._adopt(active)
+        self._active = [self.parameters[each] for each in active]
+        if self._is_in_pass:
+            self._outbox.retract()
+        self._outbox.plan(self._active)
+        self._on_plan()
+        self._signature = signature
+
+    def _is_ours(self, tensor: Tensor) -> bool:
+        return not is_anchor(tensor)
+
+    def _recover(self) -> None:
+        """Call before anything that the script starts."""
+        if self.finish_interrupted():
+            self.abandon()
+
+    # Backward.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_gradient(self, tensor: Tensor) -> None:
+        with self._lock:
+            if (task := torch._C._current_graph_task_id()) != self._task:
+                self._task = task
+                self._enter_task(tensor)
+            if self._is_streaming:
+                self._outbox.arrive(tensor)
+
+    def _enter_task(self, tensor: Tensor) -> None:
+        """A pass has several tasks under reentrant checkpoints, or if it follows a failed one."""
+        # On a GPU this is a thread of autograd's own, which lives on and idles between passes.
+        if not tensor.is_cpu:
+            Calling.mark_helper_thread()
+        is_sending = self.is_syncing and self._sends_in_backward()
+        if not self._is_in_pass:
+            with Calling("backward"):
+                self._before_pass()
+                self.plan()
+                if is_sending:
+                    self._begin_sending()
+            self._has_batch, self._is_in_pass = True, is_sending
+        self._is_streaming = is_sending and self.overlap
+        if is_sending:
+            self._pass_end.at_end(self._end_pass)
+
+    def _sends_in_backward(self) -> bool:
+        return True
+
+    def _begin_sending(self) -> None:
+        self._outbox.begin()
+        self._passes_until_previews = max(self._passes_until_previews - 1, 0)
+        self._outbox.wants_previews = (
+            self.overlap
+            and self.has_rounds
+            and not self._passes_until_previews
+            and self._has_links()
+        )
+
+    def _has_links(self) -> bool:
+        """On one host, previews would only add a copy."""
+        return self.kv._native.has_links()
+
+    def _end_pass(self) -> None:
+        if self._is_in_pass:
+            self._is_streaming = False
+            with Calling("backward"):
+                self._after_pass()
+
+    def _finish_sending(self) -> list[Parameter]:
+        """Sends the gradients that have not been. Returns the parameters that have none."""
+        if not self._is_in_pass:
+            self._outbox.begin()
+            self._outbox.wants_previews = False
+        self._is_streaming = False
+        try:
+            unused = self._outbox.finish()
+        except InvalidError:
+            self.abandon()
+            raise
+        self._is_in_pass = False
+        return unused
+
+    # The end of a step.
+
+    def _add_rows(self, ending: Ending) -> None:
+        """Makes the gradients of its embedding layers a part of the step."""
+        keys, series = self.tables.keys_inside(self, self._mode), self.sender.series
+        if keys:
+            ending.keys.append((keys, 1.0))
+            ending.drained = keys
+        for rows in self._rows:
+            series.push_rows(*rows)
+
+    def _end_with_results(
+        self,
+        end: Callable[[Ending], Ended],
+        ending: Ending,
+        make_room: Callable[[], list[Array]],
+        *,
+        is_plain: bool,
+    ) -> tuple[Ended, list[Preview]]:
+        """Ends the step, and has the new values of the active keys written to the room.
+
+        If the step `is_plain`, it expects previews to have brought those already. When they have,
+        it returns them, and has made no room.
+        """
+        keys, series = [each.key for each in self._active], self.sender.series
+        previews = self._outbox.take_previews()
+        expects = is_plain and sum(len(each.parameters) for each in previews) == len(keys) > 0
+        if not expects:
+            ending.pulled, ending.outputs = keys, make_room()
+        ended = end(ending)
+        holds = expects and ended.previews_hold and ended.has_outputs
+        if not is_plain or (previews and not holds):
+            self._passes_until_previews = _PASSES_WITHOUT_PREVIEWS
+        if holds:
+            for handle in (handle for each in previews for handle in each.handles):
+                handle.wait()
+            return ended, previews
+        if expects and ended.has_outputs:
+            series.pull(keys, make_room())
+        return ended, []
+
+    def _commit_with_tables(self, commit: Callable[[], Any]) -> Any:
+        """A table in another mode than the store's has its own rounds, after the commit."""
+        self._rows = self.tables.take(self, self._mode)
+        try:
+            return commit()
+        except RoundError:
+            # Every worker has this error, and what caused it has reached those tables too.
+            self.tables.discard(self)
+            raise
+        finally:
+            self._has_batch, self._rows = False, []
+            self.tables.push(self, but=self._mode)

@@ -1,0 +1,87 @@
+"""Gives every worker the leader's buffers, as a part of each step."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import InvalidError
+from .._native import Series
+from .._store import KVStore
+from . import _model
+from ._memory import host_room
+from ._mirror import Mirror, copy_all, room_for
+
+# The key starts with the digest of the buffers' layout, and their size in words.
+_HEADER_WORDS = 2
+
+
+class SharedBuffers:
+    """The key has room for the buffers as they were at first. Larger ones go by the mirror."""
+
+    def __init__(self, kv: KVStore, key: str, source: Callable[[], dict[str, Tensor]]) -> None:
+        self.key, self._source = key, source
+        self._layout: object = None
+        # The buffers side by side on their device, and each one's place there.
+        self._packed, self._places = room_for([], torch.device("cpu"))
+        self._present()
+        self._capacity = len(self._packed)
+        kv.init(key, np.zeros(_HEADER_WORDS + self._capacity, np.int32), optimizer=None)
+
+    def write(self, series: Series) -> None:
+        """Offers this worker's, which count if it leads the step."""
+        record, packed = self.make_room(), self._pack()
+        words = record.numpy()
+        words[:_HEADER_WORDS], words[_HEADER_WORDS + len(packed) :] = (self._digest, len(packed)), 0
+        if len(packed) <= self._capacity:
+            record[_HEADER_WORDS : _HEADER_WORDS + len(packed)] = packed
+        series.write_weights([self.key], [words])
+
+    def make_room(self) -> Tensor:
+        """For the key's value."""
+        return host_room(_HEADER_WORDS + self._capacity, torch.int32, self._packed.device)
+
+    def take(self, record: Tensor, *, must_match: bool) -> None:
+        """Overwrites the buffers with those in the key's value, if that has them."""
+        digest, words = record.numpy()[:_HEADER_WORDS].tolist()
+        if words <= self._capacity:
+            self._unpack(digest, record[_HEADER_WORDS : _HEADER_WORDS + words], must_match)
+
+    def take_oversized(
+        self, record: Tensor, mirror: Mirror, leader: int, *, is_leader: bool, must_match: bool
+    ) -> None:
+        """The same for buffers that have outgrown the key. Every worker of the step calls it."""
+        digest, words = record.numpy()[:_HEADER_WORDS].tolist()
+        if words > self._capacity:
+            room = self._pack().cpu() if is_leader else torch.empty(words, dtype=torch.int32)
+            if mirror.share_words(room, leader):
+                self._unpack(digest, room, must_match)
+
+    def _pack(self) -> Tensor:
+        tensors = self._present()
+        copy_all(self._places, tensors)
+        return self._packed
+
+    def _unpack(self, digest: int, words: Tensor, must_match: bool) -> None:
+        tensors = self._present()
+        if digest == self._digest:
+            self._packed.copy_(words, non_blocking=True)
+            copy_all(tensors, self._places)
+        elif digest and must_match:
+            raise InvalidError(
+                "the workers' buffers differ in their names, types or shapes; register one that is "
+                "each worker's own with persistent=False, and pass buffers=model"
+            )
+
+    def _present(self) -> list[Tensor]:
+        """The buffers by the order of their names. It lays them out anew if they have changed."""
+        buffers = self._source()
+        layout = [(name, each.shape, each.dtype, each.device) for name, each in buffers.items()]
+        if layout != self._layout:
+            self._layout, self._names = layout, sorted(buffers)
+            self._digest = _model.layout_digest(buffers)
+            device = layout[0][3] if layout else torch.device("cpu")
+            tensors = [buffers[name] for name in self._names]
+            self._packed, self._places = room_for(tensors, device)
+        return [buffers[name] for name in self._names]

@@ -1,0 +1,113 @@
+"""What concerns all the models of one store together: checkpoints, resuming, and the end."""
+
+import threading
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from .._errors import CheckpointError
+from .._native import Calling
+from .._store import KVStore
+from . import _attachment, _checkpoints
+from ._replica import Replica
+
+
+class Prefetching(Protocol):
+    def forget_prefetched(self) -> None: ...
+
+
+class Companion:
+    """It keeps none of the replicas or tables alive."""
+
+    def __init__(self) -> None:
+        self._replicas: weakref.WeakKeyDictionary[Replica, None] = weakref.WeakKeyDictionary()
+        self.tables: Mapping[str, Prefetching] = {}
+
+    @classmethod
+    def of(cls, kv: KVStore) -> "Companion":
+        if not isinstance(kv._companion, cls):
+            kv._companion = cls()
+        return kv._companion
+
+    def add(self, replica: Replica) -> None:
+        self._replicas[replica] = None
+
+    @property
+    def in_use(self) -> list[Replica]:
+        return [each for each in self._replicas if not each.is_superseded]
+
+    def prepare(self, kv: KVStore, is_saving: bool) -> bytes:
+        replicas = list(self._replicas)
+        try:
+            for replica in [] if is_saving else self.in_use:
+                replica.settle()
+            places = _checkpoints.places_of(replicas)
+            states = {each.first_prefix: each.local_state() for each in replicas if is_saving}
+            attachment = _attachment.encode(states) if is_saving else b""
+        except Exception:
+            # The others wait to hear whether this worker can take part.
+            _checkpoints.roll_call(kv, is_able=False)
+            raise
+        able, unable = _checkpoints.roll_call(kv, is_able=True)
+        if unable:
+            raise CheckpointError(f"worker {unable[0]} cannot save or load now, and says why")
+        _checkpoints.create_keys(kv, places)
+        # A replacement hears only itself here until it has caught up.
+        if is_saving and able[0] == kv.rank and not kv._native.is_excused():
+            for replica in replicas:
+                _checkpoints.publish(replica, places)
+        return attachment
+
+    def decode(self, attachment: bytes) -> Any:
+        return _attachment.decode(attachment)
+
+    def restore(self, kv: KVStore, decoded: Any) -> None:
+        self._fetch_all(kv)
+        for replica in self._replicas:
+            replica.is_used = True
+            if saved := decoded and decoded.get(replica.first_prefix):
+                replica.load_local_state(saved)
+            replica.note_load()
+
+    def resume(self, kv: KVStore, first: Replica) -> int:
+        """Finds the job's current step for all replicas, and returns that of the `first`."""
+        keys = [key for each in dict.fromkeys([first, *self.in_use]) for key in each.round_keys()]
+        # Their owner may be lost by the time that a `save` needs these.
+        _checkpoints.create_keys(kv, _checkpoints.places_of(self._replicas))
+        is_first_call = not kv._has_resumed
+        kv.resume_round(keys)
+        if kv.is_replacement and is_first_call:
+            self._fetch_all(kv)
+            for replica in self.in_use:
+                replica.fetch_buffers()
+        return first.sender.series.number()
+
+    def idle(self) -> None:
+        """Lets the other workers' steps go on, on every replica, until they are idle too."""
+
+        def idle(replica: Replica) -> None:
+            with Calling("optimizer.join"):
+                replica.idle()
+
+        replicas = [each for each in self.in_use if each.has_rounds]
+        if len(replicas) <= 1:
+            return next(map(idle, replicas), None)
+        # The others may step them in any order.
+        with ThreadPoolExecutor(len(replicas), threading.current_thread().name) as threads:
+            list(threads.map(idle, replicas))
+
+    def close(self, kv: KVStore) -> None:
+        replicas = self.in_use
+        for replica in replicas:
+            replica.leave()
+        if replicas and kv.num_workers > 1 and kv._native.linger():
+            for replica in replicas:
+                replica.fetch_final()
+
+    def _fetch_all(self, kv: KVStore) -> None:
+        _checkpoints.fetch(kv, _checkpoints.places_of(self._replicas))
+        for replica in self.in_use:
+            replica.fetch_served()
+        for table in self.tables.values():
+            table.forget_prefetched()

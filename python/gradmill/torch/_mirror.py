@@ -1,0 +1,119 @@
+"""Gives every worker the tensors of one, bit for bit and whatever their types."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import InvalidError
+from .._store import KVStore
+from . import _model
+
+# The servers keep one chunk, however large the model.
+_CHUNK_WORDS = range(1 << 10, 1 << 22)
+
+# Names are hashed into so many bins, to find one that differs between workers.
+_BINS = 1024
+
+
+class Mirror:
+    """Every worker makes the same calls. If the source has left the job, they change nothing."""
+
+    def __init__(self, kv: KVStore, key: str, typical: Mapping[str, Tensor]) -> None:
+        self._kv, self._key, self._exchanges = kv, key, 0
+        words = sum(map(words_of, typical.values()))
+        # One more word says which exchange a chunk belongs to.
+        self._chunk_words = min(max(words, _CHUNK_WORDS.start), _CHUNK_WORDS.stop)
+        kv.init(key, np.zeros(self._chunk_words + 1, np.int32), mode="sync", optimizer=None)
+
+    def share(self, tensors: Mapping[str, Tensor], source: int) -> None:
+        """The workers must have tensors of the same names, types and shapes."""
+        for batch in self._batches([tensors[name] for name in sorted(tensors)]):
+            packed, places = room_for(batch, torch.device("cpu"))
+            if self._kv.rank == source:
+                copy_all(places, batch)
+            if self.share_words(packed, source) and self._kv.rank != source:
+                copy_all(batch, places)
+
+    def share_bytes(self, data: bytes, source: int) -> bytes | None:
+        """Returns those of the source, which may be of another length."""
+        length = torch.tensor([len(data)], device="cpu")
+        if not self.share_words(length.view(torch.int32), source):
+            return None
+        words = np.zeros(-(-int(length) // 4), np.int32)
+        if self._kv.rank == source:
+            words.view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
+        is_whole = self.share_words(torch.from_numpy(words), source)
+        return words.tobytes()[: int(length)] if is_whole else None
+
+    def share_words(self, words: Tensor, source: int) -> bool:
+        """Overwrites a flat int32 tensor on the CPU. Returns whether the source has sent it all."""
+        kv, is_whole = self._kv, True
+        if kv.num_workers == 1:
+            return True
+        chunk = torch.zeros(self._chunk_words + 1, dtype=torch.int32, device="cpu")
+        for part in words.split(self._chunk_words):
+            chunk[: len(part)], chunk[-1] = part, self._exchanges % (1 << 30) + 1
+            kv._native.exchange_exactly([self._key], [chunk], [chunk], float(kv.rank == source))
+            part.copy_(chunk[: len(part)])
+            is_whole &= int(chunk[-1]) != self._exchanges
+            self._exchanges = int(chunk[-1])
+        # A replacement that repeats the setup hears whatever was shared last.
+        return is_whole and not kv._native.is_excused()
+
+    def _batches(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+        batch: list[Tensor] = []
+        words = 0
+        for tensor in tensors if self._kv.num_workers > 1 else ():
+            if batch and words + words_of(tensor) > self._chunk_words:
+                yield batch
+                batch, words = [], 0
+            batch.append(tensor)
+            words += words_of(tensor)
+        if batch:
+            yield batch
+
+
+def check_alike(kv: KVStore, tensors: Mapping[str, Tensor]) -> None:
+    """Raises on every worker, unless all have tensors of the same names, types and shapes."""
+    bins = {name: zlib.crc32(name.encode()) % _BINS for name in tensors}
+    own = np.zeros(_BINS + 1, np.int64)
+    for name, tensor in tensors.items():
+        own[bins[name]] += zlib.crc32(_model.describe(name, tensor).encode())
+    own[-1] = 1
+    total = kv.allreduce(own)
+    differs = total != own * total[-1]
+    if differs.any():
+        suspects = [_model.describe(name, tensors[name]) for name in bins if differs[bins[name]]]
+        raise InvalidError(
+            "the workers' models differ: "
+            + (
+                f"not all have {' or '.join(suspects[:3])}"
+                if suspects
+                else "another has a parameter or a buffer that this one lacks"
+            )
+        )
+
+
+def room_for(tensors: list[Tensor], device: torch.device) -> tuple[Tensor, list[Tensor]]:
+    """One tensor of words, and each one's place in it."""
+    sizes = list(map(words_of, tensors))
+    packed = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+    return packed, [
+        words.view(torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for tensor, words in zip(tensors, packed.split(sizes), strict=True)
+    ]
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Autograd does not notice, as a graph that has saved a target may still be in use."""
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_([target.data for target in targets], sources)
+
+
+def words_of(tensor: Tensor) -> int:
+    """Each tensor starts on a multiple of 16 bytes, which suits any type."""
+    return -(-tensor.nbytes // 16) * 4

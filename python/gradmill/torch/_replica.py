@@ -1,0 +1,362 @@
+"""One worker's copy of a model, and the steps that keep it the same as the others'.
+
+Each worker ends a step with a wish, and that of the *leader* counts: the worker that has served
+longest, of those that have had a batch. Its settings, edits and buffers count too. Workers also
+compare a digest of what the servers do not hold for them, and take the leader's if it differs.
+"""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import InvalidError, RoundError
+from .._native import Series
+from .._store import KVStore
+from . import _model
+from ._buffers import SharedBuffers
+from ._memory import FLOAT_TYPES, Array, real
+from ._mirror import Mirror, check_alike
+from ._model import Parameter
+from ._sender import Sender
+from ._weights import Sampler, Weights
+
+# `step.proto` says what each means.
+Wish = Literal["idle", "discard", "skip", "commit", "interim"]
+
+# A smaller key can share a bucket with those that were created next to it.
+_BUCKET_BYTES = 1 << 20
+
+
+@dataclass
+class Ending:
+    """How this worker wants the open step to end. `gradmill::Ending` documents the fields."""
+
+    wish: Wish
+    defers: bool = False
+    keys: list[tuple[list[str], float]] = field(default_factory=list)
+    drained: list[str] = field(default_factory=list)
+    pulled: list[str] = field(default_factory=list)
+    outputs: list[Array] = field(default_factory=list)
+    wants_checksums: bool = False
+    keeps_sums: bool = False
+    digest: int = 0
+    next_number: int | None = None
+
+
+class Ended(NamedTuple):
+    """How a step has ended."""
+
+    # None if it was over without this worker, whose outputs then have the latest values.
+    wish: Wish | None
+    leader: int | None
+    is_unanimous: bool
+    has_absent: bool
+    # For each key that was asked about, whether any worker had a gradient.
+    touched: list[bool]
+    previews_hold: bool
+    checksums: list[int]
+
+    @property
+    def has_outputs(self) -> bool:
+        return self.wish in ("commit", "interim", None)
+
+
+class Holdings(NamedTuple):
+    """What a checkpoint must have of one replica."""
+
+    keys: dict[Tensor, str]
+    # Those in the optimizer's groups, and those of them that the servers train.
+    optimized: set[Tensor]
+    served: set[Tensor]
+
+
+class Replica(ABC):
+    """What `DistributedOptimizer` and `DiLoCo` are built on. Every worker creates it."""
+
+    # Checkpoints tell by this whether their optimizer state suits it.
+    kind: str
+
+    def __init__(
+        self,
+        kv: KVStore,
+        optimizer: torch.optim.Optimizer,
+        names: dict[Tensor, str],
+        buffers: _model.Buffers | None,
+        prefix: str | None,
+        mode: tuple[str, float | None],
+    ) -> None:
+        """`mode` is that of its keys, with the grace of a quorum."""
+        self.kv, self.optimizer, self.names = kv, optimizer, names
+        self.prefix = _model.free_prefix(kv, names.values()) if prefix is None else prefix
+        # The prefix can change with the model's type. Checkpoints know it by this one.
+        self.first_prefix, self.mode = self.prefix, mode
+        self.named_buffers = _model.buffer_source(buffers)
+        self.has_rounds = mode[0] != "async"
+        # Only then can workers follow a step with a collective.
+        self._is_in_lockstep = mode[0] == "sync" and kv.num_workers > 1
+        self.parameters: dict[Tensor, Parameter] = {}
+        # The keys that `save` has made for other tensors, with the checksum of what they hold.
+        self.published: dict[str, int | None] = {}
+        self._samplers: list[Sampler] = []
+        self._last: Ended | None = None
+        self._is_ending = False
+        # Whether it has been in a step, or in a checkpoint.
+        self.is_used = False
+
+        self.optimized()
+        everything = self._everything()
+        check_alike(kv, everything)
+        self.sender = Sender(Series(kv._native, f"{self.prefix}#optimizer", *mode))
+        self._own_series = Series(kv._native, f"{self.prefix}#worker", "async", None)
+        self._mirror = Mirror(kv, self.prefix + _model.MIRROR, everything)
+        self._mirror.share(everything, source=0)
+        self._buffers = None
+        may_have_buffers = isinstance(buffers, nn.Module) or self.named_buffers()
+        has_takers = kv.num_workers > 1 or kv._native.survives_workers()
+        if may_have_buffers and has_takers and self.has_rounds:
+            key = f"{self.prefix}{_model.HIDDEN}-buffers"
+            self._buffers = SharedBuffers(kv, key, self.named_buffers)
+
+    # What each kind of replica does in its own way.
+
+    @abstractmethod
+    def _attempt(self, wish: Wish, defers: bool) -> Ended:
+        """Ends the open step through `end`. With "interim", it only spreads the leader's model."""
+
+    @abstractmethod
+    def _go_on_after_interim(self) -> None:
+        """Another worker has one more backward pass in this step."""
+
+    @abstractmethod
+    def plan(self) -> None:
+        """Follows a change in what the optimizer trains, and creates the keys for that."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Ends a step that the script has left open, before a `load` or the end of the job."""
+
+    @abstractmethod
+    def holdings(self) -> Holdings: ...
+
+    @abstractmethod
+    def fetch_final(self) -> None:
+        """Gets the weights that the job has ended with."""
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether a newer one trains its parameters."""
+        return False
+
+    def round_keys(self) -> list[str]:
+        """The keys on which it takes a turn in every step."""
+        return [self.sender.series.clock()]
+
+    def local_state(self) -> dict[str, Any]:
+        """What goes into a checkpoint beside the keys."""
+        return {"kind": self.kind, "state": self.optimizer.state_dict()}
+
+    def load_local_state(self, saved: dict[str, Any]) -> None:
+        def describe(kind: str, groups: list[dict[str, Any]]) -> str:
+            return f"{kind}, with groups of {[len(group['params']) for group in groups]}"
+
+        theirs = describe(saved["kind"], saved["state"]["param_groups"])
+        if theirs == (ours := describe(self.kind, self.optimizer.param_groups)):
+            self.optimizer.load_state_dict(saved["state"])
+        else:
+            message = f"the checkpoint has {theirs}, so {ours} keeps its own groups and local state"
+            warnings.warn(message, stacklevel=5)
+
+    def write_edits(self, series: Series) -> bool:
+        """Writes what the script has changed of the servers' state. Returns whether that is any."""
+        return False
+
+    def fetch_served(self) -> None:  # noqa: B027
+        """After a load, or in a replacement: gets the weights that the servers train."""
+
+    def note_load(self) -> None:  # noqa: B027
+        """It has been given all that a checkpoint has for it."""
+
+    def leave(self) -> None:
+        """This worker is about to close its store."""
+        self.settle()
+
+    def _after_idle_step(self) -> None:  # noqa: B027
+        """The others have called `step` while this worker is idle."""
+
+    def _share_local_state(self, source: int) -> None:  # noqa: B027
+        """Gives every worker what the source has beside its parameters."""
+
+    # Steps.
+
+    def conclude(self, wish: Wish, defers: bool = False) -> Ended:
+        """Sees the open step through. A worker that `defers` leads only if all do."""
+        ended = self._attempt(wish, defers)
+        while ended.wish == "interim" and wish != "discard":
+            self._go_on_after_interim()
+            ended, defers = self._attempt(wish, True), True
+        self._reconcile(ended, is_idle=wish == "idle", defers=defers)
+        return ended
+
+    def idle(self) -> None:
+        """Lets the others' steps go on until they are idle too, and then has their model."""
+        is_behind = False
+        while True:
+            try:
+                wish = self.conclude("idle").wish
+            except RoundError:
+                wish = "commit"
+            if wish == "idle":
+                break
+            if wish == "commit":
+                self._after_idle_step()
+            is_behind = True
+        if self._is_in_lockstep:
+            ended = self._attempt("interim", is_behind)
+            self._reconcile(ended, is_idle=False, defers=is_behind, warns=False)
+
+    def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
+        """Waits for the decision. `Ended.touched` is about the `asked` keys."""
+        series = self.sender.series
+        series.start_ending(ending)
+        self._is_ending = self.is_used = True
+        try:
+            ended = Ended(*series.finish_ending(list(asked)))
+        except RoundError:
+            self._is_ending = False
+            raise
+        self._is_ending = False
+        if ended.wish == "commit":
+            self._last = ended
+        return ended
+
+    def end_with_model(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
+        """As `end`, with the digest and the buffers."""
+        if ending.wish != "idle":
+            ending.digest = ending.digest or self._digest()
+        if (buffers := self._buffers) is None:
+            return self.end(ending, asked)
+        if ending.wish in ("commit", "interim"):
+            buffers.write(self.sender.series)
+        record = buffers.make_room()
+        ending.pulled = [*ending.pulled, buffers.key]
+        ending.outputs = [*ending.outputs, record.numpy()]
+        ended = self.end(ending, asked)
+        if ended.wish in ("commit", None) or ended.wish == ending.wish == "interim":
+            is_leader = ended.leader == self.kv.rank
+            # A worker that has had no batch may have yet to let a buffer grow.
+            must_match = ending.wish == "commit" and not ending.defers
+            if not is_leader:
+                buffers.take(record, must_match=must_match)
+            if self._is_in_lockstep and ended.leader is not None:
+                buffers.take_oversized(
+                    record, self._mirror, ended.leader, is_leader=is_leader, must_match=must_match
+                )
+        return ended._replace(checksums=ended.checksums[:-1])
+
+    def finish_interrupted(self) -> bool:
+        """Waits for a commit that Ctrl-C has cut short, and returns whether there was one."""
+        if was_ending := self._is_ending:
+            with suppress(RoundError):
+                self.sender.series.finish_ending([])
+            self._is_ending = False
+        return was_ending
+
+    def _digest(self) -> int:
+        """0 stands for none, and 1 for one that is sure to differ."""
+        if not self._is_in_lockstep:
+            return 0
+        turn = self.sender.series.number()
+        return hash(tuple(sampler.digest(turn) for sampler in self._samplers)) % 2**64 | 2
+
+    def _watch(self, served: Iterable[Tensor] = (), stepped: Iterable[Tensor] = ()) -> None:
+        """The digest leaves out what is `served`. What is `stepped` changes at every step."""
+        ordered = sorted(self.names, key=self.names.__getitem__)
+        stepped = set(stepped)
+        others = set(ordered) - set(served) - stepped
+        self._samplers = [
+            Sampler([each for each in ordered if each in tensors], all_change=tensors is stepped)
+            for tensors in (stepped, others)
+            if tensors
+        ]
+
+    def _reconcile(self, ended: Ended, *, is_idle: bool, defers: bool, warns: bool = True) -> None:
+        """If the digests have differed, and still do, gives all workers the leader's model."""
+        if ended.is_unanimous:
+            return
+        again = Ending("idle") if is_idle else Ending("discard", defers, digest=self._digest())
+        ended = self.end(again)
+        if ended.is_unanimous or ended.leader is None:
+            return
+        self._mirror.share({name: each for each, name in self.names.items()}, ended.leader)
+        self._share_local_state(ended.leader)
+        if warns:
+            warnings.warn(
+                f"the workers' weights differed, so all now have worker {ended.leader}'s. That is "
+                "slow if it recurs: let all make the same edits, with the same settings",
+                stacklevel=2,
+            )
+
+    # The model and its keys.
+
+    def impose(self, weights: Weights) -> None:
+        """Gives the keys rank 0's weights. Every worker calls it."""
+        if self.kv.rank == 0 and not self.kv._native.is_excused():
+            self.write_alone(weights.write_edits)
+        self.kv.barrier()
+        weights.note()
+
+    def write_alone(self, write: Callable[[Series], bool]) -> None:
+        """Applies what `write(series)` writes, if it returns True. No other worker takes part."""
+        if write(self._own_series):
+            self._own_series.start_ending(Ending("interim"))
+            self._own_series.finish_ending([])
+
+    def broadcast(self) -> None:
+        """Gives every worker rank 0's parameters and buffers."""
+        check_alike(self.kv, everything := self._everything())
+        self._mirror.share(everything, source=0)
+
+    def fetch_buffers(self) -> None:
+        """Gets those of the latest step."""
+        if self._buffers is not None:
+            record = self._buffers.make_room()
+            self.sender.series.pull([self._buffers.key], [record.numpy()])
+            self._buffers.take(record, must_match=False)
+
+    def optimized(self) -> list[list[Tensor]]:
+        """The parameters of each of the optimizer's groups."""
+        groups = [
+            list(filter(self._is_ours, each["params"])) for each in self.optimizer.param_groups
+        ]
+        for tensor in (each for group in groups for each in group if each not in self.names):
+            raise InvalidError(f"named_parameters lacks a parameter of shape {list(tensor.shape)}")
+        return groups
+
+    def _is_ours(self, tensor: Tensor) -> bool:
+        return True
+
+    def _describe(self, tensors: Iterable[Tensor], suffix: str = "") -> list[Parameter]:
+        """For new parameters, in the order in which their keys are best created."""
+        wanted, described = set(tensors), []
+        for position, (tensor, name) in enumerate(self.names.items()):
+            if tensor in wanted:
+                if (dtype := real(tensor).dtype) not in FLOAT_TYPES:
+                    raise InvalidError(f"{name} is of {tensor.dtype}, which cannot be trained")
+                key = self.prefix + name + suffix
+                described.append(Parameter(tensor, name, key, dtype, position))
+        return sorted(
+            described, key=lambda each: (each.tensor.nbytes >= _BUCKET_BYTES, str(each.dtype))
+        )
+
+    def _create_keys(self, parameters: list[Parameter], **options: Any) -> None:
+        values = [real(each.tensor.detach()) for each in parameters]
+        self.kv.init([each.key for each in parameters], values, **options)
+
+    def _everything(self) -> dict[str, Tensor]:
+        return self.named_buffers() | {name: each for each, name in self.names.items()}

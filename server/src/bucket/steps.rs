@@ -1,0 +1,316 @@
+//! A bucket's part in steps. They leave its rounds alone: its shard says when a step is over.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+use gradmill_common::key::{Mode, Reduce};
+use gradmill_common::optim::Step;
+use gradmill_common::runs;
+use gradmill_proto::data::{Attendance, BucketId, Form, KeyId, Outcome, Peer, Update};
+use gradmill_proto::log::{Applied, Payload, StepEntry};
+use gradmill_proto::step::{Content, Contribution, Piece, Read, SeriesId, StepIndex};
+
+use super::value::Value;
+use super::{Bucket, Context};
+use crate::step::work::{Logged, Plan, StepResult, StepWork};
+use crate::step::{Gathering, Roster, WaitingPull};
+use crate::work::Work;
+
+/// What a bucket has of one attempt.
+#[derive(Debug, Default)]
+pub(super) struct OpenStep {
+    gathering: Gathering,
+    /// Whether every worker's gradient has come.
+    is_whole: bool,
+    preview: Option<Preview>,
+}
+
+/// New weights that workers may have before the commit.
+#[derive(Debug, Clone)]
+struct Preview {
+    assumed: Update,
+    /// The bucket's count of updates when it was made, or `None` once it is known to be wrong.
+    based_on: Option<u64>,
+    /// Once the store has it.
+    value: Option<Value>,
+}
+
+impl OpenStep {
+    pub(super) fn part(&self, bytes: &Range<usize>) -> Self {
+        let preview = self.preview.clone().map(|preview| Preview { value: None, ..preview });
+        Self { gathering: self.gathering.part(bytes), is_whole: self.is_whole, preview }
+    }
+}
+
+impl Bucket {
+    pub(crate) fn open_steps(&self) -> impl Iterator<Item = SeriesId> {
+        self.steps.keys().copied()
+    }
+
+    pub(crate) fn has_gradient_in(&self, series: SeriesId) -> bool {
+        self.steps.get(&series).is_some_and(|step| step.gathering.has_gradient())
+    }
+
+    /// Whether it has nothing left to do for this series.
+    pub(crate) fn is_done_with(&self, series: SeriesId) -> bool {
+        self.step_work == 0 && !self.steps.contains_key(&series)
+    }
+
+    /// Whether it has applied one of these steps, which are given by the clocks of their series.
+    pub(crate) fn is_past(&self, steps: &BTreeMap<KeyId, u64>) -> bool {
+        self.last_step
+            .is_some_and(|last| steps.get(&last.clock).is_some_and(|&index| index <= last.index))
+    }
+
+    /// `Err` says why the contribution makes no sense.
+    pub(crate) fn contribute(
+        &mut self,
+        series: SeriesId,
+        rank: u32,
+        contribution: Contribution,
+        context: &mut Context,
+    ) -> Result<(), String> {
+        self.check_content(contribution.content, &contribution.payload)?;
+        let step = self.steps.entry(series).or_default();
+        let is_gradient = matches!(contribution.content, Content::Gradient { .. });
+        if let Some(preview) = step.preview.as_mut().filter(|_| is_gradient) {
+            preview.based_on = None;
+        }
+        step.gathering.add(rank, contribution);
+        if is_gradient && series.owner.is_some() {
+            self.measure_push(rank, 0, context);
+        }
+        Ok(())
+    }
+
+    fn check_content(&self, content: Content, payload: &[u8]) -> Result<(), String> {
+        let (dtype, is_table) = (self.spec().layout.dtype(), self.store.is_table());
+        let is_sound = match content {
+            Content::Gradient { form, weight, mass, .. } => {
+                self.check_gradient(payload, form)?;
+                weight > 0.0
+                    && weight.is_finite()
+                    && mass.is_finite()
+                    && (dtype.is_float() || weight == 1.0)
+            }
+            Content::EditedSum | Content::Weights => {
+                return self.check_gradient(payload, Form::Dense);
+            }
+            Content::State(history) => {
+                let most = if history.is_some() { Step::MAX_STATE_SLOTS } else { 0 };
+                !is_table && (0..=most).any(|slots| slots * self.sum_bytes() == payload.len())
+            }
+            Content::Rows => is_table && self.check_rows(payload, runs::Content::Data).is_ok(),
+        };
+        match is_sound && (self.num_keys() == 1 || content.suits_runs()) {
+            true => Ok(()),
+            false => Err(format!("{content:?} of {} bytes does not suit the key", payload.len())),
+        }
+    }
+
+    /// Adds up what it can, while the step `awaits` some ranks.
+    pub(crate) fn add_up(
+        &mut self,
+        series: SeriesId,
+        awaits: impl Fn(&[Attendance], u32) -> bool,
+        context: &mut Context,
+    ) {
+        // A quorum does not know yet who will count.
+        if self.store.is_table() || matches!(self.spec().mode, Mode::Quorum { .. }) {
+            return;
+        }
+        let Some(step) = self.steps.get_mut(&series) else { return };
+        let awaits = |rank| awaits(&context.attendance, rank);
+        let (is_whole, work) =
+            step.gathering.settle(context.num_workers(), awaits, context.deterministic);
+        step.is_whole = is_whole;
+        work.into_iter().for_each(|work| self.compute_step(series, work, context));
+    }
+
+    /// Call when a step may await ranks that it did not before.
+    pub(crate) fn unsettle(&mut self, series: SeriesId) {
+        self.steps.entry(series).and_modify(|step| step.gathering.unsettle());
+    }
+
+    /// Answers those of `pulls` that want a preview, or has the store work one out.
+    pub(crate) fn preview(
+        &mut self,
+        series: SeriesId,
+        pulls: &mut Vec<WaitingPull>,
+        context: &mut Context,
+    ) {
+        let (keys, updates, is_plain_sum) =
+            (self.num_keys(), self.updates, self.spec().reduce == Reduce::Sum);
+        let Some(step) = self.steps.get_mut(&series).filter(|step| step.is_whole && is_plain_sum)
+        else {
+            return;
+        };
+        let wants = |pull: &WaitingPull| pull.assumed.clone().filter(|_| pull.keys == keys);
+        match &step.preview {
+            Some(Preview { value: Some(value), based_on: Some(_), .. }) => {
+                let value = value.clone();
+                pulls.retain(|pull| {
+                    let bytes = wants(pull).and_then(|_| value.get(pull.asked.codec).ok());
+                    let is_answered = bytes.is_some();
+                    if is_answered {
+                        self.reply(
+                            Peer::Worker(pull.rank),
+                            pull.asked,
+                            Outcome::Done,
+                            bytes,
+                            context,
+                        );
+                    }
+                    !is_answered
+                })
+            }
+            None if step.gathering.is_summed() => {
+                let Some(assumed) = pulls.iter().find_map(wants) else { return };
+                step.preview = Some(Preview {
+                    assumed: assumed.clone(),
+                    based_on: Some(updates),
+                    value: None,
+                });
+                self.compute_step(series, StepWork::Preview(assumed), context);
+            }
+            _ => {}
+        }
+    }
+
+    /// Starts its piece of a read, which is for these of its `keys`.
+    pub(crate) fn read_step(
+        &mut self,
+        series: SeriesId,
+        rank: u32,
+        read: &Read,
+        keys: Range<KeyId>,
+        context: &mut Context,
+    ) {
+        let Read { ticket, subject, is_current, .. } = *read;
+        let bucket = BucketId { key: keys.start, ..self.id };
+        let piece = Box::new(Piece {
+            ticket,
+            bucket,
+            keys: keys.len() as u32,
+            payload: None,
+            history: None,
+        });
+        let members = (keys.start - self.id.key) as usize..(keys.end - self.id.key) as usize;
+        self.compute_step(
+            series,
+            StepWork::Read { rank, subject, is_current, members, piece },
+            context,
+        );
+    }
+
+    /// Returns whether its preview, if it has given one, is what the step will make of the weights.
+    pub(crate) fn prepare_step(
+        &mut self,
+        series: SeriesId,
+        roster: &Roster,
+        context: &mut Context,
+    ) -> bool {
+        let (reduce, updates) = (self.spec().reduce, self.updates);
+        let update = roster.proposal.update_of(self.id.key).filter(|_| roster.applies_updates());
+        // No kernel optimizes integers.
+        let update = update.filter(|each| {
+            self.spec().layout.dtype().is_float() || !matches!(each.update, Update::Optimizer(_))
+        });
+        let Some(step) = self.steps.get_mut(&series) else { return true };
+        let preparation = step.gathering.close(roster, update, reduce);
+        let holds = step.preview.as_ref().is_none_or(|preview| {
+            (preview.based_on, Some(&preview.assumed), preparation.scale)
+                == (Some(updates), preparation.update.as_ref(), 1.0)
+                && preparation.writes.is_empty()
+                && preparation.edited_sum.is_none()
+        });
+        self.compute_step(series, StepWork::Prepare(Box::new(preparation)), context);
+        holds
+    }
+
+    /// Applies what it has prepared or, with `None`, drops all that it has of the attempt.
+    pub(crate) fn end_step(
+        &mut self,
+        series: SeriesId,
+        applied: Option<Applied>,
+        is_checked: bool,
+        context: &mut Context,
+    ) {
+        if self.steps.remove(&series).is_some() {
+            self.compute_step(series, StepWork::End { applied, is_checked }, context);
+        }
+    }
+
+    /// Takes the result of its oldest work for a step.
+    pub(crate) fn stepped(&mut self, series: SeriesId, result: &StepResult, context: &mut Context) {
+        // A backup may have been given this bucket anew, while the old one was at work.
+        self.step_work = self.step_work.saturating_sub(1);
+        match result {
+            StepResult::Previewed(value) => {
+                let value =
+                    value.clone().map(|bytes| Value::new(bytes, self.spec().layout.dtype()));
+                if let Some(preview) =
+                    self.steps.get_mut(&series).and_then(|step| step.preview.as_mut())
+                {
+                    preview.value = value;
+                }
+            }
+            StepResult::NeedsSplit => self.must_split = true,
+            StepResult::Ended { applied: Some(Applied { index, .. }), value } => {
+                self.turn_over(value.clone(), context);
+                self.count_update(context);
+                self.last_step = Some(StepIndex { clock: series.clock, index: *index });
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn follow_step(
+        &mut self,
+        series: SeriesId,
+        entry: StepEntry,
+        payload: Payload,
+        context: &mut Context,
+    ) -> Result<(), String> {
+        match entry {
+            StepEntry::Write(content) => {
+                self.check_write(content, &payload.values)?;
+                self.steps
+                    .entry(series)
+                    .or_default()
+                    .gathering
+                    .follow_write(content, payload.values);
+            }
+            StepEntry::Prepared { has_sum, keeps_sum, effect } => {
+                let writes = self.steps.entry(series).or_default().gathering.take_writes();
+                let logged = Logged {
+                    plan: Plan { effect, writes, keeps_sum },
+                    sum: has_sum.then_some(payload),
+                };
+                self.compute_step(series, StepWork::Follow(Box::new(logged)), context);
+            }
+            StepEntry::Ended(Some(_)) if !self.steps.contains_key(&series) => {
+                return Err("a step that it has not prepared".into());
+            }
+            StepEntry::Ended(applied) => self.end_step(series, applied, true, context),
+            StepEntry::Standing(_) => return Err("an entry that is for the whole shard".into()),
+        }
+        Ok(())
+    }
+
+    fn check_write(&self, content: Content, payload: &Bytes) -> Result<(), String> {
+        match content {
+            Content::Gradient { .. } | Content::EditedSum => {
+                Err("a gradient that is no write".into())
+            }
+            _ => self.check_content(content, payload),
+        }
+    }
+
+    fn compute_step(&mut self, series: SeriesId, work: StepWork, context: &mut Context) {
+        self.step_work += 1;
+        *context.step_work.entry(series).or_default() += 1;
+        self.compute(Work::Step(series, work), context);
+    }
+}

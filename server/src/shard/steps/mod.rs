@@ -1,0 +1,177 @@
+//! A shard's side of the protocol in `step.proto`.
+
+mod contributions;
+mod failures;
+mod reads;
+mod votes;
+
+use gradmill_proto::data::{Attendance, BucketId, Peer, Reply};
+use gradmill_proto::step::{SeriesId, StepReply, StepRequest};
+
+use super::Shard;
+use super::duty::Duty;
+use crate::events::Action;
+use crate::replication::Deferred;
+use crate::step::work::StepResult;
+use crate::step::{Series, Stage};
+
+/// Whether the next step of a series waits for a worker.
+fn expects(attendance: &[Attendance], id: SeriesId, series: &Series, rank: u32) -> bool {
+    match id.owner {
+        Some(owner) => rank == owner,
+        None => attendance[rank as usize].covers(id.clock, series.standing.steps, None),
+    }
+}
+
+impl Shard {
+    pub(super) fn step_request(
+        &mut self,
+        rank: u32,
+        id: SeriesId,
+        attempt: u64,
+        request: StepRequest,
+    ) {
+        let may_anyone = matches!(request, StepRequest::Resolve | StepRequest::Decide(_));
+        if id.owner.is_some_and(|owner| {
+            owner >= self.context.num_workers() || (owner != rank && !may_anyone)
+        }) {
+            return;
+        }
+        let series = self.series.entry(id).or_default();
+        let (standing, is_gathering) =
+            (&series.standing, matches!(series.open.stage, Stage::Gathering));
+        let request = match request {
+            StepRequest::Read(read) if !read.is_current => return self.read_step(rank, id, read),
+            // The seal that follows it is answered.
+            StepRequest::Contribute(_) if attempt != standing.attempt || !is_gathering => return,
+            _ if attempt > standing.attempt => return,
+            StepRequest::Seal { intent: Some(_), .. } | StepRequest::Decide(_)
+                if attempt == standing.settled_attempt
+                    && let Some(decision) = standing.settled.clone() =>
+            {
+                let steps = standing.steps;
+                return self.tell(rank, id, attempt, StepReply::Ended { decision, steps });
+            }
+            _ if attempt < standing.attempt => return self.tell_end(rank, id),
+            request => request,
+        };
+        series.open.members.entry(rank).or_default();
+        self.stirred.insert(id);
+        match (request, series.standing.vote.clone()) {
+            (StepRequest::Decide(decision), _) => self.decide(id, decision),
+            (_, Some(vote)) => self.tell(rank, id, attempt, StepReply::Voted(vote)),
+            _ if !is_gathering => {}
+            (StepRequest::Contribute(contribution), _) => self.contribute(rank, id, contribution),
+            (StepRequest::Seal { sent, intent }, _) => {
+                series.open.since.get_or_insert(self.context.now);
+                self.hear_member(rank, id, |member| member.seal(sent, intent))
+            }
+            (StepRequest::Read(read), _) => {
+                series
+                    .open
+                    .reads
+                    .retain(|(other, earlier)| *other != rank || earlier.ticket > read.ticket);
+                series.open.reads.push((rank, read));
+            }
+            (StepRequest::Resolve, _) => self.vote_to_retry(id),
+            (StepRequest::GoWithout(mut absent), _) => {
+                absent.sort_unstable();
+                series.open.absent.get_or_insert(absent);
+            }
+        }
+    }
+
+    /// Takes the result of a bucket's work. If that changed anything, the backup has it.
+    pub(super) fn stepped(&mut self, id: BucketId, series: SeriesId, result: StepResult) {
+        self.count_step_work(series);
+        self.stirred.insert(series);
+        let Some(bucket) = self.buckets.get_mut(id) else { return };
+        bucket.stepped(series, &result, &mut self.context);
+        self.splitting.extend(bucket.must_split.then_some(id));
+        match result {
+            StepResult::Added => {}
+            StepResult::Previewed(_) | StepResult::Ended { .. } => self.answer_pulls(series, id),
+            StepResult::Read { rank, piece } => {
+                let reply = Reply::Step { series, attempt: 0, reply: StepReply::Piece(piece) };
+                self.act(Action::Reply(Peer::Worker(rank), reply));
+            }
+            result => self.count_preparation(id, series, result),
+        }
+    }
+
+    pub(super) fn count_step_work(&mut self, series: SeriesId) {
+        self.context.step_work.entry(series).and_modify(|count| *count -= 1);
+    }
+
+    /// Moves on each series that something has happened to.
+    pub(super) fn advance_steps(&mut self) {
+        while let Some(id) = self.stirred.pop_first() {
+            if matches!(self.duty, Duty::Serving | Duty::Yielding(_)) {
+                self.start_waiting_reads(id);
+                self.advance_attempt(id);
+            }
+        }
+    }
+
+    /// A bucket with these open `series` has been split into `parts`.
+    pub(super) fn note_split(
+        &mut self,
+        id: BucketId,
+        series: &[SeriesId],
+        parts: impl Iterator<Item = BucketId> + Clone,
+    ) {
+        for &series in series {
+            let open = &mut self.series.entry(series).or_default().open;
+            open.buckets.extend(parts.clone());
+            if let Stage::Preparing { due, .. } = &mut open.stage
+                && due.contains(&id)
+            {
+                due.extend(parts.clone());
+            }
+            self.stirred.insert(series);
+        }
+    }
+
+    /// Nobody hears of a vote or an end before the backup has it.
+    fn tell(&mut self, rank: u32, series: SeriesId, attempt: u64, reply: StepReply) {
+        self.defer(Deferred::Reply(Peer::Worker(rank), Reply::Step { series, attempt, reply }));
+    }
+
+    fn tell_end(&mut self, rank: u32, id: SeriesId) {
+        let standing = &self.series[&id].standing;
+        if let Some((attempt, decision)) =
+            standing.attempt.checked_sub(1).zip(standing.last.clone())
+        {
+            self.tell(rank, id, attempt, StepReply::Ended { decision, steps: standing.steps });
+        }
+    }
+
+    pub(super) fn check_steps(&self) {
+        for bucket in self.buckets.iter() {
+            for series in bucket.open_steps() {
+                let is_listed = self.series[&series].open.buckets.contains(&bucket.id());
+                assert!(is_listed, "{:?} would keep a step of {series:?} for good", bucket.id());
+            }
+        }
+        for (id, Series { standing, open, .. }) in &self.series {
+            for &listed in &open.buckets {
+                let has_it = self
+                    .buckets
+                    .get(listed)
+                    .is_some_and(|bucket| bucket.open_steps().any(|open| open == *id));
+                assert!(has_it, "{id:?} lists {listed:?} in vain");
+            }
+            match &open.stage {
+                Stage::Gathering | Stage::Preparing { .. } => {
+                    assert!(standing.vote.is_none(), "{id:?} would vote twice")
+                }
+                Stage::Voted => assert!(standing.vote.is_some(), "{id:?} has lost its vote"),
+                Stage::Ending(decision) => assert!(
+                    !decision.applies()
+                        || standing.vote.as_ref().is_some_and(|vote| vote.applies()),
+                    "{id:?} applies a step that it has not prepared"
+                ),
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Prepares an attempt once every worker is ready, votes, and carries out the decision.
+
+use std::sync::Arc;
+
+use gradmill_proto::data::{BucketId, Outcome};
+use gradmill_proto::log::Applied;
+use gradmill_proto::step::{SeriesId, StepReply, Tally, Wish};
+
+use super::{Shard, expects};
+use crate::events::{Action, Grace};
+use crate::step::Stage;
+use crate::step::work::StepResult;
+
+/// The shard that picks who counts under a quorum.
+const QUORUM_SHARD: u32 = 0;
+
+impl Shard {
+    pub(super) fn advance_attempt(&mut self, id: SeriesId) {
+        if matches!(self.series[&id].open.stage, Stage::Gathering)
+            && let Some(absent) = self.find_absent(id)
+        {
+            self.begin_preparing(id, absent);
+        }
+        self.prepare_due(id);
+        if self.context.step_work.get(&id).is_some_and(|&count| count > 0) {
+            return;
+        }
+        match &mut self.series.entry(id).or_default().open.stage {
+            Stage::Preparing { vote, due, .. } if due.is_empty() => {
+                let vote = std::mem::take(&mut **vote);
+                self.cast(id, vote)
+            }
+            Stage::Ending(decision) => {
+                let decision = decision.clone();
+                self.finish_attempt(id, decision)
+            }
+            _ => {}
+        }
+    }
+
+    /// The ranks that do not count, once all others are ready.
+    fn find_absent(&mut self, id: SeriesId) -> Option<Vec<u32>> {
+        let (series, workers) = (self.series.get_mut(&id)?, self.context.num_workers());
+        let follows_quorum = series.open.quorum.is_some() && self.number != QUORUM_SHARD;
+        if series.open.ready == 0 || (follows_quorum && series.open.absent.is_none()) {
+            return None;
+        }
+        let mut rank = series.open.ready_below;
+        let counts = |rank: u32| match &series.open.absent {
+            Some(absent) => absent.binary_search(&rank).is_err(),
+            None => expects(&self.context.attendance, id, series, rank),
+        };
+        while rank < workers && (series.open.intent_of(rank).is_some() || !counts(rank)) {
+            rank += 1;
+        }
+        if rank == workers {
+            // One worker's own series has no use for a list of all the others.
+            return Some(
+                (0..workers).filter(|&rank| id.owner.is_none() && !counts(rank)).collect(),
+            );
+        }
+        let open = &mut series.open;
+        open.ready_below = rank;
+        if let Some((quorum, grace)) = open.quorum.filter(|_| !follows_quorum)
+            && open.ready >= quorum
+            && !std::mem::replace(&mut open.is_grace_running, true)
+        {
+            self.context
+                .actions
+                .push(Action::StartGrace(Grace::Attempt(id, series.standing.attempt), grace));
+        }
+        None
+    }
+
+    /// Goes on without the workers that are not ready, unless the attempt has moved on.
+    pub(in crate::shard) fn end_grace(&mut self, id: SeriesId, attempt: u64) {
+        let Some(series) =
+            self.series.get_mut(&id).filter(|series| series.standing.attempt == attempt)
+        else {
+            return;
+        };
+        let (open, now) = (&mut series.open, self.context.now);
+        if open.is_grace_running && matches!(open.stage, Stage::Gathering) {
+            let late = Vec::from_iter(
+                (0..self.context.num_workers()).filter(|&rank| open.intent_of(rank).is_none()),
+            );
+            late.iter()
+                .for_each(|&rank| self.context.meter.awaited(rank, open.since.unwrap_or(now), now));
+            open.absent = Some(late);
+            self.stirred.insert(id);
+        }
+    }
+
+    fn begin_preparing(&mut self, id: SeriesId, absent: Vec<u32>) {
+        let open = &mut self.series.entry(id).or_default().open;
+        let (roster, mut vote) = open.call_roll(&self.job, absent);
+        let Some(roster) = roster else { return self.cast(id, vote) };
+        let buckets = open.buckets.iter().filter_map(|&place| self.buckets.get(place));
+        vote.touched.extend(
+            buckets.filter(|bucket| bucket.has_gradient_in(id)).flat_map(|bucket| bucket.keys()),
+        );
+        let needs_sums = roster.applies_updates() || roster.proposal.keeps_sums;
+        let due = if needs_sums { open.buckets.clone() } else { Default::default() };
+        open.stage = Stage::Preparing { roster, vote: Box::new(vote), due };
+    }
+
+    /// A bucket whose keys are not all to be treated alike is split first, and stays due until then.
+    fn prepare_due(&mut self, id: SeriesId) {
+        let Stage::Preparing { roster, vote, due } =
+            &mut self.series.entry(id).or_default().open.stage
+        else {
+            return;
+        };
+        due.retain(|&place| {
+            let Some(bucket) = self.buckets.get_mut(place) else { return false };
+            let is_mixed = bucket.must_split || !roster.proposal.is_uniform(bucket.keys());
+            if !is_mixed {
+                vote.previews_hold &= bucket.prepare_step(id, roster, &mut self.context);
+            }
+            is_mixed
+        });
+        let mixed = due.clone();
+        self.split(mixed);
+    }
+
+    pub(super) fn count_preparation(&mut self, place: BucketId, id: SeriesId, result: StepResult) {
+        let Stage::Preparing { roster, vote, due } =
+            &mut self.series.entry(id).or_default().open.stage
+        else {
+            return;
+        };
+        match result {
+            StepResult::Prepared { squared_norms, bound, .. } => {
+                vote.bound = vote.bound.max(bound);
+                let Some(update) = roster.proposal.update_of(place.key) else { return };
+                for squared_norm in
+                    squared_norms.into_iter().map(|each| each * update.scale * update.scale)
+                {
+                    match squared_norm.is_finite() {
+                        true => {
+                            vote.squared_norms.entry(update.group).or_default().add(squared_norm)
+                        }
+                        false => vote.note_trouble(place.key, Outcome::NotFinite { worker: None }),
+                    }
+                }
+            }
+            StepResult::Refused(outcome) => vote.note_trouble(place.key, outcome),
+            _ => drop(due.insert(place)),
+        }
+    }
+
+    /// It does nothing once the shard has begun to prepare the attempt.
+    pub(super) fn vote_to_retry(&mut self, id: SeriesId) {
+        if matches!(self.series[&id].open.stage, Stage::Gathering) {
+            self.cast(id, Tally::default());
+        }
+    }
+
+    fn cast(&mut self, id: SeriesId, vote: Tally) {
+        let (series, vote) = (self.series.entry(id).or_default(), Arc::new(vote));
+        (series.standing.vote, series.open.stage) = (Some(vote.clone()), Stage::Voted);
+        let (attempt, mut ranks) =
+            (series.standing.attempt, Vec::from_iter(series.open.members.keys().copied()));
+        if self.is_orphan(id) {
+            ranks = Vec::from_iter(0..self.context.num_workers());
+        }
+        self.log_standing(id);
+        ranks
+            .into_iter()
+            .for_each(|rank| self.tell(rank, id, attempt, StepReply::Voted(vote.clone())));
+    }
+
+    pub(super) fn decide(&mut self, id: SeriesId, decision: Arc<Tally>) {
+        let series = self.series.entry(id).or_default();
+        let has_agreed = series.standing.vote.as_ref().is_some_and(|vote| vote.applies());
+        if matches!(series.open.stage, Stage::Ending(_)) || (decision.applies() && !has_agreed) {
+            return;
+        }
+        let applied = |place: BucketId| {
+            let update =
+                decision.proposal.as_ref().filter(|_| decision.applies())?.update_of(place.key);
+            let scale = update.map_or(1.0, |update| decision.clipping_of(update));
+            Some(Applied { scale, bound: decision.bound, index: series.standing.steps })
+        };
+        for place in std::mem::take(&mut series.open.buckets) {
+            if let Some(bucket) = self.buckets.get_mut(place) {
+                bucket.end_step(id, applied(place), false, &mut self.context);
+            }
+        }
+        series.open.stage = Stage::Ending(decision);
+    }
+
+    fn finish_attempt(&mut self, id: SeriesId, decision: Arc<Tally>) {
+        let series = self.series.entry(id).or_default();
+        let (over, standing) = (std::mem::take(&mut series.open), &mut series.standing);
+        if let Some(proposal) = &decision.proposal {
+            (standing.settled, standing.settled_attempt) =
+                (Some(decision.clone()), standing.attempt);
+            if proposal.wish.uses_number() {
+                (standing.steps, standing.next_number) = (standing.steps + 1, proposal.next_number);
+            }
+        }
+        (standing.attempt, standing.last, standing.vote) =
+            (standing.attempt + 1, Some(decision.clone()), None);
+        if decision.applies() {
+            standing.unchanged_from = standing.attempt;
+        }
+        if let Some(since) = over.since.filter(|_| decision.wish() == Some(Wish::Commit)) {
+            self.context.meter.rounds.time.add_time(self.context.now - since);
+        }
+        self.log_standing(id);
+        self.answer_remaining_pulls(over.pulls, decision.applies());
+        over.members.into_keys().for_each(|rank| self.tell_end(rank, id));
+    }
+}

@@ -1,0 +1,103 @@
+//! Passes calls and replies to the series that they are for, and does what those need.
+
+use gradmill_proto::step::{SeriesId, StepReply};
+
+use super::Client;
+use crate::client::series::{Effects, Need, Series};
+use crate::client::{CallId, StepCall};
+
+impl Client {
+    /// Returns how many things the call must then wait for, besides the pulls that it comes to need.
+    pub(super) fn begin_step_call(
+        &mut self,
+        id: CallId,
+        series: SeriesId,
+        turn: u64,
+        call: StepCall,
+    ) -> usize {
+        let awaited = matches!(call, StepCall::Read { .. } | StepCall::End { .. } | StepCall::Find);
+        let shards = match &call {
+            StepCall::Contribute(all) => {
+                Vec::from_iter(all.iter().map(|each| self.lanes.shard_of(each.bucket)))
+            }
+            StepCall::End { .. } => {
+                self.lanes.repeated_steps.remove(&series.clock);
+                Vec::new()
+            }
+            _ => Vec::new(),
+        };
+        self.with_series(series, |series, effects| {
+            series.set_turn(turn);
+            match call {
+                StepCall::Contribute(all) => {
+                    for (shard, contribution) in shards.into_iter().flatten().zip(all) {
+                        series.contribute(shard, contribution, effects);
+                    }
+                }
+                StepCall::Seal => series.seal(effects),
+                StepCall::Preview(items) => series.preview(id, items, effects),
+                StepCall::Read { subject, keys, is_current } => {
+                    series.read(id, subject, keys, is_current, effects)
+                }
+                StepCall::End { intent, pulls } => series.end(id, intent, pulls, effects),
+                StepCall::Retract => series.retract(effects),
+                StepCall::Find => series.find(id, effects),
+            }
+        });
+        awaited.into()
+    }
+
+    pub(super) fn step_reply(
+        &mut self,
+        shard: u32,
+        series: SeriesId,
+        attempt: u64,
+        reply: StepReply,
+    ) {
+        self.with_series(series, |series, effects| series.reply(shard, attempt, reply, effects));
+        self.meet_needs();
+    }
+
+    pub(super) fn resend_steps(&mut self, shard: u32) {
+        for id in Vec::from_iter(self.series.keys().copied()) {
+            self.with_series(id, |series, effects| series.connected(shard, effects));
+        }
+    }
+
+    /// The shards that calls on steps wait for, each with its call.
+    pub(super) fn awaited_in_steps(&self) -> impl Iterator<Item = (CallId, u32)> {
+        self.series.values().flat_map(Series::awaited)
+    }
+
+    pub(super) fn meet_needs(&mut self) {
+        for need in std::mem::take(&mut self.needs) {
+            match need {
+                Need::Pull(call, items) => {
+                    let (mut place, mut parts) = (0, 0);
+                    for (item, when) in items {
+                        let keys = item.keys as usize;
+                        parts += self.lanes.exchange(call, place, item, when, &mut self.actions);
+                        place += keys;
+                    }
+                    self.await_more(call, parts);
+                }
+                Need::Finish(call, output) => self.settle_step(call, output),
+            }
+        }
+    }
+
+    fn with_series(&mut self, id: SeriesId, act: impl FnOnce(&mut Series, &mut Effects<'_>)) {
+        let series = self
+            .series
+            .entry(id)
+            .or_insert_with(|| Series::new(id, self.seniority, self.num_shards));
+        act(
+            series,
+            &mut Effects {
+                actions: &mut self.actions,
+                needs: &mut self.needs,
+                ticket: &mut self.read_ticket,
+            },
+        );
+    }
+}

@@ -1,0 +1,250 @@
+//! The end of a step: what this worker proposes, and what it makes of the decision.
+
+use std::sync::Arc;
+
+use gradmill_common::key::Mode;
+use gradmill_common::storage::ForeignArrays;
+use gradmill_common::{Error, Result};
+use gradmill_proto::data::Outcome;
+use gradmill_proto::step::{Intent, Proposal, Tally, Wish};
+
+use super::series::Series;
+use crate::client::{Call, Item, StepCall, StepOutput};
+use crate::store::caller::Caller;
+use crate::store::catalog::Catalog;
+use crate::store::operands::{Given, Operands};
+use crate::store::outputs::{Checksums, Outputs};
+use crate::store::{KeyList, Pending, Worker};
+
+/// How this worker wants the open step to end. Unless it leads, another's wish counts.
+#[doc(hidden)]
+#[derive(Default)]
+#[allow(missing_docs)]
+pub struct Ending {
+    pub wish: Wish,
+    /// The keys to update, with the factor for their gradients. No key is in two lists.
+    pub keys: Vec<(Arc<KeyList>, f64)>,
+    /// The earlier calls on these keys end first.
+    pub drained: Option<Arc<KeyList>>,
+    /// They get the new weights, if there are any.
+    pub outputs: Option<(Arc<KeyList>, ForeignArrays)>,
+    pub wants_checksums: bool,
+    /// It leads only if all workers defer.
+    pub defers: bool,
+    /// By default, one more than this step's.
+    pub next_number: Option<u64>,
+    /// These two are as in `step.proto`.
+    pub keeps_sums: bool,
+    pub digest: u64,
+}
+
+/// How a step has ended.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct Ended {
+    /// `None` if the step was over without this worker. Its outputs then have the latest weights.
+    pub decision: Option<Arc<Tally>>,
+    /// Whether the outputs of its previews have the right weights.
+    pub previews_hold: bool,
+    /// If they were wanted, and are known: that of each output, as it was written.
+    pub checksums: Vec<u64>,
+}
+
+/// An end that has been sent. It outlasts a wait that is interrupted.
+#[derive(Debug)]
+pub(super) struct UnderWay {
+    pending: Pending,
+    wish: Wish,
+    next_number: u64,
+    checksums: Option<(Arc<KeyList>, Checksums)>,
+}
+
+impl Series {
+    /// If it fails, the step is still open.
+    pub fn start_ending(&self, worker: &Worker, ending: Ending) -> Result<()> {
+        let Ending {
+            wish,
+            keys,
+            drained,
+            outputs,
+            wants_checksums,
+            defers,
+            next_number,
+            keeps_sums,
+            digest,
+        } = ending;
+        if let Some(list) = drained.filter(|_| !worker.backlog.is_empty()) {
+            worker.wait_for(list.keys(), Call::Drain)?.output()?;
+        }
+        let (mut state, catalog) = (self.state.lock(), worker.catalog.lock());
+        catalog.check_has_resumed()?;
+        let number = self.number_in(&catalog);
+        let mut entries = Vec::from_iter(keys.iter().flat_map(|(list, scale)| {
+            list.members.iter().map(|member| (catalog.at(member.index), *scale))
+        }));
+        entries.sort_by_key(|(entry, _)| entry.id);
+        let updates = catalog.step_updates(entries.into_iter(), number)?;
+        let checksums = outputs
+            .as_ref()
+            .filter(|_| wants_checksums)
+            .map(|(list, _)| (list.clone(), Checksums::new(vec![0; list.members.len()].into())));
+        let (pulls, outputs) = match outputs {
+            Some((list, arrays)) => {
+                let (items, outputs) = pulls(&catalog, &list, arrays)?;
+                (
+                    items,
+                    outputs.of_model(list.bytes, checksums.as_ref().map(|(_, sums)| sums.clone())),
+                )
+            }
+            None => (Vec::new(), Outputs::none()),
+        };
+        drop(catalog);
+        self.send_repeats(worker, &mut state)?;
+
+        let next_number = next_number.unwrap_or(number + 1);
+        let proposal = Arc::new(Proposal { wish, updates, next_number, keeps_sums });
+        let quorum = if let Mode::Quorum { pushes, grace } = self.mode() {
+            Some((pushes, grace))
+        } else {
+            None
+        };
+        let intent = Intent {
+            proposal,
+            since: if defers { u64::MAX } else { 0 },
+            has_withheld: false,
+            digest,
+            quorum,
+        };
+        let pending = self.call_with(worker, StepCall::End { intent, pulls }, outputs);
+        state.ending = Some(UnderWay { pending, wish, next_number, checksums });
+        Ok(())
+    }
+
+    /// Waits for the end that has been started, if there is one. After [`Error::Interrupted`] it may be called
+    /// again. Any other error ends the step too.
+    pub fn finish_ending(&self, worker: &Worker) -> Result<Ended> {
+        let mut state = self.state.lock();
+        let Some(ending) = &mut state.ending else { return Ok(Ended::default()) };
+        let output = ending.pending.output_unless_interrupted()?;
+        let Some(UnderWay { wish, next_number, checksums, .. }) = state.ending.take() else {
+            return Ok(Ended::default());
+        };
+        let residuals = std::mem::take(&mut state.residuals);
+        state.begin_anew();
+
+        // A pull may fail after the step has been applied.
+        let (step, failure) = match output {
+            Ok(output) => (output.step, None),
+            Err(error @ Error::OutOfRange { .. }) => (StepOutput::default(), Some(error)),
+            Err(error) => return Err(error),
+        };
+        let (StepOutput { decision, previews_hold, is_undisturbed, .. }, mut catalog) =
+            (step, worker.catalog.lock());
+        let (number, proposal) = (
+            self.number_in(&catalog),
+            decision.as_ref().and_then(|decision| decision.proposal.as_ref()),
+        );
+        if proposal.map_or(wish, |proposal| proposal.wish).uses_number() {
+            self.advance(
+                &mut catalog,
+                proposal.map_or(next_number, |proposal| proposal.next_number),
+            );
+        }
+        if let Some(decision) = decision.as_ref().filter(|decision| decision.applies()) {
+            catalog.count_step(&decision.touched);
+            residuals
+                .into_values()
+                .for_each(|(real, fork)| std::mem::swap(&mut *real.lock(), &mut *fork.lock()));
+        }
+        let trouble = decision.as_ref().and_then(|decision| trouble(&catalog, decision, number));
+        if let Some(error) = trouble.or(failure) {
+            tracing::dispatcher::with_default(&worker.driver.log, || tracing::warn!("{error}"));
+            return Err(error);
+        }
+        let by_position = |(list, sums): (Arc<KeyList>, Checksums)| {
+            let sums = sums.lock();
+            list.places.iter().map(|&place| sums[place]).collect()
+        };
+        Ok(Ended {
+            decision,
+            previews_hold,
+            checksums: checksums.filter(|_| is_undisturbed).map(by_position).unwrap_or_default(),
+        })
+    }
+
+    /// Pulls the weights that the open step will leave. Each bucket sends them as soon as it has every worker's
+    /// gradient, on the assumption that the step is committed with the present settings and no scale.
+    pub fn preview(
+        &self,
+        worker: &Worker,
+        list: &Arc<KeyList>,
+        outputs: ForeignArrays,
+    ) -> Result<Pending> {
+        let catalog = worker.catalog.lock();
+        let (items, outputs) = pulls(&catalog, list, outputs)?;
+        let firsts = catalog
+            .runs_in_step(list)
+            .into_iter()
+            .map(|run| catalog.at(list.members[run.start].index));
+        let assumed = firsts
+            .map(|entry| catalog.step_update(entry, self.number_in(&catalog)))
+            .collect::<Result<Vec<_>>>()?;
+        drop(catalog);
+        Ok(self.call_with(
+            worker,
+            StepCall::Preview(items.into_iter().zip(assumed).collect()),
+            outputs,
+        ))
+    }
+
+    fn call_with(&self, worker: &Worker, call: StepCall, outputs: Outputs) -> Pending {
+        let (resolver, pending) = Pending::new(worker, None);
+        let caller = Caller::new(resolver.unattended(), true, None);
+        caller.attach(Ok(outputs));
+        self.send(worker, call, caller);
+        pending
+    }
+}
+
+/// The requests that fill `arrays` with the keys of `list`.
+fn pulls(
+    catalog: &Catalog,
+    list: &Arc<KeyList>,
+    arrays: ForeignArrays,
+) -> Result<(Vec<Item>, Outputs)> {
+    let Operands::Borrowed(arrays, _) = Given::Borrowed(arrays).check(catalog, list)? else {
+        unreachable!("borrowed arrays stay borrowed")
+    };
+    let item = |run: std::ops::Range<usize>| {
+        let first = catalog.at(list.members[run.start].index);
+        Item {
+            key: first.id,
+            keys: run.len() as u32,
+            priority: 0,
+            push: None,
+            pull: true,
+            pull_codec: catalog.codecs(first).1,
+        }
+    };
+    Ok((
+        catalog.runs_in_step(list).into_iter().map(item).collect(),
+        Outputs::borrowed(arrays, list.clone()),
+    ))
+}
+
+/// Why a step that was to be applied has not been.
+fn trouble(catalog: &Catalog, decision: &Tally, step: u64) -> Option<Error> {
+    let (id, outcome) =
+        decision.trouble.clone().filter(|_| decision.wish().is_some_and(Wish::applies_updates))?;
+    let Some(entry) = catalog.entries().find(|entry| entry.id == id) else {
+        return Some(Error::Protocol(format!(
+            "step {step} was skipped for a key that this worker has not created"
+        )));
+    };
+    let key = entry.spec.key.clone();
+    Some(match outcome {
+        Outcome::NotFinite { worker } => Error::StepNotFinite { key, step, worker },
+        Outcome::Skipped(reason) => Error::StepSkipped { key, step, reason },
+        other => Error::Protocol(format!("key {key}: {other:?} is no end of a step")),
+    })
+}

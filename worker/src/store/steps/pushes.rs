@@ -1,0 +1,496 @@
+//! Copies what a worker contributes to a step, and hands it to the driver.
+//!
+//! The copy is the only one on the way to a server on this host. It is made at once, while backward has the
+//! gradient in the cache, and kept until the step is over, since a retry needs it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::codec::Codec;
+use gradmill_common::device::{Cast, Context, Sum, Term, magnitude};
+use gradmill_common::dtype::DType;
+use gradmill_common::engine::{Completion, Engine, Op};
+use gradmill_common::key::KeySpec;
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::optim::History;
+use gradmill_common::storage::{Block, ForeignArrays, Span, TILE_BYTES, copy_past_cache};
+use gradmill_common::{Result, invalid};
+use gradmill_proto::data::{BucketId, Form, KeyId, Update};
+use gradmill_proto::magnitude::of_payload;
+use gradmill_proto::step::{Content, Contribution};
+
+use super::series::{Series, State};
+use crate::client::StepCall;
+use crate::store::catalog::Catalog;
+use crate::store::compression::Encoder;
+use crate::store::operands::{Given, Gradients, Operands};
+use crate::store::routing::{Repeats, Routing};
+use crate::store::{Few, KeyList, Transfer, Worker, gradient};
+
+/// The driver starts on so many bytes while the next are being copied.
+const HANDOVER_BYTES: usize = 4 << 20;
+
+/// The contributions of a step of this size would leave the cache before a server on this host reads them.
+const UNCACHED_BYTES: usize = 8 << 20;
+
+/// What the leader of a step may write, besides its gradients.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Written {
+    /// It takes the place of the sum.
+    Sum,
+    /// The update starts from these.
+    Weights,
+}
+
+/// What a push needs to know of one key.
+struct Target {
+    index: usize,
+    id: KeyId,
+    spec: Arc<KeySpec>,
+}
+
+/// Collects the contributions of one call.
+struct Packer<'a> {
+    worker: &'a Worker,
+    series: &'a Series,
+    state: &'a mut State,
+    priority: i32,
+    ready: Vec<Contribution>,
+}
+
+impl Transfer<'_> {
+    pub(in crate::store) fn push_in_step(
+        self,
+        series: &Series,
+        list: &KeyList,
+        values: Operands,
+    ) -> Result<()> {
+        let (worker, mut state) = (self.worker, series.state.lock());
+        let _reading = acquire(values.arrays())?;
+        let catalog = worker.catalog.lock();
+        let (targets, runs) = (
+            targets(&catalog, list.members.iter().map(|member| member.index)),
+            catalog.runs_in_step(list),
+        );
+        targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
+        drop(catalog);
+
+        let (gradients, priorities) =
+            (Gradients::new(values, worker.sums_on_device), self.priorities_by_place(list));
+        let mut packer = Packer::new(worker, series, &mut state)?;
+        for run in runs {
+            packer.priority = priorities
+                .get(run.clone())
+                .and_then(|each| each.iter().copied().max())
+                .unwrap_or(self.highest_priority());
+            let has_repeats =
+                targets[run.clone()].iter().any(|target| packer.state.has_pushed(target.index));
+            if run.len() > 1 && !has_repeats {
+                packer.push_run(&targets[run.clone()], &gradients, run, self.weight)?;
+                continue;
+            }
+            for place in run {
+                gradients.read(place, |bytes| {
+                    match packer.state.note_push(targets[place].index) {
+                        false => packer.push_key(
+                            &targets[place],
+                            bytes,
+                            (self.weight, self.weight),
+                            false,
+                        ),
+                        true => packer.add_repeat(&targets[place], bytes, self.weight),
+                    }
+                })??;
+            }
+        }
+        Ok(())
+    }
+
+    /// Pushes or sets rows of the keys at these `indices` of the catalog.
+    pub(in crate::store) fn rows_in_step(
+        self,
+        series: &Series,
+        indices: &[usize],
+        routings: &[Arc<Routing>],
+        arrays: &[&NDArray],
+        repeats: Repeats,
+    ) -> Result<()> {
+        let (worker, mut state) = (self.worker, series.state.lock());
+        let _reading = acquire(arrays.iter().copied())?;
+        let targets = targets(&worker.catalog.lock(), indices.iter().copied());
+        targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
+        let records = |(routing, rows): (&Arc<Routing>, &&NDArray)| {
+            routing.records(&gradient::share(rows)?.lend(Context::Pinned)?, repeats)
+        };
+        let wanted = routings
+            .iter()
+            .zip(arrays)
+            .filter(|_| repeats == Repeats::LastWins || self.weight != 0.0);
+        let all = wanted.map(records).collect::<Result<Vec<_>>>()?;
+
+        let mut packer = Packer::new(worker, series, &mut state)?;
+        for (position, (target, pieces)) in targets.iter().zip(all).enumerate() {
+            packer.priority = self.priority_at(position);
+            let is_repeat = repeats == Repeats::Add && packer.state.note_push(target.index);
+            // Every bucket counts the step, and must know how large the new rows are.
+            for index in 0..target.spec.buckets(worker.driver.job.num_shards()) {
+                let own = Few::from_iter(
+                    pieces
+                        .iter()
+                        .filter(|piece| piece.bucket == index)
+                        .map(|piece| piece.payload.clone()),
+                );
+                for payload in if own.is_empty() { Few::from([Bytes::new()]) } else { own } {
+                    let (form, weight) = (Form::Rows, self.weight);
+                    let content = match repeats {
+                        Repeats::LastWins => Content::Rows,
+                        Repeats::Add => Content::Gradient {
+                            form,
+                            weight,
+                            mass: weight,
+                            magnitude: of_payload(&target.spec, form, &payload),
+                            is_repeat,
+                        },
+                    };
+                    packer.add(target.id, index, 1, content, payload);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_suits(self, series: &Series, spec: &KeySpec) -> Result<()> {
+        if spec.mode != series.mode() {
+            invalid!(
+                "key {} is in {} mode, but these steps are for {} keys; push it after step.commit()",
+                spec.key,
+                spec.mode,
+                series.mode()
+            );
+        }
+        self.check_weight_suits(spec)
+    }
+}
+
+impl Series {
+    /// Adds to the open step what counts only if this worker leads it.
+    pub fn write(
+        &self,
+        worker: &Worker,
+        list: &Arc<KeyList>,
+        values: ForeignArrays,
+        what: Written,
+    ) -> Result<()> {
+        let (mut state, catalog) = (self.state.lock(), worker.catalog.lock());
+        let gradients = Gradients::new(Given::Borrowed(values).check(&catalog, list)?, false);
+        let (targets, runs) = (
+            targets(&catalog, list.members.iter().map(|member| member.index)),
+            catalog.runs_in_step(list),
+        );
+        drop(catalog);
+        let mut packer = Packer::new(worker, self, &mut state)?;
+        for run in runs {
+            if run.len() > 1 && what == Written::Sum {
+                let (payload, _) =
+                    packer.pack_run(&targets[run.clone()], &gradients, run.clone())?;
+                packer.add(targets[run.start].id, 0, run.len(), Content::EditedSum, payload);
+                continue;
+            }
+            let content = if what == Written::Sum { Content::EditedSum } else { Content::Weights };
+            for place in run {
+                let Target { id, spec, .. } = &targets[place];
+                gradients.read(place, |bytes| {
+                    (0..spec.slices()).try_for_each(|index| -> Result<()> {
+                        let (payload, _) =
+                            packer.pack(spec.layout.dtype(), &bytes[spec.slice_bytes(index)])?;
+                        packer.add(*id, index, 1, content, payload);
+                        Ok(())
+                    })
+                })??;
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for the optimizer's state. Each key has its tensors one after the other in the wide type, and
+    /// the number of steps that they have had. With no such number its optimizer starts afresh.
+    pub fn write_state(
+        &self,
+        worker: &Worker,
+        list: &KeyList,
+        tensors: &ForeignArrays,
+        steps: &[Option<u64>],
+    ) -> Result<()> {
+        let (mut state, catalog) = (self.state.lock(), worker.catalog.lock());
+        let mut writes = Vec::new();
+        for member in &list.members {
+            let (entry, bytes) = (catalog.at(member.index), tensors.bytes(member.position));
+            let (layout, key) = (&entry.spec.layout, &entry.spec.key);
+            let Update::Optimizer(settings) =
+                catalog.step_update(entry, self.number_in(&catalog))?
+            else {
+                invalid!("key {key} has no optimizer, and so no state");
+            };
+            let history = steps[member.position]
+                .map(|steps| History::resumed(&settings, steps.min(u64::MAX / 4)));
+            let (slots, size) = (
+                history.map_or(0, |_| settings.state_slots()),
+                layout.elements() * layout.dtype().wide().size(),
+            );
+            if bytes.len() != slots * size {
+                invalid!(
+                    "key {key}: its optimizer has {slots} tensors of {size} bytes, but got {} bytes",
+                    bytes.len()
+                );
+            }
+            writes.push((entry.id, entry.spec.clone(), history, bytes.chunks(size.max(1))));
+        }
+        drop(catalog);
+        let mut packer = Packer::new(worker, self, &mut state)?;
+        for (id, spec, history, slots) in writes {
+            let widening = spec.layout.dtype().wide().size() / spec.layout.dtype().size();
+            for index in 0..spec.slices() {
+                let Range { start, end } = spec.slice_bytes(index);
+                let parts = Vec::from_iter(
+                    slots.clone().map(|slot| &slot[start * widening..end * widening]),
+                );
+                packer.add(id, index, 1, Content::State(history), parts.concat().into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the sum of each key's repeated pushes.
+    pub(super) fn send_repeats(&self, worker: &Worker, state: &mut State) -> Result<()> {
+        let repeats = std::mem::take(&mut state.repeats);
+        let targets = targets(&worker.catalog.lock(), repeats.keys().copied());
+        let mut packer = Packer::new(worker, self, state)?;
+        for (target, (mut total, mass)) in targets.iter().zip(repeats.into_values()) {
+            let (to, cpu) = (target.spec.layout.dtype(), Context::Cpu.device()?);
+            if to != to.wide() {
+                let mut rounded = cpu.storage().alloc(target.spec.layout.bytes())?;
+                cpu.cast(&mut [Cast {
+                    source: total.span(),
+                    from: to.wide(),
+                    target: rounded.span_mut(),
+                    to,
+                }])?;
+                total = rounded;
+            }
+            packer.push_key(target, total.bytes()?, (1.0, mass), true)?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Packer<'a> {
+    fn new(worker: &'a Worker, series: &'a Series, state: &'a mut State) -> Result<Self> {
+        if state.ending.is_some() {
+            invalid!("the commit of the last step was interrupted, and must be finished first");
+        }
+        Ok(Self { worker, series, state, priority: 0, ready: Vec::new() })
+    }
+
+    fn push_run(
+        &mut self,
+        targets: &[Target],
+        gradients: &Gradients,
+        places: Range<usize>,
+        weight: f64,
+    ) -> Result<()> {
+        let (payload, magnitude) = self.pack_run(targets, gradients, places)?;
+        let mut rest = payload.clone();
+        for target in targets {
+            self.state.note_push(target.index);
+            self.state.key(target.index).own =
+                Few::from([rest.split_to(target.spec.layout.bytes())]);
+        }
+        let content = Content::Gradient {
+            form: Form::Dense,
+            weight,
+            mass: weight,
+            magnitude,
+            is_repeat: false,
+        };
+        self.add(targets[0].id, 0, targets.len(), content, payload);
+        Ok(())
+    }
+
+    fn push_key(
+        &mut self,
+        target: &Target,
+        gradient: &[u8],
+        (weight, mass): (f64, f64),
+        is_repeat: bool,
+    ) -> Result<()> {
+        let (Target { index, id, spec }, dtype) = (target, target.spec.layout.dtype());
+        let coded = self.encode(target, gradient, weight)?;
+        self.state.key(*index).own.clear();
+        for slice in 0..spec.slices() {
+            let bytes = spec.slice_bytes(slice);
+            let (exact, largest) = self.pack(dtype, &gradient[bytes.clone()])?;
+            self.state.key(*index).own.push(exact.clone());
+            let (form, payload, magnitude) = match &coded {
+                None => (Form::Dense, exact, largest),
+                Some((codec, all, largest)) => (
+                    Form::Coded(*codec),
+                    all.slice(
+                        codec.bytes(bytes.start / dtype.size())
+                            ..codec.bytes(bytes.end / dtype.size()),
+                    ),
+                    *largest,
+                ),
+            };
+            self.add(
+                *id,
+                slice,
+                1,
+                Content::Gradient { form, weight, mass, magnitude, is_repeat },
+                payload,
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns the compressed gradient with its largest magnitude, if the key has a codec.
+    fn encode(
+        &mut self,
+        target: &Target,
+        gradient: &[u8],
+        weight: f64,
+    ) -> Result<Option<(Codec, Bytes, f64)>> {
+        let catalog = self.worker.catalog.lock();
+        let entry = catalog.at(target.index);
+        let Some(encoder) = catalog.codecs(entry).0 else { return Ok(None) };
+        let must_fit = !catalog.has_optimizer(&target.spec.key)?;
+        drop(catalog);
+        // A step that is not applied must leave the residual as it was.
+        let residual = match self.state.residuals.get(&target.index) {
+            Some((_, fork)) => fork.clone(),
+            None => encoder.residual.lock().fork()?,
+        };
+        self.state.residuals.insert(target.index, (encoder.residual.clone(), residual.clone()));
+        let (codec, coded) =
+            (encoder.codec, Encoder { residual, ..encoder }.encode(gradient, weight, must_fit)?);
+        Ok(coded.map(|coded| {
+            (codec, coded.clone(), of_payload(&target.spec, Form::Coded(codec), &coded))
+        }))
+    }
+
+    fn add_repeat(&mut self, target: &Target, gradient: &[u8], weight: f64) -> Result<()> {
+        let (layout, cpu) = (&target.spec.layout, Context::Cpu.device()?);
+        let earlier = self.state.repeats.remove(&target.index);
+        let (resume, fresh) = (earlier.is_some(), || {
+            cpu.storage().alloc(layout.elements() * layout.dtype().wide().size())
+        });
+        let (mut total, mass) = earlier.map_or_else(|| fresh().map(|total| (total, 0.0)), Ok)?;
+        let terms = vec![Term { elements: Span::Host(gradient), codec: None, weight }];
+        cpu.sum(&mut [Sum {
+            dtype: layout.dtype(),
+            terms,
+            total: &mut total,
+            resume,
+            divisor: None,
+        }])?;
+        self.state.repeats.insert(target.index, (total, mass + weight));
+        Ok(())
+    }
+
+    /// Returns a copy with its largest magnitude.
+    fn pack(&self, dtype: DType, source: &[u8]) -> Result<(Bytes, f64)> {
+        let mut block = self.alloc(source.len())?;
+        let largest = self.copy(dtype, source, block.bytes_mut()?);
+        Ok((Arc::new(block).lend()?, largest))
+    }
+
+    /// The same for the keys at `places`, one after the other.
+    fn pack_run(
+        &self,
+        targets: &[Target],
+        gradients: &Gradients,
+        places: Range<usize>,
+    ) -> Result<(Bytes, f64)> {
+        let mut block =
+            self.alloc(targets.iter().map(|target| target.spec.layout.bytes()).sum())?;
+        let (mut rest, mut largest) = (block.bytes_mut()?, 0.0_f64);
+        for (place, Target { spec, .. }) in places.zip(targets) {
+            let own = rest.split_off_mut(..spec.layout.bytes()).unwrap_or_default();
+            largest = largest
+                .max(gradients.read(place, |bytes| self.copy(spec.layout.dtype(), bytes, own))?);
+        }
+        Ok((Arc::new(block).lend()?, largest))
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Block> {
+        self.worker.driver.sharing.gradients.alloc(bytes)
+    }
+
+    fn copy(&self, dtype: DType, source: &[u8], target: &mut [u8]) -> f64 {
+        let is_large = self.state.bytes[0] >= UNCACHED_BYTES && source.len() >= TILE_BYTES / 8;
+        let tile = |(source, target): (&[u8], &mut [u8])| {
+            if is_large {
+                copy_past_cache(source, target)
+            } else {
+                target.copy_from_slice(source)
+            }
+            magnitude(dtype, [source])
+        };
+        source.chunks(TILE_BYTES).zip(target.chunks_mut(TILE_BYTES)).map(tile).fold(0.0, f64::max)
+    }
+
+    fn add(&mut self, key: KeyId, index: usize, keys: usize, content: Content, payload: Bytes) {
+        let (bucket, keys, priority) =
+            (BucketId { key, index: index as u32 }, keys as u32, self.priority);
+        let before = self.state.bytes[1];
+        self.state.bytes[1] += payload.len();
+        self.ready.push(Contribution { sequence: 0, bucket, keys, priority, content, payload });
+        if before / HANDOVER_BYTES != self.state.bytes[1] / HANDOVER_BYTES {
+            self.hand_over();
+        }
+    }
+
+    fn hand_over(&mut self) {
+        if !self.ready.is_empty() {
+            self.series.tell(self.worker, StepCall::Contribute(std::mem::take(&mut self.ready)));
+        }
+    }
+}
+
+impl Drop for Packer<'_> {
+    fn drop(&mut self) {
+        self.hand_over();
+    }
+}
+
+fn targets(catalog: &Catalog, indices: impl Iterator<Item = usize>) -> Vec<Target> {
+    indices
+        .map(|index| Target {
+            index,
+            id: catalog.at(index).id,
+            spec: catalog.at(index).spec.clone(),
+        })
+        .collect()
+}
+
+/// Keeps the engine from writing the arrays.
+struct Reading(Option<Completion>);
+
+/// Waits until `arrays` can be read.
+fn acquire<'a>(arrays: impl Iterator<Item = &'a NDArray>) -> Result<Reading> {
+    let arrays = Vec::from_iter(arrays);
+    arrays.iter().try_for_each(|array| array.check_readable())?;
+    let op =
+        (!arrays.is_empty()).then(|| Op::new("push").reads(arrays.iter().map(|array| array.var())));
+    let reading = Reading(op.map(|op| Engine::global().acquire(op)).transpose()?);
+    // A push that is refused must add nothing, so no error may come to light in mid-copy.
+    arrays.iter().try_for_each(|array| gradient::share(array).map(drop))?;
+    Ok(reading)
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|completion| completion.finish(Ok(())));
+    }
+}

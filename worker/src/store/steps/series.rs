@@ -1,0 +1,201 @@
+//! What the store keeps of a series of steps.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_common::key::{CLOCK_SUFFIX, Key, Mode};
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::storage::Block;
+use gradmill_proto::step::SeriesId;
+use parking_lot::Mutex;
+
+use super::ending::UnderWay;
+use crate::client::{Call, StepCall};
+use crate::store::caller::Caller;
+use crate::store::catalog::Catalog;
+use crate::store::compression::Residual;
+use crate::store::{Few, InitOptions, KeyList, Pending, Worker};
+
+/// The steps of one loop or one optimizer. Its methods take the store that has made it.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Series {
+    pub(super) id: SeriesId,
+    /// The key that stands for it. Its `pushes` are the number of the open step, and its `turns` count the
+    /// steps that this job has had.
+    clock: Key,
+    clock_index: usize,
+    mode: Mode,
+    /// It is locked before the catalog.
+    pub(super) state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    /// By their index in the catalog.
+    pub(super) keys: Vec<KeyState>,
+    /// Counts the steps that have been ended or taken back.
+    pub(super) serial: u64,
+    /// The sum of each key's pushes after its first in the open step, with their total weight.
+    pub(super) repeats: BTreeMap<usize, (Block, f64)>,
+    /// For each key with a residual: the real one, and what that becomes if the step is applied.
+    pub(super) residuals: BTreeMap<usize, (Residual, Residual)>,
+    /// The size of the last step's contributions, and of this one's so far.
+    pub(super) bytes: [usize; 2],
+    pub(super) ending: Option<UnderWay>,
+    /// With the size that the catalog had when it was made.
+    whole_list: Option<(usize, Arc<KeyList>)>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct KeyState {
+    /// The `serial` of its latest push.
+    pushed_in: Option<u64>,
+    /// The slices of that push.
+    pub(super) own: Few<Bytes>,
+}
+
+impl State {
+    pub(super) fn key(&mut self, index: usize) -> &mut KeyState {
+        if self.keys.len() <= index {
+            self.keys.resize_with(index + 1, KeyState::default);
+        }
+        &mut self.keys[index]
+    }
+
+    pub(super) fn has_pushed(&self, index: usize) -> bool {
+        self.keys.get(index).is_some_and(|key| key.pushed_in == Some(self.serial))
+    }
+
+    /// Returns whether the step has had a push of the key before.
+    pub(super) fn note_push(&mut self, index: usize) -> bool {
+        let serial = Some(self.serial);
+        std::mem::replace(&mut self.key(index).pushed_in, serial) == serial
+    }
+
+    pub(super) fn begin_anew(&mut self) {
+        self.serial += 1;
+        self.repeats.clear();
+        self.residuals.clear();
+        self.bytes = [self.bytes[1], 0];
+    }
+}
+
+impl Worker {
+    /// Creates a series for keys of this `mode`. Every worker calls it, with the same `name`.
+    #[doc(hidden)]
+    pub fn series(&self, name: &str, mode: Mode) -> Result<Arc<Series>> {
+        let clock = Key::from(format!("{name}{CLOCK_SUFFIX}"));
+        let options = InitOptions::new().mode(mode).optimizer(None);
+        self.init_with(&clock, &NDArray::from_slice::<i32>(&[], &[0])?, options)?;
+        let catalog = self.catalog.lock();
+        let clock_index = catalog.index(&clock)?;
+        let id = SeriesId {
+            clock: catalog.at(clock_index).id,
+            owner: (!mode.has_rounds()).then_some(self.rank()),
+        };
+        drop(catalog);
+        let series = Series { id, clock, clock_index, mode, state: Mutex::default() };
+        if self.is_replacement() {
+            series.call(self, StepCall::Find).output()?;
+        }
+        Ok(Arc::new(series))
+    }
+}
+
+impl Series {
+    /// The key to name in `resume_round`.
+    pub fn clock(&self) -> &Key {
+        &self.clock
+    }
+
+    /// That of its keys.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// That of the open step.
+    pub fn number(&self, worker: &Worker) -> u64 {
+        self.number_in(&worker.catalog.lock())
+    }
+
+    pub(super) fn number_in(&self, catalog: &Catalog) -> u64 {
+        catalog.at(self.clock_index).pushes
+    }
+
+    /// Call after a load. A checkpoint from before there were steps has their number as the rounds of `keys`,
+    /// each of which stands for so many numbers.
+    pub fn take_number_from(&self, worker: &Worker, keys: &KeyList, per_round: u64) {
+        let mut catalog = worker.catalog.lock();
+        let rounds = keys.members.iter().map(|member| catalog.at(member.index).pushes).max();
+        if let Some(rounds) = rounds.filter(|_| !catalog.loaded_steps.contains_key(&self.clock)) {
+            catalog.at_mut(self.clock_index).pushes =
+                rounds.saturating_mul(per_round).min(u64::MAX / 4);
+        }
+    }
+
+    /// Counts a step that has used its number, after which the next is `next_number`.
+    pub(super) fn advance(&self, catalog: &mut Catalog, next_number: u64) {
+        let clock = catalog.at_mut(self.clock_index);
+        (clock.pushes, clock.turns) = (next_number, clock.turns + 1);
+    }
+
+    /// For a worker that no step waits for any more: whether the others have taken some without it.
+    pub fn has_gone_on(&self, worker: &Worker) -> Result<bool> {
+        let steps = self.call(worker, StepCall::Find).output()?.step.steps;
+        Ok(steps > worker.catalog.lock().at(self.clock_index).turns)
+    }
+
+    /// Says that this worker has no more gradients, so that any worker can read the sums.
+    pub fn seal(&self, worker: &Worker) {
+        self.tell(worker, StepCall::Seal);
+    }
+
+    /// Takes back all that this worker has contributed to the open step. The others send theirs again.
+    pub fn retract(&self, worker: &Worker) {
+        let mut state = self.state.lock();
+        if state.ending.is_none() {
+            state.begin_anew();
+            self.tell(worker, StepCall::Retract);
+        }
+    }
+
+    pub(super) fn has_pushed(&self, worker: &Worker, key: &Key) -> bool {
+        let state = self.state.lock();
+        worker.catalog.lock().index(key).is_ok_and(|index| state.has_pushed(index))
+    }
+
+    /// All of the user's keys that are in its mode.
+    pub(super) fn whole_list(&self, worker: &Worker) -> Result<Arc<KeyList>> {
+        let (known, catalog) = (&mut self.state.lock().whole_list, worker.catalog.lock());
+        let count = catalog.entries().len();
+        if let Some((_, list)) = known.as_ref().filter(|(entries, _)| *entries == count) {
+            return Ok(list.clone());
+        }
+        let specs = catalog
+            .entries()
+            .map(|entry| &entry.spec)
+            .filter(|spec| spec.mode == self.mode && !spec.key.is_transient());
+        let list = Arc::new(catalog.look_up(specs.map(|spec| spec.key.clone()).collect())?);
+        Ok(known.insert((count, list)).1.clone())
+    }
+
+    /// Makes a call that has no result. If the job has failed, the end of the step says so.
+    pub(super) fn tell(&self, worker: &Worker, call: StepCall) {
+        drop(self.call(worker, call));
+    }
+
+    pub(super) fn call(&self, worker: &Worker, call: StepCall) -> Pending {
+        let (resolver, pending) = Pending::new(worker, None);
+        self.send(worker, call, Caller::new(resolver.unattended(), false, None));
+        pending
+    }
+
+    pub(super) fn send(&self, worker: &Worker, call: StepCall, caller: Caller) {
+        let turn = worker.catalog.lock().at(self.clock_index).turns;
+        worker.driver.threads.add_current();
+        worker.driver.calls.send(Call::Step { series: self.id, turn, call }, caller);
+    }
+}
