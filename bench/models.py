@@ -64,7 +64,7 @@ def main(system: str, workload: str) -> None:
     model, batch = build()
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     if kv is not None:
-        update = "local" if "local" in variants else "auto"
+        update: Any = "local" if "local" in variants else "auto"
         parameters = model.named_parameters()
         optimizer = DistributedOptimizer(optimizer, parameters, kv, update, buffers=model)
     else:

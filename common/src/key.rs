@@ -22,7 +22,7 @@ pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 pub const SLICE_BYTES: usize = 1 << 20;
 
 /// A key of up to this size may share a bucket with the keys that were created next to it.
-pub const SMALL_KEY_BYTES: usize = SLICE_BYTES / 8;
+pub const SMALL_KEY_BYTES: usize = SLICE_BYTES / 4;
 
 /// The most keys in a bucket.
 pub const MAX_BUCKET_KEYS: usize = 4096;

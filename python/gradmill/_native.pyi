@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 VERSION: str
+SMALL_KEY_BYTES: int
 
 # Priority and weight.
 _Transfer = tuple[object, float]

@@ -37,6 +37,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const SMALL_KEY_BYTES: usize = gradmill_common::key::SMALL_KEY_BYTES;
+
     /// Runs the `gradmill` command. `program` is what starts it again.
     #[pyfunction]
     fn main(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {

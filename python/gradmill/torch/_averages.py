@@ -2,7 +2,6 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,9 +36,11 @@ class Averages:
         # These three go together.
         self._parameters: list[Parameter] = []
         self._averages: list[Average] = []
-        self._lazies: list[LazyGradient] = []
+        self._lazy_of: dict[Parameter, LazyGradient] = {}
         # Those for which this worker has had no gradient.
         self._unused: set[Parameter] = set()
+        # Those that have kept their own tensor, which has been given the average.
+        self._shared: list[tuple[Parameter, Tensor]] = []
         self._is_installed = False
 
     def install(
@@ -50,16 +51,17 @@ class Averages:
             self._lay_out(chunks)
         self._unused, self._is_installed = set(unused), True
         self.source.begin(self._averages)
-        for average in self._averages:
+        shared, self._shared = [], []
+        for (parameter, lazy), average in zip(self._lazy_of.items(), self._averages, strict=True):
             average.is_remote, average.scale, average.value = True, 1.0, None
-        shared, holders = [], _holders([each.tensor.grad for each in self._parameters])
-        for parameter, lazy, count in zip(self._parameters, self._lazies, holders, strict=True):
-            if count > _HOLDERS_OF_GRADIENT or (count and parameter.tensor.grad._base is not None):  # type: ignore[union-attr]
-                shared.append((lazy.average, parameter.tensor.grad))
-            elif count or parameter not in untouched:
+            if (gradient := parameter.tensor.grad) is None:
+                average.is_remote = parameter not in untouched
+            elif _holders(gradient) > _HOLDERS_OF_GRADIENT or gradient._base is not None:
+                shared.append((average, gradient))
+                self._shared.append((parameter, gradient))
+                continue
+            if average.is_remote:
                 parameter.tensor.grad = lazy
-            else:
-                lazy.average.is_remote = False
         # The script has other ways to this memory, as with a flat buffer of all gradients.
         if shared:
             averages, gradients = map(list, zip(*shared, strict=True))
@@ -70,9 +72,8 @@ class Averages:
     def edits(self, parameters: list[Parameter]) -> Edits:
         """It leaves out those of `parameters` whose `.grad` is None."""
         scaled, replaced, fetched = defaultdict(list), {}, {}
-        installed = dict(zip(self._parameters, self._lazies, strict=True))
         for parameter in parameters:
-            gradient, lazy = parameter.tensor.grad, installed.get(parameter)
+            gradient, lazy = parameter.tensor.grad, self._lazy_of.get(parameter)
             if gradient is None:
                 continue
             if lazy is None or gradient is not lazy:
@@ -98,10 +99,11 @@ class Averages:
         """
         if not self._is_installed:
             return False
-        pairs = zip(self._parameters, self._lazies, strict=True)
-        attached = {each: lazy.average for each, lazy in pairs if each.tensor.grad is lazy}
-        del pairs
-        counts = _holders(self._lazies)
+        lazies = self._lazy_of
+        attached = {
+            each: lazies[each].average for each in lazies if each.tensor.grad is lazies[each]
+        }
+        counts = map(_holders, lazies.values())
         held = [
             index
             for index, count in enumerate(counts)
@@ -113,11 +115,11 @@ class Averages:
             self._take_own(attached)
         for parameter, average in attached.items():
             parameter.tensor.grad = average.value
-        self._is_installed = False
+        kept, self._shared, self._is_installed = self._shared, [], False
         # One that the script has kept must keep its value, so the next pass gets new ones.
         if held or not to_own:
             self._chunks = None
-        return any(each.tensor.grad is not None for each in self._parameters)
+        return bool(attached) or any(each.tensor.grad is old for each, old in kept)
 
     def as_sent(self) -> None:
         """Forgets how the script has scaled the averages."""
@@ -150,7 +152,7 @@ class Averages:
                 )
             self._parameters += chunk.parameters
             self._averages += neighbours
-        self._lazies = list(map(LazyGradient, self._averages))
+        self._lazy_of = dict(zip(self._parameters, map(LazyGradient, self._averages), strict=True))
 
 
 def _unchanged(averages: list[Average]) -> set[Average]:
@@ -161,16 +163,17 @@ def _unchanged(averages: list[Average]) -> set[Average]:
     return {each for each, checksum in zip(known, sums, strict=True) if each.checksum == checksum}
 
 
-def _holders(tensors: Sequence[Tensor | None]) -> list[int]:
-    """For each, a count of its references from Python and from C++, or 0 for None."""
-    return [0 if each is None else sys.getrefcount(each) + each._use_count() for each in tensors]
+def _holders(tensor: Tensor) -> int:
+    """Counts its references from Python and from C++."""
+    return sys.getrefcount(tensor) + tensor._use_count()
 
 
 def _usual_holders() -> tuple[int, int]:
-    """What `_holders` gives for a `.grad`, and for a tensor, that nothing else refers to."""
+    """What `_holders` gives, in the way that it is called above, if the script has no reference."""
     parameter = torch.empty(0, device="cpu")
     parameter.grad = torch.empty(0, device="cpu")
-    return _holders([parameter.grad])[0], _holders([torch.empty(0, device="cpu")])[0]
+    gradient = parameter.grad
+    return _holders(gradient), next(map(_holders, [torch.empty(0, device="cpu")]))
 
 
 _HOLDERS_OF_GRADIENT, _HOLDERS_OF_LAZY = _usual_holders()

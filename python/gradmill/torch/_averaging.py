@@ -1,9 +1,9 @@
 """What the two kinds of update have in common: they follow backward, and send its gradients."""
 
-import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from itertools import compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ Closure = Callable[[], float]
 
 # After previews have been of no use, it does without them for so many passes.
 _PASSES_WITHOUT_PREVIEWS = 16
+
+_type_and_device = attrgetter("dtype", "device")
 
 
 class Options(NamedTuple):
@@ -57,17 +59,17 @@ class Averaging(Replica):
         self.clip_norm, self.overlap, self.is_syncing = options.clip_norm, options.overlap, True
         # As in DDP, a worker with no gradient counts as one with zeros.
         self._outbox = Outbox(self.sender, 1 / kv.num_workers if self.has_rounds else 1.0)
-        self._listener, self._pass_end = Listener(self._on_gradient), PassEnd()
-        # Backward has a thread for each device.
-        self._lock = threading.RLock()
-        self._task: int | None = None
-        self._is_in_pass = self._is_streaming = self._is_open = False
+        self._listener = Listener(self._enter_task, self._outbox.send_early)
+        self._listener.missing, self._pass_end = self._outbox.missing, PassEnd()
+        self._is_in_pass = self._is_open = False
+        # Whether the pass in progress has been one task so far, which completes each gradient once.
+        self._is_simple_pass = False
         # Whether there has been any pass since the last step or `zero_grad`.
         self._has_batch = False
         self._passes_until_previews = 0
         # The parameters that take part in this step, and what that was worked out from.
         self._active: list[Parameter] = []
-        self._signature: object = None
+        self._signature: list[object] = []
         self._rows: list[Rows] = []
         self.tables = Tables.of(kv)
         self._anchors = anchors
@@ -88,8 +90,8 @@ class Averaging(Replica):
         """Another backward pass has begun. It may be called more than once."""
 
     @abstractmethod
-    def _after_pass(self) -> None:
-        """The pass in progress has ended."""
+    def _after_pass(self, *, is_simple: bool) -> None:
+        """The pass in progress has ended. If it `is_simple`, what it has sent still holds."""
 
     def start(self) -> None:
         """The last part of the setup."""
@@ -138,7 +140,8 @@ class Averaging(Replica):
     def abandon(self) -> None:
         """Takes back what this worker has contributed, and waits for nobody."""
         self._outbox.retract()
-        self._is_in_pass = self._is_streaming = self._is_open = False
+        self._is_in_pass = self._is_open = False
+        self._listener.group_of = {}
 
     def settle(self) -> None:
         self._end_open_step()
@@ -167,8 +170,12 @@ class Averaging(Replica):
             are_active = [
                 flag or id(each) in kept for each, flag in zip(tensors, are_active, strict=True)
             ]
-        kinds = [(id(each), each.dtype, each.device) for each in tensors]
-        signature = [list(map(len, groups)), are_active, kinds]
+        signature: list[object] = [list(map(len, groups)), list(map(id, tensors)), are_active]
+        # A cast or a move between two passes of a step is followed by the next step.
+        if self._has_batch and self._signature:
+            signature.append(self._signature[-1])
+        else:
+            signature.append(list(map(_type_and_device, tensors)))
         if self.is_superseded:
             raise InvalidError("a newer DistributedOptimizer has taken over parameters of this one")
         if signature == self._signature:
@@ -195,21 +202,13 @@ class Averaging(Replica):
 
     # Backward.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _on_gradient(self, tensor: Tensor) -> None:
-        with self._lock:
-            if (task := torch._C._current_graph_task_id()) != self._task:
-                self._task = task
-                self._enter_task(tensor)
-            if self._is_streaming:
-                self._outbox.arrive(tensor)
-
     def _enter_task(self, tensor: Tensor) -> None:
         """A pass has several tasks under reentrant checkpoints, or if it follows a failed one."""
         # On a GPU this is a thread of autograd's own, which lives on and idles between passes.
         if not tensor.is_cpu:
             Calling.mark_helper_thread()
         is_sending = self.is_syncing and self._sends_in_backward()
+        self._is_simple_pass = not self._is_in_pass
         if not self._is_in_pass:
             with Calling("backward"):
                 self._before_pass()
@@ -217,7 +216,7 @@ class Averaging(Replica):
                 if is_sending:
                     self._begin_sending()
             self._has_batch, self._is_in_pass = True, is_sending
-        self._is_streaming = is_sending and self.overlap
+        self._listener.group_of = self._outbox.chunk_of if is_sending and self.overlap else {}
         if is_sending:
             self._pass_end.at_end(self._end_pass)
 
@@ -240,18 +239,17 @@ class Averaging(Replica):
 
     def _end_pass(self) -> None:
         if self._is_in_pass:
-            self._is_streaming = False
             with Calling("backward"):
-                self._after_pass()
+                self._after_pass(is_simple=self._is_simple_pass)
 
-    def _finish_sending(self) -> list[Parameter]:
+    def _finish_sending(self, is_simple: bool = False) -> list[Parameter]:
         """Sends the gradients that have not been. Returns the parameters that have none."""
         if not self._is_in_pass:
             self._outbox.begin()
             self._outbox.wants_previews = False
-        self._is_streaming = False
+        self._listener.group_of = {}
         try:
-            unused = self._outbox.finish()
+            unused = self._outbox.finish(may_have_changed=not is_simple)
         except InvalidError:
             self.abandon()
             raise
@@ -279,8 +277,8 @@ class Averaging(Replica):
     ) -> tuple[Ended, list[Preview]]:
         """Ends the step, and has the new values of the active keys written to the room.
 
-        If the step `is_plain`, it expects previews to have brought those already. When they have,
-        it returns them, and has made no room.
+        If the step `is_plain`, it expects previews to have brought those already. If they hold, it
+        returns them, and has made no room. Some may still be on their way.
         """
         keys, series = [each.key for each in self._active], self.sender.series
         previews = self._outbox.take_previews()
@@ -292,8 +290,6 @@ class Averaging(Replica):
         if not is_plain or (previews and not holds):
             self._passes_until_previews = _PASSES_WITHOUT_PREVIEWS
         if holds:
-            for handle in (handle for each in previews for handle in each.handles):
-                handle.wait()
             return ended, previews
         if expects and ended.has_outputs:
             series.pull(keys, make_room())

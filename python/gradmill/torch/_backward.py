@@ -1,23 +1,37 @@
 """The two moments of backward that matter: a gradient is complete, and the whole pass is."""
 
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+_current_task = torch._C._current_graph_task_id
+
 # For each parameter, the listener that was the last to watch it, and its hook.
 _HOOKS: Any = WeakIdKeyDictionary()
 
 
 class Listener:
-    """Calls a method with each gradient of its parameters, for as long as its object lives."""
+    """Counts gradients as backward completes them, and calls two methods for as long as they live.
 
-    def __init__(self, on_gradient: Callable[[Tensor], None]) -> None:
-        self._owner = weakref.ref(on_gradient.__self__)  # type: ignore[attr-defined]
-        self._function = on_gradient.__func__  # type: ignore[attr-defined]
+    `on_task` gets the first gradient of each of autograd's tasks, and `on_group` the last gradient
+    of each group. The others cost as little as can be, since a model may have thousands.
+    """
+
+    def __init__(
+        self, on_task: Callable[[Tensor], None], on_group: Callable[[int, Tensor], None]
+    ) -> None:
+        self._on_task, self._on_group = weakref.WeakMethod(on_task), weakref.WeakMethod(on_group)
+        # Backward has a thread for each device.
+        self.lock = threading.RLock()
+        self._task: int | None = None
+        # The group of each parameter that is being counted, by its id, and what each group lacks.
+        self.group_of: Mapping[int, int] = {}
+        self.missing: list[int] = []
         # Whether another has come to watch any of its parameters.
         self.is_superseded = False
 
@@ -37,8 +51,29 @@ class Listener:
         tensor.requires_grad_(was_trained)
 
     def _hook(self, tensor: Tensor) -> None:
-        if (owner := self._owner()) is not None:
-            self._function(owner, tensor)
+        if _current_task() != self._task:
+            self._enter_task(tensor)
+        if (group := self.group_of.get(id(tensor))) is not None:
+            self.missing[group] -= 1
+            if not self.missing[group]:
+                self._complete(group, tensor)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter_task(self, tensor: Tensor) -> None:
+        with self.lock:
+            if (task := _current_task()) != self._task and (on_task := self._on_task()):
+                on_task(tensor)
+            self._task = task
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _complete(self, group: int, tensor: Tensor) -> None:
+        with self.lock:
+            if on_group := self._on_group():
+                on_group(group, tensor)
+
+
+# As `torch.compiler.disable`, whose wrapper would cost more than the hook does.
+torch._dynamo.eval_frame.skip_code(Listener._hook.__code__)
 
 
 class PassEnd:
@@ -49,7 +84,7 @@ class PassEnd:
 
     def at_end(self, call: Callable[[], None]) -> None:
         """From inside a backward pass: has `call` run, once or more, as the outermost one ends."""
-        if self._awaited_pass != (present := torch._C._current_graph_task_id()):
+        if self._awaited_pass != (present := _current_task()):
             self._awaited_pass = present
             torch.autograd.Variable._execution_engine.queue_callback(lambda: self._ended(call))
 

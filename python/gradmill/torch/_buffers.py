@@ -31,11 +31,13 @@ class SharedBuffers:
 
     def write(self, series: Series) -> None:
         """Offers this worker's, which count if it leads the step."""
-        record, packed = self.make_room(), self._pack()
-        words = record.numpy()
-        words[:_HEADER_WORDS], words[_HEADER_WORDS + len(packed) :] = (self._digest, len(packed)), 0
+        words, packed = (
+            np.zeros(_HEADER_WORDS + self._capacity, np.int32),
+            self._pack().cpu().numpy(),
+        )
+        words[:_HEADER_WORDS] = self._digest, len(packed)
         if len(packed) <= self._capacity:
-            record[_HEADER_WORDS : _HEADER_WORDS + len(packed)] = packed
+            words[_HEADER_WORDS : _HEADER_WORDS + len(packed)] = packed
         series.write_weights([self.key], [words])
 
     def make_room(self) -> Tensor:
@@ -60,7 +62,9 @@ class SharedBuffers:
 
     def _pack(self) -> Tensor:
         tensors = self._present()
-        copy_all(self._places, tensors)
+        if tensors:
+            with torch.no_grad():
+                torch._foreach_copy_(self._places, tensors)
         return self._packed
 
     def _unpack(self, digest: int, words: Tensor, must_match: bool) -> None:

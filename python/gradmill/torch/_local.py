@@ -75,12 +75,12 @@ class LocalReplica(Averaging):
             self._discard_if_open()
         self._is_open, self._averaged = False, []
 
-    def _after_pass(self) -> None:
-        self._average(Ending("interim"))
+    def _after_pass(self, *, is_simple: bool) -> None:
+        self._average(Ending("interim"), is_simple)
 
-    def _average(self, ending: Ending) -> Ended:
+    def _average(self, ending: Ending, is_simple: bool = False) -> Ended:
         """Sends the gradients and, on an interim decision, replaces them with the averages."""
-        unused = self._finish_sending()
+        unused = self._finish_sending(is_simple)
         gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
         host = Host(gradients, [each.dtype for each in self._active])
         if is_interim:
@@ -93,7 +93,7 @@ class LocalReplica(Averaging):
             return ended
         by_parameter = dict(zip(self._active, gradients, strict=True)) if previews or unused else {}
         for preview in previews:
-            preview.host.upload([by_parameter[each] for each in preview.parameters])
+            preview.upload([by_parameter[each] for each in preview.parameters])
         if not previews:
             host.upload()
         for parameter, is_used in zip(unused, ended.touched, strict=True):

@@ -8,6 +8,7 @@ side stream.
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ _BATCH_BYTES = 32 << 20
 
 # A prime, so that elements which change places almost surely change their column too.
 _FINGERPRINT_COLUMNS = 127
+
+_WHAT_ARRAYS_RELY_ON = (Tensor.data_ptr, Tensor.is_contiguous, attrgetter("dtype"))
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -156,7 +159,7 @@ class HostCache:
         self._known: tuple[object, Host] | None = None
 
     def get(self) -> Host:
-        places = [(each.data_ptr(), each.is_contiguous(), each.dtype) for each in self._tensors]
+        places = [list(map(look, self._tensors)) for look in _WHAT_ARRAYS_RELY_ON]
         if self._known is None or self._known[0] != places:
             self._known = places, Host(self._tensors, self._dtypes)
         return self._known[1]

@@ -16,15 +16,21 @@ from ._sender import Sender
 _CHUNK_BYTES = 4 << 20
 
 
+class Sent(NamedTuple):
+    """What a chunk's gradients were when it was sent."""
+
+    used: list[Parameter]
+    gradients: list[Tensor]
+    versions: list[int]
+    unused: list[Parameter]
+
+
 @dataclass(eq=False, slots=True)
 class Chunk:
     """Parameters whose gradients are sent in one call. It is made of whole buckets."""
 
     parameters: list[Parameter]
-    # How many gradients it still waits for in this pass.
-    missing: int = 0
-    # Once it is sent: each gradient, with the version that it had.
-    sent: list[tuple[Tensor | None, int]] | None = None
+    sent: Sent | None = None
 
 
 class Preview(NamedTuple):
@@ -36,14 +42,22 @@ class Preview(NamedTuple):
     # It has its one handle once the sender has made the call.
     handles: list[Handle]
 
+    def upload(self, targets: list[Tensor] | None = None) -> None:
+        """Waits for the results, and copies them to the parameters or to `targets`."""
+        for handle in self.handles:
+            handle.wait()
+        self.host.upload(targets)
+
 
 class Outbox:
-    """The gradients of one pass. Between `begin` and `finish`, each may `arrive` or not."""
+    """The gradients of one pass. Between `begin` and `finish`, any chunk may be sent early."""
 
     def __init__(self, sender: Sender, weight: float) -> None:
         self._sender, self._weight = sender, weight
         self.chunks: list[Chunk] = []
-        self._chunk_of: dict[int, Chunk] = {}
+        # Each parameter's chunk by its id, and how many gradients each chunk still waits for.
+        self.chunk_of: dict[int, int] = {}
+        self.missing: list[int] = []
         self.wants_previews = False
         self._previews: list[Preview] = []
         # Whether the last pass had to be sent again, as when reentrant checkpoints share a layer.
@@ -59,34 +73,37 @@ class Outbox:
                 size = 0
             self.chunks[-1].parameters += run
             size += sum(each.tensor.nbytes for each in run)
-        self._chunk_of = {
-            id(each.tensor): chunk for chunk in self.chunks for each in chunk.parameters
+        self.chunk_of = {
+            id(each.tensor): index
+            for index, chunk in enumerate(self.chunks)
+            for each in chunk.parameters
         }
+        self.begin()
 
     def begin(self) -> None:
+        self.missing[:] = [len(chunk.parameters) for chunk in self.chunks]
         for chunk in self.chunks:
-            chunk.missing, chunk.sent = len(chunk.parameters), None
+            chunk.sent = None
 
-    def arrive(self, tensor: Tensor) -> None:
-        """Takes note of a gradient that backward has just completed."""
-        if (chunk := self._chunk_of.get(id(tensor))) is None:
-            return
-        chunk.missing -= 1
+    def send_early(self, index: int, last: Tensor) -> None:
+        """Backward has completed the gradients of a chunk, and that of `last` just now."""
         # The script's own hooks may yet change it, and under DDP their changes are averaged.
-        if not (chunk.missing or self._has_resent or len(tensor._post_accumulate_grad_hooks) > 1):
-            self._send(chunk)
+        if not self._has_resent and len(last._post_accumulate_grad_hooks) == 1:
+            self._send(self.chunks[index])
 
-    def finish(self) -> list[Parameter]:
-        """Sends the rest. Returns the parameters that have no gradient on this worker."""
-        is_outdated = not all(map(_is_as_sent, self.chunks))
-        self._has_resent = is_outdated or any(chunk.missing < 0 for chunk in self.chunks)
+    def finish(self, *, may_have_changed: bool) -> list[Parameter]:
+        """Sends the rest. Returns the parameters that have no gradient on this worker.
+
+        If a gradient `may_have_changed` since it was sent, and has, it sends them all again.
+        """
+        is_outdated = may_have_changed and not all(map(_is_as_sent, self.chunks))
+        self._has_resent = is_outdated or min(self.missing, default=0) < 0
         if is_outdated:
             self.retract()
         unused = []
         for chunk in self.chunks:
-            pairs = zip(chunk.parameters, chunk.sent or self._send(chunk), strict=True)
-            unused += [parameter for parameter, (gradient, _) in pairs if gradient is None]
-            chunk.sent = None
+            sent, chunk.sent = chunk.sent or self._send(chunk), None
+            unused += sent.unused
         return unused
 
     def retract(self) -> None:
@@ -100,20 +117,19 @@ class Outbox:
         previews, self._previews = self._previews, []
         return previews
 
-    def _send(self, chunk: Chunk) -> list[tuple[Tensor | None, int]]:
-        keys, gradients, dtypes, sent = [], [], [], []
+    def _send(self, chunk: Chunk) -> Sent:
+        used, gradients, unused = [], [], []
         for each in chunk.parameters:
-            gradient = each.tensor.grad
-            sent.append((gradient, 0 if gradient is None else gradient._version))
-            if gradient is None:
-                continue
-            if gradient.layout is not torch.strided:
+            if (gradient := each.tensor.grad) is None:
+                unused.append(each)
+            elif gradient.layout is torch.strided:
+                used.append(each)
+                gradients.append(gradient)
+            else:
                 raise InvalidError(
                     f"the gradient of {each.name} is sparse; create its layer with sparse=False"
                 )
-            keys.append(each.key)
-            gradients.append(gradient)
-            dtypes.append(each.dtype)
+        keys, dtypes = [each.key for each in used], [each.dtype for each in used]
         (arrays, events), weight = Host(gradients, dtypes).start_download(), self._weight
         preview = self._add_preview(chunk.parameters) if self.wants_previews else None
 
@@ -124,8 +140,8 @@ class Outbox:
                 preview.handles.append(series.preview(pulled, preview.arrays))
 
         self._sender.after(events, push)
-        chunk.sent = sent
-        return sent
+        chunk.sent = Sent(used, gradients, [each._version for each in gradients], unused)
+        return chunk.sent
 
     def _add_preview(self, parameters: list[Parameter]) -> Preview:
         # Backward still reads the weights, and the script may yet skip the step.
@@ -136,7 +152,10 @@ class Outbox:
 
 
 def _is_as_sent(chunk: Chunk) -> bool:
-    return chunk.sent is None or all(
-        parameter.tensor.grad is gradient and (gradient is None or gradient._version == version)
-        for parameter, (gradient, version) in zip(chunk.parameters, chunk.sent, strict=True)
+    if (sent := chunk.sent) is None:
+        return True
+    triples = zip(sent.used, sent.gradients, sent.versions, strict=True)
+    return all(each.tensor.grad is None for each in sent.unused) and all(
+        each.tensor.grad is gradient and gradient._version == version
+        for each, gradient, version in triples
     )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import InvalidError, RoundError
-from .._native import Series
+from .._native import SMALL_KEY_BYTES, Series
 from .._store import KVStore
 from . import _model
 from ._buffers import SharedBuffers
@@ -28,9 +28,6 @@ from ._weights import Sampler, Weights
 
 # `step.proto` says what each means.
 Wish = Literal["idle", "discard", "skip", "commit", "interim"]
-
-# A smaller key can share a bucket with those that were created next to it.
-_BUCKET_BYTES = 1 << 20
 
 
 @dataclass
@@ -350,8 +347,9 @@ class Replica(ABC):
                     raise InvalidError(f"{name} is of {tensor.dtype}, which cannot be trained")
                 key = self.prefix + name + suffix
                 described.append(Parameter(tensor, name, key, dtype, position))
+        # Small keys of one type share a bucket if they are created next to each other.
         return sorted(
-            described, key=lambda each: (each.tensor.nbytes >= _BUCKET_BYTES, str(each.dtype))
+            described, key=lambda each: (each.tensor.nbytes > SMALL_KEY_BYTES, str(each.dtype))
         )
 
     def _create_keys(self, parameters: list[Parameter], **options: Any) -> None:

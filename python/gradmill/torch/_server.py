@@ -123,7 +123,7 @@ class ServerReplica(Averaging):
             self._apply_settings()
 
     def _before_pass(self) -> None:
-        with self._lock:
+        with self._listener.lock:
             self._recover()
             accumulates, self._has_averages = self._averages.release(to_own=True), False
             if self._is_open and accumulates:
@@ -134,8 +134,8 @@ class ServerReplica(Averaging):
             elif self._is_open:
                 self.conclude("discard")
 
-    def _after_pass(self) -> None:
-        unused = self._finish_sending()
+    def _after_pass(self, *, is_simple: bool) -> None:
+        unused = self._finish_sending(is_simple)
         self.sender.after([], Series.seal)
         self._is_open = True
         untouched = set(unused)
@@ -172,7 +172,7 @@ class ServerReplica(Averaging):
     def _send_as_they_are(self) -> None:
         """For gradients that no whole pass has sent, such as those that were set by hand."""
         if self._averages.release(to_own=True):
-            self._after_pass()
+            self._after_pass(is_simple=False)
         else:
             self._finish_sending()
             self._is_open, self._has_averages = True, False
@@ -199,7 +199,10 @@ class ServerReplica(Averaging):
         finally:
             self._is_open = self._averages.source.is_current = False
         if ended.has_outputs:
+            # Weights that Ctrl-C leaves half taken must not pass for an edit.
+            self._is_ending = True
             self._take_weights(ended, previews)
+            self._is_ending = False
         if ended.wish in ("commit", None) or ended.wish == wish == "interim":
             self._current_state().check_in()
         return ended
@@ -221,8 +224,8 @@ class ServerReplica(Averaging):
         if previews:
             sums: dict[Parameter, int] = {}
             for preview in previews:
+                preview.upload()
                 sums.update(zip(preview.parameters, checksums(preview.arrays), strict=True))
-                preview.host.upload()
             self._weights.note([sums[each] for each in self._active])
         else:
             self._weights.take(ended.checksums or None)

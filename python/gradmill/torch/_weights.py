@@ -69,8 +69,9 @@ class Weights:
 
     def outdate_graphs(self) -> None:
         """As after any optimizer's step, autograd refuses a graph that has saved the old values."""
-        for tensor in self._tensors:
-            torch.autograd.graph.increment_version(tensor)
+        # Earlier releases take only one tensor at a time.
+        for tensors in [self._tensors] if torch.__version__ >= "2.6" else self._tensors:
+            torch.autograd.graph.increment_version(tensors)
 
     def _changed_batches(self, host: Host) -> list[list[int]]:
         if self._fingerprints is None or self._fingerprints[0] is not host:

@@ -89,8 +89,9 @@ impl Series {
             .filter(|_| wants_checksums)
             .map(|(list, _)| (list.clone(), Checksums::new(vec![0; list.members.len()].into())));
         let (pulls, outputs) = match outputs {
+            // They pass the previews that are still on their way.
             Some((list, arrays)) => {
-                let (items, outputs) = pulls(&catalog, &list, arrays)?;
+                let (items, outputs) = pulls(&catalog, &list, arrays, 1)?;
                 (
                     items,
                     outputs.of_model(list.bytes, checksums.as_ref().map(|(_, sums)| sums.clone())),
@@ -181,7 +182,7 @@ impl Series {
         outputs: ForeignArrays,
     ) -> Result<Pending> {
         let catalog = worker.catalog.lock();
-        let (items, outputs) = pulls(&catalog, list, outputs)?;
+        let (items, outputs) = pulls(&catalog, list, outputs, 0)?;
         let firsts = catalog
             .runs_in_step(list)
             .into_iter()
@@ -211,6 +212,7 @@ fn pulls(
     catalog: &Catalog,
     list: &Arc<KeyList>,
     arrays: ForeignArrays,
+    priority: i32,
 ) -> Result<(Vec<Item>, Outputs)> {
     let Operands::Borrowed(arrays, _) = Given::Borrowed(arrays).check(catalog, list)? else {
         unreachable!("borrowed arrays stay borrowed")
@@ -220,7 +222,7 @@ fn pulls(
         Item {
             key: first.id,
             keys: run.len() as u32,
-            priority: 0,
+            priority,
             push: None,
             pull: true,
             pull_codec: catalog.codecs(first).1,
