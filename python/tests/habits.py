@@ -12,7 +12,7 @@ from pathlib import Path
 
 import gradmill as gm
 import torch
-from gradmill.torch import DistributedOptimizer, _averaging
+from gradmill.torch import DistributedOptimizer, _averaging, _outbox
 from torch import nn, optim
 
 STEPS = 8
@@ -183,6 +183,8 @@ def compare(kv, seed):
     # Between hosts, results come down ahead of the commit.
     _averaging.Averaging._has_links = lambda _: seed % 3 == 0
     _averaging._PASSES_WITHOUT_PREVIEWS = 1
+    # As in a large model, the head's gradients then leave while backward goes on.
+    _outbox._CHUNK_BYTES = 1
     for update in ["server", "local"]:
         model = copy.deepcopy(start)
         ours = DistributedOptimizer(

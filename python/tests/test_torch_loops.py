@@ -180,6 +180,32 @@ def test_a_layer_that_reentrant_checkpoints_share_and_the_script_s_own_hooks(kv,
 
 
 @UPDATES
+def test_a_hook_may_edit_a_gradient_that_backward_has_sent_already(new_job, update):
+    def train(model, optimizer, ranks):
+        def halve_the_last(_):
+            model[1].weight.grad.mul_(0.5)
+
+        model[0].weight.register_hook(halve_the_last)
+        for step in range(4):
+            optimizer.zero_grad()
+            inputs = torch.randn(2, 3, 2, generator=torch.Generator().manual_seed(step))
+            model(inputs[ranks]).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    def work(kv):
+        sgd = torch.optim.SGD((model := copy.deepcopy(start)).parameters(), 0.1)
+        return train(
+            model, DistributedOptimizer(sgd, model.named_parameters(), kv, update), kv.rank
+        )
+
+    # The last layer is a chunk by itself.
+    start = nn.Sequential(nn.Linear(2, 1100), nn.Linear(1100, 1000, bias=False))
+    got = new_job(2).run(work)[1]
+    torch.testing.assert_close(got, train(start, torch.optim.SGD(start.parameters(), 0.1), [0, 1]))
+
+
+@UPDATES
 def test_a_gan_whose_one_loss_passes_through_both_models(new_job, update):
     def train(models, optimizers, ranks):
         for batch in torch.randn(4, 2, 5, 3, generator=torch.Generator().manual_seed(0)):

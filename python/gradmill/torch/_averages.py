@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,8 +40,19 @@ class Averages:
         # Those for which this worker has had no gradient.
         self._unused: set[Parameter] = set()
         # Those that have kept their own tensor, which has been given the average.
-        self._shared: list[tuple[Parameter, Tensor]] = []
+        self._shared: list[tuple[Parameter, Any]] = []
+        # The chunks that have been replaced early, and whole.
+        self._replaced: set[Chunk] = set()
         self._is_installed = False
+
+    def replace_early(self, chunks: list[Chunk], chunk: Chunk) -> None:
+        """Lets go of gradients that have been sent. Backward then uses their memory again, while
+        that is still in the cache."""
+        if chunks is not self._chunks:
+            self._lay_out(chunks)
+        self._unused, self._is_installed, self.source.is_early = set(), True, True
+        if not self._replace(chunk, set()):
+            self._replaced.add(chunk)
 
     def install(
         self, chunks: list[Chunk], unused: list[Parameter], untouched: set[Parameter]
@@ -51,23 +62,29 @@ class Averages:
             self._lay_out(chunks)
         self._unused, self._is_installed = set(unused), True
         self.source.begin(self._averages)
-        shared, self._shared = [], []
-        for (parameter, lazy), average in zip(self._lazy_of.items(), self._averages, strict=True):
+        rest, self._replaced = [each for each in chunks if each not in self._replaced], set()
+        shared = [each for chunk in rest for each in self._replace(chunk, untouched)]
+        self._shared = [(each, each.tensor.grad) for each in shared]
+        if averages := [self._lazy_of[each].average for each in shared]:
+            self.source.read(averages, [each for _, each in self._shared], own=self.source.is_own)
+
+    def _replace(self, chunk: Chunk, untouched: set[Parameter]) -> list[Parameter]:
+        """Returns those that must keep their `.grad`, since the script has other ways to its
+        memory, as with a flat buffer of all gradients."""
+        shared = []
+        for parameter in chunk.parameters:
+            average = (lazy := self._lazy_of[parameter]).average
             average.is_remote, average.scale, average.value = True, 1.0, None
             if (gradient := parameter.tensor.grad) is None:
                 average.is_remote = parameter not in untouched
-            elif _holders(gradient) > _HOLDERS_OF_GRADIENT or gradient._base is not None:
-                shared.append((average, gradient))
-                self._shared.append((parameter, gradient))
+            elif gradient is lazy:
                 continue
+            elif _holders(gradient) > _HOLDERS_OF_GRADIENT or gradient._base is not None:
+                average.is_remote = False
+                shared.append(parameter)
             if average.is_remote:
                 parameter.tensor.grad = lazy
-        # The script has other ways to this memory, as with a flat buffer of all gradients.
-        if shared:
-            averages, gradients = map(list, zip(*shared, strict=True))
-            self.source.read(averages, gradients, own=self.source.is_own)
-            for average in averages:
-                average.is_remote = False
+        return shared
 
     def edits(self, parameters: list[Parameter]) -> Edits:
         """It leaves out those of `parameters` whose `.grad` is None."""
@@ -110,9 +127,21 @@ class Averages:
             if count > _HOLDERS_OF_LAZY and self._parameters[index] not in attached
         ]
         wanted = [self._averages[index] for index in held]
-        self.source.fetch(wanted if to_own else [*wanted, *attached.values()])
-        if to_own and attached:
+        if self.source.is_early:
+            self.source.is_early, self._replaced = False, set()
+            self._take_own(
+                attached
+                | {
+                    self._parameters[i]: self._averages[i]
+                    for i in held
+                    if self._averages[i].is_remote
+                }
+            )
+        elif to_own:
+            self.source.fetch(wanted)
             self._take_own(attached)
+        else:
+            self.source.fetch([*wanted, *attached.values()])
         for parameter, average in attached.items():
             parameter.tensor.grad = average.value
         kept, self._shared, self._is_installed = self._shared, [], False
@@ -127,6 +156,8 @@ class Averages:
             average.scale = 1.0
 
     def _take_own(self, attached: dict[Parameter, Average]) -> None:
+        if not attached:
+            return
         unchanged = _unchanged([each for each in attached.values() if not each.is_remote])
         pushed, values = [], []
         for parameter, average in attached.items():

@@ -16,7 +16,7 @@ from . import _model
 from ._backward import Listener, PassEnd
 from ._memory import Array
 from ._model import Parameter
-from ._outbox import Outbox, Preview
+from ._outbox import Chunk, Outbox, Preview
 from ._replica import Ended, Ending, Holdings, Replica
 from ._tables import Rows, Tables, is_anchor
 
@@ -59,7 +59,7 @@ class Averaging(Replica):
         self.clip_norm, self.overlap, self.is_syncing = options.clip_norm, options.overlap, True
         # As in DDP, a worker with no gradient counts as one with zeros.
         self._outbox = Outbox(self.sender, 1 / kv.num_workers if self.has_rounds else 1.0)
-        self._listener = Listener(self._enter_task, self._outbox.send_early)
+        self._listener = Listener(self._enter_task, self._send_early)
         self._listener.missing, self._pass_end = self._outbox.missing, PassEnd()
         self._is_in_pass = self._is_open = False
         # Whether the pass in progress has been one task so far, which completes each gradient once.
@@ -220,6 +220,15 @@ class Averaging(Replica):
         if is_sending:
             self._pass_end.at_end(self._end_pass)
 
+    def _send_early(self, index: int, last: Tensor) -> None:
+        self._outbox.send_early(index, last, self._on_sent)
+
+    def _on_sent(self, chunk: Chunk) -> None:
+        """These gradients have been sent, and backward goes on."""
+
+    def _before_resending(self) -> None:
+        """Undoes `_on_sent`."""
+
     def _sends_in_backward(self) -> bool:
         return True
 
@@ -248,8 +257,10 @@ class Averaging(Replica):
             self._outbox.begin()
             self._outbox.wants_previews = False
         self._listener.group_of = {}
+        if is_outdated := not is_simple and self._outbox.is_outdated():
+            self._before_resending()
         try:
-            unused = self._outbox.finish(may_have_changed=not is_simple)
+            unused = self._outbox.finish(is_outdated=is_outdated)
         except InvalidError:
             self.abandon()
             raise

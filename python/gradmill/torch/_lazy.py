@@ -53,18 +53,28 @@ class Source:
     def __init__(self, sender: Sender, is_own: bool, before_pass: Callable[[], None]) -> None:
         """With `is_own`, each worker's gradient is a step, and so its own average."""
         self._sender, self.is_own = sender, is_own
-        self.before_pass = weakref.WeakMethod(before_pass)
+        self._before_pass = weakref.WeakMethod(before_pass)
         # Whether the sums are those of the open step, rather than the last.
         self.is_current = False
+        # Whether the pass is still in progress, so that there are only this worker's own gradients.
+        self.is_early = False
         self._averages: list[Average] = []
         self._squared_norms: dict[Average, float] = {}
 
     def begin(self, averages: list[Average]) -> None:
         """These stand for the sums of the open step from now on."""
+        self.is_early = False
         self.is_current, self._averages, self._squared_norms = True, averages, {}
+
+    def give_back(self) -> None:
+        """Has the optimizer put this worker's own gradients in the place of the lazy ones."""
+        if (before_pass := self._before_pass()) is not None:
+            before_pass()
 
     def fetch(self, wanted: Sequence[Average]) -> None:
         """Gives those that are remote their values, and their neighbours too."""
+        if self.is_early and wanted:
+            self.give_back()
         groups = {id(each.neighbours): each.neighbours for each in wanted if each.is_remote}
         if averages := [each for group in groups.values() for each in group if each.is_remote]:
             values = [each.make_empty() for each in averages]
@@ -131,8 +141,7 @@ class LazyGradient(Tensor):
         if isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad):
             # Backward is about to add to it.
             for lazy in _lazy_among(arguments):
-                if (before_pass := lazy.average.source.before_pass()) is not None:
-                    before_pass()
+                lazy.average.source.give_back()
         elif (shortcut := _SHORTCUTS.get(operation)) is not None:
             result = shortcut(operation, *arguments, **options)
             if result is not NotImplemented:
@@ -185,7 +194,9 @@ def _lazy_among(arguments: Any) -> list[LazyGradient]:
 
 
 def _is_remote(tensor: Tensor) -> bool:
-    return isinstance(tensor, LazyGradient) and tensor.average.is_remote
+    """Whether it stands for a sum that the servers have."""
+    is_lazy = isinstance(tensor, LazyGradient)
+    return is_lazy and tensor.average.is_remote and not tensor.average.source.is_early  # type: ignore[attr-defined]
 
 
 def _split(tensors: Tensor | Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:

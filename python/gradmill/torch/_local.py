@@ -76,11 +76,12 @@ class LocalReplica(Averaging):
         self._is_open, self._averaged = False, []
 
     def _after_pass(self, *, is_simple: bool) -> None:
-        self._average(Ending("interim"), is_simple)
+        # A plain tensor does not tell anybody that a hook has edited it.
+        self._average(Ending("interim"))
 
-    def _average(self, ending: Ending, is_simple: bool = False) -> Ended:
+    def _average(self, ending: Ending) -> Ended:
         """Sends the gradients and, on an interim decision, replaces them with the averages."""
-        unused = self._finish_sending(is_simple)
+        unused = self._finish_sending()
         gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
         host = Host(gradients, [each.dtype for each in self._active])
         if is_interim:

@@ -1,7 +1,8 @@
 """Sends gradients while backward is still producing others."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,21 +17,13 @@ from ._sender import Sender
 _CHUNK_BYTES = 4 << 20
 
 
-class Sent(NamedTuple):
-    """What a chunk's gradients were when it was sent."""
-
-    used: list[Parameter]
-    gradients: list[Tensor]
-    versions: list[int]
-    unused: list[Parameter]
-
-
 @dataclass(eq=False, slots=True)
 class Chunk:
     """Parameters whose gradients are sent in one call. It is made of whole buckets."""
 
     parameters: list[Parameter]
-    sent: Sent | None = None
+    # Once it has been sent early: each one's `.grad` just after that, with its version.
+    sent: list[tuple[Any, int]] | None = None
 
 
 class Preview(NamedTuple):
@@ -85,25 +78,37 @@ class Outbox:
         for chunk in self.chunks:
             chunk.sent = None
 
-    def send_early(self, index: int, last: Tensor) -> None:
+    def send_early(self, index: int, last: Tensor, then: Callable[[Chunk], None]) -> None:
         """Backward has completed the gradients of a chunk, and that of `last` just now."""
         # The script's own hooks may yet change it, and under DDP their changes are averaged.
-        if not self._has_resent and len(last._post_accumulate_grad_hooks) == 1:
-            self._send(self.chunks[index])
+        if self._has_resent or len(last._post_accumulate_grad_hooks) > 1:
+            return
+        chunk = self.chunks[index]
+        if all(each.tensor.grad is not None for each in chunk.parameters):
+            self._send(chunk)
+            then(chunk)
+            gradients: list[Any] = [each.tensor.grad for each in chunk.parameters]
+            chunk.sent = [(each, each._version) for each in gradients]
 
-    def finish(self, *, may_have_changed: bool) -> list[Parameter]:
-        """Sends the rest. Returns the parameters that have no gradient on this worker.
+    def is_outdated(self) -> bool:
+        """Whether a gradient has changed since it was sent."""
+        return any(
+            parameter.tensor.grad is not gradient or gradient._version != version
+            for chunk in self.chunks
+            for parameter, (gradient, version) in zip(
+                chunk.parameters, chunk.sent or (), strict=False
+            )
+        )
 
-        If a gradient `may_have_changed` since it was sent, and has, it sends them all again.
-        """
-        is_outdated = may_have_changed and not all(map(_is_as_sent, self.chunks))
+    def finish(self, *, is_outdated: bool) -> list[Parameter]:
+        """Sends the rest, or all again. Returns the parameters that have no gradient here."""
         self._has_resent = is_outdated or min(self.missing, default=0) < 0
         if is_outdated:
             self.retract()
         unused = []
         for chunk in self.chunks:
-            sent, chunk.sent = chunk.sent or self._send(chunk), None
-            unused += sent.unused
+            unused += [] if chunk.sent else self._send(chunk)
+            chunk.sent = None
         return unused
 
     def retract(self) -> None:
@@ -117,7 +122,8 @@ class Outbox:
         previews, self._previews = self._previews, []
         return previews
 
-    def _send(self, chunk: Chunk) -> Sent:
+    def _send(self, chunk: Chunk) -> list[Parameter]:
+        """Returns those that have no gradient."""
         used, gradients, unused = [], [], []
         for each in chunk.parameters:
             if (gradient := each.tensor.grad) is None:
@@ -140,8 +146,7 @@ class Outbox:
                 preview.handles.append(series.preview(pulled, preview.arrays))
 
         self._sender.after(events, push)
-        chunk.sent = Sent(used, gradients, [each._version for each in gradients], unused)
-        return chunk.sent
+        return unused
 
     def _add_preview(self, parameters: list[Parameter]) -> Preview:
         # Backward still reads the weights, and the script may yet skip the step.
@@ -149,13 +154,3 @@ class Outbox:
         host = Host(tensors, dtypes, shares=False)
         self._previews.append(Preview(parameters, host, host.make_room(), []))
         return self._previews[-1]
-
-
-def _is_as_sent(chunk: Chunk) -> bool:
-    if (sent := chunk.sent) is None:
-        return True
-    triples = zip(sent.used, sent.gradients, sent.versions, strict=True)
-    return all(each.tensor.grad is None for each in sent.unused) and all(
-        each.tensor.grad is gradient and gradient._version == version
-        for each, gradient, version in triples
-    )

@@ -17,7 +17,7 @@ from ._averaging import Averaging, Closure, Options
 from ._lazy import Source
 from ._memory import Host, real
 from ._model import Parameter
-from ._outbox import Preview
+from ._outbox import Chunk, Preview
 from ._replica import Ended, Ending, Holdings, Wish
 from ._state import ServerState
 from ._weights import Weights, download
@@ -122,9 +122,17 @@ class ServerReplica(Averaging):
         if self._outbox.wants_previews:
             self._apply_settings()
 
+    def _on_sent(self, chunk: Chunk) -> None:
+        self._averages.replace_early(self._outbox.chunks, chunk)
+
+    def _before_resending(self) -> None:
+        self._averages.release(to_own=True)
+
     def _before_pass(self) -> None:
+        """A lazy gradient also calls this if anything touches it in the middle of a pass."""
         with self._listener.lock:
             self._recover()
+            self._is_simple_pass &= not self._is_in_pass
             accumulates, self._has_averages = self._averages.release(to_own=True), False
             if self._is_open and accumulates:
                 self._outbox.take_previews()
@@ -171,7 +179,7 @@ class ServerReplica(Averaging):
 
     def _send_as_they_are(self) -> None:
         """For gradients that no whole pass has sent, such as those that were set by hand."""
-        if self._averages.release(to_own=True):
+        if self._averages.release(to_own=True) or self._is_in_pass:
             self._after_pass(is_simple=False)
         else:
             self._finish_sending()

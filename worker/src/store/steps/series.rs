@@ -42,7 +42,7 @@ pub(super) struct State {
     pub(super) repeats: BTreeMap<usize, (Block, f64)>,
     /// For each key with a residual: the real one, and what that becomes if the step is applied.
     pub(super) residuals: BTreeMap<usize, (Residual, Residual)>,
-    /// The size of the last step's contributions, and of this one's so far.
+    /// About the size of the last step's contributions, and of this one's so far.
     pub(super) bytes: [usize; 2],
     pub(super) ending: Option<UnderWay>,
     /// With the size that the catalog had when it was made.
@@ -79,7 +79,8 @@ impl State {
         self.serial += 1;
         self.repeats.clear();
         self.residuals.clear();
-        self.bytes = [self.bytes[1], 0];
+        // A step may have small exchanges between its large ones.
+        self.bytes = [self.bytes[1].max(self.bytes[0] / 2), 0];
     }
 }
 
