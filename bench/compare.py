@@ -24,7 +24,8 @@ class Row(NamedTuple):
 def versus(peer: str, workload: str, goal: float, **settings: str) -> Row:
     kind = {"ddp": "models", "torchrec": "clicks"}.get(peer, "exchange")
     ours = Job(kind, "gradmill", workload, **settings)
-    return Row(ours, Job(kind, peer, workload.replace("+local", ""), rate=ours.rate), goal)
+    plain = workload.replace("+local", "").replace("+backend", "")
+    return Row(ours, Job(kind, peer, plain, rate=ours.rate), goal)
 
 
 def shapes(workload: str, base: str, most_times_as_long: float) -> Row:
@@ -45,6 +46,7 @@ ROWS = {
             ("-grpc", "", "grpc", 0.9),
             ("-local", "+local", "auto", 1),
             ("-clip", "+clip", "auto", 1),
+            ("-backend", "+backend", "auto", 1),
         ]
     },
     **{
@@ -53,6 +55,7 @@ ROWS = {
         for suffix, transport in [("", "auto"), ("-grpc", "grpc")]
     },
     "step-slow": versus("ddp", "resnet50", 1.35, rate=SLOW),
+    "step-slow-backend": versus("ddp", "resnet50+backend", 1.35, rate=SLOW),
     # The exchange and the update alone.
     "resnet50": versus("mxnet", "resnet50", 2.7),
     "resnet50-shm": versus("gloo", "resnet50", 1.8, transport="auto"),

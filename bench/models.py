@@ -1,4 +1,4 @@
-"""One node of a job that trains a model: `models.py gradmill|ddp MODEL[+local][+clip]`.
+"""One node of a job that trains a model: `models.py gradmill|ddp MODEL[+local|+backend][+clip]`.
 
 A step is forward, backward, the exchange and AdamW. The batches are tiny, so that the exchange
 weighs on a CPU as it would beside a GPU.
@@ -55,7 +55,7 @@ MODELS = {
 
 def main(system: str, workload: str) -> None:
     name, *variants = workload.split("+")
-    kv = gm.create("dist_sync") if system == "gradmill" else None
+    is_ddp = system == "ddp" or "backend" in variants
     transformers.logging.set_verbosity_error()
     # Random weights give subnormal gradients, on which a CPU is many times slower than a GPU.
     torch.set_flush_denormal(True)
@@ -63,12 +63,13 @@ def main(system: str, workload: str) -> None:
     build, steps = MODELS[name]
     model, batch = build()
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    if kv is not None:
+    if not is_ddp:
+        kv = gm.create("dist_sync")
         update: Any = "local" if "local" in variants else "auto"
         parameters = model.named_parameters()
         optimizer = DistributedOptimizer(optimizer, parameters, kv, update, buffers=model)
     else:
-        torch.distributed.init_process_group("gloo")
+        torch.distributed.init_process_group("gloo" if system == "ddp" else "gradmill")
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def step(_: int) -> None:
@@ -79,7 +80,7 @@ def main(system: str, workload: str) -> None:
         optimizer.step()
 
     measure(step, int(os.environ["RANK"]), steps)
-    if kv is None:
+    if is_ddp:
         torch.distributed.destroy_process_group()
 
 

@@ -93,7 +93,9 @@ pub use gradmill_worker::{
     Arrays, Delivery, Ids, InitOptions, Keys, Pending, Step, Steps, TableOptions, Transfer, Worker,
 };
 #[doc(hidden)]
-pub use gradmill_worker::{CallName, Ended, Ending, Notes, Series, Written};
+pub use gradmill_worker::{
+    CallName, Ended, Ending, Notes, Reduction, Scalar, Series, Share, Terms, Written,
+};
 
 pub use self::kvstore::KVStore;
 pub use self::node::{Node, run_server};

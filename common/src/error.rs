@@ -85,6 +85,10 @@ pub enum Error {
     #[error("step {step} was skipped because of key {key}: {reason}")]
     StepSkipped { key: Key, step: u64, reason: String },
 
+    /// A collective of a process group cannot be completed. Its outputs may have been written in part.
+    #[error("{call} has failed: {reason}")]
+    Collective { call: String, reason: String },
+
     /// The weights do not fit the codec in which they were to be pulled. Any push of the call counts.
     #[error("key {key} has a weight that {codec} cannot hold; pull it uncompressed")]
     OutOfRange { key: Key, codec: Codec },

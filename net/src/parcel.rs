@@ -7,6 +7,7 @@ use bytes::Bytes;
 use gradmill_common::Result;
 use gradmill_common::device::Context;
 use gradmill_common::key::{MAX_NAME_BYTES, SLICE_BYTES};
+use gradmill_proto::collective::{SegmentReply, SegmentRequest};
 use gradmill_proto::data::{BucketId, Fragment, Operation, Push, Reply, Request};
 use gradmill_proto::log::{EntryKind, StepEntry};
 use gradmill_proto::step::{SeriesId, StepReply, StepRequest};
@@ -107,6 +108,7 @@ impl Parcel for Request {
             Self::Step { request: StepRequest::Contribute(contribution), .. } => {
                 contribution.priority
             }
+            Self::Segment(_) => 0,
             _ => i32::MAX,
         }
     }
@@ -115,6 +117,9 @@ impl Parcel for Request {
         match self {
             Self::Bucket { op: Operation::Init { value, .. }, .. } => value.len() + MAX_NAME_BYTES,
             Self::Command { body, .. } => body.len(),
+            Self::Segment(SegmentRequest { terms, payload, .. }) => {
+                payload.len() + size_of_val(&terms.members[..]) + terms.call.len()
+            }
             // Its name and its workers' counts.
             Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Create { .. }) => {
                 BATCH_BYTES + entry.payload.values.len()
@@ -138,6 +143,7 @@ impl Parcel for Request {
             Self::Bucket { op: Operation::Init { value: bytes, .. }, .. }
             | Self::Bucket { op: Operation::Rows { payload: bytes, .. }, .. }
             | Self::Bucket { op: Operation::Push(Push { gradient: Some(bytes), .. }), .. }
+            | Self::Segment(SegmentRequest { payload: bytes, .. })
             | Self::Fragment(Fragment { bytes, .. }) => bytes.len() as u64,
             Self::Step { request: StepRequest::Contribute(contribution), .. } => {
                 contribution.payload.len() as u64
@@ -181,13 +187,18 @@ impl Parcel for Request {
 
 impl Parcel for Reply {
     fn priority(&self) -> i32 {
-        if let Self::Bucket { priority, .. } = self { *priority } else { i32::MAX }
+        match self {
+            Self::Bucket { priority, .. } => *priority,
+            Self::Segment(..) => 0,
+            _ => i32::MAX,
+        }
     }
 
     fn payload_bytes(&self) -> usize {
         match self {
             Self::Bucket { value: Some(bytes), .. }
             | Self::Command { result: Ok(bytes), .. }
+            | Self::Segment(_, SegmentReply::Result(bytes))
             | Self::Fragment(Fragment { bytes, .. }) => bytes.len(),
             Self::Step { reply: StepReply::Piece(piece), .. } => {
                 piece.payload.as_ref().map_or(0, Bytes::len)

@@ -6,6 +6,8 @@
 
 pub mod codec;
 #[allow(missing_docs)]
+pub mod collective;
+#[allow(missing_docs)]
 pub mod control;
 mod credential;
 #[allow(missing_docs)]

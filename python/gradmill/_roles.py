@@ -7,11 +7,17 @@ import threading
 from collections.abc import Mapping
 from functools import cache
 from types import TracebackType
+from typing import Any
 
-from . import _hooks, _native
+from . import _hooks, _jobs, _native
 from ._errors import InvalidError, reason_text
 from ._reading import Reader
 from ._store import KVStore
+
+# The latest store that has joined a job, which process groups use too.
+_joined: _native.Store | None = None
+# One that a process group has opened, until `create` hands it out.
+_unclaimed: KVStore | None = None
 
 
 def create(name: str = "local", *, settings: Mapping[str, object] | None = None) -> KVStore:
@@ -22,6 +28,9 @@ def create(name: str = "local", *, settings: Mapping[str, object] | None = None)
     run that role instead, and then exit the script. `local` and `device` have a cluster of their
     own inside this process.
 
+    Under torchrun with no `DMLC_*` variables, the workers start a scheduler and servers themselves.
+    After `init_process_group("gradmill")`, this gives the store that the process group uses.
+
     `settings` overrides variables of the environment, as in `{"GRADMILL_TIMEOUT": 60}`.
     """
     if not isinstance(name, str):
@@ -29,9 +38,55 @@ def create(name: str = "local", *, settings: Mapping[str, object] | None = None)
     if _native.is_server_role(name, _as_text(settings)):
         run_server(settings=settings)
         sys.exit(0)
+    global _unclaimed, _joined
+    if not name.lower().startswith("dist"):
+        return _open(name, _as_text(settings))
+    if (kv := _unclaimed) is not None and kv._native.is_open():
+        if settings or "async" in name.lower():
+            raise InvalidError(
+                'init_process_group("gradmill") has joined the job already, as dist_sync; create '
+                "a store of another type, or with settings, before it"
+            )
+        _unclaimed = None
+    elif _jobs.has_scheduler(_as_text(settings)) or not _jobs.is_under_torchrun():
+        kv = _open(name, _as_text(settings))
+    else:
+        with _jobs.own_job(*_jobs.torchrun_store(), _as_text(settings)) as job:
+            kv = _open(name, job)
+    _joined = kv._native
+    return kv
+
+
+def store_for_group(meeting: Any, rank: int, workers: int) -> _native.Store:
+    """This process's store, for a process group. If there is none yet, it joins or starts a job.
+
+    `meeting` is a store of `torch.distributed` that all workers share, if they all make this call.
+    """
+    global _unclaimed, _joined
+    if _joined is None or not _joined.is_open():
+        if meeting is None:
+            raise InvalidError(
+                "a gradmill subgroup of another backend needs the job first; call "
+                'gradmill.create("dist_sync") on every rank'
+            )
+        if _jobs.has_scheduler({}):
+            _unclaimed = _open("dist_sync", {"DMLC_WORKER_ID": str(rank)})
+        else:
+            with _jobs.own_job(meeting, rank, workers, {}) as job:
+                _unclaimed = _open("dist_sync", job)
+        _joined = _unclaimed._native
+    if (_joined.rank, _joined.num_workers) != (rank, workers):
+        raise InvalidError(
+            f"this is rank {rank} of {workers} in torch.distributed, but worker "
+            f"{_joined.rank} of {_joined.num_workers} in its gradmill job"
+        )
+    return _joined
+
+
+def _open(name: str, settings: dict[str, str]) -> KVStore:
     _heed_sigterm()
     _abort_on_uncaught_exceptions()
-    return KVStore(_native.Store(name, _as_text(settings)))
+    return KVStore(_native.Store(name, settings))
 
 
 def connect(

@@ -132,6 +132,21 @@ pub(crate) fn untyped<'a>(
     lend_all(py, arrays.iter().map(view).collect::<PyResult<_>>()?)
 }
 
+/// A plain NumPy array of uint8. The caller must leave it alone until its call is over.
+pub(crate) fn raw_bytes(array: &Object<'_>, is_output: bool) -> PyResult<ForeignMemory> {
+    let addresses = numpy::bytes(array, is_output)?
+        .ok_or_else(|| InvalidError::new_err("expected an array of bytes"))?;
+    let start = NonNull::new(std::ptr::with_exposed_provenance_mut(addresses.start))
+        .unwrap_or(NonNull::dangling());
+    // SAFETY: as in `View::into_array`. Bytes need no alignment.
+    Ok(unsafe {
+        ForeignMemory::new(
+            NonNull::slice_from_raw_parts(start, addresses.len()),
+            array.clone().unbind(),
+        )
+    })
+}
+
 fn lend_all(py: Python<'_>, views: Vec<View<'_>>) -> PyResult<ForeignArrays> {
     // One object holds them all, since a thread without the GIL lets go of each by way of a lock.
     let owner = PyList::new(py, views.iter().map(|view| &view.owner))?.unbind();

@@ -93,7 +93,9 @@ pub(crate) fn exception(error: Error) -> PyErr {
         | Error::PartialGroup { .. }
         | Error::Closed => InvalidError::new_err(message),
         Error::NotFinite { .. } | Error::StepNotFinite { .. } => NotFiniteError::new_err(message),
-        Error::Skipped { .. } | Error::StepSkipped { .. } => RoundError::new_err(message),
+        Error::Skipped { .. } | Error::StepSkipped { .. } | Error::Collective { .. } => {
+            RoundError::new_err(message)
+        }
         Error::Checkpoint(_) | Error::HalfPushed { .. } => CheckpointError::new_err(message),
         Error::NoCheckpoint(_) => NoCheckpointError::new_err(message),
         Error::Finished => FinishedError::new_err(message),

@@ -4,6 +4,7 @@ mod arguments;
 mod arrays;
 mod calls;
 mod checksums;
+mod collective;
 mod exit;
 mod handle;
 mod hooks;
@@ -26,6 +27,7 @@ mod _native {
     use super::{
         calls::Calling,
         checksums::{checksums, sample},
+        collective::collective,
         exit::abort_open_stores,
         handle::Handle,
         hooks::{is_server_role, run_server},

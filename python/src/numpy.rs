@@ -79,6 +79,15 @@ pub(crate) fn describe(
         .map(|layout| (start..start + layout.bytes(), layout)))
 }
 
+/// The addresses of a plain, contiguous NumPy array of uint8. With `is_output`, it must be writable too.
+pub(crate) fn bytes(array: &Bound<'_, PyAny>, is_output: bool) -> PyResult<Option<Range<usize>>> {
+    let Some((fields, descriptor, shape)) = fields(array)? else { return Ok(None) };
+    let (start, needed) =
+        (fields.data.expose_provenance(), C_CONTIGUOUS | if is_output { WRITEABLE } else { 0 });
+    let fits = descriptor.code == b'B' && fields.flags & needed == needed;
+    Ok(fits.then(|| start..start + shape.iter().product::<usize>()))
+}
+
 /// Those of an array that is of no subclass, and its shape. No Python code may run while they are in use.
 fn fields<'a>(
     array: &'a Bound<'_, PyAny>,

@@ -198,7 +198,7 @@ def assert_close(got, expected, where):
     if isinstance(expected, dict):
         # Looking at a parameter's state leaves an empty entry.
         got, expected = ({k: v for k, v in each.items() if v != {}} for each in (got, expected))
-        assert got.keys() == expected.keys(), where
+        assert got.keys() == expected.keys(), f"{where}: {got} is not {expected}"
         for key in expected:
             assert_close(got[key], expected[key], f"{where}[{key!r}]")
     elif isinstance(expected, list | tuple):

@@ -16,6 +16,7 @@ import gradmill as gm
 
 ROOT = Path(__file__).parents[2]
 GRADMILL = str(Path(sys.executable).with_name("gradmill"))
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 PROTO = ["-I", ROOT / "proto/gradmill/v1", "kvstore.proto"]
 # Far beyond what anything takes. It only turns a hang into a failure.
 DEADLINE = 200

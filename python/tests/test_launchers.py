@@ -57,7 +57,7 @@ def command_lines():
 REPORT = """
 import json, os, sys, gradmill
 with gradmill.create("dist_sync") as kv:
-    names = ["ALL", "OWN", "THEIRS", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
+    names = ["ALL", "OWN", "THEIRS", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"]
     seen = [kv.allreduce(1), sys.argv[1:], os.getcwd(), open("data").read(), *map(os.getenv, names)]
     print(json.dumps([kv.rank, seen]))
 """
@@ -72,7 +72,7 @@ def test_arguments_variables_and_files_arrive_as_they_are(through_ssh, tmp_path_
     log = through_ssh(*command, ALL="x\ny").ends_with(0)
 
     common = [3, odd, str(folder), "copied", "x\ny", "a='$b'", None]
-    places = [["0", "2"], ["0", "1"], ["1", "2"]]
+    places = [["0", "2", "0"], ["0", "1", "1"], ["1", "2", "0"]]
     reports = dict(map(json.loads, re.findall(r"^\[worker \d\] (\[.*)", log, re.M)))
     assert reports == {rank: common + place for rank, place in enumerate(places)}
     assert not (folder / "pwned").exists()

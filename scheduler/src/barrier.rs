@@ -59,6 +59,11 @@ impl Barrier {
         })
     }
 
+    /// Whether any worker has called `resume_round`.
+    pub(crate) fn has_left_setup(&self) -> bool {
+        self.reached.values().any(|&mark| mark > Mark::END_OF_SETUP)
+    }
+
     pub(crate) fn reached(&self, rank: u32) -> Mark {
         self.reached.get(&rank).copied().unwrap_or_default()
     }

@@ -7,6 +7,7 @@
 
 mod bucket;
 mod budget;
+mod collective;
 mod dense;
 mod driver;
 mod events;

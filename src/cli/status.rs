@@ -34,7 +34,8 @@ struct Report(JobStatus);
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let JobStatus { phase, failure, members, waits, keys, replicas_missing, idle } = &self.0;
+        let JobStatus { phase, failure, members, waits, keys, replicas_missing, idle, .. } =
+            &self.0;
         let lower = |value: &dyn fmt::Debug| format!("{value:?}").to_lowercase();
         writeln!(
             f,

@@ -5,6 +5,7 @@
 //! searches further.
 
 mod batch;
+mod collectives;
 mod faults;
 mod garbling;
 mod network;
@@ -109,11 +110,30 @@ fn no_step_is_applied_in_part_whoever_is_lost() {
 }
 
 #[test]
+fn a_collective_is_right_or_fails_for_a_lost_member() {
+    let mut strikes = BTreeMap::<_, u32>::new();
+    let are_usual = try_seeds(|seed| {
+        let is_chaos = seed % 4 != 0;
+        let outcome = World::new(seed, is_chaos).in_groups().run();
+        assert!(check(&outcome) == "finished" || !is_chaos);
+        for (victim, ..) in outcome.strikes {
+            *strikes.entry(victim.role).or_default() += 1;
+        }
+    });
+    println!("{strikes:?}");
+    assert!(!are_usual || (strikes.len() == 3 && strikes.values().all(|&count| count > 50)));
+}
+
+#[test]
 fn no_garbled_message_makes_a_node_panic() {
     let mut started = 0;
     let are_usual = try_seeds(|seed| {
         let world = World::new(seed, seed % 2 == 0);
-        let mut world = if seed % 3 == 0 { world.in_steps() } else { world };
+        let mut world = match seed % 7 {
+            0 | 1 => world.in_steps(),
+            2 => world.in_groups(),
+            _ => world,
+        };
         world.is_garbled = true;
         started += u32::from(world.run().started);
     });

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use gradmill::{DType, Key, KeySpec, Layout, Mode, Optimizer, Reduce};
+use gradmill::{DType, Key, KeySpec, Layout, Mode, Optimizer, Reduce, Terms};
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::table::{RowInit, TableSpec, partition_of, partitions_in};
 use gradmill_proto::data::{KeyId, Recipient, Update};
@@ -61,6 +61,8 @@ pub struct Plan {
     pub batch: Option<BatchPlan>,
     /// With this, the workers run [`Stepper`](crate::steps::Stepper) in place of [`Program`].
     pub steps: Option<StepPlan>,
+    /// With any of these, they run [`Member`](crate::collectives::Member).
+    pub collectives: Vec<Arc<Terms>>,
     /// A bit for each rank that has been struck.
     pub struck: AtomicU32,
 }
@@ -83,11 +85,12 @@ impl Plan {
             policy: policy.unwrap_or_default(),
             batch: rng.random_bool(0.4).then(|| BatchPlan::new(policy, rng)),
             steps: None,
+            collectives: Vec::new(),
             struck: AtomicU32::new(0),
         }
     }
 
-    fn is_struck(&self, rank: u32) -> bool {
+    pub fn is_struck(&self, rank: u32) -> bool {
         self.struck.load(Ordering::Relaxed) >> rank & 1 == 1
     }
 
@@ -188,6 +191,11 @@ pub trait Script {
     /// Takes the news that a round of `key` was skipped.
     fn skip(&mut self, _call: CallId, key: &Key) {
         panic!("a round of key {key} was skipped")
+    }
+
+    /// Takes the news that a collective cannot be completed.
+    fn fail(&mut self, _call: CallId) {
+        panic!("a collective has failed")
     }
 
     /// Takes the news that a call created no key.

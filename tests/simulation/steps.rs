@@ -204,7 +204,7 @@ impl Stepper {
             }
             Action::Seal => StepCall::Seal,
             Action::ReadSums => {
-                let keys = Vec::from([ids[RUN.start]..ids[WIDE] + 1]);
+                let keys = Vec::from_iter(Some(ids[RUN.start]..ids[WIDE] + 1));
                 StepCall::Read { subject: Subject::Sums, keys, is_current: true }
             }
             Action::Retract => StepCall::Retract,

@@ -18,6 +18,7 @@ use gradmill_worker::client::{self, Client};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::collectives;
 use crate::faults::Faults;
 use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Route};
@@ -195,6 +196,17 @@ impl World {
     pub fn in_steps(mut self) -> Self {
         let plan = Arc::get_mut(&mut self.plan).unwrap();
         plan.steps = Some(StepPlan::new(plan.rounds.len() as u32, &mut self.rng));
+        self.without_deadlock()
+    }
+
+    /// Has the workers make collectives, and nothing else.
+    pub fn in_groups(mut self) -> Self {
+        let plan = Arc::get_mut(&mut self.plan).unwrap();
+        plan.collectives = collectives::draw(plan.rounds.len() as u32, &mut self.rng);
+        self.without_deadlock()
+    }
+
+    fn without_deadlock(mut self) -> Self {
         if matches!(self.outcome.mishap, Mishap::Deadlock) {
             self.outcome.mishap = Mishap::None;
         }
@@ -417,6 +429,9 @@ impl World {
                 self.outcome.started = true;
                 let program: Box<dyn Script> = match self.plan.steps {
                     Some(_) => Box::new(Stepper::new(self.plan.clone(), &job, &mut self.rng)),
+                    None if !self.plan.collectives.is_empty() => {
+                        Box::new(collectives::Member::new(self.plan.clone(), &job, &mut self.rng))
+                    }
                     None => Box::new(Program::new(self.plan.clone(), &job, &mut self.rng)),
                 };
                 self.workers.insert(rank, (Client::new(config, &job, now), program));
@@ -545,12 +560,14 @@ impl World {
                     return self.stop(node);
                 }
                 client::Action::Deliver(call, arrival) => program.deliver(call, &arrival),
-                client::Action::Finish(call, Err(Error::NotFinite { .. })) if self.is_garbled => {
-                    program.finish_unchecked(call, Default::default())
-                }
+                client::Action::Finish(
+                    call,
+                    Err(Error::NotFinite { .. } | Error::Collective { .. }),
+                ) if self.is_garbled => program.finish_unchecked(call, Default::default()),
                 client::Action::Finish(call, Err(Error::NotFinite { key, .. })) => {
                     program.skip(call, &key)
                 }
+                client::Action::Finish(call, Err(Error::Collective { .. })) => program.fail(call),
                 client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
                 client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),
                 client::Action::Finish(_, Err(error)) => return self.exit(node, Err(error)),

@@ -58,7 +58,7 @@ impl Memory {
             Self::Heap(lines) => SpanMut::Host(bytemuck::cast_slice_mut(lines)),
             Self::Shared(memory) => SpanMut::Host(memory.bytes_mut()),
             Self::Pinned(memory) => SpanMut::Host(memory.bytes_mut()),
-            Self::Foreign(memory) => SpanMut::Host(memory.bytes_mut(0..memory.len())),
+            Self::Foreign(memory) => SpanMut::Host(memory.bytes_mut(0..memory.size())),
             Self::Device(allocation) => SpanMut::Device(allocation.region()),
         }
     }

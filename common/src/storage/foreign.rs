@@ -31,18 +31,20 @@ impl ForeignMemory {
         Self { bytes, _owner: Box::new(owner) }
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    /// All of them.
+    pub fn bytes(&self) -> &[u8] {
         // SAFETY: the promise made to `new`.
         unsafe { self.bytes.as_ref() }
     }
 
     /// It makes no reference to the other bytes, which another borrower may be reading.
-    pub(super) fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+    pub fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
         // SAFETY: the promise made to `new`.
         unsafe { part(self.bytes, range).as_mut() }
     }
 
-    pub(super) fn len(&self) -> usize {
+    /// How many there are.
+    pub fn size(&self) -> usize {
         self.bytes.len()
     }
 }

@@ -60,6 +60,9 @@ impl Stowable for pb::Requests {
                 kind: Some(pb::step_request::Kind::Contribute(contribution)),
                 ..
             })) => Some((&mut contribution.payload, &mut contribution.lent)),
+            Some(pb::request::Kind::Segment(segment)) => {
+                Some((&mut segment.payload, &mut segment.lent))
+            }
             _ => None,
         })
     }
@@ -76,6 +79,9 @@ impl Stowable for pb::Replies {
         self.replies.iter_mut().filter_map(|reply| match &mut reply.kind {
             Some(pb::reply::Kind::Bucket(pb::BucketReply { value: Some(value), lent, .. })) => {
                 Some((value, lent))
+            }
+            Some(pb::reply::Kind::Segment(segment)) => {
+                Some((&mut segment.result, &mut segment.lent))
             }
             _ => None,
         })

@@ -16,6 +16,7 @@ use gradmill_common::optim::Settings;
 pub use self::wire::{
     Opening, decode_opening, decode_replies, decode_requests, encode_replies, encode_requests,
 };
+use super::collective::{SegmentId, SegmentReply, SegmentRequest};
 use super::job::Job;
 use super::log::Entry;
 use super::magnitude::Magnitude;
@@ -100,6 +101,11 @@ pub enum Request {
         request: StepRequest,
     },
     Linger,
+    Segment(SegmentRequest),
+    Finished {
+        group: u64,
+        below: u64,
+    },
     Attend {
         version: u64,
         attendance: Attendance,
@@ -358,6 +364,7 @@ pub enum Reply {
         reply: StepReply,
     },
     AllLeaving,
+    Segment(SegmentId, SegmentReply),
     Fragment(Fragment),
     Attended(u64),
     Logged {

@@ -7,6 +7,7 @@ use crate::cluster::{
     self as pb, SharedMemory as Offer, attend, bucket_request, command_reply, pull, reply, request,
     sender,
 };
+use crate::collective::wire as collective;
 use crate::data::*;
 use crate::log::wire as log;
 use crate::magnitude::Magnitude;
@@ -228,6 +229,10 @@ fn encode_request(request: Request, optimizers: &mut Optimizers) -> request::Kin
             attempt,
             kind: Some(step::encode_request(request, optimizers)),
         }),
+        Request::Segment(request) => request::Kind::Segment(collective::encode_request(request)),
+        Request::Finished { group, below } => {
+            request::Kind::Finished(pb::Finished { group, below })
+        }
         Request::Linger => request::Kind::Linger(pb::Empty {}),
         Request::Fragment(fragment) => request::Kind::Fragment(encode_fragment(fragment)),
         Request::Attend { version, attendance } => {
@@ -287,6 +292,10 @@ fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Req
             attempt,
             request: step::decode_request(required(kind, "request")?, optimizers)?,
         },
+        request::Kind::Segment(request) => Request::Segment(collective::decode_request(request)?),
+        request::Kind::Finished(pb::Finished { group, below }) => {
+            Request::Finished { group, below }
+        }
         request::Kind::Linger(_) => Request::Linger,
         request::Kind::Fragment(fragment) => Request::Fragment(decode_fragment(fragment)?),
         request::Kind::Attend(pb::Attend { version, rounds }) => {
@@ -328,6 +337,7 @@ fn encode_reply(reply: Reply, optimizers: &mut Optimizers) -> reply::Kind {
             attempt,
             kind: Some(step::encode_reply(reply, optimizers)),
         }),
+        Reply::Segment(id, reply) => reply::Kind::Segment(collective::encode_reply(id, reply)),
         Reply::AllLeaving => reply::Kind::AllLeaving(pb::Empty {}),
         Reply::Fragment(fragment) => reply::Kind::Fragment(encode_fragment(fragment)),
         Reply::Attended(version) => reply::Kind::Attended(version),
@@ -359,6 +369,10 @@ fn decode_reply(reply: reply::Kind, optimizers: &Optimizers) -> Result<Reply> {
             attempt: decode_count(attempt)?,
             reply: step::decode_reply(required(kind, "reply")?, optimizers)?,
         },
+        reply::Kind::Segment(reply) => {
+            let (id, reply) = collective::decode_reply(reply)?;
+            Reply::Segment(id, reply)
+        }
         reply::Kind::AllLeaving(_) => Reply::AllLeaving,
         reply::Kind::Fragment(fragment) => Reply::Fragment(decode_fragment(fragment)?),
         reply::Kind::Attended(version) => Reply::Attended(version),

@@ -20,6 +20,7 @@ pub struct JobStatus {
     pub waits: Vec<Wait>,
     pub keys: u64,
     pub replicas_missing: u32,
+    pub expects_replacements: bool,
     #[serde(rename = "idle_seconds", serialize_with = "seconds")]
     pub idle: Duration,
 }

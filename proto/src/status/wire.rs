@@ -54,6 +54,7 @@ impl From<JobStatus> for pb::JobStatus {
             waits: encode_all(status.waits),
             keys: status.keys,
             replicas_missing: status.replicas_missing,
+            expects_replacements: status.expects_replacements,
             idle_micros: micros(status.idle),
         }
     }
@@ -80,6 +81,7 @@ impl TryFrom<pb::JobStatus> for JobStatus {
             waits: decode_all(status.waits)?,
             keys: status.keys,
             replicas_missing: status.replicas_missing,
+            expects_replacements: status.expects_replacements,
             idle: Duration::from_micros(status.idle_micros),
         })
     }

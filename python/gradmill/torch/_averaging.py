@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import InvalidError, RoundError
 from .._native import Calling
 from .._store import KVStore
-from . import _model
+from . import _ddp, _model
 from ._backward import Listener, PassEnd
 from ._memory import Array
 from ._model import Parameter
@@ -57,6 +57,9 @@ class Averaging(Replica):
         self._mode = kv._native.default_mode
         super().__init__(kv, optimizer, names, options.buffers, options.prefix, (self._mode, None))
         self.clip_norm, self.overlap, self.is_syncing = options.clip_norm, options.overlap, True
+        self.is_held_by_ddp = False
+        # The model, if it is known, until the first pass has checked it.
+        self._unchecked = [options.buffers] if kv.num_workers > 1 else []
         # As in DDP, a worker with no gradient counts as one with zeros.
         self._outbox = Outbox(self.sender, 1 / kv.num_workers if self.has_rounds else 1.0)
         self._listener = Listener(self._enter_task, self._send_early)
@@ -190,6 +193,7 @@ class Averaging(Replica):
             self._outbox.retract()
         self._outbox.plan(self._active)
         self._on_plan()
+        _ddp.enrol(self)
         self._signature = signature
 
     def _is_ours(self, tensor: Tensor) -> bool:
@@ -207,10 +211,13 @@ class Averaging(Replica):
         # On a GPU this is a thread of autograd's own, which lives on and idles between passes.
         if not tensor.is_cpu:
             Calling.mark_helper_thread()
-        is_sending = self.is_syncing and self._sends_in_backward()
+        is_sending = self.is_syncing and not self.is_held_by_ddp and self._sends_in_backward()
         self._is_simple_pass = not self._is_in_pass
         if not self._is_in_pass:
             with Calling("backward"):
+                if self._unchecked:
+                    _ddp.check_batch_norms(self, self._unchecked[0])
+                    self._unchecked = []
                 self._before_pass()
                 self.plan()
                 if is_sending:

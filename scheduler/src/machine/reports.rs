@@ -49,6 +49,7 @@ impl Scheduler {
             waits: self.waits(now),
             keys,
             replicas_missing: if self.is_replicated { self.shards.unprotected() as u32 } else { 0 },
+            expects_replacements: self.barrier.has_left_setup(),
             idle: now - self.progress_at,
         }
     }

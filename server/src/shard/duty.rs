@@ -79,6 +79,7 @@ impl Shard {
             self.put_off.retain(|(sender, _)| *sender != rank);
             self.buckets.iter_mut().for_each(|bucket| bucket.vacate(rank, &mut self.context));
             self.lingering.remove(&rank);
+            self.collectives.vacate(rank);
             self.vacate_steps(rank);
         }
         self.set_attendance(rank, self.presumed_attendance(holder));
@@ -105,6 +106,7 @@ impl Shard {
         if self.duty == Duty::Serving {
             self.buckets.iter_mut().for_each(|bucket| bucket.reconsider(&mut self.context));
             self.reconsider_steps();
+            self.collectives.reconsider(&self.resources.host.values, &mut self.context);
             self.release_lingering();
         }
     }
@@ -122,6 +124,7 @@ impl Shard {
                 self.duty = Duty::Yielding(replicas.term);
                 self.put_off.clear();
                 self.lingering.clear();
+                self.collectives.abandon();
                 self.act(Action::HangUp(None));
             }
             Duty::Serving => {

@@ -27,6 +27,7 @@ use gradmill_proto::step::SeriesId;
 use self::buckets::Buckets;
 use self::duty::Duty;
 use crate::bucket::Context;
+use crate::collective::Collectives;
 use crate::events::{Action, Grace, ShardEvent};
 use crate::meter::Meter;
 use crate::replication::{Inbox, Log};
@@ -54,6 +55,7 @@ pub(crate) struct Shard {
     series: BTreeMap<SeriesId, Series>,
     /// Those of them that may be able to move on.
     stirred: BTreeSet<SeriesId>,
+    collectives: Collectives,
     /// The ranks that wait until all workers are leaving.
     lingering: BTreeSet<u32>,
     /// By rank.
@@ -103,6 +105,7 @@ impl Shard {
             put_off: VecDeque::new(),
             series: BTreeMap::new(),
             stirred: BTreeSet::new(),
+            collectives: Collectives::new(job),
             lingering: BTreeSet::new(),
             workers: vec![Worker::absent(now); workers],
             context: Context {

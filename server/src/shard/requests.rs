@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gradmill_common::error::Failure;
 use gradmill_common::key::KeySpec;
+use gradmill_common::node::NodeId;
+use gradmill_net::member;
 use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Push, Request, RowVerb};
 
 use super::Shard;
@@ -68,6 +71,21 @@ impl Shard {
             }
             Request::Step { series, attempt, request } => {
                 self.step_request(rank, series, attempt, request)
+            }
+            Request::Segment(request) => {
+                self.progress += 1;
+                let (storage, node) = (&self.resources.host.values, NodeId::worker(rank));
+                if let Err(reason) =
+                    self.collectives.request(rank, request, storage, &mut self.context)
+                {
+                    self.act(Action::Member(member::Event::Fail(Failure::Aborted {
+                        node,
+                        reason,
+                    })));
+                }
+            }
+            Request::Finished { group, below } => {
+                self.collectives.finish(rank, group, below, &mut self.context)
             }
             Request::Linger => {
                 self.lingering.insert(rank);

@@ -12,6 +12,7 @@ use gradmill_common::table::ID_BYTES;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError};
 
+use super::pretrained::{Pretrained, name_in_adapter};
 use crate::{Context, Error, Key, KeySpec, Layout, NDArray, Result};
 
 const SHARD_BYTES: usize = 256 << 20;
@@ -30,6 +31,12 @@ pub(in crate::cli) struct Options {
     /// Only keys that start with this, under the rest of their names
     #[arg(long, default_value = "", hide_default_value = true)]
     prefix: String,
+    /// Make FILE a folder for from_pretrained, with this config.json of Transformers or
+    /// adapter_config.json of PEFT
+    #[arg(long, value_name = "JSON")]
+    config: Option<PathBuf>,
+    #[arg(skip)]
+    is_adapter: bool,
 }
 
 /// What has been read of a key, and is not yet written.
@@ -44,11 +51,15 @@ struct Export {
 }
 
 /// Returns a line for each file.
-pub(super) async fn run(options: Options, location: Location) -> Result<String> {
+pub(super) async fn run(mut options: Options, location: Location) -> Result<String> {
+    let pretrained = options.config.as_deref().map(Pretrained::read).transpose()?;
+    options.is_adapter = pretrained.as_ref().is_some_and(Pretrained::is_adapter);
     let name = Name::try_from(options.name.clone())?;
     let checkpoint = Folder::open(&location)?.find(&name, |_| false).await?;
     let specs = choose(&checkpoint, &options)?;
-    let (mut tables, mut lines, output) = (0.., Vec::new(), &options.output);
+    let in_folder = pretrained.map(|pretrained| pretrained.create(&options.output)).transpose()?;
+    let (mut tables, mut lines, output) =
+        (0.., Vec::new(), in_folder.as_ref().unwrap_or(&options.output));
     let mut start = |spec: &KeySpec| Export {
         number: spec.is_table().then(|| tables.next()).flatten().unwrap_or(0),
         shards: 0,
@@ -113,6 +124,9 @@ fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, Ke
     if let Some(name) = keys.into_iter().flatten().find(|&name| !by_name.contains_key(name)) {
         invalid!("checkpoint {} has no key {:?}", checkpoint.name, options.prefix.clone() + name);
     }
+    if by_name.is_empty() && options.is_adapter {
+        invalid!("checkpoint {} has no adapter named \"default\"", checkpoint.name);
+    }
     if by_name.is_empty() {
         invalid!("checkpoint {} has no key that starts with {:?}", checkpoint.name, options.prefix);
     }
@@ -121,7 +135,8 @@ fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, Ke
 
 impl Options {
     fn name_of(&self, key: &Key) -> Option<String> {
-        plain(key).strip_prefix(&self.prefix).map(String::from)
+        let name = plain(key).strip_prefix(&self.prefix).map(String::from)?;
+        if self.is_adapter { name_in_adapter(&name) } else { Some(name) }
     }
 }
 

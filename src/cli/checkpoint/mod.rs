@@ -1,6 +1,7 @@
 //! `gradmill checkpoint`, which needs no job.
 
 mod export;
+mod pretrained;
 
 use std::fmt;
 use std::time::{Duration, UNIX_EPOCH};

@@ -60,6 +60,8 @@ impl Plan<'_> {
                 // Python would otherwise hold its output back, since it goes to a pipe.
                 command.env("PYTHONUNBUFFERED", "1");
                 self.set_torchrun_variables(&mut command, node, rendezvous);
+                // With this, Lightning takes its rank from `RANK`.
+                command.envs(config.get(var::JOB).map(|job| ("TORCHELASTIC_RUN_ID", job)));
                 command.envs(env.iter().chain(env_worker).cloned());
             }
         }
@@ -74,6 +76,10 @@ impl Plan<'_> {
     ) {
         let neighbours = Vec::from_iter(self.workers_beside(worker));
         let local_rank = neighbours.iter().take_while(|&&other| other != worker).count();
+        // Hosts are numbered in the order of their first workers.
+        let is_first_of_host = |&each: &NodeId| self.workers_beside(each).next() == Some(each);
+        let host_rank =
+            (0..neighbours[0].rank).map(NodeId::worker).filter(is_first_of_host).count();
         let ours_or =
             |name, default: String| (name, std::env::var_os(name).unwrap_or(default.into()));
         command
@@ -81,6 +87,7 @@ impl Plan<'_> {
             .env("WORLD_SIZE", self.workers.to_string())
             .env("LOCAL_RANK", local_rank.to_string())
             .env("LOCAL_WORLD_SIZE", neighbours.len().to_string())
+            .env("GROUP_RANK", host_rank.to_string())
             .envs([
                 ours_or("MASTER_ADDR", rendezvous.host.clone()),
                 ours_or("MASTER_PORT", rendezvous.port.to_string()),

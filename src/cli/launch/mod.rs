@@ -40,7 +40,7 @@ pub(super) struct Options {
     #[arg(long)]
     command_on_servers: bool,
     /// Start again whatever dies. GRADMILL_ON_WORKER_LOSS then defaults to wait, and a server needs
-    /// GRADMILL_REPLICAS=2
+    /// GRADMILL_REPLICAS=2. If the script cannot replace a worker, start the whole job again
     #[arg(long)]
     restart: bool,
     /// The program of each worker, with its arguments
@@ -100,6 +100,20 @@ pub(super) fn run(options: &Options, config: &Config, program: &Program) -> Outc
 }
 
 pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
+    let mut restarts = None;
+    loop {
+        if let Some(code) = run_job(plan, config, &mut restarts)? {
+            return Ok(code);
+        }
+    }
+}
+
+/// Returns the exit code, or `None` if the job is to be started again.
+fn run_job(
+    plan: &Plan<'_>,
+    config: &Config,
+    restarts: &mut Option<Restarts>,
+) -> Outcome<Option<u8>> {
     let (reservation, master_reservation) = (reserve_port()?, reserve_port()?);
     let port = config
         .get(var::ROOT_PORT)
@@ -127,12 +141,12 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
 
     // On this thread, because the nodes die with the thread that starts them.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut supervisor =
-            Supervisor::new(Restarts::new(&checked, plan.restarts), config.log("launcher")?)?;
+        let restarts = restarts.get_or_insert_with(|| Restarts::new(&checked, plan.restarts));
+        let mut supervisor = Supervisor::new(restarts, config.log("launcher")?)?;
         if let Some(file) = &token_file {
             supervisor.say(format!("the status page's password is in {}", file.path().display()));
         }
-        let start = |supervisor: &mut Supervisor, node| {
+        let start = |supervisor: &mut Supervisor<'_>, node| {
             let direct = plan.first_worker_is_direct && node == NodeId::worker(0);
             let local = plan.command_of(node, &config, &rendezvous);
             match plan.remote.as_ref().filter(|_| node != NodeId::SCHEDULER) {
@@ -147,7 +161,7 @@ pub(super) fn run_plan(plan: &Plan<'_>, config: &Config) -> Outcome {
             ((0..plan.servers).map(NodeId::server), (0..plan.workers).map(NodeId::worker));
         for node in std::iter::once(NodeId::SCHEDULER).chain(servers).chain(workers) {
             if let Some(code) = supervisor.await_logins().await {
-                return Ok(code);
+                return Ok(Some(code));
             }
             start(&mut supervisor, node)?;
         }

@@ -16,6 +16,8 @@ const MOST_ERRORS: usize = 3;
 #[derive(Debug, PartialEq)]
 pub(super) enum Response {
     Restart,
+    /// Stop every node, and start a new job.
+    RestartJob,
     /// The job may well go on without it. If not, the scheduler says so.
     Tolerate,
     Stop,
@@ -27,6 +29,11 @@ pub(super) struct Restarts {
     spares_servers: bool,
     /// When each has died, and whether by an error.
     deaths: HashMap<NodeId, Vec<(Instant, bool)>>,
+    waits_for_workers: bool,
+    /// Once a worker of this job has died: whether the first did by an error.
+    first_loss: Option<bool>,
+    /// As `deaths`, for the earlier jobs.
+    lost_jobs: Vec<(Instant, bool)>,
 }
 
 impl Restarts {
@@ -36,6 +43,25 @@ impl Restarts {
             spares_workers: config.on_worker_loss.unwrap_or_default() != OnWorkerLoss::Fail,
             spares_servers: config.replicas == Some(2),
             deaths: HashMap::new(),
+            waits_for_workers: config.on_worker_loss == Some(OnWorkerLoss::Wait),
+            first_loss: None,
+            lost_jobs: Vec::new(),
+        }
+    }
+
+    /// Whether a worker's error may mean that the script cannot go on with a replacement.
+    pub(super) fn is_replacing(&self) -> bool {
+        self.is_enabled && self.waits_for_workers && self.first_loss.is_some()
+    }
+
+    /// For a job whose script cannot.
+    pub(super) fn give_up_job(&mut self, now: Instant) -> Response {
+        self.deaths.clear();
+        let is_error = self.first_loss.take() == Some(true);
+        if count(&mut self.lost_jobs, now, is_error) {
+            Response::RestartJob
+        } else {
+            Response::Stop
         }
     }
 
@@ -51,18 +77,24 @@ impl Restarts {
             // Its error is the job's.
             Role::Scheduler => self.is_enabled && !is_error,
         };
-        let deaths = self.deaths.entry(node).or_default();
-        deaths.retain(|(at, _)| now - *at < WINDOW);
-        deaths.push((now, is_error));
-        let errors = deaths.iter().filter(|(_, is_error)| *is_error).count();
+        if node.role == Role::Worker {
+            self.first_loss.get_or_insert(is_error);
+        }
+        let is_rare = count(self.deaths.entry(node).or_default(), now, is_error);
         match (can_be_spared, self.is_enabled) {
             (true, false) => Response::Tolerate,
-            (true, true) if deaths.len() <= MOST_DEATHS && errors <= MOST_ERRORS => {
-                Response::Restart
-            }
+            (true, true) if is_rare => Response::Restart,
             _ => Response::Stop,
         }
     }
+}
+
+/// Adds a death, and returns whether there have been few enough to try again.
+fn count(deaths: &mut Vec<(Instant, bool)>, now: Instant, is_error: bool) -> bool {
+    deaths.retain(|(at, _)| now - *at < WINDOW);
+    deaths.push((now, is_error));
+    deaths.len() <= MOST_DEATHS
+        && deaths.iter().filter(|(_, is_error)| *is_error).count() <= MOST_ERRORS
 }
 
 #[cfg(test)]
@@ -76,6 +108,9 @@ mod tests {
             spares_workers: true,
             spares_servers: false,
             deaths: HashMap::new(),
+            waits_for_workers: true,
+            first_loss: None,
+            lost_jobs: Vec::new(),
         };
         let (start, worker) = (Instant::now(), NodeId::worker(0));
         let responses = [0, 30, 50, 70, 75]

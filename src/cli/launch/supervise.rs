@@ -38,7 +38,7 @@ const MAX_LOGINS: usize = 8;
 const POLL: Duration = Duration::from_millis(20);
 
 /// Dropping it kills whatever is left.
-pub(super) struct Supervisor {
+pub(super) struct Supervisor<'r> {
     running: HashMap<Pid, NodeId>,
     exited: HashMap<NodeId, WaitStatus>,
     /// All output goes through these threads, so a reader that stalls cannot stall the supervisor.
@@ -50,7 +50,7 @@ pub(super) struct Supervisor {
     inputs: HashMap<NodeId, Arc<PipeWriter>>,
     /// Each ends when its process has begun to read, as `ssh` does once it has logged in.
     feeders: Vec<JoinHandle<io::Result<()>>>,
-    restarts: Restarts,
+    restarts: &'r mut Restarts,
     log: Log,
     verdict: Arc<OnceLock<Verdict>>,
     /// That of a worker which failed once it had left the job. The others still finish.
@@ -62,8 +62,8 @@ enum Happening {
     Signalled(Signal),
 }
 
-impl Supervisor {
-    pub(super) fn new(restarts: Restarts, log: Log) -> io::Result<Self> {
+impl<'r> Supervisor<'r> {
+    pub(super) fn new(restarts: &'r mut Restarts, log: Log) -> io::Result<Self> {
         family::adopt_orphans()?;
         let signals = [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP];
         let wanted =
@@ -145,12 +145,13 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Sees the job to its end, and returns the exit code of the node that caused a failure.
+    /// Sees the job to its end, and returns the exit code of the node that caused a failure. `None` asks
+    /// for the whole job to be started again.
     pub(super) async fn run(
         mut self,
         config: &NodeConfig,
         start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
-    ) -> u8 {
+    ) -> Option<u8> {
         let code = self.watch(config, start).await;
         family::terminate_all();
         self.await_until(TERMINATE_WAIT, |_| !family::has_children()).await;
@@ -158,14 +159,14 @@ impl Supervisor {
         // With every node dead, each writer reaches the end of its pipe, if its reader lets it.
         let patience = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };
         self.await_until(patience, |this| this.writers.iter().all(JoinHandle::is_finished)).await;
-        code as u8
+        code.or(self.interrupted.then_some(1)).map(|code| code as u8)
     }
 
     async fn watch(
         &mut self,
         config: &NodeConfig,
         start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
-    ) -> i32 {
+    ) -> Option<i32> {
         let scheduler = Dialer::scheduler(config);
         tokio::spawn(await_verdict(scheduler.clone(), self.verdict.clone()));
         let (mut formed, mut next_log) = (false, None);
@@ -176,12 +177,13 @@ impl Supervisor {
                 happening = self.next() => match happening {
                     Happening::Exited(node) if self.exited[&node].exit_status() == Some(0) => {}
                     Happening::Exited(node) => match self.respond(node, &scheduler).await {
-                        Response::Stop => return self.fail(node).await,
+                        Response::Stop => return Some(self.fail(node).await),
+                        Response::RestartJob => return None,
                         Response::Tolerate => {}
                         Response::Restart => {
                             if let Err(error) = start(self, node) {
                                 self.say(format!("{error}; stopping the job"));
-                                return 1;
+                                return Some(1);
                             }
                             // It may find no job left to recover.
                             formed &= node.role != Role::Scheduler;
@@ -189,7 +191,7 @@ impl Supervisor {
                     },
                     Happening::Signalled(signal) => {
                         self.say("interrupted; stopping the job".into());
-                        return 128 + signal.as_raw();
+                        return Some(128 + signal.as_raw());
                     }
                 },
                 // A node that ends without ever joining leaves the others waiting for it.
@@ -200,7 +202,7 @@ impl Supervisor {
                         if job.members.iter().any(|each| each.node.role == Role::Worker && each.state == MemberState::Alive) =>
                     {
                         self.say(format!("{quitter} exited without joining, so the job cannot start; stopping it"));
-                        return 1;
+                        return Some(1);
                     }
                     _ => {}
                 },
@@ -211,13 +213,20 @@ impl Supervisor {
                 }
             }
         }
-        self.late_code
+        Some(self.late_code)
     }
 
     /// Decides about a node that has died, and says so unless the job stops.
     async fn respond(&mut self, node: NodeId, scheduler: &Dialer) -> Response {
         let (code, how) = self.fate(node);
         let is_error = self.exited[&node].exit_status().is_some();
+        if is_error && node.role == Role::Worker && self.cannot_replace(node, scheduler).await {
+            let response = self.restarts.give_up_job(Instant::now().into_std());
+            if response == Response::RestartJob {
+                self.say(format!("{node} {how}, as the script cannot replace a lost worker; restarting the whole job"));
+            }
+            return response;
+        }
         let response = self.restarts.respond(Instant::now().into_std(), node, is_error);
         let has_failed = self.verdict.get().is_some_and(|verdict| verdict.failure.is_some());
         if response == Response::Stop || has_failed {
@@ -236,6 +245,14 @@ impl Supervisor {
             return Response::Stop;
         }
         Response::Tolerate
+    }
+
+    /// Whether `worker` has failed after the loss of one, in a job that has not called `resume_round`.
+    async fn cannot_replace(&self, worker: NodeId, scheduler: &Dialer) -> bool {
+        self.restarts.is_replacing()
+            && self.verdict.get().is_none()
+            && !self.has_left(worker, scheduler).await
+            && matches!(timeout(EXPLAIN_WAIT, scheduler.status()).await, Ok(Ok(job)) if !job.expects_replacements)
     }
 
     async fn has_left(&self, worker: NodeId, scheduler: &Dialer) -> bool {
@@ -356,7 +373,7 @@ impl Supervisor {
     }
 }
 
-impl Drop for Supervisor {
+impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
         family::kill_all();
     }

@@ -2,6 +2,7 @@
 
 mod announcements;
 mod ballots;
+mod collectives;
 mod declaration;
 mod lanes;
 mod machine;
@@ -22,6 +23,7 @@ use gradmill_proto::control::Placement;
 use gradmill_proto::data::{KeyId, Recipient, Reply, Request, Update};
 use gradmill_proto::step::{self, Intent, KeySet, SeriesId, Subject, Tally};
 
+pub use self::collectives::CollectivePart;
 pub use self::machine::Client;
 
 /// Numbers the calls of one worker, in their order.
@@ -42,6 +44,11 @@ pub enum Call {
         series: SeriesId,
         turn: u64,
         call: StepCall,
+    },
+    /// The next call of a group. The places of its arrivals are those of its parts.
+    Collective {
+        group: u64,
+        parts: Vec<CollectivePart>,
     },
     /// Waits for the earlier calls on these keys.
     Flush(Vec<KeyId>),

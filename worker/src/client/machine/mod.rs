@@ -20,6 +20,7 @@ use gradmill_proto::step::{Seniority, SeriesId};
 
 use self::stages::{Kind, Progress};
 use super::announcements::Announcements;
+use super::collectives::Collectives;
 use super::lanes::Lanes;
 use super::series::{Need, Series};
 use super::watch::{Waiting, Watch};
@@ -46,6 +47,7 @@ pub struct Client {
     seniority: Seniority,
     series: BTreeMap<SeriesId, Series>,
     needs: Vec<Need>,
+    collectives: Collectives,
     read_ticket: u64,
     watch: Watch,
     calls: BTreeMap<CallId, Progress>,
@@ -58,6 +60,8 @@ pub struct Client {
     next_barrier: Mark,
     announcements: Announcements,
     is_closing: bool,
+    /// A `close` that waits until the other members of its collectives no longer need this worker.
+    held_close: Option<CallId>,
     needs_servers: bool,
     is_scheduler_gone: bool,
     /// How the job ended, once it has.
@@ -83,6 +87,7 @@ impl Client {
             seniority: Seniority { since: newcomer.map_or(0, |_| job.epoch), rank: job.rank },
             series: BTreeMap::new(),
             needs: Vec::new(),
+            collectives: Collectives::new(job.rank, job.num_shards()),
             read_ticket: first_number,
             watch: Watch::new(config, job, now),
             calls: BTreeMap::new(),
@@ -93,6 +98,7 @@ impl Client {
             next_barrier: Mark::default(),
             announcements: Announcements::default(),
             is_closing: false,
+            held_close: None,
             needs_servers: true,
             is_scheduler_gone: false,
             end: None,
@@ -122,6 +128,7 @@ impl Client {
                 self.announcements.resend(shard, &mut self.actions);
                 self.lanes.resend(shard, &mut self.actions);
                 self.resend_steps(shard);
+                self.collectives.resend(shard, &mut self.actions);
             }
             (Event::Disconnected(shard, outage), _) => self.watch.disconnected(now, shard, outage),
             (Event::Reply(shard, reply), _) => {
@@ -151,6 +158,12 @@ impl Client {
             }
             Reply::Step { series, attempt, reply } => {
                 self.step_reply(shard, series, attempt, reply)
+            }
+            Reply::Segment(id, reply) => {
+                if let Some((call, error)) = self.collectives.reply(id, reply, &mut self.actions) {
+                    self.settle(call, error);
+                }
+                self.close_once_released();
             }
             Reply::Attended(_) | Reply::Command { .. } | Reply::AllLeaving => {
                 self.acknowledged(shard, reply)
@@ -235,17 +248,18 @@ impl Client {
         self.lanes.unanswered()
             + self.announcements.unanswered()
             + self.asks.len()
+            + self.collectives.awaited().count()
             + self.awaited_in_steps().count()
     }
 
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
-        let in_steps =
-            self.awaited_in_steps().filter(|(call, _)| *call == id).map(|(_, shard)| shard);
+        let without_lanes = self.awaited_in_steps().chain(self.collectives.awaited());
+        let without_lanes = without_lanes.filter(|(call, _)| *call == id).map(|(_, shard)| shard);
         let shards = self
             .announcements
             .awaited(id)
             .chain(self.lanes.holding(id).map(|(_, shard)| shard))
-            .chain(in_steps);
+            .chain(without_lanes);
         let mut awaited =
             Vec::from_iter(BTreeSet::from_iter(shards.map(|shard| self.watch.primary(shard))));
         awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));

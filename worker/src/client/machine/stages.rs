@@ -28,6 +28,7 @@ pub(super) enum Kind {
     PushPull,
     Step,
     Preview,
+    Collective,
     Flush,
     Barrier,
     Resume,
@@ -107,6 +108,11 @@ impl Client {
                     if matches!(call, StepCall::Preview(_)) { Kind::Preview } else { Kind::Step };
                 (kind, self.begin_step_call(id, series, turn, call), Next::Finish)
             }
+            Call::Collective { group, parts } => (
+                Kind::Collective,
+                self.collectives.begin(id, group, parts, &mut self.actions),
+                Next::Finish,
+            ),
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
             // What a worker pushed before a barrier is visible to all after it. On a key with
@@ -143,8 +149,9 @@ impl Client {
             Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
             Call::Close { wait_for_others } => {
                 self.is_closing = true;
-                let awaited =
-                    self.stop_attending(id) + self.mark(id, self.lanes.key_ids(|_| true), true);
+                self.held_close = (!self.collectives.is_idle()).then_some(id);
+                let leaving = if self.held_close.is_some() { 1 } else { self.stop_attending(id) };
+                let awaited = leaving + self.mark(id, self.lanes.key_ids(|_| true), true);
                 (Kind::Close, awaited, Next::SayLeft { wait_for_others })
             }
             Call::Linger => {
@@ -182,6 +189,15 @@ impl Client {
         // Nothing waits for this answer: `Left` follows, and implies it.
         self.ask(NO_CALL, Ask::Leaving);
         self.attend(id, Attendance::Until(self.lanes.unfinished()))
+    }
+
+    /// Until then, a shard's next primary could need this worker's requests again.
+    pub(super) fn close_once_released(&mut self) {
+        if let Some(id) = self.held_close.take_if(|_| self.collectives.is_idle()) {
+            let awaited = self.stop_attending(id);
+            self.await_more(id, awaited);
+            self.settle(id, None);
+        }
     }
 
     pub(super) fn await_more(&mut self, id: CallId, count: usize) {

@@ -1,0 +1,123 @@
+"""Starts a scheduler and servers for workers that were started without any, as by torchrun."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ._errors import InvalidError
+
+_TOKEN_SETTINGS = ("GRADMILL_TOKEN", "GRADMILL_TOKEN_FILE")
+
+# The node exits if its worker does before the job has formed. After that, the job tells it when.
+_NODE = """
+import os, sys, threading
+from gradmill.__main__ import main
+threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
+main()
+"""
+
+
+def has_scheduler(settings: Mapping[str, str]) -> bool:
+    """Whether the user has said where the job's scheduler is."""
+    known = {**os.environ, **settings}
+    return any(known.get(name, "").strip() for name in ("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"))
+
+
+def is_under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def torchrun_store() -> tuple[Any, int, int]:
+    """The store in which torchrun's workers meet, with this one's rank and their number."""
+    from torch.distributed.rendezvous import rendezvous
+
+    store, rank, workers = next(rendezvous("env://"))
+    return store, rank, workers
+
+
+@contextmanager
+def own_job(
+    store: Any, rank: int, workers: int, settings: Mapping[str, str]
+) -> Iterator[dict[str, str]]:
+    """Gives the settings with which this worker is to join the job, inside the block.
+
+    Rank 0 starts the scheduler, and the lowest rank of each host a server. `store` is one of
+    `torch.distributed`, which anybody may read, so no secret goes through it.
+    """
+    # torchrun keeps one store for all its restarts.
+    prefix = f"gradmill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+    store.set(f"{prefix}host {rank}", _host_id())
+    hosts = [store.get(f"{prefix}host {each}") for each in range(workers)]
+    servers = list(dict.fromkeys(hosts))
+    given = {**os.environ, **settings}
+    has_token = any(given.get(name, "").strip() for name in _TOKEN_SETTINGS)
+    if len(servers) > 1 and not has_token and not given.get("GRADMILL_ALLOW_ANONYMOUS"):
+        raise InvalidError(
+            "a job on several hosts needs a secret: set the same GRADMILL_TOKEN on all of them"
+        )
+    with ExitStack() as until_formed:
+        if rank == 0:
+            shared = _choose(until_formed, is_one_host=len(servers) == 1, has_token=has_token)
+            store.set(f"{prefix}settings", json.dumps(shared))
+        job = {**settings, **json.loads(store.get(f"{prefix}settings"))}
+        job |= {"DMLC_NUM_WORKER": str(workers), "DMLC_NUM_SERVER": str(len(servers))}
+        nodes = [_start(until_formed, "scheduler", job)] if rank == 0 else []
+        if hosts.index(hosts[rank]) == rank:
+            reserved = given.get("GRADMILL_RESERVED_GPUS") or str(hosts.count(hosts[rank]))
+            own = {"DMLC_SERVER_ID": str(servers.index(hosts[rank]))}
+            nodes.append(
+                _start(until_formed, "server", job | own | {"GRADMILL_RESERVED_GPUS": reserved})
+            )
+        yield job | {"DMLC_WORKER_ID": str(rank)}
+        for pipe in nodes:
+            os.write(pipe, b"\n")
+
+
+def _choose(until_formed: ExitStack, *, is_one_host: bool, has_token: bool) -> dict[str, str]:
+    """The settings that rank 0 decides."""
+    # The system gives a bound port to nobody else, yet the scheduler may bind it by its number.
+    reservation = until_formed.enter_context(socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1" if is_one_host else "", 0))
+    host = "127.0.0.1" if is_one_host else os.environ.get("MASTER_ADDR") or socket.getfqdn()
+    chosen = {
+        "DMLC_PS_ROOT_URI": host,
+        "DMLC_PS_ROOT_PORT": str(reservation.getsockname()[1]),
+        "GRADMILL_JOB": os.environ.get("GRADMILL_JOB") or secrets.token_hex(16),
+    }
+    if is_one_host and not has_token:
+        # Only this user can read it.
+        file = until_formed.enter_context(tempfile.NamedTemporaryFile("w", prefix="gradmill-"))  # noqa: SIM115
+        print(secrets.token_hex(32), file=file, flush=True)
+        chosen["GRADMILL_TOKEN_FILE"] = file.name
+    return chosen
+
+
+def _start(until_formed: ExitStack, role: str, settings: dict[str, str]) -> int:
+    """Returns the pipe that tells the node that the job has formed."""
+    reader, writer = os.pipe()
+    until_formed.callback(os.close, writer)
+    # A worker's `PORT` is its program's, and a signal to its process group is for it alone.
+    inherited = {name: value for name, value in os.environ.items() if name != "PORT"}
+    command, variables = [sys.executable, "-P", "-c", _NODE, role], inherited | settings
+    _NODES.append(subprocess.Popen(command, stdin=reader, env=variables, start_new_session=True))
+    os.close(reader)
+    return writer
+
+
+def _host_id() -> str:
+    """Processes with the same one reach each other on loopback."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return boot + str(Path("/proc/self/ns/net").readlink())
+
+
+# They end with the job, which is after this process.
+_NODES: list[subprocess.Popen[bytes]] = []

@@ -1,0 +1,106 @@
+"""Lets a `DistributedOptimizer` stand in for the DDP that a framework puts around its model.
+
+Trainer, Accelerate and Lightning all make a `DistributedDataParallel`, and tell it when to
+accumulate. Where optimizers of ours have all its parameters, it then averages nothing, and they
+follow its `no_sync`.
+"""
+
+import warnings
+import weakref
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import InvalidError
+
+
+class Averager(Protocol):
+    names: dict[Tensor, str]
+    # Whether the DDP around its model was under `no_sync` in the latest forward pass.
+    is_held_by_ddp: bool
+
+    @property
+    def is_superseded(self) -> bool: ...
+    def optimized(self) -> list[list[Tensor]]: ...
+
+
+_AVERAGERS: weakref.WeakSet[Averager] = weakref.WeakSet()
+_SYNC_NORMS: weakref.WeakSet[nn.SyncBatchNorm] = weakref.WeakSet()
+
+# For each DDP, the averagers that stand in for it. It is cleared when any of them changes.
+_STAND_INS: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Averager]]
+_STAND_INS = weakref.WeakKeyDictionary()
+
+
+def enrol(averager: Averager) -> None:
+    """Call whenever its parameters have changed."""
+    _AVERAGERS.add(averager)
+    _STAND_INS.clear()
+
+
+def check_batch_norms(averager: Averager, model: object) -> None:
+    """Without a process group, SyncBatchNorm would in silence use each worker's batch alone."""
+    if torch.distributed.is_initialized():
+        return
+    is_its_own = (norm.training for norm in _SYNC_NORMS if norm.weight in averager.names)
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    if any(is_its_own) or any(
+        isinstance(each, nn.SyncBatchNorm) and each.training for each in modules
+    ):
+        raise InvalidError(
+            "SyncBatchNorm synchronises only within a process group; call "
+            'torch.distributed.init_process_group("gradmill") first'
+        )
+
+
+def _stand_ins(ddp: nn.Module) -> list[Averager]:
+    if not _AVERAGERS:
+        return []
+    if ddp not in _STAND_INS:
+        # The one parameter of an embedding layer is empty.
+        wanted = {each for each in ddp.parameters() if each.requires_grad and each.numel()}
+        having = {
+            averager: wanted.intersection(each for group in averager.optimized() for each in group)
+            for averager in _AVERAGERS
+            if not averager.is_superseded
+        }
+        found = [averager for averager, tensors in having.items() if tensors]
+        if found and wanted.difference(*having.values()):
+            warnings.warn(
+                "DDP has parameters that no DistributedOptimizer trains, so both average the "
+                "others' gradients, which travel twice; freeze those that are not trained",
+                stacklevel=1,
+            )
+            found = []
+        _STAND_INS[ddp] = weakref.WeakSet(found)
+    return list(_STAND_INS[ddp])
+
+
+def _before_forward(ddp: Any, _: object) -> None:
+    if torch.is_grad_enabled() and (stand_ins := _stand_ins(ddp)):
+        for averager in stand_ins:
+            averager.is_held_by_ddp = not ddp.require_backward_grad_sync
+        ddp._gradmill_would_sync = ddp.require_backward_grad_sync
+        ddp.require_backward_grad_sync = False
+
+
+def _after_forward(ddp: Any, *_: object) -> None:
+    if (would_sync := vars(ddp).pop("_gradmill_would_sync", None)) is not None:
+        # The second has DDP go on sharing the buffers.
+        ddp.require_backward_grad_sync = ddp.require_forward_param_sync = would_sync
+
+
+def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(child, nn.SyncBatchNorm):
+        _SYNC_NORMS.add(child)
+    if (
+        isinstance(parent, DistributedDataParallel)
+        and _before_forward not in parent._forward_pre_hooks.values()
+    ):
+        parent.register_forward_pre_hook(_before_forward)
+        parent.register_forward_hook(_after_forward, always_call=True)
+
+
+nn.modules.module.register_module_module_registration_hook(_on_submodule)

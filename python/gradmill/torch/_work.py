@@ -1,0 +1,75 @@
+"""A collective that is under way, as `torch.distributed` knows it."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._native import Calling, Handle
+
+# Each waits for one call whose future has been asked for. DDP has one for each of its buckets.
+_WAITERS = ThreadPoolExecutor(64, "gradmill-collective", Calling.mark_helper_thread)
+
+# Older releases of PyTorch lose the methods of a subclass of `Work` on its way through C++.
+_KEEPS_SUBCLASSES = torch.__version__ >= "2.16"
+
+
+class Work(dist.Work):
+    """Whoever first waits for it finishes it. Until then its outputs must be left alone."""
+
+    def __init__(
+        self, handle: Handle, name: str, uploads: list[Callable[[], object]], tensors: list[Tensor]
+    ) -> None:
+        super().__init__()
+        self._handle, self._name, self._uploads, self._tensors = handle, name, uploads, tensors
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+        self._future: torch.futures.Future[list[Tensor]] | None = None
+
+    def for_pytorch(self) -> Any:
+        """What a process group is to return."""
+        if _KEEPS_SUBCLASSES:
+            return self
+        return torch._C._distributed_c10d._create_work_from_future(self.get_future())
+
+    def wait(self, timeout: object = None) -> bool:
+        """The job's own timeout applies, and not `timeout`."""
+        with self._lock:
+            try:
+                with Calling(self._name):
+                    self._handle.wait()
+            except Exception as error:
+                self._error = error
+            uploads, self._uploads = self._uploads, []
+            if self._error:
+                raise self._error
+            for upload in uploads:
+                upload()
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self.get_future().done())
+
+    def result(self) -> list[Tensor]:
+        return self._tensors
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            # With its devices, it makes the streams of whoever waits follow the uploads.
+            devices = list({each.device for each in self._tensors if not each.is_cpu})
+            self._future = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
+            _WAITERS.submit(self._complete, self._future)
+        # C++ sees an exception of a Python future only by way of a callback that raises it.
+        return self._future.then(lambda future: future.wait())
+
+    def _complete(self, future: torch.futures.Future[Any]) -> None:
+        try:
+            self.wait()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(self._tensors)
