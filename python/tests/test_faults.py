@@ -187,6 +187,20 @@ def test_diloco_takes_loaded_weights_a_schedule_and_buffers_and_resumes(new_job,
     torch.testing.assert_close(resumed, [trained[0], trained[0]], rtol=0, atol=0)
 
 
+def test_diloco_averages_a_group_that_is_added_within_a_round(new_job):
+    def work(kv):
+        first, late = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+        named = [("first", first), ("late", late)]
+        diloco = DiLoCo(torch.optim.SGD([first], 1), named, kv, 2, outer=gm.SGD(lr=1))
+        first.grad = late.grad = torch.tensor(-1.0 - 2 * kv.rank)
+        diloco.step()
+        diloco.add_param_group({"params": [late]})
+        diloco.step()
+        return first.item(), late.item()
+
+    assert new_job(2).run(work) == [(4, 2), (4, 2)]
+
+
 def test_diloco_refuses_nonsense(kv):
     model = nn.Linear(1, 1)
     inner = torch.optim.SGD(model.parameters())

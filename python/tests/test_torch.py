@@ -502,3 +502,28 @@ def test_an_optimizer_that_the_servers_cannot_run_is_refused(kv, make, cause):
     model = mlp(0)
     with pytest.raises(gm.InvalidError, match=cause):
         wrap(model, kv, make(model), update="server")
+
+
+def test_what_cannot_mean_the_same_as_in_pytorch_is_refused_by_name(kv):
+    model = nn.Linear(2, 1, bias=False)
+    adam = torch.optim.Adam(model.parameters())
+    optimizer = DistributedOptimizer(adam, model.named_parameters(), kv)
+    for _ in range(2):
+        kept = optimizer.state[model.weight]
+        model(torch.ones(2)).backward()
+        optimizer.step()
+
+    assert model.weight.grad.apply_(lambda value: value + 1).tolist() == [[3, 3]]
+    (other := torch.zeros(1, 2)).data = model.weight.grad
+    with pytest.raises(RuntimeError, match=r"pass \.grad\.detach"):
+        other.sum()
+
+    kept["exp_avg"].zero_()
+    with pytest.raises(gm.InvalidError, match="weight was edited in a tensor from before"):
+        optimizer.step()
+    optimizer.step()
+
+    optimizer.zero_grad()
+    model.weight.data = torch.zeros(1, 3)
+    with pytest.raises(gm.InvalidError, match=r"weight had the shape \[1, 2\]"):
+        optimizer.step()

@@ -242,3 +242,56 @@ def test_a_name_holds_weights_or_nothing_and_other_keys_are_unseen(new_job, upda
         torch.testing.assert_close(seen, dict(model.state_dict()) if update == "server" else {})
 
     (job := new_job(2)).run(work)
+
+
+def test_an_idle_worker_has_zeros_in_every_pass_as_under_ddp(new_job, update):
+    def work(kv):
+        model, optimizer = wrapped(kv, update, nn.Linear(1, 1, bias=False))
+        seen = []
+        with optimizer.join():
+            for number in range(3 * kv.rank):
+                model(torch.ones(1)).backward()
+                if number:
+                    seen.append(model.weight.grad.item())
+                    optimizer.step()
+        return seen
+
+    assert new_job(2).run(work) == [[], [0.75, 0.875]]
+
+
+class Centred(nn.Linear):
+    """Its forward pass reads a buffer that the pass before has changed."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.register_buffer("centre", torch.zeros(4))
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, inputs):
+        outputs = super().forward(self.norm(inputs) - self.centre)
+        self.centre.data.lerp_(inputs.mean(0), 0.5)
+        return outputs
+
+
+def test_a_pass_starts_from_rank_0_s_buffers_with_or_without_a_step_before(new_job, update):
+    def train(model, optimizer, backward):
+        for number in range(8):
+            backward(number)
+            if number % 2 and number != 3:
+                optimizer.step()
+            if number % 2:
+                model.zero_grad()
+        return model.state_dict()
+
+    def as_ddp(number):
+        before = {name: each.clone() for name, each in expected.named_buffers()}
+        for rank in [1, 0]:
+            expected.load_state_dict(before, strict=False)
+            (loss(expected, number, rank) / 2).backward()
+
+    def work(kv):
+        model, optimizer = wrapped(kv, update, start)
+        return train(model, optimizer, lambda number: loss(model, number, kv.rank).backward())
+
+    expected = copy.deepcopy(start := Centred())
+    assert_all_are(new_job(2, 2).run(work), train(expected, momentum(expected), as_ddp))

@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -108,11 +109,12 @@ class Averages:
                 replaced[parameter] = average.value
         return Edits(scaled, replaced)
 
-    def release(self, *, to_own: bool) -> bool:
+    def release(self, *, to_own: bool, present_share: Callable[[], float] = lambda: 1.0) -> bool:
         """Makes every `.grad` a plain tensor. Returns whether any had not been cleared.
 
         With `to_own` that is this worker's own gradient, unless it has been edited. That needs no
-        fetch, and the next pass gives the same average as if it had added to the last one.
+        fetch, and the next pass gives the same average as if it had added to the last one. Under
+        DDP an idle worker adds to nothing, so only the `present_share` of that average lasts.
         """
         if not self._is_installed:
             return False
@@ -139,6 +141,9 @@ class Averages:
             )
         elif to_own:
             self.source.fetch(wanted)
+            if attached and (share := present_share()) != 1:
+                for average in attached.values():
+                    average.scale *= share
             self._take_own(attached)
         else:
             self.source.fetch([*wanted, *attached.values()])
@@ -194,9 +199,13 @@ def _unchanged(averages: list[Average]) -> set[Average]:
     return {each for each, checksum in zip(known, sums, strict=True) if each.checksum == checksum}
 
 
+# PyTorch 2.3 does not tell how many references C++ has.
+_use_count = getattr(Tensor, "_use_count", lambda _: 0)
+
+
 def _holders(tensor: Tensor) -> int:
     """Counts its references from Python and from C++."""
-    return sys.getrefcount(tensor) + tensor._use_count()
+    return sys.getrefcount(tensor) + _use_count(tensor)
 
 
 def _usual_holders() -> tuple[int, int]:

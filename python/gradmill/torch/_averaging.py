@@ -25,7 +25,7 @@ Closure = Callable[[], float]
 # After previews have been of no use, it does without them for so many passes.
 _PASSES_WITHOUT_PREVIEWS = 16
 
-_type_and_device = attrgetter("dtype", "device")
+_layout = attrgetter("dtype", "device", "shape")
 
 
 class Options(NamedTuple):
@@ -43,6 +43,8 @@ class Averaging(Replica):
     A backward pass outside `no_sync` is *in progress* from its first gradient to its end. From
     then until the script steps or clears the gradients, the step is *open*.
     """
+
+    follows_backward = True
 
     def __init__(
         self,
@@ -73,6 +75,8 @@ class Averaging(Replica):
         # The parameters that take part in this step, and what that was worked out from.
         self._active: list[Parameter] = []
         self._signature: list[object] = []
+        # Those with which the parameters have got their keys.
+        self._shapes: dict[Tensor, torch.Size] = {}
         self._rows: list[Rows] = []
         self.tables = Tables.of(kv)
         self._anchors = anchors
@@ -178,7 +182,7 @@ class Averaging(Replica):
         if self._has_batch and self._signature:
             signature.append(self._signature[-1])
         else:
-            signature.append(list(map(_type_and_device, tensors)))
+            signature.append(list(map(_layout, tensors)))
         if self.is_superseded:
             raise InvalidError("a newer DistributedOptimizer has taken over parameters of this one")
         if signature == self._signature:
@@ -187,6 +191,12 @@ class Averaging(Replica):
             for tensor in group:
                 self._listener.watch(tensor)
         active = list(filter(self._is_ours, compress(tensors, are_active)))
+        for tensor in active:
+            if (shape := self._shapes.setdefault(tensor, tensor.shape)) != tensor.shape:
+                raise InvalidError(
+                    f"{self.names[tensor]} had the shape {list(shape)}, and now has "
+                    f"{list(tensor.shape)}; wrap a new optimizer"
+                )
         self._adopt(active)
         self._active = [self.parameters[each] for each in active]
         if self._is_in_pass:
@@ -273,6 +283,12 @@ class Averaging(Replica):
             raise
         self._is_in_pass = False
         return unused
+
+    def _share_buffers_early(self) -> None:
+        """DDP shares them before the next forward pass, which may come before any commit."""
+        if self._buffers is not None and self._buffers.are_shared_early:
+            source = 0 if self._last is None else self._last.leader
+            self._buffers.share_early(self.sender.series, is_source=source == self.kv.rank)
 
     # The end of a step.
 

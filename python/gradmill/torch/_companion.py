@@ -23,6 +23,8 @@ class Companion:
     def __init__(self) -> None:
         self._replicas: weakref.WeakKeyDictionary[Replica, None] = weakref.WeakKeyDictionary()
         self.tables: Mapping[str, Prefetching] = {}
+        # How many blocks of `join` this worker is in.
+        self.joins = 0
 
     @classmethod
     def of(cls, kv: KVStore) -> "Companion":

@@ -120,7 +120,7 @@ class _Outer(Replica):
 
     def plan(self) -> None:
         new = {each for group in self.optimized() for each in group} - self.parameters.keys()
-        if not new or self.steps:
+        if not new:
             return
         parameters, (mode, grace), (codec, threshold) = (
             self._describe(new),
@@ -133,13 +133,14 @@ class _Outer(Replica):
         self.parameters.update((each.tensor, each) for each in parameters)
         self._weights = Weights(list(self.parameters.values()))
         self._watch(served=self.parameters)
+        if self.steps:
+            self._origins += _copies(parameters)
 
     def begin_round(self) -> None:
         self._recover()
         self.plan()
         self._edited = self._weights.edited()
-        tensors = [each.tensor.detach() for each in self._weights.parameters]
-        self._origins = [each.to("cpu", copy=True, non_blocking=each.is_cuda) for each in tensors]
+        self._origins = _copies(self._weights.parameters)
 
     def end_round(self) -> None:
         if not self.steps:
@@ -228,3 +229,8 @@ class _Outer(Replica):
         if self.sender.series.has_gone_on() and (self.steps or not self._weights.edited()):
             self._weights.fetch(self.sender.series)
             self.fetch_buffers()
+
+
+def _copies(parameters: list[_model.Parameter]) -> list[Tensor]:
+    tensors = (each.tensor.detach() for each in parameters)
+    return [each.to("cpu", copy=True, non_blocking=each.is_cuda) for each in tensors]

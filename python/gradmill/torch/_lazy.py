@@ -19,6 +19,11 @@ from .._native import Calling, checksums
 from ._memory import Host, wide
 from ._sender import Sender
 
+# `other.data = gradient` and `to_dlpack` take a tensor's memory without asking the tensor. They
+# would crash the process, which only the oldest releases of PyTorch cannot turn into an error.
+_forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_NO_MEMORY = "this .grad stands for an average on gradmill's servers; pass .grad.detach() instead"
+
 
 @dataclass(eq=False, slots=True)
 class Average:
@@ -123,6 +128,8 @@ class LazyGradient(Tensor):
             cls, shape, strides, dtype=dtype, device=device
         )
         lazy.average = average
+        if _forbid_access is not None:
+            _forbid_access(Tensor.untyped_storage(lazy)._cdata, _NO_MEMORY)
         return lazy
 
     def fetched(self) -> Tensor:
@@ -171,6 +178,7 @@ def _forward(name: str) -> Callable[..., Any]:
 # These do not go by the dispatcher.
 for _name in (
     *("numpy", "tolist", "data_ptr", "storage", "untyped_storage", "__dlpack__"),
+    *("const_data_ptr", "apply_", "map_", "map2_"),
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"),
 ):
     setattr(LazyGradient, _name, _forward(_name))

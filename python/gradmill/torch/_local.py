@@ -83,6 +83,8 @@ class LocalReplica(Averaging):
         """Sends the gradients and, on an interim decision, replaces them with the averages."""
         unused = self._finish_sending()
         gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
+        if is_interim:
+            self._share_buffers_early()
         host = Host(gradients, [each.dtype for each in self._active])
         if is_interim:
             ending.keys.append(([each.key for each in self._active], 1.0))

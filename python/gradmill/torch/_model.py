@@ -84,6 +84,14 @@ def buffer_source(buffers: Buffers | None) -> Callable[[], dict[str, Tensor]]:
     return present
 
 
+def norm_statistics(model: Buffers | None, buffers: dict[str, Tensor]) -> set[str]:
+    """The names of those that belong to batch norms. A pass that changes them does not use them."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    norms = (each for each in modules if type(each).__module__ == nn.BatchNorm1d.__module__)
+    theirs = {buffer for norm in norms for buffer in norm.buffers()}
+    return {name for name, buffer in buffers.items() if buffer in theirs}
+
+
 def describe(name: str, tensor: Tensor) -> str:
     return f"{name} ({str(tensor.dtype).removeprefix('torch.')}, {list(tensor.shape)})"
 

@@ -93,7 +93,7 @@ class Outbox:
     def is_outdated(self) -> bool:
         """Whether a gradient has changed since it was sent."""
         return any(
-            parameter.tensor.grad is not gradient or gradient._version != version
+            gradient._version != version or parameter.tensor.grad is not gradient
             for chunk in self.chunks
             for parameter, (gradient, version) in zip(
                 chunk.parameters, chunk.sent or (), strict=False

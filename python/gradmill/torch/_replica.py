@@ -78,6 +78,7 @@ class Replica(ABC):
 
     # Checkpoints tell by this whether their optimizer state suits it.
     kind: str
+    follows_backward = False
 
     def __init__(
         self,
@@ -118,7 +119,11 @@ class Replica(ABC):
         has_takers = kv.num_workers > 1 or kv._native.survives_workers()
         if may_have_buffers and has_takers and self.has_rounds:
             key = f"{self.prefix}{_model.HIDDEN}-buffers"
-            self._buffers = SharedBuffers(kv, key, self.named_buffers)
+            unread = _model.norm_statistics(buffers, self.named_buffers())
+            may_be_early = self.follows_backward and self._is_in_lockstep
+            self._buffers = SharedBuffers(
+                kv, key, self.named_buffers, unread if may_be_early else None
+            )
 
     # What each kind of replica does in its own way.
 
@@ -245,6 +250,8 @@ class Replica(ABC):
         ending.outputs = [*ending.outputs, record.numpy()]
         ended = self.end(ending, asked)
         if ended.wish in ("commit", None) or ended.wish == ending.wish == "interim":
+            if ended.wish == "commit":
+                buffers.note_commit(record)
             is_leader = ended.leader == self.kv.rank
             # A worker that has had no batch may have yet to let a buffer grow.
             must_match = ending.wish == "commit" and not ending.defers

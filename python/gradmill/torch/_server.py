@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +15,14 @@ from .._store import KVStore
 from . import _rules
 from ._averages import Averages
 from ._averaging import Averaging, Closure, Options
+from ._companion import Companion
 from ._lazy import Source
 from ._memory import Host, real
-from ._model import Parameter
+from ._model import HIDDEN, Parameter
 from ._outbox import Chunk, Preview
 from ._replica import Ended, Ending, Holdings, Wish
 from ._state import ServerState
+from ._tally import Tally
 from ._weights import Weights, download
 
 
@@ -41,6 +44,8 @@ class ServerReplica(Averaging):
         # What the servers' optimizers were last made from.
         self._settings: object = None
         self._keys_by_group: list[list[str]] = []
+        # Counts the workers that take part in a pass, if that `_is_counted`, as under `join`.
+        self._passes, self._is_counted = Tally(kv, f"{self.prefix}{HIDDEN}-passes", 1), False
         self.start()
 
     # Keys.
@@ -99,10 +104,10 @@ class ServerReplica(Averaging):
                 [self.parameters[each].key for each in group if each in self.parameters]
                 for group in self.optimized()
             ]
-        self.kv.set_optimizer_groups(
-            (keys, _rules.translate(optimizer, group, self.clip_norm))
-            for keys, group in zip(self._keys_by_group, optimizer.param_groups, strict=True)
-        )
+        rules = [
+            _rules.translate(optimizer, group, self.clip_norm) for group in optimizer.param_groups
+        ]
+        self.kv.set_optimizer_groups(zip(self._keys_by_group, rules, strict=True))
         self._settings = settings
 
     def _current_state(self) -> ServerState:
@@ -133,7 +138,8 @@ class ServerReplica(Averaging):
         with self._listener.lock:
             self._recover()
             self._is_simple_pass &= not self._is_in_pass
-            accumulates, self._has_averages = self._averages.release(to_own=True), False
+            accumulates = self._averages.release(to_own=True, present_share=self._present_share)
+            self._has_averages = False
             if self._is_open and accumulates:
                 self._outbox.take_previews()
                 self._passes_until_previews += 2
@@ -142,8 +148,21 @@ class ServerReplica(Averaging):
             elif self._is_open:
                 self.conclude("discard")
 
+    def _present_share(self) -> float:
+        """The share of the workers that were not idle in the last pass."""
+        if not self._is_counted:
+            return 1.0
+        (count,) = self._passes.read(
+            self.sender.series, is_current=self._averages.source.is_current
+        )
+        return float(count) / self.kv.num_workers or 1.0
+
     def _after_pass(self, *, is_simple: bool) -> None:
         unused = self._finish_sending(is_simple)
+        self._is_counted = self._is_in_lockstep and Companion.of(self.kv).joins > 0
+        if self._is_counted:
+            self.sender.after([], lambda series: self._passes.add(series, np.ones(1)))
+        self._share_buffers_early()
         self.sender.after([], Series.seal)
         self._is_open = True
         untouched = set(unused)

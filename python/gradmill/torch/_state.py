@@ -37,6 +37,8 @@ class ServerState(MutableMapping[Tensor, Entry]):
         self._checked_out: dict[Tensor, object] = {}
         # What the script keeps in an entry for itself.
         self._extras: dict[Tensor, Entry] = {}
+        # The tensors of forgotten entries, while the script keeps them, with their versions then.
+        self._outdated: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
 
     def __getitem__(self, tensor: Tensor) -> Entry:
         self._check_out([tensor])
@@ -103,6 +105,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
 
     def write_edits(self, series: Series) -> bool:
         """Has the open step start from the entries that have changed. Returns whether any has."""
+        self._refuse_outdated_edits()
         if not self._checked_out:
             return False
         groups = self._groups()
@@ -121,9 +124,28 @@ class ServerState(MutableMapping[Tensor, Entry]):
         for tensor in self._checked_out:
             ours = {"step", *self._names(groups[tensor])} if tensor in groups else set()
             entry = self._entries.pop(tensor, {})
+            self._outdated += [
+                (tensor, weakref.ref(value), value._version)
+                for name, value in entry.items()
+                if name in ours and isinstance(value, Tensor) and not value.is_inference()
+            ]
             if extras := {name: value for name, value in entry.items() if name not in ours}:
                 self._extras[tensor] = extras
         self._checked_out = {}
+
+    def _refuse_outdated_edits(self) -> None:
+        """In PyTorch such an edit would count. Here it is made to the values of an earlier step."""
+        known, self._outdated, edited = self._outdated, [], None
+        for tensor, reference, version in known:
+            if (value := reference()) is not None:
+                self._outdated.append((tensor, reference, value._version))
+                is_replaced = self._checked_out.get(tensor, ()) is None
+                edited = tensor if value._version != version and not is_replaced else edited
+        if edited is not None:
+            raise InvalidError(
+                f"the optimizer's state of {self._served[edited].name} was edited in a tensor from "
+                "before the last step; look it up again in optimizer.state, or edit a copy"
+            )
 
     def _note_replaced(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

@@ -89,7 +89,11 @@ class Wrapper(torch.optim.Optimizer):
         At its end a worker waits, and counts as one with no gradient, until all are there. Then all
         have the same model. It covers every optimizer of the store.
         """
-        yield
+        self._companion.joins += 1
+        try:
+            yield
+        finally:
+            self._companion.joins -= 1
         self._companion.idle()
 
     def __getstate__(self) -> NoReturn:

@@ -1,0 +1,29 @@
+"""A few numbers that workers add up in a backward pass, beside their gradients."""
+
+import numpy as np
+
+from .._errors import InvalidError
+from .._native import Series
+from .._store import KVStore
+from ._memory import Array
+
+
+class Tally:
+    """A hidden key that is never updated. Like `.grad`, its sum can be read without the others."""
+
+    def __init__(self, kv: KVStore, key: str, size: int) -> None:
+        self._key, self._size = key, size
+        kv.init(key, np.zeros(size, np.float64), optimizer=None)
+        kv.set_compression(None, keys=key)
+
+    def add(self, series: Series, numbers: Array) -> None:
+        series.push([self._key], [numbers.astype(np.float64)], 1.0)
+
+    def read(self, series: Series, *, is_current: bool) -> Array:
+        """The sum of the open step or of the last, which is zeros if nobody has added to it."""
+        total = np.zeros(self._size, np.float64)
+        try:
+            series.read_sums([self._key], [total], is_current)
+        except InvalidError:
+            total[:] = 0
+        return total
