@@ -66,16 +66,24 @@ fn fold<const SIZE: usize, T: Copy + Default>(
     combine: impl Fn(T, T) -> T,
     store: impl Fn(T) -> [u8; SIZE],
 ) {
-    let mut running = [T::default(); TILE];
-    for (start, targets) in (0..).step_by(TILE).zip(result.as_chunks_mut().0.chunks_mut(TILE)) {
-        let running = &mut running[..targets.len()];
-        for (index, term) in terms.iter().enumerate() {
-            let pairs = running.iter_mut().zip(&term.as_chunks().0[start..]);
-            match index {
-                0 => pairs.for_each(|(value, bytes)| *value = load(*bytes)),
-                _ => pairs.for_each(|(value, bytes)| *value = combine(*value, load(*bytes))),
-            }
+    let [first, middle @ .., last] = terms else { return };
+    let (result, first, last) = (result.as_chunks_mut().0, first.as_chunks().0, last.as_chunks().0);
+    if middle.is_empty() {
+        for ((target, &first), &last) in result.iter_mut().zip(first).zip(last) {
+            *target = store(combine(load(first), load(last)));
         }
-        targets.iter_mut().zip(running).for_each(|(target, value)| *target = store(*value));
+        return;
+    }
+    let mut running = [T::default(); TILE];
+    for (start, targets) in (0..).step_by(TILE).zip(result.chunks_mut(TILE)) {
+        let running = &mut running[..targets.len()];
+        running.iter_mut().zip(&first[start..]).for_each(|(value, &bytes)| *value = load(bytes));
+        for term in middle {
+            let pairs = running.iter_mut().zip(&term.as_chunks().0[start..]);
+            pairs.for_each(|(value, &bytes)| *value = combine(*value, load(bytes)));
+        }
+        for ((target, &value), &last) in targets.iter_mut().zip(&*running).zip(&last[start..]) {
+            *target = store(combine(value, load(last)));
+        }
     }
 }
