@@ -16,8 +16,8 @@ from ._store import KVStore
 
 # The latest store that has joined a job, which process groups use too.
 _joined: _native.Store | None = None
-# One that a process group has opened, until `create` hands it out.
-_unclaimed: KVStore | None = None
+# One that a process group has opened, which `create` hands out.
+_of_group: KVStore | None = None
 
 
 def create(name: str = "local", *, settings: Mapping[str, object] | None = None) -> KVStore:
@@ -38,16 +38,15 @@ def create(name: str = "local", *, settings: Mapping[str, object] | None = None)
     if _native.is_server_role(name, _as_text(settings)):
         run_server(settings=settings)
         sys.exit(0)
-    global _unclaimed, _joined
+    global _joined
     if not name.lower().startswith("dist"):
         return _open(name, _as_text(settings))
-    if (kv := _unclaimed) is not None and kv._native.is_open():
+    if (kv := _of_group) is not None and kv._native.is_open():
         if settings or "async" in name.lower():
             raise InvalidError(
                 'init_process_group("gradmill") has joined the job already, as dist_sync; create '
                 "a store of another type, or with settings, before it"
             )
-        _unclaimed = None
     elif _jobs.has_scheduler(_as_text(settings)) or not _jobs.is_under_torchrun():
         kv = _open(name, _as_text(settings))
     else:
@@ -62,7 +61,7 @@ def store_for_group(meeting: Any, rank: int, workers: int) -> _native.Store:
 
     `meeting` is a store of `torch.distributed` that all workers share, if they all make this call.
     """
-    global _unclaimed, _joined
+    global _of_group, _joined
     if _joined is None or not _joined.is_open():
         if meeting is None:
             raise InvalidError(
@@ -70,11 +69,11 @@ def store_for_group(meeting: Any, rank: int, workers: int) -> _native.Store:
                 'gradmill.create("dist_sync") on every rank'
             )
         if _jobs.has_scheduler({}):
-            _unclaimed = _open("dist_sync", {"DMLC_WORKER_ID": str(rank)})
+            _of_group = _open("dist_sync", {"DMLC_WORKER_ID": str(rank)})
         else:
             with _jobs.own_job(meeting, rank, workers, {}) as job:
-                _unclaimed = _open("dist_sync", job)
-        _joined = _unclaimed._native
+                _of_group = _open("dist_sync", job)
+        _joined = _of_group._native
     if (_joined.rank, _joined.num_workers) != (rank, workers):
         raise InvalidError(
             f"this is rank {rank} of {workers} in torch.distributed, but worker "

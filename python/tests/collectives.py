@@ -6,7 +6,9 @@ import gradmill as gm
 import pytest
 import torch
 import torch.distributed as dist
+from gradmill.torch import DistributedOptimizer
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.tensor import Shard, distribute_tensor
 
 dist.init_process_group("gradmill")
 RANK, RANKS, OP = dist.get_rank(), range(3), dist.ReduceOp
@@ -38,6 +40,8 @@ def reductions():
     for dtype in [torch.float32, torch.complex64]:
         dist.all_reduce(value := of(RANK, dtype) * 3, OP.AVG)
         same(value, sum(of(rank, dtype) for rank in RANKS))
+    dist.all_reduce(value := torch.tensor([100 + RANK**2, -(RANK**2)], dtype=torch.int8), OP.AVG)
+    assert value.tolist() == [101, -1]
     dist.all_reduce(value := torch.tensor([0.0, torch.nan, 2.0][RANK]), OP.MAX)
     assert value.isnan()
     # Only the order of the ranks gives 0 in each of several slices.
@@ -105,11 +109,43 @@ def compression():
         same(model.module.weight.grad[0], sum(map(of, RANKS)))
 
 
+def other_parts_of_pytorch():
+    sent = dist.P2POp(dist.isend, of(RANK), (RANK + 1) % 3)
+    received = dist.P2POp(dist.irecv, torch.zeros(6), (RANK - 1) % 3)
+    assert all(work.wait() for work in dist.batch_isend_irecv([sent, received]))
+    same(received.tensor, of((RANK - 1) % 3))
+    sharded = distribute_tensor(of(0), dist.init_device_mesh("cpu", (3,)), [Shard(0)])
+    same(sharded.full_tensor(), of(0))
+
+
+def wrapped(model):
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    return DistributedOptimizer(sgd, model.named_parameters(), gm.create("dist_sync"))
+
+
+def a_wrapper_stands_in_for_ddp():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    ddp = torch.nn.parallel.DistributedDataParallel(model, static_graph=True)
+    with (optimizer := wrapped(model)).join():
+        for _ in range(1 + RANK):
+            optimizer.zero_grad()
+            ddp(of(RANK).view(2, 3)).exp().sum().backward()
+            optimizer.step()
+    ddp(of(RANK).view(2, 3))
+    dist.all_gather(weights := [torch.zeros(3) for _ in RANKS], model[1].weight.detach())
+    same(weights, 3 * weights[:1])
+    assert (weights[0] != 1).any()
+
+    own = [dist.new_group([rank]) for rank in RANKS][RANK]
+    with pytest.raises(gm.InvalidError, match="for a subgroup"):
+        torch.nn.parallel.DistributedDataParallel(model, process_group=own)(torch.ones(2, 3))
+
+
 def refusals():
     for call, cause in [
         (lambda: dist.all_reduce(of(0).to_sparse()), "sparse"),
         (lambda: dist.all_reduce(of(0), OP.BAND), "needs integers"),
-        (lambda: dist.all_reduce(of(0, torch.int32), OP.AVG), "floating-point"),
+        (lambda: dist.all_reduce(of(0, torch.bool), OP.AVG), "AVG of torch.bool"),
         (lambda: dist.all_gather([of(0)], of(0)), "each of 3 ranks"),
         (lambda: dist.recv(of(0)), "no source"),
         (lambda: gm.create("dist_async"), "before it"),
@@ -118,7 +154,10 @@ def refusals():
             call()
 
 
-for check in [refusals, reductions, roots_and_lists, objects, subgroups_and_waits, compression]:
+for check in [
+    *(refusals, reductions, roots_and_lists, objects, subgroups_and_waits, compression),
+    *(other_parts_of_pytorch, a_wrapper_stands_in_for_ddp),
+]:
     check()
 kv = gm.create("dist_sync")
 assert (kv.rank, kv.allreduce(1)) == (RANK, 3)

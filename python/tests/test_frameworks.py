@@ -61,7 +61,8 @@ kv, name = gradmill.create("dist_sync"), "distilbert/distilgpt2"
 torch.manual_seed(0)
 no_dropout = dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
 base = transformers.AutoModelForCausalLM.from_pretrained(name, **no_dropout)
-model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, bias="lora_only")
+model = peft.get_peft_model(base, lora)
 adamw = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 2e-3)
 optimizer = gradmill.torch.DistributedOptimizer(adamw, model.named_parameters(), kv, buffers=model)
 text = open("/usr/share/games/fortunes/science").read(2000)
@@ -109,8 +110,9 @@ def test_an_export_is_a_folder_for_from_pretrained(new_job, tmp_path, kind):
     from gradmill.torch import DistributedOptimizer
 
     def work(kv):
+        as_in_ddp = torch.nn.ModuleDict({"module": model})
         optimizer = DistributedOptimizer(
-            torch.optim.SGD(model.parameters()), model.named_parameters(), kv, buffers=model
+            torch.optim.SGD(model.parameters()), as_in_ddp.named_parameters(), kv, buffers=as_in_ddp
         )
         model(inputs).logits.sum().backward()
         optimizer.step()

@@ -70,7 +70,7 @@ fn the_doctor_passes_and_every_kernel_is_timed(device: Context) {
     let report =
         gradmill(&["bench", "kernels", "--elements", "3001", "--json"], &on(device)).json();
     let kernels = report["kernels"].as_array().unwrap();
-    assert_eq!((kernels.len(), &kernels[0]["kernel"]), (28, &"copy".into()));
+    assert_eq!((kernels.len(), &kernels[0]["kernel"]), (30, &"copy".into()));
     assert!(kernels.iter().all(|timing| timing["gb_per_second"].as_f64().unwrap() > 0.0));
     assert_eq!(report["device"], device.to_string());
 }

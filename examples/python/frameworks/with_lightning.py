@@ -23,7 +23,9 @@ class Counter(lightning.LightningModule):
         self.model = common.tiny_gpt().train()
 
     def training_step(self, batch: common.Example) -> Any:
-        return self.model(**batch).loss
+        loss = self.model(**batch).loss
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimizer = common.adamw(self)

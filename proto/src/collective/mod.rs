@@ -76,10 +76,6 @@ impl Terms {
                 "it is too large",
             ),
             (is_bitwise && is_float, "a bitwise reduction needs integers"),
-            (
-                self.reduction == Reduction::Mean && !is_float,
-                "the average needs a floating-point type",
-            ),
         ];
         problems.into_iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, problem)| Err(problem))
     }

@@ -14,6 +14,7 @@ from .._native import Calling
 from .._store import KVStore
 from . import _ddp, _model
 from ._backward import Listener, PassEnd
+from ._companion import Companion
 from ._memory import Array
 from ._model import Parameter
 from ._outbox import Chunk, Outbox, Preview
@@ -108,6 +109,10 @@ class Averaging(Replica):
     @property
     def is_superseded(self) -> bool:
         return self._listener.is_superseded
+
+    @property
+    def is_joining(self) -> bool:
+        return Companion.of(self.kv).joins > 0
 
     def round_keys(self) -> list[str]:
         self.plan()

@@ -14,15 +14,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import InvalidError
+from .._store import KVStore
 
 
 class Averager(Protocol):
+    kv: KVStore
     names: dict[Tensor, str]
     # Whether the DDP around its model was under `no_sync` in the latest forward pass.
     is_held_by_ddp: bool
 
     @property
     def is_superseded(self) -> bool: ...
+    @property
+    def is_joining(self) -> bool: ...
     def optimized(self) -> list[list[Tensor]]: ...
 
 
@@ -55,7 +59,7 @@ def check_batch_norms(averager: Averager, model: object) -> None:
         )
 
 
-def _stand_ins(ddp: nn.Module) -> list[Averager]:
+def _stand_ins(ddp: Any) -> list[Averager]:
     if not _AVERAGERS:
         return []
     if ddp not in _STAND_INS:
@@ -67,6 +71,11 @@ def _stand_ins(ddp: nn.Module) -> list[Averager]:
             if not averager.is_superseded
         }
         found = [averager for averager, tensors in having.items() if tensors]
+        if any(each.kv.num_workers != ddp.process_group.size() for each in found):
+            raise InvalidError(
+                "this DDP is for a subgroup, but a DistributedOptimizer averages over all workers; "
+                "use a plain optimizer"
+            )
         if found and wanted.difference(*having.values()):
             warnings.warn(
                 "DDP has parameters that no DistributedOptimizer trains, so both average the "
@@ -79,7 +88,13 @@ def _stand_ins(ddp: nn.Module) -> list[Averager]:
 
 
 def _before_forward(ddp: Any, _: object) -> None:
-    if torch.is_grad_enabled() and (stand_ins := _stand_ins(ddp)):
+    stand_ins = _stand_ins(ddp)
+    # A worker that is idle in `join` would miss DDP's broadcast of the buffers.
+    if any(averager.is_joining for averager in stand_ins):
+        ddp.require_forward_param_sync = False
+    if stand_ins and torch.is_grad_enabled():
+        # A static graph would average its first pass in any case.
+        ddp._static_graph_delay_allreduce_enqueued = True
         for averager in stand_ins:
             averager.is_held_by_ddp = not ddp.require_backward_grad_sync
         ddp._gradmill_would_sync = ddp.require_backward_grad_sync

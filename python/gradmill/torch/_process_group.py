@@ -67,6 +67,7 @@ class Call:
         """Gives `out` the reduction of every rank's `value`: on rank `to`, or on all."""
         name = str(getattr(op, "op", op)).rpartition(".")[2]
         is_unfit = value.is_complex() and name not in ("SUM", "AVG")
+        is_unfit |= value.dtype is torch.bool and name == "AVG"
         if name not in _REDUCTIONS or real(value).dtype not in _SCALARS or is_unfit:
             _refuse(f"{self._name} by {name} of {value.dtype}")
         reduction = _REDUCTIONS[name]
@@ -94,6 +95,10 @@ class Call:
     def start(self, result: Sequence[Any], channel: object = None) -> Work:
         """Calls of one `channel` are paired up in their order."""
         group = self._group
+        if not group.store.is_open():
+            raise InvalidError(
+                "the process group has ended with the store that it shares; close that last"
+            )
         name = hashlib.sha256(repr((group.identity, channel)).encode()).digest()
         handle = _native.collective(group.store, int.from_bytes(name[:8]), self._parts)
         return Work(handle, self._name, self._uploads, list(result)).for_pytorch()
@@ -153,12 +158,21 @@ class ProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter(self, outs: list[Tensor], values: Any, opts: Any = None) -> Work:  # type: ignore[override]
         call = Call(self, "reduce_scatter")
-        for rank, value in enumerate(self._one_for_each(values[0])):
-            call.reduce(value, outs[0], _op_of(opts), to=rank)
+        for out, by_rank in zip(outs, values, strict=True):
+            for rank, value in enumerate(self._one_for_each(by_rank)):
+                call.reduce(value, out, _op_of(opts), to=rank)
         return call.start(outs)
 
     def reduce_scatter_single(self, out: Tensor, value: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter([out], [self._split(value.reshape(-1), out.numel())], opts)
+        return self.reduce_scatter_single_coalesced([out], [value], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outs: list[Tensor], values: list[Tensor], opts: Any = None
+    ) -> Work:
+        pairs = zip(outs, values, strict=True)
+        return self.reduce_scatter(
+            outs, [self._split(value.reshape(-1), out.numel()) for out, value in pairs], opts
+        )
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
         call = Call(self, "broadcast")
@@ -166,11 +180,17 @@ class ProcessGroup(dist.ProcessGroup):
         return call.start(tensors)
 
     def allgather(self, outs: Any, values: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
-        return self._all_gather(outs[0], values[0]).start(outs[0])
+        return self._all_gather(outs, values).start(outs[0])
 
     def all_gather_single(self, out: Tensor, value: Tensor, opts: Any = None) -> Work:
-        outs = self._split(out.detach().view(-1), value.numel())
-        return self._all_gather(outs, value).start([out])
+        return self.all_gather_single_coalesced([out], [value])
+
+    def all_gather_single_coalesced(
+        self, outs: list[Tensor], values: list[Tensor], opts: Any = None
+    ) -> Work:
+        pairs = zip(outs, values, strict=True)
+        by_rank = [self._split(out.detach().view(-1), value.numel()) for out, value in pairs]
+        return self._all_gather(by_rank, values).start(outs)
 
     # Their names in earlier releases of PyTorch.
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
@@ -217,12 +237,6 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather_coalesced(self, *_: object) -> NoReturn:
         _refuse("all_gather_coalesced")
 
-    def all_gather_single_coalesced(self, *_: object) -> NoReturn:
-        _refuse("coalesced all_gather")
-
-    def reduce_scatter_single_coalesced(self, *_: object) -> NoReturn:
-        _refuse("coalesced reduce_scatter")
-
     def gather_single(self, *_: object) -> NoReturn:
         _refuse("gather into one tensor")
 
@@ -233,10 +247,15 @@ class ProcessGroup(dist.ProcessGroup):
     def group_name(self) -> Any:
         return self._name
 
-    def _all_gather(self, outs: list[Tensor], value: Tensor) -> Call:
+    def _get_backend(self, device: torch.device) -> Any:
+        """PyTorch asks this what the backend supports, and takes a missing answer for no."""
+        return self
+
+    def _all_gather(self, outs: list[list[Tensor]], values: list[Tensor]) -> Call:
         call = Call(self, "all_gather")
-        for rank, out in enumerate(self._one_for_each(outs)):
-            call.copy(value, out, rank)
+        for by_rank, value in zip(outs, values, strict=True):
+            for rank, out in enumerate(self._one_for_each(by_rank)):
+                call.copy(value, out, rank)
         return call
 
     def _all_to_all(self, outs: list[Tensor], values: list[Tensor]) -> Call:

@@ -15,7 +15,6 @@ from .._store import KVStore
 from . import _rules
 from ._averages import Averages
 from ._averaging import Averaging, Closure, Options
-from ._companion import Companion
 from ._lazy import Source
 from ._memory import Host, real
 from ._model import HIDDEN, Parameter
@@ -159,7 +158,7 @@ class ServerReplica(Averaging):
 
     def _after_pass(self, *, is_simple: bool) -> None:
         unused = self._finish_sending(is_simple)
-        self._is_counted = self._is_in_lockstep and Companion.of(self.kv).joins > 0
+        self._is_counted = self._is_in_lockstep and self.is_joining
         if self._is_counted:
             self.sender.after([], lambda series: self._passes.add(series, np.ones(1)))
         self._share_buffers_early()

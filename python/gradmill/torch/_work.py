@@ -30,11 +30,12 @@ class Work(dist.Work):
         self._error: Exception | None = None
         self._future: torch.futures.Future[list[Tensor]] | None = None
 
-    def for_pytorch(self) -> Any:
+    def for_pytorch(self) -> "Work":
         """What a process group is to return."""
         if _KEEPS_SUBCLASSES:
             return self
-        return torch._C._distributed_c10d._create_work_from_future(self.get_future())
+        work: Work = torch._C._distributed_c10d._create_work_from_future(self.get_future())  # type: ignore[assignment]
+        return work
 
     def wait(self, timeout: object = None) -> bool:
         """The job's own timeout applies, and not `timeout`."""

@@ -18,6 +18,10 @@ pub(super) fn reduce(scalar: Scalar, reduction: Reduction, terms: &[&[u8]], resu
                 Reduction::Min => fold(terms, result, load, Ord::min, store),
                 Reduction::Max => fold(terms, result, load, Ord::max, store),
                 Reduction::Product => fold(terms, result, load, <$type>::wrapping_mul, store),
+                Reduction::Mean => {
+                    let mean = |sum: i128| store((sum / terms.len() as i128) as $type);
+                    fold(terms, result, |bytes| load(bytes).into(), |a, b| a + b, mean)
+                }
                 Reduction::And => fold(terms, result, load, |a, b| a & b, store),
                 Reduction::Or => fold(terms, result, load, |a, b| a | b, store),
                 Reduction::Xor => fold(terms, result, load, |a, b| a ^ b, store),

@@ -12,7 +12,7 @@ use gradmill_common::table::ID_BYTES;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError};
 
-use super::pretrained::{Pretrained, name_in_adapter};
+use super::pretrained::{Adapter, Pretrained};
 use crate::{Context, Error, Key, KeySpec, Layout, NDArray, Result};
 
 const SHARD_BYTES: usize = 256 << 20;
@@ -36,7 +36,7 @@ pub(in crate::cli) struct Options {
     #[arg(long, value_name = "JSON")]
     config: Option<PathBuf>,
     #[arg(skip)]
-    is_adapter: bool,
+    adapter: Option<Adapter>,
 }
 
 /// What has been read of a key, and is not yet written.
@@ -53,7 +53,7 @@ struct Export {
 /// Returns a line for each file.
 pub(super) async fn run(mut options: Options, location: Location) -> Result<String> {
     let pretrained = options.config.as_deref().map(Pretrained::read).transpose()?;
-    options.is_adapter = pretrained.as_ref().is_some_and(Pretrained::is_adapter);
+    options.adapter = pretrained.as_ref().and_then(Pretrained::adapter);
     let name = Name::try_from(options.name.clone())?;
     let checkpoint = Folder::open(&location)?.find(&name, |_| false).await?;
     let specs = choose(&checkpoint, &options)?;
@@ -124,7 +124,7 @@ fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, Ke
     if let Some(name) = keys.into_iter().flatten().find(|&name| !by_name.contains_key(name)) {
         invalid!("checkpoint {} has no key {:?}", checkpoint.name, options.prefix.clone() + name);
     }
-    if by_name.is_empty() && options.is_adapter {
+    if by_name.is_empty() && options.adapter.is_some() {
         invalid!("checkpoint {} has no adapter named \"default\"", checkpoint.name);
     }
     if by_name.is_empty() {
@@ -136,7 +136,9 @@ fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, Ke
 impl Options {
     fn name_of(&self, key: &Key) -> Option<String> {
         let name = plain(key).strip_prefix(&self.prefix).map(String::from)?;
-        if self.is_adapter { name_in_adapter(&name) } else { Some(name) }
+        // DDP puts this before the names of the model that it wraps.
+        let name = name.strip_prefix("module.").filter(|_| self.config.is_some()).unwrap_or(&name);
+        self.adapter.map_or_else(|| Some(name.into()), |adapter| adapter.name_of(name))
     }
 }
 

@@ -12,7 +12,14 @@ use crate::{Error, Result};
 pub(super) struct Pretrained {
     /// As it was given, since Python's JSON may have numbers that ours would write otherwise.
     text: String,
-    is_adapter: bool,
+    adapter: Option<Adapter>,
+}
+
+/// One of PEFT.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Adapter {
+    /// Whether it trains biases of the base model too.
+    has_biases: bool,
 }
 
 impl Pretrained {
@@ -20,19 +27,29 @@ impl Pretrained {
         let text =
             fs::read_to_string(path).map_err(Error::io(format!("read {}", path.display())))?;
         let text = text.trim_start_matches('\u{feff}').to_owned();
-        match serde_json::from_str::<Map<String, Value>>(&text) {
-            Ok(config) => Ok(Self { is_adapter: config.contains_key("peft_type"), text }),
-            Err(error) => invalid!("{} is no configuration in JSON: {error}", path.display()),
+        let config: Map<String, Value> = serde_json::from_str(&text)
+            .or_else(|error| invalid!("{} is no configuration in JSON: {error}", path.display()))?;
+        if config.contains_key("num_virtual_tokens") {
+            invalid!(
+                "{} is for prompt learning, which only PEFT's save_pretrained can export",
+                path.display()
+            );
         }
+        let has_biases =
+            config.get("bias").and_then(Value::as_str).is_some_and(|bias| bias != "none");
+        Ok(Self {
+            adapter: config.contains_key("peft_type").then_some(Adapter { has_biases }),
+            text,
+        })
     }
 
-    pub(super) fn is_adapter(&self) -> bool {
-        self.is_adapter
+    pub(super) fn adapter(&self) -> Option<Adapter> {
+        self.adapter
     }
 
     /// Makes the folder, with the configuration in it, and returns where the weights belong.
     pub(super) fn create(self, folder: &Path) -> Result<PathBuf> {
-        let prefix = if self.is_adapter { "adapter_" } else { "" };
+        let prefix = if self.adapter.is_some() { "adapter_" } else { "" };
         let config = folder.join(format!("{prefix}config.json"));
         let written = fs::create_dir_all(folder).and_then(|()| fs::write(&config, self.text));
         written.map_err(Error::io(format!("write {}", config.display())))?;
@@ -40,9 +57,13 @@ impl Pretrained {
     }
 }
 
-/// What PEFT calls a parameter in an adapter's file, if it belongs to the adapter named "default".
-pub(super) fn name_in_adapter(parameter: &str) -> Option<String> {
-    let parts = Vec::from_iter(parameter.split('.'));
-    let kept = parts.iter().copied().filter(|part| !["default", "modules_to_save"].contains(part));
-    parts.contains(&"default").then(|| Vec::from_iter(kept).join("."))
+impl Adapter {
+    /// What PEFT calls a parameter in the file, if it belongs to the adapter named "default".
+    pub(super) fn name_of(self, parameter: &str) -> Option<String> {
+        let parts = Vec::from_iter(parameter.split('.'));
+        let is_its_own =
+            parts.contains(&"default") || (self.has_biases && parts.ends_with(&["bias"]));
+        let kept = parts.into_iter().filter(|part| !["default", "modules_to_save"].contains(part));
+        is_its_own.then(|| Vec::from_iter(kept).join("."))
+    }
 }

@@ -252,7 +252,7 @@ impl<'r> Supervisor<'r> {
         self.restarts.is_replacing()
             && self.verdict.get().is_none()
             && !self.has_left(worker, scheduler).await
-            && matches!(timeout(EXPLAIN_WAIT, scheduler.status()).await, Ok(Ok(job)) if !job.expects_replacements)
+            && matches!(timeout(EXPLAIN_WAIT, scheduler.status()).await, Ok(Ok(job)) if job.phase == Phase::Running && !job.expects_replacements)
     }
 
     async fn has_left(&self, worker: NodeId, scheduler: &Dialer) -> bool {
