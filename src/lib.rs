@@ -80,7 +80,7 @@ pub use gradmill_common::key::{Key, KeySpec, Mode, Reduce};
 pub use gradmill_common::ndarray::{NDArray, Operand, Snapshot};
 pub use gradmill_common::node::{NodeId, Nodes, Role};
 pub use gradmill_common::optim::{Convention, Optimizer, Schedule};
-pub use gradmill_common::table::RowInit;
+pub use gradmill_common::table::{Expiry, RowInit};
 pub use gradmill_common::{engine, storage};
 pub use gradmill_net::config::Config;
 pub use gradmill_net::member::Health;
@@ -90,7 +90,8 @@ pub use gradmill_worker::KeyList;
 #[doc(hidden)]
 pub use gradmill_worker::Wish;
 pub use gradmill_worker::{
-    Arrays, Delivery, Ids, InitOptions, Keys, Pending, Step, Steps, TableOptions, Transfer, Worker,
+    Arrays, Delivery, Ids, InitOptions, Keys, Missing, Pending, RowBatch, Step, Steps,
+    TableOptions, Transfer, Worker,
 };
 #[doc(hidden)]
 pub use gradmill_worker::{

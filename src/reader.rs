@@ -6,7 +6,9 @@ use gradmill_common::invalid;
 use gradmill_net::Address;
 use gradmill_net::config::var;
 
-use crate::{Arrays, Config, Ids, KVStore, Key, KeySpec, Keys, NDArray, Pending, Result};
+use crate::{
+    Arrays, Config, Ids, KVStore, Key, KeySpec, Keys, Missing, NDArray, Pending, Result, RowBatch,
+};
 
 /// Reads the keys of a running job, as an evaluator or a serving process does.
 ///
@@ -92,5 +94,26 @@ impl Reader {
     /// Pulls rows of one key into a new array.
     pub fn get_rows(&self, key: impl Into<Key>, ids: &[u64]) -> Result<NDArray> {
         self.0.get_rows(key, ids)
+    }
+
+    /// As [`pull_rows`](Self::pull_rows), with a choice of what the ids give that have no row.
+    pub fn pull_rows_with<'a>(
+        &self,
+        keys: impl Keys,
+        ids: impl Ids<'a>,
+        outs: impl Arrays<'a>,
+        missing: Missing,
+    ) -> Result<()> {
+        self.0.transfer().missing(missing).pull_rows(keys, ids, outs).map(drop)
+    }
+
+    /// How many rows a table has.
+    pub fn count_rows(&self, key: impl Into<Key>) -> Result<u64> {
+        self.0.count_rows(key)
+    }
+
+    /// See [`Worker::scan_rows`](crate::Worker::scan_rows).
+    pub fn scan_rows(&self, key: impl Into<Key>) -> impl Iterator<Item = Result<RowBatch>> {
+        self.0.scan_rows(key)
     }
 }

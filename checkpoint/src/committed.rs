@@ -62,8 +62,7 @@ impl Checkpoint {
         let parts = Vec::from_iter(
             parts.filter_map(|(number, (key, slice))| Some((number, wanted(key, slice)?))),
         );
-        let ranges = parts.iter().map(|&(number, _)| file.ranges(number));
-        let ranges = ranges.collect::<Result<Vec<_>>>()?.into_flattened();
+        let ranges = Vec::from_iter(parts.iter().flat_map(|&(number, _)| file.ranges(number)));
         let read = self.folder.read_ranges(&path, &ranges).await?;
         let parts = parts.into_iter().zip(read.as_chunks().0);
         parts.map(|((number, spec), tensors)| file.part(number, spec, tensors.clone())).collect()

@@ -26,7 +26,7 @@ pub use self::listing::Listing;
 pub use self::location::Location;
 pub use self::manifest::{Contents, Manifest, NoteKind, SavedKey};
 pub use self::name::Name;
-pub use self::parts::{Part, in_safetensors};
+pub use self::parts::{Extras, Part, in_safetensors};
 pub use self::run::Run;
 
 /// The error for a file that is not as it was written.

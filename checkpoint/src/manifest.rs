@@ -104,7 +104,7 @@ impl SavedKey {
             key: key.clone(),
             dtype: layout.dtype(),
             shape: layout.shape().into(),
-            table: *table,
+            table: table.map(TableSpec::saved),
         }
     }
 

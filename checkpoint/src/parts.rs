@@ -35,15 +35,38 @@ pub struct Part {
     pub values: Bytes,
     /// Of a table's rows. A slice has none.
     pub ids: Bytes,
+    /// What else a table keeps.
+    pub extras: Extras,
 }
 
-/// What a header says of part `N`, besides its tensors `N.values` and `N.ids`.
+/// What a table has beside its weights and their tensors of state. Each list is empty if it has none.
+#[derive(Debug, Clone, Default)]
+pub struct Extras {
+    /// How many rounds it has applied.
+    pub rounds: u64,
+    /// For each row, the one number of a row-wise optimizer, in the part's type.
+    pub row_state: Bytes,
+    /// For each row, a u64 that says when it was last written.
+    pub stamps: Bytes,
+    /// The partition's candidates for admission, as u32. One of its parts has them all.
+    pub candidates: Bytes,
+}
+
+/// What a part's tensors are called in a file, in the order of [`Part::tensors`].
+const TENSORS: [&str; 5] = ["values", "ids", "row_state", "stamps", "candidates"];
+
+/// Every part has the first so many.
+const REQUIRED_TENSORS: usize = 2;
+
+/// What a header says of part `N`, besides its tensors, such as `N.values`.
 #[derive(Debug, Serialize, Deserialize)]
 struct Label {
     key: Key,
     slice: usize,
     optimizer: Option<History>,
-    /// Of the values and then the ids.
+    #[serde(default)]
+    rounds: u64,
+    /// Of its tensors, one after the other.
     crc32: u32,
 }
 
@@ -72,7 +95,15 @@ impl Part {
     /// Its size in a file, roughly.
     pub fn bytes(&self) -> usize {
         const LABEL_BYTES: usize = 300;
-        self.values.len() + self.ids.len() + LABEL_BYTES + self.key.to_string().len()
+        self.tensors().map(Bytes::len).iter().sum::<usize>()
+            + LABEL_BYTES
+            + self.key.to_string().len()
+    }
+
+    /// Its values, its ids, and the lists of its extras.
+    pub fn tensors(&self) -> [&Bytes; 5] {
+        let Extras { row_state, stamps, candidates, .. } = &self.extras;
+        [&self.values, &self.ids, row_state, stamps, candidates]
     }
 
     /// The size of a row's or a slice's weights, and so of each of its tensors of state.
@@ -88,8 +119,7 @@ impl Part {
 
     fn checksum(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
-        hasher.update(&self.values);
-        hasher.update(&self.ids);
+        self.tensors().into_iter().for_each(|tensor| hasher.update(tensor));
         hasher.finalize()
     }
 
@@ -112,11 +142,16 @@ impl Part {
                     == (1, spec.slice_bytes(self.slice).len() / size, 0)
             }
         };
+        let Extras { rounds, row_state, stamps, .. } = &self.extras;
+        let has_one_each = |list: &Bytes, size: usize| list.is_empty() || list.len() == rows * size;
         self.slice < spec.slices()
             && (1..=1 + Step::MAX_STATE_SLOTS).contains(&tensors)
             && has_its_shape()
             && self.values.len() == rows * tensors * self.weight_bytes()
             && self.history.is_none_or(|history| history.is_plausible())
+            && has_one_each(row_state, self.dtype.size())
+            && has_one_each(stamps, size_of::<u64>())
+            && *rounds < u64::MAX / 2
     }
 }
 
@@ -124,13 +159,25 @@ impl Part {
 pub(crate) fn encode(parts: &[Part]) -> Result<(Vec<u8>, usize), SafeTensorError> {
     let (mut tensors, mut labels, mut data_bytes) = (Vec::new(), Vec::new(), 0);
     for (number, part) in parts.iter().enumerate() {
-        let Part { key, slice, history, dtype, shape, values, ids } = part;
-        data_bytes += values.len() + ids.len();
-        let values = TensorView::new(in_safetensors(*dtype), shape.into(), values)?;
-        let ids = TensorView::new(Dtype::U64, vec![ids.len() / ID_BYTES], ids)?;
-        tensors.extend([(format!("{number}.values"), values), (format!("{number}.ids"), ids)]);
-        let (key, crc32) = (key.clone(), part.checksum());
-        labels.push(Label { key, slice: *slice, optimizer: *history, crc32 });
+        let dtype = in_safetensors(part.dtype);
+        let types = [dtype, Dtype::U64, dtype, Dtype::U64, Dtype::U32];
+        for (index, (bytes, dtype)) in part.tensors().into_iter().zip(types).enumerate() {
+            let length = 8 * bytes.len() / dtype.bitsize();
+            let shape = if index == 0 { part.shape.into() } else { vec![length] };
+            if index < REQUIRED_TENSORS || length > 0 {
+                let name = format!("{number}.{}", TENSORS[index]);
+                tensors.push((name, TensorView::new(dtype, shape, bytes)?));
+                data_bytes += bytes.len();
+            }
+        }
+        let Part { slice, history: optimizer, extras: Extras { rounds, .. }, .. } = *part;
+        labels.push(Label {
+            key: part.key.clone(),
+            slice,
+            optimizer,
+            rounds,
+            crc32: part.checksum(),
+        });
     }
     let metadata = HashMap::from([(LABELS.into(), serde_json::to_string(&labels)?)]);
     let file = safetensors::serialize(tensors, Some(metadata))?;
@@ -157,21 +204,24 @@ impl PartFile {
         self.labels.iter().map(|label| (&label.key, label.slice))
     }
 
-    /// Where the values and the ids of a part lie.
-    pub(crate) fn ranges(&self, number: usize) -> Result<[Range<u64>; 2]> {
-        let place = |offset| self.header_bytes + offset as u64;
-        let range = |info: &TensorInfo| place(info.data_offsets.0)..place(info.data_offsets.1);
-        Ok([range(self.tensor(number, "values")?), range(self.tensor(number, "ids")?)])
+    /// Where the tensors of a part lie. One that it lacks is empty, and the checksum tells if that is right.
+    pub(crate) fn ranges(&self, number: usize) -> [Range<u64>; 5] {
+        TENSORS.map(|kind| {
+            let (start, end) = self.tensor(number, kind).map_or((0, 0), |info| info.data_offsets);
+            self.header_bytes + start as u64..self.header_bytes + end as u64
+        })
     }
 
     /// Checks what was read from those ranges.
-    pub(crate) fn part(&self, number: usize, spec: &KeySpec, read: [Bytes; 2]) -> Result<Part> {
-        let (Label { key, slice, optimizer, crc32 }, [values, ids]) = (&self.labels[number], read);
+    pub(crate) fn part(&self, number: usize, spec: &KeySpec, read: [Bytes; 5]) -> Result<Part> {
+        let Label { key, slice, optimizer, rounds, crc32 } = &self.labels[number];
+        let [values, ids, row_state, stamps, candidates] = read;
+        let extras = Extras { rounds: *rounds, row_state, stamps, candidates };
         let wrong = |what| damaged(&self.name, format_args!("slice {slice} of key {key} {what}"));
         let (info, dtype) = (self.tensor(number, "values")?, spec.layout.dtype().wide());
         let shape = info.shape[..].try_into().map_err(|_| wrong("has the wrong shape"))?;
         let (key, slice, history) = (key.clone(), *slice, *optimizer);
-        let part = Part { key, slice, history, dtype, shape, values, ids };
+        let part = Part { key, slice, history, dtype, shape, values, ids, extras };
         if part.checksum() != *crc32 {
             return Err(wrong("has the wrong checksum"));
         }

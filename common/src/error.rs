@@ -85,6 +85,13 @@ pub enum Error {
     #[error("step {step} was skipped because of key {key}: {reason}")]
     StepSkipped { key: Key, step: u64, reason: String },
 
+    /// A server had no room for new rows. The round, step or `set_rows` has taken effect without them.
+    #[error(
+        "table {key}: {rows} new rows were left out, as a server is at its GRADMILL_MEMORY_LIMIT; \
+         give the table max_rows or expire_after, or delete rows"
+    )]
+    TableFull { key: Key, rows: u64 },
+
     /// A collective of a process group cannot be completed. Its outputs may have been written in part.
     #[error("{call} has failed: {reason}")]
     Collective { call: String, reason: String },

@@ -282,7 +282,7 @@ impl KeySpec {
         {
             invalid!("a key's name has at most {MAX_NAME_BYTES} bytes, not {}", name.len());
         }
-        if let Some(TableSpec { scale, .. }) = table {
+        if let Some(table) = table {
             const MOST: usize = SLICE_BYTES - ID_BYTES;
             if !layout.dtype().is_float()
                 || layout.shape().len() != 1
@@ -292,9 +292,7 @@ impl KeySpec {
                     "table {key}: a row has from 1 to {MOST} bytes of a floating-point type, but is {layout}"
                 );
             }
-            if !(0.0..=1e4).contains(scale) {
-                invalid!("table {key}: the scale must be from 0 to 10000, not {scale}");
-            }
+            table.check(layout.dtype()).or_else(|error| invalid!("table {key}: {error}"))?;
         }
         if self.slices() > MAX_SLICES {
             invalid!("key {key}: {layout} is larger than 4 TiB");

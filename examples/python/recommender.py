@@ -1,89 +1,108 @@
-"""Trains a small click model with three embedding tables, on made-up clicks.
+"""Trains DeepFM on a MovieLens folder, to tell which films a user will rate 4 or more.
 
-gradmill launch -n 2 -s 2 -- python examples/python/recommender.py
+gradmill launch -n 2 -s 2 -- python examples/python/recommender.py ml-100k
+
+The data sets are at https://grouplens.org/datasets/movielens/. Any size will do.
 """
 
 import argparse
-from typing import NamedTuple
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
 
 import gradmill as gm
+import numpy as np
 import torch
-from gradmill.torch import DistributedOptimizer, Embedding, EmbeddingBag, prefetch
+from gradmill.torch import DistributedOptimizer, EmbeddingBag, EmbeddingBagCollection
 from torch import Tensor, nn
 
-USERS, ITEMS, TAGS, DIM = 2000, 1000, 50, 16
-NO_TAG = -1
+DIM, BATCH, TABLE_RATE = 16, 1024, 0.05
+RATING_FILES = ["u.data", "ratings.dat", "ratings.csv", "*.inter"]
 
 
-class Batch(NamedTuple):
-    users: Tensor
-    items: Tensor
-    tags: Tensor
-    clicks: Tensor
+def hashed(feature: str) -> int:
+    """Any 64 bits are an id, so features need no vocabulary."""
+    return int.from_bytes(hashlib.blake2b(feature.encode(), digest_size=8).digest(), signed=True)
 
 
-class Shop:
-    """Users click on the items whose tags are to their taste. Ids are any 63-bit numbers."""
+def read_ratings(folder: Path) -> tuple[Tensor, Tensor]:
+    """The ids of each rating's user and film, and whether it is a good one, in a random order."""
+    file = next((each for name in RATING_FILES for each in sorted(folder.glob(name))), None)
+    if file is None:
+        raise SystemExit(f"{folder} has none of {', '.join(RATING_FILES)}")
+    ids, labels = [], []
+    for number, line in enumerate(file.read_text("utf-8-sig").splitlines(), 1):
+        fields = [field.strip(' "') for field in re.split(r"\t|::|,", line)]
+        if len(fields) >= 3 and re.fullmatch(r"\d(\.\d+)?", fields[2]):
+            ids.append([hashed(f"user {fields[0]}"), hashed(f"film {fields[1]}")])
+            labels.append(float(fields[2]) >= 4)
+        elif number > 1 and line.strip():
+            raise SystemExit(f"{file}, line {number}: expected a user, a film and a rating")
+    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+    return torch.tensor(ids)[order], torch.tensor(labels).float()[order]
 
-    def __init__(self) -> None:
-        torch.manual_seed(0)
-        self.user_ids, self.item_ids = (torch.randint(2**63 - 1, (n,)) for n in (USERS, ITEMS))
-        self.tags = torch.randint(TAGS, (ITEMS, 3))
-        self.tags[::2, -1] = NO_TAG
-        self.tastes = torch.randn(USERS, 2)
-        self.styles = (torch.randn(TAGS, 2)[self.tags] * (self.tags != NO_TAG)[..., None]).sum(1)
 
-    def batch(self, size: int) -> Batch:
-        users, items = torch.randint(USERS, (size,)), torch.randint(ITEMS, (size,))
-        clicks = (self.tastes[users] * self.styles[items]).sum(1) > 0
-        return Batch(self.user_ids[users], self.item_ids[items], self.tags[items], clicks.float())
+class DeepFM(nn.Module):
+    """Logistic regression, and if it `is_deep` also a factorization machine and a perceptron."""
 
-
-class Model(nn.Module):
-    def __init__(self, kv: gm.KVStore) -> None:
+    def __init__(self, tables: nn.Module, *, is_deep: bool) -> None:
         super().__init__()
-        rule = gm.AdaGrad(lr=0.2)
-        self.users = Embedding(kv, "users", DIM, optimizer=rule, scale=0.1)
-        self.items = Embedding(kv, "items", DIM, optimizer=rule, scale=0.1)
-        self.tags = EmbeddingBag(kv, "tags", DIM, optimizer=rule, scale=0.1, padding_idx=NO_TAG)
-        self.head = nn.Sequential(nn.Linear(DIM, 32), nn.ReLU(), nn.Linear(32, 1))
+        torch.manual_seed(0)
+        self.tables, self.bias = tables, nn.Parameter(torch.zeros(()))
+        layers = nn.Linear(2 * DIM, 32), nn.ReLU(), nn.Linear(32, 1)
+        self.perceptron = nn.Sequential(*layers) if is_deep else None
 
-    def prefetch(self, batch: Batch) -> None:
-        prefetch({self.users: batch.users, self.items: batch.items, self.tags: batch.tags})
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.perceptron is None:
+            return self.bias + self.tables({"weights": ids})["weights"].squeeze(1)  # type: ignore[no-any-return]
+        rows = self.tables({"weights": ids, "user": ids[:, :1], "film": ids[:, 1:]})
+        deep = self.perceptron(torch.cat([rows["user"], rows["film"]], 1))
+        pairs = (rows["user"] * rows["film"]).sum(1)
+        return self.bias + (rows["weights"] + deep).squeeze(1) + pairs  # type: ignore[no-any-return]
 
-    def forward(self, batch: Batch) -> Tensor:
-        item = self.items(batch.items) + self.tags(batch.tags)
-        logits: Tensor = self.head(self.users(batch.users) * item)
-        return logits.squeeze(1)
+
+def tables_on(kv: gm.KVStore, storage: Any) -> nn.Module:
+    options = {"optimizer": gm.AdaGrad(lr=TABLE_RATE), "storage": storage, "mode": "sum"}
+    weights = EmbeddingBag(kv, "weights", 1, init="zeros", **options)
+    factors = EmbeddingBag(kv, "factors", DIM, scale=0.01, **options)
+    return EmbeddingBagCollection({"weights": weights, "user": factors, "film": factors})
+
+
+def auc(scores: Tensor, labels: Tensor) -> float:
+    """The chance that a good rating has a higher score than a bad one."""
+    good, bad = scores[labels == 1].numpy(), np.sort(scores[labels == 0].numpy())
+    below = np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")
+    return float(below.mean() / 2 / len(bad))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
-    steps = parser.parse_args().steps
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", choices=["deepfm", "logistic"], default="deepfm")
+    parser.add_argument("--storage", choices=["bf16", "f16"], help="keep the rows in 16 bits")
+    parser.add_argument("--epochs", type=int, default=3)
+    flags = parser.parse_args()
+    ids, labels = read_ratings(flags.folder)
+    trained = len(ids) * 9 // 10
 
     with gm.create("dist_sync") as kv:
-        shop, model = Shop(), Model(kv)
+        model = DeepFM(tables_on(kv, flags.storage), is_deep=flags.model == "deepfm")
         adam = torch.optim.Adam(model.parameters(), lr=3e-3)
         optimizer = DistributedOptimizer(adam, model.named_parameters(), kv)
-        torch.manual_seed(1 + kv.rank)
-
-        following = shop.batch(512)
-        for step in range(1, steps + 1):
-            batch, following = following, shop.batch(512)
-            # The next batch's rows arrive while this one is computed.
-            model.prefetch(following)
-            optimizer.zero_grad()
-            loss = nn.functional.binary_cross_entropy_with_logits(model(batch), batch.clicks)
-            loss.backward()
-            optimizer.step()
-            if step % 100 == 0 and kv.rank == 0:
-                print(f"step {step}: loss {loss.item():.3f}")
-
-        if kv.rank == 0:
-            test = shop.batch(10_000)
-            is_right = (model.eval()(test) > 0) == test.clicks.bool()
-            print(f"test accuracy: {is_right.float().mean():.4f}")
+        for epoch in range(1, flags.epochs + 1):
+            for batch in torch.arange(trained).split(BATCH):
+                own = batch[kv.rank :: kv.num_workers]
+                optimizer.zero_grad()
+                nn.functional.binary_cross_entropy_with_logits(
+                    model(ids[own]), labels[own]
+                ).backward()
+                optimizer.step()
+            if kv.rank == 0:
+                with torch.no_grad():
+                    print(
+                        f"epoch {epoch}: test AUC {auc(model(ids[trained:]), labels[trained:]):.4f}"
+                    )
 
 
 if __name__ == "__main__":

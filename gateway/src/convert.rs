@@ -43,9 +43,10 @@ impl From<Error> for Refusal {
             | Error::Closed
             | Error::Expelled { .. }
             | Error::Finished => Code::FailedPrecondition,
-            Error::NotCreated { .. } | Error::Rows { .. } | Error::OutOfMemory { .. } => {
-                Code::ResourceExhausted
-            }
+            Error::NotCreated { .. }
+            | Error::Rows { .. }
+            | Error::TableFull { .. }
+            | Error::OutOfMemory { .. } => Code::ResourceExhausted,
             Error::NotFinite { .. }
             | Error::Skipped { .. }
             | Error::StepNotFinite { .. }

@@ -269,4 +269,25 @@ impl KvStore for Service {
     async fn set_rows(&self, request: Request<pb::SetRowsRequest>) -> Reply<pb::SetRowsResponse> {
         self.forward(request, Verbs::set_rows).await
     }
+
+    async fn delete_rows(
+        &self,
+        request: Request<pb::DeleteRowsRequest>,
+    ) -> Reply<pb::DeleteRowsResponse> {
+        self.forward(request, Verbs::delete_rows).await
+    }
+
+    async fn count_rows(
+        &self,
+        request: Request<pb::CountRowsRequest>,
+    ) -> Reply<pb::CountRowsResponse> {
+        self.forward(request, Verbs::count_rows).await
+    }
+
+    async fn scan_rows(
+        &self,
+        request: Request<pb::ScanRowsRequest>,
+    ) -> Reply<pb::ScanRowsResponse> {
+        self.forward(request, Verbs::scan_rows).await
+    }
 }

@@ -1,9 +1,11 @@
 //! The requests on embedding tables and rows, as calls on the store.
 
 use gradmill_common::Result;
-use gradmill_common::table::RowInit;
+use gradmill_common::key::Key;
+use gradmill_common::table::{Expiry, Retention, RowInit};
 use gradmill_proto::v1 as pb;
-use gradmill_worker::TableOptions;
+use gradmill_proto::v1::init_table_request::ExpireAfter;
+use gradmill_worker::{Missing, TableOptions};
 
 use crate::convert::*;
 use crate::limits::ReplyLimit;
@@ -17,11 +19,25 @@ impl Verbs {
         let dtype = decode_dtype(request.data_type)?;
         let init =
             if request.init.is_empty() { RowInit::default() } else { request.init.parse()? };
-        let options = TableOptions::new(request.dim as usize)
+        let mut options = TableOptions::new(request.dim as usize)
             .dtype(dtype)
             .init(init, request.scale.unwrap_or(1.0))
             .seed(request.seed)
             .with(decode_options(request.options)?);
+        if let Some(storage) = request.storage {
+            options = options.storage(decode_dtype(storage)?);
+        }
+        let expiry = request.expire_after.map(|age| match age {
+            ExpireAfter::ExpireAfterRounds(rounds) => Ok(Expiry::Rounds(rounds)),
+            ExpireAfter::ExpireAfterSeconds(seconds) => Expiry::from_seconds(seconds),
+        });
+        let pb::InitTableRequest { admit_after, max_candidates, max_rows, .. } = request;
+        let options = options.retention(Retention {
+            admit_after,
+            max_candidates,
+            expire_after: expiry.transpose()?,
+            max_rows,
+        });
         self.worker().init_table(decode_keys(&request.keys)?, options)?;
         Ok(pb::InitTableResponse {})
     }
@@ -32,15 +48,20 @@ impl Verbs {
         mut limit: ReplyLimit,
     ) -> Answer<pb::PullRowsResponse> {
         let (ids, tensors) = split(request.tables);
-        let keys = tensors
-            .iter()
-            .map(|tensor| decode_key(tensor.key.as_ref()))
-            .collect::<Result<Vec<_>>>()?;
+        let keys = keys_of(&tensors)?;
         let empty = |(key, ids): (_, &Vec<u64>)| self.worker().empty_rows(key, ids.len());
         let outs = keys.iter().zip(&ids).map(empty).collect::<Result<Vec<_>>>()?;
         outs.iter().try_for_each(|out| limit.add(out.layout(), request.as_values))?;
-        let dropped =
-            self.transfer(request.priority, None).pull_rows(keys, &ids[..], &outs)?.dropped;
+        let missing = if request.missing.is_empty() {
+            Missing::default()
+        } else {
+            request.missing.parse()?
+        };
+        let dropped = self
+            .transfer(request.priority, None)
+            .missing(missing)
+            .pull_rows(keys, &ids[..], &outs)?
+            .dropped;
         let encode =
             |(asked, out): (pb::Tensor, _)| encode_tensor(asked.key, out, request.as_values);
         let tensors = tensors.into_iter().zip(&outs).map(encode).collect::<Result<_>>()?;
@@ -63,6 +84,38 @@ impl Verbs {
         self.worker().set_rows(keys, &ids[..], &rows)?;
         Ok(pb::SetRowsResponse {})
     }
+
+    pub(crate) fn delete_rows(
+        &self,
+        request: pb::DeleteRowsRequest,
+    ) -> Answer<pb::DeleteRowsResponse> {
+        let (ids, tensors) = split(request.tables);
+        self.worker().delete_rows(keys_of(&tensors)?, &ids[..])?;
+        Ok(pb::DeleteRowsResponse {})
+    }
+
+    pub(crate) fn count_rows(
+        &self,
+        request: pb::CountRowsRequest,
+    ) -> Answer<pb::CountRowsResponse> {
+        Ok(pb::CountRowsResponse {
+            rows: self.worker().count_rows(decode_key(request.key.as_ref())?)?,
+        })
+    }
+
+    pub(crate) fn scan_rows(&self, request: pb::ScanRowsRequest) -> Answer<pb::ScanRowsResponse> {
+        let batch =
+            self.worker().scan_rows_from(decode_key(request.key.as_ref())?, request.cursor)?;
+        let tensor = Some(encode_tensor(request.key, &batch.rows, request.as_values)?);
+        Ok(pb::ScanRowsResponse {
+            rows: Some(pb::Rows { ids: batch.ids, tensor }),
+            next: batch.next,
+        })
+    }
+}
+
+fn keys_of(tensors: &[pb::Tensor]) -> Result<Vec<Key>> {
+    tensors.iter().map(|tensor| decode_key(tensor.key.as_ref())).collect()
 }
 
 fn split(tables: Vec<pb::Rows>) -> (Vec<Vec<u64>>, Vec<pb::Tensor>) {

@@ -40,6 +40,10 @@ impl Exposition {
         of.histogram("staleness_updates", "Updates of a slice between a worker's pull and its next push, in async and stale modes.", &rounds.staleness, 1.0);
         of.gauge("stored_bytes", "Weights, tables and optimizer state in host memory.", figures.stored_bytes as f64);
         of.gauge("memory_limit_bytes", "The most that those may take.", figures.limit_bytes as f64);
+        of.gauge("table_rows", "The rows of the tables that it serves.", figures.rows.stored as f64);
+        of.counter("rows_admitted_total", "Ids that have got a row.", figures.rows.admitted as f64);
+        of.counter("rows_evicted_total", "Rows that have gone by expire_after or max_rows.", figures.rows.evicted as f64);
+        of.counter("rows_refused_total", "New rows that were left out for lack of memory.", figures.rows.refused as f64);
         of.gauge("device_bytes", "GPU memory in use.", figures.device_bytes as f64);
         self.add_waits(node, Role::Worker, &rounds.awaited);
     }

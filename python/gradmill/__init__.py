@@ -17,9 +17,20 @@ from ._errors import (
     NoCheckpointError,
     NotFiniteError,
     RoundError,
+    TableFullError,
 )
 from ._native import VERSION as _VERSION
-from ._optimizers import SGD, AdaGrad, Adam, AdamW, Ftrl, Nesterov, Optimizer, RMSProp
+from ._optimizers import (
+    SGD,
+    AdaGrad,
+    Adam,
+    AdamW,
+    Ftrl,
+    Nesterov,
+    Optimizer,
+    RMSProp,
+    RowWiseAdaGrad,
+)
 from ._reading import Handle, Reader
 from ._roles import connect, create, run_server
 from ._steps import Step
@@ -47,7 +58,9 @@ __all__ = [
     "RMSProp",
     "Reader",
     "RoundError",
+    "RowWiseAdaGrad",
     "Step",
+    "TableFullError",
     "connect",
     "create",
     "run_server",

@@ -25,6 +25,20 @@ class NotFiniteError(RoundError):
     __module__ = "gradmill"
 
 
+class TableFullError(RoundError):
+    """A server had no room for new rows. All else of the round or step has taken effect.
+
+    Attributes:
+        rows: How many were left out.
+    """
+
+    __module__ = "gradmill"
+
+    def __init__(self, message: str, rows: int = 0) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
 class CheckpointError(Error):
     """A `save` or `load` failed on all workers. No key and no earlier checkpoint has changed."""
 

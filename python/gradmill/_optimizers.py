@@ -174,6 +174,17 @@ class AdaGrad(Optimizer):
         )
 
 
+class RowWiseAdaGrad(Optimizer):
+    """AdaGrad for tables, with one number of state for each row: the sum of its mean squares."""
+
+    _name, _default_lr = "rowwiseadagrad", (1e-2, 1e-2)
+
+    def __init__(
+        self, lr: Schedule | None = None, *, eps: float | None = None, **common: Unpack[Common]
+    ) -> None:
+        super().__init__(lr, eps=eps, **common)
+
+
 class RMSProp(Optimizer):
     """RMSProp. `clip_weights` limits each weight after the update."""
 

@@ -1,13 +1,19 @@
 """The verbs that read, which are all that a `Reader` has."""
 
 import threading
+from collections.abc import Iterator
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from . import _native, _rows
 from ._arguments import Arrays, Key, Keys, Priority, array_list, is_one, key_list
 from ._arrays import Maker, empty
 from ._errors import InvalidError
+
+Missing = Literal["init", "zeros"]
 
 
 class Handle:
@@ -67,18 +73,32 @@ class Reads:
         return Handle(self._native.exchange_async(keys, None, outs, (priority, 1.0)), result)
 
     def pull_rows(
-        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: Priority = 0
+        self,
+        key: Keys,
+        ids: Arrays,
+        out: Arrays = None,
+        *,
+        priority: Priority = 0,
+        missing: Missing = "init",
     ) -> Arrays:
         """Reads rows, after all of this worker's earlier pushes have taken effect.
 
         The rows of an ordinary key are the indices of its first dimension. `ids` are integers in
         any shape, and the rows come in that shape: as a tensor if `ids` is one, and otherwise as a
         NumPy array. A list of keys takes a list of ids, and costs one round trip.
+
+        An id that has no row in its table gives its initial one, or with `missing="zeros"` those.
         """
-        return self.pull_rows_async(key, ids, out, priority=priority).wait()
+        return self.pull_rows_async(key, ids, out, priority=priority, missing=missing).wait()
 
     def pull_rows_async(
-        self, key: Keys, ids: Arrays, out: Arrays = None, *, priority: Priority = 0
+        self,
+        key: Keys,
+        ids: Arrays,
+        out: Arrays = None,
+        *,
+        priority: Priority = 0,
+        missing: Missing = "init",
     ) -> Handle:
         """As `pull_rows`, without waiting. It does not see the pushes that come after it."""
         keys, lists = key_list(key), _rows.id_lists(key, ids)
@@ -87,7 +107,24 @@ class Reads:
             outs = [spec.empty_rows(its_ids) for spec, its_ids in pairs]
             out = outs[0] if is_one(key) else outs
         flat = [each.flat for each in lists]
-        return Handle(self._native.pull_rows(keys, flat, array_list(out), (priority, 1.0)), out)
+        return Handle(
+            self._native.pull_rows(keys, flat, array_list(out), (priority, 1.0), missing), out
+        )
+
+    def count_rows(self, key: Key) -> int:
+        """How many rows a table has. An id that has only been read, or not admitted, has none."""
+        return _native.count_rows(self._native, key)
+
+    def scan_rows(self, key: Key) -> Iterator[tuple[NDArray[np.uint64], NDArray[Any]]]:
+        """All ids of a table with their rows, in batches of about 1 MiB and in no particular order.
+
+        Training may go on. A row that stays throughout comes once, as it is when its batch is read.
+        """
+        cursor: int | None = 0
+        while cursor is not None:
+            ids, rows, cursor = _native.scan_rows(self._native, key, cursor)
+            if ids:
+                yield np.frombuffer(ids, np.uint64), self._describe([key])[0].rows_from(rows)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidError("a store cannot be copied or pickled; each process opens its own")

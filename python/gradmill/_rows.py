@@ -1,6 +1,7 @@
 """The ids and the result arrays of calls on rows."""
 
 import reprlib
+from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ _ID_TYPES = (np.dtype(np.int64), np.dtype(np.uint64))
 class Ids(NamedTuple):
     """One key's ids, checked, and the form that they came in."""
 
-    # The native module refuses negative ones.
+    # A signed one stands for its 64 bits.
     flat: NDArray[np.uint64 | np.int64]
     shape: tuple[int, ...]
     # That of a tensor, and otherwise None.
@@ -40,12 +41,13 @@ class Ids(NamedTuple):
         if not kinds <= {"i", "u"}:
             got = reprlib.repr(ids) if array.dtype == object else array.dtype
             raise InvalidError(f"key {key!r}: ids must be integers in a regular shape, not {got}")
-        for bound in (array.min(), array.max()) if array.size and array.dtype.kind != "u" else ():
-            if not 0 <= int(bound) < 2**64:
-                raise InvalidError(
-                    f"key {key!r}: ids must be from 0 to 2^64 - 1, not {bound}; "
-                    "view signed hashes as uint64"
-                )
+        if array.dtype == object and array.size:
+            for bound in (array.min(), array.max()):
+                if not -(2**63) <= int(bound) < 2**64:
+                    raise InvalidError(f"key {key!r}: an id has 64 bits, and cannot be {bound}")
+            array = np.array([int(each) % 2**64 for each in array.flat], np.uint64).reshape(
+                array.shape
+            )
         return cls(np.ascontiguousarray(array, np.uint64).reshape(-1), array.shape, device)
 
 
@@ -55,6 +57,35 @@ def id_lists(key: Keys, ids: Arrays) -> list[Ids]:
     if len(lists) != len(keys):
         raise InvalidError(f"got {len(keys)} keys and {len(lists)} lists of ids; give one of each")
     return list(map(Ids.of, keys, lists))
+
+
+class TableOptions(NamedTuple):
+    """The arguments of `init_table`, as the native module takes them."""
+
+    dim: int
+    dtype: str
+    init: str
+    scale: float
+    seed: int
+    storage: str | None
+    admit_after: int | None
+    max_candidates: int | None
+    expire_rounds: int | None
+    expire_seconds: float | None
+    max_rows: int | None
+
+
+def storage_name(storage: Any) -> str | None:
+    names = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
+    name = None if storage is None else names.get(storage, str(storage).removeprefix("torch."))
+    if name not in (None, *names.values()):
+        raise InvalidError(f'storage is "bf16", "f16" or None, not {storage!r}')
+    return name
+
+
+def expiry(age: int | timedelta | None) -> tuple[int | None, float | None]:
+    """In rounds, or in seconds."""
+    return (None, age.total_seconds()) if isinstance(age, timedelta) else (age, None)
 
 
 class Spec(NamedTuple):
@@ -72,6 +103,14 @@ class Spec(NamedTuple):
 
     def empty_rows(self, ids: Ids) -> Any:
         return empty(self.key, [*ids.shape, *self.row], self.type_name, ids.device)
+
+    def rows_from(self, data: bytearray) -> Any:
+        """NumPy has no bf16, so those come as f32."""
+        if self.type_name == "bfloat16":
+            rows = (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+        else:
+            rows = np.frombuffer(data, self.type_name)
+        return rows.reshape(-1, *self.row)
 
     def checked_rows(self, ids: Ids, rows: Any) -> Any:
         """The native module sees flat ids, and so could not tell a transposed batch."""

@@ -6,12 +6,13 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
-from . import _hooks, _rows
+from . import _hooks, _native, _rows
 from ._arguments import Arrays, Key, Keys, Priority, array_list, is_one, key_list, optional_keys
 from ._arrays import maker_like, makers_like
 from ._errors import Error, InvalidError, reason_text
@@ -195,19 +196,33 @@ class KVStore(Reads):
         scale: float = 1.0,
         seed: int = 0,
         dtype: Any = "float32",
+        storage: Literal["bf16", "f16"] | None = None,
+        admit_after: int | None = None,
+        max_candidates: int | None = None,
+        expire_after: int | timedelta | None = None,
+        max_rows: int | None = None,
         mode: str | None = None,
         grace: float | None = None,
         reduce: Reduce = "sum",
         optimizer: Optimizer | Default | None = Default.OPTIMIZER,
     ) -> None:
-        """Creates embedding tables, whose rows have any uint64 as their id. Every worker calls it.
+        """Creates embedding tables, whose rows have any 64 bits as their id. Every worker calls it.
 
         A row that was never written is zeros, normal with the deviation `scale`, or uniform within
-        plus and minus `scale`. It depends on seed, key and id alone. The rest is as in `init`.
+        plus and minus `scale`. It depends on seed, key and id alone. What is not listed here is as
+        in `init`.
+
+        Args:
+            storage: The servers keep the weights in 16 bits, and round each update at random.
+            admit_after: An id gets its row in the last of so many rounds that push it.
+            max_candidates: How many ids without a row are remembered for that, at 4 bytes each.
+            expire_after: A row goes after so many rounds, or so long, without a push.
+            max_rows: Beyond so many rows, those go that have been longest without a push.
         """
-        keys, type_name = key_list(key), _rows.type_name(dtype)
-        options = (mode, grace, reduce, native_choice(optimizer))
-        self._native.init_table(keys, (dim, type_name, init, scale, seed), options)
+        keys, rows = key_list(key), (dim, _rows.type_name(dtype), init, scale, seed)
+        retention = admit_after, max_candidates, *_rows.expiry(expire_after), max_rows
+        table = _rows.TableOptions(*rows, _rows.storage_name(storage), *retention)
+        self._native.init_table(keys, table, (mode, grace, reduce, native_choice(optimizer)))
         self._describe(keys)
 
     def push_rows(
@@ -228,6 +243,11 @@ class KVStore(Reads):
     def set_rows(self, key: Keys, ids: Arrays, rows: Arrays) -> None:
         """Overwrites table rows, outside any round, and waits. Of a repeated id, the last wins."""
         self._native.set_rows(*self._with_rows(key, ids, rows))
+
+    def delete_rows(self, key: Keys, ids: Arrays) -> None:
+        """Removes table rows with their optimizer state, outside any round, and waits."""
+        lists = [each.flat for each in _rows.id_lists(key, ids)]
+        _native.delete_rows(self._native, key_list(key), lists)
 
     def broadcast(self, key: Keys, value: Arrays, out: Arrays = None) -> Arrays:
         """Gives every worker rank 0's values. It creates missing keys, and may be repeated."""

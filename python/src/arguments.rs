@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use gradmill::{Config, DType, InitOptions, KVStore, Key, Mode, TableOptions, Transfer};
+use gradmill_common::table::{Expiry, Retention};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt, PyString};
 
@@ -78,14 +79,8 @@ pub(crate) fn config(settings: HashMap<String, String>) -> Config {
 /// There is one for each key, and `_rows.py` has made it a contiguous NumPy array of int64 or uint64.
 pub(crate) fn ids(keys: &[Key], lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>> {
     let read = |(key, list)| {
-        let (ids, are_signed) = numpy::ids(list)?
-            .ok_or_else(|| InvalidError::new_err(format!("key {key}: ids must be integers")))?;
-        match ids.iter().map(|id| id.cast_signed()).filter(|_| are_signed).min() {
-            Some(id @ ..0) => Err(InvalidError::new_err(format!(
-                "key {key}: ids must be from 0 to 2^64 - 1, not {id}; view signed hashes as uint64"
-            ))),
-            _ => Ok(ids),
-        }
+        numpy::ids(list)?
+            .ok_or_else(|| InvalidError::new_err(format!("key {key}: ids must be integers")))
     };
     keys.iter().zip(lists).map(read).collect()
 }
@@ -157,18 +152,48 @@ impl KeyOptions<'_> {
     }
 }
 
-/// Dimension, NumPy's name of the type, init, scale and seed.
+/// A `TableOptions` of `_rows.py`.
 #[derive(FromPyObject)]
-pub(crate) struct RowOptions<'py>(Object<'py>, String, Object<'py>, Object<'py>, Object<'py>);
+pub(crate) struct RowOptions<'py> {
+    dim: Object<'py>,
+    dtype: String,
+    init: Object<'py>,
+    scale: Object<'py>,
+    seed: Object<'py>,
+    storage: Option<String>,
+    admit_after: Object<'py>,
+    max_candidates: Object<'py>,
+    expire_rounds: Object<'py>,
+    expire_seconds: Option<f64>,
+    max_rows: Object<'py>,
+}
 
 impl RowOptions<'_> {
     pub(crate) fn read(self) -> PyResult<TableOptions> {
-        let Self(dim, dtype, init, scale, seed) = self;
-        let floats = [DType::F32, DType::F64, DType::F16, DType::Bf16];
-        let dtype = floats.into_iter().find(|&each| type_name(each) == dtype).ok_or_else(|| {
-            InvalidError::new_err(format!("a table holds floating-point numbers, not {dtype}"))
-        })?;
-        let options = TableOptions::new(read("dim", &dim)?).dtype(dtype).seed(read("seed", &seed)?);
-        Ok(options.init(parse("init", &init)?, read("scale", &scale)?))
+        let float = |name: &str| {
+            let floats = [DType::F32, DType::F64, DType::F16, DType::Bf16];
+            floats.into_iter().find(|&each| type_name(each) == name).ok_or_else(|| {
+                InvalidError::new_err(format!("a table holds floating-point numbers, not {name}"))
+            })
+        };
+        let by_time =
+            self.expire_seconds.map(Expiry::from_seconds).transpose().map_err(exception)?;
+        let by_rounds =
+            read::<Option<u64>>("expire_after", &self.expire_rounds)?.map(Expiry::Rounds);
+        let retention = Retention {
+            admit_after: read("admit_after", &self.admit_after)?,
+            max_candidates: read("max_candidates", &self.max_candidates)?,
+            expire_after: by_time.or(by_rounds),
+            max_rows: read("max_rows", &self.max_rows)?,
+        };
+        let options = TableOptions::new(read("dim", &self.dim)?)
+            .dtype(float(&self.dtype)?)
+            .init(parse("init", &self.init)?, read("scale", &self.scale)?)
+            .seed(read("seed", &self.seed)?)
+            .retention(retention);
+        Ok(match self.storage {
+            Some(storage) => options.storage(float(&storage)?),
+            None => options,
+        })
     }
 }

@@ -14,6 +14,7 @@ pyo3::import_exception!(gradmill._errors, JobError);
 pyo3::import_exception!(gradmill._errors, NoCheckpointError);
 pyo3::import_exception!(gradmill._errors, NotFiniteError);
 pyo3::import_exception!(gradmill._errors, RoundError);
+pyo3::import_exception!(gradmill._errors, TableFullError);
 mod base {
     pyo3::import_exception!(gradmill._errors, Error);
 }
@@ -96,6 +97,7 @@ pub(crate) fn exception(error: Error) -> PyErr {
         Error::Skipped { .. } | Error::StepSkipped { .. } | Error::Collective { .. } => {
             RoundError::new_err(message)
         }
+        Error::TableFull { rows, .. } => TableFullError::new_err((message, rows)),
         Error::Checkpoint(_) | Error::HalfPushed { .. } => CheckpointError::new_err(message),
         Error::NoCheckpoint(_) => NoCheckpointError::new_err(message),
         Error::Finished => FinishedError::new_err(message),

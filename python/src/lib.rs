@@ -9,10 +9,12 @@ mod exit;
 mod handle;
 mod hooks;
 mod key_lists;
+mod lookups;
 mod numpy;
 mod optimizer;
 mod series;
 mod store;
+mod tables;
 
 use pyo3::prelude::*;
 
@@ -31,9 +33,11 @@ mod _native {
         exit::abort_open_stores,
         handle::Handle,
         hooks::{is_server_role, run_server},
+        lookups::{distinct, pool, unpool},
         optimizer::Optimizer,
         series::Series,
         store::Store,
+        tables::{count_rounds, count_rows, delete_rows, scan_rows, set_rate_factor},
     };
 
     #[pymodule_export]

@@ -39,19 +39,15 @@ struct DescriptorFields {
 const C_CONTIGUOUS: c_int = 0x1;
 const WRITEABLE: c_int = 0x400;
 
-/// The ids in a contiguous NumPy array of int64 or uint64, and whether they are signed.
-pub(crate) fn ids(array: &Bound<'_, PyAny>) -> PyResult<Option<(Vec<u64>, bool)>> {
+/// The ids in a contiguous NumPy array of int64 or uint64. A signed one is its 64 bits.
+pub(crate) fn ids(array: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u64>>> {
     let Some((fields, descriptor, shape)) = fields(array)? else { return Ok(None) };
-    let is_signed = match (descriptor.byte_order, descriptor.code) {
-        (b'>', _) => return Ok(None),
-        (_, b'l' | b'q') => true,
-        (_, b'L' | b'Q') => false,
-        _ => return Ok(None),
-    };
+    if descriptor.byte_order == b'>' || !b"lqLQ".contains(&descriptor.code) {
+        return Ok(None);
+    }
     // SAFETY: a contiguous array of these types has so many of them from its start, and we hold the GIL.
     let read = |index| unsafe { fields.data.cast::<u64>().add(index).read_unaligned() };
-    Ok((fields.flags & C_CONTIGUOUS != 0)
-        .then(|| ((0..shape.iter().product()).map(read).collect(), is_signed)))
+    Ok((fields.flags & C_CONTIGUOUS != 0).then(|| (0..shape.iter().product()).map(read).collect()))
 }
 
 /// The addresses and layout of a plain NumPy array that is contiguous and aligned, and has one of our

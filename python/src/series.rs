@@ -33,6 +33,7 @@ pub(crate) struct Series {
 struct PyEnding<'py> {
     wish: String,
     keys: Vec<(List<'py>, f64)>,
+    clip_norm: Option<f64>,
     drained: List<'py>,
     pulled: List<'py>,
     outputs: List<'py>,
@@ -44,7 +45,8 @@ struct PyEnding<'py> {
 }
 
 /// The fields of an `Ended` of `_replica.py`.
-type Ended = (Option<&'static str>, Option<u32>, bool, bool, Vec<bool>, bool, Vec<u64>);
+type Ended =
+    (Option<&'static str>, Option<u32>, bool, bool, Vec<bool>, bool, Vec<u64>, Option<PyErr>);
 
 impl Series {
     fn call<T: Send>(
@@ -239,6 +241,11 @@ impl Series {
         self.call(py, |series, kv| series.read_squared_norms(kv, &list, is_current))
     }
 
+    fn read_table_norms(&self, py: Python<'_>, keys: List<'_>) -> PyResult<Vec<f64>> {
+        let list = self.list(py, &keys)?;
+        self.call(py, |series, kv| series.read_table_norms(kv, &list))
+    }
+
     fn read_state(
         &self,
         py: Python<'_>,
@@ -266,6 +273,7 @@ impl Series {
         let ending = Ending {
             wish,
             keys,
+            clip_norm: ending.clip_norm,
             drained,
             outputs,
             wants_checksums,
@@ -282,7 +290,7 @@ impl Series {
     fn finish_ending(&self, py: Python<'_>, asked: List<'_>) -> PyResult<Ended> {
         let (asked, dropped) = (self.list(py, &asked)?, &self.store.get().dropped);
         self.call(py, |series, kv| {
-            let gradmill::Ended { decision, previews_hold, checksums } =
+            let gradmill::Ended { decision, previews_hold, checksums, refusal } =
                 series.finish_ending(kv)?;
             let Some(decision) = decision else {
                 if matches!(series.mode(), Mode::Quorum { .. }) {
@@ -296,6 +304,7 @@ impl Series {
                     vec![true; asked.keys().len()],
                     false,
                     checksums,
+                    None,
                 ));
             };
             let wish = WISHES
@@ -312,6 +321,7 @@ impl Series {
                 touched,
                 previews_hold,
                 checksums,
+                refusal.map(exception),
             ))
         })
     }

@@ -198,11 +198,14 @@ impl Store {
         ids: List<'_>,
         outs: List<'_>,
         options: (Object<'_>, Object<'_>),
+        missing: Object<'_>,
     ) -> PyResult<Handle> {
         let (keys, options) = (arguments::keys(&keys)?, TransferOptions::read(options)?);
-        let ids = arguments::ids(&keys, &ids)?;
+        let (ids, missing) = (arguments::ids(&keys, &ids)?, arguments::parse("missing", &missing)?);
         let Operands { outs, write_backs, .. } = Operands::borrow(&keys, &[], &outs)?;
-        let pending = self.call(py, |kv| options.on(kv).pull_rows_async(keys, &ids[..], &outs))?;
+        let pending = self.call(py, |kv| {
+            options.on(kv).missing(missing).pull_rows_async(keys, &ids[..], &outs)
+        })?;
         Ok(Handle::new(pending, write_backs, &self.dropped))
     }
 

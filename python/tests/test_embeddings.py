@@ -1,11 +1,19 @@
 """`Embedding` and `EmbeddingBag`, against PyTorch's own on the joined batches."""
 
 import contextlib
+import copy
 
 import gradmill as gm
 import pytest
 import torch
-from gradmill.torch import DistributedOptimizer, Embedding, EmbeddingBag, accumulate, prefetch
+from gradmill.torch import (
+    DistributedOptimizer,
+    Embedding,
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    accumulate,
+    prefetch,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -176,8 +184,6 @@ def test_each_optimizer_steps_and_clears_the_layers_of_its_own_model(kv):
     assert read(kv, 1, 2, name="a") == [-1, 0]
 
     assert not models[0].requires_grad_(False).train()(torch.tensor(1)).requires_grad
-    assert models[0].state_dict() == {}
-    models[0].load_state_dict({})
 
 
 @pytest.mark.parametrize("has_optimizer", [False, True])
@@ -219,8 +225,12 @@ def test_mistakes_are_named(kv):
         (lambda: scaler.step(optimizer), "GradScaler"),
         (lambda: Embedding(kv, "bare", 1)(ALL), "no optimizer"),
         (lambda: Embedding(kv, "none", 1, optimizer=None), "leave the argument out"),
-        (lambda: descending(kv), "already initialised"),
-        (lambda: layer(torch.tensor([-1])), "ids must be"),
+        (lambda: descending(kv), "another optimizer"),
+        (lambda: Embedding(kv, "t", 2), "no table of 2"),
+        (lambda: copy.deepcopy(layer), "layer of table 't' cannot be copied"),
+        (lambda: nn.utils.clip_grad_value_(layer.parameters(), 1), "clip_value="),
+        (lambda: nn.utils.clip_grad_norm_(layer.parameters(), 1, 1), "only by its 2-norm"),
+        (lambda: EmbeddingBagCollection({"a": layer})({"b": ALL}), "no feature 'b'"),
         (lambda: layer(torch.ones(1)), "ids must be"),
         (lambda: layer([1]), "tensor of integers"),
         (lambda: EmbeddingBag(kv, "bag", 1, mode="async"), "consistency="),
@@ -230,3 +240,117 @@ def test_mistakes_are_named(kv):
         with pytest.raises(gm.InvalidError, match=cause):
             call()
     assert read(kv, 1) == [0]
+
+
+class Clicks(nn.Module):
+    """Three features on two tables. `make` gives a layer from its table's name and its mode."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.bags = make(
+            {"user": ("users", None), "item": ("items", "max"), "seen": ("items", "mean")}
+        )
+        self.head = nn.Linear(12, 1)
+        nn.init.constant_(self.head.weight, 0.5)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, seed):
+        ids = torch.randint(30, (3, 4, 3), generator=random(seed))
+        inputs = {
+            "user": (ids[0, :, 0],),
+            "item": (ids[1],),
+            "seen": (ids[2].flatten(), torch.tensor([0, 1, 1, 7])),
+        }
+        if isinstance(self.bags, EmbeddingBagCollection):
+            rows = self.bags(inputs).values()
+        else:
+            rows = [self.bags[name](*arguments) for name, arguments in inputs.items()]
+        return self.head(torch.cat(list(rows), 1)).square().mean()
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+@pytest.mark.parametrize("habit", ["clip_norm", "clip_grad_norm_", "scaler", "accumulate"])
+def test_a_collection_under_a_wrapper_trains_as_pytorch_s_layers_do(new_job, update, habit):
+    start = {
+        name: torch.randn(30, 4, generator=random(len(name + name[0] * 9)))
+        for name in ["users", "items"]
+    }
+
+    def train(model, optimizer, ranks, clips):
+        scaler = torch.amp.GradScaler("cpu", enabled=habit == "scaler")
+        schedule, norms = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step), []
+        for step in range(5):
+            optimizer.zero_grad(set_to_none=step != 3)
+            for part in range(1 + (habit == "accumulate")):
+                for rank in ranks:
+                    overflow = 1e38 if (habit, step, rank) == ("scaler", 2, 1) else 1
+                    loss = model.eval()(100 * step + 10 * part + rank) * overflow / len(ranks)
+                    scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            if clips:
+                norms.append(nn.utils.clip_grad_norm_(model.parameters(), 2).nan_to_num(0, 0))
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+        return norms
+
+    def work(kv):
+        def make(features):
+            layers, rule = {}, {"optimizer": gm.SGD(lr=0.1), "follow_scheduler": True}
+            for feature, (name, mode) in features.items():
+                kind, options = (EmbeddingBag, {"mode": mode}) if mode else (Embedding, {})
+                layers[feature] = kind.from_pretrained(
+                    kv, name, start[name], False, **rule, **options
+                )
+            return EmbeddingBagCollection(layers)
+
+        model, limit = Clicks(make), 2 if habit == "clip_norm" else None
+        sgd = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = DistributedOptimizer(sgd, model.named_parameters(), kv, update, clip_norm=limit)
+        norms = train(model, optimizer, [kv.rank], clips=not limit)
+        return [*kv.pull_rows(list(start), [ALL, ALL]), model.head.weight], norms
+
+    def plain(features):
+        weights, layers = {name: nn.Parameter(rows.clone()) for name, rows in start.items()}, {}
+        for feature, (name, mode) in features.items():
+            layers[feature] = nn.EmbeddingBag(30, 4, mode=mode) if mode else nn.Embedding(30, 4)
+            layers[feature].weight = weights[name]
+        return nn.ModuleDict(layers)
+
+    model = Clicks(plain)
+    norms = train(model, torch.optim.SGD(model.parameters(), 0.1), [0, 1], clips=True)
+    expected = [model.bags["user"].weight, model.bags["item"].weight, model.head.weight]
+    for weights, seen in new_job(2, 2).run(work):
+        torch.testing.assert_close(
+            [weights, seen], [expected, norms if seen else []], rtol=1e-5, atol=1e-5
+        )
+
+
+def test_a_layer_follows_a_cast_of_its_model(kv):
+    model = nn.Sequential(descending(kv), nn.Linear(1, 1)).to(torch.bfloat16)
+    nn.init.ones_(model[1].weight)
+    model(torch.tensor([-3, -3])).sum().backward()
+    assert model[0](torch.tensor(-3)).dtype == torch.bfloat16 and read(kv, -3) == [-2]
+
+
+def test_a_state_dict_loads_only_beside_the_rows_that_it_was_made_with(kv):
+    model = nn.Sequential(descending(kv))
+    model.load_state_dict({"0.weight": torch.tensor([[1.0], [2.0]])})
+    best = model.state_dict()
+    kv.save("best")
+    model(torch.tensor(1)).backward()
+    with pytest.raises(RuntimeError, match=r"table 't'.*after 0 steps, not 1.*kv\.load"):
+        model.load_state_dict(best)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        model.load_state_dict({})
+    kv.load("best")
+    model.load_state_dict(best)
+    assert read(kv, 0, 1) == [1, 2]
+
+
+def test_the_error_of_a_table_outside_the_step_is_raised_by_that_step(kv):
+    model = nn.Sequential(descending(kv, consistency="async"))
+    optimizer = wrap(kv, model)
+    (model(ALL) * torch.nan).sum().backward()
+    with pytest.raises(gm.NotFiniteError):
+        optimizer.step()

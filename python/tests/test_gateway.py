@@ -243,6 +243,23 @@ def test_the_verbs_of_a_table(client):
     with refused(StatusCode.INVALID_ARGUMENT, "is a table"):
         client.pull("t")
 
+    client("InitTable", keys=[{"name": "u"}], dim=2, init="normal", admit_after=2, max_rows=64)
+    client("PushRows", tables=[{"ids": [1], "tensor": tensor("u", 1, 1, shape=[1, 2])}])
+    asked = [{"ids": [1], "tensor": {"key": {"name": "u"}}}]
+    assert client("PullRows", tables=asked, as_values=True, missing="zeros").tensors[0].values == [
+        0,
+        0,
+    ]
+    client("DeleteRows", tables=[{"ids": [7], "tensor": {"key": {"name": "t"}}}])
+    assert client("CountRows", key={"name": "t"}).rows == 1
+    batches = [client("ScanRows", key={"name": "t"}, as_values=True)]
+    while batches[-1].HasField("next"):
+        batches.append(
+            client("ScanRows", key={"name": "t"}, cursor=batches[-1].next, as_values=True)
+        )
+    found = [(each.rows.ids, each.rows.tensor.values) for each in batches if each.rows.ids]
+    assert found == [([2**64 - 1], [4, 5])]
+
 
 def test_rows_past_a_message_go_by_transfer(client):
     client("InitTable", keys=[{"name": "t"}], dim=1000)

@@ -100,12 +100,9 @@ def test_a_reader_finds_keys_as_they_come_and_learns_of_the_end(new_job):
             (lambda kv, ids=ids: kv.pull_rows("t", ids), "ids must be")
             for ids in [
                 [1.0],
-                [-1],
-                [2**64],
                 [True],
                 [[1], [1, 2]],
                 np.ones(2),
-                torch.tensor([-1]),
                 "1",
                 None,
             ]
@@ -115,6 +112,14 @@ def test_a_reader_finds_keys_as_they_come_and_learns_of_the_end(new_job):
         (lambda kv: kv.pull_rows(["t", "t"], [[1]]), "one of each"),
         (lambda kv: kv.push_rows("t", [[1, 2]], np.ones((2, 1, 2), np.float32)), r"\(1, 2, 2\)"),
         (lambda kv: kv.pull("t"), "is a table"),
+        (lambda kv: kv.pull_rows("t", [2**64]), "has 64 bits"),
+        (lambda kv: kv.pull_rows("t", [1], missing="none"), "missing is"),
+        (lambda kv: kv.init_table("u", 1, storage="int8"), "storage is"),
+        (lambda kv: kv.init_table("u", 1, storage="f16", dtype=float), "cannot be stored"),
+        (lambda kv: kv.init_table("u", 1, admit_after=0), "admit_after must be"),
+        (lambda kv: kv.init_table("u", 1, expire_after=1.5), "expire_after"),
+        (lambda kv: kv.init_table("u", 1, max_rows=63), "at least 64"),
+        (lambda kv: kv.init("w", np.ones(2), optimizer=gm.RowWiseAdaGrad()), "no table"),
         (lambda kv: kv.init_table("u", 0), "a row has"),
         (lambda kv: kv.init_table("u", -1), "dim"),
         (lambda kv: kv.init_table("u", 1, dtype=int), "floating-point"),

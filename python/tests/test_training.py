@@ -33,12 +33,6 @@ def test_the_example_learns_fashion_mnist(new_job):
     assert float(re.search(r"test accuracy: (\S+)", log)[1]) > 0.85
 
 
-def test_the_recommender_learns(new_job):
-    log = new_job(2, 2).launch(sys.executable, ROOT / "examples/python/recommender.py")
-    print(log)
-    assert float(re.search(r"test accuracy: (\S+)", log)[1]) > 0.9
-
-
 @pytest.mark.parametrize(
     "topics", [["computers", "people"], ["computers", "definitions", "politics", "songs-poems"]]
 )

@@ -9,6 +9,8 @@ use gradmill_checkpoint::Part;
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::table::{ID_BYTES, partitions_in};
 use gradmill_common::{Error, Result};
+use gradmill_proto::data::RowVerb;
+use gradmill_proto::figures::RowCounts;
 
 use crate::dense::{self, Dense};
 use crate::hooks::Hooks;
@@ -20,7 +22,6 @@ use crate::work::{Closing, Computed, Report, Work};
 /// The weights and optimizer state of one bucket.
 pub struct Store(Kind);
 
-#[expect(clippy::large_enum_variant, reason = "a store is behind an `Arc`, and most are dense")]
 enum Kind {
     Dense(Dense),
     Table(Table),
@@ -49,9 +50,9 @@ impl Store {
     ) -> Self {
         Self(match spec.table {
             None => Kind::Dense(Dense::new(resources.clone(), spec, index)),
-            Some(table) => {
+            Some(_) => {
                 let partitions = partitions_in(index, spec.buckets(shards));
-                Kind::Table(Table::new(resources, spec, table, partitions))
+                Kind::Table(Table::new(resources, spec, partitions))
             }
         })
     }
@@ -79,6 +80,10 @@ impl Store {
 
     pub(crate) fn is_table(&self) -> bool {
         matches!(self.0, Kind::Table(_))
+    }
+
+    pub(crate) fn row_counts(&self) -> Option<RowCounts> {
+        if let Kind::Table(table) = &self.0 { Some(table.row_counts()) } else { None }
     }
 
     /// That of its first key.
@@ -114,13 +119,14 @@ impl Store {
                 (1 + addends.len()) * dense.bytes
             }
             (_, Kind::Dense(dense)) => dense.bytes,
-            (Work::ReadRows { ids, .. }, Kind::Table(table)) => {
-                ids.len() / ID_BYTES * table.spec.layout.bytes()
-            }
+            (Work::Rows(request), Kind::Table(table)) => match request.verb {
+                RowVerb::Scan => SLICE_BYTES,
+                RowVerb::Set => request.payload.len(),
+                _ => request.payload.len() / ID_BYTES * table.spec.layout.bytes(),
+            },
             (Work::Close(_, closing), _) => {
                 closing.addends.iter().map(|addend| addend.bytes.len()).sum()
             }
-            (Work::WriteRows { records, .. }, _) => records.len(),
             (Work::Redo(change), _) => change.payload.values.len(),
             _ => SLICE_BYTES,
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use gradmill_checkpoint::Part;
-use gradmill_proto::data::{Decision, Form, Outcome, Peer, Update, Vote};
+use gradmill_proto::data::{Decision, Form, Outcome, Peer, RowVerb, Update, Vote};
 use gradmill_proto::log::{Application, Payload};
 use gradmill_proto::step::SeriesId;
 
@@ -38,8 +38,30 @@ pub struct Closing {
     pub(crate) has_siblings: bool,
 }
 
-/// Something for a [`Store`](crate::Store) to do. A store does its work in order. All but `Fold` and
-/// `Forget` give one [`Report`].
+/// One request for rows, as in `server.proto`.
+#[derive(Debug, Clone)]
+pub struct RowRequest {
+    pub(crate) peer: Peer,
+    pub(crate) ticket: u64,
+    pub(crate) verb: RowVerb,
+    pub(crate) payload: Bytes,
+    pub(crate) magnitude: f64,
+}
+
+/// Which rows of a table come and go in one change.
+#[derive(Debug, Clone, Default)]
+pub struct Turnover {
+    /// The age that it gives its rows.
+    pub(crate) stamp: u64,
+    /// Those of its ids that get no row, in their order, and how many of them for lack of memory.
+    pub(crate) left_out: Vec<u64>,
+    pub(crate) refused: u64,
+    /// The ids whose rows go afterwards.
+    pub(crate) evicted: Vec<u64>,
+}
+
+/// Something for a [`Store`](crate::Store) to do. A store does its work in order. All but `Fold`, `Forget`
+/// and `Expect` give one [`Report`].
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Work {
@@ -55,13 +77,13 @@ pub enum Work {
     Decide(RoundId, Decision),
     /// Drop one prepared round, or all of them and the open one. They will be pushed again.
     Forget(Option<RoundId>),
-    /// Read rows of a table, for one request.
-    ReadRows { peer: Peer, ticket: u64, ids: Bytes },
-    /// Overwrite rows of a table, for one request.
-    WriteRows { peer: Peer, ticket: u64, records: Bytes, magnitude: f64 },
+    /// Read, set or delete rows of a table.
+    Rows(RowRequest),
+    /// Keep what the primary has decided for a change of a table, which comes next.
+    Expect(Turnover),
     /// Repeat a round that the primary has applied.
     Redo(Box<Change>),
-    /// Copy the weights and state for the backup of `term`. Of a table, the first of these rows.
+    /// Copy the weights and state for the backup of `term`. Of a table, the start of this stretch.
     Copy { term: u64, rows: Range<usize> },
     /// Take what the primary has copied.
     Overwrite(Box<Copied>),
@@ -79,7 +101,7 @@ impl Work {
     }
 
     pub(crate) fn reports(&self) -> bool {
-        !matches!(self, Self::Fold(_) | Self::Forget(_))
+        !matches!(self, Self::Fold(_) | Self::Forget(_) | Self::Expect(_))
     }
 
     /// Whether it runs no kernel, and so has no place in a batch.
@@ -125,11 +147,13 @@ pub struct Report {
     pub(crate) computed: Computed,
     /// Only in a job with replicas.
     pub(crate) change: Option<Box<Change>>,
+    /// What a backup needs to make the same changes to a table.
+    pub(crate) turnovers: Vec<Turnover>,
 }
 
 impl From<Computed> for Report {
     fn from(computed: Computed) -> Self {
-        Self { computed, change: None }
+        Self { computed, change: None, turnovers: Vec::new() }
     }
 }
 
@@ -145,8 +169,8 @@ pub enum Computed {
     Prepared { round: RoundId, vote: Vote },
     /// The round has changed nothing, as the keys of the bucket might each have another outcome.
     NeedsSplit { round: RoundId },
-    /// The rows that were read, if any, or why the request could not be served.
-    Rows { peer: Peer, ticket: u64, result: Result<Bytes, String> },
+    /// `value` has the rows that were read, if any.
+    Rows { peer: Peer, ticket: u64, outcome: Outcome, value: Option<Bytes> },
     /// `rest` has the rows that are still to be copied.
     Copied { term: u64, copied: Box<Copied>, rest: Range<usize> },
     /// A primary's copy is in place, and this is the new value.

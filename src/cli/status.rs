@@ -4,6 +4,7 @@ use std::fmt;
 
 use gradmill_net::config::var;
 use gradmill_net::{Dialer, runtime};
+use gradmill_proto::figures::RowCounts;
 use gradmill_proto::status::{JobStatus, MemberState};
 use serde::Serialize;
 
@@ -44,6 +45,13 @@ impl fmt::Display for Report {
             idle.as_secs_f64()
         )?;
         failure.iter().try_for_each(|failure| writeln!(f, "failure: {failure}"))?;
+        if self.0.rows != RowCounts::default() {
+            let RowCounts { stored, admitted, evicted, refused } = self.0.rows;
+            writeln!(
+                f,
+                "table rows: {stored}, admitted: {admitted}, evicted: {evicted}, refused: {refused}"
+            )?;
+        }
         if *replicas_missing > 0 {
             writeln!(f, "shards without a whole backup: {replicas_missing}")?;
         }

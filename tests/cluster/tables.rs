@@ -1,7 +1,7 @@
 //! Embedding tables.
 
 use gradmill::{
-    DType, InitOptions, KVStore, Mode, NDArray, Optimizer, Reduce, RowInit, TableOptions,
+    DType, Error, InitOptions, KVStore, Mode, NDArray, Optimizer, Reduce, RowInit, TableOptions,
 };
 
 use crate::support::*;
@@ -183,11 +183,26 @@ fn past_its_memory_limit_a_server_refuses_new_rows_and_lives() {
                 .and_then(|()| kv.flush("t"))
         };
         push(1000).unwrap();
-        assert_refused(push(100_000), &["round 1", "GRADMILL_MEMORY_LIMIT", "8388608"]);
-        assert_refused(kv.set_rows("t", &many, &ones), &["key \"t\"", "GRADMILL_MEMORY_LIMIT"]);
+        let Err(Error::TableFull { rows: refused, .. }) = push(100_000) else {
+            panic!("all fitted")
+        };
+        assert_eq!(
+            (kv.count_rows("t").unwrap(), read(kv, "t", &[999])[0]),
+            (100_000 - refused, -2.0)
+        );
+        assert_refused(kv.set_rows("t", &many, &ones), &["table \"t\"", "GRADMILL_MEMORY_LIMIT"]);
         let before = read(kv, "t", &[0])[0];
         push(1000).unwrap();
         assert_eq!(read(kv, "t", &[0])[0], before - 1.0);
+
+        // Another table gets the memory of rows that are deleted.
+        kv.delete_rows("t", &many).unwrap();
+        kv.init_table("u", table(64, Optimizer::sgd(1.0))).unwrap();
+        kv.set_rows("u", &many[..20_000], &ones.slice(0..20_000).unwrap()).unwrap();
+        let batches = Vec::from_iter(kv.scan_rows("u").map(Result::unwrap));
+        let mut ids = Vec::from_iter(batches.iter().flat_map(|batch| batch.ids.clone()));
+        ids.sort_unstable();
+        assert!(batches.len() > 1 && ids == many[..20_000]);
     });
 }
 

@@ -11,13 +11,15 @@ mod garbling;
 mod network;
 mod program;
 mod steps;
+mod tables;
 mod world;
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
-use gradmill::{Error, Failure, NodeId};
+use gradmill::{Error, Failure, NodeId, Role};
+use gradmill_common::liveness::OnWorkerLoss;
 
 use self::world::{Mishap, Outcome, World};
 
@@ -125,6 +127,21 @@ fn a_collective_is_right_or_fails_for_a_lost_member() {
 }
 
 #[test]
+fn a_table_admits_and_evicts_the_same_rows_whichever_server_is_lost() {
+    let mut servers_struck = 0;
+    let are_usual = try_seeds(|seed| {
+        let world = World::new(seed, true);
+        if world.plan.policy == OnWorkerLoss::Fail {
+            let outcome = world.with_table_stream().run();
+            assert_eq!(check(&outcome), "finished");
+            servers_struck +=
+                outcome.strikes.iter().filter(|(victim, ..)| victim.role == Role::Server).count();
+        }
+    });
+    assert!(!are_usual || servers_struck > 300, "only {servers_struck} servers were struck");
+}
+
+#[test]
 fn no_garbled_message_makes_a_node_panic() {
     let mut started = 0;
     let are_usual = try_seeds(|seed| {
@@ -132,6 +149,7 @@ fn no_garbled_message_makes_a_node_panic() {
         let mut world = match seed % 7 {
             0 | 1 => world.in_steps(),
             2 => world.in_groups(),
+            3 if world.plan.policy == OnWorkerLoss::Fail => world.with_table_stream(),
             _ => world,
         };
         world.is_garbled = true;

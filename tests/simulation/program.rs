@@ -15,8 +15,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use gradmill::{DType, Key, KeySpec, Layout, Mode, Optimizer, Reduce, Terms};
 use gradmill_common::liveness::OnWorkerLoss;
-use gradmill_common::table::{RowInit, TableSpec, partition_of, partitions_in};
-use gradmill_proto::data::{KeyId, Recipient, Update};
+use gradmill_common::table::{TableSpec, partition_of, partitions_in};
+use gradmill_proto::data::{KeyId, Recipient, RowVerb, Update};
 use gradmill_proto::job::Job;
 use gradmill_worker::client::{
     Arrival, Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
@@ -26,6 +26,7 @@ use rand::{Rng, RngExt};
 
 use crate::batch::{Batch, BatchCall, BatchPlan};
 use crate::steps::StepPlan;
+use crate::tables::TablePlan;
 
 pub const MAX_ROUNDS: u64 = 6;
 const ROW: u64 = 7;
@@ -63,6 +64,8 @@ pub struct Plan {
     pub steps: Option<StepPlan>,
     /// With any of these, they run [`Member`](crate::collectives::Member).
     pub collectives: Vec<Arc<Terms>>,
+    /// With this, they run [`Streamer`](crate::tables::Streamer).
+    pub table_stream: Option<TablePlan>,
     /// A bit for each rank that has been struck.
     pub struck: AtomicU32,
 }
@@ -85,6 +88,7 @@ impl Plan {
             policy: policy.unwrap_or_default(),
             batch: rng.random_bool(0.4).then(|| BatchPlan::new(policy, rng)),
             steps: None,
+            table_stream: None,
             collectives: Vec::new(),
             struck: AtomicU32::new(0),
         }
@@ -144,7 +148,7 @@ fn on_one_row(
         vec![Piece { bucket, bytes: 0..8, payload }]
     };
     let records = piece(push.gradient.as_ref().unwrap().as_ref().unwrap());
-    let pull = pull.then(|| RowWork::Pull(piece(&[])));
+    let pull = pull.then(|| RowWork::Plain(RowVerb::Pull, piece(&[])));
     let works = [RowWork::Push(push, Some(Ok(records)))].into_iter().chain(pull);
     works.map(|work| RowItem { key, priority, work }).collect()
 }
@@ -309,7 +313,7 @@ impl Program {
     fn new_key(&self, key: usize, value: f64) -> NewKey {
         let layout = Layout::new(&[self.plan.elements(key)], DType::F64).unwrap();
         let value = tensor(value, layout.elements());
-        let zeros = TableSpec { init: RowInit::Zeros, scale: 1.0, seed: 0 };
+        let zeros = TableSpec::default();
         let table = (self.plan.table == Some(key)).then_some(zeros);
         let spec = KeySpec::new(key.into(), layout, table, MODES[key], Reduce::Sum);
         NewKey { spec: Arc::new(spec), value, state_slots: 0 }

@@ -11,8 +11,8 @@ use bytes::Bytes;
 use gradmill::{DType, Key, KeySpec, Layout, Mode, Optimizer, Reduce};
 use gradmill_common::key::CLOCK_SUFFIX;
 use gradmill_common::liveness::OnWorkerLoss;
-use gradmill_common::table::{RowInit, TableSpec, partition_of, partitions_in};
-use gradmill_proto::data::{BucketId, Form, Update};
+use gradmill_common::table::{TableSpec, partition_of, partitions_in};
+use gradmill_proto::data::{BucketId, Form, RowVerb, Update};
 use gradmill_proto::job::Job;
 use gradmill_proto::step::{
     Content, Contribution, Intent, KeyUpdate, Proposal, SeriesId, Subject, Wish,
@@ -191,7 +191,7 @@ impl Stepper {
                 let item = |row| RowItem {
                     key: ids[TABLE],
                     priority: 0,
-                    work: RowWork::Pull(vec![piece((self.bucket_of(row), row))]),
+                    work: RowWork::Plain(RowVerb::Pull, vec![piece((self.bucket_of(row), row))]),
                 };
                 return Call::Rows(ROWS.map(item).into());
             }
@@ -307,8 +307,7 @@ impl Stepper {
     fn new_key(&self, key: usize) -> NewKey {
         let layout =
             Layout::new(&[if key == WIDE { self.plan.elements } else { 1 }], DType::F64).unwrap();
-        let table =
-            (key == TABLE).then_some(TableSpec { init: RowInit::Zeros, scale: 1.0, seed: 0 });
+        let table = (key == TABLE).then_some(TableSpec::default());
         let name = if key == CLOCK { Key::from(CLOCK_SUFFIX) } else { key.into() };
         let value = tensor(0.0, layout.elements());
         NewKey {

@@ -24,6 +24,7 @@ use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Route};
 use crate::program::{Plan, Program, Script, TOO_LARGE};
 use crate::steps::{StepPlan, Stepper};
+use crate::tables::{Streamer, TablePlan};
 
 pub const TICK: Duration = Duration::from_millis(100);
 const TIMEOUT_SECONDS: u64 = 20;
@@ -203,6 +204,13 @@ impl World {
     pub fn in_groups(mut self) -> Self {
         let plan = Arc::get_mut(&mut self.plan).unwrap();
         plan.collectives = collectives::draw(plan.rounds.len() as u32, &mut self.rng);
+        self.without_deadlock()
+    }
+
+    /// Has the workers push a stream of ids to a table. None of them can be replaced.
+    pub fn with_table_stream(mut self) -> Self {
+        let plan = Arc::get_mut(&mut self.plan).unwrap();
+        plan.table_stream = Some(TablePlan::new(plan.rounds.len() as u32, &mut self.rng));
         self.without_deadlock()
     }
 
@@ -432,6 +440,9 @@ impl World {
                     None if !self.plan.collectives.is_empty() => {
                         Box::new(collectives::Member::new(self.plan.clone(), &job, &mut self.rng))
                     }
+                    None if self.plan.table_stream.is_some() => {
+                        Box::new(Streamer::new(self.plan.clone(), &job))
+                    }
                     None => Box::new(Program::new(self.plan.clone(), &job, &mut self.rng)),
                 };
                 self.workers.insert(rank, (Client::new(config, &job, now), program));
@@ -562,7 +573,11 @@ impl World {
                 client::Action::Deliver(call, arrival) => program.deliver(call, &arrival),
                 client::Action::Finish(
                     call,
-                    Err(Error::NotFinite { .. } | Error::Collective { .. }),
+                    Err(
+                        Error::NotFinite { .. }
+                        | Error::Collective { .. }
+                        | Error::TableFull { .. },
+                    ),
                 ) if self.is_garbled => program.finish_unchecked(call, Default::default()),
                 client::Action::Finish(call, Err(Error::NotFinite { key, .. })) => {
                     program.skip(call, &key)

@@ -14,7 +14,7 @@ pub use client::Delivery;
 pub use gradmill_proto::collective::{Reduction, Scalar, Terms};
 pub use gradmill_proto::step::Wish;
 pub use store::{
-    Arrays, Ended, Ending, Ids, InitOptions, KeyList, Keys, Loaded, Notes, Pending, Series, Share,
-    Step, Steps, TableOptions, Transfer, Worker, Written,
+    Arrays, Ended, Ending, Ids, InitOptions, KeyList, Keys, Loaded, Missing, Notes, Pending,
+    RowBatch, Series, Share, Step, Steps, TableOptions, Transfer, Worker, Written,
 };
 pub use threads::{Busy, CallName};

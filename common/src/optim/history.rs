@@ -11,6 +11,7 @@ use super::{Convention, Rule, Settings, Step};
 enum Family {
     Sgd,
     AdaGrad,
+    RowWiseAdaGrad,
     RmsProp,
     Adam,
     Ftrl,
@@ -42,6 +43,7 @@ impl History {
         let family = match settings.rule {
             Rule::Sgd { .. } => Family::Sgd,
             Rule::AdaGrad { .. } => Family::AdaGrad,
+            Rule::RowWiseAdaGrad { .. } => Family::RowWiseAdaGrad,
             Rule::RmsProp { .. } => Family::RmsProp,
             Rule::Adam { .. } => Family::Adam,
             Rule::Ftrl { .. } => Family::Ftrl,
@@ -67,6 +69,11 @@ impl History {
     /// The kind of optimizer that has taken these steps.
     pub fn kind(&self) -> StateKind {
         StateKind(self.family, self.convention)
+    }
+
+    /// Whether the state is one number for each row.
+    pub fn is_row_wise(&self) -> bool {
+        self.family == Family::RowWiseAdaGrad
     }
 
     /// Whether its count can go on rising, as that of a damaged file might not.

@@ -11,6 +11,7 @@ pub(super) enum Name {
     Sgd,
     Nesterov,
     AdaGrad,
+    RowWiseAdaGrad,
     RmsProp,
     Adam,
     AdamW,
@@ -25,13 +26,15 @@ impl TryFrom<String> for Name {
             "sgd" => Self::Sgd,
             "nesterov" | "nag" => Self::Nesterov,
             "adagrad" => Self::AdaGrad,
+            "rowwiseadagrad" => Self::RowWiseAdaGrad,
             "rmsprop" => Self::RmsProp,
             "adam" => Self::Adam,
             "adamw" => Self::AdamW,
             "ftrl" => Self::Ftrl,
             _ => {
                 return Err(format!(
-                    "unknown optimizer {name:?}; use sgd, nesterov, adagrad, rmsprop, adam, adamw or ftrl"
+                    "unknown optimizer {name:?}; use sgd, nesterov, adagrad, rowwiseadagrad, rmsprop, \
+                     adam, adamw or ftrl"
                 ));
             }
         })
@@ -133,6 +136,11 @@ impl Optimizer {
     /// AdaGrad.
     pub fn adagrad(lr: impl Into<Schedule>) -> Self {
         Self::new(Name::AdaGrad, lr)
+    }
+
+    /// AdaGrad with one number of state for each row. It is for tables only.
+    pub fn row_wise_adagrad(lr: impl Into<Schedule>) -> Self {
+        Self::new(Name::RowWiseAdaGrad, lr)
     }
 
     /// RMSProp.

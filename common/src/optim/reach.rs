@@ -38,6 +38,8 @@ impl Settings {
         let (momentum, eps, per_rate) = match rule {
             Rule::Sgd { momentum, .. } => (momentum, 1.0, input),
             Rule::AdaGrad { eps, .. } => (0.0, eps, 1.0),
+            // The root of the most elements that a row can have.
+            Rule::RowWiseAdaGrad { eps } => (0.0, eps, 1024.0),
             // The variance of a constant gradient is zero, which leaves only `eps` to divide by.
             Rule::RmsProp { eps, momentum, centered: true, .. } => {
                 let decayed = decay * weights.min(safe_weights(dtype));
@@ -83,7 +85,7 @@ impl Settings {
                     return f64::INFINITY;
                 }
                 Rule::Ftrl { .. } => *gain = settings.lr,
-                Rule::AdaGrad { .. } => {}
+                Rule::AdaGrad { .. } | Rule::RowWiseAdaGrad { .. } => {}
             }
         }
         match rules[0] == rules[1] {

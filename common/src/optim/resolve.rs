@@ -29,6 +29,9 @@ impl Optimizer {
                 lr_decay: self.lr_decay.unwrap_or(0.0),
                 initial_accumulator_value: self.initial_accumulator_value.unwrap_or(0.0),
             },
+            Name::RowWiseAdaGrad => {
+                Rule::RowWiseAdaGrad { eps: self.eps.unwrap_or(by_convention(1e-8, 1e-5, 1e-8)) }
+            }
             Name::RmsProp => {
                 let centered = self.centered.unwrap_or(false);
                 Rule::RmsProp {
@@ -76,6 +79,12 @@ impl Optimizer {
         self.clip_norm.is_some()
     }
 
+    /// See [`Settings::is_row_wise`].
+    #[doc(hidden)]
+    pub fn is_row_wise(&self) -> bool {
+        self.name == Name::RowWiseAdaGrad
+    }
+
     /// A setting that the rule would ignore is a mistake.
     fn refuse_foreign_settings(&self) -> Result<()> {
         use Name::*;
@@ -85,7 +94,7 @@ impl Optimizer {
             ("nesterov", self.nesterov.is_some(), &[Sgd]),
             ("betas", self.betas.is_some(), &[Adam, AdamW]),
             ("amsgrad", self.amsgrad.is_some(), &[Adam, AdamW]),
-            ("eps", self.eps.is_some(), &[AdaGrad, RmsProp, Adam, AdamW]),
+            ("eps", self.eps.is_some(), &[AdaGrad, RowWiseAdaGrad, RmsProp, Adam, AdamW]),
             ("lr_decay", self.lr_decay.is_some(), &[AdaGrad]),
             ("initial_accumulator_value", self.initial_accumulator_value.is_some(), &[AdaGrad]),
             ("alpha", self.alpha.is_some(), &[RmsProp]),

@@ -27,6 +27,7 @@ pub enum Convention {
 pub enum Rule {
     Sgd { momentum: f64, dampening: f64, nesterov: bool },
     AdaGrad { eps: f64, lr_decay: f64, initial_accumulator_value: f64 },
+    RowWiseAdaGrad { eps: f64 },
     RmsProp { alpha: f64, eps: f64, momentum: f64, centered: bool, clip_weights: Option<f64> },
     Adam { beta1: f64, beta2: f64, eps: f64, decoupled: bool, amsgrad: bool },
     Ftrl { beta: f64 },
@@ -54,6 +55,7 @@ impl Rule {
             Self::Sgd { nesterov: false, .. } => "SGD",
             Self::Sgd { nesterov: true, .. } => "Nesterov",
             Self::AdaGrad { .. } => "AdaGrad",
+            Self::RowWiseAdaGrad { .. } => "RowWiseAdaGrad",
             Self::RmsProp { .. } => "RMSProp",
             Self::Adam { decoupled: false, .. } => "Adam",
             Self::Adam { decoupled: true, .. } => "AdamW",
@@ -124,9 +126,15 @@ impl Settings {
                 rule.fraction("betas", beta2)?;
                 rule.positive("eps", eps)?;
             }
+            Rule::RowWiseAdaGrad { eps } => drop(rule.positive("eps", eps)?),
             Rule::Ftrl { beta } => drop(rule.non_negative("beta", beta)?),
         }
         Ok(())
+    }
+
+    /// Whether it keeps one number for each row, which only a table can.
+    pub fn is_row_wise(&self) -> bool {
+        matches!(self.rule, Rule::RowWiseAdaGrad { .. })
     }
 
     /// The factor that brings a group's gradient within `clip_norm`, given the squared norm of its

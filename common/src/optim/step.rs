@@ -26,6 +26,8 @@ pub enum Kernel {
     Momentum { momentum: f64, gain: f64, rate: f64, lookahead: f64 },
     /// `s += G²; w = keep·w - rate·G / (√(s + eps_inside) + eps_outside)`
     AdaGrad { keep: f64, rate: f64, eps_inside: f64, eps_outside: f64 },
+    /// The same with one `s` for each row of a table, which grows by the mean of `G²` over the row.
+    RowWiseAdaGrad { keep: f64, rate: f64, eps_inside: f64, eps_outside: f64 },
     /// With `s` and `m` the averages of `G²` and, if centered, of `G`:
     /// `v = momentum·v + gain·G / (√(s - m² + eps_inside) + eps_outside); w = clamp(w - rate·v, ±bound)`
     RmsProp {
@@ -81,6 +83,10 @@ impl Step {
                 eps_inside: place(eps).0 + initial_accumulator_value,
                 eps_outside: place(eps).1,
             },
+            Rule::RowWiseAdaGrad { eps } => {
+                let (eps_inside, eps_outside) = place(eps);
+                Kernel::RowWiseAdaGrad { keep: keep(mxnet), rate: lr, eps_inside, eps_outside }
+            }
             Rule::RmsProp { alpha, eps, momentum, centered, clip_weights } => Kernel::RmsProp {
                 alpha,
                 eps_inside: place(eps).0,
@@ -103,7 +109,7 @@ impl Step {
         };
         let (decay_before_clip, decay_after_clip) = match rule {
             Rule::Adam { decoupled: true, .. } | Rule::Ftrl { .. } => (0.0, 0.0),
-            Rule::AdaGrad { .. } if mxnet => (0.0, 0.0),
+            Rule::AdaGrad { .. } | Rule::RowWiseAdaGrad { .. } if mxnet => (0.0, 0.0),
             Rule::Adam { .. } | Rule::RmsProp { .. } if mxnet => (decay, 0.0),
             _ => (0.0, decay),
         };
@@ -120,7 +126,7 @@ impl Step {
     /// How many blocks of state, each as large as the weights, the kernel uses.
     pub fn state_slots(&self) -> usize {
         match self.kernel {
-            Kernel::Sgd { .. } => 0,
+            Kernel::Sgd { .. } | Kernel::RowWiseAdaGrad { .. } => 0,
             Kernel::Momentum { .. } | Kernel::AdaGrad { .. } => 1,
             Kernel::RmsProp { centered: true, .. } | Kernel::Adam { amsgrad: true, .. } => 3,
             Kernel::RmsProp { momentum, .. } => 1 + usize::from(momentum.is_some()),

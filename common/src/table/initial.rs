@@ -33,6 +33,11 @@ impl InitialRows {
         Self { spec, dtype, stream }
     }
 
+    /// Tells this table's random numbers from those of others.
+    pub fn seed(&self) -> u64 {
+        self.stream
+    }
+
     /// No element has a larger magnitude. With 23 random bits, a normal one stays under 6 deviations.
     pub fn bound(&self) -> f64 {
         6.0 * self.spec.scale

@@ -4,6 +4,8 @@
 //! records: the id, and then the elements.
 
 mod initial;
+mod retention;
+mod rounding;
 
 use std::fmt;
 use std::ops::Range;
@@ -12,6 +14,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 pub use self::initial::InitialRows;
+pub use self::retention::{Expiry, Retention};
+pub use self::rounding::{narrow_row, widen_row};
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::{Error, Result, invalid};
 
@@ -52,17 +56,52 @@ impl FromStr for RowInit {
 }
 
 /// What a table has besides the shape and type of a row.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct TableSpec {
     pub init: RowInit,
     pub scale: f64,
     pub seed: u64,
+    /// A 16-bit type in which servers keep the weights. By default they keep them in the wide type.
+    #[serde(skip)]
+    pub storage: Option<DType>,
+    #[serde(skip)]
+    pub retention: Retention,
+    /// Whether rows have room for the state of a row-wise optimizer from the start.
+    #[serde(skip)]
+    pub reserves_row_state: bool,
+}
+
+impl TableSpec {
+    /// What a checkpoint records. A job that loads it may choose the rest anew.
+    pub fn saved(self) -> Self {
+        Self { init: self.init, scale: self.scale, seed: self.seed, ..Self::default() }
+    }
+
+    /// Refuses what makes no sense for rows of `dtype`.
+    pub fn check(&self, dtype: DType) -> Result<()> {
+        if !(0.0..=1e4).contains(&self.scale) {
+            invalid!("the scale must be from 0 to 10000, not {}", self.scale);
+        }
+        match self.storage {
+            Some(DType::F16 | DType::Bf16) if dtype.wide() == DType::F32 => {}
+            Some(storage) => invalid!("rows of {dtype} cannot be stored as {storage}"),
+            None => {}
+        }
+        self.retention.check()
+    }
 }
 
 impl fmt::Display for TableSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a table ({:?} at scale {}, seed {})", self.init, self.scale, self.seed)
+        write!(f, "a table ({:?} at scale {}, seed {}", self.init, self.scale, self.seed)?;
+        if let Some(storage) = self.storage {
+            write!(f, ", stored as {storage}")?;
+        }
+        if self.reserves_row_state {
+            f.write_str(", with a row-wise optimizer")?;
+        }
+        write!(f, "{})", self.retention)
     }
 }
 
@@ -90,6 +129,16 @@ pub fn records(payload: &[u8], row_bytes: usize) -> impl ExactSizeIterator<Item 
         let (id, row) = record.split_at(ID_BYTES);
         (bytemuck::pod_read_unaligned(id), row)
     })
+}
+
+/// The same for a list of ids.
+pub fn ids_in(payload: &[u8]) -> Vec<u64> {
+    records(payload, 0).map(|(id, _)| id).collect()
+}
+
+/// The order in which rows travel and are added up: by partition, and ascending within each.
+pub fn row_order(id: u64) -> u128 {
+    (partition_of(id) as u128) << u64::BITS | u128::from(id)
 }
 
 /// Sets `total`, which is aligned and of the wide type, to the sum of some rows times their weights.

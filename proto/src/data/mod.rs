@@ -1,5 +1,6 @@
 //! Between a worker and a server: `server.proto`.
 
+mod scan;
 pub(crate) mod wire;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use gradmill_common::key::KeySpec;
 pub use gradmill_common::key::{KeyId, MAX_COMMAND_BYTES};
 use gradmill_common::optim::Settings;
 
+pub use self::scan::{Scan, Scanned};
 pub use self::wire::{
     Opening, decode_opening, decode_replies, decode_requests, encode_replies, encode_requests,
 };
@@ -21,6 +23,7 @@ use super::job::Job;
 use super::log::Entry;
 use super::magnitude::Magnitude;
 use super::step::{SeriesId, StepReply, StepRequest};
+pub use crate::cluster::row_request::Verb as RowVerb;
 
 /// The most streams between a worker and a shard.
 pub const MAX_STREAMS: usize = 16;
@@ -266,12 +269,11 @@ pub enum When {
     },
 }
 
-/// What to do with some rows. `Seed` sets them only if training has not begun.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum RowVerb {
-    Pull,
-    Set,
-    Seed,
+impl RowVerb {
+    /// Whether it changes nothing, and its reply has a value.
+    pub fn reads(self) -> bool {
+        matches!(self, Self::Pull | Self::PullStored | Self::Scan)
+    }
 }
 
 /// One worker's part in a round.
@@ -395,4 +397,20 @@ pub enum Outcome {
     OutOfRange,
     /// The attempt that a pull has waited for has changed nothing, so the reply has no value.
     Unchanged,
+    /// It took effect without so many new rows of a table. `commit` is there if it was prepared.
+    Full {
+        rows: u64,
+        commit: Option<Commit>,
+    },
+}
+
+impl Outcome {
+    /// The same for what has taken effect without so many `rows`, if that is any.
+    pub fn without(self, rows: u64) -> Self {
+        match self {
+            Self::Done if rows > 0 => Self::Full { rows, commit: None },
+            Self::Committed(commit) if rows > 0 => Self::Full { rows, commit: Some(commit) },
+            other => other,
+        }
+    }
 }

@@ -129,12 +129,8 @@ fn encode_operation(op: Operation, optimizers: &mut Optimizers) -> bucket_reques
             Kind::Pull(pb::Pull { codec: encode_codec(codec), when: encode_when(when, optimizers) })
         }
         Operation::Survey { reach } => Kind::Survey(reach),
-        Operation::Rows { verb: RowVerb::Pull, payload, .. } => Kind::PullRows(payload),
-        Operation::Rows { verb: RowVerb::Seed, payload, magnitude } => {
-            Kind::SeedRows(pb::Records { records: payload, magnitude })
-        }
-        Operation::Rows { verb: RowVerb::Set, payload, magnitude } => {
-            Kind::SetRows(pb::Records { records: payload, magnitude })
+        Operation::Rows { verb, payload, magnitude } => {
+            Kind::Rows(pb::RowRequest { verb: verb.into(), payload, magnitude })
         }
         Operation::Remove => Kind::Remove(pb::Empty {}),
     }
@@ -165,12 +161,10 @@ fn decode_operation(kind: bucket_request::Kind, optimizers: &Optimizers) -> Resu
             when: decode_when(when, optimizers)?,
         },
         Kind::Survey(reach) => Operation::Survey { reach },
-        Kind::PullRows(payload) => Operation::Rows { verb: RowVerb::Pull, payload, magnitude: 0.0 },
-        Kind::SeedRows(pb::Records { records, magnitude }) => {
-            Operation::Rows { verb: RowVerb::Seed, payload: records, magnitude }
-        }
-        Kind::SetRows(pb::Records { records, magnitude }) => {
-            Operation::Rows { verb: RowVerb::Set, payload: records, magnitude }
+        Kind::Rows(request) => {
+            let verb = Some(request.verb()).filter(|&verb| verb != RowVerb::Unspecified);
+            let pb::RowRequest { payload, magnitude, .. } = request;
+            Operation::Rows { verb: required(verb, "verb")?, payload, magnitude }
         }
         Kind::Remove(_) => Operation::Remove,
     })

@@ -28,7 +28,45 @@ pub struct Figures {
     pub device_bytes: u64,
     /// The part of `stored_bytes` that is in tables which it serves.
     pub table_bytes: u64,
-    pub largest_tables: Vec<(KeyId, u64)>,
+    pub rows: RowCounts,
+    pub largest_tables: Vec<(KeyId, TableFigures)>,
+}
+
+/// What a server has of one table.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct TableFigures {
+    pub bytes: u64,
+    pub rows: RowCounts,
+}
+
+/// How many rows there are, and how many have come and gone.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct RowCounts {
+    /// At present.
+    pub stored: u64,
+    /// The ids that have got a row.
+    pub admitted: u64,
+    /// The rows that have gone by `expire_after` or `max_rows`.
+    pub evicted: u64,
+    /// The times that an id got none for lack of memory.
+    pub refused: u64,
+}
+
+impl std::ops::AddAssign for TableFigures {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.rows += other.rows;
+    }
+}
+
+impl std::ops::AddAssign for RowCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.stored = self.stored.saturating_add(other.stored);
+        self.admitted = self.admitted.saturating_add(other.admitted);
+        self.evicted = self.evicted.saturating_add(other.evicted);
+        self.refused = self.refused.saturating_add(other.refused);
+    }
 }
 
 /// Tensor bytes, as they travel.

@@ -47,9 +47,16 @@ pub enum EntryKind {
     SetRows {
         bound: f64,
     },
+    DeleteRows,
+    Turnover {
+        stamp: u64,
+    },
     Part {
         history: Option<History>,
         tensors: usize,
+        sizes: Vec<u64>,
+        slice: usize,
+        rounds: u64,
         is_first: bool,
         is_loaded: bool,
         bound: f64,

@@ -25,6 +25,8 @@ pub(crate) fn encode(
     let kind = match kind {
         EntryKind::More => log::Kind::More(pb::Empty {}),
         EntryKind::SetRows { bound } => log::Kind::SetRows(bound),
+        EntryKind::DeleteRows => log::Kind::DeleteRows(pb::Empty {}),
+        EntryKind::Turnover { stamp } => log::Kind::Turnover(log::Turnover { stamp }),
         EntryKind::Remove => log::Kind::Remove(pb::Empty {}),
         EntryKind::Create {
             spec,
@@ -57,10 +59,13 @@ pub(crate) fn encode(
             series: encode_series(series),
             kind: Some(encode_step(entry, optimizers)),
         }),
-        EntryKind::Part { history, tensors, is_first, is_loaded, bound } => {
+        EntryKind::Part { history, tensors, sizes, slice, rounds, is_first, is_loaded, bound } => {
             log::Kind::Part(log::Part {
                 history: encode_history(history),
                 tensors: tensors as u32,
+                sizes,
+                slice: slice as u32,
+                rounds,
                 first: is_first,
                 loaded: is_loaded,
                 bound,
@@ -82,6 +87,8 @@ pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Reques
     let kind = match required(kind, "entry")? {
         log::Kind::More(_) => EntryKind::More,
         log::Kind::SetRows(bound) => EntryKind::SetRows { bound },
+        log::Kind::DeleteRows(_) => EntryKind::DeleteRows,
+        log::Kind::Turnover(log::Turnover { stamp }) => EntryKind::Turnover { stamp },
         log::Kind::Remove(_) => EntryKind::Remove,
         log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers, last_step }) => {
             let worker = |log::Worker { committed, outcome }| (committed, decode_outcome(outcome));
@@ -115,9 +122,21 @@ pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Reques
             decode_series(series)?,
             decode_step(required(kind, "entry")?, optimizers)?,
         ),
-        log::Kind::Part(log::Part { history, tensors, first, loaded, bound }) => EntryKind::Part {
+        log::Kind::Part(log::Part {
+            history,
+            tensors,
+            sizes,
+            slice,
+            rounds,
+            first,
+            loaded,
+            bound,
+        }) => EntryKind::Part {
             history: decode_history(&history)?,
             tensors: tensors as usize,
+            sizes,
+            slice: slice as usize,
+            rounds,
             is_first: first,
             is_loaded: loaded,
             bound,

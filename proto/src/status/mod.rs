@@ -9,6 +9,7 @@ use gradmill_common::node::NodeId;
 use serde::{Serialize, Serializer};
 
 use super::control::Wait;
+use super::figures::RowCounts;
 
 /// What `gradmill status` shows.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -21,6 +22,7 @@ pub struct JobStatus {
     pub keys: u64,
     pub replicas_missing: u32,
     pub expects_replacements: bool,
+    pub rows: RowCounts,
     #[serde(rename = "idle_seconds", serialize_with = "seconds")]
     pub idle: Duration,
 }

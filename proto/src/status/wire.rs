@@ -5,6 +5,7 @@ use std::time::Duration;
 use tonic::Status;
 
 use crate::cluster as pb;
+use crate::figures::RowCounts;
 use crate::status::{JobStatus, MemberState, MemberStatus, Phase, Verdict};
 use crate::wire::types::enumeration;
 use crate::wire::{Result, decode, decode_all, encode_all, micros};
@@ -39,6 +40,7 @@ enumeration!(
 
 impl From<JobStatus> for pb::JobStatus {
     fn from(status: JobStatus) -> Self {
+        let RowCounts { stored, admitted, evicted, refused } = status.rows;
         let member = |member: MemberStatus| pb::MemberStatus {
             node: Some(member.node.into()),
             state: encode_state(member.state),
@@ -55,6 +57,7 @@ impl From<JobStatus> for pb::JobStatus {
             keys: status.keys,
             replicas_missing: status.replicas_missing,
             expects_replacements: status.expects_replacements,
+            rows: Some(pb::RowCounts { stored, admitted, evicted, refused }),
             idle_micros: micros(status.idle),
         }
     }
@@ -64,6 +67,7 @@ impl TryFrom<pb::JobStatus> for JobStatus {
     type Error = Status;
 
     fn try_from(status: pb::JobStatus) -> Result<Self> {
+        let pb::RowCounts { stored, admitted, evicted, refused } = status.rows.unwrap_or_default();
         let member = |member: pb::MemberStatus| {
             Ok(MemberStatus {
                 node: decode(member.node, "node")?,
@@ -82,6 +86,7 @@ impl TryFrom<pb::JobStatus> for JobStatus {
             keys: status.keys,
             replicas_missing: status.replicas_missing,
             expects_replacements: status.expects_replacements,
+            rows: RowCounts { stored, admitted, evicted, refused },
             idle: Duration::from_micros(status.idle_micros),
         })
     }

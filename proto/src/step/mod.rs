@@ -62,6 +62,7 @@ pub enum Content {
     Weights,
     State(Option<History>),
     Rows,
+    DeletedRows,
 }
 
 impl Content {

@@ -22,6 +22,7 @@ pub struct Tally {
     pub squared_norms: BTreeMap<u64, ExactSum>,
     pub bound: f64,
     pub previews_hold: bool,
+    pub refused_rows: BTreeMap<KeyId, u64>,
 }
 
 impl Tally {
@@ -49,6 +50,14 @@ impl Tally {
         }
         self.bound = self.bound.max(vote.bound);
         self.previews_hold &= vote.previews_hold;
+        vote.refused_rows.iter().for_each(|(&table, &rows)| self.note_refused(table, rows));
+    }
+
+    pub fn note_refused(&mut self, table: KeyId, rows: u64) {
+        if rows > 0 {
+            let total = self.refused_rows.entry(table).or_default();
+            *total = total.saturating_add(rows);
+        }
     }
 
     /// Of several troubles it keeps one that names a worker, and of those the first key's.

@@ -78,6 +78,7 @@ pub(crate) fn encode_content(content: Content) -> pb::Content {
         Content::Weights => content::Kind::Weights(pb::Empty {}),
         Content::State(history) => content::Kind::State(encode_history(history)),
         Content::Rows => content::Kind::Rows(pb::Empty {}),
+        Content::DeletedRows => content::Kind::DeletedRows(pb::Empty {}),
     };
     pb::Content { kind: Some(kind) }
 }
@@ -92,6 +93,7 @@ pub(crate) fn decode_content(content: pb::Content) -> Result<Content> {
         content::Kind::Weights(_) => Content::Weights,
         content::Kind::State(history) => Content::State(decode_history(&history)?),
         content::Kind::Rows(_) => Content::Rows,
+        content::Kind::DeletedRows(_) => Content::DeletedRows,
     })
 }
 
@@ -140,6 +142,7 @@ pub(crate) fn encode_tally(tally: &Tally, optimizers: &mut Optimizers) -> pb::Ta
         trouble: tally.trouble.clone().map(trouble),
         squared_norms: bins.collect(),
         bound: tally.bound,
+        refused_rows: tally.refused_rows.clone().into_iter().collect(),
         previews_hold: tally.previews_hold,
     }
 }
@@ -160,6 +163,7 @@ pub(crate) fn decode_tally(tally: pb::Tally, optimizers: &Optimizers) -> Result<
         trouble: tally.trouble.map(|trouble| (trouble.key, decode_outcome(trouble.outcome))),
         squared_norms,
         bound: decode_magnitude(tally.bound)?,
+        refused_rows: tally.refused_rows.into_iter().collect(),
         previews_hold: tally.previews_hold,
     }))
 }

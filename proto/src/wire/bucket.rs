@@ -115,6 +115,10 @@ pub(crate) fn encode_outcome(outcome: Outcome) -> Option<pb::Outcome> {
         Outcome::Committed(Commit { scale, bound }) => {
             outcome::Kind::Committed(outcome::Committed { scale, bound })
         }
+        Outcome::Full { rows, commit } => outcome::Kind::Full(outcome::Full {
+            rows,
+            committed: commit.map(|Commit { scale, bound }| outcome::Committed { scale, bound }),
+        }),
         Outcome::OutOfRange => outcome::Kind::OutOfRange(pb::Empty {}),
         Outcome::Unchanged => outcome::Kind::Unchanged(pb::Empty {}),
         Outcome::Dropped => outcome::Kind::Dropped(pb::Empty {}),
@@ -133,6 +137,10 @@ pub(crate) fn decode_outcome(outcome: Option<pb::Outcome>) -> Outcome {
         Some(outcome::Kind::Committed(outcome::Committed { scale, bound })) => {
             Outcome::Committed(Commit { scale, bound })
         }
+        Some(outcome::Kind::Full(outcome::Full { rows, committed })) => Outcome::Full {
+            rows,
+            commit: committed.map(|outcome::Committed { scale, bound }| Commit { scale, bound }),
+        },
         Some(outcome::Kind::OutOfRange(_)) => Outcome::OutOfRange,
         Some(outcome::Kind::Unchanged(_)) => Outcome::Unchanged,
         Some(outcome::Kind::Dropped(_)) => Outcome::Dropped,

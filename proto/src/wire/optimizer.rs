@@ -37,6 +37,7 @@ rules! {
     AdaGrad { eps, lr_decay, initial_accumulator_value },
     RmsProp { alpha, eps, momentum, centered, clip_weights },
     Adam { beta1, beta2, eps, decoupled, amsgrad },
+    RowWiseAdaGrad { eps },
     Ftrl { beta }
 }
 

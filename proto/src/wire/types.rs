@@ -7,7 +7,7 @@ use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::error::Failure;
 use gradmill_common::key::{Key, KeySpec, Mode, Reduce};
 use gradmill_common::node::{NodeId, Role};
-use gradmill_common::table::{RowInit, TableSpec};
+use gradmill_common::table::{Expiry, Retention, RowInit, TableSpec};
 use tonic::Status;
 
 use super::{Result, decode, malformed, micros, required, unlisted};
@@ -88,23 +88,58 @@ pub(crate) fn encode_spec(spec: &KeySpec) -> pb::KeySpec {
             }
             other => unlisted(other),
         }),
-        table: spec.table.map(|TableSpec { init, scale, seed }| pb::Table {
-            init: encode_init(init),
-            scale,
-            seed,
-        }),
+        table: spec.table.map(encode_table),
         mean: spec.reduce == Reduce::Mean,
         for_save: spec.is_for_save,
     }
+}
+
+fn encode_table(table: TableSpec) -> pb::Table {
+    let TableSpec { init, scale, seed, storage, retention, reserves_row_state } = table;
+    let Retention { admit_after, max_candidates, expire_after, max_rows } = retention;
+    let expire_after = expire_after.map(|expiry| match expiry {
+        Expiry::Rounds(rounds) => pb::table::ExpireAfter::Rounds(rounds),
+        Expiry::Time(time) => pb::table::ExpireAfter::Micros(micros(time)),
+    });
+    let (init, storage) = (encode_init(init), storage.map(encode_dtype));
+    pb::Table {
+        init,
+        scale,
+        seed,
+        storage,
+        reserves_row_state,
+        admit_after,
+        max_candidates,
+        max_rows,
+        expire_after,
+    }
+}
+
+fn decode_table(table: pb::Table) -> Result<TableSpec> {
+    let pb::Table {
+        init,
+        scale,
+        seed,
+        storage,
+        reserves_row_state,
+        admit_after,
+        max_candidates,
+        max_rows,
+        expire_after,
+    } = table;
+    let expire_after = expire_after.map(|expiry| match expiry {
+        pb::table::ExpireAfter::Rounds(rounds) => Expiry::Rounds(rounds),
+        pb::table::ExpireAfter::Micros(micros) => Expiry::Time(Duration::from_micros(micros)),
+    });
+    let retention = Retention { admit_after, max_candidates, expire_after, max_rows };
+    let (init, storage) = (decode_init(init)?, storage.map(decode_dtype).transpose()?);
+    Ok(TableSpec { init, scale, seed, storage, retention, reserves_row_state })
 }
 
 pub(crate) fn decode_spec(spec: Option<pb::KeySpec>) -> Result<Arc<KeySpec>> {
     let spec = required(spec, "spec")?;
     let shape = spec.shape.iter().map(|&size| usize::try_from(size).map_err(malformed));
     let shape: Vec<_> = shape.collect::<Result<_>>()?;
-    let table = |pb::Table { init, scale, seed }| {
-        decode_init(init).map(|init| TableSpec { init, scale, seed })
-    };
     let key = match required(spec.key, "key")? {
         key_spec::Key::Number(number) => Key::Number(number),
         key_spec::Key::Name(name) => name.into(),
@@ -120,7 +155,8 @@ pub(crate) fn decode_spec(spec: Option<pb::KeySpec>) -> Result<Arc<KeySpec>> {
     };
     let layout = Layout::new(&shape, decode_dtype(spec.data_type)?).map_err(malformed)?;
     let reduce = if spec.mean { Reduce::Mean } else { Reduce::Sum };
-    let mut decoded = KeySpec::new(key, layout, spec.table.map(table).transpose()?, mode, reduce);
+    let mut decoded =
+        KeySpec::new(key, layout, spec.table.map(decode_table).transpose()?, mode, reduce);
     decoded.is_for_save = spec.for_save;
     Ok(Arc::new(decoded))
 }

@@ -8,9 +8,17 @@ optimizer = gradmill.torch.DistributedOptimizer(optimizer, model.named_parameter
 
 from . import _process_group
 from ._diloco import DiLoCo
-from ._embedding import Embedding, EmbeddingBag, accumulate, prefetch
+from ._embedding import Embedding, EmbeddingBag, EmbeddingBagCollection, accumulate, prefetch
 from ._optimizer import DistributedOptimizer
 
-__all__ = ["DiLoCo", "DistributedOptimizer", "Embedding", "EmbeddingBag", "accumulate", "prefetch"]
+__all__ = [
+    "DiLoCo",
+    "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "accumulate",
+    "prefetch",
+]
 
 _process_group.register()

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from itertools import compress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ from ._memory import Array
 from ._model import Parameter
 from ._outbox import Chunk, Outbox, Preview
 from ._replica import Ended, Ending, Holdings, Replica
-from ._tables import Rows, Tables, is_anchor
+from ._step_tables import StepTables
+from ._table import is_anchor
 
 Closure = Callable[[], float]
 
@@ -78,8 +79,7 @@ class Averaging(Replica):
         self._signature: list[object] = []
         # Those with which the parameters have got their keys.
         self._shapes: dict[Tensor, torch.Size] = {}
-        self._rows: list[Rows] = []
-        self.tables = Tables.of(kv)
+        self.tables = StepTables(kv, self.sender, optimizer)
         self._anchors = anchors
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Averaging(Replica):
     def start(self) -> None:
         """The last part of the setup."""
         self.plan()
-        self.tables.steppers[self] = self._anchors
+        self.tables.enrol(self._anchors)
 
     @property
     def is_superseded(self) -> bool:
@@ -116,7 +116,7 @@ class Averaging(Replica):
 
     def round_keys(self) -> list[str]:
         self.plan()
-        return [*super().round_keys(), *self.tables.keys_outside(self, self._mode)]
+        return [*super().round_keys(), *(table.key for table in self.tables.outside())]
 
     def holdings(self) -> Holdings:
         if not self.is_superseded and not self._is_in_pass:
@@ -130,7 +130,7 @@ class Averaging(Replica):
 
     def zero_grad(self, set_to_none: bool) -> None:
         self._recover()
-        self.tables.discard(self)
+        self.tables.discard()
         self.optimizer.zero_grad(set_to_none)
         self._has_batch = False
         if self._is_in_pass:
@@ -142,7 +142,7 @@ class Averaging(Replica):
         super().idle()
 
     def _after_idle_step(self) -> None:
-        self.tables.push(self, but=self._mode)
+        self.tables.finish(None)
 
     def abandon_open_step(self) -> None:
         self._recover()
@@ -152,6 +152,7 @@ class Averaging(Replica):
     def abandon(self) -> None:
         """Takes back what this worker has contributed, and waits for nobody."""
         self._outbox.retract()
+        self.tables.forget_sent()
         self._is_in_pass = self._is_open = False
         self._listener.group_of = {}
 
@@ -192,9 +193,9 @@ class Averaging(Replica):
             raise InvalidError("a newer DistributedOptimizer has taken over parameters of this one")
         if signature == self._signature:
             return
-        for group in self.optimized():
-            for tensor in group:
-                self._listener.watch(tensor)
+        self.optimized()
+        for tensor in tensors:
+            self._listener.watch(tensor)
         active = list(filter(self._is_ours, compress(tensors, are_active)))
         for tensor in active:
             if (shape := self._shapes.setdefault(tensor, tensor.shape)) != tensor.shape:
@@ -241,6 +242,8 @@ class Averaging(Replica):
         self._listener.group_of = self._outbox.chunk_of if is_sending and self.overlap else {}
         if is_sending:
             self._pass_end.at_end(self._end_pass)
+        elif self.tables.all():
+            self._pass_end.at_end(self.tables.expose)
 
     def _send_early(self, index: int, last: Tensor) -> None:
         self._outbox.send_early(index, last, self._on_sent)
@@ -297,14 +300,9 @@ class Averaging(Replica):
 
     # The end of a step.
 
-    def _add_rows(self, ending: Ending) -> None:
-        """Makes the gradients of its embedding layers a part of the step."""
-        keys, series = self.tables.keys_inside(self, self._mode), self.sender.series
-        if keys:
-            ending.keys.append((keys, 1.0))
-            ending.drained = keys
-        for rows in self._rows:
-            series.push_rows(*rows)
+    def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
+        self.tables.forget_sent()
+        return super().end(ending, asked)
 
     def _end_with_results(
         self,
@@ -334,15 +332,19 @@ class Averaging(Replica):
             series.pull(keys, make_room())
         return ended, []
 
-    def _commit_with_tables(self, commit: Callable[[], Any]) -> Any:
-        """A table in another mode than the store's has its own rounds, after the commit."""
-        self._rows = self.tables.take(self, self._mode)
+    def _finish_step(self, commit: Callable[[], Ended]) -> Ended:
         try:
-            return commit()
+            ended = commit()
         except RoundError:
-            # Every worker has this error, and what caused it has reached those tables too.
-            self.tables.discard(self)
+            self.tables.give_up()
             raise
         finally:
-            self._has_batch, self._rows = False, []
-            self.tables.push(self, but=self._mode)
+            self._has_batch = False
+        self.tables.finish(self.clip_norm)
+        return ended
+
+    def _raise_errors(self, ended: Ended) -> None:
+        """Those that have not kept the step from being applied."""
+        self.tables.raise_errors()
+        if ended.refusal is not None:
+            raise ended.refusal

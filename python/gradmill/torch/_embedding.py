@@ -1,151 +1,46 @@
 """Embedding layers whose rows live on the servers."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from .. import _rows
 from .._errors import InvalidError
-from .._optimizers import Default, Optimizer
 from .._reading import Reader
 from .._store import KVStore
-from ._tables import Ids, Table, Tables, is_accumulating_under_ddp, new_anchor
+from ._layer import Layer
+from ._lookup import Bags, Lookup
+from ._memory import Array
+from ._tables import Tables, Wanted
+
+# The ids of one feature, or all the arguments of its layer's `forward`.
+Input = Tensor | tuple[Tensor | None, ...]
 
 
-class _Wanted(NamedTuple):
-    # Those that are no padding.
-    ids: Ids
-    # Which of all ids those are, if any are padding.
-    is_kept: NDArray[np.bool_] | None
-    shape: tuple[int, ...]
-    device: torch.device
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, _: Tensor, layer: "_Layer", wanted: _Wanted) -> Tensor:
-        context.lookup = (layer, wanted.ids, layer.training, not is_accumulating_under_ddp())
-        return layer._fetch(wanted)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        layer, ids, is_training, is_last = context.lookup
-        if is_training:
-            layer._tables.collect(layer._table, ids, gradient, is_last)
-        # DDP waits for a gradient of every parameter.
-        return torch.zeros_like(layer._anchor), None, None
-
-
-class _Layer(nn.Module):
-    """A table on the servers, whose rows autograd can look up."""
-
-    def __init__(
-        self,
-        kv: KVStore | Reader,
-        name: str,
-        dim: int,
-        *,
-        optimizer: Optimizer | Default = Default.OPTIMIZER,
-        padding_idx: int | None = None,
-        init: Literal["zeros", "normal", "uniform"] = "normal",
-        scale: float = 1.0,
-        seed: int = 0,
-        dtype: torch.dtype = torch.float32,
-        consistency: str | None = None,
-    ) -> None:
-        super().__init__()
-        self._kv, self._tables = kv, Tables.of(kv)
-        if not isinstance(padding_idx, int | None):
-            raise InvalidError(f"padding_idx is an id or None, not {padding_idx!r}")
-        if optimizer is None:
-            raise InvalidError("a layer needs an optimizer; leave the argument out for the store's")
-        self.name, self.embedding_dim, self.padding_idx = name, dim, padding_idx
-        weight, mode = 1.0, ""
-        if isinstance(kv, KVStore):
-            rows: dict[str, Any] = {"init": init, "scale": scale, "seed": seed, "dtype": dtype}
-            kv.init_table(name, dim, mode=consistency, optimizer=optimizer, **rows)
-            # As for dense layers: without rounds, each worker's gradient is a step.
-            mode = consistency or kv._native.default_mode
-            if mode.partition(":")[0] not in ("async", "stale"):
-                weight /= kv.num_workers
-        (spec,) = kv._describe([name])
-        if not spec.is_table or spec.shape != [dim]:
-            raise InvalidError(f"key {name!r} is no table of {dim} values in a row")
-        self._anchor = new_anchor().requires_grad_(isinstance(kv, KVStore))
-        self._table = Table(name, dim, getattr(torch, spec.type_name), mode, weight, self._anchor)
-        self._tables.all[name] = self._table
-
-    def train(self, mode: bool = True) -> Self:
-        """As for any module. With False, the layer pushes nothing."""
-        self._table.is_training = mode
-        return super().train(mode)
-
-    def extra_repr(self) -> str:
-        """What `repr` shows of the layer."""
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.name!r}, {self.embedding_dim}{padding}"
-
-    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
-        """The anchor holds nothing."""
-
-    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
-        """Nor is it looked for."""
-
-    def _want(self, ids: Tensor) -> _Wanted:
-        if not isinstance(ids, Tensor):
-            raise InvalidError(f"ids must be a tensor of integers, not a {type(ids).__name__}")
-        flat, is_kept = ids.detach().cpu().numpy().reshape(-1), None
-        if self.padding_idx is not None and (is_padding := flat == self.padding_idx).any():
-            is_kept = ~is_padding
-        # A copy, as the caller may fill the tensor again before these have been pushed.
-        kept = flat.copy() if is_kept is None else flat[is_kept]
-        return _Wanted(_rows.Ids.of(self.name, kept).flat, is_kept, tuple(ids.shape), ids.device)
-
-    def _fetch(self, wanted: _Wanted) -> Tensor:
-        return self._tables.fetch(self._table, wanted.ids).to(wanted.device)
-
-    def _rows(self, wanted: _Wanted) -> Tensor:
-        """A row for each id, with zeros for padding."""
-        if self._anchor.requires_grad and torch.is_grad_enabled() and not self._tables.is_read_only:
-            if self.training and not self._kv._native.has_optimizer(self.name):
-                raise InvalidError(
-                    f"table {self.name!r} has no optimizer, so its gradients would replace its "
-                    "rows; pass optimizer=, or freeze the layer with requires_grad_(False)"
-                )
-            rows: Tensor = _Lookup.apply(self._anchor, self, wanted)
-        else:
-            rows = self._fetch(wanted)
-        if wanted.is_kept is None:
-            return rows
-        positions = torch.from_numpy(np.flatnonzero(wanted.is_kept)).to(rows.device)
-        padded = rows.new_zeros((len(wanted.is_kept), self.embedding_dim))
-        return padded.index_copy(0, positions, rows)
-
-
-class Embedding(_Layer):
-    """As `torch.nn.Embedding`, on a table with a row for every id from 0 to 2^64 - 1.
+class Embedding(Layer):
+    """As `torch.nn.Embedding`, on a table with a row for any id of 64 bits, signed or not.
 
     The layer's one parameter is empty: the servers step its rows, on gradients that are averaged
-    over the workers. Those are pushed as backward ends or, if the store has a
-    `DistributedOptimizer`, in its `step`. After `eval()`, nothing is pushed.
+    over the workers. Those are pushed as backward ends, unless the layer is in eval mode. If the
+    store has a `DistributedOptimizer`, they are a part of its `step` instead.
 
     Args:
         kv: The store, on which every worker creates the layer. With a `Reader`, the layer looks
             up a table that a job is training.
-        name: The table's key.
+        name: The table's key. Layers of one name share the table, which the first one creates.
         dim: The values in a row.
         optimizer: One of gradmill's. By default, that of the store.
-        padding_idx: An id, which may be negative, whose row is zeros and is never trained.
+        padding_idx: An id whose row is zeros and is never trained.
         init, scale, seed, dtype: As for `KVStore.init_table`. The default is PyTorch's.
+        storage, admit_after, max_candidates, expire_after, max_rows: As for `KVStore.init_table`.
         consistency: The table's mode, such as "async". By default, that of the store.
+        follow_scheduler: The table's rate changes by the same factor as that of the parameter
+            group which has this layer, in a `DistributedOptimizer`.
 
     Attributes:
         name, embedding_dim, padding_idx: As given. The second is `dim`.
@@ -154,11 +49,16 @@ class Embedding(_Layer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
         """The rows, in the shape and on the device of `input`."""
-        wanted = self._want(input)
-        return self._rows(wanted).view(*wanted.shape, self.embedding_dim)
+        return self._forward(input)
+
+    def _finish(self, lookup: Lookup, places: Array, input: Tensor) -> Tensor:
+        if not self._is_native(input):
+            return functional.embedding(*self._for_pytorch(lookup, places, input))
+        bags = Bags.of(places, np.arange(len(places) + 1), self.embedding_dim, is_mean=False)
+        return self._use(lookup, bags).view(*input.shape, self.embedding_dim)
 
 
-class EmbeddingBag(_Layer):
+class EmbeddingBag(Layer):
     """As `torch.nn.EmbeddingBag`. Padding is in no bag.
 
     It has the arguments and attributes of `Embedding`, and PyTorch's `mode` and
@@ -187,39 +87,118 @@ class EmbeddingBag(_Layer):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """A row for each bag: each line of `input` or, of flat ids, each stretch from an offset."""
-        wanted = self._want(input)
-        positions, padding = torch.arange(input.numel(), device=input.device), None
-        if wanted.is_kept is not None:
-            padding = int(wanted.is_kept.argmin())
-            positions[torch.from_numpy(~wanted.is_kept).to(input.device)] = padding
-        return functional.embedding_bag(
-            positions.view(input.shape),
-            self._rows(wanted),
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=padding,
-        )
+        return self._forward(input, offsets, per_sample_weights)
 
     def extra_repr(self) -> str:
         """What `repr` shows of the layer."""
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
+    def _finish(
+        self,
+        lookup: Lookup,
+        places: Array,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        is_plain = self._is_native(input) and self.mode != "max" and weights is None
+        if is_plain and (bounds := self._bounds(input, offsets)) is not None:
+            is_mean = self.mode == "mean"
+            return self._use(lookup, Bags.of(places, bounds, self.embedding_dim, is_mean=is_mean))
+        return functional.embedding_bag(
+            *self._for_pytorch(lookup, places, input),
+            offsets,
+            mode=self.mode,
+            per_sample_weights=weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=None if self.padding_idx is None else len(lookup.ids),
+        )
+
+    def _bounds(self, input: Tensor, offsets: Tensor | None) -> Array | None:
+        """Where each bag starts, and the last ends. With None, PyTorch is to say what is wrong."""
+        if input.dim() == 2 and offsets is None:
+            return np.arange(len(input) + 1) * input.shape[1]
+        if input.dim() != 1 or not isinstance(offsets, Tensor) or offsets.dim() != 1:
+            return None
+        bounds = offsets.cpu().numpy()
+        bounds = bounds if self.include_last_offset else np.append(bounds, len(input))
+        is_sound = bounds.dtype.kind == "i" and len(bounds) and (np.diff(bounds) >= 0).all()
+        return (
+            bounds.astype(np.int64)
+            if is_sound and (bounds[0], bounds[-1]) == (0, len(input))
+            else None
+        )
+
+
+class EmbeddingBagCollection(nn.ModuleDict):
+    """Looks up many features in one round trip. It maps each one's name to its layer.
+
+    Features may have one layer, or layers of one table. An id that several of them have then
+    travels once. A layer may be an `Embedding` too.
+    """
+
+    def __init__(self, layers: Mapping[str, Layer]) -> None:
+        for feature, layer in layers.items():
+            if not isinstance(layer, Layer):
+                raise InvalidError(f"feature {feature!r} needs an embedding layer of gradmill")
+        super().__init__(layers)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, inputs: Mapping[str, Input]) -> dict[str, Tensor]:
+        """For each feature in `inputs`, what its layer gives for its ids or tuple of arguments."""
+        groups, results = self._groups(inputs), {}
+        for tables, wanted in _by_store(groups).items():
+            ours = [group for group in groups if group.layer._tables is tables]
+            for group, lookup in zip(ours, tables.fetch(wanted), strict=True):
+                start = 0
+                for feature, (layer, (ids, *rest)) in group.features.items():
+                    places = lookup.places[start : (start := start + ids.numel())]
+                    results[feature] = layer._finish(lookup, places, ids, *rest)
+        return {feature: results[feature] for feature in inputs}
+
+    def _groups(self, inputs: Mapping[str, Input]) -> list["_Group"]:
+        groups: dict[object, _Group] = {}
+        for feature, input in inputs.items():
+            if not isinstance(layer := self._modules.get(feature), Layer):
+                raise InvalidError(f"there is no feature {feature!r}, only {list(self)}")
+            group = groups.setdefault((layer._table, layer.padding_idx), _Group(layer))
+            group.features[feature] = layer, input if isinstance(input, tuple | list) else (input,)
+        return list(groups.values())
+
+
+class _Group:
+    """Features that share one lookup, each with its layer and the arguments for that."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.features: dict[str, tuple[Layer, Any]] = {}
+
+
+def _by_store(groups: list[_Group]) -> dict[Tables, list[Wanted]]:
+    wanted = defaultdict(list)
+    for group in groups:
+        ids = [arguments[0] for _, arguments in group.features.values()]
+        wanted[group.layer._tables].append(group.layer._wanted(ids))
+    return wanted
+
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def prefetch(lookups: Mapping[Any, Tensor] | Iterable[tuple[Any, Tensor]]) -> None:
+def prefetch(lookups: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> None:
     """Starts to fetch the rows of several layers, each with its ids, in one round trip.
 
     A layer's next lookup of the same ids takes those rows. They lack any step that was pushed in
-    between. After two steps they are fetched anew.
+    between. After two steps they are fetched anew. A collection comes with its `inputs`.
     """
-    by_store: dict[Tables, list[tuple[Table, Ids]]] = {}
-    for layer, ids in lookups.items() if isinstance(lookups, Mapping) else lookups:
-        if not isinstance(layer, _Layer):
+    groups = []
+    for layer, input in lookups.items() if isinstance(lookups, Mapping) else lookups:
+        if isinstance(layer, EmbeddingBagCollection):
+            groups += layer._groups(input)
+        elif isinstance(layer, Layer):
+            groups.append(_Group(layer))
+            groups[-1].features[""] = layer, (input,)
+        else:
             raise InvalidError(f"expected an embedding layer of gradmill, not {layer!r}")
-        by_store.setdefault(layer._tables, []).append((layer._table, layer._want(ids).ids))
-    for tables, wanted in by_store.items():
+    for tables, wanted in _by_store(groups).items():
         tables.prefetch(wanted)
 
 

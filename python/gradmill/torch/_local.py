@@ -74,13 +74,21 @@ class LocalReplica(Averaging):
         if not is_kept:
             self._discard_if_open()
         self._is_open, self._averaged = False, []
+        if self.tables.are_sent:
+            self.abandon()
 
     def _after_pass(self, *, is_simple: bool) -> None:
         # A plain tensor does not tell anybody that a hook has edited it.
         self._average(Ending("interim"))
+        self.tables.send()
+        self.tables.expose()
+        if self.tables.are_sent:
+            self.sender.after([], Series.seal)
 
     def _average(self, ending: Ending) -> Ended:
         """Sends the gradients and, on an interim decision, replaces them with the averages."""
+        if self.tables.are_sent:
+            self.abandon()
         unused = self._finish_sending()
         gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
         if is_interim:
@@ -120,10 +128,12 @@ class LocalReplica(Averaging):
                 if any(each.tensor.grad is not None for each in self._active):
                     self._average(Ending("interim", defers=not self._has_batch))
                 else:
-                    missed.append(self._commit_with_tables(self._follow_the_others))
+                    missed.append(self._finish_step(self._follow_the_others))
             if self.clip_norm is not None:
+                anchors = [table.anchor for table in self.tables.inside()]
                 tensors = [each.tensor for each in self._active]
-                torch.nn.utils.clip_grad_norm_(tensors, self.clip_norm)
+                torch.nn.utils.clip_grad_norm_([*tensors, *anchors], self.clip_norm)
+            self.tables.conceal()
             return loss
 
         self._is_stepping = True
@@ -137,16 +147,17 @@ class LocalReplica(Averaging):
             self._is_stepping = False
         self._is_open, self._averaged = False, []
         if missed:
-            self._reconcile(missed[0], is_idle=False, defers=True)
+            self._reconcile(ended := missed[0], is_idle=False, defers=True)
         else:
-            self._commit_with_tables(lambda: self.conclude("commit", defers=not self._has_batch))
+            ended = self._finish_step(lambda: self.conclude("commit", defers=not self._has_batch))
+        self._raise_errors(ended)
         return loss
 
     def _follow_the_others(self) -> Ended:
         """For a worker with no batch, which cannot know how many passes the others will make."""
         while True:
             ending = Ending("commit", defers=True, digest=_NOT_STEPPED)
-            self._add_rows(ending)
+            self.tables.add_to(ending)
             if (ended := self._average(ending)).wish != "interim":
                 break
         if ended.wish != "commit":
@@ -167,7 +178,7 @@ class LocalReplica(Averaging):
         self._is_open, self._averaged = False, []
         ending = Ending(wish, defers)
         if wish == "commit":
-            self._add_rows(ending)
+            self.tables.add_to(ending)
         return self.end_with_model(ending)
 
     def _go_on_after_interim(self) -> None:

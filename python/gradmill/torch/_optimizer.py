@@ -37,7 +37,7 @@ class DistributedOptimizer(Wrapper):
         update: With "server", the servers run SGD, Adagrad, RMSprop, Adam or AdamW and keep the
             state. With "local", any optimizer steps on each worker. "auto" is the first if it can.
         buffers: The model. Its `buffers()` or `named_buffers()` will do if it never replaces one.
-        clip_norm: Clips the averaged gradients, as `clip_grad_norm_` does.
+        clip_norm: Clips the averaged gradients, those of its tables too, as `clip_grad_norm_` does.
         overlap: With False, nothing is sent before `step` ("server") or the end of backward
             ("local"). Until then `.grad` is this worker's own, and edits come before the average.
         prefix: Goes before each key. By default it is empty, unless the names are taken.
@@ -146,11 +146,9 @@ class DistributedOptimizer(Wrapper):
 
     def _why_no_scaler(self) -> str | None:
         replica = self._replica
-        if replica.tables.trained_by(replica):
-            return "it does not reach the gradients of tables; train in bf16"
         if self.update == "server" and replica.has_rounds and not replica.overlap:
             return "with overlap=False each worker would see only its own overflows; leave that out"
-        return None
+        return replica.tables.why_no_scaler()
 
 
 def _warn_if_unused(replica: weakref.ref[Averaging]) -> None:

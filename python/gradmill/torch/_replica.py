@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._errors import InvalidError, RoundError
+from .._errors import InvalidError, RoundError, TableFullError
 from .._native import SMALL_KEY_BYTES, Series
 from .._store import KVStore
 from . import _model
@@ -37,6 +37,7 @@ class Ending:
     wish: Wish
     defers: bool = False
     keys: list[tuple[list[str], float]] = field(default_factory=list)
+    clip_norm: float | None = None
     drained: list[str] = field(default_factory=list)
     pulled: list[str] = field(default_factory=list)
     outputs: list[Array] = field(default_factory=list)
@@ -58,6 +59,8 @@ class Ended(NamedTuple):
     touched: list[bool]
     previews_hold: bool
     checksums: list[int]
+    # Says that it has been applied without some new rows.
+    refusal: TableFullError | None
 
     @property
     def has_outputs(self) -> bool:

@@ -139,7 +139,9 @@ class ServerReplica(Averaging):
             self._is_simple_pass &= not self._is_in_pass
             accumulates = self._averages.release(to_own=True, present_share=self._present_share)
             self._has_averages = False
-            if self._is_open and accumulates:
+            if self._is_open and (
+                accumulates or any(each.has_gradients() for each in self.tables.all())
+            ):
                 self._outbox.take_previews()
                 self._passes_until_previews += 2
                 self._is_open = False
@@ -161,6 +163,8 @@ class ServerReplica(Averaging):
         self._is_counted = self._is_in_lockstep and self.is_joining
         if self._is_counted:
             self.sender.after([], lambda series: self._passes.add(series, np.ones(1)))
+        self.tables.send()
+        self.tables.expose()
         self._share_buffers_early()
         self.sender.after([], Series.seal)
         self._is_open = True
@@ -184,10 +188,11 @@ class ServerReplica(Averaging):
         self.plan()
         if not self._is_open:
             self._send_as_they_are()
-        self._commit_with_tables(lambda: self.conclude("commit", defers=not self._has_batch))
+        ended = self._finish_step(lambda: self.conclude("commit", defers=not self._has_batch))
         vars(inner)["_opt_called"] = True
         for hook in inner._optimizer_step_post_hooks.values():
             hook(inner, (inner,), {})
+        self._raise_errors(ended)
         return loss
 
     def zero_grad(self, set_to_none: bool) -> None:
@@ -217,7 +222,8 @@ class ServerReplica(Averaging):
             is_plain &= not self._write_edits(self.sender.series, self._weights)
         if wish == "commit":
             is_plain &= self._add_updates(ending)
-            self._add_rows(ending)
+            self.tables.add_to(ending)
+            ending.clip_norm = self.clip_norm
         try:
             ended, previews = self._end_with_results(
                 self.end_with_model, ending, self._weights.make_room, is_plain=is_plain

@@ -2,14 +2,11 @@
 
 import threading
 import weakref
-from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -18,18 +15,15 @@ from .._reading import Handle, Reads
 from .._store import KVStore
 from ._backward import PassEnd
 from ._companion import Companion
-
-Ids = NDArray[np.uint64 | np.int64]
-
-# For each table, so that fetches which no lookup follows do not pile up.
-_MOST_PREFETCHED = 64
+from ._lookup import Ids, Lookup
+from ._table import Prefetched, Table
 
 
-class Prefetched(NamedTuple):
+class Wanted(NamedTuple):
+    table: Table
+    # As they were given, flat.
     ids: Ids
-    handle: Handle
-    rows: Tensor
-    step: int
+    padding: int | None
 
 
 class Rows(NamedTuple):
@@ -39,41 +33,6 @@ class Rows(NamedTuple):
     ids: list[Ids]
     gradients: list[Tensor]
     weight: float
-
-
-@dataclass(eq=False)
-class Table:
-    """What a layer has under way."""
-
-    key: str
-    dim: int
-    dtype: torch.dtype
-    mode: str
-    # The weight of its pushes.
-    weight: float
-    # The layer's one parameter, which is empty. It shows which optimizer has the layer, whether
-    # that is frozen, and whether its gradients have been cleared.
-    anchor: Tensor
-    is_training: bool = True
-    # The steps so far in which any table got a gradient. Prefetched rows age by these.
-    steps: int = 0
-    gradients: list[tuple[Ids, Tensor]] = field(default_factory=list)
-    prefetched: deque[Prefetched] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))
-
-    @property
-    def is_trained(self) -> bool:
-        return (self.is_training and self.anchor.requires_grad) or self.has_gradients()
-
-    def has_gradients(self) -> bool:
-        if self.anchor.grad is None:
-            self.gradients.clear()
-        return bool(self.gradients)
-
-    def forget_prefetched(self) -> None:
-        self.prefetched.clear()
-
-    def empty(self, ids: Ids) -> Tensor:
-        return torch.empty((len(ids), self.dim), dtype=self.dtype, device="cpu")
 
 
 class Tables:
@@ -89,9 +48,11 @@ class Tables:
         # Each DistributedOptimizer's replica with the anchors among its parameters, oldest first.
         self.steppers: weakref.WeakKeyDictionary[object, set[Tensor]] = weakref.WeakKeyDictionary()
         self.is_holding = False
+        # Whether the backward pass in progress has met a lookup that was under no `no_sync` of DDP.
+        self.is_last_pass = False
         self._is_due, self._pass = False, PassEnd()
         # Backward has a thread for each device.
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         if isinstance(kv, KVStore):
             Companion.of(kv).tables = self.all
 
@@ -103,38 +64,60 @@ class Tables:
             cls._OF_STORE[kv] = cls(kv)
         return cls._OF_STORE[kv]
 
-    def prefetch(self, lookups: list[tuple[Table, Ids]]) -> None:
-        keys, outs = [table.key for table, _ in lookups], [each.empty(ids) for each, ids in lookups]
-        handle = self._kv.pull_rows_async(keys, [ids for _, ids in lookups], outs)
-        for (table, ids), rows in zip(lookups, outs, strict=True):
-            table.prefetched.append(Prefetched(ids, handle, rows, table.steps))
+    def add(self, table: Table) -> None:
+        self.all[table.key] = table
+        if not self.is_read_only:
+            this, held = weakref.proxy(self), weakref.proxy(table)
+            table.anchor.register_post_accumulate_grad_hook(lambda _: this._accumulate(held))
 
-    def fetch(self, table: Table, ids: Ids) -> Tensor:
+    # Lookups.
+
+    def prefetch(self, wanted: list[Wanted]) -> None:
+        for (table, ids, padding), lookup in zip(wanted, self._start(wanted), strict=True):
+            # A copy, as the caller may fill its tensor again.
+            table.prefetched.append(Prefetched(ids.copy(), padding, lookup, table.steps))
+
+    def fetch(self, wanted: list[Wanted]) -> list[Lookup]:
+        """Those that have not been prefetched cost one round trip together."""
+        early = list(map(_take_prefetched, wanted))
+        late = iter(
+            self._start([each for each, found in zip(wanted, early, strict=True) if not found])
+        )
+        lookups = [found or next(late) for found in early]
         try:
-            for index, early in enumerate(table.prefetched):
-                # Older rows would be staler than whoever fetched them can have meant.
-                if early.step >= table.steps - 1 and np.array_equal(early.ids, ids):
-                    del table.prefetched[index]
-                    early.handle.wait()
-                    return early.rows
-            rows: Tensor = self._kv.pull_rows(table.key, ids, table.empty(ids))
-            return rows
+            for lookup in lookups:
+                if (handle := lookup.handle) is not None:
+                    lookup.handle = None
+                    handle.wait()
         except RoundError:
-            # One bad step is one error, not one for each table that it reached.
-            with suppress(RoundError):
-                self._kv.flush(list(self.all))
+            self._drop_other_errors(self.all)
             raise
+        return lookups
 
-    def collect(self, table: Table, ids: Ids, gradient: Tensor, is_last: bool) -> None:
-        """Takes a gradient from inside backward."""
-        with self._lock:
-            if not table.has_gradients():
-                table.anchor.grad = torch.zeros_like(table.anchor)
-            # Autograd may make the same memory a parameter's gradient, which others then change.
-            table.gradients.append((ids, gradient.detach().to("cpu", copy=True)))
-            if is_last and not (self.is_holding or self.steppers):
-                self._is_due = True
-                self._pass.at_end(self._push_if_due)
+    def _start(self, wanted: list[Wanted]) -> list[Lookup]:
+        if not wanted:
+            return []
+        lookups = [
+            Lookup.of(ids, padding, table.dim, table.dtype) for table, ids, padding in wanted
+        ]
+        keys, ids = [each.table.key for each in wanted], [each.ids for each in lookups]
+        outs = [each.rows for each in lookups]
+        handle = Handle(self._kv._native.pull_rows(keys, ids, outs, (0, 1.0), "init"), None)
+        for lookup in lookups:
+            lookup.handle = handle
+        return lookups
+
+    def _drop_other_errors(self, keys: Iterable[str]) -> None:
+        """One bad step is one error, not one for each table that it reached."""
+        with suppress(RoundError):
+            self._kv.flush(list(keys))
+
+    # Gradients.
+
+    def is_trained(self, table: Table) -> bool:
+        """Under a wrapper, a layer trains in eval mode too, as PyTorch's do."""
+        is_on = bool(self.steppers) or any(layer.training for layer in table.layers)
+        return (is_on and table.anchor.requires_grad) or table.has_gradients()
 
     def trained_by(self, stepper: object) -> list[Table]:
         """A table belongs to the newest optimizer that has its anchor, or else to the oldest."""
@@ -144,45 +127,46 @@ class Tables:
             having = (each for each, anchors in reversed(steppers) if table.anchor in anchors)
             return next(having, steppers[0][0] if steppers else None)
 
-        return [each for each in self.all.values() if each.is_trained and owner(each) is stepper]
+        return [
+            each for each in self.all.values() if self.is_trained(each) and owner(each) is stepper
+        ]
 
-    def keys_inside(self, stepper: object, mode: str) -> list[str]:
-        """The tables that can be a part of its steps, which are in this `mode`."""
-        return [table.key for table in self.trained_by(stepper) if table.mode == mode]
-
-    def keys_outside(self, stepper: object, mode: str) -> list[str]:
-        return [table.key for table in self.trained_by(stepper) if table.mode != mode]
-
-    def take(self, stepper: object, mode: str) -> list[Rows]:
-        """The gradients of the tables that are a part of its step."""
-        return _take_rows([table for table in self.trained_by(stepper) if table.mode == mode])
-
-    def push(self, stepper: object, but: str | None = None) -> None:
-        """Takes this step's turn on every table that is being trained, `but` those in one mode."""
-        tables = [table for table in self.trained_by(stepper) if table.mode != but]
+    def push(self, tables: list[Table]) -> None:
+        """Takes their turn in a plain round."""
         if unused := [table.key for table in tables if not table.has_gradients()]:
             self._kv.abstain(unused)
-        for keys, ids, gradients, weight in _take_rows(tables):
+        for keys, ids, gradients, weight in rows_of(tables):
             self._kv.push_rows(keys, ids, gradients, weight=weight)
+        end_step(tables)
 
-    def discard(self, stepper: object) -> None:
-        for table in self.trained_by(stepper):
-            table.gradients.clear()
+    def _accumulate(self, table: Table) -> None:
+        with self.lock:
+            if table.accumulate() and self.is_last_pass and not (self.is_holding or self.steppers):
+                self._is_due = True
+                self._pass.at_end(self._push_if_due)
 
     def _push_if_due(self) -> None:
         if self._is_due:
             self._is_due = False
-            self.push(None)
+            self.push(self.trained_by(None))
 
 
-def is_anchor(tensor: Tensor) -> bool:
-    return hasattr(tensor, "is_table_anchor")
+def rows_of(tables: list[Table]) -> list[Rows]:
+    """The pushes of those that have gradients."""
+    used, pushes = [table for table in tables if table.has_gradients()], []
+    for weight in {table.weight for table in used}:
+        alike = [table for table in used if table.weight == weight]
+        ids, gradients = zip(*(table.joined() for table in alike), strict=True)
+        pushes.append(Rows([table.key for table in alike], list(ids), list(gradients), weight))
+    return pushes
 
 
-def new_anchor() -> torch.nn.Parameter:
-    anchor = torch.nn.Parameter(torch.empty(0))
-    vars(anchor)["is_table_anchor"] = True
-    return anchor
+def end_step(tables: list[Table]) -> None:
+    """Their gradients have been used."""
+    is_used = any(table.gradients for table in tables)
+    for table in tables:
+        table.steps += is_used
+        table.clear()
 
 
 def is_accumulating_under_ddp() -> bool:
@@ -191,21 +175,12 @@ def is_accumulating_under_ddp() -> bool:
     return model is not None and not model.require_backward_grad_sync
 
 
-def _take_rows(tables: list[Table]) -> list[Rows]:
-    used, taken = [table for table in tables if table.has_gradients()], []
-    for weight in {table.weight for table in used}:
-        alike = [table for table in used if table.weight == weight]
-        ids, gradients = zip(*map(_take_gradient, alike), strict=True)
-        taken.append(Rows([table.key for table in alike], list(ids), list(gradients), weight))
-    for table in tables:
-        table.steps += bool(used)
-    return taken
-
-
-def _take_gradient(table: Table) -> tuple[Ids, Tensor]:
-    parts, table.gradients = table.gradients, []
-    if len(parts) == 1:
-        return parts[0]
-    # The lookups have refused negative ids, and NumPy would join the two types as floats.
-    unsigned = [ids.view(np.uint64) for ids, _ in parts]
-    return np.concatenate(unsigned), torch.cat([rows for _, rows in parts])
+def _take_prefetched(wanted: Wanted) -> Lookup | None:
+    table = wanted.table
+    for index, early in enumerate(table.prefetched):
+        # Older rows would be staler than whoever fetched them can have meant.
+        is_fresh = early.step >= table.steps - 1
+        if is_fresh and early.padding == wanted.padding and np.array_equal(early.given, wanted.ids):
+            del table.prefetched[index]
+            return early.lookup
+    return None

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gradmill_common::node::{NodeId, Role};
 use gradmill_net::exposition::Exposition;
 use gradmill_net::member::resident_bytes;
-use gradmill_proto::figures::Figures;
+use gradmill_proto::figures::{Figures, RowCounts};
 use gradmill_proto::status::JobStatus;
 
 pub(crate) const PAGE: &str = include_str!("page.html");
@@ -119,6 +119,13 @@ impl Dashboard {
     /// What the rows of a server's tables take, by its last report.
     pub(crate) fn table_bytes(&self, node: NodeId) -> u64 {
         self.nodes.get(&node).map_or(0, |reports| reports.latest.table_bytes)
+    }
+
+    /// Those of all tables.
+    pub(crate) fn rows(&self) -> RowCounts {
+        let mut total = RowCounts::default();
+        self.nodes.values().for_each(|reports| total += reports.latest.rows);
+        total
     }
 
     fn is_fresh(&self, now: Instant, reports: &Reports) -> bool {

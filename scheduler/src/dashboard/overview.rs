@@ -8,7 +8,7 @@ use gradmill_common::key::KeySpec;
 use gradmill_common::node::{NodeId, Role};
 use gradmill_proto::control::Wait;
 use gradmill_proto::data::KeyId;
-use gradmill_proto::figures::{Figures, Times};
+use gradmill_proto::figures::{Figures, RowCounts, TableFigures, Times};
 use gradmill_proto::status::JobStatus;
 use serde::Serialize;
 
@@ -48,7 +48,8 @@ struct Load {
 struct KeySize {
     key: String,
     layout: String,
-    is_table: bool,
+    /// Only a table has them.
+    rows: Option<RowCounts>,
     bytes: u64,
 }
 
@@ -106,22 +107,21 @@ impl Dashboard {
     }
 
     fn largest<'k>(&self, keys: impl Iterator<Item = (KeyId, &'k KeySpec)>) -> Vec<KeySize> {
-        let mut tables = BTreeMap::<KeyId, u64>::new();
-        for &(id, bytes) in self.nodes.values().flat_map(|reports| &reports.latest.largest_tables) {
-            let total = tables.entry(id).or_default();
-            *total = total.saturating_add(bytes);
+        let mut tables = BTreeMap::<KeyId, TableFigures>::new();
+        for &(id, part) in self.nodes.values().flat_map(|reports| &reports.latest.largest_tables) {
+            *tables.entry(id).or_default() += part;
         }
-        let sized =
-            keys.filter(|(_, spec)| !spec.key.is_transient()).map(|(id, spec)| match spec.table {
-                Some(_) => (spec, tables.get(&id).copied().unwrap_or(0)),
-                None => (spec, spec.layout.bytes() as u64),
-            });
+        let sized = keys.filter(|(_, spec)| !spec.key.is_transient()).map(|(id, spec)| {
+            let table = spec.table.map(|_| tables.get(&id).copied().unwrap_or_default());
+            let bytes = table.map_or(spec.layout.bytes() as u64, |table| table.bytes);
+            (spec, bytes, table.map(|table| table.rows))
+        });
         let mut sized = Vec::from_iter(sized);
-        sized.sort_by_key(|&(_, bytes)| Reverse(bytes));
-        let describe = |(spec, bytes): (&KeySpec, _)| KeySize {
+        sized.sort_by_key(|&(_, bytes, _)| Reverse(bytes));
+        let describe = |(spec, bytes, rows): (&KeySpec, _, _)| KeySize {
             key: spec.key.to_string(),
             layout: spec.layout.to_string(),
-            is_table: spec.table.is_some(),
+            rows,
             bytes,
         };
         sized.into_iter().take(LISTED_KEYS).map(describe).collect()

@@ -50,6 +50,7 @@ impl Scheduler {
             keys,
             replicas_missing: if self.is_replicated { self.shards.unprotected() as u32 } else { 0 },
             expects_replacements: self.barrier.has_left_setup(),
+            rows: self.dashboard.rows(),
             idle: now - self.progress_at,
         }
     }

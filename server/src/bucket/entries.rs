@@ -1,16 +1,15 @@
 //! A bucket's entries in the log: how a primary writes them, and how its backup follows them.
 
 use bytes::Bytes;
-use gradmill_checkpoint::Part;
-use gradmill_common::runs::Content;
-use gradmill_common::table::ID_BYTES;
-use gradmill_proto::data::{Outcome, Peer};
-use gradmill_proto::log::{Counters, Entry, EntryKind, Payload, StepEntry};
+use gradmill_checkpoint::{Extras, Part};
+use gradmill_common::table::{ID_BYTES, ids_in};
+use gradmill_proto::data::{Outcome, Peer, RowVerb, Update};
+use gradmill_proto::log::{Application, Counters, Entry, EntryKind, Payload, StepEntry};
 
 use super::round::Round;
 use super::{Bucket, Context};
 use crate::step::work::{Logged, Plan, StepResult};
-use crate::work::{Change, Computed, Copied, Report, Work};
+use crate::work::{Change, Computed, Copied, Report, RowRequest, Turnover, Work};
 
 impl Bucket {
     /// The entry that makes an empty backup hold this bucket, once it has a value. It starts from the
@@ -43,7 +42,13 @@ impl Bucket {
 
     /// What the backup must have before `report` takes effect here.
     pub(crate) fn record(&self, report: &mut Report) -> Vec<Entry> {
-        let mut entries = Vec::from_iter(self.main_entry(report));
+        let list = |ids: &[u64]| Bytes::copy_from_slice(bytemuck::cast_slice(ids));
+        let turnover = |Turnover { stamp, left_out, evicted, .. }| {
+            let payload = Payload { places: list(&left_out), values: list(&evicted) };
+            Entry { bucket: self.id, keys: 1, kind: EntryKind::Turnover { stamp }, payload }
+        };
+        let turnovers = std::mem::take(&mut report.turnovers).into_iter().map(turnover);
+        let mut entries = Vec::from_iter(turnovers.chain(self.main_entry(report)));
         let prepared = match &mut report.computed {
             Computed::Copied { copied, .. } => std::mem::take(&mut copied.prepared),
             Computed::Step(series, StepResult::Prepared { logged, .. }) => {
@@ -73,27 +78,31 @@ impl Bucket {
         let change = report.change.take();
         let (kind, payload) = match &report.computed {
             Computed::Created(Ok(value)) => return self.creation(Some(value)),
-            Computed::Rows { .. } => {
-                change.map(|change| (EntryKind::SetRows { bound: change.bound }, change.payload))?
-            }
+            Computed::Rows { .. } => match *change? {
+                Change { payload, .. } if !payload.places.is_empty() => {
+                    (EntryKind::DeleteRows, payload)
+                }
+                Change { payload, bound, .. } => (EntryKind::SetRows { bound }, payload),
+            },
             Computed::Step(series, StepResult::Ended { applied, .. }) => {
                 (EntryKind::Step(*series, StepEntry::Ended(*applied)), Payload::default())
             }
             Computed::Copied { copied, .. } => {
-                let Copied {
-                    part: Part { history, shape, ref values, ref ids, .. },
-                    is_first,
-                    bound,
-                    ..
-                } = **copied;
+                let Copied { ref part, is_first, bound, .. } = **copied;
                 let kind = EntryKind::Part {
-                    history,
-                    tensors: shape[1],
+                    history: part.history,
+                    tensors: part.shape[1],
+                    sizes: part.tensors()[1..].iter().map(|list| list.len() as u64).collect(),
+                    slice: part.slice,
+                    rounds: part.extras.rounds,
                     is_first,
                     is_loaded: self.is_loaded,
                     bound,
                 };
-                (kind, Payload { places: ids.clone(), values: values.clone() })
+                let places = Vec::from_iter(part.tensors()[1..].iter().map(|list| &list[..]))
+                    .concat()
+                    .into();
+                (kind, Payload { places, values: part.values.clone() })
             }
             Computed::Ended { round, outcome, .. } => {
                 let closed = self.closed.iter().find(|closed| closed.id == *round)?;
@@ -138,6 +147,7 @@ impl Bucket {
     ) -> Result<(), String> {
         let work = match kind {
             EntryKind::Round { number, ranks, step, bound, outcome, effect } => {
+                self.check_effect(effect.as_ref())?;
                 let next = number.min(u64::MAX / 2) + 1;
                 for rank in ranks {
                     if rank >= context.num_workers() {
@@ -155,23 +165,34 @@ impl Bucket {
             EntryKind::Step(series, entry) => {
                 return self.follow_step(series, entry, payload, context);
             }
-            EntryKind::SetRows { bound } if self.store.is_table() => {
-                self.check_rows(&payload.values, Content::Data)?;
-                Work::WriteRows {
-                    peer: Peer::Primary,
-                    ticket: 0,
-                    records: payload.values,
-                    magnitude: bound,
-                }
+            EntryKind::SetRows { bound } => self.repeat(RowVerb::Set, payload.values, bound)?,
+            EntryKind::DeleteRows => self.repeat(RowVerb::Delete, payload.places, 0.0)?,
+            EntryKind::Turnover { stamp } if self.store.is_table() => {
+                let (left_out, evicted) = (ids_in(&payload.places), ids_in(&payload.values));
+                Work::Expect(Turnover { stamp, left_out, evicted, refused: 0 })
             }
-            EntryKind::Part { history, tensors, is_first, is_loaded, bound } => {
-                let (spec, Payload { places: ids, values }) = (self.spec(), payload);
+            EntryKind::Part {
+                history,
+                tensors,
+                sizes,
+                slice,
+                rounds,
+                is_first,
+                is_loaded,
+                bound,
+            } => {
+                let (spec, Payload { mut places, values }) = (self.spec(), payload);
+                let [ids, row_state, stamps, candidates] = std::array::from_fn(|index| {
+                    places.split_to(
+                        sizes.get(index).map_or(0, |&size| size as usize).min(places.len()),
+                    )
+                });
                 let dtype = spec.layout.dtype();
                 let shape = match self.store.is_table() {
                     true => [ids.len() / ID_BYTES, tensors, spec.layout.elements()],
                     false => [1, tensors, self.store.bytes() / dtype.size()],
                 };
-                let slice = self.store.slices().start;
+                let extras = Extras { rounds, row_state, stamps, candidates };
                 let part = Part {
                     key: spec.key.clone(),
                     slice,
@@ -180,8 +201,9 @@ impl Bucket {
                     shape,
                     values,
                     ids,
+                    extras,
                 };
-                if !part.has_shape_of(spec) {
+                if !self.store.slices().contains(&slice) || !part.has_shape_of(spec) {
                     return Err("a copy that does not fit its key".into());
                 }
                 self.is_loaded = is_loaded;
@@ -193,6 +215,16 @@ impl Bucket {
         Ok(())
     }
 
+    fn repeat(&self, verb: RowVerb, payload: Bytes, magnitude: f64) -> Result<Work, String> {
+        self.check_request(verb, &payload)?;
+        Ok(Work::Rows(RowRequest { peer: Peer::Primary, ticket: 0, verb, payload, magnitude }))
+    }
+
+    pub(super) fn check_effect(&self, effect: Option<&Application>) -> Result<(), String> {
+        let optimizer = effect.and_then(|effect| effect.optimizer.clone());
+        optimizer.map_or(Ok(()), |(settings, _)| self.check_update(&Update::Optimizer(settings)))
+    }
+
     /// Takes the result of the work that [`follow`](Self::follow) gave. `Err` says why it failed.
     pub(crate) fn followed(
         &mut self,
@@ -201,7 +233,7 @@ impl Bucket {
     ) -> Result<(), String> {
         match computed {
             Computed::Created(Err(reason))
-            | Computed::Rows { result: Err(reason), .. }
+            | Computed::Rows { outcome: Outcome::Skipped(reason), .. }
             | Computed::Ended { outcome: Outcome::Skipped(reason), .. } => return Err(reason),
             Computed::Created(Ok(value)) | Computed::Overwritten(value) => {
                 self.turn_over(Some(value), context)

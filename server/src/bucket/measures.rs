@@ -1,5 +1,7 @@
 //! What a bucket tells its shard's [`Meter`](crate::meter::Meter).
 
+use gradmill_proto::figures::RowCounts;
+
 use super::{Bucket, Closed, Context};
 
 impl Bucket {
@@ -51,6 +53,11 @@ impl Bucket {
         let is_collective = self.spec().key.is_transient();
         self.updates += 1;
         context.meter.committed(&mut self.counted_as, is_collective);
+    }
+
+    /// `None` unless it is of a table.
+    pub(crate) fn row_counts(&self) -> Option<RowCounts> {
+        self.store.row_counts()
     }
 
     /// The host memory of its weights and state.

@@ -52,6 +52,7 @@ impl Bucket {
         if let Some(gradient) = &push.gradient {
             self.check_gradient(gradient, push.form)?;
         }
+        self.check_update(&push.update)?;
         if worker.committed < worker.pushed || (push.round != worker.committed && !may_skip()) {
             Err(format!("expected round {}, got {}", worker.committed, push.round))
         } else if !(push.weight > 0.0
@@ -59,12 +60,24 @@ impl Bucket {
             && (dtype.is_float() || push.weight == 1.0))
         {
             Err(format!("a push of {dtype} cannot have weight {}", push.weight))
-        } else if matches!(push.update, Update::Optimizer(_)) && !dtype.is_float() {
-            Err(format!("{dtype} cannot be optimized"))
         } else if push.update.norm_clipping().is_some() && mode != Mode::Sync {
             Err(format!("clip_norm needs sync mode, not {mode}"))
         } else {
             Ok(())
+        }
+    }
+
+    pub(super) fn check_update(&self, update: &Update) -> Result<(), String> {
+        match (update, self.spec().layout.dtype()) {
+            (Update::Optimizer(_), dtype) if !dtype.is_float() => {
+                Err(format!("{dtype} cannot be optimized"))
+            }
+            (Update::Optimizer(settings), _)
+                if settings.is_row_wise() && !self.store.is_table() =>
+            {
+                Err("a row-wise optimizer is for tables only".into())
+            }
+            _ => Ok(()),
         }
     }
 

@@ -4,12 +4,11 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::runs::Content;
-use gradmill_proto::data::{KeyId, Peer};
+use gradmill_proto::data::{KeyId, Peer, RowVerb};
 
 use super::value::{Unreadable, Value};
 use super::{Asked, Bucket, Context, Subject};
-use crate::work::Work;
+use crate::work::{RowRequest, Work};
 
 impl Bucket {
     pub(super) fn value_for(&self, subject: Subject) -> Option<&Value> {
@@ -42,21 +41,19 @@ impl Bucket {
         }
     }
 
-    /// Starts a reader's pull of the rows of `key`. `Err` says why it is not served.
+    /// Starts a reader's request for rows of `key`. `Err` says why it is not served.
     pub(crate) fn read_rows(
         &self,
-        reader: Peer,
         key: KeyId,
-        ticket: u64,
-        ids: Bytes,
+        request: RowRequest,
         context: &mut Context,
     ) -> Result<Option<Bytes>, String> {
-        if self.store.is_table() {
-            self.check_rows(&ids, Content::Bounds)?;
-            self.compute(Work::ReadRows { peer: reader, ticket, ids }, context);
+        if self.store.is_table() || request.verb != RowVerb::Pull {
+            self.check_request(request.verb, &request.payload)?;
+            self.compute(Work::Rows(request), context);
             return Ok(None);
         }
-        self.read_runs(self.bytes_of(&(key..key.saturating_add(1))), &ids).map(Some)
+        self.read_runs(self.bytes_of(&(key..key.saturating_add(1))), &request.payload).map(Some)
     }
 
     /// The part of its value that those of `keys` take up which it has. It has at least one.

@@ -19,8 +19,8 @@ impl Bucket {
             | Computed::Copied { .. }
             | Computed::Step(..)
             | Computed::Overwritten(_) => {}
-            Computed::Rows { peer, ticket, result } => {
-                self.rows_served(peer, ticket, result, context)
+            Computed::Rows { peer, ticket, outcome, value } => {
+                self.rows_served(peer, ticket, outcome, value, context)
             }
             Computed::Created(Ok(ref value)) | Computed::Loaded(ref value) => {
                 self.is_loaded = matches!(computed, Computed::Loaded(_));

@@ -5,12 +5,12 @@ use std::ops::Range;
 use bytes::Bytes;
 use gradmill_common::runs::{self, Content};
 use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, partition_of, records};
-use gradmill_proto::data::{Outcome, Peer, Reply, RowVerb};
+use gradmill_proto::data::{Outcome, Peer, Reply, RowVerb, Scan};
 
 use super::workers::RowProgress;
 use super::{Asked, Bucket, Context};
 use crate::events::Action;
-use crate::work::Work;
+use crate::work::{RowRequest, Work};
 
 impl Bucket {
     /// Takes a request, which may be a resend. `Err` says why it changes nothing.
@@ -22,12 +22,14 @@ impl Bucket {
         (payload, magnitude): (Bytes, f64),
         context: &mut Context,
     ) -> Result<(), String> {
-        let (peer, ticket, is_pull) = (Peer::Worker(rank), asked.ticket, verb == RowVerb::Pull);
-        if !is_pull && !self.store.is_table() {
-            return Err("the key is no table".into());
-        }
-        self.check_rows(&payload, if is_pull { Content::Bounds } else { Content::Data })?;
-        let has_begun = verb == RowVerb::Seed
+        let (peer, ticket) = (Peer::Worker(rank), asked.ticket);
+        self.check_request(verb, &payload)?;
+        let (verb, is_setup) = match verb {
+            RowVerb::SetInSetup => (RowVerb::Set, true),
+            RowVerb::DeleteInSetup => (RowVerb::Delete, true),
+            verb => (verb, false),
+        };
+        let is_too_late = is_setup
             && (self.is_loaded
                 || self.last_step.is_some()
                 || self.workers.iter().any(|worker| worker.pushed > 0));
@@ -36,21 +38,27 @@ impl Bucket {
             return Ok(());
         }
         if worker.rows.as_ref().is_none_or(|rows| rows.0 != ticket) {
-            let progress = match verb {
-                RowVerb::Pull => {
-                    RowProgress::Waiting(Work::ReadRows { peer, ticket, ids: payload })
+            let progress = match is_too_late {
+                true => RowProgress::Written(Outcome::Done),
+                false => {
+                    RowProgress::Waiting(RowRequest { peer, ticket, verb, payload, magnitude })
                 }
-                RowVerb::Seed if has_begun => RowProgress::Written(Outcome::Done),
-                RowVerb::Set | RowVerb::Seed => RowProgress::Waiting(Work::WriteRows {
-                    peer,
-                    ticket,
-                    records: payload,
-                    magnitude,
-                }),
             };
             worker.rows = Some(Box::new((ticket, progress)));
         }
-        self.request(rank, Asked { wants_value: is_pull, ..asked }, None, context)
+        self.request(rank, Asked { wants_value: verb.reads(), ..asked }, None, context)
+    }
+
+    pub(super) fn check_request(&self, verb: RowVerb, payload: &[u8]) -> Result<(), String> {
+        match verb {
+            RowVerb::Pull => self.check_rows(payload, Content::Bounds),
+            _ if !self.store.is_table() => Err("the key is no table".into()),
+            RowVerb::Scan => {
+                Scan::decode(payload).map(drop).ok_or_else(|| "a scan lacks its cursor".into())
+            }
+            RowVerb::Set | RowVerb::SetInSetup => self.check_rows(payload, Content::Data),
+            _ => self.check_rows(payload, Content::Bounds),
+        }
     }
 
     pub(super) fn check_rows(&self, payload: &[u8], content: Content) -> Result<(), String> {
@@ -89,12 +97,19 @@ impl Bucket {
         let worker = self.workers.get_mut(rank);
         let Some((_, progress)) = worker.rows.as_deref_mut() else { return };
         match std::mem::replace(progress, RowProgress::Running) {
-            RowProgress::Waiting(Work::ReadRows { peer, ticket, ids })
-                if !self.store.is_table() =>
-            {
-                self.rows_served(peer, ticket, self.read_runs(0..self.store.bytes(), &ids), context)
+            RowProgress::Waiting(request) if self.store.is_table() => {
+                self.compute(Work::Rows(request), context)
             }
-            RowProgress::Waiting(work) => self.compute(work, context),
+            RowProgress::Waiting(RowRequest { peer, ticket, payload, .. }) => {
+                match self.read_runs(0..self.store.bytes(), &payload) {
+                    Ok(value) => {
+                        self.rows_served(peer, ticket, Outcome::Done, Some(value), context)
+                    }
+                    Err(reason) => {
+                        self.rows_served(peer, ticket, Outcome::Skipped(reason), None, context)
+                    }
+                }
+            }
             RowProgress::Running => {}
             RowProgress::Written(outcome) => {
                 *progress = RowProgress::Written(outcome.clone());
@@ -109,13 +124,10 @@ impl Bucket {
         &mut self,
         peer: Peer,
         ticket: u64,
-        result: Result<Bytes, String>,
+        outcome: Outcome,
+        value: Option<Bytes>,
         context: &mut Context,
     ) {
-        let (outcome, value) = match result {
-            Ok(value) => (Outcome::Done, Some(value)),
-            Err(reason) => (Outcome::Skipped(reason), None),
-        };
         let Peer::Worker(rank) = peer else {
             let reply =
                 Reply::Bucket { bucket: self.id, keys: 1, ticket, priority: 0, outcome, value };

@@ -9,7 +9,7 @@ use gradmill_common::optim::Step;
 use gradmill_common::runs;
 use gradmill_proto::data::{Attendance, BucketId, Form, KeyId, Outcome, Peer, Update};
 use gradmill_proto::log::{Applied, Payload, StepEntry};
-use gradmill_proto::step::{Content, Contribution, Piece, Read, SeriesId, StepIndex};
+use gradmill_proto::step::{Content, Contribution, Piece, Read, SeriesId, StepIndex, Subject};
 
 use super::value::Value;
 use super::{Bucket, Context};
@@ -102,6 +102,9 @@ impl Bucket {
                 !is_table && (0..=most).any(|slots| slots * self.sum_bytes() == payload.len())
             }
             Content::Rows => is_table && self.check_rows(payload, runs::Content::Data).is_ok(),
+            Content::DeletedRows => {
+                is_table && self.check_rows(payload, runs::Content::Bounds).is_ok()
+            }
         };
         match is_sound && (self.num_keys() == 1 || content.suits_runs()) {
             true => Ok(()),
@@ -146,7 +149,10 @@ impl Bucket {
         else {
             return;
         };
-        let wants = |pull: &WaitingPull| pull.assumed.clone().filter(|_| pull.keys == keys);
+        let is_possible = |update: &Update| !matches!(update, Update::Optimizer(settings) if settings.is_row_wise());
+        let wants = |pull: &WaitingPull| {
+            pull.assumed.clone().filter(|update| pull.keys == keys && is_possible(update))
+        };
         match &step.preview {
             Some(Preview { value: Some(value), based_on: Some(_), .. }) => {
                 let value = value.clone();
@@ -197,11 +203,12 @@ impl Bucket {
             history: None,
         });
         let members = (keys.start - self.id.key) as usize..(keys.end - self.id.key) as usize;
-        self.compute_step(
-            series,
-            StepWork::Read { rank, subject, is_current, members, piece },
-            context,
-        );
+        let is_table_norm = self.store.is_table() && subject == Subject::SquaredNorms && is_current;
+        let work = match self.steps.get(&series).filter(|_| is_table_norm) {
+            Some(step) => StepWork::Measure { rank, addends: step.gathering.unadded(), piece },
+            None => StepWork::Read { rank, subject, is_current, members, piece },
+        };
+        self.compute_step(series, work, context);
     }
 
     /// Returns whether its preview, if it has given one, is what the step will make of the weights.
@@ -213,10 +220,7 @@ impl Bucket {
     ) -> bool {
         let (reduce, updates) = (self.spec().reduce, self.updates);
         let update = roster.proposal.update_of(self.id.key).filter(|_| roster.applies_updates());
-        // No kernel optimizes integers.
-        let update = update.filter(|each| {
-            self.spec().layout.dtype().is_float() || !matches!(each.update, Update::Optimizer(_))
-        });
+        let update = update.filter(|each| self.check_update(&each.update).is_ok());
         let Some(step) = self.steps.get_mut(&series) else { return true };
         let preparation = step.gathering.close(roster, update, reduce);
         let holds = step.preview.as_ref().is_none_or(|preview| {
@@ -283,6 +287,7 @@ impl Bucket {
                     .follow_write(content, payload.values);
             }
             StepEntry::Prepared { has_sum, keeps_sum, effect } => {
+                self.check_effect(effect.as_ref())?;
                 let writes = self.steps.entry(series).or_default().gathering.take_writes();
                 let logged = Logged {
                     plan: Plan { effect, writes, keeps_sum },

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_proto::data::{Attendance, BucketId, KeyId, Operation, Outcome, Reply, When};
 
-use crate::work::Work;
+use crate::work::RowRequest;
 
 /// A request that is not yet answered.
 #[derive(Debug, Clone, Copy)]
@@ -77,7 +77,7 @@ pub(super) struct WorkerState {
 #[derive(Debug, Clone)]
 pub(super) enum RowProgress {
     /// In `stale` mode, a pull may have to wait for other workers.
-    Waiting(Work),
+    Waiting(RowRequest),
     Running,
     /// A resend gets this, and changes nothing again. A pull is simply done again.
     Written(Outcome),

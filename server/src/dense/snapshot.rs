@@ -41,6 +41,7 @@ impl Dense {
             shape: [1, blocks.len(), self.elements()],
             values: values.into(),
             ids: Bytes::new(),
+            extras: Default::default(),
         })
     }
 

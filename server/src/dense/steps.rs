@@ -113,6 +113,7 @@ impl Task<'_> {
                 Err(Stop::Failed(error)) => StepResult::Refused(skipped(error)),
                 Err(Stop::Split) => unreachable!("a bucket of one key is never split"),
             },
+            StepWork::Measure { .. } => unreachable!("a dense key has its sum already"),
             StepWork::Follow(logged) => self.follow(series, *logged)?,
             StepWork::End { applied, is_checked } => self.end_step(series, applied, is_checked)?,
         };
@@ -225,7 +226,12 @@ impl Task<'_> {
             self.store.resources.is_replicated.then(|| prepared.logged(self.store)).transpose()?;
         self.tensors.steps.entry(series).or_default().prepared = Some(prepared);
         let squared_norms = std::mem::take(&mut self.squared_norms);
-        Ok(StepResult::Prepared { squared_norms, bound, logged: logged.map(Box::new) })
+        Ok(StepResult::Prepared {
+            squared_norms,
+            bound,
+            refused_rows: 0,
+            logged: logged.map(Box::new),
+        })
     }
 
     /// Returns the bound on the weights after an optimizer's step. `scale` multiplies the sum, and `factor`

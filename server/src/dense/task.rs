@@ -143,7 +143,7 @@ impl<'a> Task<'a> {
                     Goal::Redo { optimizer: change.application.optimizer, bound: change.bound };
             }
             Work::Step(series, work) => task.begin_step(series, work),
-            Work::ReadRows { .. } | Work::WriteRows { .. } => unreachable!("only a table has rows"),
+            Work::Rows(_) | Work::Expect(_) => unreachable!("only a table has rows"),
             Work::Copy { .. } | Work::Overwrite(_) => unreachable!("a copy is in no batch"),
         }
         task
@@ -313,6 +313,6 @@ impl<'a> Task<'a> {
             self.tensors.weights = Some(weights);
             self.tensors.version += 1;
         }
-        Some(Report { computed, change: self.change })
+        Some(Report { change: self.change, ..computed.into() })
     }
 }

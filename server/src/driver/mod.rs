@@ -20,7 +20,7 @@ use gradmill_net::member::{self, Health, Notice, Running, Session};
 use gradmill_net::runtime::Clock;
 use gradmill_net::{Listener, NodeConfig, runtime};
 use gradmill_proto::control::Activity;
-use gradmill_proto::figures::Figures;
+use gradmill_proto::figures::{Figures, TableFigures};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use self::checkpoints::Checkpoints;
@@ -150,19 +150,20 @@ async fn supervise(
 fn figures(threads: &[ThreadState], config: &NodeConfig, device: &dyn Device) -> Figures {
     let (mut all, mut tables) = (
         Figures { limit_bytes: config.memory_limit as u64, ..Figures::default() },
-        BTreeMap::new(),
+        BTreeMap::<_, TableFigures>::new(),
     );
     for ThreadState { figures, .. } in threads {
         all.rounds.merge(&figures.rounds);
         all.stored_bytes += figures.stored_bytes;
         all.traffic += figures.traffic;
-        for &(table, bytes) in &figures.largest_tables {
-            *tables.entry(table).or_default() += bytes;
+        for &(table, part) in &figures.largest_tables {
+            *tables.entry(table).or_default() += part;
+            all.table_bytes += part.bytes;
+            all.rows += part.rows;
         }
     }
-    all.table_bytes = tables.values().sum();
     all.largest_tables.extend(tables);
-    all.largest_tables.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    all.largest_tables.sort_by_key(|(_, table)| Reverse(table.bytes));
     all.largest_tables.truncate(REPORTED_TABLES);
     if !device.context().is_host() {
         all.device_bytes = device.storage().stats().used_bytes as u64;

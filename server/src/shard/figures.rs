@@ -3,19 +3,24 @@
 use std::collections::BTreeMap;
 
 use gradmill_proto::data::KeyId;
-use gradmill_proto::figures::Figures;
+use gradmill_proto::figures::{Figures, TableFigures};
 
 use super::Shard;
 use super::duty::Duty;
 
 impl Shard {
-    /// `tables` has the bytes of each table that the server serves.
-    pub(crate) fn add_figures(&self, figures: &mut Figures, tables: &mut BTreeMap<KeyId, u64>) {
+    /// `tables` has each table that the server serves.
+    pub(crate) fn add_figures(
+        &self,
+        figures: &mut Figures,
+        tables: &mut BTreeMap<KeyId, TableFigures>,
+    ) {
         figures.rounds.merge(&self.context.meter.rounds);
         for bucket in self.buckets.iter() {
             figures.stored_bytes += bucket.stored_bytes();
-            if bucket.spec().is_table() && self.duty == Duty::Serving {
-                *tables.entry(bucket.id().key).or_default() += bucket.stored_bytes();
+            if let Some(rows) = bucket.row_counts().filter(|_| self.duty == Duty::Serving) {
+                *tables.entry(bucket.id().key).or_default() +=
+                    TableFigures { bytes: bucket.stored_bytes(), rows };
             }
         }
     }

@@ -7,12 +7,13 @@ use gradmill_common::error::Failure;
 use gradmill_common::key::KeySpec;
 use gradmill_common::node::NodeId;
 use gradmill_net::member;
-use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Push, Request, RowVerb};
+use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Push, Request};
 
 use super::Shard;
 use crate::bucket::{Asked, Bucket, Unreadable};
 use crate::events::Action;
 use crate::store::Store;
+use crate::work::RowRequest;
 
 impl Shard {
     pub(super) fn read(&mut self, reader: Peer, request: Request) {
@@ -23,11 +24,10 @@ impl Shard {
             (Ok(ids), Operation::Pull { .. }) => {
                 return self.read_at_once(reader, &ids, first, keys, asked);
             }
-            (Ok(ids), Operation::Rows { verb: RowVerb::Pull, payload, .. }) => {
+            (Ok(ids), Operation::Rows { verb, payload, magnitude }) if verb.reads() => {
+                let request = RowRequest { peer: reader, ticket, verb, payload, magnitude };
                 match self.buckets.get(ids[0]) {
-                    Some(bucket) => {
-                        bucket.read_rows(reader, first.key, ticket, payload, &mut self.context)
-                    }
+                    Some(bucket) => bucket.read_rows(first.key, request, &mut self.context),
                     None => return,
                 }
             }

@@ -56,6 +56,15 @@ impl Gathering {
         self.has_sum || !self.pushed.is_empty()
     }
 
+    /// The gradients that the store has not been given, in their order.
+    pub(crate) fn unadded(&self) -> Vec<Addend> {
+        self.addable
+            .iter()
+            .chain(self.waiting.values().map(|(addend, _)| addend))
+            .cloned()
+            .collect()
+    }
+
     /// Whether the store's sum lacks nothing of what the bucket has been sent.
     pub(crate) fn is_summed(&self) -> bool {
         self.has_sum && self.addable.is_empty() && self.waiting.is_empty() && self.writes.is_empty()

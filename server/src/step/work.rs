@@ -22,6 +22,8 @@ pub enum StepWork {
     Preview(Update),
     /// Fill in the payload of `piece`, for the `members` of the bucket that it names.
     Read { rank: u32, subject: Subject, is_current: bool, members: Range<usize>, piece: Box<Piece> },
+    /// The same for the squared norms of the sum of these rows, one for each partition that has any.
+    Measure { rank: u32, addends: Vec<Addend>, piece: Box<Piece> },
     /// Add the last gradients, and make sure that the step can be applied.
     Prepare(Box<Preparation>),
     /// Take what the primary has prepared.
@@ -86,6 +88,8 @@ pub enum StepResult {
     Prepared {
         squared_norms: SmallVec<[f64; 1]>,
         bound: f64,
+        /// The new rows of a table for which there is no room.
+        refused_rows: u64,
         logged: Option<Box<Logged>>,
     },
     /// The step cannot be applied here.

@@ -4,23 +4,28 @@
 //! A round adds up the rows of each id, and then updates those rows in place. Other rows get no decay and
 //! no momentum.
 
+mod ages;
+mod candidates;
+mod format;
 mod pages;
 mod rounds;
 mod rows;
 mod snapshot;
 mod steps;
 mod sum;
+mod turnover;
 mod weights;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::key::KeySpec;
-use gradmill_common::table::{InitialRows, TableSpec};
+use gradmill_common::table::ids_in;
 use gradmill_common::{Error, Result};
-use gradmill_proto::data::{Form, Peer};
+use gradmill_proto::data::{Form, Outcome, Peer, RowVerb, Scan};
+use gradmill_proto::figures::RowCounts;
 use gradmill_proto::log::{Application, Payload};
 use gradmill_proto::step::SeriesId;
 use parking_lot::Mutex;
@@ -29,10 +34,11 @@ use self::rounds::Prepared;
 pub(crate) use self::snapshot::Restored;
 use self::steps::PreparedStep;
 use self::sum::Total;
+use self::turnover::{Authority, Cause};
 use self::weights::Weights;
 use crate::budget::Account;
 use crate::resources::Resources;
-use crate::work::{Addend, Change, Computed, Report, RoundId, Work};
+use crate::work::{Addend, Change, Computed, Report, RoundId, RowRequest, Turnover, Work, skipped};
 
 pub(crate) struct Table {
     resources: Arc<Resources>,
@@ -40,58 +46,88 @@ pub(crate) struct Table {
     pub(crate) partitions: Range<usize>,
     pub(crate) account: Arc<Account>,
     state: Mutex<State>,
+    /// As of its last work. They have a lock of their own, as a checkpoint holds the other for a while.
+    counts: Mutex<RowCounts>,
 }
 
 struct State {
     weights: Weights,
     prepared: BTreeMap<RoundId, Prepared>,
     steps: BTreeMap<SeriesId, PreparedStep>,
+    /// On a backup: those of the changes that it is about to repeat.
+    expected: VecDeque<Turnover>,
+}
+
+impl State {
+    /// The weights, and who decides on their next changes.
+    fn for_change(&mut self, is_repeat: bool) -> (&mut Weights, Authority<'_>) {
+        if is_repeat {
+            return (&mut self.weights, Authority::Primary(&mut self.expected));
+        }
+        // A primary may have been lost between a turnover and its change.
+        self.expected.clear();
+        (&mut self.weights, Authority::Own(Vec::new()))
+    }
 }
 
 impl Table {
     pub(crate) fn new(
         resources: &Arc<Resources>,
         spec: Arc<KeySpec>,
-        table: TableSpec,
         partitions: Range<usize>,
     ) -> Self {
         let account = resources.budget.open_account();
-        let initial = InitialRows::new(&spec.key, spec.layout.dtype(), table);
         let state = State {
-            weights: Weights::new(&spec.layout, initial, account.clone()),
+            weights: Weights::new(&spec, partitions.clone(), account.clone()),
+            expected: VecDeque::new(),
             prepared: BTreeMap::new(),
             steps: BTreeMap::new(),
         };
-        Self { resources: resources.clone(), spec, partitions, account, state: Mutex::new(state) }
+        Self {
+            resources: resources.clone(),
+            spec,
+            partitions,
+            account,
+            state: Mutex::new(state),
+            counts: Mutex::default(),
+        }
     }
 
     pub(crate) fn run(&self, work: Work, has_updater: bool) -> Option<Report> {
         let state = &mut *self.state.lock();
+        let report = self.run_on(state, work, has_updater);
+        self.publish_counts(&state.weights);
+        report
+    }
+
+    fn publish_counts(&self, weights: &Weights) {
+        *self.counts.lock() = RowCounts { stored: weights.rows.len() as u64, ..weights.counts };
+    }
+
+    fn run_on(&self, state: &mut State, work: Work, has_updater: bool) -> Option<Report> {
         let (round, ended) = match work {
             Work::Init { state_slots, .. } => {
-                let sized = state.weights.reserve_state(state_slots as usize);
-                return Some(
-                    Computed::Created(
-                        sized.map(|()| Bytes::new()).map_err(|error| error.to_string()),
-                    )
-                    .into(),
-                );
+                let weights = &mut state.weights;
+                let sized = weights.reserve_state(state_slots as usize * weights.format.wide_bytes);
+                let created =
+                    sized.and_then(|()| weights.candidates.allocate()).map(|()| Bytes::new());
+                return Some(Computed::Created(created.map_err(|error| error.to_string())).into());
             }
-            Work::ReadRows { peer, ticket, ids } => {
-                let result = state
-                    .weights
-                    .read(&ids, &self.resources.host.values)
-                    .map_err(|error| error.to_string());
-                return Some(Computed::Rows { peer, ticket, result }.into());
+            Work::Rows(request) => {
+                let (peer, ticket) = (request.peer, request.ticket);
+                let failed = |error| {
+                    Computed::Rows { peer, ticket, outcome: skipped(error), value: None }.into()
+                };
+                return Some(self.serve(state, request).unwrap_or_else(failed));
             }
-            Work::WriteRows { peer, ticket, records, magnitude } => {
-                return Some(self.write(state, peer, ticket, records, magnitude));
+            Work::Expect(turnover) => {
+                state.expected.push_back(turnover);
+                return None;
             }
             Work::Step(series, work) => {
-                let result = self.work_on_step(state, series, work, has_updater);
-                let broken = |error: Error| Computed::Broken(error.to_string());
+                let broken = |error: Error| Computed::Broken(error.to_string()).into();
                 return Some(
-                    result.map_or_else(broken, |result| Computed::Step(series, result)).into(),
+                    self.work_on_step(state, series, work, has_updater).unwrap_or_else(broken),
                 );
             }
             Work::Forget(round) => {
@@ -115,25 +151,44 @@ impl Table {
         Total::of(&self.spec.layout, &[rows], None, &self.resources.host.private)
     }
 
-    fn write(
-        &self,
-        state: &mut State,
-        peer: Peer,
-        ticket: u64,
-        records: Bytes,
-        magnitude: f64,
-    ) -> Report {
-        let written = self
-            .total_of(records.clone())
-            .and_then(|total| state.weights.replace(&total, magnitude));
-        let payload = Payload { values: records, ..Payload::default() };
+    pub(crate) fn row_counts(&self) -> RowCounts {
+        *self.counts.lock()
+    }
+
+    fn serve(&self, state: &mut State, request: RowRequest) -> Result<Report> {
+        let RowRequest { peer, ticket, verb, payload, magnitude } = request;
+        let done = |outcome, value| Computed::Rows { peer, ticket, outcome, value };
+        let host = &self.resources.host.values;
+        if verb.reads() {
+            let value = match Scan::decode(&payload).filter(|_| verb == RowVerb::Scan) {
+                Some(scan) => state.weights.scan(scan, host)?,
+                None => state.weights.read(&ids_in(&payload), verb == RowVerb::PullStored, host)?,
+            };
+            return Ok(done(Outcome::Done, Some(value)).into());
+        }
+        let ((weights, mut authority), mut logged) =
+            (state.for_change(peer == Peer::Primary), Payload::default());
+        if verb == RowVerb::Delete {
+            weights.delete(&ids_in(&payload));
+            logged.places = payload;
+        } else {
+            weights.replace(
+                &self.total_of(payload.clone())?,
+                magnitude,
+                Cause::Set,
+                &mut authority,
+            )?;
+            logged.values = payload;
+        }
         let change = Change {
             application: Application::default(),
-            payload,
-            bound: state.weights.bound.value,
+            payload: logged,
+            bound: weights.bound.value,
         };
-        let change = written.is_ok().then(|| Box::new(change));
-        let result = written.map(|()| Bytes::new()).map_err(|error| error.to_string());
-        Report { computed: Computed::Rows { peer, ticket, result }, change }
+        Ok(Report {
+            computed: done(Outcome::Done.without(authority.refused()), None),
+            change: Some(Box::new(change)),
+            turnovers: authority.for_backup(&weights.retention),
+        })
     }
 }

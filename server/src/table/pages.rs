@@ -53,6 +53,44 @@ impl Pages {
         bytemuck::from_bytes(&self.all[index as usize / per_page][start..][..size_of::<T>()])
     }
 
+    #[inline(always)]
+    pub(super) fn get_mut_as<T: Pod>(&mut self, index: u32) -> &mut T {
+        let per_page = PAGE_BYTES / size_of::<T>();
+        let start = index as usize % per_page * size_of::<T>();
+        bytemuck::from_bytes_mut(
+            &mut self.all[index as usize / per_page][start..][..size_of::<T>()],
+        )
+    }
+
+    /// Overwrites record `to` with record `from`, and that with zeros.
+    pub(super) fn move_record(&mut self, from: u32, to: u32) {
+        let (stride, per_page) = (self.stride, self.per_page);
+        let place =
+            |index: u32| ((index / per_page) as usize, (index % per_page) as usize * stride);
+        let ((source, start), (target, at)) = (place(from), place(to));
+        match self.all.get_disjoint_mut([source, target]) {
+            Ok([source, target]) => {
+                target[at..][..stride].copy_from_slice(&source[start..][..stride])
+            }
+            Err(_) => self.all[source].copy_within(start..start + stride, at),
+        }
+        self.get_mut(from).fill(0);
+    }
+
+    /// How many records it has room for.
+    pub(super) fn capacity(&self) -> usize {
+        match &self.all[..] {
+            [only] => only.len() / self.stride,
+            all => all.len() * self.per_page as usize,
+        }
+    }
+
+    /// Gives back the pages that so many records do not need.
+    pub(super) fn shrink_to(&mut self, records: usize) {
+        let kept = records.div_ceil(self.per_page as usize).min(self.all.len());
+        self.all.drain(kept..).for_each(|page| self.account.give_back(page));
+    }
+
     /// Makes room for so many records in all. New ones are zeros.
     pub(super) fn grow_to(&mut self, records: usize) -> Result<()> {
         let (stride, per_page) = (self.stride, self.per_page as usize);
@@ -75,6 +113,6 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        self.all.drain(..).for_each(|page| self.account.give_back(page));
+        self.shrink_to(0);
     }
 }

@@ -7,7 +7,8 @@ use gradmill_proto::data::{Decision, Outcome, Update, Vote};
 use gradmill_proto::log::Application;
 
 use super::sum::Total;
-use super::weights::Room;
+use super::turnover::Cause;
+use super::weights::{Descent, Room};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, check_together};
 use crate::work::{Change, Closing, Computed, Report, RoundId, skipped};
@@ -54,7 +55,7 @@ impl Table {
             _ => {
                 return self.apply(
                     state,
-                    round,
+                    Some(round),
                     sum()?,
                     None,
                     gradient.of_sum * factor,
@@ -83,9 +84,9 @@ impl Table {
         if !(clips || (has_siblings && total.is_some() && foreseen.is_none())) {
             return self.apply(
                 state,
-                round,
+                Some(round),
                 total,
-                Some((settings, 1.0, Room::default())),
+                Some(Descent { settings: &settings, scale: 1.0, room: Room::default() }),
                 bound,
                 Outcome::Done,
             );
@@ -93,7 +94,7 @@ impl Table {
         check_together(layout.dtype(), bound, state.prepared.values().map(|other| other.bound))?;
         let room = total
             .as_ref()
-            .map_or(Ok(Room::default()), |total| weights.make_room(total, &settings))
+            .map_or(Ok(Room::default()), |_| weights.make_room(&settings))
             .map_err(skipped)?;
         state
             .prepared
@@ -123,9 +124,9 @@ impl Table {
         let bound = commit.bound.max(retried.unwrap_or(Ok(0.0))?);
         self.apply(
             state,
-            round,
+            Some(round),
             total,
-            Some((settings, commit.scale, room)),
+            Some(Descent { settings: &settings, scale: commit.scale, room }),
             bound,
             Outcome::Committed(commit),
         )
@@ -135,39 +136,47 @@ impl Table {
         let total =
             Total::received(&self.spec.layout, &change.payload, &self.resources.host.private)
                 .map_err(skipped)?;
-        let optimizer = change
-            .application
-            .optimizer
-            .map(|(settings, scale)| (settings, scale, Room::default()));
+        let optimizer = change.application.optimizer.as_ref();
+        let descent = optimizer.map(|(settings, scale)| Descent {
+            settings,
+            scale: *scale,
+            room: Room::default(),
+        });
         Ok(self
-            .apply(state, 0, Some(total), optimizer, change.bound, Outcome::Done)?
+            .apply(state, None, Some(total), descent, change.bound, Outcome::Done)?
             .computed
             .into())
     }
 
-    /// Without `optimizer`, the sum replaces the rows. `bound` is that on the new rows.
+    /// Without a `descent`, the sum replaces the rows. `bound` is that on the new rows. What a backup repeats is
+    /// no `round` of its own.
     fn apply(
         &self,
-        State { weights, .. }: &mut State,
-        round: RoundId,
+        state: &mut State,
+        round: Option<RoundId>,
         total: Option<Total>,
-        optimizer: Option<(Arc<Settings>, f64, Room)>,
+        descent: Option<Descent<'_>>,
         bound: f64,
         outcome: Outcome,
     ) -> Result<Report, Outcome> {
-        let computed = Computed::Ended { round, outcome, value: None };
-        let Some(total) = total else { return Ok(computed.into()) };
-        let optimizer = match optimizer {
-            None => weights.replace(&total, bound).map(|()| None),
-            Some((settings, scale, room)) => weights
-                .optimize(&total, &settings, scale, room, bound)
-                .map(|()| Some((settings, scale))),
+        let ended = |outcome| Computed::Ended { round: round.unwrap_or(0), outcome, value: None };
+        let Some(total) = total else { return Ok(ended(outcome).into()) };
+        let (weights, mut authority) = state.for_change(round.is_none());
+        let optimizer = descent.as_ref().map(|descent| (descent.settings.clone(), descent.scale));
+        let applied = match descent {
+            None => weights.replace(&total, bound, Cause::Push, &mut authority),
+            Some(descent) => weights.optimize(&total, descent, bound, &mut authority),
         };
-        let application = Application { optimizer: optimizer.map_err(skipped)?, is_lazy: false };
+        applied.map_err(skipped)?;
+        let application = Application { optimizer, is_lazy: false };
         let payload =
             self.resources.is_replicated.then(|| total.payload()).transpose().map_err(skipped)?;
-        let change = payload
-            .map(|payload| Box::new(Change { application, payload, bound: weights.bound.value }));
-        Ok(Report { computed, change })
+        Ok(Report {
+            computed: ended(outcome.without(authority.refused())),
+            change: payload.map(|payload| {
+                Box::new(Change { application, payload, bound: weights.bound.value })
+            }),
+            turnovers: authority.for_backup(&weights.retention),
+        })
     }
 }

@@ -1,7 +1,8 @@
 //! The rows that a shard has of a table, each with its optimizer state behind it.
 //!
 //! The index is a linear hash table: it has as many chains as rows, and each new row splits one.
-//! So it never stops to rehash, and takes 16 bytes a row.
+//! So it never stops to rehash, and takes 16 bytes a row. The last row takes the place of one that
+//! goes, so there are no holes.
 
 use std::sync::Arc;
 
@@ -9,13 +10,15 @@ use bytemuck::{Pod, Zeroable};
 use gradmill_common::Result;
 use gradmill_common::storage::hints::prefetch;
 use gradmill_common::table::mix;
+use gradmill_proto::data::Scan;
 
+use super::ages::{Age, Ages};
 use super::pages::Pages;
 use crate::budget::Account;
 
-/// The number of a row, in the order of insertion.
+/// Where a row is. It holds until any row is removed.
 pub(super) type Slot = u32;
-const NONE: Slot = Slot::MAX;
+pub(super) const NONE: Slot = Slot::MAX;
 
 /// Entry `n` serves both row `n` and chain `n`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,18 +33,15 @@ pub(super) struct Rows {
     len: usize,
     links: Pages,
     pages: Pages,
+    /// Only if rows go by their age.
+    ages: Option<Ages>,
 }
 
 impl Rows {
-    pub(super) fn new(stride: usize, account: Arc<Account>) -> Self {
+    pub(super) fn new(stride: usize, keeps_ages: bool, account: Arc<Account>) -> Self {
         let links = Pages::new(size_of::<Link>(), account);
-        Self { len: 0, pages: links.sibling(stride), links }
-    }
-
-    /// Returns an empty set of rows that is charged to the same account.
-    pub(super) fn emptied(&self) -> Self {
-        let pages = self.pages.sibling(self.stride());
-        Self { len: 0, links: pages.sibling(size_of::<Link>()), pages }
+        let ages = keeps_ages.then(|| Ages::new(links.sibling(size_of::<Age>())));
+        Self { len: 0, pages: links.sibling(stride), links, ages }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -97,36 +97,130 @@ impl Rows {
         (slot, link)
     }
 
-    /// As [`find_all`](Self::find_all), and makes room for the rows that do not exist.
-    pub(super) fn find_and_reserve(&mut self, ids: &[u64]) -> Result<Vec<Option<Slot>>> {
-        let slots = self.find_all(ids);
-        self.reserve(slots.iter().filter(|slot| slot.is_none()).count())?;
-        Ok(slots)
-    }
-
+    /// Takes the memory for so many more rows.
     pub(super) fn reserve(&mut self, more: usize) -> Result<()> {
         let rows = self.len + more;
         if rows >= NONE as usize {
             gradmill_common::invalid!("a shard holds fewer than 2^32 rows of a table");
         }
-        self.links.grow_to(rows)?;
-        self.pages.grow_to(rows)
+        self.all_pages().try_for_each(|pages| pages.grow_to(rows))
     }
 
-    /// Adds a row of zeros. There is room for it, and its id is new.
-    pub(super) fn insert(&mut self, id: u64) -> Slot {
+    /// The same for as many as there is memory for, and returns how many that is.
+    pub(super) fn reserve_up_to(&mut self, wanted: usize) -> usize {
+        // In small steps, so that the last memory does not go to one list alone.
+        const STEP: usize = 256;
+        let mut room = self.room();
+        while room < wanted && self.reserve(wanted.min(room + STEP)).is_ok() {
+            room = self.room();
+        }
+        self.room().min(wanted)
+    }
+
+    /// Gives back the memory beyond that for so many `more` rows.
+    pub(super) fn shrink(&mut self, more: usize) {
+        let rows = self.len + more;
+        self.all_pages().for_each(|pages| pages.shrink_to(rows));
+    }
+
+    fn room(&mut self) -> usize {
+        let capacity = self.all_pages().map(|pages| pages.capacity()).min().unwrap_or(0);
+        capacity.min(NONE as usize - 1) - self.len
+    }
+
+    fn all_pages(&mut self) -> impl Iterator<Item = &mut Pages> {
+        let ages = self.ages.as_mut().map(|ages| &mut ages.pages);
+        [&mut self.links, &mut self.pages].into_iter().chain(ages)
+    }
+
+    /// Adds a row of zeros, as the newest. There is room for it, and its id is new.
+    pub(super) fn insert(&mut self, id: u64, stamp: u64) -> Slot {
         let slot = self.len as Slot;
         self.len += 1;
         *self.link_mut(slot) = Link { id, next_in_chain: NONE, first_of_chain: NONE };
         let parent = slot - self.len.next_power_of_two() as Slot / 2;
-        let mut moving = self.replace_first(parent, NONE);
-        while moving != NONE {
-            let next = self.link(moving).next_in_chain;
-            self.put_in_chain(moving);
-            moving = next;
-        }
+        self.spread(parent);
         self.put_in_chain(slot);
+        if let Some(ages) = &mut self.ages {
+            ages.append(slot, id, stamp);
+        }
         slot
+    }
+
+    /// Makes a row the newest.
+    pub(super) fn touch(&mut self, slot: Slot, id: u64, stamp: u64) {
+        if let Some(ages) = &mut self.ages {
+            ages.unlink(slot, id);
+            ages.append(slot, id, stamp);
+        }
+    }
+
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let last = self.len as Slot - 1;
+        let (id, last_id) = (self.id(slot), self.id(last));
+        self.take_from_chain(slot);
+        if let Some(ages) = &mut self.ages {
+            ages.unlink(slot, id);
+        }
+        if slot != last {
+            self.take_from_chain(last);
+            self.link_mut(slot).id = last_id;
+            self.put_in_chain(slot);
+            if let Some(ages) = &mut self.ages {
+                ages.move_row(last, slot, last_id);
+            }
+        }
+        self.pages.move_record(last, slot);
+        self.len -= 1;
+        self.spread(last);
+    }
+
+    /// Removes those of these distinct ids that have rows, and returns how many that is.
+    pub(super) fn remove_all(&mut self, ids: &[u64]) -> usize {
+        let mut slots = Vec::from_iter(self.find_all(ids).into_iter().flatten());
+        // From the last on, so that no row moves which is yet to go.
+        slots.sort_unstable();
+        slots.dedup();
+        slots.iter().rev().for_each(|&slot| self.remove(slot));
+        slots.len()
+    }
+
+    pub(super) fn ages(&self) -> Option<&Ages> {
+        self.ages.as_ref()
+    }
+
+    /// See [`Ages::forget_order`].
+    pub(super) fn forget_order(&mut self) {
+        self.ages.iter_mut().for_each(Ages::forget_order);
+    }
+
+    pub(super) fn sort_by_age(&mut self) {
+        let ids = (0..self.len as Slot).map(|slot| self.links.get_as::<Link>(slot).id);
+        if let Some(ages) = &mut self.ages {
+            ages.sort(ids);
+        }
+    }
+
+    /// About `most` rows from `cursor` on, and the cursor after them.
+    ///
+    /// A cursor is the low half of a hash with its bits reversed. In that order each chain is one stretch, however
+    /// chains split and merge between two calls.
+    pub(super) fn scan(&self, mut cursor: u64, most: usize) -> (Vec<Slot>, u64) {
+        let (mut slots, size) = (Vec::new(), self.len.next_power_of_two());
+        while self.len > 0 && cursor < Scan::END && slots.len() < most {
+            let chain = self.chain_at((cursor as u32).reverse_bits().into());
+            let mut slot = self.link(chain).first_of_chain;
+            while slot != NONE {
+                let Link { id, next_in_chain, .. } = *self.link(slot);
+                slots
+                    .extend((u64::from((mix(id) as u32).reverse_bits()) >= cursor).then_some(slot));
+                slot = next_in_chain;
+            }
+            let is_split = (chain as usize | (size / 2)) < self.len;
+            let stretch = Scan::END >> (size.ilog2() - u32::from(!is_split));
+            cursor = (cursor | (stretch - 1)) + 1;
+        }
+        (slots, if self.len == 0 { Scan::END } else { cursor })
     }
 
     /// Empty pages for rows of another size.
@@ -144,6 +238,30 @@ impl Rows {
         Ok(())
     }
 
+    /// Moves the rows of a chain to those in which they now belong.
+    fn spread(&mut self, chain: Slot) {
+        let mut moving = self.replace_first(chain, NONE);
+        while moving != NONE {
+            let next = self.link(moving).next_in_chain;
+            self.put_in_chain(moving);
+            moving = next;
+        }
+    }
+
+    fn take_from_chain(&mut self, slot: Slot) {
+        let Link { id, next_in_chain: next, .. } = *self.link(slot);
+        let chain = self.chain_of(id);
+        let mut before = self.link(chain).first_of_chain;
+        if before == slot {
+            self.link_mut(chain).first_of_chain = next;
+            return;
+        }
+        while self.link(before).next_in_chain != slot {
+            before = self.link(before).next_in_chain;
+        }
+        self.link_mut(before).next_in_chain = next;
+    }
+
     fn put_in_chain(&mut self, slot: Slot) {
         let chain = self.chain_of(self.link(slot).id);
         self.link_mut(slot).next_in_chain = self.replace_first(chain, slot);
@@ -155,10 +273,14 @@ impl Rows {
         first
     }
 
-    /// One that does not exist yet is still part of the chain that it will split from.
     fn chain_of(&self, id: u64) -> Slot {
+        self.chain_at(mix(id))
+    }
+
+    /// One that does not exist yet is still part of the chain that it will split from.
+    fn chain_at(&self, hash: u64) -> Slot {
         let size = self.len.next_power_of_two();
-        let chain = mix(id) as usize & (size - 1);
+        let chain = hash as usize & (size - 1);
         (if chain < self.len { chain } else { chain - size / 2 }) as Slot
     }
 
@@ -168,7 +290,7 @@ impl Rows {
     }
 
     fn link_mut(&mut self, slot: Slot) -> &mut Link {
-        bytemuck::from_bytes_mut(self.links.get_mut(slot))
+        self.links.get_mut_as(slot)
     }
 }
 
@@ -178,7 +300,8 @@ mod tests {
 
     #[test]
     fn every_row_is_found_at_every_size_and_keeps_its_bytes_when_rows_grow() {
-        let mut rows = Rows::new(8, crate::budget::Budget::new(usize::MAX, 1).open_account());
+        let mut rows =
+            Rows::new(8, false, crate::budget::Budget::new(usize::MAX, 1).open_account());
         let ids = Vec::from_iter((0..9000).map(|n| u64::MAX - (n << 32)));
         for (count, &id) in ids.iter().enumerate() {
             let found = rows.find_all(&ids[count.saturating_sub(300)..=count]);
@@ -190,12 +313,39 @@ mod tests {
                     .all(|(back, slot)| { slot == (back > 0).then(|| (count - back) as Slot) })
             );
             rows.reserve(1).unwrap();
-            let slot = rows.insert(id);
+            let slot = rows.insert(id, 0);
             rows.row_mut(slot).copy_from_slice(&id.to_le_bytes());
         }
         rows.move_to(rows.pages_for(100), 8).unwrap();
         for (slot, id) in rows.find_all(&ids).into_iter().zip(ids) {
             assert_eq!(rows.row(slot.unwrap()), [&id.to_le_bytes()[..], &[0; 92]].concat());
         }
+    }
+
+    #[test]
+    fn a_scan_meets_each_row_that_stays_once_while_others_come_and_go() {
+        let account = crate::budget::Budget::new(usize::MAX, 1).open_account();
+        for stay in [0, 1, 2, 3, 100, 1000] {
+            let mut rows = Rows::new(8, true, account.clone());
+            let add = |rows: &mut Rows, id: u64| {
+                rows.reserve(1).unwrap();
+                let slot = rows.insert(id, id);
+                rows.row_mut(slot).copy_from_slice(&id.to_le_bytes());
+            };
+            (0..stay).for_each(|id| add(&mut rows, id));
+            let (mut cursor, mut met, mut passing) = (0, Vec::new(), Vec::new());
+            while cursor < Scan::END {
+                assert_eq!(rows.remove_all(&passing), passing.len());
+                passing = Vec::from_iter((0..mix(cursor) % 3000).map(|n| stay + n));
+                passing.iter().for_each(|&id| add(&mut rows, id));
+                let slots;
+                (slots, cursor) = rows.scan(cursor, 50);
+                assert!(slots.iter().all(|&slot| rows.row(slot) == rows.id(slot).to_le_bytes()));
+                met.extend(slots.iter().map(|&slot| rows.id(slot)).filter(|&id| id < stay));
+            }
+            met.sort_unstable();
+            assert_eq!(met, Vec::from_iter(0..stay));
+        }
+        assert_eq!(account.bytes(), 0);
     }
 }

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_checkpoint::{Part, damaged};
+use gradmill_checkpoint::{Extras, Part, damaged};
 use gradmill_common::Result;
 use gradmill_common::device::magnitude;
 use gradmill_common::key::SLICE_BYTES;
-use gradmill_common::table::{ID_BYTES, partition_of};
+use gradmill_common::table::{ID_BYTES, ids_in, partition_of};
+use gradmill_proto::data::Scan;
 
 use super::rows::Slot;
 use super::weights::Weights;
@@ -21,15 +22,15 @@ const CHUNK_BYTES: usize = 16 << 20;
 pub(crate) struct Restored(Box<Weights>);
 
 impl Table {
-    /// A part has rows of one partition, whatever the number of shards.
+    /// A part has rows of one partition, whatever the number of shards. Nothing changes the table meanwhile.
     pub(crate) fn parts(&self) -> impl Iterator<Item = Part> + Send {
-        let mut rest = Some(0..usize::MAX);
+        let mut next = Some(0);
         let next_chunk = move || {
-            let weights = &self.state.lock().weights;
-            let (chunk, more) = weights.split_rows(rest.take()?, CHUNK_BYTES);
-            rest = Some(more).filter(|more| !more.is_empty());
+            let (weights, start) = (&self.state.lock().weights, next.take()?);
+            let end = weights.rows.len().min(start + weights.rows_in(CHUNK_BYTES));
+            next = Some(end).filter(|&end| end < weights.rows.len());
             let mut slots = vec![Vec::new(); self.partitions.len()];
-            for slot in chunk.clone() {
+            for slot in start as Slot..end as Slot {
                 slots[partition_of(weights.rows.id(slot)) - self.partitions.start].push(slot);
             }
             // A load expects every partition, so the first chunk has the empty ones too.
@@ -37,24 +38,35 @@ impl Table {
                 .partitions
                 .clone()
                 .zip(slots)
-                .filter(|(_, slots)| chunk.start == 0 || !slots.is_empty());
+                .filter(|(_, slots)| start == 0 || !slots.is_empty());
             Some(Vec::from_iter(
-                partitions.map(|(partition, slots)| self.part(weights, partition, &slots)),
+                partitions
+                    .map(|(partition, slots)| self.part(weights, partition, &slots, start == 0)),
             ))
         };
         std::iter::from_fn(next_chunk).flatten()
     }
 
-    /// A part for a backup has rows of any of the bucket's partitions.
-    pub(crate) fn copy(&self, term: u64, rows: Range<usize>) -> Result<Computed> {
+    /// A part for a backup has rows of any of the bucket's partitions. `rest` starts at the cursor of a scan, and
+    /// past the end of that it counts the partitions whose candidates have been copied. Those come last, as a
+    /// backup counts them rightly only once it knows which ids have rows.
+    pub(crate) fn copy(&self, term: u64, rest: Range<usize>) -> Result<Computed> {
         let State { weights, steps, .. } = &*self.state.lock();
-        let (chunk, rest) = weights.split_rows(rows, SLICE_BYTES);
-        let part = self.part(weights, self.partitions.start, &Vec::from_iter(chunk.clone()));
-        let (is_first, bound) = (chunk.start == 0, weights.bound.value);
+        let (first, scan_end) = (self.partitions.start, Scan::END as usize);
+        let (part, next) = match rest.start.checked_sub(scan_end) {
+            None => {
+                let (slots, cursor) =
+                    weights.rows.scan(rest.start as u64, weights.rows_in(SLICE_BYTES));
+                (self.part(weights, first, &slots, false), cursor as usize)
+            }
+            Some(copied) => (self.part(weights, first + copied, &[], true), rest.start + 1),
+        };
+        let end = scan_end + if weights.candidates.is_in_use() { self.partitions.len() } else { 0 };
+        let (is_first, bound) = (rest.start == 0, weights.bound.value);
         let prepared =
             steps.iter().filter(|_| is_first).map(|(&series, step)| Ok((series, step.logged()?)));
         let copied = Copied { part, is_first, bound, prepared: prepared.collect::<Result<_>>()? };
-        Ok(Computed::Copied { term, copied: Box::new(copied), rest })
+        Ok(Computed::Copied { term, copied: Box::new(copied), rest: next..end })
     }
 
     /// A backup follows the rounds while it is being copied, so it may have some of these rows, with
@@ -63,12 +75,16 @@ impl Table {
         &self,
         Copied { part, is_first, bound, .. }: &Copied,
     ) -> Result<Computed> {
-        let weights = &mut self.state.lock().weights;
+        let State { weights, expected, .. } = &mut *self.state.lock();
         if *is_first {
-            *weights = weights.emptied();
+            expected.clear();
+            *weights = self.emptied(weights)?;
+            weights.candidates.allocate()?;
         }
+        (weights.rounds, weights.history, weights.bound.value) =
+            (part.extras.rounds, part.history, *bound);
         weights.take_rows(part)?;
-        (weights.history, weights.bound.value) = (part.history, *bound);
+        self.publish_counts(weights);
         Ok(Computed::Overwritten(Bytes::new()))
     }
 
@@ -78,66 +94,135 @@ impl Table {
         file: &str,
         read: &mut Option<Restored>,
     ) -> Result<()> {
-        let Restored(weights) =
-            read.get_or_insert_with(|| Restored(Box::new(self.state.lock().weights.emptied())));
-        let mut ids = Vec::from_iter(part.rows().map(|(id, _)| id));
+        let Restored(weights) = match read {
+            Some(read) => read,
+            None => read.insert(Restored(Box::new(self.emptied(&self.state.lock().weights)?))),
+        };
+        weights.candidates.allocate()?;
+        let mut ids = ids_in(&part.ids);
         ids.sort_unstable();
         if !ids.is_sorted_by(|a, b| a < b)
             || weights.rows.find_all(&ids).iter().any(Option::is_some)
         {
             return Err(damaged(file, format_args!("it repeats a row of key {}", part.key)));
         }
-        weights.take_rows(part)?;
-        // A partition that has skipped a round for lack of memory is a step behind the others.
+        // Under a quorum, one partition may be a round behind another.
+        weights.rounds = weights.rounds.max(part.extras.rounds);
         if part
             .history
             .is_some_and(|history| weights.history.is_none_or(|known| history.is_ahead_of(&known)))
         {
             weights.history = part.history;
         }
-        let rows = part.rows().map(|(_, row)| &row[..weights.wide_bytes]);
+        weights.take_rows(part)?;
+        let rows = part.rows().map(|(_, row)| &row[..weights.format.wide_bytes]);
         weights.bound.value = weights.bound.value.max(magnitude(part.dtype, rows));
         Ok(())
     }
 
-    pub(crate) fn install(&self, Restored(restored): Restored) {
+    pub(crate) fn install(&self, Restored(mut restored): Restored) {
+        restored.rows.sort_by_age();
         let weights = &mut self.state.lock().weights;
-        let version = weights.version + 1;
+        (restored.version, restored.counts) = (weights.version + 1, weights.counts);
         *weights = *restored;
-        weights.version = version;
+        self.publish_counts(weights);
     }
 
-    fn part(&self, weights: &Weights, partition: usize, slots: &[Slot]) -> Part {
-        let Weights { rows, history, wide_bytes, dtype, .. } = weights;
+    /// A table like `weights` with no rows.
+    fn emptied(&self, weights: &Weights) -> Result<Weights> {
+        let mut empty = Weights::new(&self.spec, self.partitions.clone(), self.account.clone());
+        (empty.is_bound_shared, empty.version, empty.counts) =
+            (false, weights.version + 1, weights.counts);
+        empty.reserve_state(weights.state_bytes())?;
+        Ok(empty)
+    }
+
+    fn part(
+        &self,
+        weights: &Weights,
+        partition: usize,
+        slots: &[Slot],
+        with_candidates: bool,
+    ) -> Part {
+        let Weights { rows, history, format, rounds, .. } = weights;
+        let is_row_wise = history.is_some_and(|history| history.is_row_wise());
+        let tensors = if is_row_wise { 0 } else { weights.state_bytes() / format.wide_bytes };
+        let (state_bytes, stride) =
+            (tensors * format.wide_bytes, (1 + tensors) * format.wide_bytes);
+        let mut wide = weights.scratch(state_bytes, 1);
+        let wide = &mut bytemuck::cast_slice_mut(&mut wide)[..stride];
+        let (mut values, mut row_state) = (Vec::with_capacity(slots.len() * stride), Vec::new());
+        for row in slots.iter().map(|&slot| rows.row(slot)) {
+            format.load(row, state_bytes, wide);
+            values.extend_from_slice(wide);
+            if is_row_wise {
+                row_state.extend_from_slice(&row[format.stored_bytes..][..format.number_bytes()]);
+            }
+        }
+        let list = |number: &dyn Fn(Slot) -> u64| {
+            Bytes::from(
+                Vec::from_iter(slots.iter().map(|&slot| number(slot).to_le_bytes()))
+                    .into_flattened(),
+            )
+        };
+        let extras = Extras {
+            rounds: *rounds,
+            row_state: row_state.into(),
+            stamps: rows.ages().map(|ages| list(&|slot| ages.stamp(slot))).unwrap_or_default(),
+            candidates: if with_candidates {
+                weights.candidates.export(partition)
+            } else {
+                Bytes::new()
+            },
+        };
         Part {
             key: self.spec.key.clone(),
             slice: partition,
             history: *history,
-            dtype: dtype.wide(),
-            shape: [slots.len(), rows.stride() / wide_bytes, self.spec.layout.elements()],
-            values: Vec::from_iter(slots.iter().map(|&slot| rows.row(slot))).concat().into(),
-            ids: Vec::from_iter(slots.iter().flat_map(|&slot| rows.id(slot).to_le_bytes())).into(),
+            dtype: format.dtype.wide(),
+            shape: [slots.len(), 1 + tensors, self.spec.layout.elements()],
+            values: values.into(),
+            ids: list(&|slot| rows.id(slot)),
+            extras,
         }
     }
 }
 
 impl Weights {
-    /// The first `bytes` or so of those of `rows` that exist, and the rest of them.
-    fn split_rows(&self, rows: Range<usize>, bytes: usize) -> (Range<Slot>, Range<usize>) {
-        let end = rows.end.min(self.rows.len());
-        let cut = end.min(rows.start + bytes.div_ceil(ID_BYTES + self.rows.stride()));
-        (rows.start as Slot..cut as Slot, cut..end)
+    /// How many rows make about so many bytes of a part.
+    fn rows_in(&self, bytes: usize) -> usize {
+        bytes.div_ceil(ID_BYTES + self.format.wide_bytes + self.state_bytes())
     }
 
-    /// Sets the weights and state of the part's rows.
+    /// Sets the weights, state and age of the part's rows, and takes its candidates.
     fn take_rows(&mut self, part: &Part) -> Result<()> {
-        self.reserve_state(part.shape[1] - 1)?;
-        let slots = self.rows.find_and_reserve(&Vec::from_iter(part.rows().map(|(id, _)| id)))?;
-        for ((id, row), slot) in part.rows().zip(slots) {
-            let slot = slot.unwrap_or_else(|| self.rows.insert(id));
-            let (given, unused) = self.rows.row_mut(slot).split_at_mut(row.len());
-            given.copy_from_slice(row);
-            unused.fill(0);
+        let (format, Extras { row_state, stamps, candidates, .. }) = (self.format, &part.extras);
+        let is_row_wise =
+            !row_state.is_empty() || self.history.is_some_and(|history| history.is_row_wise());
+        let tensor_bytes = (part.shape[1] - 1) * format.wide_bytes;
+        self.reserve_state(tensor_bytes.max(usize::from(is_row_wise) * format.number_bytes()))?;
+        self.candidates.import(part.slice, candidates);
+        self.rows.remove_all(&ids_in(&part.ids));
+        self.rows.reserve(part.shape[0])?;
+        if part.shape[0] > 0 {
+            self.rows.forget_order();
+        }
+
+        let (mut stamps, now) = (ids_in(stamps).into_iter(), self.now());
+        let (mut numbers, mut wide) =
+            (row_state.chunks(format.number_bytes()), self.scratch(tensor_bytes, 1));
+        let wide = &mut bytemuck::cast_slice_mut(&mut wide)[..format.wide_bytes + tensor_bytes];
+        for (id, row) in part.rows() {
+            let stamp = self.adopt_stamp(stamps.next(), now);
+            self.latest_stamp = self.latest_stamp.max(stamp);
+            let slot = self.rows.insert(id, stamp);
+            // A file's bytes may not be aligned.
+            wide.copy_from_slice(row);
+            format.store(wide, None, self.rows.row_mut(slot));
+            if let Some(number) = numbers.next() {
+                self.rows.row_mut(slot)[format.stored_bytes..][..number.len()]
+                    .copy_from_slice(number);
+            }
         }
         Ok(())
     }

@@ -1,20 +1,21 @@
 //! A table's part in steps. Its gradients are added up only when the step is prepared.
 
 use bytes::Bytes;
-use gradmill_common::table::records;
+use gradmill_common::table::{ids_in, records};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::data::{Form, Outcome, Update};
 use gradmill_proto::log::{Application, Applied};
 use gradmill_proto::magnitude::of_payload;
-use gradmill_proto::step::SeriesId;
+use gradmill_proto::step::{Content, SeriesId};
 
 use super::rounds::NO_UPDATER;
 use super::sum::Total;
-use super::weights::{Room, Weights};
+use super::turnover::{Authority, Cause};
+use super::weights::{Descent, Room, Weights};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, UNKNOWN};
 use crate::step::work::{Logged, Plan, Preparation, StepResult, StepWork};
-use crate::work::skipped;
+use crate::work::{Computed, Report, skipped};
 
 /// A step that waits for its decision.
 pub(super) struct PreparedStep {
@@ -44,8 +45,9 @@ impl Table {
         series: SeriesId,
         work: StepWork,
         has_updater: bool,
-    ) -> Result<StepResult> {
-        Ok(match work {
+    ) -> Result<Report> {
+        let mut turnovers = Vec::new();
+        let result = match work {
             StepWork::Prepare(preparation) => self
                 .prepare(state, series, *preparation, has_updater)
                 .unwrap_or_else(StepResult::Refused),
@@ -63,9 +65,11 @@ impl Table {
             }
             StepWork::End { applied, is_checked } => {
                 let step = applied.zip(state.steps.remove(&series));
-                let applied = match step.map(|(applied, step)| {
-                    self.commit(&mut state.weights, step, applied, is_checked)
-                }) {
+                let (weights, mut authority) = state.for_change(is_checked);
+                let committed =
+                    step.map(|(applied, step)| self.commit(weights, step, applied, &mut authority));
+                turnovers = authority.for_backup(&weights.retention);
+                let applied = match committed {
                     Some(Err(Outcome::Skipped(reason))) if is_checked => invalid!("{reason}"),
                     Some(Err(outcome)) => {
                         tracing::warn!(
@@ -79,10 +83,19 @@ impl Table {
                 StepResult::Ended { applied, value: None }
             }
             StepWork::Read { rank, piece, .. } => StepResult::Read { rank, piece },
+            StepWork::Measure { rank, addends, mut piece } => {
+                let total =
+                    Total::of(&self.spec.layout, &addends, None, &self.resources.host.private);
+                let norms = total.ok().map(|total| total.squared_norms(&self.spec.layout));
+                piece.payload =
+                    norms.map(|norms| Bytes::copy_from_slice(bytemuck::cast_slice(&norms)));
+                StepResult::Read { rank, piece }
+            }
             StepWork::Add { .. } | StepWork::Preview(_) => {
                 unreachable!("a table is only summed at the end")
             }
-        })
+        };
+        Ok(Report { turnovers, ..Computed::Step(series, result).into() })
     }
 
     fn prepare(
@@ -110,7 +123,6 @@ impl Table {
         // The other buckets must learn how large the rows are that replace others.
         let mut bound = self.largest_written(&step.plan);
         let mut squared_norms = Vec::new();
-        self.reserve(weights, &step).map_err(skipped)?;
         match (&step.total, step.plan.optimizer()) {
             (Some(total), Some((settings, scale))) => {
                 gradient.check_finite()?;
@@ -133,17 +145,17 @@ impl Table {
                             .map_err(skipped)??,
                     };
                 bound = bound.max(after);
-                if !weights.has_state_for(&settings) {
-                    step.room = weights.make_room(total, &settings).map_err(skipped)?;
-                }
+                step.room = weights.make_room(&settings).map_err(skipped)?;
             }
             (Some(_), None) => bound = bound.max(gradient.of_sum / divisor.unwrap_or(1.0)),
             (None, _) => {}
         }
         let logged =
             self.resources.is_replicated.then(|| step.logged()).transpose().map_err(skipped)?;
+        let refused_rows = self.reserve(weights, &step);
         state.steps.insert(series, step);
         Ok(StepResult::Prepared {
+            refused_rows,
             squared_norms: squared_norms.into(),
             bound,
             logged: logged.map(Box::new),
@@ -151,36 +163,29 @@ impl Table {
     }
 
     fn largest_written(&self, plan: &Plan) -> f64 {
-        let largest = |(_, records): &(_, Bytes)| of_payload(&self.spec, Form::Rows, records);
-        plan.writes.iter().map(largest).fold(0.0, f64::max)
+        written(plan).map(|records| of_payload(&self.spec, Form::Rows, records)).fold(0.0, f64::max)
     }
 
-    /// Takes the memory of all rows that the step adds.
-    fn reserve(&self, weights: &mut Weights, step: &PreparedStep) -> Result<()> {
-        let written =
-            step.plan.writes.iter().flat_map(|(_, rows)| records(rows, self.spec.layout.bytes()));
-        let summed = step.total.iter().flat_map(|total| total.ids.iter().copied());
-        let ids = Vec::from_iter(written.map(|(id, _)| id).chain(summed));
-        // Looking them up is only worth its time on a server that is nearly full.
-        weights.rows.reserve(ids.len()).or_else(|_| weights.rows.find_and_reserve(&ids).map(drop))
+    /// Takes the memory of the rows that the step adds, and returns how many of them do not fit.
+    fn reserve(&self, weights: &mut Weights, step: &PreparedStep) -> u64 {
+        let set = written(&step.plan).flat_map(|rows| records(rows, self.spec.layout.bytes()));
+        let pushed = step.total.as_ref().map_or(&[][..], |total| &total.ids);
+        weights.reserve_for(pushed, &Vec::from_iter(set.map(|(id, _)| id)))
     }
 
-    /// If it fails, it has changed nothing.
+    /// If it fails on a primary, it has changed nothing.
     fn commit(
         &self,
         weights: &mut Weights,
         step: PreparedStep,
         mut applied: Applied,
-        is_checked: bool,
+        authority: &mut Authority<'_>,
     ) -> Result<Applied, Outcome> {
         // Rows may have been set since the vote or, on an asynchronous store, other steps applied.
-        let is_outdated = !is_checked && step.version != weights.version;
-        if is_outdated {
-            self.reserve(weights, &step).map_err(skipped)?;
-        }
+        let is_outdated = matches!(authority, Authority::Own(_)) && step.version != weights.version;
         let PreparedStep { plan, total, gradient, room, .. } = step;
-        let written = plan.writes.iter().map(|(_, records)| self.total_of(records.clone()));
-        let written = written.collect::<Result<Vec<_>>>().map_err(skipped)?;
+        let set = written(&plan).map(|records| self.total_of(records.clone()));
+        let mut set = set.collect::<Result<Vec<_>>>().map_err(skipped)?.into_iter();
         match (&total, plan.optimizer()) {
             (Some(total), Some((settings, scale))) => {
                 let scale = scale * applied.scale;
@@ -193,15 +198,29 @@ impl Table {
                     };
                     applied.bound = applied.bound.max(bound);
                 }
-                weights.optimize(total, &settings, scale, room, applied.bound).map_err(skipped)?
+                let descent = Descent { settings: &settings, scale, room };
+                weights.optimize(total, descent, applied.bound, authority).map_err(skipped)?
             }
-            (Some(total), None) => weights.replace(total, applied.bound).map_err(skipped)?,
+            (Some(total), None) => {
+                weights.replace(total, applied.bound, Cause::Push, authority).map_err(skipped)?
+            }
             (None, _) => {}
         }
-        written
-            .iter()
-            .try_for_each(|rows| weights.replace(rows, applied.bound))
-            .map_err(skipped)?;
+        for (content, payload) in &plan.writes {
+            if *content == Content::DeletedRows {
+                weights.delete(&ids_in(payload));
+            } else if let Some(rows) = set.next() {
+                weights.replace(&rows, applied.bound, Cause::Set, authority).map_err(skipped)?;
+            }
+        }
         Ok(applied)
     }
+}
+
+/// The records of the rows that it sets.
+fn written(plan: &Plan) -> impl Iterator<Item = &Bytes> {
+    plan.writes
+        .iter()
+        .filter(|(content, _)| *content != Content::DeletedRows)
+        .map(|(_, records)| records)
 }

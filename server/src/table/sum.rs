@@ -6,7 +6,7 @@ use bytes::Bytes;
 use gradmill_common::device::{Context, Sum, squared_norm};
 use gradmill_common::dtype::Layout;
 use gradmill_common::storage::{Block, Storage};
-use gradmill_common::table::{ID_BYTES, partition_of, records, sum_rows};
+use gradmill_common::table::{ID_BYTES, ids_in, partition_of, records, row_order, sum_rows};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::log::Payload;
 
@@ -25,10 +25,6 @@ pub(super) fn wide_bytes(row: &Layout) -> usize {
     row.elements() * row.dtype().wide().size()
 }
 
-fn order(id: u64) -> u128 {
-    (partition_of(id) as u128) << u64::BITS | u128::from(id)
-}
-
 impl Total {
     /// Adds up the rows of each id, in the order of `addends`. Each has the layout `row`.
     pub(super) fn of(
@@ -41,7 +37,7 @@ impl Total {
         let mut all = Vec::with_capacity(bytes / (ID_BYTES + row.bytes()));
         for Addend { bytes, weight, .. } in addends {
             all.extend(
-                records(bytes, row.bytes()).map(|(id, values)| (order(id), values, *weight)),
+                records(bytes, row.bytes()).map(|(id, values)| (row_order(id), values, *weight)),
             );
         }
         // Each worker's rows come in this order, so the sort only has to merge them.
@@ -89,9 +85,9 @@ impl Total {
         Payload { places, values }: &Payload,
         host: &Storage,
     ) -> Result<Self> {
-        let ids = Vec::from_iter(records(places, 0).map(|(id, _)| id));
+        let ids = ids_in(places);
         if values.len() != ids.len() * wide_bytes(row)
-            || !ids.is_sorted_by(|&a, &b| order(a) < order(b))
+            || !ids.is_sorted_by(|&a, &b| row_order(a) < row_order(b))
         {
             invalid!("{} bytes are not the rows of {} ascending ids", values.len(), ids.len());
         }

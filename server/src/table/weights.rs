@@ -1,31 +1,46 @@
 //! Reads, sets and optimizes the rows of a table.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::Result;
 use gradmill_common::device::{Cast, Context, RowSource, magnitude, update_rows};
-use gradmill_common::dtype::{DType, Layout};
-use gradmill_common::optim::{History, Settings};
+use gradmill_common::key::KeySpec;
+use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Storage;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
-use gradmill_common::table::{InitialRows, records};
-use gradmill_proto::data::Outcome;
+use gradmill_common::table::{ID_BYTES, InitialRows, MAX_ROWS_BYTES, Retention, mix};
+use gradmill_proto::data::{Outcome, Scan, Scanned};
+use gradmill_proto::figures::RowCounts;
 
+use super::candidates::{Candidates, SET_BYTES};
+use super::format::Format;
 use super::pages::Pages;
 use super::rows::{Rows, Slot};
-use super::sum::{Total, wide_bytes};
+use super::sum::Total;
+use super::turnover::{Authority, Cause};
 use crate::budget::Account;
 use crate::guard::{GradientBound, WeightBound, judge_trial};
 
+/// Rows that are stored in 16 bits are widened in batches of about this size, which stay in the first cache.
+const BATCH_BYTES: usize = 16 << 10;
+
 pub(super) struct Weights {
-    pub(super) dtype: DType,
-    /// The size of a row without its state, in the wide type in which it is kept.
-    pub(super) wide_bytes: usize,
-    initial: InitialRows,
+    pub(super) format: Format,
+    pub(super) retention: Retention,
+    pub(super) partitions: Range<usize>,
+    pub(super) initial: InitialRows,
     pub(super) rows: Rows,
+    pub(super) candidates: Candidates,
     /// It counts the rounds of the table, and not those of a row.
     pub(super) history: Option<History>,
+    /// Those that it has applied, with any optimizer or none.
+    pub(super) rounds: u64,
+    /// No row has a higher one.
+    pub(super) latest_stamp: u64,
+    /// All but `stored`, of the changes that it has made as a primary.
+    pub(super) counts: RowCounts,
     pub(super) bound: WeightBound,
     /// Whether the bound is that of the whole table. After a load it is only that of these rows, until the
     /// buckets have voted on a round.
@@ -38,51 +53,71 @@ pub(super) struct Weights {
 #[derive(Default)]
 pub(super) struct Room(Option<Pages>);
 
+/// One step of an optimizer.
+pub(super) struct Descent<'a> {
+    pub(super) settings: &'a Arc<Settings>,
+    pub(super) scale: f64,
+    pub(super) room: Room,
+}
+
 impl Weights {
-    pub(super) fn new(row: &Layout, initial: InitialRows, account: Arc<Account>) -> Self {
-        let (wide_bytes, bound) = (wide_bytes(row), WeightBound::new(initial.bound()));
+    /// It has no rows, and its candidates have no memory yet.
+    pub(super) fn new(spec: &KeySpec, partitions: Range<usize>, account: Arc<Account>) -> Self {
+        let table = spec.table.unwrap_or_default();
+        let format = Format::new(&spec.layout, table.storage);
+        let initial = InitialRows::new(&spec.key, table.storage.unwrap_or(format.dtype), table);
+        let stride =
+            format.stored_bytes + usize::from(table.reserves_row_state) * format.number_bytes();
+        let rows = Rows::new(stride, table.retention.keeps_ages(), account);
         Self {
-            dtype: row.dtype(),
-            wide_bytes,
+            format,
+            retention: table.retention,
+            candidates: Candidates::new(
+                &table.retention,
+                partitions.clone(),
+                rows.pages_for(SET_BYTES),
+            ),
+            partitions,
+            bound: WeightBound::new(initial.bound()),
             initial,
-            rows: Rows::new(wide_bytes, account),
+            rows,
             history: None,
-            bound,
+            rounds: 0,
+            latest_stamp: 0,
+            counts: RowCounts::default(),
             is_bound_shared: true,
             version: 0,
         }
     }
 
-    /// Returns a table like this one with no rows, which is charged to the same account.
-    pub(super) fn emptied(&self) -> Self {
-        let (rows, initial) = (self.rows.emptied(), self.initial.clone());
-        Self {
-            rows,
-            bound: WeightBound::new(initial.bound()),
-            is_bound_shared: false,
-            initial,
-            history: None,
-            version: self.version + 1,
-            ..*self
-        }
+    /// The room for state that each row has.
+    pub(super) fn state_bytes(&self) -> usize {
+        self.rows.stride() - self.format.stored_bytes
     }
 
-    /// Gives each row room for so many tensors of state. A row that is set then takes its state's memory
-    /// too, so that a push to it needs none.
-    pub(super) fn reserve_state(&mut self, slots: usize) -> Result<()> {
-        let stride = (1 + slots) * self.wide_bytes;
-        if stride > self.rows.stride() {
-            self.rows.move_to(self.rows.pages_for(stride), self.rows.stride())?;
+    /// Gives each row room for so much state. A row that is set then takes its state's memory too, so that a
+    /// push to it needs none.
+    pub(super) fn reserve_state(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.state_bytes() {
+            self.rows.move_to(
+                self.rows.pages_for(self.format.stored_bytes + bytes),
+                self.rows.stride(),
+            )?;
         }
         Ok(())
     }
 
-    /// Reading a row that was never written does not store it.
-    pub(super) fn read(&self, ids: &[u8], host: &Storage) -> Result<Bytes> {
-        let ids = Vec::from_iter(records(ids, 0).map(|(id, _)| id));
-        let mut rows = host.alloc(ids.len() * self.wide_bytes)?;
-        self.gather(&ids, self.wide_bytes, rows.bytes_mut()?.chunks_mut(self.wide_bytes));
-        let (from, to) = (self.dtype.wide(), self.dtype);
+    /// Aligned memory for so many wide rows, each with so much state.
+    pub(super) fn scratch(&self, state_bytes: usize, rows: usize) -> Vec<u64> {
+        vec![0; (rows * (self.format.wide_bytes + state_bytes)).div_ceil(size_of::<u64>())]
+    }
+
+    /// An id that has no row gives its initial one, or with `zeros` those. Reading stores nothing.
+    pub(super) fn read(&self, ids: &[u64], zeros: bool, host: &Storage) -> Result<Bytes> {
+        let Format { dtype, wide_bytes, .. } = self.format;
+        let mut rows = host.alloc(ids.len() * wide_bytes)?;
+        self.gather(ids, 0, zeros, rows.bytes_mut()?.chunks_mut(wide_bytes));
+        let (from, to) = (dtype.wide(), dtype);
         if from != to {
             let mut rounded = host.alloc(rows.size() / from.size() * to.size())?;
             Context::Cpu.device()?.cast(&mut [Cast {
@@ -96,9 +131,30 @@ impl Weights {
         Arc::new(rows).lend()
     }
 
-    /// Copies the first `bytes` of each row, or else its initial weights, to the start of its target.
-    fn gather<'a>(&self, ids: &[u64], bytes: usize, targets: impl Iterator<Item = &'a mut [u8]>) {
-        let slots = self.rows.find_all(ids);
+    pub(super) fn scan(&self, Scan { cursor, rows }: Scan, host: &Storage) -> Result<Bytes> {
+        let most = (rows as usize).min(MAX_ROWS_BYTES / (ID_BYTES + self.format.wide_bytes));
+        let (slots, cursor) = self.rows.scan(cursor, most);
+        let ids = Vec::from_iter(slots.into_iter().map(|slot| self.rows.id(slot)));
+        let (values, mut records) = (self.read(&ids, false, host)?, Vec::new());
+        for (id, row) in
+            ids.iter().zip(values.chunks(values.len().max(1).div_ceil(ids.len().max(1))))
+        {
+            records.extend(id.to_le_bytes());
+            records.extend(row);
+        }
+        let (stored, rounds) = (self.rows.len() as u64, self.rounds);
+        Ok(Scanned { cursor, stored, rounds, records: records.into() }.encode())
+    }
+
+    /// Copies each row with so much of its state, or else its initial weights, to the start of its target.
+    fn gather<'a>(
+        &self,
+        ids: &[u64],
+        state_bytes: usize,
+        zeros: bool,
+        targets: impl Iterator<Item = &'a mut [u8]>,
+    ) {
+        let (slots, bytes) = (self.rows.find_all(ids), self.format.stored_bytes + state_bytes);
         let stored =
             Vec::from_iter(slots.iter().map(|slot| Some(&self.rows.row((*slot)?)[..bytes])));
         let mut ahead = stored.iter().flatten().copied();
@@ -106,28 +162,39 @@ impl Weights {
         for ((target, row), &id) in targets.zip(&stored).zip(ids) {
             prefetch(ahead.next().unwrap_or_default());
             match row {
-                Some(row) => target[..bytes].copy_from_slice(row),
-                None => self.initial.fill(id, &mut target[..self.wide_bytes]),
+                Some(row) => self.format.load(row, state_bytes, target),
+                None if zeros => target.fill(0),
+                None => self.initial.fill(id, &mut target[..self.format.wide_bytes]),
             }
         }
     }
 
     /// Sets the weights, and leaves their state. `bound` is that on the rows which other buckets are given.
-    pub(super) fn replace(&mut self, total: &Total, bound: f64) -> Result<()> {
-        let (slots, values) = (self.rows.find_and_reserve(&total.ids)?, total.rows.bytes()?);
-        for ((&id, slot), row) in total.ids.iter().zip(slots).zip(values.chunks(self.wide_bytes)) {
-            let slot = slot.unwrap_or_else(|| self.rows.insert(id));
-            self.rows.row_mut(slot)[..row.len()].copy_from_slice(row);
-        }
-        self.bound.value = self.bound.value.max(bound).max(magnitude(self.dtype.wide(), [values]));
-        self.version += 1;
+    pub(super) fn replace(
+        &mut self,
+        total: &Total,
+        bound: f64,
+        cause: Cause,
+        authority: &mut Authority<'_>,
+    ) -> Result<()> {
+        let values = total.rows.bytes()?;
+        self.change_rows(&total.ids, cause, authority, |this, slots| {
+            for (slot, row) in slots.iter().zip(values.chunks(this.format.wide_bytes)) {
+                if let Some(slot) = *slot {
+                    this.format.store(row, None, this.rows.row_mut(slot));
+                }
+            }
+            Ok(())
+        })?;
+        self.bound.value =
+            self.bound.value.max(bound).max(magnitude(self.format.dtype.wide(), [values]));
         Ok(())
     }
 
     /// Whether the rows can stay where they are for a step with these settings.
-    pub(super) fn has_state_for(&self, settings: &Settings) -> bool {
+    fn has_state_for(&self, settings: &Settings) -> bool {
         self.history.is_none_or(|history| history.suits(settings))
-            && self.stride_for(settings) <= self.rows.stride()
+            && self.format.state_bytes(settings) <= self.state_bytes()
     }
 
     /// The bound on the weights after a step, if that is sure to be safe and to need no larger rows.
@@ -138,31 +205,26 @@ impl Weights {
         factor: f64,
     ) -> Option<f64> {
         gradient
-            .foresee(self.dtype, settings, factor, &self.bound)
+            .foresee(self.format.dtype, settings, factor, &self.bound)
             .filter(|_| self.is_bound_shared && self.has_state_for(settings))
     }
 
-    fn stride_for(&self, settings: &Settings) -> usize {
-        (1 + settings.state_slots()) * self.wide_bytes
-    }
-
-    /// The part of each row that an optimizer with these settings goes on from.
-    fn kept_bytes(&self, settings: &Settings) -> usize {
+    /// How much of each row's state an optimizer with these settings goes on from.
+    fn kept_state(&self, settings: &Settings) -> usize {
         match self.history.is_none_or(|history| history.suits(settings)) {
-            true => self.rows.stride().min(self.stride_for(settings)),
-            false => self.wide_bytes,
+            true => self.state_bytes().min(self.format.state_bytes(settings)),
+            false => 0,
         }
     }
 
-    /// Takes the memory that a step will need, and changes no row.
-    pub(super) fn make_room(&mut self, total: &Total, settings: &Settings) -> Result<Room> {
-        let new =
-            self.rows.find_and_reserve(&total.ids)?.iter().filter(|slot| slot.is_none()).count();
+    /// Takes the memory that the rows which exist will need for a step, and changes none.
+    pub(super) fn make_room(&self, settings: &Settings) -> Result<Room> {
         if self.has_state_for(settings) {
             return Ok(Room(None));
         }
-        let mut pages = self.rows.pages_for(self.stride_for(settings));
-        pages.grow_to(self.rows.len() + new)?;
+        let mut pages =
+            self.rows.pages_for(self.format.stored_bytes + self.format.state_bytes(settings));
+        pages.grow_to(self.rows.len())?;
         Ok(Room(Some(pages)))
     }
 
@@ -174,83 +236,120 @@ impl Weights {
         scale: f64,
         host: &Storage,
     ) -> Result<Result<f64, Outcome>> {
-        let (stride, size) = (self.stride_for(settings), self.wide_bytes);
+        let Format { dtype, wide_bytes: size, .. } = self.format;
+        let stride = size + self.format.state_bytes(settings);
         let history = self.history.filter(|history| history.suits(settings));
         let step = history.unwrap_or(History::new(settings)).next_step(settings, scale);
         let mut copy = host.zeroed(total.ids.len() * stride)?;
-        self.gather(&total.ids, self.kept_bytes(settings), copy.bytes_mut()?.chunks_mut(stride));
+        self.gather(
+            &total.ids,
+            self.kept_state(settings),
+            false,
+            copy.bytes_mut()?.chunks_mut(stride),
+        );
         let mut pairs =
-            Packed(total.rows.bytes()?.chunks(size).zip(copy.bytes_mut()?.chunks_mut(stride)));
-        update_rows(step, self.dtype.wide(), &mut pairs)?;
+            Packed(total.rows.bytes()?.chunks(size), copy.bytes_mut()?.chunks_mut(stride));
+        update_rows(step, dtype.wide(), &mut pairs)?;
         let copy = copy.bytes()?;
         let tensor =
             |index: usize| copy.chunks(stride).map(move |row| &row[index * size..][..size]);
-        Ok(judge_trial(self.dtype, &step, tensor)
-            .map(|bound| bound.max(self.bound.under(settings))))
+        let row_state =
+            copy.chunks(stride).map(|row| &row[size..]).filter(|_| settings.is_row_wise());
+        if magnitude(dtype.wide(), row_state).is_infinite() {
+            return Ok(Err(crate::guard::OVERFLOW));
+        }
+        Ok(judge_trial(dtype, &step, tensor).map(|bound| bound.max(self.bound.under(settings))))
     }
 
     /// Takes a step, after which `bound` is that on the weights. If it fails, nothing has changed.
     pub(super) fn optimize(
         &mut self,
         total: &Total,
-        settings: &Arc<Settings>,
-        scale: f64,
-        Room(pages): Room,
+        Descent { settings, scale, room }: Descent<'_>,
         bound: f64,
+        authority: &mut Authority<'_>,
     ) -> Result<()> {
         if !self.has_state_for(settings) {
-            let pages = match pages {
-                Some(pages) => Some(pages),
-                None => self.make_room(total, settings)?.0,
-            };
-            pages.map_or(Ok(()), |pages| self.rows.move_to(pages, self.kept_bytes(settings)))?;
+            let pages = room.0.map_or_else(
+                || self.make_room(settings).map(|room| room.0),
+                |pages| Ok(Some(pages)),
+            )?;
+            let kept = self.format.stored_bytes + self.kept_state(settings);
+            pages.map_or(Ok(()), |pages| self.rows.move_to(pages, kept))?;
             self.history.take_if(|history| !history.suits(settings));
         }
-        let found = self.rows.find_and_reserve(&total.ids)?;
-        let slots = Vec::from_iter(found.into_iter().zip(&total.ids).map(|(slot, &id)| {
-            slot.unwrap_or_else(|| {
-                let slot = self.rows.insert(id);
-                self.initial.fill(id, &mut self.rows.row_mut(slot)[..self.wide_bytes]);
-                slot
-            })
-        }));
-        let history = self.history.get_or_insert(History::new(settings));
-        let step = history.next_step(settings, scale);
-        history.count(&step);
-        self.bound.raise(bound, settings);
-        (self.is_bound_shared, self.version) = (true, self.version + 1);
+        let gradients = total.rows.bytes()?.chunks(self.format.wide_bytes);
+        self.change_rows(&total.ids, Cause::Push, authority, |this, slots| {
+            let history = this.history.get_or_insert(History::new(settings));
+            let step = history.next_step(settings, scale);
+            history.count(&step);
+            this.bound.raise(bound, settings);
+            this.is_bound_shared = true;
+            let rows = Vec::from_iter(
+                slots.iter().zip(gradients).filter_map(|(slot, row)| Some(((*slot)?, row))),
+            );
+            rows.iter().take(LOOKAHEAD).for_each(|&(slot, _)| prefetch(this.rows.row(slot)));
+            match this.format.is_wide() {
+                true => update_rows(
+                    step,
+                    this.format.dtype.wide(),
+                    &mut Scattered { rows: &mut this.rows, rest: &rows },
+                ),
+                false => this.update_widened(step, this.format.state_bytes(settings), &rows),
+            }
+        })
+    }
 
-        slots.iter().take(LOOKAHEAD).for_each(|&slot| prefetch(self.rows.row(slot)));
-        let gradients = total.rows.bytes()?.chunks(self.wide_bytes);
-        update_rows(
-            step,
-            self.dtype.wide(),
-            &mut Scattered { rows: &mut self.rows, slots: &slots, gradients },
-        )
+    /// The rounding of a row depends on the table's seed, its id and the round alone.
+    fn update_widened(
+        &mut self,
+        step: Step,
+        state_bytes: usize,
+        rows: &[(Slot, &[u8])],
+    ) -> Result<()> {
+        let (format, stride) = (self.format, self.format.wide_bytes + state_bytes);
+        let (size, seed) =
+            (BATCH_BYTES.div_ceil(stride), mix(self.initial.seed() ^ mix(self.rounds)));
+        let mut scratch = self.scratch(state_bytes, size);
+        let scratch = bytemuck::cast_slice_mut::<_, u8>(&mut scratch);
+        let mut ahead = rows.iter().skip(LOOKAHEAD);
+        for batch in rows.chunks(size) {
+            for (&(slot, _), wide) in batch.iter().zip(scratch.chunks_exact_mut(stride)) {
+                prefetch(ahead.next().map_or(&[][..], |&(slot, _)| self.rows.row(slot)));
+                format.load(self.rows.row(slot), state_bytes, wide);
+            }
+            let mut pairs =
+                Packed(batch.iter().map(|&(_, gradient)| gradient), scratch.chunks_mut(stride));
+            update_rows(step, format.dtype.wide(), &mut pairs)?;
+            for (&(slot, _), wide) in batch.iter().zip(scratch.chunks_exact(stride)) {
+                format.store(wide, Some(seed ^ self.rows.id(slot)), self.rows.row_mut(slot));
+            }
+        }
+        Ok(())
     }
 }
 
-/// The rows of a round that have yet to be updated, where the table keeps them.
+/// The rows of a round that have yet to be updated, where the table keeps them, with their gradients.
 struct Scattered<'a> {
     rows: &'a mut Rows,
-    slots: &'a [Slot],
-    gradients: std::slice::Chunks<'a, u8>,
+    rest: &'a [(Slot, &'a [u8])],
 }
 
 impl RowSource for Scattered<'_> {
     fn next_row(&mut self) -> Option<(&[u8], &mut [u8])> {
-        if let Some(&ahead) = self.slots.get(LOOKAHEAD) {
+        if let Some(&(ahead, _)) = self.rest.get(LOOKAHEAD) {
             prefetch(self.rows.row(ahead));
         }
-        Some((self.gradients.next()?, self.rows.row_mut(*self.slots.split_off_first()?)))
+        let &(slot, gradient) = self.rest.split_off_first()?;
+        Some((gradient, self.rows.row_mut(slot)))
     }
 }
 
 /// The same for a copy of those rows.
-struct Packed<'a>(std::iter::Zip<std::slice::Chunks<'a, u8>, std::slice::ChunksMut<'a, u8>>);
+struct Packed<'a, G>(G, std::slice::ChunksMut<'a, u8>);
 
-impl RowSource for Packed<'_> {
+impl<'a, G: Iterator<Item = &'a [u8]>> RowSource for Packed<'a, G> {
     fn next_row(&mut self) -> Option<(&[u8], &mut [u8])> {
-        self.0.next()
+        Some((self.0.next()?, self.1.next()?))
     }
 }

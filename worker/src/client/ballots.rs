@@ -96,9 +96,12 @@ impl Ballots {
         actions: &mut Vec<Action>,
     ) {
         let Some(ballot) = self.0.get_mut(&id) else { return };
-        ballot
-            .heard
-            .insert((key.clone(), bucket.index), (bucket.key, Heard::Ended(outcome.clone())));
+        // Rows that were left out have no bearing on the other buckets.
+        let outcome = match *outcome {
+            Outcome::Full { commit, .. } => commit.map_or(Outcome::Done, Outcome::Committed),
+            ref other => other.clone(),
+        };
+        ballot.heard.insert((key.clone(), bucket.index), (bucket.key, Heard::Ended(outcome)));
         ballot.conclude(actions);
         ballot.ended += 1;
         if ballot.ended == ballot.buckets {

@@ -20,7 +20,7 @@ use gradmill_common::{Error, Result};
 use gradmill_net::Outage;
 use gradmill_net::member::{self, Notice};
 use gradmill_proto::control::Placement;
-use gradmill_proto::data::{KeyId, Recipient, Reply, Request, Update};
+use gradmill_proto::data::{KeyId, Recipient, Reply, Request, RowVerb, Update};
 use gradmill_proto::step::{self, Intent, KeySet, SeriesId, Subject, Tally};
 
 pub use self::collectives::CollectivePart;
@@ -159,7 +159,8 @@ pub struct RowItem {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum RowWork {
-    Pull(Vec<Piece>),
+    /// One that pulls, scans or deletes.
+    Plain(RowVerb, Vec<Piece>),
     Set(Result<Vec<Piece>>),
     /// The pieces stand for the contribution's gradient. Without them it abstains.
     Push(Contribution, Option<Result<Vec<Piece>>>),
@@ -209,6 +210,8 @@ pub struct Output {
     pub found: Vec<(Placed, Arc<KeySpec>)>,
     /// Of a command, by shard.
     pub replies: Vec<Result<Bytes>>,
+    /// Of a call that keeps them, as they have come.
+    pub values: Vec<Bytes>,
     pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
     pub step: StepOutput,
@@ -304,4 +307,29 @@ pub struct Arrival {
 /// The error for a peer's message that breaks the protocol.
 fn protocol_error(problem: impl std::fmt::Display) -> Error {
     Error::Protocol(problem.to_string())
+}
+
+/// The one error that stands for two of the same call. It is the first, unless the next tells more.
+fn merge_errors(first: Option<Error>, next: Option<Error>) -> Option<Error> {
+    Some(match (first, next) {
+        (
+            Some(Error::TableFull { key, rows }),
+            Some(Error::TableFull { key: other, rows: more }),
+        ) => Error::TableFull {
+            rows: if key == other { rows.saturating_add(more) } else { rows },
+            key,
+        },
+        // In a group every key skips, but only one error names the cause.
+        (
+            Some(first @ Error::NotFinite { worker: None, .. }),
+            Some(Error::NotFinite { worker: None, .. }),
+        ) => first,
+        (Some(Error::NotFinite { worker: None, .. }), Some(next))
+            if !matches!(next, Error::TableFull { .. }) =>
+        {
+            next
+        }
+        (Some(Error::TableFull { .. }), Some(next)) => next,
+        (first, next) => return first.or(next),
+    })
 }

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use gradmill_common::Result;
 use gradmill_common::engine::{Engine, Op, Property};
 use parking_lot::Mutex;
@@ -28,6 +29,8 @@ struct State {
     early: Vec<Arrival>,
     /// For each item of a pull of rows: where the rows that come belong.
     routings: Vec<Arc<Routing>>,
+    /// The values of a call that has no outputs for them.
+    kept: Option<Vec<Bytes>>,
     result: Option<Result<Output>>,
     claim: Option<Claim>,
     resolver: Option<Resolver>,
@@ -40,6 +43,7 @@ impl Caller {
             outputs,
             early: Vec::new(),
             routings: Vec::new(),
+            kept: None,
             result: None,
             claim,
             resolver: Some(resolver),
@@ -48,6 +52,12 @@ impl Caller {
 
     pub(super) fn routed(self, routings: Vec<Arc<Routing>>) -> Self {
         self.0.lock().routings = routings;
+        self
+    }
+
+    /// Has the values come in the call's [`Output`].
+    pub(super) fn keeping_values(self) -> Self {
+        self.0.lock().kept = Some(Vec::new());
         self
     }
 
@@ -66,13 +76,17 @@ impl Receiver for Caller {
 
     fn finish(&self, result: Result<Output>) {
         let mut state = self.0.lock();
-        state.result = Some(result);
+        let values = state.kept.take().unwrap_or_default();
+        state.result = Some(result.map(|output| Output { values, ..output }));
         state.resolve();
     }
 }
 
 impl State {
     fn deliver(&mut self, arrival: Arrival) {
+        if let Some(kept) = &mut self.kept {
+            return kept.push(arrival.value);
+        }
         match (&mut self.outputs, self.routings.get(arrival.keys.start)) {
             (None, _) => self.early.push(arrival),
             (Some(Err(_)), _) => {}

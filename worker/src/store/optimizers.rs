@@ -45,6 +45,12 @@ impl Worker {
         self.settings()?.set_learning_rate(&keys.into_keys(), &lr.into())
     }
 
+    /// Multiplies the rate of a table, whatever its optimizer and schedule are.
+    #[doc(hidden)]
+    pub fn set_rate_factor(&self, key: &Key, factor: f64) -> Result<()> {
+        self.settings()?.set_rate_factor(key, factor)
+    }
+
     /// Whether the key's next push would be optimized.
     #[doc(hidden)]
     pub fn has_optimizer(&self, key: &Key) -> Result<bool> {

@@ -4,8 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::Result;
-use gradmill_common::device::{Cast, Context};
+use gradmill_common::device::{Cast, Context, magnitude};
 use gradmill_common::dtype::DType;
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::runs::{self, Content};
@@ -14,6 +13,7 @@ use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{
     ID_BYTES, MAX_ROWS_BYTES, PARTITIONS, partition_of, partitions_in, sum_rows,
 };
+use gradmill_common::{Result, invalid};
 
 use crate::client::Piece;
 
@@ -27,6 +27,7 @@ pub(super) enum Repeats {
 #[derive(Debug)]
 pub(super) struct Routing {
     dtype: DType,
+    storage: Option<DType>,
     row_bytes: usize,
     /// Each id with its position in the call: by partition, id and position.
     sorted: Vec<(u64, usize)>,
@@ -70,7 +71,14 @@ impl Routing {
             first_of(partitions.start)..first_of(partitions.end)
         };
         let buckets = is_table.then(|| (0..count).map(bucket).collect());
-        Self { dtype, row_bytes, sorted, starts, buckets }
+        Self {
+            dtype,
+            storage: spec.table.and_then(|table| table.storage),
+            row_bytes,
+            sorted,
+            starts,
+            buckets,
+        }
     }
 
     /// For some bytes of the distinct rows, which may start and end within a row: each part of
@@ -129,6 +137,14 @@ impl Routing {
         let Some(buckets) = &self.buckets else {
             return Ok(self.cut_runs(self.merge(rows, repeats, 0)?.bytes()?, Content::Data));
         };
+        if let Some(storage) = self.storage.filter(|_| repeats == Repeats::LastWins) {
+            let largest = magnitude(self.dtype, [rows]);
+            if largest.is_finite() && largest > storage.largest() {
+                invalid!(
+                    "a row has {largest:e}, which its table's storage of {storage} cannot hold"
+                );
+            }
+        }
         let (mut payload, size) = (self.merge(rows, repeats, ID_BYTES)?, ID_BYTES + self.row_bytes);
         for (record, id) in payload.bytes_mut()?.chunks_mut(size).zip(self.ids()) {
             record[..ID_BYTES].copy_from_slice(&id.to_le_bytes());

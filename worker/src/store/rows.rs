@@ -4,53 +4,38 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_common::device::Context;
-use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::dtype::Layout;
 use gradmill_common::engine::{Op, Property};
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::table::{RowInit, TableSpec};
+use gradmill_common::table::TableSpec;
 use gradmill_common::{Result, invalid};
+use gradmill_proto::data::RowVerb;
 
 use super::arguments::repeated;
 use super::routing::{Repeats, Routing};
-use super::{Arrays, Ids, InitOptions, Keys, Pending, Transfer, Worker, gradient};
+use super::{Arrays, Ids, Keys, Pending, TableOptions, Transfer, Worker, gradient};
 use crate::client::{Call, Delivery, RowItem, RowWork};
 
-/// What a table may have of its own. All workers must give the same.
-#[derive(Debug, Clone)]
-#[must_use]
-pub struct TableOptions {
-    dim: usize,
-    dtype: DType,
-    spec: TableSpec,
-    key: InitOptions,
+/// What a pull gives for an id that has no row in its table. Parses from `init` and `zeros`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Missing {
+    /// The row that it would start from.
+    #[default]
+    Initial,
+    /// Zeros.
+    Zeros,
 }
 
-impl TableOptions {
-    /// Rows of `dim` f32 values that start as zeros.
-    pub fn new(dim: usize) -> Self {
-        let spec = TableSpec { init: RowInit::Zeros, scale: 1.0, seed: 0 };
-        Self { dim, dtype: DType::F32, spec, key: InitOptions::new() }
-    }
+impl std::str::FromStr for Missing {
+    type Err = gradmill_common::Error;
 
-    /// Any floating-point type.
-    pub fn dtype(self, dtype: DType) -> Self {
-        Self { dtype, ..self }
-    }
-
-    /// What a row holds until it is written.
-    pub fn init(self, init: RowInit, scale: f64) -> Self {
-        Self { spec: TableSpec { init, scale, ..self.spec }, ..self }
-    }
-
-    /// With the key and the id, this decides a row's initial value. The default is 0.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { spec: TableSpec { seed, ..self.spec }, ..self }
-    }
-
-    /// A mode, reduction or optimizer, as for any key.
-    pub fn with(self, key: InitOptions) -> Self {
-        Self { key, ..self }
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "init" => Ok(Self::Initial),
+            "zeros" => Ok(Self::Zeros),
+            _ => invalid!("missing is \"init\" or \"zeros\", not {text:?}"),
+        }
     }
 }
 
@@ -62,9 +47,13 @@ impl Worker {
     pub fn init_table(&self, keys: impl Keys, options: TableOptions) -> Result<()> {
         let layout = Layout::new(&[options.dim], options.dtype)?;
         let declare = |key| (key, layout.clone(), Bytes::new());
+        let reserves_row_state = match &options.key.optimizer {
+            Some(own) => own.as_ref().is_some_and(|optimizer| optimizer.is_row_wise()),
+            None => self.catalog.lock().is_default_row_wise(),
+        };
         self.declare(
             keys.into_keys().into_iter().map(declare).collect(),
-            Some(options.spec),
+            Some(TableSpec { reserves_row_state, ..options.spec }),
             options.key,
         )
     }
@@ -131,16 +120,31 @@ impl Worker {
         );
         self.without_delivery(started?.wait())
     }
+
+    /// Removes rows of tables with their optimizer state, outside any round, and waits for that. Their ids are
+    /// then as if they had never been pushed. In a step, this takes effect with the commit, after the update.
+    pub fn delete_rows<'a>(&self, keys: impl Keys, ids: impl Ids<'a>) -> Result<()> {
+        let started =
+            self.transfer().start_rows(Verb::Delete, keys.into_keys(), ids.into_ids(), Vec::new());
+        self.without_delivery(started?.wait())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Verb {
+pub(super) enum Verb {
     Pull { will_wait: bool },
     Push,
     Set,
+    Delete,
 }
 
 impl Transfer<'_> {
+    /// What its pulls of rows give for the ids that have none.
+    pub fn missing(mut self, missing: Missing) -> Self {
+        self.missing = missing;
+        self
+    }
+
     /// See [`Worker::pull_rows`].
     pub fn pull_rows<'a>(
         self,
@@ -191,7 +195,10 @@ impl Transfer<'_> {
         arrays: Vec<&NDArray>,
     ) -> Result<Pending> {
         let (worker, is_pull) = (self.worker, matches!(verb, Verb::Pull { .. }));
-        if ids.len() != keys.len() || arrays.len() != keys.len() {
+        if verb == Verb::Delete && ids.len() != keys.len() {
+            invalid!("got {} keys and {} lists of ids; give one of each", keys.len(), ids.len());
+        }
+        if verb != Verb::Delete && (ids.len() != keys.len() || arrays.len() != keys.len()) {
             invalid!(
                 "got {} keys, {} lists of ids and {} arrays; give one of each",
                 keys.len(),
@@ -203,8 +210,11 @@ impl Transfer<'_> {
         let indices = keys.iter().map(|key| catalog.index(key)).collect::<Result<Vec<_>>>()?;
         let entries = Vec::from_iter(indices.iter().map(|&index| catalog.at(index)));
         let mut routings = Vec::new();
-        for ((entry, ids), array) in entries.iter().zip(ids).zip(&arrays) {
-            check(verb, &entry.spec, ids, array.layout())?;
+        for (position, (entry, ids)) in entries.iter().zip(ids).enumerate() {
+            check_ids(verb, self.missing, &entry.spec, ids)?;
+            if let Some(array) = arrays.get(position) {
+                check_array(&entry.spec, ids.len(), array.layout())?;
+            }
             if verb == Verb::Push {
                 self.check_weight_suits(&entry.spec)?;
             }
@@ -221,8 +231,7 @@ impl Transfer<'_> {
                 catalog.check_has_resumed()?;
             }
             drop(catalog);
-            let repeats = if verb == Verb::Push { Repeats::Add } else { Repeats::LastWins };
-            self.rows_in_step(&series, &indices, &routings, &arrays, repeats)?;
+            self.rows_in_step(&series, &indices, &routings, &arrays, verb)?;
             return Ok(Pending::done(worker));
         }
         let updates = match verb {
@@ -243,7 +252,7 @@ impl Transfer<'_> {
         };
         let claim = worker
             .backlog
-            .claim(arrays.len(), arrays.iter().map(|array| array.layout().bytes()).sum());
+            .claim(keys.len(), arrays.iter().map(|array| array.layout().bytes()).sum());
         let tables = Vec::from_iter(
             entries
                 .iter()
@@ -257,6 +266,11 @@ impl Transfer<'_> {
             self.handles(&catalog, &keys, claim, is_pull, verb == Verb::Push);
         let caller = caller.routed(routings.clone());
         let abstains = self.weight == 0.0;
+        let plain_verb = match (verb, self.missing) {
+            (Verb::Delete, _) => RowVerb::Delete,
+            (_, Missing::Initial) => RowVerb::Pull,
+            (_, Missing::Zeros) => RowVerb::PullStored,
+        };
         worker.submit(op, caller.clone(), move || {
             let mut pushes = pushes.into_iter();
             let records = |position: usize, repeats| {
@@ -269,7 +283,7 @@ impl Transfer<'_> {
                         RowWork::Push(push, (!abstains).then(|| records(position, Repeats::Add)))
                     }
                     (Verb::Set, _) => RowWork::Set(records(position, Repeats::LastWins)),
-                    _ => RowWork::Pull(routings[position].requests()),
+                    _ => RowWork::Plain(plain_verb, routings[position].requests()),
                 };
                 RowItem { key, priority, work }
             };
@@ -286,20 +300,28 @@ impl Transfer<'_> {
     }
 }
 
-fn check(verb: Verb, spec: &KeySpec, ids: &[u64], got: &Layout) -> Result<()> {
+fn check_ids(verb: Verb, missing: Missing, spec: &KeySpec, ids: &[u64]) -> Result<()> {
     let KeySpec { key, layout, .. } = spec;
-    if !spec.is_table() {
-        let Some(&rows) = layout.shape().first() else {
-            invalid!("key {key} is a scalar, and has no rows");
-        };
-        if verb == Verb::Set {
-            invalid!("key {key} is no table; use broadcast, or push rows with no optimizer");
-        }
-        if let Some(id) = ids.iter().find(|&&id| id >= rows as u64) {
-            invalid!("key {key} has {rows} rows, and so no row {id}");
-        }
+    if spec.is_table() {
+        return Ok(());
     }
-    let (row, count) = (Layout::new(spec.row_shape(), layout.dtype())?, ids.len());
+    let Some(&rows) = layout.shape().first() else {
+        invalid!("key {key} is a scalar, and has no rows");
+    };
+    if verb == Verb::Set {
+        invalid!("key {key} is no table; use broadcast, or push rows with no optimizer");
+    }
+    if verb == Verb::Delete || missing == Missing::Zeros {
+        invalid!("key {key} is no table, so none of its rows can be missing");
+    }
+    if let Some(id) = ids.iter().find(|&&id| id >= rows as u64) {
+        invalid!("key {key} has {rows} rows, and so no row {}", id.cast_signed());
+    }
+    Ok(())
+}
+
+fn check_array(spec: &KeySpec, count: usize, got: &Layout) -> Result<()> {
+    let (key, row) = (&spec.key, Layout::new(spec.row_shape(), spec.layout.dtype())?);
     let has_rows = got.shape().ends_with(row.shape())
         && Some(got.elements()) == count.checked_mul(row.elements());
     if got.dtype() != row.dtype() || !(has_rows || count == 0 && got.elements() == 0) {

@@ -17,7 +17,7 @@ use super::catalog::{Catalog, KeyList};
 use super::compression::Encoder;
 use super::operands::{Given, Gradients, Operands};
 use super::outputs::Outputs;
-use super::{Arrays, Caller, Few, Keys, Pending, Series, Worker};
+use super::{Arrays, Caller, Few, Keys, Missing, Pending, Series, Worker};
 use crate::CallName;
 use crate::client::{Call, Contribution, Delivery, Item};
 
@@ -32,6 +32,7 @@ pub struct Transfer<'w> {
     /// One for each key, in place of that.
     priorities: Option<&'w [i32]>,
     pub(super) weight: f64,
+    pub(super) missing: Missing,
     is_exact: bool,
     /// Where its pushes go, if not to the open step or to rounds.
     series: Option<&'w Arc<Series>>,
@@ -65,7 +66,15 @@ struct Part {
 
 impl<'w> Transfer<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
-        Self { worker, priority: 0, priorities: None, weight: 1.0, is_exact: false, series: None }
+        Self {
+            worker,
+            priority: 0,
+            priorities: None,
+            weight: 1.0,
+            missing: Missing::Initial,
+            is_exact: false,
+            series: None,
+        }
     }
 
     /// Larger goes first: in the engine, and on the wire in both directions. It never reorders the

@@ -2,11 +2,11 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use crate::Result;
 use crate::device::{RowSource, Update};
 use crate::dtype::Number;
 use crate::optim::{Kernel, Step};
 use crate::storage::Block;
+use crate::{Result, invalid};
 
 pub(super) trait Real:
     Number
@@ -60,6 +60,9 @@ macro_rules! narrow {
 pub(super) trait Elements<R> {
     /// Runs a rule from gradient, weight and `N` values of state to the new weight over them all.
     fn each<const N: usize>(self, rule: impl Fn(R, R, &mut [R; N]) -> R) -> Result<()>;
+
+    /// Runs a rule over the gradient, the weights and the one number of state of each row.
+    fn each_row(self, rule: impl FnMut(&[R], &mut [R], &mut R)) -> Result<()>;
 }
 
 impl<R: Real> Elements<R> for &mut Update<'_> {
@@ -77,6 +80,10 @@ impl<R: Real> Elements<R> for &mut Update<'_> {
         }
         Ok(())
     }
+
+    fn each_row(self, _: impl FnMut(&[R], &mut [R], &mut R)) -> Result<()> {
+        invalid!("a row-wise optimizer is for tables only")
+    }
 }
 
 impl<R: Real> Elements<R> for &mut dyn RowSource {
@@ -92,6 +99,16 @@ impl<R: Real> Elements<R> for &mut dyn RowSource {
             };
             let (weights, slots) = (part(), std::array::from_fn(|_| part()));
             run(InPlace { gradient, weights }, slots, &rule);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn each_row(self, mut rule: impl FnMut(&[R], &mut [R], &mut R)) -> Result<()> {
+        while let Some((gradient, row)) = self.next_row() {
+            let gradient = bytemuck::cast_slice::<_, R>(gradient);
+            let (weights, state) = bytemuck::cast_slice_mut(row).split_at_mut(gradient.len());
+            rule(gradient, weights, &mut state[0]);
         }
         Ok(())
     }
@@ -189,6 +206,17 @@ fn run<R: Real, const N: usize>(
     vectors_of!(16, 4, 1);
 }
 
+/// The order of its additions is the same for every width of vectors.
+#[inline(always)]
+fn mean_square<R: Real>(values: &[R]) -> R {
+    let (mut lanes, (whole, rest)) = ([R::ZERO; 8], values.as_chunks::<8>());
+    for chunk in whole {
+        lanes = std::array::from_fn(|i| lanes[i] + chunk[i] * chunk[i]);
+    }
+    let terms = lanes.into_iter().chain(rest.iter().map(|&value| value * value));
+    terms.fold(R::ZERO, Add::add) / R::from_f64(values.len() as f64)
+}
+
 #[inline(always)]
 pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<()> {
     let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = step;
@@ -226,6 +254,23 @@ pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<
                 *squares = *squares + g * g;
                 keep * w - rate * g / ((*squares + eps_inside).root() + eps_outside)
             })
+        }
+        Kernel::RowWiseAdaGrad { keep, rate, eps_inside, eps_outside } => {
+            narrow!(keep, rate, eps_inside, eps_outside);
+            let mut inputs = Vec::new();
+            elements.each_row(
+                #[inline(always)]
+                |gradient, weights, squares| {
+                    inputs.resize(gradient.len(), R::ZERO);
+                    for ((input, &raw), &w) in inputs.iter_mut().zip(gradient).zip(&*weights) {
+                        let clipped = clamp(scale * raw + decay_before_clip * w, clip);
+                        *input = clipped + decay_after_clip * w + signed(l1, w);
+                    }
+                    *squares = *squares + mean_square(&inputs);
+                    let rate = rate / ((*squares + eps_inside).root() + eps_outside);
+                    weights.iter_mut().zip(&inputs).for_each(|(w, &g)| *w = keep * *w - rate * g);
+                },
+            )
         }
         Kernel::RmsProp {
             alpha,

@@ -112,6 +112,7 @@ fn optimizer(step: &Step, dtype: DType) -> (&'static str, Shared) {
         Kernel::AdaGrad { keep, rate, eps_inside, eps_outside } => {
             ("adagrad", with(&[keep, rate, eps_inside, eps_outside]))
         }
+        Kernel::RowWiseAdaGrad { .. } => unreachable!("servers take it only for tables"),
         Kernel::RmsProp {
             alpha,
             eps_inside,

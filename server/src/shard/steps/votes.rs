@@ -130,8 +130,9 @@ impl Shard {
             return;
         };
         match result {
-            StepResult::Prepared { squared_norms, bound, .. } => {
+            StepResult::Prepared { squared_norms, bound, refused_rows, .. } => {
                 vote.bound = vote.bound.max(bound);
+                vote.note_refused(place.key, refused_rows);
                 let Some(update) = roster.proposal.update_of(place.key) else { return };
                 for squared_norm in
                     squared_norms.into_iter().map(|each| each * update.scale * update.scale)

@@ -86,7 +86,7 @@ impl Lanes {
         let (round, wants_value, codec) = match &op {
             Operation::Push(push) => (push.round, push.pull, push.pull_codec),
             Operation::Pull { codec, .. } => (0, outcome != Outcome::Unchanged, *codec),
-            Operation::Rows { verb, .. } => (0, *verb == RowVerb::Pull, None),
+            Operation::Rows { verb, .. } => (0, verb.reads(), None),
             Operation::Init { .. } | Operation::Remove | Operation::Survey { .. } => {
                 (0, false, None)
             }
@@ -100,9 +100,12 @@ impl Lanes {
             error.map(|error| *error).or_else(|| error_of(outcome, &op, &spec.key, round, codec));
         let turn = value.as_ref().filter(|_| matches!(op, Operation::Survey { .. }));
         let turn = turn.and_then(|bytes| Some((bucket.key, Turn::decode(bytes)?)));
+        let is_scan = matches!(op, Operation::Rows { verb: RowVerb::Scan, .. });
         // The gradient may be the very memory that the value is about to overwrite.
         drop(op);
-        match value.filter(|value| value.len() == coded(bytes.clone(), &spec, codec).len()) {
+        match value
+            .filter(|value| is_scan || value.len() == coded(bytes.clone(), &spec, codec).len())
+        {
             _ if !wants_value => {}
             Some(value) => actions.push(Action::Deliver(
                 call,
@@ -115,7 +118,8 @@ impl Lanes {
                 ))))
             }
         }
-        lane.unreported.error = lane.unreported.error.take().or(error.clone());
+        lane.unreported.error =
+            crate::client::merge_errors(lane.unreported.error.take(), error.clone());
         let trouble = if reports {
             std::mem::take(&mut lane.unreported)
         } else {
@@ -139,6 +143,7 @@ fn error_of(
             return None;
         }
         (Outcome::NotFinite { worker }, _) => Error::NotFinite { key: key.clone(), round, worker },
+        (Outcome::Full { rows, .. }, _) => Error::TableFull { key: key.clone(), rows },
         (Outcome::OutOfRange, _) => Error::OutOfRange { key: key.clone(), codec: codec? },
         (Outcome::Skipped(reason), Operation::Rows { .. }) => {
             Error::Rows { key: key.clone(), reason }

@@ -22,7 +22,10 @@ impl Lanes {
             |op, reports| Queued { place, priority, ..Queued::plain(call, Some(op), reports) };
         let mut magnitude = 0.0;
         let (verb, pieces) = match work {
-            RowWork::Pull(pieces) => (RowVerb::Pull, pieces),
+            RowWork::Plain(RowVerb::Delete, pieces) if self.repeats_setup => {
+                (RowVerb::DeleteInSetup, pieces)
+            }
+            RowWork::Plain(verb, pieces) => (verb, pieces),
             RowWork::Set(Ok(mut pieces)) => {
                 let payloads = || pieces.iter().map(|piece| piece.payload.clone()).collect();
                 if let Some(largest) = self.magnitude(key, &Update::Replace, Form::Rows, payloads) {
@@ -33,7 +36,7 @@ impl Lanes {
                     let empty = |bucket| Piece { bucket, bytes: 0..0, payload: Bytes::new() };
                     pieces.extend(Vec::from_iter(others.map(empty)));
                 }
-                (if self.repeats_setup { RowVerb::Seed } else { RowVerb::Set }, pieces)
+                (if self.repeats_setup { RowVerb::SetInSetup } else { RowVerb::Set }, pieces)
             }
             RowWork::Set(Err(error)) => return self.refuse(call, key, error),
             RowWork::Push(push, pieces) => {

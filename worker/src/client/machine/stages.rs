@@ -212,12 +212,7 @@ impl Client {
     /// Counts one awaited thing as come, and moves the call on if that was the last.
     pub(super) fn settle(&mut self, id: CallId, error: Option<Error>) {
         let Some(progress) = self.calls.get_mut(&id) else { return };
-        // In a group every key skips, but only one error names the cause.
-        let is_vague = |error: &Error| matches!(error, Error::NotFinite { worker: None, .. });
-        progress
-            .error
-            .take_if(|first| is_vague(first) && error.as_ref().is_some_and(|next| !is_vague(next)));
-        progress.error = progress.error.take().or(error);
+        progress.error = crate::client::merge_errors(progress.error.take(), error);
         progress.remaining -= 1;
         if progress.remaining > 0 {
             return;

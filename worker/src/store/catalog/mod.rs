@@ -39,6 +39,8 @@ pub(super) struct Entry {
     /// The pushes in this job, broadcasts too. A `load` changes `pushes`, but not this.
     pub(super) turns: u64,
     choice: Choice,
+    /// A factor on its optimizer's rate. Only tables have one, so the keys of a bucket never differ in it.
+    rate_factor: f64,
     /// `None` follows the default.
     compression: Option<Compression>,
     residual: Residual,
@@ -172,6 +174,7 @@ impl Catalog {
                     spec,
                     turns: 0,
                     choice: choice.clone(),
+                    rate_factor: 1.0,
                     compression: None,
                     residual: Residual::default(),
                 });

@@ -12,6 +12,9 @@ use gradmill_proto::step::{KeyUpdate, MAX_UPDATES};
 
 use super::{Catalog, Entry};
 
+/// The group of the keys that share the norm of a whole step.
+const WHOLE_STEP: u64 = u64::MAX;
+
 /// An optimizer as it was set by one call. If it clips the norm, its keys are one group.
 #[derive(Debug)]
 pub(in crate::store) struct Assigned {
@@ -41,6 +44,18 @@ impl Choice {
 impl Catalog {
     pub(in crate::store) fn has_optimizer(&self, key: &Key) -> Result<bool> {
         self.entry(key).map(|entry| self.assigned(&entry.spec, &entry.choice).is_some())
+    }
+
+    pub(in crate::store) fn is_default_row_wise(&self) -> bool {
+        self.default.as_ref().is_some_and(|assigned| assigned.optimizer.is_row_wise())
+    }
+
+    pub(in crate::store) fn set_rate_factor(&mut self, key: &Key, factor: f64) -> Result<()> {
+        if !self.entry(key)?.spec.is_table() || !(0.0..=1e9).contains(&factor) {
+            invalid!("the rate of key {key} cannot be scaled by {factor}");
+        }
+        self.entry_mut(key).into_iter().for_each(|entry| entry.rate_factor = factor);
+        Ok(())
     }
 
     pub(in crate::store) fn set_default_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
@@ -153,22 +168,25 @@ impl Catalog {
                 previous =
                     (Arc::as_ptr(assigned), entry.pushes, Update::Optimizer(Arc::new(settings)));
             }
-            Ok(previous.2.clone())
+            Ok(at_rate_of(entry, previous.2.clone()))
         };
         entries.map(update).collect()
     }
 
     /// What step `number` does to these keys, which come in the order of their ids, each with its scale.
+    /// `clip_norm` is as in `Ending`.
     pub(in crate::store) fn step_updates<'a>(
         &self,
         entries: impl Iterator<Item = (&'a Entry, f64)>,
         number: u64,
+        clip_norm: Option<f64>,
     ) -> Result<Vec<KeyUpdate>> {
         let (mut updates, mut previous) = (Vec::<KeyUpdate>::new(), None::<&Entry>);
         for (entry, scale) in entries {
             let is_alike = |before: &Entry| {
                 before.id + 1 == entry.id
                     && before.choice.is_same(&entry.choice)
+                    && before.rate_factor == entry.rate_factor
                     && before.spec.layout.dtype().is_float() == entry.spec.layout.dtype().is_float()
             };
             match updates.last_mut() {
@@ -176,15 +194,17 @@ impl Catalog {
                     last.keys.end += 1
                 }
                 _ => {
-                    let group = self
+                    let mut group = self
                         .assigned(&entry.spec, &entry.choice)
                         .map_or(0, |assigned| assigned.group);
-                    updates.push(KeyUpdate {
-                        keys: entry.id..entry.id + 1,
-                        update: self.step_update(entry, number)?,
-                        scale,
-                        group,
-                    });
+                    let mut update = self.step_update(entry, number)?;
+                    if let Update::Optimizer(settings) = &mut update
+                        && clip_norm.is_some()
+                        && !(entry.spec.is_table() && settings.clip_norm.is_some())
+                    {
+                        (Arc::make_mut(settings).clip_norm, group) = (clip_norm, WHOLE_STEP);
+                    }
+                    updates.push(KeyUpdate { keys: entry.id..entry.id + 1, update, scale, group });
                 }
             }
             previous = Some(entry);
@@ -205,7 +225,7 @@ impl Catalog {
             (None, Choice::OptedOut) => Ok(Update::Replace),
             (None, _) => Ok(Update::Default),
             (Some(assigned), _) => match assigned.optimizer.settings(number) {
-                Ok(settings) => Ok(Update::Optimizer(Arc::new(settings))),
+                Ok(settings) => Ok(at_rate_of(entry, Update::Optimizer(Arc::new(settings)))),
                 Err(error) => invalid!("key {}, step {number}: {error}", entry.spec.key),
             },
         }
@@ -229,7 +249,7 @@ impl Catalog {
             let was_pushed = rounds.get(key).is_some_and(|&round| round > 0);
             match saved {
                 Some(saved) if saved != ours => Some((key, ours, format!("the state of {saved}"))),
-                None if was_pushed && settings.state_slots() > 0 => {
+                None if was_pushed && (settings.state_slots() > 0 || settings.is_row_wise()) => {
                     Some((key, ours, "no optimizer state".into()))
                 }
                 _ => None,
@@ -274,6 +294,15 @@ impl Catalog {
     }
 }
 
+fn at_rate_of(entry: &Entry, mut update: Update) -> Update {
+    if let Update::Optimizer(settings) = &mut update
+        && entry.rate_factor != 1.0
+    {
+        Arc::make_mut(settings).lr = (settings.lr * entry.rate_factor).min(f32::MAX.into());
+    }
+    update
+}
+
 fn with_rate(assigned: &Assigned, lr: Schedule) -> Result<Arc<Assigned>> {
     let optimizer = assigned.optimizer.clone().lr(lr);
     optimizer.settings(0)?;
@@ -284,6 +313,11 @@ pub(super) fn check_fit(spec: &KeySpec, optimizer: &Optimizer) -> Result<()> {
     let KeySpec { key, layout, mode, .. } = spec;
     if !layout.dtype().is_float() {
         invalid!("key {key} holds {}, which cannot be optimized", layout.dtype());
+    }
+    if optimizer.is_row_wise() && !spec.is_table() {
+        invalid!(
+            "key {key} is no table, so it cannot have a row-wise optimizer; set that for the tables alone"
+        );
     }
     if optimizer.clips_norm() && *mode != Mode::Sync {
         invalid!(

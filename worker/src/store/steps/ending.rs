@@ -24,6 +24,8 @@ pub struct Ending {
     pub wish: Wish,
     /// The keys to update, with the factor for their gradients. No key is in two lists.
     pub keys: Vec<(Arc<KeyList>, f64)>,
+    /// The limit on one norm over all of them. Tables that have a `clip_norm` of their own keep that.
+    pub clip_norm: Option<f64>,
     /// The earlier calls on these keys end first.
     pub drained: Option<Arc<KeyList>>,
     /// They get the new weights, if there are any.
@@ -48,6 +50,8 @@ pub struct Ended {
     pub previews_hold: bool,
     /// If they were wanted, and are known: that of each output, as it was written.
     pub checksums: Vec<u64>,
+    /// An [`Error::TableFull`], if the step has been applied without some new rows.
+    pub refusal: Option<Error>,
 }
 
 /// An end that has been sent. It outlasts a wait that is interrupted.
@@ -65,6 +69,7 @@ impl Series {
         let Ending {
             wish,
             keys,
+            clip_norm,
             drained,
             outputs,
             wants_checksums,
@@ -83,7 +88,7 @@ impl Series {
             list.members.iter().map(|member| (catalog.at(member.index), *scale))
         }));
         entries.sort_by_key(|(entry, _)| entry.id);
-        let updates = catalog.step_updates(entries.into_iter(), number)?;
+        let updates = catalog.step_updates(entries.into_iter(), number, clip_norm)?;
         let checksums = outputs
             .as_ref()
             .filter(|_| wants_checksums)
@@ -167,6 +172,7 @@ impl Series {
             list.places.iter().map(|&place| sums[place]).collect()
         };
         Ok(Ended {
+            refusal: decision.as_ref().and_then(|decision| refusal(&catalog, decision)),
             decision,
             previews_hold,
             checksums: checksums.filter(|_| is_undisturbed).map(by_position).unwrap_or_default(),
@@ -249,4 +255,10 @@ fn trouble(catalog: &Catalog, decision: &Tally, step: u64) -> Option<Error> {
         Outcome::Skipped(reason) => Error::StepSkipped { key, step, reason },
         other => Error::Protocol(format!("key {key}: {other:?} is no end of a step")),
     })
+}
+
+fn refusal(catalog: &Catalog, decision: &Tally) -> Option<Error> {
+    let (id, &rows) = decision.refused_rows.first_key_value().filter(|_| decision.applies())?;
+    let key = catalog.entries().find(|entry| entry.id == *id)?.spec.key.clone();
+    Some(Error::TableFull { key, rows })
 }

@@ -119,7 +119,7 @@ impl Worker {
         };
         series.start_ending(self, ending)?;
         self.catalog.lock().open_step = None;
-        series.finish_ending(self).map(drop)
+        series.finish_ending(self)?.refusal.map_or(Ok(()), Err)
     }
 
     /// Takes back this worker's pushes of the open step, if there is one. That keeps its number.

@@ -26,6 +26,7 @@ use crate::store::catalog::Catalog;
 use crate::store::compression::Encoder;
 use crate::store::operands::{Given, Gradients, Operands};
 use crate::store::routing::{Repeats, Routing};
+use crate::store::rows::Verb;
 use crate::store::{Few, KeyList, Transfer, Worker, gradient};
 
 /// The driver starts on so many bytes while the next are being copied.
@@ -115,8 +116,9 @@ impl Transfer<'_> {
         indices: &[usize],
         routings: &[Arc<Routing>],
         arrays: &[&NDArray],
-        repeats: Repeats,
+        verb: Verb,
     ) -> Result<()> {
+        let repeats = if verb == Verb::Push { Repeats::Add } else { Repeats::LastWins };
         let (worker, mut state) = (self.worker, series.state.lock());
         let _reading = acquire(arrays.iter().copied())?;
         let targets = targets(&worker.catalog.lock(), indices.iter().copied());
@@ -128,7 +130,10 @@ impl Transfer<'_> {
             .iter()
             .zip(arrays)
             .filter(|_| repeats == Repeats::LastWins || self.weight != 0.0);
-        let all = wanted.map(records).collect::<Result<Vec<_>>>()?;
+        let all = match verb {
+            Verb::Delete => routings.iter().map(|routing| routing.requests()).collect(),
+            _ => wanted.map(records).collect::<Result<Vec<_>>>()?,
+        };
 
         let mut packer = Packer::new(worker, series, &mut state)?;
         for (position, (target, pieces)) in targets.iter().zip(all).enumerate() {
@@ -144,9 +149,10 @@ impl Transfer<'_> {
                 );
                 for payload in if own.is_empty() { Few::from([Bytes::new()]) } else { own } {
                     let (form, weight) = (Form::Rows, self.weight);
-                    let content = match repeats {
-                        Repeats::LastWins => Content::Rows,
-                        Repeats::Add => Content::Gradient {
+                    let content = match verb {
+                        Verb::Set => Content::Rows,
+                        Verb::Delete => Content::DeletedRows,
+                        _ => Content::Gradient {
                             form,
                             weight,
                             mass: weight,

@@ -1,10 +1,12 @@
 //! What one worker can look at without the others: its own gradients, the sums, their norms, and the
 //! optimizer's state.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
+use gradmill_common::optim::ExactSum;
 use gradmill_common::storage::ForeignArrays;
 use gradmill_common::{Error, Result, invalid};
 use gradmill_proto::data::KeyId;
@@ -94,6 +96,29 @@ impl Series {
             Some(())
         })?;
         Ok(norms)
+    }
+
+    /// The squared norm of the open step's sum of each of these tables. It is 0 for one that nobody has pushed.
+    pub fn read_table_norms(&self, worker: &Worker, list: &KeyList) -> Result<Vec<f64>> {
+        // Each partition has its own term, so the result does not depend on the number of shards.
+        let mut sums = BTreeMap::<_, (ExactSum, f64)>::new();
+        for Piece { bucket, payload, .. } in
+            self.read(worker, list, Subject::SquaredNorms, true)?.pieces
+        {
+            let (finite, rest) = sums.entry(bucket.key).or_default();
+            for term in
+                payload.unwrap_or_default().as_chunks().0.iter().copied().map(f64::from_le_bytes)
+            {
+                if term.is_finite() { finite.add(term) } else { *rest += term }
+            }
+        }
+        let catalog = worker.catalog.lock();
+        let norm = |key| {
+            Ok(sums
+                .get(&catalog.entry(key)?.id)
+                .map_or(0.0, |(finite, rest)| finite.value() + rest))
+        };
+        list.keys.iter().map(norm).collect()
     }
 
     /// Copies the tensors of each key's optimizer to its output, one after the other in the wide type, as far

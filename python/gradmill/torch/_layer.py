@@ -1,0 +1,235 @@
+"""What the embedding layers have in common: a table on the servers, which autograd can read."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Literal, NoReturn, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from .. import _native, _rows
+from .._errors import InvalidError
+from .._optimizers import Default, Optimizer
+from .._reading import Reader
+from .._store import KVStore
+from ._lookup import Bags, Ids, Lookup
+from ._table import Table, new_anchor
+from ._tables import Tables, Wanted, is_accumulating_under_ddp
+
+# In a `state_dict`: how many rounds the table had applied, or this if nobody could ask any more.
+_ROUNDS, _UNKNOWN = "rounds", -1
+
+
+class _Use(torch.autograd.Function):
+    """Gives a lookup's bags or, with none, its distinct rows."""
+
+    @staticmethod
+    def forward(
+        context: Any, _: Tensor, layer: "Layer", lookup: Lookup, bags: Bags | None
+    ) -> Tensor:
+        is_trained = layer.training or bool(layer._tables.steppers)
+        context.use = layer, lookup, bags, is_trained, not is_accumulating_under_ddp()
+        return lookup.rows.detach() if bags is None else bags.pool(lookup.rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        layer, lookup, bags, is_trained, is_last = context.use
+        if is_trained:
+            with layer._tables.lock:
+                layer._tables.is_last_pass = is_last
+                total = layer._table.gradient_of(lookup)
+                total.add_(gradient) if bags is None else bags.unpool(gradient, total)
+        # DDP waits for a gradient of every parameter.
+        return torch.empty_like(layer._table.anchor), None, None, None
+
+
+class Layer(nn.Module):
+    """`Embedding` documents it."""
+
+    def __init__(
+        self,
+        kv: KVStore | Reader,
+        name: str,
+        dim: int,
+        *,
+        optimizer: Optimizer | Default = Default.OPTIMIZER,
+        padding_idx: int | None = None,
+        init: Literal["zeros", "normal", "uniform"] = "normal",
+        scale: float = 1.0,
+        seed: int = 0,
+        dtype: torch.dtype = torch.float32,
+        storage: Literal["bf16", "f16"] | None = None,
+        admit_after: int | None = None,
+        max_candidates: int | None = None,
+        expire_after: int | timedelta | None = None,
+        max_rows: int | None = None,
+        consistency: str | None = None,
+        follow_scheduler: bool = False,
+    ) -> None:
+        super().__init__()
+        self._kv, self._tables = kv, Tables.of(kv)
+        if not isinstance(padding_idx, int | None) or not -(2**63) <= (padding_idx or 0) < 2**64:
+            raise InvalidError(f"padding_idx is an id or None, not {padding_idx!r}")
+        if optimizer is None:
+            raise InvalidError("a layer needs an optimizer; leave the argument out for the store's")
+        self.name, self.embedding_dim, self.padding_idx = name, dim, padding_idx
+        options: dict[str, Any] = {
+            **{"init": init, "scale": scale, "seed": seed, "dtype": dtype, "storage": storage},
+            **{"admit_after": admit_after, "max_candidates": max_candidates, "max_rows": max_rows},
+            **{"expire_after": expire_after, "mode": consistency, "optimizer": optimizer},
+            "follow_scheduler": follow_scheduler,
+        }
+        self._table = self._tables.all.get(name) or _create(kv, self._tables, name, dim, options)
+        self._check_shares(options)
+        self._table.layers.add(self)
+        self._anchor = self._table.anchor
+
+    @classmethod
+    def from_pretrained(
+        cls, kv: KVStore, name: str, embeddings: Tensor, freeze: bool = True, **options: Any
+    ) -> Self:
+        """A layer whose ids from 0 on have rank 0's `embeddings`. Every worker calls it."""
+        if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
+            raise InvalidError("embeddings must be a tensor with two dimensions")
+        options.setdefault("dtype", embeddings.dtype)
+        layer = cls(kv, name, embeddings.shape[1], **options)
+        if kv.rank == 0:
+            layer._set_first_rows(embeddings)
+        kv.barrier()
+        return layer.requires_grad_(not freeze)
+
+    def extra_repr(self) -> str:
+        """What `repr` shows of the layer."""
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.name!r}, {self.embedding_dim}{padding}"
+
+    def __getstate__(self) -> NoReturn:
+        raise InvalidError(
+            f"the layer of table {self.name!r} cannot be copied or pickled, as its rows are on the "
+            "servers; kv.save keeps those, and another layer of that name shares them"
+        )
+
+    def _check_shares(self, options: dict[str, Any]) -> None:
+        """A layer of a table that exists may leave its options out, but cannot change them."""
+        table, defaults = self._table, Layer.__init__.__kwdefaults__ or {}
+        if table.dim != self.embedding_dim:
+            raise InvalidError(
+                f"key {self.name!r} is no table of {self.embedding_dim} values in a row"
+            )
+        for option, value in () if self._tables.is_read_only else options.items():
+            if value not in (table.options[option], defaults.get(option)):
+                raise InvalidError(
+                    f"table {self.name!r} has a layer already, with another {option}; to share "
+                    "the table, leave that out"
+                )
+
+    # `state_dict` has no rows. It says which rows it goes with.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, *_: Any, **__: Any) -> None:
+        if not self._tables.is_read_only:
+            destination[prefix + _ROUNDS] = torch.tensor(self._rounds(), device="cpu")
+
+    def _load_from_state_dict(
+        self,
+        state: Any,
+        prefix: str,
+        _: Any,
+        __: bool,
+        missing: list[str],
+        ___: Any,
+        errors: list[str],
+    ) -> None:
+        rows, rounds = state.get(prefix + "weight"), int(state.get(prefix + _ROUNDS, _UNKNOWN))
+        if rows is not None and (
+            self._tables.is_read_only or rows.shape[1:] != (self.embedding_dim,)
+        ):
+            errors.append(f"{prefix}weight cannot be written to table {self.name!r} by this layer")
+        elif rows is not None:
+            self._set_first_rows(rows)
+        elif self._tables.is_read_only:
+            return
+        elif rounds == _UNKNOWN:
+            missing.append(prefix + _ROUNDS)
+        elif rounds != (present := self._rounds()):
+            errors.append(
+                f"it has no rows of table {self.name!r}, and goes with those after {rounds} steps, "
+                f"not {present}; keep a model that has tables with kv.save, and call kv.load first"
+            )
+
+    def _rounds(self) -> int:
+        store = self._kv._native
+        return _native.count_rounds(store, self.name) if store.is_open() else _UNKNOWN
+
+    def _set_first_rows(self, rows: Tensor) -> None:
+        assert isinstance(self._kv, KVStore)
+        self._kv.set_rows(self.name, np.arange(len(rows)), rows.detach().to(self._table.dtype))
+        self._table.forget_prefetched()
+
+    # Lookups.
+
+    def _flat(self, ids: Tensor) -> Ids:
+        if not isinstance(ids, Tensor):
+            raise InvalidError(f"ids must be a tensor of integers, not a {type(ids).__name__}")
+        return _rows.Ids.of(self.name, ids.detach().cpu().numpy()).flat.view(np.uint64)
+
+    def _wanted(self, inputs: Sequence[Tensor]) -> Wanted:
+        flat = list(map(self._flat, inputs))
+        padding = None if self.padding_idx is None else self.padding_idx % 2**64
+        return Wanted(self._table, flat[0] if len(flat) == 1 else np.concatenate(flat), padding)
+
+    @abstractmethod
+    def _finish(self, lookup: Lookup, places: Any, input: Tensor, *rest: Any) -> Tensor:
+        """The result of `forward`, whose ids are at these `places` of a lookup."""
+
+    def _forward(self, input: Tensor, *rest: Any) -> Tensor:
+        (lookup,) = self._tables.fetch([self._wanted([input])])
+        return self._finish(lookup, lookup.places, input, *rest)
+
+    def _is_native(self, input: Tensor) -> bool:
+        """Whether the native module can pool its rows."""
+        return input.is_cpu and self._table.dtype is self._table.anchor.dtype is torch.float32
+
+    def _use(self, lookup: Lookup, bags: Bags | None) -> Tensor:
+        anchor = self._table.anchor
+        if not (anchor.requires_grad and torch.is_grad_enabled()) or self._tables.is_read_only:
+            return lookup.rows if bags is None else bags.pool(lookup.rows)
+        is_trained = self.training or self._tables.steppers
+        if is_trained and not self._kv._native.has_optimizer(self.name):
+            raise InvalidError(
+                f"table {self.name!r} has no optimizer, so its gradients would replace its "
+                "rows; pass optimizer=, or freeze the layer with requires_grad_(False)"
+            )
+        used: Tensor = _Use.apply(anchor, self, lookup, bags)
+        return used
+
+    def _for_pytorch(self, lookup: Lookup, places: Any, input: Tensor) -> tuple[Tensor, Tensor]:
+        """The places and the rows, as `torch.nn.functional` takes them. The last row is padding."""
+        rows = self._use(lookup, None).to(input.device, self._table.anchor.dtype)
+        places = torch.from_numpy(places).view(input.shape).to(input.device)
+        return places, nn.functional.pad(rows, (0, 0, 0, 1))
+
+
+def _create(
+    kv: KVStore | Reader, tables: Tables, name: str, dim: int, options: dict[str, Any]
+) -> Table:
+    weight, mode = 1.0, ""
+    if isinstance(kv, KVStore):
+        kv.init_table(
+            name, dim, **{key: value for key, value in options.items() if key != "follow_scheduler"}
+        )
+        # As for dense layers: without rounds, each worker's gradient is a step.
+        mode = options["mode"] or kv._native.default_mode
+        if mode.partition(":")[0] not in ("async", "stale"):
+            weight /= kv.num_workers
+    (spec,) = kv._describe([name])
+    if not spec.is_table:
+        raise InvalidError(f"key {name!r} is no table of {dim} values in a row")
+    dtype = getattr(torch, spec.type_name)
+    table = Table(name, spec.shape[0], dtype, mode, weight, options, new_anchor(dtype))
+    tables.add(table)
+    table.anchor.requires_grad_(isinstance(kv, KVStore))
+    return table

@@ -1,0 +1,154 @@
+"""The part of a `DistributedOptimizer`'s step that is about its tables.
+
+Those in the store's default mode are *inside* the step, and commit with it. The others have plain
+rounds of their own, just after it.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._errors import InvalidError, RoundError
+from .._store import KVStore
+from ._replica import Ending
+from ._sender import Sender
+from ._table import Table
+from ._table_gradient import TableGradient
+from ._tables import Tables, end_step, rows_of
+
+
+class StepTables:
+    def __init__(self, kv: KVStore, sender: Sender, optimizer: torch.optim.Optimizer) -> None:
+        self._kv, self._sender, self._optimizer = kv, sender, optimizer
+        self._tables, self._mode = Tables.of(kv), kv._native.default_mode
+        # Those whose gradients the open attempt has, and the squared norms of their averages.
+        self._sent: list[Table] = []
+        self._squared_norms: dict[Table, float] = {}
+
+    def enrol(self, anchors: set[Tensor]) -> None:
+        self._tables.steppers[self] = anchors
+        self._follow_rates(self.all())
+
+    def all(self) -> list[Table]:
+        return self._tables.trained_by(self) if self._tables.all else []
+
+    def inside(self) -> list[Table]:
+        return [table for table in self.all() if table.mode == self._mode]
+
+    def outside(self) -> list[Table]:
+        return [table for table in self.all() if table.mode != self._mode]
+
+    def why_no_scaler(self) -> str | None:
+        groups = self._groups()
+        for table in self.all():
+            if table.anchor not in groups:
+                return f"the optimizer lacks the parameter of table {table.key!r}"
+            if table.mode != self._mode:
+                return f"each worker would see only its own overflows of table {table.key!r}"
+        return None
+
+    # Backward.
+
+    @property
+    def are_sent(self) -> bool:
+        return bool(self._sent)
+
+    def send(self) -> None:
+        """As a pass ends. The servers can then tell the norms of the averages."""
+        self._sent, self._squared_norms = self.inside(), {}
+        for rows in rows_of(self._sent):
+            self._sender.after([], lambda series, rows=rows: series.push_rows(*rows))  # type: ignore[misc]
+        norm = weakref.WeakMethod(self._norm_of_average)
+        for table in self._sent if self._mode != "async" else ():
+            table.norm_on_servers = lambda table: method(table) if (method := norm()) else 0.0
+
+    def forget_sent(self) -> None:
+        """The attempt is over, or has been taken back. The gradients are still here."""
+        for table in self._sent:
+            table.norm_on_servers = None
+        self._sent = []
+
+    def expose(self) -> None:
+        """Lets the script clip and scale the gradients, through the layers' parameters."""
+        for table in self.all():
+            if not isinstance(table.anchor.grad, TableGradient):
+                table.has_gradients()
+                table.anchor.grad = TableGradient(table)
+
+    def conceal(self) -> None:
+        """Undoes that, before an optimizer sees those parameters."""
+        for table in self.all():
+            if isinstance(gradient := table.anchor.grad, TableGradient):
+                table.anchor.grad = gradient.plain()
+
+    def discard(self) -> None:
+        for table in self.all():
+            table.clear()
+
+    def _norm_of_average(self, table: Table) -> float:
+        if not self._squared_norms:
+            with _native.Calling("a read of .grad"):
+                norms = self._sender.series.read_table_norms([each.key for each in self._sent])
+            self._squared_norms = dict(zip(self._sent, norms, strict=True))
+        return math.sqrt(self._squared_norms[table])
+
+    # The commit.
+
+    def add_to(self, ending: Ending) -> None:
+        self._follow_rates(tables := self.inside())
+        ending.drained = [table.key for table in tables]
+        if self._sent:
+            tables = [table for table in self._sent if table.anchor.grad is not None]
+        else:
+            for rows in rows_of(tables):
+                self._sender.series.push_rows(*rows)
+        by_scale = defaultdict(list)
+        for table in tables:
+            by_scale[table.scale if self._sent else 1.0].append(table.key)
+        ending.keys += [(keys, scale) for scale, keys in by_scale.items()]
+
+    def finish(self, clip_norm: float | None) -> None:
+        """After the commit, or a step of the others in which this worker was idle."""
+        end_step(self.inside())
+        self._follow_rates(outside := self.outside())
+        for table in outside if clip_norm is not None else ():
+            table.scale *= min(1.0, clip_norm / (table.norm() + 1e-6))  # type: ignore[operator]
+        self._tables.push(outside)
+
+    def raise_errors(self) -> None:
+        """Waits for the rounds of the tables outside the step."""
+        if keys := [table.key for table in self.outside()]:
+            self._kv.flush(keys)
+
+    def give_up(self) -> None:
+        """The step was skipped for a cause that has reached the tables outside it too."""
+        self.discard()
+        self.finish(None)
+        with suppress(RoundError):
+            self.raise_errors()
+
+    def _follow_rates(self, tables: Iterable[Table]) -> None:
+        following = [table for table in tables if table.options["follow_scheduler"]]
+        groups = self._groups() if following else {}
+        for table in following:
+            if (group := groups.get(table.anchor)) is None:
+                raise InvalidError(
+                    f"table {table.key!r} is to follow a scheduler, but the optimizer lacks its "
+                    "layer's parameter"
+                )
+            rate = float(group["lr"])
+            # A scheduler keeps the rate that it has found. OneCycleLR's rates rise up to its own.
+            base = group.get("max_lr", group.get("initial_lr", table.first_rate or rate))
+            table.first_rate = table.first_rate or rate
+            _native.set_rate_factor(
+                self._kv._native, table.key, rate / float(base) if base else 0.0
+            )
+
+    def _groups(self) -> dict[Tensor, dict[str, float]]:
+        return {each: group for group in self._optimizer.param_groups for each in group["params"]}

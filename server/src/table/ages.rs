@@ -1,0 +1,112 @@
+//! When each row was last written, and each partition's rows in that order.
+
+use bytemuck::{Pod, Zeroable};
+use gradmill_common::storage::hints::prefetch;
+use gradmill_common::table::{PARTITIONS, partition_of};
+
+use super::pages::Pages;
+use super::rows::{NONE, Slot};
+
+/// A row's place in its partition's list.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+pub(super) struct Age {
+    stamp: u64,
+    older: Slot,
+    newer: Slot,
+}
+
+#[derive(Clone, Copy)]
+struct List {
+    oldest: Slot,
+    newest: Slot,
+    len: u64,
+}
+
+const EMPTY: List = List { oldest: NONE, newest: NONE, len: 0 };
+
+/// Invariant: a list is in the order of stamps, and then of ids. That is so because each change has a higher stamp
+/// than all before it, and takes its ids in ascending order.
+pub(super) struct Ages {
+    pub(super) pages: Pages,
+    /// By partition. There are none after rows have come in another order, until they are [sorted](Self::sort).
+    lists: Option<Box<[List; PARTITIONS]>>,
+}
+
+impl Ages {
+    pub(super) fn new(pages: Pages) -> Self {
+        Self { pages, lists: Some(Box::new([EMPTY; PARTITIONS])) }
+    }
+
+    pub(super) fn stamp(&self, slot: Slot) -> u64 {
+        self.pages.get_as::<Age>(slot).stamp
+    }
+
+    pub(super) fn prefetch(&self, slot: Slot) {
+        prefetch(bytemuck::bytes_of(self.pages.get_as::<Age>(slot)));
+    }
+
+    /// The oldest row of a partition, and how many it has. They must be sorted.
+    pub(super) fn oldest(&self, partition: usize) -> Option<(Slot, u64)> {
+        let List { oldest, len, .. } = self.lists.as_ref()?[partition];
+        (len > 0).then_some((oldest, len))
+    }
+
+    /// Makes a row that is in no list the newest.
+    pub(super) fn append(&mut self, slot: Slot, id: u64, stamp: u64) {
+        let partition = partition_of(id);
+        let older = self.lists.as_ref().map_or(NONE, |lists| lists[partition].newest);
+        *self.pages.get_mut_as(slot) = Age { stamp, older, newer: NONE };
+        if let Some(lists) = &mut self.lists {
+            lists[partition].len += 1;
+            self.join(partition, older, slot);
+            self.join(partition, slot, NONE);
+        }
+    }
+
+    pub(super) fn unlink(&mut self, slot: Slot, id: u64) {
+        if let Some(lists) = &mut self.lists {
+            let (partition, Age { older, newer, .. }) =
+                (partition_of(id), *self.pages.get_as(slot));
+            lists[partition].len -= 1;
+            self.join(partition, older, newer);
+        }
+    }
+
+    /// Follows a row to the slot of one that is in no list.
+    pub(super) fn move_row(&mut self, from: Slot, to: Slot, id: u64) {
+        let age: Age = *self.pages.get_as(from);
+        *self.pages.get_mut_as(to) = age;
+        self.join(partition_of(id), age.older, to);
+        self.join(partition_of(id), to, age.newer);
+    }
+
+    /// For the rows of a checkpoint or a primary, which come in any order.
+    pub(super) fn forget_order(&mut self) {
+        self.lists = None;
+    }
+
+    /// Makes the lists, unless they are there. `ids` gives those of all rows, by slot.
+    pub(super) fn sort(&mut self, ids: impl Iterator<Item = u64>) {
+        if self.lists.is_none() {
+            let mut rows =
+                Vec::from_iter(ids.zip(0..).map(|(id, slot)| (self.stamp(slot), id, slot)));
+            rows.sort_unstable();
+            self.lists = Some(Box::new([EMPTY; PARTITIONS]));
+            rows.into_iter().for_each(|(stamp, id, slot)| self.append(slot, id, stamp));
+        }
+    }
+
+    /// Makes two rows neighbours. `NONE` stands for an end of the list.
+    fn join(&mut self, partition: usize, older: Slot, newer: Slot) {
+        let Some(lists) = &mut self.lists else { return };
+        match older {
+            NONE => lists[partition].oldest = newer,
+            _ => self.pages.get_mut_as::<Age>(older).newer = newer,
+        }
+        match newer {
+            NONE => lists[partition].newest = older,
+            _ => self.pages.get_mut_as::<Age>(newer).older = older,
+        }
+    }
+}

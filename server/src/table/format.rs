@@ -1,0 +1,69 @@
+//! How a row is stored: its weights, and then its optimizer's state in the wide type.
+
+use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::optim::Settings;
+use gradmill_common::table::{narrow_row, widen_row};
+
+use super::sum::wide_bytes;
+
+/// Kernels, messages and checkpoints all have *wide* rows, whose weights are in the wide type too.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Format {
+    /// That of the key.
+    pub(super) dtype: DType,
+    /// The 16-bit type of the weights, if they are not stored wide.
+    storage: Option<DType>,
+    /// The size of the weights in a wide row, and in a stored one. Both leave the state aligned.
+    pub(super) wide_bytes: usize,
+    pub(super) stored_bytes: usize,
+}
+
+impl Format {
+    pub(super) fn new(row: &Layout, storage: Option<DType>) -> Self {
+        let wide_bytes = wide_bytes(row);
+        let stored_bytes = storage.map_or(wide_bytes, |_| (wide_bytes / 2).next_multiple_of(4));
+        Self { dtype: row.dtype(), storage, wide_bytes, stored_bytes }
+    }
+
+    pub(super) fn is_wide(&self) -> bool {
+        self.storage.is_none()
+    }
+
+    /// The size of the state of a row-wise optimizer.
+    pub(super) fn number_bytes(&self) -> usize {
+        self.dtype.wide().size()
+    }
+
+    pub(super) fn state_bytes(&self, settings: &Settings) -> usize {
+        match settings.is_row_wise() {
+            true => self.number_bytes(),
+            false => settings.state_slots() * self.wide_bytes,
+        }
+    }
+
+    /// Copies the weights of a stored row, and so many bytes of its state, to the start of a wide one.
+    #[inline]
+    pub(super) fn load(&self, stored: &[u8], state_bytes: usize, wide: &mut [u8]) {
+        let Some(storage) = self.storage else {
+            let bytes = self.wide_bytes + state_bytes;
+            return wide[..bytes].copy_from_slice(&stored[..bytes]);
+        };
+        let (weights, state) = wide.split_at_mut(self.wide_bytes);
+        widen_row(storage, &stored[..self.wide_bytes / 2], bytemuck::cast_slice_mut(weights));
+        state[..state_bytes].copy_from_slice(&stored[self.stored_bytes..][..state_bytes]);
+    }
+
+    /// The reverse, for all of `wide`, which is aligned. With a `seed`, it rounds at random.
+    #[inline]
+    pub(super) fn store(&self, wide: &[u8], seed: Option<u64>, stored: &mut [u8]) {
+        let Some(storage) = self.storage else { return stored[..wide.len()].copy_from_slice(wide) };
+        let (weights, state) = wide.split_at(self.wide_bytes);
+        narrow_row(
+            storage,
+            bytemuck::cast_slice(weights),
+            seed,
+            &mut stored[..self.wide_bytes / 2],
+        );
+        stored[self.stored_bytes..][..state.len()].copy_from_slice(state);
+    }
+}

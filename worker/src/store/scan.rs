@@ -1,0 +1,118 @@
+//! Counting and listing the rows that a table has.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gradmill_common::device::Context;
+use gradmill_common::dtype::Layout;
+use gradmill_common::engine::Op;
+use gradmill_common::key::Key;
+use gradmill_common::ndarray::NDArray;
+use gradmill_common::table::{ID_BYTES, records};
+use gradmill_common::{Error, Result, invalid};
+use gradmill_proto::data::{RowVerb, Scan, Scanned};
+
+use super::caller::Caller;
+use super::{Pending, Worker};
+use crate::client::{Call, Piece, RowItem, RowWork};
+
+/// A batch has about so many bytes. A server serves nothing else while it gathers them.
+const BATCH_BYTES: usize = 1 << 20;
+
+/// Some rows of a table.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RowBatch {
+    /// In no particular order.
+    pub ids: Vec<u64>,
+    /// One for each id.
+    pub rows: NDArray,
+    /// What [`Worker::scan_rows_from`] goes on from, unless this is the last batch.
+    pub next: Option<u64>,
+}
+
+/// These see all of this worker's earlier pushes.
+impl Worker {
+    /// How many rows a table has. An id that has only been read, or is not yet admitted, has none.
+    pub fn count_rows(&self, key: impl Into<Key>) -> Result<u64> {
+        let counts = self.counts_of(&key.into())?;
+        Ok(counts.iter().fold(0, |total, each| total.saturating_add(each.stored)))
+    }
+
+    /// How many rounds and steps a table has applied, those before a `load` too.
+    #[doc(hidden)]
+    pub fn count_rounds(&self, key: &Key) -> Result<u64> {
+        Ok(self.counts_of(key)?.iter().map(|each| each.rounds).max().unwrap_or(0))
+    }
+
+    /// All rows of a table, in batches. Training may go on: a row that stays throughout comes exactly once, as
+    /// it is when its batch is read.
+    pub fn scan_rows(&self, key: impl Into<Key>) -> impl Iterator<Item = Result<RowBatch>> {
+        let (key, mut next) = (key.into(), Some(0));
+        let batch = move || {
+            let batch = self.scan_rows_from(&key, next.take()?);
+            next = batch.as_ref().ok().and_then(|batch| batch.next);
+            Some(batch)
+        };
+        std::iter::from_fn(batch)
+            .filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.ids.is_empty()))
+    }
+
+    /// One batch of such a scan, which may be empty. The first `cursor` is 0, and each holds for this job.
+    pub fn scan_rows_from(&self, key: impl Into<Key>, cursor: u64) -> Result<RowBatch> {
+        let (key, bucket) = (key.into(), (cursor / Scan::END) as usize);
+        let spec = self.spec(&key)?;
+        let (buckets, size) = (spec.buckets(self.driver.job.num_shards()), spec.layout.bytes());
+        if bucket >= buckets {
+            invalid!("{cursor} is no cursor of table {key}");
+        }
+        let scan =
+            Scan { cursor: cursor % Scan::END, rows: BATCH_BYTES.div_ceil(ID_BYTES + size) as u64 };
+        let scanned = self.scan(&key, bucket..bucket + 1, scan)?.pop().ok_or_else(malformed)?;
+        let (ids, rows): (Vec<_>, Vec<_>) = records(&scanned.records, size).unzip();
+        let layout = Layout::new(&[ids.len(), spec.layout.elements()], spec.layout.dtype())?;
+        let rows = NDArray::from_block(
+            Arc::new(Context::Cpu.storage()?.copy_of(&rows.concat()[..])?),
+            layout,
+        )?;
+        let next = bucket as u64 * Scan::END + scanned.cursor.min(Scan::END);
+        Ok(RowBatch { ids, rows, next: (next < buckets as u64 * Scan::END).then_some(next) })
+    }
+
+    fn counts_of(&self, key: &Key) -> Result<Vec<Scanned>> {
+        let buckets = self.spec(key)?.buckets(self.driver.job.num_shards());
+        self.scan(key, 0..buckets, Scan { cursor: 0, rows: 0 })
+    }
+
+    fn scan(&self, key: &Key, buckets: Range<usize>, scan: Scan) -> Result<Vec<Scanned>> {
+        let keys = std::slice::from_ref(key);
+        let catalog = self.catalog_with(keys)?;
+        let entry = catalog.entry(key)?;
+        if !entry.spec.is_table() {
+            invalid!("key {key} is no table");
+        }
+        catalog.check_not_held(keys)?;
+        let pieces = buckets.map(|bucket| Piece { bucket, bytes: 0..0, payload: scan.encode() });
+        let item = RowItem {
+            key: entry.id,
+            priority: 0,
+            work: RowWork::Plain(RowVerb::Scan, pieces.collect()),
+        };
+        let (resolver, pending) = Pending::new(self, None);
+        let caller = Caller::new(resolver, false, None).keeping_values();
+        self.submit(Op::new("scan").in_turn([&entry.turn]).touches(0), caller, || {
+            Call::Rows(vec![item])
+        });
+        drop(catalog);
+        pending
+            .output()?
+            .values
+            .into_iter()
+            .map(|value| Scanned::decode(value).ok_or_else(malformed))
+            .collect()
+    }
+}
+
+fn malformed() -> Error {
+    Error::Protocol("a scan of rows has no sound reply".into())
+}
