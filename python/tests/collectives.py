@@ -116,6 +116,11 @@ def other_parts_of_pytorch():
     same(received.tensor, of((RANK - 1) % 3))
     sharded = distribute_tensor(of(0), dist.init_device_mesh("cpu", (3,)), [Shard(0)])
     same(sharded.full_tensor(), of(0))
+    model = torch.nn.Linear(6, 1, bias=False)
+    compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="eager")
+    for _ in range(2):
+        compiled(of(RANK) * 3).backward()
+    torch.testing.assert_close(model.weight.grad[0], 2 * sum(map(of, RANKS)))
 
 
 def wrapped(model):

@@ -229,7 +229,9 @@ def test_mistakes_are_named(kv):
         (lambda: Embedding(kv, "t", 2), "no table of 2"),
         (lambda: copy.deepcopy(layer), "layer of table 't' cannot be copied"),
         (lambda: nn.utils.clip_grad_value_(layer.parameters(), 1), "clip_value="),
-        (lambda: nn.utils.clip_grad_norm_(layer.parameters(), 1, 1), "only by its 2-norm"),
+        (lambda: nn.utils.clip_grad_norm_(layer.parameters(), 1, 1), "by its 2-norm"),
+        (lambda: next(layer.parameters()).grad.nan_to_num_(), "can only be cleared"),
+        (lambda: Embedding.from_pretrained(kv, "p", torch.ones(99, 1), max_rows=99), "kept only"),
         (lambda: EmbeddingBagCollection({"a": layer})({"b": ALL}), "no feature 'b'"),
         (lambda: layer(torch.ones(1)), "ids must be"),
         (lambda: layer([1]), "tensor of integers"),
@@ -354,3 +356,16 @@ def test_the_error_of_a_table_outside_the_step_is_raised_by_that_step(kv):
     (model(ALL) * torch.nan).sum().backward()
     with pytest.raises(gm.NotFiniteError):
         optimizer.step()
+
+
+def test_what_would_miss_the_table_is_refused(kv):
+    layer, scaler = descending(kv), torch.amp.GradScaler("cpu")
+    with pytest.raises(gm.InvalidError, match="GradScaler needs a DistributedOptimizer"):
+        scaler.scale(layer(ALL).sum()).backward()
+    optimizer = wrap(kv, layer)
+    layer(ALL).sum().backward()
+    for parameter in layer.parameters():
+        parameter.grad = parameter.grad / 4
+    with pytest.raises(gm.InvalidError, match="scaled in place"):
+        optimizer.step()
+    assert kv.count_rows("t") == 0

@@ -87,6 +87,7 @@ def _stand_ins(ddp: Any) -> list[Averager]:
     return list(_STAND_INS[ddp])
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_forward(ddp: Any, _: object) -> None:
     stand_ins = _stand_ins(ddp)
     # A worker that is idle in `join` would miss DDP's broadcast of the buffers.
@@ -101,6 +102,7 @@ def _before_forward(ddp: Any, _: object) -> None:
         ddp.require_backward_grad_sync = False
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _after_forward(ddp: Any, *_: object) -> None:
     if (would_sync := vars(ddp).pop("_gradmill_would_sync", None)) is not None:
         # The second has DDP go on sharing the buffers.

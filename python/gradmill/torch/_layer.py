@@ -168,6 +168,11 @@ class Layer(nn.Module):
         assert isinstance(self._kv, KVStore)
         self._kv.set_rows(self.name, np.arange(len(rows)), rows.detach().to(self._table.dtype))
         self._table.forget_prefetched()
+        if self._table.options["max_rows"] and (kept := self._kv.count_rows(self.name)) < len(rows):
+            raise InvalidError(
+                f"table {self.name!r} has kept only {kept} of {len(rows)} rows, as each partition "
+                "has a 64th of max_rows; raise that"
+            )
 
     # Lookups.
 

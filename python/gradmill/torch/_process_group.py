@@ -289,6 +289,11 @@ class ProcessGroup(dist.ProcessGroup):
         return list(flat.view(self.size(), each))
 
 
+# DDP calls them from inside a forward pass, which `torch.compile` may be tracing.
+for _name, _method in list(vars(ProcessGroup).items()):
+    if callable(_method) and not _name.startswith("__"):
+        setattr(ProcessGroup, _name, torch.compiler.disable(_method))
+
 _GROUPS_MADE: Counter[tuple[Any, ...]] = Counter()
 
 

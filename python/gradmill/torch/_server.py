@@ -186,6 +186,7 @@ class ServerReplica(Averaging):
             loss = None if closure is None else closure()
         self._recover()
         self.plan()
+        self.tables.conceal()
         if not self._is_open:
             self._send_as_they_are()
         ended = self._finish_step(lambda: self.conclude("commit", defers=not self._has_batch))

@@ -19,7 +19,7 @@ from .._store import KVStore
 from ._replica import Ending
 from ._sender import Sender
 from ._table import Table
-from ._table_gradient import TableGradient
+from ._table_gradient import TableGradient, refuse_edit
 from ._tables import Tables, end_step, rows_of
 
 
@@ -80,12 +80,16 @@ class StepTables:
             if not isinstance(table.anchor.grad, TableGradient):
                 table.has_gradients()
                 table.anchor.grad = TableGradient(table)
+            table.is_exposed = True
 
     def conceal(self) -> None:
-        """Undoes that, before an optimizer sees those parameters."""
+        """Undoes that, before a step. A gradient that the script has replaced is refused."""
         for table in self.all():
+            was_exposed, table.is_exposed = table.is_exposed, False
             if isinstance(gradient := table.anchor.grad, TableGradient):
                 table.anchor.grad = gradient.plain()
+            elif was_exposed and gradient is not None:
+                refuse_edit(table)
 
     def discard(self) -> None:
         for table in self.all():
@@ -143,12 +147,11 @@ class StepTables:
                     "layer's parameter"
                 )
             rate = float(group["lr"])
-            # A scheduler keeps the rate that it has found. OneCycleLR's rates rise up to its own.
-            base = group.get("max_lr", group.get("initial_lr", table.first_rate or rate))
-            table.first_rate = table.first_rate or rate
-            _native.set_rate_factor(
-                self._kv._native, table.key, rate / float(base) if base else 0.0
-            )
+            if table.base_rate is None:
+                # A scheduler that was made before the wrapper has changed the rate already.
+                table.base_rate = float(group.get("max_lr", group.get("initial_lr", rate)))
+            factor = rate / table.base_rate if table.base_rate else 0.0
+            _native.set_rate_factor(self._kv._native, table.key, factor)
 
     def _groups(self) -> dict[Tensor, dict[str, float]]:
         return {each: group for group in self._optimizer.param_groups for each in group["params"]}

@@ -39,8 +39,10 @@ class Table:
     # frozen, what type they give, and whether their gradients have been cleared.
     anchor: torch.nn.Parameter
     layers: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
-    # The rate that the anchor's group had at first, if the table is to follow its changes.
-    first_rate: float | None = None
+    # If it follows a scheduler: the rate of the anchor's group at which the table has its own.
+    base_rate: float | None = None
+    # Whether the anchor has been given a `.grad` that stands for the table's.
+    is_exposed: bool = False
     # The steps so far in which any table got a gradient. Prefetched rows age by these.
     steps: int = 0
     prefetched: deque[Prefetched] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))
@@ -58,7 +60,7 @@ class Table:
         return bool(self.gradients)
 
     def clear(self) -> None:
-        self.gradients, self.scale = [], 1.0
+        self.gradients, self.scale, self.is_exposed = [], 1.0, False
 
     def gradient_of(self, lookup: Lookup) -> Tensor:
         """Inside backward: the tensor to which the gradients of its rows are added."""

@@ -7,7 +7,7 @@ It has the norm of the table's gradient, and passes on any scaling. That is all 
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,11 +19,12 @@ from ._table import Table
 _aten = torch.ops.aten
 _SCALING = {_aten.mul_: 1, _aten._foreach_mul_: 1, _aten.div_: -1, _aten._foreach_div_: -1}
 _NORMS = (_aten.linalg_vector_norm, _aten._foreach_norm)
-_CLAMPS = (_aten.clamp_, _aten._foreach_clamp_min_, _aten._foreach_clamp_max_)
+_ZEROING = (_aten.zero_, _aten._foreach_zero_)
+_UNSCALING = _aten._amp_foreach_non_finite_check_and_unscale_
 
 
 class TableGradient(Tensor):
-    """To all other operations it is an empty tensor."""
+    """It refuses other edits, and to other reads it is an empty tensor."""
 
     table: weakref.ref[Table]
 
@@ -47,11 +48,11 @@ class TableGradient(Tensor):
         tables = [each.table() if isinstance(each, cls) else None for each in tree_leaves(first)]
         ours = list(filter(None, tables))
         order = rest[0] if rest else options.get("ord", 2)
-        if ours and (kind in _CLAMPS or (kind in _NORMS and order != 2)):
-            raise InvalidError(
-                f"the gradient of table {ours[0].key!r} can be clipped only by its 2-norm; leave "
-                "its layer's parameter out, and give its optimizer clip_value="
-            )
+        # Backward itself adds to it.
+        is_edit = operation._schema.is_mutable and torch._C._current_graph_task_id() == -1
+        is_followed = kind in _SCALING or kind in _ZEROING or kind is _UNSCALING
+        if ours and ((is_edit and not is_followed) or (kind in _NORMS and order != 2)):
+            refuse_edit(ours[0])
         if kind is _aten.detach and ours:
             return cls(ours[0])
         plain = tree_map_only(cls, lambda each: each.plain(), arguments)
@@ -67,13 +68,13 @@ class TableGradient(Tensor):
                     table.scale *= float(
                         torch.as_tensor(factor, dtype=torch.float64) ** _SCALING[kind]
                     )
-        elif kind is _aten._amp_foreach_non_finite_check_and_unscale_:
+        elif kind is _UNSCALING:
             found_inf, inverse_scale = rest
             for table in ours:
                 table.scale *= float(inverse_scale)
                 if not math.isfinite(table.norm()):
                     found_inf.fill_(1)
-        elif kind in (_aten.zero_, _aten._foreach_zero_):
+        elif kind in _ZEROING:
             for table in ours:
                 table.gradients, table.scale = [], 0.0
         return first if result is plain[0] else result
@@ -88,6 +89,9 @@ class TableGradient(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """This is how `model.to` gives a gradient another type or device."""
+        is_cast = (value.dtype, value.device) != (self.dtype, self.device)
+        if not is_cast and not isinstance(value, TableGradient) and (table := self.table()):
+            refuse_edit(table)
         torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
@@ -98,6 +102,13 @@ class TableGradient(Tensor):
 
     def __deepcopy__(self, _: object) -> Tensor:
         return self.plain()
+
+
+def refuse_edit(table: Table) -> NoReturn:
+    raise InvalidError(
+        f"the gradient of table {table.key!r} can only be cleared, scaled in place, or clipped by "
+        "its 2-norm; leave its layer's empty parameter out, and give its optimizer clip_value="
+    )
 
 
 # Otherwise `clip_grad_norm_` would make two calls for each parameter of the model.

@@ -1,5 +1,6 @@
 """The embedding layers of one store: what they fetch together, and when they push."""
 
+import gc
 import threading
 import weakref
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -50,7 +52,7 @@ class Tables:
         self.is_holding = False
         # Whether the backward pass in progress has met a lookup that was under no `no_sync` of DDP.
         self.is_last_pass = False
-        self._is_due, self._pass = False, PassEnd()
+        self._is_due, self._has_pushed, self._pass = False, False, PassEnd()
         # Backward has a thread for each device.
         self.lock = threading.Lock()
         if isinstance(kv, KVStore):
@@ -148,7 +150,20 @@ class Tables:
     def _push_if_due(self) -> None:
         if self._is_due:
             self._is_due = False
-            self.push(self.trained_by(None))
+            self._check_needs_no_wrapper(tables := self.trained_by(None))
+            self.push(tables)
+
+    def _check_needs_no_wrapper(self, tables: list[Table]) -> None:
+        """Gradients that are pushed as backward ends cannot be unscaled, and have no group."""
+        needs = (
+            "follow_scheduler" if any(each.options["follow_scheduler"] for each in tables) else ""
+        )
+        if not self._has_pushed and _is_any_scaler_in_use():
+            needs = "a GradScaler"
+        if needs:
+            end_step(tables)
+            raise InvalidError(f"with embedding layers, {needs} needs a DistributedOptimizer")
+        self._has_pushed = True
 
 
 def rows_of(tables: list[Table]) -> list[Rows]:
@@ -173,6 +188,16 @@ def is_accumulating_under_ddp() -> bool:
     """Whether this is inside the forward pass of a DDP model, under its `no_sync`."""
     model = DistributedDataParallel._get_active_ddp_module()
     return model is not None and not model.require_backward_grad_sync
+
+
+def _is_any_scaler_in_use() -> bool:
+    """Nothing in a backward pass tells that its loss was scaled, so this looks for a scaler."""
+    base = torch.amp.grad_scaler.GradScaler
+    found = gc.get_referrers(base, *base.__subclasses__())
+    return any(
+        type(each) in (base, *base.__subclasses__()) and vars(each).get("_scale") is not None
+        for each in found
+    )
 
 
 def _take_prefetched(wanted: Wanted) -> Lookup | None:

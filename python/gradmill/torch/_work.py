@@ -37,6 +37,7 @@ class Work(dist.Work):
         work: Work = torch._C._distributed_c10d._create_work_from_future(self.get_future())  # type: ignore[assignment]
         return work
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait(self, timeout: object = None) -> bool:
         """The job's own timeout applies, and not `timeout`."""
         with self._lock:
