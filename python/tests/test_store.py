@@ -145,7 +145,7 @@ def test_a_skipped_round_raises_and_leaves_valid_weights(kv):
         (lambda kv: gm.create("dist_sync"), "DMLC_PS_ROOT_URI"),
         (lambda kv: gm.Adam(lr=-1), "lr"),
         (lambda kv: gm.Adam(eps=float("nan")), "eps"),
-        (lambda kv: gm.Adam(amsgrad=True), "amsgrad"),
+        (lambda kv: gm.SGD(amsgrad=True), "amsgrad"),
         (lambda kv: gm.Adam(momentum=0.9), "momentum"),
         (lambda kv: gm.SGD(weight_deacy=0.1), "weight_deacy"),
         (lambda kv: gm.Ftrl(convention="jax"), "jax"),
