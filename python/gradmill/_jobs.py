@@ -9,12 +9,15 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ._errors import InvalidError
 
 _TOKEN_SETTINGS = ("GRADMILL_TOKEN", "GRADMILL_TOKEN_FILE")
+_JOB_NUMBERS = count()
 
 # The node exits if its worker does before the job has formed. After that, the job tells it when.
 _NODE = """
@@ -35,8 +38,12 @@ def is_under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
+@cache
 def torchrun_store() -> tuple[Any, int, int]:
-    """The store in which torchrun's workers meet, with this one's rank and their number."""
+    """The store in which torchrun's workers meet, with this one's rank and their number.
+
+    It is kept, as rank 0 may be its server, to which others are connecting for a process group.
+    """
     from torch.distributed.rendezvous import rendezvous
 
     store, rank, workers = next(rendezvous("env://"))
@@ -52,8 +59,8 @@ def own_job(
     Rank 0 starts the scheduler, and the lowest rank of each host a server. `store` is one of
     `torch.distributed`, which anybody may read, so no secret goes through it.
     """
-    # torchrun keeps one store for all its restarts.
-    prefix = f"gradmill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+    # One store serves all of torchrun's restarts, and all jobs of a script.
+    prefix = f"gradmill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_JOB_NUMBERS)}/"
     store.set(f"{prefix}host {rank}", _host_id())
     hosts = [store.get(f"{prefix}host {each}") for each in range(workers)]
     servers = list(dict.fromkeys(hosts))

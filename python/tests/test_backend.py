@@ -57,6 +57,7 @@ def test_under_torchrun_the_workers_start_the_job_and_it_ends_with_them(new_job,
 def test_create_starts_the_job_too_and_a_later_process_group_shares_it(new_job):
     source = """
         import torch, torch.distributed as dist
+        gm.create("dist_sync").close()
         with gm.create("dist_async") as kv:
             dist.init_process_group("gradmill")
             dist.all_reduce(total := torch.ones(1))

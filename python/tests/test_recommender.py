@@ -12,7 +12,7 @@ from support import ROOT, run
 from torch import nn
 
 SCRIPT = ROOT / "examples/python/recommender.py"
-EXAMPLE = runpy.run_path(SCRIPT)
+EXAMPLE = runpy.run_path(str(SCRIPT))
 
 
 @pytest.fixture(scope="module")
