@@ -62,11 +62,13 @@ class Job:
         nodes = [(host, "worker") for host in workers[: 1 if self.system == "adam" else None]]
         if self.system in ["gradmill", "mxnet"]:
             nodes += [(hosts[0], "scheduler"), *((host, "server") for host in servers)]
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
+        # DDP on the gradmill backend has both a scheduler and PyTorch's own rendezvous.
+        anywhere = "127.0.0.1", 0
+        with socket.create_server(anywhere) as first, socket.create_server(anywhere) as second:
+            ports = [str(probe.getsockname()[1]) for probe in (first, second)]
         common = {
             **dict.fromkeys(["DMLC_PS_ROOT_URI", "MASTER_ADDR"], hosts[0].address),
-            **dict.fromkeys(["DMLC_PS_ROOT_PORT", "MASTER_PORT"], port),
+            **dict(zip(["DMLC_PS_ROOT_PORT", "MASTER_PORT"], ports, strict=True)),
             **dict.fromkeys(["DMLC_NUM_WORKER", "WORLD_SIZE"], str(count)),
             "DMLC_NUM_SERVER": str(len(servers)),
             "GLOO_SOCKET_IFNAME": hosts[0].interface,
