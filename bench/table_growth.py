@@ -3,22 +3,14 @@
 gradmill launch -n 1 -s 1 -- python bench/table_growth.py
 """
 
-import json
-import re
-import subprocess
 import time
-from pathlib import Path
 
 import gradmill as gm
 import numpy as np
 
+from server_memory import server_bytes
+
 DIM, BATCH, MILLION = 32, 8192, 1_000_000
-
-
-def server_bytes() -> int:
-    status = json.loads(subprocess.check_output(["gradmill", "status", "--json"]))
-    pid = re.findall(r"\d+", status["members"][0]["process"])[0]
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
 
 with gm.create("dist_async") as kv:
@@ -40,5 +32,5 @@ with gm.create("dist_async") as kv:
         median = np.median([step_ms(rng.integers(rows, size=BATCH)) for _ in range(200)])
         print(
             f"{rows} rows: median step {median:.2f} ms, longest while growing {longest:.1f} ms, "
-            f"{server_bytes() / (rows * DIM * 4 * 2):.3f} times the bytes of weights and state"
+            f"{server_bytes(peak=True) / (rows * DIM * 4 * 2):.3f} times the bytes of weights and state"
         )

@@ -7,23 +7,15 @@ An example is one id of each kind, and its label depends on the popular one alon
 """
 
 import argparse
-import json
-import re
-import subprocess
 import time
-from pathlib import Path
 
 import gradmill as gm
 import numpy as np
 from numpy.typing import NDArray
 
+from server_memory import server_bytes
+
 DIM, BATCH, WINDOW, DRIFT, REPORTS = 64, 8192, 2_000_000, 2048, 10
-
-
-def server_bytes() -> int:
-    status = json.loads(subprocess.check_output(["gradmill", "status", "--json"]))
-    pid = re.findall(r"\d+", status["members"][0]["process"])[0]
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) << 10
 
 
 def auc(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> float:

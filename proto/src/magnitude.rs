@@ -8,7 +8,7 @@ use gradmill_common::device::magnitude;
 use gradmill_common::dtype::DType;
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::runs::{self, Content};
-use gradmill_common::table::records;
+use gradmill_common::table::split_records;
 
 use super::data::Form;
 
@@ -59,7 +59,7 @@ pub fn of_payload(spec: &KeySpec, form: Form, payload: &[u8]) -> f64 {
     match form {
         Form::Dense => magnitude(dtype, [payload]),
         Form::Rows if spec.is_table() => {
-            magnitude(dtype, records(payload, spec.layout.bytes()).map(|(_, row)| row))
+            magnitude(dtype, [split_records(payload, spec.layout.bytes()).0])
         }
         Form::Rows => magnitude(dtype, runs::read(payload, Content::Data).map(|(_, data)| data)),
         Form::Coded(Codec::Fp16) => magnitude(DType::F16, [payload]),

@@ -53,6 +53,78 @@ def test_a_framework_matches_its_run_on_gloo(new_job, tmp_path, framework):
         torch.testing.assert_close(train(*arguments), expected, rtol=0, atol=1e-5)
 
 
+# It trains one model with PyTorch's embedding layer under DDP, and then with a table.
+TABLES = """
+import sys, accelerate, gradmill as gm, gradmill.torch, lightning, torch, transformers
+from lightning.pytorch.strategies import DDPStrategy
+
+torch.distributed.init_process_group("gradmill")
+kv, random = gm.create("dist_sync"), torch.Generator().manual_seed(0)
+start = torch.randn(20, 4, generator=random)
+data = [{"ids": ids} for ids in torch.randint(20, (32, 3), generator=random)]
+
+class Model(lightning.LightningModule):
+    def __init__(self, bag):
+        super().__init__()
+        torch.manual_seed(0)
+        self.bag, self.head = bag, torch.nn.Linear(4, 1)
+
+    def forward(self, ids):
+        return {"loss": (self.head(self.bag(ids)) - 3).square().mean()}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def configure_optimizers(self):
+        sgd = torch.optim.SGD(self.parameters(), 0.1)
+        if isinstance(self.bag, torch.nn.EmbeddingBag):
+            return sgd
+        return gradmill.torch.DistributedOptimizer(sgd, self.named_parameters(), kv)
+
+def with_trainer(model):
+    arguments = transformers.TrainingArguments(
+        "run", 2, gradient_accumulation_steps=2, use_cpu=True, save_strategy="no"
+    )
+    optimizers = model.configure_optimizers(), None
+    transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers).train()
+
+def with_accelerate(model):
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    loader = torch.utils.data.DataLoader(data, 2)
+    ddp, optimizer, loader = accelerator.prepare(model, model.configure_optimizers(), loader)
+    for batch in loader:
+        with accelerator.accumulate(ddp):
+            accelerator.backward(ddp(**batch)["loss"])
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+def with_lightning(model):
+    lightning.Trainer(
+        strategy=DDPStrategy(process_group_backend="gradmill"), devices=2, max_epochs=2,
+        accumulate_grad_batches=2, gradient_clip_val=1.0, logger=False, enable_checkpointing=False,
+    ).fit(model, torch.utils.data.DataLoader(data, 2))
+
+for train in [with_trainer, with_accelerate, with_lightning]:
+    plain = Model(torch.nn.EmbeddingBag.from_pretrained(start.clone(), False))
+    train(plain)
+    options = {"optimizer": gm.SGD(lr=0.1), "follow_scheduler": True}
+    name = train.__name__
+    ours = Model(gradmill.torch.EmbeddingBag.from_pretrained(kv, name, start, False, **options))
+    train(ours)
+    assert (plain.bag.weight - start).abs().max() > 0.01
+    got = kv.pull_rows(name, torch.arange(20)), ours.head.weight
+    torch.testing.assert_close(got, (plain.bag.weight, plain.head.weight), rtol=0, atol=1e-5)
+    ours.requires_grad_(False)
+"""
+
+
+@pytest.mark.timeout(900)
+def test_tables_are_clipped_accumulated_and_scheduled_inside_each_framework(new_job):
+    new_job(2, 2).launch(sys.executable, "-c", TABLES)
+
+
 LORA = """
 import os, sys, gradmill.torch, peft, torch, transformers
 

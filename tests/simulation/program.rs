@@ -144,7 +144,7 @@ fn on_one_row(
         .find(|&index| partitions_in(index, shards).contains(&partition_of(ROW)))
         .unwrap();
     let piece = |row: &[u8]| {
-        let payload = [&ROW.to_le_bytes(), row].concat().into();
+        let payload = gradmill_common::table::to_records(&[ROW], row).into();
         vec![Piece { bucket, bytes: 0..8, payload }]
     };
     let records = piece(push.gradient.as_ref().unwrap().as_ref().unwrap());

@@ -292,8 +292,12 @@ impl Stepper {
         }
         for bucket in 0..self.shards {
             let rows = ROWS.iter().filter(|&&row| self.bucket_of(row) == bucket);
-            let records = rows.flat_map(|row| [row.to_le_bytes(), value(TABLE).to_le_bytes()]);
-            add(TABLE, bucket, 1, Form::Rows, records.flatten().collect());
+            let ids = Vec::from_iter(rows.copied());
+            let records = gradmill_common::table::to_records(
+                &ids,
+                &value(TABLE).to_le_bytes().repeat(ids.len()),
+            );
+            add(TABLE, bucket, 1, Form::Rows, records.into());
         }
         all
     }

@@ -254,10 +254,11 @@ impl Streamer {
             let own = ids
                 .iter()
                 .filter(|&&id| partitions_in(bucket, self.shards).contains(&partition_of(id)));
+            let own = Vec::from_iter(own.copied());
             Piece {
                 bucket,
                 bytes: 0..0,
-                payload: own.flat_map(|id| [&id.to_le_bytes(), row].concat()).collect(),
+                payload: gradmill_common::table::to_records(&own, &row.repeat(own.len())).into(),
             }
         })
     }

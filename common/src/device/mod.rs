@@ -13,7 +13,7 @@ use rand_chacha::ChaCha8Rng;
 
 pub use self::choice::{Backend, Choice, Chosen};
 pub use self::context::Context;
-pub use self::cpu::{magnitude, squared_norm, update_rows};
+pub use self::cpu::{magnitude, squared_norm, update_rows, with_widest_vectors};
 pub use self::gpu::Transfer;
 pub use self::work::{Cast, Formula, Map, RowSource, Sum, Term, Update};
 use crate::Result;

@@ -2,14 +2,18 @@
 //!
 //! Such rows are stored nowhere, not in a checkpoint either, so these formulas must never change.
 
-use std::f32::consts::TAU;
+use pulp::Arch;
 
-use super::{RowInit, TableSpec, mix};
+use super::{RowInit, TableSpec, mix, normal};
+use crate::device::cpu::vectorized;
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::key::Key;
 
 /// The step of SplitMix64.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// So many pairs of elements are drawn at once.
+const LANES: usize = 8;
 
 /// Makes the initial rows of one table.
 #[derive(Debug, Clone)]
@@ -45,27 +49,47 @@ impl InitialRows {
 
     /// Writes the row of `id`, in the wide type. `row` is aligned for that.
     pub fn fill(&self, id: u64, row: &mut [u8]) {
-        let draw: fn(f32, f32) -> [f32; 2] = match self.spec.init {
-            RowInit::Zeros => return row.fill(0),
-            RowInit::Uniform => |a, b| [2.0 * a - 1.0, 2.0 * b - 1.0],
-            // Box and Muller's transform, on a libm that is the same on every machine.
-            RowInit::Normal => |a, b| {
-                let (radius, (sin, cos)) = ((-2.0 * libm::logf(a)).sqrt(), libm::sincosf(TAU * b));
-                [radius * cos, radius * sin]
-            },
-        };
-        // 23 bits, as a number strictly between 0 and 1.
-        let unit = |bits: u64| ((bits & 0x7f_ffff) as f32 + 0.5) / (1 << 23) as f32;
-        let mut state = mix(self.stream ^ mix(id));
+        let uniform = |first: f32, second: f32| (2.0 * first - 1.0, 2.0 * second - 1.0);
         with_element!(self.dtype, E => {
-            for pair in bytemuck::cast_slice_mut::<_, <E as Element>::Wide>(row).chunks_mut(2) {
-                state = state.wrapping_add(GOLDEN);
-                let bits = mix(state);
-                for (element, number) in pair.iter_mut().zip(draw(unit(bits), unit(bits >> 32))) {
-                    // Rounded to the table's type, so that a master copy starts as what was read.
-                    *element = E::narrow(Number::from_f64(self.spec.scale * f64::from(number))).widen();
-                }
+            let row = bytemuck::cast_slice_mut(row);
+            match self.spec.init {
+                RowInit::Zeros => row.fill(Number::from_f64(0.0)),
+                RowInit::Uniform => vectorized!(Arch::new(), self.draw::<E>(id, row, uniform)),
+                RowInit::Normal => vectorized!(Arch::new(), self.draw::<E>(id, row, normal::pair)),
             }
         })
     }
+
+    /// Each pair of elements is the `transform` of two uniform numbers, times the scale.
+    #[inline(always)]
+    fn draw<E: Element>(
+        &self,
+        id: u64,
+        row: &mut [E::Wide],
+        transform: impl Fn(f32, f32) -> (f32, f32),
+    ) {
+        let mut state = mix(self.stream ^ mix(id));
+        for elements in row.chunks_mut(2 * LANES) {
+            let (mut firsts, mut seconds) = ([0; LANES], [0; LANES]);
+            for lane in 0..LANES {
+                state = state.wrapping_add(GOLDEN);
+                let bits = mix(state);
+                (firsts[lane], seconds[lane]) = (bits as u32, (bits >> 32) as u32);
+            }
+            let mut pairs = [[0.0; 2]; LANES];
+            for lane in 0..LANES {
+                pairs[lane] = transform(unit(firsts[lane]), unit(seconds[lane])).into();
+            }
+            for (element, &number) in elements.iter_mut().zip(pairs.as_flattened()) {
+                // Rounded to the table's type, so that a master copy starts as what was read.
+                *element = E::narrow(Number::from_f64(self.spec.scale * f64::from(number))).widen();
+            }
+        }
+    }
+}
+
+/// The lowest 23 bits, as a number strictly between 0 and 1.
+#[inline(always)]
+pub(super) fn unit(bits: u32) -> f32 {
+    ((bits & 0x7f_ffff) as f32 + 0.5) / (1 << 23) as f32
 }

@@ -1,11 +1,13 @@
 //! Embedding tables: rows under any 64-bit ids, which hash into a fixed number of partitions.
 //!
-//! Each shard has a range of a table's partitions, as one bucket. On the wire, rows travel as
-//! records: the id, and then the elements.
+//! Each shard has a range of a table's partitions, as one bucket.
 
 mod initial;
+mod normal;
+mod records;
 mod retention;
 mod rounding;
+mod sum;
 
 use std::fmt;
 use std::ops::Range;
@@ -14,9 +16,11 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 pub use self::initial::InitialRows;
+pub use self::records::{ids_in, in_row_order, records, row_order, split_records, to_records};
 pub use self::retention::{Expiry, Retention};
 pub use self::rounding::{narrow_row, widen_row};
-use crate::dtype::{DType, Element, Number, with_element};
+pub use self::sum::{RowTerm, sum_rows};
+use crate::dtype::DType;
 use crate::{Error, Result, invalid};
 
 /// Fixed, so that results do not depend on the number of servers. At most so many shards have a table.
@@ -107,6 +111,7 @@ impl fmt::Display for TableSpec {
 
 /// SplitMix64's finalizer: a bijection in which every bit depends on all. Placement and initial
 /// rows depend on it, so it must never change.
+#[inline]
 pub fn mix(value: u64) -> u64 {
     let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -114,6 +119,7 @@ pub fn mix(value: u64) -> u64 {
 }
 
 /// It takes the high bits of the hash, and leaves the low ones to the partition's own index.
+#[inline]
 pub fn partition_of(id: u64) -> usize {
     (mix(id) >> (u64::BITS - PARTITIONS.ilog2())) as usize
 }
@@ -121,43 +127,4 @@ pub fn partition_of(id: u64) -> usize {
 /// The partitions in bucket `index`, of a table that has so many `buckets`.
 pub fn partitions_in(index: usize, buckets: usize) -> Range<usize> {
     index * PARTITIONS / buckets..(index + 1) * PARTITIONS / buckets
-}
-
-/// The ids and rows of a payload. Rows of 0 bytes make it a list of ids.
-pub fn records(payload: &[u8], row_bytes: usize) -> impl ExactSizeIterator<Item = (u64, &[u8])> {
-    payload.chunks_exact(ID_BYTES + row_bytes).map(|record| {
-        let (id, row) = record.split_at(ID_BYTES);
-        (bytemuck::pod_read_unaligned(id), row)
-    })
-}
-
-/// The same for a list of ids.
-pub fn ids_in(payload: &[u8]) -> Vec<u64> {
-    records(payload, 0).map(|(id, _)| id).collect()
-}
-
-/// The order in which rows travel and are added up: by partition, and ascending within each.
-pub fn row_order(id: u64) -> u128 {
-    (partition_of(id) as u128) << u64::BITS | u128::from(id)
-}
-
-/// Sets `total`, which is aligned and of the wide type, to the sum of some rows times their weights.
-pub fn sum_rows<'a>(dtype: DType, rows: impl Iterator<Item = (&'a [u8], f64)>, total: &mut [u8]) {
-    with_element!(dtype, E => {
-        let total = bytemuck::cast_slice_mut::<_, <E as Element>::Wide>(total);
-        for (number, (row, weight)) in rows.enumerate() {
-            // Most ids come once, and a copy is several times as fast as the loops below.
-            if number == 0 && weight == 1.0 && dtype == dtype.wide() {
-                bytemuck::cast_slice_mut(total).copy_from_slice(row);
-                continue;
-            }
-            let weight = Number::from_f64(weight);
-            let read = |bytes| bytemuck::pod_read_unaligned::<E>(bytes).widen().times(weight);
-            let pairs = total.iter_mut().zip(row.chunks_exact(size_of::<E>()).map(read));
-            match number {
-                0 => pairs.for_each(|(total, value)| *total = value),
-                _ => pairs.for_each(|(total, value)| *total = total.plus(value)),
-            }
-        }
-    })
 }

@@ -78,7 +78,7 @@ class StepTables:
         """Lets the script clip and scale the gradients, through the layers' parameters."""
         for table in self.all():
             if not isinstance(table.anchor.grad, TableGradient):
-                table.has_gradients()
+                table.follow_anchor()
                 table.anchor.grad = TableGradient(table)
             table.is_exposed = True
 

@@ -55,9 +55,12 @@ class Table:
     pending: dict[int, dict[Lookup, Tensor]] = field(default_factory=dict)
 
     def has_gradients(self) -> bool:
+        return bool(self.gradients) and self.anchor.grad is not None
+
+    def follow_anchor(self) -> None:
+        """Drops the gradients if the script has cleared the anchor's."""
         if self.anchor.grad is None:
             self.clear()
-        return bool(self.gradients)
 
     def clear(self) -> None:
         self.gradients, self.scale, self.is_exposed = [], 1.0, False
@@ -66,7 +69,7 @@ class Table:
         """Inside backward: the tensor to which the gradients of its rows are added."""
         task = torch._C._current_graph_task_id()
         if task not in self.pending:
-            self.has_gradients()
+            self.follow_anchor()
             self.pending[task] = {}
             # `autograd.grad` accumulates nothing.
             engine = torch.autograd.Variable._execution_engine

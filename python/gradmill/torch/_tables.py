@@ -178,7 +178,7 @@ def rows_of(tables: list[Table]) -> list[Rows]:
 
 def end_step(tables: list[Table]) -> None:
     """Their gradients have been used."""
-    is_used = any(table.gradients for table in tables)
+    is_used = any(table.has_gradients() for table in tables)
     for table in tables:
         table.steps += is_used
         table.clear()

@@ -145,10 +145,10 @@ impl Table {
     }
 
     /// The sum that has just these `records`.
-    fn total_of(&self, records: Bytes) -> Result<Total> {
+    fn total_of(&self, records: Bytes) -> Total {
         let rows =
             Addend { rank: 0, bytes: records, form: Form::Rows, weight: 1.0, magnitude: None };
-        Total::of(&self.spec.layout, &[rows], None, &self.resources.host.private)
+        Total::of(&self.spec.layout, &[rows], None)
     }
 
     pub(crate) fn row_counts(&self) -> RowCounts {
@@ -173,7 +173,7 @@ impl Table {
             logged.places = payload;
         } else {
             weights.replace(
-                &self.total_of(payload.clone())?,
+                &self.total_of(payload.clone()),
                 magnitude,
                 Cause::Set,
                 &mut authority,

@@ -39,12 +39,7 @@ impl Table {
         let Closing { addends, divisor, update, has_siblings, .. } = closing;
         let (layout, host, weights) =
             (&self.spec.layout, &self.resources.host.private, &mut state.weights);
-        let sum = || {
-            (!addends.is_empty())
-                .then(|| Total::of(layout, &addends, divisor, host))
-                .transpose()
-                .map_err(skipped)
-        };
+        let sum = || (!addends.is_empty()).then(|| Total::of(layout, &addends, divisor));
         let (mut gradient, factor) = (GradientBound::default(), divisor.unwrap_or(1.0).recip());
         gradient.add(&self.spec, &addends);
         let settings = match update {
@@ -56,7 +51,7 @@ impl Table {
                 return self.apply(
                     state,
                     Some(round),
-                    sum()?,
+                    sum(),
                     None,
                     gradient.of_sum * factor,
                     Outcome::Done,
@@ -65,11 +60,9 @@ impl Table {
         };
 
         gradient.check_finite()?;
-        let (total, clips) = (sum()?, settings.clip_norm.is_some());
-        let squared_norms = total
-            .as_ref()
-            .filter(|_| clips)
-            .map_or(Vec::new(), |total| total.squared_norms(layout));
+        let (total, clips) = (sum(), settings.clip_norm.is_some());
+        let squared_norms =
+            total.as_ref().filter(|_| clips).map_or(Vec::new(), Total::squared_norms);
         // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
         let scale = settings.norm_scale(squared_norms.iter().sum()).ok_or(OVERFLOW)?;
         // Another server may have no room for larger rows.
@@ -133,9 +126,7 @@ impl Table {
     }
 
     pub(super) fn redo(&self, state: &mut State, change: Change) -> Result<Report, Outcome> {
-        let total =
-            Total::received(&self.spec.layout, &change.payload, &self.resources.host.private)
-                .map_err(skipped)?;
+        let total = Total::received(&self.spec.layout, &change.payload).map_err(skipped)?;
         let optimizer = change.application.optimizer.as_ref();
         let descent = optimizer.map(|(settings, scale)| Descent {
             settings,
@@ -169,8 +160,12 @@ impl Table {
         };
         applied.map_err(skipped)?;
         let application = Application { optimizer, is_lazy: false };
-        let payload =
-            self.resources.is_replicated.then(|| total.payload()).transpose().map_err(skipped)?;
+        let payload = self
+            .resources
+            .is_replicated
+            .then(|| total.payload(&self.resources.host.private))
+            .transpose()
+            .map_err(skipped)?;
         Ok(Report {
             computed: ended(outcome.without(authority.refused())),
             change: payload.map(|payload| {

@@ -4,11 +4,12 @@
 //! So it never stops to rehash, and takes 16 bytes a row. The last row takes the place of one that
 //! goes, so there are no holes.
 
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use gradmill_common::Result;
-use gradmill_common::storage::hints::prefetch;
+use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::mix;
 use gradmill_proto::data::Scan;
 
@@ -65,36 +66,55 @@ impl Rows {
         self.pages.get_mut(slot)
     }
 
-    /// Links lie far apart, so waiting for memory is most of the cost. Each pass here takes one step
-    /// for all ids, and prefetches what the next will need.
-    pub(super) fn find_all(&self, ids: &[u64]) -> Vec<Option<Slot>> {
-        let mut found = vec![None; ids.len()];
-        if self.len == 0 {
-            return found;
+    /// For a loop that has come to the first of these `slots`: starts to fetch a row that it will soon need.
+    #[inline]
+    pub(super) fn prefetch_ahead(&self, slots: &[Option<Slot>]) {
+        if let Some(&Some(slot)) = slots.get(LOOKAHEAD) {
+            prefetch(self.row(slot));
         }
-        let mut open =
-            Vec::from_iter(ids.iter().map(|&id| self.coming(self.chain_of(id))).enumerate());
-        let follow =
-            |link: &mut _, slot| (slot != NONE).then(|| *link = self.coming(slot)).is_some();
-        open.retain_mut(|(_, chain)| {
-            let first = chain.1.first_of_chain;
-            follow(chain, first)
-        });
-        while !open.is_empty() {
-            open.retain_mut(|(index, link)| {
-                let (slot, &Link { id, next_in_chain, .. }) = *link;
-                found[*index] = (id == ids[*index]).then_some(slot);
-                id != ids[*index] && follow(link, next_in_chain)
-            });
-        }
-        found
     }
 
-    #[inline(always)]
-    fn coming(&self, slot: Slot) -> (Slot, &Link) {
-        let link = self.link(slot);
-        prefetch(bytemuck::bytes_of(link));
-        (slot, link)
+    /// Links lie far apart, so waiting for memory is most of the cost. Each pass here takes one step along the
+    /// chains of a batch of ids, and prefetches what the next will need. No branch depends on what it reads, since
+    /// a processor could not predict that.
+    pub(super) fn find_all(&self, ids: &[u64]) -> Vec<Option<Slot>> {
+        const BATCH: usize = 256;
+        if self.len == 0 {
+            return vec![None; ids.len()];
+        }
+        let (mut found, last) = (Vec::with_capacity(ids.len()), self.len as Slot - 1);
+        let fetch = |slot: Slot| {
+            let link = self.link(slot.min(last));
+            prefetch(bytemuck::bytes_of(link));
+            link
+        };
+        let (mut slots, mut links, mut open) = ([NONE; BATCH], [fetch(0); BATCH], [0; BATCH]);
+        for batch in ids.chunks(BATCH) {
+            for (link, &id) in links.iter_mut().zip(batch) {
+                *link = fetch(self.chain_of(id));
+            }
+            // The first so many of `open` are the indices of the ids that are still being looked for.
+            let mut count = 0;
+            for index in 0..batch.len() {
+                slots[index] = links[index].first_of_chain;
+                links[index] = fetch(slots[index]);
+                open[count] = index;
+                count += usize::from(slots[index] != NONE);
+            }
+            while count > 0 {
+                for position in 0..std::mem::take(&mut count) {
+                    let index = open[position];
+                    let Link { id, next_in_chain, .. } = *links[index];
+                    let is_other = id != batch[index];
+                    slots[index] = select_unpredictable(is_other, next_in_chain, slots[index]);
+                    links[index] = fetch(slots[index]);
+                    open[count] = index;
+                    count += usize::from(is_other & (next_in_chain != NONE));
+                }
+            }
+            found.extend(slots[..batch.len()].iter().map(|&slot| (slot != NONE).then_some(slot)));
+        }
+        found
     }
 
     /// Takes the memory for so many more rows.
@@ -281,7 +301,7 @@ impl Rows {
     fn chain_at(&self, hash: u64) -> Slot {
         let size = self.len.next_power_of_two();
         let chain = hash as usize & (size - 1);
-        (if chain < self.len { chain } else { chain - size / 2 }) as Slot
+        select_unpredictable(chain < self.len, chain, chain & !(size / 2)) as Slot
     }
 
     #[inline(always)]

@@ -63,8 +63,10 @@ impl Table {
         };
         let end = scan_end + if weights.candidates.is_in_use() { self.partitions.len() } else { 0 };
         let (is_first, bound) = (rest.start == 0, weights.bound.value);
-        let prepared =
-            steps.iter().filter(|_| is_first).map(|(&series, step)| Ok((series, step.logged()?)));
+        let prepared = steps
+            .iter()
+            .filter(|_| is_first)
+            .map(|(&series, step)| Ok((series, step.logged(&self.resources.host.private)?)));
         let copied = Copied { part, is_first, bound, prepared: prepared.collect::<Result<_>>()? };
         Ok(Computed::Copied { term, copied: Box::new(copied), rest: next..end })
     }

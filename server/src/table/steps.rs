@@ -1,6 +1,7 @@
 //! A table's part in steps. Its gradients are added up only when the step is prepared.
 
 use bytes::Bytes;
+use gradmill_common::storage::Storage;
 use gradmill_common::table::{ids_in, records};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::data::{Form, Outcome, Update};
@@ -29,10 +30,10 @@ pub(super) struct PreparedStep {
 }
 
 impl PreparedStep {
-    pub(super) fn logged(&self) -> Result<Logged> {
+    pub(super) fn logged(&self, host: &Storage) -> Result<Logged> {
         Ok(Logged {
             plan: self.plan.clone(),
-            sum: self.total.as_ref().map(Total::payload).transpose()?,
+            sum: self.total.as_ref().map(|total| total.payload(host)).transpose()?,
         })
     }
 }
@@ -52,9 +53,8 @@ impl Table {
                 .prepare(state, series, *preparation, has_updater)
                 .unwrap_or_else(StepResult::Refused),
             StepWork::Follow(logged) => {
-                let (Logged { plan, sum }, host) = (*logged, &self.resources.host.private);
-                let total =
-                    sum.map(|sum| Total::received(&self.spec.layout, &sum, host)).transpose()?;
+                let Logged { plan, sum } = *logged;
+                let total = sum.map(|sum| Total::received(&self.spec.layout, &sum)).transpose()?;
                 let (gradient, version) =
                     (GradientBound::default().of_magnitude(UNKNOWN), state.weights.version);
                 state.steps.insert(
@@ -84,11 +84,8 @@ impl Table {
             }
             StepWork::Read { rank, piece, .. } => StepResult::Read { rank, piece },
             StepWork::Measure { rank, addends, mut piece } => {
-                let total =
-                    Total::of(&self.spec.layout, &addends, None, &self.resources.host.private);
-                let norms = total.ok().map(|total| total.squared_norms(&self.spec.layout));
-                piece.payload =
-                    norms.map(|norms| Bytes::copy_from_slice(bytemuck::cast_slice(&norms)));
+                let norms = Total::of(&self.spec.layout, &addends, None).squared_norms();
+                piece.payload = Some(Bytes::copy_from_slice(bytemuck::cast_slice(&norms)));
                 StepResult::Read { rank, piece }
             }
             StepWork::Add { .. } | StepWork::Preview(_) => {
@@ -113,8 +110,7 @@ impl Table {
             update => update.map(|_| None),
         };
         let effect = optimizer.map(|optimizer| Application { optimizer, is_lazy: false });
-        let sum = |_| Total::of(layout, &addends, divisor, &self.resources.host.private);
-        let total = effect.as_ref().map(sum).transpose().map_err(skipped)?;
+        let total = effect.as_ref().map(|_| Total::of(layout, &addends, divisor));
         let mut gradient = GradientBound::default();
         gradient.add(&self.spec, &addends);
         let (plan, version) = (Plan { effect, writes, keeps_sum: false }, weights.version);
@@ -127,7 +123,7 @@ impl Table {
             (Some(total), Some((settings, scale))) => {
                 gradient.check_finite()?;
                 squared_norms.extend(
-                    settings.clip_norm.map(|_| total.squared_norms(layout)).into_iter().flatten(),
+                    settings.clip_norm.map(|_| total.squared_norms()).into_iter().flatten(),
                 );
                 let clipping = settings
                     .norm_scale(squared_norms.iter().sum::<f64>() * scale * scale)
@@ -150,8 +146,12 @@ impl Table {
             (Some(_), None) => bound = bound.max(gradient.of_sum / divisor.unwrap_or(1.0)),
             (None, _) => {}
         }
-        let logged =
-            self.resources.is_replicated.then(|| step.logged()).transpose().map_err(skipped)?;
+        let logged = self
+            .resources
+            .is_replicated
+            .then(|| step.logged(&self.resources.host.private))
+            .transpose()
+            .map_err(skipped)?;
         let refused_rows = self.reserve(weights, &step);
         state.steps.insert(series, step);
         Ok(StepResult::Prepared {
@@ -184,8 +184,6 @@ impl Table {
         // Rows may have been set since the vote or, on an asynchronous store, other steps applied.
         let is_outdated = matches!(authority, Authority::Own(_)) && step.version != weights.version;
         let PreparedStep { plan, total, gradient, room, .. } = step;
-        let set = written(&plan).map(|records| self.total_of(records.clone()));
-        let mut set = set.collect::<Result<Vec<_>>>().map_err(skipped)?.into_iter();
         match (&total, plan.optimizer()) {
             (Some(total), Some((settings, scale))) => {
                 let scale = scale * applied.scale;
@@ -209,7 +207,8 @@ impl Table {
         for (content, payload) in &plan.writes {
             if *content == Content::DeletedRows {
                 weights.delete(&ids_in(payload));
-            } else if let Some(rows) = set.next() {
+            } else {
+                let rows = self.total_of(payload.clone());
                 weights.replace(&rows, applied.bound, Cause::Set, authority).map_err(skipped)?;
             }
         }

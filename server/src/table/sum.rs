@@ -1,23 +1,44 @@
 //! The sum of a table's round: one row for each id that was pushed.
+//!
+//! It is never in memory as a whole, but for a backup. Whoever needs it adds up a few rows at a time from the
+//! pushes, and uses them while they are in the cache.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::device::{Context, Sum, squared_norm};
-use gradmill_common::dtype::Layout;
-use gradmill_common::storage::{Block, Storage};
-use gradmill_common::table::{ID_BYTES, ids_in, partition_of, records, row_order, sum_rows};
+use gradmill_common::device::squared_norm;
+use gradmill_common::dtype::{DType, Layout};
+use gradmill_common::storage::Storage;
+use gradmill_common::table::{RowTerm, ids_in, partition_of, row_order, split_records, sum_rows};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::log::Payload;
 
 use crate::work::Addend;
 
+/// The rows of a batch have about this size, and so stay in the first cache.
+const BATCH_BYTES: usize = 8 << 10;
+
 pub(super) struct Total {
     /// By partition, and ascending within each. The order of a norm's additions then does not depend on
     /// the number of shards.
     pub(super) ids: Vec<u64>,
-    /// In the wide type.
-    pub(super) rows: Arc<Block>,
+    /// Of a row in the pushes.
+    dtype: DType,
+    elements: usize,
+    /// The rows of each push, with their weight.
+    pushes: Vec<(Bytes, f64)>,
+    /// In the order of their ids, and then of their pushes.
+    terms: Vec<Term>,
+    divisor: Option<f64>,
+}
+
+/// Says that a row of a push is added to the sum at a place of `ids`.
+#[derive(Clone, Copy)]
+struct Term {
+    place: usize,
+    push: usize,
+    row: usize,
 }
 
 /// The size of a row with this layout, in the wide type.
@@ -26,71 +47,106 @@ pub(super) fn wide_bytes(row: &Layout) -> usize {
 }
 
 impl Total {
-    /// Adds up the rows of each id, in the order of `addends`. Each has the layout `row`.
-    pub(super) fn of(
-        row: &Layout,
-        addends: &[Addend],
-        divisor: Option<f64>,
-        host: &Storage,
-    ) -> Result<Self> {
-        let bytes: usize = addends.iter().map(|addend| addend.bytes.len()).sum();
-        let mut all = Vec::with_capacity(bytes / (ID_BYTES + row.bytes()));
-        for Addend { bytes, weight, .. } in addends {
-            all.extend(
-                records(bytes, row.bytes()).map(|(id, values)| (row_order(id), values, *weight)),
-            );
+    /// The rows of each id are added in the order of `addends`. Each has the layout `row`.
+    pub(super) fn of(row: &Layout, addends: &[Addend], divisor: Option<f64>) -> Self {
+        let (mut pushes, mut all) = (Vec::new(), Vec::new());
+        for (push, Addend { bytes, weight, .. }) in addends.iter().enumerate() {
+            let (rows, ids) = split_records(bytes, row.bytes());
+            let ids = ids.as_chunks().0.iter().map(|&id| row_order(u64::from_le_bytes(id)));
+            all.extend(ids.enumerate().map(|(row, order)| (order, push, row)));
+            pushes.push((bytes.slice(..rows.len()), *weight));
         }
         // Each worker's rows come in this order, so the sort only has to merge them.
         all.sort_by_key(|&(order, ..)| order);
-        let mut ids = Vec::from_iter(all.iter().map(|&(order, ..)| order as u64));
-        ids.dedup();
-        let mut rows = host.alloc(ids.len() * wide_bytes(row))?;
-        for (total, group) in
-            rows.bytes_mut()?.chunks_mut(wide_bytes(row)).zip(all.chunk_by(|a, b| a.0 == b.0))
-        {
-            sum_rows(row.dtype(), group.iter().map(|&(_, values, weight)| (values, weight)), total);
-        }
-        if divisor.is_some() {
-            Context::Cpu.device()?.sum(&mut [Sum {
-                resume: true,
-                divisor,
-                ..Sum::of(row.dtype(), [], &mut rows)
-            }])?;
-        }
-        Ok(Self { ids, rows: Arc::new(rows) })
+        let (mut ids, mut place) = (vec![0; all.len()], 0);
+        let mut last = all.first().map_or(0, |&(order, ..)| order as u64);
+        let term = |&(order, push, row): &(u128, usize, usize)| {
+            place += usize::from(order as u64 != last);
+            last = order as u64;
+            ids[place] = last;
+            Term { place, push, row }
+        };
+        let terms = Vec::from_iter(all.iter().map(term));
+        ids.truncate(place + 1);
+        Self { ids, dtype: row.dtype(), elements: row.elements(), pushes, terms, divisor }
+    }
+
+    /// Calls `visit` with the places of a few rows, and those in the wide type, until it has had all.
+    pub(super) fn for_each_batch(
+        &self,
+        visit: impl FnMut(Range<usize>, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let size = BATCH_BYTES.div_ceil(self.wide_bytes());
+        self.for_each_group(self.ids.chunks(size), visit)
     }
 
     /// That of each partition which has rows.
-    pub(super) fn squared_norms(&self, row: &Layout) -> Vec<f64> {
-        let mut rest = self.rows.bytes().unwrap_or_default();
+    pub(super) fn squared_norms(&self) -> Vec<f64> {
         let partitions = self.ids.chunk_by(|&a, &b| partition_of(a) == partition_of(b));
-        let norm = |ids: &[u64]| {
-            squared_norm(
-                row.dtype().wide(),
-                rest.split_off(..ids.len() * wide_bytes(row)).unwrap_or_default(),
-            )
-        };
-        partitions.map(norm).collect()
+        let mut norms = Vec::new();
+        let Ok(()) = self.for_each_group::<std::convert::Infallible>(partitions, |_, rows| {
+            norms.push(squared_norm(self.dtype.wide(), rows));
+            Ok(())
+        });
+        norms
     }
 
     /// What a primary sends its backup.
-    pub(super) fn payload(&self) -> Result<Payload> {
+    pub(super) fn payload(&self, host: &Storage) -> Result<Payload> {
+        let mut rows = host.alloc(self.ids.len() * self.wide_bytes())?;
+        let (all, size) = (rows.bytes_mut()?, self.wide_bytes());
+        self.for_each_batch(|places, batch| {
+            all[places.start * size..places.end * size].copy_from_slice(batch);
+            Ok(())
+        })?;
         let places = Bytes::copy_from_slice(bytemuck::cast_slice(&self.ids));
-        Ok(Payload { places, values: self.rows.clone().lend()? })
+        Ok(Payload { places, values: Arc::new(rows).lend()? })
     }
 
     /// Undoes [`payload`](Self::payload).
-    pub(super) fn received(
-        row: &Layout,
-        Payload { places, values }: &Payload,
-        host: &Storage,
-    ) -> Result<Self> {
+    pub(super) fn received(row: &Layout, Payload { places, values }: &Payload) -> Result<Self> {
         let ids = ids_in(places);
         if values.len() != ids.len() * wide_bytes(row)
             || !ids.is_sorted_by(|&a, &b| row_order(a) < row_order(b))
         {
             invalid!("{} bytes are not the rows of {} ascending ids", values.len(), ids.len());
         }
-        Ok(Self { ids, rows: Arc::new(host.copy_of(&values[..])?) })
+        Ok(Self {
+            dtype: row.dtype().wide(),
+            elements: row.elements(),
+            pushes: vec![(values.clone(), 1.0)],
+            terms: (0..ids.len()).map(|place| Term { place, push: 0, row: place }).collect(),
+            divisor: None,
+            ids,
+        })
+    }
+
+    /// The `groups` are `ids`, cut in some way.
+    fn for_each_group<'a, E>(
+        &self,
+        groups: impl Iterator<Item = &'a [u64]>,
+        mut visit: impl FnMut(Range<usize>, &[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut scratch, mut rest, mut start) = (Vec::<u64>::new(), &self.terms[..], 0);
+        let size = self.elements * self.dtype.size();
+        for group in groups {
+            let (end, bytes) = (start + group.len(), group.len() * self.wide_bytes());
+            let (own, later) =
+                rest.split_at(rest.iter().take_while(|term| term.place < end).count());
+            let terms = own.iter().map(|&Term { place, push, row }| {
+                let (rows, weight) = &self.pushes[push];
+                RowTerm { row: &rows[row * size..][..size], weight: *weight, place: place - start }
+            });
+            scratch.resize(bytes.div_ceil(size_of::<u64>()), 0);
+            let rows = &mut bytemuck::cast_slice_mut(&mut scratch)[..bytes];
+            sum_rows(self.dtype, terms, self.divisor, rows);
+            visit(start..end, rows)?;
+            (rest, start) = (later, end);
+        }
+        Ok(())
+    }
+
+    fn wide_bytes(&self) -> usize {
+        self.elements * self.dtype.wide().size()
     }
 }

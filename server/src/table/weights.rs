@@ -1,6 +1,7 @@
 //! Reads, sets and optimizes the rows of a table.
 
 use std::ops::Range;
+use std::slice::{Chunks, ChunksMut};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,7 +11,7 @@ use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Storage;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
-use gradmill_common::table::{ID_BYTES, InitialRows, MAX_ROWS_BYTES, Retention, mix};
+use gradmill_common::table::{ID_BYTES, InitialRows, MAX_ROWS_BYTES, Retention, mix, to_records};
 use gradmill_proto::data::{Outcome, Scan, Scanned};
 use gradmill_proto::figures::RowCounts;
 
@@ -22,9 +23,6 @@ use super::sum::Total;
 use super::turnover::{Authority, Cause};
 use crate::budget::Account;
 use crate::guard::{GradientBound, WeightBound, judge_trial};
-
-/// Rows that are stored in 16 bits are widened in batches of about this size, which stay in the first cache.
-const BATCH_BYTES: usize = 16 << 10;
 
 pub(super) struct Weights {
     pub(super) format: Format,
@@ -135,13 +133,7 @@ impl Weights {
         let most = (rows as usize).min(MAX_ROWS_BYTES / (ID_BYTES + self.format.wide_bytes));
         let (slots, cursor) = self.rows.scan(cursor, most);
         let ids = Vec::from_iter(slots.into_iter().map(|slot| self.rows.id(slot)));
-        let (values, mut records) = (self.read(&ids, false, host)?, Vec::new());
-        for (id, row) in
-            ids.iter().zip(values.chunks(values.len().max(1).div_ceil(ids.len().max(1))))
-        {
-            records.extend(id.to_le_bytes());
-            records.extend(row);
-        }
+        let records = to_records(&ids, &self.read(&ids, false, host)?);
         let (stored, rounds) = (self.rows.len() as u64, self.rounds);
         Ok(Scanned { cursor, stored, rounds, records: records.into() }.encode())
     }
@@ -177,18 +169,20 @@ impl Weights {
         cause: Cause,
         authority: &mut Authority<'_>,
     ) -> Result<()> {
-        let values = total.rows.bytes()?;
         self.change_rows(&total.ids, cause, authority, |this, slots| {
-            for (slot, row) in slots.iter().zip(values.chunks(this.format.wide_bytes)) {
-                if let Some(slot) = *slot {
-                    this.format.store(row, None, this.rows.row_mut(slot));
+            let (format, mut largest) = (this.format, bound);
+            total.for_each_batch(|places, values| {
+                for (slot, row) in slots[places].iter().zip(values.chunks(format.wide_bytes)) {
+                    if let Some(slot) = *slot {
+                        format.store(row, None, this.rows.row_mut(slot));
+                    }
                 }
-            }
+                largest = largest.max(magnitude(format.dtype.wide(), [values]));
+                Ok(())
+            })?;
+            this.bound.value = this.bound.value.max(largest);
             Ok(())
-        })?;
-        self.bound.value =
-            self.bound.value.max(bound).max(magnitude(self.format.dtype.wide(), [values]));
-        Ok(())
+        })
     }
 
     /// Whether the rows can stay where they are for a step with these settings.
@@ -247,9 +241,11 @@ impl Weights {
             false,
             copy.bytes_mut()?.chunks_mut(stride),
         );
-        let mut pairs =
-            Packed(total.rows.bytes()?.chunks(size), copy.bytes_mut()?.chunks_mut(stride));
-        update_rows(step, dtype.wide(), &mut pairs)?;
+        let all = copy.bytes_mut()?;
+        total.for_each_batch(|places, gradients| {
+            let rows = all[places.start * stride..].chunks_mut(stride);
+            update_rows(step, dtype.wide(), &mut Packed(gradients.chunks(size), rows))
+        })?;
         let copy = copy.bytes()?;
         let tensor =
             |index: usize| copy.chunks(stride).map(move |row| &row[index * size..][..size]);
@@ -278,75 +274,81 @@ impl Weights {
             pages.map_or(Ok(()), |pages| self.rows.move_to(pages, kept))?;
             self.history.take_if(|history| !history.suits(settings));
         }
-        let gradients = total.rows.bytes()?.chunks(self.format.wide_bytes);
         self.change_rows(&total.ids, Cause::Push, authority, |this, slots| {
             let history = this.history.get_or_insert(History::new(settings));
             let step = history.next_step(settings, scale);
             history.count(&step);
             this.bound.raise(bound, settings);
             this.is_bound_shared = true;
-            let rows = Vec::from_iter(
-                slots.iter().zip(gradients).filter_map(|(slot, row)| Some(((*slot)?, row))),
-            );
-            rows.iter().take(LOOKAHEAD).for_each(|&(slot, _)| prefetch(this.rows.row(slot)));
-            match this.format.is_wide() {
-                true => update_rows(
-                    step,
-                    this.format.dtype.wide(),
-                    &mut Scattered { rows: &mut this.rows, rest: &rows },
-                ),
-                false => this.update_widened(step, this.format.state_bytes(settings), &rows),
-            }
+            let (format, mut scratch) = (this.format, Vec::new());
+            total.for_each_batch(|places, gradients| {
+                let gradients = gradients.chunks(format.wide_bytes);
+                let slots = &slots[places.start..];
+                match format.is_wide() {
+                    true => {
+                        let mut rows = Scattered { rows: &mut this.rows, slots, gradients };
+                        update_rows(step, format.dtype.wide(), &mut rows)
+                    }
+                    false => {
+                        let state_bytes = format.state_bytes(settings);
+                        this.update_widened(step, state_bytes, slots, gradients, &mut scratch)
+                    }
+                }
+            })
         })
     }
 
-    /// The rounding of a row depends on the table's seed, its id and the round alone.
+    /// Updates as many of the rows at `slots` as there are `gradients`. The rounding of a row depends on the
+    /// table's seed, its id and the round alone.
     fn update_widened(
         &mut self,
         step: Step,
         state_bytes: usize,
-        rows: &[(Slot, &[u8])],
+        slots: &[Option<Slot>],
+        gradients: Chunks<'_, u8>,
+        scratch: &mut Vec<u64>,
     ) -> Result<()> {
         let (format, stride) = (self.format, self.format.wide_bytes + state_bytes);
-        let (size, seed) =
-            (BATCH_BYTES.div_ceil(stride), mix(self.initial.seed() ^ mix(self.rounds)));
-        let mut scratch = self.scratch(state_bytes, size);
-        let scratch = bytemuck::cast_slice_mut::<_, u8>(&mut scratch);
-        let mut ahead = rows.iter().skip(LOOKAHEAD);
-        for batch in rows.chunks(size) {
-            for (&(slot, _), wide) in batch.iter().zip(scratch.chunks_exact_mut(stride)) {
-                prefetch(ahead.next().map_or(&[][..], |&(slot, _)| self.rows.row(slot)));
-                format.load(self.rows.row(slot), state_bytes, wide);
-            }
-            let mut pairs =
-                Packed(batch.iter().map(|&(_, gradient)| gradient), scratch.chunks_mut(stride));
-            update_rows(step, format.dtype.wide(), &mut pairs)?;
-            for (&(slot, _), wide) in batch.iter().zip(scratch.chunks_exact(stride)) {
-                format.store(wide, Some(seed ^ self.rows.id(slot)), self.rows.row_mut(slot));
-            }
+        let (count, seed) = (gradients.len(), mix(self.initial.seed() ^ mix(self.rounds)));
+        scratch.resize((count * stride).div_ceil(size_of::<u64>()), 0);
+        let scratch = bytemuck::cast_slice_mut::<_, u8>(scratch);
+        let stored = || {
+            slots[..count].iter().enumerate().filter_map(|(index, slot)| Some((index, (*slot)?)))
+        };
+        for ((index, slot), wide) in stored().zip(scratch.chunks_exact_mut(stride)) {
+            self.rows.prefetch_ahead(&slots[index..]);
+            format.load(self.rows.row(slot), state_bytes, wide);
+        }
+        let gradients = gradients.zip(slots).filter_map(|(gradient, slot)| slot.map(|_| gradient));
+        update_rows(step, format.dtype.wide(), &mut Packed(gradients, scratch.chunks_mut(stride)))?;
+        for ((_, slot), wide) in stored().zip(scratch.chunks_exact(stride)) {
+            format.store(wide, Some(seed ^ self.rows.id(slot)), self.rows.row_mut(slot));
         }
         Ok(())
     }
 }
 
-/// The rows of a round that have yet to be updated, where the table keeps them, with their gradients.
+/// The rows that have yet to be updated, where the table keeps them, and the gradients of the first few.
 struct Scattered<'a> {
     rows: &'a mut Rows,
-    rest: &'a [(Slot, &'a [u8])],
+    slots: &'a [Option<Slot>],
+    gradients: Chunks<'a, u8>,
 }
 
 impl RowSource for Scattered<'_> {
     fn next_row(&mut self) -> Option<(&[u8], &mut [u8])> {
-        if let Some(&(ahead, _)) = self.rest.get(LOOKAHEAD) {
-            prefetch(self.rows.row(ahead));
+        loop {
+            let gradient = self.gradients.next()?;
+            self.rows.prefetch_ahead(self.slots);
+            if let Some(slot) = *self.slots.split_off_first()? {
+                return Some((gradient, self.rows.row_mut(slot)));
+            }
         }
-        let &(slot, gradient) = self.rest.split_off_first()?;
-        Some((gradient, self.rows.row_mut(slot)))
     }
 }
 
 /// The same for a copy of those rows.
-struct Packed<'a, G>(G, std::slice::ChunksMut<'a, u8>);
+struct Packed<'a, G>(G, ChunksMut<'a, u8>);
 
 impl<'a, G: Iterator<Item = &'a [u8]>> RowSource for Packed<'a, G> {
     fn next_row(&mut self) -> Option<(&[u8], &mut [u8])> {

@@ -8,10 +8,11 @@ use gradmill_common::device::{Cast, Context, magnitude};
 use gradmill_common::dtype::DType;
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::runs::{self, Content};
-use gradmill_common::storage::Block;
+use gradmill_common::storage::Storage;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{
-    ID_BYTES, MAX_ROWS_BYTES, PARTITIONS, partition_of, partitions_in, sum_rows,
+    ID_BYTES, MAX_ROWS_BYTES, RowTerm, in_row_order, partition_of, partitions_in, row_order,
+    sum_rows,
 };
 use gradmill_common::{Result, invalid};
 
@@ -29,67 +30,88 @@ pub(super) struct Routing {
     dtype: DType,
     storage: Option<DType>,
     row_bytes: usize,
-    /// Each id with its position in the call: by partition, id and position.
+    /// The distinct ids, in the order in which they travel.
+    ids: Vec<u64>,
+    /// `None` if the call has given them just so, as an embedding layer does.
+    positions: Option<Positions>,
+    /// Which of them each bucket of a table has.
+    buckets: Option<Vec<Range<usize>>>,
+}
+
+/// Where the distinct ids stand in a call.
+#[derive(Debug)]
+struct Positions {
+    /// Each id with its position, by distinct id and then by position.
     sorted: Vec<(u64, usize)>,
     /// Where each distinct id starts in `sorted`, and then the end.
     starts: Vec<usize>,
-    /// The distinct ids of each bucket of a table.
-    buckets: Option<Vec<Range<usize>>>,
+}
+
+impl Positions {
+    fn new(sorted: Vec<(u64, usize)>) -> Self {
+        let mut starts = Vec::with_capacity(sorted.len() + 1);
+        starts.extend((0..sorted.len()).filter(|&at| at == 0 || sorted[at].0 != sorted[at - 1].0));
+        starts.push(sorted.len());
+        Self { sorted, starts }
+    }
+
+    fn distinct_ids(&self) -> Vec<u64> {
+        self.starts[..self.starts.len() - 1].iter().map(|&start| self.sorted[start].0).collect()
+    }
+
+    /// Those of one distinct id.
+    fn of(&self, distinct: usize) -> impl DoubleEndedIterator<Item = usize> + ExactSizeIterator {
+        self.sorted[self.starts[distinct]..self.starts[distinct + 1]].iter().map(|&(_, at)| at)
+    }
+
+    /// One that a loop which has come to this distinct id will soon need.
+    fn ahead_of(&self, distinct: usize) -> Option<usize> {
+        self.sorted.get(self.starts[distinct] + LOOKAHEAD).map(|&(_, at)| at)
+    }
 }
 
 impl Routing {
     /// The ids of a dense key are within its bounds.
-    pub(super) fn new(ids: &[u64], spec: &KeySpec, num_shards: u32) -> Self {
-        let is_table = spec.table.is_some();
-        let bin = |id| if is_table { partition_of(id) } else { 0 };
-        let mut ends = [0; PARTITIONS];
-        ids.iter().for_each(|&id| ends[bin(id)] += 1);
-        ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        let mut sorted = vec![(0, 0); ids.len()];
-        for (position, &id) in ids.iter().enumerate() {
-            let end = &mut ends[bin(id)];
-            sorted[*end] = (id, position);
-            *end += 1;
-        }
-
-        let mut start = 0;
-        for end in ends {
-            sorted[std::mem::replace(&mut start, end)..end].sort_unstable();
-        }
-        let mut starts = Vec::with_capacity(ids.len() + 1);
-        starts.extend((0..ids.len()).filter(|&at| at == 0 || sorted[at].0 != sorted[at - 1].0));
-        starts.push(ids.len());
-        let dtype = spec.layout.dtype();
-        let row_bytes = spec.row_shape().iter().product::<usize>() * dtype.size();
-        let count = spec.buckets(num_shards);
-        let first_of = |partition: usize| {
-            let before = partition.checked_sub(1).map_or(0, |last| ends[last]);
-            starts.partition_point(|&start| start < before)
+    pub(super) fn new(given: &[u64], spec: &KeySpec, num_shards: u32) -> Self {
+        let sorted = match spec.is_table() {
+            true => {
+                let is_in_order = given.iter().map(|&id| row_order(id)).is_sorted_by(|a, b| a < b);
+                (!is_in_order).then(|| in_row_order(given))
+            }
+            false => {
+                let mut sorted = Vec::from_iter(given.iter().copied().zip(0..));
+                sorted.sort_unstable();
+                Some(sorted)
+            }
         };
+        let positions = sorted.map(Positions::new);
+        let ids = positions.as_ref().map_or_else(|| given.to_vec(), Positions::distinct_ids);
+        let (count, dtype) = (spec.buckets(num_shards), spec.layout.dtype());
+        let first_of = |partition| ids.partition_point(|&id| partition_of(id) < partition);
         let bucket = |index| {
             let partitions = partitions_in(index, count);
             first_of(partitions.start)..first_of(partitions.end)
         };
-        let buckets = is_table.then(|| (0..count).map(bucket).collect());
         Self {
             dtype,
             storage: spec.table.and_then(|table| table.storage),
-            row_bytes,
-            sorted,
-            starts,
-            buckets,
+            row_bytes: spec.row_shape().iter().product::<usize>() * dtype.size(),
+            buckets: spec.is_table().then(|| (0..count).map(bucket).collect()),
+            positions,
+            ids,
         }
     }
 
     /// For some bytes of the distinct rows, which may start and end within a row: each part of
     /// them, with each offset in the call's array where it belongs.
     pub(super) fn places(&self, bytes: Range<usize>) -> Vec<(Range<usize>, usize)> {
+        let Some(positions) = &self.positions else { return vec![(0..bytes.len(), bytes.start)] };
         let (mut distinct, mut within) =
             (bytes.start / self.row_bytes, bytes.start % self.row_bytes);
         let (mut start, mut places) = (0, Vec::with_capacity(bytes.len() / self.row_bytes));
         while start < bytes.len() {
             let end = bytes.len().min(start + self.row_bytes - within);
-            for &(_, position) in self.group(distinct) {
+            for position in positions.of(distinct) {
                 places.push((start..end, position * self.row_bytes + within));
             }
             (distinct, within, start) = (distinct + 1, 0, end);
@@ -101,41 +123,47 @@ impl Routing {
     /// Returns the number of bytes written.
     pub(super) fn scatter(&self, bytes: Range<usize>, value: &[u8], output: &mut [u8]) -> usize {
         let size = self.row_bytes;
-        if self.buckets.is_none() {
+        let Some(positions) = self.positions.as_ref().filter(|_| self.buckets.is_some()) else {
             let places = self.places(bytes);
             for (part, offset) in &places {
                 output[*offset..][..part.len()].copy_from_slice(&value[part.clone()]);
             }
             return places.iter().map(|(part, _)| part.len()).sum();
-        }
+        };
         // The pieces of a table have whole rows.
         let distinct = bytes.start / size..bytes.end / size;
         for (row, distinct) in value.chunks_exact(size).zip(distinct.clone()) {
-            if let Some(&(_, ahead)) = self.sorted.get(self.starts[distinct] + LOOKAHEAD) {
+            if let Some(ahead) = positions.ahead_of(distinct) {
                 prefetch(&output[ahead * size..][..size]);
             }
-            for &(_, position) in self.group(distinct) {
+            for position in positions.of(distinct) {
                 output[position * size..][..size].copy_from_slice(row);
             }
         }
-        (self.starts[distinct.end] - self.starts[distinct.start]) * size
+        (positions.starts[distinct.end] - positions.starts[distinct.start]) * size
     }
 
     /// What a pull sends.
     pub(super) fn requests(&self) -> Vec<Piece> {
-        match &self.buckets {
-            Some(buckets) => {
-                let ids = Vec::from_iter(self.ids().map(u64::to_le_bytes)).into_flattened();
-                self.cut_records(buckets, ids.into(), ID_BYTES, self.most_rows())
-            }
-            None => self.cut_runs(&[], Content::Bounds),
-        }
+        let Some(buckets) = &self.buckets else { return self.cut_runs(&[], Content::Bounds) };
+        let request = |(bucket, distinct): (usize, Range<usize>)| {
+            let payload = Bytes::copy_from_slice(bytemuck::cast_slice(&self.ids[distinct.clone()]));
+            self.piece(bucket, distinct, payload)
+        };
+        cut(buckets, self.most_rows()).map(request).collect()
     }
 
-    /// What a push or a `set_rows` sends. It is a copy of `rows`.
-    pub(super) fn records(&self, rows: &[u8], repeats: Repeats) -> Result<Vec<Piece>> {
+    /// What a push or a `set_rows` sends. It is a copy of `rows`, for a table in blocks of `storage`.
+    pub(super) fn records(
+        &self,
+        rows: &[u8],
+        repeats: Repeats,
+        storage: &Storage,
+    ) -> Result<Vec<Piece>> {
         let Some(buckets) = &self.buckets else {
-            return Ok(self.cut_runs(self.merge(rows, repeats, 0)?.bytes()?, Content::Data));
+            let mut merged = Context::Cpu.storage()?.alloc(self.ids.len() * self.row_bytes)?;
+            self.merge(0..self.ids.len(), rows, repeats, merged.bytes_mut()?)?;
+            return Ok(self.cut_runs(merged.bytes()?, Content::Data));
         };
         if let Some(storage) = self.storage.filter(|_| repeats == Repeats::LastWins) {
             let largest = magnitude(self.dtype, [rows]);
@@ -145,31 +173,44 @@ impl Routing {
                 );
             }
         }
-        let (mut payload, size) = (self.merge(rows, repeats, ID_BYTES)?, ID_BYTES + self.row_bytes);
-        for (record, id) in payload.bytes_mut()?.chunks_mut(size).zip(self.ids()) {
-            record[..ID_BYTES].copy_from_slice(&id.to_le_bytes());
-        }
+        let records = |(bucket, distinct): (usize, Range<usize>)| {
+            let mut block = storage.alloc(distinct.len() * (self.row_bytes + ID_BYTES))?;
+            let (merged, ids) = block.bytes_mut()?.split_at_mut(distinct.len() * self.row_bytes);
+            self.merge(distinct.clone(), rows, repeats, merged)?;
+            ids.copy_from_slice(bytemuck::cast_slice(&self.ids[distinct.clone()]));
+            Ok(self.piece(bucket, distinct, Arc::new(block).lend()?))
+        };
         // A round takes one push of each worker for each bucket, however large.
         let most = if repeats == Repeats::Add { usize::MAX } else { self.most_rows() };
-        Ok(self.cut_records(buckets, Arc::new(payload).lend()?, size, most))
+        cut(buckets, most).map(records).collect()
     }
 
-    /// A row for each distinct id, with `gap` bytes before it.
-    fn merge(&self, rows: &[u8], repeats: Repeats, gap: usize) -> Result<Block> {
+    /// Fills `merged` with one row for each of these `distinct` ids, from the call's `rows`.
+    fn merge(
+        &self,
+        distinct: Range<usize>,
+        rows: &[u8],
+        repeats: Repeats,
+        merged: &mut [u8],
+    ) -> Result<()> {
         let (cpu, dtype, size) = (Context::Cpu.device()?, self.dtype, self.row_bytes);
+        let Some(positions) = &self.positions else {
+            merged.copy_from_slice(&rows[distinct.start * size..distinct.end * size]);
+            return Ok(());
+        };
         let row = |position: usize| &rows[position * size..][..size];
-        let mut merged = cpu.storage().alloc(self.ids().len() * (gap + size))?;
         let mut total = cpu.storage().alloc(size / dtype.size() * dtype.wide().size())?;
-        for (distinct, record) in merged.bytes_mut()?.chunks_mut((gap + size).max(1)).enumerate() {
-            let (group, target) = (self.group(distinct), &mut record[gap..]);
-            if let Some(&(_, ahead)) = self.sorted.get(self.starts[distinct] + LOOKAHEAD) {
-                prefetch(row(ahead));
-            }
-            if group.len() == 1 || repeats == Repeats::LastWins {
-                target.copy_from_slice(row(group[group.len() - 1].1));
+        for (distinct, target) in distinct.zip(merged.chunks_mut(size.max(1))) {
+            prefetch(positions.ahead_of(distinct).map_or(&[][..], row));
+            let mut group = positions.of(distinct);
+            if (group.len() == 1 || repeats == Repeats::LastWins)
+                && let Some(last) = group.next_back()
+            {
+                target.copy_from_slice(row(last));
                 continue;
             }
-            sum_rows(dtype, group.iter().map(|&(_, at)| (row(at), 1.0)), total.bytes_mut()?);
+            let terms = group.map(|at| RowTerm { row: row(at), weight: 1.0, place: 0 });
+            sum_rows(dtype, terms, None, total.bytes_mut()?);
             match dtype == dtype.wide() {
                 true => target.copy_from_slice(total.bytes()?),
                 false => cpu.cast(&mut [Cast {
@@ -180,16 +221,7 @@ impl Routing {
                 }])?,
             }
         }
-        Ok(merged)
-    }
-
-    /// The distinct ones.
-    fn ids(&self) -> impl ExactSizeIterator<Item = u64> {
-        self.starts[..self.starts.len() - 1].iter().map(|&start| self.sorted[start].0)
-    }
-
-    fn group(&self, distinct: usize) -> &[(u64, usize)] {
-        &self.sorted[self.starts[distinct]..self.starts[distinct + 1]]
+        Ok(())
     }
 
     /// The most rows that one request may read or set.
@@ -197,32 +229,17 @@ impl Routing {
         MAX_ROWS_BYTES / (ID_BYTES + self.row_bytes)
     }
 
-    /// Cuts records of this `size` into pieces of at `most` so many. A bucket that has no id gets no piece.
-    fn cut_records(
-        &self,
-        buckets: &[Range<usize>],
-        payload: Bytes,
-        size: usize,
-        most: usize,
-    ) -> Vec<Piece> {
-        let mut pieces = Vec::new();
-        for (bucket, rows) in buckets.iter().enumerate() {
-            for start in rows.clone().step_by(most) {
-                let end = rows.end.min(start.saturating_add(most));
-                let bytes = start * self.row_bytes..end * self.row_bytes;
-                pieces.push(Piece {
-                    bucket,
-                    bytes,
-                    payload: payload.slice(start * size..end * size),
-                });
-            }
+    fn piece(&self, bucket: usize, distinct: Range<usize>, payload: Bytes) -> Piece {
+        Piece {
+            bucket,
+            bytes: distinct.start * self.row_bytes..distinct.end * self.row_bytes,
+            payload,
         }
-        pieces
     }
 
     /// One piece for each slice that has any of the rows.
     fn cut_runs(&self, merged: &[u8], content: Content) -> Vec<Piece> {
-        let starts = self.ids().map(|id| id as usize * self.row_bytes);
+        let starts = self.ids.iter().map(|&id| id as usize * self.row_bytes);
         let (mut pieces, mut done) = (Vec::<(usize, Range<usize>, Vec<u8>)>::new(), 0);
         for mut run in runs::join(starts.map(|start| start..start + self.row_bytes)) {
             while !run.is_empty() {
@@ -242,4 +259,12 @@ impl Routing {
             |(bucket, bytes, payload)| Piece { bucket, bytes, payload: Bytes::from(payload) };
         pieces.into_iter().map(piece).collect()
     }
+}
+
+/// Cuts the ids of each bucket into pieces of at `most` so many. A bucket that has no id gets no piece.
+fn cut(buckets: &[Range<usize>], most: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    buckets.iter().enumerate().flat_map(move |(bucket, ids)| {
+        let piece = move |start: usize| (bucket, start..ids.end.min(start.saturating_add(most)));
+        ids.clone().step_by(most).map(piece)
+    })
 }

@@ -275,7 +275,7 @@ impl Transfer<'_> {
             let mut pushes = pushes.into_iter();
             let records = |position: usize, repeats| {
                 let rows = gradient::share(&inputs[position])?.lend(Context::Pinned)?;
-                routings[position].records(&rows, repeats)
+                routings[position].records(&rows, repeats, Context::Cpu.storage()?)
             };
             let item = |(position, (key, priority))| {
                 let work = match (verb, pushes.next()) {

@@ -8,7 +8,7 @@ use gradmill_common::dtype::Layout;
 use gradmill_common::engine::Op;
 use gradmill_common::key::Key;
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::table::{ID_BYTES, records};
+use gradmill_common::table::{ID_BYTES, ids_in, split_records};
 use gradmill_common::{Error, Result, invalid};
 use gradmill_proto::data::{RowVerb, Scan, Scanned};
 
@@ -69,12 +69,10 @@ impl Worker {
         let scan =
             Scan { cursor: cursor % Scan::END, rows: BATCH_BYTES.div_ceil(ID_BYTES + size) as u64 };
         let scanned = self.scan(&key, bucket..bucket + 1, scan)?.pop().ok_or_else(malformed)?;
-        let (ids, rows): (Vec<_>, Vec<_>) = records(&scanned.records, size).unzip();
+        let (rows, ids) = split_records(&scanned.records, size);
+        let ids = ids_in(ids);
         let layout = Layout::new(&[ids.len(), spec.layout.elements()], spec.layout.dtype())?;
-        let rows = NDArray::from_block(
-            Arc::new(Context::Cpu.storage()?.copy_of(&rows.concat()[..])?),
-            layout,
-        )?;
+        let rows = NDArray::from_block(Arc::new(Context::Cpu.storage()?.copy_of(rows)?), layout)?;
         let next = bucket as u64 * Scan::END + scanned.cursor.min(Scan::END);
         Ok(RowBatch { ids, rows, next: (next < buckets as u64 * Scan::END).then_some(next) })
     }

@@ -69,6 +69,14 @@ macro_rules! vectorized {
 
 pub(crate) use vectorized;
 
+/// Runs `kernel` with the widest vectors that this processor has. Only what is inlined into it gains, so the
+/// closure and all that it calls must be `#[inline(always)]`.
+#[doc(hidden)]
+#[inline(always)]
+pub fn with_widest_vectors<T>(kernel: impl FnOnce() -> T) -> T {
+    dispatch(Arch::new(), kernel)
+}
+
 /// Takes one optimizer step on rows of f32 or f64 that lie apart in host memory, in place.
 pub fn update_rows(step: Step, dtype: DType, rows: &mut dyn RowSource) -> Result<()> {
     match dtype {

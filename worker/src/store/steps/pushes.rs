@@ -21,7 +21,7 @@ use gradmill_proto::magnitude::of_payload;
 use gradmill_proto::step::{Content, Contribution};
 
 use super::series::{Series, State};
-use crate::client::StepCall;
+use crate::client::{Piece, StepCall};
 use crate::store::catalog::Catalog;
 use crate::store::compression::Encoder;
 use crate::store::operands::{Given, Gradients, Operands};
@@ -123,17 +123,21 @@ impl Transfer<'_> {
         let _reading = acquire(arrays.iter().copied())?;
         let targets = targets(&worker.catalog.lock(), indices.iter().copied());
         targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
-        let records = |(routing, rows): (&Arc<Routing>, &&NDArray)| {
-            routing.records(&gradient::share(rows)?.lend(Context::Pinned)?, repeats)
+        // The magnitudes are found while the copies are in the cache.
+        let pieces = |(position, routing): (usize, &Arc<Routing>)| {
+            if verb == Verb::Delete {
+                return Ok(routing.requests().into_iter().map(|piece| (piece, 0.0)).collect());
+            }
+            let rows = gradient::share(arrays[position])?.lend(Context::Pinned)?;
+            let pieces = routing.records(&rows, repeats, &worker.driver.sharing.gradients)?;
+            let measure = |piece: Piece| {
+                let magnitude = of_payload(&targets[position].spec, Form::Rows, &piece.payload);
+                (piece, magnitude)
+            };
+            Ok(Vec::from_iter(pieces.into_iter().map(measure)))
         };
-        let wanted = routings
-            .iter()
-            .zip(arrays)
-            .filter(|_| repeats == Repeats::LastWins || self.weight != 0.0);
-        let all = match verb {
-            Verb::Delete => routings.iter().map(|routing| routing.requests()).collect(),
-            _ => wanted.map(records).collect::<Result<Vec<_>>>()?,
-        };
+        let wanted = routings.iter().filter(|_| verb != Verb::Push || self.weight != 0.0);
+        let all = wanted.enumerate().map(pieces).collect::<Result<Vec<_>>>()?;
 
         let mut packer = Packer::new(worker, series, &mut state)?;
         for (position, (target, pieces)) in targets.iter().zip(all).enumerate() {
@@ -144,21 +148,17 @@ impl Transfer<'_> {
                 let own = Few::from_iter(
                     pieces
                         .iter()
-                        .filter(|piece| piece.bucket == index)
-                        .map(|piece| piece.payload.clone()),
+                        .filter(|(piece, _)| piece.bucket == index)
+                        .map(|(piece, magnitude)| (piece.payload.clone(), *magnitude)),
                 );
-                for payload in if own.is_empty() { Few::from([Bytes::new()]) } else { own } {
+                for (payload, magnitude) in
+                    if own.is_empty() { Few::from([(Bytes::new(), 0.0)]) } else { own }
+                {
                     let (form, weight) = (Form::Rows, self.weight);
                     let content = match verb {
                         Verb::Set => Content::Rows,
                         Verb::Delete => Content::DeletedRows,
-                        _ => Content::Gradient {
-                            form,
-                            weight,
-                            mass: weight,
-                            magnitude: of_payload(&target.spec, form, &payload),
-                            is_repeat,
-                        },
+                        _ => Content::Gradient { form, weight, mass: weight, magnitude, is_repeat },
                     };
                     packer.add(target.id, index, 1, content, payload);
                 }
