@@ -85,17 +85,14 @@ pub use gradmill_common::{engine, storage};
 pub use gradmill_net::config::Config;
 pub use gradmill_net::member::Health;
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
-#[doc(hidden)]
-pub use gradmill_worker::KeyList;
-#[doc(hidden)]
-pub use gradmill_worker::Wish;
 pub use gradmill_worker::{
     Arrays, Delivery, Ids, InitOptions, Keys, Missing, Pending, RowBatch, Step, Steps,
     TableOptions, Transfer, Worker,
 };
 #[doc(hidden)]
 pub use gradmill_worker::{
-    CallName, Ended, Ending, Notes, Reduction, Scalar, Series, Share, Terms, Written,
+    CallName, Ended, Ending, KeyList, Notes, PulledRows, Reduction, RowGradient, RowPlan, RowSums,
+    Scalar, Series, Share, Terms, Wish, Written,
 };
 
 pub use self::kvstore::KVStore;

@@ -132,19 +132,33 @@ pub(crate) fn untyped<'a>(
     lend_all(py, arrays.iter().map(view).collect::<PyResult<_>>()?)
 }
 
-/// A plain NumPy array of uint8. The caller must leave it alone until its call is over.
+/// A plain, contiguous NumPy array. The caller must leave it alone until its call is over.
 pub(crate) fn raw_bytes(array: &Object<'_>, is_output: bool) -> PyResult<ForeignMemory> {
-    let addresses = numpy::bytes(array, is_output)?
-        .ok_or_else(|| InvalidError::new_err("expected an array of bytes"))?;
+    let addresses = match numpy::bytes(array, is_output)? {
+        None => numpy::describe(array, is_output)?.map(|(addresses, _)| addresses),
+        bytes => bytes,
+    };
+    let addresses = addresses.ok_or_else(|| InvalidError::new_err("expected a plain array"))?;
+    Ok(memory_of(array, addresses))
+}
+
+/// The same for a matrix of f32 that is only read, with the number of elements from one row to the next.
+pub(crate) fn strided_matrix(array: &Object<'_>) -> PyResult<(ForeignMemory, usize)> {
+    let (addresses, stride) =
+        numpy::matrix(array)?.ok_or_else(|| InvalidError::new_err("expected a matrix of f32"))?;
+    Ok((memory_of(array, addresses), stride))
+}
+
+fn memory_of(array: &Object<'_>, addresses: Range<usize>) -> ForeignMemory {
     let start = NonNull::new(std::ptr::with_exposed_provenance_mut(addresses.start))
         .unwrap_or(NonNull::dangling());
     // SAFETY: as in `View::into_array`. Bytes need no alignment.
-    Ok(unsafe {
+    unsafe {
         ForeignMemory::new(
             NonNull::slice_from_raw_parts(start, addresses.len()),
             array.clone().unbind(),
         )
-    })
+    }
 }
 
 fn lend_all(py: Python<'_>, views: Vec<View<'_>>) -> PyResult<ForeignArrays> {

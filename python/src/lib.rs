@@ -33,7 +33,7 @@ mod _native {
         exit::abort_open_stores,
         handle::Handle,
         hooks::{is_server_role, run_server},
-        lookups::{distinct, pool, unpool},
+        lookups::{Gradient, Lookup, Rows, Sums, look_up, push_gradients},
         optimizer::Optimizer,
         series::Series,
         store::Store,

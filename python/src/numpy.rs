@@ -84,6 +84,23 @@ pub(crate) fn bytes(array: &Bound<'_, PyAny>, is_output: bool) -> PyResult<Optio
     Ok(fits.then(|| start..start + shape.iter().product::<usize>()))
 }
 
+/// The addresses from the first to the last element of a matrix of f32 whose rows are contiguous, and the number
+/// of elements from one row to the next.
+pub(crate) fn matrix(array: &Bound<'_, PyAny>) -> PyResult<Option<(Range<usize>, usize)>> {
+    const SIZE: usize = size_of::<f32>();
+    let Some((fields, descriptor, &[rows, columns])) = fields(array)? else { return Ok(None) };
+    // SAFETY: an array has a stride for each of its dimensions.
+    let [between_rows, between_columns] = unsafe { *fields.strides.cast::<[isize; 2]>() };
+    let (start, is_empty) = (fields.data.expose_provenance(), rows == 0 || columns == 0);
+    let fits = descriptor.code == b'f'
+        && between_rows >= 0
+        && between_rows % SIZE as isize == 0
+        && (between_columns == SIZE as isize || columns == 1 || is_empty);
+    let stride = between_rows as usize / SIZE;
+    let elements = || if is_empty { 0 } else { (rows - 1) * stride + columns };
+    Ok(fits.then(|| (start..start + elements() * SIZE, stride)))
+}
+
 /// Those of an array that is of no subclass, and its shape. No Python code may run while they are in use.
 fn fields<'a>(
     array: &'a Bound<'_, PyAny>,

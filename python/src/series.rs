@@ -8,8 +8,8 @@ use gradmill::storage::ForeignArrays;
 use gradmill::{Ending, KVStore, KeyList, Mode, Wish, Written};
 use pyo3::prelude::*;
 
-use crate::arguments::{self, List, Object, key_object, parse};
-use crate::arrays::{Operands, WriteBacks, untyped};
+use crate::arguments::{List, Object, key_object, parse};
+use crate::arrays::{WriteBacks, untyped};
 use crate::calls::{InvalidError, exception};
 use crate::handle::Handle;
 use crate::store::Store;
@@ -25,7 +25,7 @@ const WISHES: [(&str, Wish); 5] = [
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Series {
     store: Py<Store>,
-    series: Arc<gradmill::Series>,
+    pub(crate) series: Arc<gradmill::Series>,
 }
 
 /// An `Ending` of `_replica.py`.
@@ -138,22 +138,6 @@ impl Series {
         self.call(py, |_, kv| {
             let transfer = kv.transfer().weight(weight).in_series(&self.series);
             transfer.exchange_borrowed(&list, Some(values), None, false).map(drop)
-        })
-    }
-
-    fn push_rows(
-        &self,
-        py: Python<'_>,
-        keys: List<'_>,
-        ids: List<'_>,
-        rows: List<'_>,
-        weight: f64,
-    ) -> PyResult<()> {
-        let keys = arguments::keys(&keys)?;
-        let (ids, Operands { values, .. }) =
-            (arguments::ids(&keys, &ids)?, Operands::borrow(&keys, &rows, &[])?);
-        self.call(py, |_, kv| {
-            kv.transfer().weight(weight).in_series(&self.series).push_rows(keys, &ids[..], &values)
         })
     }
 

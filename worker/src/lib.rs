@@ -15,6 +15,7 @@ pub use gradmill_proto::collective::{Reduction, Scalar, Terms};
 pub use gradmill_proto::step::Wish;
 pub use store::{
     Arrays, Ended, Ending, Ids, InitOptions, KeyList, Keys, Loaded, Missing, Notes, Pending,
-    RowBatch, Series, Share, Step, Steps, TableOptions, Transfer, Worker, Written,
+    PulledRows, RowBatch, RowGradient, RowPlan, RowSums, Series, Share, Step, Steps, TableOptions,
+    Transfer, Worker, Written,
 };
 pub use threads::{Busy, CallName};

@@ -16,7 +16,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 pub use self::initial::InitialRows;
-pub use self::records::{ids_in, in_row_order, records, row_order, split_records, to_records};
+pub use self::records::{
+    ids_in, in_row_order, records, row_order, sorted_in_row_order, split_records, to_records,
+};
 pub use self::retention::{Expiry, Retention};
 pub use self::rounding::{narrow_row, widen_row};
 pub use self::sum::{RowTerm, sum_rows};

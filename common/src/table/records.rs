@@ -39,6 +39,22 @@ pub fn row_order(id: u64) -> u128 {
 
 /// Each id with its index, in [`row_order`]. Equal ids stay in their order.
 pub fn in_row_order(ids: &[u64]) -> Vec<(u64, usize)> {
+    // One wide number is compared without a branch, unlike a pair.
+    let key = |&(id, index): &(u64, usize)| u128::from(id) << u64::BITS | index as u128;
+    sort_by_partition(ids, |id, index| (id, index), key)
+}
+
+/// The same without the indices, which is faster.
+pub fn sorted_in_row_order(ids: &[u64]) -> Vec<u64> {
+    sort_by_partition(ids, |id, _| id, |&id| id)
+}
+
+/// Makes an `item` of each id and its index, and sorts those of each partition by their `key`.
+fn sort_by_partition<T: Copy + Default, K: Ord>(
+    ids: &[u64],
+    item: impl Fn(u64, usize) -> T,
+    key: impl Fn(&T) -> K,
+) -> Vec<T> {
     let mut counts = [0; PARTITIONS];
     for &id in ids {
         counts[partition_of(id)] += 1;
@@ -48,16 +64,14 @@ pub fn in_row_order(ids: &[u64]) -> Vec<(u64, usize)> {
         *next = start;
         start += count;
     }
-    let mut sorted = vec![(0, 0); ids.len()];
+    let mut sorted = vec![T::default(); ids.len()];
     for (index, &id) in ids.iter().enumerate() {
         let next = &mut next[partition_of(id)];
-        sorted[*next] = (id, index);
+        sorted[*next] = item(id, index);
         *next += 1;
     }
     for (end, count) in next.into_iter().zip(counts) {
-        // One wide number is compared without a branch, unlike a pair.
-        sorted[end - count..end]
-            .sort_unstable_by_key(|&(id, index)| u128::from(id) << u64::BITS | index as u128);
+        sorted[end - count..end].sort_unstable_by_key(&key);
     }
     sorted
 }

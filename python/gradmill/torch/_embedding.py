@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._errors import InvalidError
+from .._native import Rows
 from .._reading import Reader
 from .._store import KVStore
 from ._layer import Layer
-from ._lookup import Bags, Lookup
-from ._memory import Array
+from ._lookup import Bags
 from ._tables import Tables, Wanted
 
 # The ids of one feature, or all the arguments of its layer's `forward`.
@@ -51,11 +51,11 @@ class Embedding(Layer):
         """The rows, in the shape and on the device of `input`."""
         return self._forward(input)
 
-    def _finish(self, lookup: Lookup, places: Array, input: Tensor) -> Tensor:
+    def _finish(self, rows: Rows, first: int, input: Tensor) -> Tensor:
         if not self._is_native(input):
-            return functional.embedding(*self._for_pytorch(lookup, places, input))
-        bags = Bags.of(places, np.arange(len(places) + 1), self.embedding_dim, is_mean=False)
-        return self._use(lookup, bags).view(*input.shape, self.embedding_dim)
+            return functional.embedding(*self._for_pytorch(rows, first, input))
+        bags = Bags(first, input.numel(), 1, None, is_mean=False)
+        return self._use(rows, bags).view(*input.shape, self.embedding_dim)
 
 
 class EmbeddingBag(Layer):
@@ -95,39 +95,38 @@ class EmbeddingBag(Layer):
 
     def _finish(
         self,
-        lookup: Lookup,
-        places: Array,
+        rows: Rows,
+        first: int,
         input: Tensor,
         offsets: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> Tensor:
         is_plain = self._is_native(input) and self.mode != "max" and weights is None
-        if is_plain and (bounds := self._bounds(input, offsets)) is not None:
-            is_mean = self.mode == "mean"
-            return self._use(lookup, Bags.of(places, bounds, self.embedding_dim, is_mean=is_mean))
+        if is_plain and (bags := self._bags(first, input, offsets)):
+            return self._use(rows, bags)
         return functional.embedding_bag(
-            *self._for_pytorch(lookup, places, input),
+            *self._for_pytorch(rows, first, input),
             offsets,
             mode=self.mode,
             per_sample_weights=weights,
             include_last_offset=self.include_last_offset,
-            padding_idx=None if self.padding_idx is None else len(lookup.ids),
+            padding_idx=None if self.padding_idx is None else rows.lookup.count,
         )
 
-    def _bounds(self, input: Tensor, offsets: Tensor | None) -> Array | None:
-        """Where each bag starts, and the last ends. With None, PyTorch is to say what is wrong."""
+    def _bags(self, first: int, input: Tensor, offsets: Tensor | None) -> Bags | None:
+        """With None, PyTorch is to say what is wrong."""
+        is_mean = self.mode == "mean"
         if input.dim() == 2 and offsets is None:
-            return np.arange(len(input) + 1) * input.shape[1]
+            number, size = input.shape
+            return Bags(first, number, size, None, is_mean)
         if input.dim() != 1 or not isinstance(offsets, Tensor) or offsets.dim() != 1:
             return None
         bounds = offsets.cpu().numpy()
         bounds = bounds if self.include_last_offset else np.append(bounds, len(input))
         is_sound = bounds.dtype.kind == "i" and len(bounds) and (np.diff(bounds) >= 0).all()
-        return (
-            bounds.astype(np.int64)
-            if is_sound and (bounds[0], bounds[-1]) == (0, len(input))
-            else None
-        )
+        if not is_sound or (bounds[0], bounds[-1]) != (0, len(input)):
+            return None
+        return Bags(first, len(bounds) - 1, 0, bounds.astype(np.int64), is_mean)
 
 
 class EmbeddingBagCollection(nn.ModuleDict):
@@ -149,11 +148,11 @@ class EmbeddingBagCollection(nn.ModuleDict):
         groups, results = self._groups(inputs), {}
         for tables, wanted in _by_store(groups).items():
             ours = [group for group in groups if group.layer._tables is tables]
-            for group, lookup in zip(ours, tables.fetch(wanted), strict=True):
-                start = 0
+            for group, rows in zip(ours, tables.fetch(wanted), strict=True):
+                first = 0
                 for feature, (layer, (ids, *rest)) in group.features.items():
-                    places = lookup.places[start : (start := start + ids.numel())]
-                    results[feature] = layer._finish(lookup, places, ids, *rest)
+                    results[feature] = layer._finish(rows, first, ids, *rest)
+                    first += ids.numel()
         return {feature: results[feature] for feature in inputs}
 
     def _groups(self, inputs: Mapping[str, Input]) -> list["_Group"]:

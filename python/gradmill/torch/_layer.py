@@ -8,14 +8,14 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from .. import _native, _rows
 from .._errors import InvalidError
+from .._native import Rows
 from .._optimizers import Default, Optimizer
 from .._reading import Reader
 from .._store import KVStore
-from ._lookup import Bags, Ids, Lookup
+from ._lookup import Bags, Ids, pool, to_tensor
 from ._table import Table, new_anchor
 from ._tables import Tables, Wanted, is_accumulating_under_ddp
 
@@ -28,23 +28,19 @@ class _Use(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, _: Tensor, layer: "Layer", lookup: Lookup, bags: Bags | None
+        context: Any, _: Tensor, layer: "Layer", rows: Rows, bags: Bags | None, is_trained: bool
     ) -> Tensor:
-        is_trained = layer.training or bool(layer._tables.steppers)
-        context.use = layer, lookup, bags, is_trained, not is_accumulating_under_ddp()
-        return lookup.rows.detach() if bags is None else bags.pool(lookup.rows)
+        # Backward needs no rows, so their memory is free once the layer has given its result.
+        context.use = layer, rows.lookup, bags, is_trained, not is_accumulating_under_ddp()
+        return layer._read(rows, bags)
 
     @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         layer, lookup, bags, is_trained, is_last = context.use
         if is_trained:
-            with layer._tables.lock:
-                layer._tables.is_last_pass = is_last
-                total = layer._table.gradient_of(lookup)
-                total.add_(gradient) if bags is None else bags.unpool(gradient, total)
+            layer._tables.add_gradient(layer._table, lookup, bags, gradient, is_last)
         # DDP waits for a gradient of every parameter.
-        return torch.empty_like(layer._table.anchor), None, None, None
+        return torch.empty_like(layer._table.anchor), None, None, None, None
 
 
 class Layer(nn.Module):
@@ -176,46 +172,55 @@ class Layer(nn.Module):
 
     # Lookups.
 
-    def _flat(self, ids: Tensor) -> Ids:
+    def _ids(self, ids: Tensor) -> Ids:
         if not isinstance(ids, Tensor):
             raise InvalidError(f"ids must be a tensor of integers, not a {type(ids).__name__}")
-        return _rows.Ids.of(self.name, ids.detach().cpu().numpy()).flat.view(np.uint64)
+        if ids.dtype is torch.int64 and ids.is_cpu:
+            return ids.contiguous().numpy()
+        return _rows.Ids.of(self.name, ids.numpy(force=True)).flat.view(np.int64)
 
     def _wanted(self, inputs: Sequence[Tensor]) -> Wanted:
-        flat = list(map(self._flat, inputs))
+        ids = list(map(self._ids, inputs))
         padding = None if self.padding_idx is None else self.padding_idx % 2**64
-        return Wanted(self._table, flat[0] if len(flat) == 1 else np.concatenate(flat), padding)
+        return Wanted(self._table, ids[0] if len(ids) == 1 else np.concatenate(ids, None), padding)
 
     @abstractmethod
-    def _finish(self, lookup: Lookup, places: Any, input: Tensor, *rest: Any) -> Tensor:
-        """The result of `forward`, whose ids are at these `places` of a lookup."""
+    def _finish(self, rows: Rows, first: int, input: Tensor, *rest: Any) -> Tensor:
+        """The result of `forward`, whose ids start at the `first` that the lookup was given."""
 
     def _forward(self, input: Tensor, *rest: Any) -> Tensor:
-        (lookup,) = self._tables.fetch([self._wanted([input])])
-        return self._finish(lookup, lookup.places, input, *rest)
+        (rows,) = self._tables.fetch([self._wanted([input])])
+        return self._finish(rows, 0, input, *rest)
 
     def _is_native(self, input: Tensor) -> bool:
         """Whether the native module can pool its rows."""
         return input.is_cpu and self._table.dtype is self._table.anchor.dtype is torch.float32
 
-    def _use(self, lookup: Lookup, bags: Bags | None) -> Tensor:
+    def _read(self, rows: Rows, bags: Bags | None) -> Tensor:
+        if bags is None:
+            return to_tensor(rows, rows.lookup.count, self.embedding_dim, self._table.dtype)
+        return pool(rows, bags, self.embedding_dim)
+
+    def _use(self, rows: Rows, bags: Bags | None) -> Tensor:
+        """The same, for autograd."""
         anchor = self._table.anchor
         if not (anchor.requires_grad and torch.is_grad_enabled()) or self._tables.is_read_only:
-            return lookup.rows if bags is None else bags.pool(lookup.rows)
-        is_trained = self.training or self._tables.steppers
+            return self._read(rows, bags)
+        is_trained = self.training or bool(self._tables.steppers)
         if is_trained and not self._kv._native.has_optimizer(self.name):
             raise InvalidError(
                 f"table {self.name!r} has no optimizer, so its gradients would replace its "
                 "rows; pass optimizer=, or freeze the layer with requires_grad_(False)"
             )
-        used: Tensor = _Use.apply(anchor, self, lookup, bags)
+        used: Tensor = _Use.apply(anchor, self, rows, bags, is_trained)
         return used
 
-    def _for_pytorch(self, lookup: Lookup, places: Any, input: Tensor) -> tuple[Tensor, Tensor]:
-        """The places and the rows, as `torch.nn.functional` takes them. The last row is padding."""
-        rows = self._use(lookup, None).to(input.device, self._table.anchor.dtype)
-        places = torch.from_numpy(places).view(input.shape).to(input.device)
-        return places, nn.functional.pad(rows, (0, 0, 0, 1))
+    def _for_pytorch(self, rows: Rows, first: int, input: Tensor) -> tuple[Tensor, Tensor]:
+        """The indices and the rows, as `nn.functional` takes them. The last row is padding."""
+        weight = self._use(rows, None).to(input.device, self._table.anchor.dtype)
+        indices = torch.empty(input.shape, dtype=torch.int64, device="cpu")
+        rows.lookup.write_indices(first, indices.numpy())
+        return indices.to(input.device), nn.functional.pad(weight, (0, 0, 0, 1))
 
 
 def _create(

@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from ._replica import Ending
 from ._sender import Sender
 from ._table import Table
 from ._table_gradient import TableGradient, refuse_edit
-from ._tables import Tables, end_step, rows_of
+from ._tables import Tables, end_step, gradients_by_weight
 
 
 class StepTables:
@@ -62,11 +63,14 @@ class StepTables:
     def send(self) -> None:
         """As a pass ends. The servers can then tell the norms of the averages."""
         self._sent, self._squared_norms = self.inside(), {}
-        for rows in rows_of(self._sent):
-            self._sender.after([], lambda series, rows=rows: series.push_rows(*rows))  # type: ignore[misc]
+        self._sender.after([], partial(self._push, gradients_by_weight(self._sent)))
         norm = weakref.WeakMethod(self._norm_of_average)
         for table in self._sent if self._mode != "async" else ():
             table.norm_on_servers = lambda table: method(table) if (method := norm()) else 0.0
+
+    def _push(self, pushes: dict[float, list[_native.Gradient]], series: _native.Series) -> None:
+        for weight, gradients in pushes.items():
+            _native.push_gradients(self._kv._native, series, gradients, weight)
 
     def forget_sent(self) -> None:
         """The attempt is over, or has been taken back. The gradients are still here."""
@@ -110,8 +114,7 @@ class StepTables:
         if self._sent:
             tables = [table for table in self._sent if table.anchor.grad is not None]
         else:
-            for rows in rows_of(tables):
-                self._sender.series.push_rows(*rows)
+            self._push(gradients_by_weight(tables), self._sender.series)
         by_scale = defaultdict(list)
         for table in tables:
             by_scale[table.scale if self._sent else 1.0].append(table.key)

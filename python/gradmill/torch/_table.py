@@ -6,21 +6,51 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ._lookup import Ids, Lookup, merged
+from .._native import Gradient, Lookup, Rows, Sums
+from .._reading import Handle
+from ._lookup import Bags, bytes_of, to_tensor
 
 # So that fetches which no lookup follows do not pile up.
 _MOST_PREFETCHED = 64
 
 
-class Prefetched(NamedTuple):
-    given: Ids
-    padding: int | None
-    lookup: Lookup
+class Fetch(NamedTuple):
+    """Rows that have been asked for."""
+
+    rows: Rows
+    handle: Handle
+    # The table's count of steps at that time.
     step: int
+
+
+class PassGradients:
+    """What one backward pass has found for the rows of a table's lookups."""
+
+    __slots__ = ("_of_bags", "_of_rows")
+
+    def __init__(self) -> None:
+        self._of_bags: dict[Lookup, Sums] = {}
+        self._of_rows: dict[Lookup, Tensor] = {}
+
+    def add(self, lookup: Lookup, bags: Bags | None, gradient: Tensor) -> None:
+        """The gradient is that of the `bags` or, with none, of the distinct rows."""
+        if bags is None:
+            earlier, gradient = self._of_rows.get(lookup), gradient.detach().resolve_neg()
+            self._of_rows[lookup] = gradient if earlier is None else earlier + gradient
+            return
+        if lookup not in self._of_bags:
+            self._of_bags[lookup] = Sums(lookup)
+        gradient = gradient if gradient.stride(1) == 1 else gradient.contiguous()
+        self._of_bags[lookup].add(bags, gradient.numpy(force=True))
+
+    def finish(self) -> list[tuple[Lookup, Gradient]]:
+        finished = [(lookup, sums.finish()) for lookup, sums in self._of_bags.items()]
+        for lookup, rows in self._of_rows.items():
+            finished.append((lookup, Gradient([lookup], bytes_of(rows))))
+        return finished
 
 
 @dataclass(eq=False)
@@ -45,14 +75,12 @@ class Table:
     is_exposed: bool = False
     # The steps so far in which any table got a gradient. Prefetched rows age by these.
     steps: int = 0
-    prefetched: deque[Prefetched] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))
+    prefetched: deque[Fetch] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))
     # The gradient is the sum of these, times the scale.
-    gradients: list[tuple[Ids, Tensor]] = field(default_factory=list)
+    gradients: list[tuple[Lookup, Gradient]] = field(default_factory=list)
     scale: float = 1.0
     # While the servers have every worker's gradient: what gives the norm of their average.
     norm_on_servers: Callable[["Table"], float] | None = None
-    # By autograd's task: the gradients that count only if that goes on to accumulate the anchor's.
-    pending: dict[int, dict[Lookup, Tensor]] = field(default_factory=dict)
 
     def has_gradients(self) -> bool:
         return bool(self.gradients) and self.anchor.grad is not None
@@ -65,42 +93,24 @@ class Table:
     def clear(self) -> None:
         self.gradients, self.scale, self.is_exposed = [], 1.0, False
 
-    def gradient_of(self, lookup: Lookup) -> Tensor:
-        """Inside backward: the tensor to which the gradients of its rows are added."""
-        task = torch._C._current_graph_task_id()
-        if task not in self.pending:
-            self.follow_anchor()
-            self.pending[task] = {}
-            # `autograd.grad` accumulates nothing.
-            engine = torch.autograd.Variable._execution_engine
-            engine.queue_callback(lambda: self._forget(task))
-        if lookup not in (pending := self.pending[task]):
-            pending[lookup] = torch.zeros_like(lookup.rows)
-        return pending[lookup]
-
-    def accumulate(self) -> bool:
-        """Keeps the gradients of autograd's present task, and returns whether there were any."""
-        pending = self.pending.pop(torch._C._current_graph_task_id(), {})
-        if pending:
-            self.apply_scale()
-            self.gradients += [(lookup.ids, rows) for lookup, rows in pending.items()]
-        return bool(pending)
-
-    def _forget(self, task: int) -> None:
-        self.pending.pop(task, None)
+    def add(self, gradients: PassGradients) -> None:
+        self.apply_scale()
+        self.gradients += gradients.finish()
 
     def apply_scale(self) -> None:
         if self.scale != 1:
-            self.gradients = [(ids, rows * self.scale) for ids, rows in self.gradients]
+            self.gradients = [
+                (lookup, Gradient([lookup], bytes_of(self._tensor(gradient) * self.scale)))
+                for lookup, gradient in self.gradients
+            ]
             self.scale = 1.0
 
-    def joined(self) -> tuple[Ids, Tensor]:
-        """Its gradients as one push, in which an id may come several times."""
-        self.apply_scale()
+    def joined(self) -> Gradient:
+        """The sum of its gradients, without the scale."""
         if len(self.gradients) == 1:
-            return self.gradients[0]
-        ids, rows = zip(*self.gradients, strict=True)
-        return np.concatenate(ids), torch.cat(rows)
+            return self.gradients[0][1]
+        rows = torch.cat([self._tensor(gradient) for _, gradient in self.gradients])
+        return Gradient([lookup for lookup, _ in self.gradients], bytes_of(rows))
 
     def norm(self) -> float:
         """That of the average if it is to be had, and otherwise that of this worker's gradient."""
@@ -108,7 +118,17 @@ class Table:
             return self.norm_on_servers(self) * abs(self.scale)
         if not self.gradients:
             return 0.0
-        return float(merged(self.gradients).double().norm()) * abs(self.scale)
+        return float(self._tensor(self.joined()).double().norm()) * abs(self.scale)
+
+    def _tensor(self, gradient: Gradient) -> Tensor:
+        count = gradient.nbytes // (self.dim * self.dtype.itemsize)
+        return to_tensor(gradient, count, self.dim, self.dtype)
+
+    def count_step(self) -> None:
+        """Rows from before the last step would be staler than whoever fetched them has meant."""
+        self.steps += 1
+        while self.prefetched and self.prefetched[0].step < self.steps - 1:
+            self.prefetched.popleft()
 
     def forget_prefetched(self) -> None:
         self.prefetched.clear()

@@ -3,38 +3,34 @@
 import gc
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _native
 from .._errors import InvalidError, RoundError
 from .._reading import Handle, Reads
 from .._store import KVStore
 from ._backward import PassEnd
 from ._companion import Companion
-from ._lookup import Ids, Lookup
-from ._table import Prefetched, Table
+from ._lookup import Bags, Ids
+from ._table import Fetch, PassGradients, Table
 
 
 class Wanted(NamedTuple):
     table: Table
-    # As they were given, flat.
     ids: Ids
     padding: int | None
 
 
-class Rows(NamedTuple):
-    """The arguments of one `push_rows`."""
-
-    keys: list[str]
-    ids: list[Ids]
-    gradients: list[Tensor]
-    weight: float
+class _Pending(dict[Table, PassGradients]):
+    """Gradients that count only if their pass goes on to accumulate that of the table's anchor,
+    which `autograd.grad` does not."""
 
 
 class Tables:
@@ -51,10 +47,12 @@ class Tables:
         self.steppers: weakref.WeakKeyDictionary[object, set[Tensor]] = weakref.WeakKeyDictionary()
         self.is_holding = False
         # Whether the backward pass in progress has met a lookup that was under no `no_sync` of DDP.
-        self.is_last_pass = False
+        self._is_last_pass = False
         self._is_due, self._has_pushed, self._pass = False, False, PassEnd()
+        # By autograd's task, which keeps its entry alive until it ends or fails.
+        self._pending: weakref.WeakValueDictionary[int, _Pending] = weakref.WeakValueDictionary()
         # Backward has a thread for each device.
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         if isinstance(kv, KVStore):
             Companion.of(kv).tables = self.all
 
@@ -69,45 +67,38 @@ class Tables:
     def add(self, table: Table) -> None:
         self.all[table.key] = table
         if not self.is_read_only:
-            this, held = weakref.proxy(self), weakref.proxy(table)
-            table.anchor.register_post_accumulate_grad_hook(lambda _: this._accumulate(held))
+            this, held = weakref.proxy(self), weakref.ref(table)
+            table.anchor.register_post_accumulate_grad_hook(lambda _: this._accumulate(held()))
 
     # Lookups.
 
     def prefetch(self, wanted: list[Wanted]) -> None:
-        for (table, ids, padding), lookup in zip(wanted, self._start(wanted), strict=True):
-            # A copy, as the caller may fill its tensor again.
-            table.prefetched.append(Prefetched(ids.copy(), padding, lookup, table.steps))
+        for each, fetch in zip(wanted, self._start(wanted), strict=True):
+            each.table.prefetched.append(fetch)
 
-    def fetch(self, wanted: list[Wanted]) -> list[Lookup]:
+    def fetch(self, wanted: list[Wanted]) -> list[_native.Rows]:
         """Those that have not been prefetched cost one round trip together."""
-        early = list(map(_take_prefetched, wanted))
-        late = iter(
-            self._start([each for each, found in zip(wanted, early, strict=True) if not found])
-        )
-        lookups = [found or next(late) for found in early]
+        fetches = list(map(_take_prefetched, wanted))
+        if None in fetches:
+            late = [each for each, early in zip(wanted, fetches, strict=True) if not early]
+            started = iter(self._start(late))
+            fetches = [early or next(started) for early in fetches]
+        rows = []
         try:
-            for lookup in lookups:
-                if (handle := lookup.handle) is not None:
-                    lookup.handle = None
-                    handle.wait()
+            for fetch in filter(None, fetches):
+                fetch.handle.wait()
+                rows.append(fetch.rows)
         except RoundError:
             self._drop_other_errors(self.all)
             raise
-        return lookups
+        return rows
 
-    def _start(self, wanted: list[Wanted]) -> list[Lookup]:
-        if not wanted:
-            return []
-        lookups = [
-            Lookup.of(ids, padding, table.dim, table.dtype) for table, ids, padding in wanted
-        ]
-        keys, ids = [each.table.key for each in wanted], [each.ids for each in lookups]
-        outs = [each.rows for each in lookups]
-        handle = Handle(self._kv._native.pull_rows(keys, ids, outs, (0, 1.0), "init"), None)
-        for lookup in lookups:
-            lookup.handle = handle
-        return lookups
+    def _start(self, wanted: list[Wanted]) -> list[Fetch]:
+        arguments = [(table.key, ids, padding) for table, ids, padding in wanted]
+        started, all_rows = _native.look_up(self._kv._native, arguments)
+        handle = Handle(started, None)
+        pairs = zip(wanted, all_rows, strict=True)
+        return [Fetch(rows, handle, each.table.steps) for each, rows in pairs]
 
     def _drop_other_errors(self, keys: Iterable[str]) -> None:
         """One bad step is one error, not one for each table that it reached."""
@@ -116,34 +107,61 @@ class Tables:
 
     # Gradients.
 
-    def is_trained(self, table: Table) -> bool:
-        """Under a wrapper, a layer trains in eval mode too, as PyTorch's do."""
-        is_on = bool(self.steppers) or any(layer.training for layer in table.layers)
-        return (is_on and table.anchor.requires_grad) or table.has_gradients()
+    def add_gradient(
+        self,
+        table: Table,
+        lookup: _native.Lookup,
+        bags: Bags | None,
+        gradient: Tensor,
+        is_last_pass: bool,
+    ) -> None:
+        """Inside backward: notes the gradient of some bags or, with none, of a lookup's rows."""
+        task = torch._C._current_graph_task_id()
+        with self._lock:
+            self._is_last_pass = is_last_pass
+            if (pending := self._pending.get(task)) is None:
+                pending = self._pending[task] = _Pending()
+                torch.autograd.Variable._execution_engine.queue_callback(pending.clear)
+            if table not in pending:
+                table.follow_anchor()
+                pending[table] = PassGradients()
+            pending[table].add(lookup, bags, gradient)
 
     def trained_by(self, stepper: object) -> list[Table]:
-        """A table belongs to the newest optimizer that has its anchor, or else to the oldest."""
+        """A table belongs to the newest optimizer that has its anchor, or else to the oldest.
+
+        Under a wrapper, a layer trains in eval mode too, as PyTorch's do.
+        """
         steppers = list(self.steppers.items())
+        oldest = steppers[0][0] if steppers else None
 
         def owner(table: Table) -> object:
             having = (each for each, anchors in reversed(steppers) if table.anchor in anchors)
-            return next(having, steppers[0][0] if steppers else None)
+            return next(having, oldest)
 
-        return [
-            each for each in self.all.values() if self.is_trained(each) and owner(each) is stepper
-        ]
+        def is_trained(table: Table) -> bool:
+            is_on = bool(steppers) or any(layer.training for layer in table.layers)
+            return (is_on and table.anchor.requires_grad) or table.has_gradients()
+
+        if len(steppers) < 2:
+            return list(filter(is_trained, self.all.values())) if stepper is oldest else []
+        return [each for each in self.all.values() if is_trained(each) and owner(each) is stepper]
 
     def push(self, tables: list[Table]) -> None:
         """Takes their turn in a plain round."""
         if unused := [table.key for table in tables if not table.has_gradients()]:
             self._kv.abstain(unused)
-        for keys, ids, gradients, weight in rows_of(tables):
-            self._kv.push_rows(keys, ids, gradients, weight=weight)
+        for weight, gradients in gradients_by_weight(tables).items():
+            _native.push_gradients(self._kv._native, None, gradients, weight)
         end_step(tables)
 
     def _accumulate(self, table: Table) -> None:
-        with self.lock:
-            if table.accumulate() and self.is_last_pass and not (self.is_holding or self.steppers):
+        with self._lock:
+            pending = self._pending.get(torch._C._current_graph_task_id())
+            if pending is None or table not in pending:
+                return
+            table.add(pending.pop(table))
+            if self._is_last_pass and not (self.is_holding or self.steppers):
                 self._is_due = True
                 self._pass.at_end(self._push_if_due)
 
@@ -166,13 +184,12 @@ class Tables:
         self._has_pushed = True
 
 
-def rows_of(tables: list[Table]) -> list[Rows]:
+def gradients_by_weight(tables: list[Table]) -> dict[float, list[_native.Gradient]]:
     """The pushes of those that have gradients."""
-    used, pushes = [table for table in tables if table.has_gradients()], []
-    for weight in {table.weight for table in used}:
-        alike = [table for table in used if table.weight == weight]
-        ids, gradients = zip(*(table.joined() for table in alike), strict=True)
-        pushes.append(Rows([table.key for table in alike], list(ids), list(gradients), weight))
+    pushes = defaultdict(list)
+    for table in filter(Table.has_gradients, tables):
+        table.apply_scale()
+        pushes[table.weight].append(table.joined())
     return pushes
 
 
@@ -180,7 +197,8 @@ def end_step(tables: list[Table]) -> None:
     """Their gradients have been used."""
     is_used = any(table.has_gradients() for table in tables)
     for table in tables:
-        table.steps += is_used
+        if is_used:
+            table.count_step()
         table.clear()
 
 
@@ -200,12 +218,10 @@ def _is_any_scaler_in_use() -> bool:
     )
 
 
-def _take_prefetched(wanted: Wanted) -> Lookup | None:
-    table = wanted.table
-    for index, early in enumerate(table.prefetched):
-        # Older rows would be staler than whoever fetched them can have meant.
-        is_fresh = early.step >= table.steps - 1
-        if is_fresh and early.padding == wanted.padding and np.array_equal(early.given, wanted.ids):
+def _take_prefetched(wanted: Wanted) -> Fetch | None:
+    table, ids, padding = wanted
+    for index, fetch in enumerate(table.prefetched):
+        if fetch.rows.lookup.is_of(ids, padding):
             del table.prefetched[index]
-            return early.lookup
+            return fetch
     return None

@@ -162,7 +162,9 @@ impl Table {
         if verb.reads() {
             let value = match Scan::decode(&payload).filter(|_| verb == RowVerb::Scan) {
                 Some(scan) => state.weights.scan(scan, host)?,
-                None => state.weights.read(&ids_in(&payload), verb == RowVerb::PullStored, host)?,
+                None => {
+                    state.weights.read(peer, ids_in(&payload), verb == RowVerb::PullStored, host)?
+                }
             };
             return Ok(done(Outcome::Done, Some(value)).into());
         }

@@ -4,6 +4,7 @@
 //! So it never stops to rehash, and takes 16 bytes a row. The last row takes the place of one that
 //! goes, so there are no holes.
 
+use std::collections::BTreeMap;
 use std::hint::select_unpredictable;
 use std::sync::Arc;
 
@@ -36,13 +37,21 @@ pub(super) struct Rows {
     pages: Pages,
     /// Only if rows go by their age.
     ages: Option<Ages>,
+    /// By rank, each worker's latest read since a row has come or gone.
+    reads: BTreeMap<u32, Read>,
+}
+
+/// A worker's next push nearly always has the ids that it has just read, which then need not be found again.
+struct Read {
+    ids: Vec<u64>,
+    slots: Vec<Option<Slot>>,
 }
 
 impl Rows {
     pub(super) fn new(stride: usize, keeps_ages: bool, account: Arc<Account>) -> Self {
         let links = Pages::new(size_of::<Link>(), account);
         let ages = keeps_ages.then(|| Ages::new(links.sibling(size_of::<Age>())));
-        Self { len: 0, pages: links.sibling(stride), links, ages }
+        Self { len: 0, pages: links.sibling(stride), links, ages, reads: BTreeMap::new() }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -117,6 +126,24 @@ impl Rows {
         found
     }
 
+    /// Keeps what `find_all` has given for a worker's read.
+    pub(super) fn remember(&mut self, rank: u32, ids: Vec<u64>, slots: Vec<Option<Slot>>) {
+        self.reads.insert(rank, Read { ids, slots });
+    }
+
+    /// The slots of these ids, as a payload has them, if they are those of a remembered read.
+    pub(super) fn recall(&self, ids: &[u8]) -> Option<&[Option<Slot>]> {
+        let read = self.reads.values().find(|read| bytemuck::cast_slice::<_, u8>(&read.ids) == ids);
+        read.map(|read| &read.slots[..])
+    }
+
+    /// Called for each row that comes or goes, and so nearly always with nothing to do.
+    fn forget_reads(&mut self) {
+        if !self.reads.is_empty() {
+            self.reads.clear();
+        }
+    }
+
     /// Takes the memory for so many more rows.
     pub(super) fn reserve(&mut self, more: usize) -> Result<()> {
         let rows = self.len + more;
@@ -155,16 +182,36 @@ impl Rows {
 
     /// Adds a row of zeros, as the newest. There is room for it, and its id is new.
     pub(super) fn insert(&mut self, id: u64, stamp: u64) -> Slot {
+        self.forget_reads();
         let slot = self.len as Slot;
         self.len += 1;
         *self.link_mut(slot) = Link { id, next_in_chain: NONE, first_of_chain: NONE };
         let parent = slot - self.len.next_power_of_two() as Slot / 2;
+        self.prefetch_splits(parent);
         self.spread(parent);
         self.put_in_chain(slot);
         if let Some(ages) = &mut self.ages {
             ages.append(slot, id, stamp);
         }
         slot
+    }
+
+    /// Starts to fetch the chain that an id will soon be added to.
+    pub(super) fn prefetch_chain(&self, id: u64) {
+        if self.len > 0 {
+            prefetch(bytemuck::bytes_of(self.link(self.chain_of(id))));
+        }
+    }
+
+    /// Chains split in their order. This starts to fetch the first three rows of those that come after `chain`,
+    /// each once the one before it has had time to arrive.
+    fn prefetch_splits(&self, chain: Slot) {
+        let link = |slot: Slot| self.link(slot.min(self.len as Slot - 1));
+        let first = |distance: Slot| link(link(chain.saturating_add(distance)).first_of_chain);
+        let second = |distance: Slot| link(first(distance).next_in_chain);
+        for ahead in [first(9), second(6), link(second(3).next_in_chain)] {
+            prefetch(bytemuck::bytes_of(ahead));
+        }
     }
 
     /// Makes a row the newest.
@@ -176,6 +223,7 @@ impl Rows {
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {
+        self.forget_reads();
         let last = self.len as Slot - 1;
         let (id, last_id) = (self.id(slot), self.id(last));
         self.take_from_chain(slot);

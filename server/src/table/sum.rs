@@ -14,6 +14,7 @@ use gradmill_common::table::{RowTerm, ids_in, partition_of, row_order, split_rec
 use gradmill_common::{Result, invalid};
 use gradmill_proto::log::Payload;
 
+use super::rows::{Rows, Slot};
 use crate::work::Addend;
 
 /// The rows of a batch have about this size, and so stay in the first cache.
@@ -26,11 +27,16 @@ pub(super) struct Total {
     /// Of a row in the pushes.
     dtype: DType,
     elements: usize,
-    /// The rows of each push, with their weight.
-    pushes: Vec<(Bytes, f64)>,
+    pushes: Vec<Push>,
     /// In the order of their ids, and then of their pushes.
     terms: Vec<Term>,
     divisor: Option<f64>,
+}
+
+struct Push {
+    rows: Bytes,
+    ids: Bytes,
+    weight: f64,
 }
 
 /// Says that a row of a push is added to the sum at a place of `ids`.
@@ -52,9 +58,13 @@ impl Total {
         let (mut pushes, mut all) = (Vec::new(), Vec::new());
         for (push, Addend { bytes, weight, .. }) in addends.iter().enumerate() {
             let (rows, ids) = split_records(bytes, row.bytes());
+            pushes.push(Push {
+                rows: bytes.slice_ref(rows),
+                ids: bytes.slice_ref(ids),
+                weight: *weight,
+            });
             let ids = ids.as_chunks().0.iter().map(|&id| row_order(u64::from_le_bytes(id)));
             all.extend(ids.enumerate().map(|(row, order)| (order, push, row)));
-            pushes.push((bytes.slice(..rows.len()), *weight));
         }
         // Each worker's rows come in this order, so the sort only has to merge them.
         all.sort_by_key(|&(order, ..)| order);
@@ -69,6 +79,19 @@ impl Total {
         let terms = Vec::from_iter(all.iter().map(term));
         ids.truncate(place + 1);
         Self { ids, dtype: row.dtype(), elements: row.elements(), pushes, terms, divisor }
+    }
+
+    /// Where `rows` has the row of each id.
+    pub(super) fn slots_in(&self, rows: &Rows) -> Vec<Option<Slot>> {
+        let recalled = self.pushes.iter().map(|push| rows.recall(&push.ids));
+        let Some(recalled) = recalled.collect::<Option<Vec<_>>>() else {
+            return rows.find_all(&self.ids);
+        };
+        let mut slots = vec![None; self.ids.len()];
+        for term in &self.terms {
+            slots[term.place] = recalled[term.push][term.row];
+        }
+        slots
     }
 
     /// Calls `visit` with the places of a few rows, and those in the wide type, until it has had all.
@@ -114,7 +137,7 @@ impl Total {
         Ok(Self {
             dtype: row.dtype().wide(),
             elements: row.elements(),
-            pushes: vec![(values.clone(), 1.0)],
+            pushes: vec![Push { rows: values.clone(), ids: places.clone(), weight: 1.0 }],
             terms: (0..ids.len()).map(|place| Term { place, push: 0, row: place }).collect(),
             divisor: None,
             ids,
@@ -134,7 +157,7 @@ impl Total {
             let (own, later) =
                 rest.split_at(rest.iter().take_while(|term| term.place < end).count());
             let terms = own.iter().map(|&Term { place, push, row }| {
-                let (rows, weight) = &self.pushes[push];
+                let Push { rows, weight, .. } = &self.pushes[push];
                 RowTerm { row: &rows[row * size..][..size], weight: *weight, place: place - start }
             });
             scratch.resize(bytes.div_ceil(size_of::<u64>()), 0);

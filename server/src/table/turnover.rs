@@ -11,6 +11,7 @@ use gradmill_common::storage::hints::LOOKAHEAD;
 use gradmill_common::table::{Expiry, PARTITIONS, Retention, partition_of};
 
 use super::rows::Slot;
+use super::sum::Total;
 use super::weights::Weights;
 use crate::work::Turnover;
 
@@ -58,16 +59,16 @@ impl Authority<'_> {
 }
 
 impl Weights {
-    /// Makes one change of the rows of `ids`, which are in their usual order. `write` gets each one's slot, unless
-    /// it has none. If this fails, which it can only on a backup, it has changed nothing.
+    /// Makes one change of the rows that a sum has. `write` gets each one's slot, unless it has none.
+    /// If this fails, which it can only on a backup, it has changed nothing.
     pub(super) fn change_rows(
         &mut self,
-        ids: &[u64],
+        total: &Total,
         cause: Cause,
         authority: &mut Authority<'_>,
         write: impl FnOnce(&mut Self, &[Option<Slot>]) -> Result<()>,
     ) -> Result<()> {
-        let mut slots = self.rows.find_all(ids);
+        let (ids, mut slots) = (&total.ids[..], total.slots_in(&self.rows));
         let missing = Vec::from_iter(
             ids.iter().zip(&slots).filter(|(_, slot)| slot.is_none()).map(|(&id, _)| id),
         );
@@ -176,6 +177,9 @@ impl Weights {
                 (self.rows.ages(), slots.get(index + LOOKAHEAD))
             {
                 ages.prefetch(ahead);
+            }
+            if let Some(None) = slots.get(index + LOOKAHEAD) {
+                self.rows.prefetch_chain(ids[index + LOOKAHEAD]);
             }
             match slots[index] {
                 Some(slot) => self.rows.touch(slot, id, stamp),

@@ -12,7 +12,7 @@ use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Storage;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{ID_BYTES, InitialRows, MAX_ROWS_BYTES, Retention, mix, to_records};
-use gradmill_proto::data::{Outcome, Scan, Scanned};
+use gradmill_proto::data::{Outcome, Peer, Scan, Scanned};
 use gradmill_proto::figures::RowCounts;
 
 use super::candidates::{Candidates, SET_BYTES};
@@ -111,10 +111,31 @@ impl Weights {
     }
 
     /// An id that has no row gives its initial one, or with `zeros` those. Reading stores nothing.
-    pub(super) fn read(&self, ids: &[u64], zeros: bool, host: &Storage) -> Result<Bytes> {
+    pub(super) fn read(
+        &mut self,
+        peer: Peer,
+        ids: Vec<u64>,
+        zeros: bool,
+        host: &Storage,
+    ) -> Result<Bytes> {
+        let slots = self.rows.find_all(&ids);
+        let rows = self.read_at(&ids, &slots, zeros, host);
+        if let Peer::Worker(rank) = peer {
+            self.rows.remember(rank, ids, slots);
+        }
+        rows
+    }
+
+    fn read_at(
+        &self,
+        ids: &[u64],
+        slots: &[Option<Slot>],
+        zeros: bool,
+        host: &Storage,
+    ) -> Result<Bytes> {
         let Format { dtype, wide_bytes, .. } = self.format;
         let mut rows = host.alloc(ids.len() * wide_bytes)?;
-        self.gather(ids, 0, zeros, rows.bytes_mut()?.chunks_mut(wide_bytes));
+        self.gather(ids, slots, 0, zeros, rows.bytes_mut()?.chunks_mut(wide_bytes));
         let (from, to) = (dtype.wide(), dtype);
         if from != to {
             let mut rounded = host.alloc(rows.size() / from.size() * to.size())?;
@@ -132,8 +153,9 @@ impl Weights {
     pub(super) fn scan(&self, Scan { cursor, rows }: Scan, host: &Storage) -> Result<Bytes> {
         let most = (rows as usize).min(MAX_ROWS_BYTES / (ID_BYTES + self.format.wide_bytes));
         let (slots, cursor) = self.rows.scan(cursor, most);
-        let ids = Vec::from_iter(slots.into_iter().map(|slot| self.rows.id(slot)));
-        let records = to_records(&ids, &self.read(&ids, false, host)?);
+        let ids = Vec::from_iter(slots.iter().map(|&slot| self.rows.id(slot)));
+        let slots = Vec::from_iter(slots.into_iter().map(Some));
+        let records = to_records(&ids, &self.read_at(&ids, &slots, false, host)?);
         let (stored, rounds) = (self.rows.len() as u64, self.rounds);
         Ok(Scanned { cursor, stored, rounds, records: records.into() }.encode())
     }
@@ -142,11 +164,12 @@ impl Weights {
     fn gather<'a>(
         &self,
         ids: &[u64],
+        slots: &[Option<Slot>],
         state_bytes: usize,
         zeros: bool,
         targets: impl Iterator<Item = &'a mut [u8]>,
     ) {
-        let (slots, bytes) = (self.rows.find_all(ids), self.format.stored_bytes + state_bytes);
+        let bytes = self.format.stored_bytes + state_bytes;
         let stored =
             Vec::from_iter(slots.iter().map(|slot| Some(&self.rows.row((*slot)?)[..bytes])));
         let mut ahead = stored.iter().flatten().copied();
@@ -169,7 +192,7 @@ impl Weights {
         cause: Cause,
         authority: &mut Authority<'_>,
     ) -> Result<()> {
-        self.change_rows(&total.ids, cause, authority, |this, slots| {
+        self.change_rows(total, cause, authority, |this, slots| {
             let (format, mut largest) = (this.format, bound);
             total.for_each_batch(|places, values| {
                 for (slot, row) in slots[places].iter().zip(values.chunks(format.wide_bytes)) {
@@ -237,6 +260,7 @@ impl Weights {
         let mut copy = host.zeroed(total.ids.len() * stride)?;
         self.gather(
             &total.ids,
+            &total.slots_in(&self.rows),
             self.kept_state(settings),
             false,
             copy.bytes_mut()?.chunks_mut(stride),
@@ -274,7 +298,7 @@ impl Weights {
             pages.map_or(Ok(()), |pages| self.rows.move_to(pages, kept))?;
             self.history.take_if(|history| !history.suits(settings));
         }
-        self.change_rows(&total.ids, Cause::Push, authority, |this, slots| {
+        self.change_rows(total, Cause::Push, authority, |this, slots| {
             let history = this.history.get_or_insert(History::new(settings));
             let step = history.next_step(settings, scale);
             history.count(&step);

@@ -210,8 +210,6 @@ pub struct Output {
     pub found: Vec<(Placed, Arc<KeySpec>)>,
     /// Of a command, by shard.
     pub replies: Vec<Result<Bytes>>,
-    /// Of a call that keeps them, as they have come.
-    pub values: Vec<Bytes>,
     pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
     pub step: StepOutput,

@@ -6,7 +6,6 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use gradmill_common::Result;
 use gradmill_common::engine::{Engine, Op, Property};
 use parking_lot::Mutex;
@@ -17,6 +16,9 @@ use super::pending::Resolver;
 use super::routing::Routing;
 use crate::client::{Arrival, Output};
 use crate::driver::Receiver;
+
+/// The values that have arrived for one item of a call, which has no output for them.
+pub(super) type Kept = Arc<Mutex<Vec<Arrival>>>;
 
 /// The driver's and the engine's common handle on a call.
 #[derive(Clone)]
@@ -29,8 +31,8 @@ struct State {
     early: Vec<Arrival>,
     /// For each item of a pull of rows: where the rows that come belong.
     routings: Vec<Arc<Routing>>,
-    /// The values of a call that has no outputs for them.
-    kept: Option<Vec<Bytes>>,
+    /// One for each item, if the call keeps its values.
+    kept: Vec<Kept>,
     result: Option<Result<Output>>,
     claim: Option<Claim>,
     resolver: Option<Resolver>,
@@ -43,7 +45,7 @@ impl Caller {
             outputs,
             early: Vec::new(),
             routings: Vec::new(),
-            kept: None,
+            kept: Vec::new(),
             result: None,
             claim,
             resolver: Some(resolver),
@@ -55,9 +57,8 @@ impl Caller {
         self
     }
 
-    /// Has the values come in the call's [`Output`].
-    pub(super) fn keeping_values(self) -> Self {
-        self.0.lock().kept = Some(Vec::new());
+    pub(super) fn keeping(self, kept: Vec<Kept>) -> Self {
+        self.0.lock().kept = kept;
         self
     }
 
@@ -76,16 +77,15 @@ impl Receiver for Caller {
 
     fn finish(&self, result: Result<Output>) {
         let mut state = self.0.lock();
-        let values = state.kept.take().unwrap_or_default();
-        state.result = Some(result.map(|output| Output { values, ..output }));
+        state.result = Some(result);
         state.resolve();
     }
 }
 
 impl State {
     fn deliver(&mut self, arrival: Arrival) {
-        if let Some(kept) = &mut self.kept {
-            return kept.push(arrival.value);
+        if let Some(kept) = self.kept.get(arrival.keys.start) {
+            return kept.lock().push(arrival);
         }
         match (&mut self.outputs, self.routings.get(arrival.keys.start)) {
             (None, _) => self.early.push(arrival),

@@ -15,6 +15,8 @@ use gradmill_common::table::{
     sum_rows,
 };
 use gradmill_common::{Result, invalid};
+use gradmill_proto::data::Form;
+use gradmill_proto::magnitude::of_payload;
 
 use crate::client::Piece;
 
@@ -23,6 +25,19 @@ use crate::client::Piece;
 pub(super) enum Repeats {
     Add,
     LastWins,
+}
+
+/// A piece of a push, with the largest magnitude in it.
+#[derive(Clone)]
+pub(super) struct Packed {
+    pub(super) piece: Piece,
+    pub(super) magnitude: f64,
+}
+
+impl Packed {
+    pub(super) fn measure(spec: &KeySpec, piece: Piece) -> Self {
+        Self { magnitude: of_payload(spec, Form::Rows, &piece.payload), piece }
+    }
 }
 
 #[derive(Debug)]
@@ -100,6 +115,15 @@ impl Routing {
             positions,
             ids,
         }
+    }
+
+    pub(super) fn ids(&self) -> &[u64] {
+        &self.ids
+    }
+
+    /// Which of the ids each bucket has, if the key is a table.
+    pub(super) fn buckets(&self) -> &[Range<usize>] {
+        self.buckets.as_deref().unwrap_or_default()
     }
 
     /// For some bytes of the distinct rows, which may start and end within a row: each part of
@@ -229,7 +253,7 @@ impl Routing {
         MAX_ROWS_BYTES / (ID_BYTES + self.row_bytes)
     }
 
-    fn piece(&self, bucket: usize, distinct: Range<usize>, payload: Bytes) -> Piece {
+    pub(super) fn piece(&self, bucket: usize, distinct: Range<usize>, payload: Bytes) -> Piece {
         Piece {
             bucket,
             bytes: distinct.start * self.row_bytes..distinct.end * self.row_bytes,

@@ -12,7 +12,7 @@ use gradmill_common::table::{ID_BYTES, ids_in, split_records};
 use gradmill_common::{Error, Result, invalid};
 use gradmill_proto::data::{RowVerb, Scan, Scanned};
 
-use super::caller::Caller;
+use super::caller::{Caller, Kept};
 use super::{Pending, Worker};
 use crate::client::{Call, Piece, RowItem, RowWork};
 
@@ -97,17 +97,15 @@ impl Worker {
             work: RowWork::Plain(RowVerb::Scan, pieces.collect()),
         };
         let (resolver, pending) = Pending::new(self, None);
-        let caller = Caller::new(resolver, false, None).keeping_values();
+        let kept = Kept::default();
+        let caller = Caller::new(resolver, false, None).keeping(vec![kept.clone()]);
         self.submit(Op::new("scan").in_turn([&entry.turn]).touches(0), caller, || {
             Call::Rows(vec![item])
         });
         drop(catalog);
-        pending
-            .output()?
-            .values
-            .into_iter()
-            .map(|value| Scanned::decode(value).ok_or_else(malformed))
-            .collect()
+        pending.output()?;
+        let arrivals = std::mem::take(&mut *kept.lock());
+        arrivals.into_iter().map(|each| Scanned::decode(each.value).ok_or_else(malformed)).collect()
     }
 }
 

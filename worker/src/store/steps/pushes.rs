@@ -21,11 +21,11 @@ use gradmill_proto::magnitude::of_payload;
 use gradmill_proto::step::{Content, Contribution};
 
 use super::series::{Series, State};
-use crate::client::{Piece, StepCall};
+use crate::client::StepCall;
 use crate::store::catalog::Catalog;
 use crate::store::compression::Encoder;
 use crate::store::operands::{Given, Gradients, Operands};
-use crate::store::routing::{Repeats, Routing};
+use crate::store::routing::{Packed, Repeats, Routing};
 use crate::store::rows::Verb;
 use crate::store::{Few, KeyList, Transfer, Worker, gradient};
 
@@ -119,37 +119,46 @@ impl Transfer<'_> {
         verb: Verb,
     ) -> Result<()> {
         let repeats = if verb == Verb::Push { Repeats::Add } else { Repeats::LastWins };
-        let (worker, mut state) = (self.worker, series.state.lock());
         let _reading = acquire(arrays.iter().copied())?;
-        let targets = targets(&worker.catalog.lock(), indices.iter().copied());
-        targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
+        let targets = targets(&self.worker.catalog.lock(), indices.iter().copied());
         // The magnitudes are found while the copies are in the cache.
-        let pieces = |(position, routing): (usize, &Arc<Routing>)| {
+        let pack = |(position, routing): (usize, &Arc<Routing>)| {
             if verb == Verb::Delete {
-                return Ok(routing.requests().into_iter().map(|piece| (piece, 0.0)).collect());
+                let requests = routing.requests().into_iter();
+                return Ok(requests.map(|piece| Packed { piece, magnitude: 0.0 }).collect());
             }
             let rows = gradient::share(arrays[position])?.lend(Context::Pinned)?;
-            let pieces = routing.records(&rows, repeats, &worker.driver.sharing.gradients)?;
-            let measure = |piece: Piece| {
-                let magnitude = of_payload(&targets[position].spec, Form::Rows, &piece.payload);
-                (piece, magnitude)
-            };
-            Ok(Vec::from_iter(pieces.into_iter().map(measure)))
+            let pieces = routing.records(&rows, repeats, &self.worker.driver.sharing.gradients)?;
+            let spec = &targets[position].spec;
+            Ok(pieces.into_iter().map(|piece| Packed::measure(spec, piece)).collect())
         };
         let wanted = routings.iter().filter(|_| verb != Verb::Push || self.weight != 0.0);
-        let all = wanted.enumerate().map(pieces).collect::<Result<Vec<_>>>()?;
+        let all = wanted.enumerate().map(pack).collect::<Result<_>>()?;
+        self.packed_in_step(series, indices, all, verb)
+    }
 
+    /// The same, with the pieces of each key.
+    pub(in crate::store) fn packed_in_step(
+        self,
+        series: &Series,
+        indices: &[usize],
+        all: Vec<Vec<Packed>>,
+        verb: Verb,
+    ) -> Result<()> {
+        let (worker, mut state) = (self.worker, series.state.lock());
+        let targets = targets(&worker.catalog.lock(), indices.iter().copied());
+        targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
         let mut packer = Packer::new(worker, series, &mut state)?;
         for (position, (target, pieces)) in targets.iter().zip(all).enumerate() {
             packer.priority = self.priority_at(position);
-            let is_repeat = repeats == Repeats::Add && packer.state.note_push(target.index);
+            let is_repeat = verb == Verb::Push && packer.state.note_push(target.index);
             // Every bucket counts the step, and must know how large the new rows are.
             for index in 0..target.spec.buckets(worker.driver.job.num_shards()) {
                 let own = Few::from_iter(
                     pieces
                         .iter()
-                        .filter(|(piece, _)| piece.bucket == index)
-                        .map(|(piece, magnitude)| (piece.payload.clone(), *magnitude)),
+                        .filter(|packed| packed.piece.bucket == index)
+                        .map(|packed| (packed.piece.payload.clone(), packed.magnitude)),
                 );
                 for (payload, magnitude) in
                     if own.is_empty() { Few::from([(Bytes::new(), 0.0)]) } else { own }

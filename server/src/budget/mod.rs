@@ -1,19 +1,16 @@
 //! The host memory that a server's weights and optimizer state take, and its limit.
 
+mod pages;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bytes::{Buf, Bytes, BytesMut};
-use gradmill_common::device::Context;
-use gradmill_common::storage::hints::{HUGE_PAGE_BYTES, prefer_huge_pages};
+use bytes::BytesMut;
 use gradmill_common::{Error, Result};
 use parking_lot::Mutex;
 
-/// Pages of this size share huge pages, which would be too coarse for a small table.
-pub(crate) const PAGE_BYTES: usize = 64 << 10;
-
-/// Address space, which takes memory only as it is used.
-const REGION_BYTES: usize = 32 * HUGE_PAGE_BYTES;
+pub(crate) use self::pages::PAGE_BYTES;
+use self::pages::{Supply, zeros};
 
 #[derive(Debug)]
 pub(crate) struct Budget {
@@ -26,10 +23,7 @@ pub(crate) struct Budget {
 #[derive(Debug, Default)]
 struct State {
     used: usize,
-    /// What is left of the latest region.
-    region: BytesMut,
-    /// Pages that were given back. Their neighbours keep their regions alive.
-    spare: Vec<BytesMut>,
+    pages: Supply,
 }
 
 /// What one bucket has of a budget. Dropping it gives that back.
@@ -77,7 +71,7 @@ impl Account {
     pub(crate) fn take(&self, bytes: usize) -> Result<BytesMut> {
         let mut state = self.budget.state.lock();
         self.check(&state, bytes)?;
-        let page = if bytes == PAGE_BYTES { state.standard_page()? } else { zeros(bytes)? };
+        let page = if bytes == PAGE_BYTES { state.pages.take()? } else { zeros(bytes)? };
         self.book(&mut state, self.bytes() + bytes);
         Ok(page)
     }
@@ -85,7 +79,7 @@ impl Account {
     pub(crate) fn give_back(&self, page: BytesMut) {
         let mut state = self.budget.state.lock();
         self.book(&mut state, self.bytes() - page.len());
-        state.spare.extend((page.len() == PAGE_BYTES).then_some(page));
+        state.pages.spare.extend((page.len() == PAGE_BYTES).then_some(page));
     }
 
     fn check(&self, state: &State, more: usize) -> Result<()> {
@@ -104,24 +98,4 @@ impl Drop for Account {
     fn drop(&mut self) {
         self.book(&mut self.budget.state.lock(), 0);
     }
-}
-
-impl State {
-    fn standard_page(&mut self) -> Result<BytesMut> {
-        if let Some(mut page) = self.spare.pop() {
-            page.fill(0);
-            return Ok(page);
-        }
-        if self.region.len() < PAGE_BYTES {
-            self.region = zeros(REGION_BYTES)?;
-            prefer_huge_pages(&mut self.region);
-            self.region.advance(self.region.as_ptr().align_offset(HUGE_PAGE_BYTES));
-        }
-        Ok(self.region.split_to(PAGE_BYTES))
-    }
-}
-
-fn zeros(bytes: usize) -> Result<BytesMut> {
-    let exhausted = |()| Error::OutOfMemory { bytes, context: Context::Cpu };
-    Ok(Bytes::from(bytemuck::try_zeroed_vec::<u8>(bytes).map_err(exhausted)?).into())
 }
