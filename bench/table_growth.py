@@ -7,7 +7,6 @@ import time
 
 import gradmill as gm
 import numpy as np
-
 from server_memory import server_bytes
 
 DIM, BATCH, MILLION = 32, 8192, 1_000_000
@@ -32,5 +31,5 @@ with gm.create("dist_async") as kv:
         median = np.median([step_ms(rng.integers(rows, size=BATCH)) for _ in range(200)])
         print(
             f"{rows} rows: median step {median:.2f} ms, longest while growing {longest:.1f} ms, "
-            f"{server_bytes(peak=True) / (rows * DIM * 4 * 2):.3f} times the bytes of weights and state"
+            f"{server_bytes(peak=True) / (rows * DIM * 4 * 2):.3f} times the weights and state"
         )

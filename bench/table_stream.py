@@ -12,7 +12,6 @@ import time
 import gradmill as gm
 import numpy as np
 from numpy.typing import NDArray
-
 from server_memory import server_bytes
 
 DIM, BATCH, WINDOW, DRIFT, REPORTS = 64, 8192, 2_000_000, 2048, 10

@@ -33,12 +33,18 @@ def read_ratings(folder: Path) -> tuple[Tensor, Tensor]:
         raise SystemExit(f"{folder} has none of {', '.join(RATING_FILES)}")
     ids, labels = [], []
     for number, line in enumerate(file.read_text("utf-8-sig").splitlines(), 1):
-        fields = [field.strip(' "') for field in re.split(r"\t|::|,", line)]
-        if len(fields) >= 3 and re.fullmatch(r"\d(\.\d+)?", fields[2]):
-            ids.append([hashed(f"user {fields[0]}"), hashed(f"film {fields[1]}")])
-            labels.append(float(fields[2]) >= 4)
-        elif number > 1 and line.strip():
+        fields = [field.strip(' "') for field in re.split(r"\t|::|,|;", line)]
+        try:
+            user, film, rating = map(float, fields[:3])
+        except ValueError:
+            user = film = rating = float("nan")
+        if user.is_integer() and film.is_integer() and 0 <= rating <= 10:
+            ids.append([hashed(f"user {user:.0f}"), hashed(f"film {film:.0f}")])
+            labels.append(rating >= 4)
+        elif number > 1 and any(fields):
             raise SystemExit(f"{file}, line {number}: expected a user, a film and a rating")
+    if not ids:
+        raise SystemExit(f"{file} has no ratings")
     order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
     return torch.tensor(ids)[order], torch.tensor(labels).float()[order]
 

@@ -93,6 +93,32 @@ def test_a_model_of_each_format_still_loads(new_job, update, version):
         torch.testing.assert_close(resumed[name], straight[0][name], rtol=0, atol=1e-3)
 
 
+def create_aged_table(kv):
+    """The fixture was saved with these options, and with the pushes below."""
+    retention = {"admit_after": 2, "max_candidates": 1024, "expire_after": 6, "max_rows": 128}
+    rule = gm.RowWiseAdaGrad(lr=0.1)
+    kv.init_table("t", 2, init="normal", storage="bf16", optimizer=rule, **retention)
+
+
+def push_to_aged_table(kv, rounds):
+    for round in rounds:
+        ids = (torch.arange(80) * (2 * round + 1) + 10 * round) % 300
+        kv.push_rows("t", ids, torch.stack([ids % 7 - 3, ids % 5 + round], 1).float())
+    return kv.pull_rows("t", torch.arange(300), missing="zeros")
+
+
+def test_a_table_with_ages_candidates_and_row_wise_state_still_loads(new_job):
+    def work(kv, first):
+        create_aged_table(kv)
+        if first:
+            kv.load("format-2-tables")
+        return push_to_aged_table(kv, range(first, 13))
+
+    [straight] = new_job(1).run(lambda kv: work(kv, 0))
+    job = new_job(1, 2, GRADMILL_CHECKPOINT_DIR=ROOT / "tests/fixtures")
+    assert straight.any() and torch.equal(job.run(lambda kv: work(kv, 10))[0], straight)
+
+
 def test_an_old_pytorch_opens_no_pickle_and_the_load_changes_nothing(new_job, monkeypatch):
     def work(kv):
         model = new_model(1)
