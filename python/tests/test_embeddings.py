@@ -369,3 +369,11 @@ def test_what_would_miss_the_table_is_refused(kv):
     with pytest.raises(gm.InvalidError, match="scaled in place"):
         optimizer.step()
     assert kv.count_rows("t") == 0
+
+
+def test_unaligned_ids_are_read_and_those_inside_a_transform_are_refused(kv):
+    layer = Embedding(kv, "t", 3, optimizer=gm.SGD(lr=0.1))
+    ids = torch.frombuffer(bytearray(20), dtype=torch.int64, offset=4).fill_(7)
+    assert torch.equal(layer(ids), layer(torch.tensor([7, 7])))
+    with pytest.raises(gm.InvalidError, match="outside a transform"):
+        torch.func.grad(lambda scale: (layer(torch.tensor([1])) * scale).sum())(torch.ones(1))

@@ -175,9 +175,16 @@ class Layer(nn.Module):
     def _ids(self, ids: Tensor) -> Ids:
         if not isinstance(ids, Tensor):
             raise InvalidError(f"ids must be a tensor of integers, not a {type(ids).__name__}")
-        if ids.dtype is torch.int64 and ids.is_cpu:
-            return ids.contiguous().numpy()
-        return _rows.Ids.of(self.name, ids.numpy(force=True)).flat.view(np.int64)
+        try:
+            array = ids.numpy(force=True)
+        except RuntimeError as error:
+            raise InvalidError(
+                f"the ids for table {self.name!r} cannot be read; look rows up outside a transform "
+                "of torch.func, and pass them in"
+            ) from error
+        if ids.dtype is not torch.int64:
+            return _rows.Ids.of(self.name, array).flat.view(np.int64)
+        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
     def _wanted(self, inputs: Sequence[Tensor]) -> Wanted:
         ids = list(map(self._ids, inputs))
