@@ -14,6 +14,12 @@ pub struct Heartbeats {
 impl Heartbeats {
     /// How long a node whose connection has closed has to make a new one.
     pub const RECONNECT_GRACE: Duration = Duration::from_secs(3);
+
+    /// The same for a worker that the job can go on without, if its connections to the scheduler and to a
+    /// server have both closed. In a job that is built to change size, a wrong guess costs only a restart.
+    pub const fn grace_for_worker(is_elastic: bool) -> Duration {
+        Duration::from_millis(if is_elastic { 50 } else { 500 })
+    }
 }
 
 impl Default for Heartbeats {

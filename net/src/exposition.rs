@@ -75,6 +75,7 @@ impl Exposition {
         of.gauge("idle_seconds", "Time since the job last made progress.", status.idle.as_secs_f64());
         of.gauge("keys", "Keys in the job.", status.keys as f64);
         of.gauge("replicas_missing", "Shards that lack a whole backup.", status.replicas_missing.into());
+        of.gauge("moves", "Shards that are being copied or handed over.", status.moves.len() as f64);
         for member in &status.members {
             let mut of = self.of(member.node);
             let is_up = matches!(member.state, MemberState::Alive | MemberState::Leaving);

@@ -190,6 +190,17 @@ impl Dialer {
         Ok(client.await_verdict(request).await?.into_inner().try_into()?)
     }
 
+    /// Asks a scheduler to drain a server. The inner error says why it will not.
+    pub async fn drain(&self, server: u32) -> Result<Result<(), String>, Outage> {
+        let (mut client, request) = self.unary().await?;
+        match client.drain(request.map(|_| pb::DrainRequest { server })).await {
+            Err(status) if status.code() == Code::FailedPrecondition => {
+                Ok(Err(status.message().into()))
+            }
+            answer => Ok(answer.map(|_| Ok(()))?),
+        }
+    }
+
     /// Asks the standard health service.
     pub async fn is_serving(&self) -> Result<bool, Outage> {
         let answer =

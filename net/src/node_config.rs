@@ -41,6 +41,8 @@ pub struct NodeConfig {
     pub job: Option<String>,
     pub num_workers: Option<u32>,
     pub num_servers: Option<u32>,
+    pub max_workers: Option<u32>,
+    pub max_servers: Option<u32>,
     pub replicas: Option<u32>,
     pub on_worker_loss: Option<OnWorkerLoss>,
     pub rank: Option<u32>,
@@ -111,6 +113,18 @@ impl Config {
             let named = |policy: &OnWorkerLoss| text.eq_ignore_ascii_case(&policy.to_string());
             all.into_iter().find(named).ok_or("fail, wait or continue")
         })?;
+        let num_workers = self.count(var::NUM_WORKERS)?;
+        let max_workers = self.limit(var::MAX_WORKERS, num_workers)?;
+        let may_gain_workers = num_workers.is_some() && max_workers > num_workers;
+        let on_worker_loss = match on_worker_loss {
+            None | Some(OnWorkerLoss::Continue) if may_gain_workers => Some(OnWorkerLoss::Continue),
+            Some(policy) if may_gain_workers => {
+                return Err(var::ON_WORKER_LOSS.error(format!(
+                    "a job that may gain workers continues without a lost one, so this cannot be {policy}"
+                )));
+            }
+            policy => policy,
+        };
 
         let connections = self.parse(var::CONNECTIONS, |text| match text.parse() {
             Ok(count @ 1..=MAX_STREAMS) => Ok(count),
@@ -122,8 +136,10 @@ impl Config {
             is_reader: false,
             scheduler: Address { host, port: root_port.ok_or_else(|| var::ROOT_PORT.missing())? },
             job: self.job()?,
-            num_workers: self.count(var::NUM_WORKERS)?,
+            num_workers,
             num_servers,
+            max_workers,
+            max_servers: self.limit(var::MAX_SERVERS, num_servers)?,
             replicas,
             on_worker_loss,
             rank: None,
@@ -182,6 +198,8 @@ impl Config {
             var::WORKER_ID,
             var::NUM_WORKERS,
             var::NUM_SERVERS,
+            var::MAX_WORKERS,
+            var::MAX_SERVERS,
             var::REPLICAS,
             var::ON_WORKER_LOSS,
             var::HTTP,
@@ -200,6 +218,16 @@ impl Config {
             access: self.access()?,
             log: self.log(Role::Worker.name())?,
         })
+    }
+
+    /// The most nodes of a role, of which the job starts with so many.
+    fn limit(&self, setting: Setting, first: Option<u32>) -> Result<Option<u32>> {
+        match (self.count(setting)?, first) {
+            (Some(most), Some(first)) if most < first => {
+                Err(setting.error(format!("it is {most}, but the job starts with {first}")))
+            }
+            (most, _) => Ok(most),
+        }
     }
 
     /// The number of workers or of servers, if it is set.

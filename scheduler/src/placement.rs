@@ -10,7 +10,8 @@ use gradmill_common::key::{KeySpec, MAX_BUCKET_KEYS, SLICE_BYTES};
 const MANY_KEYS: usize = 64;
 
 /// Starts each bucket on the emptiest shard of the emptiest server, which keeps any two servers within
-/// one bucket of each other.
+/// one bucket of each other. It takes shard N to be on server N modulo the most servers that the job may have.
+/// Where shards move, that still keeps them equal.
 #[derive(Debug)]
 pub(crate) struct Placer {
     /// By shard.
@@ -94,8 +95,8 @@ impl Placer {
         }
     }
 
-    pub(crate) fn bytes_by_server(&self) -> Vec<u64> {
-        (0..self.servers.len() as u32).map(|rank| self.bytes_on(rank)).collect()
+    pub(crate) fn bytes_by_shard(&self) -> &[u64] {
+        &self.bytes
     }
 
     fn emptiest(&self) -> u32 {

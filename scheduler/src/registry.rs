@@ -90,7 +90,7 @@ impl Registry {
     pub(crate) fn restore(&mut self, records: impl IntoIterator<Item = KeyRecord>) {
         let (mut records, shards) = (Vec::from_iter(records), self.placer.num_shards());
         records.retain(|record| {
-            record.id < KeyId::MAX
+            record.id < KeyId::MAX / 2
                 && record.shards.len() == record.spec.buckets(shards)
                 && record.shards.iter().all(|&shard| shard < shards)
         });
@@ -129,8 +129,8 @@ impl Registry {
         self.ids.len()
     }
 
-    pub(crate) fn bytes_by_server(&self) -> Vec<u64> {
-        self.placer.bytes_by_server()
+    pub(crate) fn bytes_by_shard(&self) -> &[u64] {
+        self.placer.bytes_by_shard()
     }
 
     /// Takes a worker's declarations. [`settle`](Self::settle) answers them.

@@ -1,10 +1,11 @@
 //! Who is in the job, under which rank, and whether they are still there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::{NodeId, Role};
+use gradmill_net::config::var;
 use gradmill_proto::control::{Activity, Hello, Standing, Wait};
 use gradmill_proto::job::{Holder, Presence};
 use gradmill_proto::status::MemberState;
@@ -26,6 +27,8 @@ pub(crate) struct Member {
     /// A newcomer that the job does not wait for yet.
     pub(crate) is_joining: bool,
     pub(crate) activity: Activity,
+    /// For a server that is draining: the epoch since which it has no shard.
+    pub(crate) emptied_in: Option<u64>,
 }
 
 impl Member {
@@ -41,6 +44,7 @@ impl Member {
             is_newcomer: false,
             is_joining: false,
             activity: Activity::default(),
+            emptied_in: None,
         }
     }
 
@@ -54,10 +58,10 @@ impl Member {
             Hello { address: holder.address.clone(), ..Hello::new(role, holder.incarnation) };
         Self {
             disconnected_at: Some(now),
-            standing: if holder.presence == Presence::Left {
-                Standing::Left
-            } else {
-                Standing::Present
+            standing: match holder.presence {
+                Presence::Left => Standing::Left,
+                _ if holder.is_draining => Standing::Leaving,
+                _ => Standing::Present,
             },
             gone: holder.presence == Presence::Lost,
             is_newcomer: holder.is_newcomer,
@@ -76,13 +80,14 @@ impl Member {
             _ => Presence::Present,
         };
         let (incarnation, address) = (self.hello.incarnation, self.hello.address.clone());
-        Holder { incarnation, address, presence, is_newcomer: self.is_newcomer }
+        let is_draining = (self.hello.role, self.standing) == (Role::Server, Standing::Leaving);
+        Holder { incarnation, address, presence, is_newcomer: self.is_newcomer, is_draining }
     }
 
     /// Why it counts as gone by now, if it does.
     pub(crate) fn overdue(&self, now: Instant, timeout: Duration) -> Option<String> {
         let grace = Heartbeats::RECONNECT_GRACE;
-        if self.disconnected_at.is_some_and(|since| now - since >= grace) {
+        if self.is_disconnected_for(now, grace) {
             Some(format!("its connection closed, and it made no new one in {grace:?}"))
         } else {
             (now - self.heard_at >= timeout)
@@ -90,8 +95,14 @@ impl Member {
         }
     }
 
+    pub(crate) fn is_disconnected_for(&self, now: Instant, time: Duration) -> bool {
+        self.disconnected_at.is_some_and(|since| now - since >= time)
+    }
+
     pub(crate) fn state(&self) -> MemberState {
         match self.standing {
+            // A server that has drained has yet to exit.
+            Standing::Left if self.hello.role == Role::Server && !self.gone => MemberState::Leaving,
             Standing::Left => MemberState::Left,
             _ if self.gone => MemberState::Lost,
             _ if self.link.is_none() => MemberState::Disconnected,
@@ -101,33 +112,67 @@ impl Member {
     }
 }
 
+/// How many nodes of one role a job starts with, and may have.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Size {
+    pub(crate) first: u32,
+    pub(crate) max: u32,
+}
+
 #[derive(Debug)]
 pub(crate) struct Roster {
-    pub(crate) num_workers: u32,
-    pub(crate) num_servers: u32,
+    pub(crate) workers: Size,
+    pub(crate) servers: Size,
     pub(crate) on_worker_loss: OnWorkerLoss,
     pub(crate) members: BTreeMap<NodeId, Member>,
     links: BTreeMap<Link, NodeId>,
 }
 
 impl Roster {
-    pub(crate) fn new(num_workers: u32, num_servers: u32, on_worker_loss: OnWorkerLoss) -> Self {
-        Self {
-            num_workers,
-            num_servers,
-            on_worker_loss,
-            members: BTreeMap::new(),
-            links: BTreeMap::new(),
+    pub(crate) fn new(workers: Size, servers: Size, on_worker_loss: OnWorkerLoss) -> Self {
+        Self { workers, servers, on_worker_loss, members: BTreeMap::new(), links: BTreeMap::new() }
+    }
+
+    pub(crate) fn size_of(&self, role: Role) -> Size {
+        match role {
+            Role::Worker => self.workers,
+            Role::Server => self.servers,
+            Role::Scheduler => Size { first: 0, max: 0 },
         }
     }
 
-    /// Every rank of the job, servers first.
-    pub(crate) fn ranks(&self) -> impl Iterator<Item = NodeId> + use<> {
-        (0..self.num_servers).map(NodeId::server).chain((0..self.num_workers).map(NodeId::worker))
+    pub(crate) fn is_elastic(&self) -> bool {
+        self.workers.max > self.workers.first || self.servers.max > self.servers.first
     }
 
+    /// The ranks that the job starts with, and those that have been taken since. Servers are first.
+    pub(crate) fn ranks(&self) -> Vec<NodeId> {
+        BTreeSet::from_iter(self.missing().chain(self.members.keys().copied()))
+            .into_iter()
+            .collect()
+    }
+
+    pub(crate) fn servers(&self) -> Vec<NodeId> {
+        self.of_role(Role::Server).map(|(rank, _)| NodeId::server(rank)).collect()
+    }
+
+    /// Those that the job cannot start without.
     pub(crate) fn missing(&self) -> impl Iterator<Item = NodeId> {
-        self.ranks().filter(|node| !self.members.contains_key(node))
+        let servers = (0..self.servers.first).map(NodeId::server);
+        let first = servers.chain((0..self.workers.first).map(NodeId::worker));
+        first.filter(|node| !self.members.contains_key(node))
+    }
+
+    pub(crate) fn holders(&self, role: Role) -> Vec<Holder> {
+        let vacant = || Holder { presence: Presence::Vacant, ..Holder::default() };
+        let holder =
+            |rank| self.members.get(&NodeId { role, rank }).map_or_else(vacant, Member::holder);
+        (0..self.size_of(role).max).map(holder).collect()
+    }
+
+    pub(crate) fn has_drained(&self, node: NodeId) -> bool {
+        node.role == Role::Server
+            && self.members.get(&node).is_some_and(|server| server.standing == Standing::Left)
     }
 
     pub(crate) fn of_role(&self, role: Role) -> impl Iterator<Item = (u32, &Member)> {
@@ -194,11 +239,10 @@ impl Roster {
         started: bool,
     ) -> Result<NodeId, String> {
         let role = hello.role;
-        let count = match role {
-            Role::Worker => self.num_workers,
-            Role::Server => self.num_servers,
-            Role::Scheduler => return Err("the job has a scheduler".into()),
-        };
+        if role == Role::Scheduler {
+            return Err("the job has a scheduler".into());
+        }
+        let Size { first, max: count } = self.size_of(role);
         let wanted = hello.rank.map(|rank| NodeId { role, rank });
         if let Some(node) = wanted {
             if node.rank >= count {
@@ -221,12 +265,13 @@ impl Roster {
             }
         }
         let Some(free) = self.missing().find(|node| node.role == role) else {
-            return Err(format!("the job already has all of its {count} {role}s"));
+            let limit = if role == Role::Server { var::MAX_SERVERS } else { var::MAX_WORKERS };
+            return Err(format!("the job already has all of its {count} {role}s ({})", limit.name));
         };
 
         let is_open = |node: &NodeId| match self.members.get(node).map(|holder| &holder.hello) {
             Some(holder) => !started && holder.rank.or(holder.preferred_rank) != Some(node.rank),
-            None => node.rank < count,
+            None => node.rank < first,
         };
         let preferred = hello.preferred_rank.map(|rank| NodeId { role, rank }).filter(is_open);
         let node = wanted.or(preferred).unwrap_or(free);

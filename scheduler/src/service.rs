@@ -35,6 +35,7 @@ enum Input {
     Event(Event),
     Status(oneshot::Sender<JobStatus>),
     AwaitVerdict(oneshot::Sender<Verdict>),
+    Drain(u32, oneshot::Sender<Result<(), String>>),
     Get(String, oneshot::Sender<Option<Resource>>),
 }
 
@@ -99,6 +100,10 @@ async fn serve(
                 Input::Get(path, reply) => {
                     let _asker_left = reply.send(scheduler.resource(clock.now(), &path));
                     continue;
+                }
+                Input::Drain(server, reply) => {
+                    let _asker_left = reply.send(scheduler.drain(server));
+                    Event::Tick
                 }
                 Input::Status(reply) => {
                     let _asker_left = reply.send(scheduler.status(clock.now()));
@@ -188,6 +193,16 @@ impl scheduler_server::Scheduler for Service {
         let (reply, verdict) = oneshot::channel();
         self.inputs.send(Input::AwaitVerdict(reply)).map_err(exiting)?;
         Ok(Response::new(verdict.await.map_err(exiting)?.into()))
+    }
+
+    async fn drain(
+        &self,
+        request: Request<pb::DrainRequest>,
+    ) -> Result<Response<pb::Empty>, Status> {
+        let (reply, answer) = oneshot::channel();
+        self.inputs.send(Input::Drain(request.into_inner().server, reply)).map_err(exiting)?;
+        answer.await.map_err(exiting)?.map_err(Status::failed_precondition)?;
+        Ok(Response::new(pb::Empty {}))
     }
 
     async fn status(&self, _: Request<pb::Empty>) -> Result<Response<pb::JobStatus>, Status> {

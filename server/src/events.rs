@@ -41,10 +41,10 @@ pub enum ShardEvent {
         sequence: u64,
         result: Result<Bytes, String>,
     },
-    /// The backup has answered on a new stream.
-    BackupConnected,
-    BackupDisconnected(Outage),
-    BackupReplied(Reply),
+    /// The backup of this rank has answered on a new stream.
+    BackupConnected(u32),
+    BackupDisconnected(u32, Outage),
+    BackupReplied(u32, Reply),
 }
 
 /// What a quorum's timer is for.
@@ -64,10 +64,10 @@ pub enum Action {
     Reply(Peer, Reply),
     /// End the streams of that peer, or of all. Nothing more may come from them.
     HangUp(Option<Peer>),
-    /// Keep a stream to this address in place of any earlier one, or have none.
-    DialBackup(Option<(String, Sender)>),
-    /// Send this to the backup, if it is connected.
-    Log(Request),
+    /// Keep a stream to the backup of this rank, at this address and in place of any earlier one, or have none.
+    DialBackup(u32, Option<(String, Sender)>),
+    /// Send this to that backup, if it is connected.
+    Log(u32, Request),
     /// Have the store do this, after the earlier work of its bucket.
     Compute { bucket: BucketId, store: Arc<Store>, work: Work },
     /// Start a quorum's timer.

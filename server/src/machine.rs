@@ -13,7 +13,7 @@ use gradmill_net::{NodeConfig, Outage};
 use gradmill_proto::control::{Activity, Wait};
 use gradmill_proto::data::{Reply, Sender};
 use gradmill_proto::figures::Figures;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::{Job, thread_of};
 
 use crate::budget::Budget;
 use crate::events::{Action, Event};
@@ -29,7 +29,7 @@ enum Contact {
 
 /// The shards that one thread of a server holds.
 pub struct Server {
-    /// The first is one that belongs on this server.
+    /// Ascending. Those of which the server has no copy are empty.
     shards: Vec<Shard>,
     scheduler: Contact,
     /// Whether a worker that this server no longer hears must be the end of the job.
@@ -40,7 +40,7 @@ pub struct Server {
 
 impl Server {
     /// The state machines of a server that has just joined its job: one for each of
-    /// `threads`, or fewer if it has fewer shards. Their first actions come with their first steps.
+    /// `threads`, or fewer if it has fewer shards. The first event of each must be a tick.
     pub fn for_threads(
         config: &NodeConfig,
         job: &Job,
@@ -48,32 +48,24 @@ impl Server {
         threads: &[Pools],
         now: Instant,
     ) -> Vec<Self> {
-        // A server's own shards and its backups each have half, so that a backup has room for all that
-        // its primary takes.
-        let budgets =
-            [(); 2].map(|()| Budget::new(config.memory_limit, 1 + usize::from(job.is_replicated)));
+        let (budget, job) = (Budget::new(config.memory_limit), &Arc::new(job.clone()));
         let count = threads.len().min(job.shards_per_server() as usize);
-        let server = |(thread, host): (usize, &Pools)| {
+        let server = |(thread, host): (u32, &Pools)| {
             let shard = |number: u32| {
-                let budget = budgets[usize::from(job.home_of(number) != job.rank)].clone();
-                let resources = Resources {
-                    device,
-                    host: host.clone(),
-                    budget,
-                    is_replicated: job.is_replicated,
-                };
+                let resources = Resources::new(number, device, host.clone(), budget.clone());
                 Shard::new(number, config, job, Arc::new(resources), now)
             };
-            let is_ours = |number: &u32| (number / job.num_servers()) as usize % count == thread;
+            let is_ours =
+                |&number: &u32| thread_of(number, job.first_servers, count as u32) == thread;
             Self {
-                shards: job.own_shards().filter(is_ours).map(shard).collect(),
+                shards: (0..job.num_shards()).filter(is_ours).map(shard).collect(),
                 scheduler: Contact::Up,
                 judges_workers: !job.is_replicated && job.on_worker_loss == OnWorkerLoss::Fail,
                 report_interval: job.heartbeats.interval / 2,
                 next_report: now,
             }
         };
-        threads[..count].iter().enumerate().map(server).collect()
+        (0..).zip(&threads[..count]).map(server).collect()
     }
 
     /// The numbers of its shards.
@@ -91,16 +83,19 @@ impl Server {
 
     /// Takes one event, and returns what is to be done, each thing with the shard that it is for.
     pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = (u32, Action)> {
+        let mut concerned = 0..self.shards.len();
         match event {
             Event::Shard(number, event) => {
-                if let Some(shard) = self.shards.iter_mut().find(|shard| shard.number == number) {
-                    shard.step(now, event);
+                let found = self.shards.binary_search_by_key(&number, |shard| shard.number);
+                concerned = found.map_or(0..0, |index| index..index + 1);
+                if let Ok(index) = found {
+                    self.shards[index].step(now, event);
                 }
             }
             Event::Notice(notice) => self.notice(now, notice),
             Event::Tick => self.tick(now),
         }
-        self.shards.iter_mut().flat_map(Shard::actions)
+        self.shards[concerned].iter_mut().flat_map(Shard::actions)
     }
 
     /// Panics if a shard or a bucket has broken one of the rules that their types state.
@@ -121,7 +116,10 @@ impl Server {
             Notice::Pulse(_) => self.scheduler = Contact::Up,
             Notice::SchedulerDown => self.scheduler = Contact::Down,
             Notice::SchedulerGone(error) => self.scheduler = Contact::Gone(error),
-            Notice::Changed(job) => self.shards.iter_mut().for_each(|shard| shard.see(now, &job)),
+            Notice::Changed(job) => {
+                let job = Arc::new(job);
+                self.shards.iter_mut().for_each(|shard| shard.see(now, &job))
+            }
             Notice::Ended(result) => {
                 // A worker that cannot hear the scheduler learns the cause this way.
                 if let Err(Error::Job(failure)) = &result {
@@ -136,7 +134,7 @@ impl Server {
     }
 
     fn tick(&mut self, now: Instant) {
-        self.shards.iter_mut().for_each(|shard| shard.watch_backup(now));
+        self.shards.iter_mut().for_each(|shard| shard.tick(now));
         if now >= self.next_report {
             self.next_report = now + self.report_interval;
             // Every round has a moment in which somebody is missing.
@@ -150,7 +148,11 @@ impl Server {
             Contact::Gone(error) if self.shards.iter().all(|shard| shard.is_deserted(now)) => {
                 self.act(Action::Exit(Err(error.clone())))
             }
-            _ if self.judges_workers => self.shards[0].judge_workers(now),
+            _ if self.judges_workers => {
+                if let Some(shard) = self.shards.iter_mut().find(|shard| shard.is_serving()) {
+                    shard.judge_workers(now);
+                }
+            }
             _ => {}
         }
     }
@@ -164,7 +166,8 @@ impl Server {
 /// longest.
 pub(crate) fn merged(activities: impl Iterator<Item = Activity>) -> Activity {
     let mut all = Activity::default();
-    for Activity { progress, waits, parked, .. } in activities {
+    for Activity { progress, waits, parked, shard_bytes, .. } in activities {
+        all.shard_bytes.extend(shard_bytes);
         all.progress += progress;
         all.waits.extend(waits);
         for (rank, count) in parked {

@@ -60,8 +60,8 @@ impl Store {
     /// Does some work. With `updater`, that is what a key with no optimizer runs.
     pub fn run(&self, work: Work, updater: Option<&Hooks>) -> Option<Report> {
         let copied = match (work, &self.0) {
-            (Work::Copy { term, rows }, Kind::Table(table)) => table.copy(term, rows),
-            (Work::Copy { term, .. }, Kind::Dense(dense)) => dense.copy(term),
+            (Work::Copy { log, rows }, Kind::Table(table)) => table.copy(log, rows),
+            (Work::Copy { log, .. }, Kind::Dense(dense)) => dense.copy(log),
             (Work::Overwrite(copied), Kind::Table(table)) => table.overwrite(&copied),
             (Work::Overwrite(copied), Kind::Dense(dense)) => dense.overwrite(&copied),
             (work, Kind::Table(table)) => return table.run(work, updater.is_some()),

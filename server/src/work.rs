@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use gradmill_checkpoint::Part;
 use gradmill_proto::data::{Decision, Form, Outcome, Peer, RowVerb, Update, Vote};
+use gradmill_proto::job::LogId;
 use gradmill_proto::log::{Application, Payload};
 use gradmill_proto::step::SeriesId;
 
@@ -83,8 +84,8 @@ pub enum Work {
     Expect(Turnover),
     /// Repeat a round that the primary has applied.
     Redo(Box<Change>),
-    /// Copy the weights and state for the backup of `term`. Of a table, the start of this stretch.
-    Copy { term: u64, rows: Range<usize> },
+    /// Copy the weights and state for one backup. Of a table, the start of this stretch.
+    Copy { log: LogId, rows: Range<usize> },
     /// Take what the primary has copied.
     Overwrite(Box<Copied>),
     /// Do this for the open attempt of a series.
@@ -172,7 +173,7 @@ pub enum Computed {
     /// `value` has the rows that were read, if any.
     Rows { peer: Peer, ticket: u64, outcome: Outcome, value: Option<Bytes> },
     /// `rest` has the rows that are still to be copied.
-    Copied { term: u64, copied: Box<Copied>, rest: Range<usize> },
+    Copied { log: LogId, copied: Box<Copied>, rest: Range<usize> },
     /// A primary's copy is in place, and this is the new value.
     Overwritten(Bytes),
     /// The same for a checkpoint. It is the result of no work.

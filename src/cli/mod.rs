@@ -4,6 +4,7 @@ mod bench;
 mod checkpoint;
 mod compression_flags;
 mod doctor;
+mod drain;
 mod health;
 mod help;
 mod kernels;
@@ -51,6 +52,8 @@ enum Command {
     Launch(launch::Options),
     /// Show the members of a running job, and who waits for whom
     Status(status::Options),
+    /// Move a server's shards to the others, and wait until it has exited
+    Drain(drain::Options),
     /// Exit with 0 if the node at this address is serving
     Health(health::Options),
     /// List checkpoints, or export one
@@ -112,6 +115,7 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
         }
         Some(Command::Launch(options)) => launch::run(&options, &config, program),
         Some(Command::Status(options)) => status::run(&options, &config),
+        Some(Command::Drain(options)) => drain::run(&options, &config),
         Some(Command::Health(options)) => health::run(options),
         Some(Command::Checkpoint(command)) => checkpoint::run(command, &config),
         Some(Command::Doctor) => doctor::run(&config),

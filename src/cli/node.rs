@@ -32,7 +32,8 @@ pub(super) fn run_node(role: Role, config: &Config, node: impl FnOnce() -> Outco
 }
 
 /// It takes a handler, as the first process of a container has no default. A scheduler tells nobody
-/// of its end, so that a restarted one can recover the job.
+/// of its end, so that a restarted one can recover the job. A server that is draining exits by
+/// itself, or at a second signal.
 fn exit_on_sigterm(role: Role) -> Outcome<()> {
     let (installed, is_installed) = mpsc::channel();
     runtime::spawn("gm-signals", &Log::default(), async move {
@@ -42,6 +43,9 @@ fn exit_on_sigterm(role: Role) -> Outcome<()> {
         Session::terminate_all();
         if role != Role::Scheduler {
             tokio::time::sleep(GRACE).await;
+        }
+        if Session::is_draining() {
+            signals.recv().await;
         }
         std::process::exit(CODE.into());
     })?;

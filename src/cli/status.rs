@@ -3,9 +3,9 @@
 use std::fmt;
 
 use gradmill_net::config::var;
-use gradmill_net::{Dialer, runtime};
+use gradmill_net::{Dialer, NodeConfig, runtime};
 use gradmill_proto::figures::RowCounts;
-use gradmill_proto::status::{JobStatus, MemberState};
+use gradmill_proto::status::{JobStatus, MemberState, Move};
 use serde::Serialize;
 
 use super::{Outcome, SUCCESS, print};
@@ -18,9 +18,14 @@ pub(super) struct Options {
     json: bool,
 }
 
-pub(super) fn run(options: &Options, config: &Config) -> Outcome {
+/// The settings for asking a scheduler, which by default is on this host.
+pub(super) fn scheduler_config(config: &Config) -> Outcome<NodeConfig> {
     let host = config.get(var::ROOT_URI).unwrap_or("127.0.0.1");
-    let config = config.clone().with(var::ROOT_URI, host).for_role(Role::Worker)?;
+    Ok(config.clone().with(var::ROOT_URI, host).for_role(Role::Worker)?)
+}
+
+pub(super) fn run(options: &Options, config: &Config) -> Outcome {
+    let config = scheduler_config(config)?;
     let scheduler = Dialer::scheduler(&config);
     let fetch = async move { scheduler.status().await };
     let status = runtime::run("gm-status", &config.log, fetch)?;
@@ -55,9 +60,14 @@ impl fmt::Display for Report {
         if *replicas_missing > 0 {
             writeln!(f, "shards without a whole backup: {replicas_missing}")?;
         }
+        for Move { shard, from, to } in &self.0.moves {
+            writeln!(f, "moving shard {shard} from server {from} to server {to}")?;
+        }
 
-        let mut rows =
-            vec![["NODE", "STATE", "SILENT", "BYTES", "ADDRESS", "PROCESS"].map(String::from)];
+        let mut rows = vec![
+            ["NODE", "STATE", "SILENT", "BYTES", "SHARDS", "PARTS", "ADDRESS", "PROCESS"]
+                .map(String::from),
+        ];
         rows.extend(members.iter().map(|member| {
             let shown_if = |known: bool, text: String| if known { text } else { "-".into() };
             let (joined, is_server) =
@@ -67,11 +77,13 @@ impl fmt::Display for Report {
                 lower(&member.state),
                 shown_if(joined, format!("{:.1} s", member.silent.as_secs_f64())),
                 shown_if(is_server, member.bytes.to_string()),
+                shown_if(is_server, member.shards.to_string()),
+                shown_if(member.parts > 0, member.parts.to_string()),
                 shown_if(joined && is_server, member.address.escape_debug().to_string()),
                 shown_if(joined, member.process.escape_debug().to_string()),
             ]
         }));
-        let widths: [_; 6] = std::array::from_fn(|column| {
+        let widths: [_; 8] = std::array::from_fn(|column| {
             rows.iter().map(|row| row[column].len()).max().unwrap_or(0)
         });
         for row in &rows {

@@ -11,6 +11,7 @@ use gradmill_proto::status::{MemberState, Phase};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
+use crate::network::MAX_DELAY;
 use crate::world::{Happening, Mishap, World};
 
 /// After a partition, the accusations that it has caused may still be on their way.
@@ -50,11 +51,38 @@ impl World {
         }
     }
 
+    /// Called on each tick. Servers come and drain whatever else is going on.
+    pub fn resize_at_random(&mut self) {
+        if !self.is_resized || !self.is_training() || !self.rng.random_bool(0.15) {
+            return;
+        }
+        let servers = self.configs.keys().filter(|node| node.role == Role::Server);
+        let server = *Vec::from_iter(servers.copied()).choose(&mut self.rng).unwrap();
+        // The last copy of a shard must not be on a server that is being struck.
+        let may_drain = self.staying_servers() > 2 || self.is_repaired();
+        match self.lives.contains_key(&server) {
+            true if !may_drain => {}
+            true => drop(self.scheduler.drain(server.rank)),
+            false => self.at(self.time + 2 * MAX_DELAY, Happening::Start(server)),
+        }
+    }
+
+    fn staying_servers(&self) -> usize {
+        let members = self.scheduler.status(self.now()).members.into_iter();
+        members
+            .filter(|each| (each.node.role, each.state) == (Role::Server, MemberState::Alive))
+            .count()
+    }
+
+    fn is_training(&self) -> bool {
+        self.workers.values().any(|(_, program)| !program.is_closing())
+    }
+
     pub fn strike_at_random(&mut self) {
         let Mishap::Chaos { is_replicated } = self.outcome.mishap else { return };
         let may_be_lost = |node: &NodeId| match node.role {
             Role::Scheduler => true,
-            Role::Server => is_replicated,
+            Role::Server => is_replicated && self.staying_servers() > 1,
             Role::Worker if self.plan.policy == OnWorkerLoss::Continue => {
                 self.configs.contains_key(&NodeId::worker(1))
             }
@@ -88,13 +116,12 @@ impl World {
     }
 
     fn is_repaired(&self) -> bool {
-        let is_training = self.workers.values().any(|(_, program)| !program.is_closing());
         let status = self.scheduler.status(self.now());
         let is_there = |node: NodeId| {
             self.servers.contains_key(&node.rank) && node.role == Role::Server
                 || self.workers.contains_key(&node.rank) && node.role == Role::Worker
         };
-        is_training
+        self.is_training()
             && self.faults.partition.is_none()
             && self.time >= self.faults.quiet_until
             && self.lives.contains_key(&NodeId::SCHEDULER)

@@ -57,8 +57,8 @@ pub fn garble(input: Input, rng: &mut impl Rng) -> Option<Input> {
         Input::Server(server::Event::Shard(shard, ShardEvent::Request(rank, sent))) => {
             Input::shard(shard, ShardEvent::Request(rank, request(sent, rng)?))
         }
-        Input::Server(server::Event::Shard(shard, ShardEvent::BackupReplied(sent))) => {
-            Input::shard(shard, ShardEvent::BackupReplied(reply(sent, rng)?))
+        Input::Server(server::Event::Shard(shard, ShardEvent::BackupReplied(backup, sent))) => {
+            Input::shard(shard, ShardEvent::BackupReplied(backup, reply(sent, rng)?))
         }
         Input::Client(client::Event::Reply(shard, sent)) => {
             Input::Client(client::Event::Reply(shard, reply(sent, rng)?))

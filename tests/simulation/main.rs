@@ -79,10 +79,11 @@ fn every_push_counts_once_and_nothing_waits_for_ever() {
 }
 
 #[test]
-fn jobs_survive_kills_and_partitions_of_every_role() {
-    let mut strikes = BTreeMap::<_, u32>::new();
+fn jobs_survive_kills_and_partitions_of_every_role_while_servers_come_and_drain() {
+    let (mut strikes, mut drained) = (BTreeMap::<_, u32>::new(), 0);
     let are_usual = try_seeds(|seed| {
         let outcome = World::new(seed, true).run();
+        drained += outcome.drained;
         assert_eq!(check(&outcome), "finished");
         assert!(outcome.exits.contains_key(&NodeId::SCHEDULER), "{outcome:?}");
         for (victim, is_killed, _) in outcome.strikes {
@@ -93,6 +94,7 @@ fn jobs_survive_kills_and_partitions_of_every_role() {
         }
     });
     println!("{strikes:#?}");
+    assert!(!are_usual || drained > 500, "only {drained} servers have drained");
     assert!(!are_usual || (strikes.len() == 16 && strikes.values().all(|&count| count > 50)));
 }
 

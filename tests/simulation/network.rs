@@ -15,8 +15,19 @@ use crate::world::{Happening, Input, TICK, World};
 
 pub const MAX_DELAY: Duration = Duration::from_millis(40);
 
-/// The node that dials, and the shard that it dials for, unless it is the scheduler that it wants.
-pub type Dialler = (NodeId, Option<u32>);
+/// The node that dials, and what for.
+pub type Dialler = (NodeId, Purpose);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Session,
+    /// A worker's stream to the primary of this shard.
+    Shard(u32),
+    Log {
+        shard: u32,
+        backup: u32,
+    },
+}
 
 /// Where a dialler is to go. It gets a new one when it restarts, or when its shard moves.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -107,7 +118,9 @@ impl World {
         };
         self.step(to, Input::shard(shard, ShardEvent::Connected(peer)));
         match from.role {
-            Role::Server => self.step(from, Input::shard(shard, ShardEvent::BackupConnected)),
+            Role::Server => {
+                self.step(from, Input::shard(shard, ShardEvent::BackupConnected(to.rank)))
+            }
             _ => self.step(from, Input::Client(client::Event::Connected(shard))),
         }
     }
@@ -130,11 +143,11 @@ impl World {
         }
         self.at(self.time + backoff, Happening::Dial(route));
         let input = match route.dialler {
-            (_, None) => Input::Member(member::Event::Disconnected(outage)),
-            (from, Some(shard)) if from.role == Role::Server => {
-                Input::shard(shard, ShardEvent::BackupDisconnected(outage))
+            (_, Purpose::Session) => Input::Member(member::Event::Disconnected(outage)),
+            (_, Purpose::Log { shard, backup }) => {
+                Input::shard(shard, ShardEvent::BackupDisconnected(backup, outage))
             }
-            (_, Some(shard)) => Input::Client(client::Event::Disconnected(shard, outage)),
+            (_, Purpose::Shard(shard)) => Input::Client(client::Event::Disconnected(shard, outage)),
         };
         self.step(route.dialler.0, input);
     }

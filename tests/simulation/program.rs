@@ -293,7 +293,7 @@ impl Program {
             batch: Batch::new(plan.clone(), rank),
             plan,
             rank,
-            servers: job.num_servers(),
+            servers: job.first_servers,
             shards: job.shards.len(),
             steps,
             ids: BTreeMap::new(),
@@ -436,7 +436,7 @@ impl Script for Program {
                 Call::Barrier(if self.plan.policy == OnWorkerLoss::Fail { 0 } else { after + 2 })
             }
             Step::Command => Call::Command {
-                shards: 0..self.servers,
+                shards: (0..self.servers).collect(),
                 recipient: Recipient::Controller(0),
                 body: Bytes::new(),
             },
@@ -490,7 +490,7 @@ impl Script for Program {
             }
             // A backup that takes over runs a command again.
             Some((Step::Command, _)) if self.plan.is_resilient => {
-                assert!(output.replies.iter().all(Result::is_ok))
+                assert!(output.replies.values().all(Result::is_ok))
             }
             Some((Step::Command, _)) => {
                 // A controller replies with the number of commands that it has run for this worker.
@@ -498,7 +498,7 @@ impl Script for Program {
                 assert!(!output.replies.is_empty());
                 output
                     .replies
-                    .into_iter()
+                    .into_values()
                     .for_each(|reply| assert_eq!(reply.unwrap()[..], [self.commands]));
             }
             _ => {}

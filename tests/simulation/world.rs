@@ -21,7 +21,7 @@ use rand_chacha::ChaCha8Rng;
 use crate::collectives;
 use crate::faults::Faults;
 use crate::garbling::GARBLED_TIME;
-use crate::network::{Dialler, MAX_DELAY, Route};
+use crate::network::{Dialler, MAX_DELAY, Purpose, Route};
 use crate::program::{Plan, Program, Script, TOO_LARGE};
 use crate::steps::{StepPlan, Stepper};
 use crate::tables::{Streamer, TablePlan};
@@ -55,6 +55,8 @@ pub struct Outcome {
     /// In chaos, this leaves out the errors of victims, and of those that came after the end.
     pub exits: BTreeMap<NodeId, Result<()>>,
     pub workers_done_at: Duration,
+    /// How many servers have moved all their shards away, and exited.
+    pub drained: u32,
     /// Of the time and the kind of everything that happened.
     pub fingerprint: u64,
 }
@@ -96,6 +98,8 @@ pub struct World {
     pub agenda: BTreeMap<(Duration, u64), Happening>,
     pub serial: u64,
     cuts_per_tick: f64,
+    /// Whether servers join and drain.
+    pub is_resized: bool,
     /// See [`crate::garbling`]. Any result is then right, and only a panic is wrong.
     pub is_garbled: bool,
     pub plan: Arc<Plan>,
@@ -138,7 +142,13 @@ impl World {
                 .with("GRADMILL_REPLICAS", 1 + u32::from(is_replicated))
                 .with("PS_HEARTBEAT_TIMEOUT", 3);
         }
-        let nodes = (0..servers).map(NodeId::server).chain((0..workers).map(NodeId::worker));
+        let max_servers = (is_chaos && rng.random_bool(0.5)).then(|| rng.random_range(servers..=4));
+        if let Some(max_servers) = max_servers {
+            config = config.with("GRADMILL_MAX_SERVERS", max_servers);
+        }
+        let nodes = (0..max_servers.unwrap_or(servers))
+            .map(NodeId::server)
+            .chain((0..workers).map(NodeId::worker));
         let nodes = Vec::from_iter(nodes.chain([NodeId::SCHEDULER]));
         let own = |node: NodeId| NodeConfig {
             rank: Some(node.rank),
@@ -168,7 +178,9 @@ impl World {
                 exits,
                 workers_done_at,
                 fingerprint,
+                drained: 0,
             },
+            is_resized: max_servers.is_some(),
             scheduler: Scheduler::new(&own(NodeId::SCHEDULER), 1, origin).unwrap(),
             cuts_per_tick: [0.0, 0.05, 0.3][rng.random_range(0..3)],
             is_garbled: false,
@@ -224,7 +236,12 @@ impl World {
     /// Runs until every process has ended.
     pub fn run(mut self) -> Outcome {
         self.at(Duration::ZERO, Happening::Tick);
-        Vec::from_iter(self.configs.keys().copied()).into_iter().for_each(|node| self.start(node));
+        for (node, config) in self.configs.clone() {
+            let is_extra = node.role == Role::Server && Some(node.rank) >= config.num_servers;
+            if !is_extra || self.rng.random_bool(0.2) {
+                self.start(node);
+            }
+        }
         if let Mishap::Loss { victim, at, frozen } = self.outcome.mishap {
             self.at(at, Happening::Strike(victim, frozen));
         }
@@ -256,6 +273,7 @@ impl World {
             Happening::Dial(route) => self.dial(route),
             Happening::Cut(link) => self.cut(link),
             Happening::Tick => self.tick(),
+            Happening::Start(node) if self.lives.contains_key(&node) => {}
             Happening::Start(node)
                 if node == NodeId::SCHEDULER || self.scheduler.verdict().is_none() =>
             {
@@ -290,17 +308,19 @@ impl World {
             }
         }
         self.plan_a_strike();
+        self.resize_at_random();
     }
 
     fn start(&mut self, node: NodeId) {
         let (life, config, now) = (self.rng.random(), &self.configs[&node], self.now());
         self.lives.insert(node, life);
+        self.outcome.exits.extract_if(node..=node, |_, exit| exit.is_ok()).for_each(drop);
         if node == NodeId::SCHEDULER {
             self.scheduler = Scheduler::new(config, life, now).unwrap();
         } else {
             self.members
                 .insert(node, Member::new(config, life, node.rank.to_string(), String::new(), now));
-            self.route((node, None), Some((NodeId::SCHEDULER, None)));
+            self.route((node, Purpose::Session), Some((NodeId::SCHEDULER, None)));
         }
     }
 
@@ -339,7 +359,11 @@ impl World {
         let is_blamed = node.role == Role::Server && matches!(result, Err(Error::Expelled { .. }));
         let is_excused = node != NodeId::SCHEDULER
             && (self.faults.victims.contains(life) || is_late || is_blamed);
-        if result.is_ok() || !(is_excused && matches!(self.outcome.mishap, Mishap::Chaos { .. })) {
+        let is_running = self.scheduler.verdict().is_none();
+        self.outcome.drained +=
+            u32::from(node.role == Role::Server && is_running && result.is_ok());
+        let is_chaos = matches!(self.outcome.mishap, Mishap::Chaos { .. });
+        if result.is_ok() || !(is_excused && (is_chaos || self.is_resized)) {
             self.outcome.exits.insert(node, result);
         }
         if node.role == Role::Worker {
@@ -402,7 +426,7 @@ impl World {
             member.step(now, event, &mut actions);
         }
         for action in actions {
-            let link = self.link(|route| route.dialler == (node, None));
+            let link = self.link(|route| route.dialler == (node, Purpose::Session));
             let received =
                 |message, link| Input::Scheduler(scheduler::Event::Received(link, message));
             match action {
@@ -414,7 +438,7 @@ impl World {
                     self.send(link, NodeId::SCHEDULER, |link| received(message, link))
                 }
                 member::Action::Pause(_) => {
-                    self.route((node, None), Some((NodeId::SCHEDULER, None)))
+                    self.route((node, Purpose::Session), Some((NodeId::SCHEDULER, None)))
                 }
                 member::Action::Notify(notice) => self.notify(node, notice),
             }
@@ -476,7 +500,7 @@ impl World {
                         continue;
                     };
                     self.send(Some(link), self.links[&link].dialler.0, |_| match whom {
-                        Peer::Primary => own(ShardEvent::BackupReplied(reply)),
+                        Peer::Primary => own(ShardEvent::BackupReplied(node.rank, reply)),
                         _ => Input::Client(client::Event::Reply(shard, reply)),
                     });
                 }
@@ -487,15 +511,14 @@ impl World {
                         self.cut(link);
                     }
                 }
-                server::Action::DialBackup(backup) => {
+                server::Action::DialBackup(backup, target) => {
                     let target =
-                        backup.map(|(address, sender)| (server_at(&address), Some(sender)));
-                    self.route((node, Some(shard)), target);
+                        target.map(|(address, sender)| (server_at(&address), Some(sender)));
+                    self.route((node, Purpose::Log { shard, backup }), target);
                 }
-                server::Action::Log(request) => {
-                    let Some(link) = self.link(|route| route.dialler == (node, Some(shard))) else {
-                        continue;
-                    };
+                server::Action::Log(backup, request) => {
+                    let dialler = (node, Purpose::Log { shard, backup });
+                    let Some(link) = self.link(|route| route.dialler == dialler) else { continue };
                     self.send(Some(link), self.links[&link].to, |_| {
                         own(ShardEvent::Request(Peer::Primary, request))
                     });
@@ -550,7 +573,9 @@ impl World {
             let Some((_, program)) = self.workers.get_mut(&rank) else { return };
             match action {
                 client::Action::Send(shard, request) => {
-                    let Some(link) = self.link(|route| route.dialler == (node, Some(shard))) else {
+                    let Some(link) =
+                        self.link(|route| route.dialler == (node, Purpose::Shard(shard)))
+                    else {
                         continue;
                     };
                     self.send(Some(link), self.links[&link].to, |_| {
@@ -559,7 +584,10 @@ impl World {
                 }
                 client::Action::Dial(shard, address) => {
                     let sender = Sender::worker(&self.jobs[&rank], shard);
-                    self.route((node, Some(shard)), Some((server_at(&address), Some(sender))));
+                    self.route(
+                        (node, Purpose::Shard(shard)),
+                        Some((server_at(&address), Some(sender))),
+                    );
                 }
                 client::Action::Deliver(..) if self.is_garbled => {}
                 client::Action::Finish(call, Ok(output)) if self.is_garbled => {

@@ -37,8 +37,10 @@ macro_rules! settings {
 }
 
 settings! {
-    NUM_WORKERS = "DMLC_NUM_WORKER", "num-workers", "W", "The number of workers in the job";
-    NUM_SERVERS = "DMLC_NUM_SERVER", "num-servers", "S", "The number of servers in the job";
+    NUM_WORKERS = "DMLC_NUM_WORKER", "num-workers", "W", "The number of workers that the job starts with";
+    NUM_SERVERS = "DMLC_NUM_SERVER", "num-servers", "S", "The number of servers that the job starts with";
+    MAX_WORKERS = "GRADMILL_MAX_WORKERS", "max-workers", "W", "The most workers that the job may grow to; by default those it starts with. More implies that it continues without a lost one";
+    MAX_SERVERS = "GRADMILL_MAX_SERVERS", "max-servers", "S", "The most servers that the job may grow to; by default those it starts with";
     ROLE = "DMLC_ROLE", "role", "ROLE", "What this process is: scheduler, server or worker";
     ROOT_URI = "DMLC_PS_ROOT_URI", "root-uri", "HOST", "The scheduler's host name or IP address";
     ROOT_PORT = "DMLC_PS_ROOT_PORT", "root-port", "PORT", "The scheduler's port";

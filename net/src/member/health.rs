@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gradmill_common::error::Failure;
 use gradmill_common::node::{NodeId, Nodes};
 use gradmill_common::{Error, Result};
-use gradmill_proto::job::Presence;
+use gradmill_proto::job::{Job, Presence};
 use parking_lot::Mutex;
 
 use super::Notice;
@@ -24,7 +24,7 @@ struct Knowledge {
     lost: BTreeSet<NodeId>,
     failure: Option<Error>,
     scheduler_down: bool,
-    epoch: u64,
+    job: Arc<Job>,
 }
 
 impl Health {
@@ -63,10 +63,16 @@ impl Health {
         self.0.lock().failure.clone()
     }
 
-    /// It changes whenever a node is lost or comes.
+    /// It changes whenever a node is lost or comes, or a shard moves.
     #[doc(hidden)]
     pub fn epoch(&self) -> u64 {
-        self.0.lock().epoch
+        self.0.lock().job.epoch
+    }
+
+    /// The newest that the node has seen.
+    #[doc(hidden)]
+    pub fn job(&self) -> Arc<Job> {
+        self.0.lock().job.clone()
     }
 
     /// Takes in what the scheduler says, up to the first news of a failure.
@@ -79,8 +85,8 @@ impl Health {
             Notice::Started(job) | Notice::Changed(job) => {
                 knowledge.heard = Some((Instant::now(), job.heartbeats.interval));
                 let lost = job.holders().filter(|(_, holder)| holder.presence == Presence::Lost);
-                (knowledge.epoch, knowledge.lost) =
-                    (job.epoch, lost.map(|(node, _)| node).collect());
+                (knowledge.job, knowledge.lost) =
+                    (Arc::new(job.clone()), lost.map(|(node, _)| node).collect());
             }
             Notice::Pulse(pulse) => {
                 knowledge.heard.iter_mut().for_each(|(heard_at, _)| *heard_at = Instant::now());

@@ -27,6 +27,9 @@ const REFUSAL_PAUSE: Duration = Duration::from_millis(400);
 /// The id of the ask that reports a failure. Nobody waits for its answer.
 const FAIL_ID: u64 = u64::MAX;
 
+/// The id of a server's ask to be drained.
+const DRAIN_ID: u64 = u64::MAX - 1;
+
 /// What a [`Member`] is told.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
@@ -102,6 +105,7 @@ pub struct Member {
     gone: bool,
     keys: BTreeMap<KeyId, KeyRecord>,
     ended: bool,
+    is_draining: bool,
     asks: BTreeMap<u64, Ask>,
     activity: Activity,
     failing: Option<(Failure, Instant)>,
@@ -129,6 +133,9 @@ impl Member {
                 on_worker_loss: config.on_worker_loss,
                 num_workers: config.num_workers,
                 num_servers: config.num_servers,
+                max_workers: config.max_workers,
+                max_servers: config.max_servers,
+                memory_limit: config.memory_limit as u64,
                 address,
                 threads: config.threads,
                 cores: gradmill_common::blocking::cores() as u32,
@@ -149,6 +156,7 @@ impl Member {
             gone: false,
             keys: BTreeMap::new(),
             ended: false,
+            is_draining: false,
             asks: BTreeMap::new(),
             activity: Activity::default(),
             failing: None,
@@ -198,6 +206,15 @@ impl Member {
                     actions.push(Action::Notify(Notice::Pulse(pulse)));
                 }
             }
+            Event::Received(ToNode::Answer { id: DRAIN_ID, answer }) => {
+                match (self.asks.remove(&DRAIN_ID), answer) {
+                    (Some(_), Answer::Refused(why)) => {
+                        self.quit(now, &format!(", and {why}"), actions)
+                    }
+                    (Some(_), _) => self.is_draining = true,
+                    (None, _) => {}
+                }
+            }
             Event::Received(ToNode::Answer { id, answer }) => {
                 if let Answer::Reached(mark) = answer {
                     self.remember(|memory| memory.reached = memory.reached.max(Some(mark)));
@@ -215,6 +232,11 @@ impl Member {
         }
     }
 
+    /// Whether the scheduler has agreed to move this server's shards away, after a [`Event::Terminate`].
+    pub fn is_draining(&self) -> bool {
+        self.is_draining
+    }
+
     fn has_started(&self) -> bool {
         self.hello.memory.is_some()
     }
@@ -227,7 +249,9 @@ impl Member {
         self.remember(|memory| match ask {
             Ask::Barrier(mark) => memory.reached = memory.reached.max(Some(mark.next())),
             Ask::Pass(mark) => memory.reached = memory.reached.max(Some(mark)),
-            Ask::Leaving => memory.standing = memory.standing.max(Standing::Leaving),
+            Ask::Leaving if id != DRAIN_ID => {
+                memory.standing = memory.standing.max(Standing::Leaving)
+            }
             Ask::Left => memory.standing = Standing::Left,
             _ => {}
         });
@@ -243,10 +267,19 @@ impl Member {
     }
 
     fn terminate(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        let is_elastic = self.hello.memory.as_ref().is_some_and(|memory| memory.job.is_elastic());
+        match is_elastic && self.hello.role == Role::Server {
+            true => self.ask(DRAIN_ID, Ask::Leaving, actions),
+            false => self.quit(now, "", actions),
+        }
+    }
+
+    fn quit(&mut self, now: Instant, detail: &str, actions: &mut Vec<Action>) {
         match &self.hello.memory {
             Some(memory) if !self.hello.is_reader => {
                 let node = NodeId { role: self.hello.role, rank: memory.job.rank };
-                self.fail(now, Failure::Aborted { node, reason: "it got SIGTERM".into() }, actions)
+                let reason = format!("it got SIGTERM{detail}");
+                self.fail(now, Failure::Aborted { node, reason }, actions)
             }
             _ => self.end(Err(Error::Interrupted), actions),
         }
@@ -263,9 +296,9 @@ impl Member {
             View::Expelled(reason) => self.end(Err(Error::Expelled { reason }), actions),
             View::Running(job) => {
                 let peers = if self.hello.role == Role::Server {
-                    job.num_servers()
+                    job.max_servers()
                 } else {
-                    job.num_workers()
+                    job.max_workers()
                 };
                 let fits =
                     if self.hello.is_reader { job.is_for_reader() } else { job.rank < peers };
@@ -288,8 +321,16 @@ impl Member {
 
     fn see_change(&mut self, job: Job, actions: &mut Vec<Action>) {
         let Some(Memory { job: known, .. }) = self.hello.memory.as_deref_mut() else { return };
-        let identity =
-            |job: &Job| (job.id, job.rank, job.num_workers(), job.num_servers(), job.is_replicated);
+        let identity = |job: &Job| {
+            (
+                job.id,
+                job.rank,
+                job.max_workers(),
+                job.max_servers(),
+                job.num_shards(),
+                job.is_replicated,
+            )
+        };
         if identity(&job) != identity(known) {
             self.refused("it runs another job".into(), actions);
         } else if job.epoch > known.epoch {
@@ -300,7 +341,9 @@ impl Member {
 
     fn beat(&mut self, now: Instant, actions: &mut Vec<Action>) {
         self.next_heartbeat = now + self.heartbeats.interval;
-        actions.push(Action::Send(ToScheduler::Heartbeat(self.activity.clone())));
+        let epoch = self.hello.memory.as_ref().map_or(0, |memory| memory.job.epoch);
+        let activity = Activity { epoch, ..self.activity.clone() };
+        actions.push(Action::Send(ToScheduler::Heartbeat(activity)));
     }
 
     fn refused(&mut self, reason: String, actions: &mut Vec<Action>) {

@@ -19,6 +19,7 @@ use crate::{Dialer, LinkEvent, MAX_CONTROL_BYTES, NodeConfig, runtime};
 const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 
 static TERMINATED: AtomicBool = AtomicBool::new(false);
+static DRAINING: AtomicBool = AtomicBool::new(false);
 
 /// A node's session with the scheduler. Dropping it hangs up.
 #[derive(Debug)]
@@ -80,6 +81,11 @@ impl Session {
     /// Whether [`terminate_all`](Self::terminate_all) has been called.
     pub fn is_terminated() -> bool {
         TERMINATED.load(Ordering::Relaxed)
+    }
+
+    /// Whether a server of this process has since been told to stay until its shards have moved.
+    pub fn is_draining() -> bool {
+        DRAINING.load(Ordering::Relaxed)
     }
 
     /// Hands an event to the [`Member`]. After [`Notice::Ended`] it is ignored.
@@ -151,6 +157,7 @@ async fn run(
             }
         };
         member.step(clock.now(), event, &mut actions);
+        DRAINING.fetch_or(member.is_draining(), Ordering::Relaxed);
         for action in actions.drain(..) {
             match action {
                 Action::Send(message) => {

@@ -15,7 +15,7 @@ use serde::Serialize;
 
 pub use self::wire::encode_to_scheduler;
 use super::data::KeyId;
-use super::job::Job;
+use super::job::{Job, LogId};
 use super::status::seconds;
 use crate::figures::Figures;
 
@@ -56,6 +56,9 @@ pub struct Hello {
     pub memory: Option<Box<Memory>>,
     pub num_workers: Option<u32>,
     pub num_servers: Option<u32>,
+    pub max_workers: Option<u32>,
+    pub max_servers: Option<u32>,
+    pub memory_limit: u64,
     pub address: String,
     pub threads: Option<u32>,
     pub cores: u32,
@@ -77,6 +80,9 @@ impl Hello {
             memory: None,
             num_workers: None,
             num_servers: None,
+            max_workers: None,
+            max_servers: None,
+            memory_limit: u64::MAX,
             address: String::new(),
             threads: None,
             cores: 1,
@@ -192,6 +198,8 @@ pub struct Activity {
     pub call: Option<String>,
     pub blocked_on: Option<u64>,
     pub parked: BTreeMap<u32, u64>,
+    pub shard_bytes: BTreeMap<u32, u64>,
+    pub epoch: u64,
 }
 
 /// Some nodes that wait for others.
@@ -258,7 +266,8 @@ pub enum Ask {
     ListKeys { from: u64 },
     Pass(Mark),
     Suspect { incarnation: u64, cause: String },
-    Copied { shard: u32, term: u64 },
+    Copied { shard: u32, log: LogId },
+    Yielded { shard: u32, epoch: u64 },
 }
 
 /// The reply to an [`Ask`].

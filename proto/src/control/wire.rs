@@ -7,6 +7,7 @@ use tonic::Status;
 use crate::Credential;
 use crate::cluster::{self as pb, answer, ask, to_node, to_scheduler, view};
 use crate::control::*;
+use crate::job::LogId;
 use crate::job::wire::{decode_policy, encode_policy};
 use crate::wire::types::{decode_role, decode_spec, encode_role, encode_spec};
 use crate::wire::{Result, decode, decode_all, encode_all, malformed, micros, required};
@@ -28,15 +29,23 @@ pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::
             on_worker_loss: hello.on_worker_loss.map(encode_policy),
             num_workers: hello.num_workers,
             num_servers: hello.num_servers,
+            max_workers: hello.max_workers,
+            max_servers: hello.max_servers,
+            memory_limit: hello.memory_limit,
             address: hello.address,
             threads: hello.threads,
             cores: hello.cores,
             process: hello.process,
         }),
-        ToScheduler::Heartbeat(Activity { progress, waits, call, blocked_on, parked }) => {
-            let (waits, parked) = (encode_all(waits), parked.into_iter().collect());
-            Kind::Heartbeat(pb::Heartbeat { progress, waits, call, blocked_on, parked })
-        }
+        ToScheduler::Heartbeat(activity) => Kind::Heartbeat(pb::Heartbeat {
+            progress: activity.progress,
+            waits: encode_all(activity.waits),
+            call: activity.call,
+            blocked_on: activity.blocked_on,
+            parked: activity.parked.into_iter().collect(),
+            shard_bytes: activity.shard_bytes.into_iter().collect(),
+            epoch: activity.epoch,
+        }),
         ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
         ToScheduler::Figures(figures) => {
             Kind::Figures(serde_json::to_vec(&figures).unwrap_or_default().into())
@@ -74,15 +83,23 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 on_worker_loss: hello.on_worker_loss.map(decode_policy).transpose()?,
                 num_workers: hello.num_workers,
                 num_servers: hello.num_servers,
+                max_workers: hello.max_workers,
+                max_servers: hello.max_servers,
+                memory_limit: hello.memory_limit,
                 address: hello.address,
                 threads: hello.threads,
                 cores: hello.cores,
                 process: hello.process,
             }),
-            Kind::Heartbeat(pb::Heartbeat { progress, waits, call, blocked_on, parked }) => {
-                let (waits, parked) = (decode_all(waits)?, parked.into_iter().collect());
-                Self::Heartbeat(Activity { progress, waits, call, blocked_on, parked })
-            }
+            Kind::Heartbeat(beat) => Self::Heartbeat(Activity {
+                progress: beat.progress,
+                waits: decode_all(beat.waits)?,
+                call: beat.call,
+                blocked_on: beat.blocked_on,
+                parked: beat.parked.into_iter().collect(),
+                shard_bytes: beat.shard_bytes.into_iter().collect(),
+                epoch: beat.epoch,
+            }),
             Kind::Ask(pb::Ask { id, kind }) => {
                 Self::Ask { id, ask: decode_ask(required(kind, "ask")?)? }
             }
@@ -200,7 +217,10 @@ fn encode_ask(ask: Ask) -> ask::Kind {
         Ask::Suspect { incarnation, cause } => {
             ask::Kind::Suspect(pb::Suspect { incarnation, cause })
         }
-        Ask::Copied { shard, term } => ask::Kind::Copied(pb::Copied { shard, term }),
+        Ask::Copied { shard, log: LogId { backup, term } } => {
+            ask::Kind::Copied(pb::Copied { shard, backup, term })
+        }
+        Ask::Yielded { shard, epoch } => ask::Kind::Yielded(pb::Yielded { shard, epoch }),
         Ask::ListKeys { from } => ask::Kind::ListKeys(from),
         Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
         Ask::Left => ask::Kind::Left(pb::Empty {}),
@@ -221,7 +241,10 @@ fn decode_ask(ask: ask::Kind) -> Result<Ask> {
         ask::Kind::Suspect(pb::Suspect { incarnation, cause }) => {
             Ask::Suspect { incarnation, cause }
         }
-        ask::Kind::Copied(pb::Copied { shard, term }) => Ask::Copied { shard, term },
+        ask::Kind::Copied(pb::Copied { shard, backup, term }) => {
+            Ask::Copied { shard, log: LogId { backup, term } }
+        }
+        ask::Kind::Yielded(pb::Yielded { shard, epoch }) => Ask::Yielded { shard, epoch },
         ask::Kind::ListKeys(from) => Ask::ListKeys { from },
         ask::Kind::Leaving(_) => Ask::Leaving,
         ask::Kind::Left(_) => Ask::Left,

@@ -21,6 +21,8 @@ pub struct Figures {
     pub call_time: Times,
     /// By rank.
     pub servers_awaited: Vec<Duration>,
+    /// The parts of steps that a worker has run.
+    pub parts: u64,
     /// A server's, as is the rest.
     pub rounds: Rounds,
     pub stored_bytes: u64,

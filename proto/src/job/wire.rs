@@ -7,7 +7,7 @@ use tonic::Status;
 
 use crate::cluster::{self as pb, key_record};
 use crate::control::{KeyRecord, KeyState, Mark, Memory, Standing};
-use crate::job::{Holder, Job, Presence, Replicas};
+use crate::job::{Backup, Handover, Holder, Job, Presence, Replicas};
 use crate::wire::types::{decode_spec, encode_spec, enumeration};
 use crate::wire::{Result, decode, decode_all, encode_all, malformed, micros, required};
 
@@ -23,7 +23,7 @@ enumeration!(
     decode_presence,
     Presence,
     pb::holder::Presence,
-    [Present = Present, Left = Left, Lost = Lost]
+    [Present = Present, Left = Left, Lost = Lost, Vacant = Vacant]
 );
 enumeration!(
     encode_standing,
@@ -35,18 +35,14 @@ enumeration!(
 
 impl From<Job> for pb::Job {
     fn from(job: Job) -> Self {
-        let shard = |Replicas { primary, backup, is_protected, term }| pb::Shard {
-            primary,
-            backup,
-            protected: is_protected,
-            term,
-        };
         Self {
             id: job.id,
             name: job.name,
             rank: job.rank,
             epoch: job.epoch,
-            shards: job.shards.into_iter().map(shard).collect(),
+            first_workers: job.first_workers,
+            first_servers: job.first_servers,
+            shards: encode_all(job.shards),
             workers: encode_all(job.workers),
             servers: encode_all(job.servers),
             heartbeat_interval_micros: micros(job.heartbeats.interval),
@@ -61,18 +57,14 @@ impl TryFrom<pb::Job> for Job {
     type Error = Status;
 
     fn try_from(job: pb::Job) -> Result<Self> {
-        let replicas = |pb::Shard { primary, backup, protected, term }| Replicas {
-            primary,
-            backup,
-            is_protected: protected,
-            term,
-        };
         let job = Self {
             id: job.id,
             name: job.name,
             rank: job.rank,
             epoch: job.epoch,
-            shards: job.shards.into_iter().map(replicas).collect(),
+            first_workers: job.first_workers,
+            first_servers: job.first_servers,
+            shards: job.shards.into_iter().map(Into::into).collect(),
             workers: decode_all(job.workers)?,
             servers: decode_all(job.servers)?,
             heartbeats: Heartbeats {
@@ -86,23 +78,46 @@ impl TryFrom<pb::Job> for Job {
     }
 }
 
+impl From<Replicas> for pb::Shard {
+    fn from(Replicas { primary, term, backups, handover }: Replicas) -> Self {
+        let backup = |Backup { server, since, is_whole }| pb::shard::Backup {
+            server,
+            since,
+            whole: is_whole,
+        };
+        let handover =
+            handover.map(|Handover { server, epoch }| pb::shard::Handover { server, epoch });
+        Self { primary, term, backups: backups.into_iter().map(backup).collect(), handover }
+    }
+}
+
+impl From<pb::Shard> for Replicas {
+    fn from(pb::Shard { primary, term, backups, handover }: pb::Shard) -> Self {
+        let backup =
+            |pb::shard::Backup { server, since, whole }| Backup { server, since, is_whole: whole };
+        let handover =
+            handover.map(|pb::shard::Handover { server, epoch }| Handover { server, epoch });
+        Self { primary, term, backups: backups.into_iter().map(backup).collect(), handover }
+    }
+}
+
 impl From<Holder> for pb::Holder {
-    fn from(Holder { incarnation, address, presence, is_newcomer }: Holder) -> Self {
-        Self { incarnation, address, presence: encode_presence(presence), newcomer: is_newcomer }
+    fn from(Holder { incarnation, address, presence, is_newcomer, is_draining }: Holder) -> Self {
+        let presence = encode_presence(presence);
+        Self { incarnation, address, presence, newcomer: is_newcomer, draining: is_draining }
     }
 }
 
 impl TryFrom<pb::Holder> for Holder {
     type Error = Status;
 
-    fn try_from(
-        pb::Holder { incarnation, address, presence, newcomer }: pb::Holder,
-    ) -> Result<Self> {
+    fn try_from(holder: pb::Holder) -> Result<Self> {
         Ok(Self {
-            incarnation,
-            address,
-            presence: decode_presence(presence)?,
-            is_newcomer: newcomer,
+            incarnation: holder.incarnation,
+            address: holder.address,
+            presence: decode_presence(holder.presence)?,
+            is_newcomer: holder.newcomer,
+            is_draining: holder.draining,
         })
     }
 }

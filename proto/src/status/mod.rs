@@ -23,8 +23,17 @@ pub struct JobStatus {
     pub replicas_missing: u32,
     pub expects_replacements: bool,
     pub rows: RowCounts,
+    pub moves: Vec<Move>,
     #[serde(rename = "idle_seconds", serialize_with = "seconds")]
     pub idle: Duration,
+}
+
+/// A shard that is being copied or handed over from one server to another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Move {
+    pub shard: u32,
+    pub from: u32,
+    pub to: u32,
 }
 
 /// How a job has ended.
@@ -56,6 +65,8 @@ pub struct MemberStatus {
     #[serde(rename = "silent_seconds", serialize_with = "seconds")]
     pub silent: Duration,
     pub bytes: u64,
+    pub shards: u32,
+    pub parts: u64,
 }
 
 /// Whether a node is there.

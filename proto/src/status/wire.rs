@@ -6,7 +6,7 @@ use tonic::Status;
 
 use crate::cluster as pb;
 use crate::figures::RowCounts;
-use crate::status::{JobStatus, MemberState, MemberStatus, Phase, Verdict};
+use crate::status::{JobStatus, MemberState, MemberStatus, Move, Phase, Verdict};
 use crate::wire::types::enumeration;
 use crate::wire::{Result, decode, decode_all, encode_all, micros};
 
@@ -48,6 +48,8 @@ impl From<JobStatus> for pb::JobStatus {
             process: member.process,
             silent_micros: micros(member.silent),
             bytes: member.bytes,
+            shards: member.shards,
+            parts: member.parts,
         };
         Self {
             phase: encode_phase(status.phase),
@@ -58,6 +60,11 @@ impl From<JobStatus> for pb::JobStatus {
             replicas_missing: status.replicas_missing,
             expects_replacements: status.expects_replacements,
             rows: Some(pb::RowCounts { stored, admitted, evicted, refused }),
+            moves: status
+                .moves
+                .iter()
+                .map(|&Move { shard, from, to }| pb::Move { shard, from, to })
+                .collect(),
             idle_micros: micros(status.idle),
         }
     }
@@ -76,6 +83,8 @@ impl TryFrom<pb::JobStatus> for JobStatus {
                 process: member.process,
                 silent: Duration::from_micros(member.silent_micros),
                 bytes: member.bytes,
+                shards: member.shards,
+                parts: member.parts,
             })
         };
         Ok(Self {
@@ -87,6 +96,11 @@ impl TryFrom<pb::JobStatus> for JobStatus {
             replicas_missing: status.replicas_missing,
             expects_replacements: status.expects_replacements,
             rows: RowCounts { stored, admitted, evicted, refused },
+            moves: status
+                .moves
+                .iter()
+                .map(|&pb::Move { shard, from, to }| Move { shard, from, to })
+                .collect(),
             idle: Duration::from_micros(status.idle_micros),
         })
     }

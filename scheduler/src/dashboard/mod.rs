@@ -121,6 +121,11 @@ impl Dashboard {
         self.nodes.get(&node).map_or(0, |reports| reports.latest.table_bytes)
     }
 
+    /// The parts of steps that a worker has run, by its last report.
+    pub(crate) fn parts(&self, node: NodeId) -> u64 {
+        self.nodes.get(&node).map_or(0, |reports| reports.latest.parts)
+    }
+
     /// Those of all tables.
     pub(crate) fn rows(&self) -> RowCounts {
         let mut total = RowCounts::default();

@@ -6,10 +6,11 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::{NodeId, Role};
 use gradmill_net::config::{Setting, var};
 use gradmill_proto::control::{Hello, KeyRecord, Mark, Standing, ToNode, View};
+use gradmill_proto::job::Job;
 use gradmill_proto::status::Verdict;
 
 use super::{Action, FOREIGN_JOB, Scheduler, Stage};
-use crate::roster::{Link, Member};
+use crate::roster::{Link, Member, Roster, Size};
 use crate::shards::Shards;
 
 /// How long the holder of a rank has to answer a probe. It outlasts the pause before a redial.
@@ -42,7 +43,12 @@ impl Scheduler {
             (Stage::Recovering(_), _) => self.take_report(now, link, hello),
             (Stage::Ended { .. }, _) => self.refuse(link, &hello, "the job has ended".into()),
             _ if hello.memory.is_some() => self.refuse(link, &hello, FOREIGN_JOB.into()),
-            (Stage::Running, _) if self.is_replaceable(hello.role) => self.claim(now, link, hello),
+            (Stage::Running, _) if self.takes_newcomers(hello.role) => self.claim(now, link, hello),
+            (Stage::Forming, _) if self.is_extra(&hello) => {
+                let missing = self.roster.missing().collect();
+                self.actions.push(Action::Send(link, ToNode::View(View::Forming { missing })));
+                self.claim(now, link, hello);
+            }
             _ => self.admit(now, link, hello),
         }
     }
@@ -79,21 +85,23 @@ impl Scheduler {
         }
         self.check_job_name(hello)?;
         let job = hello.memory.as_ref().map(|memory| &memory.job);
-        check(
-            var::NUM_WORKERS,
-            job.map(|job| job.num_workers()).or(hello.num_workers),
-            self.roster.num_workers,
-        )?;
-        check(
-            var::NUM_SERVERS,
-            job.map(|job| job.num_servers()).or(hello.num_servers),
-            self.roster.num_servers,
-        )?;
-        check(
-            var::REPLICAS,
-            job.map(|job| 1 + u32::from(job.is_replicated)).or(hello.replicas),
-            1 + u32::from(self.is_replicated),
-        )?;
+        let Roster { workers, servers, .. } = self.roster;
+        let copies = |is_replicated: bool| 1 + u32::from(is_replicated);
+        let counts = [
+            (var::NUM_WORKERS, job.map(|job| job.first_workers), hello.num_workers, workers.first),
+            (var::NUM_SERVERS, job.map(|job| job.first_servers), hello.num_servers, servers.first),
+            (var::MAX_WORKERS, job.map(Job::max_workers), hello.max_workers, workers.max),
+            (var::MAX_SERVERS, job.map(Job::max_servers), hello.max_servers, servers.max),
+            (
+                var::REPLICAS,
+                job.map(|job| copies(job.is_replicated)),
+                hello.replicas,
+                copies(self.shape.is_replicated),
+            ),
+        ];
+        for (setting, remembered, given, ours) in counts {
+            check(setting, remembered.or(given), ours)?;
+        }
         check(
             var::ON_WORKER_LOSS,
             job.map(|job| job.on_worker_loss).or(hello.on_worker_loss),
@@ -115,7 +123,7 @@ impl Scheduler {
         tracing::debug!("{node} is connected: {}", hello.process.escape_debug());
         self.actions.extend(self.roster.connect(now, node, link).map(Action::Close));
         if let Some(member) = self.roster.members.get_mut(&node) {
-            member.hello.process = hello.process;
+            (member.hello.process, member.hello.memory_limit) = (hello.process, hello.memory_limit);
         }
         self.dashboard.forget(node);
         if node.role == Role::Server {
@@ -126,8 +134,8 @@ impl Scheduler {
         if matches!(self.stage, Stage::Forming) && self.roster.missing().next().is_none() {
             tracing::debug!("all nodes have joined");
             let servers =
-                Vec::from_iter(self.roster.of_role(Role::Server).map(|(_, server)| &server.hello));
-            self.set_shards(Shards::for_servers(&servers, self.is_replicated));
+                self.roster.of_role(Role::Server).map(|(rank, server)| (rank, &server.hello));
+            self.set_shards(Shards::new(self.shape, &Vec::from_iter(servers)));
             self.stage = Stage::Running;
             self.announce();
             self.replay(now);
@@ -151,8 +159,25 @@ impl Scheduler {
     pub(super) fn is_replaceable(&self, role: Role) -> bool {
         match role {
             Role::Worker => self.roster.on_worker_loss != OnWorkerLoss::Fail,
-            Role::Server => self.is_replicated,
+            Role::Server => self.shape.is_replicated,
             Role::Scheduler => false,
+        }
+    }
+
+    /// A server's rank may have become free by a drain, in any job.
+    fn takes_newcomers(&self, role: Role) -> bool {
+        let staying = self.roster.of_role(role).filter(|(_, each)| each.standing != Standing::Left);
+        let has_free_rank =
+            staying.filter(|(_, each)| !each.gone).count() < self.roster.servers.max as usize;
+        self.is_replaceable(role) || (role == Role::Server && has_free_rank)
+    }
+
+    /// Whether the job will start without this node, and can take it after that.
+    fn is_extra(&self, hello: &Hello) -> bool {
+        let Size { first, max } = self.roster.size_of(hello.role);
+        match hello.rank {
+            Some(rank) => (first..max).contains(&rank),
+            None => max > first && self.roster.missing().all(|node| node.role != hello.role),
         }
     }
 
@@ -176,18 +201,32 @@ impl Scheduler {
 
     /// A newcomer gets a rank that is free, or one whose holder has missed the probe.
     pub(super) fn settle_claims(&mut self, now: Instant) {
+        if matches!(self.stage, Stage::Forming) {
+            return;
+        }
         for claim in std::mem::take(&mut self.claims) {
+            let Hello { role, rank: wanted_rank, preferred_rank, .. } = claim.hello;
             let wanted = || self.wanted_by(&claim.hello);
-            let may_follow = self.roster.on_worker_loss == OnWorkerLoss::Continue;
+            let may_follow =
+                role == Role::Server || self.roster.on_worker_loss == OnWorkerLoss::Continue;
             let has_left = |member: &Member| may_follow && member.standing == Standing::Left;
             let is_free =
                 |member: &Member| member.is_lost() || (has_left(member) && member.link.is_none());
             // Its process may have ended a moment ago.
             let may_be_freed = wanted().any(|(_, member)| has_left(member));
             let free = wanted().filter(|(_, member)| is_free(member)).map(|(node, _)| node);
-            let free = free.min_by_key(|node| Some(node.rank) != claim.hello.preferred_rank);
+            let ranks = (0..self.roster.size_of(role).max).map(|rank| NodeId { role, rank });
+            let vacant = ranks.filter(|node| {
+                wanted_rank.is_none_or(|rank| rank == node.rank)
+                    && !self.roster.members.contains_key(node)
+            });
+            let free = free
+                .chain(vacant)
+                .min_by_key(|node| (Some(node.rank) != preferred_rank, node.rank));
             let silent = wanted().filter(|(_, member)| {
-                member.standing != Standing::Left && member.heard_at <= claim.since
+                member.standing != Standing::Left
+                    && member.heard_at <= claim.since
+                    && self.is_replaceable(role)
             });
             let silent = silent.min_by_key(|(_, member)| member.heard_at).map(|(node, _)| node);
             let cause = "it missed a probe when another claimed its rank";
@@ -214,15 +253,16 @@ impl Scheduler {
     }
 
     fn seat(&mut self, now: Instant, node: NodeId, Claim { link, hello, .. }: Claim) {
-        tracing::info!("{node} is back, as {}", hello.process.escape_debug());
+        let verb = if self.roster.members.contains_key(&node) { "is back" } else { "has joined" };
+        tracing::info!("{node} {verb}, as {}", hello.process.escape_debug());
         let is_joining =
             node.role == Role::Worker && self.roster.on_worker_loss == OnWorkerLoss::Continue;
         let member = Member::newcomer(now, hello.clone(), is_joining);
         self.roster.members.insert(node, member);
         self.progress_at = now;
-        let term = self.next_epoch();
+        self.next_epoch();
         match node.role {
-            Role::Server => self.shards.enlist(node.rank, term),
+            Role::Server => self.rebalance(),
             // It skips the barriers of its script's setup.
             _ => self.barrier.pass(node.rank, Mark::END_OF_SETUP),
         }

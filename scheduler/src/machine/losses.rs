@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use gradmill_common::error::Failure;
-use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::{NodeId, Role};
 use gradmill_proto::control::{Standing, ToNode, View};
 
@@ -90,16 +90,18 @@ impl Scheduler {
         }
     }
 
-    /// By process, so that late news of a server is not held against its successor.
+    /// By process, so that late news of a node is not held against its successor.
     pub(super) fn suspect(&mut self, now: Instant, incarnation: u64, cause: String) {
-        let accused = self
-            .roster
-            .of_role(Role::Server)
-            .find(|(_, server)| server.hello.incarnation == incarnation);
+        let mut members = self.roster.members.iter();
+        let Some((&node, accused)) =
+            members.find(|(_, each)| each.hello.incarnation == incarnation)
+        else {
+            return;
+        };
+        let grace = Heartbeats::grace_for_worker(self.roster.is_elastic());
+        let is_plausible = node.role == Role::Server || accused.is_disconnected_for(now, grace);
         // The fault may be the witness's, so its word alone never ends the job.
-        if let Some(node) =
-            accused.map(|(rank, _)| NodeId::server(rank)).filter(|&node| self.can_spare(node))
-        {
+        if is_plausible && self.can_spare(node) {
             self.lose(now, node, cause);
         }
     }
@@ -107,7 +109,7 @@ impl Scheduler {
     pub(super) fn can_spare(&self, node: NodeId) -> bool {
         let mut workers = self.roster.of_role(Role::Worker);
         match (node.role, self.roster.on_worker_loss) {
-            (Role::Server, _) => self.is_replicated && self.shards.can_spare(node.rank),
+            (Role::Server, _) => self.shards.can_spare(node.rank),
             (_, OnWorkerLoss::Continue) => {
                 workers.any(|(rank, other)| rank != node.rank && !other.is_lost())
             }
@@ -119,7 +121,7 @@ impl Scheduler {
     pub(super) fn expel(&mut self, now: Instant, node: NodeId, cause: String) {
         let term = self.next_epoch();
         let sequel = match (node.role, self.roster.on_worker_loss) {
-            (Role::Server, _) => "its shards have one copy until it is back",
+            (Role::Server, _) => "the other servers take its shards",
             (_, OnWorkerLoss::Wait) => "the job waits for a replacement",
             _ => "the job goes on without it",
         };
@@ -136,6 +138,9 @@ impl Scheduler {
         }
         self.send(node, ToNode::View(View::Expelled(cause)));
         self.dismiss(now, node);
+        if node.role == Role::Server {
+            self.rebalance();
+        }
     }
 
     fn dismiss(&mut self, now: Instant, node: NodeId) {

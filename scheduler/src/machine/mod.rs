@@ -3,6 +3,7 @@
 mod deadlock;
 mod joining;
 mod losses;
+mod moves;
 mod readers;
 mod recovery;
 mod reports;
@@ -25,8 +26,8 @@ use self::recovery::Recovery;
 use crate::barrier::Barrier;
 use crate::dashboard::Dashboard;
 use crate::registry::Registry;
-use crate::roster::{Link, Roster};
-use crate::shards::Shards;
+use crate::roster::{Link, Roster, Size};
+use crate::shards::{Shape, Shards};
 
 const FOREIGN_JOB: &str = "it belongs to a job that this scheduler did not start";
 
@@ -69,8 +70,10 @@ pub struct Scheduler {
     announced: u64,
     /// A worker has left since. Only a server that takes over a shard needs to know.
     has_departures: bool,
-    is_replicated: bool,
+    shape: Shape,
     shards: Shards,
+    /// After a recovery, the plan for the shards waits until the servers have said how large those are.
+    is_plan_due: bool,
     claims: Vec<Claim>,
     /// The incarnations whose refusal has been logged.
     refused: BTreeSet<u64>,
@@ -103,6 +106,8 @@ impl Scheduler {
     pub fn new(config: &NodeConfig, job: u64, now: Instant) -> Result<Self> {
         let num_workers = config.num_workers.ok_or_else(|| var::NUM_WORKERS.missing())?;
         let num_servers = config.num_servers.ok_or_else(|| var::NUM_SERVERS.missing())?;
+        let workers = Size { first: num_workers, max: config.max_workers.unwrap_or(num_workers) };
+        let servers = Size { first: num_servers, max: config.max_servers.unwrap_or(num_servers) };
         let is_replicated = config.replicas == Some(2);
         Ok(Self {
             job,
@@ -110,8 +115,9 @@ impl Scheduler {
             epoch: 0,
             announced: 0,
             has_departures: false,
-            is_replicated,
+            shape: Shape { first_servers: servers.first, max_servers: servers.max, is_replicated },
             shards: Shards::default(),
+            is_plan_due: false,
             claims: Vec::new(),
             refused: BTreeSet::new(),
             deferred: Vec::new(),
@@ -119,15 +125,11 @@ impl Scheduler {
             timeout: config.timeout,
             log_interval: config.log_interval(),
             stage: Stage::Forming,
-            roster: Roster::new(
-                num_workers,
-                num_servers,
-                config.on_worker_loss.unwrap_or_default(),
-            ),
+            roster: Roster::new(workers, servers, config.on_worker_loss.unwrap_or_default()),
             readers: BTreeSet::new(),
-            registry: Registry::new(num_workers, num_servers, num_servers),
+            registry: Registry::new(workers.max, servers.max, servers.max),
             barrier: Barrier::default(),
-            dashboard: Dashboard::new(num_workers, config.heartbeats.interval, now),
+            dashboard: Dashboard::new(workers.max, config.heartbeats.interval, now),
             progress_at: now,
             deaf_at: None,
             stuck_since: None,
@@ -174,6 +176,7 @@ impl Scheduler {
                 if activity.progress != member.activity.progress {
                     self.progress_at = now;
                 }
+                self.shards.note_sizes(&activity.shard_bytes);
                 member.activity = activity;
                 let pulse = self.pulse(now);
                 self.send(node, ToNode::Pulse(pulse));
@@ -233,16 +236,10 @@ impl Scheduler {
                 self.suspect(now, incarnation, cause);
                 return self.send(node, ToNode::Answer { id, answer: Answer::Done });
             }
-            Ask::Copied { shard, term } if node.role == Role::Server => {
-                if self.shards.copied(shard, rank, term, self.epoch + 1) {
-                    self.next_epoch();
-                    if self.shards.unprotected() == 0 {
-                        tracing::info!("every shard has two copies again");
-                    }
-                }
-                return self.send(node, ToNode::Answer { id, answer: Answer::Done });
+            _ if node.role == Role::Server => {
+                let answer = self.hear_server(rank, ask);
+                return self.send(node, ToNode::Answer { id, answer });
             }
-            _ if node.role != Role::Worker => return,
             Ask::Register { call, specs } => {
                 let refusal = self.registry.register(now, rank, id, call, specs).err();
                 refusal.map(|error| Answer::Refused(error.to_string()))
@@ -267,7 +264,7 @@ impl Scheduler {
             }
             Ask::Leaving => self.advance(now, node, Standing::Leaving),
             Ask::Left => self.advance(now, node, Standing::Left),
-            Ask::Fail(_) | Ask::ListKeys { .. } | Ask::Copied { .. } => None,
+            Ask::Fail(_) | Ask::ListKeys { .. } | Ask::Copied { .. } | Ask::Yielded { .. } => None,
         };
         self.settle(now, answer.map(|answer| (rank, id, answer)));
     }
@@ -281,7 +278,7 @@ impl Scheduler {
         for batch in KeyRecord::in_batches(std::mem::take(&mut self.registry.news)) {
             let owners =
                 BTreeSet::from_iter(batch.iter().map(|record| NodeId::worker(record.owner)));
-            for node in (0..self.roster.num_servers).map(NodeId::server).chain(owners) {
+            for node in self.roster.servers().into_iter().chain(owners) {
                 self.send(node, ToNode::Keep(batch.clone()));
             }
         }
@@ -305,8 +302,8 @@ impl Scheduler {
 
     /// Fixes the job's shards, which is possible once its servers are known.
     fn set_shards(&mut self, shards: Shards) {
-        let Roster { num_workers, num_servers, .. } = self.roster;
-        self.registry = Registry::new(num_workers, num_servers, shards.replicas.len() as u32);
+        let Roster { workers, servers, .. } = self.roster;
+        self.registry = Registry::new(workers.max, servers.max, shards.replicas.len() as u32);
         self.shards = shards;
     }
 
@@ -319,7 +316,7 @@ impl Scheduler {
         let member = self.roster.members.get_mut(&node)?;
         member.standing = member.standing.max(standing);
         member.closing_since.get_or_insert(now);
-        self.has_departures |= self.is_replicated && standing == Standing::Left;
+        self.has_departures |= standing == Standing::Left;
         Some(Answer::Done)
     }
 
@@ -331,10 +328,12 @@ impl Scheduler {
         self.settle_claims(now);
         if matches!(self.stage, Stage::Running) {
             self.check_for_deadlock(now);
+            self.resume_moves();
+            self.release_drained();
         }
         if std::mem::take(&mut self.has_departures) && self.announced == self.epoch {
             self.announced = self.next_epoch();
-            self.show((0..self.roster.num_servers).map(NodeId::server));
+            self.show(self.roster.servers());
         }
 
         let (idle, log_due) = (now - self.progress_at, now >= self.next_log);
@@ -393,8 +392,8 @@ impl Scheduler {
         self.actions.extend(self.readers.iter().map(|&link| Action::Send(link, view.clone())));
     }
 
-    fn show(&mut self, nodes: impl Iterator<Item = NodeId>) {
-        nodes.for_each(|node| self.send(node, ToNode::View(self.view(node))));
+    fn show(&mut self, nodes: Vec<NodeId>) {
+        nodes.into_iter().for_each(|node| self.send(node, ToNode::View(self.view(node))));
     }
 
     fn send(&mut self, node: NodeId, message: ToNode) {
@@ -406,22 +405,21 @@ impl Scheduler {
         match &self.stage {
             Stage::Forming => View::Forming { missing: self.roster.missing().collect() },
             Stage::Recovering(_) => View::Recovering,
-            Stage::Running => {
-                let holders =
-                    |role| self.roster.of_role(role).map(|(_, member)| member.holder()).collect();
-                View::Running(Job {
-                    id: self.job,
-                    name: self.name.clone(),
-                    rank: node.rank,
-                    epoch: self.epoch,
-                    shards: self.shards.replicas.clone(),
-                    workers: holders(Role::Worker),
-                    servers: holders(Role::Server),
-                    heartbeats: self.heartbeats,
-                    is_replicated: self.is_replicated,
-                    on_worker_loss: self.roster.on_worker_loss,
-                })
-            }
+            _ if self.roster.has_drained(node) => View::Finished,
+            Stage::Running => View::Running(Job {
+                id: self.job,
+                name: self.name.clone(),
+                rank: node.rank,
+                epoch: self.epoch,
+                shards: self.shards.replicas.clone(),
+                workers: self.roster.holders(Role::Worker),
+                servers: self.roster.holders(Role::Server),
+                first_workers: self.roster.workers.first,
+                first_servers: self.roster.servers.first,
+                heartbeats: self.heartbeats,
+                is_replicated: self.shape.is_replicated,
+                on_worker_loss: self.roster.on_worker_loss,
+            }),
             Stage::Ended { verdict, .. } => {
                 verdict.failure.clone().map_or(View::Finished, View::Failed)
             }

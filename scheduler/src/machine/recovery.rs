@@ -105,11 +105,9 @@ impl Scheduler {
     pub(super) fn take_report(&mut self, now: Instant, link: Link, hello: Hello) {
         if let (Stage::Forming, Some(memory)) = (&self.stage, &hello.memory) {
             tracing::info!("a job is running already; recovering it from its nodes");
-            let Roster { num_workers, num_servers, on_worker_loss, .. } = self.roster;
-            let early = std::mem::replace(
-                &mut self.roster,
-                Roster::new(num_workers, num_servers, on_worker_loss),
-            );
+            let Roster { workers, servers, on_worker_loss, .. } = self.roster;
+            let early =
+                std::mem::replace(&mut self.roster, Roster::new(workers, servers, on_worker_loss));
             let report = |Member { link, hello, .. }| {
                 (hello.incarnation, Report { link, hello, recalled: BTreeSet::new() })
             };
@@ -148,7 +146,7 @@ impl Scheduler {
             return;
         };
         let Recovery { newest, reports, records, .. } = *recovery;
-        self.set_shards(Shards::recovered(newest.num_servers(), newest.shards.clone()));
+        self.set_shards(Shards::recovered(self.shape, newest.shards.clone()));
         self.registry.restore(records.into_values());
         self.restore_members(now, &newest, &reports, &missing);
         (self.job, self.heartbeats) = (newest.id, newest.heartbeats);
@@ -170,6 +168,7 @@ impl Scheduler {
         for Report { link, hello, .. } in members.into_iter().chain(others) {
             link.into_iter().for_each(|link| self.greet(now, link, hello.clone()));
         }
+        self.is_plan_due = true;
         self.announce();
         self.settle(now, None);
         self.replay(now);
@@ -184,7 +183,7 @@ impl Scheduler {
     ) {
         let memories = || reports.values().filter_map(|report| report.hello.memory.as_deref());
         let departed = BTreeSet::from_iter(memories().flat_map(|memory| &memory.departed));
-        for (node, holder) in job.holders() {
+        for (node, holder) in job.holders().filter(|(_, each)| each.presence != Presence::Vacant) {
             let mut member = Member::recalled(now, node.role, holder);
             let memory =
                 reports.get(&holder.incarnation).and_then(|report| report.hello.memory.as_deref());

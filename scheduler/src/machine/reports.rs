@@ -1,6 +1,7 @@
 //! What the scheduler tells people and nodes of the job's state.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gradmill_common::node::{NodeId, Role};
@@ -14,8 +15,13 @@ use crate::dashboard::{NEXT_PATH, PAGE};
 impl Scheduler {
     /// The state of the job.
     pub fn status(&self, now: Instant) -> JobStatus {
-        let bytes = self.registry.bytes_by_server();
+        let mut served = BTreeMap::<NodeId, (u32, u64)>::new();
+        for (replicas, bytes) in self.shards.replicas.iter().zip(self.registry.bytes_by_shard()) {
+            let total = served.entry(NodeId::server(replicas.primary)).or_default();
+            *total = (total.0 + 1, total.1 + bytes);
+        }
         let describe = |node: NodeId| {
+            let (shards, bytes) = served.get(&node).copied().unwrap_or_default();
             let member = self.roster.members.get(&node);
             MemberStatus {
                 node,
@@ -23,12 +29,9 @@ impl Scheduler {
                 address: member.map(|member| member.hello.address.clone()).unwrap_or_default(),
                 process: member.map(|member| member.hello.process.clone()).unwrap_or_default(),
                 silent: member.map(|member| now - member.heard_at).unwrap_or_default(),
-                bytes: match node.role {
-                    Role::Server => {
-                        bytes[node.rank as usize].saturating_add(self.dashboard.table_bytes(node))
-                    }
-                    _ => 0,
-                },
+                bytes: bytes.saturating_add(self.dashboard.table_bytes(node)),
+                shards,
+                parts: self.dashboard.parts(node),
             }
         };
         let (phase, failure) = match &self.stage {
@@ -40,7 +43,7 @@ impl Scheduler {
                 Some(failure) => (Phase::Failed, Some(failure.to_string())),
             },
         };
-        let members = self.roster.ranks().map(describe).collect();
+        let members = self.roster.ranks().into_iter().map(describe).collect();
         let keys = self.registry.len() as u64;
         JobStatus {
             phase,
@@ -48,9 +51,14 @@ impl Scheduler {
             members,
             waits: self.waits(now),
             keys,
-            replicas_missing: if self.is_replicated { self.shards.unprotected() as u32 } else { 0 },
+            replicas_missing: if self.shape.is_replicated {
+                self.shards.unprotected() as u32
+            } else {
+                0
+            },
             expects_replacements: self.barrier.has_left_setup(),
             rows: self.dashboard.rows(),
+            moves: self.shards.moves().collect(),
             idle: now - self.progress_at,
         }
     }

@@ -2,6 +2,7 @@
 
 mod pages;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -14,34 +15,71 @@ use self::pages::{Supply, zeros};
 
 #[derive(Debug)]
 pub(crate) struct Budget {
-    /// The server's, and the part of it that is for this budget.
     limit: usize,
-    part: usize,
     state: Mutex<State>,
 }
 
 #[derive(Debug, Default)]
 struct State {
+    /// By shard.
+    shards: BTreeMap<u32, Share>,
+    /// By all shards, and by those that the server serves.
     used: usize,
+    served: usize,
     pages: Supply,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Share {
+    bytes: usize,
+    allowance: Allowance,
+}
+
+/// How far a shard may grow.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub(crate) enum Allowance {
+    /// Until the server is full.
+    #[default]
+    Whole,
+    /// Also only until the shards that it serves take half of that, as the other half is for backups.
+    Half,
+    /// As far as its primary does, since a backup cannot refuse a change. The scheduler spreads backups evenly,
+    /// and starts none that would not fit.
+    Backup,
 }
 
 /// What one bucket has of a budget. Dropping it gives that back.
 #[derive(Debug)]
 pub(crate) struct Account {
     budget: Arc<Budget>,
+    shard: u32,
     /// It changes only under the budget's lock.
     bytes: AtomicUsize,
 }
 
 impl Budget {
-    /// One of so many equal `parts` of a server's limit.
-    pub(crate) fn new(limit: usize, parts: usize) -> Arc<Self> {
-        Arc::new(Self { limit, part: limit / parts, state: Mutex::default() })
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, state: Mutex::default() })
     }
 
-    pub(crate) fn open_account(self: &Arc<Self>) -> Arc<Account> {
-        Arc::new(Account { budget: self.clone(), bytes: AtomicUsize::new(0) })
+    pub(crate) fn open_account(self: &Arc<Self>, shard: u32) -> Arc<Account> {
+        Arc::new(Account { budget: self.clone(), shard, bytes: AtomicUsize::new(0) })
+    }
+
+    pub(crate) fn allow(&self, shard: u32, allowance: Allowance) {
+        self.state.lock().change(shard, |share| share.allowance = allowance);
+    }
+}
+
+impl State {
+    fn change(&mut self, shard: u32, change: impl FnOnce(&mut Share)) {
+        let share = self.shards.entry(shard).or_default();
+        let served =
+            |share: &Share| if share.allowance == Allowance::Backup { 0 } else { share.bytes };
+        let before = *share;
+        change(share);
+        self.used = self.used - before.bytes + share.bytes;
+        self.served = self.served - served(&before) + served(share);
     }
 }
 
@@ -83,14 +121,21 @@ impl Account {
     }
 
     fn check(&self, state: &State, more: usize) -> Result<()> {
-        match more <= self.budget.part - state.used {
+        let limit = self.budget.limit;
+        let room = match state.shards.get(&self.shard).copied().unwrap_or_default().allowance {
+            Allowance::Whole => limit.saturating_sub(state.used),
+            Allowance::Half => (limit / 2).saturating_sub(state.served),
+            Allowance::Backup => usize::MAX,
+        };
+        match more <= room {
             true => Ok(()),
-            false => Err(Error::MemoryLimit { bytes: self.budget.limit }),
+            false => Err(Error::MemoryLimit { bytes: limit }),
         }
     }
 
     fn book(&self, state: &mut State, bytes: usize) {
-        state.used = state.used - self.bytes.swap(bytes, Ordering::Relaxed) + bytes;
+        let before = self.bytes.swap(bytes, Ordering::Relaxed);
+        state.change(self.shard, |share| share.bytes = share.bytes - before + bytes);
     }
 }
 

@@ -50,7 +50,7 @@ impl Dense {
     pub(crate) fn new(resources: Arc<Resources>, spec: Arc<KeySpec>, index: usize) -> Self {
         let bytes = spec.slice_bytes(index).len();
         Self {
-            account: resources.budget.open_account(),
+            account: resources.open_account(),
             bytes,
             ends: vec![bytes / spec.layout.dtype().size()],
             tensors: Mutex::default(),

@@ -162,7 +162,7 @@ impl Task<'_> {
         let (store, total) = (self.store, std::mem::take(&mut self.total));
         let Some(sum) = total.block else { return Ok(Outcome::Done) };
         let copies = total.copies.map_or_else(|| Copies::alloc(store), Ok)?;
-        if store.resources.is_replicated
+        if store.resources.has_backup()
             && !matches!(self.goal, Goal::Create { .. } | Goal::Redo { .. } | Goal::Step(..))
         {
             self.change =

@@ -9,6 +9,7 @@ use gradmill_checkpoint::{Part, damaged};
 use gradmill_common::Result;
 use gradmill_common::optim::History;
 use gradmill_common::storage::{Block, copy};
+use gradmill_proto::job::LogId;
 
 use super::Dense;
 use super::tensors::OptimizerState;
@@ -45,14 +46,14 @@ impl Dense {
         })
     }
 
-    pub(crate) fn copy(&self, term: u64) -> Result<Computed> {
+    pub(crate) fn copy(&self, log: LogId) -> Result<Computed> {
         let (part, tensors) = (self.part()?, self.tensors.lock());
         let prepared = tensors.steps.iter().filter_map(|(&series, held)| {
             Some(held.prepared.as_ref()?.logged(self).map(|logged| (series, logged)))
         });
         let (bound, prepared) = (tensors.bound.value, prepared.collect::<Result<_>>()?);
         let copied = Copied { part, is_first: true, bound, prepared };
-        Ok(Computed::Copied { term, copied: Box::new(copied), rest: 0..0 })
+        Ok(Computed::Copied { log, copied: Box::new(copied), rest: 0..0 })
     }
 
     pub(crate) fn overwrite(&self, Copied { part, bound, .. }: &Copied) -> Result<Computed> {

@@ -223,7 +223,7 @@ impl Task<'_> {
         let bound = checked?;
         let prepared = PreparedStep { plan, sum, touched, gradient, version: self.tensors.version };
         let logged =
-            self.store.resources.is_replicated.then(|| prepared.logged(self.store)).transpose()?;
+            self.store.resources.has_backup().then(|| prepared.logged(self.store)).transpose()?;
         self.tensors.steps.entry(series).or_default().prepared = Some(prepared);
         let squared_norms = std::mem::take(&mut self.squared_norms);
         Ok(StepResult::Prepared {

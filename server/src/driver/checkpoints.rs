@@ -74,7 +74,7 @@ struct Checkpointer {
 impl Checkpoints {
     pub(super) fn start(config: &NodeConfig, job: &Job) -> Result<Self> {
         let (mut queues, mut tasks) = (BTreeMap::new(), Vec::new());
-        for shard in job.own_shards() {
+        for shard in 0..job.num_shards() {
             let checkpointer = Checkpointer {
                 shard,
                 shards: job.num_shards(),

@@ -5,6 +5,7 @@ use gradmill_net::member::{self, Notice};
 use gradmill_net::{ExchangeEvent, Outage, Outbox};
 use gradmill_proto::data::{BucketId, Peer, Reply, Request, Sender};
 use gradmill_proto::figures::Figures;
+use gradmill_proto::job::LogId;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -36,8 +37,8 @@ pub(super) enum Input {
         credit: u64,
     },
     Closed(Stream),
-    /// On the stream to the backup of this term.
-    Backup(u64, ExchangeEvent),
+    /// On the stream to a backup.
+    Backup(LogId, ExchangeEvent),
     /// The thread for hooks has done the work that it was given for this bucket.
     Updated(BucketId, Option<Report>),
     Shard(ShardEvent),

@@ -1,4 +1,4 @@
-//! The streams of one shard: those of its workers, readers and primary, and its own to its backup.
+//! The streams of one shard: those of its workers, readers and primary, and its own to its backups.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use gradmill_net::{Dialer, ExchangeEvent, LinkEvent, NodeConfig, Outbox, Parcel}
 use gradmill_proto::Credential;
 use gradmill_proto::data::{Peer, Reply, Request, Sender};
 use gradmill_proto::figures::Traffic;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::{Job, LogId};
 use tokio::task::JoinSet;
 
 use super::inputs::{Input, Inputs, Stream};
@@ -21,7 +21,8 @@ pub(super) struct Streams {
     dialer: Dialer,
     credential: Credential,
     shares_memory: bool,
-    backup: Option<BackupLink>,
+    /// By rank.
+    backups: BTreeMap<u32, BackupLink>,
 }
 
 struct BackupLink {
@@ -46,7 +47,7 @@ impl Streams {
             dialer: Dialer::server(config, job, String::new()),
             credential,
             shares_memory: config.shares_memory,
-            backup: None,
+            backups: BTreeMap::new(),
         }
     }
 
@@ -87,30 +88,33 @@ impl Streams {
         }
     }
 
-    pub(super) fn dial_backup(&mut self, backup: Option<(String, Sender)>) {
-        self.backup = backup.map(|(address, sender)| {
-            let (inputs, term, mut task) = (self.inputs.clone(), sender.term, JoinSet::new());
-            let report = move |event| inputs.send(Input::Backup(term, event));
-            let dialer = Dialer { address, ..self.dialer.clone() };
-            task.spawn(dialer.exchange(
-                (sender, self.credential),
-                (0, 1),
-                (self.shares_memory, None),
-                report,
-            ));
-            BackupLink { term, outbox: None, is_up: false, _task: task }
-        });
+    pub(super) fn dial_backup(&mut self, backup: u32, target: Option<(String, Sender)>) {
+        self.backups.remove(&backup);
+        let Some((address, sender)) = target else { return };
+        let (inputs, term, mut task) = (self.inputs.clone(), sender.term, JoinSet::new());
+        let report = move |event| inputs.send(Input::Backup(LogId { backup, term }, event));
+        let dialer = Dialer { address, ..self.dialer.clone() };
+        task.spawn(dialer.exchange(
+            (sender, self.credential),
+            (0, 1),
+            (self.shares_memory, None),
+            report,
+        ));
+        self.backups.insert(backup, BackupLink { term, outbox: None, is_up: false, _task: task });
     }
 
-    pub(super) fn log(&mut self, request: Request) {
-        if let Some(BackupLink { outbox: Some(outbox), is_up: true, .. }) = &self.backup {
+    pub(super) fn log(&mut self, backup: u32, request: Request) {
+        if let Some(BackupLink { outbox: Some(outbox), is_up: true, .. }) =
+            self.backups.get(&backup)
+        {
             self.traffic.sent += request.credit_bytes();
             outbox.push(request);
         }
     }
 
-    pub(super) fn hear_backup(&mut self, term: u64, event: ExchangeEvent) -> Vec<ShardEvent> {
-        let Some(link) = self.backup.as_mut().filter(|link| link.term == term) else {
+    pub(super) fn hear_backup(&mut self, log: LogId, event: ExchangeEvent) -> Vec<ShardEvent> {
+        let LogId { backup, term } = log;
+        let Some(link) = self.backups.get_mut(&backup).filter(|link| link.term == term) else {
             return Vec::new();
         };
         match event {
@@ -120,17 +124,19 @@ impl Streams {
             }
             LinkEvent::Closed(outage) => {
                 link.outbox = None;
-                vec![ShardEvent::BackupDisconnected(outage)]
+                vec![ShardEvent::BackupDisconnected(backup, outage)]
             }
             LinkEvent::Received((received_bytes, replies)) => {
                 if let Some(outbox) = &link.outbox {
                     outbox.acknowledge(received_bytes);
                 }
                 let connected = (!std::mem::replace(&mut link.is_up, true))
-                    .then_some(ShardEvent::BackupConnected);
+                    .then_some(ShardEvent::BackupConnected(backup));
                 connected
                     .into_iter()
-                    .chain(replies.into_iter().map(ShardEvent::BackupReplied))
+                    .chain(
+                        replies.into_iter().map(|reply| ShardEvent::BackupReplied(backup, reply)),
+                    )
                     .collect()
             }
         }

@@ -136,9 +136,7 @@ impl Driver {
                 }
             }
             (Input::Closed(stream), Some(streams)) => events.extend(streams.close(stream)),
-            (Input::Backup(term, event), Some(streams)) => {
-                events = streams.hear_backup(term, event)
-            }
+            (Input::Backup(log, event), Some(streams)) => events = streams.hear_backup(log, event),
             (Input::Updated(bucket, report), _) => {
                 self.compute.resume(shard, bucket);
                 events.extend(report.map(|report| ShardEvent::Computed(bucket, report)));
@@ -154,8 +152,8 @@ impl Driver {
             match action {
                 Action::Reply(peer, reply) => streams.reply(peer, reply),
                 Action::HangUp(peer) => streams.hang_up(peer),
-                Action::DialBackup(backup) => streams.dial_backup(backup),
-                Action::Log(request) => streams.log(request),
+                Action::DialBackup(backup, target) => streams.dial_backup(backup, target),
+                Action::Log(backup, request) => streams.log(backup, request),
                 Action::Compute { bucket, store, work } => {
                     self.compute.add(shard, bucket, store, work)
                 }
@@ -167,7 +165,7 @@ impl Driver {
                     });
                 }
                 Action::Command { worker, sequence, id, body } => {
-                    let server = self.setup.job.home_of(shard);
+                    let server = self.setup.job.rank;
                     self.setup.hooks.command(
                         self.inputs.of_shard(shard),
                         server,

@@ -6,7 +6,6 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
-use bytes::Bytes;
 use gradmill_proto::data::BucketId;
 
 /// Enough to keep a link busy, and few enough that a round does not wait long behind them.
@@ -14,17 +13,12 @@ const COPIES_AT_ONCE: usize = 4;
 
 const ALL_ROWS: Range<usize> = 0..usize::MAX;
 
-/// A worker, the number of its command, and the result.
-pub(crate) type Commanded = (u32, u64, Result<Bytes, String>);
-
 #[derive(Debug, Default)]
 pub(crate) struct Copying {
-    /// The keys and slices of which the backup knows nothing yet. Their rounds commit here alone.
+    /// The keys and slices of which the backup knows nothing yet. Their rounds commit without it.
     pub(crate) unknown: BTreeSet<BucketId>,
     queue: VecDeque<(BucketId, Range<usize>)>,
     under_way: usize,
-    /// While a loaded checkpoint is being copied: the results of commands, which wait for that.
-    pub(crate) after_load: Option<Vec<Commanded>>,
     /// Whether the scheduler has yet to hear that the backup is whole.
     pub(crate) is_owed: bool,
 }
@@ -38,7 +32,6 @@ impl Copying {
 
     pub(crate) fn loaded(&mut self, id: BucketId) {
         self.queue.push_back((id, ALL_ROWS));
-        self.after_load.get_or_insert_default();
     }
 
     /// What is to be copied next, if there is room for another copy.

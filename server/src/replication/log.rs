@@ -1,46 +1,43 @@
-//! A primary's stream of entries to its backup, and what waits for them to arrive.
+//! A primary's stream of entries to one backup.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_net::Reach;
-use gradmill_proto::data::{BucketId, Peer, Reply, Request};
+use gradmill_proto::data::Request;
+use gradmill_proto::job::LogId;
 use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Copying;
 use crate::events::Action;
-use crate::work::Computed;
 
-/// Something that must not be seen before the backup has all that came before it.
-#[derive(Debug)]
-pub(crate) enum Deferred {
-    Computed(BucketId, Computed),
-    Reply(Peer, Reply),
-}
-
+/// What it keeps is bounded. No worker hears of a result before the backup has confirmed it, and so none sends
+/// that bucket more. Copies go a few at a time.
 #[derive(Debug)]
 pub(crate) struct Log {
-    pub(crate) term: u64,
+    pub(crate) id: LogId,
     pub(crate) backup: Reach,
     pub(crate) copying: Copying,
     /// How many entries the backup has.
-    confirmed: u64,
+    pub(super) confirmed: u64,
     unconfirmed: VecDeque<Entry>,
-    /// Each with the number of entries that it waits for, and since when.
-    deferred: VecDeque<(u64, Instant, Deferred)>,
+    /// How many entries tell of what came before the log, besides the copies of buckets.
+    preamble: u64,
 }
 
 impl Log {
-    pub(crate) fn new(term: u64, backup: Reach, copying: Copying) -> Self {
-        Self {
-            term,
-            backup,
-            copying,
-            confirmed: 0,
-            unconfirmed: VecDeque::new(),
-            deferred: VecDeque::new(),
-        }
+    pub(crate) fn new(id: LogId, backup: Reach, copying: Copying) -> Self {
+        Self { id, backup, copying, confirmed: 0, unconfirmed: VecDeque::new(), preamble: 0 }
+    }
+
+    /// The entries so far are those that a backup needs before it can be whole.
+    pub(crate) fn end_preamble(&mut self) {
+        self.preamble = self.end();
+    }
+
+    /// Whether the backup has those.
+    pub(crate) fn is_started(&self) -> bool {
+        self.confirmed >= self.preamble
     }
 
     /// Sends an entry, in pieces that each fit a message.
@@ -63,25 +60,10 @@ impl Log {
         actions.extend((self.confirmed..).zip(&self.unconfirmed).map(resend));
     }
 
-    pub(crate) fn defer(&mut self, now: Instant, deferred: Deferred) {
-        self.deferred.push_back((self.end(), now, deferred));
-    }
-
     pub(crate) fn confirm(&mut self, next: u64) {
         let next = next.clamp(self.confirmed, self.end());
         self.unconfirmed.drain(..(next - self.confirmed) as usize);
         self.confirmed = next;
-    }
-
-    /// The oldest thing that need not wait any more.
-    pub(crate) fn take_ready(&mut self) -> Option<Deferred> {
-        self.deferred
-            .pop_front_if(|(needed, ..)| *needed <= self.confirmed)
-            .map(|(.., deferred)| deferred)
-    }
-
-    pub(crate) fn into_deferred(self) -> impl Iterator<Item = Deferred> {
-        self.deferred.into_iter().map(|(.., deferred)| deferred)
     }
 
     /// Whether the backup has every entry.
@@ -89,12 +71,7 @@ impl Log {
         self.unconfirmed.is_empty()
     }
 
-    /// Since when something has been waiting for the backup, if anything is.
-    pub(crate) fn waiting_since(&self) -> Option<Instant> {
-        self.deferred.front().map(|(_, since, _)| *since)
-    }
-
-    fn end(&self) -> u64 {
+    pub(super) fn end(&self) -> u64 {
         self.confirmed + self.unconfirmed.len() as u64
     }
 
@@ -104,6 +81,7 @@ impl Log {
     }
 
     fn send(&self, sequence: u64, entry: &Entry) -> Action {
-        Action::Log(Request::Log { term: self.term, sequence, entry: Box::new(entry.clone()) })
+        let (LogId { backup, term }, entry) = (self.id, Box::new(entry.clone()));
+        Action::Log(backup, Request::Log { term, sequence, entry })
     }
 }

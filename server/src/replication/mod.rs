@@ -6,7 +6,9 @@
 mod copying;
 mod inbox;
 mod log;
+mod logs;
 
-pub(crate) use self::copying::{Commanded, Copying};
+pub(crate) use self::copying::Copying;
 pub(crate) use self::inbox::Inbox;
-pub(crate) use self::log::{Deferred, Log};
+pub(crate) use self::log::Log;
+pub(crate) use self::logs::{Deferred, Logs};

@@ -1,6 +1,7 @@
 //! A backup repeats its primary's log. It keeps every key by itself, however the primary groups them.
 
 use gradmill_proto::data::{BucketId, Peer, Reply, Request};
+use gradmill_proto::job::LogId;
 use gradmill_proto::log::{Entry, EntryKind, Payload, StepEntry};
 
 use super::Shard;
@@ -10,7 +11,7 @@ use crate::events::Action;
 use crate::work::Computed;
 
 /// An entry is confirmed on arrival, so that no round waits for the backup's arithmetic too, unless
-/// that is more than this many pieces of work behind.
+/// that is more than this many pieces of work behind. That also bounds what a slow backup holds.
 const MAX_LAG: usize = 32;
 
 impl Shard {
@@ -29,19 +30,20 @@ impl Shard {
     }
 
     pub(super) fn is_backup_in(&self, term: u64) -> bool {
+        self.duty == Duty::Following && self.followed_log().is_some_and(|log| log.term == term)
+    }
+
+    pub(super) fn followed_log(&self) -> Option<LogId> {
         let replicas = self.replicas();
-        self.duty == Duty::Following
-            && (replicas.backup, replicas.term) == (Some(self.job.rank), term)
+        Some(replicas.log_to(replicas.backup_on(self.job.rank)?))
     }
 
     pub(super) fn confirm(&mut self) {
         if self.context.running <= MAX_LAG
+            && let Some(LogId { term, .. }) = self.followed_log()
             && let Some(next) = self.inbox.confirm()
         {
-            self.act(Action::Reply(
-                Peer::Primary,
-                Reply::Logged { term: self.replicas().term, next },
-            ));
+            self.act(Action::Reply(Peer::Primary, Reply::Logged { term, next }));
         }
     }
 

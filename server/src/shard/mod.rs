@@ -21,16 +21,18 @@ use gradmill_common::node::NodeId;
 use gradmill_net::{NodeConfig, member};
 use gradmill_proto::control::Ask;
 use gradmill_proto::data::{Attendance, BucketId, Peer, Reply, Request};
-use gradmill_proto::job::{Job, Replicas};
+use gradmill_proto::job::{Job, LogId, Replicas};
 use gradmill_proto::step::SeriesId;
 
 use self::buckets::Buckets;
 use self::duty::Duty;
+use self::primary::Commanded;
 use crate::bucket::Context;
+use crate::budget::Allowance;
 use crate::collective::Collectives;
 use crate::events::{Action, Grace, ShardEvent};
 use crate::meter::Meter;
-use crate::replication::{Inbox, Log};
+use crate::replication::{Inbox, Logs};
 use crate::resources::Resources;
 use crate::step::Series;
 use crate::work::{Computed, Report};
@@ -40,11 +42,11 @@ use crate::work::{Computed, Report};
 /// - Only a primary has buckets of several keys, and it forms none while a checkpoint or a copy to the
 ///   backup is under way.
 /// - A request is put off only while some bucket waits to be split.
-/// - A result takes effect only once the backup, if there is one, has it.
+/// - A result takes effect only once every backup has it.
 pub(crate) struct Shard {
     pub(crate) number: u32,
     progress: u64,
-    job: Job,
+    job: Arc<Job>,
     duty: Duty,
     resources: Arc<Resources>,
     buckets: Buckets,
@@ -61,9 +63,16 @@ pub(crate) struct Shard {
     /// By rank.
     workers: Vec<Worker>,
     context: Context,
-    /// While this is the primary, and has a backup.
-    log: Option<Log>,
+    /// While this is the primary.
+    logs: Logs,
+    /// By bucket: a copy that cannot be logged yet, and the results that have come since.
+    behind_copies: BTreeMap<BucketId, Vec<Report>>,
+    /// While a loaded checkpoint is being copied to the backups: the results of commands, which wait for that.
+    after_load: Option<Vec<Commanded>>,
+    handover_ordered_at: Instant,
     inbox: Inbox,
+    /// The epoch in which this copy of the shard was begun.
+    copied_since: u64,
     /// Commands that are being carried out.
     commands: usize,
     asks: u64,
@@ -73,6 +82,8 @@ pub(crate) struct Shard {
 struct Worker {
     /// `None` while it is connected.
     absent_since: Option<Instant>,
+    /// Whether it has been connected since the scheduler was last told that it is not.
+    was_connected: bool,
     /// That of its attendance.
     version: u64,
     /// The number of its latest command, with the result once there is one.
@@ -81,7 +92,7 @@ struct Worker {
 
 impl Worker {
     fn absent(now: Instant) -> Self {
-        Self { absent_since: Some(now), version: 0, command: None }
+        Self { absent_since: Some(now), was_connected: false, version: 0, command: None }
     }
 }
 
@@ -89,12 +100,26 @@ impl Shard {
     pub(crate) fn new(
         number: u32,
         config: &NodeConfig,
-        job: &Job,
+        job: &Arc<Job>,
+        resources: Arc<Resources>,
+        now: Instant,
+    ) -> Self {
+        resources.allow(Allowance::Backup);
+        let mut shard = Self::empty(number, config.deterministic, job, resources, now);
+        shard.copied_since = shard.replicas().backup_on(job.rank).map_or(0, |own| own.since);
+        shard.advance_duty();
+        shard
+    }
+
+    fn empty(
+        number: u32,
+        deterministic: bool,
+        job: &Arc<Job>,
         resources: Arc<Resources>,
         now: Instant,
     ) -> Self {
         let workers = job.workers.len();
-        let mut shard = Self {
+        Self {
             number,
             progress: 0,
             job: job.clone(),
@@ -111,7 +136,7 @@ impl Shard {
             context: Context {
                 now,
                 num_shards: job.num_shards(),
-                deterministic: config.deterministic,
+                deterministic,
                 on_worker_loss: job.on_worker_loss,
                 attendance: vec![Attendance::FULL; workers],
                 running: 0,
@@ -119,13 +144,15 @@ impl Shard {
                 actions: Vec::new(),
                 meter: Meter::new(workers, now),
             },
-            log: None,
+            logs: Logs::default(),
+            behind_copies: BTreeMap::new(),
+            after_load: None,
+            handover_ordered_at: now,
+            copied_since: 0,
             inbox: Inbox::default(),
             commands: 0,
             asks: 0,
-        };
-        shard.advance_duty();
-        shard
+        }
     }
 
     pub(crate) fn step(&mut self, now: Instant, event: ShardEvent) {
@@ -134,6 +161,7 @@ impl Shard {
             ShardEvent::Connected(Peer::Primary) => self.inbox.confirm_again(),
             ShardEvent::Connected(Peer::Worker(rank)) => {
                 self.workers[rank as usize].absent_since = None;
+                self.workers[rank as usize].was_connected = true;
                 self.tell_of_orphans(rank);
             }
             ShardEvent::Disconnected(Peer::Worker(rank)) => {
@@ -157,19 +185,28 @@ impl Shard {
             ShardEvent::Commanded { worker, sequence, result } => {
                 self.commanded(worker, sequence, result)
             }
-            ShardEvent::BackupConnected => {
-                if let Some(log) = &mut self.log {
+            ShardEvent::BackupConnected(backup) => {
+                if let Some(log) = self.logs.to(backup) {
                     log.connected(&mut self.context.actions);
                 }
             }
-            ShardEvent::BackupDisconnected(outage) => {
-                if let Some(log) = &mut self.log {
+            ShardEvent::BackupDisconnected(backup, outage) => {
+                if let Some(log) = self.logs.to(backup) {
                     log.backup.disconnected(now, outage);
                 }
             }
-            ShardEvent::BackupReplied(Reply::Logged { term, next }) => self.logged(term, next),
-            ShardEvent::BackupReplied(_) => {}
+            ShardEvent::BackupReplied(backup, Reply::Logged { term, next }) => {
+                self.logged(LogId { backup, term }, next)
+            }
+            ShardEvent::BackupReplied(..) => {}
         }
+        self.catch_up();
+    }
+
+    pub(crate) fn tick(&mut self, now: Instant) {
+        self.context.now = now;
+        self.watch_backups(now);
+        self.watch_workers(now);
         self.catch_up();
     }
 
@@ -178,9 +215,7 @@ impl Shard {
         loop {
             self.finish_splits();
             self.advance_steps();
-            if self.job.is_replicated {
-                self.advance_duty();
-            }
+            self.advance_duty();
             if self.stirred.is_empty() {
                 return;
             }
@@ -203,7 +238,8 @@ impl Shard {
     pub(crate) fn check_invariants(&self) {
         self.buckets.check_invariants();
         self.check_steps();
-        let is_primary = matches!(self.duty, Duty::Serving | Duty::Yielding(_) | Duty::Spoilt);
+        let is_primary =
+            matches!(self.duty, Duty::Serving | Duty::Yielding(_) | Duty::Clearing | Duty::Spoilt);
         for bucket in self.buckets.iter() {
             assert!(
                 is_primary || bucket.num_keys() == 1,
@@ -230,6 +266,7 @@ impl Shard {
         self.progress += u64::from(!is_read);
         match report.computed {
             Computed::Broken(reason) => self.give_up(reason),
+            _ if self.duty == Duty::Clearing => {}
             computed if self.duty == Duty::Following => self.followed(id, computed),
             _ => self.replicate(id, report),
         }
@@ -253,8 +290,8 @@ impl Shard {
         NodeId::server(self.job.rank)
     }
 
-    fn replicas(&self) -> Replicas {
-        self.job.shards[self.number as usize]
+    fn replicas(&self) -> &Replicas {
+        &self.job.shards[self.number as usize]
     }
 
     fn give_up(&mut self, reason: String) {

@@ -1,4 +1,4 @@
-//! What a primary does for its backup: it logs each result, and copies what the backup lacks.
+//! What a primary does for its backups: it logs each result, and copies what a backup lacks.
 
 use std::time::Instant;
 
@@ -6,82 +6,114 @@ use bytes::Bytes;
 use gradmill_net::Reach;
 use gradmill_proto::control::Ask;
 use gradmill_proto::data::{BucketId, Outcome, Peer, Sender};
+use gradmill_proto::job::{Backup, LogId};
 use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
 use crate::bucket::{Asked, Bucket};
 use crate::events::Action;
-use crate::replication::{Commanded, Copying, Deferred, Log};
+use crate::replication::{Copying, Deferred, Log};
 use crate::work::{Computed, Report, Work};
 
+/// A worker, the number of its command, and the result.
+pub(super) type Commanded = (u32, u64, Result<Bytes, String>);
+
 impl Shard {
-    pub(super) fn open_log(&mut self) {
-        let replicas = self.replicas();
-        let Some(backup) = replicas.backup else { return };
+    /// Has a log to each of these `backups`, and to no other. What has waited for another is committed.
+    pub(super) fn keep_logs(&mut self, backups: &[Backup]) {
+        let wanted = Vec::from_iter(backups.iter().map(|backup| self.replicas().log_to(backup)));
+        for log in self.logs.open.extract_if(.., |log| !wanted.contains(&log.id)) {
+            self.context.actions.push(Action::DialBackup(log.id.backup, None));
+        }
+        for (id, backup) in wanted.into_iter().zip(backups) {
+            match self.logs.to(id.backup) {
+                // A scheduler that has restarted may have forgotten the news.
+                Some(log) => log.copying.is_owed = !backup.is_whole,
+                None => self.open_log(id, backup.is_whole),
+            }
+        }
+        self.resources.set_has_backup(!backups.is_empty());
+        self.release_ready();
+    }
+
+    fn open_log(&mut self, id: LogId, is_whole: bool) {
         let each_key = |bucket: &Bucket| {
             let first = bucket.id();
             (0..bucket.num_keys()).map(move |offset| BucketId { key: first.key + offset, ..first })
         };
-        let copying = match replicas.is_protected {
-            true => Copying::default(),
-            false => Copying::of_all(
-                self.buckets.iter().filter(|bucket| bucket.exists()).flat_map(each_key).collect(),
-            ),
+        // One that is still being created will be in the log.
+        let is_created = |bucket: &&Bucket| {
+            let is_creation = |each: &Computed| matches!(each, Computed::Created(Ok(_)));
+            bucket.exists() || self.logs.uncommitted(bucket.id()).any(is_creation)
         };
-        let backup = Reach::new(&self.job, backup, self.context.now).twice_as_patient();
+        let copying = match is_whole {
+            true => Copying::default(),
+            false => {
+                Copying::of_all(self.buckets.iter().filter(is_created).flat_map(each_key).collect())
+            }
+        };
+        let backup = Reach::new(&self.job, id.backup, self.context.now).twice_as_patient();
         let sender = Sender {
             job: self.job.id,
-            term: replicas.term,
+            term: id.term,
             shard: self.number,
             peer: Peer::Primary,
             incarnation: self.job.servers[self.job.rank as usize].incarnation,
         };
-        self.act(Action::DialBackup(Some((backup.address.clone(), sender))));
-        self.log = Some(Log::new(replicas.term, backup, copying));
-        Vec::from_iter(self.series.keys().copied())
-            .into_iter()
-            .for_each(|series| self.log_standing(series));
+        self.act(Action::DialBackup(id.backup, Some((backup.address.clone(), sender))));
+        let mut log = Log::new(id, backup, copying);
+        for series in self.series.keys() {
+            log.append(self.standing_entry(*series), &mut self.context.actions);
+        }
+        log.end_preamble();
+        self.logs.open.push(log);
     }
 
-    /// The scheduler has dropped the backup, or it has all: what waited for it is committed.
-    pub(super) fn close_log(&mut self) {
-        let Some(mut log) = self.log.take() else { return };
-        self.act(Action::DialBackup(None));
-        let commands = log.copying.after_load.take();
-        log.into_deferred().for_each(|deferred| self.release(deferred));
-        self.answer_commands(commands);
+    /// A copy goes with the bucket's counters, so it waits until the results before it have been committed. The
+    /// results after it wait too.
+    pub(super) fn replicate(&mut self, id: BucketId, report: Report) {
+        let is_early = || {
+            matches!(report.computed, Computed::Copied { .. })
+                && self.logs.uncommitted(id).next().is_some()
+        };
+        if let Some(later) = self.behind_copies.get_mut(&id) {
+            later.push(report);
+        } else if is_early() {
+            self.behind_copies.insert(id, vec![report]);
+        } else {
+            self.log_result(id, report);
+        }
     }
 
-    pub(super) fn replicate(&mut self, id: BucketId, mut report: Report) {
-        let Some(log) = &mut self.log else { return self.commit(id, report.computed) };
+    fn log_result(&mut self, id: BucketId, mut report: Report) {
         let (bucket, actions) = (self.buckets.get(id), &mut self.context.actions);
-        match report.computed {
-            Computed::Copied { term, .. } if term != log.term => return,
-            // All its earlier results are committed, so its counters are those of this copy.
-            Computed::Copied { .. } if log.copying.unknown.remove(&id) => {
-                if let Some(entry) = bucket.and_then(|bucket| bucket.creation(None)) {
-                    log.append(entry, actions);
+        let entries = bucket.filter(|_| !self.logs.open.is_empty());
+        let entries = entries.map(|bucket| bucket.record(&mut report)).unwrap_or_default();
+        for log in &mut self.logs.open {
+            match report.computed {
+                Computed::Copied { log: other, .. } if other != log.id => continue,
+                Computed::Copied { .. } if log.copying.unknown.remove(&id) => {
+                    if let Some(entry) = bucket.and_then(|bucket| bucket.creation(None)) {
+                        log.append(entry, actions);
+                    }
                 }
+                Computed::Loaded(_) => {
+                    log.copying.loaded(id);
+                    self.after_load.get_or_insert_default();
+                }
+                _ => {}
             }
-            Computed::Loaded(_) => log.copying.loaded(id),
-            _ => {}
-        }
-        if log.copying.unknown.contains(&id) {
-            return self.commit(id, report.computed);
-        }
-        for entry in bucket.map(|bucket| bucket.record(&mut report)).unwrap_or_default() {
-            log.append(entry, actions);
+            if !log.copying.unknown.contains(&id) {
+                entries.iter().for_each(|entry| log.append(entry.clone(), actions));
+            }
         }
         self.defer(Deferred::Computed(id, report.computed));
     }
 
     pub(super) fn remove(&mut self, bucket: BucketId, rank: u32, asked: Asked) {
         self.buckets.remove(bucket);
-        if let Some(log) = &mut self.log {
-            let entry =
-                Entry { bucket, keys: 1, kind: EntryKind::Remove, payload: Payload::default() };
-            log.append(entry, &mut self.context.actions);
-        }
+        let entry = Entry { bucket, keys: 1, kind: EntryKind::Remove, payload: Payload::default() };
+        self.logs.append(&entry, &mut self.context.actions);
         self.defer(Deferred::Reply(
             Peer::Worker(rank),
             asked.reply(bucket, 1, Outcome::Done, None),
@@ -89,76 +121,84 @@ impl Shard {
     }
 
     pub(super) fn commanded(&mut self, worker: u32, sequence: u64, result: Result<Bytes, String>) {
-        match self.log.as_mut().and_then(|log| log.copying.after_load.as_mut()) {
+        match &mut self.after_load {
             Some(waiting) => waiting.push((worker, sequence, result)),
             None => self.answer_command(worker, sequence, result),
         }
     }
 
-    pub(super) fn logged(&mut self, term: u64, next: u64) {
-        if let Some(log) = self.log.as_mut().filter(|log| log.term == term) {
+    pub(super) fn logged(&mut self, id: LogId, next: u64) {
+        if let Some(log) = self.logs.to(id.backup).filter(|log| log.id == id) {
             log.confirm(next);
             self.release_ready();
         }
     }
 
-    /// Starts what copies it may. Returns whether the backup has just become whole.
-    pub(super) fn copy_on(&mut self) -> bool {
-        while let Some((id, rows)) = self.log.as_ref().and_then(|log| log.copying.next())
-            && self.split(self.buckets.holding(id).map(Bucket::id))
-            && let Some(Log { copying, term, .. }) = &mut self.log
-        {
-            let bucket = self.buckets.get(id);
-            copying.pass(bucket.is_some());
-            if let Some(bucket) = bucket {
-                bucket.compute(Work::Copy { term: *term, rows }, &mut self.context);
+    /// Starts what copies it may, and tells the scheduler of a backup that has become whole.
+    pub(super) fn copy_on(&mut self) {
+        for index in 0..self.logs.open.len() {
+            while let Some((id, rows)) = self.logs.open[index].copying.next()
+                && self.split(self.buckets.holding(id).map(Bucket::id))
+            {
+                let (log, bucket) = (&mut self.logs.open[index], self.buckets.get(id));
+                log.copying.pass(bucket.is_some());
+                if let Some(bucket) = bucket {
+                    bucket.compute(Work::Copy { log: log.id, rows }, &mut self.context);
+                }
             }
         }
-        let Some(Log { copying, .. }) = self.log.as_mut().filter(|log| log.copying.is_done())
-        else {
-            return false;
-        };
-        let commands = copying.after_load.take();
-        self.answer_commands(commands);
+        if self.logs.are_copying() {
+            return;
+        }
+        for (worker, sequence, result) in self.after_load.take().into_iter().flatten() {
+            self.answer_command(worker, sequence, result);
+        }
         // An order that is being carried out could still change the stores.
-        self.commands == 0
-            && self.log.as_mut().is_some_and(|log| std::mem::take(&mut log.copying.is_owed))
-    }
-
-    pub(crate) fn watch_backup(&mut self, now: Instant) {
-        let node = self.node();
-        if let Some(Log { backup, .. }) = &mut self.log
-            && let Some(cause) = backup.give_up(now, node)
-        {
-            let incarnation = backup.incarnation;
-            self.ask(Ask::Suspect { incarnation, cause });
+        let is_owed = |log: &&mut Log| log.copying.is_owed && log.is_started();
+        if let Some(log) = self.logs.open.iter_mut().find(is_owed).filter(|_| self.commands == 0) {
+            log.copying.is_owed = false;
+            let log = log.id;
+            self.ask(Ask::Copied { shard: self.number, log });
         }
     }
 
-    fn answer_commands(&mut self, commands: Option<Vec<Commanded>>) {
-        for (worker, sequence, result) in commands.into_iter().flatten() {
-            self.answer_command(worker, sequence, result);
+    pub(super) fn watch_backups(&mut self, now: Instant) {
+        let node = self.node();
+        let suspect = |Log { backup, .. }: &mut Log| {
+            Some(Ask::Suspect {
+                cause: backup.give_up(now, node)?,
+                incarnation: backup.incarnation,
+            })
+        };
+        for ask in Vec::from_iter(self.logs.open.iter_mut().filter_map(suspect)) {
+            self.ask(ask);
         }
     }
 
     pub(super) fn defer(&mut self, deferred: Deferred) {
-        match &mut self.log {
-            Some(log) => log.defer(self.context.now, deferred),
-            None => self.release(deferred),
+        match self.logs.defer(self.context.now, deferred) {
+            Some(ready) => self.release(ready),
+            None => self.release_ready(),
         }
-        self.release_ready();
     }
 
     fn release_ready(&mut self) {
-        while let Some(deferred) = self.log.as_mut().and_then(Log::take_ready) {
+        while let Some(deferred) = self.logs.take_ready() {
             self.release(deferred);
+        }
+        while let Some(&id) =
+            self.behind_copies.keys().find(|&&id| self.logs.uncommitted(id).next().is_none())
+        {
+            for report in self.behind_copies.remove(&id).unwrap_or_default() {
+                self.replicate(id, report);
+            }
         }
     }
 
     fn release(&mut self, deferred: Deferred) {
         match deferred {
-            Deferred::Computed(id, Computed::Copied { rest, .. }) => {
-                if let Some(log) = &mut self.log {
+            Deferred::Computed(id, Computed::Copied { log: to, rest, .. }) => {
+                if let Some(log) = self.logs.to(to.backup).filter(|log| log.id == to) {
                     log.copying.confirmed(id, rest);
                 }
             }

@@ -10,7 +10,7 @@ impl Shard {
     /// Joins these buckets, which have consecutive keys, if that can be done now. Returns whether it has.
     pub(super) fn join(&mut self, ids: &[BucketId]) -> bool {
         // Checkpoints and copies to the backup work on single keys.
-        let is_copying = self.log.as_ref().is_some_and(|log| !log.copying.is_done());
+        let is_copying = self.logs.are_copying();
         if self.commands > 0 || is_copying {
             return false;
         }

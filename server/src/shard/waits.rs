@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use gradmill_common::error::Failure;
-use gradmill_common::liveness::Heartbeats;
+use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::NodeId;
 use gradmill_net::member;
-use gradmill_proto::control::{Activity, Wait};
+use gradmill_proto::control::{Activity, Ask, Wait};
 use gradmill_proto::data::Attendance;
 
 use super::Shard;
 use super::duty::Duty;
-use crate::bucket::Stall;
+use crate::bucket::{Bucket, Stall};
 use crate::events::Action;
 
 impl Shard {
@@ -52,14 +52,17 @@ impl Shard {
         for &rank in &self.lingering {
             *activity.parked.entry(rank).or_default() += 1;
         }
-        let for_backup = self.log.as_ref().and_then(|log| {
-            Some(Wait {
-                duration: now - log.waiting_since().filter(|&since| since <= cutoff)?,
-                waiting: vec![self.node()],
-                awaited: vec![log.backup.node],
-                what: "the backup of its rounds".into(),
-            })
+        let for_backup = self.logs.awaited().filter(|&(_, since)| since <= cutoff);
+        let for_backup = for_backup.map(|(log, since)| Wait {
+            duration: now - since,
+            waiting: vec![self.node()],
+            awaited: vec![log.backup.node],
+            what: "the backup of its rounds".into(),
         });
+        if self.duty.leads() {
+            let bytes = self.buckets.iter().map(Bucket::stored_bytes).sum();
+            activity.shard_bytes.insert(self.number, bytes);
+        }
         activity.waits.extend(waits.into_values().chain(for_backup));
         activity
     }
@@ -67,6 +70,30 @@ impl Shard {
     /// Whether no worker has any more to do with it.
     pub(crate) fn is_deserted(&self, now: Instant) -> bool {
         self.duty != Duty::Serving || self.unheard(now).count() == self.workers.len()
+    }
+
+    /// The first shard tells the scheduler of a worker that has hung up, so that the others soon go on without it.
+    pub(super) fn watch_workers(&mut self, now: Instant) {
+        let goes_on = self.job.on_worker_loss == OnWorkerLoss::Continue;
+        if !goes_on || (self.number, self.duty) != (0, Duty::Serving) {
+            return;
+        }
+        // A little longer than the scheduler waits, as that may have noticed later.
+        let grace = Heartbeats::grace_for_worker(self.job.is_elastic()) * 5 / 4;
+        for rank in 0..self.workers.len() {
+            let worker = &mut self.workers[rank];
+            if worker.absent_since.is_some_and(|since| now - since >= grace)
+                && std::mem::take(&mut worker.was_connected)
+                && matches!(self.context.attendance[rank], Attendance::From { .. })
+            {
+                let cause = format!("its connections to the scheduler and {} closed", self.node());
+                self.ask(Ask::Suspect { incarnation: self.job.workers[rank].incarnation, cause });
+            }
+        }
+    }
+
+    pub(crate) fn is_serving(&self) -> bool {
+        self.duty == Duty::Serving
     }
 
     /// Fails the job for a worker that has gone without closing.

@@ -76,7 +76,7 @@ impl Table {
         spec: Arc<KeySpec>,
         partitions: Range<usize>,
     ) -> Self {
-        let account = resources.budget.open_account();
+        let account = resources.open_account();
         let state = State {
             weights: Weights::new(&spec, partitions.clone(), account.clone()),
             expected: VecDeque::new(),

@@ -162,7 +162,7 @@ impl Table {
         let application = Application { optimizer, is_lazy: false };
         let payload = self
             .resources
-            .is_replicated
+            .has_backup()
             .then(|| total.payload(&self.resources.host.private))
             .transpose()
             .map_err(skipped)?;

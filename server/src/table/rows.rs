@@ -368,8 +368,7 @@ mod tests {
 
     #[test]
     fn every_row_is_found_at_every_size_and_keeps_its_bytes_when_rows_grow() {
-        let mut rows =
-            Rows::new(8, false, crate::budget::Budget::new(usize::MAX, 1).open_account());
+        let mut rows = Rows::new(8, false, crate::budget::Budget::new(usize::MAX).open_account(0));
         let ids = Vec::from_iter((0..9000).map(|n| u64::MAX - (n << 32)));
         for (count, &id) in ids.iter().enumerate() {
             let found = rows.find_all(&ids[count.saturating_sub(300)..=count]);
@@ -392,7 +391,7 @@ mod tests {
 
     #[test]
     fn a_scan_meets_each_row_that_stays_once_while_others_come_and_go() {
-        let account = crate::budget::Budget::new(usize::MAX, 1).open_account();
+        let account = crate::budget::Budget::new(usize::MAX).open_account(0);
         for stay in [0, 1, 2, 3, 100, 1000] {
             let mut rows = Rows::new(8, true, account.clone());
             let add = |rows: &mut Rows, id: u64| {

@@ -9,6 +9,7 @@ use gradmill_common::device::magnitude;
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_common::table::{ID_BYTES, ids_in, partition_of};
 use gradmill_proto::data::Scan;
+use gradmill_proto::job::LogId;
 
 use super::rows::Slot;
 use super::weights::Weights;
@@ -50,7 +51,7 @@ impl Table {
     /// A part for a backup has rows of any of the bucket's partitions. `rest` starts at the cursor of a scan, and
     /// past the end of that it counts the partitions whose candidates have been copied. Those come last, as a
     /// backup counts them rightly only once it knows which ids have rows.
-    pub(crate) fn copy(&self, term: u64, rest: Range<usize>) -> Result<Computed> {
+    pub(crate) fn copy(&self, log: LogId, rest: Range<usize>) -> Result<Computed> {
         let State { weights, steps, .. } = &*self.state.lock();
         let (first, scan_end) = (self.partitions.start, Scan::END as usize);
         let (part, next) = match rest.start.checked_sub(scan_end) {
@@ -68,7 +69,7 @@ impl Table {
             .filter(|_| is_first)
             .map(|(&series, step)| Ok((series, step.logged(&self.resources.host.private)?)));
         let copied = Copied { part, is_first, bound, prepared: prepared.collect::<Result<_>>()? };
-        Ok(Computed::Copied { term, copied: Box::new(copied), rest: next..end })
+        Ok(Computed::Copied { log, copied: Box::new(copied), rest: next..end })
     }
 
     /// A backup follows the rounds while it is being copied, so it may have some of these rows, with

@@ -148,7 +148,7 @@ impl Table {
         }
         let logged = self
             .resources
-            .is_replicated
+            .has_backup()
             .then(|| step.logged(&self.resources.host.private))
             .transpose()
             .map_err(skipped)?;

@@ -127,8 +127,12 @@ fn run_job(
     let root = plan.remote.as_ref().map(|remote| root_for(remote, config)).transpose()?;
     let config = config.for_one_host(port, plan.workers, plan.servers).with(var::TOKEN, token);
     let config = root.into_iter().fold(config, |config, root| config.with(var::ROOT_URI, root));
-    let policy =
-        config.get(var::ON_WORKER_LOSS).or(plan.restarts.then_some("wait")).map(String::from);
+    let most = config.get(var::MAX_WORKERS).and_then(|count| count.parse().ok());
+    let may_grow = most > config.get(var::NUM_WORKERS).and_then(|count| count.parse::<u32>().ok());
+    let policy = config
+        .get(var::ON_WORKER_LOSS)
+        .or((plan.restarts && !may_grow).then_some("wait"))
+        .map(String::from);
     let config = config.with(var::ON_WORKER_LOSS, policy.unwrap_or_default());
     let job = config.get(var::JOB).map_or_else(Token::generate, String::from);
     let config = config.with(var::JOB, job);

@@ -1,7 +1,6 @@
 //! Requests that go to whole shards, rather than to a bucket.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::ops::Range;
 
 use gradmill_proto::data::{Attendance, Reply, Request};
 
@@ -29,11 +28,15 @@ impl Announcements {
     pub(super) fn tell(
         &mut self,
         call: CallId,
-        shards: Range<u32>,
+        shards: impl IntoIterator<Item = u32>,
         request: Request,
         actions: &mut Vec<Action>,
     ) -> usize {
-        self.queue.push_back(Announcement { call, request, unanswered: shards.collect() });
+        self.queue.push_back(Announcement {
+            call,
+            request,
+            unanswered: shards.into_iter().collect(),
+        });
         if self.queue.len() == 1 {
             self.send_first(actions);
         }

@@ -9,6 +9,7 @@ mod machine;
 mod series;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -67,7 +68,7 @@ pub enum Call {
     /// For a reader that knows this many keys: learns of some more, if there are any.
     Discover(usize),
     Command {
-        shards: Range<u32>,
+        shards: Vec<u32>,
         recipient: Recipient,
         body: Bytes,
     },
@@ -209,7 +210,7 @@ pub struct Output {
     /// Of a discovery.
     pub found: Vec<(Placed, Arc<KeySpec>)>,
     /// Of a command, by shard.
-    pub replies: Vec<Result<Bytes>>,
+    pub replies: BTreeMap<u32, Result<Bytes>>,
     pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
     pub step: StepOutput,

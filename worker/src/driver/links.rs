@@ -60,7 +60,9 @@ pub(super) struct Links {
     last_reply: Option<Instant>,
     credential: Credential,
     shares_memory: bool,
-    num_servers: usize,
+    first_servers: u32,
+    /// By shard.
+    primaries: Vec<u32>,
     /// Whether the worker has the cores for more than one thread that moves bytes.
     has_network_threads: bool,
     shards: Vec<Shard>,
@@ -97,12 +99,17 @@ impl Links {
             last_reply: None,
             credential,
             shares_memory: config.shares_memory,
-            num_servers: job.servers.len(),
+            first_servers: job.first_servers,
+            primaries: primaries_of(job),
             has_network_threads: config.connections > 1,
             shards,
             sharing,
             inputs,
         }
+    }
+
+    pub(super) fn see(&mut self, job: &Job) {
+        self.primaries = primaries_of(job);
     }
 
     /// Drops the shard's streams, and dials it at `address`.
@@ -155,7 +162,7 @@ impl Links {
         if !replies.is_empty()
             && let Some(last_reply) = self.last_reply.replace(now)
         {
-            self.awaited[number as usize % self.num_servers] += now - last_reply;
+            self.awaited[self.primaries[number as usize] as usize] += now - last_reply;
         }
         self.traffic.received += replies.iter().map(Parcel::payload_bytes).sum::<usize>() as u64;
         change.into_iter().chain(replies.into_iter().map(move |reply| Event::Reply(number, reply)))
@@ -193,7 +200,7 @@ impl Links {
             ),
             report,
         );
-        let is_first = index == 0 && (number as usize) < self.num_servers;
+        let is_first = index == 0 && number < self.first_servers;
         let threads = (self.has_network_threads && !is_first)
             .then(runtime::network_threads)
             .and_then(Result::ok);
@@ -205,4 +212,8 @@ impl Shard {
     fn is_up(&self) -> bool {
         self.streams.iter().all(|stream| stream.as_ref().is_some_and(|stream| stream.is_up))
     }
+}
+
+fn primaries_of(job: &Job) -> Vec<u32> {
+    job.shards.iter().map(|replicas| replicas.primary).collect()
 }

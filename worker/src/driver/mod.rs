@@ -183,6 +183,9 @@ impl Driver {
         if let Event::Reply(_, Reply::Failed(failure)) = &event {
             self.session.health.observe(&Notice::Ended(Err(failure.clone().into())));
         }
+        if let Event::Notice(Notice::Changed(job)) = &event {
+            self.links.see(job);
+        }
         for action in self.client.step(now, event) {
             match action {
                 Action::Send(shard, request) => self.links.send(shard, request),

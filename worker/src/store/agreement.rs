@@ -14,7 +14,7 @@ const MESSAGE_BYTES: usize = 2048;
 impl Worker {
     /// The word of each worker that has not left, by rank.
     pub(super) fn share(&self, word: i64) -> Result<BTreeMap<u32, i64>> {
-        let mut table = vec![[0; 2]; self.num_workers() as usize];
+        let mut table = vec![[0; 2]; self.driver.job.max_workers() as usize];
         table[self.rank() as usize] = [1, word];
         let table = self.add_up(table.as_flattened())?;
         let present = (0..).zip(table.as_chunks().0).filter(|(_, [count, _])| *count == 1);
@@ -37,9 +37,6 @@ impl Worker {
     /// Runs `attempt` on all workers, and again if a node was lost in a way that could have spoilt it:
     /// a worker that gave orders, or a server that took them.
     pub(super) fn despite_losses<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
-        if !self.survives_workers() && !self.driver.job.is_replicated {
-            return attempt();
-        }
         loop {
             let (epoch, before) = (self.driver.health.epoch(), self.share(0)?);
             let result = attempt();

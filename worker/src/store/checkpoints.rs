@@ -295,12 +295,8 @@ impl Worker {
     /// Gives an order that looks a checkpoint up, and checks that all `shards` find the same.
     fn find(&self, shards: Range<u32>, order: Order) -> Result<Vec<Found>> {
         let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
-        let found: Vec<Staged> = self
-            .order(shards.clone(), &order, &[])?
-            .iter()
-            .take(shards.len())
-            .map(read)
-            .collect::<Result<_>>()?;
+        let found: Vec<Staged> =
+            self.order(shards, &order, &[])?.iter().map(read).collect::<Result<_>>()?;
         let ids = Vec::from_iter(found.iter().map(|each| each.as_ref().ok().map(|found| found.id)));
         if let Some(other) = ids.iter().position(|id| *id != ids[0]) {
             return Err(Error::Checkpoint(format!(
@@ -376,8 +372,9 @@ impl Worker {
         if body.len() > 2 * MAX_COMMAND_BYTES {
             invalid!("that is too long a list of keys; load them all, or some at a time");
         }
-        let call = Call::Command { shards, recipient: Recipient::Checkpoints, body };
-        let replies = self.call(call, []).output()?.replies.into_iter();
+        let call =
+            Call::Command { shards: shards.collect(), recipient: Recipient::Checkpoints, body };
+        let replies = self.call(call, []).output()?.replies.into_values();
         replies.map(|reply| reply.map_err(|error| Error::Checkpoint(error.to_string()))).collect()
     }
 

@@ -118,12 +118,12 @@ impl Worker {
 
     /// The number of workers that the job started with.
     pub fn num_workers(&self) -> u32 {
-        self.driver.job.num_workers()
+        self.driver.job.first_workers
     }
 
-    /// The number of servers.
+    /// The number of servers that the job has now.
     pub fn num_servers(&self) -> u32 {
-        self.driver.job.num_servers()
+        self.driver.health.job().num_servers()
     }
 
     /// How tensors travel to the servers that have answered so far: `shm` through shared memory,
@@ -154,21 +154,24 @@ impl Worker {
     pub fn has_links(&self) -> bool {
         let is_local =
             |address: &str| Address::parse(address).is_ok_and(|address| address.is_loopback());
-        self.transport() != "shm"
-            && !self.driver.job.servers.iter().all(|server| is_local(&server.address))
+        let job = self.driver.health.job();
+        let mut primaries = job.shards.iter().map(|each| &job.servers[each.primary as usize]);
+        self.transport() != "shm" && !primaries.all(|server| is_local(&server.address))
     }
 
-    /// Runs every server's controller once, and returns each one's reply or error, by rank.
+    /// Runs every server's controller once, and returns each one's reply or error, in the order of their
+    /// ranks. A server that is lost, or has no shard yet, is left out.
     pub fn send_command(&self, id: i32, body: &[u8]) -> Result<Vec<Result<Vec<u8>>>> {
         self.check_is_member()?;
         if body.len() > MAX_COMMAND_BYTES {
             invalid!("a command has at most {MAX_COMMAND_BYTES} bytes, not {}", body.len());
         }
-        // The first shards are one on each server.
-        let (shards, recipient) = (0..self.num_servers(), Recipient::Controller(id));
-        let call = Call::Command { shards, recipient, body: Bytes::copy_from_slice(body) };
-        let Output { replies, .. } = self.call(call, []).output()?;
-        Ok(replies.into_iter().map(|reply| reply.map(Vec::from)).collect())
+        let shards = self.driver.health.job().one_shard_of_each_server();
+        let (recipient, body) = (Recipient::Controller(id), Bytes::copy_from_slice(body));
+        let call = Call::Command { shards: shards.clone(), recipient, body };
+        let Output { mut replies, .. } = self.call(call, []).output()?;
+        let replies = shards.iter().filter_map(|shard| replies.remove(shard));
+        Ok(replies.map(|reply| reply.map(Vec::from)).collect())
     }
 
     /// How many of `nodes` are lost, or have been silent for longer than `timeout`. It needs no

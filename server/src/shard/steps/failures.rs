@@ -60,12 +60,14 @@ impl Shard {
     }
 
     pub(in crate::shard) fn log_standing(&mut self, id: SeriesId) {
-        if let Some(log) = &mut self.log {
-            let kind = EntryKind::Step(id, StepEntry::Standing(self.series[&id].standing.clone()));
-            let entry =
-                Entry { bucket: BucketId::of_key(0), keys: 1, kind, payload: Payload::default() };
-            log.append(entry, &mut self.context.actions);
+        if !self.logs.open.is_empty() {
+            self.logs.append(&self.standing_entry(id), &mut self.context.actions);
         }
+    }
+
+    pub(in crate::shard) fn standing_entry(&self, id: SeriesId) -> Entry {
+        let kind = EntryKind::Step(id, StepEntry::Standing(self.series[&id].standing.clone()));
+        Entry { bucket: BucketId::of_key(0), keys: 1, kind, payload: Payload::default() }
     }
 
     /// Without a vote, the entry begins an attempt, and what the backup still has is from an earlier one.
@@ -88,6 +90,11 @@ impl Shard {
         Vec::from_iter(begun.map(|(&id, _)| id)).into_iter().for_each(|id| self.vote_to_retry(id));
     }
 
+    /// Whether no step has sent the shard anything that a handover would have the workers send again.
+    pub(in crate::shard) fn is_between_steps(&self) -> bool {
+        self.series.values().all(|series| series.open.buckets.is_empty())
+    }
+
     /// For a primary that hands the shard over, and whose stores are idle. Returns whether the backup has all.
     pub(in crate::shard) fn abandon_steps(&mut self) -> bool {
         let is_busy = |stage: &Stage| matches!(stage, Stage::Preparing { .. } | Stage::Ending(_));
@@ -99,6 +106,6 @@ impl Shard {
             let Attempt { stage, buckets, .. } = std::mem::take(&mut series.open);
             series.open = Attempt { stage, buckets, ..Attempt::default() };
         }
-        self.log.as_ref().is_none_or(|log| log.is_confirmed())
+        self.logs.are_confirmed()
     }
 }

@@ -77,7 +77,7 @@ impl Client {
         let mut client = Self {
             node: NodeId::worker(job.rank),
             num_shards: job.num_shards(),
-            num_workers: job.num_workers(),
+            num_workers: job.max_workers(),
             is_replicated: job.is_replicated,
             on_worker_loss: job.on_worker_loss,
             first_number,

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Instant;
 
-use bytes::Bytes;
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
 use gradmill_common::{Error, Result};
@@ -349,10 +348,9 @@ impl Client {
         };
         if let (Reply::Command { result, .. }, Some(progress)) = (reply, self.calls.get_mut(&call))
         {
-            let replies = &mut progress.output.replies;
-            replies.resize(replies.len().max(shard as usize + 1), Ok(Bytes::new()));
             let server = self.watch.primary(shard).rank;
-            replies[shard as usize] = result.map_err(|reason| Error::Command { server, reason });
+            let reply = result.map_err(|reason| Error::Command { server, reason });
+            progress.output.replies.insert(shard, reply);
         }
         if is_last {
             self.settle(call, None);
