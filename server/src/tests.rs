@@ -37,7 +37,14 @@ impl Bench {
     fn with(workers: usize, mode: Mode, config: Config) -> Self {
         let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
         let (workers, servers) = (vec![Holder::default(); workers], vec![Holder::default()]);
-        let job = Job { workers, servers, shards: vec![Replicas::default()], ..Job::default() };
+        let job = Job {
+            first_workers: workers.len() as u32,
+            first_servers: 1,
+            workers,
+            servers,
+            shards: vec![Replicas::default()],
+            ..Job::default()
+        };
         let server = Server::for_threads(
             &config.for_role(Role::Server).unwrap(),
             &job,

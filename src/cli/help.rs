@@ -14,6 +14,8 @@ const DIAL: &[Setting] =
 const NODE: &[Setting] = &[
     NUM_WORKERS,
     NUM_SERVERS,
+    MAX_WORKERS,
+    MAX_SERVERS,
     JOB,
     HEARTBEAT_INTERVAL,
     HEARTBEAT_TIMEOUT,
@@ -69,6 +71,7 @@ fn settings_of(path: &[&str]) -> Vec<Setting> {
         ["doctor"] | [.., "bench", "kernels"] => vec![DEVICE],
         ["checkpoint", ..] => vec![CHECKPOINT_DIR],
         ["status"] => DIAL.into(),
+        ["drain"] => [DIAL, &[TIMEOUT]].concat(),
         ["scheduler"] => [DIAL, NODE].concat(),
         ["server"] => [DIAL, NODE, SERVERS, ONE_SERVER].concat(),
         ["worker"] => [DIAL, NODE, WORKERS, &[WORKER_ID, LISTEN, KVSTORE]].concat(),

@@ -11,6 +11,7 @@ mod compression;
 mod cuts;
 mod device_faults;
 mod devices;
+mod draining;
 mod failures;
 mod fuzz;
 mod hooks;

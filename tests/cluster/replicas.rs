@@ -1,8 +1,5 @@
 //! With two copies of each slice, the loss of a server changes nothing.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use gradmill::{
     DType, InitOptions, KVStore, Mode, NodeId, Optimizer, Reader, RowInit, TableOptions,
 };
@@ -17,37 +14,6 @@ const LARGE: usize = 600_000;
 
 fn replicated(job: Job) -> Job {
     job.with("GRADMILL_REPLICAS", 2)
-}
-
-/// Lets a test harm a job whose workers are threads, until it tells them at which round to stop.
-#[derive(Clone)]
-struct Course(Arc<[AtomicU64; 2]>);
-
-impl Course {
-    fn until(end: u64) -> Self {
-        Self(Arc::new([0, end].map(AtomicU64::new)))
-    }
-
-    fn rounds(&self) -> impl Iterator<Item = u64> {
-        let [latest, end] = &*self.0;
-        let announce = |round: &u64| {
-            latest.fetch_max(*round, Ordering::SeqCst);
-        };
-        (0..).inspect(announce).take_while(|&round| round < end.load(Ordering::SeqCst))
-    }
-
-    fn await_rounds(&self) -> u64 {
-        let latest = || self.0[0].load(Ordering::SeqCst);
-        let start = latest();
-        eventually("some rounds", || Some(latest()).filter(|&now| now > start + 1))
-    }
-
-    /// Returns the number of rounds. The workers wait for each other, so none can be past it.
-    fn finish(&self) -> u64 {
-        let end = self.await_rounds() + 20;
-        self.0[1].store(end, Ordering::SeqCst);
-        end
-    }
 }
 
 /// Runs `work` on two workers while each server in turn is killed and restarted, and then the first
@@ -113,7 +79,7 @@ fn steps_count_once_and_whole_across_kills() {
 }
 
 /// Keys of every kind, each with state, and gradients that depend on the weights.
-fn train(kv: &KVStore, course: &Course) -> Vec<u64> {
+pub fn train(kv: &KVStore, course: &Course) -> Vec<u64> {
     kv.set_optimizer(Optimizer::adam(0.01)).unwrap();
     kv.init("half", &filled(LARGE, 1.0).cast(DType::Bf16).unwrap()).unwrap();
     kv.init(["clipped a", "clipped b", "plain"], &[300, 7, 5].map(|length| filled(length, 1.0)))

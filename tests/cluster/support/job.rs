@@ -88,6 +88,17 @@ impl Job {
         gradmill(&["server"], &self.config.clone().with("DMLC_SERVER_ID", rank))
     }
 
+    /// Starts one more server, and waits until it serves shards and none is moving.
+    pub fn add_server(&mut self) {
+        let server = gradmill(&["server"], &self.config);
+        self.await_status(|status| {
+            let members = status["members"].as_array().unwrap();
+            members.iter().any(|member| server.is(member) && member["shards"] != 0)
+                && status["moves"].as_array().unwrap().is_empty()
+        });
+        self.nodes.push(server);
+    }
+
     /// Kills the scheduler or a server, and starts another in its place.
     pub fn restart(&mut self, node: NodeId) {
         let index = if node == NodeId::SCHEDULER { 0 } else { 1 + node.rank as usize };

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod course;
 mod credentials;
 mod job;
 mod process;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use gradmill::{Config, KVStore, NDArray};
 
+pub use self::course::Course;
 pub use self::credentials::Credentials;
 pub use self::job::{Job, Port, Running};
 pub use self::process::{Process, gradmill};
