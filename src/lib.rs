@@ -86,13 +86,13 @@ pub use gradmill_net::config::Config;
 pub use gradmill_net::member::Health;
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
 pub use gradmill_worker::{
-    Arrays, Delivery, Ids, InitOptions, Keys, Missing, Pending, RowBatch, Step, Steps,
-    TableOptions, Transfer, Worker,
+    Arrays, Delivery, Ids, InitOptions, Keys, Missing, Parts, Pending, RowBatch, Step, Steps,
+    TableOptions, Totals, Transfer, Worker,
 };
 #[doc(hidden)]
 pub use gradmill_worker::{
-    CallName, Ended, Ending, KeyList, Notes, PulledRows, Reduction, RowGradient, RowPlan, RowSums,
-    Scalar, Series, Share, Terms, Wish, Written,
+    CallName, Ended, Ending, Inheritance, Iteration, KeyList, Loop, Notes, PulledRows, Reduction,
+    RowGradient, RowPlan, RowSums, SaveState, Scalar, Series, Share, Stage, Terms, Wish, Written,
 };
 
 pub use self::kvstore::KVStore;

@@ -18,13 +18,10 @@ pub const COMMITTER: u32 = 0;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// First of all: the committer is to keep this draft in place of any other. The reply is the
-    /// `Option<Author>` for `Begin`. It is `None` if this claim `yields`, and another save is under
-    /// way that began in this `epoch` or later.
+    /// `Author` for `Begin`.
     Claim {
         name: Name,
         draft: Id,
-        epoch: u64,
-        yields: bool,
     },
     /// For every shard. A backup that takes over has missed both, and refuses the rest.
     Begin {

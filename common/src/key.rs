@@ -58,18 +58,13 @@ pub enum Key {
     Number(i64),
     /// A string key.
     Name(Arc<str>),
-    /// A buffer of `allreduce`, named by a hash of its length, type and reduction.
-    #[doc(hidden)]
-    #[serde(skip)]
-    Scratch(u64),
 }
 
 impl Key {
     /// Whether checkpoints leave it out, as they do the working space of gradmill's own layers.
     #[doc(hidden)]
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Scratch(_))
-            || matches!(self, Self::Name(name) if name.contains("#transient"))
+        matches!(self, Self::Name(name) if name.contains("#transient"))
     }
 
     /// Whether it stands for a series of steps. A checkpoint keeps only its round, which is their number.
@@ -95,7 +90,6 @@ impl fmt::Display for Key {
             Self::Number(number) => write!(f, "{number}"),
             // Quoted and escaped, so that a name cannot pass for other text in a log.
             Self::Name(name) => write!(f, "{name:?}"),
-            Self::Scratch(_) => f.write_str("allreduce"),
         }
     }
 }

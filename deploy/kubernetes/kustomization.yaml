@@ -15,7 +15,7 @@ configMapGenerator:
     literals:
       - DMLC_PS_ROOT_URI=gradmill-scheduler
       - DMLC_PS_ROOT_PORT=9091
-      # These two must match the Jobs' completions and parallelism.
+      # These two must match the completions and parallelism that the Jobs start with.
       - DMLC_NUM_SERVER=2
       - DMLC_NUM_WORKER=2
       - PORT=9091

@@ -19,6 +19,8 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: gradmill, app.kubernetes.io/component: server}
     spec:
+      # In a job that may gain servers, one that is stopped first moves its shards away.
+      terminationGracePeriodSeconds: 600
       # A backup is of no use on its primary's host.
       affinity:
         podAntiAffinity:

@@ -173,6 +173,13 @@ impl KvStore for Service {
         self.forward(request, Verbs::begin_step).await
     }
 
+    async fn next_part(
+        &self,
+        request: Request<pb::NextPartRequest>,
+    ) -> Reply<pb::NextPartResponse> {
+        self.forward(request, Verbs::next_part).await
+    }
+
     async fn commit_step(
         &self,
         request: Request<pb::CommitStepRequest>,

@@ -12,12 +12,13 @@ use gradmill_common::{Error, Result};
 use gradmill_proto::v1 as pb;
 use gradmill_proto::v1::send_command_response::{Reply, reply};
 use gradmill_worker::{Busy, Transfer, Worker};
+use parking_lot::Mutex;
 
 use crate::Store;
 use crate::convert::*;
 use crate::limits::ReplyLimit;
 use crate::rounds::{Ending, Push, Rounds};
-use crate::steps::LastCommit;
+use crate::steps::LastCalls;
 
 pub(crate) type Answer<T> = Result<T, Refusal>;
 
@@ -25,7 +26,7 @@ pub(crate) struct Verbs {
     store: Store,
     store_type: String,
     rounds: Rounds,
-    pub(crate) last_commit: LastCommit,
+    pub(crate) last_calls: Mutex<LastCalls>,
     _expects_calls: Busy,
 }
 
@@ -36,7 +37,7 @@ impl Verbs {
             store,
             store_type,
             rounds: Rounds::default(),
-            last_commit: LastCommit::default(),
+            last_calls: Mutex::default(),
         }
     }
 

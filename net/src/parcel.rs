@@ -9,6 +9,7 @@ use gradmill_common::device::Context;
 use gradmill_common::key::{MAX_NAME_BYTES, SLICE_BYTES};
 use gradmill_proto::collective::{SegmentReply, SegmentRequest};
 use gradmill_proto::data::{BucketId, Fragment, Operation, Push, Reply, Request};
+use gradmill_proto::journal::ReplyKind;
 use gradmill_proto::log::{EntryKind, StepEntry};
 use gradmill_proto::step::{SeriesId, StepReply, StepRequest};
 
@@ -101,6 +102,12 @@ fn step_ticket(series: &SeriesId, number: u64) -> u64 {
     !(number ^ u64::from(series.clock) << u32::BITS)
 }
 
+/// What the fragments of the journal's parcels are about. No key has so many buckets.
+const JOURNAL: BucketId = BucketId { key: 0, index: u32::MAX };
+
+/// More than one worker's entry in a gather takes.
+const GATHER_ENTRY_BYTES: usize = 64;
+
 impl Parcel for Request {
     fn priority(&self) -> i32 {
         match self {
@@ -122,6 +129,9 @@ impl Parcel for Request {
             }
             // Its name and its workers' counts.
             Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Create { .. }) => {
+                BATCH_BYTES + entry.payload.values.len()
+            }
+            Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Journal(_)) => {
                 BATCH_BYTES + entry.payload.values.len()
             }
             // A proposal may be large, so no message has many.
@@ -148,6 +158,7 @@ impl Parcel for Request {
             Self::Step { request: StepRequest::Contribute(contribution), .. } => {
                 contribution.payload.len() as u64
             }
+            Self::Journal(request) => request.payload.len() as u64,
             Self::Log { entry, .. } => {
                 (entry.payload.places.len() + entry.payload.values.len()) as u64
             }
@@ -161,6 +172,10 @@ impl Parcel for Request {
             Self::Step { series, request: StepRequest::Contribute(contribution), .. } => {
                 Some((contribution.bucket, step_ticket(series, contribution.sequence)))
             }
+            Self::Journal(request) => Some((JOURNAL, request.ticket)),
+            Self::Log { sequence, entry, .. } if matches!(entry.kind, EntryKind::Journal(_)) => {
+                Some((JOURNAL, *sequence))
+            }
             _ => None,
         }
     }
@@ -169,6 +184,8 @@ impl Parcel for Request {
         match self {
             Self::Bucket { op: Operation::Rows { payload, .. }, .. } => Some(payload),
             Self::Bucket { op: Operation::Push(push), .. } => push.gradient.as_mut(),
+            Self::Journal(request) => Some(&mut request.payload),
+            Self::Log { entry, .. } => Some(&mut entry.payload.values),
             Self::Step { request: StepRequest::Contribute(contribution), .. } => {
                 Some(&mut contribution.payload)
             }
@@ -203,6 +220,12 @@ impl Parcel for Reply {
             Self::Step { reply: StepReply::Piece(piece), .. } => {
                 piece.payload.as_ref().map_or(0, Bytes::len)
             }
+            Self::Journal(reply) => match &reply.kind {
+                Some(ReplyKind::Gathered(all)) => {
+                    reply.payload.len() + all.entries.len() * GATHER_ENTRY_BYTES
+                }
+                _ => reply.payload.len(),
+            },
             _ => 0,
         }
     }
@@ -218,6 +241,7 @@ impl Parcel for Reply {
             Self::Step { series, reply: StepReply::Piece(piece), .. } => {
                 Some((piece.bucket, step_ticket(series, piece.ticket)))
             }
+            Self::Journal(reply) => Some((JOURNAL, reply.ticket)),
             _ => None,
         }
     }
@@ -225,6 +249,7 @@ impl Parcel for Reply {
     fn payload_mut(&mut self) -> Option<&mut Bytes> {
         match self {
             Self::Bucket { value, .. } => value.as_mut(),
+            Self::Journal(reply) => Some(&mut reply.payload),
             Self::Step { reply: StepReply::Piece(piece), .. } => piece.payload.as_mut(),
             _ => None,
         }

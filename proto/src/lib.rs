@@ -15,6 +15,7 @@ pub mod data;
 pub mod figures;
 #[allow(missing_docs)]
 pub mod job;
+pub mod journal;
 #[allow(missing_docs)]
 pub mod log;
 #[allow(missing_docs)]
@@ -34,7 +35,7 @@ pub mod cluster {
     include!(concat!(env!("OUT_DIR"), "/gradmill.cluster.rs"));
 
     /// Raised with every change that an older node could misread.
-    pub const VERSION: u32 = 5;
+    pub const VERSION: u32 = 6;
 
     /// The HTTP path of `Scheduler.Session`.
     pub const SESSION_PATH: &str = "/gradmill.cluster.Scheduler/Session";

@@ -44,7 +44,7 @@ class Reads:
 
     @property
     def num_workers(self) -> int:
-        """The number of workers that the job started with."""
+        """The workers that the job started with or, if it may grow or has parts, of this step."""
         return self._native.num_workers
 
     @property

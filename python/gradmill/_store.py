@@ -1,11 +1,14 @@
 """The store as users call it."""
 
 import atexit
+import sys
 import threading
+import traceback
 import warnings
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, Protocol, Self
@@ -16,10 +19,11 @@ from . import _hooks, _native, _rows
 from ._arguments import Arrays, Key, Keys, Priority, array_list, is_one, key_list, optional_keys
 from ._arrays import maker_like, makers_like
 from ._errors import Error, InvalidError, reason_text
+from ._handover import Handover, Models, Stateful, checked_objects
 from ._native import Calling
 from ._optimizers import Default, Optimizer, Schedule, native_choice, native_of
 from ._reading import Handle, Reads
-from ._steps import Step, checked_total
+from ._steps import Step, checked_parts, checked_total
 
 Reduce = Literal["sum", "mean"]
 
@@ -54,6 +58,7 @@ class KVStore(Reads):
     # `gradmill.torch` sets the one, and reads the other.
     _companion: Companion | None = None
     _has_resumed = False
+    _handover: Handover | None = None
 
     @property
     def rank(self) -> int:
@@ -67,7 +72,7 @@ class KVStore(Reads):
 
     @property
     def is_replacement(self) -> bool:
-        """Whether this worker joined after the start, in the place of one lost or gone."""
+        """Whether this worker joined after the start, in the place of another or as one more."""
         return self._native.is_replacement()
 
     def init(
@@ -256,6 +261,7 @@ class KVStore(Reads):
         if out is None:
             outs = [make() for make in makers]
             out = outs[0] if is_one(key) and outs else outs
+        self._note_call_site()
         self._native.broadcast(keys, values, array_list(out))
         for spec, maker in zip(self._describe(keys), makers, strict=True):
             self._makers.setdefault(spec.key, maker)
@@ -271,6 +277,7 @@ class KVStore(Reads):
         out = maker_like(value)()
         # Two threads' calls could otherwise pair up in another order on each worker.
         thread = threading.current_thread().name
+        self._note_call_site()
         with Calling("allreduce" if thread == self._creator else f"allreduce on thread {thread!r}"):
             self._native.allreduce(value, out, reduce)
         if isinstance(value, np.generic):
@@ -292,26 +299,50 @@ class KVStore(Reads):
         """Waits for every worker that has not left."""
         self._native.barrier()
 
-    def steps(self, total: int) -> Iterator[Step]:
+    def steps(
+        self, total: int, *, parts: int | None = None, state: Iterable[Stateful] = ()
+    ) -> Iterator[Step]:
         """Counts from the job's current step up to `total`. Every worker runs the same loop.
 
         The pushes of an iteration take effect together, on all their keys and tables or on none,
         when it ends or calls `step.commit()`. Until then, pulls give the values that it started
         from. After a `break` or an exception, its pushes are discarded.
-        """
-        return self._steps(checked_total(total))
 
-    def _steps(self, total: int) -> Iterator[Step]:
-        native = self._native
-        while (number := native.begin_step(total)) is not None:
-            self._has_resumed = True
-            try:
-                yield Step(number, native.end_step)
-                if native.open_step() == number:
-                    native.end_step(number, 1.0)
-            finally:
-                if native.is_open():
-                    native.discard_step()
+        Args:
+            parts: Each step consists of so many numbered parts, which the workers share through
+                `step.parts()`. The result then does not depend on which workers there are.
+            state: Objects with `state_dict` and `load_state_dict`, which a worker that joins the
+                running job is given.
+        """
+        handover = Handover(self._native, checked_objects(state), Models())
+        return self._steps(checked_total(total), checked_parts(parts), handover)
+
+    def _steps(self, total: int, parts: int | None, handover: Handover) -> Iterator[Step]:
+        native, series = self._native, _native.Series.of_steps(self._native)
+        with closing(handover.iterations(series, native.begin_step, total, parts)) as numbers:
+            self._keep(handover)
+            for number in numbers:
+                try:
+                    yield Step(number, native.end_step, series, parts)
+                    if native.open_step() == number:
+                        native.end_step(number, 1.0)
+                finally:
+                    if native.is_open():
+                        native.discard_step()
+
+    def _keep(self, handover: Handover) -> None:
+        """A loop of steps has begun. A replacement may ask for its state after its end."""
+        self._has_resumed = True
+        self._handover = handover if self._native.waits_for_replacements else None
+
+    def _note_call_site(self) -> None:
+        """Under `resume_round`, a replacement finds its first collective by the script's stack."""
+        if self._native.survives_workers():
+            stack = [
+                (frame.f_code.co_name, line)
+                for frame, line in traceback.walk_stack(sys._getframe())
+            ]
+            self._native.set_call_site(zlib.crc32(repr(stack).encode()))
 
     def resume_round(self, keys: Keys) -> int:
         """The round at which this worker's loop starts.
@@ -330,6 +361,7 @@ class KVStore(Reads):
         Every worker calls it, after the same pushes. `extra` is this worker's own, such as its
         epoch. The model and the optimizer of a `DistributedOptimizer` are saved too.
         """
+        self._note_call_site()
         with Calling("save"):
             attachment = self._companion.prepare(self, is_saving=True) if self._companion else b""
             self._native.save(name, extra, attachment)
@@ -410,7 +442,7 @@ class KVStore(Reads):
         return self
 
     def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
             self.close()

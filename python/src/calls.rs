@@ -6,6 +6,7 @@ use gradmill::{CallName, Error};
 use gradmill_common::blocking::interruptibly;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 pyo3::import_exception!(gradmill._errors, CheckpointError);
 pyo3::import_exception!(gradmill._errors, FinishedError);
@@ -60,13 +61,26 @@ impl Calling {
     }
 }
 
+static WHILE_WAITING: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+
+/// Has every thread that waits for a store call `chore` now and then. The first one given stays.
+#[pyfunction]
+pub(crate) fn while_waiting(py: Python<'_>, chore: Py<PyAny>) {
+    WHILE_WAITING.get_or_init(py, || chore);
+}
+
+fn do_chores(py: Python<'_>) -> PyResult<()> {
+    py.check_signals()?;
+    WHILE_WAITING.get(py).map_or(Ok(()), |chore| chore.call0(py).map(drop))
+}
+
 /// Runs a call that may block.
 pub(crate) fn blocking<T: Send>(
     py: Python<'_>,
     call: impl FnOnce() -> gradmill::Result<T> + Send,
 ) -> PyResult<T> {
     let is_interrupted =
-        || Python::try_attach(|py| py.check_signals().map_err(remember).is_err()) == Some(true);
+        || Python::try_attach(|py| do_chores(py).map_err(remember).is_err()) == Some(true);
     let result = py.detach(|| interruptibly(is_interrupted, call));
     match (result, RAISED.take()) {
         (_, Some(raised)) if !raised.is_instance_of::<pyo3::exceptions::PyException>(py) => {

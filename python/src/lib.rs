@@ -10,6 +10,7 @@ mod handle;
 mod hooks;
 mod key_lists;
 mod lookups;
+mod loops;
 mod numpy;
 mod optimizer;
 mod series;
@@ -27,13 +28,14 @@ mod _native {
 
     #[pymodule_export]
     use super::{
-        calls::Calling,
+        calls::{Calling, while_waiting},
         checksums::{checksums, sample},
         collective::collective,
         exit::abort_open_stores,
         handle::Handle,
         hooks::{is_server_role, run_server},
         lookups::{Gradient, Lookup, Rows, Sums, look_up, push_gradients},
+        loops::{ask_donors, post_letter, wanted_letters},
         optimizer::Optimizer,
         series::Series,
         store::Store,

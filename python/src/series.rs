@@ -5,13 +5,15 @@
 use std::sync::Arc;
 
 use gradmill::storage::ForeignArrays;
-use gradmill::{Ending, KVStore, KeyList, Mode, Wish, Written};
+use gradmill::{Ending, KVStore, KeyList, Mode, Totals, Wish, Written};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::arguments::{List, Object, key_object, parse};
 use crate::arrays::{WriteBacks, untyped};
 use crate::calls::{InvalidError, exception};
 use crate::handle::Handle;
+use crate::loops::{PyIteration, begin_iteration};
 use crate::store::Store;
 
 const WISHES: [(&str, Wish); 5] = [
@@ -106,6 +108,44 @@ impl Series {
         let mode: Mode = parse("mode", &mode)?;
         let mode = grace.map_or(Ok(mode), |seconds| mode.with_grace(seconds)).map_err(exception)?;
         Ok(Self { series: store.get().call(py, |kv| kv.series(name, mode))?, store })
+    }
+
+    /// That of the store's own `steps`.
+    #[staticmethod]
+    fn of_steps(py: Python<'_>, store: Py<Store>) -> PyResult<Self> {
+        Ok(Self { series: store.get().call(py, |kv| kv.series_of_steps())?, store })
+    }
+
+    fn begin_iteration<'py>(
+        &self,
+        py: Python<'py>,
+        this: (u64, Option<u32>, bool),
+        save: Py<PyAny>,
+    ) -> PyResult<PyIteration<'py>> {
+        begin_iteration(py, self.store.get(), this, save, |kv, this, save| {
+            self.series.begin_iteration(kv, this, save)
+        })
+    }
+
+    fn next_part(&self, py: Python<'_>) -> PyResult<Option<u32>> {
+        self.call(py, |series, kv| series.next_part(kv))
+    }
+
+    fn dealt_parts(&self, py: Python<'_>) -> Vec<u32> {
+        py.detach(|| self.series.dealt_parts())
+    }
+
+    fn add_figure(&self, py: Python<'_>, name: &str, value: f64) -> PyResult<()> {
+        self.call(py, |series, _| series.add_figure(name, value))
+    }
+
+    fn attach(&self, py: Python<'_>, attachment: &[u8]) {
+        py.detach(|| self.series.attach(attachment.to_vec().into()));
+    }
+
+    fn totals<'py>(&self, py: Python<'py>) -> PyResult<(Totals, Bound<'py, PyBytes>)> {
+        let (totals, attachment) = self.call(py, |series, _| series.totals())?;
+        Ok((totals, PyBytes::new(py, &attachment)))
     }
 
     fn clock<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {

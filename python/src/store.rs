@@ -20,6 +20,7 @@ use crate::arrays::{Borrowed, Operands, WriteBacks, copies};
 use crate::calls::{InvalidError, blocking};
 use crate::handle::{Dropped, Handle, deliver};
 use crate::key_lists::KeyLists;
+use crate::loops::{PyIteration, begin_iteration};
 use crate::optimizer::{Optimizer, schedule};
 use crate::{exit, hooks};
 
@@ -38,10 +39,12 @@ pub(crate) struct Store {
     key_lists: KeyLists,
     #[pyo3(get)]
     rank: u32,
+    /// The numbers of workers and of servers.
+    sizes: Mutex<(u32, u32)>,
     #[pyo3(get)]
-    num_workers: u32,
+    max_workers: u32,
     #[pyo3(get)]
-    num_servers: u32,
+    waits_for_replacements: bool,
     #[pyo3(get)]
     store_type: String,
     #[pyo3(get)]
@@ -52,14 +55,22 @@ impl Store {
     fn of(kv: Arc<KVStore>) -> Self {
         Self {
             rank: kv.rank(),
-            num_workers: kv.num_workers(),
-            num_servers: kv.num_servers(),
+            sizes: Mutex::new((kv.num_workers(), kv.num_servers())),
+            max_workers: kv.max_workers(),
+            waits_for_replacements: kv.waits_for_replacements(),
             store_type: kv.store_type().into(),
             default_mode: kv.default_mode().to_string(),
             open: Mutex::new(Some(kv)),
             dropped: Dropped::default(),
             key_lists: KeyLists::default(),
         }
+    }
+
+    fn sizes(&self) -> (u32, u32) {
+        let kv = (!exit::is_forked()).then(|| self.open.lock().clone()).flatten();
+        let mut sizes = self.sizes.lock();
+        *sizes = kv.map_or(*sizes, |kv| (kv.num_workers(), kv.num_servers()));
+        *sizes
     }
 
     /// Runs a verb without the GIL, unless the store is closed.
@@ -461,8 +472,41 @@ impl Store {
         self.call(py, |kv| Ok(kv.has_links()))
     }
 
-    fn begin_step(&self, py: Python<'_>, total: u64) -> PyResult<Option<u64>> {
-        self.call(py, |kv| kv.begin_step(total))
+    fn begin_step<'py>(
+        &self,
+        py: Python<'py>,
+        this: (u64, Option<u32>, bool),
+        save: Py<PyAny>,
+    ) -> PyResult<PyIteration<'py>> {
+        begin_iteration(py, self, this, save, |kv, this, save| kv.begin_step(this, save))
+    }
+
+    fn end_loop(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |kv| {
+            kv.end_loop();
+            Ok(())
+        })
+    }
+
+    fn share(&self, py: Python<'_>, word: u64) -> PyResult<Vec<(u32, u64)>> {
+        self.call(py, |kv| kv.share(word))
+    }
+
+    fn set_call_site(&self, site: u64) {
+        if let Some(kv) = &*self.open.lock() {
+            kv.set_call_site(site);
+        }
+    }
+
+    /// Once the store is closed, they stay as they were last asked for.
+    #[getter]
+    fn num_workers(&self) -> u32 {
+        self.sizes().0
+    }
+
+    #[getter]
+    fn num_servers(&self) -> u32 {
+        self.sizes().1
     }
 
     fn end_step(&self, py: Python<'_>, number: u64, scale: Object<'_>) -> PyResult<()> {

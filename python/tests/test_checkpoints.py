@@ -9,6 +9,7 @@ import gradmill as gm
 import numpy as np
 import pytest
 import torch
+from gradmill import _encoding
 from gradmill.torch import DistributedOptimizer, _attachment
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -152,7 +153,7 @@ def test_every_kind_of_optimizer_state_comes_back_as_it_was():
         torch.rand(2, dtype=torch.complex64).conj(),
         torch.eye(3).to_sparse(),
     ]
-    decoded = _attachment.decode(encoded := _attachment.encode([plain, tensors]))
+    decoded = _attachment.decode(encoded := _encoding.encode([plain, tensors]))
     assert decoded[0] == plain
     torch.testing.assert_close(decoded[1], tensors, rtol=0, atol=0)
     for damaged in [encoded[:-1], encoded[1:], b'{"tensor":["torch.int8",[99999999999]]}\n']:

@@ -70,9 +70,9 @@ def test_the_documented_build_gives_an_image_with_certificates(image, tmp_path):
 
 
 class Compose:
-    def __init__(self, image, overrides, variables):
+    def __init__(self, image, files, variables):
         program = ["docker", "compose"] if works("docker", "compose") else ["docker-compose"]
-        files = [f"--file={DEPLOY / name}" for name in ["compose.yaml", *overrides]]
+        files = [f"--file={DEPLOY / name}" for name in files]
         self._prefix = [*program, f"--project-name={image}", *files]
         self._variables = {**os.environ, "GRADMILL_IMAGE": image, "GRADMILL_TOKEN": "secret"}
         self._variables.update(variables)
@@ -88,8 +88,8 @@ class Compose:
 def compose(image):
     made = []
 
-    def make(*overrides, **variables):
-        made.append(Compose(image, overrides, variables))
+    def make(*overrides, base="compose.yaml", **variables):
+        made.append(Compose(image, [base, *overrides], variables))
         return made[-1]
 
     yield make
@@ -119,6 +119,27 @@ def test_compose_trains_through_the_loss_of_a_server(compose):
     assert "server 0 was lost" in log(others[0])
     assert float(re.search(r"test accuracy: (\S+)", log(others[2]))[1]) >= 0.95
     assert "round-2400" in job("run", "--rm", "-T", "server-1", "checkpoint", "list")
+
+
+def test_compose_scales_a_running_job(compose):
+    job = compose(base="compose.elastic.yaml", EPOCHS="1000000")
+
+    def scale(workers, servers):
+        job("up", "--detach", f"--scale=worker={workers}", f"--scale=server={servers}")
+        [scheduler] = job.containers("scheduler")
+
+        def is_reached():
+            command = ["docker", "exec", scheduler, "/usr/local/bin/gradmill", "status", "--json"]
+            members = json.loads(subprocess.run(command, capture_output=True).stdout or "{}")
+            alive = [each for each in members.get("members", []) if each["state"] == "alive"]
+            busy = [sum(each[work] > 0 for each in alive) for work in ["parts", "shards"]]
+            return busy == [workers, servers]
+
+        eventually(is_reached)
+        return scheduler
+
+    assert len({scale(2, 2), scale(4, 3), scale(3, 2)}) == 1
+    assert "has drained" in log(*job.containers("scheduler"))
 
 
 def test_plain_clients_work_through_gateways(compose, stubs, new_job):

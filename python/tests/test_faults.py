@@ -35,7 +35,7 @@ try:
     kv.load("latest")
 except gm.NoCheckpointError:
     pass
-for step in range(optimizer.resume_round(), 12):
+for step in (each.number for each in optimizer.steps(12)):
     inner.param_groups[0]["lr"] = 0.1 / (1 + step)
     inputs = torch.randn(4, 8, generator=torch.Generator().manual_seed(2 * step + kv.rank))
     optimizer.zero_grad()
@@ -44,7 +44,7 @@ for step in range(optimizer.resume_round(), 12):
     reach(f"backward{step}")
     optimizer.step()
     reach(f"step{step}")
-    kv.allreduce(loss.item(), "mean")
+    print("loss", step, kv.allreduce(loss.item(), "mean"), flush=True)
     if step % 3 == 2:
         kv.save(f"step {step}")
 weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
@@ -59,10 +59,10 @@ def test_a_wrapped_model_ends_with_the_same_bits_when_its_workers_are_killed(new
         command = [GRADMILL, "launch", "--restart", "--", sys.executable, "-c", TRAINING]
         log = job.process(*command).ends_with(0)
         assert log.count("restarting it") == len(deaths.split())
-        return re.findall(r"result (\w+) (\d+)", log)
+        return re.findall(r"result (\w+) (\d+)", log), set(re.findall(r"loss .*", log))
 
     calm = train("calm", "")
-    assert calm == 2 * [(calm[0][0], "12")]
+    assert calm[0] == 2 * [(calm[0][0][0], "12")] and len(calm[1]) == 12
     assert train("disturbed", "1:setup 0:step2 1:backward4 1:step5 0:step7") == calm
 
 

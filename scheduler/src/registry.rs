@@ -240,8 +240,6 @@ impl Registry {
             if let Some(reason) = self.tell_withdrawal(rank, registration.call, &spec.key) {
                 return Some(Answer::Withdrawn { spec: spec.clone(), reason });
             }
-            // The owner may be skipping this `allreduce`, whose first value nobody reads.
-            let may_create = is_owner || matches!(spec.key, Key::Scratch(_));
             match self.ids.get(&spec.key).and_then(|id| self.entries.get_mut(id)) {
                 Some(Entry { record, conflicts, .. }) if record.spec != *spec => {
                     conflicts.extend(
@@ -253,7 +251,7 @@ impl Registry {
                 Some(entry)
                     if entry.record.state != KeyState::Placed || entry.is_being_stored_by(rank) => {
                 }
-                None | Some(Entry { is_orphan: true, .. }) if may_create => {}
+                None | Some(Entry { is_orphan: true, .. }) if is_owner => {}
                 _ => return None,
             }
             registration.checked += 1;

@@ -13,6 +13,7 @@ mod driver;
 mod events;
 mod guard;
 mod hooks;
+mod journal;
 mod machine;
 mod meter;
 mod replication;

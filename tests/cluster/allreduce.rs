@@ -32,6 +32,23 @@ fn every_length_is_summed_in_buffers_that_do_not_pile_up() {
 }
 
 #[test]
+fn a_replacement_gets_a_large_result_of_the_setup_from_a_backup() {
+    let mut job =
+        Job::new(2, 2).with("GRADMILL_REPLICAS", 2).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
+    let set_up = |job: &Job, rank| {
+        job.worker(rank, |kv| {
+            let total = kv.allreduce(&filled(1_500_000, 1.0 + kv.rank() as f32), Reduce::Sum);
+            assert!(values(&total.unwrap()) == vec![3.0; 1_500_000]);
+            kv
+        })
+    };
+    let [_survivor, victim] = [0, 1].map(|rank| set_up(&job, rank)).map(Running::join);
+    job.nodes[1].kill();
+    victim.abort("enough");
+    set_up(&job, 1).join();
+}
+
+#[test]
 fn calls_that_overlap_on_one_worker_fail_on_all_and_the_job_goes_on() {
     let job = Job::new(2, 1).start();
     let [eager, late] = [0, 1].map(|rank| job.worker(rank, |kv| kv)).map(Running::join);

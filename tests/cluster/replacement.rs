@@ -40,8 +40,10 @@ fn script(kv: &KVStore, stop: Stop) -> Option<Vec<u32>> {
         goes_on(1)?;
         kv.pushpull("b", &gradients[1], &weights[1]).and(kv.pull("a", &weights[0])).unwrap();
         goes_on(2)?;
-        let present = values(&kv.allreduce(&array(&[1.0]), Reduce::Sum).unwrap())[0];
-        assert!(present == 2.0 || round < ROUNDS - 1, "only the gap may go without a worker");
+        match kv.allreduce(&array(&[1.0]), Reduce::Sum) {
+            Err(Error::Collective { .. }) => assert!(round < ROUNDS - 1, "only the gap may fail"),
+            present => assert_eq!(values(&present.unwrap()), [2.0]),
+        }
         goes_on(3)?;
         kv.barrier().unwrap();
         goes_on(4)?;
@@ -114,7 +116,7 @@ fn a_worker_that_is_restarted_before_its_loss_is_noticed_takes_over_and_fences_i
     let value = filled(256, 7.0);
     kv.init(0, &value).unwrap();
     assert!(kv.is_replacement());
-    assert_refused(kv.push(0, &value), &["call resume_round before its first push"]);
+    assert_refused(kv.push(0, &value), &["call steps or resume_round before its first push"]);
     let round = kv.resume_round(0).unwrap();
     // The first may repeat a push that was on its way.
     (0..2).for_each(|_| kv.push(0, &value).unwrap());
@@ -166,7 +168,7 @@ fn replacements_keep_trained_rows_and_make_the_save_that_nobody_else_will() {
     let folder = tempdir().unwrap();
     let mut job = job_in(&folder, 2, 2).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
     let saving = replace_both_after_a_round(&job).map(|kv| {
-        assert_refused(kv.load("latest"), &["load must come before resume_round"]);
+        assert_refused(kv.load("latest"), &["load must come before steps and resume_round"]);
         Running::start(move || kv.save("final", b"").and_then(|()| kv.close()))
     });
     saving.into_iter().for_each(|worker| worker.join().unwrap());
@@ -184,8 +186,9 @@ fn a_save_that_cannot_be_written_fails_for_replacements_too() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let job =
         job_in(file.path().join("below"), 2, 1).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
-    for kv in replace_both_after_a_round(&job) {
-        assert!(matches!(kv.save("final", b""), Err(Error::Checkpoint(_))));
+    let save = |kv: KVStore| Running::start(move || (kv.save("final", b""), kv));
+    for (saved, _kv) in replace_both_after_a_round(&job).map(save).map(Running::join) {
+        assert!(matches!(saved, Err(Error::Checkpoint(_))));
     }
 }
 

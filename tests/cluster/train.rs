@@ -27,6 +27,18 @@ fn the_weights_depend_on_the_seed_but_not_on_the_run_or_the_servers() {
 }
 
 #[test]
+fn with_parts_the_weights_do_not_depend_on_the_workers() {
+    for model in ["mlp", "logistic"] {
+        let train =
+            |size| run(&format!("train --model {model} --parts 5 --epochs 2 --json {size}")).json();
+        let (alone, many) = (train("-n 1 -s 1"), train("-n 7 -s 2"));
+        assert_eq!(alone["weights_sha256"], many["weights_sha256"]);
+        assert_eq!(alone["train_loss"], many["train_loss"]);
+    }
+    assert_mentions(run("train -n 1 --max-workers 2").failure(), &["give --parts"]);
+}
+
+#[test]
 fn logistic_regression_learns_the_digits_alike_on_any_number_of_servers() {
     let train = |more| run(&format!("train --model logistic --epochs 5 --json {more}")).json();
     let report = train("-s 1");

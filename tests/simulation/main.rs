@@ -5,10 +5,12 @@
 //! searches further.
 
 mod batch;
+mod blocking;
 mod collectives;
 mod faults;
 mod garbling;
 mod network;
+mod parts;
 mod program;
 mod steps;
 mod tables;
@@ -111,6 +113,20 @@ fn no_step_is_applied_in_part_whoever_is_lost() {
     });
     println!("{strikes:#?}");
     assert!(!are_usual || (strikes.len() == 9 && strikes.values().all(|&count| count > 50)));
+}
+
+#[test]
+fn each_part_counts_once_and_gathers_are_true_whoever_is_lost() {
+    let mut strikes = BTreeMap::<_, u32>::new();
+    let are_usual = try_seeds(|seed| {
+        let outcome = World::new(seed, true).in_parts().run();
+        assert_eq!(check(&outcome), "finished");
+        for (victim, ..) in outcome.strikes {
+            *strikes.entry(format!("{} under {}", victim.role, outcome.policy)).or_default() += 1;
+        }
+    });
+    println!("{strikes:#?}");
+    assert!(!are_usual || (strikes.len() == 8 && strikes.values().all(|&count| count > 50)));
 }
 
 #[test]

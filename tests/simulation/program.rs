@@ -18,6 +18,7 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::table::{TableSpec, partition_of, partitions_in};
 use gradmill_proto::data::{KeyId, Recipient, RowVerb, Update};
 use gradmill_proto::job::Job;
+use gradmill_proto::journal::Want;
 use gradmill_worker::client::{
     Arrival, Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
 };
@@ -66,6 +67,8 @@ pub struct Plan {
     pub collectives: Vec<Arc<Terms>>,
     /// With this, they run [`Streamer`](crate::tables::Streamer).
     pub table_stream: Option<TablePlan>,
+    /// With this, they run [`Sharer`](crate::parts::Sharer).
+    pub has_parts: bool,
     /// A bit for each rank that has been struck.
     pub struck: AtomicU32,
 }
@@ -89,6 +92,7 @@ impl Plan {
             batch: rng.random_bool(0.4).then(|| BatchPlan::new(policy, rng)),
             steps: None,
             table_stream: None,
+            has_parts: false,
             collectives: Vec::new(),
             struck: AtomicU32::new(0),
         }
@@ -206,6 +210,9 @@ pub trait Script {
     fn refuse(&mut self, _call: CallId) {
         panic!("a key was not created")
     }
+
+    /// Takes a newcomer's request for a letter.
+    fn hear_want(&mut self, _want: Want) {}
 
     fn expects_refusal(&self, _call: CallId) -> bool {
         false
@@ -388,7 +395,7 @@ impl Script for Program {
                 named: self.all_ids().map(|id| (id, 0)).collect(),
                 others: Vec::new(),
             },
-            Step::Resume => Call::EndSetup(self.all_ids().collect()),
+            Step::Resume => Call::EndSetup(Some(self.all_ids().collect())),
             Step::Batch(call) => self.batch.start(self.calls + 1, call),
             Step::Pull { key, .. } => Call::Exchange(vec![Item {
                 key: self.ids[&key],

@@ -180,7 +180,7 @@ impl Stepper {
                     others: ids[RUN.start..].to_vec(),
                 };
             }
-            Action::Resume => return Call::EndSetup(vec![ids[CLOCK]]),
+            Action::Resume => return Call::EndSetup(Some(vec![ids[CLOCK]])),
             Action::PullBefore | Action::PullLast => return Call::Exchange(self.pulls()),
             Action::PullRows | Action::PullLastRows => {
                 let piece = |(bucket, row): (usize, u64)| Piece {
@@ -278,6 +278,7 @@ impl Stepper {
                 bucket,
                 keys: keys as u32,
                 priority: 0,
+                part: None,
                 content,
                 payload,
             });
@@ -495,7 +496,7 @@ impl Stepper {
     }
 }
 
-fn descent() -> Update {
+pub fn descent() -> Update {
     Update::Optimizer(Arc::new(Optimizer::sgd(1.0).settings(0).unwrap()))
 }
 

@@ -186,6 +186,7 @@ impl Streamer {
                 let contribution = |(content, Piece { bucket, payload, .. })| {
                     let bucket = BucketId { key: self.keys[1], index: bucket as u32 };
                     step::Contribution {
+                        part: None,
                         sequence: 0,
                         bucket,
                         keys: 1,

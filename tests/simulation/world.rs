@@ -18,10 +18,12 @@ use gradmill_worker::client::{self, Client};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::blocking::Blocking;
 use crate::collectives;
 use crate::faults::Faults;
 use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Purpose, Route};
+use crate::parts::Sharer;
 use crate::program::{Plan, Program, Script, TOO_LARGE};
 use crate::steps::{StepPlan, Stepper};
 use crate::tables::{Streamer, TablePlan};
@@ -209,6 +211,12 @@ impl World {
     pub fn in_steps(mut self) -> Self {
         let plan = Arc::get_mut(&mut self.plan).unwrap();
         plan.steps = Some(StepPlan::new(plan.rounds.len() as u32, &mut self.rng));
+        self.without_deadlock()
+    }
+
+    /// Has the workers share the parts of steps.
+    pub fn in_parts(mut self) -> Self {
+        Arc::get_mut(&mut self.plan).unwrap().has_parts = true;
         self.without_deadlock()
     }
 
@@ -461,6 +469,9 @@ impl World {
                 self.outcome.started = true;
                 let program: Box<dyn Script> = match self.plan.steps {
                     Some(_) => Box::new(Stepper::new(self.plan.clone(), &job, &mut self.rng)),
+                    None if self.plan.has_parts => Box::new(Blocking::new(|line| {
+                        Sharer::run(line, self.plan.clone(), job.clone())
+                    })),
                     None if !self.plan.collectives.is_empty() => {
                         Box::new(collectives::Member::new(self.plan.clone(), &job, &mut self.rng))
                     }
@@ -615,6 +626,7 @@ impl World {
                 client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),
                 client::Action::Finish(_, Err(error)) => return self.exit(node, Err(error)),
                 client::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
+                client::Action::Wanted(want) => program.hear_want(want),
                 client::Action::HangUp => {}
             }
         }

@@ -12,10 +12,11 @@ mod threads;
 
 pub use client::Delivery;
 pub use gradmill_proto::collective::{Reduction, Scalar, Terms};
+pub use gradmill_proto::journal::Stage;
 pub use gradmill_proto::step::Wish;
 pub use store::{
-    Arrays, Ended, Ending, Ids, InitOptions, KeyList, Keys, Loaded, Missing, Notes, Pending,
-    PulledRows, RowBatch, RowGradient, RowPlan, RowSums, Series, Share, Step, Steps, TableOptions,
-    Transfer, Worker, Written,
+    Arrays, Ended, Ending, Ids, Inheritance, InitOptions, Iteration, KeyList, Keys, Loaded, Loop,
+    Missing, Notes, Parts, Pending, PulledRows, RowBatch, RowGradient, RowPlan, RowSums, SaveState,
+    Series, Share, Step, Steps, TableOptions, Totals, Transfer, Worker, Written,
 };
 pub use threads::{Busy, CallName};

@@ -32,7 +32,6 @@ impl InitialRows {
         let stream = match key {
             Key::Name(name) => name.bytes().map(u64::from).fold(absorb(seeded, 0), absorb),
             Key::Number(number) => absorb(absorb(seeded, 1), *number as u64),
-            Key::Scratch(_) => seeded,
         };
         Self { spec, dtype, stream }
     }

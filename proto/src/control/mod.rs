@@ -168,6 +168,9 @@ impl Mark {
     /// It opens once every worker has called `resume_round`.
     pub const END_OF_SETUP: Self = Self { position: 0, count: u64::MAX };
 
+    /// The position before the first iteration of a script's first loop of steps. Each loop has so many.
+    pub const FIRST_LOOP: u64 = 1 << 41;
+
     pub const fn first_at(position: u64) -> Self {
         Self { position, count: 0 }
     }
@@ -185,6 +188,7 @@ impl fmt::Display for Mark {
         match *self {
             Self::END_OF_SETUP => f.write_str("resume_round"),
             Self { position: 0, count } => write!(f, "barrier {count}"),
+            Self { position: Self::FIRST_LOOP.., count } => write!(f, "barrier {count} of a step"),
             Self { position, count } => write!(f, "barrier {count} before round {}", position - 1),
         }
     }

@@ -20,6 +20,7 @@ pub use self::wire::{
 };
 use super::collective::{SegmentId, SegmentReply, SegmentRequest};
 use super::job::Job;
+use super::journal::{JournalReply, JournalRequest};
 use super::log::Entry;
 use super::magnitude::Magnitude;
 use super::step::{SeriesId, StepReply, StepRequest};
@@ -105,6 +106,7 @@ pub enum Request {
     },
     Linger,
     Segment(SegmentRequest),
+    Journal(Box<JournalRequest>),
     Finished {
         group: u64,
         below: u64,
@@ -367,6 +369,7 @@ pub enum Reply {
     },
     AllLeaving,
     Segment(SegmentId, SegmentReply),
+    Journal(Box<JournalReply>),
     Fragment(Fragment),
     Attended(u64),
     Logged {

@@ -224,6 +224,7 @@ fn encode_request(request: Request, optimizers: &mut Optimizers) -> request::Kin
             kind: Some(step::encode_request(request, optimizers)),
         }),
         Request::Segment(request) => request::Kind::Segment(collective::encode_request(request)),
+        Request::Journal(request) => request::Kind::Journal(*request),
         Request::Finished { group, below } => {
             request::Kind::Finished(pb::Finished { group, below })
         }
@@ -287,6 +288,7 @@ fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Req
             request: step::decode_request(required(kind, "request")?, optimizers)?,
         },
         request::Kind::Segment(request) => Request::Segment(collective::decode_request(request)?),
+        request::Kind::Journal(request) => Request::Journal(Box::new(request)),
         request::Kind::Finished(pb::Finished { group, below }) => {
             Request::Finished { group, below }
         }
@@ -331,6 +333,7 @@ fn encode_reply(reply: Reply, optimizers: &mut Optimizers) -> reply::Kind {
             attempt,
             kind: Some(step::encode_reply(reply, optimizers)),
         }),
+        Reply::Journal(reply) => reply::Kind::Journal(*reply),
         Reply::Segment(id, reply) => reply::Kind::Segment(collective::encode_reply(id, reply)),
         Reply::AllLeaving => reply::Kind::AllLeaving(pb::Empty {}),
         Reply::Fragment(fragment) => reply::Kind::Fragment(encode_fragment(fragment)),
@@ -363,6 +366,7 @@ fn decode_reply(reply: reply::Kind, optimizers: &Optimizers) -> Result<Reply> {
             attempt: decode_count(attempt)?,
             reply: step::decode_reply(required(kind, "reply")?, optimizers)?,
         },
+        reply::Kind::Journal(reply) => Reply::Journal(Box::new(reply)),
         reply::Kind::Segment(reply) => {
             let (id, reply) = collective::decode_reply(reply)?;
             Reply::Segment(id, reply)

@@ -63,6 +63,7 @@ pub enum EntryKind {
     },
     Remove,
     Step(SeriesId, StepEntry),
+    Journal(crate::journal::EntryKind),
 }
 
 /// What has happened in a series.

@@ -27,6 +27,7 @@ pub(crate) fn encode(
         EntryKind::SetRows { bound } => log::Kind::SetRows(bound),
         EntryKind::DeleteRows => log::Kind::DeleteRows(pb::Empty {}),
         EntryKind::Turnover { stamp } => log::Kind::Turnover(log::Turnover { stamp }),
+        EntryKind::Journal(kind) => log::Kind::Journal(pb::JournalEntry { kind: Some(kind) }),
         EntryKind::Remove => log::Kind::Remove(pb::Empty {}),
         EntryKind::Create {
             spec,
@@ -89,6 +90,7 @@ pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Reques
         log::Kind::SetRows(bound) => EntryKind::SetRows { bound },
         log::Kind::DeleteRows(_) => EntryKind::DeleteRows,
         log::Kind::Turnover(log::Turnover { stamp }) => EntryKind::Turnover { stamp },
+        log::Kind::Journal(entry) => EntryKind::Journal(required(entry.kind, "kind")?),
         log::Kind::Remove(_) => EntryKind::Remove,
         log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers, last_step }) => {
             let worker = |log::Worker { committed, outcome }| (committed, decode_outcome(outcome));

@@ -18,6 +18,9 @@ use crate::data::{BucketId, Form, KeyId, Update};
 /// The most entries in a proposal. Every vote repeats them.
 pub const MAX_UPDATES: usize = 1 << 12;
 
+/// The most parts in a step.
+pub const MAX_PARTS: u32 = 1 << 12;
+
 /// The steps of one loop or one optimizer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SeriesId {
@@ -36,11 +39,20 @@ pub struct StepIndex {
 #[derive(Debug, Clone, PartialEq)]
 pub enum StepRequest {
     Contribute(Box<Contribution>),
-    Seal { sent: u64, intent: Option<Intent> },
+    Seal { sent: u64, intent: Option<Intent>, parts: Option<Parts> },
     Read(Read),
     Resolve,
     GoWithout(Vec<u32>),
     Decide(Arc<Tally>),
+    Parts(Parts),
+}
+
+/// The parts of a step that a worker has finished.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Parts {
+    pub sent: u64,
+    pub total: u32,
+    pub finished: Vec<u32>,
 }
 
 /// What a worker has for one bucket, or for so many `keys` from its first on.
@@ -50,6 +62,7 @@ pub struct Contribution {
     pub bucket: BucketId,
     pub keys: u32,
     pub priority: i32,
+    pub part: Option<u32>,
     pub content: Content,
     pub payload: Bytes,
 }
@@ -175,6 +188,7 @@ pub enum StepReply {
     Ended { decision: Arc<Tally>, steps: u64 },
     Piece(Box<Piece>),
     Listing { ticket: u64, pieces: u64, touched: KeySet },
+    HasParts(u32),
 }
 
 /// A part of the answer to a read: so many `keys` from the first of `bucket` on.

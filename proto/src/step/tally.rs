@@ -41,6 +41,15 @@ impl Tally {
         if vote.proposal.is_none() || vote.roster != self.roster {
             self.proposal = None;
         }
+        // With parts, the intent of a worker that is lost may count on only some shards.
+        if (vote.leader, vote.wish(), &vote.absent) != (self.leader, self.wish(), &self.absent) {
+            self.proposal.take_if(|own| Some(&*own) != vote.proposal.as_ref());
+            self.leader = self.leader.max(vote.leader);
+            self.absent.extend(&vote.absent);
+            self.absent.sort_unstable();
+            self.absent.dedup();
+        }
+        self.is_unanimous &= vote.is_unanimous;
         self.touched.merge(&vote.touched);
         if let Some((key, outcome)) = &vote.trouble {
             self.note_trouble(*key, outcome.clone());

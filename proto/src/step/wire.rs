@@ -168,6 +168,17 @@ pub(crate) fn decode_tally(tally: pb::Tally, optimizers: &Optimizers) -> Result<
     }))
 }
 
+fn encode_parts(Parts { sent, total, finished }: Parts) -> pb::Parts {
+    pb::Parts { sent, total, finished }
+}
+
+fn decode_parts(pb::Parts { sent, total, finished }: pb::Parts) -> Result<Parts> {
+    if total > MAX_PARTS || finished.iter().any(|&part| part >= total) {
+        return Err(malformed("a step has no such parts"));
+    }
+    Ok(Parts { sent, total, finished })
+}
+
 fn encode_intent(intent: Intent, optimizers: &mut Optimizers) -> pb::Intent {
     let Intent { proposal, since, has_withheld, digest, quorum } = intent;
     let (proposal, (quorum, grace)) =
@@ -189,7 +200,8 @@ pub(crate) fn encode_request(
     use step_request::Kind;
     match request {
         StepRequest::Contribute(contribution) => {
-            let Contribution { sequence, bucket, keys, priority, content, payload } = *contribution;
+            let Contribution { sequence, bucket, keys, priority, part, content, payload } =
+                *contribution;
             let (bucket, content) = (encode_bucket(bucket, keys), Some(encode_content(content)));
             Kind::Contribute(pb::Contribution {
                 sequence,
@@ -197,10 +209,12 @@ pub(crate) fn encode_request(
                 priority,
                 content,
                 payload,
+                part,
                 lent: None,
             })
         }
-        StepRequest::Seal { sent, intent } => Kind::Seal(pb::Seal {
+        StepRequest::Seal { sent, intent, parts } => Kind::Seal(pb::Seal {
+            parts: parts.map(encode_parts),
             sent,
             intent: intent.map(|each| encode_intent(each, optimizers)),
         }),
@@ -210,6 +224,7 @@ pub(crate) fn encode_request(
             keys: keys.into_iter().map(encode_range).collect(),
             current: is_current,
         }),
+        StepRequest::Parts(parts) => Kind::Parts(encode_parts(parts)),
         StepRequest::Resolve => Kind::Resolve(pb::Empty {}),
         StepRequest::GoWithout(ranks) => Kind::GoWithout(pb::Ranks { ranks }),
         StepRequest::Decide(decision) => Kind::Decide(encode_tally(&decision, optimizers)),
@@ -223,7 +238,13 @@ pub(crate) fn decode_request(
     use step_request::Kind;
     Ok(match kind {
         Kind::Contribute(pb::Contribution {
-            sequence, bucket, priority, content, payload, ..
+            sequence,
+            bucket,
+            priority,
+            part,
+            content,
+            payload,
+            ..
         }) => {
             let ((bucket, keys), content) =
                 (decode_bucket(bucket)?, decode_content(required(content, "content")?)?);
@@ -233,11 +254,13 @@ pub(crate) fn decode_request(
                 bucket,
                 keys,
                 priority,
+                part,
                 content,
                 payload,
             }))
         }
-        Kind::Seal(pb::Seal { sent, intent }) => StepRequest::Seal {
+        Kind::Seal(pb::Seal { sent, intent, parts }) => StepRequest::Seal {
+            parts: parts.map(decode_parts).transpose()?,
             sent,
             intent: intent.map(|each| decode_intent(each, optimizers)).transpose()?,
         },
@@ -251,6 +274,7 @@ pub(crate) fn decode_request(
                 is_current: current,
             })
         }
+        Kind::Parts(parts) => StepRequest::Parts(decode_parts(parts)?),
         Kind::Resolve(_) => StepRequest::Resolve,
         Kind::GoWithout(pb::Ranks { ranks }) => StepRequest::GoWithout(ranks),
         Kind::Decide(decision) => StepRequest::Decide(decode_tally(decision, optimizers)?),
@@ -270,6 +294,7 @@ pub(crate) fn encode_reply(reply: StepReply, optimizers: &mut Optimizers) -> ste
             let (bucket, history) = (encode_bucket(bucket, keys), encode_history(history));
             Kind::Piece(step_reply::Piece { ticket, bucket, payload, history })
         }
+        StepReply::HasParts(count) => Kind::HasParts(count),
         StepReply::Listing { ticket, pieces, touched } => Kind::Listing(step_reply::Listing {
             ticket,
             pieces,
@@ -290,6 +315,7 @@ pub(crate) fn decode_reply(kind: step_reply::Kind, optimizers: &Optimizers) -> R
             let ((bucket, keys), history) = (decode_bucket(bucket)?, decode_history(&history)?);
             StepReply::Piece(Box::new(Piece { ticket, bucket, keys, payload, history }))
         }
+        Kind::HasParts(count) => StepReply::HasParts(count),
         Kind::Listing(step_reply::Listing { ticket, pieces, touched }) => {
             StepReply::Listing { ticket, pieces, touched: KeySet(touched.into_iter().collect()) }
         }

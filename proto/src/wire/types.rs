@@ -74,7 +74,6 @@ pub(crate) fn encode_spec(spec: &KeySpec) -> pb::KeySpec {
         key: Some(match &spec.key {
             Key::Number(number) => key_spec::Key::Number(*number),
             Key::Name(name) => key_spec::Key::Name(name.to_string()),
-            Key::Scratch(number) => key_spec::Key::Scratch(*number),
             other => unlisted(other),
         }),
         shape: spec.layout.shape().iter().map(|&size| size as u64).collect(),
@@ -143,7 +142,6 @@ pub(crate) fn decode_spec(spec: Option<pb::KeySpec>) -> Result<Arc<KeySpec>> {
     let key = match required(spec.key, "key")? {
         key_spec::Key::Number(number) => Key::Number(number),
         key_spec::Key::Name(name) => name.into(),
-        key_spec::Key::Scratch(number) => Key::Scratch(number),
     };
     let mode = match required(spec.mode, "mode")? {
         key_spec::Mode::Sync(_) => Mode::Sync,

@@ -9,7 +9,9 @@ optimizer = gradmill.torch.DistributedOptimizer(optimizer, model.named_parameter
 from . import _process_group
 from ._diloco import DiLoCo
 from ._embedding import Embedding, EmbeddingBag, EmbeddingBagCollection, accumulate, prefetch
+from ._loader import Loader
 from ._optimizer import DistributedOptimizer
+from ._parts import Step
 
 __all__ = [
     "DiLoCo",
@@ -17,6 +19,8 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "Loader",
+    "Step",
     "accumulate",
     "prefetch",
 ]

@@ -155,10 +155,10 @@ class Averages:
             self._chunks = None
         return bool(attached) or any(each.tensor.grad is old for each, old in kept)
 
-    def as_sent(self) -> None:
-        """Forgets how the script has scaled the averages."""
+    def set_scale(self, scale: float) -> None:
+        """It takes the place of any that the script has given the averages."""
         for average in self._averages:
-            average.scale = 1.0
+            average.scale = scale
 
     def _take_own(self, attached: dict[Parameter, Average]) -> None:
         if not attached:

@@ -1,7 +1,8 @@
 """What the two kinds of update have in common: they follow backward, and send its gradients."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter
 from typing import NamedTuple
@@ -63,9 +64,11 @@ class Averaging(Replica):
         self.clip_norm, self.overlap, self.is_syncing = options.clip_norm, options.overlap, True
         self.is_held_by_ddp = False
         # The model, if it is known, until the first pass has checked it.
-        self._unchecked = [options.buffers] if kv.num_workers > 1 else []
-        # As in DDP, a worker with no gradient counts as one with zeros.
-        self._outbox = Outbox(self.sender, 1 / kv.num_workers if self.has_rounds else 1.0)
+        self._unchecked = [options.buffers] if kv._native.max_workers > 1 else []
+        self._outbox = Outbox(self.sender)
+        # Whether it is running the parts of a step. Passes then only accumulate.
+        self._is_in_parts = False
+        self._unused_in_parts: set[Parameter] = set()
         self._listener = Listener(self._enter_task, self._send_early)
         self._listener.missing, self._pass_end = self._outbox.missing, PassEnd()
         self._is_in_pass = self._is_open = False
@@ -101,6 +104,10 @@ class Averaging(Replica):
     def _after_pass(self, *, is_simple: bool) -> None:
         """The pass in progress has ended. If it `is_simple`, what it has sent still holds."""
 
+    @abstractmethod
+    def _take_sums(self, untouched: set[Parameter], scale: float) -> None:
+        """Makes each `.grad` the sum of the step's parts, times `scale`."""
+
     def start(self) -> None:
         """The last part of the setup."""
         self.plan()
@@ -113,6 +120,15 @@ class Averaging(Replica):
     @property
     def is_joining(self) -> bool:
         return Companion.of(self.kv).joins > 0
+
+    @property
+    def _share(self) -> float:
+        """This worker's in an average. As in DDP, one with no gradient counts as one with zeros."""
+        return 1 / self.kv.num_workers if self.has_rounds else 1.0
+
+    def open_number(self) -> int:
+        """That of the step which the script has yet to end."""
+        return self.sender.series.number()
 
     def round_keys(self) -> list[str]:
         self.plan()
@@ -227,7 +243,13 @@ class Averaging(Replica):
         # On a GPU this is a thread of autograd's own, which lives on and idles between passes.
         if not tensor.is_cpu:
             Calling.mark_helper_thread()
-        is_sending = self.is_syncing and not self.is_held_by_ddp and self._sends_in_backward()
+        if Companion.of(self.kv).is_in_parts and not self._is_in_parts:
+            raise InvalidError(
+                "a part's backward pass has reached another optimizer than that of the loop; give "
+                "one optimizer all parameters, in groups"
+            )
+        is_held = not self.is_syncing or self.is_held_by_ddp or self._is_in_parts
+        is_sending = not is_held and self._sends_in_backward()
         self._is_simple_pass = not self._is_in_pass
         if not self._is_in_pass:
             with Calling("backward"):
@@ -258,7 +280,7 @@ class Averaging(Replica):
         return True
 
     def _begin_sending(self) -> None:
-        self._outbox.begin()
+        self._outbox.begin(self._share)
         self._passes_until_previews = max(self._passes_until_previews - 1, 0)
         self._outbox.wants_previews = (
             self.overlap
@@ -279,7 +301,7 @@ class Averaging(Replica):
     def _finish_sending(self, is_simple: bool = False) -> list[Parameter]:
         """Sends the gradients that have not been. Returns the parameters that have none."""
         if not self._is_in_pass:
-            self._outbox.begin()
+            self._outbox.begin(self._share)
             self._outbox.wants_previews = False
         self._listener.group_of = {}
         if is_outdated := not is_simple and self._outbox.is_outdated():
@@ -297,6 +319,50 @@ class Averaging(Replica):
         if self._buffers is not None and self._buffers.are_shared_early:
             source = 0 if self._last is None else self._last.leader
             self._buffers.share_early(self.sender.series, is_source=source == self.kv.rank)
+
+    # Parts.
+
+    @contextmanager
+    def running_parts(self) -> Iterator[None]:
+        if outside := self.tables.outside():
+            raise InvalidError(f"with parts, table {outside[0].key!r} must be in the store's mode")
+        companion = Companion.of(self.kv)
+        self.zero_grad(set_to_none=True)
+        self._before_pass()
+        self.plan()
+        # Rows from before the last step would make a part depend on who runs it.
+        for table in companion.tables.values():
+            table.forget_prefetched()
+        self._unused_in_parts = set(self._active)
+        self._is_in_parts = companion.is_in_parts = True
+        try:
+            yield
+        finally:
+            self._is_in_parts = companion.is_in_parts = False
+
+    def send_part(self, weight: float) -> None:
+        """Sends the gradients that a part has left, and clears them."""
+        self.tables.conceal()
+        if weight:
+            self._outbox.begin(weight)
+            self._outbox.wants_previews = False
+            self._unused_in_parts.intersection_update(self._outbox.finish(is_outdated=False))
+            self.tables.push(weight)
+        self.sender.flush()
+        self.tables.discard()
+        self.optimizer.zero_grad(set_to_none=True)
+
+    def finish_parts(self, scale: float) -> None:
+        """Every part is in. From here on the step is as after any backward pass."""
+        series, unused = self.sender.series, list(self._unused_in_parts)
+        series.seal()
+        touched = series.read_touched([each.key for each in unused]) if unused else []
+        self._take_sums({each for each, yes in zip(unused, touched, strict=True) if not yes}, scale)
+        self.tables.note_sent()
+        self.tables.expose()
+        for table in self.tables.inside():
+            table.scale = scale
+        self._is_open = self._has_batch = True
 
     # The end of a step.
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,10 +73,8 @@ def fetch(kv: KVStore, places: Places) -> None:
 
 def roll_call(kv: KVStore, *, is_able: bool) -> tuple[list[int], list[int]]:
     """The ranks that are able to go on, and those that are not. Every worker calls it."""
-    answers = np.zeros(kv.num_workers, np.int32)
-    answers[kv.rank] = 1 if is_able else -1
-    answers = kv.allreduce(answers)
-    return np.flatnonzero(answers > 0).tolist(), np.flatnonzero(answers < 0).tolist()
+    answers = kv._native.share(is_able)
+    return [rank for rank, yes in answers if yes], [rank for rank, yes in answers if not yes]
 
 
 def _array(kv: KVStore, key: str, tensor: Tensor) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+from .._encoding import encode
 from .._errors import CheckpointError
 from .._native import Calling
 from .._store import KVStore
@@ -25,6 +26,11 @@ class Companion:
         self.tables: Mapping[str, Prefetching] = {}
         # How many blocks of `join` this worker is in.
         self.joins = 0
+        # The step of the loop of `optimizer.steps`, inside one.
+        self.iteration: int | None = None
+        # Whether that loop is running the parts of a step, and what their seeds are made from.
+        self.is_in_parts = False
+        self.seed: int | None = None
 
     @classmethod
     def of(cls, kv: KVStore) -> "Companion":
@@ -46,7 +52,7 @@ class Companion:
                 replica.settle()
             places = _checkpoints.places_of(replicas)
             states = {each.first_prefix: each.local_state() for each in replicas if is_saving}
-            attachment = _attachment.encode(states) if is_saving else b""
+            attachment = encode(states) if is_saving else b""
         except Exception:
             # The others wait to hear whether this worker can take part.
             _checkpoints.roll_call(kv, is_able=False)
@@ -55,7 +61,7 @@ class Companion:
         if unable:
             raise CheckpointError(f"worker {unable[0]} cannot save or load now, and says why")
         _checkpoints.create_keys(kv, places)
-        # A replacement hears only itself here until it has caught up.
+        # The job has made this save without a newcomer that has yet to catch up.
         if is_saving and able[0] == kv.rank and not kv._native.is_excused():
             for replica in replicas:
                 _checkpoints.publish(replica, places)
@@ -75,15 +81,22 @@ class Companion:
     def resume(self, kv: KVStore, first: Replica) -> int:
         """Finds the job's current step for all replicas, and returns that of the `first`."""
         keys = [key for each in dict.fromkeys([first, *self.in_use]) for key in each.round_keys()]
-        # Their owner may be lost by the time that a `save` needs these.
-        _checkpoints.create_keys(kv, _checkpoints.places_of(self._replicas))
+        self.create_keys(kv)
         is_first_call = not kv._has_resumed
         kv.resume_round(keys)
         if kv.is_replacement and is_first_call:
-            self._fetch_all(kv)
-            for replica in self.in_use:
-                replica.fetch_buffers()
+            self.fetch_models(kv)
         return first.sender.series.number()
+
+    def create_keys(self, kv: KVStore) -> None:
+        """Creates those that a `save` needs, while the worker that has their values is there."""
+        _checkpoints.create_keys(kv, _checkpoints.places_of(self._replicas))
+
+    def fetch_models(self, kv: KVStore) -> None:
+        """For a newcomer: gets what the servers have of the models that its step starts from."""
+        self._fetch_all(kv)
+        for replica in self.in_use:
+            replica.fetch_buffers()
 
     def idle(self) -> None:
         """Lets the other workers' steps go on, on every replica, until they are idle too."""
@@ -103,7 +116,7 @@ class Companion:
         replicas = self.in_use
         for replica in replicas:
             replica.leave()
-        if replicas and kv.num_workers > 1 and kv._native.linger():
+        if replicas and kv._native.max_workers > 1 and kv._native.linger():
             for replica in replicas:
                 replica.fetch_final()
 

@@ -233,20 +233,18 @@ class Layer(nn.Module):
 def _create(
     kv: KVStore | Reader, tables: Tables, name: str, dim: int, options: dict[str, Any]
 ) -> Table:
-    weight, mode = 1.0, ""
+    mode = ""
     if isinstance(kv, KVStore):
         kv.init_table(
             name, dim, **{key: value for key, value in options.items() if key != "follow_scheduler"}
         )
-        # As for dense layers: without rounds, each worker's gradient is a step.
         mode = options["mode"] or kv._native.default_mode
-        if mode.partition(":")[0] not in ("async", "stale"):
-            weight /= kv.num_workers
+    is_averaged = mode.partition(":")[0] not in ("async", "stale")
     (spec,) = kv._describe([name])
     if not spec.is_table:
         raise InvalidError(f"key {name!r} is no table of {dim} values in a row")
     dtype = getattr(torch, spec.type_name)
-    table = Table(name, spec.shape[0], dtype, mode, weight, options, new_anchor(dtype))
+    table = Table(name, spec.shape[0], dtype, mode, is_averaged, options, new_anchor(dtype))
     tables.add(table)
     table.anchor.requires_grad_(isinstance(kv, KVStore))
     return table

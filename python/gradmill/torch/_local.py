@@ -6,20 +6,22 @@ After the worker's update, the commit compares a digest of the weights, and brin
 
 import atexit
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._encoding import decode, encode
 from .._errors import Error, InvalidError
 from .._native import Series, checksums
 from .._store import KVStore
-from . import _attachment, _model
+from . import _local_state, _model
 from ._averaging import Averaging, Closure, Options
-from ._memory import Array, Host, real
+from ._companion import Companion
+from ._memory import Array, Host, real, wide
 from ._model import Parameter
 from ._replica import Ended, Ending, Wish
 from ._weights import download
@@ -41,6 +43,11 @@ class LocalReplica(Averaging):
         # While the step is open: the gradients as the last pass has left them.
         self._averaged: list[Tensor | None] = []
         self._is_stepping = False
+        self.past = _local_state.Past()
+        # In a replacement's first iteration: what takes a donor's state after the step of a number.
+        self.catch_up: Callable[[int], None] | None = None
+        # The end of a step that the others had only to commit, when this replacement came to it.
+        self._overtaken: Ended | None = None
         self._final_key = f"{self.prefix}{_model.HIDDEN}-final"
         kv.init(self._final_key, np.zeros(1, np.int64), optimizer=None)
         self.start()
@@ -63,7 +70,16 @@ class LocalReplica(Averaging):
         self._watch(stepped=[each.tensor for each in self._active])
 
     def round_keys(self) -> list[str]:
-        raise InvalidError('a lost worker takes its local state with it; use update="server"')
+        raise InvalidError(
+            "resume_round cannot give a replacement the local state; loop over optimizer.steps, or "
+            'use update="server"'
+        )
+
+    def open_number(self) -> int:
+        return super().open_number() - (self._overtaken is not None)
+
+    def _digest(self) -> int:
+        return 0 if self.catch_up else super()._digest()
 
     # Backward.
 
@@ -79,7 +95,12 @@ class LocalReplica(Averaging):
 
     def _after_pass(self, *, is_simple: bool) -> None:
         # A plain tensor does not tell anybody that a hook has edited it.
-        self._average(Ending("interim"))
+        ended = None if self._overtaken else self._average(Ending("interim"))
+        if self.catch_up and (ended is None or ended.wish in ("commit", None)):
+            self._is_in_pass, self._is_open = False, True
+            self._averaged = [each.tensor.grad for each in self._active]
+            self._overtaken = self._overtaken or (ended if ended and ended.wish else None)
+            return self.tables.expose()
         self.tables.send()
         self.tables.expose()
         if self.tables.are_sent:
@@ -91,6 +112,9 @@ class LocalReplica(Averaging):
             self.abandon()
         unused = self._finish_sending()
         gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
+        if is_interim and self.catch_up:
+            # The others may have had the averages already, so that this exchange is their commit.
+            self.tables.send()
         if is_interim:
             self._share_buffers_early()
         host = Host(gradients, [each.dtype for each in self._active])
@@ -112,6 +136,23 @@ class LocalReplica(Averaging):
                 parameter.tensor.grad = by_parameter[parameter]
         self._is_open, self._averaged = True, [each.tensor.grad for each in self._active]
         return ended
+
+    def _take_sums(self, untouched: set[Parameter], scale: float) -> None:
+        used = [each for each in self._active if each not in untouched]
+        gradients = _writable_gradients(used)
+        host = Host(gradients, [wide(each.dtype) for each in used])
+        try:
+            self.sender.series.read_sums([each.key for each in used], host.make_room(), True)
+        except InvalidError:
+            # The job has committed this step, whose result this replacement will get from a donor.
+            if not self.catch_up:
+                raise
+            gradients = [each.zero_() for each in gradients]
+        else:
+            host.upload()
+        for parameter, gradient in zip(used, gradients, strict=True):
+            parameter.tensor.grad = gradient if scale == 1 else gradient.mul_(scale)
+        self._averaged = [each.tensor.grad for each in self._active]
 
     # Steps.
 
@@ -136,6 +177,10 @@ class LocalReplica(Averaging):
             self.tables.conceal()
             return loss
 
+        iteration, number = Companion.of(self.kv).iteration, self.open_number()
+        is_donor = iteration is not None and self.kv._native.waits_for_replacements
+        if iteration is not None and is_donor:
+            self.past.keep_weights(iteration, list(self.names))
         self._is_stepping = True
         try:
             if closure is None:
@@ -146,10 +191,17 @@ class LocalReplica(Averaging):
         finally:
             self._is_stepping = False
         self._is_open, self._averaged = False, []
+        overtaken, self._overtaken = self._overtaken, None
         if missed:
             self._reconcile(ended := missed[0], is_idle=False, defers=True)
         else:
-            ended = self._finish_step(lambda: self.conclude("commit", defers=not self._has_batch))
+            defers = not self._has_batch or self.catch_up is not None
+            ended = self._finish_step(lambda: overtaken or self.conclude("commit", defers))
+        if self.catch_up:
+            self.catch_up(number)
+            self.fetch_buffers()
+        if is_donor:
+            self.past.note_commit(number, self.optimizer)
         self._raise_errors(ended)
         return loss
 
@@ -186,42 +238,15 @@ class LocalReplica(Averaging):
 
     def _share_local_state(self, source: int) -> None:
         optimizer, is_source = self.optimizer, self.kv.rank == source
-        if not (
-            data := self._mirror.share_bytes(self._encode_state() if is_source else b"", source)
-        ):
-            return
-        if not is_source:
-            settings, by_name = _attachment.decode(data)
-            own = optimizer.state_dict()
-            own["state"] = {
-                index: by_name[name] for index, name in self._indexed_names(own) if name in by_name
-            }
-            for group, theirs in zip(own["param_groups"], settings, strict=True):
-                group.update(theirs)
-            optimizer.load_state_dict(own)
-
-    def _encode_state(self) -> bytes:
-        """The groups' settings, and each parameter's state by its name."""
-        state = self.optimizer.state_dict()
-        settings = [
-            {name: value for name, value in group.items() if name not in ("params", "param_names")}
-            for group in state["param_groups"]
-        ]
-        entries = state["state"]
-        names = self._indexed_names(state)
-        return _attachment.encode(
-            [settings, {name: entries[i] for i, name in names if i in entries}]
+        own = (
+            [_local_state.settings_of(optimizer), _local_state.entries_of(self)]
+            if is_source
+            else []
         )
-
-    def _indexed_names(self, state: dict[str, Any]) -> list[tuple[int, str]]:
-        """Each parameter's index in a `state_dict`, with its name."""
-        groups = zip(state["param_groups"], self.optimizer.param_groups, strict=True)
-        return [
-            (index, self.names[tensor])
-            for packed, group in groups
-            for index, tensor in zip(packed["params"], group["params"], strict=True)
-            if tensor in self.names
-        ]
+        if (data := self._mirror.share_bytes(encode(own), source)) and not is_source:
+            settings, entries = decode(data)
+            _local_state.load_entries(self, entries)
+            _local_state.load_settings(optimizer, settings)
 
     # The end of a job.
 

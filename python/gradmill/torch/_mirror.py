@@ -51,7 +51,7 @@ class Mirror:
     def share_words(self, words: Tensor, source: int) -> bool:
         """Overwrites a flat int32 tensor on the CPU. Returns whether the source has sent it all."""
         kv, is_whole = self._kv, True
-        if kv.num_workers == 1:
+        if kv._native.max_workers == 1:
             return True
         chunk = torch.zeros(self._chunk_words + 1, dtype=torch.int32, device="cpu")
         for part in words.split(self._chunk_words):
@@ -66,7 +66,7 @@ class Mirror:
     def _batches(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         batch: list[Tensor] = []
         words = 0
-        for tensor in tensors if self._kv.num_workers > 1 else ():
+        for tensor in tensors if self._kv._native.max_workers > 1 else ():
             if batch and words + words_of(tensor) > self._chunk_words:
                 yield batch
                 batch, words = [], 0
@@ -84,6 +84,7 @@ def check_alike(kv: KVStore, tensors: Mapping[str, Tensor]) -> None:
         own[bins[name]] += zlib.crc32(_model.describe(name, tensor).encode())
     own[-1] = 1
     total = kv.allreduce(own)
+    # A newcomer gets the total of the workers that were there at the start.
     differs = total != own * total[-1]
     if differs.any():
         suspects = [_model.describe(name, tensors[name]) for name in bins if differs[bins[name]]]

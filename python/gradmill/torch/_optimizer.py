@@ -3,19 +3,22 @@
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from .._errors import InvalidError
+from .._handover import Handover, Stateful, checked_objects
 from .._native import Calling
-from .._steps import Step, checked_total
+from .._steps import checked_parts, checked_total
 from .._store import KVStore
 from . import _model, _rules
 from ._averaging import Averaging, Closure, Options
+from ._handover import Models
 from ._local import LocalReplica
+from ._parts import Step
 from ._server import ServerReplica
 from ._wrapper import Wrapper, check_arguments
 
@@ -102,33 +105,57 @@ class DistributedOptimizer(Wrapper):
         with Calling("optimizer.zero_grad"):
             self._replica.zero_grad(set_to_none)
 
-    def steps(self, total: int) -> Iterator[Step]:
+    def steps(
+        self, total: int, *, parts: int | None = None, state: Iterable[Stateful] = ()
+    ) -> Iterator[Step]:
         """Counts from the job's current step up to `total`. Every worker runs the same loop.
 
-        Each iteration is one step, which is skipped unless it calls `step()`. The current step is
-        the one that `resume_round` gives. After a `break`, what this worker has sent is discarded.
-        """
-        return self._steps(checked_total(total))
+        Each iteration is one step, which is skipped unless it calls `step()`. After a `break`, what
+        this worker has sent is discarded. A worker that joins the running job gets the models and
+        the state of all the store's optimizers.
 
-    def _steps(self, total: int) -> Iterator[Step]:
-        replica, kv = self._replica, self._replica.kv
+        Args:
+            parts: Each step consists of so many numbered parts, which the workers share through
+                `step.parts()`. The result then does not depend on which workers there are.
+            state: Further objects that such a worker gets, such as a scheduler. Each has
+                `state_dict` and `load_state_dict`.
+        """
+        wrapped = [each.optimizer for each in self._companion.in_use]
+        objects = [
+            each
+            for each in checked_objects(state)
+            if not isinstance(each, Wrapper) and all(each is not other for other in wrapped)
+        ]
+        return self._steps(checked_total(total), checked_parts(parts), objects)
+
+    def _steps(self, total: int, parts: int | None, objects: list[Stateful]) -> Iterator[Step]:
+        replica, kv, companion = self._replica, self._replica.kv, self._companion
         if self._iteration is not None:
             raise InvalidError(f"step {self._iteration} is still open; loops cannot be nested")
-        can_be_replaced = not any(isinstance(each, LocalReplica) for each in self._companion.in_use)
-        if kv._native.survives_workers() and (can_be_replaced or kv.is_replacement):
-            self.resume_round()
-        try:
-            while (number := replica.sender.series.number()) < total:
-                self._iteration = number
-                yield Step(number, self._end_step)
-                if replica.sender.series.number() == number:
-                    self._end_step(number, None)
-        except GeneratorExit:
-            if kv._native.is_open():
-                replica.abandon_open_step()
-            raise
-        finally:
-            self._iteration = None
+        if parts is not None and companion.seed is None:
+            with Calling("optimizer.steps"):
+                companion.seed = kv._native.share(torch.initial_seed())[0][1]
+        if kv._native.survives_workers():
+            for each in companion.in_use:
+                each.plan()
+            companion.create_keys(kv)
+        series, handover = replica.sender.series, Handover(kv._native, objects, Models(kv))
+        kv._keep(handover)
+        with closing(handover.iterations(series, series.begin_iteration, total, parts)) as numbers:
+            try:
+                for number in numbers:
+                    self._iteration = companion.iteration = number
+                    yield Step(number, self._end_step, replica, parts, companion.seed or 0)
+                    if replica.open_number() == number:
+                        self._end_step(number, None)
+            except GeneratorExit:
+                if kv._native.is_open():
+                    replica.abandon_open_step()
+                    if parts is not None and series.number() == self._iteration:
+                        replica.abandon()
+                raise
+            finally:
+                self._iteration = companion.iteration = None
 
     def _end_step(self, number: int, scale: float | None) -> None:
         self._check_is_open(number)
@@ -141,7 +168,7 @@ class DistributedOptimizer(Wrapper):
             raise InvalidError("a step of an optimizer takes no scale; scale the gradients")
 
     def _check_is_open(self, number: int | None) -> None:
-        if number is not None and number != self._replica.sender.series.number():
+        if number is not None and number != self._replica.open_number():
             raise InvalidError(f"step {number} is over; a step is committed once")
 
     def _why_no_scaler(self) -> str | None:

@@ -45,8 +45,8 @@ class Preview(NamedTuple):
 class Outbox:
     """The gradients of one pass. Between `begin` and `finish`, any chunk may be sent early."""
 
-    def __init__(self, sender: Sender, weight: float) -> None:
-        self._sender, self._weight = sender, weight
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._weight = sender, 1.0
         self.chunks: list[Chunk] = []
         # Each parameter's chunk by its id, and how many gradients each chunk still waits for.
         self.chunk_of: dict[int, int] = {}
@@ -71,9 +71,14 @@ class Outbox:
             for index, chunk in enumerate(self.chunks)
             for each in chunk.parameters
         }
-        self.begin()
+        self._reset()
 
-    def begin(self) -> None:
+    def begin(self, weight: float) -> None:
+        """The gradients of this pass count with this weight."""
+        self._weight = weight
+        self._reset()
+
+    def _reset(self) -> None:
         self.missing[:] = [len(chunk.parameters) for chunk in self.chunks]
         for chunk in self.chunks:
             chunk.sent = None
@@ -115,7 +120,7 @@ class Outbox:
         """Takes back all that it has sent."""
         self._sender.series.retract()
         self._previews = []
-        self.begin()
+        self._reset()
 
     def take_previews(self) -> list[Preview]:
         """Either there is one for each chunk, or there are none."""

@@ -100,7 +100,7 @@ class Replica(ABC):
         self.named_buffers = _model.buffer_source(buffers)
         self.has_rounds = mode[0] != "async"
         # Only then can workers follow a step with a collective.
-        self._is_in_lockstep = mode[0] == "sync" and kv.num_workers > 1
+        self._is_in_lockstep = mode[0] == "sync" and kv._native.max_workers > 1
         self.parameters: dict[Tensor, Parameter] = {}
         # The keys that `save` has made for other tensors, with the checksum of what they hold.
         self.published: dict[str, int | None] = {}
@@ -109,6 +109,8 @@ class Replica(ABC):
         self._is_ending = False
         # Whether it has been in a step, or in a checkpoint.
         self.is_used = False
+        # Whether this is a newcomer that is just taking the job's models.
+        self.is_arriving = False
 
         self.optimized()
         everything = self._everything()
@@ -119,7 +121,7 @@ class Replica(ABC):
         self._mirror.share(everything, source=0)
         self._buffers = None
         may_have_buffers = isinstance(buffers, nn.Module) or self.named_buffers()
-        has_takers = kv.num_workers > 1 or kv._native.survives_workers()
+        has_takers = kv._native.max_workers > 1 or kv._native.survives_workers()
         if may_have_buffers and has_takers and self.has_rounds:
             key = f"{self.prefix}{_model.HIDDEN}-buffers"
             unread = _model.norm_statistics(buffers, self.named_buffers())
@@ -313,6 +315,8 @@ class Replica(ABC):
 
     def impose(self, weights: Weights) -> None:
         """Gives the keys rank 0's weights. Every worker calls it."""
+        if self.is_arriving:
+            return
         if self.kv.rank == 0 and not self.kv._native.is_excused():
             self.write_alone(weights.write_edits)
         self.kv.barrier()

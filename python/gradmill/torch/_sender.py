@@ -20,10 +20,13 @@ class Sender:
     @property
     def series(self) -> Series:
         """For a call that comes after all earlier ones. It raises their errors."""
+        self.flush()
+        return self._series
+
+    def flush(self) -> None:
         while self._queued:
             self._queued[0].exception()
             self._queued.popleft().result()
-        return self._series
 
     def after(self, events: list[Any], call: Callable[[Series], object]) -> None:
         """Makes the call once the devices have reached these events, and does not wait for them."""

@@ -175,6 +175,11 @@ class ServerReplica(Averaging):
         self._averages.install(self._outbox.chunks, unused, untouched)
         self._has_averages = True
 
+    def _take_sums(self, untouched: set[Parameter], scale: float) -> None:
+        self._averages.install(self._outbox.chunks, self._active, untouched)
+        self._averages.set_scale(scale)
+        self._has_averages, self._is_counted = True, False
+
     # Steps.
 
     def step(self, closure: Closure | None) -> float | None:
@@ -210,7 +215,7 @@ class ServerReplica(Averaging):
             self._is_open, self._has_averages = True, False
 
     def _go_on_after_interim(self) -> None:
-        self._averages.as_sent()
+        self._averages.set_scale(1.0)
         self._send_as_they_are()
 
     def _attempt(self, wish: Wish, defers: bool) -> Ended:
@@ -267,7 +272,7 @@ class ServerReplica(Averaging):
 
     def _write_edits(self, series: Series, weights: Weights) -> bool:
         edited = weights.edited()
-        if edited and not self.has_rounds and self.kv.num_workers > 1:
+        if edited and not self.has_rounds and self.kv._native.max_workers > 1:
             raise InvalidError(
                 f"{edited[0].name} was changed outside this optimizer, which on an asynchronous "
                 "store would undo the other workers' steps. Load weights before wrapping, or call "
@@ -310,7 +315,7 @@ class ServerReplica(Averaging):
         self._apply_settings()
         # Without rounds, this worker's weights may be older than the servers'.
         has_weights = (
-            self.has_rounds or self.kv.num_workers == 1
+            self.has_rounds or self.kv._native.max_workers == 1
         ) and self._all_weights().write_edits(series)
         return self._current_state().write_edits(series) or has_weights
 
@@ -333,7 +338,7 @@ class ServerReplica(Averaging):
 
     def fetch_final(self) -> None:
         series = self.sender.series
-        is_behind = series.has_gone_on() if self.has_rounds else self.kv.num_workers > 1
+        is_behind = series.has_gone_on() if self.has_rounds else self.kv._native.max_workers > 1
         # A script that has since loaded other weights, such as its best, keeps them.
         if is_behind and not self._weights.edited():
             self._all_weights().fetch(series)

@@ -62,8 +62,14 @@ class StepTables:
 
     def send(self) -> None:
         """As a pass ends. The servers can then tell the norms of the averages."""
+        self.push(1 / self._kv.num_workers)
+        self.note_sent()
+
+    def push(self, share: float) -> None:
+        self._sender.after([], partial(self._push, gradients_by_weight(self.inside(), share)))
+
+    def note_sent(self) -> None:
         self._sent, self._squared_norms = self.inside(), {}
-        self._sender.after([], partial(self._push, gradients_by_weight(self._sent)))
         norm = weakref.WeakMethod(self._norm_of_average)
         for table in self._sent if self._mode != "async" else ():
             table.norm_on_servers = lambda table: method(table) if (method := norm()) else 0.0
@@ -114,7 +120,7 @@ class StepTables:
         if self._sent:
             tables = [table for table in self._sent if table.anchor.grad is not None]
         else:
-            self._push(gradients_by_weight(tables), self._sender.series)
+            self._push(gradients_by_weight(tables, 1 / self._kv.num_workers), self._sender.series)
         by_scale = defaultdict(list)
         for table in tables:
             by_scale[table.scale if self._sent else 1.0].append(table.key)

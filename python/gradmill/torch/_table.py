@@ -61,8 +61,8 @@ class Table:
     dim: int
     dtype: torch.dtype
     mode: str
-    # The weight of its pushes.
-    weight: float
+    # Whether the workers' gradients are averaged. Otherwise each is a step of its own.
+    is_averaged: bool
     # What its first layer was created with.
     options: dict[str, Any]
     # Its layers' one parameter, which is empty. It shows which optimizer has them, whether they are

@@ -151,7 +151,7 @@ class Tables:
         """Takes their turn in a plain round."""
         if unused := [table.key for table in tables if not table.has_gradients()]:
             self._kv.abstain(unused)
-        for weight, gradients in gradients_by_weight(tables).items():
+        for weight, gradients in gradients_by_weight(tables, 1 / self._kv.num_workers).items():
             _native.push_gradients(self._kv._native, None, gradients, weight)
         end_step(tables)
 
@@ -184,12 +184,12 @@ class Tables:
         self._has_pushed = True
 
 
-def gradients_by_weight(tables: list[Table]) -> dict[float, list[_native.Gradient]]:
-    """The pushes of those that have gradients."""
+def gradients_by_weight(tables: list[Table], share: float) -> dict[float, list[_native.Gradient]]:
+    """The pushes of those that have gradients, which have this `share` in an average."""
     pushes = defaultdict(list)
     for table in filter(Table.has_gradients, tables):
         table.apply_scale()
-        pushes[table.weight].append(table.joined())
+        pushes[share if table.is_averaged else 1.0].append(table.joined())
     return pushes
 
 

@@ -263,8 +263,9 @@ impl Scheduler {
         self.next_epoch();
         match node.role {
             Role::Server => self.rebalance(),
-            // It skips the barriers of its script's setup.
-            _ => self.barrier.pass(node.rank, Mark::END_OF_SETUP),
+            // It skips the barriers of its script's setup, as the job does not wait for that.
+            _ if is_joining => self.barrier.pass(node.rank, Mark::END_OF_SETUP),
+            _ => {}
         }
         self.welcome(now, link, node, hello);
         self.settle(now, None);

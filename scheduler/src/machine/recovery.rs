@@ -189,11 +189,10 @@ impl Scheduler {
                 reports.get(&holder.incarnation).and_then(|report| report.hello.memory.as_deref());
             if node.role == Role::Worker {
                 let reached = memory.and_then(|memory| memory.reached);
-                let skipped = holder.is_newcomer.then_some(Mark::END_OF_SETUP);
+                let goes_on = job.on_worker_loss == OnWorkerLoss::Continue;
+                let skipped = (holder.is_newcomer && goes_on).then_some(Mark::END_OF_SETUP);
                 self.barrier.pass(node.rank, reached.max(skipped).unwrap_or_default());
-                member.is_joining = holder.is_newcomer
-                    && reached.is_none()
-                    && job.on_worker_loss == OnWorkerLoss::Continue;
+                member.is_joining = holder.is_newcomer && reached.is_none() && goes_on;
                 if member.gone {
                     self.registry.forget(node.rank);
                 } else if missing.contains(&node) && departed.contains(&node.rank) {

@@ -119,11 +119,15 @@ impl<'a> Planner<'a> {
         self.choose(shard, [Some(primary), best]);
     }
 
-    /// Moves one copy of this role off the server that has most, if that clearly helps.
+    /// Moves one copy of this role, off the fullest server for which that clearly helps.
     fn even_out(&mut self, role: usize) -> bool {
         let mut by_load = Vec::from_iter(self.servers());
         by_load.sort_by_key(|&server| self.loads[server as usize][role]);
-        let Some(from) = by_load.pop() else { return false };
+        (1..by_load.len()).rev().any(|at| self.relieve(by_load[at], &by_load[..at], role))
+    }
+
+    /// The `lighter` servers are in the order of their loads.
+    fn relieve(&mut self, from: u32, lighter: &[u32], role: usize) -> bool {
         let theirs = (0..self.pieces.len()).filter(|&shard| self.chosen[shard][role] == Some(from));
         let theirs = Vec::from_iter(theirs);
         let best_for = |to: u32| {
@@ -133,7 +137,7 @@ impl<'a> Planner<'a> {
             let costs = movable.filter_map(|shard| Some((self.cost(shard, role, to)?, shard)));
             costs.min().map(|(_, shard)| (shard, to))
         };
-        let Some((shard, to)) = by_load.into_iter().find_map(best_for) else { return false };
+        let Some((shard, to)) = lighter.iter().copied().find_map(best_for) else { return false };
         let mut servers = self.chosen[shard];
         match servers.contains(&Some(to)) {
             true => servers.reverse(),

@@ -112,10 +112,11 @@ impl Bucket {
         }
     }
 
-    /// Adds up what it can, while the step `awaits` some ranks.
+    /// Adds up what it can, while the step `awaits` some of so many `sources`, which are ranks or parts.
     pub(crate) fn add_up(
         &mut self,
         series: SeriesId,
+        sources: u32,
         awaits: impl Fn(&[Attendance], u32) -> bool,
         context: &mut Context,
     ) {
@@ -125,8 +126,7 @@ impl Bucket {
         }
         let Some(step) = self.steps.get_mut(&series) else { return };
         let awaits = |rank| awaits(&context.attendance, rank);
-        let (is_whole, work) =
-            step.gathering.settle(context.num_workers(), awaits, context.deterministic);
+        let (is_whole, work) = step.gathering.settle(sources, awaits, context.deterministic);
         step.is_whole = is_whole;
         work.into_iter().for_each(|work| self.compute_step(series, work, context));
     }

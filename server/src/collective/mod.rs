@@ -1,6 +1,6 @@
 //! A shard's side of the protocol in `collective.proto`.
 
-mod reduce;
+pub(crate) mod reduce;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 const TILE: usize = 1024;
 
 /// Reduces `terms` in their order. There is at least one, and each has the size of `result`.
-pub(super) fn reduce(scalar: Scalar, reduction: Reduction, terms: &[&[u8]], result: &mut [u8]) {
+pub(crate) fn reduce(scalar: Scalar, reduction: Reduction, terms: &[&[u8]], result: &mut [u8]) {
     if let [only] = terms {
         return result.copy_from_slice(only);
     }

@@ -51,7 +51,6 @@ pub(super) struct Checkpoints(Arc<BTreeMap<u32, UnboundedSender<Command>>>);
 
 /// The one draft that may be committed, with the notes that have come for it.
 struct Claim {
-    epoch: u64,
     draft: Draft,
     notes: Contents,
 }
@@ -129,24 +128,19 @@ impl Checkpointer {
         let (order, payload) = Order::decode(&body)?;
         let Self { shard, shards, keep, .. } = *self;
         match order {
-            Order::Claim { epoch, yields: true, .. }
-                if self.claim.as_ref().is_some_and(|other| other.epoch >= epoch) =>
-            {
-                return reply(&None::<Author>);
-            }
-            Order::Claim { name, draft, epoch, .. } => {
+            Order::Claim { name, draft } => {
                 let author = self.run.author();
                 self.run.check_may_replace(&Folder::for_writing(&self.location)?, &name).await?;
                 let draft = self.open(name, author, draft)?;
-                self.claim = Some(Claim { epoch, draft, notes: Contents::default() });
-                return reply(&Some(author));
+                self.claim = Some(Claim { draft, notes: Contents::default() });
+                return reply(&author);
             }
             Order::Begin { name, author, draft } => {
                 self.drafts.insert(worker, self.open(name, author, draft)?);
             }
             Order::WriteNote { draft: id, kind } => {
                 let claim = self.claim.as_mut().filter(|claim| claim.draft.id() == id);
-                let Claim { draft, notes, .. } = claim.ok_or_else(interrupted)?;
+                let Claim { draft, notes } = claim.ok_or_else(interrupted)?;
                 draft.write_note(kind, worker, payload, notes).await?
             }
             Order::Write { draft: id } => {
@@ -154,7 +148,7 @@ impl Checkpointer {
             }
             Order::Commit { draft: id } => {
                 let claim = self.claim.take_if(|claim| claim.draft.id() == id);
-                let Claim { draft, notes, .. } = claim.ok_or_else(interrupted)?;
+                let Claim { draft, notes } = claim.ok_or_else(interrupted)?;
                 draft.commit(notes, shards, &mut self.run, keep.map(usize::from)).await?
             }
             Order::Discard { draft: id } => {

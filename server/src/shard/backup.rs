@@ -85,6 +85,7 @@ impl Shard {
                     false => listed.remove(&first),
                 };
             }
+            EntryKind::Journal(kind) => self.journal.follow(kind, &payload.values, &self.job),
             EntryKind::Remove => self.forget(first),
             EntryKind::Create { spec, state_slots, counters } => {
                 self.forget(first);

@@ -123,6 +123,7 @@ impl Shard {
             self.buckets.iter_mut().for_each(|bucket| bucket.vacate(rank, &mut self.context));
             self.lingering.remove(&rank);
             self.collectives.vacate(rank);
+            self.with_journal(|journal, scope| journal.vacate(rank, scope));
             self.vacate_steps(rank);
         }
         self.set_attendance(rank, self.presumed_attendance(holder));
@@ -152,6 +153,7 @@ impl Shard {
             self.buckets.iter_mut().for_each(|bucket| bucket.reconsider(&mut self.context));
             self.reconsider_steps();
             self.collectives.reconsider(&self.resources.host.values, &mut self.context);
+            self.with_journal(|journal, scope| journal.advance(scope));
             self.release_lingering();
         }
     }
@@ -170,6 +172,7 @@ impl Shard {
                 self.put_off.clear();
                 self.lingering.clear();
                 self.collectives.abandon();
+                self.journal.abandon();
                 self.act(Action::HangUp(None));
             }
             Duty::Yielding(epoch) if is_idle && self.logs.are_confirmed() => {
@@ -194,7 +197,10 @@ impl Shard {
 
     fn may_yield(&self) -> bool {
         let is_overdue = self.context.now - self.handover_ordered_at >= HANDOVER_PATIENCE;
-        self.commands == 0 && !self.logs.are_copying() && (is_overdue || self.is_between_steps())
+        self.commands == 0
+            && !self.logs.are_copying()
+            && !self.has_all_parts_of_a_step()
+            && (is_overdue || self.is_between_steps())
     }
 
     fn serve(&mut self) {

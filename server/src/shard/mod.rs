@@ -5,6 +5,7 @@ mod buckets;
 mod commands;
 mod duty;
 mod figures;
+mod journal;
 mod primary;
 mod regroup;
 mod requests;
@@ -31,6 +32,7 @@ use crate::bucket::Context;
 use crate::budget::Allowance;
 use crate::collective::Collectives;
 use crate::events::{Action, Grace, ShardEvent};
+use crate::journal::Journal;
 use crate::meter::Meter;
 use crate::replication::{Inbox, Logs};
 use crate::resources::Resources;
@@ -58,6 +60,7 @@ pub(crate) struct Shard {
     /// Those of them that may be able to move on.
     stirred: BTreeSet<SeriesId>,
     collectives: Collectives,
+    journal: Journal,
     /// The ranks that wait until all workers are leaving.
     lingering: BTreeSet<u32>,
     /// By rank.
@@ -131,6 +134,7 @@ impl Shard {
             series: BTreeMap::new(),
             stirred: BTreeSet::new(),
             collectives: Collectives::new(job),
+            journal: Journal::default(),
             lingering: BTreeSet::new(),
             workers: vec![Worker::absent(now); workers],
             context: Context {
@@ -163,6 +167,7 @@ impl Shard {
                 self.workers[rank as usize].absent_since = None;
                 self.workers[rank as usize].was_connected = true;
                 self.tell_of_orphans(rank);
+                self.with_journal(|journal, scope| journal.connected(rank, scope));
             }
             ShardEvent::Disconnected(Peer::Worker(rank)) => {
                 self.workers[rank as usize].absent_since = Some(now)

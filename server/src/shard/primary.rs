@@ -10,6 +10,7 @@ use gradmill_proto::job::{Backup, LogId};
 use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
+use super::journal::journal_entry;
 use crate::bucket::{Asked, Bucket};
 use crate::events::Action;
 use crate::replication::{Copying, Deferred, Log};
@@ -64,6 +65,9 @@ impl Shard {
         let mut log = Log::new(id, backup, copying);
         for series in self.series.keys() {
             log.append(self.standing_entry(*series), &mut self.context.actions);
+        }
+        for entry in self.journal.entries().filter(|_| !is_whole).map(journal_entry) {
+            log.append(entry, &mut self.context.actions);
         }
         log.end_preamble();
         self.logs.open.push(log);

@@ -87,6 +87,9 @@ impl Shard {
             Request::Finished { group, below } => {
                 self.collectives.finish(rank, group, below, &mut self.context)
             }
+            Request::Journal(request) => {
+                self.with_journal(|journal, scope| journal.request(rank, *request, scope))
+            }
             Request::Linger => {
                 self.lingering.insert(rank);
                 self.release_lingering();

@@ -49,6 +49,7 @@ impl Shard {
         }
         self.add_step_activity(now, cutoff, &mut activity);
         self.collectives.add_activity(now, cutoff, &mut activity);
+        self.with_journal(|journal, scope| journal.add_activity(cutoff, scope, &mut activity));
         for &rank in &self.lingering {
             *activity.parked.entry(rank).or_default() += 1;
         }

@@ -12,11 +12,26 @@ use super::Roster;
 use super::work::{Preparation, StepWork};
 use crate::work::Addend;
 
-/// First pushes are added in rank order, and then the repeated ones.
+/// What a contribution counts as. A step has gradients of one kind only.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Source {
+    Part(u32),
+    /// The worker of this rank.
+    Worker(u32),
+}
+
+impl Source {
+    fn number(self) -> u32 {
+        let (Self::Part(number) | Self::Worker(number)) = self;
+        number
+    }
+}
+
+/// First pushes are added in the order of their sources, and then the repeated ones.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     is_repeat: bool,
-    rank: u32,
+    source: Source,
     sequence: u64,
 }
 
@@ -24,32 +39,33 @@ struct Place {
 pub(crate) struct Gathering {
     /// Gradients whose turn has not come, each with its mass.
     waiting: BTreeMap<Place, (Addend, f64)>,
-    /// The ranks whose first gradient has come.
+    /// The sources whose first gradient has come.
     pushed: BTreeSet<u32>,
-    /// Every rank below this has pushed, or never will.
+    /// Every source below this has pushed, or never will.
     settled: u32,
     /// Gradients whose turn has come, in that order.
     addable: Vec<Addend>,
     mass: f64,
     /// Whether the store has been given some.
     has_sum: bool,
-    /// By rank and sequence.
-    writes: BTreeMap<(u32, u64), (Content, Bytes)>,
+    /// By source and sequence.
+    writes: BTreeMap<(Source, u64), (Content, Bytes)>,
 }
 
 impl Gathering {
     pub(crate) fn add(
         &mut self,
         rank: u32,
-        Contribution { sequence, content, payload, .. }: Contribution,
+        Contribution { sequence, part, content, payload, .. }: Contribution,
     ) {
+        let source = part.map_or(Source::Worker(rank), Source::Part);
         let Content::Gradient { form, weight, mass, magnitude, is_repeat } = content else {
-            self.writes.insert((rank, sequence), (content, payload));
+            self.writes.insert((source, sequence), (content, payload));
             return;
         };
         let addend = Addend { rank, bytes: payload, form, weight, magnitude: Some(magnitude) };
-        self.waiting.insert(Place { is_repeat, rank, sequence }, (addend, mass));
-        self.pushed.extend((!is_repeat).then_some(rank));
+        self.waiting.insert(Place { is_repeat, source, sequence }, (addend, mass));
+        self.pushed.extend((!is_repeat).then_some(source.number()));
     }
 
     pub(crate) fn has_gradient(&self) -> bool {
@@ -70,34 +86,34 @@ impl Gathering {
         self.has_sum && self.addable.is_empty() && self.waiting.is_empty() && self.writes.is_empty()
     }
 
-    /// Makes [`settle`](Self::settle) ask again about the ranks that it has passed.
+    /// Makes [`settle`](Self::settle) ask again about the sources that it has passed.
     pub(crate) fn unsettle(&mut self) {
         self.settled = 0;
     }
 
-    /// Moves past the ranks that need no more waiting for. Returns whether that is all of them, and what the
-    /// store can add now. Without `in_rank_order`, no gradient waits for those of lower ranks.
+    /// Moves past those of so many `sources` that need no more waiting for. Returns whether that is all of them,
+    /// and what the store can add now. Unless they are to be added `in_order`, no gradient waits for another.
     pub(crate) fn settle(
         &mut self,
-        num_workers: u32,
+        sources: u32,
         awaits: impl Fn(u32) -> bool,
-        in_rank_order: bool,
+        in_order: bool,
     ) -> (bool, Option<StepWork>) {
-        while self.settled < num_workers
+        while self.settled < sources
             && (self.pushed.contains(&self.settled) || !awaits(self.settled))
         {
             self.settled += 1;
         }
         while let Some(first) = self.waiting.first_entry()
             && !first.key().is_repeat
-            && (first.key().rank < self.settled || !in_rank_order)
+            && (first.key().source.number() < self.settled || !in_order)
         {
             let (addend, mass) = first.remove();
             self.addable.push(addend);
             self.mass += mass;
         }
         // One gradient alone would only be copied, and a step of rows alone must not become a dense one.
-        let is_whole = self.settled == num_workers;
+        let is_whole = self.settled == sources;
         let is_due = self.addable.len() >= if is_whole { 1 } else { 2 }
             && (self.has_sum || self.addable.iter().any(|addend| addend.form != Form::Rows));
         self.has_sum |= is_due;
@@ -115,21 +131,22 @@ impl Gathering {
         reduce: Reduce,
     ) -> Preparation {
         for (place, (addend, mass)) in std::mem::take(&mut self.waiting) {
-            if roster.counts(place.rank) {
+            if roster.counts(place.source) {
                 self.addable.push(addend);
                 self.mass += mass;
             }
         }
         self.has_sum |= !self.addable.is_empty();
         let (mut edited_sum, mut writes, mass) = (None, Vec::new(), std::mem::take(&mut self.mass));
-        for (&(rank, _), (content, payload)) in
+        for (&(source, _), (content, payload)) in
             self.writes.iter().filter(|_| roster.applies_updates())
         {
             match content {
-                _ if !roster.counts(rank) || (content.is_leaders() && !roster.is_led_by(rank)) => {}
+                _ if !roster.counts(source)
+                    || (content.is_leaders() && !roster.is_led_by(source)) => {}
                 Content::EditedSum => {
                     edited_sum = Some(Addend {
-                        rank,
+                        rank: source.number(),
                         bytes: payload.clone(),
                         form: Form::Dense,
                         weight: 1.0,
@@ -153,7 +170,7 @@ impl Gathering {
 
     /// On a backup: keeps a write until the entry that it belongs to has come.
     pub(crate) fn follow_write(&mut self, content: Content, payload: Bytes) {
-        self.writes.insert((0, self.writes.len() as u64), (content, payload));
+        self.writes.insert((Source::Worker(0), self.writes.len() as u64), (content, payload));
     }
 
     pub(crate) fn take_writes(&mut self) -> Vec<(Content, Bytes)> {

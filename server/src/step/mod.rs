@@ -4,8 +4,9 @@
 //! that has touched it. `shard::steps` and `bucket::steps` act on them.
 
 mod gathering;
+mod parts;
 mod series;
 pub(crate) mod work;
 
-pub(crate) use self::gathering::Gathering;
+pub(crate) use self::gathering::{Gathering, Source};
 pub(crate) use self::series::{Attempt, Member, Roster, Series, Stage, WaitingPull, roster_hash};

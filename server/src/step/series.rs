@@ -8,8 +8,10 @@ use gradmill_common::table::mix;
 use gradmill_proto::data::{BucketId, Update};
 use gradmill_proto::job::Job;
 use gradmill_proto::log::Standing;
-use gradmill_proto::step::{Intent, Proposal, Read, Seniority, Tally, Wish};
+use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, Tally, Wish};
 
+use super::Source;
+use super::parts::Arrived;
 use crate::bucket::Asked;
 
 /// Invariants:
@@ -30,6 +32,9 @@ pub(crate) struct Attempt {
     pub(crate) stage: Stage,
     /// The workers that have spoken in it.
     pub(crate) members: BTreeMap<u32, Member>,
+    pub(crate) parts: Arrived,
+    /// Whether any contribution has belonged to a part.
+    pub(crate) has_seen_parts: bool,
     pub(crate) buckets: BTreeSet<BucketId>,
     /// By their first bucket.
     pub(crate) pulls: BTreeMap<BucketId, Vec<WaitingPull>>,
@@ -83,6 +88,8 @@ pub(crate) struct Member {
     /// Each with the number of contributions that it follows.
     seal: Option<u64>,
     intent: Option<(u64, Intent)>,
+    /// Its latest word on parts, until all their contributions have come.
+    parts: Option<Parts>,
 }
 
 impl Member {
@@ -104,6 +111,16 @@ impl Member {
     pub(crate) fn seal(&mut self, sent: u64, intent: Option<Intent>) {
         self.seal = Some(self.seal.map_or(sent, |earlier| earlier.min(sent)));
         self.intent = self.intent.take().or(intent.map(|intent| (sent, intent)));
+    }
+
+    pub(crate) fn finish_parts(&mut self, parts: Parts) {
+        self.parts =
+            self.parts.take().into_iter().chain([parts]).max_by_key(|each| each.finished.len());
+    }
+
+    /// The parts that it has finished, once they are here. It gives them once.
+    pub(crate) fn take_whole_parts(&mut self) -> Option<Vec<u32>> {
+        self.parts.take_if(|parts| parts.sent <= self.next).map(|parts| parts.finished)
     }
 
     pub(crate) fn is_sealed(&self) -> bool {
@@ -130,7 +147,8 @@ impl Attempt {
         let (present, left_out): (Vec<_>, Vec<_>) =
             self.members.iter().partition(|(rank, _)| absent.binary_search(rank).is_err());
         // Under a quorum, nothing is added before it is known who counts.
-        if self.quorum.is_none() && left_out.iter().any(|(_, member)| member.has_contributed()) {
+        let has_strays = left_out.iter().any(|(_, member)| member.has_contributed());
+        if has_strays && self.quorum.is_none() && !self.parts.is_complete() {
             return (None, Tally::default());
         }
         let intents = Vec::from_iter(
@@ -150,11 +168,19 @@ impl Attempt {
         let digests = BTreeSet::from_iter(
             intents.iter().map(|(_, intent)| intent.digest).filter(|&digest| digest != 0),
         );
-        let proposal = own.map(|intent| intent.proposal.clone()).unwrap_or_default();
+        let mut proposal = own.map(|intent| intent.proposal.clone()).unwrap_or_default();
+        let has_parts = self.parts.total().is_some();
+        // Only two losses at once can take parts away after the workers have seen them all.
+        if has_parts && !self.parts.is_complete() && proposal.wish == Wish::Commit {
+            proposal = Arc::new(Proposal { wish: Wish::Discard, ..Proposal::default() });
+        }
         let vote = Tally {
             proposal: Some(proposal.clone()),
             leader,
-            roster: roster_hash(job, intents.iter().map(|(rank, _)| *rank)),
+            roster: match has_parts {
+                true => self.parts.fingerprint(),
+                false => roster_hash(job, intents.iter().map(|(rank, _)| *rank)),
+            },
             absent: absent.clone(),
             is_unanimous: digests.len() <= 1,
             previews_hold: true,
@@ -181,12 +207,12 @@ pub(crate) struct Roster {
 }
 
 impl Roster {
-    pub(crate) fn counts(&self, rank: u32) -> bool {
-        self.absent.binary_search(&rank).is_err()
+    pub(crate) fn counts(&self, source: Source) -> bool {
+        !matches!(source, Source::Worker(rank) if self.absent.binary_search(&rank).is_ok())
     }
 
-    pub(crate) fn is_led_by(&self, rank: u32) -> bool {
-        self.leader == Some(rank)
+    pub(crate) fn is_led_by(&self, source: Source) -> bool {
+        self.leader.map(Source::Worker) == Some(source)
     }
 
     pub(crate) fn applies_updates(&self) -> bool {

@@ -14,7 +14,7 @@ const KEY: &str = "#transient-options";
 /// A resumed run must share the first so many with its checkpoint too.
 const LASTING: usize = 5;
 
-pub(super) struct Agreed([(&'static str, i64); 8]);
+pub(super) struct Agreed([(&'static str, i64); 9]);
 
 impl Agreed {
     pub(super) fn reach(kv: &Worker, data: &Dataset, options: &Options) -> Result<Self> {
@@ -27,6 +27,7 @@ impl Agreed {
             ("--l2", bits(options.l2)),
             ("--epochs", options.epochs.into()),
             ("--checkpoint-every", options.checkpoint_every.unwrap_or(0) as i64),
+            ("--parts", options.parts.unwrap_or(0).into()),
             ("--resume", options.resume.into()),
         ]);
         let mut pairs = mine.0.iter().zip(mine.publish(kv)?);

@@ -112,10 +112,6 @@ impl Classifier for Logistic<'_> {
         Ok(loss)
     }
 
-    fn keys(&self) -> &[&str] {
-        &TABLES
-    }
-
     fn classify(&self, rows: &[usize]) -> Result<Vec<usize>> {
         let batch = self.fetch(&self.data.test, rows)?;
         let likeliest = |entries: &Vec<_>| {

@@ -149,12 +149,8 @@ impl Classifier for Dense<'_> {
     fn learn(&self, rows: &[usize], examples: usize) -> Result<f64> {
         let (inputs, labels) = self.data.train.batch(rows, self.data.features);
         let loss = self.mlp.backward(inputs.view(), &labels, examples)?;
-        self.kv.pushpull(KEYS, &self.mlp.gradients, &self.mlp.weights)?;
+        self.kv.push(KEYS, &self.mlp.gradients)?;
         Ok(loss)
-    }
-
-    fn keys(&self) -> &[&str] {
-        &KEYS
     }
 
     fn refresh(&self) -> Result<()> {

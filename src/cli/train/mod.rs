@@ -1,17 +1,17 @@
-//! The built-in trainer: a classifier, trained in synchronous rounds on the servers.
+//! The built-in trainer: a classifier, trained in synchronous steps on the servers.
 
 mod agreed;
 mod data;
 mod logistic;
+mod losses;
 mod mlp;
 mod options;
 mod resume;
 
+use std::cell::RefCell;
 use std::fmt;
 use std::time::Instant;
 
-use gradmill_common::key::Reduce;
-use gradmill_common::ndarray::NDArray;
 use gradmill_common::{Result, invalid};
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::SeedableRng;
@@ -23,10 +23,11 @@ use sha2::{Digest, Sha256};
 use self::agreed::Agreed;
 pub use self::data::{DataError, Dataset};
 use self::logistic::Logistic;
+use self::losses::{Losses, sum_over_workers};
 use self::mlp::Dense;
 pub use self::options::{Model, Options};
 use self::resume::Position;
-use crate::Worker;
+use crate::{Step, Worker};
 
 /// The examples of one round, over all workers.
 const BATCH: usize = 128;
@@ -36,9 +37,6 @@ trait Classifier {
     /// Pushes the gradient of these training rows, and returns the sum of their losses. The round
     /// has `examples` rows over all workers.
     fn learn(&self, rows: &[usize], examples: usize) -> Result<f64>;
-
-    /// The keys that it pushes in each round.
-    fn keys(&self) -> &[&str];
 
     /// The likeliest class of each of these test rows.
     fn classify(&self, rows: &[usize]) -> Result<Vec<usize>>;
@@ -72,10 +70,14 @@ pub struct Report {
 /// Trains as one worker of the job. Every worker gets the same report, but for its time.
 pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     let start = Instant::now();
+    if kv.may_gain_workers() && options.parts.is_none() {
+        invalid!("in a job that may gain workers, give --parts, so that they can share each batch");
+    }
     let agreed = Agreed::reach(kv, data, options)?;
     kv.set_compression(options.compression.read()?)?;
     let mut rng = ChaCha8Rng::seed_from_u64(options.seed);
-    let rounds = u64::from(options.epochs) * data.train.len().div_ceil(BATCH) as u64;
+    let per_epoch = data.train.len().div_ceil(BATCH) as u64;
+    let rounds = u64::from(options.epochs) * per_epoch;
     let model: Box<dyn Classifier> = match options.model {
         Model::Mlp => Box::new(Dense::start(kv, data, rounds, &mut rng)?),
         Model::Logistic => Box::new(Logistic::start(kv, data, options)?),
@@ -89,63 +91,72 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
             resumed.rounds
         );
     }
-    let first = kv.resume_round(model.keys())?;
-    model.refresh()?;
+    kv.count_steps_from(resumed.rounds)?;
 
     let bar = if kv.rank() == 0 { progress_bar(rounds) } else { ProgressBar::hidden() };
-    // Every worker shuffles alike, and takes its own share of each batch.
+    // Every worker shuffles alike.
     let mut order: Vec<_> = (0..data.train.len()).collect();
-    let (mut train_loss, mut done) = (None, 0);
-    for epoch in 1..=options.epochs {
-        order.shuffle(&mut rng);
-        // Of the examples that this worker knows of: a lost one takes its part of the loss with it.
-        let (mut loss, mut counted, mut passed) = (0.0, 0, 0);
-        for batch in order.chunks(BATCH) {
-            (done, passed) = (done + 1, passed + batch.len());
-            bar.inc(1);
-            if done == resumed.rounds && done == first && kv.rank() == 0 {
-                (loss, counted) = (resumed.loss, passed);
+    let (mut train_loss, mut shuffles) = (None, 0);
+    // With parts every worker has the losses of all, and otherwise its own.
+    let has_all_losses = options.parts.is_some();
+    let passed = (resumed.rounds % per_epoch) as usize * BATCH;
+    let mut losses = Losses::default();
+    if passed > 0 && (has_all_losses || kv.rank() == 0) {
+        losses = Losses { sum: resumed.loss, examples: passed as f64 };
+    }
+    let state = RefCell::new(losses.to_bytes());
+    let steps = kv.steps(rounds).state(&state);
+    for step in options.parts.into_iter().fold(steps, |steps, parts| steps.parts(parts)) {
+        let step = step?;
+        let (epoch, within) = (step.number() / per_epoch + 1, (step.number() % per_epoch) as usize);
+        (shuffles..epoch).for_each(|_| order.shuffle(&mut rng));
+        shuffles = epoch;
+        let (done, passed) = (step.number() + 1, order.len().min((within + 1) * BATCH));
+        let batch = &order[within * BATCH..passed];
+        model.refresh()?;
+        losses =
+            Losses::from_bytes(&state.borrow()) + learn(kv, &*model, step, batch, options.parts)?;
+        step.commit()?;
+        bar.set_position(done);
+
+        let mean = || if has_all_losses { Ok(losses.mean()) } else { losses.mean_over_workers(kv) };
+        if options.checkpoint_every.is_some_and(|every| done % every == 0) {
+            Position { rounds: done, loss: mean()? * passed as f64, options: agreed.lasting() }
+                .save(kv)?;
+        }
+        if passed == order.len() {
+            let loss = *train_loss.insert(mean()?);
+            let message = format!("epoch {epoch}/{}, loss {loss:.4}", options.epochs);
+            if kv.rank() == 0 && bar.is_hidden() {
+                tracing::info!("{message}");
             }
-            if done <= first {
-                continue;
-            }
-            loss += model.learn(share(kv, batch), batch.len())?;
-            counted += share(kv, batch).len();
-            if options.checkpoint_every.is_some_and(|every| done % every == 0) {
-                let [loss, counted] = sum_over_workers(kv, [loss, counted as f64])?;
-                let loss = loss * (passed as f64 / counted.max(1.0));
-                Position { rounds: done, loss, options: agreed.lasting() }.save(kv)?;
-            }
+            bar.set_message(message);
+            losses = Losses::default();
         }
-        if done < first {
-            continue;
-        }
-        let [loss, counted] = sum_over_workers(kv, [loss, counted as f64])?;
-        if counted == 0.0 {
-            continue;
-        }
-        train_loss = Some(loss / counted);
-        let message = format!("epoch {epoch}/{}, loss {:.4}", options.epochs, loss / counted);
-        if kv.rank() == 0 && bar.is_hidden() {
-            tracing::info!("{message}");
-        }
-        bar.set_message(message);
+        state.replace(losses.to_bytes());
     }
     bar.finish_and_clear();
+    if resumed.rounds == rounds {
+        train_loss = Some(resumed.loss / order.len() as f64);
+    }
 
+    model.refresh()?;
     let tests: Vec<_> = (0..data.test.len()).collect();
-    let mut correct = 0;
+    let mut correct = 0.0;
     // If a worker may be missing, each takes them all.
-    let own = if kv.survives_workers() { &tests } else { share(kv, &tests) };
+    let takes_all = kv.survives_workers();
+    let own = if takes_all { &tests } else { share(&tests, kv.rank(), kv.num_workers()) };
     for batch in own.chunks(BATCH) {
         let guesses = model.classify(batch)?.into_iter().zip(batch);
-        correct += guesses.filter(|&(guess, &row)| guess == data.test.label(row)).count();
+        correct += guesses.filter(|&(guess, &row)| guess == data.test.label(row)).count() as f64;
     }
-    let [correct, tested] = sum_over_workers(kv, [correct as f64, own.len() as f64])?;
+    if !takes_all {
+        [correct] = sum_over_workers(kv, [correct])?;
+    }
     let mut hasher = Sha256::new();
     model.hash(&mut hasher)?;
     Ok(Report {
-        test_accuracy: correct / tested,
+        test_accuracy: correct / tests.len() as f64,
         train_loss,
         rounds,
         weights_sha256: hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect(),
@@ -160,15 +171,28 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     })
 }
 
-/// This worker's part of `examples`. It is empty if there are more workers than examples.
-fn share<'a>(kv: &Worker, examples: &'a [usize]) -> &'a [usize] {
-    let bound = |rank: u32| examples.len() * rank as usize / kv.num_workers() as usize;
-    &examples[bound(kv.rank())..bound(kv.rank() + 1)]
+/// Pushes this worker's share of a batch. Returns its losses or, with parts, those of the whole batch.
+fn learn(
+    kv: &Worker,
+    model: &dyn Classifier,
+    step: Step<'_>,
+    batch: &[usize],
+    parts: Option<u32>,
+) -> Result<Losses> {
+    let Some(parts) = parts else {
+        let own = share(batch, kv.rank(), kv.num_workers());
+        return Ok(Losses { sum: model.learn(own, batch.len())?, examples: own.len() as f64 });
+    };
+    for part in step.parts() {
+        step.add("loss", model.learn(share(batch, part?, parts), batch.len())?)?;
+    }
+    Ok(Losses { sum: step.totals()?.values().sum(), examples: batch.len() as f64 })
 }
 
-fn sum_over_workers(kv: &Worker, values: [f64; 2]) -> Result<[f64; 2]> {
-    let sums = kv.allreduce(&NDArray::from_slice(&values, &[2])?, Reduce::Sum)?.read::<f64>()?;
-    Ok([sums[0], sums[1]])
+/// One of so many equal `shares`. It is empty if there are more shares than examples.
+fn share(examples: &[usize], index: u32, shares: u32) -> &[usize] {
+    let bound = |index: u32| examples.len() * index as usize / shares as usize;
+    &examples[bound(index)..bound(index + 1)]
 }
 
 /// It shows only on a terminal.

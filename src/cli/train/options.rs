@@ -40,6 +40,10 @@ pub struct Options {
     /// Its L2 penalty, which is 1/C in scikit-learn [default: 1]
     #[arg(long, value_name = "X", value_parser = penalty)]
     pub l2: Option<f64>,
+    /// Split each batch into so many parts, which the workers share. The weights then do not depend
+    /// on how many workers there are, or on which of them are lost
+    #[arg(long, value_name = "P", value_parser = clap::value_parser!(u32).range(1..=super::BATCH as i64))]
+    pub parts: Option<u32>,
     /// Save a checkpoint after every N rounds
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub checkpoint_every: Option<u64>,
@@ -67,7 +71,12 @@ impl Options {
         let model = format!("--model={:?}", self.model).to_lowercase();
         let others = [format!("--epochs={}", self.epochs), format!("--seed={}", self.seed), model];
         let every = self.checkpoint_every.map(|rounds| format!("--checkpoint-every={rounds}"));
-        let others = others.into_iter().chain(every).chain(self.resume.then(|| "--resume".into()));
+        let parts = self.parts.map(|parts| format!("--parts={parts}"));
+        let others = others
+            .into_iter()
+            .chain(parts)
+            .chain(every)
+            .chain(self.resume.then(|| "--resume".into()));
         data.chain(penalties.chain(others).chain(self.compression.to_arguments()).map(Into::into))
             .collect()
     }

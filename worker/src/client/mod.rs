@@ -4,6 +4,7 @@ mod announcements;
 mod ballots;
 mod collectives;
 mod declaration;
+mod journal;
 mod lanes;
 mod machine;
 mod series;
@@ -22,6 +23,7 @@ use gradmill_net::Outage;
 use gradmill_net::member::{self, Notice};
 use gradmill_proto::control::Placement;
 use gradmill_proto::data::{KeyId, Recipient, Reply, Request, RowVerb, Update};
+use gradmill_proto::journal::{JournalReply, RequestKind, Want};
 use gradmill_proto::step::{self, Intent, KeySet, SeriesId, Subject, Tally};
 
 pub use self::collectives::CollectivePart;
@@ -57,8 +59,12 @@ pub enum Call {
     Drain(Vec<KeyId>),
     /// At this [`Mark::position`](gradmill_proto::control::Mark).
     Barrier(u64),
-    /// For a worker of the job's start: says that it has reached `resume_round` with these keys.
-    EndSetup(Vec<KeyId>),
+    /// With its payload.
+    Journal(RequestKind, Bytes),
+    /// For a worker of the job's start: says that it has reached `resume_round` with these keys, or `steps`.
+    EndSetup(Option<Vec<KeyId>>),
+    /// For a newcomer that has learnt where a loop of `steps` is.
+    Arrive(Place),
     /// For a newcomer: finds its next round of each key, and makes the job wait for it there. The
     /// `named` keys, each with the step that its script has come to, go on from a common step.
     Resume {
@@ -81,6 +87,19 @@ pub enum Call {
     Abort(Failure),
 }
 
+/// Where a newcomer takes part from.
+#[derive(Debug, Clone, Default)]
+pub struct Place {
+    /// As in [`Mark::position`](gradmill_proto::control::Mark).
+    pub position: u64,
+    /// By key, the pushes or steps that count as made.
+    pub turns: BTreeMap<KeyId, u64>,
+    /// The clocks of the series whose next step the job may have committed already.
+    pub repeated: Vec<KeyId>,
+    /// Whether all iterations have this position, so that its barriers count on from its predecessor's.
+    pub is_unnumbered: bool,
+}
+
 /// A call on the open step of a series.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
@@ -101,6 +120,13 @@ pub enum StepCall {
         intent: Intent,
         pulls: Vec<Item>,
     },
+    /// Says that the step has so many parts, of which this worker has `finished` these. If it `waits`, the call
+    /// is over once every shard has them.
+    Parts {
+        total: u32,
+        finished: Vec<u32>,
+        waits: bool,
+    },
     /// Takes back this worker's contributions. The step stays open.
     Retract,
     /// For a newcomer: sees through what its predecessor has left undecided.
@@ -118,6 +144,8 @@ pub struct StepOutput {
     pub is_undisturbed: bool,
     /// Of a `Find`: how many steps the series has had.
     pub steps: u64,
+    /// Of `Parts`: the attempt in which the shards have them, or `None` if the step is over.
+    pub attempt: Option<u64>,
     /// Of a read.
     pub pieces: Vec<step::Piece>,
     /// Of a read of the open step: those of its keys that have a gradient.
@@ -211,6 +239,7 @@ pub struct Output {
     pub found: Vec<(Placed, Arc<KeySpec>)>,
     /// Of a command, by shard.
     pub replies: BTreeMap<u32, Result<Bytes>>,
+    pub journal: JournalReply,
     pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
     pub step: StepOutput,
@@ -286,6 +315,8 @@ pub enum Action {
     Finish(CallId, Result<Output>),
     /// Tell the session with the scheduler.
     Member(member::Event),
+    /// A newcomer wants a letter from this worker.
+    Wanted(Want),
     /// The servers are no longer needed.
     HangUp,
 }
@@ -331,4 +362,22 @@ fn merge_errors(first: Option<Error>, next: Option<Error>) -> Option<Error> {
         (Some(Error::TableFull { .. }), Some(next)) => next,
         (first, next) => return first.or(next),
     })
+}
+
+impl Call {
+    /// Whether it gives something to a round or a step, and is no collective.
+    fn is_push(&self) -> bool {
+        let is_plain = |push: &Contribution| push.position.is_none();
+        match self {
+            Self::Exchange(items) => {
+                items.iter().any(|item| item.push.as_ref().is_some_and(is_plain))
+            }
+            Self::Rows(items) => items.iter().any(|item| matches!(item.work, RowWork::Push(..))),
+            Self::Step { series, call, .. } => {
+                series.owner.is_none()
+                    && matches!(call, StepCall::Contribute(_) | StepCall::End { .. })
+            }
+            _ => false,
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gradmill_proto::data::{BucketId, KeyId, Request, Update, When};
 use gradmill_proto::step::{
-    Contribution, Intent, KeySet, Piece, Read, Seniority, SeriesId, StepReply, StepRequest,
+    Contribution, Intent, KeySet, Parts, Piece, Read, Seniority, SeriesId, StepReply, StepRequest,
     Subject, Tally,
 };
 
@@ -45,6 +45,8 @@ pub(super) struct Series {
     turn: u64,
     /// By shard.
     contributions: Vec<Vec<Contribution>>,
+    /// If the step has parts: those that this worker has finished.
+    parts: Option<OwnParts>,
     is_sealed: bool,
     ending: Option<Ending>,
     reading: Option<Reading>,
@@ -53,6 +55,15 @@ pub(super) struct Series {
     /// Whether the step has had one attempt only, on streams that have not broken.
     is_undisturbed: bool,
     closing: Closing,
+}
+
+#[derive(Debug)]
+struct OwnParts {
+    total: u32,
+    finished: Vec<u32>,
+    /// By shard, how many contributions those have, and whether it has them all in this attempt.
+    shards: Vec<(u64, bool)>,
+    waiting: Option<CallId>,
 }
 
 #[derive(Debug)]
@@ -101,6 +112,7 @@ impl Series {
             steps: 0,
             turn: 0,
             contributions: vec![Vec::new(); num_shards as usize],
+            parts: None,
             is_sealed: false,
             ending: None,
             reading: None,
@@ -130,6 +142,24 @@ impl Series {
             self.send(shard, StepRequest::Contribute(Box::new(contribution.clone())), effects);
         }
         self.contributions[shard as usize].push(contribution);
+    }
+
+    /// No contribution of another part has been made yet.
+    pub(super) fn finish_parts(
+        &mut self,
+        waiting: Option<CallId>,
+        total: u32,
+        finished: Vec<u32>,
+        effects: &mut Effects<'_>,
+    ) {
+        let shards = self.contributions.iter().map(|all| (all.len() as u64, false)).collect();
+        let earlier = self.parts.replace(OwnParts { total, finished, shards, waiting });
+        // Only a caller that was interrupted leaves one behind.
+        if let Some(abandoned) = earlier.and_then(|parts| parts.waiting) {
+            effects.needs.push(Need::Finish(abandoned, StepOutput::default()));
+        }
+        self.shards().for_each(|shard| self.send_parts(shard, effects));
+        self.settle_parts(effects);
     }
 
     pub(super) fn seal(&mut self, effects: &mut Effects<'_>) {
@@ -178,7 +208,8 @@ impl Series {
         effects: &mut Effects<'_>,
     ) {
         let has_withheld = self.contributions.iter().flatten().any(|each| !self.counts(each));
-        let intent = Intent { since: self.own.since.max(intent.since), has_withheld, ..intent };
+        let intent =
+            Intent { since: self.own.since.saturating_add(intent.since), has_withheld, ..intent };
         self.ending = Some(Ending { call, intent, pulls });
         match self.is_repeat() {
             true => self.finish_step(None, effects),
@@ -188,8 +219,13 @@ impl Series {
     }
 
     pub(super) fn retract(&mut self, effects: &mut Effects<'_>) {
-        let has_spoken = self.is_sealed || self.contributions.iter().any(|sent| !sent.is_empty());
+        let has_spoken = self.is_sealed
+            || self.parts.is_some()
+            || self.contributions.iter().any(|sent| !sent.is_empty());
         if self.ending.is_none() {
+            if let Some(call) = self.parts.as_ref().and_then(|parts| parts.waiting) {
+                effects.needs.push(Need::Finish(call, StepOutput::default()));
+            }
             self.forget_step();
             if has_spoken && self.may_speak() {
                 self.force(effects);
@@ -217,6 +253,7 @@ impl Series {
             Closing { is_forced: true, .. } => self.send(shard, StepRequest::Resolve, effects),
             _ => {
                 self.send_contributions(shard, effects);
+                self.send_parts(shard, effects);
                 self.send_seal(shard, effects);
                 self.pass_on_quorum(shard, effects);
             }
@@ -241,6 +278,12 @@ impl Series {
                 })
             }
             _ if attempt < self.attempt => {}
+            StepReply::HasParts(count) => {
+                if let Some(parts) = self.parts.as_mut().filter(|_| attempt == self.attempt) {
+                    parts.shards[shard as usize].1 |= count as usize == parts.finished.len();
+                }
+                self.settle_parts(effects);
+            }
             StepReply::Voted(vote) => self.voted(shard, attempt, vote, effects),
             StepReply::Ended { decision, steps } => {
                 self.jump_to(attempt);
@@ -266,10 +309,15 @@ impl Series {
                 .filter(|(_, answer)| !answer.is_whole())
                 .map(|(shard, _)| (*call, shard))
         });
+        let parts = self.parts.iter().flat_map(|OwnParts { shards, waiting, .. }| {
+            let lacking = (0..).zip(shards).filter(|(_, (_, has_all))| !has_all);
+            lacking.filter_map(|(shard, _)| Some(((*waiting)?, shard)))
+        });
         closer
             .into_iter()
             .flat_map(move |call| self.shards().filter(is_awaited).map(move |shard| (call, shard)))
             .chain(reads)
+            .chain(parts)
     }
 
     fn voted(&mut self, shard: u32, attempt: u64, vote: Arc<Tally>, effects: &mut Effects<'_>) {
@@ -299,7 +347,8 @@ impl Series {
 
     /// A shard that has voted without this worker, as it may without a newcomer, answers none of its reads.
     fn resolve_for_read(&mut self, effects: &mut Effects<'_>) {
-        let is_reading = self.reading.as_ref().is_some_and(|reading| reading.read.is_current);
+        let is_reading = self.reading.as_ref().is_some_and(|reading| reading.read.is_current)
+            || self.parts.as_ref().is_some_and(|parts| parts.waiting.is_some());
         if is_reading
             && !self.closing.votes.is_empty()
             && !self.closing.has_intent
@@ -363,6 +412,9 @@ impl Series {
         for (shard, contributions) in (0..).zip(all) {
             contributions.into_iter().for_each(|each| self.contribute(shard, each, effects));
         }
+        self.parts.iter_mut().flat_map(|parts| &mut parts.shards).for_each(|each| each.1 = false);
+        self.shards().for_each(|shard| self.send_parts(shard, effects));
+        self.settle_parts(effects);
         match self.ending.take() {
             Some(Ending { call, intent, pulls }) => self.end(call, intent, pulls, effects),
             None => self.shards().for_each(|shard| self.send_seal(shard, effects)),
@@ -400,7 +452,18 @@ impl Series {
 
     fn forget_step(&mut self) {
         self.contributions.iter_mut().for_each(Vec::clear);
-        self.is_sealed = false;
+        (self.parts, self.is_sealed) = (None, false);
+    }
+
+    /// Ends the wait for the shards to have this worker's parts, if it is over.
+    fn settle_parts(&mut self, effects: &mut Effects<'_>) {
+        let (is_repeat, may_speak) = (self.is_repeat(), self.may_speak());
+        let Some(OwnParts { shards, waiting, .. }) = &mut self.parts else { return };
+        let are_there = may_speak && shards.iter().all(|(_, has_all)| *has_all);
+        if let Some(call) = waiting.take_if(|_| are_there || is_repeat) {
+            let attempt = (!is_repeat).then_some(self.attempt);
+            effects.needs.push(Need::Finish(call, StepOutput { attempt, ..StepOutput::default() }));
+        }
     }
 
     fn answered(
@@ -444,9 +507,9 @@ impl Series {
         !self.is_closing() && !self.is_repeat()
     }
 
-    /// Whether it is sent in this attempt.
+    /// Whether it is sent in this attempt. With parts all is, as the leader's loss must not cause a retry.
     fn counts(&self, contribution: &Contribution) -> bool {
-        !contribution.content.is_leaders() || self.own <= self.leader
+        !contribution.content.is_leaders() || self.own <= self.leader || self.parts.is_some()
     }
 
     fn shards(&self) -> Range<u32> {
@@ -473,13 +536,28 @@ impl Series {
         }
     }
 
+    fn send_parts(&self, shard: u32, effects: &mut Effects<'_>) {
+        if let Some(parts) = self.parts_on(shard).filter(|_| self.may_speak()) {
+            self.send(shard, StepRequest::Parts(parts), effects);
+        }
+    }
+
+    fn parts_on(&self, shard: u32) -> Option<Parts> {
+        let OwnParts { total, finished, shards, .. } = self.parts.as_ref()?;
+        Some(Parts { sent: shards[shard as usize].0, total: *total, finished: finished.clone() })
+    }
+
     fn send_seal(&self, shard: u32, effects: &mut Effects<'_>) {
         let intent = self.ending.as_ref().map(|ending| ending.intent.clone());
         if self.may_speak() && (self.is_sealed || intent.is_some()) {
             let last = self.contributions[shard as usize].iter().rfind(|each| self.counts(each));
             self.send(
                 shard,
-                StepRequest::Seal { sent: last.map_or(0, |last| last.sequence + 1), intent },
+                StepRequest::Seal {
+                    sent: last.map_or(0, |last| last.sequence + 1),
+                    intent,
+                    parts: self.parts_on(shard),
+                },
                 effects,
             );
         }

@@ -1,7 +1,8 @@
 //! The streams to the primary of each shard. One counts as connected while all of its streams are.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use gradmill_common::storage::Storage;
@@ -11,6 +12,8 @@ use gradmill_proto::Credential;
 use gradmill_proto::data::{Peer, Request, Sender};
 use gradmill_proto::figures::Traffic;
 use gradmill_proto::job::Job;
+use gradmill_proto::journal::Want;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::JoinSet;
@@ -27,13 +30,17 @@ pub(super) struct News {
     event: ExchangeEvent,
 }
 
-/// What the store and its streams have in common.
+/// What the store and its driver have in common.
 #[derive(Debug, Clone)]
 pub(crate) struct Sharing {
     /// For each shard, whether tensors travel to it in shared memory.
     pub(crate) shards: Arc<[AtomicBool]>,
     /// The memory of contributions to steps, which servers on this host read where it lies.
     pub(crate) gradients: Storage,
+    /// By the newcomer's rank: the letters that this worker has been asked for, and has yet to send.
+    pub(crate) wanted: Arc<Mutex<BTreeMap<u32, Want>>>,
+    /// How many parts of steps it has run.
+    pub(crate) parts: Arc<AtomicU64>,
 }
 
 struct Stream {
@@ -66,7 +73,7 @@ pub(super) struct Links {
     /// Whether the worker has the cores for more than one thread that moves bytes.
     has_network_threads: bool,
     shards: Vec<Shard>,
-    sharing: Sharing,
+    pub(super) sharing: Sharing,
     inputs: UnboundedSender<Input>,
 }
 

@@ -2,7 +2,8 @@
 
 mod links;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -75,6 +76,8 @@ impl Running {
         let sharing = Sharing {
             shards: job.shards.iter().map(|_| AtomicBool::new(false)).collect(),
             gradients: Storage::new(Context::Cpu),
+            wanted: Arc::default(),
+            parts: Arc::default(),
         };
         let threads = Threads::default();
         threads.add_current();
@@ -173,6 +176,7 @@ impl Driver {
             traffic: self.links.traffic,
             call_time: self.call_time.clone(),
             servers_awaited: self.links.awaited.clone(),
+            parts: self.links.sharing.parts.load(Ordering::Relaxed),
             ..Figures::default()
         }
     }
@@ -202,6 +206,9 @@ impl Driver {
                     }
                 }
                 Action::Member(event) => self.session.send(event),
+                Action::Wanted(want) => {
+                    self.links.sharing.wanted.lock().extend([(want.rank, want)])
+                }
                 Action::HangUp => self.links.hang_up(),
             }
         }

@@ -1,75 +1,90 @@
-//! How workers compare a word or an outcome, on top of `allreduce`.
+//! How workers go through the stages of `save` or `load` together, so that all go on or all fail.
 
-use std::collections::BTreeMap;
-
-use gradmill_common::key::Reduce;
-use gradmill_common::ndarray::NDArray;
+use bytes::Bytes;
 use gradmill_common::{Error, Result};
 
 use super::Worker;
+use super::gather::{Gathered, Offer};
 
-/// The most of a text that the other workers are told.
+/// The most of an error that the other workers are told.
 const MESSAGE_BYTES: usize = 2048;
 
+/// How a stage has gone on one worker.
+const SUCCEEDED: u64 = 0;
+const FAILED: u64 = 1;
+const FOUND_NO_CHECKPOINT: u64 = 2;
+
+/// One try at a call.
+pub(super) struct Attempt<'w> {
+    pub(super) worker: &'w Worker,
+    /// Whether this worker gives the orders.
+    pub(super) leads: bool,
+    /// It was begun before this newcomer came, which therefore does nothing in it but hear how it went. If it is
+    /// not over yet, it fails, and all try again.
+    pub(super) is_repeat: bool,
+    /// The ranks that were expected, and have not come.
+    pub(super) absent: Vec<u32>,
+}
+
 impl Worker {
-    /// The word of each worker that has not left, by rank.
-    pub(super) fn share(&self, word: i64) -> Result<BTreeMap<u32, i64>> {
-        let mut table = vec![[0; 2]; self.driver.job.max_workers() as usize];
-        table[self.rank() as usize] = [1, word];
-        let table = self.add_up(table.as_flattened())?;
-        let present = (0..).zip(table.as_chunks().0).filter(|(_, [count, _])| *count == 1);
-        Ok(present.map(|(rank, &[_, word])| (rank, word)).collect())
-    }
-
-    /// Tells all workers the start of a text. At most one of them may give one.
-    pub(super) fn share_text(&self, own: Option<&str>) -> Result<String> {
-        let mut bytes = Vec::from_iter(own.unwrap_or_default().bytes().map(i64::from));
-        bytes.resize(MESSAGE_BYTES, 0);
-        let told = self.add_up(&bytes)?.into_iter().map(|byte| byte as u8);
-        let told = Vec::from_iter(told.take_while(|&byte| byte != 0));
-        Ok(String::from_utf8_lossy(&told).into_owned())
-    }
-
-    pub(super) fn add_up(&self, numbers: &[i64]) -> Result<Vec<i64>> {
-        self.allreduce(&NDArray::from_slice(numbers, &[numbers.len()])?, Reduce::Sum)?.to_vec()
-    }
-
-    /// Runs `attempt` on all workers, and again if a node was lost in a way that could have spoilt it:
-    /// a worker that gave orders, or a server that took them.
-    pub(super) fn despite_losses<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    /// Runs `call` on all workers, and again if a node was lost in a way that could have spoilt it: a worker that
+    /// gave orders, or a server that took them.
+    pub(super) fn despite_losses<T>(&self, call: impl Fn(&Attempt<'_>) -> Result<T>) -> Result<T> {
+        let _turn = self.allreduces.take_turn();
         loop {
-            let (epoch, before) = (self.driver.health.epoch(), self.share(0)?);
-            let result = attempt();
+            let epoch = self.driver.health.epoch();
+            let before = self.gather(Offer::of("begin"), Bytes::new())?;
+            let is_repeat = !self.has_taken_part(&before);
+            let leads = !is_repeat && before.entries[0].rank == self.rank();
+            let result =
+                call(&Attempt { worker: self, leads, is_repeat, absent: before.absent.clone() });
             if matches!(result, Err(Error::Interrupted)) {
                 return result;
             }
-            let after =
-                self.share((result.is_err() && self.driver.health.epoch() != epoch).into())?;
-            if after == before {
+            let is_spoilt = result.is_err() && self.driver.health.epoch() != epoch;
+            let after = self.gather(Offer::of("end").saying(is_spoilt.into()), Bytes::new())?;
+            if after.processes() == before.processes()
+                && after.entries.iter().all(|each| each.word == 0)
+            {
                 return result;
             }
         }
     }
+}
 
-    /// Fails if any worker's `result` is an error: with its own, or else with the lowest rank's.
-    pub(super) fn together<T>(&self, result: Result<T>) -> Result<T> {
-        const IS_ABSENT: i64 = 2;
-        let status = match &result {
-            Ok(_) => 0,
+impl Attempt<'_> {
+    /// Runs a stage, and fails if it has failed on any worker: with its own error, or else with the lowest rank's.
+    /// In a repeat it gives the default.
+    pub(super) fn together<T: Default>(&self, stage: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = if self.is_repeat { Ok(T::default()) } else { stage() };
+        let (status, mut message) = match &result {
+            Ok(_) if self.is_repeat => (FAILED, "it has taken a lost worker's place".into()),
+            Ok(_) => (SUCCEEDED, String::new()),
             // Waiting on would keep Ctrl-C from working.
             Err(Error::Interrupted) => return result,
-            Err(Error::NoCheckpoint(_)) => IS_ABSENT,
-            Err(_) => 1,
+            Err(error @ Error::NoCheckpoint(_)) => (FOUND_NO_CHECKPOINT, error.to_string()),
+            Err(error) => (FAILED, error.to_string()),
         };
-        let statuses = self.share(status)?;
-        let Some((first, status)) = statuses.into_iter().find(|(_, status)| *status != 0) else {
+        message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
+        let all = self.worker.gather(Offer::of("outcome").saying(status), message.into())?;
+        let Some((first, message)) = all.payloads().find(|(entry, _)| entry.word != SUCCEEDED)
+        else {
             return result;
         };
-        let own = result.as_ref().err().filter(|_| first == self.rank()).map(Error::to_string);
-        let message = self.share_text(own.as_deref())?;
-        result.and(Err(match status {
-            IS_ABSENT => Error::NoCheckpoint(message),
-            _ => Error::Checkpoint(format!("worker {first} reports: {message}")),
+        let message = String::from_utf8_lossy(&message).into_owned();
+        result.and(Err(match first.word {
+            FOUND_NO_CHECKPOINT => Error::NoCheckpoint(message),
+            _ => Error::Checkpoint(format!("worker {} reports: {message}", first.rank)),
         }))
+    }
+
+    /// The same for a stage that only the leader has.
+    pub(super) fn lead<T: Default>(&self, stage: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.together(|| if self.leads { stage() } else { Ok(T::default()) })
+    }
+
+    /// Every worker's word and payload.
+    pub(super) fn compare(&self, word: u64, payload: Bytes) -> Result<Gathered> {
+        self.worker.gather(Offer::of("compare").saying(word), payload)
     }
 }

@@ -1,26 +1,24 @@
-//! `allreduce`, as rounds of scratch keys.
-//!
-//! An array is cut into pieces whose lengths are powers of two, and each length has one key for each
-//! type and reduction. So the servers keep at most 16 MiB for each of those, whatever the shapes.
+//! `allreduce`: one gather that compares the workers' calls, and then the sum.
 
-use std::ops::Range;
+use std::panic::Location;
+use std::sync::Arc;
 
+use bytes::Bytes;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
-use gradmill_common::key::{Key, Mode, Reduce};
+use gradmill_common::key::Reduce;
 use gradmill_common::ndarray::NDArray;
+use gradmill_common::node::{NodeId, name_all};
 use gradmill_common::{Error, Result, invalid};
-use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
+use gradmill_proto::collective::{Reduction, Scalar, Terms};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::{InitOptions, Worker};
+use super::Worker;
+use super::gather::{Gathered, Offer, digest};
 use crate::CallName;
 
-const LONGEST_PIECE_BYTES: usize = 8 << 20;
-
-/// The length of the last piece. It holds what the others leave, then zeros, and in its last
-/// element a flag that says whether the call has overlapped another on any worker.
-const TAIL: usize = 256;
+/// The most that goes into one gather.
+const PIECE_BYTES: usize = 4 << 20;
 
 /// Lets one call run at a time, and notices those that overlap. Nothing says in which order
 /// two threads' calls should pair up with those of the other workers.
@@ -39,10 +37,11 @@ struct Counts {
 }
 
 /// A call that has begun.
-struct Running<'a> {
+pub(super) struct Running<'a> {
     counts: &'a Mutex<Counts>,
     /// The calls that had ended when it began.
     ended_before: u64,
+    _turn: MutexGuard<'a, ()>,
 }
 
 impl Allreduces {
@@ -50,10 +49,13 @@ impl Allreduces {
         Self { creator: thread_name(), turn: Mutex::default(), counts: Mutex::default() }
     }
 
-    fn begin(&self) -> Running<'_> {
+    /// A call that overlaps still takes its turn, so that the other workers hear of it.
+    pub(super) fn take_turn(&self) -> Running<'_> {
         let mut counts = self.counts.lock();
         counts.begun += 1;
-        Running { counts: &self.counts, ended_before: counts.ended }
+        let ended_before = counts.ended;
+        drop(counts);
+        Running { counts: &self.counts, ended_before, _turn: self.turn.lock() }
     }
 }
 
@@ -75,6 +77,10 @@ impl Worker {
     /// Workers must make these calls in the same order, and a first round checks that their shapes,
     /// types and reductions agree. Calls of two threads that overlap both fail, on all workers. So do calls
     /// on threads of different names, unless those are the threads that created the stores.
+    ///
+    /// A job that waits for replacements gives the true result across a loss. In one that continues, the call
+    /// covers the workers that are there, and fails on all of them if one is lost during it.
+    #[track_caller]
     pub fn allreduce(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
         let thread = thread_name().filter(|name| Some(name) != self.allreduces.creator.as_ref());
         let _name = CallName::set(
@@ -84,107 +90,71 @@ impl Worker {
         if reduce == Reduce::Mean && !value.dtype().is_float() {
             invalid!("the mean needs a floating-point type, not {}", value.dtype());
         }
-        // A call that overlaps still takes its turn, so that the other workers hear of it.
-        let running = self.allreduces.begin();
-        let _turn = self.allreduces.turn.lock();
-        if self.catalog.lock().is_excused() {
-            return value.copy_to(Context::Cpu);
-        }
-        self.check_calls_agree(value, reduce, &running)?;
-        let elements = value.layout().elements();
-        let totals = self.reduce_in_pieces(&value.reshape(&[elements])?, reduce, &running)?;
-        totals.slice(0..elements)?.reshape(value.shape())
-    }
-
-    fn check_calls_agree(
-        &self,
-        value: &NDArray,
-        reduce: Reduce,
-        running: &Running<'_>,
-    ) -> Result<()> {
-        let call = CallName::current().unwrap_or_default();
+        let (running, site) = (self.allreduces.take_turn(), digest(Location::caller()));
         let operation = format!("the {reduce:?} of {}", value.layout()).to_lowercase();
-        let own = hash(&format!("{call}: {operation}")) as i64;
-        let words = NDArray::from_slice(&[1, own, running.has_overlapped().into()], &[3])?;
-        self.reduce_scratch(vec![words.clone()], std::slice::from_ref(&words), Reduce::Sum)?;
-        let totals = words.read::<i64>()?;
-        match (totals[2] > 0, totals[1] == totals[0].wrapping_mul(own)) {
-            (true, _) => Err(overlap()),
-            (false, true) => Ok(()),
-            (false, false) if call.starts_with("allreduce") => invalid!(
-                "this worker's {call} is {operation}, but another worker's is not, or that worker is in save or load, \
-                 or on a thread of another name"
-            ),
-            (false, false) => {
-                invalid!("this worker calls {call}, but another worker makes another call")
-            }
-        }
-    }
-
-    /// The result is longer than `flat`, by the rest of the tail.
-    fn reduce_in_pieces(
-        &self,
-        flat: &NDArray,
-        reduce: Reduce,
-        running: &Running<'_>,
-    ) -> Result<NDArray> {
-        let (length, dtype) = (flat.layout().elements(), flat.dtype());
-        let body = length - length % TAIL;
-        let totals = NDArray::zeros(&[body + TAIL], dtype)?;
-        let longest = LONGEST_PIECE_BYTES / dtype.size();
-        let (mut values, mut outs) = (Vec::new(), Vec::new());
-        for piece in pieces(body, longest) {
-            values.push(flat.slice(piece.clone())?);
-            outs.push(totals.slice(piece.clone())?);
-            // The next piece may need the same key.
-            if piece.len() == longest {
-                self.reduce_scratch(
-                    std::mem::take(&mut values),
-                    &std::mem::take(&mut outs),
-                    reduce,
-                )?;
-            }
-        }
-
-        let tail = NDArray::zeros(&[TAIL], dtype)?;
-        tail.slice(0..length - body)?.copy_from(&flat.slice(body..length)?)?;
-        if running.has_overlapped() {
-            tail.slice(TAIL - 1..TAIL)?.fill(1.0)?;
-        }
-        values.push(tail);
-        outs.push(totals.slice(body..body + TAIL)?);
-        self.reduce_scratch(values, &outs, reduce)?;
-
-        let flag = totals.slice(body + TAIL - 1..body + TAIL)?.cast(DType::F64)?.read::<f64>()?[0];
-        if flag != 0.0 || running.has_overlapped() { Err(overlap()) } else { Ok(totals) }
-    }
-
-    /// Takes one round of the scratch key of each value.
-    fn reduce_scratch(&self, values: Vec<NDArray>, outs: &[NDArray], reduce: Reduce) -> Result<()> {
-        // The tail may be as long as the piece before it, and so has a name of its own.
-        let key = |(index, value): (usize, &NDArray)| {
-            let is_tail = index + 1 == values.len() && value.layout().elements() == TAIL;
-            Key::Scratch(hash(&format!("{reduce:?} {} {is_tail}", value.layout())))
+        let offer =
+            |stage| Offer { site, ..Offer::of(stage) }.saying(running.has_overlapped().into());
+        let check = |gathered: Gathered| match &gathered.absent[..] {
+            _ if gathered.entries.iter().any(|entry| entry.word != 0) => Err(overlap()),
+            [] => Ok(gathered),
+            absent => Err(lost(absent)),
         };
-        let keys = Vec::from_iter(values.iter().enumerate().map(key));
-        let is_new = |(key, _): &(&Key, &NDArray)| self.catalog.lock().entry(key).is_err();
-        let (new_keys, firsts): (Vec<_>, Vec<_>) = keys.iter().zip(&values).filter(is_new).unzip();
-        if !new_keys.is_empty() {
-            let options = InitOptions::new().mode(Mode::Sync).reduce(reduce).optimizer(None);
-            self.init_with(new_keys, firsts, options)?;
+
+        let first = check(self.gather(offer("compare"), operation.clone().into())?)?;
+        if first.payloads().any(|(_, theirs)| theirs != operation) {
+            invalid!("this worker's allreduce is {operation}, but another worker's is not");
         }
-        self.without_delivery(self.transfer().exact().pushpull(keys, &values, outs))
+        self.note_workers(first.entries.len());
+        let input = value.snapshot()?.lend(Context::Cpu)?;
+        let (scalar, reduction) = terms_of(value.dtype(), reduce);
+        let mut total = Context::Cpu.storage()?.alloc(input.len())?;
+        if input.len() > PIECE_BYTES && !self.survives_workers() {
+            let members = first.entries.iter().map(|entry| entry.rank).collect();
+            let (bytes, call) = (input.len(), "allreduce".into());
+            let terms =
+                Terms { members, source: None, destination: None, scalar, reduction, bytes, call };
+            self.reduce_on_all_shards(terms, &input, total.bytes_mut()?)?;
+            check(self.gather(offer("end"), Bytes::new())?)?;
+        } else {
+            for start in (0..input.len().max(1)).step_by(PIECE_BYTES) {
+                let piece = start..input.len().min(start + PIECE_BYTES);
+                let offer = Offer { reduction: Some((scalar, reduction)), ..offer("reduce") };
+                let sum = check(self.gather(offer, input.slice(piece.clone()))?)?;
+                let is_in_sum = |rank: &u32| sum.entries.iter().any(|entry| entry.rank == *rank);
+                let ranks = first.entries.iter().map(|entry| entry.rank);
+                let gone = Vec::from_iter(ranks.filter(|rank| !is_in_sum(rank)));
+                if !gone.is_empty() || sum.payload.len() != piece.len() {
+                    return Err(lost(&gone));
+                }
+                total.bytes_mut()?[piece].copy_from_slice(&sum.payload);
+            }
+        }
+        if running.has_overlapped() {
+            return Err(overlap());
+        }
+        NDArray::from_block(Arc::new(total), value.layout().clone())
     }
 }
 
-/// Cuts `length` elements into powers of two, the longest first.
-fn pieces(length: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
-    let mut start = 0;
-    std::iter::from_fn(move || {
-        let piece = start..start + longest.min(1 << (length - start).checked_ilog2()?);
-        start = piece.end;
-        Some(piece)
-    })
+fn terms_of(dtype: DType, reduce: Reduce) -> (Scalar, Reduction) {
+    let scalar = match dtype {
+        DType::F16 => Scalar::F16,
+        DType::Bf16 => Scalar::Bf16,
+        DType::F32 => Scalar::F32,
+        DType::F64 => Scalar::F64,
+        DType::I32 => Scalar::I32,
+        _ => Scalar::I64,
+    };
+    (scalar, if reduce == Reduce::Mean { Reduction::Mean } else { Reduction::Sum })
+}
+
+/// The error of a collective that lacks these ranks.
+pub(super) fn lost(ranks: &[u32]) -> Error {
+    let workers = name_all(&Vec::from_iter(ranks.iter().copied().map(NodeId::worker)));
+    Error::Collective {
+        call: CallName::current().unwrap_or_default().to_string(),
+        reason: format!("it has lost {workers}; in steps, add figures up by part"),
+    }
 }
 
 fn thread_name() -> Option<String> {
@@ -197,8 +167,4 @@ fn overlap() -> Error {
          cannot be paired up; make them from one thread, or pushpull a key for each thread"
             .into(),
     )
-}
-
-fn hash(text: &str) -> u64 {
-    Sha256::digest(text).iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte))
 }

@@ -3,27 +3,31 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use bytes::Bytes;
 use gradmill_checkpoint::order::{COMMITTER, Found, Order, Staged, garbled};
-use gradmill_checkpoint::{Id, Name, NoteKind, damaged};
+use gradmill_checkpoint::{Author, Id, Name, NoteKind, damaged};
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
 use gradmill_common::{Error, Result, invalid};
-use gradmill_net::runtime;
 use gradmill_proto::data::{MAX_COMMAND_BYTES, Recipient};
 
+use super::agreement::Attempt;
+use super::allreduce::lost;
+use super::gather::{Gathered, Offer, decode, digest, encode};
 use super::{Keys, Worker};
 use crate::CallName;
 use crate::client::Call;
 
 const MAX_NOTE_BYTES: usize = 16 << 30;
 
+/// A newcomer gets a worker's notes from the journal, unless they are larger than this. It then reads the checkpoint.
+const MOST_JOURNALED_BYTES: usize = 1 << 20;
+
 /// What a worker gets from a checkpoint.
 #[doc(hidden)]
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Loaded {
     /// The next round of each key that is loaded.
     rounds: BTreeMap<Key, u64>,
@@ -99,13 +103,10 @@ impl Worker {
             Ok(name)
         });
         self.check_is_member()?;
-        let catalog = self.catalog.lock();
-        let (is_excused, is_past_setup) = (catalog.is_excused(), catalog.is_past_setup());
-        drop(catalog);
-        match (is_excused, is_past_setup) {
-            (false, _) => self.despite_losses(|| self.try_save(checked.clone(), notes, false)),
-            (true, true) => self.ensure_saved(checked?, notes),
-            (true, false) => checked.map(drop),
+        match self.despite_losses(|attempt| self.try_save(attempt, checked.clone(), notes)) {
+            // The job has made it long ago.
+            Err(Error::Collective { .. }) if self.catalog.lock().position.is_catching_up => Ok(()),
+            saved => saved,
         }
     }
 
@@ -122,18 +123,14 @@ impl Worker {
         let name = Name::try_from(name.to_owned());
         if self.catalog.lock().is_past_setup() {
             invalid!(
-                "load must come before resume_round when GRADMILL_ON_WORKER_LOSS is wait or continue, as a \
+                "load must come before steps and resume_round when GRADMILL_ON_WORKER_LOSS is wait or continue, as a \
                  new worker could miss it"
             );
         }
-        let is_excused = self.catalog.lock().is_excused();
         let touched_servers = Cell::new(false);
-        let loaded = match is_excused {
-            true => self.consult(name?, keys.as_deref(), on_attachment),
-            false => self.despite_losses(|| {
-                self.try_load(name.clone(), &keys, on_attachment, &touched_servers)
-            }),
-        };
+        let loaded = self.despite_losses(|attempt| {
+            self.try_load(attempt, name.clone(), &keys, on_attachment, &touched_servers)
+        });
         if let (Err(error @ (Error::Checkpoint(_) | Error::NoCheckpoint(_))), true) =
             (&loaded, touched_servers.get())
         {
@@ -145,59 +142,46 @@ impl Worker {
         loaded.inspect(|loaded| self.catalog.lock().resume(&loaded.rounds))
     }
 
-    /// For a newcomer at a `save` that goes by without it. The other workers may all be newcomers too,
-    /// so unless it finds the checkpoint, it makes one alone. Their own takes precedence.
-    fn ensure_saved(&self, name: Name, notes: Notes<'_>) -> Result<()> {
-        const ATTEMPTS: u32 = 3;
-        let mut failures = 0;
-        loop {
-            if self
-                .consult(name.clone(), None, None)
-                .is_ok_and(|loaded| self.catalog.lock().is_at(&loaded.rounds))
-            {
-                return Ok(());
-            }
-            match self.try_save(Ok(name.clone()), notes, true) {
-                Err(Error::NoCheckpoint(_)) => std::thread::sleep(runtime::TICK),
-                Err(Error::Checkpoint(_)) if failures + 1 < ATTEMPTS => failures += 1,
-                saved => return saved,
-            }
+    fn try_save(&self, attempt: &Attempt<'_>, name: Result<Name>, notes: Notes<'_>) -> Result<()> {
+        let name = self.come_to_rest(attempt, "save", name, &None)?;
+        let drafts =
+            attempt.compare(rand::random(), Bytes::from_iter([!notes.extra.is_empty() as u8]))?;
+        // After a load, that worker would be given another's.
+        if self.waits_for_replacements()
+            && !attempt.absent.is_empty()
+            && drafts.payload.contains(&1)
+        {
+            return Err(lost(&attempt.absent));
         }
-    }
-
-    /// If it `yields` to another save that is under way, it fails with `NoCheckpoint`.
-    fn try_save(&self, name: Result<Name>, notes: Notes<'_>, yields: bool) -> Result<()> {
-        let (name, leads) = self.come_to_rest("save", name, &None)?;
-        let draft = self.share(rand::random())?.into_values().next().unwrap_or_default();
-        let draft = Id(draft as u64);
+        let draft = Id(drafts.entries[0].word);
         let begin = || {
-            let claim = Order::Claim {
-                name: name.clone(),
-                draft,
-                epoch: self.driver.health.epoch(),
-                yields,
-            };
+            let claim = Order::Claim { name: name.clone(), draft };
             let reply = self.order(committer(), &claim, &[])?.concat();
-            let Some(author) = serde_json::from_slice(&reply).map_err(garbled)? else {
-                return Err(Error::NoCheckpoint(format!("another worker is saving {name}")));
-            };
-            self.order(self.all_shards(), &Order::Begin { name, author, draft }, &[]).map(drop)
+            let author: Author = serde_json::from_slice(&reply).map_err(garbled)?;
+            self.give(self.all_shards(), Order::Begin { name, author, draft })
         };
-        let written = self
-            .together(if leads { begin() } else { Ok(()) })
-            .and_then(|()| self.write_notes(draft, notes, leads))
-            .and_then(|()| self.if_leading(leads, self.all_shards(), Order::Write { draft }));
-        let saved = self
-            .together(written)
-            .and_then(|()| self.if_leading(leads, committer(), Order::Commit { draft }));
-        if saved.is_err() {
-            let _only_untidy = self.if_leading(leads, committer(), Order::Discard { draft });
+        let write = || {
+            self.write_notes(draft, notes, attempt.leads)?;
+            if attempt.leads {
+                self.give(self.all_shards(), Order::Write { draft })
+            } else {
+                Ok(())
+            }
+        };
+        let saved = attempt
+            .lead(begin)
+            .and_then(|()| attempt.together(write))
+            .and_then(|()| attempt.lead(|| self.give(committer(), Order::Commit { draft })));
+        if attempt.leads && saved.as_ref().is_err_and(|error| !matches!(error, Error::Interrupted))
+        {
+            let _only_untidy = self.give(committer(), Order::Discard { draft });
         }
-        self.together(saved)
+        saved
     }
 
     fn try_load(
         &self,
+        attempt: &Attempt<'_>,
         name: Result<Name>,
         keys: &Option<Vec<Key>>,
         on_attachment: OnAttachment<'_>,
@@ -205,29 +189,51 @@ impl Worker {
     ) -> Result<Loaded> {
         let id = |key| self.catalog.lock().entry(key).map(|entry| entry.id);
         let ids: Result<_> = keys.as_ref().map(|keys| keys.iter().map(id).collect()).transpose();
-        let (name, leads) = self.come_to_rest("load", ids.clone().and(name), keys)?;
+        let name = self.come_to_rest(attempt, "load", ids.clone().and(name), keys)?;
 
-        let staged = match leads {
-            true => self.find(self.all_shards(), Order::Stage { name, keys: ids? }),
-            false => Ok(Vec::new()),
-        };
-        let read = self.together(staged).and_then(|found| {
-            let loaded = self.read_notes(keys.as_deref(), on_attachment, true)?;
-            let states = found.into_iter().flat_map(|found| found.states);
-            let warning = self.catalog.lock().warning_of_fresh_state(states, &loaded.rounds);
-            Ok(Loaded { warning, ..loaded })
+        let stage =
+            || self.find(self.all_shards(), Order::Stage { name: name.clone(), keys: ids? });
+        let read = attempt.lead(stage).and_then(|found| {
+            attempt.together(|| {
+                let (loaded, attachment) = self.read_notes(keys.as_deref(), on_attachment, true)?;
+                let states = found.into_iter().flat_map(|found| found.states);
+                let warning = self.catalog.lock().warning_of_fresh_state(states, &loaded.rounds);
+                Ok((Loaded { warning, ..loaded }, attachment))
+            })
         });
-        let loaded = self.together(read).inspect_err(|_| {
-            let _only_untidy = self.if_leading(leads, self.all_shards(), Order::Unstage);
-        })?;
-        let warning =
-            Some(self.share_text(loaded.warning.as_deref())?).filter(|text| !text.is_empty());
-        touched_servers.set(true);
-        self.together(self.if_leading(leads, self.all_shards(), Order::Install))?;
-        Ok(Loaded { warning, ..loaded })
+        if attempt.leads && read.as_ref().is_err_and(|error| !matches!(error, Error::Interrupted)) {
+            let _only_untidy = self.give(self.all_shards(), Order::Unstage);
+        }
+        let (mut loaded, attachment) = read?;
+        let warnings = attempt.compare(0, loaded.warning.unwrap_or_default().into())?;
+        loaded.warning = Some(String::from_utf8_lossy(&warnings.payload).into_owned())
+            .filter(|text| !text.is_empty());
+        touched_servers.set(!attempt.is_repeat);
+        attempt.lead(|| self.give(self.all_shards(), Order::Install))?;
+        if !self.survives_workers() {
+            return Ok(loaded);
+        }
+        let journaled = self.journal_notes(&loaded, &attachment)?;
+        match journaled.payload.is_empty() {
+            _ if !attempt.is_repeat || self.has_taken_part(&journaled) => Ok(loaded),
+            true => self.consult(name, keys.as_deref(), on_attachment),
+            false => from_journal(&journaled.payload, on_attachment),
+        }
     }
 
-    /// What `load` is for a worker that has taken another's place: the job has its weights already.
+    /// Keeps what a newcomer needs of a load, as the checkpoint may have been removed by the time that it comes.
+    /// A large attachment is left out, since a donor has newer state.
+    fn journal_notes(&self, loaded: &Loaded, attachment: &[u8]) -> Result<Gathered> {
+        let attachment = if attachment.len() <= MOST_JOURNALED_BYTES { attachment } else { &[] };
+        let head: JournaledNotes = (Vec::from_iter(loaded.rounds.clone()), loaded.extra.len());
+        let payload = match loaded.extra.len() <= MOST_JOURNALED_BYTES {
+            true => encode(&head, &[&loaded.extra, attachment].concat())?,
+            false => Bytes::new(),
+        };
+        self.gather(Offer { is_private: true, ..Offer::of("notes") }, payload)
+    }
+
+    /// Reads only the notes, for a newcomer. The job has the weights already.
     fn consult(
         &self,
         name: Name,
@@ -240,39 +246,45 @@ impl Worker {
             Err(Error::Checkpoint(_)) if self.driver.health.epoch() != epoch => {
                 self.consult(name, keys, on_attachment)
             }
-            read => read,
+            read => read.map(|(loaded, _)| loaded),
         }
     }
 
-    /// Waits until all workers have made the same call, and no push is under way. Also returns
-    /// whether this worker gives the orders.
+    /// Waits until all workers have made the same call, and no push is under way.
     fn come_to_rest(
         &self,
+        attempt: &Attempt<'_>,
         verb: &str,
         name: Result<Name>,
         keys: &Option<Vec<Key>>,
-    ) -> Result<(Name, bool)> {
-        let is_whole = self.catalog.lock().check_no_open_group();
-        let name = self.together(is_whole.and(name))?;
-
-        let calls = self.share(digest((verb, name.to_string(), keys)))?;
+    ) -> Result<Name> {
+        attempt
+            .together(|| self.catalog.lock().check_no_open_group().and(name.clone()).map(drop))?;
+        let name = name?;
+        let calls = attempt.compare(digest((name.to_string(), keys)), Bytes::new())?;
         if let Some(other) = dissenter(&calls, self.rank()) {
             invalid!("this worker calls {verb} of {name}, but worker {other} makes another call");
         }
         // A drain would wait for ever for a round that some workers have not pushed.
         let pushes = self.catalog.lock().pushes_in_rounds();
-        let known = self.share(digest(Vec::from_iter(pushes.keys())))?;
+        let counts = Bytes::from_iter(pushes.values().flat_map(|count| count.to_le_bytes()));
+        let known = attempt.compare(digest(Vec::from_iter(pushes.keys())), counts)?;
         if let Some(other) = dissenter(&known, self.rank()) {
             invalid!("worker {other} has other keys than this one; create them all before {verb}");
         }
-        let totals = self.add_up(&Vec::from_iter(pushes.values().map(|&count| count as i64)))?;
-        let mut counts = pushes.into_iter().zip(totals);
-        let uneven = counts.find(|&((_, own), total)| own * calls.len() as u64 != total as u64);
-        self.together(
-            uneven.map_or(Ok(()), |((key, pushes), _)| Err(Error::HalfPushed { key, pushes })),
-        )?;
-        self.together(self.drain())?;
-        Ok((name, calls.keys().next() == Some(&self.rank())))
+        attempt.together(|| {
+            for (_, theirs) in known.payloads() {
+                let mut pairs = pushes.iter().zip(theirs.as_chunks().0);
+                if let Some(((key, &pushes), _)) =
+                    pairs.find(|((_, own), theirs)| own.to_le_bytes() != **theirs)
+                {
+                    return Err(Error::HalfPushed { key: key.clone(), pushes });
+                }
+            }
+            Ok(())
+        })?;
+        attempt.together(|| self.drain())?;
+        Ok(name)
     }
 
     fn write_notes(&self, draft: Id, notes: Notes<'_>, leads: bool) -> Result<()> {
@@ -307,12 +319,13 @@ impl Worker {
         found.into_iter().map(|each| each.map_err(Error::NoCheckpoint)).collect()
     }
 
+    /// Also returns the attachment, if that is wanted.
     fn read_notes(
         &self,
         keys: Option<&[Key]>,
         on_attachment: OnAttachment<'_>,
         is_staged: bool,
-    ) -> Result<Loaded> {
+    ) -> Result<(Loaded, Vec<u8>)> {
         let saved: Vec<(Key, u64)> =
             serde_json::from_slice(&self.read_note(NoteKind::Rounds, is_staged)?)
                 .map_err(|error| damaged("the checkpoint's list of rounds", error))?;
@@ -335,13 +348,11 @@ impl Worker {
                  keys to load"
             )));
         }
-        if let Some(on_attachment) = on_attachment {
-            let attachment = self.read_note(NoteKind::Attachment, is_staged)?;
-            if !attachment.is_empty() {
-                on_attachment(&attachment)?;
-            }
-        }
-        Ok(Loaded { rounds, extra: self.read_note(NoteKind::Extra, is_staged)?, warning: None })
+        let attachment = on_attachment.map(|_| self.read_note(NoteKind::Attachment, is_staged));
+        let attachment = attachment.transpose()?.unwrap_or_default();
+        hand_over(&attachment, on_attachment)?;
+        let extra = self.read_note(NoteKind::Extra, is_staged)?;
+        Ok((Loaded { rounds, extra, warning: None }, attachment))
     }
 
     fn read_note(&self, kind: NoteKind, is_staged: bool) -> Result<Vec<u8>> {
@@ -363,8 +374,8 @@ impl Worker {
         Ok(note)
     }
 
-    fn if_leading(&self, leads: bool, shards: Range<u32>, order: Order) -> Result<()> {
-        if leads { self.order(shards, &order, &[]).map(drop) } else { Ok(()) }
+    fn give(&self, shards: Range<u32>, order: Order) -> Result<()> {
+        self.order(shards, &order, &[]).map(drop)
     }
 
     fn order(&self, shards: Range<u32>, order: &Order, payload: &[u8]) -> Result<Vec<Bytes>> {
@@ -387,14 +398,22 @@ fn committer() -> Range<u32> {
     COMMITTER..COMMITTER + 1
 }
 
-/// All workers of a job run one version, so this need not be stable.
-fn digest(value: impl Hash) -> i64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish() as i64
+/// The rounds, and the size of the `extra` that follows them. The attachment is last.
+type JournaledNotes = (Vec<(Key, u64)>, usize);
+
+fn from_journal(payload: &Bytes, on_attachment: OnAttachment<'_>) -> Result<Loaded> {
+    let ((rounds, size), mut attachment): (JournaledNotes, _) = decode(payload)?;
+    let extra = attachment.split_to(size.min(attachment.len())).into();
+    hand_over(&attachment, on_attachment)?;
+    Ok(Loaded { rounds: rounds.into_iter().collect(), extra, warning: None })
 }
 
-/// The lowest rank whose word differs from that of `rank`.
-fn dissenter(words: &BTreeMap<u32, i64>, rank: u32) -> Option<u32> {
-    words.iter().find(|&(_, word)| Some(word) != words.get(&rank)).map(|(&other, _)| other)
+fn hand_over(attachment: &[u8], on_attachment: OnAttachment<'_>) -> Result<()> {
+    on_attachment.filter(|_| !attachment.is_empty()).map_or(Ok(()), |take| take(attachment))
+}
+
+/// The lowest rank whose word differs from that of `rank` or, if that has none, from the first.
+fn dissenter(Gathered { entries, .. }: &Gathered, rank: u32) -> Option<u32> {
+    let own = entries.iter().find(|entry| entry.rank == rank).or(entries.first())?;
+    entries.iter().find(|entry| entry.word != own.word).map(|entry| entry.rank)
 }

@@ -1,9 +1,11 @@
 //! What all workers call together: `barrier`, and on top of rounds, `broadcast`.
 
+use bytes::Bytes;
 use gradmill_common::key::Mode;
-use gradmill_common::{Result, invalid};
+use gradmill_common::{Error, Result, invalid};
 
 use super::arguments::{check_layout, pair, repeated};
+use super::gather::Offer;
 use super::{Arrays, InitOptions, Keys, Pending, Worker};
 use crate::CallName;
 use crate::client::Call;
@@ -20,7 +22,9 @@ impl Worker {
     pub fn barrier_async(&self) -> Pending {
         let catalog = self.catalog.lock();
         let without_rounds = catalog.entries().filter(|entry| !entry.spec.mode.has_rounds());
-        let call = if catalog.is_excused() {
+        // A replacement passes those of the setup at once, unless its predecessor had not reached them.
+        let is_awaited = catalog.position.is_catching_up && self.waits_for_replacements();
+        let call = if catalog.is_excused() && !is_awaited {
             // The job passes this barrier without it, so the call only has to end.
             Call::Flush(Vec::new())
         } else {
@@ -60,6 +64,18 @@ impl Worker {
             }
         }
         self.init_with(new_keys, new_values, InitOptions::new().mode(Mode::Sync))?;
-        self.without_delivery(self.transfer().broadcast(keys, values, outs))
+        let catalog = self.catalog.lock();
+        let (goes_by_rounds, is_excused) = (catalog.goes_by_rounds(), catalog.is_excused());
+        drop(catalog);
+        // A newcomer that only reads the keys must not do so before the others have written them.
+        let meet = || self.gather(Offer::of("broadcast"), Bytes::new()).map(drop);
+        if goes_by_rounds && is_excused {
+            meet()?;
+        }
+        let result = self.without_delivery(self.transfer().broadcast(keys, values, outs));
+        if goes_by_rounds && !is_excused && !matches!(result, Err(Error::Interrupted)) {
+            meet()?;
+        }
+        result
     }
 }

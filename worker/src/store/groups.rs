@@ -8,6 +8,7 @@ use gradmill_common::{Result, invalid};
 use gradmill_proto::collective::Terms;
 use parking_lot::Mutex;
 
+use super::caller::{Caller, Kept};
 use super::pending::Resolver;
 use super::{Pending, Worker};
 use crate::client::{Arrival, Call, CollectivePart, Output};
@@ -15,6 +16,9 @@ use crate::driver::Receiver;
 
 /// A part of this size would not stay in a core's cache anyway.
 const UNCACHED_BYTES: usize = 8 << 20;
+
+/// Those of `torch.distributed` are named by a hash.
+const ALLREDUCE_GROUP: u64 = 0;
 
 /// One part of a collective, with this worker's memory for it. The two may be the same.
 #[doc(hidden)]
@@ -49,7 +53,7 @@ impl Worker {
                 !is_needed || memory.as_ref().is_some_and(|memory| memory.size() == terms.bytes)
             };
             let is_member = terms.members.contains(&rank)
-                && terms.members.iter().all(|&each| each < self.num_workers());
+                && terms.members.iter().all(|&each| each < self.max_workers());
             if !is_member || !fits(&input, terms.gives(rank)) || !fits(&output, terms.takes(rank)) {
                 invalid!("{call} is refused, as its tensors or its ranks do not suit each other");
             }
@@ -71,6 +75,25 @@ impl Worker {
             Results(Mutex::new(Some((outputs, resolver)))),
         );
         Ok(pending)
+    }
+
+    /// An `allreduce` that is spread over the shards, and whose result no newcomer can ask for.
+    pub(super) fn reduce_on_all_shards(
+        &self,
+        terms: Terms,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<()> {
+        let payloads = self.pack(&terms, input)?;
+        let parts = vec![CollectivePart { number: 0, terms: Arc::new(terms), payloads }];
+        let ((resolver, pending), kept) = (Pending::new(self, None), Kept::default());
+        let caller = Caller::new(resolver, false, None).keeping(vec![kept.clone()]);
+        self.driver.calls.send(Call::Collective { group: ALLREDUCE_GROUP, parts }, caller);
+        pending.output()?;
+        for Arrival { bytes, value, .. } in kept.lock().drain(..) {
+            output[bytes].copy_from_slice(&value);
+        }
+        Ok(())
     }
 
     /// A server on this host reads the copy where it is.

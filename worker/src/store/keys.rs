@@ -64,7 +64,7 @@ impl Worker {
         for (key, layout, value) in keys {
             let mut spec = KeySpec::new(key, layout, table, mode, reduce);
             spec.is_for_save = options.is_for_save;
-            spec.check(self.driver.job.max_workers())?;
+            spec.check(self.max_workers())?;
             declared.push(NewKey { spec: Arc::new(spec), value, state_slots: 0 });
         }
         let specs: Vec<_> = declared.iter().map(|key| key.spec.clone()).collect();

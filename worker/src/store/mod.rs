@@ -9,6 +9,8 @@ mod catalog;
 mod checkpoints;
 mod collectives;
 mod compression;
+mod donors;
+mod gather;
 mod gradient;
 mod groups;
 mod keys;
@@ -18,6 +20,7 @@ mod operands;
 mod optimizers;
 mod outputs;
 mod pending;
+mod position;
 mod reading;
 mod resume;
 mod routing;
@@ -28,8 +31,8 @@ mod table_options;
 mod transfer;
 mod verbs;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -39,6 +42,7 @@ use gradmill_common::node::Nodes;
 use gradmill_common::{Error, Result, invalid};
 use gradmill_net::{Address, NodeConfig};
 use gradmill_proto::data::{KeyId, MAX_COMMAND_BYTES, Recipient};
+use gradmill_proto::job::Presence;
 use parking_lot::Mutex;
 
 use self::allreduce::Allreduces;
@@ -55,8 +59,11 @@ pub use self::pending::Pending;
 use self::pending::Unclaimed;
 pub use self::rows::Missing;
 pub use self::scan::RowBatch;
-use self::steps::OwnSeries;
-pub use self::steps::{Ended, Ending, Series, Step, Steps, Written};
+use self::steps::{Bookmark, OwnSeries};
+pub use self::steps::{
+    Ended, Ending, Inheritance, Iteration, Loop, Parts, SaveState, Series, Step, Steps, Totals,
+    Written,
+};
 pub use self::table_options::TableOptions;
 pub use self::transfer::Transfer;
 use crate::client::{Call, Delivery, Output};
@@ -78,7 +85,12 @@ pub struct Worker {
     sums_on_device: bool,
     catalog: Arc<Mutex<Catalog>>,
     allreduces: Allreduces,
+    call_site: AtomicU64,
+    num_workers: AtomicU32,
     own_series: OwnSeries,
+    series: Mutex<Vec<Weak<Series>>>,
+    /// For a newcomer: where the job is, if that is in a later loop than its script has come to.
+    found_place: Mutex<Option<(Bookmark, Bytes)>>,
     unclaimed: Unclaimed,
     backlog: Backlog,
     /// The calls that are on the engine, and have yet to reach the driver.
@@ -95,13 +107,22 @@ impl Worker {
     pub fn join(config: &NodeConfig, default_mode: Mode, sums_on_device: bool) -> Result<Self> {
         let driver = Running::join(config)?;
         let catalog = Catalog::new(driver.job.is_for_newcomer(), driver.job.num_shards());
+        let present = driver.job.workers.iter().filter(|each| each.presence == Presence::Present);
+        let num_workers = match driver.job.max_workers() > driver.job.first_workers {
+            true => present.count() as u32,
+            false => driver.job.first_workers,
+        };
         Ok(Self {
+            call_site: AtomicU64::new(0),
+            num_workers: num_workers.into(),
             driver,
             default_mode,
             sums_on_device,
             catalog: Arc::new(Mutex::new(catalog)),
             allreduces: Allreduces::new(),
             own_series: OwnSeries::default(),
+            series: Mutex::default(),
+            found_place: Mutex::default(),
             unclaimed: Unclaimed::default(),
             backlog: Backlog::default(),
             on_engine: Arc::default(),
@@ -116,9 +137,31 @@ impl Worker {
         self.driver.job.rank
     }
 
-    /// The number of workers that the job started with.
+    /// The number of workers that the job started with. If it may gain workers, or if its steps have parts, it is
+    /// the number of those in the current step.
     pub fn num_workers(&self) -> u32 {
-        self.driver.job.first_workers
+        self.num_workers.load(Ordering::Relaxed)
+    }
+
+    /// The most workers that the job may have. Every rank is below it.
+    pub fn max_workers(&self) -> u32 {
+        self.driver.job.max_workers()
+    }
+
+    /// Whether that is more than it started with.
+    pub fn may_gain_workers(&self) -> bool {
+        self.max_workers() > self.driver.job.first_workers
+    }
+
+    /// So many workers have just taken part in a collective.
+    fn note_workers(&self, count: usize) {
+        if self.may_gain_workers() {
+            self.num_workers.store(count as u32, Ordering::Relaxed);
+        }
+    }
+
+    fn incarnation(&self) -> u64 {
+        self.driver.job.workers.get(self.rank() as usize).map_or(0, |own| own.incarnation)
     }
 
     /// The number of servers that the job has now.

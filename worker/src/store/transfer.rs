@@ -416,10 +416,7 @@ impl<'w> Transfer<'w> {
             if self.weight == 0.0 { 1.0 } else { self.weight },
             indices.clone().next().unwrap_or(0),
         );
-        let position = self
-            .is_exact
-            .then(|| catalog.position_of_collective(&catalog.at(first).spec.key))
-            .flatten();
+        let position = self.is_exact.then(|| catalog.position_of_collective()).flatten();
         let group = indices.filter_map(|index| catalog.count_push(index, &update)).last();
         let step = catalog.at(first).pushes;
         Contribution { gradient: Ok(None), codec: None, weight, step, position, group, update }

@@ -3,9 +3,9 @@
 use gradmill_common::error::Failure;
 use gradmill_common::node::NodeId;
 use gradmill_net::member;
-use gradmill_proto::data::{BucketId, Request};
+use gradmill_proto::data::{BucketId, Peer, Reply, Request};
 use gradmill_proto::magnitude::of_payload;
-use gradmill_proto::step::{Content, Contribution, SeriesId, StepRequest};
+use gradmill_proto::step::{Content, Contribution, SeriesId, StepReply, StepRequest};
 
 use super::{Shard, expects};
 use crate::events::Action;
@@ -13,10 +13,14 @@ use crate::step::{Member, Stage};
 
 impl Shard {
     pub(super) fn contribute(&mut self, rank: u32, id: SeriesId, contribution: Box<Contribution>) {
-        let Contribution { sequence, bucket: first, keys, content, .. } = *contribution;
+        let Contribution { sequence, bucket: first, keys, part, content, .. } = *contribution;
         let series = &self.series[&id];
         if series.open.members[&rank].has(sequence) {
             return;
+        }
+        // Its first sender was lost, and other shards may lack it.
+        if part.is_some_and(|part| series.open.parts.has(part)) {
+            return self.hear_member(rank, id, |member| member.receive(sequence));
         }
         let (attempt, found) = (series.standing.attempt, self.buckets.covering(first, keys));
         let Some(found) = found.filter(|_| keys == 1 || content.suits_runs()) else {
@@ -72,12 +76,14 @@ impl Shard {
         id: SeriesId,
         contribution: Contribution,
     ) -> Result<(), String> {
-        let place = contribution.bucket;
+        let (place, is_of_part) = (contribution.bucket, contribution.part.is_some());
         let Some(bucket) = self.buckets.get_mut(place).filter(|bucket| bucket.exists()) else {
             return Err(self.not_held(place));
         };
         bucket.contribute(id, rank, contribution, &mut self.context)?;
-        self.series.entry(id).or_default().open.buckets.insert(place);
+        let open = &mut self.series.entry(id).or_default().open;
+        open.buckets.insert(place);
+        open.has_seen_parts |= is_of_part;
         self.add_up(id, place);
         Ok(())
     }
@@ -105,8 +111,18 @@ impl Shard {
         if let Some(intent) = member.intent().filter(|_| !was_ready) {
             (open.ready, open.quorum) = (open.ready + 1, open.quorum.or(intent.quorum));
         }
-        if member.is_sealed() && !was_sealed {
+        let (is_newly_sealed, finished) =
+            (member.is_sealed() && !was_sealed, member.take_whole_parts());
+        if is_newly_sealed {
             self.context.meter.awaited(rank, open.since.unwrap_or(now), now);
+        }
+        if let Some(finished) = &finished {
+            open.parts.add(finished, self.job.workers[rank as usize].incarnation);
+            let (attempt, reply) =
+                (self.series[&id].standing.attempt, StepReply::HasParts(finished.len() as u32));
+            self.act(Action::Reply(Peer::Worker(rank), Reply::Step { series: id, attempt, reply }));
+        }
+        if is_newly_sealed || finished.is_some() {
             self.add_up_all(id);
         }
     }
@@ -136,10 +152,19 @@ impl Shard {
             return;
         };
         if id.owner.is_none() && matches!(series.open.stage, Stage::Gathering) {
-            let awaits = |attendance: &_, rank| {
-                expects(attendance, id, series, rank) && !series.open.is_sealed_by(rank)
+            let parts = &series.open.parts;
+            // The first contribution to a part may pass the news of how many there are.
+            let sources = match parts.total() {
+                None if series.open.has_seen_parts => return,
+                total => total.unwrap_or(self.context.num_workers()),
             };
-            bucket.add_up(id, awaits, &mut self.context);
+            let awaits = |attendance: &_, source| match parts.total() {
+                Some(_) => !parts.has(source),
+                None => {
+                    expects(attendance, id, series, source) && !series.open.is_sealed_by(source)
+                }
+            };
+            bucket.add_up(id, sources, awaits, &mut self.context);
             self.answer_pulls(id, place);
         }
     }

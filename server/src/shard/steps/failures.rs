@@ -26,7 +26,8 @@ impl Shard {
             let was_member = open.members.remove(&rank).is_some();
             open.has_lost_owner |= was_member && id.owner.is_some();
             // Under a quorum, another shard may have counted it.
-            if (was_member || open.quorum.is_some()) && self.duty == Duty::Serving {
+            let is_spoilt = (was_member || open.quorum.is_some()) && !open.parts.is_complete();
+            if is_spoilt && self.duty == Duty::Serving {
                 self.vote_to_retry(id);
             }
         }
@@ -93,6 +94,11 @@ impl Shard {
     /// Whether no step has sent the shard anything that a handover would have the workers send again.
     pub(in crate::shard) fn is_between_steps(&self) -> bool {
         self.series.values().all(|series| series.open.buckets.is_empty())
+    }
+
+    /// Whether a step has all its parts here. Their senders may be gone, so they must stay until its end.
+    pub(in crate::shard) fn has_all_parts_of_a_step(&self) -> bool {
+        self.series.values().any(|series| series.open.parts.is_complete())
     }
 
     /// For a primary that hands the shard over, and whose stores are idle. Returns whether the backup has all.

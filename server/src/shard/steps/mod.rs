@@ -62,9 +62,13 @@ impl Shard {
             (_, Some(vote)) => self.tell(rank, id, attempt, StepReply::Voted(vote)),
             _ if !is_gathering => {}
             (StepRequest::Contribute(contribution), _) => self.contribute(rank, id, contribution),
-            (StepRequest::Seal { sent, intent }, _) => {
+            (StepRequest::Seal { sent, intent, parts }, _) => {
                 series.open.since.get_or_insert(self.context.now);
-                self.hear_member(rank, id, |member| member.seal(sent, intent))
+                parts.iter().for_each(|parts| series.open.parts.expect(parts.total));
+                self.hear_member(rank, id, |member| {
+                    parts.into_iter().for_each(|parts| member.finish_parts(parts));
+                    member.seal(sent, intent)
+                })
             }
             (StepRequest::Read(read), _) => {
                 series
@@ -72,6 +76,10 @@ impl Shard {
                     .reads
                     .retain(|(other, earlier)| *other != rank || earlier.ticket > read.ticket);
                 series.open.reads.push((rank, read));
+            }
+            (StepRequest::Parts(parts), _) => {
+                series.open.parts.expect(parts.total);
+                self.hear_member(rank, id, |member| member.finish_parts(parts))
             }
             (StepRequest::Resolve, _) => self.vote_to_retry(id),
             (StepRequest::GoWithout(mut absent), _) => {

@@ -50,13 +50,15 @@ pub(super) struct Lanes {
     num_shards: u32,
     /// The latest that has been given out.
     ticket: u64,
-    /// In a newcomer, until `resume_round`.
+    /// In a newcomer, until `resume_round` or `steps`.
     pub(super) repeats_setup: bool,
     /// If the job waits for replacements: the keys that `resume_round` has named, or that have been
     /// warned of since.
     pub(super) named: Option<BTreeSet<KeyId>>,
     /// In a replacement, by the clock of each series: the step that it starts with, until it has ended that.
     pub(super) repeated_steps: BTreeMap<KeyId, u64>,
+    /// In a newcomer: the next round of the keys that the job has, and its script has yet to create.
+    later_rounds: BTreeMap<KeyId, u64>,
     pub(super) settled: VecDeque<Settled>,
 }
 
@@ -94,6 +96,9 @@ impl Lanes {
         for (index, &shard) in (0..).zip(shards) {
             let bytes = spec.slice_bytes(index as usize);
             self.lanes.insert(BucketId { key: *id, index }, Lane::new(spec.clone(), shard, bytes));
+        }
+        if let Some(round) = self.later_rounds.remove(id) {
+            self.resume(*id, round, false);
         }
         Ok(())
     }
@@ -142,6 +147,7 @@ impl Lanes {
 
     /// Makes `round` the key's next, and returns whether the key has rounds.
     pub(super) fn resume(&mut self, id: KeyId, round: u64, rewinds: bool) -> bool {
+        self.later_rounds.extend(self.spec(id).is_none().then_some((id, round)));
         self.isolate(id);
         for (_, lane) in self.lanes.range_mut(of_key(id)) {
             (lane.pushes, lane.is_rewound) = (round, rewinds);

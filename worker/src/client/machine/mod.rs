@@ -7,6 +7,7 @@ mod steps;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use bytes::Bytes;
 use gradmill_common::error::Failure;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::NodeId;
@@ -16,11 +17,13 @@ use gradmill_net::member::{self, Notice};
 use gradmill_proto::control::{Ask, Mark, Wait};
 use gradmill_proto::data::{Attendance, KeyId, Reply};
 use gradmill_proto::job::Job;
+use gradmill_proto::journal::{JournalReply, ReplyKind, RequestKind};
 use gradmill_proto::step::{Seniority, SeriesId};
 
 use self::stages::{Kind, Progress};
 use super::announcements::Announcements;
 use super::collectives::Collectives;
+use super::journal::Journal;
 use super::lanes::Lanes;
 use super::series::{Need, Series};
 use super::watch::{Waiting, Watch};
@@ -48,6 +51,10 @@ pub struct Client {
     series: BTreeMap<SeriesId, Series>,
     needs: Vec<Need>,
     collectives: Collectives,
+    journal: Journal,
+    /// For a replacement under `resume_round`, until its first push: the position of that round.
+    unbegun: Option<u64>,
+    counts_barriers_on: bool,
     read_ticket: u64,
     watch: Watch,
     calls: BTreeMap<CallId, Progress>,
@@ -88,6 +95,9 @@ impl Client {
             series: BTreeMap::new(),
             needs: Vec::new(),
             collectives: Collectives::new(job.rank, job.num_shards()),
+            journal: Journal::new(first_number),
+            unbegun: None,
+            counts_barriers_on: false,
             read_ticket: first_number,
             watch: Watch::new(config, job, now),
             calls: BTreeMap::new(),
@@ -129,6 +139,7 @@ impl Client {
                 self.lanes.resend(shard, &mut self.actions);
                 self.resend_steps(shard);
                 self.collectives.resend(shard, &mut self.actions);
+                self.journal.resend(shard, &mut self.actions);
             }
             (Event::Disconnected(shard, outage), _) => self.watch.disconnected(now, shard, outage),
             (Event::Reply(shard, reply), _) => {
@@ -165,6 +176,7 @@ impl Client {
                 }
                 self.close_once_released();
             }
+            Reply::Journal(reply) => self.journal_reply(*reply),
             Reply::Attended(_) | Reply::Command { .. } | Reply::AllLeaving => {
                 self.acknowledged(shard, reply)
             }
@@ -172,6 +184,22 @@ impl Client {
             Reply::Failed(failure) => {
                 self.fail(failure.clone());
                 self.end(Err(failure.into()));
+            }
+        }
+    }
+
+    fn journal_reply(&mut self, reply: JournalReply) {
+        match reply.kind {
+            // A newcomer that has yet to find its own place has nothing to give.
+            Some(ReplyKind::Wanted(want)) if self.lanes.repeats_setup => {
+                let post = RequestKind::Post(want);
+                self.journal.request(NO_CALL, post, Bytes::new(), &mut self.actions);
+            }
+            Some(ReplyKind::Wanted(want)) => self.actions.push(Action::Wanted(want)),
+            _ => {
+                if let Some(call) = self.journal.answered(reply.ticket) {
+                    self.settle_journal(call, reply);
+                }
             }
         }
     }
@@ -249,11 +277,13 @@ impl Client {
             + self.announcements.unanswered()
             + self.asks.len()
             + self.collectives.awaited().count()
+            + self.journal.awaited().count()
             + self.awaited_in_steps().count()
     }
 
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
-        let without_lanes = self.awaited_in_steps().chain(self.collectives.awaited());
+        let without_lanes =
+            self.awaited_in_steps().chain(self.collectives.awaited()).chain(self.journal.awaited());
         let without_lanes = without_lanes.filter(|(call, _)| *call == id).map(|(_, shard)| shard);
         let shards = self
             .announcements

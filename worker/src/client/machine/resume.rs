@@ -1,10 +1,12 @@
 //! How a newcomer finds its place in a running job.
 //!
-//! It makes every round wait for it, and asks each bucket where it stands. As a replacement it then
+//! Under `steps` it is told where the job is, by a bookmark or a donor.
+//!
+//! Under `resume_round` it makes every round wait for it, and asks each bucket where it stands. As a replacement it then
 //! goes back to the lowest of those rounds. In a job that has gone on without it, it takes the
 //! highest, and lets the buckets that are behind catch up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
@@ -14,7 +16,7 @@ use gradmill_proto::data::{Attendance, KeyId, Turn};
 
 use super::{Client, NO_CALL};
 use crate::client::lanes::Lanes;
-use crate::client::{CallId, Resumed};
+use crate::client::{CallId, Place, Resumed};
 
 /// Keys in step are at most a round apart, or a few if nobody waits for their pushes.
 const MAX_SPREAD: u64 = 8;
@@ -119,10 +121,28 @@ impl Client {
         self.lanes.repeats_setup = true;
     }
 
-    pub(super) fn end_setup(&mut self, named: impl IntoIterator<Item = KeyId>) {
+    pub(super) fn end_setup(&mut self, named: Option<Vec<KeyId>>) {
         self.lanes.repeats_setup = false;
         self.lanes.named =
-            (self.on_worker_loss == OnWorkerLoss::Wait).then(|| named.into_iter().collect());
+            named.filter(|_| self.on_worker_loss == OnWorkerLoss::Wait).map(BTreeSet::from_iter);
+    }
+
+    /// Makes rounds, steps and barriers wait for this worker from `place` on. The donor goes on once collectives
+    /// do too, so those come second.
+    pub(super) fn arrive(&mut self, call: CallId, place: Place) -> usize {
+        self.end_setup(None);
+        for (&key, &turns) in &place.turns {
+            self.lanes.resume(key, turns, false);
+        }
+        let turns_of = |clock| (clock, place.turns.get(&clock).copied().unwrap_or(0));
+        self.lanes.repeated_steps = place.repeated.into_iter().map(turns_of).collect();
+        (self.first_rounds, self.counts_barriers_on) = (place.turns, place.is_unnumbered);
+        self.ask(call, Ask::Pass(Mark::first_at(place.position))) + self.attend_from(call, u64::MAX)
+    }
+
+    pub(super) fn attend_from(&mut self, call: CallId, position: u64) -> usize {
+        self.first_position = position;
+        self.attend(call, self.attendance())
     }
 
     /// Starts the next stage, and returns how many things that waits for. `None` is the end.
@@ -164,7 +184,7 @@ impl Client {
         Ok(Some(awaited))
     }
 
-    /// Barriers and collectives that come before the newcomer's first round complete without waiting for it.
+    /// Barriers and broadcasts that come before the newcomer's first round complete without waiting for it.
     fn take_place(&mut self, call: CallId, resumption: &Resumption) -> usize {
         let mut rounds = Vec::new();
         for &Resumed { key, turns, .. } in &resumption.resumed {
@@ -178,10 +198,12 @@ impl Client {
         }
         let mut awaited = 0;
         if !resumption.named.is_empty() {
-            self.end_setup(resumption.named.keys().copied());
+            self.end_setup(Some(resumption.named.keys().copied().collect()));
             // The only worker of a job has nobody to do anything for it.
             let lowest = rounds.into_iter().min().filter(|_| self.num_workers > 1);
             self.first_position = lowest.map_or(1, |turns| turns + 2);
+            self.counts_barriers_on = lowest.is_none();
+            self.unbegun = lowest.map(|turns| turns + 1);
             awaited += self.ask(call, Ask::Pass(Mark::first_at(self.first_position)));
         }
         awaited + self.attend(call, self.attendance())

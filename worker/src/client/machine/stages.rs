@@ -9,6 +9,7 @@ use gradmill_common::node::NodeId;
 use gradmill_common::{Error, Result};
 use gradmill_proto::control::{Answer, Ask, Mark};
 use gradmill_proto::data::{Attendance, KeyId, Recipient, Reply, Request, When};
+use gradmill_proto::journal::JournalReply;
 
 use super::resume::Resumption;
 use super::{Client, NO_CALL};
@@ -54,6 +55,8 @@ enum Next {
     Withdraw(Vec<KeyId>),
     Barrier(u64),
     Resume(Resumption),
+    /// Has collectives wait for this newcomer too, from this position on.
+    Attend(u64),
     SayLeft {
         wait_for_others: bool,
     },
@@ -76,6 +79,9 @@ pub(super) struct Progress {
 impl Client {
     pub(super) fn begin(&mut self, now: Instant, id: CallId, call: Call) {
         self.was_called = true;
+        if let Some(position) = self.unbegun.take_if(|_| call.is_push()) {
+            self.journal.pass(position, &mut self.actions);
+        }
         let (kind, awaited, next) = match call {
             Call::Init(keys) => {
                 let declaration = Declaration::new(id, keys, self.asks_made + 1);
@@ -112,6 +118,14 @@ impl Client {
                 self.collectives.begin(id, group, parts, &mut self.actions),
                 Next::Finish,
             ),
+            Call::Journal(kind, payload) => {
+                let awaited = self.journal.request(id, kind, payload, &mut self.actions);
+                (Kind::Collective, awaited, Next::Finish)
+            }
+            Call::Arrive(place) => {
+                let position = place.position;
+                (Kind::Resume, self.arrive(id, place), Next::Attend(position))
+            }
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
             // What a worker pushed before a barrier is visible to all after it. On a key with
@@ -203,6 +217,11 @@ impl Client {
         self.calls.entry(id).and_modify(|progress| progress.remaining += count);
     }
 
+    pub(super) fn settle_journal(&mut self, id: CallId, reply: JournalReply) {
+        self.calls.entry(id).and_modify(|progress| progress.output.journal = reply);
+        self.settle(id, None);
+    }
+
     pub(super) fn settle_step(&mut self, id: CallId, output: StepOutput) {
         self.calls.entry(id).and_modify(|progress| progress.output.step = output);
         self.settle(id, None);
@@ -242,6 +261,7 @@ impl Client {
                     self.next_barrier = mark.next();
                     (self.ask(id, Ask::Barrier(mark)), Next::Finish)
                 }
+                (Next::Attend(position), None) => (self.attend_from(id, position), Next::Finish),
                 (Next::Resume(mut resumption), None) => {
                     progress.output.resumed.clone_from(&resumption.resumed);
                     match self.resume(id, &mut resumption) {
@@ -332,7 +352,7 @@ impl Client {
                 Err(protocol_error("the scheduler answered another question"))
             }
             // With no rounds to go by, a newcomer numbers its barriers on from its predecessor's.
-            (Answer::Reached(mark), Next::Resume(_)) if self.first_position == 1 => {
+            (Answer::Reached(mark), _) if self.counts_barriers_on => {
                 self.next_barrier = mark;
                 Ok(())
             }

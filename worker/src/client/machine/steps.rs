@@ -1,6 +1,6 @@
 //! Passes calls and replies to the series that they are for, and does what those need.
 
-use gradmill_proto::step::{SeriesId, StepReply};
+use gradmill_proto::step::{SeriesId, StepReply, Wish};
 
 use super::Client;
 use crate::client::series::{Effects, Need, Series};
@@ -15,12 +15,18 @@ impl Client {
         turn: u64,
         call: StepCall,
     ) -> usize {
-        let awaited = matches!(call, StepCall::Read { .. } | StepCall::End { .. } | StepCall::Find);
+        let awaited = matches!(
+            call,
+            StepCall::Read { .. }
+                | StepCall::End { .. }
+                | StepCall::Find
+                | StepCall::Parts { waits: true, .. }
+        );
         let shards = match &call {
             StepCall::Contribute(all) => {
                 Vec::from_iter(all.iter().map(|each| self.lanes.shard_of(each.bucket)))
             }
-            StepCall::End { .. } => {
+            StepCall::End { intent, .. } if intent.proposal.wish != Wish::Interim => {
                 self.lanes.repeated_steps.remove(&series.clock);
                 Vec::new()
             }
@@ -40,6 +46,9 @@ impl Client {
                     series.read(id, subject, keys, is_current, effects)
                 }
                 StepCall::End { intent, pulls } => series.end(id, intent, pulls, effects),
+                StepCall::Parts { total, finished, waits } => {
+                    series.finish_parts(waits.then_some(id), total, finished, effects)
+                }
                 StepCall::Retract => series.retract(effects),
                 StepCall::Find => series.find(id, effects),
             }

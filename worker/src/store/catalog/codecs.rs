@@ -39,7 +39,7 @@ impl Catalog {
 
     /// What compresses the key's next push, and the codec of its next pull.
     pub(in crate::store) fn codecs(&self, entry: &Entry) -> (Option<Encoder>, Option<Codec>) {
-        if entry.spec.is_table() || matches!(entry.spec.key, Key::Scratch(_)) {
+        if entry.spec.is_table() {
             return (None, None);
         }
         let (compression, dtype) =

@@ -22,7 +22,7 @@ pub use self::key_list::KeyList;
 pub(super) use self::optimizers::Choice;
 use self::optimizers::{Assigned, check_fit};
 use super::compression::Residual;
-use super::resume::Position;
+use super::position::Position;
 use super::steps::Series;
 use crate::client::{GroupRound, NewKey, Placed, Resumed};
 
@@ -38,6 +38,8 @@ pub(super) struct Entry {
     pub(super) pushes: u64,
     /// The pushes in this job, broadcasts too. A `load` changes `pushes`, but not this.
     pub(super) turns: u64,
+    /// For the clock of a series: whether this worker has contributed to the open step.
+    pub(super) has_open_step: bool,
     choice: Choice,
     /// A factor on its optimizer's rate. Only tables have one, so the keys of a bucket never differ in it.
     rate_factor: f64,
@@ -173,6 +175,7 @@ impl Catalog {
                     pushes: self.loaded_steps.get(&spec.key).copied().unwrap_or(0),
                     spec,
                     turns: 0,
+                    has_open_step: false,
                     choice: choice.clone(),
                     rate_factor: 1.0,
                     compression: None,

@@ -8,13 +8,16 @@ use gradmill_common::{Error, Result};
 use gradmill_proto::data::Outcome;
 use gradmill_proto::step::{Intent, Proposal, Tally, Wish};
 
-use super::series::Series;
+use super::series::{Pushes, Series};
 use crate::client::{Call, Item, StepCall, StepOutput};
 use crate::store::caller::Caller;
 use crate::store::catalog::Catalog;
 use crate::store::operands::{Given, Operands};
 use crate::store::outputs::{Checksums, Outputs};
 use crate::store::{KeyList, Pending, Worker};
+
+/// It makes a worker junior to all that do not defer.
+const DEFERRED: u64 = 1 << 63;
 
 /// How this worker wants the open step to end. Unless it leads, another's wish counts.
 #[doc(hidden)]
@@ -78,6 +81,11 @@ impl Series {
             keeps_sums,
             digest,
         } = ending;
+        self.retract_if_due(worker);
+        let has_parts = self.state.lock().pushes != Pushes::Plain;
+        if has_parts && wish.applies_updates() {
+            self.totals()?;
+        }
         if let Some(list) = drained.filter(|_| !worker.backlog.is_empty()) {
             worker.wait_for(list.keys(), Call::Drain)?.output()?;
         }
@@ -116,7 +124,7 @@ impl Series {
         };
         let intent = Intent {
             proposal,
-            since: if defers { u64::MAX } else { 0 },
+            since: if defers { DEFERRED } else { 0 },
             has_withheld: false,
             digest,
             quorum,
@@ -135,7 +143,8 @@ impl Series {
         let Some(UnderWay { wish, next_number, checksums, .. }) = state.ending.take() else {
             return Ok(Ended::default());
         };
-        let residuals = std::mem::take(&mut state.residuals);
+        let (residuals, had_parts) =
+            (std::mem::take(&mut state.residuals), state.pushes != Pushes::Plain);
         state.begin_anew();
 
         // A pull may fail after the step has been applied.
@@ -163,7 +172,15 @@ impl Series {
                 .for_each(|(real, fork)| std::mem::swap(&mut *real.lock(), &mut *fork.lock()));
         }
         let trouble = decision.as_ref().and_then(|decision| trouble(&catalog, decision, number));
-        if let Some(error) = trouble.or(failure) {
+        let is_discarded = proposal.is_some_and(|proposal| proposal.wish == Wish::Discard);
+        let lost_parts =
+            (had_parts && wish == Wish::Commit && is_discarded).then(|| Error::Collective {
+                call: format!("the commit of step {number}"),
+                reason:
+                    "two losses at once have taken some of its parts, so the loop will run it again"
+                        .into(),
+            });
+        if let Some(error) = trouble.or(failure).or(lost_parts) {
             tracing::dispatcher::with_default(&worker.driver.log, || tracing::warn!("{error}"));
             return Err(error);
         }

@@ -3,11 +3,15 @@
 //! A [`Series`] is the steps of one loop or one optimizer. The store has one of its own for `steps`, and
 //! each PyTorch optimizer has another.
 
+mod dealing;
 mod ending;
+mod iterations;
+mod parts;
 mod pushes;
 mod reads;
 mod series;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use gradmill_common::key::Key;
@@ -16,6 +20,9 @@ use gradmill_proto::step::Wish;
 use parking_lot::Mutex;
 
 pub use self::ending::{Ended, Ending};
+pub(super) use self::iterations::Bookmark;
+pub use self::iterations::{Inheritance, Iteration, Loop, SaveState};
+pub use self::parts::Totals;
 pub use self::pushes::Written;
 pub use self::series::Series;
 use super::Worker;
@@ -29,7 +36,8 @@ pub(super) type OwnSeries = Mutex<Option<Arc<Series>>>;
 #[must_use]
 pub struct Steps<'w> {
     worker: &'w Worker,
-    total: u64,
+    this: Loop,
+    state: Option<&'w RefCell<Vec<u8>>>,
     /// Whether its latest step may still be open.
     has_begun: bool,
     has_failed: bool,
@@ -40,6 +48,14 @@ pub struct Steps<'w> {
 pub struct Step<'w> {
     worker: &'w Worker,
     number: u64,
+}
+
+/// The loop of [`Step::parts`].
+#[derive(Debug)]
+#[must_use]
+pub struct Parts<'w> {
+    worker: &'w Worker,
+    has_failed: bool,
 }
 
 impl Worker {
@@ -60,33 +76,41 @@ impl Worker {
     /// # Ok(()) }
     /// ```
     pub fn steps(&self, total: u64) -> Steps<'_> {
-        Steps { worker: self, total, has_begun: false, has_failed: false }
+        let this = Loop { total, parts: None, is_new: true };
+        Steps { worker: self, this, state: None, has_begun: false, has_failed: false }
     }
 
-    /// Opens the job's current step and returns its number, unless that is `total` or more.
+    /// Opens the job's current step, unless the loop has come to its end.
     #[doc(hidden)]
-    pub fn begin_step(&self, total: u64) -> Result<Option<u64>> {
-        let (_name, mut own) = (CallName::set("steps"), self.own_series.lock());
+    pub fn begin_step(&self, this: Loop, save: SaveState<'_>) -> Result<Iteration> {
+        let _name = CallName::set("steps");
         if let Some(number) = self.open_step() {
             invalid!("step {number} is still open; loops of steps cannot be nested");
         }
-        let series = match own.clone() {
-            Some(series) => series,
-            None if self.survives_workers() && self.catalog.lock().is_past_setup() => {
-                invalid!(
-                    "steps finds the job's current step by itself; do not call resume_round before it"
-                )
-            }
-            None => {
-                let series = self.series("", self.default_mode)?;
-                self.resume_round(series.clock())?;
-                own.insert(series).clone()
-            }
-        };
-        series.finish_ending(self)?;
-        let number = series.number(self);
-        self.catalog.lock().open_step = (number < total).then_some(series);
-        Ok((number < total).then_some(number))
+        if self.catalog.lock().goes_by_rounds() {
+            invalid!(
+                "steps finds the job's current step by itself; do not call resume_round before it"
+            );
+        }
+        let series = self.series_of_steps()?;
+        let iteration = series.begin_iteration(self, this, save)?;
+        self.catalog.lock().open_step = iteration.number.map(|_| series);
+        Ok(iteration)
+    }
+
+    /// Call after the load of a checkpoint that was made after so many plain rounds, and has no steps.
+    #[doc(hidden)]
+    pub fn count_steps_from(&self, rounds: u64) -> Result<()> {
+        self.series_of_steps()?.take_number(self, rounds);
+        Ok(())
+    }
+
+    /// That of [`steps`](Self::steps). Every worker creates it with its first loop.
+    #[doc(hidden)]
+    pub fn series_of_steps(&self) -> Result<Arc<Series>> {
+        let mut own = self.own_series.lock();
+        let series = own.clone().map_or_else(|| self.series("", self.default_mode), Ok)?;
+        Ok(own.insert(series).clone())
     }
 
     /// The number of the step that has begun and is not over, if there is one.
@@ -141,6 +165,57 @@ impl Worker {
     }
 }
 
+impl<'w> Steps<'w> {
+    /// Makes each step consist of so many numbered parts, such as micro-batches, which the workers share. Each
+    /// counts once, and they are added in the order of their numbers. So the result does not depend on how many
+    /// workers there are, on which ran what, or on who was lost.
+    ///
+    /// ```
+    /// # use gradmill_worker::Worker;
+    /// # use gradmill_common::{Result, ndarray::NDArray};
+    /// # fn train(kv: &Worker, gradient: fn(&NDArray, u64, u32) -> NDArray) -> Result<()> {
+    /// for step in kv.steps(1000).parts(8) {
+    ///     let (step, w) = (step?, kv.get("w")?);
+    ///     for part in step.parts() {
+    ///         kv.push("w", &gradient(&w, step.number(), part?))?;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn parts(mut self, parts: u32) -> Self {
+        self.this.parts = Some(parts);
+        self
+    }
+
+    /// Bytes that the loop keeps up to date, such as its best loss so far. A worker that joins the job finds them
+    /// as they were when its first step began. They should be few, as they may be sent in every step.
+    pub fn state(mut self, state: &'w RefCell<Vec<u8>>) -> Self {
+        self.state = Some(state);
+        self
+    }
+
+    fn begin(&mut self) -> Result<Option<u64>> {
+        let mut save = |_| Ok(self.state.map(|state| state.borrow().clone()).unwrap_or_default());
+        let Iteration { number, inheritance } = self.worker.begin_step(self.this, &mut save)?;
+        self.this.is_new = false;
+        if let (Some(state), Some(Inheritance::State(inherited))) = (self.state, inheritance) {
+            state.replace(inherited.into());
+        }
+        Ok(number)
+    }
+}
+
+impl Iterator for Parts<'_> {
+    type Item = Result<u32>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let next = || self.worker.series_of_steps()?.next_part(self.worker);
+        let part = (!self.has_failed).then(next)?.transpose()?;
+        self.has_failed = part.is_err();
+        Some(part)
+    }
+}
+
 impl<'w> Iterator for Steps<'w> {
     type Item = Result<Step<'w>>;
 
@@ -152,7 +227,7 @@ impl<'w> Iterator for Steps<'w> {
             return Some(Err(error));
         }
         // A loop that ignores errors must still end.
-        let begun = (!self.has_failed).then(|| worker.begin_step(self.total).transpose())??;
+        let begun = (!self.has_failed).then(|| self.begin().transpose())??;
         (self.has_begun, self.has_failed) = (begun.is_ok(), begun.is_err());
         Some(begun.map(|number| Step { worker, number }))
     }
@@ -163,10 +238,29 @@ impl Drop for Steps<'_> {
         if self.has_begun {
             self.worker.discard_step();
         }
+        if !self.this.is_new {
+            self.worker.end_loop();
+        }
     }
 }
 
-impl Step<'_> {
+impl<'w> Step<'w> {
+    /// The parts that fall to this worker, those of a lost one too. There may be none. It ends once every part of
+    /// the step is in, and all pushes belong inside it.
+    pub fn parts(self) -> Parts<'w> {
+        Parts { worker: self.worker, has_failed: false }
+    }
+
+    /// Adds to a figure of the part that is running, such as its loss.
+    pub fn add(self, name: &str, value: f64) -> Result<()> {
+        self.worker.series_of_steps()?.add_figure(name, value)
+    }
+
+    /// Each figure, added up over all parts of the step. It is the same on every worker.
+    pub fn totals(self) -> Result<Totals> {
+        Ok(self.worker.series_of_steps()?.totals()?.0)
+    }
+
     /// It counts from 0, and goes on from a checkpoint's after a `load`. Schedules see it as their round.
     pub fn number(self) -> u64 {
         self.number

@@ -20,7 +20,7 @@ use gradmill_proto::data::{BucketId, Form, KeyId, Update};
 use gradmill_proto::magnitude::of_payload;
 use gradmill_proto::step::{Content, Contribution};
 
-use super::series::{Series, State};
+use super::series::{Pushes, Series, State};
 use crate::client::StepCall;
 use crate::store::catalog::Catalog;
 use crate::store::compression::Encoder;
@@ -76,6 +76,7 @@ impl Transfer<'_> {
             catalog.runs_in_step(list),
         );
         targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
+        targets.iter().try_for_each(|target| check_suits_parts(&state, &catalog, target))?;
         drop(catalog);
 
         let (gradients, priorities) =
@@ -147,7 +148,12 @@ impl Transfer<'_> {
     ) -> Result<()> {
         let (worker, mut state) = (self.worker, series.state.lock());
         let targets = targets(&worker.catalog.lock(), indices.iter().copied());
-        targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
+        for target in &targets {
+            self.check_suits(series, &target.spec)?;
+            if verb == Verb::Push {
+                check_suits_parts(&state, &worker.catalog.lock(), target)?;
+            }
+        }
         let mut packer = Packer::new(worker, series, &mut state)?;
         for (position, (target, pieces)) in targets.iter().zip(all).enumerate() {
             packer.priority = self.priority_at(position);
@@ -305,6 +311,9 @@ impl<'a> Packer<'a> {
         if state.ending.is_some() {
             invalid!("the commit of the last step was interrupted, and must be finished first");
         }
+        if std::mem::take(&mut state.must_retract) {
+            series.tell(worker, StepCall::Retract);
+        }
         Ok(Self { worker, series, state, priority: 0, ready: Vec::new() })
     }
 
@@ -460,7 +469,19 @@ impl<'a> Packer<'a> {
             (BucketId { key, index: index as u32 }, keys as u32, self.priority);
         let before = self.state.bytes[1];
         self.state.bytes[1] += payload.len();
-        self.ready.push(Contribution { sequence: 0, bucket, keys, priority, content, payload });
+        let part = match self.state.pushes {
+            Pushes::InPart(part) if !content.is_leaders() => Some(part),
+            _ => None,
+        };
+        self.ready.push(Contribution {
+            sequence: 0,
+            bucket,
+            keys,
+            priority,
+            part,
+            content,
+            payload,
+        });
         if before / HANDOVER_BYTES != self.state.bytes[1] / HANDOVER_BYTES {
             self.hand_over();
         }
@@ -476,6 +497,23 @@ impl<'a> Packer<'a> {
 impl Drop for Packer<'_> {
     fn drop(&mut self) {
         self.hand_over();
+    }
+}
+
+/// The sum must depend on the parts alone, and not on who ran them.
+fn check_suits_parts(state: &State, catalog: &Catalog, target: &Target) -> Result<()> {
+    let key = &target.spec.key;
+    let codec = || catalog.codecs(catalog.at(target.index)).0.map(|encoder| encoder.codec);
+    match state.pushes {
+        Pushes::OutsideParts => {
+            invalid!(
+                "this step has parts, so key {key} is pushed inside the loop over step.parts()"
+            )
+        }
+        Pushes::InPart(_) if codec().is_some_and(|codec| codec.has_residual()) => invalid!(
+            "key {key} has a codec with a residual, which would depend on who ran which part; use fp16 or bf16"
+        ),
+        _ => Ok(()),
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the store keeps of a series of steps.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use gradmill_common::Result;
@@ -12,6 +12,7 @@ use gradmill_proto::step::SeriesId;
 use parking_lot::Mutex;
 
 use super::ending::UnderWay;
+use super::parts::Dealing;
 use crate::client::{Call, StepCall};
 use crate::store::caller::Caller;
 use crate::store::catalog::Catalog;
@@ -28,8 +29,20 @@ pub struct Series {
     clock: Key,
     clock_index: usize,
     mode: Mode,
-    /// It is locked before the catalog.
+    /// These are locked in this order, and before the catalog.
+    pub(super) dealing: Mutex<Dealing>,
     pub(super) state: Mutex<State>,
+}
+
+/// What the pushes of the open step count as.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub(super) enum Pushes {
+    /// The worker's own.
+    #[default]
+    Plain,
+    InPart(u32),
+    /// The step has parts, and none is running.
+    OutsideParts,
 }
 
 #[derive(Debug, Default)]
@@ -44,6 +57,9 @@ pub(super) struct State {
     pub(super) residuals: BTreeMap<usize, (Residual, Residual)>,
     /// About the size of the last step's contributions, and of this one's so far.
     pub(super) bytes: [usize; 2],
+    pub(super) pushes: Pushes,
+    /// The script has left a step whose parts were all in. They stay, for the others, until it begins another.
+    pub(super) must_retract: bool,
     pub(super) ending: Option<UnderWay>,
     /// With the size that the catalog had when it was made.
     whole_list: Option<(usize, Arc<KeyList>)>,
@@ -75,7 +91,12 @@ impl State {
         std::mem::replace(&mut self.key(index).pushed_in, serial) == serial
     }
 
+    pub(super) fn end_part(&mut self) {
+        (self.serial, self.pushes) = (self.serial + 1, Pushes::OutsideParts);
+    }
+
     pub(super) fn begin_anew(&mut self) {
+        (self.pushes, self.must_retract) = (Pushes::Plain, false);
         self.serial += 1;
         self.repeats.clear();
         self.residuals.clear();
@@ -98,11 +119,20 @@ impl Worker {
             owner: (!mode.has_rounds()).then_some(self.rank()),
         };
         drop(catalog);
-        let series = Series { id, clock, clock_index, mode, state: Mutex::default() };
-        if self.is_replacement() {
-            series.call(self, StepCall::Find).output()?;
+        let (dealing, state) = (Mutex::default(), Mutex::default());
+        let series = Arc::new(Series { id, clock, clock_index, mode, dealing, state });
+        self.series.lock().push(Arc::downgrade(&series));
+        // A newcomer that has yet to take its place does this then, so that it disturbs no step before.
+        if self.is_replacement() && !self.catalog.lock().position.is_catching_up {
+            series.find(self)?;
         }
-        Ok(Arc::new(series))
+        Ok(series)
+    }
+
+    pub(in crate::store) fn all_series(&self) -> Vec<Arc<Series>> {
+        let mut all = self.series.lock();
+        all.retain(|series| series.strong_count() > 0);
+        all.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -129,18 +159,31 @@ impl Series {
     /// Call after a load. A checkpoint from before there were steps has their number as the rounds of `keys`,
     /// each of which stands for so many numbers.
     pub fn take_number_from(&self, worker: &Worker, keys: &KeyList, per_round: u64) {
-        let mut catalog = worker.catalog.lock();
+        let catalog = worker.catalog.lock();
         let rounds = keys.members.iter().map(|member| catalog.at(member.index).pushes).max();
-        if let Some(rounds) = rounds.filter(|_| !catalog.loaded_steps.contains_key(&self.clock)) {
-            catalog.at_mut(self.clock_index).pushes =
-                rounds.saturating_mul(per_round).min(u64::MAX / 4);
+        drop(catalog);
+        rounds
+            .into_iter()
+            .for_each(|rounds| self.take_number(worker, rounds.saturating_mul(per_round)));
+    }
+
+    /// It does nothing if the checkpoint has had a number for this series.
+    pub(super) fn take_number(&self, worker: &Worker, number: u64) {
+        let mut catalog = worker.catalog.lock();
+        if !catalog.loaded_steps.contains_key(&self.clock) {
+            catalog.at_mut(self.clock_index).pushes = number.min(u64::MAX / 4);
         }
     }
 
     /// Counts a step that has used its number, after which the next is `next_number`.
     pub(super) fn advance(&self, catalog: &mut Catalog, next_number: u64) {
         let clock = catalog.at_mut(self.clock_index);
-        (clock.pushes, clock.turns) = (next_number, clock.turns + 1);
+        (clock.pushes, clock.turns, clock.has_open_step) = (next_number, clock.turns + 1, false);
+    }
+
+    /// For a newcomer: sees through what its predecessor has left undecided.
+    pub(in crate::store) fn find(&self, worker: &Worker) -> Result<()> {
+        self.call(worker, StepCall::Find).output().map(drop)
     }
 
     /// For a worker that no step waits for any more: whether the others have taken some without it.
@@ -156,9 +199,19 @@ impl Series {
 
     /// Takes back all that this worker has contributed to the open step. The others send theirs again.
     pub fn retract(&self, worker: &Worker) {
-        let mut state = self.state.lock();
+        let (has_all_parts, mut state) = (self.has_all_parts(), self.state.lock());
         if state.ending.is_none() {
             state.begin_anew();
+            state.must_retract = has_all_parts;
+            if !has_all_parts {
+                self.tell(worker, StepCall::Retract);
+            }
+        }
+    }
+
+    /// Call before the next step begins.
+    pub(super) fn retract_if_due(&self, worker: &Worker) {
+        if std::mem::take(&mut self.state.lock().must_retract) {
             self.tell(worker, StepCall::Retract);
         }
     }
@@ -195,7 +248,11 @@ impl Series {
     }
 
     pub(super) fn send(&self, worker: &Worker, call: StepCall, caller: Caller) {
-        let turn = worker.catalog.lock().at(self.clock_index).turns;
+        let mut catalog = worker.catalog.lock();
+        let clock = catalog.at_mut(self.clock_index);
+        clock.has_open_step |= matches!(call, StepCall::Contribute(_) | StepCall::End { .. });
+        let turn = clock.turns;
+        drop(catalog);
         worker.driver.threads.add_current();
         worker.driver.calls.send(Call::Step { series: self.id, turn, call }, caller);
     }

@@ -1,0 +1,101 @@
+"""What it costs when workers and servers come and go.
+
+python bench/elastic.py [slow] [churn] [servers]
+
+Workers compute by sleeping, so that eight of them fit on any machine.
+"""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from itertools import pairwise
+
+import gradmill as gm
+import numpy as np
+from exchange import draw_gradients
+
+GRADMILL = [sys.executable, "-m", "gradmill"]
+PART_SECONDS, KILL_EVERY_SECONDS = 0.05, 10
+
+
+def sleep_through(kv: gm.KVStore, steps: int, parts: int, pace: float) -> list[tuple[float, int]]:
+    """Returns the seconds that each step has taken, and how many workers it began with."""
+    gradient = np.ones(1 << 14, np.float32)
+    kv.init("w", gradient, optimizer=gm.Adam())
+    starts = []
+    for step in kv.steps(steps, parts=parts):
+        starts.append((time.perf_counter(), kv.num_workers))
+        kv.pull("w")
+        for _ in step.parts():
+            time.sleep(pace * PART_SECONDS)
+            kv.push("w", gradient)
+    return [(end - start, workers) for (start, workers), (end, _) in pairwise(starts)]
+
+
+def slow(kv: gm.KVStore) -> None:
+    steps = sleep_through(kv, 30, 14, pace=3 if kv.rank == 2 else 1)
+    if kv.rank == 0:
+        ideal, median = 14 * PART_SECONDS / (2 + 1 / 3), statistics.median(s for s, _ in steps)
+        print(f"one of three at a third of the speed: {median / ideal:.2f} times the ideal step")
+
+
+def churn(kv: gm.KVStore) -> None:
+    """With 56 parts, both 7 and 8 workers can share a step equally."""
+    if kv.rank == 7:
+        timer = threading.Timer(KILL_EVERY_SECONDS, os.kill, [os.getpid(), signal.SIGKILL])
+        timer.daemon = True
+        timer.start()
+    steps = sleep_through(kv, 170, 56, pace=1)
+    if kv.rank == 0:
+        share = len(steps) * 56 * PART_SECONDS / sum(seconds * count for seconds, count in steps)
+        times = [seconds * 1e3 for seconds, _ in steps]
+        print(
+            f"8 workers, one killed every {KILL_EVERY_SECONDS} s: {share:.1%} of the throughput of "
+            f"those alive; median {statistics.median(times):.0f} ms, longest {max(times):.0f} ms"
+        )
+
+
+def servers(kv: gm.KVStore) -> None:
+    gradients = draw_gradients("resnet50", kv.rank)
+    keys, weights = list(range(len(gradients))), list(map(np.ones_like, gradients))
+    kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
+
+    def step_ms() -> float:
+        start = time.perf_counter()
+        kv.pushpull(keys, gradients, out=weights)
+        return (time.perf_counter() - start) * 1e3
+
+    started = []
+    for change in [None, None, ["server"], ["drain", "--server=0"]]:
+        if change and kv.rank == 0:
+            started.append(
+                subprocess.Popen([*GRADMILL, *change], env=os.environ | {"DMLC_ROLE": ""})
+            )
+        times = [step_ms() for _ in range(40)]
+        if kv.rank == 0:
+            print(
+                f"resnet50, {change[0] if change else 'undisturbed'}: usual step "
+                f"{statistics.median(times):.0f} ms, longest {max(times):.0f} ms"
+            )
+    if started and started[1].poll() != 0:
+        sys.exit("the drain has not ended well within its steps")
+
+
+JOBS = {
+    slow: ["-n3", "-s1"],
+    churn: ["-n8", "-s1", "--restart", "--on-worker-loss=continue"],
+    servers: ["-n2", "-s1", "--max-servers=2"],
+}
+
+if __name__ == "__main__":
+    for work, flags in JOBS.items():
+        if sys.argv[1:] == ["worker", work.__name__]:
+            with gm.create("dist_sync") as kv:
+                work(kv)
+        elif "worker" not in sys.argv and work.__name__ in (sys.argv[1:] or [work.__name__]):
+            command = ["--", sys.executable, __file__, "worker", work.__name__]
+            subprocess.run([*GRADMILL, "launch", *flags, "--device=cpu", *command], check=True)

@@ -1,0 +1,14 @@
+//! The messages of `journal.proto`. They need no conversion, as the journal checks what it uses of them.
+
+pub use crate::cluster::gathered::Entry as GatherEntry;
+pub use crate::cluster::journal_entry::Kind as EntryKind;
+pub use crate::cluster::journal_reply::Kind as ReplyKind;
+pub use crate::cluster::journal_request::Kind as RequestKind;
+pub use crate::cluster::want::Stage;
+pub use crate::cluster::{Empty, Gathered, JournalReply, JournalRequest, Offer, Want};
+
+/// The shard that keeps it.
+pub const SHARD: u32 = 0;
+
+/// A position that is a part of the script's setup.
+pub const SETUP: u64 = 0;

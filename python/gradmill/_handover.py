@@ -1,0 +1,228 @@
+"""Runs a loop of steps, and hands its state over to the workers that join it.
+
+In a job that continues without lost workers, a newcomer starts with the next iteration, and a live
+worker, its *donor*, sends it everything at that point.
+
+In a job that waits, a replacement repeats the iteration that its predecessor had begun. What is
+small it finds in the *bookmark* that every worker leaves on the servers in each iteration. What is
+large would cost too much for that, so it asks a donor for *letters*: one before the iteration, one
+after each commit of a local update, and one at its end. Donors answer while they wait.
+"""
+
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Protocol, runtime_checkable
+
+from . import _generators, _native
+from ._encoding import decode, encode
+from ._errors import FinishedError, InvalidError, JobError
+
+# An object whose state has once been larger stays out of bookmarks.
+_MOST_BOOKMARKED_BYTES = 64 << 10
+
+# It gets the loop's total, its parts and whether it is new, and what saves its state. It returns
+# the step's number, whether this worker has just arrived in the job, and what it was given.
+Begin = Callable[
+    [tuple[int, int | None, bool], Callable[[bool], bytes]], tuple[int | None, bool, bytes | None]
+]
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """What `state=` takes."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Models:
+    """What a framework adds to the state of a loop. This one adds nothing."""
+
+    # Whether the workers hold weights and optimizer state that the servers do not.
+    are_local = False
+
+    def settings(self) -> Any:
+        """What is small, such as learning rates."""
+
+    def arrive(self, settings: Any) -> None:
+        """In a newcomer: takes these, unless they are None, and what the servers have."""
+
+    def local_state(self, before: int | None = None) -> Any:
+        """As it is now, or as it was `before` that iteration."""
+
+    def load_local_state(self, state: Any) -> None: ...
+
+    def answer_on_commit(self, number: int) -> Any:
+        """The letter of the stage "committed", or None if this worker has not come so far."""
+
+    def set_behind(self, is_behind: bool) -> None:
+        """Whether this is a replacement in its first iteration, with local state of a donor."""
+
+
+class Handover:
+    """That of one loop. The store keeps the latest, which answers replacements after its end."""
+
+    def __init__(self, native: _native.Store, objects: list[Stateful], models: Models) -> None:
+        self._native, self._objects, self._models = native, objects, models
+        self._thread = threading.get_ident()
+        # The iteration that this worker is in or is about to begin.
+        self._number: float = -1
+        # These two hold indices of objects.
+        self._large: set[int] = set()
+        self._lacking: set[int] = set()
+        self._is_behind = self._is_answering = False
+
+    def iterations(
+        self, series: _native.Series, begin: Begin, total: int, parts: int | None
+    ) -> Generator[int, None, None]:
+        """The caller ends each step before it takes the next number."""
+        is_new, native = True, self._native
+        if native.survives_workers():
+            # A state that cannot be sent must not wait for the first newcomer to say so.
+            self._bookmarked_objects()
+            _LIVE.add(self)
+        try:
+            while True:
+                self._number = known = series.number()
+                if native.waits_for_replacements:
+                    self.answer()
+                number, has_arrived, state = begin((total, parts, is_new), self._save)
+                is_new, self._number = False, series.number()
+                if has_arrived:
+                    self._arrive(decode(state) if state else {}, known, is_over=number is None)
+                if number is None:
+                    return
+                yield number
+                if self._is_behind and not self._take_letter("ended", number):
+                    raise self._no_donor()
+                self._set_behind(False)
+        finally:
+            self._number = math.inf
+            self._set_behind(False)
+            if not is_new and native.is_open():
+                native.end_loop()
+
+    # The donor's side.
+
+    def _save(self, is_whole: bool) -> bytes:
+        state = {"settings": self._models.settings()}
+        if is_whole:
+            return encode(state | self._letter())
+        return encode(state | {"objects": self._bookmarked_objects(), "rng": _generators.capture()})
+
+    def _bookmarked_objects(self) -> dict[int, Any]:
+        states = {
+            index: each.state_dict()
+            for index, each in enumerate(self._objects)
+            if index not in self._large
+        }
+        self._large |= {
+            i for i, each in states.items() if len(encode(each)) > _MOST_BOOKMARKED_BYTES
+        }
+        return {index: each for index, each in states.items() if index not in self._large}
+
+    def _letter(self, before: int | None = None) -> dict[str, Any]:
+        objects = {index: each.state_dict() for index, each in enumerate(self._objects)}
+        return {"objects": objects, "local": self._models.local_state(before)}
+
+    def answer(self) -> None:
+        """Sends the letters that are wanted, if this worker has come far enough for them."""
+        if self._is_answering or not self._is_script_waiting() or not self._native.is_open():
+            return
+        self._is_answering = True
+        try:
+            for stage, number in _native.wanted_letters(self._native):
+                if self._is_behind:
+                    _native.post_letter(self._native, stage, number, b"")
+                elif (letter := self._letter_for(stage, number)) is not None:
+                    _native.post_letter(self._native, stage, number, encode(letter))
+        finally:
+            self._is_answering = False
+
+    def _letter_for(self, stage: str, number: int) -> Any:
+        if stage == "committed":
+            return self._models.answer_on_commit(number)
+        # Without rounds, each worker counts its own steps.
+        is_due = self._number >= number + (stage == "ended") or self._native.default_mode == "async"
+        return self._letter(number if stage == "before" else None) if is_due else None
+
+    def _is_script_waiting(self) -> bool:
+        """Only then does the state hold still. Backward may run on a thread of its own."""
+        torch = sys.modules.get("torch")
+        is_in_backward = torch is not None and torch._C._current_graph_task_id() != -1
+        return is_in_backward or threading.get_ident() == self._thread
+
+    # The newcomer's side.
+
+    def _arrive(self, state: dict[str, Any], known: int, *, is_over: bool) -> None:
+        """`known` is the step at which the script's own setup has left it."""
+        self._lacking = set(range(len(self._objects)))
+        self._set_behind(self._native.waits_for_replacements)
+        self._models.arrive(state.get("settings"))
+        self._load(state)
+        self._lacking -= state.get("objects", {}).keys()
+        if "rng" in state:
+            _generators.restore(state["rng"])
+        lacks = bool(self._lacking) or (self._models.are_local and "local" not in state)
+        if lacks and self._is_behind and self._take_letter("before", int(self._number)):
+            return
+        self._set_behind(False)
+        if lacks and self._number != known:
+            if is_over:
+                raise FinishedError("the job has finished its steps before this worker could join")
+            raise self._no_donor()
+
+    def _take_letter(self, stage: str, number: int) -> bool:
+        letter = _native.ask_donors(self._native, stage, number)
+        if letter is not None:
+            self._load(decode(letter))
+        return letter is not None
+
+    def _load(self, state: dict[str, Any]) -> None:
+        objects = state.get("objects", {})
+        if any(index >= len(self._objects) for index in objects):
+            raise InvalidError("the job's loop has more objects in state= than this worker's")
+        if state.get("local") is not None:
+            self._models.load_local_state(state["local"])
+        for index in sorted(self._lacking & objects.keys()):
+            self._objects[index].load_state_dict(objects[index])
+
+    def _set_behind(self, is_behind: bool) -> None:
+        if is_behind != self._is_behind:
+            self._is_behind = is_behind
+            self._models.set_behind(is_behind)
+
+    def _no_donor(self) -> JobError:
+        names = [f"the {type(self._objects[index]).__name__}" for index in sorted(self._lacking)]
+        lost = " and ".join(names) or "the model and the optimizer"
+        return JobError(
+            f"no worker is left that has the state of {lost}; start the job again from a checkpoint"
+        )
+
+
+def checked_objects(state: Iterable[Stateful]) -> list[Stateful]:
+    if isinstance(state, Stateful) or not isinstance(state, Iterable):
+        raise InvalidError(f"state is a list of objects, not a {type(state).__name__}")
+    objects = list(state)
+    for each in objects:
+        if not isinstance(each, Stateful):
+            raise InvalidError(
+                f"a {type(each).__name__} cannot be in state=, as it lacks state_dict() or "
+                "load_state_dict()"
+            )
+    return objects
+
+
+_LIVE: weakref.WeakSet[Handover] = weakref.WeakSet()
+
+
+def _answer_all() -> None:
+    for handover in list(_LIVE):
+        handover.answer()
+
+
+_native.while_waiting(_answer_all)

@@ -1,0 +1,208 @@
+"""Steps with parts, and jobs that change size."""
+
+import copy
+import json
+import re
+import sys
+from pathlib import Path
+
+import elastic
+import gradmill as gm
+import numpy as np
+import pytest
+import torch
+from gradmill.torch import DistributedOptimizer, Loader
+from support import GRADMILL, eventually
+from torch import nn
+
+SCRIPT = Path(elastic.__file__)
+CALM_STORIES = {}
+
+
+def story(*logs):
+    """All that the workers have said of steps, evaluations and the end. They must agree."""
+    lines = re.findall(r"(?:step|evaluation|hash) \w+(?: of \d+)?(?::.*)?$", "\n".join(logs), re.M)
+    return {re.sub(r" of \d+", "", line) for line in lines}
+
+
+@pytest.fixture(params=["AdamW", "Muon"])
+def calm(request, new_job):
+    """The optimizer, and the story of an undisturbed run on one worker."""
+    if (rule := request.param) not in CALM_STORIES:
+        job = new_job(1, GRADMILL_CHECKPOINT_DIR="calm")
+        CALM_STORIES[rule] = story(job.launch(sys.executable, SCRIPT, rule))
+    return rule, CALM_STORIES[rule]
+
+
+def status(job):
+    asked = job.process(GRADMILL, "status", "--json")
+    return json.loads(asked.log) if asked.child.wait() == 0 else {"members": []}
+
+
+def await_servers(job, count):
+    def are_settled():
+        found = status(job)
+        servers = [each for each in found["members"] if each["role"] == "server"]
+        serving = [each for each in servers if each["state"] == "alive"]
+        return len(serving) == count and not found["moves"] and not found["replicas_missing"]
+
+    eventually(are_settled)
+
+
+def test_a_job_that_grows_shrinks_and_loses_every_role_tells_the_story_of_one_worker(new_job, calm):
+    rule, expected = calm
+    settings = {"GRADMILL_MAX_WORKERS": 5, "GRADMILL_MAX_SERVERS": 4, "GRADMILL_REPLICAS": 2}
+    job = new_job(2, 2, GRADMILL_JOB="elastic", DIE="part9 parts12", **settings).start()
+    for number in [2, 5, 15, 19, 22]:
+        (job.folder / f"hold-{number}").touch()
+
+    def start_worker(**variables):
+        return job.process(sys.executable, SCRIPT, rule, **variables)
+
+    def in_step(number, change):
+        eventually((job.folder / f"held-{number}").exists)
+        change()
+        (job.folder / f"hold-{number}").unlink()
+
+    def grow():
+        workers.extend(start_worker() for _ in range(3))
+        job.nodes.extend(job.process(GRADMILL, "server") for _ in range(2))
+        for worker in workers:
+            worker.await_log("ready")
+        await_servers(job, 4)
+
+    def lose_the_scheduler():
+        job.nodes[0].child.kill()
+        job.nodes[0].child.wait()
+        job.nodes[0] = job.process(GRADMILL, "scheduler")
+        await_servers(job, 4)
+
+    def lose_a_server():
+        job.nodes.pop(1).child.kill()
+        await_servers(job, 3)
+
+    def drain():
+        job.nodes[1].child.terminate()
+        job.nodes.pop(1).ends_with(0)
+
+    workers = [start_worker(LOADERS=2), start_worker()]
+    for number, change in [
+        (2, grow),
+        (5, lose_the_scheduler),
+        (15, lose_a_server),
+        (19, drain),
+        (22, drain),
+    ]:
+        in_step(number, change)
+    assert sorted(worker.child.wait(200) for worker in workers) == [-9, -9, 0, 0, 0]
+    job.ends_with(0)
+
+    logs = [worker.log for worker in workers]
+    assert story(*logs) == expected
+    assert {"2", "5", "3"} <= set(re.findall(r"step \d+ of (\d)", "".join(logs)))
+    steps = sorted(
+        (int(line.split()[1][:-1]), line) for line in expected if line.startswith("step")
+    )
+    used = [index for _, line in steps for index in json.loads(line[line.index("[") :])]
+    epochs = np.reshape(used, (elastic.EPOCHS, elastic.EXAMPLES))
+    assert (np.sort(epochs) == np.arange(elastic.EXAMPLES)).all() and (epochs[0] != epochs[1]).any()
+
+
+def test_replacements_repeat_their_iteration_and_tell_the_same_story(new_job, calm):
+    rule, expected = calm
+    job = new_job(2, DIE="part1 parts4 step6 step11")
+    log = job.process(
+        GRADMILL, "launch", "--restart", "--", sys.executable, SCRIPT, rule
+    ).ends_with(0)
+    assert log.count("restarting it") == 4
+    assert story(log) == expected
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+def test_the_gradient_is_the_weighted_mean_of_the_parts(new_job, update):
+    start, inputs = nn.Linear(3, 1), torch.randn(6, 3)
+    pieces = inputs.split([1, 2, 0, 3])
+
+    def work(kv):
+        model = copy.deepcopy(start)
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = DistributedOptimizer(inner, model.named_parameters(), kv, update)
+        for step in optimizer.steps(1, parts=4):
+            for part in step.parts():
+                step.weigh(len(pieces[part]))
+                step.add(examples=len(pieces[part]))
+                model(pieces[part]).square().mean().backward()
+            assert step.totals == {"examples": 6}
+            gradient = model.weight.grad.clone()
+            optimizer.step()
+        return gradient, model.weight.detach()
+
+    start(inputs).square().mean().backward()
+    gradient, start.weight.grad, start.bias.grad = start.weight.grad, None, None
+    for result in new_job(5).run(work):
+        torch.testing.assert_close(result, (gradient, start.weight.detach() - 0.1 * gradient))
+
+
+def test_sums_of_parts_have_the_same_bits_on_any_number_of_workers(new_job):
+    def work(kv):
+        kv.init("w", np.ones(1000, np.float32), optimizer=gm.Adam(lr=0.1))
+        for step in kv.steps(5, parts=7):
+            w = kv.pull("w")
+            for part in step.parts():
+                noise = np.random.default_rng([step.number, part]).standard_normal(1000, np.float32)
+                kv.push("w", w * noise)
+                step.add(first=noise[0] / 3)
+        return kv.pull("w").tobytes(), step.totals
+
+    assert new_job(3, 2).run(work) == 3 * new_job(1).run(work)
+
+
+def test_a_part_that_kills_three_workers_fails_the_job_by_its_number(new_job):
+    job = new_job(4, GRADMILL_ON_WORKER_LOSS="continue").start()
+    script = """
+        import os
+        kv = gm.create("dist_sync")
+        for step in kv.steps(3, parts=8):
+            for part in step.parts():
+                if (step.number, part) == (1, 5):
+                    os.kill(os.getpid(), 9)
+    """
+    workers = [job.script(script) for _ in range(4)]
+    assert "3 workers have died while they ran part 5" in job.ends_with(1)[0]
+    assert sorted(worker.child.wait() for worker in workers) == [-9, -9, -9, 1]
+
+
+def test_state_that_nobody_has_any_more_is_named(new_job):
+    job = new_job(1, GRADMILL_ON_WORKER_LOSS="wait").start()
+    large = nn.Linear(200, 200)
+    first = gm.create("dist_sync", settings=job.settings)
+    for step in first.steps(5, state=[large]):
+        if step.number == 2:
+            first.abort("enough")
+            break
+    second = gm.create("dist_sync", settings=job.settings)
+    with pytest.raises(gm.JobError, match="state of the Linear"):
+        next(second.steps(5, state=[large]))
+    second.abort("enough")
+
+
+def test_misuse_is_refused_with_the_remedy(kv):
+    kv.init("w", np.ones(4, np.float32))
+    with pytest.raises(gm.InvalidError, match="parts is a whole number"):
+        kv.steps(1, parts=0)
+    with pytest.raises(gm.InvalidError, match="lacks state_dict"):
+        kv.steps(1, state=[{}])
+    for step in kv.steps(1):
+        with pytest.raises(gm.InvalidError, match="has no parts"):
+            step.parts()
+    for step in kv.steps(2, parts=2):
+        with pytest.raises(gm.InvalidError, match="inside the loop"):
+            kv.push("w", np.ones(4, np.float32))
+        with pytest.raises(gm.InvalidError, match="not all parts are in"):
+            step.commit()
+        kv.set_compression("2bit")
+        for _ in step.parts():
+            with pytest.raises(gm.InvalidError, match="residual"):
+                kv.push("w", np.ones(4, np.float32))
+    with pytest.raises(gm.InvalidError, match="gives no batch"):
+        Loader([1], 2, 1, drop_last=True)

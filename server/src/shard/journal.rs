@@ -1,0 +1,38 @@
+//! Connects the journal to its shard's workers and backups.
+
+use bytes::Bytes;
+use gradmill_proto::data::{BucketId, Peer, Reply};
+use gradmill_proto::journal;
+use gradmill_proto::log::{Entry, EntryKind, Payload};
+
+use super::Shard;
+use crate::journal::{Effect, Journal, Scope};
+use crate::replication::Deferred;
+
+impl Shard {
+    /// It does nothing unless this is the primary of the journal's shard.
+    pub(super) fn with_journal(&mut self, act: impl FnOnce(&mut Journal, &mut Scope<'_>)) {
+        if self.number != journal::SHARD || !self.is_serving() {
+            return;
+        }
+        let (now, attendance) = (self.context.now, &self.context.attendance[..]);
+        let mut scope = Scope { now, job: &self.job, attendance, effects: Vec::new() };
+        act(&mut self.journal, &mut scope);
+        for effect in scope.effects {
+            match effect {
+                Effect::Log(kind, payload) => {
+                    self.progress += 1;
+                    self.logs.append(&journal_entry((kind, payload)), &mut self.context.actions)
+                }
+                Effect::Reply(rank, reply) => {
+                    self.defer(Deferred::Reply(Peer::Worker(rank), Reply::Journal(Box::new(reply))))
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn journal_entry((kind, values): (journal::EntryKind, Bytes)) -> Entry {
+    let payload = Payload { values, ..Payload::default() };
+    Entry { bucket: BucketId::of_key(0), keys: 1, kind: EntryKind::Journal(kind), payload }
+}

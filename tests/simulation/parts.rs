@@ -1,0 +1,242 @@
+//! Workers that share the parts of steps, make gathers, and take their places by bookmarks and donors.
+//!
+//! Each part of each step adds a power of four of its own to every key, so one comparison shows that all have
+//! counted once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill::{DType, Key, KeySpec, Layout, Mode, Reduce};
+use gradmill_common::key::CLOCK_SUFFIX;
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_proto::collective::{Reduction, Scalar};
+use gradmill_proto::control::Mark;
+use gradmill_proto::data::{BucketId, Form, KeyId};
+use gradmill_proto::job::Job;
+use gradmill_proto::journal::{Empty, Gathered, Offer, ReplyKind, RequestKind, SETUP, Stage, Want};
+use gradmill_proto::step::{Content, Contribution, Intent, KeyUpdate, Proposal, SeriesId, Wish};
+use gradmill_worker::client::{Call, Item, NewKey, Place, StepCall};
+
+use crate::blocking::Line;
+use crate::program::{MAX_ROUNDS, Plan, amount, tensor};
+use crate::steps::descent;
+
+const PARTS: u32 = 4;
+
+/// Enough to lie on several shards.
+const KEYS: usize = 3;
+
+pub struct Sharer {
+    line: Line,
+    plan: Arc<Plan>,
+    job: Job,
+    /// The clock, and then the other keys.
+    ids: Vec<KeyId>,
+    step: u64,
+    /// That of the next gather in this step.
+    index: u64,
+}
+
+impl Sharer {
+    pub async fn run(line: Line, plan: Arc<Plan>, job: Job) {
+        let keys = line.call(Call::Init((0..=KEYS).map(new_key).collect())).await.keys;
+        let ids = keys.iter().map(|key| key.id).collect();
+        let mut this = Self { line, plan, job, ids, step: 0, index: 0 };
+        this.allreduce(SETUP).await;
+        this.index = 0;
+        let mut has_just_arrived = this.job.is_for_newcomer();
+        if has_just_arrived {
+            this.take_place().await;
+        } else if this.plan.policy != OnWorkerLoss::Fail {
+            this.line.call(Call::EndSetup(None)).await;
+        }
+        loop {
+            if !std::mem::take(&mut has_just_arrived) {
+                this.leave_bookmark().await;
+            }
+            if this.step == MAX_ROUNDS {
+                return this.line.close().await;
+            }
+            this.line.call(Call::Exchange(this.pulls())).await;
+            this.check(this.step);
+            this.run_parts().await;
+            let is_over = this.commit().await;
+            this.allreduce(this.position()).await;
+            if is_over {
+                (this.step, this.index) = (this.step + 1, 0);
+            }
+        }
+    }
+
+    fn position(&self) -> u64 {
+        Mark::FIRST_LOOP + self.step + 1
+    }
+
+    async fn journal(&self, kind: RequestKind, payload: Bytes) -> (Option<ReplyKind>, Bytes) {
+        let reply = self.line.call(Call::Journal(kind, payload)).await.journal;
+        (reply.kind, reply.payload)
+    }
+
+    async fn gather(&mut self, offer: Offer, payload: Bytes) -> (Gathered, Bytes) {
+        let offer = Offer { index: self.index, lasts: offer.position == SETUP, ..offer };
+        self.index += 1;
+        match self.journal(RequestKind::Offer(offer), payload).await {
+            (Some(ReplyKind::Gathered(gathered)), payload) => (gathered, payload),
+            other => panic!("{offer:?} has given {other:?}"),
+        }
+    }
+
+    async fn allreduce(&mut self, position: u64) {
+        let (scalar, reduction) = (Scalar::F64.into(), Reduction::Sum.into());
+        let offer = Offer { position, scalar, reduction, ..Offer::default() };
+        let (gathered, sum) = self.gather(offer, tensor(amount(self.job.rank, self.step), 1)).await;
+        let expected = gathered.entries.iter().map(|entry| amount(entry.rank, self.step)).sum();
+        assert_eq!(sum, tensor(expected, 1));
+        let is_whole = gathered.entries.len() == self.plan.rounds.len();
+        assert!(is_whole || self.plan.policy == OnWorkerLoss::Continue, "{gathered:?}");
+    }
+
+    async fn leave_bookmark(&self) {
+        let bookmark = Bytes::from(vec![self.step as u8, self.index as u8]);
+        if self.plan.policy == OnWorkerLoss::Wait {
+            self.journal(RequestKind::SetBookmark(Empty {}), bookmark.clone()).await;
+        }
+        for want in self.line.take_wants() {
+            self.journal(RequestKind::Post(want), bookmark.clone()).await;
+        }
+    }
+
+    async fn take_place(&mut self) {
+        let (waits, own) = (self.plan.policy == OnWorkerLoss::Wait, self.job.rank);
+        let mut bookmark = Bytes::new();
+        if waits {
+            bookmark = self.journal(RequestKind::GetBookmark(Empty {}), Bytes::new()).await.1;
+        }
+        for rank in (0..self.job.max_workers()).filter(|&rank| rank != own && !waits) {
+            let incarnation = self.job.workers[own as usize].incarnation;
+            let want = Want { rank, incarnation, stage: Stage::Join.into(), number: 0 };
+            if bookmark.is_empty() {
+                bookmark = self.journal(RequestKind::Ask(want), Bytes::new()).await.1;
+            }
+        }
+        let mut position = Mark::FIRST_LOOP;
+        if let [step, index] = bookmark[..] {
+            (self.step, self.index) = (step.into(), index.into());
+            position = self.position();
+        }
+        let clock = self.ids[0];
+        self.line.call(self.in_step(StepCall::Find)).await;
+        let turns = BTreeMap::from_iter((self.step > 0).then_some((clock, self.step)));
+        let repeated = Vec::from_iter(waits.then_some(clock));
+        self.line
+            .call(Call::Arrive(Place { position, turns, repeated, is_unnumbered: false }))
+            .await;
+        if bookmark.is_empty() && !waits {
+            let survey = Call::Resume { named: Vec::new(), others: self.ids.clone() };
+            let resumed = self.line.call(survey).await.resumed;
+            self.step =
+                resumed.iter().find(|each| each.key == clock).map_or(0, |clock| clock.turns);
+        }
+    }
+
+    /// A worker's word has a bit for each of its parts, and above those the attempt in which the shards have them.
+    async fn run_parts(&mut self) {
+        let (mut own, mut attempt) = (Vec::new(), None::<u64>);
+        loop {
+            let held = own.iter().map(|part| 1_u64 << part).sum::<u64>();
+            let word = held | attempt.map_or(0, |attempt| (attempt % (1 << 48) + 1) << PARTS);
+            let offer = Offer { position: self.position(), word, ..Offer::default() };
+            let entries = self.gather(offer, Bytes::new()).await.0.entries;
+            let is_missing = |part: &u32| entries.iter().all(|entry| entry.word >> part & 1 == 0);
+            let missing = Vec::from_iter((0..PARTS).filter(is_missing));
+            let attempts = || entries.iter().map(|entry| entry.word >> PARTS).filter(|&at| at > 0);
+            if missing.is_empty() && attempts().min() == attempts().max() {
+                return;
+            }
+            let parts = |own: &Vec<u32>, waits| StepCall::Parts {
+                total: PARTS,
+                finished: own.clone(),
+                waits,
+            };
+            self.line.tell(self.in_step(parts(&own, false)));
+            for (&part, entry) in missing.iter().zip(entries.iter().cycle()) {
+                if entry.rank == self.job.rank {
+                    self.line.tell(self.in_step(StepCall::Contribute(self.contributions(part))));
+                    own.push(part);
+                }
+            }
+            attempt = self.line.call(self.in_step(parts(&own, true))).await.step.attempt;
+        }
+    }
+
+    /// Returns whether that has used the step's number.
+    async fn commit(&self) -> bool {
+        let keys = self.ids[1]..self.ids[KEYS] + 1;
+        let proposal = Proposal {
+            wish: Wish::Commit,
+            updates: vec![KeyUpdate { keys, update: descent(), scale: 1.0, group: 0 }],
+            next_number: self.step + 1,
+            keeps_sums: false,
+        };
+        let intent = Intent {
+            proposal: Arc::new(proposal),
+            since: 0,
+            has_withheld: false,
+            digest: 0,
+            quorum: None,
+        };
+        let end = self.in_step(StepCall::End { intent, pulls: self.pulls() });
+        let decision = self.line.call(end).await.step.decision;
+        if decision.is_some_and(|decision| !decision.applies()) {
+            assert!(self.plan.is_any_struck(), "step {} has lost parts", self.step);
+            return false;
+        }
+        self.check(self.step + 1);
+        true
+    }
+
+    /// That what has just been pulled is the result of so many steps.
+    fn check(&self, steps: u64) {
+        let all = (0..steps).flat_map(|step| (0..PARTS).map(move |part| amount(part, step)));
+        let (expected, values) = (all.sum::<f64>(), self.line.take_values());
+        assert_eq!(values, [expected; KEYS], "worker {} after {steps} steps", self.job.rank);
+    }
+
+    fn in_step(&self, call: StepCall) -> Call {
+        Call::Step { series: SeriesId { clock: self.ids[0], owner: None }, turn: self.step, call }
+    }
+
+    fn pulls(&self) -> Vec<Item> {
+        let item =
+            |&key| Item { key, keys: 1, priority: 0, push: None, pull: true, pull_codec: None };
+        self.ids[1..].iter().map(item).collect()
+    }
+
+    fn contributions(&self, part: u32) -> Vec<Contribution> {
+        let magnitude = amount(part, self.step);
+        let contribution = |&key| Contribution {
+            sequence: 0,
+            bucket: BucketId::of_key(key),
+            keys: 1,
+            priority: 0,
+            part: Some(part),
+            content: Content::Gradient {
+                form: Form::Dense,
+                weight: 1.0,
+                mass: 1.0,
+                magnitude,
+                is_repeat: false,
+            },
+            payload: tensor(-magnitude, 1),
+        };
+        self.ids[1..].iter().map(contribution).collect()
+    }
+}
+
+fn new_key(key: usize) -> NewKey {
+    let name = if key == 0 { Key::from(CLOCK_SUFFIX) } else { key.into() };
+    let spec =
+        KeySpec::new(name, Layout::new(&[1], DType::F64).unwrap(), None, Mode::Sync, Reduce::Sum);
+    NewKey { spec: Arc::new(spec), value: tensor(0.0, 1), state_slots: 0 }
+}

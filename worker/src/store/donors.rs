@@ -1,0 +1,54 @@
+//! Letters from a live worker to a newcomer, with what the servers do not have.
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_proto::job::Presence;
+use gradmill_proto::journal::{RequestKind, Stage, Want};
+
+use super::Worker;
+use crate::client::Call;
+
+impl Worker {
+    /// Asks the other workers in turn, those of the job's start first, until one sends a letter.
+    #[doc(hidden)]
+    pub fn ask_donors(&self, stage: Stage, number: u64) -> Result<Option<Bytes>> {
+        let mut asked = vec![self.incarnation()];
+        loop {
+            let job = self.driver.health.job();
+            let untried = (0..).zip(&job.workers).filter(|(_, holder)| {
+                holder.presence == Presence::Present && !asked.contains(&holder.incarnation)
+            });
+            let Some((rank, donor)) = untried.min_by_key(|(_, holder)| holder.is_newcomer) else {
+                return Ok(None);
+            };
+            asked.push(donor.incarnation);
+            let want = Want { rank, incarnation: self.incarnation(), stage: stage.into(), number };
+            let ask = Call::Journal(RequestKind::Ask(want), Bytes::new());
+            let letter = self.call(ask, []).output()?.journal.payload;
+            if !letter.is_empty() {
+                return Ok(Some(letter));
+            }
+        }
+    }
+
+    /// The stage and step of each letter that a replacement waits for.
+    #[doc(hidden)]
+    pub fn wanted_letters(&self) -> Vec<(Stage, u64)> {
+        let wanted = self.driver.sharing.wanted.lock();
+        let all = wanted.values().map(|want| (want.stage(), want.number));
+        all.filter(|(stage, _)| *stage != Stage::Join).collect()
+    }
+
+    /// Sends one of those, and does not wait. An empty one says that this worker cannot help.
+    #[doc(hidden)]
+    pub fn post_letter(&self, stage: Stage, number: u64, letter: Bytes) {
+        for want in self.take_wants(|want| (want.stage(), want.number) == (stage, number)) {
+            drop(self.call(Call::Journal(RequestKind::Post(want), letter.clone()), []));
+        }
+    }
+
+    pub(super) fn take_wants(&self, is_taken: impl Fn(&Want) -> bool) -> Vec<Want> {
+        let mut wanted = self.driver.sharing.wanted.lock();
+        wanted.extract_if(.., |_, want| is_taken(want)).map(|(_, want)| want).collect()
+    }
+}

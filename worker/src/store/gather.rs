@@ -1,0 +1,148 @@
+//! The collective on which `allreduce`, `save`, `load` and the dealing of parts are built. `journal.proto`
+//! explains it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use gradmill_common::{Error, Result, invalid};
+use gradmill_proto::collective::{Reduction, Scalar};
+use gradmill_proto::journal::{self, GatherEntry, ReplyKind, RequestKind};
+
+use super::Worker;
+use super::position::is_outside_loops;
+use crate::CallName;
+use crate::client::Call;
+
+/// What this worker says in a gather, besides its payload.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Offer {
+    /// All workers must give the same.
+    pub(super) signature: u64,
+    pub(super) word: u64,
+    pub(super) reduction: Option<(Scalar, Reduction)>,
+    pub(super) is_private: bool,
+    /// Tells apart the places in Rust code from which the call is made.
+    pub(super) site: u64,
+}
+
+/// The result of a gather.
+#[derive(Debug)]
+pub(super) struct Gathered {
+    /// By rank.
+    pub(super) entries: Vec<GatherEntry>,
+    /// The ranks that were lost during it, or whose replacements never came to it.
+    pub(super) absent: Vec<u32>,
+    pub(super) payload: Bytes,
+}
+
+impl Offer {
+    /// For this stage of the user's present call.
+    pub(super) fn of(stage: &str) -> Self {
+        Self { signature: digest((CallName::current(), stage)), ..Self::default() }
+    }
+
+    pub(super) fn saying(self, word: u64) -> Self {
+        Self { word, ..self }
+    }
+}
+
+impl Gathered {
+    /// Each entry with its payload, unless those were reduced.
+    pub(super) fn payloads(&self) -> impl Iterator<Item = (&GatherEntry, Bytes)> {
+        let mut rest = self.payload.clone();
+        self.entries
+            .iter()
+            .map(move |entry| (entry, rest.split_to(rest.len().min(entry.size as usize))))
+    }
+
+    /// Which process has each rank.
+    pub(super) fn processes(&self) -> Vec<(u32, u64)> {
+        self.entries.iter().map(|entry| (entry.rank, entry.incarnation)).collect()
+    }
+}
+
+impl Worker {
+    /// Tells apart the places in a script of another language from which the next collectives are called.
+    #[doc(hidden)]
+    pub fn set_call_site(&self, site: u64) {
+        self.call_site.store(site, Ordering::Relaxed);
+    }
+
+    /// The word of each worker that takes part, by rank. Every worker calls it.
+    #[doc(hidden)]
+    pub fn share(&self, word: u64) -> Result<Vec<(u32, u64)>> {
+        let gathered = self.gather(Offer::of("share").saying(word), Bytes::new())?;
+        Ok(gathered.entries.iter().map(|entry| (entry.rank, entry.word)).collect())
+    }
+
+    /// Waits for the other workers, and fails unless they are all at the same stage of the same call.
+    pub(super) fn gather(&self, offer: Offer, payload: Bytes) -> Result<Gathered> {
+        self.check_is_member()?;
+        let Offer { signature, word, reduction, is_private, site } = offer;
+        let (scalar, reduction) = reduction.unwrap_or_default();
+        let mut catalog = self.catalog.lock();
+        let (position, (latest, next)) = (catalog.position(), catalog.position.next_gather);
+        let index = if position == latest { next } else { 0 };
+        catalog.position.next_gather = (position, index + 1);
+        let offer = journal::Offer {
+            position,
+            index,
+            signature,
+            word,
+            scalar: scalar.into(),
+            reduction: reduction.into(),
+            is_private,
+            lasts: is_outside_loops(position),
+            site: site ^ self.call_site.load(Ordering::Relaxed),
+            seeks: catalog.position.seeks_at.take() == Some(position),
+            is_mid_round: catalog.is_mid_round(),
+        };
+        drop(catalog);
+
+        let reply =
+            self.call(Call::Journal(RequestKind::Offer(offer), payload), []).output()?.journal;
+        let call = CallName::current().unwrap_or_default();
+        let Some(ReplyKind::Gathered(journal::Gathered { index, entries, absent, .. })) =
+            reply.kind
+        else {
+            let reason =
+                "the job made this call before this worker joined, and has not kept the result";
+            return Err(Error::Collective { call: call.to_string(), reason: reason.into() });
+        };
+        self.catalog.lock().position.next_gather = (position, index.saturating_add(1));
+        if entries.is_empty() || entries.iter().any(|entry| entry.signature != signature) {
+            invalid!(
+                "this worker calls {call}, but another worker makes another call: allreduce, save or load, \
+                 or one on a thread of another name"
+            );
+        }
+        Ok(Gathered { entries, absent, payload: reply.payload })
+    }
+
+    /// Whether this very process has a part in it. A newcomer may be told of one that was over before it came.
+    pub(super) fn has_taken_part(&self, gathered: &Gathered) -> bool {
+        gathered.processes().contains(&(self.rank(), self.incarnation()))
+    }
+}
+
+/// All workers of a job run one version, so this need not be stable.
+pub(super) fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// A payload of one line of JSON, and then any bytes.
+pub(super) fn encode(head: &impl serde::Serialize, rest: &[u8]) -> Result<Bytes> {
+    let line = serde_json::to_vec(head).map_err(|error| Error::Protocol(error.to_string()))?;
+    Ok([&line[..], b"\n", rest].concat().into())
+}
+
+pub(super) fn decode<T: serde::de::DeserializeOwned>(payload: &Bytes) -> Result<(T, Bytes)> {
+    let end = payload.iter().position(|&byte| byte == b'\n').map_or(payload.len(), |at| at + 1);
+    let head = serde_json::from_slice(&payload[..end]).map_err(|error| {
+        Error::Protocol(format!("another worker's message is malformed: {error}"))
+    })?;
+    Ok((head, payload.slice(end..)))
+}

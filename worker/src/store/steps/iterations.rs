@@ -1,0 +1,252 @@
+//! The start of each iteration of `steps`, which is where newcomers take their place.
+//!
+//! In a job that waits for replacements, a worker leaves a bookmark here, and its replacement repeats that
+//! iteration. In a job that continues, a donor gives the newcomer its own bookmark, and waits until the job does.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use gradmill_common::key::Mode;
+use gradmill_common::{Result, invalid};
+use gradmill_proto::data::KeyId;
+use gradmill_proto::journal::{Empty, RequestKind, Stage};
+use gradmill_proto::step::MAX_PARTS;
+use serde::{Deserialize, Serialize};
+
+use super::series::Series;
+use crate::CallName;
+use crate::client::{Call, Place, Resumed};
+use crate::store::Worker;
+use crate::store::catalog::Catalog;
+use crate::store::gather::{Offer, decode, encode};
+use crate::store::position::{Progress, is_outside_loops, loop_of};
+
+/// What a loop of steps was called with.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Loop {
+    pub total: u64,
+    pub parts: Option<u32>,
+    /// Whether it has had no iteration yet.
+    pub is_new: bool,
+}
+
+/// Gives the state of the script. It is told whether that is for a newcomer, who needs all of it, or for a
+/// bookmark, which is made in every iteration.
+#[doc(hidden)]
+pub type SaveState<'a> = &'a mut dyn FnMut(bool) -> Result<Vec<u8>>;
+
+/// What a loop does next.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct Iteration {
+    /// `None` at its end.
+    pub number: Option<u64>,
+    /// For a newcomer that has just taken its place.
+    pub inheritance: Option<Inheritance>,
+}
+
+/// What a newcomer gets of the script's state.
+#[doc(hidden)]
+#[derive(Debug)]
+pub enum Inheritance {
+    /// As the iteration began, by its predecessor's bookmark or from a donor.
+    State(Bytes),
+    /// Its predecessor was lost in the setup, or no worker is left in the loop.
+    Nothing,
+}
+
+/// Where a worker is as an iteration begins. The state of its script follows it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(in crate::store) struct Bookmark {
+    position: u64,
+    next_gather: u64,
+    /// That of the step, or the total if the loop has ended.
+    number: u64,
+    /// The turns and pushes of each key and clock that has had any.
+    keys: Vec<(KeyId, u64, u64)>,
+}
+
+impl Series {
+    /// Finds the job's current step, and readies it unless it is past the loop's end.
+    pub fn begin_iteration(
+        &self,
+        worker: &Worker,
+        this: Loop,
+        save: SaveState<'_>,
+    ) -> Result<Iteration> {
+        let _name = CallName::set("steps");
+        self.check_parts(this.parts)?;
+        self.finish_ending(worker)?;
+        self.retract_if_due(worker);
+        let mut inheritance = None;
+        if worker.survives_workers() && !worker.catalog.lock().goes_by_rounds() {
+            if this.is_new {
+                self.begin_loop(worker)?;
+            }
+            if worker.catalog.lock().position.is_catching_up {
+                inheritance = self.take_place(worker, this.total)?;
+                if inheritance.is_none() || is_outside_loops(worker.catalog.lock().position()) {
+                    worker.end_loop();
+                    return Ok(Iteration { number: None, inheritance });
+                }
+            }
+            self.move_on(worker, this.total);
+            if inheritance.is_none() {
+                self.leave_bookmark(worker, save)?;
+            }
+        }
+        let number = Some(self.number(worker)).filter(|&number| number < this.total);
+        match (number, this.parts) {
+            (Some(_), Some(parts)) => self.begin_parts(worker, parts)?,
+            (Some(_), None) if worker.may_gain_workers() && self.mode() == Mode::Sync => {
+                let present = worker.gather(Offer::of("roll call"), Bytes::new())?;
+                worker.note_workers(present.entries.len());
+            }
+            _ => {}
+        }
+        Ok(Iteration { number, inheritance })
+    }
+
+    fn check_parts(&self, parts: Option<u32>) -> Result<()> {
+        match parts {
+            Some(parts) if !(1..=MAX_PARTS).contains(&parts) => {
+                invalid!("a step has from 1 to {MAX_PARTS} parts, not {parts}")
+            }
+            Some(_) if self.mode() != Mode::Sync => {
+                invalid!("parts need steps in sync mode, but these are in {} mode", self.mode())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn begin_loop(&self, worker: &Worker) -> Result<()> {
+        let mut catalog = worker.catalog.lock();
+        let ends_setup = !catalog.is_past_setup() && !catalog.position.is_catching_up;
+        catalog.position.begin_loop();
+        drop(catalog);
+        if ends_setup {
+            worker.call(Call::EndSetup(None), []).output()?;
+        }
+        Ok(())
+    }
+
+    /// Gives the script the position of the open step, or that after the loop.
+    fn move_on(&self, worker: &Worker, total: u64) {
+        let mut catalog = worker.catalog.lock();
+        let number = self.number_in(&catalog);
+        match number < total {
+            true => catalog.position.begin_iteration(self.mode().has_rounds().then_some(number)),
+            false => catalog.position.end_loop(),
+        }
+    }
+
+    /// For a replacement that may come, or for the newcomers that have asked this worker.
+    fn leave_bookmark(&self, worker: &Worker, save: SaveState<'_>) -> Result<()> {
+        let wants = worker.take_wants(|want| want.stage() == Stage::Join);
+        let is_for_replacement = worker.waits_for_replacements();
+        if wants.is_empty() && !is_for_replacement {
+            return Ok(());
+        }
+        let bookmark = self.bookmark(&worker.catalog.lock(), is_for_replacement);
+        let payload = encode(&bookmark, &save(!is_for_replacement)?)?;
+        let kinds = wants.into_iter().map(RequestKind::Post);
+        let kinds = kinds.chain(is_for_replacement.then_some(RequestKind::SetBookmark(Empty {})));
+        let sent =
+            Vec::from_iter(kinds.map(|kind| worker.call(Call::Journal(kind, payload.clone()), [])));
+        sent.into_iter().try_for_each(|pending| pending.output().map(drop))
+    }
+
+    /// Without rounds, each worker has counts of its own. Only a replacement goes on from those of clocks.
+    fn bookmark(&self, catalog: &Catalog, is_own: bool) -> Bookmark {
+        let (position, (latest, next)) = (catalog.position(), catalog.position.next_gather);
+        let counted = catalog.entries().filter(|entry| {
+            let is_own_clock = is_own && entry.spec.key == *self.clock();
+            (entry.turns, entry.pushes) != (0, 0) && (entry.spec.mode.has_rounds() || is_own_clock)
+        });
+        Bookmark {
+            position,
+            next_gather: if latest == position { next } else { 0 },
+            number: self.number_in(catalog),
+            keys: counted.map(|entry| (entry.id, entry.turns, entry.pushes)).collect(),
+        }
+    }
+
+    /// Makes this newcomer a part of the job, unless that has left a loop of this `total` behind for another.
+    fn take_place(&self, worker: &Worker, total: u64) -> Result<Option<Inheritance>> {
+        let found = match worker.found_place.lock().take() {
+            Some(found) => Some(found),
+            None => find_bookmark(worker)?,
+        };
+        let own_loop = worker.catalog.lock().position.loops();
+        let is_past = |(bookmark, _): &(Bookmark, Bytes)| {
+            loop_of(bookmark.position) > own_loop && bookmark.number >= total
+        };
+        if found.as_ref().is_some_and(is_past) {
+            *worker.found_place.lock() = found;
+            return Ok(None);
+        }
+
+        let (bookmark, state) = found.unzip();
+        let keys = bookmark.iter().flat_map(|bookmark| &bookmark.keys);
+        let resumed = Vec::from_iter(keys.map(|&(key, turns, step)| Resumed { key, turns, step }));
+        let turns = BTreeMap::from_iter(resumed.iter().map(|each| (each.key, each.turns)));
+        let mut catalog = worker.catalog.lock();
+        catalog.take_up(&resumed);
+        catalog.position.later_keys = resumed.iter().map(|each| (each.key, *each)).collect();
+        if let Some(Bookmark { position, next_gather, .. }) = bookmark {
+            catalog.position.progress = Progress::Steps(position);
+            catalog.position.next_gather = (position, next_gather);
+        }
+        // It must ask the servers how far it has come with the keys that no bookmark tells of.
+        let is_alone = state.is_none() && !worker.waits_for_replacements();
+        let is_own_clock = |key| key == self.clock() && worker.waits_for_replacements();
+        let unknown = catalog.entries().filter(|entry| {
+            (is_alone || !entry.spec.mode.has_rounds()) && !is_own_clock(&entry.spec.key)
+        });
+        let others = Vec::from_iter(unknown.map(|entry| entry.id));
+        let all_series = worker.all_series();
+        let repeated = all_series.iter().filter(|_| worker.waits_for_replacements());
+        let place = Place {
+            position: catalog.position(),
+            repeated: repeated
+                .filter(|each| each.mode().has_rounds())
+                .map(|each| each.id.clock)
+                .collect(),
+            is_unnumbered: !self.mode().has_rounds(),
+            turns,
+        };
+        drop(catalog);
+
+        for series in all_series {
+            series.find(worker)?;
+        }
+        worker.call(Call::Arrive(place), []).output()?;
+        let surveyed =
+            worker.call(Call::Resume { named: Vec::new(), others }, []).output()?.resumed;
+        let mut catalog = worker.catalog.lock();
+        catalog.take_up(&surveyed);
+        catalog.position.is_catching_up = false;
+        Ok(Some(state.map_or(Inheritance::Nothing, Inheritance::State)))
+    }
+}
+
+impl Worker {
+    /// The script has left its loop of steps, at the end or before.
+    #[doc(hidden)]
+    pub fn end_loop(&self) {
+        self.catalog.lock().position.end_loop();
+    }
+}
+
+fn find_bookmark(worker: &Worker) -> Result<Option<(Bookmark, Bytes)>> {
+    let payload = match worker.waits_for_replacements() {
+        true => {
+            let get = Call::Journal(RequestKind::GetBookmark(Empty {}), Bytes::new());
+            Some(worker.call(get, []).output()?.journal.payload).filter(|found| !found.is_empty())
+        }
+        false => worker.ask_donors(Stage::Join, 0)?,
+    };
+    payload.map(|payload| decode(&payload)).transpose()
+}
