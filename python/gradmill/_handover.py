@@ -18,7 +18,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from . import _generators, _native
 from ._encoding import decode, encode
-from ._errors import FinishedError, InvalidError, JobError
+from ._errors import InvalidError, JobError
 
 # An object whose state has once been larger stays out of bookmarks.
 _MOST_BOOKMARKED_BYTES = 64 << 10
@@ -93,7 +93,7 @@ class Handover:
                 number, has_arrived, state = begin((total, parts, is_new), self._save)
                 is_new, self._number = False, series.number()
                 if has_arrived:
-                    self._arrive(decode(state) if state else {}, known, is_over=number is None)
+                    self._arrive(decode(state) if state else {}, known)
                 if number is None:
                     return
                 yield number
@@ -158,7 +158,7 @@ class Handover:
 
     # The newcomer's side.
 
-    def _arrive(self, state: dict[str, Any], known: int, *, is_over: bool) -> None:
+    def _arrive(self, state: dict[str, Any], known: int) -> None:
         """`known` is the step at which the script's own setup has left it."""
         self._lacking = set(range(len(self._objects)))
         self._set_behind(self._native.waits_for_replacements)
@@ -172,8 +172,6 @@ class Handover:
             return
         self._set_behind(False)
         if lacks and self._number != known:
-            if is_over:
-                raise FinishedError("the job has finished its steps before this worker could join")
             raise self._no_donor()
 
     def _take_letter(self, stage: str, number: int) -> bool:

@@ -210,7 +210,7 @@ def test_a_refusal_reaches_every_worker_and_another_optimizer_starts_afresh(new_
         model = new_model(0)
         optimizer = wrap(kv, model, torch.optim.Adam(model.parameters()))
         optimizer.param_groups[0]["note"] = ROOT if kv.rank == 1 else None
-        with pytest.raises(gm.Error, match=["worker 1 cannot", "hold a PosixPath"][kv.rank]):
+        with pytest.raises(gm.Error, match=["worker 1 cannot", "holds a PosixPath"][kv.rank]):
             kv.save("a")
         optimizer.param_groups[0]["note"] = (np.float64(1),)
         weights = train(kv, model, optimizer, range(1))

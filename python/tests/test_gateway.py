@@ -105,6 +105,18 @@ def test_steps_and_each_of_their_calls_may_be_repeated(client):
     assert client.pull("w") == [-1, 0]
 
 
+def test_parts_are_given_out_in_turn_and_a_repeat_gives_the_same(client):
+    client("BeginStep", parts=2)
+    assert [client("NextPart").part for _ in range(2)] == [0, 0]
+    for part in range(2):
+        client("Push", tensors=[tensor("w", 1, part)])
+        replies = [client("NextPart", finished=part, figures={"loss": 1.5}) for _ in range(2)]
+        assert replies[0] == replies[1]
+    assert not replies[0].HasField("part") and replies[0].totals == {"loss": 3}
+    client("CommitStep", number=0)
+    assert client.pull("w") == [-1, 1]
+
+
 def test_a_stock_client_reaches_the_gateway_by_tls_and_not_without(new_job, tmp_path):
     request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=gradmill"
     run("openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1", cwd=tmp_path)

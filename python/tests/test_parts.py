@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from gradmill.torch import DistributedOptimizer, Loader
-from support import GRADMILL, eventually
+from support import DEADLINE, GRADMILL, eventually
 from torch import nn
 
 SCRIPT = Path(elastic.__file__)
@@ -170,6 +170,64 @@ def test_a_part_that_kills_three_workers_fails_the_job_by_its_number(new_job):
     workers = [job.script(script) for _ in range(4)]
     assert "3 workers have died while they ran part 5" in job.ends_with(1)[0]
     assert sorted(worker.child.wait() for worker in workers) == [-9, -9, -9, 1]
+
+
+def run_with_a_loss(job, work):
+    """`work(kv, is_doomed)` aborts its store if it is doomed, and is then run by a replacement."""
+    survivor = job.start().worker(0, lambda kv: work(kv, False))
+    job.worker(1, lambda kv: work(kv, True)).result(DEADLINE)
+    replacement = job.worker(1, lambda kv: work(kv, False))
+    return [each.result(DEADLINE) for each in (survivor, replacement)]
+
+
+def test_a_replacement_passes_the_loops_that_were_left_by_break(new_job):
+    def work(kv, is_doomed):
+        kv.init("w", np.zeros(1, np.float32), optimizer=gm.SGD(lr=1))
+        for epoch in range(3):
+            for step in kv.steps(6, parts=2):
+                if is_doomed and step.number == 3:
+                    return kv.abort("enough")
+                for _ in step.parts():
+                    kv.push("w", np.float32([-(10**epoch)]))
+                step.commit()
+                if step.number % 2:
+                    break
+        return kv.pull("w").item()
+
+    assert run_with_a_loss(new_job(2, GRADMILL_ON_WORKER_LOSS="wait"), work) == [444, 444]
+
+
+class Norms(list):
+    def state_dict(self):
+        return list(self)
+
+    def load_state_dict(self, state):
+        self[:] = state
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+@pytest.mark.parametrize("parts", [None, 3])
+@pytest.mark.parametrize("point", ["backward", "step"])
+def test_a_repeated_step_has_the_averages_that_the_others_had(new_job, update, parts, point):
+    start = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+
+    def work(kv, is_doomed=False):
+        model, norms = copy.deepcopy(start), Norms()
+        inner = torch.optim.Adam(model.parameters(), 0.1)
+        optimizer = DistributedOptimizer(inner, model.named_parameters(), kv, update)
+        for step in optimizer.steps(4, parts=parts, state=[norms]):
+            optimizer.zero_grad()
+            for part in step.parts() if parts else [kv.rank]:
+                model[0](torch.full([4], part + 1.0)).square().sum().backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+            if is_doomed and (step.number, point) == (2, "backward"):
+                return kv.abort("enough")
+            optimizer.step()
+            if is_doomed and step.number == 2:
+                return kv.abort("enough")
+        return norms, model[0].weight.tolist()
+
+    assert run_with_a_loss(new_job(2, GRADMILL_ON_WORKER_LOSS="wait"), work) == new_job(2).run(work)
 
 
 def test_state_that_nobody_has_any_more_is_named(new_job):

@@ -75,6 +75,11 @@ class LocalReplica(Averaging):
             'use update="server"'
         )
 
+    def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
+        # A replacement that repeats this step reads them.
+        ending.keeps_sums = self.kv._native.waits_for_replacements
+        return super().end(ending, asked)
+
     def open_number(self) -> int:
         return super().open_number() - (self._overtaken is not None)
 
@@ -98,6 +103,9 @@ class LocalReplica(Averaging):
         ended = None if self._overtaken else self._average(Ending("interim"))
         if self.catch_up and (ended is None or ended.wish in ("commit", None)):
             self._is_in_pass, self._is_open = False, True
+            if ended is not None and ended.wish is None:
+                used = [each for each in self._active if each.tensor.grad is not None]
+                self._read_sums(used, is_current=False)
             self._averaged = [each.tensor.grad for each in self._active]
             self._overtaken = self._overtaken or (ended if ended and ended.wish else None)
             return self.tables.expose()
@@ -125,6 +133,9 @@ class LocalReplica(Averaging):
             lambda ending: end(ending, asked), ending, host.make_room, is_plain=is_interim
         )
         if ended.wish != "interim":
+            # The keys still hold the averages that the others have had.
+            if self.catch_up and is_interim and ended.wish == "commit" and not previews:
+                host.upload()
             return ended
         by_parameter = dict(zip(self._active, gradients, strict=True)) if previews or unused else {}
         for preview in previews:
@@ -139,20 +150,25 @@ class LocalReplica(Averaging):
 
     def _take_sums(self, untouched: set[Parameter], scale: float) -> None:
         used = [each for each in self._active if each not in untouched]
-        gradients = _writable_gradients(used)
-        host = Host(gradients, [wide(each.dtype) for each in used])
-        try:
-            self.sender.series.read_sums([each.key for each in used], host.make_room(), True)
-        except InvalidError:
-            # The job has committed this step, whose result this replacement will get from a donor.
-            if not self.catch_up:
-                raise
-            gradients = [each.zero_() for each in gradients]
-        else:
-            host.upload()
-        for parameter, gradient in zip(used, gradients, strict=True):
+        for parameter, gradient in zip(used, self._read_sums(used, is_current=True), strict=True):
             parameter.tensor.grad = gradient if scale == 1 else gradient.mul_(scale)
         self._averaged = [each.tensor.grad for each in self._active]
+
+    def _read_sums(self, parameters: list[Parameter], *, is_current: bool) -> list[Tensor]:
+        """Overwrites their gradients, and returns those."""
+        gradients = _writable_gradients(parameters)
+        host = Host(gradients, [wide(each.dtype) for each in parameters])
+        keys = [each.key for each in parameters]
+        try:
+            self.sender.series.read_sums(keys, host.make_room(), is_current)
+        except InvalidError:
+            # A shard that has moved since the commit has lost its sums. The result of this step
+            # comes from a donor all the same.
+            if not self.catch_up:
+                raise
+            return [each.zero_() for each in gradients]
+        host.upload()
+        return gradients
 
     # Steps.
 

@@ -62,8 +62,8 @@ impl Worker {
 
     fn start_leaving(&self) -> Leaving {
         self.discard_step();
-        let catalog = self.catalog.lock();
-        if let Err(error) = catalog.check_no_open_group() {
+        let (has_found_loop, catalog) = (self.check_has_found_loop(), self.catalog.lock());
+        if let Err(error) = has_found_loop.and(catalog.check_no_open_group()) {
             drop(catalog);
             self.fail_job(error.to_string());
             return Leaving::Over(Err(error));

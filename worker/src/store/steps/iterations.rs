@@ -62,8 +62,6 @@ pub enum Inheritance {
 pub(in crate::store) struct Bookmark {
     position: u64,
     next_gather: u64,
-    /// That of the step, or the total if the loop has ended.
-    number: u64,
     /// The turns and pushes of each key and clock that has had any.
     keys: Vec<(KeyId, u64, u64)>,
 }
@@ -86,7 +84,7 @@ impl Series {
                 self.begin_loop(worker)?;
             }
             if worker.catalog.lock().position.is_catching_up {
-                inheritance = self.take_place(worker, this.total)?;
+                inheritance = self.take_place(worker)?;
                 if inheritance.is_none() || is_outside_loops(worker.catalog.lock().position()) {
                     worker.end_loop();
                     return Ok(Iteration { number: None, inheritance });
@@ -168,22 +166,18 @@ impl Series {
         Bookmark {
             position,
             next_gather: if latest == position { next } else { 0 },
-            number: self.number_in(catalog),
             keys: counted.map(|entry| (entry.id, entry.turns, entry.pushes)).collect(),
         }
     }
 
-    /// Makes this newcomer a part of the job, unless that has left a loop of this `total` behind for another.
-    fn take_place(&self, worker: &Worker, total: u64) -> Result<Option<Inheritance>> {
+    /// Makes this newcomer a part of the job, unless that has left this loop behind for a later one.
+    fn take_place(&self, worker: &Worker) -> Result<Option<Inheritance>> {
         let found = match worker.found_place.lock().take() {
             Some(found) => Some(found),
             None => find_bookmark(worker)?,
         };
         let own_loop = worker.catalog.lock().position.loops();
-        let is_past = |(bookmark, _): &(Bookmark, Bytes)| {
-            loop_of(bookmark.position) > own_loop && bookmark.number >= total
-        };
-        if found.as_ref().is_some_and(is_past) {
+        if found.as_ref().is_some_and(|(bookmark, _)| loop_of(bookmark.position) > own_loop) {
             *worker.found_place.lock() = found;
             return Ok(None);
         }
@@ -233,6 +227,18 @@ impl Series {
 }
 
 impl Worker {
+    /// A newcomer must not end well if its script has had fewer loops than the job's, and so has run none.
+    pub(in crate::store) fn check_has_found_loop(&self) -> Result<()> {
+        if let Some((bookmark, _)) = &*self.found_place.lock() {
+            let (theirs, own) = (loop_of(bookmark.position), self.catalog.lock().position.loops());
+            invalid!(
+                "the job is in loop {theirs} of steps, but this newcomer's script has ended after {own}; \
+                 every worker must begin the same loops"
+            );
+        }
+        Ok(())
+    }
+
     /// The script has left its loop of steps, at the end or before.
     #[doc(hidden)]
     pub fn end_loop(&self) {

@@ -55,11 +55,20 @@ impl Series {
     }
 
     /// For each key, whether any worker has pushed it in the open step. It waits for all their seals. If the
-    /// job is past that step, it says so of all.
+    /// job is past that step, it tells whether the servers have kept a sum.
     pub fn read_touched(&self, worker: &Worker, list: &KeyList) -> Result<Vec<bool>> {
-        let touched = self.read(worker, list, Subject::Touched, true)?.touched;
-        Ok(touched
-            .map_or_else(|| vec![true; list.keys.len()], |touched| worker.among(list, &touched)))
+        if let Some(touched) = self.read(worker, list, Subject::Touched, true)?.touched {
+            return Ok(worker.among(list, &touched));
+        }
+        let mut kept = KeySet::default();
+        for Piece { bucket, keys, payload, .. } in
+            self.read(worker, list, Subject::SquaredNorms, false)?.pieces
+        {
+            kept.extend(
+                (bucket.key..bucket.key.saturating_add(keys)).filter(|_| payload.is_some()),
+            );
+        }
+        Ok(worker.among(list, &kept))
     }
 
     /// Copies each key's sum to its output, in the wide type. With `is_current` those are the open step's, and
