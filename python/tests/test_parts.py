@@ -222,6 +222,7 @@ def test_a_repeated_step_has_the_averages_that_the_others_had(new_job, update, p
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
             if is_doomed and (step.number, point) == (2, "backward"):
                 return kv.abort("enough")
+            assert kv.allreduce(1) == 2
             optimizer.step()
             if is_doomed and step.number == 2:
                 return kv.abort("enough")

@@ -126,10 +126,6 @@ class Averaging(Replica):
         """This worker's in an average. As in DDP, one with no gradient counts as one with zeros."""
         return 1 / self.kv.num_workers if self.has_rounds else 1.0
 
-    def open_number(self) -> int:
-        """That of the step which the script has yet to end."""
-        return self.sender.series.number()
-
     def round_keys(self) -> list[str]:
         self.plan()
         return [*super().round_keys(), *(table.key for table in self.tables.outside())]

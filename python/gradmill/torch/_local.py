@@ -24,6 +24,7 @@ from ._companion import Companion
 from ._memory import Array, Host, real, wide
 from ._model import Parameter
 from ._replica import Ended, Ending, Wish
+from ._tally import Tally
 from ._weights import download
 
 # The digest of a worker that has yet to take the step.
@@ -46,8 +47,12 @@ class LocalReplica(Averaging):
         self.past = _local_state.Past()
         # In a replacement's first iteration: what takes a donor's state after the step of a number.
         self.catch_up: Callable[[int], None] | None = None
-        # The end of a step that the others had only to commit, when this replacement came to it.
-        self._overtaken: Ended | None = None
+        # The number of a step, and how often this worker has averaged in it.
+        self._averages_made = (-1, 0)
+        # The servers have the same of the latest average, for a replacement.
+        self._latest_average = None
+        if kv._native.waits_for_replacements:
+            self._latest_average = Tally(kv, f"{self.prefix}{_model.HIDDEN}-averages", 3)
         self._final_key = f"{self.prefix}{_model.HIDDEN}-final"
         kv.init(self._final_key, np.zeros(1, np.int64), optimizer=None)
         self.start()
@@ -80,9 +85,6 @@ class LocalReplica(Averaging):
         ending.keeps_sums = self.kv._native.waits_for_replacements
         return super().end(ending, asked)
 
-    def open_number(self) -> int:
-        return super().open_number() - (self._overtaken is not None)
-
     def _digest(self) -> int:
         return 0 if self.catch_up else super()._digest()
 
@@ -100,19 +102,28 @@ class LocalReplica(Averaging):
 
     def _after_pass(self, *, is_simple: bool) -> None:
         # A plain tensor does not tell anybody that a hook has edited it.
-        ended = None if self._overtaken else self._average(Ending("interim"))
-        if self.catch_up and (ended is None or ended.wish in ("commit", None)):
-            self._is_in_pass, self._is_open = False, True
-            if ended is not None and ended.wish is None:
-                used = [each for each in self._active if each.tensor.grad is not None]
-                self._read_sums(used, is_current=False)
-            self._averaged = [each.tensor.grad for each in self._active]
-            self._overtaken = self._overtaken or (ended if ended and ended.wish else None)
-            return self.tables.expose()
+        if not self._repeats_average():
+            self._average(Ending("interim"))
         self.tables.send()
         self.tables.expose()
         if self.tables.are_sent:
             self.sender.after([], Series.seal)
+
+    def _repeats_average(self) -> bool:
+        """Counts a pass. If the job has averaged it before this replacement came, takes that."""
+        series, (number, count) = self.sender.series, self._averages_made
+        count = count + 1 if number == series.number() else 1
+        self._averages_made = series.number(), count
+        if not self.catch_up or self._latest_average is None:
+            return False
+        workers, *sums = self._latest_average.read(series, is_current=False)
+        if not workers or tuple(each / workers for each in sums) < self._averages_made:
+            return False
+        self.abandon()
+        used = [each for each in self._active if each.tensor.grad is not None]
+        self._read_sums(used, is_current=False)
+        self._is_open, self._averaged = True, [each.tensor.grad for each in self._active]
+        return True
 
     def _average(self, ending: Ending) -> Ended:
         """Sends the gradients and, on an interim decision, replaces them with the averages."""
@@ -120,9 +131,8 @@ class LocalReplica(Averaging):
             self.abandon()
         unused = self._finish_sending()
         gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
-        if is_interim and self.catch_up:
-            # The others may have had the averages already, so that this exchange is their commit.
-            self.tables.send()
+        if is_interim and self._latest_average is not None:
+            self._latest_average.add(self.sender.series, np.array([1, *self._averages_made]))
         if is_interim:
             self._share_buffers_early()
         host = Host(gradients, [each.dtype for each in self._active])
@@ -133,9 +143,6 @@ class LocalReplica(Averaging):
             lambda ending: end(ending, asked), ending, host.make_room, is_plain=is_interim
         )
         if ended.wish != "interim":
-            # The keys still hold the averages that the others have had.
-            if self.catch_up and is_interim and ended.wish == "commit" and not previews:
-                host.upload()
             return ended
         by_parameter = dict(zip(self._active, gradients, strict=True)) if previews or unused else {}
         for preview in previews:
@@ -193,7 +200,7 @@ class LocalReplica(Averaging):
             self.tables.conceal()
             return loss
 
-        iteration, number = Companion.of(self.kv).iteration, self.open_number()
+        iteration, number = Companion.of(self.kv).iteration, self.sender.series.number()
         is_donor = iteration is not None and self.kv._native.waits_for_replacements
         if iteration is not None and is_donor:
             self.past.keep_weights(iteration, list(self.names))
@@ -207,12 +214,11 @@ class LocalReplica(Averaging):
         finally:
             self._is_stepping = False
         self._is_open, self._averaged = False, []
-        overtaken, self._overtaken = self._overtaken, None
         if missed:
             self._reconcile(ended := missed[0], is_idle=False, defers=True)
         else:
             defers = not self._has_batch or self.catch_up is not None
-            ended = self._finish_step(lambda: overtaken or self.conclude("commit", defers))
+            ended = self._finish_step(lambda: self.conclude("commit", defers))
         if self.catch_up:
             self.catch_up(number)
             self.fetch_buffers()

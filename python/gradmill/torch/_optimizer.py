@@ -146,7 +146,7 @@ class DistributedOptimizer(Wrapper):
                 for number in numbers:
                     self._iteration = companion.iteration = number
                     yield Step(number, self._end_step, replica, parts, companion.seed or 0)
-                    if replica.open_number() == number:
+                    if replica.sender.series.number() == number:
                         self._end_step(number, None)
             except GeneratorExit:
                 if kv._native.is_open():
@@ -168,7 +168,7 @@ class DistributedOptimizer(Wrapper):
             raise InvalidError("a step of an optimizer takes no scale; scale the gradients")
 
     def _check_is_open(self, number: int | None) -> None:
-        if number is not None and number != self._replica.open_number():
+        if number is not None and number != self._replica.sender.series.number():
             raise InvalidError(f"step {number} is over; a step is committed once")
 
     def _why_no_scaler(self) -> str | None:
