@@ -85,17 +85,21 @@ def servers(kv: gm.KVStore) -> None:
         sys.exit("the drain has not ended well within its steps")
 
 
-JOBS = {
-    slow: ["-n3", "-s1"],
-    churn: ["-n8", "-s1", "--restart", "--on-worker-loss=continue"],
-    servers: ["-n2", "-s1", "--max-servers=2"],
-}
+JOBS = [
+    (slow, ["-n3", "-s1"]),
+    (churn, ["-n8", "-s1", "--restart", "--max-workers=9"]),
+    # A job of a fixed size waits longer before it gives a worker up.
+    (churn, ["-n8", "-s1", "--restart", "--on-worker-loss=continue"]),
+    (servers, ["-n2", "-s1", "--max-servers=2"]),
+]
 
 if __name__ == "__main__":
-    for work, flags in JOBS.items():
-        if sys.argv[1:] == ["worker", work.__name__]:
-            with gm.create("dist_sync") as kv:
-                work(kv)
-        elif "worker" not in sys.argv and work.__name__ in (sys.argv[1:] or [work.__name__]):
+    if sys.argv[1:2] == ["worker"]:
+        with gm.create("dist_sync") as kv:
+            globals()[sys.argv[2]](kv)
+        sys.exit()
+    for work, flags in JOBS:
+        if work.__name__ in (sys.argv[1:] or [work.__name__]):
+            print(*flags, flush=True)
             command = ["--", sys.executable, __file__, "worker", work.__name__]
             subprocess.run([*GRADMILL, "launch", *flags, "--device=cpu", *command], check=True)
