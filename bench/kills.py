@@ -17,7 +17,7 @@ from typing import Any
 GRADMILL = str(Path(sys.executable).with_name("gradmill"))
 
 # Enough that the training outlasts the kills.
-EPOCHS_FOR_EACH_KILL = 3
+EPOCHS_FOR_EACH_KILL = 6
 
 ROLES = ["scheduler", *3 * ["server"], *4 * ["worker"]]
 
