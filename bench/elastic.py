@@ -16,9 +16,8 @@ from itertools import pairwise
 
 import gradmill as gm
 import numpy as np
-from exchange import draw_gradients
+from replicas import GRADMILL, timed_step
 
-GRADMILL = [sys.executable, "-m", "gradmill"]
 PART_SECONDS, KILL_EVERY_SECONDS = 0.05, 10
 
 
@@ -60,15 +59,7 @@ def churn(kv: gm.KVStore) -> None:
 
 
 def servers(kv: gm.KVStore) -> None:
-    gradients = draw_gradients("resnet50", kv.rank)
-    keys, weights = list(range(len(gradients))), list(map(np.ones_like, gradients))
-    kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
-
-    def step_ms() -> float:
-        start = time.perf_counter()
-        kv.pushpull(keys, gradients, out=weights)
-        return (time.perf_counter() - start) * 1e3
-
+    step_ms = timed_step(kv, "resnet50")
     started = []
     for change in [None, None, ["server"], ["drain", "--server=0"]]:
         if change and kv.rank == 0:

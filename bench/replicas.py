@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import gradmill as gm
@@ -42,18 +43,24 @@ def compare_steps(transport: str) -> None:
     )
 
 
+def timed_step(kv: gm.KVStore, workload: str) -> Callable[[], float]:
+    """Creates the workload's keys, and returns what takes one step and gives its milliseconds."""
+    gradients = draw_gradients(workload, kv.rank)
+    keys, weights = list(range(len(gradients))), list(map(np.ones_like, gradients))
+    kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
+
+    def step_ms() -> float:
+        start = time.perf_counter()
+        kv.pushpull(keys, gradients, out=weights)
+        return (time.perf_counter() - start) * 1e3
+
+    return step_ms
+
+
 def kill_servers(workload: str) -> None:
     """As a worker. Rank 0 kills a server before a step, and times that step and the rest."""
     with gm.create("dist_sync") as kv:
-        gradients = draw_gradients(workload, kv.rank)
-        keys, weights = list(range(len(gradients))), list(map(np.ones_like, gradients))
-        kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
-
-        def step_ms() -> float:
-            start = time.perf_counter()
-            kv.pushpull(keys, gradients, out=weights)
-            return (time.perf_counter() - start) * 1e3
-
+        step_ms = timed_step(kv, workload)
         runs = []
         for kill in range(-1, KILLS):
             if kv.rank == 0 and kill >= 0:

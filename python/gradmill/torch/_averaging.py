@@ -66,8 +66,6 @@ class Averaging(Replica):
         # The model, if it is known, until the first pass has checked it.
         self._unchecked = [options.buffers] if kv._native.max_workers > 1 else []
         self._outbox = Outbox(self.sender)
-        # Whether it is running the parts of a step. Passes then only accumulate.
-        self._is_in_parts = False
         self._unused_in_parts: set[Parameter] = set()
         self._listener = Listener(self._enter_task, self._send_early)
         self._listener.missing, self._pass_end = self._outbox.missing, PassEnd()
@@ -239,12 +237,12 @@ class Averaging(Replica):
         # On a GPU this is a thread of autograd's own, which lives on and idles between passes.
         if not tensor.is_cpu:
             Calling.mark_helper_thread()
-        if Companion.of(self.kv).is_in_parts and not self._is_in_parts:
+        if (in_parts := Companion.of(self.kv).in_parts) not in (None, self):
             raise InvalidError(
                 "a part's backward pass has reached another optimizer than that of the loop; give "
                 "one optimizer all parameters, in groups"
             )
-        is_held = not self.is_syncing or self.is_held_by_ddp or self._is_in_parts
+        is_held = not self.is_syncing or self.is_held_by_ddp or in_parts is self
         is_sending = not is_held and self._sends_in_backward()
         self._is_simple_pass = not self._is_in_pass
         if not self._is_in_pass:
@@ -330,11 +328,11 @@ class Averaging(Replica):
         for table in companion.tables.values():
             table.forget_prefetched()
         self._unused_in_parts = set(self._active)
-        self._is_in_parts = companion.is_in_parts = True
+        companion.in_parts = self
         try:
             yield
         finally:
-            self._is_in_parts = companion.is_in_parts = False
+            companion.in_parts = None
 
     def send_part(self, weight: float) -> None:
         """Sends the gradients that a part has left, and clears them."""

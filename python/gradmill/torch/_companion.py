@@ -28,8 +28,9 @@ class Companion:
         self.joins = 0
         # The step of the loop of `optimizer.steps`, inside one.
         self.iteration: int | None = None
-        # Whether that loop is running the parts of a step, and what their seeds are made from.
-        self.is_in_parts = False
+        # The replica that is running the parts of a step, if any is. Its passes only accumulate.
+        self.in_parts: Replica | None = None
+        # What the seeds of parts are made from.
         self.seed: int | None = None
 
     @classmethod
