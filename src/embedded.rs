@@ -11,6 +11,8 @@ use crate::{Hooks, Result, Role};
 #[derive(Debug)]
 pub(crate) struct Embedded {
     pub(crate) hooks: Hooks,
+    /// The settings for a reader of it.
+    pub(crate) reader: NodeConfig,
     scheduler: Running,
     server: Running,
 }
@@ -51,7 +53,8 @@ impl Embedded {
 
         let hooks = Hooks::new();
         let server = gradmill_server::start(&server, hooks.share())?;
-        Ok((Self { hooks, scheduler, server }, worker))
+        let reader = NodeConfig { is_reader: true, ..worker.clone() };
+        Ok((Self { hooks, reader, scheduler, server }, worker))
     }
 
     /// Waits for the threads, which end once the worker has left.

@@ -1,12 +1,17 @@
 //! Opening and closing a store.
 
 use std::ops::Deref;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use gradmill_common::invalid;
+use gradmill_checkpoint::Name;
+use gradmill_common::{blocking, invalid};
 use gradmill_net::config::var;
+use gradmill_net::runtime::TICK;
 
 use crate::embedded::Embedded;
-use crate::{Config, HookError, Mode, Result, Role, UpdateCall, Worker};
+use crate::opened::{self, Opened};
+use crate::{Config, Error, HookError, Mode, Result, Role, UpdateCall, Worker};
 
 /// Every spelling of a store type, with its keys' default mode. `None` is the embedded cluster.
 const TYPES: [(&str, Option<Mode>); 13] = [
@@ -34,6 +39,17 @@ pub struct KVStore {
     worker: Worker,
     store_type: &'static str,
     embedded: Option<Embedded>,
+    /// What it reads, if it is a reader.
+    source: Option<Source>,
+}
+
+#[derive(Debug, Clone)]
+enum Source {
+    /// The job at the address in these settings.
+    Job(Config),
+    Checkpoint {
+        _keeps_alive: Arc<Opened>,
+    },
 }
 
 impl KVStore {
@@ -72,14 +88,79 @@ impl KVStore {
             }
         };
         let worker = Worker::join(&config, mode.unwrap_or_default(), on_device)?;
-        Ok(Self { worker, store_type, embedded })
+        Ok(Self { worker, store_type, embedded, source: None })
     }
 
     /// What a [`Reader`](crate::Reader) holds. It refuses every verb but the pulls.
     #[doc(hidden)]
     pub fn read_only(config: &Config) -> Result<Self> {
         let worker = Worker::join(&config.for_reader()?, Mode::default(), false)?;
-        Ok(Self { worker, store_type: "read_only", embedded: None })
+        Ok(Self::reading(worker, Some(Source::Job(config.clone()))))
+    }
+
+    /// The same for a checkpoint in the folder that `config` names.
+    #[doc(hidden)]
+    pub fn open_checkpoint(name: &str, config: &Config) -> Result<Self> {
+        let (name, location) = (Name::try_from(name.to_owned())?, config.checkpoints()?);
+        let config = config.clone();
+        opened::run(&config.log("")?, async move {
+            let checkpoint = opened::find(&location, &name).await?;
+            Opened::load(&checkpoint, &config).await?.view(&checkpoint).await
+        })
+    }
+
+    /// A reader's snapshot. With `after`, it first waits until the job is past that step.
+    #[doc(hidden)]
+    pub fn snapshot(&self, after: Option<u64>, timeout: Option<Duration>) -> Result<Self> {
+        after.map_or(Ok(()), |after| self.await_step(after, timeout))?;
+        Ok(Self::reading(self.worker.snapshot()?, self.source.clone()))
+    }
+
+    /// Another handle on the same reader.
+    #[doc(hidden)]
+    pub fn share_reader(&self) -> Self {
+        Self::reading(self.worker.share_reader(), self.source.clone())
+    }
+
+    /// Whether this is a reader whose job has failed.
+    #[doc(hidden)]
+    pub fn has_lost_job(&self) -> bool {
+        self.is_reader()
+            && self.failure().is_some_and(|failure| !matches!(failure, Error::Finished))
+    }
+
+    /// Waits until this reader's job has failed, and connects to the next at the same address. It returns once that
+    /// has loaded a checkpoint or taken a step, so that nobody reads the weights of its setup.
+    #[doc(hidden)]
+    pub fn successor(&self) -> Result<Self> {
+        let Some(Source::Job(config)) = &self.source else { return Err(Error::Closed) };
+        while !self.has_lost_job() {
+            self.failure().map_or_else(|| blocking::sleep(TICK), Err)?;
+        }
+        // Each job has a name of its own.
+        let config = config.clone().with(var::JOB, "");
+        let deadline = Instant::now() + config.for_reader()?.timeout;
+        loop {
+            let next = Self::read_only(&config);
+            match next.and_then(|next| next.await_step(0, None).map(|()| next)) {
+                Err(error @ (Error::Interrupted | Error::Finished)) => return Err(error),
+                // The scheduler of the failed job may still be there.
+                Err(_) if Instant::now() < deadline => blocking::sleep(TICK)?,
+                result => return result,
+            }
+        }
+    }
+
+    pub(crate) fn read_embedded(&self) -> Result<Worker> {
+        Worker::join(&self.embedded.as_ref().ok_or(Error::Closed)?.reader, Mode::default(), false)
+    }
+
+    pub(crate) fn of_checkpoint(snapshot: Worker, opened: Arc<Opened>) -> Self {
+        Self::reading(snapshot, Some(Source::Checkpoint { _keeps_alive: opened }))
+    }
+
+    fn reading(worker: Worker, source: Option<Source>) -> Self {
+        Self { worker, store_type: "read_only", embedded: None, source }
     }
 
     /// The type that it was created with, in lower case.

@@ -18,7 +18,7 @@
 //! ```
 //!
 //! [`KVStore`] opens and closes a store, and [`Worker`] has its verbs. [`run_server`] runs the
-//! other roles inside your own program, and a [`Reader`] reads a job from outside.
+//! other roles inside your own program, and a [`Reader`] reads a job from outside, or a checkpoint.
 //!
 //! # Options, tables and checkpoints
 //!
@@ -70,6 +70,7 @@ pub mod cli;
 mod embedded;
 mod kvstore;
 mod node;
+mod opened;
 mod reader;
 
 pub use gradmill_common::codec::{Codec, Compression};
@@ -86,15 +87,16 @@ pub use gradmill_net::config::Config;
 pub use gradmill_net::member::Health;
 pub use gradmill_server::{CommandCall, HookError, Hooks, UpdateCall};
 pub use gradmill_worker::{
-    Arrays, Delivery, Ids, InitOptions, Keys, Missing, Parts, Pending, RowBatch, Step, Steps,
-    TableOptions, Totals, Transfer, Worker,
+    Arrays, Delivery, Ids, InitOptions, Keys, Missing, Parts, Pending, RowBatch, Saving, Step,
+    Steps, TableOptions, Totals, Transfer, Worker,
 };
 #[doc(hidden)]
 pub use gradmill_worker::{
-    CallName, Ended, Ending, Inheritance, Iteration, KeyList, Loop, Notes, PulledRows, Reduction,
-    RowGradient, RowPlan, RowSums, SaveState, Scalar, Series, Share, Stage, Terms, Wish, Written,
+    CallName, Ended, Ending, Inheritance, Iteration, KeyList, Loop, PulledRows, Reduction,
+    RowGradient, RowPlan, RowSums, Save, SaveState, Scalar, Selection, Series, Share, Stage, Terms,
+    Wish, Written,
 };
 
 pub use self::kvstore::KVStore;
 pub use self::node::{Node, run_server};
-pub use self::reader::Reader;
+pub use self::reader::{Reader, Version};

@@ -3,16 +3,21 @@
 //! Its files go into a subfolder of their own, so that one of the same name stays whole until the
 //! new manifest takes the place of its own.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
-use futures_util::TryStreamExt;
+use futures_util::future::poll_immediate;
 use futures_util::stream::FuturesOrdered;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use gradmill_common::{Error, Result};
 
 use crate::folder::{PARALLEL_REQUESTS, cannot};
 use crate::id::{Author, DraftId, Id};
-use crate::listing::manifest_of;
-use crate::manifest::{FileRecord, Origin};
-use crate::{Contents, Folder, Listing, Manifest, Name, NoteKind, Part, Run, damaged, parts};
+use crate::lease::Lease;
+use crate::manifest::{self, FileRecord, Link, Origin};
+use crate::{
+    Chain, Contents, Folder, Listing, Manifest, Name, NoteKind, Part, Run, damaged, parts,
+};
 
 /// A file is closed once it has this size. It is whole in memory while it is written.
 const FILE_BYTES: usize = 16 << 20;
@@ -24,6 +29,22 @@ pub struct Draft {
     name: Name,
     author: Author,
     id: Id,
+}
+
+/// What the committer has of a draft besides the shards' files.
+#[derive(Debug, Default)]
+pub struct Notes {
+    /// The checkpoints that it is a delta of.
+    chain: Chain,
+    /// By kind, rank and index.
+    pieces: BTreeMap<(NoteKind, u32, u32), FileRecord>,
+}
+
+impl Notes {
+    /// For a delta of `chain` or, if that is empty, for a full checkpoint.
+    pub fn after(chain: Chain) -> Self {
+        Self { chain, pieces: BTreeMap::new() }
+    }
 }
 
 impl Draft {
@@ -41,6 +62,19 @@ impl Draft {
         self.id
     }
 
+    /// For the committer, before anybody can ask for the commit. It takes the leases of earlier saves away.
+    pub async fn open_lease(&self, run: &Run) -> Result<()> {
+        run.check_may_replace(&self.folder, &self.name).await?;
+        self.lease().open().await?;
+        for draft in self.folder.leases().await? {
+            if run.is_over(draft, self.lease()) {
+                // A bucket may allow no deletes at all, and then nothing is ever pruned either.
+                let _refused = Lease { draft, ..self.lease() }.revoke().await;
+            }
+        }
+        Ok(())
+    }
+
     /// Writes all parts of a shard, several files at a time, and adds the files to `contents`.
     /// It calls `progressed` after each file.
     pub async fn write_parts(
@@ -48,7 +82,7 @@ impl Draft {
         shard: u32,
         mut parts: impl Iterator<Item = Result<Part>>,
         contents: &mut Contents,
-        progressed: impl Fn(),
+        mut progressed: impl FnMut(),
     ) -> Result<()> {
         let mut writes = FuturesOrdered::new();
         loop {
@@ -57,9 +91,14 @@ impl Draft {
             {
                 let number = contents.files.len() + writes.len();
                 let name = format!("shard-{shard}-{number}.safetensors");
-                let (file, header_bytes) = parts::encode(&batch)
+                let pieces = parts::encode(&batch)
                     .map_err(|error| cannot("write", self.show(&name), error))?;
-                writes.push_back(self.write(name, file.into(), header_bytes));
+                writes.push_back(self.write(name, pieces));
+                // This starts the write, which then runs beside the copying of the next file.
+                if let Some(done) = poll_immediate(writes.try_next()).await {
+                    contents.files.extend(done?);
+                    progressed();
+                }
             }
             match writes.try_next().await? {
                 Some(record) => contents.files.push(record),
@@ -69,17 +108,17 @@ impl Draft {
         }
     }
 
-    /// Writes the next piece of a worker's note, and adds it to `contents`.
+    /// Writes a piece of a worker's note, and adds it to `notes`. Its `index` orders it among the worker's.
     pub async fn write_note(
         &self,
         kind: NoteKind,
         rank: u32,
+        index: u32,
         piece: Bytes,
-        contents: &mut Contents,
+        notes: &mut Notes,
     ) -> Result<()> {
-        let pieces = contents.notes.entry(kind).or_default().entry(rank).or_default();
-        let name = format!("worker-{rank}-{kind:?}-{}", pieces.len()).to_lowercase();
-        pieces.push(self.write(name, piece.clone(), piece.len()).await?);
+        let name = format!("worker-{rank}-{kind:?}-{index}").to_lowercase();
+        notes.pieces.insert((kind, rank, index), self.write(name, vec![piece]).await?);
         Ok(())
     }
 
@@ -90,31 +129,47 @@ impl Draft {
         self.folder.write(&self.path(&name), text.into()).await
     }
 
-    /// Writes the manifest, from `notes` and the reports of all shards. Then it tidies the folder,
-    /// and keeps only the last `keep` checkpoints of `run`.
+    /// Writes the manifest, from `notes` and the reports of all shards. Then it tidies the folder, and keeps only
+    /// the last `keep` checkpoints of `run`. `trouble` is the error if a report is missing.
     pub async fn commit(
         &self,
-        notes: Contents,
+        Notes { chain, pieces }: Notes,
         shards: u32,
+        trouble: Option<String>,
         run: &mut Run,
         keep: Option<usize>,
     ) -> Result<()> {
-        let mut contents = notes;
-        for shard in 0..shards {
-            contents.merge(self.take_report(shard).await?);
+        let mut contents = Contents::default();
+        for ((kind, rank, _), record) in pieces {
+            contents.notes.entry(kind).or_default().entry(rank).or_default().push(record);
+        }
+        let reports = stream::iter(0..shards).map(|shard| self.take_report(shard, &trouble));
+        for report in reports.buffered(PARALLEL_REQUESTS).try_collect::<Vec<_>>().await? {
+            contents.merge(report);
         }
         let folder = self.folder.claim_id().await?;
         let listing = self.folder.list().await?;
         let ancestors = run.ancestors_among(&listing.whole);
         let origin = Origin { folder, name: self.name.clone(), author: self.author, ancestors };
-        self.check_is_whole(&contents).await?;
+        self.check_is_whole(&contents, &chain).await?;
 
-        let manifest = Manifest::new(next_sequence(&listing), self.id, origin, contents);
-        let file = manifest_of(&self.name);
-        let text = manifest.encode().map_err(|error| cannot("write", &file, error))?;
-        self.folder.write(&file, text.into()).await?;
+        let (link, bytes) = (Link { name: self.name.clone(), id: self.id }, contents.bytes());
+        let (sequence, file) = (next_sequence(&listing), link.manifest(self.author));
+        let manifest = Manifest::new(sequence, self.id, origin, chain.links.clone(), contents);
+        let text = Bytes::from(manifest.encode().map_err(|error| cannot("write", &file, error))?);
+        if text.len() as u64 > manifest::MAX_BYTES {
+            return Err(Error::Checkpoint(format!(
+                "the manifest would have more than {} bytes; use fewer keys, or shorter names",
+                manifest::MAX_BYTES
+            )));
+        }
+        self.folder.write(&file, text.clone()).await?;
+        self.lease().commit(&self.name, text).await?;
+        run.chain = chain.extended(link, bytes);
 
-        if let Err(error) = run.tidy(&self.folder, &self.name, listing.whole, keep).await {
+        let announced = self.folder.set_beacon(self.id).await;
+        let tidied = run.tidy(self.lease(), &self.name, listing.whole, keep).await;
+        if let Err(error) = announced.and(tidied).and(self.lease().revoke().await) {
             tracing::warn!("saved {}, but {error}", self.name);
         }
         Ok(())
@@ -122,49 +177,58 @@ impl Draft {
 
     /// Removes its files, unless a commit that seemed to fail has taken effect.
     pub async fn discard(&self) -> Result<()> {
+        self.lease().revoke().await?;
         match self.folder.manifest(&self.name).await? {
             Some(manifest) if manifest.id == self.id => Ok(()),
-            _ => self.folder.remove_all(&self.name, &self.subfolder().to_string()).await,
+            _ => {
+                self.folder.remove_all(&self.name.to_string(), &self.subfolder().to_string()).await
+            }
         }
     }
 
-    async fn take_report(&self, shard: u32) -> Result<Contents> {
+    async fn take_report(&self, shard: u32, trouble: &Option<String>) -> Result<Contents> {
         let name = report_of(shard);
         let Some(text) = self.folder.read(&self.path(&name)).await? else {
-            return Err(Error::Checkpoint(format!(
-                "shard {shard} has written {}, but it is not here; GRADMILL_CHECKPOINT_DIR must \
-                 be the same storage on all servers",
-                self.show(&name)
-            )));
+            return Err(Error::Checkpoint(trouble.clone().unwrap_or_else(|| {
+                format!(
+                    "shard {shard} has written {}, but it is not here; GRADMILL_CHECKPOINT_DIR must \
+                     be the same storage on all servers",
+                    self.show(&name)
+                )
+            })));
         };
         // A bucket may allow no deletes at all. The report then stays, and does no harm.
         let _refused = self.folder.remove(&self.path(&name)).await;
         serde_json::from_slice(&text).map_err(|error| damaged(&self.show(&name), error))
     }
 
-    /// Another job that saves under the same name removes this draft, and so may a user.
-    async fn check_is_whole(&self, contents: &Contents) -> Result<()> {
-        let check = async |record: &FileRecord| {
-            let size = self.folder.size(&self.path(&record.name)).await?;
-            size.map(drop).ok_or_else(|| {
-                let file = self.show(&record.name);
-                Error::Checkpoint(format!("{file} was removed before the save was complete"))
+    /// Another job that saves under the same name removes this draft, and a user may remove that or a base.
+    async fn check_is_whole(&self, contents: &Contents, chain: &Chain) -> Result<()> {
+        let own = contents.records().map(|record| self.path(&record.name));
+        let files =
+            Vec::from_iter(own.chain(chain.links.iter().map(|base| base.manifest(self.author))));
+        let check = |file: String| async move {
+            self.folder.size(&file).await?.map(drop).ok_or_else(|| {
+                let file = self.folder.show(&file);
+                Error::Checkpoint(format!("the checkpoint needs {file}, which was removed"))
             })
         };
-        for records in Vec::from_iter(contents.records()).chunks(PARALLEL_REQUESTS) {
-            let checks = Vec::from_iter(records.iter().map(|record| check(record)));
-            futures_util::future::try_join_all(checks).await?;
-        }
-        Ok(())
+        stream::iter(files).map(check).buffered(PARALLEL_REQUESTS).try_collect().await
     }
 
-    async fn write(&self, name: String, content: Bytes, checked: usize) -> Result<FileRecord> {
-        let (bytes, crc32) = (content.len() as u64, crc32fast::hash(&content[..checked]));
-        self.folder.write(&self.path(&name), content).await?;
-        Ok(FileRecord { name, bytes, checked_bytes: checked as u64, crc32 })
+    /// The file's checksum is that of its first piece.
+    async fn write(&self, name: String, pieces: Vec<Bytes>) -> Result<FileRecord> {
+        let (checked_bytes, crc32) = (pieces[0].len() as u64, crc32fast::hash(&pieces[0]));
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        self.folder.write_all(&self.path(&name), pieces).await?;
+        Ok(FileRecord { name, bytes, checked_bytes, crc32 })
     }
 
-    fn subfolder(&self) -> DraftId {
+    fn lease(&self) -> Lease<'_> {
+        Lease { folder: &self.folder, draft: self.subfolder() }
+    }
+
+    pub(crate) fn subfolder(&self) -> DraftId {
         DraftId { author: Some(self.author), save: self.id }
     }
 

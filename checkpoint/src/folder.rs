@@ -1,6 +1,7 @@
 //! Reads and writes the files of a folder, or of a prefix in S3.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt};
 use tokio_stream::StreamExt;
 
-use crate::{Location, Name, s3};
+use crate::{Location, Name, damaged, manifest, s3};
 
 /// How many files a server reads or writes at once.
 pub(crate) const PARALLEL_REQUESTS: usize = 4;
@@ -72,15 +73,35 @@ impl Folder {
 
     /// Once this returns the file is on stable storage. Until then, it is the old one or none.
     pub(crate) async fn write(&self, file: &str, bytes: Bytes) -> Result<()> {
-        let written = self.transfers.put(&self.path(file)?, bytes.into()).await;
+        self.write_all(file, vec![bytes]).await
+    }
+
+    /// The same for a file that consists of these pieces.
+    pub(crate) async fn write_all(&self, file: &str, pieces: Vec<Bytes>) -> Result<()> {
+        let pieces = pieces.into_iter().filter(|piece| !piece.is_empty()).collect();
+        let written = self.transfers.put(&self.path(file)?, pieces).await;
         written.map(drop).map_err(self.failed("write", file))
     }
 
-    /// `None` if it is missing.
+    /// Gives `file` the content of `staged` at once, if that is still there.
+    pub(crate) async fn publish(&self, staged: &str, file: &str) -> Result<()> {
+        let (from, to) = (self.path(staged)?, self.path(file)?);
+        let published = match self.location {
+            Location::Local(_) => self.transfers.rename(&from, &to).await,
+            Location::S3 { .. } => self.transfers.copy(&from, &to).await,
+        };
+        published.map_err(self.failed("write", file))
+    }
+
+    /// Reads a manifest, or another file that is no larger. `None` if it is missing.
     pub(crate) async fn read(&self, file: &str) -> Result<Option<Bytes>> {
-        let path = self.path(file)?;
-        let read = async { self.transfers.get(&path).await?.bytes().await };
-        if_found(read.await).map_err(self.failed("read", file))
+        let found = if_found(self.transfers.get(&self.path(file)?).await);
+        let Some(found) = found.map_err(self.failed("read", file))? else { return Ok(None) };
+        if found.meta.size > manifest::MAX_BYTES {
+            let problem = format!("it has more than {} bytes", manifest::MAX_BYTES);
+            return Err(damaged(&self.show(file), problem));
+        }
+        if_found(found.bytes().await).map_err(self.failed("read", file))
     }
 
     /// `None` if it is missing.
@@ -128,14 +149,19 @@ impl Folder {
         if_found(removed).map(drop).map_err(self.failed("remove", file))
     }
 
-    /// Removes a folder with all that is in it, and its parent if that is then empty.
-    pub(crate) async fn remove_all(&self, parent: &Name, folder: &str) -> Result<()> {
+    /// Removes a folder with all that is in it, and its parent if that is a name's and is then empty.
+    pub(crate) async fn remove_all(&self, parent: &str, folder: &str) -> Result<()> {
         let both = format!("{parent}/{folder}");
         // The store does not list the files that a killed writer has left half done.
         if let Location::Local(root) = &self.location {
             let removed = std::fs::remove_dir_all(root.join(&both));
-            let _has_other_files = std::fs::remove_dir(root.join(parent.to_string()));
-            return removed.map_err(|error| cannot("remove", self.show(&both), error));
+            if !parent.starts_with('.') {
+                let _has_other_files = std::fs::remove_dir(root.join(parent));
+            }
+            return match removed {
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                other => other.map_err(|error| cannot("remove", self.show(&both), error)),
+            };
         }
         let files = self.store.list(Some(&self.path(&both)?)).map(|file| Ok(file?.location));
         let removed = self.store.delete_stream(Box::pin(files)).collect::<Result<Vec<_>, _>>();

@@ -24,7 +24,25 @@ pub struct Author {
     pub(crate) job: Id,
 }
 
+/// The low bits of a draft's id, which are random.
+const RANDOM_BITS: u32 = 40;
+
+impl Id {
+    /// A new one for a save. It starts with the job's epoch, which has moved on whenever the committer has changed.
+    pub fn of_draft(epoch: u64) -> Self {
+        Self(epoch << RANDOM_BITS | rand::random::<u64>() >> (u64::BITS - RANDOM_BITS))
+    }
+}
+
 impl DraftId {
+    /// Whether the same job has begun it before `other`, as far as the committer of that can know.
+    pub(crate) fn precedes(self, other: Self) -> bool {
+        let job = |draft: Self| draft.author.map(|author| author.job);
+        self != other
+            && job(self) == job(other)
+            && self.save.0 >> RANDOM_BITS <= other.save.0 >> RANDOM_BITS
+    }
+
     /// Returns `None` for a subfolder that gradmill has not made.
     pub(crate) fn of_subfolder(subfolder: &str) -> Option<Self> {
         let ids = subfolder.strip_prefix("data-")?.split('-').map(|id| id.parse().ok());

@@ -3,30 +3,35 @@
 //! Every later version must read what this one writes, so the types that are serialised here may
 //! gain fields only together with a new format.
 
+mod chain;
 mod committed;
 mod draft;
 mod folder;
 mod id;
+mod lease;
 mod listing;
 mod location;
 mod manifest;
 mod name;
 pub mod order;
 mod parts;
+mod progress;
 mod run;
 mod s3;
 
 use gradmill_common::Error;
 
-pub use self::committed::Checkpoint;
-pub use self::draft::Draft;
+pub use self::chain::Chain;
+pub use self::committed::{Checkpoint, decode_rounds, step_of};
+pub use self::draft::{Draft, Notes};
 pub use self::folder::Folder;
 pub use self::id::{Author, Id};
 pub use self::listing::Listing;
 pub use self::location::Location;
-pub use self::manifest::{Contents, Manifest, NoteKind, SavedKey};
+pub use self::manifest::{Contents, Link, Manifest, NoteKind, SavedKey};
 pub use self::name::Name;
-pub use self::parts::{Extras, Part, in_safetensors};
+pub use self::parts::{Delta, Extras, Part, in_safetensors};
+pub use self::progress::Progress;
 pub use self::run::Run;
 
 /// The error for a file that is not as it was written.

@@ -1,5 +1,7 @@
 //! Finds the checkpoints of a folder, and tells those that were saved there from copies.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use gradmill_common::{Error, Result};
@@ -11,7 +13,10 @@ use crate::{Checkpoint, Folder, Location, Manifest, Name};
 /// Has an empty file, named `PLACE-ID`, for each id that the folder has had. A manifest with another id was
 /// copied in from elsewhere. `PLACE` is a hash of where the folder was, so the files that come along with
 /// another folder's checkpoints count for nothing, unless they are all there is: then the folder has moved.
-const IDS: &str = ".gradmill-folder";
+pub(crate) const HIDDEN: &str = ".gradmill-folder";
+
+/// The file there that has the id of the latest save. It spares a follower from listing the folder all the time.
+const BEACON: &str = "latest";
 
 /// The checkpoints of a folder.
 #[derive(Debug, Default)]
@@ -26,8 +31,8 @@ pub struct Listing {
 pub(crate) struct Subfolder {
     pub(crate) name: Name,
     pub(crate) draft: DraftId,
-    /// Whether the manifest of that name refers to it.
-    pub(crate) is_committed: bool,
+    /// Whether any checkpoint needs it, as its own or as a base.
+    pub(crate) is_needed: bool,
 }
 
 impl Folder {
@@ -93,34 +98,64 @@ impl Folder {
             ids.push(Id(rand::random()));
         }
         for id in ids.iter().filter(|_| !are_of_this_place) {
-            self.write(&format!("{IDS}/{}-{id}", self.place()), Bytes::new()).await?;
+            self.write(&format!("{HIDDEN}/{}-{id}", self.place()), Bytes::new()).await?;
         }
         Ok(ids[0])
     }
 
-    /// The subfolders of all saves. Links, and names whose manifest cannot be read, are left out.
+    /// Bytes that change soon after each save, unless its server is killed just then.
+    pub async fn beacon(&self) -> Result<Option<Bytes>> {
+        self.read(&format!("{HIDDEN}/{BEACON}")).await
+    }
+
+    pub(crate) async fn set_beacon(&self, save: Id) -> Result<()> {
+        self.write(&format!("{HIDDEN}/{BEACON}"), save.to_string().into()).await
+    }
+
+    /// The subfolders of all saves, but for those behind links.
     pub(crate) async fn draft_subfolders(&self) -> Result<Vec<Subfolder>> {
         let mut names = self.names().await?;
         names.retain(|name| !self.is_link(name));
         let read = |name: Name| async move {
             // In this order, so that a save which commits in between counts as committed.
-            let drafts = self.drafts_of(&name).await.ok()?;
-            let committed = self.manifest(&name).await.ok()?.map(|manifest| manifest.draft());
-            Some(drafts.into_iter().map(move |draft| Subfolder {
-                name: name.clone(),
-                draft,
-                is_committed: committed == Some(draft),
-            }))
+            let drafts = self.drafts_of(&name).await.unwrap_or_default();
+            let needed = self.needed_by(&name, &drafts).await;
+            (name, drafts, needed)
         };
         let found: Vec<_> =
             stream::iter(names).map(read).buffered(PARALLEL_REQUESTS).collect().await;
-        Ok(found.into_iter().flatten().flatten().collect())
+        let needed = BTreeSet::from_iter(found.iter().flat_map(|(.., needed)| needed));
+        let mut subfolders = Vec::new();
+        for (name, drafts, _) in &found {
+            for &draft in drafts {
+                let is_needed = needed.contains(&draft);
+                subfolders.push(Subfolder { name: name.clone(), draft, is_needed });
+            }
+        }
+        Ok(subfolders)
+    }
+
+    /// The subfolders that the checkpoint of this name needs. If its manifest cannot be read, it may be any of
+    /// these `drafts`.
+    async fn needed_by(&self, name: &Name, drafts: &[DraftId]) -> Vec<DraftId> {
+        if let Ok(manifest) = self.manifest(name).await {
+            return manifest.iter().flat_map(Manifest::drafts).collect();
+        }
+        let mut needed = drafts.to_vec();
+        for draft in drafts {
+            let copy = self.manifest_in(&format!("{name}/{draft}/manifest.json")).await;
+            needed.extend(copy.iter().flatten().flat_map(Manifest::drafts));
+        }
+        needed
     }
 
     pub(crate) async fn manifest(&self, name: &Name) -> Result<Option<Manifest>> {
-        let file = manifest_of(name);
-        let bytes = self.read(&file).await?;
-        bytes.map(|bytes| Manifest::decode(&self.show(&file), &bytes)).transpose()
+        self.manifest_in(&manifest_of(name)).await
+    }
+
+    pub(crate) async fn manifest_in(&self, file: &str) -> Result<Option<Manifest>> {
+        let bytes = self.read(file).await?;
+        bytes.map(|bytes| Manifest::decode(&self.show(file), &bytes)).transpose()
     }
 
     async fn committed(&self, name: Name, folder_ids: &[Id]) -> Result<Option<Checkpoint>> {
@@ -139,7 +174,7 @@ impl Folder {
             let (place, id) = file.split_once('-')?;
             Some((place.parse::<Id>().ok()? == self.place(), id.parse::<Id>().ok()?))
         };
-        let all = Vec::from_iter(self.files(IDS).await?.iter().filter_map(parse));
+        let all = Vec::from_iter(self.files(HIDDEN).await?.iter().filter_map(parse));
         let has_own = all.iter().any(|&(is_here, _)| is_here);
         Ok((
             all.into_iter().filter(|&(is_here, _)| is_here || !has_own).map(|(_, id)| id).collect(),

@@ -10,11 +10,15 @@ use gradmill_common::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::chain::MAX_DELTAS;
 use crate::id::{Author, DraftId, Id};
 use crate::{Name, damaged};
 
 /// The version that is written. A later one must go on reading all earlier ones.
-const FORMAT: u64 = 2;
+const FORMAT: u64 = 3;
+
+/// That is room for a million keys with names of 150 bytes.
+pub(crate) const MAX_BYTES: u64 = 256 << 20;
 
 const PARTITION_HASH: &str = "splitmix64";
 
@@ -41,8 +45,19 @@ pub struct Manifest {
     pub(crate) slice_bytes: usize,
     pub(crate) partitions: usize,
     pub(crate) partition_hash: String,
+    /// For a delta: the full checkpoint, and then the deltas before this one. They have the same author.
+    #[serde(default)]
+    pub bases: Vec<Link>,
     /// Those of all servers.
     pub contents: Contents,
+}
+
+/// One checkpoint of a chain. Its files stay under its name even once that is pruned or given to another.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Link {
+    pub name: Name,
+    pub id: Id,
 }
 
 /// Where a checkpoint was saved, and by whom.
@@ -74,8 +89,10 @@ pub enum NoteKind {
     Rounds,
     /// The user's own bytes.
     Extra,
-    /// Those of a framework's wrapper, from the lowest rank only.
+    /// Those of a framework's wrapper. Unless workers differ in them, only the lowest rank has any.
     Attachment,
+    /// What the worker's compressed pushes have left out. No other rank gets them.
+    Residuals,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -95,6 +112,9 @@ pub struct SavedKey {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub table: Option<TableSpec>,
+    /// The 16-bit type in which a table was stored, which its initial rows are rounded to. A load may have another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage: Option<DType>,
 }
 
 impl SavedKey {
@@ -105,13 +125,20 @@ impl SavedKey {
             dtype: layout.dtype(),
             shape: layout.shape().into(),
             table: table.map(TableSpec::saved),
+            storage: table.and_then(|table| table.storage),
         }
+    }
+
+    /// Whether it can be loaded into the `other`.
+    pub fn suits(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape, self.table) == (other.dtype, &other.shape, other.table)
     }
 
     /// Fails if no such key could exist.
     pub fn spec(&self) -> Result<KeySpec> {
         let layout = Layout::new(&self.shape, self.dtype)?;
-        let spec = KeySpec::new(self.key.clone(), layout, self.table, Mode::Sync, Reduce::Sum);
+        let table = self.table.map(|table| TableSpec { storage: self.storage, ..table });
+        let spec = KeySpec::new(self.key.clone(), layout, table, Mode::Sync, Reduce::Sum);
         spec.check(1).map(|()| spec)
     }
 }
@@ -147,8 +174,21 @@ impl Contents {
     }
 }
 
+impl Link {
+    /// The copy of its manifest that lies with its files.
+    pub(crate) fn manifest(&self, author: Author) -> String {
+        format!("{}/{}/manifest.json", self.name, DraftId { author: Some(author), save: self.id })
+    }
+}
+
 impl Manifest {
-    pub(crate) fn new(sequence: u64, id: Id, origin: Origin, contents: Contents) -> Self {
+    pub(crate) fn new(
+        sequence: u64,
+        id: Id,
+        origin: Origin,
+        bases: Vec<Link>,
+        contents: Contents,
+    ) -> Self {
         Self {
             sequence,
             saved_at_seconds: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
@@ -157,6 +197,7 @@ impl Manifest {
             slice_bytes: SLICE_BYTES,
             partitions: PARTITIONS,
             partition_hash: PARTITION_HASH.into(),
+            bases,
             contents,
         }
     }
@@ -164,6 +205,12 @@ impl Manifest {
     /// The subfolder that holds its files.
     pub(crate) fn draft(&self) -> DraftId {
         DraftId { author: self.origin.as_ref().map(|origin| origin.author), save: self.id }
+    }
+
+    /// The same for its bases and itself.
+    pub(crate) fn drafts(&self) -> impl Iterator<Item = DraftId> {
+        let ids = self.bases.iter().map(|base| base.id).chain([self.id]);
+        ids.map(|save| DraftId { save, ..self.draft() })
     }
 
     pub(crate) fn encode(&self) -> serde_json::Result<Vec<u8>> {
@@ -193,6 +240,9 @@ impl Manifest {
         let cuts = (manifest.slice_bytes, manifest.partitions, &*manifest.partition_hash);
         if cuts != (SLICE_BYTES, PARTITIONS, PARTITION_HASH) {
             return Err(damaged(file, "its slices or partitions are not those of its format"));
+        }
+        if manifest.bases.len() > MAX_DELTAS * usize::from(manifest.origin.is_some()) {
+            return Err(damaged(file, "it has more bases than a checkpoint can"));
         }
         Ok(manifest)
     }

@@ -1,4 +1,4 @@
-//! What workers order of the servers in `save` and `load`, as the body of a command.
+//! What workers order of the servers in a `load`, as the body of a command.
 #![allow(missing_docs, reason = "the comment of each order explains its fields")]
 
 use std::ops::Range;
@@ -9,57 +9,18 @@ use gradmill_common::optim::StateKind;
 use gradmill_common::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Author, Id, Name, NoteKind};
-
-/// The shard that keeps the workers' notes, and commits.
-pub const COMMITTER: u32 = 0;
+use crate::{Id, Name, NoteKind};
 
 /// The committer gets all that is not said to be for every shard.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// First of all: the committer is to keep this draft in place of any other. The reply is the
-    /// `Author` for `Begin`.
-    Claim {
-        name: Name,
-        draft: Id,
-    },
-    /// For every shard. A backup that takes over has missed both, and refuses the rest.
-    Begin {
-        name: Name,
-        author: Author,
-        draft: Id,
-    },
-    /// Write the payload as the next piece of the sender's note.
-    WriteNote {
-        draft: Id,
-        kind: NoteKind,
-    },
-    /// For every shard: write its slices.
-    Write {
-        draft: Id,
-    },
-    Commit {
-        draft: Id,
-    },
-    Discard {
-        draft: Id,
-    },
-    /// For every shard: read and check its slices of these keys, or of all, and change nothing. The
-    /// reply is [`Staged`].
-    Stage {
-        name: Name,
-        keys: Option<Vec<KeyId>>,
-    },
+    /// For every shard: read and check its slices of these keys, or of all, and change nothing. Unless it
+    /// `is_strict`, it passes over those that the checkpoint lacks. The reply is [`Staged`].
+    Stage { name: Name, keys: Option<Vec<KeyId>>, is_strict: bool },
     /// Find a checkpoint, only for the sender to read its notes. The reply is [`Staged`].
-    Consult {
-        name: Name,
-    },
+    Consult { name: Name },
     /// Reply with a piece of the sender's note in what is staged, or else in what it has consulted.
-    ReadNote {
-        kind: NoteKind,
-        piece: usize,
-        is_staged: bool,
-    },
+    ReadNote { kind: NoteKind, piece: usize, is_staged: bool },
     /// For every shard: put what is staged in place.
     Install,
     /// For every shard: drop it.
@@ -83,15 +44,12 @@ impl Found {
 }
 
 impl Order {
-    /// A line of JSON, and then the payload.
-    pub fn encode(&self, payload: &[u8]) -> Result<Bytes> {
-        Ok([&serde_json::to_vec(self).map_err(garbled)?, &b"\n"[..], payload].concat().into())
+    pub fn encode(&self) -> Result<Bytes> {
+        Ok(serde_json::to_vec(self).map_err(garbled)?.into())
     }
 
-    /// Undoes [`encode`](Self::encode).
-    pub fn decode(body: &Bytes) -> Result<(Self, Bytes)> {
-        let line = body.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
-        Ok((serde_json::from_slice(line).map_err(garbled)?, body.slice(line.len()..)))
+    pub fn decode(body: &[u8]) -> Result<Self> {
+        serde_json::from_slice(body).map_err(garbled)
     }
 }
 

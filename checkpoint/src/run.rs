@@ -9,8 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use gradmill_common::{Error, Result};
 
 use crate::id::{Author, DraftId, Id};
-use crate::listing::{Subfolder, manifest_of};
-use crate::{Checkpoint, Folder, Name};
+use crate::lease::Lease;
+use crate::listing::Subfolder;
+use crate::{Chain, Checkpoint, Folder, Name};
 
 /// What a job knows of its run.
 #[derive(Debug, Clone)]
@@ -26,6 +27,8 @@ pub struct Run {
     started_at_seconds: u64,
     /// The name under which this job has last saved.
     last_saved: Option<Name>,
+    /// That save, unless the job has loaded or begun another since.
+    pub chain: Chain,
 }
 
 impl Run {
@@ -37,6 +40,7 @@ impl Run {
             abandoned: BTreeSet::new(),
             started_at_seconds: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             last_saved: None,
+            chain: Chain::default(),
         }
     }
 
@@ -59,10 +63,11 @@ impl Run {
 
         // A folder that cannot be listed only stays untidy, which must not fail the load.
         let subfolders = checkpoint.folder.draft_subfolders().await.unwrap_or_default();
-        let abandoned = subfolders.into_iter().filter(|subfolder| {
-            !subfolder.is_committed && subfolder.draft.author.is_some_and(|other| other.run == run)
-        });
-        let abandoned = abandoned.map(|subfolder| subfolder.draft).collect();
+        let unneeded = subfolders.into_iter().filter(|each| !each.is_needed).map(|each| each.draft);
+        let abandoned = unneeded.chain(checkpoint.folder.leases().await.unwrap_or_default());
+        let abandoned =
+            abandoned.filter(|draft| draft.author.is_some_and(|other| other.run == run));
+        let abandoned = abandoned.collect();
         Self { author: Author { run, job }, ancestors, abandoned, ..fresh }
     }
 
@@ -124,38 +129,40 @@ impl Run {
         ancestors.map(|(&job, &last)| (job, last)).collect()
     }
 
+    /// Whether `draft` is of a save that was over, or given up, before the one with this lease began.
+    pub(crate) fn is_over(&self, draft: DraftId, lease: Lease<'_>) -> bool {
+        draft.precedes(lease.draft) || self.abandoned.contains(&draft)
+    }
+
     /// Follows the commit of `saved`. It removes all but the last `keep` of this run's checkpoints,
-    /// the files that `saved` has replaced, and what unfinished saves of this run have left.
-    /// `earlier` is the folder's listing from before the commit.
+    /// the files that `saved` has replaced, and what unfinished saves of this run have left, as far as
+    /// no delta needs them. `earlier` is the folder's listing from before the commit.
     pub(crate) async fn tidy(
         &mut self,
-        folder: &Folder,
+        lease: Lease<'_>,
         saved: &Name,
         mut earlier: Vec<Checkpoint>,
         keep: Option<usize>,
     ) -> Result<()> {
         self.last_saved = Some(saved.clone());
         let replaced = earlier.iter().find(|checkpoint| checkpoint.name == *saved);
-        self.abandoned.extend(replaced.map(|checkpoint| checkpoint.manifest.draft()));
+        self.abandoned.extend(replaced.iter().flat_map(|checkpoint| checkpoint.manifest.drafts()));
         earlier.retain(|checkpoint| checkpoint.name != *saved && self.includes(checkpoint));
         let surplus = keep.map_or(0, |keep| (earlier.len() + 1).saturating_sub(keep));
         // One file that cannot be removed must not keep all the others there.
         let mut outcome = Ok(());
         for checkpoint in &earlier[..surplus] {
-            outcome = outcome.and(folder.remove(&manifest_of(&checkpoint.name)).await);
-            self.abandoned.insert(checkpoint.manifest.draft());
+            outcome = outcome.and(lease.prune(checkpoint).await);
+            self.abandoned.extend(checkpoint.manifest.drafts());
         }
 
-        let subfolders = folder.draft_subfolders().await?;
+        let subfolders = lease.folder.draft_subfolders().await?;
         self.abandoned.retain(|draft| subfolders.iter().any(|each| each.draft == *draft));
-        for Subfolder { name, draft, is_committed } in subfolders {
-            let is_own = draft.author.is_some_and(|author| author.job == self.author.job);
-            if !is_committed
-                && (is_own
-                    || (name == *saved && draft.author.is_none())
-                    || self.abandoned.contains(&draft))
-            {
-                outcome = outcome.and(folder.remove_all(&name, &draft.to_string()).await);
+        for Subfolder { name, draft, is_needed } in subfolders {
+            let is_replaced = name == *saved && draft.author.is_none();
+            if !is_needed && (is_replaced || self.is_over(draft, lease)) {
+                let removed = lease.folder.remove_all(&name.to_string(), &draft.to_string()).await;
+                outcome = outcome.and(removed);
             }
         }
         outcome

@@ -75,6 +75,15 @@ fn poll_until_ready<F: Future, E>(
     }
 }
 
+/// Sleeps for a short while, unless the user has given the call up.
+pub fn sleep(time: Duration) -> Result<()> {
+    thread::sleep(time);
+    match IS_INTERRUPTED.get().is_some_and(|is_interrupted| is_interrupted()) {
+        true => Err(Error::Interrupted),
+        false => Ok(()),
+    }
+}
+
 /// Waits for a thread to finish, unless the user gives that up.
 pub fn wait_for_thread<T>(thread: &thread::JoinHandle<T>) -> Result<()> {
     while let Some(is_interrupted) = IS_INTERRUPTED.get().filter(|_| !thread.is_finished()) {

@@ -122,6 +122,14 @@ pub enum Error {
     #[error("{0}")]
     NoCheckpoint(String),
 
+    /// The servers no longer have the version of a snapshot. Training has not noticed.
+    #[error("the snapshot is gone: {reason}; take a new one")]
+    SnapshotGone { reason: String },
+
+    /// A wait for the next version has timed out.
+    #[error("the job has not come past step {after} in the time allowed")]
+    NoNewVersion { after: u64 },
+
     /// A server's controller failed.
     #[error("server {server}: {reason}")]
     Command { server: u32, reason: String },

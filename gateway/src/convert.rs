@@ -50,6 +50,7 @@ impl From<Error> for Refusal {
             Error::NotFinite { .. }
             | Error::Skipped { .. }
             | Error::StepNotFinite { .. }
+            | Error::SnapshotGone { .. }
             | Error::StepSkipped { .. } => Code::Aborted,
             Error::OutOfRange { .. } => Code::OutOfRange,
             Error::SchedulerDown { .. } | Error::Unknowable { .. } => Code::Unavailable,

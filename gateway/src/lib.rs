@@ -7,6 +7,7 @@ mod malformed;
 mod pieces;
 mod rounds;
 mod service;
+mod snapshots;
 mod steps;
 mod tables;
 mod verbs;
@@ -16,11 +17,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use gradmill_common::blocking::block_on;
 use gradmill_common::{Error, Result};
 use gradmill_net::runtime::TICK;
 use gradmill_net::{GatewayConfig, Listener, runtime};
 use gradmill_proto::v1::kv_store_server::KvStoreServer;
 use gradmill_worker::Worker;
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SetOnce};
 use tonic::Code;
 use tonic::service::interceptor::InterceptedService;
@@ -29,6 +32,7 @@ use self::convert::Refusal;
 use self::deadline::Deadline;
 use self::malformed::MalformedAsInvalid;
 use self::service::Service;
+use self::snapshots::Snapshots;
 use self::verbs::Verbs;
 
 /// The largest request. A larger tensor comes in pieces.
@@ -41,11 +45,28 @@ const MAX_CALLS: usize = 256;
 const EXPLAIN_WAIT: Duration = Duration::from_secs(2);
 
 /// An open store, whichever crate has opened it.
-type Store = Box<dyn Deref<Target = Worker> + Send + Sync>;
+type Store = Arc<dyn Deref<Target = Worker> + Send + Sync>;
+
+/// What a gateway is for.
+#[derive(Debug, Clone, Copy)]
+pub enum Purpose {
+    /// It is a worker or a reader of a job, and ends with its client.
+    Job {
+        /// Whether a reader goes on with the next job once its own has failed.
+        reconnects: bool,
+    },
+    /// It answers any number of clients, none of which can end it.
+    Checkpoints {
+        /// Whether it switches to each new one.
+        follows: bool,
+    },
+}
 
 struct Gateway {
-    /// Set once the whole job has joined.
-    verbs: SetOnce<Result<Verbs>>,
+    purpose: Purpose,
+    /// Set once the whole job has joined. A call keeps the store that it has begun with.
+    verbs: SetOnce<Result<Mutex<Arc<Verbs>>>>,
+    snapshots: Snapshots,
     is_attached: AtomicBool,
     free_threads: Arc<Semaphore>,
     /// Set by the client's `Close` or `Abort`, by its loss, or by the job's failure.
@@ -58,10 +79,23 @@ struct End {
     needs_explaining: bool,
 }
 
-/// Listens, joins the job through `open`, and serves until the client closes or the job fails.
+impl Purpose {
+    fn switches_stores(self) -> bool {
+        let (Self::Job { reconnects: switches } | Self::Checkpoints { follows: switches }) = self;
+        switches
+    }
+
+    fn ends_with_client(self) -> bool {
+        matches!(self, Self::Job { .. })
+    }
+}
+
+/// Listens, gets its store from `open`, and serves until the client closes or the job fails. If it is to reconnect or
+/// follow, it calls `open` again and again, and switches to each store that this returns.
 pub fn run<S>(
     config: GatewayConfig,
-    open: impl FnOnce(&str) -> Result<S> + Send + 'static,
+    purpose: Purpose,
+    mut open: impl FnMut(&str) -> Result<S> + Send + 'static,
 ) -> Result<()>
 where
     S: Deref<Target = Worker> + Send + Sync + 'static,
@@ -69,19 +103,22 @@ where
     let listener = Listener::at(&config.listen, &config.access)?;
     let join = move || {
         let store = open(&config.store_type)?;
-        Ok(Verbs::new(Box::new(store), config.store_type.to_lowercase()))
+        Ok(Verbs::new(Arc::new(store), config.store_type.to_lowercase()))
     };
-    runtime::run("gm-gateway", &config.log, serve(listener, join))?
+    runtime::run("gm-gateway", &config.log, serve(listener, purpose, join))?
 }
 
 async fn serve(
     listener: Listener,
-    join: impl FnOnce() -> Result<Verbs> + Send + 'static,
+    purpose: Purpose,
+    mut join: impl FnMut() -> Result<Verbs> + Send + 'static,
 ) -> Result<()> {
-    let (verbs, is_attached, end) = Default::default();
+    let (verbs, is_attached, end, snapshots) = Default::default();
     let free_threads = Arc::new(Semaphore::new(MAX_CALLS));
-    let (gateway, address) =
-        (Arc::new(Gateway { verbs, is_attached, free_threads, end }), listener.advertised.clone());
+    let (gateway, address) = (
+        Arc::new(Gateway { purpose, verbs, snapshots, is_attached, free_threads, end }),
+        listener.advertised.clone(),
+    );
     let service =
         KvStoreServer::new(Service(gateway.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let service = InterceptedService::new(MalformedAsInvalid(service), Deadline::stamp);
@@ -89,38 +126,60 @@ async fn serve(
     tracing::info!("the gateway listens on {address}");
 
     let joined = tokio::select! {
-        joined = blocking(join) => joined,
+        (joined, join) = blocking(move || (join(), join)) => joined.inspect(|_| {
+            if purpose.switches_stores() {
+                let gateway = gateway.clone();
+                tokio::spawn(blocking(move || gateway.switch_stores(join)));
+            }
+        }),
         end = gateway.end.wait() => end.result.clone().and(Err(Error::Closed)),
     };
-    let _set_only_here = gateway.verbs.set(joined);
-    let result = match gateway.verbs.wait().await {
-        Ok(verbs) => {
+    let _set_only_here = gateway.verbs.set(joined.map(|verbs| Mutex::new(Arc::new(verbs))));
+    let result = match gateway.joined().await.map(drop) {
+        Ok(()) => {
             serving.set_ready(true).await;
-            let End { result, needs_explaining } = gateway.await_end(verbs).await;
+            let End { result, needs_explaining } = gateway.await_end().await;
             serving.set_ready(false).await;
             if *needs_explaining {
                 tokio::time::sleep(EXPLAIN_WAIT).await;
             }
             result.clone()
         }
-        Err(error) => Err(error.clone()),
+        Err(error) => Err(error),
     };
     serving.stop().await;
     result
 }
 
 impl Gateway {
-    async fn await_end(&self, verbs: &Verbs) -> &End {
+    async fn await_end(&self) -> &End {
         loop {
             if let Ok(end) = tokio::time::timeout(TICK, self.end.wait()).await {
                 return end;
             }
-            match verbs.worker().failure() {
-                None => {}
-                Some(Error::Finished) => self.finish(Ok(()), true),
-                Some(failure) => self.finish(Err(failure), true),
+            let verbs = self.current().filter(|_| !self.purpose.switches_stores());
+            if let Some(error) = verbs.and_then(|verbs| verbs.worker().failure()) {
+                self.finish_with_job(error);
             }
         }
+    }
+
+    /// It blocks until there is no next store.
+    fn switch_stores(&self, mut next: impl FnMut() -> Result<Verbs>) {
+        let Ok(current) = block_on(self.verbs.wait()) else { return };
+        loop {
+            match next() {
+                // The old store may take a while to free, so it is dropped outside the lock.
+                Ok(verbs) => {
+                    let _old = std::mem::replace(&mut *current.lock(), Arc::new(verbs));
+                }
+                Err(error) => return self.finish_with_job(error),
+            }
+        }
+    }
+
+    fn finish_with_job(&self, error: Error) {
+        self.finish(if matches!(error, Error::Finished) { Ok(()) } else { Err(error) }, true);
     }
 
     /// The first end is the one that counts.
@@ -128,16 +187,22 @@ impl Gateway {
         let _ended_before = self.end.set(End { result, needs_explaining });
     }
 
-    async fn joined(&self) -> Result<&Verbs> {
-        self.verbs.wait().await.as_ref().map_err(Error::clone)
+    async fn joined(&self) -> Result<Arc<Verbs>> {
+        self.verbs.wait().await.as_ref().map(|current| current.lock().clone()).map_err(Error::clone)
     }
 
-    /// Runs a verb on a thread where it may block. It runs to its end even if the client hangs up.
+    fn current(&self) -> Option<Arc<Verbs>> {
+        Some(self.verbs.get()?.as_ref().ok()?.lock().clone())
+    }
+
+    /// Runs a verb on a thread where it may block. It runs to its end even if the client hangs up. Unless
+    /// `snapshot` is 0, it runs on the snapshot of that id.
     async fn call<T: Send + 'static>(
         self: &Arc<Self>,
+        snapshot: u64,
         verb: impl FnOnce(&Self, &Verbs) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        self.joined().await?;
+        let verbs = if snapshot == 0 { self.joined().await } else { self.snapshots.get(snapshot) }?;
         let Ok(thread) = self.free_threads.clone().try_acquire_owned() else {
             let problem =
                 format!("{MAX_CALLS} calls are under way, counting those that were given up");
@@ -146,12 +211,15 @@ impl Gateway {
         let gateway = self.clone();
         blocking(move || {
             let _held_to_the_end = thread;
-            verb(&gateway, gradmill_common::blocking::block_on(gateway.joined())?)
+            verb(&gateway, &verbs)
         })
         .await
     }
 
     fn close(&self, verbs: &Verbs, skip_barrier: bool) -> Result<()> {
+        if !self.purpose.ends_with_client() {
+            return Ok(());
+        }
         verbs.worker().set_barrier_before_exit(!skip_barrier);
         let result = verbs.worker().leave();
         self.finish(result.clone(), false);
@@ -160,9 +228,12 @@ impl Gateway {
 
     /// It needs neither a job that has formed, nor one of the threads for calls.
     async fn abort(self: Arc<Self>, reason: String) {
+        if !self.purpose.ends_with_client() {
+            return;
+        }
         blocking(move || {
-            let failure = match self.verbs.get() {
-                Some(Ok(verbs)) => verbs.worker().fail_job(reason),
+            let failure = match self.current() {
+                Some(verbs) => verbs.worker().fail_job(reason),
                 _ => Some(Error::Invalid(format!("gave up before the job had formed: {reason}"))),
             };
             self.finish(failure.map_or(Ok(()), Err), false);
@@ -171,7 +242,7 @@ impl Gateway {
     }
 
     fn is_closing(&self) -> bool {
-        matches!(self.verbs.get(), Some(Ok(verbs)) if verbs.worker().is_closed())
+        self.current().is_some_and(|verbs| verbs.worker().is_closed())
     }
 }
 

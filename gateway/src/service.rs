@@ -13,7 +13,7 @@ use crate::convert::Refusal;
 use crate::deadline::Deadline;
 use crate::limits::ReplyLimit;
 use crate::verbs::Verbs;
-use crate::{Gateway, pieces};
+use crate::{Gateway, pieces, snapshots};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -25,7 +25,19 @@ impl Service {
         deadline: Deadline,
         verb: impl FnOnce(&Gateway, &Verbs) -> Result<T, Refusal> + Send + 'static,
     ) -> Reply<T> {
-        Ok(Response::new(deadline.limit(self.0.call(verb)).await??))
+        Ok(Response::new(deadline.limit(self.0.call(0, verb)).await??))
+    }
+
+    /// The same for a read, which may name a snapshot.
+    async fn read<R: Send + 'static, T: Send + 'static>(
+        &self,
+        snapshot: u64,
+        request: Request<R>,
+        verb: fn(&Verbs, R) -> Result<T, Refusal>,
+    ) -> Reply<T> {
+        let deadline = Deadline::of(&request);
+        let call = self.0.call(snapshot, move |_, verbs| verb(verbs, request.into_inner()));
+        Ok(Response::new(deadline.limit(call).await??))
     }
 
     /// Lets a repeat wait without a thread, since a client may give up on it any number of times.
@@ -56,8 +68,8 @@ impl Service {
 /// Holds a client's stream until the gateway ends, or ends the gateway when the stream is lost.
 async fn tie(gateway: Arc<Gateway>, stream: mpsc::Sender<Result<pb::AttachResponse, Status>>) {
     let follow = async {
-        let verbs = gateway.joined().await?;
-        let _found_closed_below = stream.send(Ok(pb::AttachResponse { info: verbs.info() })).await;
+        let info = gateway.joined().await?.info();
+        let _found_closed_below = stream.send(Ok(pb::AttachResponse { info })).await;
         gateway.end.wait().await.result.clone()
     };
     tokio::select! {
@@ -74,11 +86,12 @@ async fn tie(gateway: Arc<Gateway>, stream: mpsc::Sender<Result<pb::AttachRespon
 #[tonic::async_trait]
 impl KvStore for Service {
     type AttachStream = ReceiverStream<Result<pb::AttachResponse, Status>>;
+    type SnapshotStream = ReceiverStream<Result<pb::SnapshotResponse, Status>>;
     type TransferStream =
         tokio_stream::Iter<std::vec::IntoIter<Result<pb::TransferResponse, Status>>>;
 
     async fn attach(&self, _: Request<pb::AttachRequest>) -> Reply<Self::AttachStream> {
-        if self.0.is_attached.swap(true, Ordering::Relaxed) {
+        if self.0.purpose.ends_with_client() && self.0.is_attached.swap(true, Ordering::Relaxed) {
             return Err(Status::already_exists(
                 "a client is attached; each needs a gateway of its own",
             ));
@@ -104,8 +117,20 @@ impl KvStore for Service {
         if let pb::transfer_request::Kind::PushPull(request) = &call {
             self.await_first_call(deadline, request).await?;
         }
-        let responses = self.answer(deadline, |_, verbs| pieces::run(verbs, call)).await?;
-        Ok(responses.map(|pieces| tokio_stream::iter(Vec::from_iter(pieces.into_iter().map(Ok)))))
+        let snapshot = match &call {
+            pb::transfer_request::Kind::Pull(request) => request.snapshot,
+            pb::transfer_request::Kind::PullRows(request) => request.snapshot,
+            _ => 0,
+        };
+        let call = self.0.call(snapshot, |_, verbs| pieces::run(verbs, call));
+        let pieces = deadline.limit(call).await??;
+        Ok(Response::new(tokio_stream::iter(Vec::from_iter(pieces.into_iter().map(Ok)))))
+    }
+
+    async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
+        let (sender, receiver) = mpsc::channel(1);
+        tokio::spawn(snapshots::hold(self.0.clone(), request.into_inner().after, sender));
+        Ok(Response::new(ReceiverStream::new(receiver)))
     }
 
     async fn close(&self, request: Request<pb::CloseRequest>) -> Reply<pb::CloseResponse> {
@@ -137,7 +162,10 @@ impl KvStore for Service {
     }
 
     async fn pull(&self, request: Request<pb::PullRequest>) -> Reply<pb::PullResponse> {
-        self.forward(request, |verbs, request| verbs.pull(request, ReplyLimit::unary())).await
+        self.read(request.get_ref().snapshot, request, |verbs, request| {
+            verbs.pull(request, ReplyLimit::unary())
+        })
+        .await
     }
 
     async fn push_pull(
@@ -234,6 +262,13 @@ impl KvStore for Service {
         self.forward(request, Verbs::save).await
     }
 
+    async fn await_save(
+        &self,
+        request: Request<pb::AwaitSaveRequest>,
+    ) -> Reply<pb::AwaitSaveResponse> {
+        self.forward(request, Verbs::await_save).await
+    }
+
     async fn load(&self, request: Request<pb::LoadRequest>) -> Reply<pb::LoadResponse> {
         self.forward(request, Verbs::load).await
     }
@@ -263,7 +298,10 @@ impl KvStore for Service {
         &self,
         request: Request<pb::PullRowsRequest>,
     ) -> Reply<pb::PullRowsResponse> {
-        self.forward(request, |verbs, request| verbs.pull_rows(request, ReplyLimit::unary())).await
+        self.read(request.get_ref().snapshot, request, |verbs, request| {
+            verbs.pull_rows(request, ReplyLimit::unary())
+        })
+        .await
     }
 
     async fn push_rows(
@@ -288,13 +326,13 @@ impl KvStore for Service {
         &self,
         request: Request<pb::CountRowsRequest>,
     ) -> Reply<pb::CountRowsResponse> {
-        self.forward(request, Verbs::count_rows).await
+        self.read(request.get_ref().snapshot, request, Verbs::count_rows).await
     }
 
     async fn scan_rows(
         &self,
         request: Request<pb::ScanRowsRequest>,
     ) -> Reply<pb::ScanRowsResponse> {
-        self.forward(request, Verbs::scan_rows).await
+        self.read(request.get_ref().snapshot, request, Verbs::scan_rows).await
     }
 }

@@ -1,6 +1,8 @@
 //! Each request as a call on the store. They all may block.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill_common::blocking::block_on;
@@ -11,7 +13,7 @@ use gradmill_common::node::Nodes;
 use gradmill_common::{Error, Result};
 use gradmill_proto::v1 as pb;
 use gradmill_proto::v1::send_command_response::{Reply, reply};
-use gradmill_worker::{Busy, Transfer, Worker};
+use gradmill_worker::{Busy, Save, Selection, Transfer, Worker};
 use parking_lot::Mutex;
 
 use crate::Store;
@@ -30,6 +32,20 @@ pub(crate) struct Verbs {
     _expects_calls: Busy,
 }
 
+/// The store of an open checkpoint keeps that in memory, so a snapshot keeps the store.
+struct Snapshot {
+    worker: Worker,
+    _source: Store,
+}
+
+impl Deref for Snapshot {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
+}
+
 impl Verbs {
     pub(crate) fn new(store: Store, store_type: String) -> Self {
         Self {
@@ -39,6 +55,12 @@ impl Verbs {
             rounds: Rounds::default(),
             last_calls: Mutex::default(),
         }
+    }
+
+    /// The same verbs on the version that the store has now.
+    pub(crate) fn snapshot(&self) -> Result<Self> {
+        let snapshot = Snapshot { worker: self.store.snapshot()?, _source: self.store.clone() };
+        Ok(Self::new(Arc::new(snapshot), self.store_type.clone()))
     }
 
     pub(crate) fn worker(&self) -> &Worker {
@@ -214,13 +236,20 @@ impl Verbs {
     }
 
     pub(crate) fn save(&self, request: pb::SaveRequest) -> Answer<pb::SaveResponse> {
-        self.store.save(&request.name, &request.extra)?;
+        let pb::SaveRequest { name, extra, delta: is_delta, in_background: is_async } = request;
+        self.store.save_with(&name, Save { extra, is_delta, is_async, ..Save::default() })?;
         Ok(pb::SaveResponse {})
+    }
+
+    pub(crate) fn await_save(&self, _: pb::AwaitSaveRequest) -> Answer<pb::AwaitSaveResponse> {
+        self.store.latest_save().map_or(Ok(()), |saving| saving.wait())?;
+        Ok(pb::AwaitSaveResponse {})
     }
 
     pub(crate) fn load(&self, request: pb::LoadRequest) -> Answer<pb::LoadResponse> {
         let keys = Some(decode_keys(&request.keys)?).filter(|keys| !keys.is_empty());
-        Ok(pb::LoadResponse { extra: self.store.load_and_warn(&request.name, keys)?.into() })
+        let selection = Selection { keys, is_strict: request.strict.unwrap_or(true) };
+        Ok(pb::LoadResponse { extra: self.store.load_and_warn(&request.name, selection)?.into() })
     }
 
     pub(crate) fn send_command(

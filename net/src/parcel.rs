@@ -12,6 +12,8 @@ use gradmill_proto::data::{BucketId, Fragment, Operation, Push, Reply, Request};
 use gradmill_proto::journal::ReplyKind;
 use gradmill_proto::log::{EntryKind, StepEntry};
 use gradmill_proto::step::{SeriesId, StepReply, StepRequest};
+use gradmill_proto::version::{RequestKind, VersionRequest};
+use prost::Message;
 
 use crate::outbox::BATCH_BYTES;
 
@@ -108,6 +110,10 @@ const JOURNAL: BucketId = BucketId { key: 0, index: u32::MAX };
 /// More than one worker's entry in a gather takes.
 const GATHER_ENTRY_BYTES: usize = 64;
 
+fn note_bytes(request: &VersionRequest) -> usize {
+    if let Some(RequestKind::Note(note)) = &request.kind { note.bytes.len() } else { 0 }
+}
+
 impl Parcel for Request {
     fn priority(&self) -> i32 {
         match self {
@@ -116,6 +122,8 @@ impl Parcel for Request {
                 contribution.priority
             }
             Self::Segment(_) => 0,
+            // Training goes on while a checkpoint is written, and comes first.
+            Self::Version(request) if note_bytes(request) > 0 => i32::MIN,
             _ => i32::MAX,
         }
     }
@@ -124,6 +132,7 @@ impl Parcel for Request {
         match self {
             Self::Bucket { op: Operation::Init { value, .. }, .. } => value.len() + MAX_NAME_BYTES,
             Self::Command { body, .. } => body.len(),
+            Self::Version(request) => request.encoded_len(),
             Self::Segment(SegmentRequest { terms, payload, .. }) => {
                 payload.len() + size_of_val(&terms.members[..]) + terms.call.len()
             }
@@ -159,6 +168,7 @@ impl Parcel for Request {
                 contribution.payload.len() as u64
             }
             Self::Journal(request) => request.payload.len() as u64,
+            Self::Version(request) => note_bytes(request) as u64,
             Self::Log { entry, .. } => {
                 (entry.payload.places.len() + entry.payload.values.len()) as u64
             }
@@ -220,6 +230,7 @@ impl Parcel for Reply {
             Self::Step { reply: StepReply::Piece(piece), .. } => {
                 piece.payload.as_ref().map_or(0, Bytes::len)
             }
+            Self::Version(reply) => reply.encoded_len(),
             Self::Journal(reply) => match &reply.kind {
                 Some(ReplyKind::Gathered(all)) => {
                     reply.payload.len() + all.entries.len() * GATHER_ENTRY_BYTES

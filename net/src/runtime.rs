@@ -57,7 +57,7 @@ pub fn network_threads() -> Result<Handle> {
 }
 
 /// Waits for a thread, and passes on its panic.
-pub(crate) fn join<T>(thread: JoinHandle<T>) -> T {
+pub fn join<T>(thread: JoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 

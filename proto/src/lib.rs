@@ -24,6 +24,7 @@ pub mod magnitude;
 pub mod status;
 #[allow(missing_docs)]
 pub mod step;
+pub mod version;
 mod wire;
 
 pub use self::credential::Credential;
@@ -35,7 +36,7 @@ pub mod cluster {
     include!(concat!(env!("OUT_DIR"), "/gradmill.cluster.rs"));
 
     /// Raised with every change that an older node could misread.
-    pub const VERSION: u32 = 6;
+    pub const VERSION: u32 = 7;
 
     /// The HTTP path of `Scheduler.Session`.
     pub const SESSION_PATH: &str = "/gradmill.cluster.Scheduler/Session";

@@ -15,8 +15,10 @@ from ._errors import (
     InvalidError,
     JobError,
     NoCheckpointError,
+    NoNewVersionError,
     NotFiniteError,
     RoundError,
+    SnapshotError,
     TableFullError,
 )
 from ._native import VERSION as _VERSION
@@ -31,10 +33,11 @@ from ._optimizers import (
     RMSProp,
     RowWiseAdaGrad,
 )
-from ._reading import Handle, Reader
-from ._roles import connect, create, run_server
+from ._readers import Reader, Snapshot
+from ._reading import Handle
+from ._roles import connect, create, open_checkpoint, run_server
 from ._steps import Step
-from ._store import KVStore
+from ._store import KVStore, Saving
 
 __version__: str = _VERSION
 
@@ -53,15 +56,20 @@ __all__ = [
     "KVStore",
     "Nesterov",
     "NoCheckpointError",
+    "NoNewVersionError",
     "NotFiniteError",
     "Optimizer",
     "RMSProp",
     "Reader",
     "RoundError",
     "RowWiseAdaGrad",
+    "Saving",
+    "Snapshot",
+    "SnapshotError",
     "Step",
     "TableFullError",
     "connect",
     "create",
+    "open_checkpoint",
     "run_server",
 ]

@@ -51,6 +51,18 @@ class NoCheckpointError(CheckpointError):
     __module__ = "gradmill"
 
 
+class SnapshotError(Error):
+    """The servers no longer have a snapshot's version. Training goes on, so take a new one."""
+
+    __module__ = "gradmill"
+
+
+class NoNewVersionError(Error, TimeoutError):
+    """A wait for the next version has timed out."""
+
+    __module__ = "gradmill"
+
+
 class JobError(Error):
     """The job has failed. Every later call fails the same way."""
 

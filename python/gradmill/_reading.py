@@ -1,9 +1,8 @@
 """The verbs that read, which are all that a `Reader` has."""
 
 import threading
-from collections.abc import Iterator
-from types import TracebackType
-from typing import Any, Literal, NoReturn, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,8 @@ from ._arrays import Maker, empty
 from ._errors import InvalidError
 
 Missing = Literal["init", "zeros"]
+
+T = TypeVar("T")
 
 
 class Handle:
@@ -59,18 +60,19 @@ class Reads:
 
     def keys(self) -> list[Key]:
         """The keys and tables that can be read by now, sorted."""
-        return self._native.keys()
+        return self._read(lambda: self._native.keys())
 
     def pull(self, key: Keys, out: Arrays = None, *, priority: Priority = 0) -> Arrays:
         """Reads the keys, after all of this worker's earlier pushes have taken effect."""
         keys, outs, result = self._outputs(key, out)
-        self._native.exchange(keys, None, outs, (priority, 1.0))
+        self._read(lambda: self._native.exchange(keys, None, outs, (priority, 1.0)))
         return result
 
     def pull_async(self, key: Keys, out: Arrays = None, *, priority: Priority = 0) -> Handle:
         """As `pull`, without waiting."""
         keys, outs, result = self._outputs(key, out)
-        return Handle(self._native.exchange_async(keys, None, outs, (priority, 1.0)), result)
+        started = self._read(lambda: self._native.exchange_async(keys, None, outs, (priority, 1.0)))
+        return Handle(started, result)
 
     def pull_rows(
         self,
@@ -89,7 +91,9 @@ class Reads:
 
         An id that has no row in its table gives its initial one, or with `missing="zeros"` those.
         """
-        return self.pull_rows_async(key, ids, out, priority=priority, missing=missing).wait()
+        return self._read(
+            lambda: self.pull_rows_async(key, ids, out, priority=priority, missing=missing).wait()
+        )
 
     def pull_rows_async(
         self,
@@ -113,27 +117,35 @@ class Reads:
 
     def count_rows(self, key: Key) -> int:
         """How many rows a table has. An id that has only been read, or not admitted, has none."""
-        return _native.count_rows(self._native, key)
+        return self._read(lambda: _native.count_rows(self._native, key))
 
     def scan_rows(self, key: Key) -> Iterator[tuple[NDArray[np.uint64], NDArray[Any]]]:
         """All ids of a table with their rows, in batches of about 1 MiB and in no particular order.
 
         Training may go on. A row that stays throughout comes once, as it is when its batch is read.
+        A snapshot gives the rows of its version.
         """
+        # A cursor holds for one job.
+        self.count_rows(key)
+        native = self._native
         cursor: int | None = 0
         while cursor is not None:
-            ids, rows, cursor = _native.scan_rows(self._native, key, cursor)
+            ids, rows, cursor = _native.scan_rows(native, key, cursor)
             if ids:
                 yield np.frombuffer(ids, np.uint64), self._describe([key])[0].rows_from(rows)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidError("a store cannot be copied or pickled; each process opens its own")
 
+    def _read(self, call: Callable[[], T]) -> T:
+        """Makes a call that a reader may make again, on the job that has followed its own."""
+        return call()
+
     def _describe(self, keys: list[Any]) -> list[_rows.Spec]:
         """Raises unless all the keys exist."""
         if all(type(key) in (str, int) and key in self._specs for key in keys):
             return [self._specs[key] for key in keys]
-        specs = [_rows.Spec(*each) for each in self._native.describe(keys)]
+        specs = [_rows.Spec(*each) for each in self._read(lambda: self._native.describe(keys))]
         self._specs.update((spec.key, spec) for spec in specs)
         return specs
 
@@ -152,28 +164,3 @@ class Reads:
             )
         maker = self._makers.get(spec.key)
         return maker() if maker else empty(spec.key, spec.shape, spec.type_name, device=None)
-
-
-class Reader(Reads):
-    """Reads a running job from outside. `gradmill.connect` opens one.
-
-    It has no rank and holds up nothing, and the job does not notice its end. Each slice or
-    partition gives what it has committed when the pull arrives, so one read can span rounds. Once
-    the job is over, calls raise `FinishedError` or `JobError`.
-    """
-
-    def close(self) -> None:
-        """Hangs up."""
-        self._native.close()
-
-    def __contains__(self, key: Key) -> bool:
-        return key in self._specs or key in self.keys()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<Reader of a job of {self.num_workers} workers>"

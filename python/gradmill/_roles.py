@@ -11,7 +11,7 @@ from typing import Any
 
 from . import _hooks, _jobs, _native
 from ._errors import InvalidError, reason_text
-from ._reading import Reader
+from ._readers import Reader, Snapshot
 from ._store import KVStore
 
 # The latest store that has joined a job, which process groups use too.
@@ -89,16 +89,30 @@ def _open(name: str, settings: dict[str, str]) -> KVStore:
 
 
 def connect(
-    scheduler: str | None = None, *, settings: Mapping[str, object] | None = None
+    scheduler: str | None = None,
+    *,
+    reconnect: bool = False,
+    settings: Mapping[str, object] | None = None,
 ) -> Reader:
     """Opens a running job for reading, and returns once it has started.
 
     `scheduler` is its "host:port", by default that of the `DMLC_PS_ROOT_*` variables. `settings` is
-    as for `create`.
+    as for `create`. With `reconnect`, a call that finds the job over waits for the next job at that
+    address, and reads that.
     """
     if not isinstance(scheduler, str | None):
         raise InvalidError(f'the scheduler\'s address is "host:port", not {scheduler!r}')
-    return Reader(_native.Store.connect(scheduler, _as_text(settings)))
+    return Reader(_native.connect(scheduler, _as_text(settings)), reconnects=reconnect)
+
+
+def open_checkpoint(
+    name: str = "latest", *, settings: Mapping[str, object] | None = None
+) -> Snapshot:
+    """Opens a checkpoint in `GRADMILL_CHECKPOINT_DIR` for reading, with no job.
+
+    Its weights and rows are read into this process's memory. `settings` is as for `create`.
+    """
+    return Snapshot(_native.open_checkpoint(name, _as_text(settings)), None)
 
 
 def run_server(

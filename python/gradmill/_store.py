@@ -31,8 +31,11 @@ Reduce = Literal["sum", "mean"]
 class Companion(Protocol):
     """What a framework adds to checkpoints and to `close`. Every worker makes the same calls."""
 
-    def prepare(self, kv: "KVStore", is_saving: bool) -> bytes:
-        """Puts into keys what only the workers hold, and returns what suits no key."""
+    def prepare(self, kv: "KVStore", is_saving: bool) -> tuple[bytes, bool]:
+        """Puts into keys what only the workers hold, and returns what suits no key.
+
+        It says too whether workers differ in that, so that each has to keep its own.
+        """
 
     def decode(self, attachment: bytes) -> Any:
         """Reads what `prepare` returned. If it raises, the load is refused and changes nothing."""
@@ -42,6 +45,18 @@ class Companion(Protocol):
 
     def close(self, kv: "KVStore") -> None:
         """Comes before the store leaves the job."""
+
+
+class Saving:
+    """A checkpoint that is being written while training goes on. `save_async` returns one."""
+
+    def __init__(self, native: _native.Saving) -> None:
+        self._native = native
+
+    def wait(self) -> None:
+        """Waits until it is whole and synced, or raises why not. No worker has to call it."""
+        with Calling("save"):
+            self._native.wait()
 
 
 class KVStore(Reads):
@@ -355,30 +370,49 @@ class KVStore(Reads):
         self._has_resumed = True
         return first
 
-    def save(self, name: str, extra: bytes = b"") -> None:
+    def save(self, name: str, extra: bytes = b"", *, delta: bool = False) -> None:
         """Has the servers write all keys and their optimizer state, under `name`.
 
         Every worker calls it, after the same pushes. `extra` is this worker's own, such as its
         epoch. The model and the optimizer of a `DistributedOptimizer` are saved too.
+
+        With `delta`, it writes only what has changed since the job's last save. If there is none,
+        or the chain of deltas has grown long, it writes everything.
         """
+        self._save(name, extra, is_delta=bool(delta), is_async=False)
+
+    def save_async(self, name: str, extra: bytes = b"", *, delta: bool = False) -> Saving:
+        """As `save`, but it returns once the servers have set the present version aside.
+
+        The next save, `load` or `close` waits for it, and raises its error unless this worker has
+        waited. The loss of a server while it writes fails it, but not the next save.
+        """
+        return self._save(name, extra, is_delta=bool(delta), is_async=True)
+
+    def _save(self, name: str, extra: bytes, *, is_delta: bool, is_async: bool) -> Saving:
         self._note_call_site()
         with Calling("save"):
-            attachment = self._companion.prepare(self, is_saving=True) if self._companion else b""
-            self._native.save(name, extra, attachment)
+            companion = self._companion
+            attachment = companion.prepare(self, is_saving=True) if companion else (b"", False)
+            return Saving(_native.Saving(self._native, name, extra, attachment, is_delta, is_async))
 
-    def load(self, name: str, *, keys: Keys | None = None) -> bytes:
+    def load(self, name: str, *, keys: Keys | None = None, strict: bool = True) -> bytes:
         """Gives all keys, or these, what they held at a `save`, and returns this worker's `extra`.
 
         Every worker calls it, after creating those keys. "latest" names the last that this job
         has saved or, before its first `save`, the last that was saved in the folder. The model and
         the optimizer of a `DistributedOptimizer` follow. It warns if an optimizer starts afresh.
+
+        With `strict=False` it loads the keys that both have, and the others keep their values.
         """
         companion = self._companion
         decode = companion.decode if companion and keys is None else None
         with Calling("load"):
             if companion:
                 companion.prepare(self, is_saving=False)
-            extra, decoded, warning = self._native.load(name, optional_keys(keys), decode)
+            extra, decoded, warning = _native.load(
+                self._native, name, optional_keys(keys), bool(strict), decode
+            )
             if companion:
                 companion.restore(self, decoded)
         if warning:

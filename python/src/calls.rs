@@ -15,7 +15,9 @@ pyo3::import_exception!(gradmill._errors, JobError);
 pyo3::import_exception!(gradmill._errors, NoCheckpointError);
 pyo3::import_exception!(gradmill._errors, NotFiniteError);
 pyo3::import_exception!(gradmill._errors, RoundError);
+pyo3::import_exception!(gradmill._errors, SnapshotError);
 pyo3::import_exception!(gradmill._errors, TableFullError);
+pyo3::import_exception!(gradmill._errors, NoNewVersionError);
 mod base {
     pyo3::import_exception!(gradmill._errors, Error);
 }
@@ -114,6 +116,8 @@ pub(crate) fn exception(error: Error) -> PyErr {
         Error::TableFull { rows, .. } => TableFullError::new_err((message, rows)),
         Error::Checkpoint(_) | Error::HalfPushed { .. } => CheckpointError::new_err(message),
         Error::NoCheckpoint(_) => NoCheckpointError::new_err(message),
+        Error::SnapshotGone { .. } => SnapshotError::new_err(message),
+        Error::NoNewVersion { .. } => NoNewVersionError::new_err(message),
         Error::Finished => FinishedError::new_err(message),
         Error::Job(_) | Error::Expelled { .. } => JobError::new_err(message),
         _ => base::Error::new_err(message),

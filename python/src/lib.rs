@@ -3,6 +3,7 @@
 mod arguments;
 mod arrays;
 mod calls;
+mod checkpoints;
 mod checksums;
 mod collective;
 mod exit;
@@ -13,6 +14,7 @@ mod lookups;
 mod loops;
 mod numpy;
 mod optimizer;
+mod readers;
 mod series;
 mod store;
 mod tables;
@@ -29,6 +31,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         calls::{Calling, while_waiting},
+        checkpoints::{Saving, load},
         checksums::{checksums, sample},
         collective::collective,
         exit::abort_open_stores,
@@ -37,6 +40,7 @@ mod _native {
         lookups::{Gradient, Lookup, Rows, Sums, look_up, push_gradients},
         loops::{ask_donors, post_letter, wanted_letters},
         optimizer::Optimizer,
+        readers::{connect, has_lost_job, open_checkpoint, snapshot, step_of, successor},
         series::Series,
         store::Store,
         tables::{count_rounds, count_rows, delete_rows, scan_rows, set_rate_factor},

@@ -41,6 +41,7 @@ struct PyEnding<'py> {
     outputs: List<'py>,
     wants_checksums: bool,
     keeps_sums: bool,
+    mark: u64,
     defers: bool,
     digest: u64,
     next_number: Option<u64>,
@@ -164,6 +165,10 @@ impl Series {
         })
     }
 
+    fn found_mark(&self, py: Python<'_>) -> PyResult<u64> {
+        self.call(py, |series, _| Ok(series.found_mark()))
+    }
+
     fn has_gone_on(&self, py: Python<'_>) -> PyResult<bool> {
         self.call(py, |series, kv| series.has_gone_on(kv))
     }
@@ -281,7 +286,8 @@ impl Series {
     }
 
     fn start_ending(&self, py: Python<'_>, ending: PyEnding<'_>) -> PyResult<()> {
-        let PyEnding { wants_checksums, keeps_sums, defers, digest, next_number, .. } = ending;
+        let PyEnding { wants_checksums, keeps_sums, mark, defers, digest, next_number, .. } =
+            ending;
         let wish = WISHES
             .iter()
             .find(|(name, _)| *name == ending.wish)
@@ -304,6 +310,7 @@ impl Series {
             defers,
             next_number,
             keeps_sums,
+            mark,
             digest,
         };
         self.call(py, |series, kv| series.start_ending(kv, ending))

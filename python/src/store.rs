@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{
-    Compression, Error, InitOptions, KVStore, KeyList, NDArray, Nodes, Notes, Pending, Reader,
-};
+use gradmill::{Compression, Error, InitOptions, KVStore, KeyList, NDArray, Nodes, Pending};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -27,9 +25,6 @@ use crate::{exit, hooks};
 /// The key as a plain string or integer, its shape, NumPy's name of its type, and whether it is a
 /// table.
 type Description<'py> = (Object<'py>, Vec<usize>, &'static str, bool);
-
-/// The user's `extra`, the decoded attachment, and a warning.
-type Loaded = (Vec<u8>, Option<Py<PyAny>>, Option<String>);
 
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Store {
@@ -52,7 +47,7 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    fn of(kv: Arc<KVStore>) -> Self {
+    pub(crate) fn of(kv: Arc<KVStore>) -> Self {
         Self {
             rank: kv.rank(),
             sizes: Mutex::new((kv.num_workers(), kv.num_servers())),
@@ -157,20 +152,6 @@ impl Store {
             exit::enrol(&kv);
         }
         Ok(Self::of(kv))
-    }
-
-    #[staticmethod]
-    fn connect(
-        py: Python<'_>,
-        scheduler: Option<&str>,
-        settings: HashMap<String, String>,
-    ) -> PyResult<Self> {
-        exit::claim_process()?;
-        let connect = || {
-            let config = scheduler.into_iter().try_fold(config(settings), Reader::aim)?;
-            KVStore::read_only(&config)
-        };
-        Ok(Self::of(Arc::new(blocking(py, connect)?)))
     }
 
     fn init(
@@ -538,40 +519,6 @@ impl Store {
 
     fn linger(&self, py: Python<'_>) -> PyResult<bool> {
         self.call(py, |kv| kv.linger())
-    }
-
-    fn save(
-        &self,
-        py: Python<'_>,
-        name: Object<'_>,
-        extra: Object<'_>,
-        attachment: &[u8],
-    ) -> PyResult<()> {
-        let (name, extra) =
-            (read::<String>("name", &name)?, read::<PyBackedBytes>("extra", &extra)?);
-        self.call(py, |kv| kv.save_with(&name, Notes { extra: &extra, attachment }))
-    }
-
-    fn load(
-        &self,
-        py: Python<'_>,
-        name: Object<'_>,
-        keys: Option<List<'_>>,
-        decode: Option<Py<PyAny>>,
-    ) -> PyResult<Loaded> {
-        let (name, keys) = (read::<String>("name", &name)?, arguments::optional_keys(keys)?);
-        let decoded = Mutex::new(None);
-        let on_attachment = |attachment: &[u8]| {
-            let Some(decode) = &decode else { return Ok(()) };
-            let attempt = Python::try_attach(|py| {
-                let refused = |error: PyErr| Error::Checkpoint(error.value(py).to_string());
-                *decoded.lock() = Some(decode.call1(py, (attachment,)).map_err(refused)?);
-                Ok(())
-            });
-            attempt.unwrap_or(Err(Error::Interrupted))
-        };
-        let loaded = self.call(py, |kv| kv.load_with(&name, keys, Some(&on_attachment)))?;
-        Ok((loaded.extra, decoded.into_inner(), loaded.warning))
     }
 
     fn send_command(

@@ -77,7 +77,7 @@ def wrap(kv, model, optimizer, update="server"):
 
 
 @pytest.mark.parametrize("update", ["server", "local"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_model_of_each_format_still_loads(new_job, update, version):
     def work(kv, is_resumed):
         model = new_model(int(is_resumed))

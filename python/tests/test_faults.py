@@ -184,7 +184,38 @@ def test_diloco_takes_loaded_weights_a_schedule_and_buffers_and_resumes(new_job,
     assert trained[1][0]["1.weight"].unique() == 5 and trained[1][0]["0.num_batches_tracked"] == 6
     torch.testing.assert_close(trained[0][0], trained[1][0], rtol=0, atol=0)
     resumed = new_job(2, GRADMILL_CHECKPOINT_DIR=tmp_path).run(resume)
-    torch.testing.assert_close(resumed, [trained[0], trained[0]], rtol=0, atol=0)
+    torch.testing.assert_close(resumed, trained, rtol=0, atol=0)
+
+
+def train_with_diloco(kv, saved_at, resumed_from=None):
+    """A fixture was saved like this, at step 4."""
+    model = nn.Linear(3, 2)
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 1)
+    inner = torch.optim.Adam(model.parameters(), 0.1)
+    diloco = DiLoCo(inner, model.named_parameters(), kv, 3, compression="int8")
+    if resumed_from:
+        kv.load(resumed_from)
+        assert diloco.resume_round() == saved_at
+    else:
+        local_steps(model, diloco, kv.rank, range(saved_at))
+        kv.save_async("a")
+    local_steps(model, diloco, kv.rank, range(saved_at, 9))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("saved_at", [3, 4])
+def test_diloco_resumes_with_the_same_bits_even_within_a_round(new_job, tmp_path, saved_at):
+    def run(folder, name=None):
+        job = new_job(2, 1 + bool(name), GRADMILL_CHECKPOINT_DIR=folder)
+        return job.run(lambda kv: train_with_diloco(kv, saved_at, name))
+
+    straight = run(tmp_path)
+    torch.testing.assert_close(run(tmp_path, "a"), straight, rtol=0, atol=0)
+    if saved_at == 4:
+        # Other processors round differently, and int8 magnifies that.
+        of_fixture = run(ROOT / "tests/fixtures", "format-3-diloco")
+        torch.testing.assert_close(of_fixture, straight, rtol=0, atol=0.01)
 
 
 def test_diloco_averages_a_group_that_is_added_within_a_round(new_job):

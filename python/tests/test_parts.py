@@ -11,7 +11,7 @@ import gradmill as gm
 import numpy as np
 import pytest
 import torch
-from gradmill.torch import DistributedOptimizer, Loader
+from gradmill.torch import DistributedOptimizer, Embedding, Loader
 from support import DEADLINE, GRADMILL, eventually
 from torch import nn
 
@@ -180,6 +180,15 @@ def run_with_a_loss(job, work):
     return [each.result(DEADLINE) for each in (survivor, replacement)]
 
 
+def test_a_newcomer_does_not_go_on_from_a_setup_that_nobody_has_finished(new_job):
+    job = new_job(1, GRADMILL_MAX_WORKERS=2).start()
+    founder = gm.create("dist_sync", settings=job.settings)
+    newcomer = gm.create("dist_sync", settings=job.settings)
+    founder.abort("before its set_rows")
+    assert "before its set_rows" in job.ends_with(1)[0]
+    newcomer.abort("enough")
+
+
 def test_a_replacement_passes_the_loops_that_were_left_by_break(new_job):
     def work(kv, is_doomed):
         kv.init("w", np.zeros(1, np.float32), optimizer=gm.SGD(lr=1))
@@ -227,6 +236,52 @@ def test_a_repeated_step_has_the_averages_that_the_others_had(new_job, update, p
             if is_doomed and step.number == 2:
                 return kv.abort("enough")
         return norms, model[0].weight.tolist()
+
+    assert run_with_a_loss(new_job(2, GRADMILL_ON_WORKER_LOSS="wait"), work) == new_job(2).run(work)
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+@pytest.mark.parametrize("first_pass", ["kept", "discarded"])
+@pytest.mark.parametrize("dies_after", [0, 1])
+def test_a_step_of_two_passes_is_repeated_alike(new_job, update, first_pass, dies_after):
+    start = nn.Linear(4, 1)
+
+    def work(kv, is_doomed=False):
+        model = copy.deepcopy(start)
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = DistributedOptimizer(inner, model.named_parameters(), kv, update)
+        for step in optimizer.steps(3):
+            for index in range(2):
+                if index == 0 or first_pass == "discarded":
+                    optimizer.zero_grad()
+                model(torch.full([4], kv.rank + 2.0 * index + 1)).square().sum().backward()
+                if is_doomed and (step.number, index) == (1, dies_after):
+                    return kv.abort("enough")
+            assert kv.allreduce(1) == 2
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+        return model.weight
+
+    repeated = run_with_a_loss(new_job(2, GRADMILL_ON_WORKER_LOSS="wait"), work)
+    torch.testing.assert_close(repeated, new_job(2).run(work))
+
+
+def test_a_repeated_step_reads_the_rows_and_norms_that_it_started_from(new_job):
+    def work(kv, is_doomed=False):
+        layer, story = Embedding(kv, "t", 2, optimizer=gm.SGD(lr=0.5)), Norms()
+        model = nn.Sequential(layer, nn.Linear(2, 1, bias=False))
+        nn.init.ones_(model[1].weight)
+        inner = torch.optim.SGD(model[1].parameters(), 0.1)
+        optimizer = DistributedOptimizer(inner, model.named_parameters(), kv)
+        for step in optimizer.steps(4, state=[story]):
+            optimizer.zero_grad()
+            loss = (model(torch.tensor([kv.rank, 2, step.number])) - 1).square().sum()
+            loss.backward()
+            story += [loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()]
+            optimizer.step()
+            if is_doomed and step.number == 2:
+                return kv.abort("enough")
+        return story
 
     assert run_with_a_loss(new_job(2, GRADMILL_ON_WORKER_LOSS="wait"), work) == new_job(2).run(work)
 

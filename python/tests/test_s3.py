@@ -15,6 +15,7 @@ import gradmill as gm
 import numpy as np
 import pytest
 from support import DEADLINE, GRADMILL, eventually, reserve_port
+from test_versions import follow
 
 
 @pytest.fixture
@@ -105,6 +106,10 @@ def test_checkpoints_in_s3(new_job, s3, monkeypatch):
         new_job(1).run(be_refused)
     listed = json.loads(job.process(GRADMILL, "checkpoint", "list", "--json").ends_with(0))
     assert [each["name"] for each in listed["checkpoints"]] == ["c", "b=1"]
+
+
+def test_a_follower_reads_deltas_from_s3(new_job, s3, stubs):
+    follow(new_job(1, 2, GRADMILL_CHECKPOINT_KEEP=2), stubs)
 
 
 class Link(BaseHTTPRequestHandler):

@@ -59,7 +59,7 @@ impl Barrier {
         })
     }
 
-    /// Whether any worker has called `resume_round`.
+    /// Whether any worker has called `steps` or `resume_round`.
     pub(crate) fn has_left_setup(&self) -> bool {
         self.reached.values().any(|&mark| mark > Mark::END_OF_SETUP)
     }

@@ -11,6 +11,7 @@ use gradmill_proto::data::{BucketId, Peer, Reply, Request, Sender};
 use gradmill_proto::step::SeriesId;
 
 use crate::store::Store;
+use crate::versions::{Milestone, SaveTask};
 use crate::work::{Report, Work};
 
 /// What a [`Server`](crate::Server) is told.
@@ -33,8 +34,10 @@ pub enum ShardEvent {
     Computed(BucketId, Report),
     /// The time of an [`Action::StartGrace`] has passed.
     GraceOver(Grace),
-    /// A long [`Action::Checkpoint`] is moving on.
+    /// A long load or save is moving on.
     Progressed,
+    /// An [`Action::Save`] has brought the draft of this number so far, or has failed to.
+    Saved(u64, Milestone, Result<Bytes, String>),
     /// The result of an [`Action::Command`] or an [`Action::Checkpoint`].
     Commanded {
         worker: u32,
@@ -74,8 +77,10 @@ pub enum Action {
     StartGrace(Grace, Duration),
     /// Run the controller.
     Command { worker: u32, sequence: u64, id: i32, body: Bytes },
-    /// Carry out an order about a checkpoint, on these buckets. Each has one key.
+    /// Carry out an order to load a checkpoint, on these buckets. Each has one key.
     Checkpoint { worker: u32, sequence: u64, body: Bytes, stores: Vec<(BucketId, Arc<Store>)> },
+    /// Do this for the draft of this number.
+    Save(u64, SaveTask),
     /// Tell the session with the scheduler.
     Member(member::Event),
     /// This thread has no more to do.

@@ -24,6 +24,7 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
+mod versions;
 mod work;
 
 pub use driver::start;
@@ -32,4 +33,5 @@ pub use hooks::{CommandCall, HookError, Hooks, UpdateCall};
 pub use machine::Server;
 pub use resources::Pools;
 pub use store::Store;
+pub use versions::{Milestone, SaveTask, SavedBucket};
 pub use work::{Computed, Report, Work};

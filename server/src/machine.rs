@@ -31,6 +31,8 @@ enum Contact {
 pub struct Server {
     /// Ascending. Those of which the server has no copy are empty.
     shards: Vec<Shard>,
+    /// That of the whole server.
+    pub(crate) budget: Arc<Budget>,
     scheduler: Contact,
     /// Whether a worker that this server no longer hears must be the end of the job.
     judges_workers: bool,
@@ -59,6 +61,7 @@ impl Server {
                 |&number: &u32| thread_of(number, job.first_servers, count as u32) == thread;
             Self {
                 shards: (0..job.num_shards()).filter(is_ours).map(shard).collect(),
+                budget: budget.clone(),
                 scheduler: Contact::Up,
                 judges_workers: !job.is_replicated && job.on_worker_loss == OnWorkerLoss::Fail,
                 report_interval: job.heartbeats.interval / 2,

@@ -33,7 +33,7 @@ impl Default for Pools {
 pub(crate) struct Resources {
     pub(crate) device: &'static dyn Device,
     pub(crate) host: Pools,
-    budget: Arc<Budget>,
+    pub(crate) budget: Arc<Budget>,
     shard: u32,
     has_backup: AtomicBool,
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_checkpoint::Part;
+use gradmill_checkpoint::{Id, Part};
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::table::{ID_BYTES, partitions_in};
 use gradmill_common::{Error, Result};
@@ -22,6 +22,7 @@ use crate::work::{Closing, Computed, Report, Work};
 /// The weights and optimizer state of one bucket.
 pub struct Store(Kind);
 
+#[allow(clippy::large_enum_variant, reason = "a store is behind an `Arc` already")]
 enum Kind {
     Dense(Dense),
     Table(Table),
@@ -32,6 +33,38 @@ enum Kind {
 pub(crate) struct Restored {
     dense: Option<dense::Restored>,
     table: Option<table::Restored>,
+}
+
+/// The parts that a store had at a save, each made when it is asked for.
+pub(crate) struct Captured {
+    store: Arc<Store>,
+    draft: Id,
+    dense: Option<Arc<dense::Capture>>,
+    parts: std::vec::IntoIter<Part>,
+}
+
+impl Iterator for Captured {
+    type Item = Result<Part>;
+
+    fn next(&mut self) -> Option<Result<Part>> {
+        match (&self.store.0, self.dense.take()) {
+            (Kind::Table(table), _) => return table.next_part(self.draft).transpose(),
+            (Kind::Dense(dense), Some(capture)) => match dense.captured_parts(&capture) {
+                Ok(parts) => self.parts = parts.into_iter(),
+                Err(error) => return Some(Err(error)),
+            },
+            (Kind::Dense(_), None) => {}
+        }
+        self.parts.next().map(Ok)
+    }
+}
+
+impl Drop for Captured {
+    fn drop(&mut self) {
+        if let Kind::Table(table) = &self.store.0 {
+            table.end_capture(self.draft);
+        }
+    }
 }
 
 impl From<Dense> for Store {
@@ -127,6 +160,7 @@ impl Store {
             (Work::Close(_, closing), _) => {
                 closing.addends.iter().map(|addend| addend.bytes.len()).sum()
             }
+            (Work::Mark(_), _) => 0,
             (Work::Redo(change), _) => change.payload.values.len(),
             _ => SLICE_BYTES,
         }
@@ -140,12 +174,22 @@ impl Store {
         }
     }
 
-    /// Copies of all that it holds, each made when it is asked for. Each of its slices has one or more.
-    pub(crate) fn parts(&self) -> Box<dyn Iterator<Item = Result<Part>> + Send + '_> {
-        match &self.0 {
-            Kind::Dense(dense) => Box::new(std::iter::once_with(|| dense.part())),
-            Kind::Table(table) => Box::new(table.parts().map(Ok)),
-        }
+    /// Keeps what it holds now for a draft, or what has changed since the `base` of a delta. `specs` are those of
+    /// its keys.
+    pub(crate) fn capture(
+        self: Arc<Self>,
+        specs: Vec<Arc<KeySpec>>,
+        draft: Id,
+        base: Option<Id>,
+    ) -> Captured {
+        let dense = match &self.0 {
+            Kind::Dense(dense) => dense.capture(specs, draft, base),
+            Kind::Table(table) => {
+                table.capture(draft, base);
+                None
+            }
+        };
+        Captured { store: self, draft, dense, parts: Vec::new().into_iter() }
     }
 
     /// Adds a part from `file`, which fits the key, to what has been read.

@@ -11,6 +11,7 @@ use gradmill_proto::log::{Application, Payload};
 use gradmill_proto::step::SeriesId;
 
 use crate::step::work::{Logged, StepResult, StepWork};
+use crate::table::{Mark, WeakMark};
 
 /// Tells apart the rounds that one bucket has closed. Their numbers would not: without `sync`, each
 /// worker counts its own.
@@ -47,6 +48,8 @@ pub struct RowRequest {
     pub(crate) verb: RowVerb,
     pub(crate) payload: Bytes,
     pub(crate) magnitude: f64,
+    /// For a read of the table as it was there.
+    pub(crate) mark: Option<Mark>,
 }
 
 /// Which rows of a table come and go in one change.
@@ -61,8 +64,8 @@ pub struct Turnover {
     pub(crate) evicted: Vec<u64>,
 }
 
-/// Something for a [`Store`](crate::Store) to do. A store does its work in order. All but `Fold`, `Forget`
-/// and `Expect` give one [`Report`].
+/// Something for a [`Store`](crate::Store) to do. A store does its work in order. All but `Fold`, `Forget`,
+/// `Expect` and `Mark` give one [`Report`].
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Work {
@@ -82,6 +85,8 @@ pub enum Work {
     Rows(RowRequest),
     /// Keep what the primary has decided for a change of a table, which comes next.
     Expect(Turnover),
+    /// Keep a table's present rows for as long as this mark lives.
+    Mark(WeakMark),
     /// Repeat a round that the primary has applied.
     Redo(Box<Change>),
     /// Copy the weights and state for one backup. Of a table, the start of this stretch.
@@ -102,7 +107,7 @@ impl Work {
     }
 
     pub(crate) fn reports(&self) -> bool {
-        !matches!(self, Self::Fold(_) | Self::Forget(_) | Self::Expect(_))
+        !matches!(self, Self::Fold(_) | Self::Forget(_) | Self::Expect(_) | Self::Mark(_))
     }
 
     /// Whether it runs no kernel, and so has no place in a batch.

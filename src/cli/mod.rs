@@ -10,6 +10,7 @@ mod help;
 mod kernels;
 mod launch;
 mod node;
+mod serve;
 mod status;
 mod task;
 pub mod train;
@@ -20,6 +21,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use gradmill_gateway::Purpose;
 use gradmill_net::config::var;
 
 use self::node::run_node;
@@ -59,6 +61,8 @@ enum Command {
     /// List checkpoints, or export one
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
+    /// Answer reads over gRPC from a checkpoint, with no job
+    Serve(serve::Options),
     /// List this machine's devices, and check each against the CPU. --device picks one
     Doctor,
     /// Run the scheduler of a job
@@ -72,6 +76,9 @@ enum Command {
         /// Take no rank, and serve only pulls, beside a job that is running
         #[arg(long)]
         read_only: bool,
+        /// With that: if the job fails, wait for another at the same address
+        #[arg(long, requires = "read_only")]
+        reconnect: bool,
     },
 }
 
@@ -104,43 +111,51 @@ pub fn main_as(program: &Program, arguments: impl IntoIterator<Item = OsString>)
 fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
     match command {
         Some(Command::Task(task)) => task.run(&config, program),
-        Some(Command::Worker { task: Some(_), read_only: true }) => {
+        Some(Command::Worker { task: Some(_), read_only: true, .. }) => {
             Err("--read-only is for the gateway, and takes no task".into())
         }
         Some(Command::Worker { task: Some(task), .. }) => {
             task.run(&config.with(var::ROLE, Role::Worker), program)
         }
-        Some(Command::Worker { task: None, read_only }) => {
-            gateway(config.with(var::ROLE, Role::Worker), read_only)
+        Some(Command::Worker { task: None, read_only, reconnect }) => {
+            gateway(config.with(var::ROLE, Role::Worker), read_only, reconnect)
         }
         Some(Command::Launch(options)) => launch::run(&options, &config, program),
         Some(Command::Status(options)) => status::run(&options, &config),
         Some(Command::Drain(options)) => drain::run(&options, &config),
         Some(Command::Health(options)) => health::run(options),
         Some(Command::Checkpoint(command)) => checkpoint::run(command, &config),
+        Some(Command::Serve(options)) => serve::run(options, &config),
         Some(Command::Doctor) => doctor::run(&config),
-        Some(Command::Scheduler) => serve(&config.with(var::ROLE, Role::Scheduler)),
-        Some(Command::Server) => serve(&config.with(var::ROLE, Role::Server)),
+        Some(Command::Scheduler) => run_role(&config.with(var::ROLE, Role::Scheduler)),
+        Some(Command::Server) => run_role(&config.with(var::ROLE, Role::Server)),
         None if config.get(var::ROLE).is_none() => {
             Err(format!("give a command, or set DMLC_ROLE\n\n{}", Cli::command().render_help())
                 .into())
         }
-        None if config.role()? == Role::Worker => gateway(config, false),
-        None => serve(&config),
+        None if config.role()? == Role::Worker => gateway(config, false, false),
+        None => run_role(&config),
     }
 }
 
-fn gateway(config: Config, read_only: bool) -> Outcome {
+fn gateway(config: Config, read_only: bool, reconnects: bool) -> Outcome {
     run_node(Role::Worker, &config.clone(), || {
-        gradmill_gateway::run(config.for_gateway()?, move |store_type| match read_only {
-            true => KVStore::read_only(&config),
-            false => KVStore::create_with(store_type, &config),
-        })?;
+        let (settings, mut reader) = (config.for_gateway()?, None::<KVStore>);
+        let open = move |store_type: &str| {
+            if !read_only {
+                return KVStore::create_with(store_type, &config);
+            }
+            let next = reader
+                .take()
+                .map_or_else(|| KVStore::read_only(&config), |last| last.successor())?;
+            Ok(reader.insert(next).share_reader())
+        };
+        gradmill_gateway::run(settings, Purpose::Job { reconnects }, open)?;
         Ok(SUCCESS)
     })
 }
 
-fn serve(config: &Config) -> Outcome {
+fn run_role(config: &Config) -> Outcome {
     run_node(config.role()?, config, || {
         crate::run_server(config, Hooks::new())?;
         Ok(SUCCESS)

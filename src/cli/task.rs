@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::launch::{self, Plan};
 use super::node::run_node;
-use super::{Outcome, Program, SUCCESS, bench, kernels, print, serve, train};
+use super::{Outcome, Program, SUCCESS, bench, kernels, print, run_role, train};
 use crate::{Config, KVStore, NodeId, Role, Worker};
 
 #[derive(clap::Subcommand)]
@@ -46,7 +46,7 @@ impl Task {
     pub(super) fn run(&self, config: &Config, program: &Program) -> Outcome {
         let needs_job = !matches!(self, Self::Bench { benchmark: Benchmark::Kernels(_), .. });
         if needs_job && config.role()? != Role::Worker {
-            return serve(config);
+            return run_role(config);
         }
         let has_job = [var::ROLE, var::ROOT_URI, var::ROOT_PORT]
             .iter()

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use gradmill::{
-    Convention, DType, Error, InitOptions, KVStore, Key, Mode, NDArray, Optimizer, RowInit,
-    Schedule, TableOptions,
+    Codec, Compression, Convention, DType, Error, InitOptions, KVStore, Key, Mode, NDArray,
+    Optimizer, RowInit, Schedule, TableOptions,
 };
 use tempfile::tempdir;
 
@@ -84,13 +84,68 @@ fn a_checkpoint_of_two_servers_goes_on_with_the_same_bits_on_three() {
     resume_gives_the_same_bits(job_in(&folder, 2, 2), job_in(&folder, 2, 3), 600_001);
 }
 
+/// Takes four rounds, and either saves after the second or starts from there. A fixture was saved like this.
+pub fn train_compressed(kv: &KVStore, codec: Codec, length: usize, from: Option<&str>) -> Vec<f32> {
+    kv.set_compression(Compression::new().push(codec)).unwrap();
+    kv.set_optimizer(Optimizer::sgd(0.5)).unwrap();
+    kv.init(["w", "v"], &[filled(length, 0.0), filled(5, 0.0)]).unwrap();
+    if let Some(name) = from {
+        kv.load(name).unwrap();
+    }
+    for round in if from.is_some() { 2..4 } else { 0..4 } {
+        let element = |at: usize| ((at * 7 + round + kv.rank() as usize) % 11) as f32 / 8.0 - 0.5;
+        let gradient = |length| array(&Vec::from_iter((0..length).map(element)));
+        kv.push(["w", "v"], &[length, 5].map(gradient)).unwrap();
+        if round == 1 {
+            kv.save_async("halfway", b"").unwrap();
+        }
+    }
+    ["w", "v"].map(|key| values(&kv.get(key).unwrap())).concat()
+}
+
+#[test]
+fn a_job_resumes_with_the_same_bits_under_every_codec() {
+    let folder = tempdir().unwrap();
+    let run = |job: Job, codec, length, from| {
+        job.start().run(move |kv| train_compressed(kv, codec, length, from))
+    };
+    for codec in Codec::ALL {
+        let straight = run(job_in(&folder, 2, 1), codec, 300_000, None);
+        assert!(straight == run(job_in(&folder, 2, 2), codec, 300_000, Some("halfway")), "{codec}");
+    }
+    let of_fixture = run(job_in(fixtures(), 2, 1), Codec::TwoBit, 9, Some("format-3-residuals"));
+    assert_eq!(of_fixture, run(job_in(&folder, 2, 1), Codec::TwoBit, 9, None));
+}
+
+#[test]
+fn a_save_in_the_background_has_the_version_of_its_call_and_its_error_is_not_lost() {
+    let folder = tempdir().unwrap();
+    let root = folder.path().to_owned();
+    job_in(&folder, 2, 2).start().run(move |kv| {
+        create(kv, 600_001);
+        let at_the_call = train(kv, 600_001, 0..3);
+        let saving = kv.save_async("a", &[kv.rank() as u8]).unwrap();
+        assert!(train(kv, 600_001, 3..6) != at_the_call);
+        if kv.rank() == 1 {
+            saving.wait().unwrap();
+            std::fs::write(root.join("taken"), "by a file").unwrap();
+        }
+        assert_eq!(kv.load("latest").unwrap(), [kv.rank() as u8]);
+        assert!(train(kv, 600_001, 0..0) == at_the_call);
+
+        let failed = kv.save_async("taken", b"").and_then(|_| kv.save("b", b""));
+        assert_refused(failed, &["taken"]);
+        kv.save("b", b"").unwrap();
+    });
+}
+
 #[test]
 fn a_checkpoint_of_each_format_still_loads() {
     let straight = Job::new(2, 1).start().run(|kv| {
         create(kv, FIXTURE_LENGTH);
         train(kv, FIXTURE_LENGTH, 0..20)
     });
-    for name in ["format-1", "format-2"] {
+    for name in ["format-1", "format-2", "format-3"] {
         let resumed = job_in(fixtures(), 2, 1).start().run(move |kv| {
             create(kv, FIXTURE_LENGTH);
             assert_eq!(kv.load(name).unwrap(), format!("of worker {}", kv.rank()).as_bytes());
@@ -195,7 +250,10 @@ fn every_damaged_or_missing_file_is_refused_by_name_and_changes_nothing() {
         let saved = train(kv, 5, 0..2);
         kv.save("a", b"extra").unwrap();
         let later = train(kv, 5, 2..3);
-        for file in files_in(&root.join("a")) {
+        // Only a delta reads the copy of the manifest that lies among its base's data.
+        let is_read =
+            |file: &PathBuf| !file.ends_with("manifest.json") || file.ends_with("a/manifest.json");
+        for file in files_in(&root.join("a")).into_iter().filter(is_read) {
             let (whole, name) = (std::fs::read(&file).unwrap(), file.to_str().unwrap());
             let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 4], &whole[at + 1..]].concat();
             let size = whole.len();
@@ -211,8 +269,8 @@ fn every_damaged_or_missing_file_is_refused_by_name_and_changes_nothing() {
             std::fs::write(&file, whole).unwrap();
         }
         std::fs::create_dir(root.join("b")).unwrap();
-        std::fs::write(root.join("b/manifest.json"), r#"{"format": 3}"#).unwrap();
-        assert_refused(kv.load("b"), &["b/manifest.json", "format 3"]);
+        std::fs::write(root.join("b/manifest.json"), r#"{"format": 4}"#).unwrap();
+        assert_refused(kv.load("b"), &["b/manifest.json", "format 4"]);
         assert_eq!(train(kv, 5, 0..0), later);
         kv.load("a").unwrap();
         assert_eq!(train(kv, 5, 0..0), saved);
@@ -304,6 +362,12 @@ fn keys_must_match_unless_some_are_named() {
         assert_refused(kv.load_keys("a", 1), &["has no key 1"]);
         assert_eq!(first(kv, "w"), 0.0);
         kv.load_keys("a", "w").unwrap();
+        assert_eq!(first(kv, "w"), 1.0);
+    });
+    job_in(&folder, 1, 1).start().run(|kv| {
+        kv.init("w", &array(&[0.0])).unwrap();
+        kv.init_table("new", TableOptions::new(1)).unwrap();
+        kv.load_shared_keys("a").unwrap();
         assert_eq!(first(kv, "w"), 1.0);
     });
 }

@@ -20,7 +20,8 @@ pub struct Line(Rc<RefCell<Traffic>>);
 struct Traffic {
     calls: CallId,
     unsent: VecDeque<(CallId, Call)>,
-    finished: BTreeMap<CallId, Output>,
+    /// `None` for a call that has failed.
+    finished: BTreeMap<CallId, Option<Output>>,
     /// What the latest pull has been given.
     values: Vec<f64>,
     wants: Vec<Want>,
@@ -37,7 +38,10 @@ impl Line {
     }
 
     pub async fn call(&self, call: Call) -> Output {
-        let id = self.tell(call);
+        self.outcome(self.tell(call)).await.expect("this call cannot fail")
+    }
+
+    pub async fn outcome(&self, id: CallId) -> Option<Output> {
         poll_fn(|_| self.0.borrow_mut().finished.remove(&id).map_or(Poll::Pending, Poll::Ready))
             .await
     }
@@ -94,7 +98,11 @@ impl Script for Blocking {
     }
 
     fn finish_unchecked(&mut self, call: CallId, output: Output) {
-        self.line.0.borrow_mut().finished.insert(call, output);
+        self.line.0.borrow_mut().finished.insert(call, Some(output));
+    }
+
+    fn fail(&mut self, call: CallId) {
+        self.line.0.borrow_mut().finished.insert(call, None);
     }
 
     fn hear_want(&mut self, want: Want) {

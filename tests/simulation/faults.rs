@@ -84,7 +84,10 @@ impl World {
             Role::Scheduler => true,
             Role::Server => is_replicated && self.staying_servers() > 1,
             Role::Worker if self.plan.policy == OnWorkerLoss::Continue => {
-                self.configs.contains_key(&NodeId::worker(1))
+                let is_set_up = self.scheduler.status(self.now()).expects_replacements;
+                let has_two_founders =
+                    self.configs[node].num_workers > Some(1) && !self.plan.is_any_struck();
+                has_two_founders || (is_set_up && self.workers.len() > 1)
             }
             Role::Worker => self.plan.policy == OnWorkerLoss::Wait,
         };

@@ -7,6 +7,8 @@
 mod batch;
 mod blocking;
 mod collectives;
+mod disk;
+mod drivers;
 mod faults;
 mod garbling;
 mod network;
@@ -116,16 +118,20 @@ fn no_step_is_applied_in_part_whoever_is_lost() {
 }
 
 #[test]
-fn each_part_counts_once_and_gathers_are_true_whoever_is_lost() {
+fn each_part_counts_once_gathers_are_true_and_saves_are_whole_whoever_is_lost() {
     let mut strikes = BTreeMap::<_, u32>::new();
+    let mut checkpoints = 0;
     let are_usual = try_seeds(|seed| {
-        let outcome = World::new(seed, true).in_parts().run();
+        let world = World::new(seed, true).in_parts();
+        let (plan, outcome) = (world.plan.clone(), world.run());
+        checkpoints += plan.disk.lock().checkpoints();
         assert_eq!(check(&outcome), "finished");
         for (victim, ..) in outcome.strikes {
             *strikes.entry(format!("{} under {}", victim.role, outcome.policy)).or_default() += 1;
         }
     });
     println!("{strikes:#?}");
+    assert!(!are_usual || checkpoints > 2000, "only {checkpoints} checkpoints were written");
     assert!(!are_usual || (strikes.len() == 8 && strikes.values().all(|&count| count > 50)));
 }
 

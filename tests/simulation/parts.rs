@@ -1,9 +1,10 @@
-//! Workers that share the parts of steps, make gathers, and take their places by bookmarks and donors.
+//! Workers that share the parts of steps, make gathers, save, and take their places by bookmarks and donors.
 //!
 //! Each part of each step adds a power of four of its own to every key, so one comparison shows that all have
 //! counted once.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,9 +17,11 @@ use gradmill_proto::data::{BucketId, Form, KeyId};
 use gradmill_proto::job::Job;
 use gradmill_proto::journal::{Empty, Gathered, Offer, ReplyKind, RequestKind, SETUP, Stage, Want};
 use gradmill_proto::step::{Content, Contribution, Intent, KeyUpdate, Proposal, SeriesId, Wish};
-use gradmill_worker::client::{Call, Item, NewKey, Place, StepCall};
+use gradmill_proto::version::{self, Begin, Note};
+use gradmill_worker::client::{Call, CallId, Item, NewKey, Place, StepCall, VersionCall};
 
 use crate::blocking::Line;
+use crate::disk::NOTES;
 use crate::program::{MAX_ROUNDS, Plan, amount, tensor};
 use crate::steps::descent;
 
@@ -36,13 +39,15 @@ pub struct Sharer {
     step: u64,
     /// That of the next gather in this step.
     index: u64,
+    /// The save that is being written: its two calls, its draft and its writers.
+    saving: Option<([CallId; 2], u64, Vec<u32>)>,
 }
 
 impl Sharer {
     pub async fn run(line: Line, plan: Arc<Plan>, job: Job) {
         let keys = line.call(Call::Init((0..=KEYS).map(new_key).collect())).await.keys;
         let ids = keys.iter().map(|key| key.id).collect();
-        let mut this = Self { line, plan, job, ids, step: 0, index: 0 };
+        let mut this = Self { line, plan, job, ids, step: 0, index: 0, saving: None };
         this.allreduce(SETUP).await;
         this.index = 0;
         let mut has_just_arrived = this.job.is_for_newcomer();
@@ -56,6 +61,7 @@ impl Sharer {
                 this.leave_bookmark().await;
             }
             if this.step == MAX_ROUNDS {
+                this.finish_saving().await;
                 return this.line.close().await;
             }
             this.line.call(Call::Exchange(this.pulls())).await;
@@ -63,6 +69,9 @@ impl Sharer {
             this.run_parts().await;
             let is_over = this.commit().await;
             this.allreduce(this.position()).await;
+            if is_over && this.step % 2 == 1 {
+                this.save().await;
+            }
             if is_over {
                 (this.step, this.index) = (this.step + 1, 0);
             }
@@ -95,6 +104,50 @@ impl Sharer {
         assert_eq!(sum, tensor(expected, 1));
         let is_whole = gathered.entries.len() == self.plan.rounds.len();
         assert!(is_whole || self.plan.policy == OnWorkerLoss::Continue, "{gathered:?}");
+    }
+
+    /// As `save_async` does, but it does not try again after a loss.
+    async fn save(&mut self) {
+        self.finish_saving().await;
+        let (own, position) = (self.job.rank, self.position());
+        let offer = |word| Offer { position, word, ..Offer::default() };
+        let own_draft = self.job.workers[own as usize].incarnation ^ (self.step << 32 | self.index);
+        let entries = self.gather(offer(own_draft), Bytes::new()).await.0.entries;
+        let (leader, draft) = (entries[0].rank, entries[0].word);
+        let writers = Vec::from_iter(entries.iter().map(|entry| entry.rank));
+        let is_captured = own == leader && self.capture(draft, &writers).await.is_some();
+        let entries = self.gather(offer(is_captured.into()), Bytes::new()).await.0.entries;
+        if entries.iter().any(|entry| entry.word == 1) {
+            let notes = (0..NOTES).map(|index| Note { index, total: NOTES, ..Note::default() });
+            let notes = Call::Version(VersionCall::Notes { draft, notes: notes.collect() });
+            let commit = Call::Version(VersionCall::Commit { draft, name: String::new() });
+            self.saving = Some(([notes, commit].map(|call| self.line.tell(call)), draft, writers));
+        } else if own == leader {
+            self.tell(0..1, draft, version::RequestKind::Abandon(version::Empty {})).await;
+        }
+    }
+
+    async fn capture(&self, draft: u64, writers: &[u32]) -> Option<Bytes> {
+        let begin = Begin { writers: writers.to_vec(), ..Begin::default() };
+        let plan = self.tell(0..1, draft, version::RequestKind::Begin(begin)).await?;
+        self.tell(0..self.job.shards.len() as u32, draft, version::RequestKind::Capture(plan)).await
+    }
+
+    async fn tell(
+        &self,
+        shards: Range<u32>,
+        draft: u64,
+        kind: version::RequestKind,
+    ) -> Option<Bytes> {
+        let call = self.line.tell(Call::Version(VersionCall::Tell { shards, draft, kind }));
+        Some(self.line.outcome(call).await?.version.map(|output| output.plan).unwrap_or_default())
+    }
+
+    async fn finish_saving(&mut self) {
+        let Some(([notes, commit], draft, writers)) = self.saving.take() else { return };
+        self.line.outcome(notes).await;
+        let is_saved = self.line.outcome(commit).await.is_some();
+        assert!(!is_saved || self.plan.disk.lock().is_whole(draft, &writers), "a save lacks parts");
     }
 
     async fn leave_bookmark(&self) {
@@ -178,6 +231,7 @@ impl Sharer {
             updates: vec![KeyUpdate { keys, update: descent(), scale: 1.0, group: 0 }],
             next_number: self.step + 1,
             keeps_sums: false,
+            mark: 0,
         };
         let intent = Intent {
             proposal: Arc::new(proposal),

@@ -22,10 +22,12 @@ use gradmill_proto::journal::Want;
 use gradmill_worker::client::{
     Arrival, Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
 };
+use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};
 
 use crate::batch::{Batch, BatchCall, BatchPlan};
+use crate::disk::Disk;
 use crate::steps::StepPlan;
 use crate::tables::TablePlan;
 
@@ -69,6 +71,7 @@ pub struct Plan {
     pub table_stream: Option<TablePlan>,
     /// With this, they run [`Sharer`](crate::parts::Sharer).
     pub has_parts: bool,
+    pub disk: Mutex<Disk>,
     /// A bit for each rank that has been struck.
     pub struck: AtomicU32,
 }
@@ -94,6 +97,7 @@ impl Plan {
             table_stream: None,
             has_parts: false,
             collectives: Vec::new(),
+            disk: Mutex::default(),
             struck: AtomicU32::new(0),
         }
     }

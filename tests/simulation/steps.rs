@@ -227,6 +227,7 @@ impl Stepper {
             updates: Vec::from_iter(update),
             next_number: self.step + 1,
             keeps_sums: self.step % 2 == 1,
+            mark: 0,
         };
         let quorum = match self.steps().mode {
             Mode::Quorum { pushes, grace } => Some((pushes, grace)),

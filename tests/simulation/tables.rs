@@ -222,6 +222,7 @@ impl Streamer {
                     updates: vec![update],
                     next_number: round as u64 + 1,
                     keeps_sums: false,
+                    mark: 0,
                 };
                 let intent = Intent {
                     proposal: Arc::new(proposal),

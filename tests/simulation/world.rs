@@ -10,7 +10,7 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_net::NodeConfig;
 use gradmill_net::member::{self, Member, Notice};
 use gradmill_proto::control::{ToNode, ToScheduler};
-use gradmill_proto::data::{BucketId, Peer, Sender};
+use gradmill_proto::data::BucketId;
 use gradmill_proto::job::Job;
 use gradmill_scheduler::{self as scheduler, Link, Scheduler};
 use gradmill_server::{self as server, Pools, Server, ShardEvent};
@@ -24,7 +24,7 @@ use crate::faults::Faults;
 use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Purpose, Route};
 use crate::parts::Sharer;
-use crate::program::{Plan, Program, Script, TOO_LARGE};
+use crate::program::{Plan, Program, Script};
 use crate::steps::{StepPlan, Stepper};
 use crate::tables::{Streamer, TablePlan};
 
@@ -117,11 +117,13 @@ pub struct World {
     pub servers: BTreeMap<u32, Server>,
     pub workers: BTreeMap<u32, (Client, Box<dyn Script>)>,
     /// As each worker was first told it.
-    jobs: BTreeMap<u32, Job>,
+    pub jobs: BTreeMap<u32, Job>,
     /// By server and bucket: when its latest work ends, as that of one bucket keeps its order.
-    busy_until: BTreeMap<(u32, BucketId), Duration>,
+    pub busy_until: BTreeMap<(u32, BucketId), Duration>,
+    /// Likewise for saves, by server and shard.
+    pub saving_until: BTreeMap<(u32, u32), Duration>,
     /// By shard and worker.
-    commands_run: BTreeMap<(u32, u32), u8>,
+    pub commands_run: BTreeMap<(u32, u32), u8>,
     pub outcome: Outcome,
 }
 
@@ -203,6 +205,7 @@ impl World {
             workers: BTreeMap::new(),
             jobs: BTreeMap::new(),
             busy_until: BTreeMap::new(),
+            saving_until: BTreeMap::new(),
             commands_run: BTreeMap::new(),
         }
     }
@@ -214,8 +217,15 @@ impl World {
         self.without_deadlock()
     }
 
-    /// Has the workers share the parts of steps.
+    /// Has the workers share the parts of steps. A job that goes on without lost workers may start with only some.
     pub fn in_parts(mut self) -> Self {
+        if self.plan.policy == OnWorkerLoss::Continue {
+            let all = self.plan.rounds.len() as u32;
+            let first = self.rng.random_range(1..=all);
+            for config in self.configs.values_mut() {
+                (config.num_workers, config.max_workers) = (Some(first), Some(all));
+            }
+        }
         Arc::get_mut(&mut self.plan).unwrap().has_parts = true;
         self.without_deadlock()
     }
@@ -246,7 +256,10 @@ impl World {
         self.at(Duration::ZERO, Happening::Tick);
         for (node, config) in self.configs.clone() {
             let is_extra = node.role == Role::Server && Some(node.rank) >= config.num_servers;
-            if !is_extra || self.rng.random_bool(0.2) {
+            if node.role == Role::Worker && Some(node.rank) >= config.num_workers {
+                let later = Duration::from_millis(self.rng.random_range(0..2000));
+                self.at(later, Happening::Start(node));
+            } else if !is_extra || self.rng.random_bool(0.2) {
                 self.start(node);
             }
         }
@@ -359,7 +372,7 @@ impl World {
         }
     }
 
-    fn exit(&mut self, node: NodeId, result: Result<()>) {
+    pub fn exit(&mut self, node: NodeId, result: Result<()>) {
         let Some(life) = self.lives.get(&node) else { return };
         let is_late = matches!(result, Err(Error::Refused { .. }))
             || !(node == NodeId::SCHEDULER || self.has_joined(node));
@@ -387,7 +400,7 @@ impl World {
         }
     }
 
-    fn later(&mut self, time: Duration, node: NodeId, input: Input) {
+    pub fn later(&mut self, time: Duration, node: NodeId, input: Input) {
         if let Some(&life) = self.lives.get(&node) {
             self.at(time, Happening::Within(node, life, input));
         }
@@ -489,157 +502,4 @@ impl World {
             (notice, _) => self.step(node, Input::Client(client::Event::Notice(notice))),
         }
     }
-
-    fn step_server(&mut self, node: NodeId, event: server::Event) {
-        let now = self.now();
-        let Some(machine) = self.servers.get_mut(&node.rank) else { return };
-        let actions = Vec::from_iter(machine.step(now, event));
-        if !self.is_garbled {
-            machine.check_invariants();
-        }
-        for (shard, action) in actions {
-            let caller = |route: &Route| {
-                route
-                    .sender
-                    .filter(|sender| (route.to, sender.shard) == (node, shard))
-                    .map(|sender| sender.peer)
-            };
-            let own = |event| Input::shard(shard, event);
-            match action {
-                server::Action::Reply(whom, reply) => {
-                    let Some(link) = self.link(|route| caller(route) == Some(whom)) else {
-                        continue;
-                    };
-                    self.send(Some(link), self.links[&link].dialler.0, |_| match whom {
-                        Peer::Primary => own(ShardEvent::BackupReplied(node.rank, reply)),
-                        _ => Input::Client(client::Event::Reply(shard, reply)),
-                    });
-                }
-                server::Action::HangUp(whom) => {
-                    while let Some(link) = self.link(|route| {
-                        caller(route).is_some_and(|peer| whom.is_none_or(|whom| whom == peer))
-                    }) {
-                        self.cut(link);
-                    }
-                }
-                server::Action::DialBackup(backup, target) => {
-                    let target =
-                        target.map(|(address, sender)| (server_at(&address), Some(sender)));
-                    self.route((node, Purpose::Log { shard, backup }), target);
-                }
-                server::Action::Log(backup, request) => {
-                    let dialler = (node, Purpose::Log { shard, backup });
-                    let Some(link) = self.link(|route| route.dialler == dialler) else { continue };
-                    self.send(Some(link), self.links[&link].to, |_| {
-                        own(ShardEvent::Request(Peer::Primary, request))
-                    });
-                }
-                server::Action::Compute { bucket, store, work } => {
-                    let done = self.time + self.delay();
-                    let busy = self.busy_until.entry((node.rank, bucket)).or_default();
-                    *busy = done.max(*busy);
-                    let done = *busy;
-                    let report = match work {
-                        server::Work::Init { value, .. }
-                            if value[..] == TOO_LARGE.to_le_bytes() =>
-                        {
-                            Some(server::Computed::Created(Err("no room".into())).into())
-                        }
-                        work => store.run(work, None),
-                    };
-                    if let Some(report) = report {
-                        self.later(done, node, own(ShardEvent::Computed(bucket, report)));
-                    }
-                }
-                server::Action::StartGrace(timer, grace) => {
-                    self.later(self.time + grace, node, own(ShardEvent::GraceOver(timer)))
-                }
-                server::Action::Command { worker, sequence, .. } => {
-                    let done = self.time + self.delay();
-                    let runs = self.commands_run.entry((shard, worker)).or_default();
-                    *runs += 1;
-                    let result = Ok(vec![*runs].into());
-                    self.later(done, node, own(ShardEvent::Commanded { worker, sequence, result }));
-                }
-                server::Action::Checkpoint { .. } => assert!(self.is_garbled, "no program saves"),
-                server::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
-                server::Action::Exit(result) => self.exit(node, result),
-            }
-        }
-    }
-
-    fn step_client(&mut self, node: NodeId, event: client::Event) {
-        let (now, rank) = (self.now(), node.rank);
-        let Some((machine, _)) = self.workers.get_mut(&rank) else { return };
-        let actions = Vec::from_iter(machine.step(now, event));
-        if !self.is_garbled {
-            machine.check_invariants();
-        }
-        for action in actions {
-            let counted = self.workers.iter().filter(|(rank, _)| !self.plan.has_gaps(**rank));
-            let slowest = counted
-                .map(|(_, (_, program))| program.barriers_reached())
-                .min()
-                .unwrap_or(u64::MAX);
-            let Some((_, program)) = self.workers.get_mut(&rank) else { return };
-            match action {
-                client::Action::Send(shard, request) => {
-                    let Some(link) =
-                        self.link(|route| route.dialler == (node, Purpose::Shard(shard)))
-                    else {
-                        continue;
-                    };
-                    self.send(Some(link), self.links[&link].to, |_| {
-                        Input::shard(shard, ShardEvent::Request(Peer::Worker(rank), request))
-                    });
-                }
-                client::Action::Dial(shard, address) => {
-                    let sender = Sender::worker(&self.jobs[&rank], shard);
-                    self.route(
-                        (node, Purpose::Shard(shard)),
-                        Some((server_at(&address), Some(sender))),
-                    );
-                }
-                client::Action::Deliver(..) if self.is_garbled => {}
-                client::Action::Finish(call, Ok(output)) if self.is_garbled => {
-                    program.finish_unchecked(call, output)
-                }
-                client::Action::Finish(call, Err(Error::NotCreated { .. }))
-                    if self.is_garbled && !program.expects_refusal(call) =>
-                {
-                    return self.stop(node);
-                }
-                client::Action::Deliver(call, arrival) => program.deliver(call, &arrival),
-                client::Action::Finish(
-                    call,
-                    Err(
-                        Error::NotFinite { .. }
-                        | Error::Collective { .. }
-                        | Error::TableFull { .. },
-                    ),
-                ) if self.is_garbled => program.finish_unchecked(call, Default::default()),
-                client::Action::Finish(call, Err(Error::NotFinite { key, .. })) => {
-                    program.skip(call, &key)
-                }
-                client::Action::Finish(call, Err(Error::Collective { .. })) => program.fail(call),
-                client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
-                client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),
-                client::Action::Finish(_, Err(error)) => return self.exit(node, Err(error)),
-                client::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
-                client::Action::Wanted(want) => program.hear_want(want),
-                client::Action::HangUp => {}
-            }
-        }
-        let Some((_, program)) = self.workers.get_mut(&rank) else { return };
-        match program.next_call() {
-            Some((id, call)) => self.step_client(node, client::Event::Call(id, call)),
-            None if program.is_done() => self.exit(node, Ok(())),
-            None => {}
-        }
-    }
-}
-
-/// A garbled address is that of no server.
-fn server_at(address: &str) -> NodeId {
-    NodeId::server(address.parse().unwrap_or(u32::MAX))
 }

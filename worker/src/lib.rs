@@ -16,7 +16,7 @@ pub use gradmill_proto::journal::Stage;
 pub use gradmill_proto::step::Wish;
 pub use store::{
     Arrays, Ended, Ending, Ids, Inheritance, InitOptions, Iteration, KeyList, Keys, Loaded, Loop,
-    Missing, Notes, Parts, Pending, PulledRows, RowBatch, RowGradient, RowPlan, RowSums, SaveState,
-    Series, Share, Step, Steps, TableOptions, Totals, Transfer, Worker, Written,
+    Missing, Parts, Pending, PulledRows, RowBatch, RowGradient, RowPlan, RowSums, Save, SaveState,
+    Saving, Selection, Series, Share, Step, Steps, TableOptions, Totals, Transfer, Worker, Written,
 };
 pub use threads::{Busy, CallName};

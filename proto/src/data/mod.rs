@@ -24,6 +24,7 @@ use super::journal::{JournalReply, JournalRequest};
 use super::log::Entry;
 use super::magnitude::Magnitude;
 use super::step::{SeriesId, StepReply, StepRequest};
+use super::version::{VersionReply, VersionRequest};
 pub use crate::cluster::row_request::Verb as RowVerb;
 
 /// The most streams between a worker and a shard.
@@ -107,6 +108,7 @@ pub enum Request {
     Linger,
     Segment(SegmentRequest),
     Journal(Box<JournalRequest>),
+    Version(Box<VersionRequest>),
     Finished {
         group: u64,
         below: u64,
@@ -232,7 +234,7 @@ pub enum Operation {
     Pull { codec: Option<Codec>, when: When },
     Survey { reach: u64 },
     Remove,
-    Rows { verb: RowVerb, payload: Bytes, magnitude: f64 },
+    Rows { verb: RowVerb, payload: Bytes, magnitude: f64, when: When },
 }
 
 impl Operation {
@@ -244,6 +246,15 @@ impl Operation {
                 *form == Form::Dense && pull_codec.is_none() && update.norm_clipping().is_none()
             }
             _ => false,
+        }
+    }
+
+    /// Which value it wants, if it only reads.
+    pub fn when(&self) -> Option<&When> {
+        match self {
+            Self::Pull { when, .. } => Some(when),
+            Self::Rows { verb, when, .. } if verb.reads() => Some(when),
+            _ => None,
         }
     }
 
@@ -269,6 +280,7 @@ pub enum When {
         attempt: u64,
         assumed: Option<Update>,
     },
+    Held(u64),
 }
 
 impl RowVerb {
@@ -370,6 +382,7 @@ pub enum Reply {
     AllLeaving,
     Segment(SegmentId, SegmentReply),
     Journal(Box<JournalReply>),
+    Version(Box<VersionReply>),
     Fragment(Fragment),
     Attended(u64),
     Logged {
@@ -400,6 +413,8 @@ pub enum Outcome {
     OutOfRange,
     /// The attempt that a pull has waited for has changed nothing, so the reply has no value.
     Unchanged,
+    /// The shard no longer has the version that a read wants.
+    Expired(String),
     /// It took effect without so many new rows of a table. `commit` is there if it was prepared.
     Full {
         rows: u64,

@@ -129,8 +129,10 @@ fn encode_operation(op: Operation, optimizers: &mut Optimizers) -> bucket_reques
             Kind::Pull(pb::Pull { codec: encode_codec(codec), when: encode_when(when, optimizers) })
         }
         Operation::Survey { reach } => Kind::Survey(reach),
-        Operation::Rows { verb, payload, magnitude } => {
-            Kind::Rows(pb::RowRequest { verb: verb.into(), payload, magnitude })
+        Operation::Rows { verb, payload, magnitude, when } => {
+            let earlier =
+                encode_when(when, optimizers).map(|when| pb::Pull { codec: 0, when: Some(when) });
+            Kind::Rows(pb::RowRequest { verb: verb.into(), payload, magnitude, earlier })
         }
         Operation::Remove => Kind::Remove(pb::Empty {}),
     }
@@ -163,8 +165,9 @@ fn decode_operation(kind: bucket_request::Kind, optimizers: &Optimizers) -> Resu
         Kind::Survey(reach) => Operation::Survey { reach },
         Kind::Rows(request) => {
             let verb = Some(request.verb()).filter(|&verb| verb != RowVerb::Unspecified);
-            let pb::RowRequest { payload, magnitude, .. } = request;
-            Operation::Rows { verb: required(verb, "verb")?, payload, magnitude }
+            let pb::RowRequest { payload, magnitude, earlier, .. } = request;
+            let when = decode_when(earlier.and_then(|pull| pull.when), optimizers)?;
+            Operation::Rows { verb: required(verb, "verb")?, payload, magnitude, when }
         }
         Kind::Remove(_) => Operation::Remove,
     })
@@ -173,6 +176,7 @@ fn decode_operation(kind: bucket_request::Kind, optimizers: &Optimizers) -> Resu
 fn encode_when(when: When, optimizers: &mut Optimizers) -> Option<pull::When> {
     Some(match when {
         When::Now => return None,
+        When::Held(hold) => pull::When::Held(hold),
         When::BeforeRound(round) => pull::When::BeforeRound(round),
         When::BeforeSteps(steps) => {
             pull::When::BeforeSteps(pull::Steps { steps: steps.into_iter().collect() })
@@ -188,6 +192,7 @@ fn encode_when(when: When, optimizers: &mut Optimizers) -> Option<pull::When> {
 fn decode_when(when: Option<pull::When>, optimizers: &Optimizers) -> Result<When> {
     Ok(match when {
         None => When::Now,
+        Some(pull::When::Held(hold)) => When::Held(hold),
         Some(pull::When::BeforeRound(round)) => When::BeforeRound(round),
         Some(pull::When::BeforeSteps(pull::Steps { steps })) => {
             When::BeforeSteps(steps.into_iter().collect())
@@ -225,6 +230,7 @@ fn encode_request(request: Request, optimizers: &mut Optimizers) -> request::Kin
         }),
         Request::Segment(request) => request::Kind::Segment(collective::encode_request(request)),
         Request::Journal(request) => request::Kind::Journal(*request),
+        Request::Version(request) => request::Kind::Version(*request),
         Request::Finished { group, below } => {
             request::Kind::Finished(pb::Finished { group, below })
         }
@@ -289,6 +295,7 @@ fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Req
         },
         request::Kind::Segment(request) => Request::Segment(collective::decode_request(request)?),
         request::Kind::Journal(request) => Request::Journal(Box::new(request)),
+        request::Kind::Version(request) => Request::Version(Box::new(request)),
         request::Kind::Finished(pb::Finished { group, below }) => {
             Request::Finished { group, below }
         }
@@ -334,6 +341,7 @@ fn encode_reply(reply: Reply, optimizers: &mut Optimizers) -> reply::Kind {
             kind: Some(step::encode_reply(reply, optimizers)),
         }),
         Reply::Journal(reply) => reply::Kind::Journal(*reply),
+        Reply::Version(reply) => reply::Kind::Version(*reply),
         Reply::Segment(id, reply) => reply::Kind::Segment(collective::encode_reply(id, reply)),
         Reply::AllLeaving => reply::Kind::AllLeaving(pb::Empty {}),
         Reply::Fragment(fragment) => reply::Kind::Fragment(encode_fragment(fragment)),
@@ -367,6 +375,7 @@ fn decode_reply(reply: reply::Kind, optimizers: &Optimizers) -> Result<Reply> {
             reply: step::decode_reply(required(kind, "reply")?, optimizers)?,
         },
         reply::Kind::Journal(reply) => Reply::Journal(Box::new(reply)),
+        reply::Kind::Version(reply) => Reply::Version(Box::new(reply)),
         reply::Kind::Segment(reply) => {
             let (id, reply) = collective::decode_reply(reply)?;
             Reply::Segment(id, reply)

@@ -115,6 +115,7 @@ pub struct Proposal {
     pub updates: Vec<KeyUpdate>,
     pub next_number: u64,
     pub keeps_sums: bool,
+    pub mark: u64,
 }
 
 impl Proposal {
@@ -185,7 +186,7 @@ pub enum Subject {
 #[derive(Debug, Clone, PartialEq)]
 pub enum StepReply {
     Voted(Arc<Tally>),
-    Ended { decision: Arc<Tally>, steps: u64 },
+    Ended { decision: Arc<Tally>, steps: u64, mark: u64 },
     Piece(Box<Piece>),
     Listing { ticket: u64, pieces: u64, touched: KeySet },
     HasParts(u32),

@@ -98,7 +98,7 @@ pub(crate) fn decode_content(content: pb::Content) -> Result<Content> {
 }
 
 fn encode_proposal(proposal: &Proposal, optimizers: &mut Optimizers) -> pb::Proposal {
-    let Proposal { wish, ref updates, next_number, keeps_sums } = *proposal;
+    let Proposal { wish, ref updates, next_number, keeps_sums, mark } = *proposal;
     let encode = |KeyUpdate { keys, update, scale, group }| proposal::KeyUpdate {
         keys: Some(encode_range(keys)),
         update: Some(optimizers.encode(update)),
@@ -106,11 +106,11 @@ fn encode_proposal(proposal: &Proposal, optimizers: &mut Optimizers) -> pb::Prop
         group,
     };
     let updates = updates.iter().cloned().map(encode).collect();
-    pb::Proposal { wish: encode_wish(wish), updates, next_number, keeps_sums }
+    pb::Proposal { wish: encode_wish(wish), updates, next_number, keeps_sums, mark }
 }
 
 fn decode_proposal(proposal: pb::Proposal, optimizers: &Optimizers) -> Result<Arc<Proposal>> {
-    let pb::Proposal { wish, updates, next_number, keeps_sums } = proposal;
+    let pb::Proposal { wish, updates, next_number, keeps_sums, mark } = proposal;
     let decode = |proposal::KeyUpdate { keys, update, scale, group }| {
         let pb::KeyRange { start, end } = required(keys, "keys")?;
         let update = optimizers.decode(required(update, "update")?)?;
@@ -119,7 +119,7 @@ fn decode_proposal(proposal: pb::Proposal, optimizers: &Optimizers) -> Result<Ar
     let updates = updates.into_iter().map(decode).collect::<Result<Vec<_>>>()?;
     check_ascending(updates.iter().map(|each| &each.keys))?;
     let (wish, next_number) = (decode_wish(wish)?, decode_count(next_number)?);
-    Ok(Arc::new(Proposal { wish, updates, next_number, keeps_sums }))
+    Ok(Arc::new(Proposal { wish, updates, next_number, keeps_sums, mark }))
 }
 
 pub(crate) fn encode_tally(tally: &Tally, optimizers: &mut Optimizers) -> pb::Tally {
@@ -285,9 +285,10 @@ pub(crate) fn encode_reply(reply: StepReply, optimizers: &mut Optimizers) -> ste
     use step_reply::Kind;
     match reply {
         StepReply::Voted(vote) => Kind::Voted(encode_tally(&vote, optimizers)),
-        StepReply::Ended { decision, steps } => Kind::Ended(step_reply::Ended {
+        StepReply::Ended { decision, steps, mark } => Kind::Ended(step_reply::Ended {
             decision: Some(encode_tally(&decision, optimizers)),
             steps,
+            mark,
         }),
         StepReply::Piece(piece) => {
             let Piece { ticket, bucket, keys, payload, history } = *piece;
@@ -307,9 +308,10 @@ pub(crate) fn decode_reply(kind: step_reply::Kind, optimizers: &Optimizers) -> R
     use step_reply::Kind;
     Ok(match kind {
         Kind::Voted(vote) => StepReply::Voted(decode_tally(vote, optimizers)?),
-        Kind::Ended(step_reply::Ended { decision, steps }) => StepReply::Ended {
+        Kind::Ended(step_reply::Ended { decision, steps, mark }) => StepReply::Ended {
             decision: decode_tally(required(decision, "decision")?, optimizers)?,
             steps: decode_count(steps)?,
+            mark,
         },
         Kind::Piece(step_reply::Piece { ticket, bucket, payload, history }) => {
             let ((bucket, keys), history) = (decode_bucket(bucket)?, decode_history(&history)?);

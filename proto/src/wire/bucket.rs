@@ -120,6 +120,7 @@ pub(crate) fn encode_outcome(outcome: Outcome) -> Option<pb::Outcome> {
             committed: commit.map(|Commit { scale, bound }| outcome::Committed { scale, bound }),
         }),
         Outcome::OutOfRange => outcome::Kind::OutOfRange(pb::Empty {}),
+        Outcome::Expired(reason) => outcome::Kind::Expired(reason),
         Outcome::Unchanged => outcome::Kind::Unchanged(pb::Empty {}),
         Outcome::Dropped => outcome::Kind::Dropped(pb::Empty {}),
         Outcome::NotFinite { worker } => {
@@ -142,6 +143,7 @@ pub(crate) fn decode_outcome(outcome: Option<pb::Outcome>) -> Outcome {
             commit: committed.map(|outcome::Committed { scale, bound }| Commit { scale, bound }),
         },
         Some(outcome::Kind::OutOfRange(_)) => Outcome::OutOfRange,
+        Some(outcome::Kind::Expired(reason)) => Outcome::Expired(reason),
         Some(outcome::Kind::Unchanged(_)) => Outcome::Unchanged,
         Some(outcome::Kind::Dropped(_)) => Outcome::Dropped,
         Some(outcome::Kind::NotFinite(culprit)) => Outcome::NotFinite { worker: culprit.rank },

@@ -9,6 +9,7 @@ optimizer = gradmill.torch.DistributedOptimizer(optimizer, model.named_parameter
 from . import _process_group
 from ._diloco import DiLoCo
 from ._embedding import Embedding, EmbeddingBag, EmbeddingBagCollection, accumulate, prefetch
+from ._load_into import load_into
 from ._loader import Loader
 from ._optimizer import DistributedOptimizer
 from ._parts import Step
@@ -22,6 +23,7 @@ __all__ = [
     "Loader",
     "Step",
     "accumulate",
+    "load_into",
     "prefetch",
 ]
 

@@ -19,6 +19,7 @@ from ._companion import Companion
 from ._memory import Array
 from ._model import Parameter
 from ._outbox import Chunk, Outbox, Preview
+from ._passes import Passes
 from ._replica import Ended, Ending, Holdings, Replica
 from ._step_tables import StepTables
 from ._table import is_anchor
@@ -66,6 +67,7 @@ class Averaging(Replica):
         # The model, if it is known, until the first pass has checked it.
         self._unchecked = [options.buffers] if kv._native.max_workers > 1 else []
         self._outbox = Outbox(self.sender)
+        self._passes = Passes(self.sender.series)
         self._unused_in_parts: set[Parameter] = set()
         self._listener = Listener(self._enter_task, self._send_early)
         self._listener.missing, self._pass_end = self._outbox.missing, PassEnd()
@@ -255,7 +257,10 @@ class Averaging(Replica):
                 if is_sending:
                     self._begin_sending()
             self._has_batch, self._is_in_pass = True, is_sending
-        self._listener.group_of = self._outbox.chunk_of if is_sending and self.overlap else {}
+        is_early = is_sending and self.overlap
+        if is_early and self.kv.is_replacement:
+            is_early = not self._passes.is_next_over(Companion.of(self.kv).iteration)
+        self._listener.group_of = self._outbox.chunk_of if is_early else {}
         if is_sending:
             self._pass_end.at_end(self._end_pass)
         elif self.tables.all():
@@ -290,6 +295,7 @@ class Averaging(Replica):
     def _end_pass(self) -> None:
         if self._is_in_pass:
             with Calling("backward"):
+                self._passes.count(Companion.of(self.kv).iteration)
                 self._after_pass(is_simple=self._is_simple_pass)
 
     def _finish_sending(self, is_simple: bool = False) -> list[Parameter]:
@@ -362,6 +368,7 @@ class Averaging(Replica):
 
     def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
         self.tables.forget_sent()
+        ending.mark = self._passes.mark(ending.wish)
         return super().end(ending, asked)
 
     def _end_with_results(

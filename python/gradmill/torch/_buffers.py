@@ -14,6 +14,9 @@ from ._memory import Array, host_room
 from ._mirror import Mirror, copy_all, room_for, words_of
 from ._tally import Tally
 
+# A wrapper has this key, after its prefix.
+KEY = f"{_model.HIDDEN}-buffers"
+
 # The key starts with the digest of the buffers' layout, and their size in words.
 _HEADER_WORDS = 2
 
@@ -40,7 +43,7 @@ class SharedBuffers:
         self._present()
         self._capacity = len(self._packed)
         kv.init(key, np.zeros(_HEADER_WORDS + self._capacity, np.int32), optimizer=None)
-        self.are_shared_early = unread is not None and self._words_read > 0
+        self.are_shared_early = unread is not None and bool(self._are_read.any())
         # Until a commit has shown a change: the checksum of those that training may read.
         self._constant = self._checksum(self._record()) if self.are_shared_early else None
         if self.are_shared_early:
@@ -49,6 +52,10 @@ class SharedBuffers:
     def write(self, series: Series) -> None:
         """Offers this worker's, which count if it leads the step."""
         series.write_weights([self.key], [self._record()])
+
+    def withdraw(self, series: Series) -> None:
+        """Empties the key. Until the next step, readers take each buffer from a key of its own."""
+        series.write_weights([self.key], [np.zeros(_HEADER_WORDS + self._capacity, np.int32)])
 
     def share_early(self, series: Series, *, is_source: bool) -> None:
         """Seals the pass. It waits for the other workers' seals, unless this one is the source."""
@@ -95,7 +102,8 @@ class SharedBuffers:
         return words
 
     def _checksum(self, record: Array) -> int:
-        return checksums([record[: _HEADER_WORDS + self._words_read]])[0]
+        words = record[_HEADER_WORDS:][: len(self._are_read)]
+        return hash(tuple(checksums([record[:_HEADER_WORDS], words[self._are_read[: len(words)]]])))
 
     def _pack(self) -> Tensor:
         tensors = self._present()
@@ -116,15 +124,40 @@ class SharedBuffers:
             )
 
     def _present(self) -> list[Tensor]:
-        """The buffers by name, and the unread last. It lays them out anew if they have changed."""
+        """The buffers by name. It lays them out anew if they have changed."""
         buffers = self._source()
         layout = [(name, each.shape, each.dtype, each.device) for name, each in buffers.items()]
         if layout != self._layout:
-            read = sorted(buffers.keys() - self._unread)
-            self._layout, self._names = layout, read + sorted(buffers.keys() & self._unread)
-            self._words_read = sum(words_of(buffers[name]) for name in read)
+            self._layout, self._names = layout, sorted(buffers)
+            # For each word, whether training may read it.
+            self._are_read = np.repeat(
+                np.array([name not in self._unread for name in self._names], bool),
+                np.array([words_of(buffers[name]) for name in self._names], int),
+            )
             self._digest = _model.layout_digest(buffers)
             device = layout[0][3] if layout else torch.device("cpu")
             tensors = [buffers[name] for name in self._names]
             self._packed, self._places = room_for(tensors, device)
         return [buffers[name] for name in self._names]
+
+
+def unpack(record: Array, buffers: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """For a reader: each of a model's buffers with its value in the key, unless that is empty."""
+    digest, words = record[:_HEADER_WORDS].tolist()
+    if not digest:
+        return []
+    # `buffers=model.buffers()` gives them no names.
+    numbered = _model.buffer_source(buffers.values())()
+    named = next(
+        (each for each in (buffers, numbered) if _model.layout_digest(each) == digest), None
+    )
+    if named is None or words > len(record) - _HEADER_WORDS:
+        raise InvalidError(
+            "the job's buffers differ from this model's in their names, types or shapes, or have "
+            "grown since its start; load the whole model, or read the job's checkpoints with "
+            "gradmill.open_checkpoint"
+        )
+    tensors = [named[name] for name in sorted(named)]
+    packed, places = room_for(tensors, torch.device("cpu"))
+    packed.copy_(torch.from_numpy(record[_HEADER_WORDS:][:words]))
+    return list(zip(tensors, places, strict=True))

@@ -1,6 +1,6 @@
 """Gives keys to the tensors that only workers hold, so that checkpoints have whole models."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -47,6 +47,16 @@ def create_keys(kv: KVStore, places: Places) -> None:
 
 def publish(replica: Replica, places: Places) -> None:
     """Writes what differs from the servers' copy. A frozen model thus travels once."""
+    _publish(replica, places, replica.write_edits)
+
+
+def publish_buffers(replica: Replica, places: Places) -> None:
+    """Call before a load, so that readers get the buffers from the keys that the load replaces."""
+    buffers = {each: places[each] for each in replica.named_buffers().values() if each in places}
+    _publish(replica, buffers, replica.withdraw_buffers)
+
+
+def _publish(replica: Replica, places: Places, write_more: Callable[[Series], bool]) -> None:
     written = {}
 
     def write(series: Series) -> bool:
@@ -56,7 +66,7 @@ def publish(replica: Replica, places: Places) -> None:
                 if (checksum := checksums([array])[0]) != replica.published.get(key):
                     series.write_weights([key], [array])
                     written[key] = checksum
-        return replica.write_edits(series) or bool(written)
+        return write_more(series) or bool(written)
 
     replica.write_alone(write)
     replica.published |= written

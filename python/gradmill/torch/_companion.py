@@ -46,7 +46,7 @@ class Companion:
     def in_use(self) -> list[Replica]:
         return [each for each in self._replicas if not each.is_superseded]
 
-    def prepare(self, kv: KVStore, is_saving: bool) -> bytes:
+    def prepare(self, kv: KVStore, is_saving: bool) -> tuple[bytes, bool]:
         replicas = list(self._replicas)
         try:
             for replica in [] if is_saving else self.in_use:
@@ -63,10 +63,11 @@ class Companion:
             raise CheckpointError(f"worker {unable[0]} cannot save or load now, and says why")
         _checkpoints.create_keys(kv, places)
         # The job has made this save without a newcomer that has yet to catch up.
-        if is_saving and able[0] == kv.rank and not kv._native.is_excused():
+        if able[0] == kv.rank and not kv._native.is_excused():
+            publish = _checkpoints.publish if is_saving else _checkpoints.publish_buffers
             for replica in replicas:
-                _checkpoints.publish(replica, places)
-        return attachment
+                publish(replica, places)
+        return attachment, any(replica.has_own_state for replica in replicas)
 
     def decode(self, attachment: bytes) -> Any:
         return _attachment.decode(attachment)
@@ -87,7 +88,7 @@ class Companion:
         kv.resume_round(keys)
         if kv.is_replacement and is_first_call:
             self.fetch_models(kv)
-        return first.sender.series.number()
+        return first.next_step()
 
     def create_keys(self, kv: KVStore) -> None:
         """Creates those that a `save` needs, while the worker that has their values is there."""

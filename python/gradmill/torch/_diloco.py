@@ -105,6 +105,8 @@ class DiLoCo(Wrapper):
 class _Outer(Replica):
     """Each of its steps is a round. Their numbers count local steps."""
 
+    has_own_state = True
+
     def start(
         self, outer: Optimizer, codec: Codec | None, threshold: float | None, local_steps: int
     ) -> None:
@@ -203,20 +205,38 @@ class _Outer(Replica):
 
     def holdings(self) -> Holdings:
         keys = {each.tensor: each.key for each in self.parameters.values()}
-        return Holdings(keys, set(keys), set(keys))
+        buffers = {each: self.prefix + name for name, each in self.named_buffers().items()}
+        return Holdings(buffers | keys, set(keys), set(keys))
 
     def write_edits(self, series: Series) -> bool:
         self._recover()
         return not self.steps and self._weights.write_edits(series)
 
+    def next_step(self) -> int:
+        return super().next_step() + self.steps
+
     def local_state(self) -> dict[str, Any]:
-        return super().local_state() | {"buffers": self.named_buffers()}
+        state = super().local_state() | {"buffers": self.named_buffers()}
+        if self.steps:
+            origins = dict(zip(self._weights.parameters, self._origins, strict=True))
+            state["round"] = {
+                "steps": self.steps,
+                "weight": self.weight,
+                "weights": {each.name: each.tensor.detach() for each in origins},
+                # The servers have the others.
+                "origins": {each.name: origins[each] for each in self._edited},
+            }
+        return state
 
     def load_local_state(self, saved: dict[str, Any]) -> None:
         super().load_local_state(saved)
-        ours, theirs = self.named_buffers(), saved.get("buffers", {})
-        names = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
-        copy_all([ours[name] for name in names], [theirs[name] for name in names])
+        _copy_by_name(self.named_buffers(), saved.get("buffers", {}))
+        if begun := saved.get("round"):
+            tensors = {each.name: each.tensor for each in self._weights.parameters}
+            _copy_by_name(tensors, begun["origins"])
+            self.begin_round()
+            _copy_by_name(tensors, begun["weights"])
+            self.steps, self.weight = begun["steps"], begun["weight"]
 
     def fetch_served(self) -> None:
         self.steps, self.weight = 0, 0.0
@@ -229,6 +249,11 @@ class _Outer(Replica):
         if self.sender.series.has_gone_on() and (self.steps or not self._weights.edited()):
             self._weights.fetch(self.sender.series)
             self.fetch_buffers()
+
+
+def _copy_by_name(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> None:
+    names = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
+    copy_all([ours[name] for name in names], [theirs[name] for name in names])
 
 
 def _copies(parameters: list[_model.Parameter]) -> list[Tensor]:

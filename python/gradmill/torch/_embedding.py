@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from .._errors import InvalidError
 from .._native import Rows
-from .._reading import Reader
+from .._readers import Reader
 from .._store import KVStore
 from ._layer import Layer
 from ._lookup import Bags

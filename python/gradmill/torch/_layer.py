@@ -13,7 +13,7 @@ from .. import _native, _rows
 from .._errors import InvalidError
 from .._native import Rows
 from .._optimizers import Default, Optimizer
-from .._reading import Reader
+from .._readers import Reader
 from .._store import KVStore
 from ._lookup import Bags, Ids, pool, to_tensor
 from ._table import Table, new_anchor
@@ -67,7 +67,8 @@ class Layer(nn.Module):
         follow_scheduler: bool = False,
     ) -> None:
         super().__init__()
-        self._kv, self._tables = kv, Tables.of(kv)
+        self._kv: KVStore | Reader = kv
+        self._tables = Tables.of(kv)
         if not isinstance(padding_idx, int | None) or not -(2**63) <= (padding_idx or 0) < 2**64:
             raise InvalidError(f"padding_idx is an id or None, not {padding_idx!r}")
         if optimizer is None:
@@ -108,6 +109,11 @@ class Layer(nn.Module):
             f"the layer of table {self.name!r} cannot be copied or pickled, as its rows are on the "
             "servers; kv.save keeps those, and another layer of that name shares them"
         )
+
+    def _read_from(self, reader: Reader) -> None:
+        """For a layer that only reads: takes its rows from there from now on."""
+        self._kv, self._tables = reader, Tables.of(reader)
+        self._table.forget_prefetched()
 
     def _check_shares(self, options: dict[str, Any]) -> None:
         """A layer of a table that exists may leave its options out, but cannot change them."""

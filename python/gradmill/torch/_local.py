@@ -24,8 +24,10 @@ from ._companion import Companion
 from ._memory import Array, Host, real, wide
 from ._model import Parameter
 from ._replica import Ended, Ending, Wish
-from ._tally import Tally
 from ._weights import download
+
+# Each such wrapper has this key, after its prefix.
+FINAL = f"{_model.HIDDEN}-final"
 
 # The digest of a worker that has yet to take the step.
 _NOT_STEPPED = 1
@@ -47,13 +49,7 @@ class LocalReplica(Averaging):
         self.past = _local_state.Past()
         # In a replacement's first iteration: what takes a donor's state after the step of a number.
         self.catch_up: Callable[[int], None] | None = None
-        # The number of a step, and how often this worker has averaged in it.
-        self._averages_made = (-1, 0)
-        # The servers have the same of the latest average, for a replacement.
-        self._latest_average = None
-        if kv._native.waits_for_replacements:
-            self._latest_average = Tally(kv, f"{self.prefix}{_model.HIDDEN}-averages", 3)
-        self._final_key = f"{self.prefix}{_model.HIDDEN}-final"
+        self._final_key = self.prefix + FINAL
         kv.init(self._final_key, np.zeros(1, np.int64), optimizer=None)
         self.start()
         _LIVE.add(self)
@@ -102,28 +98,21 @@ class LocalReplica(Averaging):
 
     def _after_pass(self, *, is_simple: bool) -> None:
         # A plain tensor does not tell anybody that a hook has edited it.
-        if not self._repeats_average():
+        if self._passes.skips("interim"):
+            self._take_latest_average()
+        else:
             self._average(Ending("interim"))
         self.tables.send()
         self.tables.expose()
         if self.tables.are_sent:
             self.sender.after([], Series.seal)
 
-    def _repeats_average(self) -> bool:
-        """Counts a pass. If the job has averaged it before this replacement came, takes that."""
-        series, (number, count) = self.sender.series, self._averages_made
-        count = count + 1 if number == series.number() else 1
-        self._averages_made = series.number(), count
-        if not self.catch_up or self._latest_average is None:
-            return False
-        workers, *sums = self._latest_average.read(series, is_current=False)
-        if not workers or tuple(each / workers for each in sums) < self._averages_made:
-            return False
+    def _take_latest_average(self) -> None:
+        """For a replacement, in place of an average that the job has made without it."""
         self.abandon()
         used = [each for each in self._active if each.tensor.grad is not None]
         self._read_sums(used, is_current=False)
         self._is_open, self._averaged = True, [each.tensor.grad for each in self._active]
-        return True
 
     def _average(self, ending: Ending) -> Ended:
         """Sends the gradients and, on an interim decision, replaces them with the averages."""
@@ -131,8 +120,6 @@ class LocalReplica(Averaging):
             self.abandon()
         unused = self._finish_sending()
         gradients, is_interim = _writable_gradients(self._active), ending.wish == "interim"
-        if is_interim and self._latest_average is not None:
-            self._latest_average.add(self.sender.series, np.array([1, *self._averages_made]))
         if is_interim:
             self._share_buffers_early()
         host = Host(gradients, [each.dtype for each in self._active])
@@ -245,7 +232,7 @@ class LocalReplica(Averaging):
     def _discard_if_open(self) -> None:
         was_open, self._is_open, self._averaged = self._is_open, False, []
         # An optimizer such as LBFGS clears the gradients many times in one step.
-        if was_open and not self._is_stepping:
+        if was_open and not self._is_stepping and not self._passes.skips("discard"):
             self.conclude("discard")
 
     def _attempt(self, wish: Wish, defers: bool) -> Ended:

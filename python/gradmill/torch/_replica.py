@@ -19,6 +19,7 @@ from .._errors import InvalidError, RoundError, TableFullError
 from .._native import SMALL_KEY_BYTES, Series
 from .._store import KVStore
 from . import _model
+from ._buffers import KEY as BUFFERS_KEY
 from ._buffers import SharedBuffers
 from ._memory import FLOAT_TYPES, Array, real
 from ._mirror import Mirror, check_alike
@@ -43,6 +44,7 @@ class Ending:
     outputs: list[Array] = field(default_factory=list)
     wants_checksums: bool = False
     keeps_sums: bool = False
+    mark: int = 0
     digest: int = 0
     next_number: int | None = None
 
@@ -82,6 +84,8 @@ class Replica(ABC):
     # Checkpoints tell by this whether their optimizer state suits it.
     kind: str
     follows_backward = False
+    # Whether workers differ in their `local_state`.
+    has_own_state = False
 
     def __init__(
         self,
@@ -121,9 +125,10 @@ class Replica(ABC):
         self._mirror.share(everything, source=0)
         self._buffers = None
         may_have_buffers = isinstance(buffers, nn.Module) or self.named_buffers()
+        # A job of one worker needs the key too, for its readers.
         has_takers = kv._native.max_workers > 1 or kv._native.survives_workers()
-        if may_have_buffers and has_takers and self.has_rounds:
-            key = f"{self.prefix}{_model.HIDDEN}-buffers"
+        if may_have_buffers and (has_takers or self.named_buffers()) and self.has_rounds:
+            key = self.prefix + BUFFERS_KEY
             unread = _model.norm_statistics(buffers, self.named_buffers())
             may_be_early = self.follows_backward and self._is_in_lockstep
             self._buffers = SharedBuffers(
@@ -159,6 +164,10 @@ class Replica(ABC):
     def is_superseded(self) -> bool:
         """Whether a newer one trains its parameters."""
         return False
+
+    def next_step(self) -> int:
+        """The number of the step that the script takes next."""
+        return self.sender.series.number()
 
     def round_keys(self) -> list[str]:
         """The keys on which it takes a turn in every step."""
@@ -339,6 +348,13 @@ class Replica(ABC):
             record = self._buffers.make_room()
             self.sender.series.pull([self._buffers.key], [record.numpy()])
             self._buffers.take(record, must_match=False)
+
+    def withdraw_buffers(self, series: Series) -> bool:
+        """Returns whether the servers had those of a step."""
+        if self._buffers is None or self._last is None:
+            return False
+        self._buffers.withdraw(series)
+        return True
 
     def optimized(self) -> list[list[Tensor]]:
         """The parameters of each of the optimizer's groups."""

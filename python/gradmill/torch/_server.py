@@ -44,7 +44,7 @@ class ServerReplica(Averaging):
         self._settings: object = None
         self._keys_by_group: list[list[str]] = []
         # Counts the workers that take part in a pass, if that `_is_counted`, as under `join`.
-        self._passes, self._is_counted = Tally(kv, f"{self.prefix}{HIDDEN}-passes", 1), False
+        self._present, self._is_counted = Tally(kv, f"{self.prefix}{HIDDEN}-passes", 1), False
         self.start()
 
     # Keys.
@@ -153,16 +153,22 @@ class ServerReplica(Averaging):
         """The share of the workers that were not idle in the last pass."""
         if not self._is_counted:
             return 1.0
-        (count,) = self._passes.read(
+        (count,) = self._present.read(
             self.sender.series, is_current=self._averages.source.is_current
         )
         return float(count) / self.kv.num_workers or 1.0
 
     def _after_pass(self, *, is_simple: bool) -> None:
+        if self._passes.skips("interim"):
+            self.abandon()
+        else:
+            self._send_pass(is_simple=is_simple)
+
+    def _send_pass(self, *, is_simple: bool) -> None:
         unused = self._finish_sending(is_simple)
         self._is_counted = self._is_in_lockstep and self.is_joining
         if self._is_counted:
-            self.sender.after([], lambda series: self._passes.add(series, np.ones(1)))
+            self.sender.after([], lambda series: self._present.add(series, np.ones(1)))
         self.tables.send()
         self.tables.expose()
         self._share_buffers_early()
@@ -209,7 +215,7 @@ class ServerReplica(Averaging):
     def _send_as_they_are(self) -> None:
         """For gradients that no whole pass has sent, such as those that were set by hand."""
         if self._averages.release(to_own=True) or self._is_in_pass:
-            self._after_pass(is_simple=False)
+            self._send_pass(is_simple=False)
         else:
             self._finish_sending()
             self._is_open, self._has_averages = True, False

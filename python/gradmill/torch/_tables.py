@@ -78,6 +78,10 @@ class Tables:
 
     def fetch(self, wanted: list[Wanted]) -> list[_native.Rows]:
         """Those that have not been prefetched cost one round trip together."""
+        rows: list[_native.Rows] = self._kv._read(lambda: self._fetch(wanted))
+        return rows
+
+    def _fetch(self, wanted: list[Wanted]) -> list[_native.Rows]:
         fetches = list(map(_take_prefetched, wanted))
         if None in fetches:
             late = [each for each, early in zip(wanted, fetches, strict=True) if not early]

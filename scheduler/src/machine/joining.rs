@@ -240,7 +240,10 @@ impl Scheduler {
                 }
                 // That says why not.
                 (None, None) => self.admit(now, claim.link, claim.hello),
-                (None, Some(node)) if node.role == Role::Worker || self.can_spare(node) => {
+                (None, Some(node))
+                    if self.can_spare(node)
+                        || (node.role == Role::Worker && self.barrier.has_left_setup()) =>
+                {
                     self.expel(now, node, cause.into());
                     self.seat(now, node, claim);
                 }

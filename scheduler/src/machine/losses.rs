@@ -65,7 +65,7 @@ impl Scheduler {
             if self.is_replaceable(node.role) {
                 cause += match node.role {
                     Role::Server => ", and it had the only whole copy of some shards",
-                    _ => ", and it was the last worker",
+                    _ => ", and no other worker can go on",
                 };
             }
             self.end(now, Err(Failure::Lost { node, cause }));
@@ -111,7 +111,11 @@ impl Scheduler {
         match (node.role, self.roster.on_worker_loss) {
             (Role::Server, _) => self.shards.can_spare(node.rank),
             (_, OnWorkerLoss::Continue) => {
-                workers.any(|(rank, other)| rank != node.rank && !other.is_lost())
+                // A newcomer skips the script's setup, so it cannot finish one that nobody else has.
+                let is_set_up = self.barrier.has_left_setup();
+                workers.any(|(rank, other)| {
+                    rank != node.rank && !other.is_lost() && (is_set_up || !other.is_joining)
+                })
             }
             (_, policy) => policy == OnWorkerLoss::Wait,
         }

@@ -41,7 +41,7 @@ impl Bucket {
             return;
         }
         if self.workers.get(rank).rows.as_ref().is_some_and(|rows| rows.0 == asked.ticket) {
-            return self.serve_rows(rank, context);
+            return self.serve_rows(rank, asked.subject, context);
         }
         let value = self.value_for(asked.subject).filter(|_| asked.wants_value);
         match value.map(|value| value.get(asked.codec)).transpose() {

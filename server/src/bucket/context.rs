@@ -1,14 +1,17 @@
 //! What the buckets of a shard have in common.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::Attendance;
 use gradmill_proto::step::SeriesId;
 
+use crate::budget::Budget;
 use crate::events::Action;
 use crate::meter::Meter;
+use crate::versions::Holds;
 
 #[derive(Debug)]
 pub(crate) struct Context {
@@ -22,6 +25,8 @@ pub(crate) struct Context {
     pub(crate) running: usize,
     /// Those of them that are for each series, until their reports have taken effect.
     pub(crate) step_work: BTreeMap<SeriesId, usize>,
+    pub(crate) holds: Holds,
+    pub(crate) budget: Arc<Budget>,
     pub(crate) actions: Vec<Action>,
     pub(crate) meter: Meter,
 }

@@ -158,6 +158,7 @@ impl Bucket {
                 }
                 self.open.number = if self.spec().mode.has_rounds() { next } else { 0 };
                 self.step_offset = step.wrapping_sub(next);
+                self.keep_previous_rows(context);
                 let redo =
                     |application| Work::Redo(Box::new(Change { application, payload, bound }));
                 effect.map_or(Work::Discard(0, Outcome::Done), redo)
@@ -202,6 +203,7 @@ impl Bucket {
                     values,
                     ids,
                     extras,
+                    delta: None,
                 };
                 if !self.store.slices().contains(&slice) || !part.has_shape_of(spec) {
                     return Err("a copy that does not fit its key".into());
@@ -217,7 +219,14 @@ impl Bucket {
 
     fn repeat(&self, verb: RowVerb, payload: Bytes, magnitude: f64) -> Result<Work, String> {
         self.check_request(verb, &payload)?;
-        Ok(Work::Rows(RowRequest { peer: Peer::Primary, ticket: 0, verb, payload, magnitude }))
+        Ok(Work::Rows(RowRequest {
+            peer: Peer::Primary,
+            ticket: 0,
+            verb,
+            payload,
+            magnitude,
+            mark: None,
+        }))
     }
 
     pub(super) fn check_effect(&self, effect: Option<&Application>) -> Result<(), String> {

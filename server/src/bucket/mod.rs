@@ -12,6 +12,7 @@ mod round;
 mod rows;
 mod steps;
 mod value;
+mod versions;
 mod workers;
 
 use std::collections::BTreeMap;
@@ -36,6 +37,7 @@ use self::workers::Workers;
 pub(crate) use self::workers::{Asked, Subject};
 use crate::events::Action;
 use crate::store::Store;
+use crate::table::Mark;
 use crate::work::{Closing, RoundId, Work};
 
 /// A slice of a large key, a shard's partitions of a table, or small keys with consecutive ids.
@@ -54,6 +56,7 @@ pub(crate) struct Bucket {
     value: Option<Value>,
     /// That of the round before, if a replacement worker may ask for it.
     previous: Option<Value>,
+    previous_rows: Option<Mark>,
     /// How far the step of a push is ahead of its round, modulo 2^64.
     step_offset: u64,
     is_loaded: bool,
@@ -123,6 +126,7 @@ impl Bucket {
             store: Arc::new(store),
             value: None,
             previous: None,
+            previous_rows: None,
             step_offset: 0,
             is_loaded: false,
             state_slots,
@@ -179,7 +183,7 @@ impl Bucket {
     }
 
     /// The number of rounds that are committed, if the key has rounds.
-    fn rounds(&self) -> u64 {
+    pub(crate) fn rounds(&self) -> u64 {
         let closed = self.closed.first().filter(|_| self.spec().mode.has_rounds());
         closed.map_or(self.open.number, |closed| closed.number)
     }
@@ -204,7 +208,7 @@ impl Bucket {
         }
     }
 
-    pub(crate) fn for_checkpoints(&self) -> Option<(BucketId, Arc<Store>)> {
+    pub(crate) fn for_loads(&self) -> Option<(BucketId, Arc<Store>)> {
         (!self.spec().key.is_transient()).then(|| (self.id, self.store.clone()))
     }
 

@@ -197,6 +197,8 @@ impl Bucket {
             opened_at: opened_at.unwrap_or(context.now),
             closed_at: context.now,
         });
+        self.hold_rows(self.revision_of_round(number), context);
+        self.keep_previous_rows(context);
         self.compute(Work::ending(id, closing), context);
     }
 

@@ -8,6 +8,7 @@ use gradmill_proto::data::{KeyId, Peer, RowVerb};
 
 use super::value::{Unreadable, Value};
 use super::{Asked, Bucket, Context, Subject};
+use crate::versions::Kept;
 use crate::work::{RowRequest, Work};
 
 impl Bucket {
@@ -41,19 +42,33 @@ impl Bucket {
         }
     }
 
-    /// Starts a reader's request for rows of `key`. `Err` says why it is not served.
+    /// An earlier value of one of its keys, in the codec that is asked for.
+    pub(crate) fn encode(&self, exact: Bytes, asked: &Asked) -> Result<Bytes, Unreadable> {
+        Value::new(exact, self.spec().layout.dtype()).get(asked.codec)
+    }
+
+    /// Starts a reader's request for rows of `key`, as they are or as they were `kept`. `Err` says why it is not served.
     pub(crate) fn read_rows(
         &self,
         key: KeyId,
         request: RowRequest,
+        kept: Option<Kept>,
         context: &mut Context,
     ) -> Result<Option<Bytes>, String> {
         if self.store.is_table() || request.verb != RowVerb::Pull {
             self.check_request(request.verb, &request.payload)?;
-            self.compute(Work::Rows(request), context);
+            let mark = if let Some(Kept::Rows(mark)) = kept { Some(mark) } else { None };
+            self.compute(Work::Rows(RowRequest { mark, ..request }), context);
             return Ok(None);
         }
-        self.read_runs(self.bytes_of(&(key..key.saturating_add(1))), &request.payload).map(Some)
+        let value = match kept {
+            Some(Kept::Value { bytes, .. }) => bytes,
+            _ => {
+                let whole = &self.value.as_ref().ok_or("the key has no value yet")?.exact;
+                whole.slice(self.bytes_of(&(key..key.saturating_add(1))))
+            }
+        };
+        self.read_runs(&value, &request.payload).map(Some)
     }
 
     /// The part of its value that those of `keys` take up which it has. It has at least one.

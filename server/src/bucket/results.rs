@@ -1,7 +1,6 @@
 //! Takes the store's results and the coordinators' decisions, and ends rounds.
 
 use bytes::Bytes;
-use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::{Decision, Outcome};
 
@@ -66,6 +65,9 @@ impl Bucket {
         };
         let (closed, mode) = (self.closed.remove(position), self.spec().mode);
         self.measure_commit(&closed, context);
+        if value.is_some() {
+            self.hold_value(self.revision_of_round(closed.number), context);
+        }
         self.turn_over(value, context);
         self.step_offset = closed.step.wrapping_sub(closed.number + 1);
         let slowest = self.slowest(context);
@@ -84,7 +86,7 @@ impl Bucket {
 
     /// Takes the value that a round has left, or `None` if that is the old one.
     pub(super) fn turn_over(&mut self, value: Option<Bytes>, context: &Context) {
-        if context.on_worker_loss == OnWorkerLoss::Wait && self.spec().mode == Mode::Sync {
+        if self.keeps_previous(context) {
             self.previous.clone_from(&self.value);
         }
         if let Some(value) = value {
@@ -115,6 +117,7 @@ impl Bucket {
         };
         if let Some(round) = self.closed.iter().find(is_meant).map(|closed| closed.id) {
             self.set_stage(round, Stage::Computing);
+            self.hold_rows(self.revision_of_round(number), context);
             self.compute(Work::Decide(round, decision), context);
         }
     }

@@ -1,15 +1,14 @@
 //! Requests for rows: of a table, or of a slice of a dense key.
 
-use std::ops::Range;
-
 use bytes::Bytes;
 use gradmill_common::runs::{self, Content};
 use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, partition_of, records};
 use gradmill_proto::data::{Outcome, Peer, Reply, RowVerb, Scan};
 
 use super::workers::RowProgress;
-use super::{Asked, Bucket, Context};
+use super::{Asked, Bucket, Context, Subject};
 use crate::events::Action;
+use crate::versions::Revision;
 use crate::work::{RowRequest, Work};
 
 impl Bucket {
@@ -40,9 +39,14 @@ impl Bucket {
         if worker.rows.as_ref().is_none_or(|rows| rows.0 != ticket) {
             let progress = match is_too_late {
                 true => RowProgress::Written(Outcome::Done),
-                false => {
-                    RowProgress::Waiting(RowRequest { peer, ticket, verb, payload, magnitude })
-                }
+                false => RowProgress::Waiting(RowRequest {
+                    peer,
+                    ticket,
+                    verb,
+                    payload,
+                    magnitude,
+                    mark: None,
+                }),
             };
             worker.rows = Some(Box::new((ticket, progress)));
         }
@@ -80,10 +84,9 @@ impl Bucket {
         fits.then_some(()).ok_or_else(|| format!("{bytes} bytes are no rows of {layout}"))
     }
 
-    /// Reads runs of these `bytes` of the value. That is on the host whatever the device, so this needs no
-    /// work of the store.
-    pub(super) fn read_runs(&self, bytes: Range<usize>, bounds: &[u8]) -> Result<Bytes, String> {
-        let value = &self.value.as_ref().ok_or("the key has no value yet")?.exact[bytes];
+    /// Reads runs of a dense key's value. That is on the host whatever the device, so this needs no work of the
+    /// store.
+    pub(super) fn read_runs(&self, value: &[u8], bounds: &[u8]) -> Result<Bytes, String> {
         if !runs::fit(bounds, Content::Bounds, value.len(), self.spec().layout.dtype().size()) {
             return Err(format!("{} bytes are no rows of the key", bounds.len()));
         }
@@ -93,15 +96,22 @@ impl Bucket {
     }
 
     /// Moves on a request that nothing holds up any more.
-    pub(super) fn serve_rows(&mut self, rank: u32, context: &mut Context) {
+    pub(super) fn serve_rows(&mut self, rank: u32, subject: Subject, context: &mut Context) {
         let worker = self.workers.get_mut(rank);
         let Some((_, progress)) = worker.rows.as_deref_mut() else { return };
         match std::mem::replace(progress, RowProgress::Running) {
             RowProgress::Waiting(request) if self.store.is_table() => {
-                self.compute(Work::Rows(request), context)
+                if !request.verb.reads() {
+                    self.hold_rows(Revision::Local, context);
+                }
+                self.compute(
+                    Work::Rows(RowRequest { mark: self.rows_for(subject), ..request }),
+                    context,
+                )
             }
             RowProgress::Waiting(RowRequest { peer, ticket, payload, .. }) => {
-                match self.read_runs(0..self.store.bytes(), &payload) {
+                let value = self.value_for(subject).map_or(&[][..], |value| &value.exact);
+                match self.read_runs(value, &payload) {
                     Ok(value) => {
                         self.rows_served(peer, ticket, Outcome::Done, Some(value), context)
                     }

@@ -242,6 +242,9 @@ impl Bucket {
         context: &mut Context,
     ) {
         if self.steps.remove(&series).is_some() {
+            if applied.is_some() {
+                self.keep_previous_rows(context);
+            }
             self.compute_step(series, StepWork::End { applied, is_checked }, context);
         }
     }

@@ -41,6 +41,9 @@ impl Asked {
             Operation::Pull { codec, when: When::BeforeRound(round) } => {
                 (Subject::Before(*round), true, *codec)
             }
+            Operation::Rows { when: When::BeforeRound(round), .. } => {
+                (Subject::Before(*round), false, None)
+            }
             Operation::Pull { codec, .. } => (Subject::Latest, true, *codec),
             Operation::Survey { reach } => (Subject::Turn(*reach), false, None),
             _ => (Subject::Latest, false, None),

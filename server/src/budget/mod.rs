@@ -17,6 +17,8 @@ use self::pages::{Supply, zeros};
 pub(crate) struct Budget {
     limit: usize,
     state: Mutex<State>,
+    /// By all charges.
+    charged: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
@@ -57,9 +59,29 @@ pub(crate) struct Account {
     bytes: AtomicUsize,
 }
 
+/// Memory that keeps an earlier version, for a reader or a save. It takes no room from training, and its
+/// owner gives it up if the budget is overdrawn.
+#[derive(Debug)]
+pub(crate) struct Charge {
+    budget: Arc<Budget>,
+    bytes: AtomicUsize,
+}
+
 impl Budget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, state: Mutex::default() })
+        Arc::new(Self { limit, state: Mutex::default(), charged: AtomicUsize::new(0) })
+    }
+
+    pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
+        self.charged.fetch_add(bytes, Ordering::Relaxed);
+        Charge { budget: self.clone(), bytes: AtomicUsize::new(bytes) }
+    }
+
+    /// Whether the charges are more than the room that the accounts leave. Even a full server has a sixteenth of
+    /// its limit for them, so that it can still be read.
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        let charged = self.charged.load(Ordering::Relaxed);
+        charged > self.limit / 16 && charged > self.limit.saturating_sub(self.state.lock().used)
     }
 
     pub(crate) fn open_account(self: &Arc<Self>, shard: u32) -> Arc<Account> {
@@ -142,5 +164,22 @@ impl Account {
 impl Drop for Account {
     fn drop(&mut self) {
         self.book(&mut self.budget.state.lock(), 0);
+    }
+}
+
+impl Charge {
+    pub(crate) fn set(&self, bytes: usize) {
+        let before = self.bytes.swap(bytes, Ordering::Relaxed);
+        self.budget.charged.fetch_add(bytes.wrapping_sub(before), Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.budget.is_overdrawn()
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.set(0);
     }
 }

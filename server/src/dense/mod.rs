@@ -25,7 +25,7 @@ use gradmill_common::storage::Storage;
 use parking_lot::Mutex;
 
 pub(crate) use self::batch::run_all;
-pub(crate) use self::snapshot::Restored;
+pub(crate) use self::snapshot::{Capture, Restored};
 use self::tensors::Tensors;
 use crate::budget::Account;
 use crate::resources::Resources;

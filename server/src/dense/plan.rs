@@ -201,6 +201,7 @@ impl Task<'_> {
         bound: f64,
     ) -> Result<Option<Step>> {
         let (tensors, store) = (&mut *self.tensors, self.store);
+        tensors.before_change(store);
         let step = optimizer
             .as_ref()
             .map(|(settings, scale)| tensors.next_step(store, settings, *scale))

@@ -358,6 +358,7 @@ impl Task<'_> {
     fn put_in_place(&mut self, Written { weights, state }: Written) -> Option<Arc<Block>> {
         let tensors = &mut *self.tensors;
         if weights.is_some() || state.is_some() {
+            tensors.before_change(self.store);
             tensors.bound.set(UNKNOWN, None);
         }
         if let Some(state) = state {

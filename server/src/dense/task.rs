@@ -143,7 +143,9 @@ impl<'a> Task<'a> {
                     Goal::Redo { optimizer: change.application.optimizer, bound: change.bound };
             }
             Work::Step(series, work) => task.begin_step(series, work),
-            Work::Rows(_) | Work::Expect(_) => unreachable!("only a table has rows"),
+            Work::Rows(_) | Work::Expect(_) | Work::Mark(_) => {
+                unreachable!("only a table has rows")
+            }
             Work::Copy { .. } | Work::Overwrite(_) => unreachable!("a copy is in no batch"),
         }
         task
@@ -310,6 +312,7 @@ impl<'a> Task<'a> {
                 (Ok(fresh), _) => computed = Computed::Created(Ok(fresh)),
                 (Err(error), _) => computed = Computed::Broken(error.to_string()),
             }
+            self.tensors.before_change(self.store);
             self.tensors.weights = Some(weights);
             self.tensors.version += 1;
         }

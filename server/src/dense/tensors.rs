@@ -1,18 +1,19 @@
 //! The memory of one dense bucket.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use gradmill_checkpoint::Id;
 use gradmill_common::device::Context;
 use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 use gradmill_proto::step::SeriesId;
 
-use super::Dense;
 use super::lazy::Touched;
 use super::steps::Held;
+use super::{Capture, Dense};
 use crate::guard::{GradientBound, UNKNOWN, WeightBound};
 use crate::work::RoundId;
 
@@ -33,6 +34,9 @@ pub(super) struct Tensors {
     pub(super) last_sum: Option<Arc<Block>>,
     /// Counts the changes of the weights.
     pub(super) version: u64,
+    /// The latest save, if nothing has changed since, and its capture until that has a copy.
+    pub(super) saved_in: Option<Id>,
+    pub(super) capture: Weak<Capture>,
 }
 
 pub(super) struct OptimizerState {
@@ -82,6 +86,8 @@ impl Default for Tensors {
             steps: BTreeMap::new(),
             last_sum: None,
             version: 0,
+            saved_in: None,
+            capture: Weak::new(),
         }
     }
 }

@@ -68,7 +68,7 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     let setup = Setup {
         threads: servers.len(),
         hooks: HookThread::start(hooks, health)?,
-        checkpoints: Checkpoints::start(&config, &job)?,
+        checkpoints: Checkpoints::start(&config, &job, servers.len(), &servers[0].budget)?,
         credential: session.credential,
         device: chosen.device,
         config: config.clone(),

@@ -179,6 +179,9 @@ impl Driver {
                     .setup
                     .checkpoints
                     .order(shard, self.inputs.of_shard(shard), worker, sequence, body, stores),
+                Action::Save(draft, task) => {
+                    self.setup.checkpoints.save(shard, self.inputs.of_shard(shard), draft, task)
+                }
                 Action::Member(event) => {
                     drop(self.setup.news.send(News::Member(self.number, event)))
                 }

@@ -40,6 +40,12 @@ impl Buckets {
         Some(found)
     }
 
+    /// The buckets that start at this key.
+    pub(super) fn starting_at(&self, key: KeyId) -> impl Iterator<Item = &Bucket> {
+        let all = BucketId::of_key(key)..=BucketId { key, index: u32::MAX };
+        self.0.range(all).map(|(_, bucket)| bucket.as_ref())
+    }
+
     /// The buckets that have any of these keys.
     pub(super) fn overlapping(&mut self, keys: &Range<KeyId>) -> impl Iterator<Item = &mut Bucket> {
         let start = self

@@ -55,7 +55,7 @@ impl Shard {
         self.act(match recipient {
             Recipient::Controller(id) => Action::Command { worker, sequence, id, body },
             Recipient::Checkpoints => {
-                let stores = self.buckets.iter().filter_map(Bucket::for_checkpoints).collect();
+                let stores = self.buckets.iter().filter_map(Bucket::for_loads).collect();
                 Action::Checkpoint { worker, sequence, body, stores }
             }
         });

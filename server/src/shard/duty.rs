@@ -125,6 +125,7 @@ impl Shard {
             self.collectives.vacate(rank);
             self.with_journal(|journal, scope| journal.vacate(rank, scope));
             self.vacate_steps(rank);
+            self.saves.vacate(rank, &mut self.context.actions);
         }
         self.set_attendance(rank, self.presumed_attendance(holder));
     }
@@ -198,6 +199,7 @@ impl Shard {
     fn may_yield(&self) -> bool {
         let is_overdue = self.context.now - self.handover_ordered_at >= HANDOVER_PATIENCE;
         self.commands == 0
+            && !self.saves.is_busy()
             && !self.logs.are_copying()
             && !self.has_all_parts_of_a_step()
             && (is_overdue || self.is_between_steps())
@@ -209,6 +211,7 @@ impl Shard {
         self.context.attendance =
             self.job.workers.iter().map(|holder| self.presumed_attendance(holder)).collect();
         self.follow_the_map();
+        self.find_partly_applied_steps();
         self.take_over_steps();
         self.reconsider();
     }

@@ -7,9 +7,11 @@ mod duty;
 mod figures;
 mod journal;
 mod primary;
+mod reads;
 mod regroup;
 mod requests;
 mod steps;
+mod versions;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -28,6 +30,7 @@ use gradmill_proto::step::SeriesId;
 use self::buckets::Buckets;
 use self::duty::Duty;
 use self::primary::Commanded;
+use self::versions::Versions;
 use crate::bucket::Context;
 use crate::budget::Allowance;
 use crate::collective::Collectives;
@@ -37,6 +40,7 @@ use crate::meter::Meter;
 use crate::replication::{Inbox, Logs};
 use crate::resources::Resources;
 use crate::step::Series;
+use crate::versions::{Holds, Saves};
 use crate::work::{Computed, Report};
 
 /// Invariants:
@@ -61,6 +65,8 @@ pub(crate) struct Shard {
     stirred: BTreeSet<SeriesId>,
     collectives: Collectives,
     journal: Journal,
+    versions: Versions,
+    saves: Saves,
     /// The ranks that wait until all workers are leaving.
     lingering: BTreeSet<u32>,
     /// By rank.
@@ -127,7 +133,7 @@ impl Shard {
             progress: 0,
             job: job.clone(),
             duty: Duty::Following,
-            resources,
+            resources: resources.clone(),
             buckets: Buckets::default(),
             splitting: BTreeSet::new(),
             put_off: VecDeque::new(),
@@ -135,6 +141,8 @@ impl Shard {
             stirred: BTreeSet::new(),
             collectives: Collectives::new(job),
             journal: Journal::default(),
+            versions: Versions::default(),
+            saves: Saves::default(),
             lingering: BTreeSet::new(),
             workers: vec![Worker::absent(now); workers],
             context: Context {
@@ -145,6 +153,8 @@ impl Shard {
                 attendance: vec![Attendance::FULL; workers],
                 running: 0,
                 step_work: BTreeMap::new(),
+                holds: Holds::default(),
+                budget: resources.budget.clone(),
                 actions: Vec::new(),
                 meter: Meter::new(workers, now),
             },
@@ -172,9 +182,13 @@ impl Shard {
             ShardEvent::Disconnected(Peer::Worker(rank)) => {
                 self.workers[rank as usize].absent_since = Some(now)
             }
+            ShardEvent::Disconnected(reader @ Peer::Reader(_)) => self.release_holds_of(reader),
             ShardEvent::Connected(_) | ShardEvent::Disconnected(_) => {}
             ShardEvent::Request(Peer::Primary, request) => self.receive_log(request),
             ShardEvent::Request(..) | ShardEvent::GraceOver(_) if self.duty != Duty::Serving => {}
+            ShardEvent::Request(peer, Request::Version(request)) => {
+                self.version_request(peer, *request)
+            }
             ShardEvent::Request(Peer::Worker(rank), request) => self.request(rank, request),
             ShardEvent::Request(reader, request) => self.read(reader, request),
             ShardEvent::Computed(id, report) => self.computed(id, report),
@@ -187,6 +201,10 @@ impl Shard {
                 }
             }
             ShardEvent::Progressed => self.progress += 1,
+            ShardEvent::Saved(draft, milestone, result) => {
+                self.progress += 1;
+                self.saves.reach(draft, milestone, result, &mut self.context.actions)
+            }
             ShardEvent::Commanded { worker, sequence, result } => {
                 self.commanded(worker, sequence, result)
             }
@@ -222,7 +240,7 @@ impl Shard {
             self.advance_steps();
             self.advance_duty();
             if self.stirred.is_empty() {
-                return;
+                return self.advance_versions();
             }
         }
     }
@@ -286,6 +304,9 @@ impl Shard {
                 bucket.refuse(&format!("on {}, {reason}", self.node()), &mut self.context);
             }
         } else if let Some(bucket) = self.buckets.get_mut(id) {
+            if matches!(computed, Computed::Ended { .. }) && !bucket.spec().key.is_transient() {
+                self.versions.loaded_step = None;
+            }
             bucket.computed(computed, &mut self.context);
             self.splitting.extend(bucket.must_split.then_some(id));
         }

@@ -1,5 +1,6 @@
-//! What workers and readers ask of a shard's primary.
+//! What workers ask of a shard's primary.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,41 +11,11 @@ use gradmill_net::member;
 use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Push, Request};
 
 use super::Shard;
-use crate::bucket::{Asked, Bucket, Unreadable};
+use crate::bucket::{Asked, Bucket};
 use crate::events::Action;
 use crate::store::Store;
-use crate::work::RowRequest;
 
 impl Shard {
-    pub(super) fn read(&mut self, reader: Peer, request: Request) {
-        let Request::Bucket { bucket: first, keys, ticket, priority, op } = request else { return };
-        let asked = Asked::new(ticket, priority, &op, self.context.now);
-        let result = match (self.find(first, keys, &op), op) {
-            (Err(reason), _) => Err(reason),
-            (Ok(ids), Operation::Pull { .. }) => {
-                return self.read_at_once(reader, &ids, first, keys, asked);
-            }
-            (Ok(ids), Operation::Rows { verb, payload, magnitude }) if verb.reads() => {
-                let request = RowRequest { peer: reader, ticket, verb, payload, magnitude };
-                match self.buckets.get(ids[0]) {
-                    Some(bucket) => bucket.read_rows(first.key, request, &mut self.context),
-                    None => return,
-                }
-            }
-            _ => Err("a reader can only pull".into()),
-        };
-        match result {
-            Ok(None) => {}
-            Ok(value) => {
-                self.act(Action::Reply(reader, asked.reply(first, keys, Outcome::Done, value)))
-            }
-            Err(reason) => self.act(Action::Reply(
-                reader,
-                asked.reply(first, keys, Outcome::Rejected(reason), None),
-            )),
-        }
-    }
-
     pub(super) fn request(&mut self, rank: u32, request: Request) {
         match request {
             Request::Bucket { bucket: first, keys, ticket, priority, op } => {
@@ -98,7 +69,7 @@ impl Shard {
             Request::Command { sequence, recipient, body } => {
                 self.command(rank, sequence, recipient, body)
             }
-            Request::Log { .. } | Request::Fragment(_) => {}
+            Request::Version(_) | Request::Log { .. } | Request::Fragment(_) => {}
         }
     }
 
@@ -137,7 +108,7 @@ impl Shard {
                 return Ok(());
             }
             (None, _) => return Err(self.not_held(id)),
-            (Some(bucket), Operation::Rows { verb, payload, magnitude }) => {
+            (Some(bucket), Operation::Rows { verb, payload, magnitude, .. }) => {
                 return bucket.request_rows(
                     rank,
                     asked,
@@ -169,7 +140,8 @@ impl Shard {
                 buckets.get_mut(id).is_some_and(|bucket| bucket.is_readable(peer, context))
             })
         {
-            self.read_at_once(peer, &ids, first, keys, asked);
+            let (outcome, value) = self.read_values(&ids, first, keys, &asked, &BTreeMap::new());
+            self.act(Action::Reply(peer, asked.reply(first, keys, outcome, value)));
             return Ok(());
         }
         if !self.split(ids) {
@@ -202,7 +174,12 @@ impl Shard {
     }
 
     /// The buckets that a request is for.
-    fn find(&self, first: BucketId, keys: u32, op: &Operation) -> Result<Vec<BucketId>, String> {
+    pub(super) fn find(
+        &self,
+        first: BucketId,
+        keys: u32,
+        op: &Operation,
+    ) -> Result<Vec<BucketId>, String> {
         if keys != 1 && !op.suits_runs() {
             return Err(format!("this request cannot be for {keys} keys"));
         }
@@ -210,28 +187,6 @@ impl Shard {
             .covering(first, keys)
             .filter(|ids| !ids.is_empty())
             .ok_or_else(|| self.not_held(first))
-    }
-
-    /// Answers a pull of so many `keys` from `first` on, which lie in the buckets `ids`.
-    fn read_at_once(
-        &mut self,
-        peer: Peer,
-        ids: &[BucketId],
-        first: BucketId,
-        keys: u32,
-        asked: Asked,
-    ) {
-        let wanted = first.key..first.key + keys;
-        let values = ids
-            .iter()
-            .filter_map(|&id| self.buckets.get(id))
-            .map(|bucket| bucket.read(&wanted, &asked));
-        let (outcome, value) = match values.collect::<Result<Vec<_>, Unreadable>>() {
-            Ok(mut values) if values.len() == 1 => (Outcome::Done, values.pop()),
-            Ok(values) => (Outcome::Done, Some(values.concat().into())),
-            Err(unreadable) => (unreadable.into(), None),
-        };
-        self.act(Action::Reply(peer, asked.reply(first, keys, outcome, value)));
     }
 
     pub(super) fn create(

@@ -8,11 +8,12 @@ use gradmill_common::table::mix;
 use gradmill_proto::data::{BucketId, Update};
 use gradmill_proto::job::Job;
 use gradmill_proto::log::Standing;
-use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, Tally, Wish};
+use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, SeriesId, Tally, Wish};
 
 use super::Source;
 use super::parts::Arrived;
 use crate::bucket::Asked;
+use crate::versions::Revision;
 
 /// Invariants:
 /// - The shard votes at most once in an attempt, and nobody hears of the vote before the backup has it.
@@ -53,6 +54,8 @@ pub(crate) struct Attempt {
     pub(crate) absent: Option<Vec<u32>>,
     /// The series is one worker's own, and that worker has been lost.
     pub(crate) has_lost_owner: bool,
+    /// An earlier primary has begun to apply it.
+    pub(crate) is_partly_applied: bool,
 }
 
 #[derive(Debug, Default)]
@@ -90,6 +93,30 @@ pub(crate) struct Member {
     intent: Option<(u64, Intent)>,
     /// Its latest word on parts, until all their contributions have come.
     parts: Option<Parts>,
+}
+
+impl Series {
+    /// The attempts up to the last that has begun to change anything, and the number of the step after those.
+    pub(crate) fn progress(&self) -> (u64, u64) {
+        let Standing { attempt, unchanged_from, next_number, ref vote, .. } = self.standing;
+        let applying = match &self.open.stage {
+            Stage::Ending(decision) => Some(decision),
+            _ => vote.as_ref().filter(|_| self.open.is_partly_applied),
+        };
+        match applying.filter(|tally| tally.applies()).and_then(|tally| tally.proposal.as_ref()) {
+            Some(proposal) if proposal.wish.uses_number() => (attempt + 1, proposal.next_number),
+            Some(_) => (attempt + 1, next_number),
+            None => (unchanged_from, next_number),
+        }
+    }
+
+    /// The name of the change that its open attempt makes.
+    pub(crate) fn revision(&self, id: SeriesId) -> Revision {
+        match id.owner {
+            None => Revision::Step { clock: id.clock, attempt: self.standing.attempt },
+            Some(_) => Revision::Local,
+        }
+    }
 }
 
 impl Member {

@@ -11,6 +11,7 @@ use gradmill_common::Result;
 use gradmill_common::storage::hints::prefetch;
 use gradmill_common::table::{Retention, mix, partition_of};
 
+use super::bits::Bits;
 use super::pages::Pages;
 
 /// The latest comes first. An entry with a count of 0 is free.
@@ -25,13 +26,21 @@ pub(super) struct Candidates {
     /// For each partition. With 0, every id is admitted at once.
     sets: usize,
     pages: Pages,
+    /// The sets that have changed since the latest save.
+    changed: Bits,
 }
 
 impl Candidates {
     /// It is of no use until [`allocate`](Self::allocate).
     pub(super) fn new(retention: &Retention, partitions: Range<usize>, pages: Pages) -> Self {
         let sets = retention.candidates_per_partition().div_ceil(Set::default().len());
-        Self { admit_after: retention.admit_after.unwrap_or(1), partitions, sets, pages }
+        Self {
+            admit_after: retention.admit_after.unwrap_or(1),
+            partitions,
+            sets,
+            pages,
+            changed: Bits::default(),
+        }
     }
 
     pub(super) fn allocate(&mut self) -> Result<()> {
@@ -55,6 +64,7 @@ impl Candidates {
     /// Counts a round in which it was pushed and got no row.
     pub(super) fn count(&mut self, id: u64) {
         let Some((set, tag)) = self.locate(id) else { return };
+        self.changed.insert(set);
         let set = self.pages.get_mut_as::<Set>(set);
         let known = position(set, tag);
         let rounds = known.map_or(0, |at| set[at] & COUNT_MASK);
@@ -64,9 +74,10 @@ impl Candidates {
     }
 
     pub(super) fn forget(&mut self, id: u64) {
-        let Some((set, tag)) = self.locate(id) else { return };
-        let set = self.pages.get_mut_as::<Set>(set);
+        let Some((number, tag)) = self.locate(id) else { return };
+        let set = self.pages.get_mut_as::<Set>(number);
         if let Some(at) = position(set, tag) {
+            self.changed.insert(number);
             set[at] = 0;
             set[at..].rotate_left(1);
         }
@@ -78,6 +89,16 @@ impl Candidates {
 
     pub(super) fn export(&self, partition: usize) -> Bytes {
         Vec::from_iter(self.sets_of(partition).map(|set| self.pages.get(set))).concat().into()
+    }
+
+    /// The sets of a partition that have changed since this was last called, and their numbers in it.
+    pub(super) fn export_changed(&mut self, partition: usize) -> (Bytes, Bytes) {
+        let (all, mut sets, mut numbers) = (self.sets_of(partition), Vec::new(), Vec::new());
+        for set in all.clone().filter(|&set| self.changed.remove(set)) {
+            sets.extend_from_slice(self.pages.get(set));
+            numbers.extend((set - all.start).to_le_bytes());
+        }
+        (sets.into(), numbers.into())
     }
 
     /// Those of a table with another `max_candidates` are of no use, and their ids start counting anew.

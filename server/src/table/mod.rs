@@ -5,9 +5,14 @@
 //! no momentum.
 
 mod ages;
+mod bits;
 mod candidates;
+mod capture;
 mod format;
+mod layers;
+mod packing;
 mod pages;
+mod reads;
 mod rounds;
 mod rows;
 mod snapshot;
@@ -30,6 +35,8 @@ use gradmill_proto::log::{Application, Payload};
 use gradmill_proto::step::SeriesId;
 use parking_lot::Mutex;
 
+use self::layers::Totals;
+pub(crate) use self::layers::{Mark, WeakMark};
 use self::rounds::Prepared;
 pub(crate) use self::snapshot::Restored;
 use self::steps::PreparedStep;
@@ -56,6 +63,8 @@ struct State {
     steps: BTreeMap<SeriesId, PreparedStep>,
     /// On a backup: those of the changes that it is about to repeat.
     expected: VecDeque<Turnover>,
+    /// Of the latest step that a worker has measured, for a replacement that repeats it.
+    last_norms: Option<Bytes>,
 }
 
 impl State {
@@ -80,6 +89,7 @@ impl Table {
         let state = State {
             weights: Weights::new(&spec, partitions.clone(), account.clone()),
             expected: VecDeque::new(),
+            last_norms: None,
             prepared: BTreeMap::new(),
             steps: BTreeMap::new(),
         };
@@ -124,6 +134,12 @@ impl Table {
                 state.expected.push_back(turnover);
                 return None;
             }
+            Work::Mark(mark) => {
+                let Weights { rows, rounds, .. } = &mut state.weights;
+                let totals = Totals { stored: rows.len() as u64, rounds: *rounds };
+                rows.layers.mark(mark, totals);
+                return None;
+            }
             Work::Step(series, work) => {
                 let broken = |error: Error| Computed::Broken(error.to_string()).into();
                 return Some(
@@ -156,14 +172,22 @@ impl Table {
     }
 
     fn serve(&self, state: &mut State, request: RowRequest) -> Result<Report> {
-        let RowRequest { peer, ticket, verb, payload, magnitude } = request;
+        let RowRequest { peer, ticket, verb, payload, magnitude, mark } = request;
         let done = |outcome, value| Computed::Rows { peer, ticket, outcome, value };
-        let host = &self.resources.host.values;
         if verb.reads() {
+            let (weights, host) = (&mut state.weights, &self.resources.host.values);
+            // A load or a copy has replaced the table if it does not know the mark.
+            let layer = mark.map(|mark| weights.rows.layers.at(&mark));
+            if layer == Some(None) && matches!(peer, Peer::Reader(_)) {
+                return Ok(
+                    done(Outcome::Expired("the table has been replaced".into()), None).into()
+                );
+            }
             let value = match Scan::decode(&payload).filter(|_| verb == RowVerb::Scan) {
-                Some(scan) => state.weights.scan(scan, host)?,
+                Some(scan) => weights.scan(scan, layer.flatten(), host)?,
                 None => {
-                    state.weights.read(peer, ids_in(&payload), verb == RowVerb::PullStored, host)?
+                    let zeros = verb == RowVerb::PullStored;
+                    weights.read(peer, ids_in(&payload), zeros, layer.flatten(), host)?
                 }
             };
             return Ok(done(Outcome::Done, Some(value)).into());

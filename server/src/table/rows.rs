@@ -15,6 +15,8 @@ use gradmill_common::table::mix;
 use gradmill_proto::data::Scan;
 
 use super::ages::{Age, Ages};
+use super::capture::{Capture, Changes};
+use super::layers::{Fate, Layers};
 use super::pages::Pages;
 use crate::budget::Account;
 
@@ -39,6 +41,10 @@ pub(super) struct Rows {
     ages: Option<Ages>,
     /// By rank, each worker's latest read since a row has come or gone.
     reads: BTreeMap<u32, Read>,
+    /// These three are told of each row before it changes.
+    pub(super) layers: Layers,
+    pub(super) changes: Option<Changes>,
+    pub(super) capture: Option<Capture>,
 }
 
 /// A worker's next push nearly always has the ids that it has just read, which then need not be found again.
@@ -47,11 +53,31 @@ struct Read {
     slots: Vec<Option<Slot>>,
 }
 
+/// Where a scan meets an id: the low half of its hash, with the bits reversed.
+pub(super) fn scan_order(id: u64) -> u64 {
+    (mix(id) as u32).reverse_bits().into()
+}
+
 impl Rows {
-    pub(super) fn new(stride: usize, keeps_ages: bool, account: Arc<Account>) -> Self {
+    /// The first `weight_bytes` of a row are its weights.
+    pub(super) fn new(
+        stride: usize,
+        weight_bytes: usize,
+        keeps_ages: bool,
+        account: Arc<Account>,
+    ) -> Self {
         let links = Pages::new(size_of::<Link>(), account);
         let ages = keeps_ages.then(|| Ages::new(links.sibling(size_of::<Age>())));
-        Self { len: 0, pages: links.sibling(stride), links, ages, reads: BTreeMap::new() }
+        Self {
+            len: 0,
+            pages: links.sibling(stride),
+            links,
+            ages,
+            reads: BTreeMap::new(),
+            layers: Layers::new(weight_bytes),
+            changes: None,
+            capture: None,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -184,6 +210,10 @@ impl Rows {
     pub(super) fn insert(&mut self, id: u64, stamp: u64) -> Slot {
         self.forget_reads();
         let slot = self.len as Slot;
+        self.layers.record(id, Fate::Inserted, &[]);
+        if let Some(changes) = &mut self.changes {
+            changes.insert(slot);
+        }
         self.len += 1;
         *self.link_mut(slot) = Link { id, next_in_chain: NONE, first_of_chain: NONE };
         let parent = slot - self.len.next_power_of_two() as Slot / 2;
@@ -214,6 +244,44 @@ impl Rows {
         }
     }
 
+    /// Call before the rows of these `ids` are written, as far as they have `slots`.
+    pub(super) fn before_writes(&mut self, ids: &[u64], slots: &[Option<Slot>]) {
+        if let Some(changes) = &mut self.changes {
+            slots.iter().flatten().for_each(|&slot| changes.written.insert(slot));
+        }
+        if self.layers.is_empty() && self.capture.is_none() {
+            return;
+        }
+        for (index, (&id, &slot)) in ids.iter().zip(slots).enumerate() {
+            self.prefetch_ahead(&slots[index..]);
+            if let Some(slot) = slot {
+                self.layers.record(id, Fate::Written, self.pages.get(slot));
+                self.copy_out_early(slot);
+            }
+        }
+    }
+
+    /// Gives the capture a row that is about to change, unless it has that one or does not need it.
+    #[inline]
+    fn copy_out_early(&mut self, slot: Slot) {
+        if self.capture.as_mut().is_some_and(|capture| capture.claim(slot)) {
+            self.copy_out(slot);
+        }
+    }
+
+    #[inline]
+    pub(super) fn copy_out(&mut self, slot: Slot) {
+        let (id, stamp) = (self.id(slot), self.stamp(slot));
+        if let Some(capture) = &mut self.capture {
+            capture.add(id, stamp, self.pages.get(slot));
+        }
+    }
+
+    /// When the row was last written, if rows go by their age.
+    pub(super) fn stamp(&self, slot: Slot) -> Option<u64> {
+        self.ages.as_ref().map(|ages| ages.stamp(slot))
+    }
+
     /// Makes a row the newest.
     pub(super) fn touch(&mut self, slot: Slot, id: u64, stamp: u64) {
         if let Some(ages) = &mut self.ages {
@@ -226,6 +294,12 @@ impl Rows {
         self.forget_reads();
         let last = self.len as Slot - 1;
         let (id, last_id) = (self.id(slot), self.id(last));
+        self.layers.record(id, Fate::Removed, self.pages.get(slot));
+        self.copy_out_early(slot);
+        self.copy_out_early(last);
+        if let Some(changes) = &mut self.changes {
+            changes.remove(id, slot, last);
+        }
         self.take_from_chain(slot);
         if let Some(ages) = &mut self.ages {
             ages.unlink(slot, id);
@@ -271,7 +345,7 @@ impl Rows {
 
     /// About `most` rows from `cursor` on, and the cursor after them.
     ///
-    /// A cursor is the low half of a hash with its bits reversed. In that order each chain is one stretch, however
+    /// A cursor is a [`scan_order`]. In that order each chain is one stretch, however
     /// chains split and merge between two calls.
     pub(super) fn scan(&self, mut cursor: u64, most: usize) -> (Vec<Slot>, u64) {
         let (mut slots, size) = (Vec::new(), self.len.next_power_of_two());
@@ -280,8 +354,7 @@ impl Rows {
             let mut slot = self.link(chain).first_of_chain;
             while slot != NONE {
                 let Link { id, next_in_chain, .. } = *self.link(slot);
-                slots
-                    .extend((u64::from((mix(id) as u32).reverse_bits()) >= cursor).then_some(slot));
+                slots.extend((scan_order(id) >= cursor).then_some(slot));
                 slot = next_in_chain;
             }
             let is_split = (chain as usize | (size / 2)) < self.len;
@@ -299,7 +372,10 @@ impl Rows {
     /// Moves the first bytes of every row to such pages. If that fails, nothing has changed.
     pub(super) fn move_to(&mut self, mut pages: Pages, kept_bytes: usize) -> Result<()> {
         pages.grow_to(self.len)?;
+        // Every row changes, so the next checkpoint needs them all.
+        self.changes = None;
         for slot in 0..self.len as Slot {
+            self.copy_out_early(slot);
             pages.get_mut(slot)[..kept_bytes].copy_from_slice(&self.row(slot)[..kept_bytes]);
         }
         self.pages = pages;
@@ -368,7 +444,8 @@ mod tests {
 
     #[test]
     fn every_row_is_found_at_every_size_and_keeps_its_bytes_when_rows_grow() {
-        let mut rows = Rows::new(8, false, crate::budget::Budget::new(usize::MAX).open_account(0));
+        let mut rows =
+            Rows::new(8, 8, false, crate::budget::Budget::new(usize::MAX).open_account(0));
         let ids = Vec::from_iter((0..9000).map(|n| u64::MAX - (n << 32)));
         for (count, &id) in ids.iter().enumerate() {
             let found = rows.find_all(&ids[count.saturating_sub(300)..=count]);
@@ -393,7 +470,7 @@ mod tests {
     fn a_scan_meets_each_row_that_stays_once_while_others_come_and_go() {
         let account = crate::budget::Budget::new(usize::MAX).open_account(0);
         for stay in [0, 1, 2, 3, 100, 1000] {
-            let mut rows = Rows::new(8, true, account.clone());
+            let mut rows = Rows::new(8, 8, true, account.clone());
             let add = |rows: &mut Rows, id: u64| {
                 rows.reserve(1).unwrap();
                 let slot = rows.insert(id, id);

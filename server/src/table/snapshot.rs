@@ -3,49 +3,88 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_checkpoint::{Extras, Part, damaged};
-use gradmill_common::Result;
+use gradmill_checkpoint::{Delta, Extras, Id, Part, damaged};
 use gradmill_common::device::magnitude;
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_common::table::{ID_BYTES, ids_in, partition_of};
+use gradmill_common::{Error, Result};
 use gradmill_proto::data::Scan;
 use gradmill_proto::job::LogId;
+use parking_lot::MutexGuard;
 
+use super::bits::Bits;
+use super::capture::{Capture, Changes};
+use super::packing::{Packed, Packer};
 use super::rows::Slot;
 use super::weights::Weights;
 use super::{State, Table};
 use crate::work::{Computed, Copied};
 
-/// How much of a table is copied for a checkpoint at once.
-const CHUNK_BYTES: usize = 16 << 20;
+/// A save copies so much of a table at once, and then lets training go on.
+const LOCKED_BYTES: usize = 256 << 10;
 
 /// The rows that have been read for a table, and are not yet in place.
 pub(crate) struct Restored(Box<Weights>);
 
 impl Table {
-    /// A part has rows of one partition, whatever the number of shards. Nothing changes the table meanwhile.
-    pub(crate) fn parts(&self) -> impl Iterator<Item = Part> + Send {
-        let mut next = Some(0);
-        let next_chunk = move || {
-            let (weights, start) = (&self.state.lock().weights, next.take()?);
-            let end = weights.rows.len().min(start + weights.rows_in(CHUNK_BYTES));
-            next = Some(end).filter(|&end| end < weights.rows.len());
-            let mut slots = vec![Vec::new(); self.partitions.len()];
-            for slot in start as Slot..end as Slot {
-                slots[partition_of(weights.rows.id(slot)) - self.partitions.start].push(slot);
-            }
-            // A load expects every partition, so the first chunk has the empty ones too.
-            let partitions = self
-                .partitions
-                .clone()
-                .zip(slots)
-                .filter(|(_, slots)| start == 0 || !slots.is_empty());
-            Some(Vec::from_iter(
-                partitions
-                    .map(|(partition, slots)| self.part(weights, partition, &slots, start == 0)),
-            ))
+    /// Keeps the present rows for a draft: all of them or, if it knows what has changed since the `base`, only
+    /// that. Each part has rows of one partition, whatever the number of shards.
+    pub(crate) fn capture(&self, draft: Id, base: Option<Id>) {
+        let weights = &mut self.state.lock().weights;
+        let changes = weights.rows.changes.replace(Changes::since(draft));
+        let changes = changes.filter(|changes| Some(changes.since) == base);
+        let packer = Packer::new(&self.spec, weights, changes.is_some());
+        let mut removed = vec![Vec::new(); self.partitions.len()];
+        for &id in changes.iter().flat_map(|changes| &changes.removed) {
+            removed[partition_of(id) - self.partitions.start].extend(id.to_le_bytes());
+        }
+        let head = |(partition, removed): (usize, Vec<u8>)| {
+            let mut part = packer.part(Packed::default(), partition);
+            let (changed, candidate_sets) = weights.candidates.export_changed(partition);
+            part.extras.candidates = match &mut part.delta {
+                Some(delta) => {
+                    *delta = Delta { removed: removed.into(), candidate_sets };
+                    changed
+                }
+                None => weights.candidates.export(partition),
+            };
+            part
         };
-        std::iter::from_fn(next_chunk).flatten()
+        let heads = self.partitions.clone().zip(removed).map(head).collect();
+        let pending = changes.map_or_else(|| Bits::below(weights.rows.len()), |all| all.written);
+        let (partitions, charge) = (self.partitions.clone(), self.resources.budget.charge(0));
+        weights.rows.capture =
+            Some(Capture::new(draft, packer, partitions, pending, heads, charge));
+    }
+
+    /// The next part of that capture, or `None` after the last. Training waits while it is made.
+    pub(crate) fn next_part(&self, draft: Id) -> Result<Option<Part>> {
+        loop {
+            let mut state = self.state.lock();
+            let rows = &mut state.weights.rows;
+            for _ in 0..LOCKED_BYTES.div_ceil(rows.stride()) {
+                let Some(capture) = rows.capture.as_mut().filter(|each| each.draft == draft) else {
+                    return Err(Error::Checkpoint(format!(
+                        "more rows of table {} have changed during the save than the server can keep under \
+                         its GRADMILL_MEMORY_LIMIT; use save in place of save_async",
+                        self.spec.key
+                    )));
+                };
+                if capture.has_part() {
+                    return Ok(capture.take_part());
+                }
+                let Some(slot) = capture.claim_next() else {
+                    capture.close_all();
+                    return Ok(capture.take_part());
+                };
+                rows.copy_out(slot);
+            }
+            MutexGuard::unlock_fair(state);
+        }
+    }
+
+    pub(crate) fn end_capture(&self, draft: Id) {
+        self.state.lock().weights.rows.capture.take_if(|capture| capture.draft == draft);
     }
 
     /// A part for a backup has rows of any of the bucket's partitions. `rest` starts at the cursor of a scan, and
@@ -147,47 +186,16 @@ impl Table {
         slots: &[Slot],
         with_candidates: bool,
     ) -> Part {
-        let Weights { rows, history, format, rounds, .. } = weights;
-        let is_row_wise = history.is_some_and(|history| history.is_row_wise());
-        let tensors = if is_row_wise { 0 } else { weights.state_bytes() / format.wide_bytes };
-        let (state_bytes, stride) =
-            (tensors * format.wide_bytes, (1 + tensors) * format.wide_bytes);
-        let mut wide = weights.scratch(state_bytes, 1);
-        let wide = &mut bytemuck::cast_slice_mut(&mut wide)[..stride];
-        let (mut values, mut row_state) = (Vec::with_capacity(slots.len() * stride), Vec::new());
-        for row in slots.iter().map(|&slot| rows.row(slot)) {
-            format.load(row, state_bytes, wide);
-            values.extend_from_slice(wide);
-            if is_row_wise {
-                row_state.extend_from_slice(&row[format.stored_bytes..][..format.number_bytes()]);
-            }
+        let (mut packer, mut packed) = (Packer::new(&self.spec, weights, false), Packed::default());
+        let rows = &weights.rows;
+        for &slot in slots {
+            packer.add(&mut packed, SLICE_BYTES, rows.id(slot), rows.stamp(slot), rows.row(slot));
         }
-        let list = |number: &dyn Fn(Slot) -> u64| {
-            Bytes::from(
-                Vec::from_iter(slots.iter().map(|&slot| number(slot).to_le_bytes()))
-                    .into_flattened(),
-            )
-        };
-        let extras = Extras {
-            rounds: *rounds,
-            row_state: row_state.into(),
-            stamps: rows.ages().map(|ages| list(&|slot| ages.stamp(slot))).unwrap_or_default(),
-            candidates: if with_candidates {
-                weights.candidates.export(partition)
-            } else {
-                Bytes::new()
-            },
-        };
-        Part {
-            key: self.spec.key.clone(),
-            slice: partition,
-            history: *history,
-            dtype: format.dtype.wide(),
-            shape: [slots.len(), 1 + tensors, self.spec.layout.elements()],
-            values: values.into(),
-            ids: list(&|slot| rows.id(slot)),
-            extras,
+        let mut part = packer.part(packed, partition);
+        if with_candidates {
+            part.extras.candidates = weights.candidates.export(partition);
         }
+        part
     }
 }
 

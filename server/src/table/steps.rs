@@ -7,7 +7,7 @@ use gradmill_common::{Result, invalid};
 use gradmill_proto::data::{Form, Outcome, Update};
 use gradmill_proto::log::{Application, Applied};
 use gradmill_proto::magnitude::of_payload;
-use gradmill_proto::step::{Content, SeriesId};
+use gradmill_proto::step::{Content, SeriesId, Subject};
 
 use super::rounds::NO_UPDATER;
 use super::sum::Total;
@@ -82,10 +82,15 @@ impl Table {
                 };
                 StepResult::Ended { applied, value: None }
             }
-            StepWork::Read { rank, piece, .. } => StepResult::Read { rank, piece },
+            StepWork::Read { rank, subject, mut piece, .. } => {
+                piece.payload =
+                    state.last_norms.clone().filter(|_| subject == Subject::SquaredNorms);
+                StepResult::Read { rank, piece }
+            }
             StepWork::Measure { rank, addends, mut piece } => {
                 let norms = Total::of(&self.spec.layout, &addends, None).squared_norms();
                 piece.payload = Some(Bytes::copy_from_slice(bytemuck::cast_slice(&norms)));
+                state.last_norms.clone_from(&piece.payload);
                 StepResult::Read { rank, piece }
             }
             StepWork::Add { .. } | StepWork::Preview(_) => {

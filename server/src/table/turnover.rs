@@ -87,6 +87,8 @@ impl Weights {
             turnover.stamp = self.now().max(self.latest_stamp.saturating_add(1));
         }
         self.latest_stamp = self.latest_stamp.max(turnover.stamp);
+        self.rows.layers.begin_change();
+        self.rows.before_writes(ids, &slots);
         self.seat(ids, &mut slots, is_admitted, turnover.stamp);
         write(self, &slots)?;
         match authority {
@@ -96,16 +98,17 @@ impl Weights {
             }
             Authority::Primary(_) => drop(self.rows.remove_all(&turnover.evicted)),
         }
-        self.shrink(ids.len());
+        self.end_change(ids.len());
         Ok(())
     }
 
     /// An id that is deleted starts over, as a candidate too.
     pub(super) fn delete(&mut self, ids: &[u64]) {
+        self.rows.layers.begin_change();
         self.rows.remove_all(ids);
         ids.iter().for_each(|&id| self.candidates.forget(id));
         self.version += 1;
-        self.shrink(0);
+        self.end_change(0);
     }
 
     /// Takes the memory for the rows that a step would add, and returns how many of them do not fit.
@@ -225,8 +228,10 @@ impl Weights {
         evicted
     }
 
-    /// It keeps enough that the next change of this size takes no new pages.
-    fn shrink(&mut self, changed: usize) {
+    /// Gives back memory, but keeps enough that the next change of this size takes no new pages.
+    fn end_change(&mut self, changed: usize) {
         self.rows.shrink(2 * changed + self.rows.len() / 32);
+        self.rows.layers.end_change();
+        self.rows.capture.take_if(|capture| capture.is_too_large());
     }
 }

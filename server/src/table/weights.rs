@@ -1,18 +1,16 @@
-//! Reads, sets and optimizes the rows of a table.
+//! Sets and optimizes the rows of a table.
 
 use std::ops::Range;
 use std::slice::{Chunks, ChunksMut};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use gradmill_common::Result;
-use gradmill_common::device::{Cast, Context, RowSource, magnitude, update_rows};
+use gradmill_common::device::{RowSource, magnitude, update_rows};
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Storage;
-use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
-use gradmill_common::table::{ID_BYTES, InitialRows, MAX_ROWS_BYTES, Retention, mix, to_records};
-use gradmill_proto::data::{Outcome, Peer, Scan, Scanned};
+use gradmill_common::table::{InitialRows, Retention, mix};
+use gradmill_proto::data::Outcome;
 use gradmill_proto::figures::RowCounts;
 
 use super::candidates::{Candidates, SET_BYTES};
@@ -66,7 +64,7 @@ impl Weights {
         let initial = InitialRows::new(&spec.key, table.storage.unwrap_or(format.dtype), table);
         let stride =
             format.stored_bytes + usize::from(table.reserves_row_state) * format.number_bytes();
-        let rows = Rows::new(stride, table.retention.keeps_ages(), account);
+        let rows = Rows::new(stride, format.stored_bytes, table.retention.keeps_ages(), account);
         Self {
             format,
             retention: table.retention,
@@ -108,80 +106,6 @@ impl Weights {
     /// Aligned memory for so many wide rows, each with so much state.
     pub(super) fn scratch(&self, state_bytes: usize, rows: usize) -> Vec<u64> {
         vec![0; (rows * (self.format.wide_bytes + state_bytes)).div_ceil(size_of::<u64>())]
-    }
-
-    /// An id that has no row gives its initial one, or with `zeros` those. Reading stores nothing.
-    pub(super) fn read(
-        &mut self,
-        peer: Peer,
-        ids: Vec<u64>,
-        zeros: bool,
-        host: &Storage,
-    ) -> Result<Bytes> {
-        let slots = self.rows.find_all(&ids);
-        let rows = self.read_at(&ids, &slots, zeros, host);
-        if let Peer::Worker(rank) = peer {
-            self.rows.remember(rank, ids, slots);
-        }
-        rows
-    }
-
-    fn read_at(
-        &self,
-        ids: &[u64],
-        slots: &[Option<Slot>],
-        zeros: bool,
-        host: &Storage,
-    ) -> Result<Bytes> {
-        let Format { dtype, wide_bytes, .. } = self.format;
-        let mut rows = host.alloc(ids.len() * wide_bytes)?;
-        self.gather(ids, slots, 0, zeros, rows.bytes_mut()?.chunks_mut(wide_bytes));
-        let (from, to) = (dtype.wide(), dtype);
-        if from != to {
-            let mut rounded = host.alloc(rows.size() / from.size() * to.size())?;
-            Context::Cpu.device()?.cast(&mut [Cast {
-                source: rows.span(),
-                from,
-                target: rounded.span_mut(),
-                to,
-            }])?;
-            rows = rounded;
-        }
-        Arc::new(rows).lend()
-    }
-
-    pub(super) fn scan(&self, Scan { cursor, rows }: Scan, host: &Storage) -> Result<Bytes> {
-        let most = (rows as usize).min(MAX_ROWS_BYTES / (ID_BYTES + self.format.wide_bytes));
-        let (slots, cursor) = self.rows.scan(cursor, most);
-        let ids = Vec::from_iter(slots.iter().map(|&slot| self.rows.id(slot)));
-        let slots = Vec::from_iter(slots.into_iter().map(Some));
-        let records = to_records(&ids, &self.read_at(&ids, &slots, false, host)?);
-        let (stored, rounds) = (self.rows.len() as u64, self.rounds);
-        Ok(Scanned { cursor, stored, rounds, records: records.into() }.encode())
-    }
-
-    /// Copies each row with so much of its state, or else its initial weights, to the start of its target.
-    fn gather<'a>(
-        &self,
-        ids: &[u64],
-        slots: &[Option<Slot>],
-        state_bytes: usize,
-        zeros: bool,
-        targets: impl Iterator<Item = &'a mut [u8]>,
-    ) {
-        let bytes = self.format.stored_bytes + state_bytes;
-        let stored =
-            Vec::from_iter(slots.iter().map(|slot| Some(&self.rows.row((*slot)?)[..bytes])));
-        let mut ahead = stored.iter().flatten().copied();
-        ahead.by_ref().take(LOOKAHEAD).for_each(prefetch);
-        for ((target, row), &id) in targets.zip(&stored).zip(ids) {
-            prefetch(ahead.next().unwrap_or_default());
-            match row {
-                Some(row) => self.format.load(row, state_bytes, target),
-                None if zeros => target.fill(0),
-                None => self.initial.fill(id, &mut target[..self.format.wide_bytes]),
-            }
-        }
     }
 
     /// Sets the weights, and leaves their state. `bound` is that on the rows which other buckets are given.
@@ -260,7 +184,7 @@ impl Weights {
         let mut copy = host.zeroed(total.ids.len() * stride)?;
         self.gather(
             &total.ids,
-            &total.slots_in(&self.rows),
+            &self.rows_at(&total.slots_in(&self.rows)),
             self.kept_state(settings),
             false,
             copy.bytes_mut()?.chunks_mut(stride),

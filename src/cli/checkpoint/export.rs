@@ -6,14 +6,16 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use gradmill_checkpoint::{Checkpoint, Folder, Location, Name, Part, SavedKey, in_safetensors};
+use gradmill_checkpoint::{
+    Checkpoint, Folder, Location, Name, Part, Progress, SavedKey, in_safetensors,
+};
 use gradmill_common::invalid;
 use gradmill_common::table::ID_BYTES;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError};
 
 use super::pretrained::{Adapter, Pretrained};
-use crate::{Context, Error, Key, KeySpec, Layout, NDArray, Result};
+use crate::{Error, Key, KeySpec, Result};
 
 const SHARD_BYTES: usize = 256 << 20;
 
@@ -79,7 +81,8 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
         }
         Ok(())
     };
-    checkpoint.read_parts(|key, _| specs.get(key), take).await?;
+    let progress = Progress::new(format!("exporting {}", checkpoint.name));
+    checkpoint.read_parts(None, &progress, |key, _| specs.get(key), take).await?;
 
     let mut dense = Vec::new();
     for (spec, mut export) in specs.values().zip(exports.into_values()) {
@@ -144,18 +147,11 @@ impl Options {
 
 impl Export {
     fn add(&mut self, part: &Part, spec: &KeySpec) -> Result<()> {
-        let size = part.weight_bytes();
-        let wide = match spec.is_table() {
-            true => Vec::from_iter(part.rows().map(|(_, row)| &row[..size])).concat(),
-            false => part.values[..size].into(),
-        };
-        let layout = Layout::new(&[wide.len() / part.dtype.size()], part.dtype)?;
-        let wide = NDArray::from_block(Context::Cpu.storage()?.copy_of(&wide[..])?.into(), layout)?;
-        let rounded = wide.cast(spec.layout.dtype())?.snapshot()?.lend(Context::Cpu)?;
+        let rounded = part.weights(spec.layout.dtype())?;
         let place = if spec.is_table() { 0 } else { part.slice };
         self.weights.entry(place).or_default().extend(&rounded[..]);
         self.ids.extend(&part.ids[..]);
-        self.is_found[part.slice] = true;
+        self.is_found[part.slice] |= part.delta.is_none();
         Ok(())
     }
 

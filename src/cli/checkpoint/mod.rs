@@ -39,6 +39,8 @@ struct Entry {
     keys: usize,
     bytes: u64,
     copied_in: bool,
+    /// For a delta, the checkpoint that it follows.
+    delta_of: Option<String>,
 }
 
 pub(super) fn run(command: Command, config: &Config) -> Outcome {
@@ -75,6 +77,7 @@ async fn list(location: Location) -> Result<Report> {
             keys: manifest.contents.keys.len(),
             bytes: manifest.contents.bytes(),
             copied_in: is_copy,
+            delta_of: manifest.bases.last().map(|base| base.name.to_string()),
         }
     };
     let problems = problems.iter().map(Error::to_string).collect();
@@ -84,9 +87,10 @@ async fn list(location: Location) -> Result<Report> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<20}  {:>6}  {:>14}  NAME", "SAVED", "KEYS", "BYTES")?;
-        for Entry { name, saved_at, keys, bytes, copied_in } in &self.checkpoints {
+        for Entry { name, saved_at, keys, bytes, copied_in, delta_of } in &self.checkpoints {
             let remark = if *copied_in { " (copied in)" } else { "" };
             write!(f, "\n{saved_at:<20}  {keys:>6}  {bytes:>14}  {name}{remark}")?;
+            delta_of.iter().try_for_each(|base| write!(f, " (delta of {base})"))?;
         }
         self.problems.iter().try_for_each(|problem| write!(f, "\nerror: {problem}"))
     }

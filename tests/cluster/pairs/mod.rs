@@ -111,10 +111,10 @@ impl Trial {
         trial.step();
         if case.has_checkpoint {
             trial.on_both(|kv| kv.save("saved", b""));
-            let saved = trial.model.clone();
+            let saved = (trial.model.clone(), trial.residuals.clone());
             trial.step();
             trial.on_both(|kv| kv.load("saved").map(drop));
-            (trial.model, trial.residuals) = (saved, no_residuals());
+            (trial.model, trial.residuals) = saved;
         }
         if case.is_replicated {
             job.await_repair();

@@ -4,6 +4,7 @@ mod announcements;
 mod ballots;
 mod collectives;
 mod declaration;
+mod inquiries;
 mod journal;
 mod lanes;
 mod machine;
@@ -25,6 +26,7 @@ use gradmill_proto::control::Placement;
 use gradmill_proto::data::{KeyId, Recipient, Reply, Request, RowVerb, Update};
 use gradmill_proto::journal::{JournalReply, RequestKind, Want};
 use gradmill_proto::step::{self, Intent, KeySet, SeriesId, Subject, Tally};
+use gradmill_proto::version::{self, Note};
 
 pub use self::collectives::CollectivePart;
 pub use self::machine::Client;
@@ -61,6 +63,9 @@ pub enum Call {
     Barrier(u64),
     /// With its payload.
     Journal(RequestKind, Bytes),
+    Version(VersionCall),
+    /// A reader's `Exchange` or `Rows`, in the version of this hold.
+    Held(u64, Box<Call>),
     /// For a worker of the job's start: says that it has reached `resume_round` with these keys, or `steps`.
     EndSetup(Option<Vec<KeyId>>),
     /// For a newcomer that has learnt where a loop of `steps` is.
@@ -85,6 +90,43 @@ pub enum Call {
     },
     /// Ends this worker, and the job too unless that can go on without the node at fault.
     Abort(Failure),
+}
+
+/// A call in the protocol of `version.proto`. The first three are a reader's.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub enum VersionCall {
+    /// Has all shards keep one version.
+    Hold,
+    Release(u64),
+    /// Finds the step that such a version would have.
+    Peek,
+    /// Makes one request of each of these shards.
+    Tell {
+        shards: Range<u32>,
+        draft: u64,
+        kind: version::RequestKind,
+    },
+    /// Sends the committer all of this worker's notes.
+    Notes {
+        draft: u64,
+        notes: Vec<Note>,
+    },
+    /// Waits until the shards have written the draft, and has it committed.
+    Commit {
+        draft: u64,
+        name: String,
+    },
+}
+
+/// What such a call gives.
+#[derive(Debug, Clone, Default)]
+#[allow(missing_docs)]
+pub struct VersionOutput {
+    pub hold: u64,
+    pub step: u64,
+    /// From the start of a draft.
+    pub plan: Bytes,
 }
 
 /// Where a newcomer takes part from.
@@ -144,6 +186,8 @@ pub struct StepOutput {
     pub is_undisturbed: bool,
     /// Of a `Find`: how many steps the series has had.
     pub steps: u64,
+    /// Of a `Find`: the mark of the series' latest proposal.
+    pub mark: u64,
     /// Of `Parts`: the attempt in which the shards have them, or `None` if the step is over.
     pub attempt: Option<u64>,
     /// Of a read.
@@ -243,6 +287,7 @@ pub struct Output {
     pub resumed: Vec<Resumed>,
     pub delivery: Delivery,
     pub step: StepOutput,
+    pub version: Option<Box<VersionOutput>>,
 }
 
 /// What the scheduler has given a key.

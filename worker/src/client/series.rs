@@ -285,11 +285,11 @@ impl Series {
                 self.settle_parts(effects);
             }
             StepReply::Voted(vote) => self.voted(shard, attempt, vote, effects),
-            StepReply::Ended { decision, steps } => {
+            StepReply::Ended { decision, steps, mark } => {
                 self.jump_to(attempt);
                 self.decide(decision, effects);
                 if self.closing.unfinished.remove(&shard) && self.closing.unfinished.is_empty() {
-                    self.conclude(steps, effects);
+                    self.conclude(steps, mark, effects);
                 }
             }
         }
@@ -380,7 +380,7 @@ impl Series {
     }
 
     /// Every shard has ended the attempt, after which the series has had so many `steps`.
-    fn conclude(&mut self, steps: u64, effects: &mut Effects<'_>) {
+    fn conclude(&mut self, steps: u64, mark: u64, effects: &mut Effects<'_>) {
         let Closing { is_forced, has_intent, decision, .. } = std::mem::take(&mut self.closing);
         let decision = decision.unwrap_or_default();
         (self.attempt, self.steps) = (self.attempt + 1, steps);
@@ -396,7 +396,7 @@ impl Series {
         match self.finding.take() {
             Some((call, 1)) => effects
                 .needs
-                .push(Need::Finish(call, StepOutput { steps, ..StepOutput::default() })),
+                .push(Need::Finish(call, StepOutput { steps, mark, ..StepOutput::default() })),
             Some((call, attempts)) => {
                 self.finding = Some((call, attempts - 1));
                 return self.force(effects);

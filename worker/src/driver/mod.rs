@@ -20,7 +20,7 @@ use gradmill_proto::job::Job;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use self::links::{Links, News, Sharing};
-use crate::client::{Action, Arrival, Call, CallId, Client, Event, Output, StepCall};
+use crate::client::{Action, Arrival, Call, CallId, Client, Event, Output, StepCall, VersionCall};
 use crate::threads::Threads;
 
 /// Who is told of a call's values and of its end.
@@ -38,17 +38,63 @@ enum Input {
 
 /// The way to the driver.
 #[derive(Debug, Clone)]
-pub(crate) struct Calls(UnboundedSender<Input>);
+pub(crate) struct Calls {
+    inputs: UnboundedSender<Input>,
+    /// For a snapshot: what its pulls name.
+    hold: Option<Arc<Hold>>,
+}
+
+/// Dropping it has the servers release the hold of this number.
+#[derive(Debug)]
+struct Hold(u64, UnboundedSender<Input>);
+
+/// A receiver that keeps a hold until its call is over.
+struct Holding<R> {
+    caller: R,
+    _hold: Arc<Hold>,
+}
+
+/// The receiver of a call whose result does not matter.
+struct Nobody;
 
 impl Calls {
     /// If the driver has stopped, dropping `caller` tells it so.
     pub(crate) fn send(&self, call: Call, caller: impl Receiver + 'static) {
-        let _stopped = self.0.send(Input::Call(call, Box::new(caller)));
+        let _stopped = self.inputs.send(match (&self.hold, call) {
+            (Some(hold), pull @ (Call::Exchange(_) | Call::Rows(_))) => {
+                let caller = Holding { caller, _hold: hold.clone() };
+                Input::Call(Call::Held(hold.0, Box::new(pull)), Box::new(caller))
+            }
+            (_, call) => Input::Call(call, Box::new(caller)),
+        });
     }
 }
 
-/// A running driver. Dropping it hangs up on everyone.
-#[derive(Debug)]
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let release = Call::Version(VersionCall::Release(self.0));
+        let _stopped = self.1.send(Input::Call(release, Box::new(Nobody)));
+    }
+}
+
+impl<R: Receiver> Receiver for Holding<R> {
+    fn deliver(&self, arrival: Arrival) {
+        self.caller.deliver(arrival);
+    }
+
+    fn finish(&self, result: Result<Output>) {
+        self.caller.finish(result);
+    }
+}
+
+impl Receiver for Nobody {
+    fn deliver(&self, _: Arrival) {}
+
+    fn finish(&self, _: Result<Output>) {}
+}
+
+/// A running driver. Dropping the last clone hangs up on everyone.
+#[derive(Debug, Clone)]
 pub(crate) struct Running {
     pub(crate) job: Job,
     pub(crate) health: Health,
@@ -57,8 +103,11 @@ pub(crate) struct Running {
     pub(crate) threads: Threads,
     /// For what is logged on a caller's thread.
     pub(crate) log: tracing::Dispatch,
-    thread: Option<JoinHandle<()>>,
+    _thread: Arc<DriverThread>,
 }
+
+#[derive(Debug)]
+struct DriverThread(UnboundedSender<Input>, Option<JoinHandle<()>>);
 
 impl Running {
     /// Joins the job, and returns once all of its nodes have.
@@ -94,19 +143,26 @@ impl Running {
         Ok(Self {
             job,
             health,
-            calls: Calls(inputs),
+            calls: Calls { inputs: inputs.clone(), hold: None },
             sharing,
             threads,
             log: config.log.dispatch(),
-            thread,
+            _thread: Arc::new(DriverThread(inputs, thread)),
         })
+    }
+
+    /// The same driver, for pulls in the version of this hold. It is released with the last of them.
+    pub(crate) fn holding(&self, hold: u64) -> Self {
+        let inputs = self.calls.inputs.clone();
+        let hold = Some(Arc::new(Hold(hold, inputs.clone())));
+        Self { calls: Calls { inputs, hold }, ..self.clone() }
     }
 }
 
-impl Drop for Running {
+impl Drop for DriverThread {
     fn drop(&mut self) {
-        let _stopped = self.calls.0.send(Input::Stop);
-        let _reported_by_the_panic_hook = self.thread.take().map(JoinHandle::join);
+        let _stopped = self.0.send(Input::Stop);
+        let _reported_by_the_panic_hook = self.1.take().map(JoinHandle::join);
     }
 }
 
@@ -121,7 +177,7 @@ async fn run(
 ) {
     let mut clock = Clock::start();
     let mut driver = Driver {
-        client: Client::new(&config, &job, clock.now()),
+        client: Client::new(&config, &job, clock.now()).with_holds_from(rand::random()),
         links: Links::new(&config, &job, session.credential, sharing, inputs),
         session,
         callers: HashMap::default(),

@@ -1,10 +1,13 @@
 //! How workers go through the stages of `save` or `load` together, so that all go on or all fail.
 
+use std::hash::Hash;
+
 use bytes::Bytes;
-use gradmill_common::{Error, Result};
+use gradmill_checkpoint::Name;
+use gradmill_common::{Error, Result, invalid};
 
 use super::Worker;
-use super::gather::{Gathered, Offer};
+use super::gather::{Gathered, Offer, digest};
 
 /// The most of an error that the other workers are told.
 const MESSAGE_BYTES: usize = 2048;
@@ -50,6 +53,47 @@ impl Worker {
             }
         }
     }
+
+    /// Waits until all workers have made the same call, and no push or save is under way.
+    pub(super) fn come_to_rest(
+        &self,
+        attempt: &Attempt<'_>,
+        verb: &str,
+        name: Result<Name>,
+        arguments: impl Hash,
+    ) -> Result<Name> {
+        attempt.together(|| {
+            self.catalog.lock().check_no_open_group().and(name.clone())?;
+            self.finish_saving(true)
+        })?;
+        let name = name?;
+        let calls = attempt.compare(digest((name.to_string(), arguments)), Bytes::new())?;
+        if let Some(other) = dissenter(&calls, self.rank()) {
+            invalid!(
+                "this worker calls {verb} of {name}, but worker {other} makes another call, or gives other options"
+            );
+        }
+        // A drain would wait for ever for a round that some workers have not pushed.
+        let pushes = self.catalog.lock().pushes_in_rounds();
+        let counts = Bytes::from_iter(pushes.values().flat_map(|count| count.to_le_bytes()));
+        let known = attempt.compare(digest(Vec::from_iter(pushes.keys())), counts)?;
+        if let Some(other) = dissenter(&known, self.rank()) {
+            invalid!("worker {other} has other keys than this one; create them all before {verb}");
+        }
+        attempt.together(|| {
+            for (_, theirs) in known.payloads() {
+                let mut pairs = pushes.iter().zip(theirs.as_chunks().0);
+                if let Some(((key, &pushes), _)) =
+                    pairs.find(|((_, own), theirs)| own.to_le_bytes() != **theirs)
+                {
+                    return Err(Error::HalfPushed { key: key.clone(), pushes });
+                }
+            }
+            Ok(())
+        })?;
+        attempt.together(|| self.drain())?;
+        Ok(name)
+    }
 }
 
 impl Attempt<'_> {
@@ -87,4 +131,10 @@ impl Attempt<'_> {
     pub(super) fn compare(&self, word: u64, payload: Bytes) -> Result<Gathered> {
         self.worker.gather(Offer::of("compare").saying(word), payload)
     }
+}
+
+/// The lowest rank whose word differs from that of `rank` or, if that has none, from the first.
+fn dissenter(Gathered { entries, .. }: &Gathered, rank: u32) -> Option<u32> {
+    let own = entries.iter().find(|entry| entry.rank == rank).or(entries.first())?;
+    entries.iter().find(|entry| entry.word != own.word).map(|entry| entry.rank)
 }

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gradmill_checkpoint::damaged;
 use gradmill_common::Result;
 use gradmill_common::codec::{Codec, Compression};
 use gradmill_common::device::Context;
 use gradmill_common::dtype::DType;
-use gradmill_common::key::SLICE_BYTES;
+use gradmill_common::key::{Key, SLICE_BYTES};
 use gradmill_common::storage::Block;
 use parking_lot::Mutex;
 
+use super::gather::{decode, encode};
 use super::{Keys, Worker};
 
 impl Worker {
@@ -40,7 +42,12 @@ pub(super) struct Owed {
     values: Option<Block>,
     /// That of the latest push, by which the servers would have multiplied them.
     weight: f64,
+    /// The one that has left them out.
+    pub(super) codec: Option<Codec>,
 }
+
+/// In a checkpoint, a list of these comes before the values: a key, its codec, its weight and its size.
+type Label = (Key, String, f64, usize);
 
 /// Compresses one push.
 pub(super) struct Encoder {
@@ -58,8 +65,39 @@ impl Owed {
             .as_ref()
             .map(|values| Context::Cpu.storage()?.copy_of(values))
             .transpose()?;
-        Ok(Arc::new(Mutex::new(Self { values, weight: self.weight })))
+        Ok(Arc::new(Mutex::new(Self { values, ..*self })))
     }
+}
+
+/// A worker's note in a checkpoint, unless it has held nothing back.
+pub(super) fn encode_residuals<'a>(
+    residuals: impl Iterator<Item = (&'a Key, &'a Residual)>,
+) -> Result<Option<Bytes>> {
+    let (mut labels, mut all) = (Vec::<Label>::new(), Vec::new());
+    for (key, residual) in residuals {
+        if let Owed { values: Some(values), weight, codec: Some(codec) } = &*residual.lock() {
+            labels.push((key.clone(), codec.to_string(), *weight, values.size()));
+            all.extend_from_slice(values.bytes()?);
+        }
+    }
+    (!labels.is_empty()).then(|| encode(&labels, &all)).transpose()
+}
+
+/// Undoes that.
+pub(super) fn decode_residuals(note: &Bytes) -> Result<Vec<(Key, Owed)>> {
+    if note.is_empty() {
+        return Ok(Vec::new());
+    }
+    let unreadable = || damaged("the checkpoint's list of residuals", "it does not fit its values");
+    let (labels, all): (Vec<Label>, _) = decode(note).map_err(|_| unreadable())?;
+    let mut rest = &all[..];
+    let read = |(key, codec, weight, size): Label| {
+        let values =
+            Context::Cpu.storage()?.copy_of(rest.split_off(..size).ok_or_else(unreadable)?)?;
+        let codec = Some(codec.parse().map_err(|_| unreadable())?);
+        Ok((key, Owed { values: Some(values), weight, codec }))
+    };
+    labels.into_iter().map(read).collect()
 }
 
 impl Encoder {
@@ -76,8 +114,13 @@ impl Encoder {
         let (storage, elements) = (Context::Cpu.storage()?, gradient.len() / dtype.size());
         let (mut coded, mut residual) =
             (storage.alloc(codec.bytes(elements))?, self.residual.lock());
-        if codec.has_residual() && residual.values.is_none() {
-            *residual = Owed { values: Some(storage.zeroed(elements * size_of::<f32>())?), weight };
+        let size = elements * size_of::<f32>();
+        // One from a checkpoint may be of another codec, or of another shape.
+        if residual.codec != Some(codec)
+            || residual.values.as_ref().is_some_and(|all| all.size() != size)
+        {
+            let values = codec.has_residual().then(|| storage.zeroed(size)).transpose()?;
+            *residual = Owed { values, weight, codec: Some(codec) };
         }
         let ratio = std::mem::replace(&mut residual.weight, weight) / weight;
         let residual: &mut [f32] =

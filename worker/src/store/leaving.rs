@@ -44,7 +44,15 @@ impl Worker {
     /// may be repeated: it then goes on waiting, and gives the same result.
     #[doc(hidden)]
     pub fn leave(&self) -> Result<()> {
+        // A snapshot shares its reader's connections, and ends when it is dropped.
+        if self.step.is_some() {
+            return Ok(());
+        }
         let mut leaving = self.leaving.lock();
+        let saved = match self.finish_saving(false) {
+            interrupted @ Err(Error::Interrupted) => return interrupted,
+            saved => saved,
+        };
         let leaving = leaving.get_or_insert_with(|| self.start_leaving());
         let result = match leaving {
             // A reader has no pushes to lose, so how the job has ended is no error of its own.
@@ -56,6 +64,7 @@ impl Worker {
             }
             Leaving::Over(result) => result.clone(),
         };
+        let result = result.and(saved);
         *leaving = Leaving::Over(result.clone());
         result
     }

@@ -6,7 +6,6 @@ mod arguments;
 mod backlog;
 mod caller;
 mod catalog;
-mod checkpoints;
 mod collectives;
 mod compression;
 mod donors;
@@ -15,6 +14,7 @@ mod gradient;
 mod groups;
 mod keys;
 mod leaving;
+mod loads;
 mod lookups;
 mod operands;
 mod optimizers;
@@ -25,7 +25,9 @@ mod reading;
 mod resume;
 mod routing;
 mod rows;
+mod saves;
 mod scan;
+mod snapshots;
 mod steps;
 mod table_options;
 mod transfer;
@@ -51,13 +53,14 @@ use self::backlog::Backlog;
 use self::caller::Caller;
 use self::catalog::Catalog;
 pub use self::catalog::KeyList;
-pub use self::checkpoints::{Loaded, Notes};
 pub use self::groups::Share;
 use self::leaving::Leaving;
+pub use self::loads::{Loaded, Selection};
 pub use self::lookups::{PulledRows, RowGradient, RowPlan, RowSums};
 pub use self::pending::Pending;
 use self::pending::Unclaimed;
 pub use self::rows::Missing;
+pub use self::saves::{Save, Saving};
 pub use self::scan::RowBatch;
 use self::steps::{Bookmark, OwnSeries};
 pub use self::steps::{
@@ -99,6 +102,9 @@ pub struct Worker {
     /// From the start of `close` or `abort`.
     closed: AtomicBool,
     leaving: Mutex<Option<Leaving>>,
+    saving: Mutex<Option<Saving>>,
+    /// For a reader's snapshot: that of its version.
+    step: Option<u64>,
 }
 
 impl Worker {
@@ -107,18 +113,27 @@ impl Worker {
     pub fn join(config: &NodeConfig, default_mode: Mode, sums_on_device: bool) -> Result<Self> {
         let driver = Running::join(config)?;
         let catalog = Catalog::new(driver.job.is_for_newcomer(), driver.job.num_shards());
+        Ok(Self::on(driver, Arc::new(Mutex::new(catalog)), default_mode, sums_on_device))
+    }
+
+    fn on(
+        driver: Running,
+        catalog: Arc<Mutex<Catalog>>,
+        default_mode: Mode,
+        sums_on_device: bool,
+    ) -> Self {
         let present = driver.job.workers.iter().filter(|each| each.presence == Presence::Present);
         let num_workers = match driver.job.max_workers() > driver.job.first_workers {
             true => present.count() as u32,
             false => driver.job.first_workers,
         };
-        Ok(Self {
+        Self {
             call_site: AtomicU64::new(0),
             num_workers: num_workers.into(),
             driver,
             default_mode,
             sums_on_device,
-            catalog: Arc::new(Mutex::new(catalog)),
+            catalog,
             allreduces: Allreduces::new(),
             own_series: OwnSeries::default(),
             series: Mutex::default(),
@@ -129,7 +144,9 @@ impl Worker {
             barrier_before_exit: AtomicBool::new(true),
             closed: AtomicBool::new(false),
             leaving: Mutex::default(),
-        })
+            saving: Mutex::default(),
+            step: None,
+        }
     }
 
     /// This worker's index, from 0.

@@ -31,6 +31,21 @@ pub struct RowBatch {
     pub next: Option<u64>,
 }
 
+impl RowBatch {
+    /// The batches of a scan that are not empty. `from` gives the one at a cursor.
+    #[doc(hidden)]
+    pub fn all(from: impl Fn(u64) -> Result<Self>) -> impl Iterator<Item = Result<Self>> {
+        let mut next = Some(0);
+        let batch = move || {
+            let batch = from(next.take()?);
+            next = batch.as_ref().ok().and_then(|batch| batch.next);
+            Some(batch)
+        };
+        std::iter::from_fn(batch)
+            .filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.ids.is_empty()))
+    }
+}
+
 /// These see all of this worker's earlier pushes.
 impl Worker {
     /// How many rows a table has. An id that has only been read, or is not yet admitted, has none.
@@ -48,14 +63,8 @@ impl Worker {
     /// All rows of a table, in batches. Training may go on: a row that stays throughout comes exactly once, as
     /// it is when its batch is read.
     pub fn scan_rows(&self, key: impl Into<Key>) -> impl Iterator<Item = Result<RowBatch>> {
-        let (key, mut next) = (key.into(), Some(0));
-        let batch = move || {
-            let batch = self.scan_rows_from(&key, next.take()?);
-            next = batch.as_ref().ok().and_then(|batch| batch.next);
-            Some(batch)
-        };
-        std::iter::from_fn(batch)
-            .filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.ids.is_empty()))
+        let key = key.into();
+        RowBatch::all(move |cursor| self.scan_rows_from(&key, cursor))
     }
 
     /// One batch of such a scan, which may be empty. The first `cursor` is 0, and each holds for this job.

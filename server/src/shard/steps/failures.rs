@@ -3,6 +3,8 @@
 //! The backup has all that a shard has prepared before anybody hears its vote. So once all votes are cast,
 //! the step can be applied whoever is lost, and until then it can be retried.
 
+use std::collections::BTreeMap;
+
 use gradmill_proto::data::BucketId;
 use gradmill_proto::job::Presence;
 use gradmill_proto::log::{Entry, EntryKind, Payload, Standing, StepEntry};
@@ -83,6 +85,15 @@ impl Shard {
             }
         }
         series.standing = standing;
+    }
+
+    /// For a backup that has become the primary, which may have been lost while it applied a step.
+    pub(in crate::shard) fn find_partly_applied_steps(&mut self) {
+        for (id, series) in &mut self.series {
+            let open = BTreeMap::from([(id.clock, series.standing.steps)]);
+            series.open.is_partly_applied = series.standing.vote.is_some()
+                && self.buckets.iter().any(|bucket| bucket.is_past(&open));
+        }
     }
 
     /// For a backup that has become the primary. It may have only a part of what was being prepared.

@@ -5,8 +5,11 @@ mod failures;
 mod reads;
 mod votes;
 
+use std::sync::Arc;
+
 use gradmill_proto::data::{Attendance, BucketId, Peer, Reply};
-use gradmill_proto::step::{SeriesId, StepReply, StepRequest};
+use gradmill_proto::log::Standing;
+use gradmill_proto::step::{SeriesId, StepReply, StepRequest, Tally};
 
 use super::Shard;
 use super::duty::Duty;
@@ -49,8 +52,8 @@ impl Shard {
                 if attempt == standing.settled_attempt
                     && let Some(decision) = standing.settled.clone() =>
             {
-                let steps = standing.steps;
-                return self.tell(rank, id, attempt, StepReply::Ended { decision, steps });
+                let reply = ended(standing, decision);
+                return self.tell(rank, id, attempt, reply);
             }
             _ if attempt < standing.attempt => return self.tell_end(rank, id),
             request => request,
@@ -94,6 +97,10 @@ impl Shard {
         self.count_step_work(series);
         self.stirred.insert(series);
         let Some(bucket) = self.buckets.get_mut(id) else { return };
+        if let StepResult::Ended { value: Some(_), .. } = result {
+            let revision = self.series.entry(series).or_default().revision(series);
+            bucket.hold_value(revision, &mut self.context);
+        }
         bucket.stepped(series, &result, &mut self.context);
         self.splitting.extend(bucket.must_split.then_some(id));
         match result {
@@ -150,7 +157,7 @@ impl Shard {
         if let Some((attempt, decision)) =
             standing.attempt.checked_sub(1).zip(standing.last.clone())
         {
-            self.tell(rank, id, attempt, StepReply::Ended { decision, steps: standing.steps });
+            self.tell(rank, id, attempt, ended(standing, decision));
         }
     }
 
@@ -182,4 +189,10 @@ impl Shard {
             }
         }
     }
+}
+
+fn ended(standing: &Standing, decision: Arc<Tally>) -> StepReply {
+    let accepted = standing.settled.as_ref().and_then(|settled| settled.proposal.as_ref());
+    let mark = accepted.map_or(0, |proposal| proposal.mark);
+    StepReply::Ended { decision, steps: standing.steps, mark }
 }

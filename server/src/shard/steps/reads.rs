@@ -41,7 +41,8 @@ impl Shard {
                 self.answer_pulls(*id, first);
                 true
             }
-            Operation::Pull { when: When::BeforeSteps(steps), .. } => {
+            Operation::Pull { when: When::BeforeSteps(steps), .. }
+            | Operation::Rows { when: When::BeforeSteps(steps), .. } => {
                 if self.buckets.holding(first).is_some_and(|bucket| bucket.is_past(steps)) {
                     asked.subject = bucket::Subject::BeforeStep;
                 }

@@ -183,8 +183,15 @@ impl Shard {
             let scale = update.map_or(1.0, |update| decision.clipping_of(update));
             Some(Applied { scale, bound: decision.bound, index: series.standing.steps })
         };
+        let revision = series.revision(id);
+        if decision.wish().is_some_and(Wish::uses_number) {
+            self.versions.loaded_step = None;
+        }
         for place in std::mem::take(&mut series.open.buckets) {
             if let Some(bucket) = self.buckets.get_mut(place) {
+                if decision.applies() {
+                    bucket.hold_rows(revision, &mut self.context);
+                }
                 bucket.end_step(id, applied(place), false, &mut self.context);
             }
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gradmill_common::Error;
 use gradmill_common::key::KeySpec;
-use gradmill_proto::data::{BucketId, Operation, Request};
+use gradmill_proto::data::{BucketId, Operation, Request, When};
 
 use super::Settled;
 use crate::client::ballots::BallotId;
@@ -84,6 +84,11 @@ impl Lane {
 
     pub(super) fn is_busy(&self) -> bool {
         !self.queue.is_empty()
+    }
+
+    /// What a read asks for in place of `when`, if this is a replacement that repeats a round.
+    pub(super) fn when_rewound(&self, when: &When) -> When {
+        if self.is_rewound { When::BeforeRound(self.pushes) } else { when.clone() }
     }
 
     /// Whether a reply with this ticket is for its head.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use gradmill_common::Result;
 use gradmill_common::key::{KeySpec, Mode};
 use gradmill_proto::control::Placement;
-use gradmill_proto::data::{BucketId, KeyId, Operation, Turn, Update};
+use gradmill_proto::data::{BucketId, KeyId, Operation, Turn, Update, When};
 
 pub(super) use self::lane::Trouble;
 use self::lane::{Lane, Queued};
@@ -143,6 +143,22 @@ impl Lanes {
 
     pub(super) fn shard_of(&self, bucket: BucketId) -> Option<u32> {
         self.lanes.get(&bucket).or_else(|| Some(self.lane_of(bucket.key)?.1)).map(|lane| lane.shard)
+    }
+
+    /// That of each of a key's buckets.
+    pub(super) fn shards_of(&self, key: KeyId) -> impl Iterator<Item = u32> {
+        let later = self.lanes.range(of_key(key)).filter(|(bucket, _)| bucket.index > 0);
+        self.shard_of(BucketId::of_key(key)).into_iter().chain(later.map(|(_, lane)| lane.shard))
+    }
+
+    /// What a read asks for in place of `when`, if this is a replacement that repeats a step.
+    fn when_repeating(&self, when: When) -> When {
+        match when {
+            When::Now if !self.repeated_steps.is_empty() => {
+                When::BeforeSteps(self.repeated_steps.clone())
+            }
+            when => when,
+        }
     }
 
     /// Makes `round` the key's next, and returns whether the key has rounds.

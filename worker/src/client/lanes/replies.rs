@@ -152,6 +152,7 @@ fn error_of(
             Error::NotCreated { key: key.clone(), reason }
         }
         (Outcome::Skipped(reason), _) => Error::Skipped { key: key.clone(), round, reason },
+        (Outcome::Expired(reason), _) => Error::SnapshotGone { reason },
         (Outcome::Rejected(reason), _) => protocol_error(format_args!("key {key}: {reason}")),
     })
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use gradmill_common::Error;
-use gradmill_proto::data::{BucketId, Form, KeyId, Operation, Push, RowVerb, Update};
+use gradmill_proto::data::{BucketId, Form, KeyId, Operation, Push, RowVerb, Update, When};
 
 use super::lane::Queued;
 use super::{Lanes, Settled, Trouble};
@@ -15,6 +15,7 @@ impl Lanes {
         call: CallId,
         place: usize,
         RowItem { key, priority, work }: RowItem,
+        when: When,
         actions: &mut Vec<Action>,
     ) -> usize {
         self.isolate(key);
@@ -70,13 +71,14 @@ impl Lanes {
                 });
             }
         };
-        let mut parts = 0;
+        let (when, mut parts) = (self.when_repeating(when), 0);
         for Piece { bucket, bytes, payload } in pieces {
             let bucket = BucketId { key, index: bucket as u32 };
             if let Some(lane) = self.lanes.get_mut(&bucket) {
+                let when = if verb.reads() { lane.when_rewound(&when) } else { When::Now };
                 let queued = Queued {
                     piece: Some(bytes),
-                    ..queued(Operation::Rows { verb, payload, magnitude }, true)
+                    ..queued(Operation::Rows { verb, payload, magnitude, when }, true)
                 };
                 lane.push(bucket, queued, &mut self.ticket, &mut self.settled, actions);
                 parts += 1;

@@ -33,16 +33,9 @@ impl Lanes {
         let Item { key, priority, push, pull, pull_codec, .. } = item;
         let queued = |op| Queued { place, priority, ..Queued::plain(call, Some(op), pull) };
         let Some(push) = push else {
-            let when = match when {
-                When::Now if !self.repeated_steps.is_empty() => {
-                    When::BeforeSteps(self.repeated_steps.clone())
-                }
-                when => when,
-            };
+            let when = self.when_repeating(when);
             return self.enqueue(key, actions, |_, lane| {
-                let when =
-                    if lane.is_rewound { When::BeforeRound(lane.pushes) } else { when.clone() };
-                queued(Operation::Pull { codec: pull_codec, when })
+                queued(Operation::Pull { codec: pull_codec, when: lane.when_rewound(&when) })
             });
         };
         let (round, ballot) = self.take_turn(key, &push);

@@ -3,6 +3,7 @@
 mod resume;
 mod stages;
 mod steps;
+mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -21,8 +22,10 @@ use gradmill_proto::journal::{JournalReply, ReplyKind, RequestKind};
 use gradmill_proto::step::{Seniority, SeriesId};
 
 use self::stages::{Kind, Progress};
+use self::versions::Flow;
 use super::announcements::Announcements;
 use super::collectives::Collectives;
+use super::inquiries::Inquiries;
 use super::journal::Journal;
 use super::lanes::Lanes;
 use super::series::{Need, Series};
@@ -52,6 +55,9 @@ pub struct Client {
     needs: Vec<Need>,
     collectives: Collectives,
     journal: Journal,
+    inquiries: Inquiries,
+    flows: BTreeMap<CallId, Flow>,
+    last_hold: u64,
     /// For a replacement under `resume_round`, until its first push: the position of that round.
     unbegun: Option<u64>,
     counts_barriers_on: bool,
@@ -96,6 +102,9 @@ impl Client {
             needs: Vec::new(),
             collectives: Collectives::new(job.rank, job.num_shards()),
             journal: Journal::new(first_number),
+            inquiries: Inquiries::new(first_number),
+            flows: BTreeMap::new(),
+            last_hold: 0,
             unbegun: None,
             counts_barriers_on: false,
             read_ticket: first_number,
@@ -140,6 +149,7 @@ impl Client {
                 self.resend_steps(shard);
                 self.collectives.resend(shard, &mut self.actions);
                 self.journal.resend(shard, &mut self.actions);
+                self.inquiries.resend(shard, &mut self.actions);
             }
             (Event::Disconnected(shard, outage), _) => self.watch.disconnected(now, shard, outage),
             (Event::Reply(shard, reply), _) => {
@@ -162,7 +172,9 @@ impl Client {
     fn reply(&mut self, shard: u32, reply: Reply) {
         match reply {
             Reply::Bucket { bucket, keys, ticket, outcome, value, .. } => {
-                self.lanes.reply(bucket, keys, ticket, outcome, value, &mut self.actions)
+                let first = self.actions.len();
+                self.lanes.reply(bucket, keys, ticket, outcome, value, &mut self.actions);
+                self.keep_arrivals(first)
             }
             Reply::Prepared { bucket, ticket, vote } => {
                 self.lanes.voted(bucket, ticket, vote, &mut self.actions)
@@ -177,6 +189,7 @@ impl Client {
                 self.close_once_released();
             }
             Reply::Journal(reply) => self.journal_reply(*reply),
+            Reply::Version(reply) => self.version_reply(*reply),
             Reply::Attended(_) | Reply::Command { .. } | Reply::AllLeaving => {
                 self.acknowledged(shard, reply)
             }
@@ -251,14 +264,15 @@ impl Client {
     }
 
     fn report(&mut self, now: Instant) {
-        // Nobody waits for a plain push, or yet for a preview. `close` waits for the others, who time out themselves.
-        let oldest = self
-            .calls
-            .iter()
-            .find(|(_, progress)| !matches!(progress.kind, Kind::Push | Kind::Preview));
+        // Nobody waits for a plain push, or yet for a preview. A save is waited for only if nothing else is.
+        let is_blocked = !std::mem::take(&mut self.was_called) && self.callers.are_blocked;
+        let first =
+            |is_meant: fn(Kind) -> bool| self.calls.iter().find(|(_, each)| is_meant(each.kind));
+        let oldest = first(|kind| !matches!(kind, Kind::Push | Kind::Preview | Kind::Save))
+            .or_else(|| first(|kind| kind == Kind::Save).filter(|_| is_blocked));
+        // `close` waits for the others, who time out themselves.
         let may_time_out = oldest
             .is_some_and(|(_, progress)| !matches!(progress.kind, Kind::Close | Kind::Linger));
-        let is_blocked = !std::mem::take(&mut self.was_called) && self.callers.are_blocked;
         let waiting = oldest.map(|(&id, progress)| Waiting {
             wait: self.describe(now, id, progress),
             call: self
@@ -278,12 +292,16 @@ impl Client {
             + self.asks.len()
             + self.collectives.awaited().count()
             + self.journal.awaited().count()
+            + self.inquiries.awaited().count()
             + self.awaited_in_steps().count()
     }
 
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
-        let without_lanes =
-            self.awaited_in_steps().chain(self.collectives.awaited()).chain(self.journal.awaited());
+        let without_lanes = self
+            .awaited_in_steps()
+            .chain(self.collectives.awaited())
+            .chain(self.journal.awaited())
+            .chain(self.inquiries.awaited());
         let without_lanes = without_lanes.filter(|(call, _)| *call == id).map(|(_, shard)| shard);
         let shards = self
             .announcements
@@ -334,6 +352,7 @@ impl Client {
         self.hang_up();
         self.lanes = Lanes::default();
         self.series.clear();
+        self.flows.clear();
         let open = Vec::from_iter(self.calls.iter().map(|(&id, progress)| (id, progress.kind)));
         let cut_short = result.clone().and(Err(Error::Closed));
         for (id, kind) in open {

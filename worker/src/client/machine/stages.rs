@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 use gradmill_common::key::Key;
@@ -16,7 +17,8 @@ use super::{Client, NO_CALL};
 use crate::client::declaration::Declaration;
 use crate::client::lanes::Settled;
 use crate::client::{
-    Action, Call, CallId, Output, Placed, RowWork, StepCall, StepOutput, protocol_error,
+    Action, Call, CallId, Output, Placed, RowWork, StepCall, StepOutput, VersionOutput,
+    protocol_error,
 };
 
 /// In lower case, these are also the names of waits in logs and errors.
@@ -35,6 +37,8 @@ pub(super) enum Kind {
     Lookup,
     Command,
     Checkpoint,
+    Save,
+    Snapshot,
     Linger,
     Close,
     Abort,
@@ -61,6 +65,8 @@ enum Next {
         wait_for_others: bool,
     },
     AwaitEnd,
+    /// Goes on as its `Flow` says.
+    Flow,
 }
 
 /// A call under way.
@@ -88,25 +94,30 @@ impl Client {
                 let asks = declaration.asks().map(|ask| self.ask(id, ask)).sum();
                 (Kind::Init, asks, Next::Publish(declaration))
             }
-            Call::Exchange(items) => {
+            _ if self.node == NodeId::READER
+                && let Some(keys) = self.keys_to_hold(&call) =>
+            {
+                (Kind::Pull, self.begin_reading(id, keys, Some(call)), Next::Flow)
+            }
+            Call::Exchange(ref items) => {
                 let kind = match items.iter().find(|item| item.pull) {
                     Some(item) if item.push.is_some() => Kind::PushPull,
                     Some(_) => Kind::Pull,
                     None => Kind::Push,
                 };
-                let (mut place, mut parts) = (0, 0);
-                for item in items {
-                    let keys = item.keys as usize;
-                    parts += self.lanes.exchange(id, place, item, When::Now, &mut self.actions);
-                    place += keys;
-                }
-                (kind, parts, Next::Finish)
+                (kind, self.queue(id, call, When::Now), Next::Finish)
             }
-            Call::Rows(items) => {
+            Call::Rows(ref items) => {
                 let is_push = items.iter().all(|item| matches!(item.work, RowWork::Push(..)));
-                let queue = |(place, item)| self.lanes.rows(id, place, item, &mut self.actions);
-                let parts = items.into_iter().enumerate().map(queue).sum();
-                (if is_push { Kind::Push } else { Kind::Pull }, parts, Next::Finish)
+                let kind = if is_push { Kind::Push } else { Kind::Pull };
+                (kind, self.queue(id, call, When::Now), Next::Finish)
+            }
+            Call::Held(hold, call) => {
+                (Kind::Pull, self.queue(id, *call, When::Held(hold)), Next::Finish)
+            }
+            Call::Version(call) => {
+                let (kind, awaited) = self.begin_version_call(id, call);
+                (kind, awaited, Next::Flow)
             }
             Call::Step { series, turn, call } => {
                 let kind =
@@ -197,6 +208,27 @@ impl Client {
         self.settle(id, None);
     }
 
+    /// Puts an `Exchange` or a `Rows` on the lanes, and returns the number of parts. `when` is for its reads.
+    pub(super) fn queue(&mut self, id: CallId, call: Call, when: When) -> usize {
+        let (mut place, mut parts) = (0, 0);
+        match call {
+            Call::Exchange(items) => {
+                for item in items {
+                    let keys = item.keys as usize;
+                    parts += self.lanes.exchange(id, place, item, when.clone(), &mut self.actions);
+                    place += keys;
+                }
+            }
+            Call::Rows(items) => {
+                for (place, item) in items.into_iter().enumerate() {
+                    parts += self.lanes.rows(id, place, item, when.clone(), &mut self.actions);
+                }
+            }
+            _ => {}
+        }
+        parts
+    }
+
     /// Lets rounds and barriers go on without this worker, behind its last pushes.
     fn stop_attending(&mut self, id: CallId) -> usize {
         // Nothing waits for this answer: `Left` follows, and implies it.
@@ -276,6 +308,13 @@ impl Client {
                         if wait_for_others { Next::AwaitEnd } else { Next::Finish },
                     )
                 }
+                (Next::Flow, _) => {
+                    let error = progress.error.take();
+                    match self.advance_flow(id, error) {
+                        ControlFlow::Continue(awaited) => (awaited, Next::Flow),
+                        ControlFlow::Break(result) => return self.finish_flow(id, result),
+                    }
+                }
                 // Only `end` finishes it.
                 (Next::AwaitEnd, _) => (1, Next::AwaitEnd),
                 _ => return self.finish(id, Ok(())),
@@ -288,6 +327,16 @@ impl Client {
         }
     }
 
+    fn finish_flow(&mut self, id: CallId, result: Result<VersionOutput>) {
+        if let Some(progress) = self.calls.get_mut(&id) {
+            match result {
+                Ok(output) => progress.output.version = Some(Box::new(output)),
+                Err(error) => progress.error = Some(error),
+            }
+        }
+        self.finish(id, Ok(()));
+    }
+
     pub(super) fn finish(&mut self, id: CallId, result: Result<()>) {
         let Some(Progress { kind, error, dropped, mut output, .. }) = self.calls.remove(&id) else {
             return;
@@ -295,6 +344,9 @@ impl Client {
         // The caller may not be waiting, now or ever.
         if let (Kind::Push | Kind::Pull | Kind::PushPull, Some(error)) = (kind, &error) {
             tracing::warn!("{error}");
+        }
+        if let (Kind::Save, Some(error)) = (kind, &error) {
+            tracing::warn!("a save has failed: {error}");
         }
         // These return no delivery that could say so.
         if kind == Kind::Close || result.is_err() || error.is_some() {

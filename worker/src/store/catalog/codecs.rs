@@ -1,11 +1,14 @@
 //! Which compression each key has.
 
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
 use gradmill_common::codec::{Codec, Compression};
 use gradmill_common::key::Key;
 use gradmill_common::{Result, invalid};
 
 use super::{Catalog, Entry};
-use crate::store::compression::{Encoder, Residual};
+use crate::store::compression::{Encoder, Owed, Residual, encode_residuals};
 
 impl Catalog {
     pub(in crate::store) fn set_default_compression(&mut self, compression: Compression) {
@@ -37,6 +40,31 @@ impl Catalog {
         Ok(())
     }
 
+    /// What this worker keeps of them in a checkpoint.
+    pub(in crate::store) fn residuals(&self) -> Result<Option<Bytes>> {
+        encode_residuals(self.entries().map(|entry| (&entry.spec.key, &entry.residual)))
+    }
+
+    /// Follows a load of these `keys`, or of all. What earlier pushes have left out belongs to other weights.
+    pub(in crate::store) fn take_residuals(
+        &mut self,
+        saved: Vec<(Key, Owed)>,
+        keys: Option<&[Key]>,
+    ) {
+        // Checkpoints do not have the keys through which local updates average their gradients.
+        for entry in self.entries.iter_mut().filter(|entry| entry.spec.key.is_transient()) {
+            entry.residual = Residual::default();
+        }
+        let keys = keys.map(BTreeSet::from_iter);
+        for (key, owed) in saved {
+            if keys.as_ref().is_none_or(|keys| keys.contains(&key))
+                && let Some(entry) = self.entry_mut(&key)
+            {
+                entry.residual = Residual::new(owed.into());
+            }
+        }
+    }
+
     /// What compresses the key's next push, and the codec of its next pull.
     pub(in crate::store) fn codecs(&self, entry: &Entry) -> (Option<Encoder>, Option<Codec>) {
         if entry.spec.is_table() {
@@ -53,7 +81,9 @@ impl Entry {
     /// What one codec has left out must not come back much later, and all at once, with another.
     fn change_codec(&mut self, from: Compression, to: Compression) {
         let dtype = self.spec.layout.dtype();
-        if from.codecs(dtype)[0] != to.codecs(dtype)[0] {
+        let [old, new] = [from, to].map(|compression| compression.codecs(dtype)[0]);
+        // A script may set its codec after it has loaded that codec's residual.
+        if old != new && self.residual.lock().codec != new {
             self.residual = Residual::default();
         }
     }

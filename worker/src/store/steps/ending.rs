@@ -38,8 +38,9 @@ pub struct Ending {
     pub defers: bool,
     /// By default, one more than this step's.
     pub next_number: Option<u64>,
-    /// These two are as in `step.proto`.
+    /// These three are as in `step.proto`.
     pub keeps_sums: bool,
+    pub mark: u64,
     pub digest: u64,
 }
 
@@ -79,6 +80,7 @@ impl Series {
             defers,
             next_number,
             keeps_sums,
+            mark,
             digest,
         } = ending;
         self.retract_if_due(worker);
@@ -116,7 +118,7 @@ impl Series {
         self.send_repeats(worker, &mut state)?;
 
         let next_number = next_number.unwrap_or(number + 1);
-        let proposal = Arc::new(Proposal { wish, updates, next_number, keeps_sums });
+        let proposal = Arc::new(Proposal { wish, updates, next_number, keeps_sums, mark });
         let quorum = if let Mode::Quorum { pushes, grace } = self.mode() {
             Some((pushes, grace))
         } else {

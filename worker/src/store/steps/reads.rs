@@ -111,9 +111,12 @@ impl Series {
     pub fn read_table_norms(&self, worker: &Worker, list: &KeyList) -> Result<Vec<f64>> {
         // Each partition has its own term, so the result does not depend on the number of shards.
         let mut sums = BTreeMap::<_, (ExactSum, f64)>::new();
-        for Piece { bucket, payload, .. } in
-            self.read(worker, list, Subject::SquaredNorms, true)?.pieces
-        {
+        let mut read = self.read(worker, list, Subject::SquaredNorms, true)?;
+        // A replacement may repeat a step that is over.
+        if read.touched.is_none() {
+            read = self.read(worker, list, Subject::SquaredNorms, false)?;
+        }
+        for Piece { bucket, payload, .. } in read.pieces {
             let (finite, rest) = sums.entry(bucket.key).or_default();
             for term in
                 payload.unwrap_or_default().as_chunks().0.iter().copied().map(f64::from_le_bytes)

@@ -61,6 +61,7 @@ pub(super) struct State {
     /// The script has left a step whose parts were all in. They stay, for the others, until it begins another.
     pub(super) must_retract: bool,
     pub(super) ending: Option<UnderWay>,
+    found_mark: u64,
     /// With the size that the catalog had when it was made.
     whole_list: Option<(usize, Arc<KeyList>)>,
 }
@@ -183,7 +184,14 @@ impl Series {
 
     /// For a newcomer: sees through what its predecessor has left undecided.
     pub(in crate::store) fn find(&self, worker: &Worker) -> Result<()> {
-        self.call(worker, StepCall::Find).output().map(drop)
+        let mark = self.call(worker, StepCall::Find).output()?.step.mark;
+        self.state.lock().found_mark = if worker.waits_for_replacements() { mark } else { 0 };
+        Ok(())
+    }
+
+    /// For a replacement: the [`Ending::mark`](super::Ending) of the last step that had ended when it came.
+    pub fn found_mark(&self) -> u64 {
+        self.state.lock().found_mark
     }
 
     /// For a worker that no step waits for any more: whether the others have taken some without it.

@@ -1,0 +1,77 @@
+//! The snapshots that clients hold. Each lasts as long as its stream.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gradmill_common::Error;
+use gradmill_proto::v1 as pb;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tonic::{Code, Status};
+
+use crate::convert::Refusal;
+use crate::verbs::Verbs;
+use crate::{Gateway, blocking};
+
+const MAX_SNAPSHOTS: usize = 256;
+
+/// How often a wait for the next version asks. It holds no thread in between.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub(crate) type Stream = mpsc::Sender<Result<pb::SnapshotResponse, Status>>;
+
+/// By id, which is never 0.
+#[derive(Default)]
+pub(crate) struct Snapshots(Mutex<HashMap<u64, Arc<Verbs>>>);
+
+impl Snapshots {
+    pub(crate) fn get(&self, id: u64) -> Result<Arc<Verbs>, Error> {
+        let gone = || Error::SnapshotGone { reason: "its stream has ended".into() };
+        self.0.lock().get(&id).cloned().ok_or_else(gone)
+    }
+
+    fn insert(&self, verbs: Verbs) -> Result<u64, Refusal> {
+        let (mut all, id) = (self.0.lock(), rand::random::<u64>().max(1));
+        if all.len() >= MAX_SNAPSHOTS {
+            let problem = format!("clients hold {MAX_SNAPSHOTS} snapshots already");
+            return Err(Refusal::new(Code::ResourceExhausted, problem));
+        }
+        all.insert(id, Arc::new(verbs));
+        Ok(id)
+    }
+}
+
+/// Takes a snapshot, and keeps it until the client or the gateway ends the stream.
+pub(crate) async fn hold(gateway: Arc<Gateway>, after: Option<u64>, stream: Stream) {
+    let mut held = None;
+    let serve = async {
+        let verbs = take(&gateway, after).await?;
+        let step = verbs.worker().snapshot_step().unwrap_or(0);
+        let id = *held.insert(gateway.snapshots.insert(verbs)?);
+        let _found_closed_below = stream.send(Ok(pb::SnapshotResponse { id, step })).await;
+        gateway.end.wait().await;
+        Ok::<_, Refusal>(())
+    };
+    tokio::select! {
+        result = serve => if let Err(refusal) = result {
+            let _nobody_listens = stream.send(Err(refusal.into())).await;
+        },
+        () = stream.closed() => {}
+    }
+    let released = held.and_then(|id| gateway.snapshots.0.lock().remove(&id));
+    blocking(move || drop(released)).await
+}
+
+async fn take(gateway: &Arc<Gateway>, after: Option<u64>) -> Result<Verbs, Refusal> {
+    loop {
+        let attempt = move |_: &Gateway, verbs: &Verbs| match after {
+            Some(after) if verbs.worker().latest_step()? <= after => Ok(None),
+            _ => Ok(Some(verbs.snapshot()?)),
+        };
+        match gateway.call(0, attempt).await? {
+            Some(snapshot) => return Ok(snapshot),
+            None => tokio::time::sleep(POLL_INTERVAL).await,
+        }
+    }
+}

@@ -1,0 +1,146 @@
+"""Gives a model the weights, buffers and tables of one version of a job."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import InvalidError, SnapshotError
+from .._readers import Reader, Snapshot
+from .._store import KVStore
+from . import _buffers, _model
+from ._layer import Layer
+from ._local import FINAL
+from ._memory import real
+
+# A shard that moves takes a snapshot with it, and the next one is then nearly sure to last.
+_TRIES = 5
+
+# Tensors of the model, each with its value in the version.
+Copies = list[tuple[Tensor, Tensor]]
+
+
+def load_into(model: nn.Module, reader: Reader, *, prefix: str = "", strict: bool = True) -> int:
+    """Gives `model` one version of a job or a checkpoint, and returns its step.
+
+    Parameters and buffers are copied. The model's embedding layers read the same version from then
+    on, until the next call. If it raises, the model has not changed.
+
+    Args:
+        model: One with the names of the model that is being trained.
+        reader: From `connect`, `open_checkpoint` or `snapshot`.
+        prefix: Goes before each name, as "module." does if DDP was wrapped around the model.
+        strict: Whether it is an error if the job lacks a parameter that requires a gradient, or
+            the statistics of a batch norm. Otherwise they keep their values.
+    """
+    if not isinstance(model, nn.Module) or not isinstance(reader, Reader):
+        raise InvalidError("load_into takes a model, and then a reader or a snapshot")
+    layers = [each for each in model.modules() if isinstance(each, Layer)]
+    if any(isinstance(layer._kv, KVStore) for layer in layers):
+        raise InvalidError("this model's layers train on a store; build one on the reader")
+    for tries_left in reversed(range(_TRIES)):
+        version = reader.snapshot()
+        try:
+            copies = _read(model, layers, version, prefix, strict)
+            break
+        except BaseException as error:
+            version.close()
+            if not (isinstance(error, SnapshotError) and tries_left):
+                raise
+    with torch.no_grad():
+        for target, value in copies:
+            target.copy_(value)
+    for layer in layers:
+        layer._read_from(version)
+    if not layers:
+        version.close()
+    return version.step
+
+
+def _read(
+    model: nn.Module, layers: list[Layer], version: Snapshot, prefix: str, strict: bool
+) -> Copies:
+    # The wrapper's own prefix may be only the start of that, and the rest a part of the names.
+    starts = [prefix[:length] for length in range(len(prefix), -1, -1)]
+    wrapper = next((each for each in starts if _has(version, each + _model.MIRROR)), None)
+    if wrapper is not None and _has(version, wrapper + FINAL):
+        raise InvalidError(
+            'the job has update="local", so its servers do not have the weights; read its '
+            "checkpoints with gradmill.open_checkpoint"
+        )
+    version._describe([layer.name for layer in layers])
+    anchors = {layer._anchor for layer in layers}
+    names = _model.names_of(each for each in model.named_parameters() if each[1] not in anchors)
+    keys = _keys_of(version, {tensor: prefix + name for tensor, name in names.items()})
+    missing = [each for each in names if each not in keys and (each.requires_grad or not keys)]
+    if strict and missing:
+        raise InvalidError(
+            f"there is no key {prefix + names[missing[0]]!r}; check prefix=, and freeze the "
+            "parameters that the job does not train or pass strict=False"
+        )
+    copies = _pull(version, {key: tensor for tensor, key in keys.items()})
+    return copies + _read_buffers(model, version, prefix, wrapper, strict)
+
+
+def _keys_of(version: Snapshot, wanted: dict[Tensor, str]) -> dict[Tensor, str]:
+    """A parameter that the first optimizer does not have may be under "2/", "3/" and so on."""
+    keys = {key for key in version.keys() if isinstance(key, str)}  # noqa: SIM118
+    later = {key.partition("/")[2]: key for key in sorted(keys) if re.match(r"\d+/", key)}
+    found = {}
+    for tensor, key in wanted.items():
+        if key in keys:
+            found[tensor] = key
+        elif key in later and version._describe([later[key]])[0].shape == list(real(tensor).shape):
+            found[tensor] = later[key]
+    return found
+
+
+def _read_buffers(
+    model: nn.Module, version: Snapshot, prefix: str, wrapper: str | None, strict: bool
+) -> Copies:
+    """Each step writes them all to one key. A save or a load gives each a key of its own."""
+    buffers = _model.buffer_source(model)()
+    has_record = wrapper is not None and _has(version, wrapper + _buffers.KEY)
+    if wrapper is not None and has_record:
+        inner = {(prefix + name).removeprefix(wrapper): each for name, each in buffers.items()}
+        record = version.pull(wrapper + _buffers.KEY)
+        try:
+            if copies := _buffers.unpack(record, inner):
+                return copies
+        except InvalidError:
+            if strict:
+                raise
+            return []
+    # `buffers=model.buffers()` gives them no names.
+    numbered = _model.buffer_source(buffers.values())()
+    named = numbered if any(_has(version, prefix + name) for name in numbered) else buffers
+    found = {prefix + name: each for name, each in named.items() if _has(version, prefix + name)}
+    # In a running job, those keys are older than the last step unless it has that one key too.
+    copies = _pull(version, found) if wrapper is None or has_record else []
+    if strict and not copies and (statistics := _model.norm_statistics(model, buffers)):
+        remedy = "give the training script's optimizer buffers=model"
+        if has_record:
+            remedy = "wait for the job's first step, with reader.snapshot(after=0)"
+        raise InvalidError(f"there is no buffer {min(statistics)!r}; {remedy}")
+    return copies
+
+
+def _pull(version: Snapshot, tensors: dict[str, Tensor]) -> Copies:
+    targets, values = [real(each.detach()) for each in tensors.values()], []
+    for spec, target in zip(version._describe(list(tensors)), targets, strict=True):
+        if spec.is_table or spec.shape != list(target.shape):
+            raise InvalidError(
+                f"key {spec.key!r} has the shape {spec.shape}, but the model's {list(target.shape)}"
+            )
+        values.append(torch.empty(spec.shape, dtype=getattr(torch, spec.type_name), device="cpu"))
+    version.pull(list(tensors), out=values)
+    return list(zip(targets, values, strict=True))
+
+
+def _has(version: Snapshot, key: str) -> bool:
+    """`keys` does not list gradmill's own."""
+    try:
+        version._describe([key])
+    except InvalidError:
+        return False
+    return True

@@ -1,0 +1,70 @@
+//! The ways to a store that only reads. `_readers.py` documents them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gradmill::{KVStore, Reader};
+use pyo3::prelude::*;
+
+use crate::arguments::{Object, config, read};
+use crate::calls::{InvalidError, blocking};
+use crate::exit;
+use crate::store::Store;
+
+#[pyfunction]
+pub(crate) fn connect(
+    py: Python<'_>,
+    scheduler: Option<&str>,
+    settings: HashMap<String, String>,
+) -> PyResult<Store> {
+    open(py, || KVStore::read_only(&scheduler.into_iter().try_fold(config(settings), Reader::aim)?))
+}
+
+#[pyfunction]
+pub(crate) fn open_checkpoint(
+    py: Python<'_>,
+    name: Object<'_>,
+    settings: HashMap<String, String>,
+) -> PyResult<Store> {
+    let name = read::<String>("name", &name)?;
+    open(py, || KVStore::open_checkpoint(&name, &config(settings)))
+}
+
+#[pyfunction]
+pub(crate) fn snapshot(
+    py: Python<'_>,
+    reader: &Store,
+    after: Object<'_>,
+    timeout: Object<'_>,
+) -> PyResult<Store> {
+    let timeout = read::<Option<f64>>("timeout", &timeout)?.map(Duration::try_from_secs_f64);
+    let timeout =
+        timeout.transpose().map_err(|error| InvalidError::new_err(format!("timeout: {error}")))?;
+    // Every version is past a negative step.
+    let after = read::<Option<i64>>("after", &after)?.and_then(|after| after.try_into().ok());
+    Ok(Store::of(Arc::new(reader.call(py, |kv| kv.snapshot(after, timeout))?)))
+}
+
+#[pyfunction]
+pub(crate) fn step_of(py: Python<'_>, snapshot: &Store) -> PyResult<u64> {
+    snapshot.call(py, |kv| kv.latest_step())
+}
+
+#[pyfunction]
+pub(crate) fn has_lost_job(py: Python<'_>, reader: &Store) -> bool {
+    reader.call(py, |kv| Ok(kv.has_lost_job())).unwrap_or(false)
+}
+
+#[pyfunction]
+pub(crate) fn successor(py: Python<'_>, reader: &Store) -> PyResult<Store> {
+    Ok(Store::of(Arc::new(reader.call(py, KVStore::successor)?)))
+}
+
+fn open(
+    py: Python<'_>,
+    open: impl FnOnce() -> gradmill::Result<KVStore> + Send,
+) -> PyResult<Store> {
+    exit::claim_process()?;
+    Ok(Store::of(Arc::new(blocking(py, open)?)))
+}

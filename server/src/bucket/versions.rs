@@ -1,0 +1,98 @@
+//! What a bucket keeps of its earlier state: for readers' holds, and for a replacement worker.
+
+use std::sync::Arc;
+
+use gradmill_common::key::Mode;
+use gradmill_common::liveness::OnWorkerLoss;
+use gradmill_proto::data::BucketId;
+
+use super::{Bucket, Context, Subject};
+use crate::table::Mark;
+use crate::versions::{Kept, Revision, SavedBucket};
+use crate::work::Work;
+
+impl Bucket {
+    /// The rounds that it has begun to apply, if a cut has to list them.
+    pub(crate) fn rounds_for_cut(&self) -> Option<u64> {
+        self.is_cut_by_rounds().then_some(self.open.number)
+    }
+
+    /// Its rounds as a schedule counts them, or 0 for one of gradmill's own keys.
+    pub(crate) fn rounds_for_users(&self) -> u64 {
+        let rounds = match self.spec().mode.has_rounds() {
+            true => self.rounds_for_cut().unwrap_or(self.rounds()),
+            false => self.workers.iter().map(|worker| worker.committed).max().unwrap_or(0),
+        };
+        // A broadcast that is under way is a round here, but not for a schedule.
+        let counted = rounds.wrapping_add(self.step_offset);
+        if self.spec().key.is_transient() || counted > u64::MAX / 2 { 0 } else { counted }
+    }
+
+    pub(crate) fn for_saves(&self) -> Option<SavedBucket> {
+        let specs = self.members.iter().map(|member| member.spec.clone());
+        (self.exists() && !self.spec().key.is_transient())
+            .then(|| SavedBucket { store: self.store.clone(), specs: specs.collect() })
+    }
+
+    pub(super) fn revision_of_round(&self, number: u64) -> Revision {
+        match self.is_cut_by_rounds() {
+            true => Revision::Round { key: self.id.key, number },
+            false => Revision::Local,
+        }
+    }
+
+    /// Call before a dense bucket takes a new value.
+    pub(crate) fn hold_value(&self, revision: Revision, context: &mut Context) {
+        let Some(value) = self.value.as_ref().filter(|_| !context.holds.is_empty()) else { return };
+        let mut charge = None;
+        for (key, member) in self.keys().zip(&self.members) {
+            let keep = || {
+                let new = || Arc::new(context.budget.charge(value.exact.len()));
+                let _charge = charge.get_or_insert_with(new).clone();
+                Kept::Value { bytes: value.exact.slice(member.bytes.clone()), _charge }
+            };
+            context.holds.before_change(BucketId { key, ..self.id }, revision, keep);
+        }
+    }
+
+    /// Call before the store is given work that may change rows. It does nothing for a dense key.
+    pub(crate) fn hold_rows(&self, revision: Revision, context: &mut Context) {
+        if !self.store.is_table() {
+            return;
+        }
+        let mut mark = None;
+        let keep = || Kept::Rows(mark.get_or_insert_with(|| Mark::new(&context.budget)).clone());
+        context.holds.before_change(self.id, revision, keep);
+        if let Some(mark) = mark {
+            self.compute(Work::Mark(mark.downgrade()), context);
+        }
+    }
+
+    /// Whether a replacement worker may repeat its latest round or step, and so read what that has started from.
+    pub(super) fn keeps_previous(&self, context: &Context) -> bool {
+        context.on_worker_loss == OnWorkerLoss::Wait && self.spec().mode == Mode::Sync
+    }
+
+    /// Call before the store is given a round or a step.
+    pub(super) fn keep_previous_rows(&mut self, context: &mut Context) {
+        if self.store.is_table() && self.keeps_previous(context) {
+            let mark = self.previous_rows.insert(Mark::new(&context.budget)).downgrade();
+            self.compute(Work::Mark(mark), context);
+        }
+    }
+
+    /// The earlier rows that a worker's read is for, if it is not for the present ones.
+    pub(super) fn rows_for(&self, subject: Subject) -> Option<Mark> {
+        let is_earlier = match subject {
+            Subject::Before(round) => round < self.open.number,
+            Subject::BeforeStep => true,
+            _ => false,
+        };
+        self.previous_rows.clone().filter(|_| is_earlier)
+    }
+
+    fn is_cut_by_rounds(&self) -> bool {
+        let spec = self.spec();
+        spec.mode.has_rounds() && (spec.is_table() || spec.slices() > 1)
+    }
+}

@@ -1,0 +1,108 @@
+//! The threads that read and write a server's checkpoints. Each shard has a queue there.
+
+mod loading;
+mod saving;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_checkpoint::{Id, Run};
+use gradmill_common::Result;
+use gradmill_net::{NodeConfig, runtime};
+use gradmill_proto::job::{Job, thread_of};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::task::JoinSet;
+
+use self::loading::{Loader, SharedProgress, Stores};
+use self::saving::Saver;
+use super::inputs::Inputs;
+use crate::budget::Budget;
+use crate::events::ShardEvent;
+use crate::versions::SaveTask;
+
+enum Task {
+    /// A worker's order about a load.
+    Order {
+        worker: u32,
+        sequence: u64,
+        body: Bytes,
+        stores: Stores,
+    },
+    Save {
+        draft: u64,
+        task: SaveTask,
+    },
+}
+
+/// By shard. Each task comes with the way to tell the shard of its result.
+#[derive(Clone)]
+pub(super) struct Checkpoints(Arc<BTreeMap<u32, UnboundedSender<(Inputs, Task)>>>);
+
+impl Checkpoints {
+    /// Starts as many `threads` as serve the shards.
+    pub(super) fn start(
+        config: &NodeConfig,
+        job: &Job,
+        threads: usize,
+        budget: &Arc<Budget>,
+    ) -> Result<Self> {
+        let (mut queues, mut tasks) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        let progress = SharedProgress::default();
+        for shard in 0..job.num_shards() {
+            let loader = Loader::new(shard, config.checkpoints.clone(), progress.clone());
+            let saver = Saver::new(shard, job.num_shards(), config, budget.clone());
+            let (sender, queue) = mpsc::unbounded_channel();
+            queues.insert(shard, sender);
+            let thread = thread_of(shard, job.first_servers, threads as u32);
+            tasks.entry(thread).or_default().push(serve(
+                queue,
+                loader,
+                saver,
+                Run::new(Id(job.id)),
+            ));
+        }
+        // Never joined, so that storage which hangs cannot keep a failed server from exiting.
+        for (thread, tasks) in tasks {
+            runtime::spawn(&format!("gm-files-{thread}"), &config.log, async {
+                JoinSet::from_iter(tasks).join_all().await
+            })?;
+        }
+        Ok(Self(Arc::new(queues)))
+    }
+
+    pub(super) fn order(
+        &self,
+        shard: u32,
+        inputs: Inputs,
+        worker: u32,
+        sequence: u64,
+        body: Bytes,
+        stores: Stores,
+    ) {
+        let _exiting =
+            self.0[&shard].send((inputs, Task::Order { worker, sequence, body, stores }));
+    }
+
+    pub(super) fn save(&self, shard: u32, inputs: Inputs, draft: u64, task: SaveTask) {
+        let _exiting = self.0[&shard].send((inputs, Task::Save { draft, task }));
+    }
+}
+
+async fn serve(
+    mut queue: UnboundedReceiver<(Inputs, Task)>,
+    mut loader: Loader,
+    mut saver: Saver,
+    mut run: Run,
+) {
+    while let Some((inputs, task)) = queue.recv().await {
+        match task {
+            Task::Order { worker, sequence, body, stores } => {
+                let result = loader.obey(worker, body, stores, &mut run, &inputs).await;
+                let result = result.map_err(|error| error.to_string());
+                inputs.event(ShardEvent::Commanded { worker, sequence, result });
+            }
+            Task::Save { draft, task } => saver.carry_out(Id(draft), task, &mut run, inputs).await,
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Reads the rows of a table, as they are or as they were at a mark. Reading stores nothing.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gradmill_common::Result;
+use gradmill_common::device::{Cast, Context};
+use gradmill_common::storage::Storage;
+use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
+use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, to_records};
+use gradmill_proto::data::{Peer, Scan, Scanned};
+
+use super::format::Format;
+use super::layers::Totals;
+use super::rows::Slot;
+use super::weights::Weights;
+
+impl Weights {
+    /// An id that has no row gives its initial one, or with `zeros` those. `layer` is the first after the mark.
+    pub(super) fn read(
+        &mut self,
+        peer: Peer,
+        ids: Vec<u64>,
+        zeros: bool,
+        layer: Option<usize>,
+        host: &Storage,
+    ) -> Result<Bytes> {
+        let slots = self.rows.find_all(&ids);
+        let rows = self.read_at(&ids, &slots, zeros, layer, host);
+        if let Peer::Worker(rank) = peer {
+            self.rows.remember(rank, ids, slots);
+        }
+        rows
+    }
+
+    pub(super) fn scan(&self, scan: Scan, layer: Option<usize>, host: &Storage) -> Result<Bytes> {
+        let most = (scan.rows as usize).min(MAX_ROWS_BYTES / (ID_BYTES + self.format.wide_bytes));
+        let (slots, mut cursor) = self.rows.scan(scan.cursor, most);
+        let mut ids = Vec::from_iter(slots.iter().map(|&slot| self.rows.id(slot)));
+        let mut slots = Vec::from_iter(slots.into_iter().map(Some));
+        let mut totals = Totals { stored: self.rows.len() as u64, rounds: self.rounds };
+        if let Some(earlier) = layer.map(|layer| self.rows.layers.since(layer)) {
+            earlier.correct_scan(&mut ids, scan.cursor, &mut cursor, most);
+            (slots, totals) = (self.rows.find_all(&ids), earlier.totals());
+        }
+        let records = to_records(&ids, &self.read_at(&ids, &slots, false, layer, host)?).into();
+        Ok(Scanned { cursor, stored: totals.stored, rounds: totals.rounds, records }.encode())
+    }
+
+    fn read_at(
+        &self,
+        ids: &[u64],
+        slots: &[Option<Slot>],
+        zeros: bool,
+        layer: Option<usize>,
+        host: &Storage,
+    ) -> Result<Bytes> {
+        let (Format { dtype, wide_bytes, .. }, mut stored) = (self.format, self.rows_at(slots));
+        if let Some(earlier) = layer.map(|layer| self.rows.layers.since(layer)) {
+            for (row, &id) in stored.iter_mut().zip(ids) {
+                *row = earlier.row(id).unwrap_or(*row);
+            }
+        }
+        let mut rows = host.alloc(ids.len() * wide_bytes)?;
+        self.gather(ids, &stored, 0, zeros, rows.bytes_mut()?.chunks_mut(wide_bytes));
+        let (from, to) = (dtype.wide(), dtype);
+        if from != to {
+            let mut rounded = host.alloc(rows.size() / from.size() * to.size())?;
+            Context::Cpu.device()?.cast(&mut [Cast {
+                source: rows.span(),
+                from,
+                target: rounded.span_mut(),
+                to,
+            }])?;
+            rows = rounded;
+        }
+        Arc::new(rows).lend()
+    }
+
+    pub(super) fn rows_at(&self, slots: &[Option<Slot>]) -> Vec<Option<&[u8]>> {
+        slots.iter().map(|slot| Some(self.rows.row((*slot)?))).collect()
+    }
+
+    /// Copies each `stored` row with so much of its state, or else its initial weights, to the start of its target.
+    pub(super) fn gather<'a>(
+        &self,
+        ids: &[u64],
+        stored: &[Option<&[u8]>],
+        state_bytes: usize,
+        zeros: bool,
+        targets: impl Iterator<Item = &'a mut [u8]>,
+    ) {
+        let bytes = self.format.stored_bytes + state_bytes;
+        let mut ahead = stored.iter().flatten().map(|row| &row[..bytes]);
+        ahead.by_ref().take(LOOKAHEAD).for_each(prefetch);
+        for ((target, row), &id) in targets.zip(stored).zip(ids) {
+            prefetch(ahead.next().unwrap_or_default());
+            match row {
+                Some(row) => self.format.load(row, state_bytes, target),
+                None if zeros => target.fill(0),
+                None => self.initial.fill(id, &mut target[..self.format.wide_bytes]),
+            }
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The stages of calls on versions: a reader's holds, and a worker's part in a save. `version.proto` has the protocol.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use gradmill_common::{Error, Result};
+use gradmill_proto::data::{KeyId, When};
+use gradmill_proto::version::{
+    COMMITTER, Commit, Cut, Empty, Hold, INTERRUPTED, RequestKind, VersionReply,
+};
+
+use super::stages::Kind;
+use super::{Client, NO_CALL};
+use crate::client::{Action, Arrival, Call, CallId, RowWork, VersionCall, VersionOutput};
+
+/// A read starts again if a shard has lost its hold, but not for ever.
+const MAX_TRIES: u32 = 100;
+
+/// A hold for more keys than this is one for all.
+const MAX_LISTED_KEYS: usize = 4096;
+
+/// The end of a call, or how many things its next stage waits for.
+type Advance = ControlFlow<Result<VersionOutput>, usize>;
+
+/// A call on versions that is under way.
+#[derive(Debug)]
+pub(super) struct Flow {
+    stage: Stage,
+    /// Those of the stage so far.
+    replies: Vec<VersionReply>,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Holding(Reading),
+    Settling(Reading),
+    Pulling(Reading),
+    /// The call ends with the answers.
+    Last,
+    /// The shards are writing this draft, which is to have this name.
+    Writing(u64, String),
+}
+
+#[derive(Debug)]
+struct Reading {
+    hold: u64,
+    shards: BTreeSet<u32>,
+    /// With none, all.
+    keys: Vec<KeyId>,
+    /// The pull that the hold is for. Without one, the caller keeps the hold.
+    pull: Option<Call>,
+    tries: u32,
+    /// They reach the outputs only once all have come, as a try that fails may have brought some.
+    arrivals: Vec<Arrival>,
+}
+
+impl Client {
+    /// Gives a reader the number from which its holds count. No other reader of the job may have one near it.
+    pub fn with_holds_from(self, last_hold: u64) -> Self {
+        Self { last_hold, ..self }
+    }
+
+    /// Like the other starts of a call, it returns how many things that must wait for.
+    pub(super) fn begin_version_call(&mut self, id: CallId, call: VersionCall) -> (Kind, usize) {
+        let (all, actions) = (0..self.num_shards, &mut self.actions);
+        let mut ask = |shards, about, kind| self.inquiries.ask(id, shards, about, kind, actions);
+        let (kind, awaited, stage) = match call {
+            VersionCall::Hold => return (Kind::Snapshot, self.begin_reading(id, Vec::new(), None)),
+            VersionCall::Release(hold) => {
+                (Kind::Snapshot, ask(all, hold, RequestKind::Release(Empty {})), Stage::Last)
+            }
+            VersionCall::Peek => {
+                (Kind::Snapshot, ask(all, 0, RequestKind::Peek(Empty {})), Stage::Last)
+            }
+            VersionCall::Tell { shards, draft, kind } => {
+                (Kind::Checkpoint, ask(shards, draft, kind), Stage::Last)
+            }
+            VersionCall::Notes { draft, notes } => {
+                let send = |note| ask(COMMITTER..COMMITTER + 1, draft, RequestKind::Note(note));
+                (Kind::Save, notes.into_iter().map(send).sum(), Stage::Last)
+            }
+            VersionCall::Commit { draft, name } => {
+                let awaited = ask(all, draft, RequestKind::AwaitWritten(Empty {}));
+                (Kind::Save, awaited, Stage::Writing(draft, name))
+            }
+        };
+        self.flows.insert(id, Flow { stage, replies: Vec::new() });
+        (kind, awaited)
+    }
+
+    /// For a reader: the keys of a pull that could span two versions without a hold.
+    pub(super) fn keys_to_hold(&self, call: &Call) -> Option<Vec<KeyId>> {
+        let (mut keys, mut requests) = (Vec::new(), 0);
+        match call {
+            Call::Exchange(items) => {
+                keys.extend(items.iter().flat_map(|item| item.key..item.key + item.keys));
+                requests = keys.iter().map(|&key| self.lanes.shards_of(key).count()).sum();
+            }
+            Call::Rows(items) => {
+                for item in items {
+                    let RowWork::Plain(_, pieces) = &item.work else { return None };
+                    keys.push(item.key);
+                    requests += pieces.len();
+                }
+            }
+            _ => {}
+        }
+        let has_rounds =
+            |&key: &KeyId| self.lanes.spec(key).is_some_and(|spec| spec.mode.has_rounds());
+        (requests > 1 && keys.iter().any(has_rounds)).then_some(keys)
+    }
+
+    pub(super) fn begin_reading(
+        &mut self,
+        id: CallId,
+        mut keys: Vec<KeyId>,
+        pull: Option<Call>,
+    ) -> usize {
+        if keys.len() > MAX_LISTED_KEYS {
+            keys.clear();
+        }
+        let shards = match keys.is_empty() {
+            true => (0..self.num_shards).collect(),
+            false => keys.iter().flat_map(|&key| self.lanes.shards_of(key)).collect(),
+        };
+        self.hold(id, Reading { hold: 0, shards, keys, pull, tries: 0, arrivals: Vec::new() })
+    }
+
+    pub(super) fn version_reply(&mut self, reply: VersionReply) {
+        let Some(call) = self.inquiries.answered(reply.ticket, &mut self.actions) else { return };
+        if let Some(flow) = self.flows.get_mut(&call) {
+            flow.replies.push(reply);
+            self.settle(call, None);
+        }
+    }
+
+    /// Takes the values that have come for reads under a hold out of the actions from `first` on.
+    pub(super) fn keep_arrivals(&mut self, first: usize) {
+        if self.flows.is_empty() {
+            return;
+        }
+        for action in self.actions.split_off(first) {
+            match action {
+                Action::Deliver(call, arrival)
+                    if let Some(Flow { stage: Stage::Pulling(reading), .. }) =
+                        self.flows.get_mut(&call) =>
+                {
+                    reading.arrivals.push(arrival)
+                }
+                other => self.actions.push(other),
+            }
+        }
+    }
+
+    /// Call once all has come that a stage waits for, which has had this `error`.
+    pub(super) fn advance_flow(&mut self, id: CallId, error: Option<Error>) -> Advance {
+        let Some(Flow { stage, replies }) = self.flows.remove(&id) else {
+            return Break(error.map_or(Ok(VersionOutput::default()), Err));
+        };
+        let trouble = replies.iter().find_map(|reply| reply.error.clone());
+        let cuts = || replies.iter().filter_map(|reply| reply.cut.as_ref());
+        let mut cut = Cut::default();
+        cuts().for_each(|each| cut.merge(each));
+        match (stage, trouble) {
+            (Stage::Holding(reading) | Stage::Settling(reading), Some(reason)) => {
+                self.try_again(id, reading, Error::SnapshotGone { reason })
+            }
+            (Stage::Holding(reading), None)
+                if reading.pull.is_none() || !cuts().all(|each| each.has_reached(&cut)) =>
+            {
+                let (shards, settle) = (reading.shards.clone(), RequestKind::Settle(cut));
+                let awaited =
+                    self.inquiries.ask(id, shards, reading.hold, settle, &mut self.actions);
+                self.enter(id, Stage::Settling(reading));
+                Continue(awaited)
+            }
+            (Stage::Holding(reading) | Stage::Settling(reading), None) => {
+                let Some(pull) = reading.pull.clone() else {
+                    let (hold, step) = (reading.hold, cut.step());
+                    return Break(Ok(VersionOutput { hold, step, ..VersionOutput::default() }));
+                };
+                let awaited = self.queue(id, pull, When::Held(reading.hold));
+                self.enter(id, Stage::Pulling(reading));
+                Continue(awaited)
+            }
+            (Stage::Pulling(reading), _) => match error {
+                Some(gone @ Error::SnapshotGone { .. }) => self.try_again(id, reading, gone),
+                error => {
+                    self.release(&reading);
+                    self.actions
+                        .extend(reading.arrivals.into_iter().map(|each| Action::Deliver(id, each)));
+                    Break(error.map_or(Ok(VersionOutput::default()), Err))
+                }
+            },
+            // A shard that does not know the draft may have written its files before it moved. The committer finds out.
+            (Stage::Writing(draft, name), _) => {
+                let errors = replies.into_iter().filter_map(|reply| reply.error);
+                let trouble = errors.min_by_key(|error| error == INTERRUPTED);
+                let commit = RequestKind::Commit(Commit { name, trouble });
+                self.enter(id, Stage::Last);
+                Continue(self.inquiries.ask(id, [COMMITTER], draft, commit, &mut self.actions))
+            }
+            (Stage::Last, Some(reason)) => Break(Err(Error::Checkpoint(reason))),
+            (Stage::Last, None) => {
+                let plan = replies.into_iter().next().map(|reply| reply.plan).unwrap_or_default();
+                Break(Ok(VersionOutput { hold: 0, step: cut.step(), plan }))
+            }
+        }
+    }
+
+    fn hold(&mut self, id: CallId, mut reading: Reading) -> usize {
+        self.last_hold = self.last_hold.wrapping_add(1);
+        (reading.hold, reading.tries) = (self.last_hold, reading.tries + 1);
+        let (shards, hold) = (reading.shards.clone(), Hold { keys: reading.keys.clone() });
+        let awaited = self.inquiries.ask(
+            id,
+            shards,
+            reading.hold,
+            RequestKind::Hold(hold),
+            &mut self.actions,
+        );
+        self.enter(id, Stage::Holding(reading));
+        awaited
+    }
+
+    fn try_again(&mut self, id: CallId, mut reading: Reading, error: Error) -> Advance {
+        self.release(&reading);
+        reading.arrivals.clear();
+        if reading.tries < MAX_TRIES { Continue(self.hold(id, reading)) } else { Break(Err(error)) }
+    }
+
+    fn release(&mut self, Reading { hold, shards, .. }: &Reading) {
+        let release = RequestKind::Release(Empty {});
+        self.inquiries.ask(NO_CALL, shards.iter().copied(), *hold, release, &mut self.actions);
+    }
+
+    fn enter(&mut self, id: CallId, stage: Stage) {
+        self.flows.insert(id, Flow { stage, replies: Vec::new() });
+    }
+}
