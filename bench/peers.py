@@ -12,6 +12,8 @@ HOME = Path(__file__).parents[1] / "target/bench"
 INSTALLS = {
     # MXNet runs only with an old NumPy.
     "mxnet": ["mxnet==1.9.1 numpy==1.23.5"],
+    # torchft does not import with the latest OpenTelemetry.
+    "torchft": ["torch==2.16.0 numpy torchft==0.2.0 opentelemetry-sdk==1.39.1"],
     # TorchRec's own requirements would bring FBGEMM's build for CUDA.
     "torchrec": [
         "torch==2.14.0 fbgemm-gpu-cpu==1.9.0 torchmetrics==1.0.3",
