@@ -1,4 +1,5 @@
-//! Between the messages of `gradmill.v1` and the store's own types.
+//! Converts between the messages of `gradmill.v1` and the store's own types, and turns the store's
+//! errors into gRPC statuses.
 
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use gradmill_proto::v1::{self as pb, DataType};
 use gradmill_worker::InitOptions;
 use tonic::{Code, Status};
 
-/// `Unspecified` is last, so that f32 goes out under its own name.
+/// Each wire type with its `DType`. `Unspecified` means f32, and is last so that f32 is encoded
+/// under its own name.
 const DATA_TYPES: [(DataType, DType); 7] = [
     (DataType::F32, DType::F32),
     (DataType::F64, DType::F64),
@@ -23,7 +25,7 @@ const DATA_TYPES: [(DataType, DType); 7] = [
     (DataType::Unspecified, DType::F32),
 ];
 
-/// An error on its way to the client. `kvstore.proto` lists the codes.
+/// An error on its way to the client, as a gRPC status. `kvstore.proto` lists the codes.
 pub(crate) struct Refusal(Status);
 
 impl From<Error> for Refusal {
@@ -57,13 +59,15 @@ impl From<Error> for Refusal {
             _ => Code::Internal,
         };
         let Self(mut status) = Self::new(code, &error);
+        // `MalformedAsInvalid` tells the gateway's errors from tonic's own by this source.
         status.set_source(Arc::new(error));
         Self(status)
     }
 }
 
 impl Refusal {
-    /// A status travels in a header, and stock clients drop the whole of one over 8 KiB.
+    /// Makes a status, and cuts the middle out of a long message. A status travels in a header, and
+    /// stock clients drop the whole of one that is over 8 KiB.
     pub(crate) fn new(code: Code, message: impl ToString) -> Self {
         const MAX_BYTES: usize = 2000;
         let message = message.to_string();
@@ -132,7 +136,7 @@ pub(crate) fn layout(tensor: &pb::Tensor) -> Result<Layout> {
     Layout::new(&Vec::from_iter(tensor.shape.iter().map(|&size| size as usize)), dtype)
 }
 
-/// The keys and arrays of some tensors.
+/// Returns the key and the array of each tensor.
 pub(crate) fn decode_tensors(tensors: &[pb::Tensor]) -> Result<(Vec<Key>, Vec<NDArray>)> {
     let decode = |tensor: &pb::Tensor| {
         let key = decode_key(tensor.key.as_ref())?;
@@ -144,8 +148,10 @@ pub(crate) fn decode_tensors(tensors: &[pb::Tensor]) -> Result<(Vec<Key>, Vec<ND
     tensors.iter().map(decode).collect()
 }
 
+/// Decodes a tensor whose elements come either as raw bytes in `data`, or as f64 in `values`.
 pub(crate) fn decode_array(tensor: &pb::Tensor) -> Result<NDArray> {
-    let (pb::Tensor { data, values, .. }, layout) = (tensor, layout(tensor)?);
+    let pb::Tensor { data, values, .. } = tensor;
+    let layout = layout(tensor)?;
     if values.is_empty() {
         if data.len() != layout.bytes() {
             invalid!("{layout} has {} bytes, but data has {}", layout.bytes(), data.len());
@@ -165,6 +171,7 @@ pub(crate) fn decode_array(tensor: &pb::Tensor) -> Result<NDArray> {
     Ok(array)
 }
 
+/// Encodes an array, with its elements in `values` if `as_values`, and otherwise in `data`.
 pub(crate) fn encode_tensor(
     key: Option<pb::Key>,
     array: &NDArray,
@@ -172,18 +179,24 @@ pub(crate) fn encode_tensor(
 ) -> Result<pb::Tensor> {
     let (data_type, shape) = encode_layout(array.layout());
     let mut tensor = pb::Tensor { key, data_type, shape, ..pb::Tensor::default() };
-    match as_values {
-        true => tensor.values = array.cast(DType::F64)?.to_vec()?,
-        false => tensor.data = array.snapshot()?.lend(Context::Cpu)?,
+    if as_values {
+        tensor.values = array.cast(DType::F64)?.to_vec()?;
+    } else {
+        tensor.data = array.snapshot()?.lend(Context::Cpu)?;
     }
     Ok(tensor)
 }
 
-/// Results in the keys and forms of the tensors that were asked with.
-pub(crate) fn encode_like(asked: Vec<pb::Tensor>, arrays: &[NDArray]) -> Result<Vec<pb::Tensor>> {
-    let encode =
-        |(asked, array): (pb::Tensor, _)| encode_tensor(asked.key, array, !asked.values.is_empty());
-    asked.into_iter().zip(arrays).map(encode).collect()
+/// Encodes each result with the key and the form (`data` or `values`) of the request's tensor at
+/// the same index.
+pub(crate) fn encode_like(
+    requested: Vec<pb::Tensor>,
+    arrays: &[NDArray],
+) -> Result<Vec<pb::Tensor>> {
+    let encode = |(requested, array): (pb::Tensor, _)| {
+        encode_tensor(requested.key, array, !requested.values.is_empty())
+    };
+    requested.into_iter().zip(arrays).map(encode).collect()
 }
 
 pub(crate) fn decode_reduce(name: &str) -> Result<Reduce> {
@@ -212,7 +225,7 @@ pub(crate) fn decode_optimizer(message: pb::Optimizer) -> Result<Optimizer> {
     }
 }
 
-/// All of the request but its tensors.
+/// Decodes the options for new keys. Fields that are not set keep their defaults.
 pub(crate) fn decode_options(request: Option<pb::KeyOptions>) -> Result<InitOptions> {
     let request = request.unwrap_or_default();
     let mut options = InitOptions::new().reduce(decode_reduce(&request.reduce)?);

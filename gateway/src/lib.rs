@@ -1,4 +1,8 @@
-//! A worker that a client in any language drives through `gradmill.v1.KVStore`.
+//! The gateway: a worker that a client in any language drives through `gradmill.v1.KVStore`.
+//!
+//! `service` has the gRPC methods. They run the blocking calls of `verbs` on threads of their own,
+//! and a call that has started runs to its end even if its client hangs up. A gateway can also
+//! serve a reader or an open checkpoint, as its [`Purpose`] says.
 
 mod convert;
 mod deadline;
@@ -35,13 +39,14 @@ use self::service::Service;
 use self::snapshots::Snapshots;
 use self::verbs::Verbs;
 
-/// The largest request. A larger tensor comes in pieces.
+/// The size limit of a request. A larger tensor must come in pieces, through `Transfer`.
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
-/// Each call that waits holds a thread, even after its client has given up on it.
+/// The most calls that may be under way. Each holds a thread while it waits, even after its client
+/// has given up on it.
 const MAX_CALLS: usize = 256;
 
-/// How long the gateway of a failed job stays, so that its client's next call learns the cause.
+/// How long the gateway of a failed job stays up, so that its client's next call learns the cause.
 const EXPLAIN_WAIT: Duration = Duration::from_secs(2);
 
 /// An open store, whichever crate has opened it.
@@ -50,39 +55,47 @@ type Store = Arc<dyn Deref<Target = Worker> + Send + Sync>;
 /// What a gateway is for.
 #[derive(Debug, Clone, Copy)]
 pub enum Purpose {
-    /// It is a worker or a reader of a job, and ends with its client.
+    /// The gateway is a worker or a reader of a job, and ends with its client.
     Job {
         /// Whether a reader goes on with the next job once its own has failed.
         reconnects: bool,
     },
-    /// It answers any number of clients, none of which can end it.
+    /// The gateway serves checkpoints to any number of clients, none of which can end it.
     Checkpoints {
-        /// Whether it switches to each new one.
+        /// Whether the gateway switches to each new checkpoint.
         follows: bool,
     },
 }
 
+/// The state that all gRPC calls share.
 struct Gateway {
     purpose: Purpose,
-    /// Set once the whole job has joined. A call keeps the store that it has begun with.
+    /// The current store, set once the whole job has joined. If the gateway switches stores, a call
+    /// keeps the one that it began with.
     verbs: SetOnce<Result<Mutex<Arc<Verbs>>>>,
     snapshots: Snapshots,
+    /// Whether a client has called `Attach`.
     is_attached: AtomicBool,
+    /// One permit for each further call that may start.
     free_threads: Arc<Semaphore>,
     /// Set by the client's `Close` or `Abort`, by its loss, or by the job's failure.
     end: SetOnce<End>,
 }
 
+/// How the gateway has ended.
 struct End {
     result: Result<()>,
-    /// Whether a client may be there that does not know yet.
+    /// Whether there may be a client that does not know of the end yet. The gateway then stays up
+    /// for `EXPLAIN_WAIT`.
     needs_explaining: bool,
 }
 
 impl Purpose {
     fn switches_stores(self) -> bool {
-        let (Self::Job { reconnects: switches } | Self::Checkpoints { follows: switches }) = self;
-        switches
+        match self {
+            Self::Job { reconnects } => reconnects,
+            Self::Checkpoints { follows } => follows,
+        }
     }
 
     fn ends_with_client(self) -> bool {
@@ -90,8 +103,9 @@ impl Purpose {
     }
 }
 
-/// Listens, gets its store from `open`, and serves until the client closes or the job fails. If it is to reconnect or
-/// follow, it calls `open` again and again, and switches to each store that this returns.
+/// Runs a gateway. It listens, gets its store from `open`, and serves until the client closes or
+/// the job fails. A gateway that reconnects or follows keeps calling `open`, and switches to each
+/// store that it returns.
 pub fn run<S>(
     config: GatewayConfig,
     purpose: Purpose,
@@ -113,18 +127,22 @@ async fn serve(
     purpose: Purpose,
     mut join: impl FnMut() -> Result<Verbs> + Send + 'static,
 ) -> Result<()> {
-    let (verbs, is_attached, end, snapshots) = Default::default();
-    let free_threads = Arc::new(Semaphore::new(MAX_CALLS));
-    let (gateway, address) = (
-        Arc::new(Gateway { purpose, verbs, snapshots, is_attached, free_threads, end }),
-        listener.advertised.clone(),
-    );
+    let gateway = Arc::new(Gateway {
+        purpose,
+        verbs: SetOnce::default(),
+        snapshots: Snapshots::default(),
+        is_attached: AtomicBool::new(false),
+        free_threads: Arc::new(Semaphore::new(MAX_CALLS)),
+        end: SetOnce::default(),
+    });
+    let address = listener.advertised.clone();
     let service =
         KvStoreServer::new(Service(gateway.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let service = InterceptedService::new(MalformedAsInvalid(service), Deadline::stamp);
     let serving = listener.serve(service, false).await?;
     tracing::info!("the gateway listens on {address}");
 
+    // Joining blocks until the whole job has formed, and a client may abort before then.
     let joined = tokio::select! {
         (joined, join) = blocking(move || (join(), join)) => joined.inspect(|_| {
             if purpose.switches_stores() {
@@ -152,6 +170,8 @@ async fn serve(
 }
 
 impl Gateway {
+    /// Waits for the gateway's end, and meanwhile polls whether the job has failed. A gateway that
+    /// switches stores outlives its job.
     async fn await_end(&self) -> &End {
         loop {
             if let Ok(end) = tokio::time::timeout(TICK, self.end.wait()).await {
@@ -164,7 +184,8 @@ impl Gateway {
         }
     }
 
-    /// It blocks until there is no next store.
+    /// Replaces the current store with each one that `next` returns. Blocks until `next` fails,
+    /// which ends the gateway.
     fn switch_stores(&self, mut next: impl FnMut() -> Result<Verbs>) {
         let Ok(current) = block_on(self.verbs.wait()) else { return };
         loop {
@@ -178,25 +199,29 @@ impl Gateway {
         }
     }
 
+    /// Ends the gateway because its job is over. `Error::Finished` is a clean end.
     fn finish_with_job(&self, error: Error) {
         self.finish(if matches!(error, Error::Finished) { Ok(()) } else { Err(error) }, true);
     }
 
-    /// The first end is the one that counts.
+    /// Ends the gateway. Only the first call has any effect.
     fn finish(&self, result: Result<()>, needs_explaining: bool) {
         let _ended_before = self.end.set(End { result, needs_explaining });
     }
 
+    /// Waits until the job has formed, and returns the current store's verbs.
     async fn joined(&self) -> Result<Arc<Verbs>> {
         self.verbs.wait().await.as_ref().map(|current| current.lock().clone()).map_err(Error::clone)
     }
 
+    /// Returns the current store's verbs, or `None` if the gateway has not joined a job.
     fn current(&self) -> Option<Arc<Verbs>> {
         Some(self.verbs.get()?.as_ref().ok()?.lock().clone())
     }
 
-    /// Runs a verb on a thread where it may block. It runs to its end even if the client hangs up. Unless
-    /// `snapshot` is 0, it runs on the snapshot of that id.
+    /// Runs a verb on a thread where it may block. The verb runs to its end even if the client
+    /// hangs up. It runs on the snapshot with the id `snapshot` or, if that is 0, on the current
+    /// store.
     async fn call<T: Send + 'static>(
         self: &Arc<Self>,
         snapshot: u64,
@@ -226,7 +251,8 @@ impl Gateway {
         result
     }
 
-    /// It needs neither a job that has formed, nor one of the threads for calls.
+    /// Fails the job and ends the gateway. Unlike `call`, this works before the job has formed and
+    /// when all threads for calls are taken.
     async fn abort(self: Arc<Self>, reason: String) {
         if !self.purpose.ends_with_client() {
             return;
@@ -246,6 +272,7 @@ impl Gateway {
     }
 }
 
+/// Runs `call` on a blocking thread with the current log, and passes on any panic.
 async fn blocking<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> T {
     let dispatch = tracing::dispatcher::get_default(Clone::clone);
     let task =

@@ -1,11 +1,11 @@
-//! How large a reply may be. A small request can ask for any amount of memory.
+//! Limits the size of replies, because a small request could ask for any amount of memory.
 
 use gradmill_common::dtype::Layout;
 use tonic::Code;
 
 use crate::convert::Refusal;
 
-/// What a tensor takes in a reply besides its key's name and its elements, roughly.
+/// Roughly how many bytes a tensor takes in a reply, besides its key's name and its elements.
 const TENSOR_OVERHEAD_BYTES: usize = 64;
 
 /// Counts the bytes of a reply before anything is allocated for it.
@@ -26,7 +26,8 @@ impl ReplyLimit {
         Self { is_stream: true, bytes: 0 }
     }
 
-    /// Counts a whole key. A stream may hold each key once, however large: the job has room for it.
+    /// Counts the pull of a whole key. In a stream only repeats of a key count: the job has room
+    /// for each key once, however large it is.
     pub(crate) fn add_key(
         &mut self,
         layout: &Layout,
@@ -36,18 +37,17 @@ impl ReplyLimit {
         if self.is_stream && !is_repeat { Ok(()) } else { self.add(layout, as_values) }
     }
 
+    /// Counts one tensor, and fails if the reply is then over its limit.
     pub(crate) fn add(&mut self, layout: &Layout, as_values: bool) -> Result<(), Refusal> {
         let size = if as_values { size_of::<f64>() } else { layout.dtype().size() };
         let bytes = layout.elements().saturating_mul(size).saturating_add(TENSOR_OVERHEAD_BYTES);
         self.bytes = self.bytes.saturating_add(bytes);
-        let problem = match self.is_stream {
-            false if self.bytes > Self::UNARY_BYTES => {
-                "a reply has at most 256 MiB; ask for less at a time, or use Transfer"
-            }
-            true if self.bytes > Self::STREAM_BYTES => {
-                "a Transfer gives at most 1 GiB of rows and repeated keys; ask for less at a time"
-            }
-            _ => return Ok(()),
+        let problem = if !self.is_stream && self.bytes > Self::UNARY_BYTES {
+            "a reply has at most 256 MiB; ask for less at a time, or use Transfer"
+        } else if self.is_stream && self.bytes > Self::STREAM_BYTES {
+            "a Transfer gives at most 1 GiB of rows and repeated keys; ask for less at a time"
+        } else {
+            return Ok(());
         };
         Err(Refusal::new(Code::ResourceExhausted, problem))
     }

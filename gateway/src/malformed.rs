@@ -1,7 +1,9 @@
-//! Keeps INTERNAL for a job that has failed.
+//! Reports malformed requests as `INVALID_ARGUMENT`, so that they are not mistaken for a failed
+//! job.
 //!
-//! gRPC itself answers with that code when a request is cut short, missing or wrongly framed. A
-//! client would then give up a job that is running.
+//! tonic answers with `INTERNAL` when a request is cut short, missing or wrongly framed. The
+//! gateway uses that code for a job that has failed, so a client would give up a job that is still
+//! running.
 
 use std::error::Error;
 use std::task::{Context, Poll};
@@ -10,7 +12,8 @@ use tonic::codegen::{BoxFuture, Service, http};
 use tonic::server::NamedService;
 use tonic::{Code, Status};
 
-/// Wraps the gateway's service, whose own INTERNAL statuses have the job's failure as their source.
+/// Wraps the gateway's service, and rewrites each `INTERNAL` status that has no source. The
+/// service's own statuses have the job's failure as their source, and so pass unchanged.
 #[derive(Clone)]
 pub(crate) struct MalformedAsInvalid<S>(pub(crate) S);
 

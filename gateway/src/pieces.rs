@@ -1,4 +1,7 @@
-//! `Transfer`: the calls that carry tensors, with their data in pieces.
+//! The streaming method `Transfer`, for tensors that are too large for one message.
+//!
+//! A request stream has one call whose tensors are empty, followed by their bytes in pieces. The
+//! reply stream has the same shape.
 
 use bytes::{Bytes, BytesMut};
 use gradmill_common::{Result, invalid};
@@ -12,7 +15,7 @@ use crate::verbs::Verbs;
 
 const PIECE_BYTES: usize = 1 << 20;
 
-/// Reads a stream to its end, and gives its call with the data filled in.
+/// Reads a request stream to its end, and returns its call with the tensors' data filled in.
 pub(crate) async fn receive(mut requests: Streaming<pb::TransferRequest>) -> Result<Kind, Status> {
     let mut call = match requests.message().await?.and_then(|request| request.kind) {
         None | Some(Kind::Data(_)) => {
@@ -22,7 +25,7 @@ pub(crate) async fn receive(mut requests: Streaming<pb::TransferRequest>) -> Res
     };
     let sizes = sizes(&tensors(&mut call)).map_err(Refusal::from)?;
     let expected = sizes.iter().fold(0_usize, |total, &size| total.saturating_add(size));
-    // It grows with what arrives, not with what is announced.
+    // The buffer grows with what arrives, so a client cannot allocate memory by announcing a size.
     let mut data = BytesMut::new();
     while data.len() <= expected
         && let Some(request) = requests.message().await?
@@ -46,6 +49,7 @@ pub(crate) async fn receive(mut requests: Streaming<pb::TransferRequest>) -> Res
     Ok(call)
 }
 
+/// Runs a call that `receive` has returned, and cuts its reply into pieces.
 pub(crate) fn run(verbs: &Verbs, call: Kind) -> Result<Vec<pb::TransferResponse>, Refusal> {
     let (mut tensors, dropped) = match call {
         Kind::Init(request) => verbs.init(request).map(|_| Default::default())?,
@@ -81,6 +85,7 @@ pub(crate) fn run(verbs: &Verbs, call: Kind) -> Result<Vec<pb::TransferResponse>
     Ok(pieces)
 }
 
+/// Returns the tensors that a call carries, in the order in which their bytes arrive.
 fn tensors(call: &mut Kind) -> Vec<&mut pb::Tensor> {
     match call {
         Kind::Init(pb::InitRequest { tensors, .. })
@@ -96,6 +101,7 @@ fn tensors(call: &mut Kind) -> Vec<&mut pb::Tensor> {
     }
 }
 
+/// Returns how many bytes each tensor announces.
 fn sizes(tensors: &[&mut pb::Tensor]) -> Result<Vec<usize>> {
     if tensors.iter().any(|tensor| !tensor.data.is_empty() || !tensor.values.is_empty()) {
         invalid!("in a transfer the tensors have no data or values; their bytes follow the call");

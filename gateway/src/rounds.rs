@@ -1,4 +1,5 @@
-//! Counts each key's pushes, so that one which names its round counts once however often it comes.
+//! Makes pushes safe to repeat. The gateway counts each key's pushes, so that a push which names
+//! its round counts once however often a client sends it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -13,21 +14,24 @@ use tonic::Code;
 
 use crate::convert::Refusal;
 
-/// How a push ended, once it has. A repeat of it gets the same.
+/// The result of a push, set once the push has ended. A repeat of the push gets the same result.
 pub(crate) type Ending = Arc<SetOnce<Result<()>>>;
 
+/// The count of each key's pushes.
 #[derive(Default)]
 pub(crate) struct Rounds {
     state: Mutex<State>,
+    /// Notified whenever keys leave `State::starting`.
     freed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     last: BTreeMap<Key, LastPush>,
-    /// Where `ResumeRound` has made the count start.
+    /// For each key that `ResumeRound` has named, the round at which its count starts.
     first: BTreeMap<Key, u64>,
-    /// The keys of the pushes that are being started. Starting may block, so it holds no lock.
+    /// The keys whose pushes are being started. Starting may block, so the lock is not held
+    /// meanwhile, and other pushes of these keys wait.
     starting: BTreeSet<Key>,
 }
 
@@ -38,15 +42,15 @@ struct LastPush {
 }
 
 pub(crate) enum Push<T> {
-    /// What `start` gave. The caller must set the ending.
+    /// The push is new, and this is what `start` returned. The caller must set the ending.
     New(T, Ending),
-    /// The endings of the first calls.
+    /// The push is a repeat, and these are the endings of the original calls.
     Repeat(Vec<Ending>),
 }
 
 impl Rounds {
-    /// Calls `start`, unless this repeats the keys' last push. If it fails, the turn is not used.
-    /// There is a tensor for each key, or none in an abstention.
+    /// Calls `start`, unless this push repeats the last push of all its keys. If `start` fails, the
+    /// round is not used up. `tensors` has one tensor for each key, or none for an abstention.
     pub(crate) fn push<T>(
         &self,
         keys: &[Key],
@@ -70,22 +74,24 @@ impl Rounds {
             if let Some(endings) = digests.iter().map(repeated).collect() {
                 return Ok(Push::Repeat(endings));
             }
-            if let Some(key) = keys.iter().find(|key| round != state.due(key)) {
+            if let Some(key) = keys.iter().find(|key| round != state.next_round(key)) {
                 let problem = format!(
                     "key {key}: the next round of this worker is {}, not {round}, and this is no \
                      repeat of its last push",
-                    state.due(key)
+                    state.next_round(key)
                 );
                 return Err(Refusal::new(Code::FailedPrecondition, problem));
             }
         }
 
         state.starting.extend(keys.iter().cloned());
-        let (started, ending) = (MutexGuard::unlocked(&mut state, start), Ending::default());
+        let started = MutexGuard::unlocked(&mut state, start);
+        let ending = Ending::default();
         for (key, digest) in digests {
             state.starting.remove(key);
             if started.is_ok() {
-                let last = LastPush { round: state.due(key), digest, ending: ending.clone() };
+                let last =
+                    LastPush { round: state.next_round(key), digest, ending: ending.clone() };
                 state.last.insert(key.clone(), last);
             }
         }
@@ -93,11 +99,12 @@ impl Rounds {
         Ok(Push::New(started?, ending))
     }
 
+    /// Makes the count of each of `keys` start at `round`.
     pub(crate) fn start_at(&self, keys: Vec<Key>, round: u64) {
         self.state.lock().first.extend(keys.into_iter().map(|key| (key, round)));
     }
 
-    /// The ending of a key's last push, if that was of `round`.
+    /// Returns the ending of a key's last push, if that push was for `round`.
     pub(crate) fn ending(&self, key: &Key, round: u64) -> Option<Ending> {
         self.state
             .lock()
@@ -109,21 +116,26 @@ impl Rounds {
 }
 
 impl State {
-    fn due(&self, key: &Key) -> u64 {
+    /// Returns the round that the key's next push must name.
+    fn next_round(&self, key: &Key) -> u64 {
         self.last
             .get(key)
             .map_or_else(|| self.first.get(key).copied().unwrap_or(0), |last| last.round + 1)
     }
 }
 
-/// Tells a repeat from the push of a client that has forgotten to count. A sample will do for that.
+/// Hashes a sample of a tensor. That is enough to tell a true repeat from a new push by a client
+/// that has forgotten to advance its round.
 fn digest(tensor: Option<&pb::Tensor>) -> u64 {
     const SAMPLE: usize = 1024;
     let mut hasher = DefaultHasher::new();
     if let Some(pb::Tensor { shape, data, values, .. }) = tensor {
-        (shape, &data[..data.len().min(SAMPLE)], &data[data.len().saturating_sub(SAMPLE)..])
-            .hash(&mut hasher);
-        values.iter().take(SAMPLE).for_each(|value| value.to_bits().hash(&mut hasher));
+        let head = &data[..data.len().min(SAMPLE)];
+        let tail = &data[data.len().saturating_sub(SAMPLE)..];
+        (shape, head, tail).hash(&mut hasher);
+        for value in values.iter().take(SAMPLE) {
+            value.to_bits().hash(&mut hasher);
+        }
     }
     hasher.finish()
 }

@@ -1,4 +1,5 @@
-//! The gRPC methods.
+//! The gRPC methods. Most of them only pass their request to the matching method of `Verbs`, under
+//! the client's deadline.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -20,6 +21,7 @@ type Reply<T> = Result<Response<T>, Status>;
 pub(crate) struct Service(pub(crate) Arc<Gateway>);
 
 impl Service {
+    /// Runs a verb on the current store, and waits for it until the deadline.
     async fn answer<T: Send + 'static>(
         &self,
         deadline: Deadline,
@@ -28,7 +30,7 @@ impl Service {
         Ok(Response::new(deadline.limit(self.0.call(0, verb)).await??))
     }
 
-    /// The same for a read, which may name a snapshot.
+    /// Like `forward`, but for a read, which runs on a snapshot unless `snapshot` is 0.
     async fn read<R: Send + 'static, T: Send + 'static>(
         &self,
         snapshot: u64,
@@ -40,22 +42,24 @@ impl Service {
         Ok(Response::new(deadline.limit(call).await??))
     }
 
-    /// Lets a repeat wait without a thread, since a client may give up on it any number of times.
+    /// If `request` repeats a `PushPull`, waits for the original call to end. This wait holds no
+    /// thread, since a client may give up and repeat any number of times.
     async fn await_first_call(
         &self,
         deadline: Deadline,
         request: &pb::PushPullRequest,
     ) -> Result<(), Status> {
         let wait = async {
-            for ending in
-                self.0.joined().await.map(|verbs| verbs.first_calls(request)).unwrap_or_default()
-            {
+            let endings =
+                self.0.joined().await.map(|verbs| verbs.first_calls(request)).unwrap_or_default();
+            for ending in endings {
                 ending.wait().await;
             }
         };
         deadline.limit(wait).await
     }
 
+    /// Passes a request to a verb on the current store.
     async fn forward<R: Send + 'static, T: Send + 'static>(
         &self,
         request: Request<R>,
@@ -65,8 +69,12 @@ impl Service {
     }
 }
 
-/// Holds a client's stream until the gateway ends, or ends the gateway when the stream is lost.
-async fn tie(gateway: Arc<Gateway>, stream: mpsc::Sender<Result<pb::AttachResponse, Status>>) {
+/// Serves an `Attach` stream, which ties the gateway to its client. The stream stays open until the
+/// gateway ends, and losing it before a `Close` aborts the gateway.
+async fn serve_attachment(
+    gateway: Arc<Gateway>,
+    stream: mpsc::Sender<Result<pb::AttachResponse, Status>>,
+) {
     let follow = async {
         let info = gateway.joined().await?.info();
         let _found_closed_below = stream.send(Ok(pb::AttachResponse { info })).await;
@@ -97,7 +105,7 @@ impl KvStore for Service {
             ));
         }
         let (sender, receiver) = mpsc::channel(1);
-        tokio::spawn(tie(self.0.clone(), sender));
+        tokio::spawn(serve_attachment(self.0.clone(), sender));
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 

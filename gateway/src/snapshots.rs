@@ -16,12 +16,12 @@ use crate::{Gateway, blocking};
 
 const MAX_SNAPSHOTS: usize = 256;
 
-/// How often a wait for the next version asks. It holds no thread in between.
+/// How often a wait for a newer version polls. The wait holds no thread in between.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) type Stream = mpsc::Sender<Result<pb::SnapshotResponse, Status>>;
 
-/// By id, which is never 0.
+/// The verbs of each held snapshot, by id. No id is 0, which stands for "no snapshot".
 #[derive(Default)]
 pub(crate) struct Snapshots(Mutex<HashMap<u64, Arc<Verbs>>>);
 
@@ -32,7 +32,8 @@ impl Snapshots {
     }
 
     fn insert(&self, verbs: Verbs) -> Result<u64, Refusal> {
-        let (mut all, id) = (self.0.lock(), rand::random::<u64>().max(1));
+        let mut all = self.0.lock();
+        let id = rand::random::<u64>().max(1);
         if all.len() >= MAX_SNAPSHOTS {
             let problem = format!("clients hold {MAX_SNAPSHOTS} snapshots already");
             return Err(Refusal::new(Code::ResourceExhausted, problem));
@@ -60,9 +61,11 @@ pub(crate) async fn hold(gateway: Arc<Gateway>, after: Option<u64>, stream: Stre
         () = stream.closed() => {}
     }
     let released = held.and_then(|id| gateway.snapshots.0.lock().remove(&id));
+    // Dropping a snapshot may free a whole store, which can block.
     blocking(move || drop(released)).await
 }
 
+/// Takes a snapshot. With `after`, it first waits until the latest version is past that step.
 async fn take(gateway: &Arc<Gateway>, after: Option<u64>) -> Result<Verbs, Refusal> {
     loop {
         let attempt = move |_: &Gateway, verbs: &Verbs| match after {

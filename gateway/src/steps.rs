@@ -1,4 +1,4 @@
-//! The calls on steps, each of which a client may repeat.
+//! The calls on steps. A client may safely repeat any of them, for example after a timeout.
 
 use gradmill_common::{Error, Result};
 use gradmill_proto::v1 as pb;
@@ -6,11 +6,13 @@ use gradmill_worker::{Inheritance, Iteration, Loop, Totals};
 
 use crate::verbs::{Answer, Verbs};
 
-/// What a repeat of a call on steps gets. It is locked during each, so a repeat waits for the first call.
+/// The results that a repeated call on steps gets. `BeginStep`, `NextPart` and `CommitStep` hold
+/// the lock on this while they run, so a repeat waits for the original call.
 #[derive(Default)]
 pub(crate) struct LastCalls {
+    /// The response to the last `BeginStep`.
     begun: Option<pb::BeginStepResponse>,
-    /// The number of the step that was committed last, and how that went.
+    /// The number of the step that was committed last, and the result of that commit.
     committed: Option<(u64, Result<()>)>,
 }
 
@@ -19,14 +21,17 @@ impl Verbs {
         &self,
         request: pb::BeginStepRequest,
     ) -> Answer<pb::BeginStepResponse> {
-        let (mut last, worker) = (self.last_calls.lock(), self.worker());
-        if let Some(begun) = last.begun.clone().filter(|_| worker.open_step().is_some()) {
-            return Ok(begun);
+        let mut last = self.last_calls.lock();
+        let worker = self.worker();
+        if worker.open_step().is_some()
+            && let Some(begun) = &last.begun
+        {
+            return Ok(begun.clone());
         }
         let parts = Some(request.parts).filter(|&parts| parts > 0);
-        let this = Loop { total: u64::MAX, parts, is_new: last.begun.is_none() };
+        let step_loop = Loop { total: u64::MAX, parts, is_new: last.begun.is_none() };
         let Iteration { number, inheritance } =
-            worker.begin_step(this, &mut |_| Ok(request.state.to_vec()))?;
+            worker.begin_step(step_loop, &mut |_| Ok(request.state.to_vec()))?;
         let state =
             if let Some(Inheritance::State(state)) = inheritance { Some(state) } else { None };
         let begun = pb::BeginStepResponse { number: number.unwrap_or(u64::MAX), state };
@@ -34,20 +39,26 @@ impl Verbs {
     }
 
     pub(crate) fn next_part(&self, request: pb::NextPartRequest) -> Answer<pb::NextPartResponse> {
-        let (_one_at_a_time, worker) = (self.last_calls.lock(), self.worker());
+        let _one_at_a_time = self.last_calls.lock();
+        let worker = self.worker();
         if worker.open_step().is_none() {
             return Err(Error::Invalid("no step is open; call BeginStep first".into()).into());
         }
         let series = worker.series_of_steps()?;
         let mut part = series.running_part();
+        // Move on only if the client has finished the running part. Otherwise this is a repeat, and
+        // gets that part again.
         if part.is_none() || part == request.finished {
-            for (name, &value) in request.figures.iter().filter(|_| part.is_some()) {
-                series.add_figure(name, value)?;
+            if part.is_some() {
+                for (name, &value) in &request.figures {
+                    series.add_figure(name, value)?;
+                }
             }
             part = series.next_part(worker)?;
         }
         let totals = if part.is_none() { series.totals()?.0 } else { Totals::new() };
-        let (totals, num_workers) = (totals.into_iter().collect(), worker.num_workers());
+        let totals = totals.into_iter().collect();
+        let num_workers = worker.num_workers();
         Ok(pb::NextPartResponse { part, totals, num_workers })
     }
 
@@ -55,12 +66,14 @@ impl Verbs {
         &self,
         request: pb::CommitStepRequest,
     ) -> Answer<pb::CommitStepResponse> {
-        let (pb::CommitStepRequest { number, scale, skip }, worker) = (request, self.worker());
+        let pb::CommitStepRequest { number, scale, skip } = request;
+        let scale = if skip { None } else { Some(scale.unwrap_or(1.0)) };
+        let worker = self.worker();
         let last = &mut self.last_calls.lock().committed;
         let was_open = worker.open_step() == Some(number);
         let result = match &*last {
             Some((committed, result)) if *committed == number && !was_open => result.clone(),
-            _ => worker.end_step(number, Some(scale.unwrap_or(1.0)).filter(|_| !skip)),
+            _ => worker.end_step(number, scale),
         };
         if was_open && worker.open_step().is_none() {
             *last = Some((number, result.clone()));

@@ -1,4 +1,4 @@
-//! The requests on embedding tables and rows, as calls on the store.
+//! Turns the requests on embedding tables and their rows into calls on the store.
 
 use gradmill_common::Result;
 use gradmill_common::key::Key;
@@ -62,16 +62,17 @@ impl Verbs {
             .missing(missing)
             .pull_rows(keys, &ids[..], &outs)?
             .dropped;
-        let encode =
-            |(asked, out): (pb::Tensor, _)| encode_tensor(asked.key, out, request.as_values);
+        let encode = |(requested, out): (pb::Tensor, _)| {
+            encode_tensor(requested.key, out, request.as_values)
+        };
         let tensors = tensors.into_iter().zip(&outs).map(encode).collect::<Result<_>>()?;
         Ok(pb::PullRowsResponse { tensors, dropped: encode_keys(dropped) })
     }
 
     pub(crate) fn push_rows(&self, request: pb::PushRowsRequest) -> Answer<pb::PushRowsResponse> {
         let (ids, tensors) = split(request.tables);
-        let ((keys, rows), transfer) =
-            (decode_tensors(&tensors)?, self.transfer(request.priority, request.weight));
+        let (keys, rows) = decode_tensors(&tensors)?;
+        let transfer = self.transfer(request.priority, request.weight);
         self.push_once(&keys, &tensors, request.round, || {
             transfer.push_rows(&keys, &ids[..], &rows)
         })?;
@@ -118,6 +119,7 @@ fn keys_of(tensors: &[pb::Tensor]) -> Result<Vec<Key>> {
     tensors.iter().map(|tensor| decode_key(tensor.key.as_ref())).collect()
 }
 
+/// Separates the ids of each table from its tensor.
 fn split(tables: Vec<pb::Rows>) -> (Vec<Vec<u64>>, Vec<pb::Tensor>) {
     tables.into_iter().map(|rows| (rows.ids, rows.tensor.unwrap_or_default())).unzip()
 }

@@ -1,4 +1,5 @@
-//! Each request as a call on the store. They all may block.
+//! Turns each request into a call on the store. Any of these calls may block, so they run through
+//! `Gateway::call`. `tables` and `steps` add more methods to `Verbs`.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -24,15 +25,19 @@ use crate::steps::LastCalls;
 
 pub(crate) type Answer<T> = Result<T, Refusal>;
 
+/// One store or snapshot, with what the gateway remembers in order to recognise repeated calls.
 pub(crate) struct Verbs {
     store: Store,
     store_type: String,
     rounds: Rounds,
     pub(crate) last_calls: Mutex<LastCalls>,
+    /// Keeps the store from counting as deadlocked, as the client may make another call at any
+    /// time.
     _expects_calls: Busy,
 }
 
-/// The store of an open checkpoint keeps that in memory, so a snapshot keeps the store.
+/// A snapshot with the store that it was taken from. An open checkpoint lives in that store's
+/// memory, so the store must outlive the snapshot.
 struct Snapshot {
     worker: Worker,
     _source: Store,
@@ -57,7 +62,7 @@ impl Verbs {
         }
     }
 
-    /// The same verbs on the version that the store has now.
+    /// Returns verbs that read the version which the store has now.
     pub(crate) fn snapshot(&self) -> Result<Self> {
         let snapshot = Snapshot { worker: self.store.snapshot()?, _source: self.store.clone() };
         Ok(Self::new(Arc::new(snapshot), self.store_type.clone()))
@@ -131,7 +136,8 @@ impl Verbs {
 
     pub(crate) fn push_pull(&self, request: pb::PushPullRequest) -> Answer<pb::PushPullResponse> {
         let (keys, values) = decode_tensors(&request.tensors)?;
-        let (outs, transfer) = (self.outs(&keys)?, self.transfer(request.priority, request.weight));
+        let outs = self.outs(&keys)?;
+        let transfer = self.transfer(request.priority, request.weight);
         let transfer = with_priorities(transfer, &request.priorities);
         let start = || transfer.pushpull_to_wait_for(&keys, &values, &outs);
         let delivery = match self.rounds.push(&keys, &request.tensors, request.round, start)? {
@@ -149,7 +155,7 @@ impl Verbs {
         Ok(pb::PushPullResponse { tensors, dropped: encode_keys(delivery.dropped) })
     }
 
-    /// The endings of the calls that this request may be a repeat of. It does not block.
+    /// Returns the endings of the calls that this request may be a repeat of. This does not block.
     pub(crate) fn first_calls(&self, request: &pb::PushPullRequest) -> Vec<Ending> {
         let ending = |tensor: &pb::Tensor| {
             self.rounds.ending(&decode_key(tensor.key.as_ref()).ok()?, request.round?)
@@ -184,11 +190,12 @@ impl Verbs {
         &self,
         request: pb::SetOptimizerRequest,
     ) -> Answer<pb::SetOptimizerResponse> {
-        let (keys, optimizer) =
-            (decode_keys(&request.keys)?, request.optimizer.map(decode_optimizer).transpose()?);
-        match keys.is_empty() {
-            true => self.store.set_optimizer(optimizer.ok_or_else(|| missing("optimizer"))?)?,
-            false => self.store.set_optimizer_for(keys, optimizer)?,
+        let keys = decode_keys(&request.keys)?;
+        let optimizer = request.optimizer.map(decode_optimizer).transpose()?;
+        if keys.is_empty() {
+            self.store.set_optimizer(optimizer.ok_or_else(|| missing("optimizer"))?)?;
+        } else {
+            self.store.set_optimizer_for(keys, optimizer)?;
         }
         Ok(pb::SetOptimizerResponse {})
     }
@@ -197,10 +204,12 @@ impl Verbs {
         &self,
         request: pb::SetLearningRateRequest,
     ) -> Answer<pb::SetLearningRateResponse> {
-        let (keys, lr) = (decode_keys(&request.keys)?, request.lr.ok_or_else(|| missing("lr"))?);
-        match keys.is_empty() {
-            true => self.store.set_learning_rate(lr)?,
-            false => self.store.set_learning_rate_for(keys, lr)?,
+        let keys = decode_keys(&request.keys)?;
+        let lr = request.lr.ok_or_else(|| missing("lr"))?;
+        if keys.is_empty() {
+            self.store.set_learning_rate(lr)?;
+        } else {
+            self.store.set_learning_rate_for(keys, lr)?;
         }
         Ok(pb::SetLearningRateResponse {})
     }
@@ -209,13 +218,12 @@ impl Verbs {
         &self,
         request: pb::SetCompressionRequest,
     ) -> Answer<pb::SetCompressionResponse> {
-        let (keys, compression) = (
-            decode_keys(&request.keys)?,
-            Compression::parse(&request.push, &request.pull, request.threshold)?,
-        );
-        match keys.is_empty() {
-            true => self.store.set_compression(compression)?,
-            false => self.store.set_compression_for(keys, compression)?,
+        let keys = decode_keys(&request.keys)?;
+        let compression = Compression::parse(&request.push, &request.pull, request.threshold)?;
+        if keys.is_empty() {
+            self.store.set_compression(compression)?;
+        } else {
+            self.store.set_compression_for(keys, compression)?;
         }
         Ok(pb::SetCompressionResponse {})
     }
@@ -277,7 +285,8 @@ impl Verbs {
         Ok(pb::CountDeadNodesResponse { count: self.store.num_dead_nodes(nodes, timeout)? as u32 })
     }
 
-    /// For a push that is over, as far as its caller goes, once it has started.
+    /// Starts a push that its caller does not wait for, unless it is a repeat. Such a push counts
+    /// as ended once it has started.
     pub(crate) fn push_once(
         &self,
         keys: &[Key],
@@ -285,6 +294,7 @@ impl Verbs {
         round: Option<u64>,
         push: impl FnOnce() -> Result<()>,
     ) -> Answer<()> {
+        // Report an unknown key before any complaint about its round.
         keys.iter().try_for_each(|key| self.store.layout(key).map(drop))?;
         if let Push::New((), ending) = self.rounds.push(keys, tensors, round, push)? {
             let _set_only_here = ending.set(Ok(()));
@@ -296,7 +306,7 @@ impl Verbs {
         self.store.transfer().priority(priority).weight(weight.unwrap_or(1.0))
     }
 
-    /// One array for each key, which its repeats share.
+    /// Returns an output array for each key. Repeats of a key share one array.
     fn outs(&self, keys: &[Key]) -> Result<Vec<NDArray>> {
         let mut outs = std::collections::HashMap::new();
         let out = |key| {

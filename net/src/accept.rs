@@ -1,4 +1,5 @@
-//! Takes a port's connections, up to the point where they speak HTTP.
+//! Accepts a port's connections, gives each a place under the connection limit, and does the TLS
+//! handshake. The gRPC server and the status page take over from there.
 
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use crate::places::Place;
 use crate::tls::{Accepted, Connection};
 use crate::{Access, Listener, socket};
 
+/// How long to wait before trying again after `accept` has failed.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 
 /// A connection that is ready for its first request.
@@ -21,12 +23,13 @@ pub(crate) struct Arrival {
     pub(crate) stream: Box<dyn Connection>,
     pub(crate) caller: Caller,
     pub(crate) migration: Migration,
-    /// Tells it when the port closes.
+    /// Tells the connection to shut down gracefully when the port closes.
     pub(crate) watcher: Watcher,
 }
 
 impl Listener {
-    /// Has `serve` see to each connection. After a `stop`, the task ends with the last of them.
+    /// Spawns a task that accepts connections and runs `serve` on each. Once `stop` fires, the task
+    /// closes the port, and ends when the last connection has ended.
     pub(crate) fn accept<F: Future<Output = ()> + Send>(
         self,
         serve: impl Fn(Arrival) -> F + Clone + Send + Sync + 'static,
@@ -39,8 +42,9 @@ impl Listener {
             let accepting = async {
                 loop {
                     let stream = next_connection(&socket).await;
-                    let (access, serve, watcher) =
-                        (access.clone(), serve.clone(), connections.watcher());
+                    let access = access.clone();
+                    let serve = serve.clone();
+                    let watcher = connections.watcher();
                     let (place, evicted) = Place::for_stranger();
                     let migration = Migration::default();
                     migration.clone().spawn(async move {
@@ -56,8 +60,8 @@ impl Listener {
                             Ok(()) = evicted => {}
                         }
                     });
-                    // So that one that is evicted has closed, and one that has spoken is admitted,
-                    // before many more have come.
+                    // Yield, so that an evicted connection gets to close, and a connection that has
+                    // sent a request gets admitted, before many more are accepted.
                     tokio::task::yield_now().await;
                 }
             };
@@ -78,7 +82,7 @@ async fn next_connection(socket: &TcpListener) -> TcpStream {
                 socket::tune(&stream);
                 return stream;
             }
-            // As when there are no more file descriptors.
+            // This happens, for example, when the process has run out of file descriptors.
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -87,7 +91,8 @@ async fn next_connection(socket: &TcpListener) -> TcpStream {
     }
 }
 
-/// Also returns whether it lacks the TLS that the port takes.
+/// Does the TLS handshake, if there is one. Returns the connection and whether it is in plain text
+/// on a port that takes TLS, or `None` if the handshake fails or times out.
 async fn secure(access: &Access, stream: Socket) -> Option<(Box<dyn Connection>, bool)> {
     match tokio::time::timeout(access.patience, access.tls.accept(stream)).await.ok()? {
         Ok(Accepted::AsRequired(stream)) => Some((stream, false)),

@@ -1,4 +1,4 @@
-//! Whom a port lets in.
+//! Decides which requests a port admits, by their TLS and their token.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,14 +8,14 @@ use tonic::Status;
 use crate::places::Place;
 use crate::{Tls, Token};
 
-/// Whom a port lets in, and keeps.
+/// The rules by which a port admits peers, and drops those that fall silent.
 #[derive(Debug, Clone)]
 pub struct Access {
     /// The job's secret.
     pub token: Option<Token>,
-    /// Whether and how its connections are encrypted.
+    /// Whether and how the port's connections are encrypted.
     pub tls: Tls,
-    /// Whether to listen beyond loopback without one.
+    /// Whether the port may listen beyond loopback without a token.
     pub allow_anonymous: bool,
     /// How long a peer may be silent before it is pinged, and how long it then has to answer.
     pub patience: Duration,
@@ -24,14 +24,16 @@ pub struct Access {
 /// The connection that a request came on.
 #[derive(Clone)]
 pub(crate) struct Caller {
+    /// The connection's place under the process's limit on connections.
     pub(crate) place: Arc<Place>,
-    /// It is in plain text, on a port that takes TLS. Health checks, such as those of Kubernetes,
-    /// may be.
+    /// Whether the connection is in plain text although the port takes TLS. Such a connection is
+    /// good only for health checks, such as those of Kubernetes.
     pub(crate) lacks_tls: bool,
 }
 
 impl Access {
-    /// `offered` is the request's `authorization`.
+    /// Checks a request's TLS and token, and then counts its connection as admitted, which fails at
+    /// the limit on connections. `offered` is the request's `authorization` header.
     pub(crate) fn admit(
         &self,
         caller: Option<&Caller>,
@@ -45,7 +47,7 @@ impl Access {
             (Some(token), Some(offered)) if !token.matches(offered) => {
                 Err(Status::unauthenticated("the job has another GRADMILL_TOKEN"))
             }
-            _ => place.keep(),
+            _ => place.admit(),
         }
     }
 }

@@ -13,7 +13,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// Reads a host on its own. The error says what was expected.
+    /// Parses a host without a port. The error describes what was expected.
     pub(crate) fn parse_host(text: &str) -> Result<String, &'static str> {
         let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
         let is_name = (1..=253).contains(&text.len())
@@ -25,7 +25,7 @@ impl Address {
         }
     }
 
-    /// Reads `host:port`, or a host on its own, whose port is then 0.
+    /// Parses `host:port`, or a host on its own, in which case the port is 0.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         let with_port = || {
             let (host, port) = text.rsplit_once(':')?;
@@ -35,14 +35,14 @@ impl Address {
         alone.or_else(with_port).ok_or("a host name or IP address, with or without a port")
     }
 
-    /// Reads `host:port` alone.
+    /// Parses `host:port`, and refuses a host without a port.
     pub(crate) fn parse_with_port(text: &str) -> Result<Self, &'static str> {
         let parsed =
             Self::parse(text).ok().filter(|address| address.port != 0 || text.ends_with(":0"));
         parsed.ok_or("HOST:PORT")
     }
 
-    /// Whether traffic to this address stays on the host, as far as its spelling tells.
+    /// Returns whether the host is `localhost` or a loopback IP address. No name is looked up.
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }

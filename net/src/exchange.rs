@@ -9,12 +9,16 @@ use tonic::Status;
 use crate::shared::{Offered, SharedMemory};
 use crate::{Dialer, Fragments, LinkEvent, MAX_DATA_BYTES, Outbox, stowing};
 
-/// Each message that is received has a receipt, and replies.
+/// An event on a data stream. A new connection yields its outbox and its shared memory. A received
+/// message yields its receipt (the total bytes that the peer has received) and its replies.
 pub type ExchangeEvent = LinkEvent<(Outbox<Request>, SharedMemory), (u64, Vec<Reply>)>;
 
 impl Dialer {
-    /// Keeps stream `stream` of `streams` open until the future is dropped. If it shares memory, it lends
-    /// the payloads that are blocks of `lendable`.
+    /// Keeps a data stream open, redialling as needed, until the future is dropped.
+    ///
+    /// The stream is number `stream` of the `streams` that lead to one shard. If `shares_memory` is
+    /// set, each connection offers shared memory, and lends the payloads that are blocks of
+    /// `lendable`.
     pub async fn exchange(
         self,
         (sender, credential): (Sender, Credential),
@@ -23,21 +27,26 @@ impl Dialer {
         report: impl Fn(ExchangeEvent),
     ) {
         let open = move || {
-            let offered = shares_memory
-                .then(|| Offered::new(lendable.as_ref()))
-                .transpose()
-                .unwrap_or_else(|error| {
-                    tracing::debug!("no shared memory: {error}");
-                    None
-                });
-            let ((mut offered, offer), (outbox, batches)) = (offered.unzip(), Outbox::new());
-            let (memory, opening) =
-                (SharedMemory::default(), Opening { sender, stream, streams, offer });
+            let (mut offered, offer) = if shares_memory {
+                Offered::new(lendable.as_ref())
+                    .inspect_err(|error| tracing::debug!("no shared memory: {error}"))
+                    .ok()
+                    .unzip()
+            } else {
+                (None, None)
+            };
+            let (outbox, batches) = Outbox::new();
+            let memory = SharedMemory::default();
+            let opening = Opening { sender, stream, streams, offer };
             let requests = batches.map(move |batch| encode_requests(batch, &opening, credential));
-            let (handle, requests) = ((outbox, memory.clone()), stowing(requests, memory.clone()));
+            let handle = (outbox, memory.clone());
+            let requests = stowing(requests, memory.clone());
             let mut fragments = Fragments::default();
             let decode = move |message| {
-                offered.take().into_iter().for_each(|offered| offered.settle(&memory));
+                // By its first message, the server has either accepted the offer or declined it.
+                if let Some(offered) = offered.take() {
+                    offered.settle(&memory);
+                }
                 let (receipt, replies) = decode_replies(memory.fetch(message)?)?;
                 let replies = fragments.assemble(replies);
                 Ok((receipt, replies.map_err(|error| Status::unavailable(error.to_string()))?))

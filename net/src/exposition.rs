@@ -1,4 +1,5 @@
-//! The names and meanings of the metrics, and Prometheus's text format.
+//! Defines the metrics, with their names and help texts, and renders them in Prometheus's text
+//! format.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,44 +12,44 @@ use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 const MICROS_PER_SECOND: f64 = 1e6;
 
-/// An answer to `/metrics`.
+/// The metrics for one response to `/metrics`, grouped by name.
 #[derive(Debug, Default)]
 pub struct Exposition(BTreeMap<&'static str, MetricFamily>);
 
-/// The labels of one series, and where it goes.
+/// Adds samples that all have the same labels to an [`Exposition`].
 struct Series<'a> {
     exposition: &'a mut Exposition,
     labels: Vec<LabelPair>,
 }
 
 impl Exposition {
-    /// What a server or worker has measured.
+    /// Adds the figures that a server or worker has measured.
     #[rustfmt::skip]
     pub fn add_node(&mut self, node: NodeId, figures: &Figures) {
         let Figures { traffic, rounds, .. } = figures;
-        let mut of = self.of(node);
-        of.resident(figures.resident_bytes);
-        of.counter("sent_bytes_total", "Tensor bytes that it has sent, after compression.", traffic.sent as f64);
-        of.counter("received_bytes_total", "Tensor bytes that it has received.", traffic.received as f64);
+        let mut series = self.series_for(node);
+        series.resident(figures.resident_bytes);
+        series.counter("sent_bytes_total", "Tensor bytes that it has sent, after compression.", traffic.sent as f64);
+        series.counter("received_bytes_total", "Tensor bytes that it has received.", traffic.received as f64);
         if node.role == Role::Worker {
-            of.histogram("call_seconds", "From the start of a push or pull to its last reply.", &figures.call_time, MICROS_PER_SECOND);
+            series.histogram("call_seconds", "From the start of a push or pull to its last reply.", &figures.call_time, MICROS_PER_SECOND);
             return self.add_waits(node, Role::Server, &figures.servers_awaited);
         }
-        of.counter("rounds_total", "Rounds committed. The keys of one step count as one.", rounds.count as f64);
-        of.histogram("round_seconds", "From the first push of a slice's round to its commit.", &rounds.time, MICROS_PER_SECOND);
-        of.histogram("update_seconds", "From the last push of a slice's round to its commit.", &rounds.update_time, MICROS_PER_SECOND);
-        of.histogram("staleness_updates", "Updates of a slice between a worker's pull and its next push, in async and stale modes.", &rounds.staleness, 1.0);
-        of.gauge("stored_bytes", "Weights, tables and optimizer state in host memory.", figures.stored_bytes as f64);
-        of.gauge("memory_limit_bytes", "The most that those may take.", figures.limit_bytes as f64);
-        of.gauge("table_rows", "The rows of the tables that it serves.", figures.rows.stored as f64);
-        of.counter("rows_admitted_total", "Ids that have got a row.", figures.rows.admitted as f64);
-        of.counter("rows_evicted_total", "Rows that have gone by expire_after or max_rows.", figures.rows.evicted as f64);
-        of.counter("rows_refused_total", "New rows that were left out for lack of memory.", figures.rows.refused as f64);
-        of.gauge("device_bytes", "GPU memory in use.", figures.device_bytes as f64);
+        series.counter("rounds_total", "Rounds committed. The keys of one step count as one.", rounds.count as f64);
+        series.histogram("round_seconds", "From the first push of a slice's round to its commit.", &rounds.time, MICROS_PER_SECOND);
+        series.histogram("update_seconds", "From the last push of a slice's round to its commit.", &rounds.update_time, MICROS_PER_SECOND);
+        series.histogram("staleness_updates", "Updates of a slice between a worker's pull and its next push, in async and stale modes.", &rounds.staleness, 1.0);
+        series.gauge("stored_bytes", "Weights, tables and optimizer state in host memory.", figures.stored_bytes as f64);
+        series.gauge("memory_limit_bytes", "The most that those may take.", figures.limit_bytes as f64);
+        series.gauge("table_rows", "The rows of the tables that it serves.", figures.rows.stored as f64);
+        series.counter("rows_admitted_total", "Ids that have got a row.", figures.rows.admitted as f64);
+        series.counter("rows_evicted_total", "Rows that have gone by expire_after or max_rows.", figures.rows.evicted as f64);
+        series.counter("rows_refused_total", "New rows that were left out for lack of memory.", figures.rows.refused as f64);
+        series.gauge("device_bytes", "GPU memory in use.", figures.device_bytes as f64);
         self.add_waits(node, Role::Worker, &rounds.awaited);
     }
 
-    /// How long each node of a role was awaited at `node`, by rank.
+    /// Adds how long `node` has waited for each node of `role`. `awaited` is indexed by rank.
     pub fn add_waits(&mut self, node: NodeId, role: Role, awaited: &[Duration]) {
         let (name, help) = match role {
             Role::Worker => (
@@ -60,27 +61,27 @@ impl Exposition {
             }
         };
         for (rank, time) in awaited.iter().enumerate() {
-            let mut of = self.of(node);
-            of.labels.push(label(role.name(), rank));
-            of.counter(name, help, time.as_secs_f64());
+            let mut series = self.series_for(node);
+            series.labels.push(label(role.name(), rank));
+            series.counter(name, help, time.as_secs_f64());
         }
     }
 
-    /// What the scheduler knows by itself.
+    /// Adds the metrics that the scheduler knows without any node's figures.
     #[rustfmt::skip]
     pub fn add_job(&mut self, status: &JobStatus, resident_bytes: u64) {
-        let mut of = self.of(NodeId::SCHEDULER);
-        of.resident(resident_bytes);
-        of.gauge("job_running", "1 while the job has formed and not ended.", (status.phase == Phase::Running).into());
-        of.gauge("idle_seconds", "Time since the job last made progress.", status.idle.as_secs_f64());
-        of.gauge("keys", "Keys in the job.", status.keys as f64);
-        of.gauge("replicas_missing", "Shards that lack a whole backup.", status.replicas_missing.into());
-        of.gauge("moves", "Shards that are being copied or handed over.", status.moves.len() as f64);
+        let mut series = self.series_for(NodeId::SCHEDULER);
+        series.resident(resident_bytes);
+        series.gauge("job_running", "1 while the job has formed and not ended.", (status.phase == Phase::Running).into());
+        series.gauge("idle_seconds", "Time since the job last made progress.", status.idle.as_secs_f64());
+        series.gauge("keys", "Keys in the job.", status.keys as f64);
+        series.gauge("replicas_missing", "Shards that lack a whole backup.", status.replicas_missing.into());
+        series.gauge("moves", "Shards that are being copied or handed over.", status.moves.len() as f64);
         for member in &status.members {
-            let mut of = self.of(member.node);
+            let mut series = self.series_for(member.node);
             let is_up = matches!(member.state, MemberState::Alive | MemberState::Leaving);
-            of.gauge("node_up", "1 while the node is in the job and connected.", is_up.into());
-            of.gauge("node_silent_seconds", "Time since the scheduler last heard the node.", member.silent.as_secs_f64());
+            series.gauge("node_up", "1 while the node is in the job and connected.", is_up.into());
+            series.gauge("node_silent_seconds", "Time since the scheduler last heard the node.", member.silent.as_secs_f64());
         }
     }
 
@@ -89,7 +90,7 @@ impl Exposition {
         TextEncoder::new().encode_to_string(&families).expect("each family has a name and a series")
     }
 
-    fn of(&mut self, NodeId { role, rank }: NodeId) -> Series<'_> {
+    fn series_for(&mut self, NodeId { role, rank }: NodeId) -> Series<'_> {
         Series { exposition: self, labels: vec![label("rank", rank), label("role", role)] }
     }
 }
@@ -115,6 +116,7 @@ impl Series<'_> {
         self.add(name, help, MetricType::GAUGE).set_gauge(gauge);
     }
 
+    /// Adds a histogram. Its bounds and sum are divided by `divisor`, to convert their unit.
     fn histogram<const UNIT: u64>(
         &mut self,
         name: &'static str,

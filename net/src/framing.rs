@@ -26,17 +26,18 @@ pub const MAX_DATA_BYTES: usize = 4 << 20;
 /// The largest message to or from the scheduler.
 pub const MAX_CONTROL_BYTES: usize = 16 << 20;
 
-/// A compression flag and a 32-bit length.
+/// The size of the prefix of each gRPC message: a compression flag and a 32-bit length.
 const PREFIX_BYTES: usize = 5;
 
-/// A body whose frames are lists of buffers, which leave without being joined.
+/// An HTTP body whose frames are lists of buffers, which are sent without being joined.
 pub type Outbound = UnsyncBoxBody<Rope, Status>;
 
-/// The body of a request or response that streams `messages`. A response ends with trailers, which
-/// hold its `status`.
+/// Returns the body of a request or response that streams `messages`. A response ends with trailers
+/// that hold its `status`. For a request, `status` yields `None`.
 ///
-/// It asks for a message only once the one before is with the kernel. HTTP/2 would take three at a
-/// time, and an urgent one could pass none of them.
+/// The body takes the next message only once the previous one has been written to the kernel. Left
+/// to itself, HTTP/2 would buffer three at a time, and an urgent message could overtake none of
+/// them.
 pub fn outbound<S>(
     messages: S,
     status: impl Future<Output = Option<Status>> + Send + 'static,
@@ -45,14 +46,15 @@ where
     S: Stream<Item: Message> + Send + 'static,
 {
     let start = (Box::pin(messages), Gather::default(), Arc::new(Semaphore::new(1)));
-    let frames = unfold(start, async |(mut messages, mut encoded, turns)| {
-        let turn = turns.clone().acquire_owned().await.ok()?;
+    let frames = unfold(start, async |(mut messages, mut encoded, semaphore)| {
+        // The previous frame holds the only permit until it has been written.
+        let permit = semaphore.clone().acquire_owned().await.ok()?;
         let message = messages.next().await?;
         encoded.make_room(PREFIX_BYTES);
         encoded.put_u8(0);
         encoded.put_u32(message.encoded_len() as u32);
         message.encode_raw(&mut encoded);
-        Some((Frame::data(encoded.take().holding(turn)), (messages, encoded, turns)))
+        Some((Frame::data(encoded.take().holding(permit)), (messages, encoded, semaphore)))
     });
     let trailers = once(status).filter_map(|status| {
         let mut headers = HeaderMap::new();
@@ -62,8 +64,11 @@ where
     StreamBody::new(frames.chain(trailers).map(Ok)).boxed_unsync()
 }
 
-/// Stows the large ones of `messages`. A stand-in is too small to fill the connection's buffer, so
-/// after each this lets it be written, and the peer's messages be read.
+/// Moves the large ones of `messages` into shared memory, and yields their stand-ins.
+///
+/// A stand-in is too small to fill the connection's buffer, so nothing would make the task pause.
+/// It therefore yields to the runtime for each one, which lets the connection write what it has and
+/// read the peer's messages.
 pub fn stowing<M: Stowable>(
     messages: impl Stream<Item = M> + Send,
     memory: SharedMemory,
@@ -76,8 +81,8 @@ pub fn stowing<M: Stowable>(
     })
 }
 
-/// The messages of a request or response body. Their `bytes` fields point into the connection's
-/// own buffers.
+/// Reads the messages of a request or response body. Their `bytes` fields point into the
+/// connection's own buffers.
 #[derive(Debug)]
 pub struct Inbound<M> {
     body: Body,
@@ -95,7 +100,7 @@ impl<M: Message + Default> Inbound<M> {
         Self { body, received: Rope::default(), expected: None, limit, message: PhantomData }
     }
 
-    /// The next message, or `None` at a clean end.
+    /// Returns the next message, or `None` if the stream has ended cleanly.
     pub async fn next(&mut self) -> Result<Option<M>, Status> {
         loop {
             if let Some(message) = self.decode()? {
@@ -114,9 +119,11 @@ impl<M: Message + Default> Inbound<M> {
         }
     }
 
+    /// Decodes the next message, if all of its bytes have arrived.
     fn decode(&mut self) -> Result<Option<M>, Status> {
         if self.expected.is_none() && self.received.remaining() >= PREFIX_BYTES {
-            let (compressed, length) = (self.received.get_u8(), self.received.get_u32() as usize);
+            let compressed = self.received.get_u8();
+            let length = self.received.get_u32() as usize;
             if compressed != 0 {
                 return Err(Status::unimplemented("compressed messages are not supported"));
             }
@@ -126,19 +133,27 @@ impl<M: Message + Default> Inbound<M> {
             }
             self.expected = Some(length);
         }
-        let complete = self.expected.take_if(|length| *length <= self.received.remaining());
-        // Each field costs more to read from a rope than from a single buffer.
-        let message = complete.map(|length| match length <= self.received.chunk().len() {
-            true => M::decode(self.received.copy_to_bytes(length)),
-            false => M::decode((&mut self.received).take(length)),
-        });
-        message.transpose().map_err(|error| Status::invalid_argument(error.to_string()))
+        let Some(length) = self.expected.take_if(|length| *length <= self.received.remaining())
+        else {
+            return Ok(None);
+        };
+        // Decoding is faster from a single buffer than from a rope, so use one where that needs no
+        // copy.
+        let message = if length <= self.received.chunk().len() {
+            M::decode(self.received.copy_to_bytes(length))
+        } else {
+            M::decode((&mut self.received).take(length))
+        };
+        message.map(Some).map_err(|error| Status::invalid_argument(error.to_string()))
     }
 }
 
-/// HTTP/2 allocates a buffer for each frame that it receives. glibc would return those to the
-/// system at once, and fault their pages in again for the next frame. It stops doing that, up to
-/// 64 MiB, in a process that has once freed a block of nearly 32 MiB. The block is never touched.
+/// Makes glibc's allocator keep freed memory for reuse.
+///
+/// HTTP/2 allocates a buffer for each frame that it receives. By default glibc returns such buffers
+/// to the system at once, and faults their pages in again for the next frame. Once a process has
+/// freed a block of nearly 32 MiB, glibc raises its thresholds and keeps up to 64 MiB. So this
+/// allocates and frees such a block, without ever touching its pages.
 fn keep_freed_buffers() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20))));

@@ -1,4 +1,5 @@
-//! An encoding target that keeps large `bytes` fields where they are.
+//! A buffer for prost to encode into, which refers to large `bytes` fields instead of copying them.
+//! The result is a [`Rope`] that can be sent with a vectored (gather) write.
 #![allow(unsafe_code, reason = "`BufMut` is an unsafe trait")]
 
 use bytes::buf::UninitSlice;
@@ -6,29 +7,33 @@ use bytes::{Buf, BufMut, BytesMut};
 
 use crate::rope::Rope;
 
-/// Below this, a copy costs less than a piece of its own, as HTTP/2 writes only 16 pieces at a time.
+/// The smallest field that becomes a piece of its own. A smaller one is cheaper to copy, because
+/// HTTP/2 writes only 16 pieces at a time.
 pub(crate) const LEND_BYTES: usize = 16 << 10;
 
+/// The size of each buffer that small fields are copied into.
 const TAIL_BYTES: usize = 128 << 10;
 
-/// For the small fields that follow a payload.
+/// The room that is kept free for the small fields that follow a payload.
 const SPARE_BYTES: usize = 4 << 10;
 
 /// Collects an encoded message as a list of pieces.
 #[derive(Debug, Default)]
 pub(crate) struct Gather {
     pieces: Rope,
+    /// The piece that is being written.
     tail: BytesMut,
 }
 
 impl Gather {
-    /// Takes what has been written.
+    /// Returns everything that has been written, and leaves the buffer empty.
     pub(crate) fn take(&mut self) -> Rope {
         self.seal();
         std::mem::take(&mut self.pieces)
     }
 
-    /// Starts a new piece if `bytes` more would not fit, since growing would copy.
+    /// Starts a new piece if `bytes` more would not fit in the tail, because growing the tail would
+    /// copy it.
     pub(crate) fn make_room(&mut self, bytes: usize) {
         if self.tail.capacity() - self.tail.len() < bytes + SPARE_BYTES {
             self.seal();
@@ -36,6 +41,7 @@ impl Gather {
         }
     }
 
+    /// Moves what has been written to the tail to the end of `pieces`.
     fn seal(&mut self) {
         if !self.tail.is_empty() {
             self.pieces.push(self.tail.split().freeze());
@@ -43,8 +49,8 @@ impl Gather {
     }
 }
 
-// SAFETY: the three methods that the contract is about go straight to `tail`, a `BytesMut`, which
-// keeps it. The others are safe code.
+// SAFETY: the contract of `BufMut` concerns `remaining_mut`, `chunk_mut` and `advance_mut`. All
+// three delegate to `tail`, a `BytesMut`, which upholds it. The other methods are safe code.
 unsafe impl BufMut for Gather {
     #[inline]
     fn remaining_mut(&self) -> usize {
@@ -67,7 +73,8 @@ unsafe impl BufMut for Gather {
         self.tail.put_slice(source);
     }
 
-    /// prost writes `bytes` fields through this, and `Bytes::copy_to_bytes` does not copy.
+    /// Keeps a large `source` as a piece of its own, and copies a small one. prost writes `bytes`
+    /// fields through this method, and `Bytes::copy_to_bytes` shares the bytes without copying.
     fn put<T: Buf>(&mut self, mut source: T) {
         if source.remaining() < LEND_BYTES {
             self.make_room(source.remaining());

@@ -1,9 +1,10 @@
-//! The network layer: gRPC streams that carry the messages of `gradmill_proto`, and a node's settings and
-//! its session with the scheduler. This crate is internal: depend on `gradmill` instead.
+//! The network layer: the gRPC streams that carry the messages of `gradmill_proto`, a node's
+//! settings, and its session with the scheduler. This crate is internal: depend on `gradmill`
+//! instead.
 //!
-//! It delivers in order while a connection lasts, and makes a new one when it breaks. Resending,
-//! and counting a message only once, is the state machines' business, as only they know what has
-//! taken effect.
+//! The layer delivers messages in order while a connection lasts, and redials when it breaks. It
+//! never resends. Resending, and counting a resent message only once, are left to the state
+//! machines, because only they know which requests have taken effect.
 
 mod accept;
 mod access;
@@ -49,8 +50,10 @@ pub use self::tls::Tls;
 pub use self::token::Token;
 pub use self::web::Resource;
 
-/// Large enough that a slice always travels in one HTTP/2 frame, and so arrives in one buffer.
+/// The HTTP/2 frame size. It is large enough that a slice always travels in one frame, and so
+/// arrives in one buffer.
 const MAX_FRAME_BYTES: u32 = 2 << 20;
 
-/// Large enough never to be the limit: receipts and TCP do the flow control.
+/// The HTTP/2 flow-control window. It is large enough never to be the limit, because receipts and
+/// TCP do the flow control.
 const HTTP2_WINDOW_BYTES: u32 = 64 << 20;

@@ -1,4 +1,5 @@
-//! A stream to a peer that is made again, with back-off, whenever it breaks.
+//! Dials other nodes. A link is a gRPC stream that is redialled, with back-off, whenever it breaks.
+//! This module also makes the single calls with which tools query a scheduler.
 
 use std::error::Error;
 use std::io;
@@ -31,13 +32,13 @@ use crate::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, NodeConfig, Tls, Token, socket}
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 
-/// Well within the time that a node has to reconnect.
+/// The longest pause between dials, which is well within the time that a node has to reconnect.
 const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
 
-/// A node to dial.
+/// The address of a node, and the settings with which to dial it.
 #[derive(Debug, Clone)]
 pub struct Dialer {
-    /// As `host:port`.
+    /// The node's address, as `host:port`.
     pub address: String,
     /// The job's token, if it has one.
     pub token: Option<Token>,
@@ -50,9 +51,9 @@ pub struct Dialer {
 /// What happens on a link. `H` is the handle for sending, and `R` a received message.
 #[derive(Debug)]
 pub enum LinkEvent<H, R> {
-    /// A new connection is made. The peer has not yet answered on it.
+    /// A new connection is open. The peer has not answered on it yet.
     Opened(H),
-    /// The peer sent this.
+    /// The peer has sent a message.
     Received(R),
     /// The connection broke, or could not be made.
     Closed(Outage),
@@ -75,16 +76,17 @@ pub enum Outage {
     /// The peer takes no more connections, or no message of that size.
     #[error("{0}")]
     OverLimit(String),
-    /// The server is up, but it and we have not had the same news from the scheduler yet.
+    /// The server is up, but will not serve this stream yet, because the two nodes have seen
+    /// different epochs of the job.
     #[error("{0}")]
     NotServing(String),
-    /// Anything else, which may pass.
+    /// Any other failure, which may be temporary.
     #[error("{0}")]
     Broken(String),
 }
 
 impl Outage {
-    fn of(error: impl Error + 'static) -> Self {
+    fn from_error(error: impl Error + 'static) -> Self {
         Self::from_cause(&error)
     }
 
@@ -105,7 +107,7 @@ impl From<tonic::transport::Error> for Outage {
 
 impl From<hyper::Error> for Outage {
     fn from(error: hyper::Error) -> Self {
-        Self::of(error)
+        Self::from_error(error)
     }
 }
 
@@ -123,10 +125,12 @@ impl From<Status> for Outage {
 }
 
 impl Dialer {
-    /// Keeps a call of the streaming method at `path` open until the future is dropped.
+    /// Keeps a call of the streaming method at `path` open, redialling as needed, until the future
+    /// is dropped.
     ///
-    /// For each connection, `open` makes a handle for sending, the messages that it feeds, and
-    /// what checks each received message. Those have at most `limit` bytes.
+    /// `open` is called for each new connection, and returns three things: a handle for sending,
+    /// the stream of outgoing messages that the handle feeds, and a function that checks and
+    /// converts each received message. A received message may have at most `limit` bytes.
     pub async fn maintain<H, S, D, M, R>(
         self,
         path: &'static str,
@@ -141,7 +145,7 @@ impl Dialer {
         let mut backoff = Duration::ZERO;
         loop {
             let attempt = async {
-                let mut connection = self.connect().await?;
+                let mut connection = self.connect_http2().await?;
                 let (handle, messages, mut decode) = open();
                 report(LinkEvent::Opened(handle));
                 let response = connection.send_request(self.request(path, messages)?).await?;
@@ -162,37 +166,41 @@ impl Dialer {
         }
     }
 
-    /// The scheduler of a job.
+    /// Returns a dialer for the job's scheduler.
     pub fn scheduler(config: &NodeConfig) -> Self {
         // A dead connection must be replaced before the scheduler gives its node up.
         let patience = config.heartbeats.timeout / 3;
-        Self::of_job(config, config.scheduler.to_string(), patience)
+        Self::with_job_access(config, config.scheduler.to_string(), patience)
     }
 
-    /// A server of a job.
+    /// Returns a dialer for the server of `job` at `address`.
     pub fn server(config: &NodeConfig, job: &Job, address: String) -> Self {
-        Self::of_job(config, address, job.heartbeats.timeout)
+        Self::with_job_access(config, address, job.heartbeats.timeout)
     }
 
-    fn of_job(NodeConfig { access, .. }: &NodeConfig, address: String, patience: Duration) -> Self {
+    fn with_job_access(
+        NodeConfig { access, .. }: &NodeConfig,
+        address: String,
+        patience: Duration,
+    ) -> Self {
         Self { address, token: access.token.clone(), tls: access.tls.clone(), patience }
     }
 
     /// Asks a scheduler for the state of its job.
     pub async fn status(&self) -> Result<JobStatus, Outage> {
-        let (mut client, request) = self.unary().await?;
+        let (mut client, request) = self.scheduler_call().await?;
         Ok(client.status(request).await?.into_inner().try_into()?)
     }
 
     /// Waits for a scheduler's job to end.
     pub async fn verdict(&self) -> Result<Verdict, Outage> {
-        let (mut client, request) = self.unary().await?;
+        let (mut client, request) = self.scheduler_call().await?;
         Ok(client.await_verdict(request).await?.into_inner().try_into()?)
     }
 
-    /// Asks a scheduler to drain a server. The inner error says why it will not.
+    /// Asks a scheduler to drain a server. The inner error is the scheduler's reason for refusing.
     pub async fn drain(&self, server: u32) -> Result<Result<(), String>, Outage> {
-        let (mut client, request) = self.unary().await?;
+        let (mut client, request) = self.scheduler_call().await?;
         match client.drain(request.map(|_| pb::DrainRequest { server })).await {
             Err(status) if status.code() == Code::FailedPrecondition => {
                 Ok(Err(status.message().into()))
@@ -201,46 +209,56 @@ impl Dialer {
         }
     }
 
-    /// Asks the standard health service.
+    /// Asks the standard gRPC health service whether the node is ready.
     pub async fn is_serving(&self) -> Result<bool, Outage> {
-        let answer =
-            HealthClient::new(self.dial().await?).check(HealthCheckRequest::default()).await?;
+        let answer = HealthClient::new(self.tonic_channel().await?)
+            .check(HealthCheckRequest::default())
+            .await?;
         Ok(answer.into_inner().status() == ServingStatus::Serving)
     }
 
-    async fn unary(&self) -> Result<(SchedulerClient<Channel>, tonic::Request<pb::Empty>), Outage> {
-        let client =
-            SchedulerClient::new(self.dial().await?).max_decoding_message_size(MAX_CONTROL_BYTES);
+    /// Returns a client for one call to a scheduler, and an empty request that carries the token.
+    async fn scheduler_call(
+        &self,
+    ) -> Result<(SchedulerClient<Channel>, tonic::Request<pb::Empty>), Outage> {
+        let client = SchedulerClient::new(self.tonic_channel().await?)
+            .max_decoding_message_size(MAX_CONTROL_BYTES);
         let metadata = MetadataMap::from_headers(self.credentials());
         Ok((client, tonic::Request::from_parts(metadata, Default::default(), pb::Empty {})))
     }
 
-    /// For a call of tonic's own.
-    async fn dial(&self) -> Result<Channel, Outage> {
+    /// Opens a channel for tonic's generated clients.
+    async fn tonic_channel(&self) -> Result<Channel, Outage> {
         let endpoint = Endpoint::from_shared(format!("http://{}", self.address))?
             .http2_keep_alive_interval(self.patience / 2)
             .keep_alive_timeout(self.patience);
-        // Made here, as tonic would hide why it failed.
-        let mut made = Some(self.open().await?);
-        let once = tower::service_fn(move |_| {
-            std::future::ready(made.take().ok_or("the connection broke"))
+        // The socket is opened here and handed to tonic, because tonic would hide why a dial
+        // failed.
+        let mut socket = Some(self.open_socket().await?);
+        let connector = tower::service_fn(move |_| {
+            std::future::ready(socket.take().ok_or("the connection broke"))
         });
-        Ok(endpoint.connect_with_connector(once).await?)
+        Ok(endpoint.connect_with_connector(connector).await?)
     }
 
-    async fn open(&self) -> Result<TokioIo<Box<dyn Connection>>, Outage> {
-        // It tries a name's IPv6 and IPv4 addresses side by side.
-        let (mut connector, uri) = (HttpConnector::new(), self.uri("/")?);
+    /// Opens a TCP connection, and does the TLS handshake if there is one.
+    async fn open_socket(&self) -> Result<TokioIo<Box<dyn Connection>>, Outage> {
+        // `HttpConnector` tries a name's IPv6 and IPv4 addresses side by side.
+        let mut connector = HttpConnector::new();
+        let uri = self.uri("/")?;
         connector.set_connect_timeout(Some(self.patience));
-        let stream = connector.oneshot(uri.clone()).await.map_err(Outage::of)?.into_inner();
+        let stream = connector.oneshot(uri.clone()).await.map_err(Outage::from_error)?.into_inner();
         socket::tune(&stream);
         let secured = self.tls.connect(uri.host().unwrap_or_default(), stream);
-        Ok(TokioIo::new(tokio::time::timeout(self.patience, secured).await.map_err(Outage::of)??))
+        Ok(TokioIo::new(
+            tokio::time::timeout(self.patience, secured).await.map_err(Outage::from_error)??,
+        ))
     }
 
-    /// For a stream. tonic's channel would take no body but one of plain buffers.
-    async fn connect(&self) -> Result<SendRequest<Outbound>, Outage> {
-        let stream = self.open().await?;
+    /// Opens an HTTP/2 connection for a stream. tonic's channel is not used because its bodies must
+    /// consist of contiguous buffers, which rules out an [`Outbound`].
+    async fn connect_http2(&self) -> Result<SendRequest<Outbound>, Outage> {
+        let stream = self.open_socket().await?;
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(self.patience / 2)
@@ -255,12 +273,14 @@ impl Dialer {
     }
 
     fn uri(&self, path: &str) -> Result<Uri, Outage> {
-        Uri::try_from(format!("http://{}{path}", self.address)).map_err(Outage::of)
+        Uri::try_from(format!("http://{}{path}", self.address)).map_err(Outage::from_error)
     }
 
     fn credentials(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        self.token.iter().for_each(|token| token.add_to(&mut headers));
+        if let Some(token) = &self.token {
+            token.add_to(&mut headers);
+        }
         headers
     }
 

@@ -1,7 +1,8 @@
-//! Where a node listens, what it advertises.
+//! Chooses the address that a node listens on, and the address that it advertises to other nodes.
 //!
-//! Binding and advertising are separate: the name by which others reach a node, such as that of a
-//! Kubernetes service, need not be an address of its own host.
+//! Binding and advertising are separate, because the name by which others reach a node, such as the
+//! name of a Kubernetes service, need not be an address of the node's own host. A port is opened
+//! beyond loopback only if the job has a token or allows anonymous access.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
@@ -21,56 +22,63 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// The scheduler's port: on loopback if its address is there, and otherwise everywhere.
+    /// Binds the scheduler's port: on loopback if the scheduler's address means loopback, and
+    /// otherwise on every interface.
     pub fn for_scheduler(config: &NodeConfig) -> Result<Self> {
         // A service name may not resolve until the scheduler is up.
         let resolved = config.scheduler.resolve().unwrap_or_default();
-        let only =
-            loopback(&resolved).filter(|_| !may_be_public(&config.scheduler, &config.access));
-        Self::bind(&config.access, only, config.scheduler.port, config.scheduler.clone())
+        let is_public = may_be_public(&config.scheduler, &config.access);
+        let bind_ip = if is_public { None } else { loopback(&resolved) };
+        Self::bind(&config.access, bind_ip, config.scheduler.port, config.scheduler.clone())
     }
 
-    /// A server's port. This blocks until the scheduler's name resolves.
+    /// Binds a server's port, and works out which address to advertise. Blocks until the
+    /// scheduler's name resolves.
     pub fn for_server(config: &NodeConfig) -> Result<Self> {
         let scheduler = resolve_patiently(config)?;
-        let chosen = match (&config.node_host, &config.interface) {
+        let configured = match (&config.node_host, &config.interface) {
             (Some(address), _) => Some(address.clone()),
             (None, Some(name)) => Some(SocketAddr::new(interface_address(name)?, 0).into()),
             (None, None) => None,
         };
         let is_public = |address| may_be_public(address, &config.access);
-        let chosen_loopback = chosen
+        let configured_loopback = configured
             .as_ref()
             .filter(|address| !is_public(address))
             .and_then(|address| loopback(&address.resolve().ok()?));
-        let (only, advertised) = match (loopback(&scheduler), chosen.clone()) {
-            (_, Some(chosen)) if chosen_loopback.is_some() => (chosen_loopback, chosen),
-            // The server is on the scheduler's host, so the scheduler's name reaches it too.
-            (Some(_), chosen) if is_public(&config.scheduler) => {
-                (None, chosen.unwrap_or(Address { port: 0, ..config.scheduler.clone() }))
+        let (bind_ip, advertised) = match (loopback(&scheduler), configured.clone()) {
+            (_, Some(configured)) if configured_loopback.is_some() => {
+                (configured_loopback, configured)
             }
-            // All nodes of such a job are on this host, whatever else the server is known as.
+            // The server is on the scheduler's host, so the scheduler's name reaches it too.
+            (Some(_), configured) if is_public(&config.scheduler) => {
+                (None, configured.unwrap_or(Address { port: 0, ..config.scheduler.clone() }))
+            }
+            // The scheduler listens only on loopback, so the whole job is on this host, whatever
+            // address is configured for the server.
             (Some(ip), _) => (Some(ip), SocketAddr::new(ip, 0).into()),
-            (None, Some(chosen)) => (None, chosen),
+            (None, Some(configured)) => (None, configured),
             (None, None) => (None, SocketAddr::new(address_towards(&scheduler)?, 0).into()),
         };
-        Self::bind(&config.access, only, config.port, advertised)
+        Self::bind(&config.access, bind_ip, config.port, advertised)
     }
 
-    /// A port on just the address that is given.
+    /// Binds a port on the given address only.
     pub fn at(listen: &Address, access: &Access) -> Result<Self> {
         access.tls.check(true, false)?;
         let resolved = listen.resolve().map_err(Error::io(format!("listen on {listen}")))?;
         Self::bind(access, resolved.first().map(SocketAddr::ip), listen.port, listen.clone())
     }
 
+    /// Binds `port` on `bind_ip`, or on every interface if that is `None`. If the port of
+    /// `advertised` is 0, it is replaced by the port that was bound.
     fn bind(
         access: &Access,
-        only: Option<IpAddr>,
+        bind_ip: Option<IpAddr>,
         port: u16,
         mut advertised: Address,
     ) -> Result<Self> {
-        if !only.is_some_and(|ip| ip.is_loopback())
+        if !bind_ip.is_some_and(|ip| ip.is_loopback())
             && access.token.is_none()
             && !access.allow_anonymous
         {
@@ -80,7 +88,7 @@ impl Listener {
                 var::ALLOW_ANONYMOUS.name
             )));
         }
-        let candidates = match only {
+        let candidates = match bind_ip {
             Some(ip) => vec![SocketAddr::new(ip, port)],
             // The first takes both IPv6 and IPv4; the second is for hosts without IPv6.
             None => {
@@ -100,16 +108,17 @@ impl Listener {
     }
 }
 
-/// The first address, if all of them are on loopback. Dialling 0.0.0.0 reaches loopback too, but
-/// whoever writes that means every interface.
+/// Returns the first address, if all of them are on loopback. 0.0.0.0 does not count: dialling it
+/// reaches loopback too, but a user who writes it means every interface.
 fn loopback(addresses: &[SocketAddr]) -> Option<IpAddr> {
     let all_local = addresses.iter().all(|address| address.ip().is_loopback());
-    addresses.first().filter(|_| all_local).map(SocketAddr::ip)
+    if all_local { addresses.first().map(SocketAddr::ip) } else { None }
 }
 
-/// Whether other hosts may reach this one by `address`, even if it resolves to loopback here:
-/// Debian and Ubuntu give a host's own name the address 127.0.1.1. A job with no token stays on
-/// loopback.
+/// Returns whether other hosts may reach this host by the name in `address`, even if the name
+/// resolves to loopback here. Debian and Ubuntu, for example, map a host's own name to 127.0.1.1.
+/// The answer is no for a job that has no token and does not allow anonymous access, because such a
+/// job must stay on loopback.
 fn may_be_public(address: &Address, access: &Access) -> bool {
     let host = address.host.to_lowercase();
     let means_loopback = host.parse::<IpAddr>().is_ok()
@@ -117,7 +126,8 @@ fn may_be_public(address: &Address, access: &Access) -> bool {
     !means_loopback && (access.token.is_some() || access.allow_anonymous)
 }
 
-/// A container's name resolves only once it runs, and nodes start in any order.
+/// Resolves the scheduler's name, retrying until the timeout. A container's name resolves only once
+/// the container runs, and nodes start in any order.
 fn resolve_patiently(config: &NodeConfig) -> Result<Vec<SocketAddr>> {
     let start = Instant::now();
     let mut next_log = Duration::ZERO;
@@ -127,7 +137,8 @@ fn resolve_patiently(config: &NodeConfig) -> Result<Vec<SocketAddr>> {
             Err(error) => error,
         };
         if start.elapsed() >= config.timeout {
-            let (address, cause) = (config.scheduler.to_string(), error.to_string());
+            let address = config.scheduler.to_string();
+            let cause = error.to_string();
             return Err(Error::SchedulerDown { address, silent: start.elapsed(), cause });
         }
         if start.elapsed() >= next_log {
@@ -138,7 +149,8 @@ fn resolve_patiently(config: &NodeConfig) -> Result<Vec<SocketAddr>> {
     }
 }
 
-/// This host's address on the route to `peer`. Connecting a UDP socket sends nothing.
+/// Returns this host's address on the route to `peer`. It finds that by connecting a UDP socket,
+/// which sends nothing.
 pub fn address_towards(peer: &[SocketAddr]) -> Result<IpAddr> {
     let route = |unspecified: IpAddr| {
         let socket = UdpSocket::bind((unspecified, 0))?;
@@ -150,12 +162,13 @@ pub fn address_towards(peer: &[SocketAddr]) -> Result<IpAddr> {
         .map_err(Error::io("find a route to the scheduler"))
 }
 
+/// Returns an address of the named network interface, preferring IPv4.
 fn interface_address(name: &str) -> Result<IpAddr> {
     let interfaces = if_addrs::get_if_addrs().map_err(Error::io("list the network interfaces"))?;
     let named = interfaces.iter().filter(|interface| interface.name == name);
     named.map(if_addrs::Interface::ip).min_by_key(IpAddr::is_ipv6).ok_or_else(|| {
         let known: std::collections::BTreeSet<_> =
-            interfaces.iter().map(|each| &each.name).collect();
+            interfaces.iter().map(|interface| &interface.name).collect();
         var::INTERFACE.error(format!("no interface {name:?} has an address; there are {known:?}"))
     })
 }

@@ -1,4 +1,4 @@
-//! Log lines on standard error, as text or JSON, each with its node's role and rank.
+//! Writes log lines to standard error, as text or JSON, each with its node's role and rank.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,10 +15,11 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
-/// How one node logs. Clones share its rank.
+/// One node's log settings and line format. Clones share the rank, which is known only once the
+/// node has joined.
 #[derive(Debug, Clone, Default)]
 pub struct Log {
-    /// Blank in a command that is no node.
+    /// The node's role, or empty in a command that is not a node.
     role: &'static str,
     rank: Arc<Mutex<Option<u32>>>,
     verbosity: u8,
@@ -40,19 +41,21 @@ impl Log {
         Self { role, rank: Arc::default(), verbosity, is_json }
     }
 
-    /// In the same format, for another node.
+    /// Returns a log with the same format and verbosity, for another node.
     pub fn of(&self, NodeId { role, rank }: NodeId) -> Self {
         let rank = Arc::new(Mutex::new((role != Role::Scheduler).then_some(rank)));
         Self { role: role.name(), rank, ..*self }
     }
 
-    /// The program's `tracing` subscriber or, if it has none, one that writes to standard error: a
-    /// wait must not be silent just because nobody set up logging.
+    /// Returns the program's `tracing` subscriber or, if it has none, a subscriber that writes to
+    /// standard error. Users must learn what a node is waiting for even if nobody set up logging.
     pub fn dispatch(&self) -> Dispatch {
         let current = tracing::dispatcher::get_default(Dispatch::clone);
-        // A worker may embed a scheduler and a server.
-        let is_anothers = current.downcast_ref::<Self>().is_some_and(|log| log.role != self.role);
-        if !current.is::<NoSubscriber>() && !is_anothers {
+        // A worker may embed a scheduler and a server, whose lines must not carry the worker's
+        // role.
+        let is_for_other_role =
+            current.downcast_ref::<Self>().is_some_and(|log| log.role != self.role);
+        if !current.is::<NoSubscriber>() && !is_for_other_role {
             return current;
         }
         let level = [Level::INFO, Level::DEBUG, Level::TRACE][usize::from(self.verbosity.min(2))];
@@ -64,7 +67,7 @@ impl Log {
         Dispatch::new(tracing_subscriber::registry().with(ours).with(stderr))
     }
 
-    /// Puts the rank on later lines, also on those of the command that runs this node.
+    /// Adds the rank to later lines, including the lines of the command that runs this node.
     pub(crate) fn note_rank(&self, rank: u32) {
         *self.rank.lock() = Some(rank);
         tracing::dispatcher::get_default(|current| {
@@ -75,9 +78,11 @@ impl Log {
         });
     }
 
-    /// One line, with its end.
+    /// Formats one log line, including its newline.
     pub fn line(&self, level: Level, message: &str) -> String {
-        let (mut time, role, rank) = (String::new(), self.role, *self.rank.lock());
+        let mut time = String::new();
+        let role = self.role;
+        let rank = *self.rank.lock();
         let _a_string_takes_all = SystemTime.format_time(&mut Writer::new(&mut time));
         if self.is_json {
             let level = &level.as_str().to_lowercase();
@@ -89,7 +94,7 @@ impl Log {
             None if role.is_empty() => String::new(),
             None => format!("{role}: "),
         };
-        // What a peer has said must not pass for a line of its own.
+        // Line breaks are escaped, so that text from a peer cannot pass for a log line of its own.
         format!("{time} {level:>5} {node}{}\n", message.replace('\n', "\\n").replace('\r', "\\r"))
     }
 }

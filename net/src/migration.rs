@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
-/// A thread that runs a single-threaded runtime.
+/// A thread with a single-threaded runtime, to which connections can be moved.
 #[derive(Debug, Clone)]
 pub struct Thread {
     runtime: Handle,
@@ -20,29 +20,32 @@ pub struct Thread {
 }
 
 impl Thread {
-    /// Must be called inside that runtime.
+    /// Returns the calling thread. Must be called inside the thread's runtime.
     pub fn current() -> Self {
         Self { runtime: Handle::current(), id: std::thread::current().id() }
     }
 }
 
-/// Where one connection belongs. Each of its requests has this among its extensions.
+/// The thread that one connection is to move to, once that is known. Each request on the connection
+/// has a clone among its extensions.
 #[derive(Debug, Clone, Default)]
 pub struct Migration(Arc<OnceLock<Thread>>);
 
 impl Migration {
-    /// Only the first call counts. Each task moves when it is next woken.
+    /// Moves the connection to `thread`. Each of its tasks moves when it is next woken. Only the
+    /// first call has an effect.
     pub fn move_to(&self, thread: Thread) {
         self.0.get_or_init(|| thread);
     }
 
     /// Spawns a task that moves with the connection.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let (migration, mut task) = (self.clone(), Some(Box::pin(task)));
+let migration = self.clone();
+let mut task = Some(Box::pin(task));
         tokio::spawn(std::future::poll_fn(move |context| {
             match (migration.0.get(), task.as_mut()) {
                 (Some(thread), _) if !migration.has_arrived() => {
-                    task.take().map(|task| thread.runtime.spawn(task));
+                    if let Some(task) = task.take() { thread.runtime.spawn(task); }
                     Poll::Ready(())
                 }
                 (_, Some(task)) => task.as_mut().poll(context),
@@ -51,6 +54,7 @@ impl Migration {
         }));
     }
 
+    /// Returns whether the caller is running on the connection's destination thread.
     fn has_arrived(&self) -> bool {
         self.0.get().is_some_and(|thread| thread.id == std::thread::current().id())
     }
@@ -62,11 +66,11 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Migrati
     }
 }
 
-/// A socket that registers itself anew once its task has moved.
+/// A TCP socket that registers itself with the new thread's runtime once its task has moved.
 pub(crate) struct Socket {
-    /// `None` if that has failed.
+    /// `None` if registering with the new runtime has failed.
     stream: Option<TcpStream>,
-    /// `None` once it has arrived.
+    /// `None` once the socket has moved.
     migration: Option<Migration>,
 }
 
@@ -75,6 +79,8 @@ impl Socket {
         Self { stream: Some(stream), migration: Some(migration) }
     }
 
+    /// Returns the stream, after registering it with this thread's runtime if its task has just
+    /// moved here.
     pub(crate) fn stream(&mut self) -> io::Result<&mut TcpStream> {
         if self.migration.take_if(|migration| migration.has_arrived()).is_some()
             && let Some(stream) = self.stream.take()

@@ -1,4 +1,4 @@
-//! The checked settings of one node.
+//! Checks and parses the text of a [`Config`] into the settings of one node.
 
 use std::fs::File;
 use std::io::Read;
@@ -21,17 +21,18 @@ use crate::{Access, Address, Tls, Token};
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;
 
-/// A table has no more partitions than this to spread over them.
+/// The most threads of a server. A table has only this many partitions to spread over them.
 const MAX_THREADS: u32 = 64;
 
 const MAX_JOB_NAME_BYTES: usize = 256;
 
 const MAX_TOKEN_FILE_BYTES: u64 = 4096;
 
-/// Anything shorter would take an ordinary pause of a thread for a death.
+/// With a shorter timeout, an ordinary pause of a thread would be mistaken for a node's death.
 const SHORTEST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A [`Config`], read for one role. The table in [`var`] explains the fields.
+/// A [`Config`] that has been checked and parsed for one role. The settings in [`var`] explain the
+/// fields.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct NodeConfig {
@@ -48,7 +49,7 @@ pub struct NodeConfig {
     pub rank: Option<u32>,
     /// The rank to take if `rank` is unset, unless another node has it.
     pub preferred_rank: Option<u32>,
-    /// Its port is 0 unless one was given.
+    /// The address that a server advertises. Its port is 0 unless the user gave one.
     pub node_host: Option<Address>,
     pub interface: Option<String>,
     pub port: u16,
@@ -69,13 +70,14 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
-    /// How often a wait says whom it awaits: every 30 s, and twice before a shorter timeout.
+    /// Returns how often a waiting node logs whom it waits for: every 30 s, or often enough to log
+    /// twice before a shorter timeout.
     pub fn log_interval(&self) -> Duration {
         Duration::from_secs(30).min(self.timeout / 3)
     }
 }
 
-/// A [`Config`], read for the gateway.
+/// A [`Config`] that has been checked and parsed for the gateway.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct GatewayConfig {
@@ -114,7 +116,7 @@ impl Config {
             all.into_iter().find(named).ok_or("fail, wait or continue")
         })?;
         let num_workers = self.count(var::NUM_WORKERS)?;
-        let max_workers = self.limit(var::MAX_WORKERS, num_workers)?;
+        let max_workers = self.max_count(var::MAX_WORKERS, num_workers)?;
         let may_gain_workers = num_workers.is_some() && max_workers > num_workers;
         let on_worker_loss = match on_worker_loss {
             None | Some(OnWorkerLoss::Continue) if may_gain_workers => Some(OnWorkerLoss::Continue),
@@ -139,7 +141,7 @@ impl Config {
             num_workers,
             num_servers,
             max_workers,
-            max_servers: self.limit(var::MAX_SERVERS, num_servers)?,
+            max_servers: self.max_count(var::MAX_SERVERS, num_servers)?,
             replicas,
             on_worker_loss,
             rank: None,
@@ -191,7 +193,8 @@ impl Config {
         Ok(node)
     }
 
-    /// Checks the settings of a reader, which stands outside the job whatever its variables say.
+    /// Checks the settings of a reader. A reader is not a member of the job, so the settings for
+    /// members are ignored even if they are set.
     #[doc(hidden)]
     pub fn for_reader(&self) -> Result<NodeConfig> {
         let unused = [
@@ -208,7 +211,7 @@ impl Config {
         Ok(NodeConfig { is_reader: true, ..config.for_role(Role::Worker)? })
     }
 
-    /// Checks the settings of the gateway itself. Its store checks the rest.
+    /// Checks the settings of the gateway itself. The gateway's store checks the rest.
     #[doc(hidden)]
     pub fn for_gateway(&self) -> Result<GatewayConfig> {
         let default = || SocketAddr::from((Ipv4Addr::LOCALHOST, 9092)).into();
@@ -220,8 +223,9 @@ impl Config {
         })
     }
 
-    /// The most nodes of a role, of which the job starts with so many.
-    fn limit(&self, setting: Setting, first: Option<u32>) -> Result<Option<u32>> {
+    /// Parses the most workers or servers that the job may grow to, which must be at least `first`,
+    /// the number that it starts with.
+    fn max_count(&self, setting: Setting, first: Option<u32>) -> Result<Option<u32>> {
         match (self.count(setting)?, first) {
             (Some(most), Some(first)) if most < first => {
                 Err(setting.error(format!("it is {most}, but the job starts with {first}")))
@@ -230,7 +234,7 @@ impl Config {
         }
     }
 
-    /// The number of workers or of servers, if it is set.
+    /// Parses a number of workers or of servers, if it is set.
     #[doc(hidden)]
     pub fn count(&self, setting: Setting) -> Result<Option<u32>> {
         self.parse(setting, |text| match text.parse() {
@@ -239,20 +243,20 @@ impl Config {
         })
     }
 
-    /// The device that is asked for. Whether it exists is only known on opening it.
+    /// Returns the requested device. Whether it exists is only known once it is opened.
     #[doc(hidden)]
     pub fn device(&self) -> Result<Choice> {
         Ok(self.parse(var::DEVICE, str::parse)?.unwrap_or_default())
     }
 
-    /// Where checkpoints are kept.
+    /// Returns where checkpoints are kept.
     #[doc(hidden)]
     pub fn checkpoints(&self) -> Result<Location> {
         let given = self.parse(var::CHECKPOINT_DIR, Location::parse)?;
         Ok(given.unwrap_or_else(|| Location::Local("checkpoints".into())))
     }
 
-    /// The job's secret, from its variable or else from its file.
+    /// Returns the job's secret, from `GRADMILL_TOKEN` or else from the token file.
     #[doc(hidden)]
     pub fn token(&self) -> Result<Option<String>> {
         let (None, Some(path)) = (self.get(var::TOKEN), self.get(var::TOKEN_FILE)) else {
@@ -299,7 +303,7 @@ impl Config {
         })
     }
 
-    /// How a process of this role logs.
+    /// Returns the log settings for a process of this role.
     #[doc(hidden)]
     pub fn log(&self, role: &'static str) -> Result<Log> {
         self.expect_one_of(var::LOG_FORMAT, &["text", "json"])?;
@@ -309,14 +313,16 @@ impl Config {
 
     fn heartbeats(&self) -> Result<Heartbeats> {
         let default = Heartbeats::default();
-        // ps-lite's default for both is 0, which scripts written for it pass on.
+        // Zero counts as unset, because it is ps-lite's default for both settings, and scripts that
+        // were written for ps-lite pass it on.
         let unless_zero = |setting| match self.get(setting).map(str::parse) {
             Some(Ok(0.0_f64)) => Ok(None),
             _ => self.seconds(setting),
         };
         let timeout = unless_zero(var::HEARTBEAT_TIMEOUT)?;
         let interval = unless_zero(var::HEARTBEAT_INTERVAL)?;
-        // Either alone pulls the other along.
+        // If only one of the two is set, the other's default is adjusted so that the timeout spans
+        // at least four intervals.
         let interval =
             interval.unwrap_or(default.interval.min(timeout.unwrap_or(Duration::MAX) / 4));
         let timeout = timeout.unwrap_or(default.timeout.max(4 * interval));
@@ -336,6 +342,7 @@ impl Config {
         })
     }
 
+    /// Parses a setting that is either on or off.
     pub(crate) fn switch(&self, setting: Setting) -> Result<Option<bool>> {
         self.parse(setting, |text| match text.to_lowercase().as_str() {
             "1" | "true" | "yes" => Ok(true),
@@ -344,7 +351,8 @@ impl Config {
         })
     }
 
-    /// A request that cannot be honoured must not be ignored: the user would rely on it.
+    /// Fails if the setting has a value other than the `supported` ones. Ignoring such a value
+    /// would let the user rely on something that does not happen.
     fn expect_one_of(&self, setting: Setting, supported: &[&str]) -> Result<()> {
         match self.get(setting) {
             Some(text) if !supported.contains(&text) => {

@@ -1,4 +1,8 @@
-//! What waits to go out on one data stream: priority, packing and flow control.
+//! The queue of outgoing parcels (requests or replies) on one data stream.
+//!
+//! The outbox sends parcels in order of priority, packs small ones into one message, and does the
+//! flow control: it holds parcels back while the peer has not acknowledged enough of the bytes that
+//! were sent.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -12,67 +16,76 @@ use tokio_stream::Stream;
 
 use crate::parcel::Parcel;
 
-/// Small parcels are packed up to this size: enough to spread the cost of a message, and little
-/// enough that the peer starts on the first while the rest are packed.
+/// Small parcels are packed into a message up to this size. It is large enough to spread the cost
+/// of a message, and small enough that the peer can start on the first message while the rest are
+/// being packed.
 pub(crate) const BATCH_BYTES: usize = 256 << 10;
 
-/// What a parcel takes besides its payload, roughly.
+/// The approximate encoded size of a parcel without its payload.
 const PARCEL_BYTES: usize = 128;
 
 /// The tensor bytes that a worker may have on their way to one server without a receipt.
 const CREDIT_BYTES: u64 = 32 << 20;
 
-/// A receipt rides on the next reply, and gets a message of its own once this much has come.
+/// A receipt normally travels with the next reply. It gets a message of its own once this many
+/// bytes have arrived since the last receipt.
 const RECEIPT_BYTES: u64 = CREDIT_BYTES / 8;
 
-/// The sending end of a stream. Dropping it ends the stream, after what is queued and has credit.
+/// The sending end of a stream. Dropping it ends the stream, once the queued parcels that have
+/// credit have been sent.
 #[derive(Debug)]
 pub struct Outbox<P>(Arc<Mutex<Queue<P>>>);
 
 #[derive(Debug)]
 struct Queue<P> {
+    /// The queued parcels, highest priority first.
     waiting: BTreeMap<Reverse<i32>, VecDeque<P>>,
+    /// The total [`Parcel::credit_bytes`] sent to the peer.
     sent: u64,
+    /// How much of `sent` the peer's latest receipt covers.
     acknowledged: u64,
+    /// The total [`Parcel::credit_bytes`] received from the peer.
     received: u64,
+    /// How much of `received` this end's latest receipt covers.
     reported: u64,
+    /// Whether the first message has been sent. It opens the stream, so it goes out even if it is
+    /// empty.
     opened: bool,
+    /// Whether the [`Outbox`] has been dropped.
     closed: bool,
     waker: Option<Waker>,
 }
 
 impl<P: Parcel> Outbox<P> {
-    /// An outbox and its messages. Each is put together only when the connection asks for it, so
-    /// an urgent parcel passes all that has not yet left.
+    /// Returns an outbox and the stream of its messages. Each message is put together only when the
+    /// connection asks for it, so an urgent parcel overtakes all that have not left yet.
     pub fn new() -> (Self, impl Stream<Item = Batch<P>> + Unpin + Send) {
-        let (waiting, sent, acknowledged, received, reported, opened, closed, waker) =
-            Default::default();
-        let queue =
-            Queue { waiting, sent, acknowledged, received, reported, opened, closed, waker };
+        let queue = Queue { waiting: BTreeMap::new(), sent: 0, acknowledged: 0, received: 0, reported: 0, opened: false, closed: false, waker: None };
         let queue = Arc::new(Mutex::new(queue));
         (Self(queue.clone()), Batches(queue))
     }
 
     /// Queues a parcel behind those of the same priority.
     pub fn push(&self, parcel: P) {
-        self.change(|queue| {
+        self.update(|queue| {
             queue.waiting.entry(Reverse(parcel.priority())).or_default().push_back(parcel)
         });
     }
 
-    /// Takes the peer's receipt, which returns credit.
+    /// Records the peer's receipt, which returns credit. `received_bytes` is the total so far.
     pub fn acknowledge(&self, received_bytes: u64) {
-        self.change(|queue| queue.acknowledged = received_bytes);
+        self.update(|queue| queue.acknowledged = received_bytes);
     }
 
     /// Counts the [`Parcel::credit_bytes`] that have come from the peer, for the next receipt.
     pub fn note_received(&self, bytes: u64) {
-        self.change(|queue| queue.received += bytes);
+        self.update(|queue| queue.received += bytes);
     }
 
-    fn change(&self, change: impl FnOnce(&mut Queue<P>)) {
+    /// Applies `update` to the queue, and wakes the connection if there is then something to send.
+    fn update(&self, update: impl FnOnce(&mut Queue<P>)) {
         let mut queue = self.0.lock();
-        change(&mut queue);
+        update(&mut queue);
         if queue.is_ready()
             && let Some(waker) = queue.waker.take()
         {
@@ -85,7 +98,9 @@ impl<P> Drop for Outbox<P> {
     fn drop(&mut self) {
         let mut queue = self.0.lock();
         queue.closed = true;
-        queue.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = queue.waker.take() {
+ waker.wake();
+ }
     }
 }
 
@@ -94,25 +109,29 @@ impl<P: Parcel> Queue<P> {
         self.sent.saturating_sub(self.acknowledged) < CREDIT_BYTES
     }
 
+    /// Returns whether there is a message to send.
     fn is_ready(&self) -> bool {
         let owes_receipt = self.received - self.reported >= RECEIPT_BYTES;
         !self.opened || owes_receipt || (self.has_credit() && !self.waiting.is_empty())
     }
 
+    /// Builds the next message from the most urgent parcels, and adds a receipt. A parcel that is
+    /// too large gives up one fragment, and the rest of it stays at the front of its queue.
     fn next_batch(&mut self) -> Batch<P> {
-        let (mut parcels, mut bytes) = (Vec::new(), 0);
+let mut parcels = Vec::new();
+let mut bytes = 0;
         while bytes < BATCH_BYTES
             && self.has_credit()
-            && let Some(mut urgent) = self.waiting.first_entry()
+            && let Some(mut most_urgent) = self.waiting.first_entry()
         {
-            let fragment = urgent.get_mut().front_mut().and_then(P::split_off_fragment);
-            if let Some(parcel) = fragment.or_else(|| urgent.get_mut().pop_front()) {
+            let fragment = most_urgent.get_mut().front_mut().and_then(P::split_off_fragment);
+            if let Some(parcel) = fragment.or_else(|| most_urgent.get_mut().pop_front()) {
                 bytes += PARCEL_BYTES + parcel.payload_bytes();
                 self.sent += parcel.credit_bytes();
                 parcels.push(parcel);
             }
-            if urgent.get().is_empty() {
-                urgent.remove();
+            if most_urgent.get().is_empty() {
+                most_urgent.remove();
             }
         }
         self.reported = self.received;
@@ -121,6 +140,7 @@ impl<P: Parcel> Queue<P> {
     }
 }
 
+/// The connection's end of an [`Outbox`].
 struct Batches<P>(Arc<Mutex<Queue<P>>>);
 
 impl<P: Parcel> Stream for Batches<P> {
@@ -182,9 +202,9 @@ mod tests {
     #[test]
     fn urgent_parcels_go_first_and_small_ones_share_a_message() {
         let (outbox, mut batches) = Outbox::new();
-        [push(0, SLICE_BYTES), push(0, 1), push(0, 2), push(5, 3)]
-            .into_iter()
-            .for_each(|p| outbox.push(p));
+        for parcel in [push(0, SLICE_BYTES), push(0, 1), push(0, 2), push(5, 3)] {
+ outbox.push(parcel);
+ }
         let sizes =
             |batch: Batch<Request>| batch.parcels.iter().map(Parcel::payload_bytes).collect();
         let sizes: Vec<Vec<_>> = ready(&mut batches).into_iter().map(sizes).collect();
@@ -215,11 +235,11 @@ mod tests {
     fn a_receipt_returns_credit_without_any_reply() {
         let (worker, mut requests) = Outbox::new();
         let (server, mut replies) = Outbox::<Reply>::new();
-        (0..40).for_each(|_| worker.push(push(0, SLICE_BYTES)));
+        for _ in 0..40 { worker.push(push(0, SLICE_BYTES)); }
         let sent = ready(&mut requests);
         assert_eq!((sent.len(), ready(&mut replies).len()), (32, 1));
 
-        sent[..5].iter().for_each(|batch| server.note_received(batch.parcels[0].credit_bytes()));
+        for batch in &sent[..5] { server.note_received(batch.parcels[0].credit_bytes()); }
         let receipt = Batch { parcels: vec![], received_bytes: 5 << 20, is_first: false };
         assert_eq!(ready(&mut replies), [receipt]);
         worker.acknowledge(5 << 20);

@@ -1,4 +1,8 @@
-//! What the network layer knows of requests and replies: their sizes, streams and fragments.
+//! What the network layer needs to know about a parcel, which is a request or a reply: its
+//! priority, its size, and which stream it takes.
+//!
+//! A payload that is too large for one message is cut into fragments. They travel ahead of the
+//! parcel on the same stream, and the receiver joins them again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,40 +21,48 @@ use prost::Message;
 
 use crate::outbox::BATCH_BYTES;
 
-/// A larger payload is cut. With a full batch before it, this still fits a slot of shared memory.
+/// The size of a fragment. A larger payload is cut up. A fragment of this size still fits a slot of
+/// shared memory when it follows a full batch.
 const FRAGMENT_BYTES: usize = SLICE_BYTES + SLICE_BYTES / 8;
 
-/// A smaller parcel gains less from another stream than it loses on the way to that one's thread.
+/// The smallest payload that may take another stream than the first. A smaller parcel gains less
+/// from a second stream than it loses by crossing to that stream's thread.
 const SPREAD_BYTES: usize = 16 << 10;
 
 /// A request or a reply.
 pub trait Parcel: Sized + Send + 'static {
-    /// Larger goes first.
+    /// Returns the parcel's priority. A higher priority is sent first.
     fn priority(&self) -> i32;
-    /// The size of whatever in it can be large.
+    /// Returns the size of the parcel's potentially large fields, or an estimate of it, which
+    /// decides how many parcels are packed into a message.
     fn payload_bytes(&self) -> usize;
-    /// The part of that which needs credit, and which a receipt counts.
+    /// Returns how many of those bytes use up credit, and are counted by a receipt.
     fn credit_bytes(&self) -> u64;
-    /// The bucket that it is about, if any, and its ticket.
+    /// Returns the parcel's bucket and ticket, which match it with its fragments. A parcel that has
+    /// none is never fragmented, and always takes the first stream.
     fn subject(&self) -> Option<(BucketId, u64)>;
-    /// The payload, if it is of a kind that has no limit.
+    /// Returns the payload, if the parcel is of a kind whose payload may need to be fragmented.
     fn payload_mut(&mut self) -> Option<&mut Bytes>;
-    /// The parcel that carries `fragment`.
+    /// Wraps `fragment` in a parcel.
     fn from_fragment(fragment: Fragment) -> Self;
     /// Undoes [`from_fragment`](Self::from_fragment), and gives any other parcel back.
     fn into_fragment(self) -> Result<Fragment, Self>;
 
-    /// Which of so many streams it takes. No two parcels need to keep their order.
+    /// Returns which of `streams` parallel streams the parcel takes. Any choice is correct, because
+    /// no two parcels need to keep their order.
     fn stream(&self, streams: usize) -> usize {
-        let large = self.subject().filter(|_| streams > 1 && self.payload_bytes() >= SPREAD_BYTES);
-        // A shard has every Nth slice of a key, so the plain index would always pick one stream.
-        let spread = |BucketId { key, index }| {
-            gradmill_common::table::mix(u64::from(key) << 32 | u64::from(index))
-        };
-        large.map_or(0, |(bucket, _)| spread(bucket) as usize % streams)
+        let Some((BucketId { key, index }, _)) = self.subject() else { return 0 };
+ if streams <= 1 || self.payload_bytes() < SPREAD_BYTES {
+ return 0;
+ }
+        // The bucket is hashed because a shard has every Nth slice of a key, so the plain index
+        // could pick the same stream every time.
+ let bucket_bits = u64::from(key) << 32 | u64::from(index);
+ gradmill_common::table::mix(bucket_bits) as usize % streams
     }
 
-    /// Takes the start off a payload that does not fit a message.
+    /// Splits the first fragment off a payload that is too large for one message. Returns `None` if
+    /// the parcel can be sent as it is.
     fn split_off_fragment(&mut self) -> Option<Self> {
         let (bucket, ticket) = self.subject()?;
         let payload = self.payload_mut().filter(|payload| payload.len() > FRAGMENT_BYTES)?;
@@ -62,12 +74,13 @@ pub trait Parcel: Sized + Send + 'static {
     }
 }
 
-/// The fragments that have come on one stream, ahead of their parcels.
+/// The fragments that have arrived on one stream ahead of their parcels, by bucket and ticket.
 #[derive(Debug, Default)]
 pub struct Fragments(BTreeMap<(BucketId, u64), Vec<Bytes>>);
 
 impl Fragments {
-    /// Keeps the fragments of a message, and returns its other parcels with their whole payloads.
+    /// Stores the fragments among `parcels`, and returns the other parcels with their payloads made
+    /// whole.
     pub fn assemble<P: Parcel>(&mut self, parcels: Vec<P>) -> Result<Vec<P>> {
         let mut whole = Vec::with_capacity(parcels.len());
         for parcel in parcels {
@@ -89,9 +102,11 @@ impl Fragments {
     }
 }
 
+/// Concatenates `pieces` in a block from the host's memory pool.
 fn join(pieces: &[Bytes]) -> Result<Bytes> {
     let mut block = Context::Cpu.storage()?.alloc(pieces.iter().map(Bytes::len).sum())?;
-    let (joined, mut start) = (block.bytes_mut()?, 0);
+let joined = block.bytes_mut()?;
+let mut start = 0;
     for piece in pieces {
         joined[start..][..piece.len()].copy_from_slice(piece);
         start += piece.len();
@@ -99,17 +114,21 @@ fn join(pieces: &[Bytes]) -> Result<Bytes> {
     Arc::new(block).lend()
 }
 
-/// A ticket for the fragments of a step's message. It differs from those of lanes, which count upwards.
+/// Makes up a ticket that matches a step's message with its fragments. The bits are inverted so
+/// that it differs from the tickets of lanes, which count upwards.
 fn step_ticket(series: &SeriesId, number: u64) -> u64 {
-    !(number ^ u64::from(series.clock) << u32::BITS)
+    let series_bits = u64::from(series.clock) << u32::BITS;
+ !(number ^ series_bits)
 }
 
-/// What the fragments of the journal's parcels are about. No key has so many buckets.
+/// A made-up bucket that matches the journal's parcels with their fragments. It cannot clash with a
+/// real bucket, because no key has that many.
 const JOURNAL: BucketId = BucketId { key: 0, index: u32::MAX };
 
-/// More than one worker's entry in a gather takes.
+/// An upper bound on the encoded size of one worker's entry in a gather.
 const GATHER_ENTRY_BYTES: usize = 64;
 
+/// Returns the size of the checkpoint note that `request` carries, or 0 if it carries none.
 fn note_bytes(request: &VersionRequest) -> usize {
     if let Some(RequestKind::Note(note)) = &request.kind { note.bytes.len() } else { 0 }
 }
@@ -122,7 +141,7 @@ impl Parcel for Request {
                 contribution.priority
             }
             Self::Segment(_) => 0,
-            // Training goes on while a checkpoint is written, and comes first.
+            // Training goes on while a checkpoint is written, and takes precedence over it.
             Self::Version(request) if note_bytes(request) > 0 => i32::MIN,
             _ => i32::MAX,
         }
@@ -136,14 +155,15 @@ impl Parcel for Request {
             Self::Segment(SegmentRequest { terms, payload, .. }) => {
                 payload.len() + size_of_val(&terms.members[..]) + terms.call.len()
             }
-            // Its name and its workers' counts.
+            // The extra bytes allow for the key's name and its counts for each worker.
             Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Create { .. }) => {
                 BATCH_BYTES + entry.payload.values.len()
             }
             Self::Log { entry, .. } if matches!(entry.kind, EntryKind::Journal(_)) => {
                 BATCH_BYTES + entry.payload.values.len()
             }
-            // A proposal may be large, so no message has many.
+            // A proposal may be large, so it counts as half a batch, which keeps their number in
+            // one message low.
             Self::Step {
                 request: StepRequest::Seal { intent: Some(_), .. } | StepRequest::Decide(_),
                 ..
@@ -241,7 +261,8 @@ impl Parcel for Reply {
         }
     }
 
-    /// A worker has asked for every reply, and has a place ready for it.
+    /// Replies need no credit, because the worker has asked for each one and has memory ready for
+    /// it.
     fn credit_bytes(&self) -> u64 {
         0
     }

@@ -1,8 +1,8 @@
-//! The limit on the connections that a process takes.
+//! Limits how many incoming connections a process keeps open. Each connection holds one place.
 //!
-//! A connection is a stranger until one of its requests is admitted. Strangers have places of their
-//! own, and the newest takes that of the oldest. So idle ones can neither use up the descriptors nor
-//! keep a node out.
+//! A connection is a *stranger* until one of its requests is admitted. Strangers have a separate
+//! quota, and when that is full a new stranger evicts the oldest. So idle connections can neither
+//! use up the file descriptors nor keep a real node out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,36 +12,39 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::oneshot;
 use tonic::Status;
 
-/// For files, and for the connections that the process makes itself.
+/// The descriptors that are set aside for files and for outgoing connections.
 const RESERVED_DESCRIPTORS: u64 = 256;
 
 const MAX_STRANGERS: u64 = 1024;
 const MAX_ADMITTED: u64 = 100_000;
 
 static PLACES: Mutex<Places> =
-    Mutex::new(Places { given: 0, strangers: BTreeMap::new(), admitted: 0 });
+    Mutex::new(Places { last_number: 0, strangers: BTreeMap::new(), admitted: 0 });
 
 struct Places {
-    given: u64,
-    /// By number, and so oldest first.
+    /// The number of the newest place.
+    last_number: u64,
+    /// The sender that evicts each stranger, by the number of its place, and so oldest first.
     strangers: BTreeMap<u64, oneshot::Sender<()>>,
+    /// How many admitted connections are open.
     admitted: u64,
 }
 
-/// That of one connection. Dropping it frees it.
+/// One connection's place under the limit. Dropping it frees the place.
 pub(crate) struct Place {
     number: u64,
-    is_kept: Mutex<bool>,
+    is_admitted: Mutex<bool>,
 }
 
-/// Takes all the descriptors that the system allows. The usual 1,024 would do for few workers.
+/// Raises the soft limit on file descriptors to the hard limit. The usual 1,024 is enough for only
+/// a few workers.
 pub fn raise_descriptor_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _then_the_limit_stays = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-/// How many strangers there may be, and how many others.
-fn room() -> (u64, u64) {
+/// Returns the most strangers and the most admitted connections that the process may have.
+fn limits() -> (u64, u64) {
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let all = descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2);
     let strangers = (all / 4).min(MAX_STRANGERS);
@@ -49,30 +52,36 @@ fn room() -> (u64, u64) {
 }
 
 impl Place {
-    /// The place of a new connection, and what tells that it has lost it.
+    /// Gives a new connection a place, evicting the oldest stranger if the quota is full. The
+    /// receiver fires if this connection is evicted in its turn.
     pub(crate) fn for_stranger() -> (Arc<Self>, oneshot::Receiver<()>) {
-        let (mut places, (evict, evicted)) = (PLACES.lock(), oneshot::channel());
-        if places.strangers.len() as u64 >= room().0 {
-            places.strangers.pop_first().map(|(_, oldest)| oldest.send(()));
+let mut places = PLACES.lock();
+let (evict, evicted) = oneshot::channel();
+        let (max_strangers, _) = limits();
+ if places.strangers.len() as u64 >= max_strangers && let Some((_, evict_oldest)) = places.strangers.pop_first() {
+ let _already_closed = evict_oldest.send(());
         }
-        places.given += 1;
-        let number = places.given;
+        places.last_number += 1;
+        let number = places.last_number;
         places.strangers.insert(number, evict);
-        (Arc::new(Self { number, is_kept: Mutex::new(false) }), evicted)
+        (Arc::new(Self { number, is_admitted: Mutex::new(false) }), evicted)
     }
 
-    /// Makes it last as long as its connection.
-    pub(crate) fn keep(&self) -> Result<(), Status> {
-        let mut is_kept = self.is_kept.lock();
-        if !*is_kept {
-            let (mut places, (_, most)) = (PLACES.lock(), room());
+    /// Counts the connection as admitted, so that it cannot be evicted. Fails if the process
+    /// already has as many admitted connections as it may.
+    pub(crate) fn admit(&self) -> Result<(), Status> {
+        let mut is_admitted = self.is_admitted.lock();
+        if !*is_admitted {
+let mut places = PLACES.lock();
+let (_, most) = limits();
             if places.admitted >= most {
                 return Err(Status::resource_exhausted(format!(
                     "it has {most} connections, which is its limit; see its `ulimit -n`"
                 )));
             }
             places.strangers.remove(&self.number);
-            (places.admitted, *is_kept) = (places.admitted + 1, true);
+            places.admitted += 1;
+ *is_admitted = true;
         }
         Ok(())
     }
@@ -82,6 +91,8 @@ impl Drop for Place {
     fn drop(&mut self) {
         let mut places = PLACES.lock();
         places.strangers.remove(&self.number);
-        places.admitted -= u64::from(*self.is_kept.get_mut());
+        if *self.is_admitted.get_mut() {
+ places.admitted -= 1;
+ }
     }
 }

@@ -1,4 +1,5 @@
-//! When to give a server up. A broken stream alone is only a suspicion.
+//! Decides when to report a server as unreachable. A broken stream is not enough, because
+//! redialling may bring it back.
 
 use std::time::{Duration, Instant};
 
@@ -7,23 +8,26 @@ use gradmill_proto::job::Job;
 
 use crate::Outage;
 
-/// One node's attempts to keep a stream to one server process.
+/// Tracks one node's attempts to keep a stream open to one server process.
 #[derive(Debug)]
 pub struct Reach {
     /// The server.
     pub node: NodeId,
-    /// Its process.
+    /// The incarnation of the server's process.
     pub incarnation: u64,
-    /// Where it listens.
+    /// The address that the server advertises.
     pub address: String,
+    /// How long an outage may last before the server is given up.
     patience: Duration,
+    /// Whether the server has answered. If so, a refused connection means that it has exited.
     was_reached: bool,
-    /// Since when, and why, there is no stream.
+    /// When the current outage began and its latest cause, or `None` while there is no outage.
     outage: Option<(Instant, Outage)>,
 }
 
 impl Reach {
-    /// For the server that has `rank` in `job`, which has yet to answer.
+    /// Starts to track the server that has `rank` in `job`. It counts as unreachable until it first
+    /// answers.
     pub fn new(job: &Job, rank: u32, now: Instant) -> Self {
         let server = &job.servers[rank as usize];
         Self {
@@ -36,27 +40,30 @@ impl Reach {
         }
     }
 
-    /// For a primary that dials its backup. If the primary is the one that is cut off, workers say so
-    /// first.
+    /// Doubles the patience, for a primary that dials its backup. If it is the primary that is cut
+    /// off, the workers then report the primary before the primary reports its backup.
     pub fn twice_as_patient(self) -> Self {
         Self { patience: 2 * self.patience, ..self }
     }
 
-    /// The server has answered.
+    /// Records that the server has answered.
     pub fn connected(&mut self) {
-        (self.was_reached, self.outage) = (true, None);
+self.was_reached = true;
+self.outage = None;
     }
 
-    /// The stream broke, or could not be made.
+    /// Records that the stream broke or could not be made. [`Outage::NotServing`] is an answer from
+    /// the server, so it restarts the outage's timer.
     pub fn disconnected(&mut self, now: Instant, outage: Outage) {
         if matches!(outage, Outage::NotServing(_)) {
             self.connected();
         }
-        self.outage = Some((self.outage.as_ref().map_or(now, |(since, _)| *since), outage));
+        let since = self.outage.as_ref().map_or(now, |(since, _)| *since);
+ self.outage = Some((since, outage));
     }
 
-    /// Why `witness` must give the server up, if it must. Then the count starts again, so that this
-    /// is not said on every tick.
+    /// Returns the reason if `witness`, the node that dials, must give the server up. In that case
+    /// the outage is forgotten, so that it is not reported again on every tick.
     pub fn give_up(&mut self, now: Instant, witness: NodeId) -> Option<String> {
         let (_, outage) = self.outage.take_if(|(since, outage)| match outage {
             Outage::Refused if self.was_reached => true,

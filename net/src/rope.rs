@@ -1,4 +1,4 @@
-//! Several buffers, read as one without joining them.
+//! A list of buffers that is read as one, without joining them.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -6,23 +6,25 @@ use std::io::IoSlice;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio::sync::OwnedSemaphorePermit;
 
+/// A [`Buf`] that consists of several pieces.
 #[derive(Debug, Default)]
 pub struct Rope {
-    /// None of them is empty.
+    /// The unread pieces, none of which is empty.
     pieces: VecDeque<Bytes>,
+    /// The total length of the pieces.
     length: usize,
-    _turn: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Rope {
-    /// The turn ends when the connection drops this, having written it.
-    pub(crate) fn holding(self, turn: OwnedSemaphorePermit) -> Self {
-        Self { _turn: Some(turn), ..self }
+    /// Attaches a permit, which is released when the connection has written the rope and drops it.
+    pub(crate) fn holding(self, permit: OwnedSemaphorePermit) -> Self {
+        Self { _permit: Some(permit), ..self }
     }
 
     pub(crate) fn push(&mut self, piece: Bytes) {
         self.length += piece.len();
-        self.pieces.extend((!piece.is_empty()).then_some(piece));
+        if !piece.is_empty() { self.pieces.push_back(piece); }
     }
 }
 
@@ -46,11 +48,10 @@ impl Buf for Rope {
     }
 
     fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
-        slices
-            .iter_mut()
-            .zip(&self.pieces)
-            .map(|(slice, piece)| *slice = IoSlice::new(piece))
-            .count()
+        for (slice, piece) in slices.iter_mut().zip(&self.pieces) {
+ *slice = IoSlice::new(piece);
+ }
+ slices.len().min(self.pieces.len())
     }
 
     #[inline]
@@ -65,7 +66,8 @@ impl Buf for Rope {
         }
     }
 
-    /// prost reads `bytes` fields through this, so one that lies in a single piece is not copied.
+    /// Copies only if the bytes span several pieces. prost reads `bytes` fields through this
+    /// method, so a field that lies within one piece is not copied.
     fn copy_to_bytes(&mut self, length: usize) -> Bytes {
         match self.pieces.front() {
             Some(piece) if length <= piece.len() => {

@@ -1,4 +1,4 @@
-//! Threads and time for the thin layer that drives the state machines.
+//! Threads, runtimes and a clock for the drivers of the state machines.
 
 use std::sync::LazyLock;
 use std::thread::{self, JoinHandle};
@@ -14,8 +14,9 @@ use crate::log::Log;
 /// How often a state machine is told the time when nothing else happens.
 pub const TICK: Duration = Duration::from_millis(50);
 
-/// Runs `task` on a thread and a single-threaded runtime of its own. A message that stays on one
-/// thread from socket to state machine and back costs less than half of one that hops.
+/// Runs `task` on a new thread with a single-threaded runtime of its own. A message that stays on
+/// one thread, from socket to state machine and back, costs less than half as much as one that
+/// crosses threads.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     log: &Log,
@@ -35,7 +36,8 @@ pub fn spawn<T: Send + 'static>(
     thread::Builder::new().name(name.into()).spawn(run).map_err(Error::io("start a thread"))
 }
 
-/// As [`spawn`], and waits for the output. The caller may be inside a runtime, or not.
+/// Runs `task` as [`spawn`] does, and waits for its output. This works whether or not the caller is
+/// inside a runtime.
 pub fn run<T: Send + 'static>(
     name: &str,
     log: &Log,
@@ -44,13 +46,13 @@ pub fn run<T: Send + 'static>(
     spawn(name, log, task).map(join)
 }
 
-/// Threads for the connections that a node's own thread could not keep up with. They start on first
-/// use, and serve the whole process.
+/// Returns a multi-threaded runtime for the connections that a node's own thread could not keep up
+/// with. Its threads start on first use, and the whole process shares them.
 pub fn network_threads() -> Result<Handle> {
-    const MOST: usize = 8;
+    const MAX_THREADS: usize = 8;
     static RUNTIME: LazyLock<Result<Runtime>> = LazyLock::new(|| {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
-        builder.worker_threads(cores().min(MOST)).thread_name("gm-network").enable_all();
+        builder.worker_threads(cores().min(MAX_THREADS)).thread_name("gm-network").enable_all();
         builder.build().map_err(Error::io("start the network's threads"))
     });
     RUNTIME.as_ref().map(|runtime| runtime.handle().clone()).map_err(Error::clone)
@@ -61,19 +63,22 @@ pub fn join<T>(thread: JoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Time as state machines see it. It stands still while the process is suspended, as under a
-/// debugger, so that on waking nobody is blamed for a silence that was our own.
+/// The clock that drives state machines. It stands still while the process is suspended, as under a
+/// debugger, so that on waking the node does not blame its peers for its own pause.
 #[derive(Debug)]
 pub struct Clock {
     ticks: Interval,
+    /// The real time of the last reading.
     read_at: Instant,
+    /// The time that the last reading returned.
     now: Instant,
 }
 
 impl Clock {
+    /// The most that the clock advances between two readings. A longer gap counts as a suspension.
     const LONGEST_STEP: Duration = Duration::from_millis(500);
 
-    /// Must be called inside a runtime.
+    /// Starts a clock. Must be called inside a runtime.
     pub fn start() -> Self {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -81,7 +86,7 @@ impl Clock {
         Self { ticks, read_at: now, now }
     }
 
-    /// The present time.
+    /// Returns the current time, less the time that the process has spent suspended.
     pub fn now(&mut self) -> Instant {
         let previous = std::mem::replace(&mut self.read_at, Instant::now());
         self.now += (self.read_at - previous).min(Self::LONGEST_STEP);

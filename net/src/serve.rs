@@ -27,13 +27,14 @@ use crate::{HTTP2_WINDOW_BYTES, Listener, MAX_FRAME_BYTES, Migration, Outbound};
 /// How long calls that are under way may hold up [`Serving::stop`].
 const DRAIN_WAIT: Duration = Duration::from_secs(1);
 
-/// The calls that one connection may have under way. Its client holds further ones back.
+/// The most calls that one connection may have under way. The client holds further calls back.
 const MAX_CALLS: u32 = 1024;
 
-/// Health checks need no token, so they get little room.
+/// The largest health check request. It is small because health checks need no token.
 const MAX_HEALTH_BYTES: usize = 1024;
 
-/// A port that is being served. Dropping this leaves it so, until its runtime ends.
+/// A handle to a port that is being served. If the handle is dropped, the port goes on being served
+/// until its runtime ends.
 pub struct Serving {
     name: &'static str,
     health: HealthReporter,
@@ -42,7 +43,8 @@ pub struct Serving {
 }
 
 impl Listener {
-    /// Serves in a task of the present runtime. Only the health service needs no token.
+    /// Serves `service` in a task of the current runtime. Every call needs the job's token, except
+    /// health checks. `is_ready` is what the health service reports at first.
     pub async fn serve<S, B>(self, service: S, is_ready: bool) -> Result<Serving>
     where
         S: tower::Service<http::Request<Body>, Response = http::Response<B>, Error = Infallible>
@@ -82,13 +84,16 @@ impl Listener {
             .prepare();
         let service = InterceptedService::new(service, admit);
         let route = move |request: http::Request<Incoming>| {
-            let (request, service, standard) =
-                (request.map(Body::new), service.clone(), standard.clone());
+let request = request.map(Body::new);
+let service = service.clone();
+let standard = standard.clone();
             async move {
-                match request.uri().path().split('/').nth(1) == Some(S::NAME) {
-                    true => service.oneshot(request).await.map(|response| response.map(as_ropes)),
-                    false => standard.oneshot(request).await.map(|response| response.map(as_ropes)),
-                }
+                // A gRPC path is `/service/method`.
+ if request.uri().path().split('/').nth(1) == Some(S::NAME) {
+ service.oneshot(request).await.map(|response| response.map(as_ropes))
+ } else {
+ standard.oneshot(request).await.map(|response| response.map(as_ropes))
+ }
             }
         };
 
@@ -119,7 +124,8 @@ where
     body.map_frame(|frame| frame.map_data(Into::into)).boxed_unsync()
 }
 
-/// For hyper, in place of tonic's server, which takes no body but one of plain buffers.
+/// Configures hyper's HTTP/2 server. tonic's server is not used because its bodies must consist of
+/// contiguous buffers, which rules out a [`Rope`].
 fn http2_settings(patience: Duration, migration: Migration) -> http2::Builder<Migration> {
     let mut http2 = http2::Builder::new(migration);
     http2
@@ -134,7 +140,8 @@ fn http2_settings(patience: Duration, migration: Migration) -> http2::Builder<Mi
 }
 
 impl Serving {
-    /// Sets what the health service says, of the service and of the port as a whole.
+    /// Sets the status that the health service reports, both for the service and for the whole
+    /// port.
     pub async fn set_ready(&self, is_ready: bool) {
         let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
         for name in ["", self.name] {
@@ -142,7 +149,7 @@ impl Serving {
         }
     }
 
-    /// Takes no more calls, and lets the last replies go out.
+    /// Stops taking calls, and waits briefly for the last replies to go out.
     pub async fn stop(self) {
         let _already_stopped = self.stop.send(());
         let _a_stream_is_still_open = tokio::time::timeout(DRAIN_WAIT, self.task).await;

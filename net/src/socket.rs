@@ -1,21 +1,22 @@
-//! The settings of a TCP connection.
+//! Tunes the options of a TCP socket.
 
 use std::net::IpAddr;
 
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
-/// What the kernel takes beyond the data in flight. All else waits in the outbox, where an urgent
-/// parcel can still pass it.
+/// How much unsent data the kernel may hold beyond what is in flight. Everything else waits in the
+/// outbox, where an urgent parcel can still overtake it.
 const UNSENT_BYTES: u32 = 256 << 10;
 
-/// Each is only for speed, so a kernel may refuse it.
+/// Sets the socket's options. They affect only speed, so a kernel's refusal is ignored.
 pub(crate) fn tune(stream: &TcpStream) {
     let socket = SockRef::from(stream);
     let _ = socket.set_tcp_nodelay(true);
     let _ = socket.set_tcp_notsent_lowat(UNSENT_BYTES);
-    // BBR's pacing costs a timer for each packet, and its probing leaves a link that is full in both
-    // directions a tenth idle. Reno is the one that every user may choose.
+    // Avoid BBR on a private network. Its pacing costs a timer for each packet, and its probing
+    // leaves a link that is saturated in both directions idle a tenth of the time. Reno is the
+    // fallback because unprivileged users may always choose it.
     let is_near = stream.peer_addr().is_ok_and(|peer| is_private(peer.ip().to_canonical()));
     if is_near && socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
         let _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));

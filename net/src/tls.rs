@@ -1,4 +1,4 @@
-//! TLS on both ends of a connection.
+//! Loads the TLS settings, and does the handshake at either end of a connection.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -23,21 +23,24 @@ const HANDSHAKE: u8 = 22;
 pub(crate) trait Connection: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Connection for T {}
 
-/// How a node listens, and how it dials. By default both are in plain text.
+/// A node's TLS settings for listening and for dialling. By default both are in plain text.
 #[derive(Clone, Default)]
 pub struct Tls {
     acceptor: Option<TlsAcceptor>,
     connector: Option<TlsConnector>,
+    /// The name that peers' certificates must have, or `None` for the host that was dialled.
     name: Option<ServerName<'static>>,
 }
 
-/// A connection that has come in.
+/// An incoming connection, after any handshake.
 pub(crate) enum Accepted {
+    /// Encrypted if the port takes TLS, and in plain text if it does not.
     AsRequired(Box<dyn Connection>),
     /// Plain text, on a port that takes TLS.
     Unencrypted(Socket),
 }
 
+/// A node's own certificate chain and private key.
 struct Identity(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 impl Tls {
@@ -56,9 +59,9 @@ impl Tls {
         if roots.is_none() && (is_mutual || name.is_some()) {
             return Err(var::TLS_CA.missing());
         }
-        let verified = roots.clone().filter(|_| is_mutual);
+        let client_roots = if is_mutual { roots.clone() } else { None };
         Ok(Self {
-            acceptor: Identity::load(config)?.map(|own| acceptor(own, verified)).transpose()?,
+            acceptor: Identity::load(config)?.map(|identity| acceptor(identity, client_roots)).transpose()?,
             connector: roots.map(|roots| connector(Identity::load(config)?, roots)).transpose()?,
             name,
         })
@@ -73,11 +76,12 @@ impl Tls {
         }
     }
 
+    /// Returns whether the node's ports take TLS.
     pub(crate) fn is_served(&self) -> bool {
         self.acceptor.is_some()
     }
 
-    /// The same, for a port that browsers dial.
+    /// Returns the same settings but negotiating HTTP/1.1, for a port that browsers dial.
     pub(crate) fn for_http1(&self) -> Self {
         let acceptor = self.acceptor.as_ref().map(|acceptor| {
             let mut config = ServerConfig::clone(acceptor.config());
@@ -87,6 +91,7 @@ impl Tls {
         Self { acceptor, ..self.clone() }
     }
 
+    /// Does the server's side of the handshake, if the port takes TLS and the client begins one.
     pub(crate) async fn accept(&self, mut stream: Socket) -> io::Result<Accepted> {
         let Some(acceptor) = &self.acceptor else {
             return Ok(Accepted::AsRequired(Box::new(stream)));
@@ -99,6 +104,7 @@ impl Tls {
         })
     }
 
+    /// Does the client's side of the handshake, if this node dials by TLS.
     pub(crate) async fn connect(
         &self,
         host: &str,
@@ -113,7 +119,8 @@ impl Tls {
             .map_err(|error| Outage::Denied(describe(error)))?;
         let handshake = async {
             let mut stream = connector.connect(name, stream).await?;
-            // A refusal of our certificate comes only now, in place of the peer's HTTP/2 settings.
+            // If the peer refuses our certificate, its alert arrives only after the handshake, in
+            // place of its HTTP/2 settings. So wait for the first bytes.
             stream.fill_buf().await?;
             Ok(stream)
         };
@@ -152,11 +159,13 @@ impl Identity {
     }
 }
 
+/// Builds the listening side. With `client_roots`, a client must show a certificate from one of
+/// those authorities.
 fn acceptor(
     Identity(chain, key): Identity,
-    verified: Option<Arc<RootCertStore>>,
+    client_roots: Option<Arc<RootCertStore>>,
 ) -> Result<TlsAcceptor> {
-    let clients = verified.map_or(Ok(WebPkiClientVerifier::no_client_auth()), |roots| {
+    let clients = client_roots.map_or(Ok(WebPkiClientVerifier::no_client_auth()), |roots| {
         WebPkiClientVerifier::builder_with_provider(roots, provider()).build()
     });
     let clients = clients.map_err(|error| var::TLS_CA.error(describe(error)))?;
@@ -169,11 +178,11 @@ fn acceptor(
     Ok(Arc::new(config).into())
 }
 
-fn connector(own: Option<Identity>, roots: Arc<RootCertStore>) -> Result<TlsConnector> {
+fn connector(identity: Option<Identity>, roots: Arc<RootCertStore>) -> Result<TlsConnector> {
     let builder =
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let builder = builder.map_err(unusable)?.with_root_certificates(roots);
-    let mut config = match own {
+    let mut config = match identity {
         Some(Identity(chain, key)) => {
             builder.with_client_auth_cert(chain, key).map_err(unusable)?
         }
@@ -183,12 +192,13 @@ fn connector(own: Option<Identity>, roots: Arc<RootCertStore>) -> Result<TlsConn
     Ok(Arc::new(config).into())
 }
 
-/// By name, as a program that links gradmill may have another default, or two.
+/// Returns the crypto provider. It is chosen explicitly, because a program that links gradmill may
+/// have installed another default, or may link two providers and so have no default.
 fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-/// Reads the file that a setting names, if it is set.
+/// Reads and parses the file that a setting names, if the setting is set.
 fn read<T>(
     config: &Config,
     setting: Setting,

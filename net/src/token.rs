@@ -19,7 +19,7 @@ impl Token {
         Ok(Self(header))
     }
 
-    /// A new secret of 128 random bits, as text.
+    /// Returns a new secret of 128 random bits, in hexadecimal.
     pub fn generate() -> String {
         format!("{:032x}", rand::random::<u128>())
     }
@@ -28,6 +28,7 @@ impl Token {
         headers.insert(AUTHORIZATION, self.0.clone());
     }
 
+    /// Compares an `authorization` header with the token, in constant time.
     pub(crate) fn matches(&self, header: &[u8]) -> bool {
         self.0.as_bytes().ct_eq(header).into()
     }

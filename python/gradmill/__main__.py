@@ -1,4 +1,4 @@
-"""The `gradmill` command."""
+"""The `gradmill` command, which the native module implements."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""One key or array, or a list of them."""
+"""Normalizes arguments that may be either one key or array, or a list of them."""
 
 from collections.abc import Iterable, Iterator, Sequence, ValuesView
 from typing import Any
@@ -17,7 +17,10 @@ _LISTS = (list, tuple, ValuesView, Iterator)
 
 
 def is_one(key: object) -> bool:
-    """An array or tensor with no dimension passes for iterable, but is one key."""
+    """Returns whether `key` is a single key rather than a list of keys.
+
+    An array or tensor with no dimensions counts as a single key, although its type is iterable.
+    """
     if type(key) in (str, int):
         return True
     is_list = isinstance(key, Iterable) and not isinstance(key, str | bytes)

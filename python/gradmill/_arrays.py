@@ -15,20 +15,27 @@ from ._errors import InvalidError
 NUMPY_TYPES = {"f32": "float32", "f64": "float64", "f16": "float16", "i32": "int32", "i64": "int64"}
 _SUPPORTED = {*NUMPY_TYPES.values(), "bfloat16"}
 
+# Allocates an uninitialized array to hold the result of a call.
 Maker = Callable[[], Any]
 
 
 class Adapted(NamedTuple):
-    # With bf16, these are its bits under the name of f16.
+    """An array in the form that the native module reads and writes."""
+
+    # The elements. NumPy has no bf16, so a bf16 array is viewed as f16, with its bits unchanged.
     flat: NDArray[Any]
     shape: tuple[int, ...]
     is_bf16: bool
-    # Fills the caller's output, if `flat` only stands in for it.
+    # If `flat` is a temporary copy of an output, this copies it to the caller's array.
     write_back: Callable[[], object] | None
 
 
 def adapt(array: Any, is_output: bool) -> Adapted:
-    """Copies only what is not contiguous, aligned host memory."""
+    """Converts an input or output array for the native module, which calls this function.
+
+    The result shares the array's memory if that is contiguous, aligned host memory. Otherwise it is
+    a copy.
+    """
     if is_tensor(array):
         return _adapt_tensor(array, is_output)
     view = _as_numpy(array, is_output)
@@ -45,7 +52,10 @@ def adapt(array: Any, is_output: bool) -> Adapted:
 
 
 def maker_like(array: Any) -> Maker:
-    """What makes an empty result for such an array: a tensor for a tensor, and else a NumPy one."""
+    """Returns a function that allocates a result with the shape and type of `array`.
+
+    The result is a tensor on the same device if `array` is a tensor, and otherwise a NumPy array.
+    """
     if is_tensor(array):
         empty = sys.modules["torch"].empty
         return partial(empty, array.shape, dtype=array.dtype, device=array.device)
@@ -54,7 +64,7 @@ def maker_like(array: Any) -> Maker:
 
 
 def makers_like(keys: list[Any], arrays: list[Any]) -> list[Maker]:
-    """As `maker_like`, but a refusal names its key."""
+    """Applies `maker_like` to each array, and adds the array's key to any error message."""
     makers = []
     for key, array in zip(cycle(keys or [None]), arrays):
         try:
@@ -65,7 +75,7 @@ def makers_like(keys: list[Any], arrays: list[Any]) -> list[Maker]:
 
 
 def empty(key: object, shape: list[int], type_name: str, device: Any) -> Any:
-    """A result of `key`: a tensor on `device`, or with None a NumPy array."""
+    """Allocates a result for `key`: a tensor on `device`, or a NumPy array if `device` is None."""
     if device is not None:
         torch = sys.modules["torch"]
         return torch.empty(shape, dtype=getattr(torch, type_name), device=device)
@@ -77,7 +87,7 @@ def empty(key: object, shape: list[int], type_name: str, device: Any) -> Any:
 
 
 def is_tensor(array: object) -> bool:
-    # Whoever has a tensor has imported PyTorch.
+    # A script that has a tensor has already imported PyTorch, so this need not import it.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
 
@@ -96,7 +106,7 @@ def _adapt_tensor(tensor: Any, is_output: bool) -> Adapted:
         raise InvalidError("a tensor must be dense, and hold data")
     tensor = native = tensor.detach()
     write_back = None
-    # A tensor that was mapped from a safetensors file starts wherever it lies in that file.
+    # A tensor that is mapped from a safetensors file may start at any offset in that file.
     is_aligned = tensor.data_ptr() % tensor.element_size() == 0
     if not (tensor.is_cpu and tensor.is_contiguous() and is_aligned and not tensor.is_neg()):
         native = torch.empty(
@@ -116,6 +126,7 @@ def _adapt_tensor(tensor: Any, is_output: bool) -> Adapted:
 
 
 def _as_numpy(array: Any, is_output: bool) -> NDArray[Any]:
+    """Converts a number, a NumPy array, or a DLPack or buffer object to a NumPy array."""
     kind = type(array).__name__
     if isinstance(array, int | float | np.generic):
         if is_output:

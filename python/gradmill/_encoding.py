@@ -33,7 +33,7 @@ def decode(encoded: bytes) -> Any:
 
 
 def _to_json(value: object, blobs: list[memoryview]) -> object:
-    """Also appends the elements of each array to `blobs`."""
+    """Converts `value` to JSON types, and appends the elements of its arrays to `blobs`."""
     match value:
         case np.floating() | np.complexfloating():
             return _to_json(complex(value) if np.iscomplexobj(value) else float(value), blobs)
@@ -70,12 +70,14 @@ def _to_json(value: object, blobs: list[memoryview]) -> object:
 
 
 def _torch_to_json(value: Any, blobs: list[memoryview]) -> object:
+    """Like `_to_json`, for PyTorch's types. Returns None if `value` is not supported."""
     torch = sys.modules["torch"]
     if isinstance(value, torch.dtype | torch.device):
         return {type(value).__name__: str(value)}
     if isinstance(value, torch.Tensor) and value.is_sparse:
         return {"sparse": _to_json([value._indices(), value._values(), value.shape], blobs)}
-    # For any other, its type, shape and elements are not all that there is to it.
+    # Subclasses, other layouts and quantized tensors are left out, because their type, shape and
+    # elements do not describe them fully.
     is_builtin = type(value) in (torch.Tensor, torch.nn.Parameter)
     if is_builtin and value.layout == torch.strided and not value.is_quantized:
         elements = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -86,7 +88,7 @@ def _torch_to_json(value: Any, blobs: list[memoryview]) -> object:
 
 
 def _from_json(value: object, file: io.BytesIO) -> Any:
-    """Takes the elements of each array from `file`."""
+    """Reverses `_to_json`, reading the elements of each array from `file`."""
     match value:
         case None | bool() | int() | float() | str():
             return value
@@ -133,5 +135,9 @@ def _torch_from_json(value: dict[str, Any], file: io.BytesIO) -> Any:
 
 
 def _read(file: io.BytesIO, shape: list[int], itemsize: int) -> bytearray:
-    """A shape that asks for more than the file has gets too few bytes, which `reshape` refuses."""
+    """Reads the elements of one array.
+
+    If `shape` needs more bytes than the file has, the result is too short and the caller's
+    `reshape` raises an error.
+    """
     return bytearray(file.read(math.prod(shape) * itemsize))

@@ -1,20 +1,26 @@
-"""The exceptions."""
+"""The exceptions that gradmill raises, from Python and from the native module.
+
+Each class sets `__module__`, so that tracebacks show its public name.
+"""
 
 
 class Error(Exception):
-    """Every failure of gradmill."""
+    """The base class of all of gradmill's exceptions."""
 
     __module__ = "gradmill"
 
 
 class InvalidError(Error, ValueError):
-    """The call, or a setting, makes no sense. Nothing was changed."""
+    """An argument, a setting or the call itself is invalid. Nothing was changed."""
 
     __module__ = "gradmill"
 
 
 class RoundError(Error):
-    """A round was skipped. The turn is used, outputs hold valid weights, and the job goes on."""
+    """A round was skipped, but the job goes on.
+
+    The push has used up this worker's turn in the round, and the outputs hold valid weights.
+    """
 
     __module__ = "gradmill"
 
@@ -26,10 +32,10 @@ class NotFiniteError(RoundError):
 
 
 class TableFullError(RoundError):
-    """A server had no room for new rows. All else of the round or step has taken effect.
+    """A server had no room for new rows. The rest of the round or step has taken effect.
 
     Attributes:
-        rows: How many were left out.
+        rows: The number of rows that were left out.
     """
 
     __module__ = "gradmill"
@@ -52,7 +58,7 @@ class NoCheckpointError(CheckpointError):
 
 
 class SnapshotError(Error):
-    """The servers no longer have a snapshot's version. Training goes on, so take a new one."""
+    """The servers no longer have a snapshot's version. Training goes on, so take a new snapshot."""
 
     __module__ = "gradmill"
 
@@ -76,7 +82,7 @@ class FinishedError(Error):
 
 
 def reason_text(reason: object) -> str:
-    """What the other nodes are told of an abort. It is valid UTF-8, whatever `reason` holds."""
+    """Formats the reason for an abort, for the other nodes. The text is always valid UTF-8."""
     text = (
         f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else str(reason)
     )

@@ -1,4 +1,7 @@
-"""The global random generators of Python, NumPy and, if the script uses it, PyTorch."""
+"""Saves, restores and seeds the global random generators.
+
+These are the generators of Python, of NumPy and, if the script has imported it, of PyTorch.
+"""
 
 import hashlib
 import random
@@ -11,6 +14,7 @@ import numpy as np
 
 
 def capture() -> dict[str, Any]:
+    """Returns the states of all generators, in a form that `_encoding` can encode."""
     version, words, spare = random.getstate()
     states = {"python": (version, np.array(words), spare), "numpy": np.random.get_state()}
     if torch := sys.modules.get("torch"):
@@ -31,7 +35,7 @@ def restore(states: dict[str, Any]) -> None:
 
 
 def seed(*numbers: int | str) -> None:
-    """Gives them all a state that depends on `numbers` alone."""
+    """Seeds all generators with a value that depends only on `numbers`."""
     value = int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest())
     random.seed(value)
     np.random.seed([value >> 32, value % 2**32])
@@ -44,7 +48,7 @@ def seed(*numbers: int | str) -> None:
 
 @contextmanager
 def seeded(*numbers: int | str) -> Iterator[None]:
-    """As `seed`, until the end of the block."""
+    """Seeds all generators as `seed` does, and restores their states at the end of the block."""
     before = capture()
     seed(*numbers)
     try:

@@ -15,6 +15,7 @@ Controller = Callable[..., bytes | None]
 
 
 def for_updates(updater: Updater) -> Callable[..., NDArray[Any]]:
+    """Wraps a user's updater for the native module, which passes buffers rather than arrays."""
     call = _with_extras(updater, ["key", "gradient", "weights"], ["round", "offset"])
 
     def update(
@@ -39,6 +40,7 @@ def for_updates(updater: Updater) -> Callable[..., NDArray[Any]]:
 
 
 def for_commands(controller: Controller) -> Callable[..., bytes]:
+    """Wraps a user's controller for the native module, which expects bytes as the reply."""
     call = _with_extras(controller, ["id", "body"], ["worker", "server"])
 
     def control(id: int, body: bytes, *extras: int) -> bytes:
@@ -51,7 +53,11 @@ def for_commands(controller: Controller) -> Callable[..., bytes]:
 def _with_extras(
     function: Callable[..., Any], positional: list[str], optional: list[str]
 ) -> Callable[[list[Any], tuple[int, ...]], Any]:
-    """Passes those of the `optional` arguments that the function has a parameter for."""
+    """Checks the signature of `function`, and returns a wrapper that calls it.
+
+    The wrapper takes the positional arguments, and a value for each name in `optional`. It passes
+    on only the optional values that `function` has a parameter for.
+    """
     try:
         signature = inspect.signature(function)
         wanted = [name for name in optional if name in signature.parameters]

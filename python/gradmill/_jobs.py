@@ -19,7 +19,9 @@ from ._errors import InvalidError
 _TOKEN_SETTINGS = ("GRADMILL_TOKEN", "GRADMILL_TOKEN_FILE")
 _JOB_NUMBERS = count()
 
-# The node exits if its worker does before the job has formed. After that, the job tells it when.
+# The program that a scheduler or server process runs. Its stdin is a pipe from the worker that
+# started it, which writes one byte once the job has formed. If the pipe closes before that, the
+# node exits. Afterwards it exits when the job ends.
 _NODE = """
 import os, sys, threading
 from gradmill.__main__ import main
@@ -29,7 +31,7 @@ main()
 
 
 def has_scheduler(settings: Mapping[str, str]) -> bool:
-    """Whether the user has said where the job's scheduler is."""
+    """Returns whether the environment or `settings` gives the address of a scheduler."""
     known = {**os.environ, **settings}
     return any(known.get(name, "").strip() for name in ("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"))
 
@@ -40,9 +42,10 @@ def is_under_torchrun() -> bool:
 
 @cache
 def torchrun_store() -> tuple[Any, int, int]:
-    """The store in which torchrun's workers meet, with this one's rank and their number.
+    """Returns torchrun's rendezvous store, this worker's rank and the number of workers.
 
-    It is kept, as rank 0 may be its server, to which others are connecting for a process group.
+    The cache keeps the store alive. Rank 0 may be hosting it, while other workers are connecting to
+    it to form a process group.
     """
     from torch.distributed.rendezvous import rendezvous
 
@@ -54,12 +57,14 @@ def torchrun_store() -> tuple[Any, int, int]:
 def own_job(
     store: Any, rank: int, workers: int, settings: Mapping[str, str]
 ) -> Iterator[dict[str, str]]:
-    """Gives the settings with which this worker is to join the job, inside the block.
+    """Starts this worker's share of a job's nodes, and yields the settings for joining the job.
 
-    Rank 0 starts the scheduler, and the lowest rank of each host a server. `store` is one of
-    `torch.distributed`, which anybody may read, so no secret goes through it.
+    The worker must join inside the block. Rank 0 starts the scheduler, and the lowest rank on each
+    host starts a server. `store` is a `torch.distributed` store, which anybody may read, so no
+    secret goes through it.
     """
-    # One store serves all of torchrun's restarts, and all jobs of a script.
+    # The prefix is unique because all of torchrun's restarts, and all jobs of a script, share one
+    # store.
     prefix = f"gradmill/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_JOB_NUMBERS)}/"
     store.set(f"{prefix}host {rank}", _host_id())
     hosts = [store.get(f"{prefix}host {each}") for each in range(workers)]
@@ -89,8 +94,9 @@ def own_job(
 
 
 def _choose(until_formed: ExitStack, *, is_one_host: bool, has_token: bool) -> dict[str, str]:
-    """The settings that rank 0 decides."""
-    # The system gives a bound port to nobody else, yet the scheduler may bind it by its number.
+    """On rank 0, chooses the scheduler's address, the job's name and, if needed, a token."""
+    # Binding a port keeps the system from assigning it to another socket. The scheduler can still
+    # bind it explicitly, because of SO_REUSEADDR.
     reservation = until_formed.enter_context(socket.socket())
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("127.0.0.1" if is_one_host else "", 0))
@@ -101,7 +107,7 @@ def _choose(until_formed: ExitStack, *, is_one_host: bool, has_token: bool) -> d
         "GRADMILL_JOB": os.environ.get("GRADMILL_JOB") or secrets.token_hex(16),
     }
     if is_one_host and not has_token:
-        # Only this user can read it.
+        # A temporary file is readable only by this user.
         file = until_formed.enter_context(tempfile.NamedTemporaryFile("w", prefix="gradmill-"))  # noqa: SIM115
         print(secrets.token_hex(32), file=file, flush=True)
         chosen["GRADMILL_TOKEN_FILE"] = file.name
@@ -109,10 +115,11 @@ def _choose(until_formed: ExitStack, *, is_one_host: bool, has_token: bool) -> d
 
 
 def _start(until_formed: ExitStack, role: str, settings: dict[str, str]) -> int:
-    """Returns the pipe that tells the node that the job has formed."""
+    """Starts a node. Returns the pipe on which to tell it that the job has formed."""
     reader, writer = os.pipe()
     until_formed.callback(os.close, writer)
-    # A worker's `PORT` is its program's, and a signal to its process group is for it alone.
+    # The node does not inherit `PORT`, which is meant for the worker's program. It runs in its own
+    # session, so that signals to the worker's process group do not reach it.
     inherited = {name: value for name, value in os.environ.items() if name != "PORT"}
     command, variables = [sys.executable, "-P", "-c", _NODE, role], inherited | settings
     _NODES.append(subprocess.Popen(command, stdin=reader, env=variables, start_new_session=True))
@@ -121,10 +128,11 @@ def _start(until_formed: ExitStack, role: str, settings: dict[str, str]) -> int:
 
 
 def _host_id() -> str:
-    """Processes with the same one reach each other on loopback."""
+    """Returns an id that is equal for processes that can reach each other on loopback."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return boot + str(Path("/proc/self/ns/net").readlink())
 
 
-# They end with the job, which is after this process.
+# The nodes that this process has started. They are never waited for, because they exit when the job
+# ends, which is after this process has.
 _NODES: list[subprocess.Popen[bytes]] = []

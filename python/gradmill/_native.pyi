@@ -1,13 +1,18 @@
+"""Type stubs for the native module, whose Rust source in `python/src` documents each item."""
+
 from collections.abc import Callable
 from typing import Any, final
 
 VERSION: str
 SMALL_KEY_BYTES: int
 
-# Priority and weight.
+# The priority and the weight of a transfer.
 _Transfer = tuple[object, float]
+# A loop's total, its number of parts, and whether it is just starting.
 _Loop = tuple[int, int | None, bool]
+# The step's number, whether this worker has just joined the job, and the state that it was given.
 _Iteration = tuple[int | None, bool, bytes | None]
+# The mode, grace, reduction and optimizer of new keys. `native_choice` explains the last.
 _KeyOptions = tuple[str | None, float | None, str, list[Optimizer | None]]
 
 @final

@@ -1,4 +1,7 @@
-"""Optimizers as data. docs/optimizers.md has the formulas."""
+"""Describes the update rules that the servers run. docs/optimizers.md has the formulas.
+
+These classes hold only settings. They do no arithmetic and keep no optimizer state.
+"""
 
 import json
 from collections.abc import Callable
@@ -11,8 +14,9 @@ from ._errors import InvalidError
 # A number, or a function of the key's round, counted from 0.
 Schedule = float | Callable[[int], float]
 
-# Arguments of torch.optim that say only how it computes, and those that must be off.
+# Arguments of torch.optim that only select an implementation, and so are ignored.
 _IRRELEVANT = {"foreach", "fused", "capturable"}
+# Arguments of torch.optim that are refused unless they are off.
 _UNSUPPORTED = {"differentiable"}
 
 
@@ -39,8 +43,9 @@ class Optimizer:
     functions of the round, counted from 0. None stands for the convention's default.
     """
 
+    # The rule's name in the native module.
     _name: ClassVar[str]
-    # In PyTorch and in MXNet.
+    # The default learning rates of PyTorch and of MXNet.
     _default_lr: ClassVar[tuple[float, float]]
 
     def __init__(self, lr: Schedule | None, **settings: Any) -> None:
@@ -60,6 +65,8 @@ class Optimizer:
             if value is not None and name not in ignored
         }
         self._settings = {"lr": lr, **given}
+        # `lr` and `momentum` may be functions, so they are passed separately from the JSON, whose
+        # `lr` is only a placeholder.
         fixed = {name: _plain(name, value) for name, value in given.items() if name != "momentum"}
         text = json.dumps({**fixed, "name": self._name, "lr": 0})
         self._native = _native.Optimizer(text, lr, given.get("momentum"))
@@ -79,12 +86,13 @@ class Optimizer:
 
 
 class Default(Enum):
-    """Stands for an optimizer that is not given, since None opts out."""
+    """The default of an `optimizer=` argument. None cannot be that, as it means no optimizer."""
 
     OPTIMIZER = "the store's optimizer"
 
 
 def native_of(optimizer: object) -> _native.Optimizer:
+    """Returns the native form of an optimizer, or raises if it is not one of gradmill's."""
     if not isinstance(optimizer, Optimizer):
         raise InvalidError(
             f"expected one of gradmill's optimizers, such as gradmill.Adam(), not {optimizer!r}; "
@@ -94,7 +102,10 @@ def native_of(optimizer: object) -> _native.Optimizer:
 
 
 def native_choice(optimizer: Optimizer | Default | None) -> list[_native.Optimizer | None]:
-    """A new key's optimizer as the native module takes it: empty for that of the store."""
+    """Encodes an `optimizer=` argument for the native module.
+
+    An empty list selects the store's optimizer, `[None]` no optimizer, and `[x]` the optimizer x.
+    """
     if optimizer is Default.OPTIMIZER:
         return []
     return [None if optimizer is None else native_of(optimizer)]
@@ -105,7 +116,7 @@ def _rebuild(rule: Callable[..., Optimizer], settings: dict[str, Any]) -> Optimi
 
 
 def _plain(name: str, value: Any) -> object:
-    """The value as JSON can hold it."""
+    """Converts the value of a setting to a type that JSON can hold."""
     if name in ("centered", "nesterov", "amsgrad", "maximize"):
         return bool(value)
     try:
@@ -175,7 +186,10 @@ class AdaGrad(Optimizer):
 
 
 class RowWiseAdaGrad(Optimizer):
-    """AdaGrad for tables, with one number of state for each row: the sum of its mean squares."""
+    """AdaGrad for tables, with only one number of state for each row.
+
+    That number accumulates the mean of the squares of the row's gradient.
+    """
 
     _name, _default_lr = "rowwiseadagrad", (1e-2, 1e-2)
 
@@ -213,7 +227,7 @@ class RMSProp(Optimizer):
 
 
 class Adam(Optimizer):
-    """Steps by the running mean of the gradient, over the root of that of its square."""
+    """Steps by the gradient's running mean, divided by the root of its running mean square."""
 
     _name, _default_lr = "adam", (1e-3, 1e-3)
 

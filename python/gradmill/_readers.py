@@ -1,4 +1,4 @@
-"""Stores that only read: a running job, one version of it, or a checkpoint."""
+"""Read-only access to a running job, to one version of it, or to a checkpoint."""
 
 import math
 from collections.abc import Callable
@@ -16,9 +16,10 @@ T = TypeVar("T")
 class Reader(Reads):
     """Reads a running job from outside, or a checkpoint. `connect` and `open_checkpoint` open one.
 
-    It has no rank and holds up nothing, and the job does not notice its end. Each call reads one
-    step of all that trains in steps, and one round of any other key that has rounds. Once the job
-    is over, calls raise `FinishedError` or `JobError`.
+    A reader has no rank. The job never waits for it, and is not affected when it closes. Within one
+    call, all keys that are trained in steps come from the same step, and each other key that has
+    rounds comes from a single round. Once the job is over, calls raise `FinishedError` or
+    `JobError`.
     """
 
     def __init__(self, native: _native.Store, *, reconnects: bool = False) -> None:
@@ -26,16 +27,17 @@ class Reader(Reads):
         self._reconnects = reconnects
 
     def snapshot(self, *, after: int | None = None, timeout: float | None = None) -> "Snapshot":
-        """The present version, for as many calls as are made on it. Close it, or use `with`.
+        """Takes a snapshot of the current version, so that several calls can read the same one.
 
-        With `after`, it first waits until the job is past that step. It raises `NoNewVersionError`
-        if that takes more than `timeout` seconds.
+        Close the snapshot afterwards, or use it in a `with` block. If `after` is given, this first
+        waits until the job is past that step, and raises `NoNewVersionError` if that takes more
+        than `timeout` seconds.
         """
         timeout = None if timeout == math.inf else timeout
         return Snapshot(self._read(lambda: _native.snapshot(self._native, after, timeout)), self)
 
     def close(self) -> None:
-        """Hangs up."""
+        """Closes the reader."""
         self._native.close()
 
     def _read(self, call: Callable[[], T]) -> T:
@@ -47,7 +49,7 @@ class Reader(Reads):
                 if not self._reconnects or not _native.has_lost_job(native):
                     raise
             successor = _native.successor(native)
-            # Another thread may have been first.
+            # Another thread may already have switched to the next job.
             if self._native is native:
                 self._native, self._specs = successor, {}
 
@@ -67,21 +69,24 @@ class Reader(Reads):
 class Snapshot(Reader):
     """One version of a job's keys and tables. `Reader.snapshot` takes one.
 
-    The servers keep what training replaces until it is closed. If one has no room for that, or a
-    shard moves or loses its server, calls raise `SnapshotError`.
+    Until the snapshot is closed, the servers keep the old values that training replaces. If a
+    server has no room for them, or if a shard moves or loses its server, calls raise
+    `SnapshotError`.
 
     Attributes:
-        step: How many steps the job had taken. If it takes none, the most rounds of any key.
+        step: The number of steps that the job had taken. For a job that does not train in steps,
+            the largest number of rounds of any key.
     """
 
     def __init__(self, native: _native.Store, source: Reader | None) -> None:
         super().__init__(native)
-        # It uses the connections of the reader that all snapshots before it have come from.
+        # The reader whose connections this snapshot uses, or None for a checkpoint. A snapshot of a
+        # snapshot uses the same reader.
         self._source: Reader | None = source._source if isinstance(source, Snapshot) else source
         self.step: int = _native.step_of(native)
 
     def close(self) -> None:
-        """Lets the servers forget the version."""
+        """Closes the snapshot, so that the servers can free its version."""
         super().close()
 
     def _read(self, call: Callable[[], T]) -> T:

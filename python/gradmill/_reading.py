@@ -1,4 +1,4 @@
-"""The verbs that read, which are all that a `Reader` has."""
+"""The methods that read keys and tables, which `KVStore` and `Reader` share."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 class Handle:
-    """What the `_async` methods return. Leave the call's arrays alone until `wait` has returned."""
+    """A call in progress, as returned by the `_async` methods.
+
+    Do not read or change the call's arrays until `wait` has returned.
+    """
 
     def __init__(self, native: _native.Handle, result: Arrays) -> None:
         self._native = native
@@ -26,26 +29,34 @@ class Handle:
         self._waiting = threading.Lock()
 
     def wait(self) -> Arrays:
-        """Waits for the call, and returns its outputs. An error of the call is raised once."""
+        """Waits for the call, and returns its outputs. If the call failed, the first wait raises.
+        """
         with self._waiting:
             self._native.wait()
         return self._result
 
 
 class Reads:
-    """What a store and a reader have in common."""
+    """The base class of `KVStore` and `Reader`."""
 
     def __init__(self, native: _native.Store) -> None:
         if not isinstance(native, _native.Store):
             raise InvalidError("gradmill.create opens a store, and gradmill.connect a reader")
         self._native = native
+        # The name of the thread that opened the store.
         self._creator = threading.current_thread().name
+        # Caches the shape and type of each key that has been created or used here.
         self._specs: dict[Key, _rows.Spec] = {}
+        # For each key that was created from an array, a function that allocates a result like it.
         self._makers: dict[Key, Maker] = {}
 
     @property
     def num_workers(self) -> int:
-        """The workers that the job started with or, if it may grow or has parts, of this step."""
+        """The number of workers that the job started with.
+
+        If the job may gain workers, or its steps have parts, this is the number in the current
+        step.
+        """
         return self._native.num_workers
 
     @property
@@ -59,7 +70,7 @@ class Reads:
         return self._native.transport()
 
     def keys(self) -> list[Key]:
-        """The keys and tables that can be read by now, sorted."""
+        """Returns the sorted keys of the tensors and tables that can be read at this moment."""
         return self._read(lambda: self._native.keys())
 
     def pull(self, key: Keys, out: Arrays = None, *, priority: Priority = 0) -> Arrays:
@@ -69,7 +80,7 @@ class Reads:
         return result
 
     def pull_async(self, key: Keys, out: Arrays = None, *, priority: Priority = 0) -> Handle:
-        """As `pull`, without waiting."""
+        """Starts a `pull`, and returns a handle to wait for."""
         keys, outs, result = self._outputs(key, out)
         started = self._read(lambda: self._native.exchange_async(keys, None, outs, (priority, 1.0)))
         return Handle(started, result)
@@ -85,11 +96,12 @@ class Reads:
     ) -> Arrays:
         """Reads rows, after all of this worker's earlier pushes have taken effect.
 
-        The rows of an ordinary key are the indices of its first dimension. `ids` are integers in
-        any shape, and the rows come in that shape: as a tensor if `ids` is one, and otherwise as a
-        NumPy array. A list of keys takes a list of ids, and costs one round trip.
+        For an ordinary key, the ids index its first dimension. `ids` holds integers in any shape,
+        and the result has a row in the place of each: as a tensor if `ids` is one, and otherwise as
+        a NumPy array. A list of keys takes a list with the ids of each, and costs one round trip.
 
-        An id that has no row in its table gives its initial one, or with `missing="zeros"` those.
+        An id that has no row in its table gives the row's initial value, or zeros with
+        `missing="zeros"`.
         """
         return self._read(
             lambda: self.pull_rows_async(key, ids, out, priority=priority, missing=missing).wait()
@@ -104,7 +116,7 @@ class Reads:
         priority: Priority = 0,
         missing: Missing = "init",
     ) -> Handle:
-        """As `pull_rows`, without waiting. It does not see the pushes that come after it."""
+        """Starts a `pull_rows`, and returns a handle. The result does not include later pushes."""
         keys, lists = key_list(key), _rows.id_lists(key, ids)
         if out is None:
             pairs = zip(self._describe(keys), lists, strict=True)
@@ -116,16 +128,21 @@ class Reads:
         )
 
     def count_rows(self, key: Key) -> int:
-        """How many rows a table has. An id that has only been read, or not admitted, has none."""
+        """Returns the number of rows in a table.
+
+        An id that has only been read, or has not been admitted yet, has no row.
+        """
         return self._read(lambda: _native.count_rows(self._native, key))
 
     def scan_rows(self, key: Key) -> Iterator[tuple[NDArray[np.uint64], NDArray[Any]]]:
-        """All ids of a table with their rows, in batches of about 1 MiB and in no particular order.
+        """Yields all ids of a table with their rows, in batches of about 1 MiB and in any order.
 
-        Training may go on. A row that stays throughout comes once, as it is when its batch is read.
-        A snapshot gives the rows of its version.
+        Training may go on meanwhile. A row that exists throughout the scan is yielded exactly once,
+        with the value that it has when its batch is read. A snapshot yields the rows of its
+        version.
         """
-        # A cursor holds for one job.
+        # A cursor is valid only within one job. This call lets a reader reconnect if its job is
+        # over, and the whole scan then stays on that job.
         self.count_rows(key)
         native = self._native
         cursor: int | None = 0
@@ -138,11 +155,11 @@ class Reads:
         raise InvalidError("a store cannot be copied or pickled; each process opens its own")
 
     def _read(self, call: Callable[[], T]) -> T:
-        """Makes a call that a reader may make again, on the job that has followed its own."""
+        """Runs a read. `Reader` overrides this to repeat the read after it has reconnected."""
         return call()
 
     def _describe(self, keys: list[Any]) -> list[_rows.Spec]:
-        """Raises unless all the keys exist."""
+        """Returns the spec of each key, from the cache if possible. Raises if a key is unknown."""
         if all(type(key) in (str, int) and key in self._specs for key in keys):
             return [self._specs[key] for key in keys]
         specs = [_rows.Spec(*each) for each in self._read(lambda: self._native.describe(keys))]
@@ -150,7 +167,7 @@ class Reads:
         return specs
 
     def _outputs(self, key: Keys, out: Arrays) -> tuple[list[Any], list[Any], Arrays]:
-        """The keys, their outputs, and what the call returns."""
+        """Returns the list of keys, the list of their outputs, and the call's return value."""
         keys = key_list(key)
         if out is not None:
             return keys, array_list(out), out
@@ -158,6 +175,8 @@ class Reads:
         return keys, outs, outs[0] if is_one(key) else outs
 
     def _make(self, spec: _rows.Spec) -> Any:
+        """Allocates an output for a key, like the array that it was created from if that is known.
+        """
         if spec.is_table:
             raise InvalidError(
                 f"key {spec.key!r} is a table; use pull_rows, push_rows and set_rows"

@@ -1,4 +1,7 @@
-"""Starts this process's part in a job, and ends it if the script dies."""
+"""The entry points that start this process's role in a job: worker, reader or server.
+
+This module also installs the hooks that end the role if the script fails or is terminated.
+"""
 
 import os
 import signal
@@ -14,24 +17,24 @@ from ._errors import InvalidError, reason_text
 from ._readers import Reader, Snapshot
 from ._store import KVStore
 
-# The latest store that has joined a job, which process groups use too.
+# The latest store that has joined a job. Process groups use it too.
 _joined: _native.Store | None = None
-# One that a process group has opened, which `create` hands out.
+# The store that `init_process_group` has opened, if any. `create` returns it instead of a new one.
 _of_group: KVStore | None = None
 
 
 def create(name: str = "local", *, settings: Mapping[str, object] | None = None) -> KVStore:
     """Opens a store.
 
-    `dist_sync`, `dist_async` and `dist_device_sync` join the job that the `DMLC_*` variables
-    describe, and return once all its nodes have. Where `DMLC_ROLE` is `server` or `scheduler`, they
-    run that role instead, and then exit the script. `local` and `device` have a cluster of their
-    own inside this process.
+    The types `dist_sync`, `dist_async` and `dist_device_sync` join the job that the `DMLC_*`
+    variables describe, and return once all its nodes have joined. If `DMLC_ROLE` is `server` or
+    `scheduler`, they run that role instead, and then exit the script. The types `local` and
+    `device` run a cluster of their own inside this process.
 
     Under torchrun with no `DMLC_*` variables, the workers start a scheduler and servers themselves.
-    After `init_process_group("gradmill")`, this gives the store that the process group uses.
+    After `init_process_group("gradmill")`, this returns the store that the process group uses.
 
-    `settings` overrides variables of the environment, as in `{"GRADMILL_TIMEOUT": 60}`.
+    `settings` overrides environment variables, as in `{"GRADMILL_TIMEOUT": 60}`.
     """
     if not isinstance(name, str):
         raise InvalidError(f"the type of a store is a string, not {name!r}")
@@ -57,9 +60,10 @@ def create(name: str = "local", *, settings: Mapping[str, object] | None = None)
 
 
 def store_for_group(meeting: Any, rank: int, workers: int) -> _native.Store:
-    """This process's store, for a process group. If there is none yet, it joins or starts a job.
+    """Returns this process's store for a process group, and joins or starts a job if it has none.
 
-    `meeting` is a store of `torch.distributed` that all workers share, if they all make this call.
+    `meeting` is a `torch.distributed` store that all workers share. It is None for a subgroup,
+    which cannot start a job because not all workers make the call.
     """
     global _of_group, _joined
     if _joined is None or not _joined.is_open():
@@ -94,11 +98,11 @@ def connect(
     reconnect: bool = False,
     settings: Mapping[str, object] | None = None,
 ) -> Reader:
-    """Opens a running job for reading, and returns once it has started.
+    """Opens a running job for reading, and returns once the job has started.
 
-    `scheduler` is its "host:port", by default that of the `DMLC_PS_ROOT_*` variables. `settings` is
-    as for `create`. With `reconnect`, a call that finds the job over waits for the next job at that
-    address, and reads that.
+    `scheduler` is the scheduler's "host:port", which by default comes from the `DMLC_PS_ROOT_*`
+    variables. `settings` is as for `create`. With `reconnect`, a call that finds the job over waits
+    for the next job at the same address, and reads from that job.
     """
     if not isinstance(scheduler, str | None):
         raise InvalidError(f'the scheduler\'s address is "host:port", not {scheduler!r}')
@@ -124,7 +128,8 @@ def run_server(
     """Runs the server or the scheduler, whichever `DMLC_ROLE` names, until the job ends.
 
     `updater` is as for `KVStore.set_updater`. `controller(id, body)` answers `send_command` with
-    bytes or None. It also gets the ranks `worker` and `server` if it has such parameters.
+    bytes or None. If it has parameters named `worker` or `server`, they get the ranks of the sender
+    and of this server.
     """
     _heed_sigterm()
     _native.run_server(
@@ -141,7 +146,7 @@ def _as_text(settings: Mapping[str, object] | None) -> dict[str, str]:
 
 
 def _heed_sigterm() -> None:
-    """The first process of a container would otherwise ignore it."""
+    """Makes SIGTERM end the script if it is a container's PID 1, which ignores it by default."""
     is_unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     if os.getpid() == 1 and is_unhandled and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -149,12 +154,17 @@ def _heed_sigterm() -> None:
 
 @cache
 def _abort_on_uncaught_exceptions() -> None:
-    """Python joins its threads before it exits, and one of them may be waiting for the job."""
+    """Installs, once, a hook that aborts all open stores if the script dies of an exception.
+
+    Aborting at exit would be too late: Python first joins its threads, and one of them may be
+    waiting for the job.
+    """
     earlier = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         earlier(kind, error, trace)
-        # A prompt, or a console inside the program, goes on after it has shown an exception.
+        # An interactive prompt, or a console inside the program, also calls this hook, but keeps
+        # running afterwards.
         if trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1"):
             _native.abort_open_stores(reason_text(error))
 

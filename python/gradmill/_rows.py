@@ -1,4 +1,4 @@
-"""The ids and the result arrays of calls on rows."""
+"""Checks and converts the arguments of calls on rows and tables, and allocates their results."""
 
 import reprlib
 from datetime import timedelta
@@ -15,16 +15,17 @@ _ID_TYPES = (np.dtype(np.int64), np.dtype(np.uint64))
 
 
 class Ids(NamedTuple):
-    """One key's ids, checked, and the form that they came in."""
+    """One key's validated ids, with the shape and device in which the caller gave them."""
 
-    # A signed one stands for its 64 bits.
+    # A signed id is treated as the unsigned id with the same 64 bits.
     flat: NDArray[np.uint64 | np.int64]
     shape: tuple[int, ...]
-    # That of a tensor, and otherwise None.
+    # The device if the ids were a tensor, and otherwise None.
     device: Any
 
     @classmethod
     def of(cls, key: object, ids: Any) -> Self:
+        """Validates and flattens `ids`. `key` is only for error messages."""
         if type(ids) is np.ndarray and ids.dtype in _ID_TYPES:
             return cls(ids.ravel(), ids.shape, None)
         device = ids.device if is_tensor(ids) else None
@@ -52,7 +53,7 @@ class Ids(NamedTuple):
 
 
 def id_lists(key: Keys, ids: Arrays) -> list[Ids]:
-    """One for each key."""
+    """Returns the validated ids of each key."""
     keys, lists = key_list(key), [ids] if is_one(key) else array_list(ids)
     if len(lists) != len(keys):
         raise InvalidError(f"got {len(keys)} keys and {len(lists)} lists of ids; give one of each")
@@ -84,28 +85,29 @@ def storage_name(storage: Any) -> str | None:
 
 
 def expiry(age: int | timedelta | None) -> tuple[int | None, float | None]:
-    """In rounds, or in seconds."""
+    """Splits `expire_after` into a number of rounds and of seconds, at most one of which is set."""
     return (None, age.total_seconds()) if isinstance(age, timedelta) else (age, None)
 
 
 class Spec(NamedTuple):
-    """What the workers have agreed on about a key."""
+    """The shape and type of a key, on which all workers have agreed."""
 
     key: str | int
-    # That of a row, if it is a table.
+    # The shape of the tensor or, for a table, of one row.
     shape: list[int]
     type_name: str
     is_table: bool
 
     @property
     def row(self) -> list[int]:
+        """The shape of one row."""
         return self.shape if self.is_table else self.shape[1:]
 
     def empty_rows(self, ids: Ids) -> Any:
         return empty(self.key, [*ids.shape, *self.row], self.type_name, ids.device)
 
     def rows_from(self, data: bytearray) -> Any:
-        """NumPy has no bf16, so those come as f32."""
+        """Decodes rows from their bytes. NumPy has no bf16, so bf16 rows are widened to f32."""
         if self.type_name == "bfloat16":
             rows = (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
         else:
@@ -113,7 +115,10 @@ class Spec(NamedTuple):
         return rows.reshape(-1, *self.row)
 
     def checked_rows(self, ids: Ids, rows: Any) -> Any:
-        """The native module sees flat ids, and so could not tell a transposed batch."""
+        """Returns `rows`, after checking that their shape matches that of multidimensional `ids`.
+
+        The native module sees only flat ids, so it could not detect a transposed batch.
+        """
         if isinstance(rows, list) and not rows and not len(ids.flat):
             return self.empty_rows(ids)
         if len(ids.shape) <= 1:
@@ -125,7 +130,7 @@ class Spec(NamedTuple):
 
 
 def type_name(dtype: Any) -> str:
-    """From NumPy's or PyTorch's type, or its name."""
+    """Returns the canonical name of a NumPy or PyTorch type, given the type or a name for it."""
     name = str(dtype).removeprefix("torch.")
     try:
         return (

@@ -1,4 +1,4 @@
-"""The iterations of `kv.steps` and `optimizer.steps`."""
+"""The `Step` that `kv.steps` yields, and the checks that it shares with `optimizer.steps`."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ class Step:
     """One iteration of `steps`.
 
     Attributes:
-        number: It counts from 0, and goes on from a checkpoint's after a `load`. Schedules see it
-            as their round.
+        number: The step's number. It counts from 0, and continues from the checkpoint's after a
+            `load`. Schedules get it as their round.
     """
 
     def __init__(
@@ -23,14 +23,16 @@ class Step:
         series: Series,
         num_parts: int | None,
     ) -> None:
+        """`end(number, scale)` commits the step, or skips it if `scale` is None."""
         self.number, self._end, self._series, self._num_parts = number, end, series, num_parts
         self._has_begun_parts = False
         self._totals: dict[str, float] | None = None
 
     def parts(self) -> Iterator[int]:
-        """The numbers of the parts that fall to this worker, those of a lost worker too.
+        """Yields the numbers of the parts that this worker is to run.
 
-        There may be none. It ends once every part of the step is in, and all pushes belong inside.
+        These may include the parts of a lost worker, and there may be none. The iterator ends once
+        the servers have every part of the step. Make all of the step's pushes inside this loop.
         """
         if self._num_parts is None:
             raise InvalidError("this step has no parts; give steps their number, as in parts=8")
@@ -44,13 +46,13 @@ class Step:
         self._totals = self._series.totals()[0]
 
     def add(self, **figures: SupportsFloat) -> None:
-        """Adds to figures of the part that is running, as in `step.add(loss=loss, tokens=512)`."""
+        """Adds to named figures of the running part, as in `step.add(loss=loss, tokens=512)`."""
         for name, value in figures.items():
             self._series.add_figure(name, as_number(name, value))
 
     @property
     def totals(self) -> dict[str, float]:
-        """Each figure, added up over all parts of the step. It is the same on every worker."""
+        """Each figure, summed over all parts of the step. The sums are the same on every worker."""
         if self._totals is None:
             raise InvalidError("totals are known once the loop over step.parts() has ended")
         return self._totals
@@ -58,15 +60,15 @@ class Step:
     def commit(self, *, scale: float = 1.0) -> None:
         """Waits for the other workers, and applies the step. Later pulls give the new values.
 
-        `scale` multiplies the gradients of all optimizers. If any key cannot take the step, none
-        does, and a `RoundError` names that key.
+        `scale` multiplies the gradients of all optimizers. If the step cannot be applied to one
+        key, it is applied to none, and a `RoundError` names that key.
         """
         if scale is None:
             raise InvalidError("scale is a number; to change nothing, call step.skip()")
         self._end(self.number, scale)
 
     def skip(self) -> None:
-        """Ends the step, and changes nothing."""
+        """Ends the step without changing anything."""
         self._end(self.number, None)
 
     def __repr__(self) -> str:

@@ -1,4 +1,8 @@
-"""The store as users call it."""
+"""`KVStore`, a worker's interface to the job.
+
+Its methods normalize their arguments and call the native module. `gradmill.torch` takes part in
+checkpoints and in `close` through a `Companion`.
+"""
 
 import atexit
 import sys
@@ -29,22 +33,26 @@ Reduce = Literal["sum", "mean"]
 
 
 class Companion(Protocol):
-    """What a framework adds to checkpoints and to `close`. Every worker makes the same calls."""
+    """A framework's hooks into `save`, `load` and `close`. Every worker makes the same calls."""
 
     def prepare(self, kv: "KVStore", is_saving: bool) -> tuple[bytes, bool]:
-        """Puts into keys what only the workers hold, and returns what suits no key.
+        """Runs before a save or a load, and copies state that only workers hold into keys.
 
-        It says too whether workers differ in that, so that each has to keep its own.
+        Returns the *attachment*, which is the encoded state that does not fit into keys, and
+        whether it differs between workers, so that each has to save its own.
         """
 
     def decode(self, attachment: bytes) -> Any:
-        """Reads what `prepare` returned. If it raises, the load is refused and changes nothing."""
+        """Decodes an attachment. If this raises, the load is refused and changes nothing."""
 
     def restore(self, kv: "KVStore", decoded: Any) -> None:
-        """Follows a load. `decoded` is None if there was no attachment, or only some keys came."""
+        """Runs after a load.
+
+        `decoded` is None if the checkpoint had no attachment, or if only some keys were loaded.
+        """
 
     def close(self, kv: "KVStore") -> None:
-        """Comes before the store leaves the job."""
+        """Runs before the store leaves the job."""
 
 
 class Saving:
@@ -54,7 +62,10 @@ class Saving:
         self._native = native
 
     def wait(self) -> None:
-        """Waits until it is whole and synced, or raises why not. No worker has to call it."""
+        """Waits until the checkpoint is complete and synced to storage, or raises the save's error.
+
+        The save finishes whether or not any worker calls this.
+        """
         with Calling("save"):
             self._native.wait()
 
@@ -62,16 +73,18 @@ class Saving:
 class KVStore(Reads):
     """One worker's view of the job's keys. `gradmill.create` opens one.
 
-    Wherever a method takes a key, it takes a list of keys too, with a list of arrays. A result has
-    the form of the key. Without `out`, it is a new tensor if the key was created from one, and
-    otherwise a new NumPy array.
+    Wherever a method takes a key and an array, it also takes a list of keys and a list of arrays,
+    and then returns a list. Without `out`, a result is a new tensor if the key was created from a
+    tensor, and otherwise a new NumPy array.
 
     A call that is refused changes nothing, and does not use up the worker's turn in a round. Calls
-    release the GIL, and may come from any thread. Ctrl-C ends a wait, but not the call behind it.
+    release the GIL, and may come from any thread. Ctrl-C interrupts the wait for a call, but does
+    not cancel the call.
     """
 
-    # `gradmill.torch` sets the one, and reads the other.
+    # Set by `gradmill.torch`.
     _companion: Companion | None = None
+    # Whether `resume_round` or a loop of steps has run. `gradmill.torch` reads this.
     _has_resumed = False
     _handover: Handover | None = None
 
@@ -82,12 +95,12 @@ class KVStore(Reads):
 
     @property
     def type(self) -> str:
-        """The type that it was created with, in lower case."""
+        """The type that the store was created with, such as "dist_sync", in lower case."""
         return self._native.store_type
 
     @property
     def is_replacement(self) -> bool:
-        """Whether this worker joined after the start, in the place of another or as one more."""
+        """Whether this worker joined the running job, to replace a lost worker or to add one."""
         return self._native.is_replacement()
 
     def init(
@@ -100,11 +113,12 @@ class KVStore(Reads):
         reduce: Reduce = "sum",
         optimizer: Optimizer | Default | None = Default.OPTIMIZER,
     ) -> None:
-        """Creates keys. Every worker calls this, and rank 0's values win.
+        """Creates keys. Every worker calls this, and the keys get rank 0's values.
 
-        `mode` is "sync", "async", "stale:N" or "quorum:K", and by default that of the store. A
-        quorum's round waits `grace` seconds more for the other workers. With `optimizer=None`,
-        each round's result replaces the value, whatever optimizer the store has.
+        `mode` is "sync", "async", "stale:N" or "quorum:K", and defaults to the store's mode. Once a
+        round has its quorum, it waits `grace` seconds more for the other workers. With
+        `optimizer=None`, each round's result replaces the value, even if the store has an
+        optimizer.
         """
         keys, values = key_list(key), array_list(value)
         self._native.init(keys, values, (mode, grace, reduce, native_choice(optimizer)))
@@ -113,14 +127,15 @@ class KVStore(Reads):
     def set_optimizer(self, optimizer: Optimizer | None, *, keys: Keys | None = None) -> None:
         """Sets the optimizer of `keys`, or the default for present and future keys.
 
-        It applies from this worker's next push, and every worker must set the same rule. Its state
-        is kept unless the family or the convention changes. None opts `keys` out.
+        The optimizer applies from this worker's next push, and every worker must set the same rule.
+        The optimizer state is kept unless the rule's family or convention changes. With None,
+        `keys` use no optimizer, whatever the default is.
         """
         native = None if optimizer is None else native_of(optimizer)
         self._native.set_optimizer(native, optional_keys(keys))
 
     def set_optimizer_groups(self, groups: Iterable[tuple[Keys, Optimizer]]) -> None:
-        """Gives each set of keys its own optimizer. Their `clip_norm` is one norm over them all."""
+        """Gives each group of keys its own optimizer. `clip_norm` is one norm over all groups."""
         try:
             pairs = [(keys, optimizer) for keys, optimizer in groups]
         except (TypeError, ValueError) as error:
@@ -130,7 +145,10 @@ class KVStore(Reads):
         )
 
     def set_learning_rate(self, lr: Schedule, *, keys: Keys | None = None) -> None:
-        """Changes the rate of `keys`, or of the default optimizer, from this worker's next push."""
+        """Changes the learning rate of `keys`, or of the default optimizer.
+
+        The new rate applies from this worker's next push.
+        """
         self._native.set_learning_rate(lr, optional_keys(keys))
 
     def set_compression(
@@ -141,10 +159,11 @@ class KVStore(Reads):
         threshold: float | None = None,
         keys: Keys | None = None,
     ) -> None:
-        """Sets what the pushes and pulls of `keys` travel as, or the default for all keys.
+        """Sets how the pushes and pulls of `keys` are compressed, or the default for all keys.
 
-        With "int8", "2bit" and "1bit", what a push leaves out is added to the next. `threshold` is
-        the step of "2bit", by default 0.5. Rows, `broadcast` and `allreduce` stay exact.
+        With "int8", "2bit" and "1bit", the rounding error of each push is added to the next push.
+        `threshold` is the quantization step of "2bit", by default 0.5. Rows, `broadcast` and
+        `allreduce` are never compressed.
         """
         self._native.set_compression((push, pull, threshold), optional_keys(keys))
 
@@ -152,13 +171,15 @@ class KVStore(Reads):
         """Sets the function that updates each key that has no optimizer and has not opted out.
 
         `updater(key, gradient, weights)` gets NumPy arrays, and changes `weights` in place or
-        returns the new ones. A key of more than 1 MiB comes as flat slices. If the function has
-        parameters named `offset` or `round`, it gets the slice's first element and the round.
+        returns the new weights. A key of more than 1 MiB comes as flat slices. If the function has
+        parameters named `offset` or `round`, they get the index of the slice's first element and
+        the number of the round.
 
-        This is for `local` and `device` stores. Servers get theirs from `run_server`.
+        This is for `local` and `device` stores. Servers get their updater from `run_server`.
         """
         update = _hooks.for_updates(updater)
-        # The collector cannot see a reference from native code, and `updater` may refer to us.
+        # The native module gets only a weak reference. `updater` may refer to this store, and the
+        # garbage collector could not see a cycle that passes through native code.
         self._native.set_updater(weakref.ref(update))
         self._updater = update
         _WITH_UPDATER.add(self)
@@ -168,10 +189,10 @@ class KVStore(Reads):
     ) -> None:
         """Contributes to the keys' next round, and returns once `value` may be reused.
 
-        Several values for one key are summed first. A larger `priority` goes first; give one
-        number, or one for each key. `weight` multiplies the values, and "mean" divides a round by
-        its total weight; 0 abstains. If the round fails, the next pull or flush of the key raises
-        that, or else `close`.
+        Several values for one key are summed first. Keys with a larger `priority` are sent first;
+        give one number, or one for each key. `weight` multiplies the values, and `reduce="mean"`
+        divides a round's sum by its total weight. A weight of 0 abstains. If the round fails, its
+        error is raised by the next pull or flush of the key, or else by `close`.
         """
         self._native.push(key_list(key), array_list(value), (priority, weight))
 
@@ -202,7 +223,7 @@ class KVStore(Reads):
         priority: Priority = 0,
         weight: float = 1.0,
     ) -> Handle:
-        """As `pushpull`, without waiting."""
+        """Starts a `pushpull`, and returns a handle to wait for."""
         keys, outs, result = self._outputs(key, out)
         native = self._native.exchange_async(keys, array_list(value), outs, (priority, weight))
         return Handle(native, result)
@@ -226,18 +247,23 @@ class KVStore(Reads):
         reduce: Reduce = "sum",
         optimizer: Optimizer | Default | None = Default.OPTIMIZER,
     ) -> None:
-        """Creates embedding tables, whose rows have any 64 bits as their id. Every worker calls it.
+        """Creates embedding tables, whose ids may be any 64-bit integers. Every worker calls this.
 
-        A row that was never written is zeros, normal with the deviation `scale`, or uniform within
-        plus and minus `scale`. It depends on seed, key and id alone. What is not listed here is as
-        in `init`.
+        A row that was never written has an initial value, which `init` selects: zeros, normal with
+        the standard deviation `scale`, or uniform between minus and plus `scale`. That value
+        depends only on the seed, the key and the id. `mode`, `grace`, `reduce` and `optimizer` are
+        as for the method `init`.
 
         Args:
-            storage: The servers keep the weights in 16 bits, and round each update at random.
-            admit_after: An id gets its row in the last of so many rounds that push it.
-            max_candidates: How many ids without a row are remembered for that, at 4 bytes each.
-            expire_after: A row goes after so many rounds, or so long, without a push.
-            max_rows: Beyond so many rows, those go that have been longest without a push.
+            storage: Makes the servers keep the weights in 16 bits, and round each update
+                stochastically.
+            admit_after: An id gets a row only once it has been pushed in this many rounds,
+                including the current one.
+            max_candidates: How many ids without a row are tracked for `admit_after`, at 4 bytes
+                each.
+            expire_after: A row is removed after this many rounds, or this much time, without a
+                push.
+            max_rows: Beyond this many rows, the least recently pushed rows are removed.
         """
         keys, rows = key_list(key), (dim, _rows.type_name(dtype), init, scale, seed)
         retention = admit_after, max_candidates, *_rows.expiry(expire_after), max_rows
@@ -256,16 +282,20 @@ class KVStore(Reads):
     ) -> None:
         """Contributes to the keys' next round, as `push` does, with a row for each id.
 
-        The rows of a repeated id are added. With no ids, the push still counts for its round.
+        The rows of a repeated id are summed. A push with no ids still takes this worker's turn in
+        the round.
         """
         self._native.push_rows(*self._with_rows(key, ids, gradients), (priority, weight))
 
     def set_rows(self, key: Keys, ids: Arrays, rows: Arrays) -> None:
-        """Overwrites table rows, outside any round, and waits. Of a repeated id, the last wins."""
+        """Overwrites table rows outside any round, and waits until that is done.
+
+        If an id is repeated, its last row wins.
+        """
         self._native.set_rows(*self._with_rows(key, ids, rows))
 
     def delete_rows(self, key: Keys, ids: Arrays) -> None:
-        """Removes table rows with their optimizer state, outside any round, and waits."""
+        """Removes table rows and their optimizer state outside any round, and waits until done."""
         lists = [each.flat for each in _rows.id_lists(key, ids)]
         _native.delete_rows(self._native, key_list(key), lists)
 
@@ -283,14 +313,16 @@ class KVStore(Reads):
         return out
 
     def allreduce(self, value: Arrays, reduce: Reduce = "sum") -> Arrays:
-        """The sum or mean of one array or number from every worker. It needs no key.
+        """Returns the sum or mean of one array or number from every worker. It needs no key.
 
-        Workers call it on the thread that created the store, or all on a thread of the same name.
+        Either every worker calls this on the thread that created its store, or all call it on
+        threads of the same name.
         """
         if isinstance(value, int) and reduce == "mean":
             value = float(value)
         out = maker_like(value)()
-        # Two threads' calls could otherwise pair up in another order on each worker.
+        # The call is named after its thread. Otherwise, calls from two threads could be matched up
+        # in a different order on each worker.
         thread = threading.current_thread().name
         self._note_call_site()
         with Calling("allreduce" if thread == self._creator else f"allreduce on thread {thread!r}"):
@@ -304,7 +336,7 @@ class KVStore(Reads):
         self._native.flush(optional_keys(keys))
 
     def take_dropped(self) -> list[Key]:
-        """The keys whose push came too late for its quorum, since the last call of this.
+        """Returns the keys whose push came too late for its quorum, and clears that list.
 
         A worker learns of a dropped push from its next pull or flush of the key.
         """
@@ -317,17 +349,17 @@ class KVStore(Reads):
     def steps(
         self, total: int, *, parts: int | None = None, state: Iterable[Stateful] = ()
     ) -> Iterator[Step]:
-        """Counts from the job's current step up to `total`. Every worker runs the same loop.
+        """Yields each step from the job's current one up to `total`. Every worker runs this loop.
 
         The pushes of an iteration take effect together, on all their keys and tables or on none,
-        when it ends or calls `step.commit()`. Until then, pulls give the values that it started
-        from. After a `break` or an exception, its pushes are discarded.
+        when the iteration ends or calls `step.commit()`. Until then, pulls give the values from
+        before the step. After a `break` or an exception, the iteration's pushes are discarded.
 
         Args:
-            parts: Each step consists of so many numbered parts, which the workers share through
+            parts: Divides each step into this many numbered parts, which the workers share through
                 `step.parts()`. The result then does not depend on which workers there are.
-            state: Objects with `state_dict` and `load_state_dict`, which a worker that joins the
-                running job is given.
+            state: Objects with `state_dict` and `load_state_dict`. A worker that joins the running
+                job receives their state.
         """
         handover = Handover(self._native, checked_objects(state), Models())
         return self._steps(checked_total(total), checked_parts(parts), handover)
@@ -346,12 +378,19 @@ class KVStore(Reads):
                         native.discard_step()
 
     def _keep(self, handover: Handover) -> None:
-        """A loop of steps has begun. A replacement may ask for its state after its end."""
+        """Records that a loop of steps has begun, and keeps its `handover` alive if necessary.
+
+        A replacement may ask for the loop's state even after the loop has ended.
+        """
         self._has_resumed = True
         self._handover = handover if self._native.waits_for_replacements else None
 
     def _note_call_site(self) -> None:
-        """Under `resume_round`, a replacement finds its first collective by the script's stack."""
+        """Tells the native module where in the script the next collectives are called from.
+
+        Under `resume_round`, a replacement uses this hash of the stack to find its first
+        collective.
+        """
         if self._native.survives_workers():
             stack = [
                 (frame.f_code.co_name, line)
@@ -360,32 +399,34 @@ class KVStore(Reads):
             self._native.set_call_site(zlib.crc32(repr(stack).encode()))
 
     def resume_round(self, keys: Keys) -> int:
-        """The round at which this worker's loop starts.
+        """Returns the round at which this worker's loop should start.
 
-        That is 0 in a fresh job, the checkpoint's after a `load`, and for a worker that has taken a
-        lost one's place, where the job now is. Every worker calls it once, after its setup, with
-        the keys that it pushes at every step. Pull them next.
+        That is 0 in a fresh job, the checkpoint's round after a `load`, and the job's current round
+        for a worker that replaces a lost one. Every worker calls this once, after its setup, with
+        the keys that it pushes at every step. Pull those keys next.
         """
         first = self._native.resume_round(key_list(keys))
         self._has_resumed = True
         return first
 
     def save(self, name: str, extra: bytes = b"", *, delta: bool = False) -> None:
-        """Has the servers write all keys and their optimizer state, under `name`.
+        """Has the servers write all keys and their optimizer state to a checkpoint called `name`.
 
-        Every worker calls it, after the same pushes. `extra` is this worker's own, such as its
-        epoch. The model and the optimizer of a `DistributedOptimizer` are saved too.
+        Every worker calls this, after the same pushes. `extra` is data of this worker's own, such
+        as its epoch, which `load` returns. The model and the optimizer of a `DistributedOptimizer`
+        are saved too.
 
-        With `delta`, it writes only what has changed since the job's last save. If there is none,
-        or the chain of deltas has grown long, it writes everything.
+        With `delta`, only what has changed since the job's last save is written. If there is no
+        earlier save, or the chain of deltas has grown long, everything is written.
         """
         self._save(name, extra, is_delta=bool(delta), is_async=False)
 
     def save_async(self, name: str, extra: bytes = b"", *, delta: bool = False) -> Saving:
-        """As `save`, but it returns once the servers have set the present version aside.
+        """Like `save`, but returns as soon as the servers have set the current version aside.
 
-        The next save, `load` or `close` waits for it, and raises its error unless this worker has
-        waited. The loss of a server while it writes fails it, but not the next save.
+        The next save, `load` or `close` waits for this save, and raises its error unless this
+        worker has already called `wait`. If a server is lost while the checkpoint is being written,
+        this save fails, but the next one is not affected.
         """
         return self._save(name, extra, is_delta=bool(delta), is_async=True)
 
@@ -397,13 +438,15 @@ class KVStore(Reads):
             return Saving(_native.Saving(self._native, name, extra, attachment, is_delta, is_async))
 
     def load(self, name: str, *, keys: Keys | None = None, strict: bool = True) -> bytes:
-        """Gives all keys, or these, what they held at a `save`, and returns this worker's `extra`.
+        """Restores all keys, or only `keys`, from a checkpoint. Returns this worker's `extra`.
 
-        Every worker calls it, after creating those keys. "latest" names the last that this job
-        has saved or, before its first `save`, the last that was saved in the folder. The model and
-        the optimizer of a `DistributedOptimizer` follow. It warns if an optimizer starts afresh.
+        Every worker calls this, after creating those keys. The name "latest" means the last
+        checkpoint that this job has saved or, before its first `save`, the last one saved in the
+        folder. The model and the optimizer of a `DistributedOptimizer` are restored too. A warning
+        says if an optimizer has to start with fresh state.
 
-        With `strict=False` it loads the keys that both have, and the others keep their values.
+        With `strict=False`, only the keys that both the job and the checkpoint have are loaded, and
+        the others keep their values.
         """
         companion = self._companion
         decode = companion.decode if companion and keys is None else None
@@ -425,6 +468,7 @@ class KVStore(Reads):
         self._remember_kinds(keys, values)
 
     def _remember_kinds(self, keys: list[Any], values: list[Any]) -> None:
+        """Records the kind of array that each key was created from, so that results match it."""
         for spec, each in zip(self._describe(keys), values, strict=True):
             self._makers[spec.key] = maker_like(each)
 
@@ -436,22 +480,23 @@ class KVStore(Reads):
         return self._native.send_command(id, body)
 
     def num_dead_nodes(self, nodes: str = "all", timeout: float = 60) -> int:
-        """How many nodes are lost, or have been silent for more than `timeout` seconds.
+        """Returns how many nodes are lost, or have been silent for more than `timeout` seconds.
 
         `nodes` is "all", "scheduler", "servers", "workers", "server:N" or "worker:N".
         """
         return self._native.num_dead_nodes(nodes, timeout)
 
     def set_barrier_before_exit(self, wait: bool) -> None:
-        """Whether `close` waits for the other workers, as it does by default."""
+        """Sets whether `close` waits for the other workers, as it does by default."""
         self._native.set_barrier_before_exit(bool(wait))
 
     def close(self) -> None:
-        """Leaves the job, behind this worker's last pushes. Rounds go on without it.
+        """Leaves the job, after this worker's last pushes. Later rounds go on without this worker.
 
-        The end of a `with` block does this, and so does the end of a script. After an exception,
-        or an exit status other than 0, they abort instead. If other workers go on training the
-        model of a `DistributedOptimizer`, this one has their final weights once it returns.
+        The end of a `with` block closes the store, and so does the end of the script. After an
+        exception, or with an exit status other than 0, both abort instead. If other workers go on
+        training the model of a `DistributedOptimizer`, this worker has their final weights when
+        `close` returns.
         """
         try:
             if self._companion and self._native.is_open():
@@ -489,6 +534,7 @@ class KVStore(Reads):
     def _with_rows(
         self, key: Keys, ids: Arrays, rows: Arrays
     ) -> tuple[list[Any], list[Any], list[Any]]:
+        """Returns the keys, their flat ids and their rows, as three lists for the native module."""
         keys, lists = key_list(key), _rows.id_lists(key, ids)
         # An empty list is one key's rows for no ids, rather than a list of no arrays.
         arrays = array_list(rows) or [[]]
@@ -502,8 +548,11 @@ _WITH_UPDATER: weakref.WeakSet[KVStore] = weakref.WeakSet()
 
 @atexit.register
 def _run_last_updates() -> None:
-    """An updater needs Python, which is gone by the time that the process exits."""
+    """Flushes the stores that have an updater, while the interpreter can still run it.
+
+    A store that is left open closes only after Python has shut down.
+    """
     for store in list(_WITH_UPDATER):
-        # Their errors have been logged.
+        # Any error has already been logged.
         with suppress(Error):
             store.flush()

@@ -1,4 +1,5 @@
-//! Reads arguments, so that one of the wrong type is a `gradmill.Error` that names it.
+//! Converts Python arguments to Rust values, so that an argument of the wrong type raises a
+//! `gradmill.Error` that names it.
 
 use std::collections::HashMap;
 
@@ -14,6 +15,7 @@ use crate::optimizer::Optimizer;
 pub(crate) type Object<'py> = Bound<'py, PyAny>;
 pub(crate) type List<'py> = Vec<Object<'py>>;
 
+/// Extracts the argument called `name`.
 pub(crate) fn read<'py, T>(name: &str, value: &Object<'py>) -> PyResult<T>
 where
     T: FromPyObjectOwned<'py>,
@@ -24,6 +26,7 @@ where
     })
 }
 
+/// Parses the string argument called `name`.
 pub(crate) fn parse<T: std::str::FromStr<Err = gradmill::Error>>(
     name: &str,
     value: &Object<'_>,
@@ -31,6 +34,8 @@ pub(crate) fn parse<T: std::str::FromStr<Err = gradmill::Error>>(
     read::<String>(name, value)?.parse().map_err(exception)
 }
 
+/// Converts strings and integers to keys. A `bool` is refused, although Python counts it as an
+/// integer.
 pub(crate) fn keys(keys: &[Object<'_>]) -> PyResult<Vec<Key>> {
     let key = |key: &Object<'_>| {
         if key.is_instance_of::<PyString>() {
@@ -51,6 +56,7 @@ pub(crate) fn optional_keys(list: Option<List<'_>>) -> PyResult<Option<Vec<Key>>
     list.as_deref().map(keys).transpose()
 }
 
+/// Converts a key to a Python string or integer.
 pub(crate) fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Object<'py>> {
     Ok(match key {
         Key::Number(number) => number.into_pyobject(py)?.into_any(),
@@ -59,7 +65,7 @@ pub(crate) fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Object<'py
     })
 }
 
-/// As NumPy and PyTorch call it.
+/// Returns the name that NumPy and PyTorch use for `dtype`.
 pub(crate) fn type_name(dtype: DType) -> &'static str {
     match dtype {
         DType::F64 => "float64",
@@ -71,12 +77,13 @@ pub(crate) fn type_name(dtype: DType) -> &'static str {
     }
 }
 
-/// The environment, with `settings` on top.
+/// Returns the configuration from the environment, overridden by `settings`.
 pub(crate) fn config(settings: HashMap<String, String>) -> Config {
     settings.into_iter().fold(Config::from_env(), |config, (name, value)| config.with(name, value))
 }
 
-/// There is one for each key, and `_rows.py` has made it a contiguous NumPy array of int64 or uint64.
+/// Reads one list of row ids for each key. `_rows.py` has made each list a contiguous NumPy array
+/// of int64 or uint64.
 pub(crate) fn ids(keys: &[Key], lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>> {
     let read = |(key, list)| {
         numpy::ids(list)?
@@ -85,12 +92,14 @@ pub(crate) fn ids(keys: &[Key], lists: &[Object<'_>]) -> PyResult<Vec<Vec<u64>>>
     keys.iter().zip(lists).map(read).collect()
 }
 
+/// The options of one push or pull.
 pub(crate) struct TransferOptions {
     priority: Priority,
     weight: f64,
     is_exact: bool,
 }
 
+/// One priority for all keys of a call, or one for each.
 enum Priority {
     All(i32),
     Each(Vec<i32>),
@@ -101,18 +110,20 @@ impl TransferOptions {
         let is_list = !priority.is_exact_instance_of::<PyInt>()
             && !priority.is_instance_of::<PyString>()
             && priority.len().is_ok();
-        let priority = match is_list {
-            true => Priority::Each(read("priority", &priority)?),
-            false => Priority::All(read("priority", &priority)?),
+        let priority = if is_list {
+            Priority::Each(read("priority", &priority)?)
+        } else {
+            Priority::All(read("priority", &priority)?)
         };
         Ok(Self { priority, weight: read("weight", &weight)?, is_exact: false })
     }
 
-    /// Those of a collective: see `Transfer::exact`.
+    /// Returns the options for a transfer that is a collective. See `Transfer::exact`.
     pub(crate) fn exact(weight: f64) -> Self {
         Self { priority: Priority::All(0), weight, is_exact: true }
     }
 
+    /// Returns a transfer on `kv` with these options.
     pub(crate) fn on<'a>(&'a self, kv: &'a KVStore) -> Transfer<'a> {
         let transfer = match &self.priority {
             Priority::All(priority) => kv.transfer().priority(*priority),
@@ -122,8 +133,8 @@ impl TransferOptions {
     }
 }
 
-/// Mode, grace time, reduction and optimizer. The last is empty for the store's optimizer, and
-/// holds `None` to opt out.
+/// The options of new keys: mode, grace time, reduction and optimizer. The last is a list, which is
+/// empty to use the store's optimizer, and holds `None` for no optimizer at all.
 #[derive(FromPyObject)]
 pub(crate) struct KeyOptions<'py>(
     Option<Object<'py>>,
@@ -152,7 +163,7 @@ impl KeyOptions<'_> {
     }
 }
 
-/// A `TableOptions` of `_rows.py`.
+/// The fields of a `TableOptions` from `_rows.py`.
 #[derive(FromPyObject)]
 pub(crate) struct RowOptions<'py> {
     dim: Object<'py>,
@@ -172,7 +183,7 @@ impl RowOptions<'_> {
     pub(crate) fn read(self) -> PyResult<TableOptions> {
         let float = |name: &str| {
             let floats = [DType::F32, DType::F64, DType::F16, DType::Bf16];
-            floats.into_iter().find(|&each| type_name(each) == name).ok_or_else(|| {
+            floats.into_iter().find(|&dtype| type_name(dtype) == name).ok_or_else(|| {
                 InvalidError::new_err(format!("a table holds floating-point numbers, not {name}"))
             })
         };

@@ -1,4 +1,5 @@
-//! The way into the library and back: without the GIL, open to Ctrl-C, and with our exceptions.
+//! Runs blocking calls into the library: it releases the GIL, lets Ctrl-C interrupt the wait, and
+//! turns errors into the package's exceptions.
 
 use std::cell::Cell;
 
@@ -23,17 +24,19 @@ mod base {
 }
 
 thread_local! {
-    /// What Python code has raised inside the present call: a signal handler, or a schedule.
+    /// The exception that Python code, such as a signal handler or a schedule, has raised during
+    /// the current call.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-/// Keeps an exception, as the cause of the failure that the present call is about to have.
+/// Keeps an exception from a Python callback, so that `blocking` can raise it or make it the cause
+/// of the current call's error.
 pub(crate) fn remember(error: PyErr) {
     RAISED.set(Some(error));
 }
 
-/// A context manager. Inside it, logs and errors give this thread's waits the name of the user's
-/// call.
+/// A context manager. Inside it, logs and errors describe this thread's waits by the name of the
+/// user's call.
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Calling {
     name: String,
@@ -65,7 +68,8 @@ impl Calling {
 
 static WHILE_WAITING: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
-/// Has every thread that waits for a store call `chore` now and then. The first one given stays.
+/// Makes every thread that waits for a store call `chore` now and then. Only the first `chore` that
+/// is given is kept.
 #[pyfunction]
 pub(crate) fn while_waiting(py: Python<'_>, chore: Py<PyAny>) {
     WHILE_WAITING.get_or_init(py, || chore);
@@ -76,7 +80,11 @@ fn do_chores(py: Python<'_>) -> PyResult<()> {
     WHILE_WAITING.get(py).map_or(Ok(()), |chore| chore.call0(py).map(drop))
 }
 
-/// Runs a call that may block.
+/// Runs a call that may block, without the GIL.
+///
+/// An exception that Python code has raised meanwhile is raised as it is if it is no `Exception`
+/// (such as `KeyboardInterrupt`), or if the call has no error of its own. Otherwise it becomes the
+/// cause of the call's error.
 pub(crate) fn blocking<T: Send>(
     py: Python<'_>,
     call: impl FnOnce() -> gradmill::Result<T> + Send,
@@ -97,6 +105,7 @@ pub(crate) fn blocking<T: Send>(
     }
 }
 
+/// Converts an error to the matching exception of `gradmill._errors`.
 pub(crate) fn exception(error: Error) -> PyErr {
     let message = error.to_string();
     match error {

@@ -14,12 +14,13 @@ use crate::store::Store;
 /// The user's `extra`, the decoded attachment, and a warning.
 type Loaded = (Vec<u8>, Option<Py<PyAny>>, Option<String>);
 
+/// A save that has been started.
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Saving(gradmill::Saving);
 
 #[pymethods]
 impl Saving {
-    /// Starts a save. `attachment` says too whether each rank keeps its own.
+    /// Starts a save. `attachment` is the bytes, and whether each rank keeps its own.
     #[new]
     fn new(
         py: Python<'_>,
@@ -32,7 +33,8 @@ impl Saving {
     ) -> PyResult<Self> {
         let name = read::<String>("name", &name)?;
         let extra = Bytes::from_owner(read::<PyBackedBytes>("extra", &extra)?);
-        let (attachment, is_attachment_own) = (Bytes::from_owner(attachment.0), attachment.1);
+        let (attachment, is_attachment_own) = attachment;
+        let attachment = Bytes::from_owner(attachment);
         let save = Save { extra, attachment, is_attachment_own, is_delta, is_async };
         store.call(py, |kv| kv.save_with(&name, save)).map(Self)
     }
@@ -43,6 +45,7 @@ impl Saving {
     }
 }
 
+/// Loads a checkpoint. `decode` is called with its attachment, and fails the load if it raises.
 #[pyfunction]
 pub(crate) fn load(
     py: Python<'_>,
@@ -52,7 +55,8 @@ pub(crate) fn load(
     is_strict: bool,
     decode: Option<Py<PyAny>>,
 ) -> PyResult<Loaded> {
-    let (name, keys) = (read::<String>("name", &name)?, arguments::optional_keys(keys)?);
+    let name = read::<String>("name", &name)?;
+    let keys = arguments::optional_keys(keys)?;
     let decoded = Mutex::new(None);
     let on_attachment = |attachment: &[u8]| {
         let Some(decode) = &decode else { return Ok(()) };

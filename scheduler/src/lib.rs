@@ -1,5 +1,6 @@
-//! The scheduler of a gradmill job: ranks, liveness, barriers, and which server holds which slice.
-//! It is not on the way of a gradient. This crate is internal: depend on `gradmill` instead.
+//! The scheduler of a gradmill job. It assigns ranks, watches the nodes' liveness, runs barriers,
+//! registers keys, and decides which servers hold each shard. No gradient passes through it. This
+//! crate is internal: depend on `gradmill` instead.
 //!
 //! [`Scheduler`] is a state machine that owns no socket and no clock, and [`start`] drives it.
 

@@ -1,32 +1,37 @@
-//! Which shard holds which bucket.
+//! Chooses the shard for each bucket of a new key. A bucket stays on its shard for good. The
+//! `shards` module decides which servers hold each shard.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use gradmill_common::key::{KeySpec, MAX_BUCKET_KEYS, SLICE_BYTES};
 
-/// From this many keys on, those of separate inits share buckets too. The few keys of a smaller job
-/// gain more from being on different servers.
+/// Once a job has this many keys, small keys from separate `init` calls share buckets too. The few
+/// keys of a smaller job gain more from being on different servers.
 const MANY_KEYS: usize = 64;
 
-/// Starts each bucket on the emptiest shard of the emptiest server, which keeps any two servers within
-/// one bucket of each other. It takes shard N to be on server N modulo the most servers that the job may have.
-/// Where shards move, that still keeps them equal.
+/// Puts each new bucket on the emptiest shard of the emptiest server, which keeps any two servers
+/// within one bucket of each other.
+///
+/// It assumes that shard N is on server N modulo the most servers that the job may have. In a job
+/// whose shards move, that is not so, but the rule still keeps the shards equal in size.
 #[derive(Debug)]
 pub(crate) struct Placer {
-    /// By shard.
+    /// The bytes placed on each shard.
     bytes: Vec<u64>,
-    /// The bytes and rank of each server.
+    /// The bytes and rank of each server, emptiest first.
     servers: BTreeSet<(u64, u32)>,
-    /// The buckets of tables have no size yet, so they go to the shards in turn.
+    /// How many buckets of tables have been placed. Their sizes are not known yet, so they go to
+    /// the shards round-robin.
     table_buckets: usize,
     open: Option<OpenBucket>,
 }
 
-/// The bucket of the latest key, if that is small.
+/// The bucket of the latest key if that key is small. The next small key may join it.
 #[derive(Debug)]
 struct OpenBucket {
     shard: u32,
+    /// The bucket's first key, with which later keys must be compatible.
     first: Arc<KeySpec>,
     keys: usize,
     bytes: usize,
@@ -42,14 +47,15 @@ impl Placer {
         self.bytes.len() as u32
     }
 
-    /// Call before the keys of each init, with the number that the job has.
+    /// Call this before placing the keys of each `init`, with the number of keys that the job has.
     pub(crate) fn begin_init(&mut self, keys: usize) {
-        self.open.take_if(|_| keys < MANY_KEYS);
+        if keys < MANY_KEYS { self.open = None; }
     }
 
-    /// The shard of each bucket of a new key.
+    /// Places a new key, and returns the shard of each of its buckets.
     pub(crate) fn place(&mut self, spec: &Arc<KeySpec>) -> Vec<u32> {
-        let (buckets, bytes) = (spec.buckets(self.num_shards()), spec.layout.bytes());
+let buckets = spec.buckets(self.num_shards());
+let bytes = spec.layout.bytes();
         let has_room = |open: &OpenBucket| {
             open.first.may_join(spec)
                 && open.keys < MAX_BUCKET_KEYS
@@ -58,22 +64,23 @@ impl Placer {
         let open = self.open.take().filter(has_room);
         if spec.is_table() {
             self.table_buckets += buckets;
-            let turns = self.table_buckets - buckets..self.table_buckets;
-            return turns.map(|turn| (turn % self.bytes.len()) as u32).collect();
+            let numbers = self.table_buckets - buckets..self.table_buckets;
+            return numbers.map(|number| (number % self.bytes.len()) as u32).collect();
         }
         if spec.is_small() {
             let mut open = open.unwrap_or_else(|| OpenBucket {
-                shard: self.emptiest(),
+                shard: self.emptiest_shard(),
                 first: spec.clone(),
                 keys: 0,
                 bytes: 0,
             });
-            (open.keys, open.bytes) = (open.keys + 1, open.bytes + bytes);
+            open.keys += 1;
+ open.bytes += bytes;
             self.add(open.shard, bytes as i64);
             return vec![self.open.insert(open).shard];
         }
         let place = |index| {
-            let shard = self.emptiest();
+            let shard = self.emptiest_shard();
             self.add(shard, spec.slice_bytes(index).len() as i64);
             shard
         };
@@ -87,9 +94,9 @@ impl Placer {
         }
     }
 
-    /// Counts what an earlier scheduler has placed.
+    /// Accounts for a key that an earlier scheduler has placed.
     pub(crate) fn restore(&mut self, spec: &KeySpec, shards: &[u32]) {
-        self.table_buckets += if spec.is_table() { shards.len() } else { 0 };
+        if spec.is_table() { self.table_buckets += shards.len(); }
         for (index, &shard) in shards.iter().enumerate() {
             self.add(shard, spec.slice_bytes(index).len() as i64);
         }
@@ -99,7 +106,8 @@ impl Placer {
         &self.bytes
     }
 
-    fn emptiest(&self) -> u32 {
+    /// Returns the emptiest shard of the emptiest server.
+    fn emptiest_shard(&self) -> u32 {
         let server = self.servers.first().map_or(0, |&(_, rank)| rank);
         self.shards_of(server).min_by_key(|&shard| self.bytes[shard]).unwrap_or(0) as u32
     }

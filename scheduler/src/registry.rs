@@ -1,4 +1,9 @@
-//! The keys of the job. A name means the same on every worker, whatever the order of `init`.
+//! The keys of the job, with their ids and shards. A name maps to the same key on every worker, in
+//! whatever order the workers call `init`.
+//!
+//! One worker, the owner, creates each key. The key is *placed* when the owner registers it, and
+//! *published* once the owner has stored its value on the servers, or else *withdrawn*. Other
+//! workers learn a key's placement only after it is published.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -15,36 +20,41 @@ use crate::placement::Placer;
 #[derive(Debug)]
 pub(crate) struct Registry {
     num_workers: u32,
+    /// The id of each key that is placed or published.
     ids: HashMap<Key, KeyId>,
+    /// Every key that has been given an id, including the withdrawn ones.
     entries: BTreeMap<KeyId, Entry>,
-    /// In the order of publishing.
+    /// The published keys, in the order of publishing.
     published: Vec<KeyId>,
     placer: Placer,
-    /// By rank and ask.
+    /// The unanswered registrations, by the worker's rank and the id of its ask.
     waiting: BTreeMap<(u32, u64), Registration>,
-    /// Oldest first.
+    /// All withdrawals, oldest first.
     withdrawals: Vec<Withdrawal>,
-    /// The records that have changed, for the nodes to keep.
-    pub(crate) news: Vec<KeyRecord>,
+    /// The changed records that have yet to be sent to the nodes, which keep them for a restarted
+    /// scheduler.
+    pub(crate) changed_records: Vec<KeyRecord>,
 }
 
-/// An init that failed on its owner. It must fail once on every other worker too, however late
-/// that one comes, or the workers would part ways.
+/// An `init` that failed on its owner. It must fail exactly once on every other worker too, however
+/// late that worker calls it, or the workers' scripts would diverge.
 #[derive(Debug)]
 struct Withdrawal {
     owner: u32,
     keys: HashSet<Key>,
     reason: String,
-    /// The init of each rank that has failed for it.
-    told: BTreeMap<u32, u64>,
+    /// By rank, the number of the `init` call that has already failed for this withdrawal.
+    failed_inits: BTreeMap<u32, u64>,
 }
 
 #[derive(Debug)]
 struct Entry {
     record: KeyRecord,
-    /// Its owner was lost before it was published, so another must store its value.
+    /// Whether the key's owner was lost before publishing it, so that another worker must store its
+    /// value.
     is_orphan: bool,
-    /// The inits of other ranks that failed for a conflict with it, before it was published.
+    /// By rank, the `init` call that failed by conflicting with this key before it was published.
+    /// If the key is withdrawn, these workers have had their failure already.
     conflicts: BTreeMap<u32, u64>,
 }
 
@@ -63,11 +73,13 @@ impl Entry {
     }
 }
 
+/// A worker's request to register keys, which waits until all of them can be answered.
 #[derive(Debug)]
 struct Registration {
+    /// Identifies the worker's `init` call, which may span several asks.
     call: u64,
     specs: Vec<Arc<KeySpec>>,
-    /// How many of them need no further look.
+    /// How many of the first `specs` are known to be ready. The registration waits for the next.
     checked: usize,
     since: Instant,
 }
@@ -82,18 +94,21 @@ impl Registry {
             placer: Placer::new(num_servers, num_shards),
             waiting: BTreeMap::new(),
             withdrawals: Vec::new(),
-            news: Vec::new(),
+            changed_records: Vec::new(),
         }
     }
 
-    /// Takes the keys of an earlier scheduler, but for those that make no sense in this job.
+    /// Restores the keys of an earlier scheduler, skipping any record whose id or shards do not fit
+    /// this job.
     pub(crate) fn restore(&mut self, records: impl IntoIterator<Item = KeyRecord>) {
-        let (mut records, shards) = (Vec::from_iter(records), self.placer.num_shards());
+let mut records = Vec::from_iter(records);
+let shards = self.placer.num_shards();
         records.retain(|record| {
             record.id < KeyId::MAX / 2
                 && record.shards.len() == record.spec.buckets(shards)
                 && record.shards.iter().all(|&shard| shard < shards)
         });
+        // Sorting by state puts the published keys in their order of publishing.
         records.sort_by_key(|record| record.state);
         for mut record in records {
             if record.state != KeyState::Withdrawn {
@@ -112,17 +127,17 @@ impl Registry {
         self.entries.values().map(|entry| entry.record.clone())
     }
 
-    /// The keys that exist.
+    /// Returns the published keys.
     pub(crate) fn specs(&self) -> impl Iterator<Item = (KeyId, &KeySpec)> {
         self.published.iter().map(|id| (*id, &*self.entries[id].record.spec))
     }
 
-    /// Drops the asks of a worker that is lost, and leaves its unpublished keys to another.
+    /// Drops the asks of a lost worker, and leaves its unpublished keys for the next owner.
     pub(crate) fn forget(&mut self, rank: u32) {
         self.waiting.retain(|&(waiter, _), _| waiter != rank);
-        self.entries
-            .values_mut()
-            .for_each(|entry| entry.is_orphan |= entry.is_being_stored_by(rank));
+        for entry in self.entries.values_mut() {
+ entry.is_orphan |= entry.is_being_stored_by(rank);
+ }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -133,7 +148,7 @@ impl Registry {
         self.placer.bytes_by_shard()
     }
 
-    /// Takes a worker's declarations. [`settle`](Self::settle) answers them.
+    /// Checks and queues a worker's key declarations. [`settle`](Self::settle) answers them.
     pub(crate) fn register(
         &mut self,
         now: Instant,
@@ -157,21 +172,24 @@ impl Registry {
         Ok(())
     }
 
+    /// Publishes those of `ids` that `rank` is storing, and ignores the rest.
     pub(crate) fn publish(&mut self, rank: u32, ids: &[KeyId]) {
         for &id in ids {
             if let Some(entry) =
                 self.entries.get_mut(&id).filter(|entry| entry.is_being_stored_by(rank))
             {
                 entry.record.state = KeyState::Published(self.published.len() as u64);
-                self.news.push(entry.record.clone());
+                self.changed_records.push(entry.record.clone());
                 self.published.push(id);
             }
         }
     }
 
-    /// The published keys after the first `from`, as many as surely fit a message.
+    /// Returns the published keys after the first `from`, but no more than are sure to fit in one
+    /// message.
     pub(crate) fn list(&self, from: u64) -> Vec<(Arc<KeySpec>, Placement)> {
-        let (rest, mut slices) = (self.published.iter().skip(from as usize), 0);
+let rest = self.published.iter().skip(from as usize);
+let mut slices = 0;
         let listed = rest.take(KEYS_PER_MESSAGE).map_while(|&id| {
             let entry = &self.entries[&id];
             slices += entry.record.shards.len();
@@ -180,9 +198,10 @@ impl Registry {
         listed.collect()
     }
 
-    /// Frees the names of keys that `rank` owns and has not published. Their ids stay unused.
+    /// Frees the names of keys that `rank` owns and has not published. Their ids are never reused.
     pub(crate) fn withdraw(&mut self, rank: u32, ids: &[KeyId], reason: String) {
-        let (mut keys, mut told) = (HashSet::new(), BTreeMap::new());
+let mut keys = HashSet::new();
+let mut failed_inits = BTreeMap::new();
         for id in ids {
             if let Some(entry) =
                 self.entries.get_mut(id).filter(|entry| entry.is_being_stored_by(rank))
@@ -192,27 +211,29 @@ impl Registry {
                 self.ids.remove(&spec.key);
                 self.placer.release(spec, shards);
                 keys.insert(spec.key.clone());
-                self.news.push(entry.record.clone());
-                told.append(&mut entry.conflicts);
+                self.changed_records.push(entry.record.clone());
+                failed_inits.append(&mut entry.conflicts);
             }
         }
         if !keys.is_empty() {
-            self.withdrawals.push(Withdrawal { owner: rank, keys, reason, told });
+            self.withdrawals.push(Withdrawal { owner: rank, keys, reason, failed_inits });
         }
     }
 
-    /// Takes the registrations that can be answered, with rank and ask. `owner` makes new keys.
+    /// Removes the registrations that can be answered, and returns each one's rank, ask id and
+    /// answer. `owner` is the worker that creates new keys.
     pub(crate) fn settle(&mut self, owner: Option<u32>) -> Vec<(u32, u64, Answer)> {
         let mut answers = Vec::new();
         for ((rank, ask), mut registration) in std::mem::take(&mut self.waiting) {
             match self.answer(rank, owner == Some(rank), &mut registration) {
                 Some(answer) => answers.push((rank, ask, answer)),
-                None => drop(self.waiting.insert((rank, ask), registration)),
+                None => { self.waiting.insert((rank, ask), registration); }
             }
         }
         answers
     }
 
+    /// Describes each unanswered registration as a wait for `owner`.
     pub(crate) fn waits(&self, now: Instant, owner: u32) -> impl Iterator<Item = Wait> {
         self.waiting.iter().map(move |(&(rank, _), registration)| Wait {
             waiting: vec![NodeId::worker(rank)],
@@ -225,11 +246,13 @@ impl Registry {
         })
     }
 
-    /// The rank of each ask that has no answer yet.
+    /// Returns the rank of each unanswered ask.
     pub(crate) fn waiting_ranks(&self) -> impl Iterator<Item = u32> {
         self.waiting.keys().map(|&(rank, _)| rank)
     }
 
+    /// Returns the answer to a registration, or `None` if it must wait for the owner to publish a
+    /// key. New keys are placed only once every key of the registration has passed its checks.
     fn answer(
         &mut self,
         rank: u32,
@@ -237,20 +260,20 @@ impl Registry {
         registration: &mut Registration,
     ) -> Option<Answer> {
         while let Some(spec) = registration.specs.get(registration.checked) {
-            if let Some(reason) = self.tell_withdrawal(rank, registration.call, &spec.key) {
+            if let Some(reason) = self.report_withdrawal(rank, registration.call, &spec.key) {
                 return Some(Answer::Withdrawn { spec: spec.clone(), reason });
             }
             match self.ids.get(&spec.key).and_then(|id| self.entries.get_mut(id)) {
                 Some(Entry { record, conflicts, .. }) if record.spec != *spec => {
-                    conflicts.extend(
-                        (record.state == KeyState::Placed).then_some((rank, registration.call)),
-                    );
-                    let (expected, got) = (record.spec.clone(), spec.clone());
+                    if record.state == KeyState::Placed { conflicts.insert(rank, registration.call); }
+let expected = record.spec.clone();
+let got = spec.clone();
                     return Some(Answer::Conflict { owner: record.owner, expected, got });
                 }
-                Some(entry)
-                    if entry.record.state != KeyState::Placed || entry.is_being_stored_by(rank) => {
+                // The key is published, or this worker is the one that stores it.
+ Some(entry) if entry.record.state != KeyState::Placed || entry.is_being_stored_by(rank) => {
                 }
+                // The key is new or orphaned, and this worker will store it.
                 None | Some(Entry { is_orphan: true, .. }) if is_owner => {}
                 _ => return None,
             }
@@ -260,20 +283,24 @@ impl Registry {
         Some(Answer::Placed(registration.specs.iter().map(|spec| self.place(rank, spec)).collect()))
     }
 
-    /// The reason of the oldest withdrawal of `key` that no other init of `rank` has failed for.
-    fn tell_withdrawal(&mut self, rank: u32, call: u64, key: &Key) -> Option<String> {
-        let news = self.withdrawals.iter_mut().find(|each| {
-            each.owner != rank
-                && each.keys.contains(key)
-                && each.told.get(&rank).is_none_or(|&told| told == call)
+    /// Returns the reason why this `init` call must fail, if another worker has withdrawn `key`. It
+    /// uses the oldest such withdrawal for which no other call of `rank` has failed, and records
+    /// this call against it.
+    fn report_withdrawal(&mut self, rank: u32, call: u64, key: &Key) -> Option<String> {
+        let withdrawal = self.withdrawals.iter_mut().find(|withdrawal| {
+            withdrawal.owner != rank
+                && withdrawal.keys.contains(key)
+                && withdrawal.failed_inits.get(&rank).is_none_or(|&failed_inits| failed_inits == call)
         })?;
-        news.told.insert(rank, call);
-        Some(news.reason.clone())
+        withdrawal.failed_inits.insert(rank, call);
+        Some(withdrawal.reason.clone())
     }
 
+    /// Returns the placement of a key, giving it an id and shards if it is new. `rank` becomes the
+    /// owner of a new or orphaned key.
     fn place(&mut self, rank: u32, spec: &Arc<KeySpec>) -> Placement {
-        let unused = self.entries.last_key_value().map_or(0, |(last, _)| last + 1);
-        let id = *self.ids.entry(spec.key.clone()).or_insert(unused);
+        let next_id = self.entries.last_key_value().map_or(0, |(last, _)| last + 1);
+        let id = *self.ids.entry(spec.key.clone()).or_insert(next_id);
         let entry = self.entries.entry(id).or_insert_with(|| {
             let shards = self.placer.place(spec);
             Entry::new(KeyRecord {
@@ -284,9 +311,9 @@ impl Registry {
                 state: KeyState::Placed,
             })
         });
-        if std::mem::take(&mut entry.is_orphan) || id == unused {
+        if std::mem::take(&mut entry.is_orphan) || id == next_id {
             entry.record.owner = rank;
-            self.news.push(entry.record.clone());
+            self.changed_records.push(entry.record.clone());
         }
         entry.placement()
     }

@@ -1,4 +1,5 @@
-//! Who is in the job, under which rank, and whether they are still there.
+//! The members of the job: which process holds each rank, on which connection, and whether it is
+//! still there. The roster only keeps records. The `machine` module decides what follows from them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -10,24 +11,31 @@ use gradmill_proto::control::{Activity, Hello, Standing, Wait};
 use gradmill_proto::job::{Holder, Presence};
 use gradmill_proto::status::MemberState;
 
-/// Names one connection. A node that reconnects has a new one.
+/// Identifies one connection to the scheduler. A node that reconnects gets a new link.
 pub type Link = u64;
 
+/// The process that holds a rank, or held it last.
 #[derive(Debug)]
 pub(crate) struct Member {
     pub(crate) hello: Hello,
+    /// The member's connection, or `None` while it is disconnected.
     pub(crate) link: Option<Link>,
     pub(crate) heard_at: Instant,
     disconnected_at: Option<Instant>,
+    /// How far a worker has got with closing, or a server with draining.
     pub(crate) standing: Standing,
+    /// When a worker first said that it is closing.
     pub(crate) closing_since: Option<Instant>,
-    /// Nothing more is expected of it.
-    pub(crate) gone: bool,
+    /// Whether the scheduler expects nothing more of the process, because it has said goodbye or
+    /// has been given up.
+    pub(crate) is_gone: bool,
+    /// Whether the process joined after the job had started.
     pub(crate) is_newcomer: bool,
-    /// A newcomer that the job does not wait for yet.
+    /// Whether this is a new worker that barriers do not wait for yet.
     pub(crate) is_joining: bool,
+    /// What the member's latest heartbeat reported.
     pub(crate) activity: Activity,
-    /// For a server that is draining: the epoch since which it has no shard.
+    /// For a draining server, the epoch in which it was first found to hold no shard.
     pub(crate) emptied_in: Option<u64>,
 }
 
@@ -40,7 +48,7 @@ impl Member {
             disconnected_at: None,
             standing: Standing::Present,
             closing_since: None,
-            gone: false,
+            is_gone: false,
             is_newcomer: false,
             is_joining: false,
             activity: Activity::default(),
@@ -52,7 +60,7 @@ impl Member {
         Self { is_newcomer: true, is_joining, ..Self::new(now, hello) }
     }
 
-    /// One that an earlier scheduler knew, and that has yet to connect.
+    /// Creates a member that an earlier scheduler knew, and that has yet to connect to this one.
     pub(crate) fn recalled(now: Instant, role: Role, holder: &Holder) -> Self {
         let hello =
             Hello { address: holder.address.clone(), ..Hello::new(role, holder.incarnation) };
@@ -63,35 +71,40 @@ impl Member {
                 _ if holder.is_draining => Standing::Leaving,
                 _ => Standing::Present,
             },
-            gone: holder.presence == Presence::Lost,
+            is_gone: holder.presence == Presence::Lost,
             is_newcomer: holder.is_newcomer,
             ..Self::new(now, hello)
         }
     }
 
+    /// Returns whether the member is gone without having left cleanly.
     pub(crate) fn is_lost(&self) -> bool {
-        self.gone && self.standing != Standing::Left
+        self.is_gone && self.standing != Standing::Left
     }
 
+    /// Describes the member as the nodes are told of it.
     pub(crate) fn holder(&self) -> Holder {
         let presence = match self.standing {
             Standing::Left => Presence::Left,
-            _ if self.gone => Presence::Lost,
+            _ if self.is_gone => Presence::Lost,
             _ => Presence::Present,
         };
-        let (incarnation, address) = (self.hello.incarnation, self.hello.address.clone());
+let incarnation = self.hello.incarnation;
+let address = self.hello.address.clone();
         let is_draining = (self.hello.role, self.standing) == (Role::Server, Standing::Leaving);
         Holder { incarnation, address, presence, is_newcomer: self.is_newcomer, is_draining }
     }
 
-    /// Why it counts as gone by now, if it does.
+    /// Returns the reason to give the member up, if it has been disconnected or silent for too
+    /// long.
     pub(crate) fn overdue(&self, now: Instant, timeout: Duration) -> Option<String> {
         let grace = Heartbeats::RECONNECT_GRACE;
         if self.is_disconnected_for(now, grace) {
             Some(format!("its connection closed, and it made no new one in {grace:?}"))
-        } else {
-            (now - self.heard_at >= timeout)
-                .then(|| format!("it sent no heartbeat for {timeout:?}"))
+        } else if now - self.heard_at >= timeout {
+ Some(format!("it sent no heartbeat for {timeout:?}"))
+ } else {
+ None
         }
     }
 
@@ -99,12 +112,13 @@ impl Member {
         self.disconnected_at.is_some_and(|since| now - since >= time)
     }
 
+    /// Returns the member's state for status reports.
     pub(crate) fn state(&self) -> MemberState {
         match self.standing {
-            // A server that has drained has yet to exit.
-            Standing::Left if self.hello.role == Role::Server && !self.gone => MemberState::Leaving,
+            // A drained server still shows as leaving until it has exited.
+            Standing::Left if self.hello.role == Role::Server && !self.is_gone => MemberState::Leaving,
             Standing::Left => MemberState::Left,
-            _ if self.gone => MemberState::Lost,
+            _ if self.is_gone => MemberState::Lost,
             _ if self.link.is_none() => MemberState::Disconnected,
             Standing::Leaving => MemberState::Leaving,
             Standing::Present => MemberState::Alive,
@@ -112,7 +126,7 @@ impl Member {
     }
 }
 
-/// How many nodes of one role a job starts with, and may have.
+/// How many nodes of one role a job starts with, and how many it may grow to.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Size {
     pub(crate) first: u32,
@@ -125,6 +139,7 @@ pub(crate) struct Roster {
     pub(crate) servers: Size,
     pub(crate) on_worker_loss: OnWorkerLoss,
     pub(crate) members: BTreeMap<NodeId, Member>,
+    /// The member on each open connection, which is the inverse of [`Member::link`].
     links: BTreeMap<Link, NodeId>,
 }
 
@@ -141,11 +156,13 @@ impl Roster {
         }
     }
 
+    /// Returns whether the job may grow beyond the size that it starts with.
     pub(crate) fn is_elastic(&self) -> bool {
         self.workers.max > self.workers.first || self.servers.max > self.servers.first
     }
 
-    /// The ranks that the job starts with, and those that have been taken since. Servers are first.
+    /// Returns the ranks that the job starts with, whether or not they are taken, and all that have
+    /// been taken since. Servers come first.
     pub(crate) fn ranks(&self) -> Vec<NodeId> {
         BTreeSet::from_iter(self.missing().chain(self.members.keys().copied()))
             .into_iter()
@@ -156,13 +173,14 @@ impl Roster {
         self.of_role(Role::Server).map(|(rank, _)| NodeId::server(rank)).collect()
     }
 
-    /// Those that the job cannot start without.
+    /// Returns the ranks that the job needs in order to start, and that nobody has taken yet.
     pub(crate) fn missing(&self) -> impl Iterator<Item = NodeId> {
         let servers = (0..self.servers.first).map(NodeId::server);
         let first = servers.chain((0..self.workers.first).map(NodeId::worker));
         first.filter(|node| !self.members.contains_key(node))
     }
 
+    /// Returns the holder of every rank that `role` may have, including the vacant ones.
     pub(crate) fn holders(&self, role: Role) -> Vec<Holder> {
         let vacant = || Holder { presence: Presence::Vacant, ..Holder::default() };
         let holder =
@@ -180,15 +198,16 @@ impl Roster {
         members.map(|(node, member)| (node.rank, member))
     }
 
-    /// The workers that the job cannot end without. A lost one counts if it is to be replaced.
+    /// Returns the workers that must still leave before the job can finish. A lost worker is among
+    /// them unless the job continues without lost workers.
     pub(crate) fn unfinished_workers(&self) -> impl Iterator<Item = (u32, &Member)> {
         self.of_role(Role::Worker).filter(|(_, worker)| {
             worker.standing != Standing::Left
-                && !(worker.gone && self.on_worker_loss == OnWorkerLoss::Continue)
+                && !(worker.is_gone && self.on_worker_loss == OnWorkerLoss::Continue)
         })
     }
 
-    /// The ranks of the workers that barriers wait for.
+    /// Returns the ranks of the workers that barriers wait for.
     pub(crate) fn present_workers(&self) -> Vec<u32> {
         let present = self
             .unfinished_workers()
@@ -196,21 +215,24 @@ impl Roster {
         present.map(|(rank, _)| rank).collect()
     }
 
-    /// The worker that creates new keys.
+    /// Returns the worker that creates new keys. That is the lowest rank that is not closing, and a
+    /// worker that is still joining only if there is no other.
     pub(crate) fn key_owner(&self) -> Option<u32> {
         let present =
             self.unfinished_workers().filter(|(_, worker)| worker.standing == Standing::Present);
         present.min_by_key(|(_, worker)| worker.is_joining).map(|(rank, _)| rank)
     }
 
-    /// The workers that have left but stay connected, to see the others finish.
+    /// Describes the wait of the workers that have left but stay connected until the others finish,
+    /// if there are any.
     pub(crate) fn wait_at_close(&self, now: Instant) -> Option<Wait> {
         let awaited =
             Vec::from_iter(self.unfinished_workers().map(|(rank, _)| NodeId::worker(rank)));
-        let left =
-            self.of_role(Role::Worker).filter(|(_, worker)| worker.standing == Standing::Left);
-        let waiting =
-            Vec::from_iter(left.filter(|(_, worker)| worker.link.is_some() && !awaited.is_empty()));
+        if awaited.is_empty() {
+ return None;
+ }
+ let left = self.of_role(Role::Worker).filter(|(_, worker)| worker.standing == Standing::Left);
+ let waiting = Vec::from_iter(left.filter(|(_, worker)| worker.link.is_some()));
         Some(Wait {
             duration: now - waiting.iter().filter_map(|(_, worker)| worker.closing_since).min()?,
             waiting: waiting.into_iter().map(|(rank, _)| NodeId::worker(rank)).collect(),
@@ -219,19 +241,22 @@ impl Roster {
         })
     }
 
-    pub(crate) fn on_link(&mut self, link: Link) -> Option<(NodeId, &mut Member)> {
+    pub(crate) fn member_on_link(&mut self, link: Link) -> Option<(NodeId, &mut Member)> {
         let node = *self.links.get(&link)?;
         Some((node, self.members.get_mut(&node)?))
     }
 
-    /// The member that this process already is.
+    /// Returns the rank that the sender of `hello` already holds, going by its incarnation.
     pub(crate) fn find(&self, hello: &Hello) -> Option<NodeId> {
         let same = |member: &Member| member.hello.incarnation == hello.incarnation;
         self.members.iter().find(|(_, member)| same(member)).map(|(node, _)| *node)
     }
 
-    /// Gives a newcomer a rank, or says why not. Until the job has `started`, no node knows its
-    /// rank, so one that asked for none makes way for one that asks for or prefers its own.
+    /// Gives a new process a rank, or returns the reason for refusing it.
+    ///
+    /// Until the job has `started`, no node knows its rank. So a member that did not ask for its
+    /// rank can still be moved to a free one, to make way for a process that asks for that rank or
+    /// prefers it.
     pub(crate) fn admit(
         &mut self,
         now: Instant,
@@ -251,8 +276,7 @@ impl Roster {
                     count - 1
                 ));
             }
-            if let Some(holder) =
-                self.members.get(&node).filter(|holder| started || holder.hello.rank.is_some())
+            if let Some(holder) = self.members.get(&node) && (started || holder.hello.rank.is_some())
             {
                 return Err(match holder.standing {
                     Standing::Left => {
@@ -276,25 +300,28 @@ impl Roster {
         let preferred = hello.preferred_rank.map(|rank| NodeId { role, rank }).filter(is_open);
         let node = wanted.or(preferred).unwrap_or(free);
         if let Some(displaced) = self.members.insert(node, Member::new(now, hello)) {
-            self.links.extend(displaced.link.map(|link| (link, free)));
+            if let Some(link) = displaced.link { self.links.insert(link, free); }
             self.members.insert(free, displaced);
         }
         Ok(node)
     }
 
-    /// Moves a member to `link`, and returns the one that it had.
+    /// Moves a member to `link`, and returns its previous link for the caller to close.
     pub(crate) fn connect(&mut self, now: Instant, node: NodeId, link: Link) -> Option<Link> {
         let member = self.members.get_mut(&node)?;
-        (member.heard_at, member.disconnected_at) = (now, None);
+member.heard_at = now;
+member.disconnected_at = None;
         self.links.insert(link, node);
         let previous = member.link.replace(link)?;
         self.links.remove(&previous);
         Some(previous)
     }
 
+    /// Records that `link` has closed, and returns the member that was on it.
     pub(crate) fn disconnect(&mut self, now: Instant, link: Link) -> Option<NodeId> {
-        let (node, member) = self.on_link(link)?;
-        (member.link, member.disconnected_at) = (None, Some(now));
+        let (node, member) = self.member_on_link(link)?;
+member.link = None;
+member.disconnected_at = Some(now);
         self.links.remove(&link);
         Some(node)
     }

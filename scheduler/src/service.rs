@@ -1,4 +1,5 @@
-//! Drives the [`Scheduler`] from gRPC streams and a clock.
+//! The driver of the [`Scheduler`]. It serves the gRPC service and the status page, and feeds their
+//! requests and the clock's ticks to the state machine in one event loop.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,27 +23,32 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::dashboard::NEXT_PATH;
 use crate::{Action, Event, Link, Scheduler};
 
-/// How long a page's request for the next state is held.
+/// How long the status page's long poll for the next state is held before it is answered.
 const PAGE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How long the scheduler stays after the job, if a page is open.
+/// How long the scheduler stays up after the job has ended, if a status page has been polling it.
 const PAGE_LINGER: Duration = Duration::from_millis(400);
 
 type Outgoing = UnboundedSender<ToNode>;
 
+/// What the gRPC and HTTP handlers send to the event loop. A request carries the channel for its
+/// reply.
 enum Input {
     Opened(Link, Outgoing),
     Event(Event),
     Status(oneshot::Sender<JobStatus>),
     AwaitVerdict(oneshot::Sender<Verdict>),
     Drain(u32, oneshot::Sender<Result<(), String>>),
+    /// An HTTP request for this path.
     Get(String, oneshot::Sender<Option<Resource>>),
 }
 
-/// Starts a scheduler, and says where it listens. If its port is 0, it takes a free one.
+/// Starts a scheduler on a thread of its own, and returns it with the address that it listens on.
+/// If the configured port is 0, it takes a free one.
 pub fn start(config: &NodeConfig) -> Result<(Running, Address)> {
     let listener = Listener::for_scheduler(config)?;
-    let (address, health) = (listener.advertised.clone(), Health::default());
+let address = listener.advertised.clone();
+let health = Health::default();
     let http =
         config.http.as_ref().map(|address| Listener::at(address, &config.access)).transpose();
     let http = http.map_err(|error| var::HTTP.error(error.to_string()))?;
@@ -50,6 +56,7 @@ pub fn start(config: &NodeConfig) -> Result<(Running, Address)> {
     Ok((Running { health, thread: runtime::spawn("gm-scheduler", &config.log, task)? }, address))
 }
 
+/// Runs the event loop until the job is over, and returns how the job ended.
 async fn serve(
     config: NodeConfig,
     listener: Listener,
@@ -72,8 +79,10 @@ async fn serve(
         scheduler_server::SchedulerServer::new(Service { inputs, links: AtomicU64::new(0) });
     listener.serve(service.max_decoding_message_size(MAX_CONTROL_BYTES), true).await?;
 
-    let (mut links, mut watchers) = (HashMap::new(), Vec::<oneshot::Sender<_>>::new());
-    let (mut pages, mut is_shown) = (VecDeque::new(), false);
+let mut links = HashMap::new();
+let mut verdict_waiters = Vec::<oneshot::Sender<_>>::new();
+let mut page_requests = VecDeque::new();
+let mut has_served_page = false;
     loop {
         let event = tokio::select! {
             () = clock.tick() => {
@@ -88,13 +97,13 @@ async fn serve(
                     continue;
                 }
                 Input::AwaitVerdict(reply) => {
-                    watchers.retain(|watcher| !watcher.is_closed());
-                    watchers.push(reply);
+                    verdict_waiters.retain(|waiter| !waiter.is_closed());
+                    verdict_waiters.push(reply);
                     Event::Tick
                 }
                 Input::Get(path, reply) if path == NEXT_PATH => {
-                    pages.push_back((clock.now() + PAGE_INTERVAL, reply));
-                    is_shown = true;
+                    page_requests.push_back((clock.now() + PAGE_INTERVAL, reply));
+                    has_served_page = true;
                     Event::Tick
                 }
                 Input::Get(path, reply) => {
@@ -116,24 +125,27 @@ async fn serve(
         }
         let actions = scheduler.step(clock.now(), event);
         if let Some(verdict) = scheduler.verdict() {
-            watchers.drain(..).for_each(|watcher| drop(watcher.send(verdict.clone())));
+            for waiter in verdict_waiters.drain(..) { let _asker_left = waiter.send(verdict.clone()); }
         }
-        let (now, has_ended) = (clock.now(), scheduler.verdict().is_some());
-        while let Some((_, reply)) = pages.pop_front_if(|(due, _)| has_ended || *due <= now) {
+let now = clock.now();
+let has_ended = scheduler.verdict().is_some();
+        while let Some((_, reply)) = page_requests.pop_front_if(|(due, _)| has_ended || *due <= now) {
             let _page_closed = reply.send(scheduler.resource(now, NEXT_PATH));
         }
         for action in actions {
             match action {
                 Action::Send(link, message) => {
-                    links.get(&link).and_then(|to| to.send(message).ok());
+                    if let Some(outgoing) = links.get(&link) { let _disconnected = outgoing.send(message); }
                 }
-                Action::Close(link) => drop(links.remove(&link)),
+                Action::Close(link) => {
+ // Dropping the sender ends the stream, after the messages that are queued.
+ links.remove(&link); }
                 Action::Exit(result) => {
                     let result = result.map_err(Into::into);
                     health.observe(&Notice::Ended(result.clone()));
-                    if is_shown {
+                    if has_served_page {
                         let _over =
-                            tokio::time::timeout(PAGE_LINGER, show_end(&scheduler, now, receiver))
+                            tokio::time::timeout(PAGE_LINGER, serve_final_state(&scheduler, now, receiver))
                                 .await;
                     }
                     return result;
@@ -143,8 +155,9 @@ async fn serve(
     }
 }
 
-/// For a page that was between two requests.
-async fn show_end(scheduler: &Scheduler, now: Instant, mut receiver: UnboundedReceiver<Input>) {
+/// Keeps answering HTTP requests, so that a status page that was between two polls when the job
+/// ended still shows the result.
+async fn serve_final_state(scheduler: &Scheduler, now: Instant, mut receiver: UnboundedReceiver<Input>) {
     while let Some(input) = receiver.recv().await {
         if let Input::Get(path, reply) = input {
             let _page_closed = reply.send(scheduler.resource(now, &path));
@@ -154,6 +167,7 @@ async fn show_end(scheduler: &Scheduler, now: Instant, mut receiver: UnboundedRe
 
 struct Service {
     inputs: UnboundedSender<Input>,
+    /// The number of the next link.
     links: AtomicU64,
 }
 
@@ -167,11 +181,13 @@ impl scheduler_server::Scheduler for Service {
     ) -> Result<Response<Self::SessionStream>, Status> {
         let link = self.links.fetch_add(1, Ordering::Relaxed);
         let (outgoing, stream) = mpsc::unbounded_channel();
-        // Weak, so that the stream ends as soon as the scheduler closes the link.
-        let complaints = outgoing.downgrade();
+        // The reading task holds only a weak sender, so that the stream ends as soon as the
+        // scheduler closes the link.
+        let weak_outgoing = outgoing.downgrade();
         self.inputs.send(Input::Opened(link, outgoing)).map_err(exiting)?;
 
-        let (inputs, mut incoming) = (self.inputs.clone(), request.into_inner());
+let inputs = self.inputs.clone();
+let mut incoming = request.into_inner();
         tokio::spawn(async move {
             let forward = async {
                 while let Some(message) = incoming.message().await? {
@@ -182,7 +198,7 @@ impl scheduler_server::Scheduler for Service {
             };
             if let Err(status) = forward.await {
                 let refusal = ToNode::Refusal(status.message().into());
-                complaints.upgrade().and_then(|to| to.send(refusal).ok());
+                if let Some(outgoing) = weak_outgoing.upgrade() { let _disconnected = outgoing.send(refusal); }
             }
             let _exiting = inputs.send(Input::Event(Event::Disconnected(link)));
         });
@@ -212,6 +228,7 @@ impl scheduler_server::Scheduler for Service {
     }
 }
 
+/// Maps the error of a channel to or from the event loop, which closes only when the loop ends.
 fn exiting<E>(_: E) -> Status {
     Status::unavailable("the scheduler is exiting")
 }

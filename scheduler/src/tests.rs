@@ -1,3 +1,5 @@
+//! Tests of the scheduler's state machine, with scripted events and a simulated clock.
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,13 +14,13 @@ use crate::{Action, Event, Link, Scheduler};
 
 const SERVER: Link = 100;
 
-/// A scheduler for one server, whose nodes use their first link as their incarnation.
-struct Bench {
+/// A scheduler for a job with one server. Each node uses its first link as its incarnation.
+struct Harness {
     scheduler: Scheduler,
     now: Instant,
 }
 
-impl Bench {
+impl Harness {
     fn forming(workers: u64) -> Self {
         let config =
             Config::from_vars([("DMLC_PS_ROOT_URI", "localhost"), ("DMLC_PS_ROOT_PORT", "1")]);
@@ -30,12 +32,12 @@ impl Bench {
         }
     }
 
-    /// Each worker's link is its rank.
+    /// Starts a job in which each worker's link equals its rank.
     fn running(workers: u64) -> Self {
-        let mut bench = Self::forming(workers);
-        bench.hello(SERVER, hello(Role::Server, SERVER, None));
-        (0..workers).for_each(|link| drop(bench.hello(link, hello(Role::Worker, link, None))));
-        bench
+        let mut harness = Self::forming(workers);
+        harness.hello(SERVER, hello(Role::Server, SERVER, None));
+        for link in 0..workers { harness.hello(link, hello(Role::Worker, link, None)); }
+        harness
     }
 
     fn step(&mut self, event: Event) -> Vec<Action> {
@@ -46,7 +48,7 @@ impl Bench {
         self.step(Event::Received(link, ToScheduler::Hello(hello)))
     }
 
-    /// The answers that follow, with their links.
+    /// Sends an ask, and returns all the answers that result, each with its link.
     fn ask(&mut self, link: Link, ask: Ask) -> Vec<(Link, Answer)> {
         let answer = |action| match action {
             Action::Send(link, ToNode::Answer { answer, .. }) => Some((link, answer)),
@@ -58,7 +60,7 @@ impl Bench {
             .collect()
     }
 
-    /// Lets time pass, with heartbeats on the `alive` links.
+    /// Lets time pass, with heartbeats on the `alive` links, and returns the job's failure if any.
     fn pass(&mut self, seconds: u64, alive: &[Link]) -> Option<String> {
         for _ in 0..seconds {
             self.now += Duration::from_secs(1);
@@ -75,10 +77,12 @@ fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
     Hello { rank, ..Hello::new(role, incarnation) }
 }
 
-/// Each length is another call.
+/// Returns an ask that registers the space-separated `names` as keys of `length` elements. The
+/// length is also the call's number, so asks with different lengths are different `init` calls.
 fn register(names: &str, length: usize) -> Ask {
     let layout = Layout::new(&[length], DType::F32).unwrap();
-    let (mode, reduce) = Default::default();
+    let mode = Default::default();
+ let reduce = Default::default();
     let spec = |name: &str| Arc::new(KeySpec::new(name.into(), layout.clone(), None, mode, reduce));
     Ask::Register { call: length as u64, specs: names.split(' ').map(spec).collect() }
 }
@@ -89,116 +93,116 @@ fn placed(id: u32, owned: bool) -> Answer {
 
 #[test]
 fn a_node_that_asks_for_no_rank_makes_way_for_one_that_does() {
-    let mut bench = Bench::forming(2);
-    bench.hello(10, hello(Role::Worker, 10, None));
-    bench.hello(11, hello(Role::Worker, 11, Some(0)));
+    let mut harness = Harness::forming(2);
+    harness.hello(10, hello(Role::Worker, 10, None));
+    harness.hello(11, hello(Role::Worker, 11, Some(0)));
     let rank = |action| match action {
         Action::Send(link, ToNode::View(View::Running(job))) => (link, job.rank),
         other => panic!("{other:?}"),
     };
     let ranks: Vec<_> =
-        bench.hello(SERVER, hello(Role::Server, SERVER, None)).into_iter().map(rank).collect();
+        harness.hello(SERVER, hello(Role::Server, SERVER, None)).into_iter().map(rank).collect();
     assert_eq!(ranks, [(SERVER, 0), (11, 0), (10, 1)]);
 }
 
 #[test]
 fn a_node_that_dies_before_the_start_frees_its_rank() {
-    let mut bench = Bench::forming(2);
-    bench.hello(10, hello(Role::Worker, 10, Some(1)));
-    bench.step(Event::Disconnected(10));
+    let mut harness = Harness::forming(2);
+    harness.hello(10, hello(Role::Worker, 10, Some(1)));
+    harness.step(Event::Disconnected(10));
     let missing = vec![NodeId::server(0), NodeId::worker(0)];
     let view = Action::Send(11, ToNode::View(View::Forming { missing }));
-    assert_eq!(bench.hello(11, hello(Role::Worker, 11, Some(1))), [view]);
+    assert_eq!(harness.hello(11, hello(Role::Worker, 11, Some(1))), [view]);
 }
 
 #[test]
 fn a_closed_connection_is_a_loss_only_after_three_seconds() {
-    let mut bench = Bench::running(2);
-    bench.step(Event::Disconnected(1));
-    assert_eq!(bench.pass(2, &[SERVER, 0]), None);
-    bench.hello(5, hello(Role::Worker, 1, Some(1)));
-    assert_eq!(bench.pass(20, &[SERVER, 0, 5]), None);
-    bench.step(Event::Disconnected(5));
-    assert!(bench.pass(3, &[SERVER, 0]).unwrap().starts_with("worker 1 was lost"));
+    let mut harness = Harness::running(2);
+    harness.step(Event::Disconnected(1));
+    assert_eq!(harness.pass(2, &[SERVER, 0]), None);
+    harness.hello(5, hello(Role::Worker, 1, Some(1)));
+    assert_eq!(harness.pass(20, &[SERVER, 0, 5]), None);
+    harness.step(Event::Disconnected(5));
+    assert!(harness.pass(3, &[SERVER, 0]).unwrap().starts_with("worker 1 was lost"));
 }
 
 #[test]
 fn a_silent_node_is_lost_after_the_heartbeat_timeout() {
-    let mut bench = Bench::running(1);
-    assert_eq!(bench.pass(9, &[0]), None);
-    assert!(bench.pass(1, &[0]).unwrap().starts_with("server 0 was lost: it sent no heartbeat"));
+    let mut harness = Harness::running(1);
+    assert_eq!(harness.pass(9, &[0]), None);
+    assert!(harness.pass(1, &[0]).unwrap().starts_with("server 0 was lost: it sent no heartbeat"));
 }
 
 #[test]
 fn the_first_failure_is_the_verdict() {
-    let mut bench = Bench::running(2);
+    let mut harness = Harness::running(2);
     let lost = |rank| Ask::Fail(Failure::Lost { node: NodeId::worker(rank), cause: "why".into() });
-    bench.ask(SERVER, lost(1));
-    bench.ask(0, lost(0));
-    assert_eq!(bench.pass(0, &[]).unwrap(), "worker 1 was lost: why");
+    harness.ask(SERVER, lost(1));
+    harness.ask(0, lost(0));
+    assert_eq!(harness.pass(0, &[]).unwrap(), "worker 1 was lost: why");
 }
 
 #[test]
 fn a_barrier_counts_a_repeated_arrival_once_and_goes_on_without_a_leaver() {
-    let mut bench = Bench::running(3);
-    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default())), []);
-    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default())), []);
-    assert_eq!(bench.ask(1, Ask::Barrier(Mark::default())), []);
-    let waits = Wait::describe(&bench.scheduler.status(bench.now).waits);
+    let mut harness = Harness::running(3);
+    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default())), []);
+    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default())), []);
+    assert_eq!(harness.ask(1, Ask::Barrier(Mark::default())), []);
+    let waits = Wait::describe(&harness.scheduler.status(harness.now).waits);
     assert_eq!(waits, "worker 0 and worker 1 wait for worker 2 at barrier 0");
-    assert_eq!(bench.ask(2, Ask::Leaving), [0, 1, 2].map(|link| (link, Answer::Done)));
-    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default())), [(0, Answer::Done)]);
-    assert_eq!(bench.ask(0, Ask::Barrier(Mark::default().next())), []);
+    assert_eq!(harness.ask(2, Ask::Leaving), [0, 1, 2].map(|link| (link, Answer::Done)));
+    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default())), [(0, Answer::Done)]);
+    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default().next())), []);
 }
 
 #[test]
 fn a_key_is_handed_to_others_only_once_it_is_readable() {
-    let mut bench = Bench::running(2);
-    assert_eq!(bench.ask(1, register("w", 4)), []);
-    assert_eq!(bench.ask(0, register("w", 4)), [(0, placed(0, true))]);
-    assert_eq!(bench.ask(0, Ask::Publish(vec![0, 99])), [(1, placed(0, false)), (0, Answer::Done)]);
-    assert!(matches!(bench.ask(1, register("w", 5))[..], [(1, Answer::Conflict { owner: 0, .. })]));
-    assert!(matches!(bench.ask(0, register("huge", 1 << 55))[..], [(0, Answer::Refused(_))]));
+    let mut harness = Harness::running(2);
+    assert_eq!(harness.ask(1, register("w", 4)), []);
+    assert_eq!(harness.ask(0, register("w", 4)), [(0, placed(0, true))]);
+    assert_eq!(harness.ask(0, Ask::Publish(vec![0, 99])), [(1, placed(0, false)), (0, Answer::Done)]);
+    assert!(matches!(harness.ask(1, register("w", 5))[..], [(1, Answer::Conflict { owner: 0, .. })]));
+    assert!(matches!(harness.ask(0, register("huge", 1 << 55))[..], [(0, Answer::Refused(_))]));
 }
 
 #[test]
 fn the_lowest_rank_that_remains_owns_new_keys() {
-    let mut bench = Bench::running(2);
-    assert_eq!(bench.ask(1, register("w", 4)), []);
-    assert_eq!(bench.ask(0, Ask::Leaving), [(1, placed(0, true)), (0, Answer::Done)]);
+    let mut harness = Harness::running(2);
+    assert_eq!(harness.ask(1, register("w", 4)), []);
+    assert_eq!(harness.ask(0, Ask::Leaving), [(1, placed(0, true)), (0, Answer::Done)]);
 }
 
 #[test]
 fn a_withdrawn_key_fails_once_for_each_other_worker_however_late_and_frees_its_name() {
-    let mut bench = Bench::running(3);
+    let mut harness = Harness::running(3);
     let is_withdrawn = |answers: &[(Link, Answer)], to| matches!(&answers[0], (link, Answer::Withdrawn { reason, .. }) if *link == to && reason == "full");
-    bench.ask(1, register("w", 8));
-    bench.ask(0, register("w", 8));
+    harness.ask(1, register("w", 8));
+    harness.ask(0, register("w", 8));
     assert!(is_withdrawn(
-        &bench.ask(0, Ask::Withdraw { ids: vec![0, 99], reason: "full".into() }),
+        &harness.ask(0, Ask::Withdraw { ids: vec![0, 99], reason: "full".into() }),
         1
     ));
-    assert_eq!(bench.ask(0, register("w", 4)), [(0, placed(1, true))]);
-    bench.ask(0, Ask::Publish(vec![1]));
-    bench.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "too late".into() });
+    assert_eq!(harness.ask(0, register("w", 4)), [(0, placed(1, true))]);
+    harness.ask(0, Ask::Publish(vec![1]));
+    harness.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "too late".into() });
 
-    // The second is a resend.
-    assert!((0..2).all(|_| is_withdrawn(&bench.ask(2, register("w", 8)), 2)));
-    assert_eq!(bench.ask(2, register("w", 4)), [(2, placed(1, false))]);
-    let status = bench.scheduler.status(bench.now);
+    // The second ask is a resend of the same call, so it must fail too.
+    assert!((0..2).all(|_| is_withdrawn(&harness.ask(2, register("w", 8)), 2)));
+    assert_eq!(harness.ask(2, register("w", 4)), [(2, placed(1, false))]);
+    let status = harness.scheduler.status(harness.now);
     assert_eq!((status.keys, status.members[0].bytes), (1, 16));
 }
 
 #[test]
 fn a_worker_whose_init_has_failed_is_not_failed_again_for_the_same_withdrawal() {
-    let mut bench = Bench::running(3);
-    bench.ask(0, register("large small", 8));
-    assert!(matches!(bench.ask(2, register("large", 9))[..], [(2, Answer::Conflict { .. })]));
-    bench.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "full".into() });
-    assert!(matches!(bench.ask(1, register("large", 8))[..], [(1, Answer::Withdrawn { .. })]));
+    let mut harness = Harness::running(3);
+    harness.ask(0, register("large small", 8));
+    assert!(matches!(harness.ask(2, register("large", 9))[..], [(2, Answer::Conflict { .. })]));
+    harness.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "full".into() });
+    assert!(matches!(harness.ask(1, register("large", 8))[..], [(1, Answer::Withdrawn { .. })]));
 
-    assert_eq!([1, 2].map(|link| bench.ask(link, register("small", 4))), [[], []]);
-    bench.ask(0, register("small", 4));
+    assert_eq!([1, 2].map(|link| harness.ask(link, register("small", 4))), [[], []]);
+    harness.ask(0, register("small", 4));
     let answers = [(1, placed(2, false)), (2, placed(2, false)), (0, Answer::Done)];
-    assert_eq!(bench.ask(0, Ask::Publish(vec![2])), answers);
+    assert_eq!(harness.ask(0, Ask::Publish(vec![2])), answers);
 }

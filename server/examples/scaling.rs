@@ -1,4 +1,4 @@
-//! What one push costs a server as its workers grow in number, with no network.
+//! Measures what one push costs a server as the number of workers grows, with no network.
 //!
 //! `cargo run --release -p gradmill-server --example scaling`
 
@@ -21,16 +21,16 @@ use gradmill_server::{Action, Event, Pools, Server, ShardEvent};
 const ELEMENTS: usize = 256;
 const PUSHES: u64 = 1 << 20;
 
-/// Takes a request, and does all the work that follows from it.
+/// Hands the server one request, and runs all the work that follows from it.
 fn serve(server: &mut Server, rank: u32, ticket: u64, op: Operation) {
     let request = Request::Bucket { bucket: BucketId::of_key(0), keys: 1, ticket, priority: 0, op };
     let mut events = VecDeque::from([ShardEvent::Request(Peer::Worker(rank), request)]);
     while let Some(event) = events.pop_front() {
         for (_, action) in server.step(Instant::now(), Event::Shard(0, event)) {
             if let Action::Compute { bucket, store, work } = action {
-                events.extend(
-                    store.run(work, None).map(|report| ShardEvent::Computed(bucket, report)),
-                );
+                if let Some(report) = store.run(work, None) {
+                    events.push_back(ShardEvent::Computed(bucket, report));
+                }
             }
         }
     }
@@ -62,10 +62,11 @@ fn nanoseconds_for_a_push(mode: Mode, workers: u32) -> Result<f64> {
         Operation::Init { spec: Arc::new(spec), value: ones.clone(), state_slots: 0 },
     );
 
-    let (update, start) =
-        (Update::Optimizer(Arc::new(Optimizer::sgd(1e-3).settings(0)?)), Instant::now());
+    let update = Update::Optimizer(Arc::new(Optimizer::sgd(1e-3).settings(0)?));
+    let start = Instant::now();
     for round in 0..PUSHES / u64::from(workers) {
-        // An odd stride visits every rank, and out of order.
+        // The number of workers is a power of two, so an odd stride visits every rank, out of
+        // order.
         for rank in (0..workers).map(|turn| turn * 389 % workers) {
             let push = Push {
                 round,
@@ -87,7 +88,8 @@ fn nanoseconds_for_a_push(mode: Mode, workers: u32) -> Result<f64> {
 
 fn main() -> Result<()> {
     for mode in [Mode::Sync, Mode::Async, Mode::Stale(1), Mode::quorum(8)] {
-        let [few, many] = [nanoseconds_for_a_push(mode, 8)?, nanoseconds_for_a_push(mode, 1024)?];
+        let few = nanoseconds_for_a_push(mode, 8)?;
+        let many = nanoseconds_for_a_push(mode, 1024)?;
         println!(
             "{mode}: {few:.0} ns with 8 workers, {many:.0} ns with 1,024: {:.2} times",
             many / few

@@ -1,4 +1,5 @@
-//! What the stores of one shard have in common.
+//! What the stores of one shard share: the device, the pools of host memory and the server's memory
+//! budget.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,14 +9,16 @@ use gradmill_common::storage::Storage;
 
 use crate::budget::{Account, Allowance, Budget};
 
-/// Past this, freed blocks go back to the allocator, where the next gradients can be received into them.
+/// How much freed memory a pool keeps. Beyond this, freed blocks go back to the allocator, where
+/// the next gradients can be received into them.
 const POOL_BYTES: usize = 8 << 20;
 
 /// One thread's pools of host memory.
 #[derive(Debug, Clone)]
 pub struct Pools {
-    /// For all that replies lend. Workers on the same host may map it.
+    /// Memory for everything that replies lend. Workers on the same host may map it.
     pub(crate) values: Storage,
+    /// Memory that workers never map, such as optimizer state and scratch copies.
     pub(crate) private: Storage,
 }
 
@@ -48,15 +51,18 @@ impl Resources {
         Self { device, host, budget, shard, has_backup: AtomicBool::new(false) }
     }
 
+    /// Opens an account in the server's budget for one of this shard's buckets.
     pub(crate) fn open_account(&self) -> Arc<Account> {
         self.budget.open_account(self.shard)
     }
 
+    /// Sets how much of the server's budget this shard may use.
     pub(crate) fn allow(&self, allowance: Allowance) {
         self.budget.allow(self.shard, allowance);
     }
 
-    /// Whether a backup wants to know of each change. It is set before the first bucket is copied to one.
+    /// Whether the stores must record each change for a backup. This is set before the first bucket
+    /// is copied to the backup.
     pub(crate) fn has_backup(&self) -> bool {
         self.has_backup.load(Ordering::Relaxed)
     }
@@ -70,7 +76,7 @@ impl Resources {
         if self.device.context().is_host() { &self.host.values } else { self.device.storage() }
     }
 
-    /// Where their optimizers' state is kept.
+    /// Where the optimizer state of dense keys is kept.
     pub(crate) fn state(&self) -> &Storage {
         if self.device.context().is_host() { &self.host.private } else { self.device.storage() }
     }

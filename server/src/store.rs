@@ -1,4 +1,7 @@
-//! The weights and optimizer state of one bucket.
+//! The weights and optimizer state of one bucket, behind one interface for dense keys and tables.
+//!
+//! A bucket's state machine decides what is to be done and hands out [`Work`]. The driver runs that
+//! work on the [`Store`], in order, and passes each [`Report`] back.
 
 use std::fmt;
 use std::ops::Range;
@@ -28,17 +31,20 @@ enum Kind {
     Table(Table),
 }
 
-/// What has been read from a checkpoint for a store, in host memory, and is not yet in place.
+/// The data that has been read from a checkpoint for one store. It is in host memory, and takes
+/// effect only in [`Store::install`].
 #[derive(Default)]
 pub(crate) struct Restored {
     dense: Option<dense::Restored>,
     table: Option<table::Restored>,
 }
 
-/// The parts that a store had at a save, each made when it is asked for.
+/// An iterator over the checkpoint parts of a store as it was at a save. Each part is made when it
+/// is asked for.
 pub(crate) struct Captured {
     store: Arc<Store>,
     draft: Id,
+    /// A dense store's capture, until the first call of `next` turns it into `parts`.
     dense: Option<Arc<dense::Capture>>,
     parts: std::vec::IntoIter<Part>,
 }
@@ -74,7 +80,7 @@ impl From<Dense> for Store {
 }
 
 impl Store {
-    /// For bucket `index` of a key, in a job with so many `shards`.
+    /// Creates an empty store for bucket `index` of a key, in a job that has `shards` shards.
     pub(crate) fn new(
         resources: &Arc<Resources>,
         spec: Arc<KeySpec>,
@@ -90,7 +96,8 @@ impl Store {
         })
     }
 
-    /// Does some work. With `updater`, that is what a key with no optimizer runs.
+    /// Does one piece of work, and returns its report if it is of a kind that has one. If there is
+    /// an `updater`, it updates the keys that have no optimizer.
     pub fn run(&self, work: Work, updater: Option<&Hooks>) -> Option<Report> {
         let copied = match (work, &self.0) {
             (Work::Copy { log, rows }, Kind::Table(table)) => table.copy(log, rows),
@@ -119,7 +126,7 @@ impl Store {
         if let Kind::Table(table) = &self.0 { Some(table.row_counts()) } else { None }
     }
 
-    /// That of its first key.
+    /// The spec of the bucket's first key.
     pub(crate) fn spec(&self) -> &Arc<KeySpec> {
         match &self.0 {
             Kind::Dense(dense) => &dense.spec,
@@ -127,7 +134,8 @@ impl Store {
         }
     }
 
-    /// The slice that it holds, or the partitions, as checkpoints number them.
+    /// The index of a dense key's slice, or a table's range of partitions, as checkpoints number
+    /// them.
     pub(crate) fn slices(&self) -> Range<usize> {
         match &self.0 {
             Kind::Dense(dense) => dense.index..dense.index + 1,
@@ -135,18 +143,20 @@ impl Store {
         }
     }
 
-    /// The size of its value on the wire. A table has none.
+    /// The size of the bucket's value on the wire, or 0 for a table.
     pub(crate) fn bytes(&self) -> usize {
         self.as_dense().map_or(0, |dense| dense.bytes)
     }
 
-    /// Roughly the bytes that `work` has to go through, and so the memory that it takes meanwhile.
+    /// Estimates how many bytes `work` goes through, and so how much memory it takes while it runs.
+    /// The driver limits its queue and its batches by this figure.
     pub(crate) fn cost(&self, work: &Work) -> usize {
         match (work, &self.0) {
             (Work::Fold(addends) | Work::Close(_, Closing { addends, .. }), Kind::Dense(dense)) => {
                 (1 + addends.len()) * dense.bytes
             }
-            // Each batch checks only once that the device has room left for the rounds of other keys.
+            // An init counts many times over, to keep batches of inits small. Each batch checks
+            // only once that the device has room left for the rounds of other keys.
             (Work::Init { .. }, Kind::Dense(dense)) => 32 * dense.bytes,
             (Work::Step(_, StepWork::Add { addends, .. }), Kind::Dense(dense)) => {
                 (1 + addends.len()) * dense.bytes
@@ -166,7 +176,7 @@ impl Store {
         }
     }
 
-    /// The host memory that it takes of its server's budget.
+    /// The host memory that this store has booked in its server's budget.
     pub(crate) fn booked_bytes(&self) -> usize {
         match &self.0 {
             Kind::Dense(dense) => dense.account.bytes(),
@@ -174,8 +184,8 @@ impl Store {
         }
     }
 
-    /// Keeps what it holds now for a draft, or what has changed since the `base` of a delta. `specs` are those of
-    /// its keys.
+    /// Captures the store's present contents for the checkpoint `draft`. For a delta, it captures
+    /// only what has changed since the checkpoint `base`. `specs` describe the bucket's keys.
     pub(crate) fn capture(
         self: Arc<Self>,
         specs: Vec<Arc<KeySpec>>,
@@ -192,7 +202,8 @@ impl Store {
         Captured { store: self, draft, dense, parts: Vec::new().into_iter() }
     }
 
-    /// Adds a part from `file`, which fits the key, to what has been read.
+    /// Adds one `part` of a checkpoint to `read`. The caller has checked that the part fits the
+    /// key. `file` is where it came from, for error messages.
     pub(crate) fn restore(&self, part: &Part, file: &str, read: &mut Restored) -> Result<()> {
         match &self.0 {
             Kind::Dense(dense) => dense.restore(part, file, &mut read.dense),
@@ -200,8 +211,9 @@ impl Store {
         }
     }
 
-    /// Returns the new value. With all of its parts read, it fails only for lack of memory, or with the
-    /// device.
+    /// Replaces the store's contents with what has been read, and returns the new value, which is
+    /// empty for a table. If all parts have been read, only a lack of memory or a failure of the
+    /// device can make this fail.
     pub(crate) fn install(&self, restored: Restored) -> Result<Bytes> {
         match (&self.0, restored) {
             (Kind::Dense(dense), Restored { dense: Some(restored), .. }) => dense.install(restored),

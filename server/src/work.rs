@@ -1,4 +1,7 @@
-//! What a bucket asks of its store, and what the store answers.
+//! The work that a bucket asks of its store, and the reports that the store gives back.
+//!
+//! These types are the boundary between a bucket's state machine, which does no arithmetic, and the
+//! store, which knows nothing of connections or time.
 
 use std::fmt;
 use std::ops::Range;
@@ -13,8 +16,8 @@ use gradmill_proto::step::SeriesId;
 use crate::step::work::{Logged, StepResult, StepWork};
 use crate::table::{Mark, WeakMark};
 
-/// Tells apart the rounds that one bucket has closed. Their numbers would not: without `sync`, each
-/// worker counts its own.
+/// Identifies one of the rounds that a bucket has closed. A round's number would not be unique,
+/// because without `sync` each worker counts its own rounds.
 pub(crate) type RoundId = u64;
 
 /// One worker's gradient.
@@ -23,49 +26,57 @@ pub struct Addend {
     pub(crate) rank: u32,
     pub(crate) bytes: Bytes,
     pub(crate) form: Form,
+    /// The factor by which this gradient is multiplied in the sum.
     pub(crate) weight: f64,
-    /// The largest in the push of the whole key. `None` if `bytes` is all of that push.
+    /// The largest magnitude in the worker's gradient for the whole key. If it is `None`, the store
+    /// finds the magnitude by scanning `bytes`.
     pub(crate) magnitude: Option<f64>,
 }
 
-/// A round that takes no more pushes.
+/// A round that takes no more pushes, with all that the store needs to finish it.
 #[derive(Debug, Clone)]
 pub struct Closing {
+    /// The round's number, for a user's updater.
     pub(crate) number: u64,
-    /// Those that have not been folded, in the order in which they are added.
+    /// The gradients that have not been folded into the sum yet, in the order in which they are to
+    /// be added.
     pub(crate) addends: Vec<Addend>,
+    /// What the sum is divided by, if the key takes the mean.
     pub(crate) divisor: Option<f64>,
     pub(crate) update: Update,
     /// Whether the key has other buckets, which must all commit the round or all skip it.
     pub(crate) has_siblings: bool,
 }
 
-/// One request for rows, as in `server.proto`.
+/// One request to read, set or delete rows of a table, as in `server.proto`.
 #[derive(Debug, Clone)]
 pub struct RowRequest {
     pub(crate) peer: Peer,
     pub(crate) ticket: u64,
     pub(crate) verb: RowVerb,
     pub(crate) payload: Bytes,
+    /// When rows are set, a bound on their magnitude that also covers the rows which other buckets
+    /// are given.
     pub(crate) magnitude: f64,
-    /// For a read of the table as it was there.
+    /// If set, a read sees the table as it was at this mark.
     pub(crate) mark: Option<Mark>,
 }
 
 /// Which rows of a table come and go in one change.
 #[derive(Debug, Clone, Default)]
 pub struct Turnover {
-    /// The age that it gives its rows.
+    /// The stamp that the change gives the rows it writes, which orders them by age.
     pub(crate) stamp: u64,
-    /// Those of its ids that get no row, in their order, and how many of them for lack of memory.
+    /// The ids in the change that get no row, in the change's order.
     pub(crate) left_out: Vec<u64>,
+    /// How many ids of `left_out` are left out for lack of memory.
     pub(crate) refused: u64,
-    /// The ids whose rows go afterwards.
+    /// The ids whose rows are evicted after the change.
     pub(crate) evicted: Vec<u64>,
 }
 
-/// Something for a [`Store`](crate::Store) to do. A store does its work in order. All but `Fold`, `Forget`,
-/// `Expect` and `Mark` give one [`Report`].
+/// Something for a [`Store`](crate::Store) to do. A store does its work in order. Every kind except
+/// `Fold`, `Forget`, `Expect` and `Mark` gives one [`Report`].
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Work {
@@ -79,38 +90,42 @@ pub enum Work {
     Discard(RoundId, Outcome),
     /// Commit or skip a prepared round.
     Decide(RoundId, Decision),
-    /// Drop one prepared round, or all of them and the open one. They will be pushed again.
+    /// Drop one prepared round or, with `None`, all prepared rounds and the open one. The workers
+    /// will push them again.
     Forget(Option<RoundId>),
     /// Read, set or delete rows of a table.
     Rows(RowRequest),
-    /// Keep what the primary has decided for a change of a table, which comes next.
+    /// On a backup: queue the primary's turnover for the table's next change.
     Expect(Turnover),
     /// Keep a table's present rows for as long as this mark lives.
     Mark(WeakMark),
     /// Repeat a round that the primary has applied.
     Redo(Box<Change>),
-    /// Copy the weights and state for one backup. Of a table, the start of this stretch.
+    /// Copy the weights and state for one backup. A table is copied in pieces: `rows` is the range
+    /// of cursors that remains, and one piece is taken from its start.
     Copy { log: LogId, rows: Range<usize> },
-    /// Take what the primary has copied.
+    /// On a backup: install what the primary has copied.
     Overwrite(Box<Copied>),
-    /// Do this for the open attempt of a series.
+    /// Do this work for the open attempt of a series.
     Step(SeriesId, StepWork),
 }
 
 impl Work {
-    /// What ends a round that is to be applied, or that has its outcome already.
+    /// Returns the work that ends a round: `Close` if the round is to be applied, or `Discard` if
+    /// it already has its outcome.
     pub(crate) fn ending(round: RoundId, closing: Result<Closing, Outcome>) -> Self {
-        closing.map_or_else(
-            |outcome| Self::Discard(round, outcome),
-            |closing| Self::Close(round, closing),
-        )
+        match closing {
+            Ok(closing) => Self::Close(round, closing),
+            Err(outcome) => Self::Discard(round, outcome),
+        }
     }
 
+    /// Whether the store answers this work with a [`Report`].
     pub(crate) fn reports(&self) -> bool {
         !matches!(self, Self::Fold(_) | Self::Forget(_) | Self::Expect(_) | Self::Mark(_))
     }
 
-    /// Whether it runs no kernel, and so has no place in a batch.
+    /// Whether this work runs no kernel, and so is never part of a batch.
     pub(crate) fn only_copies(&self) -> bool {
         matches!(self, Self::Copy { .. } | Self::Overwrite(_))
     }
@@ -127,7 +142,7 @@ impl Work {
     }
 }
 
-/// What some work did to weights and state, in the form in which a backup repeats it.
+/// A change to weights and state, in the form in which a backup repeats it.
 #[derive(Debug, Clone)]
 pub struct Change {
     pub(crate) application: Application,
@@ -140,10 +155,12 @@ pub struct Change {
 #[derive(Debug, Clone)]
 pub struct Copied {
     pub(crate) part: Part,
-    /// Before the first part of a table, the backup drops the rows that it has.
+    /// Whether this is the first part of the copy. A backup drops a table's old rows before it
+    /// takes that part.
     pub(crate) is_first: bool,
+    /// The store's bound on the magnitude of the weights.
     pub(crate) bound: f64,
-    /// The steps that the bucket has prepared, and that are not over.
+    /// The steps that the bucket has prepared but not ended.
     pub(crate) prepared: Vec<(SeriesId, Logged)>,
 }
 
@@ -151,9 +168,10 @@ pub struct Copied {
 #[derive(Debug, Clone)]
 pub struct Report {
     pub(crate) computed: Computed,
-    /// Only in a job with replicas.
+    /// The change that a backup must repeat, if there is one. A round records it only when the
+    /// shard has a backup.
     pub(crate) change: Option<Box<Change>>,
-    /// What a backup needs to make the same changes to a table.
+    /// The turnovers that a backup needs in order to make the same changes to a table.
     pub(crate) turnovers: Vec<Turnover>,
 }
 
@@ -169,19 +187,20 @@ impl From<Computed> for Report {
 pub enum Computed {
     /// The first value, or why it could not be stored.
     Created(Result<Bytes, String>),
-    /// The round is over. `value` is the new one, if the round changed a dense key.
+    /// The round is over. `value` holds the new weights, if the round changed a dense key.
     Ended { round: RoundId, outcome: Outcome, value: Option<Bytes> },
     /// The round is summed, can be applied, and waits for a [`Work::Decide`].
     Prepared { round: RoundId, vote: Vote },
-    /// The round has changed nothing, as the keys of the bucket might each have another outcome.
+    /// The round has changed nothing, because the bucket's keys might have different outcomes. The
+    /// bucket must be split, so that each key has its own round.
     NeedsSplit { round: RoundId },
-    /// `value` has the rows that were read, if any.
+    /// A request for rows is done. `value` holds the rows that were read, if any.
     Rows { peer: Peer, ticket: u64, outcome: Outcome, value: Option<Bytes> },
-    /// `rest` has the rows that are still to be copied.
+    /// One piece of a copy for a backup. `rest` is the range of cursors that remains to be copied.
     Copied { log: LogId, copied: Box<Copied>, rest: Range<usize> },
-    /// A primary's copy is in place, and this is the new value.
+    /// The primary's copy is in place, and this is the new value.
     Overwritten(Bytes),
-    /// The same for a checkpoint. It is the result of no work.
+    /// A checkpoint's data is in place, and this is the new value. No [`Work`] gives this result.
     Loaded(Bytes),
     /// The result of a [`Work::Step`].
     Step(SeriesId, StepResult),
@@ -189,6 +208,7 @@ pub enum Computed {
     Broken(String),
 }
 
+/// Returns the outcome of a round that is skipped because of `error`.
 pub(crate) fn skipped(error: impl fmt::Display) -> Outcome {
     Outcome::Skipped(error.to_string())
 }

@@ -4,12 +4,13 @@ use clap::{Arg, ArgMatches, Command};
 
 use super::Config;
 
-/// A variable and its flag.
+/// One setting, which has an environment variable and a command-line flag.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Setting {
     /// The name of the variable.
     pub name: &'static str,
     pub(super) flag: &'static str,
+    /// The placeholder for the flag's value in `--help`.
     value: &'static str,
     pub(super) help: &'static str,
 }
@@ -30,7 +31,7 @@ macro_rules! settings {
                 pub const $constant: Setting =
                     Setting { name: $name, flag: $flag, value: $value, help: $help };
             )*
-            /// In the order of `--help`.
+            /// All settings, in the order in which `--help` lists them.
             pub const ALL: &[Setting] = &[$($constant),*];
         }
     };
@@ -75,7 +76,7 @@ settings! {
     LISTEN = "GRADMILL_LISTEN", "listen", "HOST:PORT", "Where a worker's gateway listens; by default 127.0.0.1:9092";
     KVSTORE = "GRADMILL_KVSTORE", "kvstore", "TYPE", "The type of the gateway's store; by default dist_sync";
     HTTP = "GRADMILL_HTTP", "http", "HOST:PORT", "Where the scheduler serves the status page, and each node its metrics";
-    LOG_FORMAT = "GRADMILL_LOG_FORMAT", "log-format", "FORMAT", "That of log lines: text (the default) or json";
+    LOG_FORMAT = "GRADMILL_LOG_FORMAT", "log-format", "FORMAT", "The format of log lines: text (the default) or json";
     VERBOSE = "PS_VERBOSE", "verbose", "LEVEL", "1 also logs connections, and 2 every control message";
 }
 

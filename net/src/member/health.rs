@@ -1,4 +1,4 @@
-//! What a node knows of the others' liveness.
+//! What a node knows about the liveness of the other nodes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,14 +12,18 @@ use parking_lot::Mutex;
 
 use super::Notice;
 
-/// The scheduler's latest word on who is silent. Clones share it, and it outlives the job.
+/// The scheduler's latest report on which nodes are silent or lost. Clones share the report, which
+/// stays readable after the job has ended.
 #[derive(Debug, Clone, Default)]
 pub struct Health(Arc<Mutex<Knowledge>>);
 
 #[derive(Debug, Default)]
 struct Knowledge {
-    /// When the scheduler last spoke, and how soon it should again, until it has ended the job.
-    heard: Option<(Instant, Duration)>,
+    /// When the scheduler was last heard, and its heartbeat interval. This is `None` before the job
+    /// starts and after it ends, when silence means nothing, unless the job ended while the
+    /// scheduler was down.
+    last_heard: Option<(Instant, Duration)>,
+    /// The nodes that have missed a heartbeat, and how long each has been silent.
     silent: Vec<(NodeId, Duration)>,
     lost: BTreeSet<NodeId>,
     failure: Option<Error>,
@@ -28,14 +32,15 @@ struct Knowledge {
 }
 
 impl Health {
-    /// How many of `nodes` are lost, or have been silent for longer than `timeout`.
+    /// Returns how many of `nodes` are lost, or have been silent for longer than `timeout`.
     ///
-    /// A silence shows once a node has missed a heartbeat, so a timeout below two intervals acts
-    /// as two intervals. Only the scheduler hears all nodes: while it is silent itself, a question
-    /// about any other node is an error rather than a guess.
+    /// A silence shows only once a node has missed a heartbeat, so a timeout below two heartbeat
+    /// intervals acts as two intervals. Only the scheduler hears all nodes. While the scheduler is
+    /// silent itself, asking about any other node returns an error rather than a guess.
     pub fn num_dead_nodes(&self, nodes: impl Into<Nodes>, timeout: Duration) -> Result<usize> {
-        let (nodes, knowledge) = (nodes.into(), self.0.lock());
-        if let Some((heard_at, interval)) = knowledge.heard
+        let nodes = nodes.into();
+        let knowledge = self.0.lock();
+        if let Some((heard_at, interval)) = knowledge.last_heard
             && (knowledge.scheduler_down || heard_at.elapsed() > timeout.max(2 * interval))
         {
             if matches!(
@@ -57,45 +62,50 @@ impl Health {
         Ok(dead.filter(|&node| nodes.contains(node)).count())
     }
 
-    /// Why the job has failed, if it has.
+    /// Returns why the job has failed, if it has.
     #[doc(hidden)]
     pub fn failure(&self) -> Option<Error> {
         self.0.lock().failure.clone()
     }
 
-    /// It changes whenever a node is lost or comes, or a shard moves.
+    /// Returns the job's epoch, which changes whenever a node joins or is lost, or a shard moves.
     #[doc(hidden)]
     pub fn epoch(&self) -> u64 {
         self.0.lock().job.epoch
     }
 
-    /// The newest that the node has seen.
+    /// Returns the newest description of the job that this node has seen.
     #[doc(hidden)]
     pub fn job(&self) -> Arc<Job> {
         self.0.lock().job.clone()
     }
 
-    /// Takes in what the scheduler says, up to the first news of a failure.
+    /// Records a notice from the session. All notices after the first failure are ignored.
     #[doc(hidden)]
     pub fn observe(&self, notice: &Notice) {
         let mut knowledge = self.0.lock();
-        let scheduler_down = knowledge.scheduler_down;
+        if knowledge.failure.is_some() {
+            return;
+        }
         match notice {
-            _ if knowledge.failure.is_some() => {}
             Notice::Started(job) | Notice::Changed(job) => {
-                knowledge.heard = Some((Instant::now(), job.heartbeats.interval));
+                knowledge.last_heard = Some((Instant::now(), job.heartbeats.interval));
                 let lost = job.holders().filter(|(_, holder)| holder.presence == Presence::Lost);
-                (knowledge.job, knowledge.lost) =
-                    (Arc::new(job.clone()), lost.map(|(node, _)| node).collect());
+                knowledge.job = Arc::new(job.clone());
+                knowledge.lost = lost.map(|(node, _)| node).collect();
             }
             Notice::Pulse(pulse) => {
-                knowledge.heard.iter_mut().for_each(|(heard_at, _)| *heard_at = Instant::now());
+                if let Some((heard_at, _)) = &mut knowledge.last_heard {
+                    *heard_at = Instant::now();
+                }
                 knowledge.scheduler_down = false;
                 knowledge.silent.clone_from(&pulse.silent);
             }
             Notice::Ended(result) => {
                 knowledge.failure = result.clone().err();
-                knowledge.heard.take_if(|_| !scheduler_down);
+                if !knowledge.scheduler_down {
+                    knowledge.last_heard = None;
+                }
                 if let Err(Error::Job(Failure::Lost { node, .. } | Failure::Aborted { node, .. })) =
                     result
                 {

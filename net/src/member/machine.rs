@@ -1,5 +1,8 @@
-//! The node's side of membership, as a state machine: joining, heartbeats, and asks that are
-//! resent until they are answered. It remembers what a restarted scheduler would need.
+//! A node's side of its session with the scheduler, as a state machine.
+//!
+//! It joins the job, sends heartbeats, and resends each ask (a request to the scheduler) on every
+//! new connection until the ask is answered. It also remembers what a restarted scheduler needs to
+//! rebuild the job.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -14,14 +17,16 @@ use gradmill_proto::job::Job;
 
 use crate::{NodeConfig, Outage};
 
-/// Nodes that start together are rarely this far apart, so an ordinary start logs nothing.
+/// How long a node waits for the job to form before it logs that it is waiting. Nodes that start
+/// together are rarely this far apart, so an ordinary start logs nothing.
 const FIRST_LOG_AFTER: Duration = Duration::from_secs(1);
 
-/// How long a node that reports a failure waits to hear whether another came first. When a job
-/// fails, its servers exit, and they must not be taken for the cause.
+/// How long a node that has reported a failure waits to hear whether another failure came first.
+/// When a job fails its servers exit, and their exits must not be mistaken for the cause.
 const VERDICT_WAIT: Duration = Duration::from_secs(2);
 
-/// Well within the time that a restarted scheduler gives the nodes to report.
+/// How long a member of a running job waits to redial after a scheduler has refused it. This is
+/// well within the time that a restarted scheduler gives the nodes to report.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(400);
 
 /// The id of the ask that reports a failure. Nobody waits for its answer.
@@ -30,33 +35,34 @@ const FAIL_ID: u64 = u64::MAX;
 /// The id of a server's ask to be drained.
 const DRAIN_ID: u64 = u64::MAX - 1;
 
-/// What a [`Member`] is told.
+/// An input to a [`Member`].
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Event {
+    /// A new connection to the scheduler is open.
     Connected,
+    /// The connection to the scheduler broke, or could not be made.
     Disconnected(Outage),
+    /// The scheduler has sent a message.
     Received(ToNode),
-    /// The node has a question. Its answer comes as a [`Notice::Answered`].
-    Ask {
-        id: u64,
-        ask: Ask,
-    },
-    /// What the next heartbeats should say.
+    /// The node has a request for the scheduler. The answer comes as a [`Notice::Answered`].
+    Ask { id: u64, ask: Ask },
+    /// Sets what the following heartbeats report.
     Activity(Activity),
     /// The worker of this rank has told this server that it is closing.
     Departed(u32),
-    /// The node wants the job to end. The verdict comes as a [`Notice::Ended`].
+    /// The node reports a failure. How the job has ended then comes as a [`Notice::Ended`].
     Fail(Failure),
-    /// The process has been told to end.
+    /// The process has been told to end, as by SIGTERM.
     Terminate,
+    /// Time has passed.
     Tick,
 }
 
-/// What a [`Member`] wants done.
+/// What a [`Member`] asks its driver to do.
 #[derive(Debug, Clone)]
 pub enum Action {
-    /// Send this on the present connection, if there is one.
+    /// Send this message on the current connection, if there is one.
     Send(ToScheduler),
     /// Drop the connection, and dial again only after this long.
     Pause(Duration),
@@ -69,50 +75,62 @@ pub enum Action {
 pub enum Notice {
     /// All nodes have joined. Only `Ended` can come before this.
     Started(Job),
-    /// A node was lost or has come, or a shard has other servers.
+    /// A node has joined or was lost, or a shard's servers have changed.
     Changed(Job),
-    /// The scheduler has answered an ask, or is gone.
+    /// The scheduler has answered an ask. The answer is an error if the scheduler is gone.
     #[allow(missing_docs)]
     Answered { id: u64, answer: Result<Answer> },
     /// The scheduler is up, and this is the state of the job.
     Pulse(Pulse),
-    /// The scheduler is down, until the next `Pulse`.
+    /// The scheduler has been silent for the heartbeat timeout. The next `Pulse` means that it is
+    /// back.
     SchedulerDown,
-    /// It has been down for so long that nothing waits for its restart any more.
+    /// The scheduler has been down for so long that calls stop waiting for its restart, and fail.
     SchedulerGone(Error),
     /// The job is over for this node. Nothing follows.
     Ended(Result<()>),
 }
 
-/// One node's membership of a job.
+/// The state machine for one node's membership of a job.
 #[derive(Debug)]
 pub struct Member {
+    /// The first message on each connection. Once the job has started, its `memory` holds what a
+    /// restarted scheduler needs.
     hello: Hello,
+    /// The scheduler's address, for errors and logs.
     scheduler: String,
+    /// The node's own settings until the job starts, and from then on the scheduler's.
     heartbeats: Heartbeats,
     timeout: Duration,
     log_interval: Duration,
-    born: Instant,
+    created_at: Instant,
+    /// When the scheduler was last heard.
     heard_at: Instant,
     next_heartbeat: Instant,
     next_log: Instant,
-    /// Why there is no connection, while there is none.
+    /// Why there is no connection, or `None` while there is one.
     outage: Option<String>,
-    /// Why the last scheduler that answered would not have this node, if it would not.
+    /// Why a scheduler has refused this node after the job's start. The next pulse clears it.
     refusal: Option<String>,
+    /// The nodes that the job is waiting for before it can start.
     missing: Vec<NodeId>,
-    down: bool,
-    gone: bool,
+    /// Whether the scheduler has been silent for the heartbeat timeout.
+    is_scheduler_down: bool,
+    /// Whether the scheduler has been silent for `timeout` too, so that asks fail.
+    is_scheduler_gone: bool,
+    /// The key records that the scheduler has given this node to keep for a restart.
     keys: BTreeMap<KeyId, KeyRecord>,
     ended: bool,
     is_draining: bool,
+    /// The unanswered asks, by id.
     asks: BTreeMap<u64, Ask>,
     activity: Activity,
+    /// The failure that this node has reported, and the deadline for the scheduler's verdict.
     failing: Option<(Failure, Instant)>,
 }
 
 impl Member {
-    /// A node that has yet to join. `address` is where workers reach it, if it is a server.
+    /// Creates a node that has yet to join. `address` is where workers reach it, if it is a server.
     pub fn new(
         config: &NodeConfig,
         incarnation: u64,
@@ -145,15 +163,15 @@ impl Member {
             heartbeats: config.heartbeats,
             timeout: config.timeout,
             log_interval: config.log_interval(),
-            born: now,
+            created_at: now,
             heard_at: now,
             next_heartbeat: now,
             next_log: now + FIRST_LOG_AFTER.min(config.log_interval()),
             outage: Some("no connection yet".into()),
             refusal: None,
             missing: Vec::new(),
-            down: false,
-            gone: false,
+            is_scheduler_down: false,
+            is_scheduler_gone: false,
             keys: BTreeMap::new(),
             ended: false,
             is_draining: false,
@@ -163,7 +181,7 @@ impl Member {
         }
     }
 
-    /// Takes one event, and adds what is to be done to `actions`.
+    /// Handles one event, and appends the resulting actions to `actions`.
     pub fn step(&mut self, now: Instant, event: Event, actions: &mut Vec<Action>) {
         if self.ended {
             return;
@@ -181,25 +199,32 @@ impl Member {
             }
             Event::Disconnected(Outage::Denied(reason) | Outage::OverLimit(reason))
             | Event::Received(ToNode::Refusal(reason)) => {
-                self.refused(reason, actions);
+                self.on_refusal(reason, actions);
             }
             Event::Disconnected(outage) => {
                 self.outage = Some(outage.to_string());
                 if matches!(outage, Outage::Untrusted(_)) && !self.has_started() {
-                    self.end(Err(self.scheduler_down(now)), actions);
+                    self.end(Err(self.scheduler_down_error(now)), actions);
                 }
             }
             Event::Received(ToNode::View(view)) => {
-                self.heard_at = if self.refusal.is_some() { self.heard_at } else { now };
-                self.see(view, actions);
+                // A scheduler that keeps refusing this node must not count as being up.
+                if self.refusal.is_none() {
+                    self.heard_at = now;
+                }
+                self.on_view(view, actions);
             }
-            Event::Received(ToNode::Probe) => self.beat(now, actions),
+            Event::Received(ToNode::Probe) => self.send_heartbeat(now, actions),
             Event::Received(ToNode::Keep(records)) => {
-                records.into_iter().for_each(|record| record.merge_into(&mut self.keys))
+                for record in records {
+                    record.merge_into(&mut self.keys);
+                }
             }
             Event::Received(ToNode::Pulse(pulse)) => {
-                (self.heard_at, self.gone, self.refusal) = (now, false, None);
-                if std::mem::take(&mut self.down) {
+                self.heard_at = now;
+                self.is_scheduler_gone = false;
+                self.refusal = None;
+                if std::mem::take(&mut self.is_scheduler_down) {
                     tracing::info!("the scheduler answers again");
                 }
                 if self.has_started() {
@@ -232,7 +257,8 @@ impl Member {
         }
     }
 
-    /// Whether the scheduler has agreed to move this server's shards away, after a [`Event::Terminate`].
+    /// Returns whether the scheduler has agreed to move this server's shards away, after an
+    /// [`Event::Terminate`].
     pub fn is_draining(&self) -> bool {
         self.is_draining
     }
@@ -241,10 +267,14 @@ impl Member {
         self.hello.memory.is_some()
     }
 
+    /// Updates what a restarted scheduler would be told. Does nothing before the job has started.
     fn remember(&mut self, change: impl FnOnce(&mut Memory)) {
-        self.hello.memory.as_deref_mut().map(change);
+        if let Some(memory) = self.hello.memory.as_deref_mut() {
+            change(memory);
+        }
     }
 
+    /// Sends an ask, and keeps it for resending until it is answered.
     fn ask(&mut self, id: u64, ask: Ask, actions: &mut Vec<Action>) {
         self.remember(|memory| match ask {
             Ask::Barrier(mark) => memory.reached = memory.reached.max(Some(mark.next())),
@@ -259,6 +289,7 @@ impl Member {
         self.asks.insert(id, ask);
     }
 
+    /// Reports a failure to the scheduler, unless this node has already reported one.
     fn fail(&mut self, now: Instant, failure: Failure, actions: &mut Vec<Action>) {
         if self.failing.is_none() {
             self.failing = Some((failure.clone(), now + VERDICT_WAIT));
@@ -266,14 +297,18 @@ impl Member {
         }
     }
 
+    /// Handles SIGTERM: a server of an elastic job asks to be drained, and any other node quits.
     fn terminate(&mut self, now: Instant, actions: &mut Vec<Action>) {
         let is_elastic = self.hello.memory.as_ref().is_some_and(|memory| memory.job.is_elastic());
-        match is_elastic && self.hello.role == Role::Server {
-            true => self.ask(DRAIN_ID, Ask::Leaving, actions),
-            false => self.quit(now, "", actions),
+        if is_elastic && self.hello.role == Role::Server {
+            self.ask(DRAIN_ID, Ask::Leaving, actions);
+        } else {
+            self.quit(now, "", actions);
         }
     }
 
+    /// Tells the scheduler that this node aborts, with `detail` added to the reason. A reader, or a
+    /// node whose job has not started, just ends.
     fn quit(&mut self, now: Instant, detail: &str, actions: &mut Vec<Action>) {
         match &self.hello.memory {
             Some(memory) if !self.hello.is_reader => {
@@ -285,25 +320,25 @@ impl Member {
         }
     }
 
-    fn see(&mut self, view: View, actions: &mut Vec<Action>) {
+    fn on_view(&mut self, view: View, actions: &mut Vec<Action>) {
         match view {
             View::Forming { missing } => self.missing = missing,
-            View::Running(job) if self.has_started() => self.see_change(job, actions),
+            View::Running(job) if self.has_started() => self.on_job_change(job, actions),
             View::Recovering => {
                 let batches = KeyRecord::in_batches(self.keys.values().cloned()).into_iter();
                 actions.extend(batches.map(ToScheduler::Recall).map(Action::Send));
             }
             View::Expelled(reason) => self.end(Err(Error::Expelled { reason }), actions),
             View::Running(job) => {
-                let peers = if self.hello.role == Role::Server {
+                let ranks = if self.hello.role == Role::Server {
                     job.max_servers()
                 } else {
                     job.max_workers()
                 };
                 let fits =
-                    if self.hello.is_reader { job.is_for_reader() } else { job.rank < peers };
+                    if self.hello.is_reader { job.is_for_reader() } else { job.rank < ranks };
                 if !fits {
-                    let reason = format!("it assigned rank {} of {peers}", job.rank);
+                    let reason = format!("it assigned rank {} of {ranks}", job.rank);
                     return self.end(Err(Error::Refused { reason }), actions);
                 }
                 self.hello.rank = Some(job.rank);
@@ -319,7 +354,8 @@ impl Member {
         }
     }
 
-    fn see_change(&mut self, job: Job, actions: &mut Vec<Action>) {
+    /// Passes on a newer epoch of the job. A view of a different job counts as a refusal.
+    fn on_job_change(&mut self, job: Job, actions: &mut Vec<Action>) {
         let Some(Memory { job: known, .. }) = self.hello.memory.as_deref_mut() else { return };
         let identity = |job: &Job| {
             (
@@ -332,25 +368,27 @@ impl Member {
             )
         };
         if identity(&job) != identity(known) {
-            self.refused("it runs another job".into(), actions);
+            self.on_refusal("it runs another job".into(), actions);
         } else if job.epoch > known.epoch {
             known.clone_from(&job);
             actions.push(Action::Notify(Notice::Changed(job)));
         }
     }
 
-    fn beat(&mut self, now: Instant, actions: &mut Vec<Action>) {
+    fn send_heartbeat(&mut self, now: Instant, actions: &mut Vec<Action>) {
         self.next_heartbeat = now + self.heartbeats.interval;
         let epoch = self.hello.memory.as_ref().map_or(0, |memory| memory.job.epoch);
         let activity = Activity { epoch, ..self.activity.clone() };
         actions.push(Action::Send(ToScheduler::Heartbeat(activity)));
     }
 
-    fn refused(&mut self, reason: String, actions: &mut Vec<Action>) {
+    /// Ends a node that has yet to start. A member of a running job keeps redialling instead.
+    fn on_refusal(&mut self, reason: String, actions: &mut Vec<Action>) {
         if !self.has_started() {
             return self.end(Err(Error::Refused { reason }), actions);
         }
-        // It may have been started with a wrong setting, and be put right. Rounds go on meanwhile.
+        // A restarted scheduler may have a wrong setting, which its operator can still correct.
+        // Rounds go on in the meantime.
         self.refusal = Some(format!("the one at its address refuses this node, as {reason}"));
         self.outage.clone_from(&self.refusal);
         actions.push(Action::Pause(REFUSAL_PAUSE));
@@ -358,57 +396,67 @@ impl Member {
 
     fn tick(&mut self, now: Instant, actions: &mut Vec<Action>) {
         if self.outage.is_none() && now >= self.next_heartbeat {
-            self.beat(now, actions);
+            self.send_heartbeat(now, actions);
         }
         if let Some((failure, deadline)) = &self.failing
-            && (self.down || now >= *deadline)
+            && (self.is_scheduler_down || now >= *deadline)
         {
-            // With no verdict, this may be a consequence rather than the cause.
+            // Without the scheduler's verdict, this failure may be a consequence and not the cause,
+            // so the error also says that the scheduler is silent.
             let mut failure = failure.clone();
             if let Failure::Lost { cause, .. } | Failure::Stalled { waits: cause, .. } =
                 &mut failure
             {
-                *cause = format!("{cause}, while {}", self.scheduler_down(now));
+                *cause = format!("{cause}, while {}", self.scheduler_down_error(now));
             }
             self.end(Err(failure.into()), actions);
         } else if !self.has_started() {
             self.keep_joining(now, actions);
-        } else if self.gone || now - self.heard_at >= self.timeout.max(self.heartbeats.timeout) {
+        } else if self.is_scheduler_gone
+            || now - self.heard_at >= self.timeout.max(self.heartbeats.timeout)
+        {
             self.declare_gone(now, actions);
-        } else if now - self.heard_at >= self.heartbeats.timeout && !self.down {
-            self.down = true;
-            let effect = match self.hello.is_reader {
-                true => "reads go on, but the search for a new key waits",
-                false => "rounds go on, but init, barrier and close wait",
+        } else if now - self.heard_at >= self.heartbeats.timeout && !self.is_scheduler_down {
+            self.is_scheduler_down = true;
+            let effect = if self.hello.is_reader {
+                "reads go on, but the search for a new key waits"
+            } else {
+                "rounds go on, but init, barrier and close wait"
             };
-            tracing::warn!("{}; {effect} for its restart", self.scheduler_down(now));
+            tracing::warn!("{}; {effect} for its restart", self.scheduler_down_error(now));
             actions.push(Action::Notify(Notice::SchedulerDown));
         }
     }
 
+    /// Logs what the node is waiting for while the job forms, and gives up after the timeout.
     fn keep_joining(&mut self, now: Instant, actions: &mut Vec<Action>) {
         let admitted = self.outage.is_none() && !self.missing.is_empty();
-        if now - self.born >= self.timeout {
+        if now - self.created_at >= self.timeout {
             let waits = format!("the job waits for {} to join", name_all(&self.missing));
             if admitted {
-                self.fail(now, Failure::Stalled { after: now - self.born, waits }, actions);
+                self.fail(now, Failure::Stalled { after: now - self.created_at, waits }, actions);
             } else {
-                self.end(Err(self.scheduler_down(now)), actions);
+                self.end(Err(self.scheduler_down_error(now)), actions);
             }
         } else if now >= self.next_log {
             self.next_log = now + self.log_interval;
             if admitted {
                 tracing::info!("waiting for {} to join", name_all(&self.missing));
             } else {
-                tracing::info!("waiting for the scheduler at {}: {}", self.scheduler, self.cause());
+                tracing::info!(
+                    "waiting for the scheduler at {}: {}",
+                    self.scheduler,
+                    self.silence_cause()
+                );
             }
         }
     }
 
+    /// Stops waiting for the scheduler's restart, and fails every unanswered ask.
     fn declare_gone(&mut self, now: Instant, actions: &mut Vec<Action>) {
-        let error = self.scheduler_down(now);
-        self.down = true;
-        if !std::mem::replace(&mut self.gone, true) {
+        let error = self.scheduler_down_error(now);
+        self.is_scheduler_down = true;
+        if !std::mem::replace(&mut self.is_scheduler_gone, true) {
             tracing::warn!("{error}; whatever needs it now fails");
             actions.push(Action::Notify(Notice::SchedulerGone(error.clone())));
         }
@@ -419,15 +467,17 @@ impl Member {
         );
     }
 
-    fn cause(&self) -> &str {
+    /// Returns the best known reason why the scheduler is not heard.
+    fn silence_cause(&self) -> &str {
         self.refusal
             .as_ref()
             .or(self.outage.as_ref())
             .map_or("the connection is open, but silent", |cause| cause)
     }
 
-    fn scheduler_down(&self, now: Instant) -> Error {
-        let (address, cause) = (self.scheduler.clone(), self.cause().into());
+    fn scheduler_down_error(&self, now: Instant) -> Error {
+        let address = self.scheduler.clone();
+        let cause = self.silence_cause().into();
         Error::SchedulerDown { address, silent: now - self.heard_at, cause }
     }
 

@@ -1,4 +1,7 @@
 //! A server's or worker's session with the scheduler.
+//!
+//! [`Member`] is the state machine, and [`Session`] is its driver. [`Health`] keeps what the
+//! scheduler has said about the other nodes, and [`Monitor`] keeps the node's own figures.
 
 mod health;
 mod machine;

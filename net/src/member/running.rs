@@ -1,4 +1,4 @@
-//! A node that runs beside its caller.
+//! A handle to a node that runs in the background of the process that started it.
 
 use std::thread::JoinHandle;
 
@@ -11,14 +11,14 @@ use crate::runtime;
 /// A scheduler or server on a thread of its own.
 #[derive(Debug)]
 pub struct Running {
-    /// What it knows of the other nodes.
+    /// What the node knows about the other nodes.
     pub health: Health,
-    /// It ends with the job.
+    /// The node's thread, which ends when the job does.
     pub thread: JoinHandle<Result<()>>,
 }
 
 impl Running {
-    /// Waits for the end of the job, and says how it ended.
+    /// Waits for the job to end, and returns how it ended.
     pub fn wait(self) -> Result<()> {
         wait_for_thread(&self.thread).and_then(|()| runtime::join(self.thread))
     }

@@ -1,4 +1,5 @@
-//! Drives a [`Member`] on a thread and a connection of its own, so that a busy node stays alive.
+//! Drives a [`Member`] on a thread and a connection of its own, so that the node's heartbeats keep
+//! going out however busy the node is.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -15,7 +16,7 @@ use super::{Action, Event, Health, Member, Monitor, Notice};
 use crate::runtime::Clock;
 use crate::{Dialer, LinkEvent, MAX_CONTROL_BYTES, NodeConfig, runtime};
 
-/// How long the last message has to reach the scheduler.
+/// How long an ending session waits for its `Bye` to reach the scheduler.
 const FAREWELL_WAIT: Duration = Duration::from_secs(1);
 
 static TERMINATED: AtomicBool = AtomicBool::new(false);
@@ -24,11 +25,11 @@ static DRAINING: AtomicBool = AtomicBool::new(false);
 /// A node's session with the scheduler. Dropping it hangs up.
 #[derive(Debug)]
 pub struct Session {
-    /// What the node shows to the servers that it dials.
+    /// The secret by which the node identifies itself to the servers that it dials.
     pub credential: Credential,
-    /// Where the node puts what it measures.
+    /// Where the node publishes its figures.
     pub monitor: Monitor,
-    /// What it has heard of the others.
+    /// What the scheduler has said about the other nodes.
     pub health: Health,
     inputs: UnboundedSender<Input>,
     thread: Option<JoinHandle<()>>,
@@ -42,6 +43,7 @@ enum Input {
 
 impl Session {
     /// Starts to join the job. `address` is where workers reach this node, if it is a server.
+    /// `notify` is called on the session's thread for each notice.
     pub fn start(
         config: &NodeConfig,
         address: String,
@@ -54,7 +56,8 @@ impl Session {
             observer.observe(&notice);
             notify(notice);
         };
-        let (credential, monitor) = (Credential(rand::random()), Monitor::new());
+let credential = Credential(rand::random());
+let monitor = Monitor::new();
         let task = run(
             config.clone(),
             credential,
@@ -83,12 +86,13 @@ impl Session {
         TERMINATED.load(Ordering::Relaxed)
     }
 
-    /// Whether a server of this process has since been told to stay until its shards have moved.
+    /// Returns whether a server of this process, after [`terminate_all`](Self::terminate_all), has
+    /// been told to stay until its shards have moved.
     pub fn is_draining() -> bool {
         DRAINING.load(Ordering::Relaxed)
     }
 
-    /// Hands an event to the [`Member`]. After [`Notice::Ended`] it is ignored.
+    /// Hands an event to the [`Member`]. Events after [`Notice::Ended`] are ignored.
     pub fn send(&self, event: Event) {
         let _ended = self.inputs.send(Input::Event(event));
     }
@@ -101,6 +105,7 @@ impl Drop for Session {
     }
 }
 
+/// The session's event loop, which runs until the member ends or the [`Session`] is dropped.
 async fn run(
     config: NodeConfig,
     credential: Credential,
@@ -116,7 +121,8 @@ async fn run(
         (sender, UnboundedReceiverStream::new(messages), <pb::ToNode as TryInto<ToNode>>::try_into)
     };
     let dial = |pause| {
-        let (scheduler, inputs) = (scheduler.clone(), inputs.clone());
+let scheduler = scheduler.clone();
+let inputs = inputs.clone();
         let report = move |event| drop(inputs.send(Input::Link(event)));
         tokio::spawn(async move {
             tokio::time::sleep(pause).await;
@@ -129,7 +135,9 @@ async fn run(
     let process = format!("pid {} on {host}", std::process::id());
     let mut clock = Clock::start();
     let mut member = Member::new(&config, credential.incarnation(), address, process, clock.now());
-    let (mut connection, mut actions, mut ended) = (None, Vec::new(), false);
+let mut connection = None;
+let mut actions = Vec::new();
+let mut ended = false;
     let mut is_terminating = false;
     while !ended {
         let input = tokio::select! {
@@ -161,19 +169,22 @@ async fn run(
         for action in actions.drain(..) {
             match action {
                 Action::Send(message) => {
-                    let reports = matches!(message, ToScheduler::Heartbeat(_)) && !config.is_reader;
-                    let figures = reports.then(|| ToScheduler::Figures(Box::new(monitor.latest())));
-                    for message in [message].into_iter().chain(figures) {
-                        let message = encode_to_scheduler(message, credential);
-                        connection.as_ref().and_then(|to| to.send(message).ok());
-                    }
+                    // Each heartbeat is followed by the node's figures, except a reader's.
+ let sends_figures = matches!(message, ToScheduler::Heartbeat(_)) && !config.is_reader;
+ let figures = sends_figures.then(|| ToScheduler::Figures(Box::new(monitor.latest())));
+ for message in [message].into_iter().chain(figures) {
+ let message = encode_to_scheduler(message, credential);
+ if let Some(sender) = &connection {
+ let _disconnected = sender.send(message);
+ }
+ }
                 }
                 Action::Pause(pause) => {
                     connection = None;
                     std::mem::replace(&mut link, dial(pause)).abort();
                 }
                 Action::Notify(notice) => {
-                    if let (Notice::Started(job), false) = (&notice, config.is_reader) {
+                    if let Notice::Started(job) = &notice && !config.is_reader {
                         config.log.note_rank(job.rank);
                         let node = NodeId { role: config.role, rank: job.rank };
                         tokio::spawn(monitor.clone().serve(config.clone(), node));
@@ -185,7 +196,7 @@ async fn run(
         }
     }
 
-    // The scheduler closes the stream when it has read the farewell.
+    // The scheduler closes the stream once it has read the `Bye`.
     let closed = async {
         while !matches!(receiver.recv().await, None | Some(Input::Link(LinkEvent::Closed(_)))) {}
     };

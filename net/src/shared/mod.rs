@@ -1,12 +1,14 @@
-//! Shared memory beside a stream between two processes of one host.
+//! Shared memory that carries the large messages of a stream between two processes on one host.
 //!
-//! A large message is encoded into a slot, and the stream carries only the slot's number. The
-//! receiver's `bytes` fields point into the slot, which is free again when the last is dropped. A
-//! message that finds no free slot takes the stream, so nothing ever waits for one.
+//! A large message is *stowed*: it is encoded into a slot of a shared file, and the stream carries
+//! only a stand-in with the slot's index. The receiver's `bytes` fields point into the slot, which
+//! becomes free when the last of them is dropped. A message that finds no free slot travels on the
+//! stream itself, so nothing ever waits for a slot.
 //!
-//! The worker makes the file, and the server opens it through `/proc`. Each end also names an arena there,
-//! which the other opens in the same way: the worker's has the gradients of its steps, and the server's has
-//! the weights. Payloads that lie in an arena are not copied at all.
+//! The worker creates the file, and the server opens it through `/proc`. Each end also records in
+//! the file where its arena is, and the other end opens that in the same way. The worker's arena
+//! holds the gradients of its steps, and the server's holds the weights. Payloads that lie in an
+//! arena are *lent*, and are not copied at all.
 
 mod lender;
 mod mapping;
@@ -26,24 +28,27 @@ use prost::Message;
 use tonic::Status;
 
 use self::lender::Lender;
-use self::mapping::{End, FILE_BYTES, Mapping, REQUEST_SLOTS, SECRET_AT, SLOTS, Signal};
+use self::mapping::{End, FILE_BYTES, Mapping, REQUEST_SLOTS, SECRET_OFFSET, SLOTS, Signal};
 
-/// What a worker tells a server of its file.
+/// What a worker sends a server so that the server can open the worker's shared file.
 pub type Offer = pb::SharedMemory;
 
-/// The lowest free slot is always taken. If so many are in use, the receiver is behind, and what is
-/// written now will have left the cache before it is read.
+/// How many of a direction's first slots are written through the CPU's cache.
+///
+/// A sender always takes the lowest free slot. If it gets a later slot than these, the receiver is
+/// behind, and the bytes would leave the cache before they are read, so they bypass it.
 const CACHED_SLOTS: usize = 1;
 
-/// A message that can stand in for one in a slot.
+/// A message that can be stowed in a slot, leaving a stand-in of the same type for the stream.
 pub trait Stowable: Message + Default {
-    /// The slots of its direction.
+    /// The slots that are reserved for messages in this direction.
     const SLOTS: std::ops::Range<usize>;
 
-    /// Its field that names a slot.
+    /// Returns the field in which a stand-in names its slot.
     fn stowed(&mut self) -> &mut Option<pb::Stowed>;
 
-    /// The payloads that may be lent, each with the field that then says where it is.
+    /// Returns the payloads that may be lent, each with the field that says where it lies once it
+    /// has been lent.
     fn payloads(&mut self) -> impl Iterator<Item = (&mut Bytes, &mut Option<pb::Lent>)>;
 }
 
@@ -88,54 +93,59 @@ impl Stowable for pb::Replies {
     }
 }
 
-/// One stream's shared memory, once both ends have it.
+/// A handle to one stream's shared memory. It is empty, and passes messages through unchanged,
+/// until both ends have mapped the file. Clones refer to the same memory.
 #[derive(Debug, Clone, Default)]
 pub struct SharedMemory(Arc<OnceLock<Shared>>);
 
 #[derive(Debug)]
 struct Shared {
     mapping: Arc<Mapping>,
-    /// If this end has an arena.
+    /// `None` if this end has no arena to lend from.
     lender: Option<Mutex<Lender>>,
 }
 
 impl Shared {
-    /// Maps the other end's arena, if it has named one.
-    fn new(mapping: Mapping, file: &File, own: Option<Arc<Arena>>) -> Self {
-        let mut words = [0_u64; 3];
+    /// Maps the other end's arena, if `file` says where to find one, and prepares to lend from
+    /// `own_arena`.
+    fn new(mapping: Mapping, file: &File, own_arena: Option<Arc<Arena>>) -> Self {
+        let mut locator = [0_u64; 3];
         let mut map_arena = || {
             file.read_exact_at(
-                bytemuck::cast_slice_mut(&mut words),
-                mapping.end.other().arena_at(),
+                bytemuck::cast_slice_mut(&mut locator),
+                mapping.end.other().arena_locator_offset(),
             )?;
-            let [pid, descriptor, inode] = words;
-            let arena = open(pid, descriptor, false)?;
+            let [pid, descriptor, inode] = locator;
+            let arena = open_peer_file(pid, descriptor, false)?;
             if arena.metadata()?.ino() == inode {
                 mapping.map_arena(&arena)
             } else {
-                Err(foreign())
+                Err(wrong_file())
             }
         };
         if let Err(error) = map_arena() {
             tracing::debug!("the peer's payloads will be copied: {error}");
         }
         let mapping = Arc::new(mapping);
-        let lender =
-            own.map(|arena| Mutex::new(Lender::new(mapping.clone(), arena, words[0] as u32)));
+        let [peer_pid, ..] = locator;
+        let lender = own_arena.map(|arena| Mutex::new(Lender::new(mapping.clone(), arena, peer_pid as u32)));
         Self { mapping, lender }
     }
 }
 
-/// Says in `file` which process this end is, and where its arena is.
-fn name_arena(file: &File, end: End, arena: Option<&Arc<Arena>>) -> io::Result<()> {
-    let mut words = [std::process::id().into(), u64::MAX, 0];
-    if let Some(arena) = arena {
-        (words[1], words[2]) = (arena.file().as_raw_fd() as u64, arena.file().metadata()?.ino());
-    }
-    file.write_all_at(bytemuck::cast_slice(&words), end.arena_at())
+/// Writes to `file` this end's process id, and the descriptor and inode of its arena. Without an
+/// arena it writes a descriptor that cannot be opened.
+fn write_arena_locator(file: &File, end: End, arena: Option<&Arc<Arena>>) -> io::Result<()> {
+    let (descriptor, inode) = match arena {
+        Some(arena) => (arena.file().as_raw_fd() as u64, arena.file().metadata()?.ino()),
+        None => (u64::MAX, 0),
+    };
+    let locator = [u64::from(std::process::id()), descriptor, inode];
+    file.write_all_at(bytemuck::cast_slice(&locator), end.arena_locator_offset())
 }
 
-/// The worker's file, until the server has answered. Dropping it closes the descriptor.
+/// A shared file that the worker has offered, and keeps open until the server answers. Dropping it
+/// closes the descriptor.
 #[derive(Debug)]
 pub struct Offered {
     mapping: Mapping,
@@ -144,19 +154,22 @@ pub struct Offered {
 }
 
 impl Offered {
-    /// Makes a file, and what tells a server of it. The stream will lend the blocks of `payloads`, if those
-    /// can be shared.
+    /// Creates a shared file, and the offer that tells a server how to open it. The stream will
+    /// lend the blocks of `payloads`, if that storage can be shared.
     pub fn new(payloads: Option<&Storage>) -> io::Result<(Self, Offer)> {
-        let (file, secret) = (sealed_file(FILE_BYTES)?, rand::random::<[u8; 16]>());
+let file = sealed_file(FILE_BYTES)?;
+let secret = rand::random::<[u8; 16]>();
         let arena = payloads.and_then(Storage::share).cloned();
-        file.write_all_at(&secret, SECRET_AT)?;
-        name_arena(&file, End::Worker, arena.as_ref())?;
-        let (pid, descriptor) = (std::process::id(), file.as_raw_fd() as u32);
+        file.write_all_at(&secret, SECRET_OFFSET)?;
+        write_arena_locator(&file, End::Worker, arena.as_ref())?;
+let pid = std::process::id();
+let descriptor = file.as_raw_fd() as u32;
         let offer = Offer { pid, descriptor, secret: secret.to_vec().into() };
         Ok((Self { mapping: Mapping::new(&file, End::Worker)?, file, arena }, offer))
     }
 
-    /// At the server's first answer: gives `memory` the file if it was accepted, or else frees it.
+    /// Puts the file into `memory` if the server has accepted it, and frees it otherwise. Call this
+    /// when the server's first message arrives.
     pub fn settle(self, memory: &SharedMemory) {
         if self.mapping.is_raised(Signal::Accepted) {
             memory.0.get_or_init(|| Shared::new(self.mapping, &self.file, self.arena));
@@ -164,84 +177,95 @@ impl Offered {
     }
 }
 
-fn foreign() -> io::Error {
+/// The error for a file that is not the one that the peer has described.
+fn wrong_file() -> io::Error {
     io::Error::other("it is another file")
 }
 
-/// Opens a [`sealed_file`] of another process of this user.
-fn open(pid: u64, descriptor: u64, is_writable: bool) -> io::Result<File> {
+/// Opens a [`sealed_file`] of another process, which must belong to the same user.
+fn open_peer_file(pid: u64, descriptor: u64, is_writable: bool) -> io::Result<File> {
     let path = format!("/proc/{pid}/fd/{descriptor}");
-    // On another host the numbers may mean anything, and merely opening a device has effects.
+    // If the peer is on another host, its process id and descriptor may refer to anything here. The
+    // name is checked first, because merely opening a device can have side effects.
     if std::fs::read_link(&path)?.as_os_str() != &*format!("/memfd:{FILE_NAME} (deleted)") {
-        return Err(foreign());
+        return Err(wrong_file());
     }
     let file = File::options().read(true).write(is_writable).open(path)?;
     if file.metadata()?.uid() == rustix::process::geteuid().as_raw() {
         Ok(file)
     } else {
-        Err(foreign())
+        Err(wrong_file())
     }
 }
 
 impl SharedMemory {
-    /// The server's side. It fails unless the worker is on this host, and in sight. The result can lend the
-    /// blocks of `values`, if those can be shared.
+    /// Opens, on the server's side, the file that a worker has offered. This fails unless the
+    /// worker is on this host and visible in `/proc`. The stream will lend the blocks of `values`,
+    /// if that storage can be shared.
     pub fn accept(
         Offer { pid, descriptor, secret }: &Offer,
         values: Option<&Storage>,
     ) -> io::Result<Self> {
-        let (file, mut found) = (open((*pid).into(), (*descriptor).into(), true)?, [0; 16]);
-        file.read_exact_at(&mut found, SECRET_AT)?;
+let file = open_peer_file((*pid).into(), (*descriptor).into(), true)?;
+let mut found = [0; 16];
+        file.read_exact_at(&mut found, SECRET_OFFSET)?;
         if found != secret[..] {
-            return Err(foreign());
+            return Err(wrong_file());
         }
-        let (mapping, arena) = (Mapping::new(&file, End::Server)?, values.and_then(Storage::share));
+let mapping = Mapping::new(&file, End::Server)?;
+let arena = values.and_then(Storage::share);
         if !mapping.raise(Signal::Accepted) {
             return Err(io::Error::other("another stream has it"));
         }
-        name_arena(&file, End::Server, arena)?;
+        write_arena_locator(&file, End::Server, arena)?;
         Ok(Self(Arc::new(Shared::new(mapping, &file, arena.cloned()).into())))
     }
 
-    /// Whether both ends have it.
+    /// Returns whether both ends have mapped the file.
     pub fn is_shared(&self) -> bool {
         self.0.get().is_some()
     }
 
-    /// What to send for `message`.
+    /// Returns what to send on the stream for `message`. Lends the payloads that lie in the arena,
+    /// and if the rest is still large and a slot is free, stows it and returns a stand-in.
     pub fn stow<M: Stowable>(&self, mut message: M) -> M {
         let Some(Shared { mapping, lender }) = self.0.get() else { return message };
         if let Some(lender) = lender {
             lender.lock().lend(&mut message);
         }
         let length = message.encoded_len();
-        let encode = |slot: usize, mut room: &mut [u8]| match slot - M::SLOTS.start < CACHED_SLOTS {
-            true => message.encode_raw(&mut room),
-            false => message.encode_raw(&mut PastCache(room)),
+        if length < SMALLEST_SHARED_BYTES {
+            return message;
+        }
+        let encode = |slot: usize, mut room: &mut [u8]| {
+            if slot - M::SLOTS.start < CACHED_SLOTS {
+                message.encode_raw(&mut room)
+            } else {
+                message.encode_raw(&mut PastCache(room))
+            }
         };
-        let slot =
-            (length >= SMALLEST_SHARED_BYTES).then(|| mapping.fill(M::SLOTS, length, encode));
-        let Some(slot) = slot.flatten() else { return message };
+        let Some(slot) = mapping.fill(M::SLOTS, length, encode) else { return message };
         let mut stand_in = M::default();
         *stand_in.stowed() = Some(pb::Stowed { slot: slot as u32, length: length as u32 });
         stand_in
     }
 
-    /// Undoes [`stow`](Self::stow).
+    /// Undoes [`stow`](Self::stow) at the receiver, without copying any payload.
     pub fn fetch<M: Stowable>(&self, mut message: M) -> Result<M, Status> {
         let mapping = self.0.get().map(|shared| &shared.mapping);
         let missing = || Status::invalid_argument("the stream has no such shared memory");
         if let Some(pb::Stowed { slot, length }) = *message.stowed() {
-            let mapping = mapping.filter(|_| M::SLOTS.contains(&(slot as usize)));
-            let loan =
-                mapping.and_then(|mapping| mapping.borrow_slot(slot as usize, length as usize));
+            if !M::SLOTS.contains(&(slot as usize)) {
+                return Err(missing());
+            }
+            let loan = mapping.and_then(|mapping| mapping.borrow_slot(slot as usize, length as usize));
             message = M::decode(Bytes::from_owner(loan.ok_or_else(missing)?))
                 .map_err(|error| Status::invalid_argument(error.to_string()))?;
         }
         for (payload, lent) in message.payloads() {
             if let Some(pb::Lent { offset, length, flag }) = lent.take() {
                 let loan = mapping.and_then(|mapping| {
-                    mapping.borrow_value(flag as usize, offset as usize, length as usize)
+                    mapping.borrow_from_arena(flag as usize, offset as usize, length as usize)
                 });
                 *payload = Bytes::from_owner(loan.ok_or_else(missing)?);
             }
@@ -269,14 +293,15 @@ mod tests {
 
     #[test]
     fn a_slot_is_reused_only_once_it_is_dropped_and_the_stream_takes_the_overflow() {
-        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new(None).unwrap());
+let worker = SharedMemory::default();
+let (offered, offer) = Offered::new(None).unwrap();
         assert_eq!(worker.stow(large(0)), large(0));
         let server = SharedMemory::accept(&offer, None).unwrap();
         offered.settle(&worker);
         let sent = Vec::from_iter((0..=REPLY_SLOTS as u8).map(|n| server.stow(large(n))));
         assert_eq!(sent.iter().position(|message| message.stowed.is_none()), Some(REPLY_SLOTS));
         let mut received =
-            Vec::from_iter(sent.iter().map(|each| worker.fetch(each.clone()).unwrap()));
+            Vec::from_iter(sent.iter().map(|message| worker.fetch(message.clone()).unwrap()));
         received[3] = large(3);
         assert_eq!(server.stow(large(99)).stowed, sent[3].stowed);
         assert!(received.into_iter().eq((0..=REPLY_SLOTS as u8).map(large)));
@@ -284,7 +309,8 @@ mod tests {
 
     #[test]
     fn a_lent_value_returns_to_its_pool_only_once_the_worker_is_done_with_it() {
-        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new(None).unwrap());
+let worker = SharedMemory::default();
+let (offered, offer) = Offered::new(None).unwrap();
         let values = Storage::new(gradmill_common::device::Context::Cpu);
         let server = SharedMemory::accept(&offer, Some(&values)).unwrap();
         offered.settle(&worker);
@@ -302,7 +328,8 @@ mod tests {
 
     #[test]
     fn only_the_offered_file_is_accepted_and_only_its_slots_are_read() {
-        let (worker, (offered, offer)) = (SharedMemory::default(), Offered::new(None).unwrap());
+let worker = SharedMemory::default();
+let (offered, offer) = Offered::new(None).unwrap();
         let path = format!("/proc/{}/fd/{}", offer.pid, offer.descriptor);
         assert_eq!(std::fs::metadata(path).unwrap().permissions().mode() & 0o777, 0o600);
         let other = File::open(std::env::current_exe().unwrap()).unwrap();

@@ -1,4 +1,7 @@
-"""Reads the optimizers' state that a checkpoint has beside its keys. That runs no code."""
+"""Decodes a checkpoint's attachment, which holds the optimizer state that is not in keys.
+
+Decoding never runs code from the checkpoint.
+"""
 
 import io
 from typing import Any

@@ -1,4 +1,9 @@
-"""Puts lazy averages in the place of gradients, and finds what the script has done with them."""
+"""Replaces each `.grad` with a lazy average, and later finds out how the script has edited it.
+
+`_lazy.py` defines the lazy tensors, and `ServerReplica` uses this module to manage them. Reference
+counts tell whether the script still holds a gradient, so take care not to add a reference to a
+tensor before `_holders` counts it.
+"""
 
 import sys
 from collections import defaultdict
@@ -18,37 +23,41 @@ from ._outbox import Chunk
 class Edits(NamedTuple):
     """The gradients that an update is to use."""
 
-    # The keys whose sums are only scaled, by their scale.
+    # The keys whose sums the script has at most scaled, grouped by the scale.
     scaled: dict[float, list[str]]
-    # Those whose `.grad` has been changed in any other way, with its values.
+    # The parameters whose `.grad` the script has changed in any other way, with the new values.
     replaced: dict[Parameter, Tensor]
 
 
 class Averages:
-    """Those of the last backward pass, from `install` until `release`.
+    """The lazy averages of the last backward pass, which last from `install` until `release`.
 
-    Making a tensor subclass takes microseconds, so a parameter's is used again for the next pass,
-    unless the script has kept it.
+    Creating an instance of a tensor subclass takes microseconds, so each parameter's lazy tensor is
+    reused for the next pass, unless the script has kept a reference to it.
     """
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        # The chunks that the lazy tensors were created for, or None if new ones are needed.
         self._chunks: list[Chunk] | None = None
-        # These three go together.
+        # These three have one entry for each parameter, in the same order.
         self._parameters: list[Parameter] = []
         self._averages: list[Average] = []
         self._lazy_of: dict[Parameter, LazyGradient] = {}
-        # Those for which this worker has had no gradient.
+        # The parameters for which this worker had no gradient.
         self._unused: set[Parameter] = set()
-        # Those that have kept their own tensor, which has been given the average.
+        # The parameters that could not get a lazy tensor, each with its plain `.grad`, into which
+        # the average was copied.
         self._shared: list[tuple[Parameter, Any]] = []
-        # The chunks that have been replaced early, and whole.
+        # The chunks whose gradients `replace_early` has all replaced.
         self._replaced: set[Chunk] = set()
         self._is_installed = False
 
     def replace_early(self, chunks: list[Chunk], chunk: Chunk) -> None:
-        """Lets go of gradients that have been sent. Backward then uses their memory again, while
-        that is still in the cache."""
+        """Replaces the gradients of a chunk that has been sent, while backward is still running.
+
+        This frees their memory, so that backward can reuse it while it is still in the cache.
+        """
         if chunks is not self._chunks:
             self._lay_out(chunks)
         self._unused, self._is_installed, self.source.is_early = set(), True, True
@@ -58,7 +67,11 @@ class Averages:
     def install(
         self, chunks: list[Chunk], unused: list[Parameter], untouched: set[Parameter]
     ) -> None:
-        """Replaces every gradient. No worker has had one for the `untouched`."""
+        """Replaces every gradient with its average, at the end of a pass.
+
+        This worker had no gradient for the `unused` parameters. No worker had one for the
+        `untouched` parameters, so their `.grad` stays None.
+        """
         if chunks is not self._chunks:
             self._lay_out(chunks)
         self._unused, self._is_installed = set(unused), True
@@ -70,8 +83,11 @@ class Averages:
             self.source.read(averages, [each for _, each in self._shared], own=self.source.is_own)
 
     def _replace(self, chunk: Chunk, untouched: set[Parameter]) -> list[Parameter]:
-        """Returns those that must keep their `.grad`, since the script has other ways to its
-        memory, as with a flat buffer of all gradients."""
+        """Replaces the gradients of one chunk, and returns the parameters that it had to skip.
+
+        A parameter keeps its `.grad` if the script can reach that memory in another way, for
+        example through a flat buffer of all gradients.
+        """
         shared = []
         for parameter in chunk.parameters:
             average = (lazy := self._lazy_of[parameter]).average
@@ -88,7 +104,7 @@ class Averages:
         return shared
 
     def edits(self, parameters: list[Parameter]) -> Edits:
-        """It leaves out those of `parameters` whose `.grad` is None."""
+        """Finds how the script has changed the gradients. Any `.grad` that is None is left out."""
         scaled, replaced, fetched = defaultdict(list), {}, {}
         for parameter in parameters:
             gradient, lazy = parameter.tensor.grad, self._lazy_of.get(parameter)
@@ -110,18 +126,24 @@ class Averages:
         return Edits(scaled, replaced)
 
     def release(self, *, to_own: bool, present_share: Callable[[], float] = lambda: 1.0) -> bool:
-        """Makes every `.grad` a plain tensor. Returns whether any had not been cleared.
+        """Makes every lazy `.grad` a plain tensor. Returns whether any average was left uncleared.
 
-        With `to_own` that is this worker's own gradient, unless it has been edited. That needs no
-        fetch, and the next pass gives the same average as if it had added to the last one. Under
-        DDP an idle worker adds to nothing, so only the `present_share` of that average lasts.
+        Without `to_own`, each `.grad` becomes the average. With `to_own`, it becomes this worker's
+        own gradient, unless the script has edited it. That needs no fetch, and the next pass gives
+        the same average as if it had added to the last average.
+
+        Under DDP, an idle worker does not carry the last average into the next pass. To match that,
+        the own gradients are scaled by `present_share()`, the fraction of workers that were not
+        idle.
         """
         if not self._is_installed:
             return False
         lazies = self._lazy_of
+        # The averages that are still some parameter's `.grad`.
         attached = {
             each: lazies[each].average for each in lazies if each.tensor.grad is lazies[each]
         }
+        # `held` lists the lazy tensors that are not a `.grad`, but that the script has kept.
         counts = map(_holders, lazies.values())
         held = [
             index
@@ -150,17 +172,19 @@ class Averages:
         for parameter, average in attached.items():
             parameter.tensor.grad = average.value
         kept, self._shared, self._is_installed = self._shared, [], False
-        # One that the script has kept must keep its value, so the next pass gets new ones.
+        # A lazy tensor that the script has kept must keep its value, so the next pass gets new
+        # ones.
         if held or not to_own:
             self._chunks = None
         return bool(attached) or any(each.tensor.grad is old for each, old in kept)
 
     def set_scale(self, scale: float) -> None:
-        """It takes the place of any that the script has given the averages."""
+        """Sets the scale of every average, replacing any scale that the script has applied."""
         for average in self._averages:
             average.scale = scale
 
     def _take_own(self, attached: dict[Parameter, Average]) -> None:
+        """Gives each average that the script has not edited this worker's own gradient as value."""
         if not attached:
             return
         unchanged = _unchanged([each for each in attached.values() if not each.is_remote])
@@ -175,6 +199,7 @@ class Averages:
         self.source.read(pushed, values, own=True)
 
     def _lay_out(self, chunks: list[Chunk]) -> None:
+        """Creates an average and a lazy tensor for each parameter of `chunks`."""
         self._chunks, self._parameters, self._averages = chunks, [], []
         for chunk in chunks:
             neighbours: list[Average] = []
@@ -192,7 +217,7 @@ class Averages:
 
 
 def _unchanged(averages: list[Average]) -> set[Average]:
-    """Of some that have been fetched, those that still hold what they did then."""
+    """Returns those of the fetched `averages` that the script has not edited since the fetch."""
     known = {each: each.value for each in averages if each.checksum is not None}
     values = [value for value in known.values() if value is not None]
     sums = checksums(Host(values, [each.key_dtype for each in known]).download())
@@ -204,12 +229,16 @@ _use_count = getattr(Tensor, "_use_count", lambda _: 0)
 
 
 def _holders(tensor: Tensor) -> int:
-    """Counts its references from Python and from C++."""
+    """Counts the references to a tensor, from Python and from C++."""
     return sys.getrefcount(tensor) + _use_count(tensor)
 
 
 def _usual_holders() -> tuple[int, int]:
-    """What `_holders` gives, in the way that it is called above, if the script has no reference."""
+    """Measures what `_holders` returns for a tensor to which the script has no reference.
+
+    The count depends on how `_holders` is called, so the two calls here mirror those in
+    `Averages._replace` and `Averages.release`.
+    """
     parameter = torch.empty(0, device="cpu")
     parameter.grad = torch.empty(0, device="cpu")
     gradient = parameter.grad

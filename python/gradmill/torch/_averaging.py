@@ -1,4 +1,8 @@
-"""What the two kinds of update have in common: they follow backward, and send its gradients."""
+"""The base of `ServerReplica` and `LocalReplica`, which follows backward and sends gradients.
+
+Hooks tell it when a pass begins, when a chunk of gradients is complete, and when the pass ends. The
+subclasses decide how the averages come back and where the update runs.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +30,7 @@ from ._table import is_anchor
 
 Closure = Callable[[], float]
 
-# After previews have been of no use, it does without them for so many passes.
+# When previews have turned out to be useless, none are requested for this many passes.
 _PASSES_WITHOUT_PREVIEWS = 16
 
 _layout = attrgetter("dtype", "device", "shape")
@@ -42,10 +46,10 @@ class Options(NamedTuple):
 
 
 class Averaging(Replica):
-    """A replica whose steps are on the average of the workers' gradients.
+    """A replica that steps on the average of the workers' gradients.
 
-    A backward pass outside `no_sync` is *in progress* from its first gradient to its end. From
-    then until the script steps or clears the gradients, the step is *open*.
+    A backward pass outside `no_sync` is *in progress* from its first gradient to its end. From then
+    until the script steps or clears the gradients, the step is *open*.
     """
 
     follows_backward = True
@@ -64,23 +68,28 @@ class Averaging(Replica):
         super().__init__(kv, optimizer, names, options.buffers, options.prefix, (self._mode, None))
         self.clip_norm, self.overlap, self.is_syncing = options.clip_norm, options.overlap, True
         self.is_held_by_ddp = False
-        # The model, if it is known, until the first pass has checked it.
+        # Holds the `buffers=` argument, which may be the model, until the first pass has checked it
+        # for SyncBatchNorm. With only one worker there is nothing to check.
         self._unchecked = [options.buffers] if kv._native.max_workers > 1 else []
         self._outbox = Outbox(self.sender)
         self._passes = Passes(self.sender.series)
+        # The parameters that have had no gradient in any part that this worker has run in this
+        # step.
         self._unused_in_parts: set[Parameter] = set()
         self._listener = Listener(self._enter_task, self._send_early)
         self._listener.missing, self._pass_end = self._outbox.missing, PassEnd()
         self._is_in_pass = self._is_open = False
-        # Whether the pass in progress has been one task so far, which completes each gradient once.
+        # Whether the pass in progress has so far been a single autograd task. Such a pass completes
+        # each gradient only once.
         self._is_simple_pass = False
         # Whether there has been any pass since the last step or `zero_grad`.
         self._has_batch = False
         self._passes_until_previews = 0
-        # The parameters that take part in this step, and what that was worked out from.
+        # The parameters that take part in this step.
         self._active: list[Parameter] = []
+        # What `plan` derived `_active` from, so that it can tell when nothing has changed.
         self._signature: list[object] = []
-        # Those with which the parameters have got their keys.
+        # The shape that each parameter had when it got its key.
         self._shapes: dict[Tensor, torch.Size] = {}
         self.tables = StepTables(kv, self.sender, optimizer)
         self._anchors = anchors
@@ -90,26 +99,30 @@ class Averaging(Replica):
 
     @abstractmethod
     def _adopt(self, active: list[Tensor]) -> None:
-        """Gives keys to those that have none. The groups, or which are active, have changed."""
+        """Creates keys for the `active` parameters that have none, whenever the plan changes."""
 
     @abstractmethod
     def _on_plan(self) -> None:
-        """The active parameters have changed."""
+        """Called after the active parameters have changed."""
 
     @abstractmethod
     def _before_pass(self) -> None:
-        """Another backward pass has begun. It may be called more than once."""
+        """Called when a backward pass begins, possibly more than once."""
 
     @abstractmethod
     def _after_pass(self, *, is_simple: bool) -> None:
-        """The pass in progress has ended. If it `is_simple`, what it has sent still holds."""
+        """Called when the pass in progress has ended.
+
+        If `is_simple` is set, the pass was a single task, so the gradients that were sent early are
+        still valid.
+        """
 
     @abstractmethod
     def _take_sums(self, untouched: set[Parameter], scale: float) -> None:
         """Makes each `.grad` the sum of the step's parts, times `scale`."""
 
     def start(self) -> None:
-        """The last part of the setup."""
+        """Finishes the setup. Subclasses call this at the end of their constructor."""
         self.plan()
         self.tables.enrol(self._anchors)
 
@@ -119,11 +132,15 @@ class Averaging(Replica):
 
     @property
     def is_joining(self) -> bool:
+        """Whether the script is inside a `join` block."""
         return Companion.of(self.kv).joins > 0
 
     @property
     def _share(self) -> float:
-        """This worker's in an average. As in DDP, one with no gradient counts as one with zeros."""
+        """The weight of this worker's gradient in the average.
+
+        As in DDP, a worker that has no gradient counts as if its gradient were zero.
+        """
         return 1 / self.kv.num_workers if self.has_rounds else 1.0
 
     def round_keys(self) -> list[str]:
@@ -162,7 +179,7 @@ class Averaging(Replica):
             self.abandon()
 
     def abandon(self) -> None:
-        """Takes back what this worker has contributed, and waits for nobody."""
+        """Retracts what this worker has contributed to the step, without waiting for the others."""
         self._outbox.retract()
         self.tables.forget_sent()
         self._is_in_pass = self._is_open = False
@@ -186,7 +203,10 @@ class Averaging(Replica):
         self.conclude("skip", defers=not self._has_batch)
 
     def plan(self) -> None:
-        """Finds the parameters of this step. Freezing one after its first pass changes nothing."""
+        """Works out which parameters take part in this step, and prepares their keys and chunks.
+
+        A parameter that is frozen after the step's first pass still takes part in that step.
+        """
         groups = [group["params"] for group in self.optimizer.param_groups]
         tensors = [each for group in groups for each in group]
         are_active = [each.requires_grad or each.grad is not None for each in tensors]
@@ -196,7 +216,7 @@ class Averaging(Replica):
                 flag or id(each) in kept for each, flag in zip(tensors, are_active, strict=True)
             ]
         signature: list[object] = [list(map(len, groups)), list(map(id, tensors)), are_active]
-        # A cast or a move between two passes of a step is followed by the next step.
+        # A change of type or device between two passes of a step takes effect in the next step.
         if self._has_batch and self._signature:
             signature.append(self._signature[-1])
         else:
@@ -228,15 +248,18 @@ class Averaging(Replica):
         return not is_anchor(tensor)
 
     def _recover(self) -> None:
-        """Call before anything that the script starts."""
+        """Finishes a commit that Ctrl-C has interrupted. Call this first in every entry point."""
         if self.finish_interrupted():
             self.abandon()
 
     # Backward.
 
     def _enter_task(self, tensor: Tensor) -> None:
-        """A pass has several tasks under reentrant checkpoints, or if it follows a failed one."""
-        # On a GPU this is a thread of autograd's own, which lives on and idles between passes.
+        """Called with the first gradient of each autograd task. The first task starts the pass.
+
+        A pass has several tasks under reentrant checkpointing, or if it follows a pass that failed.
+        """
+        # For a GPU, autograd runs this on a thread of its own, which stays idle between passes.
         if not tensor.is_cpu:
             Calling.mark_helper_thread()
         if (in_parts := Companion.of(self.kv).in_parts) not in (None, self):
@@ -270,7 +293,7 @@ class Averaging(Replica):
         self._outbox.send_early(index, last, self._on_sent)
 
     def _on_sent(self, chunk: Chunk) -> None:
-        """These gradients have been sent, and backward goes on."""
+        """Called when a chunk's gradients have been sent while backward is still running."""
 
     def _before_resending(self) -> None:
         """Undoes `_on_sent`."""
@@ -279,6 +302,7 @@ class Averaging(Replica):
         return True
 
     def _begin_sending(self) -> None:
+        """Prepares the outbox for a pass, and decides whether to request previews."""
         self._outbox.begin(self._share)
         self._passes_until_previews = max(self._passes_until_previews - 1, 0)
         self._outbox.wants_previews = (
@@ -289,7 +313,7 @@ class Averaging(Replica):
         )
 
     def _has_links(self) -> bool:
-        """On one host, previews would only add a copy."""
+        """Returns whether any server is on another host. Otherwise previews only add a copy."""
         return self.kv._native.has_links()
 
     def _end_pass(self) -> None:
@@ -299,7 +323,7 @@ class Averaging(Replica):
                 self._after_pass(is_simple=self._is_simple_pass)
 
     def _finish_sending(self, is_simple: bool = False) -> list[Parameter]:
-        """Sends the gradients that have not been. Returns the parameters that have none."""
+        """Sends the remaining gradients. Returns the parameters that have no gradient here."""
         if not self._is_in_pass:
             self._outbox.begin(self._share)
             self._outbox.wants_previews = False
@@ -315,7 +339,10 @@ class Averaging(Replica):
         return unused
 
     def _share_buffers_early(self) -> None:
-        """DDP shares them before the next forward pass, which may come before any commit."""
+        """Shares the buffers at the end of a pass, if training reads buffers that change.
+
+        DDP shares them before the next forward pass, and that may come before the next commit.
+        """
         if self._buffers is not None and self._buffers.are_shared_early:
             source = 0 if self._last is None else self._last.leader
             self._buffers.share_early(self.sender.series, is_source=source == self.kv.rank)
@@ -324,13 +351,15 @@ class Averaging(Replica):
 
     @contextmanager
     def running_parts(self) -> Iterator[None]:
+        """Wraps the loop over a step's parts. Inside it, backward passes only accumulate."""
         if outside := self.tables.outside():
             raise InvalidError(f"with parts, table {outside[0].key!r} must be in the store's mode")
         companion = Companion.of(self.kv)
         self.zero_grad(set_to_none=True)
         self._before_pass()
         self.plan()
-        # Rows from before the last step would make a part depend on who runs it.
+        # Prefetched rows may predate the last step, so a part's result would depend on which worker
+        # runs it.
         for table in companion.tables.values():
             table.forget_prefetched()
         self._unused_in_parts = set(self._active)
@@ -353,7 +382,7 @@ class Averaging(Replica):
         self.optimizer.zero_grad(set_to_none=True)
 
     def finish_parts(self, scale: float) -> None:
-        """Every part is in. From here on the step is as after any backward pass."""
+        """Opens the step, as a backward pass does, once the servers have all of its parts."""
         series, unused = self.sender.series, list(self._unused_in_parts)
         series.seal()
         touched = series.read_touched([each.key for each in unused]) if unused else []
@@ -379,10 +408,14 @@ class Averaging(Replica):
         *,
         is_plain: bool,
     ) -> tuple[Ended, list[Preview]]:
-        """Ends the step, and has the new values of the active keys written to the room.
+        """Ends the step by calling `end`, and fetches the new values of the active keys.
 
-        If the step `is_plain`, it expects previews to have brought those already. If they hold, it
-        returns them, and has made no room. Some may still be on their way.
+        Normally the values are written to the arrays that `make_room()` returns, and the returned
+        list of previews is empty.
+
+        `is_plain` says that the script has edited nothing, so that previews should already be
+        bringing the right values. If the decision confirms them, this returns the previews and
+        never calls `make_room`. Some of them may still be on their way.
         """
         keys, series = [each.key for each in self._active], self.sender.series
         previews = self._outbox.take_previews()
@@ -400,6 +433,7 @@ class Averaging(Replica):
         return ended, []
 
     def _finish_step(self, commit: Callable[[], Ended]) -> Ended:
+        """Calls `commit`, and then finishes the tables' step, even if the commit was skipped."""
         try:
             ended = commit()
         except RoundError:
@@ -411,7 +445,7 @@ class Averaging(Replica):
         return ended
 
     def _raise_errors(self, ended: Ended) -> None:
-        """Those that have not kept the step from being applied."""
+        """Raises the errors that did not prevent the step from being applied."""
         self.tables.raise_errors()
         if ended.refusal is not None:
             raise ended.refusal

@@ -1,4 +1,4 @@
-"""The two moments of backward that matter: a gradient is complete, and the whole pass is."""
+"""Hooks into autograd to detect when a gradient is complete, and when a whole pass has ended."""
 
 import threading
 import weakref
@@ -11,15 +11,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _current_task = torch._C._current_graph_task_id
 
-# For each parameter, the listener that was the last to watch it, and its hook.
+# Maps each parameter to the latest listener that watches it, and to the handle of its hook.
 _HOOKS: Any = WeakIdKeyDictionary()
 
 
 class Listener:
-    """Counts gradients as backward completes them, and calls two methods for as long as they live.
+    """Counts gradients as backward completes them, and reports to two weakly held methods.
 
-    `on_task` gets the first gradient of each of autograd's tasks, and `on_group` the last gradient
-    of each group. The others cost as little as can be, since a model may have thousands.
+    `on_task` is called with the first gradient of each autograd task, and `on_group` with the last
+    gradient of each group. All other gradients are only counted, which has to be cheap because a
+    model may have thousands.
     """
 
     def __init__(
@@ -29,20 +30,23 @@ class Listener:
         # Backward has a thread for each device.
         self.lock = threading.RLock()
         self._task: int | None = None
-        # The group of each parameter that is being counted, by its id, and what each group lacks.
+        # Maps the `id()` of each parameter that is being counted to its group.
         self.group_of: Mapping[int, int] = {}
+        # The number of gradients that each group still waits for.
         self.missing: list[int] = []
-        # Whether another has come to watch any of its parameters.
+        # Whether a newer listener has taken over any of this one's parameters.
         self.is_superseded = False
 
     def watch(self, tensor: Tensor) -> None:
+        """Hooks a parameter, and takes it over from any earlier listener."""
         earlier, handle = _HOOKS.get(tensor, (None, None))
         if earlier is self or not (tensor.is_floating_point() or tensor.is_complex()):
             return
         if earlier is not None:
             earlier.is_superseded = True
             handle.remove()
-        # A frozen parameter takes no hook, but must have one if it is thawed.
+        # PyTorch refuses to hook a frozen parameter, but the hook is needed if the script unfreezes
+        # it later.
         was_trained = tensor.requires_grad
         _HOOKS[tensor] = (
             self,
@@ -72,24 +76,25 @@ class Listener:
                 on_group(group, tensor)
 
 
-# As `torch.compiler.disable`, whose wrapper would cost more than the hook does.
+# This has the effect of `torch.compiler.disable`, whose wrapper would cost more than the hook.
 torch._dynamo.eval_frame.skip_code(Listener._hook.__code__)
 
 
 class PassEnd:
-    """Waits for the end of backward."""
+    """Runs a callback when the outermost backward pass ends."""
 
     def __init__(self) -> None:
         self._awaited_pass: int | None = None
 
     def at_end(self, call: Callable[[], None]) -> None:
-        """From inside a backward pass: has `call` run, once or more, as the outermost one ends."""
+        """Schedules `call` to run at least once at the end. Call this during backward."""
         if self._awaited_pass != (present := _current_task()):
             self._awaited_pass = present
             torch.autograd.Variable._execution_engine.queue_callback(lambda: self._ended(call))
 
     def _ended(self, call: Callable[[], None]) -> None:
-        # Reentrant checkpointing runs a pass inside a node of another. That one goes on after it.
+        # Reentrant checkpointing runs a nested pass inside a node of the outer pass. If only such a
+        # nested pass has ended, schedule the call again from the outer pass's next node.
         outer = torch._C._current_autograd_node()
         following = [node for node, _ in outer.next_functions if node] if outer else []
         if not following:

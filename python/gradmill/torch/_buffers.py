@@ -14,18 +14,23 @@ from ._memory import Array, host_room
 from ._mirror import Mirror, copy_all, room_for, words_of
 from ._tally import Tally
 
-# A wrapper has this key, after its prefix.
+# The name of the key for the buffers, which follows the wrapper's prefix.
 KEY = f"{_model.HIDDEN}-buffers"
 
-# The key starts with the digest of the buffers' layout, and their size in words.
+# The key's value, a *record*, consists of int32 words. It starts with two header words: the digest
+# of the buffers' layout, and their size in words. The packed buffers follow.
 _HEADER_WORDS = 2
 
 
 class SharedBuffers:
-    """The key has room for the buffers as they were at first. Larger ones go by the mirror.
+    """Packs a model's buffers into one key, which the leader writes and the others read.
 
-    A forward pass may read a buffer that the pass before has changed, with no commit in between.
-    So while such buffers change, they are also shared *early*, as each backward pass ends.
+    The key has room for the buffers at their initial size. If they outgrow it, they are sent
+    through the `Mirror`.
+
+    A forward pass may read a buffer that the previous pass has changed, with no commit in between.
+    So unless such buffers turn out to be constant, they are also shared *early*, at the end of each
+    backward pass.
     """
 
     def __init__(
@@ -35,22 +40,27 @@ class SharedBuffers:
         source: Callable[[], dict[str, Tensor]],
         unread: set[str] | None,
     ) -> None:
-        """Training does not read the `unread` buffers. With None, none is ever shared early."""
+        """Creates the key. `source` returns the current buffers by name.
+
+        `unread` names the buffers that training never reads, which need no early sharing. If it is
+        None, buffers are never shared early.
+        """
         self.key, self._source, self._unread = key, source, unread or set()
         self._layout: object = None
-        # The buffers side by side on their device, and each one's place there.
+        # One tensor for all buffers on their device, and a view of it for each buffer.
         self._packed, self._places = room_for([], torch.device("cpu"))
         self._present()
         self._capacity = len(self._packed)
         kv.init(key, np.zeros(_HEADER_WORDS + self._capacity, np.int32), optimizer=None)
         self.are_shared_early = unread is not None and bool(self._are_read.any())
-        # Until a commit has shown a change: the checksum of those that training may read.
+        # The initial checksum of the buffers that training may read. It is None once a commit has
+        # shown that they change, or if they are never shared early.
         self._constant = self._checksum(self._record()) if self.are_shared_early else None
         if self.are_shared_early:
             self._early = Tally(kv, f"{key}-early", 1 + _HEADER_WORDS + self._capacity)
 
     def write(self, series: Series) -> None:
-        """Offers this worker's, which count if it leads the step."""
+        """Offers this worker's buffers to the open step. They are used only if it is the leader."""
         series.write_weights([self.key], [self._record()])
 
     def withdraw(self, series: Series) -> None:
@@ -58,27 +68,38 @@ class SharedBuffers:
         series.write_weights([self.key], [np.zeros(_HEADER_WORDS + self._capacity, np.int32)])
 
     def share_early(self, series: Series, *, is_source: bool) -> None:
-        """Seals the pass. It waits for the other workers' seals, unless this one is the source."""
+        """Seals the pass, and gives every worker the buffers of the source.
+
+        Workers other than the source wait here until all have sealed the pass.
+        """
         if is_source:
+            # The leading 1 counts the sources in the sum.
             self._early.add(series, np.append(1, self._record()))
         series.seal()
         if not is_source:
             sources, record = np.split(self._early.read(series, is_current=True), [1])
-            # A replacement does not know the last leader, so for one step there may be two.
+            # A replacement does not know the last leader, so for one step there may be two sources.
+            # Their sum is useless.
             if sources == 1:
                 self.take(torch.from_numpy(record.astype(np.int32)), must_match=False)
 
     def note_commit(self, record: Tensor) -> None:
+        """Pauses early sharing, until a commit shows a change in the buffers that training reads.
+        """
         if self._constant is not None:
             self.are_shared_early = self._checksum(record.numpy()) != self._constant
             self._constant = None if self.are_shared_early else self._constant
 
     def make_room(self) -> Tensor:
-        """For the key's value."""
+        """Allocates host memory for a record."""
         return host_room(_HEADER_WORDS + self._capacity, torch.int32, self._packed.device)
 
     def take(self, record: Tensor, *, must_match: bool) -> None:
-        """Overwrites the buffers with those in the key's value, if that has them."""
+        """Overwrites the buffers with those in `record`, unless they were too large for the key.
+
+        If their layout differs from this worker's, `must_match` makes that an error. Otherwise they
+        are ignored.
+        """
         digest, words = record.numpy()[:_HEADER_WORDS].tolist()
         if words <= self._capacity:
             self._unpack(digest, record[_HEADER_WORDS : _HEADER_WORDS + words], must_match)
@@ -86,7 +107,8 @@ class SharedBuffers:
     def take_oversized(
         self, record: Tensor, mirror: Mirror, leader: int, *, is_leader: bool, must_match: bool
     ) -> None:
-        """The same for buffers that have outgrown the key. Every worker of the step calls it."""
+        """Like `take`, for buffers that have outgrown the key. Every worker of the step calls it.
+        """
         digest, words = record.numpy()[:_HEADER_WORDS].tolist()
         if words > self._capacity:
             room = self._pack().cpu() if is_leader else torch.empty(words, dtype=torch.int32)
@@ -94,6 +116,7 @@ class SharedBuffers:
                 self._unpack(digest, room, must_match)
 
     def _record(self) -> Array:
+        """Returns this worker's record. Only the header is filled if the buffers do not fit."""
         words = np.zeros(_HEADER_WORDS + self._capacity, np.int32)
         packed = self._pack().cpu().numpy()
         words[:_HEADER_WORDS] = self._digest, len(packed)
@@ -102,6 +125,7 @@ class SharedBuffers:
         return words
 
     def _checksum(self, record: Array) -> int:
+        """Returns a checksum of a record's header and of the buffers that training may read."""
         words = record[_HEADER_WORDS:][: len(self._are_read)]
         return hash(tuple(checksums([record[:_HEADER_WORDS], words[self._are_read[: len(words)]]])))
 
@@ -124,7 +148,7 @@ class SharedBuffers:
             )
 
     def _present(self) -> list[Tensor]:
-        """The buffers by name. It lays them out anew if they have changed."""
+        """Returns the current buffers, sorted by name, and updates the layout if it has changed."""
         buffers = self._source()
         layout = [(name, each.shape, each.dtype, each.device) for name, each in buffers.items()]
         if layout != self._layout:
@@ -142,11 +166,11 @@ class SharedBuffers:
 
 
 def unpack(record: Array, buffers: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """For a reader: each of a model's buffers with its value in the key, unless that is empty."""
+    """Pairs each of a reader's buffers with its value in `record`. An empty key gives no pairs."""
     digest, words = record[:_HEADER_WORDS].tolist()
     if not digest:
         return []
-    # `buffers=model.buffers()` gives them no names.
+    # If the job passed `buffers=model.buffers()`, its buffers have numbers instead of names.
     numbered = _model.buffer_source(buffers.values())()
     named = next(
         (each for each in (buffers, numbered) if _model.layout_digest(each) == digest), None

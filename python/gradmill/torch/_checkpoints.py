@@ -1,4 +1,8 @@
-"""Gives keys to the tensors that only workers hold, so that checkpoints have whole models."""
+"""Gives keys to the tensors that only workers hold, so that checkpoints have whole models.
+
+These are buffers, frozen parameters, and parameters that are updated on the workers. One worker
+*publishes* their values to the keys before a save, and all workers fetch them after a load.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,6 +19,8 @@ _KEY_TYPES = (*FLOAT_TYPES, torch.int32, torch.int64)
 
 
 class Place(NamedTuple):
+    """The key that holds a tensor in checkpoints, and the replica that is responsible for it."""
+
     replica: Replica
     key: str
 
@@ -23,9 +29,9 @@ Places = dict[Tensor, Place]
 
 
 def places_of(replicas: Iterable[Replica]) -> Places:
-    """Those of the tensors that the servers do not train.
+    """Returns the place of each tensor that the servers do not train.
 
-    A tensor goes with the newest replica that optimizes it, or else the oldest that knows it.
+    A tensor belongs to the newest replica that optimizes it, or else to the oldest that knows it.
     """
     places: dict[Tensor, Place | None] = {}
     for replica in list(replicas):
@@ -37,7 +43,7 @@ def places_of(replicas: Iterable[Replica]) -> Places:
 
 
 def create_keys(kv: KVStore, places: Places) -> None:
-    """Creates the missing ones, with rank 0's values. Every worker calls it."""
+    """Creates the keys that do not exist yet, with rank 0's values. Every worker calls this."""
     new = {tensor: place for tensor, place in places.items() if place.key not in kv}
     kv._init_for_save([place.key for place in new.values()], list(map(_storable, new)))
     knows_values = kv.rank == 0 and not kv.is_replacement
@@ -46,7 +52,8 @@ def create_keys(kv: KVStore, places: Places) -> None:
 
 
 def publish(replica: Replica, places: Places) -> None:
-    """Writes what differs from the servers' copy. A frozen model thus travels once."""
+    """Writes the tensors that differ from the servers' copy, so a frozen model is sent only once.
+    """
     _publish(replica, places, replica.write_edits)
 
 
@@ -57,6 +64,7 @@ def publish_buffers(replica: Replica, places: Places) -> None:
 
 
 def _publish(replica: Replica, places: Places, write_more: Callable[[Series], bool]) -> None:
+    """Writes the replica's changed tensors, together with whatever `write_more` writes."""
     written = {}
 
     def write(series: Series) -> bool:
@@ -74,6 +82,7 @@ def _publish(replica: Replica, places: Places, write_more: Callable[[Series], bo
 
 @torch.no_grad()
 def fetch(kv: KVStore, places: Places) -> None:
+    """Overwrites each tensor with the value of its key."""
     for tensor, (replica, key) in places.items():
         value = torch.empty(real(tensor).shape, dtype=_key_type(kv, key), device="cpu")
         kv._native.exchange_exactly([key], [], [value], 1.0)
@@ -82,7 +91,7 @@ def fetch(kv: KVStore, places: Places) -> None:
 
 
 def roll_call(kv: KVStore, *, is_able: bool) -> tuple[list[int], list[int]]:
-    """The ranks that are able to go on, and those that are not. Every worker calls it."""
+    """Returns the ranks that can take part, and those that cannot. Every worker calls this."""
     answers = kv._native.share(is_able)
     return [rank for rank, yes in answers if yes], [rank for rank, yes in answers if not yes]
 
@@ -97,7 +106,7 @@ def _key_type(kv: KVStore, key: str) -> torch.dtype:
 
 
 def _storable(tensor: Tensor) -> Tensor:
-    """The same values, in a type that a key may have."""
+    """Returns the tensor's values in a type that a key may have."""
     tensor = real(tensor.detach())
     wider = torch.float32 if tensor.is_floating_point() else torch.int64
     return tensor if tensor.dtype in _KEY_TYPES else tensor.to(wider)

@@ -1,4 +1,4 @@
-"""What concerns all the models of one store together: checkpoints, resuming, and the end."""
+"""Coordinates all the models of one store for checkpoints, resuming, `join` and `close`."""
 
 import threading
 import weakref
@@ -15,26 +15,33 @@ from ._replica import Replica
 
 
 class Prefetching(Protocol):
+    """The part of `Table` that this module needs."""
+
     def forget_prefetched(self) -> None: ...
 
 
 class Companion:
-    """It keeps none of the replicas or tables alive."""
+    """Implements the store's `Companion` protocol, and holds what all its wrappers share.
+
+    It refers to the replicas and tables weakly, so it keeps none of them alive.
+    """
 
     def __init__(self) -> None:
+        # Used as an ordered set, with the oldest replica first.
         self._replicas: weakref.WeakKeyDictionary[Replica, None] = weakref.WeakKeyDictionary()
         self.tables: Mapping[str, Prefetching] = {}
-        # How many blocks of `join` this worker is in.
+        # The number of nested `join` blocks that this worker is in.
         self.joins = 0
-        # The step of the loop of `optimizer.steps`, inside one.
+        # The current step's number inside a loop over `optimizer.steps`, and None outside.
         self.iteration: int | None = None
         # The replica that is running the parts of a step, if any is. Its passes only accumulate.
         self.in_parts: Replica | None = None
-        # What the seeds of parts are made from.
+        # The seed that all workers share, from which the seed of each part is derived.
         self.seed: int | None = None
 
     @classmethod
     def of(cls, kv: KVStore) -> "Companion":
+        """Returns the store's companion, and creates it on first use."""
         if not isinstance(kv._companion, cls):
             kv._companion = cls()
         return kv._companion
@@ -44,6 +51,7 @@ class Companion:
 
     @property
     def in_use(self) -> list[Replica]:
+        """The replicas that no newer one has superseded, oldest first."""
         return [each for each in self._replicas if not each.is_superseded]
 
     def prepare(self, kv: KVStore, is_saving: bool) -> tuple[bytes, bool]:
@@ -62,7 +70,8 @@ class Companion:
         if unable:
             raise CheckpointError(f"worker {unable[0]} cannot save or load now, and says why")
         _checkpoints.create_keys(kv, places)
-        # The job has made this save without a newcomer that has yet to catch up.
+        # The lowest rank writes the keys, unless it is a newcomer that is repeating a save or load
+        # that the job has already made.
         if able[0] == kv.rank and not kv._native.is_excused():
             publish = _checkpoints.publish if is_saving else _checkpoints.publish_buffers
             for replica in replicas:
@@ -81,7 +90,7 @@ class Companion:
             replica.note_load()
 
     def resume(self, kv: KVStore, first: Replica) -> int:
-        """Finds the job's current step for all replicas, and returns that of the `first`."""
+        """Finds the job's current step for all replicas, and returns the next step of `first`."""
         keys = [key for each in dict.fromkeys([first, *self.in_use]) for key in each.round_keys()]
         self.create_keys(kv)
         is_first_call = not kv._has_resumed
@@ -91,11 +100,12 @@ class Companion:
         return first.next_step()
 
     def create_keys(self, kv: KVStore) -> None:
-        """Creates those that a `save` needs, while the worker that has their values is there."""
+        """Creates the keys that a `save` needs, while rank 0 is still there to give their values.
+        """
         _checkpoints.create_keys(kv, _checkpoints.places_of(self._replicas))
 
     def fetch_models(self, kv: KVStore) -> None:
-        """For a newcomer: gets what the servers have of the models that its step starts from."""
+        """In a newcomer, fetches all that the servers hold of the models' current state."""
         self._fetch_all(kv)
         for replica in self.in_use:
             replica.fetch_buffers()
@@ -110,7 +120,7 @@ class Companion:
         replicas = [each for each in self.in_use if each.has_rounds]
         if len(replicas) <= 1:
             return next(map(idle, replicas), None)
-        # The others may step them in any order.
+        # The other workers may step the replicas in any order, so all must idle concurrently.
         with ThreadPoolExecutor(len(replicas), threading.current_thread().name) as threads:
             list(threads.map(idle, replicas))
 

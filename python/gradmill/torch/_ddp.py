@@ -1,8 +1,8 @@
 """Lets a `DistributedOptimizer` stand in for the DDP that a framework puts around its model.
 
-Trainer, Accelerate and Lightning all make a `DistributedDataParallel`, and tell it when to
-accumulate. Where optimizers of ours have all its parameters, it then averages nothing, and they
-follow its `no_sync`.
+Trainer, Accelerate and Lightning all create a `DistributedDataParallel`, and tell it when to
+accumulate. If our optimizers train all of its parameters, forward hooks turn off DDP's own
+averaging, and the optimizers obey its `no_sync` instead.
 """
 
 import warnings
@@ -18,6 +18,8 @@ from .._store import KVStore
 
 
 class Averager(Protocol):
+    """The part of `Averaging` that this module needs."""
+
     kv: KVStore
     names: dict[Tensor, str]
     # Whether the DDP around its model was under `no_sync` in the latest forward pass.
@@ -39,13 +41,16 @@ _STAND_INS = weakref.WeakKeyDictionary()
 
 
 def enrol(averager: Averager) -> None:
-    """Call whenever its parameters have changed."""
+    """Registers an averager. Call this again whenever its parameters have changed."""
     _AVERAGERS.add(averager)
     _STAND_INS.clear()
 
 
 def check_batch_norms(averager: Averager, model: object) -> None:
-    """Without a process group, SyncBatchNorm would in silence use each worker's batch alone."""
+    """Raises if the model trains a SyncBatchNorm although there is no process group.
+
+    The layer would silently normalize by each worker's own batch.
+    """
     if torch.distributed.is_initialized():
         return
     is_its_own = (norm.training for norm in _SYNC_NORMS if norm.weight in averager.names)
@@ -60,10 +65,11 @@ def check_batch_norms(averager: Averager, model: object) -> None:
 
 
 def _stand_ins(ddp: Any) -> list[Averager]:
+    """Returns the averagers that take over from `ddp`, or none if it must average by itself."""
     if not _AVERAGERS:
         return []
     if ddp not in _STAND_INS:
-        # The one parameter of an embedding layer is empty.
+        # Leave out the empty parameters of our embedding layers.
         wanted = {each for each in ddp.parameters() if each.requires_grad and each.numel()}
         having = {
             averager: wanted.intersection(each for group in averager.optimized() for each in group)
@@ -89,12 +95,13 @@ def _stand_ins(ddp: Any) -> list[Averager]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_forward(ddp: Any, _: object) -> None:
+    """Turns off DDP's averaging for this pass, and tells its stand-ins whether to accumulate."""
     stand_ins = _stand_ins(ddp)
     # A worker that is idle in `join` would miss DDP's broadcast of the buffers.
     if any(averager.is_joining for averager in stand_ins):
         ddp.require_forward_param_sync = False
     if stand_ins and torch.is_grad_enabled():
-        # A static graph would average its first pass in any case.
+        # With a static graph, DDP would average its first pass even under `no_sync`.
         ddp._static_graph_delay_allreduce_enqueued = True
         for averager in stand_ins:
             averager.is_held_by_ddp = not ddp.require_backward_grad_sync
@@ -104,12 +111,14 @@ def _before_forward(ddp: Any, _: object) -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _after_forward(ddp: Any, *_: object) -> None:
+    """Restores the setting that `_before_forward` has overridden."""
     if (would_sync := vars(ddp).pop("_gradmill_would_sync", None)) is not None:
-        # The second has DDP go on sharing the buffers.
+        # Setting `require_forward_param_sync` too makes DDP keep broadcasting the buffers.
         ddp.require_backward_grad_sync = ddp.require_forward_param_sync = would_sync
 
 
 def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Sees each module that is added to another, to find every SyncBatchNorm and hook every DDP."""
     if isinstance(child, nn.SyncBatchNorm):
         _SYNC_NORMS.add(child)
     if (

@@ -22,21 +22,26 @@ Codec = Literal["fp16", "bf16", "int8", "2bit", "1bit"]
 
 
 class DiLoCo(Wrapper):
-    """Each worker takes `local_steps` steps alone. Then the servers average how far the workers
-    have moved, step on that as on a gradient, and all go on from the result.
+    """Wraps an optimizer so that the workers communicate only once every `local_steps` steps.
+
+    Each worker takes that many steps alone. Then, in a *round*, the servers average how far the
+    workers' weights have moved, and run an outer optimizer with that as its gradient. All workers
+    continue from the result.
 
     Args:
         optimizer: Any optimizer. Its state stays on this worker.
-        named_parameters: `model.named_parameters()`. Those that it trains become the keys.
+        named_parameters: `model.named_parameters()`. The names of the parameters that `optimizer`
+            trains become the keys.
         kv: The store. Its other keys, and its default optimizer, are left alone.
-        local_steps: The steps between two rounds.
-        buffers: The model, whose buffers all workers then take from one at each round.
-        outer: What the servers run. By default, `Nesterov(lr=0.7, momentum=0.9)`.
-        quorum: With so many workers' changes, a round waits only `grace` seconds for the rest.
-        grace: By default 0.1.
-        compression: What the changes travel as.
-        threshold: The step of "2bit".
-        prefix: Goes before each key. By default it is empty, unless the names are taken.
+        local_steps: The number of steps between two rounds.
+        buffers: The model. If it is given, all workers take one worker's buffers in each round.
+        outer: The optimizer that the servers run. By default, `Nesterov(lr=0.7, momentum=0.9)`.
+        quorum: Once a round has the changes of this many workers, it waits only `grace` seconds for
+            the rest.
+        grace: That wait in seconds, by default 0.1.
+        compression: How the changes are compressed, as for `KVStore.set_compression`.
+        threshold: The quantization step of "2bit".
+        prefix: A prefix for each key. By default it is empty, unless the names are already taken.
 
     Attributes:
         optimizer, local_steps: As given.
@@ -79,9 +84,10 @@ class DiLoCo(Wrapper):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Closure | None = None, *, weight: float = 1.0) -> float | None:
-        """Takes a local step and, after every `local_steps`, a round.
+        """Takes a local step, and runs a round after every `local_steps` of them.
 
-        A worker's change counts by the sum of its steps' `weight`, such as their batch sizes.
+        In the average, a worker's change is weighted by the sum of its steps' `weight`, for which
+        you might pass the batch size.
         """
         if not 0 <= weight < float("inf"):
             raise InvalidError(f"the weight of a step must be 0 or more, not {weight}")
@@ -97,13 +103,19 @@ class DiLoCo(Wrapper):
         return loss
 
     def synchronize(self) -> None:
-        """Ends the round now, as after the last step. It does nothing if a round has just ended."""
+        """Runs the round early, as after the last step of training.
+
+        This does nothing if there has been no local step since the last round.
+        """
         with Calling("DiLoCo.synchronize"):
             self._replica.end_round()
 
 
 class _Outer(Replica):
-    """Each of its steps is a round. Their numbers count local steps."""
+    """The replica behind `DiLoCo`.
+
+    Each step of its series is one round, but the step numbers count local steps.
+    """
 
     has_own_state = True
 
@@ -112,10 +124,11 @@ class _Outer(Replica):
     ) -> None:
         self.kind = f"{type(self.optimizer).__name__}, DiLoCo"
         self._outer, self._compression, self._local_steps = outer, (codec, threshold), local_steps
-        # The local steps of this round so far, and their total weight.
+        # The number of local steps in this round so far, and their total weight.
         self.steps, self.weight = 0, 0.0
-        # In a round: the weights that it has started from, and which of them the script had set.
+        # During a round, copies of the weights that it started from.
         self._origins: list[Tensor] = []
+        # The parameters that the script had edited before the round began.
         self._edited: list[_model.Parameter] = []
         self._weights = Weights([])
         self.plan()
@@ -139,6 +152,7 @@ class _Outer(Replica):
             self._origins += _copies(parameters)
 
     def begin_round(self) -> None:
+        """Records the weights before the round's first local step."""
         self._recover()
         self.plan()
         self._edited = self._weights.edited()
@@ -150,7 +164,7 @@ class _Outer(Replica):
         try:
             self.conclude("commit")
         except RoundError:
-            # All workers go on from the same weights.
+            # Undo the local steps, so that all workers continue from the same weights.
             copy_all([each.tensor for each in self._weights.parameters], self._origins)
             raise
         finally:
@@ -172,6 +186,8 @@ class _Outer(Replica):
         return ended
 
     def _push_change(self, series: Series) -> None:
+        """Pushes how far the weights have moved, and writes the starting point of edited weights.
+        """
         origins = dict(zip(self._weights.parameters, self._origins, strict=True))
         dtypes = [each.dtype for each in origins]
         tensors = [each.tensor.detach() for each in origins]
@@ -185,7 +201,7 @@ class _Outer(Replica):
             series.write_weights([each.key for each in edited], host.download())
 
     def _go_on_after_interim(self) -> None:
-        """Rounds have no passes."""
+        """Does nothing, because rounds do not follow backward passes."""
 
     def idle(self) -> None:
         self.end_round()
@@ -223,7 +239,7 @@ class _Outer(Replica):
                 "steps": self.steps,
                 "weight": self.weight,
                 "weights": {each.name: each.tensor.detach() for each in origins},
-                # The servers have the others.
+                # The servers hold the origins of the parameters that were not edited.
                 "origins": {each.name: origins[each] for each in self._edited},
             }
         return state
@@ -252,6 +268,7 @@ class _Outer(Replica):
 
 
 def _copy_by_name(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> None:
+    """Copies each tensor of `theirs` to the one in `ours` that has the same name and shape."""
     names = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
     copy_all([ours[name] for name in names], [theirs[name] for name in names])
 

@@ -23,32 +23,34 @@ Input = Tensor | tuple[Tensor | None, ...]
 
 
 class Embedding(Layer):
-    """As `torch.nn.Embedding`, on a table with a row for any id of 64 bits, signed or not.
+    """Like `torch.nn.Embedding`, but on a table that takes any signed or unsigned 64-bit id.
 
-    The layer's one parameter is empty: the servers step its rows, on gradients that are averaged
-    over the workers. Those are pushed as backward ends, unless the layer is in eval mode. If the
-    store has a `DistributedOptimizer`, they are a part of its `step` instead.
+    The rows live on the servers, which update them with gradients that are averaged over the
+    workers. The layer's only parameter is empty. Gradients are pushed when backward ends, unless
+    the layer is in eval mode. If the store has a `DistributedOptimizer`, they are part of its
+    `step` instead.
 
     Args:
-        kv: The store, on which every worker creates the layer. With a `Reader`, the layer looks
-            up a table that a job is training.
-        name: The table's key. Layers of one name share the table, which the first one creates.
-        dim: The values in a row.
-        optimizer: One of gradmill's. By default, that of the store.
+        kv: The store, on which every worker creates the layer. Given a `Reader`, the layer only
+            looks up rows in a table that a job is training.
+        name: The table's key. Layers with the same name share the table, which the first creates.
+        dim: The number of values in a row.
+        optimizer: One of gradmill's optimizers. By default, the store's.
         padding_idx: An id whose row is zeros and is never trained.
-        init, scale, seed, dtype: As for `KVStore.init_table`. The default is PyTorch's.
+        init, scale, seed, dtype: As for `KVStore.init_table`, but by default rows are normally
+            distributed, as in PyTorch.
         storage, admit_after, max_candidates, expire_after, max_rows: As for `KVStore.init_table`.
-        consistency: The table's mode, such as "async". By default, that of the store.
-        follow_scheduler: The table's rate changes by the same factor as that of the parameter
-            group which has this layer, in a `DistributedOptimizer`.
+        consistency: The table's mode, such as "async". By default, the store's mode.
+        follow_scheduler: Whether the table's learning rate changes by the same factor as the rate
+            of the `DistributedOptimizer`'s parameter group that contains this layer.
 
     Attributes:
-        name, embedding_dim, padding_idx: As given. The second is `dim`.
+        name, embedding_dim, padding_idx: The arguments `name`, `dim` and `padding_idx`.
     """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
-        """The rows, in the shape and on the device of `input`."""
+        """Returns the row of each id in `input`, in the shape and on the device of `input`."""
         return self._forward(input)
 
     def _finish(self, rows: Rows, first: int, input: Tensor) -> Tensor:
@@ -59,10 +61,10 @@ class Embedding(Layer):
 
 
 class EmbeddingBag(Layer):
-    """As `torch.nn.EmbeddingBag`. Padding is in no bag.
+    """Like `torch.nn.EmbeddingBag`, but on a table. Padding ids are left out of every bag.
 
-    It has the arguments and attributes of `Embedding`, and PyTorch's `mode` and
-    `include_last_offset` as both.
+    It has the arguments and attributes of `Embedding`. It also takes PyTorch's `mode` and
+    `include_last_offset`, and keeps them as attributes.
     """
 
     def __init__(
@@ -86,11 +88,15 @@ class EmbeddingBag(Layer):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """A row for each bag: each line of `input` or, of flat ids, each stretch from an offset."""
+        """Returns one pooled row for each bag.
+
+        If `input` has two dimensions, each of its rows is a bag. If it is flat, a bag starts at
+        each of the `offsets`.
+        """
         return self._forward(input, offsets, per_sample_weights)
 
     def extra_repr(self) -> str:
-        """What `repr` shows of the layer."""
+        """Returns the layer's settings, for `repr`."""
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _finish(
@@ -114,7 +120,10 @@ class EmbeddingBag(Layer):
         )
 
     def _bags(self, first: int, input: Tensor, offsets: Tensor | None) -> Bags | None:
-        """With None, PyTorch is to say what is wrong."""
+        """Describes the bags for the native module.
+
+        Returns None for any unusual arguments, so that PyTorch handles them and reports errors.
+        """
         is_mean = self.mode == "mean"
         if input.dim() == 2 and offsets is None:
             number, size = input.shape
@@ -130,10 +139,10 @@ class EmbeddingBag(Layer):
 
 
 class EmbeddingBagCollection(nn.ModuleDict):
-    """Looks up many features in one round trip. It maps each one's name to its layer.
+    """Maps the names of features to their layers, and looks them all up in one round trip.
 
-    Features may have one layer, or layers of one table. An id that several of them have then
-    travels once. A layer may be an `Embedding` too.
+    Several features may share a layer, or use layers of the same table. An id that occurs in
+    several of them is then fetched only once. A layer may be an `EmbeddingBag` or an `Embedding`.
     """
 
     def __init__(self, layers: Mapping[str, Layer]) -> None:
@@ -144,7 +153,7 @@ class EmbeddingBagCollection(nn.ModuleDict):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inputs: Mapping[str, Input]) -> dict[str, Tensor]:
-        """For each feature in `inputs`, what its layer gives for its ids or tuple of arguments."""
+        """Returns each feature's output. `inputs` maps features to ids, or tuples of arguments."""
         groups, results = self._groups(inputs), {}
         for tables, wanted in _by_store(groups).items():
             ours = [group for group in groups if group.layer._tables is tables]
@@ -156,6 +165,8 @@ class EmbeddingBagCollection(nn.ModuleDict):
         return {feature: results[feature] for feature in inputs}
 
     def _groups(self, inputs: Mapping[str, Input]) -> list["_Group"]:
+        """Groups the features that have the same table and padding id, and so can share a lookup.
+        """
         groups: dict[object, _Group] = {}
         for feature, input in inputs.items():
             if not isinstance(layer := self._modules.get(feature), Layer):
@@ -166,7 +177,7 @@ class EmbeddingBagCollection(nn.ModuleDict):
 
 
 class _Group:
-    """Features that share one lookup, each with its layer and the arguments for that."""
+    """Features that share one lookup, each with its layer and the arguments of its `forward`."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
@@ -174,6 +185,7 @@ class _Group:
 
 
 def _by_store(groups: list[_Group]) -> dict[Tables, list[Wanted]]:
+    """Returns the lookup of each group, collected by store so that each takes one round trip."""
     wanted = defaultdict(list)
     for group in groups:
         ids = [arguments[0] for _, arguments in group.features.values()]
@@ -183,10 +195,11 @@ def _by_store(groups: list[_Group]) -> dict[Tables, list[Wanted]]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def prefetch(lookups: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> None:
-    """Starts to fetch the rows of several layers, each with its ids, in one round trip.
+    """Starts to fetch the rows for several layers in one round trip, without waiting.
 
-    A layer's next lookup of the same ids takes those rows. They lack any step that was pushed in
-    between. After two steps they are fetched anew. A collection comes with its `inputs`.
+    `lookups` pairs each layer with its ids, or an `EmbeddingBagCollection` with its `inputs`. A
+    layer's next lookup of the same ids uses the prefetched rows, which do not include any step that
+    was pushed in between. Rows that are two steps old are dropped, and fetched again.
     """
     groups = []
     for layer, input in lookups.items() if isinstance(lookups, Mapping) else lookups:
@@ -203,7 +216,10 @@ def prefetch(lookups: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> None:
 
 @contextmanager
 def accumulate(kv: KVStore) -> Iterator[None]:
-    """Backward passes inside it push none of the store's layers. The next one pushes their sum."""
+    """Inside this block, the store's embedding layers accumulate gradients without pushing them.
+
+    The first backward pass after the block pushes the sum.
+    """
     tables = Tables.of(kv)
     before, tables.is_holding = tables.is_holding, True
     try:

@@ -1,4 +1,7 @@
-"""What a worker that joins a loop of `optimizer.steps` gets of the wrapped models."""
+"""Hands the wrapped models over to a worker that joins a loop of `optimizer.steps`.
+
+`gradmill._handover` runs the loop, explains the protocol and documents the methods of `Models`.
+"""
 
 import weakref
 from functools import partial
@@ -15,12 +18,13 @@ from ._companion import Companion
 from ._local import LocalReplica
 from ._mirror import copy_all
 
-# The number of a letter on a commit has the step in so many bits, and the replica above them.
+# The number of a "committed" letter holds the step in this many low bits, and the index of the
+# replica above them.
 _STEP_BITS = 48
 
 
 class Models(_handover.Models):
-    """All of a store's, in the order in which they were wrapped."""
+    """All the models of a store, in the order in which they were wrapped."""
 
     def __init__(self, kv: KVStore) -> None:
         self._kv, self._companion = weakref.ref(kv), Companion.of(kv)
@@ -68,6 +72,7 @@ class Models(_handover.Models):
             replica.catch_up = partial(self._catch_up, index) if is_behind else None
 
     def _catch_up(self, index: int, step: int) -> None:
+        """Gives the local replica at `index` the state that a donor has after committing `step`."""
         letter = _native.ask_donors(self._native, "committed", index << _STEP_BITS | step)
         if letter is None:
             raise JobError("the last worker that had the optimizer's state was lost")
@@ -76,10 +81,16 @@ class Models(_handover.Models):
         _local_state.load_settings(replica.optimizer, settings)
 
     def _local(self) -> list[LocalReplica]:
+        """Returns the replicas whose optimizer runs on the workers."""
         return [each for each in self._companion.in_use if isinstance(each, LocalReplica)]
 
 
 def _state_of(replica: LocalReplica, before: int | None = None) -> Any:
+    """Returns a replica's weights and optimizer state, each by the names of the parameters.
+
+    If the replica has already stepped in the iteration `before`, the weights are those that it kept
+    from the start of that iteration.
+    """
     has_stepped = before == replica.past.iteration
     weights = replica.past.weights if has_stepped else list(replica.names)
     return dict(zip(replica.names.values(), weights, strict=True)), _local_state.entries_of(replica)

@@ -1,4 +1,4 @@
-"""What the embedding layers have in common: a table on the servers, which autograd can read."""
+"""The base class of the embedding layers, which connects a table on the servers to autograd."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -19,18 +19,23 @@ from ._lookup import Bags, Ids, pool, to_tensor
 from ._table import Table, new_anchor
 from ._tables import Tables, Wanted, is_accumulating_under_ddp
 
-# In a `state_dict`: how many rounds the table had applied, or this if nobody could ask any more.
+# The `state_dict` entry that holds the number of rounds that the table had applied, and its value
+# if the store was closed and could not be asked.
 _ROUNDS, _UNKNOWN = "rounds", -1
 
 
 class _Use(torch.autograd.Function):
-    """Gives a lookup's bags or, with none, its distinct rows."""
+    """Connects a lookup to autograd, through the table's anchor.
+
+    The output is the pooled bags or, if `bags` is None, the lookup's distinct rows. Backward hands
+    the output's gradient to `Tables`.
+    """
 
     @staticmethod
     def forward(
         context: Any, _: Tensor, layer: "Layer", rows: Rows, bags: Bags | None, is_trained: bool
     ) -> Tensor:
-        # Backward needs no rows, so their memory is free once the layer has given its result.
+        # Backward does not need the rows, so they are not saved, and are freed after forward.
         context.use = layer, rows.lookup, bags, is_trained, not is_accumulating_under_ddp()
         return layer._read(rows, bags)
 
@@ -44,7 +49,7 @@ class _Use(torch.autograd.Function):
 
 
 class Layer(nn.Module):
-    """`Embedding` documents it."""
+    """The base class of `Embedding`, which documents the arguments, and of `EmbeddingBag`."""
 
     def __init__(
         self,
@@ -89,7 +94,10 @@ class Layer(nn.Module):
     def from_pretrained(
         cls, kv: KVStore, name: str, embeddings: Tensor, freeze: bool = True, **options: Any
     ) -> Self:
-        """A layer whose ids from 0 on have rank 0's `embeddings`. Every worker calls it."""
+        """Creates a layer in which id `i` has row `i` of rank 0's `embeddings`.
+
+        Every worker calls this.
+        """
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
             raise InvalidError("embeddings must be a tensor with two dimensions")
         options.setdefault("dtype", embeddings.dtype)
@@ -100,7 +108,7 @@ class Layer(nn.Module):
         return layer.requires_grad_(not freeze)
 
     def extra_repr(self) -> str:
-        """What `repr` shows of the layer."""
+        """Returns the layer's settings, for `repr`."""
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.name!r}, {self.embedding_dim}{padding}"
 
@@ -111,12 +119,12 @@ class Layer(nn.Module):
         )
 
     def _read_from(self, reader: Reader) -> None:
-        """For a layer that only reads: takes its rows from there from now on."""
+        """Makes a read-only layer take its rows from `reader`."""
         self._kv, self._tables = reader, Tables.of(reader)
         self._table.forget_prefetched()
 
     def _check_shares(self, options: dict[str, Any]) -> None:
-        """A layer of a table that exists may leave its options out, but cannot change them."""
+        """Checks that the layer matches its table: each option must be the table's or left out."""
         table, defaults = self._table, Layer.__init__.__kwdefaults__ or {}
         if table.dim != self.embedding_dim:
             raise InvalidError(
@@ -129,7 +137,8 @@ class Layer(nn.Module):
                     "the table, leave that out"
                 )
 
-    # `state_dict` has no rows. It says which rows it goes with.
+    # A `state_dict` holds no rows, only the table's count of rounds. Loading compares that count,
+    # to detect dense weights and a table that come from different points of training.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, *_: Any, **__: Any) -> None:
         if not self._tables.is_read_only:
@@ -167,6 +176,7 @@ class Layer(nn.Module):
         return _native.count_rounds(store, self.name) if store.is_open() else _UNKNOWN
 
     def _set_first_rows(self, rows: Tensor) -> None:
+        """Writes `rows` to the ids 0, 1, 2 and so on."""
         assert isinstance(self._kv, KVStore)
         self._kv.set_rows(self.name, np.arange(len(rows)), rows.detach().to(self._table.dtype))
         self._table.forget_prefetched()
@@ -199,23 +209,27 @@ class Layer(nn.Module):
 
     @abstractmethod
     def _finish(self, rows: Rows, first: int, input: Tensor, *rest: Any) -> Tensor:
-        """The result of `forward`, whose ids start at the `first` that the lookup was given."""
+        """Computes the result of `forward` from the fetched `rows`.
+
+        Several inputs may share a lookup. The ids of `input` start at index `first` among its ids.
+        """
 
     def _forward(self, input: Tensor, *rest: Any) -> Tensor:
         (rows,) = self._tables.fetch([self._wanted([input])])
         return self._finish(rows, 0, input, *rest)
 
     def _is_native(self, input: Tensor) -> bool:
-        """Whether the native module can pool its rows."""
+        """Returns whether the native module can pool the rows, which needs f32 and the CPU."""
         return input.is_cpu and self._table.dtype is self._table.anchor.dtype is torch.float32
 
     def _read(self, rows: Rows, bags: Bags | None) -> Tensor:
+        """Returns the pooled bags or, if `bags` is None, the lookup's distinct rows."""
         if bags is None:
             return to_tensor(rows, rows.lookup.count, self.embedding_dim, self._table.dtype)
         return pool(rows, bags, self.embedding_dim)
 
     def _use(self, rows: Rows, bags: Bags | None) -> Tensor:
-        """The same, for autograd."""
+        """Like `_read`, but records the operation for autograd if the layer needs gradients."""
         anchor = self._table.anchor
         if not (anchor.requires_grad and torch.is_grad_enabled()) or self._tables.is_read_only:
             return self._read(rows, bags)
@@ -229,7 +243,8 @@ class Layer(nn.Module):
         return used
 
     def _for_pytorch(self, rows: Rows, first: int, input: Tensor) -> tuple[Tensor, Tensor]:
-        """The indices and the rows, as `nn.functional` takes them. The last row is padding."""
+        """Returns indices and a weight matrix for `nn.functional`, whose last row is for padding.
+        """
         weight = self._use(rows, None).to(input.device, self._table.anchor.dtype)
         indices = torch.empty(input.shape, dtype=torch.int64, device="cpu")
         rows.lookup.write_indices(first, indices.numpy())
@@ -239,6 +254,7 @@ class Layer(nn.Module):
 def _create(
     kv: KVStore | Reader, tables: Tables, name: str, dim: int, options: dict[str, Any]
 ) -> Table:
+    """Creates a table or, on a reader, opens an existing one, and registers it in `tables`."""
     mode = ""
     if isinstance(kv, KVStore):
         kv.init_table(

@@ -1,7 +1,7 @@
-"""A `.grad` that stands for the average on the servers, and fetches it only if the script looks.
+"""A `.grad` that stands for the average on the servers, and fetches it only if the script reads it.
 
-Norms and scaling need no fetch: the servers know the norms, and the commit carries a scale. That
-covers `clip_grad_norm_` and `GradScaler`.
+Norms and scaling need no fetch, because the servers know the norms and the commit carries a scale.
+That covers `clip_grad_norm_` and `GradScaler`.
 """
 
 import math
@@ -19,27 +19,30 @@ from .._native import Calling, checksums
 from ._memory import Host, wide
 from ._sender import Sender
 
-# `other.data = gradient` and `to_dlpack` take a tensor's memory without asking the tensor. They
-# would crash the process, which only the oldest releases of PyTorch cannot turn into an error.
+# `other.data = gradient` and `to_dlpack` use a tensor's memory without going through the
+# dispatcher, which would crash the process for a lazy tensor. This function makes them raise an
+# error instead. The oldest supported releases of PyTorch lack it.
 _forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 _NO_MEMORY = "this .grad stands for an average on gradmill's servers; pass .grad.detach() instead"
 
 
 @dataclass(eq=False, slots=True)
 class Average:
-    """What one parameter's `.grad` stands for."""
+    """The average gradient of one parameter, which is either on the servers or has been fetched."""
 
     source: "Source"
     key: str
     key_dtype: torch.dtype
+    # The gradient's shape, strides, type and device.
     layout: tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
-    # Those that are fetched together, of which it is one.
+    # The averages that are fetched together with this one, including itself.
     neighbours: list["Average"]
-    # Whether it is in use and has no `value` yet. It then is the servers' sum times `scale`.
+    # Whether the average is in use but has no `value` yet. It then equals the servers' sum times
+    # `scale`.
     is_remote: bool = False
     scale: float = 1.0
     value: Tensor | None = None
-    # That of the value as it was fetched. With None, the value counts as edited.
+    # The checksum of `value` when it was fetched. If this is None, the value counts as edited.
     checksum: int | None = None
 
     def set(self, value: Tensor, checksum: int | None = None) -> None:
@@ -47,16 +50,19 @@ class Average:
 
     def make_empty(self) -> Tensor:
         shape, strides, dtype, device = self.layout
-        # One that was made in inference mode could not be changed outside it.
+        # A tensor that is created in inference mode could not be changed outside that mode.
         with torch.inference_mode(False):
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 class Source:
-    """Where averages come from. It holds no parameter, since each holds it by way of `.grad`."""
+    """Fetches averages and their norms from the servers.
+
+    It must not refer to any parameter, because each parameter refers to it through `.grad`.
+    """
 
     def __init__(self, sender: Sender, is_own: bool, before_pass: Callable[[], None]) -> None:
-        """With `is_own`, each worker's gradient is a step, and so its own average."""
+        """`is_own` is set in async mode, where a worker's own gradient serves as the average."""
         self._sender, self.is_own = sender, is_own
         self._before_pass = weakref.WeakMethod(before_pass)
         # Whether the sums are those of the open step, rather than the last.
@@ -67,7 +73,7 @@ class Source:
         self._squared_norms: dict[Average, float] = {}
 
     def begin(self, averages: list[Average]) -> None:
-        """These stand for the sums of the open step from now on."""
+        """Records that `averages` stand for the sums of the open step."""
         self.is_early = False
         self.is_current, self._averages, self._squared_norms = True, averages, {}
 
@@ -77,7 +83,7 @@ class Source:
             before_pass()
 
     def fetch(self, wanted: Sequence[Average]) -> None:
-        """Gives those that are remote their values, and their neighbours too."""
+        """Fetches the values of the `wanted` averages that are remote, and of their neighbours."""
         if self.is_early and wanted:
             self.give_back()
         groups = {id(each.neighbours): each.neighbours for each in wanted if each.is_remote}
@@ -106,7 +112,7 @@ class Source:
                 value.detach().mul_(average.scale)
 
     def norm(self, average: Average) -> float:
-        """That of a remote one."""
+        """Returns the 2-norm of a remote average. The first call fetches the norms of them all."""
         if average not in self._squared_norms:
             remote = [each for each in self._averages if each.is_remote]
             with Calling("a read of .grad"):
@@ -133,7 +139,7 @@ class LazyGradient(Tensor):
         return lazy
 
     def fetched(self) -> Tensor:
-        """The plain tensor that it stands for."""
+        """Returns the plain tensor that this one stands for, and fetches it if necessary."""
         self.average.source.fetch([self.average])
         assert self.average.value is not None
         return self.average.value
@@ -146,7 +152,7 @@ class LazyGradient(Tensor):
     ) -> Any:
         options = options or {}
         if isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad):
-            # Backward is about to add to it.
+            # Backward is about to accumulate into this `.grad`, so it must be this worker's own.
             for lazy in _lazy_among(arguments):
                 lazy.average.source.give_back()
         elif (shortcut := _SHORTCUTS.get(operation)) is not None:
@@ -169,13 +175,14 @@ class LazyGradient(Tensor):
 
 
 def _forward(name: str) -> Callable[..., Any]:
+    """Returns a method that calls the method `name` on the fetched tensor."""
     def method(self: LazyGradient, *arguments: Any, **options: Any) -> Any:
         return getattr(self.fetched(), name)(*arguments, **options)
 
     return method
 
 
-# These do not go by the dispatcher.
+# These methods bypass the dispatcher, so `__torch_dispatch__` would not see them.
 for _name in (
     *("numpy", "tolist", "data_ptr", "storage", "untyped_storage", "__dlpack__"),
     *("const_data_ptr", "apply_", "map_", "map2_"),
@@ -183,11 +190,12 @@ for _name in (
 ):
     setattr(LazyGradient, _name, _forward(_name))
 
-# Otherwise `clip_grad_norm_` would make two calls for each parameter.
+# Allow `_foreach` operations. Otherwise `clip_grad_norm_` would make two calls for each parameter.
 getattr(torch.utils._foreach_utils, "_foreach_supported_types", []).append(LazyGradient)
 
 
 def _on_values(operation: Any, *arguments: Any, **options: Any) -> Any:
+    """Fetches all lazy tensors among the arguments, and runs the operation on their values."""
     by_source: dict[Source, list[Average]] = {}
     for lazy in _lazy_among((arguments, options)):
         by_source.setdefault(lazy.average.source, []).append(lazy.average)
@@ -202,13 +210,13 @@ def _lazy_among(arguments: Any) -> list[LazyGradient]:
 
 
 def _is_remote(tensor: Tensor) -> bool:
-    """Whether it stands for a sum that the servers have."""
+    """Returns whether the tensor stands for a sum that is still on the servers."""
     is_lazy = isinstance(tensor, LazyGradient)
     return is_lazy and tensor.average.is_remote and not tensor.average.source.is_early  # type: ignore[attr-defined]
 
 
 def _split(tensors: Tensor | Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
-    """The remote ones, and the others."""
+    """Separates the remote tensors from the others."""
     remote: list[Tensor] = []
     others: list[Tensor] = []
     for each in [tensors] if isinstance(tensors, Tensor) else tensors:
@@ -217,18 +225,20 @@ def _split(tensors: Tensor | Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]
 
 
 def _number(factor: object) -> float:
-    """NaN, unless it is a real number or a tensor of one."""
+    """Converts a real number, or a tensor that holds one, to a float. Anything else gives NaN."""
     if isinstance(factor, Tensor):
         is_one_number = factor.numel() == 1 and factor.dim() <= 1 and not factor.is_complex()
         return float(factor) if is_one_number and not factor.requires_grad else math.nan
     return float(factor) if isinstance(factor, int | float) else math.nan
 
 
-# The shortcuts. Each stands for an operation on a tensor and for its `_foreach` form. It gets the
-# operation and its arguments, and returns NotImplemented to have the values fetched after all.
+# The shortcuts avoid a fetch. Each handles an operation on one tensor as well as its `_foreach`
+# form. It gets the operation and its arguments, and returns NotImplemented to fall back to running
+# the operation on the values.
 
 
 def _scale(operation: Any, tensors: Any, factor: Any, *, divides: bool = False) -> Any:
+    """Multiplies or divides by a number, by changing only the scale of remote averages."""
     (remote, others), number = _split(tensors), _number(factor)
     number = (1 / number if number else math.nan) if divides else number
     if not remote or not all(math.isfinite(each.average.scale * number) for each in remote):
@@ -241,12 +251,14 @@ def _scale(operation: Any, tensors: Any, factor: Any, *, divides: bool = False) 
 
 
 def _zero(operation: Any, tensors: Any) -> Any:
+    """Gives remote averages zeros as their value, so that the fallback has nothing to fetch."""
     for each in _split(tensors)[0]:
         each.average.set(each.average.make_empty().zero_())
     return NotImplemented
 
 
 def _norms(operation: Any, tensors: Any, order: Any = 2, *rest: Any, **options: Any) -> Any:
+    """Takes the 2-norms of remote averages from the servers."""
     remote, others = _split(tensors)
     is_plain = order == 2 and all(each is None for each in (*rest, *options.values()))
     if not is_plain or not remote or any(each.average.source.is_own for each in remote):
@@ -264,11 +276,12 @@ def _norms(operation: Any, tensors: Any, order: Any = 2, *rest: Any, **options: 
 
 
 def _unscale(operation: Any, tensors: Any, found_inf: Tensor, inverse_scale: Tensor) -> Any:
+    """Runs GradScaler's unscaling, and uses the servers' norms to rule out an overflow."""
     (remote, others), number = _split(tensors), _number(inverse_scale)
     averages = [each.average for each in remote]
     if any(each.source.is_own for each in averages):
         return NotImplemented
-    # The rare step with an overflow fetches, and so finds out exactly where.
+    # An overflow is rare, so such a step fetches the values and lets PyTorch check them exactly.
     if not all(math.isfinite(each.source.norm(each) * number) for each in averages):
         return NotImplemented
     for each in averages:

@@ -13,7 +13,7 @@ from ._layer import Layer
 from ._local import FINAL
 from ._memory import real
 
-# A shard that moves takes a snapshot with it, and the next one is then nearly sure to last.
+# A snapshot is lost when a shard moves, but the next snapshot is then very likely to last.
 _TRIES = 5
 
 # Tensors of the model, each with its value in the version.
@@ -21,17 +21,17 @@ Copies = list[tuple[Tensor, Tensor]]
 
 
 def load_into(model: nn.Module, reader: Reader, *, prefix: str = "", strict: bool = True) -> int:
-    """Gives `model` one version of a job or a checkpoint, and returns its step.
+    """Loads one version of a job or a checkpoint into `model`, and returns the version's step.
 
-    Parameters and buffers are copied. The model's embedding layers read the same version from then
-    on, until the next call. If it raises, the model has not changed.
+    Parameters and buffers are copied. The model's embedding layers read their rows from the same
+    version until the next call. If this raises an error, the model has not changed.
 
     Args:
-        model: One with the names of the model that is being trained.
-        reader: From `connect`, `open_checkpoint` or `snapshot`.
-        prefix: Goes before each name, as "module." does if DDP was wrapped around the model.
-        strict: Whether it is an error if the job lacks a parameter that requires a gradient, or
-            the statistics of a batch norm. Otherwise they keep their values.
+        model: A model whose parameters and buffers have the same names as those being trained.
+        reader: The result of `connect`, `open_checkpoint` or `snapshot`.
+        prefix: A prefix for each name, such as "module." if the job wrapped the model in DDP.
+        strict: Whether to raise an error if the job lacks a parameter that requires a gradient, or
+            the statistics of a batch norm. Otherwise such tensors keep their values.
     """
     if not isinstance(model, nn.Module) or not isinstance(reader, Reader):
         raise InvalidError("load_into takes a model, and then a reader or a snapshot")
@@ -60,7 +60,9 @@ def load_into(model: nn.Module, reader: Reader, *, prefix: str = "", strict: boo
 def _read(
     model: nn.Module, layers: list[Layer], version: Snapshot, prefix: str, strict: bool
 ) -> Copies:
-    # The wrapper's own prefix may be only the start of that, and the rest a part of the names.
+    """Reads the values of the model's parameters and buffers, without changing the model."""
+    # `prefix` may consist of the training wrapper's prefix and a part of the parameters' names,
+    # such as "module.". The wrapper's prefix is the longest start of it that has a mirror key.
     starts = [prefix[:length] for length in range(len(prefix), -1, -1)]
     wrapper = next((each for each in starts if _has(version, each + _model.MIRROR)), None)
     if wrapper is not None and _has(version, wrapper + FINAL):
@@ -68,6 +70,7 @@ def _read(
             'the job has update="local", so its servers do not have the weights; read its '
             "checkpoints with gradmill.open_checkpoint"
         )
+    # This raises an error if a layer's table is missing.
     version._describe([layer.name for layer in layers])
     anchors = {layer._anchor for layer in layers}
     names = _model.names_of(each for each in model.named_parameters() if each[1] not in anchors)
@@ -83,7 +86,11 @@ def _read(
 
 
 def _keys_of(version: Snapshot, wanted: dict[Tensor, str]) -> dict[Tensor, str]:
-    """A parameter that the first optimizer does not have may be under "2/", "3/" and so on."""
+    """Finds each parameter's key in the version, and leaves out the parameters that have none.
+
+    A parameter that belongs to a later optimizer than the first may have the prefix "2/", "3/" and
+    so on.
+    """
     keys = {key for key in version.keys() if isinstance(key, str)}  # noqa: SIM118
     later = {key.partition("/")[2]: key for key in sorted(keys) if re.match(r"\d+/", key)}
     found = {}
@@ -98,7 +105,10 @@ def _keys_of(version: Snapshot, wanted: dict[Tensor, str]) -> dict[Tensor, str]:
 def _read_buffers(
     model: nn.Module, version: Snapshot, prefix: str, wrapper: str | None, strict: bool
 ) -> Copies:
-    """Each step writes them all to one key. A save or a load gives each a key of its own."""
+    """Reads the buffers from whichever keys have their latest values.
+
+    Each step writes all buffers to one packed key. A save or a load gives each buffer its own key.
+    """
     buffers = _model.buffer_source(model)()
     has_record = wrapper is not None and _has(version, wrapper + _buffers.KEY)
     if wrapper is not None and has_record:
@@ -111,11 +121,11 @@ def _read_buffers(
             if strict:
                 raise
             return []
-    # `buffers=model.buffers()` gives them no names.
+    # If the job passed `buffers=model.buffers()`, its buffers have numbers instead of names.
     numbered = _model.buffer_source(buffers.values())()
     named = numbered if any(_has(version, prefix + name) for name in numbered) else buffers
     found = {prefix + name: each for name, each in named.items() if _has(version, prefix + name)}
-    # In a running job, those keys are older than the last step unless it has that one key too.
+    # If a running job has no packed key, the separate keys are older than its last step.
     copies = _pull(version, found) if wrapper is None or has_record else []
     if strict and not copies and (statistics := _model.norm_statistics(model, buffers)):
         remedy = "give the training script's optimizer buffers=model"
@@ -138,7 +148,8 @@ def _pull(version: Snapshot, tensors: dict[str, Tensor]) -> Copies:
 
 
 def _has(version: Snapshot, key: str) -> bool:
-    """`keys` does not list gradmill's own."""
+    """Returns whether a key exists. `keys()` cannot tell, as it leaves out gradmill's hidden keys.
+    """
     try:
         version._describe([key])
     except InvalidError:

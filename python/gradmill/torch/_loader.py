@@ -19,10 +19,10 @@ from .. import _generators
 from .._errors import InvalidError
 from ._parts import Step
 
-# How many batches each process has been asked for, beyond the one in use.
+# How many batches are requested ahead for each process, in addition to the batch in use.
 _AHEAD = 2
 
-# A step's number and a part's.
+# Identifies a batch by the numbers of its step and its part.
 _Place = tuple[int, int]
 
 
@@ -38,18 +38,19 @@ class Loader:
     A batch, and what random transforms do to it, depends only on the seed, the step and the part.
 
     Args:
-        dataset: Anything with a length and an index.
-        batch_size: The examples in one part.
+        dataset: Any object that supports `len` and indexing.
+        batch_size: The number of examples in one part.
         parts: As in `optimizer.steps`.
-        shuffle: Whether each epoch has an order of its own.
-        seed: It must be the same on all workers.
+        shuffle: Whether each epoch uses a new random order.
+        seed: Seeds the order and the random transforms. It must be the same on all workers.
         drop_last: Whether an epoch leaves out a last batch that would be short.
-        num_workers: How many processes fetch batches ahead. With 0, this one fetches each in turn.
-        collate_fn: Makes a batch of a list of examples.
+        num_workers: The number of processes that fetch batches ahead. With 0, this process fetches
+            each batch when it is needed.
+        collate_fn: Turns a list of examples into a batch.
 
     Attributes:
         parts: As given.
-        steps_per_epoch: The last step of an epoch may have parts with no examples.
+        steps_per_epoch: The number of steps in an epoch, whose last step may have empty parts.
     """
 
     def __init__(
@@ -84,7 +85,10 @@ class Loader:
         self._fetches: dict[_Place, Future[Any]] = {}
 
     def batches(self, step: Step) -> Iterator[Any]:
-        """Runs `step.parts()`, and gives the batch of each. A short one weighs less in the mean."""
+        """Runs `step.parts()`, and yields the batch of each part.
+
+        A short batch gets a proportionally smaller weight in the mean.
+        """
         if not isinstance(step, Step) or step._num_parts != self.parts:
             raise InvalidError(f"this loader is for optimizer.steps(total, parts={self.parts})")
         # The next step will most likely deal this worker the same parts.
@@ -101,7 +105,7 @@ class Loader:
                 yield self._fetcher(place, indices)
 
     def indices(self, step: int, part: int) -> list[int]:
-        """Those of the examples in a part of the step of this number."""
+        """Returns the indices in the data set of the examples of one part of a step."""
         epoch, within = divmod(step, self.steps_per_epoch)
         start = (within * self.parts + part) * self._batch_size
         end = min(start + self._batch_size, self._used)
@@ -116,7 +120,7 @@ class Loader:
         return [int(index) for index in self._orders[epoch][start:end]]
 
     def _fetch_ahead(self, places: list[_Place]) -> Any:
-        """Has the processes fetch these batches and no others, and returns the first."""
+        """Has the processes fetch these batches, cancels all others, and waits for the first."""
         if self._pool is None:
             self._pool = ProcessPoolExecutor(self._num_workers, None, _start, (self._fetcher,))
             weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
@@ -130,6 +134,8 @@ class Loader:
 
 @dataclass
 class _Fetcher:
+    """Builds a batch, with random generators that are seeded by its step and part."""
+
     dataset: Any
     collate: Callable[[list[Any]], Any]
     seed: int
@@ -154,7 +160,10 @@ def _start(fetcher: _Fetcher) -> None:
 
 
 def _exit_with_parent() -> None:
-    """A forked process shares the worker's sockets, and would make a killed one seem alive."""
+    """Ends this process when the worker ends.
+
+    A forked process shares the worker's sockets, so it would make a killed worker seem alive.
+    """
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(0)

@@ -1,7 +1,8 @@
 """`update="local"`: the servers average the gradients, and each worker steps, as under DDP.
 
-A step is two exchanges. As backward ends, an interim one brings the averages through hidden keys.
-After the worker's update, the commit compares a digest of the weights, and brings the buffers.
+A step takes two exchanges with the servers. At the end of backward, an "interim" exchange averages
+the gradients through hidden keys. After the worker's own update, the commit compares a digest of
+the weights between workers, and shares the leader's buffers.
 """
 
 import atexit
@@ -26,14 +27,17 @@ from ._model import Parameter
 from ._replica import Ended, Ending, Wish
 from ._weights import download
 
-# Each such wrapper has this key, after its prefix.
+# Every wrapper with a local update has this key, after its prefix. It holds a checksum of the final
+# weights once `offer_final` has written them.
 FINAL = f"{_model.HIDDEN}-final"
 
-# The digest of a worker that has yet to take the step.
+# The digest of a worker that has not run its update yet. It differs from every real digest.
 _NOT_STEPPED = 1
 
 
 class LocalReplica(Averaging):
+    """The replica of a `DistributedOptimizer` whose wrapped optimizer runs on each worker."""
+
     def __init__(
         self,
         kv: KVStore,
@@ -43,11 +47,12 @@ class LocalReplica(Averaging):
     ) -> None:
         self.kind = f"{type(optimizer).__name__}, update=local"
         super().__init__(kv, optimizer, named_parameters, options)
-        # While the step is open: the gradients as the last pass has left them.
+        # While the step is open, each active parameter's `.grad` as the last pass left it.
         self._averaged: list[Tensor | None] = []
         self._is_stepping = False
         self.past = _local_state.Past()
-        # In a replacement's first iteration: what takes a donor's state after the step of a number.
+        # Set only in a replacement's first iteration. Given a step's number, it loads the state
+        # that a donor has after that step.
         self.catch_up: Callable[[int], None] | None = None
         self._final_key = self.prefix + FINAL
         kv.init(self._final_key, np.zeros(1, np.int64), optimizer=None)
@@ -77,7 +82,7 @@ class LocalReplica(Averaging):
         )
 
     def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
-        # A replacement that repeats this step reads them.
+        # A replacement that repeats this step needs to read the sums.
         ending.keeps_sums = self.kv._native.waits_for_replacements
         return super().end(ending, asked)
 
@@ -88,6 +93,8 @@ class LocalReplica(Averaging):
 
     def _before_pass(self) -> None:
         self._recover()
+        # If the script has kept any average, this pass accumulates into the same step. Otherwise
+        # the script has cleared the gradients, which discards the open step.
         pairs = zip(self._active, self._averaged, strict=False)
         is_kept = any(old is not None and each.tensor.grad is old for each, old in pairs)
         if not is_kept:
@@ -97,7 +104,8 @@ class LocalReplica(Averaging):
             self.abandon()
 
     def _after_pass(self, *, is_simple: bool) -> None:
-        # A plain tensor does not tell anybody that a hook has edited it.
+        # `is_simple` is ignored. These gradients are plain tensors, which do not report an edit by
+        # a hook, so `_finish_sending` always has to check for one.
         if self._passes.skips("interim"):
             self._take_latest_average()
         else:
@@ -108,7 +116,8 @@ class LocalReplica(Averaging):
             self.sender.after([], Series.seal)
 
     def _take_latest_average(self) -> None:
-        """For a replacement, in place of an average that the job has made without it."""
+        """Reads the servers' latest sums, in a replacement that repeats an already averaged pass.
+        """
         self.abandon()
         used = [each for each in self._active if each.tensor.grad is not None]
         self._read_sums(used, is_current=False)
@@ -149,15 +158,16 @@ class LocalReplica(Averaging):
         self._averaged = [each.tensor.grad for each in self._active]
 
     def _read_sums(self, parameters: list[Parameter], *, is_current: bool) -> list[Tensor]:
-        """Overwrites their gradients, and returns those."""
+        """Overwrites the parameters' gradients with the servers' sums, and returns the gradients.
+        """
         gradients = _writable_gradients(parameters)
         host = Host(gradients, [wide(each.dtype) for each in parameters])
         keys = [each.key for each in parameters]
         try:
             self.sender.series.read_sums(keys, host.make_room(), is_current)
         except InvalidError:
-            # A shard that has moved since the commit has lost its sums. The result of this step
-            # comes from a donor all the same.
+            # A shard that has moved since the commit has lost its sums. That does no harm while
+            # catching up, because a donor supplies the result of this step.
             if not self.catch_up:
                 raise
             return [each.zero_() for each in gradients]
@@ -168,7 +178,8 @@ class LocalReplica(Averaging):
 
     def step(self, closure: Closure | None) -> float | None:
         self._recover()
-        # For a worker with no batch: the end of the step, which comes before its own update.
+        # If this worker has no batch, the step ends before its own update, and this list then holds
+        # the outcome.
         missed: list[Ended] = []
 
         def evaluate() -> float | None:
@@ -215,7 +226,10 @@ class LocalReplica(Averaging):
         return loss
 
     def _follow_the_others(self) -> Ended:
-        """For a worker with no batch, which cannot know how many passes the others will make."""
+        """Takes part in the other workers' passes until they end the step.
+
+        This is for a worker with no batch, which cannot know how many passes the others will make.
+        """
         while True:
             ending = Ending("commit", defers=True, digest=_NOT_STEPPED)
             self.tables.add_to(ending)
@@ -243,7 +257,7 @@ class LocalReplica(Averaging):
         return self.end_with_model(ending)
 
     def _go_on_after_interim(self) -> None:
-        """This worker has stepped too early. The digests will show that."""
+        """Does nothing. This worker has stepped too early, which the digests will reveal."""
 
     def _share_local_state(self, source: int) -> None:
         optimizer, is_source = self.optimizer, self.kv.rank == source
@@ -264,7 +278,7 @@ class LocalReplica(Averaging):
         self.offer_final()
 
     def offer_final(self) -> None:
-        """Puts the weights into the hidden keys, for the workers that have left earlier."""
+        """Writes the final weights to the hidden keys, for the workers that have left earlier."""
         last, self._last = self._last, None
         if last is not None and last.has_absent and last.leader == self.kv.rank:
             self.write_alone(self._write_final)
@@ -293,11 +307,16 @@ class LocalReplica(Averaging):
 
 
 def _seal_of(arrays: list[Array]) -> Array:
+    """Returns a checksum of the final weights, which shows that the keys do not hold gradients."""
     return np.array([hash(tuple(sorted(checksums(arrays))))], np.int64)
 
 
 def _writable_gradients(parameters: list[Parameter]) -> list[Tensor]:
-    """Each one's gradient, in memory that no other has, or else room for one."""
+    """Returns a tensor for each parameter, into which its average can be written.
+
+    That is its gradient, copied first if it shares memory or is a lazy conjugate. A parameter that
+    has no gradient gets an uninitialized tensor.
+    """
     gradients, addresses = [], set()
     for each in parameters:
         gradient = each.tensor.grad
@@ -317,7 +336,10 @@ _LIVE: weakref.WeakSet[LocalReplica] = weakref.WeakSet()
 
 @atexit.register
 def _offer_final_models() -> None:
-    """For a script that ends without `close`. The store leaves only once Python is gone."""
+    """Offers the final weights if the script ends without `close`.
+
+    The store then leaves the job only after Python has shut down, which is too late for this.
+    """
     for replica in list(_LIVE):
         if replica.kv._native.is_open():
             with suppress(Error):

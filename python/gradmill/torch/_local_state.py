@@ -1,4 +1,4 @@
-"""What one worker sends another of an optimizer that runs on the workers."""
+"""Extracts and loads the settings and state of an optimizer, to send them between workers."""
 
 from typing import Any
 
@@ -11,15 +11,15 @@ from ._replica import Replica
 
 Settings = list[dict[str, Any]]
 
-# What a script or a scheduler may change in a group.
+# The types of the settings that a script or a scheduler may change in a parameter group.
 _PLAIN = (bool, int, float, str, tuple, list, Tensor, type(None))
 
 
 class Past:
-    """What a replacement that repeats this worker's last step needs, and the step has changed."""
+    """What a donor remembers of its last step, for a replacement that has to repeat that step."""
 
     def __init__(self) -> None:
-        # The iteration that the `weights` are from the start of.
+        # `weights` holds copies from the start of this iteration.
         self.iteration = -1
         self.weights: list[Tensor] = []
         # The latest step that has been committed, and the settings that it left.
@@ -27,6 +27,7 @@ class Past:
         self.settings: Settings = []
 
     def keep_weights(self, iteration: int, tensors: list[Tensor]) -> None:
+        """Copies the weights, unless it has already done so in this iteration."""
         if iteration == self.iteration:
             return
         if list(map(_layout, tensors)) != list(map(_layout, self.weights)):
@@ -39,6 +40,7 @@ class Past:
 
 
 def settings_of(optimizer: torch.optim.Optimizer) -> Settings:
+    """Returns a copy of each parameter group's settings, such as its learning rate."""
     return [
         {
             name: value.clone() if isinstance(value, Tensor) else value
@@ -63,7 +65,7 @@ def load_settings(optimizer: torch.optim.Optimizer, settings: Settings) -> None:
 
 
 def entries_of(replica: Replica) -> dict[str, Any]:
-    """Each parameter's state, by its name."""
+    """Returns the optimizer's state of each parameter, by the parameter's name."""
     packed = replica.optimizer.state_dict()
     entries = packed["state"]
     return {name: entries[i] for i, name in _indexed_names(replica, packed) if i in entries}
@@ -77,7 +79,7 @@ def load_entries(replica: Replica, entries: dict[str, Any]) -> None:
 
 
 def _indexed_names(replica: Replica, packed: dict[str, Any]) -> list[tuple[int, str]]:
-    """Each parameter's index in a `state_dict`, with its name."""
+    """Pairs each parameter's index in the `state_dict` `packed` with its name."""
     groups = zip(packed["param_groups"], replica.optimizer.param_groups, strict=True)
     return [
         (index, replica.names[tensor])

@@ -1,7 +1,8 @@
-"""Between tensors and the native module's lookups.
+"""Converts between tensors and the native module's table lookups.
 
-Each distinct id travels once each way. Bags are pooled from the distinct rows where those have
-arrived, and their gradients are added up in the memory that the push sends.
+Each distinct id is sent once in each direction. Bags are pooled directly from the buffer in which
+the distinct rows arrived, and their gradients are summed directly in the memory that the push
+sends.
 """
 
 from typing import NamedTuple
@@ -14,18 +15,20 @@ from torch import Tensor
 from .._native import Gradient, Rows
 from ._memory import Array
 
-# Contiguous, and of any shape. A signed id stands for its 64 bits.
+# A contiguous array of any shape. A signed id is treated as the unsigned id with the same bits.
 Ids = NDArray[np.int64]
 
 
 class Bags(NamedTuple):
-    """Bags of a lookup's rows of f32, on the CPU."""
+    """Tells the native module how to pool a lookup's f32 rows into bags, on the CPU."""
 
-    # Where their ids start among those that the lookup was given.
+    # The index of the first bag's first id, among all ids of the lookup.
     first: int
+    # The number of bags.
     number: int
-    # The ids in each, unless `offsets` says where each one starts and the last one ends.
+    # The number of ids in each bag, if `offsets` is None.
     size: int
+    # Where each bag starts, followed by where the last one ends.
     offsets: Array | None
     is_mean: bool
 

@@ -1,8 +1,9 @@
-"""Shows tensors to the native module, which reads and writes NumPy arrays.
+"""Presents tensors to the native module, which reads and writes NumPy arrays.
 
-A contiguous CPU tensor of its key's type shares its memory. Any other is *staged*: it is copied
-with its neighbours, in one transfer for each batch, and for a GPU by way of pinned memory and a
-side stream.
+A contiguous CPU tensor that has its key's type shares its memory with the array. Any other tensor
+is *staged*: it is copied in a *batch* with others of its kind, in one transfer for each batch. For
+a GPU, that goes through pinned memory and a side stream. In this package, a *room* is host memory
+that is allocated to receive values.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,56 +20,66 @@ Array = NDArray[Any]
 
 FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
-# A batch takes as much again of its device's memory while it is copied.
+# Limits the extra device memory, because a batch is flattened into a temporary copy.
 _BATCH_BYTES = 32 << 20
 
-# A prime, so that elements which change places almost surely change their column too.
+# A fingerprint arranges a batch in this many columns. The number is prime, so that elements that
+# swap places almost surely change their column too.
 _FINGERPRINT_COLUMNS = 127
 
+# If any of these properties of a tensor changes, its `Host` is out of date.
 _WHAT_ARRAYS_RELY_ON = (Tensor.data_ptr, Tensor.is_contiguous, attrgetter("dtype"))
 
 
 def real(tensor: Tensor) -> Tensor:
-    """A complex number is two elements of a key."""
+    """Views a complex tensor as pairs of reals, as keys store it. Other tensors are unchanged."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type in which the servers add up and step a key of this type."""
+    """Returns the type in which the servers sum and update a key of this type."""
     return dtype if dtype == torch.float64 else torch.float32
 
 
 def as_array(tensor: Tensor) -> Array:
-    """The same memory. NumPy has no bf16, and the native module looks only at the size."""
+    """Views a CPU tensor as a NumPy array.
+
+    NumPy has no bf16, so that is viewed as f16. The native module looks only at the size.
+    """
     is_bf16 = tensor.dtype is torch.bfloat16
     return (tensor.detach().view(torch.float16) if is_bf16 else tensor).numpy(force=True)
 
 
 def host_room(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory for copies to or from `device`. PyTorch keeps a pool of the pinned kind."""
+    """Allocates host memory for copies to or from `device`. For CUDA, PyTorch pools and pins it."""
     return torch.empty(elements, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
 class Host:
-    """Tensors, as arrays in the types of their keys."""
+    """Presents a list of tensors as host arrays in the types of their keys."""
 
     def __init__(
         self, tensors: list[Tensor], dtypes: Sequence[torch.dtype | None], *, shares: bool = True
     ) -> None:
-        """A tensor whose type is None is only good for `fingerprints`."""
+        """Sorts the tensors into shared and staged ones. With `shares=False`, all are staged.
+
+        A tensor whose entry in `dtypes` is None can only be used for `fingerprints`.
+        """
         self._tensors, self._dtypes = tensors, dtypes
         self._arrays: list[Any] = [
             as_array(tensor) if shares and _can_share(tensor, dtype) else None
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
-        # The positions of the tensors that share their memory, and of each batch of the others.
+        # `sharing` has the indices of the tensors that share their memory, and `shared` their
+        # arrays. `batches` has the indices of the staged tensors, batch by batch.
         self.sharing = [index for index, array in enumerate(self._arrays) if array is not None]
         self.batches = self._batch() if len(self.sharing) < len(tensors) else []
         self.shared: list[Array] = [self._arrays[index] for index in self.sharing]
         self._rooms: list[Tensor] = []
 
     def start_download(self) -> tuple[list[Array], list[Any]]:
-        """Returns the arrays, and the events after which they hold the tensors' values."""
+        """Starts to copy the tensors to the host. Returns the arrays, and the events to wait for.
+        """
         rooms, streams = [], {}
         for batch in self.batches:
             flat = self._flatten(batch).to(self._dtypes[batch[0]])
@@ -85,14 +96,14 @@ class Host:
         return self._with_rooms(rooms), [stream.record_event() for stream in streams.values()]
 
     def download(self) -> list[Array]:
-        """The tensors' values. It waits once for each device."""
+        """Returns the tensors' values as arrays. It waits once for each device."""
         arrays, events = self.start_download()
         for event in events:
             event.synchronize()
         return arrays
 
     def make_room(self) -> list[Array]:
-        """Arrays to write. What is written reaches staged tensors with `upload`."""
+        """Returns arrays to write new values to. Staged tensors get the values only on `upload`."""
         self._rooms = []
         for batch in self.batches:
             first, dtype = self._tensors[batch[0]], self._dtypes[batch[0]]
@@ -101,7 +112,10 @@ class Host:
         return self._with_rooms(self._rooms)
 
     def upload(self, targets: Sequence[Tensor] | None = None) -> None:
-        """Copies the room to the tensors, or to others like them, and waits for no device."""
+        """Copies the staged values to the tensors, or to `targets` that have the same layout.
+
+        It does not wait for any device.
+        """
         targets = self._tensors if targets is None else targets
         for batch, room in zip(self.batches, self._rooms, strict=True):
             tensors = [real(targets[index].data) for index in batch]
@@ -110,7 +124,7 @@ class Host:
         self._rooms = []
 
     def fingerprints(self, batches: Iterable[list[int]]) -> list[Tensor]:
-        """For each batch a number that changes with its bits. They stay on their devices."""
+        """Returns a hash of each batch's bits, as a scalar that stays on the batch's device."""
         return [self._fingerprint(batch) for batch in batches]
 
     def _fingerprint(self, batch: list[int]) -> Tensor:
@@ -129,6 +143,7 @@ class Host:
         return [real(self._tensors[index]).numel() for index in batch]
 
     def _with_rooms(self, rooms: list[Tensor]) -> list[Array]:
+        """Returns an array for each tensor: its own memory, or its slice of its batch's room."""
         arrays = self._arrays.copy()
         for batch, room in zip(self.batches, rooms, strict=True):
             whole, bounds = as_array(room), pairwise(accumulate(self._sizes(batch), initial=0))
@@ -137,6 +152,7 @@ class Host:
         return arrays
 
     def _batch(self) -> list[list[int]]:
+        """Groups the staged tensors by device and types, into batches of limited size."""
         batches: list[list[int]] = []
         filling: dict[object, tuple[list[int], int]] = {}
         for index, tensor in enumerate(self._tensors):
@@ -152,7 +168,7 @@ class Host:
 
 
 class HostCache:
-    """The `Host` of lasting tensors. It is made anew once their memory or type changes."""
+    """Caches the `Host` of long-lived tensors, until their memory, layout or type changes."""
 
     def __init__(self, tensors: list[Tensor], dtypes: Sequence[torch.dtype | None]) -> None:
         self._tensors, self._dtypes = tensors, dtypes
@@ -166,14 +182,14 @@ class HostCache:
 
 
 def read_numbers(scalars: list[Tensor]) -> list[int]:
-    """Their values, for one wait."""
+    """Returns the values of scalar tensors, with only one wait for the device."""
     if not scalars:
         return []
     return torch.stack([each.to(scalars[0].device) for each in scalars]).cpu().tolist()
 
 
 def _can_share(tensor: Tensor, dtype: torch.dtype | None) -> bool:
-    # A tensor that was mapped from a safetensors file starts wherever it lies in that file.
+    # A tensor that is mapped from a safetensors file may start at an unaligned offset in that file.
     return (
         tensor.dtype is dtype
         and tensor.is_cpu

@@ -1,4 +1,4 @@
-"""Gives every worker the tensors of one, bit for bit and whatever their types."""
+"""Copies one worker's tensors to all workers, bit for bit and whatever their types."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -11,25 +11,32 @@ from .._errors import InvalidError
 from .._store import KVStore
 from . import _model
 
-# The servers keep one chunk, however large the model.
+# The bounds on a chunk's size, in int32 words. The servers keep only one chunk, however large the
+# model is.
 _CHUNK_WORDS = range(1 << 10, 1 << 22)
 
-# Names are hashed into so many bins, to find one that differs between workers.
+# `check_alike` hashes names into this many bins, to find the tensors that differ between workers.
 _BINS = 1024
 
 
 class Mirror:
-    """Every worker makes the same calls. If the source has left the job, they change nothing."""
+    """Broadcasts data in chunks through one hidden key, to which only the source contributes.
+
+    Every worker makes the same calls. If the source has left the job, the calls change nothing.
+    """
 
     def __init__(self, kv: KVStore, key: str, typical: Mapping[str, Tensor]) -> None:
+        """Creates the key, with room for the `typical` tensors as far as `_CHUNK_WORDS` allows."""
         self._kv, self._key, self._exchanges = kv, key, 0
         words = sum(map(words_of, typical.values()))
-        # One more word says which exchange a chunk belongs to.
+        # The key has one extra word, which numbers the exchanges. If that number does not change,
+        # the source has sent nothing.
         self._chunk_words = min(max(words, _CHUNK_WORDS.start), _CHUNK_WORDS.stop)
         kv.init(key, np.zeros(self._chunk_words + 1, np.int32), mode="sync", optimizer=None)
 
     def share(self, tensors: Mapping[str, Tensor], source: int) -> None:
-        """The workers must have tensors of the same names, types and shapes."""
+        """Overwrites `tensors` with the source's. All workers need the same names, types, shapes.
+        """
         for batch in self._batches([tensors[name] for name in sorted(tensors)]):
             packed, places = room_for(batch, torch.device("cpu"))
             if self._kv.rank == source:
@@ -38,7 +45,8 @@ class Mirror:
                 copy_all(batch, places)
 
     def share_bytes(self, data: bytes, source: int) -> bytes | None:
-        """Returns those of the source, which may be of another length."""
+        """Returns the source's `data`, whatever its length, or None if it did not arrive in full.
+        """
         length = torch.tensor([len(data)], device="cpu")
         if not self.share_words(length.view(torch.int32), source):
             return None
@@ -49,7 +57,8 @@ class Mirror:
         return words.tobytes()[: int(length)] if is_whole else None
 
     def share_words(self, words: Tensor, source: int) -> bool:
-        """Overwrites a flat int32 tensor on the CPU. Returns whether the source has sent it all."""
+        """Overwrites a flat int32 CPU tensor with the source's. Returns whether all of it arrived.
+        """
         kv, is_whole = self._kv, True
         if kv._native.max_workers == 1:
             return True
@@ -60,7 +69,8 @@ class Mirror:
             part.copy_(chunk[: len(part)])
             is_whole &= int(chunk[-1]) != self._exchanges
             self._exchanges = int(chunk[-1])
-        # A replacement that repeats the setup hears whatever was shared last.
+        # A replacement that repeats the setup only reads whatever was shared last, which is
+        # useless.
         return is_whole and not kv._native.is_excused()
 
     def _batches(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -82,9 +92,11 @@ def check_alike(kv: KVStore, tensors: Mapping[str, Tensor]) -> None:
     own = np.zeros(_BINS + 1, np.int64)
     for name, tensor in tensors.items():
         own[bins[name]] += zlib.crc32(_model.describe(name, tensor).encode())
+    # The last element counts the workers.
     own[-1] = 1
     total = kv.allreduce(own)
-    # A newcomer gets the total of the workers that were there at the start.
+    # Use that count rather than `num_workers`, because a newcomer gets the total of the workers
+    # that were there at the start.
     differs = total != own * total[-1]
     if differs.any():
         suspects = [_model.describe(name, tensors[name]) for name in bins if differs[bins[name]]]
@@ -99,7 +111,7 @@ def check_alike(kv: KVStore, tensors: Mapping[str, Tensor]) -> None:
 
 
 def room_for(tensors: list[Tensor], device: torch.device) -> tuple[Tensor, list[Tensor]]:
-    """One tensor of words, and each one's place in it."""
+    """Allocates one int32 tensor that can hold all `tensors`. Returns it, and a view for each."""
     sizes = list(map(words_of, tensors))
     packed = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
     return packed, [
@@ -109,12 +121,15 @@ def room_for(tensors: list[Tensor], device: torch.device) -> tuple[Tensor, list[
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Autograd does not notice, as a graph that has saved a target may still be in use."""
+    """Copies each source to its target without autograd noticing.
+
+    A graph that has saved a target may still be in use, and would refuse a changed version.
+    """
     if targets:
         with torch.no_grad():
             torch._foreach_copy_([target.data for target in targets], sources)
 
 
 def words_of(tensor: Tensor) -> int:
-    """Each tensor starts on a multiple of 16 bytes, which suits any type."""
+    """Returns a tensor's size in int32 words, rounded up to 16 bytes to keep any type aligned."""
     return -(-tensor.nbytes // 16) * 4

@@ -1,4 +1,4 @@
-"""What a wrapper is told of the model: its parameters and buffers, by name."""
+"""Names a model's parameters and buffers, from the arguments that a wrapper is given."""
 
 import weakref
 import zlib
@@ -24,21 +24,21 @@ MIRROR = f"{HIDDEN}-mirror"
 
 @dataclass(eq=False, slots=True)
 class Parameter:
-    """One that has a key."""
+    """A parameter of the model that has a key."""
 
     tensor: Tensor
     name: str
     key: str
-    # That of the key.
+    # The type of the key, which may differ from the tensor's.
     dtype: torch.dtype
-    # Among the named parameters. Backward tends to reach the last first.
+    # The index in `named_parameters`. Backward tends to reach the last parameters first.
     position: int
-    # Where the key holds its weights: the checksum that they had when they were last the same.
+    # If the key holds the weights, their checksum when the tensor last matched the key.
     checksum: int | None = None
 
 
 def names_of(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
-    """A tied parameter goes by the name that it has first."""
+    """Maps each parameter to its name. A tied parameter gets the first of its names."""
     names: dict[Tensor, str] = {}
     for entry in named_parameters:
         if not isinstance(entry, tuple):
@@ -53,21 +53,24 @@ def names_of(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str
 
 
 def free_prefix(kv: KVStore, names: Iterable[str]) -> str:
-    """The first of "", "2/", "3/" and so on under which no key of a model is taken."""
+    """Returns the first of "", "2/", "3/" and so on under which none of the model's keys exists."""
     keys = [MIRROR, *names]
     prefixes = (f"{number}/" if number > 1 else "" for number in count(1))
     return next(prefix for prefix in prefixes if not any(prefix + key in kv for key in keys))
 
 
 def buffer_source(buffers: Buffers | None) -> Callable[[], dict[str, Tensor]]:
-    """What gives the buffers as they are at the time. Of a model, only the persistent ones."""
+    """Returns a function that gives the current buffers by name.
+
+    If `buffers` is a model, only its persistent buffers are included.
+    """
     if isinstance(buffers, nn.Module):
         return _buffers_of_model(buffers)
     pairs = (
         (f"#buffer{number}", each) if isinstance(each, Tensor) else each
         for number, each in enumerate(buffers or ())
     )
-    # Weak, so that it shows when a module has put another tensor in the place of one.
+    # The references are weak, so that one dies when a module replaces its buffer with a new tensor.
     known = [(_uncompiled(name), weakref.ref(tensor)) for name, tensor in pairs]
     names = Counter(name for name, _ in known)
     known = [
@@ -85,7 +88,10 @@ def buffer_source(buffers: Buffers | None) -> Callable[[], dict[str, Tensor]]:
 
 
 def norm_statistics(model: Buffers | None, buffers: dict[str, Tensor]) -> set[str]:
-    """The names of those that belong to batch norms. A pass that changes them does not use them."""
+    """Returns the names of the buffers that belong to batch norms.
+
+    A pass that updates these statistics does not use them for its output.
+    """
     modules = model.modules() if isinstance(model, nn.Module) else ()
     norms = (each for each in modules if type(each).__module__ == nn.BatchNorm1d.__module__)
     theirs = {buffer for norm in norms for buffer in norm.buffers()}
@@ -97,13 +103,13 @@ def describe(name: str, tensor: Tensor) -> str:
 
 
 def layout_digest(tensors: Mapping[str, Tensor]) -> int:
-    """A positive int32 that stands for their names, types and shapes, in any order."""
+    """Hashes the tensors' names, types and shapes, in any order, to a positive int32."""
     text = "\n".join(describe(name, tensors[name]) for name in sorted(tensors))
     return zlib.crc32(text.encode()) >> 1 | 1
 
 
 def _buffers_of_model(model: nn.Module) -> Callable[[], dict[str, Tensor]]:
-    # Walking a large model at every step would take milliseconds.
+    # List the modules only once, because walking a large model at every step takes milliseconds.
     modules = [
         (_uncompiled(f"{path}.") if path else "", each._buffers, each._non_persistent_buffers_set)
         for path, each in model.named_modules()
@@ -121,5 +127,5 @@ def _buffers_of_model(model: nn.Module) -> Callable[[], dict[str, Tensor]]:
 
 
 def _uncompiled(name: str) -> str:
-    """The name that it had before `torch.compile`."""
+    """Returns the name that a parameter or buffer had before `torch.compile`."""
     return name.replace("_orig_mod.", "")

@@ -1,4 +1,4 @@
-"""The optimizer that users hold."""
+"""`DistributedOptimizer`, which delegates its work to a `ServerReplica` or a `LocalReplica`."""
 
 import warnings
 import weakref
@@ -38,12 +38,15 @@ class DistributedOptimizer(Wrapper):
         named_parameters: `model.named_parameters()`. The names become the keys.
         kv: The store. Its other keys, and its default optimizer, are left alone.
         update: With "server", the servers run SGD, Adagrad, RMSprop, Adam or AdamW and keep the
-            state. With "local", any optimizer steps on each worker. "auto" is the first if it can.
-        buffers: The model. Its `buffers()` or `named_buffers()` will do if it never replaces one.
-        clip_norm: Clips the averaged gradients, those of its tables too, as `clip_grad_norm_` does.
+            state. With "local", any optimizer steps on each worker. "auto" chooses "server" if the
+            servers can run the optimizer, and otherwise "local".
+        buffers: The model, whose buffers are then kept the same on all workers. Its `buffers()` or
+            `named_buffers()` will do if it never replaces a buffer with a new tensor.
+        clip_norm: Clips the averaged gradients, including those of embedding tables, as
+            `clip_grad_norm_` does.
         overlap: With False, nothing is sent before `step` ("server") or the end of backward
-            ("local"). Until then `.grad` is this worker's own, and edits come before the average.
-        prefix: Goes before each key. By default it is empty, unless the names are taken.
+            ("local"). Until then `.grad` is this worker's own, and any edits to it are averaged.
+        prefix: A prefix for each key. By default it is empty, unless the names are already taken.
 
     Attributes:
         optimizer: The wrapped optimizer.
@@ -72,18 +75,21 @@ class DistributedOptimizer(Wrapper):
         options = Options(buffers, clip_norm, overlap, prefix)
         with Calling("DistributedOptimizer"):
             super().__init__(kind(kv, optimizer, named_parameters, options))
-        # The number of the step that an iteration of `steps` is for.
+        # The number of the current step inside a loop over `steps`, and None outside.
         self._iteration: int | None = None
         weakref.finalize(self, _warn_if_unused, weakref.ref(self._replica)).atexit = False
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """With this, GradScaler calls `step` even after an overflow, and `step` can refuse it."""
+        """True if a GradScaler cannot be used, so that `step` gets to raise an error about it.
+
+        When this is true, GradScaler sets `found_inf` and calls `step` even after an overflow.
+        """
         return self._why_no_scaler() is not None
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes inside it only accumulate. The first one after it sends their sum."""
+        """Inside this block, backward passes only accumulate. The next pass sends their sum."""
         before, self._replica.is_syncing = self._replica.is_syncing, False
         try:
             yield
@@ -101,24 +107,24 @@ class DistributedOptimizer(Wrapper):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, also those of its embedding layers."""
+        """Clears the gradients, including those of the optimizer's embedding layers."""
         with Calling("optimizer.zero_grad"):
             self._replica.zero_grad(set_to_none)
 
     def steps(
         self, total: int, *, parts: int | None = None, state: Iterable[Stateful] = ()
     ) -> Iterator[Step]:
-        """Counts from the job's current step up to `total`. Every worker runs the same loop.
+        """Yields each step from the job's current one up to `total`. Every worker runs this loop.
 
-        Each iteration is one step, which is skipped unless it calls `step()`. After a `break`, what
-        this worker has sent is discarded. A worker that joins the running job gets the models and
-        the state of all the store's optimizers.
+        Each iteration is one step, which is skipped unless the iteration calls `step()`. After a
+        `break`, what this worker has sent is discarded. A worker that joins the running job gets
+        the models and the state of all the store's optimizers.
 
         Args:
-            parts: Each step consists of so many numbered parts, which the workers share through
+            parts: Divides each step into this many numbered parts, which the workers share through
                 `step.parts()`. The result then does not depend on which workers there are.
-            state: Further objects that such a worker gets, such as a scheduler. Each has
-                `state_dict` and `load_state_dict`.
+            state: Further objects whose state a joining worker receives, such as a scheduler. Each
+                needs `state_dict` and `load_state_dict`.
         """
         wrapped = [each.optimizer for each in self._companion.in_use]
         objects = [
@@ -172,6 +178,7 @@ class DistributedOptimizer(Wrapper):
             raise InvalidError(f"step {number} is over; a step is committed once")
 
     def _why_no_scaler(self) -> str | None:
+        """Returns the reason why a GradScaler cannot be used, or None if it can."""
         replica = self._replica
         if self.update == "server" and replica.has_rounds and not replica.overlap:
             return "with overlap=False each worker would see only its own overflows; leave that out"
@@ -186,6 +193,7 @@ def _warn_if_unused(replica: weakref.ref[Averaging]) -> None:
 def _choose(
     update: str, optimizer: torch.optim.Optimizer, kv: KVStore
 ) -> Literal["server", "local"]:
+    """Decides where the update runs, and raises if the requested place is not possible."""
     if update not in ("auto", "server", "local"):
         raise InvalidError(f'update is "auto", "server" or "local", not {update!r}')
     obstacle = None if update == "local" else _rules.why_not_on_servers(optimizer)

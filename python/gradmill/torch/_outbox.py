@@ -1,4 +1,4 @@
-"""Sends gradients while backward is still producing others."""
+"""Sends gradients in chunks, while backward is still producing others."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,26 +13,27 @@ from ._memory import Array, Host
 from ._model import Parameter
 from ._sender import Sender
 
-# Small enough to start early, and large enough that a call costs little beside its copy.
+# Small enough that sending starts early, and large enough that the overhead of a call is small
+# compared with copying its data.
 _CHUNK_BYTES = 4 << 20
 
 
 @dataclass(eq=False, slots=True)
 class Chunk:
-    """Parameters whose gradients are sent in one call. It is made of whole buckets."""
+    """Parameters whose gradients are sent in one call. A bucket is never split between chunks."""
 
     parameters: list[Parameter]
-    # Once it has been sent early: each one's `.grad` just after that, with its version.
+    # If the chunk was sent early, each parameter's `.grad` and its version counter just afterwards.
     sent: list[tuple[Any, int]] | None = None
 
 
 class Preview(NamedTuple):
-    """The results of a chunk's keys, which come down before the commit."""
+    """The new values of a chunk's keys, which the servers send before the commit."""
 
     parameters: list[Parameter]
     host: Host
     arrays: list[Array]
-    # It has its one handle once the sender has made the call.
+    # Empty until the sender has made the call, and then holds that call's handle.
     handles: list[Handle]
 
     def upload(self, targets: list[Tensor] | None = None) -> None:
@@ -43,20 +44,25 @@ class Preview(NamedTuple):
 
 
 class Outbox:
-    """The gradients of one pass. Between `begin` and `finish`, any chunk may be sent early."""
+    """Sends the gradients of a pass. Between `begin` and `finish`, any chunk may be sent early."""
 
     def __init__(self, sender: Sender) -> None:
         self._sender, self._weight = sender, 1.0
         self.chunks: list[Chunk] = []
-        # Each parameter's chunk by its id, and how many gradients each chunk still waits for.
+        # Maps each parameter's `id()` to the index of its chunk.
         self.chunk_of: dict[int, int] = {}
+        # The number of gradients that each chunk still waits for. The `Listener` shares this list
+        # and counts down in it, so it must be changed in place.
         self.missing: list[int] = []
         self.wants_previews = False
         self._previews: list[Preview] = []
-        # Whether the last pass had to be sent again, as when reentrant checkpoints share a layer.
+        # Whether the last pass changed a gradient after completing it, as when reentrant
+        # checkpoints share a layer. If so, the next pass sends nothing early.
         self._has_resent = False
 
     def plan(self, parameters: list[Parameter]) -> None:
+        """Divides the parameters into chunks, in the order in which backward tends to reach them.
+        """
         runs = self._sender.series.runs([each.key for each in parameters])
         members = ([parameters[index] for index in run] for run in runs)
         self.chunks, size = [], _CHUNK_BYTES
@@ -74,7 +80,7 @@ class Outbox:
         self._reset()
 
     def begin(self, weight: float) -> None:
-        """The gradients of this pass count with this weight."""
+        """Starts a pass whose gradients have this weight in the sum."""
         self._weight = weight
         self._reset()
 
@@ -84,8 +90,12 @@ class Outbox:
             chunk.sent = None
 
     def send_early(self, index: int, last: Tensor, then: Callable[[Chunk], None]) -> None:
-        """Backward has completed the gradients of a chunk, and that of `last` just now."""
-        # The script's own hooks may yet change it, and under DDP their changes are averaged.
+        """Sends a chunk whose gradients are complete, if that is safe, and then calls `then`.
+
+        `last` is the parameter whose gradient has just completed the chunk.
+        """
+        # The script's own hooks may still change the gradient of `last`, and DDP would include
+        # their changes in the average.
         if self._has_resent or len(last._post_accumulate_grad_hooks) > 1:
             return
         chunk = self.chunks[index]
@@ -96,7 +106,7 @@ class Outbox:
             chunk.sent = [(each, each._version) for each in gradients]
 
     def is_outdated(self) -> bool:
-        """Whether a gradient has changed since it was sent."""
+        """Returns whether any gradient has changed since it was sent."""
         return any(
             gradient._version != version or parameter.tensor.grad is not gradient
             for chunk in self.chunks
@@ -106,7 +116,10 @@ class Outbox:
         )
 
     def finish(self, *, is_outdated: bool) -> list[Parameter]:
-        """Sends the rest, or all again. Returns the parameters that have no gradient here."""
+        """Sends the remaining chunks, or all chunks again if `is_outdated` is set.
+
+        Returns the parameters that have no gradient on this worker.
+        """
         self._has_resent = is_outdated or min(self.missing, default=0) < 0
         if is_outdated:
             self.retract()
@@ -117,18 +130,18 @@ class Outbox:
         return unused
 
     def retract(self) -> None:
-        """Takes back all that it has sent."""
+        """Takes back everything that has been sent in the open step."""
         self._sender.series.retract()
         self._previews = []
         self._reset()
 
     def take_previews(self) -> list[Preview]:
-        """Either there is one for each chunk, or there are none."""
+        """Removes and returns the previews. There is either one for each chunk, or none at all."""
         previews, self._previews = self._previews, []
         return previews
 
     def _send(self, chunk: Chunk) -> list[Parameter]:
-        """Returns those that have no gradient."""
+        """Sends a chunk's gradients, and returns its parameters that have none."""
         used, gradients, unused = [], [], []
         for each in chunk.parameters:
             if (gradient := each.tensor.grad) is None:
@@ -154,7 +167,8 @@ class Outbox:
         return unused
 
     def _add_preview(self, parameters: list[Parameter]) -> Preview:
-        # Backward still reads the weights, and the script may yet skip the step.
+        # A preview must not overwrite the weights, because backward still reads them and the script
+        # may yet skip the step.
         tensors, dtypes = [each.tensor for each in parameters], [each.dtype for each in parameters]
         host = Host(tensors, dtypes, shares=False)
         self._previews.append(Preview(parameters, host, host.make_room(), []))

@@ -13,7 +13,7 @@ from .._errors import InvalidError
 from .._native import Calling
 from ._averaging import Averaging
 
-# The figure that adds up the parts' weights.
+# The name of the hidden figure that sums the parts' weights.
 _WEIGHT = "#weight"
 
 
@@ -35,7 +35,7 @@ class Step(_steps.Step):
     ) -> None:
         super().__init__(number, end, replica.sender.series, num_parts)
         self._replica, self._seed = replica, seed
-        # That of the part that is running.
+        # The weight of the running part, or None if no part is running.
         self._weight: float | None = None
         if num_parts is not None:
             _generators.seed(seed, number, "before")
@@ -74,6 +74,7 @@ class Step(_steps.Step):
 
 @torch.no_grad()
 def _assign(buffers: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+    """Copies `values` to the buffers of the same names, and resizes those whose shape differs."""
     for name in buffers.keys() & values.keys():
         if buffers[name].shape == values[name].shape:
             buffers[name].data.copy_(values[name])

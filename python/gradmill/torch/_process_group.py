@@ -1,4 +1,8 @@
-"""The backend of `torch.distributed.init_process_group("gradmill")`."""
+"""The backend of `torch.distributed.init_process_group("gradmill")`.
+
+Every collective is expressed as a list of parts. In each part, some members contribute bytes, a
+shard reduces them, and some members receive the result.
+"""
 
 import hashlib
 from collections import Counter
@@ -41,7 +45,7 @@ _REDUCTIONS = {
 
 
 class Part(NamedTuple):
-    """`collective.proto` explains the fields. Ranks are those of the job."""
+    """One part of a collective. `collective.proto` explains the fields. Ranks are the job's."""
 
     number: int
     members: list[int]
@@ -60,7 +64,10 @@ class Call:
     def __init__(self, group: "ProcessGroup", name: str) -> None:
         self._group, self._name, self._rank = group, name, group.rank()
         self._parts: list[Part] = []
+        # Numbers the parts. It also counts those that this worker is not in, so that all workers
+        # agree on the numbers.
         self._count = 0
+        # Functions that copy results from temporary host memory to the outputs, after the call.
         self._uploads: list[Callable[[], object]] = []
 
     def reduce(self, value: Tensor, out: Tensor | None, op: Any, to: int | None = None) -> None:
@@ -93,7 +100,7 @@ class Call:
             self._add(members, source, to, ("U8", "SUM", self._name), None, out)
 
     def start(self, result: Sequence[Any], channel: object = None) -> Work:
-        """Calls of one `channel` are paired up in their order."""
+        """Sends the parts. Workers' calls on the same `channel` are matched up in order."""
         group = self._group
         if not group.store.is_open():
             raise InvalidError(
@@ -112,6 +119,7 @@ class Call:
         value: Tensor | None,
         out: Tensor | None,
     ) -> None:
+        """Adds a part. `terms` holds its scalar type, its reduction and a name for the call."""
         ranks, (scalar, reduction, name) = self._group.ranks, terms
         tensor = out if value is None else value
         if tensor is None or tensor.layout is not torch.strided:
@@ -124,7 +132,8 @@ class Call:
         self._count += 1
 
     def _room(self, out: Tensor) -> Array:
-        # Through `.data`, as a collective is no operation that autograd is to know of.
+        """Returns the memory that receives the result for `out`: its own, or a temporary buffer."""
+        # Write through `.data`, because autograd must not record a collective.
         target = out.data
         if not (target.is_cpu and target.is_contiguous()) or target.is_conj() or target.is_neg():
             room = host_room(out.numel(), out.dtype, out.device).view(out.shape)
@@ -134,12 +143,12 @@ class Call:
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """Some workers of a job. Each collective is one round trip to the servers."""
+    """A group of a job's workers. Each collective is one round trip to the servers."""
 
     def __init__(self, store: _native.Store, name: str, ranks: list[int]) -> None:
         super().__init__(ranks.index(store.rank), len(ranks))
         self.store, self.ranks, self._name = store, ranks, name
-        # PyTorch uses a name again after `destroy_process_group`.
+        # PyTorch reuses names after `destroy_process_group`, so the identity includes a counter.
         self.identity = name, ranks, _GROUPS_MADE[name, *ranks]
         _GROUPS_MADE[name, *ranks] += 1
 
@@ -192,7 +201,7 @@ class ProcessGroup(dist.ProcessGroup):
         by_rank = [self._split(out.detach().view(-1), value.numel()) for out, value in pairs]
         return self._all_gather(by_rank, values).start(outs)
 
-    # Their names in earlier releases of PyTorch.
+    # Earlier releases of PyTorch call these two methods by other names.
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
 
     def gather(self, outs: Any, values: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
@@ -248,7 +257,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._name
 
     def _get_backend(self, device: torch.device) -> Any:
-        """PyTorch asks this what the backend supports, and takes a missing answer for no."""
+        """Returns the group itself, which PyTorch then asks what the backend supports.
+
+        PyTorch takes a missing attribute to mean that a feature is not supported.
+        """
         return self
 
     def _all_gather(self, outs: list[list[Tensor]], values: list[Tensor]) -> Call:
@@ -266,6 +278,7 @@ class ProcessGroup(dist.ProcessGroup):
         return call
 
     def _pass(self, tensor: Tensor, source: int, to: int, tag: int) -> Work:
+        """Passes a tensor from one rank to another, for both `send` and `recv`."""
         if source == to:
             _refuse("send or recv from a rank to itself")
         call = Call(self, "send and recv")
@@ -273,6 +286,7 @@ class ProcessGroup(dist.ProcessGroup):
         return call.start([tensor], channel=(source, to, tag))
 
     def _one_for_each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns `tensors`, after checking that there is one for each rank."""
         if len(tensors) != self.size():
             raise InvalidError(
                 f"expected a tensor for each of {self.size()} ranks, not {len(tensors)}"
@@ -280,6 +294,7 @@ class ProcessGroup(dist.ProcessGroup):
         return tensors
 
     def _at_root(self, lists: Sequence[Sequence[Tensor]], opts: Any) -> Sequence[Tensor | None]:
+        """Returns the root's tensor for each rank. Other ranks get a None for each rank."""
         is_root = opts.rootRank == self.rank()
         return self._one_for_each(lists[0]) if is_root else [None] * self.size()
 
@@ -289,7 +304,8 @@ class ProcessGroup(dist.ProcessGroup):
         return list(flat.view(self.size(), each))
 
 
-# DDP calls them from inside a forward pass, which `torch.compile` may be tracing.
+# Exclude the methods from `torch.compile`, which may be tracing the forward pass in which DDP calls
+# them.
 for _name, _method in list(vars(ProcessGroup).items()):
     if callable(_method) and not _name.startswith("__"):
         setattr(ProcessGroup, _name, torch.compiler.disable(_method))
@@ -298,7 +314,7 @@ _GROUPS_MADE: Counter[tuple[Any, ...]] = Counter()
 
 
 def register() -> None:
-    """PyTorch calls this by the package's entry point, and so does importing `gradmill.torch`."""
+    """Registers the backend, through the package's entry point or on import of `gradmill.torch`."""
     if NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
@@ -321,7 +337,7 @@ def _read(value: Tensor) -> Array:
 
 
 def _bytes_of(tensor: Tensor) -> Array:
-    """Of a contiguous one on the CPU."""
+    """Views a contiguous CPU tensor as bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 

@@ -1,8 +1,9 @@
-"""One worker's copy of a model, and the steps that keep it the same as the others'.
+"""One worker's copy of a model, and the steps that keep it the same as the other workers' copies.
 
-Each worker ends a step with a wish, and that of the *leader* counts: the worker that has served
-longest, of those that have had a batch. Its settings, edits and buffers count too. Workers also
-compare a digest of what the servers do not hold for them, and take the leader's if it differs.
+Each worker ends a step with a *wish*, such as to commit or to skip, and the *leader's* wish
+decides. The leader is the longest-serving worker among those that had a batch. Its settings, edits
+and buffers are the ones that count, too. Workers also compare a digest of the tensors that the
+servers do not hold, and all take the leader's tensors if the digests differ.
 """
 
 import warnings
@@ -27,7 +28,7 @@ from ._model import Parameter
 from ._sender import Sender
 from ._weights import Sampler, Weights
 
-# `step.proto` says what each means.
+# `step.proto` explains each wish.
 Wish = Literal["idle", "discard", "skip", "commit", "interim"]
 
 
@@ -52,16 +53,21 @@ class Ending:
 class Ended(NamedTuple):
     """How a step has ended."""
 
-    # None if it was over without this worker, whose outputs then have the latest values.
+    # The wish that was decided on. It is None if the step ended without this worker, whose outputs
+    # then have the latest values.
     wish: Wish | None
     leader: int | None
+    # Whether all workers' digests were equal.
     is_unanimous: bool
+    # Whether any rank did not count in the step.
     has_absent: bool
     # For each key that was asked about, whether any worker had a gradient.
     touched: list[bool]
+    # Whether the previews turned out to have the right values.
     previews_hold: bool
+    # The checksum of each output, if they were requested and are known.
     checksums: list[int]
-    # Says that it has been applied without some new rows.
+    # Set if the step was applied, but some new rows were left out for lack of room.
     refusal: TableFullError | None
 
     @property
@@ -70,19 +76,24 @@ class Ended(NamedTuple):
 
 
 class Holdings(NamedTuple):
-    """What a checkpoint must have of one replica."""
+    """The tensors of one replica that a checkpoint must contain, with their keys."""
 
     keys: dict[Tensor, str]
-    # Those in the optimizer's groups, and those of them that the servers train.
+    # The tensors in the optimizer's groups.
     optimized: set[Tensor]
+    # The optimized tensors that the servers train.
     served: set[Tensor]
 
 
 class Replica(ABC):
-    """What `DistributedOptimizer` and `DiLoCo` are built on. Every worker creates it."""
+    """One worker's copy of a model. `DistributedOptimizer` and `DiLoCo` delegate to a subclass.
 
-    # Checkpoints tell by this whether their optimizer state suits it.
+    Every worker must create it, because the constructor compares and synchronizes the models.
+    """
+
+    # Names the optimizer and the kind of update. A load uses saved state only if its kind matches.
     kind: str
+    # Whether the replica hooks into backward passes.
     follows_backward = False
     # Whether workers differ in their `local_state`.
     has_own_state = False
@@ -96,30 +107,35 @@ class Replica(ABC):
         prefix: str | None,
         mode: tuple[str, float | None],
     ) -> None:
-        """`mode` is that of its keys, with the grace of a quorum."""
+        """`mode` is the mode of the replica's keys, and the grace period if that is a quorum."""
         self.kv, self.optimizer, self.names = kv, optimizer, names
         self.prefix = _model.free_prefix(kv, names.values()) if prefix is None else prefix
-        # The prefix can change with the model's type. Checkpoints know it by this one.
+        # `prefix` changes if the model is cast to a wider type, so checkpoints identify the replica
+        # by `first_prefix`.
         self.first_prefix, self.mode = self.prefix, mode
         self.named_buffers = _model.buffer_source(buffers)
         self.has_rounds = mode[0] != "async"
-        # Only then can workers follow a step with a collective.
+        # Whether several workers all take part in every step. Only then can a step be followed by a
+        # collective.
         self._is_in_lockstep = mode[0] == "sync" and kv._native.max_workers > 1
+        # The parameters that have keys.
         self.parameters: dict[Tensor, Parameter] = {}
         # The keys that `save` has made for other tensors, with the checksum of what they hold.
         self.published: dict[str, int | None] = {}
         self._samplers: list[Sampler] = []
+        # The outcome of the latest commit.
         self._last: Ended | None = None
         self._is_ending = False
-        # Whether it has been in a step, or in a checkpoint.
+        # Whether the replica has taken part in a step, or has been loaded from a checkpoint.
         self.is_used = False
-        # Whether this is a newcomer that is just taking the job's models.
+        # Set while a newcomer is taking over the job's models.
         self.is_arriving = False
 
         self.optimized()
         everything = self._everything()
         check_alike(kv, everything)
         self.sender = Sender(Series(kv._native, f"{self.prefix}#optimizer", *mode))
+        # A second series, for writes in which no other worker takes part.
         self._own_series = Series(kv._native, f"{self.prefix}#worker", "async", None)
         self._mirror = Mirror(kv, self.prefix + _model.MIRROR, everything)
         self._mirror.share(everything, source=0)
@@ -135,19 +151,23 @@ class Replica(ABC):
                 kv, key, self.named_buffers, unread if may_be_early else None
             )
 
-    # What each kind of replica does in its own way.
+    # Methods that subclasses implement or override.
 
     @abstractmethod
     def _attempt(self, wish: Wish, defers: bool) -> Ended:
-        """Ends the open step through `end`. With "interim", it only spreads the leader's model."""
+        """Tries once to end the open step, by calling `end`.
+
+        The wish "interim" only gives all workers the leader's model.
+        """
 
     @abstractmethod
     def _go_on_after_interim(self) -> None:
-        """Another worker has one more backward pass in this step."""
+        """Called when another worker turns out to have one more backward pass in this step."""
 
     @abstractmethod
     def plan(self) -> None:
-        """Follows a change in what the optimizer trains, and creates the keys for that."""
+        """Adapts to any change in the parameters that the optimizer trains, and creates new keys.
+        """
 
     @abstractmethod
     def settle(self) -> None:
@@ -158,23 +178,23 @@ class Replica(ABC):
 
     @abstractmethod
     def fetch_final(self) -> None:
-        """Gets the weights that the job has ended with."""
+        """Fetches the final weights, if other workers have trained on after this one left."""
 
     @property
     def is_superseded(self) -> bool:
-        """Whether a newer one trains its parameters."""
+        """Whether a newer replica has taken over any of this one's parameters."""
         return False
 
     def next_step(self) -> int:
-        """The number of the step that the script takes next."""
+        """Returns the number of the step that the script takes next."""
         return self.sender.series.number()
 
     def round_keys(self) -> list[str]:
-        """The keys on which it takes a turn in every step."""
+        """Returns the keys on which the replica takes a turn in every step, for `resume_round`."""
         return [self.sender.series.clock()]
 
     def local_state(self) -> dict[str, Any]:
-        """What goes into a checkpoint beside the keys."""
+        """Returns the state that a checkpoint stores in addition to the keys."""
         return {"kind": self.kind, "state": self.optimizer.state_dict()}
 
     def load_local_state(self, saved: dict[str, Any]) -> None:
@@ -189,29 +209,33 @@ class Replica(ABC):
             warnings.warn(message, stacklevel=5)
 
     def write_edits(self, series: Series) -> bool:
-        """Writes what the script has changed of the servers' state. Returns whether that is any."""
+        """Writes the script's edits to state that the servers hold. Returns whether there are any.
+        """
         return False
 
     def fetch_served(self) -> None:  # noqa: B027
-        """After a load, or in a replacement: gets the weights that the servers train."""
+        """Fetches the weights that the servers train, after a load or in a replacement."""
 
     def note_load(self) -> None:  # noqa: B027
-        """It has been given all that a checkpoint has for it."""
+        """Called at the end of a load, once the replica has all of its state."""
 
     def leave(self) -> None:
-        """This worker is about to close its store."""
+        """Called when this worker is about to close its store."""
         self.settle()
 
     def _after_idle_step(self) -> None:  # noqa: B027
-        """The others have called `step` while this worker is idle."""
+        """Called when the other workers have committed a step while this worker is idle."""
 
     def _share_local_state(self, source: int) -> None:  # noqa: B027
-        """Gives every worker what the source has beside its parameters."""
+        """Gives every worker the source's optimizer state, where the workers hold that."""
 
     # Steps.
 
     def conclude(self, wish: Wish, defers: bool = False) -> Ended:
-        """Sees the open step through. A worker that `defers` leads only if all do."""
+        """Ends the open step, after waiting through any further passes of other workers.
+
+        A worker that `defers` becomes the leader only if all workers defer.
+        """
         ended = self._attempt(wish, defers)
         while ended.wish == "interim" and wish != "discard":
             self._go_on_after_interim()
@@ -220,7 +244,7 @@ class Replica(ABC):
         return ended
 
     def idle(self) -> None:
-        """Lets the others' steps go on until they are idle too, and then has their model."""
+        """Lets the other workers step until they are idle too, and then takes their model."""
         is_behind = False
         while True:
             try:
@@ -237,7 +261,8 @@ class Replica(ABC):
             self._reconcile(ended, is_idle=False, defers=is_behind, warns=False)
 
     def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
-        """Waits for the decision. `Ended.touched` is about the `asked` keys."""
+        """Sends `ending`, and waits for the decision. `Ended.touched` refers to the `asked` keys.
+        """
         series = self.sender.series
         series.start_ending(ending)
         self._is_ending = self.is_used = True
@@ -252,7 +277,7 @@ class Replica(ABC):
         return ended
 
     def end_with_model(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
-        """As `end`, with the digest and the buffers."""
+        """Like `end`, but also sends the digest and shares the leader's buffers."""
         if ending.wish != "idle":
             ending.digest = ending.digest or self._digest()
         if (buffers := self._buffers) is None:
@@ -267,7 +292,8 @@ class Replica(ABC):
             if ended.wish == "commit":
                 buffers.note_commit(record)
             is_leader = ended.leader == self.kv.rank
-            # A worker that has had no batch may have yet to let a buffer grow.
+            # If this worker had no batch, a buffer that grows during forward may not have grown
+            # yet.
             must_match = ending.wish == "commit" and not ending.defers
             if not is_leader:
                 buffers.take(record, must_match=must_match)
@@ -275,6 +301,7 @@ class Replica(ABC):
                 buffers.take_oversized(
                     record, self._mirror, ended.leader, is_leader=is_leader, must_match=must_match
                 )
+        # The last checksum is that of the buffers' key, which the caller did not ask for.
         return ended._replace(checksums=ended.checksums[:-1])
 
     def finish_interrupted(self) -> bool:
@@ -286,14 +313,22 @@ class Replica(ABC):
         return was_ending
 
     def _digest(self) -> int:
-        """0 stands for none, and 1 for one that is sure to differ."""
+        """Returns a digest of the tensors that the servers do not hold.
+
+        Two values are reserved: 0 means no digest, and 1 is certain to differ. Setting bit 1 keeps
+        a real digest clear of both.
+        """
         if not self._is_in_lockstep:
             return 0
         turn = self.sender.series.number()
         return hash(tuple(sampler.digest(turn) for sampler in self._samplers)) % 2**64 | 2
 
     def _watch(self, served: Iterable[Tensor] = (), stepped: Iterable[Tensor] = ()) -> None:
-        """The digest leaves out what is `served`. What is `stepped` changes at every step."""
+        """Chooses the tensors that the digest covers.
+
+        It leaves out the `served` tensors, which come from the servers. The `stepped` tensors
+        change at every step, so they are sampled separately from the rest.
+        """
         ordered = sorted(self.names, key=self.names.__getitem__)
         stepped = set(stepped)
         others = set(ordered) - set(served) - stepped
@@ -304,7 +339,8 @@ class Replica(ABC):
         ]
 
     def _reconcile(self, ended: Ended, *, is_idle: bool, defers: bool, warns: bool = True) -> None:
-        """If the digests have differed, and still do, gives all workers the leader's model."""
+        """If the digests differed, compares them again and, if need be, copies the leader's model.
+        """
         if ended.is_unanimous:
             return
         again = Ending("idle") if is_idle else Ending("discard", defers, digest=self._digest())
@@ -343,21 +379,21 @@ class Replica(ABC):
         self._mirror.share(everything, source=0)
 
     def fetch_buffers(self) -> None:
-        """Gets those of the latest step."""
+        """Fetches the buffers of the latest step."""
         if self._buffers is not None:
             record = self._buffers.make_room()
             self.sender.series.pull([self._buffers.key], [record.numpy()])
             self._buffers.take(record, must_match=False)
 
     def withdraw_buffers(self, series: Series) -> bool:
-        """Returns whether the servers had those of a step."""
+        """Empties the buffers' key if a step has written it, and returns whether one had."""
         if self._buffers is None or self._last is None:
             return False
         self._buffers.withdraw(series)
         return True
 
     def optimized(self) -> list[list[Tensor]]:
-        """The parameters of each of the optimizer's groups."""
+        """Returns the parameters of each of the optimizer's groups. Raises if one has no name."""
         groups = [
             list(filter(self._is_ours, each["params"])) for each in self.optimizer.param_groups
         ]
@@ -366,10 +402,12 @@ class Replica(ABC):
         return groups
 
     def _is_ours(self, tensor: Tensor) -> bool:
+        """Returns whether a tensor in the optimizer is an ordinary parameter, not a table's anchor.
+        """
         return True
 
     def _describe(self, tensors: Iterable[Tensor], suffix: str = "") -> list[Parameter]:
-        """For new parameters, in the order in which their keys are best created."""
+        """Returns a `Parameter` for each tensor, in the best order for creating their keys."""
         wanted, described = set(tensors), []
         for position, (tensor, name) in enumerate(self.names.items()):
             if tensor in wanted:
@@ -387,4 +425,5 @@ class Replica(ABC):
         self.kv.init([each.key for each in parameters], values, **options)
 
     def _everything(self) -> dict[str, Tensor]:
+        """Returns all buffers and parameters by name."""
         return self.named_buffers() | {name: each for each, name in self.names.items()}

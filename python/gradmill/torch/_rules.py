@@ -1,4 +1,4 @@
-"""From the optimizers of `torch.optim` to those of the servers."""
+"""Translates the optimizers of `torch.optim` to the equivalent rules of the servers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ from .._errors import InvalidError
 
 Group = dict[str, Any]
 
+# For each supported optimizer, the servers' rule and the names of the settings specific to it.
 _RULES: dict[type, tuple[Callable[..., ours.Optimizer], list[str]]] = {
     torch.optim.SGD: (ours.SGD, ["momentum", "dampening", "nesterov"]),
     torch.optim.Adagrad: (ours.AdaGrad, ["lr_decay", "initial_accumulator_value", "eps"]),
@@ -22,8 +23,8 @@ USE_LOCAL = 'use update="local"'
 
 
 def why_not_on_servers(optimizer: torch.optim.Optimizer) -> str | None:
-    """None if the servers would reproduce its steps."""
-    # A subclass may step in any way at all.
+    """Returns why the servers cannot reproduce the optimizer's steps, or None if they can."""
+    # Compare the exact type, because a subclass may step in any way at all.
     if type(optimizer) not in _RULES:
         known = ", ".join(rule.__name__ for rule in _RULES)
         return f"the servers run {known}, but not {type(optimizer).__name__}"
@@ -36,7 +37,7 @@ def why_not_on_servers(optimizer: torch.optim.Optimizer) -> str | None:
 
 
 def settings_of(optimizer: torch.optim.Optimizer, group: Group) -> dict[str, Any]:
-    """All that `translate` goes by, as plain values that later edits do not reach."""
+    """Returns the settings that `translate` uses, as copies that later edits do not affect."""
     names = [*_RULES[type(optimizer)][1], "lr", "weight_decay", "maximize", "differentiable"]
     settings = {name: _plain(group[name]) for name in names}
     return settings | {"is_decoupled": bool(group.get("decoupled_weight_decay"))}
@@ -54,7 +55,10 @@ def translate(
 
 
 def state_names(optimizer: torch.optim.Optimizer, group: Group) -> list[str | None]:
-    """What PyTorch calls each of the servers' tensors of state. It has none for a None."""
+    """Returns PyTorch's name for each of the servers' state tensors, in the servers' order.
+
+    None marks a tensor that PyTorch does not have.
+    """
     if isinstance(optimizer, torch.optim.Adagrad):
         return ["sum"]
     if not isinstance(optimizer, torch.optim.SGD | torch.optim.RMSprop):

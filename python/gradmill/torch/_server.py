@@ -26,6 +26,8 @@ from ._weights import Weights, download
 
 
 class ServerReplica(Averaging):
+    """The replica of a `DistributedOptimizer` whose update and state are on the servers."""
+
     def __init__(
         self,
         kv: KVStore,
@@ -40,10 +42,12 @@ class ServerReplica(Averaging):
         self._has_averages = False
         self._state = ServerState(self.sender, optimizer)
         self._weights = Weights([])
-        # What the servers' optimizers were last made from.
+        # The group settings that were last sent to the servers, or None to force sending them
+        # again.
         self._settings: object = None
         self._keys_by_group: list[list[str]] = []
-        # Counts the workers that take part in a pass, if that `_is_counted`, as under `join`.
+        # Counts the workers that take part in a pass. It is used only under `join`, and
+        # `_is_counted` says whether the last pass was counted.
         self._present, self._is_counted = Tally(kv, f"{self.prefix}{HIDDEN}-passes", 1), False
         self.start()
 
@@ -57,10 +61,10 @@ class ServerReplica(Averaging):
         for tensors, group in zip(self.optimized(), self.optimizer.param_groups, strict=True):
             if not (parameters := self._describe(new.intersection(tensors)) if new else []):
                 continue
-            # A checkpoint gives a key to a frozen parameter too.
+            # A parameter that was frozen may already have a key, because checkpoints need one.
             kept = [each for each in parameters if each.key in self.published]
             created = [each for each in parameters if each.key not in self.published]
-            # With its optimizer, a key that leaves no room for the state fails here.
+            # Create the keys with their optimizer, so that a lack of room for its state fails here.
             rule = _rules.translate(self.optimizer, group, self.clip_norm)
             self._create_keys(created, optimizer=rule)
             Weights(created).note()
@@ -78,8 +82,12 @@ class ServerReplica(Averaging):
         self._watch(served=[each.tensor for each in self._active])
 
     def _move_to_new_keys(self) -> None:
-        """A key keeps its type, so a model that has been cast to a wider one needs others."""
+        """Switches to a new prefix after the model has been cast to a wider type.
+
+        The type of a key cannot change, so the parameters need new keys.
+        """
         self.settle()
+        # Fetch all optimizer state from the old keys, and mark it to be written to the new ones.
         self._state.replace(self._state)
         old = self.prefix
         prefixes = (f"{old}{number}/" for number in count(2))
@@ -94,6 +102,8 @@ class ServerReplica(Averaging):
         self.parameters, self.published = {}, {}
 
     def _apply_settings(self) -> None:
+        """Sends the groups' settings, such as learning rates, to the servers if they have changed.
+        """
         optimizer = self.optimizer
         settings = [_rules.settings_of(optimizer, group) for group in optimizer.param_groups]
         if settings == self._settings:
@@ -110,7 +120,11 @@ class ServerReplica(Averaging):
         self._settings = settings
 
     def _current_state(self) -> ServerState:
-        """Loading a `state_dict` gives the optimizer a new mapping, and so may a script."""
+        """Returns the `ServerState`, after making sure that it is still `optimizer.state`.
+
+        `load_state_dict`, or the script, may have assigned another mapping, whose entries it then
+        takes.
+        """
         if self.optimizer.state is not self._state:
             self._state.replace(self.optimizer.state)
             self.optimizer.state = self._state  # type: ignore[assignment]
@@ -133,7 +147,10 @@ class ServerReplica(Averaging):
         self._averages.release(to_own=True)
 
     def _before_pass(self) -> None:
-        """A lazy gradient also calls this if anything touches it in the middle of a pass."""
+        """Restores this worker's own gradients, and ends the open attempt before the next pass.
+
+        A lazy gradient also calls this if anything touches it in the middle of a pass.
+        """
         with self._listener.lock:
             self._recover()
             self._is_simple_pass &= not self._is_in_pass
@@ -150,7 +167,7 @@ class ServerReplica(Averaging):
                 self.conclude("discard")
 
     def _present_share(self) -> float:
-        """The share of the workers that were not idle in the last pass."""
+        """Returns the fraction of the workers that were not idle in the last pass."""
         if not self._is_counted:
             return 1.0
         (count,) = self._present.read(
@@ -165,6 +182,7 @@ class ServerReplica(Averaging):
             self._send_pass(is_simple=is_simple)
 
     def _send_pass(self, *, is_simple: bool) -> None:
+        """Sends the rest of a pass's gradients, seals the pass, and installs the lazy averages."""
         unused = self._finish_sending(is_simple)
         self._is_counted = self._is_in_lockstep and self.is_joining
         if self._is_counted:
@@ -213,7 +231,8 @@ class ServerReplica(Averaging):
             self.conclude("discard")
 
     def _send_as_they_are(self) -> None:
-        """For gradients that no whole pass has sent, such as those that were set by hand."""
+        """Sends gradients that no complete pass has sent, such as those that the script assigned.
+        """
         if self._averages.release(to_own=True) or self._is_in_pass:
             self._send_pass(is_simple=False)
         else:
@@ -243,7 +262,8 @@ class ServerReplica(Averaging):
         finally:
             self._is_open = self._averages.source.is_current = False
         if ended.has_outputs:
-            # Weights that Ctrl-C leaves half taken must not pass for an edit.
+            # If Ctrl-C interrupts this copy, `_recover` must fetch the weights again. Otherwise the
+            # half-copied weights would look like an edit by the script.
             self._is_ending = True
             self._take_weights(ended, previews)
             self._is_ending = False
@@ -252,7 +272,10 @@ class ServerReplica(Averaging):
         return ended
 
     def _add_updates(self, ending: Ending) -> bool:
-        """Returns whether they are all on the sums as they are."""
+        """Adds the keys to update to `ending`, and sends any gradients that the script has edited.
+
+        Returns whether all updates use the servers' sums unchanged.
+        """
         if not self._has_averages:
             ending.keys.append((self._weights.keys, 1.0))
             return True
@@ -265,6 +288,7 @@ class ServerReplica(Averaging):
         return not replaced and scaled.keys() <= {1.0}
 
     def _take_weights(self, ended: Ended, previews: list[Preview]) -> None:
+        """Copies the new weights to the parameters, from the previews or the step's outputs."""
         if previews:
             sums: dict[Parameter, int] = {}
             for preview in previews:
@@ -277,6 +301,8 @@ class ServerReplica(Averaging):
             self._weights.outdate_graphs()
 
     def _write_edits(self, series: Series, weights: Weights) -> bool:
+        """Sends the script's edits to weights and optimizer state. Returns whether there are any.
+        """
         edited = weights.edited()
         if edited and not self.has_rounds and self.kv._native.max_workers > 1:
             raise InvalidError(
@@ -326,6 +352,7 @@ class ServerReplica(Averaging):
         return self._current_state().write_edits(series) or has_weights
 
     def local_state(self) -> dict[str, Any]:
+        """Returns the parameter groups without the optimizer's state, which the servers save."""
         state, self.optimizer.state = self._current_state(), defaultdict(dict)
         try:
             return super().local_state()
@@ -351,11 +378,11 @@ class ServerReplica(Averaging):
             self.fetch_buffers()
 
     def _all_weights(self) -> Weights:
-        """Those that have been frozen since they got their keys are among them."""
+        """Returns all parameters that have keys, including those that have been frozen since."""
         is_all = len(self._active) == len(self.parameters)
         return self._weights if is_all else Weights(list(self.parameters.values()))
 
 
 def _is_wider(tensor: Tensor, key_dtype: torch.dtype) -> bool:
-    """Whether it can hold values that its key cannot."""
+    """Returns whether the tensor's type can hold values that its key's type cannot."""
     return torch.promote_types(real(tensor).dtype, key_dtype) != key_dtype

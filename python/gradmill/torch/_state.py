@@ -1,7 +1,9 @@
-"""`optimizer.state`, for an optimizer that runs on the servers.
+"""Implements `optimizer.state` for an optimizer that runs on the servers.
 
-An entry is fetched when the script first looks at it. It is then *checked out*: the script may read
-and change it as any other. The next commit writes back what has changed, and forgets all entries.
+A parameter's entry is fetched when the script first looks at it. The entry is then *checked out*,
+and the script may read and change it as in plain PyTorch. The next commit writes back the entries
+that have changed, and forgets all fetched entries. The servers keep a parameter's state as a list
+of tensors, called *slots* here.
 """
 
 import weakref
@@ -21,23 +23,27 @@ from ._sender import Sender
 
 Entry = dict[str, Any]
 
-# PyTorch's Adagrad starts its sums at this setting. The servers add it whenever they use them.
+# PyTorch's Adagrad starts its sums at this setting. The servers start them at zero, and add the
+# setting whenever they use them.
 _OFFSET = "initial_accumulator_value"
 
 
 class ServerState(MutableMapping[Tensor, Entry]):
-    """As in PyTorch, a missing entry is made on first use."""
+    """Maps each parameter to its state. As in PyTorch, a missing entry is created on first use."""
 
     def __init__(self, sender: Sender, optimizer: torch.optim.Optimizer) -> None:
         self._sender, self._optimizer = sender, weakref.ref(optimizer)
+        # The parameters whose state is on the servers.
         self._served: dict[Tensor, Parameter] = {}
-        # Those that are checked out, and those of parameters that have no key.
+        # The entries that are checked out, and the entries of parameters that have no key.
         self._entries: dict[Tensor, Entry] = {}
-        # Each checked-out one's summary as it was fetched, or None if it has been replaced.
+        # For each checked-out entry, its summary when it was fetched, or None if the script has
+        # replaced the entry.
         self._checked_out: dict[Tensor, object] = {}
-        # What the script keeps in an entry for itself.
+        # Items that the script has added to an entry, which the servers do not store.
         self._extras: dict[Tensor, Entry] = {}
-        # The tensors of forgotten entries, while the script keeps them, with their versions then.
+        # Tensors from forgotten entries that the script may still hold, so that edits to them can
+        # be detected: the parameter, a weak reference to the tensor, and its version counter.
         self._outdated: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
 
     def __getitem__(self, tensor: Tensor) -> Entry:
@@ -88,12 +94,12 @@ class ServerState(MutableMapping[Tensor, Entry]):
         return repr(dict(self.items()))
 
     def replace(self, entries: Mapping[Tensor, Entry]) -> None:
-        """From the next commit, the servers have these and no others."""
+        """Replaces all entries. The next commit writes them to the servers."""
         self._entries = dict(entries.items())
         self._note_replaced(self._served)
 
     def serve(self, parameters: list[Parameter]) -> None:
-        """These have new keys, with no state yet."""
+        """Records that `parameters` have new keys, for which the servers have no state yet."""
         self._served.update((each.tensor, each) for each in parameters)
         groups = self._groups()
         for tensor in (each.tensor for each in parameters):
@@ -104,7 +110,8 @@ class ServerState(MutableMapping[Tensor, Entry]):
                 self._note_replaced([tensor])
 
     def write_edits(self, series: Series) -> bool:
-        """Has the open step start from the entries that have changed. Returns whether any has."""
+        """Sends the edited entries for the open step to start from. Returns whether there are any.
+        """
         self._refuse_outdated_edits()
         if not self._checked_out:
             return False
@@ -119,7 +126,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
         return bool(edited)
 
     def check_in(self) -> None:
-        """The servers have the truth again."""
+        """Forgets the checked-out entries, because the servers have the current state again."""
         groups = self._groups() if self._checked_out else {}
         for tensor in self._checked_out:
             ours = {"step", *self._names(groups[tensor])} if tensor in groups else set()
@@ -134,7 +141,10 @@ class ServerState(MutableMapping[Tensor, Entry]):
         self._checked_out = {}
 
     def _refuse_outdated_edits(self) -> None:
-        """In PyTorch such an edit would count. Here it is made to the values of an earlier step."""
+        """Raises if the script has edited a state tensor that it fetched before the last step.
+
+        In plain PyTorch such an edit would take effect, but here the tensor is an outdated copy.
+        """
         known, self._outdated, edited = self._outdated, [], None
         for tensor, reference, version in known:
             if (value := reference()) is not None:
@@ -154,6 +164,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
                 self._extras.pop(tensor, None)
 
     def _check_out(self, tensors: Iterable[Tensor]) -> None:
+        """Fetches the entries of those `tensors` that are served and not checked out yet."""
         wanted = [
             each for each in tensors if each in self._served and each not in self._checked_out
         ]
@@ -177,11 +188,13 @@ class ServerState(MutableMapping[Tensor, Entry]):
         self._checked_out |= self._summaries([each.tensor for each in parameters])
 
     def _room(self, parameter: Parameter, group: _rules.Group) -> Tensor:
+        """Allocates zeroed host memory for all slots of a parameter."""
         shape = len(self._names(group)), *real(parameter.tensor).shape
         with torch.inference_mode(False):
             return torch.zeros(shape, dtype=wide(parameter.dtype), device="cpu")
 
     def _from_slots(self, tensor: Tensor, slots: Tensor, steps: int, group: _rules.Group) -> Entry:
+        """Converts the servers' slots and count of steps to an entry in PyTorch's form."""
         if not steps and _OFFSET not in group:
             return {}
         entry: Entry = {}
@@ -189,7 +202,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
             entry["step"] = torch.tensor(float(steps), device="cpu")
         for name, slot in zip(self._names(group), slots, strict=True):
             if name is not None:
-                # Each has its own memory, as formats such as safetensors ask.
+                # Give each tensor its own memory, as formats such as safetensors require.
                 value = (slot + group[_OFFSET] if _OFFSET in group else slot.clone()).to(
                     tensor.device
                 )
@@ -199,7 +212,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
     def _to_slots(
         self, parameter: Parameter, entry: Entry, group: _rules.Group
     ) -> tuple[Tensor, int | None]:
-        """With the number of steps, or None for a fresh start."""
+        """Converts an entry to slots and a count of steps, which is None for a fresh start."""
         slots, names = self._room(parameter, group), self._names(group)
         given = [(slot, name) for slot, name in zip(slots, names, strict=True) if name is not None]
         if all(entry.get(name) is None for _, name in given):
@@ -212,7 +225,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
         return slots, max(int(entry.get("step", 1)), 0)
 
     def _summaries(self, tensors: list[Tensor]) -> dict[Tensor, object]:
-        """For each, a value that changes with its entry."""
+        """Returns a summary of each tensor's entry, which changes whenever the entry is edited."""
         entries = {each: self._entries.get(each, {}) for each in tensors}
         found = [
             (tensor, name, value)
@@ -237,7 +250,8 @@ class ServerState(MutableMapping[Tensor, Entry]):
 
 
 def _is_initial(entry: Entry, group: _rules.Group) -> bool:
-    """Adagrad has an entry from the start."""
+    """Returns whether an entry is empty, or is the initial one that Adagrad's constructor creates.
+    """
     if entry.keys() != {"step", "sum"}:
         return not entry
     return not entry["step"] and bool(real(entry["sum"]).eq(group.get(_OFFSET, 0)).all())

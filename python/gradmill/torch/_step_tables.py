@@ -1,7 +1,7 @@
-"""The part of a `DistributedOptimizer`'s step that is about its tables.
+"""The part of a `DistributedOptimizer`'s step that deals with embedding tables.
 
-Those in the store's default mode are *inside* the step, and commit with it. The others have plain
-rounds of their own, just after it.
+Tables in the store's default mode are *inside* the step, and commit with it. The other tables are
+*outside*: they have plain rounds of their own, just after the step.
 """
 
 import math
@@ -25,14 +25,19 @@ from ._tables import Tables, end_step, gradients_by_weight
 
 
 class StepTables:
+    """Sends and commits the gradients of the tables that one optimizer trains."""
+
     def __init__(self, kv: KVStore, sender: Sender, optimizer: torch.optim.Optimizer) -> None:
         self._kv, self._sender, self._optimizer = kv, sender, optimizer
         self._tables, self._mode = Tables.of(kv), kv._native.default_mode
-        # Those whose gradients the open attempt has, and the squared norms of their averages.
+        # The tables whose gradients have been sent in the open attempt.
         self._sent: list[Table] = []
+        # The squared norms of those tables' averages, once they have been fetched.
         self._squared_norms: dict[Table, float] = {}
 
     def enrol(self, anchors: set[Tensor]) -> None:
+        """Registers this optimizer with the store's tables. `anchors` are those of its own model.
+        """
         self._tables.steppers[self] = anchors
         self._follow_rates(self.all())
 
@@ -46,6 +51,7 @@ class StepTables:
         return [table for table in self.all() if table.mode != self._mode]
 
     def why_no_scaler(self) -> str | None:
+        """Returns the reason why the tables rule out a GradScaler, or None if they do not."""
         groups = self._groups()
         for table in self.all():
             if table.anchor not in groups:
@@ -61,7 +67,7 @@ class StepTables:
         return bool(self._sent)
 
     def send(self) -> None:
-        """As a pass ends. The servers can then tell the norms of the averages."""
+        """Sends the gradients at the end of a pass, so that the servers can report their norms."""
         self.push(1 / self._kv.num_workers)
         self.note_sent()
 
@@ -69,6 +75,7 @@ class StepTables:
         self._sender.after([], partial(self._push, gradients_by_weight(self.inside(), share)))
 
     def note_sent(self) -> None:
+        """Records that the gradients are sent, and lets the tables ask the servers for norms."""
         self._sent, self._squared_norms = self.inside(), {}
         norm = weakref.WeakMethod(self._norm_of_average)
         for table in self._sent if self._mode != "async" else ():
@@ -79,7 +86,7 @@ class StepTables:
             _native.push_gradients(self._kv._native, series, gradients, weight)
 
     def forget_sent(self) -> None:
-        """The attempt is over, or has been taken back. The gradients are still here."""
+        """Records that the attempt is over or was retracted. The tables keep their gradients."""
         for table in self._sent:
             table.norm_on_servers = None
         self._sent = []
@@ -93,7 +100,7 @@ class StepTables:
             table.is_exposed = True
 
     def conceal(self) -> None:
-        """Undoes that, before a step. A gradient that the script has replaced is refused."""
+        """Undoes `expose` before a step. Raises if the script has replaced a table's gradient."""
         for table in self.all():
             was_exposed, table.is_exposed = table.is_exposed, False
             if isinstance(gradient := table.anchor.grad, TableGradient):
@@ -115,6 +122,8 @@ class StepTables:
     # The commit.
 
     def add_to(self, ending: Ending) -> None:
+        """Adds the tables inside the step to `ending`, and pushes their gradients if still unsent.
+        """
         self._follow_rates(tables := self.inside())
         ending.drained = [table.key for table in tables]
         if self._sent:
@@ -127,7 +136,10 @@ class StepTables:
         ending.keys += [(keys, scale) for scale, keys in by_scale.items()]
 
     def finish(self, clip_norm: float | None) -> None:
-        """After the commit, or a step of the others in which this worker was idle."""
+        """Clears the gradients of the tables inside the step, and pushes those of the others.
+
+        Call this after the commit, and after each step that others take while this worker is idle.
+        """
         end_step(self.inside())
         self._follow_rates(outside := self.outside())
         for table in outside if clip_norm is not None else ():
@@ -140,13 +152,18 @@ class StepTables:
             self._kv.flush(keys)
 
     def give_up(self) -> None:
-        """The step was skipped for a cause that has reached the tables outside it too."""
+        """Ends a step that failed with a `RoundError`, whose cause affects all of its tables.
+
+        The tables outside the step drop their gradients, but still take their turn.
+        """
         self.discard()
         self.finish(None)
         with suppress(RoundError):
             self.raise_errors()
 
     def _follow_rates(self, tables: Iterable[Table]) -> None:
+        """Scales the learning rate of each table that follows a scheduler, like its group's rate.
+        """
         following = [table for table in tables if table.options["follow_scheduler"]]
         groups = self._groups() if following else {}
         for table in following:

@@ -1,4 +1,4 @@
-"""What a worker has under way for one table: rows that it has fetched early, and gradients."""
+"""A worker's local state for one table: its prefetched rows and its unsent gradients."""
 
 import weakref
 from collections import deque
@@ -13,21 +13,21 @@ from .._native import Gradient, Lookup, Rows, Sums
 from .._reading import Handle
 from ._lookup import Bags, bytes_of, to_tensor
 
-# So that fetches which no lookup follows do not pile up.
+# Limits the prefetches of a table, so that those that are never used do not pile up.
 _MOST_PREFETCHED = 64
 
 
 class Fetch(NamedTuple):
-    """Rows that have been asked for."""
+    """Rows that have been requested. They may be read once `handle` has been waited for."""
 
     rows: Rows
     handle: Handle
-    # The table's count of steps at that time.
+    # The value of `Table.steps` when the rows were requested.
     step: int
 
 
 class PassGradients:
-    """What one backward pass has found for the rows of a table's lookups."""
+    """The gradients that one backward pass has computed for the lookups of one table."""
 
     __slots__ = ("_of_bags", "_of_rows")
 
@@ -36,7 +36,7 @@ class PassGradients:
         self._of_rows: dict[Lookup, Tensor] = {}
 
     def add(self, lookup: Lookup, bags: Bags | None, gradient: Tensor) -> None:
-        """The gradient is that of the `bags` or, with none, of the distinct rows."""
+        """Adds the gradient of `bags` or, if `bags` is None, of the lookup's distinct rows."""
         if bags is None:
             earlier, gradient = self._of_rows.get(lookup), gradient.detach().resolve_neg()
             self._of_rows[lookup] = gradient if earlier is None else earlier + gradient
@@ -55,7 +55,7 @@ class PassGradients:
 
 @dataclass(eq=False)
 class Table:
-    """The layers of one name share it."""
+    """A worker's state for one table, which all layers with the table's name share."""
 
     key: str
     dim: int
@@ -63,23 +63,25 @@ class Table:
     mode: str
     # Whether the workers' gradients are averaged. Otherwise each is a step of its own.
     is_averaged: bool
-    # What its first layer was created with.
+    # The options that the table's first layer was created with.
     options: dict[str, Any]
-    # Its layers' one parameter, which is empty. It shows which optimizer has them, whether they are
-    # frozen, what type they give, and whether their gradients have been cleared.
+    # The *anchor* is the only parameter of the table's layers, and is empty. It stands in for the
+    # table in PyTorch: it shows which optimizer has the layers, whether they are frozen, what type
+    # they return, and whether their gradients have been cleared.
     anchor: torch.nn.Parameter
     layers: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
-    # If it follows a scheduler: the rate of the anchor's group at which the table has its own.
+    # If the table follows a scheduler, the learning rate of the anchor's group at which the table's
+    # own rate applies unscaled.
     base_rate: float | None = None
     # Whether the anchor has been given a `.grad` that stands for the table's.
     is_exposed: bool = False
-    # The steps so far in which any table got a gradient. Prefetched rows age by these.
+    # Counts the steps in which any table got a gradient. It measures the age of prefetched rows.
     steps: int = 0
     prefetched: deque[Fetch] = field(default_factory=lambda: deque(maxlen=_MOST_PREFETCHED))
-    # The gradient is the sum of these, times the scale.
+    # The table's gradient is the sum of these, times `scale`.
     gradients: list[tuple[Lookup, Gradient]] = field(default_factory=list)
     scale: float = 1.0
-    # While the servers have every worker's gradient: what gives the norm of their average.
+    # Set while the servers have every worker's gradient. It returns the norm of their average.
     norm_on_servers: Callable[["Table"], float] | None = None
 
     def has_gradients(self) -> bool:
@@ -106,14 +108,14 @@ class Table:
             self.scale = 1.0
 
     def joined(self) -> Gradient:
-        """The sum of its gradients, without the scale."""
+        """Returns the sum of the table's gradients, without the scale."""
         if len(self.gradients) == 1:
             return self.gradients[0][1]
         rows = torch.cat([self._tensor(gradient) for _, gradient in self.gradients])
         return Gradient([lookup for lookup, _ in self.gradients], bytes_of(rows))
 
     def norm(self) -> float:
-        """That of the average if it is to be had, and otherwise that of this worker's gradient."""
+        """Returns the norm of the average if the servers have it, or else of the local gradient."""
         if self.norm_on_servers is not None:
             return self.norm_on_servers(self) * abs(self.scale)
         if not self.gradients:
@@ -125,7 +127,10 @@ class Table:
         return to_tensor(gradient, count, self.dim, self.dtype)
 
     def count_step(self) -> None:
-        """Rows from before the last step would be staler than whoever fetched them has meant."""
+        """Counts a step, and drops prefetched rows that have missed more than one.
+
+        Such rows would be staler than the script intended when it prefetched them.
+        """
         self.steps += 1
         while self.prefetched and self.prefetched[0].step < self.steps - 1:
             self.prefetched.popleft()

@@ -1,7 +1,7 @@
-"""The `.grad` of an embedding layer's empty parameter, which stands for that of its table.
+"""The `.grad` of an embedding layer's empty parameter, which stands for the table's gradient.
 
-It has the norm of the table's gradient, and passes on any scaling. That is all that
-`clip_grad_norm_` and `GradScaler` need.
+It reports the norm of the table's gradient, and passes any scaling on to the table. That is all
+that `clip_grad_norm_` and `GradScaler` need.
 """
 
 import math
@@ -17,6 +17,7 @@ from .._errors import InvalidError
 from ._table import Table
 
 _aten = torch.ops.aten
+# Maps each scaling operation to the power of its operand that multiplies the gradient.
 _SCALING = {_aten.mul_: 1, _aten._foreach_mul_: 1, _aten.div_: -1, _aten._foreach_div_: -1}
 _NORMS = (_aten.linalg_vector_norm, _aten._foreach_norm)
 _ZEROING = (_aten.zero_, _aten._foreach_zero_)
@@ -24,7 +25,10 @@ _UNSCALING = _aten._amp_foreach_non_finite_check_and_unscale_
 
 
 class TableGradient(Tensor):
-    """It refuses other edits, and to other reads it is an empty tensor."""
+    """Forwards 2-norms, scaling and zeroing to a table.
+
+    It refuses any other edit, and behaves like an empty tensor for any other read.
+    """
 
     table: weakref.ref[Table]
 
@@ -48,7 +52,7 @@ class TableGradient(Tensor):
         tables = [each.table() if isinstance(each, cls) else None for each in tree_leaves(first)]
         ours = list(filter(None, tables))
         order = rest[0] if rest else options.get("ord", 2)
-        # Backward itself adds to it.
+        # A write during backward is autograd accumulating into this tensor, not an edit.
         is_edit = operation._schema.is_mutable and torch._C._current_graph_task_id() == -1
         is_followed = kind in _SCALING or kind in _ZEROING or kind is _UNSCALING
         if ours and ((is_edit and not is_followed) or (kind in _NORMS and order != 2)):
@@ -111,5 +115,6 @@ def refuse_edit(table: Table) -> NoReturn:
     )
 
 
-# Otherwise `clip_grad_norm_` would make two calls for each parameter of the model.
+# Allow `_foreach` operations. Otherwise `clip_grad_norm_` would make two calls for each parameter
+# of the model.
 getattr(torch.utils._foreach_utils, "_foreach_supported_types", []).append(TableGradient)

@@ -1,4 +1,8 @@
-"""The embedding layers of one store: what they fetch together, and when they push."""
+"""Coordinates the embedding layers of one store: it batches their lookups, and times their pushes.
+
+Without a `DistributedOptimizer`, this module pushes the gradients when backward ends. With one,
+`_step_tables.py` pushes them.
+"""
 
 import gc
 import threading
@@ -23,19 +27,27 @@ from ._table import Fetch, PassGradients, Table
 
 
 class Wanted(NamedTuple):
+    """A request for rows: the table, the ids, and the padding id if there is one."""
+
     table: Table
     ids: Ids
     padding: int | None
 
 
 class _Pending(dict[Table, PassGradients]):
-    """Gradients that count only if their pass goes on to accumulate that of the table's anchor,
-    which `autograd.grad` does not."""
+    """The gradients of one autograd task that have not been added to their tables yet.
+
+    They count only if the task goes on to accumulate the gradient of the table's anchor, which
+    `autograd.grad` does not do.
+    """
 
 
 class Tables:
-    """All the layers of a store take their turn together, so that workers which have looked up
-    different tables in a step still agree on its round."""
+    """The tables of one store.
+
+    They all take their turn together, so that workers that have looked up different tables in a
+    step still agree on each table's round.
+    """
 
     _OF_STORE: ClassVar[weakref.WeakKeyDictionary[Reads, "Tables"]] = weakref.WeakKeyDictionary()
 
@@ -43,13 +55,16 @@ class Tables:
         self._kv = weakref.proxy(kv)
         self.is_read_only = not isinstance(kv, KVStore)
         self.all: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
-        # Each DistributedOptimizer's replica with the anchors among its parameters, oldest first.
+        # The `StepTables` of each DistributedOptimizer, oldest first, with the anchors among the
+        # optimizer's named parameters.
         self.steppers: weakref.WeakKeyDictionary[object, set[Tensor]] = weakref.WeakKeyDictionary()
+        # Whether the script is inside `accumulate`.
         self.is_holding = False
-        # Whether the backward pass in progress has met a lookup that was under no `no_sync` of DDP.
+        # Whether the latest lookup that backward has reached was made outside DDP's `no_sync`.
         self._is_last_pass = False
         self._is_due, self._has_pushed, self._pass = False, False, PassEnd()
-        # By autograd's task, which keeps its entry alive until it ends or fails.
+        # Keyed by the id of the autograd task. A callback that is queued on the task keeps the
+        # entry alive until the task ends or fails.
         self._pending: weakref.WeakValueDictionary[int, _Pending] = weakref.WeakValueDictionary()
         # Backward has a thread for each device.
         self._lock = threading.Lock()
@@ -77,7 +92,7 @@ class Tables:
             each.table.prefetched.append(fetch)
 
     def fetch(self, wanted: list[Wanted]) -> list[_native.Rows]:
-        """Those that have not been prefetched cost one round trip together."""
+        """Returns the `wanted` rows. All that were not prefetched are fetched in one round trip."""
         rows: list[_native.Rows] = self._kv._read(lambda: self._fetch(wanted))
         return rows
 
@@ -105,7 +120,7 @@ class Tables:
         return [Fetch(rows, handle, each.table.steps) for each, rows in pairs]
 
     def _drop_other_errors(self, keys: Iterable[str]) -> None:
-        """One bad step is one error, not one for each table that it reached."""
+        """Discards the other tables' errors, so that a failed step raises only once."""
         with suppress(RoundError):
             self._kv.flush(list(keys))
 
@@ -119,7 +134,7 @@ class Tables:
         gradient: Tensor,
         is_last_pass: bool,
     ) -> None:
-        """Inside backward: notes the gradient of some bags or, with none, of a lookup's rows."""
+        """Records the gradient of `bags`, or of the lookup's rows if None, during backward."""
         task = torch._C._current_graph_task_id()
         with self._lock:
             self._is_last_pass = is_last_pass
@@ -132,9 +147,10 @@ class Tables:
             pending[table].add(lookup, bags, gradient)
 
     def trained_by(self, stepper: object) -> list[Table]:
-        """A table belongs to the newest optimizer that has its anchor, or else to the oldest.
+        """Returns the tables that `stepper` trains. Pass None if the store has no optimizers.
 
-        Under a wrapper, a layer trains in eval mode too, as PyTorch's do.
+        A table belongs to the newest optimizer that has its anchor, or else to the oldest
+        optimizer. Under a wrapper, a layer trains in eval mode too, as PyTorch's layers do.
         """
         steppers = list(self.steppers.items())
         oldest = steppers[0][0] if steppers else None
@@ -152,7 +168,7 @@ class Tables:
         return [each for each in self.all.values() if is_trained(each) and owner(each) is stepper]
 
     def push(self, tables: list[Table]) -> None:
-        """Takes their turn in a plain round."""
+        """Pushes the tables' gradients in a plain round, and abstains for those that have none."""
         if unused := [table.key for table in tables if not table.has_gradients()]:
             self._kv.abstain(unused)
         for weight, gradients in gradients_by_weight(tables, 1 / self._kv.num_workers).items():
@@ -160,6 +176,8 @@ class Tables:
         end_step(tables)
 
     def _accumulate(self, table: Table) -> None:
+        """The anchor's hook: adds the task's gradients to the table, and schedules a push if due.
+        """
         with self._lock:
             pending = self._pending.get(torch._C._current_graph_task_id())
             if pending is None or table not in pending:
@@ -176,7 +194,11 @@ class Tables:
             self.push(tables)
 
     def _check_needs_no_wrapper(self, tables: list[Table]) -> None:
-        """Gradients that are pushed as backward ends cannot be unscaled, and have no group."""
+        """Raises if the script uses a feature that needs a `DistributedOptimizer`.
+
+        Without one, gradients are pushed when backward ends. So a GradScaler could not unscale
+        them, and there is no parameter group whose scheduler a table could follow.
+        """
         needs = (
             "follow_scheduler" if any(each.options["follow_scheduler"] for each in tables) else ""
         )
@@ -189,7 +211,10 @@ class Tables:
 
 
 def gradients_by_weight(tables: list[Table], share: float) -> dict[float, list[_native.Gradient]]:
-    """The pushes of those that have gradients, which have this `share` in an average."""
+    """Returns the tables' gradients, grouped by the weight to push them with.
+
+    That weight is `share` for a table whose gradients are averaged, and 1 otherwise.
+    """
     pushes = defaultdict(list)
     for table in filter(Table.has_gradients, tables):
         table.apply_scale()
@@ -198,7 +223,8 @@ def gradients_by_weight(tables: list[Table], share: float) -> dict[float, list[_
 
 
 def end_step(tables: list[Table]) -> None:
-    """Their gradients have been used."""
+    """Clears the tables' gradients after they have been used, and counts the step if any had one.
+    """
     is_used = any(table.has_gradients() for table in tables)
     for table in tables:
         if is_used:
@@ -207,13 +233,16 @@ def end_step(tables: list[Table]) -> None:
 
 
 def is_accumulating_under_ddp() -> bool:
-    """Whether this is inside the forward pass of a DDP model, under its `no_sync`."""
+    """Returns whether the caller is in the forward pass of a DDP model, under its `no_sync`."""
     model = DistributedDataParallel._get_active_ddp_module()
     return model is not None and not model.require_backward_grad_sync
 
 
 def _is_any_scaler_in_use() -> bool:
-    """Nothing in a backward pass tells that its loss was scaled, so this looks for a scaler."""
+    """Searches the process for a GradScaler that has scaled a loss.
+
+    Nothing in a backward pass shows that its loss was scaled, so there is no more direct way.
+    """
     base = torch.amp.grad_scaler.GradScaler
     found = gc.get_referrers(base, *base.__subclasses__())
     return any(
@@ -223,6 +252,7 @@ def _is_any_scaler_in_use() -> bool:
 
 
 def _take_prefetched(wanted: Wanted) -> Fetch | None:
+    """Removes and returns the oldest prefetch of the same ids, if there is one."""
     table, ids, padding = wanted
     for index, fetch in enumerate(table.prefetched):
         if fetch.rows.lookup.is_of(ids, padding):

@@ -9,7 +9,10 @@ from ._memory import Array
 
 
 class Tally:
-    """A hidden key that is never updated. Like `.grad`, its sum can be read without the others."""
+    """A hidden key that is never updated, and is used only for the sum of its pushes.
+
+    As with `.grad`, a worker can read the sum without the others making the same call.
+    """
 
     def __init__(self, kv: KVStore, key: str, size: int) -> None:
         self._key, self._size = key, size
@@ -20,7 +23,8 @@ class Tally:
         series.push([self._key], [numbers.astype(np.float64)], 1.0)
 
     def read(self, series: Series, *, is_current: bool) -> Array:
-        """The sum of the open step or of the last, which is zeros if nobody has added to it."""
+        """Returns the sum of the open step or of the last one, or zeros if nobody has added to it.
+        """
         total = np.zeros(self._size, np.float64)
         try:
             series.read_sums([self._key], [total], is_current)

@@ -1,7 +1,7 @@
-"""Parameters whose keys hold their weights, and how to tell that a script has edited them.
+"""Tracks parameters whose keys hold their weights, and detects when a script has edited them.
 
-Autograd's version counters miss an edit through `.data`, so this goes by checksums. The native
-module takes them as it writes new weights, and they are compared once before each commit.
+Autograd's version counters miss an edit through `.data`, so this module uses checksums. The native
+module computes them while it writes new weights, and they are compared once before each commit.
 """
 
 from collections.abc import Sequence
@@ -15,18 +15,19 @@ from ._model import Parameter
 
 
 class Weights:
-    """A fixed list of parameters."""
+    """A fixed list of parameters, with methods to move their weights to and from the keys."""
 
     def __init__(self, parameters: list[Parameter]) -> None:
         self.parameters, self.keys = parameters, [each.key for each in parameters]
         self._tensors = [each.tensor for each in parameters]
         self._cache = HostCache(self._tensors, [each.dtype for each in parameters])
-        # With these, staged tensors need to be downloaded only when their batch has changed.
+        # The fingerprint of each staged batch at the last `note`. `edited` downloads a batch only
+        # if its fingerprint has changed.
         self._fingerprints: tuple[Host, list[Tensor]] | None = None
         self._room: tuple[Host, list[Array]] | None = None
 
     def edited(self) -> list[Parameter]:
-        """Those that no longer hold what their keys do."""
+        """Returns the parameters that have changed since they last got their keys' values."""
         host = self._cache.get()
         found = list(zip(host.sharing, checksums(host.shared), strict=True))
         if suspects := [index for batch in self._changed_batches(host) for index in batch]:
@@ -36,31 +37,35 @@ class Weights:
         return [parameters[index] for index, now in found if now != parameters[index].checksum]
 
     def write_edits(self, series: Series) -> bool:
-        """Has the open step start from the edited weights. Returns whether there are any."""
+        """Sends the edited weights for the open step to start from. Returns whether there are any.
+        """
         if edited := self.edited():
             series.write_weights([each.key for each in edited], download(edited))
         return bool(edited)
 
     def make_room(self) -> list[Array]:
-        """Where new weights go. Call `take` once they are there."""
+        """Returns the arrays to write new weights to. Call `take` once they are written."""
         host = self._cache.get()
         self._room = host, host.make_room()
         return self._room[1]
 
     def take(self, sums: Sequence[int] | None = None) -> None:
-        """`sums` are the checksums of what has been written to the room, if they are known."""
+        """Makes the values in the arrays from `make_room` the parameters' weights.
+
+        `sums` are the checksums of those arrays, if the caller has them.
+        """
         assert self._room is not None
         (host, arrays), self._room = self._room, None
         host.upload()
         self.note(checksums(arrays) if sums is None else sums, host)
 
     def fetch(self, series: Series) -> None:
-        """Overwrites them with their keys' values."""
+        """Overwrites the parameters with their keys' values."""
         series.pull(self.keys, self.make_room())
         self.take()
 
     def note(self, sums: Sequence[int] | None = None, host: Host | None = None) -> None:
-        """Notes that they have been given their keys' values."""
+        """Records that the parameters match their keys, by storing their checksums."""
         host = host or self._cache.get()
         sums = checksums(host.download()) if sums is None else sums
         for parameter, checksum in zip(self.parameters, sums, strict=True):
@@ -68,8 +73,8 @@ class Weights:
         self._fingerprints = host, host.fingerprints(host.batches)
 
     def outdate_graphs(self) -> None:
-        """As after any optimizer's step, autograd refuses a graph that has saved the old values."""
-        # Earlier releases take only one tensor at a time.
+        """Makes autograd refuse any graph that has saved the old weights, as an optimizer does."""
+        # Before 2.6, PyTorch takes only one tensor at a time.
         for tensors in [self._tensors] if torch.__version__ >= "2.6" else self._tensors:
             torch.autograd.graph.increment_version(tensors)
 
@@ -82,15 +87,15 @@ class Weights:
 
 
 class Sampler:
-    """Tells cheaply whether workers have the same tensors."""
+    """Computes a cheap digest that shows whether workers have the same tensors."""
 
     def __init__(self, tensors: list[Tensor], *, all_change: bool) -> None:
-        """Unless they `all_change` at each step, a device looks at one batch of them in turn."""
+        """With `all_change`, each digest covers all staged batches. Otherwise they take turns."""
         dtypes = [each.dtype if each.dtype in FLOAT_TYPES else None for each in tensors]
         self._cache, self._all_change = HostCache(tensors, dtypes), all_change
 
     def digest(self, turn: int) -> int:
-        """It sees a little of every tensor at once, and as `turn` rises, every byte."""
+        """Hashes a sample of the tensors. Over successive `turn`s, the samples cover every byte."""
         host = self._cache.get()
         batches = host.batches
         if batches and not self._all_change:

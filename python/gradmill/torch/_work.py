@@ -1,4 +1,4 @@
-"""A collective that is under way, as `torch.distributed` knows it."""
+"""Presents a collective in progress as the `Work` object that `torch.distributed` expects."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._native import Calling, Handle
 
-# Each waits for one call whose future has been asked for. DDP has one for each of its buckets.
+# Each thread waits for one collective whose future has been requested. DDP requests one for each of
+# its buckets.
 _WAITERS = ThreadPoolExecutor(64, "gradmill-collective", Calling.mark_helper_thread)
 
 # Older releases of PyTorch lose the methods of a subclass of `Work` on its way through C++.
@@ -19,7 +20,10 @@ _KEEPS_SUBCLASSES = torch.__version__ >= "2.16"
 
 
 class Work(dist.Work):
-    """Whoever first waits for it finishes it. Until then its outputs must be left alone."""
+    """A collective in progress, which the first call of `wait` finishes.
+
+    Its outputs must not be read or changed until then.
+    """
 
     def __init__(
         self, handle: Handle, name: str, uploads: list[Callable[[], object]], tensors: list[Tensor]
@@ -31,7 +35,7 @@ class Work(dist.Work):
         self._future: torch.futures.Future[list[Tensor]] | None = None
 
     def for_pytorch(self) -> "Work":
-        """What a process group is to return."""
+        """Returns the object that a process group's method should return to PyTorch."""
         if _KEEPS_SUBCLASSES:
             return self
         work: Work = torch._C._distributed_c10d._create_work_from_future(self.get_future())  # type: ignore[assignment]
@@ -39,7 +43,7 @@ class Work(dist.Work):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait(self, timeout: object = None) -> bool:
-        """The job's own timeout applies, and not `timeout`."""
+        """Waits for the collective. `timeout` is ignored, because the job's own timeout applies."""
         with self._lock:
             try:
                 with Calling(self._name):
@@ -61,7 +65,7 @@ class Work(dist.Work):
 
     def get_future(self) -> Any:
         if self._future is None:
-            # With its devices, it makes the streams of whoever waits follow the uploads.
+            # A future that knows its devices makes the streams of its waiters wait for the uploads.
             devices = list({each.device for each in self._tensors if not each.is_cpu})
             self._future = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
             _WAITERS.submit(self._complete, self._future)

@@ -1,4 +1,4 @@
-"""What `DistributedOptimizer` and `DiLoCo` have in common, as users see them."""
+"""The public methods that `DistributedOptimizer` and `DiLoCo` share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ class Wrapper(torch.optim.Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        """Those of the wrapped optimizer."""
+        """The wrapped optimizer's parameter groups."""
         return self.optimizer.param_groups
 
     @param_groups.setter
@@ -34,7 +34,7 @@ class Wrapper(torch.optim.Optimizer):
 
     @property
     def state(self) -> Any:
-        """That of the wrapped optimizer."""
+        """The wrapped optimizer's state."""
         return self.optimizer.state
 
     @state.setter
@@ -43,7 +43,7 @@ class Wrapper(torch.optim.Optimizer):
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """Those of the wrapped optimizer."""
+        """The wrapped optimizer's default settings."""
         return self.optimizer.defaults
 
     @defaults.setter
@@ -51,11 +51,14 @@ class Wrapper(torch.optim.Optimizer):
         self.optimizer.defaults = defaults
 
     def state_dict(self) -> dict[str, Any]:
-        """That of the wrapped optimizer, wherever its state lives. One worker may call it alone."""
+        """Returns the wrapped optimizer's `state_dict`, including any state on the servers.
+
+        One worker may call this without the others.
+        """
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads what this optimizer, or a plain one of `torch.optim`, has given."""
+        """Loads a `state_dict` from this optimizer, or from a plain one of `torch.optim`."""
         self.optimizer.load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -73,21 +76,23 @@ class Wrapper(torch.optim.Optimizer):
             self._replica.broadcast()
 
     def resume_round(self) -> int:
-        """The step at which the loop starts. Every worker calls it once, after its setup.
+        """Returns the step at which the loop should start.
 
-        That is 0 in a fresh job, the checkpoint's after a `load`, and for a worker that has taken a
-        lost one's place, where the job now is. Such a worker also gets the models that this step
-        starts from. It speaks for all of the store's optimizers, which must take the same steps.
+        That is 0 in a fresh job, the checkpoint's step after a `load`, and the job's current step
+        for a worker that replaces a lost one. Such a worker also gets the models that this step
+        starts from. Every worker calls this once, after its setup. One call covers all of the
+        store's optimizers, which must take the same steps.
         """
         with Calling("resume_round"):
             return self._companion.resume(self._replica.kv, self._replica)
 
     @contextmanager
     def join(self) -> Iterator[None]:
-        """Inside it, workers may take different numbers of steps. Every worker enters it.
+        """Inside this block, workers may take different numbers of steps. Every worker enters it.
 
-        At its end a worker waits, and counts as one with no gradient, until all are there. Then all
-        have the same model. It covers every optimizer of the store.
+        A worker that reaches the end of the block waits for all the others, and meanwhile counts as
+        a worker with no gradient. Afterwards all workers have the same model. The block covers
+        every optimizer of the store.
         """
         self._companion.joins += 1
         try:

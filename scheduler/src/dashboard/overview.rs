@@ -1,4 +1,4 @@
-//! What the status page is sent.
+//! Builds the JSON that the status page (`page.html`) displays, and picks out the job's straggler.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -14,28 +14,30 @@ use serde::Serialize;
 
 use super::Dashboard;
 
+/// How many of the largest keys the page lists.
 const LISTED_KEYS: usize = 10;
 
-/// A straggler is awaited for this much more of the time than the median of the others, and for at
-/// least twice as long.
+/// To count as a straggler, a node's share of awaited time must exceed the median of the other
+/// nodes by this much, and be at least twice that median.
 const STRAGGLER_MARGIN: f64 = 0.1;
 
 #[derive(Serialize)]
 pub(crate) struct Overview<'a> {
     status: JobStatus,
-    /// One for each of the status's members.
+    /// The load of each of `status.members`, in the same order.
     loads: Vec<Load>,
     waits: Vec<String>,
     straggler: Option<NodeId>,
-    /// A shorter silence is no sign of anything.
+    /// The shortest silence or idle time that the page points out. Shorter ones are normal.
     notable_seconds: f64,
     rounds_per_second: &'a VecDeque<f64>,
     largest_keys: Vec<KeySize>,
 }
 
+/// One node's recent rates and mean times. A field is `None` if there is no recent measurement.
 #[derive(Serialize)]
 struct Load {
-    /// The share of the time in which others wait for it.
+    /// The share of the time, from 0 to 1, in which other nodes wait for this one.
     awaited: f64,
     bytes_per_second: Option<f64>,
     resident_bytes: Option<u64>,
@@ -48,7 +50,7 @@ struct Load {
 struct KeySize {
     key: String,
     layout: String,
-    /// Only a table has them.
+    /// The row counts of a table, or `None` for a dense key.
     rows: Option<RowCounts>,
     bytes: u64,
 }
@@ -67,7 +69,8 @@ impl Dashboard {
             |role| straggler(awaited.clone().filter(|(node, _)| node.role == role).collect());
         Overview {
             notable_seconds: self.shelf_life.as_secs_f64(),
-            // A server also seems slow while it waits for a worker.
+            // Workers are checked first, because a server also seems slow while it waits for a
+            // worker.
             straggler: among(Role::Worker).or_else(|| among(Role::Server)),
             waits: status.waits.iter().map(Wait::to_string).collect(),
             rounds_per_second: &self.history,
@@ -106,6 +109,7 @@ impl Dashboard {
         }
     }
 
+    /// Returns the largest keys, largest first, leaving out gradmill's own transient keys.
     fn largest<'k>(&self, keys: impl Iterator<Item = (KeyId, &'k KeySpec)>) -> Vec<KeySize> {
         let mut tables = BTreeMap::<KeyId, TableFigures>::new();
         for &(id, part) in self.nodes.values().flat_map(|reports| &reports.latest.largest_tables) {
@@ -128,11 +132,13 @@ impl Dashboard {
     }
 }
 
-/// Somebody is always last, so that alone makes no straggler.
+/// Returns the node with the highest share of awaited time, if it stands out from the others. Some
+/// node is always the slowest, so that alone does not make it a straggler.
 fn straggler(mut awaited: Vec<(NodeId, f64)>) -> Option<NodeId> {
     awaited.sort_by(|(_, one), (_, other)| one.total_cmp(other));
     let (slowest, share) = awaited.pop()?;
-    let &(_, median) = awaited.get(awaited.len().checked_sub(1)? / 2)?;
+    if awaited.is_empty() { return None; }
+ let (_, median) = awaited[(awaited.len() - 1) / 2];
     (share >= (median + STRAGGLER_MARGIN).max(2.0 * median)).then_some(slowest)
 }
 

@@ -1,8 +1,10 @@
 //! Ends a job whose workers all wait for each other.
 //!
-//! A wrong verdict would end a healthy job, so slowness must never look like a deadlock. Each worker
-//! counts its unanswered requests, and the servers and the scheduler count those that only another
-//! worker can get answered. A request that is on its way, or being computed, makes the counts differ.
+//! A wrong verdict would end a healthy job, so slowness must never look like a deadlock. Each
+//! blocked worker counts its unanswered requests. The servers and the scheduler count the *parked*
+//! requests, which cannot be answered until another worker acts. The job is deadlocked only if the
+//! two counts agree for every worker. A request that is in transit or being computed makes them
+//! differ.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -13,7 +15,8 @@ use gradmill_proto::control::Wait;
 
 use super::Scheduler;
 
-/// The least time without progress. It leaves room for a thread that is about to make its first call.
+/// How long the job must be without progress to count as deadlocked. This leaves time for a
+/// worker's thread that is about to make its first call.
 const SHORTEST_DEADLOCK: Duration = Duration::from_secs(5);
 
 impl Scheduler {
@@ -22,41 +25,44 @@ impl Scheduler {
             self.stuck_since = None;
             return;
         }
-        // The nodes' reports are from different moments, so they must all have been renewed.
-        let (stuck_for, idle) =
-            (now - *self.stuck_since.get_or_insert(now), now - self.progress_at);
+        // The nodes' reports are from different moments, so the deadlock must last until all of
+        // them have been renewed.
+let stuck_for = now - *self.stuck_since.get_or_insert(now);
+let idle = now - self.progress_at;
         if stuck_for >= 2 * self.heartbeats.interval && idle >= SHORTEST_DEADLOCK {
-            let waits = format!("{}; {}", self.calls(), Wait::describe(&self.waits(now)));
+            let waits = format!("{}; {}", self.describe_calls(), Wait::describe(&self.waits(now)));
             self.end(now, Err(Failure::Deadlock { waits }));
         }
     }
 
+    /// Returns whether the latest reports show every unfinished worker blocked on parked requests
+    /// alone, with no live node silent.
     fn is_stuck(&self, now: Instant) -> bool {
         let mut blocked = BTreeMap::new();
         for (rank, worker) in self.roster.unfinished_workers() {
-            match worker.activity.blocked_on {
-                Some(requests @ 1..) if !worker.gone => blocked.insert(rank, requests),
-                _ => return false,
-            };
+            let Some(requests @ 1..) = worker.activity.blocked_on else { return false };
+ if worker.is_gone { return false; }
+ blocked.insert(rank, requests);
         }
         let mut parked = BTreeMap::<u32, u64>::new();
-        let servers = self.roster.of_role(Role::Server).filter(|(_, server)| !server.gone);
+        let servers = self.roster.of_role(Role::Server).filter(|(_, server)| !server.is_gone);
         let at_servers = servers.flat_map(|(_, server)| server.activity.parked.clone());
-        let here = self.barrier.waiting_ranks().chain(self.registry.waiting_ranks());
-        for (rank, requests) in at_servers.chain(here.map(|rank| (rank, 1))) {
+        let at_scheduler = self.barrier.waiting_ranks().chain(self.registry.waiting_ranks());
+        for (rank, requests) in at_servers.chain(at_scheduler.map(|rank| (rank, 1))) {
             let total = parked.entry(rank).or_default();
             *total = total.saturating_add(requests);
         }
-        // A server may not know yet that a worker which it awaits has gone.
+        // Every awaited node must be a blocked worker, because a server may still be waiting for a
+        // worker that it does not know to be gone.
         let is_blocked =
             |node: &NodeId| node.role == Role::Worker && blocked.contains_key(&node.rank);
         parked == blocked
-            && self.silent(now).iter().all(|(node, _)| self.roster.members[node].gone)
+            && self.silent(now).iter().all(|(node, _)| self.roster.members[node].is_gone)
             && self.waits(now).iter().all(|wait| wait.awaited.iter().all(is_blocked))
     }
 
-    /// Says which workers are in which of the user's calls.
-    fn calls(&self) -> String {
+    /// Describes which of the user's calls each worker is blocked in.
+    fn describe_calls(&self) -> String {
         let mut workers = BTreeMap::<_, Vec<_>>::new();
         for (rank, worker) in self.roster.unfinished_workers() {
             let call = worker.activity.call.as_deref().unwrap_or("a call");

@@ -1,4 +1,5 @@
-//! Who is let in: at the start, on reconnecting, and in the place of a node that is gone.
+//! Decides which processes are let into the job: while it forms, when a member reconnects, and when
+//! a newcomer wants a vacant rank or the rank of a node that is gone.
 
 use std::time::{Duration, Instant};
 
@@ -13,10 +14,11 @@ use super::{Action, FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member, Roster, Size};
 use crate::shards::Shards;
 
-/// How long the holder of a rank has to answer a probe. It outlasts the pause before a redial.
+/// How long the holder of a claimed rank has to answer a probe. This is longer than the pause
+/// before a redial, so a holder that is only reconnecting keeps its rank.
 const PROBE_WAIT: Duration = Duration::from_millis(750);
 
-/// A newcomer that wants a rank of the running job.
+/// A newcomer's pending request for a rank in the running job.
 #[derive(Debug)]
 pub(super) struct Claim {
     pub(super) link: Link,
@@ -25,9 +27,12 @@ pub(super) struct Claim {
 }
 
 impl Scheduler {
+    /// Handles a `Hello` from a server or worker, which may be new, reconnecting, or reporting from
+    /// an earlier scheduler's job.
     pub(super) fn greet(&mut self, now: Instant, link: Link, hello: Hello) {
         let known = self.roster.find(&hello);
         let is_ours = hello.memory.as_ref().is_some_and(|memory| memory.job.id == self.job);
+        // A process that was in this job but is not in the roster has been replaced.
         let is_lost = known.map_or(is_ours, |node| self.roster.members[&node].is_lost());
         match (&self.stage, known) {
             (Stage::Running | Stage::Ended { verdict: Verdict { failure: None, .. }, .. }, _)
@@ -53,7 +58,8 @@ impl Scheduler {
         }
     }
 
-    /// A new node needs no name, but one that has been in a job knows that job's.
+    /// Checks that the node's `GRADMILL_JOB` matches the scheduler's. A new node may leave it
+    /// unset, but a node that has been in a job is checked by the name of that job.
     pub(super) fn check_job_name(&self, hello: &Hello) -> Result<(), String> {
         let theirs = match &hello.memory {
             Some(memory) => &memory.job.name,
@@ -74,6 +80,8 @@ impl Scheduler {
         ))
     }
 
+    /// Checks that the node agrees with the scheduler on the job's name, sizes and policies. What a
+    /// node remembers of its job takes precedence over its own settings.
     fn check_settings(&self, hello: &Hello) -> Result<(), String> {
         fn check<T: PartialEq + std::fmt::Display>(
             setting: Setting,
@@ -109,6 +117,7 @@ impl Scheduler {
         )
     }
 
+    /// Gives a process one of the ranks that the job starts with, or refuses it.
     fn admit(&mut self, now: Instant, link: Link, hello: Hello) {
         match self.roster.admit(now, hello.clone(), !matches!(self.stage, Stage::Forming)) {
             Ok(node) => {
@@ -119,11 +128,14 @@ impl Scheduler {
         }
     }
 
+    /// Connects a member on `link` and tells it the state of the job. Starts the job if this was
+    /// the last node that it waited for.
     fn welcome(&mut self, now: Instant, link: Link, node: NodeId, hello: Hello) {
         tracing::debug!("{node} is connected: {}", hello.process.escape_debug());
-        self.actions.extend(self.roster.connect(now, node, link).map(Action::Close));
+        if let Some(previous) = self.roster.connect(now, node, link) { self.actions.push(Action::Close(previous)); }
         if let Some(member) = self.roster.members.get_mut(&node) {
-            (member.hello.process, member.hello.memory_limit) = (hello.process, hello.memory_limit);
+member.hello.process = hello.process;
+member.hello.memory_limit = hello.memory_limit;
         }
         self.dashboard.forget(node);
         if node.role == Role::Server {
@@ -138,24 +150,26 @@ impl Scheduler {
             self.set_shards(Shards::new(self.shape, &Vec::from_iter(servers)));
             self.stage = Stage::Running;
             self.announce();
-            self.replay(now);
+            self.replay_deferred(now);
         } else {
             self.send(node, ToNode::View(self.view(node)));
         }
     }
 
     pub(super) fn refuse(&mut self, link: Link, hello: &Hello, reason: String) {
-        // A member of a running job keeps trying.
+        // A member of a running job keeps redialling, so its refusal is logged only once.
         if hello.memory.is_none() || self.refused.insert(hello.incarnation) {
             tracing::warn!("refused a {} ({}): {reason}", hello.role, hello.process.escape_debug());
         }
         self.turn_away(link, ToNode::Refusal(reason));
     }
 
-    pub(super) fn turn_away(&mut self, link: Link, last_word: ToNode) {
-        self.actions.extend([Action::Send(link, last_word), Action::Close(link)]);
+    /// Sends a last message on `link`, and closes it.
+    pub(super) fn turn_away(&mut self, link: Link, message: ToNode) {
+        self.actions.extend([Action::Send(link, message), Action::Close(link)]);
     }
 
+    /// Returns whether the job's settings let it survive the loss of a node of `role`.
     pub(super) fn is_replaceable(&self, role: Role) -> bool {
         match role {
             Role::Worker => self.roster.on_worker_loss != OnWorkerLoss::Fail,
@@ -164,15 +178,16 @@ impl Scheduler {
         }
     }
 
-    /// A server's rank may have become free by a drain, in any job.
+    /// Returns whether a new node of `role` may claim a rank in the running job. Even a job without
+    /// replicas takes a server while it has a free rank, such as one that a drain has freed.
     fn takes_newcomers(&self, role: Role) -> bool {
-        let staying = self.roster.of_role(role).filter(|(_, each)| each.standing != Standing::Left);
+        let staying = self.roster.of_role(role).filter(|(_, member)| member.standing != Standing::Left);
         let has_free_rank =
-            staying.filter(|(_, each)| !each.gone).count() < self.roster.servers.max as usize;
+            staying.filter(|(_, member)| !member.is_gone).count() < self.roster.servers.max as usize;
         self.is_replaceable(role) || (role == Role::Server && has_free_rank)
     }
 
-    /// Whether the job will start without this node, and can take it after that.
+    /// Returns whether the job will start without this node, but has room for it afterwards.
     fn is_extra(&self, hello: &Hello) -> bool {
         let Size { first, max } = self.roster.size_of(hello.role);
         match hello.rank {
@@ -181,8 +196,9 @@ impl Scheduler {
         }
     }
 
+    /// Queues a newcomer's claim, and probes the holders of the ranks that it could take.
     fn claim(&mut self, now: Instant, link: Link, hello: Hello) {
-        for node in Vec::from_iter(self.wanted_by(&hello).map(|(node, _)| node)) {
+        for node in Vec::from_iter(self.claimed_members(&hello).map(|(node, _)| node)) {
             self.send(node, ToNode::Probe);
         }
         self.claims.retain(|claim| claim.hello.incarnation != hello.incarnation);
@@ -190,8 +206,11 @@ impl Scheduler {
         self.settle_claims(now);
     }
 
-    fn wanted_by(&self, hello: &Hello) -> impl Iterator<Item = (NodeId, &Member)> {
-        let (role, wanted) = (hello.role, hello.rank);
+    /// Returns the members whose rank the sender of `hello` could take: the holder of the rank that
+    /// it asks for, or every member of its role if it asks for none.
+    fn claimed_members(&self, hello: &Hello) -> impl Iterator<Item = (NodeId, &Member)> {
+let role = hello.role;
+let wanted = hello.rank;
         let members = self
             .roster
             .of_role(role)
@@ -199,20 +218,21 @@ impl Scheduler {
         members.map(move |(rank, member)| (NodeId { role, rank }, member))
     }
 
-    /// A newcomer gets a rank that is free, or one whose holder has missed the probe.
+    /// Decides the pending claims. A newcomer gets a free rank if there is one, or else the rank of
+    /// a holder that has not answered its probe in [`PROBE_WAIT`]. Otherwise it is refused.
     pub(super) fn settle_claims(&mut self, now: Instant) {
         if matches!(self.stage, Stage::Forming) {
             return;
         }
         for claim in std::mem::take(&mut self.claims) {
             let Hello { role, rank: wanted_rank, preferred_rank, .. } = claim.hello;
-            let wanted = || self.wanted_by(&claim.hello);
-            let may_follow =
+            let wanted = || self.claimed_members(&claim.hello);
+            let may_reuse_rank =
                 role == Role::Server || self.roster.on_worker_loss == OnWorkerLoss::Continue;
-            let has_left = |member: &Member| may_follow && member.standing == Standing::Left;
+            let has_left = |member: &Member| may_reuse_rank && member.standing == Standing::Left;
             let is_free =
                 |member: &Member| member.is_lost() || (has_left(member) && member.link.is_none());
-            // Its process may have ended a moment ago.
+            // A member that has left but is still connected may be just about to exit.
             let may_be_freed = wanted().any(|(_, member)| has_left(member));
             let free = wanted().filter(|(_, member)| is_free(member)).map(|(node, _)| node);
             let ranks = (0..self.roster.size_of(role).max).map(|rank| NodeId { role, rank });
@@ -234,18 +254,18 @@ impl Scheduler {
                 _ if !matches!(self.stage, Stage::Running) => {
                     self.greet(now, claim.link, claim.hello)
                 }
-                (Some(node), _) => self.seat(now, node, claim),
+                (Some(node), _) => self.grant_claim(now, node, claim),
                 _ if (silent.is_some() || may_be_freed) && now - claim.since < PROBE_WAIT => {
                     self.claims.push(claim)
                 }
-                // That says why not.
+                // No rank is available, so `admit` refuses the newcomer and gives the reason.
                 (None, None) => self.admit(now, claim.link, claim.hello),
                 (None, Some(node))
                     if self.can_spare(node)
                         || (node.role == Role::Worker && self.barrier.has_left_setup()) =>
                 {
                     self.expel(now, node, cause.into());
-                    self.seat(now, node, claim);
+                    self.grant_claim(now, node, claim);
                 }
                 (None, Some(node)) => {
                     self.lose(now, node, cause.into());
@@ -255,7 +275,8 @@ impl Scheduler {
         }
     }
 
-    fn seat(&mut self, now: Instant, node: NodeId, Claim { link, hello, .. }: Claim) {
+    /// Makes the newcomer the holder of the rank `node`.
+    fn grant_claim(&mut self, now: Instant, node: NodeId, Claim { link, hello, .. }: Claim) {
         let verb = if self.roster.members.contains_key(&node) { "is back" } else { "has joined" };
         tracing::info!("{node} {verb}, as {}", hello.process.escape_debug());
         let is_joining =
@@ -266,7 +287,8 @@ impl Scheduler {
         self.next_epoch();
         match node.role {
             Role::Server => self.rebalance(),
-            // It skips the barriers of its script's setup, as the job does not wait for that.
+            // The newcomer skips the barriers of its script's setup, because the job does not wait
+            // for it there.
             _ if is_joining => self.barrier.pass(node.rank, Mark::END_OF_SETUP),
             _ => {}
         }

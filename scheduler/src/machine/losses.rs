@@ -1,4 +1,4 @@
-//! What the loss of a node does to the job.
+//! Detects the loss of a node, and decides whether the job goes on without it or fails.
 
 use std::time::Instant;
 
@@ -10,54 +10,58 @@ use gradmill_proto::control::{Standing, ToNode, View};
 use super::{Action, Scheduler, Stage};
 
 impl Scheduler {
-    /// Loses the nodes that have been away for too long.
+    /// Gives up the nodes that have been silent or disconnected for too long. Fails the job if a
+    /// lost worker's replacement has not come within the timeout.
     pub(super) fn check_liveness(&mut self, now: Instant) {
         if self.may_be_cut_off(now) {
             return;
         }
-        let expected = self.roster.members.iter().filter(|(_, member)| !member.gone);
+        let expected = self.roster.members.iter().filter(|(_, member)| !member.is_gone);
         let overdue = expected.filter_map(|(&node, member)| {
             Some((node, member.overdue(now, self.heartbeats.timeout)?))
         });
         for (node, cause) in Vec::from_iter(overdue) {
             self.lose(now, node, cause);
         }
-        let vacant = self
+        let unreplaced = self
             .roster
             .unfinished_workers()
-            .find(|(_, worker)| worker.gone && now - worker.heard_at >= self.timeout);
-        if let Some(node) = vacant.map(|(rank, _)| NodeId::worker(rank)) {
+            .find(|(_, worker)| worker.is_gone && now - worker.heard_at >= self.timeout);
+        if let Some(node) = unreplaced.map(|(rank, _)| NodeId::worker(rank)) {
             let cause = format!("no replacement came in {:.0?} (GRADMILL_TIMEOUT)", self.timeout);
             self.end(now, Err(Failure::Lost { node, cause }));
         }
     }
 
-    /// If nobody at all is heard, the fault is likely ours, and the rounds are going on. A job that is
-    /// meant to survive faults then gets time to come back.
+    /// Returns whether the scheduler should give nobody up, because it may be cut off itself.
+    ///
+    /// If no member at all is heard, the fault is probably the scheduler's, and rounds are going on
+    /// without it. A fault-tolerant job then waits for up to the job's timeout, and its nodes get
+    /// one more heartbeat timeout to reconnect after the first is heard again.
     fn may_be_cut_off(&mut self, now: Instant) -> bool {
-        let expected = self.roster.members.values().filter(|member| !member.gone);
+        let expected = self.roster.members.values().filter(|member| !member.is_gone);
         let silence = expected.map(|member| now - member.heard_at).min().unwrap_or_default();
         let is_resilient = self.is_replaceable(Role::Server) || self.is_replaceable(Role::Worker);
         if is_resilient
             && matches!(self.stage, Stage::Running)
             && silence > 2 * self.heartbeats.interval
         {
-            self.deaf_at = Some(now).filter(|_| silence < self.timeout);
+            self.all_silent_at = if silence < self.timeout { Some(now) } else { None };
         }
-        self.deaf_at.is_some_and(|at| now - at < self.heartbeats.timeout)
+        self.all_silent_at.is_some_and(|at| now - at < self.heartbeats.timeout)
     }
 
-    /// Expects nothing more of `node`. That fails the job, unless the node has done its part or can be
-    /// spared.
+    /// Gives `node` up. That fails a running job, unless the node has already left or the job can
+    /// go on without it.
     pub(super) fn lose(&mut self, now: Instant, node: NodeId, cause: String) {
         let Some(member) = self.roster.members.get(&node) else { return };
-        if !member.gone && member.standing != Standing::Left && matches!(self.stage, Stage::Running)
+        if !member.is_gone && member.standing != Standing::Left && matches!(self.stage, Stage::Running)
         {
             if self.can_spare(node) {
                 self.expel(now, node, cause);
                 return self.settle(now, None);
             }
-            // A restarted scheduler knows nothing of a process that has not reported.
+            // A restarted scheduler has no description of a process that has not reported.
             let mut cause = match &member.hello.process[..] {
                 "" => cause,
                 process => format!("{cause} ({process})"),
@@ -73,10 +77,11 @@ impl Scheduler {
         self.dismiss(now, node);
     }
 
-    /// Takes a node's report that the job cannot go on.
+    /// Handles a node's report of a failure. That ends the job, unless the node only gives up
+    /// itself and the job can go on without it.
     pub(super) fn hear_failure(&mut self, now: Instant, sender: NodeId, failure: Failure) {
         match failure {
-            // It does not get to speak in another's name.
+            // The sender blames another node, so the message must say whose claim this is.
             Failure::Aborted { node, reason } if node != sender => {
                 let reason = format!("{sender} reports that {reason}");
                 self.end(now, Err(Failure::Aborted { node, reason }))
@@ -90,28 +95,31 @@ impl Scheduler {
         }
     }
 
-    /// By process, so that late news of a node is not held against its successor.
+    /// Handles a node's report that it cannot reach a peer. The peer is named by its incarnation,
+    /// so that a late report is not held against its replacement.
     pub(super) fn suspect(&mut self, now: Instant, incarnation: u64, cause: String) {
         let mut members = self.roster.members.iter();
         let Some((&node, accused)) =
-            members.find(|(_, each)| each.hello.incarnation == incarnation)
+            members.find(|(_, member)| member.hello.incarnation == incarnation)
         else {
             return;
         };
         let grace = Heartbeats::grace_for_worker(self.roster.is_elastic());
         let is_plausible = node.role == Role::Server || accused.is_disconnected_for(now, grace);
-        // The fault may be the witness's, so its word alone never ends the job.
+        // The reporter may be the one that is cut off, so its report alone never ends the job.
         if is_plausible && self.can_spare(node) {
             self.lose(now, node, cause);
         }
     }
 
+    /// Returns whether the job can go on if `node` is lost now.
     pub(super) fn can_spare(&self, node: NodeId) -> bool {
         let mut workers = self.roster.of_role(Role::Worker);
         match (node.role, self.roster.on_worker_loss) {
             (Role::Server, _) => self.shards.can_spare(node.rank),
             (_, OnWorkerLoss::Continue) => {
-                // A newcomer skips the script's setup, so it cannot finish one that nobody else has.
+                // A newcomer skips the script's setup, so it can carry the job alone only if
+                // another worker has finished the setup.
                 let is_set_up = self.barrier.has_left_setup();
                 workers.any(|(rank, other)| {
                     rank != node.rank && !other.is_lost() && (is_set_up || !other.is_joining)
@@ -121,7 +129,7 @@ impl Scheduler {
         }
     }
 
-    /// Goes on without a node, and fences it.
+    /// Goes on without `node`, in a new epoch that fences it off from the other nodes.
     pub(super) fn expel(&mut self, now: Instant, node: NodeId, cause: String) {
         let term = self.next_epoch();
         let sequel = match (node.role, self.roster.on_worker_loss) {
@@ -136,7 +144,8 @@ impl Scheduler {
             self.barrier.forget(node.rank);
             self.registry.forget(node.rank);
         }
-        // Its replacement will be at the barriers that it has left.
+        // Even if the node was closing, its replacement starts as present, so barriers must wait
+        // for this rank again.
         if let Some(member) = self.roster.members.get_mut(&node) {
             member.standing = Standing::Present;
         }
@@ -147,9 +156,10 @@ impl Scheduler {
         }
     }
 
+    /// Marks `node` as gone, and closes its connection.
     fn dismiss(&mut self, now: Instant, node: NodeId) {
         let Some(member) = self.roster.members.get_mut(&node) else { return };
-        member.gone = true;
+        member.is_gone = true;
         self.dashboard.forget(node);
         if let Some(link) = member.link {
             self.disconnect(now, link);

@@ -1,4 +1,9 @@
-//! The scheduler as a state machine.
+//! The scheduler as a state machine. This module has its state, its dispatch of events, and its
+//! answers to workers' asks. Each submodule adds the methods for one concern.
+//!
+//! A job is first *forming*, until all of its initial nodes have joined, then *running*, and then
+//! *ended*. A restarted scheduler goes through *recovering* on its way to running. Every change to
+//! the members or the shard map raises the epoch, and is announced before the step returns.
 
 mod deadlock;
 mod joining;
@@ -29,9 +34,10 @@ use crate::registry::Registry;
 use crate::roster::{Link, Roster, Size};
 use crate::shards::{Shape, Shards};
 
+/// The reason for refusing a node that remembers a different job.
 const FOREIGN_JOB: &str = "it belongs to a job that this scheduler did not start";
 
-/// What a [`Scheduler`] is told.
+/// An input to a [`Scheduler`].
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Event {
@@ -40,44 +46,51 @@ pub enum Event {
     Tick,
 }
 
-/// What a [`Scheduler`] wants done.
+/// What a [`Scheduler`] asks its driver to do.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Action {
-    /// Send this, if the link is still there.
+    /// Send this message, if the link is still open.
     Send(Link, ToNode),
-    /// End the link, after what was sent.
+    /// Close the link, once the messages before this action have been sent.
     Close(Link),
-    /// The job is over, and every node that can be told knows.
+    /// Exit with this result. The job is over, and every node that can be reached has been told.
     Exit(Result<(), Failure>),
 }
 
 #[derive(Debug)]
 enum Stage {
+    /// Some of the nodes that the job starts with have yet to join.
     Forming,
+    /// This scheduler has restarted, and is collecting the reports of a running job's nodes.
     Recovering(Box<Recovery>),
     Running,
+    /// The job ended at time `at`, and the scheduler waits for the nodes to say goodbye.
     Ended { verdict: Verdict, at: Instant },
 }
 
-/// The membership, keys and barriers of one job.
+/// The state machine for the membership, keys, barriers and shard map of one job.
 #[derive(Debug)]
 pub struct Scheduler {
+    /// The job's id. A restarted scheduler adopts the id of the job that it recovers.
     job: u64,
-    /// `GRADMILL_JOB`.
+    /// The job's name, from `GRADMILL_JOB`.
     name: Option<String>,
     epoch: u64,
-    /// The epoch of which the nodes have been told.
-    announced: u64,
-    /// A worker has left since. Only a server that takes over a shard needs to know.
+    /// The latest epoch that has been announced.
+    announced_epoch: u64,
+    /// Whether a worker has left since the last tick. Only servers are told, because only a server
+    /// that takes over a shard needs to know.
     has_departures: bool,
     shape: Shape,
     shards: Shards,
-    /// After a recovery, the plan for the shards waits until the servers have said how large those are.
+    /// Set after a recovery, when planning the shards' moves must wait until the servers have
+    /// reported the shards' sizes.
     is_plan_due: bool,
+    /// The newcomers that are waiting for a rank.
     claims: Vec<Claim>,
     /// The incarnations whose refusal has been logged.
     refused: BTreeSet<u64>,
-    /// Messages that came before they could be answered.
+    /// Messages that arrived before they could be handled, such as during a recovery.
     deferred: Vec<(Link, ToScheduler)>,
     heartbeats: Heartbeats,
     timeout: Duration,
@@ -88,21 +101,24 @@ pub struct Scheduler {
     registry: Registry,
     barrier: Barrier,
     dashboard: Dashboard,
+    /// When the job last made progress.
     progress_at: Instant,
-    /// When it last found that it hears nobody.
-    deaf_at: Option<Instant>,
-    /// Since when the reports have shown a deadlock.
+    /// When the scheduler last found every member silent, which suggests that it is cut off itself.
+    all_silent_at: Option<Instant>,
+    /// Since when the nodes' reports have shown a deadlock without interruption.
     stuck_since: Option<Instant>,
     next_log: Instant,
-    /// Worked out at most once a tick, however many heartbeats ask for it.
+    /// The cached answer to heartbeats, so that it is computed at most once per tick.
     pulse: Option<Pulse>,
-    /// Whom the members were last told that the job waits for.
+    /// The missing nodes that the members were last told of, while the job is forming.
     announced_missing: Vec<NodeId>,
+    /// The actions that the current step will return.
     actions: Vec<Action>,
 }
 
 impl Scheduler {
-    /// A scheduler that waits for its nodes. `job` must differ from that of any earlier one.
+    /// Creates a scheduler that waits for its nodes. `job` is the job's id, and must differ from
+    /// the id of any earlier scheduler's job.
     pub fn new(config: &NodeConfig, job: u64, now: Instant) -> Result<Self> {
         let num_workers = config.num_workers.ok_or_else(|| var::NUM_WORKERS.missing())?;
         let num_servers = config.num_servers.ok_or_else(|| var::NUM_SERVERS.missing())?;
@@ -113,7 +129,7 @@ impl Scheduler {
             job,
             name: config.job.clone(),
             epoch: 0,
-            announced: 0,
+            announced_epoch: 0,
             has_departures: false,
             shape: Shape { first_servers: servers.first, max_servers: servers.max, is_replicated },
             shards: Shards::default(),
@@ -131,7 +147,7 @@ impl Scheduler {
             barrier: Barrier::default(),
             dashboard: Dashboard::new(workers.max, config.heartbeats.interval, now),
             progress_at: now,
-            deaf_at: None,
+            all_silent_at: None,
             stuck_since: None,
             next_log: now + config.log_interval().min(Duration::from_secs(2)),
             pulse: None,
@@ -140,7 +156,7 @@ impl Scheduler {
         })
     }
 
-    /// Takes one event, and returns what is to be done.
+    /// Handles one event, and returns the resulting actions.
     pub fn step(&mut self, now: Instant, event: Event) -> Vec<Action> {
         match event {
             Event::Received(link, message) => self.receive(now, link, message),
@@ -148,11 +164,11 @@ impl Scheduler {
             Event::Tick => self.tick(now),
         }
         self.finish_recovery(now);
-        if self.announced != self.epoch {
+        if self.announced_epoch != self.epoch {
             self.announce();
         }
         if let Stage::Ended { verdict, at } = &self.stage
-            && (self.roster.members.values().all(|member| member.gone)
+            && (self.roster.members.values().all(|member| member.is_gone)
                 || now - *at >= self.heartbeats.timeout)
         {
             self.actions.push(Action::Exit(verdict.failure.clone().map_or(Ok(()), Err)));
@@ -160,14 +176,14 @@ impl Scheduler {
         std::mem::take(&mut self.actions)
     }
 
-    /// How the job has ended, if it has.
+    /// Returns how the job has ended, if it has.
     pub fn verdict(&self) -> Option<&Verdict> {
         if let Stage::Ended { verdict, .. } = &self.stage { Some(verdict) } else { None }
     }
 
     fn receive(&mut self, now: Instant, link: Link, message: ToScheduler) {
-        let Some((node, member)) = self.roster.on_link(link) else {
-            return self.hear_outsider(now, link, message);
+        let Some((node, member)) = self.roster.member_on_link(link) else {
+            return self.receive_from_non_member(now, link, message);
         };
         member.heard_at = now;
         match message {
@@ -190,7 +206,9 @@ impl Scheduler {
         }
     }
 
-    fn hear_outsider(&mut self, now: Instant, link: Link, message: ToScheduler) {
+    /// Handles a message on a link that has no member: from a reader, from a node that is joining,
+    /// or from a node that is reporting to a restarted scheduler.
+    fn receive_from_non_member(&mut self, now: Instant, link: Link, message: ToScheduler) {
         let is_reader = self.readers.contains(&link);
         let is_reporting = match &mut self.stage {
             Stage::Recovering(recovery) => recovery.hear(link, &message),
@@ -211,7 +229,8 @@ impl Scheduler {
         }
     }
 
-    fn replay(&mut self, now: Instant) {
+    /// Handles the deferred messages again, after the stage has changed.
+    fn replay_deferred(&mut self, now: Instant) {
         for (link, message) in std::mem::take(&mut self.deferred) {
             self.receive(now, link, message);
         }
@@ -223,14 +242,16 @@ impl Scheduler {
         self.deferred.retain(|(from, _)| *from != link);
         match (self.roster.disconnect(now, link), &mut self.stage) {
             // Before the start a node holds nothing, so its rank is free for whoever comes next.
-            (Some(node), Stage::Forming) => drop(self.roster.members.remove(&node)),
+            (Some(node), Stage::Forming) => { self.roster.members.remove(&node); }
             (_, Stage::Recovering(recovery)) => recovery.disconnect(link),
             _ => {}
         }
     }
 
+    /// Handles a member's ask. Asks are ignored unless the job is running.
     fn ask(&mut self, now: Instant, node: NodeId, id: u64, ask: Ask) {
-        let (Stage::Running, rank) = (&self.stage, node.rank) else { return };
+        if !matches!(self.stage, Stage::Running) { return; }
+ let rank = node.rank;
         let answer = match ask {
             Ask::Suspect { incarnation, cause } => {
                 self.suspect(now, incarnation, cause);
@@ -253,29 +274,31 @@ impl Scheduler {
                 Some(Answer::Done)
             }
             Ask::Barrier(mark) => {
-                self.count_in(node);
+                self.finish_joining(node);
                 self.barrier.arrive(now, rank, id, mark);
                 None
             }
             Ask::Pass(mark) => {
-                self.count_in(node);
+                self.finish_joining(node);
                 self.barrier.pass(rank, mark);
                 Some(Answer::Reached(self.barrier.reached(rank)))
             }
-            Ask::Leaving => self.advance(now, node, Standing::Leaving),
-            Ask::Left => self.advance(now, node, Standing::Left),
+            Ask::Leaving => self.raise_standing(now, node, Standing::Leaving),
+            Ask::Left => self.raise_standing(now, node, Standing::Left),
             Ask::Fail(_) | Ask::ListKeys { .. } | Ask::Copied { .. } | Ask::Yielded { .. } => None,
         };
         self.settle(now, answer.map(|answer| (rank, id, answer)));
     }
 
-    /// Gives every answer that can be given by now, and then `last`.
+    /// Sends every answer that the registry and the barrier can give by now, and then `last`, which
+    /// is a rank, an ask id and an answer. Also ends the job if all workers have finished.
     fn settle(&mut self, now: Instant, last: Option<(u32, u64, Answer)>) {
         let mut answers = self.registry.settle(self.roster.key_owner());
         let released = self.barrier.release(&self.roster.present_workers());
         answers.extend(released.into_iter().map(|(rank, id)| (rank, id, Answer::Done)).chain(last));
-        // Before the answers, so that no key is in use that a restarted scheduler could not learn of.
-        for batch in KeyRecord::in_batches(std::mem::take(&mut self.registry.news)) {
+        // The records go out before the answers, so that no worker uses a key that a restarted
+        // scheduler could not learn of.
+        for batch in KeyRecord::in_batches(std::mem::take(&mut self.registry.changed_records)) {
             let owners =
                 BTreeSet::from_iter(batch.iter().map(|record| NodeId::worker(record.owner)));
             for node in self.roster.servers().into_iter().chain(owners) {
@@ -291,28 +314,31 @@ impl Scheduler {
         }
     }
 
-    /// From now on barriers wait for a worker that is joining: those that have not opened yet.
-    fn count_in(&mut self, node: NodeId) {
+    /// Makes barriers wait for a worker that was still joining, starting with the first barrier
+    /// that has not been released yet.
+    fn finish_joining(&mut self, node: NodeId) {
         if self.roster.members.get(&node).is_some_and(|member| member.is_joining) {
-            let closed = self.barrier.first_closed(&self.roster.present_workers());
-            self.barrier.pass(node.rank, closed.unwrap_or_default());
+            let unreleased = self.barrier.first_unreleased(&self.roster.present_workers());
+            self.barrier.pass(node.rank, unreleased.unwrap_or_default());
             self.roster.members.entry(node).and_modify(|member| member.is_joining = false);
         }
     }
 
-    /// Fixes the job's shards, which is possible once its servers are known.
+    /// Sets the job's shards once its servers are known, and starts an empty registry for them.
     fn set_shards(&mut self, shards: Shards) {
         let Roster { workers, servers, .. } = self.roster;
         self.registry = Registry::new(workers.max, servers.max, shards.replicas.len() as u32);
         self.shards = shards;
     }
 
+    /// Raises the epoch and returns it. [`step`](Self::step) announces it before returning.
     fn next_epoch(&mut self) -> u64 {
         self.epoch += 1;
         self.epoch
     }
 
-    fn advance(&mut self, now: Instant, node: NodeId, standing: Standing) -> Option<Answer> {
+    /// Records that a worker has begun or finished closing.
+    fn raise_standing(&mut self, now: Instant, node: NodeId, standing: Standing) -> Option<Answer> {
         let member = self.roster.members.get_mut(&node)?;
         member.standing = member.standing.max(standing);
         member.closing_since.get_or_insert(now);
@@ -331,12 +357,14 @@ impl Scheduler {
             self.resume_moves();
             self.release_drained();
         }
-        if std::mem::take(&mut self.has_departures) && self.announced == self.epoch {
-            self.announced = self.next_epoch();
-            self.show(self.roster.servers());
+        if std::mem::take(&mut self.has_departures) && self.announced_epoch == self.epoch {
+            // Marking the new epoch as announced keeps `step` from sending it to the workers too.
+            self.announced_epoch = self.next_epoch();
+            self.send_views(self.roster.servers());
         }
 
-        let (idle, log_due) = (now - self.progress_at, now >= self.next_log);
+let idle = now - self.progress_at;
+let log_due = now >= self.next_log;
         if log_due {
             self.next_log = now + self.log_interval;
         }
@@ -366,7 +394,8 @@ impl Scheduler {
         }
     }
 
-    /// The first end is the one that counts.
+    /// Ends the job and tells every node. Only the first call has an effect, so the first failure
+    /// is the one that is reported.
     fn end(&mut self, now: Instant, result: Result<(), Failure>) {
         if matches!(self.stage, Stage::Ended { .. }) {
             return;
@@ -374,7 +403,7 @@ impl Scheduler {
         if let Err(Failure::Lost { node, .. }) = &result
             && let Some(member) = self.roster.members.get_mut(node)
         {
-            member.gone = true;
+            member.is_gone = true;
         }
         let members = self.roster.members.iter();
         let absent = members
@@ -385,22 +414,26 @@ impl Scheduler {
         self.announce();
     }
 
+    /// Sends the current view to every member and reader.
     fn announce(&mut self) {
-        self.announced = self.epoch;
-        self.show(self.roster.ranks());
+        self.announced_epoch = self.epoch;
+        self.send_views(self.roster.ranks());
         let view = ToNode::View(self.view(NodeId::READER));
         self.actions.extend(self.readers.iter().map(|&link| Action::Send(link, view.clone())));
     }
 
-    fn show(&mut self, nodes: Vec<NodeId>) {
-        nodes.into_iter().for_each(|node| self.send(node, ToNode::View(self.view(node))));
+    fn send_views(&mut self, nodes: Vec<NodeId>) {
+        for node in nodes { self.send(node, ToNode::View(self.view(node))); }
     }
 
+    /// Sends a message to a member, or drops it if the member is not connected.
     fn send(&mut self, node: NodeId, message: ToNode) {
-        let link = self.roster.members.get(&node).and_then(|member| member.link);
-        self.actions.extend(link.map(|link| Action::Send(link, message)));
+        if let Some(link) = self.roster.members.get(&node).and_then(|member| member.link) {
+ self.actions.push(Action::Send(link, message));
+ }
     }
 
+    /// Returns the state of the job as `node` is told it.
     fn view(&self, node: NodeId) -> View {
         match &self.stage {
             Stage::Forming => View::Forming { missing: self.roster.missing().collect() },

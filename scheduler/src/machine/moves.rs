@@ -1,4 +1,5 @@
-//! Keeps the shards on the servers that the job has, as those come, drain and go.
+//! Starts and follows the moves of shards as servers join, drain or are lost. The `shards` module
+//! decides where each shard goes.
 
 use gradmill_common::node::{NodeId, Role};
 use gradmill_proto::control::{Answer, Ask, Standing, ToNode};
@@ -8,15 +9,18 @@ use crate::roster::Member;
 use crate::shards::Candidates;
 
 impl Scheduler {
-    /// Starts to move a server's shards away, or says why it cannot. The next step tells the nodes.
+    /// Starts to move a server's shards away, or returns why that is not possible. The nodes are
+    /// told in the next call of [`step`](Self::step).
     pub fn drain(&mut self, rank: u32) -> Result<(), String> {
         let node = NodeId::server(rank);
         let is_running = matches!(self.stage, Stage::Running);
-        match self.roster.members.get(&node).filter(|server| is_running && !server.gone) {
-            None => return Err(format!("{node} is not in a running job")),
-            Some(server) if server.standing != Standing::Present => return Ok(()),
-            Some(_) => {}
-        }
+        let server = match self.roster.members.get(&node) {
+ Some(server) if is_running && !server.is_gone => server,
+ _ => return Err(format!("{node} is not in a running job")),
+ };
+ if server.standing != Standing::Present {
+ return Ok(());
+ }
         if self.staying_servers().all(|(other, _)| other == rank) {
             return Err(format!("no other server would be left to take the shards of {node}"));
         }
@@ -31,10 +35,10 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Takes what a server says of itself and its shards.
+    /// Handles a server's ask: to be drained, or to record that a copy or a handover is complete.
     pub(super) fn hear_server(&mut self, rank: u32, ask: Ask) -> Answer {
         let was_degraded = self.shape.is_replicated && self.shards.unprotected() > 0;
-        let is_news = match ask {
+        let has_changed = match ask {
             Ask::Leaving => {
                 return self.drain(rank).map_or_else(Answer::Refused, |()| Answer::Done);
             }
@@ -44,7 +48,7 @@ impl Scheduler {
             }
             _ => false,
         };
-        if is_news {
+        if has_changed {
             let epoch = self.next_epoch();
             self.shards.advance(epoch);
             if was_degraded && self.shards.unprotected() == 0 {
@@ -54,18 +58,20 @@ impl Scheduler {
         Answer::Done
     }
 
-    /// Call when a server has come, gone or begun to drain.
+    /// Plans where the shards belong, and starts the moves. Call this when a server has joined, has
+    /// been lost, or has begun to drain.
     pub(super) fn rebalance(&mut self) {
         self.shards.make_plan(&self.candidates(None));
         let epoch = self.next_epoch();
         self.shards.advance(epoch);
     }
 
-    /// Takes up the moves of an earlier scheduler.
+    /// Resumes moving shards after a recovery, once every server has reported its shards' sizes.
     pub(super) fn resume_moves(&mut self) {
-        // Only the epochs of a restarted scheduler are so high.
+        // The upper half of an epoch counts the scheduler's restarts, so a heartbeat with such an
+        // epoch comes from a server that has heard from a restarted scheduler.
         let has_reported = |(_, server): (u32, &Member)| {
-            server.gone || server.activity.epoch > u64::from(u32::MAX)
+            server.is_gone || server.activity.epoch > u64::from(u32::MAX)
         };
         if self.is_plan_due && self.roster.of_role(Role::Server).all(has_reported) {
             self.is_plan_due = false;
@@ -73,7 +79,8 @@ impl Scheduler {
         }
     }
 
-    /// Lets a server that has drained exit, once no worker could take that for its loss.
+    /// Lets each draining server that has no shard left exit, once every worker has seen that
+    /// epoch. A worker with an older shard map would mistake the exit for a loss.
     pub(super) fn release_drained(&mut self) {
         let servers = self.roster.of_role(Role::Server);
         let draining = servers.filter(|(_, server)| server.standing == Standing::Leaving);
@@ -83,24 +90,27 @@ impl Scheduler {
             let emptied_in = *server.emptied_in.get_or_insert(self.epoch);
             let workers = self.roster.unfinished_workers();
             let unaware =
-                workers.filter(|(_, each)| !each.gone && each.activity.epoch < emptied_in);
+                workers.filter(|(_, worker)| !worker.is_gone && worker.activity.epoch < emptied_in);
             let unaware = Vec::from_iter(unaware.map(|(rank, _)| NodeId::worker(rank)));
             if unaware.is_empty() {
                 tracing::info!("{node} has drained, and leaves");
-                self.roster.members.entry(node).and_modify(|each| each.standing = Standing::Left);
+                self.roster.members.entry(node).and_modify(|server| server.standing = Standing::Left);
                 self.next_epoch();
             }
-            unaware.into_iter().for_each(|worker| self.send(worker, ToNode::Probe));
+            // A probe brings a heartbeat at once, which says which epoch the worker has seen.
+ for worker in unaware { self.send(worker, ToNode::Probe); }
         }
     }
 
+    /// Returns the servers that are neither gone nor draining.
     fn staying_servers(&self) -> impl Iterator<Item = (u32, &Member)> {
         let servers = self.roster.of_role(Role::Server);
-        servers.filter(|(_, server)| !server.gone && server.standing == Standing::Present)
+        servers.filter(|(_, server)| !server.is_gone && server.standing == Standing::Present)
     }
 
+    /// Returns the servers that may be given shards, leaving out the rank `without`.
     fn candidates(&self, without: Option<u32>) -> Candidates {
         let servers = self.staying_servers().filter(|(rank, _)| Some(*rank) != without);
-        Candidates::of(self.shape, servers.map(|(rank, server)| (rank, &server.hello)))
+        Candidates::new(self.shape, servers.map(|(rank, server)| (rank, &server.hello)))
     }
 }

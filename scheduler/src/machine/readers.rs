@@ -1,4 +1,5 @@
-//! Readers follow the job, but are no members: nothing that they do or suffer changes it.
+//! Serves readers. A reader follows the job but is not a member, so neither its requests nor its
+//! failures change the job.
 
 use std::time::Instant;
 
@@ -24,7 +25,8 @@ impl Scheduler {
             ToScheduler::Ask { id, ask: Ask::ListKeys { from } } => {
                 ToNode::Answer { id, answer: Answer::Listed(self.registry.list(from)) }
             }
-            // Once the job has ended, the reader has been told a better cause.
+            // A reader's failure ends only that reader. If the job has ended, the reader has
+            // already been sent the verdict, which is the better explanation.
             ToScheduler::Ask { ask: Ask::Fail(failure), .. } if self.verdict().is_none() => {
                 ToNode::View(View::Failed(failure))
             }

@@ -1,7 +1,8 @@
-//! A restarted scheduler rebuilds its job from what the nodes remember.
+//! Rebuilds a running job, after the scheduler has restarted, from what the nodes remember.
 //!
-//! It decides nothing until every server of the newest map has reported. One that has not may know
-//! of a newer map, under which it committed rounds alone.
+//! The job goes on only if every server in the newest shard map has reported. A server that has not
+//! reported may know of a still newer map, under which it has committed rounds that no other server
+//! has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -17,46 +18,55 @@ use super::{FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member, Roster};
 use crate::shards::Shards;
 
+/// What a restarted scheduler has collected from the nodes so far.
 #[derive(Debug)]
 pub(super) struct Recovery {
     since: Instant,
+    /// The job with the highest epoch that any node has reported.
     newest: Job,
-    /// By incarnation. Newcomers wait here too.
+    /// The nodes that have said hello, by incarnation. Newcomers wait here too.
     reports: BTreeMap<u64, Report>,
+    /// The key records that the nodes have sent, merged.
     records: BTreeMap<KeyId, KeyRecord>,
 }
 
+/// What one process has told the restarted scheduler.
 #[derive(Debug)]
 struct Report {
     link: Option<Link>,
     hello: Hello,
+    /// The keys whose records the process has sent. Its `hello` says how many to expect.
     recalled: BTreeSet<KeyId>,
 }
 
 impl Recovery {
+    /// Returns the members of the newest job that have not reported, or have not yet sent all of
+    /// their key records.
     fn missing(&self) -> impl Iterator<Item = NodeId> {
-        let is_whole = |Report { hello, recalled, .. }: &Report| {
+        let is_complete = |Report { hello, recalled, .. }: &Report| {
             hello.memory.as_ref().is_none_or(|memory| recalled.len() >= memory.keys)
         };
         let awaited = self.newest.holders().filter(move |(_, holder)| {
             holder.presence == Presence::Present
-                && !self.reports.get(&holder.incarnation).is_some_and(is_whole)
+                && !self.reports.get(&holder.incarnation).is_some_and(is_complete)
         });
         awaited.map(|(node, _)| node)
     }
 
     pub(super) fn wait(&self, now: Instant) -> Wait {
-        let (waiting, awaited) = (vec![NodeId::SCHEDULER], self.missing().collect());
+let waiting = vec![NodeId::SCHEDULER];
+let awaited = self.missing().collect();
         Wait { waiting, awaited, what: "its recovery".into(), duration: now - self.since }
     }
 
     pub(super) fn disconnect(&mut self, link: Link) {
-        self.reports
-            .values_mut()
-            .for_each(|report| report.link = report.link.filter(|&own| own != link));
+        for report in self.reports.values_mut() {
+ if report.link == Some(link) { report.link = None; }
+ }
     }
 
-    /// Returns whether the link is that of a report.
+    /// Returns whether `link` belongs to a node that has reported, and if so, stores any key
+    /// records in `message`.
     pub(super) fn hear(&mut self, link: Link, message: &ToScheduler) -> bool {
         let Some(report) = self.reports.values_mut().find(|report| report.link == Some(link))
         else {
@@ -64,26 +74,28 @@ impl Recovery {
         };
         if let ToScheduler::Recall(records) = message {
             report.recalled.extend(records.iter().map(|record| record.id));
-            records.iter().for_each(|record| record.clone().merge_into(&mut self.records));
+            for record in records { record.clone().merge_into(&mut self.records); }
         }
         true
     }
 }
 
 impl Scheduler {
-    /// A node of a running job has reached a scheduler that is waiting for a new job to form.
+    /// Handles a node of a running job that has reached a scheduler which is still waiting for a
+    /// new job to form.
     ///
-    /// A server may have outlived its job. So unless the job has a name, the server's report is
-    /// held until a worker shows that the job still runs.
+    /// A server may have outlived its job. So unless the job has a name, a server's report is held
+    /// back until a worker's report shows that the job still runs.
     pub(super) fn hear_of_earlier_job(&mut self, now: Instant, link: Link, hello: Hello) {
         if self.name.is_none() && hello.role == Role::Server {
             self.deferred.push((link, ToScheduler::Hello(hello)));
         } else {
             self.take_report(now, link, hello);
-            self.replay(now);
+            self.replay_deferred(now);
         }
     }
 
+    /// Returns the servers' reports that are being held back until a worker reports.
     pub(super) fn held_reports(&self) -> impl Iterator<Item = (Link, &Hello)> {
         self.deferred.iter().filter_map(|(link, message)| match message {
             ToScheduler::Hello(hello) => Some((*link, hello)),
@@ -91,7 +103,8 @@ impl Scheduler {
         })
     }
 
-    /// Tells those servers why they get no answer. They report again.
+    /// Refuses the servers whose reports are held back, so that they learn why they get no answer.
+    /// They redial and report again.
     pub(super) fn refuse_held_reports(&mut self) {
         let reason = "it is left from an earlier job, of which no worker has reported";
         for (link, hello) in
@@ -102,6 +115,8 @@ impl Scheduler {
         }
     }
 
+    /// Records a node's report, and asks the node for its key records. The first report starts the
+    /// recovery, and turns the nodes that had already joined into waiting newcomers.
     pub(super) fn take_report(&mut self, now: Instant, link: Link, hello: Hello) {
         if let (Stage::Forming, Some(memory)) = (&self.stage, &hello.memory) {
             tracing::info!("a job is running already; recovering it from its nodes");
@@ -111,8 +126,8 @@ impl Scheduler {
             let report = |Member { link, hello, .. }| {
                 (hello.incarnation, Report { link, hello, recalled: BTreeSet::new() })
             };
-            let (reports, records) =
-                (early.members.into_values().map(report).collect(), BTreeMap::new());
+let reports = early.members.into_values().map(report).collect();
+let records = BTreeMap::new();
             let recovery = Recovery { since: now, newest: memory.job.clone(), reports, records };
             self.stage = Stage::Recovering(Box::new(recovery));
         }
@@ -133,7 +148,8 @@ impl Scheduler {
         self.actions.push(super::Action::Send(link, ToNode::View(View::Recovering)));
     }
 
-    /// Goes on with the job once all have reported, or have had their time.
+    /// Resumes the job once every member has reported, or the heartbeat timeout has passed. Members
+    /// that have not reported are lost, and a missing server fails the job.
     pub(super) fn finish_recovery(&mut self, now: Instant) {
         let Stage::Recovering(recovery) = &self.stage else { return };
         if now - recovery.since < recovery.newest.heartbeats.timeout
@@ -149,9 +165,12 @@ impl Scheduler {
         self.set_shards(Shards::recovered(self.shape, newest.shards.clone()));
         self.registry.restore(records.into_values());
         self.restore_members(now, &newest, &reports, &missing);
-        (self.job, self.heartbeats) = (newest.id, newest.heartbeats);
-        // Past any that the last scheduler gave to a node which has not reported.
-        self.epoch = (newest.epoch | u64::from(u32::MAX)).saturating_add(1);
+self.job = newest.id;
+self.heartbeats = newest.heartbeats;
+        // The upper half of the epoch counts restarts. Raising it skips past any epoch that the
+        // last scheduler gave to a node which has not reported.
+ let last_epoch_before_restart = newest.epoch | u64::from(u32::MAX);
+ self.epoch = last_epoch_before_restart.saturating_add(1);
         self.progress_at = now;
 
         let cause = || "it did not report to the restarted scheduler".to_owned();
@@ -161,19 +180,21 @@ impl Scheduler {
             }
             _ => tracing::info!("recovered the job, with {} keys", self.registry.len()),
         }
-        missing.into_iter().for_each(|node| self.lose(now, node, cause()));
-        // Members first, as a newcomer's claim has them probed.
+        for node in missing { self.lose(now, node, cause()); }
+        // Members are connected first, so that they get the probes that a newcomer's claim sends.
         let (members, others): (Vec<_>, Vec<_>) =
             reports.into_values().partition(|report| report.hello.memory.is_some());
         for Report { link, hello, .. } in members.into_iter().chain(others) {
-            link.into_iter().for_each(|link| self.greet(now, link, hello.clone()));
+            if let Some(link) = link { self.greet(now, link, hello); }
         }
         self.is_plan_due = true;
         self.announce();
         self.settle(now, None);
-        self.replay(now);
+        self.replay_deferred(now);
     }
 
+    /// Rebuilds the roster, and each worker's progress through the barriers, from `job` and the
+    /// nodes' reports.
     fn restore_members(
         &mut self,
         now: Instant,
@@ -183,20 +204,21 @@ impl Scheduler {
     ) {
         let memories = || reports.values().filter_map(|report| report.hello.memory.as_deref());
         let departed = BTreeSet::from_iter(memories().flat_map(|memory| &memory.departed));
-        for (node, holder) in job.holders().filter(|(_, each)| each.presence != Presence::Vacant) {
+        for (node, holder) in job.holders().filter(|(_, holder)| holder.presence != Presence::Vacant) {
             let mut member = Member::recalled(now, node.role, holder);
             let memory =
                 reports.get(&holder.incarnation).and_then(|report| report.hello.memory.as_deref());
             if node.role == Role::Worker {
                 let reached = memory.and_then(|memory| memory.reached);
-                let goes_on = job.on_worker_loss == OnWorkerLoss::Continue;
-                let skipped = (holder.is_newcomer && goes_on).then_some(Mark::END_OF_SETUP);
+                let continues_on_loss = job.on_worker_loss == OnWorkerLoss::Continue;
+                let skipped = (holder.is_newcomer && continues_on_loss).then_some(Mark::END_OF_SETUP);
                 self.barrier.pass(node.rank, reached.max(skipped).unwrap_or_default());
-                member.is_joining = holder.is_newcomer && reached.is_none() && goes_on;
-                if member.gone {
+                member.is_joining = holder.is_newcomer && reached.is_none() && continues_on_loss;
+                if member.is_gone {
                     self.registry.forget(node.rank);
                 } else if missing.contains(&node) && departed.contains(&node.rank) {
-                    // It may have left in the last scheduler's last moment, and exited.
+                    // The worker has told a server that it is closing. It may have left just before
+                    // the last scheduler died, and exited since.
                     member.standing = Standing::Left;
                 } else {
                     member.standing = member

@@ -1,4 +1,5 @@
-//! What the scheduler tells people and nodes of the job's state.
+//! Reports the state of the job: to people in the status and on the status page, and to nodes in
+//! the pulses that answer their heartbeats.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -13,12 +14,14 @@ use super::{Scheduler, Stage};
 use crate::dashboard::{NEXT_PATH, PAGE};
 
 impl Scheduler {
-    /// The state of the job.
+    /// Returns the state of the job.
     pub fn status(&self, now: Instant) -> JobStatus {
+        // The number of shards and the bytes that each server serves as primary.
         let mut served = BTreeMap::<NodeId, (u32, u64)>::new();
         for (replicas, bytes) in self.shards.replicas.iter().zip(self.registry.bytes_by_shard()) {
-            let total = served.entry(NodeId::server(replicas.primary)).or_default();
-            *total = (total.0 + 1, total.1 + bytes);
+            let (shards, total_bytes) = served.entry(NodeId::server(replicas.primary)).or_default();
+ *shards += 1;
+ *total_bytes += bytes;
         }
         let describe = |node: NodeId| {
             let (shards, bytes) = served.get(&node).copied().unwrap_or_default();
@@ -63,7 +66,7 @@ impl Scheduler {
         }
     }
 
-    /// What is at a path of its HTTP port.
+    /// Returns what the scheduler's HTTP port serves at `path`, if anything.
     pub(crate) fn resource(&self, now: Instant, path: &str) -> Option<Resource> {
         match path {
             "/" => Some(Resource::Html(PAGE)),
@@ -77,6 +80,7 @@ impl Scheduler {
         }
     }
 
+    /// Returns the answer to a heartbeat, which is cached until the next tick.
     pub(super) fn pulse(&mut self, now: Instant) -> Pulse {
         let pulse = self.pulse.take().unwrap_or_else(|| Pulse {
             idle: now - self.progress_at,
@@ -86,7 +90,7 @@ impl Scheduler {
         self.pulse.insert(pulse).clone()
     }
 
-    /// The nodes that have missed a heartbeat, and for how long each has been silent.
+    /// Returns the nodes that have missed a heartbeat, and how long each has been silent.
     pub(crate) fn silent(&self, now: Instant) -> Vec<(NodeId, Duration)> {
         let expected =
             self.roster.members.iter().filter(|(_, member)| member.standing != Standing::Left);
@@ -94,7 +98,7 @@ impl Scheduler {
         silences.filter(|(_, silence)| *silence > 2 * self.heartbeats.interval).collect()
     }
 
-    /// Who waits for whom in the whole job, longest first.
+    /// Returns who waits for whom in the whole job, longest wait first.
     pub(super) fn waits(&self, now: Instant) -> Vec<Wait> {
         if let Stage::Recovering(recovery) = &self.stage {
             return vec![recovery.wait(now)];
@@ -104,7 +108,7 @@ impl Scheduler {
             let members = self
                 .roster
                 .of_role(role)
-                .filter(|(_, member)| member.standing != Standing::Left && !member.gone);
+                .filter(|(_, member)| member.standing != Standing::Left && !member.is_gone);
             members.flat_map(|(_, member)| member.activity.waits.iter().cloned())
         };
         let mut waits: Vec<_> = self.barrier.wait(now, &present).into_iter().collect();
@@ -112,7 +116,8 @@ impl Scheduler {
             self.roster.key_owner().into_iter().flat_map(|owner| self.registry.waits(now, owner)),
         );
         waits.extend(reported(Role::Server));
-        // A worker knows only that its server has not answered, and the server may know why.
+        // A worker knows only that its server has not answered, whereas the server may know why. So
+        // a worker's own report is used only if no other wait mentions that worker.
         let is_explained = |node: &NodeId| waits.iter().any(|wait| wait.waiting.contains(node));
         let unexplained: Vec<_> =
             reported(Role::Worker).filter(|wait| !wait.waiting.iter().any(is_explained)).collect();
@@ -123,6 +128,7 @@ impl Scheduler {
         let mut seen = std::collections::HashSet::new();
         waits.retain(|wait| seen.insert((wait.waiting.clone(), wait.awaited.clone())));
         waits.truncate(Wait::MAX_LISTED);
+        // Name the user's call, such as `save`, in place of gradmill's internal collective.
         for wait in waits.iter_mut().filter(|wait| wait.what == Wait::COLLECTIVE) {
             let call = |node| self.roster.members.get(node)?.activity.call.clone();
             if let Some(call) = wait.waiting.iter().find_map(call) {

@@ -1,4 +1,9 @@
-//! The host memory that a server's weights and optimizer state take, and its limit.
+//! Accounts for the host memory that a server's weights and optimizer state take, and enforces its
+//! limit.
+//!
+//! Each bucket has an [`Account`], which refuses to grow beyond its shard's [`Allowance`]. Memory
+//! that keeps an earlier version is a [`Charge`] instead, which is never refused but may have to be
+//! given up.
 
 mod pages;
 
@@ -13,26 +18,28 @@ use parking_lot::Mutex;
 pub(crate) use self::pages::PAGE_BYTES;
 use self::pages::{Supply, zeros};
 
+/// A server's memory limit and what is booked against it. All threads of the server usage one.
 #[derive(Debug)]
 pub(crate) struct Budget {
     limit: usize,
     state: Mutex<State>,
-    /// By all charges.
+    /// The total bytes of all charges.
     charged: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    /// By shard.
-    shards: BTreeMap<u32, Share>,
-    /// By all shards, and by those that the server serves.
+    /// By shard number.
+    shards: BTreeMap<u32, ShardUsage>,
+    /// The bytes that all shards have booked.
     used: usize,
+    /// The bytes that are booked by the shards for which this server is the primary.
     served: usize,
     pages: Supply,
 }
 
 #[derive(Debug, Default, Clone, Copy)]
-struct Share {
+struct ShardUsage {
     bytes: usize,
     allowance: Allowance,
 }
@@ -40,27 +47,29 @@ struct Share {
 /// How far a shard may grow.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub(crate) enum Allowance {
-    /// Until the server is full.
+    /// The shard may grow until the server is full.
     #[default]
     Whole,
-    /// Also only until the shards that it serves take half of that, as the other half is for backups.
+    /// The shard may grow until the server's primary shards together take half of the limit. The
+    /// other half is left for backups.
     Half,
-    /// As far as its primary does, since a backup cannot refuse a change. The scheduler spreads backups evenly,
-    /// and starts none that would not fit.
+    /// The shard may grow as far as its primary does, since a backup cannot refuse a change. The
+    /// scheduler spreads backups evenly, and starts none that would not fit.
     Backup,
 }
 
-/// What one bucket has of a budget. Dropping it gives that back.
+/// The memory that one bucket has booked in a budget. Dropping the account releases it.
 #[derive(Debug)]
 pub(crate) struct Account {
     budget: Arc<Budget>,
     shard: u32,
-    /// It changes only under the budget's lock.
+    /// The bytes that are booked. This changes only under the budget's lock.
     bytes: AtomicUsize,
 }
 
-/// Memory that keeps an earlier version, for a reader or a save. It takes no room from training, and its
-/// owner gives it up if the budget is overdrawn.
+/// Memory that keeps an earlier version, for a reader or a save. A charge takes no room from
+/// training: accounts may grow regardless, and the charge's owner gives the memory up if the budget
+/// is overdrawn.
 #[derive(Debug)]
 pub(crate) struct Charge {
     budget: Arc<Budget>,
@@ -77,8 +86,8 @@ impl Budget {
         Charge { budget: self.clone(), bytes: AtomicUsize::new(bytes) }
     }
 
-    /// Whether the charges are more than the room that the accounts leave. Even a full server has a sixteenth of
-    /// its limit for them, so that it can still be read.
+    /// Whether the charges exceed the room that the accounts leave. Even a full server allows a
+    /// sixteenth of its limit for charges, so that it can still be read.
     pub(crate) fn is_overdrawn(&self) -> bool {
         let charged = self.charged.load(Ordering::Relaxed);
         charged > self.limit / 16 && charged > self.limit.saturating_sub(self.state.lock().used)
@@ -89,19 +98,20 @@ impl Budget {
     }
 
     pub(crate) fn allow(&self, shard: u32, allowance: Allowance) {
-        self.state.lock().change(shard, |share| share.allowance = allowance);
+        self.state.lock().change(shard, |usage| usage.allowance = allowance);
     }
 }
 
 impl State {
-    fn change(&mut self, shard: u32, change: impl FnOnce(&mut Share)) {
-        let share = self.shards.entry(shard).or_default();
+    /// Changes one shard's entry, and keeps `used` and `served` in step with it.
+    fn change(&mut self, shard: u32, change: impl FnOnce(&mut ShardUsage)) {
+        let usage = self.shards.entry(shard).or_default();
         let served =
-            |share: &Share| if share.allowance == Allowance::Backup { 0 } else { share.bytes };
-        let before = *share;
-        change(share);
-        self.used = self.used - before.bytes + share.bytes;
-        self.served = self.served - served(&before) + served(share);
+            |usage: &ShardUsage| if usage.allowance == Allowance::Backup { 0 } else { usage.bytes };
+        let before = *usage;
+        change(usage);
+        self.used = self.used - before.bytes + usage.bytes;
+        self.served = self.served - served(&before) + served(usage);
     }
 }
 
@@ -110,7 +120,8 @@ impl Account {
         self.bytes.load(Ordering::Relaxed)
     }
 
-    /// Books `bytes` in all, for memory that comes from elsewhere.
+    /// Sets the account's total to `bytes`, for memory that the caller allocates itself. Fails if
+    /// the growth does not fit.
     pub(crate) fn resize(&self, bytes: usize) -> Result<()> {
         if bytes != self.bytes() {
             let mut state = self.budget.state.lock();
@@ -120,14 +131,16 @@ impl Account {
         Ok(())
     }
 
-    /// Takes over up to `bytes` of another account of the same budget.
+    /// Moves up to `bytes` from another account of the same budget to this one, with no check of
+    /// the limit.
     pub(crate) fn take_over(&self, other: &Self, bytes: usize) {
-        let (mut state, bytes) = (self.budget.state.lock(), bytes.min(other.bytes()));
+        let mut state = self.budget.state.lock();
+        let bytes = bytes.min(other.bytes());
         other.book(&mut state, other.bytes() - bytes);
         self.book(&mut state, self.bytes() + bytes);
     }
 
-    /// A page of zeros.
+    /// Allocates and books a page of `bytes` zeros.
     pub(crate) fn take(&self, bytes: usize) -> Result<BytesMut> {
         let mut state = self.budget.state.lock();
         self.check(&state, bytes)?;
@@ -136,12 +149,16 @@ impl Account {
         Ok(page)
     }
 
+    /// Releases a page from [`take`](Self::take). A standard page is kept for reuse.
     pub(crate) fn give_back(&self, page: BytesMut) {
         let mut state = self.budget.state.lock();
         self.book(&mut state, self.bytes() - page.len());
-        state.pages.spare.extend((page.len() == PAGE_BYTES).then_some(page));
+        if page.len() == PAGE_BYTES {
+            state.pages.spare.push(page);
+        }
     }
 
+    /// Fails if the shard's allowance has no room for `more` bytes.
     fn check(&self, state: &State, more: usize) -> Result<()> {
         let limit = self.budget.limit;
         let room = match state.shards.get(&self.shard).copied().unwrap_or_default().allowance {
@@ -149,15 +166,13 @@ impl Account {
             Allowance::Half => (limit / 2).saturating_sub(state.served),
             Allowance::Backup => usize::MAX,
         };
-        match more <= room {
-            true => Ok(()),
-            false => Err(Error::MemoryLimit { bytes: limit }),
-        }
+        if more <= room { Ok(()) } else { Err(Error::MemoryLimit { bytes: limit }) }
     }
 
+    /// Sets the account's total to `bytes`, with no check of the limit.
     fn book(&self, state: &mut State, bytes: usize) {
         let before = self.bytes.swap(bytes, Ordering::Relaxed);
-        state.change(self.shard, |share| share.bytes = share.bytes - before + bytes);
+        state.change(self.shard, |usage| usage.bytes = usage.bytes - before + bytes);
     }
 }
 
@@ -170,6 +185,7 @@ impl Drop for Account {
 impl Charge {
     pub(crate) fn set(&self, bytes: usize) {
         let before = self.bytes.swap(bytes, Ordering::Relaxed);
+        // When the charge shrinks, the difference wraps around, and adding it subtracts.
         self.budget.charged.fetch_add(bytes.wrapping_sub(before), Ordering::Relaxed);
     }
 

@@ -1,7 +1,8 @@
-//! Standard pages of zeros, cut from huge pages.
+//! Supplies tables with zeroed pages of a standard size, which it cuts from huge pages.
 //!
-//! The first write to fresh memory waits for the kernel to clear it, which on a virtual machine takes over a
-//! millisecond for each megabyte. So while tables grow, a thread of the lowest priority does that ahead of them.
+//! The first write to fresh memory waits for the kernel to clear it, which on a virtual machine
+//! takes over a millisecond for each megabyte. So while tables grow, a thread of the lowest
+//! priority touches huge pages before they are needed.
 
 use std::sync::mpsc::{Receiver, sync_channel};
 
@@ -10,30 +11,34 @@ use gradmill_common::device::Context;
 use gradmill_common::storage::hints::{HUGE_PAGE_BYTES, prefer_huge_pages};
 use gradmill_common::{Error, Result};
 
-/// Pages of this size share huge pages, which would be too coarse for a small table.
+/// The size of a standard page. Many of them share one huge page, which by itself would be too
+/// coarse for a small table.
 pub(crate) const PAGE_BYTES: usize = 64 << 10;
 
-/// Address space, which takes memory only as it is used.
+/// How much address space is allocated at once. It takes memory only as it is used.
 const REGION_BYTES: usize = 32 * HUGE_PAGE_BYTES;
 
-/// So many huge pages are made ready ahead of their use, once so many have been used.
+/// How many huge pages the thread keeps ready. It starts only once this many have been used, so
+/// that a server with small tables has no such thread.
 const HUGE_PAGES_AHEAD: usize = 6;
 
 const LOWEST_PRIORITY: i32 = 19;
 
 #[derive(Debug, Default)]
 pub(super) struct Supply {
-    /// Pages that were given back. Their neighbours keep their regions alive.
+    /// Pages that were given back, for reuse. Dropping them would free nothing, because their
+    /// neighbours keep their regions alive.
     pub(super) spare: Vec<BytesMut>,
     /// What is left of the latest huge page.
     rest: BytesMut,
     huge_pages_used: usize,
-    /// Those that the thread has made ready, and others for when it has had no time.
+    /// The huge pages that the thread has touched, once it has been started.
     ready: Option<Receiver<BytesMut>>,
+    /// The source of huge pages when the thread has none ready.
     untouched: HugePages,
 }
 
-/// What is left of the latest region.
+/// Cuts aligned huge pages from regions, and holds what is left of the latest region.
 #[derive(Debug, Default)]
 struct HugePages(BytesMut);
 
@@ -45,7 +50,10 @@ impl Supply {
         }
         if self.rest.is_empty() {
             let ready = self.ready.as_ref().and_then(|ready| ready.try_recv().ok());
-            self.rest = ready.map_or_else(|| self.untouched.take(), Ok)?;
+            self.rest = match ready {
+                Some(page) => page,
+                None => self.untouched.take()?,
+            };
             self.huge_pages_used += 1;
             if self.huge_pages_used == HUGE_PAGES_AHEAD {
                 self.ready = Some(start_touching());
@@ -66,14 +74,16 @@ impl HugePages {
     }
 }
 
-/// The thread ends with the receiver.
+/// Starts the thread that touches huge pages ahead of their use. The thread ends when the receiver
+/// is dropped.
 fn start_touching() -> Receiver<BytesMut> {
     let (sender, receiver) = sync_channel(HUGE_PAGES_AHEAD - 1);
     let touch = move || {
-        let _unsupported = rustix::process::nice(LOWEST_PRIORITY);
+        // The thread still does its job where its priority cannot be lowered.
+        let _ = rustix::process::nice(LOWEST_PRIORITY);
         let mut pages = HugePages::default();
         while let Ok(mut page) = pages.take() {
-            // The kernel may have given it small pages.
+            // Touch every small page, as the kernel may not have granted a huge one.
             for small in page.chunks_mut(rustix::param::page_size()) {
                 small[0] = std::hint::black_box(0);
             }
@@ -82,10 +92,12 @@ fn start_touching() -> Receiver<BytesMut> {
             }
         }
     };
-    let _only_slower = std::thread::Builder::new().name("gm-pages".into()).spawn(touch);
+    // If the thread cannot be started, `Supply::take` uses untouched pages, which is only slower.
+    let _ = std::thread::Builder::new().name("gm-pages".into()).spawn(touch);
     receiver
 }
 
+/// Allocates `bytes` zeros, and returns an error instead of aborting if there is no memory.
 pub(super) fn zeros(bytes: usize) -> Result<BytesMut> {
     let exhausted = |()| Error::OutOfMemory { bytes, context: Context::Cpu };
     Ok(Bytes::from(bytemuck::try_zeroed_vec::<u8>(bytes).map_err(exhausted)?).into())

@@ -1,4 +1,8 @@
-//! A shard's side of the protocol in `collective.proto`.
+//! A shard's side of collectives, whose protocol `collective.proto` describes.
+//!
+//! Each member of a segment sends one request. Once all have come, the shard reduces their payloads
+//! in rank order and answers every member. Nothing here is logged to a backup: the workers keep
+//! their requests until the shard releases them, and resend them to a new primary.
 
 pub(crate) mod reduce;
 
@@ -18,11 +22,13 @@ use gradmill_proto::job::{Job, Presence};
 use crate::bucket::Context;
 use crate::events::Action;
 
-/// A segment stays from its first request until each of its members has finished its call, or is gone.
+/// The segments of collectives that one shard holds. A segment stays from its first request until
+/// each of its members has finished the call or is gone.
 #[derive(Debug)]
 pub(crate) struct Collectives {
     segments: BTreeMap<SegmentId, Segment>,
-    /// By group and rank: the worker has finished the calls below this one.
+    /// By group and rank, a sequence number. The worker has finished all of the group's calls below
+    /// that number.
     finished: BTreeMap<(u64, u32), u64>,
     /// The ranks that have been lost. Their replacements know nothing of the groups' earlier calls.
     lost: Vec<u32>,
@@ -30,16 +36,22 @@ pub(crate) struct Collectives {
 
 #[derive(Debug)]
 struct Segment {
+    /// What all members must agree on, taken from the first request.
     terms: Arc<Terms>,
-    /// By rank, of those that have asked. The payloads are let go once there is an outcome.
-    requests: BTreeMap<u32, Asked>,
+    /// The requests that have arrived, by rank. Their payloads are freed once there is an outcome.
+    requests: BTreeMap<u32, MemberRequest>,
+    /// The result or the reason for failure, or `None` while the segment waits for members.
     outcome: Option<Result<Bytes, String>>,
+    /// When the first request arrived.
     since: Instant,
 }
 
+/// One member's request for a segment.
 #[derive(Debug)]
-struct Asked {
+struct MemberRequest {
     payload: Bytes,
+    /// The worker already has its answer, and has resent the request only in case other members
+    /// have not.
     is_answered: bool,
 }
 
@@ -55,7 +67,9 @@ impl Collectives {
         }
     }
 
-    /// Results go into `storage`. `Err` says how the request contradicts another, or itself.
+    /// Takes one worker's request for a segment, and answers the members if it is the last to
+    /// arrive. The result is allocated in `storage`. An `Err` says how the request contradicts
+    /// itself or another member's request.
     pub(crate) fn request(
         &mut self,
         rank: u32,
@@ -65,8 +79,10 @@ impl Collectives {
     ) -> Result<(), String> {
         let SegmentRequest { id, terms, payload, is_answered } = request;
         let size = if terms.gives(rank) { terms.slice_bytes(id.slice).len() } else { 0 };
-        let has_strangers = terms.members.last().is_some_and(|&last| last >= context.num_workers());
-        if has_strangers || terms.members.binary_search(&rank).is_err() || payload.len() != size {
+        let has_unknown_rank =
+            terms.members.last().is_some_and(|&last| last >= context.num_workers());
+        let is_member = terms.members.binary_search(&rank).is_ok();
+        if has_unknown_rank || !is_member || payload.len() != size {
             return Err(format!("its {} does not suit the job", terms.call));
         }
         let fresh = || Segment {
@@ -76,8 +92,8 @@ impl Collectives {
             since: context.now,
         };
         let segment = self.segments.entry(id).or_insert_with(fresh);
-        if let Some((&other, _)) =
-            segment.requests.first_key_value().filter(|_| segment.terms != terms)
+        if segment.terms != terms
+            && let Some((&other, _)) = segment.requests.first_key_value()
         {
             return Err(format!(
                 "it calls {}, but {} calls {}; all ranks of a group must make the same calls",
@@ -88,7 +104,7 @@ impl Collectives {
         }
         context.meter.awaited(rank, segment.since, context.now);
         let payload = if segment.outcome.is_some() { Bytes::new() } else { payload };
-        segment.requests.insert(rank, Asked { payload, is_answered });
+        segment.requests.insert(rank, MemberRequest { payload, is_answered });
         match segment.outcome {
             Some(_) => segment.answer(id, rank, context),
             None => self.advance(id, storage, context),
@@ -97,6 +113,8 @@ impl Collectives {
         Ok(())
     }
 
+    /// Records that the worker has finished the group's calls before `below`, and releases the
+    /// segments that no member needs any more.
     pub(crate) fn finish(&mut self, rank: u32, group: u64, below: u64, context: &mut Context) {
         let known = self.finished.entry((group, rank)).or_default();
         *known = below.max(*known);
@@ -105,53 +123,59 @@ impl Collectives {
         self.release(ids, context);
     }
 
-    /// Call before `reconsider`, when the process of `rank` has been lost.
+    /// Records that the process of `rank` has been lost. Call this before `reconsider`.
     pub(crate) fn vacate(&mut self, rank: u32) {
         if !self.lost.contains(&rank) {
             self.lost.push(rank);
         }
     }
 
-    /// Goes on after a change in which workers are there.
+    /// Fails or releases the segments that are affected by a change in which workers are present.
     pub(crate) fn reconsider(&mut self, storage: &Storage, context: &mut Context) {
         let ids = Vec::from_iter(self.segments.keys().copied());
-        ids.iter().for_each(|&id| self.advance(id, storage, context));
+        for &id in &ids {
+            self.advance(id, storage, context);
+        }
         self.release(ids, context);
     }
 
-    /// For a shard that another server takes over. The workers send that all they have kept.
+    /// Drops all segments when another server takes over the shard. The workers resend the requests
+    /// that they have kept to that server.
     pub(crate) fn abandon(&mut self) {
         self.segments.clear();
     }
 
-    /// Adds who waits for whom, as far as that has gone on since before `cutoff`.
+    /// Adds to `activity` which workers wait for which, in the segments that have been waiting
+    /// since `cutoff` or earlier.
     pub(crate) fn add_activity(&self, now: Instant, cutoff: Instant, activity: &mut Activity) {
+        // Segments with the same waiting and awaited ranks are reported as one wait.
         let mut waits = BTreeMap::new();
-        for segment in
-            self.segments.values().filter(|each| each.outcome.is_none() && each.since <= cutoff)
-        {
-            let unanswered = segment.requests.iter().filter(|(_, asked)| !asked.is_answered);
+        let is_stalled = |segment: &&Segment| segment.outcome.is_none() && segment.since <= cutoff;
+        for segment in self.segments.values().filter(is_stalled) {
+            let unanswered = segment.requests.iter().filter(|(_, request)| !request.is_answered);
             let waiting = Vec::from_iter(unanswered.map(|(&rank, _)| rank));
-            waiting.iter().for_each(|&rank| *activity.parked.entry(rank).or_default() += 1);
+            for &rank in &waiting {
+                *activity.parked.entry(rank).or_default() += 1;
+            }
             if !waiting.is_empty() {
                 waits.entry((waiting, Vec::from_iter(segment.missing()))).or_insert(segment);
             }
         }
         for ((waiting, awaited), Segment { terms, since, .. }) in waits {
-            let [waiting, awaited] =
-                [waiting, awaited].map(|ranks| ranks.into_iter().map(NodeId::worker).collect());
             activity.waits.push(Wait {
-                waiting,
-                awaited,
+                waiting: waiting.into_iter().map(NodeId::worker).collect(),
+                awaited: awaited.into_iter().map(NodeId::worker).collect(),
                 what: terms.call.clone(),
                 duration: now - *since,
             });
         }
     }
 
-    /// Gives a segment its outcome, once all have asked or one never will.
+    /// Gives a segment its outcome and answers its members, once all requests have arrived or a
+    /// missing member is gone.
     fn advance(&mut self, id: SegmentId, storage: &Storage, context: &mut Context) {
-        let Some(segment) = self.segments.get(&id).filter(|each| each.outcome.is_none()) else {
+        let Some(segment) = self.segments.get(&id).filter(|segment| segment.outcome.is_none())
+        else {
             return;
         };
         let outcome = match segment.missing().find_map(|rank| self.why_gone(rank, context)) {
@@ -160,67 +184,81 @@ impl Collectives {
             None => segment.reduce(id, storage).map_err(|error| error.to_string()),
         };
         let Some(segment) = self.segments.get_mut(&id) else { return };
+        // The meter counts each call as a round. The cap keeps a wild sequence number from
+        // overflowing that count.
         context.meter.committed(&mut id.sequence.min(u64::MAX / 2), true);
         segment.outcome = Some(outcome);
-        segment.requests.values_mut().for_each(|asked| asked.payload = Bytes::new());
-        segment.requests.keys().for_each(|&rank| segment.answer(id, rank, context));
+        for request in segment.requests.values_mut() {
+            request.payload = Bytes::new();
+        }
+        for &rank in segment.requests.keys() {
+            segment.answer(id, rank, context);
+        }
     }
 
+    /// Drops each of these segments whose members have all finished the call or are gone, and tells
+    /// the workers that they need not keep their requests.
     fn release(&mut self, ids: impl IntoIterator<Item = SegmentId>, context: &mut Context) {
         for id in ids {
             let is_done = |&rank: &u32| {
                 self.finished.get(&(id.group, rank)).is_some_and(|&below| id.sequence < below)
                     || self.why_gone(rank, context).is_some()
             };
-            if self
+            let are_all_done = self
                 .segments
                 .get(&id)
-                .is_some_and(|segment| segment.terms.members.iter().all(is_done))
-                && let Some(segment) = self.segments.remove(&id)
-            {
-                segment
-                    .requests
-                    .into_keys()
-                    .for_each(|rank| tell(rank, id, SegmentReply::Released, context));
+                .is_some_and(|segment| segment.terms.members.iter().all(is_done));
+            if are_all_done && let Some(segment) = self.segments.remove(&id) {
+                for rank in segment.requests.into_keys() {
+                    send_reply(rank, id, SegmentReply::Released, context);
+                }
             }
         }
     }
 
+    /// Returns why the worker will send no more requests, or `None` if it is still in the job.
     fn why_gone(&self, rank: u32, context: &Context) -> Option<String> {
         let has_left = !matches!(context.attendance[rank as usize], Attendance::From { .. });
-        match self.lost.contains(&rank) {
-            true => Some(format!("{} was lost", NodeId::worker(rank))),
-            false => has_left.then(|| format!("{} has left the job", NodeId::worker(rank))),
+        if self.lost.contains(&rank) {
+            Some(format!("{} was lost", NodeId::worker(rank)))
+        } else if has_left {
+            Some(format!("{} has left the job", NodeId::worker(rank)))
+        } else {
+            None
         }
     }
 }
 
 impl Segment {
+    /// The members whose requests have not arrived.
     fn missing(&self) -> impl Iterator<Item = u32> {
         self.terms.members.iter().copied().filter(|rank| !self.requests.contains_key(rank))
     }
 
     fn reduce(&self, id: SegmentId, storage: &Storage) -> Result<Bytes> {
         let Terms { scalar, reduction, .. } = *self.terms;
-        let given = self.requests.iter().filter(|(rank, _)| self.terms.gives(**rank));
-        let terms = Vec::from_iter(given.map(|(_, asked)| &asked.payload[..]));
+        let sources = self.requests.iter().filter(|(rank, _)| self.terms.gives(**rank));
+        let payloads = Vec::from_iter(sources.map(|(_, request)| &request.payload[..]));
         let mut result = storage.alloc(self.terms.slice_bytes(id.slice).len())?;
-        reduce::reduce(scalar, reduction, &terms, result.bytes_mut()?);
+        reduce::reduce(scalar, reduction, &payloads, result.bytes_mut()?);
         Arc::new(result).lend()
     }
 
+    /// Sends the outcome to one member, unless there is none yet or the member already has it.
     fn answer(&self, id: SegmentId, rank: u32, context: &mut Context) {
+        if self.requests[&rank].is_answered {
+            return;
+        }
         let reply = match &self.outcome {
-            _ if self.requests[&rank].is_answered => return,
             Some(Ok(result)) if self.terms.takes(rank) => SegmentReply::Result(result.clone()),
             Some(Ok(_)) => SegmentReply::Result(Bytes::new()),
             Some(Err(reason)) => SegmentReply::Failed(reason.clone()),
             None => return,
         };
-        tell(rank, id, reply, context);
+        send_reply(rank, id, reply, context);
     }
 }
 
-fn tell(rank: u32, id: SegmentId, reply: SegmentReply, context: &mut Context) {
+fn send_reply(rank: u32, id: SegmentId, reply: SegmentReply, context: &mut Context) {
     context.actions.push(Action::Reply(Peer::Worker(rank), Reply::Segment(id, reply)));
 }

@@ -3,17 +3,19 @@
 use gradmill_proto::collective::{Reduction, Scalar};
 use half::{bf16, f16};
 
-/// The running results of so many elements stay in the first cache.
+/// How many elements are reduced at a time, so that their running results stay in the L1 cache.
 const TILE: usize = 1024;
 
-/// Reduces `terms` in their order. There is at least one, and each has the size of `result`.
+/// Reduces `terms` element by element, in their order, into `result`. There must be at least one
+/// term, and each must have the size of `result`.
 pub(crate) fn reduce(scalar: Scalar, reduction: Reduction, terms: &[&[u8]], result: &mut [u8]) {
     if let [only] = terms {
         return result.copy_from_slice(only);
     }
     macro_rules! integers {
         ($type:ty) => {{
-            let (load, store) = (<$type>::from_le_bytes, <$type>::to_le_bytes);
+            let load = <$type>::from_le_bytes;
+            let store = <$type>::to_le_bytes;
             match reduction {
                 Reduction::Min => fold(terms, result, load, Ord::min, store),
                 Reduction::Max => fold(terms, result, load, Ord::max, store),
@@ -32,9 +34,9 @@ pub(crate) fn reduce(scalar: Scalar, reduction: Reduction, terms: &[&[u8]], resu
     macro_rules! floats {
         ($type:ty, $wide:ty, $narrow:expr) => {{
             let load = |bytes| <$wide>::from(<$type>::from_le_bytes(bytes));
-            let (store, count) =
-                (|value: $wide| $narrow(value).to_le_bytes(), terms.len() as $wide);
-            // As in PyTorch, the least or largest of a NaN and a number is the NaN.
+            let store = |value: $wide| $narrow(value).to_le_bytes();
+            let count = terms.len() as $wide;
+            // As in PyTorch, the minimum or maximum of a NaN and a number is the NaN.
             match reduction {
                 Reduction::Min => {
                     fold(terms, result, load, |a, b| if a < b || a.is_nan() { a } else { b }, store)
@@ -63,6 +65,8 @@ pub(crate) fn reduce(scalar: Scalar, reduction: Reduction, terms: &[&[u8]], resu
     }
 }
 
+/// Combines two or more `terms` element by element. `load` decodes an element of `SIZE` bytes into
+/// the type `T` that the arithmetic runs in, and `store` encodes a result.
 fn fold<const SIZE: usize, T: Copy + Default>(
     terms: &[&[u8]],
     result: &mut [u8],
@@ -71,7 +75,9 @@ fn fold<const SIZE: usize, T: Copy + Default>(
     store: impl Fn(T) -> [u8; SIZE],
 ) {
     let [first, middle @ .., last] = terms else { return };
-    let (result, first, last) = (result.as_chunks_mut().0, first.as_chunks().0, last.as_chunks().0);
+    let result = result.as_chunks_mut().0;
+    let first = first.as_chunks().0;
+    let last = last.as_chunks().0;
     if middle.is_empty() {
         for ((target, &first), &last) in result.iter_mut().zip(first).zip(last) {
             *target = store(combine(load(first), load(last)));
@@ -81,10 +87,13 @@ fn fold<const SIZE: usize, T: Copy + Default>(
     let mut running = [T::default(); TILE];
     for (start, targets) in (0..).step_by(TILE).zip(result.chunks_mut(TILE)) {
         let running = &mut running[..targets.len()];
-        running.iter_mut().zip(&first[start..]).for_each(|(value, &bytes)| *value = load(bytes));
+        for (value, &bytes) in running.iter_mut().zip(&first[start..]) {
+            *value = load(bytes);
+        }
         for term in middle {
-            let pairs = running.iter_mut().zip(&term.as_chunks().0[start..]);
-            pairs.for_each(|(value, &bytes)| *value = combine(*value, load(bytes)));
+            for (value, &bytes) in running.iter_mut().zip(&term.as_chunks().0[start..]) {
+                *value = combine(*value, load(bytes));
+            }
         }
         for ((target, &value), &last) in targets.iter_mut().zip(&*running).zip(&last[start..]) {
             *target = store(combine(value, load(last)));

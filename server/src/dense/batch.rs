@@ -1,4 +1,7 @@
-//! Takes the work of several buckets through each kernel together, so that they share its launch.
+//! Runs the work of several buckets as one batch, so that they share each kernel launch.
+//!
+//! A batch goes through fixed stages: sum, measure norms, decide, update, round to the key's type,
+//! and download. Each [`Task`] takes part in the stages that it needs.
 
 use gradmill_common::device::Device;
 use gradmill_common::storage::copy_all;
@@ -10,18 +13,23 @@ use super::task::Task;
 use crate::hooks::Hooks;
 use crate::work::{Computed, Report, Work};
 
-/// On the CPU a batch is one task, and for a small one allocating would be a tenth of its cost.
+/// A list that holds one element inline. On the CPU a batch is one task, and an allocation would be
+/// a tenth of a small task's cost.
 type List<T> = SmallVec<[T; 1]>;
 
-/// Does some work for each of some distinct stores of one device, and returns the results in order.
+/// Does one piece of work for each store in `batch`, and returns the reports in the same order. The
+/// stores must be distinct and on one device.
 pub(crate) fn run_all<'a>(
     batch: impl IntoIterator<Item = (&'a Dense, Work)>,
     updater: Option<&'a Hooks>,
 ) -> List<Option<Report>> {
     let mut tasks =
         List::from_iter(batch.into_iter().map(|(store, work)| Task::new(store, work, updater)));
-    let device = tasks.first().map(|task| task.store.resources.device);
-    match device.map_or(Ok(()), |device| run_kernels(device, &mut tasks)) {
+    let result = match tasks.first() {
+        Some(first) => run_kernels(first.store.resources.device, &mut tasks),
+        None => Ok(()),
+    };
+    match result {
         Ok(()) => tasks.into_iter().map(Task::finish).collect(),
         Err(error) => {
             List::from_elem(Some(Computed::Broken(error.to_string()).into()), tasks.len())
@@ -29,18 +37,19 @@ pub(crate) fn run_all<'a>(
     }
 }
 
-/// A lack of memory ends only the rounds that it touches. Any other error is the device's end.
+/// Takes the tasks through all stages. A lack of memory ends only the rounds that it affects. Any
+/// error that is returned means that the device has failed.
 fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
     if tasks.iter().any(Task::needs_headroom) && device.is_nearly_full()? {
-        tasks
-            .iter_mut()
-            .filter(|task| task.needs_headroom())
-            .for_each(Task::refuse_for_lack_of_room);
+        for task in tasks.iter_mut().filter(|task| task.needs_headroom()) {
+            task.refuse_for_lack_of_room();
+        }
     }
 
     let summed = device.sum(&mut List::from_iter(tasks.iter_mut().filter_map(Task::sum)));
-    // It is kept to the end, so that the host waits only once: for the download.
-    let upload = unless_broken(summed)?;
+    // `upload` is kept until the function returns, so that the host waits for the device only once,
+    // for the download.
+    let upload = split_off_device_failure(summed)?;
     if let Err(error) = &upload {
         for task in tasks.iter_mut().filter(|task| task.is_summing()) {
             task.total.error = Some(error.clone());
@@ -49,7 +58,7 @@ fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
 
     let norms =
         device.squared_norms(&List::from_iter(tasks.iter().flat_map(Task::sums_to_measure)));
-    let mut norms = unless_broken(norms)?.map(Vec::into_iter);
+    let mut norms = split_off_device_failure(norms)?.map(Vec::into_iter);
     for task in tasks.iter_mut() {
         let count = task.sums_to_measure().count();
         match &mut norms {
@@ -59,8 +68,8 @@ fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
         }
     }
 
-    // This is the last step that takes memory: once an optimizer's state has moved on, nothing
-    // may fail.
+    // This is the last stage that allocates memory, because nothing may fail once an optimizer's
+    // state has been advanced.
     tasks.iter_mut().try_for_each(Task::decide)?;
     device.update(&mut List::from_iter(tasks.iter_mut().filter_map(Task::update)))?;
     tasks.iter_mut().try_for_each(Task::unpack)?;
@@ -68,8 +77,9 @@ fn run_kernels(device: &dyn Device, tasks: &mut [Task<'_>]) -> Result<()> {
     copy_all(tasks.iter_mut().filter_map(Task::download))
 }
 
-/// Sets a failure of the device apart from an error that only ends a round.
-fn unless_broken<T>(result: Result<T>) -> Result<Result<T>> {
+/// Returns a failure of the device as the outer error, and an error that only ends a round as the
+/// inner one.
+fn split_off_device_failure<T>(result: Result<T>) -> Result<Result<T>> {
     match result {
         Err(broken @ Error::Device { .. }) => Err(broken),
         other => Ok(other),

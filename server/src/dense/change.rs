@@ -1,4 +1,5 @@
-//! The sum of a dense bucket's round, on its way from a primary to its backup.
+//! Converts the sum of a dense bucket's round to and from the form in which a primary sends it to
+//! its backup.
 
 use std::sync::Arc;
 
@@ -14,8 +15,9 @@ use super::tensors::Total;
 use crate::work::Change;
 
 impl Change {
-    /// It takes a copy, as the update turns the sum into the new weights where it lies.
-    pub(super) fn of(
+    /// Records a round's sum and update for the backup. The sum is copied, because the update
+    /// overwrites it with the new weights.
+    pub(super) fn from_sum(
         store: &Dense,
         sum: &Block,
         touched: Option<&Touched>,
@@ -28,13 +30,15 @@ impl Change {
     }
 }
 
+/// Pairs the `values` of a sum with the runs that they cover, which are empty for a whole slice.
 pub(super) fn payload(store: &Dense, values: Bytes, touched: Option<&Touched>) -> Payload {
     Payload { places: touched.map(|touched| touched.encode(store)).unwrap_or_default(), values }
 }
 
 impl Total {
-    /// Undoes [`Change::of`].
-    pub(super) fn of(
+    /// On a backup: rebuilds the sum that [`Change::from_sum`] recorded, after checking that it
+    /// fits the bucket.
+    pub(super) fn from_payload(
         application: &Application,
         Payload { places, values }: &Payload,
         store: &Dense,

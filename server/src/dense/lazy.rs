@@ -1,7 +1,7 @@
-//! A round of a dense key in which only rows were pushed.
+//! Lazy updates: a round of a dense key in which the workers pushed only some rows.
 //!
 //! The elements that any push touches are packed into a small dense tensor, which the usual kernels
-//! sum and update. The others get no decay and no momentum.
+//! sum and update. Untouched elements get no weight decay and no momentum.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,15 +15,15 @@ use gradmill_proto::data::Form;
 use super::Dense;
 use crate::work::Addend;
 
-/// Ascending runs of a slice's elements.
+/// The elements of a slice that a round touches, as ascending runs.
 #[derive(Clone)]
 pub(super) struct Touched(Vec<Range<usize>>);
 
-/// The touched parts of a slice's tensors.
+/// The touched elements of a slice's weights and state, packed into small tensors.
 pub(super) struct Packed {
     pub(super) touched: Touched,
     pub(super) weights: Block,
-    /// It holds the sum, and then the new weights.
+    /// Holds the sum before the update, and the new weights after it.
     pub(super) fresh: Block,
     pub(super) state: Vec<Block>,
 }
@@ -33,7 +33,8 @@ impl Touched {
         Self(Vec::from_iter(std::iter::once(0..store.elements())))
     }
 
-    pub(super) fn by(addends: &[Addend], store: &Dense) -> Self {
+    /// The elements that any of these pushes of rows touches.
+    pub(super) fn by_addends(addends: &[Addend], store: &Dense) -> Self {
         let size = store.dtype().size();
         let all = addends.iter().flat_map(|addend| runs::read(&addend.bytes, Content::Data));
         let mut all = Vec::from_iter(all.map(|(run, _)| run.start / size..run.end / size));
@@ -41,7 +42,7 @@ impl Touched {
         Self(runs::join(all))
     }
 
-    /// As runs of the slice's bytes.
+    /// Encodes the runs for a backup, as byte ranges of the slice.
     pub(super) fn encode(&self, store: &Dense) -> Bytes {
         self.places(store.dtype().size()).flat_map(|(run, _)| runs::header(&run)).collect()
     }
@@ -66,8 +67,9 @@ impl Touched {
     /// Turns a push of rows into one of every touched element, with zeros where it has none.
     pub(super) fn spread(&self, addend: &mut Addend, store: &Dense) -> Result<()> {
         let size = store.dtype().size();
-        let (mut dense, mut places) =
-            (store.resources.host.private.zeroed(self.elements() * size)?, self.places(size));
+        let mut dense = store.resources.host.private.zeroed(self.elements() * size)?;
+        let mut places = self.places(size);
+        // Both lists of runs ascend, and each run of the push lies inside one touched run.
         let mut place = places.next();
         for (run, data) in runs::read(&addend.bytes, Content::Data) {
             if place.as_ref().is_some_and(|(whole, _)| whole.end < run.end) {
@@ -78,11 +80,13 @@ impl Touched {
                 dense.bytes_mut()?[start..][..data.len()].copy_from_slice(data);
             }
         }
-        (addend.bytes, addend.form) = (Arc::new(dense).lend()?, Form::Dense);
+        addend.bytes = Arc::new(dense).lend()?;
+        addend.form = Form::Dense;
         Ok(())
     }
 
-    /// The touched part of one of the slice's wide tensors, in a block of `storage`.
+    /// Packs the touched elements of `whole`, one of the slice's wide tensors, into a new block of
+    /// `storage`.
     pub(super) fn gather(&self, whole: &Block, store: &Dense, storage: &Storage) -> Result<Block> {
         let size = store.dtype().wide().size();
         let mut block = storage.alloc(self.elements() * size)?;
@@ -98,7 +102,8 @@ impl Touched {
             .try_for_each(|(to, from)| copy(packed.span().slice(from), whole.span_mut().slice(to)))
     }
 
-    /// The bytes of each run in the slice, and in the packed tensor.
+    /// For each run, its byte range in the slice and its byte range in the packed tensor. `size` is
+    /// the size of an element.
     fn places(&self, size: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         self.0.iter().scan(0, move |end, run| {
             let start = std::mem::replace(end, *end + run.len() * size);

@@ -1,8 +1,11 @@
 //! The tensors of one bucket of dense keys, and the arithmetic of its rounds.
 //!
-//! A round's sum is made in a fresh buffer from the pool, and then turned into the new weights in place.
-//! The old weights are never written, so replies can lend them out with no copy, and a round that fails
-//! at any point has changed nothing.
+//! A round's sum is made in a fresh buffer from the pool, and then turned into the new weights in
+//! place. The old weights are never written, so replies can lend them out with no copy, and a round
+//! that fails at any point has changed nothing.
+//!
+//! Arithmetic runs in a key's *wide* type, which is `f32` for a 16-bit key. A *slot* is one tensor
+//! of optimizer state.
 
 mod batch;
 mod change;
@@ -30,17 +33,17 @@ use self::tensors::Tensors;
 use crate::budget::Account;
 use crate::resources::Resources;
 
-/// A slice of one key, or several small keys side by side. All kernels work element by element, so
-/// those are one tensor to them.
+/// The store of a dense bucket: a slice of one key, or several small keys side by side. The update
+/// kernels work element by element, so they treat those keys as one tensor.
 pub(crate) struct Dense {
     resources: Arc<Resources>,
-    /// That of its first key.
+    /// The spec of the bucket's first key.
     pub(crate) spec: Arc<KeySpec>,
-    /// The number of the slice.
+    /// The index of the slice within its key.
     pub(crate) index: usize,
-    /// The size of its value on the wire.
+    /// The size of the bucket's value on the wire.
     pub(crate) bytes: usize,
-    /// Where each of its keys ends, in elements.
+    /// The offset at which each of the bucket's keys ends, in elements.
     ends: Vec<usize>,
     pub(crate) account: Arc<Account>,
     tensors: Mutex<Tensors>,
@@ -64,16 +67,19 @@ impl Dense {
         self.resources.weights()
     }
 
-    /// Books the host memory of the weights, and of so many tensors of optimizer state.
+    /// Books host memory in the budget for the weights and for `slots` tensors of optimizer state.
     fn book(&self, slots: usize) -> Result<()> {
         self.account.resize(self.host_bytes(slots))
     }
 
+    /// The host memory that counts against the budget, with `slots` tensors of optimizer state.
     fn host_bytes(&self, slots: usize) -> usize {
-        // A GPU sets its own limit, but replies are served from a pinned copy on the host.
-        let (value, state) = match self.storage().context().is_host() {
-            true => (self.wide_bytes(), slots * self.wide_bytes()),
-            false => (self.bytes, 0),
+        // A GPU's memory has a limit of its own, so with a GPU only the pinned copy on the host
+        // counts, from which replies are served.
+        let (value, state) = if self.storage().context().is_host() {
+            (self.wide_bytes(), slots * self.wide_bytes())
+        } else {
+            (self.bytes, 0)
         };
         if self.spec.is_outside_memory_limit() { state } else { value + state }
     }
@@ -82,7 +88,8 @@ impl Dense {
         self.ends.len() > 1
     }
 
-    /// The part of a wide tensor that some of its keys take up.
+    /// The bytes of a wide tensor that belong to `members`, which are indices among the bucket's
+    /// keys.
     fn wide_bytes_of(&self, members: Range<usize>) -> Range<usize> {
         let start = |member: usize| member.checked_sub(1).map_or(0, |before| self.ends[before]);
         let size = self.dtype().wide().size();

@@ -19,9 +19,11 @@ use crate::guard::{OVERFLOW, UNKNOWN, check_together};
 use crate::hooks::{Hooks, UpdateCall};
 use crate::work::{Change, Computed, skipped};
 
-/// Why a round changes nothing.
+/// Why a round stops without changing anything.
 pub(super) enum Stop {
+    /// The round is skipped with this outcome.
     Skip(Outcome),
+    /// An allocation, the device or a user's updater has failed.
     Failed(Error),
     /// Each key of the bucket needs a round of its own.
     Split,
@@ -40,34 +42,40 @@ impl From<Error> for Stop {
 }
 
 impl Task<'_> {
-    /// Ends the round, prepares it, or makes all ready for its update. It fails only with the device.
+    /// Ends the round, prepares it for a vote, or sets up its update for the kernels. An error
+    /// means that the device has failed.
     pub(super) fn decide(&mut self) -> Result<()> {
         if let Goal::Step(series, work) = &mut self.goal {
-            let (series, work) = (*series, work.take());
-            return work.map_or(Ok(()), |work| self.work_on_step(series, work));
+            let series = *series;
+            let Some(work) = work.take() else { return Ok(()) };
+            return self.work_on_step(series, work);
         }
         let round = self.round;
-        self.result = Some(match (self.plan(), &self.goal) {
-            (Ok(computed), _) => {
+        let stop = match self.plan() {
+            Ok(computed) => {
                 self.result = computed;
                 return Ok(());
             }
-            (Err(Stop::Failed(broken @ Error::Device { .. })), _) => return Err(broken),
-            (Err(Stop::Failed(error)), Goal::Create { .. }) => {
-                Computed::Created(Err(error.to_string()))
-            }
-            (Err(Stop::Skip(outcome)), _) if !self.store.has_several_keys() => {
+            Err(stop) => stop,
+        };
+        self.result = Some(match (stop, &self.goal) {
+            (Stop::Failed(broken @ Error::Device { .. }), _) => return Err(broken),
+            (Stop::Failed(error), Goal::Create { .. }) => Computed::Created(Err(error.to_string())),
+            (Stop::Skip(outcome), _) if !self.store.has_several_keys() => {
                 Computed::Ended { round, outcome, value: None }
             }
-            (Err(Stop::Failed(error)), _) if !self.store.has_several_keys() => {
+            (Stop::Failed(error), _) if !self.store.has_several_keys() => {
                 Computed::Ended { round, outcome: skipped(error), value: None }
             }
-            (Err(_), _) => Computed::NeedsSplit { round },
+            // Only some of the bucket's keys may be at fault, so each must have its own outcome.
+            _ => Computed::NeedsSplit { round },
         });
         self.change = None;
         Ok(())
     }
 
+    /// Acts on the task's goal, and returns the result to report, if the work has one. `finish`
+    /// fills in the new value later.
     fn plan(&mut self) -> Result<Option<Computed>, Stop> {
         let outcome = match (self.goal.clone(), &self.total.error) {
             (_, Some(broken @ Error::Device { .. })) => return Err(broken.clone().into()),
@@ -90,9 +98,10 @@ impl Task<'_> {
             }
             (Goal::Commit { settings, commit, version }, None) => {
                 // Without `sync`, other workers' pushes may have been applied since the vote.
-                let bound = match version == self.tensors.version {
-                    true => commit.bound,
-                    false => commit.bound.max(self.try_on_copy(&settings, commit.scale)?),
+                let bound = if version == self.tensors.version {
+                    commit.bound
+                } else {
+                    commit.bound.max(self.try_on_copy(&settings, commit.scale)?)
                 };
                 self.apply(Some((settings, commit.scale)), bound)?;
                 Outcome::Committed(commit)
@@ -105,13 +114,17 @@ impl Task<'_> {
         Ok(Some(Computed::Ended { round: self.round, outcome, value: None }))
     }
 
+    /// Applies the optimizer at once if this bucket can decide alone. Otherwise it prepares the
+    /// round and votes. A vote is needed if the round clips the norm, or if the key has other
+    /// buckets and the round is not sure to succeed on all of them.
     fn optimize(&mut self, settings: Arc<Settings>, has_siblings: bool) -> Result<Computed, Stop> {
         self.total.gradient.check_finite()?;
-        let (store, round, lacking) =
-            (self.store, self.round, self.tensors.lacking_slots(&settings));
+        let store = self.store;
+        let round = self.round;
+        let lacking = self.tensors.lacking_slots(&settings);
         let foreseen = match self.total.block {
             None => Some(self.tensors.bound.under(&settings)),
-            // Another server may have no room for the state.
+            // New optimizer state must be allocated, and another server may have no room for it.
             Some(_) if lacking > 0 => None,
             Some(_) => self.total.gradient.foresee(
                 store.dtype(),
@@ -121,9 +134,13 @@ impl Task<'_> {
             ),
         };
         let needs_decision = settings.clip_norm.is_some() || (has_siblings && foreseen.is_none());
-        // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
+        // The whole clipping group's norm is at least this bucket's, so the real scale is no larger
+        // than this one, and a trial with this one is on the safe side.
         let scale = settings.norm_scale(self.squared_norms.iter().sum()).ok_or(OVERFLOW)?;
-        let bound = foreseen.map_or_else(|| self.try_on_copy(&settings, scale), Ok)?;
+        let bound = match foreseen {
+            Some(bound) => bound,
+            None => self.try_on_copy(&settings, scale)?,
+        };
         if !needs_decision {
             let outcome = self.apply(Some((settings, 1.0)), bound)?;
             return Ok(Computed::Ended { round, outcome, value: None });
@@ -137,7 +154,8 @@ impl Task<'_> {
             self.tensors.reserve(store, lacking)?;
             self.total.copies = Some(Copies::alloc(store)?);
         }
-        let (total, version) = (std::mem::take(&mut self.total), self.tensors.version);
+        let total = std::mem::take(&mut self.total);
+        let version = self.tensors.version;
         self.tensors.prepared.insert(round, Prepared { total, settings, bound, version });
         Ok(Computed::Prepared {
             round,
@@ -145,28 +163,43 @@ impl Task<'_> {
         })
     }
 
+    /// Tries the update on a copy, and returns the bound on the weights that it would leave.
     fn try_on_copy(&self, settings: &Settings, scale: f64) -> Result<f64, Stop> {
         let Some(sum) = &self.total.block else { return Ok(self.tensors.bound.under(settings)) };
-        let (weights, state) = (self.tensors.weights()?, self.tensors.optimizer.as_ref());
-        Ok(Trial { weights, state, sum, touched: self.total.touched.as_ref() }
-            .run(self.store, settings, scale)??)
+        let trial = Trial {
+            weights: self.tensors.weights()?,
+            state: self.tensors.optimizer.as_ref(),
+            sum,
+            touched: self.total.touched.as_ref(),
+        };
+        Ok(trial.run(self.store, settings, scale)??)
     }
 
-    /// Makes the sum the new weights, or the gradient of a step of `optimizer`. `bound` is that on the
-    /// weights afterwards.
+    /// Sets up `self.fresh` for the kernels. With an `optimizer` (its settings, and a factor for
+    /// the gradient), the sum is the gradient of one step. Without one, the sum becomes the new
+    /// weights. `bound` is the bound on the weights afterwards.
     pub(super) fn apply(
         &mut self,
         optimizer: Option<(Arc<Settings>, f64)>,
         bound: f64,
     ) -> Result<Outcome> {
-        let (store, total) = (self.store, std::mem::take(&mut self.total));
+        let store = self.store;
+        let total = std::mem::take(&mut self.total);
         let Some(sum) = total.block else { return Ok(Outcome::Done) };
-        let copies = total.copies.map_or_else(|| Copies::alloc(store), Ok)?;
+        let copies = match total.copies {
+            Some(copies) => copies,
+            None => Copies::alloc(store)?,
+        };
         if store.resources.has_backup()
             && !matches!(self.goal, Goal::Create { .. } | Goal::Redo { .. } | Goal::Step(..))
         {
-            self.change =
-                Some(Change::of(store, &sum, total.touched.as_ref(), optimizer.clone(), bound)?);
+            self.change = Some(Change::from_sum(
+                store,
+                &sum,
+                total.touched.as_ref(),
+                optimizer.clone(),
+                bound,
+            )?);
         }
         let step = self.next_step(optimizer, bound)?;
         self.fresh = match total.touched {
@@ -175,11 +208,17 @@ impl Task<'_> {
             }
             Some(touched) if touched.elements() == 0 => None,
             Some(touched) => {
-                let (old, slots) = (self.tensors.weights()?, self.tensors.slots());
+                let old = self.tensors.weights()?;
                 let gather = |whole: &Block| touched.gather(whole, store, store.storage());
-                let state =
-                    slots.iter().take(step.map_or(0, |step| step.state_slots())).map(gather);
-                let (weights, state) = (gather(old)?, state.collect::<Result<_>>()?);
+                let weights = gather(old)?;
+                let used_slots = step.map_or(0, |step| step.state_slots());
+                let state = self
+                    .tensors
+                    .slots()
+                    .iter()
+                    .take(used_slots)
+                    .map(gather)
+                    .collect::<Result<_>>()?;
                 let packed = Some(Packed { touched, weights, fresh: sum, state });
                 Some(Fresh {
                     weights: Arc::new(store.storage().copy_of(&**old)?),
@@ -193,14 +232,16 @@ impl Task<'_> {
         Ok(Outcome::Done)
     }
 
-    /// Counts a step of `optimizer`, if there is one, after which `bound` is that on the weights. As in a
-    /// table, the count is the key's, even where a round touches no row.
+    /// Returns the next step of `optimizer`, if there is one, and counts it in the history. It also
+    /// makes `bound` the bound on the weights. As in a table, the step count belongs to the key, so
+    /// it rises even in a round that touches no row.
     pub(super) fn next_step(
         &mut self,
         optimizer: Option<(Arc<Settings>, f64)>,
         bound: f64,
     ) -> Result<Option<Step>> {
-        let (tensors, store) = (&mut *self.tensors, self.store);
+        let tensors = &mut *self.tensors;
+        let store = self.store;
         tensors.before_change(store);
         let step = optimizer
             .as_ref()
@@ -213,20 +254,26 @@ impl Task<'_> {
         Ok(step)
     }
 
-    /// Puts the updater's result in the place of the sum. A backup takes that, and runs no updater.
+    /// Runs the user's updater, and replaces the sum with the weights that it returns. A backup is
+    /// sent those weights, and runs no updater itself.
     pub(super) fn call_updater(&mut self, hooks: &Hooks, round: u64) -> Result<(), Stop> {
-        let (store, wide) = (self.store, self.store.dtype().wide());
+        let store = self.store;
+        let wide = store.dtype().wide();
         if store.has_several_keys() {
             return Err(Stop::Split);
         }
         self.total.gradient.check_finite()?;
         let Some(sum) = self.total.block.take() else { return Ok(()) };
-        if self.total.gradient.of_sum / self.divisor.unwrap_or(1.0).min(1.0) >= wide.largest()
+        // Finite gradients may still have an infinite sum. Scan it only if the bound allows that.
+        let may_have_overflowed =
+            self.total.gradient.of_sum / self.divisor.unwrap_or(1.0).min(1.0) >= wide.largest();
+        if may_have_overflowed
             && magnitude(wide, [store.resources.host.private.copy_of(&sum)?.bytes()?]).is_infinite()
         {
             return Err(OVERFLOW.into());
         }
-        let (spec, flat) = (&store.spec, [store.elements()]);
+        let spec = &store.spec;
+        let flat = [store.elements()];
         let layout =
             Layout::new(if spec.slices() == 1 { spec.layout.shape() } else { &flat }, wide)?;
         let gradient = &NDArray::from_block(Arc::new(sum), layout.clone())?;
@@ -234,6 +281,7 @@ impl Task<'_> {
         let offset = spec.slice_bytes(store.index).start / store.dtype().size();
         hooks.update(UpdateCall { key: &spec.key, round, offset, gradient, weights })?;
         let result = store.storage().copy_of(weights.snapshot()?.span())?;
+        // Finite weights must not become infinite when they are rounded to the key's 16-bit type.
         if store.dtype() != wide {
             let largest =
                 magnitude(wide, [store.resources.host.private.copy_of(&result)?.bytes()?]);

@@ -1,7 +1,7 @@
 //! Joins the tensors of small keys into one bucket, and takes them apart again.
 //!
-//! No work of these stores is under way, and none has a round that is open or prepared. A step may be
-//! open when they are taken apart, but not when they are joined.
+//! The caller makes sure that these stores have no work under way, and no round that is open or
+//! prepared. A step may be open when a store is split, but not when stores are joined.
 
 use std::sync::Arc;
 
@@ -13,10 +13,11 @@ use super::Dense;
 use super::tensors::{OptimizerState, Tensors};
 
 impl Dense {
-    /// One store with the tensors of all of `parts`, or `None` if their optimizers' states differ in
-    /// kind or in age.
+    /// Returns one store with the tensors of all `parts`, or `None` if their optimizer states
+    /// differ in kind or in step count.
     pub(crate) fn join(parts: &[&Self]) -> Result<Option<Self>> {
         let locked = Vec::from_iter(parts.iter().map(|part| part.tensors.lock()));
+        // Everything that the parts must have in common.
         let kind = |(part, tensors): (&&Self, &Tensors)| {
             let history = tensors.optimizer.as_ref().map(|state| state.history);
             (
@@ -41,7 +42,8 @@ impl Dense {
             joined.ends.push(joined.ends.last().unwrap_or(&0) + part.elements());
         }
         let concatenate = |index| {
-            let (mut whole, mut start) = (joined.storage_of(index).alloc(joined.wide_bytes())?, 0);
+            let mut whole = joined.storage_of(index).alloc(joined.wide_bytes())?;
+            let mut start = 0;
             for tensors in &locked {
                 let part = tensors.block(index)?;
                 copy(part.span(), whole.span_mut().slice(start..start + part.size()))?;
@@ -52,16 +54,21 @@ impl Dense {
         let mut tensors = locked[0].rebuilt(concatenate)?;
         tensors.bound.value = locked.iter().map(|tensors| tensors.bound.value).fold(0.0, f64::max);
         *joined.tensors.get_mut() = tensors;
-        parts.iter().for_each(|part| joined.account.take_over(&part.account, usize::MAX));
+        for part in parts {
+            joined.account.take_over(&part.account, usize::MAX);
+        }
         Ok(Some(joined))
     }
 
-    /// Undoes [`join`](Self::join). `specs` are those of its keys.
+    /// Undoes [`join`](Self::join), and returns one store for each key. `specs` describe the
+    /// bucket's keys, in order.
     pub(crate) fn split<'a>(
         &self,
         specs: impl Iterator<Item = &'a Arc<KeySpec>>,
     ) -> Result<Vec<Self>> {
-        let (tensors, mut start, mut parts) = (self.tensors.lock(), 0, Vec::new());
+        let tensors = self.tensors.lock();
+        let mut start = 0;
+        let mut parts = Vec::new();
         for spec in specs {
             let mut part = Self::new(self.resources.clone(), spec.clone(), 0);
             let bytes = start..start + part.wide_bytes();
@@ -69,9 +76,9 @@ impl Dense {
             *part.tensors.get_mut() = tensors.rebuilt(|index| {
                 self.storage_of(index).copy_of(tensors.block(index)?.span().slice(bytes.clone()))
             })?;
-            for (&series, held) in &tensors.steps {
-                let held = held.part(self, bytes.clone())?;
-                part.tensors.get_mut().steps.insert(series, held);
+            for (&series, attempt) in &tensors.steps {
+                let attempt = attempt.part(self, bytes.clone())?;
+                part.tensors.get_mut().steps.insert(series, attempt);
             }
             part.account.take_over(
                 &self.account,
@@ -82,25 +89,28 @@ impl Dense {
         Ok(parts)
     }
 
-    /// Where the [`block`](Tensors::block) of this index belongs.
+    /// The storage in which the [`block`](Tensors::block) with this index is allocated.
     fn storage_of(&self, index: usize) -> &Storage {
         if index == 0 { self.storage() } else { self.resources.state() }
     }
 }
 
 impl Tensors {
-    /// The weights come first, then the state, then the reserve, and then the last sum.
+    /// Numbers all the blocks that a join or a split must copy: first the weights, then the state,
+    /// then the reserve, and then the last sum.
     fn block(&self, index: usize) -> Result<&Block> {
         let others = self.slots().iter().chain(&self.reserve).chain(self.last_sum.as_deref());
         self.weights.as_deref().into_iter().chain(others).nth(index).ok_or(Error::Uninitialized)
     }
 
-    /// Tensors like these, with each [`block`](Self::block) made anew from its index.
+    /// Returns tensors of the same kind, in which each [`block`](Self::block) is replaced by `make`
+    /// of its index.
     fn rebuilt(&self, make: impl Fn(usize) -> Result<Block>) -> Result<Self> {
         let blocks =
             |indices: std::ops::Range<usize>| indices.map(&make).collect::<Result<Vec<_>>>();
         let state_end = 1 + self.slots().len();
-        let (slots, reserve_end) = (blocks(1..state_end)?, state_end + self.reserve.len());
+        let reserve_end = state_end + self.reserve.len();
+        let slots = blocks(1..state_end)?;
         Ok(Self {
             weights: Some(Arc::new(make(0)?)),
             bound: self.bound.clone(),

@@ -1,6 +1,7 @@
-//! A dense key's weights and state, into a checkpoint or a backup, and out of one.
+//! Copies a dense bucket's weights and state to a checkpoint or a backup, and restores them from
+//! one.
 //!
-//! A bucket of several keys is split before a copy or a load.
+//! A bucket of several keys is split before it is copied to a backup or loaded.
 
 use std::sync::Arc;
 
@@ -20,7 +21,8 @@ use crate::guard::{UNKNOWN, WeightBound};
 use crate::resources::Pools;
 use crate::work::{Computed, Copied};
 
-/// What has been read for a bucket, in host memory, and is not yet in place.
+/// A bucket's tensors from a checkpoint or a primary. They are in host memory, and not yet
+/// installed.
 pub(crate) struct Restored {
     /// The weights, and then the state.
     tensors: Vec<Block>,
@@ -28,22 +30,26 @@ pub(crate) struct Restored {
     bound: f64,
 }
 
-/// A bucket's weights and state as they were at a save. They are copied when the writer comes to them, or before their
-/// next change if that is sooner.
+/// A bucket's weights and state as they were at a save. They are copied when the checkpoint's
+/// writer asks for them, or just before their next change if that comes first.
 pub(crate) struct Capture {
-    /// Those of its keys.
+    /// The specs of the bucket's keys.
     specs: Vec<Arc<KeySpec>>,
+    /// One part for each key, or `None` until the copy has been made.
     parts: Mutex<Option<Result<Vec<Part>>>>,
+    /// Counts the copy's memory against the budget for as long as the capture lives.
     _charge: Charge,
 }
 
 impl Tensors {
-    /// Call before any change of the weights or the state.
+    /// Call before any change of the weights or the state, so that a pending capture gets the old
+    /// values and the next delta includes this bucket.
     pub(super) fn before_change(&mut self, store: &Dense) {
         self.saved_in = None;
         self.fill_capture(store);
     }
 
+    /// Copies the present tensors into the pending capture, if there is one.
     fn fill_capture(&mut self, store: &Dense) {
         if let Some(capture) = std::mem::take(&mut self.capture).upgrade() {
             let parts = capture.specs.iter().enumerate();
@@ -54,7 +60,8 @@ impl Tensors {
 }
 
 impl Dense {
-    /// Keeps the present tensors for a draft, unless they are those of the `base`.
+    /// Starts a capture of the present tensors for `draft`. Returns `None` if they have not changed
+    /// since the checkpoint `base`, so that a delta can leave them out.
     pub(crate) fn capture(
         &self,
         specs: Vec<Arc<KeySpec>>,
@@ -71,7 +78,8 @@ impl Dense {
         Some(capture)
     }
 
-    /// One for each of its keys.
+    /// Takes the parts out of a capture, one for each key, and copies them first if no change has
+    /// forced that yet.
     pub(crate) fn captured_parts(&self, capture: &Capture) -> Result<Vec<Part>> {
         let mut tensors = self.tensors.lock();
         if std::ptr::eq(tensors.capture.as_ptr(), capture) {
@@ -81,9 +89,11 @@ impl Dense {
         capture.parts.lock().take().unwrap_or_else(replaced)
     }
 
-    /// A copy of what it has of one of its keys.
+    /// Returns the weights and state of one of the bucket's keys as a checkpoint part. `member` is
+    /// the key's index in the bucket.
     fn part(&self, tensors: &Tensors, member: usize, spec: &KeySpec) -> Result<Part> {
-        let (bytes, dtype) = (self.wide_bytes_of(member..member + 1), self.dtype().wide());
+        let bytes = self.wide_bytes_of(member..member + 1);
+        let dtype = self.dtype().wide();
         let weights = tensors.weights()?;
         let blocks = Vec::from_iter([&**weights].into_iter().chain(tensors.slots()));
         let values = if blocks.len() == 1 && weights.context().is_host() {
@@ -110,22 +120,28 @@ impl Dense {
         })
     }
 
+    /// Copies the weights, the state and the prepared steps for a backup, all in one piece.
     pub(crate) fn copy(&self, log: LogId) -> Result<Computed> {
         debug_assert!(!self.has_several_keys());
         let tensors = self.tensors.lock();
         let part = self.part(&tensors, 0, &self.spec)?;
-        let prepared = tensors.steps.iter().filter_map(|(&series, held)| {
-            Some(held.prepared.as_ref()?.logged(self).map(|logged| (series, logged)))
-        });
-        let (bound, prepared) = (tensors.bound.value, prepared.collect::<Result<_>>()?);
-        let copied = Copied { part, is_first: true, bound, prepared };
+        let mut prepared = Vec::new();
+        for (&series, attempt) in &tensors.steps {
+            if let Some(step) = &attempt.prepared {
+                prepared.push((series, step.logged(self)?));
+            }
+        }
+        let copied = Copied { part, is_first: true, bound: tensors.bound.value, prepared };
         Ok(Computed::Copied { log, copied: Box::new(copied), rest: 0..0 })
     }
 
+    /// On a backup: installs the weights and state that the primary has copied.
     pub(crate) fn overwrite(&self, Copied { part, bound, .. }: &Copied) -> Result<Computed> {
         self.install(Restored { bound: *bound, ..self.unpack(part)? }).map(Computed::Overwritten)
     }
 
+    /// Reads the bucket's part of a checkpoint into `read`, and books the memory that it needs. A
+    /// second part for the same slice means that `file` is damaged.
     pub(crate) fn restore(
         &self,
         part: &Part,
@@ -141,33 +157,35 @@ impl Dense {
         }
     }
 
-    /// Returns the new value.
+    /// Replaces the weights and state with restored ones, and returns the new value.
     pub(crate) fn install(
         &self,
         Restored { tensors: blocks, history, bound }: Restored,
     ) -> Result<Bytes> {
         debug_assert!(!self.has_several_keys());
-        let (mut tensors, storage) = (self.tensors.lock(), self.storage());
+        let mut tensors = self.tensors.lock();
+        let storage = self.storage();
         tensors.before_change(self);
         tensors.give_up_state(blocks.len() - 1);
-        let place = |block: Block| match storage.context().is_host() {
-            true => Ok(block),
-            false => storage.copy_of(&block),
+        let to_device = |block: Block| {
+            if storage.context().is_host() { Ok(block) } else { storage.copy_of(&block) }
         };
-        let mut slots = blocks.into_iter().map(place).collect::<Result<Vec<_>>>()?;
+        let mut slots = blocks.into_iter().map(to_device).collect::<Result<Vec<_>>>()?;
         let weights = tensors.weights.insert(Arc::new(slots.remove(0))).clone();
         tensors.optimizer = history.map(|history| OptimizerState { history, slots });
-        (tensors.bound, tensors.version) = (WeightBound::new(bound), tensors.version + 1);
+        tensors.bound = WeightBound::new(bound);
+        tensors.version += 1;
         self.value_of(&weights)
     }
 
-    /// `part` fits the key.
+    /// Copies the tensors of `part` into host memory. The caller has checked that the part fits the
+    /// key.
     fn unpack(&self, part: &Part) -> Result<Restored> {
         let size = part.weight_bytes();
         let Pools { values, private } = &self.resources.host;
         let tensor = |index| {
-            (if index == 0 { values } else { private })
-                .copy_of(&part.values[index * size..][..size])
+            let pool = if index == 0 { values } else { private };
+            pool.copy_of(&part.values[index * size..][..size])
         };
         let tensors = (0..part.shape[1]).map(tensor).collect::<Result<_>>()?;
         Ok(Restored { tensors, history: part.history, bound: UNKNOWN })

@@ -1,7 +1,8 @@
-//! A dense bucket's part in steps.
+//! The work that a dense bucket does for a step: summing, previews, reads, preparing and
+//! committing.
 //!
-//! Unlike that of a round, a step's sum is never written over. Workers may read it, before the commit and
-//! after it, and the update goes from it to a fresh buffer.
+//! Unlike a round's sum, a step's sum is never overwritten, because workers may read it both before
+//! and after the commit. The update reads the sum and writes to a fresh buffer.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,10 +27,10 @@ use crate::guard::{GradientBound, OVERFLOW, UNKNOWN};
 use crate::step::work::{Logged, Plan, Preparation, StepResult, StepWork};
 use crate::work::{Computed, skipped};
 
-/// What a store has of one attempt.
+/// What a store holds for the open attempt of one series.
 #[derive(Default)]
-pub(super) struct Held {
-    /// Its block moves to `prepared`.
+pub(super) struct AttemptState {
+    /// The sum so far. Its block moves to `prepared` when the step is prepared.
     total: Total,
     pub(super) prepared: Option<PreparedStep>,
 }
@@ -40,14 +41,16 @@ pub(super) struct PreparedStep {
     sum: Option<Arc<Block>>,
     touched: Option<Touched>,
     gradient: GradientBound,
-    /// That of the weights for which the bucket has voted.
+    /// The version of the weights on which the bucket's vote was based.
     version: u64,
 }
 
-/// The writes of a plan, as tensors of the store.
+/// The weights and state that a plan overwrites before its update, converted to the store's
+/// tensors.
 #[derive(Default)]
 struct Written {
     weights: Option<Block>,
+    /// `None` leaves the optimizer's state as it is, and `Some(None)` resets it.
     state: Option<Option<OptimizerState>>,
 }
 
@@ -59,16 +62,19 @@ impl Task<'_> {
         }
         match &mut work {
             StepWork::Add { addends, is_whole } => {
-                self.tensors.last_sum.take_if(|_| *is_whole);
+                if *is_whole {
+                    self.tensors.last_sum = None;
+                }
                 self.addends = std::mem::take(addends);
             }
             StepWork::Prepare(preparation) => {
                 self.tensors.last_sum = None;
-                (self.addends, self.divisor) =
-                    (std::mem::take(&mut preparation.addends), preparation.divisor);
+                self.addends = std::mem::take(&mut preparation.addends);
+                self.divisor = preparation.divisor;
                 if let Some(edited) = preparation.edited_sum.take() {
-                    (self.total, self.addends, self.divisor) =
-                        (Total::default(), vec![edited], None);
+                    self.total = Total::default();
+                    self.addends = vec![edited];
+                    self.divisor = None;
                 }
             }
             _ => {}
@@ -83,14 +89,17 @@ impl Task<'_> {
             if preparation.update == Some(Update::Default) && self.updater.is_some())
     }
 
+    /// The sum of the open attempt if `is_current`, and otherwise the sum that the last step has
+    /// left.
     pub(super) fn sum_to_read(&self, is_current: bool) -> Option<&Block> {
-        match is_current {
-            true => self.total.block.as_ref().filter(|_| self.total.error.is_none()),
-            false => self.tensors.last_sum.as_deref(),
+        if is_current {
+            self.total.block.as_ref().filter(|_| self.total.error.is_none())
+        } else {
+            self.tensors.last_sum.as_deref()
         }
     }
 
-    /// Does the rest of `work`, once the sum is made. An error breaks the server.
+    /// Does the rest of `work`, once the batch has made the sum. An error is fatal to the server.
     pub(super) fn work_on_step(&mut self, series: SeriesId, work: StepWork) -> Result<()> {
         if let Some(broken @ Error::Device { .. }) = &self.total.error {
             return Err(broken.clone());
@@ -101,7 +110,8 @@ impl Task<'_> {
                 StepResult::Previewed(self.preview(update).unwrap_or(None))
             }
             StepWork::Read { rank, subject, is_current, members, mut piece } => {
-                // Without a payload, the worker is told that it is missing.
+                // A piece with no payload tells the worker that the shard does not have what it
+                // asked for.
                 piece.payload = self.read(subject, is_current, members, &mut piece).unwrap_or(None);
                 StepResult::Read { rank, piece }
             }
@@ -117,16 +127,20 @@ impl Task<'_> {
             StepWork::Follow(logged) => self.follow(series, *logged)?,
             StepWork::End { applied, is_checked } => self.end_step(series, applied, is_checked)?,
         };
-        if let Some(held) = self.tensors.steps.get_mut(&series) {
-            held.total = std::mem::take(&mut self.total);
+        if let Some(attempt) = self.tensors.steps.get_mut(&series) {
+            attempt.total = std::mem::take(&mut self.total);
         }
         self.result = Some(Computed::Step(series, result));
         Ok(())
     }
 
+    /// Returns the value that `update` would give, computed on a copy of the optimizer's state.
+    /// Returns `None` if there is no sum, or if this kind of update has no preview.
     fn preview(&self, update: Update) -> Result<Option<Bytes>> {
-        let (store, Some(sum)) = (self.store, self.sum_to_read(true)) else { return Ok(None) };
-        let (device, storage) = (store.resources.device, store.storage());
+        let Some(sum) = self.sum_to_read(true) else { return Ok(None) };
+        let store = self.store;
+        let device = store.resources.device;
+        let storage = store.storage();
         let fresh = match update {
             Update::Replace => storage.copy_of(sum)?,
             Update::Optimizer(settings) if store.dtype().is_float() => {
@@ -155,6 +169,9 @@ impl Task<'_> {
         store.value_of(&Arc::new(fresh)).map(Some)
     }
 
+    /// Returns the sums, squared norms or optimizer state of the keys `members`, or `None` if the
+    /// store does not have them. The sum of a lazy update cannot be read, as it covers only some
+    /// elements.
     fn read(
         &self,
         subject: Subject,
@@ -162,7 +179,8 @@ impl Task<'_> {
         members: Range<usize>,
         piece: &mut Piece,
     ) -> Result<Option<Bytes>> {
-        let (bytes, sum) = (self.store.wide_bytes_of(members), self.sum_to_read(is_current));
+        let bytes = self.store.wide_bytes_of(members);
+        let sum = self.sum_to_read(is_current);
         let blocks = match (subject, sum.filter(|sum| sum.size() == self.store.wide_bytes())) {
             (Subject::State, _) => {
                 piece.history = self.tensors.optimizer.as_ref().map(|state| state.history);
@@ -182,20 +200,28 @@ impl Task<'_> {
         Arc::new(all).lend().map(Some)
     }
 
-    /// If it fails, the sum is still there to be split.
+    /// Checks that the step can be applied, reserves memory for it, and keeps it until its
+    /// decision. If a check fails in a bucket of several keys, the sum stays in place so that it
+    /// can be split.
     fn prepare(&mut self, series: SeriesId, preparation: Preparation) -> Result<StepResult, Stop> {
         let Preparation { number, update, scale, writes, keeps_sum, .. } = preparation;
-        self.total.error.clone().map_or(Ok(()), Err)?;
-        let optimizer = match (update.filter(|_| self.total.block.is_some()), self.updater) {
-            (Some(Update::Optimizer(settings)), _) => Some(Some((settings, scale))),
+        if let Some(error) = &self.total.error {
+            return Err(error.clone().into());
+        }
+        let touched = self.total.touched.clone();
+        let gradient = self.total.gradient;
+        let application = |optimizer| Application { optimizer, is_lazy: touched.is_some() };
+        // With no gradient there is nothing to apply, whatever the update.
+        let update = if self.total.block.is_some() { update } else { None };
+        let effect = match (update, self.updater) {
+            (Some(Update::Optimizer(settings)), _) => Some(application(Some((settings, scale)))),
             (Some(Update::Default), Some(hooks)) => {
-                self.call_updater(hooks, number).map(|()| Some(None))?
+                self.call_updater(hooks, number)?;
+                Some(application(None))
             }
-            (update, _) => update.map(|_| None),
+            (Some(_), _) => Some(application(None)),
+            (None, _) => None,
         };
-        let (touched, gradient) = (self.total.touched.clone(), self.total.gradient);
-        let effect =
-            optimizer.map(|optimizer| Application { optimizer, is_lazy: touched.is_some() });
         let plan = Plan { effect, writes, keeps_sum };
         let checked = match (&self.total.block, plan.optimizer()) {
             (Some(sum), Some((settings, scale))) => {
@@ -212,18 +238,25 @@ impl Task<'_> {
             }
             _ => Ok(0.0),
         };
-        let checked = checked.and_then(|bound| Ok(self.take_memory(&plan).map(|()| bound)?));
+        let checked = checked.and_then(|bound| {
+            self.reserve_for_commit(&plan)?;
+            Ok(bound)
+        });
         if checked.is_err() && self.store.has_several_keys() {
             return Err(Stop::Split);
         }
 
-        // The workers may want to see a sum that has spoilt their step.
+        // The sum is kept even if a check has failed, because the workers may want to see what
+        // spoilt their step.
         let sum = self.total.block.take().map(Arc::new);
-        self.tensors.last_sum = sum.clone().filter(|_| keeps_sum && touched.is_none());
+        self.tensors.last_sum = if keeps_sum && touched.is_none() { sum.clone() } else { None };
         let bound = checked?;
         let prepared = PreparedStep { plan, sum, touched, gradient, version: self.tensors.version };
-        let logged =
-            self.store.resources.has_backup().then(|| prepared.logged(self.store)).transpose()?;
+        let logged = if self.store.resources.has_backup() {
+            Some(prepared.logged(self.store)?)
+        } else {
+            None
+        };
         self.tensors.steps.entry(series).or_default().prepared = Some(prepared);
         let squared_norms = std::mem::take(&mut self.squared_norms);
         Ok(StepResult::Prepared {
@@ -234,8 +267,9 @@ impl Task<'_> {
         })
     }
 
-    /// Returns the bound on the weights after an optimizer's step. `scale` multiplies the sum, and `factor`
-    /// the gradients that it was made of.
+    /// Checks that an optimizer step cannot overflow, by a trial if the bounds cannot tell, and
+    /// returns the bound on the weights after it. `scale` multiplies the sum. `factor` multiplies
+    /// the gradients that the sum was made of, so it includes the divisor of a mean.
     fn check(
         &self,
         plan: &Plan,
@@ -244,35 +278,39 @@ impl Task<'_> {
         settings: &Settings,
         (scale, factor): (f64, f64),
     ) -> Result<f64, Stop> {
-        let (store, tensors) = (self.store, &*self.tensors);
-        // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
+        let store = self.store;
+        let tensors = &*self.tensors;
+        // The whole clipping group's norm is at least this bucket's, so the real scale is no larger
+        // than this one, and a trial with this one is on the safe side.
         let clipping = settings
             .norm_scale(self.squared_norms.iter().sum::<f64>() * scale * scale)
             .ok_or(OVERFLOW)?;
-        if let Some(bound) = gradient
-            .foresee(store.dtype(), settings, factor, &tensors.bound)
-            .filter(|_| plan.writes.is_empty())
+        // The store's bound says nothing about weights or state that the plan overwrites.
+        if plan.writes.is_empty()
+            && let Some(bound) = gradient.foresee(store.dtype(), settings, factor, &tensors.bound)
         {
             return Ok(bound);
         }
-        let written = Written::of(plan, store)?;
-        let weights =
-            written.weights.as_ref().map_or_else(|| tensors.weights().map(Arc::as_ref), Ok)?;
+        let written = Written::from_plan(plan, store)?;
+        let weights = match &written.weights {
+            Some(weights) => weights,
+            None => tensors.weights()?.as_ref(),
+        };
         let state = written.state.as_ref().unwrap_or(&tensors.optimizer).as_ref();
         Ok(Trial { weights, state, sum, touched }.run(store, settings, scale * clipping)??)
     }
 
     /// Makes sure that the commit finds room for the optimizer's state.
-    fn take_memory(&mut self, plan: &Plan) -> Result<()> {
-        let (store, settings) = (self.store, plan.optimizer().map(|(settings, _)| settings));
+    fn reserve_for_commit(&mut self, plan: &Plan) -> Result<()> {
+        let store = self.store;
+        let settings = plan.optimizer().map(|(settings, _)| settings);
         let is_state = |(content, _): &&(Content, Bytes)| matches!(content, Content::State(_));
         match (plan.writes.iter().find(is_state), settings) {
             (Some((_, state)), settings) => {
                 let written = state.len().checked_div(store.wide_bytes()).unwrap_or(0);
                 let kept = self.tensors.slots().len() + self.tensors.reserve.len();
-                store.book(
-                    written.max(kept).max(settings.map_or(0, |settings| settings.state_slots())),
-                )
+                let needed = settings.map_or(0, |settings| settings.state_slots());
+                store.book(written.max(kept).max(needed))
             }
             (None, Some(settings)) => {
                 let lacking = self.tensors.lacking_slots(&settings);
@@ -282,29 +320,36 @@ impl Task<'_> {
         }
     }
 
+    /// On a backup: keeps a step that the primary has prepared, until its decision.
     fn follow(&mut self, series: SeriesId, Logged { plan, sum }: Logged) -> Result<StepResult> {
         let application = plan.effect.clone().unwrap_or_default();
-        let total = sum.map(|sum| Total::of(&application, &sum, self.store)).transpose()?;
+        let total =
+            sum.map(|sum| Total::from_payload(&application, &sum, self.store)).transpose()?;
         let Total { block, touched, gradient, .. } = total.unwrap_or_default();
-        let (sum, gradient) = (block.map(Arc::new), gradient.of_magnitude(UNKNOWN));
-        self.tensors.last_sum = sum.clone().filter(|_| plan.keeps_sum && touched.is_none());
+        let sum = block.map(Arc::new);
+        let gradient = gradient.of_magnitude(UNKNOWN);
+        self.tensors.last_sum =
+            if plan.keeps_sum && touched.is_none() { sum.clone() } else { None };
         let prepared = PreparedStep { plan, sum, touched, gradient, version: self.tensors.version };
         self.tensors.steps.entry(series).or_default().prepared = Some(prepared);
         Ok(StepResult::Added)
     }
 
+    /// Applies the prepared step or, if `applied` is `None`, drops it. `is_checked` says that a
+    /// primary has already checked and applied the step.
     fn end_step(
         &mut self,
         series: SeriesId,
         applied: Option<Applied>,
         is_checked: bool,
     ) -> Result<StepResult> {
-        let prepared = self.tensors.steps.remove(&series).and_then(|held| held.prepared);
+        let prepared = self.tensors.steps.remove(&series).and_then(|attempt| attempt.prepared);
         let Some((mut applied, prepared)) = applied.zip(prepared) else {
             return Ok(StepResult::Ended { applied: None, value: None });
         };
         let PreparedStep { plan, sum, touched, gradient, version } = prepared;
-        let (store, sum) = (self.store, sum.filter(|_| plan.effect.is_some()));
+        let store = self.store;
+        let sum = if plan.effect.is_some() { sum } else { None };
         let optimizer = plan.optimizer().map(|(settings, scale)| (settings, scale * applied.scale));
         // On an asynchronous store, other workers' steps may have been applied since the vote.
         if let Some((sum, (settings, scale))) = sum.as_ref().zip(optimizer.as_ref())
@@ -325,7 +370,7 @@ impl Task<'_> {
             }
         }
 
-        let written = self.put_in_place(Written::of(&plan, store)?);
+        let written = self.install_writes(Written::from_plan(&plan, store)?);
         let bound = if optimizer.is_some() { applied.bound } else { UNKNOWN };
         let fresh = |weights, gradient, step| {
             Copies::alloc(store)
@@ -334,10 +379,12 @@ impl Task<'_> {
         match (sum, touched) {
             (Some(sum), None) => {
                 self.fresh = match self.next_step(optimizer, bound)? {
+                    // With no optimizer, the sum itself becomes the weights.
                     None => fresh(sum, None, None)?,
                     step => fresh(Arc::new(store.storage().alloc(sum.size())?), Some(sum), step)?,
                 }
             }
+            // A lazy update overwrites the sum that it is given, so it gets a copy.
             (Some(sum), touched) => {
                 self.total = Total {
                     block: Some(store.storage().copy_of(&*sum)?),
@@ -348,14 +395,18 @@ impl Task<'_> {
             }
             (None, _) => {}
         }
-        if let Some(weights) = written.filter(|_| self.fresh.is_none()) {
+        // Overwritten weights need a new value even if no update follows.
+        if self.fresh.is_none()
+            && let Some(weights) = written
+        {
             self.fresh = fresh(weights, None, None)?;
         }
         Ok(StepResult::Ended { applied: Some(applied), value: None })
     }
 
-    /// Returns the weights, if they were written.
-    fn put_in_place(&mut self, Written { weights, state }: Written) -> Option<Arc<Block>> {
+    /// Installs the weights and state that a plan overwrites. Returns the new weights, if the plan
+    /// has any.
+    fn install_writes(&mut self, Written { weights, state }: Written) -> Option<Arc<Block>> {
         let tensors = &mut *self.tensors;
         if weights.is_some() || state.is_some() {
             tensors.before_change(self.store);
@@ -365,18 +416,21 @@ impl Task<'_> {
             tensors.optimizer = state;
             tensors.reserve.truncate(tensors.reserve.len().saturating_sub(tensors.slots().len()));
         }
-        Some(tensors.weights.insert(Arc::new(weights?)).clone())
+        let weights = Arc::new(weights?);
+        tensors.weights = Some(weights.clone());
+        Some(weights)
     }
 }
 
 impl Written {
-    fn of(plan: &Plan, store: &Dense) -> Result<Self> {
+    fn from_plan(plan: &Plan, store: &Dense) -> Result<Self> {
         let mut written = Self::default();
         for (content, payload) in &plan.writes {
             match *content {
                 Content::Weights => {
                     let weights =
                         written.weights.insert(store.storage().alloc(store.wide_bytes())?);
+                    // A sum of one term uploads the weights and converts them to the wide type.
                     store.resources.device.sum(&mut [Sum::of(
                         store.dtype(),
                         [Span::Host(payload)],
@@ -398,25 +452,35 @@ impl Written {
 }
 
 impl PreparedStep {
+    /// Returns this step in the form in which a backup gets it.
     pub(super) fn logged(&self, store: &Dense) -> Result<Logged> {
-        let on_host = |sum: &Arc<Block>| match sum.context().is_host() {
-            true => sum.clone().lend(),
-            false => Arc::new(store.resources.host.private.copy_of(&**sum)?).lend(),
+        let on_host = |sum: &Arc<Block>| {
+            if sum.context().is_host() {
+                sum.clone().lend()
+            } else {
+                Arc::new(store.resources.host.private.copy_of(&**sum)?).lend()
+            }
         };
+        // A lazy sum that is not applied is of no use, as workers cannot read it either.
         let is_wanted = self.plan.effect.is_some() || self.touched.is_none();
-        let values = self.sum.as_ref().filter(|_| is_wanted).map(on_host).transpose()?;
+        let values = match &self.sum {
+            Some(sum) if is_wanted => Some(on_host(sum)?),
+            _ => None,
+        };
         let sum = values.map(|values| payload(store, values, self.touched.as_ref()));
         Ok(Logged { plan: self.plan.clone(), sum })
     }
 }
 
-impl Held {
-    /// The same for these `bytes` of the wide tensors of a bucket of several keys.
+impl AttemptState {
+    /// Returns the state for one key of a bucket that is being split. `bytes` is that key's range
+    /// in the wide tensors.
     pub(super) fn part(&self, store: &Dense, bytes: Range<usize>) -> Result<Self> {
         let part = |whole: &Block| store.storage().copy_of(whole.span().slice(bytes.clone()));
-        let (block, mut gradient) =
-            (self.total.block.as_ref().map(part).transpose()?, self.total.gradient);
-        // Only the keys that are at fault must be blamed.
+        let block = self.total.block.as_ref().map(part).transpose()?;
+        let mut gradient = self.total.gradient;
+        // Each key's sum is measured anew, so that only the keys at fault are blamed for a gradient
+        // that is not finite.
         if let Some(block) = &block {
             let on_host = store.resources.host.private.copy_of(block)?;
             gradient = gradient.of_magnitude(magnitude(store.dtype().wide(), [on_host.bytes()?]));
@@ -433,11 +497,14 @@ impl Held {
 }
 
 impl Dense {
-    /// What replies lend of these wide `weights`. It has the kernels and the wait of a batch to itself.
+    /// Converts wide `weights` to the value that replies lend: in the key's own type, and on the
+    /// host. This runs outside a batch, so it launches its own kernel and waits for the device
+    /// itself.
     pub(super) fn value_of(&self, weights: &Arc<Block>) -> Result<Bytes> {
         let Copies { mut rounded, mut downloaded } = Copies::alloc(self)?;
         if let Some(rounded) = &mut rounded {
-            let (from, to) = (self.dtype().wide(), self.dtype());
+            let from = self.dtype().wide();
+            let to = self.dtype();
             self.resources.device.cast(&mut [Cast {
                 source: weights.span(),
                 from,

@@ -1,4 +1,7 @@
-//! One piece of work on its way through a batch. Each kernel has a method that says what it needs of it.
+//! One bucket's piece of work on its way through a batch.
+//!
+//! For each kernel, a [`Task`] has a method that returns its arguments, or `None` if it has no use
+//! for that kernel. The task holds the lock on its store's tensors until it is finished.
 
 use std::sync::Arc;
 
@@ -23,58 +26,54 @@ pub(super) struct Task<'a> {
     pub(super) store: &'a Dense,
     pub(super) tensors: MutexGuard<'a, Tensors>,
     pub(super) round: RoundId,
+    /// The gradients that this task adds to `total`.
     pub(super) addends: Vec<Addend>,
     pub(super) divisor: Option<f64>,
     pub(super) total: Total,
     pub(super) goal: Goal<'a>,
     pub(super) updater: Option<&'a Hooks>,
-    /// That of each key's sum, if the work needs them.
+    /// The squared norm of each key's sum, if the work needs them.
     pub(super) squared_norms: SmallVec<[f64; 1]>,
     /// The new weights, once it is decided that there will be some.
     pub(super) fresh: Option<Fresh>,
+    /// The result to report. It stays `None` for work that has no report.
     pub(super) result: Option<Computed>,
+    /// The change that a backup must repeat.
     pub(super) change: Option<Box<Change>>,
 }
 
-/// What becomes of the sum.
+/// What a task does with the sum, once it is made.
 #[derive(Clone)]
 pub(super) enum Goal<'a> {
-    /// It stays, for more gradients.
+    /// Keep the sum for more gradients.
     Fold,
-    Create {
-        state_slots: usize,
-    },
+    /// Make the sum the first weights, and reserve memory for the optimizer's state.
+    Create { state_slots: usize },
+    /// Make the sum the new weights.
     Replace,
-    Optimize {
-        settings: Arc<Settings>,
-        has_siblings: bool,
-    },
-    /// The round was prepared at this `version` of the weights.
-    Commit {
-        settings: Arc<Settings>,
-        commit: Commit,
-        version: u64,
-    },
-    /// The primary has checked and applied the round.
-    Redo {
-        optimizer: Option<(Arc<Settings>, f64)>,
-        bound: f64,
-    },
-    CallUpdater {
-        hooks: &'a Hooks,
-        round: u64,
-    },
+    /// Run an optimizer step with the sum as its gradient, or prepare the round for a vote.
+    Optimize { settings: Arc<Settings>, has_siblings: bool },
+    /// Apply a round that was prepared at this `version` of the weights.
+    Commit { settings: Arc<Settings>, commit: Commit, version: u64 },
+    /// On a backup: repeat a round that the primary has checked and applied.
+    Redo { optimizer: Option<(Arc<Settings>, f64)>, bound: f64 },
+    /// Let the user's updater compute the new weights from the sum.
+    CallUpdater { hooks: &'a Hooks, round: u64 },
+    /// Drop the sum, and end the round with this outcome.
     Discard(Outcome),
-    /// The work is taken out when it is done.
+    /// Do some work for a step. `decide` takes the work out of the `Option` to run it.
     Step(SeriesId, Option<StepWork>),
 }
 
+/// New weights that the kernels are yet to compute, and that `finish` installs.
 pub(super) struct Fresh {
     pub(super) weights: Arc<Block>,
-    /// Without it, `weights` hold the gradient until `step` has run.
+    /// The gradient, if it must not be overwritten. Otherwise `weights` holds the gradient until
+    /// `step` has run.
     pub(super) gradient: Option<Arc<Block>>,
     pub(super) step: Option<Step>,
-    /// In a round of rows alone, `step` runs on this, and `weights` start as a copy of the old ones.
+    /// In a lazy update, `step` runs on these packed tensors, and `weights` starts as a copy of the
+    /// old weights.
     pub(super) packed: Option<Packed>,
     pub(super) copies: Copies,
 }
@@ -106,19 +105,21 @@ impl<'a> Task<'a> {
                 });
                 task.goal = Goal::Create { state_slots: state_slots as usize };
             }
-            Work::Fold(addends) => task.take_on(addends),
+            Work::Fold(addends) => task.continue_round(addends),
             Work::Close(round, Closing { number, addends, divisor, update, has_siblings }) => {
-                (task.round, task.divisor) = (round, divisor);
+                task.round = round;
+                task.divisor = divisor;
                 task.goal = match (update, updater) {
                     (Update::Optimizer(settings), _) => Goal::Optimize { settings, has_siblings },
                     (Update::Default, Some(hooks)) => Goal::CallUpdater { hooks, round: number },
                     _ => Goal::Replace,
                 };
-                task.take_on(addends);
+                task.continue_round(addends);
             }
             Work::Discard(round, outcome) => {
                 task.tensors.open = Total::default();
-                (task.round, task.goal) = (round, Goal::Discard(outcome));
+                task.round = round;
+                task.goal = Goal::Discard(outcome);
             }
             Work::Decide(round, decision) => {
                 task.round = round;
@@ -133,11 +134,13 @@ impl<'a> Task<'a> {
             }
             Work::Forget(Some(round)) => {
                 task.tensors.prepared.remove(&round);
-                task.take_on(Vec::new());
+                // `Goal::Fold` stores the task's sum as the open one, so it must take that first.
+                task.continue_round(Vec::new());
             }
+            // The open sum goes too, because `Goal::Fold` replaces it with the task's empty one.
             Work::Forget(None) => task.tensors.prepared.clear(),
             Work::Redo(change) => {
-                task.total = Total::of(&change.application, &change.payload, store)
+                task.total = Total::from_payload(&change.application, &change.payload, store)
                     .unwrap_or_else(|error| Total { error: Some(error), ..Total::default() });
                 task.goal =
                     Goal::Redo { optimizer: change.application.optimizer, bound: change.bound };
@@ -151,16 +154,19 @@ impl<'a> Task<'a> {
         task
     }
 
-    /// Goes on with the sum of the open round.
-    fn take_on(&mut self, addends: Vec<Addend>) {
-        (self.total, self.addends) = (std::mem::take(&mut self.tensors.open), addends);
+    /// Takes over the sum of the open round, to add `addends` to it.
+    fn continue_round(&mut self, addends: Vec<Addend>) {
+        self.total = std::mem::take(&mut self.tensors.open);
+        self.addends = addends;
         if !matches!(self.goal, Goal::Replace) {
             self.total.gradient.add(&self.store.spec, &self.addends);
         }
         self.spread_rows();
     }
 
-    /// Beside a dense gradient, or for a user's updater, absent rows count as zeros.
+    /// Turns pushes of rows into dense addends. If the round has only such pushes, they cover just
+    /// the touched elements and the update is lazy. Beside a dense gradient, or for a user's
+    /// updater, they cover the whole slice, and absent rows count as zeros.
     pub(super) fn spread_rows(&mut self) {
         let is_rows = |addend: &Addend| addend.form == Form::Rows;
         if !self.addends.iter().any(is_rows) {
@@ -170,8 +176,11 @@ impl<'a> Task<'a> {
             && self.addends.iter().all(is_rows)
             && !matches!(self.goal, Goal::CallUpdater { .. })
             && !self.calls_updater_in_step();
-        let touched =
-            if is_lazy { Touched::by(&self.addends, self.store) } else { Touched::all(self.store) };
+        let touched = if is_lazy {
+            Touched::by_addends(&self.addends, self.store)
+        } else {
+            Touched::all(self.store)
+        };
         let mut rows = self.addends.iter_mut().filter(|addend| is_rows(addend));
         if let Err(error) = rows.try_for_each(|addend| touched.spread(addend, self.store)) {
             self.total.error = Some(error);
@@ -179,28 +188,38 @@ impl<'a> Task<'a> {
         self.total.touched = is_lazy.then_some(touched);
     }
 
-    /// Whether it creates a key that must leave some of the device's memory free.
+    /// Whether this task creates a key, and so must leave some of the device's memory free. Keys
+    /// outside the memory limit are exempt.
     pub(super) fn needs_headroom(&self) -> bool {
         matches!(self.goal, Goal::Create { .. }) && !self.store.spec.is_outside_memory_limit()
     }
 
     pub(super) fn refuse_for_lack_of_room(&mut self) {
-        let (bytes, context) = (self.store.wide_bytes(), self.store.storage().context());
+        let bytes = self.store.wide_bytes();
+        let context = self.store.storage().context();
         self.total.error = Some(Error::OutOfMemory { bytes, context });
     }
 
+    /// Whether the sum kernel has work for this task: gradients to add, or a sum to divide.
     pub(super) fn is_summing(&self) -> bool {
         let Total { block, error, .. } = &self.total;
         error.is_none() && (!self.addends.is_empty() || (self.divisor.is_some() && block.is_some()))
     }
 
+    /// The arguments of the sum kernel. Allocates the sum's block if the round has none yet.
     pub(super) fn sum(&mut self) -> Option<Sum<'_>> {
-        let resume = self.is_summing().then_some(self.total.block.is_some())?;
-        let (Total { block, touched, error, .. }, dtype) = (&mut self.total, self.store.dtype());
+        if !self.is_summing() {
+            return None;
+        }
+        let dtype = self.store.dtype();
+        let Total { block, touched, error, .. } = &mut self.total;
+        let resume = block.is_some();
         if !resume {
             let elements = touched.as_ref().map_or(self.store.elements(), Touched::elements);
-            let fresh = self.store.storage().alloc(elements * dtype.wide().size());
-            *block = fresh.map_err(|failure| *error = Some(failure)).ok();
+            match self.store.storage().alloc(elements * dtype.wide().size()) {
+                Ok(fresh) => *block = Some(fresh),
+                Err(failure) => *error = Some(failure),
+            }
         }
         let terms = self.addends.iter().map(|Addend { bytes, form, weight, .. }| Term {
             elements: Span::Host(bytes),
@@ -216,12 +235,10 @@ impl<'a> Task<'a> {
         })
     }
 
-    /// The sum of each key whose norm it needs.
+    /// The arguments of the norm kernel: the sum of each key whose norm this task needs.
     pub(super) fn sums_to_measure(&self) -> impl Iterator<Item = (DType, Span<'_>)> {
-        let (current, all) = (
-            self.total.block.as_ref().filter(|_| self.total.error.is_none()),
-            0..self.store.ends.len(),
-        );
+        let current = self.sum_to_read(true);
+        let all = 0..self.store.ends.len();
         let (sum, members) = match &self.goal {
             Goal::Optimize { settings, .. } if settings.clip_norm.is_some() => (current, all),
             Goal::Step(_, Some(StepWork::Prepare(preparation)))
@@ -241,18 +258,20 @@ impl<'a> Task<'a> {
             _ => (None, 0..0),
         };
         members.filter_map(move |member| {
-            // A round of rows has only its touched part.
+            let sum = sum?;
             let bytes = self.store.wide_bytes_of(member..member + 1);
-            Some((
-                self.store.dtype().wide(),
-                sum?.span().slice(bytes.start..bytes.end.min(sum?.size())),
-            ))
+            // The sum of a lazy update is shorter than the key, as it has only touched elements.
+            let end = bytes.end.min(sum.size());
+            Some((self.store.dtype().wide(), sum.span().slice(bytes.start..end)))
         })
     }
 
+    /// The arguments of the optimizer's kernel.
     pub(super) fn update(&mut self) -> Option<device::Update<'_>> {
-        let (fresh, tensors) = (self.fresh.as_mut()?, &mut *self.tensors);
-        let (step, optimizer) = (fresh.step?, tensors.optimizer.as_mut()?);
+        let fresh = self.fresh.as_mut()?;
+        let tensors = &mut *self.tensors;
+        let step = fresh.step?;
+        let optimizer = tensors.optimizer.as_mut()?;
         let gradient = fresh.gradient.as_deref();
         let (weights, fresh, state) = match &mut fresh.packed {
             Some(Packed { weights, fresh, state, .. }) => (&*weights, fresh, state),
@@ -272,7 +291,7 @@ impl<'a> Task<'a> {
         })
     }
 
-    /// Puts the new weights and state of a round of rows into their places.
+    /// After a lazy update, scatters the packed weights and state back into the full tensors.
     pub(super) fn unpack(&mut self) -> Result<()> {
         let Some(Fresh { weights, packed: Some(packed), .. }) = &mut self.fresh else {
             return Ok(());
@@ -283,6 +302,7 @@ impl<'a> Task<'a> {
         pairs.try_for_each(|(part, whole)| packed.touched.scatter(part, whole, self.store))
     }
 
+    /// The arguments of the kernel that rounds new weights to a 16-bit key's own type.
     pub(super) fn rounding(&mut self) -> Option<Cast<'_>> {
         let Fresh { weights, copies: Copies { rounded, .. }, .. } = self.fresh.as_mut()?;
         let to = self.store.dtype();
@@ -294,12 +314,13 @@ impl<'a> Task<'a> {
         })
     }
 
+    /// The source and target of the copy that brings new weights from a GPU to the host.
     pub(super) fn download(&mut self) -> Option<(Span<'_>, SpanMut<'_>)> {
         let Fresh { weights, copies: Copies { rounded, downloaded }, .. } = self.fresh.as_mut()?;
         Some((rounded.as_ref().unwrap_or(weights).span(), downloaded.as_mut()?.span_mut()))
     }
 
-    /// Installs the new weights, if there are any.
+    /// Installs the new weights, if there are any, and returns the task's report.
     pub(super) fn finish(mut self) -> Option<Report> {
         let mut computed = self.result?;
         if let Some(Fresh { weights, copies, .. }) = self.fresh {

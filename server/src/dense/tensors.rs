@@ -1,4 +1,5 @@
-//! The memory of one dense bucket.
+//! The memory of one dense bucket: its weights, its optimizer's state, and the sums of the rounds
+//! and steps that are under way.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -12,30 +13,33 @@ use gradmill_common::{Error, Result};
 use gradmill_proto::step::SeriesId;
 
 use super::lazy::Touched;
-use super::steps::Held;
+use super::steps::AttemptState;
 use super::{Capture, Dense};
 use crate::guard::{GradientBound, UNKNOWN, WeightBound};
 use crate::work::RoundId;
 
 pub(super) struct Tensors {
-    /// In the wide type: for a 16-bit key this is the master copy.
+    /// The weights in the wide type, or `None` before the init. For a 16-bit key this is the master
+    /// copy.
     pub(super) weights: Option<Arc<Block>>,
-    /// That of the whole key.
+    /// The bound on the weights of the whole key, and not just of this slice.
     pub(super) bound: WeightBound,
     pub(super) optimizer: Option<OptimizerState>,
-    /// Zeros, for state that the optimizer will need.
+    /// Zeroed blocks that are set aside for state that the optimizer will need.
     pub(super) reserve: Vec<Block>,
     /// The sum of the open round.
     pub(super) open: Total,
     pub(super) prepared: BTreeMap<RoundId, Prepared>,
-    /// What it has of the open attempt of each series.
-    pub(super) steps: BTreeMap<SeriesId, Held>,
-    /// That of the latest step, if workers may still read it.
+    /// What the store holds for the open attempt of each series.
+    pub(super) steps: BTreeMap<SeriesId, AttemptState>,
+    /// The sum of the latest step, if workers may still read it.
     pub(super) last_sum: Option<Arc<Block>>,
     /// Counts the changes of the weights.
     pub(super) version: u64,
-    /// The latest save, if nothing has changed since, and its capture until that has a copy.
+    /// The latest save, if nothing has changed since. A delta based on that save leaves this bucket
+    /// out.
     pub(super) saved_in: Option<Id>,
+    /// The latest save's capture, until the tensors have been copied into it.
     pub(super) capture: Weak<Capture>,
 }
 
@@ -49,11 +53,12 @@ pub(super) struct OptimizerState {
 pub(super) struct Total {
     /// `None` while all pushes have been abstentions.
     pub(super) block: Option<Block>,
-    /// In a round of rows alone, the part of the bucket that the block covers.
+    /// In a lazy update, the elements of the bucket that `block` covers.
     pub(super) touched: Option<Touched>,
     pub(super) gradient: GradientBound,
+    /// Why the sum could not be made, which ends the round when it closes.
     pub(super) error: Option<Error>,
-    /// Taken before the bucket votes, so that a commit cannot fail on it.
+    /// Allocated before the bucket votes, so that a commit cannot fail for lack of this memory.
     pub(super) copies: Option<Copies>,
 }
 
@@ -62,15 +67,15 @@ pub(super) struct Prepared {
     pub(super) total: Total,
     pub(super) settings: Arc<Settings>,
     pub(super) bound: f64,
-    /// That of the weights for which the bucket has voted.
+    /// The version of the weights on which the bucket's vote was based.
     pub(super) version: u64,
 }
 
-/// Where the new weights go for the workers to read.
+/// The buffers that turn wide weights into the value that workers read.
 pub(super) struct Copies {
-    /// For a 16-bit key.
+    /// The weights in the key's own type, if that is a 16-bit type.
     pub(super) rounded: Option<Block>,
-    /// On the host, if the weights are on a GPU.
+    /// The value in pinned host memory, if the weights are on a GPU.
     pub(super) downloaded: Option<Block>,
 }
 
@@ -102,18 +107,21 @@ impl Tensors {
         self.optimizer.as_ref().map_or(&[], |state| &state.slots)
     }
 
-    /// The state that an optimizer with these settings goes on from.
+    /// The state that an optimizer with these settings continues from, or `None` if it starts
+    /// afresh.
     pub(super) fn state_for(&self, settings: &Settings) -> Option<&OptimizerState> {
         self.optimizer.as_ref().filter(|state| state.history.suits(settings))
     }
 
-    /// Works out the optimizer's next step, and gives it the state that it lacks.
+    /// Works out the optimizer's next step. Drops the state of another kind of optimizer, and adds
+    /// the state tensors that this one lacks.
     pub(super) fn next_step(
         &mut self,
         store: &Dense,
         settings: &Settings,
         scale: f64,
     ) -> Result<Step> {
+        // A key that has no weights fails here, before anything has changed.
         self.weights()?;
         let lacking = self.lacking_slots(settings);
         self.reserve(store, lacking)?;
@@ -125,19 +133,22 @@ impl Tensors {
         Ok(step)
     }
 
+    /// How many more state tensors an optimizer with these settings needs.
     pub(super) fn lacking_slots(&self, settings: &Settings) -> usize {
         settings
             .state_slots()
             .saturating_sub(self.state_for(settings).map_or(0, |state| state.slots.len()))
     }
 
-    /// Frees weights and state, and as much of the reserve as `slots` loaded tensors stand in for.
+    /// Makes room for a load: frees the weights and the state, and as much of the reserve as the
+    /// `slots` loaded state tensors make unnecessary.
     pub(super) fn give_up_state(&mut self, slots: usize) {
-        (self.weights, self.optimizer) = (None, None);
+        self.weights = None;
+        self.optimizer = None;
         self.reserve.truncate(self.reserve.len().saturating_sub(slots));
     }
 
-    /// Takes all that is missing of `slots` blocks, or nothing.
+    /// Grows the reserve to at least `slots` blocks. If that fails, no block is added.
     pub(super) fn reserve(&mut self, store: &Dense, slots: usize) -> Result<()> {
         store.book(self.slots().len() + slots.max(self.reserve.len()))?;
         let zeros =
@@ -148,17 +159,24 @@ impl Tensors {
 }
 
 impl Copies {
-    /// What replies lend, once the copies have been made of `weights`.
+    /// Returns the value that replies lend, once the kernels have filled these buffers from
+    /// `weights`.
     pub(super) fn into_value(self, weights: &Arc<Block>) -> Result<Bytes> {
-        self.downloaded.or(self.rounded).map_or_else(|| weights.clone(), Arc::new).lend()
+        match self.downloaded.or(self.rounded) {
+            Some(copy) => Arc::new(copy).lend(),
+            None => weights.clone().lend(),
+        }
     }
 
     pub(super) fn alloc(store: &Dense) -> Result<Self> {
-        let (dtype, storage) = (store.dtype(), store.storage());
-        let pinned = || Context::Pinned.storage()?.alloc(store.bytes);
-        Ok(Self {
-            rounded: (dtype != dtype.wide()).then(|| storage.alloc(store.bytes)).transpose()?,
-            downloaded: (!storage.context().is_host()).then(pinned).transpose()?,
-        })
+        let dtype = store.dtype();
+        let storage = store.storage();
+        let rounded = if dtype == dtype.wide() { None } else { Some(storage.alloc(store.bytes)?) };
+        let downloaded = if storage.context().is_host() {
+            None
+        } else {
+            Some(Context::Pinned.storage()?.alloc(store.bytes)?)
+        };
+        Ok(Self { rounded, downloaded })
     }
 }

@@ -1,6 +1,7 @@
 //! Tries an optimizer's step on a copy of a dense bucket, in host memory.
 //!
-//! Every device gives the bits of the CPU, so the copy overflows exactly if the real step would.
+//! Every device computes the same bits as the CPU, so the copy overflows exactly if the real step
+//! would.
 
 use gradmill_common::Result;
 use gradmill_common::device::{self, Context, magnitude};
@@ -13,7 +14,7 @@ use super::lazy::Touched;
 use super::tensors::OptimizerState;
 use crate::guard::judge_trial;
 
-/// What a step starts from.
+/// The tensors that a trial starts from. It changes none of them.
 pub(super) struct Trial<'a> {
     pub(super) weights: &'a Block,
     pub(super) state: Option<&'a OptimizerState>,
@@ -22,14 +23,16 @@ pub(super) struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// Returns the bound on the weights that the step would leave, or how it must end instead.
+    /// Returns the bound on the weights that the step would leave. The inner error is the round's
+    /// outcome if the step would overflow, and the outer error means that the trial could not run.
     pub(super) fn run(
         &self,
         store: &Dense,
         settings: &Settings,
         scale: f64,
     ) -> Result<Result<f64, Outcome>> {
-        let (host, wide) = (&store.resources.host.private, store.dtype().wide());
+        let host = &store.resources.host.private;
+        let wide = store.dtype().wide();
         let state = self.state.filter(|state| state.history.suits(settings));
         let touched_part = |whole: &Block| match self.touched {
             Some(touched) => touched.gather(whole, store, host),
@@ -42,7 +45,8 @@ impl Trial<'_> {
             None => host.zeroed(self.sum.size()),
         };
         let mut slots = (0..step.state_slots()).map(slot).collect::<Result<Vec<_>>>()?;
-        let (weights, mut fresh) = (touched_part(self.weights)?, host.copy_of(self.sum)?);
+        let weights = touched_part(self.weights)?;
+        let mut fresh = host.copy_of(self.sum)?;
         let update = device::Update {
             step,
             dtype: wide,
@@ -55,6 +59,7 @@ impl Trial<'_> {
 
         let results =
             [&fresh].into_iter().chain(&slots).map(Block::bytes).collect::<Result<Vec<_>>>()?;
+        // After a lazy update, the bound must also cover the weights that keep their values.
         let untouched = match self.touched {
             Some(_) => magnitude(wide, [host.copy_of(self.weights)?.bytes()?]),
             None => 0.0,

@@ -1,4 +1,9 @@
-//! The gathers that wait for some workers.
+//! The gathers that are still waiting for some workers.
+//!
+//! Each worker sends an offer that names its gather by position and index. Once every member that
+//! can still come has offered, the result is logged, kept in [`Results`] and sent to the workers.
+//! Under `resume_round` a replacement does not know the index, so its offer *seeks* the gather that
+//! was called from the same site in the script.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -10,45 +15,57 @@ use gradmill_proto::collective::{Reduction, Scalar};
 use gradmill_proto::control::{Activity, Wait};
 use gradmill_proto::journal::{Empty, EntryKind, GatherEntry, Gathered, Offer, ReplyKind};
 
-use super::results::{Kept, Name, Results};
+use super::results::{GatherName, Results, StoredResult};
 use super::{Effect, Scope};
 use crate::collective::reduce::reduce;
 
 #[derive(Debug, Default)]
 pub(super) struct Gathers {
-    open: BTreeMap<Name, Open>,
-    /// By rank: the offers that belong to no open gather yet. Only one that seeks its gather stays here.
-    unplaced: BTreeMap<u32, Given>,
+    open: BTreeMap<GatherName, OpenGather>,
+    /// By rank, the offers that have not been added to a gather yet. Only an offer that is still
+    /// seeking its gather stays here after `advance`.
+    unplaced: BTreeMap<u32, PendingOffer>,
     /// By rank: the position at which a replacement has begun its first round.
     passed: BTreeMap<u32, u64>,
 }
 
+/// A gather that has some offers and waits for more.
 #[derive(Debug)]
-struct Open {
+struct OpenGather {
+    /// When the first offer arrived.
     since: Instant,
-    /// By rank. That of a worker which the gather does not wait for does not count, but is answered.
-    offers: BTreeMap<u32, Given>,
+    /// The offers so far, by rank. An offer from a worker that is not a member does not count in
+    /// the result, but is answered all the same.
+    offers: BTreeMap<u32, PendingOffer>,
+    /// The members that were lost during the gather, which its result lists as absent.
     lost: BTreeSet<u32>,
 }
 
+/// A worker's offer that has not been answered yet.
 #[derive(Debug)]
-struct Given {
+struct PendingOffer {
     ticket: u64,
     offer: Offer,
     payload: Bytes,
 }
 
 impl Gathers {
+    /// Takes a worker's offer, unless a later one from the same worker is still unplaced. `advance`
+    /// then adds it to its gather.
     pub(super) fn offer(&mut self, rank: u32, ticket: u64, offer: Offer, payload: Bytes) {
         if self.unplaced.get(&rank).is_none_or(|seeking| seeking.ticket <= ticket) {
-            self.unplaced.insert(rank, Given { ticket, offer, payload });
+            self.unplaced.insert(rank, PendingOffer { ticket, offer, payload });
         }
     }
 
+    /// Records that a replacement has begun its first round at `position`, so that earlier gathers
+    /// stop waiting for it.
     pub(super) fn pass(&mut self, rank: u32, position: u64) {
         self.passed.insert(rank, position);
     }
 
+    /// Withdraws the offers of a lost process. If the job continues without it, each gather that
+    /// another member has begun remembers the rank as lost.
     pub(super) fn vacate(&mut self, rank: u32, scope: &Scope<'_>) {
         self.unplaced.remove(&rank);
         self.passed.remove(&rank);
@@ -63,15 +80,18 @@ impl Gathers {
         self.open.retain(|_, open| !open.offers.is_empty());
     }
 
+    /// Places the offers that can be placed, and completes every gather that waits for nobody.
+    /// Completing one gather may let a seeking offer find its place, hence the loop.
     pub(super) fn advance(&mut self, results: &mut Results, scope: &mut Scope<'_>) {
         loop {
             for rank in Vec::from_iter(self.unplaced.keys().copied()) {
                 self.place(rank, results, scope);
             }
-            let is_ready = |(&name, open): (&Name, &Open)| {
-                self.awaited(name, open, scope).next().is_none().then_some(name)
-            };
-            let ready = self.open.iter().find_map(is_ready);
+            let ready = self
+                .open
+                .iter()
+                .find(|&(&name, open)| self.awaited(name, open, scope).next().is_none())
+                .map(|(&name, _)| name);
             let Some((name, open)) = ready.and_then(|name| self.open.remove_entry(&name)) else {
                 return;
             };
@@ -79,56 +99,74 @@ impl Gathers {
         }
     }
 
-    /// Adds an offer to its gather, or answers it if that is over.
+    /// Adds a worker's unplaced offer to its gather, or answers it if that gather is over. An offer
+    /// that seeks a gather which nobody has called yet stays unplaced.
     fn place(&mut self, rank: u32, results: &Results, scope: &mut Scope<'_>) {
-        let Some(Given { offer, .. }) = self.unplaced.get(&rank) else { return };
+        let Some(PendingOffer { offer, .. }) = self.unplaced.get(&rank) else { return };
         let index =
             if offer.seeks { self.seek(rank, offer, results, scope) } else { Some(offer.index) };
         let Some(name) = index.map(|index| (offer.position, index)) else { return };
-        let Some(given) = self.unplaced.remove(&rank) else { return };
+        let Some(pending) = self.unplaced.remove(&rank) else { return };
         if results.is_over(name) && !self.open.contains_key(&name) {
-            return answer(rank, given.ticket, results.get(name), scope);
+            return answer(rank, pending.ticket, results.get(name), scope);
         }
-        let fresh = || Open { since: scope.now, offers: BTreeMap::new(), lost: BTreeSet::new() };
-        self.open.entry(name).or_insert_with(fresh).offers.insert(rank, given);
+        let fresh =
+            || OpenGather { since: scope.now, offers: BTreeMap::new(), lost: BTreeSet::new() };
+        self.open.entry(name).or_insert_with(fresh).offers.insert(rank, pending);
     }
 
-    /// The index of the first gather at the offer's position that was called from its site, once there is one.
+    /// Returns the index of the first gather at the offer's position that was called from the same
+    /// site with the same signature, or `None` while there is no such gather.
     fn seek(&self, rank: u32, offer: &Offer, results: &Results, scope: &Scope<'_>) -> Option<u64> {
-        let (position, call) = (offer.position, (offer.site, offer.signature));
+        let position = offer.position;
+        let call = (offer.site, offer.signature);
         let was_called = |gathered: &&Gathered| {
             gathered.entries.iter().any(|entry| (entry.site, entry.signature) == call)
         };
-        let is_called = |open: &Open| {
-            open.offers.values().any(|each| (each.offer.site, each.offer.signature) == call)
+        let is_called = |open: &OpenGather| {
+            open.offers.values().any(|other| (other.offer.site, other.offer.signature) == call)
         };
-        let mut open = self.open.range((position, 0)..=(position, u64::MAX));
-        // If all workers have been replaced, nobody else will make it.
-        let are_all_seeking = || {
-            members(position, scope)
-                .all(|other| other == rank || self.unplaced.contains_key(&other))
-        };
-        (results.at(position).map(|kept| &kept.gathered).find(was_called).map(|over| over.index))
-            .or_else(|| open.find(|(_, open)| is_called(open)).map(|((_, index), _)| *index))
-            .or_else(|| are_all_seeking().then(|| results.next_index(position)))
+        if let Some(completed) = results.at(position).map(|kept| &kept.gathered).find(was_called) {
+            return Some(completed.index);
+        }
+        let mut open_here = self.open.range((position, 0)..=(position, u64::MAX));
+        if let Some((&(_, index), _)) = open_here.find(|(_, open)| is_called(open)) {
+            return Some(index);
+        }
+        // If all workers have been replaced, none of them knows the index, so they start the next
+        // gather at this position.
+        let are_all_seeking = members(position, scope)
+            .all(|other| other == rank || self.unplaced.contains_key(&other));
+        if are_all_seeking { Some(results.next_index(position)) } else { None }
     }
 
-    /// The members that have yet to come. A replacement never will if it seeks a later gather, or has begun the
-    /// round that follows this one.
-    fn awaited(&self, name: Name, open: &Open, scope: &Scope<'_>) -> impl Iterator<Item = u32> {
-        let is_mid_round = open.offers.values().any(|given| given.offer.is_mid_round);
+    /// The members that a gather still waits for. It does not wait for a replacement that seeks a
+    /// later gather, or that has begun the round which follows this gather, because that
+    /// replacement will never come.
+    fn awaited(
+        &self,
+        name: GatherName,
+        open: &OpenGather,
+        scope: &Scope<'_>,
+    ) -> impl Iterator<Item = u32> {
+        let (position, _) = name;
+        let is_mid_round = open.offers.values().any(|pending| pending.offer.is_mid_round);
         let never_comes = move |rank: &u32| {
-            let seeks_later = self.unplaced.get(rank).is_some_and(|at| at.offer.position >= name.0);
-            let has_passed = |&first: &u64| first > name.0 || (first == name.0 && !is_mid_round);
+            let seeks_later =
+                self.unplaced.get(rank).is_some_and(|seeking| seeking.offer.position >= position);
+            let has_passed =
+                |&first: &u64| first > position || (first == position && !is_mid_round);
             seeks_later || self.passed.get(rank).is_some_and(has_passed)
         };
-        members(name.0, scope)
+        members(position, scope)
             .filter(move |rank| !open.offers.contains_key(rank) && !never_comes(rank))
     }
 
     pub(super) fn add_activity(&self, cutoff: Instant, scope: &Scope<'_>, activity: &mut Activity) {
         for (&name, open) in self.open.iter().filter(|(_, open)| open.since <= cutoff) {
-            open.offers.keys().for_each(|&rank| *activity.parked.entry(rank).or_default() += 1);
+            for &rank in open.offers.keys() {
+                *activity.parked.entry(rank).or_default() += 1;
+            }
             activity.waits.push(Wait {
                 waiting: open.offers.keys().copied().map(NodeId::worker).collect(),
                 awaited: self.awaited(name, open, scope).map(NodeId::worker).collect(),
@@ -139,7 +177,9 @@ impl Gathers {
     }
 }
 
-/// A job that waits for replacements does so wherever they are in their script.
+/// Whether the gathers at `position` include this worker. In a job that continues after a loss, a
+/// newcomer is a member only from its first position on. A job that waits for replacements includes
+/// them wherever they are in their script.
 fn is_member(rank: u32, position: u64, scope: &Scope<'_>) -> bool {
     let goes_on = scope.job.on_worker_loss == OnWorkerLoss::Continue;
     scope.first_position(rank).is_some_and(|first| first <= position || !goes_on)
@@ -149,23 +189,22 @@ fn members(position: u64, scope: &Scope<'_>) -> impl Iterator<Item = u32> {
     (0..scope.job.max_workers()).filter(move |&rank| is_member(rank, position, scope))
 }
 
-fn complete(
-    name @ (position, index): Name,
-    open: Open,
-    results: &mut Results,
-    scope: &mut Scope<'_>,
-) {
+/// Computes a gather's result from its members' offers, logs and keeps that result, and answers
+/// every worker that has offered.
+fn complete(name: GatherName, open: OpenGather, results: &mut Results, scope: &mut Scope<'_>) {
+    let (position, index) = name;
     let counted = open.offers.iter().filter(|(rank, _)| is_member(**rank, position, scope));
     let counted = Vec::from_iter(counted);
-    if let Some((_, Given { offer: first, .. })) = counted.first() {
-        let entry = |&(&rank, Given { offer, payload, .. }): &(&u32, &Given)| GatherEntry {
-            rank,
-            incarnation: scope.job.workers[rank as usize].incarnation,
-            signature: offer.signature,
-            word: offer.word,
-            site: offer.site,
-            size: payload.len() as u64,
-        };
+    if let Some((_, PendingOffer { offer: first, .. })) = counted.first() {
+        let entry =
+            |&(&rank, PendingOffer { offer, payload, .. }): &(&u32, &PendingOffer)| GatherEntry {
+                rank,
+                incarnation: scope.job.workers[rank as usize].incarnation,
+                signature: offer.signature,
+                word: offer.word,
+                site: offer.site,
+                size: payload.len() as u64,
+            };
         let expected = open.lost.iter().copied().chain(members(position, scope));
         let absent = expected.filter(|rank| counted.iter().all(|(other, _)| *other != rank));
         let gathered = Gathered {
@@ -176,35 +215,41 @@ fn complete(
             is_private: first.is_private,
             lasts: first.lasts,
         };
-        let payload = combine(first, &Vec::from_iter(counted.iter().map(|(_, given)| *given)));
+        let payload = combine(first, &Vec::from_iter(counted.iter().map(|(_, pending)| *pending)));
         scope.effects.push(Effect::Log(EntryKind::Result(gathered.clone()), payload.clone()));
         results.keep(gathered, payload, scope.job);
     }
-    for (rank, given) in open.offers {
-        answer(rank, given.ticket, results.get(name), scope);
+    for (rank, pending) in open.offers {
+        answer(rank, pending.ticket, results.get(name), scope);
     }
 }
 
-/// Offers that cannot be reduced give nothing. The workers see from the signatures why.
-fn combine(first: &Offer, all: &[&Given]) -> Bytes {
-    let payloads = Vec::from_iter(all.iter().map(|given| &given.payload[..]));
-    let (scalar, reduction, size) = (first.scalar(), first.reduction(), payloads[0].len());
+/// Returns the payload of a gather's result: the offers' payloads one after the other or, if the
+/// `first` offer names a scalar type, their sum or mean. If they cannot be reduced the payload is
+/// empty, and the workers see why by comparing the signatures.
+fn combine(first: &Offer, all: &[&PendingOffer]) -> Bytes {
+    let payloads = Vec::from_iter(all.iter().map(|pending| &pending.payload[..]));
+    let scalar = first.scalar();
+    let reduction = first.reduction();
+    let size = payloads[0].len();
     if scalar == Scalar::Unspecified {
         return payloads.concat().into();
     }
-    let is_sound = matches!(reduction, Reduction::Sum | Reduction::Mean)
+    let is_reducible = matches!(reduction, Reduction::Sum | Reduction::Mean)
         && size.is_multiple_of(scalar.size())
         && all
             .iter()
-            .all(|each| (each.offer.signature, each.payload.len()) == (first.signature, size));
-    let mut result = vec![0; if is_sound { size } else { 0 }];
-    if is_sound {
-        reduce(scalar, reduction, &payloads, &mut result);
+            .all(|other| other.offer.signature == first.signature && other.payload.len() == size);
+    if !is_reducible {
+        return Bytes::new();
     }
+    let mut result = vec![0; size];
+    reduce(scalar, reduction, &payloads, &mut result);
     result.into()
 }
 
-fn answer(rank: u32, ticket: u64, kept: Option<&Kept>, scope: &mut Scope<'_>) {
+/// Sends a worker the result of a gather that is over, or `Forgotten` if the result is not kept.
+fn answer(rank: u32, ticket: u64, kept: Option<&StoredResult>, scope: &mut Scope<'_>) {
     match kept {
         Some(kept) => scope.reply(
             rank,

@@ -1,4 +1,7 @@
-//! Passes a newcomer's wants to its donor, and the donor's letters back.
+//! Relays letters between newcomers and their donors.
+//!
+//! A newcomer *asks* for a letter, the shard tells the donor what is wanted, and the donor *posts*
+//! the letter, which answers the ask. An empty answer means that no letter will come.
 
 use std::collections::BTreeMap;
 
@@ -11,47 +14,55 @@ use super::Scope;
 
 #[derive(Debug, Default)]
 pub(super) struct Letters {
-    /// By the newcomer's rank.
+    /// The unanswered asks, by the newcomer's rank.
     asks: BTreeMap<u32, Ask>,
-    /// By that and the donor's. Only the letter that lets a newcomer join stays here, until the job waits for it.
+    /// The unanswered posts, by the newcomer's rank and then the donor's. Only a letter that lets a
+    /// newcomer join stays here after `advance`, until the job waits for that newcomer.
     posts: BTreeMap<(u32, u32), Post>,
 }
 
+/// A newcomer's request for a letter.
 #[derive(Debug)]
 struct Ask {
     ticket: u64,
-    /// Its rank is the donor's.
+    /// What the newcomer wants. `want.rank` is the donor's rank.
     want: Want,
 }
 
+/// A donor's request to deliver a letter.
 #[derive(Debug)]
 struct Post {
     ticket: u64,
+    /// The want that the letter answers. `want.rank` is the newcomer's rank.
     want: Want,
     letter: Bytes,
 }
 
 impl Letters {
+    /// Records a newcomer's ask and tells the donor, unless a later ask has arrived already.
     pub(super) fn ask(&mut self, rank: u32, ticket: u64, want: Want, scope: &mut Scope<'_>) {
         if self.asks.get(&rank).is_none_or(|earlier| earlier.ticket <= ticket) {
             self.asks.insert(rank, Ask { ticket, want });
-            summon(rank, want, scope);
+            notify_donor(rank, want, scope);
         }
     }
 
+    /// Records a donor's letter, unless a later one for the same newcomer has arrived already.
     pub(super) fn post(&mut self, donor: u32, ticket: u64, want: Want, letter: Bytes) {
         if self.posts.get(&(want.rank, donor)).is_none_or(|earlier| earlier.ticket <= ticket) {
             self.posts.insert((want.rank, donor), Post { ticket, want, letter });
         }
     }
 
-    /// Tells a donor that has connected what is wanted of it.
+    /// Tells a donor that has just connected which letters are wanted of it.
     pub(super) fn remind(&self, donor: u32, scope: &mut Scope<'_>) {
         for (&rank, ask) in self.asks.iter().filter(|(_, ask)| ask.want.rank == donor) {
-            summon(rank, ask.want, scope);
+            notify_donor(rank, ask.want, scope);
         }
     }
 
+    /// Drops the ask and the letters of a lost process, and tells the newcomers that have asked it
+    /// that no letter will come.
     pub(super) fn vacate(&mut self, rank: u32, scope: &mut Scope<'_>) {
         self.asks.remove(&rank);
         self.posts.retain(|&(_, donor), _| donor != rank);
@@ -60,6 +71,8 @@ impl Letters {
         }
     }
 
+    /// Answers each ask whose letter has arrived or whose donor is gone, and then each post that
+    /// need not wait.
     pub(super) fn advance(&mut self, scope: &mut Scope<'_>) {
         self.asks.retain(|&rank, Ask { ticket, want }| {
             let answers = |post: &&Post| {
@@ -77,6 +90,8 @@ impl Letters {
             }
             !is_over
         });
+        // The answer to a letter that lets a newcomer join is held back until the job waits for
+        // that newcomer, so that the donor cannot go on without it.
         self.posts.retain(|&(rank, donor), Post { ticket, want, letter }| {
             let holder = scope.job.workers.get(rank as usize);
             let is_there = holder.is_some_and(|holder| {
@@ -95,6 +110,7 @@ impl Letters {
     }
 }
 
-fn summon(newcomer: u32, want: Want, scope: &mut Scope<'_>) {
+/// Tells the donor what a newcomer wants. The message answers no request, so its ticket is 0.
+fn notify_donor(newcomer: u32, want: Want, scope: &mut Scope<'_>) {
     scope.reply(want.rank, 0, ReplyKind::Wanted(Want { rank: newcomer, ..want }), Bytes::new());
 }

@@ -7,36 +7,43 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::job::Job;
 use gradmill_proto::journal::{EntryKind, Gathered};
 
-/// The most that is kept for newcomers, beside the latest result.
-const MOST_BYTES: usize = 64 << 20;
+/// The most memory that is spent on results for newcomers, not counting the latest result.
+const MAX_KEPT_BYTES: usize = 64 << 20;
 
-/// About what one worker's entry takes, and what a result takes with none.
+/// A rough size for one worker's entry in a result, and also for the result's own overhead.
 const ENTRY_BYTES: usize = 128;
 
-/// A replacement may go back by a round, and its predecessor may have been a round behind the others.
+/// How many positions before the latest one keep their results. A replacement may go back by a
+/// round, and its predecessor may have been a round behind the others.
 const POSITIONS_KEPT: u64 = 2;
 
-/// The position of a gather, and its index there.
-pub(super) type Name = (u64, u64);
+/// Identifies a gather by its position, and by its index among the gathers at that position.
+pub(super) type GatherName = (u64, u64);
 
-/// What it keeps depends only on the results that it has been given, so a backup keeps the same.
+/// The results of completed gathers. Which of them are kept depends only on the sequence of
+/// results, so a backup keeps the same ones as its primary.
 #[derive(Debug, Default)]
 pub(super) struct Results {
-    /// Those from outside any loop, and the others.
-    lasting: BTreeMap<Name, Kept>,
-    passing: BTreeMap<Name, Kept>,
+    /// The results of gathers outside any loop, which every newcomer will ask for.
+    lasting: BTreeMap<GatherName, StoredResult>,
+    /// The results of gathers inside a loop, which are dropped once no replacement could ask for
+    /// them.
+    passing: BTreeMap<GatherName, StoredResult>,
+    /// The estimated size of all results that are kept.
     bytes: usize,
-    latest: Option<Name>,
+    /// The furthest gather in the script that has been completed.
+    latest: Option<GatherName>,
 }
 
 #[derive(Debug)]
-pub(super) struct Kept {
+pub(super) struct StoredResult {
     pub(super) gathered: Gathered,
     payload: Bytes,
 }
 
-impl Kept {
-    /// What the worker of this rank gets.
+impl StoredResult {
+    /// Returns the payload that the worker of this rank gets. In a private gather that is only its
+    /// own payload or, if it offered none, the first one.
     pub(super) fn payload_for(&self, rank: u32) -> Bytes {
         if !self.gathered.is_private {
             return self.payload.clone();
@@ -55,50 +62,64 @@ impl Kept {
 }
 
 impl Results {
-    pub(super) fn get(&self, name: Name) -> Option<&Kept> {
+    pub(super) fn get(&self, name: GatherName) -> Option<&StoredResult> {
         self.lasting.get(&name).or(self.passing.get(&name))
     }
 
     /// Whether this gather has been completed, whether or not its result is kept.
-    pub(super) fn is_over(&self, name: Name) -> bool {
+    pub(super) fn is_over(&self, name: GatherName) -> bool {
         Some(name) <= self.latest
     }
 
-    pub(super) fn at(&self, position: u64) -> impl Iterator<Item = &Kept> {
+    /// The kept results at `position`, in order. Lasting results are not included.
+    pub(super) fn at(&self, position: u64) -> impl Iterator<Item = &StoredResult> {
         self.passing.range((position, 0)..=(position, u64::MAX)).map(|(_, kept)| kept)
     }
 
-    /// That of the next gather at a position.
+    /// Returns the index that the next gather at `position` will have.
     pub(super) fn next_index(&self, position: u64) -> u64 {
-        let latest = self.latest.filter(|(at, _)| *at == position);
-        latest.map_or(0, |(_, index)| index.saturating_add(1))
+        match self.latest {
+            Some((latest_position, index)) if latest_position == position => {
+                index.saturating_add(1)
+            }
+            _ => 0,
+        }
     }
 
-    /// Every member of a gather has had the results before it, so only a newcomer can want those.
+    /// Stores the result of a gather, and drops older results that are too far behind or exceed the
+    /// budget. Every member of this gather has had the earlier results, so only a newcomer could
+    /// still want them, and a job that fails on a loss keeps none.
     pub(super) fn keep(&mut self, gathered: Gathered, payload: Bytes, job: &Job) {
-        let (name, lasts) = ((gathered.position, gathered.index), gathered.lasts);
-        let budget = if job.on_worker_loss == OnWorkerLoss::Fail { 0 } else { MOST_BYTES };
+        let name = (gathered.position, gathered.index);
+        let lasts = gathered.lasts;
+        let budget = if job.on_worker_loss == OnWorkerLoss::Fail { 0 } else { MAX_KEPT_BYTES };
         if self.get(name).is_some() {
             return;
         }
-        let is_behind = |(position, _): &Name| name.0.saturating_sub(*position) > POSITIONS_KEPT;
-        while let Some(first) =
-            self.passing.first_entry().filter(|at| !lasts && is_behind(at.key()))
+        let is_behind = |(position, _): &GatherName| {
+            gathered.position.saturating_sub(*position) > POSITIONS_KEPT
+        };
+        while !lasts
+            && let Some(first) = self.passing.first_entry()
+            && is_behind(first.key())
         {
             self.bytes -= first.remove().bytes();
         }
-        // The start of the setup is what every newcomer needs first.
+        // Lasting results are dropped last, and from the end, because every newcomer needs the
+        // start of the setup first.
         while self.bytes > budget
             && let Some((_, kept)) = self.passing.pop_first().or_else(|| self.lasting.pop_last())
         {
             self.bytes -= kept.bytes();
         }
-        let kept = Kept { gathered, payload };
-        (self.bytes, self.latest) = (self.bytes + kept.bytes(), self.latest.max(Some(name)));
-        if lasts { &mut self.lasting } else { &mut self.passing }.insert(name, kept);
+        let kept = StoredResult { gathered, payload };
+        self.bytes += kept.bytes();
+        self.latest = self.latest.max(Some(name));
+        let results = if lasts { &mut self.lasting } else { &mut self.passing };
+        results.insert(name, kept);
     }
 
-    /// In the order in which they were completed.
+    /// Returns a log entry for each kept result, in the order in which the gathers were completed.
     pub(super) fn entries(&self) -> impl Iterator<Item = (EntryKind, Bytes)> {
         let all = BTreeMap::from_iter(self.lasting.iter().chain(&self.passing));
         all.into_values()

@@ -1,4 +1,5 @@
-//! What one bucket has been sent in one attempt, and the order in which it is added.
+//! Collects what one bucket is sent in one attempt, and hands the gradients to the store in a fixed
+//! order, so that the bits of the sum do not depend on when they arrive.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -12,9 +13,11 @@ use super::Roster;
 use super::work::{Preparation, StepWork};
 use crate::work::Addend;
 
-/// What a contribution counts as. A step has gradients of one kind only.
+/// Where a contribution comes from. The gradients of one step are either all from parts or all from
+/// workers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Source {
+    /// The part with this number, whichever worker has run it.
     Part(u32),
     /// The worker of this rank.
     Worker(u32),
@@ -27,28 +30,33 @@ impl Source {
     }
 }
 
-/// First pushes are added in the order of their sources, and then the repeated ones.
+/// Sorts gradients into the order in which they are added: first pushes in the order of their
+/// sources, and then the repeated pushes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct SumOrder {
     is_repeat: bool,
     source: Source,
     sequence: u64,
 }
 
+/// The contributions to one bucket in one attempt.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Gathering {
-    /// Gradients whose turn has not come, each with its mass.
-    waiting: BTreeMap<Place, (Addend, f64)>,
-    /// The sources whose first gradient has come.
+    /// The gradients whose turn has not come, each with its *mass*, which is what it adds to the
+    /// divisor of a mean.
+    waiting: BTreeMap<SumOrder, (Addend, f64)>,
+    /// The sources whose first gradient has arrived.
     pushed: BTreeSet<u32>,
-    /// Every source below this has pushed, or never will.
+    /// Every source below this number has pushed, or never will.
     settled: u32,
-    /// Gradients whose turn has come, in that order.
+    /// The gradients whose turn has come, in order, until they are handed to the store.
     addable: Vec<Addend>,
+    /// The total mass of the gradients whose turn has come.
     mass: f64,
-    /// Whether the store has been given some.
+    /// Whether the store has been given any gradient.
     has_sum: bool,
-    /// By source and sequence.
+    /// The contributions that are not gradients, such as edited weights or rows to set, by source
+    /// and sequence.
     writes: BTreeMap<(Source, u64), (Content, Bytes)>,
 }
 
@@ -64,15 +72,17 @@ impl Gathering {
             return;
         };
         let addend = Addend { rank, bytes: payload, form, weight, magnitude: Some(magnitude) };
-        self.waiting.insert(Place { is_repeat, source, sequence }, (addend, mass));
-        self.pushed.extend((!is_repeat).then_some(source.number()));
+        self.waiting.insert(SumOrder { is_repeat, source, sequence }, (addend, mass));
+        if !is_repeat {
+            self.pushed.insert(source.number());
+        }
     }
 
     pub(crate) fn has_gradient(&self) -> bool {
         self.has_sum || !self.pushed.is_empty()
     }
 
-    /// The gradients that the store has not been given, in their order.
+    /// The gradients that have not been handed to the store, in the order in which they are added.
     pub(crate) fn unadded(&self) -> Vec<Addend> {
         self.addable
             .iter()
@@ -81,18 +91,20 @@ impl Gathering {
             .collect()
     }
 
-    /// Whether the store's sum lacks nothing of what the bucket has been sent.
+    /// Whether the store has a sum that includes everything the bucket has been sent.
     pub(crate) fn is_summed(&self) -> bool {
         self.has_sum && self.addable.is_empty() && self.waiting.is_empty() && self.writes.is_empty()
     }
 
-    /// Makes [`settle`](Self::settle) ask again about the sources that it has passed.
+    /// Makes the next [`settle`](Self::settle) check every source again, for when the step may
+    /// await sources that it did not before.
     pub(crate) fn unsettle(&mut self) {
         self.settled = 0;
     }
 
-    /// Moves past those of so many `sources` that need no more waiting for. Returns whether that is all of them,
-    /// and what the store can add now. Unless they are to be added `in_order`, no gradient waits for another.
+    /// Moves past each of the step's `sources` that has pushed or that `awaits` rules out, in
+    /// order. Returns whether no source is left to wait for, and the work that adds the gradients
+    /// whose turn has come. If `in_order` is false, no gradient waits for that of a lower source.
     pub(crate) fn settle(
         &mut self,
         sources: u32,
@@ -112,18 +124,23 @@ impl Gathering {
             self.addable.push(addend);
             self.mass += mass;
         }
-        // One gradient alone would only be copied, and a step of rows alone must not become a dense one.
+        // Wait for a second gradient unless no more will come, because one alone would only be
+        // copied. Pushes of rows also wait for a dense gradient, because adding them early would
+        // turn a lazy update into a dense one.
         let is_whole = self.settled == sources;
-        let is_due = self.addable.len() >= if is_whole { 1 } else { 2 }
+        let fewest = if is_whole { 1 } else { 2 };
+        let is_due = self.addable.len() >= fewest
             && (self.has_sum || self.addable.iter().any(|addend| addend.form != Form::Rows));
-        self.has_sum |= is_due;
-        (
-            is_whole,
-            is_due.then(|| StepWork::Add { addends: std::mem::take(&mut self.addable), is_whole }),
-        )
+        if !is_due {
+            return (is_whole, None);
+        }
+        self.has_sum = true;
+        (is_whole, Some(StepWork::Add { addends: std::mem::take(&mut self.addable), is_whole }))
     }
 
-    /// Hands over all that counts. If it is called again, after a split, the store has the sum already.
+    /// Hands over the remaining gradients and the writes of the sources that count, for the store
+    /// to prepare. If it is called again after a split, it has no gradients left, as the store has
+    /// their sum already.
     pub(crate) fn close(
         &mut self,
         roster: &Roster,
@@ -137,13 +154,18 @@ impl Gathering {
             }
         }
         self.has_sum |= !self.addable.is_empty();
-        let (mut edited_sum, mut writes, mass) = (None, Vec::new(), std::mem::take(&mut self.mass));
-        for (&(source, _), (content, payload)) in
-            self.writes.iter().filter(|_| roster.applies_updates())
-        {
+        let mass = std::mem::take(&mut self.mass);
+        let mut edited_sum = None;
+        let mut writes = Vec::new();
+        for (&(source, _), (content, payload)) in &self.writes {
+            // Edits of the sum, the weights and the state count only if the leader has sent them.
+            let counts = roster.applies_updates()
+                && roster.counts(source)
+                && (!content.is_leaders() || roster.is_led_by(source));
+            if !counts {
+                continue;
+            }
             match content {
-                _ if !roster.counts(source)
-                    || (content.is_leaders() && !roster.is_led_by(source)) => {}
                 Content::EditedSum => {
                     edited_sum = Some(Addend {
                         rank: source.number(),
@@ -161,14 +183,14 @@ impl Gathering {
             number: roster.proposal.next_number.saturating_sub(1),
             divisor: (reduce == Reduce::Mean && mass > 0.0).then_some(mass),
             edited_sum,
-            update: update.map(|each| each.update.clone()),
-            scale: update.map_or(1.0, |each| each.scale),
+            update: update.map(|key_update| key_update.update.clone()),
+            scale: update.map_or(1.0, |key_update| key_update.scale),
             writes,
             keeps_sum: roster.proposal.keeps_sums,
         }
     }
 
-    /// On a backup: keeps a write until the entry that it belongs to has come.
+    /// On a backup: keeps a logged write until the `prepared` entry that it belongs to arrives.
     pub(crate) fn follow_write(&mut self, content: Content, payload: Bytes) {
         self.writes.insert((Source::Worker(0), self.writes.len() as u64), (content, payload));
     }
@@ -177,7 +199,8 @@ impl Gathering {
         std::mem::take(&mut self.writes).into_values().collect()
     }
 
-    /// The same for these bytes of a bucket of several keys, all of whose payloads are plain tensors.
+    /// Returns the gathering for one key of a bucket that is being split. `bytes` is that key's
+    /// range in each payload. In a bucket of several keys, all payloads are plain tensors.
     pub(crate) fn part(&self, bytes: &Range<usize>) -> Self {
         let mut part = self.clone();
         let gradients =
@@ -186,10 +209,13 @@ impl Gathering {
         for payload in gradients.map(|addend| &mut addend.bytes).chain(writes) {
             *payload = payload.slice(bytes.clone());
         }
-        // Any other of the keys may have had the largest, or the NaN.
+        // A magnitude covered all the keys, and another key may have had the largest element or the
+        // NaN. So the store must scan this key's bytes itself.
         let gradients =
             part.waiting.values_mut().map(|(addend, _)| addend).chain(&mut part.addable);
-        gradients.for_each(|addend| addend.magnitude = None);
+        for addend in gradients {
+            addend.magnitude = None;
+        }
         part
     }
 }

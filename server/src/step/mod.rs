@@ -1,7 +1,7 @@
 //! The state of steps, whose protocol `step.proto` describes.
 //!
-//! A shard has a [`Series`] for each loop or optimizer, and a bucket has a [`Gathering`] for each attempt
-//! that has touched it. `shard::steps` and `bucket::steps` act on them.
+//! A shard has a [`Series`] for each loop or optimizer, and a bucket has a [`Gathering`] for each
+//! attempt that has touched it. `shard::steps` and `bucket::steps` act on them.
 
 mod gathering;
 mod parts;

@@ -1,29 +1,32 @@
-//! Which parts of a step a shard has whole.
+//! Tracks which parts of a step have fully arrived at a shard.
 
 use std::collections::BTreeMap;
 
 use gradmill_common::table::mix;
 
 #[derive(Debug, Default)]
-pub(crate) struct Arrived {
-    /// `None` until a worker has said that the step has parts.
+pub(crate) struct ArrivedParts {
+    /// The step's number of parts, or `None` until a worker has said that it has parts.
     total: Option<u32>,
-    /// By part, the process that has sent it.
+    /// By part, the incarnation of the process that has sent it.
     senders: BTreeMap<u32, u64>,
 }
 
-impl Arrived {
+impl ArrivedParts {
     pub(crate) fn total(&self) -> Option<u32> {
         self.total
     }
 
+    /// Records the step's number of parts. The first number that is reported stands.
     pub(crate) fn expect(&mut self, total: u32) {
         self.total.get_or_insert(total);
     }
 
-    /// A part that has come before stays as it is.
+    /// Records that a process has sent these parts in full. A part that has arrived before keeps
+    /// its first sender, and a number beyond the total is ignored.
     pub(crate) fn add(&mut self, parts: &[u32], incarnation: u64) {
-        for &part in parts.iter().filter(|&&part| Some(part) < self.total) {
+        let Some(total) = self.total else { return };
+        for &part in parts.iter().filter(|&&part| part < total) {
             self.senders.entry(part).or_insert(incarnation);
         }
     }
@@ -37,7 +40,8 @@ impl Arrived {
         self.total == Some(self.senders.len() as u32)
     }
 
-    /// It differs between two shards that have one part from different processes.
+    /// A hash of who has sent each part. It differs between two shards that have the same part from
+    /// different processes, so that their votes disagree.
     pub(crate) fn fingerprint(&self) -> u64 {
         self.senders
             .iter()

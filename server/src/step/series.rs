@@ -11,97 +11,111 @@ use gradmill_proto::log::Standing;
 use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, SeriesId, Tally, Wish};
 
 use super::Source;
-use super::parts::Arrived;
+use super::parts::ArrivedParts;
 use crate::bucket::Asked;
 use crate::versions::Revision;
 
+/// One series of steps at one shard.
+///
 /// Invariants:
-/// - The shard votes at most once in an attempt, and nobody hears of the vote before the backup has it.
-/// - Exactly the buckets that its open attempt lists have a gathering of it.
-/// - A bucket applies a step only on a decision that includes this shard's vote for it.
+///
+/// - The shard votes at most once in an attempt, and nobody hears of the vote before the backup has
+///   it.
 #[derive(Debug, Default)]
 pub(crate) struct Series {
-    /// The part that the backup has too.
+    /// How far the series has come. This is the only field that the backup has too.
     pub(crate) standing: Standing,
     pub(crate) open: Attempt,
-    /// By rank, that of the latest read.
+    /// By rank, the ticket of the worker's latest read.
     pub(crate) read_tickets: BTreeMap<u32, u64>,
 }
 
+/// The state of a series' open attempt.
 #[derive(Debug, Default)]
 pub(crate) struct Attempt {
     pub(crate) stage: Stage,
-    /// The workers that have spoken in it.
+    /// The workers that have sent anything in this attempt, by rank.
     pub(crate) members: BTreeMap<u32, Member>,
-    pub(crate) parts: Arrived,
+    pub(crate) parts: ArrivedParts,
     /// Whether any contribution has belonged to a part.
     pub(crate) has_seen_parts: bool,
+    /// The buckets that have a gathering for this attempt.
     pub(crate) buckets: BTreeSet<BucketId>,
-    /// By their first bucket.
+    /// The waiting pulls, by the first bucket that each asks for.
     pub(crate) pulls: BTreeMap<BucketId, Vec<WaitingPull>>,
-    /// With their ranks. They wait for every worker's seal.
+    /// The reads that wait for every worker's seal, each with its worker's rank.
     pub(crate) reads: Vec<(u32, Read)>,
     /// When the first seal came.
     pub(crate) since: Option<Instant>,
-    /// No rank below these is awaited for its seal, or for its intent.
+    /// No rank below this is awaited for its seal, so the search for one starts here.
     pub(crate) sealed_below: u32,
+    /// No rank below this is awaited for its intent.
     pub(crate) ready_below: u32,
-    /// How many members are ready.
+    /// How many members are ready, meaning that their intent and all their contributions have
+    /// arrived.
     pub(crate) ready: u32,
+    /// Under a quorum: how many members must be ready, and the grace period that stragglers get
+    /// after that.
     pub(crate) quorum: Option<(u32, Duration)>,
     pub(crate) is_grace_running: bool,
     /// Under a quorum, once it is known: the ranks that do not count.
     pub(crate) absent: Option<Vec<u32>>,
-    /// The series is one worker's own, and that worker has been lost.
+    /// The series belongs to one worker of an asynchronous store, and that worker has been lost.
     pub(crate) has_lost_owner: bool,
-    /// An earlier primary has begun to apply it.
+    /// An earlier primary had begun to apply this attempt.
     pub(crate) is_partly_applied: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) enum Stage {
+    /// Contributions, seals and intents are arriving.
     #[default]
     Gathering,
-    /// The vote so far, and the buckets that have yet to be told to prepare.
-    Preparing {
-        roster: Roster,
-        vote: Box<Tally>,
-        due: BTreeSet<BucketId>,
-    },
+    /// The buckets are preparing. `vote` is the vote so far, and `due` has the buckets that have
+    /// yet to be told to prepare.
+    Preparing { roster: Roster, vote: Box<Tally>, due: BTreeSet<BucketId> },
+    /// The shard has voted, and waits for the decision.
     Voted,
     /// The buckets are carrying out this decision.
     Ending(Arc<Tally>),
 }
 
-/// A pull of so many `keys` that waits for the end of the attempt, or for a preview.
+/// A pull that waits for the end of the attempt, or for a preview.
 #[derive(Debug)]
 pub(crate) struct WaitingPull {
     pub(crate) rank: u32,
+    /// The number of keys that it asks for.
     pub(crate) keys: u32,
     pub(crate) asked: Asked,
+    /// The update that a preview may assume, or `None` if the worker wants no preview.
     pub(crate) assumed: Option<Update>,
 }
 
 /// One worker's part in an attempt.
 #[derive(Debug, Default)]
 pub(crate) struct Member {
-    /// All of its contributions before this one have come, and so have those `ahead`.
+    /// All of the worker's contributions with a lower sequence number have arrived.
     next: u64,
+    /// The sequence numbers above `next` that have arrived out of order.
     ahead: BTreeSet<u64>,
-    /// Each with the number of contributions that it follows.
+    /// The number of contributions that the worker sent before its seal.
     seal: Option<u64>,
+    /// The worker's intent, with the number of contributions that it sent before that.
     intent: Option<(u64, Intent)>,
-    /// Its latest word on parts, until all their contributions have come.
+    /// The worker's latest report of finished parts, until all their contributions have arrived.
     parts: Option<Parts>,
 }
 
 impl Series {
-    /// The attempts up to the last that has begun to change anything, and the number of the step after those.
+    /// Returns how far the series has changed the weights, for a cut: the number of attempts up to
+    /// and including the last one that has begun to change anything, and the number of the step
+    /// that follows them.
     pub(crate) fn progress(&self) -> (u64, u64) {
         let Standing { attempt, unchanged_from, next_number, ref vote, .. } = self.standing;
         let applying = match &self.open.stage {
             Stage::Ending(decision) => Some(decision),
-            _ => vote.as_ref().filter(|_| self.open.is_partly_applied),
+            _ if self.open.is_partly_applied => vote.as_ref(),
+            _ => None,
         };
         match applying.filter(|tally| tally.applies()).and_then(|tally| tally.proposal.as_ref()) {
             Some(proposal) if proposal.wish.uses_number() => (attempt + 1, proposal.next_number),
@@ -110,7 +124,7 @@ impl Series {
         }
     }
 
-    /// The name of the change that its open attempt makes.
+    /// Identifies the change that the open attempt makes, for the holds that readers have.
     pub(crate) fn revision(&self, id: SeriesId) -> Revision {
         match id.owner {
             None => Revision::Step { clock: id.clock, attempt: self.standing.attempt },
@@ -135,26 +149,34 @@ impl Member {
         }
     }
 
+    /// Records a seal that follows `sent` contributions. If the worker seals more than once, the
+    /// earliest seal and the first intent stand.
     pub(crate) fn seal(&mut self, sent: u64, intent: Option<Intent>) {
         self.seal = Some(self.seal.map_or(sent, |earlier| earlier.min(sent)));
         self.intent = self.intent.take().or(intent.map(|intent| (sent, intent)));
     }
 
+    /// Records a report of finished parts, unless a longer one is waiting. Reports may arrive out
+    /// of order.
     pub(crate) fn finish_parts(&mut self, parts: Parts) {
-        self.parts =
-            self.parts.take().into_iter().chain([parts]).max_by_key(|each| each.finished.len());
+        if self.parts.as_ref().is_none_or(|known| known.finished.len() <= parts.finished.len()) {
+            self.parts = Some(parts);
+        }
     }
 
-    /// The parts that it has finished, once they are here. It gives them once.
+    /// Takes the parts that the worker has reported finished, once all their contributions have
+    /// arrived. Each report is returned only once.
     pub(crate) fn take_whole_parts(&mut self) -> Option<Vec<u32>> {
         self.parts.take_if(|parts| parts.sent <= self.next).map(|parts| parts.finished)
     }
 
+    /// Whether the worker's seal and all contributions before it have arrived.
     pub(crate) fn is_sealed(&self) -> bool {
         self.seal.is_some_and(|sent| sent <= self.next)
     }
 
-    /// Its intent, once all that it has sent is here. It is then *ready*.
+    /// The worker's intent, once all contributions before it have arrived. The worker is then
+    /// *ready*.
     pub(crate) fn intent(&self) -> Option<&Intent> {
         self.intent.as_ref().filter(|(sent, _)| *sent <= self.next).map(|(_, intent)| intent)
     }
@@ -169,11 +191,15 @@ impl Attempt {
         self.members.get(&rank)?.intent()
     }
 
-    /// The start of the shard's vote, if all but the `absent` count. Without a roster it is for a retry.
+    /// Picks the leader and the proposal, counting every worker but the `absent` ones, whose ranks
+    /// must ascend. Returns the roster, and the shard's vote before the buckets add to it. With no
+    /// roster, the vote is for a retry.
     pub(crate) fn call_roll(&self, job: &Job, absent: Vec<u32>) -> (Option<Roster>, Tally) {
         let (present, left_out): (Vec<_>, Vec<_>) =
             self.members.iter().partition(|(rank, _)| absent.binary_search(rank).is_err());
-        // Under a quorum, nothing is added before it is known who counts.
+        // A sum cannot give back what an absent worker has contributed, so that forces a retry.
+        // There are two exceptions: under a quorum nothing is added before it is known who counts,
+        // and a complete set of parts counts whoever has sent it.
         let has_strays = left_out.iter().any(|(_, member)| member.has_contributed());
         if has_strays && self.quorum.is_none() && !self.parts.is_complete() {
             return (None, Tally::default());
@@ -187,26 +213,30 @@ impl Attempt {
             wish => wish == Wish::Interim || !is_interim,
         };
         let seniority = |&(rank, intent): &(u32, &Intent)| Seniority { since: intent.since, rank };
-        let first = intents.iter().filter(may_lead).min_by_key(|each| seniority(each));
-        let (leader, own) = (first.map(seniority), first.map(|(_, intent)| *intent));
-        if own.is_some_and(|intent| intent.has_withheld) {
+        let first = intents.iter().filter(may_lead).min_by_key(|entry| seniority(entry));
+        let leader = first.map(seniority);
+        let leaders_intent = first.map(|(_, intent)| *intent);
+        // The leader did not expect to lead, and has kept back what only a leader sends.
+        if leaders_intent.is_some_and(|intent| intent.has_withheld) {
             return (None, Tally { leader, ..Tally::default() });
         }
         let digests = BTreeSet::from_iter(
             intents.iter().map(|(_, intent)| intent.digest).filter(|&digest| digest != 0),
         );
-        let mut proposal = own.map(|intent| intent.proposal.clone()).unwrap_or_default();
+        let mut proposal = leaders_intent.map(|intent| intent.proposal.clone()).unwrap_or_default();
         let has_parts = self.parts.total().is_some();
-        // Only two losses at once can take parts away after the workers have seen them all.
+        // The workers wish to commit only after they have seen all parts arrive, and only two
+        // losses at once can take parts away after that. The step is then discarded.
         if has_parts && !self.parts.is_complete() && proposal.wish == Wish::Commit {
             proposal = Arc::new(Proposal { wish: Wish::Discard, ..Proposal::default() });
         }
         let vote = Tally {
             proposal: Some(proposal.clone()),
             leader,
-            roster: match has_parts {
-                true => self.parts.fingerprint(),
-                false => roster_hash(job, intents.iter().map(|(rank, _)| *rank)),
+            roster: if has_parts {
+                self.parts.fingerprint()
+            } else {
+                roster_hash(job, intents.iter().map(|(rank, _)| *rank))
             },
             absent: absent.clone(),
             is_unanimous: digests.len() <= 1,
@@ -217,7 +247,8 @@ impl Attempt {
     }
 }
 
-/// Tells apart sets of processes.
+/// A hash of these ranks and the processes that hold them, by which the votes of two shards show
+/// whether they have counted the same workers.
 pub(crate) fn roster_hash(job: &Job, ranks: impl Iterator<Item = u32>) -> u64 {
     ranks.fold(1, |hash, rank| {
         mix(mix(hash ^ u64::from(rank)) ^ job.workers[rank as usize].incarnation)
@@ -227,15 +258,19 @@ pub(crate) fn roster_hash(job: &Job, ranks: impl Iterator<Item = u32>) -> u64 {
 /// Whose contributions count, and what is to be done with them.
 #[derive(Debug, Clone)]
 pub(crate) struct Roster {
-    /// Ascending.
+    /// The ranks that do not count, ascending.
     absent: Vec<u32>,
     leader: Option<u32>,
     pub(crate) proposal: Arc<Proposal>,
 }
 
 impl Roster {
+    /// Whether the contributions of `source` count. A part always does.
     pub(crate) fn counts(&self, source: Source) -> bool {
-        !matches!(source, Source::Worker(rank) if self.absent.binary_search(&rank).is_ok())
+        match source {
+            Source::Part(_) => true,
+            Source::Worker(rank) => self.absent.binary_search(&rank).is_err(),
+        }
     }
 
     pub(crate) fn is_led_by(&self, source: Source) -> bool {

@@ -1,4 +1,4 @@
-//! What a step asks of a bucket's store, and what the store answers.
+//! The work that a step asks of a bucket's store, and the results that the store gives back.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,55 +12,65 @@ use smallvec::SmallVec;
 
 use crate::work::Addend;
 
-/// Each gives one [`StepResult`].
+/// One piece of work for a step. Each gives exactly one [`StepResult`].
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum StepWork {
-    /// Add gradients to the sum. Once that `is_whole`, nobody can still want the sum before it.
+    /// Add gradients to the sum. Once the sum `is_whole`, no worker can still want the previous
+    /// step's sum, so the store drops that.
     Add { addends: Vec<Addend>, is_whole: bool },
     /// Work out the weights that this update would give, and change nothing.
     Preview(Update),
-    /// Fill in the payload of `piece`, for the `members` of the bucket that it names.
+    /// Fill in the payload of `piece` for a worker's read. `members` are the indices of the keys
+    /// within the bucket.
     Read { rank: u32, subject: Subject, is_current: bool, members: Range<usize>, piece: Box<Piece> },
-    /// The same for the squared norms of the sum of these rows, one for each partition that has any.
+    /// Fill in the payload of `piece` with the squared norms of the sum of a table's `addends`, one
+    /// for each partition that has any rows.
     Measure { rank: u32, addends: Vec<Addend>, piece: Box<Piece> },
     /// Add the last gradients, and make sure that the step can be applied.
     Prepare(Box<Preparation>),
-    /// Take what the primary has prepared.
+    /// On a backup: keep the step that the primary has prepared.
     Follow(Box<Logged>),
-    /// Apply what is prepared, or with `None` drop it. If the primary has done that already, it
-    /// `is_checked`.
+    /// Apply the prepared step or, if `applied` is `None`, drop it. `is_checked` is set when a
+    /// backup repeats a step that the primary has already checked and applied.
     End { applied: Option<Applied>, is_checked: bool },
 }
 
-/// A step that takes no more contributions.
+/// A step that takes no more contributions, with all that the store needs to prepare it.
 #[derive(Debug, Clone)]
 pub struct Preparation {
-    /// Those that have not been added, in the order in which they are.
+    /// The gradients that are not in the sum yet, in the order in which they are to be added.
     pub(crate) addends: Vec<Addend>,
-    /// That of the step, for a user's updater.
+    /// The step's number, for a user's updater.
     pub(crate) number: u64,
+    /// What the sum is divided by, if the key takes the mean.
     pub(crate) divisor: Option<f64>,
-    /// It takes the place of the sum.
+    /// A gradient that the leader has edited, which takes the place of the sum.
     pub(crate) edited_sum: Option<Addend>,
-    /// `None` if the sum is not to be applied.
+    /// How to apply the sum, or `None` if it is not to be applied.
     pub(crate) update: Option<Update>,
+    /// A factor for the optimizer's gradient.
     pub(crate) scale: f64,
+    /// See [`Plan::writes`].
     pub(crate) writes: Vec<(Content, Bytes)>,
+    /// Whether workers may still read the sum after the step.
     pub(crate) keeps_sum: bool,
 }
 
-/// What a store will do at the commit, besides having the sum.
+/// What a store will do when a prepared step is committed. The sum itself is kept apart.
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
+    /// How the sum is applied, or `None` if it is not.
     pub(crate) effect: Option<Application>,
-    /// Weights and state for before the update, or rows for after it.
+    /// Weights and state that overwrite a dense key's before the update, or rows that a table sets
+    /// or deletes after it.
     pub(crate) writes: Vec<(Content, Bytes)>,
+    /// Whether workers may still read the sum after the step.
     pub(crate) keeps_sum: bool,
 }
 
 impl Plan {
-    /// With the factor for its gradient.
+    /// The optimizer's settings and the factor for its gradient, if the plan runs an optimizer.
     pub(crate) fn optimizer(&self) -> Option<(Arc<Settings>, f64)> {
         self.effect.as_ref()?.optimizer.clone()
     }
@@ -77,18 +87,18 @@ pub struct Logged {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum StepResult {
+    /// The gradients have been added, or a backup has kept a prepared step.
     Added,
-    /// `None` if it could not tell.
+    /// The previewed weights, or `None` if the store could not compute them.
     Previewed(Option<Bytes>),
-    Read {
-        rank: u32,
-        piece: Box<Piece>,
-    },
-    /// `logged` is there in a job with replicas. There are norms only if the update clips them.
+    /// The answer to a read of the worker of this rank.
+    Read { rank: u32, piece: Box<Piece> },
+    /// The step can be applied here. `logged` is set if the shard has a backup, and `squared_norms`
+    /// is empty unless the update clips the norm.
     Prepared {
         squared_norms: SmallVec<[f64; 1]>,
         bound: f64,
-        /// The new rows of a table for which there is no room.
+        /// How many new rows of a table there is no room for.
         refused_rows: u64,
         logged: Option<Box<Logged>>,
     },
@@ -96,9 +106,7 @@ pub enum StepResult {
     Refused(Outcome),
     /// Each key of the bucket must be prepared by itself. The store has kept the sum.
     NeedsSplit,
-    /// `value` is the new one, if the step has changed a dense key.
-    Ended {
-        applied: Option<Applied>,
-        value: Option<Bytes>,
-    },
+    /// The step is over. `applied` is `None` if it was dropped. `value` holds the new weights, if
+    /// the step has changed a dense key.
+    Ended { applied: Option<Applied>, value: Option<Bytes> },
 }

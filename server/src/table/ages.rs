@@ -1,4 +1,5 @@
-//! When each row was last written, and each partition's rows in that order.
+//! Tracks when each row was last written, and keeps each partition's rows in a doubly linked list
+//! in that order. Eviction then finds the oldest row without a search.
 
 use bytemuck::{Pod, Zeroable};
 use gradmill_common::storage::hints::prefetch;
@@ -7,7 +8,7 @@ use gradmill_common::table::{PARTITIONS, partition_of};
 use super::pages::Pages;
 use super::rows::{NONE, Slot};
 
-/// A row's place in its partition's list.
+/// A row's stamp, and its neighbours in its partition's list.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
 pub(super) struct Age {
@@ -25,11 +26,15 @@ struct List {
 
 const EMPTY: List = List { oldest: NONE, newest: NONE, len: 0 };
 
-/// Invariant: a list is in the order of stamps, and then of ids. That is so because each change has a higher stamp
-/// than all before it, and takes its ids in ascending order.
+/// The ages of a table's rows.
+///
+/// Invariant: each list is ordered by stamp, and then by id. That holds because each change has a
+/// higher stamp than all before it, and takes its ids in ascending order.
 pub(super) struct Ages {
+    /// One [`Age`] for each row, by slot.
     pub(super) pages: Pages,
-    /// By partition. There are none after rows have come in another order, until they are [sorted](Self::sort).
+    /// One list for each partition. This is `None` from when rows arrive out of order until they
+    /// are [sorted](Self::sort).
     lists: Option<Box<[List; PARTITIONS]>>,
 }
 
@@ -46,13 +51,14 @@ impl Ages {
         prefetch(bytemuck::bytes_of(self.pages.get_as::<Age>(slot)));
     }
 
-    /// The oldest row of a partition, and how many it has. They must be sorted.
+    /// Returns the slot of a partition's oldest row, and the partition's number of rows. Returns
+    /// `None` if it has no rows, or if the rows are not sorted.
     pub(super) fn oldest(&self, partition: usize) -> Option<(Slot, u64)> {
         let List { oldest, len, .. } = self.lists.as_ref()?[partition];
         (len > 0).then_some((oldest, len))
     }
 
-    /// Makes a row that is in no list the newest.
+    /// Adds a row that is in no list to its partition's list, as the newest.
     pub(super) fn append(&mut self, slot: Slot, id: u64, stamp: u64) {
         let partition = partition_of(id);
         let older = self.lists.as_ref().map_or(NONE, |lists| lists[partition].newest);
@@ -66,14 +72,15 @@ impl Ages {
 
     pub(super) fn unlink(&mut self, slot: Slot, id: u64) {
         if let Some(lists) = &mut self.lists {
-            let (partition, Age { older, newer, .. }) =
-                (partition_of(id), *self.pages.get_as(slot));
+            let partition = partition_of(id);
+            let Age { older, newer, .. } = *self.pages.get_as(slot);
             lists[partition].len -= 1;
             self.join(partition, older, newer);
         }
     }
 
-    /// Follows a row to the slot of one that is in no list.
+    /// Records that a row has moved from slot `from` to slot `to`. The row that was at `to` must
+    /// have been unlinked.
     pub(super) fn move_row(&mut self, from: Slot, to: Slot, id: u64) {
         let age: Age = *self.pages.get_as(from);
         *self.pages.get_mut_as(to) = age;
@@ -81,19 +88,23 @@ impl Ages {
         self.join(partition_of(id), to, age.newer);
     }
 
-    /// For the rows of a checkpoint or a primary, which come in any order.
+    /// Drops the lists until the next [`sort`](Self::sort). Call this before adding rows from a
+    /// checkpoint or a primary, which come in any order.
     pub(super) fn forget_order(&mut self) {
         self.lists = None;
     }
 
-    /// Makes the lists, unless they are there. `ids` gives those of all rows, by slot.
+    /// Rebuilds the lists if they have been dropped. `ids` gives the id of every row, in slot
+    /// order.
     pub(super) fn sort(&mut self, ids: impl Iterator<Item = u64>) {
         if self.lists.is_none() {
             let mut rows =
                 Vec::from_iter(ids.zip(0..).map(|(id, slot)| (self.stamp(slot), id, slot)));
             rows.sort_unstable();
             self.lists = Some(Box::new([EMPTY; PARTITIONS]));
-            rows.into_iter().for_each(|(stamp, id, slot)| self.append(slot, id, stamp));
+            for (stamp, id, slot) in rows {
+                self.append(slot, id, stamp);
+            }
         }
     }
 

@@ -1,10 +1,10 @@
-//! A set of slots, at one bit each.
+//! A growable bit set of slots.
 
 #[derive(Default, Clone)]
 pub(super) struct Bits(Vec<u64>);
 
 impl Bits {
-    /// All below `len`.
+    /// Returns the set of all indices below `len`.
     pub(super) fn below(len: usize) -> Self {
         let mut words = vec![u64::MAX; len / 64];
         words.push((1 << (len % 64)) - 1);
@@ -20,16 +20,18 @@ impl Bits {
         self.0[word] |= 1 << (index % 64);
     }
 
-    /// Returns whether it was there.
+    /// Removes `index`, and returns whether it was in the set.
     #[inline]
     pub(super) fn remove(&mut self, index: u32) -> bool {
         let Some(word) = self.0.get_mut(index as usize / 64) else { return false };
-        let (before, bit) = (*word, 1 << (index % 64));
+        let bit = 1 << (index % 64);
+        let was_set = *word & bit != 0;
         *word &= !bit;
-        before & bit != 0
+        was_set
     }
 
-    /// Removes and returns the least, which is known to be at least `start`.
+    /// Removes and returns the smallest index. The caller knows that none is below `start`, so the
+    /// search begins there.
     #[inline]
     pub(super) fn pop_from(&mut self, start: u32) -> Option<u32> {
         let first = start as usize / 64;

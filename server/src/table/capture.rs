@@ -1,7 +1,9 @@
-//! A table's rows as they were at a save, while training goes on, and which of them have changed since.
+//! Preserves a table's rows as they were at a save while training goes on, and tracks which rows
+//! have changed since, for a delta.
 //!
-//! The writer copies the rows out in the order of their slots. One that is about to change before its turn is copied
-//! out at once, so a capture takes memory only for the rows that training reaches first.
+//! The checkpoint's writer copies the rows out in slot order. A row that is about to change before
+//! its turn is copied out at once, so a capture takes memory only for the rows that training
+//! reaches first.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -20,23 +22,29 @@ const PART_BYTES: usize = 1 << 20;
 /// What has happened to a table since a save, for the delta that may follow it.
 pub(super) struct Changes {
     pub(super) since: Id,
+    /// The slots of the rows that have been written or inserted since the save.
     pub(super) written: Bits,
-    /// The rows that have come since. The save does not have them, so it need not be told if they go.
+    /// The slots of the rows that have been inserted since the save. The save does not have them,
+    /// so a delta need not record their removal.
     inserted: Bits,
+    /// The ids of the saved rows that have been removed since.
     pub(super) removed: Vec<u64>,
 }
 
+/// A save of a table that is under way.
 pub(super) struct Capture {
     pub(super) draft: Id,
     packer: Packer,
     partitions: Range<usize>,
-    /// The rows that have not been copied out. None of them is below `next`.
+    /// The slots of the rows that have not been copied out yet. None of them is below `next`.
     pending: Bits,
     next: Slot,
-    /// By partition.
+    /// The part that is being filled, for each partition.
     open: Vec<Packed>,
+    /// The finished parts, which wait for the writer.
     closed: VecDeque<Part>,
     closed_bytes: usize,
+    /// Counts `closed_bytes` against the budget.
     charge: Charge,
 }
 
@@ -55,7 +63,7 @@ impl Changes {
         self.inserted.insert(slot);
     }
 
-    /// The row of `id` goes, and the `last` takes its slot.
+    /// Records that the row of `id` is removed from `slot`, and that the row at `last` moves there.
     pub(super) fn remove(&mut self, id: u64, slot: Slot, last: Slot) {
         self.written.remove(slot);
         if !self.inserted.remove(slot) {
@@ -70,7 +78,8 @@ impl Changes {
 }
 
 impl Capture {
-    /// `heads` has one part for each partition, with no rows. They come first.
+    /// `pending` has the slots of the rows to save. `heads` has one part with no rows for each
+    /// partition, and the writer gets those parts first.
     pub(super) fn new(
         draft: Id,
         packer: Packer,
@@ -92,16 +101,20 @@ impl Capture {
         }
     }
 
-    /// Whether the row at `slot` is still to be copied out. From now on it is not.
+    /// Takes the row at `slot` off the pending set, and returns whether it was pending. If it was,
+    /// the caller must [`add`](Self::add) it.
     #[inline]
     pub(super) fn claim(&mut self, slot: Slot) -> bool {
         self.pending.remove(slot)
     }
 
-    /// The same for the next row whose turn has come.
+    /// Takes the lowest pending slot off the pending set and returns it. The caller must
+    /// [`add`](Self::add) its row.
     #[inline]
     pub(super) fn claim_next(&mut self) -> Option<Slot> {
-        self.pending.pop_from(self.next).inspect(|&slot| self.next = slot)
+        let slot = self.pending.pop_from(self.next)?;
+        self.next = slot;
+        Some(slot)
     }
 
     /// Copies out a row that has been claimed.
@@ -114,7 +127,7 @@ impl Capture {
         }
     }
 
-    /// Whether it keeps more than the server has room for.
+    /// Whether the capture holds more than the server has room for, so that it must be given up.
     pub(super) fn is_too_large(&self) -> bool {
         self.closed_bytes > 64 * PART_BYTES && self.charge.is_overdrawn()
     }
@@ -123,9 +136,11 @@ impl Capture {
         !self.closed.is_empty()
     }
 
-    /// Call once no row is pending.
+    /// Closes the parts that are still being filled. Call this once no row is pending.
     pub(super) fn close_all(&mut self) {
-        self.partitions.clone().for_each(|partition| self.close(partition));
+        for partition in self.partitions.clone() {
+            self.close(partition);
+        }
     }
 
     pub(super) fn take_part(&mut self) -> Option<Part> {

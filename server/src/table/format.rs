@@ -6,15 +6,18 @@ use gradmill_common::table::{narrow_row, widen_row};
 
 use super::sum::wide_bytes;
 
-/// Kernels, messages and checkpoints all have *wide* rows, whose weights are in the wide type too.
+/// Converts between *stored* rows, whose weights may be in a 16-bit type, and *wide* rows, whose
+/// weights are in the wide type like their state. Kernels, messages and checkpoints all work with
+/// wide rows.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Format {
-    /// That of the key.
+    /// The key's element type.
     pub(super) dtype: DType,
     /// The 16-bit type of the weights, if they are not stored wide.
     storage: Option<DType>,
-    /// The size of the weights in a wide row, and in a stored one. Both leave the state aligned.
+    /// The size of the weights in a wide row.
     pub(super) wide_bytes: usize,
+    /// The size of the weights in a stored row, padded so that the state after them is aligned.
     pub(super) stored_bytes: usize,
 }
 
@@ -29,19 +32,23 @@ impl Format {
         self.storage.is_none()
     }
 
-    /// The size of the state of a row-wise optimizer.
+    /// The size of one number in the wide type, which is all the state that a row-wise optimizer
+    /// keeps for a row.
     pub(super) fn number_bytes(&self) -> usize {
         self.dtype.wide().size()
     }
 
+    /// The size of the state that an optimizer with these settings keeps for each row.
     pub(super) fn state_bytes(&self, settings: &Settings) -> usize {
-        match settings.is_row_wise() {
-            true => self.number_bytes(),
-            false => settings.state_slots() * self.wide_bytes,
+        if settings.is_row_wise() {
+            self.number_bytes()
+        } else {
+            settings.state_slots() * self.wide_bytes
         }
     }
 
-    /// Copies the weights of a stored row, and so many bytes of its state, to the start of a wide one.
+    /// Copies the weights of a stored row, and the first `state_bytes` of its state, to the start
+    /// of a wide row.
     #[inline]
     pub(super) fn load(&self, stored: &[u8], state_bytes: usize, wide: &mut [u8]) {
         let Some(storage) = self.storage else {
@@ -53,7 +60,8 @@ impl Format {
         state[..state_bytes].copy_from_slice(&stored[self.stored_bytes..][..state_bytes]);
     }
 
-    /// The reverse, for all of `wide`, which is aligned. With a `seed`, it rounds at random.
+    /// Undoes [`load`](Self::load) for all of `wide`, which must be aligned. With a `seed`, it
+    /// rounds 16-bit weights stochastically.
     #[inline]
     pub(super) fn store(&self, wide: &[u8], seed: Option<u64>, stored: &mut [u8]) {
         let Some(storage) = self.storage else { return stored[..wide.len()].copy_from_slice(wide) };

@@ -1,7 +1,9 @@
-//! The weights that rows had at earlier points, for readers.
+//! Keeps the weights that rows had at earlier points, so that readers can see an old version of a
+//! table.
 //!
-//! Rows are updated in place, so the table copies each one aside before it changes. A *layer* has those copies from one
-//! [`Mark`] to the next. The table at a mark is the present one, but for the ids that this or a later layer has.
+//! Rows are updated in place, so the table copies each one aside before it changes. A *layer* holds
+//! the copies that are made from one [`Mark`] to the next. To read an id at a mark, look in that
+//! mark's layer and then in each later one. If none has the id, its row has not changed.
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
@@ -12,59 +14,71 @@ use foldhash::HashMap;
 use super::rows::scan_order;
 use crate::budget::{Budget, Charge};
 
-/// A layer is only a log of changes until it has had so many, or is read. Most layers are gone by then.
+/// A layer builds its index only after more than this many changes, or when it is read. Until then
+/// it just appends to a log, and most layers are dropped before that.
 const CHANGES_PER_INDEXING: usize = 4;
 
-/// What an id takes in a layer besides its row, roughly.
+/// The rough overhead of an id in a layer, besides its row.
 const BYTES_PER_ID: usize = 32;
 
-/// A point in a table's history. The table can be read as it was there for as long as the mark lives.
+/// A point in a table's history. The table can be read as it was at that point for as long as the
+/// mark lives. The mark carries the charge for its layer's memory.
 #[derive(Debug, Clone)]
 pub struct Mark(Arc<Charge>);
 
-/// A mark that keeps nothing alive.
+/// A reference to a [`Mark`] that does not keep the mark, or its layer, alive.
 #[derive(Debug, Clone)]
 pub struct WeakMark(Weak<Charge>);
 
 /// What is about to happen to a row.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Fate {
+pub(super) enum RowChange {
     Inserted,
     Written,
     Removed,
 }
 
-/// What a table has in all.
+/// A table's number of rows and number of rounds.
 #[derive(Clone, Copy)]
 pub(super) struct Totals {
     pub(super) stored: u64,
     pub(super) rounds: u64,
 }
 
+/// The old weights of the rows that have changed between one mark and the next.
 struct Layer {
     mark: WeakMark,
+    /// The table's totals at the mark.
     totals: Totals,
-    /// The changes that `index` does not have yet. Their rows are the last of `rows`, in this order.
-    log: Vec<(u64, Fate)>,
+    /// The changes of rows that are not in `index` yet. Their old weights follow `indexed_bytes` in
+    /// `rows`, in this order.
+    log: Vec<(u64, RowChange)>,
+    /// How many changes of the table have begun since the index was last updated.
     unindexed_changes: usize,
+    /// The old weights, one row after the other.
     rows: Vec<u8>,
     /// Where in `rows` the first copy of each id's row starts, or `None` if the id had no row.
     index: HashMap<u64, Option<usize>>,
+    /// The length of the start of `rows` that `index` covers.
     indexed_bytes: usize,
-    /// The ids that have lost a row, in the order of a scan.
+    /// The ids whose rows have been removed, as `(scan_order(id), id)`.
     removed: BTreeSet<(u64, u64)>,
 }
 
-/// Oldest first.
+/// All layers of a table, oldest first.
 pub(super) struct Layers {
     all: Vec<Layer>,
     /// The size of a row's weights, as they are stored.
     row_bytes: usize,
 }
 
-/// The layers that show the table as it was at one mark.
+/// A view of the table as it was at one mark.
 #[derive(Clone, Copy)]
-pub(super) struct Earlier<'a>(&'a [Layer], usize);
+pub(super) struct PastView<'a> {
+    /// The mark's layer and all later ones.
+    layers: &'a [Layer],
+    row_bytes: usize,
+}
 
 impl Mark {
     pub(crate) fn new(budget: &Arc<Budget>) -> Self {
@@ -86,9 +100,11 @@ impl Layers {
         self.all.is_empty()
     }
 
-    /// Starts a layer.
+    /// Starts a new layer at `mark`.
     pub(super) fn mark(&mut self, mark: WeakMark, totals: Totals) {
-        // Under `wait` each step has a layer of about the same size, whose memory need not be touched anew.
+        // Reuse the buffers of a layer that has just been dropped. In a job that waits for
+        // replacements, each step has a layer of about the same size, and this spares touching
+        // fresh memory for it.
         let (mut log, mut rows) = self.prune().map(|old| (old.log, old.rows)).unwrap_or_default();
         log.shrink_to(2 * log.len());
         rows.shrink_to(2 * rows.len());
@@ -117,41 +133,49 @@ impl Layers {
         }
     }
 
-    /// `row` is how it is stored now, and is empty if it is about to be inserted.
+    /// Sets a row aside in the newest layer before it changes. `row` is the row as it is stored, or
+    /// empty if it is about to be inserted.
     #[inline]
-    pub(super) fn record(&mut self, id: u64, fate: Fate, row: &[u8]) {
+    pub(super) fn record(&mut self, id: u64, change: RowChange, row: &[u8]) {
         if let Some(last) = self.all.last_mut() {
-            last.log.push((id, fate));
+            last.log.push((id, change));
             last.rows.extend_from_slice(&row[..row.len().min(self.row_bytes)]);
         }
     }
 
-    /// Call after each change.
+    /// Call after each change, to charge the newest layer's memory to the budget.
     pub(super) fn end_change(&self) {
-        self.all.last().into_iter().for_each(Layer::charge);
+        if let Some(last) = self.all.last() {
+            last.charge();
+        }
     }
 
-    /// `None` if the table has been replaced since.
+    /// Returns the index of the mark's layer, and brings the indexes of that layer and all later
+    /// ones up to date. Returns `None` if the table has been replaced since the mark.
     pub(super) fn at(&mut self, mark: &Mark) -> Option<usize> {
         self.prune();
-        let is_it = |layer: &Layer| layer.mark.0.as_ptr() == Arc::as_ptr(&mark.0);
-        let first = self.all.iter().position(is_it)?;
-        self.all[first..].iter_mut().for_each(|layer| layer.update_index(self.row_bytes));
+        let starts_at_mark = |layer: &Layer| layer.mark.0.as_ptr() == Arc::as_ptr(&mark.0);
+        let first = self.all.iter().position(starts_at_mark)?;
+        for layer in &mut self.all[first..] {
+            layer.update_index(self.row_bytes);
+        }
         Some(first)
     }
 
-    /// `first` is what [`at`](Self::at) has just returned.
-    pub(super) fn since(&self, first: usize) -> Earlier<'_> {
-        Earlier(&self.all[first..], self.row_bytes)
+    /// Returns the view at a mark. `first` is what [`at`](Self::at) has just returned for that
+    /// mark.
+    pub(super) fn since(&self, first: usize) -> PastView<'_> {
+        PastView { layers: &self.all[first..], row_bytes: self.row_bytes }
     }
 
-    /// Adds each layer whose mark is gone to the one before it, or drops it if it is the first. Returns one of them.
+    /// Merges each layer whose mark has been dropped into the layer before it, or discards it if it
+    /// is the oldest. Returns one of the removed layers, so that its buffers can be reused.
     fn prune(&mut self) -> Option<Layer> {
         let mut spare = None;
         while let Some(at) = self.all.iter().position(|layer| layer.mark.0.strong_count() == 0) {
             let gone = self.all.remove(at);
-            if let Some(before) = at.checked_sub(1).map(|before| &mut self.all[before]) {
-                before.absorb(&gone, self.row_bytes);
+            if at > 0 {
+                self.all[at - 1].absorb(&gone, self.row_bytes);
             }
             spare = Some(gone);
         }
@@ -160,27 +184,31 @@ impl Layers {
 }
 
 impl Layer {
-    /// Keeps only the first copy of each row.
+    /// Moves the log into the index, and compacts `rows` so that it keeps only the first copy of
+    /// each row.
     fn update_index(&mut self, row_bytes: usize) {
         let mut next = self.indexed_bytes;
-        for (id, fate) in self.log.drain(..) {
+        for (id, change) in self.log.drain(..) {
             let start = next;
-            next += if fate == Fate::Inserted { 0 } else { row_bytes };
-            match (self.index.entry(id), fate) {
-                (Entry::Vacant(entry), Fate::Inserted) => drop(entry.insert(None)),
+            next += if change == RowChange::Inserted { 0 } else { row_bytes };
+            match (self.index.entry(id), change) {
+                (Entry::Vacant(entry), RowChange::Inserted) => {
+                    entry.insert(None);
+                }
                 (Entry::Vacant(entry), _) => {
                     self.rows.copy_within(start..next, self.indexed_bytes);
                     entry.insert(Some(self.indexed_bytes));
                     self.indexed_bytes += row_bytes;
                 }
-                // A row that has come and gone leaves no trace, so a stream of new ids cannot fill the memory.
-                (Entry::Occupied(entry), Fate::Removed) if entry.get().is_none() => {
+                // A row that has come and gone leaves no trace, so a stream of new ids cannot fill
+                // the memory.
+                (Entry::Occupied(entry), RowChange::Removed) if entry.get().is_none() => {
                     entry.remove();
                     continue;
                 }
                 (Entry::Occupied(_), _) => {}
             }
-            if fate == Fate::Removed {
+            if change == RowChange::Removed {
                 self.removed.insert((scan_order(id), id));
             }
         }
@@ -188,14 +216,18 @@ impl Layer {
         self.unindexed_changes = 0;
     }
 
-    /// Takes the changes of the layer that has followed it.
+    /// Merges the next layer, `later`, into this one.
     fn absorb(&mut self, later: &Self, row_bytes: usize) {
         for (&id, start) in &later.index {
             let was_removed = later.removed.contains(&(scan_order(id), id));
-            self.log.push((id, start.map_or(Fate::Inserted, |_| Fate::Written)));
-            if let Some(start) = *start {
-                self.rows.extend_from_slice(&later.rows[start..][..row_bytes]);
-                self.removed.extend(was_removed.then(|| (scan_order(id), id)));
+            let Some(start) = *start else {
+                self.log.push((id, RowChange::Inserted));
+                continue;
+            };
+            self.log.push((id, RowChange::Written));
+            self.rows.extend_from_slice(&later.rows[start..][..row_bytes]);
+            if was_removed {
+                self.removed.insert((scan_order(id), id));
             }
         }
         self.log.extend_from_slice(&later.log);
@@ -204,6 +236,7 @@ impl Layer {
         self.charge();
     }
 
+    /// Sets the mark's charge to this layer's size.
     fn charge(&self) {
         if let Some(charge) = self.mark.0.upgrade() {
             let ids = self.index.len() + self.log.len() + self.removed.len();
@@ -212,27 +245,31 @@ impl Layer {
     }
 }
 
-impl<'a> Earlier<'a> {
+impl<'a> PastView<'a> {
     pub(super) fn totals(self) -> Totals {
-        self.0[0].totals
+        self.layers[0].totals
     }
 
-    /// `None` if the id is as it was. Otherwise its stored weights, if it had a row.
+    /// Looks up an id at the mark. Returns `None` if its row has not changed since, `Some(None)` if
+    /// it had no row, and otherwise the weights as they were stored.
     pub(super) fn row(self, id: u64) -> Option<Option<&'a [u8]>> {
-        let Self(layers, row_bytes) = self;
+        let Self { layers, row_bytes } = self;
         layers.iter().find_map(|layer| {
             Some(layer.index.get(&id)?.map(|start| &layer.rows[start..][..row_bytes]))
         })
     }
 
-    /// Turns the `ids` that a scan has met between two cursors into those that had rows there. If many more than
-    /// `most` have been removed, it moves the `end` forward.
+    /// Turns the `ids` that a scan of the present table has found between the cursors `start` and
+    /// `end` into the ids that had rows there at the mark. If a layer has more than `most` removed
+    /// rows in that range, `end` is lowered to keep the reply small.
     pub(super) fn correct_scan(self, ids: &mut Vec<u64>, start: u64, end: &mut u64, most: usize) {
-        for layer in self.0.iter().filter(|_| start < *end).collect::<Vec<_>>() {
-            if let Some(&(order, _)) = layer.removed.range((start, 0)..(*end, 0)).nth(most) {
-                *end = order + 1;
+        if start < *end {
+            for layer in self.layers {
+                if let Some(&(order, _)) = layer.removed.range((start, 0)..(*end, 0)).nth(most) {
+                    *end = order + 1;
+                }
+                ids.extend(layer.removed.range((start, 0)..(*end, 0)).map(|&(_, id)| id));
             }
-            ids.extend(layer.removed.range((start, 0)..(*end, 0)).map(|&(_, id)| id));
         }
         ids.retain(|&id| scan_order(id) < *end && self.row(id) != Some(None));
         ids.sort_unstable();

@@ -1,8 +1,9 @@
-//! The rows that one shard has of a table, and the arithmetic of their rounds. They are always in host
-//! memory.
+//! The rows that one shard holds of a table, and the arithmetic of their rounds. Rows are always in
+//! host memory, whatever the server's device.
 //!
-//! A round adds up the rows of each id, and then updates those rows in place. Other rows get no decay and
-//! no momentum.
+//! A round adds up the gradients of each id, and then updates those rows in place. Other rows get
+//! no weight decay and no momentum. Because rows change in place, readers and saves rely on old
+//! rows being set aside first, which `layers` and `capture` do.
 
 mod ages;
 mod bits;
@@ -47,13 +48,15 @@ use crate::budget::Account;
 use crate::resources::Resources;
 use crate::work::{Addend, Change, Computed, Report, RoundId, RowRequest, Turnover, Work, skipped};
 
+/// The store of a table's bucket: all of the table's partitions on one shard.
 pub(crate) struct Table {
     resources: Arc<Resources>,
     pub(crate) spec: Arc<KeySpec>,
     pub(crate) partitions: Range<usize>,
     pub(crate) account: Arc<Account>,
     state: Mutex<State>,
-    /// As of its last work. They have a lock of their own, as a checkpoint holds the other for a while.
+    /// The row counts as of the latest work. They have their own lock, because a save holds the
+    /// lock on `state` for a while.
     counts: Mutex<RowCounts>,
 }
 
@@ -61,19 +64,22 @@ struct State {
     weights: Weights,
     prepared: BTreeMap<RoundId, Prepared>,
     steps: BTreeMap<SeriesId, PreparedStep>,
-    /// On a backup: those of the changes that it is about to repeat.
+    /// On a backup: the primary's turnovers for the changes that this table is about to repeat.
     expected: VecDeque<Turnover>,
-    /// Of the latest step that a worker has measured, for a replacement that repeats it.
+    /// The squared norms of the latest step that a worker has measured, kept for a replacement that
+    /// repeats the step.
     last_norms: Option<Bytes>,
 }
 
 impl State {
-    /// The weights, and who decides on their next changes.
+    /// Returns the weights, and the authority that decides which rows come and go in their next
+    /// changes. `is_repeat` is set on a backup, which follows the primary's turnovers.
     fn for_change(&mut self, is_repeat: bool) -> (&mut Weights, Authority<'_>) {
         if is_repeat {
             return (&mut self.weights, Authority::Primary(&mut self.expected));
         }
-        // A primary may have been lost between a turnover and its change.
+        // Drop any leftover turnovers: a former primary may have been lost between sending a
+        // turnover and sending its change.
         self.expected.clear();
         (&mut self.weights, Authority::Own(Vec::new()))
     }
@@ -103,6 +109,7 @@ impl Table {
         }
     }
 
+    /// Does one piece of work, and returns its report if it is of a kind that has one.
     pub(crate) fn run(&self, work: Work, has_updater: bool) -> Option<Report> {
         let state = &mut *self.state.lock();
         let report = self.run_on(state, work, has_updater);
@@ -124,7 +131,7 @@ impl Table {
                 return Some(Computed::Created(created.map_err(|error| error.to_string())).into());
             }
             Work::Rows(request) => {
-                let (peer, ticket) = (request.peer, request.ticket);
+                let RowRequest { peer, ticket, .. } = request;
                 let failed = |error| {
                     Computed::Rows { peer, ticket, outcome: skipped(error), value: None }.into()
                 };
@@ -147,7 +154,12 @@ impl Table {
                 );
             }
             Work::Forget(round) => {
-                state.prepared.retain(|&prepared, _| round.is_some_and(|round| round != prepared));
+                match round {
+                    Some(round) => {
+                        state.prepared.remove(&round);
+                    }
+                    None => state.prepared.clear(),
+                }
                 return None;
             }
             Work::Close(round, closing) => (round, self.close(state, round, closing, has_updater)),
@@ -160,30 +172,35 @@ impl Table {
         Some(ended.unwrap_or_else(|outcome| Computed::Ended { round, outcome, value: None }.into()))
     }
 
-    /// The sum that has just these `records`.
+    /// Wraps `records` (rows with their ids) as a sum of one push, which is the form in which rows
+    /// are written.
     fn total_of(&self, records: Bytes) -> Total {
         let rows =
             Addend { rank: 0, bytes: records, form: Form::Rows, weight: 1.0, magnitude: None };
-        Total::of(&self.spec.layout, &[rows], None)
+        Total::from_addends(&self.spec.layout, &[rows], None)
     }
 
     pub(crate) fn row_counts(&self) -> RowCounts {
         *self.counts.lock()
     }
 
+    /// Reads, scans, sets or deletes rows.
     fn serve(&self, state: &mut State, request: RowRequest) -> Result<Report> {
         let RowRequest { peer, ticket, verb, payload, magnitude, mark } = request;
         let done = |outcome, value| Computed::Rows { peer, ticket, outcome, value };
         if verb.reads() {
-            let (weights, host) = (&mut state.weights, &self.resources.host.values);
-            // A load or a copy has replaced the table if it does not know the mark.
+            let weights = &mut state.weights;
+            let host = &self.resources.host.values;
+            // `Some(None)` means that the table does not know the mark, because a load or a
+            // primary's copy has replaced the table since.
             let layer = mark.map(|mark| weights.rows.layers.at(&mark));
             if layer == Some(None) && matches!(peer, Peer::Reader(_)) {
                 return Ok(
                     done(Outcome::Expired("the table has been replaced".into()), None).into()
                 );
             }
-            let value = match Scan::decode(&payload).filter(|_| verb == RowVerb::Scan) {
+            let scan = if verb == RowVerb::Scan { Scan::decode(&payload) } else { None };
+            let value = match scan {
                 Some(scan) => weights.scan(scan, layer.flatten(), host)?,
                 None => {
                     let zeros = verb == RowVerb::PullStored;
@@ -192,8 +209,8 @@ impl Table {
             };
             return Ok(done(Outcome::Done, Some(value)).into());
         }
-        let ((weights, mut authority), mut logged) =
-            (state.for_change(peer == Peer::Primary), Payload::default());
+        let (weights, mut authority) = state.for_change(peer == Peer::Primary);
+        let mut logged = Payload::default();
         if verb == RowVerb::Delete {
             weights.delete(&ids_in(&payload));
             logged.places = payload;

@@ -8,7 +8,7 @@ use gradmill_common::table::ID_BYTES;
 use super::format::Format;
 use super::weights::Weights;
 
-/// Knows all that a table's parts have in common at one moment.
+/// Packs rows into parts. It holds what all parts of a table have in common at one moment.
 pub(super) struct Packer {
     key: Key,
     elements: usize,
@@ -17,13 +17,14 @@ pub(super) struct Packer {
     rounds: u64,
     is_delta: bool,
     is_row_wise: bool,
-    /// Of state, in each row.
+    /// The number of state tensors in each row. It is 0 for a row-wise optimizer, whose state is
+    /// packed apart.
     tensors: usize,
-    /// Aligned room for one wide row with those.
+    /// An aligned buffer for one wide row with its state tensors.
     scratch: Vec<u64>,
 }
 
-/// The rows of a part so far.
+/// The rows that have been added to an unfinished part.
 #[derive(Default)]
 pub(super) struct Packed {
     values: Vec<u8>,
@@ -50,7 +51,8 @@ impl Packer {
         }
     }
 
-    /// Returns whether `packed` has no room for another row within so many `bytes`.
+    /// Appends a stored row to `packed`. Returns whether `packed` is then full, meaning that
+    /// another row would take its values beyond `bytes`.
     #[inline]
     pub(super) fn add(
         &mut self,
@@ -60,7 +62,8 @@ impl Packer {
         stamp: Option<u64>,
         row: &[u8],
     ) -> bool {
-        let (format, stride) = (self.format, (1 + self.tensors) * self.format.wide_bytes);
+        let format = self.format;
+        let stride = (1 + self.tensors) * format.wide_bytes;
         if packed.ids.is_empty() {
             packed.values.reserve_exact(bytes);
         }
@@ -83,6 +86,7 @@ impl Packer {
         packed.values.len() + stride > bytes
     }
 
+    /// Turns the packed rows into a finished part.
     pub(super) fn part(&self, packed: Packed, partition: usize) -> Part {
         let Packed { mut values, ids, row_state, stamps } = packed;
         if values.len() < values.capacity() / 2 {

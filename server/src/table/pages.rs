@@ -1,4 +1,5 @@
-//! A list of equal records that grows by pages, and so never stops to move what it has.
+//! A list of fixed-size records that grows a page at a time, so that it never pauses to move all
+//! its records as a `Vec` would. Its pages are booked in the server's budget.
 
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use gradmill_common::Result;
 
 use crate::budget::{Account, PAGE_BYTES};
 
-/// Larger records would waste over a sixteenth of a standard page, so theirs are cut to fit.
+/// The largest record that is kept in standard pages. A larger one could waste over a sixteenth of
+/// such a page, so its pages are sized to fit.
 const LARGEST_PACKED_BYTES: usize = PAGE_BYTES / 16;
 
 pub(super) struct Pages {
@@ -45,7 +47,8 @@ impl Pages {
         &mut self.all[(index / self.per_page) as usize][start..][..self.stride]
     }
 
-    /// As `get`, where records are of this type. Their known size spares a division.
+    /// Like `get`, for a list whose records are of type `T`. The size is then a constant, which
+    /// spares a division.
     #[inline(always)]
     pub(super) fn get_as<T: Pod>(&self, index: u32) -> &T {
         let per_page = PAGE_BYTES / size_of::<T>();
@@ -62,22 +65,25 @@ impl Pages {
         )
     }
 
-    /// Overwrites record `to` with record `from`, and that with zeros.
+    /// Copies record `from` over record `to`, and then fills record `from` with zeros.
     pub(super) fn move_record(&mut self, from: u32, to: u32) {
-        let (stride, per_page) = (self.stride, self.per_page);
+        let stride = self.stride;
+        let per_page = self.per_page;
         let place =
             |index: u32| ((index / per_page) as usize, (index % per_page) as usize * stride);
-        let ((source, start), (target, at)) = (place(from), place(to));
-        match self.all.get_disjoint_mut([source, target]) {
+        let (from_page, from_start) = place(from);
+        let (to_page, to_start) = place(to);
+        match self.all.get_disjoint_mut([from_page, to_page]) {
             Ok([source, target]) => {
-                target[at..][..stride].copy_from_slice(&source[start..][..stride])
+                target[to_start..][..stride].copy_from_slice(&source[from_start..][..stride])
             }
-            Err(_) => self.all[source].copy_within(start..start + stride, at),
+            // Both records are in one page.
+            Err(_) => self.all[from_page].copy_within(from_start..from_start + stride, to_start),
         }
         self.get_mut(from).fill(0);
     }
 
-    /// How many records it has room for.
+    /// The number of records that fit in the present pages.
     pub(super) fn capacity(&self) -> usize {
         match &self.all[..] {
             [only] => only.len() / self.stride,
@@ -85,15 +91,18 @@ impl Pages {
         }
     }
 
-    /// Gives back the pages that so many records do not need.
+    /// Gives back the pages that are not needed for the first `records` records.
     pub(super) fn shrink_to(&mut self, records: usize) {
         let kept = records.div_ceil(self.per_page as usize).min(self.all.len());
-        self.all.drain(kept..).for_each(|page| self.account.give_back(page));
+        for page in self.all.drain(kept..) {
+            self.account.give_back(page);
+        }
     }
 
-    /// Makes room for so many records in all. New ones are zeros.
+    /// Makes room for a total of `records` records. New records are zeros.
     pub(super) fn grow_to(&mut self, records: usize) -> Result<()> {
-        let (stride, per_page) = (self.stride, self.per_page as usize);
+        let stride = self.stride;
+        let per_page = self.per_page as usize;
         let full = if stride <= LARGEST_PACKED_BYTES { PAGE_BYTES } else { per_page * stride };
         // The first page starts small and doubles, as a model may have many small tables.
         if self.all.first().map_or(0, BytesMut::len) < records.min(per_page) * stride {

@@ -1,4 +1,4 @@
-//! Reads the rows of a table, as they are or as they were at a mark. Reading stores nothing.
+//! Reads the rows of a table, as they are or as they were at a mark. A read never creates a row.
 
 use std::sync::Arc;
 
@@ -16,7 +16,8 @@ use super::rows::Slot;
 use super::weights::Weights;
 
 impl Weights {
-    /// An id that has no row gives its initial one, or with `zeros` those. `layer` is the first after the mark.
+    /// Returns the weights of `ids`. An id that has no row gives its initial weights or, if `zeros`
+    /// is set, zeros. For a read at a mark, `layer` is the index of that mark's layer.
     pub(super) fn read(
         &mut self,
         peer: Peer,
@@ -33,6 +34,8 @@ impl Weights {
         rows
     }
 
+    /// Returns the next rows of a scan with their ids, and the cursor after them, as an encoded
+    /// [`Scanned`]. `layer` is as for [`read`](Self::read).
     pub(super) fn scan(&self, scan: Scan, layer: Option<usize>, host: &Storage) -> Result<Bytes> {
         let most = (scan.rows as usize).min(MAX_ROWS_BYTES / (ID_BYTES + self.format.wide_bytes));
         let (slots, mut cursor) = self.rows.scan(scan.cursor, most);
@@ -41,12 +44,15 @@ impl Weights {
         let mut totals = Totals { stored: self.rows.len() as u64, rounds: self.rounds };
         if let Some(earlier) = layer.map(|layer| self.rows.layers.since(layer)) {
             earlier.correct_scan(&mut ids, scan.cursor, &mut cursor, most);
-            (slots, totals) = (self.rows.find_all(&ids), earlier.totals());
+            slots = self.rows.find_all(&ids);
+            totals = earlier.totals();
         }
         let records = to_records(&ids, &self.read_at(&ids, &slots, false, layer, host)?).into();
         Ok(Scanned { cursor, stored: totals.stored, rounds: totals.rounds, records }.encode())
     }
 
+    /// Like [`read`](Self::read), for ids whose `slots` have been looked up. The rows are in the
+    /// key's own type.
     fn read_at(
         &self,
         ids: &[u64],
@@ -55,7 +61,8 @@ impl Weights {
         layer: Option<usize>,
         host: &Storage,
     ) -> Result<Bytes> {
-        let (Format { dtype, wide_bytes, .. }, mut stored) = (self.format, self.rows_at(slots));
+        let Format { dtype, wide_bytes, .. } = self.format;
+        let mut stored = self.rows_at(slots);
         if let Some(earlier) = layer.map(|layer| self.rows.layers.since(layer)) {
             for (row, &id) in stored.iter_mut().zip(ids) {
                 *row = earlier.row(id).unwrap_or(*row);
@@ -63,7 +70,8 @@ impl Weights {
         }
         let mut rows = host.alloc(ids.len() * wide_bytes)?;
         self.gather(ids, &stored, 0, zeros, rows.bytes_mut()?.chunks_mut(wide_bytes));
-        let (from, to) = (dtype.wide(), dtype);
+        let from = dtype.wide();
+        let to = dtype;
         if from != to {
             let mut rounded = host.alloc(rows.size() / from.size() * to.size())?;
             Context::Cpu.device()?.cast(&mut [Cast {
@@ -81,7 +89,8 @@ impl Weights {
         slots.iter().map(|slot| Some(self.rows.row((*slot)?))).collect()
     }
 
-    /// Copies each `stored` row with so much of its state, or else its initial weights, to the start of its target.
+    /// Copies each `stored` row, with `state_bytes` of its state, to the start of its target as a
+    /// wide row. An id with no row gives its initial weights or, if `zeros` is set, zeros.
     pub(super) fn gather<'a>(
         &self,
         ids: &[u64],
@@ -92,7 +101,9 @@ impl Weights {
     ) {
         let bytes = self.format.stored_bytes + state_bytes;
         let mut ahead = stored.iter().flatten().map(|row| &row[..bytes]);
-        ahead.by_ref().take(LOOKAHEAD).for_each(prefetch);
+        for row in ahead.by_ref().take(LOOKAHEAD) {
+            prefetch(row);
+        }
         for ((target, row), &id) in targets.zip(stored).zip(ids) {
             prefetch(ahead.next().unwrap_or_default());
             match row {

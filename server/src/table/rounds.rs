@@ -1,4 +1,5 @@
-//! Decides what becomes of a table's round. An `Err` is the outcome of one that has changed nothing.
+//! Decides what becomes of a table's round, and applies it. In this module an `Err` is the outcome
+//! of a round that has changed nothing.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use gradmill_proto::log::Application;
 
 use super::sum::Total;
 use super::turnover::Cause;
-use super::weights::{Descent, Room};
+use super::weights::{OptimizerStep, ResizedPages};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, check_together};
 use crate::work::{Change, Closing, Computed, Report, RoundId, skipped};
@@ -21,14 +22,17 @@ pub(super) struct Prepared {
     /// `None` in a round of abstentions.
     total: Option<Total>,
     settings: Arc<Settings>,
-    /// Taken before the bucket votes, so that a commit cannot fail on it.
-    room: Room,
+    /// Allocated before the bucket votes, so that a commit cannot fail for lack of this memory.
+    room: ResizedPages,
     bound: f64,
-    /// That of the weights for which the bucket has voted.
+    /// The version of the weights on which the bucket's vote was based.
     version: u64,
 }
 
 impl Table {
+    /// Applies a round at once if this bucket can decide alone. Otherwise it prepares the round and
+    /// votes. A vote is needed if the round clips the norm, or if the table has other buckets and
+    /// the round is not sure to succeed on all of them.
     pub(super) fn close(
         &self,
         state: &mut State,
@@ -37,10 +41,18 @@ impl Table {
         has_updater: bool,
     ) -> Result<Report, Outcome> {
         let Closing { addends, divisor, update, has_siblings, .. } = closing;
-        let (layout, host, weights) =
-            (&self.spec.layout, &self.resources.host.private, &mut state.weights);
-        let sum = || (!addends.is_empty()).then(|| Total::of(layout, &addends, divisor));
-        let (mut gradient, factor) = (GradientBound::default(), divisor.unwrap_or(1.0).recip());
+        let layout = &self.spec.layout;
+        let host = &self.resources.host.private;
+        let weights = &mut state.weights;
+        let sum = || {
+            if addends.is_empty() {
+                None
+            } else {
+                Some(Total::from_addends(layout, &addends, divisor))
+            }
+        };
+        let factor = divisor.unwrap_or(1.0).recip();
+        let mut gradient = GradientBound::default();
         gradient.add(&self.spec, &addends);
         let settings = match update {
             Update::Optimizer(settings) => settings,
@@ -60,12 +72,17 @@ impl Table {
         };
 
         gradient.check_finite()?;
-        let (total, clips) = (sum(), settings.clip_norm.is_some());
-        let squared_norms =
-            total.as_ref().filter(|_| clips).map_or(Vec::new(), Total::squared_norms);
-        // The norm of the whole group is no smaller than this bucket's, so its scale is no larger.
+        let total = sum();
+        let clips = settings.clip_norm.is_some();
+        let squared_norms = match &total {
+            Some(total) if clips => total.squared_norms(),
+            _ => Vec::new(),
+        };
+        // The whole clipping group's norm is at least this bucket's, so the real scale is no larger
+        // than this one, and a trial with this one is on the safe side.
         let scale = settings.norm_scale(squared_norms.iter().sum()).ok_or(OVERFLOW)?;
-        // Another server may have no room for larger rows.
+        // This is also `None` if the rows must grow for new state, because another server may have
+        // no room for that.
         let foreseen = weights.foresee(&gradient, &settings, factor);
         let bound = match (&total, foreseen) {
             (None, _) => weights.bound.under(&settings),
@@ -74,27 +91,34 @@ impl Table {
                 weights.try_on_copy(total, &settings, scale, host).map_err(skipped)??
             }
         };
-        if !(clips || (has_siblings && total.is_some() && foreseen.is_none())) {
+        let needs_decision = clips || (has_siblings && total.is_some() && foreseen.is_none());
+        if !needs_decision {
             return self.apply(
                 state,
                 Some(round),
                 total,
-                Some(Descent { settings: &settings, scale: 1.0, room: Room::default() }),
+                Some(OptimizerStep {
+                    settings: &settings,
+                    scale: 1.0,
+                    room: ResizedPages::default(),
+                }),
                 bound,
                 Outcome::Done,
             );
         }
         check_together(layout.dtype(), bound, state.prepared.values().map(|other| other.bound))?;
-        let room = total
-            .as_ref()
-            .map_or(Ok(Room::default()), |_| weights.make_room(&settings))
-            .map_err(skipped)?;
+        let room = if total.is_some() {
+            weights.make_room(&settings).map_err(skipped)?
+        } else {
+            ResizedPages::default()
+        };
         state
             .prepared
             .insert(round, Prepared { total, settings, room, bound, version: weights.version });
         Ok(Computed::Prepared { round, vote: Vote { squared_norms, bound } }.into())
     }
 
+    /// Commits or skips a prepared round.
     pub(super) fn decide(
         &self,
         state: &mut State,
@@ -107,65 +131,70 @@ impl Table {
                 (Decision::Commit(_), None) => return Err(skipped("it was never prepared")),
                 (Decision::Skip(outcome), _) => return Err(outcome),
             };
-        // Rows may have been set since the vote or, without `sync`, other workers' pushes applied.
-        let retried = total.as_ref().filter(|_| version != state.weights.version).map(|total| {
-            state
+        // Rows may have been set since the vote or, without `sync`, other workers' pushes may have
+        // been applied. The round is then tried again.
+        let host = &self.resources.host.private;
+        let retried_bound = match &total {
+            Some(total) if version != state.weights.version => state
                 .weights
-                .try_on_copy(total, &settings, commit.scale, &self.resources.host.private)
-                .map_err(skipped)?
-        });
-        let bound = commit.bound.max(retried.unwrap_or(Ok(0.0))?);
+                .try_on_copy(total, &settings, commit.scale, host)
+                .map_err(skipped)??,
+            _ => 0.0,
+        };
+        let bound = commit.bound.max(retried_bound);
         self.apply(
             state,
             Some(round),
             total,
-            Some(Descent { settings: &settings, scale: commit.scale, room }),
+            Some(OptimizerStep { settings: &settings, scale: commit.scale, room }),
             bound,
             Outcome::Committed(commit),
         )
     }
 
+    /// On a backup: repeats a round that the primary has applied.
     pub(super) fn redo(&self, state: &mut State, change: Change) -> Result<Report, Outcome> {
-        let total = Total::received(&self.spec.layout, &change.payload).map_err(skipped)?;
+        let total = Total::from_payload(&self.spec.layout, &change.payload).map_err(skipped)?;
         let optimizer = change.application.optimizer.as_ref();
-        let descent = optimizer.map(|(settings, scale)| Descent {
+        let optimizer_step = optimizer.map(|(settings, scale)| OptimizerStep {
             settings,
             scale: *scale,
-            room: Room::default(),
+            room: ResizedPages::default(),
         });
-        Ok(self
-            .apply(state, None, Some(total), descent, change.bound, Outcome::Done)?
-            .computed
-            .into())
+        let report =
+            self.apply(state, None, Some(total), optimizer_step, change.bound, Outcome::Done)?;
+        // A backup passes nothing on, so the report's change and turnovers are dropped.
+        Ok(report.computed.into())
     }
 
-    /// Without a `descent`, the sum replaces the rows. `bound` is that on the new rows. What a backup repeats is
-    /// no `round` of its own.
+    /// Applies a sum to the rows. Without an `optimizer_step`, the sum replaces them. `bound` is
+    /// the bound on the new rows. `round` is `None` when a backup repeats its primary's change.
     fn apply(
         &self,
         state: &mut State,
         round: Option<RoundId>,
         total: Option<Total>,
-        descent: Option<Descent<'_>>,
+        optimizer_step: Option<OptimizerStep<'_>>,
         bound: f64,
         outcome: Outcome,
     ) -> Result<Report, Outcome> {
         let ended = |outcome| Computed::Ended { round: round.unwrap_or(0), outcome, value: None };
         let Some(total) = total else { return Ok(ended(outcome).into()) };
         let (weights, mut authority) = state.for_change(round.is_none());
-        let optimizer = descent.as_ref().map(|descent| (descent.settings.clone(), descent.scale));
-        let applied = match descent {
+        let optimizer = optimizer_step
+            .as_ref()
+            .map(|optimizer_step| (optimizer_step.settings.clone(), optimizer_step.scale));
+        let applied = match optimizer_step {
             None => weights.replace(&total, bound, Cause::Push, &mut authority),
-            Some(descent) => weights.optimize(&total, descent, bound, &mut authority),
+            Some(optimizer_step) => weights.optimize(&total, optimizer_step, bound, &mut authority),
         };
         applied.map_err(skipped)?;
         let application = Application { optimizer, is_lazy: false };
-        let payload = self
-            .resources
-            .has_backup()
-            .then(|| total.payload(&self.resources.host.private))
-            .transpose()
-            .map_err(skipped)?;
+        let payload = if self.resources.has_backup() {
+            Some(total.payload(&self.resources.host.private).map_err(skipped)?)
+        } else {
+            None
+        };
         Ok(Report {
             computed: ended(outcome.without(authority.refused())),
             change: payload.map(|payload| {

@@ -1,8 +1,9 @@
-//! The rows that a shard has of a table, each with its optimizer state behind it.
+//! Stores the rows that a shard holds of a table, each followed by its optimizer state, and finds
+//! them by id.
 //!
-//! The index is a linear hash table: it has as many chains as rows, and each new row splits one.
-//! So it never stops to rehash, and takes 16 bytes a row. The last row takes the place of one that
-//! goes, so there are no holes.
+//! The index is a linear hash table: it has as many chains as rows, and each new row splits one
+//! chain. So it never pauses to rehash, and takes 16 bytes a row. When a row is removed, the last
+//! row moves into its slot, so there are no holes.
 
 use std::collections::BTreeMap;
 use std::hint::select_unpredictable;
@@ -16,15 +17,17 @@ use gradmill_proto::data::Scan;
 
 use super::ages::{Age, Ages};
 use super::capture::{Capture, Changes};
-use super::layers::{Fate, Layers};
+use super::layers::{Layers, RowChange};
 use super::pages::Pages;
 use crate::budget::Account;
 
-/// Where a row is. It holds until any row is removed.
+/// The index of a row in storage. It stays valid only until any row is removed.
 pub(super) type Slot = u32;
+/// Stands for no slot, at the end of a chain or a list.
 pub(super) const NONE: Slot = Slot::MAX;
 
-/// Entry `n` serves both row `n` and chain `n`.
+/// An entry of the index. There are as many chains as rows, so entry `n` serves both: `id` and
+/// `next_in_chain` belong to row `n`, and `first_of_chain` to chain `n`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
 struct Link {
@@ -37,29 +40,33 @@ pub(super) struct Rows {
     len: usize,
     links: Pages,
     pages: Pages,
-    /// Only if rows go by their age.
+    /// Present only if the table evicts rows by their age.
     ages: Option<Ages>,
-    /// By rank, each worker's latest read since a row has come or gone.
-    reads: BTreeMap<u32, Read>,
-    /// These three are told of each row before it changes.
+    /// Each worker's latest read, by rank. These are dropped whenever a row is inserted or removed.
+    reads: BTreeMap<u32, RememberedRead>,
+    /// Old rows for readers. Like `changes` and `capture`, this is told of each row before the row
+    /// changes.
     pub(super) layers: Layers,
+    /// What has changed since the latest save, or `None` if the next save must be a full one.
     pub(super) changes: Option<Changes>,
+    /// The save that is under way, if any.
     pub(super) capture: Option<Capture>,
 }
 
-/// A worker's next push nearly always has the ids that it has just read, which then need not be found again.
-struct Read {
+/// The slots that a worker's read has found. The worker's next push nearly always has the same ids,
+/// which then need not be looked up again.
+struct RememberedRead {
     ids: Vec<u64>,
     slots: Vec<Option<Slot>>,
 }
 
-/// Where a scan meets an id: the low half of its hash, with the bits reversed.
+/// The position at which a scan meets an id: the low half of the id's hash, with the bits reversed.
 pub(super) fn scan_order(id: u64) -> u64 {
     (mix(id) as u32).reverse_bits().into()
 }
 
 impl Rows {
-    /// The first `weight_bytes` of a row are its weights.
+    /// A row takes `stride` bytes, of which the first `weight_bytes` are its weights.
     pub(super) fn new(
         stride: usize,
         weight_bytes: usize,
@@ -101,7 +108,8 @@ impl Rows {
         self.pages.get_mut(slot)
     }
 
-    /// For a loop that has come to the first of these `slots`: starts to fetch a row that it will soon need.
+    /// Prefetches the row `LOOKAHEAD` places ahead, for a loop that has reached the first of
+    /// `slots`.
     #[inline]
     pub(super) fn prefetch_ahead(&self, slots: &[Option<Slot>]) {
         if let Some(&Some(slot)) = slots.get(LOOKAHEAD) {
@@ -109,26 +117,35 @@ impl Rows {
         }
     }
 
-    /// Links lie far apart, so waiting for memory is most of the cost. Each pass here takes one step along the
-    /// chains of a batch of ids, and prefetches what the next will need. No branch depends on what it reads, since
-    /// a processor could not predict that.
+    /// Returns the slot of each id, or `None` for an id that has no row.
+    ///
+    /// Links lie far apart, so waiting for memory is most of the cost. Each pass here takes one
+    /// step along the chains of a batch of ids, and prefetches what the next pass will need. No
+    /// branch depends on the links that it reads, since a processor could not predict such a
+    /// branch.
     pub(super) fn find_all(&self, ids: &[u64]) -> Vec<Option<Slot>> {
         const BATCH: usize = 256;
         if self.len == 0 {
             return vec![None; ids.len()];
         }
-        let (mut found, last) = (Vec::with_capacity(ids.len()), self.len as Slot - 1);
+        let mut found = Vec::with_capacity(ids.len());
+        let last = self.len as Slot - 1;
+        // Clamping to `last` lets `NONE` be fetched too, without a branch.
         let fetch = |slot: Slot| {
             let link = self.link(slot.min(last));
             prefetch(bytemuck::bytes_of(link));
             link
         };
-        let (mut slots, mut links, mut open) = ([NONE; BATCH], [fetch(0); BATCH], [0; BATCH]);
+        // For each id of a batch: the slot that it is compared with next, and that slot's link.
+        let mut slots = [NONE; BATCH];
+        let mut links = [fetch(0); BATCH];
+        let mut open = [0; BATCH];
         for batch in ids.chunks(BATCH) {
             for (link, &id) in links.iter_mut().zip(batch) {
                 *link = fetch(self.chain_of(id));
             }
-            // The first so many of `open` are the indices of the ids that are still being looked for.
+            // `open[..count]` has the indices of the ids that are still being looked for. Each
+            // index is written there in any case, and kept only if `count` moves past it.
             let mut count = 0;
             for index in 0..batch.len() {
                 slots[index] = links[index].first_of_chain;
@@ -152,25 +169,27 @@ impl Rows {
         found
     }
 
-    /// Keeps what `find_all` has given for a worker's read.
+    /// Remembers the slots that `find_all` has returned for a worker's read.
     pub(super) fn remember(&mut self, rank: u32, ids: Vec<u64>, slots: Vec<Option<Slot>>) {
-        self.reads.insert(rank, Read { ids, slots });
+        self.reads.insert(rank, RememberedRead { ids, slots });
     }
 
-    /// The slots of these ids, as a payload has them, if they are those of a remembered read.
+    /// Returns the slots of `ids` if a remembered read had exactly these ids. They are given as the
+    /// bytes of a payload.
     pub(super) fn recall(&self, ids: &[u8]) -> Option<&[Option<Slot>]> {
         let read = self.reads.values().find(|read| bytemuck::cast_slice::<_, u8>(&read.ids) == ids);
         read.map(|read| &read.slots[..])
     }
 
-    /// Called for each row that comes or goes, and so nearly always with nothing to do.
+    /// Drops the remembered reads. This runs for each row that is inserted or removed, so there is
+    /// nearly always nothing to drop.
     fn forget_reads(&mut self) {
         if !self.reads.is_empty() {
             self.reads.clear();
         }
     }
 
-    /// Takes the memory for so many more rows.
+    /// Allocates the memory for `more` additional rows.
     pub(super) fn reserve(&mut self, more: usize) -> Result<()> {
         let rows = self.len + more;
         if rows >= NONE as usize {
@@ -179,9 +198,11 @@ impl Rows {
         self.all_pages().try_for_each(|pages| pages.grow_to(rows))
     }
 
-    /// The same for as many as there is memory for, and returns how many that is.
+    /// Allocates the memory for as many of `wanted` additional rows as fit, and returns how many
+    /// that is.
     pub(super) fn reserve_up_to(&mut self, wanted: usize) -> usize {
-        // In small steps, so that the last memory does not go to one list alone.
+        // Grow in small steps, so that the last of the memory does not all go to one of the page
+        // lists.
         const STEP: usize = 256;
         let mut room = self.room();
         while room < wanted && self.reserve(wanted.min(room + STEP)).is_ok() {
@@ -190,12 +211,15 @@ impl Rows {
         self.room().min(wanted)
     }
 
-    /// Gives back the memory beyond that for so many `more` rows.
+    /// Gives back all memory but that for the present rows and `more` additional ones.
     pub(super) fn shrink(&mut self, more: usize) {
         let rows = self.len + more;
-        self.all_pages().for_each(|pages| pages.shrink_to(rows));
+        for pages in self.all_pages() {
+            pages.shrink_to(rows);
+        }
     }
 
+    /// How many more rows fit in the memory that is allocated.
     fn room(&mut self) -> usize {
         let capacity = self.all_pages().map(|pages| pages.capacity()).min().unwrap_or(0);
         capacity.min(NONE as usize - 1) - self.len
@@ -206,19 +230,21 @@ impl Rows {
         [&mut self.links, &mut self.pages].into_iter().chain(ages)
     }
 
-    /// Adds a row of zeros, as the newest. There is room for it, and its id is new.
+    /// Adds a row of zeros as the newest row, and returns its slot. The caller must have reserved
+    /// room for it, and the id must have no row yet.
     pub(super) fn insert(&mut self, id: u64, stamp: u64) -> Slot {
         self.forget_reads();
         let slot = self.len as Slot;
-        self.layers.record(id, Fate::Inserted, &[]);
+        self.layers.record(id, RowChange::Inserted, &[]);
         if let Some(changes) = &mut self.changes {
             changes.insert(slot);
         }
         self.len += 1;
         *self.link_mut(slot) = Link { id, next_in_chain: NONE, first_of_chain: NONE };
+        // The new chain splits off from the chain whose number differs only in the top bit.
         let parent = slot - self.len.next_power_of_two() as Slot / 2;
         self.prefetch_splits(parent);
-        self.spread(parent);
+        self.rehash_chain(parent);
         self.put_in_chain(slot);
         if let Some(ages) = &mut self.ages {
             ages.append(slot, id, stamp);
@@ -233,8 +259,10 @@ impl Rows {
         }
     }
 
-    /// Chains split in their order. This starts to fetch the first three rows of those that come after `chain`,
-    /// each once the one before it has had time to arrive.
+    /// Prefetches for the chains that the next inserts will split, which are those after `chain`. A
+    /// row's address is known only from the link before it, so the first, second and third rows of
+    /// a chain are fetched 9, 6 and 3 inserts ahead, each once the previous one has had time to
+    /// arrive.
     fn prefetch_splits(&self, chain: Slot) {
         let link = |slot: Slot| self.link(slot.min(self.len as Slot - 1));
         let first = |distance: Slot| link(link(chain.saturating_add(distance)).first_of_chain);
@@ -244,10 +272,13 @@ impl Rows {
         }
     }
 
-    /// Call before the rows of these `ids` are written, as far as they have `slots`.
+    /// Call before the rows of `ids` are written, so that deltas, readers and a running save see
+    /// what they need. Ids with no slot are ignored.
     pub(super) fn before_writes(&mut self, ids: &[u64], slots: &[Option<Slot>]) {
         if let Some(changes) = &mut self.changes {
-            slots.iter().flatten().for_each(|&slot| changes.written.insert(slot));
+            for &slot in slots.iter().flatten() {
+                changes.written.insert(slot);
+            }
         }
         if self.layers.is_empty() && self.capture.is_none() {
             return;
@@ -255,13 +286,13 @@ impl Rows {
         for (index, (&id, &slot)) in ids.iter().zip(slots).enumerate() {
             self.prefetch_ahead(&slots[index..]);
             if let Some(slot) = slot {
-                self.layers.record(id, Fate::Written, self.pages.get(slot));
+                self.layers.record(id, RowChange::Written, self.pages.get(slot));
                 self.copy_out_early(slot);
             }
         }
     }
 
-    /// Gives the capture a row that is about to change, unless it has that one or does not need it.
+    /// Copies a row that is about to change into the capture, if the capture still needs it.
     #[inline]
     fn copy_out_early(&mut self, slot: Slot) {
         if self.capture.as_mut().is_some_and(|capture| capture.claim(slot)) {
@@ -269,15 +300,17 @@ impl Rows {
         }
     }
 
+    /// Copies a row that has been claimed into the capture.
     #[inline]
     pub(super) fn copy_out(&mut self, slot: Slot) {
-        let (id, stamp) = (self.id(slot), self.stamp(slot));
+        let id = self.id(slot);
+        let stamp = self.stamp(slot);
         if let Some(capture) = &mut self.capture {
             capture.add(id, stamp, self.pages.get(slot));
         }
     }
 
-    /// When the row was last written, if rows go by their age.
+    /// When the row was last written, if the table keeps ages.
     pub(super) fn stamp(&self, slot: Slot) -> Option<u64> {
         self.ages.as_ref().map(|ages| ages.stamp(slot))
     }
@@ -290,11 +323,13 @@ impl Rows {
         }
     }
 
+    /// Removes a row, and moves the last row into its slot.
     pub(super) fn remove(&mut self, slot: Slot) {
         self.forget_reads();
         let last = self.len as Slot - 1;
-        let (id, last_id) = (self.id(slot), self.id(last));
-        self.layers.record(id, Fate::Removed, self.pages.get(slot));
+        let id = self.id(slot);
+        let last_id = self.id(last);
+        self.layers.record(id, RowChange::Removed, self.pages.get(slot));
         self.copy_out_early(slot);
         self.copy_out_early(last);
         if let Some(changes) = &mut self.changes {
@@ -314,16 +349,20 @@ impl Rows {
         }
         self.pages.move_record(last, slot);
         self.len -= 1;
-        self.spread(last);
+        // The last chain has gone with the last slot, so its rows return to the chain that it split
+        // from.
+        self.rehash_chain(last);
     }
 
-    /// Removes those of these distinct ids that have rows, and returns how many that is.
+    /// Removes the rows of those `ids` that have one, and returns how many it has removed.
     pub(super) fn remove_all(&mut self, ids: &[u64]) -> usize {
         let mut slots = Vec::from_iter(self.find_all(ids).into_iter().flatten());
-        // From the last on, so that no row moves which is yet to go.
+        // Remove from the highest slot down, so that no row moves which is yet to be removed.
         slots.sort_unstable();
         slots.dedup();
-        slots.iter().rev().for_each(|&slot| self.remove(slot));
+        for &slot in slots.iter().rev() {
+            self.remove(slot);
+        }
         slots.len()
     }
 
@@ -333,7 +372,9 @@ impl Rows {
 
     /// See [`Ages::forget_order`].
     pub(super) fn forget_order(&mut self) {
-        self.ages.iter_mut().for_each(Ages::forget_order);
+        if let Some(ages) = &mut self.ages {
+            ages.forget_order();
+        }
     }
 
     pub(super) fn sort_by_age(&mut self) {
@@ -343,33 +384,40 @@ impl Rows {
         }
     }
 
-    /// About `most` rows from `cursor` on, and the cursor after them.
+    /// Returns the slots of about `most` rows from `cursor` on, and the cursor after them.
     ///
-    /// A cursor is a [`scan_order`]. In that order each chain is one stretch, however
-    /// chains split and merge between two calls.
+    /// A cursor is a [`scan_order`]. In that order each chain covers one contiguous range, so a
+    /// cursor stays valid however chains split and merge between two calls.
     pub(super) fn scan(&self, mut cursor: u64, most: usize) -> (Vec<Slot>, u64) {
-        let (mut slots, size) = (Vec::new(), self.len.next_power_of_two());
+        let mut slots = Vec::new();
+        let size = self.len.next_power_of_two();
         while self.len > 0 && cursor < Scan::END && slots.len() < most {
             let chain = self.chain_at((cursor as u32).reverse_bits().into());
             let mut slot = self.link(chain).first_of_chain;
             while slot != NONE {
                 let Link { id, next_in_chain, .. } = *self.link(slot);
-                slots.extend((scan_order(id) >= cursor).then_some(slot));
+                if scan_order(id) >= cursor {
+                    slots.push(slot);
+                }
                 slot = next_in_chain;
             }
+            // A chain that has not been split yet is picked by one hash bit fewer, and so covers
+            // twice the range. Move the cursor to the end of this chain's range.
             let is_split = (chain as usize | (size / 2)) < self.len;
-            let stretch = Scan::END >> (size.ilog2() - u32::from(!is_split));
-            cursor = (cursor | (stretch - 1)) + 1;
+            let hash_bits = size.ilog2() - u32::from(!is_split);
+            let range_len = Scan::END >> hash_bits;
+            cursor = (cursor | (range_len - 1)) + 1;
         }
         (slots, if self.len == 0 { Scan::END } else { cursor })
     }
 
-    /// Empty pages for rows of another size.
+    /// Returns an empty list of records of `stride` bytes, charged to the same account.
     pub(super) fn pages_for(&self, stride: usize) -> Pages {
         self.pages.sibling(stride)
     }
 
-    /// Moves the first bytes of every row to such pages. If that fails, nothing has changed.
+    /// Moves every row to `pages`, which may have another stride, and keeps the first `kept_bytes`
+    /// of each. If it fails, nothing has changed.
     pub(super) fn move_to(&mut self, mut pages: Pages, kept_bytes: usize) -> Result<()> {
         pages.grow_to(self.len)?;
         // Every row changes, so the next checkpoint needs them all.
@@ -382,8 +430,9 @@ impl Rows {
         Ok(())
     }
 
-    /// Moves the rows of a chain to those in which they now belong.
-    fn spread(&mut self, chain: Slot) {
+    /// Empties a chain, and puts each of its rows into the chain that it belongs to at the table's
+    /// present size.
+    fn rehash_chain(&mut self, chain: Slot) {
         let mut moving = self.replace_first(chain, NONE);
         while moving != NONE {
             let next = self.link(moving).next_in_chain;
@@ -411,6 +460,7 @@ impl Rows {
         self.link_mut(slot).next_in_chain = self.replace_first(chain, slot);
     }
 
+    /// Makes `slot` the first of a chain, and returns the slot that was first before.
     fn replace_first(&mut self, chain: Slot, slot: Slot) -> Slot {
         let first = self.link(chain).first_of_chain;
         self.link_mut(chain).first_of_chain = slot;
@@ -421,7 +471,8 @@ impl Rows {
         self.chain_at(mix(id))
     }
 
-    /// One that does not exist yet is still part of the chain that it will split from.
+    /// The chain for a hash. The low bits of the hash pick it. If that chain does not exist yet,
+    /// its rows are still in the chain that it will split from.
     fn chain_at(&self, hash: u64) -> Slot {
         let size = self.len.next_power_of_two();
         let chain = hash as usize & (size - 1);
@@ -449,13 +500,11 @@ mod tests {
         let ids = Vec::from_iter((0..9000).map(|n| u64::MAX - (n << 32)));
         for (count, &id) in ids.iter().enumerate() {
             let found = rows.find_all(&ids[count.saturating_sub(300)..=count]);
-            assert!(
-                found
-                    .into_iter()
-                    .rev()
-                    .enumerate()
-                    .all(|(back, slot)| { slot == (back > 0).then(|| (count - back) as Slot) })
-            );
+            // The newest id has no row yet, and each one before it has the slot of its turn.
+            for (back, slot) in found.into_iter().rev().enumerate() {
+                let expected = if back > 0 { Some((count - back) as Slot) } else { None };
+                assert_eq!(slot, expected);
+            }
             rows.reserve(1).unwrap();
             let slot = rows.insert(id, 0);
             rows.row_mut(slot).copy_from_slice(&id.to_le_bytes());
@@ -476,12 +525,18 @@ mod tests {
                 let slot = rows.insert(id, id);
                 rows.row_mut(slot).copy_from_slice(&id.to_le_bytes());
             };
-            (0..stay).for_each(|id| add(&mut rows, id));
-            let (mut cursor, mut met, mut passing) = (0, Vec::new(), Vec::new());
+            for id in 0..stay {
+                add(&mut rows, id);
+            }
+            let mut cursor = 0;
+            let mut met = Vec::new();
+            let mut passing = Vec::new();
             while cursor < Scan::END {
                 assert_eq!(rows.remove_all(&passing), passing.len());
                 passing = Vec::from_iter((0..mix(cursor) % 3000).map(|n| stay + n));
-                passing.iter().for_each(|&id| add(&mut rows, id));
+                for &id in &passing {
+                    add(&mut rows, id);
+                }
                 let slots;
                 (slots, cursor) = rows.scan(cursor, 50);
                 assert!(slots.iter().all(|&slot| rows.row(slot) == rows.id(slot).to_le_bytes()));

@@ -1,4 +1,4 @@
-//! A table's rows, into a checkpoint or a backup, and out of one.
+//! Copies a table's rows to a checkpoint or a backup, and restores them from one.
 
 use std::ops::Range;
 
@@ -20,15 +20,16 @@ use super::weights::Weights;
 use super::{State, Table};
 use crate::work::{Computed, Copied};
 
-/// A save copies so much of a table at once, and then lets training go on.
+/// How much of a table a save copies under one hold of the lock, before it lets training go on.
 const LOCKED_BYTES: usize = 256 << 10;
 
-/// The rows that have been read for a table, and are not yet in place.
+/// A table's rows from a checkpoint, which are not yet installed.
 pub(crate) struct Restored(Box<Weights>);
 
 impl Table {
-    /// Keeps the present rows for a draft: all of them or, if it knows what has changed since the `base`, only
-    /// that. Each part has rows of one partition, whatever the number of shards.
+    /// Starts a capture of the present rows for `draft`. If the table has tracked its changes since
+    /// the checkpoint `base`, it captures only those. Each part has rows of one partition, so that
+    /// any number of shards can load it.
     pub(crate) fn capture(&self, draft: Id, base: Option<Id>) {
         let weights = &mut self.state.lock().weights;
         let changes = weights.rows.changes.replace(Changes::since(draft));
@@ -38,6 +39,7 @@ impl Table {
         for &id in changes.iter().flat_map(|changes| &changes.removed) {
             removed[partition_of(id) - self.partitions.start].extend(id.to_le_bytes());
         }
+        // A partition's first part has no rows. It carries the candidates and the removed ids.
         let head = |(partition, removed): (usize, Vec<u8>)| {
             let mut part = packer.part(Packed::default(), partition);
             let (changed, candidate_sets) = weights.candidates.export_changed(partition);
@@ -51,19 +53,24 @@ impl Table {
             part
         };
         let heads = self.partitions.clone().zip(removed).map(head).collect();
-        let pending = changes.map_or_else(|| Bits::below(weights.rows.len()), |all| all.written);
-        let (partitions, charge) = (self.partitions.clone(), self.resources.budget.charge(0));
+        let pending = match changes {
+            Some(changes) => changes.written,
+            None => Bits::below(weights.rows.len()),
+        };
+        let partitions = self.partitions.clone();
+        let charge = self.resources.budget.charge(0);
         weights.rows.capture =
             Some(Capture::new(draft, packer, partitions, pending, heads, charge));
     }
 
-    /// The next part of that capture, or `None` after the last. Training waits while it is made.
+    /// Returns the next part of the capture for `draft`, or `None` after the last. It holds the
+    /// table's lock while it copies, and hands it over after every [`LOCKED_BYTES`].
     pub(crate) fn next_part(&self, draft: Id) -> Result<Option<Part>> {
         loop {
             let mut state = self.state.lock();
             let rows = &mut state.weights.rows;
             for _ in 0..LOCKED_BYTES.div_ceil(rows.stride()) {
-                let Some(capture) = rows.capture.as_mut().filter(|each| each.draft == draft) else {
+                let Some(capture) = rows.capture.as_mut().filter(|open| open.draft == draft) else {
                     return Err(Error::Checkpoint(format!(
                         "more rows of table {} have changed during the save than the server can keep under \
                          its GRADMILL_MEMORY_LIMIT; use save in place of save_async",
@@ -87,12 +94,16 @@ impl Table {
         self.state.lock().weights.rows.capture.take_if(|capture| capture.draft == draft);
     }
 
-    /// A part for a backup has rows of any of the bucket's partitions. `rest` starts at the cursor of a scan, and
-    /// past the end of that it counts the partitions whose candidates have been copied. Those come last, as a
-    /// backup counts them rightly only once it knows which ids have rows.
+    /// Copies the next piece of the table for a backup. The piece may have rows of any of the
+    /// bucket's partitions.
+    ///
+    /// `rest.start` says where to go on. Below [`Scan::END`] it is the cursor of a scan over the
+    /// rows. From there on it counts the partitions whose candidates have been copied. Candidates
+    /// come last, because a backup counts them correctly only once it knows which ids have rows.
     pub(crate) fn copy(&self, log: LogId, rest: Range<usize>) -> Result<Computed> {
         let State { weights, steps, .. } = &*self.state.lock();
-        let (first, scan_end) = (self.partitions.start, Scan::END as usize);
+        let first = self.partitions.start;
+        let scan_end = Scan::END as usize;
         let (part, next) = match rest.start.checked_sub(scan_end) {
             None => {
                 let (slots, cursor) =
@@ -102,17 +113,20 @@ impl Table {
             Some(copied) => (self.part(weights, first + copied, &[], true), rest.start + 1),
         };
         let end = scan_end + if weights.candidates.is_in_use() { self.partitions.len() } else { 0 };
-        let (is_first, bound) = (rest.start == 0, weights.bound.value);
-        let prepared = steps
-            .iter()
-            .filter(|_| is_first)
-            .map(|(&series, step)| Ok((series, step.logged(&self.resources.host.private)?)));
-        let copied = Copied { part, is_first, bound, prepared: prepared.collect::<Result<_>>()? };
+        let is_first = rest.start == 0;
+        let mut prepared = Vec::new();
+        if is_first {
+            for (&series, step) in steps {
+                prepared.push((series, step.logged(&self.resources.host.private)?));
+            }
+        }
+        let copied = Copied { part, is_first, bound: weights.bound.value, prepared };
         Ok(Computed::Copied { log, copied: Box::new(copied), rest: next..end })
     }
 
-    /// A backup follows the rounds while it is being copied, so it may have some of these rows, with
-    /// values that mean nothing yet.
+    /// On a backup: installs one piece of the primary's copy. A backup repeats rounds while it is
+    /// being copied, so it may already have some of these rows, with values that mean nothing. The
+    /// piece replaces them.
     pub(crate) fn overwrite(
         &self,
         Copied { part, is_first, bound, .. }: &Copied,
@@ -123,13 +137,16 @@ impl Table {
             *weights = self.emptied(weights)?;
             weights.candidates.allocate()?;
         }
-        (weights.rounds, weights.history, weights.bound.value) =
-            (part.extras.rounds, part.history, *bound);
+        weights.rounds = part.extras.rounds;
+        weights.history = part.history;
+        weights.bound.value = *bound;
         weights.take_rows(part)?;
         self.publish_counts(weights);
         Ok(Computed::Overwritten(Bytes::new()))
     }
 
+    /// Adds one part of a checkpoint to `read`, a new table that is built beside the present one. A
+    /// repeated id means that `file` is damaged.
     pub(crate) fn restore(
         &self,
         part: &Part,
@@ -162,23 +179,29 @@ impl Table {
         Ok(())
     }
 
+    /// Replaces the table's rows with the restored ones.
     pub(crate) fn install(&self, Restored(mut restored): Restored) {
         restored.rows.sort_by_age();
         let weights = &mut self.state.lock().weights;
-        (restored.version, restored.counts) = (weights.version + 1, weights.counts);
+        restored.version = weights.version + 1;
+        restored.counts = weights.counts;
         *weights = *restored;
         self.publish_counts(weights);
     }
 
-    /// A table like `weights` with no rows.
+    /// Returns a table with no rows that is to replace `weights`. It has the same room for state in
+    /// each row, and continues the version and the counts.
     fn emptied(&self, weights: &Weights) -> Result<Weights> {
         let mut empty = Weights::new(&self.spec, self.partitions.clone(), self.account.clone());
-        (empty.is_bound_shared, empty.version, empty.counts) =
-            (false, weights.version + 1, weights.counts);
+        empty.is_bound_shared = false;
+        empty.version = weights.version + 1;
+        empty.counts = weights.counts;
         empty.reserve_state(weights.state_bytes())?;
         Ok(empty)
     }
 
+    /// Packs the rows at `slots` into a part for a backup, with the candidates of `partition` if
+    /// asked.
     fn part(
         &self,
         weights: &Weights,
@@ -186,7 +209,8 @@ impl Table {
         slots: &[Slot],
         with_candidates: bool,
     ) -> Part {
-        let (mut packer, mut packed) = (Packer::new(&self.spec, weights, false), Packed::default());
+        let mut packer = Packer::new(&self.spec, weights, false);
+        let mut packed = Packed::default();
         let rows = &weights.rows;
         for &slot in slots {
             packer.add(&mut packed, SLICE_BYTES, rows.id(slot), rows.stamp(slot), rows.row(slot));
@@ -200,18 +224,21 @@ impl Table {
 }
 
 impl Weights {
-    /// How many rows make about so many bytes of a part.
+    /// About how many rows make a part of `bytes` bytes.
     fn rows_in(&self, bytes: usize) -> usize {
         bytes.div_ceil(ID_BYTES + self.format.wide_bytes + self.state_bytes())
     }
 
-    /// Sets the weights, state and age of the part's rows, and takes its candidates.
+    /// Stores the part's rows with their state and age, in place of any rows with the same ids, and
+    /// imports its candidates.
     fn take_rows(&mut self, part: &Part) -> Result<()> {
-        let (format, Extras { row_state, stamps, candidates, .. }) = (self.format, &part.extras);
+        let format = self.format;
+        let Extras { row_state, stamps, candidates, .. } = &part.extras;
         let is_row_wise =
             !row_state.is_empty() || self.history.is_some_and(|history| history.is_row_wise());
         let tensor_bytes = (part.shape[1] - 1) * format.wide_bytes;
-        self.reserve_state(tensor_bytes.max(usize::from(is_row_wise) * format.number_bytes()))?;
+        let row_state_bytes = if is_row_wise { format.number_bytes() } else { 0 };
+        self.reserve_state(tensor_bytes.max(row_state_bytes))?;
         self.candidates.import(part.slice, candidates);
         self.rows.remove_all(&ids_in(&part.ids));
         self.rows.reserve(part.shape[0])?;
@@ -219,15 +246,16 @@ impl Weights {
             self.rows.forget_order();
         }
 
-        let (mut stamps, now) = (ids_in(stamps).into_iter(), self.now());
-        let (mut numbers, mut wide) =
-            (row_state.chunks(format.number_bytes()), self.scratch(tensor_bytes, 1));
+        let mut stamps = ids_in(stamps).into_iter();
+        let now = self.now();
+        let mut numbers = row_state.chunks(format.number_bytes());
+        let mut wide = self.scratch(tensor_bytes, 1);
         let wide = &mut bytemuck::cast_slice_mut(&mut wide)[..format.wide_bytes + tensor_bytes];
         for (id, row) in part.rows() {
             let stamp = self.adopt_stamp(stamps.next(), now);
             self.latest_stamp = self.latest_stamp.max(stamp);
             let slot = self.rows.insert(id, stamp);
-            // A file's bytes may not be aligned.
+            // The row goes through an aligned buffer, because a file's bytes may not be aligned.
             wide.copy_from_slice(row);
             format.store(wide, None, self.rows.row_mut(slot));
             if let Some(number) = numbers.next() {

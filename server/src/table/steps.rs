@@ -1,4 +1,5 @@
-//! A table's part in steps. Its gradients are added up only when the step is prepared.
+//! The work that a table does for a step. Unlike a dense bucket, it does not add gradients up as
+//! they arrive, but gets them all when the step is prepared.
 
 use bytes::Bytes;
 use gradmill_common::storage::Storage;
@@ -12,7 +13,7 @@ use gradmill_proto::step::{Content, SeriesId, Subject};
 use super::rounds::NO_UPDATER;
 use super::sum::Total;
 use super::turnover::{Authority, Cause};
-use super::weights::{Descent, Room, Weights};
+use super::weights::{OptimizerStep, ResizedPages, Weights};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, UNKNOWN};
 use crate::step::work::{Logged, Plan, Preparation, StepResult, StepWork};
@@ -21,15 +22,16 @@ use crate::work::{Computed, Report, skipped};
 /// A step that waits for its decision.
 pub(super) struct PreparedStep {
     plan: Plan,
-    /// `None` unless the plan applies it.
+    /// The sum of the gradients, or `None` if the plan does not apply one.
     total: Option<Total>,
     gradient: GradientBound,
-    room: Room,
-    /// That of the weights for which the bucket has voted.
+    room: ResizedPages,
+    /// The version of the weights on which the bucket's vote was based.
     version: u64,
 }
 
 impl PreparedStep {
+    /// Returns this step in the form in which a backup gets it.
     pub(super) fn logged(&self, host: &Storage) -> Result<Logged> {
         Ok(Logged {
             plan: self.plan.clone(),
@@ -39,7 +41,7 @@ impl PreparedStep {
 }
 
 impl Table {
-    /// An error breaks the server.
+    /// Does one piece of work for a step. An error is fatal to the server.
     pub(super) fn work_on_step(
         &self,
         state: &mut State,
@@ -54,12 +56,13 @@ impl Table {
                 .unwrap_or_else(StepResult::Refused),
             StepWork::Follow(logged) => {
                 let Logged { plan, sum } = *logged;
-                let total = sum.map(|sum| Total::received(&self.spec.layout, &sum)).transpose()?;
-                let (gradient, version) =
-                    (GradientBound::default().of_magnitude(UNKNOWN), state.weights.version);
+                let total =
+                    sum.map(|sum| Total::from_payload(&self.spec.layout, &sum)).transpose()?;
+                let gradient = GradientBound::default().of_magnitude(UNKNOWN);
+                let version = state.weights.version;
                 state.steps.insert(
                     series,
-                    PreparedStep { plan, total, gradient, room: Room::default(), version },
+                    PreparedStep { plan, total, gradient, room: ResizedPages::default(), version },
                 );
                 StepResult::Added
             }
@@ -70,6 +73,7 @@ impl Table {
                     step.map(|(applied, step)| self.commit(weights, step, applied, &mut authority));
                 turnovers = authority.for_backup(&weights.retention);
                 let applied = match committed {
+                    // A backup that cannot repeat its primary's step would differ from it.
                     Some(Err(Outcome::Skipped(reason))) if is_checked => invalid!("{reason}"),
                     Some(Err(outcome)) => {
                         tracing::warn!(
@@ -84,11 +88,11 @@ impl Table {
             }
             StepWork::Read { rank, subject, mut piece, .. } => {
                 piece.payload =
-                    state.last_norms.clone().filter(|_| subject == Subject::SquaredNorms);
+                    if subject == Subject::SquaredNorms { state.last_norms.clone() } else { None };
                 StepResult::Read { rank, piece }
             }
             StepWork::Measure { rank, addends, mut piece } => {
-                let norms = Total::of(&self.spec.layout, &addends, None).squared_norms();
+                let norms = Total::from_addends(&self.spec.layout, &addends, None).squared_norms();
                 piece.payload = Some(Bytes::copy_from_slice(bytemuck::cast_slice(&norms)));
                 state.last_norms.clone_from(&piece.payload);
                 StepResult::Read { rank, piece }
@@ -100,6 +104,8 @@ impl Table {
         Ok(Report { turnovers, ..Computed::Step(series, result).into() })
     }
 
+    /// Checks that the step can be applied, reserves memory for it, and keeps it until its
+    /// decision. An `Err` says why the bucket refuses the step.
     fn prepare(
         &self,
         state: &mut State,
@@ -108,55 +114,61 @@ impl Table {
         has_updater: bool,
     ) -> Result<StepResult, Outcome> {
         let Preparation { addends, divisor, update, scale, writes, .. } = preparation;
-        let (layout, weights) = (&self.spec.layout, &mut state.weights);
-        let optimizer = match update.filter(|_| !addends.is_empty()) {
+        let layout = &self.spec.layout;
+        let weights = &mut state.weights;
+        let application = |optimizer| Application { optimizer, is_lazy: false };
+        // With no gradient there is nothing to apply, whatever the update.
+        let update = if addends.is_empty() { None } else { update };
+        let effect = match update {
             Some(Update::Default) if has_updater => return Err(skipped(NO_UPDATER)),
-            Some(Update::Optimizer(settings)) => Some(Some((settings, scale))),
-            update => update.map(|_| None),
+            Some(Update::Optimizer(settings)) => Some(application(Some((settings, scale)))),
+            Some(_) => Some(application(None)),
+            None => None,
         };
-        let effect = optimizer.map(|optimizer| Application { optimizer, is_lazy: false });
-        let total = effect.as_ref().map(|_| Total::of(layout, &addends, divisor));
+        let total = if effect.is_some() {
+            Some(Total::from_addends(layout, &addends, divisor))
+        } else {
+            None
+        };
         let mut gradient = GradientBound::default();
         gradient.add(&self.spec, &addends);
-        let (plan, version) = (Plan { effect, writes, keeps_sum: false }, weights.version);
-        let mut step = PreparedStep { plan, total, gradient, room: Room::default(), version };
+        let plan = Plan { effect, writes, keeps_sum: false };
+        let version = weights.version;
+        let mut step =
+            PreparedStep { plan, total, gradient, room: ResizedPages::default(), version };
 
-        // The other buckets must learn how large the rows are that replace others.
+        // The bound covers the whole table, so the vote must tell the other buckets how large the
+        // rows are that this step sets or replaces.
         let mut bound = self.largest_written(&step.plan);
+        let host = &self.resources.host.private;
         let mut squared_norms = Vec::new();
         match (&step.total, step.plan.optimizer()) {
             (Some(total), Some((settings, scale))) => {
                 gradient.check_finite()?;
-                squared_norms.extend(
-                    settings.clip_norm.map(|_| total.squared_norms()).into_iter().flatten(),
-                );
+                if settings.clip_norm.is_some() {
+                    squared_norms = total.squared_norms();
+                }
                 let clipping = settings
                     .norm_scale(squared_norms.iter().sum::<f64>() * scale * scale)
                     .ok_or(OVERFLOW)?;
-                let after =
-                    match weights.foresee(&gradient, &settings, scale / divisor.unwrap_or(1.0)) {
-                        Some(bound) => bound,
-                        None => weights
-                            .try_on_copy(
-                                total,
-                                &settings,
-                                scale * clipping,
-                                &self.resources.host.private,
-                            )
-                            .map_err(skipped)??,
-                    };
+                let factor = scale / divisor.unwrap_or(1.0);
+                let after = match weights.foresee(&gradient, &settings, factor) {
+                    Some(bound) => bound,
+                    None => weights
+                        .try_on_copy(total, &settings, scale * clipping, host)
+                        .map_err(skipped)??,
+                };
                 bound = bound.max(after);
                 step.room = weights.make_room(&settings).map_err(skipped)?;
             }
             (Some(_), None) => bound = bound.max(gradient.of_sum / divisor.unwrap_or(1.0)),
             (None, _) => {}
         }
-        let logged = self
-            .resources
-            .has_backup()
-            .then(|| step.logged(&self.resources.host.private))
-            .transpose()
-            .map_err(skipped)?;
+        let logged = if self.resources.has_backup() {
+            Some(step.logged(host).map_err(skipped)?)
+        } else {
+            None
+        };
         let refused_rows = self.reserve(weights, &step);
         state.steps.insert(series, step);
         Ok(StepResult::Prepared {
@@ -167,18 +179,21 @@ impl Table {
         })
     }
 
+    /// The largest magnitude in the rows that the plan sets.
     fn largest_written(&self, plan: &Plan) -> f64 {
         written(plan).map(|records| of_payload(&self.spec, Form::Rows, records)).fold(0.0, f64::max)
     }
 
-    /// Takes the memory of the rows that the step adds, and returns how many of them do not fit.
+    /// Allocates the memory for the rows that the step adds, and returns how many of them do not
+    /// fit.
     fn reserve(&self, weights: &mut Weights, step: &PreparedStep) -> u64 {
         let set = written(&step.plan).flat_map(|rows| records(rows, self.spec.layout.bytes()));
         let pushed = step.total.as_ref().map_or(&[][..], |total| &total.ids);
         weights.reserve_for(pushed, &Vec::from_iter(set.map(|(id, _)| id)))
     }
 
-    /// If it fails on a primary, it has changed nothing.
+    /// Applies a prepared step: first its update, and then the rows that it sets or deletes. If it
+    /// fails on a primary, it has changed nothing.
     fn commit(
         &self,
         weights: &mut Weights,
@@ -186,7 +201,8 @@ impl Table {
         mut applied: Applied,
         authority: &mut Authority<'_>,
     ) -> Result<Applied, Outcome> {
-        // Rows may have been set since the vote or, on an asynchronous store, other steps applied.
+        // Rows may have been set since the vote or, on an asynchronous store, other steps may have
+        // been applied. The primary then checks the step again.
         let is_outdated = matches!(authority, Authority::Own(_)) && step.version != weights.version;
         let PreparedStep { plan, total, gradient, room, .. } = step;
         match (&total, plan.optimizer()) {
@@ -201,8 +217,10 @@ impl Table {
                     };
                     applied.bound = applied.bound.max(bound);
                 }
-                let descent = Descent { settings: &settings, scale, room };
-                weights.optimize(total, descent, applied.bound, authority).map_err(skipped)?
+                let optimizer_step = OptimizerStep { settings: &settings, scale, room };
+                weights
+                    .optimize(total, optimizer_step, applied.bound, authority)
+                    .map_err(skipped)?
             }
             (Some(total), None) => {
                 weights.replace(total, applied.bound, Cause::Push, authority).map_err(skipped)?
@@ -221,7 +239,7 @@ impl Table {
     }
 }
 
-/// The records of the rows that it sets.
+/// The records of the rows that the plan sets, one payload for each write.
 fn written(plan: &Plan) -> impl Iterator<Item = &Bytes> {
     plan.writes
         .iter()

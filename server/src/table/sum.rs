@@ -1,7 +1,7 @@
 //! The sum of a table's round: one row for each id that was pushed.
 //!
-//! It is never in memory as a whole, but for a backup. Whoever needs it adds up a few rows at a time from the
-//! pushes, and uses them while they are in the cache.
+//! The sum is never in memory as a whole, except to be sent to a backup. Whoever needs it adds up a
+//! few rows at a time from the pushes, and uses them while they are in the cache.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,18 +17,20 @@ use gradmill_proto::log::Payload;
 use super::rows::{Rows, Slot};
 use crate::work::Addend;
 
-/// The rows of a batch have about this size, and so stay in the first cache.
+/// About how many bytes of rows are summed at a time, so that they stay in the L1 cache.
 const BATCH_BYTES: usize = 8 << 10;
 
+/// A round's pushes, and the order in which their rows are added up. An index into `ids` is called
+/// a *place*.
 pub(super) struct Total {
-    /// By partition, and ascending within each. The order of a norm's additions then does not depend on
-    /// the number of shards.
+    /// The distinct ids that were pushed, by partition and ascending within each. The order of a
+    /// norm's additions then does not depend on the number of shards.
     pub(super) ids: Vec<u64>,
-    /// Of a row in the pushes.
+    /// The element type of the rows in the pushes.
     dtype: DType,
     elements: usize,
     pushes: Vec<Push>,
-    /// In the order of their ids, and then of their pushes.
+    /// One term for each pushed row, ordered by place and then by push.
     terms: Vec<Term>,
     divisor: Option<f64>,
 }
@@ -39,7 +41,7 @@ struct Push {
     weight: f64,
 }
 
-/// Says that a row of a push is added to the sum at a place of `ids`.
+/// Says that row number `row` of `pushes[push]` is added to the sum for `ids[place]`.
 #[derive(Clone, Copy)]
 struct Term {
     place: usize,
@@ -53,9 +55,11 @@ pub(super) fn wide_bytes(row: &Layout) -> usize {
 }
 
 impl Total {
-    /// The rows of each id are added in the order of `addends`. Each has the layout `row`.
-    pub(super) fn of(row: &Layout, addends: &[Addend], divisor: Option<f64>) -> Self {
-        let (mut pushes, mut all) = (Vec::new(), Vec::new());
+    /// Plans the sum of `addends`, whose rows have the layout `row`. The rows of each id are added
+    /// in the order of the addends.
+    pub(super) fn from_addends(row: &Layout, addends: &[Addend], divisor: Option<f64>) -> Self {
+        let mut pushes = Vec::new();
+        let mut all = Vec::new();
         for (push, Addend { bytes, weight, .. }) in addends.iter().enumerate() {
             let (rows, ids) = split_records(bytes, row.bytes());
             pushes.push(Push {
@@ -66,14 +70,18 @@ impl Total {
             let ids = ids.as_chunks().0.iter().map(|&id| row_order(u64::from_le_bytes(id)));
             all.extend(ids.enumerate().map(|(row, order)| (order, push, row)));
         }
-        // Each worker's rows come in this order, so the sort only has to merge them.
+        // Each worker's rows arrive in this order, so the sort only has to merge them. It is
+        // stable, which keeps the rows of one id in the order of their pushes.
         all.sort_by_key(|&(order, ..)| order);
-        let (mut ids, mut place) = (vec![0; all.len()], 0);
-        let mut last = all.first().map_or(0, |&(order, ..)| order as u64);
+        let mut ids = vec![0; all.len()];
+        let mut place = 0;
+        // The low 64 bits of a row order are the id. The place advances at each new id.
+        let mut last_id = all.first().map_or(0, |&(order, ..)| order as u64);
         let term = |&(order, push, row): &(u128, usize, usize)| {
-            place += usize::from(order as u64 != last);
-            last = order as u64;
-            ids[place] = last;
+            let id = order as u64;
+            place += usize::from(id != last_id);
+            last_id = id;
+            ids[place] = id;
             Term { place, push, row }
         };
         let terms = Vec::from_iter(all.iter().map(term));
@@ -81,7 +89,8 @@ impl Total {
         Self { ids, dtype: row.dtype(), elements: row.elements(), pushes, terms, divisor }
     }
 
-    /// Where `rows` has the row of each id.
+    /// Returns the slot of each id in `rows`. If every push has the ids of a remembered read, no
+    /// lookup is needed.
     pub(super) fn slots_in(&self, rows: &Rows) -> Vec<Option<Slot>> {
         let recalled = self.pushes.iter().map(|push| rows.recall(&push.ids));
         let Some(recalled) = recalled.collect::<Option<Vec<_>>>() else {
@@ -94,7 +103,8 @@ impl Total {
         slots
     }
 
-    /// Calls `visit` with the places of a few rows, and those in the wide type, until it has had all.
+    /// Sums the rows in small batches, and calls `visit` with each batch's places and its summed
+    /// rows in the wide type.
     pub(super) fn for_each_batch(
         &self,
         visit: impl FnMut(Range<usize>, &[u8]) -> Result<()>,
@@ -103,7 +113,7 @@ impl Total {
         self.for_each_group(self.ids.chunks(size), visit)
     }
 
-    /// That of each partition which has rows.
+    /// The squared norm of the sum in each partition that has pushed rows.
     pub(super) fn squared_norms(&self) -> Vec<f64> {
         let partitions = self.ids.chunk_by(|&a, &b| partition_of(a) == partition_of(b));
         let mut norms = Vec::new();
@@ -114,10 +124,11 @@ impl Total {
         norms
     }
 
-    /// What a primary sends its backup.
+    /// Returns the whole sum in the form in which a primary sends it to its backup.
     pub(super) fn payload(&self, host: &Storage) -> Result<Payload> {
         let mut rows = host.alloc(self.ids.len() * self.wide_bytes())?;
-        let (all, size) = (rows.bytes_mut()?, self.wide_bytes());
+        let all = rows.bytes_mut()?;
+        let size = self.wide_bytes();
         self.for_each_batch(|places, batch| {
             all[places.start * size..places.end * size].copy_from_slice(batch);
             Ok(())
@@ -127,7 +138,7 @@ impl Total {
     }
 
     /// Undoes [`payload`](Self::payload).
-    pub(super) fn received(row: &Layout, Payload { places, values }: &Payload) -> Result<Self> {
+    pub(super) fn from_payload(row: &Layout, Payload { places, values }: &Payload) -> Result<Self> {
         let ids = ids_in(places);
         if values.len() != ids.len() * wide_bytes(row)
             || !ids.is_sorted_by(|&a, &b| row_order(a) < row_order(b))
@@ -144,16 +155,20 @@ impl Total {
         })
     }
 
-    /// The `groups` are `ids`, cut in some way.
+    /// Sums one group of ids at a time, and calls `visit` with the group's places and its summed
+    /// rows. `groups` must be `self.ids`, cut into consecutive pieces.
     fn for_each_group<'a, E>(
         &self,
         groups: impl Iterator<Item = &'a [u64]>,
         mut visit: impl FnMut(Range<usize>, &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut scratch, mut rest, mut start) = (Vec::<u64>::new(), &self.terms[..], 0);
+        let mut scratch = Vec::<u64>::new();
+        let mut rest = &self.terms[..];
+        let mut start = 0;
         let size = self.elements * self.dtype.size();
         for group in groups {
-            let (end, bytes) = (start + group.len(), group.len() * self.wide_bytes());
+            let end = start + group.len();
+            let bytes = group.len() * self.wide_bytes();
             let (own, later) =
                 rest.split_at(rest.iter().take_while(|term| term.place < end).count());
             let terms = own.iter().map(|&Term { place, push, row }| {
@@ -164,7 +179,8 @@ impl Total {
             let rows = &mut bytemuck::cast_slice_mut(&mut scratch)[..bytes];
             sum_rows(self.dtype, terms, self.divisor, rows);
             visit(start..end, rows)?;
-            (rest, start) = (later, end);
+            rest = later;
+            start = end;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
-//! Which ids get a row in a change, and which rows go after it.
+//! Decides a change's turnover: which ids get a row, and which rows are evicted afterwards.
 //!
-//! The primary decides and tells its backup, which could not: it has other memory and another clock, and while
-//! it is being copied it lacks rows.
+//! The primary decides and tells its backup. The backup could not work out the same answer, because
+//! it has other free memory and another clock, and lacks rows while it is being copied.
 
 use std::collections::VecDeque;
 use std::time::UNIX_EPOCH;
@@ -15,29 +15,33 @@ use super::sum::Total;
 use super::weights::Weights;
 use crate::work::Turnover;
 
-/// A stamp is the table's clock, with so many low bits that order the changes at one reading of it.
+/// A stamp is the table's clock shifted left by this many bits. The low bits order the changes that
+/// are made at the same reading of the clock.
 const ORDER_BITS: u32 = 16;
 
-/// A clock counts rounds or the milliseconds since 1970, and only the second comes to this.
+/// Tells the two kinds of clock apart. A clock counts either rounds or the milliseconds since 1970,
+/// and only the milliseconds reach this value.
 const LEAST_MILLISECONDS: u64 = 1 << 40;
 
-/// In one round, a partition drops at most so many expired rows more than twice those that were pushed. The
-/// rest wait, so that rows which came all at once do not stall a round when they go.
+/// In one round, a partition drops at most twice as many expired rows as were pushed to it, plus
+/// this many. The rest wait, so that rows which arrived all at once do not stall a round when they
+/// expire.
 const SPARE_EXPIRIES: usize = 1024;
 
-/// Where the turnovers of some changes come from.
+/// Who decides the turnovers of the changes that are about to be made.
 pub(super) enum Authority<'a> {
-    /// This is the primary, which adds each that it has decided.
+    /// This table is the primary. It decides each turnover, and adds it to this list.
     Own(Vec<Turnover>),
-    /// The primary has sent them. It sends none if every id simply gets a row.
+    /// This table is a backup, and takes the turnovers that the primary has sent. The primary sends
+    /// none if every id simply gets a row.
     Primary(&'a mut VecDeque<Turnover>),
 }
 
-/// What writes some rows.
+/// Why rows are written.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
     Push,
-    /// `set_rows`, which needs no admission and is no round.
+    /// A call of `set_rows`, whose ids need no admission, and which does not count as a round.
     Set,
 }
 
@@ -48,7 +52,8 @@ impl Authority<'_> {
         decided.iter().map(|turnover| turnover.refused).sum()
     }
 
-    /// What a backup must have before it repeats the changes.
+    /// The turnovers that a backup must have before it repeats the changes. It needs none if the
+    /// table keeps every row and none was refused.
     pub(super) fn for_backup(self, retention: &Retention) -> Vec<Turnover> {
         let is_needed = self.refused() > 0 || *retention != Retention::default();
         match self {
@@ -59,8 +64,10 @@ impl Authority<'_> {
 }
 
 impl Weights {
-    /// Makes one change of the rows that a sum has. `write` gets each one's slot, unless it has none.
-    /// If this fails, which it can only on a backup, it has changed nothing.
+    /// Makes one change to the rows in `total`: admits new ids, calls `write`, and then evicts.
+    /// `write` gets the slot of each id, or `None` for an id that is left out. This can fail only
+    /// on a backup, which cannot leave rows out for lack of memory, and then it has changed
+    /// nothing.
     pub(super) fn change_rows(
         &mut self,
         total: &Total,
@@ -68,7 +75,8 @@ impl Weights {
         authority: &mut Authority<'_>,
         write: impl FnOnce(&mut Self, &[Option<Slot>]) -> Result<()>,
     ) -> Result<()> {
-        let (ids, mut slots) = (&total.ids[..], total.slots_in(&self.rows));
+        let ids = &total.ids[..];
+        let mut slots = total.slots_in(&self.rows);
         let missing = Vec::from_iter(
             ids.iter().zip(&slots).filter(|(_, slot)| slot.is_none()).map(|(&id, _)| id),
         );
@@ -76,12 +84,15 @@ impl Weights {
             Authority::Own(_) => self.admit(&missing, cause),
             Authority::Primary(sent) => sent.pop_front().unwrap_or_default(),
         };
+        // `left_out` is in the same order as `missing`, so one pass matches them up.
         let mut left_out = turnover.left_out.iter().peekable();
         let is_admitted =
             Vec::from_iter(missing.iter().map(|id| left_out.next_if_eq(&id).is_none()));
         self.rows.reserve(is_admitted.iter().filter(|&&is_admitted| is_admitted).count())?;
 
-        self.rounds += u64::from(cause == Cause::Push);
+        if cause == Cause::Push {
+            self.rounds += 1;
+        }
         self.version += 1;
         if let Authority::Own(_) = authority {
             turnover.stamp = self.now().max(self.latest_stamp.saturating_add(1));
@@ -89,31 +100,37 @@ impl Weights {
         self.latest_stamp = self.latest_stamp.max(turnover.stamp);
         self.rows.layers.begin_change();
         self.rows.before_writes(ids, &slots);
-        self.seat(ids, &mut slots, is_admitted, turnover.stamp);
+        self.touch_or_insert(ids, &mut slots, is_admitted, turnover.stamp);
         write(self, &slots)?;
         match authority {
             Authority::Own(decided) => {
                 turnover.evicted = self.evict(ids, cause);
                 decided.push(turnover);
             }
-            Authority::Primary(_) => drop(self.rows.remove_all(&turnover.evicted)),
+            Authority::Primary(_) => {
+                self.rows.remove_all(&turnover.evicted);
+            }
         }
         self.end_change(ids.len());
         Ok(())
     }
 
-    /// An id that is deleted starts over, as a candidate too.
+    /// Removes the rows of `ids`. Their counts as candidates start over too.
     pub(super) fn delete(&mut self, ids: &[u64]) {
         self.rows.layers.begin_change();
         self.rows.remove_all(ids);
-        ids.iter().for_each(|&id| self.candidates.forget(id));
+        for &id in ids {
+            self.candidates.forget(id);
+        }
         self.version += 1;
         self.end_change(0);
     }
 
-    /// Takes the memory for the rows that a step would add, and returns how many of them do not fit.
+    /// Allocates the memory for the rows that a step would add, given the ids that it pushes and
+    /// sets. Returns how many of those rows do not fit.
     pub(super) fn reserve_for(&mut self, pushed: &[u64], set: &[u64]) -> u64 {
-        // Looking them up is only worth its time on a server that is nearly full.
+        // First assume that every id is new. Looking the ids up is only worth its time on a server
+        // that is nearly full.
         let most = pushed.len() + set.len();
         let room = self.rows.reserve_up_to(most);
         if room == most {
@@ -123,17 +140,18 @@ impl Weights {
         let mut ids = Vec::from_iter(due.chain(set).copied());
         ids.sort_unstable();
         ids.dedup();
-        self.rows.find_all(&ids).iter().filter(|slot| slot.is_none()).count().saturating_sub(room)
-            as u64
+        let new_rows = self.rows.find_all(&ids).iter().filter(|slot| slot.is_none()).count();
+        new_rows.saturating_sub(room) as u64
     }
 
-    /// The stamp for a row from a checkpoint. One with none, or by the other kind of clock, counts as new.
+    /// Returns the stamp for a row from a checkpoint or a primary. A row that has no `saved` stamp,
+    /// or one from the other kind of clock, counts as new.
     pub(super) fn adopt_stamp(&self, saved: Option<u64>, now: u64) -> u64 {
         let is_time = |stamp: u64| stamp >> ORDER_BITS >= LEAST_MILLISECONDS;
         saved.filter(|&stamp| is_time(stamp) == is_time(now)).unwrap_or(now)
     }
 
-    /// The least stamp that a change could have now.
+    /// The present reading of the table's clock, as the lowest stamp that a change could get.
     pub(super) fn now(&self) -> u64 {
         let clock = match self.retention.expire_after {
             Some(Expiry::Time(_)) => UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
@@ -142,7 +160,7 @@ impl Weights {
         clock.saturating_mul(1 << ORDER_BITS)
     }
 
-    /// Decides about the ids that have no row, and takes the memory for those that get one.
+    /// Decides which of the `missing` ids get a row, and allocates the memory for those.
     fn admit(&mut self, missing: &[u64], cause: Cause) -> Turnover {
         let is_due = |(index, &id): (usize, &u64)| {
             if let Some(&ahead) = missing.get(index + LOOKAHEAD) {
@@ -157,23 +175,27 @@ impl Weights {
         self.counts.admitted += room as u64;
         self.counts.refused += turnover.refused;
         for (&id, is_due) in missing.iter().zip(are_due) {
-            match is_due && room > 0 {
-                true => room -= 1,
-                false => turnover.left_out.push(id),
+            if is_due && room > 0 {
+                room -= 1;
+            } else {
+                turnover.left_out.push(id);
             }
         }
         turnover
     }
 
-    /// Makes the rows the newest, and adds those that are admitted. `is_admitted` is for each that has no slot.
-    fn seat(
+    /// Gives the existing rows of `ids` the new `stamp`, inserts the admitted ids with their
+    /// initial weights, and counts the others as candidates. `is_admitted` has one entry for each
+    /// id that has no slot, and `slots` gets those of the new rows.
+    fn touch_or_insert(
         &mut self,
         ids: &[u64],
         slots: &mut [Option<Slot>],
         is_admitted: Vec<bool>,
         stamp: u64,
     ) {
-        let (mut is_admitted, mut initial) = (is_admitted.into_iter(), self.scratch(0, 1));
+        let mut is_admitted = is_admitted.into_iter();
+        let mut initial = self.scratch(0, 1);
         let initial = &mut bytemuck::cast_slice_mut(&mut initial)[..self.format.wide_bytes];
         for (index, &id) in ids.iter().enumerate() {
             if let (Some(ages), Some(&Some(ahead))) =
@@ -188,7 +210,8 @@ impl Weights {
                 Some(slot) => self.rows.touch(slot, id, stamp),
                 None if is_admitted.next() == Some(true) => {
                     self.candidates.forget(id);
-                    let slot = *slots[index].insert(self.rows.insert(id, stamp));
+                    let slot = self.rows.insert(id, stamp);
+                    slots[index] = Some(slot);
                     self.initial.fill(id, initial);
                     self.format.store(initial, None, self.rows.row_mut(slot));
                 }
@@ -197,29 +220,39 @@ impl Weights {
         }
     }
 
-    /// Drops the rows that are over a cap or have expired, after a change of these `ids`. Returns theirs.
+    /// After a change of these `ids`, removes the oldest rows of each partition that is over its
+    /// cap, and the rows that have expired. Only a push makes rows expire. Returns the ids of the
+    /// removed rows.
     fn evict(&mut self, ids: &[u64], cause: Cause) -> Vec<u64> {
         if !self.retention.keeps_ages() {
             return Vec::new();
         }
         self.rows.sort_by_age();
         let mut allowed = [SPARE_EXPIRIES; PARTITIONS];
-        ids.iter().for_each(|&id| allowed[partition_of(id)] += 2);
-        let lifetime = match self.retention.expire_after.filter(|_| cause == Cause::Push) {
-            Some(Expiry::Rounds(rounds)) => rounds,
-            Some(Expiry::Time(time)) => time.as_millis().try_into().unwrap_or(u64::MAX),
-            None => u64::MAX,
+        for &id in ids {
+            allowed[partition_of(id)] += 2;
+        }
+        let lifetime = match (cause, self.retention.expire_after) {
+            (Cause::Push, Some(Expiry::Rounds(rounds))) => rounds,
+            (Cause::Push, Some(Expiry::Time(time))) => {
+                time.as_millis().try_into().unwrap_or(u64::MAX)
+            }
+            (Cause::Set, _) | (_, None) => u64::MAX,
         };
-        let (clock, mut evicted) = (self.now() >> ORDER_BITS, Vec::new());
+        let clock = self.now() >> ORDER_BITS;
+        let mut evicted = Vec::new();
         for partition in self.partitions.clone() {
-            let (cap, most) =
-                (self.retention.cap_of(partition), evicted.len() + allowed[partition]);
+            let cap = self.retention.cap_of(partition);
+            let most = evicted.len() + allowed[partition];
             while let Some(ages) = self.rows.ages()
                 && let Some((slot, rows)) = ages.oldest(partition)
-                && (rows > cap
-                    || (clock.saturating_sub(ages.stamp(slot) >> ORDER_BITS) >= lifetime
-                        && evicted.len() < most))
             {
+                let has_expired =
+                    || clock.saturating_sub(ages.stamp(slot) >> ORDER_BITS) >= lifetime;
+                let must_go = rows > cap || (has_expired() && evicted.len() < most);
+                if !must_go {
+                    break;
+                }
                 evicted.push(self.rows.id(slot));
                 self.rows.remove(slot);
             }
@@ -228,7 +261,9 @@ impl Weights {
         evicted
     }
 
-    /// Gives back memory, but keeps enough that the next change of this size takes no new pages.
+    /// Finishes a change of `changed` rows. Gives back spare memory, but keeps enough that the next
+    /// change of this size needs no new pages. Also gives up a capture that has outgrown the
+    /// budget, which fails its save.
     fn end_change(&mut self, changed: usize) {
         self.rows.shrink(2 * changed + self.rows.len() / 32);
         self.rows.layers.end_change();

@@ -1,4 +1,5 @@
-//! Sets and optimizes the rows of a table.
+//! Sets and optimizes the rows of a table. Every write of rows goes through `change_rows` in
+//! `turnover`, which decides which ids get a row and which rows are evicted.
 
 use std::ops::Range;
 use std::slice::{Chunks, ChunksMut};
@@ -22,48 +23,52 @@ use super::turnover::{Authority, Cause};
 use crate::budget::Account;
 use crate::guard::{GradientBound, WeightBound, judge_trial};
 
+/// A table's rows on one shard, with all the state that a load replaces together with them.
 pub(super) struct Weights {
     pub(super) format: Format,
     pub(super) retention: Retention,
     pub(super) partitions: Range<usize>,
+    /// Generates the initial weights of an id that has no row.
     pub(super) initial: InitialRows,
     pub(super) rows: Rows,
     pub(super) candidates: Candidates,
-    /// It counts the rounds of the table, and not those of a row.
+    /// The optimizer's history. It counts the steps of the whole table, and not those of each row.
     pub(super) history: Option<History>,
-    /// Those that it has applied, with any optimizer or none.
+    /// The number of rounds that have been applied, with any optimizer or none.
     pub(super) rounds: u64,
-    /// No row has a higher one.
+    /// No row has a higher stamp than this.
     pub(super) latest_stamp: u64,
-    /// All but `stored`, of the changes that it has made as a primary.
+    /// The rows that this table has admitted, refused and evicted as a primary. The `stored` field
+    /// is not kept up to date here.
     pub(super) counts: RowCounts,
     pub(super) bound: WeightBound,
-    /// Whether the bound is that of the whole table. After a load it is only that of these rows, until the
-    /// buckets have voted on a round.
+    /// Whether `bound` covers the whole table. After a load it covers only this bucket's rows,
+    /// until the buckets have voted on a round.
     pub(super) is_bound_shared: bool,
-    /// Counts the changes.
+    /// Counts the changes of the rows, so that a prepared round can tell that its vote is outdated.
     pub(super) version: u64,
 }
 
-/// The pages that the rows move to, if an optimizer needs other state than they have.
+/// Pages that are allocated ahead for the rows to move to, if an optimizer needs other state than
+/// the rows have room for.
 #[derive(Default)]
-pub(super) struct Room(Option<Pages>);
+pub(super) struct ResizedPages(Option<Pages>);
 
 /// One step of an optimizer.
-pub(super) struct Descent<'a> {
+pub(super) struct OptimizerStep<'a> {
     pub(super) settings: &'a Arc<Settings>,
     pub(super) scale: f64,
-    pub(super) room: Room,
+    pub(super) room: ResizedPages,
 }
 
 impl Weights {
-    /// It has no rows, and its candidates have no memory yet.
+    /// Creates a table with no rows. The caller must still allocate the memory of its candidates.
     pub(super) fn new(spec: &KeySpec, partitions: Range<usize>, account: Arc<Account>) -> Self {
         let table = spec.table.unwrap_or_default();
         let format = Format::new(&spec.layout, table.storage);
         let initial = InitialRows::new(&spec.key, table.storage.unwrap_or(format.dtype), table);
-        let stride =
-            format.stored_bytes + usize::from(table.reserves_row_state) * format.number_bytes();
+        let row_state_bytes = if table.reserves_row_state { format.number_bytes() } else { 0 };
+        let stride = format.stored_bytes + row_state_bytes;
         let rows = Rows::new(stride, format.stored_bytes, table.retention.keeps_ages(), account);
         Self {
             format,
@@ -86,13 +91,13 @@ impl Weights {
         }
     }
 
-    /// The room for state that each row has.
+    /// The number of bytes that each row has for optimizer state.
     pub(super) fn state_bytes(&self) -> usize {
         self.rows.stride() - self.format.stored_bytes
     }
 
-    /// Gives each row room for so much state. A row that is set then takes its state's memory too, so that a
-    /// push to it needs none.
+    /// Gives each row room for at least `bytes` of state. A row that is set then takes the memory
+    /// for its state too, so that a later push to it needs none.
     pub(super) fn reserve_state(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.state_bytes() {
             self.rows.move_to(
@@ -103,12 +108,13 @@ impl Weights {
         Ok(())
     }
 
-    /// Aligned memory for so many wide rows, each with so much state.
+    /// Returns an aligned buffer for `rows` wide rows, each with `state_bytes` of state.
     pub(super) fn scratch(&self, state_bytes: usize, rows: usize) -> Vec<u64> {
         vec![0; (rows * (self.format.wide_bytes + state_bytes)).div_ceil(size_of::<u64>())]
     }
 
-    /// Sets the weights, and leaves their state. `bound` is that on the rows which other buckets are given.
+    /// Overwrites the weights of the rows in `total`, and leaves their state as it is. `bound`
+    /// covers the rows that the table's other buckets are given in the same change.
     pub(super) fn replace(
         &mut self,
         total: &Total,
@@ -117,7 +123,8 @@ impl Weights {
         authority: &mut Authority<'_>,
     ) -> Result<()> {
         self.change_rows(total, cause, authority, |this, slots| {
-            let (format, mut largest) = (this.format, bound);
+            let format = this.format;
+            let mut largest = bound;
             total.for_each_batch(|places, values| {
                 for (slot, row) in slots[places].iter().zip(values.chunks(format.wide_bytes)) {
                     if let Some(slot) = *slot {
@@ -138,38 +145,45 @@ impl Weights {
             && self.format.state_bytes(settings) <= self.state_bytes()
     }
 
-    /// The bound on the weights after a step, if that is sure to be safe and to need no larger rows.
+    /// Returns the bound on the weights after a step, if the step is sure not to overflow and needs
+    /// no larger rows. Otherwise a trial is needed.
     pub(super) fn foresee(
         &self,
         gradient: &GradientBound,
         settings: &Settings,
         factor: f64,
     ) -> Option<f64> {
-        gradient
-            .foresee(self.format.dtype, settings, factor, &self.bound)
-            .filter(|_| self.is_bound_shared && self.has_state_for(settings))
+        if !self.is_bound_shared || !self.has_state_for(settings) {
+            return None;
+        }
+        gradient.foresee(self.format.dtype, settings, factor, &self.bound)
     }
 
-    /// How much of each row's state an optimizer with these settings goes on from.
+    /// How many bytes of each row's state an optimizer with these settings continues from. Another
+    /// kind of optimizer starts from none.
     fn kept_state(&self, settings: &Settings) -> usize {
-        match self.history.is_none_or(|history| history.suits(settings)) {
-            true => self.state_bytes().min(self.format.state_bytes(settings)),
-            false => 0,
+        if self.history.is_none_or(|history| history.suits(settings)) {
+            self.state_bytes().min(self.format.state_bytes(settings))
+        } else {
+            0
         }
     }
 
-    /// Takes the memory that the rows which exist will need for a step, and changes none.
-    pub(super) fn make_room(&self, settings: &Settings) -> Result<Room> {
+    /// Allocates the memory that the existing rows will need for a step with these settings. It
+    /// changes no row.
+    pub(super) fn make_room(&self, settings: &Settings) -> Result<ResizedPages> {
         if self.has_state_for(settings) {
-            return Ok(Room(None));
+            return Ok(ResizedPages(None));
         }
         let mut pages =
             self.rows.pages_for(self.format.stored_bytes + self.format.state_bytes(settings));
         pages.grow_to(self.rows.len())?;
-        Ok(Room(Some(pages)))
+        Ok(ResizedPages(Some(pages)))
     }
 
-    /// Returns the bound on the weights that a step would leave, or how the round must end instead.
+    /// Tries a step on a copy of the rows in `total`, and returns the bound on the weights that it
+    /// would leave. The inner error is the round's outcome if the step would overflow, and the
+    /// outer error means that the trial could not run.
     pub(super) fn try_on_copy(
         &self,
         total: &Total,
@@ -192,34 +206,40 @@ impl Weights {
         let all = copy.bytes_mut()?;
         total.for_each_batch(|places, gradients| {
             let rows = all[places.start * stride..].chunks_mut(stride);
-            update_rows(step, dtype.wide(), &mut Packed(gradients.chunks(size), rows))
+            update_rows(
+                step,
+                dtype.wide(),
+                &mut CopiedRows { gradients: gradients.chunks(size), rows },
+            )
         })?;
         let copy = copy.bytes()?;
         let tensor =
             |index: usize| copy.chunks(stride).map(move |row| &row[index * size..][..size]);
-        let row_state =
-            copy.chunks(stride).map(|row| &row[size..]).filter(|_| settings.is_row_wise());
-        if magnitude(dtype.wide(), row_state).is_infinite() {
+        let row_state = copy.chunks(stride).map(|row| &row[size..]);
+        if settings.is_row_wise() && magnitude(dtype.wide(), row_state).is_infinite() {
             return Ok(Err(crate::guard::OVERFLOW));
         }
         Ok(judge_trial(dtype, &step, tensor).map(|bound| bound.max(self.bound.under(settings))))
     }
 
-    /// Takes a step, after which `bound` is that on the weights. If it fails, nothing has changed.
+    /// Takes an optimizer step on the rows in `total`. `bound` is the bound on the weights
+    /// afterwards. If it fails, nothing has changed.
     pub(super) fn optimize(
         &mut self,
         total: &Total,
-        Descent { settings, scale, room }: Descent<'_>,
+        OptimizerStep { settings, scale, room }: OptimizerStep<'_>,
         bound: f64,
         authority: &mut Authority<'_>,
     ) -> Result<()> {
         if !self.has_state_for(settings) {
-            let pages = room.0.map_or_else(
-                || self.make_room(settings).map(|room| room.0),
-                |pages| Ok(Some(pages)),
-            )?;
+            let pages = match room.0 {
+                Some(pages) => Some(pages),
+                None => self.make_room(settings)?.0,
+            };
             let kept = self.format.stored_bytes + self.kept_state(settings);
-            pages.map_or(Ok(()), |pages| self.rows.move_to(pages, kept))?;
+            if let Some(pages) = pages {
+                self.rows.move_to(pages, kept)?;
+            }
             self.history.take_if(|history| !history.suits(settings));
         }
         self.change_rows(total, Cause::Push, authority, |this, slots| {
@@ -228,26 +248,25 @@ impl Weights {
             history.count(&step);
             this.bound.raise(bound, settings);
             this.is_bound_shared = true;
-            let (format, mut scratch) = (this.format, Vec::new());
+            let format = this.format;
+            let mut scratch = Vec::new();
             total.for_each_batch(|places, gradients| {
                 let gradients = gradients.chunks(format.wide_bytes);
                 let slots = &slots[places.start..];
-                match format.is_wide() {
-                    true => {
-                        let mut rows = Scattered { rows: &mut this.rows, slots, gradients };
-                        update_rows(step, format.dtype.wide(), &mut rows)
-                    }
-                    false => {
-                        let state_bytes = format.state_bytes(settings);
-                        this.update_widened(step, state_bytes, slots, gradients, &mut scratch)
-                    }
+                if format.is_wide() {
+                    let mut rows = StoredRows { rows: &mut this.rows, slots, gradients };
+                    update_rows(step, format.dtype.wide(), &mut rows)
+                } else {
+                    let state_bytes = format.state_bytes(settings);
+                    this.update_widened(step, state_bytes, slots, gradients, &mut scratch)
                 }
             })
         })
     }
 
-    /// Updates as many of the rows at `slots` as there are `gradients`. The rounding of a row depends on the
-    /// table's seed, its id and the round alone.
+    /// Updates rows that are stored in a 16-bit type: widens them into `scratch`, updates them
+    /// there, and rounds them back. It takes as many of `slots` as there are `gradients`. A row's
+    /// stochastic rounding depends only on the table's seed, the row's id and the round.
     fn update_widened(
         &mut self,
         step: Step,
@@ -256,8 +275,10 @@ impl Weights {
         gradients: Chunks<'_, u8>,
         scratch: &mut Vec<u64>,
     ) -> Result<()> {
-        let (format, stride) = (self.format, self.format.wide_bytes + state_bytes);
-        let (count, seed) = (gradients.len(), mix(self.initial.seed() ^ mix(self.rounds)));
+        let format = self.format;
+        let stride = format.wide_bytes + state_bytes;
+        let count = gradients.len();
+        let seed = mix(self.initial.seed() ^ mix(self.rounds));
         scratch.resize((count * stride).div_ceil(size_of::<u64>()), 0);
         let scratch = bytemuck::cast_slice_mut::<_, u8>(scratch);
         let stored = || {
@@ -268,7 +289,8 @@ impl Weights {
             format.load(self.rows.row(slot), state_bytes, wide);
         }
         let gradients = gradients.zip(slots).filter_map(|(gradient, slot)| slot.map(|_| gradient));
-        update_rows(step, format.dtype.wide(), &mut Packed(gradients, scratch.chunks_mut(stride)))?;
+        let rows = scratch.chunks_mut(stride);
+        update_rows(step, format.dtype.wide(), &mut CopiedRows { gradients, rows })?;
         for ((_, slot), wide) in stored().zip(scratch.chunks_exact(stride)) {
             format.store(wide, Some(seed ^ self.rows.id(slot)), self.rows.row_mut(slot));
         }
@@ -276,14 +298,15 @@ impl Weights {
     }
 }
 
-/// The rows that have yet to be updated, where the table keeps them, and the gradients of the first few.
-struct Scattered<'a> {
+/// Feeds the kernel one batch of rows where the table stores them, and skips ids with no row.
+/// `slots` reaches past the batch's `gradients`, so that rows of the next batch can be prefetched.
+struct StoredRows<'a> {
     rows: &'a mut Rows,
     slots: &'a [Option<Slot>],
     gradients: Chunks<'a, u8>,
 }
 
-impl RowSource for Scattered<'_> {
+impl RowSource for StoredRows<'_> {
     fn next_row(&mut self) -> Option<(&[u8], &mut [u8])> {
         loop {
             let gradient = self.gradients.next()?;
@@ -295,11 +318,14 @@ impl RowSource for Scattered<'_> {
     }
 }
 
-/// The same for a copy of those rows.
-struct Packed<'a, G>(G, ChunksMut<'a, u8>);
+/// Feeds the kernel copies of rows that lie side by side in a buffer.
+struct CopiedRows<'a, G> {
+    gradients: G,
+    rows: ChunksMut<'a, u8>,
+}
 
-impl<'a, G: Iterator<Item = &'a [u8]>> RowSource for Packed<'a, G> {
+impl<'a, G: Iterator<Item = &'a [u8]>> RowSource for CopiedRows<'a, G> {
     fn next_row(&mut self) -> Option<(&[u8], &mut [u8])> {
-        Some((self.0.next()?, self.1.next()?))
+        Some((self.gradients.next()?, self.rows.next()?))
     }
 }

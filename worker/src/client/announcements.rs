@@ -1,4 +1,7 @@
-//! Requests that go to whole shards, rather than to a bucket.
+//! Requests that go to whole shards rather than to a bucket: attendance, commands and `Linger`.
+//!
+//! They are sent one at a time and in order. The next starts once every addressed shard has
+//! answered the one before.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -10,21 +13,24 @@ use super::{Action, CallId};
 struct Announcement {
     call: CallId,
     request: Request,
+    /// The shards that have yet to answer.
     unanswered: BTreeSet<u32>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Announcements {
-    /// Only the first is on the wire.
+    /// The unfinished announcements. Only the first is on the wire.
     queue: VecDeque<Announcement>,
+    /// The version number of the latest `Attend` request.
     versions: u64,
-    /// The latest that all have answered. A shard's next primary has not heard it.
+    /// The latest `Attend` request that all shards have answered. It is repeated on each new
+    /// connection, because a shard's next primary has not heard it.
     attendance: Option<Request>,
 }
 
 impl Announcements {
-    /// Queues `request` for `shards`. Like `attend`, it returns how many things the call must then
-    /// wait for: one, the last answer.
+    /// Queues `request` for `shards`. Returns how many things the call must wait for, which is
+    /// always one: the last shard's answer.
     pub(super) fn tell(
         &mut self,
         call: CallId,
@@ -43,6 +49,7 @@ impl Announcements {
         1
     }
 
+    /// Tells all shards which rounds are to wait for this worker. Returns the same as `tell`.
     pub(super) fn attend(
         &mut self,
         call: CallId,
@@ -54,6 +61,8 @@ impl Announcements {
         self.tell(call, 0..shards, Request::Attend { version: self.versions, attendance }, actions)
     }
 
+    /// Sends `shard` what it may have missed. An `Attend` in progress is repeated even if the shard
+    /// has answered it, as the shard may have a new primary.
     pub(super) fn resend(&self, shard: u32, actions: &mut Vec<Action>) {
         let is_due = |first: &&Announcement| {
             first.unanswered.contains(&shard) || matches!(first.request, Request::Attend { .. })
@@ -64,7 +73,8 @@ impl Announcements {
         );
     }
 
-    /// Returns the call that `reply` is news for, and whether it was the last that this awaited.
+    /// Records a shard's answer to the announcement in progress. Returns that announcement's call
+    /// and whether this was its last answer, or `None` for a stale or duplicate reply.
     pub(super) fn acknowledge(
         &mut self,
         shard: u32,
@@ -80,7 +90,10 @@ impl Announcements {
             (Request::Linger, Reply::AllLeaving) => (0, 0),
             _ => return None,
         };
-        let call = (sent == answered && unanswered.remove(&shard)).then_some(*call)?;
+        if sent != answered || !unanswered.remove(&shard) {
+            return None;
+        }
+        let call = *call;
         let Some(done) = self.queue.pop_front_if(|first| first.unanswered.is_empty()) else {
             return Some((call, false));
         };
@@ -95,8 +108,8 @@ impl Announcements {
     pub(super) fn awaited(&self, call: CallId) -> impl Iterator<Item = u32> {
         self.queue
             .iter()
-            .filter(move |each| each.call == call)
-            .flat_map(|each| each.unanswered.iter().copied())
+            .filter(move |announcement| announcement.call == call)
+            .flat_map(|announcement| announcement.unanswered.iter().copied())
     }
 
     pub(super) fn unanswered(&self) -> usize {

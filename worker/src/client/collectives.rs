@@ -1,4 +1,7 @@
 //! A worker's side of the protocol in `collective.proto`.
+//!
+//! Each call is cut into segments, which are spread over the shards. Servers keep no backup of a
+//! collective, so the worker keeps its requests and sends them again on each new connection.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,41 +16,48 @@ use super::{Action, Arrival, CallId, protocol_error};
 /// One part of a collective, as this worker takes part in it.
 #[derive(Debug, Clone)]
 pub struct CollectivePart {
-    /// All members give it the same.
+    /// The part's number within the call, on which all members agree.
     pub number: u32,
     #[allow(missing_docs)]
     pub terms: Arc<Terms>,
-    /// One for each slice, if this worker gives any.
+    /// This worker's payload for each slice. Empty if it contributes none.
     pub payloads: Vec<Bytes>,
 }
 
-/// Invariant: a request is kept until its shard has released it, which is after its call has finished.
+/// The collectives of this worker.
+///
+/// Invariant: a request is kept until its shard has released it, which is after its call has
+/// finished.
 #[derive(Debug)]
 pub(super) struct Collectives {
     rank: u32,
     num_shards: u32,
     groups: BTreeMap<u64, Group>,
-    kept: BTreeMap<SegmentId, Kept>,
+    kept: BTreeMap<SegmentId, KeptRequest>,
 }
 
+/// The calls of one process group.
 #[derive(Debug, Default)]
 struct Group {
-    /// The number of its calls so far.
+    /// How many calls the group has made, which is the sequence number of the next.
     calls: u64,
-    /// The calls from the first that is unfinished on, by their sequence.
+    /// The calls from the first unfinished one on, by sequence number.
     open: BTreeMap<u64, OpenCall>,
 }
 
 #[derive(Debug)]
 struct OpenCall {
+    /// How many of the call's segments have no answer yet.
     unanswered: usize,
+    /// The shards that have a segment of the call, and must be told when it has finished.
     shards: BTreeSet<u32>,
 }
 
+/// A request that may have to be sent again.
 #[derive(Debug)]
-struct Kept {
+struct KeptRequest {
     call: CallId,
-    /// That of its part among the call's.
+    /// The index of the segment's part among the call's parts.
     place: usize,
     request: SegmentRequest,
 }
@@ -57,7 +67,8 @@ impl Collectives {
         Self { rank, num_shards, groups: BTreeMap::new(), kept: BTreeMap::new() }
     }
 
-    /// Returns how many answers the call must wait for. A worker with no part still uses its turn.
+    /// Sends the segments of a group's next call, and returns how many answers the call must wait
+    /// for. The call uses up a sequence number even if this worker has no part in it.
     pub(super) fn begin(
         &mut self,
         call: CallId,
@@ -66,8 +77,8 @@ impl Collectives {
         actions: &mut Vec<Action>,
     ) -> usize {
         let state = self.groups.entry(group).or_default();
-        let (sequence, mut open) =
-            (state.calls, OpenCall { unanswered: 0, shards: BTreeSet::new() });
+        let sequence = state.calls;
+        let mut open = OpenCall { unanswered: 0, shards: BTreeSet::new() };
         for (place, CollectivePart { number, terms, payloads }) in parts.into_iter().enumerate() {
             for slice in 0..terms.slices() {
                 let id = SegmentId { group, sequence, part: number, slice: slice as u32 };
@@ -78,29 +89,35 @@ impl Collectives {
                     id.shard(self.num_shards),
                     Request::Segment(request.clone()),
                 ));
-                self.kept.insert(id, Kept { call, place, request });
+                self.kept.insert(id, KeptRequest { call, place, request });
                 open.shards.insert(id.shard(self.num_shards));
                 open.unanswered += 1;
             }
         }
         let awaited = open.unanswered;
         state.calls += 1;
-        state.open.extend((awaited > 0).then_some((sequence, open)));
+        if awaited > 0 {
+            state.open.insert(sequence, open);
+        }
         awaited
     }
 
-    /// Returns the call, if this is one of the answers that it waits for, and any error.
+    /// Handles a shard's reply about a segment. If it is an answer that a call waits for, returns
+    /// that call and the segment's error, if any.
     pub(super) fn reply(
         &mut self,
         id: SegmentId,
         reply: SegmentReply,
         actions: &mut Vec<Action>,
     ) -> Option<(CallId, Option<Error>)> {
-        let Kept { call, place, request } = self.kept.get_mut(&id)?;
-        let (call, terms, bytes) = (*call, &request.terms, request.terms.slice_bytes(id.slice));
+        let KeptRequest { call, place, request } = self.kept.get_mut(&id)?;
+        let call = *call;
+        let terms = &request.terms;
+        let bytes = terms.slice_bytes(id.slice);
         let error = match reply {
             SegmentReply::Released if request.is_answered => {
-                return self.kept.remove(&id).and(None);
+                self.kept.remove(&id);
+                return None;
             }
             _ if request.is_answered => return None,
             SegmentReply::Released => return None,
@@ -133,7 +150,7 @@ impl Collectives {
         actions.extend(requests.map(|request| Action::Send(shard, request)));
     }
 
-    /// For each segment that has no answer yet, its call and its shard.
+    /// Returns the call and the shard of each segment that has no answer yet.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (CallId, u32)> {
         let unanswered = self.kept.values().filter(|kept| !kept.request.is_answered);
         unanswered.map(|kept| (kept.call, kept.request.id.shard(self.num_shards)))
@@ -144,6 +161,8 @@ impl Collectives {
         self.kept.is_empty()
     }
 
+    /// Counts a segment's answer. If that completes the group's oldest calls, tells their shards,
+    /// so that they can release the requests.
     fn count_answer(&mut self, id: SegmentId, actions: &mut Vec<Action>) {
         let state = self.groups.entry(id.group).or_default();
         state.open.entry(id.sequence).and_modify(|call| call.unanswered -= 1);
@@ -158,6 +177,7 @@ impl Collectives {
 }
 
 impl Group {
+    /// Returns the request that says below which sequence number this worker has all answers.
     fn finished(&self, group: u64) -> Request {
         Request::Finished { group, below: self.open.keys().next().copied().unwrap_or(self.calls) }
     }

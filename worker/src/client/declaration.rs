@@ -1,4 +1,8 @@
-//! An `init` in progress. The keys that this worker owns are published together or not at all.
+//! An `init` in progress.
+//!
+//! The worker registers its keys with the scheduler, which places them and picks one owner for
+//! each. The owner sends the key's first value to the servers. The keys that this worker owns are
+//! published together or not at all.
 
 use gradmill_common::Result;
 use gradmill_proto::control::{Ask, KEYS_PER_MESSAGE, Placement};
@@ -11,10 +15,11 @@ use super::{Action, CallId, NewKey, Placed, protocol_error};
 pub(super) struct Declaration {
     call: CallId,
     keys: Vec<NewKey>,
-    /// Its asks are numbered from here.
+    /// The id of the first ask to the scheduler. Each further chunk of keys has the next id.
     first_ask: u64,
-    /// Of each key, once it is placed.
+    /// The placement of each key, filled in as the scheduler answers.
     pub(super) placed: Vec<Placed>,
+    /// The keys whose first value this worker sends.
     pub(super) owned: Vec<KeyId>,
 }
 
@@ -29,15 +34,16 @@ impl Declaration {
         }
     }
 
+    /// Returns the asks that register the keys, one for each chunk that fits a message.
     pub(super) fn asks(&self) -> impl Iterator<Item = Ask> {
-        self.keys.chunks(KEYS_PER_MESSAGE).map(|some| Ask::Register {
+        self.keys.chunks(KEYS_PER_MESSAGE).map(|chunk| Ask::Register {
             call: self.call,
-            specs: some.iter().map(|key| key.spec.clone()).collect(),
+            specs: chunk.iter().map(|key| key.spec.clone()).collect(),
         })
     }
 
-    /// Takes the answer to one ask, sends the values that are ours to send, and returns the number
-    /// of their buckets.
+    /// Handles the scheduler's answer to one ask, and queues the values of the keys that this
+    /// worker owns. Returns the number of buckets that those values go to.
     pub(super) fn place(
         &mut self,
         ask: u64,
@@ -45,15 +51,16 @@ impl Declaration {
         lanes: &mut Lanes,
         actions: &mut Vec<Action>,
     ) -> Result<usize> {
-        let chunks =
+        let mut chunks =
             self.keys.chunks(KEYS_PER_MESSAGE).zip(self.placed.chunks_mut(KEYS_PER_MESSAGE));
-        let asked = { chunks }.nth((ask - self.first_ask) as usize);
-        let Some((keys, placed)) = asked.filter(|(keys, _)| keys.len() == placements.len()) else {
+        let answered = chunks.nth((ask - self.first_ask) as usize);
+        let Some((keys, placed)) = answered.filter(|(keys, _)| keys.len() == placements.len())
+        else {
             return Err(protocol_error("the scheduler placed other keys than were declared"));
         };
         for ((key, placed), placement) in keys.iter().zip(placed).zip(placements) {
             lanes.add_key(&key.spec, placement)?;
-            *placed = Placed::of(placement);
+            *placed = Placed::from_placement(placement);
         }
         let mut buckets = 0;
         for (key, placement) in keys.iter().zip(placements).filter(|(_, placed)| placed.owned) {

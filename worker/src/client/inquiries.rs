@@ -1,4 +1,5 @@
-//! The requests of `version.proto` that have no answer yet. Unlike commands, any number may be on the wire.
+//! Tracks the requests of `version.proto`, called *inquiries*, until they are answered. Unlike
+//! commands, any number of them may be on the wire.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,7 +8,7 @@ use gradmill_proto::version::{RequestKind, VersionRequest};
 
 use super::{Action, CallId};
 
-/// At most so many pieces of notes are on the wire, so that a slow disk holds the rest back here.
+/// The most pieces of notes that may be on the wire. If the disk is slow, the rest wait here.
 const NOTES_IN_FLIGHT: usize = 8;
 
 #[derive(Debug)]
@@ -19,10 +20,11 @@ struct Inquiry {
 
 #[derive(Debug)]
 pub(super) struct Inquiries {
-    /// The latest that has been given out.
+    /// The last ticket that has been given out.
     ticket: u64,
-    /// By ticket.
+    /// The requests on the wire, by ticket.
     unanswered: BTreeMap<u64, Inquiry>,
+    /// The pieces of notes that `NOTES_IN_FLIGHT` holds back.
     unsent_notes: VecDeque<Inquiry>,
 }
 
@@ -31,7 +33,8 @@ impl Inquiries {
         Self { ticket: first_ticket, unanswered: BTreeMap::new(), unsent_notes: VecDeque::new() }
     }
 
-    /// Asks each of `shards` about the hold or draft `id`. Returns how many answers the call must wait for.
+    /// Asks each of `shards` about the hold or draft `id`. Returns how many answers the call must
+    /// wait for.
     pub(super) fn ask(
         &mut self,
         call: CallId,
@@ -45,16 +48,18 @@ impl Inquiries {
             self.ticket += 1;
             let request = VersionRequest { ticket: self.ticket, id, kind: Some(kind.clone()) };
             let inquiry = Inquiry { call, shard, request };
-            match inquiry.is_note() {
-                true => self.unsent_notes.push_back(inquiry),
-                false => self.send(inquiry, actions),
+            if inquiry.is_note() {
+                self.unsent_notes.push_back(inquiry);
+            } else {
+                self.send(inquiry, actions);
             }
         }
         self.send_notes(actions);
         (self.ticket - first) as usize
     }
 
-    /// The call that waits for the reply with this ticket, if one still does.
+    /// Marks the request with this ticket as answered. Returns its call, or `None` if the reply is
+    /// a duplicate.
     pub(super) fn answered(&mut self, ticket: u64, actions: &mut Vec<Action>) -> Option<CallId> {
         let answered = self.unanswered.remove(&ticket)?;
         self.send_notes(actions);
@@ -63,18 +68,20 @@ impl Inquiries {
 
     /// Sends `shard` all that it may have missed.
     pub(super) fn resend(&self, shard: u32, actions: &mut Vec<Action>) {
-        let own = self.unanswered.values().filter(|each| each.shard == shard);
+        let own = self.unanswered.values().filter(|inquiry| inquiry.shard == shard);
         actions.extend(own.map(Inquiry::action));
     }
 
-    /// For each request that has no answer yet, its call and its shard.
+    /// Returns the call and the shard of each request that has been sent and has no answer yet.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (CallId, u32)> {
-        self.unanswered.values().map(|each| (each.call, each.shard))
+        self.unanswered.values().map(|inquiry| (inquiry.call, inquiry.shard))
     }
 
+    /// Sends as many of the held-back notes as the limit allows.
     fn send_notes(&mut self, actions: &mut Vec<Action>) {
         while !self.unsent_notes.is_empty()
-            && self.unanswered.values().filter(|each| each.is_note()).count() < NOTES_IN_FLIGHT
+            && self.unanswered.values().filter(|inquiry| inquiry.is_note()).count()
+                < NOTES_IN_FLIGHT
             && let Some(next) = self.unsent_notes.pop_front()
         {
             self.send(next, actions);

@@ -1,4 +1,5 @@
-//! A worker's side of the protocol in `journal.proto`.
+//! A worker's side of the protocol in `journal.proto`. All requests go to the one shard that keeps
+//! the journal, and are sent again on each new connection until they are answered.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +11,12 @@ use super::{Action, CallId};
 
 #[derive(Debug)]
 pub(super) struct Journal {
-    /// The latest that has been given out.
+    /// The last ticket that has been given out.
     ticket: u64,
-    /// By ticket.
+    /// The requests on the wire, by ticket.
     unanswered: BTreeMap<u64, (CallId, JournalRequest)>,
-    /// The position at which this replacement has begun its first round, once it has.
+    /// For a replacement: the position at which it has begun its first round, or `None` until it
+    /// has.
     passed: Option<u64>,
 }
 
@@ -23,7 +25,7 @@ impl Journal {
         Self { ticket: first_ticket, unanswered: BTreeMap::new(), passed: None }
     }
 
-    /// Returns how many things the call must then wait for.
+    /// Sends a request. Returns how many things the call must wait for, which is always one.
     pub(super) fn request(
         &mut self,
         call: CallId,
@@ -38,12 +40,15 @@ impl Journal {
         1
     }
 
+    /// Tells the journal that this replacement has begun its first round at `position`, and so will
+    /// not come to any earlier gather. There is no reply.
     pub(super) fn pass(&mut self, position: u64, actions: &mut Vec<Action>) {
         self.passed = Some(position);
         actions.push(pass(position));
     }
 
-    /// The call that waits for the reply with this ticket, if one still does.
+    /// Marks the request with this ticket as answered. Returns its call, or `None` if the reply is
+    /// a duplicate.
     pub(super) fn answered(&mut self, ticket: u64) -> Option<CallId> {
         self.unanswered.remove(&ticket).map(|(call, _)| call)
     }
@@ -56,7 +61,7 @@ impl Journal {
         }
     }
 
-    /// For each request that has no answer yet, its call and its shard.
+    /// Returns the call and the shard of each request that has no answer yet.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (CallId, u32)> {
         self.unanswered.values().map(|(call, _)| (*call, SHARD))
     }

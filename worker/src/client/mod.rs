@@ -1,4 +1,8 @@
-//! The worker as a state machine: it sees each call through to its end, whatever the network does.
+//! The worker's state machine, [`Client`], and the types of its inputs and outputs.
+//!
+//! The store describes what the user wants as a [`Call`]. The client turns that into requests to
+//! shards and asks to the scheduler, and resends requests after a broken connection until they are
+//! answered. It does no I/O: it takes [`Event`]s and returns [`Action`]s.
 
 mod announcements;
 mod ballots;
@@ -31,60 +35,69 @@ use gradmill_proto::version::{self, Note};
 pub use self::collectives::CollectivePart;
 pub use self::machine::Client;
 
-/// Numbers the calls of one worker, in their order.
+/// Identifies a call. A worker numbers its calls in the order in which they are made.
 pub type CallId = u64;
 
-/// Something that the user asked for. Its keys and sizes have been checked.
+/// Something that the user asked for. The store has already checked its keys and sizes.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Call {
+    /// Creates keys.
     Init(Vec<NewKey>),
-    /// Pushes, pulls, or both. With no pull in it nobody waits for it, so its errors are kept for
-    /// the next call that waits on those keys.
+    /// Pushes, pulls, or both. Nobody waits for an exchange without a pull, so its errors are kept
+    /// for the next call that waits on those keys.
     Exchange(Vec<Item>),
-    /// As `Exchange`, for rows.
+    /// Like `Exchange`, but for rows.
     Rows(Vec<RowItem>),
-    /// `turn` is the number of steps that this worker has ended in the series.
+    /// A call on the open step of a series. `turn` is the number of steps that this worker has
+    /// ended in the series.
     Step {
         series: SeriesId,
         turn: u64,
         call: StepCall,
     },
-    /// The next call of a group. The places of its arrivals are those of its parts.
+    /// The next call of a process group. In its arrivals, [`Arrival::keys`] is an index into
+    /// `parts`.
     Collective {
         group: u64,
         parts: Vec<CollectivePart>,
     },
     /// Waits for the earlier calls on these keys.
     Flush(Vec<KeyId>),
-    /// As `Flush`, but leaves their errors for a later call.
+    /// Like `Flush`, but leaves the errors of the earlier calls for a later call to report.
     Drain(Vec<KeyId>),
-    /// At this [`Mark::position`](gradmill_proto::control::Mark).
+    /// A barrier at this [`Mark::position`](gradmill_proto::control::Mark).
     Barrier(u64),
-    /// With its payload.
+    /// A request to the journal, with its payload.
     Journal(RequestKind, Bytes),
     Version(VersionCall),
-    /// A reader's `Exchange` or `Rows`, in the version of this hold.
+    /// A reader's `Exchange` or `Rows` that reads the version kept by the hold with this id.
     Held(u64, Box<Call>),
-    /// For a worker of the job's start: says that it has reached `resume_round` with these keys, or `steps`.
+    /// Says that a worker which has been in the job from the start has finished its setup. It has
+    /// reached either `resume_round` with these keys, or `steps` (`None`).
     EndSetup(Option<Vec<KeyId>>),
-    /// For a newcomer that has learnt where a loop of `steps` is.
+    /// Makes a newcomer take part from this place on, once it has learnt where a loop of `steps`
+    /// is.
     Arrive(Place),
-    /// For a newcomer: finds its next round of each key, and makes the job wait for it there. The
-    /// `named` keys, each with the step that its script has come to, go on from a common step.
+    /// Finds a newcomer's next round of each key, and makes the job wait for it there. The `named`
+    /// keys all go on from one common step. Each is given with the step that the newcomer's own
+    /// script has come to.
     Resume {
         named: Vec<(KeyId, u64)>,
         others: Vec<KeyId>,
     },
-    /// For a reader that knows this many keys: learns of some more, if there are any.
+    /// Asks the scheduler for more keys, on behalf of a reader that already knows this many.
     Discover(usize),
+    /// Sends a command to each of `shards`, and collects their replies.
     Command {
         shards: Vec<u32>,
         recipient: Recipient,
         body: Bytes,
     },
-    /// The first half of `Close`, after which it can still pull. It waits until all workers have come so far.
+    /// The first half of `Close`: the job goes on without this worker, which can still pull. The
+    /// call waits until all workers have come this far.
     Linger,
+    /// Leaves the job, once this worker's pushes are committed.
     Close {
         wait_for_others: bool,
     },
@@ -96,49 +109,43 @@ pub enum Call {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum VersionCall {
-    /// Has all shards keep one version.
+    /// Makes all shards keep one version, and returns the id of that hold.
     Hold,
+    /// Releases the hold with this id.
     Release(u64),
-    /// Finds the step that such a version would have.
+    /// Finds the step that a version would have if it were held now.
     Peek,
-    /// Makes one request of each of these shards.
-    Tell {
-        shards: Range<u32>,
-        draft: u64,
-        kind: version::RequestKind,
-    },
+    /// Sends the same request about a draft to each of `shards`.
+    Tell { shards: Range<u32>, draft: u64, kind: version::RequestKind },
     /// Sends the committer all of this worker's notes.
-    Notes {
-        draft: u64,
-        notes: Vec<Note>,
-    },
-    /// Waits until the shards have written the draft, and has it committed.
-    Commit {
-        draft: u64,
-        name: String,
-    },
+    Notes { draft: u64, notes: Vec<Note> },
+    /// Waits until the shards have written the draft, and then asks the committer to commit it.
+    Commit { draft: u64, name: String },
 }
 
-/// What such a call gives.
+/// The result of a [`VersionCall`].
 #[derive(Debug, Clone, Default)]
 #[allow(missing_docs)]
 pub struct VersionOutput {
+    /// The id of the hold, for `Hold`.
     pub hold: u64,
+    /// The step of the version, for `Hold` and `Peek`.
     pub step: u64,
-    /// From the start of a draft.
+    /// The plan that the committer returns when it begins a draft.
     pub plan: Bytes,
 }
 
-/// Where a newcomer takes part from.
+/// The point in the job from which a newcomer takes part.
 #[derive(Debug, Clone, Default)]
 pub struct Place {
-    /// As in [`Mark::position`](gradmill_proto::control::Mark).
+    /// The position in the script, as in [`Mark::position`](gradmill_proto::control::Mark).
     pub position: u64,
-    /// By key, the pushes or steps that count as made.
+    /// For each key, how many pushes or steps the newcomer counts as having made.
     pub turns: BTreeMap<KeyId, u64>,
     /// The clocks of the series whose next step the job may have committed already.
     pub repeated: Vec<KeyId>,
-    /// Whether all iterations have this position, so that its barriers count on from its predecessor's.
+    /// Whether all iterations of the loop share this position. The newcomer then numbers its
+    /// barriers on from where its predecessor stopped.
     pub is_unnumbered: bool,
 }
 
@@ -146,53 +153,47 @@ pub struct Place {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum StepCall {
-    /// The client numbers them.
+    /// Adds contributions to the step. The client fills in their sequence numbers.
     Contribute(Vec<step::Contribution>),
     /// Says that this worker has no more gradients, so that the sums can be read.
     Seal,
-    /// Pulls the weights that the step will leave, each before the commit if its update is as assumed.
+    /// Pulls the weights that the step will produce, assuming the given updates. A bucket may
+    /// answer before the commit.
     Preview(Vec<(Item, Update)>),
-    Read {
-        subject: Subject,
-        keys: Vec<Range<KeyId>>,
-        is_current: bool,
-    },
-    /// Sees the step to its end and, if that has changed anything, pulls.
-    End {
-        intent: Intent,
-        pulls: Vec<Item>,
-    },
-    /// Says that the step has so many parts, of which this worker has `finished` these. If it `waits`, the call
-    /// is over once every shard has them.
-    Parts {
-        total: u32,
-        finished: Vec<u32>,
-        waits: bool,
-    },
+    /// Reads sums, norms or optimizer state: of the open step if `is_current`, and otherwise as the
+    /// last attempt has left them.
+    Read { subject: Subject, keys: Vec<Range<KeyId>>, is_current: bool },
+    /// Runs the step to its end and, if the step has changed anything, pulls the new weights.
+    End { intent: Intent, pulls: Vec<Item> },
+    /// Says that the step has `total` parts, of which this worker has run those in `finished`. With
+    /// `waits`, the call is over only once every shard has their contributions.
+    Parts { total: u32, finished: Vec<u32>, waits: bool },
     /// Takes back this worker's contributions. The step stays open.
     Retract,
-    /// For a newcomer: sees through what its predecessor has left undecided.
+    /// Makes a newcomer finish any attempt that its predecessor has left undecided, and finds out
+    /// how far the series has come.
     Find,
 }
 
-/// What a call on a step gives.
+/// The result of a [`StepCall`]. Each kind of call fills in only its own fields.
 #[derive(Debug, Clone, Default)]
 pub struct StepOutput {
-    /// Of an end. `None` if the step was over without this worker.
+    /// For `End`: the decision, or `None` if the step was over without this worker.
     pub decision: Option<Arc<Tally>>,
-    /// Of an end: whether all that its previews have brought is right.
+    /// For `End`: whether all previewed weights have turned out to be right.
     pub previews_hold: bool,
-    /// Of an end: whether it took one attempt. Otherwise its outputs may have been written twice.
+    /// For `End`: whether the step took only one attempt. Otherwise its outputs may have been
+    /// written twice.
     pub is_undisturbed: bool,
-    /// Of a `Find`: how many steps the series has had.
+    /// For `Find`: how many steps the series has had.
     pub steps: u64,
-    /// Of a `Find`: the mark of the series' latest proposal.
+    /// For `Find`: the mark of the series' latest proposal.
     pub mark: u64,
-    /// Of `Parts`: the attempt in which the shards have them, or `None` if the step is over.
+    /// For `Parts`: the attempt in which the shards have the parts, or `None` if the step is over.
     pub attempt: Option<u64>,
-    /// Of a read.
+    /// For `Read`: the pieces that the shards have sent.
     pub pieces: Vec<step::Piece>,
-    /// Of a read of the open step: those of its keys that have a gradient.
+    /// For a `Read` of the open step: the keys that have a gradient.
     pub touched: Option<KeySet>,
 }
 
@@ -202,16 +203,19 @@ pub struct StepOutput {
 pub struct NewKey {
     pub spec: Arc<KeySpec>,
     pub value: Bytes,
-    /// The tensors of state of its optimizer, if it has one yet.
+    /// How many tensors of state the key's optimizer needs, if the key has an optimizer yet.
     pub state_slots: u32,
 }
 
-/// The part in an exchange of one key, or of a run: small keys with consecutive ids in one shard, which
-/// go as one request. A run's gradient has those of its keys one after the other, and no codec.
+/// What an exchange does with one key, or with a run: small keys with consecutive ids in one shard,
+/// which travel as one request. A run's gradient is its keys' gradients one after the other, and
+/// has no codec.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Item {
+    /// The key, or the first key of the run.
     pub key: KeyId,
+    /// The number of keys, which is more than 1 for a run.
     pub keys: u32,
     pub priority: i32,
     pub push: Option<Contribution>,
@@ -228,24 +232,25 @@ pub struct RowItem {
     pub work: RowWork,
 }
 
-/// What to do with a key's rows. An error arose in making the pieces, and the call reports it.
+/// What to do with a key's rows. An `Err` holds an error from making the pieces, which the call
+/// then reports.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum RowWork {
-    /// One that pulls, scans or deletes.
+    /// Pulls, scans or deletes rows.
     Plain(RowVerb, Vec<Piece>),
     Set(Result<Vec<Piece>>),
-    /// The pieces stand for the contribution's gradient. Without them it abstains.
+    /// Pushes rows. The pieces take the place of the contribution's gradient, and `None` abstains.
     Push(Contribution, Option<Result<Vec<Piece>>>),
 }
 
-/// The payload of one request. A call's pieces are in the order of their buckets, and a push has at most
-/// one for each.
+/// The payload of one request on rows. A call's pieces are in the order of their buckets, and a
+/// push has at most one piece for each bucket.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Piece {
     pub bucket: usize,
-    /// The distinct rows of a call count as one tensor, and these are the piece's bytes of it.
+    /// The piece's range of bytes in the tensor that the call's distinct rows form together.
     pub bytes: Range<usize>,
     pub payload: Bytes,
 }
@@ -254,34 +259,38 @@ pub struct Piece {
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Contribution {
-    /// `None` abstains. So does an error, from making the gradient, which the call then reports.
+    /// The gradient, or `None` to abstain. An error from making the gradient abstains too, and the
+    /// call then reports it.
     pub gradient: Result<Option<Bytes>>,
     pub codec: Option<Codec>,
     pub weight: f64,
+    /// The round that the key's schedule sees next.
     pub step: u64,
+    /// The worker's position in the script, if the push belongs to a collective.
     pub position: Option<u64>,
     pub update: Update,
+    /// The round of the key's `clip_norm` group, if it is in one.
     pub group: Option<GroupRound>,
 }
 
 /// One round of a `clip_norm` group.
 #[derive(Debug, Clone, Copy)]
 pub struct GroupRound {
-    /// The same for all of its pushes, and for no other.
+    /// An id that all pushes of this round share, and no other push has.
     pub id: u64,
-    /// The number of buckets of all its keys.
+    /// The total number of buckets of the group's keys.
     pub buckets: usize,
 }
 
-/// What a finished call gives.
+/// The result of a finished call. Each kind of call fills in only its own fields.
 #[derive(Debug, Clone, Default)]
 #[allow(missing_docs)]
 pub struct Output {
-    /// Of an init.
+    /// For `Init`: the placement of each key.
     pub keys: Vec<Placed>,
-    /// Of a discovery.
+    /// For `Discover`: the keys that were found.
     pub found: Vec<(Placed, Arc<KeySpec>)>,
-    /// Of a command, by shard.
+    /// For `Command`: each shard's reply.
     pub replies: BTreeMap<u32, Result<Bytes>>,
     pub journal: JournalReply,
     pub resumed: Vec<Resumed>,
@@ -290,27 +299,27 @@ pub struct Output {
     pub version: Option<Box<VersionOutput>>,
 }
 
-/// What the scheduler has given a key.
+/// The id and shard that the scheduler has given a key.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Placed {
-    /// Its number.
+    /// The key's id.
     pub id: KeyId,
-    /// The shard of its first bucket.
+    /// The shard of the key's first bucket.
     pub shard: u32,
 }
 
 impl Placed {
-    fn of(placement: &Placement) -> Self {
+    fn from_placement(placement: &Placement) -> Self {
         Self { id: placement.id, shard: placement.shards.first().copied().unwrap_or(0) }
     }
 }
 
-/// Where a newcomer takes a key up.
+/// The point from which a newcomer goes on with a key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Resumed {
     /// The key.
     pub key: KeyId,
-    /// How many pushes of it count as made.
+    /// How many pushes of the key the newcomer counts as having made.
     pub turns: u64,
     /// The round that a schedule sees next.
     pub step: u64,
@@ -324,7 +333,8 @@ pub struct Delivery {
     pub dropped: Vec<Key>,
 }
 
-/// What a [`Client`] is told. A `u32` is the number of a shard, which stands for its primary.
+/// An input to a [`Client`]. Each `u32` is the number of a shard, and stands for that shard's
+/// primary.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Event {
@@ -341,41 +351,44 @@ pub enum Event {
 /// What the threads that use the store are doing.
 #[derive(Debug, Clone, Default)]
 pub struct Callers {
-    /// Whether they all wait for the store, and no call is on its way to it.
+    /// Whether all of them wait for the store, and no call is on its way to the client.
     pub are_blocked: bool,
-    /// The user's call that one of them waits in, if that consists of several of the store's.
+    /// The name of the user's call that one of them waits in, if that call consists of several
+    /// calls to the store.
     pub call: Option<Arc<str>>,
 }
 
-/// What a [`Client`] wants done.
+/// An output of a [`Client`], which its driver must carry out.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Action {
-    /// Send this to the primary of this shard, if it is connected.
+    /// Send the request to the shard's primary, if that is connected.
     Send(u32, Request),
-    /// The shard is at this address now. Nothing more may come from where it was.
+    /// Connect to the shard at this address. No further event may come from its previous address.
     Dial(u32, String),
     /// Copy or decode a value to the outputs of a call.
     Deliver(CallId, Arrival),
+    /// Give the caller the result of a call.
     Finish(CallId, Result<Output>),
-    /// Tell the session with the scheduler.
+    /// Pass this event to the session with the scheduler.
     Member(member::Event),
     /// A newcomer wants a letter from this worker.
     Wanted(Want),
-    /// The servers are no longer needed.
+    /// Close the connections to the servers, which are no longer needed.
     HangUp,
 }
 
-/// The value of one bucket.
+/// The value of one bucket, as it has arrived for a call.
 #[derive(Debug, Clone)]
 pub struct Arrival {
-    /// The places of its keys among those of the call's items.
+    /// The indices of the bucket's keys among all the keys of the call's items.
     pub keys: Range<usize>,
-    /// The bytes that it stands for: of its one key, or of all its keys one after the other.
+    /// The range of uncompressed bytes that the value covers: within its one key or, for a run, of
+    /// all its keys one after the other.
     pub bytes: Range<usize>,
     #[allow(missing_docs)]
     pub value: Bytes,
-    /// That of `value`.
+    /// The codec that `value` is compressed with.
     pub codec: Option<Codec>,
 }
 
@@ -384,7 +397,9 @@ fn protocol_error(problem: impl std::fmt::Display) -> Error {
     Error::Protocol(problem.to_string())
 }
 
-/// The one error that stands for two of the same call. It is the first, unless the next tells more.
+/// Picks the error to report when one call has had two. The first wins, unless the next tells more:
+/// any other error beats `TableFull`, and an error with a cause beats a `NotFinite` that names no
+/// worker. Two `TableFull` errors of one key are added up.
 fn merge_errors(first: Option<Error>, next: Option<Error>) -> Option<Error> {
     Some(match (first, next) {
         (
@@ -394,7 +409,7 @@ fn merge_errors(first: Option<Error>, next: Option<Error>) -> Option<Error> {
             rows: if key == other { rows.saturating_add(more) } else { rows },
             key,
         },
-        // In a group every key skips, but only one error names the cause.
+        // In a group every key skips the round, but only one key's error names the cause.
         (
             Some(first @ Error::NotFinite { worker: None, .. }),
             Some(Error::NotFinite { worker: None, .. }),
@@ -410,7 +425,8 @@ fn merge_errors(first: Option<Error>, next: Option<Error>) -> Option<Error> {
 }
 
 impl Call {
-    /// Whether it gives something to a round or a step, and is no collective.
+    /// Whether the call contributes to a round, or to a step that the workers share. A push that
+    /// belongs to a collective does not count.
     fn is_push(&self) -> bool {
         let is_plain = |push: &Contribution| push.position.is_none();
         match self {

@@ -1,4 +1,8 @@
 //! A worker's side of the protocol in `step.proto`, for one series.
+//!
+//! The worker sends its contributions and then its intent, merges the shards' votes into a
+//! decision, and sends that to all shards. If the decision is to retry, the worker sends the whole
+//! step again in the next attempt.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -12,7 +16,7 @@ use gradmill_proto::step::{
 
 use super::{Action, CallId, Item, StepOutput};
 
-/// What a series wants of the rest of the client.
+/// Work that a series hands to the rest of the client.
 #[derive(Debug)]
 pub(super) enum Need {
     /// Queue these pulls as a part of the call.
@@ -21,36 +25,43 @@ pub(super) enum Need {
     Finish(CallId, StepOutput),
 }
 
-/// Where a series puts what it wants done.
+/// Collects the actions and needs that a series produces.
 pub(super) struct Effects<'a> {
     pub(super) actions: &'a mut Vec<Action>,
     pub(super) needs: &'a mut Vec<Need>,
-    /// The latest that has been given to a read.
+    /// The last ticket that has been given to a read, in any series.
     pub(super) ticket: &'a mut u64,
 }
 
+/// This worker's state in one series.
+///
 /// Invariants:
-/// - Every shard has ended the attempts before this one.
-/// - It keeps its contributions until the step is over, and sends them again in each attempt.
-/// - Once it has sent its intent, it sends no other contribution in that attempt.
+/// - Every shard has ended the attempts before the current one.
+/// - The worker keeps its contributions until the step is over, and sends them again in each
+///   attempt.
+/// - Once the worker has sent its intent, it sends no other contribution in that attempt.
 #[derive(Debug)]
 pub(super) struct Series {
     id: SeriesId,
+    /// This worker's seniority. The least seniority leads.
     own: Seniority,
-    /// The latest that is known. Only a worker that has served as long sends what only a leader need send.
+    /// The seniority of the latest known leader. This worker sends the contributions that only a
+    /// leader need send if it is at least that senior.
     leader: Seniority,
+    /// The number of the current attempt, counted over all steps of the series.
     attempt: u64,
-    /// How many steps the series has had, and how many of them this worker's script.
+    /// How many steps the series has had, as far as this worker knows.
     steps: u64,
+    /// How many steps this worker's script has ended.
     turn: u64,
-    /// By shard.
+    /// This worker's contributions to the open step, by shard.
     contributions: Vec<Vec<Contribution>>,
-    /// If the step has parts: those that this worker has finished.
+    /// The parts that this worker has finished, if the step has parts.
     parts: Option<OwnParts>,
     is_sealed: bool,
     ending: Option<Ending>,
     reading: Option<Reading>,
-    /// With the number of attempts that it has yet to see through.
+    /// A `Find` call in progress, with the number of attempts that it has yet to see to their end.
     finding: Option<(CallId, u32)>,
     /// Whether the step has had one attempt only, on streams that have not broken.
     is_undisturbed: bool,
@@ -61,11 +72,21 @@ pub(super) struct Series {
 struct OwnParts {
     total: u32,
     finished: Vec<u32>,
-    /// By shard, how many contributions those have, and whether it has them all in this attempt.
-    shards: Vec<(u64, bool)>,
+    /// The state of the finished parts on each shard.
+    shards: Vec<PartsOnShard>,
+    /// The call that waits until every shard has the finished parts.
     waiting: Option<CallId>,
 }
 
+#[derive(Debug)]
+struct PartsOnShard {
+    /// How many contributions of the finished parts go to this shard.
+    contributions: u64,
+    /// Whether the shard has confirmed in this attempt that it has them all.
+    has_all: bool,
+}
+
+/// An `End` call in progress.
 #[derive(Debug)]
 struct Ending {
     call: CallId,
@@ -73,32 +94,38 @@ struct Ending {
     pulls: Vec<Item>,
 }
 
+/// A `Read` call in progress.
 #[derive(Debug)]
 struct Reading {
     call: CallId,
-    /// But for its ticket.
+    /// The request. Its ticket is filled in each time that it is sent.
     read: Read,
-    /// By shard.
+    /// What each shard has answered so far.
     answers: Vec<Answer>,
 }
 
+/// One shard's answer to a read.
 #[derive(Debug, Clone, Default)]
 struct Answer {
     ticket: u64,
+    /// How many pieces the whole answer has, and which keys have a gradient. `None` until the shard
+    /// has said.
     listing: Option<(u64, KeySet)>,
     pieces: BTreeMap<BucketId, Piece>,
 }
 
-/// How far the end of the open attempt has come.
+/// How far the end of the current attempt has come.
 #[derive(Debug, Default)]
 struct Closing {
-    /// This worker has asked the shards to vote at once, or has found them further on. It then has no part
-    /// in the attempt.
+    /// Whether this worker has asked the shards to vote at once, or has found them at a later
+    /// attempt. It then has no part in the attempt.
     is_forced: bool,
+    /// Whether this worker has sent its intent.
     has_intent: bool,
+    /// The votes so far, by shard.
     votes: BTreeMap<u32, Arc<Tally>>,
     decision: Option<Arc<Tally>>,
-    /// The shards that have yet to carry that out.
+    /// The shards that have yet to carry out the decision.
     unfinished: BTreeSet<u32>,
 }
 
@@ -122,29 +149,32 @@ impl Series {
         }
     }
 
-    /// Call before each of the verbs below.
+    /// Records how many steps the script has ended. Call this before starting each `StepCall`.
     pub(super) fn set_turn(&mut self, turn: u64) {
         self.turn = turn;
     }
 
+    /// Keeps a contribution for `shard`, and sends it at once if it belongs in this attempt.
     pub(super) fn contribute(
         &mut self,
         shard: u32,
         mut contribution: Contribution,
         effects: &mut Effects<'_>,
     ) {
-        let counts = self.counts(&contribution);
-        // Searching from the end is quick, as all but a few count.
-        let before =
-            self.contributions[shard as usize].iter().rfind(|earlier| self.counts(earlier));
-        contribution.sequence = before.map_or(0, |earlier| earlier.sequence + 1);
-        if counts && self.may_speak() {
+        let is_sent = self.should_send(&contribution);
+        // Only contributions that are sent use up a sequence number. Searching from the end is
+        // quick, as few are withheld.
+        let previous =
+            self.contributions[shard as usize].iter().rfind(|earlier| self.should_send(earlier));
+        contribution.sequence = previous.map_or(0, |earlier| earlier.sequence + 1);
+        if is_sent && self.may_send() {
             self.send(shard, StepRequest::Contribute(Box::new(contribution.clone())), effects);
         }
         self.contributions[shard as usize].push(contribution);
     }
 
-    /// No contribution of another part has been made yet.
+    /// Tells the shards which parts this worker has finished. The caller must not have contributed
+    /// to any other part yet.
     pub(super) fn finish_parts(
         &mut self,
         waiting: Option<CallId>,
@@ -152,19 +182,27 @@ impl Series {
         finished: Vec<u32>,
         effects: &mut Effects<'_>,
     ) {
-        let shards = self.contributions.iter().map(|all| (all.len() as u64, false)).collect();
+        let unconfirmed = |kept: &Vec<Contribution>| PartsOnShard {
+            contributions: kept.len() as u64,
+            has_all: false,
+        };
+        let shards = self.contributions.iter().map(unconfirmed).collect();
         let earlier = self.parts.replace(OwnParts { total, finished, shards, waiting });
-        // Only a caller that was interrupted leaves one behind.
+        // An earlier call can only still be waiting if its caller was interrupted.
         if let Some(abandoned) = earlier.and_then(|parts| parts.waiting) {
             effects.needs.push(Need::Finish(abandoned, StepOutput::default()));
         }
-        self.shards().for_each(|shard| self.send_parts(shard, effects));
+        for shard in self.shards() {
+            self.send_parts(shard, effects);
+        }
         self.settle_parts(effects);
     }
 
     pub(super) fn seal(&mut self, effects: &mut Effects<'_>) {
         self.is_sealed = true;
-        self.shards().for_each(|shard| self.send_seal(shard, effects));
+        for shard in self.shards() {
+            self.send_seal(shard, effects);
+        }
     }
 
     pub(super) fn preview(
@@ -188,18 +226,20 @@ impl Series {
         is_current: bool,
         effects: &mut Effects<'_>,
     ) {
-        let (read, answers) = (
-            Read { ticket: 0, subject, keys, is_current },
-            vec![Answer::default(); self.contributions.len()],
-        );
-        // Only a caller that was interrupted leaves one behind.
+        let read = Read { ticket: 0, subject, keys, is_current };
+        let answers = vec![Answer::default(); self.contributions.len()];
+        // An earlier read can only still be waiting if its caller was interrupted.
         if let Some(abandoned) = self.reading.replace(Reading { call, read, answers }) {
             effects.needs.push(Need::Finish(abandoned.call, StepOutput::default()));
         }
-        self.shards().for_each(|shard| self.send_read(shard, effects));
+        for shard in self.shards() {
+            self.send_read(shard, effects);
+        }
         self.resolve_for_read(effects);
     }
 
+    /// Starts to end the step. If the attempt is already closing, the intent waits for the next
+    /// one.
     pub(super) fn end(
         &mut self,
         call: CallId,
@@ -207,19 +247,22 @@ impl Series {
         pulls: Vec<Item>,
         effects: &mut Effects<'_>,
     ) {
-        let has_withheld = self.contributions.iter().flatten().any(|each| !self.counts(each));
+        let has_withheld =
+            self.contributions.iter().flatten().any(|contribution| !self.should_send(contribution));
         let intent =
             Intent { since: self.own.since.saturating_add(intent.since), has_withheld, ..intent };
         self.ending = Some(Ending { call, intent, pulls });
-        match self.is_repeat() {
-            true => self.finish_step(None, effects),
-            false if self.may_speak() => self.send_intent(effects),
-            false => {}
+        if self.is_repeat() {
+            self.finish_step(None, effects);
+        } else if self.may_send() {
+            self.send_intent(effects);
         }
     }
 
+    /// Takes back this worker's contributions, and forces the attempt to end if the shards may have
+    /// any. Does nothing once the step is being ended.
     pub(super) fn retract(&mut self, effects: &mut Effects<'_>) {
-        let has_spoken = self.is_sealed
+        let has_sent = self.is_sealed
             || self.parts.is_some()
             || self.contributions.iter().any(|sent| !sent.is_empty());
         if self.ending.is_none() {
@@ -227,13 +270,15 @@ impl Series {
                 effects.needs.push(Need::Finish(call, StepOutput::default()));
             }
             self.forget_step();
-            if has_spoken && self.may_speak() {
+            if has_sent && self.may_send() {
                 self.force(effects);
             }
         }
     }
 
-    /// The first attempt that it sees through may be one that is long over, and the second then is not.
+    /// Forces two attempts to their end, to learn how far the series has come. The first may be one
+    /// that is long over, which only tells this worker the current attempt. The second is then up
+    /// to date.
     pub(super) fn find(&mut self, call: CallId, effects: &mut Effects<'_>) {
         self.finding = Some((call, 2));
         if !self.is_closing() {
@@ -261,6 +306,7 @@ impl Series {
         self.send_read(shard, effects);
     }
 
+    /// Handles a shard's reply about `attempt`.
     pub(super) fn reply(
         &mut self,
         shard: u32,
@@ -279,8 +325,10 @@ impl Series {
             }
             _ if attempt < self.attempt => {}
             StepReply::HasParts(count) => {
-                if let Some(parts) = self.parts.as_mut().filter(|_| attempt == self.attempt) {
-                    parts.shards[shard as usize].1 |= count as usize == parts.finished.len();
+                if attempt == self.attempt
+                    && let Some(parts) = &mut self.parts
+                {
+                    parts.shards[shard as usize].has_all |= count as usize == parts.finished.len();
                 }
                 self.settle_parts(effects);
             }
@@ -295,13 +343,13 @@ impl Series {
         }
     }
 
-    /// The shards that one of its calls waits for.
+    /// Returns each waiting call of this series with each shard that it waits for.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (CallId, u32)> {
         let Closing { votes, decision, unfinished, .. } = &self.closing;
         let is_awaited = move |shard: &u32| {
-            decision.as_ref().map_or(!votes.contains_key(shard), |_| unfinished.contains(shard))
+            if decision.is_some() { unfinished.contains(shard) } else { !votes.contains_key(shard) }
         };
-        let closer =
+        let closing_call =
             self.ending.as_ref().map(|ending| ending.call).or(self.finding.map(|(call, _)| call));
         let reads = self.reading.iter().flat_map(|Reading { call, answers, .. }| {
             (0..)
@@ -310,19 +358,21 @@ impl Series {
                 .map(|(shard, _)| (*call, shard))
         });
         let parts = self.parts.iter().flat_map(|OwnParts { shards, waiting, .. }| {
-            let lacking = (0..).zip(shards).filter(|(_, (_, has_all))| !has_all);
+            let lacking = (0..).zip(shards).filter(|(_, on_shard)| !on_shard.has_all);
             lacking.filter_map(|(shard, _)| Some(((*waiting)?, shard)))
         });
-        closer
+        closing_call
             .into_iter()
             .flat_map(move |call| self.shards().filter(is_awaited).map(move |shard| (call, shard)))
             .chain(reads)
             .chain(parts)
     }
 
+    /// Records a shard's vote. Decides once all shards have voted, or at once on a vote to retry.
     fn voted(&mut self, shard: u32, attempt: u64, vote: Arc<Tally>, effects: &mut Effects<'_>) {
         let was_asked = self.closing.has_intent || self.closing.is_forced;
-        // Nobody else would see through the step of a worker that is gone.
+        // A series with an owner has only one worker, so this vote may be on a step of a
+        // predecessor that is gone. Nobody else would bring that step to its end.
         if self.id.owner.is_some() && (attempt > self.attempt || !was_asked) {
             self.jump_to(attempt);
             self.force(effects);
@@ -335,17 +385,23 @@ impl Series {
         }
         self.resolve_for_read(effects);
         if shard == 0 {
-            self.shards().for_each(|other| self.pass_on_quorum(other, effects));
+            for other in self.shards() {
+                self.pass_on_quorum(other, effects);
+            }
         }
         if self.closing.votes.len() == self.contributions.len() {
             let mut votes = self.closing.votes.values();
             let mut decision = votes.next().map(|first| Tally::clone(first)).unwrap_or_default();
-            votes.for_each(|vote| decision.merge(vote));
+            for vote in votes {
+                decision.merge(vote);
+            }
             self.decide(Arc::new(decision), effects);
         }
     }
 
-    /// A shard that has voted without this worker, as it may without a newcomer, answers none of its reads.
+    /// Forces the attempt to end if a read or a wait for parts would otherwise hang. A shard that
+    /// has voted without this worker, as it may without a newcomer, answers none of the worker's
+    /// reads.
     fn resolve_for_read(&mut self, effects: &mut Effects<'_>) {
         let is_reading = self.reading.as_ref().is_some_and(|reading| reading.read.is_current)
             || self.parts.as_ref().is_some_and(|parts| parts.waiting.is_some());
@@ -358,33 +414,45 @@ impl Series {
         }
     }
 
+    /// Moves on to `attempt` if the shards are ahead of this worker, which then has no part in it.
     fn jump_to(&mut self, attempt: u64) {
         if attempt > self.attempt {
-            (self.attempt, self.closing) =
-                (attempt, Closing { is_forced: true, ..Closing::default() });
+            self.attempt = attempt;
+            self.closing = Closing { is_forced: true, ..Closing::default() };
         }
     }
 
+    /// Asks all shards to vote at once. A shard that is not ready votes for a retry.
     fn force(&mut self, effects: &mut Effects<'_>) {
         self.closing.is_forced = true;
-        self.shards().for_each(|shard| self.send(shard, StepRequest::Resolve, effects));
-    }
-
-    fn decide(&mut self, decision: Arc<Tally>, effects: &mut Effects<'_>) {
-        if self.closing.decision.is_none() {
-            self.shards()
-                .for_each(|shard| self.send(shard, StepRequest::Decide(decision.clone()), effects));
-            (self.closing.decision, self.closing.unfinished) =
-                (Some(decision), self.shards().collect());
+        for shard in self.shards() {
+            self.send(shard, StepRequest::Resolve, effects);
         }
     }
 
-    /// Every shard has ended the attempt, after which the series has had so many `steps`.
+    /// Sends `decision` to all shards, unless this attempt already has one.
+    fn decide(&mut self, decision: Arc<Tally>, effects: &mut Effects<'_>) {
+        if self.closing.decision.is_none() {
+            for shard in self.shards() {
+                self.send(shard, StepRequest::Decide(decision.clone()), effects);
+            }
+            self.closing.decision = Some(decision);
+            self.closing.unfinished = self.shards().collect();
+        }
+    }
+
+    /// Moves on once every shard has ended the attempt, by finishing the step or by retrying it.
+    /// `steps` is how many steps the series has had by then.
     fn conclude(&mut self, steps: u64, mark: u64, effects: &mut Effects<'_>) {
         let Closing { is_forced, has_intent, decision, .. } = std::mem::take(&mut self.closing);
         let decision = decision.unwrap_or_default();
-        (self.attempt, self.steps) = (self.attempt + 1, steps);
-        self.leader = decision.leader.filter(|_| self.id.owner.is_none()).unwrap_or(self.leader);
+        self.attempt += 1;
+        self.steps = steps;
+        if self.id.owner.is_none()
+            && let Some(leader) = decision.leader
+        {
+            self.leader = leader;
+        }
         let has_counted = has_intent
             && !is_forced
             && decision.proposal.is_some()
@@ -406,25 +474,41 @@ impl Series {
         self.start_again(effects);
     }
 
-    /// Sends the whole step in a new attempt, in which it may take itself for the leader.
+    /// Sends the whole step again in a new attempt. The leader may have changed, so contributions
+    /// that were withheld may be sent this time.
     fn start_again(&mut self, effects: &mut Effects<'_>) {
-        let all = Vec::from_iter(self.contributions.iter_mut().map(std::mem::take));
-        for (shard, contributions) in (0..).zip(all) {
-            contributions.into_iter().for_each(|each| self.contribute(shard, each, effects));
+        let kept = Vec::from_iter(self.contributions.iter_mut().map(std::mem::take));
+        for (shard, contributions) in (0..).zip(kept) {
+            for contribution in contributions {
+                self.contribute(shard, contribution, effects);
+            }
         }
-        self.parts.iter_mut().flat_map(|parts| &mut parts.shards).for_each(|each| each.1 = false);
-        self.shards().for_each(|shard| self.send_parts(shard, effects));
+        if let Some(parts) = &mut self.parts {
+            for on_shard in &mut parts.shards {
+                on_shard.has_all = false;
+            }
+        }
+        for shard in self.shards() {
+            self.send_parts(shard, effects);
+        }
         self.settle_parts(effects);
         match self.ending.take() {
             Some(Ending { call, intent, pulls }) => self.end(call, intent, pulls, effects),
-            None => self.shards().for_each(|shard| self.send_seal(shard, effects)),
+            None => {
+                for shard in self.shards() {
+                    self.send_seal(shard, effects);
+                }
+            }
         }
         if self.reading.as_ref().is_some_and(|reading| reading.read.is_current) {
-            self.shards().for_each(|shard| self.send_read(shard, effects));
+            for shard in self.shards() {
+                self.send_read(shard, effects);
+            }
         }
     }
 
-    /// Without a `decision` the step was over without this worker, which then only needs the weights.
+    /// Finishes the `End` call. With no `decision`, the step was over without this worker, which
+    /// then only pulls the current weights.
     fn finish_step(&mut self, decision: Option<Arc<Tally>>, effects: &mut Effects<'_>) {
         let Some(Ending { call, pulls, .. }) = self.ending.take() else { return };
         let holds = |decision: &Arc<Tally>| {
@@ -451,21 +535,30 @@ impl Series {
     }
 
     fn forget_step(&mut self) {
-        self.contributions.iter_mut().for_each(Vec::clear);
-        (self.parts, self.is_sealed) = (None, false);
+        for kept in &mut self.contributions {
+            kept.clear();
+        }
+        self.parts = None;
+        self.is_sealed = false;
     }
 
-    /// Ends the wait for the shards to have this worker's parts, if it is over.
+    /// Finishes a waiting `Parts` call once every shard has this worker's parts, or once the step
+    /// turns out to be over.
     fn settle_parts(&mut self, effects: &mut Effects<'_>) {
-        let (is_repeat, may_speak) = (self.is_repeat(), self.may_speak());
+        let is_repeat = self.is_repeat();
+        let may_send = self.may_send();
         let Some(OwnParts { shards, waiting, .. }) = &mut self.parts else { return };
-        let are_there = may_speak && shards.iter().all(|(_, has_all)| *has_all);
-        if let Some(call) = waiting.take_if(|_| are_there || is_repeat) {
+        let have_arrived = may_send && shards.iter().all(|on_shard| on_shard.has_all);
+        if (have_arrived || is_repeat)
+            && let Some(call) = waiting.take()
+        {
             let attempt = (!is_repeat).then_some(self.attempt);
             effects.needs.push(Need::Finish(call, StepOutput { attempt, ..StepOutput::default() }));
         }
     }
 
+    /// Applies `change` to a shard's answer unless `ticket` is stale, and finishes the read once
+    /// all answers are whole.
     fn answered(
         &mut self,
         shard: u32,
@@ -482,9 +575,12 @@ impl Series {
         else {
             return;
         };
-        let (mut all, mut touched) = (Vec::new(), KeySet::default());
+        let mut all = Vec::new();
+        let mut touched = KeySet::default();
         for Answer { listing, pieces, .. } in answers {
-            listing.iter().for_each(|(_, keys)| touched.merge(keys));
+            if let Some((_, keys)) = &listing {
+                touched.merge(keys);
+            }
             all.extend(pieces.into_values());
         }
         let touched = (read.is_current && !self.is_repeat()).then_some(touched);
@@ -493,22 +589,27 @@ impl Series {
             .push(Need::Finish(call, StepOutput { pieces: all, touched, ..StepOutput::default() }));
     }
 
-    /// Whether the script is in a step that the job has behind it, as a replacement or a straggler may be.
+    /// Whether the script is in a step that the job has already ended, as that of a replacement or
+    /// a straggler may be.
     fn is_repeat(&self) -> bool {
         self.turn < self.steps
     }
 
+    /// Whether the current attempt has been forced or decided.
     fn is_closing(&self) -> bool {
         self.closing.is_forced || self.closing.decision.is_some()
     }
 
-    /// Otherwise, what it has to say waits for the next attempt.
-    fn may_speak(&self) -> bool {
+    /// Whether this worker may still send anything into the current attempt. If not, what it has is
+    /// kept for the next attempt.
+    fn may_send(&self) -> bool {
         !self.is_closing() && !self.is_repeat()
     }
 
-    /// Whether it is sent in this attempt. With parts all is, as the leader's loss must not cause a retry.
-    fn counts(&self, contribution: &Contribution) -> bool {
+    /// Whether `contribution` is sent in this attempt, rather than withheld because only the
+    /// leader's counts. In a step with parts nothing is withheld, as the loss of the leader must
+    /// not cause a retry.
+    fn should_send(&self, contribution: &Contribution) -> bool {
         !contribution.content.is_leaders() || self.own <= self.leader || self.parts.is_some()
     }
 
@@ -516,6 +617,8 @@ impl Series {
         0..self.contributions.len() as u32
     }
 
+    /// Returns the condition for a pull that is answered after this attempt or, given an `assumed`
+    /// update, with a preview.
     fn after(&self, assumed: Option<Update>) -> When {
         When::After { series: self.id, attempt: self.attempt, assumed }
     }
@@ -528,29 +631,37 @@ impl Series {
     }
 
     fn send_contributions(&self, shard: u32, effects: &mut Effects<'_>) {
-        for contribution in self.contributions[shard as usize]
-            .iter()
-            .filter(|each| self.counts(each) && self.may_speak())
-        {
-            self.send(shard, StepRequest::Contribute(Box::new(contribution.clone())), effects);
+        for contribution in &self.contributions[shard as usize] {
+            if self.should_send(contribution) && self.may_send() {
+                self.send(shard, StepRequest::Contribute(Box::new(contribution.clone())), effects);
+            }
         }
     }
 
     fn send_parts(&self, shard: u32, effects: &mut Effects<'_>) {
-        if let Some(parts) = self.parts_on(shard).filter(|_| self.may_speak()) {
+        if self.may_send()
+            && let Some(parts) = self.parts_on(shard)
+        {
             self.send(shard, StepRequest::Parts(parts), effects);
         }
     }
 
     fn parts_on(&self, shard: u32) -> Option<Parts> {
         let OwnParts { total, finished, shards, .. } = self.parts.as_ref()?;
-        Some(Parts { sent: shards[shard as usize].0, total: *total, finished: finished.clone() })
+        Some(Parts {
+            sent: shards[shard as usize].contributions,
+            total: *total,
+            finished: finished.clone(),
+        })
     }
 
+    /// Sends the seal if the step is sealed or being ended. In the second case it carries the
+    /// intent.
     fn send_seal(&self, shard: u32, effects: &mut Effects<'_>) {
         let intent = self.ending.as_ref().map(|ending| ending.intent.clone());
-        if self.may_speak() && (self.is_sealed || intent.is_some()) {
-            let last = self.contributions[shard as usize].iter().rfind(|each| self.counts(each));
+        if self.may_send() && (self.is_sealed || intent.is_some()) {
+            let last =
+                self.contributions[shard as usize].iter().rfind(|kept| self.should_send(kept));
             self.send(
                 shard,
                 StepRequest::Seal {
@@ -563,10 +674,13 @@ impl Series {
         }
     }
 
-    /// The pulls go along, so that each bucket can answer as soon as it has its new weights.
+    /// Sends the intent to all shards. The pulls go along, so that each bucket can answer as soon
+    /// as it has its new weights.
     fn send_intent(&mut self, effects: &mut Effects<'_>) {
         self.closing.has_intent = true;
-        self.shards().for_each(|shard| self.send_seal(shard, effects));
+        for shard in self.shards() {
+            self.send_seal(shard, effects);
+        }
         if let Some(Ending { call, pulls, .. }) = &self.ending {
             effects.needs.push(Need::Pull(
                 *call,
@@ -575,16 +689,22 @@ impl Series {
         }
     }
 
+    /// Under a quorum, tells `shard` which workers shard 0 has left out, once shard 0 has voted.
     fn pass_on_quorum(&self, shard: u32, effects: &mut Effects<'_>) {
         let has_quorum = self.ending.as_ref().is_some_and(|ending| ending.intent.quorum.is_some());
-        if let Some(first) = self.closing.votes.get(&0).filter(|_| has_quorum && shard != 0) {
+        if has_quorum
+            && shard != 0
+            && let Some(first) = self.closing.votes.get(&0)
+        {
             self.send(shard, StepRequest::GoWithout(first.absent.clone()), effects);
         }
     }
 
-    /// It starts the shard's answer afresh.
+    /// Sends the pending read to `shard` under a new ticket, and discards what the shard has
+    /// answered so far. A read of the open step waits for the next attempt if this one is closing.
     fn send_read(&mut self, shard: u32, effects: &mut Effects<'_>) {
-        let (is_repeat, is_closing) = (self.is_repeat(), self.is_closing());
+        let is_repeat = self.is_repeat();
+        let is_closing = self.is_closing();
         let Some(Reading { read, answers, .. }) = &mut self.reading else { return };
         *effects.ticket += 1;
         answers[shard as usize] = Answer { ticket: *effects.ticket, ..Answer::default() };

@@ -1,4 +1,8 @@
-//! Keeps a wait from being silent or endless.
+//! Keeps a worker's waits from being silent or endless.
+//!
+//! The watch tracks whether each shard's primary can be reached. It reports long waits to the
+//! scheduler and the log, and fails the job if a wait outlasts the timeout while no node makes
+//! progress.
 
 use std::time::{Duration, Instant};
 
@@ -14,8 +18,10 @@ use super::Action;
 /// A worker's oldest call that somebody waits for.
 pub(super) struct Waiting {
     pub(super) wait: Wait,
-    /// These two are as in [`Activity`].
+    /// The name of the user's call, as in [`Activity`].
     pub(super) call: String,
+    /// The number of unanswered requests if all of the worker's threads are blocked, as in
+    /// [`Activity`].
     pub(super) blocked_on: Option<u64>,
     pub(super) may_time_out: bool,
 }
@@ -26,12 +32,14 @@ pub(super) struct Watch {
     heartbeats: Heartbeats,
     timeout: Duration,
     log_interval: Duration,
-    /// By shard.
+    /// The reachability of each shard's primary.
     primaries: Vec<Reach>,
+    /// Counts the replies and answers that this worker has had.
     progress: u64,
-    /// The latest that any node of the job is known to have made progress.
+    /// The last time at which any node of the job is known to have made progress.
     progress_at: Instant,
-    /// The whole job's, while the scheduler answers.
+    /// The waits of the whole job, from the scheduler's last pulse. Empty while the scheduler does
+    /// not answer.
     waits: Vec<Wait>,
     next_report: Instant,
     logged_at: Instant,
@@ -62,19 +70,23 @@ impl Watch {
         self.progress_at = now;
     }
 
-    pub(super) fn hear(&mut self, now: Instant, pulse: Option<Pulse>) {
-        let elsewhere = pulse.as_ref().and_then(|pulse| now.checked_sub(pulse.idle));
-        self.progress_at = self.progress_at.max(elsewhere.unwrap_or(self.progress_at));
+    /// Records the scheduler's latest pulse, or with `None` that the scheduler is unreachable.
+    pub(super) fn record_pulse(&mut self, now: Instant, pulse: Option<Pulse>) {
+        if let Some(job_progress_at) = pulse.as_ref().and_then(|pulse| now.checked_sub(pulse.idle))
+        {
+            self.progress_at = self.progress_at.max(job_progress_at);
+        }
         self.waits = pulse.map(|pulse| pulse.waits).unwrap_or_default();
     }
 
+    /// Returns the actions that connect to every shard's primary.
     pub(super) fn dials(&self) -> impl Iterator<Item = Action> {
         let dial = |(shard, primary): (_, &Reach)| Action::Dial(shard, primary.address.clone());
         (0..).zip(&self.primaries).map(dial)
     }
 
-    /// Follows each shard to its new primary.
-    pub(super) fn see(&mut self, now: Instant, job: &Job, actions: &mut Vec<Action>) {
+    /// Dials each shard whose primary has changed in `job`.
+    pub(super) fn follow_primaries(&mut self, now: Instant, job: &Job, actions: &mut Vec<Action>) {
         for ((shard, primary), replicas) in (0..).zip(&mut self.primaries).zip(&job.shards) {
             if primary.incarnation != job.servers[replicas.primary as usize].incarnation {
                 *primary = Reach::new(job, replicas.primary, now);
@@ -95,14 +107,14 @@ impl Watch {
         self.primaries[shard as usize].disconnected(now, outage);
     }
 
-    /// The first server that must be given up, its incarnation, and why.
+    /// Returns the first server that must be given up as lost, with its incarnation and the reason.
     pub(super) fn lost_server(&mut self, now: Instant) -> Option<(NodeId, u64, String)> {
         self.primaries.iter_mut().find_map(|server| {
             Some((server.node, server.incarnation, server.give_up(now, self.node)?))
         })
     }
 
-    /// Whether it is time for [`report`](Self::report).
+    /// Whether it is time for [`report`](Self::report). If so, this also schedules the next one.
     pub(super) fn is_due(&mut self, now: Instant) -> bool {
         let due = now >= self.next_report;
         if due {
@@ -111,7 +123,8 @@ impl Watch {
         due
     }
 
-    /// Tells the scheduler and the log of this worker's longest wait, and ends one that is hopeless.
+    /// Tells the scheduler and the log about this worker's longest wait. Fails the job if that wait
+    /// has lasted for the whole timeout with no progress on any node.
     pub(super) fn report(
         &mut self,
         now: Instant,
@@ -123,7 +136,8 @@ impl Watch {
         let mut activity = Activity { progress: self.progress, ..Activity::default() };
         if let Some(Waiting { wait, call, blocked_on, .. }) = &waiting {
             activity.waits.push(wait.clone());
-            (activity.call, activity.blocked_on) = (Some(call.clone()), *blocked_on);
+            activity.call = Some(call.clone());
+            activity.blocked_on = *blocked_on;
         }
         actions.push(Action::Member(member::Event::Activity(activity)));
         let Some(Waiting { wait, may_time_out, .. }) = waiting else { return };

@@ -1,4 +1,7 @@
-//! The streams to the primary of each shard. One counts as connected while all of its streams are.
+//! The worker's streams to the primary of each shard.
+//!
+//! A shard counts as connected only while all of its streams are up. This module never resends:
+//! after a reconnection the client sends again whatever is unanswered.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,53 +25,65 @@ use tracing::instrument::WithSubscriber;
 use super::Input;
 use crate::client::Event;
 
-/// What has happened on one stream to a server.
-pub(super) struct News {
+/// An event on one stream to a server.
+pub(super) struct StreamEvent {
     shard: u32,
+    /// The shard's `generation` when the stream was dialled.
     generation: u64,
+    /// Which of the shard's streams this is.
     index: usize,
     event: ExchangeEvent,
 }
 
-/// What the store and its driver have in common.
+/// The state that the store and its driver share.
 #[derive(Debug, Clone)]
 pub(crate) struct Sharing {
     /// For each shard, whether tensors travel to it in shared memory.
     pub(crate) shards: Arc<[AtomicBool]>,
-    /// The memory of contributions to steps, which servers on this host read where it lies.
+    /// The memory for contributions to steps, which servers on this host read in place.
     pub(crate) gradients: Storage,
-    /// By the newcomer's rank: the letters that this worker has been asked for, and has yet to send.
+    /// The letters that newcomers have asked this worker for and that it has yet to send, by the
+    /// newcomer's rank.
     pub(crate) wanted: Arc<Mutex<BTreeMap<u32, Want>>>,
-    /// How many parts of steps it has run.
+    /// How many parts of steps this worker has run.
     pub(crate) parts: Arc<AtomicU64>,
 }
 
 struct Stream {
     outbox: Outbox<Request>,
     memory: SharedMemory,
-    /// Whether the server has answered on it.
+    /// Whether the server has answered on this stream.
     is_up: bool,
 }
 
+/// The streams to one shard's primary.
 struct Shard {
     dialer: Dialer,
     sender: Sender,
-    /// Counts the addresses that its shard has had.
+    /// Counts how often the shard has been redirected, so that events from the streams to an
+    /// earlier address are ignored.
     generation: u64,
+    /// An entry is `None` while its stream is not open.
     streams: Vec<Option<Stream>>,
+    /// Whether the streams after the first have been dialled, which happens once the server has
+    /// answered on the first.
     has_further_streams: bool,
+    /// One task for each dialled stream. Dropping the set closes the streams.
     tasks: JoinSet<()>,
 }
 
 pub(super) struct Links {
     pub(super) traffic: Traffic,
-    /// By server, how long its replies came after those of the others, with nothing sent in between.
+    /// For each server, the total time by which its replies trailed the previous reply from any
+    /// server, with nothing sent in between. This shows which server the worker waits for.
     pub(super) awaited: Vec<Duration>,
+    /// When the last reply arrived, or `None` if a request has been sent since.
     last_reply: Option<Instant>,
     credential: Credential,
     shares_memory: bool,
+    /// The number of servers that the job started with.
     first_servers: u32,
-    /// By shard.
+    /// The rank of each shard's primary.
     primaries: Vec<u32>,
     /// Whether the worker has the cores for more than one thread that moves bytes.
     has_network_threads: bool,
@@ -85,8 +100,8 @@ impl Links {
         sharing: Sharing,
         inputs: UnboundedSender<Input>,
     ) -> Self {
-        // A server could not tell which streams are one reader's.
-        let count = if config.is_reader {
+        // A reader gets one stream, as a server could not tell which streams belong to one reader.
+        let streams_per_shard = if config.is_reader {
             1
         } else {
             config.connections.div_ceil(job.shards_per_server() as usize)
@@ -95,7 +110,7 @@ impl Links {
             dialer: Dialer::server(config, job, String::new()),
             sender: Sender::worker(job, number),
             generation: 0,
-            streams: (0..count).map(|_| None).collect(),
+            streams: (0..streams_per_shard).map(|_| None).collect(),
             has_further_streams: false,
             tasks: JoinSet::new(),
         };
@@ -115,21 +130,24 @@ impl Links {
         }
     }
 
-    pub(super) fn see(&mut self, job: &Job) {
+    /// Records which server is each shard's primary after a change to the job.
+    pub(super) fn update_primaries(&mut self, job: &Job) {
         self.primaries = primaries_of(job);
     }
 
     /// Drops the shard's streams, and dials it at `address`.
     pub(super) fn redirect(&mut self, number: u32, address: String) {
         let Some(shard) = self.shards.get_mut(number as usize) else { return };
-        (shard.dialer.address, shard.has_further_streams, shard.tasks) =
-            (address, false, JoinSet::new());
+        shard.dialer.address = address;
+        shard.has_further_streams = false;
+        shard.tasks = JoinSet::new();
         shard.generation += 1;
         shard.streams.fill_with(|| None);
         self.dial(number, 0);
     }
 
-    /// While the server is not connected this does nothing, as the client will send it again.
+    /// Queues a request for a shard. If the shard is not connected, the request is dropped, as the
+    /// client will send it again once it is.
     pub(super) fn send(&mut self, number: u32, request: Request) {
         let Some(shard) = self.shards.get(number as usize).filter(|shard| shard.is_up()) else {
             return;
@@ -141,11 +159,11 @@ impl Links {
         }
     }
 
-    /// Returns what the client is to be told.
-    pub(super) fn hear(
+    /// Applies an event from a stream, and returns the events to pass on to the client.
+    pub(super) fn handle_event(
         &mut self,
         now: Instant,
-        News { shard: number, generation, index, event }: News,
+        StreamEvent { shard: number, generation, index, event }: StreamEvent,
     ) -> impl Iterator<Item = Event> + use<> {
         let shard =
             self.shards.get_mut(number as usize).filter(|shard| shard.generation == generation);
@@ -160,9 +178,13 @@ impl Links {
             }
             (LinkEvent::Received((received_bytes, replies)), Some(Some(stream))) => {
                 stream.outbox.acknowledge(received_bytes);
-                let is_first = !std::mem::replace(&mut stream.is_up, true);
-                let is_shared = is_first.then(|| stream.memory.is_shared());
-                (is_shared.and_then(|is_shared| self.answered(number, is_shared)), replies)
+                let was_up = std::mem::replace(&mut stream.is_up, true);
+                if was_up {
+                    (None, replies)
+                } else {
+                    let is_shared = stream.memory.is_shared();
+                    (self.on_first_answer(number, is_shared), replies)
+                }
             }
             _ => (None, Vec::new()),
         };
@@ -175,13 +197,17 @@ impl Links {
         change.into_iter().chain(replies.into_iter().map(move |reply| Event::Reply(number, reply)))
     }
 
-    fn answered(&mut self, number: u32, is_shared: bool) -> Option<Event> {
+    /// Handles the server's first answer on a stream, and dials the shard's other streams if that
+    /// has not been done. Returns `Connected` if all of them are up.
+    fn on_first_answer(&mut self, number: u32, is_shared: bool) -> Option<Event> {
         tracing::debug!("shard {number} has answered; shared memory: {is_shared}");
         self.sharing.shards[number as usize].store(is_shared, Ordering::Relaxed);
         let shard = &mut self.shards[number as usize];
         let connected = shard.is_up().then_some(Event::Connected(number));
         if !std::mem::replace(&mut shard.has_further_streams, true) {
-            (1..shard.streams.len()).for_each(|index| self.dial(number, index));
+            for index in 1..shard.streams.len() {
+                self.dial(number, index);
+            }
         }
         connected
     }
@@ -190,27 +216,29 @@ impl Links {
         self.shards.clear();
     }
 
-    /// The first stream to each server stays on this thread, so that a small call hops no further.
+    /// Starts the task that keeps stream `index` of a shard open. The first stream to each server
+    /// stays on the driver's thread, so that a small call needs no hop to another thread.
     fn dial(&mut self, number: u32, index: usize) {
         let Shard { dialer, sender, generation, streams, tasks, .. } =
             &mut self.shards[number as usize];
         let (inputs, generation) = (self.inputs.clone(), *generation);
         let report = move |event| {
-            drop(inputs.send(Input::Link(News { shard: number, generation, index, event })))
+            drop(inputs.send(Input::Link(StreamEvent { shard: number, generation, index, event })))
         };
+        let is_reader = sender.peer == Peer::Reader(0);
+        let lendable = if is_reader { None } else { Some(self.sharing.gradients.clone()) };
         let link = dialer.clone().exchange(
             (*sender, self.credential),
             (index, streams.len()),
-            (
-                self.shares_memory,
-                Some(self.sharing.gradients.clone()).filter(|_| sender.peer != Peer::Reader(0)),
-            ),
+            (self.shares_memory, lendable),
             report,
         );
         let is_first = index == 0 && number < self.first_servers;
-        let threads = (self.has_network_threads && !is_first)
-            .then(runtime::network_threads)
-            .and_then(Result::ok);
+        let threads = if self.has_network_threads && !is_first {
+            runtime::network_threads().ok()
+        } else {
+            None
+        };
         tasks.spawn_on(link.with_current_subscriber(), &threads.unwrap_or_else(Handle::current));
     }
 }

@@ -1,4 +1,8 @@
-//! Drives the [`Client`] from calls, the servers' streams and a clock, on a thread of its own.
+//! The worker's driver, which runs the [`Client`] on a thread of its own.
+//!
+//! The driver feeds the client the store's calls, the servers' replies, the scheduler's notices and
+//! clock ticks, and carries out the actions that the client returns. Everything but the ticks
+//! arrives through one channel, so the client needs no lock.
 
 mod links;
 
@@ -19,51 +23,56 @@ use gradmill_proto::figures::{Figures, Times};
 use gradmill_proto::job::Job;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use self::links::{Links, News, Sharing};
+use self::links::{Links, Sharing, StreamEvent};
 use crate::client::{Action, Arrival, Call, CallId, Client, Event, Output, StepCall, VersionCall};
 use crate::threads::Threads;
 
-/// Who is told of a call's values and of its end.
+/// Receives the values that arrive for a call, and then the call's result.
 pub(crate) trait Receiver: Send {
     fn deliver(&self, arrival: Arrival);
     fn finish(&self, result: Result<Output>);
 }
 
+/// A message to the driver's thread.
 enum Input {
     Call(Call, Box<dyn Receiver>),
-    Link(News),
+    Link(StreamEvent),
     Event(Event),
     Stop,
 }
 
-/// The way to the driver.
+/// A handle through which the store sends calls to the driver.
 #[derive(Debug, Clone)]
 pub(crate) struct Calls {
     inputs: UnboundedSender<Input>,
-    /// For a snapshot: what its pulls name.
+    /// Set for a snapshot: the hold that all of its pulls read from.
     hold: Option<Arc<Hold>>,
 }
 
-/// Dropping it has the servers release the hold of this number.
+/// A hold on the servers. Dropping this makes them release it.
 #[derive(Debug)]
-struct Hold(u64, UnboundedSender<Input>);
+struct Hold {
+    id: u64,
+    inputs: UnboundedSender<Input>,
+}
 
-/// A receiver that keeps a hold until its call is over.
+/// Wraps a receiver, and keeps a hold alive until the receiver's call is over.
 struct Holding<R> {
     caller: R,
     _hold: Arc<Hold>,
 }
 
 /// The receiver of a call whose result does not matter.
-struct Nobody;
+struct IgnoreResult;
 
 impl Calls {
-    /// If the driver has stopped, dropping `caller` tells it so.
+    /// Sends a call to the driver. If the driver has stopped, `caller` is dropped without a result,
+    /// which is how it finds out.
     pub(crate) fn send(&self, call: Call, caller: impl Receiver + 'static) {
         let _stopped = self.inputs.send(match (&self.hold, call) {
             (Some(hold), pull @ (Call::Exchange(_) | Call::Rows(_))) => {
                 let caller = Holding { caller, _hold: hold.clone() };
-                Input::Call(Call::Held(hold.0, Box::new(pull)), Box::new(caller))
+                Input::Call(Call::Held(hold.id, Box::new(pull)), Box::new(caller))
             }
             (_, call) => Input::Call(call, Box::new(caller)),
         });
@@ -72,8 +81,8 @@ impl Calls {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let release = Call::Version(VersionCall::Release(self.0));
-        let _stopped = self.1.send(Input::Call(release, Box::new(Nobody)));
+        let release = Call::Version(VersionCall::Release(self.id));
+        let _stopped = self.inputs.send(Input::Call(release, Box::new(IgnoreResult)));
     }
 }
 
@@ -87,13 +96,14 @@ impl<R: Receiver> Receiver for Holding<R> {
     }
 }
 
-impl Receiver for Nobody {
+impl Receiver for IgnoreResult {
     fn deliver(&self, _: Arrival) {}
 
     fn finish(&self, _: Result<Output>) {}
 }
 
-/// A running driver. Dropping the last clone hangs up on everyone.
+/// A handle to a running driver. Dropping the last clone stops the driver and closes all of its
+/// connections.
 #[derive(Debug, Clone)]
 pub(crate) struct Running {
     pub(crate) job: Job,
@@ -101,16 +111,20 @@ pub(crate) struct Running {
     pub(crate) calls: Calls,
     pub(crate) sharing: Sharing,
     pub(crate) threads: Threads,
-    /// For what is logged on a caller's thread.
+    /// The store's log, for messages that are written on a caller's thread.
     pub(crate) log: tracing::Dispatch,
     _thread: Arc<DriverThread>,
 }
 
+/// Stops and joins the driver's thread when dropped.
 #[derive(Debug)]
-struct DriverThread(UnboundedSender<Input>, Option<JoinHandle<()>>);
+struct DriverThread {
+    inputs: UnboundedSender<Input>,
+    thread: Option<JoinHandle<()>>,
+}
 
 impl Running {
-    /// Joins the job, and returns once all of its nodes have.
+    /// Joins the job and starts the driver. Returns once all of the job's nodes have joined.
     pub(crate) fn join(config: &NodeConfig) -> Result<Self> {
         let (inputs, mut receiver) = mpsc::unbounded_channel();
         let notices = inputs.clone();
@@ -147,25 +161,27 @@ impl Running {
             sharing,
             threads,
             log: config.log.dispatch(),
-            _thread: Arc::new(DriverThread(inputs, thread)),
+            _thread: Arc::new(DriverThread { inputs, thread }),
         })
     }
 
-    /// The same driver, for pulls in the version of this hold. It is released with the last of them.
+    /// Returns a handle to the same driver whose pulls read the version that `hold` keeps. The hold
+    /// is released once all clones of that handle are dropped and their pulls are over.
     pub(crate) fn holding(&self, hold: u64) -> Self {
         let inputs = self.calls.inputs.clone();
-        let hold = Some(Arc::new(Hold(hold, inputs.clone())));
+        let hold = Some(Arc::new(Hold { id: hold, inputs: inputs.clone() }));
         Self { calls: Calls { inputs, hold }, ..self.clone() }
     }
 }
 
 impl Drop for DriverThread {
     fn drop(&mut self) {
-        let _stopped = self.0.send(Input::Stop);
-        let _reported_by_the_panic_hook = self.1.take().map(JoinHandle::join);
+        let _stopped = self.inputs.send(Input::Stop);
+        let _reported_by_the_panic_hook = self.thread.take().map(JoinHandle::join);
     }
 }
 
+/// The driver's event loop, which runs until it receives `Input::Stop`.
 async fn run(
     config: NodeConfig,
     job: Job,
@@ -207,8 +223,10 @@ async fn run(
                 driver.callers.insert(driver.calls_made, (caller, is_timed.then_some(now)));
                 driver.step(now, Event::Call(driver.calls_made, call));
             }
-            Input::Link(news) => {
-                driver.links.hear(now, news).for_each(|event| driver.step(now, event));
+            Input::Link(stream_event) => {
+                for event in driver.links.handle_event(now, stream_event) {
+                    driver.step(now, event);
+                }
             }
             Input::Event(event) => driver.step(now, event),
             Input::Stop => return,
@@ -220,13 +238,15 @@ struct Driver {
     client: Client,
     session: Session,
     links: Links,
-    /// With the start of each push and pull.
+    /// The receiver of each unfinished call, with the start time of the calls that are timed:
+    /// pushes, pulls and the ends of steps.
     callers: HashMap<CallId, (Box<dyn Receiver>, Option<Instant>)>,
     calls_made: CallId,
     call_time: Times,
 }
 
 impl Driver {
+    /// Returns the metrics that ride on this worker's heartbeats.
     fn figures(&self) -> Figures {
         Figures {
             traffic: self.links.traffic,
@@ -237,14 +257,15 @@ impl Driver {
         }
     }
 
+    /// Hands one event to the client, and carries out the resulting actions.
     fn step(&mut self, now: Instant, event: Event) {
-        // A server may bring the verdict before the scheduler does, and a caller who gets the error
-        // may at once ask who is dead.
+        // A server may report the job's failure before the scheduler does. Record it first, because
+        // a caller that gets the error may at once ask which nodes are dead.
         if let Event::Reply(_, Reply::Failed(failure)) = &event {
             self.session.health.observe(&Notice::Ended(Err(failure.clone().into())));
         }
         if let Event::Notice(Notice::Changed(job)) = &event {
-            self.links.see(job);
+            self.links.update_primaries(job);
         }
         for action in self.client.step(now, event) {
             match action {
@@ -258,12 +279,14 @@ impl Driver {
                 Action::Finish(call, result) => {
                     if let Some((caller, start)) = self.callers.remove(&call) {
                         caller.finish(result);
-                        start.into_iter().for_each(|start| self.call_time.add_time(now - start));
+                        if let Some(start) = start {
+                            self.call_time.add_time(now - start);
+                        }
                     }
                 }
                 Action::Member(event) => self.session.send(event),
                 Action::Wanted(want) => {
-                    self.links.sharing.wanted.lock().extend([(want.rank, want)])
+                    self.links.sharing.wanted.lock().insert(want.rank, want);
                 }
                 Action::HangUp => self.links.hang_up(),
             }

@@ -1,4 +1,5 @@
-//! What the store's methods take: one key or many, one array or many, and options.
+//! The argument types of the store's methods, and the checks that several methods share. The traits
+//! let one method accept either a single key, array or list of ids, or several.
 
 use std::borrow::Borrow;
 use std::collections::HashSet;
@@ -10,15 +11,16 @@ use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::Optimizer;
 use gradmill_common::{Error, Result, invalid};
 
-/// Keeps other crates from implementing the traits, so that those can change.
+/// Keeps other crates from implementing the traits, so that the traits can change without breaking
+/// users.
 mod sealed {
     pub trait Keys {}
     pub trait Arrays<'a> {}
     pub trait Ids<'a> {}
 }
 
-/// A key, or several: a string, an integer or a [`Key`]; an array, slice or `Vec` of anything that
-/// converts into a `Key`; or a range of integers.
+/// One key or a list of keys. A single key is a string, an integer or a [`Key`]. A list is an
+/// array, slice or `Vec` of anything that converts into a `Key`, or a range of integers.
 ///
 /// This trait is sealed.
 pub trait Keys: sealed::Keys {
@@ -60,7 +62,8 @@ fn cloned<K: Clone>(keys: &[K]) -> impl Iterator<Item = K> {
     keys.iter().cloned()
 }
 
-/// A reference to an [`NDArray`], or several in an array, slice or `Vec`.
+/// One array or a list of arrays: a reference to an [`NDArray`], or an array, slice or `Vec` of
+/// them.
 ///
 /// This trait is sealed.
 pub trait Arrays<'a>: sealed::Arrays<'a> {
@@ -89,7 +92,7 @@ arrays! {
     ['a, A: Borrow<NDArray>, const N: usize] &'a [A; N] => |arrays| arrays[..].into_arrays();
 }
 
-/// The `u64` ids of one key's rows, or a list of them for each key.
+/// The `u64` row ids of a call: one list of ids for a single key, or one list for each key.
 ///
 /// This trait is sealed.
 pub trait Ids<'a>: sealed::Ids<'a> {
@@ -118,7 +121,7 @@ ids! {
     ['a] &'a [Vec<u64>] => |lists| lists.iter().map(Vec::as_slice).collect();
 }
 
-/// The first key that is listed a second time.
+/// Returns the first key that is listed a second time, if any.
 pub(super) fn repeated<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Option<&'a Key> {
     let mut seen = HashSet::new();
     keys.into_iter().find(|&key| !seen.insert(key))
@@ -131,7 +134,8 @@ pub(super) fn check_layout(key: &Key, expected: &Layout, got: &Layout) -> Result
     Err(Error::Mismatch { key: key.clone(), expected: expected.clone(), got: got.clone() })
 }
 
-/// Each array with its key: one for each, or all for a single key.
+/// Pairs each array with its key. Either there is one array for each key, or there is a single key,
+/// which gets all the arrays.
 pub(super) fn pair<'k, 'a>(
     keys: &'k [Key],
     arrays: &[&'a NDArray],
@@ -146,40 +150,41 @@ pub(super) fn pair<'k, 'a>(
     Ok(keys.iter().cycle().zip(arrays.iter().copied()))
 }
 
-/// What a key may have of its own. All workers must give the same mode and reduction.
+/// The options of a new key. All workers must give the same mode and reduction.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct InitOptions {
     pub(super) mode: Option<Mode>,
     pub(super) reduce: Reduce,
-    /// `Some(None)` opts out.
+    /// `None` follows the store's optimizer, and `Some(None)` opts out of optimizers.
     pub(super) optimizer: Option<Option<Optimizer>>,
     pub(super) is_for_save: bool,
 }
 
 impl InitOptions {
-    /// The store's mode, the sum, and the store's optimizer.
+    /// Returns the defaults: the store's mode, reduction by sum, and the store's optimizer.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// When pushes take effect.
+    /// Sets the mode, which decides when pushes take effect.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode: Some(mode), ..self }
     }
 
-    /// How pushes are combined.
+    /// Sets how the pushes of a round are combined.
     pub fn reduce(self, reduce: Reduce) -> Self {
         Self { reduce, ..self }
     }
 
-    /// An optimizer for these keys alone. With `None`, each round's result replaces the value,
-    /// whatever optimizer or updater the store has.
+    /// Gives these keys an optimizer of their own. With `None`, each round's result replaces the
+    /// value, whatever optimizer or updater the store has.
     pub fn optimizer(self, optimizer: impl Into<Option<Optimizer>>) -> Self {
         Self { optimizer: Some(optimizer.into()), ..self }
     }
 
-    /// For a framework's keys that only carry its workers' tensors into a checkpoint.
+    /// Marks keys that a framework uses only to get its workers' tensors into a checkpoint. Such
+    /// keys have no optimizer.
     #[doc(hidden)]
     pub fn for_save(self) -> Self {
         Self { is_for_save: true, ..self.optimizer(None) }

@@ -1,17 +1,18 @@
-//! Bounds what a worker has in flight.
+//! Counts the bytes that a worker has in flight, so that plain pushes can be held back when there
+//! are too many.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// The bytes of the calls in flight. A push that nobody waits for could otherwise run ahead of the
-/// servers until memory is gone.
+/// The total size of the calls in flight. Without a limit on it, pushes that nobody waits for could
+/// run ahead of the servers until memory runs out.
 #[derive(Debug, Default)]
 pub(super) struct Backlog(Arc<AtomicUsize>);
 
 impl Backlog {
     const BUDGET_BYTES: usize = 256 << 20;
 
-    /// What the bookkeeping for one key's call costs, roughly.
+    /// The approximate memory cost of tracking one key in a call.
     const OVERHEAD_BYTES: usize = 1 << 10;
 
     pub(super) fn is_empty(&self) -> bool {
@@ -22,6 +23,7 @@ impl Backlog {
         self.0.load(Ordering::Relaxed) > Self::BUDGET_BYTES
     }
 
+    /// Counts a call on `keys` keys with `bytes` of data, until the returned claim is dropped.
     pub(super) fn claim(&self, keys: usize, bytes: usize) -> Claim {
         let bytes = bytes + keys * Self::OVERHEAD_BYTES;
         self.0.fetch_add(bytes, Ordering::Relaxed);

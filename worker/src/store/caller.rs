@@ -1,8 +1,9 @@
-//! Where a call in flight meets its outputs.
+//! Connects the replies to a call with the arrays that they are written to.
 //!
-//! A call goes out as soon as its gradients are ready, and its outputs join it when they are free.
-//! If it waited for both, calls whose outputs are views of one buffer would hold each other's
-//! pushes back, and workers with different orders of keys would deadlock.
+//! A call is sent as soon as its gradients are ready, and its outputs are attached later, once the
+//! engine has made them available. If sending waited for the outputs too, calls whose outputs are
+//! views of one buffer would hold back each other's pushes, and workers that push keys in different
+//! orders would deadlock.
 
 use std::sync::Arc;
 
@@ -17,21 +18,23 @@ use super::routing::Routing;
 use crate::client::{Arrival, Output};
 use crate::driver::Receiver;
 
-/// The values that have arrived for one item of a call, which has no output for them.
+/// Collects the values that arrive for one item of a call, when the caller wants them as they are
+/// and has no output array for them.
 pub(super) type Kept = Arc<Mutex<Vec<Arrival>>>;
 
-/// The driver's and the engine's common handle on a call.
+/// A shared handle on a call in flight. The driver delivers values and the result to it, and the
+/// engine attaches the outputs. Whichever comes last completes the call.
 #[derive(Clone)]
 pub(super) struct Caller(Arc<Mutex<State>>);
 
 struct State {
-    /// `None` until they are free.
+    /// The outputs, or `None` until the engine has made them available.
     outputs: Option<Result<Outputs>>,
-    /// Values that came before that.
+    /// Values that arrived before the outputs were attached.
     early: Vec<Arrival>,
-    /// For each item of a pull of rows: where the rows that come belong.
+    /// For each item of a pull of rows, where the arriving rows belong in the output.
     routings: Vec<Arc<Routing>>,
-    /// One for each item, if the call keeps its values.
+    /// One collector for each item, or empty if the values are written to `outputs`.
     kept: Vec<Kept>,
     result: Option<Result<Output>>,
     claim: Option<Claim>,
@@ -39,8 +42,9 @@ struct State {
 }
 
 impl Caller {
+    /// With `has_outputs`, the call does not complete until `attach` has been called.
     pub(super) fn new(resolver: Resolver, has_outputs: bool, claim: Option<Claim>) -> Self {
-        let outputs = (!has_outputs).then(|| Ok(Outputs::none()));
+        let outputs = if has_outputs { None } else { Some(Ok(Outputs::none())) };
         Self(Arc::new(Mutex::new(State {
             outputs,
             early: Vec::new(),
@@ -62,10 +66,11 @@ impl Caller {
         self
     }
 
+    /// Provides the outputs, and writes to them the values that have already arrived.
     pub(super) fn attach(&self, outputs: Result<Outputs>) {
         let mut state = self.0.lock();
         state.outputs = Some(outputs);
-        std::mem::take(&mut state.early).into_iter().for_each(|arrival| state.deliver(arrival));
+        for arrival in std::mem::take(&mut state.early) { state.deliver(arrival); }
         state.resolve();
     }
 }
@@ -85,7 +90,8 @@ impl Receiver for Caller {
 impl State {
     fn deliver(&mut self, arrival: Arrival) {
         if let Some(kept) = self.kept.get(arrival.keys.start) {
-            return kept.lock().push(arrival);
+            kept.lock().push(arrival);
+return;
         }
         match (&mut self.outputs, self.routings.get(arrival.keys.start)) {
             (None, _) => self.early.push(arrival),
@@ -95,7 +101,7 @@ impl State {
         }
     }
 
-    /// Ends the call, if it has both its result and its outputs.
+    /// Completes the call if both its result and its outputs are present.
     fn resolve(&mut self) {
         if self.result.is_none() || self.outputs.is_none() {
             return;
@@ -110,6 +116,7 @@ impl State {
             Err(error) => resolver.resolve(Err(error), None),
             Ok(outputs) if !outputs.has_uploads() => outputs.finish(result, resolver),
             Ok(outputs) => {
+                // The driver's thread must not wait for a GPU, so the engine does the copies.
                 let op = Op::new("upload").essential().property(Property::CopyToDevice);
                 Engine::global().push(op, move || {
                     outputs.finish(result, resolver);

@@ -1,4 +1,5 @@
-//! What all workers call together: `barrier`, and on top of rounds, `broadcast`.
+//! `barrier` and `broadcast`, which all workers call together. A broadcast is an ordinary round in
+//! which only rank 0 contributes.
 
 use bytes::Bytes;
 use gradmill_common::key::Mode;
@@ -11,21 +12,22 @@ use crate::CallName;
 use crate::client::Call;
 
 impl Worker {
-    /// Waits for every worker that has not left. After it, a pull of an `async` or `stale` key
-    /// sees all pushes that any worker made before it.
+    /// Waits until every worker that has not left the job has called this too. Afterwards, a pull
+    /// of an `async` or `stale` key sees all pushes that any worker made before the barrier.
     pub fn barrier(&self) -> Result<()> {
         self.check_is_member()?;
         self.without_delivery(self.barrier_async().wait())
     }
 
-    /// As [`barrier`](Self::barrier), without waiting.
+    /// Like [`barrier`](Self::barrier), but returns without waiting.
     pub fn barrier_async(&self) -> Pending {
         let catalog = self.catalog.lock();
         let without_rounds = catalog.entries().filter(|entry| !entry.spec.mode.has_rounds());
-        // A replacement passes those of the setup at once, unless its predecessor had not reached them.
+        // If the job waits for replacements, a replacement still sends the barriers of the setup.
+        // They pass at once, unless its predecessor had not reached them.
         let is_awaited = catalog.position.is_catching_up && self.waits_for_replacements();
         let call = if catalog.is_excused() && !is_awaited {
-            // The job passes this barrier without it, so the call only has to end.
+            // The job passes this barrier without this worker, so make a call that does nothing.
             Call::Flush(Vec::new())
         } else {
             Call::Barrier(catalog.position())
@@ -33,8 +35,10 @@ impl Worker {
         self.call(call, without_rounds.map(|entry| &entry.turn))
     }
 
-    /// Gives every worker rank 0's values. All workers call it, and it takes a round of the keys,
-    /// which must be in `sync` mode. Keys that do not exist yet are created in that mode.
+    /// Copies rank 0's `values` into every worker's `outs`.
+    ///
+    /// All workers must call this. It uses one round of the keys, which must be in `sync` mode.
+    /// Keys that do not exist yet are created in that mode.
     pub fn broadcast<'a>(
         &self,
         keys: impl Keys,
@@ -42,12 +46,15 @@ impl Worker {
         outs: impl Arrays<'a>,
     ) -> Result<()> {
         let _name = CallName::set("broadcast");
-        let (keys, values, outs) = (keys.into_keys(), values.into_arrays(), outs.into_arrays());
+        let keys = keys.into_keys();
+let values = values.into_arrays();
+let outs = outs.into_arrays();
         if values.len() != keys.len() || repeated(&keys).is_some() {
             invalid!("broadcast takes one value for each key");
         }
-        // All is checked before any key is created, so that a refused call changes nothing.
-        let (mut new_keys, mut new_values) = (Vec::new(), Vec::new());
+        // Check everything before creating any key, so that a refused call changes nothing.
+        let mut new_keys = Vec::new();
+let mut new_values = Vec::new();
         for (position, (key, out)) in pair(&keys, &outs)?.enumerate() {
             let value = values[position % values.len()];
             let spec = self.catalog.lock().entry(key).ok().map(|entry| entry.spec.clone());
@@ -65,9 +72,12 @@ impl Worker {
         }
         self.init_with(new_keys, new_values, InitOptions::new().mode(Mode::Sync))?;
         let catalog = self.catalog.lock();
-        let (goes_by_rounds, is_excused) = (catalog.goes_by_rounds(), catalog.is_excused());
+        let goes_by_rounds = catalog.goes_by_rounds();
+let is_excused = catalog.is_excused();
         drop(catalog);
-        // A newcomer that only reads the keys must not do so before the others have written them.
+        // An excused newcomer only pulls the keys, and must not do so before the others have
+        // written them. So it joins this gather before its transfer, and the others join after
+        // theirs.
         let meet = || self.gather(Offer::of("broadcast"), Bytes::new()).map(drop);
         if goes_by_rounds && is_excused {
             meet()?;

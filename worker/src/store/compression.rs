@@ -1,4 +1,6 @@
-//! Compression on the worker: the setting, and each key's residual.
+//! Gradient compression on the worker: the verbs that set it, the encoder, and each key's residual.
+//! A residual is the error that a lossy codec has made so far. It is added to the key's next push,
+//! and saved in checkpoints.
 
 use std::sync::Arc;
 
@@ -17,8 +19,10 @@ use super::{Keys, Worker};
 
 impl Worker {
     /// Sets the compression of all present and future floating-point keys that have none of their
-    /// own, from this worker's next call. Workers need not agree on it. Rows, `broadcast` and
-    /// `allreduce` are never compressed.
+    /// own.
+    ///
+    /// The setting applies from this worker's next call, and workers need not agree on it. Rows,
+    /// `broadcast` and `allreduce` are never compressed.
     pub fn set_compression(&self, compression: Compression) -> Result<()> {
         compression.check()?;
         self.catalog.lock().set_default_compression(compression);
@@ -33,32 +37,34 @@ impl Worker {
     }
 }
 
-/// What a key's pushes have left out so far.
+/// The part of a key's gradients that compression has not sent yet.
 pub(super) type Residual = Arc<Mutex<Owed>>;
 
 #[derive(Debug, Default)]
 pub(super) struct Owed {
-    /// As f32. It takes memory from the first push that leaves something out.
+    /// The unsent values, as f32. They are allocated at the first push whose codec has a residual.
     values: Option<Block>,
-    /// That of the latest push, by which the servers would have multiplied them.
+    /// The weight of the latest push, by which the servers would have multiplied `values`.
     weight: f64,
-    /// The one that has left them out.
+    /// The codec that produced this residual.
     pub(super) codec: Option<Codec>,
 }
 
-/// In a checkpoint, a list of these comes before the values: a key, its codec, its weight and its size.
+/// Describes one residual in a checkpoint: its key, codec, weight and size in bytes. The list of
+/// labels comes before the values.
 type Label = (Key, String, f64, usize);
 
 /// Compresses one push.
 pub(super) struct Encoder {
     pub(super) codec: Codec,
+    /// The codec's quantization step, from `Compression::step`.
     pub(super) step: f32,
     pub(super) dtype: DType,
     pub(super) residual: Residual,
 }
 
 impl Owed {
-    /// A residual that starts as this one, and changes by itself.
+    /// Returns an independent copy of this residual.
     pub(super) fn fork(&self) -> Result<Residual> {
         let values = self
             .values
@@ -69,24 +75,20 @@ impl Owed {
     }
 }
 
-/// A worker's note in a checkpoint, unless it has held nothing back.
+/// Encodes the residuals as this worker's note in a checkpoint. Returns `None` if no key has a
+/// residual.
 pub(super) fn encode_residuals<'a>(
     residuals: impl Iterator<Item = (&'a Key, &'a Residual)>,
 ) -> Result<Option<Bytes>> {
-    let (mut labels, mut all) = (Vec::<Label>::new(), Vec::new());
+    let mut labels = Vec::<Label>::new();
+let mut all_values = Vec::new();
     for (key, residual) in residuals {
         if let Owed { values: Some(values), weight, codec: Some(codec) } = &*residual.lock() {
             labels.push((key.clone(), codec.to_string(), *weight, values.size()));
-            all.extend_from_slice(values.bytes()?);
+            all_values.extend_from_slice(values.bytes()?);
         }
     }
-    (!labels.is_empty()).then(|| encode(&labels, &all)).transpose()
-}
-
-/// Undoes that.
-pub(super) fn decode_residuals(note: &Bytes) -> Result<Vec<(Key, Owed)>> {
-    if note.is_empty() {
-        return Ok(Vec::new());
+    X
     }
     let unreadable = || damaged("the checkpoint's list of residuals", "it does not fit its values");
     let (labels, all): (Vec<Label>, _) = decode(note).map_err(|_| unreadable())?;
@@ -101,9 +103,11 @@ pub(super) fn decode_residuals(note: &Bytes) -> Result<Vec<(Key, Owed)>> {
 }
 
 impl Encoder {
-    /// Runs in the key's turn on the engine, so that the residual sees the pushes in order.
+    /// Compresses `gradient` and updates the residual. The residual must see the pushes in order,
+    /// so this runs while the call holds the key's turn on the engine, or under the lock of its
+    /// series.
     ///
-    /// With `must_fit`, it returns `None` if the codec would make a finite gradient infinite.
+    /// With `must_fit`, returns `None` if the codec would turn a finite value into an infinite one.
     pub(super) fn encode(
         &self,
         gradient: &[u8],
@@ -111,30 +115,32 @@ impl Encoder {
         must_fit: bool,
     ) -> Result<Option<Bytes>> {
         let Self { codec, step, dtype, .. } = *self;
-        let (storage, elements) = (Context::Cpu.storage()?, gradient.len() / dtype.size());
-        let (mut coded, mut residual) =
-            (storage.alloc(codec.bytes(elements))?, self.residual.lock());
+        let storage = Context::Cpu.storage()?;
+let elements = gradient.len() / dtype.size();
+let mut coded = storage.alloc(codec.bytes(elements))?;
+let mut residual = self.residual.lock();
         let size = elements * size_of::<f32>();
-        // One from a checkpoint may be of another codec, or of another shape.
+        // Start afresh if there is no residual yet, or if one from a checkpoint belongs to another
+        // codec or shape.
         if residual.codec != Some(codec)
-            || residual.values.as_ref().is_some_and(|all| all.size() != size)
+            || residual.values.as_ref().is_some_and(|values| values.size() != size)
         {
             let values = codec.has_residual().then(|| storage.zeroed(size)).transpose()?;
             *residual = Owed { values, weight, codec: Some(codec) };
         }
+        // The servers multiply this push by `weight`, so rescale the residual to keep its effect
+        // the same.
         let ratio = std::mem::replace(&mut residual.weight, weight) / weight;
         let residual: &mut [f32] =
             residual.values.as_mut().map(Block::elements_mut).transpose()?.unwrap_or_default();
         if ratio != 1.0 {
             /// A residual that overflowed would spoil every later push.
-            const MOST: f64 = 1e30;
-            residual
-                .iter_mut()
-                .for_each(|x| *x = (f64::from(*x) * ratio).clamp(-MOST, MOST) as f32);
+            const LIMIT: f64 = 1e30;
+for value in residual.iter_mut() { *value = (f64::from(*value) * ratio).clamp(-LIMIT, LIMIT) as f32; }
         }
         let per_slice = SLICE_BYTES / dtype.size();
-        let (targets, mut residuals) =
-            (coded.bytes_mut()?.chunks_mut(codec.bytes(per_slice)), residual.chunks_mut(per_slice));
+        let targets = coded.bytes_mut()?.chunks_mut(codec.bytes(per_slice));
+let mut residuals = residual.chunks_mut(per_slice);
         for (values, target) in gradient.chunks(SLICE_BYTES).zip(targets) {
             codec.encode(dtype, values, step, residuals.next().unwrap_or_default(), target);
             if must_fit && codec.has_overflowed(dtype, values, target) {

@@ -1,4 +1,6 @@
-//! Collectives among any of the workers, for `torch.distributed`.
+//! Collectives among any subset of the workers, for `torch.distributed` and for a large
+//! `allreduce`. This module copies the inputs into segments and the results into the outputs, and
+//! the shards do the reduction.
 
 use std::sync::Arc;
 
@@ -14,29 +16,31 @@ use super::{Pending, Worker};
 use crate::client::{Arrival, Call, CollectivePart, Output};
 use crate::driver::Receiver;
 
-/// A part of this size would not stay in a core's cache anyway.
+/// Parts of at least this size would not stay in a core's cache anyway, so they are copied past it.
 const UNCACHED_BYTES: usize = 8 << 20;
 
-/// Those of `torch.distributed` are named by a hash.
+/// The group id that `allreduce` uses. The ids of `torch.distributed` groups are hashes.
 const ALLREDUCE_GROUP: u64 = 0;
 
-/// One part of a collective, with this worker's memory for it. The two may be the same.
+/// One part of a collective, with this worker's input and output memory for it. The input and the
+/// output may be the same memory.
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub struct Share {
-    /// All members give the part the same.
+    /// Identifies the part within the call. All members must give the part the same number.
     pub number: u32,
     pub terms: Terms,
     pub input: Option<ForeignMemory>,
     pub output: Option<ForeignMemory>,
 }
 
-/// Writes the results as they come.
+/// Writes the results of a collective to its outputs as they arrive. The mutex holds `None` once
+/// the call has finished.
 struct Results(Mutex<Option<(Vec<Option<ForeignMemory>>, Resolver)>>);
 
 impl Worker {
-    /// Starts the next call of `group`, whose workers must all make theirs in the same order. The inputs have
-    /// been copied when it returns.
+    /// Starts the next collective of `group`. All workers of the group must make their calls in the
+    /// same order. The inputs have been copied by the time that this returns.
     #[doc(hidden)]
     pub fn collective(&self, group: u64, shares: Vec<Share>) -> Result<Pending> {
         self.check_is_member()?;
@@ -45,27 +49,25 @@ impl Worker {
                 "a worker that has taken another's place cannot take part in a process group; restart the whole job"
             );
         }
-        let (mut parts, mut outputs) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
+let mut outputs = Vec::new();
         for Share { number, terms, input, output } in shares {
-            let (rank, call) = (self.rank(), &terms.call);
+            let rank = self.rank();
+let call = &terms.call;
             terms.check().or_else(|problem| invalid!("{call} is refused, as {problem}"))?;
             let fits = |memory: &Option<ForeignMemory>, is_needed: bool| {
                 !is_needed || memory.as_ref().is_some_and(|memory| memory.size() == terms.bytes)
             };
             let is_member = terms.members.contains(&rank)
-                && terms.members.iter().all(|&each| each < self.max_workers());
+                && terms.members.iter().all(|&member| member < self.max_workers());
             if !is_member || !fits(&input, terms.gives(rank)) || !fits(&output, terms.takes(rank)) {
                 invalid!("{call} is refused, as its tensors or its ranks do not suit each other");
             }
-            let payloads = input
-                .filter(|_| terms.gives(rank))
-                .map(|input| self.pack(&terms, input.bytes()))
-                .transpose()?;
-            parts.push(CollectivePart {
-                number,
-                terms: Arc::new(terms),
-                payloads: payloads.unwrap_or_default(),
-            });
+            let payloads = match input {
+Some(input) if terms.gives(rank) => self.pack(&terms, input.bytes())?,
+_ => Vec::new(),
+};
+parts.push(CollectivePart { number, terms: Arc::new(terms), payloads });
             outputs.push(output);
         }
         let (resolver, pending) = Pending::new(self, None);
@@ -77,7 +79,8 @@ impl Worker {
         Ok(pending)
     }
 
-    /// An `allreduce` that is spread over the shards, and whose result no newcomer can ask for.
+    /// Runs the reduction of an `allreduce` as a collective, which spreads the work over all
+    /// shards. The result is not kept in the journal, so a newcomer cannot ask for it later.
     pub(super) fn reduce_on_all_shards(
         &self,
         terms: Terms,
@@ -86,7 +89,8 @@ impl Worker {
     ) -> Result<()> {
         let payloads = self.pack(&terms, input)?;
         let parts = vec![CollectivePart { number: 0, terms: Arc::new(terms), payloads }];
-        let ((resolver, pending), kept) = (Pending::new(self, None), Kept::default());
+        let (resolver, pending) = Pending::new(self, None);
+let kept = Kept::default();
         let caller = Caller::new(resolver, false, None).keeping(vec![kept.clone()]);
         self.driver.calls.send(Call::Collective { group: ALLREDUCE_GROUP, parts }, caller);
         pending.output()?;
@@ -96,7 +100,8 @@ impl Worker {
         Ok(())
     }
 
-    /// A server on this host reads the copy where it is.
+    /// Copies `input` into one payload for each segment. A server on this host reads the payloads
+    /// in place, from shared memory.
     fn pack(&self, terms: &Terms, input: &[u8]) -> Result<Vec<Bytes>> {
         let pack = |slice| {
             let source = &input[terms.slice_bytes(slice)];
@@ -113,8 +118,8 @@ impl Receiver for Results {
         if let Some((outputs, _)) = &mut *self.0.lock()
             && let Some(output) = &mut outputs[keys.start]
         {
-            let whole = output.size();
-            copy(&value, output.bytes_mut(bytes), whole);
+            let part_bytes = output.size();
+copy(&value, output.bytes_mut(bytes), part_bytes);
         }
     }
 
@@ -126,9 +131,8 @@ impl Receiver for Results {
     }
 }
 
-/// Copies a slice of a part of so many bytes.
-fn copy(source: &[u8], target: &mut [u8], whole: usize) {
-    if whole >= UNCACHED_BYTES {
+/// Copies one segment of a part, bypassing the cache if the whole part is large.
+fn copy(source: &[u8], target: &mut [u8], part_bytes: usize) { if part_bytes >= UNCACHED_BYTES {
         copy_past_cache(source, target)
     } else {
         target.copy_from_slice(source)

@@ -1,4 +1,4 @@
-//! Creating keys, and asking about them.
+//! Creates keys on the servers, records them in the catalog, and answers questions about them.
 
 use std::sync::Arc;
 
@@ -15,22 +15,26 @@ use super::{Arrays, InitOptions, KeyList, Keys, Worker};
 use crate::client::{Call, NewKey};
 
 impl Worker {
-    /// Creates keys. Every worker calls this, in any order of keys: rank 0's values win, and the
-    /// others' shapes and types are checked. It returns when the keys are readable.
+    /// Creates keys with these initial values, and returns once the keys are readable.
     ///
-    /// If a server has no room for one, none is created, and every worker gets that error.
+    /// Every worker must call this, but each may list the keys in any order. Rank 0's values are
+    /// stored, and the other workers' shapes and types are checked against them.
+    ///
+    /// If a server has no room for one of the keys, none is created, and every worker gets that
+    /// error.
     pub fn init<'a>(&self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
         self.init_with(keys, values, InitOptions::new())
     }
 
-    /// As [`init`](Self::init), with a mode, reduction or optimizer of the keys' own.
+    /// Like [`init`](Self::init), but gives the keys their own mode, reduction or optimizer.
     pub fn init_with<'a>(
         &self,
         keys: impl Keys,
         values: impl Arrays<'a>,
         options: InitOptions,
     ) -> Result<()> {
-        let (keys, values) = (keys.into_keys(), values.into_arrays());
+        let keys = keys.into_keys();
+let values = values.into_arrays();
         if keys.len() != values.len() {
             invalid!(
                 "init takes one value for each key, but got {} for {}",
@@ -38,17 +42,15 @@ impl Worker {
                 keys.len()
             );
         }
-        let declare = |(key, value): (_, &NDArray)| {
-            Ok((key, value.layout().clone(), value.snapshot()?.lend(Context::Cpu)?))
-        };
-        self.declare(
-            keys.into_iter().zip(values).map(declare).collect::<Result<_>>()?,
-            None,
-            options,
-        )
+        let mut declared = Vec::with_capacity(keys.len());
+for (key, value) in keys.into_iter().zip(values) {
+declared.push((key, value.layout().clone(), value.snapshot()?.lend(Context::Cpu)?));
+}
+self.declare(declared, None, options)
     }
 
-    /// Creates tensors with these values or, with `table`, tables whose rows have these layouts.
+    /// Creates a tensor for each key, layout and initial value. If `table` is given, creates tables
+    /// instead, and each layout is the layout of one row.
     pub(super) fn declare(
         &self,
         keys: Vec<(Key, Layout, Bytes)>,
@@ -59,10 +61,10 @@ impl Worker {
         if let Some(key) = repeated(keys.iter().map(|(key, ..)| key)) {
             invalid!("key {key} is listed twice in one init");
         }
-        let (mode, reduce) = (options.mode.unwrap_or(self.default_mode), options.reduce);
+        let mode = options.mode.unwrap_or(self.default_mode);
         let mut declared = Vec::new();
         for (key, layout, value) in keys {
-            let mut spec = KeySpec::new(key, layout, table, mode, reduce);
+            let mut spec = KeySpec::new(key, layout, table, mode, options.reduce);
             spec.is_for_save = options.is_for_save;
             spec.check(self.max_workers())?;
             declared.push(NewKey { spec: Arc::new(spec), value, state_slots: 0 });
@@ -75,7 +77,7 @@ impl Worker {
         self.catch_up(placed.iter().map(|placed| placed.id).collect())
     }
 
-    /// The keys and tables that can be read by now, sorted.
+    /// Returns the keys and tables that are currently readable, in sorted order.
     pub fn keys(&self) -> Result<Vec<Key>> {
         if self.is_reader() {
             self.discover()?;
@@ -86,12 +88,13 @@ impl Worker {
         Ok(keys)
     }
 
-    /// The shape and type of a key, or of a row if it is a table.
+    /// Returns the shape and type of a key, or of one row if the key is a table.
     pub fn layout(&self, key: impl Into<Key>) -> Result<Layout> {
         Ok(self.spec(key)?.layout.clone())
     }
 
-    /// What the workers have agreed on about a key.
+    /// Returns the properties of a key that all workers have agreed on, such as its layout and
+    /// mode.
     pub fn spec(&self, key: impl Into<Key>) -> Result<Arc<KeySpec>> {
         let keys = [key.into()];
         Ok(self.catalog_with(&keys)?.entry(&keys[0])?.spec.clone())
@@ -103,7 +106,7 @@ impl Worker {
         self.catalog_with(&keys)?.look_up(keys).map(Arc::new)
     }
 
-    /// The scratch keys of `allreduce` too.
+    /// Returns every key in the catalog, including the transient keys that `keys` hides.
     pub(super) fn all_keys(&self) -> Vec<Key> {
         self.catalog.lock().entries().map(|entry| entry.spec.key.clone()).collect()
     }

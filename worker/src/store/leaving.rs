@@ -1,4 +1,5 @@
-//! The ways out of a job: closing, aborting, and being dropped.
+//! The ways in which a worker leaves a job: closing, aborting, and being dropped. Dropping a worker
+//! that has not been closed counts as an abort.
 
 use std::sync::atomic::Ordering;
 
@@ -10,9 +11,10 @@ use super::{Pending, Worker};
 use crate::CallName;
 use crate::client::Call;
 
-/// The reason for an abort goes to every node, and into every log.
+/// The maximum length of the reason for an abort, which goes to every node and into every log.
 const MAX_REASON_BYTES: usize = 4096;
 
+/// The progress of `close`, kept so that an interrupted or repeated call can pick it up.
 #[derive(Debug)]
 pub(super) enum Leaving {
     UnderWay(Pending),
@@ -20,16 +22,20 @@ pub(super) enum Leaving {
 }
 
 impl Worker {
-    /// Whether `close` waits for the other workers, as it does by default.
+    /// Sets whether `close` waits for the other workers. By default it does.
     pub fn set_barrier_before_exit(&self, wait: bool) {
         self.barrier_before_exit.store(wait, Ordering::Relaxed);
     }
 
-    /// The first half of `close`: the job goes on without this worker, which waits until all are that far.
-    /// It can then still pull. Returns false, and does nothing, if `close` is not to wait.
+    /// Does the first half of `close`: lets the job go on without this worker, and waits until all
+    /// workers have got that far. The worker can still pull afterwards.
+    ///
+    /// Does nothing and returns false if `close` is set not to wait, or if a `clip_norm` group has
+    /// been pushed only in part.
     #[doc(hidden)]
     pub fn linger(&self) -> Result<bool> {
-        let (_name, catalog) = (CallName::set("close"), self.catalog.lock());
+        let _name = CallName::set("close");
+let catalog = self.catalog.lock();
         if !self.barrier_before_exit.load(Ordering::Relaxed)
             || catalog.check_no_open_group().is_err()
         {
@@ -40,8 +46,9 @@ impl Worker {
         pending.output().map(|_| true)
     }
 
-    /// What `close` does, for a store that several threads share. Later calls fail, but this one
-    /// may be repeated: it then goes on waiting, and gives the same result.
+    /// Does the work of `close` through a shared reference, for a store that several threads use.
+    /// Other calls fail afterwards, but this one may be repeated: it resumes an interrupted wait,
+    /// and returns the same result.
     #[doc(hidden)]
     pub fn leave(&self) -> Result<()> {
         // A snapshot shares its reader's connections, and ends when it is dropped.
@@ -55,7 +62,8 @@ impl Worker {
         };
         let leaving = leaving.get_or_insert_with(|| self.start_leaving());
         let result = match leaving {
-            // A reader has no pushes to lose, so how the job has ended is no error of its own.
+            // A reader has no pushes to lose, so a failure of the job is not an error of its
+            // `close`.
             Leaving::UnderWay(pending) if self.is_reader() => {
                 pending.wait_unless_interrupted().map(drop)
             }
@@ -71,7 +79,8 @@ impl Worker {
 
     fn start_leaving(&self) -> Leaving {
         self.discard_step();
-        let (has_found_loop, catalog) = (self.check_has_found_loop(), self.catalog.lock());
+        let has_found_loop = self.check_has_found_loop();
+let catalog = self.catalog.lock();
         if let Err(error) = has_found_loop.and(catalog.check_no_open_group()) {
             drop(catalog);
             self.fail_job(error.to_string());
@@ -83,20 +92,22 @@ impl Worker {
         Leaving::UnderWay(self.call(call, catalog.entries().map(|entry| &entry.turn)))
     }
 
-    /// Whether `close` or `abort` has been called.
+    /// Returns whether `close` or `abort` has been called.
     #[doc(hidden)]
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Relaxed)
     }
 
-    /// What `abort` does, for a store that several threads share. Returns the job's failure, which
-    /// a server may tell of before the scheduler does, unless the job had ended well.
+    /// Does the work of `abort` through a shared reference, for a store that several threads use.
+    /// Returns the job's failure, which may come from a server before the scheduler announces it,
+    /// or `None` if the job had already ended well.
     #[doc(hidden)]
     pub fn fail_job(&self, reason: String) -> Option<Error> {
         self.blame(NodeId::worker(self.rank()), reason)
     }
 
-    /// If `node` is not this worker, the job fails whatever `GRADMILL_ON_WORKER_LOSS` says.
+    /// Aborts this worker, and names `node` as the cause. If `node` is another node, the job fails
+    /// whatever `GRADMILL_ON_WORKER_LOSS` says.
     pub(super) fn blame(&self, node: NodeId, mut reason: String) -> Option<Error> {
         self.closed.store(true, Ordering::Relaxed);
         reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));

@@ -1,4 +1,9 @@
-//! The store as users call it. Each topic adds its methods to [`Worker`] in a module of its own.
+//! The store's public API. Each topic adds its methods to [`Worker`] in a module of its own.
+//!
+//! A method checks its arguments against the [`Catalog`] of known keys and builds a [`Call`], which
+//! the driver thread carries out. A call that must wait for its arrays reaches the driver through
+//! the engine. On either path, the calls on one key reach the driver in the order in which they
+//! were made.
 
 mod agreement;
 mod allreduce;
@@ -73,60 +78,65 @@ use crate::client::{Call, Delivery, Output};
 use crate::driver::Running;
 use crate::threads::Busy;
 
-/// The arrays of one key in a call. There is nearly always one, and a call may have many keys.
+/// A list that usually has one element, such as the arrays of one key in a call. That element is
+/// stored inline, so that a call with many keys does not allocate for each of them.
 type Few<T> = smallvec::SmallVec<[T; 1]>;
 
-/// One worker's view of the job's keys. A `KVStore` dereferences to one.
+/// One worker's view of the job's keys. A `KVStore` dereferences to a `Worker`.
 ///
-/// Wherever a method takes keys, it takes one key or a list. A call that is refused changes
-/// nothing and does not use up the worker's turn in a round. Methods may be called from several
-/// threads, and inside or outside an async runtime.
+/// A `keys` parameter accepts one key or a list. A call that is refused changes nothing, and does
+/// not count as this worker's push in a round. Methods may be called from several threads, and
+/// inside or outside an async runtime.
 #[derive(Debug)]
 pub struct Worker {
     driver: Running,
     default_mode: Mode,
-    sums_on_device: bool,
-    catalog: Arc<Mutex<Catalog>>,
-    allreduces: Allreduces,
-    call_site: AtomicU64,
-    num_workers: AtomicU32,
-    own_series: OwnSeries,
-    series: Mutex<Vec<Weak<Series>>>,
-    /// For a newcomer: where the job is, if that is in a later loop than its script has come to.
+    /// Whether several values of one key are summed on a GPU that holds one, and not on the host.
+sums_on_device: bool,
+catalog: Arc<Mutex<Catalog>>,
+allreduces: Allreduces,
+/// The latest value given to `set_call_site`.
+call_site: AtomicU64,
+num_workers: AtomicU32,
+own_series: OwnSeries,
+/// Every series that this store has created.
+series: Mutex<Vec<Weak<Series>>>,
+    /// The bookmark and script state that a newcomer has fetched, kept while the job is in a later
+    /// loop of steps than the newcomer's script has reached.
     found_place: Mutex<Option<(Bookmark, Bytes)>>,
     unclaimed: Unclaimed,
     backlog: Backlog,
-    /// The calls that are on the engine, and have yet to reach the driver.
+    /// The number of calls that are queued on the engine and have not reached the driver yet.
     on_engine: Arc<AtomicUsize>,
     barrier_before_exit: AtomicBool,
-    /// From the start of `close` or `abort`.
+    /// Set as soon as `close` or `abort` begins.
     closed: AtomicBool,
     leaving: Mutex<Option<Leaving>>,
+    /// The latest save, which may still be being written.
     saving: Mutex<Option<Saving>>,
-    /// For a reader's snapshot: that of its version.
+    /// The step of the version that this store reads, if it is a reader's snapshot.
     step: Option<u64>,
 }
 
 impl Worker {
-    /// Joins a job, and returns once all of its nodes have.
+    /// Joins a job, and returns once all of the job's nodes have joined.
     #[doc(hidden)]
     pub fn join(config: &NodeConfig, default_mode: Mode, sums_on_device: bool) -> Result<Self> {
         let driver = Running::join(config)?;
         let catalog = Catalog::new(driver.job.is_for_newcomer(), driver.job.num_shards());
-        Ok(Self::on(driver, Arc::new(Mutex::new(catalog)), default_mode, sums_on_device))
+        Ok(Self::with_driver(driver, Arc::new(Mutex::new(catalog)), default_mode, sums_on_device))
     }
 
-    fn on(
+    fn with_driver(
         driver: Running,
         catalog: Arc<Mutex<Catalog>>,
         default_mode: Mode,
         sums_on_device: bool,
     ) -> Self {
-        let present = driver.job.workers.iter().filter(|each| each.presence == Presence::Present);
-        let num_workers = match driver.job.max_workers() > driver.job.first_workers {
-            true => present.count() as u32,
-            false => driver.job.first_workers,
-        };
+        let num_workers = if driver.job.max_workers() > driver.job.first_workers {
+let workers = driver.job.workers.iter();
+workers.filter(|worker| worker.presence == Presence::Present).count() as u32
+} else { driver.job.first_workers };
         Self {
             call_site: AtomicU64::new(0),
             num_workers: num_workers.into(),
@@ -149,28 +159,29 @@ impl Worker {
         }
     }
 
-    /// This worker's index, from 0.
+    /// Returns this worker's index, counted from 0.
     pub fn rank(&self) -> u32 {
         self.driver.job.rank
     }
 
-    /// The number of workers that the job started with. If it may gain workers, or if its steps have parts, it is
-    /// the number of those in the current step.
+    /// Returns the number of workers that the job started with. If the job may gain workers, or if
+    /// its steps have parts, returns the number of workers in the current step instead.
     pub fn num_workers(&self) -> u32 {
         self.num_workers.load(Ordering::Relaxed)
     }
 
-    /// The most workers that the job may have. Every rank is below it.
+    /// Returns the maximum number of workers in the job. Every rank is less than this.
     pub fn max_workers(&self) -> u32 {
         self.driver.job.max_workers()
     }
 
-    /// Whether that is more than it started with.
+    /// Returns whether the job may grow beyond the number of workers that it started with.
     pub fn may_gain_workers(&self) -> bool {
         self.max_workers() > self.driver.job.first_workers
     }
 
-    /// So many workers have just taken part in a collective.
+    /// Updates `num_workers` after `count` workers have taken part in a gather, if the job may
+    /// grow.
     fn note_workers(&self, count: usize) {
         if self.may_gain_workers() {
             self.num_workers.store(count as u32, Ordering::Relaxed);
@@ -181,13 +192,13 @@ impl Worker {
         self.driver.job.workers.get(self.rank() as usize).map_or(0, |own| own.incarnation)
     }
 
-    /// The number of servers that the job has now.
+    /// Returns the current number of servers in the job.
     pub fn num_servers(&self) -> u32 {
         self.driver.health.job().num_servers()
     }
 
-    /// How tensors travel to the servers that have answered so far: `shm` through shared memory,
-    /// `grpc`, or `mixed`.
+    /// Returns how tensors travel to the servers that have answered so far: `"shm"` for shared
+    /// memory, `"grpc"`, or `"mixed"`.
     pub fn transport(&self) -> &'static str {
         let sharing = &self.driver.sharing.shards;
         match sharing.iter().filter(|shares| shares.load(Ordering::Relaxed)).count() {
@@ -197,7 +208,7 @@ impl Worker {
         }
     }
 
-    /// That of keys which are created without one.
+    /// Returns the mode of keys that are created without an explicit mode.
     #[doc(hidden)]
     pub fn default_mode(&self) -> Mode {
         self.default_mode
@@ -209,56 +220,62 @@ impl Worker {
         tracing::dispatcher::with_default(&self.driver.log, || tracing::info!("{message}"));
     }
 
-    /// Whether any server is on another host, so that weights can come down while gradients go up.
+    /// Returns whether any shard's primary is reached over a network link. If so, weights can be
+    /// downloaded while gradients are still being uploaded.
     #[doc(hidden)]
     pub fn has_links(&self) -> bool {
         let is_local =
             |address: &str| Address::parse(address).is_ok_and(|address| address.is_loopback());
         let job = self.driver.health.job();
-        let mut primaries = job.shards.iter().map(|each| &job.servers[each.primary as usize]);
+        let mut primaries = job.shards.iter().map(|shard| &job.servers[shard.primary as usize]);
         self.transport() != "shm" && !primaries.all(|server| is_local(&server.address))
     }
 
-    /// Runs every server's controller once, and returns each one's reply or error, in the order of their
-    /// ranks. A server that is lost, or has no shard yet, is left out.
+    /// Runs every server's controller once with `id` and `body`, and returns each server's reply or
+    /// error in rank order. A server that is lost, or has no shard yet, is left out.
     pub fn send_command(&self, id: i32, body: &[u8]) -> Result<Vec<Result<Vec<u8>>>> {
         self.check_is_member()?;
         if body.len() > MAX_COMMAND_BYTES {
             invalid!("a command has at most {MAX_COMMAND_BYTES} bytes, not {}", body.len());
         }
         let shards = self.driver.health.job().one_shard_of_each_server();
-        let (recipient, body) = (Recipient::Controller(id), Bytes::copy_from_slice(body));
+        let recipient = Recipient::Controller(id);
+let body = Bytes::copy_from_slice(body);
         let call = Call::Command { shards: shards.clone(), recipient, body };
         let Output { mut replies, .. } = self.call(call, []).output()?;
         let replies = shards.iter().filter_map(|shard| replies.remove(shard));
         Ok(replies.map(|reply| reply.map(Vec::from)).collect())
     }
 
-    /// How many of `nodes` are lost, or have been silent for longer than `timeout`. It needs no
-    /// round trip, and still answers once the job has failed. While the scheduler is silent, a
-    /// question about any other node is an error rather than a guess.
+    /// Returns how many of `nodes` are lost, or have been silent for longer than `timeout`.
+    ///
+    /// This needs no round trip, and still answers after the job has failed. While the scheduler is
+    /// silent, asking about any other node returns an error rather than a guess.
     pub fn num_dead_nodes(&self, nodes: impl Into<Nodes>, timeout: Duration) -> Result<usize> {
         self.driver.health.num_dead_nodes(nodes, timeout)
     }
 
-    /// Why the job has failed, if it has.
+    /// Returns the cause of the job's failure, or `None` if the job has not failed.
     #[doc(hidden)]
     pub fn failure(&self) -> Option<Error> {
         self.driver.health.failure()
     }
 
-    /// For a store whose calls come from outside this process, which may make another at any time.
+    /// Keeps this worker from being reported as blocked for as long as the returned guard lives.
+    /// The gateway needs this, because its calls come from another process, which may make a new
+    /// one at any time.
     #[doc(hidden)]
     pub fn expect_calls(&self) -> Busy {
         self.driver.threads.busy()
     }
 
-    /// For a call that has no way to return a [`Delivery`]: the next one that has will.
+    /// Discards the [`Delivery`] of a call that cannot return one. Its dropped keys are kept, and
+    /// reported by the next call that does return a `Delivery`.
     fn without_delivery(&self, result: Result<Delivery>) -> Result<()> {
         result.map(|delivery| self.unclaimed.keep(delivery))
     }
 
-    /// Makes a flush or a drain of `keys`.
+    /// Starts a flush or a drain of `keys`. `call` is `Call::Flush` or `Call::Drain`.
     fn wait_for(&self, keys: &[Key], call: fn(Vec<KeyId>) -> Call) -> Result<Pending> {
         let catalog = self.catalog.lock();
         catalog.check_not_held(keys)?;
@@ -267,7 +284,8 @@ impl Worker {
         Ok(self.call(call, entries.iter().map(|entry| &entry.turn)))
     }
 
-    /// Makes a call after the earlier ones on the keys of `turns`.
+    /// Starts a call that has no arrays. It is ordered after the earlier calls on the keys whose
+    /// `Entry::turn` variables are given in `turns`.
     fn call<'a>(&self, call: Call, turns: impl IntoIterator<Item = &'a Var>) -> Pending {
         let (resolver, pending) = Pending::new(self, None);
         self.submit(
@@ -278,12 +296,16 @@ impl Worker {
         pending
     }
 
-    /// Queues `op` on the engine, and sends the call that `prepare` makes once `op` is ready. `op`
-    /// ends there: the gradients are lent by then, and the call has its place in each key's order.
+    /// Queues `op` on the engine. Once `op` is ready, `prepare` builds the call, which is sent to
+    /// the driver.
+    ///
+    /// The operation does not wait for the reply. When the call is sent, its gradients have been
+    /// lent to it, and its place in each key's order is fixed.
     fn submit(&self, op: Op, caller: Caller, prepare: impl FnOnce() -> Call + Send + 'static) {
         self.driver.threads.add_current();
-        let (calls, busy, on_engine) =
-            (self.driver.calls.clone(), self.driver.threads.busy(), self.on_engine.clone());
+        let calls = self.driver.calls.clone();
+let busy = self.driver.threads.busy();
+let on_engine = self.on_engine.clone();
         on_engine.fetch_add(1, Ordering::Relaxed);
         Engine::global().push(op.essential(), move || {
             calls.send(prepare(), caller);
@@ -293,8 +315,9 @@ impl Worker {
         });
     }
 
-    /// Whether a call may go straight to the driver, as no earlier one could be passed on the way. Calls
-    /// on keys are submitted with the catalog locked, so this stays true while it is.
+    /// Returns whether no call is queued on the engine, so that a new call can go straight to the
+    /// driver without overtaking one. Calls on keys are submitted with the catalog locked, so a
+    /// `true` result holds for as long as the caller keeps that lock.
     fn is_engine_clear(&self) -> bool {
         self.on_engine.load(Ordering::Acquire) == 0
     }

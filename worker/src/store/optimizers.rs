@@ -1,4 +1,5 @@
-//! Setting optimizers. Nothing is sent: the settings travel with each push.
+//! The verbs that set optimizers and learning rates. They only change the catalog and send nothing,
+//! because the settings travel with each push.
 
 use gradmill_common::Result;
 use gradmill_common::key::Key;
@@ -10,8 +11,10 @@ use super::{Keys, Worker};
 
 impl Worker {
     /// Sets the optimizer of all present and future floating-point keys that have none of their
-    /// own. It applies from this worker's next push, and every worker must set the same rule.
-    /// The optimizer's state is kept unless the family or the convention changes.
+    /// own.
+    ///
+    /// The optimizer applies from this worker's next push, and every worker must set the same rule.
+    /// Existing optimizer state is kept unless the optimizer's family or convention changes.
     pub fn set_optimizer(&self, optimizer: Optimizer) -> Result<()> {
         self.settings()?.set_default_optimizer(optimizer)
     }
@@ -25,8 +28,8 @@ impl Worker {
         self.settings()?.set_optimizer(&keys.into_keys(), optimizer.into())
     }
 
-    /// Gives each set of keys an optimizer of its own, as parameter groups do in PyTorch. Their
-    /// `clip_norm`, which must be the same, is one norm over all the sets.
+    /// Gives each set of keys an optimizer of its own, as parameter groups do in PyTorch. The
+    /// optimizers must all have the same `clip_norm`, which limits a single norm over all the sets.
     pub fn set_optimizer_groups<K: Keys>(
         &self,
         groups: impl IntoIterator<Item = (K, Optimizer)>,
@@ -35,29 +38,34 @@ impl Worker {
         self.settings()?.set_optimizer_groups(groups.collect())
     }
 
-    /// Changes the rate of the optimizer that [`set_optimizer`](Self::set_optimizer) set.
+    /// Changes the learning rate of the optimizer that was given to
+    /// [`set_optimizer`](Self::set_optimizer).
     pub fn set_learning_rate(&self, lr: impl Into<Schedule>) -> Result<()> {
         self.settings()?.set_default_learning_rate(lr.into())
     }
 
-    /// Changes the rate for these keys, each of which then has its optimizer to itself.
+    /// Changes the learning rate of these keys only. Each key then has an optimizer of its own, so
+    /// later changes to the store's optimizer do not affect it.
     pub fn set_learning_rate_for(&self, keys: impl Keys, lr: impl Into<Schedule>) -> Result<()> {
         self.settings()?.set_learning_rate(&keys.into_keys(), &lr.into())
     }
 
-    /// Multiplies the rate of a table, whatever its optimizer and schedule are.
+    /// Sets a factor on the learning rate of a table, which applies whatever its optimizer and
+    /// schedule are.
     #[doc(hidden)]
     pub fn set_rate_factor(&self, key: &Key, factor: f64) -> Result<()> {
         self.settings()?.set_rate_factor(key, factor)
     }
 
-    /// Whether the key's next push would be optimized.
+    /// Returns whether an optimizer would be applied to the key's next push.
     #[doc(hidden)]
     pub fn has_optimizer(&self, key: &Key) -> Result<bool> {
         self.catalog.lock().has_optimizer(key)
     }
 
+    /// Locks the catalog in order to change its settings, which a reader may not do.
     fn settings(&self) -> Result<MutexGuard<'_, Catalog>> {
-        self.check_is_member().map(|()| self.catalog.lock())
+        self.check_is_member()?;
+Ok(self.catalog.lock())
     }
 }

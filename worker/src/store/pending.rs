@@ -1,4 +1,5 @@
-//! The handle of a call in flight, and what becomes of a result that nobody takes.
+//! [`Pending`], the handle of a call in flight. If the handle is dropped, the call's error and its
+//! dropped keys are not lost: they are kept in [`Unclaimed`] for a later call to report.
 
 use std::collections::BTreeSet;
 use std::pin::Pin;
@@ -15,13 +16,15 @@ use super::Worker;
 use crate::client::{Delivery, Output};
 use crate::threads::Threads;
 
-/// News from calls whose results went to nobody, kept for a later call.
+/// The first error and the dropped keys of calls whose results nobody took. A later call reports
+/// them.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Unclaimed(Arc<Mutex<News>>);
 
 #[derive(Debug, Default)]
 struct News {
     first_error: Option<Error>,
+    /// The keys whose pushes came too late for their quorum.
     dropped: BTreeSet<Key>,
 }
 
@@ -34,11 +37,12 @@ impl Unclaimed {
         self.0.lock().first_error.get_or_insert(error);
     }
 
+    /// Returns the kept error, if there is one, and forgets it.
     pub(super) fn raise(&self) -> Result<()> {
         self.0.lock().first_error.take().map_or(Ok(()), Err)
     }
 
-    /// Adds the drops that nobody has been told of.
+    /// Moves the dropped keys that have not been reported yet into `delivery`.
     fn add_to(&self, mut delivery: Delivery) -> Delivery {
         let mut dropped = std::mem::take(&mut self.0.lock().dropped);
         dropped.extend(delivery.dropped);
@@ -47,11 +51,12 @@ impl Unclaimed {
     }
 }
 
-/// A result on its way to a [`Pending`], which may have been dropped.
+/// A result on its way to a [`Pending`]. If it is dropped before the `Pending` has taken it, the
+/// result goes to `unclaimed`.
 #[derive(Debug)]
 struct Resolution {
     result: Option<Result<Output>>,
-    /// The copy of its error that lies on the call's outputs.
+    /// The copy of the call's error that the engine has stored on the call's outputs.
     fault: Option<Fault>,
     unclaimed: Option<Unclaimed>,
 }
@@ -66,6 +71,7 @@ impl Drop for Resolution {
     }
 }
 
+/// The sending half of a [`Pending`].
 #[derive(Debug)]
 pub(super) struct Resolver {
     sender: oneshot::Sender<Resolution>,
@@ -73,7 +79,8 @@ pub(super) struct Resolver {
 }
 
 impl Resolver {
-    /// For a plain push, whose news the next call on its keys brings anyway.
+    /// Discards the result if nobody waits for it. This suits calls whose outcome is reported in
+    /// another way, such as a plain push, for which the next call on its keys does that.
     pub(super) fn unattended(self) -> Self {
         Self { unclaimed: None, ..self }
     }
@@ -84,27 +91,29 @@ impl Resolver {
     }
 }
 
-/// A call in flight: [`wait`](Self::wait) for it, or `.await` it on any runtime.
+/// A call in flight. Block on it with [`wait`](Self::wait), or `.await` it on any runtime.
 ///
-/// Dropping it does not cancel the call. An error is then logged, and returned by the next `flush`
-/// or by `close`.
+/// Dropping a `Pending` does not cancel the call. If the call then fails, the error is logged, and
+/// returned by the next `flush` or by `close`.
 #[derive(Debug)]
 pub struct Pending {
     resolution: oneshot::Receiver<Resolution>,
     unclaimed: Unclaimed,
     threads: Threads,
+    /// Checked at the first poll, to refuse a wait that could never end.
     guard: Option<WaitGuard>,
 }
 
 impl Pending {
     pub(super) fn new(worker: &Worker, guard: Option<WaitGuard>) -> (Resolver, Self) {
         let (sender, resolution) = oneshot::channel();
-        let (unclaimed, threads) = (worker.unclaimed.clone(), worker.driver.threads.clone());
+        let unclaimed = worker.unclaimed.clone();
+let threads = worker.driver.threads.clone();
         let resolver = Resolver { sender, unclaimed: Some(unclaimed.clone()) };
         (resolver, Self { resolution, unclaimed, threads, guard })
     }
 
-    /// For a call that has nothing to wait for.
+    /// Returns a handle that is already complete, for a call that has nothing to wait for.
     pub(super) fn done(worker: &Worker) -> Self {
         let (resolver, pending) = Self::new(worker, None);
         resolver.resolve(Ok(Output::default()), None);
@@ -116,12 +125,15 @@ impl Pending {
         self.wait_unless_interrupted()?
     }
 
-    /// After the outer error, the call is still under way and may be waited for again.
+    /// Blocks until the call is done, and returns its result as the inner `Result`. The outer error
+    /// means that the wait was interrupted: the call is still under way, and may be waited for
+    /// again.
     #[doc(hidden)]
     pub fn wait_unless_interrupted(&mut self) -> Result<Result<Delivery>> {
         self.threads.clone().wait(self)
     }
 
+    /// Like `wait`, but returns the call's whole output.
     pub(super) fn output(mut self) -> Result<Output> {
         self.output_unless_interrupted()?
     }
@@ -131,13 +143,13 @@ impl Pending {
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> Poll<Result<Output>> {
-        self.guard.take().map_or(Ok(()), |guard| guard.check())?;
-        let resolution = ready!(Pin::new(&mut self.resolution).poll(context)).ok();
-        let result = resolution.and_then(|mut resolution| {
-            let _raised_here_instead = resolution.fault.take().and_then(|fault| fault.raise());
-            resolution.result.take()
-        });
-        Poll::Ready(result.unwrap_or(Err(Error::Closed)))
+        if let Some(guard) = self.guard.take() { guard.check()?; }
+let Ok(mut resolution) = ready!(Pin::new(&mut self.resolution).poll(context)) else {
+return Poll::Ready(Err(Error::Closed));
+};
+        // The caller gets the error from here, so the outputs must not report it a second time.
+let _ = resolution.fault.take().and_then(|fault| fault.raise());
+Poll::Ready(resolution.result.take().unwrap_or(Err(Error::Closed)))
     }
 }
 

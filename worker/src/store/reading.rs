@@ -1,4 +1,5 @@
-//! A store that only reads. It has not created its keys, so it asks the scheduler for them.
+//! Support for readers: stores that only pull. A reader does not create keys, so it learns about
+//! them from the scheduler.
 
 use gradmill_common::key::Key;
 use gradmill_common::{Error, Result, invalid};
@@ -9,7 +10,7 @@ use super::catalog::{Catalog, Choice};
 use crate::client::Call;
 
 impl Worker {
-    /// Whether it stands outside the job, and only pulls.
+    /// Returns whether this store is a reader, which is no member of the job and can only pull.
     #[doc(hidden)]
     pub fn is_reader(&self) -> bool {
         self.driver.job.is_for_reader()
@@ -22,21 +23,25 @@ impl Worker {
         Ok(())
     }
 
-    /// A reader first looks for those of `keys` that it does not know yet.
+    /// Locks the catalog for a call on `keys`. A reader first asks the scheduler for any of `keys`
+    /// that it does not know yet, and fails if one does not exist.
     pub(super) fn catalog_with(&self, keys: &[Key]) -> Result<MutexGuard<'_, Catalog>> {
-        let missing = || {
+        let first_unknown = || {
             let catalog = self.catalog.lock();
             keys.iter().find(|key| catalog.entry(key).is_err())
         };
-        if self.is_reader() && missing().is_some() {
-            self.discover()?;
-            missing().map_or(Ok(()), |key| Err(Error::NoSuchKey { key: key.clone() }))?;
+        if self.is_reader() && first_unknown().is_some() {
+self.discover()?;
+if let Some(key) = first_unknown() { return Err(Error::NoSuchKey { key: key.clone() }); }
         }
         Ok(self.catalog.lock())
     }
 
-    /// The scheduler lists keys in the order of their publication, and the catalog always holds the
-    /// start of that list. So its length says where to go on, whichever threads have added to it.
+    /// Adds to a reader's catalog the keys that the job has published since the last call.
+    ///
+    /// The scheduler lists keys in order of publication, and the catalog always holds a prefix of
+    /// that list. The catalog's length is therefore the offset to continue from, even if other
+    /// threads have added to it.
     pub(super) fn discover(&self) -> Result<()> {
         loop {
             let known = self.catalog.lock().entries().len();

@@ -1,4 +1,6 @@
-//! Where the ids of one call go: each once, to the bucket that has it.
+//! Routes the row ids of one call to the buckets that hold them, and the replies back to the
+//! caller's order. Each distinct id is sent once: its repeats are merged before a write, and filled
+//! in from the one reply after a pull.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,7 +22,7 @@ use gradmill_proto::magnitude::of_payload;
 
 use crate::client::Piece;
 
-/// What becomes of the rows of an id that is given several times.
+/// How the rows of an id that is given several times are merged.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Repeats {
     Add,
@@ -40,25 +42,28 @@ impl Packed {
     }
 }
 
+/// The distinct ids of one key in a call, with their buckets and their positions in the call.
 #[derive(Debug)]
 pub(super) struct Routing {
     dtype: DType,
+    /// The narrower type in which a table stores its weights, if it has one.
     storage: Option<DType>,
     row_bytes: usize,
     /// The distinct ids, in the order in which they travel.
     ids: Vec<u64>,
-    /// `None` if the call has given them just so, as an embedding layer does.
+    /// `None` if the call's ids were already distinct and in that order, as an embedding layer's
+    /// are.
     positions: Option<Positions>,
-    /// Which of them each bucket of a table has.
+    /// For each bucket of a table, the range of `ids` that it holds. `None` for a dense key.
     buckets: Option<Vec<Range<usize>>>,
 }
 
-/// Where the distinct ids stand in a call.
+/// The positions at which each distinct id occurs in a call.
 #[derive(Debug)]
 struct Positions {
-    /// Each id with its position, by distinct id and then by position.
+    /// Each id of the call with its position, in the order of `Routing::ids` and then by position.
     sorted: Vec<(u64, usize)>,
-    /// Where each distinct id starts in `sorted`, and then the end.
+    /// The index in `sorted` at which each distinct id starts, followed by `sorted.len()`.
     starts: Vec<usize>,
 }
 
@@ -74,34 +79,33 @@ impl Positions {
         self.starts[..self.starts.len() - 1].iter().map(|&start| self.sorted[start].0).collect()
     }
 
-    /// Those of one distinct id.
+    /// Returns the positions of the distinct id with index `distinct`.
     fn of(&self, distinct: usize) -> impl DoubleEndedIterator<Item = usize> + ExactSizeIterator {
         self.sorted[self.starts[distinct]..self.starts[distinct + 1]].iter().map(|&(_, at)| at)
     }
 
-    /// One that a loop which has come to this distinct id will soon need.
+    /// Returns a position to prefetch, which a loop that has reached `distinct` will need soon.
     fn ahead_of(&self, distinct: usize) -> Option<usize> {
         self.sorted.get(self.starts[distinct] + LOOKAHEAD).map(|&(_, at)| at)
     }
 }
 
 impl Routing {
-    /// The ids of a dense key are within its bounds.
+    /// Routes the `given` ids. For a dense key, the caller must have checked that they are within
+    /// bounds.
     pub(super) fn new(given: &[u64], spec: &KeySpec, num_shards: u32) -> Self {
-        let sorted = match spec.is_table() {
-            true => {
-                let is_in_order = given.iter().map(|&id| row_order(id)).is_sorted_by(|a, b| a < b);
-                (!is_in_order).then(|| in_row_order(given))
-            }
-            false => {
-                let mut sorted = Vec::from_iter(given.iter().copied().zip(0..));
-                sorted.sort_unstable();
-                Some(sorted)
-            }
-        };
+        let sorted = if spec.is_table() {
+let is_in_order = given.iter().map(|&id| row_order(id)).is_sorted_by(|a, b| a < b);
+if is_in_order { None } else { Some(in_row_order(given)) }
+} else {
+let mut sorted = Vec::from_iter(given.iter().copied().zip(0..));
+sorted.sort_unstable();
+Some(sorted)
+};
         let positions = sorted.map(Positions::new);
         let ids = positions.as_ref().map_or_else(|| given.to_vec(), Positions::distinct_ids);
-        let (count, dtype) = (spec.buckets(num_shards), spec.layout.dtype());
+        let count = spec.buckets(num_shards);
+let dtype = spec.layout.dtype();
         let first_of = |partition| ids.partition_point(|&id| partition_of(id) < partition);
         let bucket = |index| {
             let partitions = partitions_in(index, count);
@@ -121,33 +125,38 @@ impl Routing {
         &self.ids
     }
 
-    /// Which of the ids each bucket has, if the key is a table.
+    /// Returns the range of `ids` that each bucket holds, or an empty slice if the key is not a
+    /// table.
     pub(super) fn buckets(&self) -> &[Range<usize>] {
         self.buckets.as_deref().unwrap_or_default()
     }
 
-    /// For some bytes of the distinct rows, which may start and end within a row: each part of
-    /// them, with each offset in the call's array where it belongs.
+    /// Maps a reply to the call's array. `bytes` is the range of the concatenated distinct rows
+    /// that the reply holds, and may start or end within a row. Returns pairs of a range within the
+    /// reply and an offset in the array to copy it to.
     pub(super) fn places(&self, bytes: Range<usize>) -> Vec<(Range<usize>, usize)> {
         let Some(positions) = &self.positions else { return vec![(0..bytes.len(), bytes.start)] };
-        let (mut distinct, mut within) =
-            (bytes.start / self.row_bytes, bytes.start % self.row_bytes);
-        let (mut start, mut places) = (0, Vec::with_capacity(bytes.len() / self.row_bytes));
+        let mut distinct = bytes.start / self.row_bytes;
+let mut offset_in_row = bytes.start % self.row_bytes;
+let mut start = 0;
+let mut places = Vec::with_capacity(bytes.len() / self.row_bytes);
         while start < bytes.len() {
-            let end = bytes.len().min(start + self.row_bytes - within);
+            let end = bytes.len().min(start + self.row_bytes ;
             for position in positions.of(distinct) {
-                places.push((start..end, position * self.row_bytes + within));
+                places.push((start..end, position * self.row_bytes + offset_in_row));
             }
-            (distinct, within, start) = (distinct + 1, 0, end);
+            distinct += 1;
+offset_in_row = 0;
+start = end;
         }
         places
     }
 
-    /// Copies `value`, which has these `bytes` of the distinct rows, to its places in the call's `output`.
-    /// Returns the number of bytes written.
+    /// Copies `value`, which holds the range `bytes` of the concatenated distinct rows, to every
+    /// place in `output` where the call asked for those rows. Returns the number of bytes written.
     pub(super) fn scatter(&self, bytes: Range<usize>, value: &[u8], output: &mut [u8]) -> usize {
         let size = self.row_bytes;
-        let Some(positions) = self.positions.as_ref().filter(|_| self.buckets.is_some()) else {
+        let (Some(positions), Some(_)) = (&self.positions, &self.buckets) else {
             let places = self.places(bytes);
             for (part, offset) in &places {
                 output[*offset..][..part.len()].copy_from_slice(&value[part.clone()]);
@@ -167,7 +176,7 @@ impl Routing {
         (positions.starts[distinct.end] - positions.starts[distinct.start]) * size
     }
 
-    /// What a pull sends.
+    /// Returns the requests of a pull or a delete, which name the rows and carry no values.
     pub(super) fn requests(&self) -> Vec<Piece> {
         let Some(buckets) = &self.buckets else { return self.cut_runs(&[], Content::Bounds) };
         let request = |(bucket, distinct): (usize, Range<usize>)| {
@@ -177,7 +186,8 @@ impl Routing {
         cut(buckets, self.most_rows()).map(request).collect()
     }
 
-    /// What a push or a `set_rows` sends. It is a copy of `rows`, for a table in blocks of `storage`.
+    /// Returns the requests of a push or a `set_rows`, which hold a merged copy of `rows`. For a
+    /// table, the copies are allocated from `storage`.
     pub(super) fn records(
         &self,
         rows: &[u8],
@@ -189,7 +199,7 @@ impl Routing {
             self.merge(0..self.ids.len(), rows, repeats, merged.bytes_mut()?)?;
             return Ok(self.cut_runs(merged.bytes()?, Content::Data));
         };
-        if let Some(storage) = self.storage.filter(|_| repeats == Repeats::LastWins) {
+        if repeats == Repeats::LastWins && let Some(storage) = self.storage {
             let largest = magnitude(self.dtype, [rows]);
             if largest.is_finite() && largest > storage.largest() {
                 invalid!(
@@ -204,7 +214,8 @@ impl Routing {
             ids.copy_from_slice(bytemuck::cast_slice(&self.ids[distinct.clone()]));
             Ok(self.piece(bucket, distinct, Arc::new(block).lend()?))
         };
-        // A round takes one push of each worker for each bucket, however large.
+        // A round takes one push from each worker for each bucket, so a push is never split,
+        // however large it is.
         let most = if repeats == Repeats::Add { usize::MAX } else { self.most_rows() };
         cut(buckets, most).map(records).collect()
     }
@@ -217,7 +228,9 @@ impl Routing {
         repeats: Repeats,
         merged: &mut [u8],
     ) -> Result<()> {
-        let (cpu, dtype, size) = (Context::Cpu.device()?, self.dtype, self.row_bytes);
+        let cpu = Context::Cpu.device()?;
+let dtype = self.dtype;
+let size = self.row_bytes;
         let Some(positions) = &self.positions else {
             merged.copy_from_slice(&rows[distinct.start * size..distinct.end * size]);
             return Ok(());
@@ -235,20 +248,14 @@ impl Routing {
             }
             let terms = group.map(|at| RowTerm { row: row(at), weight: 1.0, place: 0 });
             sum_rows(dtype, terms, None, total.bytes_mut()?);
-            match dtype == dtype.wide() {
-                true => target.copy_from_slice(total.bytes()?),
-                false => cpu.cast(&mut [Cast {
-                    source: total.span(),
-                    from: dtype.wide(),
-                    target: target.into(),
-                    to: dtype,
-                }])?,
-            }
+            if dtype == dtype.wide() { target.copy_from_slice(total.bytes()?); } else {
+cpu.cast(&mut [Cast { source: total.span(), from: dtype.wide(), target: target.into(), to: dtype }])?;
+}
         }
         Ok(())
     }
 
-    /// The most rows that one request may read or set.
+    /// Returns the maximum number of rows that one request may read or set.
     fn most_rows(&self) -> usize {
         MAX_ROWS_BYTES / (ID_BYTES + self.row_bytes)
     }
@@ -261,13 +268,18 @@ impl Routing {
         }
     }
 
-    /// One piece for each slice that has any of the rows.
+    /// Returns one piece for each slice of a dense key that holds any of the rows. A piece lists
+    /// the byte ranges that it touches in its slice. With `Content::Data`, each range is followed
+    /// by its values from `merged`.
     fn cut_runs(&self, merged: &[u8], content: Content) -> Vec<Piece> {
         let starts = self.ids.iter().map(|&id| id as usize * self.row_bytes);
-        let (mut pieces, mut done) = (Vec::<(usize, Range<usize>, Vec<u8>)>::new(), 0);
+        // Each piece has its slice, its bytes of the distinct rows, and its payload.
+let mut pieces = Vec::<(usize, Range<usize>, Vec<u8>)>::new();
+let mut done = 0;
         for mut run in runs::join(starts.map(|start| start..start + self.row_bytes)) {
             while !run.is_empty() {
-                let (slice, start) = (run.start / SLICE_BYTES, run.start % SLICE_BYTES);
+                let slice = run.start / SLICE_BYTES;
+let start = run.start % SLICE_BYTES;
                 let length = run.len().min(SLICE_BYTES - start);
                 let same_slice = pieces.pop_if(|(last, ..)| *last == slice);
                 let (_, bytes, mut payload) = same_slice.unwrap_or((slice, done..done, Vec::new()));
@@ -275,7 +287,8 @@ impl Routing {
                 if content == Content::Data {
                     payload.extend(&merged[done..][..length]);
                 }
-                (done, run.start) = (done + length, run.start + length);
+                done += length;
+run.start += length;
                 pieces.push((slice, bytes.start..done, payload));
             }
         }
@@ -285,7 +298,8 @@ impl Routing {
     }
 }
 
-/// Cuts the ids of each bucket into pieces of at `most` so many. A bucket that has no id gets no piece.
+/// Splits the ids of each bucket into ranges of at most `most` ids, and yields each range with its
+/// bucket. A bucket without ids yields nothing.
 fn cut(buckets: &[Range<usize>], most: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
     buckets.iter().enumerate().flat_map(move |(bucket, ids)| {
         let piece = move |start: usize| (bucket, start..ids.end.min(start.saturating_add(most)));

@@ -1,11 +1,11 @@
-//! What `init_table` takes.
+//! The options of `init_table`.
 
 use gradmill_common::dtype::DType;
 use gradmill_common::table::{Expiry, Retention, RowInit, TableSpec};
 
 use super::InitOptions;
 
-/// What a table may have of its own. All workers must give the same.
+/// The options of a new embedding table. All workers must give the same options.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct TableOptions {
@@ -16,66 +16,69 @@ pub struct TableOptions {
 }
 
 impl TableOptions {
-    /// Rows of `dim` f32 values that start as zeros.
+    /// Returns the options for a table whose rows have `dim` f32 values and start as zeros.
     pub fn new(dim: usize) -> Self {
         let spec = TableSpec { scale: 1.0, ..TableSpec::default() };
         Self { dim, dtype: DType::F32, spec, key: InitOptions::new() }
     }
 
-    /// Any floating-point type.
+    /// Sets the element type of the rows, which may be any floating-point type.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }
     }
 
-    /// What a row holds until it is written.
+    /// Sets the initializer and its scale, which give a row its value until it is first written.
     pub fn init(self, init: RowInit, scale: f64) -> Self {
         Self { spec: TableSpec { init, scale, ..self.spec }, ..self }
     }
 
-    /// With the key and the id, this decides a row's initial value. The default is 0.
+    /// Sets the seed that, together with the key and the row's id, determines a row's initial
+    /// value. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { spec: TableSpec { seed, ..self.spec }, ..self }
     }
 
-    /// Has the servers keep the weights as f16 or bf16, and round each update to that at random.
+    /// Makes the servers store the weights as f16 or bf16. Each update is rounded to that type
+    /// stochastically.
     pub fn storage(self, storage: DType) -> Self {
         Self { spec: TableSpec { storage: Some(storage), ..self.spec }, ..self }
     }
 
-    /// An id gets its row in the last of so many rounds that push it, and learns from that one on. It is at
-    /// most 64.
+    /// Creates the row of an id only once `rounds` rounds have pushed that id. The row is trained
+    /// from the last of those rounds on. `rounds` is at most 64.
     pub fn admit_after(mut self, rounds: u32) -> Self {
         self.spec.retention.admit_after = Some(rounds);
         self
     }
 
-    /// How many ids without a row are remembered for [`admit_after`](Self::admit_after), at 4 bytes each. The
-    /// default is `max_rows` but at least 2^20, or without that 2^22.
+    /// Sets how many ids without a row are remembered for [`admit_after`](Self::admit_after), at 4
+    /// bytes each. The default is the larger of `max_rows` and 2^20, or 2^22 if `max_rows` is not
+    /// set.
     pub fn max_candidates(mut self, ids: u64) -> Self {
         self.spec.retention.max_candidates = Some(ids);
         self
     }
 
-    /// A row goes after so many rounds, or so long, without a push.
+    /// Removes a row that has not been pushed for `age`, which is a number of rounds or a duration.
     pub fn expire_after(mut self, age: impl Into<Expiry>) -> Self {
         self.spec.retention.expire_after = Some(age.into());
         self
     }
 
-    /// Beyond so many rows, those go that have been longest without a push. Each of the 64 partitions has its
-    /// share of them.
+    /// Limits the number of rows, by evicting the rows that have gone longest without a push. Each
+    /// of the table's 64 partitions gets an equal share of the limit.
     pub fn max_rows(mut self, rows: u64) -> Self {
         self.spec.retention.max_rows = Some(rows);
         self
     }
 
-    /// The four settings above at once.
+    /// Sets `admit_after`, `max_candidates`, `expire_after` and `max_rows` at once.
     #[doc(hidden)]
     pub fn retention(self, retention: Retention) -> Self {
         Self { spec: TableSpec { retention, ..self.spec }, ..self }
     }
 
-    /// A mode, reduction or optimizer, as for any key.
+    /// Sets the table's mode, reduction and optimizer, as for any other key.
     pub fn with(self, key: InitOptions) -> Self {
         Self { key, ..self }
     }

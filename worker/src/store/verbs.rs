@@ -1,4 +1,5 @@
-//! Push, pull and flush, with the default options of a [`Transfer`].
+//! The basic verbs: push, pull and flush. Pushes and pulls are shorthands for a [`Transfer`] with
+//! default options.
 
 use gradmill_common::Result;
 use gradmill_common::key::Key;
@@ -8,21 +9,23 @@ use super::{Arrays, Keys, Pending, Transfer, Worker};
 use crate::client::{Call, Delivery};
 
 impl Worker {
-    /// Starts a push or pull with a priority or a weight.
+    /// Returns a builder for a push or pull with options, such as a priority or a weight.
     pub fn transfer(&self) -> Transfer<'_> {
         Transfer::new(self)
     }
 
-    /// Contributes to the keys' next round, and returns without waiting for it. The arrays may be
-    /// reused at once. Several values for one key are summed first, and sent in its type.
+    /// Contributes `values` to the keys' next round, and returns without waiting for the round. The
+    /// arrays may be reused at once. Several values for one key are summed first, and the sum is
+    /// sent in the key's type.
     ///
-    /// If the round fails, the next pull or flush of the key reports that, or else `close`. In an iteration of
-    /// [`steps`](Self::steps), the push goes to that step.
+    /// If the round fails, the next pull or flush of the key returns the error, or `close` does if
+    /// there is none. Inside an iteration of [`steps`](Self::steps), the push goes to that step.
     pub fn push<'a>(&self, keys: impl Keys, values: impl Arrays<'a>) -> Result<()> {
         self.transfer().push(keys, values)
     }
 
-    /// Takes this worker's turn in the keys' next round, and adds nothing.
+    /// Takes part in the keys' next round without contributing a value, so that the round does not
+    /// wait for this worker.
     pub fn abstain(&self, keys: impl Keys) -> Result<()> {
         self.transfer().abstain(keys)
     }
@@ -32,7 +35,8 @@ impl Worker {
         self.transfer().pull(keys, outs)
     }
 
-    /// As [`pull`](Self::pull), without waiting. Reading `outs` waits for it.
+    /// Like [`pull`](Self::pull), but returns without waiting. Reading `outs` blocks until the
+    /// values have arrived.
     pub fn pull_async<'a>(&self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Pending> {
         self.transfer().pull_async(keys, outs)
     }
@@ -46,7 +50,7 @@ impl Worker {
         Ok(out)
     }
 
-    /// Pushes, and reads the result of that round into `outs`, in one round trip.
+    /// Pushes `values` and reads the result of that round into `outs`, in one round trip.
     pub fn pushpull<'a>(
         &self,
         keys: impl Keys,
@@ -56,7 +60,8 @@ impl Worker {
         self.transfer().pushpull(keys, values, outs)
     }
 
-    /// As [`pushpull`](Self::pushpull), without waiting. Reading `outs` waits for it.
+    /// Like [`pushpull`](Self::pushpull), but returns without waiting. Reading `outs` blocks until
+    /// the values have arrived.
     pub fn pushpull_async<'a>(
         &self,
         keys: impl Keys,
@@ -71,7 +76,8 @@ impl Worker {
         let keys = keys.into_keys();
         self.check_not_in_step(&keys)?;
         let delivery = self.wait_for(&keys, Call::Flush)?.wait()?;
-        self.unclaimed.raise().map(|()| delivery)
+        self.unclaimed.raise()?;
+Ok(delivery)
     }
 
     /// Waits until all of this worker's pushes have taken effect.
@@ -79,7 +85,8 @@ impl Worker {
         self.flush(self.all_keys())
     }
 
-    /// As `flush_all`, but leaves the pushes' errors for the calls that report them.
+    /// Like `flush_all`, but does not return the errors of the pushes. A later pull, flush or
+    /// `close` reports them.
     #[doc(hidden)]
     pub fn drain(&self) -> Result<()> {
         self.wait_for(&self.all_keys(), Call::Drain)?.output().map(drop)

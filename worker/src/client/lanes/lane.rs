@@ -12,9 +12,11 @@ use super::Settled;
 use crate::client::ballots::BallotId;
 use crate::client::{Action, CallId};
 
+/// What has gone wrong with the requests of a lane.
 #[derive(Debug, Default)]
 pub(in crate::client) struct Trouble {
     pub(in crate::client) error: Option<Error>,
+    /// Whether a push has missed its quorum.
     pub(in crate::client) dropped: bool,
 }
 
@@ -24,20 +26,23 @@ impl Trouble {
     }
 }
 
+/// An entry in a lane's queue.
 #[derive(Debug, Clone)]
 pub(super) struct Queued {
     pub(super) call: CallId,
-    /// The place of its first key among those of the call.
+    /// The index of the lane's first key among the keys of the call.
     pub(super) place: usize,
-    /// The bytes of its piece, in a pull of rows.
+    /// In a pull of rows, the range of bytes that this request's piece covers.
     pub(super) piece: Option<Range<usize>>,
     pub(super) priority: i32,
-    /// `None` only marks a place in the queue, for a call that waits for what is ahead of it.
+    /// The operation. `None` makes the entry a *mark*, which sends nothing and only lets its call
+    /// wait for the entries ahead of it.
     pub(super) op: Option<Operation>,
-    /// Whether its caller waits for it, and so is told of the lane's trouble.
+    /// Whether the caller waits for this entry, and so is told of the lane's unreported trouble.
     pub(super) reports: bool,
+    /// For a push, the ballot that collects the votes on its round, if it may need one.
     pub(super) ballot: Option<BallotId>,
-    /// It has arisen in making the gradient.
+    /// An error from making the gradient, which is reported once the request is answered.
     pub(super) error: Option<Box<Error>>,
 }
 
@@ -47,23 +52,29 @@ impl Queued {
     }
 }
 
-/// The requests for one bucket: of a slice, of a shard's part of a table, or of a run of small keys.
+/// The queue of requests for one bucket: a slice, a shard's part of a table, or a run of small
+/// keys.
 #[derive(Debug)]
 pub(super) struct Lane {
-    /// That of its first key.
+    /// The spec of the lane's first key.
     pub(super) spec: Arc<KeySpec>,
+    /// The number of keys, which is more than 1 for a run.
     pub(super) keys: u32,
-    /// Its bytes of its one key, or those of all its keys one after the other.
+    /// The bucket's range of bytes: within its one key or, for a run, of all its keys one after the
+    /// other.
     pub(super) bytes: Range<usize>,
     pub(super) shard: u32,
-    /// The round of its next push.
+    /// How many pushes this worker has queued or counts as having made, which is the round of the
+    /// next.
     pub(super) pushes: u64,
-    /// From a newcomer's start on the key until its first push: the bucket may be a round ahead.
+    /// Set from when a newcomer takes the key up until its first push. Meanwhile the bucket may be
+    /// a round ahead of this worker.
     pub(super) is_rewound: bool,
-    /// Numbers the head's request, so that a late reply to an earlier one is ignored.
+    /// The ticket of the request at the head, so that a late reply to an earlier one is ignored.
     pub(super) ticket: u64,
     pub(super) queue: VecDeque<Queued>,
-    /// Of pushes that nobody waited for. The next call that waits here takes it.
+    /// The trouble of pushes that nobody waited for. The next call that waits on this lane takes
+    /// it.
     pub(super) unreported: Trouble,
 }
 
@@ -86,26 +97,29 @@ impl Lane {
         !self.queue.is_empty()
     }
 
-    /// What a read asks for in place of `when`, if this is a replacement that repeats a round.
+    /// Returns the version that a read asks for: `when`, unless this is a replacement that repeats
+    /// a round and so needs the value from before that round.
     pub(super) fn when_rewound(&self, when: &When) -> When {
         if self.is_rewound { When::BeforeRound(self.pushes) } else { when.clone() }
     }
 
-    /// Whether a reply with this ticket is for its head.
+    /// Whether a reply with this ticket answers the request at the head.
     pub(super) fn awaits(&self, ticket: u64) -> bool {
         self.is_busy() && self.ticket == ticket
     }
 
+    /// Returns the action that sends the request at the head, if there is one.
     pub(super) fn head(&self, bucket: BucketId) -> Option<Action> {
         let Queued { priority, op, .. } = self.queue.front()?;
-        let (keys, ticket) = (self.keys, self.ticket);
+        let Self { keys, ticket, .. } = *self;
         Some(Action::Send(
             self.shard,
             Request::Bucket { bucket, keys, ticket, priority: *priority, op: op.clone()? },
         ))
     }
 
-    /// `ticket` is the worker's latest.
+    /// Appends an entry, and starts it if the lane was idle. `ticket` is the last ticket that the
+    /// worker has given out.
     pub(super) fn push(
         &mut self,
         bucket: BucketId,
@@ -114,15 +128,19 @@ impl Lane {
         settled: &mut VecDeque<Settled>,
         actions: &mut Vec<Action>,
     ) {
-        // Most lanes never hold more than one, and a model may have very many.
-        self.queue.reserve_exact(usize::from(self.queue.capacity() == 0));
+        // Start with room for just one entry. Most lanes never hold more, and a model may have very
+        // many lanes.
+        if self.queue.capacity() == 0 {
+            self.queue.reserve_exact(1);
+        }
         self.queue.push_back(queued);
         if self.queue.len() == 1 {
             self.start(bucket, ticket, settled, actions);
         }
     }
 
-    /// Passes the marks at the head of the queue, and sends the request behind them.
+    /// Settles the marks at the head of the queue, and sends the request behind them with a new
+    /// ticket.
     pub(super) fn start(
         &mut self,
         bucket: BucketId,

@@ -1,7 +1,8 @@
-//! A queue of requests for each bucket.
+//! A queue of requests, called a lane, for each bucket.
 //!
-//! Only the head of a lane is on the wire, until its commit. That keeps a worker's calls on a key
-//! in order, makes a resend unambiguous, and never lets one key hold up another.
+//! Only the head of a lane is on the wire, and it stays the head until it is committed. That keeps
+//! a worker's calls on a key in order, makes a resend unambiguous, and never lets one key hold up
+//! another.
 
 mod lane;
 mod replies;
@@ -22,20 +23,25 @@ use self::lane::{Lane, Queued};
 use super::ballots::{BallotId, Ballots};
 use super::{Action, CallId, Contribution, NewKey, protocol_error};
 
-/// A call's part on one lane is over.
+/// Says that a call's entry on one lane is over.
 #[derive(Debug)]
 pub(super) struct Settled {
     pub(super) call: CallId,
-    /// That of the lane's first key. Only a lane of one key has any trouble.
+    /// The spec of the lane's first key. Any `trouble` is about this key, as a lane of several keys
+    /// has none.
     pub(super) spec: Arc<KeySpec>,
+    /// The lane's number of keys, and so of parts that are over.
     pub(super) keys: u32,
     pub(super) trouble: Trouble,
     /// The answer to a survey.
     pub(super) turn: Option<(KeyId, Turn)>,
 }
 
-/// What a call waits for is counted in *parts*: a key's share of one lane. That number stays the same
-/// when lanes are joined or split.
+/// All lanes of a worker.
+///
+/// What a call waits for is counted in *parts*: one for each key on each lane that the call is
+/// queued on. That number stays the same when lanes are joined or split. These are not the parts of
+/// a step.
 ///
 /// Invariants:
 /// - Each bucket of each known key is on exactly one lane.
@@ -44,26 +50,29 @@ pub(super) struct Settled {
 #[derive(Debug, Default)]
 pub(super) struct Lanes {
     specs: BTreeMap<KeyId, Arc<KeySpec>>,
-    /// By their first key.
+    /// The lanes, by their bucket. A run is filed under its first key.
     lanes: BTreeMap<BucketId, Lane>,
     ballots: Ballots,
     num_shards: u32,
-    /// The latest that has been given out.
+    /// The last ticket that has been given out.
     ticket: u64,
-    /// In a newcomer, until `resume_round` or `steps`.
+    /// Whether this is a newcomer that has yet to reach `resume_round` or `steps`.
     pub(super) repeats_setup: bool,
-    /// If the job waits for replacements: the keys that `resume_round` has named, or that have been
-    /// warned of since.
+    /// If the job waits for replacements: the keys that `resume_round` has named, and those that
+    /// have since caused a warning because it has not.
     pub(super) named: Option<BTreeSet<KeyId>>,
-    /// In a replacement, by the clock of each series: the step that it starts with, until it has ended that.
+    /// For a replacement: the step that it starts with in each series, by the series' clock. An
+    /// entry is removed when the worker ends that step.
     pub(super) repeated_steps: BTreeMap<KeyId, u64>,
-    /// In a newcomer: the next round of the keys that the job has, and its script has yet to create.
+    /// For a newcomer: the next round of each key that the job has, but that its own script has yet
+    /// to create.
     later_rounds: BTreeMap<KeyId, u64>,
+    /// The finished entries, until the client counts them towards their calls.
     pub(super) settled: VecDeque<Settled>,
 }
 
-/// The lanes that start at a key.
-fn of_key(key: KeyId) -> std::ops::RangeInclusive<BucketId> {
+/// Returns the range of all buckets of `key`, to look up the lanes that start at that key.
+fn buckets_of(key: KeyId) -> std::ops::RangeInclusive<BucketId> {
     BucketId::of_key(key)..=BucketId { key, index: u32::MAX }
 }
 
@@ -72,6 +81,7 @@ impl Lanes {
         Self { ticket: first_ticket, num_shards, ..Self::default() }
     }
 
+    /// Creates the lanes of a key that the scheduler has placed, unless the key is known already.
     pub(super) fn add_key(
         &mut self,
         spec: &Arc<KeySpec>,
@@ -107,19 +117,20 @@ impl Lanes {
         self.specs.iter().filter(|(_, spec)| wanted(spec)).map(|(id, _)| *id).collect()
     }
 
-    /// For each key with requests outstanding, the pushes that it has had in all.
+    /// Returns, for each key with unanswered requests, how many pushes this worker has made of it
+    /// in all.
     pub(super) fn unfinished(&self) -> BTreeMap<KeyId, u64> {
         let busy = self.lanes.iter().filter(|(_, lane)| lane.is_busy());
         busy.flat_map(|(id, lane)| (id.key..id.key + lane.keys).map(|key| (key, lane.pushes)))
             .collect()
     }
 
-    /// The parts that are on the wire or at a server.
+    /// Counts the parts that are on the wire or at a server.
     pub(super) fn unanswered(&self) -> usize {
         self.lanes.values().filter(|lane| lane.is_busy()).map(|lane| lane.keys as usize).sum()
     }
 
-    /// The first key and the shard of each lane on which `call` is queued.
+    /// Returns the first key and the shard of each lane on which `call` is queued.
     pub(super) fn holding(&self, call: CallId) -> impl Iterator<Item = (&KeySpec, u32)> {
         let holding = self
             .lanes
@@ -131,9 +142,9 @@ impl Lanes {
     /// Drops a key that was withdrawn, unless another thread's `init` of it is still under way.
     pub(super) fn forget(&mut self, id: KeyId) {
         self.isolate(id);
-        if !self.lanes.range(of_key(id)).any(|(_, lane)| lane.is_busy()) {
+        if !self.lanes.range(buckets_of(id)).any(|(_, lane)| lane.is_busy()) {
             self.specs.remove(&id);
-            self.lanes.extract_if(of_key(id), |_, _| true).for_each(drop);
+            self.lanes.extract_if(buckets_of(id), |_, _| true).for_each(drop);
         }
     }
 
@@ -145,13 +156,14 @@ impl Lanes {
         self.lanes.get(&bucket).or_else(|| Some(self.lane_of(bucket.key)?.1)).map(|lane| lane.shard)
     }
 
-    /// That of each of a key's buckets.
+    /// Returns the shard of each of a key's buckets.
     pub(super) fn shards_of(&self, key: KeyId) -> impl Iterator<Item = u32> {
-        let later = self.lanes.range(of_key(key)).filter(|(bucket, _)| bucket.index > 0);
+        let later = self.lanes.range(buckets_of(key)).filter(|(bucket, _)| bucket.index > 0);
         self.shard_of(BucketId::of_key(key)).into_iter().chain(later.map(|(_, lane)| lane.shard))
     }
 
-    /// What a read asks for in place of `when`, if this is a replacement that repeats a step.
+    /// Returns the version that a read asks for: `when`, unless this is a replacement that repeats
+    /// a step and so needs the value from before that step.
     fn when_repeating(&self, when: When) -> When {
         match when {
             When::Now if !self.repeated_steps.is_empty() => {
@@ -161,17 +173,21 @@ impl Lanes {
         }
     }
 
-    /// Makes `round` the key's next, and returns whether the key has rounds.
+    /// Makes `round` the round of the key's next push, and returns whether the key has rounds. With
+    /// `rewinds`, reads until that push ask for the value from before that round.
     pub(super) fn resume(&mut self, id: KeyId, round: u64, rewinds: bool) -> bool {
-        self.later_rounds.extend(self.spec(id).is_none().then_some((id, round)));
+        if self.spec(id).is_none() {
+            self.later_rounds.insert(id, round);
+        }
         self.isolate(id);
-        for (_, lane) in self.lanes.range_mut(of_key(id)) {
-            (lane.pushes, lane.is_rewound) = (round, rewinds);
+        for (_, lane) in self.lanes.range_mut(buckets_of(id)) {
+            lane.pushes = round;
+            lane.is_rewound = rewinds;
         }
         self.spec(id).is_some_and(|spec| spec.mode.has_rounds())
     }
 
-    /// Queues a key's first value. This and the next three return the number of parts.
+    /// Queues a key's first value, and returns the number of parts.
     pub(super) fn init(
         &mut self,
         call: CallId,
@@ -181,7 +197,8 @@ impl Lanes {
     ) -> usize {
         self.isolate(id);
         self.enqueue(id, actions, |_, lane| {
-            let (spec, value) = (lane.spec.clone(), key.value.slice(lane.bytes.clone()));
+            let spec = lane.spec.clone();
+            let value = key.value.slice(lane.bytes.clone());
             Queued::plain(
                 call,
                 Some(Operation::Init { spec, value, state_slots: key.state_slots }),
@@ -190,12 +207,14 @@ impl Lanes {
         })
     }
 
+    /// Queues the requests that undo a key's `init`, and returns the number of parts.
     pub(super) fn remove(&mut self, call: CallId, key: KeyId, actions: &mut Vec<Action>) -> usize {
         self.isolate(key);
         self.enqueue(key, actions, |_, _| Queued::plain(call, Some(Operation::Remove), true))
     }
 
-    /// Asks each bucket where it stands, once it has come to the round `reach`.
+    /// Asks each of a key's buckets where it stands, once it has come to round `reach`. Returns the
+    /// number of parts.
     pub(super) fn survey(
         &mut self,
         call: CallId,
@@ -209,7 +228,8 @@ impl Lanes {
         })
     }
 
-    /// Sends nothing, and settles once all that is ahead of it on these keys has.
+    /// Queues a mark on the lanes of `keys`, and returns the number of parts. A mark sends nothing,
+    /// and settles once all that is ahead of it has.
     pub(super) fn mark(
         &mut self,
         call: CallId,
@@ -219,14 +239,16 @@ impl Lanes {
     ) -> usize {
         keys.sort_unstable();
         keys.dedup();
-        let (mut rest, mut parts) = (&keys[..], 0);
+        let mut rest = &keys[..];
+        let mut parts = 0;
         while let Some(&key) = rest.first() {
             let (start, count, is_busy) = self
                 .lane_of(key)
                 .map_or((key, 1, false), |(id, lane)| (id.key, lane.keys, lane.is_busy()));
             let marked = rest.partition_point(|&other| other < start + count);
             let is_whole = start == key && marked == count as usize;
-            // It must not wait for the other keys of a run, whose round may need a call that follows it.
+            // The mark covers only some keys of a busy run, so split the run. The mark must not
+            // wait for the other keys, whose round may need a call that comes after it.
             if !is_whole && is_busy {
                 self.isolate(key);
                 continue;
@@ -239,17 +261,27 @@ impl Lanes {
         parts
     }
 
-    /// Counts a push on the lanes that start at a key. Returns its round, and its ballot if it may need one.
+    /// Counts a push on the lanes that start at key `id`. Returns the push's round, and its ballot
+    /// if the round may need a coordinator.
     fn take_turn(&mut self, id: KeyId, push: &Contribution) -> (u64, Option<BallotId>) {
-        let (mut round, mut keys, mut buckets) = (0, 0, 0);
-        for (_, lane) in self.lanes.range_mut(of_key(id)) {
-            (round, keys, buckets) = (lane.pushes, lane.keys, buckets + 1);
-            (lane.pushes, lane.is_rewound) = (round + 1, false);
+        let mut round = 0;
+        let mut keys = 0;
+        let mut buckets = 0;
+        for (_, lane) in self.lanes.range_mut(buckets_of(id)) {
+            round = lane.pushes;
+            keys = lane.keys;
+            buckets += 1;
+            lane.pushes = round + 1;
+            lane.is_rewound = false;
         }
-        if let Some(named) = self.named.as_mut().filter(|_| push.position.is_none()) {
-            for (_, spec) in
-                self.specs.range(id..id.saturating_add(keys)).filter(|(key, _)| named.insert(**key))
-            {
+        if push.position.is_none()
+            && let Some(named) = &mut self.named
+        {
+            for (&key, spec) in self.specs.range(id..id.saturating_add(keys)) {
+                // Adding the key to the set means that it is warned about only once.
+                if !named.insert(key) {
+                    continue;
+                }
                 tracing::warn!(
                     "key {} is pushed, but resume_round did not name it, so a replacement could repeat or \
                      skip a push of it; name it, and abstain in the steps that have nothing for it",
@@ -272,7 +304,8 @@ impl Lanes {
         (round, Some(ballot))
     }
 
-    /// Queues one request on every lane that starts at a key, and returns the number of parts.
+    /// Queues one entry on every lane that starts at key `id`, and returns the number of parts.
+    /// `make` is given the bucket's index and its lane.
     fn enqueue(
         &mut self,
         id: KeyId,
@@ -280,7 +313,7 @@ impl Lanes {
         mut make: impl FnMut(usize, &Lane) -> Queued,
     ) -> usize {
         let mut parts = 0;
-        for (&bucket, lane) in self.lanes.range_mut(of_key(id)) {
+        for (&bucket, lane) in self.lanes.range_mut(buckets_of(id)) {
             parts += lane.keys as usize;
             lane.push(
                 bucket,

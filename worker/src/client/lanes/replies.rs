@@ -1,4 +1,5 @@
-//! Ends the request at the head of a lane, and starts the next.
+//! Handles the servers' replies for buckets: ends the request at the head of a lane, and starts the
+//! next.
 
 use bytes::Bytes;
 use gradmill_common::Error;
@@ -7,14 +8,14 @@ use gradmill_common::key::Key;
 use gradmill_proto::data::{BucketId, Operation, Outcome, RowVerb, Turn, Vote};
 
 use super::lane::Queued;
-use super::tensors::coded;
+use super::tensors::compressed_range;
 use super::{Lanes, Settled, Trouble};
 use crate::client::ballots::Voter;
 use crate::client::{Action, Arrival, protocol_error};
 
 impl Lanes {
-    /// Takes a reply about so many `keys` from `first` on. Where it is not for the head of a lane, it is a
-    /// duplicate.
+    /// Handles a reply about `keys` keys from `first` on. A reply that is not for the head of a
+    /// lane is a duplicate, and is ignored.
     pub(in crate::client) fn reply(
         &mut self,
         first: BucketId,
@@ -24,16 +25,19 @@ impl Lanes {
         value: Option<Bytes>,
         actions: &mut Vec<Action>,
     ) {
-        if let Some(lane) = self.lanes.get(&first).filter(|lane| {
-            lane.keys == keys
-                && (keys == 1 || matches!(outcome, Outcome::Done | Outcome::Unchanged))
-        }) {
+        // A run can take the reply as a whole only if there is no trouble to report.
+        let suits_one_lane = keys == 1 || matches!(outcome, Outcome::Done | Outcome::Unchanged);
+        if let Some(lane) = self.lanes.get(&first)
+            && lane.keys == keys
+            && suits_one_lane
+        {
             if lane.awaits(ticket) {
                 self.end_head(first, outcome, value, actions);
             }
             return;
         }
-        // The server has grouped the keys otherwise, or each of them must keep some trouble of its own.
+        // The server has grouped the keys differently, or each key must keep trouble of its own. So
+        // split the reply by key.
         let mut start = 0;
         for key in first.key..first.key.saturating_add(keys) {
             let Some(spec) = self.spec(key).filter(|spec| spec.is_small()) else { return };
@@ -50,7 +54,8 @@ impl Lanes {
         }
     }
 
-    /// Takes the vote of a bucket that has prepared the round of the push at the head of its lane.
+    /// Handles the vote of a bucket that has prepared the round of the push at the head of its
+    /// lane.
     pub(in crate::client) fn voted(
         &mut self,
         bucket: BucketId,
@@ -69,6 +74,8 @@ impl Lanes {
         }
     }
 
+    /// Ends the request at the head of a lane: delivers its value, records its trouble, and starts
+    /// the next request.
     fn end_head(
         &mut self,
         bucket: BucketId,
@@ -82,7 +89,8 @@ impl Lanes {
         else {
             return;
         };
-        let (spec, bytes) = (lane.spec.clone(), piece.unwrap_or(lane.bytes.clone()));
+        let spec = lane.spec.clone();
+        let bytes = piece.unwrap_or(lane.bytes.clone());
         let (round, wants_value, codec) = match &op {
             Operation::Push(push) => (push.round, push.pull, push.pull_codec),
             Operation::Pull { codec, .. } => (0, outcome != Outcome::Unchanged, *codec),
@@ -98,14 +106,20 @@ impl Lanes {
         lane.unreported.dropped |= outcome == Outcome::Dropped;
         let mut error =
             error.map(|error| *error).or_else(|| error_of(outcome, &op, &spec.key, round, codec));
-        let turn = value.as_ref().filter(|_| matches!(op, Operation::Survey { .. }));
-        let turn = turn.and_then(|bytes| Some((bucket.key, Turn::decode(bytes)?)));
+        let turn = match (&op, &value) {
+            (Operation::Survey { .. }, Some(answer)) => {
+                Turn::decode(answer).map(|turn| (bucket.key, turn))
+            }
+            _ => None,
+        };
         let is_scan = matches!(op, Operation::Rows { verb: RowVerb::Scan, .. });
-        // The gradient may be the very memory that the value is about to overwrite.
+        // Drop the request first, as its gradient may borrow the very memory that the value is
+        // about to overwrite.
         drop(op);
-        match value
-            .filter(|value| is_scan || value.len() == coded(bytes.clone(), &spec, codec).len())
-        {
+        let has_right_size = |value: &Bytes| {
+            is_scan || value.len() == compressed_range(bytes.clone(), &spec, codec).len()
+        };
+        match value.filter(has_right_size) {
             _ if !wants_value => {}
             Some(value) => actions.push(Action::Deliver(
                 call,
@@ -130,7 +144,8 @@ impl Lanes {
     }
 }
 
-/// What the caller of `op` is told of its outcome. `round` is that of a push, and `codec` that of a pull.
+/// Returns the error, if any, that the caller of `op` gets for `outcome`. `round` is only used for
+/// a push, and `codec` is that of the pulled value.
 fn error_of(
     outcome: Outcome,
     op: &Operation,

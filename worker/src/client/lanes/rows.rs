@@ -9,7 +9,8 @@ use super::{Lanes, Settled, Trouble};
 use crate::client::{Action, CallId, Contribution, Piece, RowItem, RowWork};
 
 impl Lanes {
-    /// `place` is that of the item in its call. Returns the number of parts.
+    /// Queues one key's work on rows, and returns the number of parts. `place` is the item's index
+    /// in its call.
     pub(in crate::client) fn rows(
         &mut self,
         call: CallId,
@@ -29,6 +30,8 @@ impl Lanes {
             RowWork::Plain(verb, pieces) => (verb, pieces),
             RowWork::Set(Ok(mut pieces)) => {
                 let payloads = || pieces.iter().map(|piece| piece.payload.clone()).collect();
+                // If the buckets share a bound on the rows, each must hear the magnitude, so those
+                // without rows get an empty piece.
                 if let Some(largest) = self.magnitude(key, &Update::Replace, Form::Rows, payloads) {
                     magnitude = largest.get();
                     let buckets = self.spec(key).map_or(0, |spec| spec.buckets(self.num_shards));
@@ -49,7 +52,7 @@ impl Lanes {
                 let payloads =
                     || pieces.iter().flatten().map(|piece| piece.payload.clone()).collect();
                 let magnitude = self.magnitude(key, &update, Form::Rows, payloads);
-                // Every bucket has a round, so each gets a push, with rows or without.
+                // Every bucket takes part in the round, so each gets a push, with rows or without.
                 let mut pieces = pieces.map(|pieces| pieces.into_iter().peekable());
                 return self.enqueue(key, actions, |index, _| {
                     let piece =
@@ -71,7 +74,8 @@ impl Lanes {
                 });
             }
         };
-        let (when, mut parts) = (self.when_repeating(when), 0);
+        let when = self.when_repeating(when);
+        let mut parts = 0;
         for Piece { bucket, bytes, payload } in pieces {
             let bucket = BucketId { key, index: bucket as u32 };
             if let Some(lane) = self.lanes.get_mut(&bucket) {
@@ -87,6 +91,7 @@ impl Lanes {
         parts
     }
 
+    /// Settles an item at once with `error`, without sending anything. Returns the number of parts.
     fn refuse(&mut self, call: CallId, key: KeyId, error: Error) -> usize {
         let Some(spec) = self.specs.get(&key).cloned() else { return 0 };
         let trouble = Trouble { error: Some(error), dropped: false };

@@ -13,8 +13,8 @@ use super::lane::Queued;
 use crate::client::{Action, CallId, Contribution, Item};
 
 impl Lanes {
-    /// `place` is that of the item's first key among the keys of the call, and `when` is for a pull alone.
-    /// Returns the number of parts.
+    /// Queues one item of an exchange, and returns the number of parts. `place` is the index of the
+    /// item's first key among the keys of the call. `when` applies only to a pull without a push.
     pub(in crate::client) fn exchange(
         &mut self,
         call: CallId,
@@ -40,7 +40,8 @@ impl Lanes {
         };
         let (round, ballot) = self.take_turn(key, &push);
         let Contribution { gradient, codec, weight, step, position, update, .. } = push;
-        let (form, error) = (Form::dense(codec), gradient.as_ref().err().cloned().map(Box::new));
+        let form = Form::dense(codec);
+        let error = gradient.as_ref().err().cloned().map(Box::new);
         let gradient = gradient.unwrap_or_default();
         let magnitude = gradient
             .as_ref()
@@ -48,8 +49,9 @@ impl Lanes {
         self.enqueue(key, actions, |_, lane| {
             let gradient = gradient
                 .as_ref()
-                .map(|all| all.slice(coded(lane.bytes.clone(), &lane.spec, codec)));
-            let (magnitude, update) = (magnitude.clone(), update.clone());
+                .map(|all| all.slice(compressed_range(lane.bytes.clone(), &lane.spec, codec)));
+            let magnitude = magnitude.clone();
+            let update = update.clone();
             let push = Push {
                 round,
                 step,
@@ -66,7 +68,7 @@ impl Lanes {
         })
     }
 
-    /// Queues each key of a run by itself.
+    /// Queues each key of a run by itself, for when the keys cannot share a lane.
     fn exchange_each(
         &mut self,
         call: CallId,
@@ -75,7 +77,8 @@ impl Lanes {
         when: When,
         actions: &mut Vec<Action>,
     ) -> usize {
-        let (mut start, mut parts) = (0, 0);
+        let mut start = 0;
+        let mut parts = 0;
         for offset in 0..item.keys {
             let mut part = Item { key: item.key + offset, keys: 1, ..item.clone() };
             let bytes = start..start + self.spec(part.key).map_or(0, |spec| spec.layout.bytes());
@@ -88,7 +91,9 @@ impl Lanes {
         parts
     }
 
-    /// What a push of `payloads` tells each bucket of a key about the others, if they need to know.
+    /// Returns the largest magnitude in all `payloads` of a push, from which the key's buckets each
+    /// reach the same verdict on the round. Returns `None` if they do not need it: the key has one
+    /// bucket, or it is no table and the update is a plain replacement.
     pub(super) fn magnitude(
         &self,
         key: KeyId,
@@ -103,8 +108,12 @@ impl Lanes {
     }
 }
 
-/// Where a slice's bytes lie once the key is compressed.
-pub(super) fn coded(bytes: Range<usize>, spec: &KeySpec, codec: Option<Codec>) -> Range<usize> {
+/// Returns the range that a slice's `bytes` take up once the key is compressed with `codec`.
+pub(super) fn compressed_range(
+    bytes: Range<usize>,
+    spec: &KeySpec,
+    codec: Option<Codec>,
+) -> Range<usize> {
     let size = spec.layout.dtype().size();
     codec.map_or(bytes.clone(), |codec| {
         codec.bytes(bytes.start / size)..codec.bytes(bytes.end / size)

@@ -1,4 +1,8 @@
-//! The client's state, and what it does with each kind of event.
+//! The [`Client`]'s state, and how it dispatches each kind of event.
+//!
+//! The parts of the protocol (lanes, series, collectives, the journal and so on) each keep their
+//! own unanswered requests. This module routes replies to them, and has them resend after a
+//! reconnection. The submodule `stages` moves each call on towards its end.
 
 mod resume;
 mod stages;
@@ -32,10 +36,10 @@ use super::series::{Need, Series};
 use super::watch::{Waiting, Watch};
 use super::{Action, Call, CallId, Callers, Event};
 
-/// Stands for the call of a request whose answer nobody waits for.
+/// The call id for a request whose answer nobody waits for.
 const NO_CALL: CallId = CallId::MAX;
 
-/// One worker's side of the protocol.
+/// One worker's side of the protocol, as a state machine.
 #[derive(Debug)]
 pub struct Client {
     node: NodeId,
@@ -43,38 +47,49 @@ pub struct Client {
     num_workers: u32,
     is_replicated: bool,
     on_worker_loss: OnWorkerLoss,
-    /// Where its tickets and the numbers of its commands start, so that a reply which was meant for
-    /// its predecessor is not taken for its own.
+    /// The number from which this process counts its tickets and commands. A newcomer derives it
+    /// from its incarnation, so that it does not mistake a reply to its predecessor for its own.
     first_number: u64,
-    /// For a newcomer: the first round of each key that it takes part in, and the first position.
+    /// For a newcomer: the first round of each key that it takes part in.
     first_rounds: BTreeMap<KeyId, u64>,
+    /// The first position at which collectives wait for this worker.
     first_position: u64,
     lanes: Lanes,
     seniority: Seniority,
     series: BTreeMap<SeriesId, Series>,
+    /// The work that the series have handed over, until `meet_needs` does it.
     needs: Vec<Need>,
     collectives: Collectives,
     journal: Journal,
     inquiries: Inquiries,
+    /// The state of each unfinished call on versions.
     flows: BTreeMap<CallId, Flow>,
+    /// The id of the last hold that this reader has asked for.
     last_hold: u64,
-    /// For a replacement under `resume_round`, until its first push: the position of that round.
-    unbegun: Option<u64>,
-    counts_barriers_on: bool,
+    /// For a replacement under `resume_round`: the position of its first round. It is taken, and
+    /// sent to the journal, at the first push.
+    first_round_position: Option<u64>,
+    /// Whether this newcomer numbers its barriers on from its predecessor's, as the scheduler
+    /// reports them.
+    continues_barrier_count: bool,
+    /// The last ticket that has been given to a read of a step.
     read_ticket: u64,
     watch: Watch,
+    /// The unfinished calls, oldest first.
     calls: BTreeMap<CallId, Progress>,
     callers: Callers,
     /// Whether a call has begun since the last report.
     was_called: bool,
-    /// The call that made each unanswered ask.
+    /// The call that made each unanswered ask to the scheduler, by the ask's id.
     asks: BTreeMap<u64, CallId>,
     asks_made: u64,
     next_barrier: Mark,
     announcements: Announcements,
     is_closing: bool,
-    /// A `close` that waits until the other members of its collectives no longer need this worker.
+    /// A `close` that is held back until the other members of its collectives no longer need this
+    /// worker.
     held_close: Option<CallId>,
+    /// False once the worker has hung up on the servers.
     needs_servers: bool,
     is_scheduler_gone: bool,
     /// How the job ended, once it has.
@@ -83,7 +98,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// A worker that has just joined its job. Its first actions come with the first step.
+    /// Creates the client of a worker that has just joined its job. The first call to `step` also
+    /// returns the actions that dial the servers.
     pub fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
         let newcomer = job.workers.get(job.rank as usize).filter(|own| own.is_newcomer);
         let first_number = newcomer.map_or(0, |own| own.incarnation / 2);
@@ -105,8 +121,8 @@ impl Client {
             inquiries: Inquiries::new(first_number),
             flows: BTreeMap::new(),
             last_hold: 0,
-            unbegun: None,
-            counts_barriers_on: false,
+            first_round_position: None,
+            continues_barrier_count: false,
             read_ticket: first_number,
             watch: Watch::new(config, job, now),
             calls: BTreeMap::new(),
@@ -130,14 +146,14 @@ impl Client {
         client
     }
 
-    /// Takes one event, and returns what is to be done.
+    /// Handles one event, and returns the actions that the driver must carry out.
     pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = Action> {
         match (event, &self.end) {
             (Event::Call(id, _), Some(end)) => {
                 self.actions.push(Action::Finish(id, end.clone().and(Err(Error::Closed))));
             }
             (_, Some(_)) => {}
-            // The servers no longer expect this worker in any round.
+            // Refuse new calls, as the servers no longer expect this worker in any round.
             (Event::Call(id, call), _) if self.is_closing && !matches!(call, Call::Abort(_)) => {
                 self.actions.push(Action::Finish(id, Err(Error::Closed)));
             }
@@ -164,7 +180,7 @@ impl Client {
         self.actions.drain(..)
     }
 
-    /// Panics if its lanes have broken one of the rules that their type states.
+    /// Panics if the lanes have broken one of the invariants that their type documents.
     pub fn check_invariants(&self) {
         self.lanes.check_invariants();
     }
@@ -203,7 +219,8 @@ impl Client {
 
     fn journal_reply(&mut self, reply: JournalReply) {
         match reply.kind {
-            // A newcomer that has yet to find its own place has nothing to give.
+            // A newcomer that has yet to find its own place cannot be a donor, so it sends an empty
+            // letter.
             Some(ReplyKind::Wanted(want)) if self.lanes.repeats_setup => {
                 let post = RequestKind::Post(want);
                 self.journal.request(NO_CALL, post, Bytes::new(), &mut self.actions);
@@ -222,7 +239,8 @@ impl Client {
             self.is_scheduler_gone = matches!(notice, Notice::SchedulerGone(_));
         }
         match notice {
-            // Only the scheduler could end this worker's `close`.
+            // Once the worker has hung up on the servers, only the scheduler could finish its
+            // `close`.
             Notice::SchedulerGone(error) | Notice::Answered { answer: Err(error), .. }
                 if !self.needs_servers =>
             {
@@ -235,10 +253,10 @@ impl Client {
                     self.settle(call, error);
                 }
             }
-            Notice::Pulse(pulse) => self.watch.hear(now, Some(pulse)),
-            Notice::SchedulerDown | Notice::SchedulerGone(_) => self.watch.hear(now, None),
+            Notice::Pulse(pulse) => self.watch.record_pulse(now, Some(pulse)),
+            Notice::SchedulerDown | Notice::SchedulerGone(_) => self.watch.record_pulse(now, None),
             Notice::Changed(job) if self.needs_servers => {
-                self.watch.see(now, &job, &mut self.actions)
+                self.watch.follow_primaries(now, &job, &mut self.actions)
             }
             Notice::Ended(result) => self.end(result),
             Notice::Started(_) | Notice::Changed(_) => {}
@@ -246,16 +264,17 @@ impl Client {
     }
 
     fn tick(&mut self, now: Instant) {
-        if let Some((server, incarnation, cause)) =
-            self.watch.lost_server(now).filter(|_| self.needs_servers)
+        if let Some((server, incarnation, cause)) = self.watch.lost_server(now)
+            && self.needs_servers
         {
-            // In a job that survives losses, this worker may be the one that is cut off.
+            // In a job that survives losses, the scheduler decides who is lost, because this worker
+            // may be the one that is cut off.
             let is_resilient = self.is_replicated || self.on_worker_loss != OnWorkerLoss::Fail;
-            match (is_resilient && !self.is_scheduler_gone, self.node) {
-                // A reader has no say, and waits for the job to notice.
-                (true, NodeId::READER) => {}
-                (true, _) => drop(self.ask(NO_CALL, Ask::Suspect { incarnation, cause })),
-                (false, _) => self.fail(Failure::Lost { node: server, cause }),
+            if !is_resilient || self.is_scheduler_gone {
+                self.fail(Failure::Lost { node: server, cause });
+            } else if self.node != NodeId::READER {
+                // Only a worker reports the server. A reader waits for the job to notice.
+                self.ask(NO_CALL, Ask::Suspect { incarnation, cause });
             }
         }
         if self.watch.is_due(now) {
@@ -263,14 +282,21 @@ impl Client {
         }
     }
 
+    /// Hands the oldest call that somebody waits for to the watch.
     fn report(&mut self, now: Instant) {
-        // Nobody waits for a plain push, or yet for a preview. A save is waited for only if nothing else is.
-        let is_blocked = !std::mem::take(&mut self.was_called) && self.callers.are_blocked;
-        let first =
-            |is_meant: fn(Kind) -> bool| self.calls.iter().find(|(_, each)| is_meant(each.kind));
-        let oldest = first(|kind| !matches!(kind, Kind::Push | Kind::Preview | Kind::Save))
-            .or_else(|| first(|kind| kind == Kind::Save).filter(|_| is_blocked));
-        // `close` waits for the others, who time out themselves.
+        let was_called = std::mem::take(&mut self.was_called);
+        let is_blocked = !was_called && self.callers.are_blocked;
+        let oldest_with = |is_wanted: fn(Kind) -> bool| {
+            self.calls.iter().find(|(_, progress)| is_wanted(progress.kind))
+        };
+        // Nobody waits for a plain push, nor yet for a preview. A save runs in the background, so
+        // it counts only if the worker is blocked and waits for nothing else.
+        let mut oldest =
+            oldest_with(|kind| !matches!(kind, Kind::Push | Kind::Preview | Kind::Save));
+        if oldest.is_none() && is_blocked {
+            oldest = oldest_with(|kind| kind == Kind::Save);
+        }
+        // `close` waits for the other workers, which have timeouts of their own.
         let may_time_out = oldest
             .is_some_and(|(_, progress)| !matches!(progress.kind, Kind::Close | Kind::Linger));
         let waiting = oldest.map(|(&id, progress)| Waiting {
@@ -286,6 +312,8 @@ impl Client {
         self.watch.report(now, waiting, &mut self.actions);
     }
 
+    /// Counts everything that this worker waits for. The scheduler proves a deadlock from this
+    /// number.
     fn unanswered(&self) -> usize {
         self.lanes.unanswered()
             + self.announcements.unanswered()
@@ -296,6 +324,7 @@ impl Client {
             + self.awaited_in_steps().count()
     }
 
+    /// Describes what a call waits for, and on which nodes, for logs and errors.
     fn describe(&self, now: Instant, id: CallId, progress: &Progress) -> Wait {
         let without_lanes = self
             .awaited_in_steps()
@@ -310,13 +339,14 @@ impl Client {
             .chain(without_lanes);
         let mut awaited =
             Vec::from_iter(BTreeSet::from_iter(shards.map(|shard| self.watch.primary(shard))));
-        awaited.extend(awaited.is_empty().then_some(NodeId::SCHEDULER));
-        let key = self
-            .lanes
-            .holding(id)
-            .next()
-            .map(|(spec, _)| &spec.key)
-            .filter(|_| progress.kind != Kind::Step);
+        if awaited.is_empty() {
+            awaited.push(NodeId::SCHEDULER);
+        }
+        let key = if progress.kind == Kind::Step {
+            None
+        } else {
+            self.lanes.holding(id).next().map(|(spec, _)| &spec.key)
+        };
         let what = match (&self.callers.call, key) {
             (_, Some(key)) if !key.is_transient() => format!("the {} of key {key}", progress.kind),
             (Some(call), _) => call.to_string(),
@@ -326,7 +356,8 @@ impl Client {
         Wait { waiting: vec![self.node], awaited, what, duration: now - progress.since }
     }
 
-    /// Like `attend`, it returns how many things the call must then wait for.
+    /// Sends an ask to the scheduler. Returns how many things the call must wait for, which is
+    /// always one.
     fn ask(&mut self, call: CallId, ask: Ask) -> usize {
         self.asks_made += 1;
         self.asks.insert(self.asks_made, call);
@@ -334,6 +365,8 @@ impl Client {
         1
     }
 
+    /// Tells all shards which rounds are to wait for this worker. Returns how many things the call
+    /// must wait for.
     fn attend(&mut self, call: CallId, attendance: Attendance) -> usize {
         self.announcements.attend(call, self.num_shards, attendance, &mut self.actions)
     }
@@ -347,6 +380,8 @@ impl Client {
         self.actions.push(Action::HangUp);
     }
 
+    /// Records how the job has ended for this worker, and finishes all open calls. Only `close` can
+    /// succeed: the others get the job's error, or `Error::Closed`.
     fn end(&mut self, result: Result<()>) {
         self.end = Some(result.clone());
         self.hang_up();

@@ -1,9 +1,10 @@
 //! How a newcomer finds its place in a running job.
 //!
-//! Under `steps` it is told where the job is, by a bookmark or a donor.
+//! Under `steps`, a bookmark or a donor tells the newcomer where the job is.
 //!
-//! Under `resume_round` it makes every round wait for it, and asks each bucket where it stands. As a replacement it then
-//! goes back to the lowest of those rounds. In a job that has gone on without it, it takes the
+//! Under `resume_round`, the newcomer makes every round wait for it, and asks each bucket which
+//! round it is at. That is called a *survey*. In a job that waits for replacements, the newcomer
+//! then goes back to the lowest of those rounds. In a job that has gone on without it, it takes the
 //! highest, and lets the buckets that are behind catch up.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,40 +19,46 @@ use super::{Client, NO_CALL};
 use crate::client::lanes::Lanes;
 use crate::client::{CallId, Place, Resumed};
 
-/// Keys in step are at most a round apart, or a few if nobody waits for their pushes.
+/// The most rounds by which the keys of `resume_round` may differ. Keys that are pushed at every
+/// step are at most one round apart, or a few if nobody waits for their pushes.
 const MAX_SPREAD: u64 = 8;
 
 /// What a [`Resumption`] waits for.
 #[derive(Debug, Clone, Copy)]
 enum Stage {
-    Nothing,
+    /// Nothing has been sent yet.
+    Start,
     /// A survey that tells whether training has begun.
     FirstLook,
-    /// The end of the other workers' setup, if it has not.
+    /// The end of the other workers' setup, if training has not begun.
     OthersSetup,
-    /// The servers' word that every round waits for this worker.
+    /// The servers' confirmation that every round waits for this worker.
     Hold,
-    /// Where each bucket stands, now that none can move on.
+    /// A survey of where each bucket stands, while none can move on.
     Survey,
-    /// Their word that the rounds before its first go on without it.
+    /// The servers' confirmation that the rounds before this worker's first go on without it.
     Release,
-    /// The buckets that are behind its first round.
+    /// The buckets that have yet to reach this worker's first round.
     CatchUp,
 }
 
+/// The state of a `Call::Resume`.
 #[derive(Debug)]
 pub(super) struct Resumption {
     stage: Stage,
-    /// With the step that the script has come to by itself, as through `load`.
+    /// The keys given to `resume_round`, each with the step that this worker's script has come to
+    /// by itself, for example through `load`.
     named: BTreeMap<KeyId, u64>,
     others: Vec<KeyId>,
+    /// The answers to the surveys, one for each bucket that has answered.
     pub(super) turns: Vec<(KeyId, Turn)>,
+    /// The chosen start of each key, once `decide` has run.
     pub(super) resumed: Vec<Resumed>,
 }
 
 impl Resumption {
     pub(super) fn new(named: Vec<(KeyId, u64)>, others: Vec<KeyId>) -> Self {
-        let stage = if named.is_empty() { Stage::Hold } else { Stage::Nothing };
+        let stage = if named.is_empty() { Stage::Hold } else { Stage::Start };
         Self {
             stage,
             named: named.into_iter().collect(),
@@ -78,19 +85,20 @@ impl Resumption {
         }
         let mut chosen = BTreeMap::<KeyId, Resumed>::new();
         for &(key, Turn { round, step, .. }) in &self.turns {
-            let own = self.named.get(&key).copied().unwrap_or(0);
+            let own_step = self.named.get(&key).copied().unwrap_or(0);
             // Servers learn the step from pushes, and there may have been none since the load.
-            let found = Resumed { key, turns: round, step: step.max(own) };
+            let found = Resumed { key, turns: round, step: step.max(own_step) };
             let best = chosen.entry(key).or_insert(found);
             if (goes_back && round < best.turns) || (!goes_back && round > best.turns) {
                 *best = found;
             }
         }
-        let in_step =
+        let named_specs =
             self.named.keys().filter_map(|key| Some((chosen.get(key)?.step, lanes.spec(*key)?)));
-        let in_step = BTreeMap::from_iter(in_step.filter(|(_, spec)| spec.mode == Mode::Sync));
+        let sync_keys_by_step =
+            BTreeMap::from_iter(named_specs.filter(|(_, spec)| spec.mode == Mode::Sync));
         if let Some(((low, behind), (high, ahead))) =
-            in_step.first_key_value().zip(in_step.last_key_value())
+            sync_keys_by_step.first_key_value().zip(sync_keys_by_step.last_key_value())
             && high - low > MAX_SPREAD
         {
             invalid!(
@@ -99,11 +107,15 @@ impl Resumption {
                 ahead.key
             );
         }
-        let steps =
-            chosen.values().filter(|each| self.named.contains_key(&each.key)).map(|each| each.step);
+        // Move all named keys to one common step, and shift their rounds by the same amount.
+        let steps = chosen
+            .values()
+            .filter(|start| self.named.contains_key(&start.key))
+            .map(|start| start.step);
         let common = if goes_back { steps.min() } else { steps.max() }.unwrap_or(0);
-        for each in chosen.values_mut().filter(|each| self.named.contains_key(&each.key)) {
-            (each.turns, each.step) = ((each.turns + common).saturating_sub(each.step), common);
+        for start in chosen.values_mut().filter(|start| self.named.contains_key(&start.key)) {
+            start.turns = (start.turns + common).saturating_sub(start.step);
+            start.step = common;
         }
         self.resumed = chosen.into_values().collect();
         Ok(())
@@ -111,7 +123,8 @@ impl Resumption {
 }
 
 impl Client {
-    /// A newcomer's script starts from the top, but the job has done that part.
+    /// Marks this newcomer as repeating the setup: its script starts from the top, but the job has
+    /// already done that part. In a job that continues, no round waits for it meanwhile.
     pub(super) fn skip_setup(&mut self) {
         let attendance = match self.on_worker_loss {
             OnWorkerLoss::Continue => Attendance::Absent,
@@ -121,14 +134,18 @@ impl Client {
         self.lanes.repeats_setup = true;
     }
 
+    /// Marks the end of the setup. `named` has the keys given to `resume_round`, if that was
+    /// called.
     pub(super) fn end_setup(&mut self, named: Option<Vec<KeyId>>) {
         self.lanes.repeats_setup = false;
+        let waits_for_replacements = self.on_worker_loss == OnWorkerLoss::Wait;
         self.lanes.named =
-            named.filter(|_| self.on_worker_loss == OnWorkerLoss::Wait).map(BTreeSet::from_iter);
+            if waits_for_replacements { named.map(BTreeSet::from_iter) } else { None };
     }
 
-    /// Makes rounds, steps and barriers wait for this worker from `place` on. The donor goes on once collectives
-    /// do too, so those come second.
+    /// Makes rounds, steps and barriers wait for this worker from `place` on, and returns how many
+    /// things the call must wait for. Collectives follow in a second stage (`Next::Attend`),
+    /// because the donor goes on as soon as they wait for this worker too.
     pub(super) fn arrive(&mut self, call: CallId, place: Place) -> usize {
         self.end_setup(None);
         for (&key, &turns) in &place.turns {
@@ -136,16 +153,20 @@ impl Client {
         }
         let turns_of = |clock| (clock, place.turns.get(&clock).copied().unwrap_or(0));
         self.lanes.repeated_steps = place.repeated.into_iter().map(turns_of).collect();
-        (self.first_rounds, self.counts_barriers_on) = (place.turns, place.is_unnumbered);
+        self.first_rounds = place.turns;
+        self.continues_barrier_count = place.is_unnumbered;
+        // No collective has the position `u64::MAX`, so none waits for this worker yet.
         self.ask(call, Ask::Pass(Mark::first_at(place.position))) + self.attend_from(call, u64::MAX)
     }
 
+    /// Makes collectives wait for this worker from `position` on.
     pub(super) fn attend_from(&mut self, call: CallId, position: u64) -> usize {
         self.first_position = position;
         self.attend(call, self.attendance())
     }
 
-    /// Starts the next stage, and returns how many things that waits for. `None` is the end.
+    /// Starts the next stage of `resumption`. Returns how many things that stage waits for, or
+    /// `None` if there is no further stage.
     pub(super) fn resume(
         &mut self,
         call: CallId,
@@ -156,7 +177,7 @@ impl Client {
             .iter()
             .any(|(key, turn)| turn.step > 0 && resumption.named.contains_key(key));
         let (stage, awaited) = match resumption.stage {
-            Stage::Nothing => {
+            Stage::Start => {
                 (Stage::FirstLook, self.survey(call, resumption.keys().map(|key| (key, 0))))
             }
             // The others may still be loading a checkpoint.
@@ -176,7 +197,7 @@ impl Client {
             }
             Stage::Release => (
                 Stage::CatchUp,
-                self.survey(call, resumption.resumed.iter().map(|each| (each.key, each.turns))),
+                self.survey(call, resumption.resumed.iter().map(|start| (start.key, start.turns))),
             ),
             Stage::CatchUp => return Ok(None),
         };
@@ -184,13 +205,16 @@ impl Client {
         Ok(Some(awaited))
     }
 
-    /// Barriers and broadcasts that come before the newcomer's first round complete without waiting for it.
+    /// Moves the lanes to the chosen rounds, and tells the servers and the scheduler. Barriers and
+    /// broadcasts that come before the newcomer's first round complete without waiting for it.
     fn take_place(&mut self, call: CallId, resumption: &Resumption) -> usize {
         let mut rounds = Vec::new();
         for &Resumed { key, turns, .. } in &resumption.resumed {
             let is_named = resumption.named.contains_key(&key);
             let has_rounds = self.lanes.resume(key, turns, is_named);
-            rounds.extend((has_rounds && is_named).then_some(turns));
+            if has_rounds && is_named {
+                rounds.push(turns);
+            }
             self.first_rounds.insert(key, turns);
             if is_named && self.series.keys().any(|series| series.clock == key) {
                 self.lanes.repeated_steps.insert(key, turns);
@@ -199,11 +223,14 @@ impl Client {
         let mut awaited = 0;
         if !resumption.named.is_empty() {
             self.end_setup(Some(resumption.named.keys().copied().collect()));
-            // The only worker of a job has nobody to do anything for it.
-            let lowest = rounds.into_iter().min().filter(|_| self.num_workers > 1);
+            // A job's only worker skips nothing, as no other worker could go through those barriers
+            // and broadcasts for it.
+            let lowest = if self.num_workers > 1 { rounds.into_iter().min() } else { None };
+            // A position is 1 more than the pushes made, so the one after the first round is 2
+            // more.
             self.first_position = lowest.map_or(1, |turns| turns + 2);
-            self.counts_barriers_on = lowest.is_none();
-            self.unbegun = lowest.map(|turns| turns + 1);
+            self.continues_barrier_count = lowest.is_none();
+            self.first_round_position = lowest.map(|turns| turns + 1);
             awaited += self.ask(call, Ask::Pass(Mark::first_at(self.first_position)));
         }
         awaited + self.attend(call, self.attendance())
@@ -213,6 +240,8 @@ impl Client {
         Attendance::From { rounds: self.first_rounds.clone(), position: self.first_position }
     }
 
+    /// Asks every bucket of each key where it stands, once it has reached the round given with the
+    /// key. Returns how many answers to wait for.
     fn survey(&mut self, call: CallId, keys: impl Iterator<Item = (KeyId, u64)>) -> usize {
         keys.map(|(key, reach)| self.lanes.survey(call, key, reach, &mut self.actions)).sum()
     }

@@ -1,4 +1,8 @@
-//! The stages of each kind of call. A stage counts what it waits for, and ends when all has come.
+//! Moves each kind of call through its stages.
+//!
+//! A stage counts the replies, answers and parts of lanes that it waits for. Each of them calls
+//! `settle` once, and the last starts the next stage or finishes the call. Functions that send
+//! something for a call return how much they have added to that count.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -21,7 +25,7 @@ use crate::client::{
     protocol_error,
 };
 
-/// In lower case, these are also the names of waits in logs and errors.
+/// The kind of a call. In lower case, these are also the names of waits in logs and errors.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Init,
@@ -50,22 +54,27 @@ impl fmt::Display for Kind {
     }
 }
 
-/// What a call does next, once all that it now waits for has come.
+/// What a call does next, once everything that its current stage waits for has come.
 #[derive(Debug)]
 enum Next {
     Finish,
-    /// Has the scheduler publish the new keys or, after an error, removes them from the servers.
+    /// Asks the scheduler to publish the new keys or, after an error, removes them from the
+    /// servers.
     Publish(Declaration),
+    /// Tells the scheduler that these keys, which have been removed, will not be created.
     Withdraw(Vec<KeyId>),
+    /// Enters the next barrier at this position.
     Barrier(u64),
     Resume(Resumption),
-    /// Has collectives wait for this newcomer too, from this position on.
+    /// Makes collectives wait for this newcomer too, from this position on.
     Attend(u64),
+    /// Hangs up on the servers, and tells the scheduler that this worker has left.
     SayLeft {
         wait_for_others: bool,
     },
+    /// Waits for the end of the job.
     AwaitEnd,
-    /// Goes on as its `Flow` says.
+    /// Goes on with the next stage of the call's `Flow`.
     Flow,
 }
 
@@ -74,18 +83,20 @@ enum Next {
 pub(super) struct Progress {
     pub(super) kind: Kind,
     pub(super) since: Instant,
-    /// Parts of lanes, answers and replies that have yet to come.
+    /// How many parts of lanes, answers and replies have yet to come.
     remaining: usize,
     next: Next,
     error: Option<Error>,
+    /// The keys whose pushes have missed their quorum.
     dropped: BTreeSet<Key>,
     output: Output,
 }
 
 impl Client {
+    /// Starts the first stage of a new call.
     pub(super) fn begin(&mut self, now: Instant, id: CallId, call: Call) {
         self.was_called = true;
-        if let Some(position) = self.unbegun.take_if(|_| call.is_push()) {
+        if let Some(position) = self.first_round_position.take_if(|_| call.is_push()) {
             self.journal.pass(position, &mut self.actions);
         }
         let (kind, awaited, next) = match call {
@@ -139,8 +150,9 @@ impl Client {
             }
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
-            // What a worker pushed before a barrier is visible to all after it. On a key with
-            // rounds a pull sees to that, and waiting here could wait for the barrier itself.
+            // What a worker pushed before a barrier must be visible to all after it, so the barrier
+            // waits for those pushes. Keys with rounds are left out: a pull waits for their rounds
+            // anyway, and such a round could itself be waiting for a worker that is at the barrier.
             Call::Barrier(position) => {
                 let keys = self.lanes.key_ids(|spec| !spec.mode.has_rounds());
                 (Kind::Barrier, self.mark(id, keys, true), Next::Barrier(position))
@@ -169,17 +181,22 @@ impl Client {
                     Next::Finish,
                 )
             }
-            // Nobody keeps track of a reader.
+            // The job does not track readers, so a reader has nobody to tell.
             Call::Close { .. } if self.node == NodeId::READER => (Kind::Close, 0, Next::Finish),
             Call::Close { wait_for_others } => {
                 self.is_closing = true;
-                self.held_close = (!self.collectives.is_idle()).then_some(id);
-                let leaving = if self.held_close.is_some() { 1 } else { self.stop_attending(id) };
+                let leaving = if self.collectives.is_idle() {
+                    self.stop_attending(id)
+                } else {
+                    // `close_once_released` settles this.
+                    self.held_close = Some(id);
+                    1
+                };
                 let awaited = leaving + self.mark(id, self.lanes.key_ids(|_| true), true);
                 (Kind::Close, awaited, Next::SayLeft { wait_for_others })
             }
             Call::Linger => {
-                // It has no step left to repeat, and wants the latest weights.
+                // A lingering worker has no step left to repeat, and wants the latest weights.
                 self.lanes.repeated_steps.clear();
                 let awaited = self.stop_attending(id)
                     + self.announcements.tell(id, 0..1, Request::Linger, &mut self.actions);
@@ -190,8 +207,10 @@ impl Client {
                 (Kind::Abort, 0, Next::AwaitEnd)
             }
         };
-        // One more than it awaits, so that a call which awaits nothing moves on here too.
-        let (remaining, output) = (awaited + 1, Output::default());
+        // Count one more than the call awaits, and settle that one below. So a call that awaits
+        // nothing moves on by the same path.
+        let remaining = awaited + 1;
+        let output = Output::default();
         self.calls.insert(
             id,
             Progress {
@@ -208,11 +227,13 @@ impl Client {
         self.settle(id, None);
     }
 
-    /// Puts an `Exchange` or a `Rows` on the lanes, and returns the number of parts. `when` is for its reads.
+    /// Puts an `Exchange` or a `Rows` on the lanes, and returns the number of parts. `when` says
+    /// which version its reads want.
     pub(super) fn queue(&mut self, id: CallId, call: Call, when: When) -> usize {
-        let (mut place, mut parts) = (0, 0);
+        let mut parts = 0;
         match call {
             Call::Exchange(items) => {
+                let mut place = 0;
                 for item in items {
                     let keys = item.keys as usize;
                     parts += self.lanes.exchange(id, place, item, when.clone(), &mut self.actions);
@@ -229,14 +250,15 @@ impl Client {
         parts
     }
 
-    /// Lets rounds and barriers go on without this worker, behind its last pushes.
+    /// Lets rounds and barriers go on without this worker, after its last pushes.
     fn stop_attending(&mut self, id: CallId) -> usize {
         // Nothing waits for this answer: `Left` follows, and implies it.
         self.ask(NO_CALL, Ask::Leaving);
         self.attend(id, Attendance::Until(self.lanes.unfinished()))
     }
 
-    /// Until then, a shard's next primary could need this worker's requests again.
+    /// Goes on with a held-back `close` once the shards have released all requests of collectives.
+    /// Until then, a shard's next primary could need those requests again.
     pub(super) fn close_once_released(&mut self) {
         if let Some(id) = self.held_close.take_if(|_| self.collectives.is_idle()) {
             let awaited = self.stop_attending(id);
@@ -245,6 +267,7 @@ impl Client {
         }
     }
 
+    /// Adds `count` to the number of things that the call waits for.
     pub(super) fn await_more(&mut self, id: CallId, count: usize) {
         self.calls.entry(id).and_modify(|progress| progress.remaining += count);
     }
@@ -259,7 +282,8 @@ impl Client {
         self.settle(id, None);
     }
 
-    /// Counts one awaited thing as come, and moves the call on if that was the last.
+    /// Counts one of the things that the call waits for as done, with its `error` if it failed. If
+    /// it was the last, starts the call's next stage or finishes the call.
     pub(super) fn settle(&mut self, id: CallId, error: Option<Error>) {
         let Some(progress) = self.calls.get_mut(&id) else { return };
         progress.error = crate::client::merge_errors(progress.error.take(), error);
@@ -285,7 +309,9 @@ impl Client {
                         Error::NotCreated { reason, .. } => reason.clone(),
                         other => other.to_string(),
                     };
-                    ids.iter().for_each(|&key| self.lanes.forget(key));
+                    for &key in &ids {
+                        self.lanes.forget(key);
+                    }
                     (self.ask(id, Ask::Withdraw { ids, reason }), Next::Finish)
                 }
                 (Next::Barrier(position), _) => {
@@ -315,12 +341,13 @@ impl Client {
                         ControlFlow::Break(result) => return self.finish_flow(id, result),
                     }
                 }
-                // Only `end` finishes it.
+                // Nothing settles this stage. Only `Client::end` finishes the call.
                 (Next::AwaitEnd, _) => (1, Next::AwaitEnd),
                 _ => return self.finish(id, Ok(())),
             };
         if let Some(progress) = self.calls.get_mut(&id) {
-            (progress.remaining, progress.next) = (awaited.max(1), next);
+            progress.remaining = awaited.max(1);
+            progress.next = next;
         }
         if awaited == 0 {
             self.settle(id, None);
@@ -337,18 +364,19 @@ impl Client {
         self.finish(id, Ok(()));
     }
 
+    /// Ends a call. An error in `result` takes precedence over any that the call has collected.
     pub(super) fn finish(&mut self, id: CallId, result: Result<()>) {
         let Some(Progress { kind, error, dropped, mut output, .. }) = self.calls.remove(&id) else {
             return;
         };
-        // The caller may not be waiting, now or ever.
+        // Log the error, as the caller may not be waiting, now or ever.
         if let (Kind::Push | Kind::Pull | Kind::PushPull, Some(error)) = (kind, &error) {
             tracing::warn!("{error}");
         }
         if let (Kind::Save, Some(error)) = (kind, &error) {
             tracing::warn!("a save has failed: {error}");
         }
-        // These return no delivery that could say so.
+        // A `close` or a failed call returns no `Delivery` that could report the dropped pushes.
         if kind == Kind::Close || result.is_err() || error.is_some() {
             for key in &dropped {
                 tracing::warn!("a push of key {key} missed its quorum, and was dropped");
@@ -356,13 +384,14 @@ impl Client {
         }
         output.delivery.dropped.extend(dropped);
         self.actions.push(Action::Finish(id, result.clone().and(error.map_or(Ok(output), Err))));
-        // Another thread may still have calls under way, and they would never be answered.
+        // End the client after `close`. Another thread may still have calls under way, which would
+        // otherwise never be answered.
         if kind == Kind::Close && self.end.is_none() {
             self.end(result);
         }
     }
 
-    /// Counts the parts that the lanes have finished.
+    /// Settles the parts that the lanes have finished.
     pub(super) fn settle_lanes(&mut self) {
         while let Some(Settled { call, spec, keys, trouble, turn }) = self.lanes.settled.pop_front()
         {
@@ -373,11 +402,13 @@ impl Client {
             if trouble.dropped {
                 progress.dropped.insert(spec.key.clone());
             }
+            // A lane of several keys counts as one part for each, and `settle` counts the last.
             progress.remaining -= keys as usize - 1;
             self.settle(call, trouble.error);
         }
     }
 
+    /// Handles the scheduler's answer to an ask that call `id` has made.
     pub(super) fn answered(&mut self, id: CallId, ask: u64, answer: Answer) -> Result<()> {
         let Some(progress) = self.calls.get_mut(&id) else { return Ok(()) };
         match (answer, &mut progress.next) {
@@ -394,17 +425,18 @@ impl Client {
             }
             (Answer::Refused(reason), _) => Err(Error::Invalid(reason)),
             (Answer::Listed(keys), Next::Finish) => {
-                keys.into_iter().try_for_each(|(spec, placed)| {
-                    self.lanes.add_key(&spec, &placed)?;
-                    progress.output.found.push((Placed::of(&placed), spec));
-                    Ok(())
-                })
+                for (spec, placement) in keys {
+                    self.lanes.add_key(&spec, &placement)?;
+                    progress.output.found.push((Placed::from_placement(&placement), spec));
+                }
+                Ok(())
             }
             (Answer::Placed(_) | Answer::Listed(_), _) | (_, Next::Publish(_)) => {
                 Err(protocol_error("the scheduler answered another question"))
             }
-            // With no rounds to go by, a newcomer numbers its barriers on from its predecessor's.
-            (Answer::Reached(mark), _) if self.counts_barriers_on => {
+            // With no rounds to derive a position from, a newcomer numbers its barriers on from its
+            // predecessor's.
+            (Answer::Reached(mark), _) if self.continues_barrier_count => {
                 self.next_barrier = mark;
                 Ok(())
             }
@@ -412,6 +444,7 @@ impl Client {
         }
     }
 
+    /// Handles a shard's reply to an announcement.
     pub(super) fn acknowledged(&mut self, shard: u32, reply: Reply) {
         let Some((call, is_last)) =
             self.announcements.acknowledge(shard, &reply, &mut self.actions)
@@ -429,7 +462,8 @@ impl Client {
         }
     }
 
-    /// Returns how many parts the call must then wait for.
+    /// Makes the call wait for all earlier requests on `keys`, and with `reports` take their
+    /// errors. Returns how many parts the call must wait for.
     fn mark(&mut self, call: CallId, keys: Vec<KeyId>, reports: bool) -> usize {
         self.lanes.mark(call, keys, reports, &mut self.actions)
     }

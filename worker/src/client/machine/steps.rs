@@ -1,4 +1,5 @@
-//! Passes calls and replies to the series that they are for, and does what those need.
+//! Routes calls and replies to their series, and does the work that a series hands back as a
+//! `Need`.
 
 use gradmill_proto::step::{SeriesId, StepReply, Wish};
 
@@ -7,7 +8,8 @@ use crate::client::series::{Effects, Need, Series};
 use crate::client::{CallId, StepCall};
 
 impl Client {
-    /// Returns how many things the call must then wait for, besides the pulls that it comes to need.
+    /// Starts a call on a step. Returns how many things the call must wait for, not counting the
+    /// pulls that `meet_needs` adds later.
     pub(super) fn begin_step_call(
         &mut self,
         id: CallId,
@@ -15,7 +17,7 @@ impl Client {
         turn: u64,
         call: StepCall,
     ) -> usize {
-        let awaited = matches!(
+        let waits_for_series = matches!(
             call,
             StepCall::Read { .. }
                 | StepCall::End { .. }
@@ -23,9 +25,9 @@ impl Client {
                 | StepCall::Parts { waits: true, .. }
         );
         let shards = match &call {
-            StepCall::Contribute(all) => {
-                Vec::from_iter(all.iter().map(|each| self.lanes.shard_of(each.bucket)))
-            }
+            StepCall::Contribute(contributions) => Vec::from_iter(
+                contributions.iter().map(|contribution| self.lanes.shard_of(contribution.bucket)),
+            ),
             StepCall::End { intent, .. } if intent.proposal.wish != Wish::Interim => {
                 self.lanes.repeated_steps.remove(&series.clock);
                 Vec::new()
@@ -35,8 +37,8 @@ impl Client {
         self.with_series(series, |series, effects| {
             series.set_turn(turn);
             match call {
-                StepCall::Contribute(all) => {
-                    for (shard, contribution) in shards.into_iter().flatten().zip(all) {
+                StepCall::Contribute(contributions) => {
+                    for (shard, contribution) in shards.into_iter().flatten().zip(contributions) {
                         series.contribute(shard, contribution, effects);
                     }
                 }
@@ -53,7 +55,7 @@ impl Client {
                 StepCall::Find => series.find(id, effects),
             }
         });
-        awaited.into()
+        usize::from(waits_for_series)
     }
 
     pub(super) fn step_reply(
@@ -73,16 +75,18 @@ impl Client {
         }
     }
 
-    /// The shards that calls on steps wait for, each with its call.
+    /// Returns each waiting call on a step with each shard that it waits for.
     pub(super) fn awaited_in_steps(&self) -> impl Iterator<Item = (CallId, u32)> {
         self.series.values().flat_map(Series::awaited)
     }
 
+    /// Queues the pulls and finishes the calls that the series have asked for.
     pub(super) fn meet_needs(&mut self) {
         for need in std::mem::take(&mut self.needs) {
             match need {
                 Need::Pull(call, items) => {
-                    let (mut place, mut parts) = (0, 0);
+                    let mut place = 0;
+                    let mut parts = 0;
                     for (item, when) in items {
                         let keys = item.keys as usize;
                         parts += self.lanes.exchange(call, place, item, when, &mut self.actions);
@@ -95,6 +99,7 @@ impl Client {
         }
     }
 
+    /// Runs `act` on a series, which is created at its first use.
     fn with_series(&mut self, id: SeriesId, act: impl FnOnce(&mut Series, &mut Effects<'_>)) {
         let series = self
             .series

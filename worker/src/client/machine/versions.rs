@@ -1,4 +1,8 @@
-//! The stages of calls on versions: a reader's holds, and a worker's part in a save. `version.proto` has the protocol.
+//! The stages of calls on versions: a reader's holds, and a worker's part in a save.
+//! `version.proto` has the protocol.
+//!
+//! A reader's pull that needs several requests takes a temporary hold, so that all of its values
+//! come from one version.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -13,56 +17,64 @@ use super::stages::Kind;
 use super::{Client, NO_CALL};
 use crate::client::{Action, Arrival, Call, CallId, RowWork, VersionCall, VersionOutput};
 
-/// A read starts again if a shard has lost its hold, but not for ever.
+/// How often a read is tried. It starts again whenever a shard has lost its hold.
 const MAX_TRIES: u32 = 100;
 
-/// A hold for more keys than this is one for all.
+/// A hold for more keys than this does not list them, and covers all keys.
 const MAX_LISTED_KEYS: usize = 4096;
 
-/// The end of a call, or how many things its next stage waits for.
+/// The result of a call that is over, or how many things its next stage waits for.
 type Advance = ControlFlow<Result<VersionOutput>, usize>;
 
 /// A call on versions that is under way.
 #[derive(Debug)]
 pub(super) struct Flow {
     stage: Stage,
-    /// Those of the stage so far.
+    /// The replies that the current stage has had so far.
     replies: Vec<VersionReply>,
 }
 
+/// What a [`Flow`] waits for.
 #[derive(Debug)]
 enum Stage {
+    /// The shards are taking the hold, and each reports how far it has come.
     Holding(Reading),
+    /// The shards are catching up with the chosen cut.
     Settling(Reading),
+    /// The pull is reading from the hold.
     Pulling(Reading),
-    /// The call ends with the answers.
+    /// The call ends once the replies are in.
     Last,
-    /// The shards are writing this draft, which is to have this name.
+    /// The shards are writing the draft with this id, which is to be committed under this name.
     Writing(u64, String),
 }
 
+/// A reader's attempt to hold one version, and possibly to pull from it.
 #[derive(Debug)]
 struct Reading {
     hold: u64,
     shards: BTreeSet<u32>,
-    /// With none, all.
+    /// The keys to hold. If empty, all keys are held.
     keys: Vec<KeyId>,
     /// The pull that the hold is for. Without one, the caller keeps the hold.
     pull: Option<Call>,
     tries: u32,
-    /// They reach the outputs only once all have come, as a try that fails may have brought some.
+    /// The values so far. They are delivered only once all have come, as a try that fails may
+    /// already have brought some from another version.
     arrivals: Vec<Arrival>,
 }
 
 impl Client {
-    /// Gives a reader the number from which its holds count. No other reader of the job may have one near it.
+    /// Sets the number from which a reader counts the ids of its holds. No other reader of the job
+    /// may have a number near it.
     pub fn with_holds_from(self, last_hold: u64) -> Self {
         Self { last_hold, ..self }
     }
 
-    /// Like the other starts of a call, it returns how many things that must wait for.
+    /// Starts a call on versions. Returns its kind, and how many things it must wait for.
     pub(super) fn begin_version_call(&mut self, id: CallId, call: VersionCall) -> (Kind, usize) {
-        let (all, actions) = (0..self.num_shards, &mut self.actions);
+        let all = 0..self.num_shards;
+        let actions = &mut self.actions;
         let mut ask = |shards, about, kind| self.inquiries.ask(id, shards, about, kind, actions);
         let (kind, awaited, stage) = match call {
             VersionCall::Hold => return (Kind::Snapshot, self.begin_reading(id, Vec::new(), None)),
@@ -88,9 +100,11 @@ impl Client {
         (kind, awaited)
     }
 
-    /// For a reader: the keys of a pull that could span two versions without a hold.
+    /// Returns the keys of a reader's pull if it could span two versions without a hold, which
+    /// takes several requests and a key with rounds.
     pub(super) fn keys_to_hold(&self, call: &Call) -> Option<Vec<KeyId>> {
-        let (mut keys, mut requests) = (Vec::new(), 0);
+        let mut keys = Vec::new();
+        let mut requests = 0;
         match call {
             Call::Exchange(items) => {
                 keys.extend(items.iter().flat_map(|item| item.key..item.key + item.keys));
@@ -110,6 +124,8 @@ impl Client {
         (requests > 1 && keys.iter().any(has_rounds)).then_some(keys)
     }
 
+    /// Starts a hold on `keys`, or on all keys if that is empty. Returns how many replies to wait
+    /// for.
     pub(super) fn begin_reading(
         &mut self,
         id: CallId,
@@ -119,9 +135,10 @@ impl Client {
         if keys.len() > MAX_LISTED_KEYS {
             keys.clear();
         }
-        let shards = match keys.is_empty() {
-            true => (0..self.num_shards).collect(),
-            false => keys.iter().flat_map(|&key| self.lanes.shards_of(key)).collect(),
+        let shards = if keys.is_empty() {
+            (0..self.num_shards).collect()
+        } else {
+            keys.iter().flat_map(|&key| self.lanes.shards_of(key)).collect()
         };
         self.hold(id, Reading { hold: 0, shards, keys, pull, tries: 0, arrivals: Vec::new() })
     }
@@ -134,7 +151,8 @@ impl Client {
         }
     }
 
-    /// Takes the values that have come for reads under a hold out of the actions from `first` on.
+    /// Moves the deliveries for pulls under a temporary hold out of `self.actions[first..]` and
+    /// into their `Reading`.
     pub(super) fn keep_arrivals(&mut self, first: usize) {
         if self.flows.is_empty() {
             return;
@@ -152,7 +170,8 @@ impl Client {
         }
     }
 
-    /// Call once all has come that a stage waits for, which has had this `error`.
+    /// Starts the call's next stage, once all that the current one waits for has come. `error` is
+    /// the current stage's error, if any.
     pub(super) fn advance_flow(&mut self, id: CallId, error: Option<Error>) -> Advance {
         let Some(Flow { stage, replies }) = self.flows.remove(&id) else {
             return Break(error.map_or(Ok(VersionOutput::default()), Err));
@@ -160,15 +179,20 @@ impl Client {
         let trouble = replies.iter().find_map(|reply| reply.error.clone());
         let cuts = || replies.iter().filter_map(|reply| reply.cut.as_ref());
         let mut cut = Cut::default();
-        cuts().for_each(|each| cut.merge(each));
+        for reported in cuts() {
+            cut.merge(reported);
+        }
         match (stage, trouble) {
             (Stage::Holding(reading) | Stage::Settling(reading), Some(reason)) => {
                 self.try_again(id, reading, Error::SnapshotGone { reason })
             }
+            // Settling can be left out only for a temporary hold on which all shards are already at
+            // the same cut.
             (Stage::Holding(reading), None)
-                if reading.pull.is_none() || !cuts().all(|each| each.has_reached(&cut)) =>
+                if reading.pull.is_none() || !cuts().all(|reported| reported.has_reached(&cut)) =>
             {
-                let (shards, settle) = (reading.shards.clone(), RequestKind::Settle(cut));
+                let shards = reading.shards.clone();
+                let settle = RequestKind::Settle(cut);
                 let awaited =
                     self.inquiries.ask(id, shards, reading.hold, settle, &mut self.actions);
                 self.enter(id, Stage::Settling(reading));
@@ -176,7 +200,8 @@ impl Client {
             }
             (Stage::Holding(reading) | Stage::Settling(reading), None) => {
                 let Some(pull) = reading.pull.clone() else {
-                    let (hold, step) = (reading.hold, cut.step());
+                    let hold = reading.hold;
+                    let step = cut.step();
                     return Break(Ok(VersionOutput { hold, step, ..VersionOutput::default() }));
                 };
                 let awaited = self.queue(id, pull, When::Held(reading.hold));
@@ -187,14 +212,17 @@ impl Client {
                 Some(gone @ Error::SnapshotGone { .. }) => self.try_again(id, reading, gone),
                 error => {
                     self.release(&reading);
-                    self.actions
-                        .extend(reading.arrivals.into_iter().map(|each| Action::Deliver(id, each)));
+                    self.actions.extend(
+                        reading.arrivals.into_iter().map(|arrival| Action::Deliver(id, arrival)),
+                    );
                     Break(error.map_or(Ok(VersionOutput::default()), Err))
                 }
             },
-            // A shard that does not know the draft may have written its files before it moved. The committer finds out.
+            // Ask for the commit even after an error. A shard that does not know the draft may have
+            // written its files before it moved, and the committer finds that out.
             (Stage::Writing(draft, name), _) => {
                 let errors = replies.into_iter().filter_map(|reply| reply.error);
+                // Prefer any other error to `INTERRUPTED`, which says least.
                 let trouble = errors.min_by_key(|error| error == INTERRUPTED);
                 let commit = RequestKind::Commit(Commit { name, trouble });
                 self.enter(id, Stage::Last);
@@ -208,10 +236,13 @@ impl Client {
         }
     }
 
+    /// Asks the shards for a hold under a new id. Returns how many replies to wait for.
     fn hold(&mut self, id: CallId, mut reading: Reading) -> usize {
         self.last_hold = self.last_hold.wrapping_add(1);
-        (reading.hold, reading.tries) = (self.last_hold, reading.tries + 1);
-        let (shards, hold) = (reading.shards.clone(), Hold { keys: reading.keys.clone() });
+        reading.hold = self.last_hold;
+        reading.tries += 1;
+        let shards = reading.shards.clone();
+        let hold = Hold { keys: reading.keys.clone() };
         let awaited = self.inquiries.ask(
             id,
             shards,
@@ -223,6 +254,7 @@ impl Client {
         awaited
     }
 
+    /// Releases the hold and asks for a new one or, after `MAX_TRIES`, fails with `error`.
     fn try_again(&mut self, id: CallId, mut reading: Reading, error: Error) -> Advance {
         self.release(&reading);
         reading.arrivals.clear();

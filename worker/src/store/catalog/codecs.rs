@@ -1,4 +1,4 @@
-//! Which compression each key has.
+//! Tracks the compression of each key, and clears a key's residual when it stops being valid.
 
 use std::collections::BTreeSet;
 
@@ -13,8 +13,9 @@ use crate::store::compression::{Encoder, Owed, Residual, encode_residuals};
 impl Catalog {
     pub(in crate::store) fn set_default_compression(&mut self, compression: Compression) {
         let earlier = std::mem::replace(&mut self.default_compression, compression);
-        let following = self.entries.iter_mut().filter(|entry| entry.compression.is_none());
-        following.for_each(|entry| entry.change_codec(earlier, compression));
+        for entry in self.entries.iter_mut().filter(|entry| entry.compression.is_none()) {
+entry.change_codec(earlier, compression);
+}
     }
 
     pub(in crate::store) fn set_compression(
@@ -40,45 +41,50 @@ impl Catalog {
         Ok(())
     }
 
-    /// What this worker keeps of them in a checkpoint.
+    /// Encodes the residuals of all keys for a checkpoint. Returns `None` if there are none.
     pub(in crate::store) fn residuals(&self) -> Result<Option<Bytes>> {
         encode_residuals(self.entries().map(|entry| (&entry.spec.key, &entry.residual)))
     }
 
-    /// Follows a load of these `keys`, or of all. What earlier pushes have left out belongs to other weights.
+    /// Installs the `saved` residuals after a load of `keys`, or of all keys if that is `None`.
+    /// Also clears the residuals of transient keys, which belong to the weights from before the
+    /// load.
     pub(in crate::store) fn take_residuals(
         &mut self,
         saved: Vec<(Key, Owed)>,
         keys: Option<&[Key]>,
     ) {
-        // Checkpoints do not have the keys through which local updates average their gradients.
+        // Checkpoints leave out transient keys, such as those through which local updates average
+        // their gradients.
         for entry in self.entries.iter_mut().filter(|entry| entry.spec.key.is_transient()) {
             entry.residual = Residual::default();
         }
         let keys = keys.map(BTreeSet::from_iter);
-        for (key, owed) in saved {
+        for (key, residual) in saved {
             if keys.as_ref().is_none_or(|keys| keys.contains(&key))
                 && let Some(entry) = self.entry_mut(&key)
             {
-                entry.residual = Residual::new(owed.into());
+                entry.residual = Residual::new(residual.into());
             }
         }
     }
 
-    /// What compresses the key's next push, and the codec of its next pull.
+    /// Returns the encoder for the key's next push, and the codec for its next pull.
     pub(in crate::store) fn codecs(&self, entry: &Entry) -> (Option<Encoder>, Option<Codec>) {
         if entry.spec.is_table() {
             return (None, None);
         }
-        let (compression, dtype) =
-            (entry.compression.unwrap_or(self.default_compression), entry.spec.layout.dtype());
-        let ([push, pull], step) = (compression.codecs(dtype), compression.step());
+        let compression = entry.compression.unwrap_or(self.default_compression);
+let dtype = entry.spec.layout.dtype();
+let [push, pull] = compression.codecs(dtype);
+let step = compression.step();
         (push.map(|codec| Encoder { codec, step, dtype, residual: entry.residual.clone() }), pull)
     }
 }
 
 impl Entry {
-    /// What one codec has left out must not come back much later, and all at once, with another.
+    /// Clears the residual if the push codec changes. Otherwise what the old codec left unsent
+    /// could be applied much later, and all at once.
     fn change_codec(&mut self, from: Compression, to: Compression) {
         let dtype = self.spec.layout.dtype();
         let [old, new] = [from, to].map(|compression| compression.codecs(dtype)[0]);

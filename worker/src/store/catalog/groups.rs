@@ -1,7 +1,7 @@
-//! The keys that share one `clip_norm`.
+//! Tracks `clip_norm` groups: the sets of keys that are clipped by one common norm.
 //!
-//! Their round is held until this worker has pushed all of them. A wait before that could never
-//! end, so it is refused.
+//! A group's round cannot end until this worker has pushed all of its keys. A wait for the round
+//! before then would never return, so it is refused.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,10 +11,11 @@ use gradmill_common::{Error, Result};
 use super::Catalog;
 use crate::client::GroupRound;
 
-/// A round of a group that this worker has pushed in part.
+/// A round of a group of which this worker has pushed some keys, but not all.
 #[derive(Debug)]
 pub(super) struct OpenGroup {
     round: GroupRound,
+    /// The key whose push opened the round. Error messages name it.
     pushed: Key,
     missing: BTreeSet<Key>,
 }
@@ -27,7 +28,8 @@ impl OpenGroup {
 }
 
 impl Catalog {
-    /// Refuses a wait for a push of `keys` that would leave one of their groups short.
+    /// Fails if a push of `keys` would leave one of their groups incomplete, so that a wait for it
+    /// could never end.
     pub(in crate::store) fn check_completes_groups(&self, keys: &[Key]) -> Result<()> {
         let groups: BTreeMap<_, _> =
             keys.iter().filter_map(|key| Some((self.group(key)?, key))).collect();
@@ -36,7 +38,7 @@ impl Catalog {
                 .open
                 .get(&group)
                 .map_or_else(|| self.members(group), |open| open.missing.clone());
-            keys.iter().for_each(|key| drop(missing.take(key)));
+            for key in keys { missing.remove(key); }
             if let Some(missing) = missing.pop_first() {
                 return Err(Error::PartialGroup { pushed: pushed.clone(), missing });
             }
@@ -44,14 +46,17 @@ impl Catalog {
         Ok(())
     }
 
-    /// Refuses keys that are in a partly pushed round of their group, which cannot end.
+    /// Fails if one of `keys` has been pushed in a round that still waits for other keys of its
+    /// group.
     pub(in crate::store) fn check_not_held(&self, keys: &[Key]) -> Result<()> {
         self.open_rounds(keys).try_for_each(|id| self.check_round_is_whole(id))
     }
 
-    /// The partly pushed rounds of groups that `keys` are already in.
+    /// Returns the ids of the incomplete group rounds in which any of `keys` has been pushed.
     pub(in crate::store) fn open_rounds(&self, keys: &[Key]) -> impl Iterator<Item = u64> {
-        keys.iter().filter(|_| !self.open.is_empty()).filter_map(|key| {
+        // Skip the look-ups in the usual case that no round is open.
+        let keys = if self.open.is_empty() { &[] } else { keys };
+keys.iter().filter_map(|key| {
             let open = self.open.get(&self.group(key)?)?;
             (!open.missing.contains(key)).then_some(open.round.id)
         })
@@ -69,7 +74,8 @@ impl Catalog {
         self.open.get(&group).map_or(Ok(()), |open| Err(open.error()))
     }
 
-    /// Counts `key` into its group's round, which the first push opens and the last closes.
+    /// Records a push of `key` in its group's round. The first push opens the round, and the last
+    /// closes it.
     pub(super) fn join_round(&mut self, group: u64, key: &Key) -> GroupRound {
         let mut open = self.open.remove(&group).unwrap_or_else(|| {
             self.serial += 1;
@@ -87,10 +93,11 @@ impl Catalog {
         });
         open.missing.remove(key);
         let round = open.round;
-        self.open.extend((!open.missing.is_empty()).then_some((group, open)));
+        if !open.missing.is_empty() { self.open.insert(group, open); }
         round
     }
 
+    /// Returns the id of the key's group, or `None` if its optimizer does not clip the norm.
     pub(super) fn group(&self, key: &Key) -> Option<u64> {
         let entry = self.entry(key).ok()?;
         let assigned = self.assigned(&entry.spec, &entry.choice)?;

@@ -1,4 +1,8 @@
-//! The keys of a call, looked up once, and the runs in which they travel.
+//! Looks up the keys of a call once, and divides them into runs: ranges of small keys with
+//! consecutive ids that travel as one request.
+//!
+//! A key's *position* is its index in the list as the caller gave it. Its *place* is its index
+//! among the list's distinct keys, the *members*, which are sorted by id.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,44 +12,46 @@ use gradmill_common::key::{Key, KeySpec, MAX_BUCKET_KEYS, SLICE_BYTES};
 
 use super::{Catalog, Entry};
 
-/// What a store has found out about a list of keys. It stays true for as long as that store lives, so a
-/// caller that uses a list again and again can keep it.
+/// A list of keys that has been looked up in a store's catalog. It stays valid for as long as that
+/// store lives, so a caller that uses the same list repeatedly can keep it.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct KeyList {
-    /// As they were given.
+    /// The keys in the caller's order, including repeats.
     pub(in crate::store) keys: Vec<Key>,
     specs: Vec<Arc<KeySpec>>,
-    /// For each of those, its place among the members.
+    /// For each element of `keys`, its index in `members`.
     pub(in crate::store) places: Vec<usize>,
     /// The distinct keys, in the order of their ids.
     pub(in crate::store) members: Vec<Member>,
-    /// The size of all their values.
+    /// The total size of the members' values.
     pub(in crate::store) bytes: usize,
-    /// Ranges of members that may share a bucket, as far as their placement goes.
+    /// Ranges of members whose placement allows them to share a bucket. Their settings may still
+    /// divide a range into several runs.
     neighbours: Vec<Range<usize>>,
 }
 
+/// One distinct key of a [`KeyList`].
 #[derive(Debug, Clone, Copy)]
 pub(in crate::store) struct Member {
-    /// In the catalog.
+    /// The key's index in the catalog.
     pub(in crate::store) index: usize,
-    /// Where it first stands in the list.
+    /// The index of the key's first occurrence in the caller's list.
     pub(in crate::store) position: usize,
 }
 
 impl KeyList {
-    /// The keys, as they were given.
+    /// Returns the keys in the caller's order.
     pub fn keys(&self) -> &[Key] {
         &self.keys
     }
 
-    /// Those of the keys.
+    /// Returns the spec of each key, in the same order as `keys`.
     pub fn specs(&self) -> &[Arc<KeySpec>] {
         &self.specs
     }
 
-    /// Whether no key is listed twice.
+    /// Returns whether no key is listed twice.
     pub fn is_distinct(&self) -> bool {
         self.members.len() == self.keys.len()
     }
@@ -56,8 +62,8 @@ impl Catalog {
         let member = |(position, key)| Ok(Member { index: self.index(key)?, position });
         let mut listed = keys.iter().enumerate().map(member).collect::<Result<Vec<_>>>()?;
         listed.sort_by_key(|member| self.at(member.index).id);
-        let (mut members, mut places) =
-            (Vec::<Member>::with_capacity(keys.len()), vec![0; keys.len()]);
+        let mut members = Vec::<Member>::with_capacity(keys.len());
+let mut places = vec![0; keys.len()];
         for member in listed {
             if members.last().is_none_or(|last| last.index != member.index) {
                 members.push(member);
@@ -65,21 +71,21 @@ impl Catalog {
             places[member.position] = members.len() - 1;
         }
 
-        let (mut neighbours, mut bytes) = (Vec::<Range<usize>>::new(), 0);
+        let mut neighbours = Vec::<Range<usize>>::new();
+let mut range_bytes = 0;
         for (place, member) in members.iter().enumerate() {
             let entry = self.at(member.index);
-            bytes += entry.spec.layout.bytes();
+            range_bytes += entry.spec.layout.bytes();
             match neighbours.last_mut() {
                 Some(last)
                     if self.at(members[place - 1].index).precedes(entry)
                         && last.len() < MAX_BUCKET_KEYS
-                        && bytes <= SLICE_BYTES =>
+                        && range_bytes <= SLICE_BYTES =>
                 {
                     last.end += 1
                 }
                 _ => {
-                    neighbours.push(place..place + 1);
-                    bytes = entry.spec.layout.bytes();
+                    neighbours.push(place..place + 1); range_bytes = entry.spec.layout.bytes();
                 }
             }
         }
@@ -89,7 +95,8 @@ impl Catalog {
         Ok(KeyList { keys, specs, places, members, bytes, neighbours })
     }
 
-    /// Cuts the members into runs: the longest ranges whose next requests would be all alike.
+    /// Divides the members into runs: the longest ranges of neighbours whose next requests would
+    /// have the same settings. With `is_exact`, compression is ignored.
     pub(in crate::store) fn runs(
         &self,
         list: &KeyList,
@@ -103,7 +110,8 @@ impl Catalog {
         self.runs_by(list, |first| self.suits_runs(first, pushes, is_exact), is_alike)
     }
 
-    /// The same for a step. Its pushes and pulls must be cut alike, so that they find the same buckets.
+    /// Like `runs`, for a step. The pushes and pulls of a step must be divided in the same way, so
+    /// that they address the same buckets.
     pub(in crate::store) fn runs_in_step(&self, list: &KeyList) -> Vec<Range<usize>> {
         let is_alike = |first: &Entry, next: &Entry| {
             next.compression == first.compression && next.choice.is_same(&first.choice)
@@ -111,6 +119,8 @@ impl Catalog {
         self.runs_by(list, |first| self.suits_runs(first, false, false), is_alike)
     }
 
+    /// Divides each range of neighbours into runs. A run extends beyond its first key only if that
+    /// key passes `may_start`, and then for as long as the following keys pass `is_alike`.
     fn runs_by(
         &self,
         list: &KeyList,
@@ -121,14 +131,11 @@ impl Catalog {
         for neighbours in &list.neighbours {
             let mut start = neighbours.start;
             while start < neighbours.end {
-                let (first, rest) =
-                    (self.at(list.members[start].index), &list.members[start + 1..neighbours.end]);
-                let followers = match !rest.is_empty() && may_start(first) {
-                    true => {
-                        rest.iter().take_while(|next| is_alike(first, self.at(next.index))).count()
-                    }
-                    false => 0,
-                };
+                let first = self.at(list.members[start].index);
+let rest = &list.members[start + 1..neighbours.end];
+let followers = if !rest.is_empty() && may_start(first) {
+rest.iter().take_while(|next| is_alike(first, self.at(next.index))).count()
+} else { 0 };
                 runs.push(start..start + 1 + followers);
                 start += 1 + followers;
             }
@@ -136,18 +143,21 @@ impl Catalog {
         runs
     }
 
-    /// A codec works on one key's blocks, and norm clipping needs the norm of each key.
+    /// Returns whether the key may share a request with others. It may not if it is compressed,
+    /// because a codec works on one key's blocks, or if its push clips the norm, which needs the
+    /// norm of each key.
     fn suits_runs(&self, entry: &Entry, pushes: bool, is_exact: bool) -> bool {
         let clips_norm = || {
             self.assigned(&entry.spec, &entry.choice)
                 .is_some_and(|assigned| assigned.optimizer.clips_norm())
         };
-        (is_exact || matches!(self.codecs(entry), (None, None))) && !(pushes && clips_norm())
+        let is_uncompressed = is_exact || matches!(self.codecs(entry), (None, None));
+is_uncompressed && !(pushes && clips_norm())
     }
 }
 
 impl Entry {
-    /// Whether `next` may follow it in a bucket.
+    /// Returns whether `next` may directly follow this key in a bucket.
     fn precedes(&self, next: &Self) -> bool {
         self.id + 1 == next.id
             && self.shard == next.shard

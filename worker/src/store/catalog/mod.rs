@@ -1,4 +1,6 @@
-//! The keys that this worker has initialised, their optimizers, codecs and `clip_norm` groups.
+//! The catalog: the keys that this worker knows, with their push counts, optimizers, codecs and
+//! `clip_norm` groups. Every call is checked against it. Entries are never removed, so an index
+//! into the catalog stays valid.
 
 mod codecs;
 mod groups;
@@ -26,44 +28,50 @@ use super::position::Position;
 use super::steps::Series;
 use crate::client::{GroupRound, NewKey, Placed, Resumed};
 
+/// What this worker knows about one key.
 #[derive(Debug)]
 pub(super) struct Entry {
     pub(super) id: KeyId,
-    /// That of its first bucket.
+    /// The shard of the key's first bucket.
     shard: u32,
     pub(super) spec: Arc<KeySpec>,
-    /// Keeps the calls on this key in order while they wait for their arrays.
+    /// An engine variable that keeps the calls on this key in order while they wait for their
+    /// arrays.
     pub(super) turn: Var,
-    /// The round that a schedule sees next. Broadcasts do not count.
+    /// The round number that a learning-rate schedule sees next. Broadcasts do not count.
     pub(super) pushes: u64,
-    /// The pushes in this job, broadcasts too. A `load` changes `pushes`, but not this.
+    /// The number of pushes in this job, including broadcasts. A `load` changes `pushes`, but not
+    /// this count.
     pub(super) turns: u64,
-    /// For the clock of a series: whether this worker has contributed to the open step.
+    /// Whether this worker has contributed to the open step, if the key is the clock of a series.
     pub(super) has_open_step: bool,
     choice: Choice,
-    /// A factor on its optimizer's rate. Only tables have one, so the keys of a bucket never differ in it.
+    /// A factor on the optimizer's learning rate. It is 1 except for tables, so keys that share a
+    /// bucket never differ in it.
     rate_factor: f64,
-    /// `None` follows the default.
+    /// The key's own compression, or `None` if it follows the store's default.
     compression: Option<Compression>,
     residual: Residual,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Catalog {
-    /// It only grows, so a [`KeyList`] can keep indices of it.
+    /// This list only grows, so a [`KeyList`] can keep indices into it.
     entries: Vec<Entry>,
     indices: HashMap<Key, usize>,
     pub(super) num_shards: u32,
+    /// The optimizer of the floating-point keys that have none of their own.
     default: Option<Arc<Assigned>>,
     default_compression: Compression,
-    /// By the number of the group.
+    /// The rounds of `clip_norm` groups that this worker has pushed only in part, by group id.
     open: BTreeMap<u64, OpenGroup>,
-    /// Numbers both groups and their rounds.
+    /// The last id that was given out. Groups and their rounds share this counter.
     serial: u64,
     pub(super) position: Position,
-    /// While the script is in an iteration of `steps`, and has not committed: where its pushes go.
+    /// The series that pushes go to while the script is in an iteration of `steps` and has not
+    /// committed yet.
     pub(super) open_step: Option<Arc<Series>>,
-    /// The numbers of steps in the checkpoint that was loaded last, by their clocks.
+    /// The step count of each clock in the checkpoint that was loaded last.
     pub(super) loaded_steps: BTreeMap<Key, u64>,
 }
 
@@ -96,42 +104,47 @@ impl Catalog {
         self.entries.iter()
     }
 
-    /// For each of the user's keys, the round that a schedule sees next, and for each clock the next step.
+    /// Returns the next round of each of the user's keys, as a schedule sees it, and the next step
+    /// of each clock.
     pub(super) fn rounds(&self) -> BTreeMap<Key, u64> {
         let clocks = self.entries().filter(|entry| entry.spec.key.is_clock());
         let own = self.lasting().chain(clocks).map(|entry| (entry.spec.key.clone(), entry.pushes));
         self.loaded_steps.clone().into_iter().chain(own).collect()
     }
 
-    /// For each of the user's keys, the turns that all workers must have taken when none is half done.
+    /// Returns this worker's number of pushes of each of the user's keys, or 0 for a key without
+    /// rounds. All workers have the same counts unless a round is half pushed.
     pub(super) fn pushes_in_rounds(&self) -> BTreeMap<Key, u64> {
         let turns = |entry: &Entry| if entry.spec.mode.has_rounds() { entry.turns } else { 0 };
         self.lasting().map(|entry| (entry.spec.key.clone(), turns(entry))).collect()
     }
 
-    /// Goes on from these rounds. What earlier pushes left out belongs to other weights.
+    /// Continues from the rounds of a loaded checkpoint. The keys' residuals are cleared, because
+    /// they belong to the weights from before the load.
     pub(super) fn resume(&mut self, rounds: &BTreeMap<Key, u64>) {
         let clocks = rounds.iter().filter(|(key, _)| key.is_clock());
         self.loaded_steps =
             clocks.map(|(key, &steps)| (key.clone(), steps.min(u64::MAX / 2))).collect();
         for (key, &round) in rounds {
             if let Some(entry) = self.entry_mut(key) {
-                (entry.pushes, entry.residual) = (round.min(u64::MAX / 2), Residual::default());
+                entry.pushes = round.min(u64::MAX / 2);
+entry.residual = Residual::default();
             }
         }
     }
 
-    /// Goes on from where a newcomer has found the job.
+    /// Sets a newcomer's push counts to those that it has learnt from the job.
     pub(super) fn take_up(&mut self, resumed: &[Resumed]) {
-        let resumed = BTreeMap::from_iter(resumed.iter().map(|each| (each.key, each)));
+        let resumed = BTreeMap::from_iter(resumed.iter().map(|counts| (counts.key, counts)));
         for entry in &mut self.entries {
-            if let Some(each) = resumed.get(&entry.id) {
-                (entry.turns, entry.pushes) = (each.turns, each.step.max(entry.pushes));
+            if let Some(counts) = resumed.get(&entry.id) {
+entry.turns = counts.turns;
+entry.pushes = counts.step.max(entry.pushes);
             }
         }
     }
 
-    /// Those that checkpoints keep.
+    /// Returns the entries that checkpoints keep, which are all but the transient ones.
     fn lasting(&self) -> impl Iterator<Item = &Entry> {
         self.entries().filter(|entry| !entry.spec.key.is_transient())
     }
@@ -158,6 +171,7 @@ impl Catalog {
         Ok(choice)
     }
 
+    /// Adds keys that the scheduler has placed. Keys that are already known are skipped.
     pub(super) fn insert(
         &mut self,
         keys: impl Iterator<Item = (Placed, Arc<KeySpec>)>,
@@ -165,9 +179,9 @@ impl Catalog {
     ) {
         for (Placed { id, shard }, spec) in keys {
             // Two threads may have created the same key at once.
-            if *self.indices.entry(spec.key.clone()).or_insert(self.entries.len())
-                == self.entries.len()
-            {
+            let next_index = self.entries.len();
+let index = *self.indices.entry(spec.key.clone()).or_insert(next_index);
+if index == next_index {
                 self.entries.push(Entry {
                     id,
                     shard,
@@ -187,13 +201,11 @@ impl Catalog {
 
     /// Counts a step that has been applied to these keys.
     pub(super) fn count_step(&mut self, touched: &KeySet) {
-        self.entries
-            .iter_mut()
-            .filter(|entry| touched.contains(entry.id))
-            .for_each(|entry| entry.pushes += 1);
+        for entry in &mut self.entries { if touched.contains(entry.id) { entry.pushes += 1; } }
     }
 
-    /// Takes the turn of the key at `index`. If `update` clips the norm, returns the group's round.
+    /// Counts a push of the key at `index`. If `update` clips the norm, returns the round of the
+    /// key's `clip_norm` group.
     pub(super) fn count_push(&mut self, index: usize, update: &Update) -> Option<GroupRound> {
         let entry = &mut self.entries[index];
         match update {

@@ -1,4 +1,5 @@
-//! Which optimizer each key has, and what its next push therefore asks of the servers.
+//! Tracks the optimizer of each key, and builds the `Update` that tells the servers what to do with
+//! the key's next round or step.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,10 +13,11 @@ use gradmill_proto::step::{KeyUpdate, MAX_UPDATES};
 
 use super::{Catalog, Entry};
 
-/// The group of the keys that share the norm of a whole step.
+/// The group id of the keys that are clipped by the norm of a whole step.
 const WHOLE_STEP: u64 = u64::MAX;
 
-/// An optimizer as it was set by one call. If it clips the norm, its keys are one group.
+/// An optimizer, shared by the keys that one call has assigned it to. If it clips the norm, all
+/// keys with the same `group` id share one norm.
 #[derive(Debug)]
 pub(in crate::store) struct Assigned {
     pub(super) optimizer: Optimizer,
@@ -25,13 +27,16 @@ pub(in crate::store) struct Assigned {
 /// Where a key's optimizer comes from.
 #[derive(Debug, Clone)]
 pub(in crate::store) enum Choice {
+    /// The key follows the store's default optimizer.
     Default,
+    /// The key has no optimizer, and each round's result replaces its value.
     OptedOut,
     Own(Arc<Assigned>),
 }
 
 impl Choice {
-    /// Whether keys of one type that have made these choices have the same optimizer.
+    /// Returns whether two keys of the same element type have the same optimizer, given their
+    /// choices.
     pub(super) fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Own(ours), Self::Own(theirs)) => Arc::ptr_eq(ours, theirs),
@@ -54,7 +59,7 @@ impl Catalog {
         if !self.entry(key)?.spec.is_table() || !(0.0..=1e9).contains(&factor) {
             invalid!("the rate of key {key} cannot be scaled by {factor}");
         }
-        self.entry_mut(key).into_iter().for_each(|entry| entry.rate_factor = factor);
+        if let Some(entry) = self.entry_mut(key) { entry.rate_factor = factor; }
         Ok(())
     }
 
@@ -79,10 +84,10 @@ impl Catalog {
         self.check_no_open_group()?;
         for key in keys {
             let spec = &self.entry(key)?.spec;
-            optimizer.iter().try_for_each(|optimizer| check_fit(spec, optimizer))?;
+            if let Some(optimizer) = &optimizer { check_fit(spec, optimizer)?; }
         }
         let choice = self.choose(optimizer)?;
-        keys.iter().for_each(|key| self.set_choice(key, choice.clone()));
+        X
         Ok(())
     }
 
@@ -106,7 +111,7 @@ impl Catalog {
         self.serial += 1;
         for (keys, optimizer) in groups {
             let choice = Choice::Own(Arc::new(Assigned { optimizer, group: self.serial }));
-            keys.iter().for_each(|key| self.set_choice(key, choice.clone()));
+            X
         }
         Ok(())
     }
@@ -124,32 +129,33 @@ impl Catalog {
         keys: &[Key],
         lr: &Schedule,
     ) -> Result<()> {
-        // Keys that shared an optimizer still do afterwards, so that they can go on sharing a bucket.
-        let mut known = BTreeMap::new();
+        // Keys that shared an optimizer also share its replacement, so that they can stay in one
+        // bucket.
+        let mut replacements = BTreeMap::new();
         let change = |key| {
             let entry = self.entry(key)?;
             let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
                 invalid!("key {key} has no optimizer, and so no learning rate");
             };
-            known
-                .entry(Arc::as_ptr(assigned))
+            replacements.entry(Arc::as_ptr(assigned))
                 .or_insert_with(|| with_rate(assigned, lr.clone()))
                 .clone()
         };
         let changed: Vec<_> = keys.iter().map(change).collect::<Result<_>>()?;
-        keys.iter()
-            .zip(changed)
-            .for_each(|(key, assigned)| self.set_choice(key, Choice::Own(assigned)));
+        for (key, assigned) in keys.iter().zip(changed) { self.set_choice(key, Choice::Own(assigned)); }
         Ok(())
     }
 
-    /// What the next round of each of these distinct keys does. It changes nothing yet.
+    /// Returns the update for the next round of each of these distinct keys, without counting a
+    /// push.
     pub(in crate::store) fn updates<'a>(
         &self,
         entries: impl Iterator<Item = &'a Entry>,
     ) -> Result<Vec<Update>> {
-        // Most keys of a call share their optimizer and their round, and so their settings.
-        let mut previous = (std::ptr::null(), 0, Update::Default);
+        // Most keys of a call have the same optimizer and round, so the previous key's update is
+        // reused if both match.
+        let mut cached_for = (std::ptr::null(), 0);
+let mut cached = Update::Default;
         let update = |entry: &Entry| {
             let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
                 return Ok(if matches!(entry.choice, Choice::OptedOut) {
@@ -158,30 +164,33 @@ impl Catalog {
                     Update::Default
                 });
             };
-            if (previous.0, previous.1) != (Arc::as_ptr(assigned), entry.pushes) {
+            let optimizer_and_round = (Arc::as_ptr(assigned), entry.pushes);
+if cached_for != optimizer_and_round {
                 let settings = assigned.optimizer.settings(entry.pushes).map_err(|error| {
                     Error::Invalid(format!(
                         "key {}, round {}: {error}",
                         entry.spec.key, entry.pushes
                     ))
                 })?;
-                previous =
-                    (Arc::as_ptr(assigned), entry.pushes, Update::Optimizer(Arc::new(settings)));
+                cached_for = optimizer_and_round;
+cached = Update::Optimizer(Arc::new(settings));
             }
-            Ok(at_rate_of(entry, previous.2.clone()))
+            Ok(at_rate_of(entry, cached.clone()))
         };
         entries.map(update).collect()
     }
 
-    /// What step `number` does to these keys, which come in the order of their ids, each with its scale.
-    /// `clip_norm` is as in `Ending`.
+    /// Returns the updates of step `number`. `entries` must be sorted by id, and pairs each key
+    /// with the scale of its gradient. Consecutive keys with the same settings share one update.
+    /// For `clip_norm`, see `Ending::clip_norm`.
     pub(in crate::store) fn step_updates<'a>(
         &self,
         entries: impl Iterator<Item = (&'a Entry, f64)>,
         number: u64,
         clip_norm: Option<f64>,
     ) -> Result<Vec<KeyUpdate>> {
-        let (mut updates, mut previous) = (Vec::<KeyUpdate>::new(), None::<&Entry>);
+        let mut updates = Vec::<KeyUpdate>::new();
+let mut previous: Option<&Entry> = None;
         for (entry, scale) in entries {
             let is_alike = |before: &Entry| {
                 before.id + 1 == entry.id
@@ -202,7 +211,8 @@ impl Catalog {
                         && clip_norm.is_some()
                         && !(entry.spec.is_table() && settings.clip_norm.is_some())
                     {
-                        (Arc::make_mut(settings).clip_norm, group) = (clip_norm, WHOLE_STEP);
+                        Arc::make_mut(settings).clip_norm = clip_norm;
+group = WHOLE_STEP;
                     }
                     updates.push(KeyUpdate { keys: entry.id..entry.id + 1, update, scale, group });
                 }
@@ -219,7 +229,7 @@ impl Catalog {
         Ok(updates)
     }
 
-    /// In a step, a schedule sees the step's `number`.
+    /// Returns the update of one key in step `number`. Schedules see that number as the round.
     pub(in crate::store) fn step_update(&self, entry: &Entry, number: u64) -> Result<Update> {
         match (self.assigned(&entry.spec, &entry.choice), &entry.choice) {
             (None, Choice::OptedOut) => Ok(Update::Replace),
@@ -231,8 +241,8 @@ impl Catalog {
         }
     }
 
-    /// Says which keys have been trained, but have an optimizer that cannot use their saved state.
-    /// `states` and `rounds` are those of the checkpoint.
+    /// Returns a warning if a checkpoint has trained keys without optimizer state that their
+    /// current optimizer can use. `states` and `rounds` come from the checkpoint.
     pub(in crate::store) fn warning_of_fresh_state(
         &self,
         states: impl Iterator<Item = (Range<KeyId>, Option<StateKind>)>,
@@ -245,7 +255,8 @@ impl Catalog {
         });
         let mut fresh = saved.filter_map(|(entry, saved)| {
             let settings = self.assigned(&entry.spec, &entry.choice)?.optimizer.settings(0).ok()?;
-            let (key, ours) = (&entry.spec.key, History::new(&settings).kind());
+            let key = &entry.spec.key;
+let ours = History::new(&settings).kind();
             let was_pushed = rounds.get(key).is_some_and(|&round| round > 0);
             match saved {
                 Some(saved) if saved != ours => Some((key, ours, format!("the state of {saved}"))),
@@ -265,18 +276,20 @@ impl Catalog {
         ))
     }
 
+    /// Returns the optimizer that applies to a key with this spec and choice, if any.
     pub(super) fn assigned<'a>(
         &'a self,
         spec: &KeySpec,
         choice: &'a Choice,
     ) -> Option<&'a Arc<Assigned>> {
         match choice {
-            Choice::Default => self.default.as_ref().filter(|_| spec.layout.dtype().is_float()),
-            Choice::OptedOut => None,
+            Choice::Default if spec.layout.dtype().is_float() => self.default.as_ref(),
+            Choice::Default | Choice::OptedOut => None,
             Choice::Own(assigned) => Some(assigned),
         }
     }
 
+    /// Validates `optimizer`, and gives it a new group id.
     fn assign(&mut self, optimizer: Optimizer) -> Result<Arc<Assigned>> {
         optimizer.settings(0)?;
         self.serial += 1;
@@ -294,6 +307,7 @@ impl Catalog {
     }
 }
 
+/// Multiplies the learning rate of `update` by the key's rate factor.
 fn at_rate_of(entry: &Entry, mut update: Update) -> Update {
     if let Update::Optimizer(settings) = &mut update
         && entry.rate_factor != 1.0
@@ -309,6 +323,7 @@ fn with_rate(assigned: &Assigned, lr: Schedule) -> Result<Arc<Assigned>> {
     Ok(Arc::new(Assigned { optimizer, group: assigned.group }))
 }
 
+/// Fails if the key's type, kind or mode does not allow this optimizer.
 pub(super) fn check_fit(spec: &KeySpec, optimizer: &Optimizer) -> Result<()> {
     let KeySpec { key, layout, mode, .. } = spec;
     if !layout.dtype().is_float() {
