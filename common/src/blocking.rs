@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
-/// How often a wait asks whether the user has given it up.
+/// How often a wait checks whether the user has interrupted it.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How many cores this process may use.
@@ -19,10 +19,11 @@ pub fn cores() -> usize {
 }
 
 thread_local! {
+    /// The check that the innermost [`interruptibly`] on this thread has installed.
     static IS_INTERRUPTED: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
 }
 
-/// Runs `call`. While that is in a [`wait`], `is_interrupted` is asked every 50 ms.
+/// Runs `call`. While `call` is blocked in a [`wait`], `is_interrupted` is polled every 50 ms.
 pub fn interruptibly<T>(is_interrupted: fn() -> bool, call: impl FnOnce() -> T) -> T {
     let outer = IS_INTERRUPTED.replace(Some(is_interrupted));
     let output = call();
@@ -30,21 +31,22 @@ pub fn interruptibly<T>(is_interrupted: fn() -> bool, call: impl FnOnce() -> T) 
     output
 }
 
-/// As [`block_on`], for a wait on other nodes, which a user may want to give up.
+/// Like [`block_on`], but the user can interrupt it. Use this to wait for other nodes.
 pub fn wait<F: Future>(future: F) -> Result<F::Output> {
     let Some(is_interrupted) = IS_INTERRUPTED.get() else { return Ok(block_on(future)) };
-    let mut asked_at = Instant::now();
+    let mut checked_at = Instant::now();
     poll_until_ready(future, || {
         thread::park_timeout(POLL_INTERVAL);
-        if asked_at.elapsed() < POLL_INTERVAL {
+        if checked_at.elapsed() < POLL_INTERVAL {
             return Ok(());
         }
-        asked_at = Instant::now();
+        checked_at = Instant::now();
         if is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
     })
 }
 
-/// Blocks this thread until `future` is ready. Unlike tokio's, it may be called inside a runtime.
+/// Blocks this thread until `future` is ready. Unlike tokio's `block_on`, this may be called inside
+/// a runtime.
 pub fn block_on<F: Future>(future: F) -> F::Output {
     let park = || {
         thread::park();
@@ -54,6 +56,8 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
     output
 }
 
+/// Polls `future` on this thread, and calls `park` between polls. An error from `park` ends the
+/// wait.
 fn poll_until_ready<F: Future, E>(
     future: F,
     mut park: impl FnMut() -> Result<(), E>,
@@ -65,7 +69,7 @@ fn poll_until_ready<F: Future, E>(
         }
     }
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    // An enclosing tokio task cannot yield here, so its budget must not apply.
+    // An enclosing tokio task cannot yield here, so its cooperative budget must not apply.
     let mut future = pin!(tokio::task::coop::unconstrained(future));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -75,18 +79,21 @@ fn poll_until_ready<F: Future, E>(
     }
 }
 
-/// Sleeps for a short while, unless the user has given the call up.
+/// Sleeps for `time`, and then fails if the user has interrupted the call. The sleep itself cannot
+/// be interrupted, so `time` should be short.
 pub fn sleep(time: Duration) -> Result<()> {
     thread::sleep(time);
-    match IS_INTERRUPTED.get().is_some_and(|is_interrupted| is_interrupted()) {
-        true => Err(Error::Interrupted),
-        false => Ok(()),
+    if IS_INTERRUPTED.get().is_some_and(|is_interrupted| is_interrupted()) {
+        return Err(Error::Interrupted);
     }
+    Ok(())
 }
 
-/// Waits for a thread to finish, unless the user gives that up.
+/// Waits until a thread has finished or the user interrupts the wait. Outside [`interruptibly`]
+/// this returns at once, so the caller must still join the thread.
 pub fn wait_for_thread<T>(thread: &thread::JoinHandle<T>) -> Result<()> {
-    while let Some(is_interrupted) = IS_INTERRUPTED.get().filter(|_| !thread.is_finished()) {
+    let Some(is_interrupted) = IS_INTERRUPTED.get() else { return Ok(()) };
+    while !thread.is_finished() {
         if is_interrupted() {
             return Err(Error::Interrupted);
         }

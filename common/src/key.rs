@@ -15,7 +15,8 @@ use crate::{Error, Result, invalid};
 /// The number by which the scheduler and the servers know a key.
 pub type KeyId = u32;
 
-/// The largest body of a command or of its reply, and so the largest piece of a checkpoint's note.
+/// The maximum size of a command's body or of its reply. A checkpoint's note is sent in pieces of
+/// at most this size too.
 pub const MAX_COMMAND_BYTES: usize = 1 << 20;
 
 /// The size of a full slice. A larger key is cut into slices, and each is a bucket of its own.
@@ -24,22 +25,24 @@ pub const SLICE_BYTES: usize = 1 << 20;
 /// A key of up to this size may share a bucket with the keys that were created next to it.
 pub const SMALL_KEY_BYTES: usize = SLICE_BYTES / 4;
 
-/// The most keys in a bucket.
+/// The maximum number of keys in a bucket.
 pub const MAX_BUCKET_KEYS: usize = 4096;
 
-/// The longest name of a key, in bytes.
+/// The maximum length of a key's name, in bytes.
 pub const MAX_NAME_BYTES: usize = 4096;
 
-/// How the name of the key ends that stands for a series of steps.
+/// The suffix in the name of a clock, which is the hidden key that stands for a series of steps.
 pub const CLOCK_SUFFIX: &str = "#transient-steps";
 
-/// The most keys in a job.
+/// The maximum number of keys in a job.
 const MAX_KEYS: usize = 1 << 20;
 
-/// The most slices that one `init` may declare (4 TiB). It bounds what the scheduler allocates.
+/// The maximum number of slices that one `init` may declare (4 TiB). The limit bounds what the
+/// scheduler allocates.
 pub const MAX_SLICES: usize = 1 << 22;
 
-/// Refuses an `init` after which the job would have `count` keys, if that is too many.
+/// Refuses an `init` that would leave the job with too many keys. `count` is the number of keys
+/// after the `init`.
 pub fn check_key_count(count: usize) -> Result<()> {
     if count > MAX_KEYS {
         invalid!(
@@ -61,20 +64,22 @@ pub enum Key {
 }
 
 impl Key {
-    /// Whether checkpoints leave it out, as they do the working space of gradmill's own layers.
+    /// Whether checkpoints leave this key out. Transient keys are the working space of gradmill's
+    /// own layers.
     #[doc(hidden)]
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Name(name) if name.contains("#transient"))
     }
 
-    /// Whether it stands for a series of steps. A checkpoint keeps only its round, which is their number.
+    /// Whether this key is the clock of a series of steps. A checkpoint keeps only a clock's round,
+    /// which is the number of steps.
     #[doc(hidden)]
     pub fn is_clock(&self) -> bool {
         matches!(self, Self::Name(name) if name.ends_with(CLOCK_SUFFIX))
     }
 
-    /// The first release named the parameters of a compiled PyTorch model as `torch.compile` does. This is
-    /// the name that such a key of a checkpoint has now.
+    /// Returns the current name of a key that was read from a checkpoint. The first release kept
+    /// the `_orig_mod.` that `torch.compile` adds to the names of a model's parameters.
     #[doc(hidden)]
     pub fn migrated(&self) -> Self {
         match self {
@@ -125,14 +130,14 @@ pub enum Mode {
     Sync,
     /// Each push is applied on arrival.
     Async,
-    /// As `Async`, but a pull waits while its worker is more than this many pushes ahead of the
-    /// slowest one.
+    /// Like `Async`, but a pull waits while its worker is more than this many pushes ahead of the
+    /// slowest worker.
     Stale(u64),
-    /// As `Sync`, but a round closes without stragglers, whose pushes are then dropped.
+    /// Like `Sync`, but a round closes without stragglers, whose pushes are then dropped.
     Quorum {
-        /// How many pushes are enough.
+        /// The number of pushes that a round needs.
         pushes: u32,
-        /// How long the round then still waits for the others.
+        /// How long a round that has enough pushes still waits for the other workers.
         grace: Duration,
     },
 }
@@ -143,7 +148,7 @@ impl Mode {
         Self::Quorum { pushes, grace: Duration::from_millis(100) }
     }
 
-    /// This quorum with another grace time.
+    /// Returns this quorum with another grace time. Fails if the mode is not a quorum.
     #[doc(hidden)]
     pub fn with_grace(self, seconds: f64) -> Result<Self> {
         match (self, Duration::try_from_secs_f64(seconds)) {
@@ -157,7 +162,7 @@ impl Mode {
         }
     }
 
-    /// Whether a push waits for those of other workers.
+    /// Whether a push waits for the pushes of other workers.
     #[doc(hidden)]
     pub fn has_rounds(self) -> bool {
         matches!(self, Self::Sync | Self::Quorum { .. })
@@ -198,44 +203,38 @@ impl FromStr for Mode {
 }
 
 /// How a round combines its pushes. Parses from `sum` and `mean`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, strum::EnumString)]
+#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown_reduction)]
 #[non_exhaustive]
 pub enum Reduce {
-    /// Add them in rank order, each times its weight.
+    /// Adds the pushes in rank order, each multiplied by its weight.
     #[default]
     Sum,
-    /// Divide that sum by the contributors' total weight.
+    /// Divides the weighted sum by the contributors' total weight.
     Mean,
 }
 
-impl FromStr for Reduce {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "sum" => Ok(Self::Sum),
-            "mean" => Ok(Self::Mean),
-            _ => invalid!("unknown reduction {text:?}; use sum or mean"),
-        }
-    }
+fn unknown_reduction(text: &str) -> Error {
+    Error::Invalid(format!("unknown reduction {text:?}; use sum or mean"))
 }
 
 /// What all workers must agree on about a key.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct KeySpec {
-    /// Its name.
+    /// The key's name.
     pub key: Key,
-    /// Its shape and type, or those of a row if it is a table.
+    /// The shape and type of the tensor or, for a table, of one row.
     pub layout: Layout,
+    /// The settings of a table, or `None` for a dense key.
     #[doc(hidden)]
     pub table: Option<TableSpec>,
-    /// When its pushes take effect.
+    /// When the key's pushes take effect.
     pub mode: Mode,
-    /// How its pushes are combined.
+    /// How the key's pushes are combined.
     pub reduce: Reduce,
-    /// Whether a `save` has created it, for a tensor that only the workers had. Workers need not
-    /// agree on this.
+    /// Whether a `save` created the key, to store a tensor that only the workers had. Workers need
+    /// not agree on this field, so equality ignores it.
     #[doc(hidden)]
     pub is_for_save: bool,
 }
@@ -260,14 +259,14 @@ impl KeySpec {
         Self { key, layout, table, mode, reduce, is_for_save: false }
     }
 
-    /// Whether a server takes its value even when it is full. A job must be able to run the
-    /// collectives and the `save` that would rescue it.
+    /// Whether a server accepts this key's value even at its memory limit. A job that is out of
+    /// memory must still be able to run the collectives and the `save` that would rescue it.
     #[doc(hidden)]
     pub fn is_outside_memory_limit(&self) -> bool {
         self.is_for_save || self.key.is_transient()
     }
 
-    /// Refuses what makes no sense in a job of so many workers.
+    /// Checks that the spec is valid in a job of `num_workers` workers.
     #[doc(hidden)]
     pub fn check(&self, num_workers: u32) -> Result<()> {
         let Self { key, layout, table, mode, reduce, .. } = self;
@@ -277,13 +276,13 @@ impl KeySpec {
             invalid!("a key's name has at most {MAX_NAME_BYTES} bytes, not {}", name.len());
         }
         if let Some(table) = table {
-            const MOST: usize = SLICE_BYTES - ID_BYTES;
+            const MAX_ROW_BYTES: usize = SLICE_BYTES - ID_BYTES;
             if !layout.dtype().is_float()
                 || layout.shape().len() != 1
-                || !(1..=MOST).contains(&layout.bytes())
+                || !(1..=MAX_ROW_BYTES).contains(&layout.bytes())
             {
                 invalid!(
-                    "table {key}: a row has from 1 to {MOST} bytes of a floating-point type, but is {layout}"
+                    "table {key}: a row has from 1 to {MAX_ROW_BYTES} bytes of a floating-point type, but is {layout}"
                 );
             }
             table.check(layout.dtype()).or_else(|error| invalid!("table {key}: {error}"))?;
@@ -302,19 +301,19 @@ impl KeySpec {
         Ok(())
     }
 
-    /// The shape of what one id stands for: a table's row, or an index of the first dimension.
+    /// The shape of the row that an id selects. For a dense key, ids index the first dimension.
     pub fn row_shape(&self) -> &[usize] {
         let shape = self.layout.shape();
         if self.table.is_some() { shape } else { shape.get(1..).unwrap_or_default() }
     }
 
-    /// Whether it is an embedding table.
+    /// Whether the key is an embedding table.
     pub fn is_table(&self) -> bool {
         self.table.is_some()
     }
 
-    /// The number of slices. An empty tensor has one, so that it has rounds like any other.
-    /// Those of a table are its partitions.
+    /// The number of slices or, for a table, of partitions. An empty tensor has one slice, so that
+    /// it has rounds like any other key.
     #[doc(hidden)]
     pub fn slices(&self) -> usize {
         if self.table.is_some() {
@@ -324,13 +323,13 @@ impl KeySpec {
         }
     }
 
-    /// The number of its buckets in a job with so many shards.
+    /// The number of buckets that the key has in a job with `shards` shards.
     #[doc(hidden)]
     pub fn buckets(&self, shards: u32) -> usize {
         if self.is_table() { PARTITIONS.min(shards as usize) } else { self.slices() }
     }
 
-    /// Whether it may share a bucket.
+    /// Whether the key is dense, and small enough to share a bucket with other keys.
     #[doc(hidden)]
     pub fn is_small(&self) -> bool {
         !self.is_table() && self.layout.bytes() <= SMALL_KEY_BYTES
@@ -343,8 +342,9 @@ impl KeySpec {
         self.is_small() && other.is_small() && kind(self) == kind(other)
     }
 
-    /// The bytes of the tensor that slice `index` covers. They depend on the tensor alone, which
-    /// is why results do not depend on the number of servers.
+    /// The range of the tensor's bytes that slice `index` covers, which is empty for a table. The
+    /// range depends on the tensor alone, which is why results do not depend on the number of
+    /// servers.
     #[doc(hidden)]
     pub fn slice_bytes(&self, index: usize) -> Range<usize> {
         if self.table.is_some() {
@@ -358,7 +358,9 @@ impl KeySpec {
 impl fmt::Display for KeySpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reduce = if self.reduce == Reduce::Mean { "mean" } else { "sum" };
-        self.table.iter().try_for_each(|table| write!(f, "{table} of rows of "))?;
+        if let Some(table) = &self.table {
+            write!(f, "{table} of rows of ")?;
+        }
         write!(f, "{} ({}, {reduce})", self.layout, self.mode)
     }
 }

@@ -1,11 +1,11 @@
-//! What the roles of gradmill share, short of the network. This crate is internal: depend on `gradmill`
-//! instead.
+//! The code that gradmill's roles share, apart from networking. This crate is internal: depend on
+//! `gradmill` instead.
 //!
-//! From the bottom up:
+//! The modules, from the lowest layer up:
 //!
 //! - [`storage`], [`engine`] and [`ndarray`]: memory, the order of work on it, and tensors.
-//! - [`optim`], [`codec`] and [`device`]: what an update is, and the kernels that carry it out.
-//! - [`key`], [`table`] and [`node`]: what a job consists of.
+//! - [`optim`], [`codec`] and [`device`]: optimizers, compression, and the kernels that run them.
+//! - [`key`], [`table`] and [`node`]: the keys, embedding tables and processes of a job.
 
 pub mod blocking;
 pub mod codec;
@@ -24,7 +24,8 @@ pub mod table;
 
 pub use error::{Error, Result};
 
-/// The same cases on every run, and no file of past failures.
+/// Returns a proptest configuration that tries the same cases on every run, and writes no file of
+/// past failures.
 #[cfg(test)]
 fn seeded_proptest() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);

@@ -1,22 +1,23 @@
-//! How a job notices a loss, and what it does then.
+//! How a job detects a lost node, and what it does about a lost worker.
 
-use std::fmt;
 use std::time::Duration;
 
-/// How often a node is heard from, and how long it may be silent.
+/// The timing of a job's heartbeats.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Heartbeats {
+    /// How often a node sends a heartbeat.
     pub interval: Duration,
+    /// How long a node may be silent before it counts as lost.
     pub timeout: Duration,
 }
 
 impl Heartbeats {
-    /// How long a node whose connection has closed has to make a new one.
+    /// The time that a node has to reconnect after its connection has closed.
     pub const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 
-    /// The same for a worker that the job can go on without, if its connections to the scheduler and to a
-    /// server have both closed. In a job that is built to change size, a wrong guess costs only a restart.
+    /// The time to reconnect for a worker that the job can go on without, once its connections to
+    /// the scheduler and to a server have both closed. An elastic job waits less, because there a
+    /// worker that is wrongly declared lost only has to restart.
     pub const fn grace_for_worker(is_elastic: bool) -> Duration {
         Duration::from_millis(if is_elastic { 50 } else { 500 })
     }
@@ -29,19 +30,14 @@ impl Default for Heartbeats {
 }
 
 /// What the loss of a worker does to its job.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum OnWorkerLoss {
-    /// It ends the job.
+    /// The job fails.
     #[default]
     Fail,
-    /// Rounds wait for another of that rank.
+    /// Rounds wait for a replacement with the same rank.
     Wait,
-    /// Rounds go on without it, and its rank is free.
+    /// Rounds go on without the worker, and its rank becomes free.
     Continue,
-}
-
-impl fmt::Display for OnWorkerLoss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
 }

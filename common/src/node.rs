@@ -4,12 +4,17 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::Serialize;
+use strum::{Display, EnumString};
 
 /// What a process does in a job.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Display, EnumString,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = ExpectedNames, parse_err_fn = expected_roles)]
 pub enum Role {
-    /// Keeps ranks, barriers and liveness.
+    /// Assigns ranks, runs barriers and tracks which nodes are alive.
     Scheduler,
     /// Holds weights and runs the optimizer.
     Server,
@@ -18,7 +23,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// As in `DMLC_ROLE`.
+    /// The role's name, as it is spelled in `DMLC_ROLE`.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Scheduler => "scheduler",
@@ -28,29 +33,19 @@ impl Role {
     }
 }
 
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
+/// The error for an unknown role, which lists the accepted names.
+type ExpectedNames = &'static str;
 
-impl FromStr for Role {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        [Self::Scheduler, Self::Server, Self::Worker]
-            .into_iter()
-            .find(|role| text.eq_ignore_ascii_case(role.name()))
-            .ok_or("scheduler, server or worker")
-    }
+fn expected_roles(_unknown: &str) -> ExpectedNames {
+    "scheduler, server or worker"
 }
 
 /// One node of a job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct NodeId {
-    /// What it does.
+    /// The node's role.
     pub role: Role,
-    /// Its index among the nodes of that role, from 0.
+    /// The node's index among the nodes of its role, from 0.
     pub rank: u32,
 }
 
@@ -58,7 +53,7 @@ impl NodeId {
     /// The job's scheduler.
     pub const SCHEDULER: Self = Self { role: Role::Scheduler, rank: 0 };
 
-    /// Any of the readers, which have no rank.
+    /// The id that all readers share, because a reader has no rank.
     #[doc(hidden)]
     pub const READER: Self = Self::worker(u32::MAX);
 
@@ -92,12 +87,12 @@ pub enum Nodes {
     All,
     /// All nodes of one role.
     Role(Role),
-    /// Just this one.
+    /// A single node.
     One(NodeId),
 }
 
 impl Nodes {
-    /// Whether `node` is among them.
+    /// Whether `node` is one of these nodes.
     pub fn contains(self, node: NodeId) -> bool {
         match self {
             Self::All => true,
@@ -107,7 +102,7 @@ impl Nodes {
     }
 }
 
-impl std::str::FromStr for Nodes {
+impl FromStr for Nodes {
     type Err = crate::Error;
 
     fn from_str(text: &str) -> crate::Result<Self> {
@@ -144,7 +139,7 @@ impl From<NodeId> for Nodes {
     }
 }
 
-/// Lists nodes for a message, and only counts the rest if there are many.
+/// Lists nodes for a message. The first eight are named, and any others are only counted.
 pub fn name_all(nodes: &[NodeId]) -> String {
     const NAMED: usize = 8;
     let mut names: Vec<_> = nodes.iter().take(NAMED).map(NodeId::to_string).collect();

@@ -1,7 +1,8 @@
-//! Rows of an ordinary key on the wire.
+//! The wire format for rows of a dense key.
 //!
-//! A row may lie across several slices, so a slice is not told of rows at all, but of runs of its
-//! own bytes. Each is a start and a length of 32 bits and, in a push, then the bytes. They ascend.
+//! A row may span several slices, so a request to a slice names no rows. It names *runs*, which are
+//! ranges of the slice's own bytes, in ascending order. Each run is a 32-bit start and a 32-bit
+//! length, followed in a push by the run's bytes.
 
 use std::ops::Range;
 
@@ -10,18 +11,19 @@ const HEADER_BYTES: usize = 2 * size_of::<u32>();
 
 /// Whether each run's bytes follow its header.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Content {
+    /// Each run is only a header.
     Bounds,
+    /// Each header is followed by the run's bytes.
     Data,
 }
 
-/// The header of a run within a slice.
+/// Encodes the header of a run within a slice.
 pub fn header(run: &Range<usize>) -> [u8; HEADER_BYTES] {
     bytemuck::cast([run.start as u32, run.len() as u32])
 }
 
-/// The runs of a payload with their bytes, as far as they are whole.
+/// Iterates over the runs of a payload and their bytes, and stops at the first truncated run.
 pub fn read(mut payload: &[u8], content: Content) -> impl Iterator<Item = (Range<usize>, &[u8])> {
     std::iter::from_fn(move || {
         let header: [u32; 2] = bytemuck::pod_read_unaligned(payload.split_off(..HEADER_BYTES)?);
@@ -31,16 +33,21 @@ pub fn read(mut payload: &[u8], content: Content) -> impl Iterator<Item = (Range
     })
 }
 
-/// Whether the payload is ascending runs of whole elements, within a slice of `bytes`.
+/// Whether `payload` is valid for a slice of `bytes` bytes. Its runs must ascend without
+/// overlapping, hold one or more whole elements each, and end within the slice.
 pub fn fit(payload: &[u8], content: Content, bytes: usize, element_bytes: usize) -> bool {
-    let (mut end, mut consumed) = (0, 0);
-    let ascend = read(payload, content).all(|(run, data)| {
+    let mut end = 0;
+    let mut consumed = 0;
+    for (run, data) in read(payload, content) {
+        let has_whole_elements =
+            run.start.is_multiple_of(element_bytes) && run.end.is_multiple_of(element_bytes);
+        if run.start < end || run.is_empty() || !has_whole_elements {
+            return false;
+        }
+        end = run.end;
         consumed += HEADER_BYTES + data.len();
-        std::mem::replace(&mut end, run.end) <= run.start
-            && !run.is_empty()
-            && [run.start, run.end].iter().all(|bound| bound.is_multiple_of(element_bytes))
-    });
-    ascend && end <= bytes && consumed == payload.len()
+    }
+    end <= bytes && consumed == payload.len()
 }
 
 /// Joins ascending runs that touch or overlap.

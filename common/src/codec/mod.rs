@@ -1,15 +1,12 @@
-//! Compression: what a key's pushes and pulls travel as.
+//! Compression of a key's pushes and pulls.
 //!
-//! `fp16` and `bf16` are plain 16-bit elements. The others are blocks of 256 elements, each an f32
-//! scale and then the codes, and an element is its code's value times that scale. A last block is
-//! padded with zeros.
+//! `fp16` and `bf16` send plain 16-bit elements. The other codecs send blocks of 256 elements. A
+//! block is an f32 scale followed by a code for each element, and an element decodes as its code's
+//! value times the scale. The last block is padded with zeros.
 
 mod blocks;
 #[cfg(test)]
 mod tests;
-
-use std::fmt;
-use std::str::FromStr;
 
 use half::{bf16, f16};
 use pulp::Arch;
@@ -19,23 +16,30 @@ use crate::device::cpu::{magnitude, vectorized};
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::{Error, Result, invalid};
 
-/// Parses from `fp16`, `bf16`, `int8`, `2bit` and `1bit`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// A compressed format for floats. Parses from `fp16`, `bf16`, `int8`, `2bit` and `1bit`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown_codec)]
 #[non_exhaustive]
 pub enum Codec {
     /// Rounds to f16. A value past 65,504 is an error.
     Fp16,
     /// Rounds to bf16.
     Bf16,
-    /// 255 even levels, up to the largest magnitude in each block.
+    /// Rounds to 255 evenly spaced levels, which reach the largest magnitude in each block.
     Int8,
-    /// Plus or minus the threshold, or zero, as in MXNet.
+    /// Sends plus or minus the threshold, or zero, as in MXNet.
+    #[strum(serialize = "2bit")]
     TwoBit,
-    /// The sign, times the mean magnitude in each block.
+    /// Sends the sign, which is multiplied by the mean magnitude in each block.
+    #[strum(serialize = "1bit")]
     OneBit,
 }
 
-/// What a key's pushes and pulls travel as. The default is to compress nothing.
+fn unknown_codec(text: &str) -> Error {
+    Error::Invalid(format!("unknown codec {text:?}; use fp16, bf16, int8, 2bit or 1bit"))
+}
+
+/// How a key's pushes and pulls are compressed. The default is to compress nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[must_use]
 pub struct Compression {
@@ -50,17 +54,20 @@ impl Compression {
         Self::default()
     }
 
-    /// With `Int8`, `TwoBit` and `OneBit`, what a push leaves out is added to the next.
+    /// Sets the codec for pushes. With `Int8`, `TwoBit` and `OneBit`, the error of each push is
+    /// added to the next push.
     pub fn push(self, codec: impl Into<Option<Codec>>) -> Self {
         Self { push: codec.into(), ..self }
     }
 
-    /// `Fp16` or `Bf16`. The servers keep the exact weights.
+    /// Sets the codec for pulls, which must be `Fp16` or `Bf16`. The servers keep the exact
+    /// weights.
     pub fn pull(self, codec: impl Into<Option<Codec>>) -> Self {
         Self { pull: codec.into(), ..self }
     }
 
-    /// The step of `TwoBit`, by default 0.5. It should be near the size of the larger gradients.
+    /// Sets the threshold of `TwoBit`, by default 0.5. It should be near the size of the larger
+    /// gradients.
     pub fn threshold(self, threshold: impl Into<Option<f64>>) -> Self {
         Self { threshold: threshold.into(), ..self }
     }
@@ -68,13 +75,18 @@ impl Compression {
 
 #[doc(hidden)]
 impl Compression {
-    /// From the names of the codecs, where `none` or nothing stands for none.
+    /// Parses and checks the names of the two codecs. `none` or an empty name means no compression.
     pub fn parse(push: &str, pull: &str, threshold: Option<f64>) -> Result<Self> {
-        let read = |name: &str| (!["", "none"].contains(&name)).then(|| name.parse()).transpose();
-        let compression = Self { push: read(push)?, pull: read(pull)?, threshold };
-        compression.check().map(|()| compression)
+        let parse_codec = |name: &str| match name {
+            "" | "none" => Ok(None),
+            _ => name.parse().map(Some),
+        };
+        let compression = Self { push: parse_codec(push)?, pull: parse_codec(pull)?, threshold };
+        compression.check()?;
+        Ok(compression)
     }
 
+    /// Checks that the codecs and the threshold are a valid combination.
     pub fn check(&self) -> Result<()> {
         if let Some(codec) = self.pull.filter(|codec| codec.has_residual()) {
             invalid!("a pull can travel as fp16 or bf16, but not as {codec}");
@@ -88,27 +100,31 @@ impl Compression {
         }
     }
 
-    /// For a key of `dtype`: the codecs of its pushes and pulls, as far as they save anything.
+    /// Returns the codecs for the pushes and the pulls of a key of `dtype`. Integers are never
+    /// compressed, and a codec that would save no bytes is left out.
     pub fn codecs(&self, dtype: DType) -> [Option<Codec>; 2] {
         let saves = |codec: &Codec| dtype.is_float() && (codec.has_residual() || dtype.size() > 2);
         [self.push, self.pull].map(|codec| codec.filter(saves))
     }
 
+    /// The threshold of `TwoBit`, or its default.
     pub fn step(&self) -> f32 {
         self.threshold.unwrap_or(0.5) as f32
     }
 }
 
-/// The elements are of a floating-point `dtype`, and nothing but a residual needs to be aligned.
+/// In these methods, `dtype` must be a floating-point type. Only a residual has to be aligned.
 #[doc(hidden)]
 impl Codec {
     pub const ALL: [Self; 5] = [Self::Fp16, Self::Bf16, Self::Int8, Self::TwoBit, Self::OneBit];
 
+    /// Whether the sender carries each push's quantization error over to its next push.
     pub fn has_residual(self) -> bool {
         !matches!(self, Self::Fp16 | Self::Bf16)
     }
 
-    /// The size of so many elements. A slice starts on a block, so this gives its offset too.
+    /// The encoded size of `elements` elements. Every slice starts on a block boundary, so this
+    /// also gives a slice's offset in an encoded tensor.
     pub fn bytes(self, elements: usize) -> usize {
         match self {
             Self::Fp16 | Self::Bf16 => 2 * elements,
@@ -118,8 +134,9 @@ impl Codec {
         }
     }
 
-    /// Encodes one slice. If the codec has a residual, that is added first and keeps what is left
-    /// out. A slice that is not finite, or would overflow, leaves it alone and decodes as NaN.
+    /// Encodes one slice. If the codec has a residual, `residual` is added to the values first, and
+    /// then receives the quantization error. With such a codec, a slice that is not finite or would
+    /// overflow leaves the residual unchanged, and decodes as NaN.
     pub fn encode(
         self,
         dtype: DType,
@@ -142,7 +159,7 @@ impl Codec {
         let largest = match self {
             Self::Fp16 => magnitude(DType::F16, [coded]),
             Self::Bf16 => magnitude(DType::Bf16, [coded]),
-            // A slice that overflows is NaN throughout.
+            // A slice that overflows decodes as NaN throughout, so its first element is enough.
             _ => {
                 let mut first = [0; size_of::<f64>()];
                 let first = &mut first[..dtype.size().min(values.len())];
@@ -165,33 +182,12 @@ impl Codec {
     }
 }
 
+/// Converts unaligned elements from `S` to `T`, by way of f32.
 #[inline(always)]
 fn convert<S: Element, T: Element>(source: &[u8], target: &mut [u8]) {
     let pairs = source.chunks_exact(size_of::<S>()).zip(target.chunks_exact_mut(size_of::<T>()));
     for (source, target) in pairs {
         let value = bytemuck::pod_read_unaligned::<S>(source).widen().to_f64() as f32;
         target.copy_from_slice(bytemuck::bytes_of(&T::narrow(Number::from_f64(value.into()))));
-    }
-}
-
-impl fmt::Display for Codec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Fp16 => "fp16",
-            Self::Bf16 => "bf16",
-            Self::Int8 => "int8",
-            Self::TwoBit => "2bit",
-            Self::OneBit => "1bit",
-        })
-    }
-}
-
-impl FromStr for Codec {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|codec| codec.to_string() == text).ok_or_else(|| {
-            Error::Invalid(format!("unknown codec {text:?}; use fp16, bf16, int8, 2bit or 1bit"))
-        })
     }
 }

@@ -2,8 +2,9 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn pass(codec: Codec, values: &[f32], residual: &mut [f32]) -> Vec<f32> {
-    let (mut coded, mut decoded) = (vec![7; codec.bytes(values.len())], vec![0.0; values.len()]);
+fn round_trip(codec: Codec, values: &[f32], residual: &mut [f32]) -> Vec<f32> {
+    let mut coded = vec![7; codec.bytes(values.len())];
+    let mut decoded = vec![0.0; values.len()];
     codec.encode(DType::F32, bytemuck::cast_slice(values), 0.5, residual, &mut coded);
     codec.decode(DType::F32, &coded, bytemuck::cast_slice_mut(&mut decoded));
     decoded
@@ -20,24 +21,26 @@ fn each_codec_gives_its_levels() {
         (Codec::TwoBit, [0.5, -0.5, 0.0, -0.5, 0.0]),
         (Codec::OneBit, [mean, -mean, mean, -mean, -mean]),
     ] {
-        assert_eq!(pass(codec, &values, &mut [0.0; 5]), expected, "{codec}");
-        assert_eq!(pass(codec, &[0.0; 3], &mut [0.0; 3]), [0.0; 3], "{codec}");
+        assert_eq!(round_trip(codec, &values, &mut [0.0; 5]), expected, "{codec}");
+        assert_eq!(round_trip(codec, &[0.0; 3], &mut [0.0; 3]), [0.0; 3], "{codec}");
     }
 }
 
 #[test]
-fn what_is_not_finite_arrives_so_and_spares_the_residual() {
+fn a_non_finite_value_arrives_non_finite_and_leaves_the_residual_unchanged() {
     for (codec, bad) in Codec::ALL.into_iter().flat_map(|c| [(c, f32::NAN), (c, f32::MAX)]) {
-        let (mut values, mut residual) = ([1.0; 300], [0.25; 300]);
+        let mut values = [1.0; 300];
+        let mut residual = [0.25; 300];
         values[299] = bad;
-        assert!(!pass(codec, &values, &mut residual)[299].is_finite(), "{codec}");
+        assert!(!round_trip(codec, &values, &mut residual)[299].is_finite(), "{codec}");
         assert_eq!(residual, [0.25; 300]);
     }
 }
 
 #[test]
-fn a_sum_that_f16_cannot_hold_spares_the_residual() {
-    let (mut residual, mut coded) = ([0.0; 2], vec![0; Codec::Int8.bytes(2)]);
+fn a_sum_that_f16_cannot_hold_leaves_the_residual_unchanged() {
+    let mut residual = [0.0; 2];
+    let mut coded = vec![0; Codec::Int8.bytes(2)];
     for values in [[65504.0, 200.0], [0.0, 65504.0]] {
         let values = values.map(half::f16::from_f32);
         Codec::Int8.encode(
@@ -60,7 +63,7 @@ proptest! {
     ) {
         for codec in [Codec::Int8, Codec::TwoBit, Codec::OneBit] {
             let (values, mut residual): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
-            let decoded = pass(codec, &values, &mut residual);
+            let decoded = round_trip(codec, &values, &mut residual);
             for ((sent, kept), (value, earlier)) in decoded.into_iter().zip(residual).zip(&pairs) {
                 prop_assert_eq!(kept, value + earlier - sent);
                 prop_assert!(codec != Codec::Int8 || kept.abs() <= 5.01 / 254.0);
@@ -70,7 +73,8 @@ proptest! {
 
     #[test]
     fn any_bytes_decode(coded: Vec<u8>, index in 0..5_usize) {
-        let (codec, mut values) = (Codec::ALL[index], vec![0; 4 * 256]);
+        let codec = Codec::ALL[index];
+        let mut values = vec![0; 4 * 256];
         let coded = Vec::from_iter(coded.into_iter().chain([0]).cycle().take(codec.bytes(256)));
         codec.decode(DType::F32, &coded, &mut values);
         let mut half = vec![0; 2 * 256];

@@ -1,8 +1,8 @@
-//! The speed of each kernel, beside that of the device's own copy.
+//! Measures the speed of each kernel, and of the device's own copy for comparison.
 //!
-//! Kernels get their tensor in slices of 1 MiB, as a server has it, but all slices in one call,
-//! where a server takes a few as they arrive. Times are the host's, from the first call until the
-//! device has finished, so they include packing and launching.
+//! A kernel gets its tensor in slices of 1 MiB, as on a server. It gets all the slices in one call,
+//! whereas a server takes a few at a time as they arrive. Times are measured on the host, from the
+//! first call until the device has finished, so they include packing and launching.
 
 use std::time::Instant;
 
@@ -19,20 +19,22 @@ use crate::storage::Block;
 
 const SAMPLES: usize = 9;
 
-/// Calls follow each other for about this many seconds in a sample.
+/// The approximate length of one sample, during which the call is repeated.
 const SAMPLE_SECONDS: f64 = 0.02;
 
 /// One line of the benchmark.
 #[derive(Debug, Clone, Serialize)]
-#[allow(missing_docs)]
 pub struct Timing {
+    /// The name of what was timed.
     pub kernel: String,
+    /// The median time of one call, in milliseconds.
     pub median_ms: f64,
-    /// It counts the bytes read and the bytes written.
+    /// The throughput, which counts both the bytes read and the bytes written.
     pub gb_per_second: f64,
 }
 
-/// Times everything on tensors of this many elements. The first timing is the copy.
+/// Times every kernel on tensors of `elements` elements. The first timing is that of the plain
+/// copy.
 pub fn run(device: &dyn Device, elements: usize) -> Result<Vec<Timing>> {
     let mut bench = Bench { device, elements, timings: Vec::new() };
     bench.whole_tensors()?;
@@ -52,9 +54,10 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn whole_tensors(&mut self) -> Result<()> {
-        let (device, bytes) = (self.device, self.elements.saturating_mul(4));
-        let (mut source, mut target) =
-            (device.storage().alloc(bytes)?, device.storage().alloc(bytes)?);
+        let device = self.device;
+        let bytes = self.elements.saturating_mul(4);
+        let mut source = device.storage().alloc(bytes)?;
+        let mut target = device.storage().alloc(bytes)?;
         let pattern = self.pattern(DType::F32, SLICE_BYTES / 4)?;
         for start in (0..bytes).step_by(SLICE_BYTES) {
             let size = SLICE_BYTES.min(bytes - start);
@@ -70,25 +73,29 @@ impl Bench<'_> {
             self.time("upload", 4, || target.copy_from(&pinned))?;
         }
         self.time("add f32", 12, || {
-            let (target, other) = (target.span_mut(), Some(source.span()));
+            let target = target.span_mut();
+            let other = Some(source.span());
             device.map(Map { formula: Formula::Add, dtype: DType::F32, target, other, scalar: 0.0 })
         })
     }
 
     fn sum(&mut self, dtype: DType) -> Result<()> {
-        let (device, terms) =
-            (self.device, [self.slices(dtype, dtype)?, self.slices(dtype, dtype)?]);
+        let device = self.device;
+        let terms = [self.slices(dtype, dtype)?, self.slices(dtype, dtype)?];
         let mut totals = self.slices(dtype, dtype.wide())?;
-        let each = totals.iter_mut().zip(&terms[0]).zip(&terms[1]);
-        let mut sums =
-            Vec::from_iter(each.map(|((total, a), b)| Sum::of(dtype, [a.span(), b.span()], total)));
+        let operands = totals.iter_mut().zip(&terms[0]).zip(&terms[1]);
+        let mut sums = Vec::from_iter(
+            operands.map(|((total, a), b)| Sum::of(dtype, [a.span(), b.span()], total)),
+        );
         let bytes = 2 * dtype.size() + dtype.wide().size();
         self.time(&format!("sum of two {dtype}"), bytes, || device.sum(&mut sums).map(drop))
     }
 
     fn rounding(&mut self, to: DType) -> Result<()> {
-        let (device, from) = (self.device, to.wide());
-        let (masters, mut rounded) = (self.slices(to, from)?, self.slices(to, to)?);
+        let device = self.device;
+        let from = to.wide();
+        let masters = self.slices(to, from)?;
+        let mut rounded = self.slices(to, to)?;
         let casts = masters.iter().zip(&mut rounded);
         let mut casts = Vec::from_iter(casts.map(|(source, target)| Cast {
             source: source.span(),
@@ -100,7 +107,8 @@ impl Bench<'_> {
     }
 
     fn norm_and_updates(&mut self, dtype: DType) -> Result<()> {
-        let (device, weights) = (self.device, self.slices(dtype, dtype)?);
+        let device = self.device;
+        let weights = self.slices(dtype, dtype)?;
         let blocks = Vec::from_iter(weights.iter().map(|block| (dtype, block.span())));
         self.time(&format!("norm {dtype}"), dtype.size(), || {
             device.squared_norms(&blocks).map(drop)
@@ -113,8 +121,8 @@ impl Bench<'_> {
             };
             let mut states: Vec<Vec<_>> = weights.iter().map(state).collect::<Result<_>>()?;
             let mut gradients = self.slices(dtype, dtype)?;
-            let each = weights.iter().zip(&mut gradients).zip(&mut states);
-            let mut updates = Vec::from_iter(each.map(|((weights, fresh), state)| Update {
+            let operands = weights.iter().zip(&mut gradients).zip(&mut states);
+            let mut updates = Vec::from_iter(operands.map(|((weights, fresh), state)| Update {
                 step,
                 dtype,
                 weights,
@@ -128,7 +136,8 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// A random tensor of `dtype`, in the slices that a key of `cut_as` has.
+    /// Returns a random tensor of `dtype`, cut into slices of as many elements as the slices of a
+    /// key of type `cut_as` have.
     fn slices(&self, cut_as: DType, dtype: DType) -> Result<Vec<Block>> {
         let length = SLICE_BYTES / cut_as.size();
         let pattern = self.pattern(dtype, length)?;
@@ -139,33 +148,41 @@ impl Bench<'_> {
         (0..self.elements).step_by(length).map(slice).collect()
     }
 
+    /// Returns a block of `length` random elements on the device.
     fn pattern(&self, dtype: DType, length: usize) -> Result<Block> {
         let mut rng = ChaCha8Rng::from_rng(&mut *self.device.generator().lock());
         with_element!(dtype, E => {
             let draw = |_| E::narrow(Number::from_f64(rng.random_range(-1.0..1.0)));
-            self.device.storage().copy_of(bytemuck::cast_slice(&Vec::from_iter((0..length).map(draw))))
+            let elements = Vec::from_iter((0..length).map(draw));
+            self.device.storage().copy_of(bytemuck::cast_slice(&elements))
         })
     }
 
+    /// Times `call`, and records the result under the name `kernel`.
     fn time(
         &mut self,
         kernel: &str,
         bytes_per_element: usize,
         mut call: impl FnMut() -> Result<()>,
     ) -> Result<()> {
-        let mut sample = |calls: u32| {
+        let mut sample = |calls: u32| -> Result<f64> {
             gpu::wait_for_all()?;
             let start = Instant::now();
-            (0..calls).try_for_each(|_| call())?;
-            gpu::wait_for_all().map(|()| start.elapsed().as_secs_f64() / f64::from(calls))
+            for _ in 0..calls {
+                call()?;
+            }
+            gpu::wait_for_all()?;
+            Ok(start.elapsed().as_secs_f64() / f64::from(calls))
         };
         // The first call may have to build its kernel.
         sample(1)?;
         let calls = (SAMPLE_SECONDS / sample(1)?).ceil().clamp(1.0, 1000.0) as u32;
         let mut seconds = (0..SAMPLES).map(|_| sample(calls)).collect::<Result<Vec<_>>>()?;
         seconds.sort_by(f64::total_cmp);
-        let (median, bytes) = (seconds[SAMPLES / 2], (self.elements * bytes_per_element) as f64);
-        let (median_ms, gb_per_second) = (median * 1e3, bytes / median / 1e9);
+        let median = seconds[SAMPLES / 2];
+        let bytes = (self.elements * bytes_per_element) as f64;
+        let median_ms = median * 1e3;
+        let gb_per_second = bytes / median / 1e9;
         self.timings.push(Timing { kernel: kernel.into(), median_ms, gb_per_second });
         Ok(())
     }

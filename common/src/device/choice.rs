@@ -1,4 +1,4 @@
-//! From `GRADMILL_DEVICE` to a device.
+//! Picks a device according to `GRADMILL_DEVICE`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,47 +6,44 @@ use std::str::FromStr;
 use super::{Context, Device, check, gpu};
 use crate::{Error, Result};
 
-/// A way to reach GPUs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs)]
+/// An API through which GPUs are used.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
 pub enum Backend {
+    /// NVIDIA's CUDA driver.
+    #[strum(serialize = "CUDA")]
     Cuda,
+    /// Any OpenCL driver.
+    #[strum(serialize = "OpenCL")]
     OpenCl,
 }
 
 impl Backend {
-    /// Its devices on this machine. Having none is an error that says why.
+    /// Lists this back end's devices on this machine. If there are none, the error says why.
     pub fn contexts(self) -> Result<Vec<Context>> {
         let context = match self {
             Self::Cuda => Context::Cuda,
             Self::OpenCl => Context::OpenCl,
         };
         let count =
-            gpu::count(self).map_err(|reason| Error::Backend { name: self.name(), reason })?;
+            gpu::count(self).map_err(|reason| Error::Backend { name: self.into(), reason })?;
         Ok((0..count).map(context).collect())
     }
 
-    fn name(self) -> &'static str {
-        match self {
-            Self::Cuda => "CUDA",
-            Self::OpenCl => "OpenCL",
-        }
-    }
-
-    /// The servers of one host have consecutive ranks, so this spreads them over its devices.
+    /// Picks a device for the server of `rank`, skipping the first `reserved` devices. The servers
+    /// of one host have consecutive ranks, so this spreads them over the host's devices.
     fn context_for(self, rank: u32, reserved: usize) -> Result<Context> {
         match self.contexts()?.get(reserved..) {
             None | Some([]) => {
                 let reason =
                     "this host's workers need all of its GPUs (GRADMILL_RESERVED_GPUS)".into();
-                Err(Error::Backend { name: self.name(), reason })
+                Err(Error::Backend { name: self.into(), reason })
             }
             Some(free) => Ok(free[rank as usize % free.len()]),
         }
     }
 }
 
-/// What a user asks for.
+/// The device that a user asks for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Choice {
     /// A CUDA device that is not reserved and passes a self-check, and otherwise the CPU.
@@ -54,13 +51,13 @@ pub enum Choice {
     Auto,
     /// One of this back end's devices.
     Any(Backend),
-    /// This one.
+    /// Exactly this device.
     Exactly(Context),
 }
 
-/// An open device. It displays as the line for the log.
+/// The device that a [`Choice`] has opened. It displays as a line for the log.
 pub struct Chosen {
-    #[allow(missing_docs)]
+    /// The open device.
     pub device: &'static dyn Device,
     /// Why `auto` did not take a GPU.
     pub passed_over: Option<Error>,
@@ -81,9 +78,11 @@ impl Choice {
     }
 }
 
+/// Opens a GPU and runs a quick self-check. A GPU that fails the check is closed again.
 fn open_checked(context: Context) -> Result<&'static dyn Device> {
     let device = context.device()?;
-    check::quickly(device).inspect_err(|_| gpu::give_up(context)).map(|()| device)
+    check::run_essential(device).inspect_err(|_| gpu::close(context))?;
+    Ok(device)
 }
 
 impl FromStr for Choice {
@@ -104,6 +103,9 @@ impl FromStr for Choice {
 impl fmt::Display for Chosen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "using {} ({})", self.device.context(), self.device.name())?;
-        self.passed_over.iter().try_for_each(|reason| write!(f, ", because {reason}"))
+        if let Some(reason) = &self.passed_over {
+            write!(f, ", because {reason}")?;
+        }
+        Ok(())
     }
 }

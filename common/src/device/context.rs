@@ -20,8 +20,8 @@ pub enum Context {
     /// Host memory.
     #[default]
     Cpu,
-    /// Page-locked host memory, which a GPU copies faster. Until the process has used a GPU, it is
-    /// ordinary memory in a pool of its own.
+    /// Page-locked host memory, which a GPU copies faster. Until the process has opened a GPU, this
+    /// is ordinary memory in a separate pool.
     Pinned,
     /// The CUDA device of this index.
     Cuda(u32),
@@ -47,7 +47,7 @@ impl Context {
         matches!(self, Self::Cpu | Self::Pinned)
     }
 
-    /// Whether a kernel on one can use the other's memory.
+    /// Whether a kernel on either context can use the other's memory.
     #[doc(hidden)]
     pub fn shares_memory_with(self, other: Self) -> bool {
         self == other || (self.is_host() && other.is_host())

@@ -20,34 +20,36 @@ use crate::Result;
 use crate::dtype::DType;
 use crate::storage::{Span, Storage};
 
-/// A back end. The same inputs must give the same bits on every one: so no fused multiply-add,
-/// no approximate square root, and no sum in an order that depends on the hardware.
+/// A back end. Every back end must give the same bits for the same inputs. That rules out fused
+/// multiply-add, approximate square roots, and sums whose order depends on the hardware.
 ///
-/// Kernels take lists, because on a GPU many buckets must share a launch. There they may
-/// return before they have run: later work on the same blocks waits for them. All buffers of one
-/// item are on this device and hold the same number of elements.
+/// Kernels take lists of items, because on a GPU many buckets must share a launch. On a GPU a call
+/// may return before its kernel has run, and later work on the same blocks then waits for the
+/// kernel. All buffers of one item are on this device and hold the same number of elements.
 pub trait Device: Send + Sync {
-    /// What the hardware calls itself.
+    /// The name of the hardware.
     fn name(&self) -> &str;
 
-    /// Its memory.
+    /// The device's memory pool.
     fn storage(&self) -> &Storage;
 
-    /// Its source of random numbers.
+    /// The device's random number generator.
     fn generator(&self) -> &Mutex<ChaCha8Rng>;
 
-    /// Whether what is left must be kept for the rounds of the keys that exist.
+    /// Whether the memory that is left must be kept for the rounds of existing keys.
     fn is_nearly_full(&self) -> Result<bool> {
         Ok(false)
     }
 
-    /// Makes each sum. The terms are free at once, though a copy of them may still be on its way.
+    /// Computes each sum. The caller may free the terms as soon as this returns, although a copy of
+    /// them may still be on its way to the device.
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Transfer>;
 
-    /// The sum of squares of each block, which holds f32 or f64.
+    /// Returns the sum of squares of each block, which holds f32 or f64.
     fn squared_norms(&self, blocks: &[(DType, Span<'_>)]) -> Result<Vec<f64>>;
 
-    /// Takes one optimizer step for each item. It needs no memory, so it fails only with the device.
+    /// Takes one optimizer step for each item. This allocates no memory, so it fails only if the
+    /// device does.
     fn update(&self, updates: &mut [Update<'_>]) -> Result<()>;
 
     /// Converts elements from one type to another.

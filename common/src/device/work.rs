@@ -1,4 +1,4 @@
-//! What kernels are asked to do.
+//! The arguments of the kernels.
 
 use crate::codec::Codec;
 use crate::dtype::DType;
@@ -8,30 +8,32 @@ use crate::storage::{Block, Span, SpanMut};
 /// One addend of a sum.
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
-    /// On the device, or on the host as they came off the wire: with any alignment.
+    /// The term's elements. They are on the device, or on the host as they came off the wire, in
+    /// which case they may have any alignment.
     pub elements: Span<'a>,
-    /// If they are compressed, which only those on the host can be.
+    /// The codec of the elements, if they are compressed. Only terms on the host can be.
     pub codec: Option<Codec>,
-    /// Their factor.
+    /// The factor for the elements.
     pub weight: f64,
 }
 
-/// A pass of summation.
+/// A weighted sum of terms, which may continue an earlier sum.
 pub struct Sum<'a> {
     /// The type of the terms.
     pub dtype: DType,
-    /// Added one after the other, so their order decides the bits.
+    /// The terms. They are added one after the other, so their order decides the bits of the
+    /// result.
     pub terms: Vec<Term<'a>>,
-    /// It has the [`DType::wide`] of the terms.
+    /// The block that receives the sum, in the [`DType::wide`] of the terms.
     pub total: &'a mut Block,
-    /// Whether to go on from what the total holds, rather than overwrite it.
+    /// Whether to add to the contents of `total`, rather than overwrite them.
     pub resume: bool,
     /// What to divide the total by at the end.
     pub divisor: Option<f64>,
 }
 
 impl<'a> Sum<'a> {
-    /// The plain sum of `terms`.
+    /// Describes the unweighted sum of `terms`.
     pub fn of(
         dtype: DType,
         terms: impl IntoIterator<Item = Span<'a>>,
@@ -47,85 +49,81 @@ impl<'a> Sum<'a> {
 pub struct Update<'a> {
     /// The rule and its scalars.
     pub step: Step,
-    /// f32 or f64.
+    /// The type of all the blocks, which is f32 or f64.
     pub dtype: DType,
-    /// They stay as they are, for those to whom they are lent.
+    /// The old weights. They are not changed, because they may be lent to replies.
     pub weights: &'a Block,
-    /// It stays as it is too. Without it, the gradient is what `fresh` holds at first.
+    /// The gradient, which is not changed. If this is `None`, the gradient is read from `fresh`.
     pub gradient: Option<&'a Block>,
-    /// It receives the new weights.
+    /// The block that receives the new weights.
     pub fresh: &'a mut Block,
-    /// At least [`Step::state_slots`] blocks.
+    /// The optimizer's state, in at least [`Step::state_slots`] blocks.
     pub state: &'a mut [Block],
 }
 
 /// The rows of an update that works in place.
 pub trait RowSource {
-    /// A gradient, and its row: the weights and then each part of their state. Both are aligned.
+    /// Returns the next gradient and its row, which holds the weights and then each slot of their
+    /// state. Both are aligned.
     fn next_row(&mut self) -> Option<(&[u8], &mut [u8])>;
 }
 
 /// A conversion between two different types, by way of f64.
-#[allow(missing_docs)]
 pub struct Cast<'a> {
+    /// The elements to convert.
     pub source: Span<'a>,
+    /// The type of `source`.
     pub from: DType,
+    /// The memory that receives the converted elements.
     pub target: SpanMut<'a>,
+    /// The type of `target`.
     pub to: DType,
 }
 
-/// Replaces each `x` of `target` with a formula of it and of `y`.
+/// An elementwise operation, which replaces each element `x` of `target` with a formula of `x` and
+/// `y`.
 pub struct Map<'a> {
-    #[allow(missing_docs)]
+    /// The formula to apply.
     pub formula: Formula,
-    /// The type of both arrays. The formula is worked out in its [`DType::wide`].
+    /// The type of both arrays. The formula is computed in the [`DType::wide`] of this type.
     pub dtype: DType,
-    #[allow(missing_docs)]
+    /// The values of `x`, which the results replace.
     pub target: SpanMut<'a>,
-    /// The values of `y`. Without it, `y` is the scalar.
+    /// The values of `y`. If this is `None`, `y` is the scalar.
     pub other: Option<Span<'a>>,
-    #[allow(missing_docs)]
+    /// The value of `y` if there is no `other`, and the factor of `AddScaled`.
     pub scalar: f64,
 }
 
-/// The order is that of the enum in `kernels.c`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs)]
+/// The formula of a [`Map`]. The variants must stay in the order of the enum in `kernels.c`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Formula {
+    /// `x + y`
     Add,
+    /// `x - y`
     Sub,
+    /// `x·y`
     Mul,
+    /// `x / y`
     Div,
-    /// A NaN if either is one, as for `Minimum`.
+    /// The larger of `x` and `y`, or a NaN if either is a NaN.
     Maximum,
+    /// The smaller of `x` and `y`, or a NaN if either is a NaN.
     Minimum,
     /// `x + y·scalar`
     AddScaled,
+    /// The sign of `x`: -1, 0 or 1. A NaN stays a NaN.
     Sign,
+    /// `√x`
     Sqrt,
     /// `y`
     Fill,
 }
 
 impl Formula {
-    pub(crate) const ALL: [Self; 10] = {
-        use Formula::*;
-        [Add, Sub, Mul, Div, Maximum, Minimum, AddScaled, Sign, Sqrt, Fill]
-    };
-
-    /// As errors and profiles show it.
+    /// The formula's name in errors and profiles.
     pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Add => "add",
-            Self::Sub => "sub",
-            Self::Mul => "mul",
-            Self::Div => "div",
-            Self::Maximum => "maximum",
-            Self::Minimum => "minimum",
-            Self::AddScaled => "add_scaled",
-            Self::Sign => "sign",
-            Self::Sqrt => "sqrt",
-            Self::Fill => "fill",
-        }
+        self.into()
     }
 }

@@ -8,27 +8,36 @@ use bytemuck::Pod;
 pub use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+use strum::{Display, VariantArray};
 
 use crate::{Result, invalid};
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors go on the wire as they lie in memory, and the wire is little-endian");
 
-/// The most dimensions that a tensor may have.
+/// The maximum number of dimensions of a tensor.
 const MAX_DIMENSIONS: usize = 64;
 
 /// The type of a tensor's elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
-#[allow(missing_docs)]
-// The GPU kernels know these numbers, from elements.h.
+// The discriminants must match those in elements.h, which the GPU kernels use.
 pub enum DType {
+    /// A 32-bit float.
     F32 = 0,
+    /// A 64-bit float.
     F64 = 1,
+    /// A 16-bit IEEE float.
     F16 = 2,
+    /// A bfloat16, which has the exponent range of an f32.
     Bf16 = 3,
+    /// A 32-bit signed integer.
     I32 = 4,
+    /// A 64-bit signed integer.
     I64 = 5,
 }
 
@@ -50,21 +59,18 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 impl DType {
-    /// Every type.
-    pub(crate) const ALL: [Self; 6] =
-        [Self::F32, Self::F64, Self::F16, Self::Bf16, Self::I32, Self::I64];
-
-    /// The bytes of one element.
+    /// The size of one element, in bytes.
     pub fn size(self) -> usize {
         with_element!(self, E => size_of::<E>())
     }
 
-    /// Whether this is a floating-point type. Only those can be optimized or averaged.
+    /// Whether this is a floating-point type. Only floats can be optimized or averaged.
     pub fn is_float(self) -> bool {
         !matches!(self, Self::I32 | Self::I64)
     }
 
-    /// The type in which values are summed and updated: f32 for the 16-bit types.
+    /// The type in which values are summed and updated: f32 for the 16-bit types, and otherwise the
+    /// type itself.
     #[doc(hidden)]
     pub fn wide(self) -> Self {
         with_element!(self, E => <E as Element>::Wide::DTYPE)
@@ -84,12 +90,6 @@ impl DType {
     }
 }
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
 /// The shape and element type of a tensor, whose size in bytes is known not to overflow.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Layout {
@@ -98,7 +98,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Checks that such a tensor could exist.
+    /// Creates a layout. Fails if the tensor has too many dimensions, or is too large to address.
     pub fn new(shape: &[usize], dtype: DType) -> Result<Self> {
         if shape.len() > MAX_DIMENSIONS {
             invalid!("a tensor has at most {MAX_DIMENSIONS} dimensions, not {}", shape.len());
@@ -139,9 +139,9 @@ impl fmt::Display for Layout {
     }
 }
 
-/// A Rust type that arrays can hold. It cannot be implemented elsewhere.
+/// A Rust type that arrays can hold. The trait is sealed, so other crates cannot implement it.
 pub trait Element: Pod + Send + Sync + fmt::Debug + sealed::Sealed {
-    /// Its name at run time.
+    /// The [`DType`] that stands for this type at run time.
     const DTYPE: DType;
     #[doc(hidden)]
     type Wide: Number;

@@ -12,12 +12,14 @@ thread_local! {
     static BULK: RefCell<Option<Bulk>> = const { RefCell::new(None) };
 }
 
+/// One thread's bulk size, and the batch that the thread is filling.
 struct Bulk {
     size: usize,
     batch: Batch,
 }
 
-/// Queues its operations when dropped, so that none is lost when the thread ends.
+/// Operations that will run as one. Dropping a batch queues it, so that no operation is lost when
+/// the thread ends.
 struct Batch {
     engine: Engine,
     op: Op,
@@ -49,8 +51,9 @@ impl Drop for Batch {
     }
 }
 
-/// Gives `None` if bulking is off, or the thread is ending. A batch must be dropped outside
-/// `change`, because its bodies may run at once and push more.
+/// Runs `change` on this thread's bulk. Returns `None` if bulking is off, or the thread is ending.
+/// A batch must be dropped outside `change`, because its bodies may run at once and push more
+/// operations.
 fn with_bulk<T>(change: impl FnOnce(&mut Bulk) -> Option<T>) -> Option<T> {
     BULK.try_with(|bulk| change(bulk.borrow_mut().as_mut()?)).ok()?
 }
@@ -60,11 +63,13 @@ pub(super) fn set_size(engine: &Engine, size: usize) -> usize {
     previous.filter(|bulk| bulk.batch.is_for(engine)).map_or(0, |bulk| bulk.size)
 }
 
+/// Whether `op` may join this thread's batch.
 pub(super) fn accepts(engine: &Engine, op: &Op) -> bool {
     let plain = op.property == Property::Normal && op.priority == 0 && !op.essential;
     plain && with_bulk(|bulk| Some(bulk.batch.is_for(engine))) == Some(true)
 }
 
+/// Adds an operation to this thread's batch, and queues the batch if it is full.
 pub(super) fn add(op: Op, body: SyncBody) {
     let full = with_bulk(|Bulk { size, batch }| {
         batch.op.uses.extend(op.uses);
@@ -74,6 +79,7 @@ pub(super) fn add(op: Op, body: SyncBody) {
     drop(full);
 }
 
+/// Queues this thread's batch, if it has any operations.
 pub(super) fn flush() {
     drop(with_bulk(|Bulk { batch, .. }| (!batch.bodies.is_empty()).then(|| batch.take())));
 }

@@ -1,10 +1,12 @@
 //! The dependency engine: it runs operations in parallel, in the order that their data requires.
 //!
-//! An operation names the variables that it reads and writes. On each variable, in the order of
-//! pushing, a read waits for earlier writes, and a write waits for everything earlier.
+//! An operation declares the variables that it reads and writes. On each variable, operations run
+//! in the order in which they were pushed: a read waits for earlier writes, and a write waits for
+//! all earlier operations.
 //!
-//! If an operation fails or panics, the error stays on the variables that it writes. Operations
-//! that use those are skipped and pass the error on, until a wait raises it, once.
+//! If an operation fails or panics, the error stays on the variables that it writes. Later
+//! operations that use those variables are skipped and pass the error on, until a wait raises it.
+//! Each error is raised only once.
 //!
 //! On a GPU an operation is complete once its work is queued on a stream. Events on the memory of
 //! its variables keep the same order there.
@@ -48,17 +50,22 @@ pub const SMALL_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
 
+/// The state that all handles to an engine share.
 struct Shared {
     /// `None` in the naive engine.
     pools: Option<Pools>,
-    ledger: Mutex<Ledger>,
+    status: Mutex<Status>,
+    /// Notified when the last pending operation completes.
     idle: Condvar,
     profiler: Profiler,
 }
 
+/// The engine's counts of operations, its outstanding errors, and whether it is running.
 #[derive(Default)]
-struct Ledger {
+struct Status {
+    /// The number of operations pushed so far, which is also the latest sequence number.
     pushed: u64,
+    /// The number of operations that have been pushed and are not complete.
     pending: usize,
     /// Errors that `wait_all` may have to raise.
     faults: Vec<Fault>,
@@ -81,20 +88,24 @@ impl Engine {
         &GLOBAL
     }
 
-    /// An engine with up to `threads` threads for ordinary work. They start when needed.
+    /// An engine with up to `threads` threads for ordinary work. The threads start on demand.
     pub fn threaded(threads: usize) -> Self {
         Self::with_pools(Some(Pools::new(threads)))
     }
 
-    /// An engine that runs each operation to its completion inside the push. It tracks no
-    /// dependencies, so it is for one thread only: as a reference, and for debugging.
+    /// An engine that runs each operation to completion inside the push. It tracks no dependencies,
+    /// so only one thread may use it. It serves as a reference, and for debugging.
     pub fn naive() -> Self {
         Self::with_pools(None)
     }
 
     fn with_pools(pools: Option<Pools>) -> Self {
-        let (ledger, idle, profiler) = Default::default();
-        Self(Arc::new(Shared { pools, ledger, idle, profiler }))
+        Self(Arc::new(Shared {
+            pools,
+            status: Mutex::default(),
+            idle: Condvar::new(),
+            profiler: Profiler::default(),
+        }))
     }
 
     /// Queues an operation that is complete when `body` returns.
@@ -119,8 +130,8 @@ impl Engine {
         self.push_async(operator.op.clone().priority(priority), move |ticket| body(ticket));
     }
 
-    /// Runs `on_deleted` after every earlier use of `var`, even a failed one. Operations that use
-    /// a clone of it after that fail.
+    /// Runs `on_deleted` after every earlier use of `var`, even a failed one. Later operations that
+    /// use a clone of `var` fail.
     pub fn delete(&self, var: Var, on_deleted: impl FnOnce() + Send + 'static) {
         self.push(Op::new("delete").writes([&var]).property(Property::DeleteVar), move || {
             var.mark_deleted();
@@ -129,17 +140,20 @@ impl Engine {
         });
     }
 
-    /// Waits until `op` may run, and lets the caller be its body. An error on one of its
-    /// variables is raised instead.
+    /// Waits until `op` may run, so that the caller can do the operation's work itself and then
+    /// finish the returned completion. If one of the variables carries an error, raises that error
+    /// instead.
     #[doc(hidden)]
     pub fn acquire(&self, op: Op) -> Result<Completion> {
         bulk::flush();
-        op.uses.iter().filter_map(|(var, _)| var.guard()).try_for_each(|guard| guard.check())?;
+        for guard in op.uses.iter().filter_map(|(var, _)| var.guard()) {
+            guard.check()?;
+        }
         let name = op.name;
         let (sender, receiver) = oneshot::channel();
         let body: Body = Box::new(|ticket| drop(sender.send(ticket.start())));
         Task::submit(self, op.by_caller(), body);
-        let completion = block_on(receiver).map_err(|_| halted(name))?;
+        let completion = block_on(receiver).map_err(|_| stopped_error(name))?;
         match completion.raise_inherited() {
             None => Ok(completion),
             Some(error) => {
@@ -155,16 +169,21 @@ impl Engine {
         Ok(())
     }
 
-    /// Waits until nothing is pending, here or on a GPU. Raises the oldest outstanding error and
-    /// clears the rest. An operation or an updater must not call this, as it is pending itself.
+    /// Waits until nothing is pending, in the engine or on a GPU. Raises the oldest outstanding
+    /// error and clears the rest. An operation or an updater must not call this, because it would
+    /// wait for itself.
     pub fn wait_all(&self) -> Result<()> {
         bulk::flush();
-        let mut ledger = self.0.ledger.lock();
-        self.0.idle.wait_while(&mut ledger, |ledger| ledger.pending > 0);
-        ledger.faults.sort_by_key(Fault::sequence);
-        let errors: Vec<_> = ledger.faults.drain(..).filter_map(|fault| fault.raise()).collect();
-        drop(ledger);
-        errors.into_iter().next().map_or(Ok(()), Err).and(gpu::wait_for_all())
+        let mut status = self.0.status.lock();
+        self.0.idle.wait_while(&mut status, |status| status.pending > 0);
+        status.faults.sort_by_key(Fault::sequence);
+        let errors: Vec<_> = status.faults.drain(..).filter_map(|fault| fault.raise()).collect();
+        drop(status);
+        let gpu_result = gpu::wait_for_all();
+        match errors.into_iter().next() {
+            Some(oldest) => Err(oldest),
+            None => gpu_result,
+        }
     }
 
     /// Collects up to `size` consecutive plain [`push`](Self::push)es of this thread into one
@@ -180,30 +199,32 @@ impl Engine {
     /// [`start`](Self::start), operations fail.
     pub fn stop(&self) {
         bulk::flush();
-        let mut ledger = self.0.ledger.lock();
-        self.0.idle.wait_while(&mut ledger, |ledger| ledger.pending > 0);
-        if ledger.state == State::Running {
-            ledger.state = State::Stopped;
+        let mut status = self.0.status.lock();
+        self.0.idle.wait_while(&mut status, |status| status.pending > 0);
+        if status.state == State::Running {
+            status.state = State::Stopped;
         }
-        drop(ledger);
-        self.0.pools.iter().for_each(Pools::join);
+        drop(status);
+        if let Some(pools) = &self.0.pools {
+            pools.join();
+        }
     }
 
     /// Undoes [`stop`](Self::stop).
     pub fn start(&self) {
-        let mut ledger = self.0.ledger.lock();
-        if ledger.state == State::Stopped {
-            ledger.state = State::Running;
+        let mut status = self.0.status.lock();
+        if status.state == State::Stopped {
+            status.state = State::Running;
         }
     }
 
-    /// Makes every operation that has not started fail without running, for good. Deletions still
-    /// run.
+    /// Shuts the engine down permanently. Every operation that has not started fails without
+    /// running, except for deletions.
     pub fn shutdown(&self) {
-        self.0.ledger.lock().state = State::ShutDown;
+        self.0.status.lock().state = State::ShutDown;
     }
 
-    /// Starts to record every operation. It goes on from where it was paused.
+    /// Starts to record every operation. After a pause, this adds to what was recorded before.
     pub fn start_profiling(&self) {
         self.0.profiler.set_recording(true);
     }
@@ -218,6 +239,7 @@ impl Engine {
         self.0.profiler.take()
     }
 
+    /// Submits an operation that is complete when `body` returns, bypassing the bulk.
     fn submit_sync(&self, op: Op, body: impl FnOnce() -> Result<()> + Send + 'static) {
         let name = op.name;
         let body = move |ticket: Ticket| {
@@ -234,6 +256,6 @@ impl std::fmt::Debug for Engine {
     }
 }
 
-fn halted(name: &'static str) -> Error {
+fn stopped_error(name: &'static str) -> Error {
     Error::Operation { name, problem: "did not run, as the engine is stopped".into() }
 }

@@ -9,22 +9,23 @@ use super::{SMALL_BYTES, Ticket};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Property {
-    /// On the ordinary threads.
+    /// Runs on the ordinary threads.
     #[default]
     Normal,
-    /// On the copy threads, so that it overlaps with computing.
+    /// Runs on the copy threads, so that the copy overlaps with computation.
     CopyFromDevice,
-    /// On the copy threads, so that it overlaps with computing.
+    /// Runs on the copy threads, so that the copy overlaps with computation.
     CopyToDevice,
-    /// On the priority threads, which ordinary work cannot hold up.
+    /// Runs on the priority threads, which ordinary work cannot hold up.
     CpuPrioritized,
-    /// On the priority threads, which ordinary work cannot hold up.
+    /// Runs on the priority threads, which ordinary work cannot hold up.
     DevicePrioritized,
-    /// On the pushing thread if it is ready at once; otherwise as `Normal`.
+    /// Runs on the pushing thread if its variables are free at once, and otherwise like `Normal`.
     Async,
-    /// As `Async`, but ahead of all queued work, and despite errors and shutdown.
+    /// Like `Async`, but runs ahead of all queued work, and despite errors and shutdown.
     DeleteVar,
-    /// As `Normal`, but despite an error on its variables, which it still passes on.
+    /// Like `Normal`, but runs even if one of its variables carries an error. The error is still
+    /// passed on.
     NoSkip,
 }
 
@@ -37,34 +38,42 @@ pub struct Op {
     pub(super) uses: Vec<(Var, Access)>,
     pub(super) priority: i32,
     pub(super) property: Property,
+    /// Whether the body is cheap enough to run on the pushing thread.
     pub(super) small: bool,
     pub(super) essential: bool,
-    /// The body only hands the operation to a thread that waits for it.
+    /// Whether the body only hands the operation over to a thread that is waiting for it.
     pub(super) by_caller: bool,
 }
 
 impl Op {
     /// An operation with no variables. Errors and profiles show its name.
     pub fn new(name: &'static str) -> Self {
-        let (uses, priority, property, small, essential, by_caller) = Default::default();
-        Self { name, uses, priority, property, small, essential, by_caller }
+        Self {
+            name,
+            uses: Vec::new(),
+            priority: 0,
+            property: Property::Normal,
+            small: false,
+            essential: false,
+            by_caller: false,
+        }
     }
 
-    /// Adds variables that it reads.
+    /// Adds variables that the operation reads.
     pub fn reads<'a>(self, vars: impl IntoIterator<Item = &'a Var>) -> Self {
         self.uses(vars, Access::Read)
     }
 
-    /// Adds variables that it writes.
+    /// Adds variables that the operation writes.
     pub fn writes<'a>(self, vars: impl IntoIterator<Item = &'a Var>) -> Self {
         self.uses(vars, Access::Write)
     }
 
-    /// Adds variables that only keep operations in order: it has them to itself, but leaves no
-    /// error and no new version on them.
+    /// Adds variables that only keep operations in order. The operation holds them exclusively, but
+    /// leaves no error and no new version on them.
     #[doc(hidden)]
     pub fn in_turn<'a>(self, vars: impl IntoIterator<Item = &'a Var>) -> Self {
-        self.uses(vars, Access::Turn)
+        self.uses(vars, Access::OrderOnly)
     }
 
     /// Among operations that are ready, a larger priority goes first. The default is 0.
@@ -72,19 +81,20 @@ impl Op {
         Self { priority, ..self }
     }
 
-    /// Sets where and how it runs.
+    /// Sets where and how the operation runs.
     pub fn property(self, property: Property) -> Self {
         Self { property, ..self }
     }
 
-    /// Says how many bytes the body touches. Under [`SMALL_BYTES`], it runs on the pushing thread
-    /// if it is ready at once.
+    /// Declares how many bytes the body touches. Below [`SMALL_BYTES`], the body runs on the
+    /// pushing thread if its variables are free at once.
     pub fn touches(self, bytes: usize) -> Self {
         Self { small: bytes < SMALL_BYTES, ..self }
     }
 
-    /// Makes it run whatever happens: as `NoSkip`, and also on a stopped engine or a deleted
-    /// variable. For an operation that others count on, such as a push that has taken its turn.
+    /// Makes the operation run in any case: despite errors, like `NoSkip`, and also on a stopped
+    /// engine or a deleted variable. Use this for an operation that others depend on, such as a
+    /// push that has already been assigned its round.
     #[doc(hidden)]
     pub fn essential(self) -> Self {
         Self { essential: true, ..self }

@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::Property;
 use super::task::Task;
 
+/// An engine's thread pools. An operation's [`Property`] selects one of them.
 pub(super) struct Pools {
     normal: Arc<Pool>,
     copy: Arc<Pool>,
@@ -42,6 +43,7 @@ impl Pools {
         }
     }
 
+    /// Tells all threads to end once they run out of work, and returns their handles.
     fn retire(&self) -> Vec<JoinHandle<()>> {
         [&self.normal, &self.copy, &self.prioritized]
             .iter()
@@ -52,7 +54,8 @@ impl Pools {
 
 impl Drop for Pools {
     fn drop(&mut self) {
-        // Not joined: this may be one of those threads, dropping the engine's last task.
+        // The threads are not joined, because this may run on one of them, as it drops the engine's
+        // last task.
         self.retire();
     }
 }
@@ -66,9 +69,10 @@ struct Pool {
 
 #[derive(Default)]
 struct State {
-    /// By urgency, then in the order of pushing.
+    /// The tasks that are ready, by descending priority and then in the order of pushing.
     ready: BTreeMap<(Reverse<i64>, u64), Arc<Task>>,
     threads: Vec<JoinHandle<()>>,
+    /// The number of threads that are waiting for work.
     idle: usize,
     /// Threads of an earlier generation end when they find no work.
     generation: u64,
@@ -80,20 +84,21 @@ impl Pool {
     }
 
     fn queue(self: &Arc<Self>, task: Arc<Task>) {
-        let urgency = match task.op.property {
+        let priority = match task.op.property {
             Property::DeleteVar => i64::MAX,
             _ => task.op.priority.into(),
         };
         let mut state = self.state.lock();
-        state.ready.insert((Reverse(urgency), task.sequence), task);
+        state.ready.insert((Reverse(priority), task.sequence), task);
         if state.ready.len() > state.idle && state.threads.len() < self.max_threads {
-            let (pool, generation) = (self.clone(), state.generation);
+            let pool = self.clone();
+            let generation = state.generation;
             match thread::Builder::new()
                 .name(self.name.into())
                 .spawn(move || pool.serve(generation))
             {
                 Ok(thread) => state.threads.push(thread),
-                // Slow is better than never.
+                // The pool has no thread and cannot start one, so run the work here.
                 Err(_) if state.threads.is_empty() => return run_ready(&mut state),
                 Err(_) => {}
             }
@@ -123,6 +128,7 @@ impl Pool {
     }
 }
 
+/// Runs tasks until none is ready. The lock is released while each task runs.
 fn run_ready(state: &mut MutexGuard<'_, State>) {
     while let Some((_, task)) = state.ready.pop_first() {
         MutexGuard::unlocked(state, || task.run(None));

@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde_json::json;
 
-/// Later spans are only counted, so that a forgotten profiler cannot fill the memory.
+/// The maximum number of spans that are kept. Later spans are only counted, so that a forgotten
+/// profiler cannot fill the memory.
 const MAX_SPANS: usize = 1 << 20;
 
+/// The start of one run of an operation.
 #[derive(Debug)]
 pub(super) struct Span {
     name: &'static str,
@@ -49,7 +51,7 @@ impl Profiler {
     }
 }
 
-/// The operations that an engine ran while it was profiling: the first million or so.
+/// The operations that an engine ran while it was profiling. Only the first million or so are kept.
 #[derive(Debug, Default)]
 pub struct Profile {
     spans: Vec<(Span, Duration)>,

@@ -1,4 +1,4 @@
-//! The threaded engine must give what the naive one gives, for any program.
+//! Tests that the threaded engine gives the same results as the naive one, on random programs.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,7 +30,8 @@ enum Statement {
         style: Style,
         fails: bool,
     },
-    /// Waiting for one variable would clear its error from operations that may or may not have run.
+    /// There is no statement that waits for one variable. Such a wait clears the variable's error,
+    /// and which operations had seen the error by then would depend on timing.
     WaitAll,
     Bulk(usize),
 }
@@ -82,7 +83,8 @@ fn run(engine: &Engine, program: &[Statement]) -> Vec<Observation> {
                 let op = Op::new("random")
                     .reads(reads.iter().map(|&i| &vars[i]))
                     .writes(writes.iter().map(|&i| &vars[i]));
-                let (op, cells) = (op.priority(priority).property(property), cells.clone());
+                let op = op.priority(priority).property(property);
+                let cells = cells.clone();
                 // The result depends on the order of every two operations that conflict.
                 let body = move || {
                     let mix = |hash: u64, &i: &usize| {
@@ -90,7 +92,9 @@ fn run(engine: &Engine, program: &[Statement]) -> Vec<Observation> {
                     };
                     let hash = reads.iter().chain(&writes).fold(number, mix);
                     std::thread::yield_now();
-                    writes.iter().for_each(|&i| cells[i].store(hash, Relaxed));
+                    for &i in &writes {
+                        cells[i].store(hash, Relaxed);
+                    }
                     if fails { Err(Error::Invalid(format!("statement {number}"))) } else { Ok(()) }
                 };
                 match style {
@@ -102,7 +106,9 @@ fn run(engine: &Engine, program: &[Statement]) -> Vec<Observation> {
                     Style::Operator => {
                         let operator =
                             Operator::new(op, move |ticket| ticket.start().finish(body()));
-                        (0..2).for_each(|_| engine.push_operator(&operator, priority));
+                        for _ in 0..2 {
+                            engine.push_operator(&operator, priority);
+                        }
                     }
                 }
             }

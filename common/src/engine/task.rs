@@ -9,70 +9,79 @@ use tokio::sync::oneshot;
 
 use super::profile::Span;
 use super::var::{Access, Fault, Var};
-use super::{Engine, Op, Property, State, halted};
+use super::{Engine, Op, Property, State, stopped_error};
 use crate::blocking::block_on;
 use crate::{Error, Result};
 
 pub(super) type Body = Box<dyn FnOnce(Ticket) + Send>;
 
+/// An operation that has been pushed, with its body.
 pub(super) struct Task {
     engine: Engine,
     pub(super) op: Op,
+    /// The operation's place in the order of pushing.
     pub(super) sequence: u64,
-    /// Accesses not yet granted, and one more until all have been requested.
-    missing: AtomicUsize,
+    /// The number of accesses that have not been granted, plus one until all have been requested.
+    ungranted: AtomicUsize,
     body: Mutex<Option<Body>>,
 }
 
 impl Task {
+    /// Requests the operation's variables, and starts the operation if all of them are free.
     pub(super) fn submit(engine: &Engine, mut op: Op, body: Body) {
         op.deduplicate();
-        // Requesting all variables under one lock gives them the same order of operations, so
-        // threads that push at once cannot make a cycle.
-        let mut ledger = engine.0.ledger.lock();
-        ledger.pushed += 1;
-        ledger.pending += 1;
+        // All variables are requested under one lock, so that they all see operations in the same
+        // order. Threads that push at the same time then cannot create a cycle.
+        let mut status = engine.0.status.lock();
+        status.pushed += 1;
+        status.pending += 1;
         let task = Arc::new(Self {
             engine: engine.clone(),
-            sequence: ledger.pushed,
-            missing: AtomicUsize::new(op.uses.len() + 1),
+            sequence: status.pushed,
+            ungranted: AtomicUsize::new(op.uses.len() + 1),
             body: Mutex::new(Some(body)),
             op,
         });
         if engine.0.pools.is_none() {
-            drop(ledger);
+            drop(status);
             return task.run_to_completion();
         }
         let granted =
             task.op.uses.iter().filter(|(var, access)| var.request(&task, *access)).count();
-        let halted = ledger.state != State::Running;
-        drop(ledger);
+        let is_stopped = status.state != State::Running;
+        drop(status);
 
+        // An operation that has to wait passes any wait guard on to its outputs.
         if granted < task.op.uses.len()
             && let Some(guard) = task.op.uses.iter().find_map(|(var, _)| var.guard())
         {
             let written = task.op.uses.iter().filter(|(_, access)| *access == Access::Write);
-            written.for_each(|(var, _)| var.guard_waits(guard.clone()));
+            for (var, _) in written {
+                var.guard_waits(guard.clone());
+            }
         }
         if task.grant(granted + 1) {
             let eager = matches!(task.op.property, Property::Async | Property::DeleteVar);
-            if eager || task.op.small || halted { task.run(None) } else { task.dispatch() }
+            if eager || task.op.small || is_stopped { task.run(None) } else { task.dispatch() }
         }
     }
 
     /// Counts granted accesses, and returns whether they were the last.
     fn grant(&self, accesses: usize) -> bool {
-        self.missing.fetch_sub(accesses, Ordering::AcqRel) == accesses
+        self.ungranted.fetch_sub(accesses, Ordering::AcqRel) == accesses
     }
 
+    /// Hands a ready task to its thread pool.
     fn dispatch(self: Arc<Self>) {
         match &self.engine.clone().0.pools {
-            // A waiter must be woken even if every thread of the pool is busy.
+            // A `by_caller` task only wakes a waiting thread, so it bypasses the pool, whose
+            // threads may all be busy.
             Some(pools) if !self.op.by_caller => pools.queue(self),
             _ => self.run(None),
         }
     }
 
+    /// Runs a task of the naive engine, and waits until it is complete.
     fn run_to_completion(self: Arc<Self>) {
         if self.op.by_caller {
             return self.run(None);
@@ -82,6 +91,8 @@ impl Task {
         let _closed = block_on(completed);
     }
 
+    /// Runs the body, unless the operation must fail or be skipped. `notify` is dropped when the
+    /// operation is complete.
     pub(super) fn run(self: Arc<Self>, notify: Option<oneshot::Sender<()>>) {
         let Some(body) = self.body.lock().take() else { return };
         let Op { name, property, essential, .. } = self.op;
@@ -92,7 +103,7 @@ impl Task {
         } else if vars().any(Var::is_deleted) {
             Some(Error::Operation { name, problem: "uses a deleted variable".into() })
         } else {
-            (self.engine.0.ledger.lock().state != State::Running).then(|| halted(name))
+            (self.engine.0.status.lock().state != State::Running).then(|| stopped_error(name))
         };
         let skip = inherited.is_some()
             && !essential
@@ -108,7 +119,7 @@ impl Task {
         }
     }
 
-    /// Gives up its variables, and dispatches what becomes ready.
+    /// Releases the task's variables, and dispatches the tasks that become ready.
     fn release(&self) {
         if self.engine.0.pools.is_none() {
             return;
@@ -117,7 +128,11 @@ impl Task {
         for (var, _) in &self.op.uses {
             var.release(&mut granted);
         }
-        granted.into_iter().filter(|task| task.grant(1)).for_each(Task::dispatch);
+        for task in granted {
+            if task.grant(1) {
+                task.dispatch();
+            }
+        }
     }
 }
 
@@ -138,10 +153,12 @@ impl Ticket {
 #[must_use = "dropping a completion fails its operation"]
 pub struct Completion {
     task: Arc<Task>,
+    /// The oldest error that was on the operation's variables when it became ready to run.
     inherited: Option<Fault>,
     span: Option<Span>,
     finished: bool,
-    /// Closes when this is dropped, which is what the naive engine waits for.
+    /// The naive engine waits for this channel to close, which happens when the completion is
+    /// dropped.
     _notify: Option<oneshot::Sender<()>>,
 }
 
@@ -151,7 +168,8 @@ impl Completion {
         self.complete(result);
     }
 
-    /// As `finish`, for a caller that wants to report the error by another way.
+    /// Like `finish`, but also returns the operation's own fault, for a caller that wants to report
+    /// the error in another way.
     #[doc(hidden)]
     pub fn finish_with_fault(mut self, result: Result<()>) -> Option<Fault> {
         self.complete(result)
@@ -173,16 +191,17 @@ impl Completion {
         }
         self.task.release();
 
-        let mut ledger = engine.ledger.lock();
+        let mut status = engine.status.lock();
         if let Some(fault) = &own {
-            // `wait_all` needs the oldest error, and those that it must clear from variables.
-            ledger.faults.retain(Fault::is_outstanding);
-            let oldest = ledger.faults.iter().map(Fault::sequence).min();
-            ledger.faults.retain(|fault| fault.is_shared() || Some(fault.sequence()) == oldest);
-            ledger.faults.push(fault.clone());
+            // `wait_all` needs only the oldest error, and the errors that it must clear from
+            // variables. Dropping the others keeps the list short.
+            status.faults.retain(Fault::is_outstanding);
+            let oldest = status.faults.iter().map(Fault::sequence).min();
+            status.faults.retain(|fault| fault.is_shared() || Some(fault.sequence()) == oldest);
+            status.faults.push(fault.clone());
         }
-        ledger.pending -= 1;
-        if ledger.pending == 0 {
+        status.pending -= 1;
+        if status.pending == 0 {
             engine.idle.notify_all();
         }
         own

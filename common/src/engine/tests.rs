@@ -42,7 +42,8 @@ fn message(result: Result<()>) -> String {
 
 /// Keeps the engine's ordinary thread busy until the sender is dropped.
 fn occupy(engine: &Engine) -> Sender<()> {
-    let ((release, released), log) = (mpsc::channel(), Log::new());
+    let (release, released) = mpsc::channel();
+    let log = Log::new();
     let started = log.entry("started");
     engine.push(op(), move || started().map(|()| released.iter().for_each(drop)));
     log.next();
@@ -51,7 +52,9 @@ fn occupy(engine: &Engine) -> Sender<()> {
 
 #[test]
 fn reads_overlap_but_never_pass_a_waiting_write() {
-    let (engine, var, log) = (Engine::threaded(2), Var::new(), Log::new());
+    let engine = Engine::threaded(2);
+    let var = Var::new();
+    let log = Log::new();
     let reader = engine.acquire(op().reads([&var])).unwrap();
     engine.push(op().reads([&var]), log.entry("early read"));
     assert_eq!(log.next(), "early read");
@@ -67,7 +70,8 @@ fn reads_overlap_but_never_pass_a_waiting_write() {
 
 #[test]
 fn ready_operations_run_by_priority_and_then_in_order() {
-    let (engine, log) = (Engine::threaded(1), Log::new());
+    let engine = Engine::threaded(1);
+    let log = Log::new();
     let busy = occupy(&engine);
     for (name, priority) in [("low", -1), ("first", 0), ("second", 0), ("high", 9)] {
         engine.push(op().priority(priority), log.entry(name));
@@ -106,7 +110,10 @@ fn each_property_runs_where_it_should_while_ordinary_work_is_stuck() {
 
 #[test]
 fn an_asynchronous_operation_holds_its_variables_until_it_is_finished() {
-    let (engine, input, output, log) = (Engine::threaded(1), Var::new(), Var::new(), Log::new());
+    let engine = Engine::threaded(1);
+    let input = Var::new();
+    let output = Var::new();
+    let log = Log::new();
     let (sender, tickets) = mpsc::channel();
     engine.push_async(op().reads([&input]).writes([&output]), move |ticket| {
         sender.send(ticket).unwrap()
@@ -124,7 +131,8 @@ fn an_asynchronous_operation_holds_its_variables_until_it_is_finished() {
 #[test]
 fn an_error_travels_along_writes_and_is_raised_once() {
     for engine in [Engine::threaded(2), Engine::naive()] {
-        let ([a, b, c], log) = ([(); 3].map(|()| Var::new()), Log::new());
+        let [a, b, c] = [(); 3].map(|()| Var::new());
+        let log = Log::new();
         engine.push(op().writes([&a]), || failure("broken"));
         engine.push(op().reads([&a]).writes([&b]), log.entry("skipped"));
         engine.push(op().reads([&b]).writes([&c]).property(Property::NoSkip), log.entry("no skip"));
@@ -136,19 +144,23 @@ fn an_error_travels_along_writes_and_is_raised_once() {
 
 #[test]
 fn wait_all_raises_the_oldest_error_even_of_an_operation_that_writes_nothing() {
-    let (engine, var) = (Engine::threaded(2), Var::new());
+    let engine = Engine::threaded(2);
+    let var = Var::new();
     let oldest = engine.acquire(op()).unwrap();
     engine.push(op().writes([&var]).touches(0), || failure("newer"));
     oldest.finish(failure("oldest"));
-    (0..100).for_each(|_| engine.push(op().touches(0), || failure("newest")));
-    assert!(engine.0.ledger.lock().faults.len() < 5);
+    for _ in 0..100 {
+        engine.push(op().touches(0), || failure("newest"));
+    }
+    assert!(engine.0.status.lock().faults.len() < 5);
     assert_eq!(message(engine.wait_all()), "oldest");
     assert!(var.check().is_ok());
 }
 
 #[test]
 fn a_panic_or_a_forgotten_completion_is_an_error() {
-    let (engine, var) = (Engine::threaded(1), Var::new());
+    let engine = Engine::threaded(1);
+    let var = Var::new();
     engine.push(op().writes([&var]), || panic!("oh {}", "no"));
     assert_eq!(message(engine.wait_for(&var)), "operation \"test\" panicked: oh no");
     engine.push_async(op().writes([&var]), |_ticket| panic!());
@@ -159,7 +171,9 @@ fn a_panic_or_a_forgotten_completion_is_an_error() {
 
 #[test]
 fn deletion_waits_for_earlier_uses_even_failed_ones() {
-    let (engine, var, log) = (Engine::threaded(1), Var::new(), Log::new());
+    let engine = Engine::threaded(1);
+    let var = Var::new();
+    let log = Log::new();
     let user = engine.acquire(op().writes([&var, &var]).reads([&var])).unwrap();
     let deleted = log.entry("deleted");
     engine.delete(var.clone(), || deleted().unwrap());
@@ -172,10 +186,13 @@ fn deletion_waits_for_earlier_uses_even_failed_ones() {
 
 #[test]
 fn an_operator_runs_each_time_that_it_is_pushed_even_after_it_is_dropped() {
-    let (engine, var) = (Engine::threaded(2), Var::new());
+    let engine = Engine::threaded(2);
+    let var = Var::new();
     let gate = engine.acquire(op().reads([&var])).unwrap();
     let operator = Operator::new(op().writes([&var]), |ticket| ticket.start().finish(Ok(())));
-    (0..3).for_each(|priority| engine.push_operator(&operator, priority));
+    for priority in 0..3 {
+        engine.push_operator(&operator, priority);
+    }
     drop(operator);
     gate.finish(Ok(()));
     engine.wait_for(&var).unwrap();
@@ -184,11 +201,14 @@ fn an_operator_runs_each_time_that_it_is_pushed_even_after_it_is_dropped() {
 
 #[test]
 fn a_bulk_is_one_operation_that_stops_at_its_first_failure() {
-    let (engine, a, b, log) = (Engine::threaded(1), Var::new(), Var::new(), Log::new());
+    let engine = Engine::threaded(1);
+    let a = Var::new();
+    let b = Var::new();
+    let log = Log::new();
     assert_eq!(engine.set_bulk_size(3), 0);
-    ["1", "2", "3", "4"]
-        .into_iter()
-        .for_each(|name| engine.push(op().writes([&a]), log.entry(name)));
+    for name in ["1", "2", "3", "4"] {
+        engine.push(op().writes([&a]), log.entry(name));
+    }
     assert_eq!([log.next(), log.next(), log.next()], ["1", "2", "3"]);
     engine.push(op(), || failure("broken"));
     engine.push(op().writes([&b]), log.entry("abandoned"));
@@ -206,7 +226,9 @@ fn a_bulk_is_one_operation_that_stops_at_its_first_failure() {
 
 #[test]
 fn a_stopped_engine_refuses_work_until_it_is_started_and_a_shut_down_one_for_good() {
-    let (engine, var, log) = (Engine::threaded(2), Var::new(), Log::new());
+    let engine = Engine::threaded(2);
+    let var = Var::new();
+    let log = Log::new();
     engine.push(op(), log.entry("before"));
     engine.stop();
     assert_eq!(log.so_far(), ["before"]);
@@ -245,10 +267,15 @@ fn the_profile_holds_what_ran_while_it_was_on() {
 
 #[test]
 fn threads_that_push_over_the_same_variables_cannot_deadlock() {
-    let (engine, vars) = (Engine::threaded(2), [Var::new(), Var::new()]);
+    let engine = Engine::threaded(2);
+    let vars = [Var::new(), Var::new()];
     std::thread::scope(|scope| {
         for _ in 0..3 {
-            scope.spawn(|| (0..1000).for_each(|_| engine.push(op().writes(&vars), || Ok(()))));
+            scope.spawn(|| {
+                for _ in 0..1000 {
+                    engine.push(op().writes(&vars), || Ok(()));
+                }
+            });
         }
     });
     let log = Log::new();

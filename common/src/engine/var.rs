@@ -1,4 +1,5 @@
-//! Variables: who holds one, who queues for it, and the error that it carries.
+//! Variables. Each tracks the operations that hold it or are queued for it, and the error that it
+//! carries.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -13,18 +14,23 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Access {
     Read,
-    Turn,
+    /// Exclusive like `Write`, but leaves no error and no new version on the variable.
+    OrderOnly,
     Write,
 }
 
-/// Stands for some data in the declarations of operations. Clones are the same variable.
+/// A token that stands for some data when an operation declares what it uses. Clones are the same
+/// variable.
 #[derive(Clone, Default)]
 pub struct Var(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
+    /// The tasks that are waiting for access, in the order of pushing.
     queue: VecDeque<(Arc<Task>, Access)>,
+    /// The number of tasks that have been granted access and are not complete.
     holders: usize,
+    /// Whether the current holder has exclusive access.
     exclusive: bool,
     version: u64,
     fault: Option<Fault>,
@@ -60,14 +66,16 @@ impl Var {
         self.fault().and_then(|fault| fault.raise()).map_or(Ok(()), Err)
     }
 
-    /// The error that is on the variable now. Unlike [`check`](Self::check), it leaves it there.
+    /// Returns the error that is on the variable now. Unlike [`check`](Self::check), this does not
+    /// clear the error.
     #[doc(hidden)]
     pub fn error(&self) -> Option<Error> {
         self.fault()?.error.lock().clone()
     }
 
-    /// Makes waits ask `guard` first, for as long as the variable is busy. Operations that queue
-    /// behind it hand the guard on to what they write.
+    /// Makes every wait for this variable check `guard` first, for as long as the variable is busy.
+    /// An operation that has to queue for the variable passes the guard on to the variables that it
+    /// writes.
     #[doc(hidden)]
     pub fn guard_waits(&self, guard: WaitGuard) {
         let mut state = self.0.lock();
@@ -78,7 +86,7 @@ impl Var {
         self.0.lock().guard.clone()
     }
 
-    /// The same for all clones, and different from that of any other live variable.
+    /// Returns an id that all clones share, and that no other live variable has.
     #[doc(hidden)]
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
@@ -96,7 +104,7 @@ impl Var {
         self.0.lock().deleted = true;
     }
 
-    /// Grants `task` its access, or queues it and returns false.
+    /// Grants `task` its access and returns true, or else queues the task and returns false.
     pub(super) fn request(&self, task: &Arc<Task>, access: Access) -> bool {
         let mut state = self.0.lock();
         let granted = state.queue.is_empty() && state.try_grant(access);
@@ -106,13 +114,14 @@ impl Var {
         granted
     }
 
+    /// Counts a completed write, and replaces the variable's error with `fault`.
     pub(super) fn record_write(&self, fault: Option<&Fault>) {
         let mut state = self.0.lock();
         state.version += 1;
         state.fault = fault.cloned();
     }
 
-    /// Ends one access, and adds the tasks that are granted theirs to `granted`.
+    /// Ends one access. Queued tasks that get their access as a result are added to `granted`.
     pub(super) fn release(&self, granted: &mut Vec<Arc<Task>>) {
         let mut state = self.0.lock();
         state.holders -= 1;
@@ -133,7 +142,7 @@ impl fmt::Debug for Var {
     }
 }
 
-/// Refuses a wait that only the waiter itself could end.
+/// A check that refuses a wait which would deadlock, because only the waiting thread could end it.
 #[doc(hidden)]
 #[derive(Clone)]
 pub struct WaitGuard(pub Arc<dyn Fn() -> Result<()> + Send + Sync>);
@@ -150,7 +159,8 @@ impl fmt::Debug for WaitGuard {
     }
 }
 
-/// An error on its way along variables. All of them share it, so it is raised only once.
+/// An error that propagates from variable to variable. All those variables share one `Fault`, so
+/// the error is raised only once.
 #[derive(Debug, Clone)]
 pub struct Fault {
     sequence: u64,
@@ -162,7 +172,8 @@ impl Fault {
         Self { sequence, error: Arc::new(Mutex::new(Some(error))) }
     }
 
-    /// Takes the error off every variable that carries it. `None` if that has happened before.
+    /// Takes the error off every variable that carries it. Returns `None` if it has been raised
+    /// before.
     pub fn raise(&self) -> Option<Error> {
         self.error.lock().take()
     }
@@ -172,11 +183,12 @@ impl Fault {
         self.sequence
     }
 
+    /// Whether the error has not been raised yet.
     pub(super) fn is_outstanding(&self) -> bool {
         self.error.lock().is_some()
     }
 
-    /// Whether anything but this handle could still raise it.
+    /// Whether another handle exists, through which the error could still be raised.
     pub(super) fn is_shared(&self) -> bool {
         Arc::strong_count(&self.error) > 1
     }

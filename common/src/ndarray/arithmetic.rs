@@ -11,7 +11,7 @@ use crate::{Result, invalid};
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum Operand<'a> {
-    /// An array of the same shape and type. One on another context is copied over first.
+    /// An array of the same shape and type. An array on another context is copied over first.
     Array(&'a NDArray),
     /// One number for every element.
     Scalar(f64),
@@ -76,7 +76,7 @@ impl NDArray {
         self.mul(&self.sign()?)
     }
 
-    /// A new array of -1, 0 and 1. A NaN stays one.
+    /// A new array of signs: -1, 0 or 1. A NaN stays a NaN.
     pub fn sign(&self) -> Result<Self> {
         self.mapped(Formula::Sign)
     }
@@ -95,7 +95,7 @@ impl NDArray {
     /// Overwrites the elements with those of `source`, which has the same shape and type, on any
     /// context.
     pub fn copy_from(&self, source: &Self) -> Result<()> {
-        self.expect_alike("copy", source)?;
+        self.expect_same_layout("copy", source)?;
         let op = match (source.context(), self.context()) {
             (from, to) if from.shares_memory_with(to) => self.kernel("copy"),
             (_, to) if to.is_host() => Op::new("download").property(Property::CopyFromDevice),
@@ -119,7 +119,8 @@ impl NDArray {
     /// A new array of another type. Floats round to nearest; to an integer type they round
     /// towards zero and saturate.
     pub fn cast(&self, to: DType) -> Result<Self> {
-        let (device, from) = (self.chunk.device, self.dtype());
+        let device = self.chunk.device;
+        let from = self.dtype();
         if from == to {
             return self.copy();
         }
@@ -130,19 +131,24 @@ impl NDArray {
         Ok(cast)
     }
 
+    /// Applies a unary formula to a copy of this array.
     fn mapped(&self, formula: Formula) -> Result<Self> {
         let result = self.copy()?;
         result.map(formula, None, 0.0)?;
         Ok(result)
     }
 
+    /// Queues `formula` on this array in place, with `other` or else `scalar` as the second
+    /// operand.
     fn map(&self, formula: Formula, other: Option<&Self>, scalar: f64) -> Result<()> {
-        let (device, dtype, binary) = (self.chunk.device, self.dtype(), other.is_some());
+        let device = self.chunk.device;
+        let dtype = self.dtype();
+        let has_other = other.is_some();
         if !dtype.is_float() && scalar.fract() != 0.0 {
             invalid!("an array of {dtype} cannot take {scalar}; cast it first");
         }
         if let Some(other) = other {
-            self.expect_alike(formula.name(), other)?;
+            self.expect_same_layout(formula.name(), other)?;
             if !other.context().shares_memory_with(self.context()) {
                 return self.map(formula, Some(&other.copy_to(self.context())?), scalar);
             }
@@ -152,17 +158,25 @@ impl NDArray {
             other,
             formula != Formula::Fill,
             move |target, other| {
-                device.map(Map { formula, dtype, target, other: binary.then_some(other), scalar })
+                device.map(Map {
+                    formula,
+                    dtype,
+                    target,
+                    other: has_other.then_some(other),
+                    scalar,
+                })
             },
         )
     }
 
-    /// An operation that works where this array is. On a GPU its body only queues a launch.
+    /// Declares an operation that runs on this array's device. On a GPU the body only queues a
+    /// launch, so it counts as small.
     fn kernel(&self, name: &'static str) -> Op {
         Op::new(name).touches(if self.context().is_host() { self.layout.bytes() } else { 0 })
     }
 
-    /// Queues `body` on the bytes of this array and of `source`.
+    /// Queues `body`, which writes this array's bytes and reads those of `source`. `reads_self`
+    /// says whether `body` also needs this array's old contents.
     pub(super) fn queue(
         &self,
         op: Op,
@@ -170,12 +184,18 @@ impl NDArray {
         reads_self: bool,
         body: impl FnOnce(SpanMut<'_>, Span<'_>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        source.into_iter().chain(reads_self.then_some(self)).try_for_each(Self::check_readable)?;
+        if let Some(source) = source {
+            source.check_readable()?;
+        }
+        if reads_self {
+            self.check_readable()?;
+        }
         self.declare_written();
         let op = op.reads(source.map(Self::var)).writes([self.var()]);
-        let (target, source) = (self.clone(), source.cloned());
+        let target = self.clone();
+        let source = source.cloned();
         Engine::global().push(op, move || {
-            // Shared first: if the two overlap, the target then moves to a fresh block.
+            // The source is shared first, so that a target that overlaps it moves to a fresh block.
             let source = source.map(|source| source.share()).transpose()?;
             let mut out = if reads_self { target.chunk.take(true) } else { target.overwrite() }?;
             if target.layout.elements() > 0 {
@@ -188,7 +208,7 @@ impl NDArray {
         Ok(())
     }
 
-    fn expect_alike(&self, name: &str, other: &Self) -> Result<()> {
+    fn expect_same_layout(&self, name: &str, other: &Self) -> Result<()> {
         if self.layout != other.layout {
             invalid!("{name}: expected {}, got {}", self.layout, other.layout);
         }

@@ -1,7 +1,8 @@
 //! The memory behind an array and its views.
 //!
-//! Readers share the block. A writer that finds it still shared takes a fresh one, so a push can
-//! lend a gradient to the network with no copy, and without holding up the next write.
+//! The memory is copied on write. Readers share the block, and a writer that finds it still shared
+//! takes a fresh one. So a push can lend a gradient to the network without a copy, and without
+//! holding up the next write.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,20 +16,26 @@ use crate::engine::Var;
 use crate::storage::{Block, Span, SpanMut};
 use crate::{Error, Result};
 
+/// The block and the engine variable that an array shares with its views.
 pub(super) struct Chunk {
     pub(super) var: Var,
     pub(super) device: &'static dyn Device,
     pub(super) bytes: usize,
-    /// `None` before the first write, and during one that works in place.
+    /// `None` before the first write, and during a write that works in place.
     block: Mutex<Option<Arc<Block>>>,
-    /// Whether a write has been queued, so that a read too early fails at the call.
+    /// Whether a write has been queued. This lets a premature read fail in the call that makes it.
     written: AtomicBool,
 }
 
 impl Chunk {
     pub(super) fn new(device: &'static dyn Device, bytes: usize) -> Arc<Self> {
-        let (var, block, written) = Default::default();
-        Arc::new(Self { var, device, bytes, block, written })
+        Arc::new(Self {
+            var: Var::new(),
+            device,
+            bytes,
+            block: Mutex::new(None),
+            written: AtomicBool::new(false),
+        })
     }
 
     pub(super) fn initialize(&self, block: Arc<Block>) {
@@ -48,14 +55,16 @@ impl Chunk {
         self.block.lock().clone().ok_or(Error::Uninitialized)
     }
 
-    /// Takes a block that nobody else holds. Without `keep_contents`, it may hold anything, and is
-    /// only kept if it is [`complete`](Exclusive::complete)d.
+    /// Takes a block that nobody else holds, for writing. Without `keep_contents`, that may be a
+    /// fresh block with arbitrary contents, which replaces the old block only if the caller calls
+    /// [`complete`](Exclusive::complete).
     pub(super) fn take(self: &Arc<Self>, keep_contents: bool) -> Result<Exclusive> {
         let storage = self.device.storage();
         let mut slot = self.block.lock();
         let (block, provisional) = match slot.take().map(Arc::try_unwrap) {
             Some(Ok(block)) => (block, false),
             shared => {
+                // The block is shared or missing. Put back what there was, and allocate another.
                 *slot = shared.and_then(Result::err);
                 let fresh = match &*slot {
                     Some(lent) if keep_contents => storage.copy_of(&**lent),
@@ -77,35 +86,31 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Where they are.
+    /// The bytes of the elements, on the array's own context.
     pub fn span(&self) -> Span<'_> {
         self.block.span().slice(self.range.clone())
     }
 
-    /// The bytes themselves if they are on the host, and otherwise a copy on `host`.
+    /// Lends the bytes themselves if they are on the host, and otherwise a copy on `host`.
     pub fn lend(self, host: Context) -> Result<Bytes> {
         if self.block.context().is_host() {
             return Ok(self.block.lend()?.slice(self.range));
         }
         Arc::new(host.storage()?.copy_of(self.span())?).lend()
     }
-
-    /// The block of the array and its views.
-    pub fn into_block(self) -> Arc<Block> {
-        self.block
-    }
 }
 
-/// An array's block while it is being written. Dropping this puts it back.
+/// An array's block while it is being written. Dropping this puts the block back.
 pub struct Exclusive {
     chunk: Arc<Chunk>,
     block: Option<Block>,
-    /// It is a fresh block that has yet to be filled, and the chunk still has the old one.
+    /// Whether this is a fresh block that has yet to be filled, while the chunk still has the old
+    /// one.
     provisional: bool,
 }
 
 impl Exclusive {
-    /// Says that every byte has been written.
+    /// Declares that every byte has been written.
     pub fn complete(mut self) {
         self.provisional = false;
     }
@@ -115,7 +120,8 @@ impl Exclusive {
         self.block.as_mut().map_or(SpanMut::Host(&mut []), Block::span_mut)
     }
 
-    /// Some bytes of the block. An output may be the value whose other slices are still being sent.
+    /// Borrows only `range` of the block. The rest may be in use, because a call's output may also
+    /// be its input, whose other slices are still being sent.
     pub fn part_mut(&mut self, range: std::ops::Range<usize>) -> SpanMut<'_> {
         self.block.as_mut().map_or(SpanMut::Host(&mut []), |block| block.part_mut(range))
     }

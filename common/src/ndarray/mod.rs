@@ -28,12 +28,12 @@ use crate::{Error, Result, invalid};
 /// their elements, and [`copy`](Self::copy) makes new ones. Operations are queued on the engine
 /// and return at once; reading waits for them, and raises their error.
 ///
-/// It lives on a [`Context`], where its operations run and their results stay. On a GPU, a call
-/// waits if the device is 64 operations behind, or while OpenCL builds its kernel.
+/// An array lives on a [`Context`], where its operations run and their results stay. On a GPU, a
+/// call waits if the device is 64 operations behind, or while OpenCL builds its kernel.
 #[derive(Clone)]
 pub struct NDArray {
     chunk: Arc<Chunk>,
-    /// In bytes, from the start of the chunk.
+    /// Where this view starts in the chunk, in bytes.
     offset: usize,
     layout: Layout,
 }
@@ -45,7 +45,7 @@ impl NDArray {
         Ok(Self { chunk: Chunk::new(context.device()?, layout.bytes()), offset: 0, layout })
     }
 
-    /// As [`empty_on`](Self::empty_on), on the CPU.
+    /// Like [`empty_on`](Self::empty_on), on the CPU.
     pub fn empty(shape: &[usize], dtype: DType) -> Result<Self> {
         Self::empty_on(Context::Cpu, shape, dtype)
     }
@@ -62,7 +62,7 @@ impl NDArray {
         Self::from_block(Arc::new(block), Layout::new(shape, E::DTYPE)?)
     }
 
-    /// An array over a block. Others who hold that block never see the array's changes.
+    /// An array over an existing block. Other holders of the block never see the array's changes.
     #[doc(hidden)]
     pub fn from_block(block: Arc<Block>, layout: Layout) -> Result<Self> {
         if block.size() != layout.bytes() {
@@ -74,7 +74,7 @@ impl NDArray {
         Ok(Self { chunk, offset: 0, layout })
     }
 
-    /// Its shape and type.
+    /// The array's shape and element type.
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
@@ -84,17 +84,17 @@ impl NDArray {
         self.layout.shape()
     }
 
-    /// The type of its elements.
+    /// The element type.
     pub fn dtype(&self) -> DType {
         self.layout.dtype()
     }
 
-    /// Where its memory is.
+    /// The context that holds the array's memory.
     pub fn context(&self) -> Context {
         self.chunk.device.context()
     }
 
-    /// The engine variable that it shares with its views.
+    /// The engine variable that the array shares with its views.
     pub fn var(&self) -> &Var {
         &self.chunk.var
     }
@@ -127,8 +127,8 @@ impl NDArray {
         shared.map_or(Ok(()), |shared| shared.span().wait())
     }
 
-    /// Waits for the writes queued so far, and gives the elements: without a copy, unless they are
-    /// on a GPU. Later writes neither wait for the snapshot nor change it.
+    /// Waits for the writes queued so far, and returns the elements. They are copied only if they
+    /// are on a GPU. Later writes neither wait for the snapshot nor change it.
     pub fn read<E: Element>(&self) -> Result<Snapshot<E>> {
         self.expect_dtype(E::DTYPE)?;
         Ok(Snapshot { bytes: self.snapshot()?.lend(Context::Cpu)?, element: PhantomData })
@@ -139,10 +139,10 @@ impl NDArray {
         Ok(self.read()?.to_vec())
     }
 
-    /// Waits for everything queued so far, and lets `change` work on the elements in place. It
-    /// must not use this array or a view of it, as that would wait for `change` itself.
+    /// Waits for everything queued so far, and lets `change` work on the elements in place.
+    /// `change` must not use this array or a view of it, because it would wait for itself.
     ///
-    /// The elements of an array on a GPU go to the host and back.
+    /// The elements of an array on a GPU are copied to the host and back.
     pub fn write<E: Element, T>(&self, change: impl FnOnce(&mut [E]) -> T) -> Result<T> {
         self.expect_dtype(E::DTYPE)?;
         self.declare_written();
@@ -153,6 +153,7 @@ impl NDArray {
         })
     }
 
+    /// Runs `access` on this thread, as the body of `op`.
     fn with_access<T>(&self, op: Op, access: impl FnOnce() -> Result<T>) -> Result<T> {
         let completion = Engine::global().acquire(op)?;
         let output = access();
@@ -181,17 +182,18 @@ impl NDArray {
         self.chunk.declare_written();
     }
 
-    /// Waits for the writes queued so far, and gives the elements where they are.
+    /// Waits for the writes queued so far, and shares the elements on their own context.
     pub fn snapshot(&self) -> Result<Shared> {
         self.with_access(Op::new("read").reads([self.var()]), || self.share())
     }
 
-    /// The elements, inside an operation that reads the array.
+    /// Shares the elements. Call this inside an operation that reads the array.
     pub fn share(&self) -> Result<Shared> {
         Ok(Shared { block: self.chunk.share()?, range: self.byte_range() })
     }
 
-    /// The block of the array and its views, inside an operation that replaces all its elements.
+    /// Takes the block of the array and its views for writing. Call this inside an operation that
+    /// replaces all of the array's elements.
     pub fn overwrite(&self) -> Result<Exclusive> {
         self.chunk.take(self.layout.bytes() < self.chunk.bytes)
     }
@@ -219,7 +221,7 @@ impl<E: Element> Deref for Snapshot<E> {
     type Target = [E];
 
     fn deref(&self) -> &[E] {
-        // No bytes have no alignment either.
+        // An empty `Bytes` may not be aligned, which would make the cast panic.
         if self.bytes.is_empty() { &[] } else { bytemuck::cast_slice(&self.bytes) }
     }
 }

@@ -33,9 +33,11 @@ impl NDArray {
         draw: impl Fn(&mut ChaCha8Rng) -> f64 + Send + 'static,
     ) -> Result<()> {
         self.expect_float(name)?;
-        // Split off at the call, so that the numbers follow the order of calls, not of execution.
+        // The generator is split off here, so that the numbers follow the order of calls, not of
+        // execution.
         let mut rng = ChaCha8Rng::from_rng(&mut *self.chunk.device.generator().lock());
-        let (op, dtype) = (Op::new(name).touches(self.layout.bytes()), self.dtype());
+        let op = Op::new(name).touches(self.layout.bytes());
+        let dtype = self.dtype();
         self.queue(op, None, false, move |target, _| {
             target.edit_on_host(|bytes| {
                 with_element!(dtype, E => {

@@ -12,7 +12,8 @@ fn floats(array: Result<NDArray>) -> Vec<f32> {
 #[test]
 fn views_share_their_elements_and_copies_do_not() {
     let matrix = array(&[0_f32, 1.0, 2.0, 3.0, 4.0, 5.0]).reshape(&[3, 2]).unwrap();
-    let (copy, last_row) = (matrix.copy(), matrix.slice(1..3).unwrap().slice(1..2).unwrap());
+    let copy = matrix.copy();
+    let last_row = matrix.slice(1..3).unwrap().slice(1..2).unwrap();
     last_row.fill(9.0).unwrap();
     assert_eq!(
         (last_row.shape(), floats(Ok(matrix))),
@@ -87,7 +88,8 @@ fn casts_round_or_saturate_and_integers_never_panic() {
 
 #[test]
 fn what_does_not_fit_is_refused() {
-    let (pair, scalar) = (array(&[1_i32, 2]), NDArray::zeros(&[], DType::F32).unwrap());
+    let pair = array(&[1_i32, 2]);
+    let scalar = NDArray::zeros(&[], DType::F32).unwrap();
     for (result, cause) in [
         (NDArray::from_slice(&[1_f32], &[2]).map(drop), "2 elements, but 1"),
         (pair.reshape(&[3]).map(drop), "cannot reshape"),

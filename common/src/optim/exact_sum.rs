@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// The exponents that share a bin. A term then has at most 85 bits, so a bin holds 2^43 of them.
+/// The number of consecutive exponents that share a bin. A term then takes at most 85 bits, so a
+/// bin can add up 2^43 terms.
 const BIN_BITS: u32 = 32;
 
 /// Adds numbers without rounding, so servers can add up their own norms in any grouping.
@@ -13,22 +14,25 @@ pub struct ExactSum {
 }
 
 impl ExactSum {
-    /// `term` is finite, and not negative.
+    /// Adds `term`, which must be finite and must have no minus sign.
     pub fn add(&mut self, term: f64) {
-        let (exponent, fraction) =
-            ((term.to_bits() >> 52) as u32, term.to_bits() & ((1 << 52) - 1));
+        let exponent = (term.to_bits() >> 52) as u32;
+        let fraction = term.to_bits() & ((1 << 52) - 1);
         let mantissa = if exponent == 0 { fraction << 1 } else { fraction | 1 << 52 };
         self.add_to_bin(exponent / BIN_BITS, u128::from(mantissa) << (exponent % BIN_BITS));
     }
 
     /// Adds all terms of `other`.
     pub fn merge(&mut self, other: &Self) {
-        other.bins.iter().for_each(|(&bin, &count)| self.add_to_bin(bin, count));
+        for (&bin, &count) in &other.bins {
+            self.add_to_bin(bin, count);
+        }
     }
 
-    /// The sum, rounded.
+    /// The sum, rounded to an f64.
     pub fn value(&self) -> f64 {
-        // In two factors, as the unit of the lowest bin is too small for an f64.
+        // A bin's unit is applied as two equal factors, because the unit of the lowest bin is too
+        // small for an f64.
         let root_of_unit =
             |bin: u32| f64::from_bits(u64::from(bin.min(63) * BIN_BITS / 2 + 486) << 52);
         let term =
@@ -48,7 +52,9 @@ mod tests {
 
     fn sum(terms: &[f64]) -> ExactSum {
         let mut sum = ExactSum::default();
-        terms.iter().for_each(|&term| sum.add(term));
+        for &term in terms {
+            sum.add(term);
+        }
         sum
     }
 

@@ -1,4 +1,5 @@
-//! What an optimizer's state means. Checkpoints hold these types, so their names must stay.
+//! Describes an optimizer's state: which kind of optimizer built it up, and in how many steps.
+//! Checkpoints serialise these types, so the names of their fields and variants must not change.
 
 use std::fmt;
 
@@ -6,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Convention, Rule, Settings, Step};
 
+/// A [`Rule`] without its settings.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Family {
@@ -17,7 +19,8 @@ enum Family {
     Ftrl,
 }
 
-/// Optimizers of the same kind can go on from each other's state.
+/// The family and convention of an optimizer. Optimizers of the same kind can continue from each
+/// other's state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StateKind(Family, Convention);
 
@@ -33,12 +36,12 @@ pub struct History {
     family: Family,
     convention: Convention,
     steps: u64,
-    /// Plain SGD builds up none.
+    /// Whether any step has written state. Plain SGD never does.
     has_state: bool,
 }
 
 impl History {
-    /// Before the first step.
+    /// Returns the history before the first step.
     pub fn new(settings: &Settings) -> Self {
         let family = match settings.rule {
             Rule::Sgd { .. } => Family::Sgd,
@@ -51,17 +54,17 @@ impl History {
         Self { family, convention: settings.convention, steps: 0, has_state: false }
     }
 
-    /// For state that has been built up elsewhere, in so many steps.
+    /// Returns the history of state that was built up elsewhere, in `steps` steps.
     pub fn resumed(settings: &Settings, steps: u64) -> Self {
         Self { steps, has_state: settings.state_slots() > 0, ..Self::new(settings) }
     }
 
-    /// How many steps it has counted.
+    /// The number of steps so far.
     pub fn steps(&self) -> u64 {
         self.steps
     }
 
-    /// Whether the state means the same under these settings.
+    /// Whether an optimizer with these settings can continue from this state.
     pub fn suits(&self, settings: &Settings) -> bool {
         self.kind() == Self::new(settings).kind()
     }
@@ -76,22 +79,23 @@ impl History {
         self.family == Family::RowWiseAdaGrad
     }
 
-    /// Whether its count can go on rising, as that of a damaged file might not.
+    /// Whether the step count is far from overflowing. A damaged file might hold a count that is
+    /// not.
     pub fn is_plausible(&self) -> bool {
         self.steps < u64::MAX / 2
     }
 
-    /// Whether it has counted more steps than `other`.
+    /// Whether this history has more steps than `other`.
     pub fn is_ahead_of(&self, other: &Self) -> bool {
         self.steps > other.steps
     }
 
-    /// Works out the next step, without counting it.
+    /// Computes the scalars of the next step, without counting the step.
     pub fn next_step(&self, settings: &Settings, scale: f64) -> Step {
         Step::new(settings, self.steps + 1, !self.has_state, scale)
     }
 
-    /// Counts a step that is taken.
+    /// Records that `step` has been taken.
     pub fn count(&mut self, step: &Step) {
         self.steps += 1;
         self.has_state |= step.state_slots() > 0;

@@ -1,8 +1,8 @@
 //! Optimizers as typed data.
 //!
-//! An [`Optimizer`] is what a user sets. For each push the worker turns it into plain
-//! [`Settings`], which travel with the gradient. From those the server works out the scalars of one
-//! [`Step`], and a device runs that.
+//! An [`Optimizer`] is what a user sets. For each push the worker turns it into plain [`Settings`],
+//! which travel with the gradient. From the settings, the server computes the scalars of one
+//! [`Step`], which a device then runs.
 
 mod exact_sum;
 mod history;

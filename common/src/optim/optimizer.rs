@@ -5,10 +5,13 @@ use serde::{Deserialize, Serialize};
 use super::{Convention, Schedule};
 use crate::{Error, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// The optimizers that a configuration can name.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, strum::EnumString)]
 #[serde(rename_all = "lowercase", try_from = "String")]
+#[strum(ascii_case_insensitive)]
 pub(super) enum Name {
     Sgd,
+    #[strum(serialize = "nesterov", serialize = "nag")]
     Nesterov,
     AdaGrad,
     RowWiseAdaGrad,
@@ -22,21 +25,11 @@ impl TryFrom<String> for Name {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        Ok(match name.to_lowercase().as_str() {
-            "sgd" => Self::Sgd,
-            "nesterov" | "nag" => Self::Nesterov,
-            "adagrad" => Self::AdaGrad,
-            "rowwiseadagrad" => Self::RowWiseAdaGrad,
-            "rmsprop" => Self::RmsProp,
-            "adam" => Self::Adam,
-            "adamw" => Self::AdamW,
-            "ftrl" => Self::Ftrl,
-            _ => {
-                return Err(format!(
-                    "unknown optimizer {name:?}; use sgd, nesterov, adagrad, rowwiseadagrad, rmsprop, \
-                     adam, adamw or ftrl"
-                ));
-            }
+        name.parse().map_err(|_| {
+            format!(
+                "unknown optimizer {name:?}; use sgd, nesterov, adagrad, rowwiseadagrad, rmsprop, \
+                 adam, adamw or ftrl"
+            )
         })
     }
 }
@@ -46,15 +39,16 @@ macro_rules! optimizer {
     ($($(#[$doc:meta])* $setting:ident: $type:ty,)*) => {
         /// An update rule and its settings, under the names that `torch.optim` uses.
         ///
-        /// A setting that is left out takes the default of the [`Convention`]. One that makes no
-        /// sense, or that the rule does not have, is refused when the optimizer is set on a store.
+        /// A setting that is left out takes the default of the [`Convention`]. A setting that is
+        /// invalid, or that the rule does not have, is refused when the optimizer is set on a
+        /// store.
         #[derive(Debug, Clone, Serialize, Deserialize)]
         #[serde(deny_unknown_fields)]
         #[must_use]
         pub struct Optimizer {
             pub(super) name: Name,
             pub(super) lr: Schedule,
-            /// How `torch.optim.SGD` spells Nesterov, for serialised configurations.
+            /// Lets a serialised configuration select Nesterov as `torch.optim.SGD` does.
             #[serde(skip_serializing_if = "Option::is_none")]
             pub(super) nesterov: Option<bool>,
             $(
@@ -79,7 +73,7 @@ macro_rules! optimizer {
 }
 
 optimizer! {
-    /// Whose formulas and defaults to follow. The default is PyTorch's.
+    /// The framework whose formulas and defaults to follow. The default is PyTorch.
     convention: Convention,
     /// SGD, Nesterov and RMSProp: how much of the last step carries over.
     momentum: Schedule,
@@ -89,19 +83,19 @@ optimizer! {
     betas: (f64, f64),
     /// Adam and AdamW: divide by the largest average square so far, and not by the present one.
     amsgrad: bool,
-    /// AdaGrad, RMSProp, Adam and AdamW: what keeps the divisor from zero.
+    /// AdaGrad, RMSProp, Adam and AdamW: the small term that keeps the divisor above zero.
     eps: f64,
     /// AdaGrad: the rate of step `t` is divided by `1 + (t - 1) * lr_decay`.
     lr_decay: f64,
-    /// AdaGrad: where the sum of squares starts.
+    /// AdaGrad: the initial value of the sum of squares.
     initial_accumulator_value: f64,
     /// RMSProp: the decay of its averages.
     alpha: f64,
-    /// RMSProp: divide by the deviation of the gradient, not by its root mean square.
+    /// RMSProp: divide by the standard deviation of the gradient, not by its root mean square.
     centered: bool,
     /// RMSProp: limit each weight to plus or minus this, after the update.
     clip_weights: f64,
-    /// FTRL: what smooths the per-weight rate.
+    /// FTRL: the term that smooths the per-weight learning rate.
     beta: f64,
     /// The coefficient of the L2 regularizer; in AdamW, of decoupled decay.
     weight_decay: f64,
@@ -112,13 +106,13 @@ optimizer! {
     /// Limit each element of the summed gradient to plus or minus this.
     clip_value: f64,
     /// Limit the L2 norm of the summed gradients, taken over all keys that this optimizer is set
-    /// on. They must be in `sync` mode.
+    /// on. Those keys must be in `sync` mode.
     clip_norm: f64,
-    /// A factor for the learning rate. 0 from the start freezes the weights.
+    /// A factor for the learning rate. A factor of 0 from the first round on freezes the weights.
     lr_mult: f64,
     /// A factor for `weight_decay`.
     wd_mult: f64,
-    /// Climb the gradient, and do not descend it.
+    /// Ascend the gradient instead of descending it.
     maximize: bool,
 }
 
@@ -163,7 +157,8 @@ impl Optimizer {
         Self::new(Name::Ftrl, lr)
     }
 
-    /// What checks and benchmarks run, with the name of the kernel.
+    /// Returns an optimizer for each dense update kernel, with the kernel's name. The device checks
+    /// and the benchmarks run these.
     pub(crate) fn one_for_each_kernel() -> [(&'static str, Self); 9] {
         [
             ("sgd", Self::sgd(0.1)),

@@ -1,14 +1,15 @@
-//! From an [`Optimizer`] to the [`Settings`] of one round: defaults, schedules and refusals.
+//! Turns an [`Optimizer`] into the [`Settings`] of one round, by filling in defaults, evaluating
+//! schedules and checking the result.
 
 use super::optimizer::Name;
 use super::{Convention, Optimizer, Rule, Settings};
 use crate::{Result, invalid};
 
 impl Optimizer {
-    /// The checked settings of `round`.
+    /// Returns the checked settings for `round`.
     #[doc(hidden)]
     pub fn settings(&self, round: u64) -> Result<Settings> {
-        self.refuse_foreign_settings()?;
+        self.refuse_inapplicable_settings()?;
         let name = self.name;
         let convention = self.convention.unwrap_or_default();
         let by_convention = |torch, mxnet, singa| match convention {
@@ -34,14 +35,11 @@ impl Optimizer {
             }
             Name::RmsProp => {
                 let centered = self.centered.unwrap_or(false);
+                let default_momentum = if centered { by_convention(0.0, 0.9, 0.0) } else { 0.0 };
                 Rule::RmsProp {
                     alpha: self.alpha.unwrap_or(by_convention(0.99, 0.9, 0.95)),
                     eps: self.eps.unwrap_or(1e-8),
-                    momentum: momentum.unwrap_or(if centered {
-                        by_convention(0.0, 0.9, 0.0)
-                    } else {
-                        0.0
-                    }),
+                    momentum: momentum.unwrap_or(default_momentum),
                     centered,
                     clip_weights: self.clip_weights,
                 }
@@ -65,7 +63,8 @@ impl Optimizer {
             clip_norm: self.clip_norm,
             maximize: self.maximize.unwrap_or(false),
         };
-        // Checked before and after the factors, so that two negatives cannot cancel.
+        // The settings are checked both before and after the factors are applied, so that two
+        // negative numbers cannot cancel.
         settings.check()?;
         settings.lr *= rule.non_negative("lr_mult", self.lr_mult.unwrap_or(1.0))?;
         settings.weight_decay *= rule.non_negative("wd_mult", self.wd_mult.unwrap_or(1.0))?;
@@ -73,7 +72,7 @@ impl Optimizer {
         Ok(settings)
     }
 
-    /// Whether the keys that it is set on form a `clip_norm` group.
+    /// Whether the keys that this optimizer is set on form a `clip_norm` group.
     #[doc(hidden)]
     pub fn clips_norm(&self) -> bool {
         self.clip_norm.is_some()
@@ -85,8 +84,8 @@ impl Optimizer {
         self.name == Name::RowWiseAdaGrad
     }
 
-    /// A setting that the rule would ignore is a mistake.
-    fn refuse_foreign_settings(&self) -> Result<()> {
+    /// Refuses any setting that the rule would ignore, since that is a mistake by the user.
+    fn refuse_inapplicable_settings(&self) -> Result<()> {
         use Name::*;
         let settings: [(_, _, &[Name]); _] = [
             ("momentum", self.momentum.is_some(), &[Sgd, Nesterov, RmsProp]),

@@ -16,7 +16,8 @@ enum Kind {
 }
 
 impl Schedule {
-    /// A schedule that calls `function` on the pushing thread. It should depend on the round alone.
+    /// A schedule that calls `function` on the pushing thread. The function's result should depend
+    /// on the round alone.
     pub fn from_fn(function: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
         Self(Kind::Function(Arc::new(function)))
     }

@@ -1,4 +1,4 @@
-//! The plain numbers that travel with a push.
+//! An optimizer's settings for one round, as the plain numbers that travel with a push.
 
 use std::ops::RangeBounds;
 
@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, invalid};
 
-/// Whose formulas and defaults an optimizer follows. They differ in where the learning rate and
-/// epsilon enter, and in the order of clipping and decay.
+/// The framework whose formulas and defaults an optimizer follows. The frameworks differ in where
+/// the learning rate and epsilon enter, and in the order of clipping and decay.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -21,35 +21,92 @@ pub enum Convention {
     Singa,
 }
 
-/// An update rule with its own settings, named as on [`Optimizer`](super::Optimizer).
+/// An update rule with its own settings, which have the names that they have on
+/// [`Optimizer`](super::Optimizer).
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[allow(missing_docs)]
 pub enum Rule {
-    Sgd { momentum: f64, dampening: f64, nesterov: bool },
-    AdaGrad { eps: f64, lr_decay: f64, initial_accumulator_value: f64 },
-    RowWiseAdaGrad { eps: f64 },
-    RmsProp { alpha: f64, eps: f64, momentum: f64, centered: bool, clip_weights: Option<f64> },
-    Adam { beta1: f64, beta2: f64, eps: f64, decoupled: bool, amsgrad: bool },
-    Ftrl { beta: f64 },
+    /// Stochastic gradient descent, with or without momentum.
+    Sgd {
+        /// How much of the last step carries over.
+        momentum: f64,
+        /// How much of each gradient is kept out of the momentum.
+        dampening: f64,
+        /// Whether to use Nesterov's momentum.
+        nesterov: bool,
+    },
+    /// AdaGrad.
+    AdaGrad {
+        /// The small term that keeps the divisor above zero.
+        eps: f64,
+        /// How fast the learning rate falls with the number of steps.
+        lr_decay: f64,
+        /// The initial value of the sum of squares.
+        initial_accumulator_value: f64,
+    },
+    /// AdaGrad with one number of state for each row of a table.
+    RowWiseAdaGrad {
+        /// The small term that keeps the divisor above zero.
+        eps: f64,
+    },
+    /// RMSProp.
+    RmsProp {
+        /// The decay of the averages.
+        alpha: f64,
+        /// The small term that keeps the divisor above zero.
+        eps: f64,
+        /// How much of the last step carries over.
+        momentum: f64,
+        /// Whether to divide by the gradient's standard deviation.
+        centered: bool,
+        /// The limit on each weight's magnitude after the update.
+        clip_weights: Option<f64>,
+    },
+    /// Adam, or AdamW if `decoupled` is set.
+    Adam {
+        /// The decay of the average of the gradient.
+        beta1: f64,
+        /// The decay of the average of the gradient's square.
+        beta2: f64,
+        /// The small term that keeps the divisor above zero.
+        eps: f64,
+        /// Whether weight decay bypasses the averages.
+        decoupled: bool,
+        /// Whether to divide by the largest average square so far.
+        amsgrad: bool,
+    },
+    /// Follow the regularized leader.
+    Ftrl {
+        /// The term that smooths the per-weight learning rate.
+        beta: f64,
+    },
 }
 
-/// An optimizer in one round, with every default filled in and every factor applied.
+/// An optimizer's settings in one round, with every default filled in, and with `lr_mult` and
+/// `wd_mult` applied.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[allow(missing_docs)]
 pub struct Settings {
+    /// The update rule.
     pub rule: Rule,
+    /// The framework whose formulas the rule follows.
     pub convention: Convention,
+    /// The learning rate.
     pub lr: f64,
+    /// The coefficient of the L2 regularizer; in AdamW, of decoupled decay.
     pub weight_decay: f64,
+    /// The coefficient of the L1 regularizer.
     pub l1: f64,
+    /// A factor for the summed gradient, applied before clipping.
     pub rescale_grad: f64,
+    /// The limit on the magnitude of each element of the summed gradient.
     pub clip_value: Option<f64>,
+    /// The limit on the L2 norm of the summed gradients of a group of keys.
     pub clip_norm: Option<f64>,
+    /// Whether to ascend the gradient instead of descending it.
     pub maximize: bool,
 }
 
 impl Rule {
-    /// The name that users know it by.
+    /// The rule's name in messages to users.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Sgd { nesterov: false, .. } => "SGD",
@@ -63,7 +120,8 @@ impl Rule {
         }
     }
 
-    /// The value is judged as an f32, in which most kernels will use it.
+    /// Checks that a setting is within `range`. The value is compared as an f32, because most
+    /// kernels will use it as one.
     fn require(
         &self,
         setting: &str,
@@ -91,7 +149,7 @@ impl Rule {
 }
 
 impl Settings {
-    /// Refuses numbers that make no sense.
+    /// Checks that every setting is within its valid range.
     pub fn check(&self) -> Result<()> {
         let rule = &self.rule;
         let limit =
@@ -132,13 +190,13 @@ impl Settings {
         Ok(())
     }
 
-    /// Whether it keeps one number for each row, which only a table can.
+    /// Whether the rule keeps one number of state for each row, which only tables support.
     pub fn is_row_wise(&self) -> bool {
         matches!(self.rule, Rule::RowWiseAdaGrad { .. })
     }
 
-    /// The factor that brings a group's gradient within `clip_norm`, given the squared norm of its
-    /// sum. `None` if that is not finite.
+    /// Returns the factor that brings a group's gradient within `clip_norm`, given the squared norm
+    /// of the summed gradient. Returns `None` if the norm is not finite.
     pub fn norm_scale(&self, squared_norm: f64) -> Option<f64> {
         let norm = self.rescale_grad * squared_norm.sqrt();
         let slack = if self.convention == Convention::Torch { 1e-6 } else { 0.0 };

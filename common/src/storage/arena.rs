@@ -1,4 +1,5 @@
-//! Host memory that other processes of this user can map, so that they read a block where it lies.
+//! Host memory that other processes of the same user can map, so that they can read a block without
+//! a copy.
 
 #![allow(unsafe_code)]
 
@@ -17,16 +18,17 @@ use rustix::fs::{
 };
 use rustix::process::{Resource, getrlimit};
 
-/// What such a file is called in `/proc`.
+/// The name under which a [`sealed_file`] appears in `/proc`.
 pub const FILE_NAME: &str = "gradmill";
 
-/// Address space, which takes memory only as it is used.
+/// The size of an arena. This is address space, which takes memory only as it is used.
 const ARENA_BYTES: usize = 32 << 30;
 
-/// Makes a file in memory that has no name, and whose size can never change. Nothing is left of it after a
-/// kill, it takes no room in /dev/shm, and only those who may look into this process can open it.
+/// Creates an anonymous in-memory file whose size can never change. The file leaves nothing behind
+/// if the process is killed, takes no room in /dev/shm, and can be opened only by processes that
+/// may inspect this one.
 pub fn sealed_file(bytes: usize) -> io::Result<File> {
-    // Past this limit the kernel would kill the process.
+    // The kernel would kill the process for growing a file past this limit.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
         return Err(io::Error::other("the size of files is limited"));
     }
@@ -40,11 +42,12 @@ pub fn sealed_file(bytes: usize) -> io::Result<File> {
 
 /// Maps all of a [`sealed_file`].
 pub fn map_sealed(file: &File, is_writable: bool) -> io::Result<MmapRaw> {
-    // Many of these would crowd out the program's own allocations.
+    // Under a limit on address space, many such mappings would crowd out the program's own
+    // allocations.
     if getrlimit(Resource::As).current.is_some() {
         return Err(io::Error::other("the address space is limited"));
     }
-    // Touching a page that a file has lost would kill this process.
+    // If the file could shrink, touching a page that it had lost would kill this process.
     if !fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
         return Err(io::Error::other("the file is not sealed"));
     }
@@ -66,11 +69,12 @@ pub struct Arena {
     unused: Mutex<Unused>,
 }
 
+/// The parts of an arena that no block is using.
 #[derive(Debug, Default)]
 struct Unused {
-    /// All from here on has never been used.
+    /// The offset from which the arena has never been used.
     end: usize,
-    /// By size, the offsets of the ranges that were given back. They take no memory.
+    /// The offsets of the ranges that have been freed, by their size. These ranges take no memory.
     holes: BTreeMap<usize, Vec<usize>>,
 }
 
@@ -81,54 +85,53 @@ pub(super) struct ArenaMemory {
 }
 
 impl Arena {
-    /// It takes no memory yet.
+    /// Creates an arena, which takes no memory until blocks are allocated from it.
     pub fn new() -> io::Result<Arc<Self>> {
         let file = sealed_file(ARENA_BYTES)?;
         Ok(Arc::new(Self { map: map_sealed(&file, true)?, file, unused: Mutex::default() }))
     }
 
-    /// What another process must open.
+    /// The file that another process must open to read the blocks.
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    /// Where `bytes` start in the file, if they lie in it.
+    /// Returns the offset of `bytes` in the file, if they lie in this arena.
     pub fn offset_of(&self, bytes: &[u8]) -> Option<usize> {
-        bytes
-            .as_ptr()
-            .addr()
-            .checked_sub(self.map.as_ptr().addr())
-            .filter(|&offset| offset < ARENA_BYTES)
+        let offset = bytes.as_ptr().addr().checked_sub(self.map.as_ptr().addr())?;
+        (offset < ARENA_BYTES).then_some(offset)
     }
 
-    /// Zeros, or `None` if the arena or the system has no more.
+    /// Allocates zeroed memory. Returns `None` if the arena or the system has run out.
     pub(super) fn alloc(self: &Arc<Self>, bytes: usize) -> Option<ArenaMemory> {
-        let (mut unused, pages) = (self.unused.lock(), whole_pages(bytes));
-        let start = match unused.holes.get_mut(&pages).and_then(Vec::pop) {
+        let mut unused = self.unused.lock();
+        let rounded_bytes = whole_pages(bytes);
+        let start = match unused.holes.get_mut(&rounded_bytes).and_then(Vec::pop) {
             Some(hole) => hole,
-            None if pages <= ARENA_BYTES - unused.end => {
-                unused.end += pages;
-                unused.end - pages
+            None if rounded_bytes <= ARENA_BYTES - unused.end => {
+                unused.end += rounded_bytes;
+                unused.end - rounded_bytes
             }
             None => return None,
         };
         drop(unused);
         let memory = ArenaMemory { arena: self.clone(), range: start..start + bytes };
-        // Taking the pages now makes a lack of them an error, and not a signal at the first write.
-        fallocate(&self.file, FallocateFlags::empty(), start as u64, pages as u64)
-            .ok()
-            .map(|()| memory)
+        // Reserving the pages now turns a shortage into an error here, instead of a signal at the
+        // first write.
+        fallocate(&self.file, FallocateFlags::empty(), start as u64, rounded_bytes as u64).ok()?;
+        Some(memory)
     }
 }
 
+/// Rounds a number of bytes up to a multiple of the page size.
 fn whole_pages(bytes: usize) -> usize {
     bytes.next_multiple_of(rustix::param::page_size())
 }
 
 impl ArenaMemory {
     pub(super) fn bytes(&self) -> &[u8] {
-        // SAFETY: the range is within the map, which lives as long as the arena, and was given to this
-        // value alone. Other processes map the file only for reading.
+        // SAFETY: the range is within the map, which lives as long as the arena, and was given to
+        // this value alone. Other processes map the file only for reading.
         unsafe {
             std::slice::from_raw_parts(
                 self.arena.map.as_ptr().add(self.range.start),
@@ -138,7 +141,8 @@ impl ArenaMemory {
     }
 
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `bytes`. Another process reads a block only while this one holds a loan of it.
+        // SAFETY: as in `bytes`. Another process reads a block only while this one holds a loan of
+        // it.
         unsafe {
             std::slice::from_raw_parts_mut(
                 self.arena.map.as_mut_ptr().add(self.range.start),
@@ -150,9 +154,11 @@ impl ArenaMemory {
 
 impl Drop for ArenaMemory {
     fn drop(&mut self) {
-        let (start, pages) = (self.range.start, whole_pages(self.range.len()));
+        let start = self.range.start;
+        let rounded_bytes = whole_pages(self.range.len());
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _then_the_pages_stay = fallocate(&self.arena.file, punch, start as u64, pages as u64);
-        self.arena.unused.lock().holes.entry(pages).or_default().push(start);
+        // If this fails, the pages merely stay allocated.
+        let _ = fallocate(&self.arena.file, punch, start as u64, rounded_bytes as u64);
+        self.arena.unused.lock().holes.entry(rounded_bytes).or_default().push(start);
     }
 }

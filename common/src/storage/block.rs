@@ -13,24 +13,29 @@ use crate::device::Context;
 use crate::device::gpu::{Allocation, Gpu, PinnedMemory};
 use crate::dtype::Element;
 
+/// A cache line. Heap memory is allocated as a slice of these, to align it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct Line([u8; ALIGNMENT]);
 
+/// The allocation behind a [`Block`].
 pub(super) enum Memory {
     Heap(Box<[Line]>),
     Shared(ArenaMemory),
     Pinned(PinnedMemory),
     Foreign(ForeignMemory),
-    /// Its record of queued work stays with it in the pool, so its next user waits for that too.
+    /// The allocation keeps its record of queued work while it is in the pool, so its next user
+    /// waits for that work too.
     Device(Box<Allocation>),
 }
 
 impl Memory {
-    /// Gives `None` if there is not that much. `capacity` is a multiple of the alignment.
+    /// Returns `None` if there is not enough memory. `capacity` is a multiple of the alignment.
     pub(super) fn alloc(context: Context, capacity: usize) -> Result<Option<Self>> {
-        let pins = context == Context::Pinned && capacity > 0;
-        Ok(match (context, pins.then(Gpu::first_open).flatten()) {
+        // Memory can be pinned only through a GPU that is already open.
+        let pinning_gpu =
+            if context == Context::Pinned && capacity > 0 { Gpu::first_open() } else { None };
+        Ok(match (context, pinning_gpu) {
             (Context::Cuda(_) | Context::OpenCl(_), _) => {
                 Gpu::open(context)?.alloc(capacity)?.map(|memory| Self::Device(Box::new(memory)))
             }
@@ -79,33 +84,33 @@ impl Block {
         Self { memory, bytes, storage, recycle: true }
     }
 
-    /// Where it is.
+    /// The context that holds the block.
     pub fn context(&self) -> Context {
         self.storage.context
     }
 
-    /// Its size in bytes.
+    /// The block's size in bytes.
     pub fn size(&self) -> usize {
         self.bytes
     }
 
-    /// The contents.
+    /// Borrows the contents. Fails if the block is on a GPU.
     pub fn bytes(&self) -> Result<&[u8]> {
         self.span().on_host()
     }
 
-    /// The contents, to change them.
+    /// Borrows the contents mutably. Fails if the block is on a GPU.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.span_mut().on_host()
     }
 
-    /// The contents as whole elements.
+    /// Borrows the contents as elements, leaving out any partial element at the end.
     pub fn elements<E: Element>(&self) -> Result<&[E]> {
         let whole = self.bytes - self.bytes % size_of::<E>();
         Ok(bytemuck::cast_slice(&self.bytes()?[..whole]))
     }
 
-    /// The contents as whole elements, to change them.
+    /// Borrows the contents mutably as elements, leaving out any partial element at the end.
     pub fn elements_mut<E: Element>(&mut self) -> Result<&mut [E]> {
         let whole = self.bytes - self.bytes % size_of::<E>();
         Ok(bytemuck::cast_slice_mut(&mut self.bytes_mut()?[..whole]))
@@ -129,7 +134,7 @@ impl Block {
         copy(source.into(), self.span_mut())
     }
 
-    /// Frees the memory to the system, past the pool.
+    /// Frees the memory to the system, bypassing the pool.
     pub fn direct_free(mut self) {
         self.recycle = false;
     }
@@ -139,7 +144,8 @@ impl Block {
         self.memory.span().slice(0..self.bytes)
     }
 
-    /// As a slice of `span_mut`, for memory of which the rest may be in use.
+    /// Borrows only `range` for writing. Unlike a slice of `span_mut`, this makes no reference to
+    /// the rest of foreign memory, which may be in use elsewhere.
     pub(crate) fn part_mut(&mut self, range: std::ops::Range<usize>) -> SpanMut<'_> {
         match &mut self.memory {
             Memory::Foreign(memory) => SpanMut::Host(memory.bytes_mut(range)),

@@ -1,4 +1,4 @@
-//! Tells whether a tensor has been changed, at about the speed of reading it.
+//! A checksum that detects changes to a tensor, at about the speed of reading the tensor.
 
 use pulp::Arch;
 
@@ -7,21 +7,24 @@ use crate::table::mix;
 
 const LANES: usize = 16;
 
-/// It stays in the cache between a look at it and its copy.
+/// The unit in which a tensor is checksummed. A tile is small enough to stay in the cache between
+/// being checksummed and being copied.
 pub const TILE_BYTES: usize = 32 << 10;
 
-/// A checksum of the bytes of a tensor from `start` on, which is a multiple of [`TILE_BYTES`]. That of the
-/// whole tensor is the exclusive or of those of its parts. It is no defence against forgery.
+/// Returns the checksum of the part of a tensor that begins at byte `start`, which is a multiple of
+/// [`TILE_BYTES`]. The checksum of a whole tensor is the XOR of the checksums of its parts. It is
+/// no defence against forgery.
 pub fn checksum(start: usize, bytes: &[u8]) -> u64 {
     let tiles = (start as u64 / TILE_BYTES as u64..).zip(bytes.chunks(TILE_BYTES));
-    tiles.fold(0, |total, (number, tile)| total ^ mix(of_tile(tile) ^ number))
+    tiles.fold(0, |total, (number, tile)| total ^ mix(tile_checksum(tile) ^ number))
 }
 
-fn of_tile(bytes: &[u8]) -> u64 {
+fn tile_checksum(bytes: &[u8]) -> u64 {
     let (lines, rest) = bytes.as_chunks::<{ LANES * 8 }>();
     let mut last = [0; LANES * 8];
     last[..rest.len()].copy_from_slice(rest);
-    let (mut sums, mut weighted) = ([0_u64; LANES], [0_u64; LANES]);
+    let mut sums = [0_u64; LANES];
+    let mut weighted = [0_u64; LANES];
     vectorized!(Arch::new(), {
         for line in lines {
             add_line(line, &mut sums, &mut weighted);
@@ -32,7 +35,8 @@ fn of_tile(bytes: &[u8]) -> u64 {
     lanes.fold(0, |total, (lane, (sum, weighted))| total ^ mix(mix(sum ^ lane) ^ weighted))
 }
 
-/// As Fletcher's checksum. The shift keeps two changes of a word's top bit from cancelling.
+/// Adds a line to the running sums, as Fletcher's checksum does. The shift keeps two changes to the
+/// top bit of a word from cancelling.
 #[inline(always)]
 fn add_line(line: &[u8; LANES * 8], sums: &mut [u64; LANES], weighted: &mut [u64; LANES]) {
     let words: [u64; LANES] = bytemuck::cast(*line);
@@ -56,7 +60,10 @@ mod tests {
             |values| values[300] += 1e-9,
             |values| values.swap(3, 3 + LANES),
             |values| values.swap(3, 4),
-            |values| [1, 1 + 2 * LANES].into_iter().for_each(|at| values[at] *= -1.0),
+            |values| {
+                values[1] *= -1.0;
+                values[1 + 2 * LANES] *= -1.0;
+            },
         ];
         let checksums = edits.map(|edit| {
             let mut edited = values.clone();

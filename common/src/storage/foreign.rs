@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use crate::dtype::{DType, Layout};
 
-/// Borrowed bytes, and what keeps them alive.
+/// Borrowed bytes, and the owner that keeps them alive.
 pub struct ForeignMemory {
     bytes: NonNull<[u8]>,
     _owner: Box<dyn Any + Send + Sync>,
@@ -23,33 +23,37 @@ unsafe impl Send for ForeignMemory {}
 unsafe impl Sync for ForeignMemory {}
 
 impl ForeignMemory {
+    /// Borrows `bytes` for as long as the result lives.
+    ///
     /// # Safety
-    /// The bytes are initialised, aligned for their elements, and valid while `owner` lives.
-    /// Nothing else writes a byte while it is read through this, nor uses it while it is written
-    /// through this, which it must then allow.
+    /// The bytes must be initialised, aligned for their elements, and valid while `owner` lives.
+    /// Nothing else may write a byte while it is read through this value, or access a byte while it
+    /// is written through this value. Bytes that are written must be writable.
     pub unsafe fn new(bytes: NonNull<[u8]>, owner: impl Any + Send + Sync) -> Self {
         Self { bytes, _owner: Box::new(owner) }
     }
 
-    /// All of them.
+    /// Borrows all the bytes.
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` guarantees that this access is valid.
         unsafe { self.bytes.as_ref() }
     }
 
-    /// It makes no reference to the other bytes, which another borrower may be reading.
+    /// Borrows `range` for writing. This makes no reference to the other bytes, which another
+    /// borrower may be reading.
     pub fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` guarantees that this access is valid.
         unsafe { part(self.bytes, range).as_mut() }
     }
 
-    /// How many there are.
+    /// The number of bytes.
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
 }
 
-/// The arrays of one call, borrowed all at once. Each then costs no allocation and no lock.
+/// The arrays of one call, borrowed together so that a single array costs no allocation and no
+/// lock.
 pub struct ForeignArrays {
     arrays: Vec<(NonNull<[u8]>, Layout)>,
     _owner: Box<dyn Any + Send + Sync>,
@@ -61,40 +65,45 @@ unsafe impl Send for ForeignArrays {}
 unsafe impl Sync for ForeignArrays {}
 
 impl ForeignArrays {
+    /// Borrows `arrays` for as long as the result lives.
+    ///
     /// # Safety
-    /// As for [`ForeignMemory::new`], for each of them. They may overlap each other.
+    /// Each array must meet the conditions of [`ForeignMemory::new`]. The arrays may overlap each
+    /// other.
     pub unsafe fn new(arrays: Vec<(NonNull<[u8]>, Layout)>, owner: impl Any + Send + Sync) -> Self {
         Self { arrays, _owner: Box::new(owner) }
     }
 
-    /// The shape and type of each.
+    /// The shape and type of each array.
     pub fn layouts(&self) -> impl ExactSizeIterator<Item = &Layout> {
         self.arrays.iter().map(|(_, layout)| layout)
     }
 
-    /// The size of one.
+    /// The size of array `index`, in bytes.
     pub fn size(&self, index: usize) -> usize {
         self.arrays[index].0.len()
     }
 
-    /// The type of one.
+    /// The element type of array `index`.
     pub fn dtype(&self, index: usize) -> DType {
         self.arrays[index].1.dtype()
     }
 
-    /// The contents of one.
+    /// The contents of array `index`.
     pub fn bytes(&self, index: usize) -> &[u8] {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` guarantees that this access is valid.
         unsafe { self.arrays[index].0.as_ref() }
     }
 
-    /// Some of the contents of one. It makes no reference to the rest, which may be being read.
+    /// Borrows `range` of array `index` for writing. This makes no reference to the rest of the
+    /// array, which another borrower may be reading.
     pub fn bytes_mut(&mut self, index: usize, range: Range<usize>) -> &mut [u8] {
-        // SAFETY: the promise made to `new`. `&mut self` keeps arrays that overlap from being used at once.
+        // SAFETY: the caller of `new` guarantees that this access is valid, and `&mut self` keeps
+        // overlapping arrays from being used at the same time.
         unsafe { part(self.arrays[index].0, range).as_mut() }
     }
 
-    /// Lends one without a copy. All of them stay borrowed until the last loan ends.
+    /// Lends array `index` without a copy. All the arrays stay borrowed until the last loan ends.
     pub fn lend(self: &Arc<Self>, index: usize) -> Bytes {
         struct Loan(Arc<ForeignArrays>, usize);
         impl AsRef<[u8]> for Loan {
@@ -106,6 +115,7 @@ impl ForeignArrays {
     }
 }
 
+/// Narrows a pointer to `range`, without making a reference to the bytes.
 fn part(bytes: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]> {
     assert!(range.start <= range.end && range.end <= bytes.len());
     // SAFETY: the start of the range is within the bytes, or just past them.

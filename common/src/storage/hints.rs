@@ -1,4 +1,4 @@
-//! Hints about how host memory is going to be used. None changes what it holds.
+//! Hints about how host memory is going to be used. No hint changes the memory's contents.
 
 #![allow(unsafe_code)]
 
@@ -9,7 +9,8 @@ use super::ALIGNMENT;
 /// How many rows ahead of its work a loop over scattered rows should [`prefetch`].
 pub const LOOKAHEAD: usize = 12;
 
-/// Past this much of a row, the processor has noticed where a copy is going.
+/// How much of a row is prefetched. After this many bytes, the processor's own prefetcher takes
+/// over.
 const PREFETCHED_BYTES: usize = 512;
 
 /// The size and alignment of a huge page.
@@ -28,12 +29,13 @@ pub fn prefer_huge_pages(bytes: &mut [u8]) {
     }
 }
 
-/// Starts to bring the first of `bytes` into the cache, so that the waits for many rows overlap.
+/// Starts to bring the beginning of `bytes` into the cache, so that the waits for many rows
+/// overlap.
 #[inline(always)]
 pub fn prefetch(bytes: &[u8]) {
     for line in bytes[..bytes.len().min(PREFETCHED_BYTES)].chunks(ALIGNMENT) {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: it only needs SSE, which every x86-64 has.
+        // SAFETY: the instruction needs only SSE, which every x86-64 has.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
             _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());

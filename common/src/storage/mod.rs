@@ -1,7 +1,7 @@
 //! Pooled, aligned memory, on the host and on devices.
 //!
-//! Every round needs the same buffers again. Taking them from a pool spares the page faults that
-//! fresh host memory would cost each time, and the device-wide wait of freeing on a GPU.
+//! Every round needs the same buffers again. Taking them from a pool avoids the page faults of
+//! fresh host memory, and the device-wide wait that freeing memory costs on a GPU.
 
 #[doc(hidden)]
 pub mod arena;
@@ -36,10 +36,12 @@ use crate::{Error, Result};
 /// The alignment of every block: a cache line, and the width of an AVX-512 register.
 pub const ALIGNMENT: usize = 64;
 
-/// Fewer bytes cost no more on a socket than through shared memory.
+/// The smallest payload that is worth passing through shared memory. A smaller one costs no more on
+/// a socket.
 #[doc(hidden)]
 pub const SMALLEST_SHARED_BYTES: usize = 16 << 10;
 
+/// The default limit on the bytes that the CPU's pool keeps for reuse.
 const CPU_POOL_LIMIT: usize = 4 << 30;
 
 /// The memory of one [`Context`]. Clones share one pool.
@@ -47,9 +49,10 @@ const CPU_POOL_LIMIT: usize = 4 << 30;
 pub struct Storage {
     context: Context,
     pool: Arc<Mutex<Pool>>,
-    /// Held while the pool is emptied, so that nobody finds memory in neither place.
+    /// Held while the pool is emptied. Otherwise another thread could fail to allocate while memory
+    /// has left the pool but has not yet been freed.
     releasing: Arc<Mutex<()>>,
-    /// Where new blocks of the host come from, once another process wants to read them.
+    /// The arena from which new host blocks come, once another process wants to read them.
     arena: Arc<OnceLock<Option<Arc<Arena>>>>,
 }
 
@@ -68,17 +71,19 @@ pub struct StorageStats {
 }
 
 struct Pool {
-    /// By size. The last freed is the first reused, as it may still be in cache.
+    /// The free memory, by capacity. The last to be freed is the first to be reused, as it may
+    /// still be in the cache.
     free: BTreeMap<usize, Vec<Memory>>,
     limit: usize,
     stats: StorageStats,
 }
 
 impl Storage {
-    /// A pool of its own. Arrays use the one of their [`Context::storage`].
+    /// Creates a separate pool. Arrays use the pool of their [`Context::storage`] instead.
     #[doc(hidden)]
     pub fn new(context: Context) -> Self {
-        // Freeing device or pinned memory waits for the whole device, so that is only for need.
+        // Freeing device or pinned memory waits for the whole device, so those pools keep
+        // everything until memory runs out.
         let limit = if context == Context::Cpu { CPU_POOL_LIMIT } else { usize::MAX };
         let pool = Pool { free: BTreeMap::new(), limit, stats: Default::default() };
         Self {
@@ -89,12 +94,12 @@ impl Storage {
         }
     }
 
-    /// Where its blocks are.
+    /// The context in which this pool allocates.
     pub fn context(&self) -> Context {
         self.context
     }
 
-    /// A block of `bytes` bytes, which may hold what an earlier block left there.
+    /// Allocates a block of `bytes` bytes, which may still hold the contents of an earlier block.
     pub fn alloc(&self, bytes: usize) -> Result<Block> {
         let exhausted = || Error::OutOfMemory { bytes, context: self.context };
         let capacity = size_class(bytes).ok_or_else(exhausted)?;
@@ -106,14 +111,14 @@ impl Storage {
         Ok(Block::new(memory, bytes, self.clone()))
     }
 
-    /// A block of zeros.
+    /// Allocates a block of zeros.
     pub fn zeroed(&self, bytes: usize) -> Result<Block> {
         let mut block = self.alloc(bytes)?;
         block.span_mut().zero()?;
         Ok(block)
     }
 
-    /// A block that holds a copy of `source`: a byte slice, or a block on any context.
+    /// Allocates a block that holds a copy of `source`: a byte slice, or a block on any context.
     pub fn copy_of<'a>(&self, source: impl Into<Span<'a>>) -> Result<Block> {
         let source = source.into();
         let mut block = self.alloc(source.len())?;
@@ -121,14 +126,15 @@ impl Storage {
         Ok(block)
     }
 
-    /// A block over memory that is not the pool's, and never joins it.
+    /// Wraps borrowed memory in a block. The memory never joins the pool.
     #[doc(hidden)]
     pub fn adopt(&self, memory: ForeignMemory) -> Block {
         let bytes = memory.bytes().len();
         Block::new(Memory::Foreign(memory), bytes, self.clone())
     }
 
-    /// Makes it take its blocks from an arena from now on, if this process can have one.
+    /// Makes this pool allocate from a shared-memory arena from now on. Returns the arena, or
+    /// `None` if this process cannot create one.
     #[doc(hidden)]
     pub fn share(&self) -> Option<&Arc<Arena>> {
         let open = || {
@@ -148,18 +154,21 @@ impl Storage {
         let _freed_outside_the_lock = self.pool.lock().shrink_to(0);
     }
 
-    /// Sets the most bytes that the pool keeps. 0 turns pooling off. By default the CPU's keeps
-    /// 4 GiB, and the others all, until an allocation fails.
+    /// Sets the maximum number of bytes that the pool keeps for reuse. 0 turns pooling off. By
+    /// default the CPU's pool keeps 4 GiB, and other pools keep everything until an allocation
+    /// fails.
     pub fn set_pool_limit(&self, bytes: usize) {
         self.pool.lock().limit = bytes;
         let _freed_outside_the_lock = self.pool.lock().shrink_to(bytes);
     }
 
-    /// The present figures.
+    /// Returns the pool's current statistics.
     pub fn stats(&self) -> StorageStats {
         self.pool.lock().stats
     }
 
+    /// Allocates from the arena or the system. If that fails, empties the pool and tries the system
+    /// once more.
     fn alloc_fresh(&self, capacity: usize) -> Result<Option<Memory>> {
         let arena =
             self.arena.get().and_then(Option::as_ref).filter(|_| capacity >= SMALLEST_SHARED_BYTES);
@@ -190,7 +199,8 @@ impl fmt::Debug for Storage {
     }
 }
 
-/// Methods return the memory that they evict, since freeing it may wait for a device.
+/// These methods return the memory that they evict, so that the caller can free it outside the
+/// lock. Freeing may wait for a device.
 impl Pool {
     fn take(&mut self, capacity: usize) -> Option<Memory> {
         let memory = self.free.get_mut(&capacity)?.pop()?;
@@ -206,13 +216,15 @@ impl Pool {
         if !recycle || !(1..=self.limit).contains(&capacity) {
             return vec![memory];
         }
-        // Making room, rather than refusing, lets the pool follow a change of sizes.
+        // Evicting older memory, rather than refusing the new, lets the pool adapt when the sizes
+        // in use change.
         let evicted = self.shrink_to(self.limit - capacity);
         self.stats.pooled_bytes += capacity;
         self.free.entry(capacity).or_default().push(memory);
         evicted
     }
 
+    /// Evicts memory, largest first, until the pool keeps at most `bytes`.
     fn shrink_to(&mut self, bytes: usize) -> Vec<Memory> {
         let mut evicted = Vec::new();
         while self.stats.pooled_bytes > bytes
@@ -230,7 +242,8 @@ impl Pool {
     }
 }
 
-/// The capacity of a block for `bytes`. Eight classes per doubling waste at most an eighth.
+/// Rounds `bytes` up to the capacity of a block. There are eight size classes for each doubling, so
+/// at most an eighth is wasted.
 fn size_class(bytes: usize) -> Option<usize> {
     bytes.checked_next_multiple_of((bytes.checked_next_power_of_two()? / 16).max(ALIGNMENT))
 }
@@ -253,7 +266,8 @@ mod tests {
     #[test]
     fn the_last_freed_block_is_reused_first() {
         let storage = Storage::new(Context::Cpu);
-        let (first, mut last) = (storage.alloc(4096).unwrap(), storage.alloc(4096).unwrap());
+        let first = storage.alloc(4096).unwrap();
+        let mut last = storage.alloc(4096).unwrap();
         last.bytes_mut().unwrap().fill(7);
         let address = last.bytes().unwrap().as_ptr();
         drop((first, last));

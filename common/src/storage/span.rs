@@ -1,7 +1,5 @@
 //! Borrowed bytes that may be on any context, and copies between them.
 
-#![allow(missing_docs, reason = "internal, and each works as it does for a slice")]
-
 use std::ops::Range;
 
 use super::Block;
@@ -9,16 +7,20 @@ use crate::device::Context;
 use crate::device::gpu::{self, Region};
 use crate::{Error, Result, invalid};
 
-/// Bytes to read.
+/// Bytes to read, on the host or on a device.
 #[derive(Clone, Copy)]
 pub enum Span<'a> {
+    /// Bytes in host memory.
     Host(&'a [u8]),
+    /// Bytes in a GPU's memory.
     Device(Region<'a>),
 }
 
-/// Bytes to write.
+/// Bytes to write, on the host or on a device.
 pub enum SpanMut<'a> {
+    /// Bytes in host memory.
     Host(&'a mut [u8]),
+    /// Bytes in a GPU's memory.
     Device(Region<'a>),
 }
 
@@ -30,6 +32,7 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Narrows the span to `range`. Panics if the range is out of bounds.
     pub fn slice(self, range: Range<usize>) -> Self {
         match self {
             Self::Host(bytes) => Self::Host(&bytes[range]),
@@ -44,7 +47,7 @@ impl<'a> Span<'a> {
         }
     }
 
-    /// Waits for the queued work that writes it.
+    /// Waits for the queued device work that writes these bytes.
     pub fn wait(self) -> Result<()> {
         match self {
             Self::Host(_) => Ok(()),
@@ -61,6 +64,7 @@ impl<'a> SpanMut<'a> {
         }
     }
 
+    /// Narrows the span to `range`. Panics if the range is out of bounds.
     pub fn slice(self, range: Range<usize>) -> Self {
         match self {
             Self::Host(bytes) => Self::Host(&mut bytes[range]),
@@ -89,7 +93,8 @@ impl<'a> SpanMut<'a> {
         }
         let mut on_host = Context::Cpu.storage()?.copy_of(self.as_span())?;
         let output = edit(on_host.bytes_mut()?);
-        copy(on_host.span(), self).map(|()| output)
+        copy(on_host.span(), self)?;
+        Ok(output)
     }
 
     pub(super) fn zero(self) -> Result<()> {
@@ -128,12 +133,14 @@ pub fn copy(source: Span<'_>, target: SpanMut<'_>) -> Result<()> {
     copy_all([(source, target)])
 }
 
-/// Makes several copies, and waits for those to or from the host together. A copy within one
-/// device is only queued.
+/// Makes several copies, and waits for the uploads and the downloads in one batch each. A copy
+/// within one device is only queued.
 pub fn copy_all<'a>(copies: impl IntoIterator<Item = (Span<'a>, SpanMut<'a>)>) -> Result<()> {
-    let (mut uploads, mut downloads) = (Vec::new(), Vec::new());
+    let mut uploads = Vec::new();
+    let mut downloads = Vec::new();
     for (source, target) in copies {
-        let (given, wanted) = (source.len(), target.as_span().len());
+        let given = source.len();
+        let wanted = target.as_span().len();
         if given != wanted {
             invalid!("cannot copy {given} bytes over {wanted}");
         }
@@ -147,6 +154,7 @@ pub fn copy_all<'a>(copies: impl IntoIterator<Item = (Span<'a>, SpanMut<'a>)>) -
             {
                 gpu::copy_within(source, target)?
             }
+            // A copy between two devices goes through the host.
             (source, target) => copy(Context::Pinned.storage()?.copy_of(source)?.span(), target)?,
         }
     }

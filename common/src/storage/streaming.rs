@@ -5,8 +5,9 @@
 use bytes::buf::UninitSlice;
 use bytes::{Buf, BufMut};
 
-/// As `copy_from_slice`, but faster for a target that is not in the cache and will not be read soon.
-/// The C library does this only for copies far larger than a slice.
+/// Like `copy_from_slice`, but with non-temporal stores, which are faster for a target that is not
+/// in the cache and will not be read soon. The C library uses such stores only for copies that are
+/// far larger than a key's slice.
 pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]
     {
@@ -17,8 +18,8 @@ pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
         let (middle, last) = rest.split_at(size_of_val(vectors));
         head.copy_from_slice(first);
         tail.copy_from_slice(last);
-        // SAFETY: every x86-64 has SSE2, each store is to a vector that we hold, and the fence comes
-        // before any other access to them.
+        // SAFETY: every x86-64 has SSE2, each store is to a vector that we hold, and the fence
+        // comes before any other access to them.
         unsafe {
             for (vector, bytes) in vectors.iter_mut().zip(middle.as_chunks::<16>().0) {
                 _mm_stream_si128(vector, bytemuck::cast(*bytes));
@@ -30,10 +31,10 @@ pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
     target.copy_from_slice(source);
 }
 
-/// A buffer that takes its payloads by [`copy_past_cache`].
+/// A buffer whose `put` copies with [`copy_past_cache`].
 pub struct PastCache<'a>(pub &'a mut [u8]);
 
-// SAFETY: the three methods that the trait requires are those of the slice.
+// SAFETY: the three methods that the trait requires all forward to the slice.
 unsafe impl BufMut for PastCache<'_> {
     fn remaining_mut(&self) -> usize {
         self.0.remaining_mut()
@@ -44,7 +45,7 @@ unsafe impl BufMut for PastCache<'_> {
     }
 
     unsafe fn advance_mut(&mut self, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the contract of `advance_mut`.
         unsafe { self.0.advance_mut(count) }
     }
 
@@ -67,7 +68,8 @@ mod tests {
         let source = Vec::from_iter(1..=100_u8);
         for (start, length) in (0..17).flat_map(|start| (0..70).map(move |length| (start, length)))
         {
-            let (mut got, mut expected) = ([0; 100], [0; 100]);
+            let mut got = [0; 100];
+            let mut expected = [0; 100];
             copy_past_cache(&source[3..][..length], &mut got[start..][..length]);
             expected[start..][..length].copy_from_slice(&source[3..][..length]);
             assert_eq!(got, expected);

@@ -1,6 +1,6 @@
-//! The value of a row that was never written. It depends on seed, key and id alone.
+//! The value of a row that was never written, which depends only on the seed, the key and the id.
 //!
-//! Such rows are stored nowhere, not in a checkpoint either, so these formulas must never change.
+//! Such rows are never stored, not even in a checkpoint, so these formulas must never change.
 
 use pulp::Arch;
 
@@ -9,10 +9,10 @@ use crate::device::cpu::vectorized;
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::key::Key;
 
-/// The step of SplitMix64.
+/// The increment of SplitMix64.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// So many pairs of elements are drawn at once.
+/// The number of pairs of elements that are drawn at once.
 const LANES: usize = 8;
 
 /// Makes the initial rows of one table.
@@ -20,12 +20,12 @@ const LANES: usize = 8;
 pub struct InitialRows {
     spec: TableSpec,
     dtype: DType,
-    /// From the seed and the key.
+    /// A hash of the table's seed and key.
     stream: u64,
 }
 
 impl InitialRows {
-    /// For a table whose rows are of `dtype`.
+    /// Creates the generator for a table whose rows are of `dtype`.
     pub fn new(key: &Key, dtype: DType, spec: TableSpec) -> Self {
         let absorb = |state: u64, word: u64| mix(state.wrapping_add(GOLDEN) ^ word);
         let seeded = absorb(0, spec.seed);
@@ -36,17 +36,18 @@ impl InitialRows {
         Self { spec, dtype, stream }
     }
 
-    /// Tells this table's random numbers from those of others.
+    /// Returns a seed that distinguishes this table's random numbers from those of other tables.
     pub fn seed(&self) -> u64 {
         self.stream
     }
 
-    /// No element has a larger magnitude. With 23 random bits, a normal one stays under 6 deviations.
+    /// Returns a bound on the magnitude of any element. A normal number that is drawn from 23
+    /// random bits stays within 6 standard deviations.
     pub fn bound(&self) -> f64 {
         6.0 * self.spec.scale
     }
 
-    /// Writes the row of `id`, in the wide type. `row` is aligned for that.
+    /// Writes the initial row of `id`, in the wide type. `row` must be aligned for that type.
     pub fn fill(&self, id: u64, row: &mut [u8]) {
         let uniform = |first: f32, second: f32| (2.0 * first - 1.0, 2.0 * second - 1.0);
         with_element!(self.dtype, E => {
@@ -59,7 +60,8 @@ impl InitialRows {
         })
     }
 
-    /// Each pair of elements is the `transform` of two uniform numbers, times the scale.
+    /// Fills `row` in pairs of elements. Each pair is the `transform` of two uniform numbers, times
+    /// the scale.
     #[inline(always)]
     fn draw<E: Element>(
         &self,
@@ -69,25 +71,28 @@ impl InitialRows {
     ) {
         let mut state = mix(self.stream ^ mix(id));
         for elements in row.chunks_mut(2 * LANES) {
-            let (mut firsts, mut seconds) = ([0; LANES], [0; LANES]);
+            let mut firsts = [0; LANES];
+            let mut seconds = [0; LANES];
             for lane in 0..LANES {
                 state = state.wrapping_add(GOLDEN);
                 let bits = mix(state);
-                (firsts[lane], seconds[lane]) = (bits as u32, (bits >> 32) as u32);
+                firsts[lane] = bits as u32;
+                seconds[lane] = (bits >> 32) as u32;
             }
             let mut pairs = [[0.0; 2]; LANES];
             for lane in 0..LANES {
                 pairs[lane] = transform(unit(firsts[lane]), unit(seconds[lane])).into();
             }
             for (element, &number) in elements.iter_mut().zip(pairs.as_flattened()) {
-                // Rounded to the table's type, so that a master copy starts as what was read.
+                // Round to the table's type, so that a row's master copy starts from the values
+                // that readers have already seen.
                 *element = E::narrow(Number::from_f64(self.spec.scale * f64::from(number))).widen();
             }
         }
     }
 }
 
-/// The lowest 23 bits, as a number strictly between 0 and 1.
+/// Maps the lowest 23 bits to a number strictly between 0 and 1.
 #[inline(always)]
 pub(super) fn unit(bits: u32) -> f32 {
     ((bits & 0x7f_ffff) as f32 + 0.5) / (1 << 23) as f32

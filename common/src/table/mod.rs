@@ -1,6 +1,6 @@
-//! Embedding tables: rows under any 64-bit ids, which hash into a fixed number of partitions.
+//! Embedding tables. A row may have any 64-bit id, and ids hash into a fixed number of partitions.
 //!
-//! Each shard has a range of a table's partitions, as one bucket.
+//! Each shard holds a range of a table's partitions, as one bucket.
 
 mod initial;
 mod normal;
@@ -11,7 +11,6 @@ mod sum;
 
 use std::fmt;
 use std::ops::Range;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,18 +24,20 @@ pub use self::sum::{RowTerm, sum_rows};
 use crate::dtype::DType;
 use crate::{Error, Result, invalid};
 
-/// Fixed, so that results do not depend on the number of servers. At most so many shards have a table.
+/// The number of partitions of every table, and so the maximum number of shards that hold a table.
+/// It is fixed, so that results do not depend on the number of servers.
 pub const PARTITIONS: usize = 64;
 
-/// The most that one request may read or set of a table.
+/// The maximum number of bytes that one request may read from a table or set in it.
 pub const MAX_ROWS_BYTES: usize = 16 << 20;
 
 /// The size of an id in a record.
 pub const ID_BYTES: usize = size_of::<u64>();
 
 /// What a row holds until it is written. Parses from `zeros`, `normal` and `uniform`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown_init)]
 #[non_exhaustive]
 pub enum RowInit {
     /// Zeros.
@@ -48,29 +49,23 @@ pub enum RowInit {
     Uniform,
 }
 
-impl FromStr for RowInit {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "zeros" => Ok(Self::Zeros),
-            "normal" => Ok(Self::Normal),
-            "uniform" => Ok(Self::Uniform),
-            _ => invalid!("unknown init {text:?}; use zeros, normal or uniform"),
-        }
-    }
+fn unknown_init(text: &str) -> Error {
+    Error::Invalid(format!("unknown init {text:?}; use zeros, normal or uniform"))
 }
 
-/// What a table has besides the shape and type of a row.
+/// The settings of a table, apart from the shape and type of its rows.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct TableSpec {
+    /// The distribution of initial rows.
     pub init: RowInit,
+    /// The standard deviation or the bound of that distribution.
     pub scale: f64,
+    /// The seed for initial rows.
     pub seed: u64,
     /// A 16-bit type in which servers keep the weights. By default they keep them in the wide type.
     #[serde(skip)]
     pub storage: Option<DType>,
+    /// Which ids get a row, and how long they keep it.
     #[serde(skip)]
     pub retention: Retention,
     /// Whether rows have room for the state of a row-wise optimizer from the start.
@@ -79,12 +74,13 @@ pub struct TableSpec {
 }
 
 impl TableSpec {
-    /// What a checkpoint records. A job that loads it may choose the rest anew.
+    /// Returns the settings that a checkpoint records, with defaults for the others. A job that
+    /// loads the checkpoint may choose those others anew.
     pub fn saved(self) -> Self {
         Self { init: self.init, scale: self.scale, seed: self.seed, ..Self::default() }
     }
 
-    /// Refuses what makes no sense for rows of `dtype`.
+    /// Checks that the settings are valid for rows of `dtype`.
     pub fn check(&self, dtype: DType) -> Result<()> {
         if !(0.0..=1e4).contains(&self.scale) {
             invalid!("the scale must be from 0 to 10000, not {}", self.scale);
@@ -111,8 +107,8 @@ impl fmt::Display for TableSpec {
     }
 }
 
-/// SplitMix64's finalizer: a bijection in which every bit depends on all. Placement and initial
-/// rows depend on it, so it must never change.
+/// SplitMix64's finalizer: a bijection in which every output bit depends on all input bits.
+/// Placement and initial rows depend on it, so it must never change.
 #[inline]
 pub fn mix(value: u64) -> u64 {
     let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -120,13 +116,14 @@ pub fn mix(value: u64) -> u64 {
     value ^ value >> 31
 }
 
-/// It takes the high bits of the hash, and leaves the low ones to the partition's own index.
+/// Returns the partition that holds `id`. This uses the high bits of the hash, and leaves the low
+/// bits for the partition's own index.
 #[inline]
 pub fn partition_of(id: u64) -> usize {
     (mix(id) >> (u64::BITS - PARTITIONS.ilog2())) as usize
 }
 
-/// The partitions in bucket `index`, of a table that has so many `buckets`.
+/// Returns the partitions in bucket `index` of a table that has `buckets` buckets.
 pub fn partitions_in(index: usize, buckets: usize) -> Range<usize> {
     index * PARTITIONS / buckets..(index + 1) * PARTITIONS / buckets
 }

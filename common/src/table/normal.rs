@@ -1,7 +1,9 @@
-//! Normal numbers from uniform ones, by Box and Muller's transform, with the same bits on every machine.
+//! Turns uniform random numbers into normal ones by the Box-Muller transform, with the same bits on
+//! every machine.
 //!
-//! The logarithm, sine and cosine have the polynomials of FreeBSD's C library, and its results. They have no
-//! branches, so that a loop over them is vectorized: the `libm` crate takes ten times as long.
+//! The logarithm, sine and cosine use the polynomials of FreeBSD's C library, and give the same
+//! results. They have no branches, so that a loop over them is vectorized. The `libm` crate takes
+//! ten times as long.
 
 use std::f32::consts::TAU;
 use std::f64::consts::FRAC_PI_2;
@@ -9,8 +11,8 @@ use std::f64::consts::FRAC_PI_2;
 /// Two independent normal numbers, from two uniform ones that lie strictly between 0 and 1.
 #[inline(always)]
 pub(super) fn pair(first: f32, second: f32) -> (f32, f32) {
-    let (radius, (sine, cosine)) =
-        ((-2.0 * logarithm(first)).sqrt(), sine_and_cosine(TAU * second));
+    let radius = (-2.0 * logarithm(first)).sqrt();
+    let (sine, cosine) = sine_and_cosine(TAU * second);
     (radius * cosine, radius * sine)
 }
 
@@ -19,11 +21,11 @@ pub(super) fn pair(first: f32, second: f32) -> (f32, f32) {
 fn logarithm(x: f32) -> f32 {
     const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
     const LEAST: u32 = std::f32::consts::FRAC_1_SQRT_2.to_bits();
-    /// Their sum is ln 2, and the first has so few bits that its multiples are exact.
+    /// ln 2 as the sum of two parts. The first has so few bits that its multiples are exact.
     const LN_2: [f32; 2] = [f32::from_bits(0x3f31_7180), f32::from_bits(0x3717_f7d1)];
     const SERIES: [f32; 4] = [0.666_666_6, 0.400_009_72, 0.284_987_87, 0.242_790_79];
 
-    // x is 2^exponent times 1 + excess, which lies within a factor of the root of 2 from 1.
+    // Write x as 2^exponent * (1 + excess), where 1 + excess lies between 1/√2 and √2.
     let above_least = x.to_bits().wrapping_sub(LEAST);
     let exponent = (above_least.cast_signed() >> FRACTION_BITS) as f32;
     let excess = f32::from_bits((above_least % (1 << FRACTION_BITS)).wrapping_add(LEAST)) - 1.0;
@@ -36,7 +38,7 @@ fn logarithm(x: f32) -> f32 {
     ratio * (half_square + tail) + exponent * LN_2[1] - half_square + excess + exponent * LN_2[0]
 }
 
-/// Those of an angle between 0 and a whole turn.
+/// Returns the sine and cosine of an angle between 0 and 2π.
 #[inline(always)]
 fn sine_and_cosine(angle: f32) -> (f32, f32) {
     const SINE: [f64; 4] = [
@@ -52,11 +54,13 @@ fn sine_and_cosine(angle: f32) -> (f32, f32) {
         0.000_024_390_448_796_277_41,
     ];
 
-    // The angle is so many quarter turns, and a rest of at most an eighth of a turn either way.
+    // Split the angle into whole quarter turns, and a rest of at most an eighth of a turn either
+    // way.
     let quarters = (f64::from(angle) * FRAC_PI_2.recip()).round_ties_even();
     let rest = f64::from(angle) - quarters * FRAC_PI_2;
     let square = rest * rest;
-    let (cube, fourth) = (square * rest, square * square);
+    let cube = square * rest;
+    let fourth = square * square;
     let sine =
         rest + cube * (SINE[0] + square * SINE[1]) + cube * fourth * (SINE[2] + square * SINE[3]);
     let cosine = 1.0
@@ -64,7 +68,9 @@ fn sine_and_cosine(angle: f32) -> (f32, f32) {
         + fourth * COSINE[1]
         + fourth * square * (COSINE[2] + square * COSINE[3]);
 
-    let (sine, cosine, quarters) = (sine as f32, cosine as f32, quarters as f32);
+    let sine = sine as f32;
+    let cosine = cosine as f32;
+    let quarters = quarters as f32;
     let (sine, cosine) =
         if (quarters == 1.0) | (quarters == 3.0) { (cosine, -sine) } else { (sine, cosine) };
     if (quarters == 2.0) | (quarters == 3.0) { (-sine, -cosine) } else { (sine, cosine) }
@@ -74,7 +80,8 @@ fn sine_and_cosine(angle: f32) -> (f32, f32) {
 mod tests {
     use super::*;
 
-    /// The first release used `libm`, and its checkpoints leave out the rows that were never written.
+    /// The first release used `libm`. Its checkpoints leave out the rows that were never written,
+    /// so those rows must still come out the same.
     #[test]
     fn every_input_that_a_row_can_have_gives_the_bits_of_libm() {
         for unit in (0..1 << 23).map(super::super::initial::unit) {

@@ -9,9 +9,10 @@ use crate::{Result, invalid};
 /// How long a row stays after its last push. A number of rounds or a [`Duration`] converts into it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Expiry {
-    /// It goes with the last of so many rounds of its table without a push of it.
+    /// A row is removed by the last of this many consecutive rounds of its table that do not push
+    /// it.
     Rounds(u64),
-    /// It goes with the first round after so long.
+    /// A row is removed by the first round after this much time.
     Time(Duration),
 }
 
@@ -35,29 +36,34 @@ impl From<Duration> for Expiry {
     }
 }
 
-/// `TableOptions` explains the fields. By default every id gets a row, for good.
+/// The limits on a table's rows, which `TableOptions` explains in full. By default every id gets a
+/// row, and keeps it forever.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Retention {
+    /// The number of rounds that must push an id before it gets a row.
     pub admit_after: Option<u32>,
+    /// The maximum number of candidates, which are ids that have been pushed but have no row yet.
     pub max_candidates: Option<u64>,
+    /// How long a row stays after its last push.
     pub expire_after: Option<Expiry>,
+    /// The maximum number of rows. Beyond it, the least recently pushed rows are evicted.
     pub max_rows: Option<u64>,
 }
 
 impl Retention {
-    /// A candidate's count has so many bits.
+    /// The number of bits in which a candidate's rounds are counted.
     pub const COUNT_BITS: u32 = 6;
 
-    const MOST_ROUNDS_TO_ADMIT: u32 = 1 << Self::COUNT_BITS;
-    const MOST_CANDIDATES: u64 = 1 << 32;
+    const MAX_ROUNDS_TO_ADMIT: u32 = 1 << Self::COUNT_BITS;
+    const MAX_CANDIDATES: u64 = 1 << 32;
 
-    /// Whether rows go by their age, which each must then have.
+    /// Whether rows are removed by age, in which case the table must track the age of each row.
     pub fn keeps_ages(&self) -> bool {
         self.expire_after.is_some() || self.max_rows.is_some()
     }
 
-    /// The most rows in one partition. These add up to `max_rows`.
+    /// The maximum number of rows in one partition. The caps of all partitions add up to
+    /// `max_rows`.
     pub fn cap_of(&self, partition: usize) -> u64 {
         let share = |rows: u64| (rows + (PARTITIONS - 1 - partition) as u64) / PARTITIONS as u64;
         self.max_rows.map_or(u64::MAX, |rows| share(rows.min(u64::MAX / 2)))
@@ -65,7 +71,7 @@ impl Retention {
 
     /// How many ids without a row each partition remembers.
     pub fn candidates_per_partition(&self) -> usize {
-        let default = self.max_rows.unwrap_or(1 << 22).clamp(1 << 20, Self::MOST_CANDIDATES);
+        let default = self.max_rows.unwrap_or(1 << 22).clamp(1 << 20, Self::MAX_CANDIDATES);
         match self.admit_after {
             Some(2..) => (self.max_candidates.unwrap_or(default) as usize).div_ceil(PARTITIONS),
             _ => 0,
@@ -74,12 +80,14 @@ impl Retention {
 
     pub(super) fn check(&self) -> Result<()> {
         let Self { admit_after, max_candidates, expire_after, max_rows } = *self;
-        let (most_rounds, most_candidates) = (Self::MOST_ROUNDS_TO_ADMIT, Self::MOST_CANDIDATES);
-        if let Some(rounds) = admit_after.filter(|rounds| !(1..=most_rounds).contains(rounds)) {
-            invalid!("admit_after must be from 1 to {most_rounds}, not {rounds}");
+        let rounds_limit = Self::MAX_ROUNDS_TO_ADMIT;
+        let candidates_limit = Self::MAX_CANDIDATES;
+        if let Some(rounds) = admit_after.filter(|rounds| !(1..=rounds_limit).contains(rounds)) {
+            invalid!("admit_after must be from 1 to {rounds_limit}, not {rounds}");
         }
-        if let Some(count) = max_candidates.filter(|count| !(1..=most_candidates).contains(count)) {
-            invalid!("max_candidates must be from 1 to {most_candidates}, not {count}");
+        if let Some(count) = max_candidates.filter(|count| !(1..=candidates_limit).contains(count))
+        {
+            invalid!("max_candidates must be from 1 to {candidates_limit}, not {count}");
         }
         if let Some(rows) = max_rows.filter(|&rows| rows < PARTITIONS as u64) {
             invalid!("max_rows must be at least {PARTITIONS}, one for each partition, not {rows}");
@@ -94,7 +102,7 @@ impl Retention {
     }
 }
 
-/// Each setting that it has, after a comma.
+/// Writes each limit that is set, with a comma before it.
 impl fmt::Display for Retention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let numbers = [

@@ -1,14 +1,15 @@
 //! Rows that are stored in 16 bits and updated in f32.
 //!
-//! Rounding to the nearest value would drop every update under half a unit in the last place. Rounding up or
-//! down at random, with the odds that make the mean right, keeps them.
+//! Rounding to the nearest value would drop every update that is smaller than half a unit in the
+//! last place. Stochastic rounding keeps such updates on average: it rounds up or down at random,
+//! with the odds that make the mean exact.
 
 use half::slice::HalfFloatSliceExt;
 
 use super::mix;
 use crate::dtype::{DType, bf16, f16};
 
-/// Converts the weights of a row from `storage`, which is f16 or bf16.
+/// Converts the weights of a row to f32 from `storage`, which is f16 or bf16.
 pub fn widen_row(storage: DType, stored: &[u8], wide: &mut [f32]) {
     if storage == DType::F16 {
         return bytemuck::cast_slice::<_, f16>(stored).convert_to_f32_slice(wide);
@@ -18,25 +19,41 @@ pub fn widen_row(storage: DType, stored: &[u8], wide: &mut [f32]) {
     }
 }
 
-/// The reverse: at random by a `seed`, or else to the nearest. A finite value stays finite.
+/// Converts the weights of a row from f32 to `storage`. Rounding is stochastic if there is a
+/// `seed`, and otherwise to the nearest value. A finite value stays finite.
 pub fn narrow_row(storage: DType, wide: &[f32], seed: Option<u64>, stored: &mut [u8]) {
-    let (stored, largest) = (bytemuck::cast_slice_mut::<_, u16>(stored), storage.largest() as f32);
+    let stored = bytemuck::cast_slice_mut::<_, u16>(stored);
+    let largest = storage.largest() as f32;
     let clamp = |value: f32| if value.is_finite() { value.clamp(-largest, largest) } else { value };
     let pairs = stored.iter_mut().zip(wide.iter().copied().map(clamp)).zip(0..);
     match (storage, seed.map(mix)) {
-        (DType::F16, None) => pairs.for_each(|((bits, x), _)| *bits = f16::from_f32(x).to_bits()),
-        (_, None) => pairs.for_each(|((bits, x), _)| *bits = bf16::from_f32(x).to_bits()),
-        (DType::F16, Some(seed)) => {
-            pairs.for_each(|((bits, x), index)| *bits = round_to_f16(x, noise(seed, index)))
+        (DType::F16, None) => {
+            for ((bits, x), _) in pairs {
+                *bits = f16::from_f32(x).to_bits();
+            }
         }
-        // A bf16 is the high half of an f32, so the low half carries into it with the right odds.
-        (_, Some(seed)) => pairs.for_each(|((bits, x), index)| {
-            *bits = (x.to_bits().saturating_add(noise(seed, index)) >> 16) as u16
-        }),
+        (_, None) => {
+            for ((bits, x), _) in pairs {
+                *bits = bf16::from_f32(x).to_bits();
+            }
+        }
+        (DType::F16, Some(seed)) => {
+            for ((bits, x), index) in pairs {
+                *bits = round_to_f16(x, noise(seed, index));
+            }
+        }
+        // A bf16 is the high half of an f32. Noise that is added to the low half carries into the
+        // high half with the right odds.
+        (_, Some(seed)) => {
+            for ((bits, x), index) in pairs {
+                *bits = (x.to_bits().saturating_add(noise(seed, index)) >> 16) as u16;
+            }
+        }
     }
 }
 
-/// 16 random bits for an element. It keeps to 32-bit arithmetic, so that loops over it are vectorised.
+/// Returns 16 random bits for the element at `index`. It uses only 32-bit arithmetic, so that loops
+/// over it are vectorised.
 #[inline(always)]
 fn noise(seed: u64, index: u32) -> u32 {
     let hash = (seed as u32).wrapping_add(index.wrapping_mul(0x9e37_79b9));
@@ -44,16 +61,18 @@ fn noise(seed: u64, index: u32) -> u32 {
     (hash ^ hash >> 13).wrapping_mul(0xc2b2_ae35) >> 16
 }
 
-/// `value` is within the range of an f16.
+/// Rounds `value`, which is within the range of an f16, up or down according to 16 bits of `noise`.
 #[inline(always)]
 fn round_to_f16(value: f32, noise: u32) -> u16 {
     const SMALLEST_NORMAL: f32 = 1.0 / (1 << 14) as f32;
     const BIAS_DIFFERENCE: u32 = (127 - 15) << 23;
-    let (sign, magnitude) = (value.to_bits() >> 16 & 0x8000, value.abs());
-    // In units of the last place of the result, with 13 bits after the point.
-    let fixed = match magnitude < SMALLEST_NORMAL {
-        true => (magnitude * (1_u64 << (24 + 13)) as f32) as u32,
-        false => magnitude.to_bits() - BIAS_DIFFERENCE,
+    let sign = value.to_bits() >> 16 & 0x8000;
+    let magnitude = value.abs();
+    // `fixed` is the magnitude in units of the result's last place, with 13 fraction bits.
+    let fixed = if magnitude < SMALLEST_NORMAL {
+        (magnitude * (1_u64 << (24 + 13)) as f32) as u32
+    } else {
+        magnitude.to_bits() - BIAS_DIFFERENCE
     };
     (sign | ((fixed + (noise >> 3)) >> 13).min(0x7c00)) as u16
 }
@@ -71,7 +90,9 @@ mod tests {
             (DType::F16, 1e-7, 2_f32.powi(-24)),
             (DType::F16, 65504.0, 0.0),
         ] {
-            let (mut stored, mut read, mut total) = ([0_u16; 100], [0.0; 100], 0.0);
+            let mut stored = [0_u16; 100];
+            let mut read = [0.0; 100];
+            let mut total = 0.0;
             for seed in 0..1000 {
                 narrow_row(
                     storage,

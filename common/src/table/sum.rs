@@ -1,4 +1,4 @@
-//! Adds up the rows that have one id.
+//! Adds up the rows that have the same id.
 
 use pulp::Arch;
 
@@ -8,16 +8,16 @@ use crate::dtype::{DType, Element, Number, with_element};
 /// One row that goes into a sum.
 #[derive(Debug, Clone, Copy)]
 pub struct RowTerm<'a> {
-    /// Its elements, which may have any alignment.
+    /// The row's elements, which may have any alignment.
     pub row: &'a [u8],
-    /// What they are multiplied by.
+    /// The factor for the elements.
     pub weight: f64,
-    /// Which of the sums it is for.
+    /// The index of the row of the totals to which this row is added.
     pub place: usize,
 }
 
-/// Sets each row of `totals` to the sum of its terms, in their order, over the `divisor`. The terms are of
-/// `dtype`, and `totals` is aligned and of its wide type.
+/// Sets each row of `totals` to the sum of its terms, added in their order and divided by
+/// `divisor`. The terms are of `dtype`. `totals` has the wide type of `dtype`, and must be aligned.
 pub fn sum_rows<'a>(
     dtype: DType,
     terms: impl Iterator<Item = RowTerm<'a>>,
@@ -40,7 +40,8 @@ fn sum<'a, E: Element>(
     // Adding to minus zero changes no bits, so the first term of a row needs no branch of its own.
     totals.fill(Number::from_f64(-0.0));
     for RowTerm { row, weight, place } in terms {
-        let (length, weight) = (row.len() / size_of::<E>(), Number::from_f64(weight));
+        let length = row.len() / size_of::<E>();
+        let weight = Number::from_f64(weight);
         let total = &mut totals[place * length..][..length];
         for (total, value) in total.iter_mut().zip(unaligned::<E>(row)) {
             *total = total.plus(value.times(weight));

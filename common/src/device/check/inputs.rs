@@ -1,4 +1,4 @@
-//! Seeded numbers for the checks.
+//! Seeded random inputs for the checks.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -19,9 +19,10 @@ impl<'a> Inputs<'a> {
         Self { device, dtype, rng: ChaCha8Rng::seed_from_u64(1) }
     }
 
-    /// Finite numbers of many sizes, with zeros of both signs and subnormals among them.
-    pub(super) fn tame(&mut self, length: usize) -> Vec<u8> {
-        let (dtype, rng) = (self.dtype, &mut self.rng);
+    /// Returns finite numbers of many magnitudes, including subnormals and zeros of both signs.
+    pub(super) fn finite(&mut self, length: usize) -> Vec<u8> {
+        let dtype = self.dtype;
+        let rng = &mut self.rng;
         let mut number = || match rng.random_range(0..32) {
             0 => 0.0,
             1 => -0.0,
@@ -31,27 +32,31 @@ impl<'a> Inputs<'a> {
         encode(dtype, (0..length).map(|_| number()))
     }
 
-    /// The edges of every type, and then tame numbers in turn with any bits at all.
-    pub(super) fn wild(&mut self, length: usize) -> Vec<u8> {
+    /// Returns the edge cases of every type, followed by elements that alternate between arbitrary
+    /// bits and finite numbers.
+    pub(super) fn arbitrary(&mut self, length: usize) -> Vec<u8> {
         let edges =
             [0.0, 1.0, 0.5, 2.5, 65_520.0, 2_f64.powi(31), 2_f64.powi(63), f64::INFINITY, f64::NAN];
         let mut bytes = encode(self.dtype, edges.into_iter().flat_map(|edge| [edge, -edge]));
-        let mut rest = self.tame(length);
-        rest.chunks_mut(self.dtype.size()).step_by(2).for_each(|element| self.rng.fill(element));
+        let mut rest = self.finite(length);
+        for element in rest.chunks_mut(self.dtype.size()).step_by(2) {
+            self.rng.fill(element);
+        }
         bytes.extend(rest);
         bytes.truncate(length * self.dtype.size());
         bytes
     }
 
-    pub(super) fn tame_block(&mut self, length: usize) -> Result<Block> {
-        self.device.storage().copy_of(&self.tame(length)[..])
+    pub(super) fn finite_block(&mut self, length: usize) -> Result<Block> {
+        self.device.storage().copy_of(&self.finite(length)[..])
     }
 
-    pub(super) fn wild_block(&mut self, length: usize) -> Result<Block> {
-        self.device.storage().copy_of(&self.wild(length)[..])
+    pub(super) fn arbitrary_block(&mut self, length: usize) -> Result<Block> {
+        self.device.storage().copy_of(&self.arbitrary(length)[..])
     }
 }
 
+/// Converts numbers to the bytes of elements of `dtype`.
 pub(super) fn encode(dtype: DType, numbers: impl IntoIterator<Item = f64>) -> Vec<u8> {
     with_element!(dtype, E => {
         let elements = numbers.into_iter().map(|number| E::narrow(Number::from_f64(number)));

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use strum::VariantArray;
+
 use super::inputs::{Inputs, encode};
 use super::{Check, Results};
 use crate::Result;
@@ -10,20 +12,22 @@ use crate::dtype::DType;
 use crate::optim::{Optimizer, Step};
 use crate::storage::{Block, Span};
 
-/// Several groups' worth, and not a multiple of any vector's or tile's width.
+/// A length that takes several groups of GPU threads, and is not a multiple of any vector's or
+/// tile's width.
 const LENGTH: usize = 5003;
 
-/// The slices of one call: more than a launch can hold, with one so long that threads must loop.
+/// The lengths of the slices in one call. There are more slices than one launch can hold, and one
+/// is so long that GPU threads must loop over it.
 fn lengths() -> impl Iterator<Item = usize> + Clone {
     [40_001, 0, LENGTH].into_iter().chain(1..180)
 }
 
 pub(super) fn checks() -> Vec<Check> {
     let mut checks = Vec::new();
-    for dtype in DType::ALL {
-        let check = |what, trial: fn(DType, &dyn Device, &mut Results) -> Result<()>| {
+    for &dtype in DType::VARIANTS {
+        let check = |what, workload: fn(DType, &dyn Device, &mut Results) -> Result<()>| {
             Check::new(format!("{what} {dtype}"), move |device, results| {
-                trial(dtype, device, results)
+                workload(dtype, device, results)
             })
         };
         checks.extend([
@@ -34,26 +38,28 @@ pub(super) fn checks() -> Vec<Check> {
         if matches!(dtype, DType::F32 | DType::F64) {
             checks.push(check("norm of", norms));
             checks.extend(Optimizer::one_for_each_kernel().map(|(name, optimizer)| {
-                let trial = move |device: &dyn Device, results: &mut _| {
+                let workload = move |device: &dyn Device, results: &mut _| {
                     updates(&optimizer, dtype, device, results)
                 };
-                Check::new(format!("{name} in {dtype}"), trial)
+                Check::new(format!("{name} in {dtype}"), workload)
             }));
         }
     }
     checks
 }
 
-/// From 1 to 9 terms. They come in turn from the host, at odd addresses, and from the device.
+/// Checks sums of 1 to 9 terms. The terms come alternately from the host, at odd addresses, and
+/// from the device.
 fn sums(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()> {
-    let (mut inputs, mut wide) = (Inputs::new(device, dtype), Inputs::new(device, dtype.wide()));
+    let mut inputs = Inputs::new(device, dtype);
+    let mut wide = Inputs::new(device, dtype.wide());
     let mut cases = Vec::new();
     for (number, length) in lengths().enumerate() {
-        let mut wire = [vec![0], inputs.tame(length)].concat();
+        let mut wire = [vec![0], inputs.finite(length)].concat();
         if number % 7 == 2 {
             wire.splice(wire.len() - dtype.size().., encode(dtype, [f64::INFINITY]));
         }
-        cases.push((wire, inputs.tame_block(length + 1)?, wide.tame_block(length)?));
+        cases.push((wire, inputs.finite_block(length + 1)?, wide.finite_block(length)?));
     }
     let mut sums = Vec::new();
     for (number, (wire, resident, total)) in cases.iter_mut().enumerate() {
@@ -67,14 +73,17 @@ fn sums(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()> 
         sums.push(Sum { dtype, terms, total, resume: number % 5 == 2, divisor });
     }
     device.sum(&mut sums)?;
-    cases.iter().try_for_each(|(_, _, total)| results.keep(dtype.wide(), total))
+    for (_, _, total) in &cases {
+        results.keep(dtype.wide(), total)?;
+    }
+    Ok(())
 }
 
 fn norms(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()> {
     let mut inputs = Inputs::new(device, dtype);
-    let mut blocks = vec![inputs.wild_block(LENGTH)?];
+    let mut blocks = vec![inputs.arbitrary_block(LENGTH)?];
     for length in lengths() {
-        blocks.push(inputs.tame_block(length)?);
+        blocks.push(inputs.finite_block(length)?);
     }
     // A small key may start anywhere in its bucket.
     let inner = blocks[0].span().slice(dtype.size()..blocks[0].size());
@@ -83,8 +92,8 @@ fn norms(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()>
     results.keep(DType::F64, bytemuck::cast_slice(&norms))
 }
 
-/// Three steps. Every third slice has scalars of its own, and so a launch of its own. The second step
-/// keeps its gradients.
+/// Checks three optimizer steps. Every third slice has different scalars, and so needs a separate
+/// launch. In the second step the gradients have blocks of their own, and are not overwritten.
 fn updates(
     optimizer: &Optimizer,
     dtype: DType,
@@ -97,44 +106,52 @@ fn updates(
     let mut slices = Vec::new();
     for length in lengths() {
         let zeros = |_| device.storage().zeroed(length * dtype.size());
-        let slots = plain.state_slots();
-        slices
-            .push((inputs.tame_block(length)?, (0..slots).map(zeros).collect::<Result<Vec<_>>>()?));
+        let weights = inputs.finite_block(length)?;
+        let state = (0..plain.state_slots()).map(zeros).collect::<Result<Vec<_>>>()?;
+        slices.push((weights, state));
     }
     for number in 1..=3 {
-        let gradients = lengths().map(|length| inputs.tame_block(length));
+        let gradients = lengths().map(|length| inputs.finite_block(length));
         let mut gradients = gradients.collect::<Result<Vec<_>>>()?;
         let settings = [&full, &full, &plain].into_iter().cycle();
-        let kept = lengths().map(|length| inputs.tame_block(length)).collect::<Result<Vec<_>>>()?;
-        let each = slices.iter_mut().zip(&mut gradients).zip(&kept).zip(settings);
-        let updates = each.map(|((((weights, state), fresh), kept), settings)| {
+        let kept =
+            lengths().map(|length| inputs.finite_block(length)).collect::<Result<Vec<_>>>()?;
+        let operands = slices.iter_mut().zip(&mut gradients).zip(&kept).zip(settings);
+        let updates = operands.map(|((((weights, state), fresh), kept), settings)| {
             let step = Step::new(settings, number, number == 1, 0.5);
             Update { step, dtype, weights, gradient: (number == 2).then_some(kept), fresh, state }
         });
         device.update(&mut Vec::from_iter(updates))?;
-        slices.iter_mut().zip(gradients).for_each(|((weights, _), fresh)| *weights = fresh);
+        for ((weights, _), fresh) in slices.iter_mut().zip(gradients) {
+            *weights = fresh;
+        }
     }
-    let mut blocks = slices.iter().flat_map(|(weights, state)| state.iter().chain([weights]));
-    blocks.try_for_each(|block| results.keep(dtype, block))
+    for (weights, state) in &slices {
+        for block in state.iter().chain([weights]) {
+            results.keep(dtype, block)?;
+        }
+    }
+    Ok(())
 }
 
-/// A view of a block, at its start or one element in. What lies around it must stay as it is.
+/// Returns a range of `block` that leaves out two elements, of which `skipped` are at the start. A
+/// kernel must not change the elements outside the range.
 fn view(block: &Block, dtype: DType, skipped: usize) -> Range<usize> {
     skipped * dtype.size()..block.size() - (2 - skipped) * dtype.size()
 }
 
 fn casts(to: DType, device: &dyn Device, results: &mut Results) -> Result<()> {
-    for from in DType::ALL.into_iter().filter(|&from| from != to) {
+    for from in DType::VARIANTS.iter().copied().filter(|&from| from != to) {
         let every_half: Vec<_> = (0..=u16::MAX).chain([0, 0]).flat_map(u16::to_le_bytes).collect();
         let source = match from.size() {
             2 => device.storage().copy_of(&every_half[..])?,
-            _ => Inputs::new(device, from).wild_block(LENGTH)?,
+            _ => Inputs::new(device, from).arbitrary_block(LENGTH)?,
         };
         for skipped in [0, 1] {
-            let mut block = Inputs::new(device, to).tame_block(source.size() / from.size())?;
+            let mut block = Inputs::new(device, to).finite_block(source.size() / from.size())?;
             let range = view(&block, to, skipped);
-            let (source, target) =
-                (source.span().slice(view(&source, from, skipped)), block.span_mut().slice(range));
+            let source = source.span().slice(view(&source, from, skipped));
+            let target = block.span_mut().slice(range);
             device.cast(&mut [Cast { source, from, target, to }])?;
             results.keep(to, &block)?;
         }
@@ -144,10 +161,10 @@ fn casts(to: DType, device: &dyn Device, results: &mut Results) -> Result<()> {
 
 fn maps(dtype: DType, device: &dyn Device, results: &mut Results) -> Result<()> {
     let mut inputs = Inputs::new(device, dtype);
-    let operand = inputs.wild_block(LENGTH)?;
-    for formula in Formula::ALL {
+    let operand = inputs.arbitrary_block(LENGTH)?;
+    for &formula in Formula::VARIANTS {
         for (skipped, other) in [(0, Some(0)), (0, Some(1)), (1, Some(0)), (0, None)] {
-            let mut block = inputs.wild_block(LENGTH)?;
+            let mut block = inputs.arbitrary_block(LENGTH)?;
             let other = other.map(|skipped| operand.span().slice(view(&operand, dtype, skipped)));
             let range = view(&block, dtype, skipped);
             let target = block.span_mut().slice(range);

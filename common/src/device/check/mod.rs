@@ -1,4 +1,5 @@
-//! Runs the same work on a device and on the plainest build of the CPU kernels, and compares bits.
+//! Runs the same work on a device and on the baseline build of the CPU kernels, and compares the
+//! bits of the results.
 
 mod inputs;
 mod kernels;
@@ -10,23 +11,24 @@ use crate::dtype::{DType, Element, Number, with_element};
 use crate::storage::Span;
 use crate::{Error, Result};
 
-/// Some work, and what it leaves behind.
-type Trial = dyn Fn(&dyn Device, &mut Results) -> Result<()> + Send + Sync;
+/// A function that runs some work on a device, and records the results.
+type Workload = dyn Fn(&dyn Device, &mut Results) -> Result<()> + Send + Sync;
 
-/// One comparison.
+/// One comparison of a device with the baseline.
 pub struct Check {
-    /// What it tries.
+    /// A short description of what is checked.
     pub name: String,
-    trial: Box<Trial>,
+    workload: Box<Workload>,
 }
 
-/// Every kernel in every type, the copies, and the order of work across streams.
+/// Returns all checks: of every kernel in every type, of copies, and of the order of work across
+/// streams.
 pub fn all() -> Vec<Check> {
     transfers::checks().into_iter().chain(kernels::checks()).collect()
 }
 
-/// Tries what a training step needs, in a few milliseconds.
-pub(super) fn quickly(device: &dyn Device) -> Result<()> {
+/// Runs only the checks of what a training step needs, which takes a few milliseconds.
+pub(super) fn run_essential(device: &dyn Device) -> Result<()> {
     let essential = |check: &Check| ["sum of f32", "adam in f32"].contains(&check.name.as_str());
     kernels::checks().into_iter().filter(essential).try_for_each(|check| check.run(device))
 }
@@ -34,16 +36,17 @@ pub(super) fn quickly(device: &dyn Device) -> Result<()> {
 impl Check {
     fn new(
         name: impl Into<String>,
-        trial: impl Fn(&dyn Device, &mut Results) -> Result<()> + Send + Sync + 'static,
+        workload: impl Fn(&dyn Device, &mut Results) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.into(), trial: Box::new(trial) }
+        Self { name: name.into(), workload: Box::new(workload) }
     }
 
     /// Fails at the first element whose bits differ. All NaNs count as the same.
     pub fn run(&self, device: &dyn Device) -> Result<()> {
-        let (mut expected, mut got) = (Results::default(), Results::default());
-        (self.trial)(&Cpu::baseline(), &mut expected)?;
-        (self.trial)(device, &mut got)?;
+        let mut expected = Results::default();
+        let mut got = Results::default();
+        (self.workload)(&Cpu::baseline(), &mut expected)?;
+        (self.workload)(device, &mut got)?;
         for (number, ((dtype, expected), (_, got))) in expected.0.iter().zip(&got.0).enumerate() {
             if let Some(difference) = with_element!(dtype, E => difference::<E>(expected, got)) {
                 let reason = format!("in result {number} of a check, {difference}");
@@ -54,6 +57,7 @@ impl Check {
     }
 }
 
+/// The outputs of a workload, copied to the host.
 #[derive(Default)]
 struct Results(Vec<(DType, Vec<u8>)>);
 
@@ -64,6 +68,7 @@ impl Results {
     }
 }
 
+/// Describes the first element whose bits differ, if there is one.
 fn difference<E: Element>(expected: &[u8], got: &[u8]) -> Option<String> {
     let read = bytemuck::pod_read_unaligned::<E>;
     let is_nan = |bytes| read(bytes).widen().to_f64().is_nan();

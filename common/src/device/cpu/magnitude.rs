@@ -5,10 +5,12 @@ use pulp::Arch;
 use super::vectorized;
 use crate::dtype::{DType, Element, Number, with_element};
 
-/// The largest magnitude in `parts`, which may have any alignment. It is infinite if an element is
-/// not finite, and 0 for an integer type, which cannot overflow into anything that is not finite.
+/// Returns the largest magnitude in `parts`, which may have any alignment. The result is infinite
+/// if an element is not finite. For an integer type it is 0, because integers cannot overflow into
+/// a value that is not finite.
 pub fn magnitude<'a>(dtype: DType, parts: impl IntoIterator<Item = &'a [u8]>) -> f64 {
-    // Without their signs, floats are ordered as their bits are, and a NaN is above infinity.
+    // With the sign bit cleared, floats have the same order as their bits, and a NaN sorts above
+    // infinity.
     macro_rules! largest_bits {
         ($bits:ty) => {{
             let mut largest = 0;

@@ -15,10 +15,11 @@ pub(super) fn map<E: Element>(
     other: Option<&[u8]>,
     scalar: f64,
 ) {
-    let (target, scalar) = (cast_slice_mut::<_, E>(target), Number::from_f64(scalar));
+    let target = cast_slice_mut::<_, E>(target);
+    let scalar = Number::from_f64(scalar);
     let other = other.map(cast_slice::<_, E>);
 
-    /// Gives each formula loops of its own, which can be vectorised.
+    /// Expands to separate loops for each formula, so that the loops can be vectorised.
     macro_rules! each {
         (|$x:pat_param, $y:pat_param| $value:expr) => {{
             let apply = |$x: E::Wide, $y: E::Wide| E::narrow($value);
@@ -51,7 +52,8 @@ pub(super) fn map<E: Element>(
     }
 }
 
-/// The one that is `wanted` compared to the other, or a NaN if there is one.
+/// Returns `x` if it compares to `y` as `wanted`, and otherwise `y`. Returns a NaN if either is a
+/// NaN.
 #[inline(always)]
 fn pick<N: Number>(x: N, y: N, wanted: Ordering) -> N {
     match x.partial_cmp(&y) {

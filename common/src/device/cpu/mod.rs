@@ -1,9 +1,9 @@
 //! The CPU back end.
 //!
-//! Each kernel is one plain loop. pulp compiles it for every instruction set of the architecture
-//! (AVX-512, AVX2 or NEON, and the baseline) and picks one at run time. Rust neither reorders nor
-//! fuses floating-point operations, so all of them give the same bits. A kernel uses one thread:
-//! a server spreads its buckets over the cores.
+//! Each kernel is one plain loop. pulp compiles the loop for every instruction set of the
+//! architecture (AVX-512, AVX2 or NEON, and the baseline) and picks one at run time. Rust neither
+//! reorders nor fuses floating-point operations, so all these builds give the same bits. A kernel
+//! uses one thread, because a server already spreads its buckets over the cores.
 
 mod magnitude;
 mod map;
@@ -37,13 +37,15 @@ impl Cpu {
         Self { arch: Arch::new(), storage: Storage::new(context), generator }
     }
 
-    /// One that keeps to the architecture's first instruction set: the reference for all others.
+    /// Returns a back end that uses only the architecture's baseline instruction set. It is the
+    /// reference with which all other back ends are compared.
     pub(super) fn baseline() -> Self {
         Self { arch: Arch::Scalar, ..Self::new(Context::Cpu) }
     }
 }
 
-/// Only code that is inlined into `kernel` is compiled for the chosen instruction set.
+/// Runs `kernel` with the instruction set of `arch`. Only code that is inlined into `kernel` is
+/// compiled for that instruction set.
 #[inline(always)]
 pub(crate) fn dispatch<T>(arch: Arch, kernel: impl FnOnce() -> T) -> T {
     struct Kernel<F>(F);
@@ -57,6 +59,7 @@ pub(crate) fn dispatch<T>(arch: Arch, kernel: impl FnOnce() -> T) -> T {
     arch.dispatch(Kernel(kernel))
 }
 
+/// Evaluates an expression through [`dispatch`], in a closure that is always inlined.
 macro_rules! vectorized {
     ($arch:expr, $kernel:expr) => {
         $crate::device::cpu::dispatch(
@@ -69,15 +72,15 @@ macro_rules! vectorized {
 
 pub(crate) use vectorized;
 
-/// Runs `kernel` with the widest vectors that this processor has. Only what is inlined into it gains, so the
-/// closure and all that it calls must be `#[inline(always)]`.
+/// Runs `kernel` with the widest vectors that this processor has. Only inlined code benefits, so
+/// the closure and everything that it calls must be `#[inline(always)]`.
 #[doc(hidden)]
 #[inline(always)]
 pub fn with_widest_vectors<T>(kernel: impl FnOnce() -> T) -> T {
     dispatch(Arch::new(), kernel)
 }
 
-/// Takes one optimizer step on rows of f32 or f64 that lie apart in host memory, in place.
+/// Takes one optimizer step, in place, on rows of f32 or f64 that are scattered in host memory.
 pub fn update_rows(step: Step, dtype: DType, rows: &mut dyn RowSource) -> Result<()> {
     match dtype {
         DType::F64 => vectorized!(Arch::new(), update::update::<f64>(step, rows)),
@@ -85,7 +88,7 @@ pub fn update_rows(step: Step, dtype: DType, rows: &mut dyn RowSource) -> Result
     }
 }
 
-/// The sum of the squares of some aligned f32 or f64 in host memory.
+/// Returns the sum of the squares of `values`, which are aligned f32 or f64 in host memory.
 pub fn squared_norm(dtype: DType, values: &[u8]) -> f64 {
     squared_norm_with(Arch::new(), dtype, values)
 }
@@ -120,8 +123,10 @@ impl Device for Cpu {
     }
 
     fn sum(&self, sums: &mut [Sum<'_>]) -> Result<Transfer> {
-        let sum = |sum: &mut Sum<'_>| with_element!(sum.dtype, E => vectorized!(self.arch, sum::sum::<E>(sum)));
-        sums.iter_mut().try_for_each(sum).map(|()| Transfer::default())
+        for sum in sums {
+            with_element!(sum.dtype, E => vectorized!(self.arch, sum::sum::<E>(sum)))?;
+        }
+        Ok(Transfer::default())
     }
 
     fn squared_norms(&self, blocks: &[(DType, Span<'_>)]) -> Result<Vec<f64>> {
@@ -132,22 +137,29 @@ impl Device for Cpu {
     }
 
     fn update(&self, updates: &mut [Update<'_>]) -> Result<()> {
-        updates.iter_mut().try_for_each(|update| match update.dtype {
-            DType::F64 => vectorized!(self.arch, update::update::<f64>(update.step, update)),
-            _ => vectorized!(self.arch, update::update::<f32>(update.step, update)),
-        })
+        for update in updates {
+            match update.dtype {
+                DType::F64 => vectorized!(self.arch, update::update::<f64>(update.step, update))?,
+                _ => vectorized!(self.arch, update::update::<f32>(update.step, update))?,
+            }
+        }
+        Ok(())
     }
 
     fn cast(&self, casts: &mut [Cast<'_>]) -> Result<()> {
         for Cast { source, from, target, to } in casts {
-            let (source, target) = (source.on_host()?, target.reborrow().on_host()?);
-            with_element!(from, S => with_element!(to, T => vectorized!(self.arch, map::cast::<S, T>(source, target))));
+            let source = source.on_host()?;
+            let target = target.reborrow().on_host()?;
+            with_element!(from, S => with_element!(to, T => {
+                vectorized!(self.arch, map::cast::<S, T>(source, target))
+            }));
         }
         Ok(())
     }
 
     fn map(&self, Map { formula, dtype, target, other, scalar }: Map<'_>) -> Result<()> {
-        let (target, other) = (target.on_host()?, other.map(|other| other.on_host()).transpose()?);
+        let target = target.on_host()?;
+        let other = other.map(|other| other.on_host()).transpose()?;
         with_element!(dtype, E => map::map::<E>(formula, target, other, scalar));
         Ok(())
     }

@@ -6,22 +6,26 @@ use crate::Result;
 use crate::device::{Sum, Term};
 use crate::dtype::{Element, Number};
 
-/// All terms are added to one tile before the next, so the total stays in the first-level cache.
+/// The number of elements in a tile. All terms are added to one tile of the total before the next
+/// tile, so that the tile stays in the first-level cache.
 const TILE: usize = 2048;
 
+/// Reads elements from bytes of any alignment, and widens them.
 #[inline(always)]
 pub(crate) fn unaligned<E: Element>(bytes: &[u8]) -> impl Iterator<Item = E::Wide> {
     bytes.chunks_exact(size_of::<E>()).map(|bytes| bytemuck::pod_read_unaligned::<E>(bytes).widen())
 }
 
-/// One tile of a term. If that is compressed it is decoded into `scratch`, which stays in cache.
+/// Returns one tile of a term, multiplied by the term's weight. A compressed term is decoded into
+/// `scratch`, which stays in the cache.
 #[inline(always)]
 fn weighted<'a, E: Element>(
     term: &Term<'a>,
     tile: Range<usize>,
     scratch: &'a mut Vec<u8>,
 ) -> Result<impl Iterator<Item = E::Wide>> {
-    let (bytes, weight) = (term.elements.on_host()?, Number::from_f64(term.weight));
+    let bytes = term.elements.on_host()?;
+    let weight = Number::from_f64(term.weight);
     let bytes = match term.codec {
         None => &bytes[tile.start * size_of::<E>()..],
         Some(codec) => {
@@ -35,14 +39,15 @@ fn weighted<'a, E: Element>(
 
 #[inline(always)]
 pub(super) fn sum<E: Element>(sum: &mut Sum<'_>) -> Result<()> {
-    let (mut scratch, mut other) = (Vec::new(), Vec::new());
+    let mut scratch = Vec::new();
+    let mut second_scratch = Vec::new();
     for (index, tile) in sum.total.elements_mut::<E::Wide>()?.chunks_mut(TILE).enumerate() {
         let range = index * TILE..index * TILE + tile.len();
         let rest = match (sum.resume, &sum.terms[..]) {
-            // Two streams from memory at once take little longer than one.
+            // Reading two terms from memory at once takes little longer than reading one.
             (false, [first, second, rest @ ..]) => {
                 let first = weighted::<E>(first, range.clone(), &mut scratch)?;
-                let pairs = first.zip(weighted::<E>(second, range.clone(), &mut other)?);
+                let pairs = first.zip(weighted::<E>(second, range.clone(), &mut second_scratch)?);
                 for (total, (first, second)) in tile.iter_mut().zip(pairs) {
                     *total = first.plus(second);
                 }

@@ -5,7 +5,7 @@ use crate::device::{Term, check};
 use crate::dtype::{Element, f16};
 use crate::storage::Block;
 
-/// Not a multiple of any vector's or tile's width.
+/// A length that is not a multiple of any vector's or tile's width.
 const LENGTH: usize = 5003;
 
 fn random(seed: u64) -> Vec<f32> {
@@ -67,7 +67,8 @@ fn the_largest_magnitude_is_found_anywhere() {
 
 #[test]
 fn a_norm_counts_every_element_once() {
-    let (cpu, values) = (Cpu::new(Context::Cpu), Vec::from_iter((1..=LENGTH).map(|i| i as f32)));
+    let cpu = Cpu::new(Context::Cpu);
+    let values = Vec::from_iter((1..=LENGTH).map(|i| i as f32));
     let block = cpu.storage.copy_of(bytemuck::cast_slice(&values)).unwrap();
     let exact = LENGTH * (LENGTH + 1) * (2 * LENGTH + 1) / 6;
     assert_eq!(cpu.squared_norms(&[(DType::F32, block.span())]).unwrap(), [exact as f64]);
@@ -75,5 +76,7 @@ fn a_norm_counts_every_element_once() {
 
 #[test]
 fn the_widest_instruction_set_gives_the_bits_of_the_baseline() {
-    check::all().iter().for_each(|check| check.run(&Cpu::new(Context::Cpu)).unwrap());
+    for check in check::all() {
+        check.run(&Cpu::new(Context::Cpu)).unwrap();
+    }
 }

@@ -8,6 +8,7 @@ use crate::optim::{Kernel, Step};
 use crate::storage::Block;
 use crate::{Result, invalid};
 
+/// A floating-point type in which updates are computed.
 pub(super) trait Real:
     Number
     + Add<Output = Self>
@@ -17,13 +18,13 @@ pub(super) trait Real:
     + Neg<Output = Self>
 {
     const ZERO: Self;
-    fn root(self) -> Self;
+    fn square_root(self) -> Self;
 }
 
 impl Real for f32 {
     const ZERO: Self = 0.0;
     #[inline(always)]
-    fn root(self) -> Self {
+    fn square_root(self) -> Self {
         self.sqrt()
     }
 }
@@ -31,7 +32,7 @@ impl Real for f32 {
 impl Real for f64 {
     const ZERO: Self = 0.0;
     #[inline(always)]
-    fn root(self) -> Self {
+    fn square_root(self) -> Self {
         self.sqrt()
     }
 }
@@ -42,7 +43,7 @@ fn clamp<R: Real>(x: R, bound: R) -> R {
     if x < -bound { -bound } else { x }
 }
 
-/// `magnitude` with the sign of `x`, or zero.
+/// Returns `magnitude` with the sign of `x`, or zero if `x` is zero or a NaN.
 #[inline(always)]
 fn signed<R: Real>(magnitude: R, x: R) -> R {
     let positive = if x > R::ZERO { magnitude } else { R::ZERO };
@@ -56,12 +57,14 @@ macro_rules! narrow {
     };
 }
 
-/// Where the elements of an update lie.
+/// The elements of an update, which are either a dense slice or scattered rows of a table.
 pub(super) trait Elements<R> {
-    /// Runs a rule from gradient, weight and `N` values of state to the new weight over them all.
+    /// Applies `rule` to every element. The rule takes a gradient, a weight and `N` values of
+    /// state, and returns the new weight.
     fn each<const N: usize>(self, rule: impl Fn(R, R, &mut [R; N]) -> R) -> Result<()>;
 
-    /// Runs a rule over the gradient, the weights and the one number of state of each row.
+    /// Applies `rule` to every row. The rule takes the row's gradient, its weights and its single
+    /// number of state.
     fn each_row(self, rule: impl FnMut(&[R], &mut [R], &mut R)) -> Result<()>;
 }
 
@@ -75,7 +78,7 @@ impl<R: Real> Elements<R> for &mut Update<'_> {
             *slot = block.elements_mut()?;
         }
         match self.gradient.map(Block::elements).transpose()? {
-            Some(gradient) => run(Apart { gradient, weights, fresh }, slots, &rule),
+            Some(gradient) => run(Separate { gradient, weights, fresh }, slots, &rule),
             None => run(OverGradient { weights, fresh }, slots, &rule),
         }
         Ok(())
@@ -97,7 +100,8 @@ impl<R: Real> Elements<R> for &mut dyn RowSource {
                 (part, rest) = std::mem::take(&mut rest).split_at_mut(gradient.len());
                 part
             };
-            let (weights, slots) = (part(), std::array::from_fn(|_| part()));
+            let weights = part();
+            let slots = std::array::from_fn(|_| part());
             run(InPlace { gradient, weights }, slots, &rule);
         }
         Ok(())
@@ -120,23 +124,26 @@ trait Operands<R> {
     fn output(&mut self) -> &mut [R];
 }
 
-struct Apart<'a, R> {
+/// The operands of an update whose gradient, old weights and new weights are three buffers.
+struct Separate<'a, R> {
     gradient: &'a [R],
     weights: &'a [R],
     fresh: &'a mut [R],
 }
 
+/// The operands of an update whose new weights overwrite the gradient.
 struct OverGradient<'a, R> {
     weights: &'a [R],
     fresh: &'a mut [R],
 }
 
+/// The operands of an update whose new weights overwrite the old ones.
 struct InPlace<'a, R> {
     gradient: &'a [R],
     weights: &'a mut [R],
 }
 
-impl<R> Operands<R> for Apart<'_, R> {
+impl<R> Operands<R> for Separate<'_, R> {
     #[inline(always)]
     fn inputs(&self) -> (&[R], &[R]) {
         (self.gradient, self.weights)
@@ -172,28 +179,34 @@ impl<R> Operands<R> for InPlace<'_, R> {
     }
 }
 
-/// Takes vectors of a fixed width. Left to itself, the compiler does the last 16 elements of every
-/// row one by one.
+/// Applies `rule` to all operands, in vectors of 16, then 4, then 1 element. Without these fixed
+/// widths, the compiler handles the last 16 elements of every row one by one.
 #[inline(always)]
 fn run<R: Real, const N: usize>(
     mut operands: impl Operands<R>,
     slots: [&mut [R]; N],
     rule: &impl Fn(R, R, &mut [R; N]) -> R,
 ) {
-    let (length, mut start) = (operands.output().len(), 0);
+    let length = operands.output().len();
+    let mut start = 0;
     macro_rules! vectors_of {
         ($($width:literal),*) => {$(
             for _ in 0..(length - start) / $width {
-                let load = |values: &[R]| -> [R; $width] { std::array::from_fn(|i| values[start..start + $width][i]) };
-                let (gradient, mut weights) = (load(operands.inputs().0), load(operands.inputs().1));
+                let load = |values: &[R]| -> [R; $width] {
+                    std::array::from_fn(|i| values[start..start + $width][i])
+                };
+                let gradient = load(operands.inputs().0);
+                let mut weights = load(operands.inputs().1);
                 let mut state = [[R::ZERO; $width]; N];
                 for slot in 0..N {
                     state[slot] = load(slots[slot]);
                 }
                 for i in 0..$width {
-                    let mut own = std::array::from_fn(|slot| state[slot][i]);
-                    weights[i] = rule(gradient[i], weights[i], &mut own);
-                    (0..N).for_each(|slot| state[slot][i] = own[slot]);
+                    let mut element_state = std::array::from_fn(|slot| state[slot][i]);
+                    weights[i] = rule(gradient[i], weights[i], &mut element_state);
+                    for slot in 0..N {
+                        state[slot][i] = element_state[slot];
+                    }
                 }
                 operands.output()[start..start + $width].copy_from_slice(&weights);
                 for slot in 0..N {
@@ -206,10 +219,11 @@ fn run<R: Real, const N: usize>(
     vectors_of!(16, 4, 1);
 }
 
-/// The order of its additions is the same for every width of vectors.
+/// Returns the mean of the squares. The order of the additions is the same for every vector width.
 #[inline(always)]
 fn mean_square<R: Real>(values: &[R]) -> R {
-    let (mut lanes, (whole, rest)) = ([R::ZERO; 8], values.as_chunks::<8>());
+    let mut lanes = [R::ZERO; 8];
+    let (whole, rest) = values.as_chunks::<8>();
     for chunk in whole {
         lanes = std::array::from_fn(|i| lanes[i] + chunk[i] * chunk[i]);
     }
@@ -217,12 +231,13 @@ fn mean_square<R: Real>(values: &[R]) -> R {
     terms.fold(R::ZERO, Add::add) / R::from_f64(values.len() as f64)
 }
 
+/// Applies `step` to `elements`. The formulas are documented on [`Step`] and [`Kernel`].
 #[inline(always)]
 pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<()> {
     let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = step;
     narrow!(scale, decay_before_clip, clip, decay_after_clip, l1);
 
-    /// Gives a rule the gradient as [`Step`] defines it.
+    /// Applies a rule to every element, with `$g` bound to the input `G` that [`Step`] defines.
     macro_rules! each {
         (|$g:ident, $w:ident, [$($slot:ident),*]| $rule:expr) => {
             elements.each(
@@ -252,7 +267,7 @@ pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<
             narrow!(keep, rate, eps_inside, eps_outside);
             each!(|g, w, [squares]| {
                 *squares = *squares + g * g;
-                keep * w - rate * g / ((*squares + eps_inside).root() + eps_outside)
+                keep * w - rate * g / ((*squares + eps_inside).square_root() + eps_outside)
             })
         }
         Kernel::RowWiseAdaGrad { keep, rate, eps_inside, eps_outside } => {
@@ -267,8 +282,10 @@ pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<
                         *input = clipped + decay_after_clip * w + signed(l1, w);
                     }
                     *squares = *squares + mean_square(&inputs);
-                    let rate = rate / ((*squares + eps_inside).root() + eps_outside);
-                    weights.iter_mut().zip(&inputs).for_each(|(w, &g)| *w = keep * *w - rate * g);
+                    let rate = rate / ((*squares + eps_inside).square_root() + eps_outside);
+                    for (w, &g) in weights.iter_mut().zip(&inputs) {
+                        *w = keep * *w - rate * g;
+                    }
                 },
             )
         }
@@ -292,7 +309,7 @@ pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<
                 // Rounding can take the variance of a constant gradient below zero.
                 let variance = average(square, g * g) - mean * mean;
                 let variance = if variance > R::ZERO { variance } else { R::ZERO };
-                gain * g / ((variance + eps_inside).root() + eps_outside)
+                gain * g / ((variance + eps_inside).square_root() + eps_outside)
             };
             let descend = |w: R, direction: R| clamp(w - rate * direction, bound);
             match (momentum.map(R::from_f64), centered) {
@@ -309,34 +326,37 @@ pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<
             }
         }
         Kernel::Adam { beta1, beta2, keep, rate, eps, amsgrad } => {
-            let (fade1, fade2) = (1.0 - beta1, 1.0 - beta2);
+            let fade1 = 1.0 - beta1;
+            let fade2 = 1.0 - beta2;
             narrow!(beta1, beta2, fade1, fade2, keep, rate, eps);
             let average = |g: R, mean: &mut R, square: &mut R| {
                 *mean = beta1 * *mean + fade1 * g;
                 *square = beta2 * *square + fade2 * (g * g);
             };
-            let descend = |w: R, mean: R, square: R| keep * w - rate * mean / (square.root() + eps);
-            match amsgrad {
-                false => each!(|g, w, [mean, square]| {
-                    average(g, mean, square);
-                    descend(w, *mean, *square)
-                }),
-                true => each!(|g, w, [mean, square, largest]| {
+            let descend =
+                |w: R, mean: R, square: R| keep * w - rate * mean / (square.square_root() + eps);
+            if amsgrad {
+                each!(|g, w, [mean, square, largest]| {
                     average(g, mean, square);
                     *largest = if *square > *largest { *square } else { *largest };
                     descend(w, *mean, *largest)
-                }),
+                })
+            } else {
+                each!(|g, w, [mean, square]| {
+                    average(g, mean, square);
+                    descend(w, *mean, *square)
+                })
             }
         }
         Kernel::Ftrl { rate, beta, l1: threshold, l2 } => {
             narrow!(rate, beta, threshold, l2);
             each!(|g, w, [z, squares]| {
-                let before = squares.root();
+                let before = squares.square_root();
                 *squares = *squares + g * g;
-                let after = squares.root();
+                let after = squares.square_root();
                 *z = *z + (g - (after - before) * w / rate);
                 let excess = *z - clamp(*z, threshold);
-                // Without `beta`, it is zero while all squares have underflowed.
+                // Without `beta`, the divisor can be zero while all squares have underflowed.
                 let divisor = (beta + after) / rate + l2;
                 if excess == R::ZERO || divisor == R::ZERO { R::ZERO } else { -excess / divisor }
             })

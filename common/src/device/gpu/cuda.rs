@@ -8,13 +8,14 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::RwLock;
+use strum::VariantArray;
 
-use super::driver::{Address, Command, Driver, Event, Outcome, Stream};
+use super::driver::{Address, Command, Driver, DriverResult, Event, Stream};
 use super::launch::{Entry, GROUP_SIZE};
 use super::libcuda::{self, Api, Handle, Status, output};
 use crate::dtype::DType;
 
-/// The first that accepts our PTX, as `cuDriverGetVersion` counts.
+/// The oldest driver that accepts our PTX, in the numbering of `cuDriverGetVersion`.
 const OLDEST_DRIVER: i32 = 12000;
 
 macro_rules! ptx {
@@ -23,33 +24,39 @@ macro_rules! ptx {
     };
 }
 
-/// In the order of [`DType::ALL`].
-const PTX: [&str; DType::ALL.len()] = ptx!("f32", "f64", "f16", "bf16", "i32", "i64");
+/// The NUL-terminated PTX for each element type, in the order of the variants of [`DType`].
+const PTX: [&str; DType::VARIANTS.len()] = ptx!("f32", "f64", "f16", "bf16", "i32", "i64");
 
 pub(super) struct Cuda {
     name: String,
     context: PrimaryContext,
     streams: Vec<Handle>,
-    /// All loaded at the start: later, the device may have no room for one.
+    /// The kernels. They are all loaded at the start, because later the device may have no room for
+    /// one.
     functions: HashMap<Entry, Handle>,
-    /// The blocks of pinned memory that are alive. The host reads them, and they go with the context.
+    /// The number of live blocks of pinned memory. Releasing the context would free them while the
+    /// host may still read them.
     pinned_blocks: AtomicUsize,
 }
 
-/// A device's primary context, which is the one that PyTorch uses too. Dropping it releases it.
+/// A device's primary context, which PyTorch uses too. Dropping this releases the context.
 struct PrimaryContext {
     api: &'static Api,
     device: c_int,
-    /// `None` once it is released. Every call holds the lock, so no handle is used after that.
+    /// `None` once the context is released. Every call holds the lock, so no handle is used after
+    /// the release.
     handle: RwLock<Option<Handle>>,
 }
 
-struct CudaEvent(&'static Cuda, Handle);
+struct CudaEvent {
+    cuda: &'static Cuda,
+    handle: Handle,
+}
 
-pub(super) fn count() -> Outcome<u32> {
+pub(super) fn count() -> DriverResult<u32> {
     let api = Api::get()?;
     let describe = |error| api.describe(error);
-    // SAFETY: it writes one integer.
+    // SAFETY: the call writes one integer.
     let version =
         output(|version| unsafe { (api.cuDriverGetVersion)(version) }).map_err(describe)?;
     if version < OLDEST_DRIVER {
@@ -58,15 +65,16 @@ pub(super) fn count() -> Outcome<u32> {
             version / 1000
         ));
     }
-    // SAFETY: it may be called at any time.
+    // SAFETY: `cuInit` may be called at any time.
     unsafe { (api.cuInit)(0) }.ok().map_err(describe)?;
-    // SAFETY: it writes one integer.
+    // SAFETY: the call writes one integer.
     match output(|count| unsafe { (api.cuDeviceGetCount)(count) }).map_err(describe)? {
         0 => Err("the driver found no device".into()),
         count => Ok(count as u32),
     }
 }
 
+/// Maps an out-of-memory status to `None`.
 fn unless_full<T>(allocated: Result<T, Status>) -> Result<Option<T>, Status> {
     match allocated {
         Err(Status::OUT_OF_MEMORY) => Ok(None),
@@ -75,30 +83,33 @@ fn unless_full<T>(allocated: Result<T, Status>) -> Result<Option<T>, Status> {
 }
 
 impl PrimaryContext {
-    fn retain(index: u32) -> Outcome<Self> {
+    fn retain(index: u32) -> DriverResult<Self> {
         let api = Api::get()?;
         let describe = |error| api.describe(error);
-        // SAFETY: it writes one integer.
+        // SAFETY: the call writes one integer.
         let device = output(|device| unsafe { (api.cuDeviceGet)(device, index as c_int) });
         let device = device.map_err(describe)?;
-        // SAFETY: the device exists, and it writes one handle.
+        // SAFETY: the device exists, and the call writes one handle.
         let handle = output(|handle| unsafe { (api.cuDevicePrimaryCtxRetain)(handle, device) });
         Ok(Self { api, device, handle: RwLock::new(Some(handle.map_err(describe)?)) })
     }
 
-    /// Makes it current only for `call`: the thread may be a user's, with a device of its own.
-    fn within<T>(&self, call: impl FnOnce(&Api) -> Result<T, Status>) -> Outcome<T> {
-        let (api, guard) = (self.api, self.handle.read());
+    /// Makes the context current only for the duration of `call`, because this may be a user's
+    /// thread with a context of its own.
+    fn with_current<T>(&self, call: impl FnOnce(&Api) -> Result<T, Status>) -> DriverResult<T> {
+        let api = self.api;
+        let guard = self.handle.read();
         let handle = guard.ok_or("it was given up after a failed check")?;
         // SAFETY: the context is retained while the lock is held.
         unsafe { (api.cuCtxPushCurrent_v2)(handle) }.ok().map_err(|error| api.describe(error))?;
         let result = call(api);
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes one handle.
         let popped = output(|handle| unsafe { (api.cuCtxPopCurrent_v2)(handle) });
         result.and_then(|result| popped.map(|_| result)).map_err(|error| api.describe(error))
     }
 
-    /// Asks `is_unused` at a time when no call is under way.
+    /// Releases the context if `is_unused` returns true. No call is under way while `is_unused`
+    /// runs.
     fn release_if(&self, is_unused: impl FnOnce() -> bool) {
         if self.handle.write().take_if(|_| is_unused()).is_some() {
             // SAFETY: this undoes `retain`, once.
@@ -114,15 +125,15 @@ impl Drop for PrimaryContext {
 }
 
 impl Cuda {
-    /// `index` is below the [`count`].
-    pub(super) fn open(index: u32) -> Outcome<Self> {
+    /// Opens the device at `index`, which must be below the [`count`].
+    pub(super) fn open(index: u32) -> DriverResult<Self> {
         let context = PrimaryContext::retain(index)?;
-        let (name, streams, functions) = context.within(|api| {
+        let (name, streams, functions) = context.with_current(|api| {
             let stream = |_| {
-                // SAFETY: it writes one handle.
+                // SAFETY: the call writes one handle.
                 output(|new| unsafe { (api.cuStreamCreate)(new, libcuda::STREAM_NON_BLOCKING) })
             };
-            let streams = Stream::ALL.into_iter().map(stream).collect::<Result<_, _>>()?;
+            let streams = Stream::VARIANTS.iter().map(stream).collect::<Result<_, _>>()?;
             Ok((name_of(api, context.device)?, streams, load_kernels(api)?))
         })?;
         Ok(Self { name, context, streams, functions, pinned_blocks: AtomicUsize::new(0) })
@@ -131,14 +142,14 @@ impl Cuda {
 
 fn name_of(api: &Api, device: c_int) -> Result<String, Status> {
     let mut name = [0_u8; 256];
-    // SAFETY: it writes at most that many bytes.
+    // SAFETY: the call writes at most that many bytes.
     unsafe { (api.cuDeviceGetName)(name.as_mut_ptr().cast(), name.len() as c_int, device) }.ok()?;
     Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
 }
 
 fn load_kernels(api: &Api) -> Result<HashMap<Entry, Handle>, Status> {
     let mut functions = HashMap::new();
-    for (dtype, ptx) in DType::ALL.into_iter().zip(PTX) {
+    for (dtype, ptx) in DType::VARIANTS.iter().copied().zip(PTX) {
         // SAFETY: the text ends in a NUL.
         let module = output(|module| unsafe { (api.cuModuleLoadData)(module, ptx.as_ptr()) })?;
         let symbols = ptx.lines().filter_map(|line| line.strip_prefix(".visible .entry "));
@@ -160,29 +171,33 @@ impl Driver for Cuda {
         &self.name
     }
 
-    fn memory(&self) -> Outcome<(u64, u64)> {
-        let (mut free, mut all) = (0, 0);
-        // SAFETY: it writes two sizes.
-        self.context.within(|api| unsafe { (api.cuMemGetInfo_v2)(&mut free, &mut all) }.ok())?;
+    fn memory(&self) -> DriverResult<(u64, u64)> {
+        let mut free = 0;
+        let mut all = 0;
+        self.context.with_current(|api| {
+            // SAFETY: the call writes two sizes.
+            unsafe { (api.cuMemGetInfo_v2)(&mut free, &mut all) }.ok()
+        })?;
         Ok((free as u64, all as u64))
     }
 
-    fn alloc(&self, bytes: usize) -> Outcome<Option<Address>> {
-        self.context.within(|api| {
+    fn alloc(&self, bytes: usize) -> DriverResult<Option<Address>> {
+        self.context.with_current(|api| {
             // SAFETY: the memory is uninitialised, but only the device ever reads it.
             unless_full(output(|address| unsafe { (api.cuMemAlloc_v2)(address, bytes) }))
         })
     }
 
-    unsafe fn free(&self, address: Address) -> Outcome {
-        // SAFETY: the caller's promise.
-        self.context.within(|api| unsafe { (api.cuMemFree_v2)(address) }.ok())
+    unsafe fn free(&self, address: Address) -> DriverResult {
+        // SAFETY: the caller guarantees that the memory came from this driver, and is unused.
+        self.context.with_current(|api| unsafe { (api.cuMemFree_v2)(address) }.ok())
     }
 
-    fn alloc_pinned(&self, bytes: usize) -> Outcome<Option<NonNull<u8>>> {
-        // It serves every device, and is not write-combined, which would make it slow to read.
+    fn alloc_pinned(&self, bytes: usize) -> DriverResult<Option<NonNull<u8>>> {
+        // The memory is pinned for every device. It is not write-combined, which would make it slow
+        // to read.
         let flags = libcuda::MEMHOSTALLOC_PORTABLE;
-        self.context.within(|api| {
+        self.context.with_current(|api| {
             // SAFETY: the caller initialises the memory.
             let pointer = output(|pointer| unsafe { (api.cuMemHostAlloc)(pointer, bytes, flags) });
             let pointer = unless_full(pointer)?.and_then(NonNull::new);
@@ -191,15 +206,15 @@ impl Driver for Cuda {
         })
     }
 
-    unsafe fn free_pinned(&self, pointer: NonNull<u8>) -> Outcome {
+    unsafe fn free_pinned(&self, pointer: NonNull<u8>) -> DriverResult {
         self.pinned_blocks.fetch_sub(1, Ordering::SeqCst);
-        // SAFETY: the caller's promise.
-        self.context.within(|api| unsafe { (api.cuMemFreeHost)(pointer.as_ptr()) }.ok())
+        // SAFETY: the caller guarantees that the memory came from this driver, and is unused.
+        self.context.with_current(|api| unsafe { (api.cuMemFreeHost)(pointer.as_ptr()) }.ok())
     }
 
-    unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> Outcome {
+    unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> DriverResult {
         let stream = self.streams[stream as usize];
-        self.context.within(|api| {
+        self.context.with_current(|api| {
             // SAFETY: the caller vouches for the memory. Every kernel takes one table, which the
             // driver copies and does not write.
             let status = unsafe {
@@ -221,7 +236,8 @@ impl Driver for Cuda {
                             *self.functions.get(&launch.entry).ok_or(Status::NOT_FOUND)?;
                         let (width, rows) = launch.grid();
                         let mut arguments = [launch.table.as_ptr().cast_mut().cast()];
-                        let (arguments, extra) = (arguments.as_mut_ptr(), std::ptr::null_mut());
+                        let arguments = arguments.as_mut_ptr();
+                        let extra = std::ptr::null_mut();
                         (api.cuLaunchKernel)(
                             function, width, rows, 1, GROUP_SIZE, 1, 1, 0, stream, arguments, extra,
                         )
@@ -232,15 +248,15 @@ impl Driver for Cuda {
         })
     }
 
-    fn drain(&self, stream: Stream) -> Outcome {
+    fn drain(&self, stream: Stream) -> DriverResult {
         let stream = self.streams[stream as usize];
         // SAFETY: the stream is alive.
-        self.context.within(|api| unsafe { (api.cuStreamSynchronize)(stream) }.ok())
+        self.context.with_current(|api| unsafe { (api.cuStreamSynchronize)(stream) }.ok())
     }
 
-    fn event(&'static self) -> Outcome<Box<dyn Event>> {
-        let event = self.context.within(|api| {
-            // SAFETY: it writes one handle.
+    fn event(&'static self) -> DriverResult<Box<dyn Event>> {
+        let event = self.context.with_current(|api| {
+            // SAFETY: the call writes one handle.
             output(|event| unsafe {
                 (api.cuEventCreate)(
                     event,
@@ -248,7 +264,7 @@ impl Driver for Cuda {
                 )
             })
         })?;
-        Ok(Box::new(CudaEvent(self, event)))
+        Ok(Box::new(CudaEvent { cuda: self, handle: event }))
     }
 
     fn close(&self) {
@@ -257,28 +273,34 @@ impl Driver for Cuda {
 }
 
 impl Event for CudaEvent {
-    fn record(&mut self, stream: Stream) -> Outcome {
-        let stream = self.0.streams[stream as usize];
+    fn record(&mut self, stream: Stream) -> DriverResult {
+        let stream = self.cuda.streams[stream as usize];
         // SAFETY: both handles are alive, and of this context.
-        self.0.context.within(|api| unsafe { (api.cuEventRecord)(self.1, stream) }.ok())
+        self.cuda
+            .context
+            .with_current(|api| unsafe { (api.cuEventRecord)(self.handle, stream) }.ok())
     }
 
-    fn hold(&self, stream: Stream) -> Outcome {
-        let stream = self.0.streams[stream as usize];
+    fn block_stream(&self, stream: Stream) -> DriverResult {
+        let stream = self.cuda.streams[stream as usize];
         // SAFETY: both handles are alive, and of this context.
-        self.0.context.within(|api| unsafe { (api.cuStreamWaitEvent)(stream, self.1, 0) }.ok())
+        self.cuda
+            .context
+            .with_current(|api| unsafe { (api.cuStreamWaitEvent)(stream, self.handle, 0) }.ok())
     }
 
-    fn wait(&self) -> Outcome {
+    fn wait(&self) -> DriverResult {
         // SAFETY: the handle is alive.
-        self.0.context.within(|api| unsafe { (api.cuEventSynchronize)(self.1) }.ok())
+        self.cuda.context.with_current(|api| unsafe { (api.cuEventSynchronize)(self.handle) }.ok())
     }
 }
 
 impl Drop for CudaEvent {
     fn drop(&mut self) {
         // SAFETY: this is the handle's last use.
-        let _leaked_at_worst =
-            self.0.context.within(|api| unsafe { (api.cuEventDestroy_v2)(self.1) }.ok());
+        let _leaked_at_worst = self
+            .cuda
+            .context
+            .with_current(|api| unsafe { (api.cuEventDestroy_v2)(self.handle) }.ok());
     }
 }

@@ -1,28 +1,25 @@
-//! All that CUDA and OpenCL do differently.
+//! The interface that hides the differences between CUDA and OpenCL.
 
 use std::ptr::NonNull;
 
 use super::launch::Launch;
 
-/// What a driver has to say when it fails.
-pub(super) type Outcome<T = ()> = Result<T, String>;
+/// The result of a call to a driver, whose error is a message.
+pub(super) type DriverResult<T = ()> = Result<T, String>;
 
 /// An address in a device's memory.
 pub(super) type Address = u64;
 
-/// A queue on the device. Each runs its work in order, and beside the others.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// A queue on the device. Each stream runs its work in order, and concurrently with the other
+/// streams.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::VariantArray)]
 pub(super) enum Stream {
     Upload,
     Compute,
     Download,
 }
 
-impl Stream {
-    pub(super) const ALL: [Self; 3] = [Self::Upload, Self::Compute, Self::Download];
-}
-
-/// Work for a stream. No size is 0.
+/// Work for a stream. `bytes` is never 0.
 pub(super) enum Command<'a> {
     Upload { source: *const u8, target: Address, bytes: usize },
     Download { source: Address, target: *mut u8, bytes: usize },
@@ -36,32 +33,33 @@ pub(super) enum Command<'a> {
 pub(super) trait Driver: Send + Sync {
     fn name(&self) -> &str;
 
-    /// The bytes that are free, and the bytes in all.
-    fn memory(&self) -> Outcome<(u64, u64)>;
+    /// Returns the free bytes and the total bytes of the device's memory.
+    fn memory(&self) -> DriverResult<(u64, u64)>;
 
-    /// Gives `None` if the device has not that much left.
-    fn alloc(&self, bytes: usize) -> Outcome<Option<Address>>;
-
-    /// # Safety
-    /// It came from `alloc`, and no queued work uses it.
-    unsafe fn free(&self, address: Address) -> Outcome;
-
-    /// Page-locked host memory, aligned to at least 64 bytes.
-    fn alloc_pinned(&self, bytes: usize) -> Outcome<Option<NonNull<u8>>>;
+    /// Allocates device memory. Returns `None` if the device does not have enough left.
+    fn alloc(&self, bytes: usize) -> DriverResult<Option<Address>>;
 
     /// # Safety
-    /// It came from `alloc_pinned`, and nothing uses it.
-    unsafe fn free_pinned(&self, pointer: NonNull<u8>) -> Outcome;
+    /// `address` must have come from `alloc`, and no queued work may use the memory.
+    unsafe fn free(&self, address: Address) -> DriverResult;
+
+    /// Allocates page-locked host memory, aligned to at least 64 bytes.
+    fn alloc_pinned(&self, bytes: usize) -> DriverResult<Option<NonNull<u8>>>;
 
     /// # Safety
-    /// All memory that the command names is valid until it has run, and nothing else writes that
-    /// memory, or reads what the command writes, meanwhile.
-    unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> Outcome;
+    /// `pointer` must have come from `alloc_pinned`, and nothing may use the memory.
+    unsafe fn free_pinned(&self, pointer: NonNull<u8>) -> DriverResult;
+
+    /// # Safety
+    /// All memory that the command names must stay valid until the command has run. Until then,
+    /// nothing else may write that memory, or read what the command writes.
+    unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> DriverResult;
 
     /// Waits for all work on a stream.
-    fn drain(&self, stream: Stream) -> Outcome;
+    fn drain(&self, stream: Stream) -> DriverResult;
 
-    fn event(&'static self) -> Outcome<Box<dyn Event>>;
+    /// Creates an event that has not been recorded yet.
+    fn event(&'static self) -> DriverResult<Box<dyn Event>>;
 
     /// Gives the device back to the system, if the driver can. Later calls may then fail.
     fn close(&self) {}
@@ -69,12 +67,12 @@ pub(super) trait Driver: Send + Sync {
 
 /// A point in a stream.
 pub(super) trait Event: Send + Sync {
-    /// Moves it behind all that is queued on `stream` now.
-    fn record(&mut self, stream: Stream) -> Outcome;
+    /// Moves the event behind all the work that is now queued on `stream`.
+    fn record(&mut self, stream: Stream) -> DriverResult;
 
-    /// Makes later work on `stream` wait for it.
-    fn hold(&self, stream: Stream) -> Outcome;
+    /// Makes later work on `stream` wait for the event.
+    fn block_stream(&self, stream: Stream) -> DriverResult;
 
-    /// Makes this thread wait for it.
-    fn wait(&self) -> Outcome;
+    /// Blocks this thread until the device has reached the event.
+    fn wait(&self) -> DriverResult;
 }

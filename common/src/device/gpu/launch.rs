@@ -9,18 +9,18 @@ use crate::dtype::{DType, Element, Number, with_element};
 use crate::storage::Span;
 use crate::{Result, invalid};
 
-/// The threads of a group, as in `cuda.h` and `opencl.h`.
+/// The number of threads in a group. It must match `cuda.h` and `opencl.h`.
 pub(super) const GROUP_SIZE: u32 = 256;
 
-/// What a thread loads at a time.
+/// The number of bytes that a thread loads at a time.
 const VECTOR_BYTES: usize = 16;
 
-/// A table fills the 4 KiB that a CUDA launch can carry.
+/// The size of a table, which fills the 4 KiB of arguments that a CUDA launch can carry.
 const TABLE_WORDS: usize = 512;
 const SHARED_WORDS: usize = 16;
 
-/// What all records of a launch have in common.
-pub(super) type Shared = [u64; SHARED_WORDS];
+/// The first words of a table, which all records of the launch have in common.
+pub(super) type SharedWords = [u64; SHARED_WORDS];
 
 /// A kernel, as it is built for one element type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -41,17 +41,20 @@ pub(super) struct Launch {
     pub(super) table: [u64; TABLE_WORDS],
     /// Every buffer that the table points to.
     pub(super) addresses: Vec<Address>,
-    /// For each record, the groups that would give every thread one pack.
+    /// For each record, the number of groups at which no thread would have to loop.
     widths: Vec<usize>,
 }
 
 impl Launch {
-    /// The groups in a row, and the rows. Threads loop if a row is too short for its record.
+    /// Returns the number of groups in a row of the grid, and the number of rows. Threads loop if a
+    /// row is too short for its record.
     pub(super) fn grid(&self) -> (u32, u32) {
-        let (widest, rows) = (self.widths.iter().copied().max().unwrap_or(1), self.widths.len());
-        // Rows as wide as one large slice would be nearly all idle among many small ones.
-        let generous = 4 * self.widths.iter().sum::<usize>().div_ceil(rows);
-        (widest.min(generous.max(16)).min(1 << 20) as u32, rows as u32)
+        let widest = self.widths.iter().copied().max().unwrap_or(1);
+        let rows = self.widths.len();
+        // If one large slice set the width for many small ones, nearly all threads would be idle.
+        // So the width is capped at a multiple of the mean.
+        let cap = 4 * self.widths.iter().sum::<usize>().div_ceil(rows);
+        (widest.min(cap.max(16)).min(1 << 20) as u32, rows as u32)
     }
 }
 
@@ -61,31 +64,39 @@ pub(super) struct Launches<'a> {
     launches: Vec<Launch>,
     reads: Vec<Region<'a>>,
     writes: Vec<Region<'a>>,
-    /// Those of the record that is being made.
+    /// The addresses of the record that is being built.
     addresses: Vec<Address>,
 }
 
 impl<'a> Launches<'a> {
     pub(super) fn new(gpu: &'a Gpu) -> Self {
-        let (launches, reads, writes, addresses) = Default::default();
-        Self { gpu, launches, reads, writes, addresses }
+        Self {
+            gpu,
+            launches: Vec::new(),
+            reads: Vec::new(),
+            writes: Vec::new(),
+            addresses: Vec::new(),
+        }
     }
 
-    /// The address of `length` elements for the next record to read.
+    /// Declares that the next record reads `length` elements in `span`, and returns their address.
     pub(super) fn read(&mut self, span: Span<'a>, length: usize, dtype: DType) -> Result<Address> {
-        let region = self.admit(span, length, dtype)?;
+        let region = self.check_operand(span, length, dtype)?;
         self.reads.push(region);
         Ok(region.address())
     }
 
-    /// The address of `length` elements for the next record to write, and maybe read.
+    /// Declares that the next record writes, and perhaps reads, `length` elements in `span`.
+    /// Returns their address.
     pub(super) fn write(&mut self, span: Span<'a>, length: usize, dtype: DType) -> Result<Address> {
-        let region = self.admit(span, length, dtype)?;
+        let region = self.check_operand(span, length, dtype)?;
         self.writes.push(region);
         Ok(region.address())
     }
 
-    fn admit(&mut self, span: Span<'a>, length: usize, dtype: DType) -> Result<Region<'a>> {
+    /// Checks that `span` is exactly `length` aligned elements on this device, and notes its
+    /// address for the next record.
+    fn check_operand(&mut self, span: Span<'a>, length: usize, dtype: DType) -> Result<Region<'a>> {
         match span {
             Span::Device(region)
                 if region.context() == self.gpu.context()
@@ -99,10 +110,12 @@ impl<'a> Launches<'a> {
         }
     }
 
-    /// Adds a record that `width` groups can share, to a launch of its kind that has room.
+    /// Adds a record, whose work `width` groups can share. The record joins the latest launch with
+    /// the same kernel and shared words if that has room, and otherwise starts a new launch.
     ///
-    /// Its first word is its length, and its addresses come from `read` and `write`.
-    pub(super) fn add(&mut self, entry: Entry, shared: &Shared, record: &[u64], width: usize) {
+    /// The record's first word must be its number of elements, and its addresses must come from
+    /// `read` and `write`.
+    pub(super) fn add(&mut self, entry: Entry, shared: &SharedWords, record: &[u64], width: usize) {
         let addresses = std::mem::take(&mut self.addresses);
         if record[0] == 0 {
             return;
@@ -124,29 +137,31 @@ impl<'a> Launches<'a> {
         launch.widths.push(width);
     }
 
-    /// Queues them all.
+    /// Queues all the launches.
     pub(super) fn submit(self) -> Result<()> {
         if self.launches.is_empty() {
             return Ok(());
         }
         let commands = self.launches.iter().map(Command::Launch);
         // SAFETY: a kernel touches as many elements as its record says, at the record's addresses.
-        // `admit` has checked that each of those is a region of that size on this device.
+        // `check_operand` has checked that each of those is a region of that size on this device.
         unsafe { self.gpu.submit(Stream::Compute, &self.reads, &self.writes, commands).map(drop) }
     }
 }
 
-/// The groups that give each thread one vector of `length` elements.
+/// Returns the number of groups that covers `length` elements with one vector for each thread.
 pub(super) fn width(length: usize, dtype: DType) -> usize {
     (length * dtype.size()).div_ceil(GROUP_SIZE as usize * VECTOR_BYTES)
 }
 
-/// Scalars in the wide type of `dtype`, packed as a C struct of them would be.
+/// Converts scalars to the wide type of `dtype`, and packs them like the fields of a C struct.
 pub(super) fn pack<const WORDS: usize>(dtype: DType, scalars: &[f64]) -> [u64; WORDS] {
     let mut words = [0; WORDS];
     with_element!(dtype, E => {
         let slots = bytemuck::cast_slice_mut::<_, <E as Element>::Wide>(&mut words);
-        slots.iter_mut().zip(scalars).for_each(|(slot, &scalar)| *slot = Number::from_f64(scalar));
+        for (slot, &scalar) in slots.iter_mut().zip(scalars) {
+            *slot = Number::from_f64(scalar);
+        }
     });
     words
 }

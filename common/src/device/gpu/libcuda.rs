@@ -7,15 +7,15 @@ use std::sync::LazyLock;
 
 use libloading::Library;
 
-use super::driver::{Address, Outcome};
+use super::driver::{Address, DriverResult};
 
-/// The driver installs the first. The second may be the CUDA toolkit's stub, which is only for
-/// linking and fails every call.
+/// The names under which the library is looked for. The driver installs the first. The second may
+/// be the CUDA toolkit's stub, which is only for linking and fails every call.
 const NAMES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
 
 pub(super) const MEMHOSTALLOC_PORTABLE: c_uint = 1;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
-/// A thread that waits for such an event sleeps, and does not spin on a core.
+/// Makes a thread that waits for the event sleep, instead of spinning on a core.
 pub(super) const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 
@@ -54,9 +54,9 @@ macro_rules! functions {
         }
 
         impl Api {
-            fn of(library: Library) -> Result<Self, libloading::Error> {
+            fn from_library(library: Library) -> Result<Self, libloading::Error> {
                 Ok(Self {
-                    // SAFETY: each has the signature that `cuda.h` gives for this symbol.
+                    // SAFETY: each function is declared with its signature in `cuda.h`.
                     $($name: *unsafe { library.get(stringify!($name)) }?,)*
                     _library: library,
                 })
@@ -111,12 +111,12 @@ functions! {
 
 impl Api {
     /// Loads the driver on the first call.
-    pub(super) fn get() -> Outcome<&'static Self> {
-        static API: LazyLock<Outcome<Api>> = LazyLock::new(|| {
+    pub(super) fn get() -> DriverResult<&'static Self> {
+        static API: LazyLock<DriverResult<Api>> = LazyLock::new(|| {
             // SAFETY: NVIDIA's library is made to be loaded in this way.
             let library = NAMES.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
             let library = library.ok_or("libcuda.so.1, of NVIDIA's driver, was not found")?;
-            Api::of(library).map_err(|error| {
+            Api::from_library(library).map_err(|error| {
                 format!("the driver is too old, as 12 or later is needed: {error}")
             })
         });
@@ -124,9 +124,9 @@ impl Api {
     }
 
     pub(super) fn describe(&self, error: Status) -> String {
-        // SAFETY: it writes one pointer.
+        // SAFETY: the call writes one pointer.
         let text = match output(|text| unsafe { (self.cuGetErrorString)(error, text) }) {
-            // SAFETY: that points to a constant, which ends in a NUL.
+            // SAFETY: the pointer is to a static, NUL-terminated string.
             Ok(text) if !text.is_null() => unsafe { CStr::from_ptr(text) }.to_string_lossy(),
             _ => "unknown error".into(),
         };

@@ -14,7 +14,7 @@ use crate::device::{Context, Device};
 /// Memory on a device.
 pub(crate) struct Allocation {
     gpu: &'static Gpu,
-    /// 0 if it is empty.
+    /// The address is 0 if the allocation is empty.
     address: Address,
     bytes: usize,
     fences: Fences,
@@ -28,7 +28,8 @@ pub struct Region<'a> {
     bytes: usize,
 }
 
-/// Page-locked host memory. A transfer borrows it until it is over, like any other host memory.
+/// Page-locked host memory. Like any other host memory, it stays borrowed by a transfer until the
+/// transfer is over.
 pub(crate) struct PinnedMemory {
     gpu: &'static Gpu,
     pointer: NonNull<u8>,
@@ -36,7 +37,7 @@ pub(crate) struct PinnedMemory {
 }
 
 impl Gpu {
-    /// Gives `None` if the device has not that much left.
+    /// Allocates device memory. Returns `None` if the device does not have enough left.
     pub(crate) fn alloc(&'static self, bytes: usize) -> Result<Option<Allocation>> {
         let address = if bytes == 0 { Some(0) } else { self.check(self.driver.alloc(bytes))? };
         Ok(address.map(|address| Allocation {
@@ -47,7 +48,7 @@ impl Gpu {
         }))
     }
 
-    /// `bytes` is not 0.
+    /// Allocates zeroed, page-locked host memory. `bytes` must not be 0.
     pub(crate) fn alloc_pinned(&'static self, bytes: usize) -> Result<Option<PinnedMemory>> {
         Ok(self.check(self.driver.alloc_pinned(bytes))?.map(|pointer| {
             // SAFETY: the driver has just given us that many bytes. They are initialised here
@@ -68,8 +69,10 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // On a device that has failed the memory is leaked, as its work may never end.
         if self.bytes > 0 && self.gpu.streams.wait_for_uses(&self.fences).is_ok() {
-            // SAFETY: it came from `alloc`, and all work on it has run.
-            let _shows_in_the_next_call = unsafe { self.gpu.driver.free(self.address) };
+            // A failure is ignored here, and shows in the next call to the driver.
+            //
+            // SAFETY: the address came from `alloc`, and all work on the memory has run.
+            let _ = unsafe { self.gpu.driver.free(self.address) };
         }
     }
 }
@@ -83,13 +86,13 @@ impl<'a> Region<'a> {
         self.bytes
     }
 
-    /// Panics outside its bounds, as a slice does.
+    /// Narrows the region to `range`. Panics if the range is out of bounds.
     pub(crate) fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.bytes, "{range:?} is out of bounds");
         Self { offset: self.offset + range.start, bytes: range.len(), ..self }
     }
 
-    /// Waits for the queued work that writes it.
+    /// Waits for the queued work that writes the region's allocation.
     pub(crate) fn wait(self) -> Result<()> {
         self.gpu().check(self.gpu().streams.wait_for_writes(self.fences()))
     }
@@ -107,7 +110,8 @@ impl<'a> Region<'a> {
     }
 }
 
-// SAFETY: it owns plain bytes, as a `Box<[u8]>` does, and a driver may be called from any thread.
+// SAFETY: this type owns plain bytes, as a `Box<[u8]>` does, and a driver may be called from any
+// thread.
 unsafe impl Send for PinnedMemory {}
 // SAFETY: as for `Send`. A shared reference gives only shared access.
 unsafe impl Sync for PinnedMemory {}
@@ -126,7 +130,9 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        // SAFETY: it came from `alloc_pinned`, and nothing borrows it any more.
-        let _shows_in_the_next_call = unsafe { self.gpu.driver.free_pinned(self.pointer) };
+        // A failure is ignored here, and shows in the next call to the driver.
+        //
+        // SAFETY: the pointer came from `alloc_pinned`, and nothing borrows the memory any more.
+        let _ = unsafe { self.gpu.driver.free_pinned(self.pointer) };
     }
 }

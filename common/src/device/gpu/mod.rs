@@ -1,7 +1,8 @@
-//! The GPU back end. Only `cuda` and `opencl` know which kind of GPU it is.
+//! The GPU back end. Only the modules `cuda` and `opencl` know which kind of GPU is in use.
 //!
-//! Work becomes `records` in the tables of a `launch`. `submit` queues those and all copies on
-//! three `streams`, through a `driver`.
+//! `records` describes each item of work as a record, and `launch` packs records into the tables
+//! that kernels read. `submit` queues launches and copies on the three `streams`, through a
+//! `driver`.
 
 mod cuda;
 mod driver;
@@ -18,7 +19,7 @@ use parking_lot::{Mutex, RwLock};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use self::driver::{Driver, Outcome};
+use self::driver::{Driver, DriverResult};
 use self::launch::Launches;
 pub use self::memory::Region;
 pub(crate) use self::memory::{Allocation, PinnedMemory};
@@ -31,11 +32,13 @@ use crate::dtype::{DType, Element};
 use crate::storage::{Span, Storage};
 use crate::{Error, Result};
 
+/// The GPUs that this process has opened.
 static OPEN: RwLock<Vec<&'static Gpu>> = RwLock::new(Vec::new());
 
-/// What new keys must leave free: for the rounds of those that exist, and for the driver.
+/// The memory that new keys must leave free, for the rounds of existing keys and for the driver.
 const HEADROOM_BYTES: u64 = 512 << 20;
 
+/// An open GPU.
 pub(crate) struct Gpu {
     driver: &'static dyn Driver,
     streams: Streams,
@@ -43,8 +46,8 @@ pub(crate) struct Gpu {
     generator: Mutex<ChaCha8Rng>,
 }
 
-/// The number of devices, which is not 0.
-pub(super) fn count(backend: Backend) -> Outcome<u32> {
+/// Returns the number of devices of `backend`. Having none is an error.
+pub(super) fn count(backend: Backend) -> DriverResult<u32> {
     match backend {
         Backend::Cuda => cuda::count(),
         Backend::OpenCl => opencl::count(),
@@ -53,13 +56,13 @@ pub(super) fn count(backend: Backend) -> Outcome<u32> {
 
 /// Waits for all work that is queued on any device.
 pub(crate) fn wait_for_all() -> Result<()> {
-    in_use().try_for_each(|gpu| gpu.check(gpu.streams.wait_for_all()))
+    open_gpus().try_for_each(|gpu| gpu.check(gpu.streams.wait_for_all()))
 }
 
-/// Stops using a device that has failed its check, and lets other processes have it. Whoever
-/// names it later opens it anew.
-pub(super) fn give_up(context: Context) {
-    let Some(gpu) = in_use().find(|gpu| gpu.context() == context) else { return };
+/// Stops using a device that has failed its check, and releases it for other processes. If the
+/// context is used again later, the device is opened anew.
+pub(super) fn close(context: Context) {
+    let Some(gpu) = open_gpus().find(|gpu| gpu.context() == context) else { return };
     OPEN.write().retain(|gpu| gpu.context() != context);
     gpu.storage.release_all();
     if let Ok(pinned) = Context::Pinned.storage() {
@@ -68,11 +71,12 @@ pub(super) fn give_up(context: Context) {
     gpu.driver.close();
 }
 
-fn in_use() -> impl Iterator<Item = &'static Gpu> {
+fn open_gpus() -> impl Iterator<Item = &'static Gpu> {
     OPEN.read().clone().into_iter()
 }
 
 impl Gpu {
+    /// Returns the GPU of `context`, and opens it on first use.
     pub(crate) fn open(context: Context) -> Result<&'static Self> {
         static OPENING: Mutex<()> = Mutex::new(());
         let find = || OPEN.read().iter().copied().find(|gpu| gpu.context() == context);
@@ -84,7 +88,8 @@ impl Gpu {
             return Ok(gpu);
         }
         let unusable = |reason| Error::Device { context, reason };
-        // Never freed: arrays may live to the end of the process, and the system cleans up.
+        // The driver and the GPU are leaked, because arrays may live until the process ends. The
+        // system then cleans up.
         let driver = &*Box::leak(open_driver(context).map_err(unusable)?);
         let gpu = Box::leak(Box::new(Self {
             driver,
@@ -98,11 +103,12 @@ impl Gpu {
 
     /// The device through which this process pins memory.
     pub(crate) fn first_open() -> Option<&'static Self> {
-        in_use().next()
+        open_gpus().next()
     }
 
-    fn check<T>(&self, outcome: Outcome<T>) -> Result<T> {
-        outcome.map_err(|reason| Error::Device { context: self.context(), reason })
+    /// Turns a driver's failure into an error that names this device.
+    fn check<T>(&self, result: DriverResult<T>) -> Result<T> {
+        result.map_err(|reason| Error::Device { context: self.context(), reason })
     }
 }
 
@@ -144,14 +150,15 @@ impl Device for Gpu {
                 launches.sum(sum, terms, pass)?;
             }
         }
-        launches.submit().map(|()| transfer)
+        launches.submit()?;
+        Ok(transfer)
     }
 
     fn squared_norms(&self, blocks: &[(DType, Span<'_>)]) -> Result<Vec<f64>> {
         if blocks.is_empty() {
             return Ok(Vec::new());
         }
-        // Zeros are the norms of empty blocks, which get no launch.
+        // The results start as zeros, because empty blocks get no launch.
         let norms = self.storage.zeroed(blocks.len() * size_of::<f64>())?;
         let mut launches = Launches::new(self);
         for (index, &(dtype, block)) in blocks.iter().enumerate() {
@@ -163,13 +170,17 @@ impl Device for Gpu {
 
     fn update(&self, updates: &mut [Update<'_>]) -> Result<()> {
         let mut launches = Launches::new(self);
-        updates.iter().try_for_each(|update| launches.update(update))?;
+        for update in updates.iter() {
+            launches.update(update)?;
+        }
         launches.submit()
     }
 
     fn cast(&self, casts: &mut [Cast<'_>]) -> Result<()> {
         let mut launches = Launches::new(self);
-        casts.iter().try_for_each(|cast| launches.cast(cast))?;
+        for cast in casts.iter() {
+            launches.cast(cast)?;
+        }
         launches.submit()
     }
 
@@ -180,7 +191,7 @@ impl Device for Gpu {
     }
 }
 
-fn open_driver(context: Context) -> Outcome<Box<dyn Driver>> {
+fn open_driver(context: Context) -> DriverResult<Box<dyn Driver>> {
     let (backend, index) = match context {
         Context::Cuda(index) => (Backend::Cuda, index),
         Context::OpenCl(index) => (Backend::OpenCl, index),
@@ -199,7 +210,7 @@ fn element<E>(span: Span<'_>, index: usize) -> Span<'_> {
     span.slice(index * size_of::<E>()..(index + 1) * size_of::<E>())
 }
 
-/// Waits for a kernel's results.
+/// Waits for a kernel's results, and copies them to the host.
 fn fetch<E: Element>(results: Span<'_>) -> Result<Vec<E>> {
     Ok(Context::Pinned.storage()?.copy_of(results)?.elements()?.to_vec())
 }

@@ -1,7 +1,7 @@
 //! The OpenCL driver, which is loaded at run time.
 //!
-//! Memory is coarse-grained shared virtual memory. Unlike a buffer, that has plain addresses, so
-//! one table can name many slices, as in CUDA.
+//! Device memory is coarse-grained shared virtual memory. Unlike OpenCL's buffers, such memory has
+//! plain addresses, so one table can name many slices, as in CUDA.
 
 #![allow(unsafe_code)]
 
@@ -19,8 +19,9 @@ use opencl3::memory::{self, Buffer, ClMem};
 use opencl3::program::Program;
 use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING};
 use parking_lot::Mutex;
+use strum::VariantArray;
 
-use super::driver::{Address, Command, Driver, Event, Outcome, Stream};
+use super::driver::{Address, Command, Driver, DriverResult, Event, Stream};
 use super::launch::{Entry, GROUP_SIZE, Launch};
 use crate::dtype::DType;
 
@@ -38,27 +39,33 @@ pub(super) struct OpenCl {
     budget: Mutex<Budget>,
     /// The buffer behind each piece of pinned memory, by its address.
     pinned: Mutex<HashMap<usize, Buffer<u8>>>,
-    /// Locked through a launch, as a kernel holds its arguments.
-    built: Mutex<Built>,
+    /// The lock is held throughout a launch, because a kernel object stores its arguments.
+    cache: Mutex<KernelCache>,
 }
 
+/// The device's memory in bytes, and the size of each allocation.
 struct Budget {
     all: u64,
     left: u64,
     sizes: HashMap<Address, u64>,
 }
 
-/// Building takes seconds, so each program waits for its first use.
+/// The programs and kernels that have been built. Building takes seconds, so each program is built
+/// on first use.
 #[derive(Default)]
-struct Built {
+struct KernelCache {
     programs: HashMap<DType, Program>,
     kernels: HashMap<Entry, Kernel>,
 }
 
-struct OpenClEvent(&'static OpenCl, Option<opencl3::event::Event>);
+struct OpenClEvent {
+    driver: &'static OpenCl,
+    /// `None` until the event is first recorded.
+    marker: Option<opencl3::event::Event>,
+}
 
-/// The GPUs or, on a machine with none, the devices of any other kind.
-fn devices() -> Outcome<Vec<Device>> {
+/// Lists the GPUs or, on a machine with none, the devices of any other kind.
+fn devices() -> DriverResult<Vec<Device>> {
     let found = match device::get_all_devices(device::CL_DEVICE_TYPE_GPU) {
         Ok(gpus) if gpus.is_empty() => device::get_all_devices(device::CL_DEVICE_TYPE_ALL),
         gpus => gpus,
@@ -75,12 +82,12 @@ fn devices() -> Outcome<Vec<Device>> {
     }
 }
 
-pub(super) fn count() -> Outcome<u32> {
+pub(super) fn count() -> DriverResult<u32> {
     Ok(devices()?.len() as u32)
 }
 
 /// Refuses a device that cannot run the kernels, or would give other bits than the CPU.
-fn check_features(device: Device) -> Outcome {
+fn check_features(device: Device) -> DriverResult {
     let exact = device::CL_FP_DENORM | device::CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
     let coarse = device::CL_DEVICE_SVM_COARSE_GRAIN_BUFFER;
     let features = [
@@ -101,24 +108,25 @@ fn pointer(address: Address) -> *mut c_void {
 }
 
 impl OpenCl {
-    /// `index` is below the [`count`].
-    pub(super) fn open(index: u32) -> Outcome<Self> {
+    /// Opens the device at `index`, which must be below the [`count`].
+    pub(super) fn open(index: u32) -> DriverResult<Self> {
         let device = *devices()?.get(index as usize).ok_or("it has gone")?;
         check_features(device)?;
-        let (context, bytes) = (Context::from_device(&device)?, device.global_mem_size()?);
+        let context = Context::from_device(&device)?;
+        let bytes = device.global_mem_size()?;
         let queue = |_| CommandQueue::create_default_with_properties(&context, 0, 0);
         Ok(Self {
             name: device.name()?,
-            queues: Stream::ALL.into_iter().map(queue).collect::<Result<_, _>>()?,
+            queues: Stream::VARIANTS.iter().map(queue).collect::<Result<_, _>>()?,
             context,
             budget: Mutex::new(Budget { all: bytes, left: bytes, sizes: HashMap::new() }),
             pinned: Mutex::default(),
-            built: Mutex::default(),
+            cache: Mutex::default(),
         })
     }
 
-    fn kernel<'a>(&self, built: &'a mut Built, entry: Entry) -> Outcome<&'a Kernel> {
-        let program = match built.programs.entry(entry.dtype) {
+    fn kernel<'a>(&self, cache: &'a mut KernelCache, entry: Entry) -> DriverResult<&'a Kernel> {
+        let program = match cache.programs.entry(entry.dtype) {
             Occupied(known) => known.into_mut(),
             Vacant(new) => {
                 let options =
@@ -126,7 +134,7 @@ impl OpenCl {
                 new.insert(Program::create_and_build_from_source(&self.context, SOURCE, &options)?)
             }
         };
-        Ok(match built.kernels.entry(entry) {
+        Ok(match cache.kernels.entry(entry) {
             Occupied(known) => known.into_mut(),
             Vacant(new) => new.insert(Kernel::create(program, &entry.symbol())?),
         })
@@ -134,10 +142,11 @@ impl OpenCl {
 
     /// # Safety
     /// As for [`Driver::enqueue`].
-    unsafe fn launch(&self, queue: &CommandQueue, launch: &Launch) -> Outcome {
+    unsafe fn launch(&self, queue: &CommandQueue, launch: &Launch) -> DriverResult {
         let Launch { entry, table, addresses, .. } = launch;
-        let mut built = self.built.lock();
-        let (kernel, (width, rows)) = (self.kernel(&mut built, *entry)?, launch.grid());
+        let mut cache = self.cache.lock();
+        let kernel = self.kernel(&mut cache, *entry)?;
+        let (width, rows) = launch.grid();
         let group = [GROUP_SIZE as usize, 1];
         let threads = [width as usize * group[0], rows as usize];
         // SAFETY: the table is copied, not written, and the queue keeps the copy until the kernel
@@ -147,10 +156,12 @@ impl OpenCl {
             let words = table.as_ptr().cast_mut().cast();
             let table = Buffer::<u64>::create(&self.context, flags, table.len(), words)?;
             kernel.set_arg(0, &table.get())?;
-            let (used, bytes) = (kernel::CL_KERNEL_EXEC_INFO_SVM_PTRS, size_of_val(&addresses[..]));
+            let used = kernel::CL_KERNEL_EXEC_INFO_SVM_PTRS;
+            let bytes = size_of_val(&addresses[..]);
             kernel::set_kernel_exec_info(kernel.get(), used, bytes, addresses.as_ptr().cast())
                 .map_err(ClError)?;
-            let (threads, group) = (threads.as_ptr(), group.as_ptr());
+            let threads = threads.as_ptr();
+            let group = group.as_ptr();
             queue.enqueue_nd_range_kernel(kernel.get(), 2, ptr::null(), threads, group, &[])?;
         }
         Ok(())
@@ -162,34 +173,34 @@ impl Driver for OpenCl {
         &self.name
     }
 
-    fn memory(&self) -> Outcome<(u64, u64)> {
+    fn memory(&self) -> DriverResult<(u64, u64)> {
         let budget = self.budget.lock();
         Ok((budget.left, budget.all))
     }
 
-    fn alloc(&self, bytes: usize) -> Outcome<Option<Address>> {
+    fn alloc(&self, bytes: usize) -> DriverResult<Option<Address>> {
         let mut budget = self.budget.lock();
         let Some(left) = budget.left.checked_sub(bytes as u64) else { return Ok(None) };
         // SAFETY: the context is alive. The memory is uninitialised, but only the device reads it.
         let allocated =
             unsafe { memory::svm_alloc(self.context.get(), memory::CL_MEM_READ_WRITE, bytes, 0) };
-        Ok(allocated.ok().map(|pointer| pointer.expose_provenance() as Address).inspect(
-            |&address| {
-                budget.left = left;
-                budget.sizes.insert(address, bytes as u64);
-            },
-        ))
+        let Ok(pointer) = allocated else { return Ok(None) };
+        let address = pointer.expose_provenance() as Address;
+        budget.left = left;
+        budget.sizes.insert(address, bytes as u64);
+        Ok(Some(address))
     }
 
-    unsafe fn free(&self, address: Address) -> Outcome {
+    unsafe fn free(&self, address: Address) -> DriverResult {
         let budget = &mut *self.budget.lock();
         budget.left += budget.sizes.remove(&address).unwrap_or(0);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the memory came from `alloc`, and is unused.
         Ok(unsafe { memory::svm_free(self.context.get(), pointer(address)) }.map_err(ClError)?)
     }
 
-    fn alloc_pinned(&self, bytes: usize) -> Outcome<Option<NonNull<u8>>> {
-        let (queue, mut mapped) = (&self.queues[Stream::Upload as usize], ptr::null_mut());
+    fn alloc_pinned(&self, bytes: usize) -> DriverResult<Option<NonNull<u8>>> {
+        let queue = &self.queues[Stream::Upload as usize];
+        let mut mapped = ptr::null_mut();
         let access = memory::CL_MAP_READ | memory::CL_MAP_WRITE;
         // SAFETY: no host memory is handed in, and the buffer is kept for as long as its mapping.
         let buffer = unsafe {
@@ -207,13 +218,13 @@ impl Driver for OpenCl {
                     Ok(buffer)
                 })
         };
-        // Drivers have many codes for having no room.
+        // Drivers report a lack of memory with many different codes, so any failure counts as one.
         let Ok(buffer) = buffer else { return Ok(None) };
         self.pinned.lock().insert(mapped.addr(), buffer);
         Ok(NonNull::new(mapped.cast()))
     }
 
-    unsafe fn free_pinned(&self, pointer: NonNull<u8>) -> Outcome {
+    unsafe fn free_pinned(&self, pointer: NonNull<u8>) -> DriverResult {
         let queue = &self.queues[Stream::Upload as usize];
         let buffer = self.pinned.lock().remove(&pointer.addr().get()).ok_or("it is not pinned")?;
         // SAFETY: this is the buffer's mapping, which the caller has finished with.
@@ -221,7 +232,7 @@ impl Driver for OpenCl {
         Ok(queue.flush()?)
     }
 
-    unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> Outcome {
+    unsafe fn enqueue(&self, stream: Stream, command: Command<'_>) -> DriverResult {
         let queue = &self.queues[stream as usize];
         // SAFETY: the caller vouches for the memory.
         unsafe {
@@ -247,32 +258,35 @@ impl Driver for OpenCl {
         Ok(())
     }
 
-    fn drain(&self, stream: Stream) -> Outcome {
+    fn drain(&self, stream: Stream) -> DriverResult {
         Ok(self.queues[stream as usize].finish()?)
     }
 
-    fn event(&'static self) -> Outcome<Box<dyn Event>> {
-        Ok(Box::new(OpenClEvent(self, None)))
+    fn event(&'static self) -> DriverResult<Box<dyn Event>> {
+        Ok(Box::new(OpenClEvent { driver: self, marker: None }))
     }
 }
 
 impl Event for OpenClEvent {
-    fn record(&mut self, stream: Stream) -> Outcome {
-        let queue = &self.0.queues[stream as usize];
+    fn record(&mut self, stream: Stream) -> DriverResult {
+        let queue = &self.driver.queues[stream as usize];
         // SAFETY: the wait list is empty.
-        self.1 = Some(unsafe { queue.enqueue_marker_with_wait_list(&[])? });
+        self.marker = Some(unsafe { queue.enqueue_marker_with_wait_list(&[])? });
         // Another queue may only wait for what has been flushed.
         Ok(queue.flush()?)
     }
 
-    fn hold(&self, stream: Stream) -> Outcome {
-        let events = Vec::from_iter(self.1.as_ref().map(|event| event.get()));
+    fn block_stream(&self, stream: Stream) -> DriverResult {
+        let events = Vec::from_iter(self.marker.as_ref().map(|event| event.get()));
         // SAFETY: the event is alive, and of the queue's context.
-        unsafe { self.0.queues[stream as usize].enqueue_barrier_with_wait_list(&events)? };
+        unsafe { self.driver.queues[stream as usize].enqueue_barrier_with_wait_list(&events)? };
         Ok(())
     }
 
-    fn wait(&self) -> Outcome {
-        Ok(self.1.iter().try_for_each(|event| event.wait())?)
+    fn wait(&self) -> DriverResult {
+        if let Some(marker) = &self.marker {
+            marker.wait()?;
+        }
+        Ok(())
     }
 }

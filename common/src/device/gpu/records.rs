@@ -1,15 +1,15 @@
-//! Each kind of work as the record, and the shared scalars, that its kernel reads.
+//! Encodes each kind of work as the record and the shared scalars that its kernel reads.
 //!
-//! A launch is only sound if these are laid out as in `kernels.c`.
+//! A launch is sound only if these have the same layout as the structs in `kernels.c`.
 
-use super::launch::{Entry, Launches, Shared, pack, width};
+use super::launch::{Entry, Launches, SharedWords, pack, width};
 use crate::device::{Cast, Map, Sum, Term, Update};
 use crate::dtype::DType;
 use crate::optim::{Kernel, Step};
 use crate::storage::Span;
 use crate::{Result, invalid};
 
-/// The terms in one record. A longer sum takes several passes.
+/// The maximum number of terms in one record. A longer sum takes several passes.
 pub(super) const TERMS_PER_PASS: usize = 4;
 
 fn scalar(dtype: DType, value: f64) -> u64 {
@@ -17,7 +17,8 @@ fn scalar(dtype: DType, value: f64) -> u64 {
 }
 
 impl<'a> Launches<'a> {
-    /// Adds one pass of a sum, if it has that many. `terms` are the sum's, on the device.
+    /// Adds pass number `pass` of a sum, if the sum needs that many passes. `terms` are the sum's
+    /// terms, on the device.
     pub(super) fn sum(&mut self, sum: &'a Sum<'_>, terms: &[Term<'a>], pass: usize) -> Result<()> {
         let Sum { dtype, total, resume, divisor, .. } = sum;
         let rest = match terms.get(pass * TERMS_PER_PASS..) {
@@ -39,7 +40,8 @@ impl<'a> Launches<'a> {
             record.extend([self.read(term.elements, length, *dtype)?, scalar(*dtype, term.weight)]);
         }
         record.resize(record.len() + 2 * (TERMS_PER_PASS - count), 0);
-        // The kernel does not read this. It keeps the passes of one sum in separate launches.
+        // The kernel does not read the pass number. It only keeps the passes of one sum in separate
+        // launches.
         let shared = pack(DType::I64, &[pass as f64]);
         self.add(Entry { kernel: "sum", dtype: *dtype }, &shared, &record, width(length, *dtype));
         Ok(())
@@ -49,7 +51,7 @@ impl<'a> Launches<'a> {
         let length = values.len() / dtype.size();
         let record =
             [length as u64, self.read(values, length, dtype)?, self.write(result, 1, DType::F64)?];
-        self.add(Entry { kernel: "norm", dtype }, &Shared::default(), &record, 1);
+        self.add(Entry { kernel: "norm", dtype }, &SharedWords::default(), &record, 1);
         Ok(())
     }
 
@@ -59,12 +61,14 @@ impl<'a> Launches<'a> {
             invalid!("the optimizer lacks some of its state");
         };
         let length = weights.size() / dtype.size();
+        // The record has the length, and the addresses of the weights, the gradient, the new
+        // weights and up to three slots of state.
         let mut record = [length as u64, self.read(weights.span(), length, *dtype)?, 0, 0, 0, 0, 0];
         for (word, block) in record[3..].iter_mut().zip([&**fresh].into_iter().chain(state)) {
             *word = self.write(block.span(), length, *dtype)?;
         }
         record[2] = gradient.map_or(Ok(record[3]), |own| self.read(own.span(), length, *dtype))?;
-        let (kernel, shared) = optimizer(step, *dtype);
+        let (kernel, shared) = kernel_and_scalars(step, *dtype);
         self.add(Entry { kernel, dtype: *dtype }, &shared, &record, width(length, *dtype));
         Ok(())
     }
@@ -77,14 +81,15 @@ impl<'a> Launches<'a> {
             self.read(*source, length, *from)?,
             *from as u64,
         ];
-        // A thread takes eight elements, as if they had 16 bits.
+        // In a cast, a thread always takes eight elements, which is one vector of a 16-bit type.
         let width = width(length, DType::F16);
-        self.add(Entry { kernel: "cast", dtype: *to }, &Shared::default(), &record, width);
+        self.add(Entry { kernel: "cast", dtype: *to }, &SharedWords::default(), &record, width);
         Ok(())
     }
 
     pub(super) fn map(&mut self, map: &'a Map<'_>) -> Result<()> {
-        let (dtype, target) = (map.dtype, map.target.as_span());
+        let dtype = map.dtype;
+        let target = map.target.as_span();
         let length = target.len() / dtype.size();
         let record = [
             length as u64,
@@ -93,24 +98,29 @@ impl<'a> Launches<'a> {
             map.formula as u64,
             scalar(dtype, map.scalar),
         ];
-        self.add(Entry { kernel: "map", dtype }, &Shared::default(), &record, width(length, dtype));
+        self.add(
+            Entry { kernel: "map", dtype },
+            &SharedWords::default(),
+            &record,
+            width(length, dtype),
+        );
         Ok(())
     }
 }
 
-/// The kernel of a step, and its `Step` struct.
-fn optimizer(step: &Step, dtype: DType) -> (&'static str, Shared) {
+/// Returns the name of a step's kernel, and the scalars of its `Step` struct in `kernels.c`.
+fn kernel_and_scalars(step: &Step, dtype: DType) -> (&'static str, SharedWords) {
     let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = *step;
-    let with = |rule: &[f64]| {
+    let scalars = |rule: &[f64]| {
         pack(dtype, &[&[scale, decay_before_clip, clip, decay_after_clip, l1], rule].concat())
     };
     match kernel {
-        Kernel::Sgd { rate } => ("sgd", with(&[rate])),
+        Kernel::Sgd { rate } => ("sgd", scalars(&[rate])),
         Kernel::Momentum { momentum, gain, rate, lookahead } => {
-            ("momentum", with(&[momentum, gain, rate, lookahead]))
+            ("momentum", scalars(&[momentum, gain, rate, lookahead]))
         }
         Kernel::AdaGrad { keep, rate, eps_inside, eps_outside } => {
-            ("adagrad", with(&[keep, rate, eps_inside, eps_outside]))
+            ("adagrad", scalars(&[keep, rate, eps_inside, eps_outside]))
         }
         Kernel::RowWiseAdaGrad { .. } => unreachable!("servers take it only for tables"),
         Kernel::RmsProp {
@@ -128,13 +138,14 @@ fn optimizer(step: &Step, dtype: DType) -> (&'static str, Shared) {
                 (false, Some(_)) => "rmsprop_momentum",
                 (false, None) => "rmsprop",
             };
-            let (fade, momentum) = (1.0 - alpha, momentum.unwrap_or(0.0));
-            (kernel, with(&[alpha, fade, eps_inside, eps_outside, momentum, gain, rate, bound]))
+            let fade = 1.0 - alpha;
+            let momentum = momentum.unwrap_or(0.0);
+            (kernel, scalars(&[alpha, fade, eps_inside, eps_outside, momentum, gain, rate, bound]))
         }
         Kernel::Adam { beta1, beta2, keep, rate, eps, amsgrad } => {
             let kernel = if amsgrad { "amsgrad" } else { "adam" };
-            (kernel, with(&[beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, eps]))
+            (kernel, scalars(&[beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, eps]))
         }
-        Kernel::Ftrl { rate, beta, l1, l2 } => ("ftrl", with(&[rate, beta, l1, l2])),
+        Kernel::Ftrl { rate, beta, l1, l2 } => ("ftrl", scalars(&[rate, beta, l1, l2])),
     }
 }

@@ -1,4 +1,4 @@
-//! Takes the gradients of many sums to the device in one transfer.
+//! Uploads the gradients of many sums to the device in one transfer.
 
 use std::ops::Range;
 
@@ -8,9 +8,11 @@ use crate::device::{Context, Sum, Term};
 use crate::key::SLICE_BYTES;
 use crate::storage::{ALIGNMENT, Block, Span};
 
-/// Every term that is on the host, each aligned. The copy to pinned memory also decodes a compressed one.
+/// The device's copy of all the terms that were on the host, each at an aligned offset. Compressed
+/// terms are decoded as they are copied to pinned memory.
 pub(super) struct Staging {
     on_device: Block,
+    /// Where each term lies in `on_device`.
     terms: Vec<Range<usize>>,
 }
 
@@ -32,10 +34,10 @@ impl Staging {
         };
         let terms: Vec<_> = on_host.clone().map(place).collect();
 
-        // No two batches are alike, and few sizes make for a small pool.
+        // Batches vary in size. Rounding up to a few sizes keeps the pools small.
         let size = end.next_power_of_two().min(end.next_multiple_of(SLICE_BYTES));
-        let (on_device, mut pinned) =
-            (gpu.storage.alloc(size)?, Context::Pinned.storage()?.alloc(size)?);
+        let on_device = gpu.storage.alloc(size)?;
+        let mut pinned = Context::Pinned.storage()?.alloc(size)?;
         let bytes = pinned.bytes_mut()?;
         for ((term, codec, dtype, _), range) in on_host.zip(&terms) {
             match codec {
@@ -50,7 +52,8 @@ impl Staging {
         Ok((Self { on_device, terms }, transfer))
     }
 
-    /// The terms of the same sums, as they will lie on the device.
+    /// Returns the terms of each sum as they will lie on the device. `sums` must be the sums that
+    /// were uploaded.
     pub(super) fn terms<'a>(&'a self, sums: &'a [Sum<'_>]) -> Vec<Vec<Term<'a>>> {
         let mut staged = self.terms.iter().map(|range| self.on_device.span().slice(range.clone()));
         let mut moved = |term: &Term<'a>| match term.elements {

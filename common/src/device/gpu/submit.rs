@@ -1,8 +1,9 @@
-//! The safe ways to queue work.
+//! Safe functions that queue work on a GPU.
 //!
 //! Device memory outlives its work because an [`Allocation`](super::Allocation) waits before it is
 //! freed, and [`Streams`](super::streams::Streams) orders the work on it. Host memory has no such
-//! guard, so a function here either waits for its transfer or owns the memory until that is over.
+//! guard, so each function here either waits for its transfer or owns the memory until the transfer
+//! is over.
 
 #![allow(unsafe_code)]
 
@@ -11,28 +12,29 @@ use super::{Gpu, Region};
 use crate::Result;
 use crate::storage::Block;
 
-/// An upload that may still be under way. Dropping it waits for that, which costs nothing once the host
-/// has waited for any work that follows from it.
+/// An upload that may still be under way. Dropping this waits for the upload, which costs nothing
+/// if the host has already waited for work that depends on it.
 #[derive(Default)]
 pub struct Transfer {
-    // The fields are dropped in this order.
-    _queued: Option<Transfers>,
+    // Fields are dropped in order, so the wait comes before the source is freed.
+    _queued: Option<PendingTransfers>,
     _source: Option<Block>,
 }
 
 impl Transfer {
-    /// Queues an upload of as much of `source` as `target` takes.
+    /// Queues an upload that fills `target` from the start of `source`.
     pub(super) fn start(source: Block, target: Region<'_>) -> Result<Self> {
-        let (gpu, bytes) = (target.gpu(), &source.bytes()?[..target.len()]);
+        let gpu = target.gpu();
+        let bytes = &source.bytes()?[..target.len()];
         let command = Command::Upload {
             source: bytes.as_ptr(),
             target: target.address(),
             bytes: bytes.len(),
         };
-        // SAFETY: the block's memory does not move with it, and is freed only after the wait.
+        // SAFETY: moving the block does not move its memory, which is freed only after the wait.
         let mark = unsafe { gpu.submit(Stream::Upload, &[], &[target], [command])? };
         Ok(Self {
-            _queued: Some(Transfers(Stream::Upload, vec![(gpu, mark)])),
+            _queued: Some(PendingTransfers { stream: Stream::Upload, marks: vec![(gpu, mark)] }),
             _source: Some(source),
         })
     }
@@ -44,12 +46,12 @@ impl std::fmt::Debug for Transfer {
     }
 }
 
-/// Uploads, and waits for that. Both sides of each have the same size.
+/// Uploads each source to its target, which has the same size, and waits for all the uploads.
 pub(crate) fn upload(uploads: &[(&[u8], Region<'_>)]) -> Result<()> {
-    let mut transfers = Transfers(Stream::Upload, Vec::new());
+    let mut transfers = PendingTransfers { stream: Stream::Upload, marks: Vec::new() };
     for uploads in uploads.chunk_by(|a, b| a.1.context() == b.1.context()) {
-        let (gpu, targets) =
-            (uploads[0].1.gpu(), Vec::from_iter(uploads.iter().map(|each| each.1)));
+        let gpu = uploads[0].1.gpu();
+        let targets = Vec::from_iter(uploads.iter().map(|each| each.1));
         let commands = uploads.iter().map(|(source, target)| {
             assert_eq!(source.len(), target.len());
             Command::Upload {
@@ -59,24 +61,27 @@ pub(crate) fn upload(uploads: &[(&[u8], Region<'_>)]) -> Result<()> {
             }
         });
         // SAFETY: the sources stay borrowed until `transfers` has waited, even in a panic.
-        transfers.1.push((gpu, unsafe { gpu.submit(Stream::Upload, &[], &targets, commands)? }));
+        let mark = unsafe { gpu.submit(Stream::Upload, &[], &targets, commands)? };
+        transfers.marks.push((gpu, mark));
     }
     transfers.wait()
 }
 
-/// Downloads, and waits for that. Both sides of each have the same size.
+/// Downloads each source to its target, which has the same size, and waits for all the downloads.
 pub(crate) fn download(downloads: &mut [(Region<'_>, &mut [u8])]) -> Result<()> {
-    let mut transfers = Transfers(Stream::Download, Vec::new());
+    let mut transfers = PendingTransfers { stream: Stream::Download, marks: Vec::new() };
     for downloads in downloads.chunk_by_mut(|a, b| a.0.context() == b.0.context()) {
         let sources = Vec::from_iter(downloads.iter().map(|each| each.0));
         let commands = downloads.iter_mut().map(|(source, target)| {
             assert_eq!(source.len(), target.len());
-            let (bytes, target) = (target.len(), target.as_mut_ptr());
+            let bytes = target.len();
+            let target = target.as_mut_ptr();
             Command::Download { source: source.address(), target, bytes }
         });
         let gpu = sources[0].gpu();
         // SAFETY: the targets stay borrowed until `transfers` has waited, even in a panic.
-        transfers.1.push((gpu, unsafe { gpu.submit(Stream::Download, &sources, &[], commands)? }));
+        let mark = unsafe { gpu.submit(Stream::Download, &sources, &[], commands)? };
+        transfers.marks.push((gpu, mark));
     }
     transfers.wait()
 }
@@ -99,11 +104,11 @@ pub(crate) fn zero(target: Region<'_>) -> Result<()> {
 }
 
 impl Gpu {
-    /// Returns the mark of the work.
+    /// Queues `commands` on `stream`, and returns their mark.
     ///
     /// # Safety
-    /// The commands use no device memory but the regions named, which are on this device, and
-    /// their host memory stays valid until the mark.
+    /// The commands must use no device memory but the regions in `reads` and `writes`, which must
+    /// be on this device. Their host memory must stay valid until the submission has run.
     pub(super) unsafe fn submit<'a>(
         &self,
         stream: Stream,
@@ -113,7 +118,7 @@ impl Gpu {
     ) -> Result<u64> {
         let reads = Vec::from_iter(reads.iter().map(|region| region.fences()));
         let writes = Vec::from_iter(writes.iter().map(|region| region.fences()));
-        // Made first, so that nothing can panic once some are queued.
+        // The commands are built first, so that nothing can panic once some of them are queued.
         let commands = Vec::from_iter(commands);
         // SAFETY: the caller vouches for the memory, and `streams` for the order of work on it.
         let enqueue = |command| unsafe { self.driver.enqueue(stream, command) };
@@ -124,18 +129,25 @@ impl Gpu {
     }
 }
 
-/// Transfers under way on one stream of each device. Dropping it waits for them.
-struct Transfers(Stream, Vec<(&'static Gpu, u64)>);
+/// Transfers that are under way on the same stream of one or more devices. Dropping this waits for
+/// them.
+struct PendingTransfers {
+    stream: Stream,
+    marks: Vec<(&'static Gpu, u64)>,
+}
 
-impl Transfers {
+impl PendingTransfers {
+    /// Waits for every transfer, even after one has failed, and returns the first error.
     fn wait(&mut self) -> Result<()> {
-        let waits = self.1.drain(..).map(|(gpu, mark)| gpu.check(gpu.streams.wait(self.0, mark)));
+        let waits =
+            self.marks.drain(..).map(|(gpu, mark)| gpu.check(gpu.streams.wait(self.stream, mark)));
         waits.fold(Ok(()), Result::and)
     }
 }
 
-impl Drop for Transfers {
+impl Drop for PendingTransfers {
     fn drop(&mut self) {
-        let _an_earlier_error_is_on_its_way = self.wait();
+        // A drop cannot return an error, and often an earlier error is already being returned.
+        let _ = self.wait();
     }
 }

@@ -1,7 +1,7 @@
 """Compiles kernels.c to the PTX that the binary embeds, and checks what ptxas makes of it.
 
-Run it after any change to the kernels, with the packages of .ci/requirements.txt. They pin the
-first NVRTC of CUDA 12, whose PTX every driver of CUDA 12 and 13 accepts.
+Run it after any change to the kernels, with the packages of .ci/requirements.txt. That file pins
+the first NVRTC of CUDA 12, whose PTX every driver of CUDA 12 and 13 accepts.
 """
 
 import argparse
@@ -15,18 +15,20 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ELEMENTS = ["f32", "f64", "f16", "bf16", "i32", "i64"]
-# Without contraction, products and sums carry a rounding mode, so the driver cannot fuse them.
+# With --fmad=false, each product and sum carries a rounding mode, so the driver cannot fuse them.
 OPTIONS = ["--gpu-architecture=compute_70", "--fmad=false"]
 TARGETS = ["sm_80", "sm_90"]
 
 
-def installed(package: str, path: str) -> str:
+def package_file(package: str, path: str) -> str:
+    """Returns the location of a file of an installed package."""
     return str(distribution(package).locate_file(path))
 
 
 def compile_ptx(element: str) -> str:
-    folder = installed("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib")
-    # NVRTC opens this one by name, and its folder is on no search path.
+    """Compiles the kernels for one element type with NVRTC, and returns their PTX."""
+    folder = package_file("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib")
+    # NVRTC opens the builtins by name, and their folder is on no search path.
     ctypes.CDLL(f"{folder}/libnvrtc-builtins.so.12.0")
     nvrtc = ctypes.CDLL(f"{folder}/libnvrtc.so.12")
     source = b"".join((HERE / name).read_bytes() for name in ["cuda.h", "elements.h", "kernels.c"])
@@ -46,7 +48,8 @@ def compile_ptx(element: str) -> str:
     return output("PTX")
 
 
-def inspect(ptx: str) -> None:
+def check_instructions(ptx: str) -> None:
+    """Exits if a kernel rounds differently from the CPU, or lacks 16-byte loads and stores."""
     for name, body in re.findall(r"\.entry (\w+)(.*?)^}$", ptx, re.DOTALL | re.MULTILINE):
         if re.search(r"\bfma\.|\.approx\b|\.ftz\b", body):
             sys.exit(f"{name} has an instruction that rounds differently from the CPU")
@@ -56,7 +59,8 @@ def inspect(ptx: str) -> None:
 
 
 def assemble(path: Path, target: str) -> None:
-    ptxas = installed("nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/bin/ptxas")
+    """Assembles the PTX for one GPU architecture, and exits if a kernel uses local memory."""
+    ptxas = package_file("nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/bin/ptxas")
     command = [ptxas, "--verbose", f"--gpu-name={target}", f"--output-file={os.devnull}", str(path)]
     report = subprocess.run(command, check=True, stderr=subprocess.PIPE, text=True).stderr
     if set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) != {"0"}:
@@ -71,7 +75,7 @@ def main() -> None:
     check = parser.parse_args().check
     for element in ELEMENTS:
         path, ptx = HERE / "ptx" / f"{element}.ptx", compile_ptx(element)
-        inspect(ptx)
+        check_instructions(ptx)
         if not check:
             path.write_text(ptx)
         elif path.read_text() != ptx:
