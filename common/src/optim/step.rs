@@ -66,8 +66,9 @@ pub enum Kernel {
         /// The term that is added after the square root.
         eps_outside: f64,
     },
-    /// With `s` and `m` the averages of `G²` and, if centered, of `G`: `v = momentum·v + gain·G /
-    /// (√(s - m² + eps_inside) + eps_outside); w = clamp(w - rate·v, ±bound)`
+    /// With `s` and `m` the averages of `G²` and, if centered, of `G`:
+    /// `v = momentum·v + gain·G / (√(s - m² + eps_inside) + eps_outside)`, and then
+    /// `w = clamp(w - rate·v, ±bound)`
     RmsProp {
         /// The decay of the averages.
         alpha: f64,
@@ -102,8 +103,8 @@ pub enum Kernel {
         /// Whether to use the largest `s` so far.
         amsgrad: bool,
     },
-    /// `z += G - (√(s + G²) - √s)·w / rate; s += G²; w = -shrink(z, l1) / ((beta + √s) / rate +
-    /// l2)`
+    /// `z += G - (√(s + G²) - √s)·w / rate; s += G²`, and then
+    /// `w = -shrink(z, l1) / ((beta + √s) / rate + l2)`
     Ftrl {
         /// The learning rate.
         rate: f64,

@@ -141,7 +141,7 @@ impl OpenCl {
     }
 
     /// # Safety
-    /// As for [`Driver::enqueue`].
+    /// The conditions of [`Driver::enqueue`] apply.
     unsafe fn launch(&self, queue: &CommandQueue, launch: &Launch) -> DriverResult {
         let Launch { entry, table, addresses, .. } = launch;
         let mut cache = self.cache.lock();
