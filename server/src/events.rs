@@ -1,4 +1,4 @@
-//! What the state machine is told, and what it wants done.
+//! The events that the server's state machine takes, and the actions that it returns.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,75 +14,111 @@ use crate::store::Store;
 use crate::versions::{Milestone, SaveTask};
 use crate::work::{Report, Work};
 
-/// What a [`Server`](crate::Server) is told.
+/// An input to a [`Server`](crate::Server).
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Event {
+    /// Something has happened to the shard with this number.
     Shard(u32, ShardEvent),
+    /// News from the server's session with the scheduler.
     Notice(Notice),
+    /// Time has passed. The driver sends this at regular intervals.
     Tick,
 }
 
-/// What happens to one shard.
+/// An event that concerns one shard.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum ShardEvent {
+    /// The peer has opened a stream to the shard.
     Connected(Peer),
+    /// The peer's stream has closed.
     Disconnected(Peer),
+    /// The peer has sent a request.
     Request(Peer, Request),
-    /// The result of an [`Action::Compute`]. Those of one bucket come in order.
+    /// The result of an [`Action::Compute`]. The results of one bucket arrive in order.
     Computed(BucketId, Report),
-    /// The time of an [`Action::StartGrace`] has passed.
+    /// The timer of an [`Action::StartGrace`] has expired.
     GraceOver(Grace),
-    /// A long load or save is moving on.
+    /// A long load or save has made progress, so the job has not stalled.
     Progressed,
-    /// An [`Action::Save`] has brought the draft of this number so far, or has failed to.
+    /// An [`Action::Save`] has reached this milestone of the numbered draft, or has failed to.
     Saved(u64, Milestone, Result<Bytes, String>),
     /// The result of an [`Action::Command`] or an [`Action::Checkpoint`].
     Commanded {
+        /// The rank of the worker that sent the command.
         worker: u32,
+        /// The worker's number for the command.
         sequence: u64,
+        /// The body of the reply, or the text of the error.
         result: Result<Bytes, String>,
     },
     /// The backup of this rank has answered on a new stream.
     BackupConnected(u32),
+    /// The stream to the backup of this rank has closed, or could not be opened.
     BackupDisconnected(u32, Outage),
+    /// The backup of this rank has sent a reply.
     BackupReplied(u32, Reply),
 }
 
-/// What a quorum's timer is for.
+/// Identifies a grace period: the time for which a quorum waits for stragglers.
 #[derive(Debug, Clone, Copy)]
 pub enum Grace {
-    /// A bucket's round of this number.
+    /// The grace period of a bucket's round with this number.
     Round(BucketId, u64),
-    /// A series' attempt of this number.
+    /// The grace period of a series' attempt with this number.
     Attempt(SeriesId, u64),
 }
 
-/// What a shard wants done.
+/// Something that the driver must do for a shard.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Action {
-    /// Send this, if the peer is connected.
+    /// Send this reply, if the peer is connected.
     Reply(Peer, Reply),
-    /// End the streams of that peer, or of all. Nothing more may come from them.
+    /// End the streams of this peer or, with `None`, of all peers. The driver must deliver no more
+    /// events from those streams.
     HangUp(Option<Peer>),
-    /// Keep a stream to the backup of this rank, at this address and in place of any earlier one, or have none.
+    /// Keep a stream open to the backup of this rank, at the given address and in place of any
+    /// earlier stream. With `None`, only close the earlier stream.
     DialBackup(u32, Option<(String, Sender)>),
-    /// Send this to that backup, if it is connected.
+    /// Send this request to the backup of this rank, if the backup is connected.
     Log(u32, Request),
-    /// Have the store do this, after the earlier work of its bucket.
-    Compute { bucket: BucketId, store: Arc<Store>, work: Work },
-    /// Start a quorum's timer.
+    /// Run work on a store, after all earlier work of the same bucket.
+    Compute {
+        /// The bucket that the report goes to.
+        bucket: BucketId,
+        /// The bucket's store.
+        store: Arc<Store>,
+        /// What the store is to do.
+        work: Work,
+    },
+    /// Send [`ShardEvent::GraceOver`] after this much time.
     StartGrace(Grace, Duration),
-    /// Run the controller.
-    Command { worker: u32, sequence: u64, id: i32, body: Bytes },
-    /// Carry out an order to load a checkpoint, on these buckets. Each has one key.
-    Checkpoint { worker: u32, sequence: u64, body: Bytes, stores: Vec<(BucketId, Arc<Store>)> },
-    /// Do this for the draft of this number.
+    /// Run the user's controller, and send [`ShardEvent::Commanded`] with the result.
+    Command {
+        /// The rank of the worker that sent the command.
+        worker: u32,
+        /// The worker's number for the command.
+        sequence: u64,
+        /// The id that the user gave the command.
+        id: i32,
+        /// The bytes that the user gave the command.
+        body: Bytes,
+    },
+    /// Carry out a worker's order about loading a checkpoint, and send [`ShardEvent::Commanded`]
+    /// with the result.
+    Checkpoint {
+        /// The rank of the worker that sent the order.
+        worker: u32,
+        /// The worker's number for the order, which it counts among its commands.
+        sequence: u64,
+        /// The encoded order.
+        body: Bytes,
+        /// The buckets that a load may fill. Each has exactly one key.
+        stores: Vec<(BucketId, Arc<Store>)>,
+    },
+    /// Carry out this task for the draft with this number.
     Save(u64, SaveTask),
-    /// Tell the session with the scheduler.
+    /// Pass this event to the server's session with the scheduler.
     Member(member::Event),
-    /// This thread has no more to do.
+    /// Stop this thread, with this result.
     Exit(Result<()>),
 }

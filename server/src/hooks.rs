@@ -13,19 +13,19 @@ use gradmill_net::member::Health;
 use gradmill_proto::data::MAX_COMMAND_BYTES;
 use parking_lot::Mutex;
 
-/// An error's text goes into a reply for every slice, so it is cut to this many characters.
+/// A hook's error text goes into a reply for every slice, so it is cut to this many characters.
 const MAX_ERROR_CHARS: usize = 300;
 
-/// Any error. Its text reaches the workers.
+/// The error that a hook returns, which may be of any type. Its text reaches the workers.
 pub type HookError = Box<dyn std::error::Error + Send + Sync>;
 
 type Updater = dyn FnMut(UpdateCall<'_>) -> Result<(), HookError> + Send;
 type Controller = dyn FnMut(CommandCall<'_>) -> Result<Vec<u8>, HookError> + Send;
 
-/// One round of one slice, for an updater.
+/// The arguments of an updater: one round of one slice.
 ///
-/// A key of up to 1 MiB is one slice, in its own shape; a larger one comes as flat slices. The
-/// arrays of a 16-bit key are f32. They are on the server's device.
+/// A key of up to 1 MiB is one slice, in its own shape; a larger key comes as flat slices. The
+/// arrays are on the server's device, and are f32 if the key has a 16-bit type.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct UpdateCall<'a> {
@@ -49,7 +49,7 @@ pub struct CommandCall<'a> {
     pub server: u32,
     /// The rank of the worker that sent it.
     pub worker: u32,
-    /// The number that the worker gave. None is reserved.
+    /// The number that the worker gave the command. No number is reserved.
     pub id: i32,
     /// The bytes that the worker gave.
     pub body: &'a [u8],
@@ -57,15 +57,15 @@ pub struct CommandCall<'a> {
     pub health: &'a Health,
 }
 
-/// The updater and controller of a server. They run one call at a time. A failure
-/// or a panic is an error for the workers concerned, and the server goes on.
+/// The updater and controller of a server. Only one call of either runs at a time. If a hook fails
+/// or panics, the workers concerned get an error and the server goes on.
 #[derive(Default)]
 pub struct Hooks(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
     functions: Mutex<Functions>,
-    /// Readable while a hook is running.
+    /// Kept outside the lock, so that it can be read while a hook is running.
     has_updater: AtomicBool,
 }
 
@@ -76,7 +76,7 @@ struct Functions {
 }
 
 impl Hooks {
-    /// No updater and no controller.
+    /// Returns hooks with no updater and no controller.
     pub fn new() -> Self {
         Self::default()
     }
@@ -102,7 +102,7 @@ impl Hooks {
         self
     }
 
-    /// Another handle. A hook that is set on either is set on both.
+    /// Returns another handle to the same hooks. A hook that is set on either is set on both.
     #[doc(hidden)]
     pub fn share(&self) -> Self {
         Self(self.0.clone())
@@ -112,20 +112,18 @@ impl Hooks {
         self.0.has_updater.load(Ordering::Acquire)
     }
 
+    /// Calls the updater, if there is one.
     pub(crate) fn update(&self, call: UpdateCall<'_>) -> Result<()> {
-        self.0
-            .functions
-            .lock()
-            .updater
-            .as_mut()
-            .map_or(Ok(()), |updater| guarded("updater", || updater(call)))
+        let Some(updater) = &mut self.0.functions.lock().updater else { return Ok(()) };
+        call_hook("updater", || updater(call))
     }
 
+    /// Calls the controller, and returns its reply.
     pub(crate) fn command(&self, call: CommandCall<'_>) -> Result<Bytes> {
         let Some(controller) = &mut self.0.functions.lock().controller else {
             invalid!("it has no controller; start it through run_server with one");
         };
-        let reply = guarded("controller", || controller(call))?;
+        let reply = call_hook("controller", || controller(call))?;
         if reply.len() > MAX_COMMAND_BYTES {
             invalid!(
                 "a controller's reply has at most {MAX_COMMAND_BYTES} bytes, not {}",
@@ -142,7 +140,8 @@ impl fmt::Debug for Hooks {
     }
 }
 
-fn guarded<T>(name: &'static str, hook: impl FnOnce() -> Result<T, HookError>) -> Result<T> {
+/// Calls a hook, and turns its failure or panic into an error with a text of bounded length.
+fn call_hook<T>(name: &'static str, hook: impl FnOnce() -> Result<T, HookError>) -> Result<T> {
     let problem = match catch_panic(name, hook) {
         Ok(Ok(output)) => return Ok(output),
         Ok(Err(error)) => format!("failed: {error}"),

@@ -1,9 +1,10 @@
 //! A server of a gradmill job: it holds buckets of the weights, collects each round's pushes, and
-//! updates. This crate is internal: depend on `gradmill` instead.
+//! updates the weights. This crate is internal: depend on `gradmill` instead.
 //!
 //! Each of a server's threads runs one [`Server`], a state machine that decides what happens to the
-//! buckets of its shards, and in which order. It does no I/O and runs no kernel: it hands [`Work`] to
-//! each bucket's [`Store`]. The driver that [`start`] creates carries that out, and moves the messages.
+//! buckets of its shards, and in which order. The state machine does no I/O and runs no kernel: it
+//! hands out [`Work`] for each bucket's [`Store`]. The driver, which [`start`] creates, runs that
+//! work and moves the messages.
 
 mod bucket;
 mod budget;

@@ -20,29 +20,33 @@ use crate::events::{Action, Event};
 use crate::resources::{Pools, Resources};
 use crate::shard::Shard;
 
-/// What a server knows of the scheduler.
-enum Contact {
+/// The state of a server's connection to the scheduler.
+enum SchedulerContact {
     Up,
+    /// The connection is lost, but may come back.
     Down,
+    /// The server has stopped waiting for the scheduler. It exits with this error once its workers
+    /// have gone too.
     Gone(Error),
 }
 
-/// The shards that one thread of a server holds.
+/// The state machine of one of a server's threads. It holds that thread's shards.
 pub struct Server {
-    /// Ascending. Those of which the server has no copy are empty.
+    /// In ascending order of their numbers. A shard of which this server has no copy is empty.
     shards: Vec<Shard>,
-    /// That of the whole server.
+    /// The memory budget, which all threads of the server share.
     pub(crate) budget: Arc<Budget>,
-    scheduler: Contact,
-    /// Whether a worker that this server no longer hears must be the end of the job.
-    judges_workers: bool,
+    scheduler: SchedulerContact,
+    /// Whether the loss of any worker ends the job. If so, the server reports such a loss itself
+    /// while it cannot reach the scheduler.
+    fails_on_worker_loss: bool,
     report_interval: Duration,
     next_report: Instant,
 }
 
 impl Server {
-    /// The state machines of a server that has just joined its job: one for each of
-    /// `threads`, or fewer if it has fewer shards. The first event of each must be a tick.
+    /// Creates the state machines of a server that has just joined its job: one for each of
+    /// `threads`, or fewer if the server has fewer shards. The first event of each must be a tick.
     pub fn for_threads(
         config: &NodeConfig,
         job: &Job,
@@ -50,7 +54,8 @@ impl Server {
         threads: &[Pools],
         now: Instant,
     ) -> Vec<Self> {
-        let (budget, job) = (Budget::new(config.memory_limit), &Arc::new(job.clone()));
+        let budget = Budget::new(config.memory_limit);
+        let job = &Arc::new(job.clone());
         let count = threads.len().min(job.shards_per_server() as usize);
         let server = |(thread, host): (u32, &Pools)| {
             let shard = |number: u32| {
@@ -62,8 +67,9 @@ impl Server {
             Self {
                 shards: (0..job.num_shards()).filter(is_ours).map(shard).collect(),
                 budget: budget.clone(),
-                scheduler: Contact::Up,
-                judges_workers: !job.is_replicated && job.on_worker_loss == OnWorkerLoss::Fail,
+                scheduler: SchedulerContact::Up,
+                fails_on_worker_loss: !job.is_replicated
+                    && job.on_worker_loss == OnWorkerLoss::Fail,
                 report_interval: job.heartbeats.interval / 2,
                 next_report: now,
             }
@@ -71,12 +77,13 @@ impl Server {
         (0..).zip(&threads[..count]).map(server).collect()
     }
 
-    /// The numbers of its shards.
+    /// The numbers of this thread's shards.
     pub fn shards(&self) -> impl Iterator<Item = u32> {
         self.shards.iter().map(|shard| shard.number)
     }
 
-    /// Whether this sender may have a stream now. No event may come from one that may not.
+    /// Checks whether `sender` may open a stream now. The driver must deliver no events from a
+    /// sender that is refused.
     pub fn admits(&self, sender: &Sender) -> Result<(), Outage> {
         let shard = self.shards.iter().find(|shard| shard.number == sender.shard);
         shard
@@ -84,13 +91,13 @@ impl Server {
             .admits(sender)
     }
 
-    /// Takes one event, and returns what is to be done, each thing with the shard that it is for.
+    /// Handles one event, and returns the resulting actions, each with the number of its shard.
     pub fn step(&mut self, now: Instant, event: Event) -> impl Iterator<Item = (u32, Action)> {
-        let mut concerned = 0..self.shards.len();
+        let mut affected = 0..self.shards.len();
         match event {
             Event::Shard(number, event) => {
                 let found = self.shards.binary_search_by_key(&number, |shard| shard.number);
-                concerned = found.map_or(0..0, |index| index..index + 1);
+                affected = found.map_or(0..0, |index| index..index + 1);
                 if let Ok(index) = found {
                     self.shards[index].step(now, event);
                 }
@@ -98,37 +105,45 @@ impl Server {
             Event::Notice(notice) => self.notice(now, notice),
             Event::Tick => self.tick(now),
         }
-        self.shards[concerned].iter_mut().flat_map(Shard::actions)
+        self.shards[affected].iter_mut().flat_map(Shard::actions)
     }
 
-    /// Panics if a shard or a bucket has broken one of the rules that their types state.
+    /// Panics if a shard or a bucket has broken one of the invariants that its type states.
     pub fn check_invariants(&self) {
-        self.shards.iter().for_each(Shard::check_invariants);
+        for shard in &self.shards {
+            shard.check_invariants();
+        }
     }
 
-    /// Those of a server's figures that come from these shards. It lists every table.
+    /// Returns these shards' part of the server's figures. `largest_tables` lists every table, and
+    /// the driver picks the largest.
     pub(crate) fn figures(&self) -> Figures {
-        let (mut figures, mut tables) = (Figures::default(), BTreeMap::new());
-        self.shards.iter().for_each(|shard| shard.add_figures(&mut figures, &mut tables));
+        let mut figures = Figures::default();
+        let mut tables = BTreeMap::new();
+        for shard in &self.shards {
+            shard.add_figures(&mut figures, &mut tables);
+        }
         figures.largest_tables.extend(tables);
         figures
     }
 
     fn notice(&mut self, now: Instant, notice: Notice) {
         match notice {
-            Notice::Pulse(_) => self.scheduler = Contact::Up,
-            Notice::SchedulerDown => self.scheduler = Contact::Down,
-            Notice::SchedulerGone(error) => self.scheduler = Contact::Gone(error),
+            Notice::Pulse(_) => self.scheduler = SchedulerContact::Up,
+            Notice::SchedulerDown => self.scheduler = SchedulerContact::Down,
+            Notice::SchedulerGone(error) => self.scheduler = SchedulerContact::Gone(error),
             Notice::Changed(job) => {
                 let job = Arc::new(job);
-                self.shards.iter_mut().for_each(|shard| shard.see(now, &job))
+                for shard in &mut self.shards {
+                    shard.update_job(now, &job);
+                }
             }
             Notice::Ended(result) => {
                 // A worker that cannot hear the scheduler learns the cause this way.
                 if let Err(Error::Job(failure)) = &result {
-                    self.shards
-                        .iter_mut()
-                        .for_each(|shard| shard.tell_all(Reply::Failed(failure.clone())));
+                    for shard in &mut self.shards {
+                        shard.reply_to_all(Reply::Failed(failure.clone()));
+                    }
                 }
                 self.act(Action::Exit(result));
             }
@@ -137,37 +152,43 @@ impl Server {
     }
 
     fn tick(&mut self, now: Instant) {
-        self.shards.iter_mut().for_each(|shard| shard.tick(now));
+        for shard in &mut self.shards {
+            shard.tick(now);
+        }
         if now >= self.next_report {
             self.next_report = now + self.report_interval;
-            // Every round has a moment in which somebody is missing.
+            // Short waits are left out, because every round briefly waits for some worker.
             let cutoff = now.checked_sub(self.report_interval).unwrap_or(now);
-            let activity = merged(self.shards.iter_mut().map(|shard| shard.activity(now, cutoff)));
+            let activity =
+                merge_activities(self.shards.iter_mut().map(|shard| shard.activity(now, cutoff)));
             self.act(Action::Member(member::Event::Activity(activity)));
         }
         // Without a scheduler, the server must notice for itself that the job is over.
         match &self.scheduler {
-            Contact::Up => {}
-            Contact::Gone(error) if self.shards.iter().all(|shard| shard.is_deserted(now)) => {
+            SchedulerContact::Up => {}
+            SchedulerContact::Gone(error)
+                if self.shards.iter().all(|shard| shard.is_deserted(now)) =>
+            {
                 self.act(Action::Exit(Err(error.clone())))
             }
-            _ if self.judges_workers => {
+            _ if self.fails_on_worker_loss => {
                 if let Some(shard) = self.shards.iter_mut().find(|shard| shard.is_serving()) {
-                    shard.judge_workers(now);
+                    shard.fail_if_worker_lost(now);
                 }
             }
             _ => {}
         }
     }
 
+    /// Queues an action that concerns the whole thread. The first shard carries it.
     fn act(&mut self, action: Action) {
         self.shards[0].act(action);
     }
 }
 
-/// What several shards or threads are doing together. Of the waits among the same nodes, it keeps the
-/// longest.
-pub(crate) fn merged(activities: impl Iterator<Item = Activity>) -> Activity {
+/// Merges the activity of several shards or threads. If several waits have the same waiting and
+/// awaited nodes, only the longest is kept.
+pub(crate) fn merge_activities(activities: impl Iterator<Item = Activity>) -> Activity {
     let mut all = Activity::default();
     for Activity { progress, waits, parked, shard_bytes, .. } in activities {
         all.shard_bytes.extend(shard_bytes);

@@ -4,12 +4,15 @@ use std::time::{Duration, Instant};
 
 use gradmill_proto::figures::Rounds;
 
+/// Counts a shard's rounds, their durations, and the time spent waiting for each worker.
 #[derive(Debug)]
 pub(crate) struct Meter {
     pub(crate) rounds: Rounds,
-    /// By rank. Many buckets wait for a worker at once, and that time must count once.
+    /// By rank, the time up to which waiting for that worker has been counted. Many buckets wait
+    /// for a worker at once, and that time must count only once.
     counted_until: Vec<Instant>,
-    /// Until then, collectives stand in for steps.
+    /// Whether any round or step of a user's key has been committed. Until then, collectives are
+    /// counted in place of steps.
     has_seen_keys: bool,
 }
 
@@ -19,17 +22,18 @@ impl Meter {
         Self { rounds, counted_until: vec![now; workers], has_seen_keys: false }
     }
 
-    /// Another worker has waited for worker `rank` from `since` until `now`.
+    /// Records that another worker has waited for worker `rank` from `since` until `now`.
     pub(crate) fn awaited(&mut self, rank: u32, since: Instant, now: Instant) {
         let counted_until = std::mem::replace(&mut self.counted_until[rank as usize], now);
         self.rounds.awaited[rank as usize] += now - since.max(counted_until);
     }
 
-    /// Counts a bucket's round. `last` is the count at its previous one. The count rises only if this
-    /// bucket has had its part in it already, so a step of many keys counts once.
+    /// Counts a bucket's round. `last` is the shard's count as of that bucket's previous round. The
+    /// count rises only if the bucket has already been counted at the present value, so a step that
+    /// updates many keys counts once.
     pub(crate) fn committed(&mut self, last: &mut u64, is_collective: bool) {
         self.has_seen_keys |= !is_collective;
-        // A step may have several of them.
+        // A step may have several collectives, so they no longer count once keys do.
         if is_collective && self.has_seen_keys {
             return;
         }
@@ -45,17 +49,17 @@ mod tests {
     #[test]
     fn overlapping_waits_and_the_keys_of_a_step_count_once() {
         let start = Instant::now();
-        let (mut meter, at) =
-            (Meter::new(2, start), |seconds| start + Duration::from_secs(seconds));
+        let mut meter = Meter::new(2, start);
+        let at = |seconds| start + Duration::from_secs(seconds);
         for (since, now) in [(1, 3), (2, 4), (1, 4), (9, 10)] {
             meter.awaited(1, at(since), at(now));
         }
         assert_eq!(meter.rounds.awaited, [Duration::ZERO, Duration::from_secs(4)]);
 
         let mut buckets = [0; 3];
-        [0, 1, 1, 0, 0, 1, 2, 2]
-            .into_iter()
-            .for_each(|bucket| meter.committed(&mut buckets[bucket], false));
+        for bucket in [0, 1, 1, 0, 0, 1, 2, 2] {
+            meter.committed(&mut buckets[bucket], false);
+        }
         meter.committed(&mut 4, true);
         assert_eq!(meter.rounds.count, 4);
     }

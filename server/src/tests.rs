@@ -1,3 +1,5 @@
+//! Tests of one bucket's rounds, through the server's state machine.
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,27 +18,30 @@ use crate::{Action, Event, Pools, Server, ShardEvent, Work};
 
 const BUCKET: BucketId = BucketId { key: 0, index: 0 };
 
-/// Large enough to be folded early.
+/// The number of elements in the key. It is large enough for gradients to be folded early.
 const LENGTH: usize = 1 << 14;
 
-/// The rank that is answered, how, and the first element of the value.
+/// A reply: the rank that gets it, its outcome, and the first element of its value.
 type Answer = (u32, Outcome, Option<f32>);
 
-/// A server with one bucket of zeros, whose work is done at once.
-struct Bench {
+/// A server with one bucket of zeros. The store's work runs as soon as it is handed out.
+struct Fixture {
     server: Server,
+    /// How many times gradients have been added before their round closed.
     folds: usize,
+    /// How many grace periods have been started.
     graces: usize,
 }
 
-impl Bench {
+impl Fixture {
     fn new(workers: usize, mode: Mode) -> Self {
         Self::with(workers, mode, Config::default())
     }
 
     fn with(workers: usize, mode: Mode, config: Config) -> Self {
         let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
-        let (workers, servers) = (vec![Holder::default(); workers], vec![Holder::default()]);
+        let workers = vec![Holder::default(); workers];
+        let servers = vec![Holder::default()];
         let job = Job {
             first_workers: workers.len() as u32,
             first_servers: 1,
@@ -53,18 +58,19 @@ impl Bench {
             Instant::now(),
         )
         .remove(0);
-        let mut bench = Self { server, folds: 0, graces: 0 };
+        let mut fixture = Self { server, folds: 0, graces: 0 };
         let layout = Layout::new(&[LENGTH], DType::F32).unwrap();
         let spec = Arc::new(KeySpec::new("w".into(), layout, None, mode, Reduce::Sum));
         assert_eq!(
-            bench.request(0, 0, Operation::Init { spec, value: filled(0.0), state_slots: 0 }),
+            fixture.request(0, 0, Operation::Init { spec, value: filled(0.0), state_slots: 0 }),
             [(0, Outcome::Done, None)]
         );
-        bench
+        fixture
     }
 
     fn step(&mut self, event: ShardEvent) -> Vec<Answer> {
-        let (mut events, mut answers) = (VecDeque::from([event]), Vec::new());
+        let mut events = VecDeque::from([event]);
+        let mut answers = Vec::new();
         while let Some(event) = events.pop_front() {
             for (_, action) in self.server.step(Instant::now(), Event::Shard(0, event)) {
                 match action {
@@ -149,95 +155,101 @@ fn pushes_are_added_in_rank_order_whatever_their_arrival() {
     for (order, folds) in
         [([0, 1, 2, 3], 1), ([3, 2, 1, 0], 0), ([2, 0, 1, 3], 1), ([0, 2, 3, 1], 0)]
     {
-        let mut bench = Bench::new(4, Mode::Sync);
-        let answers: Vec<_> =
-            order.into_iter().flat_map(|rank| bench.push(rank, 0, values[rank as usize])).collect();
-        assert_eq!((answers, bench.folds), (done(0..4, 1.0), folds), "{order:?}");
+        let mut fixture = Fixture::new(4, Mode::Sync);
+        let answers: Vec<_> = order
+            .into_iter()
+            .flat_map(|rank| fixture.push(rank, 0, values[rank as usize]))
+            .collect();
+        assert_eq!((answers, fixture.folds), (done(0..4, 1.0), folds), "{order:?}");
     }
 }
 
 #[test]
 fn without_determinism_pushes_are_added_on_arrival() {
-    let mut bench = Bench::with(3, Mode::Sync, Config::from_vars([("GRADMILL_DETERMINISTIC", 0)]));
-    bench.push(2, 0, -1e8);
-    bench.push(1, 0, 1e8);
-    assert_eq!((bench.folds, bench.push(0, 0, 1.0)), (1, done(0..3, 1.0)));
+    let mut fixture =
+        Fixture::with(3, Mode::Sync, Config::from_vars([("GRADMILL_DETERMINISTIC", 0)]));
+    fixture.push(2, 0, -1e8);
+    fixture.push(1, 0, 1e8);
+    assert_eq!((fixture.folds, fixture.push(0, 0, 1.0)), (1, done(0..3, 1.0)));
 }
 
 #[test]
 fn a_resent_push_counts_once_and_is_answered_again() {
-    let mut bench = Bench::new(2, Mode::Sync);
-    assert_eq!(bench.send(0, sgd(0, 1.0)), []);
-    assert_eq!(bench.send(0, sgd(0, 1.0)), []);
-    assert_eq!(bench.send(1, sgd(0, 2.0)), done(0..2, -3.0));
-    assert_eq!(bench.send(1, sgd(1, 2.0)), []);
-    assert_eq!(bench.send(0, sgd(0, 1.0)), done([0], -3.0));
-    assert_eq!(bench.send(1, sgd(0, 2.0)), []);
-    assert_eq!(bench.send(0, sgd(1, 1.0)), done(0..2, -6.0));
+    let mut fixture = Fixture::new(2, Mode::Sync);
+    assert_eq!(fixture.send(0, sgd(0, 1.0)), []);
+    assert_eq!(fixture.send(0, sgd(0, 1.0)), []);
+    assert_eq!(fixture.send(1, sgd(0, 2.0)), done(0..2, -3.0));
+    assert_eq!(fixture.send(1, sgd(1, 2.0)), []);
+    assert_eq!(fixture.send(0, sgd(0, 1.0)), done([0], -3.0));
+    assert_eq!(fixture.send(1, sgd(0, 2.0)), []);
+    assert_eq!(fixture.send(0, sgd(1, 1.0)), done(0..2, -6.0));
 }
 
 #[test]
 fn a_bad_push_is_rejected_and_keeps_its_turn() {
-    let mut bench = Bench::new(1, Mode::Sync);
+    let mut fixture = Fixture::new(1, Mode::Sync);
     let short = Push { gradient: Some(Bytes::from_static(&[0; 3])), ..push(0, 0.0) };
     for bad in [short, push(5, 1.0), Push { weight: f64::NAN, ..push(0, 1.0) }] {
-        assert!(matches!(bench.send(0, bad)[..], [(0, Outcome::Rejected(_), None)]));
+        assert!(matches!(fixture.send(0, bad)[..], [(0, Outcome::Rejected(_), None)]));
     }
-    assert_eq!(bench.push(0, 0, 4.0), done([0], 4.0));
+    assert_eq!(fixture.push(0, 0, 4.0), done([0], 4.0));
 }
 
 #[test]
 fn a_round_that_cannot_be_applied_changes_nothing() {
-    let mut bench = Bench::new(3, Mode::Sync);
-    bench.send(0, sgd(0, 1.0));
-    bench.send(1, sgd(0, f32::NAN));
+    let mut fixture = Fixture::new(3, Mode::Sync);
+    fixture.send(0, sgd(0, 1.0));
+    fixture.send(1, sgd(0, f32::NAN));
     assert_eq!(
-        bench.send(2, sgd(0, 1.0))[0],
+        fixture.send(2, sgd(0, 1.0))[0],
         (0, Outcome::NotFinite { worker: Some(1) }, Some(0.0))
     );
 
-    bench.send(0, sgd(1, 1.0));
-    bench.send(1, sgd(1, 1.0));
-    let (_, Outcome::Skipped(reason), Some(0.0)) = &bench.push(2, 1, 1.0)[0] else { panic!() };
+    fixture.send(0, sgd(1, 1.0));
+    fixture.send(1, sgd(1, 1.0));
+    let (_, Outcome::Skipped(reason), Some(0.0)) = &fixture.push(2, 1, 1.0)[0] else { panic!() };
     assert!(reason.starts_with("worker 0 pushed with SGD, but worker 2 with no optimizer"));
 
-    let abstain = |rank| bench.send(rank, Push { gradient: None, ..sgd(2, 0.0) });
+    let abstain = |rank| fixture.send(rank, Push { gradient: None, ..sgd(2, 0.0) });
     assert_eq!((0..3).flat_map(abstain).collect::<Vec<_>>(), done(0..3, 0.0));
     assert_eq!(
-        (0..3).flat_map(|rank| bench.send(rank, sgd(3, 1.0))).collect::<Vec<_>>(),
+        (0..3).flat_map(|rank| fixture.send(rank, sgd(3, 1.0))).collect::<Vec<_>>(),
         done(0..3, -3.0)
     );
 }
 
 #[test]
 fn a_worker_leaves_behind_its_last_pushes() {
-    let mut bench = Bench::new(2, Mode::Sync);
-    assert_eq!(bench.leave(1, BTreeMap::from([(BUCKET.key, 1)])), []);
-    assert_eq!(bench.push(0, 0, 1.0), []);
-    assert_eq!(bench.push(1, 0, 2.0), done(0..2, 3.0));
-    assert_eq!(bench.push(0, 1, 1.0), done([0], 1.0));
+    let mut fixture = Fixture::new(2, Mode::Sync);
+    assert_eq!(fixture.leave(1, BTreeMap::from([(BUCKET.key, 1)])), []);
+    assert_eq!(fixture.push(0, 0, 1.0), []);
+    assert_eq!(fixture.push(1, 0, 2.0), done(0..2, 3.0));
+    assert_eq!(fixture.push(0, 1, 1.0), done([0], 1.0));
 }
 
 #[test]
 fn a_quorum_closes_after_its_grace_and_drops_the_straggler() {
-    let mut bench = Bench::new(3, Mode::Quorum { pushes: 2, grace: Duration::from_secs(1) });
-    assert_eq!((bench.push(2, 0, 1.0), bench.graces), (vec![], 0));
-    assert_eq!((bench.push(1, 0, 2.0), bench.graces), (vec![], 1));
-    assert_eq!(bench.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 0))), done(1..3, 3.0));
-    assert_eq!(bench.push(0, 0, 4.0), [(0, Outcome::Dropped, Some(3.0))]);
+    let mut fixture = Fixture::new(3, Mode::Quorum { pushes: 2, grace: Duration::from_secs(1) });
+    assert_eq!((fixture.push(2, 0, 1.0), fixture.graces), (vec![], 0));
+    assert_eq!((fixture.push(1, 0, 2.0), fixture.graces), (vec![], 1));
     assert_eq!(
-        (0..3).flat_map(|rank| bench.push(rank, 1, 2.0)).collect::<Vec<_>>(),
+        fixture.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 0))),
+        done(1..3, 3.0)
+    );
+    assert_eq!(fixture.push(0, 0, 4.0), [(0, Outcome::Dropped, Some(3.0))]);
+    assert_eq!(
+        (0..3).flat_map(|rank| fixture.push(rank, 1, 2.0)).collect::<Vec<_>>(),
         done(0..3, 6.0)
     );
-    assert_eq!(bench.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 1))), []);
+    assert_eq!(fixture.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 1))), []);
 }
 
 #[test]
 fn a_stale_pull_waits_for_the_slowest_worker() {
-    let mut bench = Bench::new(2, Mode::Stale(1));
-    assert_eq!(bench.send(0, sgd(0, 1.0)), done([0], -1.0));
-    assert_eq!(bench.send(0, sgd(1, 1.0)), []);
-    assert_eq!(bench.send(1, sgd(0, 1.0)), done([1, 0], -3.0));
-    assert_eq!(bench.send(0, sgd(2, 1.0)), []);
-    assert_eq!(bench.leave(1, BTreeMap::new()), done([0], -4.0));
+    let mut fixture = Fixture::new(2, Mode::Stale(1));
+    assert_eq!(fixture.send(0, sgd(0, 1.0)), done([0], -1.0));
+    assert_eq!(fixture.send(0, sgd(1, 1.0)), []);
+    assert_eq!(fixture.send(1, sgd(0, 1.0)), done([1, 0], -3.0));
+    assert_eq!(fixture.send(0, sgd(2, 1.0)), []);
+    assert_eq!(fixture.leave(1, BTreeMap::new()), done([0], -4.0));
 }

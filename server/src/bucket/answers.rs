@@ -6,77 +6,90 @@ use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::{Outcome, Peer, Reply, Turn};
 
-use super::{Asked, Bucket, Closed, Context, Stage, Subject};
+use super::{Bucket, ClosedRound, Context, PendingRequest, Stage, Subject};
 use crate::events::Action;
 
-/// Workers that wait at a bucket.
+/// A wait of some workers for others at a bucket, for the scheduler's reports.
 #[derive(Debug)]
 pub(crate) struct Stall {
     pub(crate) waiting: Vec<u32>,
     pub(crate) awaited: Vec<u32>,
+    /// Describes what they wait for, such as "round 3".
     pub(crate) what: String,
     pub(crate) since: Instant,
 }
 
 impl Bucket {
     pub(super) fn answer_all(&mut self, context: &mut Context) {
-        self.workers.ranks().for_each(|rank| self.answer(rank, context));
+        for rank in self.workers.ranks() {
+            self.answer(rank, context);
+        }
     }
 
-    /// Tells a worker what it can be told by now about its request.
+    /// Answers the pending request of worker `rank`, if nothing holds it up any more.
     pub(super) fn answer(&mut self, rank: u32, context: &mut Context) {
         let worker = self.workers.get(rank);
-        let Some(asked) = worker.asked.filter(|_| self.exists() && !self.must_split) else {
+        let Some(pending) = worker.pending.filter(|_| self.exists() && !self.must_split) else {
             return;
         };
-        let outcome = match asked.subject {
+        let outcome = match pending.subject {
             Subject::Push(round) if round >= worker.committed => {
-                return self.ask_for_decision(rank, asked, context);
+                return self.ask_for_decision(rank, pending.ticket, context);
             }
             Subject::Push(round) if round + 1 == worker.committed => worker.outcome.clone(),
-            Subject::Turn(reach) => return self.tell_turn(rank, asked, reach, context),
+            Subject::Turn(reach) => return self.answer_survey(rank, pending, reach, context),
             _ => Outcome::Done,
         };
-        if asked.wants_value && self.is_too_far_ahead(rank, context) {
+        if pending.wants_value && self.is_too_far_ahead(rank, context) {
             return;
         }
-        if self.workers.get(rank).rows.as_ref().is_some_and(|rows| rows.0 == asked.ticket) {
-            return self.serve_rows(rank, asked.subject, context);
+        if self.workers.get(rank).rows.as_ref().is_some_and(|rows| rows.0 == pending.ticket) {
+            return self.serve_rows(rank, pending.subject, context);
         }
-        let value = self.value_for(asked.subject).filter(|_| asked.wants_value);
-        match value.map(|value| value.get(asked.codec)).transpose() {
-            Ok(value) => self.reply(Peer::Worker(rank), asked, outcome, value, context),
+        let value = self.value_for(pending.subject).filter(|_| pending.wants_value);
+        match value.map(|value| value.get(pending.codec)).transpose() {
+            Ok(value) => self.reply(Peer::Worker(rank), pending, outcome, value, context),
             Err(unreadable) => {
-                self.reply(Peer::Worker(rank), asked, unreadable.into(), None, context)
+                self.reply(Peer::Worker(rank), pending, unreadable.into(), None, context)
             }
         }
         let worker = self.workers.get_mut(rank);
-        (worker.asked, worker.read_at) =
-            (None, asked.wants_value.then_some(self.updates).or(worker.read_at));
+        worker.pending = None;
+        if pending.wants_value {
+            worker.read_at = Some(self.updates);
+        }
     }
 
-    fn ask_for_decision(&self, rank: u32, Asked { ticket, .. }: Asked, context: &mut Context) {
-        let votes = self.closed.iter().filter_map(|closed| match &closed.stage {
+    /// Sends the bucket's vote to worker `rank`, if that worker coordinates a prepared round.
+    fn ask_for_decision(&self, rank: u32, ticket: u64, context: &mut Context) {
+        let vote = self.closed.iter().find_map(|closed| match &closed.stage {
             Stage::Prepared(vote) if self.coordinator(closed, context) == Some(rank) => {
                 Some(vote.clone())
             }
             _ => None,
         });
-        if let Some(vote) = { votes }.next() {
-            context.actions.push(Action::Reply(
-                Peer::Worker(rank),
-                Reply::Prepared { bucket: self.id, ticket, vote },
-            ));
+        if let Some(vote) = vote {
+            let reply = Reply::Prepared { bucket: self.id, ticket, vote };
+            context.actions.push(Action::Reply(Peer::Worker(rank), reply));
         }
     }
 
-    /// A replacement repeats what its predecessor has not seen committed. A worker that joins a job
-    /// which has gone on takes the first round that is still to be had.
-    fn tell_turn(&mut self, rank: u32, asked: Asked, reach: u64, context: &mut Context) {
-        let (worker, has_rounds) = (self.workers.get(rank), self.spec().mode.has_rounds());
-        let is_due = match has_rounds {
-            true => self.rounds() >= reach || self.is_alone(rank, context),
-            false => worker.committed == worker.pushed,
+    /// Answers a survey with the round at which the worker is to start, once that is known. A
+    /// replacement repeats any round that its predecessor did not see committed. A worker that
+    /// joins a job which has gone on without it starts at the first round that it can still push.
+    fn answer_survey(
+        &mut self,
+        rank: u32,
+        pending: PendingRequest,
+        reach: u64,
+        context: &mut Context,
+    ) {
+        let worker = self.workers.get(rank);
+        let has_rounds = self.spec().mode.has_rounds();
+        let is_due = if has_rounds {
+            self.rounds() >= reach || self.is_only_pusher(rank, context)
+        } else {
+            worker.committed == worker.pushed
         };
         if !is_due {
             return;
@@ -85,19 +98,16 @@ impl Bucket {
             (OnWorkerLoss::Continue, true) => self.open.number,
             (OnWorkerLoss::Continue, false) => {
                 let others = self.expected(context).filter(|&other| other != rank);
-                others
-                    .map(|other| self.workers.get(other).committed)
-                    .min()
-                    .unwrap_or(0)
-                    .max(worker.committed)
+                let slowest = others.map(|other| self.workers.get(other).committed).min();
+                slowest.unwrap_or(0).max(worker.committed)
             }
             (_, true) => self.rounds(),
             (_, false) => worker.committed,
         };
         let turn =
             Turn { round, step: round.wrapping_add(self.step_offset), is_loaded: self.is_loaded };
-        self.reply(Peer::Worker(rank), asked, Outcome::Done, Some(turn.encode()), context);
-        self.workers.get_mut(rank).asked = None;
+        self.reply(Peer::Worker(rank), pending, Outcome::Done, Some(turn.encode()), context);
+        self.workers.get_mut(rank).pending = None;
     }
 
     /// In `stale` mode, the fewest committed pushes that any attending worker has.
@@ -134,23 +144,24 @@ impl Bucket {
             return Vec::new();
         }
         let unanswered = Vec::from_iter(self.workers.unanswered());
-        let is_parked = |&(rank, asked): &(u32, Asked)| match asked.subject {
+        let is_parked = |&(rank, pending): &(u32, PendingRequest)| match pending.subject {
             Subject::Push(round) if round >= self.workers.get(rank).committed => true,
-            _ => asked.wants_value && self.is_too_far_ahead(rank, context),
+            _ => pending.wants_value && self.is_too_far_ahead(rank, context),
         };
         unanswered.into_iter().filter(is_parked).map(|(rank, _)| rank).collect()
     }
 
-    /// Who has been waiting here for other workers since before `cutoff`.
+    /// Returns who waits here for which other workers, if the oldest pending request is no newer
+    /// than `cutoff`.
     pub(crate) fn stall(&self, cutoff: Instant, context: &Context) -> Option<Stall> {
-        let oldest = self.workers.unanswered().map(|(rank, asked)| (asked.since, rank)).min();
+        let oldest = self.workers.unanswered().map(|(rank, pending)| (pending.since, rank)).min();
         let (since, rank) = oldest.filter(|(since, _)| *since <= cutoff)?;
         let prepared = self
             .closed
             .iter()
             .find(|closed| matches!(closed.stage, Stage::Prepared(_)) && closed.ranks.len() > 1);
         let (waiting, awaited, what): (Vec<_>, Vec<_>, _) = match prepared {
-            Some(closed @ Closed { number, ranks, clips_norm, .. }) => {
+            Some(closed @ ClosedRound { number, ranks, clips_norm, .. }) => {
                 let coordinator = self.coordinator(closed, context);
                 (
                     ranks.iter().copied().filter(|&other| Some(other) != coordinator).collect(),
@@ -174,11 +185,9 @@ impl Bucket {
                 format!("a {} pull", self.spec().mode),
             ),
         };
-        (!waiting.is_empty() && !awaited.is_empty()).then_some(Stall {
-            waiting,
-            awaited,
-            what,
-            since,
-        })
+        if waiting.is_empty() || awaited.is_empty() {
+            return None;
+        }
+        Some(Stall { waiting, awaited, what, since })
     }
 }

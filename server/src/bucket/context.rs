@@ -13,17 +13,19 @@ use crate::events::Action;
 use crate::meter::Meter;
 use crate::versions::Holds;
 
+/// The state that a shard lends to each call of a bucket, and where buckets queue their actions.
 #[derive(Debug)]
 pub(crate) struct Context {
     pub(crate) now: Instant,
     pub(crate) num_shards: u32,
+    /// Whether gradients are added in the order of their ranks, and not as they arrive.
     pub(crate) deterministic: bool,
     pub(crate) on_worker_loss: OnWorkerLoss,
-    /// By rank.
+    /// By rank, which rounds wait for the worker.
     pub(crate) attendance: Vec<Attendance>,
-    /// The pieces of work whose reports have yet to come.
+    /// How many pieces of work have been handed out and have not reported yet.
     pub(crate) running: usize,
-    /// Those of them that are for each series, until their reports have taken effect.
+    /// By series, how many pieces of work have reports that have not taken effect yet.
     pub(crate) step_work: BTreeMap<SeriesId, usize>,
     pub(crate) holds: Holds,
     pub(crate) budget: Arc<Budget>,

@@ -1,4 +1,5 @@
-//! A bucket's entries in the log: how a primary writes them, and how its backup follows them.
+//! A bucket's entries in the replication log: how a primary writes them, and how its backup applies
+//! them.
 
 use bytes::Bytes;
 use gradmill_checkpoint::{Extras, Part};
@@ -12,13 +13,15 @@ use crate::step::work::{Logged, Plan, StepResult};
 use crate::work::{Change, Computed, Copied, Report, RowRequest, Turnover, Work};
 
 impl Bucket {
-    /// The entry that makes an empty backup hold this bucket, once it has a value. It starts from the
-    /// previous value, which the copy of the weights then moves into its place.
-    pub(crate) fn creation(&self, first: Option<&Bytes>) -> Option<Entry> {
+    /// Returns the entry that creates this bucket on a backup, or `None` if there is no value yet.
+    ///
+    /// The entry has the `initial` value of a new bucket. Otherwise it has the previous value if
+    /// there is one: the copy of the weights that follows then makes that the backup's previous
+    /// value too.
+    pub(crate) fn creation_entry(&self, initial: Option<&Bytes>) -> Option<Entry> {
         debug_assert_eq!(self.num_keys(), 1);
-        let values = first
-            .or(self.previous.as_ref().or(self.value.as_ref()).map(|value| &value.exact))?
-            .clone();
+        let oldest = self.previous.as_ref().or(self.value.as_ref());
+        let values = initial.or(oldest.map(|value| &value.exact))?.clone();
         let workers =
             self.workers.iter().map(|worker| (worker.committed, worker.outcome.clone())).collect();
         let counters = Counters {
@@ -32,16 +35,13 @@ impl Bucket {
             state_slots: self.state_slots,
             counters,
         };
-        Some(Entry {
-            bucket: self.id,
-            keys: 1,
-            kind,
-            payload: Payload { values, ..Payload::default() },
-        })
+        let payload = Payload { values, ..Payload::default() };
+        Some(Entry { bucket: self.id, keys: 1, kind, payload })
     }
 
-    /// What the backup must have before `report` takes effect here.
-    pub(crate) fn record(&self, report: &mut Report) -> Vec<Entry> {
+    /// Returns the entries that a backup must have before `report` takes effect here. Their data is
+    /// moved out of the report.
+    pub(crate) fn log_entries(&self, report: &mut Report) -> Vec<Entry> {
         let list = |ids: &[u64]| Bytes::copy_from_slice(bytemuck::cast_slice(ids));
         let turnover = |Turnover { stamp, left_out, evicted, .. }| {
             let payload = Payload { places: list(&left_out), values: list(&evicted) };
@@ -74,10 +74,11 @@ impl Bucket {
         entries
     }
 
+    /// Returns the entry for the result itself, as opposed to its turnovers and prepared steps.
     fn main_entry(&self, report: &mut Report) -> Option<Entry> {
         let change = report.change.take();
         let (kind, payload) = match &report.computed {
-            Computed::Created(Ok(value)) => return self.creation(Some(value)),
+            Computed::Created(Ok(value)) => return self.creation_entry(Some(value)),
             Computed::Rows { .. } => match *change? {
                 Change { payload, .. } if !payload.places.is_empty() => {
                     (EntryKind::DeleteRows, payload)
@@ -99,19 +100,20 @@ impl Bucket {
                     is_loaded: self.is_loaded,
                     bound,
                 };
-                let places = Vec::from_iter(part.tensors()[1..].iter().map(|list| &list[..]))
-                    .concat()
-                    .into();
+                let lists = Vec::from_iter(part.tensors()[1..].iter().map(|list| &list[..]));
+                let places = lists.concat().into();
                 (kind, Payload { places, values: part.values.clone() })
             }
             Computed::Ended { round, outcome, .. } => {
                 let closed = self.closed.iter().find(|closed| closed.id == *round)?;
-                let (effect, payload, bound) = change
-                    .map_or((None, Payload::default(), 0.0), |change| {
-                        (Some(change.application), change.payload, change.bound)
-                    });
-                let (number, ranks, step, outcome) =
-                    (closed.number, closed.ranks.to_vec(), closed.step, outcome.clone());
+                let (effect, payload, bound) = match change {
+                    Some(change) => (Some(change.application), change.payload, change.bound),
+                    None => (None, Payload::default(), 0.0),
+                };
+                let number = closed.number;
+                let ranks = closed.ranks.to_vec();
+                let step = closed.step;
+                let outcome = outcome.clone();
                 (EntryKind::Round { number, ranks, step, bound, outcome, effect }, payload)
             }
             _ => return None,
@@ -119,26 +121,28 @@ impl Bucket {
         Some(Entry { bucket: self.id, keys: self.num_keys(), kind, payload })
     }
 
-    pub(crate) fn catch_up(
+    /// On a backup: sets a new bucket's counters to those of the primary.
+    pub(crate) fn restore_counters(
         &mut self,
         Counters { rounds, step, workers, last_step }: Counters,
         context: &Context,
     ) {
-        (self.open, self.step_offset, self.last_step) =
-            (Round::new(rounds.min(u64::MAX / 2)), step, last_step);
+        self.open = Round::new(rounds.min(u64::MAX / 2));
+        self.step_offset = step;
+        self.last_step = last_step;
         for (rank, (committed, outcome)) in (0..context.num_workers()).zip(workers) {
             self.workers.get_mut(rank).pushed = committed;
             self.workers.commit(rank, outcome);
         }
     }
 
-    /// The size of a sum of its dense key in the log.
+    /// The size that a sum of this dense bucket has in the log.
     pub(crate) fn sum_bytes(&self) -> usize {
         let dtype = self.spec().layout.dtype();
         self.store.bytes() / dtype.size() * dtype.wide().size()
     }
 
-    /// Counts an entry at once, and has the store repeat it.
+    /// On a backup: updates the counters for an entry at once, and has the store repeat the change.
     pub(crate) fn follow(
         &mut self,
         kind: EntryKind,
@@ -166,10 +170,11 @@ impl Bucket {
             EntryKind::Step(series, entry) => {
                 return self.follow_step(series, entry, payload, context);
             }
-            EntryKind::SetRows { bound } => self.repeat(RowVerb::Set, payload.values, bound)?,
-            EntryKind::DeleteRows => self.repeat(RowVerb::Delete, payload.places, 0.0)?,
+            EntryKind::SetRows { bound } => self.redo_rows(RowVerb::Set, payload.values, bound)?,
+            EntryKind::DeleteRows => self.redo_rows(RowVerb::Delete, payload.places, 0.0)?,
             EntryKind::Turnover { stamp } if self.store.is_table() => {
-                let (left_out, evicted) = (ids_in(&payload.places), ids_in(&payload.values));
+                let left_out = ids_in(&payload.places);
+                let evicted = ids_in(&payload.values);
                 Work::Expect(Turnover { stamp, left_out, evicted, refused: 0 })
             }
             EntryKind::Part {
@@ -182,16 +187,17 @@ impl Bucket {
                 is_loaded,
                 bound,
             } => {
-                let (spec, Payload { mut places, values }) = (self.spec(), payload);
+                let spec = self.spec();
+                let Payload { mut places, values } = payload;
                 let [ids, row_state, stamps, candidates] = std::array::from_fn(|index| {
-                    places.split_to(
-                        sizes.get(index).map_or(0, |&size| size as usize).min(places.len()),
-                    )
+                    let size = sizes.get(index).map_or(0, |&size| size as usize);
+                    places.split_to(size.min(places.len()))
                 });
                 let dtype = spec.layout.dtype();
-                let shape = match self.store.is_table() {
-                    true => [ids.len() / ID_BYTES, tensors, spec.layout.elements()],
-                    false => [1, tensors, self.store.bytes() / dtype.size()],
+                let shape = if self.store.is_table() {
+                    [ids.len() / ID_BYTES, tensors, spec.layout.elements()]
+                } else {
+                    [1, tensors, self.store.bytes() / dtype.size()]
                 };
                 let extras = Extras { rounds, row_state, stamps, candidates };
                 let part = Part {
@@ -217,7 +223,8 @@ impl Bucket {
         Ok(())
     }
 
-    fn repeat(&self, verb: RowVerb, payload: Bytes, magnitude: f64) -> Result<Work, String> {
+    /// Returns the work with which a backup repeats a set or a delete of rows.
+    fn redo_rows(&self, verb: RowVerb, payload: Bytes, magnitude: f64) -> Result<Work, String> {
         self.check_request(verb, &payload)?;
         Ok(Work::Rows(RowRequest {
             peer: Peer::Primary,
@@ -234,7 +241,8 @@ impl Bucket {
         optimizer.map_or(Ok(()), |(settings, _)| self.check_update(&Update::Optimizer(settings)))
     }
 
-    /// Takes the result of the work that [`follow`](Self::follow) gave. `Err` says why it failed.
+    /// On a backup: takes the result of work that [`follow`](Self::follow) has started. `Err` says
+    /// why the work failed.
     pub(crate) fn followed(
         &mut self,
         computed: Computed,
@@ -245,17 +253,17 @@ impl Bucket {
             | Computed::Rows { outcome: Outcome::Skipped(reason), .. }
             | Computed::Ended { outcome: Outcome::Skipped(reason), .. } => return Err(reason),
             Computed::Created(Ok(value)) | Computed::Overwritten(value) => {
-                self.turn_over(Some(value), context)
+                self.install_value(Some(value), context)
             }
-            Computed::Ended { value, .. } => self.turn_over(value, context),
-            Computed::Step(series, result) => self.stepped(series, &result, context),
+            Computed::Ended { value, .. } => self.install_value(value, context),
+            Computed::Step(series, result) => self.step_computed(series, &result, context),
             _ => {}
         }
         Ok(())
     }
 
-    /// Goes back to what is committed, as the workers will send the rest to another server. The store has
-    /// no work.
+    /// Drops all uncommitted pushes before a handover, as the workers will resend them to the new
+    /// primary. The store must be idle.
     pub(crate) fn abandon(&mut self, context: &mut Context) {
         if !self.open.is_empty() || !self.closed.is_empty() {
             self.compute(Work::Forget(None), context);

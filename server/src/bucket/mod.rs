@@ -1,4 +1,4 @@
-//! The life of one bucket: its rounds, and when each worker's request is answered.
+//! The state machine of one bucket: its rounds, and when each worker's request is answered.
 
 mod answers;
 mod context;
@@ -34,7 +34,7 @@ use self::steps::OpenStep;
 pub(crate) use self::value::Unreadable;
 use self::value::Value;
 use self::workers::Workers;
-pub(crate) use self::workers::{Asked, Subject};
+pub(crate) use self::workers::{PendingRequest, Subject};
 use crate::events::Action;
 use crate::store::Store;
 use crate::table::Mark;
@@ -43,38 +43,46 @@ use crate::work::{Closing, RoundId, Work};
 /// A slice of a large key, a shard's partitions of a table, or small keys with consecutive ids.
 ///
 /// Invariants:
-/// - A worker has at most one request here that is not answered, and one push that is not committed.
-/// - If the key has rounds, at most one is closed and not over, and the open round is the next.
-/// - The keys of a bucket are in the same state in all but their values. No round of theirs is folded
-///   or prepared, so they can be taken apart whenever the store has no work of theirs.
+/// - A worker has at most one unanswered request and one uncommitted push here.
+/// - If the key has rounds, at most one round is closed and not over, and the open round is the
+///   next.
+/// - The keys of a bucket differ only in their values. A round of several keys is never folded or
+///   prepared, so the bucket can be split whenever its store is idle.
 #[derive(Debug)]
 pub(crate) struct Bucket {
     id: BucketId,
+    /// The bucket's keys, in the order of their ids.
     members: SmallVec<[Member; 1]>,
     store: Arc<Store>,
-    /// The committed value, once the store has taken the first.
+    /// The committed value. It is `None` until the store has taken the initial value.
     value: Option<Value>,
-    /// That of the round before, if a replacement worker may ask for it.
+    /// The value before the latest round or step, if a replacement worker may ask for it.
     previous: Option<Value>,
+    /// For a table, the mark that keeps the rows from before the latest round or step.
     previous_rows: Option<Mark>,
-    /// How far the step of a push is ahead of its round, modulo 2^64.
+    /// How far the step number of a push is ahead of its round number, modulo 2^64.
     step_offset: u64,
+    /// Whether the bucket has been loaded from a checkpoint.
     is_loaded: bool,
+    /// How many tensors of optimizer state the key's `init` asked to reserve memory for.
     state_slots: u32,
     workers: Workers,
     open: Round,
-    /// In the order in which they were closed.
-    closed: Vec<Closed>,
+    /// The rounds that are closed and not over, in the order in which they were closed.
+    closed: Vec<ClosedRound>,
     next_round_id: RoundId,
+    /// The bucket's part of the open attempt of each series.
     steps: BTreeMap<SeriesId, OpenStep>,
-    /// The work for those whose reports have yet to take effect.
+    /// How many pieces of work for steps have reports that have not taken effect yet.
     step_work: usize,
-    /// The latest that it has applied.
+    /// The latest step that the bucket has applied.
     last_step: Option<StepIndex>,
-    /// The rounds that this server has committed, and the meter's count at the last of them.
+    /// How many rounds and steps this server has committed for the bucket.
     updates: u64,
-    counted_as: u64,
-    /// Its keys are to be taken apart. Until then it closes no round and answers no request.
+    /// The meter's count of rounds as of the bucket's latest update.
+    meter_count: u64,
+    /// Whether the bucket is waiting to be split into its keys. Meanwhile it closes no round and
+    /// answers no request.
     pub(crate) must_split: bool,
     backoff: Backoff,
 }
@@ -83,42 +91,45 @@ pub(crate) struct Bucket {
 #[derive(Debug)]
 struct Member {
     spec: Arc<KeySpec>,
-    /// Its part of the bucket's value.
+    /// The key's range within the bucket's value.
     bytes: Range<usize>,
 }
 
 /// A round that takes no more pushes, and is not over.
 #[derive(Debug, Clone)]
-struct Closed {
+struct ClosedRound {
     id: RoundId,
     number: u64,
-    /// Ascending.
+    /// The ranks whose pushes are in the round, ascending.
     ranks: SmallVec<[u32; 4]>,
-    /// Those who missed the quorum. They wait too, so as to read this round's weights.
+    /// The ranks that missed the quorum. They wait too, so that they read this round's weights.
     late: Vec<u32>,
     step: u64,
     stage: Stage,
     clips_norm: bool,
-    /// Without `sync`: the worker that pushed it has been lost, so no decision can come.
+    /// Only in a mode without rounds: the worker that pushed has been lost, so no decision can
+    /// come.
     is_orphan: bool,
-    /// In a bucket of several keys: what the store was given, in case each key must do it by itself.
+    /// In a bucket of several keys, a copy of what the store was given. If the bucket has to be
+    /// split, each key repeats the round from this copy.
     retained: Option<Result<Closing, Outcome>>,
     opened_at: Instant,
     closed_at: Instant,
 }
 
+/// How far a closed round has come.
 #[derive(Debug, Clone, PartialEq)]
 enum Stage {
-    /// It is with the store, or its result is on the way to the backup.
+    /// The store is working on the round, or the result is on its way to the backup.
     Computing,
-    /// It waits for the decision of its coordinator.
+    /// The round waits for the decision of its coordinator.
     Prepared(Vote),
-    /// It waits for the bucket to be split.
+    /// The round waits for the bucket to be split.
     NeedsSplit,
 }
 
 impl Bucket {
-    /// One of a single key, which has no value yet.
+    /// Returns a bucket of a single key that has no value yet.
     fn empty(id: BucketId, store: Store, state_slots: u32) -> Self {
         Self {
             id,
@@ -138,12 +149,13 @@ impl Bucket {
             step_work: 0,
             last_step: None,
             updates: 0,
-            counted_as: 0,
+            meter_count: 0,
             must_split: false,
             backoff: Backoff::default(),
         }
     }
 
+    /// Creates a bucket of a single key, and asks the store to take its initial `value`.
     pub(crate) fn new(
         id: BucketId,
         store: Store,
@@ -160,7 +172,7 @@ impl Bucket {
         self.id
     }
 
-    /// That of its first key. The others have the same type, mode and reduction.
+    /// The spec of the bucket's first key. The other keys have the same type, mode and reduction.
     pub(crate) fn spec(&self) -> &KeySpec {
         &self.members[0].spec
     }
@@ -173,10 +185,12 @@ impl Bucket {
         self.id.key..self.id.key.saturating_add(self.num_keys())
     }
 
+    /// Whether the bucket's initial value has been committed.
     pub(crate) fn exists(&self) -> bool {
         self.value.is_some()
     }
 
+    /// Hands `work` to the driver, to be run on the bucket's store.
     pub(crate) fn compute(&self, work: Work, context: &mut Context) {
         context.running += usize::from(work.reports());
         context.actions.push(Action::Compute { bucket: self.id, store: self.store.clone(), work });
@@ -191,36 +205,37 @@ impl Bucket {
     fn reply(
         &self,
         peer: Peer,
-        asked: Asked,
+        pending: PendingRequest,
         outcome: Outcome,
         value: Option<Bytes>,
         context: &mut Context,
     ) {
         context
             .actions
-            .push(Action::Reply(peer, asked.reply(self.id, self.num_keys(), outcome, value)));
+            .push(Action::Reply(peer, pending.reply(self.id, self.num_keys(), outcome, value)));
     }
 
-    /// Answers those who wait for a bucket that could not be created.
+    /// Answers the waiting requests of a bucket that could not be created.
     pub(crate) fn refuse(self, reason: &str, context: &mut Context) {
-        for (rank, asked) in self.workers.unanswered() {
-            self.reply(Peer::Worker(rank), asked, Outcome::Skipped(reason.into()), None, context);
+        for (rank, pending) in self.workers.unanswered() {
+            self.reply(Peer::Worker(rank), pending, Outcome::Skipped(reason.into()), None, context);
         }
     }
 
-    pub(crate) fn for_loads(&self) -> Option<(BucketId, Arc<Store>)> {
+    /// Returns the store for a load to fill, unless checkpoints leave this key out.
+    pub(crate) fn store_to_load(&self) -> Option<(BucketId, Arc<Store>)> {
         (!self.spec().key.is_transient()).then(|| (self.id, self.store.clone()))
     }
 
-    /// `Err` says why the bucket cannot be removed.
+    /// Checks that no worker has used the bucket, so that it can be removed.
     pub(crate) fn check_unused(&self) -> Result<(), String> {
         let has_steps = self.last_step.is_some() || !self.steps.is_empty() || self.step_work > 0;
-        match !has_steps
-            && self.workers.iter().all(|worker| worker.pushed == 0 && worker.asked.is_none())
-        {
-            true => Ok(()),
-            false => Err("the bucket is in use".into()),
+        let has_requests =
+            self.workers.iter().any(|worker| worker.pushed > 0 || worker.pending.is_some());
+        if has_steps || has_requests {
+            return Err("the bucket is in use".into());
         }
+        Ok(())
     }
 
     pub(crate) fn check_invariants(&self) {
@@ -241,7 +256,7 @@ impl Bucket {
                 "{id:?} has reopened a round"
             );
         }
-        for Closed { stage, retained, .. } in closed {
+        for ClosedRound { stage, retained, .. } in closed {
             assert_eq!(retained.is_some(), members.len() > 1, "{id:?} could not split a round");
             assert!(
                 members.len() == 1 || !matches!(stage, Stage::Prepared(_)),

@@ -1,4 +1,4 @@
-//! Takes requests, gathers pushes into rounds, and closes those.
+//! Takes workers' requests, collects pushes into rounds, and closes the rounds.
 
 use gradmill_common::engine::SMALL_BYTES;
 use gradmill_common::key::Mode;
@@ -7,21 +7,22 @@ use gradmill_common::runs::Content;
 use gradmill_proto::data::{Form, Outcome, Push, Update};
 
 use super::round::{Grace, Round};
-use super::{Asked, Bucket, Closed, Context, Stage};
+use super::{Bucket, ClosedRound, Context, PendingRequest, Stage};
 use crate::events::{self, Action};
 use crate::work::Work;
 
 impl Bucket {
-    /// Takes a request, which may be a resend. `Err` says why it changes nothing.
+    /// Takes a worker's request, which may be a resend. `Err` says why it is rejected, in which
+    /// case nothing has changed.
     pub(crate) fn request(
         &mut self,
         rank: u32,
-        asked: Asked,
+        pending: PendingRequest,
         push: Option<Push>,
         context: &mut Context,
     ) -> Result<(), String> {
         let worker = self.workers.get(rank);
-        if asked.ticket < worker.latest_ticket {
+        if pending.ticket < worker.latest_ticket {
             return Ok(());
         }
         let new_push = push.filter(|push| push.round >= worker.pushed);
@@ -29,7 +30,8 @@ impl Bucket {
             self.check(rank, push, context)?;
         }
         let worker = self.workers.get_mut(rank);
-        (worker.latest_ticket, worker.asked) = (asked.ticket, Some(asked));
+        worker.latest_ticket = pending.ticket;
+        worker.pending = Some(pending);
         if let Some(push) = new_push {
             worker.pushed = push.round + 1;
             self.accept(rank, push, context);
@@ -38,16 +40,18 @@ impl Bucket {
         Ok(())
     }
 
+    /// Checks that a new push is well formed, and is for a round that the worker may push now.
     fn check(&self, rank: u32, push: &Push, context: &Context) -> Result<(), String> {
-        let (worker, dtype, mode) =
-            (self.workers.get(rank), self.spec().layout.dtype(), self.spec().mode);
-        // A newcomer skips the rounds that it was not there for, and a backup is not told of pushes
-        // that a quorum has dropped.
+        let worker = self.workers.get(rank);
+        let dtype = self.spec().layout.dtype();
+        let mode = self.spec().mode;
+        // A push may skip rounds in two cases: a newcomer was not there for them, or this is a
+        // former backup, which was never told of the pushes that a quorum dropped.
         let may_skip = || {
             (mode.has_rounds() && push.round <= self.open.number)
                 || (context.on_worker_loss == OnWorkerLoss::Continue
                     && push.round < u64::MAX / 2
-                    && (!mode.has_rounds() || self.is_alone(rank, context)))
+                    && (!mode.has_rounds() || self.is_only_pusher(rank, context)))
         };
         if let Some(gradient) = &push.gradient {
             self.check_gradient(gradient, push.form)?;
@@ -82,7 +86,8 @@ impl Bucket {
     }
 
     pub(super) fn check_gradient(&self, gradient: &[u8], form: Form) -> Result<(), String> {
-        let (bytes, dtype) = (gradient.len(), self.spec().layout.dtype());
+        let bytes = gradient.len();
+        let dtype = self.spec().layout.dtype();
         let expected = match form {
             Form::Rows => return self.check_rows(gradient, Content::Data),
             _ if self.store.is_table() => return Err("a table takes only rows".into()),
@@ -92,11 +97,13 @@ impl Bucket {
             }
             Form::Coded(codec) => return Err(format!("{dtype} cannot travel as {codec}")),
         };
-        (bytes == expected)
-            .then_some(())
-            .ok_or_else(|| format!("expected {expected} bytes, got {bytes}"))
+        if bytes != expected {
+            return Err(format!("expected {expected} bytes, got {bytes}"));
+        }
+        Ok(())
     }
 
+    /// Adds a checked push to its round. In a mode without rounds, each push is a round by itself.
     fn accept(&mut self, rank: u32, push: Push, context: &mut Context) {
         self.measure_push(rank, push.round, context);
         if !self.spec().mode.has_rounds() {
@@ -117,12 +124,15 @@ impl Bucket {
         self.advance(context);
     }
 
-    /// Closes the open round if nobody is missing, and otherwise adds up what it can.
+    /// Closes the open round if no push is missing or its grace period is over. Otherwise it folds
+    /// the gradients that can be added already, and starts the grace period once there is a quorum.
     pub(super) fn advance(&mut self, context: &mut Context) {
         if self.must_split {
             return;
         }
-        let (key, round, position) = (self.id.key, self.open.number, self.open.position);
+        let key = self.id.key;
+        let round = self.open.number;
+        let position = self.open.position;
         let expects = |rank: u32| context.attendance[rank as usize].covers(key, round, position);
         let is_whole = self.open.settle(context.num_workers(), expects);
         if (is_whole || self.open.grace == Grace::Over) && self.closed.is_empty() {
@@ -148,10 +158,11 @@ impl Bucket {
     }
 
     pub(super) fn has_quorum(&self) -> bool {
-        matches!(self.spec().mode, Mode::Quorum { pushes, .. } if self.open.ranks().len() >= pushes as usize)
+        let Mode::Quorum { pushes, .. } = self.spec().mode else { return false };
+        self.open.ranks().len() >= pushes as usize
     }
 
-    /// Closes round `number` on its quorum, unless that has happened.
+    /// Ends the grace period of round `number`, if that round is still open and has its quorum.
     pub(crate) fn end_grace(&mut self, number: u64, context: &mut Context) {
         if self.open.number == number && self.has_quorum() {
             self.open.grace = Grace::Over;
@@ -159,30 +170,38 @@ impl Bucket {
         }
     }
 
-    /// The workers that can be counted on to push the open round.
+    /// The ranks whose attendance covers the open round.
     pub(super) fn expected(&self, context: &Context) -> impl Iterator<Item = u32> {
-        let (key, number, position) = (self.id.key, self.open.number, self.open.position);
+        let key = self.id.key;
+        let number = self.open.number;
+        let position = self.open.position;
         (0..context.num_workers())
             .filter(move |&rank| context.attendance[rank as usize].covers(key, number, position))
     }
 
-    /// Whether no round will close here unless worker `rank` pushes.
-    pub(super) fn is_alone(&self, rank: u32, context: &Context) -> bool {
+    /// Whether no round is under way and no other worker is expected, so that no round will close
+    /// unless worker `rank` pushes.
+    pub(super) fn is_only_pusher(&self, rank: u32, context: &Context) -> bool {
         self.closed.is_empty()
             && self.open.is_empty()
             && self.expected(context).all(|other| other == rank)
     }
 
+    /// Hands a round to the store, and tracks it until it is over.
     fn close(&mut self, round: Round, context: &mut Context) {
-        let (spec, id) = (self.spec(), self.next_round_id);
-        // The buckets of a key with a quorum may each have other pushes, so no decision could be for all.
+        let spec = self.spec();
+        let id = self.next_round_id;
+        // Under a quorum, each bucket of a key may count different pushes, so no one decision could
+        // apply to all of them.
         let has_siblings =
             spec.buckets(context.num_shards) > 1 && !matches!(spec.mode, Mode::Quorum { .. });
-        let (number, ranks, step, opened_at) =
-            (round.number, round.ranks().collect(), round.step, round.opened_at);
+        let number = round.number;
+        let ranks = round.ranks().collect();
+        let step = round.step;
+        let opened_at = round.opened_at;
         let closing = round.close(spec.reduce, has_siblings);
         self.next_round_id += 1;
-        self.closed.push(Closed {
+        self.closed.push(ClosedRound {
             id,
             number,
             ranks,
@@ -202,7 +221,7 @@ impl Bucket {
         self.compute(Work::ending(id, closing), context);
     }
 
-    /// Goes on after a change in whom the rounds wait for.
+    /// Checks the rounds and pending requests again, after a change in which workers they wait for.
     pub(crate) fn reconsider(&mut self, context: &mut Context) {
         self.open.unsettle();
         self.workers.forget_slowest();

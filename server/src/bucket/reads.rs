@@ -1,5 +1,6 @@
-//! Reads that are answered at once, from what is committed: those of readers, and those of workers that
-//! name other keys than exactly one bucket has. They leave no trace, so they hold nobody up.
+//! Reads that are answered at once from the committed state. They come from readers, and from
+//! workers whose range of keys is not exactly that of one bucket. The bucket keeps no pending
+//! request for them, so they delay nobody.
 
 use std::ops::Range;
 
@@ -7,11 +8,12 @@ use bytes::Bytes;
 use gradmill_proto::data::{KeyId, Peer, RowVerb};
 
 use super::value::{Unreadable, Value};
-use super::{Asked, Bucket, Context, Subject};
+use super::{Bucket, Context, PendingRequest, Subject};
 use crate::versions::Kept;
 use crate::work::{RowRequest, Work};
 
 impl Bucket {
+    /// Returns the value that a request about `subject` reads: the latest, or the previous one.
     pub(super) fn value_for(&self, subject: Subject) -> Option<&Value> {
         match subject {
             Subject::Before(round) if round < self.rounds() => {
@@ -22,7 +24,7 @@ impl Bucket {
         }
     }
 
-    /// Whether a pull of this peer need not wait.
+    /// Whether a pull by `peer` can be answered now. If so, a worker is recorded as having read.
     pub(crate) fn is_readable(&mut self, peer: Peer, context: &Context) -> bool {
         let Peer::Worker(rank) = peer else { return true };
         let is_readable =
@@ -33,21 +35,31 @@ impl Bucket {
         is_readable
     }
 
-    /// The value of those of `keys` that it has.
-    pub(crate) fn read(&self, keys: &Range<KeyId>, asked: &Asked) -> Result<Bytes, Unreadable> {
-        let value = self.value_for(asked.subject).ok_or(Unreadable::NoValue)?;
+    /// Returns the value of those `keys` that this bucket has.
+    pub(crate) fn read(
+        &self,
+        keys: &Range<KeyId>,
+        pending: &PendingRequest,
+    ) -> Result<Bytes, Unreadable> {
+        let value = self.value_for(pending.subject).ok_or(Unreadable::NoValue)?;
         match self.bytes_of(keys) {
-            bytes if bytes.len() == value.exact.len() => value.get(asked.codec),
-            bytes => value.part(bytes).get(asked.codec),
+            bytes if bytes.len() == value.exact.len() => value.get(pending.codec),
+            bytes => value.part(bytes).get(pending.codec),
         }
     }
 
-    /// An earlier value of one of its keys, in the codec that is asked for.
-    pub(crate) fn encode(&self, exact: Bytes, asked: &Asked) -> Result<Bytes, Unreadable> {
-        Value::new(exact, self.spec().layout.dtype()).get(asked.codec)
+    /// Converts an earlier value of one of the bucket's keys to the codec of the request.
+    pub(crate) fn encode(
+        &self,
+        exact: Bytes,
+        pending: &PendingRequest,
+    ) -> Result<Bytes, Unreadable> {
+        Value::new(exact, self.spec().layout.dtype()).get(pending.codec)
     }
 
-    /// Starts a reader's request for rows of `key`, as they are or as they were `kept`. `Err` says why it is not served.
+    /// Starts a reader's request for rows of `key`, from the `kept` state if there is one. Returns
+    /// the rows of a dense key at once, and `None` for a table, whose store answers later. `Err`
+    /// says why the request is rejected.
     pub(crate) fn read_rows(
         &self,
         key: KeyId,
@@ -71,7 +83,8 @@ impl Bucket {
         self.read_runs(&value, &request.payload).map(Some)
     }
 
-    /// The part of its value that those of `keys` take up which it has. It has at least one.
+    /// Returns the range of the bucket's value that `keys` cover. At least one of them must be in
+    /// the bucket.
     pub(crate) fn bytes_of(&self, keys: &Range<KeyId>) -> Range<usize> {
         let member = |key: KeyId| {
             &self.members[(key.saturating_sub(self.id.key) as usize).min(self.members.len() - 1)]

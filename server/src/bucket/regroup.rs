@@ -1,8 +1,9 @@
-//! Joins small keys that are pushed together into one bucket, and takes them apart again.
+//! Joins small keys that are pushed together into one bucket, and splits that bucket again.
 //!
-//! No verb tells the servers which keys belong together, and every verb works on any key at any time. So
-//! a bucket of several keys is only ever a faster form of the same keys by themselves: it forms when a
-//! push names them all and they are in the same state, and splits when anything would set them apart.
+//! Workers never tell the servers which keys belong together, and may use any key by itself at any
+//! time. So a bucket of several keys is only an optimization, and behaves exactly as its keys would
+//! alone. It forms when a push names all the keys and they are in the same state, and it splits
+//! whenever their states would come to differ.
 
 use bytes::Bytes;
 use gradmill_common::key::SLICE_BYTES;
@@ -10,26 +11,28 @@ use gradmill_common::{Error, Result};
 use gradmill_proto::data::BucketId;
 
 use super::value::Value;
-use super::{Bucket, Closed, Context, Member, Stage};
+use super::{Bucket, ClosedRound, Context, Member, Stage};
 use crate::dense::Dense;
 use crate::work::{Closing, Work};
 
-/// A bucket that splits within so many rounds has not paid for its copies.
+/// A joined bucket that splits within this many updates has not repaid the cost of its copies.
 const SHORT_LIFE: u64 = 8;
+/// The most updates for which a key stays alone after a split.
 const LONGEST_PAUSE: u64 = 1024;
 
 /// Keeps keys that never stay together from being joined in every round.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Backoff {
-    /// The bucket's count of updates when it was made.
+    /// The bucket's count of updates when it was joined or split.
     since: u64,
-    /// The rounds from then that its key stays by itself. Each short life doubles it.
+    /// For how many updates after `since` the key may not be joined. Each short life doubles this.
     pause: u64,
 }
 
 impl Bucket {
-    /// Whether its next round would be the same as that of `first`, and nothing is under way at either.
-    fn is_level_with(&self, first: &Self) -> bool {
+    /// Whether this bucket can be joined with `first`: it is idle and past its backoff, and its
+    /// next round would be the same as that of `first`.
+    fn can_join(&self, first: &Self) -> bool {
         let state = |bucket: &Self| {
             (
                 bucket.open.number,
@@ -49,22 +52,24 @@ impl Bucket {
             && self.updates >= self.backoff.since + self.backoff.pause
             && self.spec().may_join(first.spec())
             && state(self) == state(first)
-            && self.workers.is_level_with(&first.workers)
+            && self.workers.has_same_state_as(&first.workers)
     }
 
-    /// One bucket in the place of some with consecutive keys, if they can be joined now.
+    /// Returns one bucket that replaces `parts`, which have consecutive keys, or `None` if they
+    /// cannot be joined now.
     pub(crate) fn join(parts: &[&Self], context: &Context) -> Option<Self> {
         let first = *parts.first()?;
         let keys = first.id.key..parts.last()?.keys().end;
-        let may_join = parts.iter().all(|part| part.is_level_with(first))
+        let may_join = parts.iter().all(|part| part.can_join(first))
             && parts.iter().map(|part| part.store.bytes()).sum::<usize>() <= SLICE_BYTES
             && context.attendance.iter().all(|attendance| attendance.is_uniform(keys.clone()));
-        let stores = may_join.then(|| {
-            parts.iter().map(|part| part.store.as_dense()).collect::<Option<Vec<_>>>()
-        })??;
+        if !may_join {
+            return None;
+        }
+        let stores = parts.iter().map(|part| part.store.as_dense()).collect::<Option<Vec<_>>>()?;
         // If there is no memory for the copy, the keys stay as they are.
-        let mut joined =
-            Self::empty(first.id, Dense::join(&stores).ok()??.into(), first.state_slots);
+        let store = Dense::join(&stores).ok().flatten()?;
+        let mut joined = Self::empty(first.id, store.into(), first.state_slots);
         joined.take_state_of(first);
         joined.members.clear();
         for part in parts {
@@ -74,7 +79,7 @@ impl Bucket {
                 bytes: start..start + part.store.bytes(),
             });
             joined.workers.merge(&part.workers);
-            joined.counted_as = joined.counted_as.max(part.counted_as);
+            joined.meter_count = joined.meter_count.max(part.meter_count);
         }
         let concatenate = |value: fn(&Self) -> &Option<Value>| {
             let values = parts
@@ -83,45 +88,46 @@ impl Bucket {
                 .collect::<Option<Vec<_>>>()?;
             Some(Value::new(Bytes::from(values.concat()), first.spec().layout.dtype()))
         };
-        (joined.value, joined.previous) =
-            (concatenate(|part| &part.value), concatenate(|part| &part.previous));
+        joined.value = concatenate(|part| &part.value);
+        joined.previous = concatenate(|part| &part.previous);
         joined.backoff = Backoff { since: joined.updates, ..first.backoff };
         Some(joined)
     }
 
-    /// Whether the store has none of its work.
+    /// Whether the store is idle, so that the bucket can be split now.
     pub(crate) fn can_split(&self) -> bool {
         self.step_work == 0 && self.closed.iter().all(|closed| closed.stage == Stage::NeedsSplit)
     }
 
-    /// A bucket for each of its keys, with its part of every push. They go on where this one has stopped.
+    /// Returns a bucket for each key, with that key's part of every push. The new buckets continue
+    /// this one's rounds and steps.
     pub(crate) fn split(&self, context: &mut Context) -> Result<Vec<Self>> {
         let specs = self.members.iter().map(|member| &member.spec);
         let stores = self.store.as_dense().ok_or(Error::Uninitialized)?.split(specs)?;
-        let pause = match self.updates < self.backoff.since + SHORT_LIFE {
-            true => (2 * self.backoff.pause + 1).min(LONGEST_PAUSE),
-            false => 0,
+        let pause = if self.updates < self.backoff.since + SHORT_LIFE {
+            (2 * self.backoff.pause + 1).min(LONGEST_PAUSE)
+        } else {
+            0
         };
         let part = |((key, store), Member { bytes, .. }): ((_, Dense), &Member)| {
             let mut part = Self::empty(BucketId::of_key(key), store.into(), self.state_slots);
             part.take_state_of(self);
-            [part.value, part.previous] = [&self.value, &self.previous]
-                .map(|value| Some(value.as_ref()?.part(bytes.clone())));
-            (part.open, part.backoff) =
-                (self.open.part(bytes), Backoff { since: self.updates, pause });
+            part.value = self.value.as_ref().map(|value| value.part(bytes.clone()));
+            part.previous = self.previous.as_ref().map(|value| value.part(bytes.clone()));
+            part.open = self.open.part(bytes);
+            part.backoff = Backoff { since: self.updates, pause };
             part.steps.extend(self.steps.iter().map(|(&series, step)| (series, step.part(bytes))));
             for closed in &self.closed {
                 let slice = |mut closing: Closing| {
-                    closing
-                        .addends
-                        .iter_mut()
-                        .for_each(|addend| addend.bytes = addend.bytes.slice(bytes.clone()));
+                    for addend in &mut closing.addends {
+                        addend.bytes = addend.bytes.slice(bytes.clone());
+                    }
                     closing
                 };
                 if let Some(closing) = closed.retained.clone() {
                     part.compute(Work::ending(closed.id, closing.map(slice)), context);
                 }
-                part.closed.push(Closed {
+                part.closed.push(ClosedRound {
                     stage: Stage::Computing,
                     retained: None,
                     ..closed.clone()
@@ -133,10 +139,13 @@ impl Bucket {
     }
 
     fn take_state_of(&mut self, other: &Self) {
-        (self.workers, self.open.number) = (other.workers.clone(), other.open.number);
-        (self.step_offset, self.is_loaded, self.last_step) =
-            (other.step_offset, other.is_loaded, other.last_step);
-        (self.next_round_id, self.updates, self.counted_as) =
-            (other.next_round_id, other.updates, other.counted_as);
+        self.workers = other.workers.clone();
+        self.open.number = other.open.number;
+        self.step_offset = other.step_offset;
+        self.is_loaded = other.is_loaded;
+        self.last_step = other.last_step;
+        self.next_round_id = other.next_round_id;
+        self.updates = other.updates;
+        self.meter_count = other.meter_count;
     }
 }

@@ -5,14 +5,15 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::{Decision, Outcome};
 
 use super::value::Value;
-use super::{Bucket, Closed, Context, Stage};
+use super::{Bucket, ClosedRound, Context, Stage};
 use crate::work::{Computed, RoundId, Work, skipped};
 
 impl Bucket {
-    /// Takes the result of its oldest work. If that changed anything, the backup has it.
+    /// Takes the result of the bucket's oldest work. If the work changed anything, the backup
+    /// already has that change.
     pub(crate) fn computed(&mut self, computed: Computed, context: &mut Context) {
         match computed {
-            // These end the bucket or the server, or are for the backup or for the shard.
+            // The shard handles these results itself, or they occur only on a backup.
             Computed::Created(Err(_))
             | Computed::Broken(_)
             | Computed::Copied { .. }
@@ -53,6 +54,7 @@ impl Bucket {
         }
     }
 
+    /// Commits a closed round: installs its value, and answers the workers that waited for it.
     fn end_round(
         &mut self,
         round: RoundId,
@@ -63,20 +65,30 @@ impl Bucket {
         let Some(position) = self.closed.iter().position(|closed| closed.id == round) else {
             return;
         };
-        let (closed, mode) = (self.closed.remove(position), self.spec().mode);
+        let closed = self.closed.remove(position);
+        let mode = self.spec().mode;
         self.measure_commit(&closed, context);
         if value.is_some() {
             self.hold_value(self.revision_of_round(closed.number), context);
         }
-        self.turn_over(value, context);
+        self.install_value(value, context);
         self.step_offset = closed.step.wrapping_sub(closed.number + 1);
         let slowest = self.slowest(context);
-        closed.ranks.iter().for_each(|&rank| self.workers.commit(rank, outcome.clone()));
-        closed.late.iter().for_each(|&rank| self.workers.commit(rank, Outcome::Dropped));
-        closed.ranks.iter().chain(&closed.late).for_each(|&rank| self.answer(rank, context));
-        // A stale pull may have waited for the slowest worker, and a newcomer for the round.
+        for &rank in &closed.ranks {
+            self.workers.commit(rank, outcome.clone());
+        }
+        for &rank in &closed.late {
+            self.workers.commit(rank, Outcome::Dropped);
+        }
+        for &rank in closed.ranks.iter().chain(&closed.late) {
+            self.answer(rank, context);
+        }
+        // Other requests may have waited too: a stale pull for the slowest worker, or a newcomer's
+        // survey for this round.
         if slowest != self.slowest(context) {
-            closed.ranks.iter().for_each(|&rank| self.measure_stale_pulls(rank, context));
+            for &rank in &closed.ranks {
+                self.measure_stale_pulls(rank, context);
+            }
             self.answer_all(context);
         } else if mode.has_rounds() && context.on_worker_loss == OnWorkerLoss::Continue {
             self.answer_all(context);
@@ -84,8 +96,8 @@ impl Bucket {
         self.advance(context);
     }
 
-    /// Takes the value that a round has left, or `None` if that is the old one.
-    pub(super) fn turn_over(&mut self, value: Option<Bytes>, context: &Context) {
+    /// Installs the value that a round or step has produced. `None` means that it has not changed.
+    pub(super) fn install_value(&mut self, value: Option<Bytes>, context: &Context) {
         if self.keeps_previous(context) {
             self.previous.clone_from(&self.value);
         }
@@ -94,15 +106,16 @@ impl Bucket {
         }
     }
 
-    /// Who gives the decision on a round: its lowest rank that is still there.
-    pub(super) fn coordinator(&self, closed: &Closed, context: &Context) -> Option<u32> {
+    /// Returns the worker that decides on a round: the round's lowest rank that is still there.
+    pub(super) fn coordinator(&self, closed: &ClosedRound, context: &Context) -> Option<u32> {
         let is_there = |&rank: &u32| {
             context.attendance[rank as usize].covers(self.id.key, closed.number, None)
         };
         closed.ranks.iter().copied().find(is_there)
     }
 
-    /// Takes a decision on the prepared round `number` of this `coordinator`, if there is one.
+    /// Applies a decision to the prepared round `number`, if there is one and it has this
+    /// `coordinator`.
     pub(crate) fn decide(
         &mut self,
         coordinator: Option<u32>,
@@ -110,12 +123,12 @@ impl Bucket {
         decision: Decision,
         context: &mut Context,
     ) {
-        let is_meant = |closed: &&Closed| {
+        let is_target = |closed: &&ClosedRound| {
             matches!(closed.stage, Stage::Prepared(_))
                 && closed.number == number
                 && self.coordinator(closed, context) == coordinator
         };
-        if let Some(round) = self.closed.iter().find(is_meant).map(|closed| closed.id) {
+        if let Some(round) = self.closed.iter().find(is_target).map(|closed| closed.id) {
             self.set_stage(round, Stage::Computing);
             self.hold_rows(self.revision_of_round(number), context);
             self.compute(Work::Decide(round, decision), context);
@@ -124,27 +137,26 @@ impl Bucket {
 
     /// Skips the prepared rounds whose workers are all lost.
     pub(super) fn skip_uncoordinated(&mut self, context: &mut Context) {
-        let is_due = |closed: &&Closed| {
+        let is_due = |closed: &&ClosedRound| {
             matches!(closed.stage, Stage::Prepared(_))
                 && self.coordinator(closed, context).is_none()
         };
-        for number in Vec::from_iter(self.closed.iter().filter(is_due).map(|closed| closed.number))
-        {
-            self.decide(
-                None,
-                number,
-                Decision::Skip(skipped("all of its workers were lost")),
-                context,
-            );
+        let numbers = Vec::from_iter(self.closed.iter().filter(is_due).map(|closed| closed.number));
+        for number in numbers {
+            let decision = Decision::Skip(skipped("all of its workers were lost"));
+            self.decide(None, number, decision, context);
         }
     }
 
-    /// Forgets the requests of a process that has lost its rank. Its pushes still count, but for one that
-    /// is a round by itself and needs its decision. A replacement pushes that again.
+    /// Forgets the requests of a process that has lost its rank. Its pushes still count, except for
+    /// a push that is a round by itself and needs that process's decision. A replacement sends such
+    /// a push again.
     pub(crate) fn vacate(&mut self, rank: u32, context: &mut Context) {
         if self.workers.ranks().contains(&rank) {
             let worker = self.workers.get_mut(rank);
-            (worker.latest_ticket, worker.asked, worker.rows) = (0, None, None);
+            worker.latest_ticket = 0;
+            worker.pending = None;
+            worker.rows = None;
         }
         if !self.spec().mode.has_rounds() {
             for closed in self.closed.iter_mut().filter(|closed| closed.ranks.contains(&rank)) {
@@ -154,10 +166,12 @@ impl Bucket {
         }
     }
 
+    /// Drops the prepared rounds whose only worker is lost, as if they had never been pushed.
     fn forget_orphans(&mut self, context: &mut Context) {
-        let is_due =
-            |closed: &mut Closed| closed.is_orphan && matches!(closed.stage, Stage::Prepared(_));
-        for Closed { id, ranks, .. } in Vec::from_iter(self.closed.extract_if(.., is_due)) {
+        let is_due = |closed: &mut ClosedRound| {
+            closed.is_orphan && matches!(closed.stage, Stage::Prepared(_))
+        };
+        for ClosedRound { id, ranks, .. } in Vec::from_iter(self.closed.extract_if(.., is_due)) {
             self.compute(Work::Forget(Some(id)), context);
             for rank in ranks {
                 let worker = self.workers.get_mut(rank);

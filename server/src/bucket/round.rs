@@ -9,24 +9,26 @@ use gradmill_proto::data::{Form, Outcome, Push, Update};
 
 use crate::work::{Addend, Closing, Work, skipped};
 
+/// A round that is still taking pushes.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Round {
     pub(super) number: u64,
-    /// Those of its latest push.
+    /// The step number of the latest push.
     pub(super) step: u64,
+    /// The position of the latest push, if that belongs to a collective.
     pub(super) position: Option<u64>,
-    /// When its first push came.
+    /// When the first push arrived.
     pub(super) opened_at: Option<Instant>,
     pub(super) grace: Grace,
     /// By rank.
-    pushes: BTreeMap<u32, Contribution>,
+    pushes: BTreeMap<u32, ReceivedPush>,
     /// Every rank below this has pushed, or never will.
     settled: u32,
-    /// Gradients whose turn to be added has come, in that order.
+    /// The gradients whose turn has come, in the order in which they are to be added.
     addable: Vec<Addend>,
 }
 
-/// The time for which a round that has its quorum waits for the other workers.
+/// The state of the grace period, in which a round that has its quorum waits for the other workers.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) enum Grace {
     #[default]
@@ -35,11 +37,12 @@ pub(super) enum Grace {
     Over,
 }
 
+/// What a round keeps of one worker's push.
 #[derive(Debug, Clone)]
-struct Contribution {
-    /// Until it becomes addable.
+struct ReceivedPush {
+    /// The gradient, until it moves to [`Round::addable`].
     addend: Option<Addend>,
-    /// 0 in an abstention.
+    /// The push's weight, or 0 if the push has no gradient.
     weight: f64,
     update: Update,
 }
@@ -62,25 +65,31 @@ impl Round {
         self.pushes.is_empty()
     }
 
-    /// Without `in_rank_order`, the gradient does not wait for those of lower ranks.
+    /// Adds a worker's push. Unless `in_rank_order` is set, its gradient does not wait for the
+    /// gradients of lower ranks.
     pub(super) fn add(&mut self, rank: u32, push: Push, in_rank_order: bool) {
         let Push { step, position, gradient, form, magnitude, weight, update, .. } = push;
-        (self.step, self.position) = (step, position);
-        // Any value may replace the weights, so the server does not look at it.
-        let is_any = matches!(update, Update::Replace | Update::Broadcast);
-        let magnitude = magnitude.map(|magnitude| magnitude.get()).or(is_any.then_some(0.0));
+        self.step = step;
+        self.position = position;
+        // Any value may replace the weights, even one that is not finite. A magnitude of 0 keeps
+        // the store from scanning it.
+        let replaces = matches!(update, Update::Replace | Update::Broadcast);
+        let magnitude = magnitude.map(|magnitude| magnitude.get()).or(replaces.then_some(0.0));
         let mut addend = gradient.map(|bytes| Addend { rank, bytes, form, weight, magnitude });
         let weight = if addend.is_some() { weight } else { 0.0 };
-        self.addable.extend(addend.take_if(|_| !in_rank_order));
-        self.pushes.insert(rank, Contribution { addend, weight, update });
+        if !in_rank_order {
+            self.addable.extend(addend.take());
+        }
+        self.pushes.insert(rank, ReceivedPush { addend, weight, update });
     }
 
-    /// Makes [`settle`](Self::settle) ask again about the ranks that it has passed.
+    /// Makes the next [`settle`](Self::settle) check every rank again.
     pub(super) fn unsettle(&mut self) {
         self.settled = 0;
     }
 
-    /// Moves past the ranks that need no more waiting for, and returns whether that is all of them.
+    /// Moves past each rank that has pushed or that `expects` rules out, in order, and makes its
+    /// gradient addable. Returns whether the round has a push and waits for no other.
     pub(super) fn settle(&mut self, num_workers: u32, expects: impl Fn(u32) -> bool) -> bool {
         while self.settled < num_workers && !self.is_empty() {
             match self.pushes.get_mut(&self.settled) {
@@ -93,28 +102,31 @@ impl Round {
         !self.is_empty()
     }
 
-    /// Gradients that can be added now to free their memory. One alone would only be copied, and
-    /// a round of rows alone must not become a dense one.
+    /// Returns work that adds the addable gradients now, to free their memory. There is none for a
+    /// single gradient, which would only be copied, or if all gradients are rows, because adding
+    /// those would turn a lazy update into a dense one.
     pub(super) fn fold(&mut self) -> Option<Work> {
         let is_dense = self.addable.iter().any(|addend| addend.form != Form::Rows);
         (is_dense && self.addable.len() >= 2).then(|| Work::Fold(std::mem::take(&mut self.addable)))
     }
 
-    /// The same round for these bytes of a bucket. None of it has been folded.
+    /// Returns the round of one key of a bucket that is being split. `bytes` is that key's range in
+    /// each gradient. Nothing may have been folded yet.
     pub(super) fn part(&self, bytes: &Range<usize>) -> Self {
         let mut part = self.clone();
         let waiting = part.pushes.values_mut().filter_map(|push| push.addend.as_mut());
         for addend in waiting.chain(&mut part.addable) {
             addend.bytes = addend.bytes.slice(bytes.clone());
         }
-        // The timer that is running knows only the bucket's first key.
+        // The running timer names only the bucket's first key, so each key starts its own.
         if part.grace == Grace::Running {
             part.grace = Grace::NotBegun;
         }
         part
     }
 
-    /// What the store is to do with the round, or how it ends with no arithmetic.
+    /// Returns what the store needs to finish the round, or the round's outcome if it must be
+    /// skipped.
     pub(super) fn close(mut self, reduce: Reduce, has_siblings: bool) -> Result<Closing, Outcome> {
         let weight: f64 = self.pushes.values().map(|push| push.weight).sum();
         self.addable.extend(self.pushes.values_mut().filter_map(|push| push.addend.take()));
@@ -126,8 +138,9 @@ impl Round {
         Ok(Closing { number: self.number, addends: self.addable, divisor, update, has_siblings })
     }
 
-    /// The lowest rank's update, if the others are of its kind. Following it regardless could
-    /// overwrite the weights with a gradient, just because one worker set no optimizer.
+    /// Returns the lowest rank's update, provided that all other ranks ask for the same kind.
+    /// Without this check, one worker that set no optimizer could overwrite the weights with a
+    /// gradient.
     fn agreed_update(&self) -> Result<Update, Outcome> {
         let mut updates = self.pushes.iter().map(|(rank, push)| (rank, &push.update));
         let Some((lowest, first)) = updates.next() else { return Ok(Update::Default) };

@@ -1,4 +1,4 @@
-//! Requests for rows: of a table, or of a slice of a dense key.
+//! Requests for rows, either of a table or of a slice of a dense key.
 
 use bytes::Bytes;
 use gradmill_common::runs::{self, Content};
@@ -6,28 +6,32 @@ use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, partition_of, records};
 use gradmill_proto::data::{Outcome, Peer, Reply, RowVerb, Scan};
 
 use super::workers::RowProgress;
-use super::{Asked, Bucket, Context, Subject};
+use super::{Bucket, Context, PendingRequest, Subject};
 use crate::events::Action;
 use crate::versions::Revision;
 use crate::work::{RowRequest, Work};
 
 impl Bucket {
-    /// Takes a request, which may be a resend. `Err` says why it changes nothing.
+    /// Takes a worker's request for rows, which may be a resend. `Err` says why it is rejected, in
+    /// which case nothing has changed.
     pub(crate) fn request_rows(
         &mut self,
         rank: u32,
-        asked: Asked,
+        pending: PendingRequest,
         verb: RowVerb,
         (payload, magnitude): (Bytes, f64),
         context: &mut Context,
     ) -> Result<(), String> {
-        let (peer, ticket) = (Peer::Worker(rank), asked.ticket);
+        let peer = Peer::Worker(rank);
+        let ticket = pending.ticket;
         self.check_request(verb, &payload)?;
         let (verb, is_setup) = match verb {
             RowVerb::SetInSetup => (RowVerb::Set, true),
             RowVerb::DeleteInSetup => (RowVerb::Delete, true),
             verb => (verb, false),
         };
+        // A newcomer repeats the script's setup, which must not overwrite rows that have been
+        // trained or loaded since.
         let is_too_late = is_setup
             && (self.is_loaded
                 || self.last_step.is_some()
@@ -37,20 +41,21 @@ impl Bucket {
             return Ok(());
         }
         if worker.rows.as_ref().is_none_or(|rows| rows.0 != ticket) {
-            let progress = match is_too_late {
-                true => RowProgress::Written(Outcome::Done),
-                false => RowProgress::Waiting(RowRequest {
+            let progress = if is_too_late {
+                RowProgress::Written(Outcome::Done)
+            } else {
+                RowProgress::Waiting(RowRequest {
                     peer,
                     ticket,
                     verb,
                     payload,
                     magnitude,
                     mark: None,
-                }),
+                })
             };
             worker.rows = Some(Box::new((ticket, progress)));
         }
-        self.request(rank, Asked { wants_value: verb.reads(), ..asked }, None, context)
+        self.request(rank, PendingRequest { wants_value: verb.reads(), ..pending }, None, context)
     }
 
     pub(super) fn check_request(&self, verb: RowVerb, payload: &[u8]) -> Result<(), String> {
@@ -65,10 +70,13 @@ impl Bucket {
         }
     }
 
+    /// Checks that `payload` is a valid list of this bucket's rows, with or without their data.
     pub(super) fn check_rows(&self, payload: &[u8], content: Content) -> Result<(), String> {
-        let (layout, bytes) = (&self.spec().layout, payload.len());
+        let layout = &self.spec().layout;
+        let bytes = payload.len();
         let fits = if self.store.is_table() {
-            let (whole, partitions) = (ID_BYTES + layout.bytes(), self.store.slices());
+            let whole = ID_BYTES + layout.bytes();
+            let partitions = self.store.slices();
             let (record, most) = match content {
                 Content::Data => (whole, usize::MAX),
                 Content::Bounds => (ID_BYTES, MAX_ROWS_BYTES / whole),
@@ -81,21 +89,25 @@ impl Bucket {
         } else {
             runs::fit(payload, content, self.store.bytes(), layout.dtype().size())
         };
-        fits.then_some(()).ok_or_else(|| format!("{bytes} bytes are no rows of {layout}"))
+        if !fits {
+            return Err(format!("{bytes} bytes are no rows of {layout}"));
+        }
+        Ok(())
     }
 
-    /// Reads runs of a dense key's value. That is on the host whatever the device, so this needs no work of the
-    /// store.
+    /// Reads ranges of a dense key's value. The value is in host memory whatever the device, so the
+    /// store is not involved.
     pub(super) fn read_runs(&self, value: &[u8], bounds: &[u8]) -> Result<Bytes, String> {
         if !runs::fit(bounds, Content::Bounds, value.len(), self.spec().layout.dtype().size()) {
             return Err(format!("{} bytes are no rows of the key", bounds.len()));
         }
-        Ok(Vec::from_iter(runs::read(bounds, Content::Bounds).map(|(run, _)| &value[run]))
-            .concat()
-            .into())
+        let pieces =
+            Vec::from_iter(runs::read(bounds, Content::Bounds).map(|(run, _)| &value[run]));
+        Ok(pieces.concat().into())
     }
 
-    /// Moves on a request that nothing holds up any more.
+    /// Starts a worker's request for rows once nothing holds it up, or answers the resend of a
+    /// finished write.
     pub(super) fn serve_rows(&mut self, rank: u32, subject: Subject, context: &mut Context) {
         let worker = self.workers.get_mut(rank);
         let Some((_, progress)) = worker.rows.as_deref_mut() else { return };
@@ -123,13 +135,14 @@ impl Bucket {
             RowProgress::Running => {}
             RowProgress::Written(outcome) => {
                 *progress = RowProgress::Written(outcome.clone());
-                if let Some(asked) = worker.asked.take() {
-                    self.reply(Peer::Worker(rank), asked, outcome, None, context);
+                if let Some(pending) = worker.pending.take() {
+                    self.reply(Peer::Worker(rank), pending, outcome, None, context);
                 }
             }
         }
     }
 
+    /// Replies with the result of a request for rows, unless the worker no longer waits for it.
     pub(super) fn rows_served(
         &mut self,
         peer: Peer,
@@ -144,10 +157,12 @@ impl Bucket {
             return context.actions.push(Action::Reply(peer, reply));
         };
         let worker = self.workers.get_mut(rank);
-        let Some(asked) = worker.asked.take_if(|asked| asked.ticket == ticket) else { return };
-        worker.read_at = asked.wants_value.then_some(self.updates).or(worker.read_at);
-        worker.rows =
-            (!asked.wants_value).then(|| Box::new((ticket, RowProgress::Written(outcome.clone()))));
-        self.reply(peer, asked, outcome, value.filter(|_| asked.wants_value), context);
+        let Some(pending) = worker.pending.take_if(|pending| pending.ticket == ticket) else {
+            return;
+        };
+        worker.read_at = pending.wants_value.then_some(self.updates).or(worker.read_at);
+        worker.rows = (!pending.wants_value)
+            .then(|| Box::new((ticket, RowProgress::Written(outcome.clone()))));
+        self.reply(peer, pending, outcome, value.filter(|_| pending.wants_value), context);
     }
 }

@@ -1,4 +1,5 @@
-//! A bucket's part in steps. They leave its rounds alone: its shard says when a step is over.
+//! A bucket's part in steps. Steps do not touch the bucket's rounds, and it is the shard that
+//! decides when a step is over.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,7 +18,7 @@ use crate::step::work::{Logged, Plan, StepResult, StepWork};
 use crate::step::{Gathering, Roster, WaitingPull};
 use crate::work::Work;
 
-/// What a bucket has of one attempt.
+/// A bucket's state in the open attempt of one series.
 #[derive(Debug, Default)]
 pub(super) struct OpenStep {
     gathering: Gathering,
@@ -26,17 +27,20 @@ pub(super) struct OpenStep {
     preview: Option<Preview>,
 }
 
-/// New weights that workers may have before the commit.
+/// New weights that may be sent to workers before the commit.
 #[derive(Debug, Clone)]
 struct Preview {
+    /// The update that the preview was computed with.
     assumed: Update,
-    /// The bucket's count of updates when it was made, or `None` once it is known to be wrong.
+    /// The bucket's count of updates when the preview was started, or `None` once a later gradient
+    /// has made it wrong.
     based_on: Option<u64>,
-    /// Once the store has it.
+    /// The previewed weights, once the store has computed them.
     value: Option<Value>,
 }
 
 impl OpenStep {
+    /// Returns the state of one key of a bucket that is being split. `bytes` is that key's range.
     pub(super) fn part(&self, bytes: &Range<usize>) -> Self {
         let preview = self.preview.clone().map(|preview| Preview { value: None, ..preview });
         Self { gathering: self.gathering.part(bytes), is_whole: self.is_whole, preview }
@@ -52,18 +56,20 @@ impl Bucket {
         self.steps.get(&series).is_some_and(|step| step.gathering.has_gradient())
     }
 
-    /// Whether it has nothing left to do for this series.
+    /// Whether the bucket has ended its part of this series' attempt, and has no work for any step
+    /// under way.
     pub(crate) fn is_done_with(&self, series: SeriesId) -> bool {
         self.step_work == 0 && !self.steps.contains_key(&series)
     }
 
-    /// Whether it has applied one of these steps, which are given by the clocks of their series.
+    /// Whether the bucket's latest step is at or after the index that `steps` gives for its series.
+    /// The map's keys are the clocks of the series.
     pub(crate) fn is_past(&self, steps: &BTreeMap<KeyId, u64>) -> bool {
         self.last_step
             .is_some_and(|last| steps.get(&last.clock).is_some_and(|&index| index <= last.index))
     }
 
-    /// `Err` says why the contribution makes no sense.
+    /// Adds a worker's contribution to the open attempt. `Err` says why it is invalid.
     pub(crate) fn contribute(
         &mut self,
         series: SeriesId,
@@ -85,8 +91,9 @@ impl Bucket {
     }
 
     fn check_content(&self, content: Content, payload: &[u8]) -> Result<(), String> {
-        let (dtype, is_table) = (self.spec().layout.dtype(), self.store.is_table());
-        let is_sound = match content {
+        let dtype = self.spec().layout.dtype();
+        let is_table = self.store.is_table();
+        let is_valid = match content {
             Content::Gradient { form, weight, mass, .. } => {
                 self.check_gradient(payload, form)?;
                 weight > 0.0
@@ -106,13 +113,14 @@ impl Bucket {
                 is_table && self.check_rows(payload, runs::Content::Bounds).is_ok()
             }
         };
-        match is_sound && (self.num_keys() == 1 || content.suits_runs()) {
-            true => Ok(()),
-            false => Err(format!("{content:?} of {} bytes does not suit the key", payload.len())),
+        if !is_valid || (self.num_keys() != 1 && !content.suits_runs()) {
+            return Err(format!("{content:?} of {} bytes does not suit the key", payload.len()));
         }
+        Ok(())
     }
 
-    /// Adds up what it can, while the step `awaits` some of so many `sources`, which are ranks or parts.
+    /// Has the store add the gradients whose turn has come. `sources` is the number of ranks or
+    /// parts, and `awaits` says whether the step still waits for one of them.
     pub(crate) fn add_up(
         &mut self,
         series: SeriesId,
@@ -120,7 +128,8 @@ impl Bucket {
         awaits: impl Fn(&[Attendance], u32) -> bool,
         context: &mut Context,
     ) {
-        // A quorum does not know yet who will count.
+        // A table's gradients are added only when the step is prepared. So are those under a
+        // quorum, where it is not known until then who counts.
         if self.store.is_table() || matches!(self.spec().mode, Mode::Quorum { .. }) {
             return;
         }
@@ -128,28 +137,36 @@ impl Bucket {
         let awaits = |rank| awaits(&context.attendance, rank);
         let (is_whole, work) = step.gathering.settle(sources, awaits, context.deterministic);
         step.is_whole = is_whole;
-        work.into_iter().for_each(|work| self.compute_step(series, work, context));
+        if let Some(work) = work {
+            self.compute_step(series, work, context);
+        }
     }
 
-    /// Call when a step may await ranks that it did not before.
+    /// Call this when the step may await ranks that it did not before.
     pub(crate) fn unsettle(&mut self, series: SeriesId) {
-        self.steps.entry(series).and_modify(|step| step.gathering.unsettle());
+        if let Some(step) = self.steps.get_mut(&series) {
+            step.gathering.unsettle();
+        }
     }
 
-    /// Answers those of `pulls` that want a preview, or has the store work one out.
+    /// Answers and removes those `pulls` that want a preview, or has the store compute one first.
     pub(crate) fn preview(
         &mut self,
         series: SeriesId,
         pulls: &mut Vec<WaitingPull>,
         context: &mut Context,
     ) {
-        let (keys, updates, is_plain_sum) =
-            (self.num_keys(), self.updates, self.spec().reduce == Reduce::Sum);
+        let keys = self.num_keys();
+        let updates = self.updates;
+        let is_plain_sum = self.spec().reduce == Reduce::Sum;
         let Some(step) = self.steps.get_mut(&series).filter(|step| step.is_whole && is_plain_sum)
         else {
             return;
         };
-        let is_possible = |update: &Update| !matches!(update, Update::Optimizer(settings) if settings.is_row_wise());
+        let is_possible = |update: &Update| match update {
+            Update::Optimizer(settings) => !settings.is_row_wise(),
+            _ => true,
+        };
         let wants = |pull: &WaitingPull| {
             pull.assumed.clone().filter(|update| pull.keys == keys && is_possible(update))
         };
@@ -157,12 +174,12 @@ impl Bucket {
             Some(Preview { value: Some(value), based_on: Some(_), .. }) => {
                 let value = value.clone();
                 pulls.retain(|pull| {
-                    let bytes = wants(pull).and_then(|_| value.get(pull.asked.codec).ok());
+                    let bytes = wants(pull).and_then(|_| value.get(pull.pending.codec).ok());
                     let is_answered = bytes.is_some();
                     if is_answered {
                         self.reply(
                             Peer::Worker(pull.rank),
-                            pull.asked,
+                            pull.pending,
                             Outcome::Done,
                             bytes,
                             context,
@@ -184,7 +201,8 @@ impl Bucket {
         }
     }
 
-    /// Starts its piece of a read, which is for these of its `keys`.
+    /// Has the store compute this bucket's piece of a read. `keys` are those of the bucket's keys
+    /// that the read asks for.
     pub(crate) fn read_step(
         &mut self,
         series: SeriesId,
@@ -211,29 +229,33 @@ impl Bucket {
         self.compute_step(series, work, context);
     }
 
-    /// Returns whether its preview, if it has given one, is what the step will make of the weights.
+    /// Has the store prepare the step. Returns false if the bucket has a preview that may differ
+    /// from the step's result.
     pub(crate) fn prepare_step(
         &mut self,
         series: SeriesId,
         roster: &Roster,
         context: &mut Context,
     ) -> bool {
-        let (reduce, updates) = (self.spec().reduce, self.updates);
+        let reduce = self.spec().reduce;
+        let updates = self.updates;
         let update = roster.proposal.update_of(self.id.key).filter(|_| roster.applies_updates());
         let update = update.filter(|each| self.check_update(&each.update).is_ok());
         let Some(step) = self.steps.get_mut(&series) else { return true };
         let preparation = step.gathering.close(roster, update, reduce);
-        let holds = step.preview.as_ref().is_none_or(|preview| {
-            (preview.based_on, Some(&preview.assumed), preparation.scale)
-                == (Some(updates), preparation.update.as_ref(), 1.0)
+        let is_preview_valid = step.preview.as_ref().is_none_or(|preview| {
+            preview.based_on == Some(updates)
+                && preparation.update.as_ref() == Some(&preview.assumed)
+                && preparation.scale == 1.0
                 && preparation.writes.is_empty()
                 && preparation.edited_sum.is_none()
         });
         self.compute_step(series, StepWork::Prepare(Box::new(preparation)), context);
-        holds
+        is_preview_valid
     }
 
-    /// Applies what it has prepared or, with `None`, drops all that it has of the attempt.
+    /// Applies the prepared step or, if `applied` is `None`, drops all that the bucket has of the
+    /// attempt.
     pub(crate) fn end_step(
         &mut self,
         series: SeriesId,
@@ -249,9 +271,15 @@ impl Bucket {
         }
     }
 
-    /// Takes the result of its oldest work for a step.
-    pub(crate) fn stepped(&mut self, series: SeriesId, result: &StepResult, context: &mut Context) {
-        // A backup may have been given this bucket anew, while the old one was at work.
+    /// Takes the result of the bucket's oldest work for a step.
+    pub(crate) fn step_computed(
+        &mut self,
+        series: SeriesId,
+        result: &StepResult,
+        context: &mut Context,
+    ) {
+        // On a backup, this bucket may have replaced an older copy that still had work under way,
+        // so the count may be 0 already.
         self.step_work = self.step_work.saturating_sub(1);
         match result {
             StepResult::Previewed(value) => {
@@ -265,7 +293,7 @@ impl Bucket {
             }
             StepResult::NeedsSplit => self.must_split = true,
             StepResult::Ended { applied: Some(Applied { index, .. }), value } => {
-                self.turn_over(value.clone(), context);
+                self.install_value(value.clone(), context);
                 self.count_update(context);
                 self.last_step = Some(StepIndex { clock: series.clock, index: *index });
             }
@@ -273,6 +301,7 @@ impl Bucket {
         }
     }
 
+    /// On a backup: applies a log entry about a step.
     pub(super) fn follow_step(
         &mut self,
         series: SeriesId,

@@ -13,11 +13,13 @@ use gradmill_proto::data::Outcome;
 
 use crate::work::skipped;
 
+/// A bucket's weights in host memory, with a cached copy in the codec that was last asked for.
 #[derive(Debug, Clone)]
 pub(super) struct Value {
     pub(super) exact: Bytes,
     dtype: DType,
-    /// Made for the first pull that wants it, and shared by the others.
+    /// The value in a 16-bit codec. The first pull that asks for it encodes it, and later pulls
+    /// share the result.
     rounded: RefCell<Option<(Codec, Bytes)>>,
 }
 
@@ -49,25 +51,27 @@ impl Value {
         Self::new(self.exact.slice(bytes), self.dtype)
     }
 
+    /// Returns the value in `codec`, or the exact bytes if there is no codec.
     pub(super) fn get(&self, codec: Option<Codec>) -> Result<Bytes, Unreadable> {
         let Some(codec) = codec else { return Ok(self.exact.clone()) };
         let mut rounded = self.rounded.borrow_mut();
         let bytes = match rounded.take() {
             Some((known, bytes)) if known == codec => bytes,
             _ => {
-                let coded = self.round(codec).map_err(Unreadable::Failed)?;
+                let coded = self.encode(codec).map_err(Unreadable::Failed)?;
                 if codec.has_overflowed(self.dtype, &self.exact, &coded) {
                     return Err(Unreadable::OutOfRange);
                 }
                 coded
             }
         };
-        Ok(rounded.insert((codec, bytes)).1.clone())
+        *rounded = Some((codec, bytes.clone()));
+        Ok(bytes)
     }
 
-    fn round(&self, codec: Codec) -> Result<Bytes, Error> {
-        let mut block =
-            Context::Cpu.storage()?.alloc(codec.bytes(self.exact.len() / self.dtype.size()))?;
+    fn encode(&self, codec: Codec) -> Result<Bytes, Error> {
+        let elements = self.exact.len() / self.dtype.size();
+        let mut block = Context::Cpu.storage()?.alloc(codec.bytes(elements))?;
         codec.encode(self.dtype, &self.exact, 0.0, &mut [], block.bytes_mut()?);
         Arc::new(block).lend()
     }

@@ -8,33 +8,36 @@ use gradmill_proto::data::{Attendance, BucketId, KeyId, Operation, Outcome, Repl
 
 use crate::work::RowRequest;
 
-/// A request that is not yet answered.
+/// A request that has not been answered yet.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Asked {
+pub(crate) struct PendingRequest {
     pub(crate) ticket: u64,
     pub(crate) priority: i32,
     pub(crate) subject: Subject,
     pub(crate) wants_value: bool,
-    /// That of the value.
+    /// The codec in which the value is wanted.
     pub(crate) codec: Option<Codec>,
+    /// When the request arrived.
     pub(crate) since: Instant,
 }
 
 /// What the answer to a request depends on.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Subject {
+    /// The latest committed value.
     Latest,
-    /// The sender's push of this round.
+    /// The outcome of the sender's push of this round.
     Push(u64),
     /// The value as it was before this round.
     Before(u64),
     /// The value as it was before the bucket's latest step.
     BeforeStep,
-    /// The sender's turn, once so many rounds are committed.
+    /// The round at which the sender is to start. It is answered once this many rounds are
+    /// committed.
     Turn(u64),
 }
 
-impl Asked {
+impl PendingRequest {
     pub(crate) fn new(ticket: u64, priority: i32, op: &Operation, now: Instant) -> Self {
         let (subject, wants_value, codec) = match op {
             Operation::Push(push) => (Subject::Push(push.round), push.pull, push.pull_codec),
@@ -62,35 +65,40 @@ impl Asked {
     }
 }
 
+/// What a bucket knows of one worker.
 #[derive(Debug, Clone, Default)]
 pub(super) struct WorkerState {
+    /// A request with a lower ticket is out of date, and is ignored.
     pub(super) latest_ticket: u64,
-    pub(super) asked: Option<Asked>,
-    /// The round after its latest push, and after its latest push that is over.
+    pub(super) pending: Option<PendingRequest>,
+    /// The number of the round that follows the worker's latest push.
     pub(super) pushed: u64,
+    /// The number of the round that follows the worker's latest push that is over.
     pub(super) committed: u64,
-    /// Of the last committed push, for a worker that missed the reply and sends it again.
+    /// The outcome of the last committed push, for a worker that missed the reply and resends.
     pub(super) outcome: Outcome,
-    /// The ticket of its latest request for rows, and how far that has come.
+    /// The ticket and the progress of the worker's latest request for rows.
     pub(super) rows: Option<Box<(u64, RowProgress)>>,
-    /// The updates that the bucket had had at its latest pull.
+    /// The bucket's count of updates at the worker's latest pull, by which staleness is measured.
     pub(super) read_at: Option<u64>,
 }
 
+/// How far a request for rows has come.
 #[derive(Debug, Clone)]
 pub(super) enum RowProgress {
-    /// In `stale` mode, a pull may have to wait for other workers.
+    /// The request has not started. In `stale` mode, a pull may have to wait for other workers.
     Waiting(RowRequest),
     Running,
-    /// A resend gets this, and changes nothing again. A pull is simply done again.
+    /// A write is done. A resend gets this outcome and does not write again. Reads need no such
+    /// record, as they are simply repeated.
     Written(Outcome),
 }
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Workers {
-    /// By rank, up to the highest that has had dealings with the bucket.
+    /// By rank, up to the highest rank that has used the bucket.
     states: Vec<WorkerState>,
-    /// In `stale` mode, once a worker has needed it.
+    /// In `stale` mode, the cached result of [`slowest`](Self::slowest).
     slowest: Option<Slowest>,
 }
 
@@ -98,14 +106,15 @@ pub(super) struct Workers {
 #[derive(Debug, Clone, Copy)]
 struct Slowest {
     committed: u64,
-    /// The lowest rank with so few. It only moves up until the count does, so finding it costs the same
-    /// for each push with any number of workers.
+    /// The lowest rank with that count. This only moves up until the count rises, so the search has
+    /// an amortized constant cost for each push, whatever the number of workers.
     rank: usize,
 }
 
+/// The state of a worker that has not used the bucket.
 const NEW: &WorkerState = &WorkerState {
     latest_ticket: 0,
-    asked: None,
+    pending: None,
     pushed: 0,
     committed: 0,
     outcome: Outcome::Done,
@@ -125,7 +134,7 @@ impl Workers {
         &mut self.states[rank as usize]
     }
 
-    /// The workers past these have done nothing here.
+    /// The ranks that have a state. Higher ranks have not used the bucket.
     pub(super) fn ranks(&self) -> std::ops::Range<u32> {
         0..self.states.len() as u32
     }
@@ -134,22 +143,25 @@ impl Workers {
         self.states.iter()
     }
 
-    pub(super) fn unanswered(&self) -> impl Iterator<Item = (u32, Asked)> {
-        (0..).zip(&self.states).filter_map(|(rank, state)| Some((rank, state.asked?)))
+    pub(super) fn unanswered(&self) -> impl Iterator<Item = (u32, PendingRequest)> {
+        (0..).zip(&self.states).filter_map(|(rank, state)| Some((rank, state.pending?)))
     }
 
-    /// The fewest committed pushes of `key` that any attending worker has.
+    /// Returns the fewest committed pushes of `key` that any attending worker has, or `u64::MAX` if
+    /// no worker attends.
     pub(super) fn slowest(&mut self, key: KeyId, attendance: &[Attendance]) -> u64 {
         let count = |rank: usize| {
             let committed = self.get(rank as u32).committed;
             attendance[rank].covers(key, committed, None).then_some(committed)
         };
-        let still = self.slowest.and_then(|Slowest { committed, rank }| {
+        let at_same_count = self.slowest.and_then(|Slowest { committed, rank }| {
             let rank = (rank..attendance.len()).find(|&rank| count(rank) == Some(committed))?;
             Some(Slowest { committed, rank })
         });
-        let anew = || (0..attendance.len()).filter_map(|rank| Some((count(rank)?, rank))).min();
-        let slowest = still.or_else(|| anew().map(|(committed, rank)| Slowest { committed, rank }));
+        let slowest = at_same_count.or_else(|| {
+            let counts = (0..attendance.len()).filter_map(|rank| Some((count(rank)?, rank)));
+            counts.min().map(|(committed, rank)| Slowest { committed, rank })
+        });
         self.slowest = slowest;
         slowest.map_or(u64::MAX, |slowest| slowest.committed)
     }
@@ -162,30 +174,32 @@ impl Workers {
     /// Ends the worker's latest push.
     pub(super) fn commit(&mut self, rank: u32, outcome: Outcome) {
         let state = self.get_mut(rank);
-        (state.committed, state.outcome) = (state.pushed, outcome);
+        state.committed = state.pushed;
+        state.outcome = outcome;
         let committed = state.committed;
         // A newcomer's first push may leave it behind all others.
         self.slowest.take_if(|slowest| committed <= slowest.committed);
     }
 
-    /// Whether both have had the same pushes, with the same last outcomes, and neither has one under way.
-    pub(super) fn is_level_with(&self, other: &Self) -> bool {
+    /// Whether each worker has the same committed pushes and the same last outcome at both buckets,
+    /// and has no request under way at either.
+    pub(super) fn has_same_state_as(&self, other: &Self) -> bool {
         let ranks = 0..self.states.len().max(other.states.len()) as u32;
         ranks.map(|rank| (self.get(rank), other.get(rank))).all(|(ours, theirs)| {
             let is_idle =
-                |state: &WorkerState| state.asked.is_none() && state.pushed == state.committed;
+                |state: &WorkerState| state.pending.is_none() && state.pushed == state.committed;
             is_idle(ours)
                 && is_idle(theirs)
                 && (ours.committed, &ours.outcome) == (theirs.committed, &theirs.outcome)
         })
     }
 
-    /// Takes in those of a bucket that is level with this one. No request that either would take may seem
-    /// out of date afterwards.
+    /// Merges in the workers of a bucket that is being joined with this one. The lower ticket is
+    /// kept, so that no request which either bucket would have accepted seems out of date.
     pub(super) fn merge(&mut self, other: &Self) {
         for (rank, state) in (0..).zip(&mut self.states) {
-            (state.latest_ticket, state.rows) =
-                (state.latest_ticket.min(other.get(rank).latest_ticket), None);
+            state.latest_ticket = state.latest_ticket.min(other.get(rank).latest_ticket);
+            state.rows = None;
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Does the stores' work for one thread. Users' hooks run on a thread of their own, where they may block
-//! or wait for arrays.
+//! Runs the stores' work for one thread. Users' hooks run on a separate thread, where they may
+//! block or wait for arrays.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
@@ -19,9 +19,10 @@ use crate::hooks::{CommandCall, Hooks};
 use crate::store::Store;
 use crate::work::{Report, Work};
 
-/// The device memory that the batches of all of a server's threads may take at once, and the least and
-/// the most for one. A batch has only what has come by then, so work that comes alone waits for nothing.
+/// The device memory that the batches of all of a server's threads may take at once.
 const ALL_BATCHES_BYTES: usize = 256 << 20;
+/// The bounds on one thread's share of [`ALL_BATCHES_BYTES`]. A batch never waits to be filled: it
+/// takes only the work that has already arrived.
 const BATCH_BYTES: RangeInclusive<usize> = 4 << 20..=64 << 20;
 const MAX_BATCH_BUCKETS: usize = 256;
 
@@ -35,12 +36,15 @@ struct Queued {
     work: Work,
 }
 
+/// One thread's queue of work, which keeps the order of each bucket's work.
 pub(super) struct Compute {
-    /// It is 0 on the CPU, where a bucket is best updated alone, while its sum is still in cache.
+    /// The size at which a batch is full. It is 0 on the CPU, where a bucket is best updated alone,
+    /// while its sum is still in cache.
     batch_bytes: usize,
     queue: VecDeque<Queued>,
     queued_bytes: usize,
-    /// By shard and bucket, for those that are with the updater: the work that has come for them since.
+    /// For each shard and bucket whose work is running on the hooks' thread, the later work that
+    /// waits for it.
     with_updater: BTreeMap<(u32, BucketId), Vec<Queued>>,
     hooks: HookThread,
     inputs: Inputs,
@@ -75,7 +79,8 @@ impl Compute {
         self.queued_bytes < self.batch_bytes && self.queue.len() < MAX_BATCH_BUCKETS
     }
 
-    /// Call when the updater is done with a bucket.
+    /// Puts a bucket's held-back work at the front of the queue. Call this when the updater has
+    /// finished with the bucket.
     pub(super) fn resume(&mut self, shard: u32, bucket: BucketId) {
         for queued in self.with_updater.remove(&(shard, bucket)).into_iter().flatten().rev() {
             self.queued_bytes += queued.store.cost(&queued.work);
@@ -83,22 +88,23 @@ impl Compute {
         }
     }
 
-    /// Does the oldest work, and on a GPU what can share its launches. Returns the results, and the bytes
-    /// that it took.
+    /// Runs the oldest work and, on a GPU, the following work that can share its launches. Returns
+    /// the results and the work's cost in bytes, or `None` if the queue is empty.
     pub(super) fn run_next(&mut self) -> Option<(Results, usize)> {
         let before = self.queued_bytes;
         let first = self.pop()?;
-        let results = match self.batch_bytes > 0 && self.suits_batch(&first) {
-            true => self.run_batch(first),
-            false => self.run_alone(first).into_iter().collect(),
+        let results = if self.batch_bytes > 0 && self.suits_batch(&first) {
+            self.run_batch(first)
+        } else {
+            self.run_alone(first).into_iter().collect()
         };
         Some((results, before - self.queued_bytes))
     }
 
     fn pop(&mut self) -> Option<Queued> {
-        self.queue
-            .pop_front()
-            .inspect(|queued| self.queued_bytes -= queued.store.cost(&queued.work))
+        let queued = self.queue.pop_front()?;
+        self.queued_bytes -= queued.store.cost(&queued.work);
+        Some(queued)
     }
 
     fn needs_updater(&self, queued: &Queued) -> bool {
@@ -113,13 +119,15 @@ impl Compute {
             || is_held_back)
     }
 
+    /// Runs one piece of work, or passes it to the hooks' thread, or holds it back behind work that
+    /// is there.
     fn run_alone(&mut self, queued: Queued) -> Option<(u32, BucketId, Report)> {
         if let Some(waiting) = self.with_updater.get_mut(&(queued.shard, queued.bucket)) {
             waiting.push(queued);
             return None;
         }
-        let (needs_updater, Queued { shard, bucket, store, work }) =
-            (self.needs_updater(&queued), queued);
+        let needs_updater = self.needs_updater(&queued);
+        let Queued { shard, bucket, store, work } = queued;
         if !needs_updater {
             return Some((shard, bucket, store.run(work, None)?));
         }
@@ -130,9 +138,11 @@ impl Compute {
         None
     }
 
+    /// Runs `first` together with the work that follows it in the queue, at most one piece for each
+    /// bucket.
     fn run_batch(&mut self, first: Queued) -> Results {
-        let (mut buckets, mut bytes) =
-            (BTreeSet::from([(first.shard, first.bucket)]), first.store.cost(&first.work));
+        let mut buckets = BTreeSet::from([(first.shard, first.bucket)]);
+        let mut bytes = first.store.cost(&first.work);
         let mut batch = vec![first];
         while let Some(next) = self.queue.front()
             && bytes < self.batch_bytes
@@ -159,7 +169,7 @@ impl Compute {
 
 type HookCall = Box<dyn FnOnce(&Hooks) + Send>;
 
-/// The way to the one thread that runs a server's hooks.
+/// A handle to the one thread that runs a server's hooks.
 #[derive(Clone)]
 pub(super) struct HookThread {
     hooks: Arc<Hooks>,
@@ -169,16 +179,23 @@ pub(super) struct HookThread {
 
 impl HookThread {
     pub(super) fn start(hooks: Hooks, health: Health) -> Result<Self> {
-        let ((calls, queue), theirs) = (mpsc::channel::<HookCall>(), hooks.share());
-        // Never joined, so that a hook that hangs cannot keep a failed server from exiting.
+        let (calls, queue) = mpsc::channel::<HookCall>();
+        let shared = hooks.share();
+        // The thread is never joined, so that a hook that hangs cannot keep a failed server from
+        // exiting.
         std::thread::Builder::new()
             .name("gm-hooks".into())
-            .spawn(move || queue.into_iter().for_each(|call| call(&theirs)))
+            .spawn(move || {
+                for call in queue {
+                    call(&shared);
+                }
+            })
             .map_err(Error::io("start a thread"))?;
         Ok(Self { hooks: Arc::new(hooks), health, calls })
     }
 
-    /// Runs the controller in the name of `server`, and tells `inputs` of the result.
+    /// Runs the controller on the hooks' thread, and sends the result to `inputs`. `server` is this
+    /// server's rank.
     pub(super) fn command(
         &self,
         inputs: Inputs,

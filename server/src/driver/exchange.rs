@@ -1,4 +1,4 @@
-//! The `Exchange` method, as a tower service so that tensors pass without tonic's copies.
+//! The `Exchange` method, written as a tower service so that tensors pass without tonic's copies.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -32,15 +32,17 @@ use super::inputs::{Input, Inputs, Stream};
 pub(super) struct Route {
     pub(super) thread: Thread,
     pub(super) inputs: Inputs,
-    /// That thread's pool of what replies lend.
+    /// The thread's pool of memory for values, which a worker on the same host may map.
     pub(super) values: Storage,
 }
 
+/// Accepts streams, and hands each to the thread of its shard.
 #[derive(Clone)]
 pub(super) struct Exchange {
     /// By shard.
     routes: Arc<BTreeMap<u32, Route>>,
     shares_memory: bool,
+    /// Counts the streams, to give each a unique number.
     streams: Arc<AtomicU64>,
 }
 
@@ -49,6 +51,8 @@ impl Exchange {
         Self { routes: Arc::new(routes), shares_memory, streams: Arc::default() }
     }
 
+    /// Reads a stream's first message, asks the shard to admit the sender, and moves the connection
+    /// to the shard's thread.
     async fn open(self, request: http::Request<Body>) -> Result<http::Response<Outbound>, Status> {
         if request.uri().path() != pb::EXCHANGE_PATH {
             return Err(Status::unimplemented("a server has one method, Exchange"));
@@ -64,20 +68,19 @@ impl Exchange {
         let requests = decode_requests(first)?;
         let number = self.streams.fetch_add(1, Ordering::Relaxed);
         let stream = match sender.peer {
-            Peer::Reader(_) => Stream { peer: Peer::Reader(number), index: 0, of: 1, number },
-            peer => Stream { peer, index, of: streams, number },
+            Peer::Reader(_) => Stream { peer: Peer::Reader(number), index: 0, count: 1, number },
+            peer => Stream { peer, index, count: streams, number },
         };
         let (outbox, batches) = Outbox::new();
         let (admission, admitted) = oneshot::channel();
         inputs.send(Input::Opened { sender, stream, outbox, admission });
-        admitted.await.map_err(|_| Status::unavailable("the server is exiting"))?.map_err(
-            |outage| match outage {
-                Outage::NotServing(reason) => Status::aborted(reason),
-                other => Status::failed_precondition(other.to_string()),
-            },
-        )?;
+        let verdict = admitted.await.map_err(|_| Status::unavailable("the server is exiting"))?;
+        verdict.map_err(|outage| match outage {
+            Outage::NotServing(reason) => Status::aborted(reason),
+            other => Status::failed_precondition(other.to_string()),
+        })?;
 
-        // A backup has no values for its primary.
+        // A backup sends its primary no values, so the primary need not map the pool.
         let values = Some(&values).filter(|_| stream.peer != Peer::Primary);
         let accepted =
             offer.filter(|_| self.shares_memory).map(|offer| SharedMemory::accept(&offer, values));
@@ -87,18 +90,18 @@ impl Exchange {
         });
         let memory = memory.unwrap_or_default();
         let replies = stowing(batches.map(encode_replies), memory.clone());
-        let (complain, mut complaint) = oneshot::channel();
+        let (error_sender, mut error_receiver) = oneshot::channel();
         migration.move_to(thread);
         migration.spawn(async move {
             if let Err(status) = forward(stream, requests, inbound, memory, &inputs).await {
                 tracing::debug!("the stream of {:?} broke: {}", stream.peer, status.message());
-                let _hung_up = complain.send(status);
+                let _hung_up = error_sender.send(status);
             }
             inputs.send(Input::Closed(stream));
         });
 
-        // It is asked for once the replies have ended.
-        let status = async move { complaint.try_recv().ok().or(Some(Status::ok(""))) };
+        // This future is polled only after the last reply, for the call's final status.
+        let status = async move { error_receiver.try_recv().ok().or(Some(Status::ok(""))) };
         let mut response = http::Response::new(outbound(replies, status));
         response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
         Ok(response)

@@ -12,40 +12,45 @@ use tokio::sync::oneshot;
 use crate::events::ShardEvent;
 use crate::work::Report;
 
-/// One call of `Exchange`. A peer that reconnects has a new one.
+/// Identifies one call of `Exchange`. A peer that reconnects gets a new stream.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Stream {
     pub(super) peer: Peer,
-    /// Among the streams that its peer has to the shard at once.
+    /// The stream's index among those that its peer keeps open to the shard.
     pub(super) index: usize,
-    pub(super) of: usize,
+    /// How many streams the peer keeps open to the shard.
+    pub(super) count: usize,
+    /// Unique among all streams that this server has accepted.
     pub(super) number: u64,
 }
 
-/// What the thread of a shard is told.
+/// A message to the thread of a shard.
 pub(super) enum Input {
+    /// A peer wants to open a stream. The thread answers on `admission`.
     Opened {
         sender: Sender,
         stream: Stream,
         outbox: Outbox<Reply>,
         admission: oneshot::Sender<Result<(), Outage>>,
     },
-    /// `credit` counts the bytes that have come, those of requests that are not yet whole too.
+    /// Requests have arrived. `credit` counts the bytes received, including fragments of requests
+    /// that are not complete yet.
     Requests {
         stream: Stream,
         requests: Vec<Request>,
         credit: u64,
     },
     Closed(Stream),
-    /// On the stream to a backup.
+    /// An event on the stream to a backup.
     Backup(LogId, ExchangeEvent),
-    /// The thread for hooks has done the work that it was given for this bucket.
+    /// The hooks' thread has finished the work that it was given for this bucket.
     Updated(BucketId, Option<Report>),
     Shard(ShardEvent),
     Notice(Notice),
 }
 
-/// The way into a thread, for news of one of its shards. What is sent after it has exited is dropped.
+/// Sends inputs for one shard to that shard's thread. Inputs are dropped once the thread has
+/// exited.
 #[derive(Clone)]
 pub(super) struct Inputs {
     shard: u32,
@@ -70,11 +75,11 @@ impl Inputs {
     }
 }
 
-/// What the server's first thread is told. A `usize` is the number of one of the others.
-pub(super) enum News {
+/// A message to the supervisor. Each `usize` is the number of the thread that sent it.
+pub(super) enum SupervisorInput {
     Notice(Notice),
     Member(usize, member::Event),
     Figures(usize, Box<Figures>),
-    /// `None` if it has panicked.
+    /// A thread has ended, with its result or, if it has panicked, with `None`.
     Exited(usize, Option<Result<()>>),
 }

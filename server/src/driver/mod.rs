@@ -1,7 +1,8 @@
 //! Runs a server: its threads, its port and its session with the scheduler.
 //!
-//! The thread that [`start`] creates only takes connections and passes news on. No push or pull goes
-//! through it: each connection moves to the thread of its shard.
+//! The thread that [`start`] creates is the supervisor. It only accepts connections, and relays
+//! events between the scheduler and the shards' threads. No push or pull goes through it, because
+//! each connection moves to the thread of its shard.
 
 mod checkpoints;
 mod compute;
@@ -26,37 +27,40 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 use self::checkpoints::Checkpoints;
 use self::compute::HookThread;
 use self::exchange::{Exchange, Route};
-use self::inputs::{Input, Inputs, News};
+use self::inputs::{Input, Inputs, SupervisorInput};
 use self::thread::Setup;
 use crate::hooks::Hooks;
 use crate::machine::{self, Server};
 use crate::resources::Pools;
 
-/// More than the status page lists, as servers may differ on which are the largest.
+/// How many of its largest tables a server reports. This is more than the status page lists,
+/// because servers may differ on which are the largest.
 const REPORTED_TABLES: usize = 32;
 
 /// Opens the device, and starts a server on it.
 pub fn start(config: &NodeConfig, hooks: Hooks) -> Result<Running> {
     let health = Health::default();
-    // Before joining: a device can take longer to open than a worker waits for a silent server.
+    // Open the device before joining the job, because that can take longer than a worker waits for
+    // a silent server.
     let rank = config.rank.or(config.preferred_rank).unwrap_or(0);
     let chosen = config.device.open(rank, config.reserved_gpus)?;
     let task = serve(config.clone(), chosen, hooks, health.clone());
     Ok(Running { health, thread: runtime::spawn("gm-server", &config.log, task)? })
 }
 
+/// Joins the job, starts the threads, and supervises them until they exit.
 async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health) -> Result<()> {
     if config.device != Choice::Exactly(Context::Cpu) {
         tracing::info!("{chosen}");
     }
     let listener = Listener::for_server(&config)?;
-    let (news, mut receiver) = mpsc::unbounded_channel();
-    let notices = news.clone();
-    let notify = move |notice| drop(notices.send(News::Notice(notice)));
+    let (supervisor, mut receiver) = mpsc::unbounded_channel();
+    let notices = supervisor.clone();
+    let notify = move |notice| drop(notices.send(SupervisorInput::Notice(notice)));
     let session = Session::start(&config, listener.advertised.to_string(), health.clone(), notify)?;
     let job = match receiver.recv().await {
-        Some(News::Notice(Notice::Started(job))) => job,
-        Some(News::Notice(Notice::Ended(result))) => return result,
+        Some(SupervisorInput::Notice(Notice::Started(job))) => job,
+        Some(SupervisorInput::Notice(Notice::Ended(result))) => return result,
         _ => return Err(Error::Closed),
     };
 
@@ -73,9 +77,10 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
         device: chosen.device,
         config: config.clone(),
         job: job.clone(),
-        news,
+        supervisor,
     };
-    let (mut threads, mut routes) = (Vec::new(), BTreeMap::new());
+    let mut threads = Vec::new();
+    let mut routes = BTreeMap::new();
     for (number, server) in servers.into_iter().enumerate() {
         let shards = Vec::from_iter(server.shards());
         let (thread, inputs) = thread::start(number, server, setup.clone()).await?;
@@ -98,7 +103,7 @@ async fn serve(config: NodeConfig, chosen: Chosen, hooks: Hooks, health: Health)
     supervise(threads, receiver, session, &config, chosen.device).await
 }
 
-/// What the server knows of one of its threads.
+/// What the supervisor knows of one of the shards' threads.
 struct ThreadState {
     inputs: Inputs,
     activity: Activity,
@@ -106,52 +111,54 @@ struct ThreadState {
     exit: Option<Result<()>>,
 }
 
-/// Passes news between the scheduler and the threads, until they have all exited.
+/// Relays events between the scheduler and the threads, until all threads have exited.
 async fn supervise(
     mut threads: Vec<ThreadState>,
-    mut receiver: UnboundedReceiver<News>,
+    mut receiver: UnboundedReceiver<SupervisorInput>,
     session: Session,
     config: &NodeConfig,
     device: &dyn Device,
 ) -> Result<()> {
     let mut clock = Clock::start();
     while threads.iter().any(|thread| thread.exit.is_none()) {
-        let news = tokio::select! {
-            Some(news) = receiver.recv() => news,
+        let input = tokio::select! {
+            Some(input) = receiver.recv() => input,
             () = clock.tick() => {
                 session.monitor.refresh(|| figures(&threads, config, device));
                 continue;
             }
         };
-        match news {
-            News::Notice(notice) => {
-                threads.iter().for_each(|thread| thread.inputs.send(Input::Notice(notice.clone())))
+        match input {
+            SupervisorInput::Notice(notice) => {
+                for thread in &threads {
+                    thread.inputs.send(Input::Notice(notice.clone()));
+                }
             }
-            News::Member(thread, member::Event::Activity(activity)) => {
+            SupervisorInput::Member(thread, member::Event::Activity(activity)) => {
                 threads[thread].activity = activity;
-                let all = machine::merged(threads.iter().map(|thread| thread.activity.clone()));
+                let all =
+                    machine::merge_activities(threads.iter().map(|thread| thread.activity.clone()));
                 session.send(member::Event::Activity(all));
             }
-            News::Member(_, event) => session.send(event),
-            News::Figures(thread, figures) => threads[thread].figures = *figures,
-            // The other threads would serve on, with some of the shards gone.
-            News::Exited(_, None) => {
+            SupervisorInput::Member(_, event) => session.send(event),
+            SupervisorInput::Figures(thread, figures) => threads[thread].figures = *figures,
+            // A thread has panicked. Exit, or the others would serve on with some shards missing.
+            SupervisorInput::Exited(_, None) => {
                 return Err(Error::Operation {
                     name: "server",
                     problem: "has lost one of its threads".into(),
                 });
             }
-            News::Exited(thread, result) => threads[thread].exit = result,
+            SupervisorInput::Exited(thread, result) => threads[thread].exit = result,
         }
     }
     threads.into_iter().filter_map(|thread| thread.exit).collect()
 }
 
+/// Adds up the latest figures of all threads.
 fn figures(threads: &[ThreadState], config: &NodeConfig, device: &dyn Device) -> Figures {
-    let (mut all, mut tables) = (
-        Figures { limit_bytes: config.memory_limit as u64, ..Figures::default() },
-        BTreeMap::<_, TableFigures>::new(),
-    );
+    let mut all = Figures { limit_bytes: config.memory_limit as u64, ..Figures::default() };
+    let mut tables = BTreeMap::<_, TableFigures>::new();
     for ThreadState { figures, .. } in threads {
         all.rounds.merge(&figures.rounds);
         all.stored_bytes += figures.stored_bytes;

@@ -1,4 +1,5 @@
-//! The streams of one shard: those of its workers, readers and primary, and its own to its backups.
+//! The streams of one shard: the incoming ones from its workers, readers and primary, and the
+//! outgoing ones to its backups.
 
 use std::collections::BTreeMap;
 
@@ -15,9 +16,9 @@ use crate::events::ShardEvent;
 pub(super) struct Streams {
     pub(super) traffic: Traffic,
     inputs: Inputs,
-    /// By peer and index.
+    /// The incoming streams, by peer and index.
     open: BTreeMap<(Peer, usize), (Stream, Outbox<Reply>)>,
-    /// How to dial a backup, but for its address.
+    /// The settings for dialling a backup. The address is filled in for each one.
     dialer: Dialer,
     credential: Credential,
     shares_memory: bool,
@@ -25,10 +26,11 @@ pub(super) struct Streams {
     backups: BTreeMap<u32, BackupLink>,
 }
 
+/// The outgoing stream to one backup, which is redialled until this is dropped.
 struct BackupLink {
     term: u64,
     outbox: Option<Outbox<Request>>,
-    /// Whether the backup has answered on that stream.
+    /// Whether the backup has answered on the current connection.
     is_up: bool,
     _task: JoinSet<()>,
 }
@@ -51,12 +53,14 @@ impl Streams {
         }
     }
 
+    /// Adds a stream, in place of any with the same peer and index. Only a peer's stream 0 tells
+    /// the state machine that the peer has connected or disconnected.
     pub(super) fn open(&mut self, stream: Stream, outbox: Outbox<Reply>) -> Option<ShardEvent> {
         self.open.insert((stream.peer, stream.index), (stream, outbox));
         (stream.index == 0).then_some(ShardEvent::Connected(stream.peer))
     }
 
-    /// Counts bytes that have come. Returns false if their stream has been replaced or hung up on.
+    /// Counts received bytes. Returns false if their stream has been replaced or hung up on.
     pub(super) fn receive(&mut self, stream: Stream, bytes: u64) -> bool {
         let Some(outbox) = self.outbox(stream) else { return false };
         outbox.note_received(bytes);
@@ -70,18 +74,19 @@ impl Streams {
         (stream.index == 0).then_some(ShardEvent::Disconnected(stream.peer))
     }
 
-    /// Ends each after its last replies.
+    /// Ends every incoming stream after its last replies, and returns the streams.
     pub(super) fn end_all(&mut self) -> impl Iterator<Item = Stream> + use<> {
         std::mem::take(&mut self.open).into_values().map(|(stream, _)| stream)
     }
 
+    /// Ends the streams of one peer or, with `None`, of all peers.
     pub(super) fn hang_up(&mut self, whom: Option<Peer>) {
         self.open.retain(|&(peer, _), _| whom.is_some_and(|whom| whom != peer));
     }
 
     pub(super) fn reply(&mut self, peer: Peer, reply: Reply) {
-        // While any of its streams is down, a worker expects to ask again.
-        let count = self.open.get(&(peer, 0)).map_or(1, |(first, _)| first.of);
+        // A reply whose stream is down can be dropped, because the worker will then ask again.
+        let count = self.open.get(&(peer, 0)).map_or(1, |(first, _)| first.count);
         if let Some((_, outbox)) = self.open.get(&(peer, reply.stream(count))) {
             self.traffic.sent += reply.payload_bytes() as u64;
             outbox.push(reply);
@@ -91,7 +96,9 @@ impl Streams {
     pub(super) fn dial_backup(&mut self, backup: u32, target: Option<(String, Sender)>) {
         self.backups.remove(&backup);
         let Some((address, sender)) = target else { return };
-        let (inputs, term, mut task) = (self.inputs.clone(), sender.term, JoinSet::new());
+        let inputs = self.inputs.clone();
+        let term = sender.term;
+        let mut task = JoinSet::new();
         let report = move |event| inputs.send(Input::Backup(LogId { backup, term }, event));
         let dialer = Dialer { address, ..self.dialer.clone() };
         task.spawn(dialer.exchange(
@@ -112,14 +119,17 @@ impl Streams {
         }
     }
 
-    pub(super) fn hear_backup(&mut self, log: LogId, event: ExchangeEvent) -> Vec<ShardEvent> {
+    /// Turns an event on a backup's stream into events for the state machine. Events of an earlier
+    /// term are ignored.
+    pub(super) fn backup_event(&mut self, log: LogId, event: ExchangeEvent) -> Vec<ShardEvent> {
         let LogId { backup, term } = log;
         let Some(link) = self.backups.get_mut(&backup).filter(|link| link.term == term) else {
             return Vec::new();
         };
         match event {
             LinkEvent::Opened((outbox, _)) => {
-                (link.outbox, link.is_up) = (Some(outbox), false);
+                link.outbox = Some(outbox);
+                link.is_up = false;
                 Vec::new()
             }
             LinkEvent::Closed(outage) => {
@@ -130,18 +140,20 @@ impl Streams {
                 if let Some(outbox) = &link.outbox {
                     outbox.acknowledge(received_bytes);
                 }
-                let connected = (!std::mem::replace(&mut link.is_up, true))
-                    .then_some(ShardEvent::BackupConnected(backup));
-                connected
-                    .into_iter()
-                    .chain(
-                        replies.into_iter().map(|reply| ShardEvent::BackupReplied(backup, reply)),
-                    )
-                    .collect()
+                let mut events = Vec::new();
+                if !link.is_up {
+                    link.is_up = true;
+                    events.push(ShardEvent::BackupConnected(backup));
+                }
+                events.extend(
+                    replies.into_iter().map(|reply| ShardEvent::BackupReplied(backup, reply)),
+                );
+                events
             }
         }
     }
 
+    /// Returns the stream's outbox, unless the stream has been closed or replaced.
     fn outbox(&self, stream: Stream) -> Option<&Outbox<Reply>> {
         let current = self.open.get(&(stream.peer, stream.index));
         current.filter(|(current, _)| *current == stream).map(|(_, outbox)| outbox)

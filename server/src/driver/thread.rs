@@ -1,5 +1,5 @@
-//! One of a server's threads: it drives a [`Server`] from the streams of its shards and a clock, and does
-//! their arithmetic itself, while the bytes are still in its cache.
+//! One of a server's threads. It drives a [`Server`] from its shards' streams and a clock, and does
+//! the arithmetic itself, while the received bytes are still in its cache.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -16,18 +16,20 @@ use tokio::sync::oneshot;
 
 use super::checkpoints::Checkpoints;
 use super::compute::{Compute, HookThread};
-use super::inputs::{Input, Inputs, News};
+use super::inputs::{Input, Inputs, SupervisorInput};
 use super::streams::Streams;
 use crate::events::{Action, Event, ShardEvent};
 use crate::machine::Server;
 
-/// How long the news of a failure has to reach the workers.
-const FAREWELL_WAIT: Duration = Duration::from_secs(1);
+/// How long a failing thread waits for its last replies, which give the cause, to reach the
+/// workers.
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 const FIGURES_INTERVAL: Duration = Duration::from_millis(200);
 
-/// After work on so many bytes, the thread lets its connections send the replies and read on.
-const TURN_BYTES: usize = 256 << 10;
+/// After working on this many bytes, the thread yields so that its connections can send replies and
+/// read more requests.
+const YIELD_BYTES: usize = 256 << 10;
 
 /// What all threads of a server are given.
 #[derive(Clone)]
@@ -39,7 +41,7 @@ pub(super) struct Setup {
     pub(super) credential: Credential,
     pub(super) hooks: HookThread,
     pub(super) checkpoints: Checkpoints,
-    pub(super) news: UnboundedSender<News>,
+    pub(super) supervisor: UnboundedSender<SupervisorInput>,
 }
 
 struct Driver {
@@ -53,10 +55,11 @@ struct Driver {
     exit: Option<Result<()>>,
 }
 
-/// Returns once the thread can take connections.
+/// Starts a thread that drives `server`, and returns once it can take connections.
 pub(super) async fn start(number: usize, server: Server, setup: Setup) -> Result<(Thread, Inputs)> {
     let (sender, receiver) = mpsc::unbounded_channel();
-    let (inputs, log) = (Inputs::new(sender), setup.config.log.clone());
+    let inputs = Inputs::new(sender);
+    let log = setup.config.log.clone();
     let streams = |shard| {
         (shard, Streams::new(&setup.config, &setup.job, setup.credential, inputs.of_shard(shard)))
     };
@@ -79,19 +82,23 @@ pub(super) async fn start(number: usize, server: Server, setup: Setup) -> Result
 
 impl Driver {
     async fn run(mut self, mut receiver: UnboundedReceiver<(u32, Input)>) {
-        let (mut clock, mut next_figures) = (Clock::start(), Instant::now());
-        let mut bytes_in_turn = 0;
+        let mut clock = Clock::start();
+        let mut next_figures = Instant::now();
+        let mut bytes_since_yield = 0;
         self.step(clock.now(), Event::Tick);
-        while self.exit.is_none() && !self.setup.news.is_closed() {
+        while self.exit.is_none() && !self.setup.supervisor.is_closed() {
             tokio::select! {
                 () = clock.tick() => {
                     self.step(clock.now(), Event::Tick);
                     if Instant::now() >= next_figures {
                         next_figures = Instant::now() + FIGURES_INTERVAL;
-                        self.tell(News::Figures(self.number, Box::new(self.figures())));
+                        let figures = Box::new(self.figures());
+                        self.notify_supervisor(SupervisorInput::Figures(self.number, figures));
                     }
                 }
-                Some((shard, input)) = receiver.recv() => self.take(clock.now(), shard, input),
+                Some((shard, input)) = receiver.recv() => {
+                    self.handle_input(clock.now(), shard, input)
+                }
             }
             if self.compute.wants_more() && !receiver.is_empty() {
                 continue;
@@ -101,19 +108,20 @@ impl Driver {
                 for (shard, bucket, report) in results {
                     self.step(now, Event::Shard(shard, ShardEvent::Computed(bucket, report)));
                 }
-                bytes_in_turn += bytes;
-                if bytes_in_turn >= TURN_BYTES {
-                    bytes_in_turn = 0;
+                bytes_since_yield += bytes;
+                if bytes_since_yield >= YIELD_BYTES {
+                    bytes_since_yield = 0;
                     tokio::task::yield_now().await;
                 }
             }
         }
         if let Some(Err(_)) = self.exit {
-            let _late = tokio::time::timeout(FAREWELL_WAIT, self.hang_up(receiver)).await;
+            let _late = tokio::time::timeout(HANG_UP_TIMEOUT, self.hang_up(receiver)).await;
         }
     }
 
-    fn take(&mut self, now: Instant, shard: u32, input: Input) {
+    /// Turns one input into events for the state machine.
+    fn handle_input(&mut self, now: Instant, shard: u32, input: Input) {
         let mut events = Vec::new();
         match (input, self.streams.get_mut(&shard)) {
             (Input::Notice(notice), _) => self.step(now, Event::Notice(notice)),
@@ -136,16 +144,19 @@ impl Driver {
                 }
             }
             (Input::Closed(stream), Some(streams)) => events.extend(streams.close(stream)),
-            (Input::Backup(log, event), Some(streams)) => events = streams.hear_backup(log, event),
+            (Input::Backup(log, event), Some(streams)) => events = streams.backup_event(log, event),
             (Input::Updated(bucket, report), _) => {
                 self.compute.resume(shard, bucket);
                 events.extend(report.map(|report| ShardEvent::Computed(bucket, report)));
             }
             (Input::Shard(event), _) => events.push(event),
         }
-        events.into_iter().for_each(|event| self.step(now, Event::Shard(shard, event)));
+        for event in events {
+            self.step(now, Event::Shard(shard, event));
+        }
     }
 
+    /// Gives the state machine one event, and carries out the resulting actions.
     fn step(&mut self, now: Instant, event: Event) {
         for (shard, action) in self.server.step(now, event) {
             let Some(streams) = self.streams.get_mut(&shard) else { continue };
@@ -166,37 +177,34 @@ impl Driver {
                 }
                 Action::Command { worker, sequence, id, body } => {
                     let server = self.setup.job.rank;
-                    self.setup.hooks.command(
-                        self.inputs.of_shard(shard),
-                        server,
-                        worker,
-                        sequence,
-                        id,
-                        body,
-                    )
+                    let inputs = self.inputs.of_shard(shard);
+                    self.setup.hooks.command(inputs, server, worker, sequence, id, body)
                 }
-                Action::Checkpoint { worker, sequence, body, stores } => self
-                    .setup
-                    .checkpoints
-                    .order(shard, self.inputs.of_shard(shard), worker, sequence, body, stores),
+                Action::Checkpoint { worker, sequence, body, stores } => {
+                    let inputs = self.inputs.of_shard(shard);
+                    self.setup.checkpoints.order(shard, inputs, worker, sequence, body, stores)
+                }
                 Action::Save(draft, task) => {
                     self.setup.checkpoints.save(shard, self.inputs.of_shard(shard), draft, task)
                 }
                 Action::Member(event) => {
-                    drop(self.setup.news.send(News::Member(self.number, event)))
+                    let _exited =
+                        self.setup.supervisor.send(SupervisorInput::Member(self.number, event));
                 }
                 Action::Exit(result) => self.exit = Some(result),
             }
         }
     }
 
-    fn tell(&self, news: News) {
-        let _exited = self.setup.news.send(news);
+    fn notify_supervisor(&self, input: SupervisorInput) {
+        let _exited = self.setup.supervisor.send(input);
     }
 
     fn figures(&self) -> Figures {
         let mut figures = self.server.figures();
-        self.streams.values().for_each(|streams| figures.traffic += streams.traffic);
+        for streams in self.streams.values() {
+            figures.traffic += streams.traffic;
+        }
         figures
     }
 
@@ -214,6 +222,6 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         let exit = self.exit.take();
-        self.tell(News::Exited(self.number, exit));
+        self.notify_supervisor(SupervisorInput::Exited(self.number, exit));
     }
 }

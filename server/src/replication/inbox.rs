@@ -1,4 +1,5 @@
-//! A backup's end of the log: it puts the entries in order, and their pieces together.
+//! A backup's end of the log. It puts the entries in order, and reassembles those that were sent in
+//! pieces.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +8,13 @@ use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 #[derive(Debug, Default)]
 pub(crate) struct Inbox {
-    /// How many entries of this term it has taken.
+    /// The sequence number of the next entry to take. It starts at 0 in each term.
     next: u64,
+    /// The value of `next` that the primary was last told.
     confirmed: u64,
+    /// The entries that have arrived and have not been taken, by sequence number.
     early: BTreeMap<u64, Entry>,
-    /// The start of the next entry's payload.
+    /// The pieces of the next entry's payload that have been taken so far.
     pieces: Vec<Payload>,
 }
 
@@ -22,7 +25,7 @@ impl Inbox {
         }
     }
 
-    /// The next entry, if all of it has come.
+    /// Returns the next entry, if all of its pieces have arrived.
     pub(crate) fn take(&mut self) -> Option<Entry> {
         loop {
             let mut entry = self.early.remove(&self.next)?;
@@ -42,12 +45,15 @@ impl Inbox {
         }
     }
 
-    /// The number of entries that it has taken, if the primary has not been told that yet.
+    /// Returns the number of entries taken so far, unless the primary has already been told.
     pub(crate) fn confirm(&mut self) -> Option<u64> {
-        (std::mem::replace(&mut self.confirmed, self.next) < self.next).then_some(self.next)
+        let is_news = self.confirmed < self.next;
+        self.confirmed = self.next;
+        is_news.then_some(self.next)
     }
 
-    /// On a new stream, the primary must be told again.
+    /// Makes the next confirmation go out in any case. Call this when the primary opens a new
+    /// stream.
     pub(crate) fn confirm_again(&mut self) {
         self.confirmed = 0;
     }

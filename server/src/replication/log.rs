@@ -11,17 +11,21 @@ use gradmill_proto::log::{Entry, EntryKind, Payload};
 use super::Copying;
 use crate::events::Action;
 
-/// What it keeps is bounded. No worker hears of a result before the backup has confirmed it, and so none sends
-/// that bucket more. Copies go a few at a time.
+/// The log to one backup. It keeps each entry until the backup confirms it, to resend it on a new
+/// stream.
+///
+/// The unconfirmed entries are bounded: a worker sends a bucket nothing more until it has its
+/// result, which waits for the confirmation, and only a few copies are in flight at a time.
 #[derive(Debug)]
 pub(crate) struct Log {
     pub(crate) id: LogId,
     pub(crate) backup: Reach,
     pub(crate) copying: Copying,
-    /// How many entries the backup has.
+    /// How many entries the backup has confirmed.
     pub(super) confirmed: u64,
     unconfirmed: VecDeque<Entry>,
-    /// How many entries tell of what came before the log, besides the copies of buckets.
+    /// How many entries at the start of the log carry the shard's earlier state other than its
+    /// buckets: the standing of each series, and the journal.
     preamble: u64,
 }
 
@@ -30,13 +34,13 @@ impl Log {
         Self { id, backup, copying, confirmed: 0, unconfirmed: VecDeque::new(), preamble: 0 }
     }
 
-    /// The entries so far are those that a backup needs before it can be whole.
+    /// Marks the entries so far as the preamble, without which the backup is not whole.
     pub(crate) fn end_preamble(&mut self) {
         self.preamble = self.end();
     }
 
-    /// Whether the backup has those.
-    pub(crate) fn is_started(&self) -> bool {
+    /// Whether the backup has confirmed the preamble.
+    pub(crate) fn has_preamble(&self) -> bool {
         self.confirmed >= self.preamble
     }
 
@@ -54,12 +58,14 @@ impl Log {
         self.push(entry, actions);
     }
 
+    /// Resends the unconfirmed entries on a new stream.
     pub(crate) fn connected(&mut self, actions: &mut Vec<Action>) {
         self.backup.connected();
         let resend = |(sequence, entry)| self.send(sequence, entry);
         actions.extend((self.confirmed..).zip(&self.unconfirmed).map(resend));
     }
 
+    /// Drops the entries before `next`, which the backup has confirmed.
     pub(crate) fn confirm(&mut self, next: u64) {
         let next = next.clamp(self.confirmed, self.end());
         self.unconfirmed.drain(..(next - self.confirmed) as usize);
@@ -71,6 +77,7 @@ impl Log {
         self.unconfirmed.is_empty()
     }
 
+    /// The sequence number that the next entry will get.
     pub(super) fn end(&self) -> u64 {
         self.confirmed + self.unconfirmed.len() as u64
     }
@@ -81,7 +88,8 @@ impl Log {
     }
 
     fn send(&self, sequence: u64, entry: &Entry) -> Action {
-        let (LogId { backup, term }, entry) = (self.id, Box::new(entry.clone()));
+        let LogId { backup, term } = self.id;
+        let entry = Box::new(entry.clone());
         Action::Log(backup, Request::Log { term, sequence, entry })
     }
 }

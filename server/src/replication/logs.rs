@@ -1,4 +1,4 @@
-//! The logs to all of a primary's backups, and what waits for those.
+//! The logs to all of a primary's backups, and the results and replies that wait for them.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use super::Log;
 use crate::events::Action;
 use crate::work::Computed;
 
-/// Something that must not be seen before every backup has all that came before it.
+/// A result or reply that must not take effect until every backup has all earlier entries.
 #[derive(Debug)]
 pub(crate) enum Deferred {
     Computed(BucketId, Computed),
@@ -23,11 +23,11 @@ pub(crate) enum Deferred {
 struct Waiting {
     deferred: Deferred,
     since: Instant,
-    /// How many entries of each log it waits for.
+    /// For each log, how many entries the backup must have confirmed.
     entries: SmallVec<[(LogId, u64); 2]>,
 }
 
-/// A shard has one backup at most, and one more while it moves.
+/// A primary's logs. A shard has at most one backup, and one more while it moves.
 #[derive(Debug, Default)]
 pub(crate) struct Logs {
     pub(crate) open: Vec<Log>,
@@ -35,15 +35,18 @@ pub(crate) struct Logs {
 }
 
 impl Logs {
-    pub(crate) fn to(&mut self, backup: u32) -> Option<&mut Log> {
+    /// Returns the log to the backup of this rank.
+    pub(crate) fn get_mut(&mut self, backup: u32) -> Option<&mut Log> {
         self.open.iter_mut().find(|log| log.id.backup == backup)
     }
 
     pub(crate) fn append(&mut self, entry: &Entry, actions: &mut Vec<Action>) {
-        self.open.iter_mut().for_each(|log| log.append(entry.clone(), actions));
+        for log in &mut self.open {
+            log.append(entry.clone(), actions);
+        }
     }
 
-    /// Gives it back if there is nothing to wait for.
+    /// Queues `deferred` behind the entries so far, or returns it if there is nothing to wait for.
     pub(crate) fn defer(&mut self, now: Instant, deferred: Deferred) -> Option<Deferred> {
         if self.open.is_empty() && self.waiting.is_empty() {
             return Some(deferred);
@@ -53,13 +56,13 @@ impl Logs {
         None
     }
 
-    /// The oldest thing that need not wait any more.
+    /// Takes the oldest deferred item, if it need not wait any more.
     pub(crate) fn take_ready(&mut self) -> Option<Deferred> {
         let is_ready = self.awaited().is_none();
         self.waiting.pop_front_if(|_| is_ready).map(|waiting| waiting.deferred)
     }
 
-    /// A log that something waits for, and since when.
+    /// Returns a log that the oldest deferred item waits for, and since when that item has waited.
     pub(crate) fn awaited(&self) -> Option<(&Log, Instant)> {
         let Waiting { entries, since, .. } = self.waiting.front()?;
         let is_behind =

@@ -1,7 +1,8 @@
 //! The log from a shard's primary to its backup, and what each end keeps of it.
 //!
-//! A primary computes a result, sends it down its log, and commits it only once the backup has it. A
-//! backup takes the log of one term, so a primary that has been deposed can commit nothing more.
+//! A primary computes a result, appends it to the log, and commits it only once the backup has
+//! confirmed it. A backup accepts the log of the current term only, so a deposed primary can commit
+//! nothing more.
 
 mod copying;
 mod inbox;

@@ -1,4 +1,5 @@
-//! A backup repeats its primary's log. It keeps every key by itself, however the primary groups them.
+//! A backup applies its primary's log. It keeps each key in a bucket of its own, however the
+//! primary groups them.
 
 use gradmill_proto::data::{BucketId, Peer, Reply, Request};
 use gradmill_proto::job::LogId;
@@ -10,8 +11,9 @@ use crate::bucket::Bucket;
 use crate::events::Action;
 use crate::work::Computed;
 
-/// An entry is confirmed on arrival, so that no round waits for the backup's arithmetic too, unless
-/// that is more than this many pieces of work behind. That also bounds what a slow backup holds.
+/// A backup confirms an entry on arrival, so that no round waits for the backup's arithmetic. It
+/// stops confirming while more than this many pieces of work are unfinished, which bounds the
+/// memory that a slow backup holds.
 const MAX_LAG: usize = 32;
 
 impl Shard {
@@ -33,11 +35,13 @@ impl Shard {
         self.duty == Duty::Following && self.followed_log().is_some_and(|log| log.term == term)
     }
 
+    /// The log that this server receives, if the shard map makes it a backup.
     pub(super) fn followed_log(&self) -> Option<LogId> {
         let replicas = self.replicas();
         Some(replicas.log_to(replicas.backup_on(self.job.rank)?))
     }
 
+    /// Tells the primary how many entries have arrived, unless the backup lags too far.
     pub(super) fn confirm(&mut self) {
         if self.context.running <= MAX_LAG
             && let Some(LogId { term, .. }) = self.followed_log()
@@ -47,17 +51,19 @@ impl Shard {
         }
     }
 
+    /// Takes the result of work that a log entry has started.
     pub(super) fn followed(&mut self, id: BucketId, computed: Computed) {
         if let Computed::Step(series, _) = computed {
             self.count_step_work(series);
         }
-        if let Some(Err(reason)) =
-            self.buckets.get_mut(id).map(|bucket| bucket.followed(computed, &mut self.context))
+        if let Some(bucket) = self.buckets.get_mut(id)
+            && let Err(reason) = bucket.followed(computed, &mut self.context)
         {
             self.cannot_follow(id, reason);
         }
     }
 
+    /// Applies one log entry. An entry about several keys is cut into one for each key.
     fn follow(
         &mut self,
         Entry { bucket: first, keys, kind, mut payload }: Entry,
@@ -80,24 +86,24 @@ impl Shard {
                 let bucket = self.buckets.get_mut(first).ok_or(UNKNOWN)?;
                 bucket.follow(kind, payload, &mut self.context)?;
                 let listed = &mut self.series.entry(series).or_default().open.buckets;
-                match bucket.open_steps().any(|open| open == series) {
-                    true => listed.insert(first),
-                    false => listed.remove(&first),
-                };
+                if bucket.open_steps().any(|open| open == series) {
+                    listed.insert(first);
+                } else {
+                    listed.remove(&first);
+                }
             }
             EntryKind::Journal(kind) => self.journal.follow(kind, &payload.values, &self.job),
             EntryKind::Remove => self.forget(first),
             EntryKind::Create { spec, state_slots, counters } => {
                 self.forget(first);
                 let mut bucket = self.create(first, spec, payload.values, state_slots)?;
-                bucket.catch_up(counters, &self.context);
+                bucket.restore_counters(counters, &self.context);
                 self.buckets.insert(bucket);
             }
-            kind => self.buckets.get_mut(first).ok_or(UNKNOWN)?.follow(
-                kind,
-                payload,
-                &mut self.context,
-            )?,
+            kind => {
+                let bucket = self.buckets.get_mut(first).ok_or(UNKNOWN)?;
+                bucket.follow(kind, payload, &mut self.context)?
+            }
         }
         Ok(())
     }
@@ -108,13 +114,13 @@ impl Shard {
         }
     }
 
-    /// A copy that has missed an entry must never serve.
+    /// Fails the server, because a copy that has missed an entry must never serve.
     fn cannot_follow(&mut self, id: BucketId, reason: String) {
         let key = self
             .buckets
             .get(id)
             .map_or(String::new(), |bucket| format!(" of key {}", bucket.spec().key));
-        self.duty = Duty::Spoilt;
-        self.give_up(format!("it cannot keep the backup of bucket {}{key}: {reason}", id.index));
+        self.duty = Duty::Broken;
+        self.abort(format!("it cannot keep the backup of bucket {}{key}: {reason}", id.index));
     }
 }

@@ -27,10 +27,12 @@ impl Buckets {
             .then_some(bucket)
     }
 
-    /// The buckets that have so many `keys` from `first` on, in order, or `None` if one is not here. If
-    /// there are several keys, they must be small.
+    /// Returns, in order, the buckets that hold `keys` keys from `first` on. It returns `None` if a
+    /// key is not here, or if there are several keys and not all are small.
     pub(super) fn covering(&self, first: BucketId, keys: u32) -> Option<Vec<BucketId>> {
-        let (mut found, mut next, end) = (Vec::new(), first, first.key.checked_add(keys)?);
+        let mut found = Vec::new();
+        let mut next = first;
+        let end = first.key.checked_add(keys)?;
         while next.key < end {
             let bucket =
                 self.holding(next).filter(|bucket| keys == 1 || bucket.spec().is_small())?;
@@ -72,7 +74,9 @@ impl Buckets {
     }
 
     pub(super) fn check_invariants(&self) {
-        self.iter().for_each(Bucket::check_invariants);
+        for bucket in self.iter() {
+            bucket.check_invariants();
+        }
         for (before, after) in self.iter().zip(self.iter().skip(1)) {
             assert!(
                 before.num_keys() == 1 || before.keys().end <= after.id().key,

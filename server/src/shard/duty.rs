@@ -1,4 +1,5 @@
-//! What the scheduler's news means for a shard: whom it serves, and whether it serves at all.
+//! Applies the scheduler's updates of the job to a shard: whether the shard serves, follows a
+//! primary or hands over, and which workers it admits.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,33 +16,38 @@ use crate::budget::Allowance;
 use crate::events::Action;
 use crate::replication::Inbox;
 
-/// How long a handover waits for a moment between two steps.
+/// How long a handover waits for a gap between two steps before it interrupts one.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
 
+/// What a server is doing for one shard.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Duty {
-    /// It repeats the primary's log or, just promoted, finishes doing so. If the server has no copy of the
-    /// shard, it is empty and gets no log.
+    /// The shard applies the primary's log or, if it has just been promoted, finishes doing so. If
+    /// the server has no copy, the shard is empty and gets no log.
     Following,
+    /// The shard is the primary, and takes requests.
     Serving,
-    /// For the handover of this epoch. The last results are on their way to the backups.
+    /// The primary has stopped serving, for the handover that was ordered in this epoch. Its last
+    /// results are on their way to the backups.
     Yielding(u64),
-    /// All copies are equal, and the scheduler has been told.
+    /// All copies are equal, and the scheduler has been told that this handover can complete.
     Yielded(u64),
-    /// What it holds is void, and goes once its stores have finished their work.
+    /// The shard's contents are obsolete, and are dropped once its stores have finished their work.
     Clearing,
-    /// It can no longer be trusted, and the server is about to exit.
-    Spoilt,
+    /// The shard's contents can no longer be trusted, and the server is about to exit.
+    Broken,
 }
 
 impl Duty {
-    /// Whether it is the primary, and keeps the logs.
-    pub(super) fn leads(self) -> bool {
+    /// Whether the shard acts as the primary, and so keeps the logs to its backups.
+    pub(super) fn is_primary(self) -> bool {
         matches!(self, Self::Serving | Self::Yielding(_) | Self::Yielded(_))
     }
 }
 
 impl Shard {
+    /// Checks whether `sender` may open a stream. [`Outage::NotServing`] means that it may be able
+    /// to once both ends have the same epoch.
     pub(crate) fn admits(&self, sender: &Sender) -> Result<(), Outage> {
         let (is_known, is_current) = match sender.peer {
             Peer::Worker(rank) => {
@@ -63,12 +69,17 @@ impl Shard {
         if sender.job != self.job.id || !is_known {
             return Err(Outage::Broken("the sender is not a worker of this server's job".into()));
         }
-        is_current.then_some(()).ok_or_else(|| {
-            Outage::NotServing(format!("{} has other news from the scheduler", self.node()))
-        })
+        if !is_current {
+            return Err(Outage::NotServing(format!(
+                "{} has other news from the scheduler",
+                self.node()
+            )));
+        }
+        Ok(())
     }
 
-    pub(crate) fn see(&mut self, now: Instant, job: &Arc<Job>) {
+    /// Applies a new description of the job from the scheduler.
+    pub(crate) fn update_job(&mut self, now: Instant, job: &Arc<Job>) {
         self.context.now = now;
         let followed = self.followed_log();
         let earlier = std::mem::replace(&mut self.job, job.clone());
@@ -82,45 +93,46 @@ impl Shard {
         }
         let is_primary = replicas.primary == job.rank;
         let own_copy = replicas.backup_on(job.rank).map(|backup| backup.since);
-        let is_void = match (own_copy, self.duty) {
+        let is_obsolete = match (own_copy, self.duty) {
             _ if is_primary => false,
             (Some(since), Duty::Following | Duty::Yielded(_)) => since > self.copied_since,
             _ => true,
         };
         self.copied_since = self.copied_since.max(own_copy.unwrap_or(0));
         self.duty = match self.duty {
-            Duty::Spoilt => Duty::Spoilt,
-            _ if is_void => Duty::Clearing,
+            Duty::Broken => Duty::Broken,
+            _ if is_obsolete => Duty::Clearing,
             Duty::Yielded(epoch) if replicas.handover.is_some_and(|to| to.epoch == epoch) => {
-                // A scheduler that has restarted may have forgotten the news.
+                // Say so again, because a scheduler that has restarted may have forgotten.
                 self.ask(Ask::Yielded { shard: self.number, epoch });
                 self.duty
             }
             Duty::Yielded(_) => Duty::Following,
             duty => duty,
         };
-        match is_primary {
-            true if self.duty.leads() => self.follow_the_map(),
-            true => {}
-            false => {
-                self.resources.allow(Allowance::Backup);
-                self.keep_logs(&[]);
-            }
+        if !is_primary {
+            self.resources.allow(Allowance::Backup);
+            self.set_backups(&[]);
+        } else if self.duty.is_primary() {
+            self.apply_shard_map();
         }
         for (rank, (before, holder)) in (0..).zip(earlier.workers.iter().zip(&job.workers)) {
             if before != holder {
-                self.see_worker(rank, holder, before.incarnation != holder.incarnation);
+                self.update_worker(rank, holder, before.incarnation != holder.incarnation);
             }
         }
-        self.catch_up();
+        self.advance();
     }
 
-    fn see_worker(&mut self, rank: u32, holder: &Holder, is_another: bool) {
-        if is_another || holder.presence == Presence::Lost {
+    /// Applies a change of the process that holds `rank`, or of that process's presence.
+    fn update_worker(&mut self, rank: u32, holder: &Holder, is_new_process: bool) {
+        if is_new_process || holder.presence == Presence::Lost {
             self.act(Action::HangUp(Some(Peer::Worker(rank))));
             self.workers[rank as usize] = Worker::absent(self.context.now);
-            self.put_off.retain(|(sender, _)| *sender != rank);
-            self.buckets.iter_mut().for_each(|bucket| bucket.vacate(rank, &mut self.context));
+            self.postponed.retain(|(sender, _)| *sender != rank);
+            for bucket in self.buckets.iter_mut() {
+                bucket.vacate(rank, &mut self.context);
+            }
             self.lingering.remove(&rank);
             self.collectives.vacate(rank);
             self.with_journal(|journal, scope| journal.vacate(rank, scope));
@@ -130,7 +142,8 @@ impl Shard {
         self.set_attendance(rank, self.presumed_attendance(holder));
     }
 
-    /// Until a worker says otherwise, every round waits for it. So none goes by it in a failover.
+    /// The attendance to assume until the worker states its own. Every round waits for a worker
+    /// that may still come, so that no round passes it by during a failover.
     fn presumed_attendance(&self, holder: &Holder) -> Attendance {
         match (holder.presence, self.job.on_worker_loss) {
             (Presence::Left | Presence::Vacant, _) | (Presence::Lost, OnWorkerLoss::Continue) => {
@@ -140,6 +153,7 @@ impl Shard {
         }
     }
 
+    /// Records a worker's attendance, and splits the buckets whose keys it does not cover alike.
     pub(super) fn set_attendance(&mut self, rank: u32, attendance: Attendance) {
         let sets_apart =
             |bucket: &&Bucket| bucket.num_keys() > 1 && !attendance.is_uniform(bucket.keys());
@@ -149,9 +163,12 @@ impl Shard {
         self.reconsider();
     }
 
+    /// Checks everything that waits for workers again, after a change in their attendance.
     fn reconsider(&mut self) {
         if self.duty == Duty::Serving {
-            self.buckets.iter_mut().for_each(|bucket| bucket.reconsider(&mut self.context));
+            for bucket in self.buckets.iter_mut() {
+                bucket.reconsider(&mut self.context);
+            }
             self.reconsider_steps();
             self.collectives.reconsider(&self.resources.host.values, &mut self.context);
             self.with_journal(|journal, scope| journal.advance(scope));
@@ -159,18 +176,19 @@ impl Shard {
         }
     }
 
-    /// Called after each event.
+    /// Moves to the next [`Duty`] for as long as that is possible. It is called after each event.
     pub(super) fn advance_duty(&mut self) {
-        let (primary, handover) = (self.replicas().primary, self.replicas().handover);
+        let primary = self.replicas().primary;
+        let handover = self.replicas().handover;
         let is_idle = self.context.running == 0;
         match self.duty {
             Duty::Following if primary != self.job.rank => return self.confirm(),
             Duty::Following if is_idle => self.serve(),
             Duty::Serving => {
-                self.copy_on();
+                self.advance_copies();
                 let Some(handover) = handover.filter(|_| self.may_yield()) else { return };
                 self.duty = Duty::Yielding(handover.epoch);
-                self.put_off.clear();
+                self.postponed.clear();
                 self.lingering.clear();
                 self.collectives.abandon();
                 self.journal.abandon();
@@ -180,7 +198,9 @@ impl Shard {
                 if !self.abandon_steps() {
                     return;
                 }
-                self.buckets.iter_mut().for_each(|bucket| bucket.abandon(&mut self.context));
+                for bucket in self.buckets.iter_mut() {
+                    bucket.abandon(&mut self.context);
+                }
                 if !self.split_all() {
                     return;
                 }
@@ -190,47 +210,54 @@ impl Shard {
                     self.ask(Ask::Yielded { shard: self.number, epoch });
                 }
             }
-            Duty::Clearing if is_idle && self.commands == 0 => self.clear(),
+            Duty::Clearing if is_idle && self.running_commands == 0 => self.clear(),
             _ => return,
         }
         self.advance_duty();
     }
 
+    /// Whether the primary can stop serving now, for a handover.
     fn may_yield(&self) -> bool {
         let is_overdue = self.context.now - self.handover_ordered_at >= HANDOVER_PATIENCE;
-        self.commands == 0
+        self.running_commands == 0
             && !self.saves.is_busy()
             && !self.logs.are_copying()
             && !self.has_all_parts_of_a_step()
             && (is_overdue || self.is_between_steps())
     }
 
+    /// Starts to serve as the primary.
     fn serve(&mut self) {
         self.duty = Duty::Serving;
         self.workers.fill(Worker::absent(self.context.now));
         self.context.attendance =
             self.job.workers.iter().map(|holder| self.presumed_attendance(holder)).collect();
-        self.follow_the_map();
+        self.apply_shard_map();
         self.find_partly_applied_steps();
-        self.take_over_steps();
+        self.retry_begun_steps();
         self.reconsider();
     }
 
-    /// For a primary.
-    fn follow_the_map(&mut self) {
+    /// On a primary: brings the logs and the memory allowance in line with the shard map.
+    fn apply_shard_map(&mut self) {
         let job = self.job.clone();
         let replicas = &job.shards[self.number as usize];
         let is_halved = job.is_replicated && !replicas.backups.is_empty();
         self.resources.allow(if is_halved { Allowance::Half } else { Allowance::Whole });
-        self.keep_logs(&replicas.backups);
+        self.set_backups(&replicas.backups);
     }
 
+    /// Drops the shard's contents, and keeps only its counters and queued actions.
     fn clear(&mut self) {
         self.act(Action::HangUp(None));
-        let (now, deterministic) = (self.context.now, self.context.deterministic);
+        let now = self.context.now;
+        let deterministic = self.context.deterministic;
         let empty = Self::empty(self.number, deterministic, &self.job, self.resources.clone(), now);
         let old = std::mem::replace(self, empty);
-        (self.progress, self.asks, self.copied_since) = (old.progress, old.asks, old.copied_since);
-        (self.context.actions, self.context.meter) = (old.context.actions, old.context.meter);
+        self.progress = old.progress;
+        self.num_asks = old.num_asks;
+        self.copied_since = old.copied_since;
+        self.context.actions = old.context.actions;
+        self.context.meter = old.context.meter;
     }
 }

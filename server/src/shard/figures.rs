@@ -9,7 +9,7 @@ use super::Shard;
 use super::duty::Duty;
 
 impl Shard {
-    /// `tables` has each table that the server serves.
+    /// Adds this shard's figures to `figures`, and those of the tables that it serves to `tables`.
     pub(crate) fn add_figures(
         &self,
         figures: &mut Figures,

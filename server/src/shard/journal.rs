@@ -10,12 +10,14 @@ use crate::journal::{Effect, Journal, Scope};
 use crate::replication::Deferred;
 
 impl Shard {
-    /// It does nothing unless this is the primary of the journal's shard.
+    /// Calls `act` on the journal, and then logs its entries and sends its replies. It does nothing
+    /// unless this is the serving primary of the journal's shard.
     pub(super) fn with_journal(&mut self, act: impl FnOnce(&mut Journal, &mut Scope<'_>)) {
         if self.number != journal::SHARD || !self.is_serving() {
             return;
         }
-        let (now, attendance) = (self.context.now, &self.context.attendance[..]);
+        let now = self.context.now;
+        let attendance = &self.context.attendance[..];
         let mut scope = Scope { now, job: &self.job, attendance, effects: Vec::new() };
         act(&mut self.journal, &mut scope);
         for effect in scope.effects {
@@ -32,6 +34,7 @@ impl Shard {
     }
 }
 
+/// Wraps an entry of the journal for the replication log. The bucket in it is a placeholder.
 pub(super) fn journal_entry((kind, values): (journal::EntryKind, Bytes)) -> Entry {
     let payload = Payload { values, ..Payload::default() };
     Entry { bucket: BucketId::of_key(0), keys: 1, kind: EntryKind::Journal(kind), payload }

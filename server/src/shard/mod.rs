@@ -43,26 +43,30 @@ use crate::step::Series;
 use crate::versions::{Holds, Saves};
 use crate::work::{Computed, Report};
 
+/// One shard on one server, which may be its primary, be a backup, or have no copy.
+///
 /// Invariants:
-/// - No two buckets have a key and slice in common.
-/// - Only a primary has buckets of several keys, and it forms none while a checkpoint or a copy to the
+/// - No two buckets hold the same slice of the same key.
+/// - Only a primary has buckets of several keys, and it forms none while a command or a copy to a
 ///   backup is under way.
-/// - A request is put off only while some bucket waits to be split.
+/// - A request is postponed only while some bucket waits to be split.
 /// - A result takes effect only once every backup has it.
 pub(crate) struct Shard {
     pub(crate) number: u32,
+    /// Rises whenever the shard gets work done, so that the scheduler can tell that the job has not
+    /// stalled.
     progress: u64,
     job: Arc<Job>,
     duty: Duty,
     resources: Arc<Resources>,
     buckets: Buckets,
-    /// Those that will be split once their stores have finished their work.
+    /// The buckets that will be split once their stores have finished their work.
     splitting: BTreeSet<BucketId>,
-    /// Workers' requests that wait for that.
-    put_off: VecDeque<(u32, Request)>,
+    /// The requests that wait for those splits, each with its worker's rank.
+    postponed: VecDeque<(u32, Request)>,
     series: BTreeMap<SeriesId, Series>,
-    /// Those of them that may be able to move on.
-    stirred: BTreeSet<SeriesId>,
+    /// The series that an event has touched, and that may therefore be able to advance.
+    series_to_advance: BTreeSet<SeriesId>,
     collectives: Collectives,
     journal: Journal,
     versions: Versions,
@@ -72,30 +76,35 @@ pub(crate) struct Shard {
     /// By rank.
     workers: Vec<Worker>,
     context: Context,
-    /// While this is the primary.
+    /// The logs to the backups, while this is the primary.
     logs: Logs,
-    /// By bucket: a copy that cannot be logged yet, and the results that have come since.
+    /// By bucket: a copy that cannot be logged yet, followed by the results that have come since.
     behind_copies: BTreeMap<BucketId, Vec<Report>>,
-    /// While a loaded checkpoint is being copied to the backups: the results of commands, which wait for that.
-    after_load: Option<Vec<Commanded>>,
+    /// While a loaded checkpoint is being copied to the backups: the results of commands, which are
+    /// held back until the copy is done.
+    after_load: Option<Vec<CommandResult>>,
+    /// When the scheduler last ordered or cancelled a handover of this shard.
     handover_ordered_at: Instant,
+    /// The primary's log, while this is a backup.
     inbox: Inbox,
     /// The epoch in which this copy of the shard was begun.
     copied_since: u64,
-    /// Commands that are being carried out.
-    commands: usize,
-    asks: u64,
+    /// How many commands are being carried out. Orders to load a checkpoint count as commands.
+    running_commands: usize,
+    /// How many requests the shard has sent the scheduler, to give each a unique id.
+    num_asks: u64,
 }
 
+/// What a shard knows of the process that holds one rank.
 #[derive(Debug, Clone)]
 struct Worker {
-    /// `None` while it is connected.
+    /// Since when the worker has had no stream to the shard, or `None` while it has one.
     absent_since: Option<Instant>,
-    /// Whether it has been connected since the scheduler was last told that it is not.
+    /// Whether the worker has connected since the shard last reported it to the scheduler as gone.
     was_connected: bool,
-    /// That of its attendance.
+    /// The version of the worker's latest attendance.
     version: u64,
-    /// The number of its latest command, with the result once there is one.
+    /// The number of the worker's latest command, with the result once there is one.
     command: Option<(u64, Option<Result<Bytes, String>>)>,
 }
 
@@ -136,9 +145,9 @@ impl Shard {
             resources: resources.clone(),
             buckets: Buckets::default(),
             splitting: BTreeSet::new(),
-            put_off: VecDeque::new(),
+            postponed: VecDeque::new(),
             series: BTreeMap::new(),
-            stirred: BTreeSet::new(),
+            series_to_advance: BTreeSet::new(),
             collectives: Collectives::new(job),
             journal: Journal::default(),
             versions: Versions::default(),
@@ -164,8 +173,8 @@ impl Shard {
             handover_ordered_at: now,
             copied_since: 0,
             inbox: Inbox::default(),
-            commands: 0,
-            asks: 0,
+            running_commands: 0,
+            num_asks: 0,
         }
     }
 
@@ -176,7 +185,7 @@ impl Shard {
             ShardEvent::Connected(Peer::Worker(rank)) => {
                 self.workers[rank as usize].absent_since = None;
                 self.workers[rank as usize].was_connected = true;
-                self.tell_of_orphans(rank);
+                self.send_orphan_votes(rank);
                 self.with_journal(|journal, scope| journal.connected(rank, scope));
             }
             ShardEvent::Disconnected(Peer::Worker(rank)) => {
@@ -206,15 +215,15 @@ impl Shard {
                 self.saves.reach(draft, milestone, result, &mut self.context.actions)
             }
             ShardEvent::Commanded { worker, sequence, result } => {
-                self.commanded(worker, sequence, result)
+                self.command_finished(worker, sequence, result)
             }
             ShardEvent::BackupConnected(backup) => {
-                if let Some(log) = self.logs.to(backup) {
+                if let Some(log) = self.logs.get_mut(backup) {
                     log.connected(&mut self.context.actions);
                 }
             }
             ShardEvent::BackupDisconnected(backup, outage) => {
-                if let Some(log) = self.logs.to(backup) {
+                if let Some(log) = self.logs.get_mut(backup) {
                     log.backup.disconnected(now, outage);
                 }
             }
@@ -223,23 +232,23 @@ impl Shard {
             }
             ShardEvent::BackupReplied(..) => {}
         }
-        self.catch_up();
+        self.advance();
     }
 
     pub(crate) fn tick(&mut self, now: Instant) {
         self.context.now = now;
         self.watch_backups(now);
         self.watch_workers(now);
-        self.catch_up();
+        self.advance();
     }
 
-    /// Does all that the latest event has made possible.
-    fn catch_up(&mut self) {
+    /// Does everything that the latest event has made possible.
+    fn advance(&mut self) {
         loop {
             self.finish_splits();
             self.advance_steps();
             self.advance_duty();
-            if self.stirred.is_empty() {
+            if self.series_to_advance.is_empty() {
                 return self.advance_versions();
             }
         }
@@ -253,16 +262,18 @@ impl Shard {
         self.context.actions.push(action);
     }
 
-    pub(crate) fn tell_all(&mut self, reply: Reply) {
-        (0..self.context.num_workers())
-            .for_each(|rank| self.act(Action::Reply(Peer::Worker(rank), reply.clone())));
+    /// Sends `reply` to every worker.
+    pub(crate) fn reply_to_all(&mut self, reply: Reply) {
+        for rank in 0..self.context.num_workers() {
+            self.act(Action::Reply(Peer::Worker(rank), reply.clone()));
+        }
     }
 
     pub(crate) fn check_invariants(&self) {
         self.buckets.check_invariants();
         self.check_steps();
         let is_primary =
-            matches!(self.duty, Duty::Serving | Duty::Yielding(_) | Duty::Clearing | Duty::Spoilt);
+            matches!(self.duty, Duty::Serving | Duty::Yielding(_) | Duty::Clearing | Duty::Broken);
         for bucket in self.buckets.iter() {
             assert!(
                 is_primary || bucket.num_keys() == 1,
@@ -277,7 +288,7 @@ impl Shard {
             );
         }
         assert!(
-            self.put_off.is_empty() || !self.splitting.is_empty(),
+            self.postponed.is_empty() || !self.splitting.is_empty(),
             "a request would be put off for good"
         );
     }
@@ -288,17 +299,18 @@ impl Shard {
         let is_read = matches!(report.computed, Computed::Rows { peer: Peer::Reader(_), .. });
         self.progress += u64::from(!is_read);
         match report.computed {
-            Computed::Broken(reason) => self.give_up(reason),
+            Computed::Broken(reason) => self.abort(reason),
             _ if self.duty == Duty::Clearing => {}
             computed if self.duty == Duty::Following => self.followed(id, computed),
             _ => self.replicate(id, report),
         }
     }
 
-    /// Lets a result take effect. If it changed anything, the backup has that.
+    /// Lets a result take effect. If the work changed anything, every backup already has that
+    /// change.
     fn commit(&mut self, id: BucketId, computed: Computed) {
         if let Computed::Step(series, result) = computed {
-            self.stepped(id, series, result);
+            self.step_computed(id, series, result);
         } else if let Computed::Created(Err(reason)) = &computed {
             if let Some(bucket) = self.buckets.remove(id) {
                 bucket.refuse(&format!("on {}, {reason}", self.node()), &mut self.context);
@@ -308,7 +320,9 @@ impl Shard {
                 self.versions.loaded_step = None;
             }
             bucket.computed(computed, &mut self.context);
-            self.splitting.extend(bucket.must_split.then_some(id));
+            if bucket.must_split {
+                self.splitting.insert(id);
+            }
         }
     }
 
@@ -320,17 +334,19 @@ impl Shard {
         &self.job.shards[self.number as usize]
     }
 
-    fn give_up(&mut self, reason: String) {
+    /// Reports to the scheduler that this server has failed.
+    fn abort(&mut self, reason: String) {
         self.act(Action::Member(member::Event::Fail(Failure::Aborted {
             node: self.node(),
             reason,
         })));
     }
 
-    /// Nothing waits for the answer, as the news comes in a view.
+    /// Sends the scheduler a request. Nothing waits for the answer, because any effect shows in the
+    /// next update of the job.
     fn ask(&mut self, ask: Ask) {
-        self.asks += 1;
-        let id = self.asks << u32::BITS | u64::from(self.number);
+        self.num_asks += 1;
+        let id = self.num_asks << u32::BITS | u64::from(self.number);
         self.act(Action::Member(member::Event::Ask { id, ask }));
     }
 }

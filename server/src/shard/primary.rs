@@ -11,25 +11,26 @@ use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
 use super::journal::journal_entry;
-use crate::bucket::{Asked, Bucket};
+use crate::bucket::{Bucket, PendingRequest};
 use crate::events::Action;
 use crate::replication::{Copying, Deferred, Log};
 use crate::work::{Computed, Report, Work};
 
-/// A worker, the number of its command, and the result.
-pub(super) type Commanded = (u32, u64, Result<Bytes, String>);
+/// A worker's rank, the number of its command, and the command's result.
+pub(super) type CommandResult = (u32, u64, Result<Bytes, String>);
 
 impl Shard {
-    /// Has a log to each of these `backups`, and to no other. What has waited for another is committed.
-    pub(super) fn keep_logs(&mut self, backups: &[Backup]) {
+    /// Opens a log to each of these `backups`, and closes all other logs. Results that waited only
+    /// for a closed log are committed.
+    pub(super) fn set_backups(&mut self, backups: &[Backup]) {
         let wanted = Vec::from_iter(backups.iter().map(|backup| self.replicas().log_to(backup)));
         for log in self.logs.open.extract_if(.., |log| !wanted.contains(&log.id)) {
             self.context.actions.push(Action::DialBackup(log.id.backup, None));
         }
         for (id, backup) in wanted.into_iter().zip(backups) {
-            match self.logs.to(id.backup) {
-                // A scheduler that has restarted may have forgotten the news.
-                Some(log) => log.copying.is_owed = !backup.is_whole,
+            match self.logs.get_mut(id.backup) {
+                // A scheduler that has restarted may have forgotten that the backup is whole.
+                Some(log) => log.copying.must_report = !backup.is_whole,
                 None => self.open_log(id, backup.is_whole),
             }
         }
@@ -37,21 +38,24 @@ impl Shard {
         self.release_ready();
     }
 
+    /// Dials a backup and starts its log. Unless the backup `is_whole`, every bucket is queued to
+    /// be copied.
     fn open_log(&mut self, id: LogId, is_whole: bool) {
         let each_key = |bucket: &Bucket| {
             let first = bucket.id();
             (0..bucket.num_keys()).map(move |offset| BucketId { key: first.key + offset, ..first })
         };
-        // One that is still being created will be in the log.
+        // A bucket that is still being created needs no copy, as its creation will be in the log.
         let is_created = |bucket: &&Bucket| {
             let is_creation = |each: &Computed| matches!(each, Computed::Created(Ok(_)));
             bucket.exists() || self.logs.uncommitted(bucket.id()).any(is_creation)
         };
-        let copying = match is_whole {
-            true => Copying::default(),
-            false => {
-                Copying::of_all(self.buckets.iter().filter(is_created).flat_map(each_key).collect())
-            }
+        let copying = if is_whole {
+            Copying::default()
+        } else {
+            Copying::for_empty_backup(
+                self.buckets.iter().filter(is_created).flat_map(each_key).collect(),
+            )
         };
         let backup = Reach::new(&self.job, id.backup, self.context.now).twice_as_patient();
         let sender = Sender {
@@ -73,8 +77,10 @@ impl Shard {
         self.logs.open.push(log);
     }
 
-    /// A copy goes with the bucket's counters, so it waits until the results before it have been committed. The
-    /// results after it wait too.
+    /// Logs a result, or holds it back to keep the log in order.
+    ///
+    /// A copy is sent with the bucket's counters, so it must wait until the bucket's earlier
+    /// results have been committed. Later results wait behind it.
     pub(super) fn replicate(&mut self, id: BucketId, report: Report) {
         let is_early = || {
             matches!(report.computed, Computed::Copied { .. })
@@ -89,15 +95,19 @@ impl Shard {
         }
     }
 
+    /// Appends a result's entries to the logs, and commits the result once the backups have them.
     fn log_result(&mut self, id: BucketId, mut report: Report) {
-        let (bucket, actions) = (self.buckets.get(id), &mut self.context.actions);
-        let entries = bucket.filter(|_| !self.logs.open.is_empty());
-        let entries = entries.map(|bucket| bucket.record(&mut report)).unwrap_or_default();
+        let bucket = self.buckets.get(id);
+        let actions = &mut self.context.actions;
+        let entries = match bucket {
+            Some(bucket) if !self.logs.open.is_empty() => bucket.log_entries(&mut report),
+            _ => Vec::new(),
+        };
         for log in &mut self.logs.open {
             match report.computed {
                 Computed::Copied { log: other, .. } if other != log.id => continue,
                 Computed::Copied { .. } if log.copying.unknown.remove(&id) => {
-                    if let Some(entry) = bucket.and_then(|bucket| bucket.creation(None)) {
+                    if let Some(entry) = bucket.and_then(|bucket| bucket.creation_entry(None)) {
                         log.append(entry, actions);
                     }
                 }
@@ -108,44 +118,57 @@ impl Shard {
                 _ => {}
             }
             if !log.copying.unknown.contains(&id) {
-                entries.iter().for_each(|entry| log.append(entry.clone(), actions));
+                for entry in &entries {
+                    log.append(entry.clone(), actions);
+                }
             }
         }
         self.defer(Deferred::Computed(id, report.computed));
     }
 
-    pub(super) fn remove(&mut self, bucket: BucketId, rank: u32, asked: Asked) {
+    /// Removes a bucket, and answers the worker once the backups have heard of that.
+    pub(super) fn remove(&mut self, bucket: BucketId, rank: u32, pending: PendingRequest) {
         self.buckets.remove(bucket);
         let entry = Entry { bucket, keys: 1, kind: EntryKind::Remove, payload: Payload::default() };
         self.logs.append(&entry, &mut self.context.actions);
         self.defer(Deferred::Reply(
             Peer::Worker(rank),
-            asked.reply(bucket, 1, Outcome::Done, None),
+            pending.reply(bucket, 1, Outcome::Done, None),
         ));
     }
 
-    pub(super) fn commanded(&mut self, worker: u32, sequence: u64, result: Result<Bytes, String>) {
+    /// Takes the result of a command. After a load, the answer waits until the backups have the
+    /// loaded state.
+    pub(super) fn command_finished(
+        &mut self,
+        worker: u32,
+        sequence: u64,
+        result: Result<Bytes, String>,
+    ) {
         match &mut self.after_load {
             Some(waiting) => waiting.push((worker, sequence, result)),
             None => self.answer_command(worker, sequence, result),
         }
     }
 
+    /// Takes a backup's confirmation of the entries before `next`.
     pub(super) fn logged(&mut self, id: LogId, next: u64) {
-        if let Some(log) = self.logs.to(id.backup).filter(|log| log.id == id) {
+        if let Some(log) = self.logs.get_mut(id.backup).filter(|log| log.id == id) {
             log.confirm(next);
             self.release_ready();
         }
     }
 
-    /// Starts what copies it may, and tells the scheduler of a backup that has become whole.
-    pub(super) fn copy_on(&mut self) {
+    /// Starts as many copies as there is room for, and tells the scheduler when a backup has become
+    /// whole.
+    pub(super) fn advance_copies(&mut self) {
         for index in 0..self.logs.open.len() {
-            while let Some((id, rows)) = self.logs.open[index].copying.next()
+            while let Some((id, rows)) = self.logs.open[index].copying.peek()
                 && self.split(self.buckets.holding(id).map(Bucket::id))
             {
-                let (log, bucket) = (&mut self.logs.open[index], self.buckets.get(id));
-                log.copying.pass(bucket.is_some());
+                let log = &mut self.logs.open[index];
+                let bucket = self.buckets.get(id);
+                log.copying.pop(bucket.is_some());
                 if let Some(bucket) = bucket {
                     bucket.compute(Work::Copy { log: log.id, rows }, &mut self.context);
                 }
@@ -157,15 +180,18 @@ impl Shard {
         for (worker, sequence, result) in self.after_load.take().into_iter().flatten() {
             self.answer_command(worker, sequence, result);
         }
-        // An order that is being carried out could still change the stores.
-        let is_owed = |log: &&mut Log| log.copying.is_owed && log.is_started();
-        if let Some(log) = self.logs.open.iter_mut().find(is_owed).filter(|_| self.commands == 0) {
-            log.copying.is_owed = false;
+        // The report waits for running commands, because a load could still change the stores.
+        let must_report = |log: &&mut Log| log.copying.must_report && log.has_preamble();
+        if let Some(log) =
+            self.logs.open.iter_mut().find(must_report).filter(|_| self.running_commands == 0)
+        {
+            log.copying.must_report = false;
             let log = log.id;
             self.ask(Ask::Copied { shard: self.number, log });
         }
     }
 
+    /// Reports backups that have been unreachable for too long to the scheduler.
     pub(super) fn watch_backups(&mut self, now: Instant) {
         let node = self.node();
         let suspect = |Log { backup, .. }: &mut Log| {
@@ -179,6 +205,7 @@ impl Shard {
         }
     }
 
+    /// Lets a result or reply take effect once every backup has all entries so far.
     pub(super) fn defer(&mut self, deferred: Deferred) {
         match self.logs.defer(self.context.now, deferred) {
             Some(ready) => self.release(ready),
@@ -202,7 +229,7 @@ impl Shard {
     fn release(&mut self, deferred: Deferred) {
         match deferred {
             Deferred::Computed(id, Computed::Copied { log: to, rest, .. }) => {
-                if let Some(log) = self.logs.to(to.backup).filter(|log| log.id == to) {
+                if let Some(log) = self.logs.get_mut(to.backup).filter(|log| log.id == to) {
                     log.copying.confirmed(id, rest);
                 }
             }

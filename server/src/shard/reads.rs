@@ -1,4 +1,4 @@
-//! Reads that wait for no round: of the committed state, or of the version of a hold.
+//! Reads that wait for no round. They see the committed state, or the version that a hold keeps.
 
 use std::collections::BTreeMap;
 
@@ -6,31 +6,32 @@ use bytes::Bytes;
 use gradmill_proto::data::{BucketId, KeyId, Operation, Outcome, Peer, Request, When};
 
 use super::Shard;
-use crate::bucket::{Asked, Unreadable};
+use crate::bucket::{PendingRequest, Unreadable};
 use crate::events::Action;
 use crate::versions::Kept;
 use crate::work::RowRequest;
 
-/// How a read has gone, and its value.
+/// The outcome of a read, and its value.
 type Answer = (Outcome, Option<Bytes>);
 
 impl Shard {
+    /// Takes a reader's request.
     pub(super) fn read(&mut self, peer: Peer, request: Request) {
         let Request::Bucket { bucket: first, keys, ticket, priority, op } = request else { return };
-        let asked = Asked::new(ticket, priority, &op, self.context.now);
-        let answer = self.start_read(peer, first, keys, &asked, op);
+        let pending = PendingRequest::new(ticket, priority, &op, self.context.now);
+        let answer = self.start_read(peer, first, keys, &pending, op);
         if let Some((outcome, value)) = answer.unwrap_or_else(|outcome| Some((outcome, None))) {
-            self.act(Action::Reply(peer, asked.reply(first, keys, outcome, value)));
+            self.act(Action::Reply(peer, pending.reply(first, keys, outcome, value)));
         }
     }
 
-    /// Returns `None` if a table's store will answer.
+    /// Returns the answer to a read, or `None` if a table's store will answer later.
     fn start_read(
         &mut self,
         peer: Peer,
         first: BucketId,
         keys: u32,
-        asked: &Asked,
+        pending: &PendingRequest,
         op: Operation,
     ) -> Result<Option<Answer>, Outcome> {
         let ids = self.find(first, keys, &op).map_err(Outcome::Rejected)?;
@@ -47,34 +48,35 @@ impl Shard {
         let (Operation::Rows { verb, payload, magnitude, .. }, Some(bucket)) =
             (op, self.buckets.get(ids[0]))
         else {
-            return Ok(Some(self.read_values(&ids, first, keys, asked, &kept)));
+            return Ok(Some(self.read_values(&ids, first, keys, pending, &kept)));
         };
         let request =
-            RowRequest { peer, ticket: asked.ticket, verb, payload, magnitude, mark: None };
+            RowRequest { peer, ticket: pending.ticket, verb, payload, magnitude, mark: None };
         let rows = bucket.read_rows(first.key, request, kept.remove(&first.key), &mut self.context);
         Ok(rows.map_err(Outcome::Rejected)?.map(|rows| (Outcome::Done, Some(rows))))
     }
 
-    /// The values of so many `keys` from `first` on, which lie in the buckets `ids` unless they are `kept`.
+    /// Returns the concatenated values of `keys` keys from `first` on. A key's value comes from
+    /// `kept` if it is there, and otherwise from its bucket among `ids`.
     pub(super) fn read_values(
         &self,
         ids: &[BucketId],
         first: BucketId,
         keys: u32,
-        asked: &Asked,
+        pending: &PendingRequest,
         kept: &BTreeMap<KeyId, Kept>,
     ) -> Answer {
         let wanted = first.key..first.key + keys;
         let mut values = Vec::new();
         for bucket in ids.iter().filter_map(|&id| self.buckets.get(id)) {
             if kept.is_empty() {
-                values.push(bucket.read(&wanted, asked));
+                values.push(bucket.read(&wanted, pending));
                 continue;
             }
             for key in bucket.keys().filter(|key| wanted.contains(key)) {
                 values.push(match kept.get(&key) {
-                    Some(Kept::Value { bytes, .. }) => bucket.encode(bytes.clone(), asked),
-                    _ => bucket.read(&(key..key + 1), asked),
+                    Some(Kept::Value { bytes, .. }) => bucket.encode(bytes.clone(), pending),
+                    _ => bucket.read(&(key..key + 1), pending),
                 });
             }
         }

@@ -7,25 +7,29 @@ use super::duty::Duty;
 use crate::bucket::Bucket;
 
 impl Shard {
-    /// Joins these buckets, which have consecutive keys, if that can be done now. Returns whether it has.
+    /// Joins these buckets, which have consecutive keys, if that can be done now. Returns whether
+    /// they were joined.
     pub(super) fn join(&mut self, ids: &[BucketId]) -> bool {
         // Checkpoints and copies to the backup work on single keys.
         let is_copying = self.logs.are_copying();
-        if self.commands > 0 || is_copying {
+        if self.running_commands > 0 || is_copying {
             return false;
         }
         let parts = Vec::from_iter(ids.iter().filter_map(|&id| self.buckets.get(id)));
         let Some(joined) = Bucket::join(&parts, &self.context) else { return false };
-        ids.iter().for_each(|&id| drop(self.buckets.remove(id)));
+        for &id in ids {
+            self.buckets.remove(id);
+        }
         self.buckets.insert(joined);
-        // Nothing will ask for the small blocks of these keys again.
+        // The pools have kept the small blocks of the separate keys, which will not be needed
+        // again.
         self.resources.host.values.release_all();
         self.resources.host.private.release_all();
         true
     }
 
-    /// Gives each key of these buckets one of its own, now or as soon as their stores are idle. Returns
-    /// whether all is done.
+    /// Splits these buckets into single keys, now or as soon as their stores are idle. Returns
+    /// whether all have been split.
     pub(super) fn split(&mut self, ids: impl IntoIterator<Item = BucketId>) -> bool {
         let mut is_done = true;
         for id in ids {
@@ -40,21 +44,22 @@ impl Shard {
         is_done
     }
 
+    /// Calls [`split`](Self::split) on every bucket of several keys.
     pub(super) fn split_all(&mut self) -> bool {
         self.split(Vec::from_iter(
             self.buckets.iter().filter(|bucket| bucket.num_keys() > 1).map(Bucket::id),
         ))
     }
 
-    /// Splits the buckets that have become idle, and takes up the requests that have waited for them.
+    /// Splits the buckets that have become idle, and retries the postponed requests.
     pub(super) fn finish_splits(&mut self) {
-        if self.splitting.is_empty() && self.put_off.is_empty() {
+        if self.splitting.is_empty() && self.postponed.is_empty() {
             return;
         }
         let waiting = self.splitting.len();
         self.split(self.splitting.clone());
         if self.splitting.len() < waiting || waiting == 0 {
-            for (rank, request) in std::mem::take(&mut self.put_off) {
+            for (rank, request) in std::mem::take(&mut self.postponed) {
                 self.request(rank, request);
             }
         }
@@ -62,7 +67,7 @@ impl Shard {
 
     fn try_to_split(&mut self, id: BucketId) -> bool {
         let Some(bucket) =
-            self.buckets.get(id).filter(|bucket| bucket.can_split() && self.duty != Duty::Spoilt)
+            self.buckets.get(id).filter(|bucket| bucket.can_split() && self.duty != Duty::Broken)
         else {
             return false;
         };
@@ -82,8 +87,8 @@ impl Shard {
             Err(error) => {
                 let reason =
                     format!("it cannot split the bucket of key {}: {error}", bucket.spec().key);
-                self.duty = Duty::Spoilt;
-                self.give_up(reason);
+                self.duty = Duty::Broken;
+                self.abort(reason);
                 false
             }
         }

@@ -1,4 +1,4 @@
-//! What workers ask of a shard's primary.
+//! Dispatches workers' requests on a shard's primary.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use gradmill_net::member;
 use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Push, Request};
 
 use super::Shard;
-use crate::bucket::{Asked, Bucket};
+use crate::bucket::{Bucket, PendingRequest};
 use crate::events::Action;
 use crate::store::Store;
 
@@ -19,8 +19,8 @@ impl Shard {
     pub(super) fn request(&mut self, rank: u32, request: Request) {
         match request {
             Request::Bucket { bucket: first, keys, ticket, priority, op } => {
-                let mut asked = Asked::new(ticket, priority, &op, self.context.now);
-                if self.concerns_steps(rank, (first, keys), &mut asked, &op) {
+                let mut pending = PendingRequest::new(ticket, priority, &op, self.context.now);
+                if self.intercept_for_steps(rank, (first, keys), &mut pending, &op) {
                     return;
                 }
                 let is_exact = self.buckets.get(first).is_some_and(|bucket| {
@@ -28,12 +28,12 @@ impl Shard {
                         && !bucket.must_split
                         && (keys == 1 || op.suits_runs())
                 });
-                let result = match is_exact || (keys == 1 && self.buckets.holding(first).is_none())
-                {
-                    true => self.bucket_request(rank, first, asked, op),
-                    false => self.regrouping_request(rank, first, keys, asked, op),
+                let result = if is_exact || (keys == 1 && self.buckets.holding(first).is_none()) {
+                    self.bucket_request(rank, first, pending, op)
+                } else {
+                    self.regrouping_request(rank, first, keys, pending, op)
                 };
-                self.reject(rank, first, keys, asked, result);
+                self.reject(rank, first, keys, pending, result);
             }
             Request::Decision { bucket, round, decision } => {
                 if let Some(bucket) = self.buckets.get_mut(bucket) {
@@ -45,7 +45,8 @@ impl Shard {
             }
             Request::Segment(request) => {
                 self.progress += 1;
-                let (storage, node) = (&self.resources.host.values, NodeId::worker(rank));
+                let storage = &self.resources.host.values;
+                let node = NodeId::worker(rank);
                 if let Err(reason) =
                     self.collectives.request(rank, request, storage, &mut self.context)
                 {
@@ -73,18 +74,19 @@ impl Shard {
         }
     }
 
+    /// Rejects the request if `result` is an error.
     fn reject(
         &mut self,
         rank: u32,
         first: BucketId,
         keys: u32,
-        asked: Asked,
+        pending: PendingRequest,
         result: Result<(), String>,
     ) {
         if let Err(reason) = result {
             self.act(Action::Reply(
                 Peer::Worker(rank),
-                asked.reply(first, keys, Outcome::Rejected(reason), None),
+                pending.reply(first, keys, Outcome::Rejected(reason), None),
             ));
         }
     }
@@ -94,7 +96,7 @@ impl Shard {
         &mut self,
         rank: u32,
         id: BucketId,
-        asked: Asked,
+        pending: PendingRequest,
         op: Operation,
     ) -> Result<(), String> {
         let (bucket, push) = match (self.buckets.get_mut(id), op) {
@@ -104,14 +106,14 @@ impl Shard {
             }
             (bucket, Operation::Remove) => {
                 bucket.map_or(Ok(()), |bucket| bucket.check_unused())?;
-                self.remove(id, rank, asked);
+                self.remove(id, rank, pending);
                 return Ok(());
             }
             (None, _) => return Err(self.not_held(id)),
             (Some(bucket), Operation::Rows { verb, payload, magnitude, .. }) => {
                 return bucket.request_rows(
                     rank,
-                    asked,
+                    pending,
                     verb,
                     (payload, magnitude),
                     &mut self.context,
@@ -120,45 +122,44 @@ impl Shard {
             (Some(bucket), Operation::Push(push)) => (bucket, Some(push)),
             (Some(bucket), _) => (bucket, None),
         };
-        bucket.request(rank, asked, push, &mut self.context)
+        bucket.request(rank, pending, push, &mut self.context)
     }
 
-    /// Takes a request whose keys are not just those of one bucket. A push makes them that if it can.
-    /// Otherwise each key gets its part of the request, and answers by itself.
+    /// Takes a request whose keys are not exactly those of one bucket. A pull is answered at once
+    /// if it can be, and a push joins the keys into one bucket if it can. Otherwise each key gets
+    /// its part of the request, and answers by itself.
     fn regrouping_request(
         &mut self,
         rank: u32,
         first: BucketId,
         keys: u32,
-        asked: Asked,
+        pending: PendingRequest,
         op: Operation,
     ) -> Result<(), String> {
-        let (peer, ids) = (Peer::Worker(rank), self.find(first, keys, &op)?);
+        let peer = Peer::Worker(rank);
+        let ids = self.find(first, keys, &op)?;
         let Self { buckets, context, .. } = self;
         if matches!(op, Operation::Pull { .. })
             && ids.iter().all(|&id| {
                 buckets.get_mut(id).is_some_and(|bucket| bucket.is_readable(peer, context))
             })
         {
-            let (outcome, value) = self.read_values(&ids, first, keys, &asked, &BTreeMap::new());
-            self.act(Action::Reply(peer, asked.reply(first, keys, outcome, value)));
+            let (outcome, value) = self.read_values(&ids, first, keys, &pending, &BTreeMap::new());
+            self.act(Action::Reply(peer, pending.reply(first, keys, outcome, value)));
             return Ok(());
         }
         if !self.split(ids) {
-            let Asked { ticket, priority, .. } = asked;
-            self.put_off
+            let PendingRequest { ticket, priority, .. } = pending;
+            self.postponed
                 .push_back((rank, Request::Bucket { bucket: first, keys, ticket, priority, op }));
             return Ok(());
         }
         let ids = Vec::from_iter((first.key..first.key + keys).map(BucketId::of_key));
         if keys == 1 || (matches!(op, Operation::Push(_)) && self.join(&ids)) {
-            return self.bucket_request(rank, first, asked, op);
+            return self.bucket_request(rank, first, pending, op);
         }
-        let sizes = Vec::from_iter(
-            ids.iter()
-                .filter_map(|&id| self.buckets.get(id))
-                .map(|bucket| bucket.spec().layout.bytes()),
-        );
+        let buckets = ids.iter().filter_map(|&id| self.buckets.get(id));
+        let sizes = Vec::from_iter(buckets.map(|bucket| bucket.spec().layout.bytes()));
         if let Operation::Push(Push { gradient: Some(gradient), .. }) = &op
             && gradient.len() != sizes.iter().sum::<usize>()
         {
@@ -166,14 +167,14 @@ impl Shard {
         }
         let mut start = 0;
         for (id, size) in ids.into_iter().zip(sizes) {
-            let result = self.bucket_request(rank, id, asked, op.part(start..start + size));
-            self.reject(rank, id, 1, asked, result);
+            let result = self.bucket_request(rank, id, pending, op.part(start..start + size));
+            self.reject(rank, id, 1, pending, result);
             start += size;
         }
         Ok(())
     }
 
-    /// The buckets that a request is for.
+    /// Returns the buckets that a request is for, or why it is invalid.
     pub(super) fn find(
         &self,
         first: BucketId,
@@ -189,6 +190,7 @@ impl Shard {
             .ok_or_else(|| self.not_held(first))
     }
 
+    /// Checks a new bucket's spec and value, and starts to create it. The caller inserts it.
     pub(super) fn create(
         &mut self,
         id: BucketId,
@@ -197,15 +199,13 @@ impl Shard {
         state_slots: u32,
     ) -> Result<Bucket, String> {
         spec.check(self.context.num_workers()).map_err(|error| error.to_string())?;
-        let (index, shards) = (id.index as usize, self.job.num_shards());
+        let index = id.index as usize;
+        let shards = self.job.num_shards();
         if index >= spec.buckets(shards) || value.len() != spec.slice_bytes(index).len() {
             return Err(format!("{} has no bucket {index} of {} bytes", spec.layout, value.len()));
         }
-        if self
-            .buckets
-            .holding(BucketId::of_key(id.key))
-            .is_some_and(|bucket| bucket.num_keys() > 1)
-        {
+        let holder = self.buckets.holding(BucketId::of_key(id.key));
+        if holder.is_some_and(|bucket| bucket.num_keys() > 1) {
             return Err(format!("key {} has the id of another", spec.key));
         }
         let store = Store::new(&self.resources, spec, index, shards);

@@ -1,4 +1,5 @@
-//! A shard's side of the protocol in `version.proto`: how far it has come, and reads of what it has kept.
+//! A shard's side of the protocol in `version.proto`. It finds the shard's cut, opens and settles
+//! holds, and dispatches the requests of saves.
 
 use bytes::Bytes;
 use gradmill_proto::data::{BucketId, KeyId, Peer, Reply};
@@ -9,31 +10,34 @@ use super::Shard;
 use super::duty::Duty;
 use crate::bucket::Bucket;
 use crate::events::Action;
-use crate::versions::{Asker, Holds, Milestone, SaveTask};
+use crate::versions::{Holds, Milestone, Requester, SaveTask};
 
-/// What a shard knows of versions besides its holds, which its buckets need too.
+/// A shard's state for versions, except for the holds. Those are in the buckets' context, because
+/// buckets need them too.
 #[derive(Debug, Default)]
 pub(super) struct Versions {
-    /// The requests that are answered once the shard has come to the cut of their hold.
+    /// The requests that are answered once the shard has reached the cut of their hold.
     catching_up: Vec<CatchingUp>,
-    /// While a checkpoint is being put in place: the requests that wait for that.
+    /// While a checkpoint is being installed: the requests that wait until that is done.
     paused: Option<Vec<(Peer, VersionRequest)>>,
-    /// The step of that checkpoint, until training goes on.
+    /// The step of the checkpoint that was last loaded, until training goes on.
     pub(super) loaded_step: Option<u64>,
 }
 
+/// A reader's request that waits until the shard has reached the cut of its hold.
 #[derive(Debug)]
 struct CatchingUp {
     peer: Peer,
     ticket: u64,
     hold: u64,
-    /// The buckets that may be short of their rounds.
+    /// The buckets that may not have committed all rounds of the cut yet.
     lagging: Vec<BucketId>,
 }
 
 impl Shard {
     pub(super) fn version_request(&mut self, peer: Peer, request: VersionRequest) {
-        let (ticket, id) = (request.ticket, request.id);
+        let ticket = request.ticket;
+        let id = request.id;
         let must_wait = matches!(request.kind, Some(RequestKind::Hold(_) | RequestKind::Peek(_)));
         if let Some(paused) = self.versions.paused.as_mut().filter(|_| must_wait) {
             return paused.push((peer, request));
@@ -66,31 +70,32 @@ impl Shard {
                 }
             }
             (Some(kind), Peer::Worker(rank)) => {
-                return self.save_request(Asker { rank, ticket, draft: id }, kind);
+                return self.save_request(Requester { rank, ticket, draft: id }, kind);
             }
             _ => return self.answer_version(peer, ticket, Err("a reader can only read".into())),
         }
         self.answer_version(peer, ticket, Ok(cut));
     }
 
-    fn save_request(&mut self, asker: Asker, kind: RequestKind) {
-        let (saves, actions) = (&mut self.saves, &mut self.context.actions);
+    fn save_request(&mut self, requester: Requester, kind: RequestKind) {
+        let saves = &mut self.saves;
+        let actions = &mut self.context.actions;
         match kind {
-            RequestKind::Begin(begin) => saves.begin(asker, begin, actions),
+            RequestKind::Begin(begin) => saves.begin(requester, begin, actions),
             RequestKind::Capture(plan) => {
-                let buckets = || self.buckets.iter().filter_map(Bucket::for_saves).collect();
-                saves.capture(asker, || SaveTask::Write { plan, buckets: buckets() }, actions)
+                let buckets = || self.buckets.iter().filter_map(Bucket::to_saved_bucket).collect();
+                saves.capture(requester, || SaveTask::Write { plan, buckets: buckets() }, actions)
             }
-            RequestKind::Note(note) => saves.note(asker, note, actions),
-            RequestKind::AwaitWritten(_) => saves.answer_at(Milestone::Written, asker, actions),
-            RequestKind::Commit(commit) => saves.commit(asker, commit, actions),
-            RequestKind::Abandon(_) => saves.abandon(asker, actions),
+            RequestKind::Note(note) => saves.note(requester, note, actions),
+            RequestKind::AwaitWritten(_) => saves.answer_at(Milestone::Written, requester, actions),
+            RequestKind::Commit(commit) => saves.commit(requester, commit, actions),
+            RequestKind::Abandon(_) => saves.abandon(requester, actions),
             // Only readers send the others.
             _ => {}
         }
     }
 
-    /// Forgets what a peer has asked for, as its stream has ended.
+    /// Drops the holds and waiting requests of a reader whose stream has ended.
     pub(super) fn release_holds_of(&mut self, peer: Peer) {
         self.context.holds.release_all_of(peer);
         self.versions.catching_up.retain(|each| each.peer != peer);
@@ -99,10 +104,12 @@ impl Shard {
         }
     }
 
-    /// Called after each event.
+    /// Ends holds while the server is over its memory limit, and answers the requests whose cut has
+    /// been reached. It is called after each event.
     pub(super) fn advance_versions(&mut self) {
         if self.duty != Duty::Serving {
-            (self.context.holds, self.versions) = (Holds::default(), Versions::default());
+            self.context.holds = Holds::default();
+            self.versions = Versions::default();
         }
         if self.context.holds.is_empty() && self.versions.catching_up.is_empty() {
             return;
@@ -129,13 +136,15 @@ impl Shard {
         }
     }
 
-    /// How far the shard has come with these keys, or with all. A change that has begun counts as made, since a
-    /// table makes it in place.
+    /// Returns how far the shard has come with these keys, or with all keys if there are none. A
+    /// change that has begun counts as made, because a table makes it in place.
     fn own_cut(&self, keys: &[KeyId]) -> Cut {
         let mut cut = Cut::default();
         for (id, series) in &self.series {
             let (attempts, steps) = series.progress();
-            cut.attempts.extend(id.owner.is_none().then_some((id.clock, attempts)));
+            if id.owner.is_none() {
+                cut.attempts.insert(id.clock, attempts);
+            }
             cut.most_steps = cut.most_steps.max(steps);
         }
         let mut count = |bucket: &Bucket| {
@@ -145,16 +154,23 @@ impl Shard {
             }
             cut.most_rounds = cut.most_rounds.max(bucket.rounds_for_users());
         };
-        match keys {
-            [] => self.buckets.iter().for_each(count),
-            _ => keys.iter().flat_map(|&key| self.buckets.starting_at(key)).for_each(&mut count),
+        if keys.is_empty() {
+            for bucket in self.buckets.iter() {
+                count(bucket);
+            }
+        } else {
+            for bucket in keys.iter().flat_map(|&key| self.buckets.starting_at(key)) {
+                count(bucket);
+            }
         }
         if let Some(step) = self.versions.loaded_step {
-            (cut.most_steps, cut.most_rounds) = (0, step);
+            cut.most_steps = 0;
+            cut.most_rounds = step;
         }
         cut
     }
 
+    /// Queues a request to be answered once the shard has reached the cut of `hold`.
     fn answer_at_cut(&mut self, peer: Peer, ticket: u64, hold: u64) {
         let keys = self.context.holds.get(hold).into_iter().flat_map(|hold| hold.cut.rounds.keys());
         let buckets = keys.flat_map(|&key| self.buckets.starting_at(key));
@@ -162,7 +178,8 @@ impl Shard {
         self.versions.catching_up.push(CatchingUp { peer, ticket, hold, lagging });
     }
 
-    /// It takes those buckets off `lagging` that it finds to be far enough.
+    /// Whether the shard has committed everything in `cut`. Buckets that are found to have done so
+    /// are removed from `lagging`, so that they are not checked again.
     fn has_reached(&self, cut: &Cut, lagging: &mut Vec<BucketId>) -> bool {
         let has_rounds = |id: &mut BucketId| {
             let rounds = self.buckets.get(*id).map(Bucket::rounds);
@@ -177,7 +194,8 @@ impl Shard {
     }
 
     fn answer_version(&mut self, peer: Peer, ticket: u64, result: Result<Option<Cut>, String>) {
-        let (error, cut) = (result.as_ref().err().cloned(), result.ok().flatten());
+        let error = result.as_ref().err().cloned();
+        let cut = result.ok().flatten();
         let reply = VersionReply { ticket, error, cut, plan: Bytes::new() };
         self.act(Action::Reply(peer, Reply::Version(Box::new(reply))));
     }

@@ -1,4 +1,4 @@
-//! Who waits for whom at a shard, and which workers it no longer hears.
+//! Reports who waits for whom at a shard, and which workers have lost their connections to it.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -16,8 +16,9 @@ use crate::bucket::{Bucket, Stall};
 use crate::events::Action;
 
 impl Shard {
-    /// Its progress, its parked requests counted in keys, and the longest wait for each set of waiting and
-    /// awaited nodes. It leaves out the buckets at which no wait began before `cutoff`.
+    /// Returns the shard's progress, its parked requests counted in keys, and the longest wait for
+    /// each set of waiting and awaited nodes. Buckets at which no wait began before `cutoff` are
+    /// left out.
     pub(crate) fn activity(&mut self, now: Instant, cutoff: Instant) -> Activity {
         let mut activity = Activity { progress: self.progress, ..Activity::default() };
         let mut waits = BTreeMap::<_, Wait>::new();
@@ -30,8 +31,11 @@ impl Shard {
                 *activity.parked.entry(rank).or_default() += u64::from(bucket.num_keys());
             }
             // The meter would otherwise learn of a long wait only at its end.
-            awaited.iter().for_each(|&rank| self.context.meter.awaited(rank, since, now));
-            let (parties, duration) = ((waiting, awaited), now - since);
+            for &rank in &awaited {
+                self.context.meter.awaited(rank, since, now);
+            }
+            let parties = (waiting, awaited);
+            let duration = now - since;
             if waits.get(&parties).is_none_or(|longest| duration > longest.duration) {
                 let workers = |ranks: &[u32]| ranks.iter().copied().map(NodeId::worker).collect();
                 let what = match &bucket.spec().key {
@@ -60,7 +64,7 @@ impl Shard {
             awaited: vec![log.backup.node],
             what: "the backup of its rounds".into(),
         });
-        if self.duty.leads() {
+        if self.duty.is_primary() {
             let bytes = self.buckets.iter().map(Bucket::stored_bytes).sum();
             activity.shard_bytes.insert(self.number, bytes);
         }
@@ -68,18 +72,20 @@ impl Shard {
         activity
     }
 
-    /// Whether no worker has any more to do with it.
+    /// Whether the shard is not serving, or all workers have been disconnected for too long to come
+    /// back.
     pub(crate) fn is_deserted(&self, now: Instant) -> bool {
-        self.duty != Duty::Serving || self.unheard(now).count() == self.workers.len()
+        self.duty != Duty::Serving || self.disconnected_workers(now).count() == self.workers.len()
     }
 
-    /// The first shard tells the scheduler of a worker that has hung up, so that the others soon go on without it.
+    /// On shard 0, in a job that continues after a loss: reports workers that have hung up to the
+    /// scheduler, so that the others can soon go on without them.
     pub(super) fn watch_workers(&mut self, now: Instant) {
         let goes_on = self.job.on_worker_loss == OnWorkerLoss::Continue;
         if !goes_on || (self.number, self.duty) != (0, Duty::Serving) {
             return;
         }
-        // A little longer than the scheduler waits, as that may have noticed later.
+        // This is a little longer than the scheduler's own wait, which may have started later.
         let grace = Heartbeats::grace_for_worker(self.job.is_elastic()) * 5 / 4;
         for rank in 0..self.workers.len() {
             let worker = &mut self.workers[rank];
@@ -97,11 +103,11 @@ impl Shard {
         self.duty == Duty::Serving
     }
 
-    /// Fails the job for a worker that has gone without closing.
-    pub(crate) fn judge_workers(&mut self, now: Instant) {
+    /// Fails the job if a worker has disconnected without leaving, and has not come back in time.
+    pub(crate) fn fail_if_worker_lost(&mut self, now: Instant) {
         let is_expected =
             |&rank: &u32| matches!(self.context.attendance[rank as usize], Attendance::From { .. });
-        let lost = self.unheard(now).find(is_expected);
+        let lost = self.disconnected_workers(now).find(is_expected);
         if let Some(rank) = lost {
             let cause = format!("its connection to {} closed", self.node());
             self.act(Action::Member(member::Event::Fail(Failure::Lost {
@@ -111,7 +117,8 @@ impl Shard {
         }
     }
 
-    fn unheard(&self, now: Instant) -> impl Iterator<Item = u32> {
+    /// The ranks that have been disconnected for longer than a reconnection may take.
+    fn disconnected_workers(&self, now: Instant) -> impl Iterator<Item = u32> {
         (0..).zip(&self.workers).filter_map(move |(rank, worker)| {
             (now - worker.absent_since? >= Heartbeats::RECONNECT_GRACE).then_some(rank)
         })

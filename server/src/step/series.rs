@@ -12,7 +12,7 @@ use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, SeriesId, T
 
 use super::Source;
 use super::parts::ArrivedParts;
-use crate::bucket::Asked;
+use crate::bucket::PendingRequest;
 use crate::versions::Revision;
 
 /// One series of steps at one shard.
@@ -86,7 +86,7 @@ pub(crate) struct WaitingPull {
     pub(crate) rank: u32,
     /// The number of keys that it asks for.
     pub(crate) keys: u32,
-    pub(crate) asked: Asked,
+    pub(crate) pending: PendingRequest,
     /// The update that a preview may assume, or `None` if the worker wants no preview.
     pub(crate) assumed: Option<Update>,
 }

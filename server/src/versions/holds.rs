@@ -14,8 +14,10 @@ use crate::table::Mark;
 /// The most holds that a shard has at once.
 const MAX_HOLDS: usize = 1024;
 
-/// Until a hold is settled, it keeps the state before each of a bucket's first few changes, or before more of
-/// them while those are small. Shards that were further apart than that make the reader try again.
+/// Until a hold is settled, its cut is not known, so it keeps the state before each change of a
+/// bucket. It keeps `FEW_CHANGES` states for each bucket, or up to `MANY_CHANGES` while the hold
+/// has kept less than `SMALL_BYTES` in all. If shards were further apart than that, the reader must
+/// try again.
 const FEW_CHANGES: usize = 3;
 const MANY_CHANGES: usize = 64;
 const SMALL_BYTES: usize = 16 << 20;
@@ -23,7 +25,7 @@ const SMALL_BYTES: usize = 16 << 20;
 const UNKNOWN: &str = "a shard has moved, or its server or its connection was lost";
 const OUTRUN: &str = "training has moved on too fast for the shards to agree on a version";
 
-/// One change of a bucket, by the name that it has on all shards.
+/// Identifies one change of a bucket in the same way on all shards.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Revision {
     Step {
@@ -34,7 +36,7 @@ pub(crate) enum Revision {
         key: KeyId,
         number: u64,
     },
-    /// One that no other shard has to agree with, such as an asynchronous push.
+    /// A change that no other shard has to agree on, such as an asynchronous push.
     Local,
 }
 
@@ -45,30 +47,37 @@ pub(crate) enum Kept {
     Rows(Mark),
 }
 
-/// Invariant: a settled hold has at most one entry for each key and bucket, whose change is past its cut.
+/// What one shard keeps of a version for a reader.
+///
+/// Invariant: a settled hold has at most one entry for each key and bucket, and that entry's change
+/// is past the hold's cut.
 #[derive(Debug)]
 pub(crate) struct Hold {
     owner: Peer,
     /// Orders the holds of a shard by their age.
     serial: u64,
-    /// Ascending. With none, it is for all.
+    /// The keys that will be read, ascending. An empty list stands for all keys.
     keys: Vec<KeyId>,
     pub(crate) cut: Cut,
+    /// Whether the reader has sent the final cut.
     is_settled: bool,
-    /// The changes since it began, each with the state before it. That is `None` where it has stopped keeping them.
+    /// For each key and bucket, the changes since the hold began, each with the state before it.
+    /// The state is `None` at the change where the hold reached its limit and stopped keeping them.
     changes: BTreeMap<BucketId, Vec<(Revision, Option<Kept>)>>,
     kept_bytes: usize,
 }
 
+/// All the holds of one shard, by their ids.
 #[derive(Debug, Default)]
 pub(crate) struct Holds {
     open: BTreeMap<u64, Hold>,
-    /// Those that the shard has ended, with their owners and the reason.
+    /// The holds that the shard has ended before their release, each with its owner and the reason.
     ended: BTreeMap<u64, (Peer, String)>,
     serial: u64,
 }
 
 impl Revision {
+    /// Whether this change belongs to the version that `cut` describes.
     fn is_within(self, cut: &Cut) -> bool {
         match self {
             Self::Step { clock, attempt } => cut.attempts.get(&clock) > Some(&attempt),
@@ -83,13 +92,15 @@ impl Holds {
         self.open.is_empty()
     }
 
-    /// `cut` is how far the shard has come. It does nothing if the hold is known.
+    /// Opens a hold at `cut`, which is how far the shard has come. It does nothing if the id is
+    /// already known.
     pub(crate) fn begin(&mut self, id: u64, owner: Peer, keys: Vec<KeyId>, cut: Cut) {
         if self.open.contains_key(&id) || self.ended.contains_key(&id) {
             return;
         }
         self.serial += 1;
-        let (serial, changes) = (self.serial, BTreeMap::new());
+        let serial = self.serial;
+        let changes = BTreeMap::new();
         let hold = Hold { owner, serial, keys, cut, is_settled: false, changes, kept_bytes: 0 };
         self.open.insert(id, hold);
         if self.open.len() > MAX_HOLDS {
@@ -97,13 +108,13 @@ impl Holds {
         }
     }
 
-    /// `Err` says why there is none.
+    /// Returns an open hold. `Err` says why there is none with this id.
     pub(crate) fn get(&self, id: u64) -> Result<&Hold, String> {
         let reason = || self.ended.get(&id).map_or(UNKNOWN.into(), |(_, reason)| reason.clone());
         self.open.get(&id).ok_or_else(reason)
     }
 
-    /// Moves the hold to its final cut, and drops what it has kept for any other.
+    /// Moves a hold to its final cut, and drops the states that were kept for other cuts.
     pub(crate) fn settle(&mut self, id: u64, cut: &Cut) {
         let Some(hold) = self.open.get_mut(&id).filter(|hold| !hold.is_settled) else { return };
         hold.cut.merge(cut);
@@ -135,27 +146,28 @@ impl Holds {
         }
     }
 
-    /// Ends the oldest that keeps anything, and returns whether there was one.
+    /// Ends the oldest hold that keeps any state, and returns whether there was one.
     pub(crate) fn free_memory(&mut self, reason: &str) -> bool {
         self.end_oldest(|hold| hold.changes.values().any(|each| !each.is_empty()), reason)
     }
 
-    /// Call before a change of one key in a bucket. `keep` gives its present state, for the holds that need it.
+    /// Call this before one key of a bucket changes. `keep` returns the key's present state, and is
+    /// called for each hold that needs it.
     pub(crate) fn before_change(
         &mut self,
-        place: BucketId,
+        bucket_id: BucketId,
         revision: Revision,
         mut keep: impl FnMut() -> Kept,
     ) {
-        for hold in self.open.values_mut().filter(|hold| hold.covers(place.key)) {
-            let changes = hold.changes.entry(place).or_default();
+        for hold in self.open.values_mut().filter(|hold| hold.covers(bucket_id.key)) {
+            let changes = hold.changes.entry(bucket_id).or_default();
             let may_keep = changes.len() < FEW_CHANGES
                 || (changes.len() < MANY_CHANGES && hold.kept_bytes < SMALL_BYTES);
             match changes.last() {
                 _ if hold.is_settled && revision.is_within(&hold.cut) => changes.clear(),
                 Some(_) if hold.is_settled => {}
                 Some((_, None)) => {}
-                // No cut falls between two of these.
+                // No cut can fall between two local changes.
                 Some((Revision::Local, _)) if revision == Revision::Local => {}
                 _ => {
                     let kept = may_keep.then(&mut keep);
@@ -171,7 +183,9 @@ impl Holds {
     fn end_oldest(&mut self, is_eligible: impl Fn(&Hold) -> bool, reason: &str) -> bool {
         let eligible = self.open.iter().filter(|(_, hold)| is_eligible(hold));
         let oldest = eligible.min_by_key(|(_, hold)| hold.serial).map(|(&id, _)| id);
-        oldest.inspect(|&id| self.end(id, reason)).is_some()
+        let Some(id) = oldest else { return false };
+        self.end(id, reason);
+        true
     }
 
     fn end(&mut self, id: u64, reason: &str) {
@@ -186,24 +200,27 @@ impl Hold {
         self.keys.is_empty() || self.keys.binary_search(&key).is_ok()
     }
 
-    /// Those of these keys, in the bucket of this `index`, whose present state is not that of the version.
+    /// Returns the kept state of each of `keys` that has changed since the hold's cut, in the
+    /// bucket with this `index`. The other keys are still as the version has them.
     pub(crate) fn kept(
         &self,
         keys: Range<KeyId>,
         index: u32,
     ) -> Result<BTreeMap<KeyId, Kept>, String> {
-        let (mut found, first) = (BTreeMap::new(), BucketId { key: keys.start, index });
+        let mut found = BTreeMap::new();
+        let first = BucketId { key: keys.start, index };
         let last = BucketId { key: keys.end.saturating_sub(1).max(keys.start), index };
-        for (place, changes) in self.changes.range(first..=last) {
+        for (bucket_id, changes) in self.changes.range(first..=last) {
             if let Some((_, Some(kept))) = first_past(changes, &self.cut)? {
-                found.insert(place.key, kept.clone());
+                found.insert(bucket_id.key, kept.clone());
             }
         }
         Ok(found)
     }
 }
 
-/// The change that has replaced the state at `cut`, unless that is still the present one.
+/// Returns the first change after `cut`, whose kept state is the state at the cut, or `None` if the
+/// present state still is. It fails if the hold had stopped keeping states by then.
 fn first_past<'a>(
     changes: &'a [(Revision, Option<Kept>)],
     cut: &Cut,

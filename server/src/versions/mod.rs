@@ -1,8 +1,9 @@
-//! The earlier state that a shard keeps for readers and for checkpoints. `version.proto` has the protocol.
+//! The earlier state that a shard keeps for readers and for checkpoints. `version.proto` has the
+//! protocol.
 
 mod holds;
 mod saves;
 
 pub(crate) use self::holds::{Holds, Kept, Revision};
-pub(crate) use self::saves::{Asker, Saves};
 pub use self::saves::{Milestone, SaveTask, SavedBucket};
+pub(crate) use self::saves::{Requester, Saves};

@@ -1,5 +1,5 @@
-//! A shard's side of a save: when each of its stages may begin, and who is told of its end. The driver reads and
-//! writes the files.
+//! A shard's side of a save: when each stage may begin, and which workers are told when it ends.
+//! The driver reads and writes the files.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,36 +13,48 @@ use gradmill_proto::version::{Begin, Commit, INTERRUPTED, Note, VersionReply};
 use crate::events::Action;
 use crate::store::Store;
 
-/// A piece of a note is acknowledged as it arrives, unless more than this many wait for the disk.
+/// A piece of a note is acknowledged on arrival, unless more than this many pieces are waiting to
+/// be written.
 const MAX_UNWRITTEN_NOTES: usize = 64;
 
-/// What the driver is to do for a draft. It takes a shard's tasks in order, but writes in the background.
+/// What the driver is to do for a draft. The driver takes a shard's tasks in order, but writes the
+/// buckets in the background.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum SaveTask {
-    /// Make the plan, which is the result of [`Milestone::Begun`].
+    /// Open the draft and make its plan, which is the result of [`Milestone::Begun`].
     Begin {
+        /// The name of the checkpoint.
         name: String,
+        /// Whether the workers have asked for a delta.
         is_delta: bool,
     },
-    /// Reach [`Milestone::Captured`], and then [`Milestone::Written`].
+    /// Capture the buckets and write them, which reaches [`Milestone::Captured`] and then
+    /// [`Milestone::Written`].
     Write {
+        /// The plan that the committer has made.
         plan: Bytes,
+        /// The shard's buckets that go into the checkpoint.
         buckets: Vec<SavedBucket>,
     },
-    /// Reach [`Milestone::Noted`]. If that fails, so does the commit.
+    /// Write one piece of a note, which reaches [`Milestone::Noted`]. If the write fails, so does
+    /// the commit.
     Note {
+        /// The worker that the note belongs to.
         rank: u32,
+        /// The piece to write.
         note: Note,
     },
-    /// This and the next reach [`Milestone::Ended`].
+    /// Commit the draft, which reaches [`Milestone::Ended`].
     Commit {
+        /// The error of a shard that could not write its files, if any.
         trouble: Option<String>,
     },
-    /// Find out whether another server has committed it.
+    /// Find out whether another server has committed the draft, which reaches [`Milestone::Ended`].
     Find {
+        /// The name that the checkpoint would have.
         name: String,
     },
+    /// Drop the draft and remove its files.
     Discard,
 }
 
@@ -50,36 +62,44 @@ pub enum SaveTask {
 #[derive(Debug, Clone)]
 pub struct SavedBucket {
     pub(crate) store: Arc<Store>,
-    /// Those of its keys.
+    /// The specs of the bucket's keys.
     pub(crate) specs: Vec<Arc<KeySpec>>,
 }
 
 /// A point that a draft reaches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-#[allow(missing_docs)]
 pub enum Milestone {
+    /// The committer has made the plan.
     Begun,
+    /// The shard has captured its buckets, and training may go on.
     Captured,
+    /// The shard has written its files.
     Written,
     /// One more piece of a note is on the disk.
     Noted,
+    /// The draft has been committed, or never will be.
     Ended,
 }
 
+/// The state of one draft at one shard.
+///
 /// Invariants:
-/// - The commit begins at most once, and only when every writer's notes are in.
+/// - The commit begins at most once, and only when every writer's notes have arrived.
 /// - Every worker that asks this primary for the commit gets the same answer.
 #[derive(Debug)]
 struct Save {
     draft: u64,
-    /// `None` while the driver is on its way there.
+    /// The result of each milestone that the driver has been asked for, or `None` while it is still
+    /// working on it.
     reached: BTreeMap<Milestone, Option<Result<Bytes, String>>>,
-    /// On the committer: by rank, the pieces that have come from each writer which has more to send.
+    /// On the committer: the writers that have more pieces of notes to send, by rank, each with the
+    /// pieces that have arrived.
     incomplete: BTreeMap<u32, BTreeSet<u32>>,
     /// The writers that are still there to ask for the commit.
     writers: BTreeSet<u32>,
+    /// How many pieces of notes the driver has yet to write.
     unwritten_notes: usize,
-    /// The first request for the commit.
+    /// The first request for the commit, until the commit begins.
     commit: Option<Commit>,
 }
 
@@ -92,19 +112,20 @@ struct Waiter {
     ticket: u64,
 }
 
-/// Who has sent a request, and about which draft.
+/// Identifies a worker's request, and the draft that it is about.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Asker {
+pub(crate) struct Requester {
     pub(crate) rank: u32,
     pub(crate) ticket: u64,
     pub(crate) draft: u64,
 }
 
+/// A shard's latest draft, and the requests that wait for milestones.
 #[derive(Debug, Default)]
 pub(crate) struct Saves {
     latest: Option<Save>,
     waiters: Vec<Waiter>,
-    /// By rank, the ticket of its latest request that has started a draft.
+    /// By rank, the ticket of the worker's latest request to begin or capture a draft.
     started_by: BTreeMap<u32, u64>,
 }
 
@@ -128,7 +149,7 @@ impl Save {
 }
 
 impl Saves {
-    /// Whether a handover would spoil a save.
+    /// Whether a save is under way that a handover would make fail.
     pub(crate) fn is_busy(&self) -> bool {
         self.latest.as_ref().is_some_and(|save| {
             save.reached.values().any(Option::is_none)
@@ -136,34 +157,34 @@ impl Saves {
         })
     }
 
-    pub(crate) fn begin(&mut self, asker: Asker, begin: Begin, actions: &mut Vec<Action>) {
+    pub(crate) fn begin(&mut self, requester: Requester, begin: Begin, actions: &mut Vec<Action>) {
         let Begin { name, is_delta, writers } = begin;
-        let Some(save) = self.start(asker, actions) else { return };
+        let Some(save) = self.start(requester, actions) else { return };
         if let Entry::Vacant(begun) = save.reached.entry(Milestone::Begun) {
             begun.insert(None);
             save.incomplete = writers.iter().map(|&rank| (rank, BTreeSet::new())).collect();
             save.writers = writers.into_iter().collect();
-            actions.push(Action::Save(asker.draft, SaveTask::Begin { name, is_delta }));
+            actions.push(Action::Save(requester.draft, SaveTask::Begin { name, is_delta }));
         }
-        self.answer_at(Milestone::Begun, asker, actions);
+        self.answer_at(Milestone::Begun, requester, actions);
     }
 
     pub(crate) fn capture(
         &mut self,
-        asker: Asker,
+        requester: Requester,
         task: impl FnOnce() -> SaveTask,
         actions: &mut Vec<Action>,
     ) {
-        let Some(save) = self.start(asker, actions) else { return };
+        let Some(save) = self.start(requester, actions) else { return };
         if !save.reached.contains_key(&Milestone::Captured) {
             save.reached.extend([(Milestone::Captured, None), (Milestone::Written, None)]);
-            actions.push(Action::Save(asker.draft, task()));
+            actions.push(Action::Save(requester.draft, task()));
         }
-        self.answer_at(Milestone::Captured, asker, actions);
+        self.answer_at(Milestone::Captured, requester, actions);
     }
 
-    pub(crate) fn note(&mut self, asker: Asker, note: Note, actions: &mut Vec<Action>) {
-        let Asker { rank, ticket, draft } = asker;
+    pub(crate) fn note(&mut self, requester: Requester, note: Note, actions: &mut Vec<Action>) {
+        let Requester { rank, ticket, draft } = requester;
         let is_committer = |save: &&mut Save| save.reached.contains_key(&Milestone::Begun);
         let Some(save) = self.find(draft).filter(is_committer) else {
             return actions.push(reply(rank, ticket, &Err(INTERRUPTED.into())));
@@ -177,51 +198,59 @@ impl Saves {
             save.unwritten_notes += 1;
             actions.push(Action::Save(draft, SaveTask::Note { rank, note }));
         }
-        match save.unwritten_notes > MAX_UNWRITTEN_NOTES {
-            true => self.wait(Milestone::Noted, asker),
-            false => actions.push(reply(rank, ticket, &Ok(Bytes::new()))),
+        if save.unwritten_notes > MAX_UNWRITTEN_NOTES {
+            self.wait(Milestone::Noted, requester)
+        } else {
+            actions.push(reply(rank, ticket, &Ok(Bytes::new())))
         }
         self.commit_if_due(actions);
     }
 
-    pub(crate) fn commit(&mut self, asker: Asker, commit: Commit, actions: &mut Vec<Action>) {
-        match self.find(asker.draft).filter(|save| save.reached.contains_key(&Milestone::Begun)) {
+    pub(crate) fn commit(
+        &mut self,
+        requester: Requester,
+        commit: Commit,
+        actions: &mut Vec<Action>,
+    ) {
+        match self.find(requester.draft).filter(|save| save.reached.contains_key(&Milestone::Begun))
+        {
             Some(save) if save.is_open() => {
                 save.commit.get_or_insert(commit);
-                self.wait(Milestone::Ended, asker);
+                self.wait(Milestone::Ended, requester);
                 self.commit_if_due(actions);
             }
-            Some(_) => self.answer_at(Milestone::Ended, asker, actions),
+            Some(_) => self.answer_at(Milestone::Ended, requester, actions),
             None => {
-                self.wait(Milestone::Ended, asker);
-                actions.push(Action::Save(asker.draft, SaveTask::Find { name: commit.name }));
+                self.wait(Milestone::Ended, requester);
+                actions.push(Action::Save(requester.draft, SaveTask::Find { name: commit.name }));
             }
         }
     }
 
-    pub(crate) fn abandon(&mut self, asker: Asker, actions: &mut Vec<Action>) {
-        if self.find(asker.draft).is_some() {
-            self.give_up(actions);
+    pub(crate) fn abandon(&mut self, requester: Requester, actions: &mut Vec<Action>) {
+        if self.find(requester.draft).is_some() {
+            self.discard_latest(actions);
         }
-        actions.push(reply(asker.rank, asker.ticket, &Ok(Bytes::new())));
+        actions.push(reply(requester.rank, requester.ticket, &Ok(Bytes::new())));
     }
 
     /// Answers now if the draft has reached the milestone or never will, and otherwise once it has.
     pub(crate) fn answer_at(
         &mut self,
         milestone: Milestone,
-        asker: Asker,
+        requester: Requester,
         actions: &mut Vec<Action>,
     ) {
-        let Asker { rank, ticket, draft } = asker;
+        let Requester { rank, ticket, draft } = requester;
         match self.find(draft).and_then(|save| save.reached.get(&milestone)) {
-            Some(None) => self.wait(milestone, asker),
+            Some(None) => self.wait(milestone, requester),
             Some(Some(result)) => actions.push(reply(rank, ticket, result)),
             None => actions.push(reply(rank, ticket, &Err(INTERRUPTED.into()))),
         }
     }
 
-    /// Takes the driver's news.
+    /// Records that the driver has reached a milestone, and answers the requests that waited for
+    /// it.
     pub(crate) fn reach(
         &mut self,
         draft: u64,
@@ -244,14 +273,15 @@ impl Saves {
         actions.extend(due.map(|Waiter { rank, ticket, .. }| reply(rank, ticket, &result)));
     }
 
-    /// Forgets a process that has lost its rank. The draft is lost with it if it had more notes to send.
+    /// Forgets a process that has lost its rank. If it had more notes to send, the draft is
+    /// discarded.
     pub(crate) fn vacate(&mut self, rank: u32, actions: &mut Vec<Action>) {
         self.waiters.retain(|waiter| waiter.rank != rank);
         self.started_by.remove(&rank);
         if let Some(save) = &mut self.latest {
             save.writers.remove(&rank);
             if save.incomplete.contains_key(&rank) {
-                self.give_up(actions);
+                self.discard_latest(actions);
             }
         }
     }
@@ -260,24 +290,25 @@ impl Saves {
         self.latest.as_mut().filter(|save| save.draft == draft)
     }
 
-    /// Makes the asker's draft the latest, unless the request is a late copy of an old one.
-    fn start(&mut self, asker: Asker, actions: &mut Vec<Action>) -> Option<&mut Save> {
-        let latest = self.started_by.entry(asker.rank).or_default();
-        if asker.ticket < *latest {
+    /// Makes the requested draft the latest and returns it, unless the request is a delayed copy of
+    /// an old one.
+    fn start(&mut self, requester: Requester, actions: &mut Vec<Action>) -> Option<&mut Save> {
+        let latest = self.started_by.entry(requester.rank).or_default();
+        if requester.ticket < *latest {
             return None;
         }
-        *latest = asker.ticket;
-        if self.find(asker.draft).is_none() {
-            self.give_up(actions);
-            // The driver stops writing the old draft, and will tell of it no more.
+        *latest = requester.ticket;
+        if self.find(requester.draft).is_none() {
+            self.discard_latest(actions);
+            // The driver stops writing the old draft, so these milestones will never be reported.
             let old = self.waiters.extract_if(.., |waiter| waiter.milestone != Milestone::Ended);
             actions.extend(old.map(|old| reply(old.rank, old.ticket, &Err(INTERRUPTED.into()))));
-            self.latest = Some(Save::new(asker.draft));
+            self.latest = Some(Save::new(requester.draft));
         }
         self.latest.as_mut()
     }
 
-    fn wait(&mut self, milestone: Milestone, Asker { rank, ticket, draft }: Asker) {
+    fn wait(&mut self, milestone: Milestone, Requester { rank, ticket, draft }: Requester) {
         let waiter = Waiter { draft, milestone, rank, ticket };
         if !self.waiters.contains(&waiter) {
             self.waiters.push(waiter);
@@ -293,8 +324,8 @@ impl Saves {
         }
     }
 
-    /// Ends the latest draft with no commit, unless that has begun.
-    fn give_up(&mut self, actions: &mut Vec<Action>) {
+    /// Discards the latest draft, unless its commit has begun.
+    fn discard_latest(&mut self, actions: &mut Vec<Action>) {
         if let Some(save) = self.latest.as_mut().filter(|save| save.is_open()) {
             let draft = save.draft;
             save.reached.insert(Milestone::Ended, None);
@@ -306,7 +337,8 @@ impl Saves {
 }
 
 fn reply(rank: u32, ticket: u64, result: &Result<Bytes, String>) -> Action {
-    let (plan, error) = (result.clone().unwrap_or_default(), result.clone().err());
+    let plan = result.clone().unwrap_or_default();
+    let error = result.clone().err();
     let reply = VersionReply { ticket, error, plan, cut: None };
     Action::Reply(Peer::Worker(rank), Reply::Version(Box::new(reply)))
 }

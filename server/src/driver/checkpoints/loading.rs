@@ -1,4 +1,5 @@
-//! Carries out the workers' orders to load a checkpoint into one shard. While it does, no push is under way.
+//! Carries out the workers' orders to load a checkpoint into one shard. No push is under way during
+//! a load.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -24,7 +25,8 @@ use crate::work::Computed;
 /// The buckets of a shard.
 pub(in crate::driver) type Stores = Vec<(BucketId, Arc<Store>)>;
 
-/// That of the load which a server's shards are reading, for as long as any of them is.
+/// The progress of the current load. A server's shards share it for as long as any of them is
+/// reading.
 pub(super) type SharedProgress = Arc<Mutex<Weak<Progress>>>;
 
 /// A checkpoint that has been read and checked, and is not yet in place.
@@ -35,12 +37,13 @@ struct Loading {
     run: Option<Run>,
 }
 
+/// Carries out one shard's [`Order`]s.
 pub(super) struct Loader {
     shard: u32,
     location: Location,
     progress: SharedProgress,
     staged: Option<Loading>,
-    /// By worker: the checkpoint whose notes it is reading, without loading it.
+    /// By rank, the checkpoint whose notes the worker is reading without loading it.
     consulted: BTreeMap<u32, Checkpoint>,
 }
 
@@ -49,7 +52,8 @@ impl Loader {
         Self { shard, location, progress, staged: None, consulted: BTreeMap::new() }
     }
 
-    pub(super) async fn obey(
+    /// Carries out the order that is encoded in `body`, and returns the reply.
+    pub(super) async fn carry_out(
         &mut self,
         worker: u32,
         body: Bytes,
@@ -61,11 +65,13 @@ impl Loader {
             Order::Stage { name, keys, is_strict } => {
                 let keys = keys.map(BTreeSet::<KeyId>::from_iter);
                 stores.retain(|(id, _)| keys.as_ref().is_none_or(|keys| keys.contains(&id.key)));
-                // A job that loads only some keys borrows them, and does not resume the checkpoint's run.
+                // A job that loads only some keys does not continue the checkpoint's run.
                 let resumes = keys.is_none() && self.shard == COMMITTER;
-                return found(self.stage(&name, stores, is_strict, resumes, run, inputs).await);
+                return encode_found(
+                    self.stage(&name, stores, is_strict, resumes, run, inputs).await,
+                );
             }
-            Order::Consult { name } => return found(self.consult(worker, &name, run).await),
+            Order::Consult { name } => return encode_found(self.consult(worker, &name, run).await),
             Order::ReadNote { kind, piece, is_staged: false } => {
                 let checkpoint = self.consulted.get(&worker).ok_or_else(nothing_staged)?;
                 return checkpoint.read_note(kind, worker, piece).await;
@@ -92,7 +98,8 @@ impl Loader {
         Ok(Bytes::new())
     }
 
-    /// For a replacement worker, "latest" may also be what the job has resumed from.
+    /// Finds a checkpoint so that `worker` can read its notes. This serves replacement workers, so
+    /// "latest" may also be the checkpoint that the job has resumed from.
     async fn consult(&mut self, worker: u32, name: &Name, run: &Run) -> Result<Found> {
         let folder = Folder::open(&self.location)?;
         let checkpoint = folder.find(name, |each| run.includes(each)).await?;
@@ -101,6 +108,8 @@ impl Loader {
         Ok(found)
     }
 
+    /// Reads and checks the shard's part of a checkpoint, and keeps it in memory without changing
+    /// any store.
     async fn stage(
         &mut self,
         name: &Name,
@@ -116,14 +125,16 @@ impl Loader {
         if name.is_latest() {
             run.check_is_latest(&checkpoint)?;
         }
-        let (contents, mut states) = (&checkpoint.manifest.contents, BTreeMap::new());
-        let (mut wanted, mut buckets) = (BTreeMap::new(), BTreeMap::<_, Restored>::new());
+        let contents = &checkpoint.manifest.contents;
+        let mut states = BTreeMap::new();
+        let mut wanted = BTreeMap::new();
+        let mut buckets = BTreeMap::<_, Restored>::new();
         let saved = contents.keys.iter().map(|saved| &saved.key);
         let renamed = BTreeMap::from_iter(
             saved.map(|key| (key.migrated(), key)).filter(|(new, old)| new != *old),
         );
         for (id, store) in &stores {
-            let mut ours = SavedKey::of(store.spec());
+            let mut ours = SavedKey::count(store.spec());
             if let Some(&old) = renamed.get(&ours.key).filter(|_| contents.key(&ours.key).is_none())
             {
                 ours.key = old.clone();
@@ -182,8 +193,9 @@ fn in_ranges(states: BTreeMap<KeyId, Option<StateKind>>) -> Vec<(Range<KeyId>, O
     ranges
 }
 
-/// The reply that says whether a checkpoint exists.
-fn found(result: Result<Found>) -> Result<Bytes> {
+/// Encodes the reply to a search for a checkpoint. A missing checkpoint is an ordinary reply, and
+/// not an error.
+fn encode_found(result: Result<Found>) -> Result<Bytes> {
     let staged: Staged = match result {
         Err(Error::NoCheckpoint(reason)) => Err(reason),
         other => Ok(other?),
@@ -192,7 +204,8 @@ fn found(result: Result<Found>) -> Result<Bytes> {
 }
 
 fn check_key(checkpoint: &Checkpoint, ours: &SavedKey) -> Result<()> {
-    let (name, key) = (&checkpoint.name, &ours.key);
+    let name = &checkpoint.name;
+    let key = &ours.key;
     match checkpoint.manifest.contents.key(key) {
         Some(saved) if saved.suits(ours) => Ok(()),
         Some(saved) => Err(Error::Checkpoint(format!(

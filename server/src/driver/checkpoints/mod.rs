@@ -1,4 +1,5 @@
-//! The threads that read and write a server's checkpoints. Each shard has a queue there.
+//! The threads that read and write a server's checkpoints. Each shard has a queue of tasks on one
+//! of them.
 
 mod loading;
 mod saving;
@@ -35,19 +36,20 @@ enum Task {
     },
 }
 
-/// By shard. Each task comes with the way to tell the shard of its result.
+/// The queue of each shard. A task is sent with the [`Inputs`] that its results go to.
 #[derive(Clone)]
 pub(super) struct Checkpoints(Arc<BTreeMap<u32, UnboundedSender<(Inputs, Task)>>>);
 
 impl Checkpoints {
-    /// Starts as many `threads` as serve the shards.
+    /// Starts `threads` threads, and spreads the shards over them as over the serving threads.
     pub(super) fn start(
         config: &NodeConfig,
         job: &Job,
         threads: usize,
         budget: &Arc<Budget>,
     ) -> Result<Self> {
-        let (mut queues, mut tasks) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut queues = BTreeMap::new();
+        let mut tasks = BTreeMap::<_, Vec<_>>::new();
         let progress = SharedProgress::default();
         for shard in 0..job.num_shards() {
             let loader = Loader::new(shard, config.checkpoints.clone(), progress.clone());
@@ -62,7 +64,8 @@ impl Checkpoints {
                 Run::new(Id(job.id)),
             ));
         }
-        // Never joined, so that storage which hangs cannot keep a failed server from exiting.
+        // The threads are never joined, so that storage which hangs cannot keep a failed server
+        // from exiting.
         for (thread, tasks) in tasks {
             runtime::spawn(&format!("gm-files-{thread}"), &config.log, async {
                 JoinSet::from_iter(tasks).join_all().await
@@ -89,6 +92,7 @@ impl Checkpoints {
     }
 }
 
+/// Carries out one shard's tasks, in order.
 async fn serve(
     mut queue: UnboundedReceiver<(Inputs, Task)>,
     mut loader: Loader,
@@ -98,7 +102,7 @@ async fn serve(
     while let Some((inputs, task)) = queue.recv().await {
         match task {
             Task::Order { worker, sequence, body, stores } => {
-                let result = loader.obey(worker, body, stores, &mut run, &inputs).await;
+                let result = loader.carry_out(worker, body, stores, &mut run, &inputs).await;
                 let result = result.map_err(|error| error.to_string());
                 inputs.event(ShardEvent::Commanded { worker, sequence, result });
             }

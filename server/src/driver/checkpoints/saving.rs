@@ -1,4 +1,5 @@
-//! Writes one shard's part of a checkpoint while training goes on and, on the committer, commits it.
+//! Writes one shard's part of a checkpoint while training goes on. On the committer, it also begins
+//! and commits the draft.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -20,16 +21,18 @@ use crate::events::ShardEvent;
 use crate::store::Captured;
 use crate::versions::{Milestone, SaveTask, SavedBucket};
 
+/// Carries out one shard's [`SaveTask`]s.
 pub(super) struct Saver {
     shard: u32,
     shards: u32,
     location: Location,
+    /// How many checkpoints to keep, or `None` for all.
     keep: Option<NonZeroUsize>,
     budget: Arc<Budget>,
-    /// The task that writes the latest draft. Dropping it stops that.
+    /// The task that writes the latest draft. Dropping the set stops it.
     writing: JoinSet<()>,
-    /// On the committer.
-    open: Option<Open>,
+    /// On the committer, the draft that may still be committed.
+    open: Option<OpenDraft>,
 }
 
 /// What the committer tells all shards of a draft.
@@ -37,29 +40,31 @@ pub(super) struct Saver {
 struct Plan {
     name: Name,
     author: Author,
-    /// The checkpoint that it is a delta of.
+    /// The checkpoint that the draft is a delta of.
     base: Option<Id>,
 }
 
 /// A draft that may still be committed.
-struct Open {
+struct OpenDraft {
     id: Id,
     plan: Plan,
-    /// Once it is needed. Opening an S3 bucket takes time, which training should not wait for.
+    /// Opened on first use, because opening an S3 bucket takes time that training should not wait
+    /// for.
     draft: Option<Draft>,
-    /// Those that are written, or the first error.
+    /// The notes that have been written, or the error of the first write that failed.
     notes: Result<Notes>,
 }
 
-/// Tells a shard how far one draft has come.
-struct News {
+/// Tells a shard which milestones one draft has reached.
+struct Reporter {
     inputs: Inputs,
     draft: Id,
 }
 
 impl Saver {
     pub(super) fn new(shard: u32, shards: u32, config: &NodeConfig, budget: Arc<Budget>) -> Self {
-        let (location, keep) = (config.checkpoints.clone(), config.kept_checkpoints);
+        let location = config.checkpoints.clone();
+        let keep = config.kept_checkpoints;
         Self { shard, shards, location, keep, budget, writing: JoinSet::new(), open: None }
     }
 
@@ -70,29 +75,31 @@ impl Saver {
         run: &mut Run,
         inputs: Inputs,
     ) {
-        let news = News { inputs, draft: id };
+        let reporter = Reporter { inputs, draft: id };
         match task {
             SaveTask::Begin { name, is_delta } => {
-                news.tell(Milestone::Begun, self.begin(id, name, is_delta, run).await)
+                reporter.report(Milestone::Begun, self.begin(id, name, is_delta, run).await)
             }
             SaveTask::Write { plan, buckets } => match serde_json::from_slice(&plan) {
-                Ok(plan) => self.start_writing(plan, buckets, run, news).await,
+                Ok(plan) => self.start_writing(plan, buckets, run, reporter).await,
                 Err(error) => {
                     let error = garbled(error);
-                    news.tell(Milestone::Captured, Err(error.clone()));
-                    news.tell(Milestone::Written, Err(error));
+                    reporter.report(Milestone::Captured, Err(error.clone()));
+                    reporter.report(Milestone::Written, Err(error));
                 }
             },
             SaveTask::Note { rank, note } => {
                 self.write_note(id, rank, note).await;
-                news.end(Milestone::Noted, Ok(()))
+                reporter.report_status(Milestone::Noted, Ok(()))
             }
             SaveTask::Commit { trouble } => {
                 let committed = self.commit(id, trouble, run).await;
                 self.discard(id, committed.is_err()).await;
-                news.end(Milestone::Ended, committed)
+                reporter.report_status(Milestone::Ended, committed)
             }
-            SaveTask::Find { name } => news.end(Milestone::Ended, self.find(id, name).await),
+            SaveTask::Find { name } => {
+                reporter.report_status(Milestone::Ended, self.find(id, name).await)
+            }
             SaveTask::Discard => self.discard(id, true).await,
         }
     }
@@ -104,15 +111,17 @@ impl Saver {
         is_delta: bool,
         run: &mut Run,
     ) -> Result<Bytes> {
-        let (name, author) = (Name::try_from(name)?, run.author());
-        // The stores forget what has changed at each capture, so a delta can follow only the very last draft.
+        let name = Name::try_from(name)?;
+        let author = run.author();
+        // Each capture resets the stores' record of changes, so a delta can be based only on the
+        // draft just before it. The chain is taken here, and only a commit puts one back.
         let chain = std::mem::take(&mut run.chain);
         let is_delta =
             is_delta && chain.may_grow(&Folder::for_writing(&self.location)?, author).await?;
         let plan = Plan { name, author, base: chain.latest().filter(|_| is_delta) };
         let text = serde_json::to_vec(&plan).map_err(garbled)?;
         let notes = Notes::after(if is_delta { chain } else { Default::default() });
-        self.open = Some(Open { id, plan, draft: None, notes: Ok(notes) });
+        self.open = Some(OpenDraft { id, plan, draft: None, notes: Ok(notes) });
         Ok(text.into())
     }
 
@@ -121,27 +130,32 @@ impl Saver {
         plan: Plan,
         buckets: Vec<SavedBucket>,
         run: &Run,
-        news: News,
+        reporter: Reporter,
     ) {
         self.writing.shutdown().await;
-        let (id, mut contents) = (news.draft, Contents::default());
+        let id = reporter.draft;
+        let mut contents = Contents::default();
         let specs = Vec::from_iter(buckets.iter().flat_map(|bucket| bucket.specs.clone()));
         let capture = |SavedBucket { store, specs }| store.capture(specs, id, plan.base);
         let captured: Vec<Captured> = buckets.into_iter().map(capture).collect();
-        let (shard, location, budget) = (self.shard, self.location.clone(), self.budget.clone());
+        let shard = self.shard;
+        let location = self.location.clone();
+        let budget = self.budget.clone();
         let run = (shard == COMMITTER).then(|| run.clone());
 
-        // Training would replace every dense tensor. It waits while the server has no room for the old ones.
-        let mut holds_training = budget.is_overdrawn();
-        if !holds_training {
-            news.end(Milestone::Captured, Ok(()));
+        // Training replaces every dense tensor, while the capture keeps the old ones. So
+        // `Captured`, which lets training go on, is held back while the server is over its memory
+        // limit.
+        let mut blocks_training = budget.is_overdrawn();
+        if !blocks_training {
+            reporter.report_status(Milestone::Captured, Ok(()));
         }
         self.writing.spawn(async move {
             let progressed = || {
-                news.inputs.event(ShardEvent::Progressed);
-                if holds_training && !budget.is_overdrawn() {
-                    holds_training = false;
-                    news.end(Milestone::Captured, Ok(()));
+                reporter.inputs.event(ShardEvent::Progressed);
+                if blocks_training && !budget.is_overdrawn() {
+                    blocks_training = false;
+                    reporter.report_status(Milestone::Captured, Ok(()));
                 }
             };
             let write = async {
@@ -149,17 +163,17 @@ impl Saver {
                 if let Some(run) = &run {
                     draft.open_lease(run).await?;
                 }
-                contents.keys.extend(specs.iter().map(|spec| SavedKey::of(spec)));
+                contents.keys.extend(specs.iter().map(|spec| SavedKey::count(spec)));
                 contents.keys.dedup();
                 let parts = captured.into_iter().flatten();
                 draft.write_parts(shard, parts, &mut contents, progressed).await?;
                 draft.report(shard, &contents).await
             };
             let written = write.await;
-            if holds_training {
-                news.end(Milestone::Captured, Ok(()));
+            if blocks_training {
+                reporter.report_status(Milestone::Captured, Ok(()));
             }
-            news.end(Milestone::Written, written);
+            reporter.report_status(Milestone::Written, written);
         });
     }
 
@@ -172,7 +186,7 @@ impl Saver {
             version::NoteKind::Extra | version::NoteKind::Unspecified => NoteKind::Extra,
         };
         let write = async {
-            let (draft, notes) = open.parts(&self.location)?;
+            let (draft, notes) = open.draft_and_notes(&self.location)?;
             draft.write_note(kind, rank, note.index, note.bytes, notes).await
         };
         if let Err(error) = write.await {
@@ -182,7 +196,7 @@ impl Saver {
 
     async fn commit(&mut self, id: Id, trouble: Option<String>, run: &mut Run) -> Result<()> {
         let open = self.open.as_mut().filter(|open| open.id == id).ok_or_else(interrupted)?;
-        let (draft, notes) = open.parts(&self.location)?;
+        let (draft, notes) = open.draft_and_notes(&self.location)?;
         let keep = self.keep.map(usize::from);
         draft.commit(std::mem::take(notes), self.shards, trouble, run, keep).await
     }
@@ -195,6 +209,8 @@ impl Saver {
         }
     }
 
+    /// Succeeds if the checkpoint `name` is the draft `id`, which an earlier committer has then
+    /// committed.
     async fn find(&self, id: Id, name: String) -> Result<()> {
         let found = Folder::open(&self.location)?.find(&Name::try_from(name)?, |_| false).await;
         found.ok().filter(|found| found.id() == id).map(drop).ok_or_else(interrupted)
@@ -207,22 +223,22 @@ impl Plan {
     }
 }
 
-impl Open {
-    fn parts(&mut self, location: &Location) -> Result<(&Draft, &mut Notes)> {
+impl OpenDraft {
+    fn draft_and_notes(&mut self, location: &Location) -> Result<(&Draft, &mut Notes)> {
         let notes = self.notes.as_mut().map_err(|error| error.clone())?;
         let draft = self.draft.take().map_or_else(|| self.plan.open(location, self.id), Ok)?;
         Ok((self.draft.insert(draft), notes))
     }
 }
 
-impl News {
-    fn tell(&self, milestone: Milestone, result: Result<Bytes>) {
+impl Reporter {
+    fn report(&self, milestone: Milestone, result: Result<Bytes>) {
         let result = result.map_err(|error| error.to_string());
         self.inputs.event(ShardEvent::Saved(self.draft.0, milestone, result));
     }
 
-    fn end(&self, milestone: Milestone, result: Result<()>) {
-        self.tell(milestone, result.map(|()| Bytes::new()));
+    fn report_status(&self, milestone: Milestone, result: Result<()>) {
+        self.report(milestone, result.map(|()| Bytes::new()));
     }
 }
 

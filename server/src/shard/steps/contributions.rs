@@ -1,4 +1,5 @@
-//! Takes contributions to their buckets, and has those add up what they can.
+//! Routes contributions to their buckets, and has the buckets add up the gradients whose turn has
+//! come.
 
 use gradmill_common::error::Failure;
 use gradmill_common::node::NodeId;
@@ -18,11 +19,13 @@ impl Shard {
         if series.open.members[&rank].has(sequence) {
             return;
         }
-        // Its first sender was lost, and other shards may lack it.
+        // The shard already has this part from a worker that was lost. It is being sent again
+        // because other shards may lack it.
         if part.is_some_and(|part| series.open.parts.has(part)) {
-            return self.hear_member(rank, id, |member| member.receive(sequence));
+            return self.update_member(rank, id, |member| member.receive(sequence));
         }
-        let (attempt, found) = (series.standing.attempt, self.buckets.covering(first, keys));
+        let attempt = series.standing.attempt;
+        let found = self.buckets.covering(first, keys);
         let Some(found) = found.filter(|_| keys == 1 || content.suits_runs()) else {
             return self.refuse_contribution(rank, self.not_held(first));
         };
@@ -32,20 +35,23 @@ impl Shard {
             .is_some_and(|bucket| bucket.num_keys() == keys && !bucket.must_split);
         if !is_exact && !self.split(found) {
             let request = StepRequest::Contribute(contribution);
-            return self.put_off.push_back((rank, Request::Step { series: id, attempt, request }));
+            return self
+                .postponed
+                .push_back((rank, Request::Step { series: id, attempt, request }));
         }
         let each = || (first.key..first.key + keys).map(BucketId::of_key);
-        let added = match is_exact || keys == 1 || self.join(&Vec::from_iter(each())) {
-            true => self.add_to_bucket(rank, id, *contribution),
-            false => self.add_to_each(rank, id, *contribution),
+        let added = if is_exact || keys == 1 || self.join(&Vec::from_iter(each())) {
+            self.add_to_bucket(rank, id, *contribution)
+        } else {
+            self.add_to_each(rank, id, *contribution)
         };
         match added {
-            Ok(()) => self.hear_member(rank, id, |member| member.receive(sequence)),
+            Ok(()) => self.update_member(rank, id, |member| member.receive(sequence)),
             Err(reason) => self.refuse_contribution(rank, reason),
         }
     }
 
-    /// Gives each key of a run its part.
+    /// Cuts a contribution to a run of keys into one for each key's bucket.
     fn add_to_each(
         &mut self,
         rank: u32,
@@ -56,7 +62,8 @@ impl Shard {
             let spec = self.buckets.get(bucket).ok_or_else(|| self.not_held(bucket))?.spec();
             let payload = run.payload.split_to(spec.layout.bytes().min(run.payload.len()));
             let mut content = run.content;
-            // Only the key that has a NaN must be blamed for it.
+            // The magnitude covers the whole run. If it is not finite, scan each key, so that only
+            // the key with the bad element is blamed.
             if let Content::Gradient { form, magnitude: largest @ f64::INFINITY, .. } = &mut content
             {
                 *largest = of_payload(spec, *form, &payload);
@@ -76,19 +83,21 @@ impl Shard {
         id: SeriesId,
         contribution: Contribution,
     ) -> Result<(), String> {
-        let (place, is_of_part) = (contribution.bucket, contribution.part.is_some());
-        let Some(bucket) = self.buckets.get_mut(place).filter(|bucket| bucket.exists()) else {
-            return Err(self.not_held(place));
+        let bucket_id = contribution.bucket;
+        let is_of_part = contribution.part.is_some();
+        let Some(bucket) = self.buckets.get_mut(bucket_id).filter(|bucket| bucket.exists()) else {
+            return Err(self.not_held(bucket_id));
         };
         bucket.contribute(id, rank, contribution, &mut self.context)?;
         let open = &mut self.series.entry(id).or_default().open;
-        open.buckets.insert(place);
+        open.buckets.insert(bucket_id);
         open.has_seen_parts |= is_of_part;
-        self.add_up(id, place);
+        self.add_up(id, bucket_id);
         Ok(())
     }
 
-    /// No correct worker sends such a thing, and a step cannot go on without it.
+    /// Fails the job because of an invalid contribution. No correct worker sends one, and the step
+    /// cannot go on without it.
     fn refuse_contribution(&mut self, rank: u32, reason: String) {
         let reason = format!("{} cannot take its contribution to a step: {reason}", self.node());
         self.act(Action::Member(member::Event::Fail(Failure::Aborted {
@@ -97,29 +106,33 @@ impl Shard {
         })));
     }
 
-    /// Changes what is known of a member, and goes on if that has sealed it or made it ready.
-    pub(super) fn hear_member(
+    /// Applies `change` to a member of the open attempt, and acts on any seal, intent or finished
+    /// parts that have thereby become complete.
+    pub(super) fn update_member(
         &mut self,
         rank: u32,
         id: SeriesId,
         change: impl FnOnce(&mut Member),
     ) {
-        let (open, now) = (&mut self.series.entry(id).or_default().open, self.context.now);
+        let open = &mut self.series.entry(id).or_default().open;
+        let now = self.context.now;
         let member = open.members.entry(rank).or_default();
-        let (was_sealed, was_ready) = (member.is_sealed(), member.intent().is_some());
+        let was_sealed = member.is_sealed();
+        let was_ready = member.intent().is_some();
         change(member);
         if let Some(intent) = member.intent().filter(|_| !was_ready) {
-            (open.ready, open.quorum) = (open.ready + 1, open.quorum.or(intent.quorum));
+            open.ready = open.ready + 1;
+            open.quorum = open.quorum.or(intent.quorum);
         }
-        let (is_newly_sealed, finished) =
-            (member.is_sealed() && !was_sealed, member.take_whole_parts());
+        let is_newly_sealed = member.is_sealed() && !was_sealed;
+        let finished = member.take_whole_parts();
         if is_newly_sealed {
             self.context.meter.awaited(rank, open.since.unwrap_or(now), now);
         }
         if let Some(finished) = &finished {
             open.parts.add(finished, self.job.workers[rank as usize].incarnation);
-            let (attempt, reply) =
-                (self.series[&id].standing.attempt, StepReply::HasParts(finished.len() as u32));
+            let attempt = self.series[&id].standing.attempt;
+            let reply = StepReply::HasParts(finished.len() as u32);
             self.act(Action::Reply(Peer::Worker(rank), Reply::Step { series: id, attempt, reply }));
         }
         if is_newly_sealed || finished.is_some() {
@@ -127,33 +140,36 @@ impl Shard {
         }
     }
 
-    /// Goes on after a change in whom steps wait for.
+    /// Checks every open attempt again, after a change in which workers steps wait for.
     pub(in crate::shard) fn reconsider_steps(&mut self) {
         for id in Vec::from_iter(self.series.keys().copied()) {
             let open = &mut self.series.entry(id).or_default().open;
-            (open.sealed_below, open.ready_below) = (0, 0);
-            for &place in &open.buckets {
-                self.buckets.get_mut(place).into_iter().for_each(|bucket| bucket.unsettle(id));
+            open.sealed_below = 0;
+            open.ready_below = 0;
+            for &bucket_id in &open.buckets {
+                if let Some(bucket) = self.buckets.get_mut(bucket_id) {
+                    bucket.unsettle(id);
+                }
             }
             self.add_up_all(id);
-            self.stirred.insert(id);
+            self.series_to_advance.insert(id);
         }
     }
 
     fn add_up_all(&mut self, id: SeriesId) {
-        for place in self.series[&id].open.buckets.clone() {
-            self.add_up(id, place);
+        for bucket_id in self.series[&id].open.buckets.clone() {
+            self.add_up(id, bucket_id);
         }
     }
 
-    /// One worker's own step is added up when it is prepared, as there is nobody to wait for.
-    fn add_up(&mut self, id: SeriesId, place: BucketId) {
-        let (series, Some(bucket)) = (&self.series[&id], self.buckets.get_mut(place)) else {
-            return;
-        };
+    /// Has one bucket add the gradients whose turn has come. A series that belongs to one worker
+    /// waits for nobody, so its gradients are added only when the step is prepared.
+    fn add_up(&mut self, id: SeriesId, bucket_id: BucketId) {
+        let series = &self.series[&id];
+        let Some(bucket) = self.buckets.get_mut(bucket_id) else { return };
         if id.owner.is_none() && matches!(series.open.stage, Stage::Gathering) {
             let parts = &series.open.parts;
-            // The first contribution to a part may pass the news of how many there are.
+            // A part's contribution may arrive before the message that gives the number of parts.
             let sources = match parts.total() {
                 None if series.open.has_seen_parts => return,
                 total => total.unwrap_or(self.context.num_workers()),
@@ -165,7 +181,7 @@ impl Shard {
                 }
             };
             bucket.add_up(id, sources, awaits, &mut self.context);
-            self.answer_pulls(id, place);
+            self.answer_pulls(id, bucket_id);
         }
     }
 }

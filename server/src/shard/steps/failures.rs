@@ -1,7 +1,8 @@
 //! What becomes of steps when a worker is lost, or when the shard gets another primary.
 //!
-//! The backup has all that a shard has prepared before anybody hears its vote. So once all votes are cast,
-//! the step can be applied whoever is lost, and until then it can be retried.
+//! The backup has everything that a shard has prepared before any worker hears its vote. So once
+//! all votes are cast, the step can be applied whichever node is lost, and until then it can be
+//! retried.
 
 use std::collections::BTreeMap;
 
@@ -15,50 +16,60 @@ use crate::shard::duty::Duty;
 use crate::step::{Attempt, Stage, roster_hash};
 
 impl Shard {
-    /// Forgets a process that has lost its rank. What it has contributed may be in the sums, or lack a part.
+    /// Forgets a process that has lost its rank. Its contributions may be incomplete and cannot be
+    /// taken out of the sums, so the attempts that it took part in are retried, unless they have
+    /// all their parts.
     pub(in crate::shard) fn vacate_steps(&mut self, rank: u32) {
-        for id in Vec::from_iter(
-            self.series.keys().copied().filter(|id| id.owner.is_none_or(|owner| owner == rank)),
-        ) {
+        let is_affected = |id: &SeriesId| id.owner.is_none_or(|owner| owner == rank);
+        for id in Vec::from_iter(self.series.keys().copied().filter(is_affected)) {
             let series = self.series.entry(id).or_default();
             series.read_tickets.remove(&rank);
             let open = &mut series.open;
             open.reads.retain(|(reader, _)| *reader != rank);
-            open.pulls.values_mut().for_each(|pulls| pulls.retain(|pull| pull.rank != rank));
+            for pulls in open.pulls.values_mut() {
+                pulls.retain(|pull| pull.rank != rank);
+            }
             let was_member = open.members.remove(&rank).is_some();
             open.has_lost_owner |= was_member && id.owner.is_some();
-            // Under a quorum, another shard may have counted it.
-            let is_spoilt = (was_member || open.quorum.is_some()) && !open.parts.is_complete();
-            if is_spoilt && self.duty == Duty::Serving {
+            // Under a quorum, another shard may have counted the worker even if this one has not
+            // heard from it.
+            let must_retry = (was_member || open.quorum.is_some()) && !open.parts.is_complete();
+            if must_retry && self.duty == Duty::Serving {
                 self.vote_to_retry(id);
             }
         }
-        (0..self.context.num_workers()).for_each(|other| self.tell_of_orphans(other));
+        for other in 0..self.context.num_workers() {
+            self.send_orphan_votes(other);
+        }
     }
 
-    /// Whether the series is one worker's own, and the process that began its attempt is gone.
+    /// Whether the shard has voted in a series that belongs to one worker, and the process that
+    /// began the attempt is gone.
     pub(super) fn is_orphan(&self, id: SeriesId) -> bool {
-        let (series, Some(owner)) = (&self.series[&id], id.owner) else { return false };
+        let series = &self.series[&id];
+        let Some(owner) = id.owner else { return false };
         let Some(holder) = self.job.workers.get(owner as usize) else { return false };
-        let is_anothers = |roster| {
+        let is_from_lost_process = |roster| {
             holder.presence == Presence::Lost
                 || roster != roster_hash(&self.job, [owner].into_iter())
         };
         let vote = series.standing.vote.as_ref();
         vote.is_some_and(|vote| {
-            series.open.has_lost_owner || (vote.proposal.is_some() && is_anothers(vote.roster))
+            series.open.has_lost_owner
+                || (vote.proposal.is_some() && is_from_lost_process(vote.roster))
         })
     }
 
-    /// Other shards may have applied such a step, so any worker is asked to see it through.
-    pub(in crate::shard) fn tell_of_orphans(&mut self, rank: u32) {
+    /// Sends a worker the votes of orphaned attempts. Other shards may already have applied such a
+    /// step, so any worker is asked to finish it.
+    pub(in crate::shard) fn send_orphan_votes(&mut self, rank: u32) {
         let orphans =
             self.series.iter().filter(|(id, _)| self.duty == Duty::Serving && self.is_orphan(**id));
         let votes = orphans.filter_map(|(&id, series)| {
             Some((id, series.standing.attempt, series.standing.vote.clone()?))
         });
         for (id, attempt, vote) in Vec::from_iter(votes) {
-            self.tell(rank, id, attempt, StepReply::Voted(vote));
+            self.send_when_logged(rank, id, attempt, StepReply::Voted(vote));
         }
     }
 
@@ -73,13 +84,14 @@ impl Shard {
         Entry { bucket: BucketId::of_key(0), keys: 1, kind, payload: Payload::default() }
     }
 
-    /// Without a vote, the entry begins an attempt, and what the backup still has is from an earlier one.
+    /// On a backup: takes the primary's standing of a series. An entry without a vote begins a new
+    /// attempt, so the buckets drop what they still have of an earlier one.
     pub(in crate::shard) fn follow_standing(&mut self, id: SeriesId, standing: Standing) {
         let series = self.series.entry(id).or_default();
         series.open.stage = if standing.vote.is_some() { Stage::Voted } else { Stage::Gathering };
         if standing.vote.is_none() || standing.attempt != series.standing.attempt {
-            for place in std::mem::take(&mut series.open.buckets) {
-                if let Some(bucket) = self.buckets.get_mut(place) {
+            for bucket_id in std::mem::take(&mut series.open.buckets) {
+                if let Some(bucket) = self.buckets.get_mut(bucket_id) {
                     bucket.end_step(id, None, true, &mut self.context);
                 }
             }
@@ -87,7 +99,8 @@ impl Shard {
         series.standing = standing;
     }
 
-    /// For a backup that has become the primary, which may have been lost while it applied a step.
+    /// On a backup that has become the primary: marks the attempts that the old primary had begun
+    /// to apply when it was lost.
     pub(in crate::shard) fn find_partly_applied_steps(&mut self) {
         for (id, series) in &mut self.series {
             let open = BTreeMap::from([(id.clock, series.standing.steps)]);
@@ -96,29 +109,35 @@ impl Shard {
         }
     }
 
-    /// For a backup that has become the primary. It may have only a part of what was being prepared.
-    pub(in crate::shard) fn take_over_steps(&mut self) {
+    /// Votes to retry each attempt that has reached any bucket and is still gathering. A backup
+    /// that has become the primary may have only a part of what was being prepared, and a primary
+    /// that hands over cannot pass its sums on.
+    pub(in crate::shard) fn retry_begun_steps(&mut self) {
         let begun = self.series.iter().filter(|(_, series)| !series.open.buckets.is_empty());
-        Vec::from_iter(begun.map(|(&id, _)| id)).into_iter().for_each(|id| self.vote_to_retry(id));
+        for id in Vec::from_iter(begun.map(|(&id, _)| id)) {
+            self.vote_to_retry(id);
+        }
     }
 
-    /// Whether no step has sent the shard anything that a handover would have the workers send again.
+    /// Whether no bucket has contributions that the workers would have to resend after a handover.
     pub(in crate::shard) fn is_between_steps(&self) -> bool {
         self.series.values().all(|series| series.open.buckets.is_empty())
     }
 
-    /// Whether a step has all its parts here. Their senders may be gone, so they must stay until its end.
+    /// Whether a step has all its parts here. The shard must keep them until the step ends, because
+    /// the workers may no longer be able to compute them again.
     pub(in crate::shard) fn has_all_parts_of_a_step(&self) -> bool {
         self.series.values().any(|series| series.open.parts.is_complete())
     }
 
-    /// For a primary that hands the shard over, and whose stores are idle. Returns whether the backup has all.
+    /// Gives up the open attempts before a handover. The stores must be idle. Returns true once no
+    /// attempt is being prepared or applied, and the backups have confirmed everything.
     pub(in crate::shard) fn abandon_steps(&mut self) -> bool {
         let is_busy = |stage: &Stage| matches!(stage, Stage::Preparing { .. } | Stage::Ending(_));
         if self.series.values().any(|series| is_busy(&series.open.stage)) {
             return false;
         }
-        self.take_over_steps();
+        self.retry_begun_steps();
         for series in self.series.values_mut() {
             let Attempt { stage, buckets, .. } = std::mem::take(&mut series.open);
             series.open = Attempt { stage, buckets, ..Attempt::default() };

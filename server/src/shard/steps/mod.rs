@@ -27,6 +27,8 @@ fn expects(attendance: &[Attendance], id: SeriesId, series: &Series, rank: u32) 
 }
 
 impl Shard {
+    /// Takes a worker's request for an attempt of a series. A resend for an attempt that is over
+    /// gets the decision again.
     pub(super) fn step_request(
         &mut self,
         rank: u32,
@@ -34,18 +36,18 @@ impl Shard {
         attempt: u64,
         request: StepRequest,
     ) {
-        let may_anyone = matches!(request, StepRequest::Resolve | StepRequest::Decide(_));
+        let is_open_to_all = matches!(request, StepRequest::Resolve | StepRequest::Decide(_));
         if id.owner.is_some_and(|owner| {
-            owner >= self.context.num_workers() || (owner != rank && !may_anyone)
+            owner >= self.context.num_workers() || (owner != rank && !is_open_to_all)
         }) {
             return;
         }
         let series = self.series.entry(id).or_default();
-        let (standing, is_gathering) =
-            (&series.standing, matches!(series.open.stage, Stage::Gathering));
+        let standing = &series.standing;
+        let is_gathering = matches!(series.open.stage, Stage::Gathering);
         let request = match request {
             StepRequest::Read(read) if !read.is_current => return self.read_step(rank, id, read),
-            // The seal that follows it is answered.
+            // A stale contribution needs no reply, because the seal that follows it gets one.
             StepRequest::Contribute(_) if attempt != standing.attempt || !is_gathering => return,
             _ if attempt > standing.attempt => return,
             StepRequest::Seal { intent: Some(_), .. } | StepRequest::Decide(_)
@@ -53,36 +55,38 @@ impl Shard {
                     && let Some(decision) = standing.settled.clone() =>
             {
                 let reply = ended(standing, decision);
-                return self.tell(rank, id, attempt, reply);
+                return self.send_when_logged(rank, id, attempt, reply);
             }
-            _ if attempt < standing.attempt => return self.tell_end(rank, id),
+            _ if attempt < standing.attempt => return self.send_end(rank, id),
             request => request,
         };
         series.open.members.entry(rank).or_default();
-        self.stirred.insert(id);
+        self.series_to_advance.insert(id);
         match (request, series.standing.vote.clone()) {
             (StepRequest::Decide(decision), _) => self.decide(id, decision),
-            (_, Some(vote)) => self.tell(rank, id, attempt, StepReply::Voted(vote)),
+            (_, Some(vote)) => self.send_when_logged(rank, id, attempt, StepReply::Voted(vote)),
             _ if !is_gathering => {}
             (StepRequest::Contribute(contribution), _) => self.contribute(rank, id, contribution),
             (StepRequest::Seal { sent, intent, parts }, _) => {
                 series.open.since.get_or_insert(self.context.now);
-                parts.iter().for_each(|parts| series.open.parts.expect(parts.total));
-                self.hear_member(rank, id, |member| {
-                    parts.into_iter().for_each(|parts| member.finish_parts(parts));
+                if let Some(parts) = &parts {
+                    series.open.parts.expect(parts.total);
+                }
+                self.update_member(rank, id, |member| {
+                    if let Some(parts) = parts {
+                        member.finish_parts(parts);
+                    }
                     member.seal(sent, intent)
                 })
             }
             (StepRequest::Read(read), _) => {
-                series
-                    .open
-                    .reads
-                    .retain(|(other, earlier)| *other != rank || earlier.ticket > read.ticket);
-                series.open.reads.push((rank, read));
+                let reads = &mut series.open.reads;
+                reads.retain(|(other, earlier)| *other != rank || earlier.ticket > read.ticket);
+                reads.push((rank, read));
             }
             (StepRequest::Parts(parts), _) => {
                 series.open.parts.expect(parts.total);
-                self.hear_member(rank, id, |member| member.finish_parts(parts))
+                self.update_member(rank, id, |member| member.finish_parts(parts))
             }
             (StepRequest::Resolve, _) => self.vote_to_retry(id),
             (StepRequest::GoWithout(mut absent), _) => {
@@ -92,17 +96,20 @@ impl Shard {
         }
     }
 
-    /// Takes the result of a bucket's work. If that changed anything, the backup has it.
-    pub(super) fn stepped(&mut self, id: BucketId, series: SeriesId, result: StepResult) {
+    /// Takes the result of a bucket's work for a step. If the work changed anything, every backup
+    /// already has that change.
+    pub(super) fn step_computed(&mut self, id: BucketId, series: SeriesId, result: StepResult) {
         self.count_step_work(series);
-        self.stirred.insert(series);
+        self.series_to_advance.insert(series);
         let Some(bucket) = self.buckets.get_mut(id) else { return };
         if let StepResult::Ended { value: Some(_), .. } = result {
             let revision = self.series.entry(series).or_default().revision(series);
             bucket.hold_value(revision, &mut self.context);
         }
-        bucket.stepped(series, &result, &mut self.context);
-        self.splitting.extend(bucket.must_split.then_some(id));
+        bucket.step_computed(series, &result, &mut self.context);
+        if bucket.must_split {
+            self.splitting.insert(id);
+        }
         match result {
             StepResult::Added => {}
             StepResult::Previewed(_) | StepResult::Ended { .. } => self.answer_pulls(series, id),
@@ -114,13 +121,14 @@ impl Shard {
         }
     }
 
+    /// Records that one piece of a series' work is no longer outstanding.
     pub(super) fn count_step_work(&mut self, series: SeriesId) {
         self.context.step_work.entry(series).and_modify(|count| *count -= 1);
     }
 
-    /// Moves on each series that something has happened to.
+    /// Advances each series that an event has touched.
     pub(super) fn advance_steps(&mut self) {
-        while let Some(id) = self.stirred.pop_first() {
+        while let Some(id) = self.series_to_advance.pop_first() {
             if matches!(self.duty, Duty::Serving | Duty::Yielding(_)) {
                 self.start_waiting_reads(id);
                 self.advance_attempt(id);
@@ -128,7 +136,7 @@ impl Shard {
         }
     }
 
-    /// A bucket with these open `series` has been split into `parts`.
+    /// Records that bucket `id`, which takes part in these `series`, has been split into `parts`.
     pub(super) fn note_split(
         &mut self,
         id: BucketId,
@@ -143,24 +151,27 @@ impl Shard {
             {
                 due.extend(parts.clone());
             }
-            self.stirred.insert(series);
+            self.series_to_advance.insert(series);
         }
     }
 
-    /// Nobody hears of a vote or an end before the backup has it.
-    fn tell(&mut self, rank: u32, series: SeriesId, attempt: u64, reply: StepReply) {
+    /// Sends a vote or the end of an attempt, once the backups have it. No worker may hear of
+    /// either sooner.
+    fn send_when_logged(&mut self, rank: u32, series: SeriesId, attempt: u64, reply: StepReply) {
         self.defer(Deferred::Reply(Peer::Worker(rank), Reply::Step { series, attempt, reply }));
     }
 
-    fn tell_end(&mut self, rank: u32, id: SeriesId) {
+    /// Tells a worker how the series' latest finished attempt has ended.
+    fn send_end(&mut self, rank: u32, id: SeriesId) {
         let standing = &self.series[&id].standing;
         if let Some((attempt, decision)) =
             standing.attempt.checked_sub(1).zip(standing.last.clone())
         {
-            self.tell(rank, id, attempt, ended(standing, decision));
+            self.send_when_logged(rank, id, attempt, ended(standing, decision));
         }
     }
 
+    /// Panics if the series and the buckets disagree, or if a series' stage and vote do.
     pub(super) fn check_steps(&self) {
         for bucket in self.buckets.iter() {
             for series in bucket.open_steps() {

@@ -1,4 +1,5 @@
-//! What workers read of steps: sums, norms and state, and the weights before or after one.
+//! Workers' reads that concern steps: sums, norms and optimizer state, and the weights before or
+//! after a step.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -9,42 +10,45 @@ use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Reply, Request, T
 use gradmill_proto::step::{KeySet, Read, SeriesId, StepReply, Subject};
 
 use super::{Shard, expects};
-use crate::bucket::{self, Asked};
+use crate::bucket::{self, PendingRequest};
 use crate::events::Action;
 use crate::step::{Stage, WaitingPull};
 
 impl Shard {
-    /// Looks at a request for so many `keys` from `first` on. Returns whether a series has taken it.
-    pub(in crate::shard) fn concerns_steps(
+    /// Handles a bucket request for `keys` keys from `first` on, if its answer depends on a series.
+    /// Returns false if the request must still go to the buckets. If it asks for the weights before
+    /// a step that has been applied, its subject is changed to say so.
+    pub(in crate::shard) fn intercept_for_steps(
         &mut self,
         rank: u32,
         (first, keys): (BucketId, u32),
-        asked: &mut Asked,
+        pending: &mut PendingRequest,
         op: &Operation,
     ) -> bool {
         match op {
             Operation::Pull { when: When::After { series: id, attempt, assumed }, .. } => {
-                // It may have passed the worker's first word in the series.
+                // The pull may have overtaken the worker's first request in this series.
                 let series = self.series.entry(*id).or_default();
                 if *attempt < series.standing.unchanged_from {
                     return false;
                 }
-                // The old weights must not land in outputs that the script may have edited.
+                // The attempt has changed nothing. Send no value, because the old weights would
+                // overwrite outputs that the script may have edited.
                 if *attempt != series.standing.attempt {
-                    let reply = asked.reply(first, keys, Outcome::Unchanged, None);
+                    let reply = pending.reply(first, keys, Outcome::Unchanged, None);
                     self.act(Action::Reply(Peer::Worker(rank), reply));
                     return true;
                 }
                 let pulls = series.open.pulls.entry(first).or_default();
-                pulls.retain(|pull| (pull.rank, pull.asked.ticket) != (rank, asked.ticket));
-                pulls.push(WaitingPull { rank, keys, asked: *asked, assumed: assumed.clone() });
+                pulls.retain(|pull| (pull.rank, pull.pending.ticket) != (rank, pending.ticket));
+                pulls.push(WaitingPull { rank, keys, pending: *pending, assumed: assumed.clone() });
                 self.answer_pulls(*id, first);
                 true
             }
             Operation::Pull { when: When::BeforeSteps(steps), .. }
             | Operation::Rows { when: When::BeforeSteps(steps), .. } => {
                 if self.buckets.holding(first).is_some_and(|bucket| bucket.is_past(steps)) {
-                    asked.subject = bucket::Subject::BeforeStep;
+                    pending.subject = bucket::Subject::BeforeStep;
                 }
                 false
             }
@@ -59,7 +63,7 @@ impl Shard {
                 };
                 self.act(Action::Reply(
                     Peer::Worker(rank),
-                    asked.reply(first, keys, Outcome::Done, Some(turn.encode())),
+                    pending.reply(first, keys, Outcome::Done, Some(turn.encode())),
                 ));
                 true
             }
@@ -67,13 +71,12 @@ impl Shard {
         }
     }
 
-    /// Answers the pulls that wait at one bucket, if it has a preview for them or has applied the step.
-    pub(super) fn answer_pulls(&mut self, id: SeriesId, place: BucketId) {
+    /// Answers the pulls that wait at one bucket, if the bucket has a preview for them or has
+    /// applied the step.
+    pub(super) fn answer_pulls(&mut self, id: SeriesId, bucket_id: BucketId) {
         let open = &mut self.series.entry(id).or_default().open;
-        let (Some(pulls), Some(bucket)) = (open.pulls.get_mut(&place), self.buckets.get_mut(place))
-        else {
-            return;
-        };
+        let Some(pulls) = open.pulls.get_mut(&bucket_id) else { return };
+        let Some(bucket) = self.buckets.get_mut(bucket_id) else { return };
         match &open.stage {
             Stage::Gathering => bucket.preview(id, pulls, &mut self.context),
             Stage::Ending(decision)
@@ -82,44 +85,38 @@ impl Shard {
                 let keys = bucket.num_keys();
                 for pull in pulls.extract_if(.., |pull| pull.keys == keys) {
                     let _only_pushes_fail =
-                        bucket.request(pull.rank, pull.asked, None, &mut self.context);
+                        bucket.request(pull.rank, pull.pending, None, &mut self.context);
                 }
             }
             _ => {}
         }
     }
 
+    /// Answers the pulls that still wait when an attempt ends.
     pub(super) fn answer_remaining_pulls(
         &mut self,
         pulls: BTreeMap<BucketId, Vec<WaitingPull>>,
         has_applied: bool,
     ) {
         for (bucket, pulls) in pulls {
-            for WaitingPull { rank, keys, asked, .. } in pulls {
-                let (Asked { ticket, priority, codec, .. }, when) = (asked, When::Now);
-                match has_applied {
-                    true => self.request(
-                        rank,
-                        Request::Bucket {
-                            bucket,
-                            keys,
-                            ticket,
-                            priority,
-                            op: Operation::Pull { codec, when },
-                        },
-                    ),
-                    false => self.act(Action::Reply(
-                        Peer::Worker(rank),
-                        asked.reply(bucket, keys, Outcome::Unchanged, None),
-                    )),
+            for WaitingPull { rank, keys, pending, .. } in pulls {
+                if has_applied {
+                    let PendingRequest { ticket, priority, codec, .. } = pending;
+                    let op = Operation::Pull { codec, when: When::Now };
+                    self.request(rank, Request::Bucket { bucket, keys, ticket, priority, op });
+                } else {
+                    let reply = pending.reply(bucket, keys, Outcome::Unchanged, None);
+                    self.act(Action::Reply(Peer::Worker(rank), reply));
                 }
             }
         }
     }
 
-    /// Starts the reads of the open attempt, once its sums are whole.
+    /// Starts the reads of the open attempt, once every expected worker has sealed and so the sums
+    /// are complete.
     pub(super) fn start_waiting_reads(&mut self, id: SeriesId) {
-        let (series, workers) = (self.series.entry(id).or_default(), self.context.num_workers());
+        let series = self.series.entry(id).or_default();
+        let workers = self.context.num_workers();
         if series.open.reads.is_empty() || !matches!(series.open.stage, Stage::Gathering) {
             return;
         }
@@ -135,32 +132,38 @@ impl Shard {
         }
     }
 
+    /// Has each bucket that a read concerns compute its piece, and tells the worker how many pieces
+    /// to expect.
     pub(super) fn read_step(&mut self, rank: u32, id: SeriesId, read: Read) {
         let series = self.series.entry(id).or_default();
-        // A repeated read could find other buckets, and its pieces would mix with those of the first.
+        // A resent read is ignored. The buckets may have been regrouped since, and the new pieces
+        // would mix with the first ones.
         let latest = series.read_tickets.entry(rank).or_default();
         if read.ticket <= *latest {
             return;
         }
         *latest = read.ticket;
-        let (mut pieces, mut touched) = (0, KeySet::default());
+        let mut pieces = 0;
+        let mut touched = KeySet::default();
         for keys in &read.keys {
             for bucket in self.buckets.overlapping(keys).filter(|bucket| bucket.exists()) {
                 let common = keys.start.max(bucket.keys().start)..keys.end.min(bucket.keys().end);
                 let has_gradient = bucket.has_gradient_in(id);
-                touched.extend(common.clone().filter(|_| has_gradient));
+                if has_gradient {
+                    touched.extend(common.clone());
+                }
                 if read.subject != Subject::Touched && (has_gradient || !read.is_current) {
                     bucket.read_step(id, rank, &read, common, &mut self.context);
                     pieces += 1;
                 }
             }
         }
-        let (attempt, reply) =
-            (series.standing.attempt, StepReply::Listing { ticket: read.ticket, pieces, touched });
+        let attempt = series.standing.attempt;
+        let reply = StepReply::Listing { ticket: read.ticket, pieces, touched };
         self.act(Action::Reply(Peer::Worker(rank), Reply::Step { series: id, attempt, reply }));
     }
 
-    /// Adds who waits for whom in steps, as far as that has gone on since before `cutoff`.
+    /// Adds to `activity` the waits in steps that began before `cutoff`.
     pub(in crate::shard) fn add_step_activity(
         &mut self,
         now: Instant,
@@ -184,12 +187,12 @@ impl Shard {
             };
             let awaited = Vec::from_iter((0..self.context.num_workers()).filter(is_awaited));
             if !waiting.is_empty() && !awaited.is_empty() {
-                awaited.iter().for_each(|&rank| self.context.meter.awaited(rank, since, now));
-                let [waiting, awaited] =
-                    [waiting, awaited].map(|ranks| ranks.into_iter().map(NodeId::worker).collect());
+                for &rank in &awaited {
+                    self.context.meter.awaited(rank, since, now);
+                }
                 activity.waits.push(Wait {
-                    waiting,
-                    awaited,
+                    waiting: waiting.into_iter().map(NodeId::worker).collect(),
+                    awaited: awaited.into_iter().map(NodeId::worker).collect(),
                     what: "a step".into(),
                     duration: now - since,
                 });

@@ -15,6 +15,7 @@ use crate::step::work::StepResult;
 const QUORUM_SHARD: u32 = 0;
 
 impl Shard {
+    /// Takes the open attempt through as many stages as it can pass now.
     pub(super) fn advance_attempt(&mut self, id: SeriesId) {
         if matches!(self.series[&id].open.stage, Stage::Gathering)
             && let Some(absent) = self.find_absent(id)
@@ -28,7 +29,7 @@ impl Shard {
         match &mut self.series.entry(id).or_default().open.stage {
             Stage::Preparing { vote, due, .. } if due.is_empty() => {
                 let vote = std::mem::take(&mut **vote);
-                self.cast(id, vote)
+                self.cast_vote(id, vote)
             }
             Stage::Ending(decision) => {
                 let decision = decision.clone();
@@ -38,9 +39,11 @@ impl Shard {
         }
     }
 
-    /// The ranks that do not count, once all others are ready.
+    /// Returns the ranks that do not count, once all other workers are ready. Until then it returns
+    /// `None`, and starts the grace period if there is a quorum.
     fn find_absent(&mut self, id: SeriesId) -> Option<Vec<u32>> {
-        let (series, workers) = (self.series.get_mut(&id)?, self.context.num_workers());
+        let series = self.series.get_mut(&id)?;
+        let workers = self.context.num_workers();
         let follows_quorum = series.open.quorum.is_some() && self.number != QUORUM_SHARD;
         if series.open.ready == 0 || (follows_quorum && series.open.absent.is_none()) {
             return None;
@@ -54,7 +57,7 @@ impl Shard {
             rank += 1;
         }
         if rank == workers {
-            // One worker's own series has no use for a list of all the others.
+            // A series that belongs to one worker does not list all the others as absent.
             return Some(
                 (0..workers).filter(|&rank| id.owner.is_none() && !counts(rank)).collect(),
             );
@@ -72,30 +75,33 @@ impl Shard {
         None
     }
 
-    /// Goes on without the workers that are not ready, unless the attempt has moved on.
+    /// Ends a quorum's grace period, so that the attempt goes on without the workers that are not
+    /// ready. It does nothing if the attempt is no longer gathering.
     pub(in crate::shard) fn end_grace(&mut self, id: SeriesId, attempt: u64) {
         let Some(series) =
             self.series.get_mut(&id).filter(|series| series.standing.attempt == attempt)
         else {
             return;
         };
-        let (open, now) = (&mut series.open, self.context.now);
+        let open = &mut series.open;
+        let now = self.context.now;
         if open.is_grace_running && matches!(open.stage, Stage::Gathering) {
             let late = Vec::from_iter(
                 (0..self.context.num_workers()).filter(|&rank| open.intent_of(rank).is_none()),
             );
-            late.iter()
-                .for_each(|&rank| self.context.meter.awaited(rank, open.since.unwrap_or(now), now));
+            for &rank in &late {
+                self.context.meter.awaited(rank, open.since.unwrap_or(now), now);
+            }
             open.absent = Some(late);
-            self.stirred.insert(id);
+            self.series_to_advance.insert(id);
         }
     }
 
     fn begin_preparing(&mut self, id: SeriesId, absent: Vec<u32>) {
         let open = &mut self.series.entry(id).or_default().open;
         let (roster, mut vote) = open.call_roll(&self.job, absent);
-        let Some(roster) = roster else { return self.cast(id, vote) };
-        let buckets = open.buckets.iter().filter_map(|&place| self.buckets.get(place));
+        let Some(roster) = roster else { return self.cast_vote(id, vote) };
+        let buckets = open.buckets.iter().filter_map(|&bucket_id| self.buckets.get(bucket_id));
         vote.touched.extend(
             buckets.filter(|bucket| bucket.has_gradient_in(id)).flat_map(|bucket| bucket.keys()),
         );
@@ -104,15 +110,16 @@ impl Shard {
         open.stage = Stage::Preparing { roster, vote: Box::new(vote), due };
     }
 
-    /// A bucket whose keys are not all to be treated alike is split first, and stays due until then.
+    /// Has each due bucket prepare the step. A bucket whose keys the proposal treats differently is
+    /// split first, and stays due until then.
     fn prepare_due(&mut self, id: SeriesId) {
         let Stage::Preparing { roster, vote, due } =
             &mut self.series.entry(id).or_default().open.stage
         else {
             return;
         };
-        due.retain(|&place| {
-            let Some(bucket) = self.buckets.get_mut(place) else { return false };
+        due.retain(|&bucket_id| {
+            let Some(bucket) = self.buckets.get_mut(bucket_id) else { return false };
             let is_mixed = bucket.must_split || !roster.proposal.is_uniform(bucket.keys());
             if !is_mixed {
                 vote.previews_hold &= bucket.prepare_step(id, roster, &mut self.context);
@@ -123,7 +130,13 @@ impl Shard {
         self.split(mixed);
     }
 
-    pub(super) fn count_preparation(&mut self, place: BucketId, id: SeriesId, result: StepResult) {
+    /// Adds the result of one bucket's preparation to the shard's vote.
+    pub(super) fn count_preparation(
+        &mut self,
+        bucket_id: BucketId,
+        id: SeriesId,
+        result: StepResult,
+    ) {
         let Stage::Preparing { roster, vote, due } =
             &mut self.series.entry(id).or_default().open.stage
         else {
@@ -132,54 +145,61 @@ impl Shard {
         match result {
             StepResult::Prepared { squared_norms, bound, refused_rows, .. } => {
                 vote.bound = vote.bound.max(bound);
-                vote.note_refused(place.key, refused_rows);
-                let Some(update) = roster.proposal.update_of(place.key) else { return };
-                for squared_norm in
-                    squared_norms.into_iter().map(|each| each * update.scale * update.scale)
-                {
-                    match squared_norm.is_finite() {
-                        true => {
-                            vote.squared_norms.entry(update.group).or_default().add(squared_norm)
-                        }
-                        false => vote.note_trouble(place.key, Outcome::NotFinite { worker: None }),
+                vote.note_refused(bucket_id.key, refused_rows);
+                let Some(update) = roster.proposal.update_of(bucket_id.key) else { return };
+                for unscaled in squared_norms {
+                    let squared_norm = unscaled * update.scale * update.scale;
+                    if squared_norm.is_finite() {
+                        vote.squared_norms.entry(update.group).or_default().add(squared_norm);
+                    } else {
+                        vote.note_trouble(bucket_id.key, Outcome::NotFinite { worker: None });
                     }
                 }
             }
-            StepResult::Refused(outcome) => vote.note_trouble(place.key, outcome),
-            _ => drop(due.insert(place)),
+            StepResult::Refused(outcome) => vote.note_trouble(bucket_id.key, outcome),
+            // The bucket must be split, and its keys prepared again.
+            _ => {
+                due.insert(bucket_id);
+            }
         }
     }
 
-    /// It does nothing once the shard has begun to prepare the attempt.
+    /// Votes to retry the attempt, unless the shard has already begun to prepare it.
     pub(super) fn vote_to_retry(&mut self, id: SeriesId) {
         if matches!(self.series[&id].open.stage, Stage::Gathering) {
-            self.cast(id, Tally::default());
+            self.cast_vote(id, Tally::default());
         }
     }
 
-    fn cast(&mut self, id: SeriesId, vote: Tally) {
-        let (series, vote) = (self.series.entry(id).or_default(), Arc::new(vote));
-        (series.standing.vote, series.open.stage) = (Some(vote.clone()), Stage::Voted);
-        let (attempt, mut ranks) =
-            (series.standing.attempt, Vec::from_iter(series.open.members.keys().copied()));
+    /// Logs the shard's vote, and sends it to the attempt's members. If the attempt is an orphan,
+    /// all workers get it.
+    fn cast_vote(&mut self, id: SeriesId, vote: Tally) {
+        let series = self.series.entry(id).or_default();
+        let vote = Arc::new(vote);
+        series.standing.vote = Some(vote.clone());
+        series.open.stage = Stage::Voted;
+        let attempt = series.standing.attempt;
+        let mut ranks = Vec::from_iter(series.open.members.keys().copied());
         if self.is_orphan(id) {
             ranks = Vec::from_iter(0..self.context.num_workers());
         }
         self.log_standing(id);
-        ranks
-            .into_iter()
-            .for_each(|rank| self.tell(rank, id, attempt, StepReply::Voted(vote.clone())));
+        for rank in ranks {
+            self.send_when_logged(rank, id, attempt, StepReply::Voted(vote.clone()));
+        }
     }
 
+    /// Has the buckets apply or drop the attempt. A decision to apply is ignored unless this shard
+    /// has voted for that.
     pub(super) fn decide(&mut self, id: SeriesId, decision: Arc<Tally>) {
         let series = self.series.entry(id).or_default();
         let has_agreed = series.standing.vote.as_ref().is_some_and(|vote| vote.applies());
         if matches!(series.open.stage, Stage::Ending(_)) || (decision.applies() && !has_agreed) {
             return;
         }
-        let applied = |place: BucketId| {
+        let applied = |bucket_id: BucketId| {
             let update =
-                decision.proposal.as_ref().filter(|_| decision.applies())?.update_of(place.key);
+                decision.proposal.as_ref().filter(|_| decision.applies())?.update_of(bucket_id.key);
             let scale = update.map_or(1.0, |update| decision.clipping_of(update));
             Some(Applied { scale, bound: decision.bound, index: series.standing.steps })
         };
@@ -187,29 +207,34 @@ impl Shard {
         if decision.wish().is_some_and(Wish::uses_number) {
             self.versions.loaded_step = None;
         }
-        for place in std::mem::take(&mut series.open.buckets) {
-            if let Some(bucket) = self.buckets.get_mut(place) {
+        for bucket_id in std::mem::take(&mut series.open.buckets) {
+            if let Some(bucket) = self.buckets.get_mut(bucket_id) {
                 if decision.applies() {
                     bucket.hold_rows(revision, &mut self.context);
                 }
-                bucket.end_step(id, applied(place), false, &mut self.context);
+                bucket.end_step(id, applied(bucket_id), false, &mut self.context);
             }
         }
         series.open.stage = Stage::Ending(decision);
     }
 
+    /// Opens the next attempt once all buckets have carried out the decision, and answers the
+    /// workers.
     fn finish_attempt(&mut self, id: SeriesId, decision: Arc<Tally>) {
         let series = self.series.entry(id).or_default();
-        let (over, standing) = (std::mem::take(&mut series.open), &mut series.standing);
+        let over = std::mem::take(&mut series.open);
+        let standing = &mut series.standing;
         if let Some(proposal) = &decision.proposal {
-            (standing.settled, standing.settled_attempt) =
-                (Some(decision.clone()), standing.attempt);
+            standing.settled = Some(decision.clone());
+            standing.settled_attempt = standing.attempt;
             if proposal.wish.uses_number() {
-                (standing.steps, standing.next_number) = (standing.steps + 1, proposal.next_number);
+                standing.steps += 1;
+                standing.next_number = proposal.next_number;
             }
         }
-        (standing.attempt, standing.last, standing.vote) =
-            (standing.attempt + 1, Some(decision.clone()), None);
+        standing.attempt += 1;
+        standing.last = Some(decision.clone());
+        standing.vote = None;
         if decision.applies() {
             standing.unchanged_from = standing.attempt;
         }
@@ -218,6 +243,8 @@ impl Shard {
         }
         self.log_standing(id);
         self.answer_remaining_pulls(over.pulls, decision.applies());
-        over.members.into_keys().for_each(|rank| self.tell_end(rank, id));
+        for rank in over.members.into_keys() {
+            self.send_end(rank, id);
+        }
     }
 }
