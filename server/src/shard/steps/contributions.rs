@@ -121,7 +121,7 @@ impl Shard {
         let was_ready = member.intent().is_some();
         change(member);
         if let Some(intent) = member.intent().filter(|_| !was_ready) {
-            open.ready = open.ready + 1;
+            open.ready += 1;
             open.quorum = open.quorum.or(intent.quorum);
         }
         let is_newly_sealed = member.is_sealed() && !was_sealed;
