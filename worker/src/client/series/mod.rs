@@ -4,16 +4,20 @@
 //! decision, and sends that to all shards. If the decision is to retry, the worker sends the whole
 //! step again in the next attempt.
 
+mod parts;
+mod reads;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use gradmill_proto::data::{BucketId, KeyId, Request, Update, When};
+use gradmill_proto::data::{Request, Update, When};
 use gradmill_proto::step::{
-    Contribution, Intent, KeySet, Parts, Piece, Read, Seniority, SeriesId, StepReply, StepRequest,
-    Subject, Tally,
+    Contribution, Intent, Seniority, SeriesId, StepReply, StepRequest, Tally,
 };
 
+use self::parts::OwnParts;
+use self::reads::Reading;
 use super::{Action, CallId, Item, StepOutput};
 
 /// Work that a series hands to the rest of the client.
@@ -68,50 +72,12 @@ pub(super) struct Series {
     closing: Closing,
 }
 
-#[derive(Debug)]
-struct OwnParts {
-    total: u32,
-    finished: Vec<u32>,
-    /// The state of the finished parts on each shard.
-    shards: Vec<PartsOnShard>,
-    /// The call that waits until every shard has the finished parts.
-    waiting: Option<CallId>,
-}
-
-#[derive(Debug)]
-struct PartsOnShard {
-    /// How many contributions of the finished parts go to this shard.
-    contributions: u64,
-    /// Whether the shard has confirmed in this attempt that it has them all.
-    has_all: bool,
-}
-
 /// An `End` call in progress.
 #[derive(Debug)]
 struct Ending {
     call: CallId,
     intent: Intent,
     pulls: Vec<Item>,
-}
-
-/// A `Read` call in progress.
-#[derive(Debug)]
-struct Reading {
-    call: CallId,
-    /// The request. Its ticket is filled in each time that it is sent.
-    read: Read,
-    /// What each shard has answered so far.
-    answers: Vec<Answer>,
-}
-
-/// One shard's answer to a read.
-#[derive(Debug, Clone, Default)]
-struct Answer {
-    ticket: u64,
-    /// How many pieces the whole answer has, and which keys have a gradient. `None` until the shard
-    /// has said.
-    listing: Option<(u64, KeySet)>,
-    pieces: BTreeMap<BucketId, Piece>,
 }
 
 /// How far the end of the current attempt has come.
@@ -173,31 +139,6 @@ impl Series {
         self.contributions[shard as usize].push(contribution);
     }
 
-    /// Tells the shards which parts this worker has finished. The caller must not have contributed
-    /// to any other part yet.
-    pub(super) fn finish_parts(
-        &mut self,
-        waiting: Option<CallId>,
-        total: u32,
-        finished: Vec<u32>,
-        effects: &mut Effects<'_>,
-    ) {
-        let unconfirmed = |kept: &Vec<Contribution>| PartsOnShard {
-            contributions: kept.len() as u64,
-            has_all: false,
-        };
-        let shards = self.contributions.iter().map(unconfirmed).collect();
-        let earlier = self.parts.replace(OwnParts { total, finished, shards, waiting });
-        // An earlier call can only still be waiting if its caller was interrupted.
-        if let Some(abandoned) = earlier.and_then(|parts| parts.waiting) {
-            effects.needs.push(Need::Finish(abandoned, StepOutput::default()));
-        }
-        for shard in self.shards() {
-            self.send_parts(shard, effects);
-        }
-        self.settle_parts(effects);
-    }
-
     pub(super) fn seal(&mut self, effects: &mut Effects<'_>) {
         self.is_sealed = true;
         for shard in self.shards() {
@@ -216,26 +157,6 @@ impl Series {
             call,
             items.into_iter().map(|(item, assumed)| (item, when(assumed))).collect(),
         ));
-    }
-
-    pub(super) fn read(
-        &mut self,
-        call: CallId,
-        subject: Subject,
-        keys: Vec<Range<KeyId>>,
-        is_current: bool,
-        effects: &mut Effects<'_>,
-    ) {
-        let read = Read { ticket: 0, subject, keys, is_current };
-        let answers = vec![Answer::default(); self.contributions.len()];
-        // An earlier read can only still be waiting if its caller was interrupted.
-        if let Some(abandoned) = self.reading.replace(Reading { call, read, answers }) {
-            effects.needs.push(Need::Finish(abandoned.call, StepOutput::default()));
-        }
-        for shard in self.shards() {
-            self.send_read(shard, effects);
-        }
-        self.resolve_for_read(effects);
     }
 
     /// Starts to end the step. If the attempt is already closing, the intent waits for the next
@@ -328,7 +249,7 @@ impl Series {
                 if attempt == self.attempt
                     && let Some(parts) = &mut self.parts
                 {
-                    parts.shards[shard as usize].has_all |= count as usize == parts.finished.len();
+                    parts.confirm(shard, count);
                 }
                 self.settle_parts(effects);
             }
@@ -351,16 +272,8 @@ impl Series {
         };
         let closing_call =
             self.ending.as_ref().map(|ending| ending.call).or(self.finding.map(|(call, _)| call));
-        let reads = self.reading.iter().flat_map(|Reading { call, answers, .. }| {
-            (0..)
-                .zip(answers)
-                .filter(|(_, answer)| !answer.is_whole())
-                .map(|(shard, _)| (*call, shard))
-        });
-        let parts = self.parts.iter().flat_map(|OwnParts { shards, waiting, .. }| {
-            let lacking = (0..).zip(shards).filter(|(_, on_shard)| !on_shard.has_all);
-            lacking.filter_map(|(shard, _)| Some(((*waiting)?, shard)))
-        });
+        let reads = self.reading.iter().flat_map(Reading::awaited);
+        let parts = self.parts.iter().flat_map(OwnParts::awaited);
         closing_call
             .into_iter()
             .flat_map(move |call| self.shards().filter(is_awaited).map(move |shard| (call, shard)))
@@ -484,9 +397,7 @@ impl Series {
             }
         }
         if let Some(parts) = &mut self.parts {
-            for on_shard in &mut parts.shards {
-                on_shard.has_all = false;
-            }
+            parts.forget_confirmations();
         }
         for shard in self.shards() {
             self.send_parts(shard, effects);
@@ -542,53 +453,6 @@ impl Series {
         self.is_sealed = false;
     }
 
-    /// Finishes a waiting `Parts` call once every shard has this worker's parts, or once the step
-    /// turns out to be over.
-    fn settle_parts(&mut self, effects: &mut Effects<'_>) {
-        let is_repeat = self.is_repeat();
-        let may_send = self.may_send();
-        let Some(OwnParts { shards, waiting, .. }) = &mut self.parts else { return };
-        let have_arrived = may_send && shards.iter().all(|on_shard| on_shard.has_all);
-        if (have_arrived || is_repeat)
-            && let Some(call) = waiting.take()
-        {
-            let attempt = (!is_repeat).then_some(self.attempt);
-            effects.needs.push(Need::Finish(call, StepOutput { attempt, ..StepOutput::default() }));
-        }
-    }
-
-    /// Applies `change` to a shard's answer unless `ticket` is stale, and finishes the read once
-    /// all answers are whole.
-    fn answered(
-        &mut self,
-        shard: u32,
-        ticket: u64,
-        effects: &mut Effects<'_>,
-        change: impl FnOnce(&mut Answer),
-    ) {
-        let answer = self.reading.as_mut().map(|reading| &mut reading.answers[shard as usize]);
-        if let Some(answer) = answer.filter(|answer| answer.ticket == ticket) {
-            change(answer);
-        }
-        let Some(Reading { call, read, answers }) =
-            self.reading.take_if(|reading| reading.answers.iter().all(Answer::is_whole))
-        else {
-            return;
-        };
-        let mut all = Vec::new();
-        let mut touched = KeySet::default();
-        for Answer { listing, pieces, .. } in answers {
-            if let Some((_, keys)) = &listing {
-                touched.merge(keys);
-            }
-            all.extend(pieces.into_values());
-        }
-        let touched = (read.is_current && !self.is_repeat()).then_some(touched);
-        effects
-            .needs
-            .push(Need::Finish(call, StepOutput { pieces: all, touched, ..StepOutput::default() }));
-    }
-
     /// Whether the script is in a step that the job has already ended, as that of a replacement or
     /// a straggler may be.
     fn is_repeat(&self) -> bool {
@@ -638,23 +502,6 @@ impl Series {
         }
     }
 
-    fn send_parts(&self, shard: u32, effects: &mut Effects<'_>) {
-        if self.may_send()
-            && let Some(parts) = self.parts_on(shard)
-        {
-            self.send(shard, StepRequest::Parts(parts), effects);
-        }
-    }
-
-    fn parts_on(&self, shard: u32) -> Option<Parts> {
-        let OwnParts { total, finished, shards, .. } = self.parts.as_ref()?;
-        Some(Parts {
-            sent: shards[shard as usize].contributions,
-            total: *total,
-            finished: finished.clone(),
-        })
-    }
-
     /// Sends the seal if the step is sealed or being ended. In the second case it carries the
     /// intent.
     fn send_seal(&self, shard: u32, effects: &mut Effects<'_>) {
@@ -698,29 +545,5 @@ impl Series {
         {
             self.send(shard, StepRequest::GoWithout(first.absent.clone()), effects);
         }
-    }
-
-    /// Sends the pending read to `shard` under a new ticket, and discards what the shard has
-    /// answered so far. A read of the open step waits for the next attempt if this one is closing.
-    fn send_read(&mut self, shard: u32, effects: &mut Effects<'_>) {
-        let is_repeat = self.is_repeat();
-        let is_closing = self.is_closing();
-        let Some(Reading { read, answers, .. }) = &mut self.reading else { return };
-        *effects.ticket += 1;
-        answers[shard as usize] = Answer { ticket: *effects.ticket, ..Answer::default() };
-        let read = Read {
-            ticket: *effects.ticket,
-            is_current: read.is_current && !is_repeat,
-            ..read.clone()
-        };
-        if !(read.is_current && is_closing) {
-            self.send(shard, StepRequest::Read(read), effects);
-        }
-    }
-}
-
-impl Answer {
-    fn is_whole(&self) -> bool {
-        self.listing.as_ref().is_some_and(|(pieces, _)| self.pieces.len() as u64 >= *pieces)
     }
 }
