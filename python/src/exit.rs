@@ -1,7 +1,7 @@
-//! What becomes of open stores when the process exits or forks.
+//! Handles open stores when the process exits or forks.
 //!
-//! Python's `atexit` cannot see the exit status, so after `sys.exit(1)` it would leave the job as if
-//! all were well. The C library's `on_exit` can.
+//! Python's `atexit` cannot see the exit status, so after `sys.exit(1)` a worker would leave its
+//! job as if it had succeeded. The C library's `on_exit` does get the status.
 
 #![allow(unsafe_code)]
 
@@ -21,17 +21,19 @@ unsafe extern "C" {
     safe fn _exit(status: c_int) -> !;
 }
 
-/// The process whose threads serve the stores. A forked child has none of them.
+/// The id of the process whose threads serve the stores. A forked child has none of those threads.
 static OWNER: OnceLock<u32> = OnceLock::new();
 
-/// The stores that are part of a job. They stay until they are closed, with or without a reference.
+/// The stores that are members of a job. They stay alive until they are closed, even if Python has
+/// no reference to them.
 static MEMBERS: Mutex<Vec<Arc<KVStore>>> = Mutex::new(Vec::new());
 
 pub(crate) fn is_forked() -> bool {
     OWNER.get().is_some_and(|&owner| owner != std::process::id())
 }
 
-/// Call before anything that needs the library's threads.
+/// Fails in a forked child. The first call also registers the exit handler. Call this before
+/// anything that needs the library's threads.
 pub(crate) fn claim_process() -> PyResult<()> {
     OWNER.get_or_init(|| {
         // SAFETY: Python never unloads a module, so the function is still there at the exit. It
@@ -48,11 +50,11 @@ pub(crate) fn claim_process() -> PyResult<()> {
     Ok(())
 }
 
-pub(crate) fn enrol(store: &Arc<KVStore>) {
+pub(crate) fn register(store: &Arc<KVStore>) {
     MEMBERS.lock().push(store.clone());
 }
 
-pub(crate) fn release(store: &Arc<KVStore>) {
+pub(crate) fn unregister(store: &Arc<KVStore>) {
     MEMBERS.lock().retain(|member| !Arc::ptr_eq(member, store));
 }
 
@@ -60,20 +62,24 @@ fn take_members() -> Vec<Arc<KVStore>> {
     if is_forked() { Vec::new() } else { std::mem::take(&mut MEMBERS.lock()) }
 }
 
-/// For a script that dies of an exception, which is a better reason than its exit status.
+/// Aborts all stores of a script that is dying of an exception. The exception makes a better
+/// `reason` than the exit status would.
 #[pyfunction]
 pub(crate) fn abort_open_stores(py: Python<'_>, reason: String) -> PyResult<()> {
     blocking(py, || {
-        take_members().iter().for_each(|store| drop(store.fail_job(reason.clone())));
+        for store in &take_members() {
+            store.fail_job(reason.clone());
+        }
         Ok(())
     })
 }
 
 extern "C" fn leave_jobs(status: c_int, _: *mut c_void) {
-    // The thread-local data of the exiting thread is gone, and a wait needs some.
+    // This runs on a new thread, because a wait needs thread-local data, and that of the exiting
+    // thread has been destroyed.
     let leave = move || {
         let end = |store: Arc<KVStore>| {
-            // Python is gone too, so its schedules and arrays must not be dropped.
+            // Python has shut down, so the store's schedules and arrays must not be dropped.
             let store = std::mem::ManuallyDrop::new(store);
             if status == 0 {
                 return store.leave();
@@ -86,9 +92,11 @@ extern "C" fn leave_jobs(status: c_int, _: *mut c_void) {
     if is_forked() || MEMBERS.lock().is_empty() {
         return;
     }
-    if let Ok(Ok(Err(error))) = std::thread::Builder::new().spawn(leave).map(|thread| thread.join())
+    if let Ok(thread) = std::thread::Builder::new().spawn(leave)
+        && let Ok(Err(error)) = thread.join()
     {
-        let _nowhere_left_to_say_it = writeln!(std::io::stderr(), "gradmill: {error}");
+        // If stderr fails too, there is nowhere left to report that.
+        let _ = writeln!(std::io::stderr(), "gradmill: {error}");
         _exit(1);
     }
 }

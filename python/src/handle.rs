@@ -1,4 +1,4 @@
-//! A call in flight, and what is left to do when one ends.
+//! Python's handle on a call in flight, and the work that remains when a call ends.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use crate::arrays::WriteBacks;
 use crate::calls::{RoundError, blocking};
 use crate::exit;
 
-/// The keys of pushes that missed their quorum, until the user asks for them.
+/// Collects the keys of pushes that missed their quorum, until the user asks for them.
 pub(crate) type Dropped = Arc<Mutex<BTreeSet<Key>>>;
 
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Handle {
-    /// `None` while a thread waits, and once the call is over.
+    /// The call, or `None` while a thread is waiting for it and once it is over.
     state: Mutex<Option<Waiting>>,
     dropped: Dropped,
 }
@@ -34,7 +34,8 @@ impl Handle {
 
 #[pymethods]
 impl Handle {
-    /// Only one thread at a time may call this.
+    /// Waits for the call. If the wait is interrupted, or refused because a `clip_norm` group is
+    /// pushed only in part, it may be repeated. Only one thread at a time may call this.
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
         exit::claim_process()?;
         let Some(mut waiting) = self.state.lock().take() else { return Ok(()) };
@@ -52,7 +53,8 @@ impl Handle {
     }
 }
 
-/// After a skipped round, too, the outputs hold valid weights.
+/// Runs the write-backs of a finished call, and records its dropped keys. The write-backs also run
+/// after a skipped round, because the outputs then hold valid weights.
 pub(crate) fn deliver(
     py: Python<'_>,
     delivery: PyResult<Delivery>,

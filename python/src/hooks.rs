@@ -1,4 +1,5 @@
-//! A server's Python functions. `_hooks.py` gives them the arguments that users see.
+//! Runs a server with hooks that are Python functions. `_hooks.py` converts their arguments to
+//! those that users see.
 
 use std::collections::HashMap;
 
@@ -11,7 +12,8 @@ use crate::arrays::copies;
 use crate::calls::{blocking, exception};
 use crate::exit::claim_process;
 
-/// Whether `DMLC_ROLE` makes this process a server or the scheduler of a store of this type.
+/// Returns whether `DMLC_ROLE` makes this process a server or the scheduler, for a store of this
+/// type.
 #[pyfunction]
 pub(crate) fn is_server_role(
     store_type: &str,
@@ -45,14 +47,18 @@ pub(crate) fn run_server(
     blocking(py, || gradmill::run_server(&config, hooks))
 }
 
-/// The function gets copies, which it may keep. `find` gives it, or `None` once nobody could see
-/// what it does.
+/// Wraps a Python function as an updater. The function gets copies of the arrays, which it may
+/// keep.
+///
+/// `find` returns the function, or Python's `None` once nobody could see the update any more. The
+/// weights are then left as they are.
 pub(crate) fn updater(
     find: impl Fn(Python<'_>) -> PyResult<Py<PyAny>> + Send,
 ) -> impl FnMut(UpdateCall<'_>) -> Result<(), HookError> + Send {
     move |call| {
         let bytes = |array: &NDArray| array.snapshot()?.lend(Context::Cpu);
-        let (gradient, weights) = (bytes(call.gradient)?, bytes(call.weights)?);
+        let gradient = bytes(call.gradient)?;
+        let weights = bytes(call.weights)?;
         let dtype = call.weights.dtype().to_string();
         let updated = with_python(|py| {
             let update = find(py)?;
@@ -61,25 +67,17 @@ pub(crate) fn updater(
             }
             let [gradient, weights] =
                 [&gradient, &weights].map(|bytes| PyByteArray::new(py, bytes));
-            let (key, shape) = (key_object(py, call.key)?, call.weights.shape());
-            copies(
-                &[],
-                &[update.bind(py).call1((
-                    key,
-                    gradient,
-                    weights,
-                    dtype,
-                    shape,
-                    call.round,
-                    call.offset,
-                ))?],
-            )
+            let key = key_object(py, call.key)?;
+            let shape = call.weights.shape();
+            let arguments = (key, gradient, weights, dtype, shape, call.round, call.offset);
+            copies(&[], &[update.bind(py).call1(arguments)?])
         })?;
         Ok(updated.iter().try_for_each(|updated| call.weights.copy_from(updated))?)
     }
 }
 
-/// The workers get only an exception's text, so its traceback is printed here.
+/// Runs a hook with the GIL. If it raises, the traceback is printed here, because the workers get
+/// only the exception's text.
 fn with_python<T>(hook: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, HookError> {
     let result = Python::try_attach(|py| {
         hook(py).map_err(|error| {

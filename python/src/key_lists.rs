@@ -1,5 +1,5 @@
-//! Remembers the lists of keys that a store has been given, so that the next call with one of them looks
-//! nothing up.
+//! Caches the lists of keys that a store has been given, so that another call with the same list
+//! needs no lookups.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,23 +11,23 @@ use pyo3::types::{PyInt, PyString};
 
 use crate::arguments::{self, Object};
 
-/// A shorter list is looked up about as fast as it is compared.
-const SHORTEST: usize = 8;
+/// A shorter list is not cached, because looking it up is about as fast as comparing it.
+const MIN_CACHED_LENGTH: usize = 8;
 
-/// Past this many keys in all, it starts afresh.
-const MOST_KEYS: usize = 1 << 20;
-
-#[derive(Default)]
-pub(crate) struct KeyLists(Mutex<Known>);
+/// The cache is emptied once more than this many keys have been put into it.
+const MAX_CACHED_KEYS: usize = 1 << 20;
 
 #[derive(Default)]
-struct Known {
-    /// By first key and length.
-    lists: HashMap<(Key, usize), Arc<Remembered>>,
+pub(crate) struct KeyLists(Mutex<Cache>);
+
+#[derive(Default)]
+struct Cache {
+    /// The lists, by their first key and their length.
+    lists: HashMap<(Key, usize), Arc<CachedList>>,
     keys: usize,
 }
 
-struct Remembered {
+struct CachedList {
     objects: Vec<Py<PyAny>>,
     list: Arc<KeyList>,
 }
@@ -38,10 +38,11 @@ impl KeyLists {
         objects: &[Object<'_>],
         look_up: impl FnOnce(Vec<Key>) -> PyResult<Arc<KeyList>>,
     ) -> PyResult<Arc<KeyList>> {
-        if objects.len() < SHORTEST {
+        if objects.len() < MIN_CACHED_LENGTH {
             return look_up(arguments::keys(objects)?);
         }
-        let name = (arguments::keys(&objects[..1])?.remove(0), objects.len());
+        let length = objects.len();
+        let name = (arguments::keys(&objects[..1])?.remove(0), length);
         let known = self.0.lock().lists.get(&name).cloned();
         if let Some(known) =
             known.filter(|known| objects.iter().zip(&known.objects).all(is_same_key))
@@ -49,15 +50,16 @@ impl KeyLists {
             return Ok(known.list.clone());
         }
         let list = look_up(arguments::keys(objects)?)?;
-        // Any other object, such as a tensor, could stand for another key next time.
+        // Only lists of strings and integers are cached. Any other object, such as a tensor, could
+        // stand for a different key next time.
         if objects.iter().all(is_immutable) {
             let objects = objects.iter().map(|object| object.clone().unbind()).collect();
             let mut known = self.0.lock();
-            if known.keys > MOST_KEYS {
-                *known = Known::default();
+            if known.keys > MAX_CACHED_KEYS {
+                *known = Cache::default();
             }
-            known.keys += name.1;
-            known.lists.insert(name, Arc::new(Remembered { objects, list: list.clone() }));
+            known.keys += length;
+            known.lists.insert(name, Arc::new(CachedList { objects, list: list.clone() }));
         }
         Ok(list)
     }

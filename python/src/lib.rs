@@ -52,7 +52,8 @@ mod _native {
     #[pymodule_export]
     const SMALL_KEY_BYTES: usize = gradmill_common::key::SMALL_KEY_BYTES;
 
-    /// Runs the `gradmill` command. `program` is what starts it again.
+    /// Runs the `gradmill` command. `program` is the command line with which it can start further
+    /// copies of itself.
     #[pyfunction]
     fn main(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| main_as(&Program(program), arguments))

@@ -1,4 +1,5 @@
-//! Loops of steps, their parts, and the letters to replacements. `_steps.py` and `_handover.py` use them.
+//! The iterations of loops of steps, and the letters to replacements. `_steps.py` and
+//! `_handover.py` use these.
 
 use gradmill::{Inheritance, Iteration, Loop, Stage};
 use pyo3::prelude::*;
@@ -11,10 +12,12 @@ use crate::store::Store;
 const STAGES: [(&str, Stage); 3] =
     [("before", Stage::Before), ("committed", Stage::Committed), ("ended", Stage::Ended)];
 
-/// The step's number, whether this newcomer has just taken its place, and the state that it has been given.
+/// The step's number, whether this worker is a newcomer that has just taken its place, and the
+/// state that it has inherited.
 pub(crate) type PyIteration<'py> = (Option<u64>, bool, Option<Bound<'py, PyBytes>>);
 
-/// Begins an iteration through `begin`. `save` is as `gradmill::SaveState`.
+/// Begins an iteration by calling `begin`. `save` is a Python function that acts as a
+/// `gradmill::SaveState`.
 pub(crate) fn begin_iteration<'py>(
     py: Python<'py>,
     store: &Store,
@@ -58,7 +61,8 @@ pub(crate) fn ask_donors<'py>(
 
 #[pyfunction]
 pub(crate) fn wanted_letters(py: Python<'_>, store: &Store) -> PyResult<Vec<(&'static str, u64)>> {
-    let named = |(stage, number)| Some((STAGES.iter().find(|(_, each)| *each == stage)?.0, number));
+    let named =
+        |(stage, number)| Some((STAGES.iter().find(|(_, known)| *known == stage)?.0, number));
     store.call(py, |kv| Ok(kv.wanted_letters().into_iter().filter_map(named).collect()))
 }
 
@@ -78,6 +82,6 @@ pub(crate) fn post_letter(
 }
 
 fn stage_named(name: &str) -> PyResult<Stage> {
-    let found = STAGES.iter().find(|(each, _)| *each == name);
+    let found = STAGES.iter().find(|(known, _)| *known == name);
     found.map(|(_, stage)| *stage).ok_or_else(|| InvalidError::new_err("there is no such stage"))
 }

@@ -1,4 +1,5 @@
-//! The ways to a store that only reads. `_readers.py` documents them.
+//! Opens read-only stores: readers, checkpoints and snapshots. `_readers.py` documents these
+//! functions.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +19,13 @@ pub(crate) fn connect(
     scheduler: Option<&str>,
     settings: HashMap<String, String>,
 ) -> PyResult<Store> {
-    open(py, || KVStore::read_only(&scheduler.into_iter().try_fold(config(settings), Reader::aim)?))
+    open(py, || {
+        let mut config = config(settings);
+        if let Some(scheduler) = scheduler {
+            config = Reader::aim(config, scheduler)?;
+        }
+        KVStore::read_only(&config)
+    })
 }
 
 #[pyfunction]
@@ -41,9 +48,9 @@ pub(crate) fn snapshot(
     let timeout = read::<Option<f64>>("timeout", &timeout)?.map(Duration::try_from_secs_f64);
     let timeout =
         timeout.transpose().map_err(|error| InvalidError::new_err(format!("timeout: {error}")))?;
-    // Every version is past a negative step.
+    // Every version is past a negative step, so a negative `after` is the same as none.
     let after = read::<Option<i64>>("after", &after)?.and_then(|after| after.try_into().ok());
-    Ok(Store::of(Arc::new(reader.call(py, |kv| kv.snapshot(after, timeout))?)))
+    Ok(Store::wrap(Arc::new(reader.call(py, |kv| kv.snapshot(after, timeout))?)))
 }
 
 #[pyfunction]
@@ -58,7 +65,7 @@ pub(crate) fn has_lost_job(py: Python<'_>, reader: &Store) -> bool {
 
 #[pyfunction]
 pub(crate) fn successor(py: Python<'_>, reader: &Store) -> PyResult<Store> {
-    Ok(Store::of(Arc::new(reader.call(py, KVStore::successor)?)))
+    Ok(Store::wrap(Arc::new(reader.call(py, KVStore::successor)?)))
 }
 
 fn open(
@@ -66,5 +73,5 @@ fn open(
     open: impl FnOnce() -> gradmill::Result<KVStore> + Send,
 ) -> PyResult<Store> {
     exit::claim_process()?;
-    Ok(Store::of(Arc::new(blocking(py, open)?)))
+    Ok(Store::wrap(Arc::new(blocking(py, open)?)))
 }

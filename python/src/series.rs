@@ -1,6 +1,7 @@
 //! A series of steps, for `gradmill.torch`. `gradmill::Series` documents the methods.
 //!
-//! Its arrays are plain NumPy arrays whose type is not looked at, so that they can stand for bf16 too.
+//! The arrays are plain NumPy arrays. Their type is ignored, so that they can also stand for bf16,
+//! which NumPy lacks.
 
 use std::sync::Arc;
 
@@ -30,7 +31,7 @@ pub(crate) struct Series {
     pub(crate) series: Arc<gradmill::Series>,
 }
 
-/// An `Ending` of `_replica.py`.
+/// Mirrors `Ending` in `_replica.py`.
 #[derive(FromPyObject)]
 struct PyEnding<'py> {
     wish: String,
@@ -47,7 +48,7 @@ struct PyEnding<'py> {
     next_number: Option<u64>,
 }
 
-/// The fields of an `Ended` of `_replica.py`.
+/// The fields of `Ended` in `_replica.py`, in their order.
 type Ended =
     (Option<&'static str>, Option<u32>, bool, bool, Vec<bool>, bool, Vec<u64>, Option<PyErr>);
 
@@ -64,7 +65,7 @@ impl Series {
         self.store.get().look_up(py, keys)
     }
 
-    /// The keys, and one array for each.
+    /// Looks up the keys, and borrows one array for each.
     fn paired(
         &self,
         py: Python<'_>,
@@ -87,7 +88,8 @@ impl Series {
     }
 }
 
-/// What the arrays of a call are for. The size of a wide one is checked where it is used.
+/// What the arrays of a call are for. Wide arrays hold the key's wide type, and their size is
+/// checked where they are used.
 #[derive(Clone, Copy)]
 enum Role {
     Values,
@@ -111,7 +113,7 @@ impl Series {
         Ok(Self { series: store.get().call(py, |kv| kv.series(name, mode))?, store })
     }
 
-    /// That of the store's own `steps`.
+    /// Returns the series of the store's own `steps`.
     #[staticmethod]
     fn of_steps(py: Python<'_>, store: Py<Store>) -> PyResult<Self> {
         Ok(Self { series: store.get().call(py, |kv| kv.series_of_steps())?, store })
@@ -316,10 +318,11 @@ impl Series {
         self.call(py, |series, kv| series.start_ending(kv, ending))
     }
 
-    /// The result says which of the `asked` keys have had a gradient. If a quorum has gone on without this
-    /// worker, they count as dropped.
+    /// Waits for the end of the step. The result says which of the `asked` keys had a gradient. If
+    /// a quorum has gone on without this worker, the `asked` keys are recorded as dropped.
     fn finish_ending(&self, py: Python<'_>, asked: List<'_>) -> PyResult<Ended> {
-        let (asked, dropped) = (self.list(py, &asked)?, &self.store.get().dropped);
+        let asked = self.list(py, &asked)?;
+        let dropped = &self.store.get().dropped;
         self.call(py, |series, kv| {
             let gradmill::Ended { decision, previews_hold, checksums, refusal } =
                 series.finish_ending(kv)?;
@@ -327,23 +330,15 @@ impl Series {
                 if matches!(series.mode(), Mode::Quorum { .. }) {
                     dropped.lock().extend(asked.keys().iter().cloned());
                 }
-                return Ok((
-                    None,
-                    None,
-                    true,
-                    false,
-                    vec![true; asked.keys().len()],
-                    false,
-                    checksums,
-                    None,
-                ));
+                let touched = vec![true; asked.keys().len()];
+                return Ok((None, None, true, false, touched, false, checksums, None));
             };
             let wish = WISHES
                 .iter()
                 .find(|(_, wish)| Some(*wish) == decision.wish())
                 .map(|(name, _)| *name);
-            let (leader, touched) =
-                (decision.leader.map(|leader| leader.rank), kv.among(&asked, &decision.touched));
+            let leader = decision.leader.map(|leader| leader.rank);
+            let touched = kv.among(&asked, &decision.touched);
             Ok((
                 wish,
                 leader,

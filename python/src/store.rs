@@ -22,19 +22,19 @@ use crate::loops::{PyIteration, begin_iteration};
 use crate::optimizer::{Optimizer, schedule};
 use crate::{exit, hooks};
 
-/// The key as a plain string or integer, its shape, NumPy's name of its type, and whether it is a
-/// table.
+/// Describes a key: its name as a plain string or integer, its shape, NumPy's name for its type,
+/// and whether it is a table.
 type Description<'py> = (Object<'py>, Vec<usize>, &'static str, bool);
 
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Store {
-    /// `None` once it is closed.
+    /// The store, or `None` once it is closed.
     open: Mutex<Option<Arc<KVStore>>>,
     pub(crate) dropped: Dropped,
     key_lists: KeyLists,
     #[pyo3(get)]
     rank: u32,
-    /// The numbers of workers and of servers.
+    /// The numbers of workers and of servers, as they were last read.
     sizes: Mutex<(u32, u32)>,
     #[pyo3(get)]
     max_workers: u32,
@@ -47,7 +47,7 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn of(kv: Arc<KVStore>) -> Self {
+    pub(crate) fn wrap(kv: Arc<KVStore>) -> Self {
         Self {
             rank: kv.rank(),
             sizes: Mutex::new((kv.num_workers(), kv.num_servers())),
@@ -61,10 +61,17 @@ impl Store {
         }
     }
 
+    /// Returns the store, unless it is closed or this process is a forked child.
+    fn usable(&self) -> Option<Arc<KVStore>> {
+        if exit::is_forked() { None } else { self.open.lock().clone() }
+    }
+
     fn sizes(&self) -> (u32, u32) {
-        let kv = (!exit::is_forked()).then(|| self.open.lock().clone()).flatten();
+        let kv = self.usable();
         let mut sizes = self.sizes.lock();
-        *sizes = kv.map_or(*sizes, |kv| (kv.num_workers(), kv.num_servers()));
+        if let Some(kv) = kv {
+            *sizes = (kv.num_workers(), kv.num_servers());
+        }
         *sizes
     }
 
@@ -83,7 +90,8 @@ impl Store {
         self.key_lists.get(keys, |keys| self.call(py, |kv| kv.look_up(keys)))
     }
 
-    /// Starts a push of `values`, a pull into `outs`, or both, and hands the call to `then` without the GIL.
+    /// Starts a push of `values`, a pull into `outs`, or both, and passes the pending call to
+    /// `then` without the GIL.
     fn transfer<T: Send>(
         &self,
         py: Python<'_>,
@@ -103,14 +111,16 @@ impl Store {
             return Ok((self.call(py, |kv| start(kv).and_then(then)), write_backs));
         }
         // Several values of one key are summed on the engine.
-        let (pushes, pulls, values) =
-            (values.is_some(), outs.is_some(), values.unwrap_or_default());
+        let pushes = values.is_some();
+        let pulls = outs.is_some();
+        let values = values.unwrap_or_default();
         let Operands { values, outs, write_backs } = match outs {
             Some(outs) => Operands::borrow(list.keys(), values, outs)?,
             None => Operands { values: copies(list.keys(), values)?, ..Operands::default() },
         };
         let start = |kv: &KVStore| {
-            let (values, outs) = (Vec::from_iter(&values), Vec::from_iter(&outs));
+            let values = Vec::from_iter(&values);
+            let outs = Vec::from_iter(&outs);
             options.on(kv).exchange_arrays(
                 &list,
                 pushes.then_some(&values),
@@ -121,19 +131,20 @@ impl Store {
         Ok((self.call(py, |kv| start(kv).and_then(then)), write_backs))
     }
 
-    /// Runs `end` unless the store has ended before. If that is interrupted, it may be run again.
+    /// Closes the store by running `end`, unless it is closed already. If `end` is interrupted, the
+    /// store stays open, and may be closed again.
     fn end(
         &self,
         py: Python<'_>,
         end: impl FnOnce(&KVStore) -> gradmill::Result<()> + Send,
     ) -> PyResult<()> {
-        let Some(kv) = (!exit::is_forked()).then(|| self.open.lock().clone()).flatten() else {
+        let Some(kv) = self.usable() else {
             return Ok(());
         };
         blocking(py, move || {
             let result = end(&kv);
             if !matches!(result, Err(Error::Interrupted)) {
-                exit::release(&kv);
+                exit::unregister(&kv);
                 *self.open.lock() = None;
             }
             result
@@ -149,9 +160,9 @@ impl Store {
         let config = config(settings);
         let kv = Arc::new(blocking(py, || KVStore::create_with(store_type, &config))?);
         if !KVStore::is_embedded(store_type) {
-            exit::enrol(&kv);
+            exit::register(&kv);
         }
-        Ok(Self::of(kv))
+        Ok(Self::wrap(kv))
     }
 
     fn init(
@@ -161,7 +172,8 @@ impl Store {
         values: List<'_>,
         options: KeyOptions<'_>,
     ) -> PyResult<()> {
-        let (keys, options) = (arguments::keys(&keys)?, options.read()?);
+        let keys = arguments::keys(&keys)?;
+        let options = options.read()?;
         let Operands { values, .. } = Operands::borrow(&keys, &values, &[])?;
         self.call(py, |kv| kv.init_with(keys, &values, options))
     }
@@ -179,7 +191,8 @@ impl Store {
         rows: RowOptions<'_>,
         options: KeyOptions<'_>,
     ) -> PyResult<()> {
-        let (keys, options) = (arguments::keys(&keys)?, rows.read()?.with(options.read()?));
+        let keys = arguments::keys(&keys)?;
+        let options = rows.read()?.with(options.read()?);
         self.call(py, |kv| kv.init_table(keys, options))
     }
 
@@ -192,8 +205,10 @@ impl Store {
         options: (Object<'_>, Object<'_>),
         missing: Object<'_>,
     ) -> PyResult<Handle> {
-        let (keys, options) = (arguments::keys(&keys)?, TransferOptions::read(options)?);
-        let (ids, missing) = (arguments::ids(&keys, &ids)?, arguments::parse("missing", &missing)?);
+        let keys = arguments::keys(&keys)?;
+        let options = TransferOptions::read(options)?;
+        let ids = arguments::ids(&keys, &ids)?;
+        let missing = arguments::parse("missing", &missing)?;
         let Operands { outs, write_backs, .. } = Operands::borrow(&keys, &[], &outs)?;
         let pending = self.call(py, |kv| {
             options.on(kv).missing(missing).pull_rows_async(keys, &ids[..], &outs)
@@ -209,12 +224,14 @@ impl Store {
         values: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
-        let (keys, options) = (arguments::keys(&keys)?, TransferOptions::read(options)?);
+        let keys = arguments::keys(&keys)?;
+        let options = TransferOptions::read(options)?;
         let ids = arguments::ids(&keys, &ids)?;
         let Operands { values, .. } = Operands::borrow(&keys, &values, &[])?;
         self.call(py, |kv| {
             options.on(kv).push_rows(keys, &ids[..], &values)?;
-            // The push sorts the rows into a copy of its own, and is then done with them.
+            // Wait until the push has sorted the rows into a copy of its own. It then no longer
+            // needs the caller's arrays.
             let returned = Op::new("return").writes(values.iter().map(NDArray::var));
             Engine::global().acquire(returned).map(|completion| completion.finish(Ok(())))
         })
@@ -282,15 +299,16 @@ impl Store {
     ) -> PyResult<()> {
         let (push, pull, threshold) = codecs;
         let name = |what, codec| read::<Option<String>>(what, codec).map(Option::unwrap_or_default);
-        let (push, pull, threshold) =
-            (name("push", &push)?, name("pull", &pull)?, read("threshold", &threshold)?);
+        let push = name("push", &push)?;
+        let pull = name("pull", &pull)?;
+        let threshold = read("threshold", &threshold)?;
         let keys = arguments::optional_keys(keys)?;
         self.call(py, |kv| {
             let compression = Compression::parse(&push, &pull, threshold)?;
-            keys.map_or_else(
-                || kv.set_compression(compression),
-                |keys| kv.set_compression_for(keys, compression),
-            )
+            match keys {
+                Some(keys) => kv.set_compression_for(keys, compression),
+                None => kv.set_compression(compression),
+            }
         })
     }
 
@@ -328,13 +346,13 @@ impl Store {
         outs: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<()> {
-        let (arrays, options) =
-            ((values.as_deref(), Some(&outs[..])), (TransferOptions::read(options)?, true));
+        let arrays = (values.as_deref(), Some(&outs[..]));
+        let options = (TransferOptions::read(options)?, true);
         let (delivery, write_backs) = self.transfer(py, &keys, arrays, options, Pending::wait)?;
         deliver(py, delivery, &write_backs, &self.dropped)
     }
 
-    /// As `exchange`, but as a collective: see `Transfer::exact`. With no values it only pulls.
+    /// Like `exchange`, but as a collective: see `Transfer::exact`. With no values, it only pulls.
     fn exchange_exactly(
         &self,
         py: Python<'_>,
@@ -362,8 +380,8 @@ impl Store {
         outs: List<'_>,
         options: (Object<'_>, Object<'_>),
     ) -> PyResult<Handle> {
-        let (arrays, options) =
-            ((values.as_deref(), Some(&outs[..])), (TransferOptions::read(options)?, false));
+        let arrays = (values.as_deref(), Some(&outs[..]));
+        let options = (TransferOptions::read(options)?, false);
         let (pending, write_backs) = self.transfer(py, &keys, arrays, options, Ok)?;
         Ok(Handle::new(pending?, write_backs, &self.dropped))
     }
@@ -388,8 +406,8 @@ impl Store {
         out: Object<'_>,
         reduce: Object<'_>,
     ) -> PyResult<()> {
-        let (reduce, Operands { values, outs, write_backs }) =
-            (parse("reduce", &reduce)?, Operands::borrow(&[], &[value], &[out])?);
+        let reduce = parse("reduce", &reduce)?;
+        let Operands { values, outs, write_backs } = Operands::borrow(&[], &[value], &[out])?;
         self.call(py, |kv| {
             outs[0].copy_from(&kv.allreduce(&values[0], reduce)?).and_then(|()| outs[0].wait())
         })?;
@@ -398,8 +416,10 @@ impl Store {
 
     fn flush(&self, py: Python<'_>, keys: Option<List<'_>>) -> PyResult<()> {
         let keys = arguments::optional_keys(keys)?;
-        let delivery =
-            self.call(py, |kv| keys.map_or_else(|| kv.flush_all(), |keys| kv.flush(keys)));
+        let delivery = self.call(py, |kv| match keys {
+            Some(keys) => kv.flush(keys),
+            None => kv.flush_all(),
+        });
         deliver(py, delivery, &WriteBacks::default(), &self.dropped)
     }
 
@@ -408,12 +428,13 @@ impl Store {
         dropped.iter().map(|key| key_object(py, key)).collect()
     }
 
-    /// It raises unless all the keys are initialised.
+    /// Describes each key. Raises unless all the keys are initialised.
     fn describe<'py>(&self, py: Python<'py>, keys: List<'py>) -> PyResult<Vec<Description<'py>>> {
         let keys = arguments::keys(&keys)?;
         let specs: Vec<_> = self.call(py, |kv| keys.iter().map(|key| kv.spec(key)).collect())?;
         let describe = |spec: Arc<gradmill::KeySpec>| {
-            let (shape, dtype) = (spec.layout.shape().into(), type_name(spec.layout.dtype()));
+            let shape = spec.layout.shape().into();
+            let dtype = type_name(spec.layout.dtype());
             Ok((key_object(py, &spec.key)?, shape, dtype, spec.is_table()))
         };
         specs.into_iter().map(describe).collect()
@@ -479,7 +500,7 @@ impl Store {
         }
     }
 
-    /// Once the store is closed, they stay as they were last asked for.
+    /// Once the store is closed, this and `num_servers` keep the values that were last read.
     #[getter]
     fn num_workers(&self) -> u32 {
         self.sizes().0
@@ -527,7 +548,8 @@ impl Store {
         id: Object<'_>,
         body: Object<'_>,
     ) -> PyResult<Vec<Vec<u8>>> {
-        let (id, body) = (read("id", &id)?, read::<PyBackedBytes>("body", &body)?);
+        let id = read("id", &id)?;
+        let body = read::<PyBackedBytes>("body", &body)?;
         self.call(py, |kv| kv.send_command(id, &body)?.into_iter().collect())
     }
 
@@ -566,9 +588,11 @@ impl Store {
 impl Drop for Store {
     fn drop(&mut self) {
         match self.open.get_mut().take() {
-            // Its threads did not come along, so dropping it would wait for them for ever.
+            // The store's threads do not exist in a forked child, so dropping it would wait for
+            // them for ever.
             Some(kv) if exit::is_forked() => std::mem::forget(kv),
-            // On a thread, since its updater may be waiting for the GIL that this one holds.
+            // Leave on another thread, because the store's updater may be waiting for the GIL,
+            // which this thread holds.
             Some(kv) if KVStore::is_embedded(&self.store_type) || kv.is_reader() => {
                 drop(std::thread::Builder::new().spawn(move || kv.leave()))
             }

@@ -1,4 +1,4 @@
-//! The verbs on tables that move no arrays of the caller's.
+//! The verbs on tables that neither read nor write arrays of the caller.
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -52,11 +52,8 @@ pub(crate) fn scan_rows<'py>(
 ) -> PyResult<Batch<'py>> {
     let keys = arguments::keys(&[key])?;
     let batch = store.call(py, |kv| kv.scan_rows_from(&keys[0], cursor))?;
-    let rows = batch
-        .rows
-        .snapshot()
-        .and_then(|rows| rows.lend(gradmill::Context::Cpu))
-        .map_err(exception)?;
+    let snapshot = batch.rows.snapshot().map_err(exception)?;
+    let rows = snapshot.lend(gradmill::Context::Cpu).map_err(exception)?;
     Ok((
         PyByteArray::new(py, bytemuck::cast_slice(&batch.ids)),
         PyByteArray::new(py, &rows),

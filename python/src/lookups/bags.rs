@@ -5,10 +5,11 @@ use gradmill_common::device::with_widest_vectors;
 
 const F32_BYTES: usize = size_of::<f32>();
 
-/// Rows are prefetched a bag at a time, so they must be further ahead than a usual bag is long.
+/// How many ids ahead rows are prefetched. They are prefetched a bag at a time, so this must be
+/// more than the length of a typical bag.
 const ROWS_AHEAD: usize = 64;
 
-/// Where the row of an id is. For padding, the bucket is one past the last.
+/// Where the row of an id is. For the padding id, `bucket` is one past the last bucket.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub(super) bucket: u32,
@@ -18,12 +19,13 @@ pub(super) struct Place {
 /// Which ids are in each bag.
 #[derive(Clone, Copy)]
 pub(super) enum Bounds<'a> {
-    /// So many bags, all of one size.
+    /// There are `count` bags of `size` ids each.
     Equal { count: usize, size: usize },
-    /// Where each bag starts, and the last one ends.
+    /// Where each bag starts, followed by where the last one ends.
     Offsets(&'a [usize]),
 }
 
+/// The bags of one lookup.
 pub(super) struct Bags<'a> {
     pub(super) places: &'a [Place],
     pub(super) bounds: Bounds<'a>,
@@ -31,14 +33,16 @@ pub(super) struct Bags<'a> {
     pub(super) is_mean: bool,
 }
 
-/// These return `None` if an array is too short.
+/// These methods return `None` if an array is too short.
 impl Bags<'_> {
-    /// Sets each row of `pooled` to the sum or mean of its bag. `buckets` has the rows.
+    /// Sets each row of `pooled` to the sum or mean of its bag. `buckets` holds the rows of each
+    /// bucket.
     pub(super) fn pool(&self, buckets: &[&[u8]], pooled: &mut [f32]) -> Option<()> {
         self.run(buckets.len(), Pool { buckets, pooled, dim: self.dim })
     }
 
-    /// The reverse: adds the gradient of each bag to those of its rows. The bags' are `stride` elements apart.
+    /// The backward pass of `pool`: adds the gradient of each bag to the gradients of its rows. In
+    /// `pooled`, the bags' gradients are `stride` elements apart.
     pub(super) fn unpool(
         &self,
         pooled: &[f32],
@@ -67,12 +71,11 @@ impl Bags<'_> {
                     for &place in ahead.unwrap_or_default() {
                         kernel.prefetch_row(place);
                     }
-                    let factor = match self.is_mean {
-                        true => {
-                            let is_row = |place: &&Place| (place.bucket as usize) < num_buckets;
-                            (places.iter().filter(is_row).count().max(1) as f32).recip()
-                        }
-                        false => 1.0,
+                    let factor = if self.is_mean {
+                        let is_row = |place: &&Place| (place.bucket as usize) < num_buckets;
+                        (places.iter().filter(is_row).count().max(1) as f32).recip()
+                    } else {
+                        1.0
                     };
                     run_on_columns(&mut kernel, &Bag { number, places, factor }, self.dim)?;
                 }
@@ -85,14 +88,16 @@ impl Bags<'_> {
 struct Bag<'a> {
     number: usize,
     places: &'a [Place],
-    /// What its rows are multiplied by.
+    /// The factor for the bag's rows: 1 for a sum, and the reciprocal of their number for a mean.
     factor: f32,
 }
 
-/// Work on bags. It takes a fixed number of columns at a time, which then stay in registers.
+/// An operation on bags. It works on a fixed number of columns at a time, so that they stay in
+/// registers.
 trait Kernel {
-    /// Starts to fetch what it will need for a row, and for a bag.
+    /// Prefetches the memory that the kernel will need for a row.
     fn prefetch_row(&self, place: Place);
+    /// Prefetches the memory that the kernel will need for a bag.
     fn prefetch_bag(&self, _number: usize) {}
 
     fn run<const COLUMNS: usize>(&mut self, bag: &Bag<'_>, first_column: usize) -> Option<()>;
@@ -185,13 +190,13 @@ impl Kernel for Unpool<'_, '_> {
 }
 
 impl Place {
-    /// That of one of its columns, in the bytes of its bucket.
+    /// Returns the offset of one of the row's columns, in the bytes of its bucket.
     #[inline(always)]
     fn offset(self, dim: usize, column: usize) -> usize {
         (self.row as usize * dim + column) * F32_BYTES
     }
 
-    /// So many of its columns from the `first` on, unless it is padding.
+    /// Returns `count` columns of the row from column `first` on, or `None` for padding.
     #[inline(always)]
     fn columns(
         self,

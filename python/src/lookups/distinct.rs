@@ -2,32 +2,37 @@
 
 use gradmill_common::table::mix;
 
+/// Marks an empty entry of the hash table.
 const FREE: u32 = u32::MAX;
 
 /// A [`Numbering`] takes fewer ids than this.
 pub(super) const MAX_IDS: usize = FREE as usize - 1;
 
-/// Gives each distinct id a number, from 0 on and in the order in which they come.
+/// Numbers the distinct ids from 0, in the order in which they first occur.
 pub(super) struct Numbering {
-    /// A hash table of the numbers. Its size is a power of two.
+    /// A hash table of the numbers, with linear probing. Its size is a power of two.
     table: Vec<u32>,
-    /// The id of each number, and room for more.
+    /// The id of each number, followed by room for more.
     ids: Vec<u64>,
     count: u32,
 }
 
 impl Numbering {
-    /// It has room for the `most` distinct ids that may come.
+    /// Creates a numbering with room for `most` distinct ids.
     pub(super) fn new(most: usize) -> Self {
         let size = (most + most / 2 + 1).next_power_of_two();
         Self { table: vec![FREE; size], ids: vec![0; most + 1], count: 0 }
     }
 
-    /// A processor could not predict whether an id is new, so no branch asks that. The id is written to the place
-    /// after those that have been found, and a free entry of the hash table leads there.
+    /// Returns the number of `id`, and assigns the next number if the id is new.
+    ///
+    /// The CPU could not predict whether an id is new, so no branch tests for that. Instead the id
+    /// is written as a sentinel after the known ids, and an empty entry of the hash table is
+    /// clamped to point at that sentinel.
     #[inline(always)]
     pub(super) fn number_of(&mut self, id: u64) -> u32 {
-        let (count, mask) = (self.count, self.table.len() - 1);
+        let count = self.count;
+        let mask = self.table.len() - 1;
         self.ids[count as usize] = id;
         let mut at = mix(id) as usize & mask;
         while self.ids[self.table[at].min(count) as usize] != id {
@@ -39,7 +44,7 @@ impl Numbering {
         number
     }
 
-    /// The id of each number.
+    /// Returns the id of each number.
     pub(super) fn ids(&self) -> &[u64] {
         &self.ids[..self.count as usize]
     }

@@ -1,6 +1,8 @@
-//! The lookups of embedding layers. Each distinct id has one row and one gradient, however often it is used.
+//! The lookups of embedding layers. Each distinct id has one row and one gradient, however often it
+//! is used.
 //!
-//! The arrays are plain NumPy arrays: ids are int64, bags are float32, and whole sets of rows are bytes.
+//! The arrays are plain NumPy arrays: ids are int64, bags are float32, and whole sets of rows are
+//! bytes.
 
 mod bags;
 mod distinct;
@@ -22,12 +24,12 @@ use crate::calls::{InvalidError, exception};
 use crate::handle::Handle;
 use crate::store::Store;
 
-/// The distinct ones among some ids of a table.
+/// The distinct ids of one lookup in a table.
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Lookup {
     plan: Arc<RowPlan>,
     padding: Option<u64>,
-    /// One for each id that was given.
+    /// For each id that was given, where its row is.
     places: Vec<Place>,
 }
 
@@ -39,11 +41,11 @@ pub(crate) struct Rows {
     pulled: PulledRows,
 }
 
-/// The gradients of those rows, while backward adds to them.
+/// The gradients of a lookup's rows, while the backward pass adds to them.
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Sums {
     lookup: Py<Lookup>,
-    /// `None` once they are finished.
+    /// `None` once `finish` has been called.
     sums: Mutex<Option<RowSums>>,
 }
 
@@ -51,11 +53,12 @@ pub(crate) struct Sums {
 #[pyclass(frozen, module = "gradmill._native")]
 pub(crate) struct Gradient(RowGradient);
 
-/// A `Bags` of `_lookup.py`.
+/// Mirrors `Bags` in `_lookup.py`.
 #[derive(FromPyObject)]
 struct PyBags<'py>(usize, usize, usize, Option<Object<'py>>, bool);
 
-/// Starts to pull the rows of each table's ids. The last of each triple is its id for padding.
+/// Starts to pull rows from several tables. Each element of `wanted` has a table's name, the ids,
+/// and the padding id if there is one.
 #[pyfunction]
 pub(crate) fn look_up(
     py: Python<'_>,
@@ -63,12 +66,13 @@ pub(crate) fn look_up(
     wanted: Vec<(String, Object<'_>, Option<u64>)>,
 ) -> PyResult<(Handle, Vec<Rows>)> {
     let arrays = wanted.iter().map(|(_, ids, _)| raw_bytes(ids, false));
-    let (arrays, mut all) = (arrays.collect::<PyResult<Vec<_>>>()?, Vec::new());
+    let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
+    let mut tables = Vec::new();
     for ((key, _, padding), ids) in wanted.iter().zip(&arrays) {
-        all.push((Key::from(&key[..]), view::<u64>(ids)?, *padding));
+        tables.push((Key::from(&key[..]), view::<u64>(ids)?, *padding));
     }
     let (lookups, (pending, pulled)) = store.call(py, |kv| {
-        let lookups = all.iter().map(|(key, ids, padding)| Lookup::new(kv, key, ids, *padding));
+        let lookups = tables.iter().map(|(key, ids, padding)| Lookup::new(kv, key, ids, *padding));
         let lookups = lookups.collect::<gradmill::Result<Vec<_>>>()?;
         let plans = Vec::from_iter(lookups.iter().map(|lookup| lookup.plan.clone()));
         Ok((lookups, kv.transfer().pull_planned(&plans)?))
@@ -78,7 +82,7 @@ pub(crate) fn look_up(
     Ok((Handle::new(pending, WriteBacks::default(), &store.dropped), rows))
 }
 
-/// Pushes into the open step of `series` or, with none, as `push_rows` does.
+/// Pushes into the open step of `series` or, without a series, as `push_rows` does.
 #[pyfunction]
 pub(crate) fn push_gradients(
     py: Python<'_>,
@@ -89,8 +93,11 @@ pub(crate) fn push_gradients(
 ) -> PyResult<()> {
     let gradients = Vec::from_iter(gradients.iter().map(|gradient| &gradient.get().0));
     store.call(py, |kv| {
-        let transfer = kv.transfer().weight(weight);
-        series.map_or(transfer, |each| transfer.in_series(&each.series)).push_gradients(&gradients)
+        let mut transfer = kv.transfer().weight(weight);
+        if let Some(series) = series {
+            transfer = transfer.in_series(&series.series);
+        }
+        transfer.push_gradients(&gradients)
     })
 }
 
@@ -99,8 +106,9 @@ impl Lookup {
         if given.len() >= MAX_IDS {
             gradmill_common::invalid!("a lookup has fewer than {MAX_IDS} ids");
         }
-        // If there is padding, its number is 0.
-        let (mut numbering, first) = (Numbering::new(given.len() + 1), padding.iter().len());
+        let mut numbering = Numbering::new(given.len() + 1);
+        // If there is a padding id, it gets number 0, and the ids with rows start at 1.
+        let first = usize::from(padding.is_some());
         if let Some(padding) = padding {
             numbering.number_of(padding);
         }
@@ -117,7 +125,7 @@ impl Lookup {
         Ok(Self { plan, padding, places })
     }
 
-    /// Runs `work` without the GIL.
+    /// Runs `work` on the given bags of this lookup, without the GIL.
     fn on_bags(
         &self,
         py: Python<'_>,
@@ -129,9 +137,9 @@ impl Lookup {
             Some(offsets) => Bounds::Offsets(view(offsets)?),
             None => Bounds::Equal { count, size },
         };
-        let places = self.places.get(first..).ok_or_else(unsuited)?;
+        let places = self.places.get(first..).ok_or_else(mismatch_error)?;
         let dim = self.plan.row_bytes() / size_of::<f32>();
-        py.detach(|| work(&Bags { places, bounds, dim, is_mean })).ok_or_else(unsuited)
+        py.detach(|| work(&Bags { places, bounds, dim, is_mean })).ok_or_else(mismatch_error)
     }
 }
 
@@ -143,10 +151,11 @@ impl Lookup {
         self.plan.ids().len()
     }
 
-    /// Whether it was made from just these ids.
+    /// Returns whether this lookup was made from exactly these ids and this padding id.
     fn is_of(&self, given: Object<'_>, padding: Option<u64>) -> PyResult<bool> {
         let given = raw_bytes(&given, false)?;
-        let (given, ids) = (view::<u64>(&given)?, self.plan.ids());
+        let given = view::<u64>(&given)?;
+        let ids = self.plan.ids();
         let by_bucket = self.plan.buckets().iter().map(|bucket| &ids[bucket.clone()]);
         let by_bucket = Vec::from_iter(by_bucket.chain([self.padding.as_slice()]));
         let is_same = |(place, id): (&Place, &u64)| {
@@ -156,8 +165,8 @@ impl Lookup {
             && self.places.iter().zip(given).all(is_same))
     }
 
-    /// Fills `out` with the indices among the distinct ids of the given ones, from the `first` on. That of
-    /// padding is one past the last.
+    /// Fills `out` with the index of each given id among the distinct ids, starting with the given
+    /// id at `first`. The index of the padding id is one past the last.
     fn write_indices(&self, first: usize, out: Object<'_>) -> PyResult<()> {
         let starts = self.plan.buckets().iter().map(|bucket| bucket.start);
         let starts = Vec::from_iter(starts.chain([self.plan.ids().len()]));
@@ -172,8 +181,10 @@ impl Lookup {
 #[pymethods]
 impl Rows {
     fn pool(&self, py: Python<'_>, bags: PyBags<'_>, pooled: Object<'_>) -> PyResult<()> {
-        let (buckets, mut pooled) = (self.pulled.buckets(), raw_bytes(&pooled, true)?);
-        let (buckets, pooled) = (buckets.map_err(exception)?, view_mut(&mut pooled)?);
+        let buckets = self.pulled.buckets();
+        let mut pooled = raw_bytes(&pooled, true)?;
+        let buckets = buckets.map_err(exception)?;
+        let pooled = view_mut(&mut pooled)?;
         let buckets = Vec::from_iter(buckets.iter().map(|rows| &rows[..]));
         self.lookup.get().on_bags(py, bags, |bags| bags.pool(&buckets, pooled))
     }
@@ -191,7 +202,8 @@ impl Sums {
         Ok(Self { lookup, sums: Mutex::new(Some(sums)) })
     }
 
-    /// Adds the gradients of some bags. They may be some columns of a wider matrix, as `torch.cat` leaves them.
+    /// Adds the gradients of some bags. `pooled` may be a range of columns in a wider matrix, as
+    /// the backward pass of `torch.cat` produces.
     fn add(&self, py: Python<'_>, bags: PyBags<'_>, pooled: Object<'_>) -> PyResult<()> {
         let (pooled, stride) = strided_matrix(&pooled)?;
         let pooled = view(&pooled)?;
@@ -201,7 +213,7 @@ impl Sums {
     }
 
     fn finish(&self) -> PyResult<Gradient> {
-        let sums = self.sums.lock().take().ok_or_else(unsuited)?;
+        let sums = self.sums.lock().take().ok_or_else(mismatch_error)?;
         sums.finish().map(Gradient).map_err(exception)
     }
 }
@@ -217,7 +229,7 @@ impl Gradient {
         py.detach(|| RowGradient::new(&plans, rows)).map(Self).map_err(exception)
     }
 
-    /// The size of all its rows.
+    /// The total size of the rows.
     #[getter]
     fn nbytes(&self) -> usize {
         self.0.rows().map(<[u8]>::len).sum()
@@ -232,7 +244,7 @@ fn concatenate<'a>(parts: impl Iterator<Item = &'a [u8]>, out: &Object<'_>) -> P
     let mut out = raw_bytes(out, true)?;
     let mut rest = view_mut::<u8>(&mut out)?;
     for part in parts {
-        rest.split_off_mut(..part.len()).ok_or_else(unsuited)?.copy_from_slice(part);
+        rest.split_off_mut(..part.len()).ok_or_else(mismatch_error)?.copy_from_slice(part);
     }
     Ok(())
 }
@@ -240,17 +252,17 @@ fn concatenate<'a>(parts: impl Iterator<Item = &'a [u8]>, out: &Object<'_>) -> P
 fn view<T: Pod>(memory: &ForeignMemory) -> PyResult<&[T]> {
     match memory.bytes() {
         [] => Ok(&[]),
-        bytes => bytemuck::try_cast_slice(bytes).map_err(|_| unsuited()),
+        bytes => bytemuck::try_cast_slice(bytes).map_err(|_| mismatch_error()),
     }
 }
 
 fn view_mut<T: Pod>(memory: &mut ForeignMemory) -> PyResult<&mut [T]> {
     match memory.bytes_mut(0..memory.size()) {
         [] => Ok(&mut []),
-        bytes => bytemuck::try_cast_slice_mut(bytes).map_err(|_| unsuited()),
+        bytes => bytemuck::try_cast_slice_mut(bytes).map_err(|_| mismatch_error()),
     }
 }
 
-fn unsuited() -> PyErr {
+fn mismatch_error() -> PyErr {
     InvalidError::new_err("the arrays of a lookup do not suit each other")
 }

@@ -221,7 +221,8 @@ impl Links {
     fn dial(&mut self, number: u32, index: usize) {
         let Shard { dialer, sender, generation, streams, tasks, .. } =
             &mut self.shards[number as usize];
-        let (inputs, generation) = (self.inputs.clone(), *generation);
+        let inputs = self.inputs.clone();
+        let generation = *generation;
         let report = move |event| {
             drop(inputs.send(Input::Link(StreamEvent { shard: number, generation, index, event })))
         };

@@ -36,10 +36,10 @@ impl Worker {
     /// spoilt it. That is the case if the set of worker processes changed meanwhile, or if `call`
     /// failed on any worker while the job's epoch changed, as it does when a server is lost.
     pub(super) fn despite_losses<T>(&self, call: impl Fn(&Attempt<'_>) -> Result<T>) -> Result<T> {
-        let _turn = self.allreduces.take_turn();
+        let _running = self.allreduces.begin_call();
         loop {
             let epoch = self.driver.health.epoch();
-            let before = self.gather(Offer::of("begin"), Bytes::new())?;
+            let before = self.gather(Offer::for_stage("begin"), Bytes::new())?;
             let is_repeat = !self.has_taken_part(&before);
             let leads = !is_repeat && before.entries[0].rank == self.rank();
             let result =
@@ -48,10 +48,10 @@ impl Worker {
                 return result;
             }
             let is_spoilt = result.is_err() && self.driver.health.epoch() != epoch;
-            let after = self.gather(Offer::of("end").saying(is_spoilt.into()), Bytes::new())?;
+            let after =
+                self.gather(Offer::for_stage("end").with_word(is_spoilt.into()), Bytes::new())?;
             let is_spoilt_anywhere = after.entries.iter().any(|entry| entry.word != 0);
-if after.processes() == before.processes() && !is_spoilt_anywhere
-            {
+            if after.processes() == before.processes() && !is_spoilt_anywhere {
                 return result;
             }
         }
@@ -119,27 +119,28 @@ impl Attempt<'_> {
             Err(error) => (FAILED, error.to_string()),
         };
         message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
-        let all = self.worker.gather(Offer::of("outcome").saying(status), message.into())?;
+        let all =
+            self.worker.gather(Offer::for_stage("outcome").with_word(status), message.into())?;
         let Some((failed, message)) = all.payloads().find(|(entry, _)| entry.word != SUCCEEDED)
         else {
             return result;
         };
         let message = String::from_utf8_lossy(&message).into_owned();
         let their_error = match failed.word {
-FOUND_NO_CHECKPOINT => Error::NoCheckpoint(message),
-_ => Error::Checkpoint(format!("worker {} reports: {message}", failed.rank)),
-};
-result.and(Err(their_error))
+            FOUND_NO_CHECKPOINT => Error::NoCheckpoint(message),
+            _ => Error::Checkpoint(format!("worker {} reports: {message}", failed.rank)),
+        };
+        result.and(Err(their_error))
     }
 
-    /// Like `run_stage`, but only the leader runs the stage. The others get `T::default()`.
+    /// Like `together`, but only the leader runs the stage. The others get `T::default()`.
     pub(super) fn lead<T: Default>(&self, stage: impl FnOnce() -> Result<T>) -> Result<T> {
         self.together(|| if self.leads { stage() } else { Ok(T::default()) })
     }
 
     /// Sends `word` and `payload` to all workers, and returns what each of them has sent.
     pub(super) fn compare(&self, word: u64, payload: Bytes) -> Result<Gathered> {
-        self.worker.gather(Offer::of("compare").saying(word), payload)
+        self.worker.gather(Offer::for_stage("compare").with_word(word), payload)
     }
 }
 

@@ -1,4 +1,5 @@
-//! `allreduce`: one gather that compares the workers' calls, and then the sum.
+//! `allreduce`. A first gather checks that all workers make the same call, and the values are then
+//! summed.
 
 use std::panic::Location;
 use std::sync::Arc;
@@ -17,16 +18,18 @@ use super::Worker;
 use super::gather::{Gathered, Offer, digest};
 use crate::CallName;
 
-/// The most that goes into one gather.
+/// The maximum size of the payload that one gather reduces.
 const PIECE_BYTES: usize = 4 << 20;
 
-/// Lets one call run at a time, and notices those that overlap. Nothing says in which order
-/// two threads' calls should pair up with those of the other workers.
+/// Lets one `allreduce`, `save` or `load` run at a time, and detects calls that overlap.
+/// Overlapping calls are an error, because nothing says in which order the calls of two threads
+/// should pair up with those of the other workers.
 #[derive(Debug)]
 pub(super) struct Allreduces {
     /// The name of the thread that created the store.
     creator: Option<String>,
-    turn: Mutex<()>,
+    /// Held by the call that is running.
+    exclusive: Mutex<()>,
     counts: Mutex<Counts>,
 }
 
@@ -36,26 +39,27 @@ struct Counts {
     ended: u64,
 }
 
-/// A call that has begun.
+/// A guard for a call that has begun. Dropping it ends the call.
 pub(super) struct Running<'a> {
     counts: &'a Mutex<Counts>,
-    /// The calls that had ended when it began.
+    /// The number of calls that had ended when this one began.
     ended_before: u64,
-    _turn: MutexGuard<'a, ()>,
+    _exclusive: MutexGuard<'a, ()>,
 }
 
 impl Allreduces {
     pub(super) fn new() -> Self {
-        Self { creator: thread_name(), turn: Mutex::default(), counts: Mutex::default() }
+        Self { creator: thread_name(), exclusive: Mutex::default(), counts: Mutex::default() }
     }
 
-    /// A call that overlaps still takes its turn, so that the other workers hear of it.
-    pub(super) fn take_turn(&self) -> Running<'_> {
+    /// Waits until no other call is running. A call that overlaps another is not refused here,
+    /// because it must still tell the other workers about the overlap.
+    pub(super) fn begin_call(&self) -> Running<'_> {
         let mut counts = self.counts.lock();
         counts.begun += 1;
         let ended_before = counts.ended;
         drop(counts);
-        Running { counts: &self.counts, ended_before, _turn: self.turn.lock() }
+        Running { counts: &self.counts, ended_before, _exclusive: self.exclusive.lock() }
     }
 }
 
@@ -72,14 +76,17 @@ impl Drop for Running<'_> {
 }
 
 impl Worker {
-    /// The sum or mean of every worker's `value`. It needs no key, and is never optimized.
+    /// Returns the sum or mean of every worker's `value`. It needs no key, and no optimizer is
+    /// applied.
     ///
     /// Workers must make these calls in the same order, and a first round checks that their shapes,
-    /// types and reductions agree. Calls of two threads that overlap both fail, on all workers. So do calls
-    /// on threads of different names, unless those are the threads that created the stores.
+    /// types and reductions agree. If the calls of two threads overlap, both fail on all workers. A
+    /// call also fails if the workers make it on threads of different names, unless those are the
+    /// threads that created their stores.
     ///
-    /// A job that waits for replacements gives the true result across a loss. In one that continues, the call
-    /// covers the workers that are there, and fails on all of them if one is lost during it.
+    /// A job that waits for replacements gives the true result even if a worker is lost. In a job
+    /// that continues after a loss, the call covers the workers that are present, and fails on all
+    /// of them if one is lost during the call.
     #[track_caller]
     pub fn allreduce(&self, value: &NDArray, reduce: Reduce) -> Result<NDArray> {
         let thread = thread_name().filter(|name| Some(name) != self.allreduces.creator.as_ref());
@@ -90,14 +97,21 @@ impl Worker {
         if reduce == Reduce::Mean && !value.dtype().is_float() {
             invalid!("the mean needs a floating-point type, not {}", value.dtype());
         }
-        let (running, site) = (self.allreduces.take_turn(), digest(Location::caller()));
+        let running = self.allreduces.begin_call();
+        let site = digest(Location::caller());
         let operation = format!("the {reduce:?} of {}", value.layout()).to_lowercase();
-        let offer =
-            |stage| Offer { site, ..Offer::of(stage) }.saying(running.has_overlapped().into());
-        let check = |gathered: Gathered| match &gathered.absent[..] {
-            _ if gathered.entries.iter().any(|entry| entry.word != 0) => Err(overlap()),
-            [] => Ok(gathered),
-            absent => Err(lost(absent)),
+        // In each gather, a worker's word says whether its call has overlapped with another.
+        let offer = |stage| {
+            Offer { site, ..Offer::for_stage(stage) }.with_word(running.has_overlapped().into())
+        };
+        let check = |gathered: Gathered| {
+            if gathered.entries.iter().any(|entry| entry.word != 0) {
+                Err(overlap_error())
+            } else if !gathered.absent.is_empty() {
+                Err(lost_workers_error(&gathered.absent))
+            } else {
+                Ok(gathered)
+            }
         };
 
         let first = check(self.gather(offer("compare"), operation.clone().into())?)?;
@@ -110,7 +124,8 @@ impl Worker {
         let mut total = Context::Cpu.storage()?.alloc(input.len())?;
         if input.len() > PIECE_BYTES && !self.survives_workers() {
             let members = first.entries.iter().map(|entry| entry.rank).collect();
-            let (bytes, call) = (input.len(), "allreduce".into());
+            let bytes = input.len();
+            let call = "allreduce".into();
             let terms =
                 Terms { members, source: None, destination: None, scalar, reduction, bytes, call };
             self.reduce_on_all_shards(terms, &input, total.bytes_mut()?)?;
@@ -124,13 +139,13 @@ impl Worker {
                 let ranks = first.entries.iter().map(|entry| entry.rank);
                 let gone = Vec::from_iter(ranks.filter(|rank| !is_in_sum(rank)));
                 if !gone.is_empty() || sum.payload.len() != piece.len() {
-                    return Err(lost(&gone));
+                    return Err(lost_workers_error(&gone));
                 }
                 total.bytes_mut()?[piece].copy_from_slice(&sum.payload);
             }
         }
         if running.has_overlapped() {
-            return Err(overlap());
+            return Err(overlap_error());
         }
         NDArray::from_block(Arc::new(total), value.layout().clone())
     }
@@ -148,8 +163,8 @@ fn terms_of(dtype: DType, reduce: Reduce) -> (Scalar, Reduction) {
     (scalar, if reduce == Reduce::Mean { Reduction::Mean } else { Reduction::Sum })
 }
 
-/// The error of a collective that lacks these ranks.
-pub(super) fn lost(ranks: &[u32]) -> Error {
+/// Returns the error for a collective in which the workers of these `ranks` are missing.
+pub(super) fn lost_workers_error(ranks: &[u32]) -> Error {
     let workers = name_all(&Vec::from_iter(ranks.iter().copied().map(NodeId::worker)));
     Error::Collective {
         call: CallName::current().unwrap_or_default().to_string(),
@@ -161,7 +176,7 @@ fn thread_name() -> Option<String> {
     std::thread::current().name().map(String::from)
 }
 
-fn overlap() -> Error {
+fn overlap_error() -> Error {
     Error::Invalid(
         "two threads of one worker were in allreduce, save or load at once, so the workers' calls \
          cannot be paired up; make them from one thread, or pushpull a key for each thread"

@@ -70,7 +70,9 @@ impl Caller {
     pub(super) fn attach(&self, outputs: Result<Outputs>) {
         let mut state = self.0.lock();
         state.outputs = Some(outputs);
-        for arrival in std::mem::take(&mut state.early) { state.deliver(arrival); }
+        for arrival in std::mem::take(&mut state.early) {
+            state.deliver(arrival);
+        }
         state.resolve();
     }
 }
@@ -91,7 +93,7 @@ impl State {
     fn deliver(&mut self, arrival: Arrival) {
         if let Some(kept) = self.kept.get(arrival.keys.start) {
             kept.lock().push(arrival);
-return;
+            return;
         }
         match (&mut self.outputs, self.routings.get(arrival.keys.start)) {
             (None, _) => self.early.push(arrival),

@@ -47,14 +47,14 @@ impl Worker {
     ) -> Result<()> {
         let _name = CallName::set("broadcast");
         let keys = keys.into_keys();
-let values = values.into_arrays();
-let outs = outs.into_arrays();
+        let values = values.into_arrays();
+        let outs = outs.into_arrays();
         if values.len() != keys.len() || repeated(&keys).is_some() {
             invalid!("broadcast takes one value for each key");
         }
         // Check everything before creating any key, so that a refused call changes nothing.
         let mut new_keys = Vec::new();
-let mut new_values = Vec::new();
+        let mut new_values = Vec::new();
         for (position, (key, out)) in pair(&keys, &outs)?.enumerate() {
             let value = values[position % values.len()];
             let spec = self.catalog.lock().entry(key).ok().map(|entry| entry.spec.clone());
@@ -73,12 +73,12 @@ let mut new_values = Vec::new();
         self.init_with(new_keys, new_values, InitOptions::new().mode(Mode::Sync))?;
         let catalog = self.catalog.lock();
         let goes_by_rounds = catalog.goes_by_rounds();
-let is_excused = catalog.is_excused();
+        let is_excused = catalog.is_excused();
         drop(catalog);
         // An excused newcomer only pulls the keys, and must not do so before the others have
         // written them. So it joins this gather before its transfer, and the others join after
         // theirs.
-        let meet = || self.gather(Offer::of("broadcast"), Bytes::new()).map(drop);
+        let meet = || self.gather(Offer::for_stage("broadcast"), Bytes::new()).map(drop);
         if goes_by_rounds && is_excused {
             meet()?;
         }

@@ -81,14 +81,20 @@ pub(super) fn encode_residuals<'a>(
     residuals: impl Iterator<Item = (&'a Key, &'a Residual)>,
 ) -> Result<Option<Bytes>> {
     let mut labels = Vec::<Label>::new();
-let mut all_values = Vec::new();
+    let mut all_values = Vec::new();
     for (key, residual) in residuals {
         if let Owed { values: Some(values), weight, codec: Some(codec) } = &*residual.lock() {
             labels.push((key.clone(), codec.to_string(), *weight, values.size()));
             all_values.extend_from_slice(values.bytes()?);
         }
     }
-    X
+    if labels.is_empty() { Ok(None) } else { encode(&labels, &all_values).map(Some) }
+}
+
+/// Decodes a note that `encode_residuals` has made. An empty note has no residuals.
+pub(super) fn decode_residuals(note: &Bytes) -> Result<Vec<(Key, Owed)>> {
+    if note.is_empty() {
+        return Ok(Vec::new());
     }
     let unreadable = || damaged("the checkpoint's list of residuals", "it does not fit its values");
     let (labels, all): (Vec<Label>, _) = decode(note).map_err(|_| unreadable())?;
@@ -116,9 +122,9 @@ impl Encoder {
     ) -> Result<Option<Bytes>> {
         let Self { codec, step, dtype, .. } = *self;
         let storage = Context::Cpu.storage()?;
-let elements = gradient.len() / dtype.size();
-let mut coded = storage.alloc(codec.bytes(elements))?;
-let mut residual = self.residual.lock();
+        let elements = gradient.len() / dtype.size();
+        let mut coded = storage.alloc(codec.bytes(elements))?;
+        let mut residual = self.residual.lock();
         let size = elements * size_of::<f32>();
         // Start afresh if there is no residual yet, or if one from a checkpoint belongs to another
         // codec or shape.
@@ -136,11 +142,13 @@ let mut residual = self.residual.lock();
         if ratio != 1.0 {
             /// A residual that overflowed would spoil every later push.
             const LIMIT: f64 = 1e30;
-for value in residual.iter_mut() { *value = (f64::from(*value) * ratio).clamp(-LIMIT, LIMIT) as f32; }
+            for value in residual.iter_mut() {
+                *value = (f64::from(*value) * ratio).clamp(-LIMIT, LIMIT) as f32;
+            }
         }
         let per_slice = SLICE_BYTES / dtype.size();
         let targets = coded.bytes_mut()?.chunks_mut(codec.bytes(per_slice));
-let mut residuals = residual.chunks_mut(per_slice);
+        let mut residuals = residual.chunks_mut(per_slice);
         for (values, target) in gradient.chunks(SLICE_BYTES).zip(targets) {
             codec.encode(dtype, values, step, residuals.next().unwrap_or_default(), target);
             if must_fit && codec.has_overflowed(dtype, values, target) {

@@ -1,4 +1,5 @@
-//! Letters from a live worker to a newcomer, with what the servers do not have.
+//! Letters, in which a live worker (the donor) sends a newcomer the state that the servers do not
+//! have.
 
 use bytes::Bytes;
 use gradmill_common::Result;
@@ -9,7 +10,8 @@ use super::Worker;
 use crate::client::Call;
 
 impl Worker {
-    /// Asks the other workers in turn, those of the job's start first, until one sends a letter.
+    /// Asks the other workers one by one for a letter, and returns the first that is sent. Workers
+    /// that have been in the job from the start are asked first.
     #[doc(hidden)]
     pub fn ask_donors(&self, stage: Stage, number: u64) -> Result<Option<Bytes>> {
         let mut asked = vec![self.incarnation()];
@@ -31,15 +33,16 @@ impl Worker {
         }
     }
 
-    /// The stage and step of each letter that a replacement waits for.
+    /// Returns the stage and step of each letter that a replacement has asked this worker for.
     #[doc(hidden)]
     pub fn wanted_letters(&self) -> Vec<(Stage, u64)> {
         let wanted = self.driver.sharing.wanted.lock();
-        let all = wanted.values().map(|want| (want.stage(), want.number));
-        all.filter(|(stage, _)| *stage != Stage::Join).collect()
+        let letters = wanted.values().map(|want| (want.stage(), want.number));
+        letters.filter(|(stage, _)| *stage != Stage::Join).collect()
     }
 
-    /// Sends one of those, and does not wait. An empty one says that this worker cannot help.
+    /// Sends one of the [`wanted_letters`](Self::wanted_letters), without waiting. An empty letter
+    /// says that this worker cannot help.
     #[doc(hidden)]
     pub fn post_letter(&self, stage: Stage, number: u64, letter: Bytes) {
         for want in self.take_wants(|want| (want.stage(), want.number) == (stage, number)) {
@@ -47,6 +50,7 @@ impl Worker {
         }
     }
 
+    /// Removes and returns the newcomers' requests for which `is_taken` holds.
     pub(super) fn take_wants(&self, is_taken: impl Fn(&Want) -> bool) -> Vec<Want> {
         let mut wanted = self.driver.sharing.wanted.lock();
         wanted.extract_if(.., |_, want| is_taken(want)).map(|(_, want)| want).collect()

@@ -1,5 +1,5 @@
-//! The collective on which `allreduce`, `save`, `load` and the dealing of parts are built. `journal.proto`
-//! explains it.
+//! Gathers: the store's own collective, on which `allreduce`, `save`, `load` and the dealing of
+//! parts are built. `journal.proto` describes the protocol.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering;
@@ -14,41 +14,44 @@ use super::position::is_outside_loops;
 use crate::CallName;
 use crate::client::Call;
 
-/// What this worker says in a gather, besides its payload.
+/// What this worker contributes to a gather, besides its payload.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Offer {
-    /// All workers must give the same.
+    /// Identifies the call and its stage. All workers must give the same signature.
     pub(super) signature: u64,
+    /// A number that all workers get to see, and whose meaning is up to the caller.
     pub(super) word: u64,
+    /// If set, the payloads are reduced. Otherwise they are concatenated.
     pub(super) reduction: Option<(Scalar, Reduction)>,
+    /// Whether each worker gets back only its own payload or, if it had none, the first.
     pub(super) is_private: bool,
-    /// Tells apart the places in Rust code from which the call is made.
+    /// Identifies the place in Rust code from which the call is made.
     pub(super) site: u64,
 }
 
 /// The result of a gather.
 #[derive(Debug)]
 pub(super) struct Gathered {
-    /// By rank.
+    /// One entry for each worker that took part, in rank order.
     pub(super) entries: Vec<GatherEntry>,
-    /// The ranks that were lost during it, or whose replacements never came to it.
+    /// The ranks that were lost during the gather, or whose replacements never reached it.
     pub(super) absent: Vec<u32>,
     pub(super) payload: Bytes,
 }
 
 impl Offer {
-    /// For this stage of the user's present call.
-    pub(super) fn of(stage: &str) -> Self {
+    /// Returns an offer for the named stage of the user's current call.
+    pub(super) fn for_stage(stage: &str) -> Self {
         Self { signature: digest((CallName::current(), stage)), ..Self::default() }
     }
 
-    pub(super) fn saying(self, word: u64) -> Self {
+    pub(super) fn with_word(self, word: u64) -> Self {
         Self { word, ..self }
     }
 }
 
 impl Gathered {
-    /// Each entry with its payload, unless those were reduced.
+    /// Returns each entry with its payload. This is meaningless if the payloads were reduced.
     pub(super) fn payloads(&self) -> impl Iterator<Item = (&GatherEntry, Bytes)> {
         let mut rest = self.payload.clone();
         self.entries
@@ -56,34 +59,38 @@ impl Gathered {
             .map(move |entry| (entry, rest.split_to(rest.len().min(entry.size as usize))))
     }
 
-    /// Which process has each rank.
+    /// Returns the rank and incarnation of each worker that took part.
     pub(super) fn processes(&self) -> Vec<(u32, u64)> {
         self.entries.iter().map(|entry| (entry.rank, entry.incarnation)).collect()
     }
 }
 
 impl Worker {
-    /// Tells apart the places in a script of another language from which the next collectives are called.
+    /// Identifies the place in a script of another language from which the next collectives are
+    /// called.
     #[doc(hidden)]
     pub fn set_call_site(&self, site: u64) {
         self.call_site.store(site, Ordering::Relaxed);
     }
 
-    /// The word of each worker that takes part, by rank. Every worker calls it.
+    /// Exchanges one word among all workers, and returns each participant's rank and word in rank
+    /// order. Every worker must call this.
     #[doc(hidden)]
     pub fn share(&self, word: u64) -> Result<Vec<(u32, u64)>> {
-        let gathered = self.gather(Offer::of("share").saying(word), Bytes::new())?;
+        let gathered = self.gather(Offer::for_stage("share").with_word(word), Bytes::new())?;
         Ok(gathered.entries.iter().map(|entry| (entry.rank, entry.word)).collect())
     }
 
-    /// Waits for the other workers, and fails unless they are all at the same stage of the same call.
+    /// Runs one gather. It waits for the other workers, and fails unless they are all at the same
+    /// stage of the same call.
     pub(super) fn gather(&self, offer: Offer, payload: Bytes) -> Result<Gathered> {
         self.check_is_member()?;
         let Offer { signature, word, reduction, is_private, site } = offer;
         let (scalar, reduction) = reduction.unwrap_or_default();
         let mut catalog = self.catalog.lock();
-        let (position, (latest, next)) = (catalog.position(), catalog.position.next_gather);
-        let index = if position == latest { next } else { 0 };
+        let position = catalog.position();
+        let (latest_position, next_index) = catalog.position.next_gather;
+        let index = if position == latest_position { next_index } else { 0 };
         catalog.position.next_gather = (position, index + 1);
         let offer = journal::Offer {
             position,
@@ -120,25 +127,28 @@ impl Worker {
         Ok(Gathered { entries, absent, payload: reply.payload })
     }
 
-    /// Whether this very process has a part in it. A newcomer may be told of one that was over before it came.
+    /// Returns whether this process, and not a predecessor, took part in the gather. A newcomer may
+    /// be given the result of a gather that was over before it joined.
     pub(super) fn has_taken_part(&self, gathered: &Gathered) -> bool {
         gathered.processes().contains(&(self.rank(), self.incarnation()))
     }
 }
 
-/// All workers of a job run one version, so this need not be stable.
+/// Hashes `value` for comparison between workers. The hash need not be stable, because all workers
+/// of a job run the same release.
 pub(super) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
 }
 
-/// A payload of one line of JSON, and then any bytes.
+/// Builds a payload from `head` as one line of JSON, followed by `rest`.
 pub(super) fn encode(head: &impl serde::Serialize, rest: &[u8]) -> Result<Bytes> {
     let line = serde_json::to_vec(head).map_err(|error| Error::Protocol(error.to_string()))?;
     Ok([&line[..], b"\n", rest].concat().into())
 }
 
+/// Splits a payload that `encode` has built into its head and the rest.
 pub(super) fn decode<T: serde::de::DeserializeOwned>(payload: &Bytes) -> Result<(T, Bytes)> {
     let end = payload.iter().position(|&byte| byte == b'\n').map_or(payload.len(), |at| at + 1);
     let head = serde_json::from_slice(&payload[..end]).map_err(|error| {

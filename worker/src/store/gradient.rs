@@ -1,4 +1,4 @@
-//! From a key's values, on any context, to the bytes that are sent.
+//! Turns the values that are pushed for one key, on any context, into the bytes that are sent.
 
 use std::sync::Arc;
 
@@ -8,9 +8,12 @@ use gradmill_common::device::{Cast, Context, Sum};
 use gradmill_common::ndarray::{NDArray, Shared};
 use gradmill_common::storage::Block;
 
-/// The sum of `values`, inside an operation that reads them. A single one on the host is lent
-/// without a copy. With `on_device`, several are added on the first GPU that holds one.
-pub(super) fn of(values: &[NDArray], on_device: bool) -> Result<Bytes> {
+/// Returns the sum of `values` in host memory. Call this inside an engine operation that reads
+/// them.
+///
+/// A single value on the host is lent without a copy. With `on_device`, several values are added on
+/// the first GPU that holds one of them.
+pub(super) fn to_bytes(values: &[NDArray], on_device: bool) -> Result<Bytes> {
     let total = match values {
         [only] => return share(only)?.lend(Context::Pinned),
         _ => {
@@ -18,26 +21,35 @@ pub(super) fn of(values: &[NDArray], on_device: bool) -> Result<Bytes> {
             sum(values, gpu.filter(|_| on_device).unwrap_or_default())?
         }
     };
-    let on_host = match total.context().is_host() {
-        true => total,
-        false => Context::Pinned.storage()?.copy_of(&total)?,
+    let on_host = if total.context().is_host() {
+        total
+    } else {
+        Context::Pinned.storage()?.copy_of(&total)?
     };
     Arc::new(on_host).lend()
 }
 
-/// An error stays where it is: other gradients may share it, and must not pass for good.
+/// Gives read access to `value`, or returns the error of the operation that produced it. The error
+/// is not cleared, because other gradients may share it and must not be taken for valid.
 pub(super) fn share(value: &NDArray) -> Result<Shared> {
-    value.var().error().map_or_else(|| value.share(), Err)
+    match value.var().error() {
+        Some(error) => Err(error),
+        None => value.share(),
+    }
 }
 
+/// Adds `values` on `context` in the wide type, and rounds the total to their own type.
 fn sum(values: &[NDArray], context: Context) -> Result<Block> {
-    let (device, layout) = (context.device()?, values[0].layout());
-    let (dtype, wide) = (layout.dtype(), layout.dtype().wide());
+    let device = context.device()?;
+    let layout = values[0].layout();
+    let dtype = layout.dtype();
+    let wide = layout.dtype().wide();
     let mut terms = Vec::new();
     for value in values {
         let shared = share(value)?;
-        let is_near = value.context().shares_memory_with(context);
-        let moved = (!is_near).then(|| device.storage().copy_of(shared.span())).transpose()?;
+        let is_accessible = value.context().shares_memory_with(context);
+        let moved =
+            (!is_accessible).then(|| device.storage().copy_of(shared.span())).transpose()?;
         terms.push((shared, moved));
     }
     let terms =

@@ -50,10 +50,10 @@ impl Worker {
             );
         }
         let mut parts = Vec::new();
-let mut outputs = Vec::new();
+        let mut outputs = Vec::new();
         for Share { number, terms, input, output } in shares {
             let rank = self.rank();
-let call = &terms.call;
+            let call = &terms.call;
             terms.check().or_else(|problem| invalid!("{call} is refused, as {problem}"))?;
             let fits = |memory: &Option<ForeignMemory>, is_needed: bool| {
                 !is_needed || memory.as_ref().is_some_and(|memory| memory.size() == terms.bytes)
@@ -64,10 +64,10 @@ let call = &terms.call;
                 invalid!("{call} is refused, as its tensors or its ranks do not suit each other");
             }
             let payloads = match input {
-Some(input) if terms.gives(rank) => self.pack(&terms, input.bytes())?,
-_ => Vec::new(),
-};
-parts.push(CollectivePart { number, terms: Arc::new(terms), payloads });
+                Some(input) if terms.gives(rank) => self.pack(&terms, input.bytes())?,
+                _ => Vec::new(),
+            };
+            parts.push(CollectivePart { number, terms: Arc::new(terms), payloads });
             outputs.push(output);
         }
         let (resolver, pending) = Pending::new(self, None);
@@ -90,7 +90,7 @@ parts.push(CollectivePart { number, terms: Arc::new(terms), payloads });
         let payloads = self.pack(&terms, input)?;
         let parts = vec![CollectivePart { number: 0, terms: Arc::new(terms), payloads }];
         let (resolver, pending) = Pending::new(self, None);
-let kept = Kept::default();
+        let kept = Kept::default();
         let caller = Caller::new(resolver, false, None).keeping(vec![kept.clone()]);
         self.driver.calls.send(Call::Collective { group: ALLREDUCE_GROUP, parts }, caller);
         pending.output()?;
@@ -119,7 +119,7 @@ impl Receiver for Results {
             && let Some(output) = &mut outputs[keys.start]
         {
             let part_bytes = output.size();
-copy(&value, output.bytes_mut(bytes), part_bytes);
+            copy(&value, output.bytes_mut(bytes), part_bytes);
         }
     }
 
@@ -132,7 +132,8 @@ copy(&value, output.bytes_mut(bytes), part_bytes);
 }
 
 /// Copies one segment of a part, bypassing the cache if the whole part is large.
-fn copy(source: &[u8], target: &mut [u8], part_bytes: usize) { if part_bytes >= UNCACHED_BYTES {
+fn copy(source: &[u8], target: &mut [u8], part_bytes: usize) {
+    if part_bytes >= UNCACHED_BYTES {
         copy_past_cache(source, target)
     } else {
         target.copy_from_slice(source)

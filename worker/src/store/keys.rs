@@ -6,7 +6,6 @@ use bytes::Bytes;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::Layout;
 use gradmill_common::key::{Key, KeySpec};
-use gradmill_common::ndarray::NDArray;
 use gradmill_common::table::TableSpec;
 use gradmill_common::{Result, invalid};
 
@@ -34,7 +33,7 @@ impl Worker {
         options: InitOptions,
     ) -> Result<()> {
         let keys = keys.into_keys();
-let values = values.into_arrays();
+        let values = values.into_arrays();
         if keys.len() != values.len() {
             invalid!(
                 "init takes one value for each key, but got {} for {}",
@@ -43,10 +42,10 @@ let values = values.into_arrays();
             );
         }
         let mut declared = Vec::with_capacity(keys.len());
-for (key, value) in keys.into_iter().zip(values) {
-declared.push((key, value.layout().clone(), value.snapshot()?.lend(Context::Cpu)?));
-}
-self.declare(declared, None, options)
+        for (key, value) in keys.into_iter().zip(values) {
+            declared.push((key, value.layout().clone(), value.snapshot()?.lend(Context::Cpu)?));
+        }
+        self.declare(declared, None, options)
     }
 
     /// Creates a tensor for each key, layout and initial value. If `table` is given, creates tables

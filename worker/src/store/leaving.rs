@@ -35,7 +35,7 @@ impl Worker {
     #[doc(hidden)]
     pub fn linger(&self) -> Result<bool> {
         let _name = CallName::set("close");
-let catalog = self.catalog.lock();
+        let catalog = self.catalog.lock();
         if !self.barrier_before_exit.load(Ordering::Relaxed)
             || catalog.check_no_open_group().is_err()
         {
@@ -80,7 +80,7 @@ let catalog = self.catalog.lock();
     fn start_leaving(&self) -> Leaving {
         self.discard_step();
         let has_found_loop = self.check_has_found_loop();
-let catalog = self.catalog.lock();
+        let catalog = self.catalog.lock();
         if let Err(error) = has_found_loop.and(catalog.check_no_open_group()) {
             drop(catalog);
             self.fail_job(error.to_string());

@@ -1,5 +1,5 @@
-//! `load`. The lowest rank gives the orders, and after each stage the workers tell each other how it went, so that
-//! all go on or all fail.
+//! `load`. The lowest rank sends the orders to the servers. After each stage the workers exchange
+//! their outcomes, so that either all of them continue or all of them fail.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -22,8 +22,9 @@ use super::{Keys, Worker};
 use crate::CallName;
 use crate::client::{Call, VersionCall};
 
-/// A newcomer gets a worker's notes from the journal, unless they are larger than this. It then reads the checkpoint.
-const MOST_JOURNALED_BYTES: usize = 1 << 20;
+/// The largest `extra` or attachment that the journal keeps for newcomers. If the `extra` is
+/// larger, a newcomer reads its notes from the checkpoint instead.
+const MAX_JOURNALED_BYTES: usize = 1 << 20;
 
 /// What a worker gets from a checkpoint.
 #[doc(hidden)]
@@ -34,7 +35,8 @@ pub struct Loaded {
     residuals: Vec<(Key, Owed)>,
     /// The user's own bytes.
     pub extra: Vec<u8>,
-    /// Says which optimizers start afresh, if any do. The caller must pass it on to the user.
+    /// A warning that names the optimizers which start afresh, if any do. The caller must pass it
+    /// on to the user.
     pub warning: Option<String>,
 }
 
@@ -42,39 +44,44 @@ pub struct Loaded {
 #[doc(hidden)]
 #[derive(Debug, Clone, Hash)]
 pub struct Selection {
-    /// By default, all.
+    /// The keys to load, or `None` for all.
     pub keys: Option<Vec<Key>>,
-    /// Otherwise it is only for those of them that both the job and the checkpoint have.
+    /// Whether a key that is missing from the job or the checkpoint is an error. If not, only the
+    /// keys that both have are loaded.
     pub is_strict: bool,
 }
 
-/// Is given the checkpoint's attachment, if it has one, before anything changes. An error refuses
-/// the load on all workers.
+/// A callback that is given the checkpoint's attachment, if there is one, before anything changes.
+/// If it returns an error, the load is refused on all workers.
 type OnAttachment<'a> = Option<&'a dyn Fn(&[u8]) -> Result<()>>;
 
 impl Worker {
-    /// Gives all keys what they held at a `save`, on any number of servers, and returns this rank's
-    /// `extra` or, if it had none, the lowest rank's. `"latest"` names the last that this job has
-    /// saved or, before its first `save`, the last that was saved in the folder. It logs a warning
-    /// if the checkpoint has no state for a key's optimizer, which then starts afresh.
+    /// Restores all keys to what they held at a `save`, on any number of servers. Returns this
+    /// rank's `extra` or, if this rank saved none, the lowest rank's.
+    ///
+    /// `"latest"` names the last checkpoint that this job has saved or, before the job's first
+    /// `save`, the last that was saved in the folder. If the checkpoint has no state for a key's
+    /// optimizer, a warning is logged and that optimizer starts afresh.
     ///
     /// Every worker calls this, as for [`save`](Self::save), after creating the same keys as the
-    /// checkpoint has. If it is refused, nothing has changed.
+    /// checkpoint has. If the load is refused, nothing has changed.
     pub fn load(&self, name: &str) -> Result<Vec<u8>> {
         self.load_and_warn(name, Selection { keys: None, is_strict: true })
     }
 
-    /// As [`load`](Self::load), for these keys alone. Job and checkpoint may both have others.
+    /// Like [`load`](Self::load), but only for `keys`. The job and the checkpoint may both have
+    /// other keys.
     pub fn load_keys(&self, name: &str, keys: impl Keys) -> Result<Vec<u8>> {
         self.load_and_warn(name, Selection { keys: Some(keys.into_keys()), is_strict: true })
     }
 
-    /// As [`load`](Self::load), for the keys that both the job and the checkpoint have. The job's others keep their
-    /// values, so a model can gain a table.
+    /// Like [`load`](Self::load), but only for the keys that both the job and the checkpoint have.
+    /// The job's other keys keep their values, so a model can gain a table.
     pub fn load_shared_keys(&self, name: &str) -> Result<Vec<u8>> {
         self.load_and_warn(name, Selection { keys: None, is_strict: false })
     }
 
+    /// Loads the selected keys, logs the load's warning if it has one, and returns the `extra`.
     #[doc(hidden)]
     pub fn load_and_warn(&self, name: &str, selection: Selection) -> Result<Vec<u8>> {
         let Loaded { extra, warning, .. } = self.load_with(name, selection, None)?;
@@ -84,7 +91,7 @@ impl Worker {
         Ok(extra)
     }
 
-    /// As `load` or `load_keys`, for a framework that has saved an attachment.
+    /// Like `load` or `load_keys`, for a framework that has saved an attachment.
     #[doc(hidden)]
     pub fn load_with(
         &self,
@@ -105,20 +112,23 @@ impl Worker {
         let loaded = self.despite_losses(|attempt| {
             self.try_load(attempt, name.clone(), &selection, on_attachment, &touched_servers)
         });
-        if let (Err(error @ (Error::Checkpoint(_) | Error::NoCheckpoint(_))), true) =
-            (&loaded, touched_servers.get())
+        if let Err(error @ (Error::Checkpoint(_) | Error::NoCheckpoint(_))) = &loaded
+            && touched_servers.get()
         {
             self.blame(
                 NodeId::server(COMMITTER),
                 format!("a checkpoint was loaded only in part: {error}"),
             );
         }
-        let (mut loaded, mut catalog) = (loaded?, self.catalog.lock());
+        let mut loaded = loaded?;
+        let mut catalog = self.catalog.lock();
         catalog.resume(&loaded.rounds);
         catalog.take_residuals(std::mem::take(&mut loaded.residuals), selection.keys.as_deref());
         Ok(loaded)
     }
 
+    /// Makes one attempt at a load. `touched_servers` is set once the servers may have begun to
+    /// install the checkpoint, after which a failure can leave it loaded in part.
     fn try_load(
         &self,
         attempt: &Attempt<'_>,
@@ -144,7 +154,8 @@ impl Worker {
             })
         });
         if attempt.leads && read.as_ref().is_err_and(|error| !matches!(error, Error::Interrupted)) {
-            let _only_untidy = self.give(self.all_shards(), Order::Unstage);
+            // If this fails, the staged data is merely left behind.
+            let _ = self.run_order(self.all_shards(), Order::Unstage);
         }
         let (mut loaded, attachment) = read?;
         let warnings = attempt.compare(0, loaded.warning.unwrap_or_default().into())?;
@@ -156,14 +167,17 @@ impl Worker {
             return Ok(loaded);
         }
         let journaled = self.journal_notes(&loaded, &attachment)?;
-        match journaled.payload.is_empty() {
-            _ if !attempt.is_repeat || self.has_taken_part(&journaled) => Ok(loaded),
-            true => self.consult(name, selection, on_attachment),
-            false => from_journal(&journaled.payload, on_attachment),
+        if !attempt.is_repeat || self.has_taken_part(&journaled) {
+            Ok(loaded)
+        } else if journaled.payload.is_empty() {
+            self.consult(name, selection, on_attachment)
+        } else {
+            from_journal(&journaled.payload, on_attachment)
         }
     }
 
-    /// Readers wait meanwhile, as the shards do not all change at once.
+    /// Makes all shards put the staged checkpoint in place. Readers are paused meanwhile, because
+    /// the shards do not all change at the same moment.
     fn install(&self, loaded: &Loaded) -> Result<()> {
         let tell = |kind| {
             self.version_call(VersionCall::Tell { shards: self.all_shards(), draft: 0, kind })
@@ -172,23 +186,26 @@ impl Worker {
         let mut rounds = self.catalog.lock().rounds();
         rounds.extend(loaded.rounds.clone());
         tell(RequestKind::Pause(Empty {}))?;
-        self.give(self.all_shards(), Order::Install)?;
+        self.run_order(self.all_shards(), Order::Install)?;
         tell(RequestKind::Resume(step_of(rounds.iter())))
     }
 
-    /// Keeps what a newcomer needs of a load, as the checkpoint may have been removed by the time that it comes.
-    /// A large attachment is left out, since a donor has newer state.
+    /// Stores in the journal what a newcomer needs of this load, because the checkpoint may have
+    /// been removed by the time that the newcomer joins. A large attachment is left out, since a
+    /// donor has newer state.
     fn journal_notes(&self, loaded: &Loaded, attachment: &[u8]) -> Result<Gathered> {
-        let attachment = if attachment.len() <= MOST_JOURNALED_BYTES { attachment } else { &[] };
+        let attachment = if attachment.len() <= MAX_JOURNALED_BYTES { attachment } else { &[] };
         let head: JournaledNotes = (Vec::from_iter(loaded.rounds.clone()), loaded.extra.len());
-        let payload = match loaded.extra.len() <= MOST_JOURNALED_BYTES {
-            true => encode(&head, &[&loaded.extra, attachment].concat())?,
-            false => Bytes::new(),
+        let payload = if loaded.extra.len() <= MAX_JOURNALED_BYTES {
+            encode(&head, &[&loaded.extra, attachment].concat())?
+        } else {
+            Bytes::new()
         };
-        self.gather(Offer { is_private: true, ..Offer::of("notes") }, payload)
+        self.gather(Offer { is_private: true, ..Offer::for_stage("notes") }, payload)
     }
 
-    /// Reads only the notes, for a newcomer. The job has the weights already.
+    /// Reads only the checkpoint's notes. A newcomer needs no more, as the servers already have the
+    /// weights.
     fn consult(
         &self,
         name: Name,
@@ -205,22 +222,25 @@ impl Worker {
         }
     }
 
-    /// Gives an order that looks a checkpoint up, and checks that all `shards` find the same.
+    /// Sends an order that looks up a checkpoint, and checks that all `shards` find the same one.
     fn find(&self, shards: Range<u32>, order: Order) -> Result<Vec<Found>> {
         let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
         let found: Vec<Staged> =
-            self.order(shards, &order)?.iter().map(read).collect::<Result<_>>()?;
-        let ids = Vec::from_iter(found.iter().map(|each| each.as_ref().ok().map(|found| found.id)));
+            self.send_order(shards, &order)?.iter().map(read).collect::<Result<_>>()?;
+        let ids =
+            Vec::from_iter(found.iter().map(|staged| staged.as_ref().ok().map(|found| found.id)));
         if let Some(other) = ids.iter().position(|id| *id != ids[0]) {
             return Err(Error::Checkpoint(format!(
                 "server 0 and server {other} do not see the same checkpoint; \
                  GRADMILL_CHECKPOINT_DIR must be the same storage on all servers"
             )));
         }
-        found.into_iter().map(|each| each.map_err(Error::NoCheckpoint)).collect()
+        found.into_iter().map(|staged| staged.map_err(Error::NoCheckpoint)).collect()
     }
 
-    /// Also returns the attachment, if that is wanted.
+    /// Reads this worker's notes from the staged checkpoint or, without `is_staged`, from the
+    /// consulted one. The second result is the attachment, which is only read if there is an
+    /// `on_attachment`.
     fn read_notes(
         &self,
         selection: &Selection,
@@ -242,7 +262,10 @@ impl Worker {
             rounds = keys.iter().filter_map(|key| rounds.remove_entry(key)).collect();
         }
         let unknown = rounds.extract_if(.., |key, _| !ours.contains_key(key) && !key.is_clock());
-        if let Some((key, _)) = Vec::from_iter(unknown).first().filter(|_| selection.is_strict) {
+        let unknown = Vec::from_iter(unknown);
+        if selection.is_strict
+            && let Some((key, _)) = unknown.first()
+        {
             return Err(Error::Checkpoint(format!(
                 "the checkpoint has key {key}, but this job does not; create it first, say which \
                  keys to load, or load with strict=False"
@@ -250,12 +273,14 @@ impl Worker {
         }
         let attachment = on_attachment.map(|_| self.read_note(NoteKind::Attachment, is_staged));
         let attachment = attachment.transpose()?.unwrap_or_default();
-        hand_over(&attachment, on_attachment)?;
+        pass_attachment(&attachment, on_attachment)?;
         let extra = self.read_note(NoteKind::Extra, is_staged)?;
-        // What a lost worker had held back when the checkpoint was saved has been sent since.
-        let residuals = match is_staged {
-            true => decode_residuals(&self.read_note(NoteKind::Residuals, true)?.into())?,
-            false => Vec::new(),
+        // A newcomer takes no residuals: what its predecessor had held back at the time of the save
+        // has been sent since.
+        let residuals = if is_staged {
+            decode_residuals(&self.read_note(NoteKind::Residuals, true)?.into())?
+        } else {
+            Vec::new()
         };
         Ok((Loaded { rounds, residuals, extra, warning: None }, attachment))
     }
@@ -264,7 +289,7 @@ impl Worker {
         let mut note = Vec::new();
         for piece in 0.. {
             let bytes =
-                self.order(committer(), &Order::ReadNote { kind, piece, is_staged })?.concat();
+                self.send_order(committer(), &Order::ReadNote { kind, piece, is_staged })?.concat();
             if bytes.is_empty() {
                 break;
             }
@@ -279,11 +304,13 @@ impl Worker {
         Ok(note)
     }
 
-    fn give(&self, shards: Range<u32>, order: Order) -> Result<()> {
-        self.order(shards, &order).map(drop)
+    /// Like `send_order`, for an order whose replies carry nothing.
+    fn run_order(&self, shards: Range<u32>, order: Order) -> Result<()> {
+        self.send_order(shards, &order).map(drop)
     }
 
-    fn order(&self, shards: Range<u32>, order: &Order) -> Result<Vec<Bytes>> {
+    /// Sends `order` to each of `shards`, and returns their replies in the order of the shards.
+    fn send_order(&self, shards: Range<u32>, order: &Order) -> Result<Vec<Bytes>> {
         let body = order.encode()?;
         if body.len() > 2 * MAX_COMMAND_BYTES {
             invalid!("that is too long a list of keys; load them all, or some at a time");
@@ -303,16 +330,20 @@ fn committer() -> Range<u32> {
     COMMITTER..COMMITTER + 1
 }
 
-/// The rounds, and the size of the `extra` that follows them. The attachment is last.
+/// The head of the notes in the journal: each key's round, and the size of the `extra`. The `extra`
+/// follows the head, and the attachment takes up the rest.
 type JournaledNotes = (Vec<(Key, u64)>, usize);
 
 fn from_journal(payload: &Bytes, on_attachment: OnAttachment<'_>) -> Result<Loaded> {
     let ((rounds, size), mut attachment): (JournaledNotes, _) = decode(payload)?;
     let extra = attachment.split_to(size.min(attachment.len())).into();
-    hand_over(&attachment, on_attachment)?;
+    pass_attachment(&attachment, on_attachment)?;
     Ok(Loaded { rounds: rounds.into_iter().collect(), extra, ..Loaded::default() })
 }
 
-fn hand_over(attachment: &[u8], on_attachment: OnAttachment<'_>) -> Result<()> {
-    on_attachment.filter(|_| !attachment.is_empty()).map_or(Ok(()), |take| take(attachment))
+fn pass_attachment(attachment: &[u8], on_attachment: OnAttachment<'_>) -> Result<()> {
+    match on_attachment {
+        Some(callback) if !attachment.is_empty() => callback(attachment),
+        _ => Ok(()),
+    }
 }

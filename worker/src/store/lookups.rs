@@ -1,7 +1,9 @@
-//! Rows for embedding layers, which are never copied into an array of the caller's.
+//! Pulls and pushes of rows for embedding layers, which avoid copying rows through the caller's
+//! arrays.
 //!
-//! A layer routes its distinct ids once, into a [`RowPlan`]. It reads their rows where they have arrived, and adds
-//! their gradients up in the memory that the push sends. On one host, both are memory shared with the server.
+//! A layer routes its distinct ids once, into a [`RowPlan`]. It reads their rows in the buffers in
+//! which they arrived, and sums their gradients directly in the memory that the push sends. On one
+//! host, both are memory that is shared with the server.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,12 +22,12 @@ use super::rows::Verb;
 use super::{Pending, Transfer, Worker};
 use crate::client::{Call, RowItem, RowWork};
 
-/// Distinct ids of one table, and the bucket that has each.
+/// The distinct ids of a lookup in one table, divided among the table's buckets.
 pub struct RowPlan {
     spec: Arc<KeySpec>,
     routing: Routing,
     num_shards: u32,
-    /// Where its gradients go.
+    /// The storage from which the gradients are allocated.
     storage: Storage,
 }
 
@@ -35,24 +37,26 @@ pub struct PulledRows {
     arrivals: Kept,
 }
 
-/// The gradients of a plan's rows, while they are being added up.
+/// The gradients of a plan's rows, while they are being summed.
 pub struct RowSums {
     plan: Arc<RowPlan>,
-    /// The records of each bucket.
+    /// For each bucket, the payload of its push: the rows, followed by their ids.
     blocks: Vec<Block>,
 }
 
-/// The gradients of some distinct ids, as a push sends them.
+/// The gradients of some distinct ids, in the form in which a push sends them.
 pub struct RowGradient {
     spec: Arc<KeySpec>,
     packed: Vec<Packed>,
 }
 
 impl Worker {
-    /// The plan has each of the `ids` once, in `row_order`. They cost least if they come so.
+    /// Routes `ids` to the buckets of table `key`. The plan has each id once, in `row_order`.
+    /// Planning is cheapest if `ids` is already in that form.
     #[doc(hidden)]
     pub fn plan_rows(&self, key: &Key, ids: &[u64]) -> Result<Arc<RowPlan>> {
-        let (spec, num_shards) = (self.spec(key)?, self.driver.job.num_shards());
+        let spec = self.spec(key)?;
+        let num_shards = self.driver.job.num_shards();
         if !spec.is_table() {
             invalid!("key {key} is no table");
         }
@@ -63,22 +67,22 @@ impl Worker {
 }
 
 impl RowPlan {
-    /// In the order of their rows.
+    /// Returns the distinct ids, in the order of their rows.
     pub fn ids(&self) -> &[u64] {
         self.routing.ids()
     }
 
-    /// Which of the ids each bucket has.
+    /// Returns the range of [`ids`](Self::ids) that each bucket holds.
     pub fn buckets(&self) -> &[Range<usize>] {
         self.routing.buckets()
     }
 
-    /// The size of one row.
+    /// Returns the size of one row.
     pub fn row_bytes(&self) -> usize {
         self.spec.layout.bytes()
     }
 
-    /// Gradients of zero.
+    /// Allocates a gradient of zero for each row.
     pub fn zeros(self: &Arc<Self>) -> Result<RowSums> {
         let records = |bucket: &Range<usize>| {
             let mut block = self.storage.alloc(bucket.len() * (self.row_bytes() + ID_BYTES))?;
@@ -93,16 +97,19 @@ impl RowPlan {
 }
 
 impl PulledRows {
-    /// Those of each bucket of the plan. They may have any alignment.
+    /// Returns the rows of each bucket of the plan. The bytes may have any alignment.
     pub fn buckets(&self) -> Result<Vec<Bytes>> {
-        let (mut arrivals, size) = (self.arrivals.lock(), self.plan.row_bytes());
+        let mut arrivals = self.arrivals.lock();
+        let size = self.plan.row_bytes();
         arrivals.sort_by_key(|arrival| arrival.bytes.start);
         let mut rest = &arrivals[..];
         let of_bucket = |bucket: &Range<usize>| {
             let count = rest.partition_point(|arrival| arrival.bytes.start < bucket.end * size);
             let rows = match rest.split_off(..count).unwrap_or_default() {
                 [only] => only.value.clone(),
-                all => Vec::from_iter(all.iter().map(|each| &each.value[..])).concat().into(),
+                several => {
+                    Vec::from_iter(several.iter().map(|piece| &piece.value[..])).concat().into()
+                }
             };
             if rows.len() != bucket.len() * size {
                 invalid!("the rows of table {} have not arrived", self.plan.spec.key);
@@ -114,14 +121,14 @@ impl PulledRows {
 }
 
 impl RowSums {
-    /// Those of each bucket of the plan.
+    /// Returns the gradient rows of each bucket of the plan.
     pub fn buckets_mut(&mut self) -> Result<Vec<&mut [u8]>> {
         let sizes = self.plan.buckets().iter().map(|bucket| bucket.len() * self.plan.row_bytes());
         let blocks = self.blocks.iter_mut().zip(sizes);
         blocks.map(|(block, size)| Ok(&mut block.bytes_mut()?[..size])).collect()
     }
 
-    /// Ends the adding.
+    /// Turns the sums into a gradient that can be pushed.
     pub fn finish(self) -> Result<RowGradient> {
         let RowPlan { spec, routing, .. } = &*self.plan;
         let mut packed = Vec::new();
@@ -136,7 +143,8 @@ impl RowSums {
 }
 
 impl RowGradient {
-    /// `rows` has the gradients of these plans of one table, one after the other. Those of one id are added.
+    /// Merges the gradients of several plans of one table. `rows` holds the plans' gradients one
+    /// after the other, and the rows of an id that is in several plans are added.
     pub fn new(plans: &[&RowPlan], rows: &[u8]) -> Result<Self> {
         let ids = Vec::from_iter(plans.iter().map(|plan| plan.ids())).concat();
         let Some(RowPlan { spec, num_shards, storage, .. }) =
@@ -149,7 +157,7 @@ impl RowGradient {
         Ok(Self { spec: spec.clone(), packed })
     }
 
-    /// Its rows, some at a time, in the order of their ids.
+    /// Returns the gradient's rows in chunks, in the order of their ids.
     pub fn rows(&self) -> impl Iterator<Item = &[u8]> {
         let size = self.spec.layout.bytes();
         self.packed.iter().map(move |packed| split_records(&packed.piece.payload, size).0)
@@ -157,13 +165,15 @@ impl RowGradient {
 }
 
 impl Transfer<'_> {
-    /// As `pull_rows_async`.
+    /// Like `pull_rows_async`, but leaves the rows in the buffers in which they arrive.
     #[doc(hidden)]
     pub fn pull_planned(self, plans: &[Arc<RowPlan>]) -> Result<(Pending, Vec<PulledRows>)> {
         let keys = Vec::from_iter(plans.iter().map(|plan| plan.spec.key.clone()));
         let catalog = self.admit(&keys, false, false)?;
         let entries = keys.iter().map(|key| catalog.entry(key)).collect::<Result<Vec<_>>>()?;
-        let (mut items, mut pulled, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut pulled = Vec::new();
+        let mut bytes = 0;
         for (entry, plan) in entries.iter().zip(plans) {
             let work = RowWork::Plain(RowVerb::Pull, plan.routing.requests());
             items.push(RowItem { key: entry.id, priority: self.highest_priority(), work });
@@ -178,17 +188,17 @@ impl Transfer<'_> {
         Ok((pending, pulled))
     }
 
-    /// As `push_rows`, for distinct tables and with a weight above 0.
+    /// Like `push_rows`. The tables must be distinct, and the weight must be above 0.
     #[doc(hidden)]
     pub fn push_gradients(self, gradients: &[&RowGradient]) -> Result<()> {
-        let keys = Vec::from_iter(gradients.iter().map(|each| each.spec.key.clone()));
+        let keys = Vec::from_iter(gradients.iter().map(|gradient| gradient.spec.key.clone()));
         let mut catalog = self.admit(&keys, true, true)?;
         let indices = keys.iter().map(|key| catalog.index(key)).collect::<Result<Vec<_>>>()?;
         catalog.check_not_held(&keys)?;
         catalog.check_has_resumed()?;
         if let Some(series) = self.series(&catalog) {
             drop(catalog);
-            let packed = gradients.iter().map(|each| each.packed.clone()).collect();
+            let packed = gradients.iter().map(|gradient| gradient.packed.clone()).collect();
             return self.packed_in_step(&series, &indices, packed, Verb::Push);
         }
         let updates = catalog.updates(indices.iter().map(|&index| catalog.at(index)))?;
@@ -198,10 +208,11 @@ impl Transfer<'_> {
             let pieces = gradient.packed.iter().map(|packed| packed.piece.clone()).collect();
             let push = self.take_turn(&mut catalog, [index].into_iter(), update);
             let work = RowWork::Push(push, Some(Ok(pieces)));
-            let (key, priority) = (catalog.at(index).id, self.highest_priority());
+            let key = catalog.at(index).id;
+            let priority = self.highest_priority();
             items.push(RowItem { key, priority, work });
         }
-        let bytes = gradients.iter().flat_map(|each| each.rows()).map(<[u8]>::len).sum();
+        let bytes = gradients.iter().flat_map(|gradient| gradient.rows()).map(<[u8]>::len).sum();
         let claim = self.worker.backlog.claim(keys.len(), bytes);
         let (caller, ..) = self.handles(&catalog, &keys, claim, false, true);
         let op = Op::new("push rows").in_turn(indices.iter().map(|&index| &catalog.at(index).turn));

@@ -92,15 +92,15 @@ pub struct Worker {
     driver: Running,
     default_mode: Mode,
     /// Whether several values of one key are summed on a GPU that holds one, and not on the host.
-sums_on_device: bool,
-catalog: Arc<Mutex<Catalog>>,
-allreduces: Allreduces,
-/// The latest value given to `set_call_site`.
-call_site: AtomicU64,
-num_workers: AtomicU32,
-own_series: OwnSeries,
-/// Every series that this store has created.
-series: Mutex<Vec<Weak<Series>>>,
+    sums_on_device: bool,
+    catalog: Arc<Mutex<Catalog>>,
+    allreduces: Allreduces,
+    /// The latest value given to `set_call_site`.
+    call_site: AtomicU64,
+    num_workers: AtomicU32,
+    own_series: OwnSeries,
+    /// Every series that this store has created.
+    series: Mutex<Vec<Weak<Series>>>,
     /// The bookmark and script state that a newcomer has fetched, kept while the job is in a later
     /// loop of steps than the newcomer's script has reached.
     found_place: Mutex<Option<(Bookmark, Bytes)>>,
@@ -134,9 +134,11 @@ impl Worker {
         sums_on_device: bool,
     ) -> Self {
         let num_workers = if driver.job.max_workers() > driver.job.first_workers {
-let workers = driver.job.workers.iter();
-workers.filter(|worker| worker.presence == Presence::Present).count() as u32
-} else { driver.job.first_workers };
+            let workers = driver.job.workers.iter();
+            workers.filter(|worker| worker.presence == Presence::Present).count() as u32
+        } else {
+            driver.job.first_workers
+        };
         Self {
             call_site: AtomicU64::new(0),
             num_workers: num_workers.into(),
@@ -240,7 +242,7 @@ workers.filter(|worker| worker.presence == Presence::Present).count() as u32
         }
         let shards = self.driver.health.job().one_shard_of_each_server();
         let recipient = Recipient::Controller(id);
-let body = Bytes::copy_from_slice(body);
+        let body = Bytes::copy_from_slice(body);
         let call = Call::Command { shards: shards.clone(), recipient, body };
         let Output { mut replies, .. } = self.call(call, []).output()?;
         let replies = shards.iter().filter_map(|shard| replies.remove(shard));
@@ -304,8 +306,8 @@ let body = Bytes::copy_from_slice(body);
     fn submit(&self, op: Op, caller: Caller, prepare: impl FnOnce() -> Call + Send + 'static) {
         self.driver.threads.add_current();
         let calls = self.driver.calls.clone();
-let busy = self.driver.threads.busy();
-let on_engine = self.on_engine.clone();
+        let busy = self.driver.threads.busy();
+        let on_engine = self.on_engine.clone();
         on_engine.fetch_add(1, Ordering::Relaxed);
         Engine::global().push(op.essential(), move || {
             calls.send(prepare(), caller);

@@ -17,17 +17,19 @@ use super::{Few, gradient};
 /// The values or the outputs of a call, as the caller has given them.
 pub(super) enum Given<'a> {
     Arrays(&'a [&'a NDArray]),
-    /// One for each key, and no key is repeated.
+    /// One array for each key. No key may be repeated.
     Borrowed(ForeignArrays),
 }
 
-/// The same, found by the places of their keys among the members of a [`KeyList`].
+/// Values or outputs that have been checked. They are looked up by their key's place, which is its
+/// index among the members of a [`KeyList`].
 pub(super) enum Operands {
     Arrays(Vec<Few<NDArray>>),
     Borrowed(ForeignArrays, Arc<KeyList>),
 }
 
 impl Given<'_> {
+    /// Checks each array against the layout of its key.
     pub(super) fn check(self, catalog: &Catalog, list: &Arc<KeyList>) -> Result<Operands> {
         let check = |place: usize, got: &Layout| {
             let spec = &catalog.at(list.members[place].index).spec;
@@ -51,10 +53,9 @@ impl Given<'_> {
                 if !list.is_distinct() || arrays.layouts().len() != list.keys.len() {
                     invalid!("borrowed arrays need a key of their own each");
                 }
-                list.places
-                    .iter()
-                    .zip(arrays.layouts())
-                    .try_for_each(|(&place, layout)| check(place, layout))?;
+                for (&place, layout) in list.places.iter().zip(arrays.layouts()) {
+                    check(place, layout)?;
+                }
                 Ok(Operands::Borrowed(arrays, list.clone()))
             }
         }
@@ -62,7 +63,7 @@ impl Given<'_> {
 }
 
 impl Operands {
-    /// Those that the engine must know of.
+    /// Returns the arrays that the engine tracks, which excludes borrowed ones.
     pub(super) fn arrays(&self) -> impl Iterator<Item = &NDArray> {
         let arrays = if let Self::Arrays(arrays) = self { &arrays[..] } else { &[] };
         arrays.iter().flatten()
@@ -83,39 +84,40 @@ impl Gradients {
         }
     }
 
-    /// Shows `read` the gradient of the key at `place`.
+    /// Calls `read` with the gradient of the key at `place`.
     pub(super) fn read<T>(&self, place: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
         Ok(match self {
             Self::Arrays { values, sums_on_device } => {
-                read(&gradient::of(&values[place], *sums_on_device)?)
+                read(&gradient::to_bytes(&values[place], *sums_on_device)?)
             }
             Self::Borrowed(arrays, list) => read(arrays.bytes(list.members[place].position)),
         })
     }
 
-    /// The gradients of the keys at `places`, one after the other. That of a single key is not copied.
+    /// Returns the gradients of the keys at `places`, concatenated. The gradient of a single key is
+    /// not copied.
     pub(super) fn of_run(&self, places: Range<usize>) -> Result<Bytes> {
         match self {
             Self::Arrays { values, sums_on_device } => {
-                let mut each = values[places]
+                let mut gradients = values[places]
                     .iter()
-                    .map(|values| gradient::of(values, *sums_on_device))
+                    .map(|values| gradient::to_bytes(values, *sums_on_device))
                     .collect::<Result<Few<_>>>()?;
-                if each.len() == 1 {
-                    Ok(each.remove(0))
+                if gradients.len() == 1 {
+                    Ok(gradients.remove(0))
                 } else {
-                    pack(each.iter().map(|bytes| &bytes[..]))
+                    concatenate(gradients.iter().map(|bytes| &bytes[..]))
                 }
             }
             Self::Borrowed(arrays, list) => match &list.members[places] {
                 [only] => Ok(arrays.lend(only.position)),
-                members => pack(members.iter().map(|member| arrays.bytes(member.position))),
+                members => concatenate(members.iter().map(|member| arrays.bytes(member.position))),
             },
         }
     }
 }
 
-fn pack<'a>(parts: impl Iterator<Item = &'a [u8]> + Clone) -> Result<Bytes> {
+fn concatenate<'a>(parts: impl Iterator<Item = &'a [u8]> + Clone) -> Result<Bytes> {
     let mut block = Context::Cpu.storage()?.alloc(parts.clone().map(<[u8]>::len).sum())?;
     let mut rest = block.bytes_mut()?;
     for part in parts {

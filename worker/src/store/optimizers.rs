@@ -66,6 +66,6 @@ impl Worker {
     /// Locks the catalog in order to change its settings, which a reader may not do.
     fn settings(&self) -> Result<MutexGuard<'_, Catalog>> {
         self.check_is_member()?;
-Ok(self.catalog.lock())
+        Ok(self.catalog.lock())
     }
 }

@@ -21,16 +21,17 @@ use super::pending::Resolver;
 use super::routing::Routing;
 use crate::client::{Arrival, Output};
 
-/// Outputs of this size in all would not stay in a core's cache anyway.
+/// Outputs of this total size would not stay in a core's cache anyway, so they are written past it.
 const UNCACHED_BYTES: usize = 8 << 20;
 
+/// The memory into which one call's values are written.
 pub(super) struct Outputs {
     memory: Memory,
     are_large: bool,
     checksums: Option<Checksums>,
 }
 
-/// For each key of a call, by its place: the checksum of what has been written to its output.
+/// The checksum of what has been written to each key's output, indexed by the key's place.
 pub(super) type Checksums = Arc<Mutex<Vec<u64>>>;
 
 enum Memory {
@@ -38,15 +39,18 @@ enum Memory {
     Borrowed(ForeignArrays, Arc<KeyList>),
 }
 
-/// The fields are dropped in this order: blocks must be back before the operation completes.
+/// Outputs that are arrays of the engine.
+///
+/// The order of the fields matters, as they are dropped in it: the blocks must be released before
+/// the operation completes.
 #[derive(Default)]
 struct Arrays {
     blocks: Vec<Exclusive>,
     /// For each key of the call, the block, bytes and type of each of its outputs.
     places: Vec<Few<(usize, Range<usize>, DType)>>,
     undelivered_bytes: usize,
-    /// Values for outputs on a GPU, each with its block and offset. The driver's thread must not wait for
-    /// a device, so they go up at the end.
+    /// Values for outputs on a GPU, each with its block and offset. They are uploaded when the call
+    /// ends, because the driver's thread must not wait for a device.
     uploads: Vec<(usize, usize, Bytes)>,
     completion: Option<Completion>,
 }
@@ -64,12 +68,15 @@ impl Outputs {
         }
     }
 
-    /// These are part of a whole model's, which does not stay in the cache if it has so many `bytes`.
+    /// Marks these outputs as belonging to a model of `bytes` in total, whose size then decides
+    /// whether they are written past the cache. With `checksums`, what is written is also
+    /// checksummed.
     pub(super) fn of_model(self, bytes: usize, checksums: Option<Checksums>) -> Self {
         Self { are_large: bytes >= UNCACHED_BYTES, checksums, ..self }
     }
 
-    /// Takes the outputs of each key, inside the operation that writes them.
+    /// Takes exclusive access to the outputs of each key. Call this inside the engine operation
+    /// that writes them.
     pub(super) fn take(completion: Completion, outputs: &[Few<NDArray>]) -> Result<Self> {
         match Arrays::take(outputs) {
             Ok(arrays) => Ok(Self {
@@ -84,8 +91,10 @@ impl Outputs {
         }
     }
 
+    /// Copies or decodes a bucket's value into the outputs of its keys.
     pub(super) fn write(&mut self, Arrival { keys, bytes, value, codec }: Arrival) {
-        let (is_run, mut rest) = (keys.len() > 1, &value[..]);
+        let is_run = keys.len() > 1;
+        let mut rest = &value[..];
         let put = if self.are_large {
             copy_past_cache
         } else {
@@ -95,11 +104,14 @@ impl Outputs {
         for place in keys {
             let bytes = if is_run { 0..self.memory.size(place) } else { bytes.clone() };
             let own = if is_run { rest.split_off(..bytes.len()).unwrap_or_default() } else { rest };
-            let (start, mut sum) = (bytes.start, checksums.as_mut().map(|all| &mut all[place]));
+            let start = bytes.start;
+            let mut sum = checksums.as_mut().map(|all| &mut all[place]);
             self.memory.fill(place, bytes, |target, dtype| match (codec, &mut sum) {
                 (Some(codec), sum) => {
                     codec.decode(dtype, own, target);
-                    sum.iter_mut().for_each(|sum| **sum ^= checksum(start, target));
+                    if let Some(sum) = sum {
+                        **sum ^= checksum(start, target);
+                    }
                 }
                 (None, None) => put(own, target),
                 (None, Some(sum)) => {
@@ -113,7 +125,7 @@ impl Outputs {
         }
     }
 
-    /// Puts each row where the call has asked for its id.
+    /// Copies each row to every position at which the call listed its id.
     pub(super) fn write_rows(
         &mut self,
         Arrival { keys, bytes, value, .. }: Arrival,
@@ -150,7 +162,7 @@ impl Outputs {
 }
 
 impl Memory {
-    /// That of the key at `place`.
+    /// Returns the size of an output of the key at `place`.
     fn size(&self, place: usize) -> usize {
         match self {
             Self::Arrays(arrays) => {
@@ -160,7 +172,7 @@ impl Memory {
         }
     }
 
-    /// Has `write` fill these `bytes` of each output of the key at `place`.
+    /// Calls `write` to fill the range `bytes` of each output of the key at `place`.
     fn fill(&mut self, place: usize, bytes: Range<usize>, mut write: impl FnMut(&mut [u8], DType)) {
         let Arrays { blocks, places, undelivered_bytes, uploads, .. } = match self {
             Self::Arrays(arrays) => arrays,
@@ -186,9 +198,11 @@ impl Memory {
 }
 
 impl Arrays {
-    /// Some of them may be views of one block.
+    /// Takes the block of each output. Several outputs may be views of one block, which is taken
+    /// only once.
     fn take(outputs: &[Few<NDArray>]) -> Result<Self> {
-        let (mut arrays, mut taken) = (Self::default(), HashMap::with_capacity(outputs.len()));
+        let mut arrays = Self::default();
+        let mut taken = HashMap::with_capacity(outputs.len());
         for outs in outputs {
             let place = |out: &NDArray| {
                 let block = match taken.entry(out.var().id()) {
@@ -213,14 +227,17 @@ impl Arrays {
         });
         let is_whole = uploaded.is_ok() && undelivered_bytes == 0;
         let result = uploaded.and(result);
-        // After a skipped round the outputs hold valid weights, and work on them must go on.
-        let cut_short = result.as_ref().err().filter(|_| !is_whole).cloned();
-        if cut_short.is_none() {
-            blocks.drain(..).for_each(Exclusive::complete);
+        // Only outputs that were not written in full get the error. After a skipped round they hold
+        // valid weights, and work on them must continue.
+        let output_error = result.as_ref().err().filter(|_| !is_whole).cloned();
+        if output_error.is_none() {
+            for block in blocks.drain(..) {
+                block.complete();
+            }
         }
         drop(blocks);
         let fault = completion
-            .and_then(|completion| completion.finish_with_fault(cut_short.map_or(Ok(()), Err)));
+            .and_then(|completion| completion.finish_with_fault(output_error.map_or(Ok(()), Err)));
         resolver.resolve(result, fault);
     }
 }

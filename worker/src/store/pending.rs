@@ -108,7 +108,7 @@ impl Pending {
     pub(super) fn new(worker: &Worker, guard: Option<WaitGuard>) -> (Resolver, Self) {
         let (sender, resolution) = oneshot::channel();
         let unclaimed = worker.unclaimed.clone();
-let threads = worker.driver.threads.clone();
+        let threads = worker.driver.threads.clone();
         let resolver = Resolver { sender, unclaimed: Some(unclaimed.clone()) };
         (resolver, Self { resolution, unclaimed, threads, guard })
     }
@@ -143,13 +143,15 @@ let threads = worker.driver.threads.clone();
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>) -> Poll<Result<Output>> {
-        if let Some(guard) = self.guard.take() { guard.check()?; }
-let Ok(mut resolution) = ready!(Pin::new(&mut self.resolution).poll(context)) else {
-return Poll::Ready(Err(Error::Closed));
-};
+        if let Some(guard) = self.guard.take() {
+            guard.check()?;
+        }
+        let Ok(mut resolution) = ready!(Pin::new(&mut self.resolution).poll(context)) else {
+            return Poll::Ready(Err(Error::Closed));
+        };
         // The caller gets the error from here, so the outputs must not report it a second time.
-let _ = resolution.fault.take().and_then(|fault| fault.raise());
-Poll::Ready(resolution.result.take().unwrap_or(Err(Error::Closed)))
+        let _ = resolution.fault.take().and_then(|fault| fault.raise());
+        Poll::Ready(resolution.result.take().unwrap_or(Err(Error::Closed)))
     }
 }
 

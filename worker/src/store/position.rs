@@ -1,5 +1,5 @@
-//! Where a worker is in the script that all workers run. That names its barriers and gathers, so that a newcomer
-//! gives each the name that the others do.
+//! Tracks a worker's position in the script that all workers run. Barriers and gathers are named by
+//! their position, so a newcomer can give each one the same name as the other workers do.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,39 +12,43 @@ use gradmill_proto::journal::SETUP;
 use super::catalog::Catalog;
 use crate::client::Resumed;
 
-/// The last position of each loop of steps is that of the code after it.
+/// Each loop of steps has a range of positions. The last one in that range, at this offset, stands
+/// for the code after the loop.
 const AFTER_LOOP: u64 = Mark::FIRST_LOOP - 1;
 
-const MOST_LOOPS: u64 = u64::MAX / Mark::FIRST_LOOP - 1;
+const MAX_LOOPS: u64 = u64::MAX / Mark::FIRST_LOOP - 1;
 
-/// What moves the position on. In a job that no worker can join, it stays in the setup.
+/// What advances the position. In a job that no worker can join, the position stays at the setup.
 #[derive(Debug, Default)]
 pub(super) enum Progress {
     #[default]
     Setup,
-    /// The pushes of these keys, which are those with rounds of the ones that `resume_round` has named.
+    /// The pushes of these keys: the keys given to `resume_round` that have rounds.
     Rounds(Vec<Key>),
-    /// The iterations of `steps`, which have come to this position.
+    /// The iterations of `steps`, which have reached this position.
     Steps(u64),
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Position {
     pub(super) progress: Progress,
-    /// Whether this is a newcomer that has yet to find where the job is.
+    /// Whether this worker is a newcomer that has yet to find out where the job is.
     pub(super) is_catching_up: bool,
-    /// How many turns each named key was ahead of the last at `resume_round`, as by a broadcast in the setup.
-    pub(super) leads: Vec<u64>,
-    /// The position of the latest gather, and the index of the next one there.
+    /// For each key of `Progress::Rounds`, how many turns it was ahead of the key with the fewest
+    /// when `resume_round` was called. A broadcast in the setup can put a key ahead.
+    pub(super) turn_offsets: Vec<u64>,
+    /// The position of the latest gather, and the index of the next gather at that position.
     pub(super) next_gather: (u64, u64),
-    /// For a newcomer under `steps`: how far the job has come with keys that this script has yet to create.
+    /// For a newcomer under `steps`: the job's progress with keys that this script has yet to
+    /// create.
     pub(super) later_keys: BTreeMap<KeyId, Resumed>,
-    /// The rest is for a newcomer under `resume_round`. Barriers and broadcasts before this position go by
-    /// without it.
-    pub(super) first: u64,
-    /// The position of its first round, until it knows the index of a gather there.
+    /// For a newcomer under `resume_round`: the first position at which it takes part in barriers
+    /// and broadcasts. Earlier ones complete without it.
+    pub(super) first_attended: u64,
+    /// For a newcomer under `resume_round`: the position of its first round, until it has learnt
+    /// the index of a gather there.
     pub(super) seeks_at: Option<u64>,
-    /// The keys on which it has taken part in a broadcast.
+    /// For a newcomer under `resume_round`: the keys on which it has taken part in a broadcast.
     pub(super) joined: BTreeSet<KeyId>,
 }
 
@@ -53,16 +57,17 @@ impl Position {
         Self { is_catching_up: is_newcomer, ..Self::default() }
     }
 
-    /// How many loops of steps the script has begun.
+    /// Returns how many loops of steps the script has begun.
     pub(super) fn loops(&self) -> u64 {
         if let Progress::Steps(position) = self.progress { loop_of(position) } else { 0 }
     }
 
     pub(super) fn begin_loop(&mut self) {
-        self.progress = Progress::Steps((self.loops() + 1).min(MOST_LOOPS) * Mark::FIRST_LOOP);
+        self.progress = Progress::Steps((self.loops() + 1).min(MAX_LOOPS) * Mark::FIRST_LOOP);
     }
 
-    /// Without a number, all iterations of the loop have one position.
+    /// Moves to the iteration of step `number`. Without a number, all iterations of the loop share
+    /// one position.
     pub(super) fn begin_iteration(&mut self, number: Option<u64>) {
         let within = number.map_or(0, |number| number.saturating_add(1).min(AFTER_LOOP - 1));
         self.progress = Progress::Steps(self.loops() * Mark::FIRST_LOOP + within);
@@ -75,7 +80,7 @@ impl Position {
     }
 }
 
-/// Which loop of steps a position is in or after, counted from 1.
+/// Returns the loop of steps that `position` is in or after, counted from 1.
 pub(super) fn loop_of(position: u64) -> u64 {
     position / Mark::FIRST_LOOP
 }
@@ -94,14 +99,16 @@ impl Catalog {
         }
     }
 
-    /// Under `resume_round`: whether it has pushed some of the next round already.
+    /// Returns whether this worker, under `resume_round`, has already pushed a part of the next
+    /// round.
     pub(super) fn is_mid_round(&self) -> bool {
         let Progress::Rounds(keys) = &self.position.progress else { return false };
-        self.leads() != self.position.leads
+        self.turn_offsets() != self.position.turn_offsets
             || keys.iter().any(|key| self.entry(key).is_ok_and(|clock| clock.has_open_step))
     }
 
-    pub(super) fn leads(&self) -> Vec<u64> {
+    /// Returns how many turns each key of `Progress::Rounds` is ahead of the key with the fewest.
+    pub(super) fn turn_offsets(&self) -> Vec<u64> {
         let least = self.named_turns().min().unwrap_or(0);
         self.named_turns().map(|turns| turns - least).collect()
     }
@@ -112,26 +119,31 @@ impl Catalog {
         keys.iter().filter_map(|key| Some(self.entry(key).ok()?.turns))
     }
 
-    /// Whether `resume_round` or `steps` has been called in a job that survives the loss of workers.
+    /// Returns whether `resume_round` or `steps` has been called, in a job that survives the loss
+    /// of workers.
     pub(super) fn is_past_setup(&self) -> bool {
         !matches!(self.position.progress, Progress::Setup)
     }
 
+    /// Returns whether the position follows the rounds of `resume_round`.
     pub(super) fn goes_by_rounds(&self) -> bool {
         matches!(self.position.progress, Progress::Rounds(_))
     }
 
-    /// Whether the job has done this part of the script without this worker, or does so.
+    /// Returns whether the job runs this part of the script without this worker, or has already
+    /// done so.
     pub(super) fn is_excused(&self) -> bool {
-        self.position.is_catching_up || self.position() < self.position.first
+        self.position.is_catching_up || self.position() < self.position.first_attended
     }
 
-    /// That of a broadcast, unless its round waits for every worker.
+    /// Returns the position that a broadcast carries, or `None` if its round must wait for every
+    /// worker.
     pub(super) fn position_of_collective(&self) -> Option<u64> {
         self.goes_by_rounds().then(|| self.position())
     }
 
-    /// Until then, a newcomer's pushes would be taken for repeats, and vanish.
+    /// Fails if this newcomer has not found its place in the job yet. Until it has, the servers
+    /// would take its pushes for resends, and silently drop them.
     pub(super) fn check_has_resumed(&self) -> Result<()> {
         if self.position.is_catching_up {
             invalid!(

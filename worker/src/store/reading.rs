@@ -31,8 +31,10 @@ impl Worker {
             keys.iter().find(|key| catalog.entry(key).is_err())
         };
         if self.is_reader() && first_unknown().is_some() {
-self.discover()?;
-if let Some(key) = first_unknown() { return Err(Error::NoSuchKey { key: key.clone() }); }
+            self.discover()?;
+            if let Some(key) = first_unknown() {
+                return Err(Error::NoSuchKey { key: key.clone() });
+            }
         }
         Ok(self.catalog.lock())
     }

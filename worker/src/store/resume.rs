@@ -1,4 +1,4 @@
-//! `resume_round`, by which a newcomer goes on with a loop of plain rounds.
+//! `resume_round`, with which a newcomer takes over in a loop of plain rounds.
 
 use std::collections::BTreeSet;
 
@@ -13,15 +13,18 @@ use crate::CallName;
 use crate::client::Call;
 
 impl Worker {
-    /// Returns the round at which this worker's loop starts: 0 in a fresh job, that of the checkpoint
-    /// after a `load`, and for a worker that has taken a lost one's place, where the job now is.
+    /// Returns the round at which this worker's loop starts. That is 0 in a fresh job, the
+    /// checkpoint's round after a `load`, and the job's current round for a worker that replaces a
+    /// lost one.
     ///
-    /// Every worker calls it once, after its setup and with the keys that it pushes at every step.
-    /// Pull them next, as a replacement then gets the weights that this round starts from.
+    /// Every worker calls this once, after its setup and with the keys that it pushes at every
+    /// step. Pull those keys next, so that a replacement gets the weights that this round starts
+    /// from.
     pub fn resume_round(&self, keys: impl Keys) -> Result<u64> {
         let _name = CallName::set("resume_round");
         self.check_is_member()?;
-        let (mut keys, catalog) = (keys.into_keys(), self.catalog.lock());
+        let mut keys = keys.into_keys();
+        let catalog = self.catalog.lock();
         let named = keys.iter().map(|key| catalog.entry(key).map(|entry| (entry.id, entry.pushes)));
         let named = named.collect::<Result<Vec<_>>>()?;
         let Some(own_round) = named.iter().map(|(_, step)| *step).min() else {
@@ -31,18 +34,20 @@ impl Worker {
             return Ok(own_round);
         }
         drop(catalog);
-        for series in self.all_series().iter().filter(|_| self.is_replacement()) {
-            series.find(self)?;
+        if self.is_replacement() {
+            for series in self.all_series() {
+                series.find(self)?;
+            }
         }
         let catalog = self.catalog.lock();
-        let is_named = BTreeSet::from_iter(named.iter().map(|(id, _)| *id));
+        let named_ids = BTreeSet::from_iter(named.iter().map(|(id, _)| *id));
         let others =
-            catalog.entries().map(|entry| entry.id).filter(|id| !is_named.contains(id)).collect();
+            catalog.entries().map(|entry| entry.id).filter(|id| !named_ids.contains(id)).collect();
         let first_key = named[0].0;
         let call = if self.is_replacement() {
             Call::Resume { named, others }
         } else {
-            Call::EndSetup(Some(Vec::from_iter(is_named)))
+            Call::EndSetup(Some(Vec::from_iter(named_ids)))
         };
         let pending = self.call(call, catalog.entries().map(|entry| &entry.turn));
         drop(catalog);
@@ -52,40 +57,44 @@ impl Worker {
         catalog.take_up(&resumed);
         keys.retain(|key| catalog.entry(key).is_ok_and(|entry| entry.spec.mode.has_rounds()));
         let has_rounds = !keys.is_empty();
-        (catalog.position.progress, catalog.position.is_catching_up) =
-            (Progress::Rounds(keys), false);
-        catalog.position.leads = catalog.leads();
+        catalog.position.progress = Progress::Rounds(keys);
+        catalog.position.is_catching_up = false;
+        catalog.position.turn_offsets = catalog.turn_offsets();
         catalog.position.seeks_at = self.is_replacement().then(|| catalog.position());
         if self.is_replacement() && has_rounds && self.max_workers() > 1 {
-            catalog.position.first = catalog.position() + 1;
+            catalog.position.first_attended = catalog.position() + 1;
         }
-        Ok(resumed.iter().find(|each| each.key == first_key).map_or(own_round, |each| each.step))
+        let first = resumed.iter().find(|counts| counts.key == first_key);
+        Ok(first.map_or(own_round, |counts| counts.step))
     }
 
-    /// Whether this worker joined after the start: in the place of one that was lost or has left, or as one more.
+    /// Returns whether this worker joined after the job's start, either in the place of a worker
+    /// that was lost or has left, or as an additional one.
     pub fn is_replacement(&self) -> bool {
         self.driver.job.is_for_newcomer()
     }
 
-    /// Whether the job has done this part of the script without this worker, or does so.
+    /// Returns whether the job runs this part of the script without this worker, or has already
+    /// done so.
     #[doc(hidden)]
     pub fn is_excused(&self) -> bool {
         self.catalog.lock().is_excused()
     }
 
-    /// Whether the job can lose a worker, and go on.
+    /// Returns whether the job can continue after losing a worker.
     #[doc(hidden)]
     pub fn survives_workers(&self) -> bool {
         self.driver.job.on_worker_loss != OnWorkerLoss::Fail
     }
 
-    /// Whether it does so by waiting for a replacement.
+    /// Returns whether the job waits for a lost worker to be replaced.
     #[doc(hidden)]
     pub fn waits_for_replacements(&self) -> bool {
         self.driver.job.on_worker_loss == OnWorkerLoss::Wait
     }
 
-    /// Whether this worker takes part in a broadcast on `keys` now. If so, it knows their rounds.
+    /// Returns whether this worker takes part in a broadcast on `keys` at this point of the script.
+    /// If it does, it has also caught up with those keys' rounds.
     pub(super) fn takes_part(&self, keys: &[Key]) -> Result<bool> {
         let mut catalog = self.catalog.lock();
         if !self.is_replacement() || !catalog.goes_by_rounds() {

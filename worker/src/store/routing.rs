@@ -95,17 +95,17 @@ impl Routing {
     /// bounds.
     pub(super) fn new(given: &[u64], spec: &KeySpec, num_shards: u32) -> Self {
         let sorted = if spec.is_table() {
-let is_in_order = given.iter().map(|&id| row_order(id)).is_sorted_by(|a, b| a < b);
-if is_in_order { None } else { Some(in_row_order(given)) }
-} else {
-let mut sorted = Vec::from_iter(given.iter().copied().zip(0..));
-sorted.sort_unstable();
-Some(sorted)
-};
+            let is_in_order = given.iter().map(|&id| row_order(id)).is_sorted_by(|a, b| a < b);
+            if is_in_order { None } else { Some(in_row_order(given)) }
+        } else {
+            let mut sorted = Vec::from_iter(given.iter().copied().zip(0..));
+            sorted.sort_unstable();
+            Some(sorted)
+        };
         let positions = sorted.map(Positions::new);
         let ids = positions.as_ref().map_or_else(|| given.to_vec(), Positions::distinct_ids);
         let count = spec.buckets(num_shards);
-let dtype = spec.layout.dtype();
+        let dtype = spec.layout.dtype();
         let first_of = |partition| ids.partition_point(|&id| partition_of(id) < partition);
         let bucket = |index| {
             let partitions = partitions_in(index, count);
@@ -137,17 +137,17 @@ let dtype = spec.layout.dtype();
     pub(super) fn places(&self, bytes: Range<usize>) -> Vec<(Range<usize>, usize)> {
         let Some(positions) = &self.positions else { return vec![(0..bytes.len(), bytes.start)] };
         let mut distinct = bytes.start / self.row_bytes;
-let mut offset_in_row = bytes.start % self.row_bytes;
-let mut start = 0;
-let mut places = Vec::with_capacity(bytes.len() / self.row_bytes);
+        let mut offset_in_row = bytes.start % self.row_bytes;
+        let mut start = 0;
+        let mut places = Vec::with_capacity(bytes.len() / self.row_bytes);
         while start < bytes.len() {
-            let end = bytes.len().min(start + self.row_bytes ;
+            let end = bytes.len().min(start + self.row_bytes - offset_in_row);
             for position in positions.of(distinct) {
                 places.push((start..end, position * self.row_bytes + offset_in_row));
             }
             distinct += 1;
-offset_in_row = 0;
-start = end;
+            offset_in_row = 0;
+            start = end;
         }
         places
     }
@@ -199,7 +199,9 @@ start = end;
             self.merge(0..self.ids.len(), rows, repeats, merged.bytes_mut()?)?;
             return Ok(self.cut_runs(merged.bytes()?, Content::Data));
         };
-        if repeats == Repeats::LastWins && let Some(storage) = self.storage {
+        if repeats == Repeats::LastWins
+            && let Some(storage) = self.storage
+        {
             let largest = magnitude(self.dtype, [rows]);
             if largest.is_finite() && largest > storage.largest() {
                 invalid!(
@@ -229,8 +231,8 @@ start = end;
         merged: &mut [u8],
     ) -> Result<()> {
         let cpu = Context::Cpu.device()?;
-let dtype = self.dtype;
-let size = self.row_bytes;
+        let dtype = self.dtype;
+        let size = self.row_bytes;
         let Some(positions) = &self.positions else {
             merged.copy_from_slice(&rows[distinct.start * size..distinct.end * size]);
             return Ok(());
@@ -248,9 +250,16 @@ let size = self.row_bytes;
             }
             let terms = group.map(|at| RowTerm { row: row(at), weight: 1.0, place: 0 });
             sum_rows(dtype, terms, None, total.bytes_mut()?);
-            if dtype == dtype.wide() { target.copy_from_slice(total.bytes()?); } else {
-cpu.cast(&mut [Cast { source: total.span(), from: dtype.wide(), target: target.into(), to: dtype }])?;
-}
+            if dtype == dtype.wide() {
+                target.copy_from_slice(total.bytes()?);
+            } else {
+                cpu.cast(&mut [Cast {
+                    source: total.span(),
+                    from: dtype.wide(),
+                    target: target.into(),
+                    to: dtype,
+                }])?;
+            }
         }
         Ok(())
     }
@@ -274,12 +283,12 @@ cpu.cast(&mut [Cast { source: total.span(), from: dtype.wide(), target: target.i
     fn cut_runs(&self, merged: &[u8], content: Content) -> Vec<Piece> {
         let starts = self.ids.iter().map(|&id| id as usize * self.row_bytes);
         // Each piece has its slice, its bytes of the distinct rows, and its payload.
-let mut pieces = Vec::<(usize, Range<usize>, Vec<u8>)>::new();
-let mut done = 0;
+        let mut pieces = Vec::<(usize, Range<usize>, Vec<u8>)>::new();
+        let mut done = 0;
         for mut run in runs::join(starts.map(|start| start..start + self.row_bytes)) {
             while !run.is_empty() {
                 let slice = run.start / SLICE_BYTES;
-let start = run.start % SLICE_BYTES;
+                let start = run.start % SLICE_BYTES;
                 let length = run.len().min(SLICE_BYTES - start);
                 let same_slice = pieces.pop_if(|(last, ..)| *last == slice);
                 let (_, bytes, mut payload) = same_slice.unwrap_or((slice, done..done, Vec::new()));
@@ -288,7 +297,7 @@ let start = run.start % SLICE_BYTES;
                     payload.extend(&merged[done..][..length]);
                 }
                 done += length;
-run.start += length;
+                run.start += length;
                 pieces.push((slice, bytes.start..done, payload));
             }
         }

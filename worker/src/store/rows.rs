@@ -1,4 +1,4 @@
-//! The verbs on rows: of embedding tables, and of ordinary keys.
+//! The verbs that work on rows, both of embedding tables and of ordinary keys.
 
 use std::sync::Arc;
 
@@ -13,14 +13,15 @@ use gradmill_common::{Result, invalid};
 use gradmill_proto::data::RowVerb;
 
 use super::arguments::repeated;
+use super::catalog::Entry;
 use super::routing::{Repeats, Routing};
 use super::{Arrays, Ids, Keys, Pending, TableOptions, Transfer, Worker, gradient};
 use crate::client::{Call, Delivery, RowItem, RowWork};
 
-/// What a pull gives for an id that has no row in its table. Parses from `init` and `zeros`.
+/// What a pull returns for an id that has no row in its table. Parses from `init` and `zeros`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Missing {
-    /// The row that it would start from.
+    /// The initial value that the row would have.
     #[default]
     Initial,
     /// Zeros.
@@ -39,9 +40,9 @@ impl std::str::FromStr for Missing {
     }
 }
 
-/// The rows of an ordinary key are the indices of its first dimension. An array of rows has one for
-/// each id: its last dimensions are those of a row, and the others may have any shape. A list of
-/// keys takes a list of ids and a list of arrays, in one round trip.
+/// The rows of an ordinary key are the indices of its first dimension. An array of rows has one row
+/// for each id: its last dimensions are those of a row, and the others may have any shape. With a
+/// list of keys, a verb takes a list of ids and a list of arrays, and needs only one round trip.
 impl Worker {
     /// Creates embedding tables, whose rows have any `u64` as their id. Every worker calls this.
     pub fn init_table(&self, keys: impl Keys, options: TableOptions) -> Result<()> {
@@ -58,7 +59,8 @@ impl Worker {
         )
     }
 
-    /// Reads rows in the order of `ids`, after all of this worker's earlier pushes have taken effect.
+    /// Reads rows in the order of `ids`, after all of this worker's earlier pushes have taken
+    /// effect.
     pub fn pull_rows<'a>(
         &self,
         keys: impl Keys,
@@ -68,7 +70,7 @@ impl Worker {
         self.transfer().pull_rows(keys, ids, outs)
     }
 
-    /// As [`pull_rows`](Self::pull_rows), without waiting. Reading `outs` waits for it.
+    /// Like [`pull_rows`](Self::pull_rows), but does not wait. Reading `outs` waits for the pull.
     pub fn pull_rows_async<'a>(
         &self,
         keys: impl Keys,
@@ -86,14 +88,15 @@ impl Worker {
         Ok(out)
     }
 
+    /// Allocates an array for `count` rows of `key`.
     #[doc(hidden)]
     pub fn empty_rows(&self, key: &Key, count: usize) -> Result<NDArray> {
         let spec = self.spec(key)?;
         NDArray::empty(&[&[count], spec.row_shape()].concat(), spec.layout.dtype())
     }
 
-    /// Contributes to the keys' next round, as [`push`](Self::push) does. The rows of a repeated
-    /// id are added. With no ids it still counts, and advances the optimizer's step.
+    /// Contributes to the keys' next round, as [`push`](Self::push) does. The rows of a repeated id
+    /// are added. A push with no ids still counts, and advances the optimizer's step.
     pub fn push_rows<'a>(
         &self,
         keys: impl Keys,
@@ -103,9 +106,9 @@ impl Worker {
         self.transfer().push_rows(keys, ids, gradients)
     }
 
-    /// Overwrites rows of tables, outside any round, and waits for that. They keep their optimizer
-    /// state. Of the rows of a repeated id, the last wins. In a step, this takes effect with the commit, after
-    /// the update.
+    /// Overwrites rows of tables outside any round, and waits until that is done. The rows keep
+    /// their optimizer state. If an id is repeated, its last row wins. In a step, this takes effect
+    /// with the commit, after the update.
     pub fn set_rows<'a>(
         &self,
         keys: impl Keys,
@@ -121,8 +124,9 @@ impl Worker {
         self.without_delivery(started?.wait())
     }
 
-    /// Removes rows of tables with their optimizer state, outside any round, and waits for that. Their ids are
-    /// then as if they had never been pushed. In a step, this takes effect with the commit, after the update.
+    /// Removes rows of tables and their optimizer state outside any round, and waits until that is
+    /// done. Their ids then behave as if they had never been pushed. In a step, this takes effect
+    /// with the commit, after the update.
     pub fn delete_rows<'a>(&self, keys: impl Keys, ids: impl Ids<'a>) -> Result<()> {
         let started =
             self.transfer().start_rows(Verb::Delete, keys.into_keys(), ids.into_ids(), Vec::new());
@@ -139,7 +143,7 @@ pub(super) enum Verb {
 }
 
 impl Transfer<'_> {
-    /// What its pulls of rows give for the ids that have none.
+    /// Sets what a pull of rows returns for the ids that have no row.
     pub fn missing(mut self, missing: Missing) -> Self {
         self.missing = missing;
         self
@@ -187,6 +191,7 @@ impl Transfer<'_> {
             .map(drop)
     }
 
+    /// Checks a call on rows and starts it, either in the open step or on the engine.
     fn start_rows(
         self,
         verb: Verb,
@@ -194,7 +199,8 @@ impl Transfer<'_> {
         ids: Vec<&[u64]>,
         arrays: Vec<&NDArray>,
     ) -> Result<Pending> {
-        let (worker, is_pull) = (self.worker, matches!(verb, Verb::Pull { .. }));
+        let worker = self.worker;
+        let is_pull = matches!(verb, Verb::Pull { .. });
         if verb == Verb::Delete && ids.len() != keys.len() {
             invalid!("got {} keys and {} lists of ids; give one of each", keys.len(), ids.len());
         }
@@ -223,10 +229,12 @@ impl Transfer<'_> {
         if verb != (Verb::Pull { will_wait: false }) {
             catalog.check_not_held(&keys)?;
         }
-        if let Some(key) = repeated(&keys).filter(|_| verb == Verb::Push) {
+        if verb == Verb::Push
+            && let Some(key) = repeated(&keys)
+        {
             invalid!("key {key} is listed twice in one push; join its ids and rows");
         }
-        if let Some(series) = self.series(&catalog).filter(|_| !is_pull) {
+        if !is_pull && let Some(series) = self.series(&catalog) {
             if verb == Verb::Push {
                 catalog.check_has_resumed()?;
             }
@@ -234,31 +242,29 @@ impl Transfer<'_> {
             self.rows_in_step(&series, &indices, &routings, &arrays, verb)?;
             return Ok(Pending::done(worker));
         }
-        let updates = match verb {
-            Verb::Push => catalog
-                .check_has_resumed()
-                .and_then(|()| catalog.updates(entries.iter().copied()))?,
-            _ => Vec::new(),
+        let updates = if verb == Verb::Push {
+            catalog.check_has_resumed()?;
+            catalog.updates(entries.iter().copied())?
+        } else {
+            Vec::new()
         };
-        let inputs = Vec::from_iter(arrays.iter().copied().filter(|_| !is_pull).cloned());
+        let inputs =
+            if is_pull { Vec::new() } else { Vec::from_iter(arrays.iter().copied().cloned()) };
         inputs.iter().try_for_each(NDArray::check_readable)?;
 
         // Nothing fails from here on, so a refused call has changed nothing.
         let op = Op::new("send rows").in_turn(entries.iter().map(|entry| &entry.turn));
         let op = op.reads(inputs.iter().map(NDArray::var)).priority(self.highest_priority());
-        let op = match inputs.iter().all(|input| input.context().is_host()) {
-            true => op.property(Property::Async),
-            false => op.property(Property::CopyFromDevice),
+        let op = if inputs.iter().all(|input| input.context().is_host()) {
+            op.property(Property::Async)
+        } else {
+            op.property(Property::CopyFromDevice)
         };
-        let claim = worker
-            .backlog
-            .claim(keys.len(), arrays.iter().map(|array| array.layout().bytes()).sum());
-        let tables = Vec::from_iter(
-            entries
-                .iter()
-                .enumerate()
-                .map(|(position, entry)| (entry.id, self.priority_at(position))),
-        );
+        let bytes = arrays.iter().map(|array| array.layout().bytes()).sum();
+        let claim = worker.backlog.claim(keys.len(), bytes);
+        let with_priority =
+            |(position, entry): (usize, &&Entry)| (entry.id, self.priority_at(position));
+        let ids_and_priorities = Vec::from_iter(entries.iter().enumerate().map(with_priority));
         let turn = |(index, update)| self.take_turn(&mut catalog, [index].into_iter(), update);
         let pushes = Vec::from_iter(indices.into_iter().zip(updates).map(turn));
 
@@ -287,19 +293,17 @@ impl Transfer<'_> {
                 };
                 RowItem { key, priority, work }
             };
-            Call::Rows(tables.into_iter().enumerate().map(item).collect())
+            Call::Rows(ids_and_priorities.into_iter().enumerate().map(item).collect())
         });
         if is_pull {
-            self.receive(
-                caller,
-                arrays.into_iter().map(|out| [out.clone()].into()).collect(),
-                guard,
-            );
+            let outputs = arrays.into_iter().map(|out| [out.clone()].into()).collect();
+            self.receive(caller, outputs, guard);
         }
         Ok(pending)
     }
 }
 
+/// Checks that `verb` and `ids` suit an ordinary key. A table accepts any.
 fn check_ids(verb: Verb, missing: Missing, spec: &KeySpec, ids: &[u64]) -> Result<()> {
     let KeySpec { key, layout, .. } = spec;
     if spec.is_table() {
@@ -320,8 +324,10 @@ fn check_ids(verb: Verb, missing: Missing, spec: &KeySpec, ids: &[u64]) -> Resul
     Ok(())
 }
 
+/// Checks that an array of layout `got` has `count` rows of the key.
 fn check_array(spec: &KeySpec, count: usize, got: &Layout) -> Result<()> {
-    let (key, row) = (&spec.key, Layout::new(spec.row_shape(), spec.layout.dtype())?);
+    let key = &spec.key;
+    let row = Layout::new(spec.row_shape(), spec.layout.dtype())?;
     let has_rows = got.shape().ends_with(row.shape())
         && Some(got.elements()) == count.checked_mul(row.elements());
     if got.dtype() != row.dtype() || !(has_rows || count == 0 && got.elements() == 0) {

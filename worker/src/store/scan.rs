@@ -16,23 +16,25 @@ use super::caller::{Caller, Kept};
 use super::{Pending, Worker};
 use crate::client::{Call, Piece, RowItem, RowWork};
 
-/// A batch has about so many bytes. A server serves nothing else while it gathers them.
+/// The approximate size of a batch. It is kept small because a server's thread serves nothing else
+/// while it collects one.
 const BATCH_BYTES: usize = 1 << 20;
 
-/// Some rows of a table.
+/// One batch of a table's rows, from a scan.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct RowBatch {
-    /// In no particular order.
+    /// The ids of the rows, in no particular order.
     pub ids: Vec<u64>,
-    /// One for each id.
+    /// One row for each id.
     pub rows: NDArray,
-    /// What [`Worker::scan_rows_from`] goes on from, unless this is the last batch.
+    /// The cursor from which [`Worker::scan_rows_from`] continues, or `None` if this is the last
+    /// batch.
     pub next: Option<u64>,
 }
 
 impl RowBatch {
-    /// The batches of a scan that are not empty. `from` gives the one at a cursor.
+    /// Iterates over the non-empty batches of a scan. `from` returns the batch at a cursor.
     #[doc(hidden)]
     pub fn all(from: impl Fn(u64) -> Result<Self>) -> impl Iterator<Item = Result<Self>> {
         let mut next = Some(0);
@@ -46,32 +48,38 @@ impl RowBatch {
     }
 }
 
-/// These see all of this worker's earlier pushes.
+/// These calls see all of this worker's earlier pushes.
 impl Worker {
-    /// How many rows a table has. An id that has only been read, or is not yet admitted, has none.
+    /// Returns how many rows a table has. An id that has only been read, or is not admitted yet,
+    /// has no row.
     pub fn count_rows(&self, key: impl Into<Key>) -> Result<u64> {
         let counts = self.counts_of(&key.into())?;
-        Ok(counts.iter().fold(0, |total, each| total.saturating_add(each.stored)))
+        Ok(counts.iter().fold(0, |total, bucket| total.saturating_add(bucket.stored)))
     }
 
-    /// How many rounds and steps a table has applied, those before a `load` too.
+    /// Returns how many rounds and steps a table has applied, including those before a `load`.
     #[doc(hidden)]
     pub fn count_rounds(&self, key: &Key) -> Result<u64> {
-        Ok(self.counts_of(key)?.iter().map(|each| each.rounds).max().unwrap_or(0))
+        Ok(self.counts_of(key)?.iter().map(|bucket| bucket.rounds).max().unwrap_or(0))
     }
 
-    /// All rows of a table, in batches. Training may go on: a row that stays throughout comes exactly once, as
-    /// it is when its batch is read.
+    /// Iterates over all rows of a table, in batches. Training may continue meanwhile: a row that
+    /// exists throughout the scan is returned exactly once, with the value that it has when its
+    /// batch is read.
     pub fn scan_rows(&self, key: impl Into<Key>) -> impl Iterator<Item = Result<RowBatch>> {
         let key = key.into();
         RowBatch::all(move |cursor| self.scan_rows_from(&key, cursor))
     }
 
-    /// One batch of such a scan, which may be empty. The first `cursor` is 0, and each holds for this job.
+    /// Returns one batch of [`scan_rows`](Self::scan_rows), which may be empty. The first `cursor`
+    /// is 0, and a cursor stays valid for the rest of this job.
     pub fn scan_rows_from(&self, key: impl Into<Key>, cursor: u64) -> Result<RowBatch> {
-        let (key, bucket) = (key.into(), (cursor / Scan::END) as usize);
+        let key = key.into();
+        // A cursor combines the index of a bucket with a cursor within that bucket.
+        let bucket = (cursor / Scan::END) as usize;
         let spec = self.spec(&key)?;
-        let (buckets, size) = (spec.buckets(self.driver.job.num_shards()), spec.layout.bytes());
+        let buckets = spec.buckets(self.driver.job.num_shards());
+        let size = spec.layout.bytes();
         if bucket >= buckets {
             invalid!("{cursor} is no cursor of table {key}");
         }
@@ -86,6 +94,7 @@ impl Worker {
         Ok(RowBatch { ids, rows, next: (next < buckets as u64 * Scan::END).then_some(next) })
     }
 
+    /// Asks each bucket of a table for its counts, with a scan of no rows.
     fn counts_of(&self, key: &Key) -> Result<Vec<Scanned>> {
         let buckets = self.spec(key)?.buckets(self.driver.job.num_shards());
         self.scan(key, 0..buckets, Scan { cursor: 0, rows: 0 })
@@ -114,7 +123,10 @@ impl Worker {
         drop(catalog);
         pending.output()?;
         let arrivals = std::mem::take(&mut *kept.lock());
-        arrivals.into_iter().map(|each| Scanned::decode(each.value).ok_or_else(malformed)).collect()
+        arrivals
+            .into_iter()
+            .map(|reply| Scanned::decode(reply.value).ok_or_else(malformed))
+            .collect()
     }
 }
 

@@ -1,5 +1,5 @@
-//! A reader's snapshots. Each is a store of its own that shares the reader's connections, and whose pulls all name
-//! one hold.
+//! A reader's snapshots. Each snapshot is a store of its own that shares the reader's connections,
+//! and all its pulls read from one hold.
 
 use std::time::{Duration, Instant};
 
@@ -8,11 +8,13 @@ use gradmill_common::{Error, Result, blocking, invalid};
 use super::Worker;
 use crate::client::{Call, VersionCall, VersionOutput};
 
-/// A wait for a version asks after this time, and then ever more rarely until it asks at the second.
-const POLL_INTERVALS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(20)];
+/// A wait for a new version polls at this interval at first, and then doubles the interval.
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 impl Worker {
-    /// A store that reads the job as it is now, whatever training does later. That of a snapshot is the same version.
+    /// Returns a store that reads the job as it is now, whatever training does later. A snapshot of
+    /// a snapshot reads the same version.
     #[doc(hidden)]
     pub fn snapshot(&self) -> Result<Self> {
         if !self.is_reader() {
@@ -27,38 +29,43 @@ impl Worker {
                 (self.driver.holding(hold), step)
             }
         };
-        Ok(Self::on(driver, self.catalog.clone(), self.default_mode, false).at_step(step))
+        Ok(Self::with_driver(driver, self.catalog.clone(), self.default_mode, false).at_step(step))
     }
 
-    /// Another handle on the same reader.
+    /// Returns another handle on the same reader.
     #[doc(hidden)]
     pub fn share_reader(&self) -> Self {
-        Self::on(self.driver.clone(), self.catalog.clone(), self.default_mode, false)
+        Self::with_driver(self.driver.clone(), self.catalog.clone(), self.default_mode, false)
     }
 
-    /// Gives a snapshot another number.
+    /// Sets the step that this snapshot reports.
     #[doc(hidden)]
     pub fn at_step(mut self, step: u64) -> Self {
         self.step = Some(step);
         self
     }
 
-    /// That of its version, if it is a snapshot.
+    /// Returns the step of this store's version, or `None` if the store is not a snapshot.
     #[doc(hidden)]
     pub fn snapshot_step(&self) -> Option<u64> {
         self.step
     }
 
-    /// The step that a snapshot would have now.
+    /// Returns the step that a snapshot would have if it were taken now.
     #[doc(hidden)]
     pub fn latest_step(&self) -> Result<u64> {
-        self.step.map_or_else(|| Ok(self.version_call(VersionCall::Peek)?.step), Ok)
+        match self.step {
+            Some(step) => Ok(step),
+            None => Ok(self.version_call(VersionCall::Peek)?.step),
+        }
     }
 
-    /// Waits until the job is past step `after`. The servers keep nothing of the wait, so it costs training nothing.
+    /// Waits until the job is past step `after`. The reader polls, so the servers keep no state for
+    /// the wait, and it costs training nothing.
     #[doc(hidden)]
     pub fn await_step(&self, after: u64, timeout: Option<Duration>) -> Result<()> {
-        let (start, [mut interval, longest]) = (Instant::now(), POLL_INTERVALS);
+        let start = Instant::now();
+        let mut interval = FIRST_POLL_INTERVAL;
         while let step = self.latest_step()?
             && step <= after
         {
@@ -71,17 +78,13 @@ impl Worker {
                 return Err(Error::NoNewVersion { after });
             }
             blocking::sleep(interval)?;
-            interval = longest.min(2 * interval);
+            interval = MAX_POLL_INTERVAL.min(2 * interval);
         }
         Ok(())
     }
 
     pub(super) fn version_call(&self, call: VersionCall) -> Result<VersionOutput> {
-        Ok(self
-            .call(Call::Version(call), [])
-            .output()?
-            .version
-            .map(|output| *output)
-            .unwrap_or_default())
+        let version = self.call(Call::Version(call), []).output()?.version;
+        Ok(version.map(|output| *output).unwrap_or_default())
     }
 }

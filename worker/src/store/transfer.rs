@@ -1,4 +1,5 @@
-//! Pushes and pulls: checked, and then queued on the engine behind the work on their arrays.
+//! Pushes and pulls. Each call is checked, and then queued on the engine behind the work on its
+//! arrays.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -29,12 +30,14 @@ use crate::client::{Call, Contribution, Delivery, Item};
 pub struct Transfer<'w> {
     pub(super) worker: &'w Worker,
     priority: i32,
-    /// One for each key, in place of that.
+    /// One priority for each key. If set, `priority` is the largest of them.
     priorities: Option<&'w [i32]>,
     pub(super) weight: f64,
     pub(super) missing: Missing,
+    /// See [`exact`](Self::exact).
     is_exact: bool,
-    /// Where its pushes go, if not to the open step or to rounds.
+    /// The series that takes the pushes. By default they go to the store's open step, or else to
+    /// rounds.
     series: Option<&'w Arc<Series>>,
 }
 
@@ -47,7 +50,7 @@ enum Verb {
 }
 
 impl Verb {
-    fn of(has_values: bool, has_outs: bool) -> Self {
+    fn from_operands(has_values: bool, has_outs: bool) -> Self {
         match (has_values, has_outs) {
             (false, true) => Self::Pull,
             (true, true) => Self::PushPull,
@@ -56,10 +59,10 @@ impl Verb {
     }
 }
 
-/// The part in a call of one key, or of a run of small ones.
-struct Part {
+/// The request for one key or one run of small keys, before its gradient is ready.
+struct PendingItem {
     item: Item,
-    /// Those of its keys, among the members of the call's list.
+    /// The places of its keys, among the members of the call's list.
     places: Range<usize>,
     encoder: Option<Encoder>,
 }
@@ -77,14 +80,14 @@ impl<'w> Transfer<'w> {
         }
     }
 
-    /// Larger goes first: in the engine, and on the wire in both directions. It never reorders the
-    /// calls on one key. The default is 0.
+    /// Sets the priority. Larger goes first, both in the engine and on the wire in either
+    /// direction, but the calls on one key are never reordered. The default is 0.
     pub fn priority(self, priority: i32) -> Self {
         Self { priority, priorities: None, ..self }
     }
 
-    /// A [`priority`](Self::priority) for each key of the call. Small keys that share a bucket go
-    /// together, with the largest of theirs.
+    /// Sets a [`priority`](Self::priority) for each key of the call. Small keys that share a bucket
+    /// travel together, at the largest of their priorities.
     pub fn priorities(self, priorities: &'w [i32]) -> Self {
         Self {
             priorities: Some(priorities),
@@ -93,26 +96,27 @@ impl<'w> Transfer<'w> {
         }
     }
 
-    /// The factor of these gradients in their rounds, such as the size of the batch. A key with
-    /// `Reduce::Mean` divides by the sum of these. 0 abstains, and the default is 1.
+    /// Sets the factor of these gradients in their rounds, such as the size of the batch. A key
+    /// with `Reduce::Mean` divides by the sum of the weights. A weight of 0 abstains, and the
+    /// default is 1.
     pub fn weight(self, weight: f64) -> Self {
         Self { weight, ..self }
     }
 
-    /// Makes it a collective: it leaves out the keys' compression and, like a barrier, can go by
-    /// without a worker that is being replaced.
+    /// Makes the call a collective. It then ignores the keys' compression and, like a barrier, can
+    /// complete without a worker that is being replaced.
     #[doc(hidden)]
     pub fn exact(self) -> Self {
         Self { is_exact: true, ..self }
     }
 
-    /// Makes its pushes a part of the open step of `series`.
+    /// Makes the pushes a part of the open step of `series`.
     #[doc(hidden)]
     pub fn in_series(self, series: &'w Arc<Series>) -> Self {
         Self { series: Some(series), ..self }
     }
 
-    /// The series that takes its pushes, if any does.
+    /// Returns the series that takes this transfer's pushes, or `None` if they go to rounds.
     pub(super) fn series(self, catalog: &Catalog) -> Option<Arc<Series>> {
         self.series.or(catalog.open_step.as_ref()).filter(|_| !self.is_exact).cloned()
     }
@@ -148,7 +152,8 @@ impl<'w> Transfer<'w> {
         self.pushpull_to_wait_for(keys, values, outs)?.wait()
     }
 
-    /// `pushpull` up to its wait. Once this has succeeded, the turn is used.
+    /// Starts a `pushpull` that the caller is about to wait for. Once this has succeeded, the push
+    /// counts as this worker's turn in the round.
     #[doc(hidden)]
     pub fn pushpull_to_wait_for<'a>(
         self,
@@ -156,7 +161,8 @@ impl<'w> Transfer<'w> {
         values: impl Arrays<'a>,
         outs: impl Arrays<'a>,
     ) -> Result<Pending> {
-        let (values, outs) = (values.into_arrays(), outs.into_arrays());
+        let values = values.into_arrays();
+        let outs = outs.into_arrays();
         self.on_arrays(Verb::PushPull, keys.into_keys(), Some(&values), Some(&outs), true)
     }
 
@@ -167,12 +173,14 @@ impl<'w> Transfer<'w> {
         values: impl Arrays<'a>,
         outs: impl Arrays<'a>,
     ) -> Result<Pending> {
-        let (values, outs) = (values.into_arrays(), outs.into_arrays());
+        let values = values.into_arrays();
+        let outs = outs.into_arrays();
         self.on_arrays(Verb::PushPull, keys.into_keys(), Some(&values), Some(&outs), false)
     }
 
-    /// Pushes `values`, pulls into `outs`, or both, with one array for each of some distinct keys. The
-    /// engine knows nothing of the arrays, so the caller must leave them alone until the call is over.
+    /// Pushes `values`, pulls into `outs`, or both. The keys must be distinct, and have one array
+    /// each. The engine does not track these arrays, so the caller must leave them alone until the
+    /// call is over.
     #[doc(hidden)]
     pub fn exchange_borrowed(
         self,
@@ -181,11 +189,11 @@ impl<'w> Transfer<'w> {
         outs: Option<ForeignArrays>,
         will_wait: bool,
     ) -> Result<Pending> {
-        let verb = Verb::of(values.is_some(), outs.is_some());
+        let verb = Verb::from_operands(values.is_some(), outs.is_some());
         self.start(verb, keys, values.map(Given::Borrowed), outs.map(Given::Borrowed), will_wait)
     }
 
-    /// The same for arrays of the engine, of which a key may have several.
+    /// Like `exchange_borrowed`, but for arrays of the engine. A key may have several of them.
     #[doc(hidden)]
     pub fn exchange_arrays(
         self,
@@ -194,7 +202,7 @@ impl<'w> Transfer<'w> {
         outs: Option<&[&NDArray]>,
         will_wait: bool,
     ) -> Result<Pending> {
-        let verb = Verb::of(values.is_some(), outs.is_some());
+        let verb = Verb::from_operands(values.is_some(), outs.is_some());
         self.start(verb, keys, values.map(Given::Arrays), outs.map(Given::Arrays), will_wait)
     }
 
@@ -228,7 +236,8 @@ impl<'w> Transfer<'w> {
         )
     }
 
-    /// With `will_wait`, it also refuses a call whose wait could never end.
+    /// Checks a call and starts it. With `will_wait`, a call is also refused if the wait for it
+    /// could never end.
     fn start(
         self,
         verb: Verb,
@@ -237,7 +246,9 @@ impl<'w> Transfer<'w> {
         outs: Option<Given<'_>>,
         will_wait: bool,
     ) -> Result<Pending> {
-        let (worker, keys, pushes) = (self.worker, list.keys(), verb != Verb::Pull);
+        let worker = self.worker;
+        let keys = list.keys();
+        let pushes = verb != Verb::Pull;
         if self.is_exact && pushes && !worker.takes_part(keys)? {
             return self.start(Verb::Pull, list, None, outs, will_wait);
         }
@@ -247,16 +258,21 @@ impl<'w> Transfer<'w> {
         }
         let values = values.map(|values| values.check(&catalog, list)).transpose()?;
         let outs = outs.map(|outs| outs.check(&catalog, list)).transpose()?;
-        if let Some(series) = self.series(&catalog).filter(|_| pushes) {
-            if let Some(key) = keys.first().filter(|_| outs.is_some()) {
+        if pushes && let Some(series) = self.series(&catalog) {
+            if outs.is_some()
+                && let Some(key) = keys.first()
+            {
                 invalid!(
                     "key {key} changes only at the commit of this step, so pushpull has no result yet; push it, and \
                      pull it after step.commit(). To add up figures, use allreduce"
                 );
             }
             drop(catalog);
-            let values = values.filter(|_| self.weight != 0.0);
-            values.map_or(Ok(()), |values| self.push_in_step(&series, list, values))?;
+            if self.weight != 0.0
+                && let Some(values) = values
+            {
+                self.push_in_step(&series, list, values)?;
+            }
             return Ok(Pending::done(worker));
         }
         let runs = catalog.runs(list, pushes, self.is_exact);
@@ -265,14 +281,15 @@ impl<'w> Transfer<'w> {
 
         // Nothing fails from here on, so a refused call has changed nothing.
         let priorities = self.priorities_by_place(list);
-        let part = |places: Range<usize>| {
-            let (members, pull) = (&list.members[places.clone()], outs.is_some());
+        let pending_item = |places: Range<usize>| {
+            let members = &list.members[places.clone()];
+            let pull = outs.is_some();
             let first = catalog.at(members[0].index);
             let (encoder, pull_codec) =
                 if self.is_exact { (None, None) } else { catalog.codecs(first) };
             let priority = priorities
                 .get(places.clone())
-                .and_then(|each| each.iter().copied().max())
+                .and_then(|of_run| of_run.iter().copied().max())
                 .unwrap_or(self.priority);
             let item = Item {
                 key: first.id,
@@ -285,15 +302,16 @@ impl<'w> Transfer<'w> {
             let push = updates.next().map(|update| {
                 self.take_turn(&mut catalog, members.iter().map(|member| member.index), update)
             });
-            Part { item: Item { push, ..item }, places, encoder }
+            PendingItem { item: Item { push, ..item }, places, encoder }
         };
-        let parts = Vec::from_iter(runs.into_iter().map(part));
+        let items = Vec::from_iter(runs.into_iter().map(pending_item));
         let claim = worker.backlog.claim(list.members.len(), list.bytes);
         let (caller, pending, guard) =
             self.handles(&catalog, keys, claim, outs.is_some(), verb == Verb::Push);
-        self.send(&catalog, list, parts, values.filter(|_| self.weight != 0.0), caller.clone());
+        self.send(&catalog, list, items, values.filter(|_| self.weight != 0.0), caller.clone());
         match outs {
-            // Queued second, as an array may be both a gradient and an output.
+            // The outputs are queued after the send, as an array may be both a gradient and an
+            // output.
             Some(Operands::Arrays(outputs)) => self.receive(caller, outputs, guard),
             Some(Operands::Borrowed(arrays, list)) => {
                 caller.attach(Ok(Outputs::borrowed(arrays, list)))
@@ -303,37 +321,41 @@ impl<'w> Transfer<'w> {
         Ok(pending)
     }
 
-    /// Hands the call to the driver: at once if it waits for nothing, and otherwise through the engine.
+    /// Hands the call to the driver. That happens at once if the call has nothing to wait for, and
+    /// otherwise through the engine.
     fn send(
         self,
         catalog: &Catalog,
         list: &KeyList,
-        parts: Vec<Part>,
+        items: Vec<PendingItem>,
         values: Option<Operands>,
         caller: Caller,
     ) {
-        let (worker, inputs) = (self.worker, || values.iter().flat_map(Operands::arrays));
-        // The caller of a borrowed array can spare the time to pack small keys, but not to compress.
-        let is_encoded = values.is_some() && parts.iter().any(|part| part.encoder.is_some());
-        let op =
-            (inputs().next().is_some() || is_encoded || !worker.is_engine_clear()).then(|| {
-                let turns = list.members.iter().map(|member| &catalog.at(member.index).turn);
-                let op = Op::new("send")
-                    .in_turn(turns)
-                    .reads(inputs().map(NDArray::var))
-                    .priority(self.priority);
-                let is_copied = is_encoded
-                    || parts.len() < list.members.len()
-                    || inputs().count() > list.members.len();
-                match inputs().all(|value| value.context().is_host()) {
-                    true => op.touches(if is_copied { list.bytes } else { 0 }),
-                    false => op.property(Property::CopyFromDevice),
-                }
-            });
+        let worker = self.worker;
+        let inputs = || values.iter().flat_map(Operands::arrays);
+        // Small borrowed arrays are packed on the caller's thread, but compression takes too long
+        // for that, so it runs on the engine.
+        let is_encoded = values.is_some() && items.iter().any(|item| item.encoder.is_some());
+        let needs_engine = inputs().next().is_some() || is_encoded || !worker.is_engine_clear();
+        let op = needs_engine.then(|| {
+            let turns = list.members.iter().map(|member| &catalog.at(member.index).turn);
+            let op = Op::new("send")
+                .in_turn(turns)
+                .reads(inputs().map(NDArray::var))
+                .priority(self.priority);
+            let is_copied = is_encoded
+                || items.len() < list.members.len()
+                || inputs().count() > list.members.len();
+            if inputs().all(|value| value.context().is_host()) {
+                op.touches(if is_copied { list.bytes } else { 0 })
+            } else {
+                op.property(Property::CopyFromDevice)
+            }
+        });
         let gradients = values.map(|values| Gradients::new(values, worker.sums_on_device));
         let prepare = move || {
             Call::Exchange(
-                parts.into_iter().map(|part| part.into_item(gradients.as_ref())).collect(),
+                items.into_iter().map(|item| item.into_item(gradients.as_ref())).collect(),
             )
         };
         match op {
@@ -345,7 +367,8 @@ impl<'w> Transfer<'w> {
         }
     }
 
-    /// Empty if all keys have the same priority.
+    /// Returns the priority of each member of `list`, or an empty list if the call has one priority
+    /// for all keys.
     pub(super) fn priorities_by_place(self, list: &KeyList) -> Vec<i32> {
         let Some(priorities) = self.priorities else { return Vec::new() };
         let mut by_place = vec![i32::MIN; list.members.len()];
@@ -355,18 +378,18 @@ impl<'w> Transfer<'w> {
         by_place
     }
 
-    /// That of the key at this position in the call.
+    /// Returns the priority of the key at `position` in the call.
     pub(super) fn priority_at(self, position: usize) -> i32 {
         self.priorities.map_or(self.priority, |priorities| priorities[position])
     }
 
-    /// The largest of any key.
+    /// Returns the largest priority of any key.
     pub(super) fn highest_priority(self) -> i32 {
         self.priority
     }
 
-    /// Checks the caller and the weight, holds a plain push back while the backlog is full, and
-    /// locks the catalog.
+    /// Does what every transfer begins with: checks that this store may make the call and that the
+    /// options are valid, holds a plain push back while the backlog is full, and locks the catalog.
     pub(super) fn admit(
         self,
         keys: &[Key],
@@ -390,7 +413,8 @@ impl<'w> Transfer<'w> {
         }
         if is_plain_push && self.worker.backlog.is_full() {
             let _name = CallName::set("push");
-            // Only behind these keys' own earlier pushes: other keys may be what peers wait for.
+            // Wait only for the earlier pushes of these keys. The push of another key may not
+            // finish until other workers have had this one.
             self.worker.wait_for(keys, Call::Drain)?.output()?;
         }
         self.worker.catalog_with(keys)
@@ -404,25 +428,24 @@ impl<'w> Transfer<'w> {
         Ok(())
     }
 
-    /// Counts a push of the keys at these `indices` of the catalog, which are one key or a run. The
-    /// gradient is filled in later, once it is ready.
+    /// Counts a push of the keys at these `indices` of the catalog, which are one key or a run, and
+    /// returns its contribution. The gradient is filled in later, once it is ready.
     pub(super) fn take_turn(
         self,
         catalog: &mut Catalog,
         indices: impl Iterator<Item = usize> + Clone,
         update: Update,
     ) -> Contribution {
-        let (weight, first) = (
-            if self.weight == 0.0 { 1.0 } else { self.weight },
-            indices.clone().next().unwrap_or(0),
-        );
+        let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
+        let first = indices.clone().next().unwrap_or(0);
         let position = self.is_exact.then(|| catalog.position_of_collective()).flatten();
         let group = indices.filter_map(|index| catalog.count_push(index, &update)).last();
         let step = catalog.at(first).pushes;
         Contribution { gradient: Ok(None), codec: None, weight, step, position, group, update }
     }
 
-    /// The two ends of a call that has taken its turns, and what a wait for it must check.
+    /// Creates the handles of a call whose pushes have been counted: the driver's, the user's, and
+    /// a guard that a wait for the call must check.
     pub(super) fn handles(
         self,
         catalog: &Catalog,
@@ -446,7 +469,9 @@ impl<'w> Transfer<'w> {
         guard: Option<WaitGuard>,
     ) {
         let outs = || outputs.iter().flatten();
-        outs().for_each(NDArray::declare_written);
+        for out in outs() {
+            out.declare_written();
+        }
         let op = Op::new("receive").writes(outs().map(NDArray::var)).priority(self.priority);
         let guarded: Vec<_> = outs()
             .filter_map(|out| guard.clone().map(|guard| (out.var().clone(), guard)))
@@ -454,10 +479,13 @@ impl<'w> Transfer<'w> {
         Engine::global().push_async(op.touches(0).essential(), move |ticket| {
             caller.attach(Outputs::take(ticket.start(), &outputs))
         });
-        guarded.into_iter().for_each(|(var, guard)| var.guard_waits(guard));
+        for (var, guard) in guarded {
+            var.guard_waits(guard);
+        }
     }
 
-    /// Returns the update of each run, or none for a pull.
+    /// Checks the call against the state of its keys. Returns the update of each run, or an empty
+    /// list for a pull.
     fn check(
         self,
         catalog: &Catalog,
@@ -485,27 +513,32 @@ impl<'w> Transfer<'w> {
     }
 }
 
-/// Refuses a wait for as long as one of these rounds of `clip_norm` groups is pushed only in part.
+/// Returns a guard that refuses a wait for as long as one of these `rounds` of `clip_norm` groups
+/// has been pushed only in part.
 fn guard_against_partial_groups(
     catalog: &Arc<Mutex<Catalog>>,
     rounds: BTreeSet<u64>,
 ) -> Option<WaitGuard> {
-    let catalog = (!rounds.is_empty()).then(|| Arc::downgrade(catalog))?;
+    if rounds.is_empty() {
+        return None;
+    }
+    let catalog = Arc::downgrade(catalog);
     Some(WaitGuard(Arc::new(move || {
         let Some(catalog) = catalog.upgrade() else { return Ok(()) };
         rounds.iter().try_for_each(|&id| catalog.lock().check_round_is_whole(id))
     })))
 }
 
-impl Part {
-    /// Runs once the values are ready. Without any, a push abstains.
+impl PendingItem {
+    /// Fills in the gradient, and compresses it if the key has a codec. This runs once the values
+    /// are ready. Without `gradients`, a push abstains.
     fn into_item(mut self, gradients: Option<&Gradients>) -> Item {
         let Some((push, gradients)) = self.item.push.as_mut().zip(gradients) else {
             return self.item;
         };
         push.gradient = gradients.of_run(self.places).and_then(|exact| {
-            // An optimizer skips a round that has overflowed, and says so. A plain sum would keep the
-            // infinity, so its push goes uncompressed instead.
+            // If the codec overflows, an optimizer skips the round and reports that. A plain sum
+            // would keep the infinity, so its push is sent uncompressed instead.
             let must_fit = !matches!(push.update, Update::Optimizer(_));
             let coded =
                 self.encoder.as_ref().map(|encoder| encoder.encode(&exact, push.weight, must_fit));

@@ -77,7 +77,7 @@ impl Worker {
         self.check_not_in_step(&keys)?;
         let delivery = self.wait_for(&keys, Call::Flush)?.wait()?;
         self.unclaimed.raise()?;
-Ok(delivery)
+        Ok(delivery)
     }
 
     /// Waits until all of this worker's pushes have taken effect.

@@ -14,8 +14,8 @@ impl Catalog {
     pub(in crate::store) fn set_default_compression(&mut self, compression: Compression) {
         let earlier = std::mem::replace(&mut self.default_compression, compression);
         for entry in self.entries.iter_mut().filter(|entry| entry.compression.is_none()) {
-entry.change_codec(earlier, compression);
-}
+            entry.change_codec(earlier, compression);
+        }
     }
 
     pub(in crate::store) fn set_compression(
@@ -75,9 +75,9 @@ entry.change_codec(earlier, compression);
             return (None, None);
         }
         let compression = entry.compression.unwrap_or(self.default_compression);
-let dtype = entry.spec.layout.dtype();
-let [push, pull] = compression.codecs(dtype);
-let step = compression.step();
+        let dtype = entry.spec.layout.dtype();
+        let [push, pull] = compression.codecs(dtype);
+        let step = compression.step();
         (push.map(|codec| Encoder { codec, step, dtype, residual: entry.residual.clone() }), pull)
     }
 }

@@ -38,7 +38,9 @@ impl Catalog {
                 .open
                 .get(&group)
                 .map_or_else(|| self.members(group), |open| open.missing.clone());
-            for key in keys { missing.remove(key); }
+            for key in keys {
+                missing.remove(key);
+            }
             if let Some(missing) = missing.pop_first() {
                 return Err(Error::PartialGroup { pushed: pushed.clone(), missing });
             }
@@ -56,7 +58,7 @@ impl Catalog {
     pub(in crate::store) fn open_rounds(&self, keys: &[Key]) -> impl Iterator<Item = u64> {
         // Skip the look-ups in the usual case that no round is open.
         let keys = if self.open.is_empty() { &[] } else { keys };
-keys.iter().filter_map(|key| {
+        keys.iter().filter_map(|key| {
             let open = self.open.get(&self.group(key)?)?;
             (!open.missing.contains(key)).then_some(open.round.id)
         })
@@ -93,7 +95,9 @@ keys.iter().filter_map(|key| {
         });
         open.missing.remove(key);
         let round = open.round;
-        if !open.missing.is_empty() { self.open.insert(group, open); }
+        if !open.missing.is_empty() {
+            self.open.insert(group, open);
+        }
         round
     }
 

@@ -63,7 +63,7 @@ impl Catalog {
         let mut listed = keys.iter().enumerate().map(member).collect::<Result<Vec<_>>>()?;
         listed.sort_by_key(|member| self.at(member.index).id);
         let mut members = Vec::<Member>::with_capacity(keys.len());
-let mut places = vec![0; keys.len()];
+        let mut places = vec![0; keys.len()];
         for member in listed {
             if members.last().is_none_or(|last| last.index != member.index) {
                 members.push(member);
@@ -72,7 +72,7 @@ let mut places = vec![0; keys.len()];
         }
 
         let mut neighbours = Vec::<Range<usize>>::new();
-let mut range_bytes = 0;
+        let mut range_bytes = 0;
         for (place, member) in members.iter().enumerate() {
             let entry = self.at(member.index);
             range_bytes += entry.spec.layout.bytes();
@@ -85,7 +85,8 @@ let mut range_bytes = 0;
                     last.end += 1
                 }
                 _ => {
-                    neighbours.push(place..place + 1); range_bytes = entry.spec.layout.bytes();
+                    neighbours.push(place..place + 1);
+                    range_bytes = entry.spec.layout.bytes();
                 }
             }
         }
@@ -132,10 +133,12 @@ let mut range_bytes = 0;
             let mut start = neighbours.start;
             while start < neighbours.end {
                 let first = self.at(list.members[start].index);
-let rest = &list.members[start + 1..neighbours.end];
-let followers = if !rest.is_empty() && may_start(first) {
-rest.iter().take_while(|next| is_alike(first, self.at(next.index))).count()
-} else { 0 };
+                let rest = &list.members[start + 1..neighbours.end];
+                let followers = if !rest.is_empty() && may_start(first) {
+                    rest.iter().take_while(|next| is_alike(first, self.at(next.index))).count()
+                } else {
+                    0
+                };
                 runs.push(start..start + 1 + followers);
                 start += 1 + followers;
             }
@@ -152,7 +155,7 @@ rest.iter().take_while(|next| is_alike(first, self.at(next.index))).count()
                 .is_some_and(|assigned| assigned.optimizer.clips_norm())
         };
         let is_uncompressed = is_exact || matches!(self.codecs(entry), (None, None));
-is_uncompressed && !(pushes && clips_norm())
+        is_uncompressed && !(pushes && clips_norm())
     }
 }
 

@@ -128,7 +128,7 @@ impl Catalog {
         for (key, &round) in rounds {
             if let Some(entry) = self.entry_mut(key) {
                 entry.pushes = round.min(u64::MAX / 2);
-entry.residual = Residual::default();
+                entry.residual = Residual::default();
             }
         }
     }
@@ -138,8 +138,8 @@ entry.residual = Residual::default();
         let resumed = BTreeMap::from_iter(resumed.iter().map(|counts| (counts.key, counts)));
         for entry in &mut self.entries {
             if let Some(counts) = resumed.get(&entry.id) {
-entry.turns = counts.turns;
-entry.pushes = counts.step.max(entry.pushes);
+                entry.turns = counts.turns;
+                entry.pushes = counts.step.max(entry.pushes);
             }
         }
     }
@@ -180,8 +180,8 @@ entry.pushes = counts.step.max(entry.pushes);
         for (Placed { id, shard }, spec) in keys {
             // Two threads may have created the same key at once.
             let next_index = self.entries.len();
-let index = *self.indices.entry(spec.key.clone()).or_insert(next_index);
-if index == next_index {
+            let index = *self.indices.entry(spec.key.clone()).or_insert(next_index);
+            if index == next_index {
                 self.entries.push(Entry {
                     id,
                     shard,
@@ -201,7 +201,11 @@ if index == next_index {
 
     /// Counts a step that has been applied to these keys.
     pub(super) fn count_step(&mut self, touched: &KeySet) {
-        for entry in &mut self.entries { if touched.contains(entry.id) { entry.pushes += 1; } }
+        for entry in &mut self.entries {
+            if touched.contains(entry.id) {
+                entry.pushes += 1;
+            }
+        }
     }
 
     /// Counts a push of the key at `index`. If `update` clips the norm, returns the round of the

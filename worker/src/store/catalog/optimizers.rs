@@ -59,7 +59,9 @@ impl Catalog {
         if !self.entry(key)?.spec.is_table() || !(0.0..=1e9).contains(&factor) {
             invalid!("the rate of key {key} cannot be scaled by {factor}");
         }
-        if let Some(entry) = self.entry_mut(key) { entry.rate_factor = factor; }
+        if let Some(entry) = self.entry_mut(key) {
+            entry.rate_factor = factor;
+        }
         Ok(())
     }
 
@@ -84,10 +86,14 @@ impl Catalog {
         self.check_no_open_group()?;
         for key in keys {
             let spec = &self.entry(key)?.spec;
-            if let Some(optimizer) = &optimizer { check_fit(spec, optimizer)?; }
+            if let Some(optimizer) = &optimizer {
+                check_fit(spec, optimizer)?;
+            }
         }
         let choice = self.choose(optimizer)?;
-        X
+        for key in keys {
+            self.set_choice(key, choice.clone());
+        }
         Ok(())
     }
 
@@ -111,7 +117,9 @@ impl Catalog {
         self.serial += 1;
         for (keys, optimizer) in groups {
             let choice = Choice::Own(Arc::new(Assigned { optimizer, group: self.serial }));
-            X
+            for key in &keys {
+                self.set_choice(key, choice.clone());
+            }
         }
         Ok(())
     }
@@ -137,12 +145,15 @@ impl Catalog {
             let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
                 invalid!("key {key} has no optimizer, and so no learning rate");
             };
-            replacements.entry(Arc::as_ptr(assigned))
+            replacements
+                .entry(Arc::as_ptr(assigned))
                 .or_insert_with(|| with_rate(assigned, lr.clone()))
                 .clone()
         };
         let changed: Vec<_> = keys.iter().map(change).collect::<Result<_>>()?;
-        for (key, assigned) in keys.iter().zip(changed) { self.set_choice(key, Choice::Own(assigned)); }
+        for (key, assigned) in keys.iter().zip(changed) {
+            self.set_choice(key, Choice::Own(assigned));
+        }
         Ok(())
     }
 
@@ -155,7 +166,7 @@ impl Catalog {
         // Most keys of a call have the same optimizer and round, so the previous key's update is
         // reused if both match.
         let mut cached_for = (std::ptr::null(), 0);
-let mut cached = Update::Default;
+        let mut cached = Update::Default;
         let update = |entry: &Entry| {
             let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
                 return Ok(if matches!(entry.choice, Choice::OptedOut) {
@@ -165,7 +176,7 @@ let mut cached = Update::Default;
                 });
             };
             let optimizer_and_round = (Arc::as_ptr(assigned), entry.pushes);
-if cached_for != optimizer_and_round {
+            if cached_for != optimizer_and_round {
                 let settings = assigned.optimizer.settings(entry.pushes).map_err(|error| {
                     Error::Invalid(format!(
                         "key {}, round {}: {error}",
@@ -173,7 +184,7 @@ if cached_for != optimizer_and_round {
                     ))
                 })?;
                 cached_for = optimizer_and_round;
-cached = Update::Optimizer(Arc::new(settings));
+                cached = Update::Optimizer(Arc::new(settings));
             }
             Ok(at_rate_of(entry, cached.clone()))
         };
@@ -190,7 +201,7 @@ cached = Update::Optimizer(Arc::new(settings));
         clip_norm: Option<f64>,
     ) -> Result<Vec<KeyUpdate>> {
         let mut updates = Vec::<KeyUpdate>::new();
-let mut previous: Option<&Entry> = None;
+        let mut previous: Option<&Entry> = None;
         for (entry, scale) in entries {
             let is_alike = |before: &Entry| {
                 before.id + 1 == entry.id
@@ -212,7 +223,7 @@ let mut previous: Option<&Entry> = None;
                         && !(entry.spec.is_table() && settings.clip_norm.is_some())
                     {
                         Arc::make_mut(settings).clip_norm = clip_norm;
-group = WHOLE_STEP;
+                        group = WHOLE_STEP;
                     }
                     updates.push(KeyUpdate { keys: entry.id..entry.id + 1, update, scale, group });
                 }
@@ -256,7 +267,7 @@ group = WHOLE_STEP;
         let mut fresh = saved.filter_map(|(entry, saved)| {
             let settings = self.assigned(&entry.spec, &entry.choice)?.optimizer.settings(0).ok()?;
             let key = &entry.spec.key;
-let ours = History::new(&settings).kind();
+            let ours = History::new(&settings).kind();
             let was_pushed = rounds.get(key).is_some_and(|&round| round > 0);
             match saved {
                 Some(saved) if saved != ours => Some((key, ours, format!("the state of {saved}"))),

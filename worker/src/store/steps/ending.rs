@@ -1,4 +1,4 @@
-//! The end of a step: what this worker proposes, and what it makes of the decision.
+//! The end of a step: what this worker proposes, and how it acts on the decision.
 
 use std::sync::Arc;
 
@@ -16,31 +16,37 @@ use crate::store::operands::{Given, Operands};
 use crate::store::outputs::{Checksums, Outputs};
 use crate::store::{KeyList, Pending, Worker};
 
-/// It makes a worker junior to all that do not defer.
+/// Added to a worker's seniority, this makes it junior to all workers that do not defer.
 const DEFERRED: u64 = 1 << 63;
 
-/// How this worker wants the open step to end. Unless it leads, another's wish counts.
+/// How this worker wants the open step to end. Only the leader's wish counts.
 #[doc(hidden)]
 #[derive(Default)]
-#[allow(missing_docs)]
 pub struct Ending {
+    /// Whether to commit the step, skip it, or do something else.
     pub wish: Wish,
     /// The keys to update, with the factor for their gradients. No key is in two lists.
     pub keys: Vec<(Arc<KeyList>, f64)>,
-    /// The limit on one norm over all of them. Tables that have a `clip_norm` of their own keep that.
+    /// The limit on the joint norm of all those keys. A table that has a `clip_norm` of its own
+    /// keeps it.
     pub clip_norm: Option<f64>,
-    /// The earlier calls on these keys end first.
+    /// Keys whose earlier calls must finish before the step ends.
     pub drained: Option<Arc<KeyList>>,
-    /// They get the new weights, if there are any.
+    /// Keys to pull, and the arrays that get their new weights if the step changes any.
     pub outputs: Option<(Arc<KeyList>, ForeignArrays)>,
+    /// Whether to checksum the outputs while they are written.
     pub wants_checksums: bool,
-    /// It leads only if all workers defer.
+    /// If set, this worker leads only if all workers defer.
     pub defers: bool,
-    /// By default, one more than this step's.
+    /// The number of the next step. By default it is one more than this step's.
     pub next_number: Option<u64>,
-    /// These three are as in `step.proto`.
+    /// Whether the sums stay readable until the next step's are complete.
     pub keeps_sums: bool,
+    /// How far the script has come, in a framework's own terms. A replacement is told the latest
+    /// mark.
     pub mark: u64,
+    /// A value to compare between workers. The decision says whether all digests other than 0 were
+    /// equal.
     pub digest: u64,
 }
 
@@ -48,19 +54,22 @@ pub struct Ending {
 #[doc(hidden)]
 #[derive(Debug, Default)]
 pub struct Ended {
-    /// `None` if the step was over without this worker. Its outputs then have the latest weights.
+    /// The decision, or `None` if the step was over without this worker. The outputs then have the
+    /// latest weights.
     pub decision: Option<Arc<Tally>>,
-    /// Whether the outputs of its previews have the right weights.
+    /// Whether the outputs of the step's previews have the right weights.
     pub previews_hold: bool,
-    /// If they were wanted, and are known: that of each output, as it was written.
+    /// The checksum of each output as it was written. Empty unless checksums were requested and are
+    /// known.
     pub checksums: Vec<u64>,
     /// An [`Error::TableFull`], if the step has been applied without some new rows.
     pub refusal: Option<Error>,
 }
 
-/// An end that has been sent. It outlasts a wait that is interrupted.
+/// The end of a step that has been sent to the driver. It is kept in the series, so that an
+/// interrupted wait can be resumed.
 #[derive(Debug)]
-pub(super) struct UnderWay {
+pub(super) struct PendingEnd {
     pending: Pending,
     wish: Wish,
     next_number: u64,
@@ -68,7 +77,8 @@ pub(super) struct UnderWay {
 }
 
 impl Series {
-    /// If it fails, the step is still open.
+    /// Sends this worker's intent for the open step, without waiting for the decision. If this
+    /// fails, the step is still open.
     pub fn start_ending(&self, worker: &Worker, ending: Ending) -> Result<()> {
         let Ending {
             wish,
@@ -91,7 +101,8 @@ impl Series {
         if let Some(list) = drained.filter(|_| !worker.backlog.is_empty()) {
             worker.wait_for(list.keys(), Call::Drain)?.output()?;
         }
-        let (mut state, catalog) = (self.state.lock(), worker.catalog.lock());
+        let mut state = self.state.lock();
+        let catalog = worker.catalog.lock();
         catalog.check_has_resumed()?;
         let number = self.number_in(&catalog);
         let mut entries = Vec::from_iter(keys.iter().flat_map(|(list, scale)| {
@@ -104,13 +115,11 @@ impl Series {
             .filter(|_| wants_checksums)
             .map(|(list, _)| (list.clone(), Checksums::new(vec![0; list.members.len()].into())));
         let (pulls, outputs) = match outputs {
-            // They pass the previews that are still on their way.
+            // A priority of 1 lets these pulls overtake the previews that are still on their way.
             Some((list, arrays)) => {
                 let (items, outputs) = pulls(&catalog, &list, arrays, 1)?;
-                (
-                    items,
-                    outputs.of_model(list.bytes, checksums.as_ref().map(|(_, sums)| sums.clone())),
-                )
+                let sums = checksums.as_ref().map(|(_, sums)| sums.clone());
+                (items, outputs.of_model(list.bytes, sums))
             }
             None => (Vec::new(), Outputs::none()),
         };
@@ -132,21 +141,21 @@ impl Series {
             quorum,
         };
         let pending = self.call_with(worker, StepCall::End { intent, pulls }, outputs);
-        state.ending = Some(UnderWay { pending, wish, next_number, checksums });
+        state.ending = Some(PendingEnd { pending, wish, next_number, checksums });
         Ok(())
     }
 
-    /// Waits for the end that has been started, if there is one. After [`Error::Interrupted`] it may be called
-    /// again. Any other error ends the step too.
+    /// Waits for the end that `start_ending` has begun, if there is one. After
+    /// [`Error::Interrupted`], this may be called again. After any other error, the step is over.
     pub fn finish_ending(&self, worker: &Worker) -> Result<Ended> {
         let mut state = self.state.lock();
         let Some(ending) = &mut state.ending else { return Ok(Ended::default()) };
         let output = ending.pending.output_unless_interrupted()?;
-        let Some(UnderWay { wish, next_number, checksums, .. }) = state.ending.take() else {
+        let Some(PendingEnd { wish, next_number, checksums, .. }) = state.ending.take() else {
             return Ok(Ended::default());
         };
-        let (residuals, had_parts) =
-            (std::mem::take(&mut state.residuals), state.pushes != Pushes::Plain);
+        let residuals = std::mem::take(&mut state.residuals);
+        let had_parts = state.pushes != Pushes::Plain;
         state.begin_anew();
 
         // A pull may fail after the step has been applied.
@@ -155,12 +164,10 @@ impl Series {
             Err(error @ Error::OutOfRange { .. }) => (StepOutput::default(), Some(error)),
             Err(error) => return Err(error),
         };
-        let (StepOutput { decision, previews_hold, is_undisturbed, .. }, mut catalog) =
-            (step, worker.catalog.lock());
-        let (number, proposal) = (
-            self.number_in(&catalog),
-            decision.as_ref().and_then(|decision| decision.proposal.as_ref()),
-        );
+        let StepOutput { decision, previews_hold, is_undisturbed, .. } = step;
+        let mut catalog = worker.catalog.lock();
+        let number = self.number_in(&catalog);
+        let proposal = decision.as_ref().and_then(|decision| decision.proposal.as_ref());
         if proposal.map_or(wish, |proposal| proposal.wish).uses_number() {
             self.advance(
                 &mut catalog,
@@ -169,11 +176,11 @@ impl Series {
         }
         if let Some(decision) = decision.as_ref().filter(|decision| decision.applies()) {
             catalog.count_step(&decision.touched);
-            residuals
-                .into_values()
-                .for_each(|(real, fork)| std::mem::swap(&mut *real.lock(), &mut *fork.lock()));
+            for (real, fork) in residuals.into_values() {
+                std::mem::swap(&mut *real.lock(), &mut *fork.lock());
+            }
         }
-        let trouble = decision.as_ref().and_then(|decision| trouble(&catalog, decision, number));
+        let skipped = decision.as_ref().and_then(|decision| skip_error(&catalog, decision, number));
         let is_discarded = proposal.is_some_and(|proposal| proposal.wish == Wish::Discard);
         let lost_parts =
             (had_parts && wish == Wish::Commit && is_discarded).then(|| Error::Collective {
@@ -182,7 +189,7 @@ impl Series {
                     "two losses at once have taken some of its parts, so the loop will run it again"
                         .into(),
             });
-        if let Some(error) = trouble.or(failure).or(lost_parts) {
+        if let Some(error) = skipped.or(failure).or(lost_parts) {
             tracing::dispatcher::with_default(&worker.driver.log, || tracing::warn!("{error}"));
             return Err(error);
         }
@@ -191,15 +198,16 @@ impl Series {
             list.places.iter().map(|&place| sums[place]).collect()
         };
         Ok(Ended {
-            refusal: decision.as_ref().and_then(|decision| refusal(&catalog, decision)),
+            refusal: decision.as_ref().and_then(|decision| table_full_error(&catalog, decision)),
             decision,
             previews_hold,
             checksums: checksums.filter(|_| is_undisturbed).map(by_position).unwrap_or_default(),
         })
     }
 
-    /// Pulls the weights that the open step will leave. Each bucket sends them as soon as it has every worker's
-    /// gradient, on the assumption that the step is committed with the present settings and no scale.
+    /// Pulls the weights that the open step will produce. Each bucket sends them as soon as it has
+    /// every worker's gradient, on the assumption that the step is committed with the current
+    /// settings and no scale.
     pub fn preview(
         &self,
         worker: &Worker,
@@ -216,11 +224,8 @@ impl Series {
             .map(|entry| catalog.step_update(entry, self.number_in(&catalog)))
             .collect::<Result<Vec<_>>>()?;
         drop(catalog);
-        Ok(self.call_with(
-            worker,
-            StepCall::Preview(items.into_iter().zip(assumed).collect()),
-            outputs,
-        ))
+        let call = StepCall::Preview(items.into_iter().zip(assumed).collect());
+        Ok(self.call_with(worker, call, outputs))
     }
 
     fn call_with(&self, worker: &Worker, call: StepCall, outputs: Outputs) -> Pending {
@@ -232,7 +237,7 @@ impl Series {
     }
 }
 
-/// The requests that fill `arrays` with the keys of `list`.
+/// Returns the requests that pull the keys of `list`, and the outputs that write them to `arrays`.
 fn pulls(
     catalog: &Catalog,
     list: &Arc<KeyList>,
@@ -253,14 +258,12 @@ fn pulls(
             pull_codec: catalog.codecs(first).1,
         }
     };
-    Ok((
-        catalog.runs_in_step(list).into_iter().map(item).collect(),
-        Outputs::borrowed(arrays, list.clone()),
-    ))
+    let items = catalog.runs_in_step(list).into_iter().map(item).collect();
+    Ok((items, Outputs::borrowed(arrays, list.clone())))
 }
 
-/// Why a step that was to be applied has not been.
-fn trouble(catalog: &Catalog, decision: &Tally, step: u64) -> Option<Error> {
+/// Returns why a step was not applied, if its leader wanted it to be.
+fn skip_error(catalog: &Catalog, decision: &Tally, step: u64) -> Option<Error> {
     let (id, outcome) =
         decision.trouble.clone().filter(|_| decision.wish().is_some_and(Wish::applies_updates))?;
     let Some(entry) = catalog.entries().find(|entry| entry.id == id) else {
@@ -276,7 +279,8 @@ fn trouble(catalog: &Catalog, decision: &Tally, step: u64) -> Option<Error> {
     })
 }
 
-fn refusal(catalog: &Catalog, decision: &Tally) -> Option<Error> {
+/// Returns the error for a step that was applied without some new rows of a full table.
+fn table_full_error(catalog: &Catalog, decision: &Tally) -> Option<Error> {
     let (id, &rows) = decision.refused_rows.first_key_value().filter(|_| decision.applies())?;
     let key = catalog.entries().find(|entry| entry.id == *id)?.spec.key.clone();
     Some(Error::TableFull { key, rows })

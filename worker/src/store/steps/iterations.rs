@@ -1,7 +1,8 @@
-//! The start of each iteration of `steps`, which is where newcomers take their place.
+//! The start of each iteration of `steps`, which is where newcomers take their place in the job.
 //!
-//! In a job that waits for replacements, a worker leaves a bookmark here, and its replacement repeats that
-//! iteration. In a job that continues, a donor gives the newcomer its own bookmark, and waits until the job does.
+//! In a job that waits for replacements, every worker stores a bookmark here, and its replacement
+//! repeats that iteration. In a job that continues after a loss, a donor sends the newcomer its own
+//! bookmark, and then blocks until the job waits for the newcomer.
 
 use std::collections::BTreeMap;
 
@@ -21,19 +22,20 @@ use crate::store::catalog::Catalog;
 use crate::store::gather::{Offer, decode, encode};
 use crate::store::position::{Progress, is_outside_loops, loop_of};
 
-/// What a loop of steps was called with.
+/// The arguments of a loop of steps.
 #[doc(hidden)]
 #[derive(Debug, Clone, Copy)]
-#[allow(missing_docs)]
 pub struct Loop {
+    /// The step number at which the loop ends.
     pub total: u64,
+    /// The number of parts in each step, if steps have parts.
     pub parts: Option<u32>,
-    /// Whether it has had no iteration yet.
+    /// Whether the loop has had no iteration yet.
     pub is_new: bool,
 }
 
-/// Gives the state of the script. It is told whether that is for a newcomer, who needs all of it, or for a
-/// bookmark, which is made in every iteration.
+/// Serializes the state of the script. The argument is `true` if the state is for a newcomer, which
+/// needs all of it, and `false` if it is for a bookmark, which is stored in every iteration.
 #[doc(hidden)]
 pub type SaveState<'a> = &'a mut dyn FnMut(bool) -> Result<Vec<u8>>;
 
@@ -41,9 +43,9 @@ pub type SaveState<'a> = &'a mut dyn FnMut(bool) -> Result<Vec<u8>>;
 #[doc(hidden)]
 #[derive(Debug, Default)]
 pub struct Iteration {
-    /// `None` at its end.
+    /// The step to run, or `None` at the end of the loop.
     pub number: Option<u64>,
-    /// For a newcomer that has just taken its place.
+    /// Set if this worker is a newcomer that has just taken its place.
     pub inheritance: Option<Inheritance>,
 }
 
@@ -51,36 +53,37 @@ pub struct Iteration {
 #[doc(hidden)]
 #[derive(Debug)]
 pub enum Inheritance {
-    /// As the iteration began, by its predecessor's bookmark or from a donor.
+    /// The state at the start of the iteration, from the predecessor's bookmark or from a donor.
     State(Bytes),
-    /// Its predecessor was lost in the setup, or no worker is left in the loop.
+    /// There is no state, because the predecessor was lost in the setup, or no worker is left in
+    /// the loop.
     Nothing,
 }
 
-/// Where a worker is as an iteration begins. The state of its script follows it.
+/// Where a worker is at the start of an iteration. In a payload, the state of its script follows.
 #[derive(Debug, Serialize, Deserialize)]
 pub(in crate::store) struct Bookmark {
     position: u64,
     next_gather: u64,
-    /// The turns and pushes of each key and clock that has had any.
+    /// The id, `Entry::turns` and `Entry::pushes` of each key and clock that has had any.
     keys: Vec<(KeyId, u64, u64)>,
 }
 
 impl Series {
-    /// Finds the job's current step, and readies it unless it is past the loop's end.
+    /// Finds the job's current step, and prepares it unless it is past the loop's end.
     pub fn begin_iteration(
         &self,
         worker: &Worker,
-        this: Loop,
+        loop_args: Loop,
         save: SaveState<'_>,
     ) -> Result<Iteration> {
         let _name = CallName::set("steps");
-        self.check_parts(this.parts)?;
+        self.check_parts(loop_args.parts)?;
         self.finish_ending(worker)?;
         self.retract_if_due(worker);
         let mut inheritance = None;
         if worker.survives_workers() && !worker.catalog.lock().goes_by_rounds() {
-            if this.is_new {
+            if loop_args.is_new {
                 self.begin_loop(worker)?;
             }
             if worker.catalog.lock().position.is_catching_up {
@@ -90,16 +93,16 @@ impl Series {
                     return Ok(Iteration { number: None, inheritance });
                 }
             }
-            self.move_on(worker, this.total);
+            self.update_position(worker, loop_args.total);
             if inheritance.is_none() {
                 self.leave_bookmark(worker, save)?;
             }
         }
-        let number = Some(self.number(worker)).filter(|&number| number < this.total);
-        match (number, this.parts) {
+        let number = Some(self.number(worker)).filter(|&number| number < loop_args.total);
+        match (number, loop_args.parts) {
             (Some(_), Some(parts)) => self.begin_parts(worker, parts)?,
             (Some(_), None) if worker.may_gain_workers() && self.mode() == Mode::Sync => {
-                let present = worker.gather(Offer::of("roll call"), Bytes::new())?;
+                let present = worker.gather(Offer::for_stage("roll call"), Bytes::new())?;
                 worker.note_workers(present.entries.len());
             }
             _ => {}
@@ -130,17 +133,20 @@ impl Series {
         Ok(())
     }
 
-    /// Gives the script the position of the open step, or that after the loop.
-    fn move_on(&self, worker: &Worker, total: u64) {
+    /// Sets the position to that of the open step or, from step `total` on, to that of the code
+    /// after the loop.
+    fn update_position(&self, worker: &Worker, total: u64) {
         let mut catalog = worker.catalog.lock();
         let number = self.number_in(&catalog);
-        match number < total {
-            true => catalog.position.begin_iteration(self.mode().has_rounds().then_some(number)),
-            false => catalog.position.end_loop(),
+        if number < total {
+            catalog.position.begin_iteration(self.mode().has_rounds().then_some(number))
+        } else {
+            catalog.position.end_loop()
         }
     }
 
-    /// For a replacement that may come, or for the newcomers that have asked this worker.
+    /// Stores a bookmark for a possible replacement, and sends it to the newcomers that have asked
+    /// this worker for one.
     fn leave_bookmark(&self, worker: &Worker, save: SaveState<'_>) -> Result<()> {
         let wants = worker.take_wants(|want| want.stage() == Stage::Join);
         let is_for_replacement = worker.waits_for_replacements();
@@ -156,21 +162,25 @@ impl Series {
         sent.into_iter().try_for_each(|pending| pending.output().map(drop))
     }
 
-    /// Without rounds, each worker has counts of its own. Only a replacement goes on from those of clocks.
+    /// Returns the current bookmark. Counts of keys without rounds are left out, because each
+    /// worker has its own. The exception is this series' clock if the bookmark `is_own`, meaning
+    /// that it is for this worker's replacement.
     fn bookmark(&self, catalog: &Catalog, is_own: bool) -> Bookmark {
-        let (position, (latest, next)) = (catalog.position(), catalog.position.next_gather);
+        let position = catalog.position();
+        let (latest_position, next_index) = catalog.position.next_gather;
         let counted = catalog.entries().filter(|entry| {
             let is_own_clock = is_own && entry.spec.key == *self.clock();
             (entry.turns, entry.pushes) != (0, 0) && (entry.spec.mode.has_rounds() || is_own_clock)
         });
         Bookmark {
             position,
-            next_gather: if latest == position { next } else { 0 },
+            next_gather: if latest_position == position { next_index } else { 0 },
             keys: counted.map(|entry| (entry.id, entry.turns, entry.pushes)).collect(),
         }
     }
 
-    /// Makes this newcomer a part of the job, unless that has left this loop behind for a later one.
+    /// Makes this newcomer a part of the job. Returns `None` if the job is already in a later loop
+    /// of steps, in which case the bookmark is kept for that loop.
     fn take_place(&self, worker: &Worker) -> Result<Option<Inheritance>> {
         let found = match worker.found_place.lock().take() {
             Some(found) => Some(found),
@@ -185,15 +195,15 @@ impl Series {
         let (bookmark, state) = found.unzip();
         let keys = bookmark.iter().flat_map(|bookmark| &bookmark.keys);
         let resumed = Vec::from_iter(keys.map(|&(key, turns, step)| Resumed { key, turns, step }));
-        let turns = BTreeMap::from_iter(resumed.iter().map(|each| (each.key, each.turns)));
+        let turns = BTreeMap::from_iter(resumed.iter().map(|counts| (counts.key, counts.turns)));
         let mut catalog = worker.catalog.lock();
         catalog.take_up(&resumed);
-        catalog.position.later_keys = resumed.iter().map(|each| (each.key, *each)).collect();
+        catalog.position.later_keys = resumed.iter().map(|counts| (counts.key, *counts)).collect();
         if let Some(Bookmark { position, next_gather, .. }) = bookmark {
             catalog.position.progress = Progress::Steps(position);
             catalog.position.next_gather = (position, next_gather);
         }
-        // It must ask the servers how far it has come with the keys that no bookmark tells of.
+        // The newcomer must ask the servers for its progress with the keys that no bookmark covers.
         let is_alone = state.is_none() && !worker.waits_for_replacements();
         let is_own_clock = |key| key == self.clock() && worker.waits_for_replacements();
         let unknown = catalog.entries().filter(|entry| {
@@ -201,13 +211,12 @@ impl Series {
         });
         let others = Vec::from_iter(unknown.map(|entry| entry.id));
         let all_series = worker.all_series();
-        let repeated = all_series.iter().filter(|_| worker.waits_for_replacements());
+        let repeated = all_series
+            .iter()
+            .filter(|series| worker.waits_for_replacements() && series.mode().has_rounds());
         let place = Place {
             position: catalog.position(),
-            repeated: repeated
-                .filter(|each| each.mode().has_rounds())
-                .map(|each| each.id.clock)
-                .collect(),
+            repeated: repeated.map(|series| series.id.clock).collect(),
             is_unnumbered: !self.mode().has_rounds(),
             turns,
         };
@@ -227,10 +236,12 @@ impl Series {
 }
 
 impl Worker {
-    /// A newcomer must not end well if its script has had fewer loops than the job's, and so has run none.
+    /// Fails if this newcomer's script has ended before reaching the loop that the job is in. Such
+    /// a worker has run no step, so it must not appear to have succeeded.
     pub(in crate::store) fn check_has_found_loop(&self) -> Result<()> {
         if let Some((bookmark, _)) = &*self.found_place.lock() {
-            let (theirs, own) = (loop_of(bookmark.position), self.catalog.lock().position.loops());
+            let theirs = loop_of(bookmark.position);
+            let own = self.catalog.lock().position.loops();
             invalid!(
                 "the job is in loop {theirs} of steps, but this newcomer's script has ended after {own}; \
                  every worker must begin the same loops"
@@ -239,20 +250,21 @@ impl Worker {
         Ok(())
     }
 
-    /// The script has left its loop of steps, at the end or before.
+    /// Records that the script has left its loop of steps, at the end or earlier.
     #[doc(hidden)]
     pub fn end_loop(&self) {
         self.catalog.lock().position.end_loop();
     }
 }
 
+/// Fetches a bookmark with the script's state: the predecessor's from the journal, or else a
+/// donor's.
 fn find_bookmark(worker: &Worker) -> Result<Option<(Bookmark, Bytes)>> {
-    let payload = match worker.waits_for_replacements() {
-        true => {
-            let get = Call::Journal(RequestKind::GetBookmark(Empty {}), Bytes::new());
-            Some(worker.call(get, []).output()?.journal.payload).filter(|found| !found.is_empty())
-        }
-        false => worker.ask_donors(Stage::Join, 0)?,
+    let payload = if worker.waits_for_replacements() {
+        let get = Call::Journal(RequestKind::GetBookmark(Empty {}), Bytes::new());
+        Some(worker.call(get, []).output()?.journal.payload).filter(|found| !found.is_empty())
+    } else {
+        worker.ask_donors(Stage::Join, 0)?
     };
     payload.map(|payload| decode(&payload)).transpose()
 }

@@ -1,7 +1,7 @@
-//! Steps: pushes that take effect together, at a commit, on all their keys or on none.
+//! Steps: pushes that take effect together at a commit, on all their keys or on none.
 //!
-//! A [`Series`] is the steps of one loop or one optimizer. The store has one of its own for `steps`, and
-//! each PyTorch optimizer has another.
+//! A [`Series`] is the sequence of steps of one loop or one optimizer. The store has a series of
+//! its own for `steps`, and each PyTorch optimizer has another.
 
 mod dealing;
 mod ending;
@@ -28,17 +28,18 @@ pub use self::series::Series;
 use super::Worker;
 use crate::CallName;
 
-/// The series of `steps`, from its first use.
+/// The series of `steps`, which is created at its first use.
 pub(super) type OwnSeries = Mutex<Option<Arc<Series>>>;
 
-/// The loop of [`Worker::steps`]. Dropping it discards a step that is not committed.
+/// The iterator that [`Worker::steps`] returns. Dropping it discards a step that has not been
+/// committed.
 #[derive(Debug)]
 #[must_use]
 pub struct Steps<'w> {
     worker: &'w Worker,
-    this: Loop,
+    loop_args: Loop,
     state: Option<&'w RefCell<Vec<u8>>>,
-    /// Whether its latest step may still be open.
+    /// Whether the latest step of this loop may still be open.
     has_begun: bool,
     has_failed: bool,
 }
@@ -50,7 +51,7 @@ pub struct Step<'w> {
     number: u64,
 }
 
-/// The loop of [`Step::parts`].
+/// The iterator that [`Step::parts`] returns.
 #[derive(Debug)]
 #[must_use]
 pub struct Parts<'w> {
@@ -59,11 +60,14 @@ pub struct Parts<'w> {
 }
 
 impl Worker {
-    /// Counts from the job's current step up to `total`. The pushes of an iteration take effect together, on
-    /// all their keys and tables or on none, when it ends or calls [`Step::commit`]. Until then, pulls give the
-    /// values that it started from. After a `break`, its pushes are discarded.
+    /// Counts from the job's current step up to `total`.
     ///
-    /// An error of a commit takes the place of the next step, and the loop may go on after it.
+    /// The pushes of an iteration take effect together, on all their keys and tables or on none,
+    /// when the iteration ends or calls [`Step::commit`]. Until then, pulls return the values that
+    /// the step started from. A `break` discards the iteration's pushes.
+    ///
+    /// If a commit fails, the iterator yields its error in place of the next step, and the loop may
+    /// continue afterwards.
     ///
     /// ```
     /// # use gradmill_worker::Worker;
@@ -76,13 +80,13 @@ impl Worker {
     /// # Ok(()) }
     /// ```
     pub fn steps(&self, total: u64) -> Steps<'_> {
-        let this = Loop { total, parts: None, is_new: true };
-        Steps { worker: self, this, state: None, has_begun: false, has_failed: false }
+        let loop_args = Loop { total, parts: None, is_new: true };
+        Steps { worker: self, loop_args, state: None, has_begun: false, has_failed: false }
     }
 
-    /// Opens the job's current step, unless the loop has come to its end.
+    /// Opens the job's current step, unless the loop has reached its end.
     #[doc(hidden)]
-    pub fn begin_step(&self, this: Loop, save: SaveState<'_>) -> Result<Iteration> {
+    pub fn begin_step(&self, loop_args: Loop, save: SaveState<'_>) -> Result<Iteration> {
         let _name = CallName::set("steps");
         if let Some(number) = self.open_step() {
             invalid!("step {number} is still open; loops of steps cannot be nested");
@@ -93,37 +97,43 @@ impl Worker {
             );
         }
         let series = self.series_of_steps()?;
-        let iteration = series.begin_iteration(self, this, save)?;
+        let iteration = series.begin_iteration(self, loop_args, save)?;
         self.catalog.lock().open_step = iteration.number.map(|_| series);
         Ok(iteration)
     }
 
-    /// Call after the load of a checkpoint that was made after so many plain rounds, and has no steps.
+    /// Numbers the steps from `rounds` on. Call this after loading a checkpoint that was saved
+    /// after that many plain rounds, and has no steps.
     #[doc(hidden)]
     pub fn count_steps_from(&self, rounds: u64) -> Result<()> {
         self.series_of_steps()?.take_number(self, rounds);
         Ok(())
     }
 
-    /// That of [`steps`](Self::steps). Every worker creates it with its first loop.
+    /// Returns the series of [`steps`](Self::steps). Every worker creates it when it begins its
+    /// first loop.
     #[doc(hidden)]
     pub fn series_of_steps(&self) -> Result<Arc<Series>> {
         let mut own = self.own_series.lock();
-        let series = own.clone().map_or_else(|| self.series("", self.default_mode), Ok)?;
+        let series = match own.clone() {
+            Some(series) => series,
+            None => self.series("", self.default_mode)?,
+        };
         Ok(own.insert(series).clone())
     }
 
-    /// The number of the step that has begun and is not over, if there is one.
+    /// Returns the number of the step that has begun and is not over, if there is one.
     #[doc(hidden)]
     pub fn open_step(&self) -> Option<u64> {
         let catalog = self.catalog.lock();
         catalog.open_step.as_ref().map(|series| series.number_in(&catalog))
     }
 
-    /// Commits step `number` with this scale, or with `None` skips it.
+    /// Commits step `number` with `scale`, or skips it if `scale` is `None`.
     #[doc(hidden)]
     pub fn end_step(&self, number: u64, scale: Option<f64>) -> Result<()> {
-        let (_name, catalog) = (CallName::set("commit"), self.catalog.lock());
+        let _name = CallName::set("commit");
+        let catalog = self.catalog.lock();
         let Some(series) =
             catalog.open_step.clone().filter(|series| series.number_in(&catalog) == number)
         else {
@@ -134,7 +144,8 @@ impl Worker {
         }
         drop(catalog);
         let list = series.whole_list(self)?;
-        // Earlier pulls must give the old values, and earlier rounds must come first.
+        // All keys are drained first: earlier pulls must return the old values, and earlier rounds
+        // must take effect before the step.
         let ending = Ending {
             wish: if scale.is_some() { Wish::Commit } else { Wish::Skip },
             keys: scale.map(|scale| (list.clone(), scale)).into_iter().collect(),
@@ -146,14 +157,18 @@ impl Worker {
         series.finish_ending(self)?.refusal.map_or(Ok(()), Err)
     }
 
-    /// Takes back this worker's pushes of the open step, if there is one. That keeps its number.
+    /// Takes back this worker's pushes of the open step, if there is one. The step's number is used
+    /// again.
     #[doc(hidden)]
     pub fn discard_step(&self) {
         let open = self.catalog.lock().open_step.take();
-        open.into_iter().for_each(|series| series.retract(self));
+        if let Some(series) = open {
+            series.retract(self);
+        }
     }
 
-    /// Refuses a wait for keys that only the commit will change.
+    /// Refuses a wait for keys that have been pushed in the open step, because those pushes take
+    /// effect only at the commit.
     pub(super) fn check_not_in_step(&self, keys: &[Key]) -> Result<()> {
         let open = self.catalog.lock().open_step.clone();
         match open.and_then(|series| keys.iter().find(|key| series.has_pushed(self, key))) {
@@ -166,9 +181,12 @@ impl Worker {
 }
 
 impl<'w> Steps<'w> {
-    /// Makes each step consist of so many numbered parts, such as micro-batches, which the workers share. Each
-    /// counts once, and they are added in the order of their numbers. So the result does not depend on how many
-    /// workers there are, on which ran what, or on who was lost.
+    /// Divides each step into this many numbered parts, such as micro-batches, which the workers
+    /// share.
+    ///
+    /// Each part counts once, and the parts are added in the order of their numbers. The result
+    /// therefore does not depend on how many workers there are, on which worker ran which part, or
+    /// on which workers were lost.
     ///
     /// ```
     /// # use gradmill_worker::Worker;
@@ -183,12 +201,13 @@ impl<'w> Steps<'w> {
     /// # Ok(()) }
     /// ```
     pub fn parts(mut self, parts: u32) -> Self {
-        self.this.parts = Some(parts);
+        self.loop_args.parts = Some(parts);
         self
     }
 
-    /// Bytes that the loop keeps up to date, such as its best loss so far. A worker that joins the job finds them
-    /// as they were when its first step began. They should be few, as they may be sent in every step.
+    /// Registers bytes that the loop keeps up to date, such as its best loss so far. A worker that
+    /// joins the job gets them as they were when its first step began. Keep them small, as they may
+    /// be sent in every step.
     pub fn state(mut self, state: &'w RefCell<Vec<u8>>) -> Self {
         self.state = Some(state);
         self
@@ -196,8 +215,9 @@ impl<'w> Steps<'w> {
 
     fn begin(&mut self) -> Result<Option<u64>> {
         let mut save = |_| Ok(self.state.map(|state| state.borrow().clone()).unwrap_or_default());
-        let Iteration { number, inheritance } = self.worker.begin_step(self.this, &mut save)?;
-        self.this.is_new = false;
+        let Iteration { number, inheritance } =
+            self.worker.begin_step(self.loop_args, &mut save)?;
+        self.loop_args.is_new = false;
         if let (Some(state), Some(Inheritance::State(inherited))) = (self.state, inheritance) {
             state.replace(inherited.into());
         }
@@ -209,8 +229,11 @@ impl Iterator for Parts<'_> {
     type Item = Result<u32>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let next = || self.worker.series_of_steps()?.next_part(self.worker);
-        let part = (!self.has_failed).then(next)?.transpose()?;
+        if self.has_failed {
+            return None;
+        }
+        let series = self.worker.series_of_steps();
+        let part = series.and_then(|series| series.next_part(self.worker)).transpose()?;
         self.has_failed = part.is_err();
         Some(part)
     }
@@ -221,14 +244,21 @@ impl<'w> Iterator for Steps<'w> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let worker = self.worker;
-        let open = worker.open_step().filter(|_| std::mem::take(&mut self.has_begun));
-        if let Some(Err(error)) = open.map(|number| worker.end_step(number, Some(1.0))) {
+        // Commit the previous step, unless the loop's body has ended it.
+        if let Some(number) = worker.open_step()
+            && std::mem::take(&mut self.has_begun)
+            && let Err(error) = worker.end_step(number, Some(1.0))
+        {
             worker.discard_step();
             return Some(Err(error));
         }
         // A loop that ignores errors must still end.
-        let begun = (!self.has_failed).then(|| self.begin().transpose())??;
-        (self.has_begun, self.has_failed) = (begun.is_ok(), begun.is_err());
+        if self.has_failed {
+            return None;
+        }
+        let begun = self.begin().transpose()?;
+        self.has_begun = begun.is_ok();
+        self.has_failed = begun.is_err();
         Some(begun.map(|number| Step { worker, number }))
     }
 }
@@ -238,49 +268,52 @@ impl Drop for Steps<'_> {
         if self.has_begun {
             self.worker.discard_step();
         }
-        if !self.this.is_new {
+        if !self.loop_args.is_new {
             self.worker.end_loop();
         }
     }
 }
 
 impl<'w> Step<'w> {
-    /// The parts that fall to this worker, those of a lost one too. There may be none. It ends once every part of
-    /// the step is in, and all pushes belong inside it.
+    /// Iterates over the parts that this worker must run, which may be none, and may include those
+    /// of a lost worker. The iteration ends once the servers have every part of the step. All
+    /// pushes of the step belong inside this loop.
     pub fn parts(self) -> Parts<'w> {
         Parts { worker: self.worker, has_failed: false }
     }
 
-    /// Adds to a figure of the part that is running, such as its loss.
+    /// Adds `value` to a named figure of the running part, such as its loss.
     pub fn add(self, name: &str, value: f64) -> Result<()> {
         self.worker.series_of_steps()?.add_figure(name, value)
     }
 
-    /// Each figure, added up over all parts of the step. It is the same on every worker.
+    /// Returns each figure, summed over all parts of the step. The result is the same on every
+    /// worker.
     pub fn totals(self) -> Result<Totals> {
         Ok(self.worker.series_of_steps()?.totals()?.0)
     }
 
-    /// It counts from 0, and goes on from a checkpoint's after a `load`. Schedules see it as their round.
+    /// Returns the step's number. Numbers count from 0, and continue from the checkpoint's after a
+    /// `load`. Schedules see this number as their round.
     pub fn number(self) -> u64 {
         self.number
     }
 
-    /// Waits for the other workers, and applies the step. Later pulls give the new values.
+    /// Waits for the other workers, and applies the step. Later pulls return the new values.
     ///
-    /// The optimizers' settings are those of the worker that has served longest, and so is the choice between
-    /// this, [`commit_scaled`](Self::commit_scaled) and [`skip`](Self::skip). If any key cannot take the step,
-    /// none does, and the error names that key.
+    /// The worker that has been in the job longest provides the optimizers' settings, and also
+    /// decides between `commit`, [`commit_scaled`](Self::commit_scaled) and [`skip`](Self::skip).
+    /// If any key cannot take the step, no key does, and the error names that key.
     pub fn commit(self) -> Result<()> {
         self.commit_scaled(1.0)
     }
 
-    /// As [`commit`](Self::commit), with the gradients of all optimizers multiplied by `scale`.
+    /// Like [`commit`](Self::commit), but multiplies the gradients of all optimizers by `scale`.
     pub fn commit_scaled(self, scale: f64) -> Result<()> {
         self.worker.end_step(self.number, Some(scale))
     }
 
-    /// Ends the step, and changes nothing.
+    /// Ends the step without changing anything.
     pub fn skip(self) -> Result<()> {
         self.worker.end_step(self.number, None)
     }

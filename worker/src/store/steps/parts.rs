@@ -1,7 +1,8 @@
-//! The numbered parts of a step, each of which counts once, whoever runs it.
+//! The numbered parts of a step. Each part counts once, whichever worker runs it.
 //!
-//! A step has rounds of work. Each begins with a gather, from which all workers see which parts nobody has, and
-//! deal those. A worker comes to the next gather once the shards have its parts.
+//! The workers repeat the following until the shards have all parts. They meet in a gather, in
+//! which all of them see which parts are missing, and deal those. Each worker runs its share, and
+//! goes to the next gather once the shards have its parts.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering;
@@ -19,65 +20,72 @@ use crate::client::StepCall;
 use crate::store::Worker;
 use crate::store::gather::{Offer, decode, encode};
 
-/// A part on which so many workers have died fails the job.
-const MOST_DEATHS: u8 = 3;
+/// The job fails once this many workers have died on the same part.
+const MAX_DEATHS: u8 = 3;
 
-/// A worker that was too slow to get a part counts as this much faster in each step, until it is tried again.
-const FORGIVENESS: f64 = 0.97;
+/// In each step in which a worker gets no part, its time per part is multiplied by this. A worker
+/// that was too slow is thus tried again eventually.
+const IDLE_DECAY: f64 = 0.97;
 
-/// Figures by name, each added up over the parts of a step in their order.
+/// Figures by name. Each is summed over the parts of a step, in the order of the parts.
 pub type Totals = BTreeMap<String, f64>;
 
-/// What a series keeps of parts.
+/// A series' state for dealing parts.
 #[derive(Debug, Default)]
 pub(super) struct Dealing {
     record: Record,
     step: Option<PartedStep>,
 }
 
+/// The progress of the latest step that has parts.
 #[derive(Debug, Default)]
 struct PartedStep {
     total: u32,
-    /// The latest deal, by rank, and what is left of this worker's share.
-    hands: BTreeMap<u32, Vec<u32>>,
+    /// The parts that each rank was given in the latest deal.
+    assignment: BTreeMap<u32, Vec<u32>>,
+    /// The parts of that deal that this worker has yet to start.
     queue: VecDeque<u32>,
     running: Option<(u32, Instant)>,
-    /// This worker's parts, each with its figures. The one that is running is among them.
+    /// This worker's parts, including the running one, each with its figures.
     own: BTreeMap<u32, Totals>,
+    /// The time that this worker has spent on its parts.
     busy: Duration,
-    /// What part 0 tells all workers.
+    /// Bytes that the worker which runs part 0 sends to all workers.
     attachment: Bytes,
-    /// By part, how many workers were lost while they had it.
+    /// For each part, how many workers were lost while it was dealt to them.
     deaths: BTreeMap<u32, u8>,
-    /// Once every part is in.
+    /// Set once the shards have every part.
     totals: Option<Totals>,
 }
 
-/// What a worker says in each gather. The attachment follows it.
+/// What a worker reports in each gather. In the payload, its attachment follows.
 #[derive(Debug, Serialize, Deserialize)]
 struct Report {
     record: Record,
-    /// The attempt in which the shards have its parts.
+    /// The attempt in which the shards have this worker's parts.
     attempt: Option<u64>,
-    /// With the bits of their figures, as JSON would lose some.
+    /// This worker's parts with their figures. The figures are sent as bits, because JSON would not
+    /// preserve every float.
     parts: BTreeMap<u32, BTreeMap<String, u64>>,
 }
 
 impl Series {
-    /// Deals the open step's parts among the workers that are there.
+    /// Deals the open step's parts among the workers that are present.
     pub(super) fn begin_parts(&self, worker: &Worker, total: u32) -> Result<()> {
         self.state.lock().pushes = Pushes::OutsideParts;
         let dealing = &mut *self.dealing.lock();
         let step = dealing.step.insert(PartedStep { total, ..PartedStep::default() });
-        step.meet(worker, &dealing.record, None)?;
+        step.exchange_reports(worker, &dealing.record, None)?;
         dealing.record.last_parts = step.queue.iter().copied().collect();
         self.tell(worker, StepCall::Parts { total, finished: Vec::new(), waits: false });
         Ok(())
     }
 
-    /// Ends the part that is running, and begins this worker's next. It gives `None` once every part is in.
+    /// Ends the running part, and begins this worker's next one. Returns `None` once the shards
+    /// have every part.
     pub fn next_part(&self, worker: &Worker) -> Result<Option<u32>> {
-        let (_name, Dealing { record, step }) = (CallName::set("steps"), &mut *self.dealing.lock());
+        let _name = CallName::set("steps");
+        let Dealing { record, step } = &mut *self.dealing.lock();
         let step = step.as_mut().ok_or_else(no_parts)?;
         let parts = |step: &PartedStep, waits| StepCall::Parts {
             total: step.total,
@@ -103,25 +111,26 @@ impl Series {
                 return Ok(Some(part));
             }
             let attempt = self.call(worker, parts(step, true)).output()?.step.attempt;
-            step.meet(worker, record, attempt)?;
+            step.exchange_reports(worker, record, attempt)?;
             if step.totals.is_some() {
-                record.micros = step.pace(record.micros);
+                record.micros = step.micros_per_part(record.micros);
             }
         }
         Ok(None)
     }
 
-    /// The part that this worker is running.
+    /// Returns the part that this worker is running.
     pub fn running_part(&self) -> Option<u32> {
         self.dealing.lock().step.as_ref()?.running.map(|(part, _)| part)
     }
 
-    /// Those that this worker was first dealt in the open step. The next step will most likely deal it the same.
+    /// Returns the parts that this worker was first dealt in the open step. It will most likely get
+    /// the same ones in the next step.
     pub fn dealt_parts(&self) -> Vec<u32> {
         self.dealing.lock().record.last_parts.clone()
     }
 
-    /// Adds to a figure of the part that is running.
+    /// Adds `value` to a named figure of the running part.
     pub fn add_figure(&self, name: &str, value: f64) -> Result<()> {
         let step = &mut self.dealing.lock().step;
         let Some(PartedStep { running: Some((part, _)), own, .. }) = step else {
@@ -131,14 +140,14 @@ impl Series {
         Ok(())
     }
 
-    /// In part 0: gives every worker these bytes with the totals.
+    /// Sets bytes that every worker gets with the totals. Call this while running part 0.
     pub fn attach(&self, attachment: Bytes) {
         if let Some(step) = &mut self.dealing.lock().step {
             step.attachment = attachment;
         }
     }
 
-    /// Those of the latest step, with its attachment.
+    /// Returns the totals and the attachment of the latest step.
     pub fn totals(&self) -> Result<(Totals, Bytes)> {
         let step = &self.dealing.lock().step;
         match step.as_ref().ok_or_else(no_parts)? {
@@ -149,7 +158,7 @@ impl Series {
         }
     }
 
-    /// Whether the open step has parts, and they are all in.
+    /// Returns whether the open step has parts, and the shards have all of them.
     pub(super) fn has_all_parts(&self) -> bool {
         let has_parts = self.state.lock().pushes != Pushes::Plain;
         has_parts && self.totals().is_ok()
@@ -157,15 +166,23 @@ impl Series {
 }
 
 impl PartedStep {
-    /// Hears which parts the other workers have. That ends the step's parts, or deals the missing ones.
-    fn meet(&mut self, worker: &Worker, record: &Record, attempt: Option<u64>) -> Result<()> {
+    /// Learns in a gather which parts the other workers have finished. If none is missing, this
+    /// computes the totals. Otherwise it deals the missing parts.
+    fn exchange_reports(
+        &mut self,
+        worker: &Worker,
+        record: &Record,
+        attempt: Option<u64>,
+    ) -> Result<()> {
         let bits = |figures: &Totals| {
             figures.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect()
         };
         let parts = self.own.iter().map(|(&part, figures)| (part, bits(figures))).collect();
         let own = encode(&Report { record: record.clone(), attempt, parts }, &self.attachment)?;
-        let gathered = worker.gather(Offer::of("parts").saying(self.total.into()), own)?;
-        if let Some(other) = gathered.entries.iter().find(|each| each.word != u64::from(self.total))
+        let gathered =
+            worker.gather(Offer::for_stage("parts").with_word(self.total.into()), own)?;
+        if let Some(other) =
+            gathered.entries.iter().find(|entry| entry.word != u64::from(self.total))
         {
             invalid!(
                 "this step has {} parts here, but {} on worker {}",
@@ -196,22 +213,27 @@ impl PartedStep {
         }
         self.count_deaths(worker, |rank| !reports.contains_key(&rank))?;
         let records = Vec::from_iter(reports.values().map(|(report, _)| &report.record));
-        let mut hands = deal(&missing, &records);
-        // A part that may be what kills its workers goes alone, so that no other is blamed.
-        if self.deaths.values().any(|&deaths| deaths + 1 >= MOST_DEATHS) {
-            hands.iter_mut().for_each(|hand| hand.truncate(1));
+        let mut assignment = deal(&missing, &records);
+        // If one more death on some part would fail the job, deal one part at a time, so that a
+        // death is blamed on the right part.
+        if self.deaths.values().any(|&deaths| deaths + 1 >= MAX_DEATHS) {
+            for dealt in &mut assignment {
+                dealt.truncate(1);
+            }
         }
-        self.hands = reports.into_keys().zip(hands).collect();
-        self.queue = self.hands.get(&worker.rank()).cloned().unwrap_or_default().into();
+        self.assignment = reports.into_keys().zip(assignment).collect();
+        self.queue = self.assignment.get(&worker.rank()).cloned().unwrap_or_default().into();
         Ok(())
     }
 
+    /// Counts a death against each part that was dealt to a lost worker, and fails the job if a
+    /// part is to blame for too many.
     fn count_deaths(&mut self, worker: &Worker, is_lost: impl Fn(u32) -> bool) -> Result<()> {
-        for (&rank, hand) in self.hands.iter().filter(|(rank, _)| is_lost(**rank)) {
-            for &part in hand {
+        for (&rank, dealt) in self.assignment.iter().filter(|(rank, _)| is_lost(**rank)) {
+            for &part in dealt {
                 let deaths = self.deaths.entry(part).or_default();
                 *deaths += 1;
-                if *deaths >= MOST_DEATHS && hand.len() == 1 {
+                if *deaths >= MAX_DEATHS && dealt.len() == 1 {
                     let reason = format!(
                         "{deaths} workers have died while they ran part {part} of this step"
                     );
@@ -224,11 +246,12 @@ impl PartedStep {
         Ok(())
     }
 
-    /// How long a part takes this worker, if it took so many microseconds `before` this step.
-    fn pace(&self, before: Option<u64>) -> Option<u64> {
+    /// Returns the new estimate of this worker's time for one part, given the estimate from
+    /// `before` this step.
+    fn micros_per_part(&self, before: Option<u64>) -> Option<u64> {
         match (self.busy.as_micros() as u64).checked_div(self.own.len() as u64) {
             Some(now) => Some(before.map_or(now, |before| before.midpoint(now))),
-            None => before.map(|before| (before as f64 * FORGIVENESS) as u64),
+            None => before.map(|before| (before as f64 * IDLE_DECAY) as u64),
         }
     }
 }

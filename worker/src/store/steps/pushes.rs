@@ -1,7 +1,8 @@
 //! Copies what a worker contributes to a step, and hands it to the driver.
 //!
-//! The copy is the only one on the way to a server on this host. It is made at once, while backward has the
-//! gradient in the cache, and kept until the step is over, since a retry needs it.
+//! For a server on this host, this is the only copy on the way. It is made at once, while the
+//! backward pass still has the gradient in the cache, and it is kept until the step is over,
+//! because a retry needs it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,30 +30,34 @@ use crate::store::routing::{Packed, Repeats, Routing};
 use crate::store::rows::Verb;
 use crate::store::{Few, KeyList, Transfer, Worker, gradient};
 
-/// The driver starts on so many bytes while the next are being copied.
+/// Contributions are handed to the driver in batches of about this size, so that it can send one
+/// batch while the next is being copied.
 const HANDOVER_BYTES: usize = 4 << 20;
 
-/// The contributions of a step of this size would leave the cache before a server on this host reads them.
+/// The contributions of a step of this size would leave the cache before a server on this host
+/// reads them, so they are copied past the cache.
 const UNCACHED_BYTES: usize = 8 << 20;
 
 /// What the leader of a step may write, besides its gradients.
 #[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Written {
-    /// It takes the place of the sum.
+    /// Values that replace the sum of the gradients.
     Sum,
-    /// The update starts from these.
+    /// The weights that the update starts from.
     Weights,
 }
 
 /// What a push needs to know of one key.
 struct Target {
+    /// The key's index in the catalog.
     index: usize,
     id: KeyId,
     spec: Arc<KeySpec>,
 }
 
-/// Collects the contributions of one call.
+/// Copies the contributions of one call, and hands them to the driver in batches. Dropping it hands
+/// over the last batch.
 struct Packer<'a> {
     worker: &'a Worker,
     series: &'a Series,
@@ -62,30 +67,31 @@ struct Packer<'a> {
 }
 
 impl Transfer<'_> {
+    /// Adds `values` to the open step of `series`. A key's first push is sent at once. Its further
+    /// pushes in the step are summed on this worker, and sent by `send_repeats`.
     pub(in crate::store) fn push_in_step(
         self,
         series: &Series,
         list: &KeyList,
         values: Operands,
     ) -> Result<()> {
-        let (worker, mut state) = (self.worker, series.state.lock());
-        let _reading = acquire(values.arrays())?;
+        let worker = self.worker;
+        let mut state = series.state.lock();
+        let _reading = acquire_for_reading(values.arrays())?;
         let catalog = worker.catalog.lock();
-        let (targets, runs) = (
-            targets(&catalog, list.members.iter().map(|member| member.index)),
-            catalog.runs_in_step(list),
-        );
+        let targets = targets(&catalog, list.members.iter().map(|member| member.index));
+        let runs = catalog.runs_in_step(list);
         targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
         targets.iter().try_for_each(|target| check_suits_parts(&state, &catalog, target))?;
         drop(catalog);
 
-        let (gradients, priorities) =
-            (Gradients::new(values, worker.sums_on_device), self.priorities_by_place(list));
+        let gradients = Gradients::new(values, worker.sums_on_device);
+        let priorities = self.priorities_by_place(list);
         let mut packer = Packer::new(worker, series, &mut state)?;
         for run in runs {
             packer.priority = priorities
                 .get(run.clone())
-                .and_then(|each| each.iter().copied().max())
+                .and_then(|of_run| of_run.iter().copied().max())
                 .unwrap_or(self.highest_priority());
             let has_repeats =
                 targets[run.clone()].iter().any(|target| packer.state.has_pushed(target.index));
@@ -95,14 +101,12 @@ impl Transfer<'_> {
             }
             for place in run {
                 gradients.read(place, |bytes| {
-                    match packer.state.note_push(targets[place].index) {
-                        false => packer.push_key(
-                            &targets[place],
-                            bytes,
-                            (self.weight, self.weight),
-                            false,
-                        ),
-                        true => packer.add_repeat(&targets[place], bytes, self.weight),
+                    let target = &targets[place];
+                    let is_repeat = packer.state.note_push(target.index);
+                    if is_repeat {
+                        packer.add_repeat(target, bytes, self.weight)
+                    } else {
+                        packer.push_key(target, bytes, (self.weight, self.weight), false)
                     }
                 })??;
             }
@@ -110,7 +114,8 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    /// Pushes or sets rows of the keys at these `indices` of the catalog.
+    /// Pushes, sets or deletes rows of the keys at these `indices` of the catalog, in the open step
+    /// of `series`.
     pub(in crate::store) fn rows_in_step(
         self,
         series: &Series,
@@ -120,7 +125,7 @@ impl Transfer<'_> {
         verb: Verb,
     ) -> Result<()> {
         let repeats = if verb == Verb::Push { Repeats::Add } else { Repeats::LastWins };
-        let _reading = acquire(arrays.iter().copied())?;
+        let _reading = acquire_for_reading(arrays.iter().copied())?;
         let targets = targets(&self.worker.catalog.lock(), indices.iter().copied());
         // The magnitudes are found while the copies are in the cache.
         let pack = |(position, routing): (usize, &Arc<Routing>)| {
@@ -133,20 +138,25 @@ impl Transfer<'_> {
             let spec = &targets[position].spec;
             Ok(pieces.into_iter().map(|piece| Packed::measure(spec, piece)).collect())
         };
-        let wanted = routings.iter().filter(|_| verb != Verb::Push || self.weight != 0.0);
-        let all = wanted.enumerate().map(pack).collect::<Result<_>>()?;
-        self.packed_in_step(series, indices, all, verb)
+        let abstains = verb == Verb::Push && self.weight == 0.0;
+        let pieces_by_key = if abstains {
+            Vec::new()
+        } else {
+            routings.iter().enumerate().map(pack).collect::<Result<_>>()?
+        };
+        self.packed_in_step(series, indices, pieces_by_key, verb)
     }
 
-    /// The same, with the pieces of each key.
+    /// Like `rows_in_step`, for rows that have already been packed into pieces.
     pub(in crate::store) fn packed_in_step(
         self,
         series: &Series,
         indices: &[usize],
-        all: Vec<Vec<Packed>>,
+        pieces_by_key: Vec<Vec<Packed>>,
         verb: Verb,
     ) -> Result<()> {
-        let (worker, mut state) = (self.worker, series.state.lock());
+        let worker = self.worker;
+        let mut state = series.state.lock();
         let targets = targets(&worker.catalog.lock(), indices.iter().copied());
         for target in &targets {
             self.check_suits(series, &target.spec)?;
@@ -155,21 +165,24 @@ impl Transfer<'_> {
             }
         }
         let mut packer = Packer::new(worker, series, &mut state)?;
-        for (position, (target, pieces)) in targets.iter().zip(all).enumerate() {
+        for (position, (target, pieces)) in targets.iter().zip(pieces_by_key).enumerate() {
             packer.priority = self.priority_at(position);
             let is_repeat = verb == Verb::Push && packer.state.note_push(target.index);
-            // Every bucket counts the step, and must know how large the new rows are.
+            // A bucket without rows gets an empty contribution, because every bucket counts the
+            // step, and must know how large the new rows are.
             for index in 0..target.spec.buckets(worker.driver.job.num_shards()) {
-                let own = Few::from_iter(
+                let mut own = Few::from_iter(
                     pieces
                         .iter()
                         .filter(|packed| packed.piece.bucket == index)
                         .map(|packed| (packed.piece.payload.clone(), packed.magnitude)),
                 );
-                for (payload, magnitude) in
-                    if own.is_empty() { Few::from([(Bytes::new(), 0.0)]) } else { own }
-                {
-                    let (form, weight) = (Form::Rows, self.weight);
+                if own.is_empty() {
+                    own.push((Bytes::new(), 0.0));
+                }
+                for (payload, magnitude) in own {
+                    let form = Form::Rows;
+                    let weight = self.weight;
                     let content = match verb {
                         Verb::Set => Content::Rows,
                         Verb::Delete => Content::DeletedRows,
@@ -196,7 +209,7 @@ impl Transfer<'_> {
 }
 
 impl Series {
-    /// Adds to the open step what counts only if this worker leads it.
+    /// Adds sums or weights to the open step. They count only if this worker leads the step.
     pub fn write(
         &self,
         worker: &Worker,
@@ -204,12 +217,11 @@ impl Series {
         values: ForeignArrays,
         what: Written,
     ) -> Result<()> {
-        let (mut state, catalog) = (self.state.lock(), worker.catalog.lock());
+        let mut state = self.state.lock();
+        let catalog = worker.catalog.lock();
         let gradients = Gradients::new(Given::Borrowed(values).check(&catalog, list)?, false);
-        let (targets, runs) = (
-            targets(&catalog, list.members.iter().map(|member| member.index)),
-            catalog.runs_in_step(list),
-        );
+        let targets = targets(&catalog, list.members.iter().map(|member| member.index));
+        let runs = catalog.runs_in_step(list);
         drop(catalog);
         let mut packer = Packer::new(worker, self, &mut state)?;
         for run in runs {
@@ -222,21 +234,24 @@ impl Series {
             let content = if what == Written::Sum { Content::EditedSum } else { Content::Weights };
             for place in run {
                 let Target { id, spec, .. } = &targets[place];
-                gradients.read(place, |bytes| {
-                    (0..spec.slices()).try_for_each(|index| -> Result<()> {
+                gradients.read(place, |bytes| -> Result<()> {
+                    for index in 0..spec.slices() {
                         let (payload, _) =
                             packer.pack(spec.layout.dtype(), &bytes[spec.slice_bytes(index)])?;
                         packer.add(*id, index, 1, content, payload);
-                        Ok(())
-                    })
+                    }
+                    Ok(())
                 })??;
             }
         }
         Ok(())
     }
 
-    /// The same for the optimizer's state. Each key has its tensors one after the other in the wide type, and
-    /// the number of steps that they have had. With no such number its optimizer starts afresh.
+    /// Like `write`, for the optimizer's state.
+    ///
+    /// Each key's array in `tensors` holds its state tensors one after the other, in the wide type.
+    /// `steps` gives the number of steps that each key's state has had, and `None` makes its
+    /// optimizer start afresh.
     pub fn write_state(
         &self,
         worker: &Worker,
@@ -244,11 +259,14 @@ impl Series {
         tensors: &ForeignArrays,
         steps: &[Option<u64>],
     ) -> Result<()> {
-        let (mut state, catalog) = (self.state.lock(), worker.catalog.lock());
+        let mut state = self.state.lock();
+        let catalog = worker.catalog.lock();
         let mut writes = Vec::new();
         for member in &list.members {
-            let (entry, bytes) = (catalog.at(member.index), tensors.bytes(member.position));
-            let (layout, key) = (&entry.spec.layout, &entry.spec.key);
+            let entry = catalog.at(member.index);
+            let bytes = tensors.bytes(member.position);
+            let layout = &entry.spec.layout;
+            let key = &entry.spec.key;
             let Update::Optimizer(settings) =
                 catalog.step_update(entry, self.number_in(&catalog))?
             else {
@@ -256,10 +274,8 @@ impl Series {
             };
             let history = steps[member.position]
                 .map(|steps| History::resumed(&settings, steps.min(u64::MAX / 4)));
-            let (slots, size) = (
-                history.map_or(0, |_| settings.state_slots()),
-                layout.elements() * layout.dtype().wide().size(),
-            );
+            let slots = history.map_or(0, |_| settings.state_slots());
+            let size = layout.elements() * layout.dtype().wide().size();
             if bytes.len() != slots * size {
                 invalid!(
                     "key {key}: its optimizer has {slots} tensors of {size} bytes, but got {} bytes",
@@ -289,7 +305,8 @@ impl Series {
         let targets = targets(&worker.catalog.lock(), repeats.keys().copied());
         let mut packer = Packer::new(worker, self, state)?;
         for (target, (mut total, mass)) in targets.iter().zip(repeats.into_values()) {
-            let (to, cpu) = (target.spec.layout.dtype(), Context::Cpu.device()?);
+            let to = target.spec.layout.dtype();
+            let cpu = Context::Cpu.device()?;
             if to != to.wide() {
                 let mut rounded = cpu.storage().alloc(target.spec.layout.bytes())?;
                 cpu.cast(&mut [Cast {
@@ -342,6 +359,8 @@ impl<'a> Packer<'a> {
         Ok(())
     }
 
+    /// Contributes each slice of one key's gradient. `weight` is the gradient's factor in the sum,
+    /// and `mass` is what it adds to the divisor of a mean.
     fn push_key(
         &mut self,
         target: &Target,
@@ -349,7 +368,8 @@ impl<'a> Packer<'a> {
         (weight, mass): (f64, f64),
         is_repeat: bool,
     ) -> Result<()> {
-        let (Target { index, id, spec }, dtype) = (target, target.spec.layout.dtype());
+        let Target { index, id, spec } = target;
+        let dtype = spec.layout.dtype();
         let coded = self.encode(target, gradient, weight)?;
         self.state.key(*index).own.clear();
         for slice in 0..spec.slices() {
@@ -358,22 +378,14 @@ impl<'a> Packer<'a> {
             self.state.key(*index).own.push(exact.clone());
             let (form, payload, magnitude) = match &coded {
                 None => (Form::Dense, exact, largest),
-                Some((codec, all, largest)) => (
-                    Form::Coded(*codec),
-                    all.slice(
-                        codec.bytes(bytes.start / dtype.size())
-                            ..codec.bytes(bytes.end / dtype.size()),
-                    ),
-                    *largest,
-                ),
+                Some((codec, all, largest)) => {
+                    let start = codec.bytes(bytes.start / dtype.size());
+                    let end = codec.bytes(bytes.end / dtype.size());
+                    (Form::Coded(*codec), all.slice(start..end), *largest)
+                }
             };
-            self.add(
-                *id,
-                slice,
-                1,
-                Content::Gradient { form, weight, mass, magnitude, is_repeat },
-                payload,
-            );
+            let content = Content::Gradient { form, weight, mass, magnitude, is_repeat };
+            self.add(*id, slice, 1, content, payload);
         }
         Ok(())
     }
@@ -390,26 +402,30 @@ impl<'a> Packer<'a> {
         let Some(encoder) = catalog.codecs(entry).0 else { return Ok(None) };
         let must_fit = !catalog.has_optimizer(&target.spec.key)?;
         drop(catalog);
-        // A step that is not applied must leave the residual as it was.
+        // Work on a copy of the residual, because a step that is not applied must leave the
+        // residual as it was.
         let residual = match self.state.residuals.get(&target.index) {
             Some((_, fork)) => fork.clone(),
             None => encoder.residual.lock().fork()?,
         };
         self.state.residuals.insert(target.index, (encoder.residual.clone(), residual.clone()));
-        let (codec, coded) =
-            (encoder.codec, Encoder { residual, ..encoder }.encode(gradient, weight, must_fit)?);
+        let codec = encoder.codec;
+        let coded = Encoder { residual, ..encoder }.encode(gradient, weight, must_fit)?;
         Ok(coded.map(|coded| {
             (codec, coded.clone(), of_payload(&target.spec, Form::Coded(codec), &coded))
         }))
     }
 
+    /// Adds a further push of a key to this worker's sum of that key's repeated pushes.
     fn add_repeat(&mut self, target: &Target, gradient: &[u8], weight: f64) -> Result<()> {
-        let (layout, cpu) = (&target.spec.layout, Context::Cpu.device()?);
+        let layout = &target.spec.layout;
+        let cpu = Context::Cpu.device()?;
         let earlier = self.state.repeats.remove(&target.index);
-        let (resume, fresh) = (earlier.is_some(), || {
-            cpu.storage().alloc(layout.elements() * layout.dtype().wide().size())
-        });
-        let (mut total, mass) = earlier.map_or_else(|| fresh().map(|total| (total, 0.0)), Ok)?;
+        let resume = earlier.is_some();
+        let (mut total, mass) = match earlier {
+            Some(earlier) => earlier,
+            None => (cpu.storage().alloc(layout.elements() * layout.dtype().wide().size())?, 0.0),
+        };
         let terms = vec![Term { elements: Span::Host(gradient), codec: None, weight }];
         cpu.sum(&mut [Sum {
             dtype: layout.dtype(),
@@ -422,14 +438,14 @@ impl<'a> Packer<'a> {
         Ok(())
     }
 
-    /// Returns a copy with its largest magnitude.
+    /// Returns a copy of `source`, with its largest magnitude.
     fn pack(&self, dtype: DType, source: &[u8]) -> Result<(Bytes, f64)> {
         let mut block = self.alloc(source.len())?;
         let largest = self.copy(dtype, source, block.bytes_mut()?);
         Ok((Arc::new(block).lend()?, largest))
     }
 
-    /// The same for the keys at `places`, one after the other.
+    /// Like `pack`, for the concatenated gradients of the keys at `places`.
     fn pack_run(
         &self,
         targets: &[Target],
@@ -438,11 +454,13 @@ impl<'a> Packer<'a> {
     ) -> Result<(Bytes, f64)> {
         let mut block =
             self.alloc(targets.iter().map(|target| target.spec.layout.bytes()).sum())?;
-        let (mut rest, mut largest) = (block.bytes_mut()?, 0.0_f64);
+        let mut rest = block.bytes_mut()?;
+        let mut largest = 0.0_f64;
         for (place, Target { spec, .. }) in places.zip(targets) {
             let own = rest.split_off_mut(..spec.layout.bytes()).unwrap_or_default();
-            largest = largest
-                .max(gradients.read(place, |bytes| self.copy(spec.layout.dtype(), bytes, own))?);
+            let of_key =
+                gradients.read(place, |bytes| self.copy(spec.layout.dtype(), bytes, own))?;
+            largest = largest.max(of_key);
         }
         Ok((Arc::new(block).lend()?, largest))
     }
@@ -451,8 +469,11 @@ impl<'a> Packer<'a> {
         self.worker.driver.sharing.gradients.alloc(bytes)
     }
 
+    /// Copies `source` and returns its largest magnitude. It works tile by tile, so that each tile
+    /// is measured while it is in the cache.
     fn copy(&self, dtype: DType, source: &[u8], target: &mut [u8]) -> f64 {
-        let is_large = self.state.bytes[0] >= UNCACHED_BYTES && source.len() >= TILE_BYTES / 8;
+        let is_large =
+            self.state.recent_step_bytes >= UNCACHED_BYTES && source.len() >= TILE_BYTES / 8;
         let tile = |(source, target): (&[u8], &mut [u8])| {
             if is_large {
                 copy_past_cache(source, target)
@@ -465,10 +486,11 @@ impl<'a> Packer<'a> {
     }
 
     fn add(&mut self, key: KeyId, index: usize, keys: usize, content: Content, payload: Bytes) {
-        let (bucket, keys, priority) =
-            (BucketId { key, index: index as u32 }, keys as u32, self.priority);
-        let before = self.state.bytes[1];
-        self.state.bytes[1] += payload.len();
+        let bucket = BucketId { key, index: index as u32 };
+        let keys = keys as u32;
+        let priority = self.priority;
+        let before = self.state.step_bytes;
+        self.state.step_bytes += payload.len();
         let part = match self.state.pushes {
             Pushes::InPart(part) if !content.is_leaders() => Some(part),
             _ => None,
@@ -482,7 +504,7 @@ impl<'a> Packer<'a> {
             content,
             payload,
         });
-        if before / HANDOVER_BYTES != self.state.bytes[1] / HANDOVER_BYTES {
+        if before / HANDOVER_BYTES != self.state.step_bytes / HANDOVER_BYTES {
             self.hand_over();
         }
     }
@@ -500,7 +522,8 @@ impl Drop for Packer<'_> {
     }
 }
 
-/// The sum must depend on the parts alone, and not on who ran them.
+/// Refuses a push that would make the sum of a step with parts depend on which worker ran which
+/// part.
 fn check_suits_parts(state: &State, catalog: &Catalog, target: &Target) -> Result<()> {
     let key = &target.spec.key;
     let codec = || catalog.codecs(catalog.at(target.index)).0.map(|encoder| encoder.codec);
@@ -527,23 +550,26 @@ fn targets(catalog: &Catalog, indices: impl Iterator<Item = usize>) -> Vec<Targe
         .collect()
 }
 
-/// Keeps the engine from writing the arrays.
-struct Reading(Option<Completion>);
+/// Keeps the engine from writing to some arrays until it is dropped.
+struct ReadGuard(Option<Completion>);
 
 /// Waits until `arrays` can be read.
-fn acquire<'a>(arrays: impl Iterator<Item = &'a NDArray>) -> Result<Reading> {
+fn acquire_for_reading<'a>(arrays: impl Iterator<Item = &'a NDArray>) -> Result<ReadGuard> {
     let arrays = Vec::from_iter(arrays);
     arrays.iter().try_for_each(|array| array.check_readable())?;
     let op =
         (!arrays.is_empty()).then(|| Op::new("push").reads(arrays.iter().map(|array| array.var())));
-    let reading = Reading(op.map(|op| Engine::global().acquire(op)).transpose()?);
-    // A push that is refused must add nothing, so no error may come to light in mid-copy.
+    let reading = ReadGuard(op.map(|op| Engine::global().acquire(op)).transpose()?);
+    // Look for failed arrays now. A refused push must add nothing, so no error may appear once the
+    // copying has begun.
     arrays.iter().try_for_each(|array| gradient::share(array).map(drop))?;
     Ok(reading)
 }
 
-impl Drop for Reading {
+impl Drop for ReadGuard {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|completion| completion.finish(Ok(())));
+        if let Some(completion) = self.0.take() {
+            completion.finish(Ok(()));
+        }
     }
 }

@@ -1,5 +1,5 @@
-//! What one worker can look at without the others: its own gradients, the sums, their norms, and the
-//! optimizer's state.
+//! What one worker can read of a step without the others taking part: its own gradients, the sums,
+//! their norms, and the optimizer's state.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,18 +16,21 @@ use super::series::Series;
 use crate::client::{StepCall, StepOutput};
 use crate::store::{KeyList, Worker};
 
-/// One key's part of a [`Piece`].
-struct Part<'a> {
-    /// That of the key in the list.
+/// One key's share of a [`Piece`]. A piece holds one or more tensors, each of which has the bytes
+/// of all the piece's keys side by side.
+struct KeySlice<'a> {
+    /// The key's position in the caller's list.
     position: usize,
     piece: &'a Piece,
-    /// The size of one of the key's wide tensors, and the bytes of it that the piece has.
+    /// The size of one whole tensor of the key, in the wide type.
     size: usize,
+    /// The range of that tensor which the piece holds.
     bytes: Range<usize>,
-    /// Where those lie in each tensor of the piece, and the size of that.
+    /// Where those bytes start in each tensor of the piece.
     offset: usize,
+    /// The size of each tensor of the piece.
     stride: usize,
-    /// The number of keys before it in the piece.
+    /// The key's index among the keys of the piece.
     member: usize,
 }
 
@@ -35,9 +38,10 @@ impl Series {
     /// Copies this worker's latest push of each key to its output.
     pub fn read_own(&self, list: &KeyList, outputs: &mut ForeignArrays) -> Result<()> {
         let mut state = self.state.lock();
-        for (member, key) in list.members.iter().map(|member| (member, &list.keys[member.position]))
-        {
-            let (slices, mut start) = (&state.key(member.index).own, 0);
+        for member in &list.members {
+            let key = &list.keys[member.position];
+            let slices = &state.key(member.index).own;
+            let mut start = 0;
             if slices.is_empty()
                 || slices.iter().map(|slice| slice.len()).sum::<usize>()
                     != outputs.size(member.position)
@@ -54,25 +58,25 @@ impl Series {
         Ok(())
     }
 
-    /// For each key, whether any worker has pushed it in the open step. It waits for all their seals. If the
-    /// job is past that step, it tells whether the servers have kept a sum.
+    /// Returns, for each key, whether any worker has pushed it in the open step. This waits until
+    /// all workers have sealed the step. If the job is already past that step, the result says
+    /// instead whether the servers have kept a sum of the key.
     pub fn read_touched(&self, worker: &Worker, list: &KeyList) -> Result<Vec<bool>> {
         if let Some(touched) = self.read(worker, list, Subject::Touched, true)?.touched {
             return Ok(worker.among(list, &touched));
         }
+        let pieces = self.read(worker, list, Subject::SquaredNorms, false)?.pieces;
         let mut kept = KeySet::default();
-        for Piece { bucket, keys, payload, .. } in
-            self.read(worker, list, Subject::SquaredNorms, false)?.pieces
-        {
-            kept.extend(
-                (bucket.key..bucket.key.saturating_add(keys)).filter(|_| payload.is_some()),
-            );
+        for Piece { bucket, keys, payload, .. } in pieces {
+            if payload.is_some() {
+                kept.extend(bucket.key..bucket.key.saturating_add(keys));
+            }
         }
         Ok(worker.among(list, &kept))
     }
 
-    /// Copies each key's sum to its output, in the wide type. With `is_current` those are the open step's, and
-    /// otherwise the last one's.
+    /// Copies each key's sum to its output, in the wide type. With `is_current` it reads the sums
+    /// of the open step, and otherwise those of the last step.
     pub fn read_sums(
         &self,
         worker: &Worker,
@@ -81,35 +85,35 @@ impl Series {
         outputs: &mut ForeignArrays,
     ) -> Result<()> {
         let pieces = self.read(worker, list, Subject::Sums, is_current)?.pieces;
-        each_part(worker, list, &pieces, |part| {
-            let source = part.tensor(0).filter(|_| outputs.size(part.position) == part.size)?;
-            outputs.bytes_mut(part.position, part.bytes.clone()).copy_from_slice(source);
+        for_each_slice(worker, list, &pieces, |slice| {
+            let source = slice.tensor(0).filter(|_| outputs.size(slice.position) == slice.size)?;
+            outputs.bytes_mut(slice.position, slice.bytes.clone()).copy_from_slice(source);
             Some(())
         })
     }
 
-    /// The same for the squared norm of each.
+    /// Like `read_sums`, but returns the squared norm of each sum.
     pub fn read_squared_norms(
         &self,
         worker: &Worker,
         list: &KeyList,
         is_current: bool,
     ) -> Result<Vec<f64>> {
-        let (pieces, mut norms) = (
-            self.read(worker, list, Subject::SquaredNorms, is_current)?.pieces,
-            vec![0.0; list.keys.len()],
-        );
-        each_part(worker, list, &pieces, |part| {
-            norms[part.position] +=
-                f64::from_le_bytes(*part.piece.payload.as_ref()?.as_chunks().0.get(part.member)?);
+        let pieces = self.read(worker, list, Subject::SquaredNorms, is_current)?.pieces;
+        let mut norms = vec![0.0; list.keys.len()];
+        for_each_slice(worker, list, &pieces, |slice| {
+            norms[slice.position] +=
+                f64::from_le_bytes(*slice.piece.payload.as_ref()?.as_chunks().0.get(slice.member)?);
             Some(())
         })?;
         Ok(norms)
     }
 
-    /// The squared norm of the open step's sum of each of these tables. It is 0 for one that nobody has pushed.
+    /// Returns the squared norm of each table's sum in the open step. It is 0 for a table that
+    /// nobody has pushed.
     pub fn read_table_norms(&self, worker: &Worker, list: &KeyList) -> Result<Vec<f64>> {
-        // Each partition has its own term, so the result does not depend on the number of shards.
+        // Each partition has its own term, and the terms are added exactly, so the result does not
+        // depend on the number of shards.
         let mut sums = BTreeMap::<_, (ExactSum, f64)>::new();
         let mut read = self.read(worker, list, Subject::SquaredNorms, true)?;
         // A replacement may repeat a step that is over.
@@ -117,39 +121,41 @@ impl Series {
             read = self.read(worker, list, Subject::SquaredNorms, false)?;
         }
         for Piece { bucket, payload, .. } in read.pieces {
-            let (finite, rest) = sums.entry(bucket.key).or_default();
+            let (finite, not_finite) = sums.entry(bucket.key).or_default();
             for term in
                 payload.unwrap_or_default().as_chunks().0.iter().copied().map(f64::from_le_bytes)
             {
-                if term.is_finite() { finite.add(term) } else { *rest += term }
+                if term.is_finite() { finite.add(term) } else { *not_finite += term }
             }
         }
         let catalog = worker.catalog.lock();
         let norm = |key| {
-            Ok(sums
-                .get(&catalog.entry(key)?.id)
-                .map_or(0.0, |(finite, rest)| finite.value() + rest))
+            let sum = sums.get(&catalog.entry(key)?.id);
+            Ok(sum.map_or(0.0, |(finite, not_finite)| finite.value() + not_finite))
         };
         list.keys.iter().map(norm).collect()
     }
 
-    /// Copies the tensors of each key's optimizer to its output, one after the other in the wide type, as far
-    /// as there is room. Returns how many steps they have had, and how many tensors there are.
+    /// Copies each key's optimizer tensors to its output, one after the other in the wide type, for
+    /// as many as fit. Returns, for each key, how many steps the state has had and how many tensors
+    /// it has.
     pub fn read_state(
         &self,
         worker: &Worker,
         list: &KeyList,
         outputs: &mut ForeignArrays,
     ) -> Result<Vec<(u64, usize)>> {
-        let (pieces, mut found) =
-            (self.read(worker, list, Subject::State, false)?.pieces, vec![(0, 0); list.keys.len()]);
-        each_part(worker, list, &pieces, |part| {
-            let slots = part.piece.payload.as_ref()?.len().checked_div(part.stride).unwrap_or(0);
-            for slot in 0..slots.min(outputs.size(part.position) / part.size.max(1)) {
-                let place = slot * part.size + part.bytes.start..slot * part.size + part.bytes.end;
-                outputs.bytes_mut(part.position, place).copy_from_slice(part.tensor(slot)?);
+        let pieces = self.read(worker, list, Subject::State, false)?.pieces;
+        let mut found = vec![(0, 0); list.keys.len()];
+        for_each_slice(worker, list, &pieces, |slice| {
+            let slots = slice.piece.payload.as_ref()?.len().checked_div(slice.stride).unwrap_or(0);
+            for slot in 0..slots.min(outputs.size(slice.position) / slice.size.max(1)) {
+                let place =
+                    slot * slice.size + slice.bytes.start..slot * slice.size + slice.bytes.end;
+                outputs.bytes_mut(slice.position, place).copy_from_slice(slice.tensor(slot)?);
             }
-            found[part.position] = (part.piece.history.map_or(0, |history| history.steps()), slots);
+            found[slice.position] =
+                (slice.piece.history.map_or(0, |history| history.steps()), slots);
             Some(())
         })?;
         Ok(found)
@@ -162,7 +168,8 @@ impl Series {
         subject: Subject,
         is_current: bool,
     ) -> Result<StepOutput> {
-        let (_one_at_a_time, catalog) = (self.state.lock(), worker.catalog.lock());
+        let _one_at_a_time = self.state.lock();
+        let catalog = worker.catalog.lock();
         let mut keys = Vec::<Range<KeyId>>::new();
         for id in list.members.iter().map(|member| catalog.at(member.index).id) {
             match keys.last_mut() {
@@ -179,7 +186,7 @@ impl Series {
 }
 
 impl Worker {
-    /// For each key of `list`, whether it is one of `keys`.
+    /// Returns, for each key of `list`, whether it is in `keys`.
     #[doc(hidden)]
     pub fn among(&self, list: &KeyList, keys: &KeySet) -> Vec<bool> {
         let catalog = self.catalog.lock();
@@ -189,7 +196,8 @@ impl Worker {
             .collect()
     }
 
-    /// The positions of the keys of each run in which a step would push `list`.
+    /// Returns the runs in which a step would push `list`. Each run is given as the positions of
+    /// its keys.
     #[doc(hidden)]
     pub fn runs_in_step(&self, list: &KeyList) -> Vec<Vec<usize>> {
         let runs = self.catalog.lock().runs_in_step(list).into_iter();
@@ -197,51 +205,48 @@ impl Worker {
     }
 }
 
-impl Part<'_> {
+impl KeySlice<'_> {
+    /// Returns this key's bytes in the piece's tensor number `index`.
     fn tensor(&self, index: usize) -> Option<&[u8]> {
-        self.piece
-            .payload
-            .as_ref()?
-            .get(index * self.stride + self.offset..)?
-            .get(..self.bytes.len())
+        let payload = self.piece.payload.as_ref()?;
+        payload.get(index * self.stride + self.offset..)?.get(..self.bytes.len())
     }
 }
 
-/// Shows `take` each slice of each key, in order. It fails if one is missing, or `take` finds it unusable.
-fn each_part(
+/// Calls `take` for each slice of each key, in order. Fails if a slice is missing, or if `take`
+/// returns `None` because a slice is unusable.
+fn for_each_slice(
     worker: &Worker,
     list: &KeyList,
     pieces: &[Piece],
-    mut take: impl FnMut(Part<'_>) -> Option<()>,
+    mut take: impl FnMut(KeySlice<'_>) -> Option<()>,
 ) -> Result<()> {
     let catalog = worker.catalog.lock();
-    let keys = Vec::from_iter(
-        list.members
-            .iter()
-            .map(|member| (catalog.at(member.index), member.position))
-            .map(|(entry, position)| (entry.id, entry.spec.clone(), position)),
-    );
+    let keys = Vec::from_iter(list.members.iter().map(|member| {
+        let entry = catalog.at(member.index);
+        (entry.id, entry.spec.clone(), member.position)
+    }));
     drop(catalog);
     let mut missing = Vec::from_iter(keys.iter().map(|(_, spec, _)| spec.slices()));
     for piece in pieces {
         let first = keys.partition_point(|(id, ..)| *id < piece.bucket.key);
         let members = keys.get(first..first + piece.keys as usize).unwrap_or_default();
         let wide_bytes = |(_, spec, _): &(_, Arc<KeySpec>, _)| {
-            let (widening, start) = (
-                spec.layout.dtype().wide().size() / spec.layout.dtype().size(),
-                piece.bucket.index as usize * SLICE_BYTES,
-            );
+            let widening = spec.layout.dtype().wide().size() / spec.layout.dtype().size();
+            let start = piece.bucket.index as usize * SLICE_BYTES;
             let size = spec.layout.bytes();
             (
                 size * widening,
                 start.min(size) * widening..(start + SLICE_BYTES).min(size) * widening,
             )
         };
-        let (stride, mut offset) = (members.iter().map(|key| wide_bytes(key).1.len()).sum(), 0);
+        let stride = members.iter().map(|key| wide_bytes(key).1.len()).sum();
+        let mut offset = 0;
         for (member, key) in members.iter().enumerate() {
             let (size, bytes) = wide_bytes(key);
             let length = bytes.len();
-            if take(Part { position: key.2, piece, size, bytes, offset, stride, member }).is_some()
+            if take(KeySlice { position: key.2, piece, size, bytes, offset, stride, member })
+                .is_some()
             {
                 missing[first + member] = missing[first + member].saturating_sub(1);
             }

@@ -1,4 +1,4 @@
-//! What the store keeps of a series of steps.
+//! The store's state for a series of steps.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -11,7 +11,7 @@ use gradmill_common::storage::Block;
 use gradmill_proto::step::SeriesId;
 use parking_lot::Mutex;
 
-use super::ending::UnderWay;
+use super::ending::PendingEnd;
 use super::parts::Dealing;
 use crate::client::{Call, StepCall};
 use crate::store::caller::Caller;
@@ -19,17 +19,17 @@ use crate::store::catalog::Catalog;
 use crate::store::compression::Residual;
 use crate::store::{Few, InitOptions, KeyList, Pending, Worker};
 
-/// The steps of one loop or one optimizer. Its methods take the store that has made it.
+/// The steps of one loop or one optimizer. Its methods must be given the store that created it.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Series {
     pub(super) id: SeriesId,
-    /// The key that stands for it. Its `pushes` are the number of the open step, and its `turns` count the
-    /// steps that this job has had.
+    /// The hidden key that stands for the series. In its catalog entry, `pushes` is the number of
+    /// the open step, and `turns` counts the steps that this job has had.
     clock: Key,
     clock_index: usize,
     mode: Mode,
-    /// These are locked in this order, and before the catalog.
+    /// The lock order is `dealing`, then `state`, then the catalog.
     pub(super) dealing: Mutex<Dealing>,
     pub(super) state: Mutex<State>,
 }
@@ -37,9 +37,10 @@ pub struct Series {
 /// What the pushes of the open step count as.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub(super) enum Pushes {
-    /// The worker's own.
+    /// The step has no parts, so pushes count as this worker's own.
     #[default]
     Plain,
+    /// Pushes count for this part, which is running.
     InPart(u32),
     /// The step has parts, and none is running.
     OutsideParts,
@@ -47,30 +48,36 @@ pub(super) enum Pushes {
 
 #[derive(Debug, Default)]
 pub(super) struct State {
-    /// By their index in the catalog.
+    /// The state of each key, by its index in the catalog.
     pub(super) keys: Vec<KeyState>,
-    /// Counts the steps that have been ended or taken back.
+    /// Rises whenever a step or a part ends, and whenever a step is taken back.
     pub(super) serial: u64,
-    /// The sum of each key's pushes after its first in the open step, with their total weight.
+    /// For each key that was pushed more than once in the open step: the sum of the pushes after
+    /// the first, and their total weight.
     pub(super) repeats: BTreeMap<usize, (Block, f64)>,
-    /// For each key with a residual: the real one, and what that becomes if the step is applied.
+    /// For each key with a residual: the real residual, and the copy that replaces it if the step
+    /// is applied.
     pub(super) residuals: BTreeMap<usize, (Residual, Residual)>,
-    /// About the size of the last step's contributions, and of this one's so far.
-    pub(super) bytes: [usize; 2],
+    /// An estimate of the size of a step's contributions, from the latest steps.
+    pub(super) recent_step_bytes: usize,
+    /// The size of the open step's contributions so far.
+    pub(super) step_bytes: usize,
     pub(super) pushes: Pushes,
-    /// The script has left a step whose parts were all in. They stay, for the others, until it begins another.
+    /// Set if the script has left a step of which the shards had all parts. Those parts are not
+    /// taken back until the script begins another step, so that the other workers can still use
+    /// them.
     pub(super) must_retract: bool,
-    pub(super) ending: Option<UnderWay>,
+    pub(super) ending: Option<PendingEnd>,
     found_mark: u64,
-    /// With the size that the catalog had when it was made.
+    /// The cached result of `whole_list`, with the number of keys that the catalog had at the time.
     whole_list: Option<(usize, Arc<KeyList>)>,
 }
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct KeyState {
-    /// The `serial` of its latest push.
+    /// The value of `State::serial` at the key's latest push.
     pushed_in: Option<u64>,
-    /// The slices of that push.
+    /// The slices of that push, uncompressed.
     pub(super) own: Few<Bytes>,
 }
 
@@ -86,28 +93,33 @@ impl State {
         self.keys.get(index).is_some_and(|key| key.pushed_in == Some(self.serial))
     }
 
-    /// Returns whether the step has had a push of the key before.
+    /// Records a push of the key at `index`, and returns whether the key had already been pushed in
+    /// this step or part.
     pub(super) fn note_push(&mut self, index: usize) -> bool {
         let serial = Some(self.serial);
         std::mem::replace(&mut self.key(index).pushed_in, serial) == serial
     }
 
     pub(super) fn end_part(&mut self) {
-        (self.serial, self.pushes) = (self.serial + 1, Pushes::OutsideParts);
+        self.serial += 1;
+        self.pushes = Pushes::OutsideParts;
     }
 
     pub(super) fn begin_anew(&mut self) {
-        (self.pushes, self.must_retract) = (Pushes::Plain, false);
+        self.pushes = Pushes::Plain;
+        self.must_retract = false;
         self.serial += 1;
         self.repeats.clear();
         self.residuals.clear();
-        // A step may have small exchanges between its large ones.
-        self.bytes = [self.bytes[1].max(self.bytes[0] / 2), 0];
+        // The estimate decays by half, rather than following the last step, because small exchanges
+        // may come between the large ones.
+        self.recent_step_bytes = self.step_bytes.max(self.recent_step_bytes / 2);
+        self.step_bytes = 0;
     }
 }
 
 impl Worker {
-    /// Creates a series for keys of this `mode`. Every worker calls it, with the same `name`.
+    /// Creates a series for keys in `mode`. Every worker calls this, with the same `name`.
     #[doc(hidden)]
     pub fn series(&self, name: &str, mode: Mode) -> Result<Arc<Series>> {
         let clock = Key::from(format!("{name}{CLOCK_SUFFIX}"));
@@ -120,10 +132,12 @@ impl Worker {
             owner: (!mode.has_rounds()).then_some(self.rank()),
         };
         drop(catalog);
-        let (dealing, state) = (Mutex::default(), Mutex::default());
+        let dealing = Mutex::default();
+        let state = Mutex::default();
         let series = Arc::new(Series { id, clock, clock_index, mode, dealing, state });
         self.series.lock().push(Arc::downgrade(&series));
-        // A newcomer that has yet to take its place does this then, so that it disturbs no step before.
+        // A newcomer that has not taken its place yet calls `find` when it does, so that it
+        // disturbs no earlier step.
         if self.is_replacement() && !self.catalog.lock().position.is_catching_up {
             series.find(self)?;
         }
@@ -138,17 +152,17 @@ impl Worker {
 }
 
 impl Series {
-    /// The key to name in `resume_round`.
+    /// Returns the hidden key that stands for this series, to be named in `resume_round`.
     pub fn clock(&self) -> &Key {
         &self.clock
     }
 
-    /// That of its keys.
+    /// Returns the mode of the series' keys.
     pub fn mode(&self) -> Mode {
         self.mode
     }
 
-    /// That of the open step.
+    /// Returns the number of the open step.
     pub fn number(&self, worker: &Worker) -> u64 {
         self.number_in(&worker.catalog.lock())
     }
@@ -157,18 +171,18 @@ impl Series {
         catalog.at(self.clock_index).pushes
     }
 
-    /// Call after a load. A checkpoint from before there were steps has their number as the rounds of `keys`,
-    /// each of which stands for so many numbers.
+    /// Derives the step number from the rounds of `keys`, for a checkpoint from before there were
+    /// steps. Each round stands for `per_round` numbers. Call this after a load.
     pub fn take_number_from(&self, worker: &Worker, keys: &KeyList, per_round: u64) {
         let catalog = worker.catalog.lock();
         let rounds = keys.members.iter().map(|member| catalog.at(member.index).pushes).max();
         drop(catalog);
-        rounds
-            .into_iter()
-            .for_each(|rounds| self.take_number(worker, rounds.saturating_mul(per_round)));
+        if let Some(rounds) = rounds {
+            self.take_number(worker, rounds.saturating_mul(per_round));
+        }
     }
 
-    /// It does nothing if the checkpoint has had a number for this series.
+    /// Sets the number of the open step, unless the loaded checkpoint has a number for this series.
     pub(super) fn take_number(&self, worker: &Worker, number: u64) {
         let mut catalog = worker.catalog.lock();
         if !catalog.loaded_steps.contains_key(&self.clock) {
@@ -176,25 +190,30 @@ impl Series {
         }
     }
 
-    /// Counts a step that has used its number, after which the next is `next_number`.
+    /// Counts a step that has used up its number, and moves on to `next_number`.
     pub(super) fn advance(&self, catalog: &mut Catalog, next_number: u64) {
         let clock = catalog.at_mut(self.clock_index);
-        (clock.pushes, clock.turns, clock.has_open_step) = (next_number, clock.turns + 1, false);
+        clock.pushes = next_number;
+        clock.turns = clock.turns + 1;
+        clock.has_open_step = false;
     }
 
-    /// For a newcomer: sees through what its predecessor has left undecided.
+    /// For a newcomer: finishes any attempt that its predecessor has left undecided, and finds out
+    /// how far the series has come.
     pub(in crate::store) fn find(&self, worker: &Worker) -> Result<()> {
         let mark = self.call(worker, StepCall::Find).output()?.step.mark;
         self.state.lock().found_mark = if worker.waits_for_replacements() { mark } else { 0 };
         Ok(())
     }
 
-    /// For a replacement: the [`Ending::mark`](super::Ending) of the last step that had ended when it came.
+    /// For a replacement: returns the [`Ending::mark`](super::Ending) of the last step that had
+    /// ended when it joined.
     pub fn found_mark(&self) -> u64 {
         self.state.lock().found_mark
     }
 
-    /// For a worker that no step waits for any more: whether the others have taken some without it.
+    /// For a worker that steps no longer wait for: returns whether the other workers have taken
+    /// steps without it.
     pub fn has_gone_on(&self, worker: &Worker) -> Result<bool> {
         let steps = self.call(worker, StepCall::Find).output()?.step.steps;
         Ok(steps > worker.catalog.lock().at(self.clock_index).turns)
@@ -205,9 +224,11 @@ impl Series {
         self.tell(worker, StepCall::Seal);
     }
 
-    /// Takes back all that this worker has contributed to the open step. The others send theirs again.
+    /// Takes back everything that this worker has contributed to the open step. The other workers
+    /// then send their contributions again.
     pub fn retract(&self, worker: &Worker) {
-        let (has_all_parts, mut state) = (self.has_all_parts(), self.state.lock());
+        let has_all_parts = self.has_all_parts();
+        let mut state = self.state.lock();
         if state.ending.is_none() {
             state.begin_anew();
             state.must_retract = has_all_parts;
@@ -217,7 +238,8 @@ impl Series {
         }
     }
 
-    /// Call before the next step begins.
+    /// Carries out a retraction that `State::must_retract` has put off. Call this before the next
+    /// step begins.
     pub(super) fn retract_if_due(&self, worker: &Worker) {
         if std::mem::take(&mut self.state.lock().must_retract) {
             self.tell(worker, StepCall::Retract);
@@ -229,9 +251,10 @@ impl Series {
         worker.catalog.lock().index(key).is_ok_and(|index| state.has_pushed(index))
     }
 
-    /// All of the user's keys that are in its mode.
+    /// Returns all of the user's keys that are in this series' mode.
     pub(super) fn whole_list(&self, worker: &Worker) -> Result<Arc<KeyList>> {
-        let (known, catalog) = (&mut self.state.lock().whole_list, worker.catalog.lock());
+        let known = &mut self.state.lock().whole_list;
+        let catalog = worker.catalog.lock();
         let count = catalog.entries().len();
         if let Some((_, list)) = known.as_ref().filter(|(entries, _)| *entries == count) {
             return Ok(list.clone());
@@ -244,7 +267,8 @@ impl Series {
         Ok(known.insert((count, list)).1.clone())
     }
 
-    /// Makes a call that has no result. If the job has failed, the end of the step says so.
+    /// Makes a call without waiting for it. If the job has failed, the end of the step reports
+    /// that.
     pub(super) fn tell(&self, worker: &Worker, call: StepCall) {
         drop(self.call(worker, call));
     }
