@@ -29,7 +29,7 @@ use gradmill_proto::step::SeriesId;
 
 use self::buckets::Buckets;
 use self::duty::Duty;
-use self::primary::Commanded;
+use self::primary::CommandResult;
 use self::versions::Versions;
 use crate::bucket::Context;
 use crate::budget::Allowance;

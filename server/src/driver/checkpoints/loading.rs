@@ -134,7 +134,7 @@ impl Loader {
             saved.map(|key| (key.migrated(), key)).filter(|(new, old)| new != *old),
         );
         for (id, store) in &stores {
-            let mut ours = SavedKey::count(store.spec());
+            let mut ours = SavedKey::of(store.spec());
             if let Some(&old) = renamed.get(&ours.key).filter(|_| contents.key(&ours.key).is_none())
             {
                 ours.key = old.clone();

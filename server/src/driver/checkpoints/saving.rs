@@ -163,7 +163,7 @@ impl Saver {
                 if let Some(run) = &run {
                     draft.open_lease(run).await?;
                 }
-                contents.keys.extend(specs.iter().map(|spec| SavedKey::count(spec)));
+                contents.keys.extend(specs.iter().map(|spec| SavedKey::of(spec)));
                 contents.keys.dedup();
                 let parts = captured.into_iter().flatten();
                 draft.write_parts(shard, parts, &mut contents, progressed).await?;
