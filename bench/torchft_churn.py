@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from typing import Any
 
 from peers import python_for
 
@@ -28,11 +29,11 @@ def work(rank: int, lighthouse: str) -> None:
     weights = torch.nn.Parameter(torch.ones(1 << 14))
     inner = torch.optim.Adam([weights])
 
-    def load_state(state: dict) -> None:
+    def load_state(state: dict[str, Any]) -> None:
         weights.data.copy_(state["weights"])
         inner.load_state_dict(state["optimizer"])
 
-    store = torch.distributed.TCPStore(LOOPBACK, 0, is_master=True)
+    store = torch.distributed.TCPStore(LOOPBACK, 0, is_master=True)  # type: ignore[attr-defined]
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
         load_state,
@@ -77,7 +78,7 @@ def supervise() -> None:
     lighthouse = LighthouseServer(bind=f"{LOOPBACK}:0", min_replicas=1, join_timeout_ms=10_000)
     address = f"http://{LOOPBACK}:{lighthouse.address().rpartition(':')[2]}"
 
-    def start(rank: int) -> subprocess.Popen:
+    def start(rank: int) -> subprocess.Popen[bytes]:
         return subprocess.Popen([sys.executable, __file__, "worker", str(rank), address])
 
     workers = [start(rank) for rank in range(WORKERS)]

@@ -256,7 +256,8 @@ impl Verbs {
 
     pub(crate) fn load(&self, request: pb::LoadRequest) -> Answer<pb::LoadResponse> {
         let keys = Some(decode_keys(&request.keys)?).filter(|keys| !keys.is_empty());
-        let selection = Selection { keys, is_strict: request.strict.unwrap_or(true) };
+        let is_strict = request.strict.unwrap_or(true);
+        let selection = Selection { keys, is_strict, optional: Vec::new() };
         Ok(pb::LoadResponse { extra: self.store.load_and_warn(&request.name, selection)?.into() })
     }
 

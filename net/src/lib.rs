@@ -18,6 +18,7 @@ mod link;
 mod listen;
 pub mod log;
 pub mod member;
+pub mod memory;
 mod migration;
 mod node_config;
 mod outbox;
@@ -48,7 +49,6 @@ pub use self::reach::Reach;
 pub use self::serve::Serving;
 pub use self::tls::Tls;
 pub use self::token::Token;
-pub use self::web::Resource;
 
 /// The HTTP/2 frame size. It is large enough that a slice always travels in one frame, and so
 /// arrives in one buffer.

@@ -40,12 +40,14 @@ impl Migration {
 
     /// Spawns a task that moves with the connection.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-let migration = self.clone();
-let mut task = Some(Box::pin(task));
+        let migration = self.clone();
+        let mut task = Some(Box::pin(task));
         tokio::spawn(std::future::poll_fn(move |context| {
             match (migration.0.get(), task.as_mut()) {
                 (Some(thread), _) if !migration.has_arrived() => {
-                    if let Some(task) = task.take() { thread.runtime.spawn(task); }
+                    if let Some(task) = task.take() {
+                        thread.runtime.spawn(task);
+                    }
                     Poll::Ready(())
                 }
                 (_, Some(task)) => task.as_mut().poll(context),

@@ -14,8 +14,9 @@ use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::Role;
 use gradmill_proto::data::MAX_STREAMS;
 
-use crate::config::{Config, Setting, memory, var};
+use crate::config::{Config, Setting, var};
 use crate::log::Log;
+use crate::memory;
 use crate::{Access, Address, Tls, Token};
 
 /// The most workers, and the most servers, in a job.
@@ -187,7 +188,7 @@ impl Config {
                         Ok(bytes @ 1..) => Ok(bytes as usize),
                         _ => Err("a size such as 500MB or 16GiB"),
                     })?
-                    .unwrap_or_else(|| memory::available() / 10 * 9);
+                    .unwrap_or_else(|| memory::usable_bytes() / 10 * 9);
             }
         }
         Ok(node)

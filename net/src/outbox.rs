@@ -60,7 +60,16 @@ impl<P: Parcel> Outbox<P> {
     /// Returns an outbox and the stream of its messages. Each message is put together only when the
     /// connection asks for it, so an urgent parcel overtakes all that have not left yet.
     pub fn new() -> (Self, impl Stream<Item = Batch<P>> + Unpin + Send) {
-        let queue = Queue { waiting: BTreeMap::new(), sent: 0, acknowledged: 0, received: 0, reported: 0, opened: false, closed: false, waker: None };
+        let queue = Queue {
+            waiting: BTreeMap::new(),
+            sent: 0,
+            acknowledged: 0,
+            received: 0,
+            reported: 0,
+            opened: false,
+            closed: false,
+            waker: None,
+        };
         let queue = Arc::new(Mutex::new(queue));
         (Self(queue.clone()), Batches(queue))
     }
@@ -99,8 +108,8 @@ impl<P> Drop for Outbox<P> {
         let mut queue = self.0.lock();
         queue.closed = true;
         if let Some(waker) = queue.waker.take() {
- waker.wake();
- }
+            waker.wake();
+        }
     }
 }
 
@@ -118,8 +127,8 @@ impl<P: Parcel> Queue<P> {
     /// Builds the next message from the most urgent parcels, and adds a receipt. A parcel that is
     /// too large gives up one fragment, and the rest of it stays at the front of its queue.
     fn next_batch(&mut self) -> Batch<P> {
-let mut parcels = Vec::new();
-let mut bytes = 0;
+        let mut parcels = Vec::new();
+        let mut bytes = 0;
         while bytes < BATCH_BYTES
             && self.has_credit()
             && let Some(mut most_urgent) = self.waiting.first_entry()
@@ -203,8 +212,8 @@ mod tests {
     fn urgent_parcels_go_first_and_small_ones_share_a_message() {
         let (outbox, mut batches) = Outbox::new();
         for parcel in [push(0, SLICE_BYTES), push(0, 1), push(0, 2), push(5, 3)] {
- outbox.push(parcel);
- }
+            outbox.push(parcel);
+        }
         let sizes =
             |batch: Batch<Request>| batch.parcels.iter().map(Parcel::payload_bytes).collect();
         let sizes: Vec<Vec<_>> = ready(&mut batches).into_iter().map(sizes).collect();
@@ -235,11 +244,15 @@ mod tests {
     fn a_receipt_returns_credit_without_any_reply() {
         let (worker, mut requests) = Outbox::new();
         let (server, mut replies) = Outbox::<Reply>::new();
-        for _ in 0..40 { worker.push(push(0, SLICE_BYTES)); }
+        for _ in 0..40 {
+            worker.push(push(0, SLICE_BYTES));
+        }
         let sent = ready(&mut requests);
         assert_eq!((sent.len(), ready(&mut replies).len()), (32, 1));
 
-        for batch in &sent[..5] { server.note_received(batch.parcels[0].credit_bytes()); }
+        for batch in &sent[..5] {
+            server.note_received(batch.parcels[0].credit_bytes());
+        }
         let receipt = Batch { parcels: vec![], received_bytes: 5 << 20, is_first: false };
         assert_eq!(ready(&mut replies), [receipt]);
         worker.acknowledge(5 << 20);

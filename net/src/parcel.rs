@@ -52,13 +52,13 @@ pub trait Parcel: Sized + Send + 'static {
     /// no two parcels need to keep their order.
     fn stream(&self, streams: usize) -> usize {
         let Some((BucketId { key, index }, _)) = self.subject() else { return 0 };
- if streams <= 1 || self.payload_bytes() < SPREAD_BYTES {
- return 0;
- }
+        if streams <= 1 || self.payload_bytes() < SPREAD_BYTES {
+            return 0;
+        }
         // The bucket is hashed because a shard has every Nth slice of a key, so the plain index
         // could pick the same stream every time.
- let bucket_bits = u64::from(key) << 32 | u64::from(index);
- gradmill_common::table::mix(bucket_bits) as usize % streams
+        let bucket_bits = u64::from(key) << 32 | u64::from(index);
+        gradmill_common::table::mix(bucket_bits) as usize % streams
     }
 
     /// Splits the first fragment off a payload that is too large for one message. Returns `None` if
@@ -105,8 +105,8 @@ impl Fragments {
 /// Concatenates `pieces` in a block from the host's memory pool.
 fn join(pieces: &[Bytes]) -> Result<Bytes> {
     let mut block = Context::Cpu.storage()?.alloc(pieces.iter().map(Bytes::len).sum())?;
-let joined = block.bytes_mut()?;
-let mut start = 0;
+    let joined = block.bytes_mut()?;
+    let mut start = 0;
     for piece in pieces {
         joined[start..][..piece.len()].copy_from_slice(piece);
         start += piece.len();
@@ -118,7 +118,7 @@ let mut start = 0;
 /// that it differs from the tickets of lanes, which count upwards.
 fn step_ticket(series: &SeriesId, number: u64) -> u64 {
     let series_bits = u64::from(series.clock) << u32::BITS;
- !(number ^ series_bits)
+    !(number ^ series_bits)
 }
 
 /// A made-up bucket that matches the journal's parcels with their fragments. It cannot clash with a

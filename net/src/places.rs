@@ -55,11 +55,13 @@ impl Place {
     /// Gives a new connection a place, evicting the oldest stranger if the quota is full. The
     /// receiver fires if this connection is evicted in its turn.
     pub(crate) fn for_stranger() -> (Arc<Self>, oneshot::Receiver<()>) {
-let mut places = PLACES.lock();
-let (evict, evicted) = oneshot::channel();
+        let mut places = PLACES.lock();
+        let (evict, evicted) = oneshot::channel();
         let (max_strangers, _) = limits();
- if places.strangers.len() as u64 >= max_strangers && let Some((_, evict_oldest)) = places.strangers.pop_first() {
- let _already_closed = evict_oldest.send(());
+        if places.strangers.len() as u64 >= max_strangers
+            && let Some((_, evict_oldest)) = places.strangers.pop_first()
+        {
+            let _already_closed = evict_oldest.send(());
         }
         places.last_number += 1;
         let number = places.last_number;
@@ -72,8 +74,8 @@ let (evict, evicted) = oneshot::channel();
     pub(crate) fn admit(&self) -> Result<(), Status> {
         let mut is_admitted = self.is_admitted.lock();
         if !*is_admitted {
-let mut places = PLACES.lock();
-let (_, most) = limits();
+            let mut places = PLACES.lock();
+            let (_, most) = limits();
             if places.admitted >= most {
                 return Err(Status::resource_exhausted(format!(
                     "it has {most} connections, which is its limit; see its `ulimit -n`"
@@ -81,7 +83,7 @@ let (_, most) = limits();
             }
             places.strangers.remove(&self.number);
             places.admitted += 1;
- *is_admitted = true;
+            *is_admitted = true;
         }
         Ok(())
     }
@@ -92,7 +94,7 @@ impl Drop for Place {
         let mut places = PLACES.lock();
         places.strangers.remove(&self.number);
         if *self.is_admitted.get_mut() {
- places.admitted -= 1;
- }
+            places.admitted -= 1;
+        }
     }
 }

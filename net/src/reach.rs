@@ -48,8 +48,8 @@ impl Reach {
 
     /// Records that the server has answered.
     pub fn connected(&mut self) {
-self.was_reached = true;
-self.outage = None;
+        self.was_reached = true;
+        self.outage = None;
     }
 
     /// Records that the stream broke or could not be made. [`Outage::NotServing`] is an answer from
@@ -59,7 +59,7 @@ self.outage = None;
             self.connected();
         }
         let since = self.outage.as_ref().map_or(now, |(since, _)| *since);
- self.outage = Some((since, outage));
+        self.outage = Some((since, outage));
     }
 
     /// Returns the reason if `witness`, the node that dials, must give the server up. In that case

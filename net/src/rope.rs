@@ -24,7 +24,9 @@ impl Rope {
 
     pub(crate) fn push(&mut self, piece: Bytes) {
         self.length += piece.len();
-        if !piece.is_empty() { self.pieces.push_back(piece); }
+        if !piece.is_empty() {
+            self.pieces.push_back(piece);
+        }
     }
 }
 
@@ -49,9 +51,9 @@ impl Buf for Rope {
 
     fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
         for (slice, piece) in slices.iter_mut().zip(&self.pieces) {
- *slice = IoSlice::new(piece);
- }
- slices.len().min(self.pieces.len())
+            *slice = IoSlice::new(piece);
+        }
+        slices.len().min(self.pieces.len())
     }
 
     #[inline]

@@ -84,16 +84,16 @@ impl Listener {
             .prepare();
         let service = InterceptedService::new(service, admit);
         let route = move |request: http::Request<Incoming>| {
-let request = request.map(Body::new);
-let service = service.clone();
-let standard = standard.clone();
+            let request = request.map(Body::new);
+            let service = service.clone();
+            let standard = standard.clone();
             async move {
                 // A gRPC path is `/service/method`.
- if request.uri().path().split('/').nth(1) == Some(S::NAME) {
- service.oneshot(request).await.map(|response| response.map(as_ropes))
- } else {
- standard.oneshot(request).await.map(|response| response.map(as_ropes))
- }
+                if request.uri().path().split('/').nth(1) == Some(S::NAME) {
+                    service.oneshot(request).await.map(|response| response.map(as_ropes))
+                } else {
+                    standard.oneshot(request).await.map(|response| response.map(as_ropes))
+                }
             }
         };
 

@@ -61,7 +61,9 @@ impl Tls {
         }
         let client_roots = if is_mutual { roots.clone() } else { None };
         Ok(Self {
-            acceptor: Identity::load(config)?.map(|identity| acceptor(identity, client_roots)).transpose()?,
+            acceptor: Identity::load(config)?
+                .map(|identity| acceptor(identity, client_roots))
+                .transpose()?,
             connector: roots.map(|roots| connector(Identity::load(config)?, roots)).transpose()?,
             name,
         })

@@ -1,15 +1,16 @@
 //! Serves the status page and the metrics over HTTP/1, behind the job's token and TLS.
 
-use std::convert::Infallible;
-
-use base64::prelude::{BASE64_STANDARD, Engine};
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
 use gradmill_common::Result;
-use http::header::{self, HeaderValue};
-use http::{Method, Request, Response, StatusCode};
-use hyper::body::Incoming;
+use headers::authorization::Basic;
+use headers::{Authorization, HeaderMapExt};
+use http::{HeaderMap, StatusCode, header};
 use hyper::server::conn::http1;
-use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use tokio::sync::oneshot;
 use tonic::Code;
 
@@ -20,51 +21,26 @@ use crate::{Access, Listener};
 
 const MAX_HEADER_BYTES: usize = 32 << 10;
 
-/// A page can load nothing from elsewhere, and cannot turn text into markup.
+/// Forbids the page to load anything from elsewhere, and to turn text into markup.
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
     img-src data:; connect-src 'self'; require-trusted-types-for 'script'";
 
-/// What is at one path.
-#[derive(Debug)]
-#[allow(missing_docs)]
-pub enum Resource {
-    Html(&'static str),
-    Json(String),
-    Metrics(Exposition),
-}
-
 impl Listener {
-    /// That of its root, for a browser.
+    /// Returns the URL at which a browser reaches this listener.
     pub fn url(&self) -> String {
-        format!(
-            "{}://{}/",
-            if self.access.tls.is_served() { "https" } else { "http" },
-            self.advertised
-        )
+        let scheme = if self.access.tls.is_served() { "https" } else { "http" };
+        format!("{scheme}://{}/", self.advertised)
     }
 
-    /// Serves, in a task of the present runtime, what `find` has at each path.
-    pub fn serve_http<F>(
-        mut self,
-        find: impl Fn(&str) -> F + Clone + Send + Sync + 'static,
-    ) -> Result<()>
-    where
-        F: Future<Output = Option<Resource>> + Send + 'static,
-    {
+    /// Serves `routes` in a task of the current runtime.
+    pub fn serve_http(mut self, routes: Router) -> Result<()> {
         self.access.tls = self.access.tls.for_http1();
         let access = self.access.clone();
+        let not_found = "every node has /metrics, and the scheduler a page at /\n";
+        let routes = routes.fallback((StatusCode::NOT_FOUND, not_found));
         let serve = move |Arrival { stream, caller, .. }| {
-            let (access, find) = (access.clone(), find.clone());
-            let service = service_fn(move |request: Request<Incoming>| {
-                let found = refusal(&access, &caller, &request)
-                    .map_or_else(|| Ok(find(request.uri().path())), Err);
-                async {
-                    Ok::<_, Infallible>(match found {
-                        Ok(resource) => offer(resource.await),
-                        Err((status, reason)) => plain(status, &reason),
-                    })
-                }
-            });
+            let guard = middleware::from_fn_with_state((access.clone(), caller), guard);
+            let service = TowerToHyperService::new(routes.clone().layer(guard));
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .max_buf_size(MAX_HEADER_BYTES)
@@ -75,67 +51,45 @@ impl Listener {
     }
 }
 
-fn refusal(
-    access: &Access,
-    caller: &Caller,
-    request: &Request<Incoming>,
-) -> Option<(StatusCode, String)> {
-    let offered = request.headers().get(header::AUTHORIZATION).map(as_bearer);
-    match access.admit(Some(caller), offered.as_deref()) {
-        // No challenge, or a browser would send the token in the clear.
+impl IntoResponse for Exposition {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], self.into_text()).into_response()
+    }
+}
+
+/// Lets a request through only if the job admits its caller, and adds the security headers.
+async fn guard(
+    State((access, caller)): State<(Access, Caller)>,
+    request: Request,
+    next: Next,
+) -> impl IntoResponse {
+    let response = match access.admit(Some(&caller), offered_token(request.headers()).as_deref()) {
+        Ok(()) => next.run(request).await,
+        // This must not ask for a password, or a browser would send the token in the clear.
         Err(_) if caller.lacks_tls => {
-            Some((StatusCode::BAD_REQUEST, "the job needs TLS; use https".into()))
+            (StatusCode::BAD_REQUEST, "the job needs TLS; use https\n").into_response()
         }
         Err(status) if status.code() == Code::Unauthenticated => {
-            Some((StatusCode::UNAUTHORIZED, status.message().into()))
+            let ask = [(header::WWW_AUTHENTICATE, r#"Basic realm="gradmill", charset="UTF-8""#)];
+            (StatusCode::UNAUTHORIZED, ask, format!("{}\n", status.message())).into_response()
         }
-        Err(status) => Some((StatusCode::SERVICE_UNAVAILABLE, status.message().into())),
-        Ok(()) if [Method::GET, Method::HEAD].contains(request.method()) => None,
-        Ok(()) => Some((StatusCode::METHOD_NOT_ALLOWED, "this port only answers GET".into())),
-    }
-}
-
-/// A browser sends the token as the password of any user.
-fn as_bearer(authorization: &HeaderValue) -> Vec<u8> {
-    let from_password = || {
-        let pair =
-            BASE64_STANDARD.decode(authorization.as_bytes().strip_prefix(b"Basic ")?).ok()?;
-        Some([b"Bearer ", pair.splitn(2, |&byte| byte == b':').nth(1)?].concat())
+        Err(status) => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.message())).into_response()
+        }
     };
-    from_password().unwrap_or_else(|| authorization.as_bytes().into())
-}
-
-fn offer(resource: Option<Resource>) -> Response<String> {
-    match resource {
-        Some(Resource::Html(page)) => respond("text/html; charset=utf-8", page.into()),
-        Some(Resource::Json(text)) => respond("application/json", text),
-        Some(Resource::Metrics(metrics)) => respond(prometheus::TEXT_FORMAT, metrics.into_text()),
-        None => {
-            plain(StatusCode::NOT_FOUND, "every node has /metrics, and the scheduler a page at /")
-        }
-    }
-}
-
-fn plain(status: StatusCode, reason: &str) -> Response<String> {
-    let mut response = respond("text/plain; charset=utf-8", format!("{reason}\n"));
-    *response.status_mut() = status;
-    if status == StatusCode::UNAUTHORIZED {
-        let challenge = HeaderValue::from_static(r#"Basic realm="gradmill", charset="UTF-8""#);
-        response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
-    }
-    response
-}
-
-fn respond(content_type: &'static str, body: String) -> Response<String> {
-    let mut response = Response::new(body);
-    let headers = [
-        (header::CONTENT_TYPE, content_type),
+    let security = [
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
-    response
-        .headers_mut()
-        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response
+    (security, response)
+}
+
+/// Returns the request's credentials in the form `Bearer TOKEN`. A browser sends the token as the
+/// password of any user.
+fn offered_token(headers: &HeaderMap) -> Option<Vec<u8>> {
+    match headers.typed_get::<Authorization<Basic>>() {
+        Some(login) => Some(format!("Bearer {}", login.password()).into()),
+        None => Some(headers.get(header::AUTHORIZATION)?.as_bytes().into()),
+    }
 }

@@ -170,6 +170,7 @@ def load(
     name: str,
     keys: list[Any] | None,
     is_strict: bool,
+    optional: list[str],
     decode: Callable[[bytes], Any] | None,
 ) -> tuple[bytes, Any, str | None]: ...
 def connect(scheduler: str | None, settings: dict[str, str]) -> Store: ...

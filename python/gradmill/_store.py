@@ -42,6 +42,9 @@ class Companion(Protocol):
         whether it differs between workers, so that each has to save its own.
         """
 
+    def optional_keys(self) -> list[str]:
+        """Returns the keys that a checkpoint may lack, because the script never asked for them."""
+
     def decode(self, attachment: bytes) -> Any:
         """Decodes an attachment. If this raises, the load is refused and changes nothing."""
 
@@ -453,8 +456,9 @@ class KVStore(Reads):
         with Calling("load"):
             if companion:
                 companion.prepare(self, is_saving=False)
+            may_be_missing = companion.optional_keys() if companion and keys is None else []
             extra, decoded, warning = _native.load(
-                self._native, name, optional_keys(keys), bool(strict), decode
+                self._native, name, optional_keys(keys), bool(strict), may_be_missing, decode
             )
             if companion:
                 companion.restore(self, decoded)

@@ -53,6 +53,7 @@ pub(crate) fn load(
     name: Object<'_>,
     keys: Option<List<'_>>,
     is_strict: bool,
+    optional: Vec<String>,
     decode: Option<Py<PyAny>>,
 ) -> PyResult<Loaded> {
     let name = read::<String>("name", &name)?;
@@ -67,7 +68,8 @@ pub(crate) fn load(
         });
         attempt.unwrap_or(Err(Error::Interrupted))
     };
-    let selection = Selection { keys, is_strict };
+    let optional = optional.into_iter().map(Into::into).collect();
+    let selection = Selection { keys, is_strict, optional };
     let loaded = store.call(py, |kv| kv.load_with(&name, selection, Some(&on_attachment)))?;
     Ok((loaded.extra, decoded.into_inner(), loaded.warning))
 }

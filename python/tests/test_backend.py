@@ -141,3 +141,16 @@ def test_sync_batch_norm_without_a_process_group_is_refused(new_job):
         del optimizer
 
     new_job(2).run(work)
+
+
+def test_a_ddp_that_does_not_share_buffers_keeps_the_wrapper_from_it(new_job):
+    source = """
+import gradmill, gradmill.torch
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1), broadcast_buffers=False)
+sgd, kv = torch.optim.SGD(model.parameters()), gradmill.create("dist_sync")
+optimizer = gradmill.torch.DistributedOptimizer(sgd, model.named_parameters(), kv)
+model(torch.full((2, 1), 10.0 * rank)).sum().backward()
+optimizer.step()
+assert model.module.running_mean.item() == rank
+"""
+    new_job(2).launch(sys.executable, "-c", JOINED + source)

@@ -314,3 +314,45 @@ def test_a_save_on_rank_0_alone_is_a_deadlock_in_the_user_s_words(new_job):
     for worker in [job.worker(rank, work) for rank in range(2)]:
         with pytest.raises(gm.JobError, match=r"0 is in save, and worker 1 is in optimizer\.step"):
             worker.result(DEADLINE)
+
+
+@pytest.mark.parametrize(
+    ("named", "prefix"),
+    [
+        (nn.Module.named_parameters, ""),
+        (lambda model: list(torch.compile(model).named_parameters()), ""),
+        (lambda model: model.named_parameters("net"), "net."),
+        (lambda model: [*model[2].named_parameters("2"), *model[:2].named_parameters()], ""),
+    ],
+    ids=["plain", "compiled", "with a prefix", "in pieces"],
+)
+def test_a_batch_norm_is_shared_and_saved_without_being_named(new_job, named, prefix):
+    def work(kv, seed):
+        model = new_model(seed)
+        optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters()), named(model), kv)
+        if seed == 0:
+            train(kv, model, optimizer, range(2))
+            kv.save("a")
+        else:
+            kv.load("a")
+        assert f"{prefix}1.running_mean" in kv
+        return model[1].running_mean
+
+    first, second = new_job(2).run(lambda kv: work(kv, 0))
+    [loaded] = new_job(1).run(lambda kv: work(kv, 1))
+    assert first.any() and torch.equal(first, second) and torch.equal(first, loaded)
+
+
+def test_a_checkpoint_may_lack_buffers_only_if_the_script_has_not_asked_for_them(new_job):
+    def work(kv, buffers):
+        model = new_model(int(buffers != ()))
+        sgd, named = torch.optim.SGD(model.parameters()), model.named_parameters()
+        DistributedOptimizer(sgd, named, kv, buffers=model if buffers == "model" else buffers)
+        model[1].running_mean.fill_(3)
+        kv.save("a") if buffers == () else kv.load("a")
+        return model[2].weight, model[1].running_mean
+
+    saved = new_job(1).run(lambda kv: work(kv, ()))
+    torch.testing.assert_close(new_job(1).run(lambda kv: work(kv, None)), saved, rtol=0, atol=0)
+    with pytest.raises(gm.CheckpointError, match="has no key"):
+        new_job(1).run(lambda kv: work(kv, "model"))

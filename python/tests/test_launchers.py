@@ -76,6 +76,17 @@ def test_arguments_variables_and_files_arrive_as_they_are(through_ssh, tmp_path_
     reports = dict(map(json.loads, re.findall(r"^\[worker \d\] (\[.*)", log, re.M)))
     assert reports == {rank: common + place for rank, place in enumerate(places)}
     assert not (folder / "pwned").exists()
+    assert not list(folder.glob(".gradmill*"))
+
+
+def test_a_working_folder_that_the_hosts_share_is_not_copied_onto_itself(through_ssh, tmp_path):
+    data = tmp_path / "data"
+    data.write_text("original")
+    before = data.stat()
+    log = through_ssh(f"--sync-dst-dir={tmp_path}", "--", "cat", "data").ends_with(0)
+    assert log.count("original") == 3
+    assert data.stat().st_ctime_ns == before.st_ctime_ns
+    assert not list(tmp_path.glob(".gradmill*"))
 
 
 def test_the_token_is_on_no_command_line_and_nodes_end_with_the_launcher(through_ssh):

@@ -32,7 +32,7 @@ class Model(nn.Module):
 def wrap(kv, update="server", has_buffers=True):
     model = Model(kv)
     inner = torch.optim.Adam(model.layers.parameters(), 0.01)
-    named, buffers = model.named_parameters(), model if has_buffers else None
+    named, buffers = model.named_parameters(), None if has_buffers else ()
     return model, gt.DistributedOptimizer(inner, named, kv, update, buffers=buffers)
 
 

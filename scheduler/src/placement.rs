@@ -49,13 +49,15 @@ impl Placer {
 
     /// Call this before placing the keys of each `init`, with the number of keys that the job has.
     pub(crate) fn begin_init(&mut self, keys: usize) {
-        if keys < MANY_KEYS { self.open = None; }
+        if keys < MANY_KEYS {
+            self.open = None;
+        }
     }
 
     /// Places a new key, and returns the shard of each of its buckets.
     pub(crate) fn place(&mut self, spec: &Arc<KeySpec>) -> Vec<u32> {
-let buckets = spec.buckets(self.num_shards());
-let bytes = spec.layout.bytes();
+        let buckets = spec.buckets(self.num_shards());
+        let bytes = spec.layout.bytes();
         let has_room = |open: &OpenBucket| {
             open.first.may_join(spec)
                 && open.keys < MAX_BUCKET_KEYS
@@ -75,7 +77,7 @@ let bytes = spec.layout.bytes();
                 bytes: 0,
             });
             open.keys += 1;
- open.bytes += bytes;
+            open.bytes += bytes;
             self.add(open.shard, bytes as i64);
             return vec![self.open.insert(open).shard];
         }
@@ -96,7 +98,9 @@ let bytes = spec.layout.bytes();
 
     /// Accounts for a key that an earlier scheduler has placed.
     pub(crate) fn restore(&mut self, spec: &KeySpec, shards: &[u32]) {
-        if spec.is_table() { self.table_buckets += shards.len(); }
+        if spec.is_table() {
+            self.table_buckets += shards.len();
+        }
         for (index, &shard) in shards.iter().enumerate() {
             self.add(shard, spec.slice_bytes(index).len() as i64);
         }

@@ -101,8 +101,8 @@ impl Registry {
     /// Restores the keys of an earlier scheduler, skipping any record whose id or shards do not fit
     /// this job.
     pub(crate) fn restore(&mut self, records: impl IntoIterator<Item = KeyRecord>) {
-let mut records = Vec::from_iter(records);
-let shards = self.placer.num_shards();
+        let mut records = Vec::from_iter(records);
+        let shards = self.placer.num_shards();
         records.retain(|record| {
             record.id < KeyId::MAX / 2
                 && record.shards.len() == record.spec.buckets(shards)
@@ -136,8 +136,8 @@ let shards = self.placer.num_shards();
     pub(crate) fn forget(&mut self, rank: u32) {
         self.waiting.retain(|&(waiter, _), _| waiter != rank);
         for entry in self.entries.values_mut() {
- entry.is_orphan |= entry.is_being_stored_by(rank);
- }
+            entry.is_orphan |= entry.is_being_stored_by(rank);
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -188,8 +188,8 @@ let shards = self.placer.num_shards();
     /// Returns the published keys after the first `from`, but no more than are sure to fit in one
     /// message.
     pub(crate) fn list(&self, from: u64) -> Vec<(Arc<KeySpec>, Placement)> {
-let rest = self.published.iter().skip(from as usize);
-let mut slices = 0;
+        let rest = self.published.iter().skip(from as usize);
+        let mut slices = 0;
         let listed = rest.take(KEYS_PER_MESSAGE).map_while(|&id| {
             let entry = &self.entries[&id];
             slices += entry.record.shards.len();
@@ -200,8 +200,8 @@ let mut slices = 0;
 
     /// Frees the names of keys that `rank` owns and has not published. Their ids are never reused.
     pub(crate) fn withdraw(&mut self, rank: u32, ids: &[KeyId], reason: String) {
-let mut keys = HashSet::new();
-let mut failed_inits = BTreeMap::new();
+        let mut keys = HashSet::new();
+        let mut failed_inits = BTreeMap::new();
         for id in ids {
             if let Some(entry) =
                 self.entries.get_mut(id).filter(|entry| entry.is_being_stored_by(rank))
@@ -227,7 +227,9 @@ let mut failed_inits = BTreeMap::new();
         for ((rank, ask), mut registration) in std::mem::take(&mut self.waiting) {
             match self.answer(rank, owner == Some(rank), &mut registration) {
                 Some(answer) => answers.push((rank, ask, answer)),
-                None => { self.waiting.insert((rank, ask), registration); }
+                None => {
+                    self.waiting.insert((rank, ask), registration);
+                }
             }
         }
         answers
@@ -265,13 +267,16 @@ let mut failed_inits = BTreeMap::new();
             }
             match self.ids.get(&spec.key).and_then(|id| self.entries.get_mut(id)) {
                 Some(Entry { record, conflicts, .. }) if record.spec != *spec => {
-                    if record.state == KeyState::Placed { conflicts.insert(rank, registration.call); }
-let expected = record.spec.clone();
-let got = spec.clone();
+                    if record.state == KeyState::Placed {
+                        conflicts.insert(rank, registration.call);
+                    }
+                    let expected = record.spec.clone();
+                    let got = spec.clone();
                     return Some(Answer::Conflict { owner: record.owner, expected, got });
                 }
                 // The key is published, or this worker is the one that stores it.
- Some(entry) if entry.record.state != KeyState::Placed || entry.is_being_stored_by(rank) => {
+                Some(entry)
+                    if entry.record.state != KeyState::Placed || entry.is_being_stored_by(rank) => {
                 }
                 // The key is new or orphaned, and this worker will store it.
                 None | Some(Entry { is_orphan: true, .. }) if is_owner => {}
@@ -290,7 +295,10 @@ let got = spec.clone();
         let withdrawal = self.withdrawals.iter_mut().find(|withdrawal| {
             withdrawal.owner != rank
                 && withdrawal.keys.contains(key)
-                && withdrawal.failed_inits.get(&rank).is_none_or(|&failed_inits| failed_inits == call)
+                && withdrawal
+                    .failed_inits
+                    .get(&rank)
+                    .is_none_or(|&failed_inits| failed_inits == call)
         })?;
         withdrawal.failed_inits.insert(rank, call);
         Some(withdrawal.reason.clone())

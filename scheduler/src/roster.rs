@@ -89,8 +89,8 @@ impl Member {
             _ if self.is_gone => Presence::Lost,
             _ => Presence::Present,
         };
-let incarnation = self.hello.incarnation;
-let address = self.hello.address.clone();
+        let incarnation = self.hello.incarnation;
+        let address = self.hello.address.clone();
         let is_draining = (self.hello.role, self.standing) == (Role::Server, Standing::Leaving);
         Holder { incarnation, address, presence, is_newcomer: self.is_newcomer, is_draining }
     }
@@ -102,9 +102,9 @@ let address = self.hello.address.clone();
         if self.is_disconnected_for(now, grace) {
             Some(format!("its connection closed, and it made no new one in {grace:?}"))
         } else if now - self.heard_at >= timeout {
- Some(format!("it sent no heartbeat for {timeout:?}"))
- } else {
- None
+            Some(format!("it sent no heartbeat for {timeout:?}"))
+        } else {
+            None
         }
     }
 
@@ -116,7 +116,9 @@ let address = self.hello.address.clone();
     pub(crate) fn state(&self) -> MemberState {
         match self.standing {
             // A drained server still shows as leaving until it has exited.
-            Standing::Left if self.hello.role == Role::Server && !self.is_gone => MemberState::Leaving,
+            Standing::Left if self.hello.role == Role::Server && !self.is_gone => {
+                MemberState::Leaving
+            }
             Standing::Left => MemberState::Left,
             _ if self.is_gone => MemberState::Lost,
             _ if self.link.is_none() => MemberState::Disconnected,
@@ -229,10 +231,11 @@ impl Roster {
         let awaited =
             Vec::from_iter(self.unfinished_workers().map(|(rank, _)| NodeId::worker(rank)));
         if awaited.is_empty() {
- return None;
- }
- let left = self.of_role(Role::Worker).filter(|(_, worker)| worker.standing == Standing::Left);
- let waiting = Vec::from_iter(left.filter(|(_, worker)| worker.link.is_some()));
+            return None;
+        }
+        let left =
+            self.of_role(Role::Worker).filter(|(_, worker)| worker.standing == Standing::Left);
+        let waiting = Vec::from_iter(left.filter(|(_, worker)| worker.link.is_some()));
         Some(Wait {
             duration: now - waiting.iter().filter_map(|(_, worker)| worker.closing_since).min()?,
             waiting: waiting.into_iter().map(|(rank, _)| NodeId::worker(rank)).collect(),
@@ -276,7 +279,8 @@ impl Roster {
                     count - 1
                 ));
             }
-            if let Some(holder) = self.members.get(&node) && (started || holder.hello.rank.is_some())
+            if let Some(holder) = self.members.get(&node)
+                && (started || holder.hello.rank.is_some())
             {
                 return Err(match holder.standing {
                     Standing::Left => {
@@ -300,7 +304,9 @@ impl Roster {
         let preferred = hello.preferred_rank.map(|rank| NodeId { role, rank }).filter(is_open);
         let node = wanted.or(preferred).unwrap_or(free);
         if let Some(displaced) = self.members.insert(node, Member::new(now, hello)) {
-            if let Some(link) = displaced.link { self.links.insert(link, free); }
+            if let Some(link) = displaced.link {
+                self.links.insert(link, free);
+            }
             self.members.insert(free, displaced);
         }
         Ok(node)
@@ -309,8 +315,8 @@ impl Roster {
     /// Moves a member to `link`, and returns its previous link for the caller to close.
     pub(crate) fn connect(&mut self, now: Instant, node: NodeId, link: Link) -> Option<Link> {
         let member = self.members.get_mut(&node)?;
-member.heard_at = now;
-member.disconnected_at = None;
+        member.heard_at = now;
+        member.disconnected_at = None;
         self.links.insert(link, node);
         let previous = member.link.replace(link)?;
         self.links.remove(&previous);
@@ -320,8 +326,8 @@ member.disconnected_at = None;
     /// Records that `link` has closed, and returns the member that was on it.
     pub(crate) fn disconnect(&mut self, now: Instant, link: Link) -> Option<NodeId> {
         let (node, member) = self.member_on_link(link)?;
-member.link = None;
-member.disconnected_at = Some(now);
+        member.link = None;
+        member.disconnected_at = Some(now);
         self.links.remove(&link);
         Some(node)
     }

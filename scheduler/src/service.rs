@@ -9,7 +9,7 @@ use gradmill_common::Result;
 use gradmill_net::config::var;
 use gradmill_net::member::{Health, Notice, Running};
 use gradmill_net::runtime::Clock;
-use gradmill_net::{Address, Listener, MAX_CONTROL_BYTES, NodeConfig, Resource, runtime};
+use gradmill_net::{Address, Listener, MAX_CONTROL_BYTES, NodeConfig, runtime};
 use gradmill_proto::cluster::{self as pb, scheduler_server};
 use gradmill_proto::control::{Pulse, ToNode};
 use gradmill_proto::status::{JobStatus, Verdict};
@@ -20,7 +20,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::dashboard::NEXT_PATH;
+use crate::dashboard::routes::{Query, routes};
 use crate::{Action, Event, Link, Scheduler};
 
 /// How long the status page's long poll for the next state is held before it is answered.
@@ -31,7 +31,7 @@ const PAGE_LINGER: Duration = Duration::from_millis(400);
 
 type Outgoing = UnboundedSender<ToNode>;
 
-/// What the gRPC and HTTP handlers send to the event loop. A request carries the channel for its
+/// What the gRPC handlers send to the event loop. A request carries the channel for its
 /// reply.
 enum Input {
     Opened(Link, Outgoing),
@@ -39,16 +39,14 @@ enum Input {
     Status(oneshot::Sender<JobStatus>),
     AwaitVerdict(oneshot::Sender<Verdict>),
     Drain(u32, oneshot::Sender<Result<(), String>>),
-    /// An HTTP request for this path.
-    Get(String, oneshot::Sender<Option<Resource>>),
 }
 
 /// Starts a scheduler on a thread of its own, and returns it with the address that it listens on.
 /// If the configured port is 0, it takes a free one.
 pub fn start(config: &NodeConfig) -> Result<(Running, Address)> {
     let listener = Listener::for_scheduler(config)?;
-let address = listener.advertised.clone();
-let health = Health::default();
+    let address = listener.advertised.clone();
+    let health = Health::default();
     let http =
         config.http.as_ref().map(|address| Listener::at(address, &config.access)).transpose();
     let http = http.map_err(|error| var::HTTP.error(error.to_string()))?;
@@ -66,23 +64,19 @@ async fn serve(
     let mut clock = Clock::start();
     let mut scheduler = Scheduler::new(&config, rand::random(), clock.now())?;
     let (inputs, mut receiver) = mpsc::unbounded_channel();
+    let (query_sender, mut queries) = mpsc::unbounded_channel();
     if let Some(http) = http {
         tracing::info!("the status page is at {}", http.url());
-        let inputs = inputs.clone();
-        http.serve_http(move |path| {
-            let (reply, resource) = oneshot::channel();
-            let _exiting = inputs.send(Input::Get(path.into(), reply));
-            async { resource.await.ok().flatten() }
-        })?;
+        http.serve_http(routes(query_sender))?;
     }
     let service =
         scheduler_server::SchedulerServer::new(Service { inputs, links: AtomicU64::new(0) });
     listener.serve(service.max_decoding_message_size(MAX_CONTROL_BYTES), true).await?;
 
-let mut links = HashMap::new();
-let mut verdict_waiters = Vec::<oneshot::Sender<_>>::new();
-let mut page_requests = VecDeque::new();
-let mut has_served_page = false;
+    let mut links = HashMap::new();
+    let mut verdict_waiters = Vec::<oneshot::Sender<_>>::new();
+    let mut page_requests = VecDeque::new();
+    let mut has_served_page = false;
     loop {
         let event = tokio::select! {
             () = clock.tick() => {
@@ -90,6 +84,17 @@ let mut has_served_page = false;
                 health.observe(&Notice::Pulse(Pulse { silent, ..Pulse::default() }));
                 Event::Tick
             }
+            Some(query) = queries.recv() => match query {
+                Query::NextOverview(reply) => {
+                    page_requests.push_back((clock.now() + PAGE_INTERVAL, reply));
+                    has_served_page = true;
+                    Event::Tick
+                }
+                query => {
+                    answer(&scheduler, clock.now(), query);
+                    continue;
+                }
+            },
             Some(input) = receiver.recv() => match input {
                 Input::Event(event) => event,
                 Input::Opened(link, outgoing) => {
@@ -100,15 +105,6 @@ let mut has_served_page = false;
                     verdict_waiters.retain(|waiter| !waiter.is_closed());
                     verdict_waiters.push(reply);
                     Event::Tick
-                }
-                Input::Get(path, reply) if path == NEXT_PATH => {
-                    page_requests.push_back((clock.now() + PAGE_INTERVAL, reply));
-                    has_served_page = true;
-                    Event::Tick
-                }
-                Input::Get(path, reply) => {
-                    let _asker_left = reply.send(scheduler.resource(clock.now(), &path));
-                    continue;
                 }
                 Input::Drain(server, reply) => {
                     let _asker_left = reply.send(scheduler.drain(server));
@@ -125,28 +121,36 @@ let mut has_served_page = false;
         }
         let actions = scheduler.step(clock.now(), event);
         if let Some(verdict) = scheduler.verdict() {
-            for waiter in verdict_waiters.drain(..) { let _asker_left = waiter.send(verdict.clone()); }
+            for waiter in verdict_waiters.drain(..) {
+                let _asker_left = waiter.send(verdict.clone());
+            }
         }
-let now = clock.now();
-let has_ended = scheduler.verdict().is_some();
-        while let Some((_, reply)) = page_requests.pop_front_if(|(due, _)| has_ended || *due <= now) {
-            let _page_closed = reply.send(scheduler.resource(now, NEXT_PATH));
+        let now = clock.now();
+        let has_ended = scheduler.verdict().is_some();
+        while let Some((_, reply)) = page_requests.pop_front_if(|(due, _)| has_ended || *due <= now)
+        {
+            let _page_closed = reply.send(scheduler.overview(now));
         }
         for action in actions {
             match action {
                 Action::Send(link, message) => {
-                    if let Some(outgoing) = links.get(&link) { let _disconnected = outgoing.send(message); }
+                    if let Some(outgoing) = links.get(&link) {
+                        let _disconnected = outgoing.send(message);
+                    }
                 }
                 Action::Close(link) => {
- // Dropping the sender ends the stream, after the messages that are queued.
- links.remove(&link); }
+                    // Dropping the sender ends the stream, after the messages that are queued.
+                    links.remove(&link);
+                }
                 Action::Exit(result) => {
                     let result = result.map_err(Into::into);
                     health.observe(&Notice::Ended(result.clone()));
                     if has_served_page {
-                        let _over =
-                            tokio::time::timeout(PAGE_LINGER, serve_final_state(&scheduler, now, receiver))
-                                .await;
+                        let _over = tokio::time::timeout(
+                            PAGE_LINGER,
+                            serve_final_state(&scheduler, now, queries),
+                        )
+                        .await;
                     }
                     return result;
                 }
@@ -157,10 +161,22 @@ let has_ended = scheduler.verdict().is_some();
 
 /// Keeps answering HTTP requests, so that a status page that was between two polls when the job
 /// ended still shows the result.
-async fn serve_final_state(scheduler: &Scheduler, now: Instant, mut receiver: UnboundedReceiver<Input>) {
-    while let Some(input) = receiver.recv().await {
-        if let Input::Get(path, reply) = input {
-            let _page_closed = reply.send(scheduler.resource(now, &path));
+async fn serve_final_state(
+    scheduler: &Scheduler,
+    now: Instant,
+    mut queries: UnboundedReceiver<Query>,
+) {
+    while let Some(query) = queries.recv().await {
+        answer(scheduler, now, query);
+    }
+}
+
+/// Answers an HTTP request at once. Its client may have gone by now, which is no error.
+fn answer(scheduler: &Scheduler, now: Instant, query: Query) {
+    match query {
+        Query::Metrics(reply) => drop(reply.send(scheduler.metrics(now))),
+        Query::Overview(reply) | Query::NextOverview(reply) => {
+            drop(reply.send(scheduler.overview(now)))
         }
     }
 }
@@ -186,8 +202,8 @@ impl scheduler_server::Scheduler for Service {
         let weak_outgoing = outgoing.downgrade();
         self.inputs.send(Input::Opened(link, outgoing)).map_err(exiting)?;
 
-let inputs = self.inputs.clone();
-let mut incoming = request.into_inner();
+        let inputs = self.inputs.clone();
+        let mut incoming = request.into_inner();
         tokio::spawn(async move {
             let forward = async {
                 while let Some(message) = incoming.message().await? {
@@ -198,7 +214,9 @@ let mut incoming = request.into_inner();
             };
             if let Err(status) = forward.await {
                 let refusal = ToNode::Refusal(status.message().into());
-                if let Some(outgoing) = weak_outgoing.upgrade() { let _disconnected = outgoing.send(refusal); }
+                if let Some(outgoing) = weak_outgoing.upgrade() {
+                    let _disconnected = outgoing.send(refusal);
+                }
             }
             let _exiting = inputs.send(Input::Event(Event::Disconnected(link)));
         });

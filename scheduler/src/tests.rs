@@ -36,7 +36,9 @@ impl Harness {
     fn running(workers: u64) -> Self {
         let mut harness = Self::forming(workers);
         harness.hello(SERVER, hello(Role::Server, SERVER, None));
-        for link in 0..workers { harness.hello(link, hello(Role::Worker, link, None)); }
+        for link in 0..workers {
+            harness.hello(link, hello(Role::Worker, link, None));
+        }
         harness
     }
 
@@ -82,7 +84,7 @@ fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
 fn register(names: &str, length: usize) -> Ask {
     let layout = Layout::new(&[length], DType::F32).unwrap();
     let mode = Default::default();
- let reduce = Default::default();
+    let reduce = Default::default();
     let spec = |name: &str| Arc::new(KeySpec::new(name.into(), layout.clone(), None, mode, reduce));
     Ask::Register { call: length as u64, specs: names.split(' ').map(spec).collect() }
 }
@@ -160,8 +162,14 @@ fn a_key_is_handed_to_others_only_once_it_is_readable() {
     let mut harness = Harness::running(2);
     assert_eq!(harness.ask(1, register("w", 4)), []);
     assert_eq!(harness.ask(0, register("w", 4)), [(0, placed(0, true))]);
-    assert_eq!(harness.ask(0, Ask::Publish(vec![0, 99])), [(1, placed(0, false)), (0, Answer::Done)]);
-    assert!(matches!(harness.ask(1, register("w", 5))[..], [(1, Answer::Conflict { owner: 0, .. })]));
+    assert_eq!(
+        harness.ask(0, Ask::Publish(vec![0, 99])),
+        [(1, placed(0, false)), (0, Answer::Done)]
+    );
+    assert!(matches!(
+        harness.ask(1, register("w", 5))[..],
+        [(1, Answer::Conflict { owner: 0, .. })]
+    ));
     assert!(matches!(harness.ask(0, register("huge", 1 << 55))[..], [(0, Answer::Refused(_))]));
 }
 

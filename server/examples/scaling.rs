@@ -27,10 +27,10 @@ fn serve(server: &mut Server, rank: u32, ticket: u64, op: Operation) {
     let mut events = VecDeque::from([ShardEvent::Request(Peer::Worker(rank), request)]);
     while let Some(event) = events.pop_front() {
         for (_, action) in server.step(Instant::now(), Event::Shard(0, event)) {
-            if let Action::Compute { bucket, store, work } = action {
-                if let Some(report) = store.run(work, None) {
-                    events.push_back(ShardEvent::Computed(bucket, report));
-                }
+            if let Action::Compute { bucket, store, work } = action
+                && let Some(report) = store.run(work, None)
+            {
+                events.push_back(ShardEvent::Computed(bucket, report));
             }
         }
     }

@@ -52,6 +52,9 @@ enum Command {
     Task(Task),
     /// Run a job, here or through ssh: a scheduler, servers, and COMMAND as each worker
     Launch(launch::Options),
+    /// Kill what a killed launcher has left running. The launcher's watchdog runs this
+    #[command(hide = true)]
+    Reap { mark: String },
     /// Show the members of a running job, and who waits for whom
     Status(status::Options),
     /// Move a server's shards to the others, and wait until it has exited
@@ -121,6 +124,10 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
             gateway(config.with(var::ROLE, Role::Worker), read_only, reconnect)
         }
         Some(Command::Launch(options)) => launch::run(&options, &config, program),
+        Some(Command::Reap { mark }) => {
+            launch::kill_marked(&mark);
+            Ok(SUCCESS)
+        }
         Some(Command::Status(options)) => status::run(&options, &config),
         Some(Command::Drain(options)) => drain::run(&options, &config),
         Some(Command::Health(options)) => health::run(options),

@@ -129,11 +129,8 @@ fn a_worker_that_ends_without_joining_fails_those_that_wait_for_it() {
 }
 
 #[test]
-fn nodes_do_not_outlive_a_killed_launcher() {
-    let launcher = launch(
-        "1",
-        &format!("{} exec sleep 1000", SHOW_PROCESSES.replace("setsid sleep 1000", "true")),
-    );
+fn no_descendant_outlives_a_killed_launcher() {
+    let launcher = launch("1", &format!("{SHOW_PROCESSES} exec sleep 1000"));
     let processes = await_processes(&launcher, 1);
     launcher.signal(Signal::KILL);
     eventually("the nodes to die", || (!processes.iter().any(is_alive)).then_some(()));

@@ -3,7 +3,6 @@
 
 mod flags;
 mod launchers;
-pub(crate) mod memory;
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -11,6 +11,6 @@ mod session;
 
 pub use self::health::Health;
 pub use self::machine::{Action, Event, Member, Notice};
-pub use self::monitor::{Monitor, resident_bytes};
+pub use self::monitor::Monitor;
 pub use self::running::Running;
 pub use self::session::Session;

@@ -3,16 +3,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::Router;
+use axum::routing::get;
 use gradmill_common::node::NodeId;
 use gradmill_proto::figures::Figures;
 use parking_lot::Mutex;
 
 use crate::exposition::Exposition;
-use crate::{Listener, NodeConfig, Resource};
+use crate::memory::resident_bytes;
+use crate::{Listener, NodeConfig};
 
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(400);
 
-/// Clones share the figures.
+/// Holds the figures that a node has last measured. Clones share them.
 #[derive(Debug, Clone)]
 pub struct Monitor {
     born: Instant,
@@ -24,9 +27,10 @@ impl Monitor {
         Self { born: Instant::now(), latest: Arc::default() }
     }
 
-    /// Called on every tick. It asks for the figures only now and then.
+    /// Takes new figures from `measure` if the last ones are old. A node calls this on every tick.
     pub fn refresh(&self, measure: impl FnOnce() -> Figures) {
-        let (uptime, taken_at) = (self.born.elapsed(), self.latest.lock().uptime);
+        let uptime = self.born.elapsed();
+        let taken_at = self.latest.lock().uptime;
         if taken_at.is_zero() || uptime >= taken_at + PUBLISH_INTERVAL {
             *self.latest.lock() = Figures { uptime, resident_bytes: resident_bytes(), ..measure() };
         }
@@ -36,23 +40,21 @@ impl Monitor {
         self.latest.lock().clone()
     }
 
-    /// All nodes are given one address, so only one on each host can have it, and the scheduler has
-    /// had the first choice. That reports for every node anyway.
+    /// Serves the node's `/metrics`, if its port is free. All nodes are given the same address, so
+    /// only one on each host can bind it. The scheduler binds first, and reports for every node.
     pub(super) async fn serve(self, config: NodeConfig, node: NodeId) {
         let Some(address) = config.http else { return };
-        let find = move |path: &str| {
-            std::future::ready((path == "/metrics").then(|| {
-                let mut metrics = Exposition::default();
-                metrics.add_node(node, &self.latest());
-                Resource::Metrics(metrics)
-            }))
+        let metrics = move || {
+            let mut metrics = Exposition::default();
+            metrics.add_node(node, &self.latest());
+            std::future::ready(metrics)
         };
         // Looking up a name must not hold up the heartbeats.
         let bind = tokio::task::spawn_blocking(move || Listener::at(&address, &config.access));
         let Ok(bound) = bind.await else { return };
         let served = bound.and_then(|listener| {
             let url = listener.url();
-            listener.serve_http(find).map(|()| url)
+            listener.serve_http(Router::new().route("/metrics", get(metrics))).map(|()| url)
         });
         match served {
             Ok(url) => tracing::info!("its metrics are at {url}metrics"),
@@ -64,11 +66,4 @@ impl Monitor {
             Err(error) => tracing::info!("only the scheduler serves this node's metrics: {error}"),
         }
     }
-}
-
-/// The memory of this process that is in RAM.
-pub fn resident_bytes() -> u64 {
-    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let pages = sizes.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0_u64);
-    pages * rustix::param::page_size() as u64
 }

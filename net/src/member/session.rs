@@ -56,8 +56,8 @@ impl Session {
             observer.observe(&notice);
             notify(notice);
         };
-let credential = Credential(rand::random());
-let monitor = Monitor::new();
+        let credential = Credential(rand::random());
+        let monitor = Monitor::new();
         let task = run(
             config.clone(),
             credential,
@@ -121,8 +121,8 @@ async fn run(
         (sender, UnboundedReceiverStream::new(messages), <pb::ToNode as TryInto<ToNode>>::try_into)
     };
     let dial = |pause| {
-let scheduler = scheduler.clone();
-let inputs = inputs.clone();
+        let scheduler = scheduler.clone();
+        let inputs = inputs.clone();
         let report = move |event| drop(inputs.send(Input::Link(event)));
         tokio::spawn(async move {
             tokio::time::sleep(pause).await;
@@ -135,9 +135,9 @@ let inputs = inputs.clone();
     let process = format!("pid {} on {host}", std::process::id());
     let mut clock = Clock::start();
     let mut member = Member::new(&config, credential.incarnation(), address, process, clock.now());
-let mut connection = None;
-let mut actions = Vec::new();
-let mut ended = false;
+    let mut connection = None;
+    let mut actions = Vec::new();
+    let mut ended = false;
     let mut is_terminating = false;
     while !ended {
         let input = tokio::select! {
@@ -170,21 +170,25 @@ let mut ended = false;
             match action {
                 Action::Send(message) => {
                     // Each heartbeat is followed by the node's figures, except a reader's.
- let sends_figures = matches!(message, ToScheduler::Heartbeat(_)) && !config.is_reader;
- let figures = sends_figures.then(|| ToScheduler::Figures(Box::new(monitor.latest())));
- for message in [message].into_iter().chain(figures) {
- let message = encode_to_scheduler(message, credential);
- if let Some(sender) = &connection {
- let _disconnected = sender.send(message);
- }
- }
+                    let sends_figures =
+                        matches!(message, ToScheduler::Heartbeat(_)) && !config.is_reader;
+                    let figures =
+                        sends_figures.then(|| ToScheduler::Figures(Box::new(monitor.latest())));
+                    for message in [message].into_iter().chain(figures) {
+                        let message = encode_to_scheduler(message, credential);
+                        if let Some(sender) = &connection {
+                            let _disconnected = sender.send(message);
+                        }
+                    }
                 }
                 Action::Pause(pause) => {
                     connection = None;
                     std::mem::replace(&mut link, dial(pause)).abort();
                 }
                 Action::Notify(notice) => {
-                    if let Notice::Started(job) = &notice && !config.is_reader {
+                    if let Notice::Started(job) = &notice
+                        && !config.is_reader
+                    {
                         config.log.note_rank(job.rank);
                         let node = NodeId { role: config.role, rank: job.rank };
                         tokio::spawn(monitor.clone().serve(config.clone(), node));

@@ -66,9 +66,9 @@ impl Drop for Lender {
     /// Keeps the loans alive in the background for as long as the peer may read them, because a
     /// stream may end while the peer is still copying.
     fn drop(&mut self) {
-let mapping = self.mapping.clone();
-let peer = self.peer;
-let loans = std::mem::take(&mut self.loans);
+        let mapping = self.mapping.clone();
+        let peer = self.peer;
+        let loans = std::mem::take(&mut self.loans);
         let is_in_use = move || {
             loans.iter().any(|(flag, _)| mapping.is_set(*flag))
                 && !mapping.is_raised(Signal::Gone)

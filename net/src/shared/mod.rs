@@ -128,7 +128,8 @@ impl Shared {
         }
         let mapping = Arc::new(mapping);
         let [peer_pid, ..] = locator;
-        let lender = own_arena.map(|arena| Mutex::new(Lender::new(mapping.clone(), arena, peer_pid as u32)));
+        let lender =
+            own_arena.map(|arena| Mutex::new(Lender::new(mapping.clone(), arena, peer_pid as u32)));
         Self { mapping, lender }
     }
 }
@@ -157,13 +158,13 @@ impl Offered {
     /// Creates a shared file, and the offer that tells a server how to open it. The stream will
     /// lend the blocks of `payloads`, if that storage can be shared.
     pub fn new(payloads: Option<&Storage>) -> io::Result<(Self, Offer)> {
-let file = sealed_file(FILE_BYTES)?;
-let secret = rand::random::<[u8; 16]>();
+        let file = sealed_file(FILE_BYTES)?;
+        let secret = rand::random::<[u8; 16]>();
         let arena = payloads.and_then(Storage::share).cloned();
         file.write_all_at(&secret, SECRET_OFFSET)?;
         write_arena_locator(&file, End::Worker, arena.as_ref())?;
-let pid = std::process::id();
-let descriptor = file.as_raw_fd() as u32;
+        let pid = std::process::id();
+        let descriptor = file.as_raw_fd() as u32;
         let offer = Offer { pid, descriptor, secret: secret.to_vec().into() };
         Ok((Self { mapping: Mapping::new(&file, End::Worker)?, file, arena }, offer))
     }
@@ -206,14 +207,14 @@ impl SharedMemory {
         Offer { pid, descriptor, secret }: &Offer,
         values: Option<&Storage>,
     ) -> io::Result<Self> {
-let file = open_peer_file((*pid).into(), (*descriptor).into(), true)?;
-let mut found = [0; 16];
+        let file = open_peer_file((*pid).into(), (*descriptor).into(), true)?;
+        let mut found = [0; 16];
         file.read_exact_at(&mut found, SECRET_OFFSET)?;
         if found != secret[..] {
             return Err(wrong_file());
         }
-let mapping = Mapping::new(&file, End::Server)?;
-let arena = values.and_then(Storage::share);
+        let mapping = Mapping::new(&file, End::Server)?;
+        let arena = values.and_then(Storage::share);
         if !mapping.raise(Signal::Accepted) {
             return Err(io::Error::other("another stream has it"));
         }
@@ -258,7 +259,8 @@ let arena = values.and_then(Storage::share);
             if !M::SLOTS.contains(&(slot as usize)) {
                 return Err(missing());
             }
-            let loan = mapping.and_then(|mapping| mapping.borrow_slot(slot as usize, length as usize));
+            let loan =
+                mapping.and_then(|mapping| mapping.borrow_slot(slot as usize, length as usize));
             message = M::decode(Bytes::from_owner(loan.ok_or_else(missing)?))
                 .map_err(|error| Status::invalid_argument(error.to_string()))?;
         }
@@ -293,8 +295,8 @@ mod tests {
 
     #[test]
     fn a_slot_is_reused_only_once_it_is_dropped_and_the_stream_takes_the_overflow() {
-let worker = SharedMemory::default();
-let (offered, offer) = Offered::new(None).unwrap();
+        let worker = SharedMemory::default();
+        let (offered, offer) = Offered::new(None).unwrap();
         assert_eq!(worker.stow(large(0)), large(0));
         let server = SharedMemory::accept(&offer, None).unwrap();
         offered.settle(&worker);
@@ -309,8 +311,8 @@ let (offered, offer) = Offered::new(None).unwrap();
 
     #[test]
     fn a_lent_value_returns_to_its_pool_only_once_the_worker_is_done_with_it() {
-let worker = SharedMemory::default();
-let (offered, offer) = Offered::new(None).unwrap();
+        let worker = SharedMemory::default();
+        let (offered, offer) = Offered::new(None).unwrap();
         let values = Storage::new(gradmill_common::device::Context::Cpu);
         let server = SharedMemory::accept(&offer, Some(&values)).unwrap();
         offered.settle(&worker);
@@ -328,8 +330,8 @@ let (offered, offer) = Offered::new(None).unwrap();
 
     #[test]
     fn only_the_offered_file_is_accepted_and_only_its_slots_are_read() {
-let worker = SharedMemory::default();
-let (offered, offer) = Offered::new(None).unwrap();
+        let worker = SharedMemory::default();
+        let (offered, offer) = Offered::new(None).unwrap();
         let path = format!("/proc/{}/fd/{}", offer.pid, offer.descriptor);
         assert_eq!(std::fs::metadata(path).unwrap().permissions().mode() & 0o777, 0o600);
         let other = File::open(std::env::current_exe().unwrap()).unwrap();

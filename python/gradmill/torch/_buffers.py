@@ -46,6 +46,8 @@ class SharedBuffers:
         None, buffers are never shared early.
         """
         self.key, self._source, self._unread = key, source, unread or set()
+        # If set, the leader's buffers are still written for readers, but no worker takes them.
+        self.are_own = False
         self._layout: object = None
         # One tensor for all buffers on their device, and a view of it for each buffer.
         self._packed, self._places = room_for([], torch.device("cpu"))
@@ -84,8 +86,7 @@ class SharedBuffers:
                 self.take(torch.from_numpy(record.astype(np.int32)), must_match=False)
 
     def note_commit(self, record: Tensor) -> None:
-        """Pauses early sharing, until a commit shows a change in the buffers that training reads.
-        """
+        """Pauses early sharing, until a commit shows a change in the buffers that training reads."""
         if self._constant is not None:
             self.are_shared_early = self._checksum(record.numpy()) != self._constant
             self._constant = None if self.are_shared_early else self._constant
@@ -107,8 +108,7 @@ class SharedBuffers:
     def take_oversized(
         self, record: Tensor, mirror: Mirror, leader: int, *, is_leader: bool, must_match: bool
     ) -> None:
-        """Like `take`, for buffers that have outgrown the key. Every worker of the step calls it.
-        """
+        """Like `take`, for buffers that have outgrown the key. Every worker of the step calls it."""
         digest, words = record.numpy()[:_HEADER_WORDS].tolist()
         if words > self._capacity:
             room = self._pack().cpu() if is_leader else torch.empty(words, dtype=torch.int32)
@@ -137,6 +137,8 @@ class SharedBuffers:
         return self._packed
 
     def _unpack(self, digest: int, words: Tensor, must_match: bool) -> None:
+        if self.are_own:
+            return
         tensors = self._present()
         if digest == self._digest:
             self._packed.copy_(words, non_blocking=True)

@@ -78,6 +78,12 @@ class Companion:
                 publish(replica, places)
         return attachment, any(replica.has_own_state for replica in replicas)
 
+    def optional_keys(self) -> list[str]:
+        found = (each for each in self._replicas if each.finds_buffers)
+        buffers = {tensor for each in found for tensor in each.named_buffers().values()}
+        places = _checkpoints.places_of(self._replicas)
+        return sorted(place.key for tensor, place in places.items() if tensor in buffers)
+
     def decode(self, attachment: bytes) -> Any:
         return _attachment.decode(attachment)
 
@@ -100,8 +106,7 @@ class Companion:
         return first.next_step()
 
     def create_keys(self, kv: KVStore) -> None:
-        """Creates the keys that a `save` needs, while rank 0 is still there to give their values.
-        """
+        """Creates the keys that a `save` needs, while rank 0 is still there to give their values."""
         _checkpoints.create_keys(kv, _checkpoints.places_of(self._replicas))
 
     def fetch_models(self, kv: KVStore) -> None:

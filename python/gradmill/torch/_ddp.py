@@ -30,6 +30,7 @@ class Averager(Protocol):
     @property
     def is_joining(self) -> bool: ...
     def optimized(self) -> list[list[Tensor]]: ...
+    def keep_own_buffers(self) -> None: ...
 
 
 _AVERAGERS: weakref.WeakSet[Averager] = weakref.WeakSet()
@@ -82,6 +83,9 @@ def _stand_ins(ddp: Any) -> list[Averager]:
                 "this DDP is for a subgroup, but a DistributedOptimizer averages over all workers; "
                 "use a plain optimizer"
             )
+        if not ddp.broadcast_buffers:
+            for averager in found:
+                averager.keep_own_buffers()
         if found and wanted.difference(*having.values()):
             warnings.warn(
                 "DDP has parameters that no DistributedOptimizer trains, so both average the "

@@ -34,7 +34,8 @@ class DiLoCo(Wrapper):
             trains become the keys.
         kv: The store. Its other keys, and its default optimizer, are left alone.
         local_steps: The number of steps between two rounds.
-        buffers: The model. If it is given, all workers take one worker's buffers in each round.
+        buffers: The model whose buffers are saved, and taken from one worker in each round. By
+            default it is the model that `named_parameters` came from. `()` leaves buffers alone.
         outer: The optimizer that the servers run. By default, `Nesterov(lr=0.7, momentum=0.9)`.
         quorum: Once a round has the changes of this many workers, it waits only `grace` seconds for
             the rest.
@@ -186,8 +187,7 @@ class _Outer(Replica):
         return ended
 
     def _push_change(self, series: Series) -> None:
-        """Pushes how far the weights have moved, and writes the starting point of edited weights.
-        """
+        """Pushes how far the weights have moved, and writes the starting point of edited weights."""
         origins = dict(zip(self._weights.parameters, self._origins, strict=True))
         dtypes = [each.dtype for each in origins]
         tensors = [each.tensor.detach() for each in origins]

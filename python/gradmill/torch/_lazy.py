@@ -176,6 +176,7 @@ class LazyGradient(Tensor):
 
 def _forward(name: str) -> Callable[..., Any]:
     """Returns a method that calls the method `name` on the fetched tensor."""
+
     def method(self: LazyGradient, *arguments: Any, **options: Any) -> Any:
         return getattr(self.fetched(), name)(*arguments, **options)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._errors import InvalidError
 from .._store import KVStore
+from ._discovery import uncompiled
 
 Buffers = nn.Module | Iterable[Tensor | tuple[str, Tensor]]
 
@@ -45,7 +46,7 @@ def names_of(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str
             raise InvalidError("expected pairs of name and parameter: pass named_parameters()")
         if nn.parameter.is_lazy(entry[1]):
             raise InvalidError(f"{entry[0]} has no shape yet; run the model once before wrapping")
-        names.setdefault(entry[1], _uncompiled(entry[0]))
+        names.setdefault(entry[1], uncompiled(entry[0]))
     for shared, uses in Counter(names.values()).items():
         if uses > 1:
             raise InvalidError(f"{uses} parameters are named {shared}; give each model a prefix")
@@ -71,7 +72,7 @@ def buffer_source(buffers: Buffers | None) -> Callable[[], dict[str, Tensor]]:
         for number, each in enumerate(buffers or ())
     )
     # The references are weak, so that one dies when a module replaces its buffer with a new tensor.
-    known = [(_uncompiled(name), weakref.ref(tensor)) for name, tensor in pairs]
+    known = [(uncompiled(name), weakref.ref(tensor)) for name, tensor in pairs]
     names = Counter(name for name, _ in known)
     known = [
         (name if names[name] == 1 else f"{name}#{number}", reference)
@@ -111,7 +112,7 @@ def layout_digest(tensors: Mapping[str, Tensor]) -> int:
 def _buffers_of_model(model: nn.Module) -> Callable[[], dict[str, Tensor]]:
     # List the modules only once, because walking a large model at every step takes milliseconds.
     modules = [
-        (_uncompiled(f"{path}.") if path else "", each._buffers, each._non_persistent_buffers_set)
+        (uncompiled(f"{path}.") if path else "", each._buffers, each._non_persistent_buffers_set)
         for path, each in model.named_modules()
     ]
 
@@ -124,8 +125,3 @@ def _buffers_of_model(model: nn.Module) -> Callable[[], dict[str, Tensor]]:
         return dict(first_names.values())
 
     return present
-
-
-def _uncompiled(name: str) -> str:
-    """Returns the name that a parameter or buffer had before `torch.compile`."""
-    return name.replace("_orig_mod.", "")

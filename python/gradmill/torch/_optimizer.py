@@ -40,8 +40,8 @@ class DistributedOptimizer(Wrapper):
         update: With "server", the servers run SGD, Adagrad, RMSprop, Adam or AdamW and keep the
             state. With "local", any optimizer steps on each worker. "auto" chooses "server" if the
             servers can run the optimizer, and otherwise "local".
-        buffers: The model, whose buffers are then kept the same on all workers. Its `buffers()` or
-            `named_buffers()` will do if it never replaces a buffer with a new tensor.
+        buffers: The model whose buffers are saved, and kept the same on all workers. By default it
+            is the model that `named_parameters` came from. With `()`, buffers are left alone.
         clip_norm: Clips the averaged gradients, including those of embedding tables, as
             `clip_grad_norm_` does.
         overlap: With False, nothing is sent before `step` ("server") or the end of backward

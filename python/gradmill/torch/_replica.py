@@ -22,6 +22,7 @@ from .._store import KVStore
 from . import _model
 from ._buffers import KEY as BUFFERS_KEY
 from ._buffers import SharedBuffers
+from ._discovery import find_models
 from ._memory import FLOAT_TYPES, Array, real
 from ._mirror import Mirror, check_alike
 from ._model import Parameter
@@ -113,6 +114,10 @@ class Replica(ABC):
         # `prefix` changes if the model is cast to a wider type, so checkpoints identify the replica
         # by `first_prefix`.
         self.first_prefix, self.mode = self.prefix, mode
+        # Whether the script has left it to us to find the model and its buffers.
+        self.finds_buffers = buffers is None
+        if buffers is None:
+            buffers = find_models(names)
         self.named_buffers = _model.buffer_source(buffers)
         self.has_rounds = mode[0] != "async"
         # Whether several workers all take part in every step. Only then can a step be followed by a
@@ -166,8 +171,7 @@ class Replica(ABC):
 
     @abstractmethod
     def plan(self) -> None:
-        """Adapts to any change in the parameters that the optimizer trains, and creates new keys.
-        """
+        """Adapts to any change in the parameters that the optimizer trains, and creates new keys."""
 
     @abstractmethod
     def settle(self) -> None:
@@ -209,8 +213,7 @@ class Replica(ABC):
             warnings.warn(message, stacklevel=5)
 
     def write_edits(self, series: Series) -> bool:
-        """Writes the script's edits to state that the servers hold. Returns whether there are any.
-        """
+        """Writes the script's edits to state that the servers hold. Returns whether there are any."""
         return False
 
     def fetch_served(self) -> None:  # noqa: B027
@@ -261,8 +264,7 @@ class Replica(ABC):
             self._reconcile(ended, is_idle=False, defers=is_behind, warns=False)
 
     def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
-        """Sends `ending`, and waits for the decision. `Ended.touched` refers to the `asked` keys.
-        """
+        """Sends `ending`, and waits for the decision. `Ended.touched` refers to the `asked` keys."""
         series = self.sender.series
         series.start_ending(ending)
         self._is_ending = self.is_used = True
@@ -339,8 +341,7 @@ class Replica(ABC):
         ]
 
     def _reconcile(self, ended: Ended, *, is_idle: bool, defers: bool, warns: bool = True) -> None:
-        """If the digests differed, compares them again and, if need be, copies the leader's model.
-        """
+        """If the digests differed, compares them again and, if need be, copies the leader's model."""
         if ended.is_unanimous:
             return
         again = Ending("idle") if is_idle else Ending("discard", defers, digest=self._digest())
@@ -385,6 +386,11 @@ class Replica(ABC):
             self.sender.series.pull([self._buffers.key], [record.numpy()])
             self._buffers.take(record, must_match=False)
 
+    def keep_own_buffers(self) -> None:
+        """Stops taking the leader's buffers, unless the script has asked for that by `buffers=`."""
+        if self.finds_buffers and self._buffers is not None:
+            self._buffers.are_own = True
+
     def withdraw_buffers(self, series: Series) -> bool:
         """Empties the buffers' key if a step has written it, and returns whether one had."""
         if self._buffers is None or self._last is None:
@@ -402,8 +408,7 @@ class Replica(ABC):
         return groups
 
     def _is_ours(self, tensor: Tensor) -> bool:
-        """Returns whether a tensor in the optimizer is an ordinary parameter, not a table's anchor.
-        """
+        """Returns whether a tensor in the optimizer is an ordinary parameter, not a table's anchor."""
         return True
 
     def _describe(self, tensors: Iterable[Tensor], suffix: str = "") -> list[Parameter]:

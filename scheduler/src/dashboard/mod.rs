@@ -1,22 +1,18 @@
-//! The figures that the nodes report, and what the status page and `/metrics` make of them.
+//! Collects the figures that nodes send with their heartbeats, for the status page and `/metrics`.
 
 mod overview;
+pub(crate) mod routes;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use gradmill_common::node::{NodeId, Role};
 use gradmill_net::exposition::Exposition;
-use gradmill_net::member::resident_bytes;
+use gradmill_net::memory::resident_bytes;
 use gradmill_proto::figures::{Figures, RowCounts};
 use gradmill_proto::status::JobStatus;
 
-pub(crate) const PAGE: &str = include_str!("page.html");
-
-/// As `/page.json`, but answered after a second or when the job ends, which a poll would miss.
-pub(crate) const NEXT_PATH: &str = "/next.json";
-
-/// Rates are taken over one to two of these.
+/// Rates are averaged over the last one to two windows of this length.
 const WINDOW: Duration = Duration::from_secs(5);
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -25,27 +21,29 @@ const SAMPLES: usize = 600;
 #[derive(Debug)]
 pub(crate) struct Dashboard {
     nodes: BTreeMap<NodeId, Reports>,
-    /// The scheduler's own, which hold the waits at barriers.
+    /// The scheduler's own figures, which record the waits at barriers.
     own: Figures,
     born: Instant,
-    /// After this long without news, a node has no rates.
+    /// A node that has sent no new figures for this long is shown without rates.
     shelf_life: Duration,
     /// Rounds per second, oldest first.
     history: VecDeque<f64>,
     next_sample: Instant,
 }
 
+/// The reports of one node that its rates are computed from.
 #[derive(Debug)]
 struct Reports {
     changed_at: Instant,
     latest: Figures,
-    /// The start of the window, and what will be that next.
+    /// The report at the start of the window.
     start: Figures,
+    /// The report that replaces `start` once it is a window old.
     next_start: Figures,
 }
 
 impl Reports {
-    /// How fast a total has risen in the window.
+    /// Returns how much a running total has risen per second during the window.
     fn rate(&self, total: impl Fn(&Figures) -> f64) -> f64 {
         let seconds = self.latest.uptime.saturating_sub(self.start.uptime).as_secs_f64();
         if seconds > 0.0 {
@@ -58,45 +56,52 @@ impl Reports {
 
 impl Dashboard {
     pub(crate) fn new(workers: u32, heartbeat_interval: Duration, now: Instant) -> Self {
-        let (nodes, history, mut own) = (BTreeMap::new(), VecDeque::new(), Figures::default());
+        let mut own = Figures::default();
         own.rounds.awaited.resize(workers as usize, Duration::ZERO);
         Self {
-            nodes,
+            nodes: BTreeMap::new(),
             own,
             born: now,
             shelf_life: 3 * heartbeat_interval.max(SAMPLE_INTERVAL),
-            history,
+            history: VecDeque::new(),
             next_sample: now,
         }
     }
 
+    /// Records a node's report.
     pub(crate) fn take(&mut self, now: Instant, node: NodeId, figures: Figures) {
-        // It has yet to measure anything.
+        // The node has not measured anything yet.
         if figures.uptime.is_zero() {
             return;
         }
-        let reports = self.nodes.entry(node).or_insert_with(|| {
-            let (latest, start, next_start) = (figures.clone(), figures.clone(), figures.clone());
-            Reports { changed_at: now, latest, start, next_start }
+        let reports = self.nodes.entry(node).or_insert_with(|| Reports {
+            changed_at: now,
+            latest: figures.clone(),
+            start: figures.clone(),
+            next_start: figures.clone(),
         });
         if figures.uptime.saturating_sub(reports.next_start.uptime) >= WINDOW {
             reports.start = std::mem::replace(&mut reports.next_start, figures.clone());
         }
         if figures.uptime > reports.latest.uptime {
-            (reports.changed_at, reports.latest) = (now, figures);
+            reports.changed_at = now;
+            reports.latest = figures;
         }
     }
 
-    /// For a node that has gone, or whose rank another process may have taken.
+    /// Drops the reports of a node that has gone, or whose rank another process may have taken.
     pub(crate) fn forget(&mut self, node: NodeId) {
         self.nodes.remove(&node);
     }
 
-    /// `awaited` are the workers that a barrier waits for.
+    /// Advances the clock. `awaited` are the workers that a barrier is waiting for.
     pub(crate) fn tick(&mut self, now: Instant, awaited: &[NodeId]) {
-        let passed = (now - self.born)
-            .saturating_sub(std::mem::replace(&mut self.own.uptime, now - self.born));
-        awaited.iter().for_each(|worker| self.own.rounds.awaited[worker.rank as usize] += passed);
+        let uptime = now - self.born;
+        let passed = uptime.saturating_sub(self.own.uptime);
+        self.own.uptime = uptime;
+        for worker in awaited {
+            self.own.rounds.awaited[worker.rank as usize] += passed;
+        }
         if now >= self.next_sample {
             self.next_sample += SAMPLE_INTERVAL;
             self.take(now, NodeId::SCHEDULER, self.own.clone());
@@ -116,20 +121,22 @@ impl Dashboard {
         metrics
     }
 
-    /// What the rows of a server's tables take, by its last report.
+    /// Returns the bytes of a server's table rows, as it last reported them.
     pub(crate) fn table_bytes(&self, node: NodeId) -> u64 {
         self.nodes.get(&node).map_or(0, |reports| reports.latest.table_bytes)
     }
 
-    /// The parts of steps that a worker has run, by its last report.
+    /// Returns how many parts a worker has run, as it last reported.
     pub(crate) fn parts(&self, node: NodeId) -> u64 {
         self.nodes.get(&node).map_or(0, |reports| reports.latest.parts)
     }
 
-    /// Those of all tables.
+    /// Returns the row counts of all tables together.
     pub(crate) fn rows(&self) -> RowCounts {
         let mut total = RowCounts::default();
-        self.nodes.values().for_each(|reports| total += reports.latest.rows);
+        for reports in self.nodes.values() {
+            total += reports.latest.rows;
+        }
         total
     }
 
@@ -137,7 +144,8 @@ impl Dashboard {
         now - reports.changed_at <= self.shelf_life
     }
 
-    /// The nodes of a role all see the same steps and the same waits, but a server may hold no key.
+    /// Returns the highest rate among the nodes of a role. They all see the same steps and waits, so
+    /// a sum would count those twice, and a mean would include servers that hold no key.
     fn highest_rate(&self, now: Instant, role: Role, total: impl Fn(&Figures) -> f64) -> f64 {
         let all = self.nodes.range(NodeId { role, rank: 0 }..=NodeId { role, rank: u32::MAX });
         let fresh = all.map(|(_, reports)| reports).filter(|reports| self.is_fresh(now, reports));

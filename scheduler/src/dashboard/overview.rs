@@ -137,8 +137,10 @@ impl Dashboard {
 fn straggler(mut awaited: Vec<(NodeId, f64)>) -> Option<NodeId> {
     awaited.sort_by(|(_, one), (_, other)| one.total_cmp(other));
     let (slowest, share) = awaited.pop()?;
-    if awaited.is_empty() { return None; }
- let (_, median) = awaited[(awaited.len() - 1) / 2];
+    if awaited.is_empty() {
+        return None;
+    }
+    let (_, median) = awaited[(awaited.len() - 1) / 2];
     (share >= (median + STRAGGLER_MARGIN).max(2.0 * median)).then_some(slowest)
 }
 

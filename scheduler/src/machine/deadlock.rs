@@ -27,8 +27,8 @@ impl Scheduler {
         }
         // The nodes' reports are from different moments, so the deadlock must last until all of
         // them have been renewed.
-let stuck_for = now - *self.stuck_since.get_or_insert(now);
-let idle = now - self.progress_at;
+        let stuck_for = now - *self.stuck_since.get_or_insert(now);
+        let idle = now - self.progress_at;
         if stuck_for >= 2 * self.heartbeats.interval && idle >= SHORTEST_DEADLOCK {
             let waits = format!("{}; {}", self.describe_calls(), Wait::describe(&self.waits(now)));
             self.end(now, Err(Failure::Deadlock { waits }));
@@ -41,8 +41,10 @@ let idle = now - self.progress_at;
         let mut blocked = BTreeMap::new();
         for (rank, worker) in self.roster.unfinished_workers() {
             let Some(requests @ 1..) = worker.activity.blocked_on else { return false };
- if worker.is_gone { return false; }
- blocked.insert(rank, requests);
+            if worker.is_gone {
+                return false;
+            }
+            blocked.insert(rank, requests);
         }
         let mut parked = BTreeMap::<u32, u64>::new();
         let servers = self.roster.of_role(Role::Server).filter(|(_, server)| !server.is_gone);

@@ -132,10 +132,12 @@ impl Scheduler {
     /// the last node that it waited for.
     fn welcome(&mut self, now: Instant, link: Link, node: NodeId, hello: Hello) {
         tracing::debug!("{node} is connected: {}", hello.process.escape_debug());
-        if let Some(previous) = self.roster.connect(now, node, link) { self.actions.push(Action::Close(previous)); }
+        if let Some(previous) = self.roster.connect(now, node, link) {
+            self.actions.push(Action::Close(previous));
+        }
         if let Some(member) = self.roster.members.get_mut(&node) {
-member.hello.process = hello.process;
-member.hello.memory_limit = hello.memory_limit;
+            member.hello.process = hello.process;
+            member.hello.memory_limit = hello.memory_limit;
         }
         self.dashboard.forget(node);
         if node.role == Role::Server {
@@ -181,9 +183,10 @@ member.hello.memory_limit = hello.memory_limit;
     /// Returns whether a new node of `role` may claim a rank in the running job. Even a job without
     /// replicas takes a server while it has a free rank, such as one that a drain has freed.
     fn takes_newcomers(&self, role: Role) -> bool {
-        let staying = self.roster.of_role(role).filter(|(_, member)| member.standing != Standing::Left);
-        let has_free_rank =
-            staying.filter(|(_, member)| !member.is_gone).count() < self.roster.servers.max as usize;
+        let staying =
+            self.roster.of_role(role).filter(|(_, member)| member.standing != Standing::Left);
+        let has_free_rank = staying.filter(|(_, member)| !member.is_gone).count()
+            < self.roster.servers.max as usize;
         self.is_replaceable(role) || (role == Role::Server && has_free_rank)
     }
 
@@ -209,8 +212,8 @@ member.hello.memory_limit = hello.memory_limit;
     /// Returns the members whose rank the sender of `hello` could take: the holder of the rank that
     /// it asks for, or every member of its role if it asks for none.
     fn claimed_members(&self, hello: &Hello) -> impl Iterator<Item = (NodeId, &Member)> {
-let role = hello.role;
-let wanted = hello.rank;
+        let role = hello.role;
+        let wanted = hello.rank;
         let members = self
             .roster
             .of_role(role)

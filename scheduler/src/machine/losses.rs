@@ -55,7 +55,9 @@ impl Scheduler {
     /// go on without it.
     pub(super) fn lose(&mut self, now: Instant, node: NodeId, cause: String) {
         let Some(member) = self.roster.members.get(&node) else { return };
-        if !member.is_gone && member.standing != Standing::Left && matches!(self.stage, Stage::Running)
+        if !member.is_gone
+            && member.standing != Standing::Left
+            && matches!(self.stage, Stage::Running)
         {
             if self.can_spare(node) {
                 self.expel(now, node, cause);

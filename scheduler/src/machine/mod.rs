@@ -65,7 +65,10 @@ enum Stage {
     Recovering(Box<Recovery>),
     Running,
     /// The job ended at time `at`, and the scheduler waits for the nodes to say goodbye.
-    Ended { verdict: Verdict, at: Instant },
+    Ended {
+        verdict: Verdict,
+        at: Instant,
+    },
 }
 
 /// The state machine for the membership, keys, barriers and shard map of one job.
@@ -242,7 +245,9 @@ impl Scheduler {
         self.deferred.retain(|(from, _)| *from != link);
         match (self.roster.disconnect(now, link), &mut self.stage) {
             // Before the start a node holds nothing, so its rank is free for whoever comes next.
-            (Some(node), Stage::Forming) => { self.roster.members.remove(&node); }
+            (Some(node), Stage::Forming) => {
+                self.roster.members.remove(&node);
+            }
             (_, Stage::Recovering(recovery)) => recovery.disconnect(link),
             _ => {}
         }
@@ -250,8 +255,10 @@ impl Scheduler {
 
     /// Handles a member's ask. Asks are ignored unless the job is running.
     fn ask(&mut self, now: Instant, node: NodeId, id: u64, ask: Ask) {
-        if !matches!(self.stage, Stage::Running) { return; }
- let rank = node.rank;
+        if !matches!(self.stage, Stage::Running) {
+            return;
+        }
+        let rank = node.rank;
         let answer = match ask {
             Ask::Suspect { incarnation, cause } => {
                 self.suspect(now, incarnation, cause);
@@ -363,8 +370,8 @@ impl Scheduler {
             self.send_views(self.roster.servers());
         }
 
-let idle = now - self.progress_at;
-let log_due = now >= self.next_log;
+        let idle = now - self.progress_at;
+        let log_due = now >= self.next_log;
         if log_due {
             self.next_log = now + self.log_interval;
         }
@@ -423,14 +430,16 @@ let log_due = now >= self.next_log;
     }
 
     fn send_views(&mut self, nodes: Vec<NodeId>) {
-        for node in nodes { self.send(node, ToNode::View(self.view(node))); }
+        for node in nodes {
+            self.send(node, ToNode::View(self.view(node)));
+        }
     }
 
     /// Sends a message to a member, or drops it if the member is not connected.
     fn send(&mut self, node: NodeId, message: ToNode) {
         if let Some(link) = self.roster.members.get(&node).and_then(|member| member.link) {
- self.actions.push(Action::Send(link, message));
- }
+            self.actions.push(Action::Send(link, message));
+        }
     }
 
     /// Returns the state of the job as `node` is told it.

@@ -15,12 +15,12 @@ impl Scheduler {
         let node = NodeId::server(rank);
         let is_running = matches!(self.stage, Stage::Running);
         let server = match self.roster.members.get(&node) {
- Some(server) if is_running && !server.is_gone => server,
- _ => return Err(format!("{node} is not in a running job")),
- };
- if server.standing != Standing::Present {
- return Ok(());
- }
+            Some(server) if is_running && !server.is_gone => server,
+            _ => return Err(format!("{node} is not in a running job")),
+        };
+        if server.standing != Standing::Present {
+            return Ok(());
+        }
         if self.staying_servers().all(|(other, _)| other == rank) {
             return Err(format!("no other server would be left to take the shards of {node}"));
         }
@@ -94,11 +94,16 @@ impl Scheduler {
             let unaware = Vec::from_iter(unaware.map(|(rank, _)| NodeId::worker(rank)));
             if unaware.is_empty() {
                 tracing::info!("{node} has drained, and leaves");
-                self.roster.members.entry(node).and_modify(|server| server.standing = Standing::Left);
+                self.roster
+                    .members
+                    .entry(node)
+                    .and_modify(|server| server.standing = Standing::Left);
                 self.next_epoch();
             }
             // A probe brings a heartbeat at once, which says which epoch the worker has seen.
- for worker in unaware { self.send(worker, ToNode::Probe); }
+            for worker in unaware {
+                self.send(worker, ToNode::Probe);
+            }
         }
     }
 

@@ -54,15 +54,17 @@ impl Recovery {
     }
 
     pub(super) fn wait(&self, now: Instant) -> Wait {
-let waiting = vec![NodeId::SCHEDULER];
-let awaited = self.missing().collect();
+        let waiting = vec![NodeId::SCHEDULER];
+        let awaited = self.missing().collect();
         Wait { waiting, awaited, what: "its recovery".into(), duration: now - self.since }
     }
 
     pub(super) fn disconnect(&mut self, link: Link) {
         for report in self.reports.values_mut() {
- if report.link == Some(link) { report.link = None; }
- }
+            if report.link == Some(link) {
+                report.link = None;
+            }
+        }
     }
 
     /// Returns whether `link` belongs to a node that has reported, and if so, stores any key
@@ -74,7 +76,9 @@ let awaited = self.missing().collect();
         };
         if let ToScheduler::Recall(records) = message {
             report.recalled.extend(records.iter().map(|record| record.id));
-            for record in records { record.clone().merge_into(&mut self.records); }
+            for record in records {
+                record.clone().merge_into(&mut self.records);
+            }
         }
         true
     }
@@ -126,8 +130,8 @@ impl Scheduler {
             let report = |Member { link, hello, .. }| {
                 (hello.incarnation, Report { link, hello, recalled: BTreeSet::new() })
             };
-let reports = early.members.into_values().map(report).collect();
-let records = BTreeMap::new();
+            let reports = early.members.into_values().map(report).collect();
+            let records = BTreeMap::new();
             let recovery = Recovery { since: now, newest: memory.job.clone(), reports, records };
             self.stage = Stage::Recovering(Box::new(recovery));
         }
@@ -165,12 +169,12 @@ let records = BTreeMap::new();
         self.set_shards(Shards::recovered(self.shape, newest.shards.clone()));
         self.registry.restore(records.into_values());
         self.restore_members(now, &newest, &reports, &missing);
-self.job = newest.id;
-self.heartbeats = newest.heartbeats;
+        self.job = newest.id;
+        self.heartbeats = newest.heartbeats;
         // The upper half of the epoch counts restarts. Raising it skips past any epoch that the
         // last scheduler gave to a node which has not reported.
- let last_epoch_before_restart = newest.epoch | u64::from(u32::MAX);
- self.epoch = last_epoch_before_restart.saturating_add(1);
+        let last_epoch_before_restart = newest.epoch | u64::from(u32::MAX);
+        self.epoch = last_epoch_before_restart.saturating_add(1);
         self.progress_at = now;
 
         let cause = || "it did not report to the restarted scheduler".to_owned();
@@ -180,12 +184,16 @@ self.heartbeats = newest.heartbeats;
             }
             _ => tracing::info!("recovered the job, with {} keys", self.registry.len()),
         }
-        for node in missing { self.lose(now, node, cause()); }
+        for node in missing {
+            self.lose(now, node, cause());
+        }
         // Members are connected first, so that they get the probes that a newcomer's claim sends.
         let (members, others): (Vec<_>, Vec<_>) =
             reports.into_values().partition(|report| report.hello.memory.is_some());
         for Report { link, hello, .. } in members.into_iter().chain(others) {
-            if let Some(link) = link { self.greet(now, link, hello); }
+            if let Some(link) = link {
+                self.greet(now, link, hello);
+            }
         }
         self.is_plan_due = true;
         self.announce();
@@ -204,14 +212,17 @@ self.heartbeats = newest.heartbeats;
     ) {
         let memories = || reports.values().filter_map(|report| report.hello.memory.as_deref());
         let departed = BTreeSet::from_iter(memories().flat_map(|memory| &memory.departed));
-        for (node, holder) in job.holders().filter(|(_, holder)| holder.presence != Presence::Vacant) {
+        for (node, holder) in
+            job.holders().filter(|(_, holder)| holder.presence != Presence::Vacant)
+        {
             let mut member = Member::recalled(now, node.role, holder);
             let memory =
                 reports.get(&holder.incarnation).and_then(|report| report.hello.memory.as_deref());
             if node.role == Role::Worker {
                 let reached = memory.and_then(|memory| memory.reached);
                 let continues_on_loss = job.on_worker_loss == OnWorkerLoss::Continue;
-                let skipped = (holder.is_newcomer && continues_on_loss).then_some(Mark::END_OF_SETUP);
+                let skipped =
+                    (holder.is_newcomer && continues_on_loss).then_some(Mark::END_OF_SETUP);
                 self.barrier.pass(node.rank, reached.max(skipped).unwrap_or_default());
                 member.is_joining = holder.is_newcomer && reached.is_none() && continues_on_loss;
                 if member.is_gone {

@@ -6,12 +6,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gradmill_common::node::{NodeId, Role};
-use gradmill_net::Resource;
+use gradmill_net::exposition::Exposition;
 use gradmill_proto::control::{Pulse, Standing, Wait};
 use gradmill_proto::status::{JobStatus, MemberState, MemberStatus, Phase};
 
 use super::{Scheduler, Stage};
-use crate::dashboard::{NEXT_PATH, PAGE};
 
 impl Scheduler {
     /// Returns the state of the job.
@@ -20,8 +19,8 @@ impl Scheduler {
         let mut served = BTreeMap::<NodeId, (u32, u64)>::new();
         for (replicas, bytes) in self.shards.replicas.iter().zip(self.registry.bytes_by_shard()) {
             let (shards, total_bytes) = served.entry(NodeId::server(replicas.primary)).or_default();
- *shards += 1;
- *total_bytes += bytes;
+            *shards += 1;
+            *total_bytes += bytes;
         }
         let describe = |node: NodeId| {
             let (shards, bytes) = served.get(&node).copied().unwrap_or_default();
@@ -66,18 +65,15 @@ impl Scheduler {
         }
     }
 
-    /// Returns what the scheduler's HTTP port serves at `path`, if anything.
-    pub(crate) fn resource(&self, now: Instant, path: &str) -> Option<Resource> {
-        match path {
-            "/" => Some(Resource::Html(PAGE)),
-            "/metrics" => Some(Resource::Metrics(self.dashboard.metrics(&self.status(now)))),
-            "/page.json" | NEXT_PATH => {
-                let overview =
-                    self.dashboard.overview(now, self.status(now), self.registry.specs());
-                serde_json::to_string(&overview).ok().map(Resource::Json)
-            }
-            _ => None,
-        }
+    /// Returns the metrics of the whole job.
+    pub(crate) fn metrics(&self, now: Instant) -> Exposition {
+        self.dashboard.metrics(&self.status(now))
+    }
+
+    /// Returns the JSON that the status page displays.
+    pub(crate) fn overview(&self, now: Instant) -> String {
+        let overview = self.dashboard.overview(now, self.status(now), self.registry.specs());
+        serde_json::to_string(&overview).unwrap_or_default()
     }
 
     /// Returns the answer to a heartbeat, which is cached until the next tick.

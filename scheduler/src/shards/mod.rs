@@ -63,13 +63,13 @@ pub(crate) struct Shards {
 
 impl Candidates {
     pub(crate) fn new<'a>(shape: Shape, servers: impl Iterator<Item = (u32, &'a Hello)>) -> Self {
-let mut all = vec![None; shape.max_servers as usize];
-let mut hosts = BTreeMap::new();
+        let mut all = vec![None; shape.max_servers as usize];
+        let mut hosts = BTreeMap::new();
         for (rank, hello) in servers {
             // Hosts are numbered in the order in which their names first appear.
- let name = Address::parse(&hello.address).ok().map(|address| address.host);
- let next_number = hosts.len();
- let host = *hosts.entry(name).or_insert(next_number);
+            let name = Address::parse(&hello.address).ok().map(|address| address.host);
+            let next_number = hosts.len();
+            let host = *hosts.entry(name).or_insert(next_number);
             all[rank as usize] = Some(Candidate { host, memory_limit: hello.memory_limit });
         }
         Self(all)
@@ -90,11 +90,15 @@ impl Shards {
         let candidates = Candidates::new(shape, servers.iter().copied());
         let max_threads = MAX_DEFAULT_THREADS.min(MAX_DEFAULT_SHARDS / max_servers);
         let threads = |&(rank, hello): &(u32, &Hello)| {
-            hello.threads.unwrap_or((hello.cores / candidates.count_on_same_host(rank)).min(max_threads))
+            hello
+                .threads
+                .unwrap_or((hello.cores / candidates.count_on_same_host(rank)).min(max_threads))
         };
         let for_spreading = if is_replicated || max_servers > first_servers {
- SHARDS_FOR_SPREADING.min(max_servers - 1).min(max_threads)
- } else { 0 };
+            SHARDS_FOR_SPREADING.min(max_servers - 1).min(max_threads)
+        } else {
+            0
+        };
         let per_server = servers.iter().map(threads).fold(for_spreading, u32::max);
         let replicas = |shard| Replicas { primary: shard % first_servers, ..Replicas::default() };
         let count = per_server.clamp(1, MAX_SHARDS_PER_SERVER) * max_servers;
@@ -179,7 +183,8 @@ impl Shards {
         let mut all = Vec::from_iter(self.replicas.iter_mut().zip(&self.homes));
         // Shards without a whole backup come first, so that they are the first to be copied.
         all.sort_by_key(|(replicas, _)| replicas.is_protected());
-        for (replicas, home) in all.into_iter().filter(|(replicas, _)| replicas.handover.is_none()) {
+        for (replicas, home) in all.into_iter().filter(|(replicas, _)| replicas.handover.is_none())
+        {
             let is_wanted = |server: u32| server == home.primary || Some(server) == home.backup;
             replicas.backups.retain(|backup| backup.is_whole || is_wanted(backup.server));
             let mut wanted = [home.primary].into_iter().chain(home.backup);
@@ -191,7 +196,9 @@ impl Shards {
                 Some(server) => {
                     let ends = [replicas.primary, server].map(|end| end as usize);
                     if ends.iter().all(|&end| copies[end] < COPIES_AT_ONCE) {
-                        for end in ends { copies[end] += 1; }
+                        for end in ends {
+                            copies[end] += 1;
+                        }
                         replicas.backups.push(Backup { server, since: epoch, is_whole: false });
                     }
                 }
@@ -214,8 +221,11 @@ impl Shards {
             let successor = replicas.backups.iter().find(|backup| backup.is_whole);
             // Any other backup is dropped, because it may have received more or less of the log
             // than the successor.
-            if let Some(successor) = successor && replicas.primary == server {
-                *replicas = Replicas { primary: successor.server, term: epoch, ..Replicas::default() };
+            if let Some(successor) = successor
+                && replicas.primary == server
+            {
+                *replicas =
+                    Replicas { primary: successor.server, term: epoch, ..Replicas::default() };
             }
         }
     }
@@ -236,8 +246,8 @@ impl Shards {
         let Some(to) = replicas.handover.take_if(|to| to.epoch == ordered) else { return false };
         replicas.backups.retain(|backup| backup.server != to.server);
         replicas.backups.push(whole_backup(primary));
-replicas.primary = to.server;
-replicas.term = epoch;
+        replicas.primary = to.server;
+        replicas.term = epoch;
         true
     }
 

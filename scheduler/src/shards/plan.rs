@@ -66,13 +66,17 @@ pub(super) fn plan(
         // If the primary cannot stay, the backup takes its place, since it has the shard already.
         let mut staying = [home.primary].into_iter().chain(home.backup).filter(stays);
         let primary = staying.next();
- let backup = if is_replicated { staying.next() } else { None };
- planner.choose(shard, [primary, backup]);
+        let backup = if is_replicated { staying.next() } else { None };
+        planner.choose(shard, [primary, backup]);
     }
-    for &shard in &largest_first { planner.find_primary(shard); }
+    for &shard in &largest_first {
+        planner.find_primary(shard);
+    }
     while planner.even_out(PRIMARY) {}
     if is_replicated {
-        for &shard in &largest_first { planner.find_backup(shard); }
+        for &shard in &largest_first {
+            planner.find_backup(shard);
+        }
         while planner.even_out(BACKUP) {}
     }
     let home = |(&[primary, backup], info): (&[Option<u32>; 2], &ShardInfo)| Home {
@@ -154,11 +158,11 @@ impl<'a> Planner<'a> {
         let Some((shard, to)) = lighter.iter().copied().find_map(best_for) else { return false };
         let mut servers = self.chosen[shard];
         if servers.contains(&Some(to)) {
- // The target has the shard's other copy, so the two servers swap roles.
- servers.reverse();
- } else {
- servers[role] = Some(to);
- }
+            // The target has the shard's other copy, so the two servers swap roles.
+            servers.reverse();
+        } else {
+            servers[role] = Some(to);
+        }
         self.choose(shard, servers);
         true
     }
@@ -171,7 +175,9 @@ impl<'a> Planner<'a> {
     /// primary. A backup never moves onto its primary's host from another host.
     fn cost(&self, shard: usize, role: usize, to: u32) -> Option<(bool, u64)> {
         let [Some(primary), backup] = self.chosen[shard] else { return None };
- if !self.has_room(to, shard) { return None; }
+        if !self.has_room(to, shard) {
+            return None;
+        }
         if role == PRIMARY {
             let thread = self.shards[shard].thread;
             let is_neighbour = |(servers, info): &(&[Option<u32>; 2], &ShardInfo)| {
@@ -180,18 +186,21 @@ impl<'a> Planner<'a> {
             let neighbours = self.chosen.iter().zip(self.shards).filter(is_neighbour).count();
             return Some((backup != Some(to), neighbours as u64));
         }
-        let joins_primarys_host = self.share_host(primary, to) && !self.share_host(primary, backup?);
- if to == primary || joins_primarys_host { return None; }
- let pair_load = self.pair_loads.get(&(primary, to)).copied().unwrap_or(0);
- Some((false, pair_load))
+        let joins_primarys_host =
+            self.share_host(primary, to) && !self.share_host(primary, backup?);
+        if to == primary || joins_primarys_host {
+            return None;
+        }
+        let pair_load = self.pair_loads.get(&(primary, to)).copied().unwrap_or(0);
+        Some((false, pair_load))
     }
 
     /// Assigns a shard's primary and backup, and moves its weight and bytes in the totals from its
     /// previous servers to these.
     fn choose(&mut self, shard: usize, servers: [Option<u32>; 2]) {
         let before = std::mem::replace(&mut self.chosen[shard], servers);
-let weight = self.weights[shard] as i64;
-let bytes = self.shards[shard].bytes as i64;
+        let weight = self.weights[shard] as i64;
+        let bytes = self.shards[shard].bytes as i64;
         for (servers, sign) in [(before, -1), (servers, 1)] {
             let add =
                 |total: &mut u64, more: i64| *total = total.saturating_add_signed(sign * more);
@@ -208,7 +217,10 @@ let bytes = self.shards[shard].bytes as i64;
     }
 
     fn servers(&self) -> impl Iterator<Item = u32> {
-        (0..).zip(self.candidates).filter(|(_, candidate)| candidate.is_some()).map(|(rank, _)| rank)
+        (0..)
+            .zip(self.candidates)
+            .filter(|(_, candidate)| candidate.is_some())
+            .map(|(rank, _)| rank)
     }
 
     /// Returns whether `server` already has a copy of the shard in the plan, or has the memory for
@@ -216,7 +228,8 @@ let bytes = self.shards[shard].bytes as i64;
     fn has_room(&self, server: u32, shard: usize) -> bool {
         let needed = self.used_bytes[server as usize] + self.shards[shard].bytes;
         self.chosen[shard].contains(&Some(server))
-            || self.candidates[server as usize].is_some_and(|candidate| needed <= candidate.memory_limit)
+            || self.candidates[server as usize]
+                .is_some_and(|candidate| needed <= candidate.memory_limit)
     }
 
     fn share_host(&self, one: u32, other: u32) -> bool {

@@ -1,81 +1,137 @@
-//! Keeps hold of every process that a job starts, so that the launcher can end them all.
+//! Keeps track of every process that a job starts, so that the launcher can end them all.
 //!
 //! All of them stay in the launcher's process group, so that a terminal treats them as one job.
-#![allow(unsafe_code, reason = "`pre_exec` is the only way to set a child's death signal")]
+#![allow(unsafe_code, reason = "the standard library has no safe calls for these signal settings")]
 
+use std::ffi::OsString;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
+use gradmill_net::Token;
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
-/// Makes the orphans of our descendants our own children, rather than those of init.
-pub(super) fn adopt_orphans() -> io::Result<()> {
-    Ok(process::set_child_subreaper(Some(process::getpid()))?)
+use crate::cli::Program;
+
+/// The variable that marks the descendants of one launcher. They inherit it from the nodes.
+const MARK: &str = "_GRADMILL_LAUNCHER";
+
+/// The descendants of the launcher. Dropping this kills them all.
+pub(super) struct Family {
+    mark: String,
+    /// A shell that waits for its input to close, which happens when the launcher gets SIGKILL, and
+    /// then runs [`kill_marked`]. At any other end, it is killed with the rest of the family.
+    _watchdog: Child,
 }
 
-/// Starts a process that is killed if the launcher is.
-pub(super) fn spawn(command: &mut Command) -> io::Result<Pid> {
-    let die_with_launcher = || Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
-    // SAFETY: between fork and exec the closure makes one system call. It neither allocates nor
-    // takes a lock.
-    unsafe { command.pre_exec(die_with_launcher) };
-    Ok(Pid::from_child(&command.spawn()?))
-}
+impl Family {
+    pub(super) fn new(program: &Program) -> io::Result<Self> {
+        // Orphans among our descendants now become our own children, and not those of init.
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let mark = Token::generate();
+        let watchdog = Command::new("/bin/sh")
+            .args(["-c", r#"read -r _; exec "$@""#, "gradmill-watchdog"])
+            .args(&program.0)
+            .args(["reap", &mark])
+            .env_remove(MARK)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self { mark, _watchdog: watchdog })
+    }
 
-/// Asks every descendant to end.
-pub(super) fn terminate_all() {
-    let (everyone, mut parents) = (processes(), vec![process::getpid()]);
-    while let Some(parent) = parents.pop() {
-        for &(child, _) in everyone.iter().filter(|(_, theirs)| *theirs == parent) {
-            let _already_gone = process::kill_process(child, Signal::TERM);
-            parents.push(child);
+    /// Starts a process that is killed if the launcher is.
+    pub(super) fn spawn(&self, command: &mut Command) -> io::Result<Pid> {
+        let die_with_launcher =
+            || Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
+        // SAFETY: between fork and exec the closure makes one system call. It neither allocates nor
+        // takes a lock.
+        unsafe { command.pre_exec(die_with_launcher) };
+        Ok(Pid::from_child(&command.env(MARK, &self.mark).spawn()?))
+    }
+
+    /// Sends SIGTERM to every descendant.
+    pub(super) fn terminate_all(&self) {
+        let Some(everyone) = processes(UpdateKind::Never) else { return };
+        let mut parents = vec![process::getpid()];
+        while let Some(parent) = parents.pop() {
+            for child in children_of(&everyone, parent) {
+                let _already_gone = process::kill_process(child, Signal::TERM);
+                parents.push(child);
+            }
+        }
+    }
+
+    /// Whether every descendant has ended and been reaped.
+    pub(super) fn is_empty(&self) -> bool {
+        let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        process::waitid(WaitId::All, look).is_err()
+    }
+
+    /// Kills and reaps every descendant, a generation at a time: the children of a process become
+    /// ours when it dies.
+    pub(super) fn kill_all(&self) {
+        while let Some(everyone) = processes(UpdateKind::Never) {
+            let mut children = children_of(&everyone, process::getpid());
+            // A process that has changed to another user cannot be killed, so we must not wait
+            // for it.
+            children.retain(|&child| process::kill_process(child, Signal::KILL).is_ok());
+            if children.is_empty() {
+                return;
+            }
+            for child in children {
+                let _already_reaped = process::waitpid(Some(child), WaitOptions::empty());
+            }
         }
     }
 }
 
-/// Whether any descendant is left, or has yet to be reaped.
-pub(super) fn has_children() -> bool {
-    let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    process::waitid(WaitId::All, look).is_ok()
+impl Drop for Family {
+    fn drop(&mut self) {
+        self.kill_all();
+    }
 }
 
-/// Kills and reaps every descendant. Each one's children become ours as it dies.
-pub(super) fn kill_all() {
-    loop {
-        let mut children = processes();
-        // A process that has taken on another user cannot be killed, and must not be waited for.
-        children.retain(|&(pid, parent)| {
-            parent == process::getpid() && process::kill_process(pid, Signal::KILL).is_ok()
-        });
-        if children.is_empty() {
+/// Kills the descendants of a launcher that was itself killed. They now belong to init, so only the
+/// mark in their environment identifies them.
+pub(in crate::cli) fn kill_marked(mark: &str) {
+    let variable = OsString::from(format!("{MARK}={mark}"));
+    // A process may start another just before it dies, so this repeats until a pass finds nobody.
+    while let Some(everyone) = processes(UpdateKind::Always) {
+        let marked = everyone.processes().values().filter(|it| it.environ().contains(&variable));
+        if marked.filter(|process| process.kill()).count() == 0 {
             return;
         }
-        for (child, _) in children {
-            let _already_reaped = process::waitpid(Some(child), WaitOptions::empty());
-        }
+        std::thread::sleep(std::time::Duration::from_millis(20));
     }
 }
 
-/// Whether we were started with this signal ignored, as `nohup` does.
+/// Whether we were started with `signal` ignored, as `nohup` does with SIGHUP.
 pub(super) fn ignores(signal: Signal) -> bool {
-    let mask = status_field("self", "SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
-}
-
-/// Every process of the host, with its parent.
-fn processes() -> Vec<(Pid, Pid)> {
-    let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
-    let with_parent = |entry: io::Result<std::fs::DirEntry>| {
-        let name = entry.ok()?.file_name().into_string().ok()?;
-        Some((pid(&name)?, pid(&status_field(&name, "PPid:")?)?))
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action, `sigaction` only writes the current one to `action`. If it fails,
+    // `action` stays all zeros, which is a valid value too.
+    let action = unsafe {
+        libc::sigaction(signal.as_raw(), std::ptr::null(), action.as_mut_ptr());
+        action.assume_init()
     };
-    std::fs::read_dir("/proc").into_iter().flatten().filter_map(with_parent).collect()
+    action.sa_sigaction == libc::SIG_IGN
 }
 
-fn status_field(process: &str, label: &str) -> Option<String> {
-    let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(label)?.trim().into()))
+/// Lists the processes of the host. If they cannot be read, there are none that we could end.
+fn processes(environments: UpdateKind) -> Option<System> {
+    let wanted = ProcessRefreshKind::nothing().without_tasks().with_environ(environments);
+    let mut system = System::new().ok()?;
+    system.refresh_processes_specifics(ProcessesToUpdate::All, false, wanted);
+    Some(system)
+}
+
+fn children_of(everyone: &System, parent: Pid) -> Vec<Pid> {
+    let parent = sysinfo::Pid::from_u32(parent.as_raw_pid() as u32);
+    let children = everyone.processes().values().filter(|child| child.parent() == Some(parent));
+    children.filter_map(|child| Pid::from_raw(child.pid().as_u32() as i32)).collect()
 }

@@ -17,6 +17,7 @@ use tempfile::NamedTempFile;
 use tokio::net::TcpSocket;
 
 use self::environment::Rendezvous;
+pub(super) use self::family::kill_marked;
 use self::restarts::Restarts;
 use self::ssh::Remote;
 use self::supervise::Supervisor;
@@ -146,7 +147,7 @@ fn run_job(
     // On this thread, because the nodes die with the thread that starts them.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let restarts = restarts.get_or_insert_with(|| Restarts::new(&checked, plan.restarts));
-        let mut supervisor = Supervisor::new(restarts, config.log("launcher")?)?;
+        let mut supervisor = Supervisor::new(restarts, config.log("launcher")?, plan.program)?;
         if let Some(file) = &token_file {
             supervisor.say(format!("the status page's password is in {}", file.path().display()));
         }

@@ -11,8 +11,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gradmill_net::address_towards;
+use tempfile::NamedTempFile;
 
 use crate::cli::Outcome;
+
+const MARKER_PREFIX: &str = ".gradmill-sync-";
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Host {
@@ -37,8 +40,14 @@ impl Remote {
             .and_then(|text| read_hosts(&text));
         let hosts = hosts.map_err(|problem| format!("{}: {problem}", hostfile.display()))?;
         let folder = copy_to.map_or_else(std::env::current_dir, |folder| Ok(folder.into()))?;
-        for host in hosts.iter().filter(|_| copy_to.is_some()) {
-            host.copy_working_folder(&folder)?;
+        if copy_to.is_some() {
+            // A host that finds this file in the destination shares the working folder with us. If
+            // the file cannot be made, the folder is read-only, and so safe from being overwritten.
+            let marker = NamedTempFile::with_prefix_in(MARKER_PREFIX, ".").ok();
+            let marker_name = marker.as_ref().and_then(|file| file.path().file_name());
+            for host in &hosts {
+                host.copy_working_folder(&folder, marker_name.unwrap_or(MARKER_PREFIX.as_ref()))?;
+            }
         }
         Ok(Self { hosts, folder })
     }
@@ -94,24 +103,28 @@ impl Host {
         command
     }
 
-    fn copy_working_folder(&self, folder: &Path) -> Outcome<()> {
-        let (reader, mut writer) = io::pipe()?;
-        // The path goes ahead of the archive, and `read` takes no more than its line.
+    /// Copies the working folder to `folder` on this host, unless the file `marker` shows that they
+    /// are one folder on a shared file system. Unpacking there would overwrite the files being read.
+    fn copy_working_folder(&self, folder: &Path, marker: &OsStr) -> Outcome<()> {
+        // The path and the marker's name go ahead of the archive, each on a line of its own.
         if folder.as_os_str().as_bytes().contains(&b'\n') {
             return Err("--sync-dst-dir must not hold a line break".into());
         }
-        writer.write_all(&[folder.as_os_str().as_bytes(), b"\n"].concat())?;
-        let unpack = r#"sh -c 'IFS= read -r to && mkdir -p -- "$to" && cd -- "$to" && tar -xf -'"#;
-        let mut packing = Command::new("tar").args(["-cf", "-", "."]).stdout(writer).spawn()?;
+        let (reader, mut writer) = io::pipe()?;
+        writer.write_all(
+            &[folder.as_os_str().as_bytes(), b"\n", marker.as_bytes(), b"\n"].concat(),
+        )?;
+        let unpack = r#"sh -c 'IFS= read -r to && read -r marker && mkdir -p -- "$to" && cd -- "$to" && if [ -e "$marker" ]; then cat >/dev/null; else tar -xf -; fi'"#;
+        let mut packing = Command::new("tar")
+            .args(["-cf", "-", &format!("--exclude=./{MARKER_PREFIX}*"), "."])
+            .stdout(writer)
+            .spawn()?;
         let unpacked = self.ssh().arg(unpack).stdin(reader).status()?;
-        match packing.wait()?.success() && unpacked.success() {
-            true => Ok(()),
-            false => Err(format!(
-                "cannot copy the working folder to {} on {}",
-                folder.display(),
-                self.name
-            )
-            .into()),
+        if packing.wait()?.success() && unpacked.success() {
+            Ok(())
+        } else {
+            Err(format!("cannot copy the working folder to {} on {}", folder.display(), self.name)
+                .into())
         }
     }
 }

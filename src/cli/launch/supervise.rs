@@ -17,10 +17,10 @@ use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::family;
+use super::family::{self, Family};
 use super::output::{self, Label};
 use super::restarts::{Response, Restarts};
-use crate::cli::Outcome;
+use crate::cli::{Outcome, Program};
 use crate::{Failure, NodeId, Role};
 
 /// How long the others have, after a failure, to say what they saw and exit by themselves.
@@ -39,6 +39,7 @@ const POLL: Duration = Duration::from_millis(20);
 
 /// Dropping it kills whatever is left.
 pub(super) struct Supervisor<'r> {
+    family: Family,
     running: HashMap<Pid, NodeId>,
     exited: HashMap<NodeId, WaitStatus>,
     /// All output goes through these threads, so a reader that stalls cannot stall the supervisor.
@@ -63,22 +64,21 @@ enum Happening {
 }
 
 impl<'r> Supervisor<'r> {
-    pub(super) fn new(restarts: &'r mut Restarts, log: Log) -> io::Result<Self> {
-        family::adopt_orphans()?;
+    pub(super) fn new(restarts: &'r mut Restarts, log: Log, program: &Program) -> io::Result<Self> {
         let signals = [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP];
         let wanted =
             signals.into_iter().filter(|&signal| signal != Signal::HUP || !family::ignores(signal));
         let listen =
             |signal: Signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?));
         let stop_signals = wanted.map(listen).collect::<io::Result<_>>()?;
-        let (running, exited, writers, interrupted) = Default::default();
         Ok(Self {
-            running,
-            exited,
-            writers,
+            family: Family::new(program)?,
+            running: HashMap::new(),
+            exited: HashMap::new(),
+            writers: Vec::new(),
             exits: unix::signal(SignalKind::child())?,
             stop_signals,
-            interrupted,
+            interrupted: false,
             restarts,
             log,
             inputs: HashMap::new(),
@@ -136,7 +136,7 @@ impl<'r> Supervisor<'r> {
             command.stdout(stdout).stderr(stderr);
             self.writers.extend([out_copier, err_copier]);
         }
-        let pid = family::spawn(&mut command).map_err(|error| {
+        let pid = self.family.spawn(&mut command).map_err(|error| {
             format!("cannot start {:?} as {node}: {error}", command.get_program())
         })?;
         self.running.insert(pid, node);
@@ -153,9 +153,9 @@ impl<'r> Supervisor<'r> {
         start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
     ) -> Option<u8> {
         let code = self.watch(config, start).await;
-        family::terminate_all();
-        self.await_until(TERMINATE_WAIT, |_| !family::has_children()).await;
-        family::kill_all();
+        self.family.terminate_all();
+        self.await_until(TERMINATE_WAIT, |this| this.family.is_empty()).await;
+        self.family.kill_all();
         // With every node dead, each writer reaches the end of its pipe, if its reader lets it.
         let patience = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };
         self.await_until(patience, |this| this.writers.iter().all(JoinHandle::is_finished)).await;
@@ -370,12 +370,6 @@ impl<'r> Supervisor<'r> {
         };
         let write = move || drop(io::stderr().write_all(line.as_bytes()));
         self.writers.extend(std::thread::Builder::new().spawn(write));
-    }
-}
-
-impl Drop for Supervisor<'_> {
-    fn drop(&mut self) {
-        family::kill_all();
     }
 }
 

@@ -49,6 +49,8 @@ pub struct Selection {
     /// Whether a key that is missing from the job or the checkpoint is an error. If not, only the
     /// keys that both have are loaded.
     pub is_strict: bool,
+    /// Keys that the checkpoint may lack even in a strict load.
+    pub optional: Vec<Key>,
 }
 
 /// A callback that is given the checkpoint's attachment, if there is one, before anything changes.
@@ -66,19 +68,22 @@ impl Worker {
     /// Every worker calls this, as for [`save`](Self::save), after creating the same keys as the
     /// checkpoint has. If the load is refused, nothing has changed.
     pub fn load(&self, name: &str) -> Result<Vec<u8>> {
-        self.load_and_warn(name, Selection { keys: None, is_strict: true })
+        self.load_and_warn(name, Selection { keys: None, is_strict: true, optional: Vec::new() })
     }
 
     /// Like [`load`](Self::load), but only for `keys`. The job and the checkpoint may both have
     /// other keys.
     pub fn load_keys(&self, name: &str, keys: impl Keys) -> Result<Vec<u8>> {
-        self.load_and_warn(name, Selection { keys: Some(keys.into_keys()), is_strict: true })
+        self.load_and_warn(
+            name,
+            Selection { keys: Some(keys.into_keys()), is_strict: true, optional: Vec::new() },
+        )
     }
 
     /// Like [`load`](Self::load), but only for the keys that both the job and the checkpoint have.
     /// The job's other keys keep their values, so a model can gain a table.
     pub fn load_shared_keys(&self, name: &str) -> Result<Vec<u8>> {
-        self.load_and_warn(name, Selection { keys: None, is_strict: false })
+        self.load_and_warn(name, Selection { keys: None, is_strict: false, optional: Vec::new() })
     }
 
     /// Loads the selected keys, logs the load's warning if it has one, and returns the `extra`.
@@ -137,13 +142,15 @@ impl Worker {
         on_attachment: OnAttachment<'_>,
         touched_servers: &Cell<bool>,
     ) -> Result<Loaded> {
-        let Selection { ref keys, is_strict } = *selection;
+        let Selection { ref keys, is_strict, ref optional } = *selection;
         let id = |key| self.catalog.lock().entry(key).map(|entry| entry.id);
         let ids: Result<_> = keys.as_ref().map(|keys| keys.iter().map(id).collect()).transpose();
         let name = self.come_to_rest(attempt, "load", ids.clone().and(name), selection)?;
 
         let stage = || {
-            self.find(self.all_shards(), Order::Stage { name: name.clone(), keys: ids?, is_strict })
+            let optional = optional.iter().map(id).collect::<Result<_>>()?;
+            let order = Order::Stage { name: name.clone(), keys: ids?, is_strict, optional };
+            self.find(self.all_shards(), order)
         };
         let read = attempt.lead(stage).and_then(|found| {
             attempt.together(|| {

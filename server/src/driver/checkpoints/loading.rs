@@ -62,13 +62,15 @@ impl Loader {
         inputs: &Inputs,
     ) -> Result<Bytes> {
         match Order::decode(&body)? {
-            Order::Stage { name, keys, is_strict } => {
+            Order::Stage { name, keys, is_strict, optional } => {
+                let optional = BTreeSet::from_iter(optional);
+                let is_required = |key| is_strict && !optional.contains(&key);
                 let keys = keys.map(BTreeSet::<KeyId>::from_iter);
                 stores.retain(|(id, _)| keys.as_ref().is_none_or(|keys| keys.contains(&id.key)));
                 // A job that loads only some keys does not continue the checkpoint's run.
                 let resumes = keys.is_none() && self.shard == COMMITTER;
                 return encode_found(
-                    self.stage(&name, stores, is_strict, resumes, run, inputs).await,
+                    self.stage(&name, stores, is_required, resumes, run, inputs).await,
                 );
             }
             Order::Consult { name } => return encode_found(self.consult(worker, &name, run).await),
@@ -109,12 +111,12 @@ impl Loader {
     }
 
     /// Reads and checks the shard's part of a checkpoint, and keeps it in memory without changing
-    /// any store.
+    /// any store. A key that the checkpoint lacks is passed over unless it `is_required`.
     async fn stage(
         &mut self,
         name: &Name,
         stores: Stores,
-        is_strict: bool,
+        is_required: impl Fn(KeyId) -> bool,
         resumes: bool,
         run: &Run,
         inputs: &Inputs,
@@ -139,7 +141,7 @@ impl Loader {
             {
                 ours.key = old.clone();
             }
-            if is_strict || contents.key(&ours.key).is_some() {
+            if is_required(id.key) || contents.key(&ours.key).is_some() {
                 check_key(&checkpoint, &ours)?;
                 wanted
                     .extend(store.slices().map(|slice| ((ours.key.clone(), slice), (*id, store))));

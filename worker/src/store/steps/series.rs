@@ -194,7 +194,7 @@ impl Series {
     pub(super) fn advance(&self, catalog: &mut Catalog, next_number: u64) {
         let clock = catalog.at_mut(self.clock_index);
         clock.pushes = next_number;
-        clock.turns = clock.turns + 1;
+        clock.turns += 1;
         clock.has_open_step = false;
     }
 

@@ -1,0 +1,71 @@
+"""Finds the model behind `named_parameters`, for a wrapper that is not given `buffers=`.
+
+Without the model, a wrapper could neither share nor save buffers such as a batch norm's statistics.
+A parameter does not refer to its module, so this searches the modules that exist.
+"""
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class FoundModels(nn.Module):
+    """Presents several models as one, each under the prefix that its parameters' names have."""
+
+    def __init__(self, roots: list[tuple[str, nn.Module]]) -> None:
+        super().__init__()
+        self._roots = roots
+
+    def named_modules(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Module]]:
+        for prefix, root in self._roots:
+            yield from root.named_modules(prefix=prefix.removesuffix("."))
+
+
+def find_models(names: dict[Tensor, str]) -> FoundModels | None:
+    """Returns the modules whose `named_parameters()` gave `names`, or None if they have no buffers.
+
+    A module matches if its own name for a parameter is the end of that parameter's name in `names`.
+    Every module around a parameter may match, and the outermost one counts.
+    """
+    # This asks for the type, because `isinstance` would wake up the lazy proxies of other libraries.
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    matches = [
+        (prefix, module) for module in modules if (prefix := _prefix_of(module, names)) is not None
+    ]
+    roots: list[tuple[str, nn.Module]] = []
+    covered: set[Tensor] = set()
+    # The order must be the same on every worker, so it depends only on names.
+    for prefix, module in sorted(matches, key=lambda match: _rank(*match, names)):
+        parameters = {each for each in module.parameters() if each in names}
+        if covered.isdisjoint(parameters):
+            roots.append((prefix, module))
+            covered |= parameters
+    has_buffers = any(True for _, root in roots for _ in root.buffers())
+    return FoundModels(roots) if has_buffers else None
+
+
+def uncompiled(name: str) -> str:
+    """Returns the name that a parameter or buffer had before `torch.compile`."""
+    return name.replace("_orig_mod.", "")
+
+
+def _prefix_of(module: nn.Module, names: dict[Tensor, str]) -> str | None:
+    """Returns what `names` puts before the module's own names, or None if it does not match."""
+    # A module whose constructor has failed, or is still running, may have no parameters yet.
+    if "_parameters" not in vars(module):
+        return None
+    prefixes = set()
+    for own_name, parameter in nn.Module.named_parameters(module):
+        if (name := names.get(parameter)) is not None:
+            if not name.endswith(own_name := uncompiled(own_name)):
+                return None
+            prefixes.add(name.removesuffix(own_name))
+    return prefixes.pop() if len(prefixes) == 1 else None
+
+
+def _rank(prefix: str, module: nn.Module, names: dict[Tensor, str]) -> tuple[int, int, list[str]]:
+    """Sorts outer modules before inner ones."""
+    own = sorted(names[each] for each in module.parameters() if each in names)
+    return len(prefix), -len(own), own
