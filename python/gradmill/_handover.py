@@ -52,7 +52,7 @@ class Models:
         """Returns the state that is small enough for a bookmark, such as learning rates."""
 
     def arrive(self, settings: Any) -> None:
-        """In a newcomer, applies `settings` unless it is None, and fetches what the servers hold."""
+        """In a newcomer, applies `settings` if it is given, and fetches what the servers hold."""
 
     def local_state(self, before: int | None = None) -> Any:
         """Returns the state that only workers hold.
@@ -94,7 +94,7 @@ class Handover:
     def iterations(
         self, series: _native.Series, begin: Begin, total: int, parts: int | None
     ) -> Generator[int, None, None]:
-        """Yields the number of each step. The caller must end a step before it asks for the next."""
+        """Yields the number of each step. The caller must end a step before asking for the next."""
         is_new, native = True, self._native
         if native.survives_workers():
             # Encode the state once, so that an object that cannot be sent raises an error at once

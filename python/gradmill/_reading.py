@@ -29,7 +29,7 @@ class Handle:
         self._waiting = threading.Lock()
 
     def wait(self) -> Arrays:
-        """Waits for the call, and returns its outputs. If the call failed, the first wait raises."""
+        """Waits for the call, and returns its outputs. If it failed, the first wait raises."""
         with self._waiting:
             self._native.wait()
         return self._result
@@ -174,7 +174,7 @@ class Reads:
         return keys, outs, outs[0] if is_one(key) else outs
 
     def _make(self, spec: _rows.Spec) -> Any:
-        """Allocates an output for a key, like the array that it was created from if that is known."""
+        """Allocates an output for a key, like the array that it was created from, if known."""
         if spec.is_table:
             raise InvalidError(
                 f"key {spec.key!r} is a table; use pull_rows, push_rows and set_rows"

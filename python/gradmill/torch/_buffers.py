@@ -86,7 +86,7 @@ class SharedBuffers:
                 self.take(torch.from_numpy(record.astype(np.int32)), must_match=False)
 
     def note_commit(self, record: Tensor) -> None:
-        """Pauses early sharing, until a commit shows a change in the buffers that training reads."""
+        """Pauses early sharing, until a commit changes a buffer that training reads."""
         if self._constant is not None:
             self.are_shared_early = self._checksum(record.numpy()) != self._constant
             self._constant = None if self.are_shared_early else self._constant
@@ -108,7 +108,7 @@ class SharedBuffers:
     def take_oversized(
         self, record: Tensor, mirror: Mirror, leader: int, *, is_leader: bool, must_match: bool
     ) -> None:
-        """Like `take`, for buffers that have outgrown the key. Every worker of the step calls it."""
+        """Like `take`, for buffers too large for the key. Every worker of the step calls it."""
         digest, words = record.numpy()[:_HEADER_WORDS].tolist()
         if words > self._capacity:
             room = self._pack().cpu() if is_leader else torch.empty(words, dtype=torch.int32)

@@ -52,7 +52,7 @@ def create_keys(kv: KVStore, places: Places) -> None:
 
 
 def publish(replica: Replica, places: Places) -> None:
-    """Writes the tensors that differ from the servers' copy, so a frozen model is sent only once."""
+    """Writes the tensors that differ from the servers' copy, so a frozen model is sent once."""
     _publish(replica, places, replica.write_edits)
 
 

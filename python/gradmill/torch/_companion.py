@@ -106,7 +106,7 @@ class Companion:
         return first.next_step()
 
     def create_keys(self, kv: KVStore) -> None:
-        """Creates the keys that a `save` needs, while rank 0 is still there to give their values."""
+        """Creates the keys that a `save` needs, while rank 0 is there to give their values."""
         _checkpoints.create_keys(kv, _checkpoints.places_of(self._replicas))
 
     def fetch_models(self, kv: KVStore) -> None:

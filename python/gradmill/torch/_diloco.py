@@ -187,7 +187,7 @@ class _Outer(Replica):
         return ended
 
     def _push_change(self, series: Series) -> None:
-        """Pushes how far the weights have moved, and writes the starting point of edited weights."""
+        """Pushes how far the weights have moved, and writes where edited weights start."""
         origins = dict(zip(self._weights.parameters, self._origins, strict=True))
         dtypes = [each.dtype for each in origins]
         tensors = [each.tensor.detach() for each in origins]

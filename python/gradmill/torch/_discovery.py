@@ -29,7 +29,7 @@ def find_models(names: dict[Tensor, str]) -> FoundModels | None:
     A module matches if its own name for a parameter is the end of that parameter's name in `names`.
     Every module around a parameter may match, and the outermost one counts.
     """
-    # This asks for the type, because `isinstance` would wake up the lazy proxies of other libraries.
+    # This asks for the type, because `isinstance` would wake the lazy proxies of other libraries.
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     matches = [
         (prefix, module) for module in modules if (prefix := _prefix_of(module, names)) is not None

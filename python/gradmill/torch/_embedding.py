@@ -165,7 +165,7 @@ class EmbeddingBagCollection(nn.ModuleDict):
         return {feature: results[feature] for feature in inputs}
 
     def _groups(self, inputs: Mapping[str, Input]) -> list["_Group"]:
-        """Groups the features that have the same table and padding id, and so can share a lookup."""
+        """Groups the features that have the same table and padding id, and so share a lookup."""
         groups: dict[object, _Group] = {}
         for feature, input in inputs.items():
             if not isinstance(layer := self._modules.get(feature), Layer):

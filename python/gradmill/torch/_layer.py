@@ -243,7 +243,7 @@ class Layer(nn.Module):
         return used
 
     def _for_pytorch(self, rows: Rows, first: int, input: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns indices and a weight matrix for `nn.functional`, whose last row is for padding."""
+        """Returns indices and a weight matrix for `nn.functional`, whose last row is padding."""
         weight = self._use(rows, None).to(input.device, self._table.anchor.dtype)
         indices = torch.empty(input.shape, dtype=torch.int64, device="cpu")
         rows.lookup.write_indices(first, indices.numpy())

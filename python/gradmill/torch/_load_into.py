@@ -148,7 +148,7 @@ def _pull(version: Snapshot, tensors: dict[str, Tensor]) -> Copies:
 
 
 def _has(version: Snapshot, key: str) -> bool:
-    """Returns whether a key exists. `keys()` cannot tell, as it leaves out gradmill's hidden keys."""
+    """Returns whether a key exists. `keys()` cannot tell, as it leaves out hidden keys."""
     try:
         version._describe([key])
     except InvalidError:

@@ -116,7 +116,7 @@ class LocalReplica(Averaging):
             self.sender.after([], Series.seal)
 
     def _take_latest_average(self) -> None:
-        """Reads the servers' latest sums, in a replacement that repeats an already averaged pass."""
+        """Reads the latest sums, in a replacement that repeats an already averaged pass."""
         self.abandon()
         used = [each for each in self._active if each.tensor.grad is not None]
         self._read_sums(used, is_current=False)
@@ -157,7 +157,7 @@ class LocalReplica(Averaging):
         self._averaged = [each.tensor.grad for each in self._active]
 
     def _read_sums(self, parameters: list[Parameter], *, is_current: bool) -> list[Tensor]:
-        """Overwrites the parameters' gradients with the servers' sums, and returns the gradients."""
+        """Overwrites the parameters' gradients with the servers' sums, and returns them."""
         gradients = _writable_gradients(parameters)
         host = Host(gradients, [wide(each.dtype) for each in parameters])
         keys = [each.key for each in parameters]

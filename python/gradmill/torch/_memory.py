@@ -78,7 +78,7 @@ class Host:
         self._rooms: list[Tensor] = []
 
     def start_download(self) -> tuple[list[Array], list[Any]]:
-        """Starts to copy the tensors to the host. Returns the arrays, and the events to wait for."""
+        """Starts copying tensors to the host. Returns the arrays, and the events to wait for."""
         rooms, streams = [], {}
         for batch in self.batches:
             flat = self._flatten(batch).to(self._dtypes[batch[0]])

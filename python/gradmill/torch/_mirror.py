@@ -35,7 +35,7 @@ class Mirror:
         kv.init(key, np.zeros(self._chunk_words + 1, np.int32), mode="sync", optimizer=None)
 
     def share(self, tensors: Mapping[str, Tensor], source: int) -> None:
-        """Overwrites `tensors` with the source's. All workers need the same names, types, shapes."""
+        """Overwrites `tensors` with the source's. Names, types and shapes must match."""
         for batch in self._batches([tensors[name] for name in sorted(tensors)]):
             packed, places = room_for(batch, torch.device("cpu"))
             if self._kv.rank == source:
@@ -44,7 +44,7 @@ class Mirror:
                 copy_all(batch, places)
 
     def share_bytes(self, data: bytes, source: int) -> bytes | None:
-        """Returns the source's `data`, whatever its length, or None if it did not arrive in full."""
+        """Returns the source's `data`, whatever its length, or None if some did not arrive."""
         length = torch.tensor([len(data)], device="cpu")
         if not self.share_words(length.view(torch.int32), source):
             return None
@@ -55,7 +55,7 @@ class Mirror:
         return words.tobytes()[: int(length)] if is_whole else None
 
     def share_words(self, words: Tensor, source: int) -> bool:
-        """Overwrites a flat int32 CPU tensor with the source's. Returns whether all of it arrived."""
+        """Overwrites a flat int32 CPU tensor with the source's. Returns whether it all came."""
         kv, is_whole = self._kv, True
         if kv._native.max_workers == 1:
             return True

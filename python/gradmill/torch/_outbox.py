@@ -61,7 +61,7 @@ class Outbox:
         self._has_resent = False
 
     def plan(self, parameters: list[Parameter]) -> None:
-        """Divides the parameters into chunks, in the order in which backward tends to reach them."""
+        """Divides the parameters into chunks, in the order in which backward tends to go."""
         runs = self._sender.series.runs([each.key for each in parameters])
         members = ([parameters[index] for index in run] for run in runs)
         self.chunks, size = [], _CHUNK_BYTES

@@ -58,6 +58,6 @@ class Passes:
         return (self._latest if is_same else iteration << _ITERATION_SHIFT) + 2
 
     def _was_found(self, mark: int) -> bool:
-        """Returns whether this worker found the job at or past `mark`, within the same iteration."""
+        """Returns whether this worker found the job at or past `mark`, in the same iteration."""
         found = self._series.found_mark()
         return found >> _ITERATION_SHIFT == mark >> _ITERATION_SHIFT and found >= mark > 0

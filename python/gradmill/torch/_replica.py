@@ -171,7 +171,7 @@ class Replica(ABC):
 
     @abstractmethod
     def plan(self) -> None:
-        """Adapts to any change in the parameters that the optimizer trains, and creates new keys."""
+        """Adapts to changes in which parameters the optimizer trains, and creates new keys."""
 
     @abstractmethod
     def settle(self) -> None:
@@ -213,7 +213,7 @@ class Replica(ABC):
             warnings.warn(message, stacklevel=5)
 
     def write_edits(self, series: Series) -> bool:
-        """Writes the script's edits to state that the servers hold. Returns whether there are any."""
+        """Writes the script's edits to state on the servers. Returns whether there are any."""
         return False
 
     def fetch_served(self) -> None:  # noqa: B027
@@ -264,7 +264,7 @@ class Replica(ABC):
             self._reconcile(ended, is_idle=False, defers=is_behind, warns=False)
 
     def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
-        """Sends `ending`, and waits for the decision. `Ended.touched` refers to the `asked` keys."""
+        """Sends `ending`, and waits for the decision. `Ended.touched` is for the `asked` keys."""
         series = self.sender.series
         series.start_ending(ending)
         self._is_ending = self.is_used = True
@@ -341,7 +341,7 @@ class Replica(ABC):
         ]
 
     def _reconcile(self, ended: Ended, *, is_idle: bool, defers: bool, warns: bool = True) -> None:
-        """If the digests differed, compares them again and, if need be, copies the leader's model."""
+        """If the digests differed, compares them again, and may then copy the leader's model."""
         if ended.is_unanimous:
             return
         again = Ending("idle") if is_idle else Ending("discard", defers, digest=self._digest())
@@ -408,7 +408,7 @@ class Replica(ABC):
         return groups
 
     def _is_ours(self, tensor: Tensor) -> bool:
-        """Returns whether a tensor in the optimizer is an ordinary parameter, not a table's anchor."""
+        """Returns whether an optimized tensor is an ordinary parameter, not a table's anchor."""
         return True
 
     def _describe(self, tensors: Iterable[Tensor], suffix: str = "") -> list[Parameter]:

@@ -102,7 +102,7 @@ class ServerReplica(Averaging):
         self.parameters, self.published = {}, {}
 
     def _apply_settings(self) -> None:
-        """Sends the groups' settings, such as learning rates, to the servers if they have changed."""
+        """Sends the groups' settings, such as learning rates, to the servers if they changed."""
         optimizer = self.optimizer
         settings = [_rules.settings_of(optimizer, group) for group in optimizer.param_groups]
         if settings == self._settings:
@@ -230,7 +230,7 @@ class ServerReplica(Averaging):
             self.conclude("discard")
 
     def _send_as_they_are(self) -> None:
-        """Sends gradients that no complete pass has sent, such as those that the script assigned."""
+        """Sends gradients that no complete pass has sent, such as those set by the script."""
         if self._averages.release(to_own=True) or self._is_in_pass:
             self._send_pass(is_simple=False)
         else:
@@ -299,7 +299,7 @@ class ServerReplica(Averaging):
             self._weights.outdate_graphs()
 
     def _write_edits(self, series: Series, weights: Weights) -> bool:
-        """Sends the script's edits to weights and optimizer state. Returns whether there are any."""
+        """Sends the script's edits to weights and optimizer state. Returns True if there are any."""
         edited = weights.edited()
         if edited and not self.has_rounds and self.kv._native.max_workers > 1:
             raise InvalidError(

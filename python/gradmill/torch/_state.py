@@ -110,7 +110,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
                 self._note_replaced([tensor])
 
     def write_edits(self, series: Series) -> bool:
-        """Sends the edited entries for the open step to start from. Returns whether there are any."""
+        """Sends the edited entries for the open step to start from. Returns True if any exist."""
         self._refuse_outdated_edits()
         if not self._checked_out:
             return False
@@ -249,7 +249,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
 
 
 def _is_initial(entry: Entry, group: _rules.Group) -> bool:
-    """Returns whether an entry is empty, or is the initial one that Adagrad's constructor creates."""
+    """Returns whether an entry is empty, or is the initial one that Adagrad starts with."""
     if entry.keys() != {"step", "sum"}:
         return not entry
     return not entry["step"] and bool(real(entry["sum"]).eq(group.get(_OFFSET, 0)).all())

@@ -36,7 +36,7 @@ class StepTables:
         self._squared_norms: dict[Table, float] = {}
 
     def enrol(self, anchors: set[Tensor]) -> None:
-        """Registers this optimizer with the store's tables. `anchors` are those of its own model."""
+        """Registers this optimizer with the store's tables. `anchors` are its own model's."""
         self._tables.steppers[self] = anchors
         self._follow_rates(self.all())
 
@@ -121,7 +121,7 @@ class StepTables:
     # The commit.
 
     def add_to(self, ending: Ending) -> None:
-        """Adds the tables inside the step to `ending`, and pushes their gradients if still unsent."""
+        """Adds the tables inside the step to `ending`, and pushes their unsent gradients."""
         self._follow_rates(tables := self.inside())
         ending.drained = [table.key for table in tables]
         if self._sent:
@@ -160,7 +160,7 @@ class StepTables:
             self.raise_errors()
 
     def _follow_rates(self, tables: Iterable[Table]) -> None:
-        """Scales the learning rate of each table that follows a scheduler, like its group's rate."""
+        """Scales the rate of each table that follows a scheduler, like its group's rate."""
         following = [table for table in tables if table.options["follow_scheduler"]]
         groups = self._groups() if following else {}
         for table in following:

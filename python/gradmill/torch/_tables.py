@@ -176,7 +176,7 @@ class Tables:
         end_step(tables)
 
     def _accumulate(self, table: Table) -> None:
-        """The anchor's hook: adds the task's gradients to the table, and schedules a push if due."""
+        """The anchor's hook: adds the task's gradients to the table, and may schedule a push."""
         with self._lock:
             pending = self._pending.get(torch._C._current_graph_task_id())
             if pending is None or table not in pending:
@@ -222,7 +222,7 @@ def gradients_by_weight(tables: list[Table], share: float) -> dict[float, list[_
 
 
 def end_step(tables: list[Table]) -> None:
-    """Clears the tables' gradients after they have been used, and counts the step if any had one."""
+    """Clears the tables' gradients after their use, and counts the step if any had one."""
     is_used = any(table.has_gradients() for table in tables)
     for table in tables:
         if is_used:

@@ -23,7 +23,7 @@ class Tally:
         series.push([self._key], [numbers.astype(np.float64)], 1.0)
 
     def read(self, series: Series, *, is_current: bool) -> Array:
-        """Returns the sum of the open step or of the last one, or zeros if nobody has added to it."""
+        """Returns the sum of the open step or of the last one, or zeros if nobody has added."""
         total = np.zeros(self._size, np.float64)
         try:
             series.read_sums([self._key], [total], is_current)

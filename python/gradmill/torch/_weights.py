@@ -37,7 +37,7 @@ class Weights:
         return [parameters[index] for index, now in found if now != parameters[index].checksum]
 
     def write_edits(self, series: Series) -> bool:
-        """Sends the edited weights for the open step to start from. Returns whether there are any."""
+        """Sends the edited weights for the open step to start from. Returns True if any exist."""
         if edited := self.edited():
             series.write_weights([each.key for each in edited], download(edited))
         return bool(edited)
