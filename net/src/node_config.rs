@@ -35,38 +35,64 @@ const SHORTEST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(500);
 /// A [`Config`] that has been checked and parsed for one role. The settings in [`var`] explain the
 /// fields.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct NodeConfig {
+    /// What the process is. A reader has the role of a worker.
     pub role: Role,
+    /// Whether the process only reads, without being a member of the job.
     pub is_reader: bool,
+    /// The scheduler's address.
     pub scheduler: Address,
+    /// The name that tells this job from others at the same address.
     pub job: Option<String>,
+    /// The number of workers that the job starts with.
     pub num_workers: Option<u32>,
+    /// The number of servers that the job starts with.
     pub num_servers: Option<u32>,
+    /// The most workers that the job may grow to.
     pub max_workers: Option<u32>,
+    /// The most servers that the job may grow to.
     pub max_servers: Option<u32>,
+    /// The number of copies of each shard: 1 or 2.
     pub replicas: Option<u32>,
+    /// What the loss of a worker does to the job.
     pub on_worker_loss: Option<OnWorkerLoss>,
+    /// The rank that a worker or server must take.
     pub rank: Option<u32>,
     /// The rank to take if `rank` is unset, unless another node has it.
     pub preferred_rank: Option<u32>,
     /// The address that a server advertises. Its port is 0 unless the user gave one.
     pub node_host: Option<Address>,
+    /// The network interface whose address a server advertises.
     pub interface: Option<String>,
+    /// The port on which a server listens, or 0 for a free one.
     pub port: u16,
+    /// The time between heartbeats, and the silence after which a node is lost.
     pub heartbeats: Heartbeats,
+    /// How long a wait may last while the job makes no progress.
     pub timeout: Duration,
+    /// The job's token and TLS settings.
     pub access: Access,
+    /// Whether tensors may travel through shared memory between processes of one host.
     pub shares_memory: bool,
+    /// The number of connections from a worker to each server.
     pub connections: usize,
+    /// Whether a server adds pushes in a fixed order, rather than as they arrive.
     pub deterministic: bool,
+    /// The number of a server's threads. By default it gets its share of the host's cores.
     pub threads: Option<u32>,
+    /// Where a server keeps and updates weights.
     pub device: Choice,
+    /// How many of its host's first GPUs a server leaves to workers when it chooses a device.
     pub reserved_gpus: usize,
+    /// The most bytes of host memory that a server's weights, tables and optimizer state may take.
     pub memory_limit: usize,
+    /// Where servers keep checkpoints.
     pub checkpoints: Location,
+    /// How many of this run's checkpoints remain after a save. `None` keeps them all.
     pub kept_checkpoints: Option<NonZeroUsize>,
+    /// Where the node serves its metrics, and the scheduler also the status page.
     pub http: Option<Address>,
+    /// How the node writes its log.
     pub log: Log,
 }
 
@@ -80,11 +106,14 @@ impl NodeConfig {
 
 /// A [`Config`] that has been checked and parsed for the gateway.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct GatewayConfig {
+    /// The address on which the gateway listens.
     pub listen: Address,
+    /// The type of the gateway's store, such as `dist_sync`.
     pub store_type: String,
+    /// The job's token and TLS settings.
     pub access: Access,
+    /// How the gateway writes its log.
     pub log: Log,
 }
 

@@ -78,10 +78,14 @@ pub struct Turnover {
 /// Something for a [`Store`](crate::Store) to do. A store does its work in order. Every kind except
 /// `Fold`, `Forget`, `Expect` and `Mark` gives one [`Report`].
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Work {
     /// Take the first value, and reserve memory for the optimizer's state.
-    Init { value: Bytes, state_slots: u32 },
+    Init {
+        /// The key's initial value.
+        value: Bytes,
+        /// How many tensors of state the key's optimizer needs.
+        state_slots: u32,
+    },
     /// Add gradients to the sum of the open round.
     Fold(Vec<Addend>),
     /// Add the last gradients. Then update, or prepare the round if it needs a decision.
@@ -101,9 +105,13 @@ pub enum Work {
     Mark(WeakMark),
     /// Repeat a round that the primary has applied.
     Redo(Box<Change>),
-    /// Copy the weights and state for one backup. A table is copied in pieces: `rows` is the range
-    /// of cursors that remains, and one piece is taken from its start.
-    Copy { log: LogId, rows: Range<usize> },
+    /// Copy the weights and state for one backup. A table is copied in pieces.
+    Copy {
+        /// The log to the backup that gets the copy.
+        log: LogId,
+        /// The range of a table's cursors that remains. One piece is taken from its start.
+        rows: Range<usize>,
+    },
     /// On a backup: install what the primary has copied.
     Overwrite(Box<Copied>),
     /// Do this work for the open attempt of a series.
@@ -183,21 +191,51 @@ impl From<Computed> for Report {
 
 /// What a store has done.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Computed {
     /// The first value, or why it could not be stored.
     Created(Result<Bytes, String>),
-    /// The round is over. `value` holds the new weights, if the round changed a dense key.
-    Ended { round: RoundId, outcome: Outcome, value: Option<Bytes> },
+    /// The round is over.
+    Ended {
+        /// The round that has ended.
+        round: RoundId,
+        /// How it has ended.
+        outcome: Outcome,
+        /// The new weights, if the round changed a dense key.
+        value: Option<Bytes>,
+    },
     /// The round is summed, can be applied, and waits for a [`Work::Decide`].
-    Prepared { round: RoundId, vote: Vote },
+    Prepared {
+        /// The round that is prepared.
+        round: RoundId,
+        /// What the bucket reports to the round's coordinator.
+        vote: Vote,
+    },
     /// The round has changed nothing, because the bucket's keys might have different outcomes. The
     /// bucket must be split, so that each key has its own round.
-    NeedsSplit { round: RoundId },
-    /// A request for rows is done. `value` holds the rows that were read, if any.
-    Rows { peer: Peer, ticket: u64, outcome: Outcome, value: Option<Bytes> },
-    /// One piece of a copy for a backup. `rest` is the range of cursors that remains to be copied.
-    Copied { log: LogId, copied: Box<Copied>, rest: Range<usize> },
+    NeedsSplit {
+        /// The round that is left undone.
+        round: RoundId,
+    },
+    /// A request for rows is done.
+    Rows {
+        /// Who made the request.
+        peer: Peer,
+        /// The request's ticket.
+        ticket: u64,
+        /// How the request has ended.
+        outcome: Outcome,
+        /// The rows that were read, if any.
+        value: Option<Bytes>,
+    },
+    /// One piece of a copy for a backup.
+    Copied {
+        /// The log to the backup that gets the copy.
+        log: LogId,
+        /// The piece.
+        copied: Box<Copied>,
+        /// The range of cursors that remains to be copied.
+        rest: Range<usize>,
+    },
     /// The primary's copy is in place, and this is the new value.
     Overwritten(Bytes),
     /// A checkpoint's data is in place, and this is the new value. No [`Work`] gives this result.

@@ -37,7 +37,6 @@ const DRAIN_ID: u64 = u64::MAX - 1;
 
 /// An input to a [`Member`].
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Event {
     /// A new connection to the scheduler is open.
     Connected,
@@ -46,7 +45,12 @@ pub enum Event {
     /// The scheduler has sent a message.
     Received(ToNode),
     /// The node has a request for the scheduler. The answer comes as a [`Notice::Answered`].
-    Ask { id: u64, ask: Ask },
+    Ask {
+        /// Chosen by the node, and repeated in the answer.
+        id: u64,
+        /// The request.
+        ask: Ask,
+    },
     /// Sets what the following heartbeats report.
     Activity(Activity),
     /// The worker of this rank has told this server that it is closing.
@@ -78,8 +82,12 @@ pub enum Notice {
     /// A node has joined or was lost, or a shard's servers have changed.
     Changed(Job),
     /// The scheduler has answered an ask. The answer is an error if the scheduler is gone.
-    #[allow(missing_docs)]
-    Answered { id: u64, answer: Result<Answer> },
+    Answered {
+        /// The id that the ask had.
+        id: u64,
+        /// The scheduler's answer.
+        answer: Result<Answer>,
+    },
     /// The scheduler is up, and this is the state of the job.
     Pulse(Pulse),
     /// The scheduler has been silent for the heartbeat timeout. The next `Pulse` means that it is

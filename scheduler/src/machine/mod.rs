@@ -39,10 +39,12 @@ const FOREIGN_JOB: &str = "it belongs to a job that this scheduler did not start
 
 /// An input to a [`Scheduler`].
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Event {
+    /// A node has sent a message on this connection.
     Received(Link, ToScheduler),
+    /// This connection has closed.
     Disconnected(Link),
+    /// Time has passed.
     Tick,
 }
 

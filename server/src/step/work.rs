@@ -14,26 +14,51 @@ use crate::work::Addend;
 
 /// One piece of work for a step. Each gives exactly one [`StepResult`].
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum StepWork {
-    /// Add gradients to the sum. Once the sum `is_whole`, no worker can still want the previous
-    /// step's sum, so the store drops that.
-    Add { addends: Vec<Addend>, is_whole: bool },
+    /// Add gradients to the sum.
+    Add {
+        /// The gradients.
+        addends: Vec<Addend>,
+        /// Whether the sum is then complete. If so, no worker can still want the previous step's
+        /// sum, so the store drops that.
+        is_whole: bool,
+    },
     /// Work out the weights that this update would give, and change nothing.
     Preview(Update),
-    /// Fill in the payload of `piece` for a worker's read. `members` are the indices of the keys
-    /// within the bucket.
-    Read { rank: u32, subject: Subject, is_current: bool, members: Range<usize>, piece: Box<Piece> },
+    /// Fill in the payload of `piece` for a worker's read.
+    Read {
+        /// The worker that reads.
+        rank: u32,
+        /// What it reads.
+        subject: Subject,
+        /// Whether it reads the open step, rather than what the last attempt has left.
+        is_current: bool,
+        /// The indices of the keys within the bucket.
+        members: Range<usize>,
+        /// The answer, which still lacks its payload.
+        piece: Box<Piece>,
+    },
     /// Fill in the payload of `piece` with the squared norms of the sum of a table's `addends`, one
     /// for each partition that has any rows.
-    Measure { rank: u32, addends: Vec<Addend>, piece: Box<Piece> },
+    Measure {
+        /// The worker that reads.
+        rank: u32,
+        /// The table's gradients in the open step.
+        addends: Vec<Addend>,
+        /// The answer, which still lacks its payload.
+        piece: Box<Piece>,
+    },
     /// Add the last gradients, and make sure that the step can be applied.
     Prepare(Box<Preparation>),
     /// On a backup: keep the step that the primary has prepared.
     Follow(Box<Logged>),
-    /// Apply the prepared step or, if `applied` is `None`, drop it. `is_checked` is set when a
-    /// backup repeats a step that the primary has already checked and applied.
-    End { applied: Option<Applied>, is_checked: bool },
+    /// Apply the prepared step, or drop it.
+    End {
+        /// How to apply the step, or `None` to drop it.
+        applied: Option<Applied>,
+        /// Set when a backup repeats a step that the primary has already checked and applied.
+        is_checked: bool,
+    },
 }
 
 /// A step that takes no more contributions, with all that the store needs to prepare it.
@@ -85,28 +110,38 @@ pub struct Logged {
 
 /// What a store has done for a step.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum StepResult {
     /// The gradients have been added, or a backup has kept a prepared step.
     Added,
     /// The previewed weights, or `None` if the store could not compute them.
     Previewed(Option<Bytes>),
-    /// The answer to a read of the worker of this rank.
-    Read { rank: u32, piece: Box<Piece> },
-    /// The step can be applied here. `logged` is set if the shard has a backup, and `squared_norms`
-    /// is empty unless the update clips the norm.
+    /// The answer to a worker's read.
+    Read {
+        /// The worker that reads.
+        rank: u32,
+        /// The answer, with its payload.
+        piece: Box<Piece>,
+    },
+    /// The step can be applied here.
     Prepared {
+        /// The squared norms of the sum's parts. Empty unless the update clips the norm.
         squared_norms: SmallVec<[f64; 1]>,
+        /// A bound on the magnitude of the weights after the step.
         bound: f64,
         /// How many new rows of a table there is no room for.
         refused_rows: u64,
+        /// The step as the backup gets it, if the shard has a backup.
         logged: Option<Box<Logged>>,
     },
     /// The step cannot be applied here.
     Refused(Outcome),
     /// Each key of the bucket must be prepared by itself. The store has kept the sum.
     NeedsSplit,
-    /// The step is over. `applied` is `None` if it was dropped. `value` holds the new weights, if
-    /// the step has changed a dense key.
-    Ended { applied: Option<Applied>, value: Option<Bytes> },
+    /// The step is over.
+    Ended {
+        /// How the step was applied, or `None` if it was dropped.
+        applied: Option<Applied>,
+        /// The new weights, if the step has changed a dense key.
+        value: Option<Bytes>,
+    },
 }

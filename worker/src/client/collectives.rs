@@ -18,7 +18,7 @@ use super::{Action, Arrival, CallId, protocol_error};
 pub struct CollectivePart {
     /// The part's number within the call, on which all members agree.
     pub number: u32,
-    #[allow(missing_docs)]
+    /// What all members of the part must agree on.
     pub terms: Arc<Terms>,
     /// This worker's payload for each slice. Empty if it contributes none.
     pub payloads: Vec<Bytes>,

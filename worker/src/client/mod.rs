@@ -40,7 +40,6 @@ pub type CallId = u64;
 
 /// Something that the user asked for. The store has already checked its keys and sizes.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Call {
     /// Creates keys.
     Init(Vec<NewKey>),
@@ -49,17 +48,21 @@ pub enum Call {
     Exchange(Vec<Item>),
     /// Like `Exchange`, but for rows.
     Rows(Vec<RowItem>),
-    /// A call on the open step of a series. `turn` is the number of steps that this worker has
-    /// ended in the series.
+    /// A call on the open step of a series.
     Step {
+        /// The series whose step it is.
         series: SeriesId,
+        /// The number of steps that this worker has ended in the series.
         turn: u64,
+        /// What to do with the step.
         call: StepCall,
     },
     /// The next call of a process group. In its arrivals, [`Arrival::keys`] is an index into
     /// `parts`.
     Collective {
+        /// The id of the process group.
         group: u64,
+        /// The parts of the call that this worker takes part in.
         parts: Vec<CollectivePart>,
     },
     /// Waits for the earlier calls on these keys.
@@ -70,6 +73,7 @@ pub enum Call {
     Barrier(u64),
     /// A request to the journal, with its payload.
     Journal(RequestKind, Bytes),
+    /// A call that holds a version for a reader, or saves one.
     Version(VersionCall),
     /// A reader's `Exchange` or `Rows` that reads the version kept by the hold with this id.
     Held(u64, Box<Call>),
@@ -79,19 +83,23 @@ pub enum Call {
     /// Makes a newcomer take part from this place on, once it has learnt where a loop of `steps`
     /// is.
     Arrive(Place),
-    /// Finds a newcomer's next round of each key, and makes the job wait for it there. The `named`
-    /// keys all go on from one common step. Each is given with the step that the newcomer's own
-    /// script has come to.
+    /// Finds a newcomer's next round of each key, and makes the job wait for it there.
     Resume {
+        /// The keys that all go on from one common step. Each is given with the step that the
+        /// newcomer's own script has come to.
         named: Vec<(KeyId, u64)>,
+        /// The remaining keys.
         others: Vec<KeyId>,
     },
     /// Asks the scheduler for more keys, on behalf of a reader that already knows this many.
     Discover(usize),
     /// Sends a command to each of `shards`, and collects their replies.
     Command {
+        /// The shards that get the command.
         shards: Vec<u32>,
+        /// What carries the command out.
         recipient: Recipient,
+        /// The command's payload.
         body: Bytes,
     },
     /// The first half of `Close`: the job goes on without this worker, which can still pull. The
@@ -99,6 +107,7 @@ pub enum Call {
     Linger,
     /// Leaves the job, once this worker's pushes are committed.
     Close {
+        /// Whether the call also waits until the other workers have left.
         wait_for_others: bool,
     },
     /// Ends this worker, and the job too unless that can go on without the node at fault.
@@ -107,7 +116,6 @@ pub enum Call {
 
 /// A call in the protocol of `version.proto`. The first three are a reader's.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum VersionCall {
     /// Makes all shards keep one version, and returns the id of that hold.
     Hold,
@@ -116,16 +124,32 @@ pub enum VersionCall {
     /// Finds the step that a version would have if it were held now.
     Peek,
     /// Sends the same request about a draft to each of `shards`.
-    Tell { shards: Range<u32>, draft: u64, kind: version::RequestKind },
+    Tell {
+        /// The shards that get the request.
+        shards: Range<u32>,
+        /// The id of the draft.
+        draft: u64,
+        /// The request.
+        kind: version::RequestKind,
+    },
     /// Sends the committer all of this worker's notes.
-    Notes { draft: u64, notes: Vec<Note> },
+    Notes {
+        /// The id of the draft.
+        draft: u64,
+        /// What this worker adds to the checkpoint.
+        notes: Vec<Note>,
+    },
     /// Waits until the shards have written the draft, and then asks the committer to commit it.
-    Commit { draft: u64, name: String },
+    Commit {
+        /// The id of the draft.
+        draft: u64,
+        /// The name that the checkpoint gets.
+        name: String,
+    },
 }
 
 /// The result of a [`VersionCall`].
 #[derive(Debug, Clone, Default)]
-#[allow(missing_docs)]
 pub struct VersionOutput {
     /// The id of the hold, for `Hold`.
     pub hold: u64,
@@ -151,7 +175,6 @@ pub struct Place {
 
 /// A call on the open step of a series.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum StepCall {
     /// Adds contributions to the step. The client fills in their sequence numbers.
     Contribute(Vec<step::Contribution>),
@@ -160,14 +183,31 @@ pub enum StepCall {
     /// Pulls the weights that the step will produce, assuming the given updates. A bucket may
     /// answer before the commit.
     Preview(Vec<(Item, Update)>),
-    /// Reads sums, norms or optimizer state: of the open step if `is_current`, and otherwise as the
-    /// last attempt has left them.
-    Read { subject: Subject, keys: Vec<Range<KeyId>>, is_current: bool },
+    /// Reads sums, norms or optimizer state.
+    Read {
+        /// What to read.
+        subject: Subject,
+        /// The keys to read, as ranges of ids.
+        keys: Vec<Range<KeyId>>,
+        /// Whether to read the open step, rather than what the last attempt has left.
+        is_current: bool,
+    },
     /// Runs the step to its end and, if the step has changed anything, pulls the new weights.
-    End { intent: Intent, pulls: Vec<Item> },
-    /// Says that the step has `total` parts, of which this worker has run those in `finished`. With
-    /// `waits`, the call is over only once every shard has their contributions.
-    Parts { total: u32, finished: Vec<u32>, waits: bool },
+    End {
+        /// How this worker wants the step to end.
+        intent: Intent,
+        /// The keys whose new weights it wants.
+        pulls: Vec<Item>,
+    },
+    /// Says which of the step's parts this worker has run.
+    Parts {
+        /// The number of parts that the step has.
+        total: u32,
+        /// The parts that this worker has run.
+        finished: Vec<u32>,
+        /// Whether the call is over only once every shard has their contributions.
+        waits: bool,
+    },
     /// Takes back this worker's contributions. The step stays open.
     Retract,
     /// Makes a newcomer finish any attempt that its predecessor has left undecided, and finds out
@@ -199,9 +239,10 @@ pub struct StepOutput {
 
 /// A key as this worker declares it.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct NewKey {
+    /// The key's name, layout and mode.
     pub spec: Arc<KeySpec>,
+    /// The initial value.
     pub value: Bytes,
     /// How many tensors of state the key's optimizer needs, if the key has an optimizer yet.
     pub state_slots: u32,
@@ -211,34 +252,39 @@ pub struct NewKey {
 /// which travel as one request. A run's gradient is its keys' gradients one after the other, and
 /// has no codec.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct Item {
     /// The key, or the first key of the run.
     pub key: KeyId,
     /// The number of keys, which is more than 1 for a run.
     pub keys: u32,
+    /// Requests of a higher priority are sent first.
     pub priority: i32,
+    /// What to push, if anything.
     pub push: Option<Contribution>,
+    /// Whether to pull the value.
     pub pull: bool,
+    /// The codec that the pulled value is compressed with.
     pub pull_codec: Option<Codec>,
 }
 
 /// One key's part in a call on rows.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct RowItem {
+    /// The key whose rows are meant.
     pub key: KeyId,
+    /// Requests of a higher priority are sent first.
     pub priority: i32,
+    /// What to do with the rows.
     pub work: RowWork,
 }
 
 /// What to do with a key's rows. An `Err` holds an error from making the pieces, which the call
 /// then reports.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum RowWork {
     /// Pulls, scans or deletes rows.
     Plain(RowVerb, Vec<Piece>),
+    /// Overwrites rows.
     Set(Result<Vec<Piece>>),
     /// Pushes rows. The pieces take the place of the contribution's gradient, and `None` abstains.
     Push(Contribution, Option<Result<Vec<Piece>>>),
@@ -247,27 +293,30 @@ pub enum RowWork {
 /// The payload of one request on rows. A call's pieces are in the order of their buckets, and a
 /// push has at most one piece for each bucket.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct Piece {
+    /// The index of the key's bucket that gets the request.
     pub bucket: usize,
     /// The piece's range of bytes in the tensor that the call's distinct rows form together.
     pub bytes: Range<usize>,
+    /// Which rows the request is for, with their values if it writes them.
     pub payload: Bytes,
 }
 
 /// What a worker puts into a key's round.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct Contribution {
     /// The gradient, or `None` to abstain. An error from making the gradient abstains too, and the
     /// call then reports it.
     pub gradient: Result<Option<Bytes>>,
+    /// The codec that `gradient` is compressed with.
     pub codec: Option<Codec>,
+    /// The gradient's weight in the round's sum.
     pub weight: f64,
     /// The round that the key's schedule sees next.
     pub step: u64,
     /// The worker's position in the script, if the push belongs to a collective.
     pub position: Option<u64>,
+    /// What the round does with its sum.
     pub update: Update,
     /// The round of the key's `clip_norm` group, if it is in one.
     pub group: Option<GroupRound>,
@@ -284,7 +333,6 @@ pub struct GroupRound {
 
 /// The result of a finished call. Each kind of call fills in only its own fields.
 #[derive(Debug, Clone, Default)]
-#[allow(missing_docs)]
 pub struct Output {
     /// For `Init`: the placement of each key.
     pub keys: Vec<Placed>,
@@ -292,10 +340,15 @@ pub struct Output {
     pub found: Vec<(Placed, Arc<KeySpec>)>,
     /// For `Command`: each shard's reply.
     pub replies: BTreeMap<u32, Result<Bytes>>,
+    /// For `Journal`: the reply.
     pub journal: JournalReply,
+    /// For `Resume`: the point from which the newcomer goes on with each key.
     pub resumed: Vec<Resumed>,
+    /// What became of the pushes that the call waited for.
     pub delivery: Delivery,
+    /// For `Step`: the result.
     pub step: StepOutput,
+    /// For `Version`: the result.
     pub version: Option<Box<VersionOutput>>,
 }
 
@@ -336,15 +389,20 @@ pub struct Delivery {
 /// An input to a [`Client`]. Each `u32` is the number of a shard, and stands for that shard's
 /// primary.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Event {
+    /// The user has made a call.
     Call(CallId, Call),
     /// The server has answered on a new stream.
     Connected(u32),
+    /// The stream to the server broke, or could not be opened.
     Disconnected(u32, Outage),
+    /// The server has sent a reply.
     Reply(u32, Reply),
+    /// The session with the scheduler has news.
     Notice(Notice),
+    /// What the threads that use the store are doing now.
     Callers(Callers),
+    /// Time has passed.
     Tick,
 }
 
@@ -360,7 +418,6 @@ pub struct Callers {
 
 /// An output of a [`Client`], which its driver must carry out.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Action {
     /// Send the request to the shard's primary, if that is connected.
     Send(u32, Request),
@@ -386,7 +443,7 @@ pub struct Arrival {
     /// The range of uncompressed bytes that the value covers: within its one key or, for a run, of
     /// all its keys one after the other.
     pub bytes: Range<usize>,
-    #[allow(missing_docs)]
+    /// The bytes as they have arrived, which may be compressed.
     pub value: Bytes,
     /// The codec that `value` is compressed with.
     pub codec: Option<Codec>,

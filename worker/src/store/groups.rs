@@ -25,12 +25,14 @@ const ALLREDUCE_GROUP: u64 = 0;
 /// One part of a collective, with this worker's input and output memory for it. The input and the
 /// output may be the same memory.
 #[doc(hidden)]
-#[allow(missing_docs)]
 pub struct Share {
     /// Identifies the part within the call. All members must give the part the same number.
     pub number: u32,
+    /// What all members of the part must agree on.
     pub terms: Terms,
+    /// The memory that this worker contributes, if any.
     pub input: Option<ForeignMemory>,
+    /// The memory that receives the result, if this worker gets one.
     pub output: Option<ForeignMemory>,
 }
 
