@@ -11,8 +11,12 @@ pub fn resident_bytes() -> u64 {
 pub(crate) fn usable_bytes() -> usize {
     let host = rustix::system::sysinfo();
     let host_bytes = host.totalram as usize * host.mem_unit as usize;
-    let cgroup = inspect_self(Process::cgroup_limits).flatten();
-    cgroup.map_or(host_bytes, |limits| limits.total_memory as usize)
+    let own_group = inspect_self(Process::cgroup_limits).flatten();
+    // In a container, the root group has the container's limit. It counts even if the process is
+    // in a subgroup that has no memory controller.
+    let root_group = System::new().ok().and_then(|system| system.cgroup_limits());
+    let limits = own_group.into_iter().chain(root_group);
+    limits.map(|limits| limits.total_memory as usize).fold(host_bytes, usize::min)
 }
 
 fn inspect_self<T>(inspect: impl FnOnce(&Process) -> T) -> Option<T> {

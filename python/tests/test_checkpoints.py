@@ -1,5 +1,6 @@
 """Checkpoints of PyTorch models, and their export."""
 
+import gc
 import re
 import sys
 import warnings
@@ -322,9 +323,10 @@ def test_a_save_on_rank_0_alone_is_a_deadlock_in_the_user_s_words(new_job):
         (nn.Module.named_parameters, ""),
         (lambda model: list(torch.compile(model).named_parameters()), ""),
         (lambda model: model.named_parameters("net"), "net."),
+        (lambda model: gc.freeze() or model.named_parameters(), ""),
         (lambda model: [*model[2].named_parameters("2"), *model[:2].named_parameters()], ""),
     ],
-    ids=["plain", "compiled", "with a prefix", "in pieces"],
+    ids=["plain", "compiled", "with a prefix", "frozen", "in pieces"],
 )
 def test_a_batch_norm_is_shared_and_saved_without_being_named(new_job, named, prefix):
     def work(kv, seed):
@@ -340,6 +342,7 @@ def test_a_batch_norm_is_shared_and_saved_without_being_named(new_job, named, pr
 
     first, second = new_job(2).run(lambda kv: work(kv, 0))
     [loaded] = new_job(1).run(lambda kv: work(kv, 1))
+    gc.unfreeze()
     assert first.any() and torch.equal(first, second) and torch.equal(first, loaded)
 
 

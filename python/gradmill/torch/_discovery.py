@@ -29,15 +29,15 @@ def find_models(names: dict[Tensor, str]) -> FoundModels | None:
     A module matches if its own name for a parameter is the end of that parameter's name in `names`.
     Every module around a parameter may match, and the outermost one counts.
     """
-    # This asks for the type, because `isinstance` would wake the lazy proxies of other libraries.
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     matches = [
-        (prefix, module) for module in modules if (prefix := _prefix_of(module, names)) is not None
+        (prefix, each)
+        for each in _live_modules()
+        if (prefix := _prefix_of(each, names)) is not None
     ]
     roots: list[tuple[str, nn.Module]] = []
     covered: set[Tensor] = set()
     # The order must be the same on every worker, so it depends only on names.
-    for prefix, module in sorted(matches, key=lambda match: _rank(*match, names)):
+    for prefix, module in sorted(matches, key=lambda match: _rank(match[0], match[1], names)):
         parameters = {each for each in module.parameters() if each in names}
         if covered.isdisjoint(parameters):
             roots.append((prefix, module))
@@ -49,6 +49,18 @@ def find_models(names: dict[Tensor, str]) -> FoundModels | None:
 def uncompiled(name: str) -> str:
     """Returns the name that a parameter or buffer had before `torch.compile`."""
     return name.replace("_orig_mod.", "")
+
+
+def _live_modules() -> list[nn.Module]:
+    # The collector does not list the objects that `gc.freeze` has set aside.
+    is_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    objects = gc.get_objects()
+    if is_frozen:
+        gc.freeze()
+    # This asks for the type, because `isinstance` would wake the lazy proxies of other libraries.
+    modules = (each for each in objects if issubclass(type(each), nn.Module))
+    return [each for each in modules if type(each) is not FoundModels]
 
 
 def _prefix_of(module: nn.Module, names: dict[Tensor, str]) -> str | None:

@@ -299,7 +299,7 @@ class ServerReplica(Averaging):
             self._weights.outdate_graphs()
 
     def _write_edits(self, series: Series, weights: Weights) -> bool:
-        """Sends the script's edits to weights and optimizer state. Returns True if there are any."""
+        """Sends the script's edits to weights and optimizer state. Returns True if any exist."""
         edited = weights.edited()
         if edited and not self.has_rounds and self.kv._native.max_workers > 1:
             raise InvalidError(
