@@ -29,10 +29,9 @@ def find_models(names: dict[Tensor, str]) -> FoundModels | None:
     A module matches if its own name for a parameter is the end of that parameter's name in `names`.
     Every module around a parameter may match, and the outermost one counts.
     """
+    modules = _live_modules(names)
     matches = [
-        (prefix, each)
-        for each in _live_modules()
-        if (prefix := _prefix_of(each, names)) is not None
+        (prefix, each) for each in modules if (prefix := _prefix_of(each, names)) is not None
     ]
     roots: list[tuple[str, nn.Module]] = []
     covered: set[Tensor] = set()
@@ -51,12 +50,14 @@ def uncompiled(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _live_modules() -> list[nn.Module]:
-    # The collector does not list the objects that `gc.freeze` has set aside.
-    is_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
+def _live_modules(names: dict[Tensor, str]) -> list[nn.Module]:
     objects = gc.get_objects()
-    if is_frozen:
+    # The collector lists nothing that `gc.freeze` has set aside. If a parameter is missing for that
+    # reason, so is its module.
+    first = next(iter(names), None)
+    if first is not None and gc.get_freeze_count() and not any(each is first for each in objects):
+        gc.unfreeze()
+        objects = gc.get_objects()
         gc.freeze()
     # This asks for the type, because `isinstance` would wake the lazy proxies of other libraries.
     modules = (each for each in objects if issubclass(type(each), nn.Module))
