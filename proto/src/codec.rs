@@ -1,7 +1,7 @@
-//! Decodes the gateway's requests, unless they have too many entries.
+//! Decodes the gateway's requests, and refuses those that have too many entries.
 //!
-//! An empty tensor takes 2 bytes in a request and over 100 in memory, so the limit on a request's
-//! size does not bound what decoding it takes.
+//! An empty tensor takes 2 bytes in a request but over 100 in memory, so the limit on a request's
+//! size does not bound the memory that decoding it takes.
 
 use std::any::TypeId;
 use std::marker::PhantomData;
@@ -18,13 +18,14 @@ use crate::v1::TransferRequest;
 /// The most keys, tensors or lists of rows in one request. It is also the most keys in a job.
 const MAX_ENTRIES: usize = 1 << 20;
 
-/// More than any request has besides its entries.
+/// An upper bound on the number of fields that a request has besides its entries.
 const OTHER_FIELDS: usize = 16;
 
-/// The number of `TransferRequest.data`. Its other fields each hold a whole request.
+/// The field number of `TransferRequest.data`. Every other field of that message holds a whole
+/// request.
 const TRANSFER_DATA: u32 = 7;
 
-/// Sends `T` and receives `U`.
+/// A protobuf codec that sends `T` and receives `U`, and limits the entries of what it receives.
 #[derive(Debug, Default)]
 pub struct LimitedCodec<T, U>(PhantomData<(T, U)>);
 
@@ -62,7 +63,8 @@ impl<U: Message + Default + 'static> Decoder for LimitedDecoder<U> {
     }
 }
 
-/// Counts up to the first malformed field, where decoding stops too.
+/// Counts the top-level fields of an encoded message or, for a `TransferRequest`, the fields of the
+/// request inside it. It stops at the first malformed field, where decoding stops too.
 fn count_fields(mut message: &[u8], is_transfer: bool) -> usize {
     let mut count = 0;
     while let Ok((number, kind)) = decode_key(&mut message) {
@@ -73,10 +75,11 @@ fn count_fields(mut message: &[u8], is_transfer: bool) -> usize {
         let mut field = &before[..before.len() - message.len()];
         let holds_request =
             is_transfer && number != TRANSFER_DATA && kind == WireType::LengthDelimited;
-        count += match holds_request && decode_varint(&mut field).is_ok() {
-            true => count_fields(field, false),
-            false => 1,
-        };
+        if holds_request && decode_varint(&mut field).is_ok() {
+            count += count_fields(field, false);
+        } else {
+            count += 1;
+        }
     }
     count
 }

@@ -1,17 +1,17 @@
-//! What proves that a connection is that of the process which holds a rank.
+//! The secret that proves that a connection comes from the process which holds a rank.
 
 use std::fmt;
 
 use sha2::{Digest, Sha256};
 
-/// A secret that a node draws at its start, and shows only to those whom it dials.
+/// A secret that a node draws when it starts, and shows only to the nodes that it dials.
 ///
-/// Every node is told the others' incarnations, so these could prove nothing themselves.
+/// An incarnation could not serve as proof, because every node is told those of the others.
 #[derive(Clone, Copy)]
 pub struct Credential(pub u64);
 
 impl Credential {
-    /// The name by which the job knows the process.
+    /// Returns the public id by which the job knows the process, which is a hash of the secret.
     pub fn incarnation(self) -> u64 {
         let digest = Sha256::digest(self.0.to_le_bytes());
         u64::from_le_bytes(std::array::from_fn(|index| digest[index]))

@@ -1,4 +1,5 @@
-//! The messages of `journal.proto`. They need no conversion, as the journal checks what it uses of them.
+//! The messages of `journal.proto`. They need no conversion, because the journal checks the fields
+//! that it uses.
 
 pub use crate::cluster::gathered::Entry as GatherEntry;
 pub use crate::cluster::journal_entry::Kind as EntryKind;
@@ -7,8 +8,8 @@ pub use crate::cluster::journal_request::Kind as RequestKind;
 pub use crate::cluster::want::Stage;
 pub use crate::cluster::{Empty, Gathered, JournalReply, JournalRequest, Offer, Want};
 
-/// The shard that keeps it.
+/// The shard that keeps the journal.
 pub const SHARD: u32 = 0;
 
-/// A position that is a part of the script's setup.
+/// The position of a worker during its script's setup.
 pub const SETUP: u64 = 0;

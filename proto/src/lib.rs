@@ -1,28 +1,23 @@
-//! What nodes say to each other. This crate is internal: depend on `gradmill` instead.
+//! The messages that nodes send to each other. This crate is internal: depend on `gradmill`
+//! instead.
 //!
-//! The `.proto` files beside this crate are the reference, and [`cluster`] and [`v1`] are generated from
-//! them. State machines see the types of the other modules. Each of those has its conversion beside it,
-//! which checks all that comes in. A field is explained only where the `.proto` file does not.
+//! The `.proto` files beside this crate are the reference for the protocol, and [`cluster`] and
+//! [`v1`] are generated from them. State machines use the types of the other modules instead. Each
+//! of those modules has its conversion to and from the generated types beside it, which checks
+//! everything that comes in. The docs of those types are brief, and the `.proto` files have the
+//! details.
 
 pub mod codec;
-#[allow(missing_docs)]
 pub mod collective;
-#[allow(missing_docs)]
 pub mod control;
 mod credential;
-#[allow(missing_docs)]
 pub mod data;
 pub mod figures;
-#[allow(missing_docs)]
 pub mod job;
 pub mod journal;
-#[allow(missing_docs)]
 pub mod log;
-#[allow(missing_docs)]
 pub mod magnitude;
-#[allow(missing_docs)]
 pub mod status;
-#[allow(missing_docs)]
 pub mod step;
 pub mod version;
 mod wire;
@@ -31,11 +26,11 @@ pub use self::credential::Credential;
 
 /// The protocol between nodes. It may change in any release, so [`cluster::VERSION`] is checked
 /// when a node joins.
-#[allow(missing_docs, clippy::large_enum_variant)]
+#[allow(missing_docs, clippy::large_enum_variant, reason = "the code is generated")]
 pub mod cluster {
     include!(concat!(env!("OUT_DIR"), "/gradmill.cluster.rs"));
 
-    /// Raised with every change that an older node could misread.
+    /// The version of the protocol. Raise it with every change that an older node could misread.
     pub const VERSION: u32 = 7;
 
     /// The HTTP path of `Scheduler.Session`.
@@ -45,11 +40,12 @@ pub mod cluster {
     pub const EXCHANGE_PATH: &str = "/gradmill.cluster.Server/Exchange";
 }
 
-/// The gateway's API, for clients in any language. It only ever grows.
-#[allow(missing_docs, clippy::large_enum_variant)]
+/// The gateway's API, for clients in any language. It may gain things, but never changes or loses
+/// any.
+#[allow(missing_docs, clippy::large_enum_variant, reason = "the code is generated")]
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/gradmill.v1.rs"));
 }
 
-/// All of the above as an encoded `FileDescriptorSet`, for gRPC's reflection service.
+/// Both protocols as an encoded `FileDescriptorSet`, for gRPC's reflection service.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

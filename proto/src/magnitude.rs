@@ -1,4 +1,5 @@
-//! The largest magnitude in a whole push, which tells each of its buckets about the others.
+//! The largest magnitude in a whole push. Each bucket of the push is told it, so that all of them
+//! judge the round alike.
 
 use std::sync::{Arc, OnceLock};
 
@@ -12,14 +13,19 @@ use gradmill_common::table::split_records;
 
 use super::data::Form;
 
-/// It is worked out when it is first needed, which on a worker is just before the push's first
-/// bucket is sent. The copy that sends the push then finds it in the cache.
+/// The largest magnitude in a push.
+///
+/// It is computed when it is first needed, which on a worker is just before the push's first bucket
+/// is sent. The copy that sends the gradient then finds it in the cache.
 #[derive(Debug, Clone)]
 pub enum Magnitude {
+    /// A magnitude that is already known, for example from a message.
     Known(f64),
+    /// A magnitude that is computed on first use.
     Lazy(Arc<Scan>),
 }
 
+/// The payloads whose magnitude is to be found, and the result once it has been.
 #[derive(Debug)]
 pub struct Scan {
     spec: Arc<KeySpec>,
@@ -29,19 +35,20 @@ pub struct Scan {
 }
 
 impl Magnitude {
-    /// That of the gradients which a push of this key has for its buckets.
+    /// Returns the lazy magnitude of a push of this key. `payloads` has the gradient of each
+    /// bucket.
     pub fn of(spec: Arc<KeySpec>, form: Form, payloads: Vec<Bytes>) -> Self {
         Self::Lazy(Arc::new(Scan { spec, form, payloads, result: OnceLock::new() }))
     }
 
-    /// It is infinite if an element is not finite.
+    /// Returns the magnitude, which is infinite if any element is not finite.
     pub fn get(&self) -> f64 {
         match self {
             Self::Known(magnitude) => *magnitude,
             Self::Lazy(scan) => *scan.result.get_or_init(|| {
-                let each =
+                let magnitudes =
                     scan.payloads.iter().map(|payload| of_payload(&scan.spec, scan.form, payload));
-                each.fold(0.0, f64::max)
+                magnitudes.fold(0.0, f64::max)
             }),
         }
     }
@@ -53,7 +60,8 @@ impl PartialEq for Magnitude {
     }
 }
 
-/// The largest magnitude in one well-formed payload. A compressed one is the whole key's.
+/// Returns the largest magnitude in one well-formed payload. A compressed payload must cover the
+/// whole key.
 pub fn of_payload(spec: &KeySpec, form: Form, payload: &[u8]) -> f64 {
     let dtype = spec.layout.dtype();
     match form {

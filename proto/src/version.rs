@@ -1,4 +1,5 @@
-//! The messages of `version.proto`. They need no conversion, as their receivers check what they use of them.
+//! The messages of `version.proto`. They need no conversion, because their receivers check the
+//! fields that they use.
 
 pub use crate::cluster::note::Kind as NoteKind;
 pub use crate::cluster::version_request::Kind as RequestKind;
@@ -7,11 +8,11 @@ pub use crate::cluster::{Begin, Commit, Cut, Empty, Hold, Note, VersionReply, Ve
 /// The shard that keeps the workers' notes, and commits a checkpoint.
 pub const COMMITTER: u32 = 0;
 
-/// The reason for a save that a shard no longer knows of.
+/// The error for a request about a save that the shard no longer knows of.
 pub const INTERRUPTED: &str = "the loss of a node has interrupted this save";
 
 impl Cut {
-    /// Moves on to wherever `other` is further.
+    /// Advances each count of this cut to that of `other`, wherever `other` is further.
     pub fn merge(&mut self, other: &Self) {
         for (own, theirs) in
             [(&mut self.attempts, &other.attempts), (&mut self.rounds, &other.rounds)]
@@ -25,7 +26,7 @@ impl Cut {
         self.most_rounds = self.most_rounds.max(other.most_rounds);
     }
 
-    /// Whether the shard that has answered with this cut is already at the `merged` one.
+    /// Whether the shard that has answered with this cut is already at the `merged` cut.
     pub fn has_reached(&self, merged: &Self) -> bool {
         self.attempts == merged.attempts
             && self.rounds.iter().all(|(key, count)| merged.rounds.get(key) == Some(count))

@@ -1,4 +1,4 @@
-//! The messages of collectives, between a worker and a shard: `collective.proto`.
+//! The messages of collectives, between a worker and a shard. See `collective.proto`.
 
 pub(crate) mod wire;
 
@@ -10,48 +10,60 @@ use gradmill_common::key::SLICE_BYTES;
 
 pub use crate::cluster::{Reduction, Scalar};
 
-/// The longest description of a call.
+/// The limit on the length of [`Terms::call`].
 pub const MAX_CALL_BYTES: usize = 256;
 
 /// Names a segment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SegmentId {
+    /// Identifies the process group.
     pub group: u64,
+    /// How many calls the group has made before this one.
     pub sequence: u64,
+    /// Which part of the call the segment belongs to.
     pub part: u32,
+    /// Which segment of that part this is.
     pub slice: u32,
 }
 
 impl SegmentId {
-    /// The segments of a call take the shards in turn, and so do calls.
+    /// Returns the shard that reduces this segment. Consecutive segments, parts and calls go to the
+    /// shards in turn.
     pub fn shard(self, num_shards: u32) -> u32 {
-        let turn = [self.sequence, self.part.into(), self.slice.into()]
+        let offset = [self.sequence, self.part.into(), self.slice.into()]
             .into_iter()
             .fold(self.group, u64::wrapping_add);
-        (turn % u64::from(num_shards)) as u32
+        (offset % u64::from(num_shards)) as u32
     }
 
-    /// All the ids of a group's calls below `sequence`.
+    /// Returns the range of the ids of all calls of `group` before `sequence`.
     pub fn below(group: u64, sequence: u64) -> Range<Self> {
         let first = |sequence| Self { group, sequence, part: 0, slice: 0 };
         first(0)..first(sequence)
     }
 }
 
-/// What the members of a part agree on.
+/// What all members of a part must agree on.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Terms {
+    /// The members' ranks, in ascending order.
     pub members: Vec<u32>,
+    /// The only member that sends a payload. If `None`, all members do.
     pub source: Option<u32>,
+    /// The only member that gets the result. If `None`, all members but the `source` do.
     pub destination: Option<u32>,
+    /// The type of the elements.
     pub scalar: Scalar,
+    /// How the payloads are combined.
     pub reduction: Reduction,
+    /// The size of the whole part.
     pub bytes: usize,
+    /// A description of the user's call.
     pub call: String,
 }
 
 impl Terms {
-    /// `Err` says why they make no sense.
+    /// Checks that the terms are valid. The error says what is wrong.
     pub fn check(&self) -> Result<(), &'static str> {
         let is_member = |rank: &u32| self.members.binary_search(rank).is_ok();
         let is_bitwise = matches!(self.reduction, Reduction::And | Reduction::Or | Reduction::Xor);
@@ -77,25 +89,31 @@ impl Terms {
             ),
             (is_bitwise && is_float, "a bitwise reduction needs integers"),
         ];
-        problems.into_iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, problem)| Err(problem))
+        for (applies, problem) in problems {
+            if applies {
+                return Err(problem);
+            }
+        }
+        Ok(())
     }
 
-    /// Whether the request of this member has a payload.
+    /// Whether the member of this rank sends a payload.
     pub fn gives(&self, rank: u32) -> bool {
         self.source.is_none_or(|source| source == rank)
     }
 
-    /// Whether its reply has the result.
+    /// Whether the member of this rank gets the result.
     pub fn takes(&self, rank: u32) -> bool {
         self.destination.is_none_or(|destination| destination == rank) && self.source != Some(rank)
     }
 
-    /// An empty part has one, so that its members still wait for each other.
+    /// Returns the number of segments. An empty part has one segment, so that its members still
+    /// wait for each other.
     pub fn slices(&self) -> usize {
         self.bytes.div_ceil(SLICE_BYTES).max(1)
     }
 
-    /// Those of the part that one segment is for.
+    /// Returns the range of the part's bytes that one segment covers.
     pub fn slice_bytes(&self, slice: u32) -> Range<usize> {
         let start = slice as usize * SLICE_BYTES;
         start.min(self.bytes)..(start + SLICE_BYTES).min(self.bytes)
@@ -103,7 +121,7 @@ impl Terms {
 }
 
 impl Scalar {
-    /// In bytes.
+    /// Returns the size of one element in bytes.
     pub fn size(self) -> usize {
         match self {
             Self::Unspecified | Self::U8 | Self::I8 => 1,
@@ -114,20 +132,26 @@ impl Scalar {
     }
 }
 
-/// One member's part in a segment.
+/// One member's request for a segment.
 #[derive(Debug, Clone, PartialEq)]
 pub struct SegmentRequest {
+    /// The segment.
     pub id: SegmentId,
+    /// The terms of the segment's part.
     pub terms: Arc<Terms>,
+    /// The member's bytes for this segment, or empty if it gives none.
     pub payload: Bytes,
+    /// The worker already has its answer, and resends this only in case other members do not.
     pub is_answered: bool,
 }
 
-/// What a shard says of a segment.
+/// A shard's reply about a segment.
 #[derive(Debug, Clone, PartialEq)]
 pub enum SegmentReply {
-    /// It is empty for a member that takes none.
+    /// The reduced bytes. They are empty for a member that does not take the result.
     Result(Bytes),
+    /// The segment cannot be completed, for this reason.
     Failed(String),
+    /// Every member has finished the segment, so the worker need not keep its request.
     Released,
 }

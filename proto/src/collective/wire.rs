@@ -1,4 +1,4 @@
-//! The conversions of `collective.proto`.
+//! Converts the messages of `collective.proto`.
 
 use std::sync::Arc;
 
@@ -20,7 +20,9 @@ pub(crate) fn encode_request(request: SegmentRequest) -> pb::SegmentRequest {
     let SegmentRequest { id, terms, payload, is_answered } = request;
     let Terms { members, source, destination, scalar, reduction, bytes, call } =
         Terms::clone(&terms);
-    let (scalar, reduction, bytes) = (scalar.into(), reduction.into(), bytes as u64);
+    let scalar = scalar.into();
+    let reduction = reduction.into();
+    let bytes = bytes as u64;
     let terms = Some(pb::Terms { members, source, destination, scalar, reduction, bytes, call });
     pb::SegmentRequest { id: encode_id(id), terms, payload, lent: None, is_answered }
 }
@@ -28,7 +30,8 @@ pub(crate) fn encode_request(request: SegmentRequest) -> pb::SegmentRequest {
 pub(crate) fn decode_request(request: pb::SegmentRequest) -> Result<SegmentRequest> {
     let pb::SegmentRequest { id, terms, payload, is_answered, .. } = request;
     let terms = required(terms, "terms")?;
-    let (scalar, reduction) = (terms.scalar(), terms.reduction());
+    let scalar = terms.scalar();
+    let reduction = terms.reduction();
     let pb::Terms { members, source, destination, bytes, call, .. } = terms;
     let terms =
         Terms { members, source, destination, scalar, reduction, bytes: bytes as usize, call };
@@ -50,7 +53,8 @@ pub(crate) fn encode_reply(id: SegmentId, reply: SegmentReply) -> pb::SegmentRep
 }
 
 pub(crate) fn decode_reply(reply: pb::SegmentReply) -> Result<(SegmentId, SegmentReply)> {
-    let (id, kind) = (decode_id(reply.id)?, reply.kind());
+    let id = decode_id(reply.id)?;
+    let kind = reply.kind();
     let reply = match kind {
         Kind::Result => SegmentReply::Result(reply.result),
         Kind::Failed => SegmentReply::Failed(reply.reason),

@@ -1,4 +1,4 @@
-//! The session of `scheduler.proto`.
+//! Converts the messages of a session in `scheduler.proto`.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::job::wire::{decode_policy, encode_policy};
 use crate::wire::types::{decode_role, decode_spec, encode_role, encode_spec};
 use crate::wire::{Result, decode, decode_all, encode_all, malformed, micros, required};
 
-/// A message of the node that has `credential`.
+/// Encodes a node's message. A `Hello` carries `credential` in place of its incarnation.
 pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::ToScheduler {
     use to_scheduler::Kind;
     let kind = match message {
@@ -66,8 +66,8 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
         Ok(match required(message.kind, "kind")? {
             Kind::Hello(pb::Hello { version, .. }) if version != pb::VERSION => {
                 return Err(Status::failed_precondition(format!(
-                    "it speaks protocol {version}, and the scheduler {}; run one release of gradmill \
-                     on all nodes",
+                    "it speaks protocol {version}, and the scheduler {}; run one release of \
+                     gradmill on all nodes",
                     pb::VERSION
                 )));
             }

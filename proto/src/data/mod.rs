@@ -1,4 +1,4 @@
-//! Between a worker and a server: `server.proto`.
+//! The messages between a worker and a server. See `server.proto`.
 
 mod scan;
 pub(crate) mod wire;
@@ -33,23 +33,26 @@ pub const MAX_STREAMS: usize = 16;
 /// The content of one message.
 #[derive(Debug, PartialEq)]
 pub struct Batch<P> {
-    /// The most urgent parcels.
+    /// The requests or replies that were most urgent when the message was made.
     pub parcels: Vec<P>,
     /// The receipt for the other direction.
     pub received_bytes: u64,
-    /// Whether this opens the stream. The first batch comes at once, even if it is empty.
+    /// Whether this batch opens the stream. The first batch is sent at once, even if it is empty.
     pub is_first: bool,
 }
 
-/// Names a slice of a key, the small keys that start with `key`, or a range of a table's partitions.
+/// Identifies a bucket: a slice of a key, the small keys that start with `key`, or a range of a
+/// table's partitions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BucketId {
+    /// The id of the bucket's first key.
     pub key: KeyId,
+    /// Which of that key's buckets this is.
     pub index: u32,
 }
 
 impl BucketId {
-    /// That of a key which has only one.
+    /// Returns the bucket of a key that has only one.
     pub fn of_key(key: KeyId) -> Self {
         Self { key, index: 0 }
     }
@@ -58,8 +61,9 @@ impl BucketId {
 /// Who is at the other end of a shard's stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Peer {
+    /// The worker of this rank.
     Worker(u32),
-    /// The server gives each reader's stream a number.
+    /// A reader, by the number that the server has given to its stream.
     Reader(u64),
     /// The shard's primary, as its backup sees it.
     Primary,
@@ -68,15 +72,20 @@ pub enum Peer {
 /// Who opens a stream, and to which shard.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sender {
+    /// The job's id.
     pub job: u64,
+    /// The term of a primary's log. It is 0 for other peers.
     pub term: u64,
+    /// The shard that the stream is for.
     pub shard: u32,
+    /// Who the sender is to that shard.
     pub peer: Peer,
+    /// Identifies the sender's process. The server derives it from the credential on the wire.
     pub incarnation: u64,
 }
 
 impl Sender {
-    /// The identity of the worker or reader that `job` was sent to.
+    /// Returns the identity of the worker or reader that `job` was sent to.
     pub fn worker(job: &Job, shard: u32) -> Self {
         let incarnation = job.workers.get(job.rank as usize).map_or(0, |own| own.incarnation);
         let peer = if job.is_for_reader() { Peer::Reader(0) } else { Peer::Worker(job.rank) };
@@ -84,74 +93,112 @@ impl Sender {
     }
 }
 
-/// What a shard is sent.
+/// A request to a shard.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Request {
-    /// `keys` is 1, unless it pushes or pulls a run of small keys.
+    /// An operation on one bucket.
     Bucket {
+        /// The bucket.
         bucket: BucketId,
+        /// The number of keys. It is 1, unless this pushes or pulls a run of small keys.
         keys: u32,
+        /// Rises with each of the worker's requests. The reply repeats it.
         ticket: u64,
+        /// A larger priority is sent first, both for the request and for its reply.
         priority: i32,
+        /// What to do.
         op: Operation,
     },
+    /// Ends a prepared round. The reply to the push acknowledges it.
     Decision {
+        /// The bucket that has prepared the round.
         bucket: BucketId,
+        /// The round's number.
         round: u64,
+        /// What becomes of the round.
         decision: Decision,
     },
+    /// A request about one attempt at a step.
     Step {
+        /// The step's series.
         series: SeriesId,
+        /// The attempt's number.
         attempt: u64,
+        /// The request itself.
         request: StepRequest,
     },
+    /// Answered with [`Reply::AllLeaving`] once all workers are leaving or have left.
     Linger,
+    /// A request for one segment of a collective.
     Segment(SegmentRequest),
+    /// A request to the journal.
     Journal(Box<JournalRequest>),
+    /// A request about a hold or a draft.
     Version(Box<VersionRequest>),
+    /// The worker has the answers to a group's collectives up to some call.
     Finished {
+        /// Identifies the process group.
         group: u64,
+        /// The sequence number of the first call that is not finished.
         below: u64,
     },
+    /// Says which rounds wait for the worker.
     Attend {
+        /// Rises with each change. [`Reply::Attended`] repeats it.
         version: u64,
+        /// The rounds that wait.
         attendance: Attendance,
     },
+    /// A command for the server.
     Command {
+        /// Numbers the worker's commands, so that a resend does not run again.
         sequence: u64,
+        /// What carries out the command.
         recipient: Recipient,
+        /// The command's argument.
         body: Bytes,
     },
+    /// From a primary to its backup: one entry of the log.
     Log {
+        /// The log's term.
         term: u64,
+        /// Numbers the entries of that term.
         sequence: u64,
+        /// The change for the backup to repeat.
         entry: Box<Entry>,
     },
+    /// An early piece of a later request's payload.
     Fragment(Fragment),
 }
 
-/// The start of a payload that does not fit a message. Only the network layer sees it.
+/// An early piece of a payload that does not fit into one message. Only the network layer sees
+/// fragments.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Fragment {
+    /// The bucket of the request or reply that this belongs to.
     pub bucket: BucketId,
+    /// The ticket of that request or reply.
     pub ticket: u64,
+    /// The bytes that go in front of its payload.
     pub bytes: Bytes,
 }
 
-/// What a bucket says of a round that it has prepared. One that cannot apply the round does not vote:
-/// it ends the round at once, and its outcome tells the coordinator.
+/// A bucket's vote on a round that it has prepared. A bucket that cannot apply the round does not
+/// vote. It ends the round at once, and the coordinator learns of that from the outcome.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Vote {
-    /// Those of its slice or of its partitions, if the round clips the norm.
+    /// If the round clips the norm, the squared norm of the slice, or of each partition.
     pub squared_norms: Vec<f64>,
-    /// A bound on the magnitude of its new weights.
+    /// A bound on the magnitude of the bucket's new weights.
     pub bound: f64,
 }
 
 /// What becomes of a prepared round, on all its buckets.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Decision {
+    /// Every bucket applies the round.
     Commit(Commit),
+    /// No bucket applies the round, and the pushes get this outcome.
     Skip(Outcome),
 }
 
@@ -160,22 +207,33 @@ pub enum Decision {
 pub struct Commit {
     /// The factor of norm clipping.
     pub scale: f64,
-    /// On the magnitude of the whole key's new weights.
+    /// A bound on the magnitude of the whole key's new weights.
     pub bound: f64,
 }
 
 /// Which rounds wait for a worker.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Attendance {
+    /// No round waits for the worker.
     Absent,
-    From { rounds: BTreeMap<KeyId, u64>, position: u64 },
+    /// Rounds wait for the worker from some point on.
+    From {
+        /// By key, the first round that waits. For a key that is not listed, it is 0.
+        rounds: BTreeMap<KeyId, u64>,
+        /// The first position at which collectives wait.
+        position: u64,
+    },
+    /// The worker is closing. For each key that has uncommitted pushes, this is the total number of
+    /// pushes that the worker makes. No other key waits for it.
     Until(BTreeMap<KeyId, u64>),
 }
 
 impl Attendance {
+    /// Every round waits for the worker.
     pub const FULL: Self = Self::From { rounds: BTreeMap::new(), position: 0 };
 
-    /// `position` is that of a collective.
+    /// Whether this round of `key` waits for the worker. If the round belongs to a collective,
+    /// `position` is the collective's position.
     pub fn covers(&self, key: KeyId, round: u64, position: Option<u64>) -> bool {
         match self {
             Self::Absent => false,
@@ -187,7 +245,7 @@ impl Attendance {
         }
     }
 
-    /// Whether it says the same of all these keys.
+    /// Whether the same rounds wait for the worker at all of `keys`.
     pub fn is_uniform(&self, mut keys: Range<KeyId>) -> bool {
         let (Self::From { rounds, .. } | Self::Until(rounds)) = self else { return true };
         let first = rounds.get(&keys.start);
@@ -198,18 +256,24 @@ impl Attendance {
 /// Where a worker stands at a bucket: the answer to [`Operation::Survey`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Turn {
+    /// The round of the worker's next push.
     pub round: u64,
+    /// The [`Push::step`] of that round.
     pub step: u64,
+    /// Whether a checkpoint was loaded into the bucket.
     pub is_loaded: bool,
 }
 
 impl Turn {
+    /// Encodes this as a reply's value.
     pub fn encode(self) -> Bytes {
         [&self.round.to_le_bytes()[..], &self.step.to_le_bytes(), &[self.is_loaded.into()]]
             .concat()
             .into()
     }
 
+    /// Decodes a reply's value, and caps its counts so that they have room to rise. Returns `None`
+    /// if the length is wrong.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (&[round, step], &[is_loaded]) = bytes.as_chunks() else { return None };
         let [round, step] = [round, step].map(|word| u64::from_le_bytes(word).min(u64::MAX / 2));
@@ -220,25 +284,55 @@ impl Turn {
 /// What carries out a command.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Recipient {
-    /// The user's, which is given this number.
+    /// The user's controller, which is given this number.
     Controller(i32),
-    /// The body is an `Order` of `gradmill_checkpoint`.
+    /// The server's code for loading checkpoints. The body is an `Order` of `gradmill_checkpoint`.
     Checkpoints,
 }
 
 /// What a request asks of a bucket.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Operation {
-    Init { spec: Arc<KeySpec>, value: Bytes, state_slots: u32 },
+    /// Creates the bucket, unless it exists.
+    Init {
+        /// The spec of its key.
+        spec: Arc<KeySpec>,
+        /// Its first value.
+        value: Bytes,
+        /// How many tensors to reserve for optimizer state.
+        state_slots: u32,
+    },
+    /// Contributes to a round.
     Push(Push),
-    Pull { codec: Option<Codec>, when: When },
-    Survey { reach: u64 },
+    /// Reads the committed value.
+    Pull {
+        /// How to compress the value, if at all.
+        codec: Option<Codec>,
+        /// Which value to read.
+        when: When,
+    },
+    /// Asks where the worker stands. The reply's value is a [`Turn`].
+    Survey {
+        /// The reply waits until the bucket has committed this many rounds.
+        reach: u64,
+    },
+    /// Undoes an init. It is rejected once the bucket has been pushed.
     Remove,
-    Rows { verb: RowVerb, payload: Bytes, magnitude: f64, when: When },
+    /// Reads or changes rows.
+    Rows {
+        /// What to do with the rows.
+        verb: RowVerb,
+        /// The ids, records or cursor that `verb` needs.
+        payload: Bytes,
+        /// When setting rows, the largest magnitude in the whole call.
+        magnitude: f64,
+        /// For a read, which version of the rows it wants.
+        when: When,
+    },
 }
 
 impl Operation {
-    /// Whether it may be for several keys at once.
+    /// Whether this operation may be for a run of several keys.
     pub fn suits_runs(&self) -> bool {
         match self {
             Self::Pull { codec, .. } => codec.is_none(),
@@ -249,7 +343,7 @@ impl Operation {
         }
     }
 
-    /// Which value it wants, if it only reads.
+    /// Returns which value this operation wants, if it only reads.
     pub fn when(&self) -> Option<&When> {
         match self {
             Self::Pull { when, .. } => Some(when),
@@ -258,7 +352,7 @@ impl Operation {
         }
     }
 
-    /// The part of it that is for these bytes of a run.
+    /// Returns the same operation for only these `bytes` of a run of keys.
     pub fn part(&self, bytes: Range<usize>) -> Self {
         let mut part = self.clone();
         if let Self::Push(Push { gradient: Some(gradient), .. }) = &mut part {
@@ -271,58 +365,77 @@ impl Operation {
 /// Which value a pull wants.
 #[derive(Debug, Clone, PartialEq)]
 pub enum When {
+    /// The present value.
     Now,
+    /// For a replacement worker: the value from before this round.
     BeforeRound(u64),
-    /// The index of each step, by the clock of its series.
+    /// For a replacement worker: the value from before these steps. The map has each step's index,
+    /// by the clock of its series.
     BeforeSteps(BTreeMap<KeyId, u64>),
+    /// The value once an attempt at a step is over.
     After {
+        /// The step's series.
         series: SeriesId,
+        /// The attempt's number.
         attempt: u64,
+        /// If set, the bucket may answer early with a preview of what this update would give.
         assumed: Option<Update>,
     },
+    /// The value in the version that this hold keeps.
     Held(u64),
 }
 
 impl RowVerb {
-    /// Whether it changes nothing, and its reply has a value.
+    /// Whether this verb changes nothing, and gets a value in its reply.
     pub fn reads(self) -> bool {
         matches!(self, Self::Pull | Self::PullStored | Self::Scan)
     }
 }
 
-/// One worker's part in a round.
+/// One worker's contribution to a round.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Push {
+    /// How many pushes of this key the worker has made before this one.
     pub round: u64,
+    /// The round number that the key's schedule sees next.
     pub step: u64,
+    /// In a collective, the worker's position in its script.
     pub position: Option<u64>,
-    /// `None` in an abstention.
+    /// The gradient, or `None` in an abstention.
     pub gradient: Option<Bytes>,
+    /// How the gradient's bytes are laid out.
     pub form: Form,
-    /// `None` if the request has all of each key's gradient, which the server then looks at itself.
+    /// The largest magnitude in the whole key's gradient. It is `None` if the request has all of
+    /// each key's gradient, because the server then finds the magnitude itself.
     pub magnitude: Option<Magnitude>,
+    /// The factor of this gradient in the round's sum.
     pub weight: f64,
+    /// What the round does with its sum.
     pub update: Update,
+    /// Whether the reply should have the committed value.
     pub pull: bool,
+    /// How to compress that value, if at all.
     pub pull_codec: Option<Codec>,
 }
 
-/// What the bytes of a gradient are.
+/// How the bytes of a gradient are laid out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
     /// Every element of the bucket.
     Dense,
-    /// The same, compressed.
+    /// Every element of the bucket, compressed.
     Coded(Codec),
     /// The records of a table, or [`runs`](gradmill_common::runs) of an ordinary key.
     Rows,
 }
 
 impl Form {
+    /// Returns the form of a whole gradient that is compressed with `codec`, if there is one.
     pub fn dense(codec: Option<Codec>) -> Self {
         codec.map_or(Self::Dense, Self::Coded)
     }
 
+    /// Returns the codec, if the gradient is compressed.
     pub fn codec(self) -> Option<Codec> {
         if let Self::Coded(codec) = self { Some(codec) } else { None }
     }
@@ -331,14 +444,18 @@ impl Form {
 /// What a round does with its sum.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Update {
+    /// Run the server's own updater. If the server has none, the sum replaces the value.
     Default,
+    /// The sum replaces the value.
     Replace,
+    /// Like `Replace`, but it is an error if all workers abstain.
     Broadcast,
+    /// Run an optimizer with these settings.
     Optimizer(Arc<Settings>),
 }
 
 impl Update {
-    /// What the pushes of one round must agree on, in words.
+    /// Describes the kind of update, which all pushes of one round must agree on.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Default => "no optimizer",
@@ -357,73 +474,108 @@ impl Update {
     }
 }
 
-/// What a shard answers.
+/// A shard's reply.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Reply {
-    /// `priority` orders the server's outbox, and does not travel.
+    /// The commit of a [`Request::Bucket`].
     Bucket {
+        /// The bucket.
         bucket: BucketId,
+        /// How many keys the reply covers, which may be only a part of the request's run.
         keys: u32,
+        /// The request's ticket.
         ticket: u64,
+        /// Orders the server's outbox. It does not travel.
         priority: i32,
+        /// What has become of the request.
         outcome: Outcome,
+        /// The value, if the request asked for one.
         value: Option<Bytes>,
     },
+    /// Tells a round's coordinator that a bucket has prepared the round.
     Prepared {
+        /// The bucket.
         bucket: BucketId,
+        /// The ticket of the coordinator's push.
         ticket: u64,
+        /// The bucket's vote.
         vote: Vote,
     },
+    /// A reply about one attempt at a step.
     Step {
+        /// The step's series.
         series: SeriesId,
+        /// The attempt's number.
         attempt: u64,
+        /// The reply itself.
         reply: StepReply,
     },
+    /// The answer to [`Request::Linger`].
     AllLeaving,
+    /// A reply about one segment of a collective.
     Segment(SegmentId, SegmentReply),
+    /// A message from the journal.
     Journal(Box<JournalReply>),
+    /// A reply about a hold or a draft.
     Version(Box<VersionReply>),
+    /// An early piece of a later reply's value.
     Fragment(Fragment),
+    /// The [`Request::Attend`] with this version has taken effect.
     Attended(u64),
+    /// From a backup to its primary: how much of the log has arrived.
     Logged {
+        /// The log's term.
         term: u64,
+        /// The backup has every entry before this sequence number.
         next: u64,
     },
+    /// The answer to a [`Request::Command`].
     Command {
+        /// The command's number.
         sequence: u64,
+        /// What the command has returned, or its error.
         result: Result<Bytes, String>,
     },
+    /// The server is about to exit, for this reason.
     Failed(Failure),
 }
 
 /// What has become of a request.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub enum Outcome {
+    /// The request took effect.
     #[default]
     Done,
-    /// It was prepared, and then committed.
+    /// The round was prepared, and then committed.
     Committed(Commit),
+    /// A quorum had closed the round before this push arrived.
     Dropped,
+    /// The round changed nothing, because its sum or its update was not finite.
     NotFinite {
+        /// The lowest rank whose gradient for this key was not finite, if there is one.
         worker: Option<u32>,
     },
+    /// The round changed nothing, for this reason.
     Skipped(String),
+    /// The request is invalid, for this reason. It changed nothing.
     Rejected(String),
     /// The request took effect, but the value does not fit the codec of the pull.
     OutOfRange,
-    /// The attempt that a pull has waited for has changed nothing, so the reply has no value.
+    /// The pull has waited for an attempt that changed nothing, so the reply has no value.
     Unchanged,
-    /// The shard no longer has the version that a read wants.
+    /// The shard no longer has the version that a read asks for. The text says why.
     Expired(String),
-    /// It took effect without so many new rows of a table. `commit` is there if it was prepared.
+    /// The request took effect, except for some new rows of a table for which there was no room.
     Full {
+        /// How many rows were left out.
         rows: u64,
+        /// The decision, if the round was prepared.
         commit: Option<Commit>,
     },
 }
 
 impl Outcome {
-    /// The same for what has taken effect without so many `rows`, if that is any.
+    /// Turns a success into [`Outcome::Full`] if any `rows` were left out.
     pub fn without(self, rows: u64) -> Self {
         match self {
             Self::Done if rows > 0 => Self::Full { rows, commit: None },

@@ -1,11 +1,10 @@
-//! The exchange of `server.proto`.
+//! Converts the messages of an exchange in `server.proto`.
 
 use gradmill_common::optim::Step;
 
 use crate::Credential;
 use crate::cluster::{
-    self as pb, SharedMemory as Offer, attend, bucket_request, command_reply, pull, reply, request,
-    sender,
+    self as pb, SharedMemory, attend, bucket_request, command_reply, pull, reply, request, sender,
 };
 use crate::collective::wire as collective;
 use crate::data::*;
@@ -21,16 +20,19 @@ use crate::wire::{Result, malformed, required};
 
 /// What the first message of a stream says.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub struct Opening {
+    /// Who opens the stream.
     pub sender: Sender,
-    /// Which of its sender's streams to the shard it is, and how many there are.
+    /// The index of this stream among its sender's streams to the shard.
     pub stream: usize,
+    /// How many streams the sender has to the shard.
     pub streams: usize,
-    pub offer: Option<Offer>,
+    /// The shared memory that the sender offers, if any.
+    pub offer: Option<SharedMemory>,
 }
 
-/// A worker's message.
+/// Encodes a message to a shard. The first message of a stream also carries `opening` and the
+/// credential.
 pub fn encode_requests(
     batch: Batch<Request>,
     opening: &Opening,
@@ -49,13 +51,14 @@ pub fn encode_requests(
             Peer::Primary => sender::Peer::Primary(pb::Empty {}),
         });
         message.sender = Some(pb::Sender { job, term, shard, peer, credential });
-        (message.stream, message.streams) = (opening.stream as u32, opening.streams as u32);
+        message.stream = opening.stream as u32;
+        message.streams = opening.streams as u32;
         message.shared_memory.clone_from(&opening.offer);
     }
     message
 }
 
-/// Reads the first message of a stream, but for its requests.
+/// Decodes the first message of a stream, apart from its requests.
 pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
     let pb::Sender { job, term, shard, peer, credential } = required(message.sender, "sender")?;
     let peer = match required(peer, "peer")? {
@@ -63,7 +66,8 @@ pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
         sender::Peer::Reader(_) => Peer::Reader(0),
         sender::Peer::Primary(_) => Peer::Primary,
     };
-    let (stream, streams) = (message.stream as usize, message.streams.max(1) as usize);
+    let stream = message.stream as usize;
+    let streams = message.streams.max(1) as usize;
     if stream >= streams || streams > MAX_STREAMS {
         return Err(malformed(format_args!("there is no stream {stream} of {streams}")));
     }
@@ -72,15 +76,15 @@ pub fn decode_opening(message: &pb::Requests) -> Result<Opening> {
     Ok(Opening { sender, stream, streams, offer: message.shared_memory.clone() })
 }
 
-/// The requests of a worker's message.
+/// Decodes the requests of a message to a shard.
 pub fn decode_requests(message: pb::Requests) -> Result<Vec<Request>> {
-    let optimizers = Optimizers::of(message.optimizers)?;
+    let optimizers = Optimizers::from_list(message.optimizers)?;
     let decode =
         |request: pb::Request| decode_request(required(request.kind, "request")?, &optimizers);
     message.requests.into_iter().map(decode).collect()
 }
 
-/// A server's message.
+/// Encodes a message from a shard.
 pub fn encode_replies(batch: Batch<Reply>) -> pb::Replies {
     let mut optimizers = Optimizers::default();
     let encode = |reply| pb::Reply { kind: Some(encode_reply(reply, &mut optimizers)) };
@@ -92,11 +96,12 @@ pub fn encode_replies(batch: Batch<Reply>) -> pb::Replies {
     }
 }
 
-/// The receipt and the replies.
+/// Decodes a message from a shard into its receipt and its replies.
 pub fn decode_replies(message: pb::Replies) -> Result<(u64, Vec<Reply>)> {
-    let optimizers = Optimizers::of(message.optimizers)?;
+    let optimizers = Optimizers::from_list(message.optimizers)?;
     let decode = |reply: pb::Reply| decode_reply(required(reply.kind, "reply")?, &optimizers);
-    Ok((message.received_bytes, message.replies.into_iter().map(decode).collect::<Result<_>>()?))
+    let replies = message.replies.into_iter().map(decode).collect::<Result<_>>()?;
+    Ok((message.received_bytes, replies))
 }
 
 fn encode_fragment(Fragment { bucket, ticket, bytes }: Fragment) -> pb::Fragment {
@@ -208,8 +213,8 @@ fn decode_when(when: Option<pull::When>, optimizers: &Optimizers) -> Result<When
 fn encode_request(request: Request, optimizers: &mut Optimizers) -> request::Kind {
     match request {
         Request::Bucket { bucket, keys, ticket, priority, op } => {
-            let (bucket, kind) =
-                (encode_bucket(bucket, keys), Some(encode_operation(op, optimizers)));
+            let bucket = encode_bucket(bucket, keys);
+            let kind = Some(encode_operation(op, optimizers));
             request::Kind::Bucket(pb::BucketRequest { bucket, ticket, priority, kind })
         }
         Request::Decision { bucket, round, decision } => {
@@ -260,10 +265,10 @@ fn encode_request(request: Request, optimizers: &mut Optimizers) -> request::Kin
 }
 
 pub(crate) fn decode_state_slots(slots: u32) -> Result<u32> {
-    match slots as usize <= Step::MAX_STATE_SLOTS {
-        true => Ok(slots),
-        false => Err(malformed(format_args!("no optimizer has {slots} tensors of state"))),
+    if slots as usize > Step::MAX_STATE_SLOTS {
+        return Err(malformed(format_args!("no optimizer has {slots} tensors of state")));
     }
+    Ok(slots)
 }
 
 fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Request> {
@@ -324,7 +329,8 @@ fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Req
 fn encode_reply(reply: Reply, optimizers: &mut Optimizers) -> reply::Kind {
     match reply {
         Reply::Bucket { bucket, keys, ticket, outcome, value, priority: _ } => {
-            let (bucket, outcome) = (encode_bucket(bucket, keys), encode_outcome(outcome));
+            let bucket = encode_bucket(bucket, keys);
+            let outcome = encode_outcome(outcome);
             reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value, lent: None })
         }
         Reply::Prepared { bucket, ticket, vote: Vote { squared_norms, bound } } => {
@@ -359,7 +365,8 @@ fn encode_reply(reply: Reply, optimizers: &mut Optimizers) -> reply::Kind {
 fn decode_reply(reply: reply::Kind, optimizers: &Optimizers) -> Result<Reply> {
     Ok(match reply {
         reply::Kind::Bucket(pb::BucketReply { bucket, ticket, outcome, value, .. }) => {
-            let ((bucket, keys), outcome) = (decode_bucket(bucket)?, decode_outcome(outcome));
+            let (bucket, keys) = decode_bucket(bucket)?;
+            let outcome = decode_outcome(outcome);
             Reply::Bucket { bucket, keys, ticket, priority: 0, outcome, value }
         }
         reply::Kind::Prepared(pb::Prepared { bucket, ticket, squared_norms, bound }) => {

@@ -1,5 +1,4 @@
-//! Counts in buckets whose bounds double. Adding a value is cheap enough for every push.
-#![allow(missing_docs, reason = "the names are those of Prometheus")]
+//! Histograms whose bucket bounds double. Adding a value is cheap enough to do for every push.
 
 use std::time::Duration;
 
@@ -7,17 +6,19 @@ use serde::{Deserialize, Serialize};
 
 const BUCKETS: usize = 23;
 
-/// The bounds are 0, `UNIT`, twice that and so on. The last bucket has none.
+/// A histogram whose upper bounds are 0, `UNIT`, twice `UNIT`, four times and so on. The last
+/// bucket has no bound.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Histogram<const UNIT: u64> {
     buckets: [u64; BUCKETS],
+    /// The sum of all values.
     pub sum: u64,
 }
 
-/// Of whole numbers.
+/// A histogram of whole numbers.
 pub type Counts = Histogram<1>;
 
-/// Of microseconds, with bounds up to 131 s.
+/// A histogram of microseconds, with bounds up to 131 s.
 pub type Times = Histogram<125>;
 
 impl<const UNIT: u64> Histogram<UNIT> {
@@ -29,19 +30,24 @@ impl<const UNIT: u64> Histogram<UNIT> {
         self.sum = self.sum.saturating_add(value);
     }
 
+    /// Adds the values of `other`.
     pub fn merge(&mut self, other: &Self) {
-        self.buckets.iter_mut().zip(other.buckets).for_each(|(own, other)| *own += other);
+        for (own, other) in self.buckets.iter_mut().zip(other.buckets) {
+            *own += other;
+        }
         self.sum = self.sum.saturating_add(other.sum);
     }
 
+    /// Returns the number of values.
     pub fn count(&self) -> u64 {
         self.buckets.into_iter().fold(0, u64::saturating_add)
     }
 
-    /// Each bound, and how many values were at most that.
+    /// Returns each bound with the number of values that were at most that bound.
     pub fn cumulative(&self) -> impl Iterator<Item = (u64, u64)> {
         self.buckets[..BUCKETS - 1].iter().enumerate().scan(0_u64, |total, (index, &count)| {
             *total = total.saturating_add(count);
+            // The bound is 0 for the first bucket, and `UNIT << (index - 1)` for the others.
             Some((UNIT * (1 << index >> 1), *total))
         })
     }
@@ -53,10 +59,10 @@ impl Times {
         self.add(time.as_micros() as u64);
     }
 
-    /// The mean of what has been added since `earlier`, if anything has.
+    /// Returns the mean of the times that have been added since `earlier`, if there are any.
     pub fn mean_since(&self, earlier: &Self) -> Option<Duration> {
-        let (sum, count) =
-            (self.sum.checked_sub(earlier.sum)?, self.count().checked_sub(earlier.count())?);
+        let sum = self.sum.checked_sub(earlier.sum)?;
+        let count = self.count().checked_sub(earlier.count())?;
         sum.checked_div(count).map(Duration::from_micros)
     }
 }
@@ -67,9 +73,11 @@ mod tests {
 
     #[test]
     fn each_bound_counts_the_values_up_to_it() {
-        let (values, mut times) =
-            ([0, 1, 125, 126, 250, 251, 1000, 1001, 131_072_000, u64::MAX], Times::default());
-        values.into_iter().for_each(|value| times.add(value));
+        let values = [0, 1, 125, 126, 250, 251, 1000, 1001, 131_072_000, u64::MAX];
+        let mut times = Times::default();
+        for value in values {
+            times.add(value);
+        }
         for (bound, count) in times.cumulative() {
             assert_eq!(
                 count,

@@ -1,4 +1,4 @@
-//! `Job`, and what nodes remember of it, in `scheduler.proto`.
+//! Converts the `Job` message of `scheduler.proto`, and what nodes remember of their job.
 
 use std::time::Duration;
 
@@ -74,7 +74,10 @@ impl TryFrom<pb::Job> for Job {
             is_replicated: job.replicated,
             on_worker_loss: decode_policy(job.on_worker_loss)?,
         };
-        job.is_consistent().then_some(job).ok_or_else(|| malformed("a job lacks some of its nodes"))
+        if !job.is_consistent() {
+            return Err(malformed("a job lacks some of its nodes"));
+        }
+        Ok(job)
     }
 }
 

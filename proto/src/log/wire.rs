@@ -1,4 +1,4 @@
-//! The `Log` message of `server.proto`.
+//! Converts the `Log` message of `server.proto`.
 
 use crate::cluster::{self as pb, log, step_entry};
 use crate::data::wire::decode_state_slots;
@@ -38,13 +38,13 @@ pub(crate) fn encode(
                 last_step.map(|StepIndex { clock, index }| pb::StepIndex { clock, index });
             let worker =
                 |(committed, outcome)| log::Worker { committed, outcome: encode_outcome(outcome) };
-            let (spec, workers) =
-                (Some(encode_spec(&spec)), workers.into_iter().map(worker).collect());
+            let spec = Some(encode_spec(&spec));
+            let workers = workers.into_iter().map(worker).collect();
             log::Kind::Create(log::Create { spec, state_slots, rounds, step, workers, last_step })
         }
         EntryKind::Round { number, ranks, step, bound, outcome, effect } => {
-            let (outcome, (update, scale, lazy)) =
-                (encode_outcome(outcome), encode_effect(effect, optimizers));
+            let outcome = encode_outcome(outcome);
+            let (update, scale, lazy) = encode_effect(effect, optimizers);
             log::Kind::Round(log::Round {
                 number,
                 ranks,
@@ -116,8 +116,8 @@ pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Reques
             scale,
             lazy,
         }) => {
-            let (outcome, effect) =
-                (decode_outcome(outcome), decode_effect(update, scale, lazy, optimizers)?);
+            let outcome = decode_outcome(outcome);
+            let effect = decode_effect(update, scale, lazy, optimizers)?;
             EntryKind::Round { number, ranks, step, bound, outcome, effect }
         }
         log::Kind::Step(pb::StepEntry { series, kind }) => EntryKind::Step(

@@ -1,4 +1,4 @@
-//! The `Status` and `AwaitVerdict` methods of `scheduler.proto`.
+//! Converts the replies of the `Status` and `AwaitVerdict` methods of `scheduler.proto`.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The messages of `step.proto`.
+//! Converts the messages of `step.proto`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -41,7 +41,7 @@ pub(crate) fn decode_series(series: Option<pb::Series>) -> Result<SeriesId> {
     required(series, "series").map(|pb::Series { clock, owner }| SeriesId { clock, owner })
 }
 
-/// Refuses a count that could not go on rising.
+/// Refuses a count that is so large that incrementing it could overflow.
 pub(crate) fn decode_count(count: u64) -> Result<u64> {
     if count < u64::MAX / 2 { Ok(count) } else { Err(malformed("a count is out of range")) }
 }
@@ -52,7 +52,9 @@ pub(crate) fn encode_history(history: Option<History>) -> Bytes {
 
 pub(crate) fn decode_history(json: &[u8]) -> Result<Option<History>> {
     let history: Option<History> = serde_json::from_slice(json).map_err(malformed)?;
-    history.iter().try_for_each(|history| decode_count(history.steps()).map(drop))?;
+    if let Some(history) = &history {
+        decode_count(history.steps())?;
+    }
     Ok(history)
 }
 
@@ -60,12 +62,13 @@ fn encode_range(Range { start, end }: Range<KeyId>) -> pb::KeyRange {
     pb::KeyRange { start, end }
 }
 
-fn check_ascending<'a>(ranges: impl Iterator<Item = &'a Range<KeyId>> + Clone) -> Result<()> {
+/// Checks that the ranges are not empty, are in ascending order, and do not overlap.
+fn check_ascending<'a>(mut ranges: impl Iterator<Item = &'a Range<KeyId>> + Clone) -> Result<()> {
     let bounds = ranges.clone().flat_map(|range| [range.start, range.end]);
-    match bounds.is_sorted() && !{ ranges }.any(Range::is_empty) {
-        true => Ok(()),
-        false => Err(malformed("ranges of keys are out of order")),
+    if !bounds.is_sorted() || ranges.any(Range::is_empty) {
+        return Err(malformed("ranges of keys are out of order"));
     }
+    Ok(())
 }
 
 pub(crate) fn encode_content(content: Content) -> pb::Content {
@@ -86,7 +89,8 @@ pub(crate) fn encode_content(content: Content) -> pb::Content {
 pub(crate) fn decode_content(content: pb::Content) -> Result<Content> {
     Ok(match required(content.kind, "content")? {
         content::Kind::Gradient(content::Gradient { form, weight, mass, magnitude, repeat }) => {
-            let (form, magnitude) = (decode_form(form)?, decode_magnitude(magnitude)?);
+            let form = decode_form(form)?;
+            let magnitude = decode_magnitude(magnitude)?;
             Content::Gradient { form, weight, mass, magnitude, is_repeat: repeat }
         }
         content::Kind::EditedSum(_) => Content::EditedSum,
@@ -118,7 +122,8 @@ fn decode_proposal(proposal: pb::Proposal, optimizers: &Optimizers) -> Result<Ar
     };
     let updates = updates.into_iter().map(decode).collect::<Result<Vec<_>>>()?;
     check_ascending(updates.iter().map(|each| &each.keys))?;
-    let (wish, next_number) = (decode_wish(wish)?, decode_count(next_number)?);
+    let wish = decode_wish(wish)?;
+    let next_number = decode_count(next_number)?;
     Ok(Arc::new(Proposal { wish, updates, next_number, keeps_sums, mark }))
 }
 
@@ -181,8 +186,8 @@ fn decode_parts(pb::Parts { sent, total, finished }: pb::Parts) -> Result<Parts>
 
 fn encode_intent(intent: Intent, optimizers: &mut Optimizers) -> pb::Intent {
     let Intent { proposal, since, has_withheld, digest, quorum } = intent;
-    let (proposal, (quorum, grace)) =
-        (Some(encode_proposal(&proposal, optimizers)), quorum.unwrap_or_default());
+    let proposal = Some(encode_proposal(&proposal, optimizers));
+    let (quorum, grace) = quorum.unwrap_or_default();
     pb::Intent { proposal, since, has_withheld, digest, quorum, grace_micros: micros(grace) }
 }
 
@@ -202,7 +207,8 @@ pub(crate) fn encode_request(
         StepRequest::Contribute(contribution) => {
             let Contribution { sequence, bucket, keys, priority, part, content, payload } =
                 *contribution;
-            let (bucket, content) = (encode_bucket(bucket, keys), Some(encode_content(content)));
+            let bucket = encode_bucket(bucket, keys);
+            let content = Some(encode_content(content));
             Kind::Contribute(pb::Contribution {
                 sequence,
                 bucket,
@@ -246,8 +252,8 @@ pub(crate) fn decode_request(
             payload,
             ..
         }) => {
-            let ((bucket, keys), content) =
-                (decode_bucket(bucket)?, decode_content(required(content, "content")?)?);
+            let (bucket, keys) = decode_bucket(bucket)?;
+            let content = decode_content(required(content, "content")?)?;
             let sequence = decode_count(sequence)?;
             StepRequest::Contribute(Box::new(Contribution {
                 sequence,
@@ -292,7 +298,8 @@ pub(crate) fn encode_reply(reply: StepReply, optimizers: &mut Optimizers) -> ste
         }),
         StepReply::Piece(piece) => {
             let Piece { ticket, bucket, keys, payload, history } = *piece;
-            let (bucket, history) = (encode_bucket(bucket, keys), encode_history(history));
+            let bucket = encode_bucket(bucket, keys);
+            let history = encode_history(history);
             Kind::Piece(step_reply::Piece { ticket, bucket, payload, history })
         }
         StepReply::HasParts(count) => Kind::HasParts(count),
@@ -314,7 +321,8 @@ pub(crate) fn decode_reply(kind: step_reply::Kind, optimizers: &Optimizers) -> R
             mark,
         },
         Kind::Piece(step_reply::Piece { ticket, bucket, payload, history }) => {
-            let ((bucket, keys), history) = (decode_bucket(bucket)?, decode_history(&history)?);
+            let (bucket, keys) = decode_bucket(bucket)?;
+            let history = decode_history(&history)?;
             StepReply::Piece(Box::new(Piece { ticket, bucket, keys, payload, history }))
         }
         Kind::HasParts(count) => StepReply::HasParts(count),

@@ -1,4 +1,4 @@
-//! The messages of `bucket.proto`.
+//! Converts the messages of `bucket.proto`.
 
 use std::sync::Arc;
 
@@ -11,12 +11,13 @@ use super::{Result, malformed, required};
 use crate::cluster::{self as pb, form, outcome, update};
 use crate::data::{BucketId, Commit, Form, KeyId, Outcome, Update};
 
-/// The settings that the updates of one message refer to.
+/// The optimizer settings of one message. Its updates refer to them by index, so that a series of
+/// updates with equal settings sends them only once.
 #[derive(Default)]
 pub(crate) struct Optimizers(Vec<Arc<Settings>>);
 
 impl Optimizers {
-    pub(crate) fn of(list: Vec<pb::Optimizer>) -> Result<Self> {
+    pub(crate) fn from_list(list: Vec<pb::Optimizer>) -> Result<Self> {
         list.into_iter().map(|each| each.try_into().map(Arc::new)).collect::<Result<_>>().map(Self)
     }
 
@@ -63,11 +64,16 @@ pub(crate) fn encode_codec(codec: Option<Codec>) -> i32 {
     codec.map_or(0, encode_some_codec)
 }
 
+/// Refuses codecs that keep a residual, which only pushes may use.
 pub(crate) fn decode_pull_codec(number: i32) -> Result<Option<Codec>> {
-    match (number != 0).then(|| decode_some_codec(number)).transpose()? {
-        Some(codec) if codec.has_residual() => Err(malformed(format_args!("a pull as {codec}"))),
-        codec => Ok(codec),
+    if number == 0 {
+        return Ok(None);
     }
+    let codec = decode_some_codec(number)?;
+    if codec.has_residual() {
+        return Err(malformed(format_args!("a pull as {codec}")));
+    }
+    Ok(Some(codec))
 }
 
 pub(crate) fn encode_form(form: Form) -> Option<pb::Form> {
@@ -91,16 +97,18 @@ pub(crate) fn encode_bucket(BucketId { key, index }: BucketId, keys: u32) -> Opt
     Some(pb::Bucket { key, index, more_keys: keys - 1 })
 }
 
-/// Also returns the number of its keys.
+/// Returns the bucket's id, and the number of its keys.
 pub(crate) fn decode_bucket(bucket: Option<pb::Bucket>) -> Result<(BucketId, u32)> {
     let pb::Bucket { key, index, more_keys } = required(bucket, "bucket")?;
     let is_run = index == 0 && (more_keys as usize) < MAX_BUCKET_KEYS;
-    match (more_keys == 0 || is_run) && key < KeyId::MAX - more_keys {
-        true => Ok((BucketId { key, index }, more_keys + 1)),
-        false => Err(malformed("no bucket has those keys")),
+    if (more_keys == 0 || is_run) && key < KeyId::MAX - more_keys {
+        Ok((BucketId { key, index }, more_keys + 1))
+    } else {
+        Err(malformed("no bucket has those keys"))
     }
 }
 
+/// Refuses negative numbers and NaN.
 pub(crate) fn decode_magnitude(magnitude: f64) -> Result<f64> {
     if magnitude >= 0.0 {
         Ok(magnitude)

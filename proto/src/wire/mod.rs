@@ -1,5 +1,5 @@
-//! What the conversions of all messages have in common. Whatever comes in is checked, and a malformed
-//! message is an `INVALID_ARGUMENT` that ends its stream.
+//! Helpers for the conversions of all messages. Everything that comes in is checked, and a
+//! malformed message ends its stream with `INVALID_ARGUMENT`.
 
 pub(crate) mod bucket;
 pub(crate) mod optimizer;
@@ -19,6 +19,7 @@ pub(crate) fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.ok_or_else(|| malformed(format_args!("{name} is missing")))
 }
 
+/// Converts a field that must be present. `name` is for the error.
 pub(crate) fn decode<W, T: TryFrom<W, Error = Status>>(field: Option<W>, name: &str) -> Result<T> {
     required(field, name)?.try_into()
 }
@@ -35,8 +36,8 @@ pub(crate) fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
-/// For the last arm of a match on an enum that users may not match exhaustively, and so neither may this
-/// crate. The value is one of our own, and never a peer's.
+/// Panics, in the wildcard arm of a match on a `#[non_exhaustive]` enum of another crate. A peer
+/// cannot cause this, because the value always comes from this process.
 pub(crate) fn unlisted(value: impl std::fmt::Debug) -> ! {
     unreachable!("{value:?} has no form on the wire")
 }

@@ -1,4 +1,4 @@
-//! The `Optimizer` message of `server.proto`.
+//! Converts the `Optimizer` message of `bucket.proto`.
 
 use gradmill_common::optim::{Convention, Rule, Settings};
 use tonic::Status;
@@ -15,7 +15,8 @@ enumeration!(
     [Torch = Torch, MxNet = Mxnet, Singa = Singa]
 );
 
-/// Each rule has the same name and fields on both sides.
+/// Defines `encode_rule` and `decode_rule`. Each rule has the same name and fields in our enum as
+/// on the wire.
 macro_rules! rules {
     ($($rule:ident { $($field:ident),* }),*) => {
         fn encode_rule(rule: Rule) -> wire::Rule {
@@ -46,8 +47,8 @@ impl From<Settings> for pb::Optimizer {
         let Settings {
             lr, weight_decay, l1, rescale_grad, clip_value, clip_norm, maximize, ..
         } = settings;
-        let (rule, convention) =
-            (Some(encode_rule(settings.rule)), encode_convention(settings.convention));
+        let rule = Some(encode_rule(settings.rule));
+        let convention = encode_convention(settings.convention);
         Self {
             rule,
             convention,

@@ -1,4 +1,4 @@
-//! `types.proto`.
+//! Converts the messages of `types.proto`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,13 @@ use tonic::Status;
 use super::{Result, decode, malformed, micros, required, unlisted};
 use crate::cluster::{self as pb, failure, key_spec};
 
-/// Defines `$encode` and `$decode` between an enum of ours and the numbers of a protobuf enum.
+/// Defines the functions `$encode` and `$decode`, which convert between an enum of ours and the
+/// numbers of a protobuf enum.
 macro_rules! enumeration {
-    ($encode:ident, $decode:ident, $ours:ident, $wire:path, [$($variant:ident = $number:ident),*]) => {
+    (
+        $encode:ident, $decode:ident, $ours:ident, $wire:path,
+        [$($variant:ident = $number:ident),*]
+    ) => {
         pub(crate) fn $encode(value: $ours) -> i32 {
             #[allow(unreachable_patterns)]
             match value {
@@ -26,7 +30,9 @@ macro_rules! enumeration {
 
         pub(crate) fn $decode(number: i32) -> $crate::wire::Result<$ours> {
             let known = [$($ours::$variant),*].into_iter().find(|&value| $encode(value) == number);
-            known.ok_or_else(|| $crate::wire::malformed(format_args!("{number} is no {}", stringify!($ours))))
+            known.ok_or_else(|| {
+                $crate::wire::malformed(format_args!("{number} is no {}", stringify!($ours)))
+            })
         }
     };
 }
@@ -100,7 +106,8 @@ fn encode_table(table: TableSpec) -> pb::Table {
         Expiry::Rounds(rounds) => pb::table::ExpireAfter::Rounds(rounds),
         Expiry::Time(time) => pb::table::ExpireAfter::Micros(micros(time)),
     });
-    let (init, storage) = (encode_init(init), storage.map(encode_dtype));
+    let init = encode_init(init);
+    let storage = storage.map(encode_dtype);
     pb::Table {
         init,
         scale,
@@ -131,7 +138,8 @@ fn decode_table(table: pb::Table) -> Result<TableSpec> {
         pb::table::ExpireAfter::Micros(micros) => Expiry::Time(Duration::from_micros(micros)),
     });
     let retention = Retention { admit_after, max_candidates, expire_after, max_rows };
-    let (init, storage) = (decode_init(init)?, storage.map(decode_dtype).transpose()?);
+    let init = decode_init(init)?;
+    let storage = storage.map(decode_dtype).transpose()?;
     Ok(TableSpec { init, scale, seed, storage, retention, reserves_row_state })
 }
 
