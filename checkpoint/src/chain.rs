@@ -1,4 +1,4 @@
-//! Deltas: when a save may be one, and how a chain of them reads as one checkpoint.
+//! Deltas: when a save may be a delta, and how a chain of deltas is read as one checkpoint.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,37 +12,41 @@ use gradmill_common::table::ids_in;
 use crate::manifest::Link;
 use crate::{Author, Folder, Id, Part};
 
-/// A save is a full one, whatever was asked for, once its chain has so many deltas, or once those are so many times
-/// as large as the full one that they follow.
+/// Once a chain has this many deltas, the next save is a full one, whatever was asked for.
 pub(crate) const MAX_DELTAS: usize = 128;
+
+/// The next save is also a full one once the deltas together are more than this many times as large
+/// as the full checkpoint that they follow.
 const MAX_GROWTH: u64 = 4;
 
-/// A job's latest checkpoint, with all that it needs.
+/// A job's latest checkpoint, with all the earlier checkpoints that it needs.
 #[derive(Debug, Clone, Default)]
 pub struct Chain {
-    /// The full checkpoint, and then its deltas. Before the first save there are none.
+    /// The full checkpoint, and then its deltas. Empty before the first save.
     pub(crate) links: Vec<Link>,
     full_bytes: u64,
     delta_bytes: u64,
 }
 
-/// What the newer checkpoints of a chain have said of one slice or partition.
+/// What the newer checkpoints of a chain have changed in one slice or partition. A chain is read
+/// from its newest checkpoint backwards, so these changes override what is read next.
 #[derive(Default)]
-pub(crate) struct Newer {
-    /// The optimizer and the count of rounds of the newest.
+pub(crate) struct NewerChanges {
+    /// The optimizer's history and the number of rounds, from the newest checkpoint.
     counts: Option<(Option<History>, u64)>,
-    /// The ids that they have written or removed, and those of the checkpoint that is being read.
+    /// The ids that the newer checkpoints have written or removed.
     superseded: HashSet<u64, foldhash::fast::RandomState>,
+    /// The ids that the checkpoint which is being read has written or removed.
     incoming: Vec<u64>,
-    /// By number, the sets of candidates that they have changed.
+    /// The sets of candidates that the newer checkpoints have changed, by number.
     candidates: BTreeMap<u32, Bytes>,
 }
 
-/// By key and slice.
-pub(crate) type AllNewer = BTreeMap<(Key, usize), Newer>;
+/// The newer changes of each key and slice.
+pub(crate) type ChangesBySlice = BTreeMap<(Key, usize), NewerChanges>;
 
 impl Chain {
-    /// Whether the next save may be a delta of this.
+    /// Whether the next save may be a delta of this chain.
     pub async fn may_grow(&self, folder: &Folder, author: Author) -> Result<bool> {
         let (Some(full), Some(latest)) = (self.links.first(), self.links.last()) else {
             return Ok(false);
@@ -50,35 +54,44 @@ impl Chain {
         if self.links.len() > MAX_DELTAS || self.delta_bytes > MAX_GROWTH * self.full_bytes {
             return Ok(false);
         }
-        // A script may prune by itself. The commit looks for the other links too, but training waits for this.
-        let (full, latest) = (full.manifest(author), latest.manifest(author));
+        // A script may have removed checkpoints by itself. Training waits for this check, so it
+        // covers only the two ends of the chain. The commit checks all links.
+        let full = full.manifest(author);
+        let latest = latest.manifest(author);
         let (full, latest) = try_join(folder.size(&full), folder.size(&latest)).await?;
         Ok(full.is_some() && latest.is_some())
     }
 
-    /// The checkpoint that the next delta follows.
+    /// Returns the id of the checkpoint that the next delta follows.
     pub fn latest(&self) -> Option<Id> {
         self.links.last().map(|link| link.id)
     }
 
+    /// Returns the chain with one more checkpoint, whose files have this many `bytes`.
     pub(crate) fn extended(mut self, link: Link, bytes: u64) -> Self {
-        *if self.links.is_empty() { &mut self.full_bytes } else { &mut self.delta_bytes } += bytes;
+        if self.links.is_empty() {
+            self.full_bytes += bytes;
+        } else {
+            self.delta_bytes += bytes;
+        }
         self.links.push(link);
         self
     }
 }
 
-impl Newer {
-    /// Takes from a part all that is out of date, and gives it what the newer ones have changed of the rest.
+impl NewerChanges {
+    /// Removes the rows that newer checkpoints have superseded from `part`, and gives it their
+    /// counts and candidates. If `part` is itself of a delta, this also records its changes.
     pub(crate) fn apply_to(&mut self, mut part: Part) -> Part {
-        (part.history, part.extras.rounds) =
-            *self.counts.get_or_insert((part.history, part.extras.rounds));
+        let (history, rounds) = *self.counts.get_or_insert((part.history, part.extras.rounds));
+        part.history = history;
+        part.extras.rounds = rounds;
         if !self.superseded.is_empty() {
             part.retain_rows(|id| !self.superseded.contains(&id));
         }
         let candidates = std::mem::take(&mut part.extras.candidates);
         let Some(delta) = &mut part.delta else {
-            part.extras.candidates = self.patch(candidates);
+            part.extras.candidates = self.patch_candidates(candidates);
             return part;
         };
         let mut removed = ids_in(&delta.removed);
@@ -95,12 +108,16 @@ impl Newer {
         part
     }
 
-    /// Call between two checkpoints. Within one, an id may be both removed and written anew.
-    pub(crate) fn end_link(&mut self) {
+    /// Makes the ids of the checkpoint that has just been read supersede those of older ones. This
+    /// must wait for the end of the checkpoint, within which an id may be both removed and written
+    /// anew.
+    pub(crate) fn finish_checkpoint(&mut self) {
         self.superseded.extend(self.incoming.drain(..));
     }
 
-    fn patch(&self, candidates: Bytes) -> Bytes {
+    /// Overwrites the sets that newer checkpoints have changed in a partition's full list of
+    /// candidates.
+    fn patch_candidates(&self, candidates: Bytes) -> Bytes {
         let mut all = Vec::from(candidates);
         for (&number, set) in &self.candidates {
             let start = number as usize * set.len();

@@ -1,4 +1,4 @@
-//! Reads a checkpoint that has its manifest, and checks all that it reads.
+//! Reads a committed checkpoint, and checks everything that it reads.
 
 use std::collections::BTreeSet;
 
@@ -7,51 +7,57 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use gradmill_common::key::{Key, KeySpec, MAX_COMMAND_BYTES};
 use gradmill_common::{Error, Result};
 
-use crate::chain::{AllNewer, Newer};
+use crate::chain::ChangesBySlice;
 use crate::folder::PARALLEL_REQUESTS;
 use crate::id::DraftId;
-use crate::listing::manifest_of;
+use crate::listing::manifest_path;
 use crate::manifest::{FileRecord, Link, Origin};
 use crate::parts::PartFile;
 use crate::{Folder, Id, Manifest, Name, NoteKind, Part, Progress, damaged};
 
 /// A checkpoint whose manifest has been read.
 #[derive(Debug)]
-#[allow(missing_docs)]
 pub struct Checkpoint {
     pub(crate) folder: Folder,
+    /// The name under which the checkpoint was found.
     pub name: Name,
+    /// What the checkpoint holds.
     pub manifest: Manifest,
-    /// It was copied, linked or renamed to where it is, rather than saved there.
+    /// Whether the checkpoint was copied, linked or renamed to where it is, rather than saved
+    /// there.
     pub is_copy: bool,
 }
 
 impl Checkpoint {
-    /// Differs from that of any other, even of the same name.
+    /// Returns the id of the save, which differs from that of any other, even under the same name.
     pub fn id(&self) -> Id {
         self.manifest.id
     }
 
-    /// Who has saved it here. `None` for a copy, and for format 1, so that no run owns those.
+    /// Returns who has saved the checkpoint here. It is `None` for a copy and for format 1, so that
+    /// no run owns those.
     pub(crate) fn origin(&self) -> Option<&Origin> {
         self.manifest.origin.as_ref().filter(|_| !self.is_copy)
     }
 
-    /// Whether it is a delta of the checkpoint with this id, or of one of its deltas.
+    /// Whether this is a delta whose chain includes the checkpoint with the id `base`.
     pub fn follows(&self, base: Id) -> bool {
         self.manifest.bases.iter().any(|each| each.id == base)
     }
 
-    /// Whether the two were saved by one job, or by jobs that have resumed from each other.
+    /// Whether the two checkpoints were saved by one job, or by jobs that have resumed from each
+    /// other.
     pub fn shares_run_with(&self, other: &Self) -> bool {
         let run = |checkpoint: &Self| checkpoint.origin().map(|origin| origin.author.run);
         run(self).is_some() && run(self) == run(other)
     }
 
-    /// Hands each part for which `wanted` gives a key to `take`, with the name of its file. It reads only those.
+    /// Reads the parts for which `wanted` returns a spec, and no others. It passes each part to
+    /// `take`, with the name of its file.
     ///
-    /// Of a delta, it reads the whole chain from the newest on, and leaves out what a newer checkpoint has
-    /// replaced. So each slice and each row comes once. With `after`, it stops before that base.
+    /// For a delta, this reads the whole chain from the newest checkpoint backwards, and leaves out
+    /// what a newer checkpoint has replaced. So `take` sees each slice and each row once. If
+    /// `after` is given, the read stops before that base.
     pub async fn read_parts<'a>(
         &self,
         after: Option<Id>,
@@ -62,40 +68,46 @@ impl Checkpoint {
         let mut chain = vec![(self.subfolder(), self.manifest.contents.files.clone())];
         let bases = self.manifest.bases.iter().rev().take_while(|base| Some(base.id) != after);
         let bases = Vec::from_iter(bases.map(|base| self.read_base(base)));
-        chain
-            .extend(stream::iter(bases).buffered(PARALLEL_REQUESTS).try_collect::<Vec<_>>().await?);
+        let bases: Vec<_> = stream::iter(bases).buffered(PARALLEL_REQUESTS).try_collect().await?;
+        chain.extend(bases);
         let sizes = chain.iter().flat_map(|(_, files)| files).map(|file| file.bytes);
-        progress.expect(sizes.fold(0, u64::saturating_add));
+        progress.add_to_total(sizes.fold(0, u64::saturating_add));
 
-        let (mut newer, mut whole) = (AllNewer::new(), BTreeSet::<(Key, usize)>::new());
+        let mut newer = ChangesBySlice::new();
+        // The slices and partitions that a newer checkpoint has in full. Older ones skip these.
+        let mut whole = BTreeSet::<(Key, usize)>::new();
         for (subfolder, files) in &chain {
-            let is_open =
+            let is_needed =
                 |key: &Key, slice| whole.is_empty() || !whole.contains(&(key.clone(), slice));
-            let wanted = |key: &Key, slice| wanted(key, slice).filter(|_| is_open(key, slice));
+            let wanted = |key: &Key, slice| wanted(key, slice).filter(|_| is_needed(key, slice));
             let reads =
                 Vec::from_iter(files.iter().map(|file| self.read_file(subfolder, file, &wanted)));
-            let (mut reads, mut found) =
-                (stream::iter(reads).buffered(PARALLEL_REQUESTS), Vec::new());
+            let mut reads = stream::iter(reads).buffered(PARALLEL_REQUESTS);
+            let mut found_whole = Vec::new();
             for record in files {
-                let file = self.folder.show(&format!("{subfolder}/{}", record.name));
+                let file = self.folder.full_path(&format!("{subfolder}/{}", record.name));
                 for mut part in reads.try_next().await?.unwrap_or_default() {
                     if !self.manifest.bases.is_empty() {
-                        let place = (part.key.clone(), part.slice);
-                        found.extend(part.delta.is_none().then(|| place.clone()));
-                        part = newer.entry(place).or_default().apply_to(part);
+                        let slice_id = (part.key.clone(), part.slice);
+                        if part.delta.is_none() {
+                            found_whole.push(slice_id.clone());
+                        }
+                        part = newer.entry(slice_id).or_default().apply_to(part);
                     }
                     take(part, &file)?;
                 }
                 progress.advance(record.bytes);
             }
             drop(reads);
-            whole.extend(found);
-            newer.values_mut().for_each(Newer::end_link);
+            whole.extend(found_whole);
+            for changes in newer.values_mut() {
+                changes.finish_checkpoint();
+            }
         }
         Ok(())
     }
 
-    /// The subfolder of a base, and its files.
+    /// Returns the subfolder of a base, and the records of its files.
     async fn read_base(&self, base: &Link) -> Result<(String, Vec<FileRecord>)> {
         let author = self.manifest.origin.as_ref().map(|origin| origin.author);
         let subfolder = format!("{}/{}", base.name, DraftId { author, save: base.id });
@@ -106,11 +118,12 @@ impl Checkpoint {
                 "checkpoint {} is a delta that needs {}, but {} is missing",
                 self.name,
                 base.name,
-                self.folder.show(&file)
+                self.folder.full_path(&file)
             ))),
         }
     }
 
+    /// Reads the wanted parts of one file.
     async fn read_file<'a>(
         &self,
         subfolder: &str,
@@ -119,7 +132,7 @@ impl Checkpoint {
     ) -> Result<Vec<Part>> {
         let path = format!("{subfolder}/{}", record.name);
         let header = self.read_checked(&path, record).await?;
-        let file = PartFile::decode(self.folder.show(&path), &header, record.bytes)?;
+        let file = PartFile::decode(self.folder.full_path(&path), &header, record.bytes)?;
         let parts = file.slices().enumerate();
         let parts = Vec::from_iter(
             parts.filter_map(|(number, (key, slice))| Some((number, wanted(key, slice)?))),
@@ -130,7 +143,8 @@ impl Checkpoint {
         parts.map(|((number, spec), tensors)| file.part(number, spec, tensors.clone())).collect()
     }
 
-    /// The step that the job had come to or, if it had no steps, the most rounds of any key.
+    /// Returns the step that the job had reached or, if it took no steps, the largest number of
+    /// rounds of any key.
     pub async fn step(&self) -> Result<u64> {
         let mut note = Vec::new();
         for piece in 0.. {
@@ -143,7 +157,8 @@ impl Checkpoint {
         Ok(step_of(rounds.iter().map(|(key, round)| (key, round))))
     }
 
-    /// A piece of a worker's note, or of the lowest rank's if it has none. Past the end it is empty.
+    /// Reads a piece of a worker's note. If that worker has no note of this kind, the lowest rank's
+    /// note is read instead, except for residuals. A piece past the end is empty.
     pub async fn read_note(&self, kind: NoteKind, rank: u32, piece: usize) -> Result<Bytes> {
         let by_rank = self.manifest.contents.notes.get(&kind);
         let pieces = by_rank.and_then(|notes| {
@@ -154,21 +169,22 @@ impl Checkpoint {
         };
         let path = format!("{}/{}", self.subfolder(), record.name);
         if record.checked_bytes != record.bytes || record.bytes > MAX_COMMAND_BYTES as u64 {
-            return Err(damaged(&self.folder.show(&path), "it is no piece of a note"));
+            return Err(damaged(&self.folder.full_path(&path), "it is no piece of a note"));
         }
         self.read_checked(&path, record).await
     }
 
-    /// The error for a slice that no file holds.
+    /// Returns the error for a slice that no file holds.
     pub fn lacks(&self, key: &Key, slice: usize) -> Error {
-        let manifest = self.folder.show(&manifest_of(&self.name));
+        let manifest = self.folder.full_path(&manifest_path(&self.name));
         damaged(&manifest, format_args!("none of its files has slice {slice} of key {key}"))
     }
 
-    /// The start of a file, as far as the manifest has its checksum.
+    /// Checks a file's size, and then reads and checks the start of the file, as far as the
+    /// manifest's checksum covers it.
     async fn read_checked(&self, path: &str, record: &FileRecord) -> Result<Bytes> {
-        let (file, FileRecord { bytes, checked_bytes, crc32, .. }) =
-            (self.folder.show(path), record);
+        let file = self.folder.full_path(path);
+        let FileRecord { bytes, checked_bytes, crc32, .. } = record;
         match self.folder.size(path).await? {
             None => return Err(Error::Checkpoint(format!("{file} is missing"))),
             Some(size) if size != *bytes => {
@@ -178,10 +194,10 @@ impl Checkpoint {
         }
         let start = 0..*checked_bytes.min(bytes);
         let start = self.folder.read_ranges(path, &[start]).await?.pop().unwrap_or_default();
-        match crc32fast::hash(&start) == *crc32 {
-            true => Ok(start),
-            false => Err(damaged(&file, "its checksum is wrong")),
+        if crc32fast::hash(&start) != *crc32 {
+            return Err(damaged(&file, "its checksum is wrong"));
         }
+        Ok(start)
     }
 
     fn subfolder(&self) -> String {
@@ -189,12 +205,13 @@ impl Checkpoint {
     }
 }
 
-/// Reads a note of [`NoteKind::Rounds`].
+/// Decodes a note of [`NoteKind::Rounds`].
 pub fn decode_rounds(note: &[u8]) -> Result<Vec<(Key, u64)>> {
     serde_json::from_slice(note).map_err(|error| damaged("the checkpoint's list of rounds", error))
 }
 
-/// The number by which users know the version that has these rounds.
+/// Returns the number by which users know the version that has these rounds. That is the largest
+/// count of any series' clock or, if no series has had a step, of any key.
 pub fn step_of<'a>(rounds: impl Iterator<Item = (&'a Key, &'a u64)>) -> u64 {
     let counts =
         rounds.filter(|(_, round)| **round > 0).map(|(key, &round)| (key.is_clock(), round));

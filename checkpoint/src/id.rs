@@ -5,14 +5,15 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// It is written as 16 hexadecimal digits, because many programs would round it as a JSON number.
+/// A random id. It is written as 16 hexadecimal digits, because many programs would round it if it
+/// were a JSON number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id(pub u64);
 
 /// Names the subfolder that holds the files of one `save`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct DraftId {
-    /// Format 1 does not record it.
+    /// `None` in format 1, which does not record the author.
     pub(crate) author: Option<Author>,
     pub(crate) save: Id,
 }
@@ -24,18 +25,21 @@ pub struct Author {
     pub(crate) job: Id,
 }
 
-/// The low bits of a draft's id, which are random.
+/// How many low bits of a draft's id are random. The bits above them have the job's epoch.
 const RANDOM_BITS: u32 = 40;
 
 impl Id {
-    /// A new one for a save. It starts with the job's epoch, which has moved on whenever the committer has changed.
+    /// Draws an id for a save. The id starts with the job's epoch, which rises whenever the
+    /// committer changes, so the saves of different committers can be ordered.
     pub fn of_draft(epoch: u64) -> Self {
-        Self(epoch << RANDOM_BITS | rand::random::<u64>() >> (u64::BITS - RANDOM_BITS))
+        let random = rand::random::<u64>() >> (u64::BITS - RANDOM_BITS);
+        Self(epoch << RANDOM_BITS | random)
     }
 }
 
 impl DraftId {
-    /// Whether the same job has begun it before `other`, as far as the committer of that can know.
+    /// Whether the same job has begun this draft before `other`, as far as the committer of `other`
+    /// can know. Any other draft of the same epoch counts as earlier.
     pub(crate) fn precedes(self, other: Self) -> bool {
         let job = |draft: Self| draft.author.map(|author| author.job);
         self != other
@@ -43,7 +47,7 @@ impl DraftId {
             && self.save.0 >> RANDOM_BITS <= other.save.0 >> RANDOM_BITS
     }
 
-    /// Returns `None` for a subfolder that gradmill has not made.
+    /// Parses the name of a subfolder. Returns `None` for a subfolder that gradmill has not made.
     pub(crate) fn of_subfolder(subfolder: &str) -> Option<Self> {
         let ids = subfolder.strip_prefix("data-")?.split('-').map(|id| id.parse().ok());
         let draft = match ids.collect::<Option<Vec<Id>>>()?[..] {

@@ -1,23 +1,28 @@
-//! Keeps a server that was frozen in mid-commit from changing the folder once the job has gone on without it.
+//! Keeps a server that was frozen in mid-commit from changing the folder after the job has gone on
+//! without it.
 //!
-//! Each save has a lease, which is a hidden subfolder. The manifests that it puts in place come out of that
-//! folder, and those that it prunes go into it, each by one rename. The next save removes the folder, and so a late
-//! rename fails. S3 has no rename: there a manifest is copied out of the lease, and the lease is checked before a
-//! delete.
+//! Each save has a lease, which is a hidden subfolder. The save puts its manifest in place by
+//! renaming it out of that subfolder, and prunes a manifest by renaming it into that subfolder. The
+//! next save removes the subfolder, so a late rename fails. S3 has no rename. There, a manifest is
+//! copied out of the lease, and the lease is checked before each delete.
 
 use bytes::Bytes;
 use gradmill_common::{Error, Result};
 
 use crate::folder::cannot;
 use crate::id::DraftId;
-use crate::listing::{HIDDEN, manifest_of};
+use crate::listing::{HIDDEN_FOLDER, manifest_path};
 use crate::{Checkpoint, Folder, Location, Name};
 
-/// It is written once, before anybody can ask for the commit. Writing any other file could bring the folder back.
+/// The file whose presence shows that a lease is valid. It is written only once, before any worker
+/// can ask for the commit. The subfolder alone would prove nothing, as writing any other file could
+/// recreate it.
 const TOKEN: &str = "token";
 
+/// The file in which a new manifest waits to be put in place.
 const STAGED: &str = "manifest.json";
 
+/// The right of one save to commit and to prune.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Lease<'a> {
     pub(crate) folder: &'a Folder,
@@ -25,9 +30,9 @@ pub(crate) struct Lease<'a> {
 }
 
 impl Folder {
-    /// The drafts that have a lease.
+    /// Returns the drafts that have a lease.
     pub(crate) async fn leases(&self) -> Result<Vec<DraftId>> {
-        let subfolders = self.subfolders(HIDDEN).await?;
+        let subfolders = self.subfolders(HIDDEN_FOLDER).await?;
         Ok(subfolders.iter().filter_map(|subfolder| DraftId::of_subfolder(subfolder)).collect())
     }
 }
@@ -37,25 +42,26 @@ impl Lease<'_> {
         self.folder.write(&self.path(TOKEN), Bytes::new()).await
     }
 
-    /// The token goes first. So a holder that stages a manifest after this has begun finds no token.
+    /// Ends the lease. The token is removed first, so a holder that stages a manifest after this
+    /// has begun finds no token.
     pub(crate) async fn revoke(self) -> Result<()> {
         self.folder.remove(&self.path(TOKEN)).await?;
-        self.folder.remove_all(HIDDEN, &self.draft.to_string()).await
+        self.folder.remove_all(HIDDEN_FOLDER, &self.draft.to_string()).await
     }
 
-    /// Makes `text` the manifest of this name.
+    /// Makes `text` the manifest of the checkpoint `name`, unless the lease was revoked.
     pub(crate) async fn commit(self, name: &Name, text: Bytes) -> Result<()> {
         self.folder.write(&self.path(STAGED), text).await?;
         self.check().await?;
-        self.folder.publish(&self.path(STAGED), &manifest_of(name)).await
+        self.folder.publish(&self.path(STAGED), &manifest_path(name)).await
     }
 
-    /// Removes the manifest of a checkpoint.
+    /// Removes the manifest of a checkpoint, unless the lease was revoked.
     pub(crate) async fn prune(self, checkpoint: &Checkpoint) -> Result<()> {
-        let file = manifest_of(&checkpoint.name);
+        let file = manifest_path(&checkpoint.name);
         if let Location::Local(root) = &self.folder.location {
             let moved = std::fs::rename(root.join(&file), root.join(self.path("pruned")));
-            return moved.map_err(|error| cannot("remove", self.folder.show(&file), error));
+            return moved.map_err(|error| cannot("remove", self.folder.full_path(&file), error));
         }
         self.check().await?;
         self.folder.remove(&file).await
@@ -67,7 +73,7 @@ impl Lease<'_> {
     }
 
     fn path(self, file: &str) -> String {
-        format!("{HIDDEN}/{}/{file}", self.draft)
+        format!("{HIDDEN_FOLDER}/{}/{file}", self.draft)
     }
 }
 
@@ -94,13 +100,14 @@ mod tests {
     async fn a_committer_that_wakes_after_the_next_save_changes_nothing() {
         let root = tempfile::tempdir().unwrap();
         let folder = Folder::for_writing(&Location::Local(root.path().into())).unwrap();
-        let (mut run, name) = (Run::new(Id(1)), Name::try_from("a".to_owned()).unwrap());
+        let mut run = Run::new(Id(1));
+        let name = Name::try_from("a".to_owned()).unwrap();
         save(&folder, &mut run, "a", 1).await;
         let first = folder.find(&name, |_| false).await.unwrap();
 
         let mut frozen_run = run.clone();
         let frozen = write(&folder, &run, "b", 1).await;
-        let lease = Lease { folder: &folder, draft: frozen.subfolder() };
+        let lease = Lease { folder: &folder, draft: frozen.draft_id() };
         let second = save(&folder, &mut run, "a", 2).await;
         let running = write(&folder, &run, "c", 2).await;
 

@@ -1,7 +1,7 @@
-//! Checkpoints as they lie in a folder or in S3. docs/checkpoints.md describes the format.
+//! Reads and writes checkpoints, in a folder or in S3. docs/checkpoints.md describes the format.
 //!
-//! Every later version must read what this one writes, so the types that are serialised here may
-//! gain fields only together with a new format.
+//! Every later release must read what this one writes, so the types that are serialised here may
+//! gain fields only together with a new format number.
 
 mod chain;
 mod committed;
@@ -34,7 +34,7 @@ pub use self::parts::{Delta, Extras, Part, in_safetensors};
 pub use self::progress::Progress;
 pub use self::run::Run;
 
-/// The error for a file that is not as it was written.
+/// Returns the error for a file that is not as it was written.
 pub fn damaged(file: &str, problem: impl std::fmt::Display) -> Error {
     Error::Checkpoint(format!("{file} is damaged: {problem}"))
 }

@@ -1,4 +1,4 @@
-//! Finds the checkpoints of a folder, and tells those that were saved there from copies.
+//! Finds the checkpoints of a folder, and tells those that were saved there apart from copies.
 
 use std::collections::BTreeSet;
 
@@ -10,36 +10,43 @@ use crate::folder::PARALLEL_REQUESTS;
 use crate::id::{DraftId, Id};
 use crate::{Checkpoint, Folder, Location, Manifest, Name};
 
-/// Has an empty file, named `PLACE-ID`, for each id that the folder has had. A manifest with another id was
-/// copied in from elsewhere. `PLACE` is a hash of where the folder was, so the files that come along with
-/// another folder's checkpoints count for nothing, unless they are all there is: then the folder has moved.
-pub(crate) const HIDDEN: &str = ".gradmill-folder";
+/// The subfolder with the folder's own ids, its beacon and its leases.
+///
+/// It has an empty file, named `PLACE-ID`, for each id that the folder has had. A manifest with any
+/// other id was copied in from elsewhere. `PLACE` is a hash of the folder's location at the time.
+/// So id files that were copied in along with another folder's checkpoints are ignored, unless
+/// there are no others, which means that the whole folder has moved.
+pub(crate) const HIDDEN_FOLDER: &str = ".gradmill-folder";
 
-/// The file there that has the id of the latest save. It spares a follower from listing the folder all the time.
+/// The file in [`HIDDEN_FOLDER`] that has the id of the latest save. A follower polls it, instead
+/// of listing the folder all the time.
 const BEACON: &str = "latest";
 
 /// The checkpoints of a folder.
 #[derive(Debug, Default)]
 pub struct Listing {
-    /// The copies, then those of format 1, and then the others. Each group is oldest first.
+    /// The readable checkpoints: first the copies, then those of format 1, and then the others.
+    /// Each group is oldest first.
     pub whole: Vec<Checkpoint>,
-    /// For each whose manifest cannot be read, why.
+    /// The error for each checkpoint whose manifest cannot be read.
     pub problems: Vec<Error>,
 }
 
-/// The files of one `save`.
+/// The subfolder with the files of one `save`.
 pub(crate) struct Subfolder {
     pub(crate) name: Name,
     pub(crate) draft: DraftId,
-    /// Whether any checkpoint needs it, as its own or as a base.
+    /// Whether any checkpoint needs these files, as its own or as those of a base.
     pub(crate) is_needed: bool,
 }
 
 impl Folder {
-    /// A folder with no manifest is no checkpoint, and is left out.
+    /// Lists the checkpoints. A subfolder with no manifest is not a checkpoint, and is left out.
     pub async fn list(&self) -> Result<Listing> {
-        let (ids, mut listing) = (&self.ids().await?.0, Listing::default());
-        let read = |name: Name| async move { (self.committed(name.clone(), ids).await, name) };
+        let ids = &self.ids().await?.0;
+        let mut listing = Listing::default();
+        let read =
+            |name: Name| async move { (self.read_checkpoint(name.clone(), ids).await, name) };
         let mut manifests = stream::iter(self.names().await?).map(read).buffered(PARALLEL_REQUESTS);
         while let Some((found, name)) = manifests.next().await {
             match found {
@@ -54,21 +61,23 @@ impl Folder {
         Ok(listing)
     }
 
-    /// The checkpoint of this name. "latest" is the last of those for which `is_own` holds or, if
-    /// there are none, the last that was saved in this folder.
+    /// Finds the checkpoint `name`. "latest" means the last checkpoint for which `is_own` holds or,
+    /// if there is none, the last that was saved in this folder.
     pub async fn find(
         &self,
         name: &Name,
         is_own: impl Fn(&Checkpoint) -> bool,
     ) -> Result<Checkpoint> {
         if !name.is_latest() {
-            let file = self.show(&manifest_of(name));
+            let file = self.full_path(&manifest_path(name));
             let missing =
                 || Error::NoCheckpoint(format!("there is no checkpoint {name}: {file} is missing"));
-            return self.committed(name.clone(), &self.ids().await?.0).await?.ok_or_else(missing);
+            let (ids, _) = self.ids().await?;
+            return self.read_checkpoint(name.clone(), &ids).await?.ok_or_else(missing);
         }
         let Listing { mut whole, problems } = self.list().await?;
-        // It might be the latest, and to go further back in silence would lose work.
+        // An unreadable checkpoint might be the latest, and silently going further back would lose
+        // work.
         if let Some(problem) = problems.first() {
             return Err(Error::Checkpoint(format!("{problem}. Remove it, or name a checkpoint")));
         }
@@ -83,7 +92,7 @@ impl Folder {
                     "no checkpoint has been saved in {folder}. One that was copied in, as {name} \
                      was, is never the latest; load it by its name"
                 );
-                // A script that finds no checkpoint usually starts from the beginning, in silence.
+                // A script that finds no checkpoint usually starts from the beginning, silently.
                 tracing::warn!("{reason}");
                 Err(Error::NoCheckpoint(reason))
             }
@@ -91,33 +100,38 @@ impl Folder {
         }
     }
 
-    /// Returns an id of the folder, and gives it one if it has none. Two jobs may do that at once.
+    /// Returns an id of the folder, and first gives the folder one if it has none. Two jobs may do
+    /// that at once, so a folder can have several ids.
     pub(crate) async fn claim_id(&self) -> Result<Id> {
-        let (mut ids, are_of_this_place) = self.ids().await?;
+        let (mut ids, are_from_here) = self.ids().await?;
         if ids.is_empty() {
             ids.push(Id(rand::random()));
         }
-        for id in ids.iter().filter(|_| !are_of_this_place) {
-            self.write(&format!("{HIDDEN}/{}-{id}", self.place()), Bytes::new()).await?;
+        if !are_from_here {
+            for id in &ids {
+                let file = format!("{HIDDEN_FOLDER}/{}-{id}", self.location_hash());
+                self.write(&file, Bytes::new()).await?;
+            }
         }
         Ok(ids[0])
     }
 
-    /// Bytes that change soon after each save, unless its server is killed just then.
+    /// Returns bytes that change soon after each save, unless the committer is killed just then.
     pub async fn beacon(&self) -> Result<Option<Bytes>> {
-        self.read(&format!("{HIDDEN}/{BEACON}")).await
+        self.read(&format!("{HIDDEN_FOLDER}/{BEACON}")).await
     }
 
     pub(crate) async fn set_beacon(&self, save: Id) -> Result<()> {
-        self.write(&format!("{HIDDEN}/{BEACON}"), save.to_string().into()).await
+        self.write(&format!("{HIDDEN_FOLDER}/{BEACON}"), save.to_string().into()).await
     }
 
-    /// The subfolders of all saves, but for those behind links.
+    /// Returns the subfolders of all saves, except for those behind symbolic links.
     pub(crate) async fn draft_subfolders(&self) -> Result<Vec<Subfolder>> {
         let mut names = self.names().await?;
         names.retain(|name| !self.is_link(name));
         let read = |name: Name| async move {
-            // In this order, so that a save which commits in between counts as committed.
+            // The drafts are listed before the manifest is read, so that a save which commits in
+            // between counts as committed.
             let drafts = self.drafts_of(&name).await.unwrap_or_default();
             let needed = self.needed_by(&name, &drafts).await;
             (name, drafts, needed)
@@ -135,8 +149,8 @@ impl Folder {
         Ok(subfolders)
     }
 
-    /// The subfolders that the checkpoint of this name needs. If its manifest cannot be read, it may be any of
-    /// these `drafts`.
+    /// Returns the subfolders that the checkpoint `name` needs. If its manifest cannot be read, it
+    /// may need any of these `drafts`, or their bases.
     async fn needed_by(&self, name: &Name, drafts: &[DraftId]) -> Vec<DraftId> {
         if let Ok(manifest) = self.manifest(name).await {
             return manifest.iter().flat_map(Manifest::drafts).collect();
@@ -150,15 +164,16 @@ impl Folder {
     }
 
     pub(crate) async fn manifest(&self, name: &Name) -> Result<Option<Manifest>> {
-        self.manifest_in(&manifest_of(name)).await
+        self.manifest_in(&manifest_path(name)).await
     }
 
     pub(crate) async fn manifest_in(&self, file: &str) -> Result<Option<Manifest>> {
         let bytes = self.read(file).await?;
-        bytes.map(|bytes| Manifest::decode(&self.show(file), &bytes)).transpose()
+        bytes.map(|bytes| Manifest::decode(&self.full_path(file), &bytes)).transpose()
     }
 
-    async fn committed(&self, name: Name, folder_ids: &[Id]) -> Result<Option<Checkpoint>> {
+    /// Reads the manifest of the checkpoint `name`. Returns `None` if there is none.
+    async fn read_checkpoint(&self, name: Name, folder_ids: &[Id]) -> Result<Option<Checkpoint>> {
         let Some(manifest) = self.manifest(&name).await? else { return Ok(None) };
         let has_moved = manifest
             .origin
@@ -168,21 +183,20 @@ impl Folder {
         Ok(Some(Checkpoint { folder: self.clone(), name, manifest, is_copy }))
     }
 
-    /// Also returns whether the folder got them where it is now.
+    /// Returns the folder's ids, and whether the folder got them at its present location.
     async fn ids(&self) -> Result<(Vec<Id>, bool)> {
         let parse = |file: &String| {
             let (place, id) = file.split_once('-')?;
-            Some((place.parse::<Id>().ok()? == self.place(), id.parse::<Id>().ok()?))
+            Some((place.parse::<Id>().ok()? == self.location_hash(), id.parse::<Id>().ok()?))
         };
-        let all = Vec::from_iter(self.files(HIDDEN).await?.iter().filter_map(parse));
+        let all = Vec::from_iter(self.files(HIDDEN_FOLDER).await?.iter().filter_map(parse));
         let has_own = all.iter().any(|&(is_here, _)| is_here);
-        Ok((
-            all.into_iter().filter(|&(is_here, _)| is_here || !has_own).map(|(_, id)| id).collect(),
-            has_own,
-        ))
+        let valid = all.into_iter().filter(|&(is_here, _)| is_here || !has_own);
+        Ok((valid.map(|(_, id)| id).collect(), has_own))
     }
 
-    fn place(&self) -> Id {
+    /// Returns the `PLACE` in the names of the folder's id files.
+    fn location_hash(&self) -> Id {
         let location = match &self.location {
             Location::Local(path) => Location::Local(path.canonicalize().unwrap_or(path.clone())),
             other => other.clone(),
@@ -199,13 +213,14 @@ impl Folder {
         Ok(subfolders.iter().filter_map(|subfolder| DraftId::of_subfolder(subfolder)).collect())
     }
 
-    /// Whether it is some other program's. A checkpoint of any format has the subfolder of a draft.
+    /// Whether the subfolder `name` belongs to some other program. A checkpoint of any format has
+    /// the subfolder of a draft in it.
     async fn is_foreign(&self, name: &Name) -> bool {
         name.to_string() == "lost+found"
             || self.drafts_of(name).await.is_ok_and(|drafts| drafts.is_empty())
     }
 }
 
-pub(crate) fn manifest_of(name: &Name) -> String {
+pub(crate) fn manifest_path(name: &Name) -> String {
     format!("{name}/manifest.json")
 }

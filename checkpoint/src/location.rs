@@ -1,4 +1,4 @@
-//! Where users ask for checkpoints to be.
+//! Where checkpoints are kept.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -7,14 +7,20 @@ use object_store::path::Path;
 
 /// The value of `GRADMILL_CHECKPOINT_DIR`.
 #[derive(Debug, Clone)]
-#[allow(missing_docs)]
 pub enum Location {
+    /// A folder in the file system.
     Local(PathBuf),
-    S3 { bucket: String, prefix: Path },
+    /// A prefix in an S3 bucket.
+    S3 {
+        /// The bucket's name.
+        bucket: String,
+        /// The prefix of all files, which may be empty.
+        prefix: Path,
+    },
 }
 
 impl Location {
-    /// The error says what was expected.
+    /// Parses a path or an `s3://` URL. The error says what was expected.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         const EXPECTED: &str = "a folder, or a URL such as s3://bucket/prefix";
         let Some((scheme, rest)) = text.split_once("://") else {

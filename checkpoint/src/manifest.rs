@@ -1,4 +1,5 @@
-//! The file that lists all others, and whose arrival commits a checkpoint.
+//! The manifest, which lists all other files of a checkpoint. Putting it in place commits the
+//! checkpoint.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,18 +15,19 @@ use crate::chain::MAX_DELTAS;
 use crate::id::{Author, DraftId, Id};
 use crate::{Name, damaged};
 
-/// The version that is written. A later one must go on reading all earlier ones.
+/// The format that this release writes. Later releases must go on reading all earlier formats.
 const FORMAT: u64 = 3;
 
-/// That is room for a million keys with names of 150 bytes.
+/// The limit on a manifest's size, which is room for a million keys with names of 150 bytes.
 pub(crate) const MAX_BYTES: u64 = 256 << 20;
 
 const PARTITION_HASH: &str = "splitmix64";
 
+/// The outer object of a manifest's file.
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     format: u64,
-    /// Of the text of `checkpoint`.
+    /// The checksum of the text of `checkpoint`.
     crc32: u32,
     #[serde(borrow)]
     checkpoint: &'a RawValue,
@@ -36,27 +38,30 @@ struct Envelope<'a> {
 pub struct Manifest {
     /// Orders the checkpoints of a folder, whatever the clocks say.
     pub sequence: u64,
-    /// Since the start of 1970, in UTC.
+    /// When the checkpoint was saved, in seconds since the start of 1970, in UTC.
     pub saved_at_seconds: u64,
-    /// Each `save` draws its own.
+    /// The random id that each `save` draws.
     pub(crate) id: Id,
-    /// Format 1 does not record it.
+    /// `None` in format 1, which does not record the origin.
     pub(crate) origin: Option<Origin>,
     pub(crate) slice_bytes: usize,
     pub(crate) partitions: usize,
     pub(crate) partition_hash: String,
-    /// For a delta: the full checkpoint, and then the deltas before this one. They have the same author.
+    /// For a delta, the full checkpoint and then the deltas before this one. They all have the same
+    /// author as this checkpoint.
     #[serde(default)]
     pub bases: Vec<Link>,
-    /// Those of all servers.
+    /// What all servers have written.
     pub contents: Contents,
 }
 
-/// One checkpoint of a chain. Its files stay under its name even once that is pruned or given to another.
+/// One checkpoint of a chain. Its files stay under its name even after that name is pruned or given
+/// to another checkpoint.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Link {
+    /// The name under which it was saved.
     pub name: Name,
+    /// The id of its save.
     pub id: Id,
 }
 
@@ -67,17 +72,17 @@ pub(crate) struct Origin {
     pub(crate) name: Name,
     #[serde(flatten)]
     pub(crate) author: Author,
-    /// Those of the author's [`Run`](crate::Run).
+    /// The ancestors in the author's [`Run`](crate::Run).
     pub(crate) ancestors: BTreeMap<Id, u64>,
 }
 
 /// What some servers have written.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Contents {
-    /// In order, each once.
+    /// The keys, sorted and without repeats.
     pub keys: Vec<SavedKey>,
     pub(crate) files: Vec<FileRecord>,
-    /// For each kind and rank, its pieces in order.
+    /// The pieces of each note, in order, by kind and rank.
     pub(crate) notes: BTreeMap<NoteKind, BTreeMap<u32, Vec<FileRecord>>>,
 }
 
@@ -89,36 +94,44 @@ pub enum NoteKind {
     Rounds,
     /// The user's own bytes.
     Extra,
-    /// Those of a framework's wrapper. Unless workers differ in them, only the lowest rank has any.
+    /// The state of a framework's wrapper. Only the lowest rank has one, unless the workers' states
+    /// differ.
     Attachment,
-    /// What the worker's compressed pushes have left out. No other rank gets them.
+    /// What the worker's compressed pushes have left out. No other rank ever loads these.
     Residuals,
 }
 
+/// What a manifest records of one file.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct FileRecord {
     pub(crate) name: String,
     pub(crate) bytes: u64,
-    /// How much of its start `crc32` covers. A safetensors header has the checksums of the rest.
+    /// How many bytes at the start of the file `crc32` covers. A safetensors header has the
+    /// checksums of the rest.
     pub(crate) checked_bytes: u64,
     pub(crate) crc32: u32,
 }
 
-/// What must be the same for a key to be loaded. Mode and reduction need not be.
+/// What a checkpoint records of a key. The type, shape and table must be the same for the key to be
+/// loaded. Its mode and reduction need not be, and are not recorded.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct SavedKey {
+    /// The key's name or number.
     pub key: Key,
+    /// The type of its elements.
     pub dtype: DType,
+    /// The shape of the tensor or, for a table, of one row.
     pub shape: Vec<usize>,
+    /// For a table, how its rows start.
     pub table: Option<TableSpec>,
-    /// The 16-bit type in which a table was stored, which its initial rows are rounded to. A load may have another.
+    /// The 16-bit type in which a table was stored, and to which its initial rows are rounded. The
+    /// job that loads the table may use another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storage: Option<DType>,
 }
 
 impl SavedKey {
-    /// That of a key of a job.
+    /// Returns the record for a key of a job.
     pub fn of(KeySpec { key, layout, table, .. }: &KeySpec) -> Self {
         Self {
             key: key.clone(),
@@ -129,12 +142,12 @@ impl SavedKey {
         }
     }
 
-    /// Whether it can be loaded into the `other`.
+    /// Whether this key can be loaded into `other`.
     pub fn suits(&self, other: &Self) -> bool {
         (self.dtype, &self.shape, self.table) == (other.dtype, &other.shape, other.table)
     }
 
-    /// Fails if no such key could exist.
+    /// Returns a spec for this key. Fails if no such key could exist.
     pub fn spec(&self) -> Result<KeySpec> {
         let layout = Layout::new(&self.shape, self.dtype)?;
         let table = self.table.map(|table| TableSpec { storage: self.storage, ..table });
@@ -145,18 +158,20 @@ impl SavedKey {
 
 impl fmt::Display for SavedKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.table.iter().try_for_each(|table| write!(f, "{table} of rows of "))?;
+        if let Some(table) = &self.table {
+            write!(f, "{table} of rows of ")?;
+        }
         write!(f, "{} of shape {:?}", self.dtype, self.shape)
     }
 }
 
 impl Contents {
-    /// The record of a key, if it is there.
+    /// Returns the record of `key`, if there is one.
     pub fn key(&self, key: &Key) -> Option<&SavedKey> {
         self.keys.binary_search_by(|each| each.key.cmp(key)).ok().map(|index| &self.keys[index])
     }
 
-    /// The size of all its files.
+    /// Returns the total size of all files.
     pub fn bytes(&self) -> u64 {
         self.records().fold(0, |total, file| total.saturating_add(file.bytes))
     }
@@ -175,7 +190,7 @@ impl Contents {
 }
 
 impl Link {
-    /// The copy of its manifest that lies with its files.
+    /// Returns the path of the copy of this checkpoint's manifest that lies with its files.
     pub(crate) fn manifest(&self, author: Author) -> String {
         format!("{}/{}/manifest.json", self.name, DraftId { author: Some(author), save: self.id })
     }
@@ -202,12 +217,12 @@ impl Manifest {
         }
     }
 
-    /// The subfolder that holds its files.
+    /// Returns the subfolder that holds this checkpoint's files.
     pub(crate) fn draft(&self) -> DraftId {
         DraftId { author: self.origin.as_ref().map(|origin| origin.author), save: self.id }
     }
 
-    /// The same for its bases and itself.
+    /// Returns the subfolders of this checkpoint's bases, and then its own.
     pub(crate) fn drafts(&self) -> impl Iterator<Item = DraftId> {
         let ids = self.bases.iter().map(|base| base.id).chain([self.id]);
         ids.map(|save| DraftId { save, ..self.draft() })
@@ -228,7 +243,8 @@ impl Manifest {
         let Version { format } = serde_json::from_slice(bytes).map_err(unreadable)?;
         if !(1..=FORMAT).contains(&format) {
             return Err(Error::Checkpoint(format!(
-                "{file} has format {format}, but this gradmill reads formats 1 to {FORMAT}; upgrade it"
+                "{file} has format {format}, but this gradmill reads formats 1 to {FORMAT}; \
+                 upgrade it"
             )));
         }
         let Envelope { crc32, checkpoint, .. } =
@@ -237,11 +253,12 @@ impl Manifest {
             return Err(damaged(file, "its checksum is wrong"));
         }
         let manifest: Self = serde_json::from_str(checkpoint.get()).map_err(unreadable)?;
-        let cuts = (manifest.slice_bytes, manifest.partitions, &*manifest.partition_hash);
-        if cuts != (SLICE_BYTES, PARTITIONS, PARTITION_HASH) {
+        let division = (manifest.slice_bytes, manifest.partitions, &*manifest.partition_hash);
+        if division != (SLICE_BYTES, PARTITIONS, PARTITION_HASH) {
             return Err(damaged(file, "its slices or partitions are not those of its format"));
         }
-        if manifest.bases.len() > MAX_DELTAS * usize::from(manifest.origin.is_some()) {
+        let max_bases = if manifest.origin.is_some() { MAX_DELTAS } else { 0 };
+        if manifest.bases.len() > max_bases {
             return Err(damaged(file, "it has more bases than a checkpoint can"));
         }
         Ok(manifest)

@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 const MAX_BYTES: usize = 200;
 const PUNCTUATION: &str = "._-=+,:@ ";
 
-/// One component of a path, so that it cannot leave the checkpoint folder.
+/// The name of a checkpoint. It is a single component of a path, so it cannot lead out of the
+/// checkpoint folder.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);
 
 impl Name {
-    /// Whether it stands for whichever was saved last.
+    /// Whether this is "latest", which stands for the checkpoint that was saved last.
     pub fn is_latest(&self) -> bool {
         self.0 == "latest"
     }

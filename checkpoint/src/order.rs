@@ -1,5 +1,4 @@
-//! What workers order of the servers in a `load`, as the body of a command.
-#![allow(missing_docs, reason = "the comment of each order explains its fields")]
+//! The orders that workers give to the servers during a `load`. Each is the body of a command.
 
 use std::ops::Range;
 
@@ -11,27 +10,49 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Id, Name, NoteKind};
 
-/// The committer gets all that is not said to be for every shard.
+/// One order. It goes only to the committer, unless it is said to be for every shard.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// For every shard: read and check its slices of these keys, or of all, and change nothing. Unless it
-    /// `is_strict`, it passes over those that the checkpoint lacks. The reply is [`Staged`].
-    Stage { name: Name, keys: Option<Vec<KeyId>>, is_strict: bool },
-    /// Find a checkpoint, only for the sender to read its notes. The reply is [`Staged`].
-    Consult { name: Name },
-    /// Reply with a piece of the sender's note in what is staged, or else in what it has consulted.
-    ReadNote { kind: NoteKind, piece: usize, is_staged: bool },
+    /// For every shard: read and check the shard's slices of a checkpoint, but change nothing yet.
+    /// The reply is [`Staged`].
+    Stage {
+        /// The checkpoint to read.
+        name: Name,
+        /// The keys to read, or `None` for all.
+        keys: Option<Vec<KeyId>>,
+        /// Whether a key that the checkpoint lacks is an error. If not, the key is skipped.
+        is_strict: bool,
+        /// Keys that the checkpoint may lack even if `is_strict` is set.
+        optional: Vec<KeyId>,
+    },
+    /// Find a checkpoint, only so that the sender can read its notes. The reply is [`Staged`].
+    Consult {
+        /// The checkpoint to find.
+        name: Name,
+    },
+    /// Reply with a piece of the sender's note.
+    ReadNote {
+        /// Which of the sender's notes to read.
+        kind: NoteKind,
+        /// The index of the piece.
+        piece: usize,
+        /// Whether to read from the staged checkpoint, rather than the one that the sender has
+        /// consulted.
+        is_staged: bool,
+    },
     /// For every shard: put what is staged in place.
     Install,
-    /// For every shard: drop it.
+    /// For every shard: drop what is staged.
     Unstage,
 }
 
 /// What a shard has found, or why there is no checkpoint of that name.
 pub type Staged = Result<Found, String>;
 
+/// The checkpoint that a shard has found.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Found {
+    /// The checkpoint's id.
     pub id: Id,
     /// The optimizer state that was read for the keys whose first slice is in this shard. Keys
     /// with consecutive ids and the same kind of state share an entry.
@@ -39,20 +60,24 @@ pub struct Found {
 }
 
 impl Found {
-    /// Keeps the reply within the limit of a command. The list only serves a warning.
+    /// The limit on the length of `states`, which keeps the reply within the limit of a command.
+    /// The list may be cut short, because it is used only for a warning.
     pub const MAX_STATES: usize = 10_000;
 }
 
 impl Order {
+    /// Encodes this order as the body of a command.
     pub fn encode(&self) -> Result<Bytes> {
         Ok(serde_json::to_vec(self).map_err(garbled)?.into())
     }
 
+    /// Decodes the body of a command.
     pub fn decode(body: &[u8]) -> Result<Self> {
         serde_json::from_slice(body).map_err(garbled)
     }
 }
 
+/// Returns the error for an order or a reply that cannot be encoded or decoded.
 pub fn garbled(error: serde_json::Error) -> Error {
     Error::Protocol(format!("a message about a checkpoint is garbled: {error}"))
 }

@@ -18,51 +18,58 @@ use serde::{Deserialize, Serialize};
 
 use crate::damaged;
 
-/// The entry of a header's metadata that lists its parts.
+/// The key, in a header's metadata, of the list of the file's parts.
 const LABELS: &str = "parts";
 
 /// A slice of an ordinary key, or some rows of a partition of a table.
 #[derive(Debug, Clone)]
 pub struct Part {
-    /// Its key.
+    /// The key that the part belongs to.
     pub key: Key,
     /// The number of the slice or partition.
     pub slice: usize,
-    /// `None` before the first step of an optimizer.
+    /// The history of the optimizer's state, or `None` before the optimizer's first step.
     pub history: Option<History>,
     /// The wide type of the key.
     pub dtype: DType,
-    /// Rows, of which a slice has one; the weights and each tensor of state; elements.
+    /// The number of rows, which is 1 for a slice; the number of tensors in each row, which are the
+    /// weights and then each tensor of state; and the number of elements in each tensor.
     pub shape: [usize; 3],
-    /// In that shape.
+    /// The weights and state, laid out as `shape` says.
     pub values: Bytes,
-    /// Of a table's rows. A slice has none.
+    /// The ids of a table's rows. Empty for a slice.
     pub ids: Bytes,
     /// What else a table keeps.
     pub extras: Extras,
-    /// With this, the partition has the rows of the checkpoint's base too, but for those that are here or removed.
+    /// Present if the part is a delta. The partition then also has the rows of the checkpoint's
+    /// base, except for those that this checkpoint has written or removed.
     pub delta: Option<Delta>,
 }
 
-/// What a part of a delta has besides the rows that were written. One part of a partition has it all.
+/// What a delta records of a partition besides the rows that were written. If the partition has
+/// several parts, one of them has all of this.
 #[derive(Debug, Clone, Default)]
 pub struct Delta {
-    /// The ids whose rows have gone since the base. One of them may have got a new row.
+    /// The ids whose rows were removed since the base. Such an id may also have got a new row
+    /// since.
     pub removed: Bytes,
-    /// The part's `candidates` are only some sets of the partition's. These are their numbers, as u32.
+    /// The numbers, as u32, of the sets of candidates that have changed. The part's `candidates`
+    /// has only these sets.
     pub candidate_sets: Bytes,
 }
 
-/// What a table has beside its weights and their tensors of state. Each list is empty if it has none.
+/// What a table keeps besides its weights and their tensors of state. A list is empty if the table
+/// does not use it.
 #[derive(Debug, Clone, Default)]
 pub struct Extras {
-    /// How many rounds it has applied.
+    /// How many rounds the table has applied.
     pub rounds: u64,
-    /// For each row, the one number of a row-wise optimizer, in the part's type.
+    /// For each row, the single number that a row-wise optimizer keeps, in the part's type.
     pub row_state: Bytes,
-    /// For each row, a u64 that says when it was last written.
+    /// For each row, a u64 that says when the row was last written.
     pub stamps: Bytes,
-    /// The partition's candidates for admission, as u32. One of its parts has them all.
+    /// The partition's candidates for admission, as u32. If the partition has several parts, one of
+    /// them has all candidates.
     pub candidates: Bytes,
 }
 
@@ -70,10 +77,10 @@ pub struct Extras {
 const TENSORS: [&str; 7] =
     ["values", "ids", "row_state", "stamps", "candidates", "removed", "candidate_sets"];
 
-/// Every part has the first so many.
+/// How many of the first [`TENSORS`] every part has. The others are left out when they are empty.
 const REQUIRED_TENSORS: usize = 2;
 
-/// What a header says of part `N`, besides its tensors, such as `N.values`.
+/// What a file's header says about part `N`, apart from its tensors such as `N.values`.
 #[derive(Debug, Serialize, Deserialize)]
 struct Label {
     key: Key,
@@ -83,11 +90,11 @@ struct Label {
     rounds: u64,
     #[serde(default)]
     delta: bool,
-    /// Of its tensors, one after the other.
+    /// The checksum of the part's tensors, one after the other.
     crc32: u32,
 }
 
-/// The header of a file.
+/// The decoded header of a file of parts.
 #[derive(Debug)]
 pub(crate) struct PartFile {
     name: String,
@@ -96,7 +103,7 @@ pub(crate) struct PartFile {
     labels: Vec<Label>,
 }
 
-/// The name of a type in a safetensors file.
+/// Returns the safetensors type that corresponds to `dtype`.
 pub fn in_safetensors(dtype: DType) -> Dtype {
     match dtype {
         DType::F64 => Dtype::F64,
@@ -109,28 +116,27 @@ pub fn in_safetensors(dtype: DType) -> Dtype {
 }
 
 impl Part {
-    /// Its size in a file, roughly.
+    /// Returns roughly how many bytes this part takes in a file.
     pub fn bytes(&self) -> usize {
         const LABEL_BYTES: usize = 300;
-        self.stored_tensors().map(|tensor| tensor.len()).iter().sum::<usize>()
-            + LABEL_BYTES
-            + self.key.to_string().len()
+        let tensor_bytes: usize = self.stored_tensors().iter().map(Bytes::len).sum();
+        tensor_bytes + LABEL_BYTES + self.key.to_string().len()
     }
 
-    /// Its values, its ids, and the lists of its extras.
+    /// Returns the values, the ids, and the lists of the extras.
     pub fn tensors(&self) -> [&Bytes; 5] {
         let Extras { row_state, stamps, candidates, .. } = &self.extras;
         [&self.values, &self.ids, row_state, stamps, candidates]
     }
 
-    /// Those, and then the lists of its delta.
+    /// Returns the [`tensors`](Self::tensors), followed by the lists of the delta.
     fn stored_tensors(&self) -> [Bytes; 7] {
         let [values, ids, row_state, stamps, candidates] = self.tensors().map(Bytes::clone);
         let Delta { removed, candidate_sets } = self.delta.clone().unwrap_or_default();
         [values, ids, row_state, stamps, candidates, removed, candidate_sets]
     }
 
-    /// Drops the rows of a table whose ids are not `kept`.
+    /// Drops the rows of a table for whose ids `kept` returns false.
     pub(crate) fn retain_rows(&mut self, kept: impl Fn(u64) -> bool) {
         let are_kept = Vec::from_iter(records(&self.ids, 0).map(|(id, _)| kept(id)));
         let count = are_kept.iter().filter(|&&is_kept| is_kept).count();
@@ -139,22 +145,24 @@ impl Part {
         }
         let Extras { row_state, stamps, .. } = &mut self.extras;
         for list in [&mut self.values, &mut self.ids, row_state, stamps] {
-            let (size, mut rest) = (list.len() / are_kept.len(), Vec::with_capacity(list.len()));
-            for (row, _) in list.chunks(size.max(1)).zip(&are_kept).filter(|(_, is_kept)| **is_kept)
-            {
-                rest.extend_from_slice(row);
+            let row_bytes = list.len() / are_kept.len();
+            let mut kept_rows = Vec::with_capacity(list.len());
+            for (row, &is_kept) in list.chunks(row_bytes.max(1)).zip(&are_kept) {
+                if is_kept {
+                    kept_rows.extend_from_slice(row);
+                }
             }
-            *list = rest.into();
+            *list = kept_rows.into();
         }
         self.shape[0] = count;
     }
 
-    /// The size of a row's or a slice's weights, and so of each of its tensors of state.
+    /// Returns the size of the weights of one row or slice. Each tensor of state has the same size.
     pub fn weight_bytes(&self) -> usize {
         self.shape[2] * self.dtype.size()
     }
 
-    /// Its weights without their state, rounded to the type of its key.
+    /// Returns the weights without their state, rounded to `dtype`, the key's own type.
     pub fn weights(&self, dtype: DType) -> Result<Bytes> {
         let size = self.weight_bytes();
         let wide = match self.shape {
@@ -170,7 +178,7 @@ impl Part {
         wide.cast(dtype)?.snapshot()?.lend(Context::Cpu)
     }
 
-    /// A table's ids, each with its weights and state.
+    /// Returns a table's ids, each with the weights and state of its row.
     pub fn rows(&self) -> impl Iterator<Item = (u64, &[u8])> {
         let rows = self.values.chunks((self.shape[1] * self.weight_bytes()).max(1));
         records(&self.ids, 0).map(|(id, _)| id).zip(rows)
@@ -178,29 +186,33 @@ impl Part {
 
     fn checksum(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
-        self.stored_tensors().iter().for_each(|tensor| hasher.update(tensor));
+        for tensor in self.stored_tensors() {
+            hasher.update(&tensor);
+        }
         hasher.finalize()
     }
 
-    /// Whether it can be a part of this key.
+    /// Whether this can be a part of the key that `spec` describes.
     pub fn fits(&self, spec: &KeySpec) -> bool {
+        let is_valid_delta =
+            |delta: &Delta| spec.is_table() && delta.removed.len().is_multiple_of(ID_BYTES);
         self.has_shape_of(spec)
-            && (self.delta.as_ref())
-                .is_none_or(|delta| spec.is_table() && delta.removed.len().is_multiple_of(ID_BYTES))
+            && self.delta.as_ref().is_none_or(is_valid_delta)
             && (!spec.is_table() || self.rows().all(|(id, _)| partition_of(id) == self.slice))
     }
 
-    /// As [`fits`](Self::fits), but its rows may be of any partition.
+    /// Like [`fits`](Self::fits), but ignores the delta, and allows rows of any partition.
     pub fn has_shape_of(&self, spec: &KeySpec) -> bool {
-        let ([rows, tensors, elements], size) = (self.shape, spec.layout.dtype().size());
-        let has_its_shape = || match spec.is_table() {
-            true => {
+        let [rows, tensors, elements] = self.shape;
+        let size = spec.layout.dtype().size();
+        let has_its_shape = || {
+            if spec.is_table() {
                 elements == spec.layout.elements()
                     && rows.checked_mul(ID_BYTES) == Some(self.ids.len())
-            }
-            false => {
-                (rows, elements, self.ids.len())
-                    == (1, spec.slice_bytes(self.slice).len() / size, 0)
+            } else {
+                rows == 1
+                    && elements == spec.slice_bytes(self.slice).len() / size
+                    && self.ids.is_empty()
             }
         };
         let Extras { rounds, row_state, stamps, .. } = &self.extras;
@@ -216,9 +228,10 @@ impl Part {
     }
 }
 
-/// Returns the pieces of a file: its header, and then the tensors themselves, which it does not copy.
+/// Returns the pieces of a file: the header, and then the parts' tensors, which are not copied.
 pub(crate) fn encode(parts: &[Part]) -> Result<Vec<Bytes>, SafeTensorError> {
-    let (mut tensors, mut labels) = (Vec::new(), Vec::new());
+    let mut tensors = Vec::new();
+    let mut labels = Vec::new();
     for (number, part) in parts.iter().enumerate() {
         let dtype = in_safetensors(part.dtype);
         let types = [dtype, Dtype::U64, dtype, Dtype::U64, Dtype::U32, Dtype::U64, Dtype::U32];
@@ -230,12 +243,17 @@ pub(crate) fn encode(parts: &[Part]) -> Result<Vec<Bytes>, SafeTensorError> {
             }
         }
         let Part { slice, history: optimizer, extras: Extras { rounds, .. }, .. } = *part;
-        let (key, delta, crc32) = (part.key.clone(), part.delta.is_some(), part.checksum());
+        let key = part.key.clone();
+        let delta = part.delta.is_some();
+        let crc32 = part.checksum();
         labels.push(Label { key, slice, optimizer, rounds, delta, crc32 });
     }
     // With the widest types first, every tensor is aligned.
     tensors.sort_by_key(|(_, dtype, ..)| Reverse(dtype.bitsize()));
-    let (mut infos, mut pieces, mut end) = (Vec::new(), vec![Bytes::new()], 0);
+    let mut infos = Vec::new();
+    // The first piece is a placeholder for the header.
+    let mut pieces = vec![Bytes::new()];
+    let mut end = 0;
     for (name, dtype, shape, bytes) in tensors {
         infos.push((name, TensorInfo { dtype, shape, data_offsets: (end, end + bytes.len()) }));
         end += bytes.len();
@@ -262,12 +280,13 @@ impl PartFile {
         Ok(Self { name, header_bytes, tensors, labels })
     }
 
-    /// The key and slice of each of its parts.
+    /// Returns the key and slice of each part in the file.
     pub(crate) fn slices(&self) -> impl Iterator<Item = (&Key, usize)> {
         self.labels.iter().map(|label| (&label.key, label.slice))
     }
 
-    /// Where the tensors of a part lie. One that it lacks is empty, and the checksum tells if that is right.
+    /// Returns where the tensors of a part lie in the file. A tensor that the file lacks gets an
+    /// empty range, and the part's checksum later shows whether that was right.
     pub(crate) fn ranges(&self, number: usize) -> [Range<u64>; 7] {
         TENSORS.map(|kind| {
             let (start, end) = self.tensor(number, kind).map_or((0, 0), |info| info.data_offsets);
@@ -275,17 +294,28 @@ impl PartFile {
         })
     }
 
-    /// Checks what was read from those ranges.
+    /// Builds a part from the bytes that were `read` from its [`ranges`](Self::ranges), and checks
+    /// it.
     pub(crate) fn part(&self, number: usize, spec: &KeySpec, read: [Bytes; 7]) -> Result<Part> {
         let Label { key, slice, optimizer, rounds, delta, crc32 } = &self.labels[number];
         let [values, ids, row_state, stamps, candidates, removed, candidate_sets] = read;
         let delta = delta.then_some(Delta { removed, candidate_sets });
         let extras = Extras { rounds: *rounds, row_state, stamps, candidates };
         let wrong = |what| damaged(&self.name, format_args!("slice {slice} of key {key} {what}"));
-        let (info, dtype) = (self.tensor(number, "values")?, spec.layout.dtype().wide());
+        let info = self.tensor(number, "values")?;
+        let dtype = spec.layout.dtype().wide();
         let shape = info.shape[..].try_into().map_err(|_| wrong("has the wrong shape"))?;
-        let (key, slice, history) = (key.clone(), *slice, *optimizer);
-        let part = Part { key, slice, history, dtype, shape, values, ids, extras, delta };
+        let part = Part {
+            key: key.clone(),
+            slice: *slice,
+            history: *optimizer,
+            dtype,
+            shape,
+            values,
+            ids,
+            extras,
+            delta,
+        };
         if part.checksum() != *crc32 {
             return Err(wrong("has the wrong checksum"));
         }

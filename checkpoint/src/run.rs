@@ -1,8 +1,8 @@
-//! Which checkpoints of a folder belong to a job, and which of them it removes.
+//! Decides which checkpoints of a folder belong to a job, and which of them the job removes.
 //!
 //! A run is a job together with the jobs that it has resumed from. Several runs may share a folder,
 //! and two jobs may even resume from the same checkpoint. So a job owns what it has saved itself,
-//! and what each of its ancestors had saved up to the checkpoint that the next one resumed from.
+//! and what each of its ancestors had saved up to the checkpoint that the next job resumed from.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,19 +20,21 @@ pub struct Run {
     /// For each job that this one descends from, the sequence number of its last checkpoint that
     /// is part of this run.
     ancestors: BTreeMap<Id, u64>,
-    /// The unfinished saves of this run that were in the folder when the job resumed. Any that
-    /// begins later is that of a job which is still alive.
+    /// The drafts whose files may be removed once no checkpoint needs them. At first, these are the
+    /// unfinished saves of this run that were in the folder when the job resumed. A save that
+    /// begins later belongs to a job that is still alive.
     abandoned: BTreeSet<DraftId>,
-    /// When this job started, as in a manifest.
+    /// When this job started, in seconds since 1970, as in a manifest.
     started_at_seconds: u64,
     /// The name under which this job has last saved.
     last_saved: Option<Name>,
-    /// That save, unless the job has loaded or begun another since.
+    /// The chain of this job's last save. It is empty if the job has since loaded a checkpoint or
+    /// begun another save.
     pub chain: Chain,
 }
 
 impl Run {
-    /// The run of a job that has not loaded a checkpoint. It is named after that job.
+    /// Returns the run of a job that has not loaded a checkpoint. The run takes the id of that job.
     pub fn new(job: Id) -> Self {
         Self {
             author: Author { run: job, job },
@@ -44,12 +46,12 @@ impl Run {
         }
     }
 
-    /// What this job's saves are marked with.
+    /// Returns the ids that this job's saves are marked with.
     pub fn author(&self) -> Author {
         self.author
     }
 
-    /// The run that this job is part of once it has loaded `checkpoint`.
+    /// Returns the run that this job is part of once it has loaded `checkpoint`.
     pub async fn resumed_from(&self, checkpoint: &Checkpoint) -> Self {
         let job = self.author.job;
         let fresh = Self {
@@ -58,10 +60,11 @@ impl Run {
             ..Self::new(job)
         };
         let Some(origin) = checkpoint.origin() else { return fresh };
-        let (run, mut ancestors) = (origin.author.run, origin.ancestors.clone());
+        let run = origin.author.run;
+        let mut ancestors = origin.ancestors.clone();
         ancestors.insert(origin.author.job, checkpoint.manifest.sequence);
 
-        // A folder that cannot be listed only stays untidy, which must not fail the load.
+        // If the folder cannot be listed, leftover files merely stay. That must not fail the load.
         let subfolders = checkpoint.folder.draft_subfolders().await.unwrap_or_default();
         let unneeded = subfolders.into_iter().filter(|each| !each.is_needed).map(|each| each.draft);
         let abandoned = unneeded.chain(checkpoint.folder.leases().await.unwrap_or_default());
@@ -71,27 +74,30 @@ impl Run {
         Self { author: Author { run, job }, ancestors, abandoned, ..fresh }
     }
 
-    /// Refuses `found` as "latest" if this job has saved, and it is another job's.
+    /// Refuses to take `found` as "latest" if this job has saved a checkpoint, but `found` is
+    /// another job's.
     pub fn check_is_latest(&self, found: &Checkpoint) -> Result<()> {
         match &self.last_saved {
             Some(name) if !self.has_saved(found) => Err(Error::Checkpoint(format!(
-                "this job's latest checkpoint, {name}, has been removed or replaced by another job's; name the one to load"
+                "this job's latest checkpoint, {name}, has been removed or replaced by another \
+                 job's; name the one to load"
             ))),
             _ => Ok(()),
         }
     }
 
-    /// Refuses to replace the checkpoint of a job that runs beside this one. That of an earlier job may go,
-    /// as a script that is run again expects.
+    /// Refuses to replace the checkpoint of a job that runs at the same time as this one. An
+    /// earlier job's checkpoint may be replaced, as a script that is run again expects.
     pub async fn check_may_replace(&self, folder: &Folder, name: &Name) -> Result<()> {
-        // One that cannot be read is of no use to anybody.
+        // A checkpoint that cannot be read is of no use to anybody, so it may be replaced.
         let Ok(old) = folder.find(name, |_| false).await else { return Ok(()) };
         match old.origin() {
             Some(_) if self.includes(&old) => Ok(()),
             Some(_) if old.manifest.saved_at_seconds > self.started_at_seconds => {
                 Err(Error::Checkpoint(format!(
-                    "another job has saved {} since this one started; give each job its own GRADMILL_CHECKPOINT_DIR, or its own names",
-                    folder.show(&name.to_string())
+                    "another job has saved {} since this one started; give each job its own \
+                     GRADMILL_CHECKPOINT_DIR, or its own names",
+                    folder.full_path(&name.to_string())
                 )))
             }
             _ => {
@@ -118,9 +124,10 @@ impl Run {
     pub(crate) fn ancestors_among(&mut self, checkpoints: &[Checkpoint]) -> BTreeMap<Id, u64> {
         // A backup that has taken over did not see the load, but the job's manifests record it.
         let own = checkpoints.iter().rfind(|checkpoint| self.has_saved(checkpoint));
-        for (&job, &last) in own.and_then(Checkpoint::origin).iter().flat_map(|own| &own.ancestors)
-        {
-            self.ancestors.entry(job).or_insert(last);
+        if let Some(origin) = own.and_then(Checkpoint::origin) {
+            for (&job, &last) in &origin.ancestors {
+                self.ancestors.entry(job).or_insert(last);
+            }
         }
         // A job that has no checkpoint left is forgotten, so that manifests do not grow for ever.
         let origins = checkpoints.iter().filter_map(Checkpoint::origin);
@@ -129,14 +136,18 @@ impl Run {
         ancestors.map(|(&job, &last)| (job, last)).collect()
     }
 
-    /// Whether `draft` is of a save that was over, or given up, before the one with this lease began.
+    /// Whether `draft` belongs to a save that was over, or given up, before the save with this
+    /// lease began.
     pub(crate) fn is_over(&self, draft: DraftId, lease: Lease<'_>) -> bool {
         draft.precedes(lease.draft) || self.abandoned.contains(&draft)
     }
 
-    /// Follows the commit of `saved`. It removes all but the last `keep` of this run's checkpoints,
-    /// the files that `saved` has replaced, and what unfinished saves of this run have left, as far as
-    /// no delta needs them. `earlier` is the folder's listing from before the commit.
+    /// Tidies the folder after the commit of `saved`. `earlier` is the folder's listing from before
+    /// the commit.
+    ///
+    /// This prunes all but the last `keep` of this run's checkpoints. It then removes their files,
+    /// the files that `saved` has replaced, and what unfinished saves of this run have left, except
+    /// for any that a delta still needs.
     pub(crate) async fn tidy(
         &mut self,
         lease: Lease<'_>,
@@ -146,10 +157,12 @@ impl Run {
     ) -> Result<()> {
         self.last_saved = Some(saved.clone());
         let replaced = earlier.iter().find(|checkpoint| checkpoint.name == *saved);
-        self.abandoned.extend(replaced.iter().flat_map(|checkpoint| checkpoint.manifest.drafts()));
+        if let Some(replaced) = replaced {
+            self.abandoned.extend(replaced.manifest.drafts());
+        }
         earlier.retain(|checkpoint| checkpoint.name != *saved && self.includes(checkpoint));
         let surplus = keep.map_or(0, |keep| (earlier.len() + 1).saturating_sub(keep));
-        // One file that cannot be removed must not keep all the others there.
+        // A file that cannot be removed must not prevent the removal of the others.
         let mut outcome = Ok(());
         for checkpoint in &earlier[..surplus] {
             outcome = outcome.and(lease.prune(checkpoint).await);

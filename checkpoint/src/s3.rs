@@ -6,19 +6,19 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::{ClientConfigKey, RetryConfig};
 
 /// How long a request that moves no data may take, with all its retries.
-pub(crate) const METADATA_PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const METADATA_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The same for a request that moves a file. In this time a link of 2 Mb/s carries the parallel
-/// uploads of four servers. A dead connection is noticed much sooner, by TCP.
-pub(crate) const TRANSFER_PATIENCE: Duration = Duration::from_mins(20);
+/// How long a request that moves a file may take, with all its retries. In this time, a link of 2
+/// Mb/s carries the parallel uploads of four servers. TCP notices a dead connection much sooner.
+pub(crate) const TRANSFER_TIMEOUT: Duration = Duration::from_mins(20);
 
-/// A client with the endpoint and credentials of the `AWS_*` variables.
-pub(crate) fn client(bucket: &str, patience: Duration) -> object_store::Result<AmazonS3> {
-    let timeout = format!("{}s", patience.as_secs());
+/// Returns a client with the endpoint and credentials of the `AWS_*` variables.
+pub(crate) fn client(bucket: &str, timeout: Duration) -> object_store::Result<AmazonS3> {
+    let seconds = format!("{}s", timeout.as_secs());
     let builder = AmazonS3Builder::from_env()
         .with_bucket_name(bucket)
-        .with_retry(RetryConfig { retry_timeout: patience, ..RetryConfig::default() })
-        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout);
+        .with_retry(RetryConfig { retry_timeout: timeout, ..RetryConfig::default() })
+        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), seconds);
     let endpoint = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint]
         .iter()
         .find_map(|key| builder.get_config_value(key));
