@@ -10,10 +10,11 @@ use gradmill_net::config::var;
 use gradmill_net::runtime::TICK;
 
 use crate::embedded::Embedded;
-use crate::opened::{self, Opened};
+use crate::opened::{self, OpenCheckpoint};
 use crate::{Config, Error, HookError, Mode, Result, Role, UpdateCall, Worker};
 
-/// Every spelling of a store type, with its keys' default mode. `None` is the embedded cluster.
+/// Every accepted name of a store type, with the default mode of its keys. `None` marks the types
+/// that run an embedded cluster.
 const TYPES: [(&str, Option<Mode>); 13] = [
     ("local", None),
     ("device", None),
@@ -30,26 +31,26 @@ const TYPES: [(&str, Option<Mode>); 13] = [
     ("nccl", None),
 ];
 
-/// An open store. It dereferences to a [`Worker`], which has the verbs.
+/// An open store. It dereferences to a [`Worker`], which has the operations, such as push and pull.
 ///
-/// End it with [`close`](Self::close). Dropping it instead fails the whole job, because that is
-/// also what an early return with an error does, and training must not go on as if all were well.
+/// End a store with [`close`](Self::close). Dropping it instead fails the whole job, because an
+/// early return with an error also drops it, and training must not continue as if nothing had
+/// happened.
 #[derive(Debug)]
 pub struct KVStore {
     worker: Worker,
     store_type: &'static str,
     embedded: Option<Embedded>,
-    /// What it reads, if it is a reader.
+    /// The job or checkpoint that this store reads, if it is a reader.
     source: Option<Source>,
 }
 
 #[derive(Debug, Clone)]
 enum Source {
-    /// The job at the address in these settings.
+    /// The job whose scheduler these settings name.
     Job(Config),
-    Checkpoint {
-        _keeps_alive: Arc<Opened>,
-    },
+    /// A checkpoint, whose embedded cluster must run for as long as it has readers.
+    Checkpoint { _keeps_alive: Arc<OpenCheckpoint> },
 }
 
 impl KVStore {
@@ -57,17 +58,19 @@ impl KVStore {
     ///
     /// | Type | Store |
     /// |---|---|
-    /// | `local`, `device` | A cluster of its own inside this process, with this as its only worker. Unless `GRADMILL_DEVICE` is set, `local` keeps to the CPU |
-    /// | `dist_sync`, `dist_device_sync` | Joins the job of the `DMLC_*` variables, and returns once all its nodes have |
-    /// | `dist_async` | The same, with [`Mode::Async`] as the default for its keys |
+    /// | `local`, `device` | Runs a cluster inside this process, with this store as its only worker. Unless `GRADMILL_DEVICE` is set, `local` uses only the CPU |
+    /// | `dist_sync`, `dist_device_sync` | Joins the job that the `DMLC_*` variables describe, and returns once all its nodes have joined |
+    /// | `dist_async` | Like `dist_sync`, but keys default to [`Mode::Async`] |
     ///
-    /// The types with `device` in their name add up a key's several values on the GPU that they are
-    /// on, and the others on the CPU. MXNet's other spellings work too, in any case.
+    /// When a push has several values for one key, the types with `device` in their name add them
+    /// up on the GPU that holds them. The other types add them up on the CPU. MXNet's other names
+    /// for the types work too, and all names are case-insensitive.
     pub fn create(store_type: &str) -> Result<Self> {
         Self::create_with(store_type, &Config::from_env())
     }
 
-    /// As [`create`](Self::create), with `config` in place of the environment.
+    /// Like [`create`](Self::create), but takes the settings from `config` instead of the
+    /// environment.
     pub fn create_with(store_type: &str, config: &Config) -> Result<Self> {
         let Some((store_type, mode)) =
             TYPES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(store_type))
@@ -77,9 +80,13 @@ impl KVStore {
             );
         };
         let on_device = store_type.contains("device") || store_type == "nccl";
-        let (embedded, config) = match mode.map(|_| config.role()).transpose()? {
-            None => Embedded::start(config, on_device)
-                .map(|(embedded, config)| (Some(embedded), config))?,
+        // Only the types that join a job have a mode, and only those need a role.
+        let role = if mode.is_some() { Some(config.role()?) } else { None };
+        let (embedded, config) = match role {
+            None => {
+                let (embedded, config) = Embedded::start(config, on_device)?;
+                (Some(embedded), config)
+            }
             Some(Role::Worker) => (None, config.for_role(Role::Worker)?),
             Some(role) => {
                 return Err(
@@ -91,92 +98,103 @@ impl KVStore {
         Ok(Self { worker, store_type, embedded, source: None })
     }
 
-    /// What a [`Reader`](crate::Reader) holds. It refuses every verb but the pulls.
+    /// Opens the store behind a [`Reader`](crate::Reader) of a job. It refuses every operation but
+    /// the pulls.
     #[doc(hidden)]
     pub fn read_only(config: &Config) -> Result<Self> {
         let worker = Worker::join(&config.for_reader()?, Mode::default(), false)?;
-        Ok(Self::reading(worker, Some(Source::Job(config.clone()))))
+        Ok(Self::from_reader(worker, Some(Source::Job(config.clone()))))
     }
 
-    /// The same for a checkpoint in the folder that `config` names.
+    /// Opens a read-only store on a checkpoint in the folder that `config` names.
     #[doc(hidden)]
     pub fn open_checkpoint(name: &str, config: &Config) -> Result<Self> {
-        let (name, location) = (Name::try_from(name.to_owned())?, config.checkpoints()?);
+        let name = Name::try_from(name.to_owned())?;
+        let location = config.checkpoints()?;
         let config = config.clone();
         opened::run(&config.log("")?, async move {
             let checkpoint = opened::find(&location, &name).await?;
-            Opened::load(&checkpoint, &config).await?.view(&checkpoint).await
+            OpenCheckpoint::load(&checkpoint, &config).await?.snapshot(&checkpoint).await
         })
     }
 
-    /// A reader's snapshot. With `after`, it first waits until the job is past that step.
+    /// Takes a snapshot as a reader. With `after`, first waits until the job is past that step.
     #[doc(hidden)]
     pub fn snapshot(&self, after: Option<u64>, timeout: Option<Duration>) -> Result<Self> {
-        after.map_or(Ok(()), |after| self.await_step(after, timeout))?;
-        Ok(Self::reading(self.worker.snapshot()?, self.source.clone()))
+        if let Some(after) = after {
+            self.await_step(after, timeout)?;
+        }
+        Ok(Self::from_reader(self.worker.snapshot()?, self.source.clone()))
     }
 
-    /// Another handle on the same reader.
+    /// Returns another handle on the same reader.
     #[doc(hidden)]
     pub fn share_reader(&self) -> Self {
-        Self::reading(self.worker.share_reader(), self.source.clone())
+        Self::from_reader(self.worker.share_reader(), self.source.clone())
     }
 
-    /// Whether this is a reader whose job has failed.
+    /// Returns whether this store is a reader whose job has failed.
     #[doc(hidden)]
     pub fn has_lost_job(&self) -> bool {
         self.is_reader()
             && self.failure().is_some_and(|failure| !matches!(failure, Error::Finished))
     }
 
-    /// Waits until this reader's job has failed, and connects to the next at the same address. It returns once that
-    /// has loaded a checkpoint or taken a step, so that nobody reads the weights of its setup.
+    /// Waits until this reader's job has failed, and then connects to the next job at the same
+    /// address. Returns only once the new job has loaded a checkpoint or taken a step, so that
+    /// nobody reads the initial weights from its setup.
     #[doc(hidden)]
     pub fn successor(&self) -> Result<Self> {
         let Some(Source::Job(config)) = &self.source else { return Err(Error::Closed) };
         while !self.has_lost_job() {
-            self.failure().map_or_else(|| blocking::sleep(TICK), Err)?;
+            if let Some(error) = self.failure() {
+                return Err(error);
+            }
+            blocking::sleep(TICK)?;
         }
-        // Each job has a name of its own.
+        // The next job has a different name, so the reader must not ask for the old one.
         let config = config.clone().with(var::JOB, "");
         let deadline = Instant::now() + config.for_reader()?.timeout;
         loop {
             let next = Self::read_only(&config);
             match next.and_then(|next| next.await_step(0, None).map(|()| next)) {
                 Err(error @ (Error::Interrupted | Error::Finished)) => return Err(error),
-                // The scheduler of the failed job may still be there.
+                // The scheduler of the failed job may still be running at this address.
                 Err(_) if Instant::now() < deadline => blocking::sleep(TICK)?,
                 result => return result,
             }
         }
     }
 
-    pub(crate) fn read_embedded(&self) -> Result<Worker> {
-        Worker::join(&self.embedded.as_ref().ok_or(Error::Closed)?.reader, Mode::default(), false)
+    /// Connects a reader to this store's embedded cluster.
+    pub(crate) fn connect_embedded_reader(&self) -> Result<Worker> {
+        let embedded = self.embedded.as_ref().ok_or(Error::Closed)?;
+        Worker::join(&embedded.reader_config, Mode::default(), false)
     }
 
-    pub(crate) fn of_checkpoint(snapshot: Worker, opened: Arc<Opened>) -> Self {
-        Self::reading(snapshot, Some(Source::Checkpoint { _keeps_alive: opened }))
+    /// Wraps a snapshot of an open checkpoint, and keeps the checkpoint open.
+    pub(crate) fn from_checkpoint(snapshot: Worker, opened: Arc<OpenCheckpoint>) -> Self {
+        Self::from_reader(snapshot, Some(Source::Checkpoint { _keeps_alive: opened }))
     }
 
-    fn reading(worker: Worker, source: Option<Source>) -> Self {
+    fn from_reader(worker: Worker, source: Option<Source>) -> Self {
         Self { worker, store_type: "read_only", embedded: None, source }
     }
 
-    /// The type that it was created with, in lower case.
+    /// Returns the type with which the store was created, in lower case.
     pub fn store_type(&self) -> &str {
         self.store_type
     }
 
-    /// Whether its cluster runs inside this process.
+    /// Returns whether a store of this type runs its cluster inside this process.
     #[doc(hidden)]
     pub fn is_embedded(store_type: &str) -> bool {
         !TYPES.iter().any(|(name, mode)| name.eq_ignore_ascii_case(store_type) && mode.is_some())
     }
 
     /// Sets the function that updates every key that has no optimizer and has not opted out, from
-    /// the next push on. Only for an embedded store: servers get theirs from
-    /// [`run_server`](crate::run_server).
+    /// the next push on. This works only on an embedded store. The servers of a distributed job get
+    /// their updater from [`run_server`](crate::run_server).
     pub fn set_updater(
         &self,
         updater: impl FnMut(UpdateCall<'_>) -> Result<(), HookError> + Send + 'static,
@@ -191,10 +209,11 @@ impl KVStore {
         Ok(())
     }
 
-    /// Leaves the job, behind this worker's last pushes. Rounds and barriers go on without it.
+    /// Leaves the job after this worker's last pushes. Rounds and barriers continue without this
+    /// worker.
     ///
-    /// Unless [`set_barrier_before_exit`](Worker::set_barrier_before_exit) says otherwise, it then
-    /// waits for the other workers to close, with no timeout. It also returns the error of any
+    /// Unless [`set_barrier_before_exit`](Worker::set_barrier_before_exit) says otherwise, the call
+    /// then waits for the other workers to close, with no timeout. It also returns the error of any
     /// push that no other call has reported.
     pub fn close(self) -> Result<()> {
         let left = self.worker.leave();
@@ -202,8 +221,8 @@ impl KVStore {
         left.and(self.embedded.map_or(Ok(()), Embedded::wait))
     }
 
-    /// Gives this worker up. Unless `GRADMILL_ON_WORKER_LOSS` says otherwise, that fails the whole
-    /// job, and every node reports `reason`.
+    /// Ends this worker with a failure. Unless `GRADMILL_ON_WORKER_LOSS` says otherwise, the whole
+    /// job fails, and every node reports `reason`.
     pub fn abort(self, reason: impl ToString) {
         self.worker.fail_job(reason.to_string());
     }

@@ -17,8 +17,9 @@
 //! # Ok::<(), gradmill::Error>(())
 //! ```
 //!
-//! [`KVStore`] opens and closes a store, and [`Worker`] has its verbs. [`run_server`] runs the
-//! other roles inside your own program, and a [`Reader`] reads a job from outside, or a checkpoint.
+//! [`KVStore`] opens and closes a store, and [`Worker`] has the store's operations, such as push
+//! and pull. [`run_server`] runs a server or the scheduler inside your own program. A [`Reader`]
+//! reads a running job from outside, or reads a checkpoint.
 //!
 //! # Options, tables and checkpoints
 //!
@@ -50,7 +51,7 @@
 //! let squares = NDArray::from_slice(&[3.0_f32, 4.0], &[2])?;
 //! squares.mul_assign(&squares)?;
 //! let (done, is_done) = std::sync::mpsc::channel();
-//! // It runs once the multiplication has.
+//! // The operation reads `squares`, so it runs after the multiplication has finished.
 //! Engine::global().push(Op::new("notify").reads([squares.var()]), move || {
 //!     done.send(()).ok();
 //!     Ok(())
@@ -62,7 +63,7 @@
 //!
 //! # Stability
 //!
-//! All that these pages show stays supported. Items that they hide, the forms that `serde` gives
+//! Everything in this documentation stays supported. Hidden items, the `serde` representations of
 //! these types, and the other `gradmill-*` crates are internal.
 
 #[doc(hidden)]

@@ -1,4 +1,4 @@
-//! The server and the scheduler, inside a user's own program.
+//! Runs a server or the scheduler inside a user's own program.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use crate::{Config, Hooks, Nodes, Result, Role};
 
 /// Runs the server or the scheduler, whichever role `config` names, until the job ends.
 ///
-/// It returns `Ok` after a job in which every worker closed its store. A scheduler ignores `hooks`.
-/// The process's limit on open files is raised as far as the system allows.
+/// Returns `Ok` if every worker of the job closed its store. A scheduler ignores `hooks`. The call
+/// raises the process's limit on open files as far as the system allows.
 ///
 /// ```no_run
 /// use gradmill::{Config, Hooks};
@@ -30,7 +30,7 @@ pub fn run_server(config: &Config, hooks: Hooks) -> Result<()> {
 pub struct Node(Running);
 
 impl Node {
-    /// As [`run_server`], without waiting.
+    /// Like [`run_server`], but returns once the node has started.
     pub fn start(config: &Config, hooks: Hooks) -> Result<Self> {
         raise_descriptor_limit();
         Ok(Self(match config.role()? {
@@ -49,7 +49,7 @@ impl Node {
         self.0.health.num_dead_nodes(nodes, timeout)
     }
 
-    /// Waits for the end of the job, and says how it ended.
+    /// Waits for the job to end, and returns its error if it failed.
     pub fn wait(self) -> Result<()> {
         self.0.wait()
     }

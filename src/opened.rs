@@ -1,5 +1,5 @@
-//! A checkpoint that is open for reading. Its weights go into an embedded cluster, so that its readers have all the
-//! verbs of a job's.
+//! Opens a checkpoint for reading. Its weights are loaded into an embedded cluster, so that a
+//! reader of a checkpoint supports every call that a reader of a job does.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,22 +19,24 @@ use crate::{
 /// Dense keys are created in batches of about this size.
 const BATCH_BYTES: usize = 64 << 20;
 
+/// An embedded cluster that holds the weights of a checkpoint.
 #[derive(Debug)]
-pub(crate) struct Opened {
-    /// The one worker of the cluster, and a reader of it. They are there until this is dropped.
+pub(crate) struct OpenCheckpoint {
+    /// The cluster's only worker, which writes the weights, and a reader of the cluster. This is
+    /// `None` only during `drop`.
     cluster: Option<(KVStore, Worker)>,
     keys: Vec<SavedKey>,
     specs: BTreeMap<Key, KeySpec>,
 }
 
-/// What has been read of a dense key.
+/// The value of a dense key, as it is assembled from its slices.
 struct Assembly {
     value: Block,
-    /// By slice.
+    /// For each slice, whether it has been read.
     is_found: Vec<bool>,
 }
 
-/// Runs a task that reads files, on a thread of its own.
+/// Runs a task that reads files on a thread of its own, and waits for its result.
 pub(crate) fn run<T: Send + 'static>(
     log: &Log,
     task: impl Future<Output = Result<T>> + Send + 'static,
@@ -44,30 +46,38 @@ pub(crate) fn run<T: Send + 'static>(
     runtime::join(thread)
 }
 
+/// Finds the checkpoint called `name` in the folder at `location`.
 pub(crate) async fn find(location: &Location, name: &Name) -> Result<Checkpoint> {
     Folder::open(location)?.find(name, |_| false).await
 }
 
-impl Opened {
-    /// Reads all of a checkpoint but its optimizers' state.
+impl OpenCheckpoint {
+    /// Loads the weights of a checkpoint into a new embedded cluster. The optimizers' state is left
+    /// out.
     pub(crate) async fn load(checkpoint: &Checkpoint, config: &Config) -> Result<Arc<Self>> {
         let keys = checkpoint.manifest.contents.keys.clone();
         let specs =
             keys.iter().map(|key| Ok((key.key.clone(), key.spec()?))).collect::<Result<_>>()?;
         let store = KVStore::create_with("local", &config.clone().with(var::DEVICE, "cpu"))?;
-        let reader = store.read_embedded()?;
+        let reader = store.connect_embedded_reader()?;
         let this = Self { cluster: Some((store, reader)), keys, specs };
         for KeySpec { key, layout, table, .. } in this.specs.values() {
             let Some(table) = table else { continue };
-            let options = TableOptions::new(layout.elements()).dtype(layout.dtype());
-            let options = options.init(table.init, table.scale).seed(table.seed);
-            this.store()
-                .init_table(key, table.storage.into_iter().fold(options, TableOptions::storage))?;
+            let mut options = TableOptions::new(layout.elements())
+                .dtype(layout.dtype())
+                .init(table.init, table.scale)
+                .seed(table.seed);
+            if let Some(storage) = table.storage {
+                options = options.storage(storage);
+            }
+            this.store().init_table(key, options)?;
         }
 
         let mut dense = this.read(checkpoint, None).await?.into_iter().peekable();
         while dense.peek().is_some() {
-            let (mut keys, mut values, mut bytes) = (Vec::new(), Vec::new(), 0);
+            let mut keys = Vec::new();
+            let mut values = Vec::new();
+            let mut bytes = 0;
             while bytes < BATCH_BYTES
                 && let Some((key, value)) = dense.next()
             {
@@ -80,12 +90,14 @@ impl Opened {
         Ok(Arc::new(this))
     }
 
-    /// Whether [`apply`](Self::apply) may be tried with `checkpoint`, if this has the one with the id `base`.
+    /// Returns whether [`apply`](Self::apply) may be tried with `checkpoint`, given that the
+    /// cluster holds the checkpoint with the id `base`.
     pub(crate) fn may_apply(&self, checkpoint: &Checkpoint, base: Id) -> bool {
         checkpoint.follows(base) && checkpoint.manifest.contents.keys == self.keys
     }
 
-    /// Makes the changes since `base`. Snapshots do not see them. If it fails, only those are of any use.
+    /// Applies the changes from `base` to `checkpoint`. Existing snapshots do not see them. After a
+    /// failure the cluster may be partly updated, so only the existing snapshots are still usable.
     pub(crate) async fn apply(&self, checkpoint: &Checkpoint, base: Id) -> Result<()> {
         let (keys, values): (Vec<_>, Vec<_>) =
             self.read(checkpoint, Some(base)).await?.into_iter().unzip();
@@ -96,18 +108,20 @@ impl Opened {
         }
     }
 
-    /// A snapshot of what it has now, which is `checkpoint`.
-    pub(crate) async fn view(self: &Arc<Self>, checkpoint: &Checkpoint) -> Result<KVStore> {
+    /// Takes a snapshot of the cluster, which must currently hold `checkpoint`.
+    pub(crate) async fn snapshot(self: &Arc<Self>, checkpoint: &Checkpoint) -> Result<KVStore> {
         let (_, reader) = self.cluster.as_ref().ok_or(Error::Closed)?;
         let snapshot = reader.snapshot()?.at_step(checkpoint.step().await?);
-        Ok(KVStore::of_checkpoint(snapshot, self.clone()))
+        Ok(KVStore::from_checkpoint(snapshot, self.clone()))
     }
 
-    /// Writes the rows of the tables, and returns the dense keys. With a `base`, it is only what has changed since.
+    /// Reads a checkpoint, writes its tables' rows to the cluster, and returns the values of its
+    /// dense keys. With a `base`, reads only what has changed since that checkpoint.
     async fn read(&self, checkpoint: &Checkpoint, base: Option<Id>) -> Result<Vec<(Key, NDArray)>> {
         let mut dense = BTreeMap::<Key, Assembly>::new();
+        // For each table, one bit for each partition that was found whole, and not only as a delta.
         let mut whole_partitions = BTreeMap::<Key, u64>::new();
-        let take = |part: Part, _: &str| {
+        let take_part = |part: Part, _: &str| {
             let spec = &self.specs[&part.key];
             if spec.is_table() {
                 *whole_partitions.entry(part.key.clone()).or_default() |=
@@ -115,20 +129,26 @@ impl Opened {
                 return self.write_rows(&part, spec, base.is_some());
             }
             if !dense.contains_key(&part.key) {
-                dense.insert(part.key.clone(), self.assembly(spec, base.is_some())?);
+                dense.insert(part.key.clone(), self.start_assembly(spec, base.is_some())?);
             }
             dense.get_mut(&part.key).map_or(Ok(()), |assembly| assembly.add(&part, spec))
         };
         let progress = Progress::new(format!("loading {}", checkpoint.name));
-        checkpoint.read_parts(base, &progress, |key, _| self.specs.get(key), take).await?;
+        checkpoint.read_parts(base, &progress, |key, _| self.specs.get(key), take_part).await?;
 
-        for (key, spec) in self.specs.iter().filter(|_| base.is_none()) {
-            let is_found = |slice: usize| match spec.is_table() {
-                true => whole_partitions.get(key).is_some_and(|found| found >> slice & 1 == 1),
-                false => dense.get(key).is_some_and(|assembly| assembly.is_found[slice]),
-            };
-            if let Some(slice) = (0..spec.slices()).find(|&slice| !is_found(slice)) {
-                return Err(checkpoint.lacks(key, slice));
+        // A full load must have found every slice and partition.
+        if base.is_none() {
+            for (key, spec) in &self.specs {
+                let is_found = |slice: usize| {
+                    if spec.is_table() {
+                        whole_partitions.get(key).is_some_and(|found| found >> slice & 1 == 1)
+                    } else {
+                        dense.get(key).is_some_and(|assembly| assembly.is_found[slice])
+                    }
+                };
+                if let Some(slice) = (0..spec.slices()).find(|&slice| !is_found(slice)) {
+                    return Err(checkpoint.lacks(key, slice));
+                }
             }
         }
         let finish = |(key, Assembly { value, .. }): (Key, Assembly)| {
@@ -138,12 +158,15 @@ impl Opened {
         dense.into_iter().map(finish).collect()
     }
 
+    /// Writes one part of a table to the cluster. An update also deletes the rows that the delta
+    /// lists as removed.
     fn write_rows(&self, part: &Part, spec: &KeySpec, is_update: bool) -> Result<()> {
         match &part.delta {
             Some(delta) if is_update && !delta.removed.is_empty() => {
                 self.store().delete_rows(&spec.key, &ids_in(&delta.removed)[..])?
             }
-            // A server that has taken a shard over does not know which of its rows have gone.
+            // A server that has taken over a shard does not know which rows were removed, so it
+            // saves the partition whole. Such a partition cannot be applied as an update.
             None if is_update => {
                 return Err(Error::Checkpoint(format!("table {} was saved whole", spec.key)));
             }
@@ -152,19 +175,21 @@ impl Opened {
         if part.shape[0] == 0 {
             return Ok(());
         }
-        let (dtype, storage) = (spec.layout.dtype(), Context::Cpu.storage()?);
+        let dtype = spec.layout.dtype();
+        let storage = Context::Cpu.storage()?;
         let layout = Layout::new(&[part.shape[0], part.shape[2]], dtype)?;
         let rows = NDArray::from_block(storage.copy_of(&part.weights(dtype)?[..])?.into(), layout)?;
         self.store().set_rows(&spec.key, &ids_in(&part.ids)[..], &rows)
     }
 
-    /// A delta has only the slices that have changed, so an update starts from the present value.
-    fn assembly(&self, spec: &KeySpec, is_update: bool) -> Result<Assembly> {
+    /// Starts to assemble a dense key. A delta has only the slices that have changed, so an update
+    /// starts from the key's current value.
+    fn start_assembly(&self, spec: &KeySpec, is_update: bool) -> Result<Assembly> {
         let storage = Context::Cpu.storage()?;
-        let value = match is_update && spec.slices() > 1 {
-            true => storage
-                .copy_of(&self.store().get(&spec.key)?.snapshot()?.lend(Context::Cpu)?[..])?,
-            false => storage.alloc(spec.layout.bytes())?,
+        let value = if is_update && spec.slices() > 1 {
+            storage.copy_of(&self.store().get(&spec.key)?.snapshot()?.lend(Context::Cpu)?[..])?
+        } else {
+            storage.alloc(spec.layout.bytes())?
         };
         Ok(Assembly { value, is_found: vec![false; spec.slices()] })
     }
@@ -183,11 +208,12 @@ impl Assembly {
     }
 }
 
-impl Drop for Opened {
+impl Drop for OpenCheckpoint {
     fn drop(&mut self) {
         if let Some((store, reader)) = self.cluster.take() {
             drop(reader);
-            let _nothing_is_lost = store.close();
+            // The cluster holds only a copy of the checkpoint, so an error here loses nothing.
+            let _ = store.close();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Reading a job from outside, or a checkpoint.
+//! Reads a running job from outside, or reads a checkpoint.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,9 +15,12 @@ use crate::{
 
 /// Reads the keys of a running job or of a checkpoint, as an evaluator or a serving process does.
 ///
-/// It has no rank, and holds up no round or barrier. Dropping it, or its death, does nothing to the
-/// job. Each call reads one step of all that trains in steps, and one round of any other key that has
-/// rounds. A [`snapshot`](Self::snapshot) does that for many calls. Once the job is over, calls fail with
+/// A reader has no rank, and never delays a round or a barrier. Dropping it, or the death of its
+/// process, does not affect the job.
+///
+/// Each call is consistent: all keys that train in steps come from the same step, and any other key
+/// that has rounds comes from a single round. A [`snapshot`](Self::snapshot) extends that guarantee
+/// over many calls. Once the job is over, calls fail with
 /// [`Error::Finished`](crate::Error::Finished) or with the job's failure.
 ///
 /// ```no_run
@@ -33,10 +36,11 @@ pub struct Reader {
     reconnects: bool,
 }
 
-/// One version of a job. It dereferences to a [`Reader`] that stays there.
+/// One version of a job's keys. It dereferences to a [`Reader`] that always reads this version.
 ///
-/// The servers keep what training replaces until this is dropped. If one has no room for that, or a shard moves or
-/// loses its server, calls fail with [`Error::SnapshotGone`](crate::Error::SnapshotGone).
+/// Until the version is dropped, the servers keep the values that training replaces. If a server
+/// has no room for them, or if a shard moves or loses its server, calls fail with
+/// [`Error::SnapshotGone`](crate::Error::SnapshotGone).
 #[derive(Debug)]
 pub struct Version {
     reader: Reader,
@@ -44,7 +48,8 @@ pub struct Version {
 }
 
 impl Version {
-    /// How many steps the job had taken. If it takes none, this is the most rounds of any key.
+    /// Returns how many steps the job had taken at this version. For a job that takes no steps,
+    /// returns the highest number of rounds of any key.
     pub fn step(&self) -> u64 {
         self.step
     }
@@ -67,38 +72,41 @@ impl Reader {
 
     /// Connects to the scheduler that `config` names.
     pub fn connect_with(config: &Config) -> Result<Self> {
-        KVStore::read_only(config).map(Self::of)
+        KVStore::read_only(config).map(Self::new)
     }
 
-    /// Reads a checkpoint in `GRADMILL_CHECKPOINT_DIR`, or `"latest"`, into this process. It needs no job.
+    /// Loads a checkpoint from `GRADMILL_CHECKPOINT_DIR` into this process, without any job. `name`
+    /// is the checkpoint's name, or `"latest"`.
     pub fn open_checkpoint(name: &str) -> Result<Self> {
         Self::open_checkpoint_with(name, &Config::from_env())
     }
 
-    /// The same with `config` in place of the environment.
+    /// Like [`open_checkpoint`](Self::open_checkpoint), but takes the settings from `config`
+    /// instead of the environment.
     pub fn open_checkpoint_with(name: &str, config: &Config) -> Result<Self> {
-        KVStore::open_checkpoint(name, config).map(Self::of)
+        KVStore::open_checkpoint(name, config).map(Self::new)
     }
 
-    /// Lets it outlive its job. If that fails, a call waits for up to `GRADMILL_TIMEOUT` until another job is at the
-    /// same address, and then until that has loaded a checkpoint or taken a step.
+    /// Lets the reader outlive its job. If the job fails, a call waits for up to `GRADMILL_TIMEOUT`
+    /// until another job is at the same address. It then waits until the new job has loaded a
+    /// checkpoint or taken a step.
     #[must_use]
     pub fn reconnecting(self) -> Self {
         Self { reconnects: true, ..self }
     }
 
-    /// The present version, for as many calls as are made on it.
+    /// Takes a snapshot of the current version. Every call on the snapshot reads that version.
     pub fn snapshot(&self) -> Result<Version> {
         self.version(None, None)
     }
 
-    /// Waits until the job is past `step`, and takes a snapshot. After the `timeout`, if there is one, it fails
-    /// with [`Error::NoNewVersion`](crate::Error::NoNewVersion).
+    /// Waits until the job is past `step`, and takes a snapshot. If a `timeout` is given and passes
+    /// first, fails with [`Error::NoNewVersion`](crate::Error::NoNewVersion).
     pub fn snapshot_after(&self, step: u64, timeout: Option<Duration>) -> Result<Version> {
         self.version(Some(step), timeout)
     }
 
-    /// `config` with another scheduler.
+    /// Returns `config` with the scheduler's address set to `scheduler`, which is `host:port`.
     #[doc(hidden)]
     pub fn aim(config: Config, scheduler: &str) -> Result<Config> {
         let Ok(Address { host, port: port @ 1.. }) = Address::parse(scheduler.trim()) else {
@@ -107,12 +115,12 @@ impl Reader {
         Ok(config.with(var::ROOT_URI, host).with(var::ROOT_PORT, port))
     }
 
-    /// The keys and tables that the workers have created so far, in order.
+    /// Returns the keys and tables that the workers have created so far, in order.
     pub fn keys(&self) -> Result<Vec<Key>> {
         self.read(|store| store.keys())
     }
 
-    /// The shape, type and mode of a key.
+    /// Returns the shape, type and mode of a key.
     pub fn spec(&self, key: impl Into<Key>) -> Result<Arc<KeySpec>> {
         let key = key.into();
         self.read(|store| store.spec(&key))
@@ -120,11 +128,12 @@ impl Reader {
 
     /// Reads the keys into `outs`.
     pub fn pull<'a>(&self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<()> {
-        let (keys, outs) = (keys.into_keys(), outs.into_arrays());
+        let keys = keys.into_keys();
+        let outs = outs.into_arrays();
         self.read(|store| store.pull(&keys, outs.clone()).map(drop))
     }
 
-    /// As [`pull`](Self::pull), without waiting. Reading `outs` waits for it.
+    /// Like [`pull`](Self::pull), but does not wait. Reading `outs` waits for the pull to finish.
     pub fn pull_async<'a>(&self, keys: impl Keys, outs: impl Arrays<'a>) -> Result<Pending> {
         self.store()?.pull_async(keys, outs)
     }
@@ -145,7 +154,8 @@ impl Reader {
         self.pull_rows_with(keys, ids, outs, Missing::default())
     }
 
-    /// As [`pull_rows`](Self::pull_rows), without waiting. Reading `outs` waits for it.
+    /// Like [`pull_rows`](Self::pull_rows), but does not wait. Reading `outs` waits for the pull to
+    /// finish.
     pub fn pull_rows_async<'a>(
         &self,
         keys: impl Keys,
@@ -161,7 +171,8 @@ impl Reader {
         self.read(|store| store.get_rows(&key, ids))
     }
 
-    /// As [`pull_rows`](Self::pull_rows), with a choice of what the ids give that have no row.
+    /// Like [`pull_rows`](Self::pull_rows), but `missing` chooses the result for ids that have no
+    /// row.
     pub fn pull_rows_with<'a>(
         &self,
         keys: impl Keys,
@@ -169,34 +180,39 @@ impl Reader {
         outs: impl Arrays<'a>,
         missing: Missing,
     ) -> Result<()> {
-        let (keys, ids, outs) = (keys.into_keys(), ids.into_ids(), outs.into_arrays());
+        let keys = keys.into_keys();
+        let ids = ids.into_ids();
+        let outs = outs.into_arrays();
         self.read(|store| {
             store.transfer().missing(missing).pull_rows(&keys, ids.clone(), outs.clone()).map(drop)
         })
     }
 
-    /// How many rows a table has.
+    /// Returns how many rows a table has.
     pub fn count_rows(&self, key: impl Into<Key>) -> Result<u64> {
         let key = key.into();
         self.read(|store| store.count_rows(&key))
     }
 
-    /// See [`Worker::scan_rows`](crate::Worker::scan_rows). That of a snapshot has the rows of its version.
+    /// See [`Worker::scan_rows`](crate::Worker::scan_rows). On a snapshot, the scan returns the
+    /// rows of the snapshot's version.
     pub fn scan_rows(&self, key: impl Into<Key>) -> impl Iterator<Item = Result<RowBatch>> {
-        let (key, store) = (key.into(), self.store());
+        let key = key.into();
+        let store = self.store();
         RowBatch::all(move |cursor| store.clone()?.scan_rows_from(&key, cursor))
     }
 
-    fn of(store: KVStore) -> Self {
+    fn new(store: KVStore) -> Self {
         Self { store: Mutex::new(Arc::new(store)), reconnects: false }
     }
 
     fn version(&self, after: Option<u64>, timeout: Option<Duration>) -> Result<Version> {
         let snapshot = self.read(|store| store.snapshot(after, timeout))?;
-        Ok(Version { step: snapshot.latest_step()?, reader: Self::of(snapshot) })
+        Ok(Version { step: snapshot.latest_step()?, reader: Self::new(snapshot) })
     }
 
-    /// Makes a call, and makes it again if its job has failed and it is to reconnect.
+    /// Runs `call` on the store. A reconnecting reader repeats the call on the next job if its own
+    /// job has failed.
     fn read<T>(&self, call: impl Fn(&KVStore) -> Result<T>) -> Result<T> {
         loop {
             let store = self.store()?;
@@ -207,6 +223,8 @@ impl Reader {
         }
     }
 
+    /// Returns the current store. A reconnecting reader whose job has failed first waits for the
+    /// next job.
     fn store(&self) -> Result<Arc<KVStore>> {
         let mut store = self.store.lock();
         if self.reconnects && store.has_lost_job() {

@@ -1,4 +1,4 @@
-//! The benchmark: the time of a training step that does nothing but synchronise.
+//! `gradmill bench`, which times a training step that does nothing but synchronise.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -35,7 +35,8 @@ pub enum Workload {
     Many(Options),
     /// One tensor of 1 KiB, for 1,000 steps
     Tiny(Options),
-    /// Pulls and pushes of 8,192 of a million rows of 64 values, asynchronously, for 40 steps
+    /// Asynchronous pulls and pushes of 8,192 rows, in a table of a million rows of 64 values, for
+    /// 40 steps
     Sparse(Options),
 }
 
@@ -58,14 +59,10 @@ impl Workload {
         }
         match self {
             Self::Resnet50(_) => {
-                let listing = serde_json::from_str::<Vec<Parameter>>(include_str!(
-                    "../../data/resnet50.json"
-                ));
-                listing
-                    .expect("the built-in listing is valid")
-                    .into_iter()
-                    .map(|each| each.shape)
-                    .collect()
+                let listing = include_str!("../../data/resnet50.json");
+                let parameters: Vec<Parameter> =
+                    serde_json::from_str(listing).expect("the built-in listing is valid");
+                parameters.into_iter().map(|parameter| parameter.shape).collect()
             }
             Self::Many(_) => vec![vec![1024]; 1000],
             Self::Tiny(_) => vec![vec![256]],
@@ -93,15 +90,14 @@ impl Workload {
     /// Refuses options that the workload would ignore.
     pub fn check(self) -> Result<()> {
         let Options { copies, compression, .. } = self.options();
-        if (copies, compression.read()?) != (1, Compression::new())
-            && matches!(self, Self::Sparse(_))
-        {
+        let is_compressed = compression.read()? != Compression::new();
+        if (copies != 1 || is_compressed) && matches!(self, Self::Sparse(_)) {
             invalid!("--copies, --push and --pull are not for the sparse workload");
         }
         Ok(())
     }
 
-    /// The command-line arguments that give this workload.
+    /// Returns the command-line arguments that give this workload.
     pub fn to_arguments(self) -> Vec<OsString> {
         let Options { copies, compression, .. } = self.options();
         let sizes = [format!("--steps={}", self.steps()), format!("--copies={copies}")];
@@ -118,7 +114,7 @@ pub struct Options {
     /// The number of timed steps, which follow 3 untimed ones
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     steps: Option<u32>,
-    /// Take this many copies of the workload's tensors
+    /// Use this many copies of the workload's tensors
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1000))]
     copies: u32,
     #[command(flatten)]
@@ -140,9 +136,11 @@ pub struct Report {
     max_ms: f64,
 }
 
-/// Pushes random gradients, has the optimizer applied, and gets the weights back, step after step.
+/// Runs the benchmark as one worker. Each step pushes random gradients, has the servers apply the
+/// optimizer, and pulls the weights.
 pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
-    let (Options { copies, compression, .. }, steps) = (workload.options(), workload.steps());
+    let Options { copies, compression, .. } = workload.options();
+    let steps = workload.steps();
     let shapes = vec![workload.shapes(); copies as usize].concat();
     kv.set_compression(compression.read()?)?;
     let arrays = |fill: fn(&NDArray) -> Result<()>| -> Result<Vec<_>> {
@@ -163,17 +161,16 @@ pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
     }
     kv.barrier()?;
 
-    let (mut times, mut rng) = (Vec::new(), ChaCha8Rng::seed_from_u64(kv.rank().into()));
+    let mut times = Vec::new();
+    let mut rng = ChaCha8Rng::seed_from_u64(kv.rank().into());
+    let rows_per_step = if is_sparse { ROWS_PER_STEP } else { 0 };
     for _ in 0..WARMUP_STEPS + steps as usize {
-        let rows = rand::seq::index::sample(
-            &mut rng,
-            TABLE_ROWS,
-            if is_sparse { ROWS_PER_STEP } else { 0 },
-        );
+        let rows = rand::seq::index::sample(&mut rng, TABLE_ROWS, rows_per_step);
         let ids = Vec::from_iter(rows.into_iter().map(|row| row as u64));
         let start = Instant::now();
         if is_sparse {
-            // The pull sees, and so waits for, the push of the step before.
+            // The pull must see the previous step's push, so its time includes waiting for that
+            // push.
             kv.pull_rows(0, &ids, &weights)?;
             kv.push_rows(0, &ids, &gradients)?;
         } else {
@@ -197,13 +194,17 @@ pub fn run(kv: &Worker, workload: Workload) -> Result<Report> {
     })
 }
 
-/// Every row exists before the clock starts.
+/// Creates the table and has worker 0 write every row, so that the timed steps create no rows.
 fn fill_table(kv: &Worker, gradient: &NDArray) -> Result<()> {
-    let key = InitOptions::new().mode(Mode::Async).optimizer(Optimizer::adagrad(0.01));
-    kv.init_table(0, TableOptions::new(TABLE_DIM).init(RowInit::Normal, 1.0).with(key))?;
-    let all = Vec::from_iter((0..TABLE_ROWS as u64).filter(|_| kv.rank() == 0));
-    all.chunks(ROWS_PER_STEP)
-        .try_for_each(|ids| kv.push_rows(0, ids, &gradient.slice(0..ids.len())?))
+    let options = InitOptions::new().mode(Mode::Async).optimizer(Optimizer::adagrad(0.01));
+    kv.init_table(0, TableOptions::new(TABLE_DIM).init(RowInit::Normal, 1.0).with(options))?;
+    if kv.rank() == 0 {
+        let all_ids = Vec::from_iter(0..TABLE_ROWS as u64);
+        for ids in all_ids.chunks(ROWS_PER_STEP) {
+            kv.push_rows(0, ids, &gradient.slice(0..ids.len())?)?;
+        }
+    }
+    Ok(())
 }
 
 impl fmt::Display for Report {

@@ -1,4 +1,4 @@
-//! `gradmill doctor`.
+//! `gradmill doctor`, which checks each device's kernels against the plain CPU kernels.
 
 use std::io::{self, Write};
 
@@ -23,26 +23,28 @@ pub(super) fn run(config: &Config) -> Outcome {
             contexts
         }
     };
-    let mut unfit = Vec::new();
+    let mut failed = Vec::new();
     for context in contexts {
-        if !examine(context, &mut out)? {
-            unfit.push(context.to_string());
+        if !check_device(context, &mut out)? {
+            failed.push(context.to_string());
         }
     }
-    match unfit.is_empty() {
-        true => Ok(SUCCESS),
-        false => Err(format!("do not train on {}", unfit.join(" or ")).into()),
+    if failed.is_empty() {
+        Ok(SUCCESS)
+    } else {
+        Err(format!("do not train on {}", failed.join(" or ")).into())
     }
 }
 
 /// Reports on one device, and returns whether it passed.
-fn examine(context: Context, out: &mut impl Write) -> io::Result<bool> {
+fn check_device(context: Context, out: &mut impl Write) -> io::Result<bool> {
     let device = match context.device() {
         Ok(device) => device,
         Err(error) => return writeln!(out, "{error}").map(|()| false),
     };
     writeln!(out, "{context}: {}", device.name())?;
-    let (checks, mut passed) = (check::all(), 0);
+    let checks = check::all();
+    let mut passed = 0;
     for check in &checks {
         match check.run(device) {
             Ok(()) => passed += 1,

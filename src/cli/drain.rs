@@ -1,4 +1,4 @@
-//! `gradmill drain`.
+//! `gradmill drain`, which moves a server's shards to the other servers.
 
 use std::time::{Duration, Instant};
 
@@ -20,16 +20,19 @@ pub(super) struct Options {
 
 pub(super) fn run(options: &Options, config: &Config) -> Outcome {
     let config = status::scheduler_config(config)?;
-    let (scheduler, node) = (Dialer::scheduler(&config), NodeId::server(options.server));
+    let scheduler = Dialer::scheduler(&config);
+    let node = NodeId::server(options.server);
     runtime::run("gm-drain", &config.log, drain(scheduler, node, config.timeout))??;
     Ok(SUCCESS)
 }
 
-/// It gives up once the server has kept the same shards for the `timeout`.
+/// Asks the scheduler to drain the server `node`, and waits until that server has left. Gives up if
+/// the server's number of shards does not change for `timeout`.
 async fn drain(scheduler: Dialer, node: NodeId, timeout: Duration) -> Result<(), String> {
     let no_answer = |outage| format!("cannot ask the scheduler at {}: {outage}", scheduler.address);
     scheduler.drain(node.rank).await.map_err(no_answer)??;
-    let (mut latest, mut changed_at) = (None::<MemberStatus>, Instant::now());
+    let mut latest: Option<MemberStatus> = None;
+    let mut changed_at = Instant::now();
     while changed_at.elapsed() < timeout {
         let status = scheduler.status().await.map_err(no_answer)?;
         if let Some(failure) = status.failure {
@@ -41,7 +44,7 @@ async fn drain(scheduler: Dialer, node: NodeId, timeout: Duration) -> Result<(),
         };
         match server.state {
             MemberState::Lost => return Err(format!("{node} was lost before it had drained")),
-            // If it is alive, another has taken its rank already.
+            // `Alive` means that the server has left, and another has already taken its rank.
             MemberState::Left | MemberState::Alive => return Ok(()),
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Which settings the help of each command shows.
+//! Chooses the settings that the help of each command shows.
 //!
 //! Every command accepts every setting, so that one list of flags can serve all roles.
 
@@ -6,11 +6,11 @@ use clap::Command;
 use gradmill_net::config::Setting;
 use gradmill_net::config::var::*;
 
-/// What it takes to reach the scheduler.
+/// The settings that are needed to reach the scheduler.
 const DIAL: &[Setting] =
     &[ROOT_URI, ROOT_PORT, TOKEN, TOKEN_FILE, TLS_CERT, TLS_KEY, TLS_CA, TLS_NAME];
 
-/// What every node of a job reads, besides.
+/// The settings that every node of a job reads, in addition to [`DIAL`].
 const NODE: &[Setting] = &[
     NUM_WORKERS,
     NUM_SERVERS,
@@ -29,7 +29,7 @@ const NODE: &[Setting] = &[
     VERBOSE,
 ];
 
-/// What all servers of a job share.
+/// The settings that all servers of a job share.
 const SERVERS: &[Setting] = &[
     DETERMINISTIC,
     THREADS,
@@ -41,31 +41,32 @@ const SERVERS: &[Setting] = &[
     TRANSPORT,
 ];
 
+/// The settings that differ from server to server.
 const ONE_SERVER: &[Setting] = &[SERVER_ID, NODE_HOST, INTERFACE, PORT];
 
-/// What all workers of a job share.
+/// The settings that all workers of a job share.
 const WORKERS: &[Setting] = &[TRANSPORT, CONNECTIONS];
 
 /// Hides the settings that each subcommand does not use.
 pub(super) fn hide_unused_settings(mut command: Command) -> Command {
-    // This copies the global flags into the subcommands.
+    // Building the command copies the global flags into the subcommands.
     command.build();
     command.mut_subcommands(|subcommand| hide_in(subcommand, &[]))
 }
 
+/// Hides the unused settings of `command` and its subcommands. `parents` names the subcommands that
+/// lead to it.
 fn hide_in(command: Command, parents: &[&str]) -> Command {
     let name = command.get_name().to_owned();
     let path = [parents, &[&name]].concat();
     let used = settings_of(&path);
     let is_unused = |id: &str| ALL.iter().any(|each| each.name == id && !used.contains(each));
     command
-        .mut_args(|arg| match is_unused(arg.get_id().as_str()) {
-            true => arg.hide(true),
-            false => arg,
-        })
+        .mut_args(|arg| if is_unused(arg.get_id().as_str()) { arg.hide(true) } else { arg })
         .mut_subcommands(|subcommand| hide_in(subcommand, &path))
 }
 
+/// Returns the settings that the subcommand at `path` uses.
 fn settings_of(path: &[&str]) -> Vec<Setting> {
     match path {
         ["doctor"] | [.., "bench", "kernels"] => vec![DEVICE],
@@ -92,7 +93,7 @@ fn settings_of(path: &[&str]) -> Vec<Setting> {
         ["worker"] => [DIAL, NODE, WORKERS, &[WORKER_ID, LISTEN, KVSTORE]].concat(),
         ["worker", ..] => [DIAL, NODE, WORKERS, &[WORKER_ID]].concat(),
         ["launch"] => [DIAL, NODE, SERVERS, WORKERS].concat(),
-        // These start a whole job, or take any role in one.
+        // These commands start a whole job, or take any role in an existing job.
         ["train" | "bench", ..] => {
             [DIAL, NODE, SERVERS, ONE_SERVER, WORKERS, &[ROLE, WORKER_ID]].concat()
         }

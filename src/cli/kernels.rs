@@ -1,4 +1,4 @@
-//! `gradmill bench kernels`.
+//! `gradmill bench kernels`, which times each kernel on one device.
 
 use std::fmt;
 
@@ -10,8 +10,8 @@ use crate::Config;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// The elements of each tensor: by default 100 million, or 10 million on the CPU. A run needs
-    /// up to 48 bytes for each
+    /// The number of elements in each tensor: by default 100 million, or 10 million on the CPU. A
+    /// run needs up to 48 bytes for each element
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..1 << 40))]
     elements: Option<u64>,
 }
@@ -21,7 +21,7 @@ struct Report {
     device: String,
     name: &'static str,
     elements: u64,
-    /// That of Adam in f32.
+    /// The median time of Adam in f32.
     median_ms: Option<f64>,
     kernels: Vec<Timing>,
 }
@@ -32,11 +32,8 @@ pub(super) fn run(options: &Options, config: &Config, json: bool) -> Outcome {
         eprintln!("{chosen}");
     }
     let device = chosen.device;
-    let elements = options.elements.unwrap_or(if device.context().is_host() {
-        10_000_000
-    } else {
-        100_000_000
-    });
+    let default_elements = if device.context().is_host() { 10_000_000 } else { 100_000_000 };
+    let elements = options.elements.unwrap_or(default_elements);
     let kernels = bench::run(device, elements as usize)?;
     let median_ms =
         kernels.iter().find(|timing| timing.kernel == "adam f32").map(|adam| adam.median_ms);
@@ -56,8 +53,11 @@ impl fmt::Display for Report {
         writeln!(f, "{} ({}), {} elements", self.device, self.name, self.elements)?;
         write!(f, "{:<26} {:>9} {:>9} {:>8}", "kernel", "ms", "GB/s", "of copy")?;
         for Timing { kernel, median_ms, gb_per_second } in &self.kernels {
-            let share = 100.0 * gb_per_second / self.kernels[0].gb_per_second;
-            write!(f, "\n{kernel:<26} {median_ms:>9.3} {gb_per_second:>9.1} {share:>7.0}%")?;
+            let percent_of_copy = 100.0 * gb_per_second / self.kernels[0].gb_per_second;
+            write!(
+                f,
+                "\n{kernel:<26} {median_ms:>9.3} {gb_per_second:>9.1} {percent_of_copy:>7.0}%"
+            )?;
         }
         Ok(())
     }

@@ -28,12 +28,14 @@ use self::node::run_node;
 use self::task::Task;
 use crate::{Config, Hooks, KVStore, Role};
 
-/// A command only shows its error, so any will do.
+/// The result of a command, which by default is its exit code. Errors are only printed, so their
+/// type does not matter.
 type Outcome<T = u8> = Result<T, Box<dyn Error>>;
 
 const SUCCESS: u8 = 0;
 
-/// The words that start this command again, as a node of a job: the binary, or Python and a module.
+/// The command line that starts `gradmill` again, as a node of a job. It is either the path of the
+/// binary, or Python and a module.
 pub struct Program(pub Vec<OsString>);
 
 /// A parameter server. With no command, this process takes the role that DMLC_ROLE names.
@@ -50,21 +52,21 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Task(Task),
-    /// Run a job, here or through ssh: a scheduler, servers, and COMMAND as each worker
+    /// Run a job on this host or through ssh: a scheduler, servers, and COMMAND as each worker
     Launch(launch::Options),
     /// Kill what a killed launcher has left running. The launcher's watchdog runs this
     #[command(hide = true)]
     Reap { mark: String },
     /// Show the members of a running job, and who waits for whom
     Status(status::Options),
-    /// Move a server's shards to the others, and wait until it has exited
+    /// Move a server's shards to the other servers, and wait until it has exited
     Drain(drain::Options),
     /// Exit with 0 if the node at this address is serving
     Health(health::Options),
     /// List checkpoints, or export one
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
-    /// Answer reads over gRPC from a checkpoint, with no job
+    /// Serve reads of a checkpoint over gRPC, without a job
     Serve(serve::Options),
     /// List this machine's devices, and check each against the CPU. --device picks one
     Doctor,
@@ -76,24 +78,24 @@ enum Command {
     Worker {
         #[command(subcommand)]
         task: Option<Task>,
-        /// Take no rank, and serve only pulls, beside a job that is running
+        /// Read a running job: take no rank, and serve only pulls
         #[arg(long)]
         read_only: bool,
-        /// With that: if the job fails, wait for another at the same address
+        /// With --read-only: if the job fails, wait for another job at the same address
         #[arg(long, requires = "read_only")]
         reconnect: bool,
     },
 }
 
-/// Runs the command line of this process. With `role`, that is the implied subcommand.
+/// Runs the command line of this process. If `role` is given, it is the implied subcommand.
 pub fn main(role: Option<Role>) -> ExitCode {
-    let arguments =
-        role.map(|role| role.to_string().into()).into_iter().chain(std::env::args_os().skip(1));
+    let subcommand = role.map(|role| OsString::from(role.to_string()));
+    let arguments = subcommand.into_iter().chain(std::env::args_os().skip(1));
     let program = std::env::current_exe().map_or_else(|_| "gradmill".into(), OsString::from);
     ExitCode::from(main_as(&Program(vec![program]), arguments))
 }
 
-/// Runs a command line without its first word, and returns the exit code.
+/// Runs a command line, given without the program's name, and returns the exit code.
 pub fn main_as(program: &Program, arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments = std::iter::once("gradmill".into()).chain(arguments);
     let command = help::hide_unused_settings(Cli::command().propagate_version(true));
@@ -102,11 +104,13 @@ pub fn main_as(program: &Program, arguments: impl IntoIterator<Item = OsString>)
     let role = cli.config.get(var::ROLE).and(cli.config.role().ok());
     let log = cli.config.log(role.map_or("", Role::name)).unwrap_or_default();
     run(cli, program).unwrap_or_else(|error| {
-        let line = match log.is_json {
-            true => log.line(tracing::Level::ERROR, &error.to_string()),
-            false => format!("error: {error}\n"),
+        let line = if log.is_json {
+            log.line(tracing::Level::ERROR, &error.to_string())
+        } else {
+            format!("error: {error}\n")
         };
-        let _nowhere_left_to_say_it = io::stderr().write_all(line.as_bytes());
+        // If stderr is closed, there is nowhere left to report the error.
+        let _ = io::stderr().write_all(line.as_bytes());
         1
     })
 }
@@ -121,7 +125,7 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
             task.run(&config.with(var::ROLE, Role::Worker), program)
         }
         Some(Command::Worker { task: None, read_only, reconnect }) => {
-            gateway(config.with(var::ROLE, Role::Worker), read_only, reconnect)
+            run_gateway(config.with(var::ROLE, Role::Worker), read_only, reconnect)
         }
         Some(Command::Launch(options)) => launch::run(&options, &config, program),
         Some(Command::Reap { mark }) => {
@@ -140,21 +144,25 @@ fn run(Cli { command, config }: Cli, program: &Program) -> Outcome {
             Err(format!("give a command, or set DMLC_ROLE\n\n{}", Cli::command().render_help())
                 .into())
         }
-        None if config.role()? == Role::Worker => gateway(config, false, false),
+        None if config.role()? == Role::Worker => run_gateway(config, false, false),
         None => run_role(&config),
     }
 }
 
-fn gateway(config: Config, read_only: bool, reconnects: bool) -> Outcome {
+/// Runs a worker, or a reader if `read_only` is set, that a gRPC client drives.
+fn run_gateway(config: Config, read_only: bool, reconnects: bool) -> Outcome {
     run_node(Role::Worker, &config.clone(), || {
-        let (settings, mut reader) = (config.for_gateway()?, None::<KVStore>);
+        let settings = config.for_gateway()?;
+        let mut reader: Option<KVStore> = None;
         let open = move |store_type: &str| {
             if !read_only {
                 return KVStore::create_with(store_type, &config);
             }
-            let next = reader
-                .take()
-                .map_or_else(|| KVStore::read_only(&config), |last| last.successor())?;
+            // A reconnecting gateway calls this again to get the next job.
+            let next = match reader.take() {
+                Some(previous) => previous.successor()?,
+                None => KVStore::read_only(&config)?,
+            };
             Ok(reader.insert(next).share_reader())
         };
         gradmill_gateway::run(settings, Purpose::Job { reconnects }, open)?;
@@ -162,6 +170,7 @@ fn gateway(config: Config, read_only: bool, reconnects: bool) -> Outcome {
     })
 }
 
+/// Runs the server or the scheduler, whichever `config` names.
 fn run_role(config: &Config) -> Outcome {
     run_node(config.role()?, config, || {
         crate::run_server(config, Hooks::new())?;
@@ -169,7 +178,7 @@ fn run_role(config: &Config) -> Outcome {
     })
 }
 
-/// Prints a command's result, as one JSON object or for people.
+/// Prints a command's result, as one JSON object or as readable text.
 fn print(report: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Outcome<()> {
     let text = if json { serde_json::to_string(report)? } else { report.to_string() };
     Ok(writeln!(io::stdout(), "{text}")?)

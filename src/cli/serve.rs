@@ -1,4 +1,5 @@
-//! `gradmill serve`: a read-only gateway on checkpoints, which can follow a job's saves.
+//! `gradmill serve`: a read-only gateway that serves a checkpoint, and can switch to newer
+//! checkpoints as a job saves them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,16 +9,17 @@ use gradmill_gateway::Purpose;
 
 use super::node::run_node;
 use super::{Outcome, SUCCESS};
-use crate::opened::{self, Opened};
+use crate::opened::{self, OpenCheckpoint};
 use crate::{Config, Error, KVStore, Result, Role};
 
-/// How often a follower reads the folder's beacon, and how often it lists the folder even if that has not changed.
+/// How often a follower reads the folder's beacon, which changes after each save.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How often a follower lists the folder even if the beacon has not changed.
 const LIST_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// The checkpoint in --checkpoint-dir
+    /// The name of the checkpoint in --checkpoint-dir
     #[arg(long, value_name = "NAME", default_value = "latest")]
     checkpoint: String,
     /// Switch to each newer checkpoint as it is saved. If there is none yet, wait for the first
@@ -25,17 +27,19 @@ pub(super) struct Options {
     follow: bool,
 }
 
+/// Finds and loads the checkpoints that the gateway serves.
 struct Follower {
     config: Config,
     location: Location,
     name: Name,
     follows: bool,
-    /// What is being served.
+    /// The checkpoint that is being served.
     current: Option<Checkpoint>,
-    /// What holds that, unless a delta has failed there half way.
-    opened: Option<Arc<Opened>>,
-    /// The latest problem that has been logged.
-    trouble: Option<String>,
+    /// The cluster that holds `current`. It is `None` after a failed switch, which may have applied
+    /// only part of a delta.
+    opened: Option<Arc<OpenCheckpoint>>,
+    /// The problem that was logged last, so that it is not logged again on every poll.
+    last_problem: Option<String>,
 }
 
 pub(super) fn run(options: Options, config: &Config) -> Outcome {
@@ -47,7 +51,7 @@ pub(super) fn run(options: Options, config: &Config) -> Outcome {
         follows: options.follow,
         current: None,
         opened: None,
-        trouble: None,
+        last_problem: None,
     });
     let open = move |_: &str| {
         let mut this = follower.take().ok_or(Error::Closed)?;
@@ -63,9 +67,12 @@ pub(super) fn run(options: Options, config: &Config) -> Outcome {
 }
 
 impl Follower {
-    /// The next version to serve. Once it serves one, it never fails: it logs, and keeps that.
+    /// Waits for the next checkpoint to serve, and returns a store that reads it. Once a checkpoint
+    /// is being served, errors are only logged, and the gateway keeps serving that checkpoint.
     async fn next(&mut self) -> Result<KVStore> {
-        let (mut folder, mut beacon, mut next_listing) = (None, None, Instant::now());
+        let mut folder = None;
+        let mut beacon = None;
+        let mut next_listing = Instant::now();
         loop {
             folder = folder.or_else(|| Folder::open(&self.location).ok());
             let latest = match &folder {
@@ -73,12 +80,13 @@ impl Follower {
                 None => None,
             };
             if latest != beacon || Instant::now() >= next_listing {
-                (beacon, next_listing) = (latest, Instant::now() + LIST_INTERVAL);
-                match self.look().await {
+                beacon = latest;
+                next_listing = Instant::now() + LIST_INTERVAL;
+                match self.load_newer().await {
                     Ok(Some(store)) => return Ok(store),
                     Ok(None) => {}
-                    Err(error @ Error::NoCheckpoint(_)) if self.follows => self.warn(error),
-                    Err(error) if self.current.is_some() => self.warn(error),
+                    Err(error @ Error::NoCheckpoint(_)) if self.follows => self.log_problem(error),
+                    Err(error) if self.current.is_some() => self.log_problem(error),
                     Err(error) => return Err(error),
                 }
             }
@@ -86,9 +94,13 @@ impl Follower {
         }
     }
 
-    async fn look(&mut self) -> Result<Option<KVStore>> {
+    /// Lists the folder, and loads the checkpoint that should be served. Returns `None` if there is
+    /// no new one. A delta is applied to the open cluster if possible, and loaded in full
+    /// otherwise.
+    async fn load_newer(&mut self) -> Result<Option<KVStore>> {
         let found = match &self.current {
             Some(current) if !self.name.is_latest() => {
+                // A follower that started from a named checkpoint stays with that checkpoint's run.
                 let mut listed = Folder::open(&self.location)?.list().await?.whole.into_iter();
                 listed.rfind(|each| each.name == self.name || each.shares_run_with(current))
             }
@@ -110,22 +122,25 @@ impl Follower {
         }
         let opened = match updated {
             Some(opened) => opened,
-            None => Opened::load(&checkpoint, &self.config).await?,
+            None => OpenCheckpoint::load(&checkpoint, &self.config).await?,
         };
-        let store = opened.view(&checkpoint).await?;
+        let store = opened.snapshot(&checkpoint).await?;
         tracing::info!("serving {}, step {}", checkpoint.name, store.latest_step()?);
-        (self.current, self.opened, self.trouble) = (Some(checkpoint), Some(opened), None);
+        self.current = Some(checkpoint);
+        self.opened = Some(opened);
+        self.last_problem = None;
         Ok(Some(store))
     }
 
-    fn warn(&mut self, error: Error) {
-        let trouble = error.to_string();
-        if self.trouble.as_ref() != Some(&trouble) {
+    /// Logs `error`, unless it is the same as the last problem.
+    fn log_problem(&mut self, error: Error) {
+        let problem = error.to_string();
+        if self.last_problem.as_ref() != Some(&problem) {
             match &self.current {
-                Some(current) => tracing::warn!("still serving {}: {trouble}", current.name),
-                None => tracing::info!("waiting, as {trouble}"),
+                Some(current) => tracing::warn!("still serving {}: {problem}", current.name),
+                None => tracing::info!("waiting, as {problem}"),
             }
-            self.trouble = Some(trouble);
+            self.last_problem = Some(problem);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `gradmill status`.
+//! `gradmill status`, which shows the state of a running job.
 
 use std::fmt;
 
@@ -18,7 +18,7 @@ pub(super) struct Options {
     json: bool,
 }
 
-/// The settings for asking a scheduler, which by default is on this host.
+/// Returns the settings with which to query a scheduler. By default, the scheduler is on this host.
 pub(super) fn scheduler_config(config: &Config) -> Outcome<NodeConfig> {
     let host = config.get(var::ROOT_URI).unwrap_or("127.0.0.1");
     Ok(config.clone().with(var::ROOT_URI, host).for_role(Role::Worker)?)
@@ -49,7 +49,9 @@ impl fmt::Display for Report {
             lower(phase),
             idle.as_secs_f64()
         )?;
-        failure.iter().try_for_each(|failure| writeln!(f, "failure: {failure}"))?;
+        if let Some(failure) = failure {
+            writeln!(f, "failure: {failure}")?;
+        }
         if self.0.rows != RowCounts::default() {
             let RowCounts { stored, admitted, evicted, refused } = self.0.rows;
             writeln!(
@@ -70,8 +72,8 @@ impl fmt::Display for Report {
         ];
         rows.extend(members.iter().map(|member| {
             let shown_if = |known: bool, text: String| if known { text } else { "-".into() };
-            let (joined, is_server) =
-                (member.state != MemberState::Missing, member.node.role == Role::Server);
+            let joined = member.state != MemberState::Missing;
+            let is_server = member.node.role == Role::Server;
             [
                 member.node.to_string(),
                 lower(&member.state),
@@ -93,8 +95,9 @@ impl fmt::Display for Report {
         }
 
         f.write_str(if waits.is_empty() { "\n\nnobody waits" } else { "\n" })?;
-        waits
-            .iter()
-            .try_for_each(|wait| write!(f, "\n{wait} ({:.1} s)", wait.duration.as_secs_f64()))
+        for wait in waits {
+            write!(f, "\n{wait} ({:.1} s)", wait.duration.as_secs_f64())?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The built-in work for workers: `train` and `bench`.
+//! The built-in tasks that a worker can run: `train` and `bench`.
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -14,7 +14,8 @@ use crate::{Config, KVStore, NodeId, Role, Worker};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Task {
-    /// Train a small classifier. With no role or scheduler given, this starts 2 workers and 2 servers
+    /// Train a small classifier. If no role or scheduler is given, this starts 2 workers and 2
+    /// servers
     Train {
         #[command(flatten)]
         options: train::Options,
@@ -22,8 +23,8 @@ pub(super) enum Task {
         #[arg(long)]
         json: bool,
     },
-    /// Measure the time of a step, or of the kernels. With no role or scheduler given, a step
-    /// starts 2 workers and 1 server
+    /// Measure the time of a step, or of the kernels. If no role or scheduler is given, a step
+    /// benchmark starts 2 workers and 1 server
     Bench {
         #[command(subcommand)]
         benchmark: Benchmark,
@@ -37,12 +38,14 @@ pub(super) enum Task {
 pub(super) enum Benchmark {
     #[command(flatten)]
     Step(bench::Workload),
-    /// Each kernel on one device, beside the device's own copy. It needs no job
+    /// Time each kernel on one device, and compare it with a plain copy on that device. This needs
+    /// no job
     Kernels(kernels::Options),
 }
 
 impl Task {
-    /// One command line serves every role. With no job to join, it starts one of its own.
+    /// Runs the task in the role that `config` names, so that every node of a job can have the same
+    /// command line. If there is no job to join, starts a new one.
     pub(super) fn run(&self, config: &Config, program: &Program) -> Outcome {
         let needs_job = !matches!(self, Self::Bench { benchmark: Benchmark::Kernels(_), .. });
         if needs_job && config.role()? != Role::Worker {
@@ -56,12 +59,13 @@ impl Task {
         }
         match self {
             Self::Train { options, json } => {
-                // Before any process starts or joins, so that a broken file is reported once.
+                // Check the options and the data before any process starts or joins, so that a
+                // broken file is reported only once.
                 options.check()?;
                 let data = train::Dataset::load(options.data.as_deref(), options.model)?;
                 if has_job {
                     return run_node(Role::Worker, config, || {
-                        work(config, *json, |kv| train::run(kv, &data, options))
+                        run_as_worker(config, *json, |kv| train::run(kv, &data, options))
                     });
                 }
                 drop(data);
@@ -72,7 +76,7 @@ impl Task {
             }
             Self::Bench { benchmark: Benchmark::Step(workload), json } if has_job => {
                 run_node(Role::Worker, config, || {
-                    work(config, *json, |kv| bench::run(kv, *workload))
+                    run_as_worker(config, *json, |kv| bench::run(kv, *workload))
                 })
             }
             Self::Bench { benchmark: Benchmark::Step(workload), json } => {
@@ -82,7 +86,8 @@ impl Task {
     }
 }
 
-fn work<R: Serialize + Display>(
+/// Joins the job as a worker, runs `task`, and prints the report on one worker.
+fn run_as_worker<R: Serialize + Display>(
     config: &Config,
     json: bool,
     task: impl FnOnce(&Worker) -> crate::Result<R>,
@@ -98,15 +103,17 @@ fn work<R: Serialize + Display>(
     kv.leave()?;
     let is_lost =
         |rank| kv.num_dead_nodes(NodeId::worker(rank), Duration::MAX).is_ok_and(|dead| dead == 1);
-    let speaks = (0..kv.rank()).all(is_lost);
+    // The lowest rank that has not been lost prints the report.
+    let prints_report = (0..kv.rank()).all(is_lost);
     kv.close()?;
-    if speaks {
+    if prints_report {
         print(&report, json)?;
     }
     Ok(SUCCESS)
 }
 
-/// Runs a task as each worker of a new job. The settings go by variables, not by our own flags.
+/// Runs a task as each worker of a new job. The nodes get the settings through environment
+/// variables, so `arguments` has only the task's own flags.
 fn start_job(
     config: &Config,
     program: &Program,
@@ -116,7 +123,10 @@ fn start_job(
     json: bool,
 ) -> Outcome {
     let mut command = [&program.0[..], &["worker".into(), task.into()]].concat();
-    command.extend(arguments.into_iter().chain(json.then(|| "--json".into())));
+    command.extend(arguments);
+    if json {
+        command.push("--json".into());
+    }
     let plan = Plan {
         program,
         workers: config.count(var::NUM_WORKERS)?.unwrap_or(2),

@@ -1,4 +1,5 @@
-//! From a checkpoint to files that need no gradmill: weights alone, each in its key's own type.
+//! Exports a checkpoint to safetensors files that can be read without gradmill. The files hold only
+//! the weights, each in its key's own type.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, Permissions};
@@ -17,23 +18,24 @@ use safetensors::{Dtype, SafeTensorError};
 use super::pretrained::{Adapter, Pretrained};
 use crate::{Error, Key, KeySpec, Result};
 
-const SHARD_BYTES: usize = 256 << 20;
+/// A table's rows are written to a new file whenever this many bytes of them have been read.
+const TABLE_FILE_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Options {
-    /// The checkpoint, or "latest"
+    /// The name of the checkpoint, or "latest"
     name: String,
-    /// The file for the dense keys. A table goes beside it, into files that end in
+    /// The file for the dense keys. Each table goes beside it, into files whose names end in
     /// ".table-N-SHARD.safetensors"
     #[arg(value_name = "FILE")]
     output: PathBuf,
-    /// Only these keys, with commas between them. The default is all that have no # in their name
+    /// Export only these keys, separated by commas. The default is every key with no # in its name
     #[arg(long, value_name = "KEY", value_delimiter = ',')]
     keys: Option<Vec<String>>,
-    /// Only keys that start with this, under the rest of their names
+    /// Export only the keys that start with this prefix, and remove it from their names
     #[arg(long, default_value = "", hide_default_value = true)]
     prefix: String,
-    /// Make FILE a folder for from_pretrained, with this config.json of Transformers or
+    /// Make FILE a folder that from_pretrained can load, with this config.json of Transformers or
     /// adapter_config.json of PEFT
     #[arg(long, value_name = "JSON")]
     config: Option<PathBuf>,
@@ -41,48 +43,52 @@ pub(in crate::cli) struct Options {
     adapter: Option<Adapter>,
 }
 
-/// What has been read of a key, and is not yet written.
-struct Export {
-    /// Among the tables.
-    number: usize,
-    shards: usize,
+/// The data of one key that has been read but not yet written.
+struct KeyExport {
+    /// For a table, its number among the exported tables, which goes into the names of its files.
+    table_number: usize,
+    /// How many files of this table have been written.
+    files: usize,
     ids: Vec<u8>,
-    /// By slice. A table has only the first.
+    /// The weights, by slice. A table keeps all its rows under slice 0.
     weights: BTreeMap<usize, Vec<u8>>,
+    /// For each slice or partition, whether it was found whole, and not only as a delta.
     is_found: Vec<bool>,
 }
 
-/// Returns a line for each file.
+/// Exports a checkpoint, and returns a report with one line for each file of weights.
 pub(super) async fn run(mut options: Options, location: Location) -> Result<String> {
     let pretrained = options.config.as_deref().map(Pretrained::read).transpose()?;
     options.adapter = pretrained.as_ref().and_then(Pretrained::adapter);
     let name = Name::try_from(options.name.clone())?;
     let checkpoint = Folder::open(&location)?.find(&name, |_| false).await?;
-    let specs = choose(&checkpoint, &options)?;
-    let in_folder = pretrained.map(|pretrained| pretrained.create(&options.output)).transpose()?;
-    let (mut tables, mut lines, output) =
-        (0.., Vec::new(), in_folder.as_ref().unwrap_or(&options.output));
-    let mut start = |spec: &KeySpec| Export {
-        number: spec.is_table().then(|| tables.next()).flatten().unwrap_or(0),
-        shards: 0,
+    let specs = select_keys(&checkpoint, &options)?;
+    let weights_in_folder =
+        pretrained.map(|pretrained| pretrained.create(&options.output)).transpose()?;
+    let output = weights_in_folder.as_ref().unwrap_or(&options.output);
+    let mut lines = Vec::new();
+    let mut table_numbers = 0..;
+    let mut start = |spec: &KeySpec| KeyExport {
+        table_number: if spec.is_table() { table_numbers.next().unwrap_or(0) } else { 0 },
+        files: 0,
         ids: Vec::new(),
         weights: BTreeMap::new(),
         is_found: vec![false; spec.slices()],
     };
     let mut exports = BTreeMap::from_iter(specs.iter().map(|(key, spec)| (key, start(spec))));
 
-    let take = |part: Part, _: &str| {
-        let (spec, Some(export)) = (&specs[&part.key], exports.get_mut(&part.key)) else {
-            return Ok(());
-        };
+    let take_part = |part: Part, _: &str| {
+        let spec = &specs[&part.key];
+        let Some(export) = exports.get_mut(&part.key) else { return Ok(()) };
         export.add(&part, spec)?;
-        if spec.is_table() && export.ids.len() / ID_BYTES * spec.layout.bytes() >= SHARD_BYTES {
-            lines.push(export.write_shard(spec, output, &checkpoint)?);
+        if spec.is_table() && export.ids.len() / ID_BYTES * spec.layout.bytes() >= TABLE_FILE_BYTES
+        {
+            lines.push(export.write_table_file(spec, output, &checkpoint)?);
         }
         Ok(())
     };
     let progress = Progress::new(format!("exporting {}", checkpoint.name));
-    checkpoint.read_parts(None, &progress, |key, _| specs.get(key), take).await?;
+    checkpoint.read_parts(None, &progress, |key, _| specs.get(key), take_part).await?;
 
     let mut dense = Vec::new();
     for (spec, mut export) in specs.values().zip(exports.into_values()) {
@@ -91,8 +97,8 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
         }
         if !spec.is_table() {
             dense.push((spec, Vec::from_iter(export.weights.into_values()).concat()));
-        } else if !export.ids.is_empty() || export.shards == 0 {
-            lines.push(export.write_shard(spec, output, &checkpoint)?);
+        } else if !export.ids.is_empty() || export.files == 0 {
+            lines.push(export.write_table_file(spec, output, &checkpoint)?);
         }
     }
     if !dense.is_empty() {
@@ -110,16 +116,18 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
     Ok(lines.join("\n"))
 }
 
-fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, KeySpec>> {
+/// Returns the keys that `options` selects. Fails if a requested key is missing, if two keys would
+/// get the same name, or if no key is selected.
+fn select_keys(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, KeySpec>> {
     let keys = options.keys.as_deref();
     let mut by_name = BTreeMap::<_, &SavedKey>::new();
     for record in &checkpoint.manifest.contents.keys {
         let Some(name) = options.name_of(&record.key) else { continue };
         let is_wanted = keys.map_or(!name.contains('#'), |keys| keys.contains(&name));
-        if let Some(twin) = is_wanted.then(|| by_name.insert(name, record)).flatten() {
+        if is_wanted && let Some(other) = by_name.insert(name, record) {
             invalid!(
                 "keys {} and {} would have one name; leave them out with --keys",
-                twin.key,
+                other.key,
                 record.key
             );
         }
@@ -137,44 +145,50 @@ fn choose(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, Ke
 }
 
 impl Options {
+    /// Returns the name under which `key` is exported, or `None` if the prefix or the adapter
+    /// excludes it.
     fn name_of(&self, key: &Key) -> Option<String> {
-        let name = plain(key).strip_prefix(&self.prefix).map(String::from)?;
-        // DDP puts this before the names of the model that it wraps.
+        let name = unquoted(key).strip_prefix(&self.prefix).map(String::from)?;
+        // DDP adds this prefix to the parameter names of the model that it wraps.
         let name = name.strip_prefix("module.").filter(|_| self.config.is_some()).unwrap_or(&name);
         self.adapter.map_or_else(|| Some(name.into()), |adapter| adapter.name_of(name))
     }
 }
 
-impl Export {
+impl KeyExport {
     fn add(&mut self, part: &Part, spec: &KeySpec) -> Result<()> {
         let rounded = part.weights(spec.layout.dtype())?;
-        let place = if spec.is_table() { 0 } else { part.slice };
-        self.weights.entry(place).or_default().extend(&rounded[..]);
+        let slice = if spec.is_table() { 0 } else { part.slice };
+        self.weights.entry(slice).or_default().extend(&rounded[..]);
         self.ids.extend(&part.ids[..]);
         self.is_found[part.slice] |= part.delta.is_none();
         Ok(())
     }
 
-    fn write_shard(
+    /// Writes the rows that have been read since the table's last file to its next file, and
+    /// returns a line for the report.
+    fn write_table_file(
         &mut self,
         spec: &KeySpec,
         output: &Path,
         source: &Checkpoint,
     ) -> Result<String> {
-        let (ids, rows) =
-            (std::mem::take(&mut self.ids), self.weights.remove(&0).unwrap_or_default());
-        let (count, KeySpec { key, layout, table, .. }) = (ids.len() / ID_BYTES, spec);
-        let is_usual = output.extension().is_some_and(|extension| extension == "safetensors");
-        let mut path = if is_usual { output.with_extension("") } else { output.into() };
-        path.add_extension(format!("table-{}-{}.safetensors", self.number, self.shards));
-        self.shards += 1;
+        let ids = std::mem::take(&mut self.ids);
+        let rows = self.weights.remove(&0).unwrap_or_default();
+        let count = ids.len() / ID_BYTES;
+        let KeySpec { key, layout, table, .. } = spec;
+        let has_usual_extension =
+            output.extension().is_some_and(|extension| extension == "safetensors");
+        let mut path = if has_usual_extension { output.with_extension("") } else { output.into() };
+        path.add_extension(format!("table-{}-{}.safetensors", self.table_number, self.files));
+        self.files += 1;
         let tensors = [
             ("ids".into(), Dtype::U64, vec![count], &ids[..]),
             ("rows".into(), in_safetensors(layout.dtype()), vec![count, layout.elements()], &rows),
         ];
         let init = serde_json::json!(table).to_string();
         let source = format!("{} {}", source.name, source.id());
-        write(&path, tensors, [("key", plain(key)), ("init", init), ("checkpoint", source)])?;
+        write(&path, tensors, [("key", unquoted(key)), ("init", init), ("checkpoint", source)])?;
         Ok(format!("{}: {count} rows of table {key}", path.display()))
     }
 }
@@ -194,14 +208,17 @@ fn write<'a>(
     written.map_err(Error::io(format!("write {}", path.display())))
 }
 
-/// safetensors leaves a file to its owner alone, so that a serving process could not read it.
+/// Gives a file the permissions that the umask allows. The `safetensors` crate creates files that
+/// only their owner can read, which would lock out a serving process that runs as another user.
 fn apply_umask(path: &Path) -> io::Result<()> {
+    // A new file in the same folder shows which permissions the umask leaves.
     let mut builder = tempfile::Builder::new();
-    let usual =
+    let probe =
         builder.permissions(Permissions::from_mode(0o666)).tempfile_in(path.with_file_name("."))?;
-    fs::set_permissions(path, usual.as_file().metadata()?.permissions())
+    fs::set_permissions(path, probe.as_file().metadata()?.permissions())
 }
 
-fn plain(key: &Key) -> String {
+/// Returns a key's name or number, without quotes.
+fn unquoted(key: &Key) -> String {
     if let Key::Name(name) = key { name.to_string() } else { key.to_string() }
 }

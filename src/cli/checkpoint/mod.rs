@@ -1,4 +1,4 @@
-//! `gradmill checkpoint`, which needs no job.
+//! `gradmill checkpoint`, which lists and exports checkpoints without a job.
 
 mod export;
 mod pretrained;
@@ -18,7 +18,7 @@ use crate::{Config, Error, Result};
 pub(super) enum Command {
     /// Show the checkpoints in --checkpoint-dir, oldest first
     List {
-        /// Print them as one JSON object
+        /// Print the list as one JSON object
         #[arg(long)]
         json: bool,
     },
@@ -38,6 +38,7 @@ struct Entry {
     saved_at: String,
     keys: usize,
     bytes: u64,
+    /// Whether the checkpoint was copied, linked or renamed into the folder, and not saved there.
     copied_in: bool,
     /// For a delta, the checkpoint that it follows.
     delta_of: Option<String>,
@@ -47,18 +48,20 @@ pub(super) fn run(command: Command, config: &Config) -> Outcome {
     let location = config.checkpoints()?;
     match command {
         Command::List { json } => {
-            let report = finish(list(location))?;
+            let report = block_on(list(location))?;
             print(&report, json)?;
             Ok(u8::from(!report.problems.is_empty()))
         }
         Command::Export(options) => {
-            print(&finish(export::run(options, location))?, false)?;
+            print(&block_on(export::run(options, location))?, false)?;
             Ok(SUCCESS)
         }
     }
 }
 
-fn finish<T: Send + 'static>(task: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+fn block_on<T: Send + 'static>(
+    task: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
     runtime::run("gm-checkpoints", &Log::default(), task)?
 }
 
@@ -68,7 +71,7 @@ async fn list(location: Location) -> Result<Report> {
         folder => folder?.list().await?,
     };
     let describe = |Checkpoint { name, manifest, is_copy, .. }| {
-        /// The end of the year 9999, past which no date can be written.
+        /// The last second of the year 9999. RFC 3339 cannot represent a later time.
         const LAST_SECOND: u64 = 253_402_300_799;
         let time = UNIX_EPOCH + Duration::from_secs(manifest.saved_at_seconds.min(LAST_SECOND));
         Entry {
@@ -90,8 +93,13 @@ impl fmt::Display for Report {
         for Entry { name, saved_at, keys, bytes, copied_in, delta_of } in &self.checkpoints {
             let remark = if *copied_in { " (copied in)" } else { "" };
             write!(f, "\n{saved_at:<20}  {keys:>6}  {bytes:>14}  {name}{remark}")?;
-            delta_of.iter().try_for_each(|base| write!(f, " (delta of {base})"))?;
+            if let Some(base) = delta_of {
+                write!(f, " (delta of {base})")?;
+            }
         }
-        self.problems.iter().try_for_each(|problem| write!(f, "\nerror: {problem}"))
+        for problem in &self.problems {
+            write!(f, "\nerror: {problem}")?;
+        }
+        Ok(())
     }
 }

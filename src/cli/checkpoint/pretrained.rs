@@ -1,4 +1,4 @@
-//! The folders that `from_pretrained` of Transformers and PEFT loads.
+//! Exports to the folder layout that `from_pretrained` of Transformers and PEFT loads.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,15 +10,16 @@ use crate::{Error, Result};
 
 /// The configuration of a model or of an adapter.
 pub(super) struct Pretrained {
-    /// As it was given, since Python's JSON may have numbers that ours would write otherwise.
+    /// The JSON text as it was given. It is not serialized again, because `serde_json` may write a
+    /// number differently from Python.
     text: String,
     adapter: Option<Adapter>,
 }
 
-/// One of PEFT.
+/// A PEFT adapter.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Adapter {
-    /// Whether it trains biases of the base model too.
+    /// Whether the adapter also trains biases of the base model.
     has_biases: bool,
 }
 
@@ -47,7 +48,7 @@ impl Pretrained {
         self.adapter
     }
 
-    /// Makes the folder, with the configuration in it, and returns where the weights belong.
+    /// Creates the folder, writes the configuration into it, and returns the path for the weights.
     pub(super) fn create(self, folder: &Path) -> Result<PathBuf> {
         let prefix = if self.adapter.is_some() { "adapter_" } else { "" };
         let config = folder.join(format!("{prefix}config.json"));
@@ -58,12 +59,13 @@ impl Pretrained {
 }
 
 impl Adapter {
-    /// What PEFT calls a parameter in the file, if it belongs to the adapter named "default".
+    /// Returns the name under which PEFT saves a parameter, or `None` if the parameter does not
+    /// belong to the adapter named "default".
     pub(super) fn name_of(self, parameter: &str) -> Option<String> {
         let parts = Vec::from_iter(parameter.split('.'));
-        let is_its_own =
+        let is_in_adapter =
             parts.contains(&"default") || (self.has_biases && parts.ends_with(&["bias"]));
         let kept = parts.into_iter().filter(|part| !["default", "modules_to_save"].contains(part));
-        is_its_own.then(|| Vec::from_iter(kept).join("."))
+        is_in_adapter.then(|| Vec::from_iter(kept).join("."))
     }
 }

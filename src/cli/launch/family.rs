@@ -22,7 +22,8 @@ const MARK: &str = "_GRADMILL_LAUNCHER";
 pub(super) struct Family {
     mark: String,
     /// A shell that waits for its input to close, which happens when the launcher gets SIGKILL, and
-    /// then runs [`kill_marked`]. At any other end, it is killed with the rest of the family.
+    /// then runs [`kill_marked`]. If the launcher ends in any other way, the shell is killed with
+    /// the other descendants.
     _watchdog: Child,
 }
 
@@ -44,7 +45,7 @@ impl Family {
         Ok(Self { mark, _watchdog: watchdog })
     }
 
-    /// Starts a process that is killed if the launcher is.
+    /// Starts a process that is killed when the launcher dies.
     pub(super) fn spawn(&self, command: &mut Command) -> io::Result<Pid> {
         let die_with_launcher =
             || Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
@@ -56,27 +57,27 @@ impl Family {
 
     /// Sends SIGTERM to every descendant.
     pub(super) fn terminate_all(&self) {
-        let Some(everyone) = processes(UpdateKind::Never) else { return };
+        let Some(system) = processes(UpdateKind::Never) else { return };
         let mut parents = vec![process::getpid()];
         while let Some(parent) = parents.pop() {
-            for child in children_of(&everyone, parent) {
+            for child in children_of(&system, parent) {
                 let _already_gone = process::kill_process(child, Signal::TERM);
                 parents.push(child);
             }
         }
     }
 
-    /// Whether every descendant has ended and been reaped.
+    /// Returns whether every descendant has ended and been reaped.
     pub(super) fn is_empty(&self) -> bool {
-        let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        process::waitid(WaitId::All, look).is_err()
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        process::waitid(WaitId::All, options).is_err()
     }
 
     /// Kills and reaps every descendant, a generation at a time: the children of a process become
     /// ours when it dies.
     pub(super) fn kill_all(&self) {
-        while let Some(everyone) = processes(UpdateKind::Never) {
-            let mut children = children_of(&everyone, process::getpid());
+        while let Some(system) = processes(UpdateKind::Never) {
+            let mut children = children_of(&system, process::getpid());
             // A process that has changed to another user cannot be killed, so we must not wait
             // for it.
             children.retain(|&child| process::kill_process(child, Signal::KILL).is_ok());
@@ -101,16 +102,21 @@ impl Drop for Family {
 pub(in crate::cli) fn kill_marked(mark: &str) {
     let variable = OsString::from(format!("{MARK}={mark}"));
     // A process may start another just before it dies, so this repeats until a pass finds nobody.
-    while let Some(everyone) = processes(UpdateKind::Always) {
-        let marked = everyone.processes().values().filter(|it| it.environ().contains(&variable));
-        if marked.filter(|process| process.kill()).count() == 0 {
+    while let Some(system) = processes(UpdateKind::Always) {
+        let mut killed_any = false;
+        for process in system.processes().values() {
+            if process.environ().contains(&variable) {
+                killed_any |= process.kill();
+            }
+        }
+        if !killed_any {
             return;
         }
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
 }
 
-/// Whether we were started with `signal` ignored, as `nohup` does with SIGHUP.
+/// Returns whether the launcher was started with `signal` ignored, as `nohup` does with SIGHUP.
 pub(super) fn ignores(signal: Signal) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: with no new action, `sigaction` only writes the current one to `action`. If it fails,
@@ -122,7 +128,8 @@ pub(super) fn ignores(signal: Signal) -> bool {
     action.sa_sigaction == libc::SIG_IGN
 }
 
-/// Lists the processes of the host. If they cannot be read, there are none that we could end.
+/// Lists the processes of the host. Returns `None` if the list cannot be read, in which case the
+/// launcher cannot end any of them.
 fn processes(environments: UpdateKind) -> Option<System> {
     let wanted = ProcessRefreshKind::nothing().without_tasks().with_environ(environments);
     let mut system = System::new().ok()?;
@@ -130,8 +137,8 @@ fn processes(environments: UpdateKind) -> Option<System> {
     Some(system)
 }
 
-fn children_of(everyone: &System, parent: Pid) -> Vec<Pid> {
+fn children_of(system: &System, parent: Pid) -> Vec<Pid> {
     let parent = sysinfo::Pid::from_u32(parent.as_raw_pid() as u32);
-    let children = everyone.processes().values().filter(|child| child.parent() == Some(parent));
+    let children = system.processes().values().filter(|child| child.parent() == Some(parent));
     children.filter_map(|child| Pid::from_raw(child.pid().as_u32() as i32)).collect()
 }

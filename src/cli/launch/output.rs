@@ -1,4 +1,4 @@
-//! Passes a node's output on, with the node's name on each line.
+//! Forwards a node's output, with the node's name on each line.
 
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::thread::{self, JoinHandle};
@@ -8,13 +8,15 @@ use serde_json::{Map, Value};
 
 use crate::{NodeId, Role};
 
-/// A longer line is broken, so that output without line ends cannot fill the memory.
+/// A longer line is split, so that output without line ends cannot fill the memory.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
-/// How a line gets its node's name.
+/// How a line is labelled with its node's name.
 pub(super) enum Label {
+    /// Each line starts with this text.
     Prefix(String),
-    /// A line that is no JSON object, as of a traceback, becomes the message of one.
+    /// A line that is a JSON object passes unchanged. Any other line, such as one of a traceback,
+    /// becomes the message of a JSON log record.
     Json(Log),
 }
 
@@ -40,7 +42,8 @@ impl Label {
     }
 }
 
-/// A pipe for a node to write to, and the thread that copies it to `sink` until it closes.
+/// Returns a pipe for a node to write to, and a thread that labels each line and copies it to
+/// `sink` until the pipe closes.
 pub(super) fn labelled(
     label: Label,
     sink: impl Write + Send + 'static,
@@ -52,9 +55,10 @@ pub(super) fn labelled(
 
 fn copy(label: &Label, mut source: impl BufRead, mut sink: impl Write) {
     let mut line = Vec::new();
-    // If nobody reads our output any more, the job still goes on.
+    // Write errors are ignored, so that the job continues even if nobody reads the launcher's
+    // output.
     let mut emit = |line: &mut Vec<u8>| {
-        let _unread = sink.write_all(&label.apply(line)).and_then(|()| sink.flush());
+        let _ = sink.write_all(&label.apply(line)).and_then(|()| sink.flush());
         line.clear();
     };
     while let Ok(bytes @ [_, ..]) = source.fill_buf() {

@@ -1,7 +1,7 @@
 //! Runs a node on another host.
 //!
-//! Its command, variables and folder go to a remote `sh` as a script on standard input. So no login
-//! shell reads them, and the token is on no command line.
+//! The node's command, variables and working folder go to a remote `sh` as a script on standard
+//! input. That way no login shell interprets them, and the token appears on no command line.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -15,25 +15,28 @@ use tempfile::NamedTempFile;
 
 use crate::cli::Outcome;
 
+/// Starts the name of the temporary file that shows whether a host shares the working folder.
 const MARKER_PREFIX: &str = ".gradmill-sync-";
 
+/// One entry of the host file.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Host {
-    /// As `ssh` takes it, with or without a user.
+    /// The destination as `ssh` takes it, with or without a user.
     name: String,
     port: Option<u16>,
 }
 
-/// The other hosts of a job.
+/// The hosts on which a job's servers and workers run.
 pub(in crate::cli) struct Remote {
-    /// Not empty.
+    /// The hosts, of which there is at least one.
     hosts: Vec<Host>,
+    /// The working folder on each host.
     folder: PathBuf,
 }
 
 impl Remote {
-    /// With `copy_to`, the working folder is copied there on each host. Otherwise they have it at the
-    /// same path.
+    /// Reads the host file. With `copy_to`, also copies the working folder to that path on each
+    /// host. Otherwise every host must already have the working folder, at the same path as here.
     pub(super) fn prepare(hostfile: &Path, copy_to: Option<&Path>) -> Outcome<Self> {
         let hosts = std::fs::read_to_string(hostfile)
             .map_err(|error| error.to_string())
@@ -56,13 +59,14 @@ impl Remote {
         &self.hosts
     }
 
-    /// The host whose turn it is.
-    pub(super) fn host(&self, turn: usize) -> &Host {
-        &self.hosts[turn % self.hosts.len()]
+    /// Returns the host at `index`, which wraps around at the end of the list.
+    pub(super) fn host(&self, index: usize) -> &Host {
+        &self.hosts[index % self.hosts.len()]
     }
 
-    /// The command that runs `local` on the host whose turn it is, and the script for its input.
-    pub(super) fn wrap(&self, turn: usize, local: &Command) -> (Command, Vec<u8>) {
+    /// Returns an `ssh` command that runs `local` on the host at `index`, and the script to write
+    /// to that command's standard input.
+    pub(super) fn wrap(&self, index: usize, local: &Command) -> (Command, Vec<u8>) {
         let mut script = [b"{\ncd ", &quote(self.folder.as_os_str())[..], b" || exit\n"].concat();
         for (name, value) in local.get_envs() {
             let words = match value {
@@ -71,29 +75,30 @@ impl Remote {
             };
             script.extend(words.into_iter().chain(*b"\n"));
         }
-        // In a process group of its own, so that its descendants can be ended with it.
+        // The node gets its own process group, so that its descendants can be killed with it.
         script.extend(b"setsid ");
         for word in std::iter::once(local.get_program()).chain(local.get_args()) {
             script.extend(quote(word).into_iter().chain(*b" "));
         }
-        // The input ends only with the connection, and then the node must too.
+        // Standard input ends only when the connection does. A watcher then kills the node.
         script.extend(b"</dev/null &\nnode=$!\nexec 3<&0\n(cat <&3; kill -TERM -$node; sleep 3; kill -KILL -$node) >/dev/null 2>&1 &\n");
         script.extend(b"watcher=$!\nwait $node\ncode=$?\nkill $watcher\nexit $code\n}\n");
-        let mut command = self.host(turn).ssh();
+        let mut command = self.host(index).ssh();
         command.arg("sh");
         (command, script)
     }
 }
 
 impl Host {
-    /// Without the user.
+    /// Returns the host's name, without the user.
     pub(super) fn name(&self) -> &str {
         self.name.rsplit('@').next().unwrap_or_default()
     }
 
-    /// Our own address on the route to it.
-    pub(super) fn route(&self) -> Outcome<IpAddr> {
-        Ok(address_towards(&Vec::from_iter((self.name(), 22).to_socket_addrs()?))?)
+    /// Returns the launcher's own address on the route to this host.
+    pub(super) fn local_address(&self) -> Outcome<IpAddr> {
+        let addresses = Vec::from_iter((self.name(), 22).to_socket_addrs()?);
+        Ok(address_towards(&addresses)?)
     }
 
     fn ssh(&self) -> Command {
@@ -129,7 +134,8 @@ impl Host {
     }
 }
 
-/// One host on each line, as `[USER@]HOST[:PORT]`. What follows it, such as MPI's `slots=4`, is ignored.
+/// Parses a host file, which has one `[USER@]HOST[:PORT]` on each line. The rest of a line, such as
+/// MPI's `slots=4`, is ignored.
 fn read_hosts(text: &str) -> Result<Vec<Host>, String> {
     let lines =
         (1..).zip(text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')));
@@ -158,17 +164,19 @@ fn read_hosts(text: &str) -> Result<Vec<Host>, String> {
     if hosts.is_empty() { Err("it names no host".into()) } else { Ok(hosts) }
 }
 
-/// As one word for `sh`.
+/// Quotes `text` as one word for `sh`.
 fn quote(text: &OsStr) -> Vec<u8> {
     let pieces = Vec::from_iter(text.as_bytes().split(|&byte| byte == b'\''));
     [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
 }
 
-/// `NAME=VALUE`, MXNet's `NAME:VALUE`, or a `NAME` whose value is ours.
-pub(super) fn variable(text: &str) -> Result<(String, OsString), String> {
-    let (name, value) = text
-        .split_once(['=', ':'])
-        .map_or((text, std::env::var_os(text)), |(name, value)| (name, Some(value.into())));
+/// Parses `NAME=VALUE`, MXNet's `NAME:VALUE`, or a bare `NAME`, which takes its value from the
+/// launcher's environment.
+pub(super) fn parse_variable(text: &str) -> Result<(String, OsString), String> {
+    let (name, value) = match text.split_once(['=', ':']) {
+        Some((name, value)) => (name, Some(value.into())),
+        None => (text, std::env::var_os(text)),
+    };
     let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
         && name.starts_with(|c: char| !c.is_ascii_digit());
     match value {

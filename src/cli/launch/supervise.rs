@@ -12,10 +12,10 @@ use std::time::Duration;
 use gradmill_common::node::name_all;
 use gradmill_net::log::Log;
 use gradmill_net::{Dialer, NodeConfig};
-use gradmill_proto::status::{MemberState, Phase, Verdict};
+use gradmill_proto::status::{JobStatus, MemberState, Phase, Verdict};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::family::{self, Family};
 use super::output::{self, Label};
@@ -23,48 +23,57 @@ use super::restarts::{Response, Restarts};
 use crate::cli::{Outcome, Program};
 use crate::{Failure, NodeId, Role};
 
-/// How long the others have, after a failure, to say what they saw and exit by themselves.
+/// How long the other nodes have, after a failure, to report what they saw and exit by themselves.
+/// It also limits the wait for a status from the scheduler.
 const EXPLAIN_WAIT: Duration = Duration::from_millis(500);
 
-/// How long a node that gave up has to clean up and print its own error.
+/// How long a node that has aborted the job has to clean up and print its own error.
 const CULPRIT_WAIT: Duration = Duration::from_secs(10);
 
 /// How long a process has between SIGTERM and SIGKILL.
 const TERMINATE_WAIT: Duration = Duration::from_secs(3);
 
-/// By default, sshd drops logins once 10 are under way.
+/// How many ssh logins may be under way at once. By default, sshd starts to drop logins at 10.
 const MAX_LOGINS: usize = 8;
 
-const POLL: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Dropping it kills whatever is left.
+/// Starts and watches the processes of one job. Dropping it kills any that are left.
 pub(super) struct Supervisor<'r> {
     family: Family,
     running: HashMap<Pid, NodeId>,
     exited: HashMap<NodeId, WaitStatus>,
     /// All output goes through these threads, so a reader that stalls cannot stall the supervisor.
     writers: Vec<JoinHandle<()>>,
-    exits: unix::Signal,
+    /// The stream of SIGCHLD.
+    child_exits: unix::Signal,
     stop_signals: Vec<(Signal, unix::Signal)>,
     interrupted: bool,
-    /// Each is held open for as long as its node is to run.
+    /// The standard input of each remote node. Closing the pipe ends the node, so it stays open for
+    /// as long as the node should run.
     inputs: HashMap<NodeId, Arc<PipeWriter>>,
-    /// Each ends when its process has begun to read, as `ssh` does once it has logged in.
-    feeders: Vec<JoinHandle<io::Result<()>>>,
+    /// The threads that write to `inputs`. Each ends once its process has begun to read, which
+    /// `ssh` does after logging in.
+    input_writers: Vec<JoinHandle<io::Result<()>>>,
     restarts: &'r mut Restarts,
     log: Log,
+    /// The scheduler's report of how the job ended, once it has arrived.
     verdict: Arc<OnceLock<Verdict>>,
-    /// That of a worker which failed once it had left the job. The others still finish.
-    late_code: i32,
+    /// The exit code of a worker that failed after it had left the job, or 0. The other nodes still
+    /// finish, and the launcher then exits with this code.
+    late_exit_code: i32,
 }
 
-enum Happening {
+/// Something that the supervisor must react to.
+enum Event {
     Exited(NodeId),
+    /// The launcher itself has received a signal to stop.
     Signalled(Signal),
 }
 
 impl<'r> Supervisor<'r> {
     pub(super) fn new(restarts: &'r mut Restarts, log: Log, program: &Program) -> io::Result<Self> {
+        // Under `nohup`, SIGHUP stays ignored.
         let signals = [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP];
         let wanted =
             signals.into_iter().filter(|&signal| signal != Signal::HUP || !family::ignores(signal));
@@ -76,19 +85,20 @@ impl<'r> Supervisor<'r> {
             running: HashMap::new(),
             exited: HashMap::new(),
             writers: Vec::new(),
-            exits: unix::signal(SignalKind::child())?,
+            child_exits: unix::signal(SignalKind::child())?,
             stop_signals,
             interrupted: false,
             restarts,
             log,
             inputs: HashMap::new(),
-            feeders: Vec::new(),
+            input_writers: Vec::new(),
             verdict: Arc::default(),
-            late_code: 0,
+            late_exit_code: 0,
         })
     }
 
-    /// Gives the process `input` and some blank lines, and then no end of it.
+    /// Starts a node, and writes `input` and some blank lines to its standard input, which then
+    /// stays open.
     pub(super) fn start_with_input(
         &mut self,
         node: NodeId,
@@ -96,30 +106,35 @@ impl<'r> Supervisor<'r> {
         mut input: Vec<u8>,
     ) -> Outcome<()> {
         let (reader, writer) = io::pipe()?;
-        // More than the pipe holds, so that writing it waits for the reader.
+        // Pad the input to more than the pipe holds, so that the write ends only once the process
+        // reads.
         input.resize(input.len() + rustix::pipe::fcntl_setpipe_size(&writer, 1)?, b'\n');
         command.stdin(reader);
         self.start(node, command, false)?;
         let writer = self.inputs.entry(node).insert_entry(Arc::new(writer)).get().clone();
-        // If that fails, the process has exited, and says why.
-        self.feeders.push(std::thread::Builder::new().spawn(move || (&*writer).write_all(&input))?);
+        // If the write fails, the process has exited and reports the reason itself.
+        self.input_writers
+            .push(std::thread::Builder::new().spawn(move || (&*writer).write_all(&input))?);
         Ok(())
     }
 
-    /// Waits until another login may start. Returns the exit code, if a signal comes first.
+    /// Waits until another ssh login may start. Returns the launcher's exit code if a signal
+    /// arrives first.
     pub(super) async fn await_logins(&mut self) -> Option<u8> {
         loop {
-            self.feeders.retain(|feeder| !feeder.is_finished());
-            if self.feeders.len() < MAX_LOGINS {
+            self.input_writers.retain(|writer| !writer.is_finished());
+            if self.input_writers.len() < MAX_LOGINS {
                 return None;
             }
-            if let Ok(signal) = timeout(POLL, poll_fn(|context| self.poll_signals(context))).await {
+            if let Ok(signal) =
+                timeout(POLL_INTERVAL, poll_fn(|context| self.poll_signals(context))).await
+            {
                 return Some(128 + signal.as_raw() as u8);
             }
         }
     }
 
-    /// A `direct` node writes to our own output, with no prefix.
+    /// Starts a node. A `direct` node writes to the launcher's own output, with no prefix.
     pub(super) fn start(
         &mut self,
         node: NodeId,
@@ -127,12 +142,10 @@ impl<'r> Supervisor<'r> {
         direct: bool,
     ) -> Outcome<()> {
         if !direct {
-            let errors = match self.log.is_json {
-                true => Label::Json(self.log.of(node)),
-                false => Label::prefix(node),
-            };
+            let stderr_label =
+                if self.log.is_json { Label::Json(self.log.of(node)) } else { Label::prefix(node) };
             let (stdout, out_copier) = output::labelled(Label::prefix(node), io::stdout())?;
-            let (stderr, err_copier) = output::labelled(errors, io::stderr())?;
+            let (stderr, err_copier) = output::labelled(stderr_label, io::stderr())?;
             command.stdout(stdout).stderr(stderr);
             self.writers.extend([out_copier, err_copier]);
         }
@@ -145,8 +158,9 @@ impl<'r> Supervisor<'r> {
         Ok(())
     }
 
-    /// Sees the job to its end, and returns the exit code of the node that caused a failure. `None` asks
-    /// for the whole job to be started again.
+    /// Supervises the job until it ends, and then ends any remaining processes. Returns the
+    /// launcher's exit code, which after a failure is that of the node that caused it. Returns
+    /// `None` if the whole job should be restarted.
     pub(super) async fn run(
         mut self,
         config: &NodeConfig,
@@ -156,12 +170,15 @@ impl<'r> Supervisor<'r> {
         self.family.terminate_all();
         self.await_until(TERMINATE_WAIT, |this| this.family.is_empty()).await;
         self.family.kill_all();
-        // With every node dead, each writer reaches the end of its pipe, if its reader lets it.
-        let patience = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };
-        self.await_until(patience, |this| this.writers.iter().all(JoinHandle::is_finished)).await;
+        // Every node is dead, so each writer reaches the end of its pipe, unless whoever reads the
+        // launcher's output has stalled. After a signal, do not wait long for that reader.
+        let limit = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };
+        self.await_until(limit, |this| this.writers.iter().all(JoinHandle::is_finished)).await;
         code.or(self.interrupted.then_some(1)).map(|code| code as u8)
     }
 
+    /// Reacts to exits and signals until the job has ended or must stop. Returns the exit code, or
+    /// `None` if the whole job should be restarted.
     async fn watch(
         &mut self,
         config: &NodeConfig,
@@ -169,61 +186,69 @@ impl<'r> Supervisor<'r> {
     ) -> Option<i32> {
         let scheduler = Dialer::scheduler(config);
         tokio::spawn(await_verdict(scheduler.clone(), self.verdict.clone()));
-        let (mut formed, mut next_log) = (false, None);
-        while self.running.values().any(|&node| !self.came_too_late(node)) {
+        let mut formed = false;
+        let mut next_log = None;
+        while self.running.values().any(|&node| !self.restarted_too_late(node)) {
             let has_workers = self.has_workers();
-            let quitter = self.exited.keys().copied().min();
+            let exited_node = self.exited.keys().copied().min();
             tokio::select! {
-                happening = self.next() => match happening {
-                    Happening::Exited(node) if self.exited[&node].exit_status() == Some(0) => {}
-                    Happening::Exited(node) => match self.respond(node, &scheduler).await {
-                        Response::Stop => return Some(self.fail(node).await),
+                event = self.next_event() => match event {
+                    Event::Exited(node) if self.exited[&node].exit_status() == Some(0) => {}
+                    Event::Exited(node) => match self.respond(node, &scheduler).await {
+                        Response::Stop => return Some(self.report_failure(node).await),
                         Response::RestartJob => return None,
                         Response::Tolerate => {}
                         Response::Restart => {
                             if let Err(error) = start(self, node) {
-                                self.say(format!("{error}; stopping the job"));
+                                self.report(format!("{error}; stopping the job"));
                                 return Some(1);
                             }
-                            // It may find no job left to recover.
+                            // A restarted scheduler may find no job left to recover.
                             formed &= node.role != Role::Scheduler;
                         }
                     },
-                    Happening::Signalled(signal) => {
-                        self.say("interrupted; stopping the job".into());
+                    Event::Signalled(signal) => {
+                        self.report("interrupted; stopping the job".into());
                         return Some(128 + signal.as_raw());
                     }
                 },
                 // A node that ends without ever joining leaves the others waiting for it.
-                job = sleep_then(scheduler.status()), if quitter.is_some() && !formed => match (job, quitter) {
-                    (Ok(job), _) if job.phase != Phase::Forming => formed = true,
-                    (Ok(_), _) if !has_workers => break,
-                    (Ok(job), Some(quitter))
-                        if job.members.iter().any(|each| each.node.role == Role::Worker && each.state == MemberState::Alive) =>
-                    {
-                        self.say(format!("{quitter} exited without joining, so the job cannot start; stopping it"));
-                        return Some(1);
+                job = after_pause(scheduler.status()), if exited_node.is_some() && !formed => {
+                    match (job, exited_node) {
+                        (Ok(job), _) if job.phase != Phase::Forming => formed = true,
+                        (Ok(_), _) if !has_workers => break,
+                        (Ok(job), Some(node)) if has_live_worker(&job) => {
+                            self.report(format!(
+                                "{node} exited without joining, so the job cannot start; stopping it"
+                            ));
+                            return Some(1);
+                        }
+                        _ => {}
                     }
-                    _ => {}
-                },
-                () = tokio::time::sleep_until(next_log.unwrap_or(Instant::now())), if !has_workers => {
+                }
+                // Once the workers are gone, say periodically which nodes are still running.
+                () = sleep_until(next_log.unwrap_or(Instant::now())), if !has_workers => {
                     if next_log.replace(Instant::now() + config.log_interval()).is_some() {
-                        self.say(format!("waiting for {} to exit", name_all(&Vec::from_iter(self.running.values().copied()))));
+                        let running = Vec::from_iter(self.running.values().copied());
+                        self.report(format!("waiting for {} to exit", name_all(&running)));
                     }
                 }
             }
         }
-        Some(self.late_code)
+        Some(self.late_exit_code)
     }
 
-    /// Decides about a node that has died, and says so unless the job stops.
+    /// Decides what to do about a node that has died, and reports the death unless the job is to
+    /// stop.
     async fn respond(&mut self, node: NodeId, scheduler: &Dialer) -> Response {
-        let (code, how) = self.fate(node);
+        let (code, description) = self.describe_exit(node);
         let is_error = self.exited[&node].exit_status().is_some();
         if is_error && node.role == Role::Worker && self.cannot_replace(node, scheduler).await {
-            let response = self.restarts.give_up_job(Instant::now().into_std());
+            let response = self.restarts.respond_to_lost_job(Instant::now().into_std());
             if response == Response::RestartJob {
-                self.say(format!("{node} {how}, as the script cannot replace a lost worker; restarting the whole job"));
+                self.report(format!(
+                    "{node} {description}, as the script cannot replace a lost worker; restarting the whole job"
+                ));
             }
             return response;
         }
@@ -234,27 +259,34 @@ impl<'r> Supervisor<'r> {
         }
         let is_over = self.verdict.get().is_some() || self.workers_are_done();
         if node.role == Role::Worker && self.has_left(node, scheduler).await {
-            self.late_code = code;
-            self.say(format!("{node} {how}, after it had left the job"));
+            self.late_exit_code = code;
+            self.report(format!("{node} {description}, after it had left the job"));
         } else if response == Response::Restart && !is_over {
-            self.say(format!("{node} {how}; restarting it"));
+            self.report(format!("{node} {description}; restarting it"));
             return response;
-        } else if self.has_hope() {
-            self.say(format!("{node} {how}"));
+        } else if self.may_still_succeed() {
+            self.report(format!("{node} {description}"));
         } else {
             return Response::Stop;
         }
         Response::Tolerate
     }
 
-    /// Whether `worker` has failed after the loss of one, in a job that has not called `resume_round`.
+    /// Returns whether the error of `worker` shows that the script cannot replace a lost worker.
+    /// That is so if a worker has been lost before, and the running job has called neither `steps`
+    /// nor `resume_round`.
     async fn cannot_replace(&self, worker: NodeId, scheduler: &Dialer) -> bool {
-        self.restarts.is_replacing()
-            && self.verdict.get().is_none()
-            && !self.has_left(worker, scheduler).await
-            && matches!(timeout(EXPLAIN_WAIT, scheduler.status()).await, Ok(Ok(job)) if job.phase == Phase::Running && !job.expects_replacements)
+        if !self.restarts.is_replacing()
+            || self.verdict.get().is_some()
+            || self.has_left(worker, scheduler).await
+        {
+            return false;
+        }
+        let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
+        matches!(status, Ok(Ok(job)) if job.phase == Phase::Running && !job.expects_replacements)
     }
 
+    /// Returns whether `worker` left the job in an orderly way, according to the scheduler.
     async fn has_left(&self, worker: NodeId, scheduler: &Dialer) -> bool {
         let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
         match (self.verdict.get(), status) {
@@ -262,13 +294,14 @@ impl<'r> Supervisor<'r> {
             (None, Ok(Ok(job))) => job
                 .members
                 .iter()
-                .any(|each| (each.node, each.state) == (worker, MemberState::Left)),
+                .any(|each| each.node == worker && each.state == MemberState::Left),
             _ => false,
         }
     }
 
-    /// Whether it is a restarted node that the job has ended without. It would wait for long.
-    fn came_too_late(&self, node: NodeId) -> bool {
+    /// Returns whether `node` was restarted, but the job ended before it could join. Such a node
+    /// would wait a long time for the scheduler, so the launcher does not wait for it.
+    fn restarted_too_late(&self, node: NodeId) -> bool {
         self.restarts.has_died(node)
             && self.verdict.get().is_some_and(|verdict| verdict.absent.contains(&node))
     }
@@ -277,36 +310,37 @@ impl<'r> Supervisor<'r> {
         self.running.values().any(|node| node.role == Role::Worker)
     }
 
-    /// Whether a worker is running, or has ended well.
-    fn has_hope(&self) -> bool {
+    /// Returns whether any worker is still running, or has exited successfully.
+    fn may_still_succeed(&self) -> bool {
         let ended_well = |(node, status): (&NodeId, &WaitStatus)| {
             node.role == Role::Worker && status.exit_status() == Some(0)
         };
         self.has_workers() || self.exited.iter().any(ended_well)
     }
 
+    /// Returns whether every worker has exited successfully.
     fn workers_are_done(&self) -> bool {
         let mut exited = self.exited.iter().filter(|(node, _)| node.role == Role::Worker);
         !self.has_workers() && exited.all(|(_, status)| status.exit_status() == Some(0))
     }
 
-    /// The exit code that a node's failure gives the launcher, and that failure in words.
-    fn fate(&self, node: NodeId) -> (i32, String) {
-        match self
-            .exited
-            .get(&node)
-            .map(|status| (status.exit_status(), status.terminating_signal()))
-        {
+    /// Returns the launcher's exit code for the failure of `node`, and a description of that
+    /// failure.
+    fn describe_exit(&self, node: NodeId) -> (i32, String) {
+        let status = self.exited.get(&node);
+        match status.map(|status| (status.exit_status(), status.terminating_signal())) {
             Some((Some(code @ 1..), _)) => (code, format!("exited with status {code}")),
             Some((_, Some(signal))) => (128 + signal, format!("was killed by signal {signal}")),
             _ => (1, "failed the job".into()),
         }
     }
 
-    /// When a job fails, all its nodes exit, and the cause is seldom the first of them.
-    async fn fail(&mut self, first: NodeId) -> i32 {
+    /// Reports the cause of the job's failure, and returns the exit code. All nodes of a failed job
+    /// exit, and the `first` to do so is seldom the cause, so the scheduler's verdict takes
+    /// precedence.
+    async fn report_failure(&mut self, first: NodeId) -> i32 {
         self.await_until(EXPLAIN_WAIT, |this| this.running.is_empty()).await;
-        self.await_until(POLL, |this| this.verdict.get().is_some()).await;
+        self.await_until(POLL_INTERVAL, |this| this.verdict.get().is_some()).await;
         let culprit = match self.verdict.get().and_then(|verdict| verdict.failure.clone()) {
             Some(Failure::Aborted { node, .. }) => {
                 self.await_until(CULPRIT_WAIT, |this| this.exited.contains_key(&node)).await;
@@ -314,38 +348,40 @@ impl<'r> Supervisor<'r> {
             }
             Some(Failure::Lost { node, .. }) => node,
             Some(stall) => {
-                self.say(format!("{stall}; stopping the job"));
+                self.report(format!("{stall}; stopping the job"));
                 return 1;
             }
             None => first,
         };
-        let (code, how) = self.fate(culprit);
-        self.say(format!("{culprit} {how}; stopping the job"));
+        let (code, description) = self.describe_exit(culprit);
+        self.report(format!("{culprit} {description}; stopping the job"));
         code
     }
 
-    /// Returns when `done` holds, the time is up, or the user insists.
+    /// Waits until `done` holds, `limit` has passed, or the launcher receives a signal to stop.
     async fn await_until(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) {
         let start = Instant::now();
         while !done(self) && start.elapsed() < limit {
-            if let Ok(Happening::Signalled(_)) = timeout(POLL, self.next()).await {
+            if let Ok(Event::Signalled(_)) = timeout(POLL_INTERVAL, self.next_event()).await {
                 return;
             }
         }
     }
 
-    async fn next(&mut self) -> Happening {
+    /// Waits for a node to exit, or for a signal to stop.
+    async fn next_event(&mut self) -> Event {
         poll_fn(|context| {
-            // Signals first: Ctrl-C reaches the nodes too, and their exits are not the news.
+            // Check signals first. Ctrl-C reaches the nodes too, and their exits must not be
+            // reported as the cause.
             if let Poll::Ready(signal) = self.poll_signals(context) {
-                return Poll::Ready(Happening::Signalled(signal));
+                return Poll::Ready(Event::Signalled(signal));
             }
-            while self.exits.poll_recv(context).is_ready() {}
+            while self.child_exits.poll_recv(context).is_ready() {}
             // Adopted orphans are reaped here too.
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
                 if let Some(node) = self.running.remove(&pid) {
                     self.exited.insert(node, status);
-                    return Poll::Ready(Happening::Exited(node));
+                    return Poll::Ready(Event::Exited(node));
                 }
             }
             Poll::Pending
@@ -363,27 +399,38 @@ impl<'r> Supervisor<'r> {
         Poll::Pending
     }
 
-    pub(super) fn say(&mut self, message: String) {
-        let line = match self.log.is_json {
-            true => self.log.line(tracing::Level::WARN, &message),
-            false => format!("[launch] {message}\n"),
+    /// Prints a message of the launcher. A thread does the writing, so a full pipe cannot block the
+    /// supervisor.
+    pub(super) fn report(&mut self, message: String) {
+        let line = if self.log.is_json {
+            self.log.line(tracing::Level::WARN, &message)
+        } else {
+            format!("[launch] {message}\n")
         };
         let write = move || drop(io::stderr().write_all(line.as_bytes()));
         self.writers.extend(std::thread::Builder::new().spawn(write));
     }
 }
 
-/// The scheduler may not be listening yet.
-async fn await_verdict(scheduler: Dialer, place: Arc<OnceLock<Verdict>>) {
+fn has_live_worker(job: &JobStatus) -> bool {
+    job.members
+        .iter()
+        .any(|member| member.node.role == Role::Worker && member.state == MemberState::Alive)
+}
+
+/// Waits for the scheduler's verdict, and stores it in `slot`. Retries after an error, because the
+/// scheduler may not be listening yet.
+async fn await_verdict(scheduler: Dialer, slot: Arc<OnceLock<Verdict>>) {
     loop {
         match scheduler.verdict().await {
-            Ok(verdict) => return drop(place.set(verdict)),
+            Ok(verdict) => return drop(slot.set(verdict)),
             Err(_) => sleep(Duration::from_millis(2)).await,
         }
     }
 }
 
-async fn sleep_then<T>(future: impl Future<Output = T>) -> T {
-    sleep(5 * POLL).await;
+/// Pauses before it awaits `future`, to limit how often a loop polls.
+async fn after_pause<T>(future: impl Future<Output = T>) -> T {
+    sleep(5 * POLL_INTERVAL).await;
     future.await
 }

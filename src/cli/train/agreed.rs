@@ -1,5 +1,5 @@
-//! The options that all workers must share. Started by hand with others, they would deadlock, or
-//! train on wrong shares.
+//! Checks that all workers have the same options. Workers that were started by hand with different
+//! options would deadlock, or train on the wrong shares of the data.
 
 use std::collections::BTreeMap;
 
@@ -9,15 +9,18 @@ use gradmill_common::{Result, invalid};
 use super::{Dataset, Options};
 use crate::Worker;
 
+/// The key through which worker 0 broadcasts its options. Checkpoints leave it out.
 const KEY: &str = "#transient-options";
 
-/// A resumed run must share the first so many with its checkpoint too.
-const LASTING: usize = 5;
+/// How many of the options, counted from the first, must also match those of a resumed checkpoint.
+const CHECKPOINTED: usize = 5;
 
-pub(super) struct Agreed([(&'static str, i64); 9]);
+/// The options that all workers must share, each as its flag and its value encoded in an integer.
+pub(super) struct AgreedOptions([(&'static str, i64); 9]);
 
-impl Agreed {
-    pub(super) fn reach(kv: &Worker, data: &Dataset, options: &Options) -> Result<Self> {
+impl AgreedOptions {
+    /// Compares this worker's options with those of worker 0, and fails if any differs.
+    pub(super) fn check(kv: &Worker, data: &Dataset, options: &Options) -> Result<Self> {
         let bits = |penalty: Option<f64>| penalty.map_or(-1, |x| x.to_bits() as i64);
         let mine = Self([
             ("--seed", options.seed as i64),
@@ -30,22 +33,23 @@ impl Agreed {
             ("--parts", options.parts.unwrap_or(0).into()),
             ("--resume", options.resume.into()),
         ]);
-        let mut pairs = mine.0.iter().zip(mine.publish(kv)?);
-        if let Some(((name, _), _)) = pairs.find(|((_, own), first)| own != first) {
-            invalid!(
-                "its {name} differs from that of worker 0; start every worker with the same options"
-            );
+        for ((name, own), of_worker_0) in mine.0.iter().zip(mine.broadcast(kv)?) {
+            if *own != of_worker_0 {
+                invalid!(
+                    "its {name} differs from that of worker 0; start every worker with the same options"
+                );
+            }
         }
         Ok(mine)
     }
 
-    /// What a checkpoint records of them.
-    pub(super) fn lasting(&self) -> BTreeMap<String, i64> {
-        self.0[..LASTING].iter().map(|&(name, value)| (name.into(), value)).collect()
+    /// Returns the options that a checkpoint records.
+    pub(super) fn for_checkpoint(&self) -> BTreeMap<String, i64> {
+        self.0[..CHECKPOINTED].iter().map(|&(name, value)| (name.into(), value)).collect()
     }
 
-    /// Returns those of worker 0.
-    fn publish(&self, kv: &Worker) -> Result<Vec<i64>> {
+    /// Broadcasts the values of worker 0's options, and returns them.
+    fn broadcast(&self, kv: &Worker) -> Result<Vec<i64>> {
         let values = NDArray::from_slice(&self.0.map(|(_, value)| value), &[self.0.len()])?;
         kv.broadcast(KEY, &values, &values)?;
         values.to_vec()

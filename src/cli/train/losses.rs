@@ -1,4 +1,4 @@
-//! The losses of the epoch so far.
+//! Accumulates the training loss over an epoch.
 
 use gradmill_common::key::Reduce;
 use gradmill_common::ndarray::NDArray;
@@ -6,6 +6,7 @@ use gradmill_common::{Error, Result};
 
 use crate::Worker;
 
+/// A sum of losses, and the number of examples that it covers.
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Losses {
     pub(super) sum: f64,
@@ -17,7 +18,8 @@ impl Losses {
         self.sum / self.examples.max(1.0)
     }
 
-    /// If a worker is lost during the call, each of the others gives its own mean.
+    /// Returns the mean loss over all workers. If a worker is lost during the call, each remaining
+    /// worker returns its own mean.
     pub(super) fn mean_over_workers(self, kv: &Worker) -> Result<f64> {
         match sum_over_workers(kv, [self.sum, self.examples]) {
             Err(Error::Collective { .. }) => Ok(self.mean()),
@@ -29,6 +31,8 @@ impl Losses {
         [self.sum, self.examples].map(f64::to_le_bytes).concat()
     }
 
+    /// Reverses [`to_bytes`](Self::to_bytes). Bytes that do not hold exactly two numbers give no
+    /// losses.
     pub(super) fn from_bytes(bytes: &[u8]) -> Self {
         match bytes.as_chunks().0 {
             &[sum, examples] => {

@@ -17,22 +17,25 @@ const HIDDEN: usize = 256;
 
 const LEARNING_RATE: f64 = 1e-3;
 
-/// Over this last share of the rounds the rate falls to zero, so that the weights come to rest.
+/// The learning rate falls to zero over this final fraction of the rounds, so that the weights
+/// settle.
 const COOLDOWN: f64 = 0.25;
 
 /// The names of the parameters, in the order of the model's arrays.
 const KEYS: [&str; 4] = ["hidden.weight", "hidden.bias", "output.weight", "output.bias"];
 
+/// A worker's copy of the perceptron's weights, and their gradients.
 pub(super) struct Mlp {
-    /// A layer's matrix has a row for each input.
+    /// The parameters, in the order of [`KEYS`]. A layer's matrix has a row for each input.
     pub(super) weights: Vec<NDArray>,
     pub(super) gradients: Vec<NDArray>,
 }
 
 impl Mlp {
-    /// Starts as PyTorch's linear layers do: uniform within one over the root of the fan-in.
+    /// Initializes the weights as PyTorch's linear layers do: uniformly within ±1/sqrt(fan-in).
     pub(super) fn new(features: usize, classes: usize, rng: &mut impl Rng) -> Result<Self> {
-        let (mut weights, mut gradients) = (Vec::new(), Vec::new());
+        let mut weights = Vec::new();
+        let mut gradients = Vec::new();
         for (inputs, outputs) in [(features, HIDDEN), (HIDDEN, classes)] {
             let bound = 1.0 / (inputs as f32).sqrt();
             for shape in [&[inputs, outputs][..], &[outputs]] {
@@ -45,16 +48,17 @@ impl Mlp {
         Ok(Self { weights, gradients })
     }
 
-    /// The most likely class of each row.
+    /// Returns the most likely class of each row.
     pub(super) fn predict(&self, inputs: ArrayView2<f32>) -> Result<Vec<usize>> {
         let best = |scores: ArrayView1<f32>| {
             (0..scores.len()).max_by(|&a, &b| scores[a].total_cmp(&scores[b]))
         };
-        Ok(self.forward(inputs)?.1.rows().into_iter().filter_map(best).collect())
+        let (_, scores) = self.forward(inputs)?;
+        Ok(scores.rows().into_iter().filter_map(best).collect())
     }
 
-    /// Sets the gradients to these rows' share in the mean loss of a batch of `batch_size`, and
-    /// returns the sum of their losses.
+    /// Sets the gradients to these rows' contribution to the mean loss of a batch of `batch_size`
+    /// rows, and returns the sum of their losses.
     pub(super) fn backward(
         &self,
         inputs: ArrayView2<f32>,
@@ -83,7 +87,7 @@ impl Mlp {
         Ok(loss)
     }
 
-    /// The hidden activations and the scores.
+    /// Returns the hidden activations and the scores.
     fn forward(&self, inputs: ArrayView2<f32>) -> Result<(Array2<f32>, Array2<f32>)> {
         let hidden = self.linear(0, inputs)?.mapv_into(|x| x.max(0.0));
         let scores = self.linear(1, hidden.view())?;
@@ -91,11 +95,13 @@ impl Mlp {
     }
 
     fn linear(&self, layer: usize, inputs: ArrayView2<f32>) -> Result<Array2<f32>> {
-        let (weight, bias) =
-            (self.weights[2 * layer].read::<f32>()?, self.weights[2 * layer + 1].read::<f32>()?);
+        let weight = self.weights[2 * layer].read::<f32>()?;
+        let bias = self.weights[2 * layer + 1].read::<f32>()?;
         Ok(inputs.dot(&matrix(&weight, inputs.ncols())) + ArrayView1::from(&bias[..]))
     }
 
+    /// Sets the gradients of a layer from its `inputs` and from `errors`, the gradient of its
+    /// outputs.
     fn set_gradients(
         &self,
         layer: usize,
@@ -103,14 +109,10 @@ impl Mlp {
         errors: ArrayView2<f32>,
     ) -> Result<()> {
         self.gradients[2 * layer].write(|values| {
-            let gradient = ArrayViewMut2::from_shape((inputs.ncols(), errors.ncols()), values);
-            general_mat_mul(
-                1.0,
-                &inputs.t(),
-                &errors,
-                0.0,
-                &mut gradient.expect("the layer has this shape"),
-            );
+            let shape = (inputs.ncols(), errors.ncols());
+            let mut gradient =
+                ArrayViewMut2::from_shape(shape, values).expect("the layer has this shape");
+            general_mat_mul(1.0, &inputs.t(), &errors, 0.0, &mut gradient);
         })?;
         self.gradients[2 * layer + 1]
             .write(|values: &mut [f32]| errors.sum_axis(Axis(0)).assign_to(values))
@@ -122,22 +124,24 @@ fn matrix(values: &[f32], rows: usize) -> ArrayView2<'_, f32> {
 }
 
 /// The perceptron with its weights on the servers.
-pub(super) struct Dense<'a> {
+pub(super) struct MlpClassifier<'a> {
     kv: &'a Worker,
     data: &'a Dataset,
     mlp: Mlp,
 }
 
-impl<'a> Dense<'a> {
+impl<'a> MlpClassifier<'a> {
+    /// Creates the keys on the servers, with a learning rate that is scheduled for `rounds` rounds.
     pub(super) fn start(
         kv: &'a Worker,
         data: &'a Dataset,
         rounds: u64,
         rng: &mut impl Rng,
     ) -> Result<Self> {
-        let left = move |round| 1.0 - round as f64 / rounds as f64;
-        let rate =
-            Schedule::from_fn(move |round| LEARNING_RATE * (left(round) / COOLDOWN).min(1.0));
+        let fraction_left = move |round| 1.0 - round as f64 / rounds as f64;
+        let rate = Schedule::from_fn(move |round| {
+            LEARNING_RATE * (fraction_left(round) / COOLDOWN).min(1.0)
+        });
         let mlp = Mlp::new(data.features, data.classes, rng)?;
         let options = InitOptions::new().optimizer(Optimizer::adam(rate));
         kv.init_with(KEYS, &mlp.weights, options)?;
@@ -145,10 +149,10 @@ impl<'a> Dense<'a> {
     }
 }
 
-impl Classifier for Dense<'_> {
-    fn learn(&self, rows: &[usize], examples: usize) -> Result<f64> {
+impl Classifier for MlpClassifier<'_> {
+    fn learn(&self, rows: &[usize], batch_size: usize) -> Result<f64> {
         let (inputs, labels) = self.data.train.batch(rows, self.data.features);
-        let loss = self.mlp.backward(inputs.view(), &labels, examples)?;
+        let loss = self.mlp.backward(inputs.view(), &labels, batch_size)?;
         self.kv.push(KEYS, &self.mlp.gradients)?;
         Ok(loss)
     }
@@ -158,7 +162,8 @@ impl Classifier for Dense<'_> {
     }
 
     fn classify(&self, rows: &[usize]) -> Result<Vec<usize>> {
-        self.mlp.predict(self.data.test.batch(rows, self.data.features).0.view())
+        let (inputs, _) = self.data.test.batch(rows, self.data.features);
+        self.mlp.predict(inputs.view())
     }
 
     fn hash(&self, hasher: &mut Sha256) -> Result<()> {

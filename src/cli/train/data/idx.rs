@@ -1,4 +1,5 @@
-//! A folder in the MNIST layout: images and labels, for training and for test, in IDX files.
+//! Reads a folder in the MNIST layout, which has IDX files of images and labels for training and
+//! for testing.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -8,24 +9,24 @@ use super::{DataError, Dataset, Examples, Inputs, MAX_DENSE_FEATURES, open};
 /// The type code of unsigned bytes, which is what all such data sets use.
 const UNSIGNED_BYTE: u8 = 0x08;
 
-/// A few bytes of gzip could otherwise ask for all memory.
+/// The most data that a file may hold. Without a limit, a small gzipped file could fill the memory.
 const MAX_FILE_BYTES: usize = 8 << 30;
 
 pub(super) fn read(folder: &Path) -> Result<Dataset, DataError> {
-    let (train, features) = read_part(folder, "train", None)?;
-    let (test, _) = read_part(folder, "t10k", Some(features))?;
+    let (train, features) = read_split(folder, "train", None)?;
+    let (test, _) = read_split(folder, "t10k", Some(features))?;
     let classes = train.labels.iter().chain(&test.labels).max().map_or(0, |highest| highest + 1);
     Ok(Dataset { features, classes, ids: (0..features as u64).collect(), train, test })
 }
 
-/// The examples, and the pixels of each.
-fn read_part(
+/// Reads one split, `train` or `t10k`. Returns its examples and the number of pixels in each image.
+fn read_split(
     folder: &Path,
-    part: &str,
+    split: &str,
     expected_pixels: Option<usize>,
 ) -> Result<(Examples, usize), DataError> {
-    let (images_path, labels_path) =
-        (find(folder, part, "images", 3)?, find(folder, part, "labels", 1)?);
+    let images_path = find(folder, split, "images", 3)?;
+    let labels_path = find(folder, split, "labels", 1)?;
     let ([images, height, width], pixels) = read_file(&images_path)?;
     let ([count], labels) = read_file(&labels_path)?;
     let features = height * width;
@@ -43,10 +44,11 @@ fn read_part(
     Ok((Examples { labels, inputs: Inputs::Pixels(pixels) }, features))
 }
 
-/// Some archivers unpack `train-images-idx3-ubyte.gz` as `train-images.idx3-ubyte`.
-fn find(folder: &Path, part: &str, content: &str, dimensions: u8) -> Result<PathBuf, DataError> {
+/// Finds a file under any of its usual names. Some archivers unpack `train-images-idx3-ubyte.gz` as
+/// `train-images.idx3-ubyte`.
+fn find(folder: &Path, split: &str, content: &str, dimensions: u8) -> Result<PathBuf, DataError> {
     let name =
-        |separator, ending| format!("{part}-{content}{separator}idx{dimensions}-ubyte{ending}");
+        |separator, ending| format!("{split}-{content}{separator}idx{dimensions}-ubyte{ending}");
     let names = [name('-', ""), name('-', ".gz"), name('.', ""), name('.', ".gz")];
     let found = names.iter().map(|name| folder.join(name)).find(|path| path.is_file());
     found.ok_or_else(|| {
@@ -54,6 +56,7 @@ fn find(folder: &Path, part: &str, content: &str, dimensions: u8) -> Result<Path
     })
 }
 
+/// Reads an IDX file of bytes, and returns its shape and its data.
 fn read_file<const DIMENSIONS: usize>(
     path: &Path,
 ) -> Result<([usize; DIMENSIONS], Vec<u8>), DataError> {

@@ -1,4 +1,4 @@
-//! LIBSVM text: a label, then `index:value` pairs, on each line.
+//! Reads LIBSVM text, in which each line has a label and then `index:value` pairs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, Read};
@@ -7,14 +7,15 @@ use std::path::Path;
 use super::{DataError, Dataset, Examples, Inputs, MAX_CLASSES, MAX_DENSE_FEATURES};
 use crate::cli::train::Model;
 
+/// One row in this many is held out for testing.
 const HOLD_OUT_EVERY: usize = 5;
 
-/// Room for every feature, written out in full.
+/// The longest line, which has room for every feature written out in full.
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
 struct Row {
     label: i64,
-    /// By index, without zeros.
+    /// The nonzero values, sorted by index.
     values: Vec<(u64, f32)>,
 }
 
@@ -23,29 +24,33 @@ pub(super) fn read(
     mut file: impl BufRead,
     model: Model,
 ) -> Result<Dataset, DataError> {
-    let (mut rows, mut labels, mut indices) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let mut rows = Vec::new();
+    let mut labels = BTreeSet::new();
+    let mut indices = BTreeSet::new();
     for line in 1.. {
         let mut bytes = Vec::new();
         let length = (&mut file)
             .take(MAX_LINE_BYTES)
             .read_until(b'\n', &mut bytes)
             .map_err(DataError::io(path))?;
-        let fault = |problem| DataError::Line { path: path.into(), line, problem };
+        let line_error = |problem| DataError::Line { path: path.into(), line, problem };
         match length as u64 {
             0 => break,
-            MAX_LINE_BYTES => return Err(fault("the line is longer than 16 MiB".into())),
+            MAX_LINE_BYTES => return Err(line_error("the line is longer than 16 MiB".into())),
             _ => {}
         }
-        let Some(row) = parse(&String::from_utf8_lossy(&bytes)).map_err(fault)? else { continue };
+        let Some(row) = parse(&String::from_utf8_lossy(&bytes)).map_err(line_error)? else {
+            continue;
+        };
         labels.insert(row.label);
         indices.extend(row.values.iter().map(|(index, _)| *index));
         if labels.len() > MAX_CLASSES {
-            return Err(fault(format!(
+            return Err(line_error(format!(
                 "more than {MAX_CLASSES} distinct labels; the trainer only classifies"
             )));
         }
         if model == Model::Mlp && indices.len() > MAX_DENSE_FEATURES {
-            return Err(fault(format!(
+            return Err(line_error(format!(
                 "more than {MAX_DENSE_FEATURES} distinct features, too many for a dense model; use --model logistic"
             )));
         }
@@ -66,7 +71,7 @@ pub(super) fn read(
     }
 }
 
-/// `None` for a line with no row.
+/// Parses one line. Returns `None` if the line is blank or only a comment.
 fn parse(line: &str) -> Result<Option<Row>, String> {
     let line = line.trim_start_matches('\u{feff}').trim_end();
     if line.contains(['\0', '\r']) {
@@ -74,16 +79,17 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
     }
     let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
     let Some(label) = words.next() else { return Ok(None) };
-    // Commas between labels, with pairs after them, are LIBSVM's form for several labels.
+    // Commas in the label do not mean CSV if pairs follow, because that is LIBSVM's form for
+    // several labels.
     let is_pair =
         |word: &str| word.split_once(':').is_some_and(|(_, value)| value.parse::<f64>().is_ok());
-    let is_table = match words.clone().next() {
+    let looks_like_csv = match words.clone().next() {
         Some(second) => {
             !is_pair(second) && (label.contains([',', ';', '|']) || !line.contains(':'))
         }
         None => label.contains([',', ';', '|']),
     };
-    if is_table {
+    if looks_like_csv {
         return Err(format!(
             "{} looks like a row of a CSV file, but the trainer expects LIBSVM text, such as \"1 3:0.5 7:2\"",
             quote(line)
@@ -99,7 +105,7 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
         }
     };
 
-    let pair = |word: &str| {
+    let parse_pair = |word: &str| {
         let parsed = word
             .split_once(':')
             .and_then(|(index, value)| parse_index(index).zip(value.parse::<f32>().ok()));
@@ -110,7 +116,7 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
         }
     };
     let mut values: Vec<(u64, f32)> =
-        words.filter(|word| !word.starts_with("qid:")).map(pair).collect::<Result<_, _>>()?;
+        words.filter(|word| !word.starts_with("qid:")).map(parse_pair).collect::<Result<_, _>>()?;
     values.sort_by_key(|(index, _)| *index);
     if let Some(twice) = values.windows(2).find(|pair| pair[0].0 == pair[1].0) {
         return Err(format!("index {} is given twice", twice[0].0));
@@ -119,17 +125,20 @@ fn parse(line: &str) -> Result<Option<Row>, String> {
     Ok(Some(Row { label, values }))
 }
 
-/// An index is any 64 bits. Hashed features are often written as signed numbers.
+/// Parses an index, which may be any 64 bits. Negative numbers are accepted because hashed features
+/// are often written as signed.
 fn parse_index(text: &str) -> Option<u64> {
     text.parse().or_else(|_| text.parse().map(i64::cast_unsigned)).ok()
 }
 
+/// Quotes the start of `word` for an error message.
 fn quote(word: &str) -> String {
     format!("{:?}", word.chars().take(40).collect::<String>())
 }
 
-/// Only indices that occur get a column, so it makes no difference where they start or how large
-/// they are. Each column is scaled by its largest magnitude.
+/// Splits the rows into training and test examples. Only the indices that occur get a column, so it
+/// does not matter where the indices start or how large they are. Each column is divided by its
+/// largest magnitude.
 fn split(rows: Vec<Row>, labels: &BTreeSet<i64>, indices: &BTreeSet<u64>) -> Dataset {
     let classes: BTreeMap<_, _> = labels.iter().zip(0..).collect();
     let mut columns: BTreeMap<_, _> =

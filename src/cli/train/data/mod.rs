@@ -1,4 +1,4 @@
-//! Labelled examples, from the files that users bring.
+//! Reads labelled examples from a user's files.
 
 mod idx;
 mod libsvm;
@@ -14,22 +14,43 @@ use ndarray::Array2;
 
 use super::Model;
 
-/// The perceptron's first layer is dense: at this many features it takes 256 MiB.
+/// The most features that the perceptron accepts. Its first layer is dense, and takes 256 MiB at
+/// this size.
 const MAX_DENSE_FEATURES: usize = 1 << 18;
 
-/// More distinct labels than this are values to regress on, not classes.
+/// The most distinct labels that a file may have. With more, the labels are probably targets for
+/// regression and not classes.
 const MAX_CLASSES: usize = 10_000;
 
-/// Why data cannot be used.
+/// The reason why a data set cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
 pub enum DataError {
+    /// A file or folder cannot be read.
     #[error("{}: {source}", path.display())]
-    Io { path: PathBuf, source: io::Error },
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The error from reading it.
+        source: io::Error,
+    },
+    /// A file or folder is unusable as a whole.
     #[error("{}: {problem}", path.display())]
-    File { path: PathBuf, problem: String },
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// One line of a text file is unusable.
     #[error("{}:{line}: {problem}", path.display())]
-    Line { path: PathBuf, line: usize, problem: String },
+    Line {
+        /// The file.
+        path: PathBuf,
+        /// The line's number, counted from 1.
+        line: usize,
+        /// What is wrong with the line.
+        problem: String,
+    },
 }
 
 impl DataError {
@@ -47,7 +68,7 @@ impl DataError {
 pub struct Dataset {
     pub(super) features: usize,
     pub(super) classes: usize,
-    /// For each column, its index in the file.
+    /// For each column, the index that its feature has in the file.
     pub(super) ids: Vec<u64>,
     pub(super) train: Examples,
     pub(super) test: Examples,
@@ -59,9 +80,11 @@ pub(super) struct Examples {
     inputs: Inputs,
 }
 
-/// Kept as compact as in the file. Only a batch at a time is made dense.
+/// The inputs of the examples, kept as compact as they are in the file. Only one batch at a time is
+/// made dense.
 #[derive(Debug, PartialEq)]
 enum Inputs {
+    /// The pixels of all images, one image after another.
     Pixels(Vec<u8>),
     /// Each row's columns and values.
     Sparse(Vec<Vec<(u32, f32)>>),
@@ -77,10 +100,10 @@ impl Dataset {
                 model,
             );
         };
-        let kind = path.metadata().map_err(DataError::io(path))?;
-        if kind.is_dir() {
+        let metadata = path.metadata().map_err(DataError::io(path))?;
+        if metadata.is_dir() {
             idx::read(path)
-        } else if kind.is_file() {
+        } else if metadata.is_file() {
             libsvm::read(path, open(path)?, model)
         } else {
             Err(DataError::file(
@@ -90,7 +113,8 @@ impl Dataset {
         }
     }
 
-    /// Tells this from other data, by its features, its labels and its first example.
+    /// Returns a hash of the features, the labels and the first example, which tells this data set
+    /// from others.
     pub(super) fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         (&self.train.labels, &self.test.labels, &self.ids).hash(&mut hasher);
@@ -110,30 +134,33 @@ impl Examples {
         self.labels[row]
     }
 
-    /// The columns of a row that are not zero, with their values.
+    /// Returns the nonzero columns of a row, with their values.
     pub(super) fn entries(&self, row: usize, features: usize) -> Cow<'_, [(u32, f32)]> {
         match &self.inputs {
             Inputs::Sparse(sparse) => Cow::Borrowed(&sparse[row]),
             Inputs::Pixels(pixels) => {
-                let lit = (0..)
+                let nonzero = (0..)
                     .zip(&pixels[row * features..][..features])
                     .filter(|(_, pixel)| **pixel > 0);
-                lit.map(|(column, &pixel)| (column, brightness(pixel))).collect()
+                nonzero.map(|(column, &pixel)| (column, brightness(pixel))).collect()
             }
         }
     }
 
-    /// The inputs and labels of these rows.
+    /// Returns the inputs of these rows as a dense matrix, and their labels.
     pub(super) fn batch(&self, rows: &[usize], features: usize) -> (Array2<f32>, Vec<usize>) {
         let mut batch = Array2::zeros((rows.len(), features));
         for (mut dense, &row) in batch.rows_mut().into_iter().zip(rows) {
             match &self.inputs {
                 Inputs::Pixels(pixels) => {
-                    let pairs = dense.iter_mut().zip(&pixels[row * features..]);
-                    pairs.for_each(|(input, &pixel)| *input = brightness(pixel));
+                    for (input, &pixel) in dense.iter_mut().zip(&pixels[row * features..]) {
+                        *input = brightness(pixel);
+                    }
                 }
                 Inputs::Sparse(sparse) => {
-                    sparse[row].iter().for_each(|&(column, value)| dense[column as usize] = value)
+                    for &(column, value) in &sparse[row] {
+                        dense[column as usize] = value;
+                    }
                 }
             }
         }
@@ -145,7 +172,8 @@ fn brightness(pixel: u8) -> f32 {
     f32::from(pixel) / 255.0
 }
 
-/// Opens a file, gzipped or not. Its name is no guide: browsers unpack a download and keep `.gz`.
+/// Opens a file, and decompresses it if it is gzipped. The content decides and not the name,
+/// because browsers may unpack a download and keep its `.gz`.
 fn open(path: &Path) -> Result<Box<dyn BufRead>, DataError> {
     let mut file = BufReader::new(File::open(path).map_err(DataError::io(path))?);
     let gzipped = file.fill_buf().map_err(DataError::io(path))?.starts_with(&[0x1f, 0x8b]);
