@@ -1,6 +1,7 @@
-"""The bytes of a `resnet50` step through bare TCP sockets on loopback, with no framing and no sums.
+"""Sends the bytes of a `resnet50` step through bare TCP on loopback, with no framing and no sums.
 
-It prints the median milliseconds: a floor for any parameter server that uses sockets here.
+It prints the median step in milliseconds, which is a lower bound for any parameter server that uses
+sockets on this machine.
 """
 
 import socket
@@ -32,10 +33,13 @@ def receive(connection: socket.socket, parts: list[memoryview]) -> None:
 
 
 def main() -> None:
-    weights, tasks, times = slices(), [], []
+    weights = slices()
+    tasks = []
+    times = []
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for _ in range(WORKERS):
-            worker, server = socket.create_connection(listener.getsockname()), listener.accept()[0]
+            worker = socket.create_connection(listener.getsockname())
+            server, _address = listener.accept()
             # A server needs no more than one slice of a gradient at a time.
             scratch = memoryview(bytearray(SLICE_BYTES))
             tasks += [

@@ -1,4 +1,4 @@
-"""Saves and loads 2 GB of weights and rows, beside plain writes and reads of as many bytes.
+"""Times saving and loading 2 GB of weights and rows, against plain files of the same size.
 
 GRADMILL_CHECKPOINT_DIR=FOLDER gradmill launch -n 1 -s 1 -- python bench/checkpoints.py
 """
@@ -18,8 +18,12 @@ import gradmill as gm
 import numpy as np
 
 FOLDER = Path(os.environ["GRADMILL_CHECKPOINT_DIR"])
-DENSE, ROWS, DIM, BATCH = 64 << 20, 7_000_000, 64, 8192
-CHUNK_BYTES, TURNS = 16 << 20, 5
+DENSE_ELEMENTS = 64 << 20
+ROWS = 7_000_000
+DIM = 64
+BATCH = 8192
+CHUNK_BYTES = 16 << 20
+REPEATS = 5
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -44,8 +48,8 @@ def write_plainly(size: int) -> None:
         os.fsync(file.fileno())
 
 
-def read_and_forget() -> None:
-    """Unlike a load, this keeps nothing, and so pays for no fresh memory."""
+def read_and_discard() -> None:
+    """Reads the plain file into one reused buffer. Unlike a load, this needs no new memory."""
     chunk = bytearray(CHUNK_BYTES)
     with (FOLDER / "plain/bytes").open("rb", buffering=0) as file:
         while file.readinto(chunk):
@@ -59,8 +63,8 @@ def drop_from_cache(name: str) -> None:
 
 
 def compare_with_plain_files(kv: gm.KVStore) -> None:
-    turns = []
-    for _ in range(TURNS):
+    samples = []
+    for _ in range(REPEATS):
         for name in ["plain", "full"]:
             shutil.rmtree(FOLDER / name, ignore_errors=True)
         (FOLDER / "plain").mkdir(parents=True)
@@ -72,24 +76,25 @@ def compare_with_plain_files(kv: gm.KVStore) -> None:
         load = seconds(lambda: kv.load("full"))
         read = seconds((FOLDER / "plain/bytes").read_bytes)
         drop_from_cache("plain")
-        turns.append((save, write, load, read, seconds(read_and_forget)))
-    save, write, load, read, skim = map(statistics.median, zip(*turns, strict=True))
+        samples.append((save, write, load, read, seconds(read_and_discard)))
+    save, write, load, read, discard = map(statistics.median, zip(*samples, strict=True))
     print(f"{bytes_of('full') / 1e9:.2f} GB")
     print(f"save {save:.2f} s, plain write {write:.2f} s: {write / save:.0%} of its speed")
     print(f"load {load:.2f} s, plain read {read:.2f} s: {read / load:.0%} of its speed")
-    print(f"a read that keeps nothing {skim:.2f} s: {skim / load:.0%} of its speed")
+    print(f"a read that keeps nothing {discard:.2f} s: {discard / load:.0%} of its speed")
     shutil.rmtree(FOLDER / "plain")
 
 
 def save_while_training(kv: gm.KVStore, step: Callable[[], None]) -> None:
     usual = statistics.median(seconds(step) for _ in range(10))
-    holds, steps = [], []
-    for turn in range(TURNS):
-        holds.append(seconds(partial(kv.save_async, f"async-{turn}")))
-        while not (FOLDER / f"async-{turn}/manifest.json").exists():
+    pauses = []
+    steps = []
+    for number in range(REPEATS):
+        pauses.append(seconds(partial(kv.save_async, f"async-{number}")))
+        while not (FOLDER / f"async-{number}/manifest.json").exists():
             steps.append(seconds(step))
-        shutil.rmtree(FOLDER / f"async-{turn - 1}", ignore_errors=True)
-    print(f"save_async holds training for {1000 * max(holds):.1f} ms at most")
+        shutil.rmtree(FOLDER / f"async-{number - 1}", ignore_errors=True)
+    print(f"save_async holds training for {1000 * max(pauses):.1f} ms at most")
     print(
         f"a step takes {1000 * usual:.0f} ms, and while it writes "
         f"{1000 * statistics.median(steps):.0f} ms, or {1000 * max(steps):.0f} ms at most"
@@ -107,9 +112,10 @@ def follow_deltas(kv: gm.KVStore, change_rows: Callable[[int], None]) -> None:
 
         await_switch("base")
         lags = []
-        for turn in range(TURNS):
+        for number in range(REPEATS):
             change_rows(ROWS // 100)
-            kv.save(name := f"delta-{turn}", delta=True)
+            name = f"delta-{number}"
+            kv.save(name, delta=True)
             await_switch(name)
             lags.append(time.time() - (FOLDER / name / "manifest.json").stat().st_mtime)
         follower.terminate()
@@ -119,7 +125,8 @@ def follow_deltas(kv: gm.KVStore, change_rows: Callable[[int], None]) -> None:
 
 with gm.create("dist_sync") as kv:
     rng = np.random.default_rng(0)
-    weights, gradient = rng.random(DENSE, np.float32), np.ones(DENSE, np.float32)
+    weights = rng.random(DENSE_ELEMENTS, np.float32)
+    gradient = np.ones(DENSE_ELEMENTS, np.float32)
     rows = rng.random((BATCH, DIM), np.float32)
     kv.set_optimizer(gm.SGD(lr=0.1))
     kv.init("w", weights)
@@ -128,7 +135,7 @@ with gm.create("dist_sync") as kv:
         kv.push_rows("t", np.arange(start, start + BATCH), rows)
 
     def change_rows(count: int) -> None:
-        for _ in range(-(-count // BATCH)):
+        for _ in range(0, count, BATCH):
             kv.push_rows("t", rng.integers(ROWS, size=BATCH), rows)
 
     def step() -> None:

@@ -1,7 +1,7 @@
 """One node of a job that trains a click model: `clicks.py gradmill|torchrec WORKLOAD`.
 
-Embedding tables learn by AdaGrad, under a small dense head that learns by Adam. The systems have
-different environments, so each is imported only by its own function.
+The model has embedding tables, which AdaGrad trains, and a small dense head, which Adam trains. The
+systems have different Python environments, so each is imported only by its own function.
 """
 
 import os
@@ -17,7 +17,7 @@ ROWS = 200_000
 DIM = 32
 BATCH = 2048
 TABLE_RATE = 0.01
-# Most rows are new in the first steps.
+# The first steps are not timed, because they create most of the rows that they use.
 UNTIMED_STEPS = 30
 TIMED_STEPS = 40
 
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
         return [f"table{number}" for number in range(self.tables)]
 
     def draw_ids(self) -> Tensor:
-        """Their frequencies follow a power law, and a prime spreads the frequent ones out."""
+        """Draws a batch of ids by a power law. Multiplying by a prime scatters the popular ids."""
         popularity = ROWS ** torch.rand(self.tables, BATCH, self.ids_in_bag, dtype=torch.float64)
         return popularity.long() * 7919 % ROWS
 
@@ -46,7 +46,8 @@ def gradmill(workload: Workload, head: nn.Module) -> Training:
     import gradmill as gm
     from gradmill.torch import DistributedOptimizer, EmbeddingBag, prefetch
 
-    kv, adagrad = gm.create("dist_sync"), gm.AdaGrad(lr=TABLE_RATE)
+    kv = gm.create("dist_sync")
+    adagrad = gm.AdaGrad(lr=TABLE_RATE)
     bags = [
         EmbeddingBag(kv, name, DIM, mode="sum", scale=0.01, optimizer=adagrad)
         for name in workload.names
@@ -55,7 +56,7 @@ def gradmill(workload: Workload, head: nn.Module) -> Training:
     def forward(ids: Tensor) -> Tensor:
         lookups = list(zip(bags, ids, strict=True))
         prefetch(lookups)
-        logits: Tensor = head(torch.cat([bag(its_ids) for bag, its_ids in lookups], dim=1))
+        logits: Tensor = head(torch.cat([bag(bag_ids) for bag, bag_ids in lookups], dim=1))
         return logits
 
     adam = torch.optim.Adam(head.parameters(), fused=True)
@@ -92,12 +93,14 @@ def torchrec(workload: Workload, head: nn.Module) -> Training:
 
 
 def main(system: str, name: str) -> None:
-    rank, workload = int(os.environ["RANK"]), WORKLOADS[name]
+    rank = int(os.environ["RANK"])
+    workload = WORKLOADS[name]
     torch.manual_seed(rank)
     head = nn.Sequential(nn.Linear(workload.tables * DIM, 64), nn.ReLU(), nn.Linear(64, 1))
     forward, optimizer = {"gradmill": gradmill, "torchrec": torchrec}[system](workload, head)
     batches = [workload.draw_ids() for _ in range(UNTIMED_STEPS + TIMED_STEPS)]
-    clicked, criterion = torch.randint(2, (BATCH, 1)).float(), nn.BCEWithLogitsLoss()
+    clicked = torch.randint(2, (BATCH, 1)).float()
+    criterion = nn.BCEWithLogitsLoss()
 
     def step(number: int) -> None:
         optimizer.zero_grad()

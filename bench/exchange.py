@@ -16,7 +16,7 @@ UNTIMED_STEPS = 3
 TIMED_STEPS = {"resnet50": 10, "many": 20, "tiny": 1000, "sparse": 40}
 TABLE = (1_000_000, 64)
 BATCH = (8192, 64)
-# That of DistributedDataParallel.
+# The default bucket size of DistributedDataParallel.
 BUCKET_BYTES = 25 << 20
 
 
@@ -33,8 +33,9 @@ def draw_gradients(workload: str, rank: int) -> list[Any]:
 
 
 def draw_ids(rank: int) -> list[Any]:
-    """For each step. MXNet takes them only in order and without repeats."""
-    random, steps = np.random.default_rng(rank), UNTIMED_STEPS + TIMED_STEPS["sparse"]
+    """Draws the row ids of each step. They are sorted and distinct, as MXNet requires."""
+    random = np.random.default_rng(rank)
+    steps = UNTIMED_STEPS + TIMED_STEPS["sparse"]
     return [np.unique(random.choice(TABLE[0], BATCH[0], replace=False)) for _ in range(steps)]
 
 
@@ -46,13 +47,16 @@ def gradmill(workload: str, codec: Any = None) -> None:
     import gradmill as gm
 
     with gm.create("dist_async" if workload == "sparse" else "dist_sync") as kv:
-        gradients, ids = draw_gradients(workload, kv.rank), draw_ids(kv.rank)
-        keys, weights = list(range(len(gradients))), list(map(np.ones_like, gradients))
+        gradients = draw_gradients(workload, kv.rank)
+        ids = draw_ids(kv.rank)
+        keys = list(range(len(gradients)))
+        weights = [np.ones_like(gradient) for gradient in gradients]
         if workload == "sparse":
             kv.init_table(0, TABLE[1], init="normal", optimizer=gm.AdaGrad(lr=0.01))
-            # MXNet's table is whole from the start, so every row is written here too.
-            for part in np.arange(TABLE[0]).reshape(-1, 5000) if kv.rank == 0 else []:
-                kv.push_rows(0, part, gradients[0][: len(part)])
+            # MXNet's table has all its rows from the start, so every row is written here too.
+            if kv.rank == 0:
+                for chunk in np.arange(TABLE[0]).reshape(-1, 5000):
+                    kv.push_rows(0, chunk, gradients[0][: len(chunk)])
             kv.flush()
         else:
             kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
@@ -60,7 +64,7 @@ def gradmill(workload: str, codec: Any = None) -> None:
 
         def step(number: int) -> None:
             if workload == "sparse":
-                # It waits for the push of the step before.
+                # The pull waits for the previous step's push.
                 kv.pull_rows(0, ids[number])
                 kv.push_rows(0, ids[number], gradients[0])
             else:
@@ -75,7 +79,8 @@ def mxnet(workload: str) -> None:
 
     kv = mx.kv.create("dist_async" if workload == "sparse" else "dist_sync")
     gradients = list(map(mx.nd.array, draw_gradients(workload, kv.rank)))
-    keys, weights = list(range(len(gradients))), list(map(mx.nd.ones_like, gradients))
+    keys = list(range(len(gradients)))
+    weights = [mx.nd.ones_like(gradient) for gradient in gradients]
     if workload == "sparse":
         ids = [mx.nd.array(each, dtype=np.int64) for each in draw_ids(kv.rank)]
         pushes = [mx.nd.sparse.row_sparse_array((gradients[0], each), TABLE) for each in ids]
@@ -100,27 +105,28 @@ def mxnet(workload: str) -> None:
 
 
 def fused_adam(workload: str, rank: int) -> tuple[Any, Any]:
-    """The optimizer, and one tensor of which all its gradients are views."""
+    """Returns the optimizer, and one flat tensor of which all its gradients are views."""
     import torch
 
     torch.set_num_threads(1)
     gradients = draw_gradients(workload, rank)
-    whole = torch.from_numpy(np.concatenate(gradients, axis=None))
-    parameters, start = [torch.ones(gradient.shape) for gradient in gradients], 0
+    flat = torch.from_numpy(np.concatenate(gradients, axis=None))
+    parameters = [torch.ones(gradient.shape) for gradient in gradients]
+    start = 0
     for parameter in parameters:
-        parameter.grad = whole[start : start + parameter.numel()].view(parameter.shape)
+        parameter.grad = flat[start : start + parameter.numel()].view(parameter.shape)
         start += parameter.numel()
-    return torch.optim.Adam(parameters, lr=1e-3, fused=True), whole
+    return torch.optim.Adam(parameters, lr=1e-3, fused=True), flat
 
 
 def gloo(workload: str) -> None:
     from torch import distributed
 
     distributed.init_process_group("gloo")
-    optimizer, whole = fused_adam(workload, distributed.get_rank())
-    buckets = whole.split(BUCKET_BYTES // whole.itemsize)
+    optimizer, flat = fused_adam(workload, distributed.get_rank())
+    buckets = flat.split(BUCKET_BYTES // flat.itemsize)
 
-    # In Gloo's favour, nothing divides the sum.
+    # The sum is not divided by the number of workers, which saves Gloo some time.
     def step(_: int) -> None:
         reductions = [distributed.all_reduce(bucket, async_op=True) for bucket in buckets]
         for reduction in reductions:

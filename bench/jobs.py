@@ -1,4 +1,4 @@
-"""Runs one job of one system, and returns its median step in milliseconds."""
+"""Runs one benchmark job of one system, and measures its median step in milliseconds."""
 
 import json
 import os
@@ -19,16 +19,18 @@ DEADLINE_SECONDS = 600
 
 @dataclass(frozen=True)
 class Job:
-    # The name of the script that its nodes run.
+    # The name of the script that the job's nodes run, without `.py`.
     kind: str
     system: str
     workload: str
     transport: str = "grpc"
     codec: str | None = None
-    # With a rate, 4 workers and 4 servers each have a host. Otherwise 2 and 1 share loopback.
+    # The speed of each host's link. With a rate, 4 workers and 4 servers each have their own host.
+    # Without one, 2 workers and 1 server share loopback.
     rate: str | None = None
 
     def run(self) -> float:
+        """Runs the job, and returns its median step in milliseconds."""
         if self.system == "kernel":
             flags = ["--device=cpu", f"--elements={RESNET50_ELEMENTS}", "--json"]
             report = subprocess.check_output(
@@ -38,14 +40,16 @@ class Job:
 
         script = str(Path(__file__).with_name(f"{self.kind}.py"))
         arguments = [self.system, self.workload, *filter(None, [self.codec])]
-        training = [python_for(self.system), script, *arguments]
+        worker_command = [python_for(self.system), script, *arguments]
         # MXNet's servers run the workers' script.
-        serving = [sys.executable, "-m", "gradmill"] if self.system == "gradmill" else training
+        server_command = (
+            [sys.executable, "-m", "gradmill"] if self.system == "gradmill" else worker_command
+        )
         network = switched(8, self.rate) if self.rate else nullcontext([Host()] * 3)
         with network as hosts, ExitStack() as cleanup:
             processes = []
             for host, variables in self._nodes(hosts):
-                command = training if variables["DMLC_ROLE"] == "worker" else serving
+                command = worker_command if variables["DMLC_ROLE"] == "worker" else server_command
                 process = subprocess.Popen(
                     [*host.prefix, *command], env=os.environ | variables, stdout=subprocess.PIPE
                 )
@@ -57,19 +61,28 @@ class Job:
             return float(printed)
 
     def _nodes(self, hosts: list[Host]) -> list[tuple[Host, dict[str, str]]]:
+        """Returns the host and the environment variables of each node, with the workers first."""
         count = 4 if self.rate else 2
-        workers, servers = hosts[:count], hosts[count:]
-        nodes = [(host, "worker") for host in workers[: 1 if self.system == "adam" else None]]
+        workers = hosts[:count]
+        servers = hosts[count:]
+        if self.system == "adam":
+            # A plain optimizer step has nothing to exchange, so it runs alone.
+            workers = workers[:1]
+        nodes = [(host, "worker") for host in workers]
         if self.system in ["gradmill", "mxnet"]:
             nodes += [(hosts[0], "scheduler"), *((host, "server") for host in servers)]
-        # DDP on the gradmill backend has both a scheduler and PyTorch's own rendezvous.
-        anywhere = "127.0.0.1", 0
-        with socket.create_server(anywhere) as first, socket.create_server(anywhere) as second:
+        # Two ports are needed, because DDP on the gradmill backend has both a scheduler and
+        # PyTorch's own rendezvous.
+        any_port = "127.0.0.1", 0
+        with socket.create_server(any_port) as first, socket.create_server(any_port) as second:
             ports = [str(probe.getsockname()[1]) for probe in (first, second)]
         common = {
-            **dict.fromkeys(["DMLC_PS_ROOT_URI", "MASTER_ADDR"], hosts[0].address),
-            **dict(zip(["DMLC_PS_ROOT_PORT", "MASTER_PORT"], ports, strict=True)),
-            **dict.fromkeys(["DMLC_NUM_WORKER", "WORLD_SIZE"], str(count)),
+            "DMLC_PS_ROOT_URI": hosts[0].address,
+            "MASTER_ADDR": hosts[0].address,
+            "DMLC_PS_ROOT_PORT": ports[0],
+            "MASTER_PORT": ports[1],
+            "DMLC_NUM_WORKER": str(count),
+            "WORLD_SIZE": str(count),
             "DMLC_NUM_SERVER": str(len(servers)),
             "GLOO_SOCKET_IFNAME": hosts[0].interface,
             "GRADMILL_DEVICE": "cpu",

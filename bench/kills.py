@@ -1,4 +1,4 @@
-"""Kills nodes of a training job at random, and compares its weights with those of a calm run.
+"""Kills nodes of a training job at random, and compares its weights with an undisturbed run's.
 
 python bench/kills.py [KILLS]
 """
@@ -16,7 +16,7 @@ from typing import Any
 
 GRADMILL = str(Path(sys.executable).with_name("gradmill"))
 
-# Enough that the training outlasts the kills.
+# Enough epochs that the training outlasts the kills.
 EPOCHS_FOR_EACH_KILL = 6
 
 ROLES = ["scheduler", *3 * ["server"], *4 * ["worker"]]
@@ -41,23 +41,24 @@ def main(kills: int) -> None:
         return subprocess.Popen(command, env=settings, stdout=subprocess.PIPE)
 
     def is_repaired() -> bool:
-        """Whether every process is a member, and every shard has two copies."""
+        """Returns whether every process is a member, and every shard has two copies."""
         if any(node.poll() is not None for node in nodes):
             sys.exit("a node has ended before the last kill")
         asked = subprocess.run([GRADMILL, "status", "--json"], env=settings, capture_output=True)
         status: Any = json.loads(asked.stdout or "{}")
         members = [each for each in status.get("members", []) if each["state"] == "alive"]
         pids = {int(each["process"].split()[1]) for each in members}
-        is_whole = status.get("phase") == "running" and not status["replicas_missing"]
-        return is_whole and pids == {node.pid for node in nodes[1:]}
+        is_replicated = status.get("phase") == "running" and not status["replicas_missing"]
+        return is_replicated and pids == {node.pid for node in nodes[1:]}
 
-    nodes, choice = list(map(start, ROLES)), random.Random(0)
+    nodes = [start(role) for role in ROLES]
+    rng = random.Random(0)
     try:
         for kill in range(kills):
             while not is_repaired():
                 time.sleep(0.02)
-            time.sleep(choice.uniform(0.05, 0.15))
-            victim = choice.randrange(len(nodes))
+            time.sleep(rng.uniform(0.05, 0.15))
+            victim = rng.randrange(len(nodes))
             nodes[victim].kill()
             nodes[victim].communicate()
             nodes[victim] = start(ROLES[victim])
@@ -66,8 +67,10 @@ def main(kills: int) -> None:
     finally:
         for node in nodes:
             node.kill()
-    calm = subprocess.check_output([GRADMILL, *train, "-n1", "-s1"])
-    disturbed, expected = (json.loads(each)["weights_sha256"] for each in [report, calm])
+    undisturbed_report = subprocess.check_output([GRADMILL, *train, "-n1", "-s1"])
+    disturbed, expected = (
+        json.loads(each)["weights_sha256"] for each in [report, undisturbed_report]
+    )
     print(f"after {kills} kills: {disturbed}\nundisturbed: {expected}")
     sys.exit(disturbed != expected)
 

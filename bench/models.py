@@ -1,7 +1,7 @@
 """One node of a job that trains a model: `models.py gradmill|ddp MODEL[+local|+backend][+clip]`.
 
 A step is forward, backward, the exchange and AdamW. The batches are tiny, so that the exchange
-weighs on a CPU as it would beside a GPU.
+takes as large a share of a step on a CPU as it would with a GPU.
 """
 
 import os
@@ -17,7 +17,7 @@ from timing import measure
 Batch = dict[str, torch.Tensor]
 
 
-def pictures(count: int, side: int) -> Batch:
+def image_batch(count: int, side: int) -> Batch:
     return {"pixel_values": torch.randn(count, 3, side, side), "labels": torch.arange(count)}
 
 
@@ -26,13 +26,13 @@ def cnn() -> tuple[Any, Batch]:
         layer_type="basic", depths=[2, 2], embedding_size=16, hidden_sizes=[16, 32]
     )
     config.num_labels = 10
-    return transformers.ResNetForImageClassification(config), pictures(8, 28)
+    return transformers.ResNetForImageClassification(config), image_batch(8, 28)
 
 
 def resnet50() -> tuple[Any, Batch]:
     config = transformers.ResNetConfig()
     config.num_labels = 1000
-    return transformers.ResNetForImageClassification(config), pictures(2, 64)
+    return transformers.ResNetForImageClassification(config), image_batch(2, 64)
 
 
 def mobilebert() -> tuple[Any, Batch]:
@@ -46,7 +46,7 @@ def gpt2() -> tuple[Any, Batch]:
     return model, {"input_ids": text, "labels": text}
 
 
-# With the number of timed steps.
+# For each model, the function that builds it and the number of timed steps.
 MODELS = {
     build.__name__: (build, steps)
     for build, steps in [(cnn, 200), (resnet50, 10), (mobilebert, 10), (gpt2, 6)]

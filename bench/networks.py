@@ -1,4 +1,4 @@
-"""Where the processes of a measured job run."""
+"""The hosts of a benchmark job: loopback, or network namespaces with rate-limited links."""
 
 import os
 import shutil
@@ -14,17 +14,18 @@ QUEUE = "burst 256k latency 50ms"
 class Host:
     address: str = "127.0.0.1"
     interface: str = "lo"
-    # What goes before a command to run it there.
+    # The words to put before a command to run it on this host.
     prefix: tuple[str, ...] = ()
 
 
 def can_shape() -> bool:
+    """Returns whether this process can create namespaces and limit their links."""
     return os.geteuid() == 0 and shutil.which("tc") is not None
 
 
 @contextmanager
 def switched(count: int, rate: str) -> Iterator[list[Host]]:
-    """Network namespaces on a switch of their own, each with `rate` in either direction."""
+    """Creates `count` network namespaces on one switch, each limited to `rate` both ways."""
 
     def run(command: str) -> None:
         subprocess.run(command.split(), check=True)
@@ -37,10 +38,8 @@ def switched(count: int, rate: str) -> Iterator[list[Host]]:
         run(f"ip -n {switch} link add switch up type bridge")
         hosts = []
         for number, name in enumerate(names, 1):
-            host, port = (
-                Host(f"10.0.0.{number}", "net", ("ip", "netns", "exec", name)),
-                f"port{number}",
-            )
+            host = Host(f"10.0.0.{number}", "net", ("ip", "netns", "exec", name))
+            port = f"port{number}"
             run(f"ip -n {switch} link add {port} up master switch type veth peer net netns {name}")
             run(f"ip -n {name} address add {host.address}/24 dev net")
             for device in ["lo", "net"]:

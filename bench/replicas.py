@@ -1,4 +1,4 @@
-"""What a second copy costs, and how long the loss of a server stops the rounds.
+"""Measures the cost of a backup of each shard, and how long the loss of a server delays rounds.
 
 python bench/replicas.py
 """
@@ -19,11 +19,13 @@ import numpy as np
 from exchange import draw_gradients
 
 GRADMILL = [sys.executable, "-m", "gradmill"]
-TURNS, KILLS = 5, 6
+REPEATS = 5
+KILLS = 6
 STEPS_BETWEEN_KILLS = {"resnet50": 25, "tiny": 20_000}
 
 
-def ask(*arguments: str) -> Any:
+def run_json(*arguments: str) -> Any:
+    """Runs a gradmill command with `--json`, and returns its parsed output."""
     return json.loads(
         subprocess.check_output([*GRADMILL, *arguments, "--json"], stderr=subprocess.DEVNULL)
     )
@@ -32,11 +34,11 @@ def ask(*arguments: str) -> Any:
 def compare_steps(transport: str) -> None:
     def step_ms(replicas: int) -> float:
         flags = ["-s2", f"--replicas={replicas}", f"--transport={transport}", "--device=cpu"]
-        return float(ask("bench", "resnet50", *flags)["median_ms"])
+        return float(run_json("bench", "resnet50", *flags)["median_ms"])
 
-    turns = [(step_ms(1), step_ms(2)) for _ in range(TURNS)]
-    one, two = map(statistics.median, zip(*turns, strict=True))
-    ratios = sorted(second / first for first, second in turns)
+    pairs = [(step_ms(1), step_ms(2)) for _ in range(REPEATS)]
+    one, two = map(statistics.median, zip(*pairs, strict=True))
+    ratios = sorted(second / first for first, second in pairs)
     print(
         f"resnet50, transport {transport}: {one:.0f} ms alone, {two:.0f} ms with backups: "
         f"{two / one:.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f} in single turns)"
@@ -44,9 +46,10 @@ def compare_steps(transport: str) -> None:
 
 
 def timed_step(kv: gm.KVStore, workload: str) -> Callable[[], float]:
-    """Creates the workload's keys, and returns what takes one step and gives its milliseconds."""
+    """Creates the workload's keys. Returns a function that times one step, in milliseconds."""
     gradients = draw_gradients(workload, kv.rank)
-    keys, weights = list(range(len(gradients))), list(map(np.ones_like, gradients))
+    keys = list(range(len(gradients)))
+    weights = [np.ones_like(gradient) for gradient in gradients]
     kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
 
     def step_ms() -> float:
@@ -58,13 +61,14 @@ def timed_step(kv: gm.KVStore, workload: str) -> Callable[[], float]:
 
 
 def kill_servers(workload: str) -> None:
-    """As a worker. Rank 0 kills a server before a step, and times that step and the rest."""
+    """Runs as a worker. Rank 0 repeatedly kills a server, and times the steps that follow."""
     with gm.create("dist_sync") as kv:
         step_ms = timed_step(kv, workload)
         runs = []
+        # The first run has no kill, and measures the usual step.
         for kill in range(-1, KILLS):
             if kv.rank == 0 and kill >= 0:
-                while (status := ask("status"))["replicas_missing"]:
+                while (status := run_json("status"))["replicas_missing"]:
                     time.sleep(0.1)
                 process = status["members"][kill % 2]["process"]
                 os.kill(int(re.findall(r"\d+", process)[0]), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""How evenly a server's threads share its work, and how much memory it keeps.
+"""Measures how evenly a server's threads share its work, and how much memory it keeps.
 
 python bench/server.py
 """
@@ -20,14 +20,15 @@ SECONDS = 10
 
 
 def seconds_by_thread(process: Path) -> dict[str, float]:
-    nanoseconds = {
+    """Returns the CPU time that each thread of `process` has used."""
+    schedstats = {
         task.name: (task / "schedstat").read_text() for task in (process / "task").iterdir()
     }
-    return {thread: int(text.split()[0]) / 1e9 for thread, text in nanoseconds.items()}
+    return {thread: int(text.split()[0]) / 1e9 for thread, text in schedstats.items()}
 
 
 def server_process() -> Path:
-    """It is a child of the same launcher as this worker."""
+    """Returns the server's folder in /proc. The server is a child of this worker's launcher."""
     launcher = Path(f"/proc/{os.getppid()}/task")
     children = [
         pid for task in launcher.iterdir() for pid in (task / "children").read_text().split()
@@ -40,15 +41,20 @@ def server_process() -> Path:
 
 def work(workload: str) -> None:
     with gm.create("dist_async" if workload == "sparse" else "dist_sync") as kv:
-        gradients, ids = draw_gradients(workload, kv.rank), draw_ids(kv.rank)
-        keys, weights = list(range(len(gradients))), list(map(np.ones_like, gradients))
+        gradients = draw_gradients(workload, kv.rank)
+        ids = draw_ids(kv.rank)
+        keys = list(range(len(gradients)))
+        weights = [np.ones_like(gradient) for gradient in gradients]
         if workload == "sparse":
             kv.init_table(0, TABLE[1], init="normal", optimizer=gm.AdaGrad(lr=0.01))
         else:
             kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
 
-        server, sizes = server_process(), []
-        before, end = seconds_by_thread(server), time.monotonic() + SECONDS
+        server = server_process()
+        sizes = []
+        before = seconds_by_thread(server)
+        end = time.monotonic() + SECONDS
+        # The allreduce makes all workers stop after the same round.
         while kv.allreduce(int(time.monotonic() < end)):
             for batch in ids[:10]:
                 if workload == "sparse":

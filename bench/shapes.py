@@ -1,6 +1,7 @@
 """One node of a job that shows what a model's shape costs: `shapes.py gradmill WORKLOAD`.
 
-All workloads of a kind move the same bytes, or ten times as many, in different numbers of keys.
+The dense workloads move the same number of bytes in different numbers of keys, and so do the table
+workloads. Those whose names end in `-x10` move ten times as many bytes.
 """
 
 import sys
@@ -26,7 +27,8 @@ DIM = 64
 
 def dense(kv: gm.KVStore, workload: str) -> Callable[[int], object]:
     count, elements = DENSE[workload]
-    keys, random = list(range(count)), np.random.default_rng(kv.rank)
+    keys = list(range(count))
+    random = np.random.default_rng(kv.rank)
     gradients = [random.standard_normal(elements, np.float32) for _ in keys]
     weights = list(map(np.ones_like, gradients))
     kv.init(keys, weights, optimizer=gm.Adam(lr=1e-3))
@@ -36,19 +38,21 @@ def dense(kv: gm.KVStore, workload: str) -> Callable[[int], object]:
 
 def tables(kv: gm.KVStore, workload: str) -> Callable[[int], object]:
     count, length = TABLES[workload]
-    keys, random = list(range(count)), np.random.default_rng(kv.rank)
+    keys = list(range(count))
+    random = np.random.default_rng(kv.rank)
     gradients = [random.standard_normal((length, DIM), np.float32) for _ in keys]
     kv.init_table(keys, DIM, init="normal", mode="async", optimizer=gm.AdaGrad(lr=0.01))
     # Every row is written before the clock starts.
-    for ids in np.arange(length * ROWS_PER_ID).reshape(-1, length) if kv.rank == 0 else []:
-        kv.push_rows(keys, [ids] * count, gradients)
+    if kv.rank == 0:
+        for ids in np.arange(length * ROWS_PER_ID).reshape(-1, length):
+            kv.push_rows(keys, [ids] * count, gradients)
     kv.flush()
     batches = random.integers(length * ROWS_PER_ID, size=(2 * STEPS, count, length))
-    lists = list(map(list, batches))
+    ids_by_step = list(map(list, batches))
 
     def step(number: int) -> None:
-        kv.pull_rows(keys, lists[number])
-        kv.push_rows(keys, lists[number], gradients)
+        kv.pull_rows(keys, ids_by_step[number])
+        kv.push_rows(keys, ids_by_step[number], gradients)
 
     return step
 

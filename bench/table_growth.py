@@ -9,12 +9,15 @@ import gradmill as gm
 import numpy as np
 from server_memory import server_bytes
 
-DIM, BATCH, MILLION = 32, 8192, 1_000_000
+DIM = 32
+BATCH = 8192
+MILLION = 1_000_000
 
 
 with gm.create("dist_async") as kv:
     kv.init_table("t", DIM, init="normal", optimizer=gm.AdaGrad())
-    rng, rows = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    rows = 0
     gradients = rng.standard_normal((BATCH, DIM), np.float32)
 
     def step_ms(ids: object) -> float:

@@ -2,8 +2,8 @@
 
 gradmill launch -n 1 -s 1 --memory-limit 2GiB -- python bench/table_stream.py
 
-Each step has some ids that never come again, and some from a window of popular ones that moves on.
-An example is one id of each kind, and its label depends on the popular one alone.
+Each example has two ids. The first comes from a window of popular ids, which moves forward with
+every step, and the second never occurs again. The label depends only on the popular id.
 """
 
 import argparse
@@ -14,17 +14,24 @@ import numpy as np
 from numpy.typing import NDArray
 from server_memory import server_bytes
 
-DIM, BATCH, WINDOW, DRIFT, REPORTS = 64, 8192, 2_000_000, 2048, 10
+DIM = 64
+BATCH = 8192
+WINDOW = 2_000_000
+# How far the window moves in each step.
+DRIFT = 2048
+REPORTS = 10
 
 
 def auc(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> float:
-    good, bad = scores[labels], np.sort(scores[~labels])
+    """Returns the probability that a positive example scores higher than a negative one."""
+    good = scores[labels]
+    bad = np.sort(scores[~labels])
     below = np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")
     return float(below.mean() / 2 / len(bad))
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--ids", type=float, default=100e6, help="how many distinct ones, at least")
+parser.add_argument("--ids", type=float, default=100e6, help="the minimum number of distinct ids")
 parser.add_argument("--max-rows", type=int, default=10_000_000, help="0 for no cap")
 parser.add_argument("--admit-after", type=int, default=1)
 flags = parser.parse_args()
@@ -38,13 +45,13 @@ with gm.create("dist_sync") as kv:
         max_rows=flags.max_rows or None,
         admit_after=flags.admit_after,
     )
-    random, head, empty = (
-        np.random.default_rng(0),
-        np.full(DIM, DIM**-0.5, np.float32),
-        server_bytes(),
-    )
+    random = np.random.default_rng(0)
+    head = np.full(DIM, DIM**-0.5, np.float32)
+    initial_memory = server_bytes()
     for steps in np.array_split(np.arange(np.ceil(flags.ids / BATCH), dtype=np.int64), REPORTS):
-        times, scores, labels = [], [], []
+        times = []
+        scores = []
+        labels = []
         for step in steps:
             popular = step * DRIFT - (WINDOW ** random.random(BATCH) * 2).astype(np.int64)
             ids = np.stack([popular, (1 << 62) + step * BATCH + np.arange(BATCH)], 1)
@@ -55,10 +62,11 @@ with gm.create("dist_sync") as kv:
             kv.push_rows("t", ids, np.repeat(errors, 2).astype(np.float32)[:, None] * head)
             kv.flush()
             times.append((time.perf_counter() - start) * 1e3)
-        rows, memory = kv.count_rows("t"), server_bytes()
+        rows = kv.count_rows("t")
+        memory = server_bytes()
         print(
             f"{(step + 1) * BATCH / 1e6:.0f} million ids: median step {np.median(times):.1f} ms, "
             f"longest {max(times):.0f} ms, {rows} rows, {memory >> 20} MiB, "
-            f"{(memory - empty) / rows:.0f} bytes a row, "
+            f"{(memory - initial_memory) / rows:.0f} bytes a row, "
             f"AUC {auc(np.concatenate(scores), np.concatenate(labels)):.4f}"
         )

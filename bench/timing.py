@@ -1,4 +1,4 @@
-"""How every node of a measured job times its steps."""
+"""Times the steps of a node in a benchmark job."""
 
 import statistics
 import time

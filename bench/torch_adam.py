@@ -39,9 +39,11 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument("--elements", type=int, default=100_000_000)
     options = parser.parse_args()
-    elements, device = options.elements, options.device
+    elements = options.elements
+    device = options.device
 
-    source, target = torch.randn(elements, device=device), torch.empty(elements, device=device)
+    source = torch.randn(elements, device=device)
+    target = torch.empty(elements, device=device)
     print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name(device)}")
     for name, bytes_per_element, call in [
         ("copy", 8, lambda: target.copy_(source)),

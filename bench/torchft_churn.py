@@ -1,9 +1,9 @@
-"""The `churn` job of `elastic.py` under torchft, with the timeouts of its own DDP example.
+"""Runs the `churn` job of `elastic.py` under torchft, with the timeouts of torchft's DDP example.
 
 python bench/torchft_churn.py
 
-Each of 8 workers sleeps for 7 parts in a step. torchft has no parts, so a step without a worker
-has fewer examples, and a step during which one dies is thrown away.
+In each step, each of 8 workers sleeps for as long as 7 parts take. torchft has no parts, so a step
+has fewer examples while a worker is missing, and a step during which a worker dies is discarded.
 """
 
 import os
@@ -18,7 +18,10 @@ from typing import Any
 
 from peers import python_for
 
-WORKERS, STEP_SECONDS, KILL_EVERY_SECONDS, RUN_SECONDS = 8, 7 * 0.05, 10, 60
+WORKERS = 8
+STEP_SECONDS = 7 * 0.05
+KILL_EVERY_SECONDS = 10
+RUN_SECONDS = 60
 LOOPBACK = "127.0.0.1"
 
 
@@ -49,7 +52,8 @@ def work(rank: int, lighthouse: str) -> None:
     )
     if rank == WORKERS - 1:
         threading.Timer(KILL_EVERY_SECONDS, os.kill, [os.getpid(), signal.SIGKILL]).start()
-    # For each step since all workers were first there: its seconds, workers and success.
+    # The steps since all workers first took part. Each has its duration in seconds, its number of
+    # workers, and whether it was committed.
     steps: list[tuple[float, int, bool]] = []
     while rank != 0 or sum(seconds for seconds, _, _ in steps) < RUN_SECONDS:
         start = time.perf_counter()
@@ -61,8 +65,8 @@ def work(rank: int, lighthouse: str) -> None:
             inner.step()
         if steps or manager.num_participants() == WORKERS:
             steps.append((time.perf_counter() - start, manager.num_participants(), is_committed))
-    done = sum(STEP_SECONDS * count for _, count, is_committed in steps if is_committed)
-    share = done / sum(seconds * count for seconds, count, _ in steps)
+    useful_seconds = sum(STEP_SECONDS * count for _, count, is_committed in steps if is_committed)
+    share = useful_seconds / sum(seconds * count for seconds, count, _ in steps)
     times = [seconds * 1e3 for seconds, _, _ in steps]
     print(
         f"torchft: {share:.1%} of the throughput of those alive; "
@@ -73,6 +77,7 @@ def work(rank: int, lighthouse: str) -> None:
 
 
 def supervise() -> None:
+    """Starts the lighthouse and the workers, and restarts the last worker whenever it dies."""
     from torchft.coordination import LighthouseServer
 
     lighthouse = LighthouseServer(bind=f"{LOOPBACK}:0", min_replicas=1, join_timeout_ms=10_000)

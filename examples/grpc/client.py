@@ -1,4 +1,4 @@
-"""A worker that has only grpcio. docs/gateway.md says how to make the stubs.
+"""A worker that needs only grpcio. docs/gateway.md explains how to generate the stubs.
 
 python client.py HOST:PORT [ELEMENTS]
 """
@@ -19,14 +19,14 @@ kv = KVStoreStub(grpc.insecure_channel(sys.argv[1]))
 
 
 def transfer(values: "array[float]", **call: Any) -> "array[float]":
-    """Makes a call whose tensor may be of any size."""
+    """Streams a call and its tensor in pieces, so that the tensor may have any size."""
     data = values.tobytes()
     pieces = [pb.TransferRequest(data=data[at : at + PIECE]) for at in range(0, len(data), PIECE)]
     responses = kv.Transfer(iter([pb.TransferRequest(**call), *pieces]), metadata=TOKEN)
     return array("f", b"".join(response.data for response in responses))
 
 
-# If this process dies, the stream ends, and the job learns of it.
+# This stream stays open. If this process dies, the stream ends, which tells the job.
 attachment = kv.Attach(pb.AttachRequest(), metadata=TOKEN, wait_for_ready=True)
 rank = next(attachment).info.rank
 

@@ -1,4 +1,4 @@
-"""Fashion-MNIST by DiLoCo, on workers that may come and go.
+"""Trains on Fashion-MNIST with DiLoCo, on workers that may come and go.
 
 apt-get install dataset-fashion-mnist
 gradmill launch -n 3 -s 1 --restart --on-worker-loss continue -- python examples/python/diloco.py
@@ -39,10 +39,11 @@ def main() -> None:
     first = optimizer.resume_round()
     print(f"worker {kv.rank} starts at step {first}")
     for step in range(first, options.steps):
-        # Both depend on the step alone, so that a worker can start anywhere.
+        # The learning rate and the batch do not depend on earlier steps, so a worker can start at
+        # any step.
         inner.param_groups[0]["lr"] = 1e-3 * min(1, 2 - 2 * step / options.steps)
-        order = torch.Generator().manual_seed(step * kv.num_workers + kv.rank)
-        batch = torch.randint(len(images), (BATCH,), generator=order)
+        generator = torch.Generator().manual_seed(step * kv.num_workers + kv.rank)
+        batch = torch.randint(len(images), (BATCH,), generator=generator)
 
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])

@@ -38,9 +38,8 @@ def main() -> None:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     images, labels = load(options.data, "train")
-    model = nn.Sequential(stage(1, 16), stage(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, 10)).to(
-        device
-    )
+    model = nn.Sequential(stage(1, 16), stage(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+    model.to(device)
     optimizer = DistributedOptimizer(  # 2: wrap the optimizer
         torch.optim.AdamW(model.parameters(), lr=3e-3),
         model.named_parameters(),
@@ -52,14 +51,12 @@ def main() -> None:
 
     for epoch in range(options.epochs):
         # 3: take a share of the data, of the same size on every worker
-        mine = torch.randperm(len(images))[kv.rank :: kv.num_workers][
-            : len(images) // kv.num_workers
-        ]
-        for batch in mine.split(64):
+        order = torch.randperm(len(images))
+        share = order[kv.rank :: kv.num_workers][: len(images) // kv.num_workers]
+        for batch in share.split(64):
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(
-                model(images[batch].to(device)), labels[batch].to(device)
-            )
+            scores = model(images[batch].to(device))
+            loss = nn.functional.cross_entropy(scores, labels[batch].to(device))
             loss.backward()
             optimizer.step()
         schedule.step()
@@ -67,10 +64,9 @@ def main() -> None:
 
     if kv.rank == 0:
         images, labels = load(options.data, "t10k")
+        model.eval()
         with torch.no_grad():
-            guesses = torch.cat(
-                [model.eval()(some.to(device)).argmax(1) for some in images.split(500)]
-            )
+            guesses = torch.cat([model(chunk.to(device)).argmax(1) for chunk in images.split(500)])
         print(f"test accuracy: {(guesses.cpu() == labels).float().mean():.4f}")
 
 

@@ -1,8 +1,8 @@
-"""Trains DeepFM on a MovieLens folder, to tell which films a user will rate 4 or more.
+"""Trains DeepFM on a MovieLens folder, to predict which films a user will rate 4 or more.
 
 gradmill launch -n 2 -s 2 -- python examples/python/recommender.py ml-100k
 
-The data sets are at https://grouplens.org/datasets/movielens/. Any size will do.
+The data sets are at https://grouplens.org/datasets/movielens/. All of their sizes work.
 """
 
 import argparse
@@ -17,21 +17,24 @@ import torch
 from gradmill.torch import DistributedOptimizer, EmbeddingBag, EmbeddingBagCollection
 from torch import Tensor, nn
 
-DIM, BATCH, TABLE_RATE = 16, 1024, 0.05
+DIM = 16
+BATCH = 1024
+TABLE_RATE = 0.05
 RATING_FILES = ["u.data", "ratings.dat", "ratings.csv", "*.inter"]
 
 
 def hashed(feature: str) -> int:
-    """Any 64 bits are an id, so features need no vocabulary."""
+    """Hashes a feature to a row id. Any 64 bits are a valid id, so no vocabulary is needed."""
     return int.from_bytes(hashlib.blake2b(feature.encode(), digest_size=8).digest(), signed=True)
 
 
 def read_ratings(folder: Path) -> tuple[Tensor, Tensor]:
-    """The ids of each rating's user and film, and whether it is a good one, in a random order."""
+    """Returns each rating's user and film ids, and whether it is 4 or more, in random order."""
     file = next((each for name in RATING_FILES for each in sorted(folder.glob(name))), None)
     if file is None:
         raise SystemExit(f"{folder} has none of {', '.join(RATING_FILES)}")
-    ids, labels = [], []
+    ids = []
+    labels = []
     for number, line in enumerate(file.read_text("utf-8-sig").splitlines(), 1):
         fields = [field.strip(' "') for field in re.split(r"\t|::|,|;", line)]
         try:
@@ -50,12 +53,13 @@ def read_ratings(folder: Path) -> tuple[Tensor, Tensor]:
 
 
 class DeepFM(nn.Module):
-    """Logistic regression, and if it `is_deep` also a factorization machine and a perceptron."""
+    """Logistic regression. With `is_deep`, it adds a factorization machine and a perceptron."""
 
     def __init__(self, tables: nn.Module, *, is_deep: bool) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.tables, self.bias = tables, nn.Parameter(torch.zeros(()))
+        self.tables = tables
+        self.bias = nn.Parameter(torch.zeros(()))
         layers = nn.Linear(2 * DIM, 32), nn.ReLU(), nn.Linear(32, 1)
         self.perceptron = nn.Sequential(*layers) if is_deep else None
 
@@ -76,8 +80,9 @@ def tables_on(kv: gm.KVStore, storage: Any) -> nn.Module:
 
 
 def auc(scores: Tensor, labels: Tensor) -> float:
-    """The chance that a good rating has a higher score than a bad one."""
-    good, bad = scores[labels == 1].numpy(), np.sort(scores[labels == 0].numpy())
+    """Returns the probability that a good rating has a higher score than a bad one."""
+    good = scores[labels == 1].numpy()
+    bad = np.sort(scores[labels == 0].numpy())
     below = np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")
     return float(below.mean() / 2 / len(bad))
 
@@ -90,25 +95,23 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     flags = parser.parse_args()
     ids, labels = read_ratings(flags.folder)
-    trained = len(ids) * 9 // 10
+    train_size = len(ids) * 9 // 10
 
     with gm.create("dist_sync") as kv:
         model = DeepFM(tables_on(kv, flags.storage), is_deep=flags.model == "deepfm")
         adam = torch.optim.Adam(model.parameters(), lr=3e-3)
         optimizer = DistributedOptimizer(adam, model.named_parameters(), kv)
         for epoch in range(1, flags.epochs + 1):
-            for batch in torch.arange(trained).split(BATCH):
+            for batch in torch.arange(train_size).split(BATCH):
                 own = batch[kv.rank :: kv.num_workers]
                 optimizer.zero_grad()
-                nn.functional.binary_cross_entropy_with_logits(
-                    model(ids[own]), labels[own]
-                ).backward()
+                loss = nn.functional.binary_cross_entropy_with_logits(model(ids[own]), labels[own])
+                loss.backward()
                 optimizer.step()
             if kv.rank == 0:
                 with torch.no_grad():
-                    print(
-                        f"epoch {epoch}: test AUC {auc(model(ids[trained:]), labels[trained:]):.4f}"
-                    )
+                    scores = model(ids[train_size:])
+                print(f"epoch {epoch}: test AUC {auc(scores, labels[train_size:]):.4f}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ with gm.create("dist_sync") as kv:
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.7)
 
     try:
-        # The model and the optimizer come by themselves. The rest is ours to keep.
+        # `load` restores the model and the optimizer. It returns the bytes that this script gave to
+        # `save`, which hold the state of the schedule.
         schedule.load_state_dict(torch.load(io.BytesIO(kv.load("latest"))))
     except gm.NoCheckpointError:
         print("starting afresh")
@@ -36,7 +37,8 @@ with gm.create("dist_sync") as kv:
             loss.backward()
             optimizer.step()
         schedule.step()
-        torch.save(schedule.state_dict(), extra := io.BytesIO())
+        extra = io.BytesIO()
+        torch.save(schedule.state_dict(), extra)
         kv.save(f"epoch-{epoch + 1}", extra.getvalue())
         if kv.rank == 0:
             print(f"epoch {epoch + 1}: last loss {loss.item():.9f}")

@@ -1,4 +1,4 @@
-"""What the examples in this folder share: their flags, a tiny language model, and its data."""
+"""The flags, the tiny language model and the data that the examples in this folder share."""
 
 import argparse
 from pathlib import Path
@@ -11,11 +11,11 @@ Example = dict[str, torch.Tensor]
 
 def flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--backend", default="gradmill", help="or gloo, to compare")
+    parser.add_argument("--backend", default="gradmill", help="gradmill, or gloo for comparison")
     parser.add_argument("--on-servers", action="store_true", help="let the servers run AdamW")
-    parser.add_argument("--output", type=Path, default=Path("output"), help="for all that is saved")
+    parser.add_argument("--output", type=Path, default=Path("output"), help="the folder to save to")
     parser.add_argument(
-        "--resume", action="store_true", help="go on from the middle of the last run"
+        "--resume", action="store_true", help="resume from the middle of the last run"
     )
     return parser.parse_args()
 
@@ -28,7 +28,7 @@ def tiny_gpt() -> transformers.GPT2LMHeadModel:
 
 
 def counting() -> list[Example]:
-    """Each text counts up from another number."""
+    """Returns the training texts, each of which counts up from a different number."""
     texts = [torch.arange(start, start + 8) for start in range(32)]
     return [{"input_ids": text, "labels": text} for text in texts]
 

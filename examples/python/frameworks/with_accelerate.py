@@ -1,4 +1,4 @@
-"""Accelerate, which keeps a process group that exists already.
+"""Trains with Accelerate, which uses the process group that the script has already created.
 
 torchrun --nproc-per-node 2 examples/python/frameworks/with_accelerate.py --on-servers
 """
@@ -26,7 +26,8 @@ prepared, optimizer, batches = accelerator.prepare(model, optimizer, batches)
 if flags.resume:
     accelerator.load_state(flags.output / "epoch-0")
 
-for epoch in range(flags.resume, 2):
+first_epoch = 1 if flags.resume else 0
+for epoch in range(first_epoch, 2):
     for batch in batches:
         with accelerator.accumulate(prepared):
             accelerator.backward(prepared(**batch).loss)

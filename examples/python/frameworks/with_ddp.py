@@ -1,4 +1,4 @@
-"""An ordinary DDP script. Only the backend's name says gradmill.
+"""An ordinary DDP script. Only the name of the backend refers to gradmill.
 
 torchrun --nproc-per-node 2 examples/python/frameworks/with_ddp.py
 """
@@ -29,17 +29,21 @@ if flags.resume:
 
 data = common.counting()
 sampler: DistributedSampler[common.Example] = DistributedSampler(data)  # type: ignore[arg-type]
-for epoch in range(flags.resume, 2):
+first_epoch = 1 if flags.resume else 0
+for epoch in range(first_epoch, 2):
     sampler.set_epoch(epoch)
     for number, batch in enumerate(DataLoader(data, 2, sampler=sampler)):  # type: ignore[arg-type]
-        with contextlib.nullcontext() if number % 2 else ddp.no_sync():
+        # Gradients accumulate over two batches, and only the second synchronizes them.
+        ends_step = number % 2 == 1
+        with contextlib.nullcontext() if ends_step else ddp.no_sync():
             loss = ddp(**batch).loss
             loss.backward()
-        if number % 2:
+        if ends_step:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-    dist.all_reduce(total := loss.detach())
+    total = loss.detach()
+    dist.all_reduce(total)
     if dist.get_rank() == 0:
         print(f"epoch {epoch}: loss {total / dist.get_world_size():.4f}")
         flags.output.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Lightning, whose DDP strategy takes the backend's name.
+"""Trains with Lightning, whose DDP strategy takes the name of the backend.
 
 torchrun --nproc-per-node 2 examples/python/frameworks/with_lightning.py --on-servers
 """

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, which keeps a process group that exists already.
+"""Trains with Hugging Face's Trainer, which uses the process group that the script has created.
 
 torchrun --nproc-per-node 2 examples/python/frameworks/with_trainer.py --on-servers
 """
