@@ -1,6 +1,9 @@
-"""Runs a job while workers and readers come and go, and fails if a node that stays keeps growing.
+"""Runs a job with every feature on, and fails if a node that stays keeps growing.
 
 python bench/soak.py [--minutes 15]
+
+The job trains in steps with parts, evicts rows, and saves deltas that a server follows. Meanwhile
+workers, readers and a third server come and go, so that shards keep moving.
 """
 
 import argparse
@@ -13,14 +16,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections import Counter
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.request import Request, urlopen
 
 import gradmill as gm
 import numpy as np
 
-ROWS = 20_000
+PARTS, STEPS_PER_SAVE = 4, 20
+MAX_ROWS, NEW_IDS_PER_STEP = 20_000, 200
 SIZES = {"large": 1_000_000, **{f"small-{number}": 1000 for number in range(20)}}
 # How much the median of the last fifth may exceed that of the second.
 SLACK = {"MiB": 8.0, "descriptors": 4.0, "threads": 2.0}
@@ -28,20 +33,29 @@ MEMORY_SLACK_SHARE = 0.05
 
 
 def work(seconds: float) -> None:
-    rng, end = np.random.default_rng(), time.monotonic() + seconds
+    """Trains for so long, and then leaves the job."""
+    end = time.monotonic() + seconds
     gradients = [np.ones(size, np.float32) for size in SIZES.values()]
     weights = [gradient.copy() for gradient in gradients]
     with gm.create("dist_sync") as kv:
         kv.set_barrier_before_exit(False)
         kv.set_optimizer(gm.Adam(lr=1e-4))
         kv.init(list(SIZES), weights, reduce="mean")
-        kv.init_table("table", dim=16, mode="async")
-        kv.resume_round(list(SIZES))
-        while time.monotonic() < end:
-            ids = rng.integers(ROWS, size=500)
-            kv.push_rows("table", ids, kv.pull_rows("table", ids) + 1)
-            kv.pushpull(list(SIZES), gradients, out=weights)
-            time.sleep(0.02)
+        kv.init_table("table", dim=16, admit_after=2, expire_after=500, max_rows=MAX_ROWS)
+        for step in kv.steps(10**9, parts=PARTS):
+            if time.monotonic() > end:
+                break
+            kv.pull(list(SIZES), out=weights)
+            for part in step.parts():
+                # The ids drift upwards, so that rows are admitted and evicted all the time.
+                rng = np.random.default_rng([step.number, part])
+                ids = step.number * NEW_IDS_PER_STEP + rng.integers(MAX_ROWS // 4, size=500)
+                kv.push_rows("table", ids, kv.pull_rows("table", ids) + 1)
+                kv.push(list(SIZES), gradients)
+                time.sleep(0.01)
+            step.commit()
+            if step.number % STEPS_PER_SAVE == 0:
+                kv.save_async(f"step-{step.number}", delta=True)
 
 
 def usage(pid: int) -> dict[str, float]:
@@ -63,6 +77,12 @@ def look_in(settings: dict[str, str]) -> str:
     """Reads as an evaluator and as Prometheus do, and returns the metrics."""
     with gm.connect(f"127.0.0.1:{settings['DMLC_PS_ROOT_PORT']}", settings=settings) as reader:
         reader.pull("large")
+        # A shard that moves ends the snapshot.
+        with suppress(gm.SnapshotError), reader.snapshot() as version:
+            time.sleep(0.2)
+            if version.pull("small-0")[0] != version.pull("large")[-1]:
+                sys.exit(f"the snapshot of step {version.step} is torn")
+            version.count_rows("table")
     headers = {"Authorization": f"Bearer {settings['GRADMILL_TOKEN']}"}
     with urlopen(Request(f"http://{settings['GRADMILL_HTTP']}/metrics", headers=headers)) as reply:
         return str(reply.read().decode())
@@ -75,8 +95,11 @@ def soak(seconds: float, cleanup: ExitStack) -> dict[str, list[dict[str, float]]
         "DMLC_PS_ROOT_PORT": str(free_port()),
         "DMLC_NUM_WORKER": "3",
         "DMLC_NUM_SERVER": "2",
+        "GRADMILL_CHECKPOINT_DIR": cleanup.enter_context(tempfile.TemporaryDirectory()),
+        "GRADMILL_CHECKPOINT_KEEP": "2",
         "GRADMILL_HTTP": f"127.0.0.1:{free_port()}",
-        "GRADMILL_ON_WORKER_LOSS": "continue",
+        "GRADMILL_MAX_SERVERS": "3",
+        "GRADMILL_MAX_WORKERS": "4",
         "GRADMILL_REPLICAS": "2",
         "GRADMILL_TOKEN": secrets.token_hex(),
     }
@@ -94,13 +117,21 @@ def soak(seconds: float, cleanup: ExitStack) -> dict[str, list[dict[str, float]]
         own = {"DMLC_WORKER_ID": str(rank), "GRADMILL_TRANSPORT": transport}
         return start(__file__, f"--work={seconds}", **own)
 
-    staying = {"scheduler": start("-m", "gradmill", "scheduler")}
-    staying |= {f"server {rank}": start("-m", "gradmill", "server") for rank in range(2)}
+    def command(*arguments: str) -> subprocess.Popen[bytes]:
+        return start("-m", "gradmill", *arguments)
+
+    staying = {"scheduler": command("scheduler")}
+    staying |= {f"server {rank}": command("server") for rank in range(2)}
     staying["worker 0"] = worker(0, 2 * seconds)
-    rng, passing = random.Random(1), {rank: worker(rank, 10) for rank in [1, 2]}
+    staying["follower"] = command("serve", "--follow", f"--listen=127.0.0.1:{free_port()}")
+    passing = {rank: worker(rank, 10) for rank in [1, 2]}
+    third_server = None
+    rng = random.Random(1)
+    events: Counter[str] = Counter()
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in staying}
-    end, left, killed, metrics = time.monotonic() + seconds, 0, 0, ""
+    end = time.monotonic() + seconds
     time.sleep(10)
+    metrics = look_in(settings)
     while time.monotonic() < end:
         time.sleep(1)
         for rank, process in passing.items():
@@ -109,16 +140,33 @@ def soak(seconds: float, cleanup: ExitStack) -> dict[str, list[dict[str, float]]
             if process.poll() is not None:
                 if process.returncode > 0:
                     sys.exit(f"worker {rank} failed")
-                left, killed = left + (process.returncode == 0), killed + (process.returncode < 0)
+                events["workers killed" if process.returncode else "workers left"] += 1
                 passing[rank] = worker(rank, rng.uniform(2, 10))
+
+        if third_server is None or third_server.poll() is not None:
+            third_server = command("server")
+        elif total(metrics, "replicas_missing") == 0 and rng.random() < 0.1:
+            is_drained = rng.random() < 0.5
+            third_server.terminate() if is_drained else third_server.kill()
+            third_server.wait()
+            events["servers drained" if is_drained else "servers killed"] += 1
+
         metrics = look_in(settings)
         for name, process in staying.items():
             if process.poll() is not None:
                 sys.exit(f"{name} has ended")
             samples[name].append(usage(process.pid))
-    rounds = next(line for line in metrics.splitlines() if line.startswith("gradmill_rounds_total"))
-    print(f"{rounds.split()[-1]} rounds; {left} workers left, and {killed} were killed")
+    with gm.open_checkpoint("latest", settings=settings) as saved:
+        events["steps saved"] = saved.step
+    events["rows evicted"] = round(total(metrics, "rows_evicted_total"))
+    print(", ".join(f"{count} {what}" for what, count in sorted(events.items())))
     return samples
+
+
+def total(metrics: str, name: str) -> float:
+    """Adds up a metric over all nodes."""
+    lines = (line for line in metrics.splitlines() if line.startswith(f"gradmill_{name}"))
+    return sum(float(line.split()[-1]) for line in lines)
 
 
 def report(samples: dict[str, list[dict[str, float]]]) -> bool:

@@ -36,8 +36,7 @@ pub fn create(kv: &KVStore, length: usize) {
     kv.init_table("table", rows).unwrap();
 }
 
-/// Returns all weights.
-pub fn train(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) -> Vec<f64> {
+pub fn push_rounds(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) {
     for round in rounds {
         let element = |at| ((at as u64 * 7 + round * 5 + u64::from(kv.rank())) % 11) as f32 - 5.0;
         let gradient =
@@ -46,6 +45,11 @@ pub fn train(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) -> Vec<f
         let rows = gradient(6, DType::F16).reshape(&[3, 2]).unwrap();
         kv.push_rows("table", &[round % 4, round, u64::MAX], &rows).unwrap();
     }
+}
+
+/// Pushes these rounds, and returns all weights.
+pub fn train(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) -> Vec<f64> {
+    push_rounds(kv, length, rounds);
     let rows = kv.get_rows("table", &Vec::from_iter((0..30).chain([u64::MAX]))).unwrap();
     let arrays = DENSE.iter().map(|(key, _)| kv.get(*key).unwrap()).chain([rows]);
     arrays.flat_map(|array| array.cast(DType::F64).unwrap().to_vec::<f64>().unwrap()).collect()

@@ -20,7 +20,7 @@ const DIM: usize = 4;
 type State = BTreeMap<(&'static str, u64), Vec<u32>>;
 
 /// The fixture was saved with these keys and with `train`, so they must stay as they are.
-fn create(kv: &KVStore, frozen_length: usize) {
+pub fn create(kv: &KVStore, frozen_length: usize) {
     kv.set_optimizer(Optimizer::adam(0.1)).unwrap();
     kv.init(["w", "frozen"], &[filled(3, 1.0), filled(frozen_length, 2.0)]).unwrap();
     let options = || TableOptions::new(DIM).init(RowInit::Normal, 1.0);
@@ -30,7 +30,7 @@ fn create(kv: &KVStore, frozen_length: usize) {
 }
 
 /// Each round writes rows, admits some, evicts some and deletes one.
-fn train(kv: &KVStore, rounds: Range<u64>) {
+pub fn train(kv: &KVStore, rounds: Range<u64>) {
     for round in rounds {
         let ids = Vec::from_iter((0..120).map(|at| (at * (round % 3 + 1) + 9 * round) % 700));
         let rows = Vec::from_iter((0..120 * DIM as u64).map(|at| ((at + round) % 7) as f32 - 3.0));

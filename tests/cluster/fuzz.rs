@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use clap::{Args, FromArgMatches};
-use gradmill::Error;
+use gradmill::{Error, KVStore, Reader};
 use gradmill::cli::train::{self, Dataset};
 use rand::seq::{IndexedMutRandom, IndexedRandom};
 use rand::{RngExt, SeedableRng};
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use crate::checkpoints::{self, FIXTURE_LENGTH, files_in};
+use crate::deltas;
 use crate::support::*;
 
 /// `case` says whether its input was taken. Some must be, and some must not, or it tests little.
@@ -156,68 +157,131 @@ fn change_json(value: &mut Value, rng: &mut ChaCha8Rng) {
     }
 }
 
-/// Copies the fixture with one change, and makes every checksum fit, so that it gets past them.
-fn forge(target: &Path, rng: &mut ChaCha8Rng) {
-    let source = checkpoints::fixtures().join("format-1");
+fn copy_fixture(name: &str, target: &Path) {
+    let source = checkpoints::fixtures().join(name);
     for file in files_in(&source) {
         let copy = target.join(file.strip_prefix(&source).unwrap());
         std::fs::create_dir_all(copy.parent().unwrap()).unwrap();
         std::fs::copy(file, copy).unwrap();
     }
-    let envelope: Value =
-        serde_json::from_slice(&std::fs::read(source.join("manifest.json")).unwrap()).unwrap();
-    let mut manifest = envelope["checkpoint"].clone();
-    let data = target.join(format!("data-{}", manifest["id"].as_str().unwrap()));
-    let records = ["/contents/files/0", "/contents/files/1", "/contents/notes/rounds/0/0"];
-    match records.get(rng.random_range(0..5)).map(|place| manifest.pointer_mut(place).unwrap()) {
-        None => change_json(&mut manifest, rng),
-        Some(record) => {
-            let file = data.join(record["name"].as_str().unwrap());
-            let bytes = std::fs::read(&file).unwrap();
-            let has_tensors = file.extension().is_some();
-            let (head, rest) = bytes.split_at(record["checked_bytes"].as_u64().unwrap() as usize);
-            let mut json = serde_json::from_slice(&head[8 * usize::from(has_tensors)..]).unwrap();
-            change_json(&mut json, rng);
-            let mut head = json.to_string().into_bytes();
-            if has_tensors {
-                head.splice(..0, (head.len() as u64).to_le_bytes());
-            }
-            record["bytes"] = (head.len() + rest.len()).into();
-            record["checked_bytes"] = head.len().into();
-            record["crc32"] = crc32fast::hash(&head).into();
-            std::fs::write(file, [&head, rest].concat()).unwrap();
-        }
-    }
-    let crc32 = crc32fast::hash(manifest.to_string().as_bytes());
-    std::fs::write(
-        target.join("manifest.json"),
-        json!({"format": 1, "crc32": crc32, "checkpoint": manifest}).to_string(),
-    )
-    .unwrap();
 }
 
-#[test]
-fn checkpoint() {
-    let (folder, exported) = (tempdir().unwrap(), tempdir().unwrap());
+/// Changes one thing in a checkpoint, and then makes every checksum fit, so that the change gets
+/// past them.
+fn forge(checkpoint: &Path, rng: &mut ChaCha8Rng) {
+    let files = files_in(checkpoint);
+    let mut envelope: Value =
+        serde_json::from_slice(&std::fs::read(checkpoint.join("manifest.json")).unwrap()).unwrap();
+    let manifest = &mut envelope["checkpoint"];
+    let records = ["/contents/files/0", "/contents/files/1", "/contents/notes/rounds/0/0"];
+    match records.get(rng.random_range(0..5)) {
+        None => change_json(manifest, rng),
+        Some(place) => {
+            let record = manifest.pointer_mut(place).unwrap();
+            let file = files.iter().find(|file| file.ends_with(record["name"].as_str().unwrap()));
+            forge_file(file.unwrap(), record, rng);
+        }
+    }
+    envelope["crc32"] = crc32fast::hash(envelope["checkpoint"].to_string().as_bytes()).into();
+    for file in files.iter().filter(|file| file.ends_with("manifest.json")) {
+        std::fs::write(file, envelope.to_string()).unwrap();
+    }
+}
+
+/// Changes a file of a checkpoint, and updates its `record` in the manifest.
+fn forge_file(file: &Path, record: &mut Value, rng: &mut ChaCha8Rng) {
+    let mut head = std::fs::read(file).unwrap();
+    let mut tensors = head.split_off(record["checked_bytes"].as_u64().unwrap() as usize);
+    // A safetensors file starts with the length of its header. A note is JSON alone.
+    let length_bytes = if file.extension().is_some() { 8 } else { 0 };
+    let mut header = serde_json::from_slice(&head[length_bytes..]).unwrap();
+    if tensors.is_empty() || rng.random() {
+        change_json(&mut header, rng);
+    } else {
+        change_tensor(&mut header, &mut tensors, rng);
+    }
+
+    let header = header.to_string().into_bytes();
+    let head = [&(header.len() as u64).to_le_bytes()[..length_bytes], &header].concat();
+    record["bytes"] = (head.len() + tensors.len()).into();
+    record["checked_bytes"] = head.len().into();
+    record["crc32"] = crc32fast::hash(&head).into();
+    std::fs::write(file, [head, tensors].concat()).unwrap();
+}
+
+/// Overwrites some bytes of one tensor, such as a list of ids, ages or removed rows, and updates the
+/// checksum of its part.
+fn change_tensor(header: &mut Value, tensors: &mut [u8], rng: &mut ChaCha8Rng) {
+    let mut ranges = Vec::new();
+    for (name, tensor) in header.as_object().unwrap() {
+        if let Some((part, _)) = name.split_once('.') {
+            let [start, end] = [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap() as usize);
+            ranges.extend((start < end).then_some((part.parse::<usize>().unwrap(), start..end)));
+        }
+    }
+    let (part, range) = ranges.choose(rng).unwrap().clone();
+    let start = rng.random_range(range.clone());
+    tensors[start..range.end.min(start + rng.random_range(1..=8))]
+        .fill(*[0, 1, 0x7f, 0xff].choose(rng).unwrap());
+
+    ranges.retain(|(other, _)| *other == part);
+    ranges.sort_by_key(|(_, range)| range.start);
+    let bytes = Vec::from_iter(ranges.into_iter().map(|(_, range)| &tensors[range])).concat();
+    let labels = &mut header["__metadata__"]["parts"];
+    let mut parts: Value = serde_json::from_str(labels.as_str().unwrap()).unwrap();
+    parts[part]["crc32"] = crc32fast::hash(&bytes).into();
+    *labels = parts.to_string().into();
+}
+
+/// Forges one checkpoint of a `chain` of fixtures. The last of them must then list, export, open
+/// and load or else be refused with a reason, and training must go on either way.
+fn fuzz_checkpoints(chain: &[&str], create: impl Fn(&KVStore), train: impl Fn(&KVStore)) {
+    let folder = tempdir().unwrap();
+    let exported = tempdir().unwrap();
     let mut job = checkpoints::job_in(&folder, 1, 2).start();
     let kv = job.worker(0, |kv| kv).join();
-    checkpoints::create(&kv, FIXTURE_LENGTH);
+    create(&kv);
+    let name = chain[chain.len() - 1];
     let output = exported.path().join("model.safetensors");
+    let export = ["checkpoint", "export", name, output.to_str().unwrap()];
     fuzz(|rng| {
-        forge(&folder.path().join("forged"), rng);
-        for command in [
-            &["checkpoint", "list"][..],
-            &["checkpoint", "export", "forged", output.to_str().unwrap()],
-        ] {
+        for link in chain {
+            copy_fixture(link, &folder.path().join(link));
+        }
+        forge(&folder.path().join(chain.choose(rng).unwrap()), rng);
+        for command in [&["checkpoint", "list"][..], &export] {
             let mut process = gradmill(command, &job.config);
             assert!(matches!(process.wait().code(), Some(0 | 1)), "{}", process.stderr());
         }
-        let loaded = kv.load("forged");
+        let opened = Reader::open_checkpoint_with(name, &job.config);
+        assert!(!matches!(opened, Err(Error::Operation { .. } | Error::Job(_))), "{opened:?}");
+        let loaded = kv.load(name);
         assert!(matches!(loaded, Ok(_) | Err(Error::Checkpoint(_))), "{loaded:?}");
-        checkpoints::train(&kv, FIXTURE_LENGTH, 0..1);
+        train(&kv);
+        // Weights that the forgery has made infinite skip their rounds.
+        let flushed = kv.flush_all();
+        assert!(!matches!(flushed, Err(Error::Operation { .. } | Error::Job(_))), "{flushed:?}");
         loaded.is_ok()
     });
     kv.close().unwrap();
     job.expect_success();
     assert!(job.nodes.iter().all(|node| !node.stderr().contains("panicked")));
+}
+
+#[test]
+fn checkpoint() {
+    fuzz_checkpoints(
+        &["format-1"],
+        |kv| checkpoints::create(kv, FIXTURE_LENGTH),
+        |kv| checkpoints::push_rounds(kv, FIXTURE_LENGTH, 0..1),
+    );
+}
+
+#[test]
+fn delta_of_tables_that_evict() {
+    fuzz_checkpoints(
+        &["format-3-base", "format-3-delta"],
+        |kv| deltas::create(kv, 5),
+        |kv| deltas::train(kv, 12..14),
+    );
 }

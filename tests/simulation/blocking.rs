@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
@@ -38,7 +39,12 @@ impl Line {
     }
 
     pub async fn call(&self, call: Call) -> Output {
-        self.outcome(self.tell(call)).await.expect("this call cannot fail")
+        self.try_call(call).await.expect("this call cannot fail")
+    }
+
+    /// Returns `None` if the call fails.
+    pub async fn try_call(&self, call: Call) -> Option<Output> {
+        self.outcome(self.tell(call)).await
     }
 
     pub async fn outcome(&self, id: CallId) -> Option<Output> {
@@ -64,19 +70,33 @@ pub struct Blocking {
     line: Line,
     /// `None` once it has returned.
     body: Option<Pin<Box<dyn Future<Output = ()>>>>,
+    /// Whether messages are being garbled. A failed assertion then only ends the script.
+    is_garbled: bool,
 }
 
 impl Blocking {
-    pub fn new<F: Future<Output = ()> + 'static>(body: impl FnOnce(Line) -> F) -> Self {
+    pub fn new<F>(is_garbled: bool, body: impl FnOnce(Line) -> F) -> Self
+    where
+        F: Future<Output = ()> + 'static,
+    {
         let line = Line::default();
-        Self { body: Some(Box::pin(body(line.clone()))), line }
+        Self { body: Some(Box::pin(body(line.clone()))), line, is_garbled }
     }
 }
 
 impl Script for Blocking {
     fn next_call(&mut self) -> Option<(CallId, Call)> {
-        self.body
-            .take_if(|body| body.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready());
+        if let Some(body) = &mut self.body {
+            let mut poll = || body.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
+            let has_ended = if self.is_garbled {
+                catch_unwind(AssertUnwindSafe(poll)).unwrap_or(true)
+            } else {
+                poll()
+            };
+            if has_ended {
+                self.body = None;
+            }
+        }
         self.line.0.borrow_mut().unsent.pop_front()
     }
 
@@ -103,6 +123,10 @@ impl Script for Blocking {
 
     fn fail(&mut self, call: CallId) {
         self.line.0.borrow_mut().finished.insert(call, None);
+    }
+
+    fn checks_garbled_values(&self) -> bool {
+        true
     }
 
     fn hear_want(&mut self, want: Want) {

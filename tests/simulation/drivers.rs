@@ -79,9 +79,9 @@ impl World {
                     let runs = self.commands_run.entry((shard, worker)).or_default();
                     *runs += 1;
                     let result = Ok(vec![*runs].into());
-                    self.later(done, node, own(ShardEvent::Commanded { worker, sequence, result }));
+                    self.later(done, node, own(ShardEvent::CommandFinished { worker, sequence, result }));
                 }
-                server::Action::Checkpoint { .. } => assert!(self.is_garbled, "no program loads"),
+                server::Action::LoadOrder { .. } => assert!(self.is_garbled, "no program loads"),
                 server::Action::Save(draft, task) => {
                     let shards = self.jobs.values().next().map_or(0, |job| job.shards.len());
                     let news = self.plan.disk.lock().carry_out(draft, task, (shard, shards));
@@ -90,7 +90,7 @@ impl World {
                         let busy = self.saving_until.entry((node.rank, shard)).or_default();
                         *busy = done.max(*busy);
                         let done = *busy;
-                        self.later(done, node, own(ShardEvent::Saved(draft, milestone, result)));
+                        self.later(done, node, own(ShardEvent::SaveProgressed(draft, milestone, result)));
                     }
                 }
                 server::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
@@ -107,9 +107,9 @@ impl World {
             machine.check_invariants();
         }
         for action in actions {
-            let counted = self.workers.iter().filter(|(rank, _)| !self.plan.has_gaps(**rank));
+            let counted = self.trainers().filter(|(rank, _)| !self.plan.has_gaps(*rank));
             let slowest = counted
-                .map(|(_, (_, program))| program.barriers_reached())
+                .map(|(_, program)| program.barriers_reached())
                 .min()
                 .unwrap_or(u64::MAX);
             let Some((_, program)) = self.workers.get_mut(&rank) else { return };
@@ -120,8 +120,9 @@ impl World {
                     else {
                         continue;
                     };
+                    let peer = Sender::worker(&self.jobs[&rank], shard).peer;
                     self.send(Some(link), self.links[&link].to, |_| {
-                        Input::shard(shard, ShardEvent::Request(Peer::Worker(rank), request))
+                        Input::shard(shard, ShardEvent::Request(peer, request))
                     });
                 }
                 client::Action::Dial(shard, address) => {
@@ -131,7 +132,7 @@ impl World {
                         Some((server_at(&address), Some(sender))),
                     );
                 }
-                client::Action::Deliver(..) if self.is_garbled => {}
+                client::Action::Deliver(..) if self.is_garbled && !program.checks_garbled_values() => {}
                 client::Action::Finish(call, Ok(output)) if self.is_garbled => {
                     program.finish_unchecked(call, output)
                 }
@@ -154,7 +155,7 @@ impl World {
                 }
                 client::Action::Finish(
                     call,
-                    Err(Error::Collective { .. } | Error::Checkpoint(_)),
+                    Err(Error::Collective { .. } | Error::Checkpoint(_) | Error::SnapshotGone { .. }),
                 ) => program.fail(call),
                 client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
                 client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),

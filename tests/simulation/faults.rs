@@ -75,7 +75,7 @@ impl World {
     }
 
     fn is_training(&self) -> bool {
-        self.workers.values().any(|(_, program)| !program.is_closing())
+        self.trainers().any(|(_, program)| !program.is_closing())
     }
 
     pub fn strike_at_random(&mut self) {
@@ -83,11 +83,12 @@ impl World {
         let may_be_lost = |node: &NodeId| match node.role {
             Role::Scheduler => true,
             Role::Server => is_replicated && self.staying_servers() > 1,
+            Role::Worker if *node == NodeId::READER => false,
             Role::Worker if self.plan.policy == OnWorkerLoss::Continue => {
                 let is_set_up = self.scheduler.status(self.now()).expects_replacements;
                 let has_two_founders =
                     self.configs[node].num_workers > Some(1) && !self.plan.is_any_struck();
-                has_two_founders || (is_set_up && self.workers.len() > 1)
+                has_two_founders || (is_set_up && self.trainers().count() > 1)
             }
             Role::Worker => self.plan.policy == OnWorkerLoss::Wait,
         };

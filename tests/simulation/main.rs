@@ -14,6 +14,7 @@ mod garbling;
 mod network;
 mod parts;
 mod program;
+mod reader;
 mod steps;
 mod tables;
 mod world;
@@ -118,13 +119,15 @@ fn no_step_is_applied_in_part_whoever_is_lost() {
 }
 
 #[test]
-fn each_part_counts_once_gathers_are_true_and_saves_are_whole_whoever_is_lost() {
+fn each_part_counts_once_and_gathers_saves_and_reads_are_whole_whoever_is_lost() {
     let mut strikes = BTreeMap::<_, u32>::new();
     let mut checkpoints = 0;
+    let mut snapshots = 0;
     let are_usual = try_seeds(|seed| {
         let world = World::new(seed, true).in_parts();
         let (plan, outcome) = (world.plan.clone(), world.run());
         checkpoints += plan.disk.lock().checkpoints();
+        snapshots += *plan.snapshots_read.lock();
         assert_eq!(check(&outcome), "finished");
         for (victim, ..) in outcome.strikes {
             *strikes.entry(format!("{} under {}", victim.role, outcome.policy)).or_default() += 1;
@@ -132,6 +135,7 @@ fn each_part_counts_once_gathers_are_true_and_saves_are_whole_whoever_is_lost() 
     });
     println!("{strikes:#?}");
     assert!(!are_usual || checkpoints > 2000, "only {checkpoints} checkpoints were written");
+    assert!(!are_usual || snapshots > 5000, "only {snapshots} snapshots were read");
     assert!(!are_usual || (strikes.len() == 8 && strikes.values().all(|&count| count > 50)));
 }
 
@@ -170,10 +174,11 @@ fn no_garbled_message_makes_a_node_panic() {
     let mut started = 0;
     let are_usual = try_seeds(|seed| {
         let world = World::new(seed, seed % 2 == 0);
-        let mut world = match seed % 7 {
+        let mut world = match seed % 9 {
             0 | 1 => world.in_steps(),
             2 => world.in_groups(),
             3 if world.plan.policy == OnWorkerLoss::Fail => world.with_table_stream(),
+            4 | 5 => world.in_parts(),
             _ => world,
         };
         world.is_garbled = true;

@@ -61,6 +61,11 @@ impl World {
     pub fn send(&mut self, link: Option<Link>, to: NodeId, input: impl FnOnce(Link) -> Input) {
         let Some(link) = link else { return };
         let message = Happening::Over(link, to, input(link));
+        // A reader has one stream to each shard, and relies on its order.
+        if self.links.get(&link).is_some_and(|route| route.dialler.0 == NodeId::READER) {
+            let latency = MAX_DELAY * (1 + link as u32 % 8) / 8;
+            return self.at(self.time + latency, message);
+        }
         if self.rng.random_bool(0.1) {
             let time = self.time + 10 * self.delay();
             self.at(time, message.clone());

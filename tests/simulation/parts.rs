@@ -28,7 +28,7 @@ use crate::steps::descent;
 const PARTS: u32 = 4;
 
 /// Enough to lie on several shards.
-const KEYS: usize = 3;
+pub const KEYS: usize = 3;
 
 pub struct Sharer {
     line: Line,
@@ -139,8 +139,8 @@ impl Sharer {
         draft: u64,
         kind: version::RequestKind,
     ) -> Option<Bytes> {
-        let call = self.line.tell(Call::Version(VersionCall::Tell { shards, draft, kind }));
-        Some(self.line.outcome(call).await?.version.map(|output| output.plan).unwrap_or_default())
+        let call = Call::Version(VersionCall::Tell { shards, draft, kind });
+        Some(self.line.try_call(call).await?.version.map(|output| output.plan).unwrap_or_default())
     }
 
     async fn finish_saving(&mut self) {
@@ -250,11 +250,10 @@ impl Sharer {
         true
     }
 
-    /// That what has just been pulled is the result of so many steps.
+    /// Checks that the values that have just been pulled are the result of this many steps.
     fn check(&self, steps: u64) {
-        let all = (0..steps).flat_map(|step| (0..PARTS).map(move |part| amount(part, step)));
-        let (expected, values) = (all.sum::<f64>(), self.line.take_values());
-        assert_eq!(values, [expected; KEYS], "worker {} after {steps} steps", self.job.rank);
+        let (values, rank) = (self.line.take_values(), self.job.rank);
+        assert_eq!(values, [value_after(steps); KEYS], "worker {rank} after {steps} steps");
     }
 
     fn in_step(&self, call: StepCall) -> Call {
@@ -262,9 +261,7 @@ impl Sharer {
     }
 
     fn pulls(&self) -> Vec<Item> {
-        let item =
-            |&key| Item { key, keys: 1, priority: 0, push: None, pull: true, pull_codec: None };
-        self.ids[1..].iter().map(item).collect()
+        pulls_of(&self.ids[1..])
     }
 
     fn contributions(&self, part: u32) -> Vec<Contribution> {
@@ -286,6 +283,16 @@ impl Sharer {
         };
         self.ids[1..].iter().map(contribution).collect()
     }
+}
+
+/// Returns what every key holds after this many steps.
+pub fn value_after(steps: u64) -> f64 {
+    (0..steps).flat_map(|step| (0..PARTS).map(move |part| amount(part, step))).sum()
+}
+
+pub fn pulls_of(keys: &[KeyId]) -> Vec<Item> {
+    let item = |&key| Item { key, keys: 1, priority: 0, push: None, pull: true, pull_codec: None };
+    keys.iter().map(item).collect()
 }
 
 fn new_key(key: usize) -> NewKey {

@@ -72,6 +72,8 @@ pub struct Plan {
     /// With this, they run [`Sharer`](crate::parts::Sharer).
     pub has_parts: bool,
     pub disk: Mutex<Disk>,
+    /// How many snapshots the [reader](crate::reader) has read to their end.
+    pub snapshots_read: Mutex<u32>,
     /// A bit for each rank that has been struck.
     pub struck: AtomicU32,
 }
@@ -98,6 +100,7 @@ impl Plan {
             has_parts: false,
             collectives: Vec::new(),
             disk: Mutex::default(),
+            snapshots_read: Mutex::default(),
             struck: AtomicU32::new(0),
         }
     }
@@ -219,6 +222,11 @@ pub trait Script {
     fn hear_want(&mut self, _want: Want) {}
 
     fn expects_refusal(&self, _call: CallId) -> bool {
+        false
+    }
+
+    /// Whether it can be given pulled values while messages are being garbled.
+    fn checks_garbled_values(&self) -> bool {
         false
     }
 

@@ -19,7 +19,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::blocking::Blocking;
-use crate::collectives;
+use crate::{collectives, reader};
 use crate::faults::Faults;
 use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Purpose, Route};
@@ -217,7 +217,8 @@ impl World {
         self.without_deadlock()
     }
 
-    /// Has the workers share the parts of steps. A job that goes on without lost workers may start with only some.
+    /// Has the workers share the parts of steps, while a reader follows them. A job that goes on
+    /// without lost workers may start with only some of its workers.
     pub fn in_parts(mut self) -> Self {
         if self.plan.policy == OnWorkerLoss::Continue {
             let all = self.plan.rounds.len() as u32;
@@ -226,6 +227,8 @@ impl World {
                 (config.num_workers, config.max_workers) = (Some(first), Some(all));
             }
         }
+        let reader = NodeConfig { is_reader: true, rank: None, ..self.configs[&NodeId::worker(0)].clone() };
+        self.configs.insert(NodeId::READER, reader);
         Arc::get_mut(&mut self.plan).unwrap().has_parts = true;
         self.without_deadlock()
     }
@@ -278,6 +281,11 @@ impl World {
         }
         format!("{:?}", self.outcome).hash(&mut history);
         Outcome { fingerprint: history.finish(), ..self.outcome }
+    }
+
+    /// The ranks and scripts of the workers that have joined, without the reader.
+    pub fn trainers(&self) -> impl Iterator<Item = (u32, &dyn Script)> {
+        self.workers.range(..NodeId::READER.rank).map(|(&rank, (_, script))| (rank, &**script))
     }
 
     pub fn now(&self) -> Instant {
@@ -374,6 +382,9 @@ impl World {
 
     pub fn exit(&mut self, node: NodeId, result: Result<()>) {
         let Some(life) = self.lives.get(&node) else { return };
+        if node == NodeId::READER {
+            return self.stop(node);
+        }
         let is_late = matches!(result, Err(Error::Refused { .. }))
             || !(node == NodeId::SCHEDULER || self.has_joined(node));
         // One that a victim accuses may be given up in its place.
@@ -482,7 +493,10 @@ impl World {
                 self.outcome.started = true;
                 let program: Box<dyn Script> = match self.plan.steps {
                     Some(_) => Box::new(Stepper::new(self.plan.clone(), &job, &mut self.rng)),
-                    None if self.plan.has_parts => Box::new(Blocking::new(|line| {
+                    None if node == NodeId::READER => Box::new(Blocking::new(self.is_garbled, |line| {
+                        reader::follow(line, self.plan.clone())
+                    })),
+                    None if self.plan.has_parts => Box::new(Blocking::new(self.is_garbled, |line| {
                         Sharer::run(line, self.plan.clone(), job.clone())
                     })),
                     None if !self.plan.collectives.is_empty() => {
@@ -493,7 +507,8 @@ impl World {
                     }
                     None => Box::new(Program::new(self.plan.clone(), &job, &mut self.rng)),
                 };
-                self.workers.insert(rank, (Client::new(config, &job, now), program));
+                let client = Client::new(config, &job, now).with_holds_from(self.lives[&node]);
+                self.workers.insert(rank, (client, program));
                 self.jobs.insert(rank, job);
                 self.step_client(node, client::Event::Tick);
             }

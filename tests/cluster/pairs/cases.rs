@@ -1,4 +1,5 @@
-//! A short list of jobs in which every value of each feature meets every value of each other.
+//! Chooses a short list of jobs in which every value of each feature meets every value of each
+//! other feature.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,12 +10,9 @@ use rand::{RngExt, SeedableRng};
 
 use super::model::Rule;
 
-/// The grace outlasts the test, so no push is dropped.
+/// The grace period outlasts the test, so no push is dropped.
 const QUORUM: Mode = Mode::Quorum { pushes: 1, grace: Duration::from_secs(1000) };
 const MODES: [Mode; 4] = [Mode::Sync, Mode::Async, Mode::Stale(1), QUORUM];
-const DTYPES: [DType; 6] =
-    [DType::F32, DType::F64, DType::F16, DType::Bf16, DType::I32, DType::I64];
-const KINDS: [Kind; 3] = [Kind::Dense, Kind::RowsOfDense, Kind::Table];
 const RULES: [Rule; 9] = [
     Rule::None,
     Rule::Momentum,
@@ -26,22 +24,58 @@ const RULES: [Rule; 9] = [
     Rule::AdamW,
     Rule::Ftrl,
 ];
+const DTYPES: [DType; 6] =
+    [DType::F32, DType::F64, DType::F16, DType::Bf16, DType::I32, DType::I64];
+const KINDS: [Kind; 4] = [Kind::Dense, Kind::RowsOfDense, Kind::Table, Kind::EvictingTable];
+const UNITS: [Unit; 3] = [Unit::Round, Unit::Step, Unit::StepInParts];
+const CHECKPOINTS: [Checkpoint; 3] = [Checkpoint::None, Checkpoint::Full, Checkpoint::Delta];
 
 /// How many values each feature has, in the order of [`Case`]'s fields.
-const VALUES: [usize; 10] =
-    [MODES.len(), RULES.len(), DTYPES.len(), 1 + Codec::ALL.len(), KINDS.len(), 2, 2, 2, 2, 2];
+const VALUE_COUNTS: [usize; 13] = [
+    MODES.len(),
+    RULES.len(),
+    DTYPES.len(),
+    1 + Codec::ALL.len(),
+    KINDS.len(),
+    UNITS.len(),
+    CHECKPOINTS.len(),
+    2,
+    2,
+    2,
+    2,
+    2,
+    2,
+];
 
-/// The number of each feature's value.
-type Choice = [usize; VALUES.len()];
+/// For each feature, the index of its value.
+type Choice = [usize; VALUE_COUNTS.len()];
 
-/// Two features, each with a value.
+/// Two features, each as its index and the index of its value.
 type Pair = [(usize, usize); 2];
 
+/// What the key is, and how it is pushed.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Dense,
     RowsOfDense,
     Table,
+    EvictingTable,
+}
+
+/// What one update of the key is a part of.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Unit {
+    Round,
+    Step,
+    StepInParts,
+}
+
+/// What the job saves, and later loads.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Checkpoint {
+    None,
+    Full,
+    Delta,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -51,50 +85,100 @@ pub struct Case {
     pub dtype: DType,
     pub codec: Option<Codec>,
     pub kind: Kind,
+    pub unit: Unit,
+    pub checkpoint: Checkpoint,
     pub on_gpu: bool,
     pub shares_memory: bool,
     pub is_replicated: bool,
-    pub has_checkpoint: bool,
     pub has_tls: bool,
+    pub moves_shards: bool,
+    pub has_snapshot: bool,
+}
+
+impl Kind {
+    pub fn is_table(self) -> bool {
+        matches!(self, Self::Table | Self::EvictingTable)
+    }
 }
 
 impl Case {
-    fn of([mode, rule, dtype, codec, kind, switches @ ..]: Choice) -> Self {
-        let [on_gpu, shares_memory, is_replicated, has_checkpoint, has_tls] =
-            switches.map(|on| on == 1);
-        let (mode, rule, dtype, kind) = (MODES[mode], RULES[rule], DTYPES[dtype], KINDS[kind]);
-        let codec = codec.checked_sub(1).map(|index| Codec::ALL[index]);
+    fn of([mode, rule, dtype, codec, kind, unit, checkpoint, switches @ ..]: Choice) -> Self {
+        let [on_gpu, shares_memory, is_replicated, has_tls, moves_shards, has_snapshot] =
+            switches.map(|value| value == 1);
         Self {
-            mode,
-            rule,
-            dtype,
-            codec,
-            kind,
+            mode: MODES[mode],
+            rule: RULES[rule],
+            dtype: DTYPES[dtype],
+            codec: codec.checked_sub(1).map(|index| Codec::ALL[index]),
+            kind: KINDS[kind],
+            unit: UNITS[unit],
+            checkpoint: CHECKPOINTS[checkpoint],
             on_gpu,
             shares_memory,
             is_replicated,
-            has_checkpoint,
             has_tls,
+            moves_shards,
+            has_snapshot,
         }
     }
 
-    /// For each pair in it that makes no sense, the words of its refusal.
-    pub fn refusals(&self) -> Vec<[String; 2]> {
+    /// If two of its features do not go together, returns two words that the error must contain.
+    pub fn refusal(&self) -> Option<[String; 2]> {
         let is_integer = !self.dtype.is_float();
-        let all = [
-            (is_integer && self.kind == Kind::Table, "table", self.dtype.to_string()),
-            (is_integer && self.rule != Rule::None, "optimiz", self.dtype.to_string()),
-            (
-                self.rule == Rule::Clipped && self.mode != Mode::Sync,
-                "clip_norm",
-                self.mode.to_string(),
-            ),
-        ];
-        all.into_iter()
-            .filter(|(holds, ..)| *holds)
-            .map(|(_, one, other)| [one.into(), other])
-            .collect()
+        let suits_steps = match self.unit {
+            Unit::Round => true,
+            Unit::Step => matches!(self.mode, Mode::Sync | Mode::Async),
+            Unit::StepInParts => self.mode == Mode::Sync,
+        };
+        let has_residual = self.codec.is_some_and(|codec| codec.has_residual());
+
+        if is_integer && self.kind.is_table() {
+            Some(["table".into(), self.dtype.to_string()])
+        } else if is_integer && self.rule != Rule::None {
+            Some(["optimiz".into(), self.dtype.to_string()])
+        } else if self.rule == Rule::Clipped && self.mode != Mode::Sync {
+            Some(["clip_norm".into(), self.mode.to_string()])
+        } else if !suits_steps {
+            Some(["steps".into(), self.mode.to_string()])
+        } else if self.unit == Unit::StepInParts && has_residual {
+            Some(["part".into(), "residual".into()])
+        } else {
+            None
+        }
     }
+}
+
+/// Returns the cases. A refused job tests nothing else, so each refused pair has a case to itself.
+/// The others are chosen greedily, each to cover as many of the remaining pairs as it can.
+pub fn all() -> Vec<Case> {
+    let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+    let alone = |pair| Case::of(with_pair(Choice::default(), pair));
+    let (mut uncovered, refused): (BTreeSet<_>, BTreeSet<_>) =
+        every_pair().into_iter().partition(|&pair| alone(pair).refusal().is_none());
+
+    let mut cases = Vec::from_iter(refused.into_iter().map(alone));
+    while let Some(&pair) = uncovered.iter().choose(&mut rng) {
+        let draw = || with_pair(VALUE_COUNTS.map(|count| rng.random_range(0..count)), pair);
+        let best = std::iter::repeat_with(draw)
+            .filter(|&choice| Case::of(choice).refusal().is_none())
+            .take(200)
+            .max_by_key(|&choice| pairs_in(choice).filter(|pair| uncovered.contains(pair)).count())
+            .unwrap();
+        for covered in pairs_in(best) {
+            uncovered.remove(&covered);
+        }
+        cases.push(Case::of(best));
+    }
+    cases
+}
+
+fn every_pair() -> Vec<Pair> {
+    let values_of = |feature: usize| (0..VALUE_COUNTS[feature]).map(move |value| (feature, value));
+    let mut pairs = Vec::new();
+    for one in (0..VALUE_COUNTS.len()).flat_map(values_of) {
+        pairs.extend((0..one.0).flat_map(values_of).map(|other| [one, other]));
+    }
+    pairs
 }
 
 fn pairs_in(choice: Choice) -> impl Iterator<Item = Pair> {
@@ -103,35 +187,9 @@ fn pairs_in(choice: Choice) -> impl Iterator<Item = Pair> {
     })
 }
 
-fn with(mut choice: Choice, pair: Pair) -> Choice {
-    pair.into_iter().for_each(|(feature, value)| choice[feature] = value);
-    choice
-}
-
-/// A refusal tests nothing else, so each pair that is refused has a case to itself.
-pub fn all() -> Vec<Case> {
-    let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(1);
-    let values = |feature: usize| (0..VALUES[feature]).map(move |value| (feature, value));
-    let every = || (0..VALUES.len()).flat_map(values);
-    let pairs = every().flat_map(|one| {
-        every().filter(move |other| other.0 < one.0).map(move |other| [one, other])
-    });
-    let alone = |pair| Case::of(with(Choice::default(), pair));
-    let (mut open, refused): (BTreeSet<_>, _) =
-        pairs.partition(|&pair| alone(pair).refusals().is_empty());
-
-    let mut cases = Vec::from_iter(refused.into_iter().map(alone));
-    while let Some(&pair) = open.iter().choose(&mut rng) {
-        let random =
-            std::iter::repeat_with(|| with(VALUES.map(|count| rng.random_range(0..count)), pair));
-        let valid = random.filter(|&choice| Case::of(choice).refusals().is_empty()).take(200);
-        let best = valid
-            .max_by_key(|&choice| pairs_in(choice).filter(|pair| open.contains(pair)).count())
-            .unwrap();
-        for covered in pairs_in(best) {
-            open.remove(&covered);
-        }
-        cases.push(Case::of(best));
+fn with_pair(mut choice: Choice, pair: Pair) -> Choice {
+    for (feature, value) in pair {
+        choice[feature] = value;
     }
-    cases
+    choice
 }

@@ -1,4 +1,4 @@
-//! One key in one process, in f64, from the formulas in the docs.
+//! A model of one key, computed in f64 from the formulas in the docs.
 
 use gradmill::{Codec, DType, NDArray, Optimizer};
 
@@ -8,6 +8,12 @@ const MOMENTUM: f64 = 0.5;
 const DECAY: f64 = 0.25;
 const CLIP_NORM: f64 = 20.0;
 pub const THRESHOLD: f64 = 1.0;
+
+/// The number of elements in a row.
+pub const DIM: usize = 128;
+
+/// A table that evicts drops a row after this many updates without a push.
+pub const ROW_LIFETIME: u32 = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Rule {
@@ -37,7 +43,7 @@ impl Rule {
         })
     }
 
-    /// The new weight, at step `t`. `m` and `v` are the element's state.
+    /// Returns the new weight at step `t`. `m` and `v` are the element's state.
     fn apply(self, w: f64, g: f64, [m, v]: &mut [f64; 2], t: i32) -> f64 {
         match self {
             Self::None => g,
@@ -73,36 +79,46 @@ pub struct Model {
     rule: Rule,
     pub weights: Vec<f64>,
     state: Vec<[f64; 2]>,
-    steps: i32,
+    updates: u32,
+    evicts: bool,
+    /// For each element, the number of the last update that had a gradient for it.
+    last_pushed: Vec<u32>,
 }
 
 impl Model {
-    pub fn new(rule: Rule, weights: Vec<f64>) -> Self {
-        Self { rule, state: vec![[0.0; 2]; weights.len()], weights, steps: 0 }
+    pub fn new(rule: Rule, weights: Vec<f64>, evicts: bool) -> Self {
+        let state = vec![[0.0; 2]; weights.len()];
+        Self { rule, state, updates: 0, evicts, last_pushed: vec![0; weights.len()], weights }
     }
 
-    /// One round of these pushes.
-    pub fn step(&mut self, pushes: &[Gradient]) {
+    /// Applies the sum of these pushes.
+    pub fn update(&mut self, pushes: &[Gradient]) {
         let sum = |at: usize| pushes.iter().filter_map(|push| push[at]).reduce(|a, b| a + b);
         let sums = Vec::from_iter((0..self.weights.len()).filter_map(|at| Some((at, sum(at)?))));
         let norm = sums.iter().map(|(_, g)| g * g).sum::<f64>().sqrt();
         let scale =
             if self.rule == Rule::Clipped { (CLIP_NORM / (norm + 1e-6)).min(1.0) } else { 1.0 };
-        self.steps += 1;
+        self.updates += 1;
         for (at, g) in sums {
-            self.weights[at] =
-                self.rule.apply(self.weights[at], scale * g, &mut self.state[at], self.steps);
+            let (weight, state) = (self.weights[at], &mut self.state[at]);
+            self.weights[at] = self.rule.apply(weight, scale * g, state, self.updates as i32);
+            self.last_pushed[at] = self.updates;
+        }
+        for (at, last_pushed) in self.last_pushed.iter().enumerate() {
+            if self.evicts && self.updates - last_pushed >= ROW_LIFETIME {
+                self.weights[at] = 0.0;
+                self.state[at] = [0.0; 2];
+            }
         }
     }
 }
 
-/// What arrives of a dense gradient. The codecs have tests of their own, so this uses them as they are.
+/// Returns what arrives of a dense gradient under a codec. The codecs have tests of their own, so
+/// the model calls the real ones.
 pub fn through(codec: Codec, dtype: DType, gradient: &[f64], residual: &mut [f32]) -> Vec<f64> {
     let array = NDArray::from_slice(gradient, &[gradient.len()]).unwrap().cast(dtype).unwrap();
-    let (mut bytes, mut coded) = (
-        array.snapshot().unwrap().lend(gradmill::Context::Cpu).unwrap().to_vec(),
-        vec![0; codec.bytes(gradient.len())],
-    );
+    let mut bytes = array.snapshot().unwrap().lend(gradmill::Context::Cpu).unwrap().to_vec();
+    let mut coded = vec![0; codec.bytes(gradient.len())];
     codec.encode(dtype, &bytes, THRESHOLD as f32, residual, &mut coded);
     codec.decode(dtype, &coded, &mut bytes);
     let block = gradmill::Context::Cpu.storage().unwrap().copy_of(&bytes[..]).unwrap();
