@@ -10,8 +10,8 @@ use gradmill_net::member::{self, Notice};
 use gradmill_proto::data::{BucketId, Peer, Reply, Request, Sender};
 use gradmill_proto::step::SeriesId;
 
+use crate::save_task::{Milestone, SaveTask};
 use crate::store::Store;
-use crate::versions::{Milestone, SaveTask};
 use crate::work::{Report, Work};
 
 /// An input to a [`Server`](crate::Server).
@@ -37,13 +37,13 @@ pub enum ShardEvent {
     /// The result of an [`Action::Compute`]. The results of one bucket arrive in order.
     Computed(BucketId, Report),
     /// The timer of an [`Action::StartGrace`] has expired.
-    GraceOver(Grace),
+    GraceOver(GraceTimer),
     /// A long load or save has made progress, so the job has not stalled.
     Progressed,
     /// An [`Action::Save`] has reached this milestone of the numbered draft, or has failed to.
-    Saved(u64, Milestone, Result<Bytes, String>),
-    /// The result of an [`Action::Command`] or an [`Action::Checkpoint`].
-    Commanded {
+    SaveProgressed(u64, Milestone, Result<Bytes, String>),
+    /// The result of an [`Action::Command`] or an [`Action::LoadOrder`].
+    CommandFinished {
         /// The rank of the worker that sent the command.
         worker: u32,
         /// The worker's number for the command.
@@ -61,7 +61,7 @@ pub enum ShardEvent {
 
 /// Identifies a grace period: the time for which a quorum waits for stragglers.
 #[derive(Debug, Clone, Copy)]
-pub enum Grace {
+pub enum GraceTimer {
     /// The grace period of a bucket's round with this number.
     Round(BucketId, u64),
     /// The grace period of a series' attempt with this number.
@@ -91,8 +91,8 @@ pub enum Action {
         work: Work,
     },
     /// Send [`ShardEvent::GraceOver`] after this much time.
-    StartGrace(Grace, Duration),
-    /// Run the user's controller, and send [`ShardEvent::Commanded`] with the result.
+    StartGrace(GraceTimer, Duration),
+    /// Run the user's controller, and send [`ShardEvent::CommandFinished`] with the result.
     Command {
         /// The rank of the worker that sent the command.
         worker: u32,
@@ -103,9 +103,9 @@ pub enum Action {
         /// The bytes that the user gave the command.
         body: Bytes,
     },
-    /// Carry out a worker's order about loading a checkpoint, and send [`ShardEvent::Commanded`]
-    /// with the result.
-    Checkpoint {
+    /// Carry out a worker's order about loading a checkpoint, and send
+    /// [`ShardEvent::CommandFinished`] with the result.
+    LoadOrder {
         /// The rank of the worker that sent the order.
         worker: u32,
         /// The worker's number for the order, which it counts among its commands.

@@ -60,10 +60,10 @@ pub struct CommandCall<'a> {
 /// The updater and controller of a server. Only one call of either runs at a time. If a hook fails
 /// or panics, the workers concerned get an error and the server goes on.
 #[derive(Default)]
-pub struct Hooks(Arc<Shared>);
+pub struct Hooks(Arc<SharedHooks>);
 
 #[derive(Default)]
-struct Shared {
+struct SharedHooks {
     functions: Mutex<Functions>,
     /// Kept outside the lock, so that it can be read while a hook is running.
     has_updater: AtomicBool,

@@ -18,8 +18,8 @@ use gradmill_proto::figures::RowCounts;
 use crate::dense::{self, Dense};
 use crate::hooks::Hooks;
 use crate::resources::Resources;
-use crate::step::work::StepWork;
 use crate::table::{self, Table};
+use crate::work::step::StepWork;
 use crate::work::{Closing, Computed, Report, Work};
 
 /// The weights and optimizer state of one bucket.
@@ -34,14 +34,14 @@ enum Kind {
 /// The data that has been read from a checkpoint for one store. It is in host memory, and takes
 /// effect only in [`Store::install`].
 #[derive(Default)]
-pub(crate) struct Restored {
-    dense: Option<dense::Restored>,
-    table: Option<table::Restored>,
+pub(crate) struct RestoredContents {
+    dense: Option<dense::RestoredTensors>,
+    table: Option<table::RestoredWeights>,
 }
 
 /// An iterator over the checkpoint parts of a store as it was at a save. Each part is made when it
 /// is asked for.
-pub(crate) struct Captured {
+pub(crate) struct CapturedParts {
     store: Arc<Store>,
     draft: Id,
     /// A dense store's capture, until the first call of `next` turns it into `parts`.
@@ -49,7 +49,7 @@ pub(crate) struct Captured {
     parts: std::vec::IntoIter<Part>,
 }
 
-impl Iterator for Captured {
+impl Iterator for CapturedParts {
     type Item = Result<Part>;
 
     fn next(&mut self) -> Option<Result<Part>> {
@@ -65,7 +65,7 @@ impl Iterator for Captured {
     }
 }
 
-impl Drop for Captured {
+impl Drop for CapturedParts {
     fn drop(&mut self) {
         if let Kind::Table(table) = &self.store.0 {
             table.end_capture(self.draft);
@@ -191,7 +191,7 @@ impl Store {
         specs: Vec<Arc<KeySpec>>,
         draft: Id,
         base: Option<Id>,
-    ) -> Captured {
+    ) -> CapturedParts {
         let dense = match &self.0 {
             Kind::Dense(dense) => dense.capture(specs, draft, base),
             Kind::Table(table) => {
@@ -199,12 +199,17 @@ impl Store {
                 None
             }
         };
-        Captured { store: self, draft, dense, parts: Vec::new().into_iter() }
+        CapturedParts { store: self, draft, dense, parts: Vec::new().into_iter() }
     }
 
     /// Adds one `part` of a checkpoint to `read`. The caller has checked that the part fits the
     /// key. `file` is where it came from, for error messages.
-    pub(crate) fn restore(&self, part: &Part, file: &str, read: &mut Restored) -> Result<()> {
+    pub(crate) fn restore(
+        &self,
+        part: &Part,
+        file: &str,
+        read: &mut RestoredContents,
+    ) -> Result<()> {
         match &self.0 {
             Kind::Dense(dense) => dense.restore(part, file, &mut read.dense),
             Kind::Table(table) => table.restore(part, file, &mut read.table),
@@ -214,10 +219,12 @@ impl Store {
     /// Replaces the store's contents with what has been read, and returns the new value, which is
     /// empty for a table. If all parts have been read, only a lack of memory or a failure of the
     /// device can make this fail.
-    pub(crate) fn install(&self, restored: Restored) -> Result<Bytes> {
+    pub(crate) fn install(&self, restored: RestoredContents) -> Result<Bytes> {
         match (&self.0, restored) {
-            (Kind::Dense(dense), Restored { dense: Some(restored), .. }) => dense.install(restored),
-            (Kind::Table(table), Restored { table: Some(restored), .. }) => {
+            (Kind::Dense(dense), RestoredContents { dense: Some(restored), .. }) => {
+                dense.install(restored)
+            }
+            (Kind::Table(table), RestoredContents { table: Some(restored), .. }) => {
                 table.install(restored);
                 Ok(Bytes::new())
             }

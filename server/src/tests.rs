@@ -233,7 +233,7 @@ fn a_quorum_closes_after_its_grace_and_drops_the_straggler() {
     assert_eq!((fixture.push(2, 0, 1.0), fixture.graces), (vec![], 0));
     assert_eq!((fixture.push(1, 0, 2.0), fixture.graces), (vec![], 1));
     assert_eq!(
-        fixture.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 0))),
+        fixture.step(ShardEvent::GraceOver(crate::GraceTimer::Round(BUCKET, 0))),
         done(1..3, 3.0)
     );
     assert_eq!(fixture.push(0, 0, 4.0), [(0, Outcome::Dropped, Some(3.0))]);
@@ -241,7 +241,7 @@ fn a_quorum_closes_after_its_grace_and_drops_the_straggler() {
         (0..3).flat_map(|rank| fixture.push(rank, 1, 2.0)).collect::<Vec<_>>(),
         done(0..3, 6.0)
     );
-    assert_eq!(fixture.step(ShardEvent::GraceOver(crate::Grace::Round(BUCKET, 1))), []);
+    assert_eq!(fixture.step(ShardEvent::GraceOver(crate::GraceTimer::Round(BUCKET, 1))), []);
 }
 
 #[test]

@@ -79,7 +79,11 @@ impl World {
                     let runs = self.commands_run.entry((shard, worker)).or_default();
                     *runs += 1;
                     let result = Ok(vec![*runs].into());
-                    self.later(done, node, own(ShardEvent::CommandFinished { worker, sequence, result }));
+                    self.later(
+                        done,
+                        node,
+                        own(ShardEvent::CommandFinished { worker, sequence, result }),
+                    );
                 }
                 server::Action::LoadOrder { .. } => assert!(self.is_garbled, "no program loads"),
                 server::Action::Save(draft, task) => {
@@ -90,7 +94,11 @@ impl World {
                         let busy = self.saving_until.entry((node.rank, shard)).or_default();
                         *busy = done.max(*busy);
                         let done = *busy;
-                        self.later(done, node, own(ShardEvent::SaveProgressed(draft, milestone, result)));
+                        self.later(
+                            done,
+                            node,
+                            own(ShardEvent::SaveProgressed(draft, milestone, result)),
+                        );
                     }
                 }
                 server::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
@@ -108,10 +116,8 @@ impl World {
         }
         for action in actions {
             let counted = self.trainers().filter(|(rank, _)| !self.plan.has_gaps(*rank));
-            let slowest = counted
-                .map(|(_, program)| program.barriers_reached())
-                .min()
-                .unwrap_or(u64::MAX);
+            let slowest =
+                counted.map(|(_, program)| program.barriers_reached()).min().unwrap_or(u64::MAX);
             let Some((_, program)) = self.workers.get_mut(&rank) else { return };
             match action {
                 client::Action::Send(shard, request) => {
@@ -132,7 +138,8 @@ impl World {
                         Some((server_at(&address), Some(sender))),
                     );
                 }
-                client::Action::Deliver(..) if self.is_garbled && !program.checks_garbled_values() => {}
+                client::Action::Deliver(..)
+                    if self.is_garbled && !program.checks_garbled_values() => {}
                 client::Action::Finish(call, Ok(output)) if self.is_garbled => {
                     program.finish_unchecked(call, output)
                 }
@@ -155,7 +162,11 @@ impl World {
                 }
                 client::Action::Finish(
                     call,
-                    Err(Error::Collective { .. } | Error::Checkpoint(_) | Error::SnapshotGone { .. }),
+                    Err(
+                        Error::Collective { .. }
+                        | Error::Checkpoint(_)
+                        | Error::SnapshotGone { .. },
+                    ),
                 ) => program.fail(call),
                 client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
                 client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),

@@ -6,8 +6,9 @@ use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::{Outcome, Peer, Reply, Turn};
 
-use super::{Bucket, ClosedRound, Context, PendingRequest, Stage, Subject};
+use super::{Bucket, ClosedRound, Context, Stage};
 use crate::events::Action;
+use crate::pending::{PendingRequest, Subject};
 
 /// A wait of some workers for others at a bucket, for the scheduler's reports.
 #[derive(Debug)]

@@ -9,8 +9,8 @@ use gradmill_proto::log::{Application, Counters, Entry, EntryKind, Payload, Step
 
 use super::round::Round;
 use super::{Bucket, Context};
-use crate::step::work::{Logged, Plan, StepResult};
-use crate::work::{Change, Computed, Copied, Report, RowRequest, Turnover, Work};
+use crate::work::step::{LoggedStep, Plan, StepResult};
+use crate::work::{Change, Computed, CopiedPart, Report, RowRequest, Turnover, Work};
 
 impl Bucket {
     /// Returns the entry that creates this bucket on a backup, or `None` if there is no value yet.
@@ -56,7 +56,7 @@ impl Bucket {
             }
             _ => Vec::new(),
         };
-        for (series, Logged { plan: Plan { effect, writes, keeps_sum }, sum }) in prepared {
+        for (series, LoggedStep { plan: Plan { effect, writes, keeps_sum }, sum }) in prepared {
             let writes = writes.into_iter().map(|(content, values)| {
                 (StepEntry::Write(content), Payload { values, ..Payload::default() })
             });
@@ -89,7 +89,7 @@ impl Bucket {
                 (EntryKind::Step(*series, StepEntry::Ended(*applied)), Payload::default())
             }
             Computed::Copied { copied, .. } => {
-                let Copied { ref part, is_first, bound, .. } = **copied;
+                let CopiedPart { ref part, is_first, bound, .. } = **copied;
                 let kind = EntryKind::Part {
                     history: part.history,
                     tensors: part.shape[1],
@@ -215,7 +215,12 @@ impl Bucket {
                     return Err("a copy that does not fit its key".into());
                 }
                 self.is_loaded = is_loaded;
-                Work::Overwrite(Box::new(Copied { part, is_first, bound, prepared: Vec::new() }))
+                Work::Overwrite(Box::new(CopiedPart {
+                    part,
+                    is_first,
+                    bound,
+                    prepared: Vec::new(),
+                }))
             }
             _ => return Err("an entry that makes no sense for it".into()),
         };

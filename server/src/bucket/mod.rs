@@ -34,10 +34,10 @@ use self::steps::OpenStep;
 pub(crate) use self::value::Unreadable;
 use self::value::Value;
 use self::workers::Workers;
-pub(crate) use self::workers::{PendingRequest, Subject};
 use crate::events::Action;
+use crate::mark::Mark;
+use crate::pending::PendingRequest;
 use crate::store::Store;
-use crate::table::Mark;
 use crate::work::{Closing, RoundId, Work};
 
 /// A slice of a large key, a shard's partitions of a table, or small keys with consecutive ids.

@@ -6,9 +6,10 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::runs::Content;
 use gradmill_proto::data::{Form, Outcome, Push, Update};
 
-use super::round::{Grace, Round};
-use super::{Bucket, ClosedRound, Context, PendingRequest, Stage};
-use crate::events::{self, Action};
+use super::round::{GraceState, Round};
+use super::{Bucket, ClosedRound, Context, Stage};
+use crate::events::{Action, GraceTimer};
+use crate::pending::PendingRequest;
 use crate::work::Work;
 
 impl Bucket {
@@ -135,7 +136,7 @@ impl Bucket {
         let position = self.open.position;
         let expects = |rank: u32| context.attendance[rank as usize].covers(key, round, position);
         let is_whole = self.open.settle(context.num_workers(), expects);
-        if (is_whole || self.open.grace == Grace::Over) && self.closed.is_empty() {
+        if (is_whole || self.open.grace == GraceState::Over) && self.closed.is_empty() {
             if !is_whole {
                 self.measure_quorum(context);
             }
@@ -150,10 +151,10 @@ impl Bucket {
         }
         if let Mode::Quorum { grace, .. } = self.spec().mode
             && self.has_quorum()
-            && self.open.grace == Grace::NotBegun
+            && self.open.grace == GraceState::NotBegun
         {
-            self.open.grace = Grace::Running;
-            context.actions.push(Action::StartGrace(events::Grace::Round(self.id, round), grace));
+            self.open.grace = GraceState::Running;
+            context.actions.push(Action::StartGrace(GraceTimer::Round(self.id, round), grace));
         }
     }
 
@@ -165,7 +166,7 @@ impl Bucket {
     /// Ends the grace period of round `number`, if that round is still open and has its quorum.
     pub(crate) fn end_grace(&mut self, number: u64, context: &mut Context) {
         if self.open.number == number && self.has_quorum() {
-            self.open.grace = Grace::Over;
+            self.open.grace = GraceState::Over;
             self.advance(context);
         }
     }

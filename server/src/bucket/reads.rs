@@ -8,8 +8,9 @@ use bytes::Bytes;
 use gradmill_proto::data::{KeyId, Peer, RowVerb};
 
 use super::value::{Unreadable, Value};
-use super::{Bucket, Context, PendingRequest, Subject};
-use crate::versions::Kept;
+use super::{Bucket, Context};
+use crate::pending::{PendingRequest, Subject};
+use crate::versions::KeptState;
 use crate::work::{RowRequest, Work};
 
 impl Bucket {
@@ -64,17 +65,17 @@ impl Bucket {
         &self,
         key: KeyId,
         request: RowRequest,
-        kept: Option<Kept>,
+        kept: Option<KeptState>,
         context: &mut Context,
     ) -> Result<Option<Bytes>, String> {
         if self.store.is_table() || request.verb != RowVerb::Pull {
             self.check_request(request.verb, &request.payload)?;
-            let mark = if let Some(Kept::Rows(mark)) = kept { Some(mark) } else { None };
+            let mark = if let Some(KeptState::Rows(mark)) = kept { Some(mark) } else { None };
             self.compute(Work::Rows(RowRequest { mark, ..request }), context);
             return Ok(None);
         }
         let value = match kept {
-            Some(Kept::Value { bytes, .. }) => bytes,
+            Some(KeptState::Value { bytes, .. }) => bytes,
             _ => {
                 let whole = &self.value.as_ref().ok_or("the key has no value yet")?.exact;
                 whole.slice(self.bytes_of(&(key..key.saturating_add(1))))

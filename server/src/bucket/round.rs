@@ -19,7 +19,7 @@ pub(super) struct Round {
     pub(super) position: Option<u64>,
     /// When the first push arrived.
     pub(super) opened_at: Option<Instant>,
-    pub(super) grace: Grace,
+    pub(super) grace: GraceState,
     /// By rank.
     pushes: BTreeMap<u32, ReceivedPush>,
     /// Every rank below this has pushed, or never will.
@@ -30,7 +30,7 @@ pub(super) struct Round {
 
 /// The state of the grace period, in which a round that has its quorum waits for the other workers.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(super) enum Grace {
+pub(super) enum GraceState {
     #[default]
     NotBegun,
     Running,
@@ -119,8 +119,8 @@ impl Round {
             addend.bytes = addend.bytes.slice(bytes.clone());
         }
         // The running timer names only the bucket's first key, so each key starts its own.
-        if part.grace == Grace::Running {
-            part.grace = Grace::NotBegun;
+        if part.grace == GraceState::Running {
+            part.grace = GraceState::NotBegun;
         }
         part
     }

@@ -6,8 +6,9 @@ use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, partition_of, records};
 use gradmill_proto::data::{Outcome, Peer, Reply, RowVerb, Scan};
 
 use super::workers::RowProgress;
-use super::{Bucket, Context, PendingRequest, Subject};
+use super::{Bucket, Context};
 use crate::events::Action;
+use crate::pending::{PendingRequest, Subject};
 use crate::versions::Revision;
 use crate::work::{RowRequest, Work};
 

@@ -14,9 +14,9 @@ use gradmill_proto::step::{Content, Contribution, Piece, Read, SeriesId, StepInd
 
 use super::value::Value;
 use super::{Bucket, Context};
-use crate::step::work::{Logged, Plan, StepResult, StepWork};
 use crate::step::{Gathering, Roster, WaitingPull};
 use crate::work::Work;
+use crate::work::step::{LoggedStep, Plan, StepResult, StepWork};
 
 /// A bucket's state in the open attempt of one series.
 #[derive(Debug, Default)]
@@ -321,7 +321,7 @@ impl Bucket {
             StepEntry::Prepared { has_sum, keeps_sum, effect } => {
                 self.check_effect(effect.as_ref())?;
                 let writes = self.steps.entry(series).or_default().gathering.take_writes();
-                let logged = Logged {
+                let logged = LoggedStep {
                     plan: Plan { effect, writes, keeps_sum },
                     sum: has_sum.then_some(payload),
                 };

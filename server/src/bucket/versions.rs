@@ -6,9 +6,11 @@ use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::BucketId;
 
-use super::{Bucket, Context, Subject};
-use crate::table::Mark;
-use crate::versions::{Kept, Revision, SavedBucket};
+use super::{Bucket, Context};
+use crate::mark::Mark;
+use crate::pending::Subject;
+use crate::save_task::SavedBucket;
+use crate::versions::{KeptState, Revision};
 use crate::work::Work;
 
 impl Bucket {
@@ -57,7 +59,7 @@ impl Bucket {
             let keep = || {
                 let new = || Arc::new(context.budget.charge(value.exact.len()));
                 let _charge = charge.get_or_insert_with(new).clone();
-                Kept::Value { bytes: value.exact.slice(member.bytes.clone()), _charge }
+                KeptState::Value { bytes: value.exact.slice(member.bytes.clone()), _charge }
             };
             context.holds.before_change(BucketId { key, ..self.id }, revision, keep);
         }
@@ -70,7 +72,8 @@ impl Bucket {
             return;
         }
         let mut mark = None;
-        let keep = || Kept::Rows(mark.get_or_insert_with(|| Mark::new(&context.budget)).clone());
+        let keep =
+            || KeptState::Rows(mark.get_or_insert_with(|| Mark::new(&context.budget)).clone());
         context.holds.before_change(self.id, revision, keep);
         if let Some(mark) = mark {
             self.compute(Work::Mark(mark.downgrade()), context);

@@ -1,69 +1,9 @@
 //! What a bucket knows of each worker.
 
-use std::time::Instant;
+use gradmill_proto::data::{Attendance, KeyId, Outcome};
 
-use bytes::Bytes;
-use gradmill_common::codec::Codec;
-use gradmill_proto::data::{Attendance, BucketId, KeyId, Operation, Outcome, Reply, When};
-
+use crate::pending::PendingRequest;
 use crate::work::RowRequest;
-
-/// A request that has not been answered yet.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct PendingRequest {
-    pub(crate) ticket: u64,
-    pub(crate) priority: i32,
-    pub(crate) subject: Subject,
-    pub(crate) wants_value: bool,
-    /// The codec in which the value is wanted.
-    pub(crate) codec: Option<Codec>,
-    /// When the request arrived.
-    pub(crate) since: Instant,
-}
-
-/// What the answer to a request depends on.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Subject {
-    /// The latest committed value.
-    Latest,
-    /// The outcome of the sender's push of this round.
-    Push(u64),
-    /// The value as it was before this round.
-    Before(u64),
-    /// The value as it was before the bucket's latest step.
-    BeforeStep,
-    /// The round at which the sender is to start. It is answered once this many rounds are
-    /// committed.
-    Turn(u64),
-}
-
-impl PendingRequest {
-    pub(crate) fn new(ticket: u64, priority: i32, op: &Operation, now: Instant) -> Self {
-        let (subject, wants_value, codec) = match op {
-            Operation::Push(push) => (Subject::Push(push.round), push.pull, push.pull_codec),
-            Operation::Pull { codec, when: When::BeforeRound(round) } => {
-                (Subject::Before(*round), true, *codec)
-            }
-            Operation::Rows { when: When::BeforeRound(round), .. } => {
-                (Subject::Before(*round), false, None)
-            }
-            Operation::Pull { codec, .. } => (Subject::Latest, true, *codec),
-            Operation::Survey { reach } => (Subject::Turn(*reach), false, None),
-            _ => (Subject::Latest, false, None),
-        };
-        Self { ticket, priority, subject, wants_value, codec, since: now }
-    }
-
-    pub(crate) fn reply(
-        self,
-        bucket: BucketId,
-        keys: u32,
-        outcome: Outcome,
-        value: Option<Bytes>,
-    ) -> Reply {
-        Reply::Bucket { bucket, keys, ticket: self.ticket, priority: self.priority, outcome, value }
-    }
-}
 
 /// What a bucket knows of one worker.
 #[derive(Debug, Clone, Default)]
@@ -99,12 +39,12 @@ pub(super) struct Workers {
     /// By rank, up to the highest rank that has used the bucket.
     states: Vec<WorkerState>,
     /// In `stale` mode, the cached result of [`slowest`](Self::slowest).
-    slowest: Option<Slowest>,
+    slowest: Option<SlowestWorker>,
 }
 
 /// The fewest pushes that any attending worker has had committed.
 #[derive(Debug, Clone, Copy)]
-struct Slowest {
+struct SlowestWorker {
     committed: u64,
     /// The lowest rank with that count. This only moves up until the count rises, so the search has
     /// an amortized constant cost for each push, whatever the number of workers.
@@ -154,13 +94,13 @@ impl Workers {
             let committed = self.get(rank as u32).committed;
             attendance[rank].covers(key, committed, None).then_some(committed)
         };
-        let at_same_count = self.slowest.and_then(|Slowest { committed, rank }| {
+        let at_same_count = self.slowest.and_then(|SlowestWorker { committed, rank }| {
             let rank = (rank..attendance.len()).find(|&rank| count(rank) == Some(committed))?;
-            Some(Slowest { committed, rank })
+            Some(SlowestWorker { committed, rank })
         });
         let slowest = at_same_count.or_else(|| {
             let counts = (0..attendance.len()).filter_map(|rank| Some((count(rank)?, rank)));
-            counts.min().map(|(committed, rank)| Slowest { committed, rank })
+            counts.min().map(|(committed, rank)| SlowestWorker { committed, rank })
         });
         self.slowest = slowest;
         slowest.map_or(u64::MAX, |slowest| slowest.committed)

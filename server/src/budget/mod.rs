@@ -16,7 +16,7 @@ use gradmill_common::{Error, Result};
 use parking_lot::Mutex;
 
 pub(crate) use self::pages::PAGE_BYTES;
-use self::pages::{Supply, zeros};
+use self::pages::{PageSupply, zeros};
 
 /// A server's memory limit and what is booked against it. All threads of the server usage one.
 #[derive(Debug)]
@@ -35,7 +35,7 @@ struct State {
     used: usize,
     /// The bytes that are booked by the shards for which this server is the primary.
     served: usize,
-    pages: Supply,
+    pages: PageSupply,
 }
 
 #[derive(Debug, Default, Clone, Copy)]

@@ -25,7 +25,7 @@ const HUGE_PAGES_AHEAD: usize = 6;
 const LOWEST_PRIORITY: i32 = 19;
 
 #[derive(Debug, Default)]
-pub(super) struct Supply {
+pub(super) struct PageSupply {
     /// Pages that were given back, for reuse. Dropping them would free nothing, because their
     /// neighbours keep their regions alive.
     pub(super) spare: Vec<BytesMut>,
@@ -42,7 +42,7 @@ pub(super) struct Supply {
 #[derive(Debug, Default)]
 struct HugePages(BytesMut);
 
-impl Supply {
+impl PageSupply {
     pub(super) fn take(&mut self) -> Result<BytesMut> {
         if let Some(mut page) = self.spare.pop() {
             page.fill(0);
@@ -92,7 +92,8 @@ fn start_touching() -> Receiver<BytesMut> {
             }
         }
     };
-    // If the thread cannot be started, `Supply::take` uses untouched pages, which is only slower.
+    // If the thread cannot be started, `PageSupply::take` uses untouched pages, which is only
+    // slower.
     let _ = std::thread::Builder::new().name("gm-pages".into()).spawn(touch);
     receiver
 }

@@ -10,7 +10,7 @@ use gradmill_common::{Result, invalid};
 use gradmill_proto::log::{Application, Payload};
 
 use super::Dense;
-use super::lazy::Touched;
+use super::lazy::TouchedRuns;
 use super::tensors::Total;
 use crate::work::Change;
 
@@ -20,7 +20,7 @@ impl Change {
     pub(super) fn from_sum(
         store: &Dense,
         sum: &Block,
-        touched: Option<&Touched>,
+        touched: Option<&TouchedRuns>,
         optimizer: Option<(Arc<Settings>, f64)>,
         bound: f64,
     ) -> Result<Box<Self>> {
@@ -31,7 +31,7 @@ impl Change {
 }
 
 /// Pairs the `values` of a sum with the runs that they cover, which are empty for a whole slice.
-pub(super) fn payload(store: &Dense, values: Bytes, touched: Option<&Touched>) -> Payload {
+pub(super) fn payload(store: &Dense, values: Bytes, touched: Option<&TouchedRuns>) -> Payload {
     Payload { places: touched.map(|touched| touched.encode(store)).unwrap_or_default(), values }
 }
 
@@ -44,8 +44,9 @@ impl Total {
         store: &Dense,
     ) -> Result<Self> {
         let dtype = store.dtype();
-        let touched = application.is_lazy.then(|| Touched::decode(places, store)).transpose()?;
-        let elements = touched.as_ref().map_or(store.elements(), Touched::elements);
+        let touched =
+            application.is_lazy.then(|| TouchedRuns::decode(places, store)).transpose()?;
+        let elements = touched.as_ref().map_or(store.elements(), TouchedRuns::elements);
         if values.len() != elements * dtype.wide().size()
             || (application.optimizer.is_some() && !dtype.is_float())
         {

@@ -17,18 +17,18 @@ use crate::work::Addend;
 
 /// The elements of a slice that a round touches, as ascending runs.
 #[derive(Clone)]
-pub(super) struct Touched(Vec<Range<usize>>);
+pub(super) struct TouchedRuns(Vec<Range<usize>>);
 
 /// The touched elements of a slice's weights and state, packed into small tensors.
-pub(super) struct Packed {
-    pub(super) touched: Touched,
+pub(super) struct PackedTensors {
+    pub(super) touched: TouchedRuns,
     pub(super) weights: Block,
     /// Holds the sum before the update, and the new weights after it.
     pub(super) fresh: Block,
     pub(super) state: Vec<Block>,
 }
 
-impl Touched {
+impl TouchedRuns {
     pub(super) fn all(store: &Dense) -> Self {
         Self(Vec::from_iter(std::iter::once(0..store.elements())))
     }

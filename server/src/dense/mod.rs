@@ -8,6 +8,7 @@
 //! of optimizer state.
 
 mod batch;
+mod capture;
 mod change;
 mod lazy;
 mod plan;
@@ -28,7 +29,8 @@ use gradmill_common::storage::Storage;
 use parking_lot::Mutex;
 
 pub(crate) use self::batch::run_all;
-pub(crate) use self::snapshot::{Capture, Restored};
+pub(crate) use self::capture::Capture;
+pub(crate) use self::snapshot::RestoredTensors;
 use self::tensors::Tensors;
 use crate::budget::Account;
 use crate::resources::Resources;

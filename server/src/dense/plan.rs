@@ -11,16 +11,16 @@ use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::{Outcome, Vote};
 
-use super::lazy::Packed;
-use super::task::{Fresh, Goal, Task};
-use super::tensors::{Copies, Prepared};
+use super::lazy::PackedTensors;
+use super::task::{FreshWeights, Goal, Task};
+use super::tensors::{PreparedRound, ValueBuffers};
 use super::trial::Trial;
 use crate::guard::{OVERFLOW, UNKNOWN, check_together};
 use crate::hooks::{Hooks, UpdateCall};
 use crate::work::{Change, Computed, skipped};
 
 /// Why a round stops without changing anything.
-pub(super) enum Stop {
+pub(super) enum StopReason {
     /// The round is skipped with this outcome.
     Skip(Outcome),
     /// An allocation, the device or a user's updater has failed.
@@ -29,13 +29,13 @@ pub(super) enum Stop {
     Split,
 }
 
-impl From<Outcome> for Stop {
+impl From<Outcome> for StopReason {
     fn from(outcome: Outcome) -> Self {
         Self::Skip(outcome)
     }
 }
 
-impl From<Error> for Stop {
+impl From<Error> for StopReason {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -59,12 +59,14 @@ impl Task<'_> {
             Err(stop) => stop,
         };
         self.result = Some(match (stop, &self.goal) {
-            (Stop::Failed(broken @ Error::Device { .. }), _) => return Err(broken),
-            (Stop::Failed(error), Goal::Create { .. }) => Computed::Created(Err(error.to_string())),
-            (Stop::Skip(outcome), _) if !self.store.has_several_keys() => {
+            (StopReason::Failed(broken @ Error::Device { .. }), _) => return Err(broken),
+            (StopReason::Failed(error), Goal::Create { .. }) => {
+                Computed::Created(Err(error.to_string()))
+            }
+            (StopReason::Skip(outcome), _) if !self.store.has_several_keys() => {
                 Computed::Ended { round, outcome, value: None }
             }
-            (Stop::Failed(error), _) if !self.store.has_several_keys() => {
+            (StopReason::Failed(error), _) if !self.store.has_several_keys() => {
                 Computed::Ended { round, outcome: skipped(error), value: None }
             }
             // Only some of the bucket's keys may be at fault, so each must have its own outcome.
@@ -76,7 +78,7 @@ impl Task<'_> {
 
     /// Acts on the task's goal, and returns the result to report, if the work has one. `finish`
     /// fills in the new value later.
-    fn plan(&mut self) -> Result<Option<Computed>, Stop> {
+    fn plan(&mut self) -> Result<Option<Computed>, StopReason> {
         let outcome = match (self.goal.clone(), &self.total.error) {
             (_, Some(broken @ Error::Device { .. })) => return Err(broken.clone().into()),
             (Goal::Fold, _) => {
@@ -117,7 +119,11 @@ impl Task<'_> {
     /// Applies the optimizer at once if this bucket can decide alone. Otherwise it prepares the
     /// round and votes. A vote is needed if the round clips the norm, or if the key has other
     /// buckets and the round is not sure to succeed on all of them.
-    fn optimize(&mut self, settings: Arc<Settings>, has_siblings: bool) -> Result<Computed, Stop> {
+    fn optimize(
+        &mut self,
+        settings: Arc<Settings>,
+        has_siblings: bool,
+    ) -> Result<Computed, StopReason> {
         self.total.gradient.check_finite()?;
         let store = self.store;
         let round = self.round;
@@ -152,11 +158,11 @@ impl Task<'_> {
         )?;
         if self.total.block.is_some() {
             self.tensors.reserve(store, lacking)?;
-            self.total.copies = Some(Copies::alloc(store)?);
+            self.total.copies = Some(ValueBuffers::alloc(store)?);
         }
         let total = std::mem::take(&mut self.total);
         let version = self.tensors.version;
-        self.tensors.prepared.insert(round, Prepared { total, settings, bound, version });
+        self.tensors.prepared.insert(round, PreparedRound { total, settings, bound, version });
         Ok(Computed::Prepared {
             round,
             vote: Vote { squared_norms: self.squared_norms.to_vec(), bound },
@@ -164,7 +170,7 @@ impl Task<'_> {
     }
 
     /// Tries the update on a copy, and returns the bound on the weights that it would leave.
-    fn try_on_copy(&self, settings: &Settings, scale: f64) -> Result<f64, Stop> {
+    fn try_on_copy(&self, settings: &Settings, scale: f64) -> Result<f64, StopReason> {
         let Some(sum) = &self.total.block else { return Ok(self.tensors.bound.under(settings)) };
         let trial = Trial {
             weights: self.tensors.weights()?,
@@ -188,7 +194,7 @@ impl Task<'_> {
         let Some(sum) = total.block else { return Ok(Outcome::Done) };
         let copies = match total.copies {
             Some(copies) => copies,
-            None => Copies::alloc(store)?,
+            None => ValueBuffers::alloc(store)?,
         };
         if store.resources.has_backup()
             && !matches!(self.goal, Goal::Create { .. } | Goal::Redo { .. } | Goal::Step(..))
@@ -203,9 +209,13 @@ impl Task<'_> {
         }
         let step = self.next_step(optimizer, bound)?;
         self.fresh = match total.touched {
-            None => {
-                Some(Fresh { weights: Arc::new(sum), gradient: None, step, packed: None, copies })
-            }
+            None => Some(FreshWeights {
+                weights: Arc::new(sum),
+                gradient: None,
+                step,
+                packed: None,
+                copies,
+            }),
             Some(touched) if touched.elements() == 0 => None,
             Some(touched) => {
                 let old = self.tensors.weights()?;
@@ -219,8 +229,8 @@ impl Task<'_> {
                     .take(used_slots)
                     .map(gather)
                     .collect::<Result<_>>()?;
-                let packed = Some(Packed { touched, weights, fresh: sum, state });
-                Some(Fresh {
+                let packed = Some(PackedTensors { touched, weights, fresh: sum, state });
+                Some(FreshWeights {
                     weights: Arc::new(store.storage().copy_of(&**old)?),
                     gradient: None,
                     step,
@@ -256,11 +266,11 @@ impl Task<'_> {
 
     /// Runs the user's updater, and replaces the sum with the weights that it returns. A backup is
     /// sent those weights, and runs no updater itself.
-    pub(super) fn call_updater(&mut self, hooks: &Hooks, round: u64) -> Result<(), Stop> {
+    pub(super) fn call_updater(&mut self, hooks: &Hooks, round: u64) -> Result<(), StopReason> {
         let store = self.store;
         let wide = store.dtype().wide();
         if store.has_several_keys() {
-            return Err(Stop::Split);
+            return Err(StopReason::Split);
         }
         self.total.gradient.check_finite()?;
         let Some(sum) = self.total.block.take() else { return Ok(()) };

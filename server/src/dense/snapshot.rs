@@ -7,38 +7,26 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gradmill_checkpoint::{Id, Part, damaged};
+use gradmill_common::Result;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::History;
 use gradmill_common::storage::{Block, copy};
-use gradmill_common::{Error, Result};
 use gradmill_proto::job::LogId;
-use parking_lot::Mutex;
 
 use super::Dense;
+use super::capture::Capture;
 use super::tensors::{OptimizerState, Tensors};
-use crate::budget::Charge;
 use crate::guard::{UNKNOWN, WeightBound};
 use crate::resources::Pools;
-use crate::work::{Computed, Copied};
+use crate::work::{Computed, CopiedPart};
 
 /// A bucket's tensors from a checkpoint or a primary. They are in host memory, and not yet
 /// installed.
-pub(crate) struct Restored {
+pub(crate) struct RestoredTensors {
     /// The weights, and then the state.
     tensors: Vec<Block>,
     history: Option<History>,
     bound: f64,
-}
-
-/// A bucket's weights and state as they were at a save. They are copied when the checkpoint's
-/// writer asks for them, or just before their next change if that comes first.
-pub(crate) struct Capture {
-    /// The specs of the bucket's keys.
-    specs: Vec<Arc<KeySpec>>,
-    /// One part for each key, or `None` until the copy has been made.
-    parts: Mutex<Option<Result<Vec<Part>>>>,
-    /// Counts the copy's memory against the budget for as long as the capture lives.
-    _charge: Charge,
 }
 
 impl Tensors {
@@ -52,9 +40,7 @@ impl Tensors {
     /// Copies the present tensors into the pending capture, if there is one.
     fn fill_capture(&mut self, store: &Dense) {
         if let Some(capture) = std::mem::take(&mut self.capture).upgrade() {
-            let parts = capture.specs.iter().enumerate();
-            let parts = parts.map(|(member, spec)| store.part(self, member, spec)).collect();
-            *capture.parts.lock() = Some(parts);
+            capture.fill(|member, spec| store.part(self, member, spec));
         }
     }
 }
@@ -72,8 +58,8 @@ impl Dense {
         if tensors.saved_in.replace(draft).is_some_and(|saved| Some(saved) == base) {
             return None;
         }
-        let _charge = self.resources.budget.charge((1 + tensors.slots().len()) * self.wide_bytes());
-        let capture = Arc::new(Capture { specs, parts: Mutex::default(), _charge });
+        let charge = self.resources.budget.charge((1 + tensors.slots().len()) * self.wide_bytes());
+        let capture = Arc::new(Capture::new(specs, charge));
         tensors.capture = Arc::downgrade(&capture);
         Some(capture)
     }
@@ -85,8 +71,7 @@ impl Dense {
         if std::ptr::eq(tensors.capture.as_ptr(), capture) {
             tensors.fill_capture(self);
         }
-        let replaced = || Err(Error::Checkpoint("a later save has taken this one's place".into()));
-        capture.parts.lock().take().unwrap_or_else(replaced)
+        capture.take_parts()
     }
 
     /// Returns the weights and state of one of the bucket's keys as a checkpoint part. `member` is
@@ -131,13 +116,17 @@ impl Dense {
                 prepared.push((series, step.logged(self)?));
             }
         }
-        let copied = Copied { part, is_first: true, bound: tensors.bound.value, prepared };
+        let copied = CopiedPart { part, is_first: true, bound: tensors.bound.value, prepared };
         Ok(Computed::Copied { log, copied: Box::new(copied), rest: 0..0 })
     }
 
     /// On a backup: installs the weights and state that the primary has copied.
-    pub(crate) fn overwrite(&self, Copied { part, bound, .. }: &Copied) -> Result<Computed> {
-        self.install(Restored { bound: *bound, ..self.unpack(part)? }).map(Computed::Overwritten)
+    pub(crate) fn overwrite(
+        &self,
+        CopiedPart { part, bound, .. }: &CopiedPart,
+    ) -> Result<Computed> {
+        self.install(RestoredTensors { bound: *bound, ..self.unpack(part)? })
+            .map(Computed::Overwritten)
     }
 
     /// Reads the bucket's part of a checkpoint into `read`, and books the memory that it needs. A
@@ -146,7 +135,7 @@ impl Dense {
         &self,
         part: &Part,
         file: &str,
-        read: &mut Option<Restored>,
+        read: &mut Option<RestoredTensors>,
     ) -> Result<()> {
         if part.values.len() > self.account.bytes() {
             self.book(part.shape[1] - 1)?;
@@ -160,7 +149,7 @@ impl Dense {
     /// Replaces the weights and state with restored ones, and returns the new value.
     pub(crate) fn install(
         &self,
-        Restored { tensors: blocks, history, bound }: Restored,
+        RestoredTensors { tensors: blocks, history, bound }: RestoredTensors,
     ) -> Result<Bytes> {
         debug_assert!(!self.has_several_keys());
         let mut tensors = self.tensors.lock();
@@ -180,7 +169,7 @@ impl Dense {
 
     /// Copies the tensors of `part` into host memory. The caller has checked that the part fits the
     /// key.
-    fn unpack(&self, part: &Part) -> Result<Restored> {
+    fn unpack(&self, part: &Part) -> Result<RestoredTensors> {
         let size = part.weight_bytes();
         let Pools { values, private } = &self.resources.host;
         let tensor = |index| {
@@ -188,6 +177,6 @@ impl Dense {
             pool.copy_of(&part.values[index * size..][..size])
         };
         let tensors = (0..part.shape[1]).map(tensor).collect::<Result<_>>()?;
-        Ok(Restored { tensors, history: part.history, bound: UNKNOWN })
+        Ok(RestoredTensors { tensors, history: part.history, bound: UNKNOWN })
     }
 }

@@ -18,37 +18,19 @@ use gradmill_proto::step::{Content, Piece, SeriesId, Subject};
 
 use super::Dense;
 use super::change::payload;
-use super::lazy::Touched;
-use super::plan::Stop;
-use super::task::{Fresh, Goal, Task};
-use super::tensors::{Copies, OptimizerState, Total};
+use super::lazy::TouchedRuns;
+use super::plan::StopReason;
+use super::task::{FreshWeights, Goal, Task};
+use super::tensors::{AttemptState, OptimizerState, PreparedStep, Total, ValueBuffers};
 use super::trial::Trial;
 use crate::guard::{GradientBound, OVERFLOW, UNKNOWN};
-use crate::step::work::{Logged, Plan, Preparation, StepResult, StepWork};
+use crate::work::step::{LoggedStep, Plan, Preparation, StepResult, StepWork};
 use crate::work::{Computed, skipped};
-
-/// What a store holds for the open attempt of one series.
-#[derive(Default)]
-pub(super) struct AttemptState {
-    /// The sum so far. Its block moves to `prepared` when the step is prepared.
-    total: Total,
-    pub(super) prepared: Option<PreparedStep>,
-}
-
-/// A step that waits for its decision.
-pub(super) struct PreparedStep {
-    plan: Plan,
-    sum: Option<Arc<Block>>,
-    touched: Option<Touched>,
-    gradient: GradientBound,
-    /// The version of the weights on which the bucket's vote was based.
-    version: u64,
-}
 
 /// The weights and state that a plan overwrites before its update, converted to the store's
 /// tensors.
 #[derive(Default)]
-struct Written {
+struct PlannedWrites {
     weights: Option<Block>,
     /// `None` leaves the optimizer's state as it is, and `Some(None)` resets it.
     state: Option<Option<OptimizerState>>,
@@ -117,11 +99,11 @@ impl Task<'_> {
             }
             StepWork::Prepare(preparation) => match self.prepare(series, *preparation) {
                 Ok(prepared) => prepared,
-                Err(Stop::Failed(broken @ Error::Device { .. })) => return Err(broken),
+                Err(StopReason::Failed(broken @ Error::Device { .. })) => return Err(broken),
                 Err(_) if self.store.has_several_keys() => StepResult::NeedsSplit,
-                Err(Stop::Skip(outcome)) => StepResult::Refused(outcome),
-                Err(Stop::Failed(error)) => StepResult::Refused(skipped(error)),
-                Err(Stop::Split) => unreachable!("a bucket of one key is never split"),
+                Err(StopReason::Skip(outcome)) => StepResult::Refused(outcome),
+                Err(StopReason::Failed(error)) => StepResult::Refused(skipped(error)),
+                Err(StopReason::Split) => unreachable!("a bucket of one key is never split"),
             },
             StepWork::Measure { .. } => unreachable!("a dense key has its sum already"),
             StepWork::Follow(logged) => self.follow(series, *logged)?,
@@ -203,7 +185,11 @@ impl Task<'_> {
     /// Checks that the step can be applied, reserves memory for it, and keeps it until its
     /// decision. If a check fails in a bucket of several keys, the sum stays in place so that it
     /// can be split.
-    fn prepare(&mut self, series: SeriesId, preparation: Preparation) -> Result<StepResult, Stop> {
+    fn prepare(
+        &mut self,
+        series: SeriesId,
+        preparation: Preparation,
+    ) -> Result<StepResult, StopReason> {
         let Preparation { number, update, scale, writes, keeps_sum, .. } = preparation;
         if let Some(error) = &self.total.error {
             return Err(error.clone().into());
@@ -225,7 +211,7 @@ impl Task<'_> {
         let plan = Plan { effect, writes, keeps_sum };
         let checked = match (&self.total.block, plan.optimizer()) {
             (Some(sum), Some((settings, scale))) => {
-                gradient.check_finite().map_err(Stop::from).and_then(|()| {
+                gradient.check_finite().map_err(StopReason::from).and_then(|()| {
                     let factor = scale / self.divisor.unwrap_or(1.0);
                     self.check(
                         &plan,
@@ -243,7 +229,7 @@ impl Task<'_> {
             Ok(bound)
         });
         if checked.is_err() && self.store.has_several_keys() {
-            return Err(Stop::Split);
+            return Err(StopReason::Split);
         }
 
         // The sum is kept even if a check has failed, because the workers may want to see what
@@ -273,11 +259,11 @@ impl Task<'_> {
     fn check(
         &self,
         plan: &Plan,
-        (sum, touched): (&Block, Option<&Touched>),
+        (sum, touched): (&Block, Option<&TouchedRuns>),
         gradient: &GradientBound,
         settings: &Settings,
         (scale, factor): (f64, f64),
-    ) -> Result<f64, Stop> {
+    ) -> Result<f64, StopReason> {
         let store = self.store;
         let tensors = &*self.tensors;
         // The whole clipping group's norm is at least this bucket's, so the real scale is no larger
@@ -291,7 +277,7 @@ impl Task<'_> {
         {
             return Ok(bound);
         }
-        let written = Written::from_plan(plan, store)?;
+        let written = PlannedWrites::from_plan(plan, store)?;
         let weights = match &written.weights {
             Some(weights) => weights,
             None => tensors.weights()?.as_ref(),
@@ -321,7 +307,11 @@ impl Task<'_> {
     }
 
     /// On a backup: keeps a step that the primary has prepared, until its decision.
-    fn follow(&mut self, series: SeriesId, Logged { plan, sum }: Logged) -> Result<StepResult> {
+    fn follow(
+        &mut self,
+        series: SeriesId,
+        LoggedStep { plan, sum }: LoggedStep,
+    ) -> Result<StepResult> {
         let application = plan.effect.clone().unwrap_or_default();
         let total =
             sum.map(|sum| Total::from_payload(&application, &sum, self.store)).transpose()?;
@@ -359,7 +349,7 @@ impl Task<'_> {
             match self.check(&plan, (sum, touched.as_ref()), &gradient, settings, (*scale, *scale))
             {
                 Ok(bound) => applied.bound = applied.bound.max(bound),
-                Err(Stop::Failed(error)) => return Err(error),
+                Err(StopReason::Failed(error)) => return Err(error),
                 Err(_) => {
                     tracing::warn!(
                         "a part of key {} misses a step, which would now overflow it",
@@ -370,11 +360,11 @@ impl Task<'_> {
             }
         }
 
-        let written = self.install_writes(Written::from_plan(&plan, store)?);
+        let written = self.install_writes(PlannedWrites::from_plan(&plan, store)?);
         let bound = if optimizer.is_some() { applied.bound } else { UNKNOWN };
         let fresh = |weights, gradient, step| {
-            Copies::alloc(store)
-                .map(|copies| Some(Fresh { weights, gradient, step, packed: None, copies }))
+            ValueBuffers::alloc(store)
+                .map(|copies| Some(FreshWeights { weights, gradient, step, packed: None, copies }))
         };
         match (sum, touched) {
             (Some(sum), None) => {
@@ -406,7 +396,10 @@ impl Task<'_> {
 
     /// Installs the weights and state that a plan overwrites. Returns the new weights, if the plan
     /// has any.
-    fn install_writes(&mut self, Written { weights, state }: Written) -> Option<Arc<Block>> {
+    fn install_writes(
+        &mut self,
+        PlannedWrites { weights, state }: PlannedWrites,
+    ) -> Option<Arc<Block>> {
         let tensors = &mut *self.tensors;
         if weights.is_some() || state.is_some() {
             tensors.before_change(self.store);
@@ -422,7 +415,7 @@ impl Task<'_> {
     }
 }
 
-impl Written {
+impl PlannedWrites {
     fn from_plan(plan: &Plan, store: &Dense) -> Result<Self> {
         let mut written = Self::default();
         for (content, payload) in &plan.writes {
@@ -453,7 +446,7 @@ impl Written {
 
 impl PreparedStep {
     /// Returns this step in the form in which a backup gets it.
-    pub(super) fn logged(&self, store: &Dense) -> Result<Logged> {
+    pub(super) fn logged(&self, store: &Dense) -> Result<LoggedStep> {
         let on_host = |sum: &Arc<Block>| {
             if sum.context().is_host() {
                 sum.clone().lend()
@@ -468,7 +461,7 @@ impl PreparedStep {
             _ => None,
         };
         let sum = values.map(|values| payload(store, values, self.touched.as_ref()));
-        Ok(Logged { plan: self.plan.clone(), sum })
+        Ok(LoggedStep { plan: self.plan.clone(), sum })
     }
 }
 
@@ -501,7 +494,7 @@ impl Dense {
     /// host. This runs outside a batch, so it launches its own kernel and waits for the device
     /// itself.
     pub(super) fn value_of(&self, weights: &Arc<Block>) -> Result<Bytes> {
-        let Copies { mut rounded, mut downloaded } = Copies::alloc(self)?;
+        let ValueBuffers { mut rounded, mut downloaded } = ValueBuffers::alloc(self)?;
         if let Some(rounded) = &mut rounded {
             let from = self.dtype().wide();
             let to = self.dtype();
@@ -515,6 +508,6 @@ impl Dense {
         if let Some(downloaded) = &mut downloaded {
             downloaded.copy_from(rounded.as_ref().unwrap_or(weights))?;
         }
-        Copies { rounded, downloaded }.into_value(weights)
+        ValueBuffers { rounded, downloaded }.into_value(weights)
     }
 }

@@ -16,10 +16,10 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::Dense;
-use super::lazy::{Packed, Touched};
-use super::tensors::{Copies, Prepared, Tensors, Total};
+use super::lazy::{PackedTensors, TouchedRuns};
+use super::tensors::{PreparedRound, Tensors, Total, ValueBuffers};
 use crate::hooks::Hooks;
-use crate::step::work::{StepResult, StepWork};
+use crate::work::step::{StepResult, StepWork};
 use crate::work::{Addend, Change, Closing, Computed, Report, RoundId, Work, skipped};
 
 pub(super) struct Task<'a> {
@@ -35,7 +35,7 @@ pub(super) struct Task<'a> {
     /// The squared norm of each key's sum, if the work needs them.
     pub(super) squared_norms: SmallVec<[f64; 1]>,
     /// The new weights, once it is decided that there will be some.
-    pub(super) fresh: Option<Fresh>,
+    pub(super) fresh: Option<FreshWeights>,
     /// The result to report. It stays `None` for work that has no report.
     pub(super) result: Option<Computed>,
     /// The change that a backup must repeat.
@@ -66,7 +66,7 @@ pub(super) enum Goal<'a> {
 }
 
 /// New weights that the kernels are yet to compute, and that `finish` installs.
-pub(super) struct Fresh {
+pub(super) struct FreshWeights {
     pub(super) weights: Arc<Block>,
     /// The gradient, if it must not be overwritten. Otherwise `weights` holds the gradient until
     /// `step` has run.
@@ -74,8 +74,8 @@ pub(super) struct Fresh {
     pub(super) step: Option<Step>,
     /// In a lazy update, `step` runs on these packed tensors, and `weights` starts as a copy of the
     /// old weights.
-    pub(super) packed: Option<Packed>,
-    pub(super) copies: Copies,
+    pub(super) packed: Option<PackedTensors>,
+    pub(super) copies: ValueBuffers,
 }
 
 impl<'a> Task<'a> {
@@ -124,7 +124,10 @@ impl<'a> Task<'a> {
             Work::Decide(round, decision) => {
                 task.round = round;
                 task.goal = match (decision, task.tensors.prepared.remove(&round)) {
-                    (Decision::Commit(commit), Some(Prepared { total, settings, version, .. })) => {
+                    (
+                        Decision::Commit(commit),
+                        Some(PreparedRound { total, settings, version, .. }),
+                    ) => {
                         task.total = total;
                         Goal::Commit { settings, commit, version }
                     }
@@ -177,9 +180,9 @@ impl<'a> Task<'a> {
             && !matches!(self.goal, Goal::CallUpdater { .. })
             && !self.calls_updater_in_step();
         let touched = if is_lazy {
-            Touched::by_addends(&self.addends, self.store)
+            TouchedRuns::by_addends(&self.addends, self.store)
         } else {
-            Touched::all(self.store)
+            TouchedRuns::all(self.store)
         };
         let mut rows = self.addends.iter_mut().filter(|addend| is_rows(addend));
         if let Err(error) = rows.try_for_each(|addend| touched.spread(addend, self.store)) {
@@ -215,7 +218,7 @@ impl<'a> Task<'a> {
         let Total { block, touched, error, .. } = &mut self.total;
         let resume = block.is_some();
         if !resume {
-            let elements = touched.as_ref().map_or(self.store.elements(), Touched::elements);
+            let elements = touched.as_ref().map_or(self.store.elements(), TouchedRuns::elements);
             match self.store.storage().alloc(elements * dtype.wide().size()) {
                 Ok(fresh) => *block = Some(fresh),
                 Err(failure) => *error = Some(failure),
@@ -274,7 +277,7 @@ impl<'a> Task<'a> {
         let optimizer = tensors.optimizer.as_mut()?;
         let gradient = fresh.gradient.as_deref();
         let (weights, fresh, state) = match &mut fresh.packed {
-            Some(Packed { weights, fresh, state, .. }) => (&*weights, fresh, state),
+            Some(PackedTensors { weights, fresh, state, .. }) => (&*weights, fresh, state),
             None => (
                 &**tensors.weights.as_ref()?,
                 Arc::get_mut(&mut fresh.weights)?,
@@ -293,7 +296,7 @@ impl<'a> Task<'a> {
 
     /// After a lazy update, scatters the packed weights and state back into the full tensors.
     pub(super) fn unpack(&mut self) -> Result<()> {
-        let Some(Fresh { weights, packed: Some(packed), .. }) = &mut self.fresh else {
+        let Some(FreshWeights { weights, packed: Some(packed), .. }) = &mut self.fresh else {
             return Ok(());
         };
         let slots = self.tensors.optimizer.iter_mut().flat_map(|optimizer| &mut optimizer.slots);
@@ -304,7 +307,8 @@ impl<'a> Task<'a> {
 
     /// The arguments of the kernel that rounds new weights to a 16-bit key's own type.
     pub(super) fn rounding(&mut self) -> Option<Cast<'_>> {
-        let Fresh { weights, copies: Copies { rounded, .. }, .. } = self.fresh.as_mut()?;
+        let FreshWeights { weights, copies: ValueBuffers { rounded, .. }, .. } =
+            self.fresh.as_mut()?;
         let to = self.store.dtype();
         Some(Cast {
             source: weights.span(),
@@ -316,14 +320,15 @@ impl<'a> Task<'a> {
 
     /// The source and target of the copy that brings new weights from a GPU to the host.
     pub(super) fn download(&mut self) -> Option<(Span<'_>, SpanMut<'_>)> {
-        let Fresh { weights, copies: Copies { rounded, downloaded }, .. } = self.fresh.as_mut()?;
+        let FreshWeights { weights, copies: ValueBuffers { rounded, downloaded }, .. } =
+            self.fresh.as_mut()?;
         Some((rounded.as_ref().unwrap_or(weights).span(), downloaded.as_mut()?.span_mut()))
     }
 
     /// Installs the new weights, if there are any, and returns the task's report.
     pub(super) fn finish(mut self) -> Option<Report> {
         let mut computed = self.result?;
-        if let Some(Fresh { weights, copies, .. }) = self.fresh {
+        if let Some(FreshWeights { weights, copies, .. }) = self.fresh {
             match (copies.into_value(&weights), &mut computed) {
                 (
                     Ok(fresh),

@@ -12,11 +12,12 @@ use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 use gradmill_proto::step::SeriesId;
 
-use super::lazy::Touched;
-use super::steps::AttemptState;
-use super::{Capture, Dense};
+use super::Dense;
+use super::capture::Capture;
+use super::lazy::TouchedRuns;
 use crate::guard::{GradientBound, UNKNOWN, WeightBound};
 use crate::work::RoundId;
+use crate::work::step::Plan;
 
 pub(super) struct Tensors {
     /// The weights in the wide type, or `None` before the init. For a 16-bit key this is the master
@@ -29,7 +30,7 @@ pub(super) struct Tensors {
     pub(super) reserve: Vec<Block>,
     /// The sum of the open round.
     pub(super) open: Total,
-    pub(super) prepared: BTreeMap<RoundId, Prepared>,
+    pub(super) prepared: BTreeMap<RoundId, PreparedRound>,
     /// What the store holds for the open attempt of each series.
     pub(super) steps: BTreeMap<SeriesId, AttemptState>,
     /// The sum of the latest step, if workers may still read it.
@@ -54,16 +55,16 @@ pub(super) struct Total {
     /// `None` while all pushes have been abstentions.
     pub(super) block: Option<Block>,
     /// In a lazy update, the elements of the bucket that `block` covers.
-    pub(super) touched: Option<Touched>,
+    pub(super) touched: Option<TouchedRuns>,
     pub(super) gradient: GradientBound,
     /// Why the sum could not be made, which ends the round when it closes.
     pub(super) error: Option<Error>,
     /// Allocated before the bucket votes, so that a commit cannot fail for lack of this memory.
-    pub(super) copies: Option<Copies>,
+    pub(super) copies: Option<ValueBuffers>,
 }
 
 /// A round that waits for its decision.
-pub(super) struct Prepared {
+pub(super) struct PreparedRound {
     pub(super) total: Total,
     pub(super) settings: Arc<Settings>,
     pub(super) bound: f64,
@@ -71,8 +72,26 @@ pub(super) struct Prepared {
     pub(super) version: u64,
 }
 
+/// What a store holds for the open attempt of one series.
+#[derive(Default)]
+pub(super) struct AttemptState {
+    /// The sum so far. Its block moves to `prepared` when the step is prepared.
+    pub(super) total: Total,
+    pub(super) prepared: Option<PreparedStep>,
+}
+
+/// A step that waits for its decision.
+pub(super) struct PreparedStep {
+    pub(super) plan: Plan,
+    pub(super) sum: Option<Arc<Block>>,
+    pub(super) touched: Option<TouchedRuns>,
+    pub(super) gradient: GradientBound,
+    /// The version of the weights on which the bucket's vote was based.
+    pub(super) version: u64,
+}
+
 /// The buffers that turn wide weights into the value that workers read.
-pub(super) struct Copies {
+pub(super) struct ValueBuffers {
     /// The weights in the key's own type, if that is a 16-bit type.
     pub(super) rounded: Option<Block>,
     /// The value in pinned host memory, if the weights are on a GPU.
@@ -158,7 +177,7 @@ impl Tensors {
     }
 }
 
-impl Copies {
+impl ValueBuffers {
     /// Returns the value that replies lend, once the kernels have filled these buffers from
     /// `weights`.
     pub(super) fn into_value(self, weights: &Arc<Block>) -> Result<Bytes> {

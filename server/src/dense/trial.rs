@@ -10,7 +10,7 @@ use gradmill_common::storage::Block;
 use gradmill_proto::data::Outcome;
 
 use super::Dense;
-use super::lazy::Touched;
+use super::lazy::TouchedRuns;
 use super::tensors::OptimizerState;
 use crate::guard::judge_trial;
 
@@ -19,7 +19,7 @@ pub(super) struct Trial<'a> {
     pub(super) weights: &'a Block,
     pub(super) state: Option<&'a OptimizerState>,
     pub(super) sum: &'a Block,
-    pub(super) touched: Option<&'a Touched>,
+    pub(super) touched: Option<&'a TouchedRuns>,
 }
 
 impl Trial<'_> {

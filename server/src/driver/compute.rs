@@ -29,7 +29,7 @@ const MAX_BATCH_BUCKETS: usize = 256;
 /// Each report with its shard and bucket.
 type Results = SmallVec<[(u32, BucketId, Report); 1]>;
 
-struct Queued {
+struct QueuedWork {
     shard: u32,
     bucket: BucketId,
     store: Arc<Store>,
@@ -41,11 +41,11 @@ pub(super) struct Compute {
     /// The size at which a batch is full. It is 0 on the CPU, where a bucket is best updated alone,
     /// while its sum is still in cache.
     batch_bytes: usize,
-    queue: VecDeque<Queued>,
+    queue: VecDeque<QueuedWork>,
     queued_bytes: usize,
     /// For each shard and bucket whose work is running on the hooks' thread, the later work that
     /// waits for it.
-    with_updater: BTreeMap<(u32, BucketId), Vec<Queued>>,
+    with_updater: BTreeMap<(u32, BucketId), Vec<QueuedWork>>,
     hooks: HookThread,
     inputs: Inputs,
 }
@@ -71,7 +71,7 @@ impl Compute {
 
     pub(super) fn add(&mut self, shard: u32, bucket: BucketId, store: Arc<Store>, work: Work) {
         self.queued_bytes += store.cost(&work);
-        self.queue.push_back(Queued { shard, bucket, store, work });
+        self.queue.push_back(QueuedWork { shard, bucket, store, work });
     }
 
     /// Whether the next batch has room for the work that further requests may bring.
@@ -101,17 +101,17 @@ impl Compute {
         Some((results, before - self.queued_bytes))
     }
 
-    fn pop(&mut self) -> Option<Queued> {
+    fn pop(&mut self) -> Option<QueuedWork> {
         let queued = self.queue.pop_front()?;
         self.queued_bytes -= queued.store.cost(&queued.work);
         Some(queued)
     }
 
-    fn needs_updater(&self, queued: &Queued) -> bool {
+    fn needs_updater(&self, queued: &QueuedWork) -> bool {
         queued.work.wants_updater() && self.hooks.hooks.has_updater()
     }
 
-    fn suits_batch(&self, queued: &Queued) -> bool {
+    fn suits_batch(&self, queued: &QueuedWork) -> bool {
         let is_held_back = self.with_updater.contains_key(&(queued.shard, queued.bucket));
         !(queued.store.is_table()
             || queued.work.only_copies()
@@ -121,13 +121,13 @@ impl Compute {
 
     /// Runs one piece of work, or passes it to the hooks' thread, or holds it back behind work that
     /// is there.
-    fn run_alone(&mut self, queued: Queued) -> Option<(u32, BucketId, Report)> {
+    fn run_alone(&mut self, queued: QueuedWork) -> Option<(u32, BucketId, Report)> {
         if let Some(waiting) = self.with_updater.get_mut(&(queued.shard, queued.bucket)) {
             waiting.push(queued);
             return None;
         }
         let needs_updater = self.needs_updater(&queued);
-        let Queued { shard, bucket, store, work } = queued;
+        let QueuedWork { shard, bucket, store, work } = queued;
         if !needs_updater {
             return Some((shard, bucket, store.run(work, None)?));
         }
@@ -140,7 +140,7 @@ impl Compute {
 
     /// Runs `first` together with the work that follows it in the queue, at most one piece for each
     /// bucket.
-    fn run_batch(&mut self, first: Queued) -> Results {
+    fn run_batch(&mut self, first: QueuedWork) -> Results {
         let mut buckets = BTreeSet::from([(first.shard, first.bucket)]);
         let mut bytes = first.store.cost(&first.work);
         let mut batch = vec![first];
@@ -153,7 +153,7 @@ impl Compute {
             bytes += next.store.cost(&next.work);
             batch.extend(self.pop());
         }
-        let take_apart = |Queued { shard, bucket, store, work }| ((shard, bucket, store), work);
+        let take_apart = |QueuedWork { shard, bucket, store, work }| ((shard, bucket, store), work);
         let (places, work): (Vec<_>, Vec<_>) = batch.into_iter().map(take_apart).unzip();
         let reports = dense::run_all(
             places.iter().filter_map(|(.., store)| store.as_dense()).zip(work),
@@ -209,7 +209,7 @@ impl HookThread {
         self.run(move |hooks| {
             let result =
                 hooks.command(CommandCall { server, worker, id, body: &body, health: &health });
-            inputs.event(ShardEvent::Commanded {
+            inputs.event(ShardEvent::CommandFinished {
                 worker,
                 sequence,
                 result: result.map_err(|error| error.to_string()),

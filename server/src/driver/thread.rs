@@ -180,7 +180,7 @@ impl Driver {
                     let inputs = self.inputs.of_shard(shard);
                     self.setup.hooks.command(inputs, server, worker, sequence, id, body)
                 }
-                Action::Checkpoint { worker, sequence, body, stores } => {
+                Action::LoadOrder { worker, sequence, body, stores } => {
                     let inputs = self.inputs.of_shard(shard);
                     self.setup.checkpoints.order(shard, inputs, worker, sequence, body, stores)
                 }

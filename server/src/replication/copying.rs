@@ -15,7 +15,7 @@ const COPIES_AT_ONCE: usize = 4;
 const ALL_ROWS: Range<usize> = 0..usize::MAX;
 
 #[derive(Debug, Default)]
-pub(crate) struct Copying {
+pub(crate) struct CopyProgress {
     /// The buckets, one for each key, that the backup does not have yet. Their results are not
     /// logged to this backup.
     pub(crate) unknown: BTreeSet<BucketId>,
@@ -27,7 +27,7 @@ pub(crate) struct Copying {
     pub(crate) must_report: bool,
 }
 
-impl Copying {
+impl CopyProgress {
     /// Plans the copies for an empty backup.
     pub(crate) fn for_empty_backup(unknown: BTreeSet<BucketId>) -> Self {
         let queue = unknown.iter().map(|&id| (id, ALL_ROWS)).collect();

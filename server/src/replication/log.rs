@@ -8,7 +8,7 @@ use gradmill_proto::data::Request;
 use gradmill_proto::job::LogId;
 use gradmill_proto::log::{Entry, EntryKind, Payload};
 
-use super::Copying;
+use super::CopyProgress;
 use crate::events::Action;
 
 /// The log to one backup. It keeps each entry until the backup confirms it, to resend it on a new
@@ -20,7 +20,7 @@ use crate::events::Action;
 pub(crate) struct Log {
     pub(crate) id: LogId,
     pub(crate) backup: Reach,
-    pub(crate) copying: Copying,
+    pub(crate) copying: CopyProgress,
     /// How many entries the backup has confirmed.
     pub(super) confirmed: u64,
     unconfirmed: VecDeque<Entry>,
@@ -30,7 +30,7 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    pub(crate) fn new(id: LogId, backup: Reach, copying: Copying) -> Self {
+    pub(crate) fn new(id: LogId, backup: Reach, copying: CopyProgress) -> Self {
         Self { id, backup, copying, confirmed: 0, unconfirmed: VecDeque::new(), preamble: 0 }
     }
 

@@ -14,14 +14,14 @@ use crate::work::Computed;
 
 /// A result or reply that must not take effect until every backup has all earlier entries.
 #[derive(Debug)]
-pub(crate) enum Deferred {
+pub(crate) enum DeferredOutput {
     Computed(BucketId, Computed),
     Reply(Peer, Reply),
 }
 
 #[derive(Debug)]
-struct Waiting {
-    deferred: Deferred,
+struct WaitingOutput {
+    deferred: DeferredOutput,
     since: Instant,
     /// For each log, how many entries the backup must have confirmed.
     entries: SmallVec<[(LogId, u64); 2]>,
@@ -31,7 +31,7 @@ struct Waiting {
 #[derive(Debug, Default)]
 pub(crate) struct Logs {
     pub(crate) open: Vec<Log>,
-    waiting: VecDeque<Waiting>,
+    waiting: VecDeque<WaitingOutput>,
 }
 
 impl Logs {
@@ -47,24 +47,28 @@ impl Logs {
     }
 
     /// Queues `deferred` behind the entries so far, or returns it if there is nothing to wait for.
-    pub(crate) fn defer(&mut self, now: Instant, deferred: Deferred) -> Option<Deferred> {
+    pub(crate) fn defer(
+        &mut self,
+        now: Instant,
+        deferred: DeferredOutput,
+    ) -> Option<DeferredOutput> {
         if self.open.is_empty() && self.waiting.is_empty() {
             return Some(deferred);
         }
         let entries = self.open.iter().map(|log| (log.id, log.end())).collect();
-        self.waiting.push_back(Waiting { deferred, since: now, entries });
+        self.waiting.push_back(WaitingOutput { deferred, since: now, entries });
         None
     }
 
     /// Takes the oldest deferred item, if it need not wait any more.
-    pub(crate) fn take_ready(&mut self) -> Option<Deferred> {
+    pub(crate) fn take_ready(&mut self) -> Option<DeferredOutput> {
         let is_ready = self.awaited().is_none();
         self.waiting.pop_front_if(|_| is_ready).map(|waiting| waiting.deferred)
     }
 
     /// Returns a log that the oldest deferred item waits for, and since when that item has waited.
     pub(crate) fn awaited(&self) -> Option<(&Log, Instant)> {
-        let Waiting { entries, since, .. } = self.waiting.front()?;
+        let WaitingOutput { entries, since, .. } = self.waiting.front()?;
         let is_behind =
             |log: &&Log| entries.iter().any(|&(id, count)| id == log.id && log.confirmed < count);
         Some((self.open.iter().find(is_behind)?, *since))
@@ -73,7 +77,7 @@ impl Logs {
     /// The results of a bucket that have yet to be committed.
     pub(crate) fn uncommitted(&self, bucket: BucketId) -> impl Iterator<Item = &Computed> {
         self.waiting.iter().filter_map(move |waiting| match &waiting.deferred {
-            Deferred::Computed(id, computed) if *id == bucket => Some(computed),
+            DeferredOutput::Computed(id, computed) if *id == bucket => Some(computed),
             _ => None,
         })
     }

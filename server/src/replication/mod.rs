@@ -9,7 +9,7 @@ mod inbox;
 mod log;
 mod logs;
 
-pub(crate) use self::copying::Copying;
+pub(crate) use self::copying::CopyProgress;
 pub(crate) use self::inbox::Inbox;
 pub(crate) use self::log::Log;
-pub(crate) use self::logs::{Deferred, Logs};
+pub(crate) use self::logs::{DeferredOutput, Logs};

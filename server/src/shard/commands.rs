@@ -60,7 +60,7 @@ impl Shard {
             Recipient::Controller(id) => Action::Command { worker, sequence, id, body },
             Recipient::Checkpoints => {
                 let stores = self.buckets.iter().filter_map(Bucket::store_to_load).collect();
-                Action::Checkpoint { worker, sequence, body, stores }
+                Action::LoadOrder { worker, sequence, body, stores }
             }
         });
     }

@@ -7,7 +7,7 @@ use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
 use crate::journal::{Effect, Journal, Scope};
-use crate::replication::Deferred;
+use crate::replication::DeferredOutput;
 
 impl Shard {
     /// Calls `act` on the journal, and then logs its entries and sends its replies. It does nothing
@@ -26,9 +26,10 @@ impl Shard {
                     self.progress += 1;
                     self.logs.append(&journal_entry((kind, payload)), &mut self.context.actions)
                 }
-                Effect::Reply(rank, reply) => {
-                    self.defer(Deferred::Reply(Peer::Worker(rank), Reply::Journal(Box::new(reply))))
-                }
+                Effect::Reply(rank, reply) => self.defer(DeferredOutput::Reply(
+                    Peer::Worker(rank),
+                    Reply::Journal(Box::new(reply)),
+                )),
             }
         }
     }

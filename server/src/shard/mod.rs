@@ -34,7 +34,7 @@ use self::versions::Versions;
 use crate::bucket::Context;
 use crate::budget::Allowance;
 use crate::collective::Collectives;
-use crate::events::{Action, Grace, ShardEvent};
+use crate::events::{Action, GraceTimer, ShardEvent};
 use crate::journal::Journal;
 use crate::meter::Meter;
 use crate::replication::{Inbox, Logs};
@@ -201,20 +201,20 @@ impl Shard {
             ShardEvent::Request(Peer::Worker(rank), request) => self.request(rank, request),
             ShardEvent::Request(reader, request) => self.read(reader, request),
             ShardEvent::Computed(id, report) => self.computed(id, report),
-            ShardEvent::GraceOver(Grace::Attempt(series, attempt)) => {
+            ShardEvent::GraceOver(GraceTimer::Attempt(series, attempt)) => {
                 self.end_grace(series, attempt)
             }
-            ShardEvent::GraceOver(Grace::Round(bucket, round)) => {
+            ShardEvent::GraceOver(GraceTimer::Round(bucket, round)) => {
                 if let Some(bucket) = self.buckets.get_mut(bucket) {
                     bucket.end_grace(round, &mut self.context);
                 }
             }
             ShardEvent::Progressed => self.progress += 1,
-            ShardEvent::Saved(draft, milestone, result) => {
+            ShardEvent::SaveProgressed(draft, milestone, result) => {
                 self.progress += 1;
                 self.saves.reach(draft, milestone, result, &mut self.context.actions)
             }
-            ShardEvent::Commanded { worker, sequence, result } => {
+            ShardEvent::CommandFinished { worker, sequence, result } => {
                 self.command_finished(worker, sequence, result)
             }
             ShardEvent::BackupConnected(backup) => {

@@ -11,9 +11,10 @@ use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
 use super::journal::journal_entry;
-use crate::bucket::{Bucket, PendingRequest};
+use crate::bucket::Bucket;
 use crate::events::Action;
-use crate::replication::{Copying, Deferred, Log};
+use crate::pending::PendingRequest;
+use crate::replication::{CopyProgress, DeferredOutput, Log};
 use crate::work::{Computed, Report, Work};
 
 /// A worker's rank, the number of its command, and the command's result.
@@ -51,9 +52,9 @@ impl Shard {
             bucket.exists() || self.logs.uncommitted(bucket.id()).any(is_creation)
         };
         let copying = if is_whole {
-            Copying::default()
+            CopyProgress::default()
         } else {
-            Copying::for_empty_backup(
+            CopyProgress::for_empty_backup(
                 self.buckets.iter().filter(is_created).flat_map(each_key).collect(),
             )
         };
@@ -123,7 +124,7 @@ impl Shard {
                 }
             }
         }
-        self.defer(Deferred::Computed(id, report.computed));
+        self.defer(DeferredOutput::Computed(id, report.computed));
     }
 
     /// Removes a bucket, and answers the worker once the backups have heard of that.
@@ -131,7 +132,7 @@ impl Shard {
         self.buckets.remove(bucket);
         let entry = Entry { bucket, keys: 1, kind: EntryKind::Remove, payload: Payload::default() };
         self.logs.append(&entry, &mut self.context.actions);
-        self.defer(Deferred::Reply(
+        self.defer(DeferredOutput::Reply(
             Peer::Worker(rank),
             pending.reply(bucket, 1, Outcome::Done, None),
         ));
@@ -206,7 +207,7 @@ impl Shard {
     }
 
     /// Lets a result or reply take effect once every backup has all entries so far.
-    pub(super) fn defer(&mut self, deferred: Deferred) {
+    pub(super) fn defer(&mut self, deferred: DeferredOutput) {
         match self.logs.defer(self.context.now, deferred) {
             Some(ready) => self.release(ready),
             None => self.release_ready(),
@@ -226,15 +227,15 @@ impl Shard {
         }
     }
 
-    fn release(&mut self, deferred: Deferred) {
+    fn release(&mut self, deferred: DeferredOutput) {
         match deferred {
-            Deferred::Computed(id, Computed::Copied { log: to, rest, .. }) => {
+            DeferredOutput::Computed(id, Computed::Copied { log: to, rest, .. }) => {
                 if let Some(log) = self.logs.get_mut(to.backup).filter(|log| log.id == to) {
                     log.copying.confirmed(id, rest);
                 }
             }
-            Deferred::Computed(id, computed) => self.commit(id, computed),
-            Deferred::Reply(peer, reply) => self.act(Action::Reply(peer, reply)),
+            DeferredOutput::Computed(id, computed) => self.commit(id, computed),
+            DeferredOutput::Reply(peer, reply) => self.act(Action::Reply(peer, reply)),
         }
     }
 }

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use gradmill_proto::data::{BucketId, KeyId, Operation, Outcome, Peer, Request, When};
 
 use super::Shard;
-use crate::bucket::{PendingRequest, Unreadable};
+use crate::bucket::Unreadable;
 use crate::events::Action;
-use crate::versions::Kept;
+use crate::pending::PendingRequest;
+use crate::versions::KeptState;
 use crate::work::RowRequest;
 
 /// The outcome of a read, and its value.
@@ -64,7 +65,7 @@ impl Shard {
         first: BucketId,
         keys: u32,
         pending: &PendingRequest,
-        kept: &BTreeMap<KeyId, Kept>,
+        kept: &BTreeMap<KeyId, KeptState>,
     ) -> Answer {
         let wanted = first.key..first.key + keys;
         let mut values = Vec::new();
@@ -75,7 +76,7 @@ impl Shard {
             }
             for key in bucket.keys().filter(|key| wanted.contains(key)) {
                 values.push(match kept.get(&key) {
-                    Some(Kept::Value { bytes, .. }) => bucket.encode(bytes.clone(), pending),
+                    Some(KeptState::Value { bytes, .. }) => bucket.encode(bytes.clone(), pending),
                     _ => bucket.read(&(key..key + 1), pending),
                 });
             }

@@ -11,8 +11,9 @@ use gradmill_net::member;
 use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Push, Request};
 
 use super::Shard;
-use crate::bucket::{Bucket, PendingRequest};
+use crate::bucket::Bucket;
 use crate::events::Action;
+use crate::pending::PendingRequest;
 use crate::store::Store;
 
 impl Shard {

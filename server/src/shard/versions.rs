@@ -10,7 +10,8 @@ use super::Shard;
 use super::duty::Duty;
 use crate::bucket::Bucket;
 use crate::events::Action;
-use crate::versions::{Holds, Milestone, Requester, SaveTask};
+use crate::save_task::{Milestone, SaveTask};
+use crate::versions::{Holds, Requester};
 
 /// A shard's state for versions, except for the holds. Those are in the buckets' context, because
 /// buckets need them too.

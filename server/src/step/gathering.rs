@@ -9,26 +9,9 @@ use gradmill_common::key::Reduce;
 use gradmill_proto::data::Form;
 use gradmill_proto::step::{Content, Contribution, KeyUpdate};
 
-use super::Roster;
-use super::work::{Preparation, StepWork};
+use super::roster::{Roster, Source};
 use crate::work::Addend;
-
-/// Where a contribution comes from. The gradients of one step are either all from parts or all from
-/// workers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Source {
-    /// The part with this number, whichever worker has run it.
-    Part(u32),
-    /// The worker of this rank.
-    Worker(u32),
-}
-
-impl Source {
-    fn number(self) -> u32 {
-        let (Self::Part(number) | Self::Worker(number)) = self;
-        number
-    }
-}
+use crate::work::step::{Preparation, StepWork};
 
 /// Sorts gradients into the order in which they are added: first pushes in the order of their
 /// sources, and then the repeated pushes.

@@ -5,8 +5,9 @@
 
 mod gathering;
 mod parts;
+mod roster;
 mod series;
-pub(crate) mod work;
 
-pub(crate) use self::gathering::{Gathering, Source};
-pub(crate) use self::series::{Attempt, Member, Roster, Series, Stage, WaitingPull, roster_hash};
+pub(crate) use self::gathering::Gathering;
+pub(crate) use self::roster::{Roster, roster_hash};
+pub(crate) use self::series::{Attempt, Member, Series, Stage, WaitingPull};

@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradmill_common::table::mix;
 use gradmill_proto::data::{BucketId, Update};
 use gradmill_proto::job::Job;
 use gradmill_proto::log::Standing;
 use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, SeriesId, Tally, Wish};
 
-use super::Source;
 use super::parts::ArrivedParts;
-use crate::bucket::PendingRequest;
+use super::roster::{Roster, roster_hash};
+use crate::pending::PendingRequest;
 use crate::versions::Revision;
 
 /// One series of steps at one shard.
@@ -244,40 +243,5 @@ impl Attempt {
             ..Tally::default()
         };
         (Some(Roster { absent, leader: leader.map(|leader| leader.rank), proposal }), vote)
-    }
-}
-
-/// A hash of these ranks and the processes that hold them, by which the votes of two shards show
-/// whether they have counted the same workers.
-pub(crate) fn roster_hash(job: &Job, ranks: impl Iterator<Item = u32>) -> u64 {
-    ranks.fold(1, |hash, rank| {
-        mix(mix(hash ^ u64::from(rank)) ^ job.workers[rank as usize].incarnation)
-    })
-}
-
-/// Whose contributions count, and what is to be done with them.
-#[derive(Debug, Clone)]
-pub(crate) struct Roster {
-    /// The ranks that do not count, ascending.
-    absent: Vec<u32>,
-    leader: Option<u32>,
-    pub(crate) proposal: Arc<Proposal>,
-}
-
-impl Roster {
-    /// Whether the contributions of `source` count. A part always does.
-    pub(crate) fn counts(&self, source: Source) -> bool {
-        match source {
-            Source::Part(_) => true,
-            Source::Worker(rank) => self.absent.binary_search(&rank).is_err(),
-        }
-    }
-
-    pub(crate) fn is_led_by(&self, source: Source) -> bool {
-        self.leader.map(Source::Worker) == Some(source)
-    }
-
-    pub(crate) fn applies_updates(&self) -> bool {
-        self.proposal.wish.applies_updates()
     }
 }

@@ -5,8 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use gradmill_common::storage::hints::prefetch;
 use gradmill_common::table::{PARTITIONS, partition_of};
 
+use super::addressing::{NONE, Slot};
 use super::pages::Pages;
-use super::rows::{NONE, Slot};
 
 /// A row's stamp, and its neighbours in its partition's list.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -18,13 +18,13 @@ pub(super) struct Age {
 }
 
 #[derive(Clone, Copy)]
-struct List {
+struct AgeList {
     oldest: Slot,
     newest: Slot,
     len: u64,
 }
 
-const EMPTY: List = List { oldest: NONE, newest: NONE, len: 0 };
+const EMPTY: AgeList = AgeList { oldest: NONE, newest: NONE, len: 0 };
 
 /// The ages of a table's rows.
 ///
@@ -35,7 +35,7 @@ pub(super) struct Ages {
     pub(super) pages: Pages,
     /// One list for each partition. This is `None` from when rows arrive out of order until they
     /// are [sorted](Self::sort).
-    lists: Option<Box<[List; PARTITIONS]>>,
+    lists: Option<Box<[AgeList; PARTITIONS]>>,
 }
 
 impl Ages {
@@ -54,7 +54,7 @@ impl Ages {
     /// Returns the slot of a partition's oldest row, and the partition's number of rows. Returns
     /// `None` if it has no rows, or if the rows are not sorted.
     pub(super) fn oldest(&self, partition: usize) -> Option<(Slot, u64)> {
-        let List { oldest, len, .. } = self.lists.as_ref()?[partition];
+        let AgeList { oldest, len, .. } = self.lists.as_ref()?[partition];
         (len > 0).then_some((oldest, len))
     }
 

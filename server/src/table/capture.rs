@@ -11,9 +11,9 @@ use std::ops::Range;
 use gradmill_checkpoint::{Id, Part};
 use gradmill_common::table::partition_of;
 
+use super::addressing::Slot;
 use super::bits::Bits;
-use super::packing::{Packed, Packer};
-use super::rows::Slot;
+use super::packing::{PackedRows, Packer};
 use crate::budget::Charge;
 
 /// A part is closed once it has this size.
@@ -40,7 +40,7 @@ pub(super) struct Capture {
     pending: Bits,
     next: Slot,
     /// The part that is being filled, for each partition.
-    open: Vec<Packed>,
+    open: Vec<PackedRows>,
     /// The finished parts, which wait for the writer.
     closed: VecDeque<Part>,
     closed_bytes: usize,
@@ -91,7 +91,7 @@ impl Capture {
         Self {
             draft,
             packer,
-            open: partitions.clone().map(|_| Packed::default()).collect(),
+            open: partitions.clone().map(|_| PackedRows::default()).collect(),
             partitions,
             pending,
             next: 0,

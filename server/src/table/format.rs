@@ -4,8 +4,6 @@ use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::optim::Settings;
 use gradmill_common::table::{narrow_row, widen_row};
 
-use super::sum::wide_bytes;
-
 /// Converts between *stored* rows, whose weights may be in a 16-bit type, and *wide* rows, whose
 /// weights are in the wide type like their state. Kernels, messages and checkpoints all work with
 /// wide rows.
@@ -19,6 +17,11 @@ pub(super) struct Format {
     pub(super) wide_bytes: usize,
     /// The size of the weights in a stored row, padded so that the state after them is aligned.
     pub(super) stored_bytes: usize,
+}
+
+/// The size of a row with this layout, in the wide type.
+pub(super) fn wide_bytes(row: &Layout) -> usize {
+    row.elements() * row.dtype().wide().size()
 }
 
 impl Format {
@@ -45,6 +48,11 @@ impl Format {
         } else {
             settings.state_slots() * self.wide_bytes
         }
+    }
+
+    /// Returns an aligned buffer for `rows` wide rows, each with `state_bytes` of state.
+    pub(super) fn scratch(&self, state_bytes: usize, rows: usize) -> Vec<u64> {
+        vec![0; (rows * (self.wide_bytes + state_bytes)).div_ceil(size_of::<u64>())]
     }
 
     /// Copies the weights of a stored row, and the first `state_bytes` of its state, to the start

@@ -7,12 +7,11 @@
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
-use super::rows::scan_order;
-use crate::budget::{Budget, Charge};
+use super::addressing::scan_order;
+use crate::mark::{Mark, WeakMark};
 
 /// A layer builds its index only after more than this many changes, or when it is read. Until then
 /// it just appends to a log, and most layers are dropped before that.
@@ -20,15 +19,6 @@ const CHANGES_PER_INDEXING: usize = 4;
 
 /// The rough overhead of an id in a layer, besides its row.
 const BYTES_PER_ID: usize = 32;
-
-/// A point in a table's history. The table can be read as it was at that point for as long as the
-/// mark lives. The mark carries the charge for its layer's memory.
-#[derive(Debug, Clone)]
-pub struct Mark(Arc<Charge>);
-
-/// A reference to a [`Mark`] that does not keep the mark, or its layer, alive.
-#[derive(Debug, Clone)]
-pub struct WeakMark(Weak<Charge>);
 
 /// What is about to happen to a row.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,16 +68,6 @@ pub(super) struct PastView<'a> {
     /// The mark's layer and all later ones.
     layers: &'a [Layer],
     row_bytes: usize,
-}
-
-impl Mark {
-    pub(crate) fn new(budget: &Arc<Budget>) -> Self {
-        Self(Arc::new(budget.charge(0)))
-    }
-
-    pub(crate) fn downgrade(&self) -> WeakMark {
-        WeakMark(Arc::downgrade(&self.0))
-    }
 }
 
 impl Layers {
@@ -154,7 +134,7 @@ impl Layers {
     /// ones up to date. Returns `None` if the table has been replaced since the mark.
     pub(super) fn at(&mut self, mark: &Mark) -> Option<usize> {
         self.prune();
-        let starts_at_mark = |layer: &Layer| layer.mark.0.as_ptr() == Arc::as_ptr(&mark.0);
+        let starts_at_mark = |layer: &Layer| layer.mark.refers_to(mark);
         let first = self.all.iter().position(starts_at_mark)?;
         for layer in &mut self.all[first..] {
             layer.update_index(self.row_bytes);
@@ -172,7 +152,7 @@ impl Layers {
     /// is the oldest. Returns one of the removed layers, so that its buffers can be reused.
     fn prune(&mut self) -> Option<Layer> {
         let mut spare = None;
-        while let Some(at) = self.all.iter().position(|layer| layer.mark.0.strong_count() == 0) {
+        while let Some(at) = self.all.iter().position(|layer| layer.mark.is_dropped()) {
             let gone = self.all.remove(at);
             if at > 0 {
                 self.all[at - 1].absorb(&gone, self.row_bytes);
@@ -238,7 +218,7 @@ impl Layer {
 
     /// Sets the mark's charge to this layer's size.
     fn charge(&self) {
-        if let Some(charge) = self.mark.0.upgrade() {
+        if let Some(charge) = self.mark.charge() {
             let ids = self.index.len() + self.log.len() + self.removed.len();
             charge.set(self.rows.len() + ids * BYTES_PER_ID);
         }

@@ -5,7 +5,9 @@
 //! no weight decay and no momentum. Because rows change in place, readers and saves rely on old
 //! rows being set aside first, which `layers` and `capture` do.
 
+mod addressing;
 mod ages;
+mod authority;
 mod bits;
 mod candidates;
 mod capture;
@@ -36,13 +38,12 @@ use gradmill_proto::log::{Application, Payload};
 use gradmill_proto::step::SeriesId;
 use parking_lot::Mutex;
 
+use self::authority::{Authority, Cause};
 use self::layers::Totals;
-pub(crate) use self::layers::{Mark, WeakMark};
-use self::rounds::Prepared;
-pub(crate) use self::snapshot::Restored;
+use self::rounds::PreparedRound;
+pub(crate) use self::snapshot::RestoredWeights;
 use self::steps::PreparedStep;
 use self::sum::Total;
-use self::turnover::{Authority, Cause};
 use self::weights::Weights;
 use crate::budget::Account;
 use crate::resources::Resources;
@@ -62,7 +63,7 @@ pub(crate) struct Table {
 
 struct State {
     weights: Weights,
-    prepared: BTreeMap<RoundId, Prepared>,
+    prepared: BTreeMap<RoundId, PreparedRound>,
     steps: BTreeMap<SeriesId, PreparedStep>,
     /// On a backup: the primary's turnovers for the changes that this table is about to repeat.
     expected: VecDeque<Turnover>,

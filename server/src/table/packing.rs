@@ -6,7 +6,6 @@ use gradmill_common::optim::History;
 use gradmill_common::table::ID_BYTES;
 
 use super::format::Format;
-use super::weights::Weights;
 
 /// Packs rows into parts. It holds what all parts of a table have in common at one moment.
 pub(super) struct Packer {
@@ -26,7 +25,7 @@ pub(super) struct Packer {
 
 /// The rows that have been added to an unfinished part.
 #[derive(Default)]
-pub(super) struct Packed {
+pub(super) struct PackedRows {
     values: Vec<u8>,
     ids: Vec<u8>,
     row_state: Vec<u8>,
@@ -34,14 +33,21 @@ pub(super) struct Packed {
 }
 
 impl Packer {
-    pub(super) fn new(spec: &KeySpec, weights: &Weights, is_delta: bool) -> Self {
-        let Weights { history, format, rounds, .. } = *weights;
+    /// `state_bytes` is the size of the optimizer's state in each stored row.
+    pub(super) fn new(
+        spec: &KeySpec,
+        format: Format,
+        state_bytes: usize,
+        history: Option<History>,
+        rounds: u64,
+        is_delta: bool,
+    ) -> Self {
         let is_row_wise = history.is_some_and(|history| history.is_row_wise());
-        let tensors = if is_row_wise { 0 } else { weights.state_bytes() / format.wide_bytes };
+        let tensors = if is_row_wise { 0 } else { state_bytes / format.wide_bytes };
         Self {
             key: spec.key.clone(),
             elements: spec.layout.elements(),
-            scratch: weights.scratch(tensors * format.wide_bytes, 1),
+            scratch: format.scratch(tensors * format.wide_bytes, 1),
             format,
             history,
             rounds,
@@ -56,7 +62,7 @@ impl Packer {
     #[inline]
     pub(super) fn add(
         &mut self,
-        packed: &mut Packed,
+        packed: &mut PackedRows,
         bytes: usize,
         id: u64,
         stamp: Option<u64>,
@@ -87,8 +93,8 @@ impl Packer {
     }
 
     /// Turns the packed rows into a finished part.
-    pub(super) fn part(&self, packed: Packed, partition: usize) -> Part {
-        let Packed { mut values, ids, row_state, stamps } = packed;
+    pub(super) fn part(&self, packed: PackedRows, partition: usize) -> Part {
+        let PackedRows { mut values, ids, row_state, stamps } = packed;
         if values.len() < values.capacity() / 2 {
             values.shrink_to_fit();
         }

@@ -10,9 +10,9 @@ use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, to_records};
 use gradmill_proto::data::{Peer, Scan, Scanned};
 
+use super::addressing::Slot;
 use super::format::Format;
 use super::layers::Totals;
-use super::rows::Slot;
 use super::weights::Weights;
 
 impl Weights {

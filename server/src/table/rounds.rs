@@ -7,8 +7,8 @@ use gradmill_common::optim::Settings;
 use gradmill_proto::data::{Decision, Outcome, Update, Vote};
 use gradmill_proto::log::Application;
 
+use super::authority::Cause;
 use super::sum::Total;
-use super::turnover::Cause;
 use super::weights::{OptimizerStep, ResizedPages};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, check_together};
@@ -18,7 +18,7 @@ pub(super) const NO_UPDATER: &str =
     "an updater takes no tables; give this one an optimizer, or opt it out";
 
 /// A round that waits for its decision.
-pub(super) struct Prepared {
+pub(super) struct PreparedRound {
     /// `None` in a round of abstentions.
     total: Option<Total>,
     settings: Arc<Settings>,
@@ -112,9 +112,10 @@ impl Table {
         } else {
             ResizedPages::default()
         };
-        state
-            .prepared
-            .insert(round, Prepared { total, settings, room, bound, version: weights.version });
+        state.prepared.insert(
+            round,
+            PreparedRound { total, settings, room, bound, version: weights.version },
+        );
         Ok(Computed::Prepared { round, vote: Vote { squared_norms, bound } }.into())
     }
 
@@ -125,7 +126,7 @@ impl Table {
         round: RoundId,
         decision: Decision,
     ) -> Result<Report, Outcome> {
-        let (commit, Prepared { total, settings, room, version, .. }) =
+        let (commit, PreparedRound { total, settings, room, version, .. }) =
             match (decision, state.prepared.remove(&round)) {
                 (Decision::Commit(commit), Some(prepared)) => (commit, prepared),
                 (Decision::Commit(_), None) => return Err(skipped("it was never prepared")),

@@ -15,16 +15,12 @@ use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::mix;
 use gradmill_proto::data::Scan;
 
+use super::addressing::{NONE, Slot, scan_order};
 use super::ages::{Age, Ages};
 use super::capture::{Capture, Changes};
 use super::layers::{Layers, RowChange};
 use super::pages::Pages;
 use crate::budget::Account;
-
-/// The index of a row in storage. It stays valid only until any row is removed.
-pub(super) type Slot = u32;
-/// Stands for no slot, at the end of a chain or a list.
-pub(super) const NONE: Slot = Slot::MAX;
 
 /// An entry of the index. There are as many chains as rows, so entry `n` serves both: `id` and
 /// `next_in_chain` belong to row `n`, and `first_of_chain` to chain `n`.
@@ -58,11 +54,6 @@ pub(super) struct Rows {
 struct RememberedRead {
     ids: Vec<u64>,
     slots: Vec<Option<Slot>>,
-}
-
-/// The position at which a scan meets an id: the low half of the id's hash, with the bits reversed.
-pub(super) fn scan_order(id: u64) -> u64 {
-    (mix(id) as u32).reverse_bits().into()
 }
 
 impl Rows {

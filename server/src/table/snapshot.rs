@@ -12,19 +12,19 @@ use gradmill_proto::data::Scan;
 use gradmill_proto::job::LogId;
 use parking_lot::MutexGuard;
 
+use super::addressing::Slot;
 use super::bits::Bits;
 use super::capture::{Capture, Changes};
-use super::packing::{Packed, Packer};
-use super::rows::Slot;
+use super::packing::PackedRows;
 use super::weights::Weights;
 use super::{State, Table};
-use crate::work::{Computed, Copied};
+use crate::work::{Computed, CopiedPart};
 
 /// How much of a table a save copies under one hold of the lock, before it lets training go on.
 const LOCKED_BYTES: usize = 256 << 10;
 
 /// A table's rows from a checkpoint, which are not yet installed.
-pub(crate) struct Restored(Box<Weights>);
+pub(crate) struct RestoredWeights(Box<Weights>);
 
 impl Table {
     /// Starts a capture of the present rows for `draft`. If the table has tracked its changes since
@@ -34,14 +34,14 @@ impl Table {
         let weights = &mut self.state.lock().weights;
         let changes = weights.rows.changes.replace(Changes::since(draft));
         let changes = changes.filter(|changes| Some(changes.since) == base);
-        let packer = Packer::new(&self.spec, weights, changes.is_some());
+        let packer = weights.packer(&self.spec, changes.is_some());
         let mut removed = vec![Vec::new(); self.partitions.len()];
         for &id in changes.iter().flat_map(|changes| &changes.removed) {
             removed[partition_of(id) - self.partitions.start].extend(id.to_le_bytes());
         }
         // A partition's first part has no rows. It carries the candidates and the removed ids.
         let head = |(partition, removed): (usize, Vec<u8>)| {
-            let mut part = packer.part(Packed::default(), partition);
+            let mut part = packer.part(PackedRows::default(), partition);
             let (changed, candidate_sets) = weights.candidates.export_changed(partition);
             part.extras.candidates = match &mut part.delta {
                 Some(delta) => {
@@ -120,7 +120,7 @@ impl Table {
                 prepared.push((series, step.logged(&self.resources.host.private)?));
             }
         }
-        let copied = Copied { part, is_first, bound: weights.bound.value, prepared };
+        let copied = CopiedPart { part, is_first, bound: weights.bound.value, prepared };
         Ok(Computed::Copied { log, copied: Box::new(copied), rest: next..end })
     }
 
@@ -129,7 +129,7 @@ impl Table {
     /// piece replaces them.
     pub(crate) fn overwrite(
         &self,
-        Copied { part, is_first, bound, .. }: &Copied,
+        CopiedPart { part, is_first, bound, .. }: &CopiedPart,
     ) -> Result<Computed> {
         let State { weights, expected, .. } = &mut *self.state.lock();
         if *is_first {
@@ -151,11 +151,13 @@ impl Table {
         &self,
         part: &Part,
         file: &str,
-        read: &mut Option<Restored>,
+        read: &mut Option<RestoredWeights>,
     ) -> Result<()> {
-        let Restored(weights) = match read {
+        let RestoredWeights(weights) = match read {
             Some(read) => read,
-            None => read.insert(Restored(Box::new(self.emptied(&self.state.lock().weights)?))),
+            None => {
+                read.insert(RestoredWeights(Box::new(self.emptied(&self.state.lock().weights)?)))
+            }
         };
         weights.candidates.allocate()?;
         let mut ids = ids_in(&part.ids);
@@ -180,7 +182,7 @@ impl Table {
     }
 
     /// Replaces the table's rows with the restored ones.
-    pub(crate) fn install(&self, Restored(mut restored): Restored) {
+    pub(crate) fn install(&self, RestoredWeights(mut restored): RestoredWeights) {
         restored.rows.sort_by_age();
         let weights = &mut self.state.lock().weights;
         restored.version = weights.version + 1;
@@ -209,8 +211,8 @@ impl Table {
         slots: &[Slot],
         with_candidates: bool,
     ) -> Part {
-        let mut packer = Packer::new(&self.spec, weights, false);
-        let mut packed = Packed::default();
+        let mut packer = weights.packer(&self.spec, false);
+        let mut packed = PackedRows::default();
         let rows = &weights.rows;
         for &slot in slots {
             packer.add(&mut packed, SLICE_BYTES, rows.id(slot), rows.stamp(slot), rows.row(slot));
@@ -249,7 +251,7 @@ impl Weights {
         let mut stamps = ids_in(stamps).into_iter();
         let now = self.now();
         let mut numbers = row_state.chunks(format.number_bytes());
-        let mut wide = self.scratch(tensor_bytes, 1);
+        let mut wide = self.format.scratch(tensor_bytes, 1);
         let wide = &mut bytemuck::cast_slice_mut(&mut wide)[..format.wide_bytes + tensor_bytes];
         for (id, row) in part.rows() {
             let stamp = self.adopt_stamp(stamps.next(), now);

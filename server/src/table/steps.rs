@@ -10,13 +10,13 @@ use gradmill_proto::log::{Application, Applied};
 use gradmill_proto::magnitude::of_payload;
 use gradmill_proto::step::{Content, SeriesId, Subject};
 
+use super::authority::{Authority, Cause};
 use super::rounds::NO_UPDATER;
 use super::sum::Total;
-use super::turnover::{Authority, Cause};
 use super::weights::{OptimizerStep, ResizedPages, Weights};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, UNKNOWN};
-use crate::step::work::{Logged, Plan, Preparation, StepResult, StepWork};
+use crate::work::step::{LoggedStep, Plan, Preparation, StepResult, StepWork};
 use crate::work::{Computed, Report, skipped};
 
 /// A step that waits for its decision.
@@ -32,8 +32,8 @@ pub(super) struct PreparedStep {
 
 impl PreparedStep {
     /// Returns this step in the form in which a backup gets it.
-    pub(super) fn logged(&self, host: &Storage) -> Result<Logged> {
-        Ok(Logged {
+    pub(super) fn logged(&self, host: &Storage) -> Result<LoggedStep> {
+        Ok(LoggedStep {
             plan: self.plan.clone(),
             sum: self.total.as_ref().map(|total| total.payload(host)).transpose()?,
         })
@@ -55,7 +55,7 @@ impl Table {
                 .prepare(state, series, *preparation, has_updater)
                 .unwrap_or_else(StepResult::Refused),
             StepWork::Follow(logged) => {
-                let Logged { plan, sum } = *logged;
+                let LoggedStep { plan, sum } = *logged;
                 let total =
                     sum.map(|sum| Total::from_payload(&self.spec.layout, &sum)).transpose()?;
                 let gradient = GradientBound::default().of_magnitude(UNKNOWN);

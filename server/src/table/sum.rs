@@ -14,7 +14,9 @@ use gradmill_common::table::{RowTerm, ids_in, partition_of, row_order, split_rec
 use gradmill_common::{Result, invalid};
 use gradmill_proto::log::Payload;
 
-use super::rows::{Rows, Slot};
+use super::addressing::Slot;
+use super::format::wide_bytes;
+use super::rows::Rows;
 use crate::work::Addend;
 
 /// About how many bytes of rows are summed at a time, so that they stay in the L1 cache.
@@ -47,11 +49,6 @@ struct Term {
     place: usize,
     push: usize,
     row: usize,
-}
-
-/// The size of a row with this layout, in the wide type.
-pub(super) fn wide_bytes(row: &Layout) -> usize {
-    row.elements() * row.dtype().wide().size()
 }
 
 impl Total {

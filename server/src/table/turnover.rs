@@ -3,14 +3,14 @@
 //! The primary decides and tells its backup. The backup could not work out the same answer, because
 //! it has other free memory and another clock, and lacks rows while it is being copied.
 
-use std::collections::VecDeque;
 use std::time::UNIX_EPOCH;
 
 use gradmill_common::Result;
 use gradmill_common::storage::hints::LOOKAHEAD;
-use gradmill_common::table::{Expiry, PARTITIONS, Retention, partition_of};
+use gradmill_common::table::{Expiry, PARTITIONS, partition_of};
 
-use super::rows::Slot;
+use super::addressing::Slot;
+use super::authority::{Authority, Cause};
 use super::sum::Total;
 use super::weights::Weights;
 use crate::work::Turnover;
@@ -27,41 +27,6 @@ const LEAST_MILLISECONDS: u64 = 1 << 40;
 /// this many. The rest wait, so that rows which arrived all at once do not stall a round when they
 /// expire.
 const SPARE_EXPIRIES: usize = 1024;
-
-/// Who decides the turnovers of the changes that are about to be made.
-pub(super) enum Authority<'a> {
-    /// This table is the primary. It decides each turnover, and adds it to this list.
-    Own(Vec<Turnover>),
-    /// This table is a backup, and takes the turnovers that the primary has sent. The primary sends
-    /// none if every id simply gets a row.
-    Primary(&'a mut VecDeque<Turnover>),
-}
-
-/// Why rows are written.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Cause {
-    Push,
-    /// A call of `set_rows`, whose ids need no admission, and which does not count as a round.
-    Set,
-}
-
-impl Authority<'_> {
-    /// How many new rows were left out for lack of memory.
-    pub(super) fn refused(&self) -> u64 {
-        let Self::Own(decided) = self else { return 0 };
-        decided.iter().map(|turnover| turnover.refused).sum()
-    }
-
-    /// The turnovers that a backup must have before it repeats the changes. It needs none if the
-    /// table keeps every row and none was refused.
-    pub(super) fn for_backup(self, retention: &Retention) -> Vec<Turnover> {
-        let is_needed = self.refused() > 0 || *retention != Retention::default();
-        match self {
-            Self::Own(decided) if is_needed => decided,
-            _ => Vec::new(),
-        }
-    }
-}
 
 impl Weights {
     /// Makes one change to the rows in `total`: admits new ids, calls `write`, and then evicts.
@@ -195,7 +160,7 @@ impl Weights {
         stamp: u64,
     ) {
         let mut is_admitted = is_admitted.into_iter();
-        let mut initial = self.scratch(0, 1);
+        let mut initial = self.format.scratch(0, 1);
         let initial = &mut bytemuck::cast_slice_mut(&mut initial)[..self.format.wide_bytes];
         for (index, &id) in ids.iter().enumerate() {
             if let (Some(ages), Some(&Some(ahead))) =

@@ -14,12 +14,14 @@ use gradmill_common::table::{InitialRows, Retention, mix};
 use gradmill_proto::data::Outcome;
 use gradmill_proto::figures::RowCounts;
 
+use super::addressing::Slot;
+use super::authority::{Authority, Cause};
 use super::candidates::{Candidates, SET_BYTES};
 use super::format::Format;
+use super::packing::Packer;
 use super::pages::Pages;
-use super::rows::{Rows, Slot};
+use super::rows::Rows;
 use super::sum::Total;
-use super::turnover::{Authority, Cause};
 use crate::budget::Account;
 use crate::guard::{GradientBound, WeightBound, judge_trial};
 
@@ -108,9 +110,9 @@ impl Weights {
         Ok(())
     }
 
-    /// Returns an aligned buffer for `rows` wide rows, each with `state_bytes` of state.
-    pub(super) fn scratch(&self, state_bytes: usize, rows: usize) -> Vec<u64> {
-        vec![0; (rows * (self.format.wide_bytes + state_bytes)).div_ceil(size_of::<u64>())]
+    /// Returns a packer for the rows as they are now.
+    pub(super) fn packer(&self, spec: &KeySpec, is_delta: bool) -> Packer {
+        Packer::new(spec, self.format, self.state_bytes(), self.history, self.rounds, is_delta)
     }
 
     /// Overwrites the weights of the rows in `total`, and leaves their state as it is. `bound`

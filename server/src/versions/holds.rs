@@ -9,7 +9,7 @@ use gradmill_proto::data::{BucketId, KeyId, Peer};
 use gradmill_proto::version::Cut;
 
 use crate::budget::Charge;
-use crate::table::Mark;
+use crate::mark::Mark;
 
 /// The most holds that a shard has at once.
 const MAX_HOLDS: usize = 1024;
@@ -42,7 +42,7 @@ pub(crate) enum Revision {
 
 /// The state of one key in one bucket, before some change.
 #[derive(Debug, Clone)]
-pub(crate) enum Kept {
+pub(crate) enum KeptState {
     Value { bytes: Bytes, _charge: Arc<Charge> },
     Rows(Mark),
 }
@@ -63,7 +63,7 @@ pub(crate) struct Hold {
     is_settled: bool,
     /// For each key and bucket, the changes since the hold began, each with the state before it.
     /// The state is `None` at the change where the hold reached its limit and stopped keeping them.
-    changes: BTreeMap<BucketId, Vec<(Revision, Option<Kept>)>>,
+    changes: BTreeMap<BucketId, Vec<(Revision, Option<KeptState>)>>,
     kept_bytes: usize,
 }
 
@@ -157,7 +157,7 @@ impl Holds {
         &mut self,
         bucket_id: BucketId,
         revision: Revision,
-        mut keep: impl FnMut() -> Kept,
+        mut keep: impl FnMut() -> KeptState,
     ) {
         for hold in self.open.values_mut().filter(|hold| hold.covers(bucket_id.key)) {
             let changes = hold.changes.entry(bucket_id).or_default();
@@ -171,7 +171,7 @@ impl Holds {
                 Some((Revision::Local, _)) if revision == Revision::Local => {}
                 _ => {
                     let kept = may_keep.then(&mut keep);
-                    if let Some(Kept::Value { bytes, .. }) = &kept {
+                    if let Some(KeptState::Value { bytes, .. }) = &kept {
                         hold.kept_bytes += bytes.len();
                     }
                     changes.push((revision, kept));
@@ -206,7 +206,7 @@ impl Hold {
         &self,
         keys: Range<KeyId>,
         index: u32,
-    ) -> Result<BTreeMap<KeyId, Kept>, String> {
+    ) -> Result<BTreeMap<KeyId, KeptState>, String> {
         let mut found = BTreeMap::new();
         let first = BucketId { key: keys.start, index };
         let last = BucketId { key: keys.end.saturating_sub(1).max(keys.start), index };
@@ -222,9 +222,9 @@ impl Hold {
 /// Returns the first change after `cut`, whose kept state is the state at the cut, or `None` if the
 /// present state still is. It fails if the hold had stopped keeping states by then.
 fn first_past<'a>(
-    changes: &'a [(Revision, Option<Kept>)],
+    changes: &'a [(Revision, Option<KeptState>)],
     cut: &Cut,
-) -> Result<Option<&'a (Revision, Option<Kept>)>, String> {
+) -> Result<Option<&'a (Revision, Option<KeptState>)>, String> {
     let within = changes.iter().rposition(|(revision, _)| revision.is_within(cut));
     let first = changes.get(within.map_or(0, |last| last + 1));
     match first.or(changes.last()) {

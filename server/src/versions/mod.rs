@@ -4,6 +4,5 @@
 mod holds;
 mod saves;
 
-pub(crate) use self::holds::{Holds, Kept, Revision};
-pub use self::saves::{Milestone, SaveTask, SavedBucket};
+pub(crate) use self::holds::{Holds, KeptState, Revision};
 pub(crate) use self::saves::{Requester, Saves};

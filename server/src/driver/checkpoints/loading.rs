@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use crate::driver::inputs::Inputs;
 use crate::events::ShardEvent;
-use crate::store::{Restored, Store};
+use crate::store::{RestoredContents, Store};
 use crate::work::Computed;
 
 /// The buckets of a shard.
@@ -30,9 +30,9 @@ pub(in crate::driver) type Stores = Vec<(BucketId, Arc<Store>)>;
 pub(super) type SharedProgress = Arc<Mutex<Weak<Progress>>>;
 
 /// A checkpoint that has been read and checked, and is not yet in place.
-struct Loading {
+struct PendingLoad {
     checkpoint: Checkpoint,
-    buckets: BTreeMap<BucketId, Restored>,
+    buckets: BTreeMap<BucketId, RestoredContents>,
     /// On the committer, if the load is of all keys: the run that the job then continues.
     run: Option<Run>,
 }
@@ -42,7 +42,7 @@ pub(super) struct Loader {
     shard: u32,
     location: Location,
     progress: SharedProgress,
-    staged: Option<Loading>,
+    staged: Option<PendingLoad>,
     /// By rank, the checkpoint whose notes the worker is reading without loading it.
     consulted: BTreeMap<u32, Checkpoint>,
 }
@@ -79,7 +79,8 @@ impl Loader {
                 return checkpoint.read_note(kind, worker, piece).await;
             }
             Order::ReadNote { kind, piece, is_staged: true } => {
-                let Loading { checkpoint, .. } = self.staged.as_ref().ok_or_else(nothing_staged)?;
+                let PendingLoad { checkpoint, .. } =
+                    self.staged.as_ref().ok_or_else(nothing_staged)?;
                 return checkpoint.read_note(kind, worker, piece).await;
             }
             Order::Install => {
@@ -130,7 +131,7 @@ impl Loader {
         let contents = &checkpoint.manifest.contents;
         let mut states = BTreeMap::new();
         let mut wanted = BTreeMap::new();
-        let mut buckets = BTreeMap::<_, Restored>::new();
+        let mut buckets = BTreeMap::<_, RestoredContents>::new();
         let saved = contents.keys.iter().map(|saved| &saved.key);
         let renamed = BTreeMap::from_iter(
             saved.map(|key| (key.migrated(), key)).filter(|(new, old)| new != *old),
@@ -168,7 +169,7 @@ impl Loader {
 
         let run = if resumes { Some(run.resumed_from(&checkpoint).await) } else { None };
         let id = checkpoint.id();
-        self.staged = Some(Loading { checkpoint, buckets, run });
+        self.staged = Some(PendingLoad { checkpoint, buckets, run });
         Ok(Found { id, states: in_ranges(states) })
     }
 

@@ -20,7 +20,7 @@ use self::saving::Saver;
 use super::inputs::Inputs;
 use crate::budget::Budget;
 use crate::events::ShardEvent;
-use crate::versions::SaveTask;
+use crate::save_task::SaveTask;
 
 enum Task {
     /// A worker's order about a load.
@@ -104,7 +104,7 @@ async fn serve(
             Task::Order { worker, sequence, body, stores } => {
                 let result = loader.carry_out(worker, body, stores, &mut run, &inputs).await;
                 let result = result.map_err(|error| error.to_string());
-                inputs.event(ShardEvent::Commanded { worker, sequence, result });
+                inputs.event(ShardEvent::CommandFinished { worker, sequence, result });
             }
             Task::Save { draft, task } => saver.carry_out(Id(draft), task, &mut run, inputs).await,
         }

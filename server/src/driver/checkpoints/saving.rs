@@ -18,8 +18,8 @@ use tokio::task::JoinSet;
 use crate::budget::Budget;
 use crate::driver::inputs::Inputs;
 use crate::events::ShardEvent;
-use crate::store::Captured;
-use crate::versions::{Milestone, SaveTask, SavedBucket};
+use crate::save_task::{Milestone, SaveTask, SavedBucket};
+use crate::store::CapturedParts;
 
 /// Carries out one shard's [`SaveTask`]s.
 pub(super) struct Saver {
@@ -137,7 +137,7 @@ impl Saver {
         let mut contents = Contents::default();
         let specs = Vec::from_iter(buckets.iter().flat_map(|bucket| bucket.specs.clone()));
         let capture = |SavedBucket { store, specs }| store.capture(specs, id, plan.base);
-        let captured: Vec<Captured> = buckets.into_iter().map(capture).collect();
+        let captured: Vec<CapturedParts> = buckets.into_iter().map(capture).collect();
         let shard = self.shard;
         let location = self.location.clone();
         let budget = self.budget.clone();
@@ -234,7 +234,7 @@ impl OpenDraft {
 impl Reporter {
     fn report(&self, milestone: Milestone, result: Result<Bytes>) {
         let result = result.map_err(|error| error.to_string());
-        self.inputs.event(ShardEvent::Saved(self.draft.0, milestone, result));
+        self.inputs.event(ShardEvent::SaveProgressed(self.draft.0, milestone, result));
     }
 
     fn report_status(&self, milestone: Milestone, result: Result<()>) {

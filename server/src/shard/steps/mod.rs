@@ -14,9 +14,9 @@ use gradmill_proto::step::{SeriesId, StepReply, StepRequest, Tally};
 use super::Shard;
 use super::duty::Duty;
 use crate::events::Action;
-use crate::replication::Deferred;
-use crate::step::work::StepResult;
+use crate::replication::DeferredOutput;
 use crate::step::{Series, Stage};
+use crate::work::step::StepResult;
 
 /// Whether the next step of a series waits for a worker.
 fn expects(attendance: &[Attendance], id: SeriesId, series: &Series, rank: u32) -> bool {
@@ -158,7 +158,10 @@ impl Shard {
     /// Sends a vote or the end of an attempt, once the backups have it. No worker may hear of
     /// either sooner.
     fn send_when_logged(&mut self, rank: u32, series: SeriesId, attempt: u64, reply: StepReply) {
-        self.defer(Deferred::Reply(Peer::Worker(rank), Reply::Step { series, attempt, reply }));
+        self.defer(DeferredOutput::Reply(
+            Peer::Worker(rank),
+            Reply::Step { series, attempt, reply },
+        ));
     }
 
     /// Tells a worker how the series' latest finished attempt has ended.

@@ -10,8 +10,8 @@ use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Reply, Request, T
 use gradmill_proto::step::{KeySet, Read, SeriesId, StepReply, Subject};
 
 use super::{Shard, expects};
-use crate::bucket::{self, PendingRequest};
 use crate::events::Action;
+use crate::pending::{self, PendingRequest};
 use crate::step::{Stage, WaitingPull};
 
 impl Shard {
@@ -48,7 +48,7 @@ impl Shard {
             Operation::Pull { when: When::BeforeSteps(steps), .. }
             | Operation::Rows { when: When::BeforeSteps(steps), .. } => {
                 if self.buckets.holding(first).is_some_and(|bucket| bucket.is_past(steps)) {
-                    pending.subject = bucket::Subject::BeforeStep;
+                    pending.subject = pending::Subject::BeforeStep;
                 }
                 false
             }

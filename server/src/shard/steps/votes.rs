@@ -7,9 +7,9 @@ use gradmill_proto::log::Applied;
 use gradmill_proto::step::{SeriesId, StepReply, Tally, Wish};
 
 use super::{Shard, expects};
-use crate::events::{Action, Grace};
+use crate::events::{Action, GraceTimer};
 use crate::step::Stage;
-use crate::step::work::StepResult;
+use crate::work::step::StepResult;
 
 /// The shard that picks who counts under a quorum.
 const QUORUM_SHARD: u32 = 0;
@@ -70,7 +70,7 @@ impl Shard {
         {
             self.context
                 .actions
-                .push(Action::StartGrace(Grace::Attempt(id, series.standing.attempt), grace));
+                .push(Action::StartGrace(GraceTimer::Attempt(id, series.standing.attempt), grace));
         }
         None
     }

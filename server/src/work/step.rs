@@ -10,7 +10,7 @@ use gradmill_proto::log::{Application, Applied, Payload};
 use gradmill_proto::step::{Content, Piece, Subject};
 use smallvec::SmallVec;
 
-use crate::work::Addend;
+use super::addend::Addend;
 
 /// One piece of work for a step. Each gives exactly one [`StepResult`].
 #[derive(Debug, Clone)]
@@ -51,7 +51,7 @@ pub enum StepWork {
     /// Add the last gradients, and make sure that the step can be applied.
     Prepare(Box<Preparation>),
     /// On a backup: keep the step that the primary has prepared.
-    Follow(Box<Logged>),
+    Follow(Box<LoggedStep>),
     /// Apply the prepared step, or drop it.
     End {
         /// How to apply the step, or `None` to drop it.
@@ -103,7 +103,7 @@ impl Plan {
 
 /// A prepared step in the form in which a backup gets it.
 #[derive(Debug, Clone)]
-pub struct Logged {
+pub struct LoggedStep {
     pub(crate) plan: Plan,
     pub(crate) sum: Option<Payload>,
 }
@@ -131,7 +131,7 @@ pub enum StepResult {
         /// How many new rows of a table there is no room for.
         refused_rows: u64,
         /// The step as the backup gets it, if the shard has a backup.
-        logged: Option<Box<Logged>>,
+        logged: Option<Box<LoggedStep>>,
     },
     /// The step cannot be applied here.
     Refused(Outcome),

@@ -3,35 +3,26 @@
 //! These types are the boundary between a bucket's state machine, which does no arithmetic, and the
 //! store, which knows nothing of connections or time.
 
+mod addend;
+pub(crate) mod step;
+
 use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
 use gradmill_checkpoint::Part;
-use gradmill_proto::data::{Decision, Form, Outcome, Peer, RowVerb, Update, Vote};
+use gradmill_proto::data::{Decision, Outcome, Peer, RowVerb, Update, Vote};
 use gradmill_proto::job::LogId;
 use gradmill_proto::log::{Application, Payload};
 use gradmill_proto::step::SeriesId;
 
-use crate::step::work::{Logged, StepResult, StepWork};
-use crate::table::{Mark, WeakMark};
+pub(crate) use self::addend::Addend;
+use self::step::{LoggedStep, StepResult, StepWork};
+use crate::mark::{Mark, WeakMark};
 
 /// Identifies one of the rounds that a bucket has closed. A round's number would not be unique,
 /// because without `sync` each worker counts its own rounds.
 pub(crate) type RoundId = u64;
-
-/// One worker's gradient.
-#[derive(Debug, Clone)]
-pub struct Addend {
-    pub(crate) rank: u32,
-    pub(crate) bytes: Bytes,
-    pub(crate) form: Form,
-    /// The factor by which this gradient is multiplied in the sum.
-    pub(crate) weight: f64,
-    /// The largest magnitude in the worker's gradient for the whole key. If it is `None`, the store
-    /// finds the magnitude by scanning `bytes`.
-    pub(crate) magnitude: Option<f64>,
-}
 
 /// A round that takes no more pushes, with all that the store needs to finish it.
 #[derive(Debug, Clone)]
@@ -113,7 +104,7 @@ pub enum Work {
         rows: Range<usize>,
     },
     /// On a backup: install what the primary has copied.
-    Overwrite(Box<Copied>),
+    Overwrite(Box<CopiedPart>),
     /// Do this work for the open attempt of a series.
     Step(SeriesId, StepWork),
 }
@@ -161,7 +152,7 @@ pub struct Change {
 
 /// Weights and state on their way to a backup.
 #[derive(Debug, Clone)]
-pub struct Copied {
+pub struct CopiedPart {
     pub(crate) part: Part,
     /// Whether this is the first part of the copy. A backup drops a table's old rows before it
     /// takes that part.
@@ -169,7 +160,7 @@ pub struct Copied {
     /// The store's bound on the magnitude of the weights.
     pub(crate) bound: f64,
     /// The steps that the bucket has prepared but not ended.
-    pub(crate) prepared: Vec<(SeriesId, Logged)>,
+    pub(crate) prepared: Vec<(SeriesId, LoggedStep)>,
 }
 
 /// The result of some [`Work`].
@@ -232,7 +223,7 @@ pub enum Computed {
         /// The log to the backup that gets the copy.
         log: LogId,
         /// The piece.
-        copied: Box<Copied>,
+        copied: Box<CopiedPart>,
         /// The range of cursors that remains to be copied.
         rest: Range<usize>,
     },
