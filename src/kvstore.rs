@@ -1,16 +1,15 @@
 //! Opening and closing a store.
 
+use std::fmt::Debug;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradmill_checkpoint::Name;
 use gradmill_common::{blocking, invalid};
 use gradmill_net::config::var;
 use gradmill_net::runtime::TICK;
 
 use crate::embedded::Embedded;
-use crate::opened::{self, OpenCheckpoint};
 use crate::{Config, Error, HookError, Mode, Result, Role, UpdateCall, Worker};
 
 /// Every accepted name of a store type, with the default mode of its keys. `None` marks the types
@@ -50,7 +49,7 @@ enum Source {
     /// The job whose scheduler these settings name.
     Job(Config),
     /// A checkpoint, whose embedded cluster must run for as long as it has readers.
-    Checkpoint { _keeps_alive: Arc<OpenCheckpoint> },
+    Checkpoint { _keeps_alive: Arc<dyn Debug + Send + Sync> },
 }
 
 impl KVStore {
@@ -106,18 +105,6 @@ impl KVStore {
         Ok(Self::from_reader(worker, Some(Source::Job(config.clone()))))
     }
 
-    /// Opens a read-only store on a checkpoint in the folder that `config` names.
-    #[doc(hidden)]
-    pub fn open_checkpoint(name: &str, config: &Config) -> Result<Self> {
-        let name = Name::try_from(name.to_owned())?;
-        let location = config.checkpoints()?;
-        let config = config.clone();
-        opened::run(&config.log("")?, async move {
-            let checkpoint = opened::find(&location, &name).await?;
-            OpenCheckpoint::load(&checkpoint, &config).await?.snapshot(&checkpoint).await
-        })
-    }
-
     /// Takes a snapshot as a reader. With `after`, first waits until the job is past that step.
     #[doc(hidden)]
     pub fn snapshot(&self, after: Option<u64>, timeout: Option<Duration>) -> Result<Self> {
@@ -144,7 +131,7 @@ impl KVStore {
     /// address. Returns only once the new job has loaded a checkpoint or taken a step, so that
     /// nobody reads the initial weights from its setup.
     #[doc(hidden)]
-    pub fn successor(&self) -> Result<Self> {
+    pub fn connect_to_next_job(&self) -> Result<Self> {
         let Some(Source::Job(config)) = &self.source else { return Err(Error::Closed) };
         while !self.has_lost_job() {
             if let Some(error) = self.failure() {
@@ -172,8 +159,9 @@ impl KVStore {
         Worker::join(&embedded.reader_config, Mode::default(), false)
     }
 
-    /// Wraps a snapshot of an open checkpoint, and keeps the checkpoint open.
-    pub(crate) fn from_checkpoint(snapshot: Worker, opened: Arc<OpenCheckpoint>) -> Self {
+    /// Wraps a snapshot of an open checkpoint, and keeps `opened` alive for as long as the
+    /// snapshot.
+    pub(crate) fn from_checkpoint(snapshot: Worker, opened: Arc<dyn Debug + Send + Sync>) -> Self {
         Self::from_reader(snapshot, Some(Source::Checkpoint { _keeps_alive: opened }))
     }
 

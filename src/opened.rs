@@ -51,6 +51,20 @@ pub(crate) async fn find(location: &Location, name: &Name) -> Result<Checkpoint>
     Folder::open(location)?.find(name, |_| false).await
 }
 
+impl KVStore {
+    /// Opens a read-only store on a checkpoint in the folder that `config` names.
+    #[doc(hidden)]
+    pub fn open_checkpoint(name: &str, config: &Config) -> Result<Self> {
+        let name = Name::try_from(name.to_owned())?;
+        let location = config.checkpoints()?;
+        let config = config.clone();
+        run(&config.log("")?, async move {
+            let checkpoint = find(&location, &name).await?;
+            OpenCheckpoint::load(&checkpoint, &config).await?.snapshot(&checkpoint).await
+        })
+    }
+}
+
 impl OpenCheckpoint {
     /// Loads the weights of a checkpoint into a new embedded cluster. The optimizers' state is left
     /// out.

@@ -67,7 +67,7 @@ impl Reader {
     /// Connects to the scheduler at `host:port`, and returns once its job has started. The token
     /// and the timeout come from the environment.
     pub fn connect(scheduler: &str) -> Result<Self> {
-        Self::connect_with(&Self::aim(Config::from_env(), scheduler)?)
+        Self::connect_with(&Self::with_scheduler(Config::from_env(), scheduler)?)
     }
 
     /// Connects to the scheduler that `config` names.
@@ -108,7 +108,7 @@ impl Reader {
 
     /// Returns `config` with the scheduler's address set to `scheduler`, which is `host:port`.
     #[doc(hidden)]
-    pub fn aim(config: Config, scheduler: &str) -> Result<Config> {
+    pub fn with_scheduler(config: Config, scheduler: &str) -> Result<Config> {
         let Ok(Address { host, port: port @ 1.. }) = Address::parse(scheduler.trim()) else {
             invalid!("expected the scheduler's address as host:port, got {scheduler:?}");
         };
@@ -228,7 +228,7 @@ impl Reader {
     fn store(&self) -> Result<Arc<KVStore>> {
         let mut store = self.store.lock();
         if self.reconnects && store.has_lost_job() {
-            *store = Arc::new(store.successor()?);
+            *store = Arc::new(store.connect_to_next_job()?);
         }
         Ok(store.clone())
     }

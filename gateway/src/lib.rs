@@ -6,6 +6,7 @@
 
 mod convert;
 mod deadline;
+mod last_calls;
 mod limits;
 mod malformed;
 mod pieces;

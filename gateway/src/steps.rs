@@ -1,20 +1,10 @@
 //! The calls on steps. A client may safely repeat any of them, for example after a timeout.
 
-use gradmill_common::{Error, Result};
+use gradmill_common::Error;
 use gradmill_proto::v1 as pb;
 use gradmill_worker::{Inheritance, Iteration, Loop, Totals};
 
 use crate::verbs::{Answer, Verbs};
-
-/// The results that a repeated call on steps gets. `BeginStep`, `NextPart` and `CommitStep` hold
-/// the lock on this while they run, so a repeat waits for the original call.
-#[derive(Default)]
-pub(crate) struct LastCalls {
-    /// The response to the last `BeginStep`.
-    begun: Option<pb::BeginStepResponse>,
-    /// The number of the step that was committed last, and the result of that commit.
-    committed: Option<(u64, Result<()>)>,
-}
 
 impl Verbs {
     pub(crate) fn begin_step(

@@ -19,9 +19,9 @@ use parking_lot::Mutex;
 
 use crate::Store;
 use crate::convert::*;
+use crate::last_calls::LastCalls;
 use crate::limits::ReplyLimit;
 use crate::rounds::{Ending, Push, Rounds};
-use crate::steps::LastCalls;
 
 pub(crate) type Answer<T> = Result<T, Refusal>;
 
@@ -139,7 +139,7 @@ impl Verbs {
         let outs = self.outs(&keys)?;
         let transfer = self.transfer(request.priority, request.weight);
         let transfer = with_priorities(transfer, &request.priorities);
-        let start = || transfer.pushpull_to_wait_for(&keys, &values, &outs);
+        let start = || transfer.start_pushpull(&keys, &values, &outs);
         let delivery = match self.rounds.push(&keys, &request.tensors, request.round, start)? {
             Push::New(pending, ending) => {
                 let result = pending.wait();

@@ -96,7 +96,7 @@ class Handover:
     ) -> Generator[int, None, None]:
         """Yields the number of each step. The caller must end a step before asking for the next."""
         is_new, native = True, self._native
-        if native.survives_workers():
+        if native.survives_worker_loss():
             # Encode the state once, so that an object that cannot be sent raises an error at once
             # rather than when the first newcomer arrives.
             self._bookmarked_objects()

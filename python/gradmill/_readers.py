@@ -48,10 +48,10 @@ class Reader(Reads):
             except Error:
                 if not self._reconnects or not _native.has_lost_job(native):
                     raise
-            successor = _native.successor(native)
+            next_store = _native.connect_to_next_job(native)
             # Another thread may already have switched to the next job.
             if self._native is native:
-                self._native, self._specs = successor, {}
+                self._native, self._specs = next_store, {}
 
     def __contains__(self, key: Key) -> bool:
         return key in self._specs or key in self.keys()

@@ -394,7 +394,7 @@ class KVStore(Reads):
         Under `resume_round`, a replacement uses this hash of the stack to find its first
         collective.
         """
-        if self._native.survives_workers():
+        if self._native.survives_worker_loss():
             stack = [
                 (frame.f_code.co_name, line)
                 for frame, line in traceback.walk_stack(sys._getframe())

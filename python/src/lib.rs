@@ -10,10 +10,12 @@ mod exit;
 mod handle;
 mod hooks;
 mod key_lists;
+mod letters;
 mod lookups;
 mod loops;
 mod numpy;
 mod optimizer;
+mod options;
 mod readers;
 mod series;
 mod store;
@@ -37,10 +39,10 @@ mod _native {
         exit::abort_open_stores,
         handle::Handle,
         hooks::{is_server_role, run_server},
+        letters::{ask_donors, post_letter, wanted_letters},
         lookups::{Gradient, Lookup, Rows, Sums, look_up, push_gradients},
-        loops::{ask_donors, post_letter, wanted_letters},
         optimizer::Optimizer,
-        readers::{connect, has_lost_job, open_checkpoint, snapshot, step_of, successor},
+        readers::{connect, connect_to_next_job, has_lost_job, open_checkpoint, snapshot, step_of},
         series::Series,
         store::Store,
         tables::{count_rounds, count_rows, delete_rows, scan_rows, set_rate_factor},

@@ -22,7 +22,7 @@ pub(crate) fn connect(
     open(py, || {
         let mut config = config(settings);
         if let Some(scheduler) = scheduler {
-            config = Reader::aim(config, scheduler)?;
+            config = Reader::with_scheduler(config, scheduler)?;
         }
         KVStore::read_only(&config)
     })
@@ -64,8 +64,8 @@ pub(crate) fn has_lost_job(py: Python<'_>, reader: &Store) -> bool {
 }
 
 #[pyfunction]
-pub(crate) fn successor(py: Python<'_>, reader: &Store) -> PyResult<Store> {
-    Ok(Store::wrap(Arc::new(reader.call(py, KVStore::successor)?)))
+pub(crate) fn connect_to_next_job(py: Python<'_>, reader: &Store) -> PyResult<Store> {
+    Ok(Store::wrap(Arc::new(reader.call(py, KVStore::connect_to_next_job)?)))
 }
 
 fn open(

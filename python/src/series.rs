@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use gradmill::storage::ForeignArrays;
-use gradmill::{Ending, KVStore, KeyList, Mode, Totals, Wish, Written};
+use gradmill::{Ending, KVStore, KeyList, LeaderWrite, Loop, Mode, Totals, Wish};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -14,7 +14,7 @@ use crate::arguments::{List, Object, key_object, parse};
 use crate::arrays::{WriteBacks, untyped};
 use crate::calls::{InvalidError, exception};
 use crate::handle::Handle;
-use crate::loops::{PyIteration, begin_iteration};
+use crate::loops::{PyIteration, state_saver, to_py_iteration};
 use crate::store::Store;
 
 const WISHES: [(&str, Wish); 5] = [
@@ -125,9 +125,12 @@ impl Series {
         this: (u64, Option<u32>, bool),
         save: Py<PyAny>,
     ) -> PyResult<PyIteration<'py>> {
-        begin_iteration(py, self.store.get(), this, save, |kv, this, save| {
-            self.series.begin_iteration(kv, this, save)
-        })
+        let (total, parts, is_new) = this;
+        let mut save = state_saver(save);
+        let loop_args = Loop { total, parts, is_new };
+        let iteration =
+            self.call(py, |series, kv| series.begin_iteration(kv, loop_args, &mut save))?;
+        Ok(to_py_iteration(py, iteration))
     }
 
     fn next_part(&self, py: Python<'_>) -> PyResult<Option<u32>> {
@@ -171,8 +174,8 @@ impl Series {
         self.call(py, |series, _| Ok(series.found_mark()))
     }
 
-    fn has_gone_on(&self, py: Python<'_>) -> PyResult<bool> {
-        self.call(py, |series, kv| series.has_gone_on(kv))
+    fn others_have_stepped(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |series, kv| series.others_have_stepped(kv))
     }
 
     fn runs(&self, py: Python<'_>, keys: List<'_>) -> PyResult<Vec<Vec<usize>>> {
@@ -190,12 +193,12 @@ impl Series {
 
     fn write_sums(&self, py: Python<'_>, keys: List<'_>, values: List<'_>) -> PyResult<()> {
         let (list, values) = self.paired(py, &keys, &values, Role::Values)?;
-        self.call(py, |series, kv| series.write(kv, &list, values, Written::Sum))
+        self.call(py, |series, kv| series.write(kv, &list, values, LeaderWrite::Sum))
     }
 
     fn write_weights(&self, py: Python<'_>, keys: List<'_>, values: List<'_>) -> PyResult<()> {
         let (list, values) = self.paired(py, &keys, &values, Role::Values)?;
-        self.call(py, |series, kv| series.write(kv, &list, values, Written::Weights))
+        self.call(py, |series, kv| series.write(kv, &list, values, LeaderWrite::Weights))
     }
 
     fn write_state(
@@ -232,11 +235,17 @@ impl Series {
         Ok(Handle::new(pending, WriteBacks::default(), &self.store.get().dropped))
     }
 
-    #[pyo3(signature = (keys, outs, is_exact = false))]
-    fn pull(&self, py: Python<'_>, keys: List<'_>, outs: List<'_>, is_exact: bool) -> PyResult<()> {
+    #[pyo3(signature = (keys, outs, is_collective = false))]
+    fn pull(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        outs: List<'_>,
+        is_collective: bool,
+    ) -> PyResult<()> {
         let (list, outs) = self.paired(py, &keys, &outs, Role::Outputs)?;
         self.call(py, |_, kv| {
-            let transfer = if is_exact { kv.transfer().exact() } else { kv.transfer() };
+            let transfer = if is_collective { kv.transfer().collective() } else { kv.transfer() };
             transfer.exchange_borrowed(&list, None, Some(outs), true)?.wait().map(drop)
         })
     }

@@ -5,21 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill::engine::{Engine, Op};
-use gradmill::{Compression, Error, InitOptions, KVStore, KeyList, NDArray, Nodes, Pending};
+use gradmill::{Compression, Error, InitOptions, KVStore, KeyList, Loop, NDArray, Nodes, Pending};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use crate::arguments::{
-    self, KeyOptions, List, Object, RowOptions, TransferOptions, config, key_object, parse, read,
-    type_name,
-};
+use crate::arguments::{self, List, Object, config, key_object, parse, read, type_name};
 use crate::arrays::{Borrowed, Operands, WriteBacks, copies};
 use crate::calls::{InvalidError, blocking};
 use crate::handle::{Dropped, Handle, deliver};
 use crate::key_lists::KeyLists;
-use crate::loops::{PyIteration, begin_iteration};
+use crate::loops::{PyIteration, state_saver, to_py_iteration};
 use crate::optimizer::{Optimizer, schedule};
+use crate::options::{KeyOptions, RowOptions, TransferOptions};
 use crate::{exit, hooks};
 
 /// Describes a key: its name as a plain string or integer, its shape, NumPy's name for its type,
@@ -352,8 +350,9 @@ impl Store {
         deliver(py, delivery, &write_backs, &self.dropped)
     }
 
-    /// Like `exchange`, but as a collective: see `Transfer::exact`. With no values, it only pulls.
-    fn exchange_exactly(
+    /// Like `exchange`, but as a collective: see `Transfer::collective`. With no values, it only
+    /// pulls.
+    fn exchange_collective(
         &self,
         py: Python<'_>,
         keys: List<'_>,
@@ -366,7 +365,7 @@ impl Store {
             py,
             &keys,
             arrays,
-            (TransferOptions::exact(weight), true),
+            (TransferOptions::collective(weight), true),
             Pending::wait,
         )?;
         deliver(py, delivery, &write_backs, &self.dropped)
@@ -462,12 +461,12 @@ impl Store {
         self.call(py, |kv| Ok(kv.is_replacement()))
     }
 
-    fn is_excused(&self, py: Python<'_>) -> PyResult<bool> {
-        self.call(py, |kv| Ok(kv.is_excused()))
+    fn is_behind_job(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |kv| Ok(kv.is_behind_job()))
     }
 
-    fn survives_workers(&self, py: Python<'_>) -> PyResult<bool> {
-        self.call(py, |kv| Ok(kv.survives_workers()))
+    fn survives_worker_loss(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |kv| Ok(kv.survives_worker_loss()))
     }
 
     fn has_links(&self, py: Python<'_>) -> PyResult<bool> {
@@ -480,7 +479,11 @@ impl Store {
         this: (u64, Option<u32>, bool),
         save: Py<PyAny>,
     ) -> PyResult<PyIteration<'py>> {
-        begin_iteration(py, self, this, save, |kv, this, save| kv.begin_step(this, save))
+        let (total, parts, is_new) = this;
+        let mut save = state_saver(save);
+        let loop_args = Loop { total, parts, is_new };
+        let iteration = self.call(py, |kv| kv.begin_step(loop_args, &mut save))?;
+        Ok(to_py_iteration(py, iteration))
     }
 
     fn end_loop(&self, py: Python<'_>) -> PyResult<()> {

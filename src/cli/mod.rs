@@ -160,7 +160,7 @@ fn run_gateway(config: Config, read_only: bool, reconnects: bool) -> Outcome {
             }
             // A reconnecting gateway calls this again to get the next job.
             let next = match reader.take() {
-                Some(previous) => previous.successor()?,
+                Some(previous) => previous.connect_to_next_job()?,
                 None => KVStore::read_only(&config)?,
             };
             Ok(reader.insert(next).share_reader())

@@ -84,7 +84,7 @@ def fetch(kv: KVStore, places: Places) -> None:
     """Overwrites each tensor with the value of its key."""
     for tensor, (replica, key) in places.items():
         value = torch.empty(real(tensor).shape, dtype=_key_type(kv, key), device="cpu")
-        kv._native.exchange_exactly([key], [], [value], 1.0)
+        kv._native.exchange_collective([key], [], [value], 1.0)
         real(tensor.detach()).copy_(value)
         replica.published[key] = checksums([_array(kv, key, value)])[0]
 

@@ -72,7 +72,7 @@ class Companion:
         _checkpoints.create_keys(kv, places)
         # The lowest rank writes the keys, unless it is a newcomer that is repeating a save or load
         # that the job has already made.
-        if able[0] == kv.rank and not kv._native.is_excused():
+        if able[0] == kv.rank and not kv._native.is_behind_job():
             publish = _checkpoints.publish if is_saving else _checkpoints.publish_buffers
             for replica in replicas:
                 publish(replica, places)

@@ -93,7 +93,7 @@ class DiLoCo(Wrapper):
         if not 0 <= weight < float("inf"):
             raise InvalidError(f"the weight of a step must be 0 or more, not {weight}")
         replica = self._replica
-        if not replica.kv._has_resumed and replica.kv._native.survives_workers():
+        if not replica.kv._has_resumed and replica.kv._native.survives_worker_loss():
             self.resume_round()
         if not replica.steps:
             replica.begin_round()
@@ -262,7 +262,7 @@ class _Outer(Replica):
         self.sender.series.take_number_from(self._weights.keys, self._local_steps)
 
     def fetch_final(self) -> None:
-        if self.sender.series.has_gone_on() and (self.steps or not self._weights.edited()):
+        if self.sender.series.others_have_stepped() and (self.steps or not self._weights.edited()):
             self._weights.fetch(self.sender.series)
             self.fetch_buffers()
 

@@ -289,14 +289,14 @@ class LocalReplica(Averaging):
         return True
 
     def fetch_final(self) -> None:
-        if not self.sender.series.has_gone_on():
+        if not self.sender.series.others_have_stepped():
             return
         parameters = list(self.parameters.values())
         tensors, dtypes = [each.tensor for each in parameters], [each.dtype for each in parameters]
         host, seal = Host(tensors, dtypes, shares=False), np.zeros(1, np.int64)
         arrays = host.make_room()
         keys = [*(each.key for each in parameters), self._final_key]
-        self.sender.series.pull(keys, [*arrays, seal], is_exact=True)
+        self.sender.series.pull(keys, [*arrays, seal], is_collective=True)
         # If the last worker was lost, the keys still hold gradients.
         if seal != _seal_of(arrays):
             raise Error("the workers that went on were lost, so this one lacks the final model")

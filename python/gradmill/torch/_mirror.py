@@ -62,13 +62,13 @@ class Mirror:
         chunk = torch.zeros(self._chunk_words + 1, dtype=torch.int32, device="cpu")
         for part in words.split(self._chunk_words):
             chunk[: len(part)], chunk[-1] = part, self._exchanges % (1 << 30) + 1
-            kv._native.exchange_exactly([self._key], [chunk], [chunk], float(kv.rank == source))
+            kv._native.exchange_collective([self._key], [chunk], [chunk], float(kv.rank == source))
             part.copy_(chunk[: len(part)])
             is_whole &= int(chunk[-1]) != self._exchanges
             self._exchanges = int(chunk[-1])
         # A replacement that repeats the setup only reads whatever was shared last, which is
         # useless.
-        return is_whole and not kv._native.is_excused()
+        return is_whole and not kv._native.is_behind_job()
 
     def _batches(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         batch: list[Tensor] = []

@@ -141,7 +141,7 @@ class DistributedOptimizer(Wrapper):
         if parts is not None and companion.seed is None:
             with Calling("optimizer.steps"):
                 companion.seed = kv._native.share(torch.initial_seed())[0][1]
-        if kv._native.survives_workers():
+        if kv._native.survives_worker_loss():
             for each in companion.in_use:
                 each.plan()
             companion.create_keys(kv)

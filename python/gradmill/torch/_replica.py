@@ -147,7 +147,7 @@ class Replica(ABC):
         self._buffers = None
         may_have_buffers = isinstance(buffers, nn.Module) or self.named_buffers()
         # A job of one worker needs the key too, for its readers.
-        has_takers = kv._native.max_workers > 1 or kv._native.survives_workers()
+        has_takers = kv._native.max_workers > 1 or kv._native.survives_worker_loss()
         if may_have_buffers and (has_takers or self.named_buffers()) and self.has_rounds:
             key = self.prefix + BUFFERS_KEY
             unread = _model.norm_statistics(buffers, self.named_buffers())
@@ -363,7 +363,7 @@ class Replica(ABC):
         """Gives the keys rank 0's weights. Every worker calls it."""
         if self.is_arriving:
             return
-        if self.kv.rank == 0 and not self.kv._native.is_excused():
+        if self.kv.rank == 0 and not self.kv._native.is_behind_job():
             self.write_alone(weights.write_edits)
         self.kv.barrier()
         weights.note()

@@ -368,7 +368,9 @@ class ServerReplica(Averaging):
 
     def fetch_final(self) -> None:
         series = self.sender.series
-        is_behind = series.has_gone_on() if self.has_rounds else self.kv._native.max_workers > 1
+        is_behind = (
+            series.others_have_stepped() if self.has_rounds else self.kv._native.max_workers > 1
+        )
         # A script that has since loaded other weights, such as its best, keeps them.
         if is_behind and not self._weights.edited():
             self._all_weights().fetch(series)

@@ -165,7 +165,7 @@ pub fn run(kv: &Worker, data: &Dataset, options: &Options) -> Result<Report> {
     let mut correct = 0.0;
     // If the job may have lost a worker, each worker evaluates all test examples instead of a
     // share.
-    let evaluates_all = kv.survives_workers();
+    let evaluates_all = kv.survives_worker_loss();
     let own = if evaluates_all { &tests } else { share(&tests, kv.rank(), kv.num_workers()) };
     for batch in own.chunks(BATCH) {
         let guesses = model.classify(batch)?.into_iter().zip(batch);

@@ -57,7 +57,7 @@ struct Hold {
 }
 
 /// Wraps a receiver, and keeps a hold alive until the receiver's call is over.
-struct Holding<R> {
+struct ReceiverWithHold<R> {
     caller: R,
     _hold: Arc<Hold>,
 }
@@ -71,7 +71,7 @@ impl Calls {
     pub(crate) fn send(&self, call: Call, caller: impl Receiver + 'static) {
         let _stopped = self.inputs.send(match (&self.hold, call) {
             (Some(hold), pull @ (Call::Exchange(_) | Call::Rows(_))) => {
-                let caller = Holding { caller, _hold: hold.clone() };
+                let caller = ReceiverWithHold { caller, _hold: hold.clone() };
                 Input::Call(Call::Held(hold.id, Box::new(pull)), Box::new(caller))
             }
             (_, call) => Input::Call(call, Box::new(caller)),
@@ -86,7 +86,7 @@ impl Drop for Hold {
     }
 }
 
-impl<R: Receiver> Receiver for Holding<R> {
+impl<R: Receiver> Receiver for ReceiverWithHold<R> {
     fn deliver(&self, arrival: Arrival) {
         self.caller.deliver(arrival);
     }

@@ -122,7 +122,7 @@ impl Worker {
         let input = value.snapshot()?.lend(Context::Cpu)?;
         let (scalar, reduction) = terms_of(value.dtype(), reduce);
         let mut total = Context::Cpu.storage()?.alloc(input.len())?;
-        if input.len() > PIECE_BYTES && !self.survives_workers() {
+        if input.len() > PIECE_BYTES && !self.survives_worker_loss() {
             let members = first.entries.iter().map(|entry| entry.rank).collect();
             let bytes = input.len();
             let call = "allreduce".into();

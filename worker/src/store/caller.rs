@@ -20,7 +20,7 @@ use crate::driver::Receiver;
 
 /// Collects the values that arrive for one item of a call, when the caller wants them as they are
 /// and has no output array for them.
-pub(super) type Kept = Arc<Mutex<Vec<Arrival>>>;
+pub(super) type KeptArrivals = Arc<Mutex<Vec<Arrival>>>;
 
 /// A shared handle on a call in flight. The driver delivers values and the result to it, and the
 /// engine attaches the outputs. Whichever comes last completes the call.
@@ -35,7 +35,7 @@ struct State {
     /// For each item of a pull of rows, where the arriving rows belong in the output.
     routings: Vec<Arc<Routing>>,
     /// One collector for each item, or empty if the values are written to `outputs`.
-    kept: Vec<Kept>,
+    kept: Vec<KeptArrivals>,
     result: Option<Result<Output>>,
     claim: Option<Claim>,
     resolver: Option<Resolver>,
@@ -61,7 +61,7 @@ impl Caller {
         self
     }
 
-    pub(super) fn keeping(self, kept: Vec<Kept>) -> Self {
+    pub(super) fn keeping(self, kept: Vec<KeptArrivals>) -> Self {
         self.0.lock().kept = kept;
         self
     }

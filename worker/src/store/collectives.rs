@@ -26,7 +26,7 @@ impl Worker {
         // If the job waits for replacements, a replacement still sends the barriers of the setup.
         // They pass at once, unless its predecessor had not reached them.
         let is_awaited = catalog.position.is_catching_up && self.waits_for_replacements();
-        let call = if catalog.is_excused() && !is_awaited {
+        let call = if catalog.is_behind_job() && !is_awaited {
             // The job passes this barrier without this worker, so make a call that does nothing.
             Call::Flush(Vec::new())
         } else {
@@ -73,17 +73,17 @@ impl Worker {
         self.init_with(new_keys, new_values, InitOptions::new().mode(Mode::Sync))?;
         let catalog = self.catalog.lock();
         let goes_by_rounds = catalog.goes_by_rounds();
-        let is_excused = catalog.is_excused();
+        let is_behind_job = catalog.is_behind_job();
         drop(catalog);
-        // An excused newcomer only pulls the keys, and must not do so before the others have
-        // written them. So it joins this gather before its transfer, and the others join after
-        // theirs.
+        // A newcomer that is behind the job only pulls the keys, and must not do so before the
+        // others have written them. So it joins this gather before its transfer, and the others
+        // join after theirs.
         let meet = || self.gather(Offer::for_stage("broadcast"), Bytes::new()).map(drop);
-        if goes_by_rounds && is_excused {
+        if goes_by_rounds && is_behind_job {
             meet()?;
         }
         let result = self.without_delivery(self.transfer().broadcast(keys, values, outs));
-        if goes_by_rounds && !is_excused && !matches!(result, Err(Error::Interrupted)) {
+        if goes_by_rounds && !is_behind_job && !matches!(result, Err(Error::Interrupted)) {
             meet()?;
         }
         result

@@ -10,7 +10,7 @@ use gradmill_common::{Result, invalid};
 use gradmill_proto::collective::Terms;
 use parking_lot::Mutex;
 
-use super::caller::{Caller, Kept};
+use super::caller::{Caller, KeptArrivals};
 use super::pending::Resolver;
 use super::{Pending, Worker};
 use crate::client::{Arrival, Call, CollectivePart, Output};
@@ -92,7 +92,7 @@ impl Worker {
         let payloads = self.pack(&terms, input)?;
         let parts = vec![CollectivePart { number: 0, terms: Arc::new(terms), payloads }];
         let (resolver, pending) = Pending::new(self, None);
-        let kept = Kept::default();
+        let kept = KeptArrivals::default();
         let caller = Caller::new(resolver, false, None).keeping(vec![kept.clone()]);
         self.driver.calls.send(Call::Collective { group: ALLREDUCE_GROUP, parts }, caller);
         pending.output()?;

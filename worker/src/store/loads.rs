@@ -15,8 +15,9 @@ use gradmill_proto::data::{MAX_COMMAND_BYTES, Recipient};
 use gradmill_proto::version::{COMMITTER, Empty, RequestKind};
 
 use super::agreement::Attempt;
-use super::compression::{Owed, decode_residuals};
-use super::gather::{Gathered, Offer, decode, encode};
+use super::encoder::{ResidualState, decode_residuals};
+use super::gather::{Gathered, Offer};
+use super::payload::{decode, encode};
 use super::saves::MAX_NOTE_BYTES;
 use super::{Keys, Worker};
 use crate::CallName;
@@ -32,7 +33,7 @@ const MAX_JOURNALED_BYTES: usize = 1 << 20;
 pub struct Loaded {
     /// The next round of each key that is loaded.
     rounds: BTreeMap<Key, u64>,
-    residuals: Vec<(Key, Owed)>,
+    residuals: Vec<(Key, ResidualState)>,
     /// The user's own bytes.
     pub extra: Vec<u8>,
     /// A warning that names the optimizers which start afresh, if any do. The caller must pass it
@@ -170,7 +171,7 @@ impl Worker {
             .filter(|text| !text.is_empty());
         touched_servers.set(!attempt.is_repeat);
         attempt.lead(|| self.install(&loaded))?;
-        if !self.survives_workers() {
+        if !self.survives_worker_loss() {
             return Ok(loaded);
         }
         let journaled = self.journal_notes(&loaded, &attachment)?;

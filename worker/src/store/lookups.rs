@@ -16,9 +16,9 @@ use gradmill_common::table::{ID_BYTES, split_records};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::data::RowVerb;
 
-use super::caller::Kept;
+use super::caller::KeptArrivals;
 use super::routing::{Packed, Repeats, Routing};
-use super::rows::Verb;
+use super::row_calls::Verb;
 use super::{Pending, Transfer, Worker};
 use crate::client::{Call, RowItem, RowWork};
 
@@ -34,7 +34,7 @@ pub struct RowPlan {
 /// The rows of a plan. They can be read once their pull is over.
 pub struct PulledRows {
     plan: Arc<RowPlan>,
-    arrivals: Kept,
+    arrivals: KeptArrivals,
 }
 
 /// The gradients of a plan's rows, while they are being summed.
@@ -177,7 +177,7 @@ impl Transfer<'_> {
         for (entry, plan) in entries.iter().zip(plans) {
             let work = RowWork::Plain(RowVerb::Pull, plan.routing.requests());
             items.push(RowItem { key: entry.id, priority: self.highest_priority(), work });
-            pulled.push(PulledRows { plan: plan.clone(), arrivals: Kept::default() });
+            pulled.push(PulledRows { plan: plan.clone(), arrivals: KeptArrivals::default() });
             bytes += plan.ids().len() * plan.row_bytes();
         }
         let claim = self.worker.backlog.claim(keys.len(), bytes);
@@ -196,7 +196,7 @@ impl Transfer<'_> {
         let indices = keys.iter().map(|key| catalog.index(key)).collect::<Result<Vec<_>>>()?;
         catalog.check_not_held(&keys)?;
         catalog.check_has_resumed()?;
-        if let Some(series) = self.series(&catalog) {
+        if let Some(series) = self.series() {
             drop(catalog);
             let packed = gradients.iter().map(|gradient| gradient.packed.clone()).collect();
             return self.packed_in_step(&series, &indices, packed, Verb::Push);

@@ -14,6 +14,7 @@ mod catalog;
 mod collectives;
 mod compression;
 mod donors;
+mod encoder;
 mod gather;
 mod gradient;
 mod groups;
@@ -24,11 +25,13 @@ mod lookups;
 mod operands;
 mod optimizers;
 mod outputs;
+mod payload;
 mod pending;
 mod position;
 mod reading;
 mod resume;
 mod routing;
+mod row_calls;
 mod rows;
 mod saves;
 mod scan;
@@ -64,13 +67,13 @@ pub use self::loads::{Loaded, Selection};
 pub use self::lookups::{PulledRows, RowGradient, RowPlan, RowSums};
 pub use self::pending::Pending;
 use self::pending::Unclaimed;
-pub use self::rows::Missing;
+pub use self::row_calls::Missing;
 pub use self::saves::{Save, Saving};
 pub use self::scan::RowBatch;
 use self::steps::{Bookmark, OwnSeries};
 pub use self::steps::{
-    Ended, Ending, Inheritance, Iteration, Loop, Parts, SaveState, Series, Step, Steps, Totals,
-    Written,
+    Ended, Ending, Inheritance, Iteration, LeaderWrite, Loop, Parts, SaveState, Series, Step,
+    Steps, Totals,
 };
 pub use self::table_options::TableOptions;
 pub use self::transfer::Transfer;
@@ -99,6 +102,9 @@ pub struct Worker {
     call_site: AtomicU64,
     num_workers: AtomicU32,
     own_series: OwnSeries,
+    /// The series that pushes go to while the script is in an iteration of `steps` and has not
+    /// committed yet. No other lock is taken while this one is held.
+    open_series: Mutex<Option<Arc<Series>>>,
     /// Every series that this store has created.
     series: Mutex<Vec<Weak<Series>>>,
     /// The bookmark and script state that a newcomer has fetched, kept while the job is in a later
@@ -148,6 +154,7 @@ impl Worker {
             catalog,
             allreduces: Allreduces::new(),
             own_series: OwnSeries::default(),
+            open_series: Mutex::default(),
             series: Mutex::default(),
             found_place: Mutex::default(),
             unclaimed: Unclaimed::default(),

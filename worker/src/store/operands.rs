@@ -15,7 +15,7 @@ use super::catalog::{Catalog, KeyList};
 use super::{Few, gradient};
 
 /// The values or the outputs of a call, as the caller has given them.
-pub(super) enum Given<'a> {
+pub(super) enum UncheckedOperands<'a> {
     Arrays(&'a [&'a NDArray]),
     /// One array for each key. No key may be repeated.
     Borrowed(ForeignArrays),
@@ -28,7 +28,7 @@ pub(super) enum Operands {
     Borrowed(ForeignArrays, Arc<KeyList>),
 }
 
-impl Given<'_> {
+impl UncheckedOperands<'_> {
     /// Checks each array against the layout of its key.
     pub(super) fn check(self, catalog: &Catalog, list: &Arc<KeyList>) -> Result<Operands> {
         let check = |place: usize, got: &Layout| {

@@ -19,10 +19,10 @@ use crate::threads::Threads;
 /// The first error and the dropped keys of calls whose results nobody took. A later call reports
 /// them.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Unclaimed(Arc<Mutex<News>>);
+pub(super) struct Unclaimed(Arc<Mutex<UnclaimedResults>>);
 
 #[derive(Debug, Default)]
-struct News {
+struct UnclaimedResults {
     first_error: Option<Error>,
     /// The keys whose pushes came too late for their quorum.
     dropped: BTreeSet<Key>,

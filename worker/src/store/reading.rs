@@ -6,7 +6,7 @@ use gradmill_common::{Error, Result, invalid};
 use parking_lot::MutexGuard;
 
 use super::Worker;
-use super::catalog::{Catalog, Choice};
+use super::catalog::{Catalog, OptimizerChoice};
 use crate::client::Call;
 
 impl Worker {
@@ -51,7 +51,7 @@ impl Worker {
             if found.is_empty() {
                 return Ok(());
             }
-            self.catalog.lock().insert(found.into_iter(), &Choice::OptedOut);
+            self.catalog.lock().insert(found.into_iter(), &OptimizerChoice::OptedOut);
         }
     }
 }

@@ -30,7 +30,7 @@ impl Worker {
         let Some(own_round) = named.iter().map(|(_, step)| *step).min() else {
             invalid!("resume_round needs at least one key");
         };
-        if !self.survives_workers() || catalog.is_past_setup() {
+        if !self.survives_worker_loss() || catalog.is_past_setup() {
             return Ok(own_round);
         }
         drop(catalog);
@@ -77,13 +77,13 @@ impl Worker {
     /// Returns whether the job runs this part of the script without this worker, or has already
     /// done so.
     #[doc(hidden)]
-    pub fn is_excused(&self) -> bool {
-        self.catalog.lock().is_excused()
+    pub fn is_behind_job(&self) -> bool {
+        self.catalog.lock().is_behind_job()
     }
 
     /// Returns whether the job can continue after losing a worker.
     #[doc(hidden)]
-    pub fn survives_workers(&self) -> bool {
+    pub fn survives_worker_loss(&self) -> bool {
         self.driver.job.on_worker_loss != OnWorkerLoss::Fail
     }
 
@@ -100,7 +100,7 @@ impl Worker {
         if !self.is_replacement() || !catalog.goes_by_rounds() {
             return Ok(true);
         }
-        if catalog.is_excused() {
+        if catalog.is_behind_job() {
             return Ok(false);
         }
         let mut ids =

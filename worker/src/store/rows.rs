@@ -15,30 +15,9 @@ use gradmill_proto::data::RowVerb;
 use super::arguments::repeated;
 use super::catalog::Entry;
 use super::routing::{Repeats, Routing};
+use super::row_calls::{Missing, Verb};
 use super::{Arrays, Ids, Keys, Pending, TableOptions, Transfer, Worker, gradient};
 use crate::client::{Call, Delivery, RowItem, RowWork};
-
-/// What a pull returns for an id that has no row in its table. Parses from `init` and `zeros`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Missing {
-    /// The initial value that the row would have.
-    #[default]
-    Initial,
-    /// Zeros.
-    Zeros,
-}
-
-impl std::str::FromStr for Missing {
-    type Err = gradmill_common::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "init" => Ok(Self::Initial),
-            "zeros" => Ok(Self::Zeros),
-            _ => invalid!("missing is \"init\" or \"zeros\", not {text:?}"),
-        }
-    }
-}
 
 /// The rows of an ordinary key are the indices of its first dimension. An array of rows has one row
 /// for each id: its last dimensions are those of a row, and the others may have any shape. With a
@@ -134,14 +113,6 @@ impl Worker {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Verb {
-    Pull { will_wait: bool },
-    Push,
-    Set,
-    Delete,
-}
-
 impl Transfer<'_> {
     /// Sets what a pull of rows returns for the ids that have no row.
     pub fn missing(mut self, missing: Missing) -> Self {
@@ -234,7 +205,7 @@ impl Transfer<'_> {
         {
             invalid!("key {key} is listed twice in one push; join its ids and rows");
         }
-        if !is_pull && let Some(series) = self.series(&catalog) {
+        if !is_pull && let Some(series) = self.series() {
             if verb == Verb::Push {
                 catalog.check_has_resumed()?;
             }

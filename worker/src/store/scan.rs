@@ -12,7 +12,7 @@ use gradmill_common::table::{ID_BYTES, ids_in, split_records};
 use gradmill_common::{Error, Result, invalid};
 use gradmill_proto::data::{RowVerb, Scan, Scanned};
 
-use super::caller::{Caller, Kept};
+use super::caller::{Caller, KeptArrivals};
 use super::{Pending, Worker};
 use crate::client::{Call, Piece, RowItem, RowWork};
 
@@ -115,7 +115,7 @@ impl Worker {
             work: RowWork::Plain(RowVerb::Scan, pieces.collect()),
         };
         let (resolver, pending) = Pending::new(self, None);
-        let kept = Kept::default();
+        let kept = KeptArrivals::default();
         let caller = Caller::new(resolver, false, None).keeping(vec![kept.clone()]);
         self.submit(Op::new("scan").in_turn([&entry.turn]).touches(0), caller, || {
             Call::Rows(vec![item])

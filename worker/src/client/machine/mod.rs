@@ -26,13 +26,13 @@ use gradmill_proto::journal::{JournalReply, ReplyKind, RequestKind};
 use gradmill_proto::step::{Seniority, SeriesId};
 
 use self::stages::{Kind, Progress};
-use self::versions::Flow;
+use self::versions::OpenVersionCall;
 use super::announcements::Announcements;
 use super::collectives::Collectives;
 use super::inquiries::Inquiries;
 use super::journal::Journal;
 use super::lanes::Lanes;
-use super::series::{Need, Series};
+use super::series::{FollowUp, Series};
 use super::watch::{Waiting, Watch};
 use super::{Action, Call, CallId, Callers, Event};
 
@@ -58,12 +58,12 @@ pub struct Client {
     seniority: Seniority,
     series: BTreeMap<SeriesId, Series>,
     /// The work that the series have handed over, until `meet_needs` does it.
-    needs: Vec<Need>,
+    follow_ups: Vec<FollowUp>,
     collectives: Collectives,
     journal: Journal,
     inquiries: Inquiries,
     /// The state of each unfinished call on versions.
-    flows: BTreeMap<CallId, Flow>,
+    version_calls: BTreeMap<CallId, OpenVersionCall>,
     /// The id of the last hold that this reader has asked for.
     last_hold: u64,
     /// For a replacement under `resume_round`: the position of its first round. It is taken, and
@@ -115,11 +115,11 @@ impl Client {
             lanes: Lanes::new(first_number, job.num_shards()),
             seniority: Seniority { since: newcomer.map_or(0, |_| job.epoch), rank: job.rank },
             series: BTreeMap::new(),
-            needs: Vec::new(),
+            follow_ups: Vec::new(),
             collectives: Collectives::new(job.rank, job.num_shards()),
             journal: Journal::new(first_number),
             inquiries: Inquiries::new(first_number),
-            flows: BTreeMap::new(),
+            version_calls: BTreeMap::new(),
             last_hold: 0,
             first_round_position: None,
             continues_barrier_count: false,
@@ -387,7 +387,7 @@ impl Client {
         self.hang_up();
         self.lanes = Lanes::default();
         self.series.clear();
-        self.flows.clear();
+        self.version_calls.clear();
         let open = Vec::from_iter(self.calls.iter().map(|(&id, progress)| (id, progress.kind)));
         let cut_short = result.clone().and(Err(Error::Closed));
         for (id, kind) in open {

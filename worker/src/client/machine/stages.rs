@@ -74,8 +74,8 @@ enum Next {
     },
     /// Waits for the end of the job.
     AwaitEnd,
-    /// Goes on with the next stage of the call's `Flow`.
-    Flow,
+    /// Goes on with the next stage of the call's `OpenVersionCall`.
+    VersionStage,
 }
 
 /// A call under way.
@@ -108,7 +108,7 @@ impl Client {
             _ if self.node == NodeId::READER
                 && let Some(keys) = self.keys_to_hold(&call) =>
             {
-                (Kind::Pull, self.begin_reading(id, keys, Some(call)), Next::Flow)
+                (Kind::Pull, self.begin_reading(id, keys, Some(call)), Next::VersionStage)
             }
             Call::Exchange(ref items) => {
                 let kind = match items.iter().find(|item| item.pull) {
@@ -128,7 +128,7 @@ impl Client {
             }
             Call::Version(call) => {
                 let (kind, awaited) = self.begin_version_call(id, call);
-                (kind, awaited, Next::Flow)
+                (kind, awaited, Next::VersionStage)
             }
             Call::Step { series, turn, call } => {
                 let kind =
@@ -334,10 +334,10 @@ impl Client {
                         if wait_for_others { Next::AwaitEnd } else { Next::Finish },
                     )
                 }
-                (Next::Flow, _) => {
+                (Next::VersionStage, _) => {
                     let error = progress.error.take();
                     match self.advance_flow(id, error) {
-                        ControlFlow::Continue(awaited) => (awaited, Next::Flow),
+                        ControlFlow::Continue(awaited) => (awaited, Next::VersionStage),
                         ControlFlow::Break(result) => return self.finish_flow(id, result),
                     }
                 }

@@ -1,10 +1,10 @@
 //! Routes calls and replies to their series, and does the work that a series hands back as a
-//! `Need`.
+//! `FollowUp`.
 
 use gradmill_proto::step::{SeriesId, StepReply, Wish};
 
 use super::Client;
-use crate::client::series::{Effects, Need, Series};
+use crate::client::series::{Effects, FollowUp, Series};
 use crate::client::{CallId, StepCall};
 
 impl Client {
@@ -82,9 +82,9 @@ impl Client {
 
     /// Queues the pulls and finishes the calls that the series have asked for.
     pub(super) fn meet_needs(&mut self) {
-        for need in std::mem::take(&mut self.needs) {
-            match need {
-                Need::Pull(call, items) => {
+        for follow_up in std::mem::take(&mut self.follow_ups) {
+            match follow_up {
+                FollowUp::Pull(call, items) => {
                     let mut place = 0;
                     let mut parts = 0;
                     for (item, when) in items {
@@ -94,7 +94,7 @@ impl Client {
                     }
                     self.await_more(call, parts);
                 }
-                Need::Finish(call, output) => self.settle_step(call, output),
+                FollowUp::Finish(call, output) => self.settle_step(call, output),
             }
         }
     }
@@ -109,7 +109,7 @@ impl Client {
             series,
             &mut Effects {
                 actions: &mut self.actions,
-                needs: &mut self.needs,
+                follow_ups: &mut self.follow_ups,
                 ticket: &mut self.read_ticket,
             },
         );

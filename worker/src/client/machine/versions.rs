@@ -28,13 +28,13 @@ type Advance = ControlFlow<Result<VersionOutput>, usize>;
 
 /// A call on versions that is under way.
 #[derive(Debug)]
-pub(super) struct Flow {
+pub(super) struct OpenVersionCall {
     stage: Stage,
     /// The replies that the current stage has had so far.
     replies: Vec<VersionReply>,
 }
 
-/// What a [`Flow`] waits for.
+/// What an [`OpenVersionCall`] waits for.
 #[derive(Debug)]
 enum Stage {
     /// The shards are taking the hold, and each reports how far it has come.
@@ -96,7 +96,7 @@ impl Client {
                 (Kind::Save, awaited, Stage::Writing(draft, name))
             }
         };
-        self.flows.insert(id, Flow { stage, replies: Vec::new() });
+        self.version_calls.insert(id, OpenVersionCall { stage, replies: Vec::new() });
         (kind, awaited)
     }
 
@@ -145,8 +145,8 @@ impl Client {
 
     pub(super) fn version_reply(&mut self, reply: VersionReply) {
         let Some(call) = self.inquiries.answered(reply.ticket, &mut self.actions) else { return };
-        if let Some(flow) = self.flows.get_mut(&call) {
-            flow.replies.push(reply);
+        if let Some(open) = self.version_calls.get_mut(&call) {
+            open.replies.push(reply);
             self.settle(call, None);
         }
     }
@@ -154,14 +154,14 @@ impl Client {
     /// Moves the deliveries for pulls under a temporary hold out of `self.actions[first..]` and
     /// into their `Reading`.
     pub(super) fn keep_arrivals(&mut self, first: usize) {
-        if self.flows.is_empty() {
+        if self.version_calls.is_empty() {
             return;
         }
         for action in self.actions.split_off(first) {
             match action {
                 Action::Deliver(call, arrival)
-                    if let Some(Flow { stage: Stage::Pulling(reading), .. }) =
-                        self.flows.get_mut(&call) =>
+                    if let Some(OpenVersionCall { stage: Stage::Pulling(reading), .. }) =
+                        self.version_calls.get_mut(&call) =>
                 {
                     reading.arrivals.push(arrival)
                 }
@@ -173,7 +173,7 @@ impl Client {
     /// Starts the call's next stage, once all that the current one waits for has come. `error` is
     /// the current stage's error, if any.
     pub(super) fn advance_flow(&mut self, id: CallId, error: Option<Error>) -> Advance {
-        let Some(Flow { stage, replies }) = self.flows.remove(&id) else {
+        let Some(OpenVersionCall { stage, replies }) = self.version_calls.remove(&id) else {
             return Break(error.map_or(Ok(VersionOutput::default()), Err));
         };
         let trouble = replies.iter().find_map(|reply| reply.error.clone());
@@ -267,6 +267,6 @@ impl Client {
     }
 
     fn enter(&mut self, id: CallId, stage: Stage) {
-        self.flows.insert(id, Flow { stage, replies: Vec::new() });
+        self.version_calls.insert(id, OpenVersionCall { stage, replies: Vec::new() });
     }
 }

@@ -22,17 +22,17 @@ use super::{Action, CallId, Item, StepOutput};
 
 /// Work that a series hands to the rest of the client.
 #[derive(Debug)]
-pub(super) enum Need {
+pub(super) enum FollowUp {
     /// Queue these pulls as a part of the call.
     Pull(CallId, Vec<(Item, When)>),
     /// The series has done its part of the call.
     Finish(CallId, StepOutput),
 }
 
-/// Collects the actions and needs that a series produces.
+/// Collects the actions and follow-ups that a series produces.
 pub(super) struct Effects<'a> {
     pub(super) actions: &'a mut Vec<Action>,
-    pub(super) needs: &'a mut Vec<Need>,
+    pub(super) follow_ups: &'a mut Vec<FollowUp>,
     /// The last ticket that has been given to a read, in any series.
     pub(super) ticket: &'a mut u64,
 }
@@ -153,7 +153,7 @@ impl Series {
         effects: &mut Effects<'_>,
     ) {
         let when = |assumed| if self.is_repeat() { When::Now } else { self.after(Some(assumed)) };
-        effects.needs.push(Need::Pull(
+        effects.follow_ups.push(FollowUp::Pull(
             call,
             items.into_iter().map(|(item, assumed)| (item, when(assumed))).collect(),
         ));
@@ -188,7 +188,7 @@ impl Series {
             || self.contributions.iter().any(|sent| !sent.is_empty());
         if self.ending.is_none() {
             if let Some(call) = self.parts.as_ref().and_then(|parts| parts.waiting) {
-                effects.needs.push(Need::Finish(call, StepOutput::default()));
+                effects.follow_ups.push(FollowUp::Finish(call, StepOutput::default()));
             }
             self.forget_step();
             if has_sent && self.may_send() {
@@ -376,8 +376,8 @@ impl Series {
         }
         match self.finding.take() {
             Some((call, 1)) => effects
-                .needs
-                .push(Need::Finish(call, StepOutput { steps, mark, ..StepOutput::default() })),
+                .follow_ups
+                .push(FollowUp::Finish(call, StepOutput { steps, mark, ..StepOutput::default() })),
             Some((call, attempts)) => {
                 self.finding = Some((call, attempts - 1));
                 return self.force(effects);
@@ -428,11 +428,12 @@ impl Series {
         };
         let previews_hold = self.is_undisturbed && decision.as_ref().is_some_and(holds);
         if decision.is_none() {
-            effects
-                .needs
-                .push(Need::Pull(call, pulls.into_iter().map(|item| (item, When::Now)).collect()));
+            effects.follow_ups.push(FollowUp::Pull(
+                call,
+                pulls.into_iter().map(|item| (item, When::Now)).collect(),
+            ));
         }
-        effects.needs.push(Need::Finish(
+        effects.follow_ups.push(FollowUp::Finish(
             call,
             StepOutput {
                 is_undisturbed: self.is_undisturbed && decision.is_some(),
@@ -529,7 +530,7 @@ impl Series {
             self.send_seal(shard, effects);
         }
         if let Some(Ending { call, pulls, .. }) = &self.ending {
-            effects.needs.push(Need::Pull(
+            effects.follow_ups.push(FollowUp::Pull(
                 *call,
                 pulls.iter().map(|item| (item.clone(), self.after(None))).collect(),
             ));

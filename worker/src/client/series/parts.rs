@@ -3,7 +3,7 @@
 
 use gradmill_proto::step::{Contribution, Parts, StepRequest};
 
-use super::{Effects, Need, Series};
+use super::{Effects, FollowUp, Series};
 use crate::client::{CallId, StepOutput};
 
 /// The parts of the open step that this worker has finished.
@@ -43,7 +43,7 @@ impl Series {
         let earlier = self.parts.replace(OwnParts { total, finished, shards, waiting });
         // An earlier call can only still be waiting if its caller was interrupted.
         if let Some(abandoned) = earlier.and_then(|parts| parts.waiting) {
-            effects.needs.push(Need::Finish(abandoned, StepOutput::default()));
+            effects.follow_ups.push(FollowUp::Finish(abandoned, StepOutput::default()));
         }
         for shard in self.shards() {
             self.send_parts(shard, effects);
@@ -62,7 +62,9 @@ impl Series {
             && let Some(call) = waiting.take()
         {
             let attempt = (!is_repeat).then_some(self.attempt);
-            effects.needs.push(Need::Finish(call, StepOutput { attempt, ..StepOutput::default() }));
+            effects
+                .follow_ups
+                .push(FollowUp::Finish(call, StepOutput { attempt, ..StepOutput::default() }));
         }
     }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use gradmill_proto::data::{BucketId, KeyId};
 use gradmill_proto::step::{KeySet, Piece, Read, StepRequest, Subject};
 
-use super::{Effects, Need, Series};
+use super::{Effects, FollowUp, Series};
 use crate::client::{CallId, StepOutput};
 
 /// A `Read` call in progress.
@@ -43,7 +43,7 @@ impl Series {
         let answers = vec![Answer::default(); self.contributions.len()];
         // An earlier read can only still be waiting if its caller was interrupted.
         if let Some(abandoned) = self.reading.replace(Reading { call, read, answers }) {
-            effects.needs.push(Need::Finish(abandoned.call, StepOutput::default()));
+            effects.follow_ups.push(FollowUp::Finish(abandoned.call, StepOutput::default()));
         }
         for shard in self.shards() {
             self.send_read(shard, effects);
@@ -78,9 +78,10 @@ impl Series {
             all.extend(pieces.into_values());
         }
         let touched = (read.is_current && !self.is_repeat()).then_some(touched);
-        effects
-            .needs
-            .push(Need::Finish(call, StepOutput { pieces: all, touched, ..StepOutput::default() }));
+        effects.follow_ups.push(FollowUp::Finish(
+            call,
+            StepOutput { pieces: all, touched, ..StepOutput::default() },
+        ));
     }
 
     /// Sends the pending read to `shard` under a new ticket, and discards what the shard has

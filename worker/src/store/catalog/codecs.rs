@@ -8,7 +8,7 @@ use gradmill_common::key::Key;
 use gradmill_common::{Result, invalid};
 
 use super::{Catalog, Entry};
-use crate::store::compression::{Encoder, Owed, Residual, encode_residuals};
+use crate::store::encoder::{Encoder, Residual, ResidualState, encode_residuals};
 
 impl Catalog {
     pub(in crate::store) fn set_default_compression(&mut self, compression: Compression) {
@@ -51,7 +51,7 @@ impl Catalog {
     /// load.
     pub(in crate::store) fn take_residuals(
         &mut self,
-        saved: Vec<(Key, Owed)>,
+        saved: Vec<(Key, ResidualState)>,
         keys: Option<&[Key]>,
     ) {
         // Checkpoints leave out transient keys, such as those through which local updates average

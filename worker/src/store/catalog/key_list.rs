@@ -97,18 +97,18 @@ impl Catalog {
     }
 
     /// Divides the members into runs: the longest ranges of neighbours whose next requests would
-    /// have the same settings. With `is_exact`, compression is ignored.
+    /// have the same settings. With `is_collective`, compression is ignored.
     pub(in crate::store) fn runs(
         &self,
         list: &KeyList,
         pushes: bool,
-        is_exact: bool,
+        is_collective: bool,
     ) -> Vec<Range<usize>> {
         let is_alike = |first: &Entry, next: &Entry| {
-            (is_exact || next.compression == first.compression)
+            (is_collective || next.compression == first.compression)
                 && (!pushes || (next.pushes == first.pushes && next.choice.is_same(&first.choice)))
         };
-        self.runs_by(list, |first| self.suits_runs(first, pushes, is_exact), is_alike)
+        self.runs_by(list, |first| self.suits_runs(first, pushes, is_collective), is_alike)
     }
 
     /// Like `runs`, for a step. The pushes and pulls of a step must be divided in the same way, so
@@ -149,12 +149,12 @@ impl Catalog {
     /// Returns whether the key may share a request with others. It may not if it is compressed,
     /// because a codec works on one key's blocks, or if its push clips the norm, which needs the
     /// norm of each key.
-    fn suits_runs(&self, entry: &Entry, pushes: bool, is_exact: bool) -> bool {
+    fn suits_runs(&self, entry: &Entry, pushes: bool, is_collective: bool) -> bool {
         let clips_norm = || {
             self.assigned(&entry.spec, &entry.choice)
                 .is_some_and(|assigned| assigned.optimizer.clips_norm())
         };
-        let is_uncompressed = is_exact || matches!(self.codecs(entry), (None, None));
+        let is_uncompressed = is_collective || matches!(self.codecs(entry), (None, None));
         is_uncompressed && !(pushes && clips_norm())
     }
 }

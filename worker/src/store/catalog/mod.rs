@@ -6,6 +6,7 @@ mod codecs;
 mod groups;
 mod key_list;
 mod optimizers;
+mod progress;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,11 +22,10 @@ use gradmill_proto::step::KeySet;
 
 use self::groups::OpenGroup;
 pub use self::key_list::KeyList;
-pub(super) use self::optimizers::Choice;
-use self::optimizers::{Assigned, check_fit};
-use super::compression::Residual;
+pub(super) use self::optimizers::OptimizerChoice;
+use self::optimizers::{AssignedOptimizer, check_fit};
+use super::encoder::Residual;
 use super::position::Position;
-use super::steps::Series;
 use crate::client::{GroupRound, NewKey, Placed, Resumed};
 
 /// What this worker knows about one key.
@@ -45,7 +45,7 @@ pub(super) struct Entry {
     pub(super) turns: u64,
     /// Whether this worker has contributed to the open step, if the key is the clock of a series.
     pub(super) has_open_step: bool,
-    choice: Choice,
+    choice: OptimizerChoice,
     /// A factor on the optimizer's learning rate. It is 1 except for tables, so keys that share a
     /// bucket never differ in it.
     rate_factor: f64,
@@ -61,16 +61,13 @@ pub(super) struct Catalog {
     indices: HashMap<Key, usize>,
     pub(super) num_shards: u32,
     /// The optimizer of the floating-point keys that have none of their own.
-    default: Option<Arc<Assigned>>,
+    default: Option<Arc<AssignedOptimizer>>,
     default_compression: Compression,
     /// The rounds of `clip_norm` groups that this worker has pushed only in part, by group id.
     open: BTreeMap<u64, OpenGroup>,
     /// The last id that was given out. Groups and their rounds share this counter.
     serial: u64,
     pub(super) position: Position,
-    /// The series that pushes go to while the script is in an iteration of `steps` and has not
-    /// committed yet.
-    pub(super) open_step: Option<Arc<Series>>,
     /// The step count of each clock in the checkpoint that was loaded last.
     pub(super) loaded_steps: BTreeMap<Key, u64>,
 }
@@ -155,9 +152,10 @@ impl Catalog {
         &mut self,
         keys: &mut [NewKey],
         optimizer: Option<Option<Optimizer>>,
-    ) -> Result<Choice> {
+    ) -> Result<OptimizerChoice> {
         check_key_count(self.entries.len() + keys.len())?;
-        let choice = optimizer.map_or(Ok(Choice::Default), |optimizer| self.choose(optimizer))?;
+        let choice =
+            optimizer.map_or(Ok(OptimizerChoice::Default), |optimizer| self.choose(optimizer))?;
         for NewKey { spec, state_slots, .. } in keys {
             if self.indices.contains_key(&spec.key) {
                 return Err(Error::AlreadyInitialized { key: spec.key.clone() });
@@ -175,7 +173,7 @@ impl Catalog {
     pub(super) fn insert(
         &mut self,
         keys: impl Iterator<Item = (Placed, Arc<KeySpec>)>,
-        choice: &Choice,
+        choice: &OptimizerChoice,
     ) {
         for (Placed { id, shard }, spec) in keys {
             // Two threads may have created the same key at once.

@@ -19,22 +19,22 @@ const WHOLE_STEP: u64 = u64::MAX;
 /// An optimizer, shared by the keys that one call has assigned it to. If it clips the norm, all
 /// keys with the same `group` id share one norm.
 #[derive(Debug)]
-pub(in crate::store) struct Assigned {
+pub(in crate::store) struct AssignedOptimizer {
     pub(super) optimizer: Optimizer,
     pub(super) group: u64,
 }
 
 /// Where a key's optimizer comes from.
 #[derive(Debug, Clone)]
-pub(in crate::store) enum Choice {
+pub(in crate::store) enum OptimizerChoice {
     /// The key follows the store's default optimizer.
     Default,
     /// The key has no optimizer, and each round's result replaces its value.
     OptedOut,
-    Own(Arc<Assigned>),
+    Own(Arc<AssignedOptimizer>),
 }
 
-impl Choice {
+impl OptimizerChoice {
     /// Returns whether two keys of the same element type have the same optimizer, given their
     /// choices.
     pub(super) fn is_same(&self, other: &Self) -> bool {
@@ -69,7 +69,7 @@ impl Catalog {
         self.check_no_open_group()?;
         let assigned = self.assign(optimizer)?;
         let follows = |entry: &&Entry| {
-            matches!(entry.choice, Choice::Default) && entry.spec.layout.dtype().is_float()
+            matches!(entry.choice, OptimizerChoice::Default) && entry.spec.layout.dtype().is_float()
         };
         self.entries()
             .filter(follows)
@@ -116,7 +116,8 @@ impl Catalog {
         }
         self.serial += 1;
         for (keys, optimizer) in groups {
-            let choice = Choice::Own(Arc::new(Assigned { optimizer, group: self.serial }));
+            let choice =
+                OptimizerChoice::Own(Arc::new(AssignedOptimizer { optimizer, group: self.serial }));
             for key in &keys {
                 self.set_choice(key, choice.clone());
             }
@@ -152,7 +153,7 @@ impl Catalog {
         };
         let changed: Vec<_> = keys.iter().map(change).collect::<Result<_>>()?;
         for (key, assigned) in keys.iter().zip(changed) {
-            self.set_choice(key, Choice::Own(assigned));
+            self.set_choice(key, OptimizerChoice::Own(assigned));
         }
         Ok(())
     }
@@ -169,7 +170,7 @@ impl Catalog {
         let mut cached = Update::Default;
         let update = |entry: &Entry| {
             let Some(assigned) = self.assigned(&entry.spec, &entry.choice) else {
-                return Ok(if matches!(entry.choice, Choice::OptedOut) {
+                return Ok(if matches!(entry.choice, OptimizerChoice::OptedOut) {
                     Update::Replace
                 } else {
                     Update::Default
@@ -243,7 +244,7 @@ impl Catalog {
     /// Returns the update of one key in step `number`. Schedules see that number as the round.
     pub(in crate::store) fn step_update(&self, entry: &Entry, number: u64) -> Result<Update> {
         match (self.assigned(&entry.spec, &entry.choice), &entry.choice) {
-            (None, Choice::OptedOut) => Ok(Update::Replace),
+            (None, OptimizerChoice::OptedOut) => Ok(Update::Replace),
             (None, _) => Ok(Update::Default),
             (Some(assigned), _) => match assigned.optimizer.settings(number) {
                 Ok(settings) => Ok(at_rate_of(entry, Update::Optimizer(Arc::new(settings)))),
@@ -291,27 +292,29 @@ impl Catalog {
     pub(super) fn assigned<'a>(
         &'a self,
         spec: &KeySpec,
-        choice: &'a Choice,
-    ) -> Option<&'a Arc<Assigned>> {
+        choice: &'a OptimizerChoice,
+    ) -> Option<&'a Arc<AssignedOptimizer>> {
         match choice {
-            Choice::Default if spec.layout.dtype().is_float() => self.default.as_ref(),
-            Choice::Default | Choice::OptedOut => None,
-            Choice::Own(assigned) => Some(assigned),
+            OptimizerChoice::Default if spec.layout.dtype().is_float() => self.default.as_ref(),
+            OptimizerChoice::Default | OptimizerChoice::OptedOut => None,
+            OptimizerChoice::Own(assigned) => Some(assigned),
         }
     }
 
     /// Validates `optimizer`, and gives it a new group id.
-    fn assign(&mut self, optimizer: Optimizer) -> Result<Arc<Assigned>> {
+    fn assign(&mut self, optimizer: Optimizer) -> Result<Arc<AssignedOptimizer>> {
         optimizer.settings(0)?;
         self.serial += 1;
-        Ok(Arc::new(Assigned { optimizer, group: self.serial }))
+        Ok(Arc::new(AssignedOptimizer { optimizer, group: self.serial }))
     }
 
-    pub(super) fn choose(&mut self, optimizer: Option<Optimizer>) -> Result<Choice> {
-        optimizer.map_or(Ok(Choice::OptedOut), |optimizer| self.assign(optimizer).map(Choice::Own))
+    pub(super) fn choose(&mut self, optimizer: Option<Optimizer>) -> Result<OptimizerChoice> {
+        optimizer.map_or(Ok(OptimizerChoice::OptedOut), |optimizer| {
+            self.assign(optimizer).map(OptimizerChoice::Own)
+        })
     }
 
-    fn set_choice(&mut self, key: &Key, choice: Choice) {
+    fn set_choice(&mut self, key: &Key, choice: OptimizerChoice) {
         if let Some(entry) = self.entry_mut(key) {
             entry.choice = choice;
         }
@@ -328,10 +331,10 @@ fn at_rate_of(entry: &Entry, mut update: Update) -> Update {
     update
 }
 
-fn with_rate(assigned: &Assigned, lr: Schedule) -> Result<Arc<Assigned>> {
+fn with_rate(assigned: &AssignedOptimizer, lr: Schedule) -> Result<Arc<AssignedOptimizer>> {
     let optimizer = assigned.optimizer.clone().lr(lr);
     optimizer.settings(0)?;
-    Ok(Arc::new(Assigned { optimizer, group: assigned.group }))
+    Ok(Arc::new(AssignedOptimizer { optimizer, group: assigned.group }))
 }
 
 /// Fails if the key's type, kind or mode does not allow this optimizer.

@@ -9,7 +9,7 @@ const WORTHWHILE_GAIN: f64 = 0.9;
 
 /// What a worker tells the others before parts are dealt.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct WorkerRecord {
     /// How long this worker takes for one part, or `None` if it has not run any.
     pub(super) micros: Option<u64>,
     /// The parts that this worker was first dealt in the previous step.
@@ -21,7 +21,7 @@ pub(super) struct Record {
 /// Each part goes to the worker that would finish it soonest. Lower parts are therefore finished
 /// first, so the servers can add the parts up as they arrive. A worker whose speed is unknown is
 /// assumed to have the median speed.
-pub(super) fn deal(parts: &[u32], workers: &[&Record]) -> Vec<Vec<u32>> {
+pub(super) fn deal(parts: &[u32], workers: &[&WorkerRecord]) -> Vec<Vec<u32>> {
     let mut known = Vec::from_iter(workers.iter().filter_map(|worker| worker.micros));
     known.sort_unstable();
     let median = known.get(known.len() / 2).copied().unwrap_or(1);
@@ -58,7 +58,8 @@ mod tests {
     use super::*;
 
     fn dealt(parts: u32, workers: &[(Option<u64>, &[u32])]) -> Vec<Vec<u32>> {
-        let record = |&(micros, last): &(_, &[u32])| Record { micros, last_parts: last.into() };
+        let record =
+            |&(micros, last): &(_, &[u32])| WorkerRecord { micros, last_parts: last.into() };
         let records = Vec::from_iter(workers.iter().map(record));
         deal(&Vec::from_iter(0..parts), &Vec::from_iter(&records))
     }

@@ -8,11 +8,11 @@ use gradmill_common::{Error, Result};
 use gradmill_proto::data::Outcome;
 use gradmill_proto::step::{Intent, Proposal, Tally, Wish};
 
-use super::series::{Pushes, Series};
+use super::series::{PendingEnd, Pushes, Series};
 use crate::client::{Call, Item, StepCall, StepOutput};
 use crate::store::caller::Caller;
 use crate::store::catalog::Catalog;
-use crate::store::operands::{Given, Operands};
+use crate::store::operands::{Operands, UncheckedOperands};
 use crate::store::outputs::{Checksums, Outputs};
 use crate::store::{KeyList, Pending, Worker};
 
@@ -64,16 +64,6 @@ pub struct Ended {
     pub checksums: Vec<u64>,
     /// An [`Error::TableFull`], if the step has been applied without some new rows.
     pub refusal: Option<Error>,
-}
-
-/// The end of a step that has been sent to the driver. It is kept in the series, so that an
-/// interrupted wait can be resumed.
-#[derive(Debug)]
-pub(super) struct PendingEnd {
-    pending: Pending,
-    wish: Wish,
-    next_number: u64,
-    checksums: Option<(Arc<KeyList>, Checksums)>,
 }
 
 impl Series {
@@ -244,7 +234,8 @@ fn pulls(
     arrays: ForeignArrays,
     priority: i32,
 ) -> Result<(Vec<Item>, Outputs)> {
-    let Operands::Borrowed(arrays, _) = Given::Borrowed(arrays).check(catalog, list)? else {
+    let Operands::Borrowed(arrays, _) = UncheckedOperands::Borrowed(arrays).check(catalog, list)?
+    else {
         unreachable!("borrowed arrays stay borrowed")
     };
     let item = |run: std::ops::Range<usize>| {

@@ -19,7 +19,8 @@ use crate::CallName;
 use crate::client::{Call, Place, Resumed};
 use crate::store::Worker;
 use crate::store::catalog::Catalog;
-use crate::store::gather::{Offer, decode, encode};
+use crate::store::gather::Offer;
+use crate::store::payload::{decode, encode};
 use crate::store::position::{Progress, is_outside_loops, loop_of};
 
 /// The arguments of a loop of steps.
@@ -82,7 +83,7 @@ impl Series {
         self.finish_ending(worker)?;
         self.retract_if_due(worker);
         let mut inheritance = None;
-        if worker.survives_workers() && !worker.catalog.lock().goes_by_rounds() {
+        if worker.survives_worker_loss() && !worker.catalog.lock().goes_by_rounds() {
             if loop_args.is_new {
                 self.begin_loop(worker)?;
             }

@@ -6,6 +6,7 @@
 mod dealing;
 mod ending;
 mod iterations;
+mod parted_step;
 mod parts;
 mod pushes;
 mod reads;
@@ -22,8 +23,9 @@ use parking_lot::Mutex;
 pub use self::ending::{Ended, Ending};
 pub(super) use self::iterations::Bookmark;
 pub use self::iterations::{Inheritance, Iteration, Loop, SaveState};
-pub use self::parts::Totals;
-pub use self::pushes::Written;
+pub use self::parted_step::Totals;
+pub use self::pushes::LeaderWrite;
+pub(super) use self::pushes::{Packer, check_suits_parts, targets};
 pub use self::series::Series;
 use super::Worker;
 use crate::CallName;
@@ -98,7 +100,7 @@ impl Worker {
         }
         let series = self.series_of_steps()?;
         let iteration = series.begin_iteration(self, loop_args, save)?;
-        self.catalog.lock().open_step = iteration.number.map(|_| series);
+        *self.open_series.lock() = iteration.number.map(|_| series);
         Ok(iteration)
     }
 
@@ -126,7 +128,7 @@ impl Worker {
     #[doc(hidden)]
     pub fn open_step(&self) -> Option<u64> {
         let catalog = self.catalog.lock();
-        catalog.open_step.as_ref().map(|series| series.number_in(&catalog))
+        self.open_series.lock().as_ref().map(|series| series.number_in(&catalog))
     }
 
     /// Commits step `number` with `scale`, or skips it if `scale` is `None`.
@@ -135,7 +137,7 @@ impl Worker {
         let _name = CallName::set("commit");
         let catalog = self.catalog.lock();
         let Some(series) =
-            catalog.open_step.clone().filter(|series| series.number_in(&catalog) == number)
+            self.open_series.lock().clone().filter(|series| series.number_in(&catalog) == number)
         else {
             invalid!("step {number} is over; a step is committed once");
         };
@@ -153,7 +155,7 @@ impl Worker {
             ..Ending::default()
         };
         series.start_ending(self, ending)?;
-        self.catalog.lock().open_step = None;
+        *self.open_series.lock() = None;
         series.finish_ending(self)?.refusal.map_or(Ok(()), Err)
     }
 
@@ -161,7 +163,7 @@ impl Worker {
     /// again.
     #[doc(hidden)]
     pub fn discard_step(&self) {
-        let open = self.catalog.lock().open_step.take();
+        let open = self.open_series.lock().take();
         if let Some(series) = open {
             series.retract(self);
         }
@@ -170,7 +172,7 @@ impl Worker {
     /// Refuses a wait for keys that have been pushed in the open step, because those pushes take
     /// effect only at the commit.
     pub(super) fn check_not_in_step(&self, keys: &[Key]) -> Result<()> {
-        let open = self.catalog.lock().open_step.clone();
+        let open = self.open_series.lock().clone();
         match open.and_then(|series| keys.iter().find(|key| series.has_pushed(self, key))) {
             Some(key) => invalid!(
                 "the push of key {key} takes effect at the commit of this step; call step.commit() to wait for it"

@@ -11,9 +11,7 @@ use bytes::Bytes;
 use gradmill_common::codec::Codec;
 use gradmill_common::device::{Cast, Context, Sum, Term, magnitude};
 use gradmill_common::dtype::DType;
-use gradmill_common::engine::{Completion, Engine, Op};
 use gradmill_common::key::KeySpec;
-use gradmill_common::ndarray::NDArray;
 use gradmill_common::optim::History;
 use gradmill_common::storage::{Block, ForeignArrays, Span, TILE_BYTES, copy_past_cache};
 use gradmill_common::{Result, invalid};
@@ -24,11 +22,9 @@ use gradmill_proto::step::{Content, Contribution};
 use super::series::{Pushes, Series, State};
 use crate::client::StepCall;
 use crate::store::catalog::Catalog;
-use crate::store::compression::Encoder;
-use crate::store::operands::{Given, Gradients, Operands};
-use crate::store::routing::{Packed, Repeats, Routing};
-use crate::store::rows::Verb;
-use crate::store::{Few, KeyList, Transfer, Worker, gradient};
+use crate::store::encoder::Encoder;
+use crate::store::operands::{Gradients, UncheckedOperands};
+use crate::store::{Few, KeyList, Worker};
 
 /// Contributions are handed to the driver in batches of about this size, so that it can send one
 /// batch while the next is being copied.
@@ -41,7 +37,7 @@ const UNCACHED_BYTES: usize = 8 << 20;
 /// What the leader of a step may write, besides its gradients.
 #[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Written {
+pub enum LeaderWrite {
     /// Values that replace the sum of the gradients.
     Sum,
     /// The weights that the update starts from.
@@ -49,163 +45,21 @@ pub enum Written {
 }
 
 /// What a push needs to know of one key.
-struct Target {
+pub(in crate::store) struct Target {
     /// The key's index in the catalog.
-    index: usize,
-    id: KeyId,
-    spec: Arc<KeySpec>,
+    pub(in crate::store) index: usize,
+    pub(in crate::store) id: KeyId,
+    pub(in crate::store) spec: Arc<KeySpec>,
 }
 
 /// Copies the contributions of one call, and hands them to the driver in batches. Dropping it hands
 /// over the last batch.
-struct Packer<'a> {
+pub(in crate::store) struct Packer<'a> {
     worker: &'a Worker,
     series: &'a Series,
-    state: &'a mut State,
-    priority: i32,
+    pub(in crate::store) state: &'a mut State,
+    pub(in crate::store) priority: i32,
     ready: Vec<Contribution>,
-}
-
-impl Transfer<'_> {
-    /// Adds `values` to the open step of `series`. A key's first push is sent at once. Its further
-    /// pushes in the step are summed on this worker, and sent by `send_repeats`.
-    pub(in crate::store) fn push_in_step(
-        self,
-        series: &Series,
-        list: &KeyList,
-        values: Operands,
-    ) -> Result<()> {
-        let worker = self.worker;
-        let mut state = series.state.lock();
-        let _reading = acquire_for_reading(values.arrays())?;
-        let catalog = worker.catalog.lock();
-        let targets = targets(&catalog, list.members.iter().map(|member| member.index));
-        let runs = catalog.runs_in_step(list);
-        targets.iter().try_for_each(|target| self.check_suits(series, &target.spec))?;
-        targets.iter().try_for_each(|target| check_suits_parts(&state, &catalog, target))?;
-        drop(catalog);
-
-        let gradients = Gradients::new(values, worker.sums_on_device);
-        let priorities = self.priorities_by_place(list);
-        let mut packer = Packer::new(worker, series, &mut state)?;
-        for run in runs {
-            packer.priority = priorities
-                .get(run.clone())
-                .and_then(|of_run| of_run.iter().copied().max())
-                .unwrap_or(self.highest_priority());
-            let has_repeats =
-                targets[run.clone()].iter().any(|target| packer.state.has_pushed(target.index));
-            if run.len() > 1 && !has_repeats {
-                packer.push_run(&targets[run.clone()], &gradients, run, self.weight)?;
-                continue;
-            }
-            for place in run {
-                gradients.read(place, |bytes| {
-                    let target = &targets[place];
-                    let is_repeat = packer.state.note_push(target.index);
-                    if is_repeat {
-                        packer.add_repeat(target, bytes, self.weight)
-                    } else {
-                        packer.push_key(target, bytes, (self.weight, self.weight), false)
-                    }
-                })??;
-            }
-        }
-        Ok(())
-    }
-
-    /// Pushes, sets or deletes rows of the keys at these `indices` of the catalog, in the open step
-    /// of `series`.
-    pub(in crate::store) fn rows_in_step(
-        self,
-        series: &Series,
-        indices: &[usize],
-        routings: &[Arc<Routing>],
-        arrays: &[&NDArray],
-        verb: Verb,
-    ) -> Result<()> {
-        let repeats = if verb == Verb::Push { Repeats::Add } else { Repeats::LastWins };
-        let _reading = acquire_for_reading(arrays.iter().copied())?;
-        let targets = targets(&self.worker.catalog.lock(), indices.iter().copied());
-        // The magnitudes are found while the copies are in the cache.
-        let pack = |(position, routing): (usize, &Arc<Routing>)| {
-            if verb == Verb::Delete {
-                let requests = routing.requests().into_iter();
-                return Ok(requests.map(|piece| Packed { piece, magnitude: 0.0 }).collect());
-            }
-            let rows = gradient::share(arrays[position])?.lend(Context::Pinned)?;
-            let pieces = routing.records(&rows, repeats, &self.worker.driver.sharing.gradients)?;
-            let spec = &targets[position].spec;
-            Ok(pieces.into_iter().map(|piece| Packed::measure(spec, piece)).collect())
-        };
-        let abstains = verb == Verb::Push && self.weight == 0.0;
-        let pieces_by_key = if abstains {
-            Vec::new()
-        } else {
-            routings.iter().enumerate().map(pack).collect::<Result<_>>()?
-        };
-        self.packed_in_step(series, indices, pieces_by_key, verb)
-    }
-
-    /// Like `rows_in_step`, for rows that have already been packed into pieces.
-    pub(in crate::store) fn packed_in_step(
-        self,
-        series: &Series,
-        indices: &[usize],
-        pieces_by_key: Vec<Vec<Packed>>,
-        verb: Verb,
-    ) -> Result<()> {
-        let worker = self.worker;
-        let mut state = series.state.lock();
-        let targets = targets(&worker.catalog.lock(), indices.iter().copied());
-        for target in &targets {
-            self.check_suits(series, &target.spec)?;
-            if verb == Verb::Push {
-                check_suits_parts(&state, &worker.catalog.lock(), target)?;
-            }
-        }
-        let mut packer = Packer::new(worker, series, &mut state)?;
-        for (position, (target, pieces)) in targets.iter().zip(pieces_by_key).enumerate() {
-            packer.priority = self.priority_at(position);
-            let is_repeat = verb == Verb::Push && packer.state.note_push(target.index);
-            // A bucket without rows gets an empty contribution, because every bucket counts the
-            // step, and must know how large the new rows are.
-            for index in 0..target.spec.buckets(worker.driver.job.num_shards()) {
-                let mut own = Few::from_iter(
-                    pieces
-                        .iter()
-                        .filter(|packed| packed.piece.bucket == index)
-                        .map(|packed| (packed.piece.payload.clone(), packed.magnitude)),
-                );
-                if own.is_empty() {
-                    own.push((Bytes::new(), 0.0));
-                }
-                for (payload, magnitude) in own {
-                    let form = Form::Rows;
-                    let weight = self.weight;
-                    let content = match verb {
-                        Verb::Set => Content::Rows,
-                        Verb::Delete => Content::DeletedRows,
-                        _ => Content::Gradient { form, weight, mass: weight, magnitude, is_repeat },
-                    };
-                    packer.add(target.id, index, 1, content, payload);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn check_suits(self, series: &Series, spec: &KeySpec) -> Result<()> {
-        if spec.mode != series.mode() {
-            invalid!(
-                "key {} is in {} mode, but these steps are for {} keys; push it after step.commit()",
-                spec.key,
-                spec.mode,
-                series.mode()
-            );
-        }
-        self.check_weight_suits(spec)
-    }
 }
 
 impl Series {
@@ -215,23 +69,25 @@ impl Series {
         worker: &Worker,
         list: &Arc<KeyList>,
         values: ForeignArrays,
-        what: Written,
+        what: LeaderWrite,
     ) -> Result<()> {
         let mut state = self.state.lock();
         let catalog = worker.catalog.lock();
-        let gradients = Gradients::new(Given::Borrowed(values).check(&catalog, list)?, false);
+        let gradients =
+            Gradients::new(UncheckedOperands::Borrowed(values).check(&catalog, list)?, false);
         let targets = targets(&catalog, list.members.iter().map(|member| member.index));
         let runs = catalog.runs_in_step(list);
         drop(catalog);
         let mut packer = Packer::new(worker, self, &mut state)?;
         for run in runs {
-            if run.len() > 1 && what == Written::Sum {
+            if run.len() > 1 && what == LeaderWrite::Sum {
                 let (payload, _) =
                     packer.pack_run(&targets[run.clone()], &gradients, run.clone())?;
                 packer.add(targets[run.start].id, 0, run.len(), Content::EditedSum, payload);
                 continue;
             }
-            let content = if what == Written::Sum { Content::EditedSum } else { Content::Weights };
+            let content =
+                if what == LeaderWrite::Sum { Content::EditedSum } else { Content::Weights };
             for place in run {
                 let Target { id, spec, .. } = &targets[place];
                 gradients.read(place, |bytes| -> Result<()> {
@@ -324,7 +180,11 @@ impl Series {
 }
 
 impl<'a> Packer<'a> {
-    fn new(worker: &'a Worker, series: &'a Series, state: &'a mut State) -> Result<Self> {
+    pub(in crate::store) fn new(
+        worker: &'a Worker,
+        series: &'a Series,
+        state: &'a mut State,
+    ) -> Result<Self> {
         if state.ending.is_some() {
             invalid!("the commit of the last step was interrupted, and must be finished first");
         }
@@ -334,7 +194,7 @@ impl<'a> Packer<'a> {
         Ok(Self { worker, series, state, priority: 0, ready: Vec::new() })
     }
 
-    fn push_run(
+    pub(in crate::store) fn push_run(
         &mut self,
         targets: &[Target],
         gradients: &Gradients,
@@ -361,7 +221,7 @@ impl<'a> Packer<'a> {
 
     /// Contributes each slice of one key's gradient. `weight` is the gradient's factor in the sum,
     /// and `mass` is what it adds to the divisor of a mean.
-    fn push_key(
+    pub(in crate::store) fn push_key(
         &mut self,
         target: &Target,
         gradient: &[u8],
@@ -417,7 +277,12 @@ impl<'a> Packer<'a> {
     }
 
     /// Adds a further push of a key to this worker's sum of that key's repeated pushes.
-    fn add_repeat(&mut self, target: &Target, gradient: &[u8], weight: f64) -> Result<()> {
+    pub(in crate::store) fn add_repeat(
+        &mut self,
+        target: &Target,
+        gradient: &[u8],
+        weight: f64,
+    ) -> Result<()> {
         let layout = &target.spec.layout;
         let cpu = Context::Cpu.device()?;
         let earlier = self.state.repeats.remove(&target.index);
@@ -485,7 +350,14 @@ impl<'a> Packer<'a> {
         source.chunks(TILE_BYTES).zip(target.chunks_mut(TILE_BYTES)).map(tile).fold(0.0, f64::max)
     }
 
-    fn add(&mut self, key: KeyId, index: usize, keys: usize, content: Content, payload: Bytes) {
+    pub(in crate::store) fn add(
+        &mut self,
+        key: KeyId,
+        index: usize,
+        keys: usize,
+        content: Content,
+        payload: Bytes,
+    ) {
         let bucket = BucketId { key, index: index as u32 };
         let keys = keys as u32;
         let priority = self.priority;
@@ -524,7 +396,11 @@ impl Drop for Packer<'_> {
 
 /// Refuses a push that would make the sum of a step with parts depend on which worker ran which
 /// part.
-fn check_suits_parts(state: &State, catalog: &Catalog, target: &Target) -> Result<()> {
+pub(in crate::store) fn check_suits_parts(
+    state: &State,
+    catalog: &Catalog,
+    target: &Target,
+) -> Result<()> {
     let key = &target.spec.key;
     let codec = || catalog.codecs(catalog.at(target.index)).0.map(|encoder| encoder.codec);
     match state.pushes {
@@ -540,7 +416,10 @@ fn check_suits_parts(state: &State, catalog: &Catalog, target: &Target) -> Resul
     }
 }
 
-fn targets(catalog: &Catalog, indices: impl Iterator<Item = usize>) -> Vec<Target> {
+pub(in crate::store) fn targets(
+    catalog: &Catalog,
+    indices: impl Iterator<Item = usize>,
+) -> Vec<Target> {
     indices
         .map(|index| Target {
             index,
@@ -548,28 +427,4 @@ fn targets(catalog: &Catalog, indices: impl Iterator<Item = usize>) -> Vec<Targe
             spec: catalog.at(index).spec.clone(),
         })
         .collect()
-}
-
-/// Keeps the engine from writing to some arrays until it is dropped.
-struct ReadGuard(Option<Completion>);
-
-/// Waits until `arrays` can be read.
-fn acquire_for_reading<'a>(arrays: impl Iterator<Item = &'a NDArray>) -> Result<ReadGuard> {
-    let arrays = Vec::from_iter(arrays);
-    arrays.iter().try_for_each(|array| array.check_readable())?;
-    let op =
-        (!arrays.is_empty()).then(|| Op::new("push").reads(arrays.iter().map(|array| array.var())));
-    let reading = ReadGuard(op.map(|op| Engine::global().acquire(op)).transpose()?);
-    // Look for failed arrays now. A refused push must add nothing, so no error may appear once the
-    // copying has begun.
-    arrays.iter().try_for_each(|array| gradient::share(array).map(drop))?;
-    Ok(reading)
-}
-
-impl Drop for ReadGuard {
-    fn drop(&mut self) {
-        if let Some(completion) = self.0.take() {
-            completion.finish(Ok(()));
-        }
-    }
 }

@@ -8,15 +8,15 @@ use gradmill_common::Result;
 use gradmill_common::key::{CLOCK_SUFFIX, Key, Mode};
 use gradmill_common::ndarray::NDArray;
 use gradmill_common::storage::Block;
-use gradmill_proto::step::SeriesId;
+use gradmill_proto::step::{SeriesId, Wish};
 use parking_lot::Mutex;
 
-use super::ending::PendingEnd;
-use super::parts::Dealing;
+use super::parted_step::Dealing;
 use crate::client::{Call, StepCall};
 use crate::store::caller::Caller;
 use crate::store::catalog::Catalog;
-use crate::store::compression::Residual;
+use crate::store::encoder::Residual;
+use crate::store::outputs::Checksums;
 use crate::store::{Few, InitOptions, KeyList, Pending, Worker};
 
 /// The steps of one loop or one optimizer. Its methods must be given the store that created it.
@@ -31,7 +31,7 @@ pub struct Series {
     mode: Mode,
     /// The lock order is `dealing`, then `state`, then the catalog.
     pub(super) dealing: Mutex<Dealing>,
-    pub(super) state: Mutex<State>,
+    pub(in crate::store) state: Mutex<State>,
 }
 
 /// What the pushes of the open step count as.
@@ -47,7 +47,7 @@ pub(super) enum Pushes {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct State {
+pub(in crate::store) struct State {
     /// The state of each key, by its index in the catalog.
     pub(super) keys: Vec<KeyState>,
     /// Rises whenever a step or a part ends, and whenever a step is taken back.
@@ -81,6 +81,16 @@ pub(super) struct KeyState {
     pub(super) own: Few<Bytes>,
 }
 
+/// The end of a step that has been sent to the driver. It is kept in the series, so that an
+/// interrupted wait can be resumed.
+#[derive(Debug)]
+pub(super) struct PendingEnd {
+    pub(super) pending: Pending,
+    pub(super) wish: Wish,
+    pub(super) next_number: u64,
+    pub(super) checksums: Option<(Arc<KeyList>, Checksums)>,
+}
+
 impl State {
     pub(super) fn key(&mut self, index: usize) -> &mut KeyState {
         if self.keys.len() <= index {
@@ -89,13 +99,13 @@ impl State {
         &mut self.keys[index]
     }
 
-    pub(super) fn has_pushed(&self, index: usize) -> bool {
+    pub(in crate::store) fn has_pushed(&self, index: usize) -> bool {
         self.keys.get(index).is_some_and(|key| key.pushed_in == Some(self.serial))
     }
 
     /// Records a push of the key at `index`, and returns whether the key had already been pushed in
     /// this step or part.
-    pub(super) fn note_push(&mut self, index: usize) -> bool {
+    pub(in crate::store) fn note_push(&mut self, index: usize) -> bool {
         let serial = Some(self.serial);
         std::mem::replace(&mut self.key(index).pushed_in, serial) == serial
     }
@@ -214,7 +224,7 @@ impl Series {
 
     /// For a worker that steps no longer wait for: returns whether the other workers have taken
     /// steps without it.
-    pub fn has_gone_on(&self, worker: &Worker) -> Result<bool> {
+    pub fn others_have_stepped(&self, worker: &Worker) -> Result<bool> {
         let steps = self.call(worker, StepCall::Find).output()?.step.steps;
         Ok(steps > worker.catalog.lock().at(self.clock_index).turns)
     }

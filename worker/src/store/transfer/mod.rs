@@ -1,6 +1,8 @@
 //! Pushes and pulls. Each call is checked, and then queued on the engine behind the work on its
 //! arrays.
 
+mod in_step;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,8 +17,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::backlog::Claim;
 use super::catalog::{Catalog, KeyList};
-use super::compression::Encoder;
-use super::operands::{Given, Gradients, Operands};
+use super::encoder::Encoder;
+use super::operands::{Gradients, Operands, UncheckedOperands};
 use super::outputs::Outputs;
 use super::{Arrays, Caller, Few, Keys, Missing, Pending, Series, Worker};
 use crate::CallName;
@@ -34,8 +36,8 @@ pub struct Transfer<'w> {
     priorities: Option<&'w [i32]>,
     pub(super) weight: f64,
     pub(super) missing: Missing,
-    /// See [`exact`](Self::exact).
-    is_exact: bool,
+    /// See [`collective`](Self::collective).
+    is_collective: bool,
     /// The series that takes the pushes. By default they go to the store's open step, or else to
     /// rounds.
     series: Option<&'w Arc<Series>>,
@@ -75,7 +77,7 @@ impl<'w> Transfer<'w> {
             priorities: None,
             weight: 1.0,
             missing: Missing::Initial,
-            is_exact: false,
+            is_collective: false,
             series: None,
         }
     }
@@ -106,8 +108,8 @@ impl<'w> Transfer<'w> {
     /// Makes the call a collective. It then ignores the keys' compression and, like a barrier, can
     /// complete without a worker that is being replaced.
     #[doc(hidden)]
-    pub fn exact(self) -> Self {
-        Self { is_exact: true, ..self }
+    pub fn collective(self) -> Self {
+        Self { is_collective: true, ..self }
     }
 
     /// Makes the pushes a part of the open step of `series`.
@@ -117,8 +119,9 @@ impl<'w> Transfer<'w> {
     }
 
     /// Returns the series that takes this transfer's pushes, or `None` if they go to rounds.
-    pub(super) fn series(self, catalog: &Catalog) -> Option<Arc<Series>> {
-        self.series.or(catalog.open_step.as_ref()).filter(|_| !self.is_exact).cloned()
+    pub(super) fn series(self) -> Option<Arc<Series>> {
+        let open = self.worker.open_series.lock();
+        self.series.or(open.as_ref()).filter(|_| !self.is_collective).cloned()
     }
 
     /// See [`Worker::push`].
@@ -149,13 +152,13 @@ impl<'w> Transfer<'w> {
         values: impl Arrays<'a>,
         outs: impl Arrays<'a>,
     ) -> Result<Delivery> {
-        self.pushpull_to_wait_for(keys, values, outs)?.wait()
+        self.start_pushpull(keys, values, outs)?.wait()
     }
 
     /// Starts a `pushpull` that the caller is about to wait for. Once this has succeeded, the push
     /// counts as this worker's turn in the round.
     #[doc(hidden)]
-    pub fn pushpull_to_wait_for<'a>(
+    pub fn start_pushpull<'a>(
         self,
         keys: impl Keys,
         values: impl Arrays<'a>,
@@ -190,7 +193,13 @@ impl<'w> Transfer<'w> {
         will_wait: bool,
     ) -> Result<Pending> {
         let verb = Verb::from_operands(values.is_some(), outs.is_some());
-        self.start(verb, keys, values.map(Given::Borrowed), outs.map(Given::Borrowed), will_wait)
+        self.start(
+            verb,
+            keys,
+            values.map(UncheckedOperands::Borrowed),
+            outs.map(UncheckedOperands::Borrowed),
+            will_wait,
+        )
     }
 
     /// Like `exchange_borrowed`, but for arrays of the engine. A key may have several of them.
@@ -203,7 +212,13 @@ impl<'w> Transfer<'w> {
         will_wait: bool,
     ) -> Result<Pending> {
         let verb = Verb::from_operands(values.is_some(), outs.is_some());
-        self.start(verb, keys, values.map(Given::Arrays), outs.map(Given::Arrays), will_wait)
+        self.start(
+            verb,
+            keys,
+            values.map(UncheckedOperands::Arrays),
+            outs.map(UncheckedOperands::Arrays),
+            will_wait,
+        )
     }
 
     pub(super) fn broadcast(
@@ -213,7 +228,10 @@ impl<'w> Transfer<'w> {
         outs: Vec<&NDArray>,
     ) -> Result<Delivery> {
         let from_here = self.weight(if self.worker.rank() == 0 { 1.0 } else { 0.0 });
-        from_here.exact().on_arrays(Verb::Broadcast, keys, Some(&values), Some(&outs), true)?.wait()
+        from_here
+            .collective()
+            .on_arrays(Verb::Broadcast, keys, Some(&values), Some(&outs), true)?
+            .wait()
     }
 
     fn on_arrays(
@@ -230,8 +248,8 @@ impl<'w> Transfer<'w> {
         self.start(
             verb,
             &self.worker.look_up(keys)?,
-            values.map(Given::Arrays),
-            outs.map(Given::Arrays),
+            values.map(UncheckedOperands::Arrays),
+            outs.map(UncheckedOperands::Arrays),
             will_wait,
         )
     }
@@ -242,23 +260,23 @@ impl<'w> Transfer<'w> {
         self,
         verb: Verb,
         list: &Arc<KeyList>,
-        values: Option<Given<'_>>,
-        outs: Option<Given<'_>>,
+        values: Option<UncheckedOperands<'_>>,
+        outs: Option<UncheckedOperands<'_>>,
         will_wait: bool,
     ) -> Result<Pending> {
         let worker = self.worker;
         let keys = list.keys();
         let pushes = verb != Verb::Pull;
-        if self.is_exact && pushes && !worker.takes_part(keys)? {
+        if self.is_collective && pushes && !worker.takes_part(keys)? {
             return self.start(Verb::Pull, list, None, outs, will_wait);
         }
         let mut catalog = self.admit(keys, pushes, verb == Verb::Push)?;
-        if pushes && !self.is_exact {
+        if pushes && !self.is_collective {
             catalog.check_has_resumed()?;
         }
         let values = values.map(|values| values.check(&catalog, list)).transpose()?;
         let outs = outs.map(|outs| outs.check(&catalog, list)).transpose()?;
-        if pushes && let Some(series) = self.series(&catalog) {
+        if pushes && let Some(series) = self.series() {
             if outs.is_some()
                 && let Some(key) = keys.first()
             {
@@ -275,7 +293,7 @@ impl<'w> Transfer<'w> {
             }
             return Ok(Pending::done(worker));
         }
-        let runs = catalog.runs(list, pushes, self.is_exact);
+        let runs = catalog.runs(list, pushes, self.is_collective);
         let mut updates = self.check(&catalog, verb, list, &runs, will_wait)?.into_iter();
         values.iter().flat_map(Operands::arrays).try_for_each(NDArray::check_readable)?;
 
@@ -286,7 +304,7 @@ impl<'w> Transfer<'w> {
             let pull = outs.is_some();
             let first = catalog.at(members[0].index);
             let (encoder, pull_codec) =
-                if self.is_exact { (None, None) } else { catalog.codecs(first) };
+                if self.is_collective { (None, None) } else { catalog.codecs(first) };
             let priority = priorities
                 .get(places.clone())
                 .and_then(|of_run| of_run.iter().copied().max())
@@ -438,7 +456,7 @@ impl<'w> Transfer<'w> {
     ) -> Contribution {
         let weight = if self.weight == 0.0 { 1.0 } else { self.weight };
         let first = indices.clone().next().unwrap_or(0);
-        let position = self.is_exact.then(|| catalog.position_of_collective()).flatten();
+        let position = self.is_collective.then(|| catalog.position_of_collective()).flatten();
         let group = indices.filter_map(|index| catalog.count_push(index, &update)).last();
         let step = catalog.at(first).pushes;
         Contribution { gradient: Ok(None), codec: None, weight, step, position, group, update }
