@@ -25,10 +25,15 @@ thread_local! {
 
 /// Runs `call`. While `call` is blocked in a [`wait`], `is_interrupted` is polled every 50 ms.
 pub fn interruptibly<T>(is_interrupted: fn() -> bool, call: impl FnOnce() -> T) -> T {
-    let outer = IS_INTERRUPTED.replace(Some(is_interrupted));
-    let output = call();
-    IS_INTERRUPTED.set(outer);
-    output
+    /// Puts the outer check back when it is dropped, so also if `call` panics.
+    struct Restore(Option<fn() -> bool>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_INTERRUPTED.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_INTERRUPTED.replace(Some(is_interrupted)));
+    call()
 }
 
 /// Like [`block_on`], but the user can interrupt it. Use this to wait for other nodes.
@@ -100,4 +105,20 @@ pub fn wait_for_thread<T>(thread: &thread::JoinHandle<T>) -> Result<()> {
         thread::sleep(POLL_INTERVAL / 10);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_restores_the_outer_check() {
+        let outer = || {
+            let inner = || interruptibly(|| false, || panic!("the call fails"));
+            assert!(std::panic::catch_unwind(inner).is_err());
+            sleep(Duration::ZERO)
+        };
+        assert!(matches!(interruptibly(|| true, outer), Err(Error::Interrupted)));
+        assert!(IS_INTERRUPTED.get().is_none());
+    }
 }
