@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use crate::codec::Codec;
-use crate::device::Context;
+use crate::context::Context;
 use crate::dtype::Layout;
 use crate::key::{Key, KeySpec};
 use crate::node::NodeId;

@@ -2,15 +2,13 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::Layout;
-use crate::table::{ID_BYTES, PARTITIONS, TableSpec};
-use crate::{Error, Result, invalid};
+use crate::table::{PARTITIONS, TableSpec};
 
 /// The number by which the scheduler and the servers know a key.
 pub type KeyId = u32;
@@ -34,23 +32,9 @@ pub const MAX_NAME_BYTES: usize = 4096;
 /// The suffix in the name of a clock, which is the hidden key that stands for a series of steps.
 pub const CLOCK_SUFFIX: &str = "#transient-steps";
 
-/// The maximum number of keys in a job.
-const MAX_KEYS: usize = 1 << 20;
-
 /// The maximum number of slices that one `init` may declare (4 TiB). The limit bounds what the
 /// scheduler allocates.
 pub const MAX_SLICES: usize = 1 << 22;
-
-/// Refuses an `init` that would leave the job with too many keys. `count` is the number of keys
-/// after the `init`.
-pub fn check_key_count(count: usize) -> Result<()> {
-    if count > MAX_KEYS {
-        invalid!(
-            "a job has at most {MAX_KEYS} keys, not {count}; join small tensors, or use a table"
-        );
-    }
-    Ok(())
-}
 
 /// The name of a tensor in the store. The integer `1` and the string `"1"` are different keys.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -148,20 +132,6 @@ impl Mode {
         Self::Quorum { pushes, grace: Duration::from_millis(100) }
     }
 
-    /// Returns this quorum with another grace time. Fails if the mode is not a quorum.
-    #[doc(hidden)]
-    pub fn with_grace(self, seconds: f64) -> Result<Self> {
-        match (self, Duration::try_from_secs_f64(seconds)) {
-            (Self::Quorum { pushes, .. }, Ok(grace)) if seconds <= 1e9 => {
-                Ok(Self::Quorum { pushes, grace })
-            }
-            (Self::Quorum { .. }, _) => {
-                invalid!("a grace time is from 0 to 1e9 seconds, not {seconds}")
-            }
-            _ => invalid!("only a quorum has a grace time, but the mode is {self}"),
-        }
-    }
-
     /// Whether a push waits for the pushes of other workers.
     #[doc(hidden)]
     pub fn has_rounds(self) -> bool {
@@ -185,26 +155,8 @@ impl fmt::Display for Mode {
     }
 }
 
-impl FromStr for Mode {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let mode = match text.split_once(':') {
-            None if text == "sync" => Some(Self::Sync),
-            None if text == "async" => Some(Self::Async),
-            Some(("stale", rounds)) => rounds.parse().ok().map(Self::Stale),
-            Some(("quorum", pushes)) => pushes.parse().ok().map(Self::quorum),
-            _ => None,
-        };
-        mode.ok_or_else(|| {
-            Error::Invalid(format!("unknown mode {text:?}; use sync, async, stale:N or quorum:K"))
-        })
-    }
-}
-
 /// How a round combines its pushes. Parses from `sum` and `mean`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, strum::EnumString)]
-#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown_reduction)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum Reduce {
     /// Adds the pushes in rank order, each multiplied by its weight.
@@ -212,10 +164,6 @@ pub enum Reduce {
     Sum,
     /// Divides the weighted sum by the contributors' total weight.
     Mean,
-}
-
-fn unknown_reduction(text: &str) -> Error {
-    Error::Invalid(format!("unknown reduction {text:?}; use sum or mean"))
 }
 
 /// What all workers must agree on about a key.
@@ -264,41 +212,6 @@ impl KeySpec {
     #[doc(hidden)]
     pub fn is_outside_memory_limit(&self) -> bool {
         self.is_for_save || self.key.is_transient()
-    }
-
-    /// Checks that the spec is valid in a job of `num_workers` workers.
-    #[doc(hidden)]
-    pub fn check(&self, num_workers: u32) -> Result<()> {
-        let Self { key, layout, table, mode, reduce, .. } = self;
-        if let Key::Name(name) = key
-            && name.len() > MAX_NAME_BYTES
-        {
-            invalid!("a key's name has at most {MAX_NAME_BYTES} bytes, not {}", name.len());
-        }
-        if let Some(table) = table {
-            const MAX_ROW_BYTES: usize = SLICE_BYTES - ID_BYTES;
-            if !layout.dtype().is_float()
-                || layout.shape().len() != 1
-                || !(1..=MAX_ROW_BYTES).contains(&layout.bytes())
-            {
-                invalid!(
-                    "table {key}: a row has from 1 to {MAX_ROW_BYTES} bytes of a floating-point type, but is {layout}"
-                );
-            }
-            table.check(layout.dtype()).or_else(|error| invalid!("table {key}: {error}"))?;
-        }
-        if self.slices() > MAX_SLICES {
-            invalid!("key {key}: {layout} is larger than 4 TiB");
-        }
-        if *reduce == Reduce::Mean && !layout.dtype().is_float() {
-            invalid!("key {key}: the mean needs a floating-point type, not {}", layout.dtype());
-        }
-        if let Mode::Quorum { pushes, .. } = mode
-            && !(1..=num_workers).contains(pushes)
-        {
-            invalid!("key {key}: a quorum must be from 1 to {num_workers} workers, not {pushes}");
-        }
-        Ok(())
     }
 
     /// The shape of the row that an id selects. For a dense key, ids index the first dimension.

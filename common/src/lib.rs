@@ -3,24 +3,35 @@
 //!
 //! The modules, from the lowest layer up:
 //!
-//! - [`storage`], [`engine`] and [`ndarray`]: memory, the order of work on it, and tensors.
-//! - [`optim`], [`codec`] and [`device`]: optimizers, compression, and the kernels that run them.
-//! - [`key`], [`table`] and [`node`]: the keys, embedding tables and processes of a job.
+//! - [`dtype`], `simd` and [`codec`]: element types, vectorized loops and compression.
+//! - `context`, [`node`], [`table`] and [`key`]: the devices, processes, embedding tables and keys
+//!   of a job. [`initial_rows`] computes the rows that a table has not stored.
+//! - [`error`]: the errors, which carry values of all those types. The types therefore have their
+//!   fallible methods in `parse` and [`validate`].
+//! - `gpu` and [`storage`]: the drivers of GPUs, and pooled memory.
+//! - [`optim`] and [`device`]: optimizers, and the back ends that run kernels.
+//! - [`engine`] and [`ndarray`]: the order of work on memory, and tensors.
 
 pub mod blocking;
 pub mod codec;
+mod context;
 pub mod device;
 pub mod dtype;
 pub mod engine;
 pub mod error;
+mod gpu;
+pub mod initial_rows;
 pub mod key;
 pub mod liveness;
 pub mod ndarray;
 pub mod node;
 pub mod optim;
+mod parse;
 pub mod runs;
+mod simd;
 pub mod storage;
 pub mod table;
+pub mod validate;
 
 pub use error::{Error, Result};
 

@@ -1,7 +1,6 @@
 //! The names of a job's nodes.
 
 use std::fmt;
-use std::str::FromStr;
 
 use serde::Serialize;
 use strum::{Display, EnumString};
@@ -99,31 +98,6 @@ impl Nodes {
             Self::Role(role) => role == node.role,
             Self::One(one) => one == node,
         }
-    }
-}
-
-impl FromStr for Nodes {
-    type Err = crate::Error;
-
-    fn from_str(text: &str) -> crate::Result<Self> {
-        let nodes = match (text, text.split_once(':')) {
-            ("all", _) => Some(Self::All),
-            ("scheduler", _) => Some(Role::Scheduler.into()),
-            ("servers", _) => Some(Role::Server.into()),
-            ("workers", _) => Some(Role::Worker.into()),
-            (_, Some(("server", rank))) => {
-                rank.parse().ok().map(|rank| NodeId::server(rank).into())
-            }
-            (_, Some(("worker", rank))) => {
-                rank.parse().ok().map(|rank| NodeId::worker(rank).into())
-            }
-            _ => None,
-        };
-        nodes.ok_or_else(|| {
-            crate::Error::Invalid(format!(
-                "unknown nodes {text:?}; use all, scheduler, servers, workers, server:N or worker:N"
-            ))
-        })
     }
 }
 

@@ -9,8 +9,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use gradmill_common::key::{Key, KeySpec, MAX_SLICES, check_key_count};
+use gradmill_common::key::{Key, KeySpec, MAX_SLICES};
 use gradmill_common::node::NodeId;
+use gradmill_common::validate::check_key_count;
 use gradmill_common::{Result, invalid};
 use gradmill_proto::control::{Answer, KEYS_PER_MESSAGE, KeyRecord, KeyState, Placement, Wait};
 use gradmill_proto::data::KeyId;

@@ -43,5 +43,5 @@ FUNCTION unsigned short narrow_f16(float value) {
     return sign | (((exponent + 14) << 10) + (int)nearbyintf(ldexpf(size, 10 - exponent)));
 }
 
-#include "../../common/src/device/gpu/kernels/elements.h"
-#include "../../common/src/device/gpu/kernels/kernels.c"
+#include "../../common/src/gpu/kernels/elements.h"
+#include "../../common/src/gpu/kernels/kernels.c"

@@ -2,8 +2,8 @@
 //! residual, and adds it to its next push.
 
 use super::convert;
-use crate::device::cpu::unaligned;
 use crate::dtype::{DType, Element, Number};
+use crate::simd::unaligned;
 
 /// The number of elements that share a scale.
 pub(super) const BLOCK: usize = 256;

@@ -12,13 +12,12 @@ use half::{bf16, f16};
 use pulp::Arch;
 
 use self::blocks::{BLOCK, Int8, OneBit, Quantizer, TwoBit};
-use crate::device::cpu::{magnitude, vectorized};
 use crate::dtype::{DType, Element, Number, with_element};
-use crate::{Error, Result, invalid};
+use crate::simd::{magnitude, vectorized};
 
 /// A compressed format for floats. Parses from `fp16`, `bf16`, `int8`, `2bit` and `1bit`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown_codec)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Codec {
     /// Rounds to f16. A value past 65,504 is an error.
@@ -35,17 +34,13 @@ pub enum Codec {
     OneBit,
 }
 
-fn unknown_codec(text: &str) -> Error {
-    Error::Invalid(format!("unknown codec {text:?}; use fp16, bf16, int8, 2bit or 1bit"))
-}
-
 /// How a key's pushes and pulls are compressed. The default is to compress nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[must_use]
 pub struct Compression {
-    push: Option<Codec>,
-    pull: Option<Codec>,
-    threshold: Option<f64>,
+    pub(crate) push: Option<Codec>,
+    pub(crate) pull: Option<Codec>,
+    pub(crate) threshold: Option<f64>,
 }
 
 impl Compression {
@@ -75,31 +70,6 @@ impl Compression {
 
 #[doc(hidden)]
 impl Compression {
-    /// Parses and checks the names of the two codecs. `none` or an empty name means no compression.
-    pub fn parse(push: &str, pull: &str, threshold: Option<f64>) -> Result<Self> {
-        let parse_codec = |name: &str| match name {
-            "" | "none" => Ok(None),
-            _ => name.parse().map(Some),
-        };
-        let compression = Self { push: parse_codec(push)?, pull: parse_codec(pull)?, threshold };
-        compression.check()?;
-        Ok(compression)
-    }
-
-    /// Checks that the codecs and the threshold are a valid combination.
-    pub fn check(&self) -> Result<()> {
-        if let Some(codec) = self.pull.filter(|codec| codec.has_residual()) {
-            invalid!("a pull can travel as fp16 or bf16, but not as {codec}");
-        }
-        match self.threshold {
-            Some(_) if self.push != Some(Codec::TwoBit) => invalid!("only 2bit has a threshold"),
-            Some(step) if !(step > 0.0 && (step as f32).is_normal()) => {
-                invalid!("the threshold must be a positive f32, not {step:?}")
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// Returns the codecs for the pushes and the pulls of a key of `dtype`. Integers are never
     /// compressed, and a codec that would save no bytes is left out.
     pub fn codecs(&self, dtype: DType) -> [Option<Codec>; 2] {

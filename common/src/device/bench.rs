@@ -10,9 +10,10 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use super::{Cast, Context, Device, Formula, Map, Sum, Update, gpu};
+use super::{Cast, Context, Device, Formula, Map, Sum, Update};
 use crate::Result;
 use crate::dtype::{DType, Element, Number, with_element};
+use crate::gpu;
 use crate::key::SLICE_BYTES;
 use crate::optim::{Optimizer, Step};
 use crate::storage::Block;

@@ -3,19 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Context, Device, check, gpu};
+use super::gpu::GpuDevice;
+use super::{Context, Device, check};
+use crate::gpu::{self, Backend};
 use crate::{Error, Result};
-
-/// An API through which GPUs are used.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
-pub enum Backend {
-    /// NVIDIA's CUDA driver.
-    #[strum(serialize = "CUDA")]
-    Cuda,
-    /// Any OpenCL driver.
-    #[strum(serialize = "OpenCL")]
-    OpenCl,
-}
 
 impl Backend {
     /// Lists this back end's devices on this machine. If there are none, the error says why.
@@ -81,7 +72,7 @@ impl Choice {
 /// Opens a GPU and runs a quick self-check. A GPU that fails the check is closed again.
 fn open_checked(context: Context) -> Result<&'static dyn Device> {
     let device = context.device()?;
-    check::run_essential(device).inspect_err(|_| gpu::close(context))?;
+    check::run_essential(device).inspect_err(|_| GpuDevice::close(context))?;
     Ok(device)
 }
 

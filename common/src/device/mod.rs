@@ -1,23 +1,26 @@
-//! Where memory lives, and the few kernels that a back end must provide.
+//! The back ends, and the few kernels that each must provide.
 
 pub mod bench;
 pub mod check;
 mod choice;
-mod context;
-pub(crate) mod cpu;
-pub(crate) mod gpu;
+mod cpu;
+mod gpu;
+mod open;
+mod transfer;
 mod work;
 
 use parking_lot::Mutex;
 use rand_chacha::ChaCha8Rng;
 
-pub use self::choice::{Backend, Choice, Chosen};
-pub use self::context::Context;
-pub use self::cpu::{magnitude, squared_norm, update_rows, with_widest_vectors};
-pub use self::gpu::Transfer;
+pub use self::choice::{Choice, Chosen};
+pub use self::cpu::{squared_norm, update_rows};
+pub use self::transfer::Transfer;
 pub use self::work::{Cast, Formula, Map, RowSource, Sum, Term, Update};
 use crate::Result;
+pub use crate::context::Context;
 use crate::dtype::DType;
+pub use crate::gpu::Backend;
+pub use crate::simd::{magnitude, with_widest_vectors};
 use crate::storage::{Span, Storage};
 
 /// A back end. Every back end must give the same bits for the same inputs. That rules out fused

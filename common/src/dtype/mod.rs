@@ -10,13 +10,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use strum::{Display, VariantArray};
 
-use crate::{Result, invalid};
-
 #[cfg(target_endian = "big")]
 compile_error!("tensors go on the wire as they lie in memory, and the wire is little-endian");
-
-/// The maximum number of dimensions of a tensor.
-const MAX_DIMENSIONS: usize = 64;
 
 /// The type of a tensor's elements.
 #[derive(
@@ -98,18 +93,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Creates a layout. Fails if the tensor has too many dimensions, or is too large to address.
-    pub fn new(shape: &[usize], dtype: DType) -> Result<Self> {
-        if shape.len() > MAX_DIMENSIONS {
-            invalid!("a tensor has at most {MAX_DIMENSIONS} dimensions, not {}", shape.len());
-        }
-        let layout = Self { shape: SmallVec::from_slice(shape), dtype };
-        // A zero counts as one, so that no partial product of an empty shape overflows either.
-        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &n| bytes.checked_mul(n.max(1)));
-        if bytes.is_none() {
-            invalid!("{layout} is too large to address");
-        }
-        Ok(layout)
+    /// Creates a layout whose size may overflow. Only [`Layout::new`] may call this.
+    pub(crate) fn unchecked(shape: &[usize], dtype: DType) -> Self {
+        Self { shape: SmallVec::from_slice(shape), dtype }
     }
 
     /// The size of each dimension. A scalar has none.

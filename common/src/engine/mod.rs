@@ -13,6 +13,7 @@
 
 mod bulk;
 mod op;
+mod operator;
 mod pool;
 mod profile;
 #[cfg(test)]
@@ -27,7 +28,8 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
-pub use self::op::{Op, Operator, Property};
+pub use self::op::{Op, Property};
+pub use self::operator::Operator;
 use self::pool::Pools;
 pub use self::profile::Profile;
 use self::profile::Profiler;
@@ -39,7 +41,7 @@ pub use self::var::Var;
 #[doc(hidden)]
 pub use self::var::{Fault, WaitGuard};
 use crate::blocking::block_on;
-use crate::device::gpu;
+use crate::gpu;
 use crate::{Error, Result};
 
 /// Work on fewer bytes than this costs less than handing it to another thread.

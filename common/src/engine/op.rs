@@ -1,9 +1,7 @@
 //! What an operation declares about itself.
 
-use std::sync::Arc;
-
+use super::SMALL_BYTES;
 use super::var::{Access, Var};
-use super::{SMALL_BYTES, Ticket};
 
 /// Where and how an operation runs. Within each queue, a larger priority goes first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -113,26 +111,5 @@ impl Op {
     pub(super) fn deduplicate(&mut self) {
         self.uses.sort_unstable_by_key(|(var, access)| (var.id(), std::cmp::Reverse(*access)));
         self.uses.dedup_by_key(|(var, _)| var.id());
-    }
-}
-
-/// An operation that can be pushed many times. Dropping it does not affect runs that are queued.
-#[derive(Clone)]
-pub struct Operator {
-    pub(super) op: Op,
-    pub(super) body: Arc<dyn Fn(Ticket) + Send + Sync>,
-}
-
-impl Operator {
-    /// Fixes the declaration and the body, which is asynchronous as in
-    /// [`push_async`](super::Engine::push_async).
-    pub fn new(op: Op, body: impl Fn(Ticket) + Send + Sync + 'static) -> Self {
-        Self { op, body: Arc::new(body) }
-    }
-}
-
-impl std::fmt::Debug for Operator {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Operator").field(&self.op).finish()
     }
 }

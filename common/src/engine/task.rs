@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::profile::Span;
-use super::var::{Access, Fault, Var};
+use super::var::{Access, Fault, Var, Waiter};
 use super::{Engine, Op, Property, State, stopped_error};
 use crate::blocking::block_on;
 use crate::{Error, Result};
@@ -129,9 +129,15 @@ impl Task {
             var.release(&mut granted);
         }
         for task in granted {
-            if task.grant(1) {
-                task.dispatch();
-            }
+            task.wake();
+        }
+    }
+}
+
+impl Waiter for Task {
+    fn wake(self: Arc<Self>) {
+        if self.grant(1) {
+            self.dispatch();
         }
     }
 }

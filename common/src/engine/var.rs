@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::task::Task;
 use crate::{Error, Result};
 
 /// How an operation uses a variable, from weakest to strongest.
@@ -19,6 +18,13 @@ pub(super) enum Access {
     Write,
 }
 
+/// A task, as the variables that it queues for see it.
+pub(super) trait Waiter: Send + Sync + 'static {
+    /// Tells the task that it has got an access for which it had queued. No variable may be locked,
+    /// because the task may start.
+    fn wake(self: Arc<Self>);
+}
+
 /// A token that stands for some data when an operation declares what it uses. Clones are the same
 /// variable.
 #[derive(Clone, Default)]
@@ -27,7 +33,7 @@ pub struct Var(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     /// The tasks that are waiting for access, in the order of pushing.
-    queue: VecDeque<(Arc<Task>, Access)>,
+    queue: VecDeque<(Arc<dyn Waiter>, Access)>,
     /// The number of tasks that have been granted access and are not complete.
     holders: usize,
     /// Whether the current holder has exclusive access.
@@ -105,7 +111,7 @@ impl Var {
     }
 
     /// Grants `task` its access and returns true, or else queues the task and returns false.
-    pub(super) fn request(&self, task: &Arc<Task>, access: Access) -> bool {
+    pub(super) fn request(&self, task: &Arc<impl Waiter>, access: Access) -> bool {
         let mut state = self.0.lock();
         let granted = state.queue.is_empty() && state.try_grant(access);
         if !granted {
@@ -122,7 +128,7 @@ impl Var {
     }
 
     /// Ends one access. Queued tasks that get their access as a result are added to `granted`.
-    pub(super) fn release(&self, granted: &mut Vec<Arc<Task>>) {
+    pub(super) fn release(&self, granted: &mut Vec<Arc<dyn Waiter>>) {
         let mut state = self.0.lock();
         state.holders -= 1;
         while let Some(&(_, access)) = state.queue.front()

@@ -9,9 +9,9 @@ use bytes::Bytes;
 use super::arena::ArenaMemory;
 use super::{ALIGNMENT, ForeignMemory, Span, SpanMut, Storage, copy};
 use crate::Result;
-use crate::device::Context;
-use crate::device::gpu::{Allocation, Gpu, PinnedMemory};
+use crate::context::Context;
 use crate::dtype::Element;
+use crate::gpu::{Allocation, Gpu, PinnedMemory};
 
 /// A cache line. Heap memory is allocated as a slice of these, to align it.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -156,6 +156,12 @@ impl Block {
     #[doc(hidden)]
     pub fn span_mut(&mut self) -> SpanMut<'_> {
         self.memory.span_mut().slice(0..self.bytes)
+    }
+}
+
+impl<'a> From<&'a Block> for Span<'a> {
+    fn from(block: &'a Block) -> Self {
+        block.span()
     }
 }
 

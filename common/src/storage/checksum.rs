@@ -2,7 +2,7 @@
 
 use pulp::Arch;
 
-use crate::device::cpu::vectorized;
+use crate::simd::vectorized;
 use crate::table::mix;
 
 const LANES: usize = 16;

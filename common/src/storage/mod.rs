@@ -15,7 +15,7 @@ mod streaming;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -30,7 +30,7 @@ pub use self::foreign::{ForeignArrays, ForeignMemory};
 pub use self::span::{Span, SpanMut, copy, copy_all};
 #[doc(hidden)]
 pub use self::streaming::{PastCache, copy_past_cache};
-use crate::device::Context;
+use crate::context::Context;
 use crate::{Error, Result};
 
 /// The alignment of every block: a cache line, and the width of an AVX-512 register.
@@ -92,6 +92,18 @@ impl Storage {
             releasing: Arc::default(),
             arena: Arc::default(),
         }
+    }
+
+    /// The process's pool for [`Context::Cpu`].
+    pub(crate) fn host() -> &'static Self {
+        static HOST: LazyLock<Storage> = LazyLock::new(|| Storage::new(Context::Cpu));
+        &HOST
+    }
+
+    /// The process's pool for [`Context::Pinned`].
+    pub(crate) fn pinned() -> &'static Self {
+        static PINNED: LazyLock<Storage> = LazyLock::new(|| Storage::new(Context::Pinned));
+        &PINNED
     }
 
     /// The context in which this pool allocates.

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use super::Block;
-use crate::device::Context;
-use crate::device::gpu::{self, Region};
+use super::Storage;
+use crate::gpu::{self, Region};
 use crate::{Error, Result, invalid};
 
 /// Bytes to read, on the host or on a device.
@@ -91,7 +90,7 @@ impl<'a> SpanMut<'a> {
         if let Self::Host(bytes) = self {
             return Ok(edit(bytes));
         }
-        let mut on_host = Context::Cpu.storage()?.copy_of(self.as_span())?;
+        let mut on_host = Storage::host().copy_of(self.as_span())?;
         let output = edit(on_host.bytes_mut()?);
         copy(on_host.span(), self)?;
         Ok(output)
@@ -115,12 +114,6 @@ impl<'a> From<&'a [u8]> for Span<'a> {
 impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         Self::Host(bytes)
-    }
-}
-
-impl<'a> From<&'a Block> for Span<'a> {
-    fn from(block: &'a Block) -> Self {
-        block.span()
     }
 }
 
@@ -155,7 +148,7 @@ pub fn copy_all<'a>(copies: impl IntoIterator<Item = (Span<'a>, SpanMut<'a>)>) -
                 gpu::copy_within(source, target)?
             }
             // A copy between two devices goes through the host.
-            (source, target) => copy(Context::Pinned.storage()?.copy_of(source)?.span(), target)?,
+            (source, target) => copy(Storage::pinned().copy_of(source)?.span(), target)?,
         }
     }
     gpu::upload(&uploads)?;

@@ -2,8 +2,6 @@
 //!
 //! Each shard holds a range of a table's partitions, as one bucket.
 
-mod initial;
-mod normal;
 mod records;
 mod retention;
 mod rounding;
@@ -14,7 +12,6 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::initial::InitialRows;
 pub use self::records::{
     ids_in, in_row_order, records, row_order, sorted_in_row_order, split_records, to_records,
 };
@@ -22,7 +19,6 @@ pub use self::retention::{Expiry, Retention};
 pub use self::rounding::{narrow_row, widen_row};
 pub use self::sum::{RowTerm, sum_rows};
 use crate::dtype::DType;
-use crate::{Error, Result, invalid};
 
 /// The number of partitions of every table, and so the maximum number of shards that hold a table.
 /// It is fixed, so that results do not depend on the number of servers.
@@ -35,9 +31,8 @@ pub const MAX_ROWS_BYTES: usize = 16 << 20;
 pub const ID_BYTES: usize = size_of::<u64>();
 
 /// What a row holds until it is written. Parses from `zeros`, `normal` and `uniform`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown_init)]
 #[non_exhaustive]
 pub enum RowInit {
     /// Zeros.
@@ -47,10 +42,6 @@ pub enum RowInit {
     Normal,
     /// Uniform between minus the scale and the scale.
     Uniform,
-}
-
-fn unknown_init(text: &str) -> Error {
-    Error::Invalid(format!("unknown init {text:?}; use zeros, normal or uniform"))
 }
 
 /// The settings of a table, apart from the shape and type of its rows.
@@ -78,19 +69,6 @@ impl TableSpec {
     /// loads the checkpoint may choose those others anew.
     pub fn saved(self) -> Self {
         Self { init: self.init, scale: self.scale, seed: self.seed, ..Self::default() }
-    }
-
-    /// Checks that the settings are valid for rows of `dtype`.
-    pub fn check(&self, dtype: DType) -> Result<()> {
-        if !(0.0..=1e4).contains(&self.scale) {
-            invalid!("the scale must be from 0 to 10000, not {}", self.scale);
-        }
-        match self.storage {
-            Some(DType::F16 | DType::Bf16) if dtype.wide() == DType::F32 => {}
-            Some(storage) => invalid!("rows of {dtype} cannot be stored as {storage}"),
-            None => {}
-        }
-        self.retention.check()
     }
 }
 

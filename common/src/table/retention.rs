@@ -4,7 +4,6 @@ use std::fmt;
 use std::time::Duration;
 
 use super::PARTITIONS;
-use crate::{Result, invalid};
 
 /// How long a row stays after its last push. A number of rounds or a [`Duration`] converts into it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,14 +13,6 @@ pub enum Expiry {
     Rounds(u64),
     /// A row is removed by the first round after this much time.
     Time(Duration),
-}
-
-impl Expiry {
-    #[doc(hidden)]
-    pub fn from_seconds(seconds: f64) -> Result<Self> {
-        let time = Duration::try_from_secs_f64(seconds);
-        time.map(Self::Time).or_else(|_| invalid!("expire_after cannot be {seconds} seconds"))
-    }
 }
 
 impl From<u64> for Expiry {
@@ -54,8 +45,8 @@ impl Retention {
     /// The number of bits in which a candidate's rounds are counted.
     pub const COUNT_BITS: u32 = 6;
 
-    const MAX_ROUNDS_TO_ADMIT: u32 = 1 << Self::COUNT_BITS;
-    const MAX_CANDIDATES: u64 = 1 << 32;
+    pub(crate) const MAX_ROUNDS_TO_ADMIT: u32 = 1 << Self::COUNT_BITS;
+    pub(crate) const MAX_CANDIDATES: u64 = 1 << 32;
 
     /// Whether rows are removed by age, in which case the table must track the age of each row.
     pub fn keeps_ages(&self) -> bool {
@@ -75,29 +66,6 @@ impl Retention {
         match self.admit_after {
             Some(2..) => (self.max_candidates.unwrap_or(default) as usize).div_ceil(PARTITIONS),
             _ => 0,
-        }
-    }
-
-    pub(super) fn check(&self) -> Result<()> {
-        let Self { admit_after, max_candidates, expire_after, max_rows } = *self;
-        let rounds_limit = Self::MAX_ROUNDS_TO_ADMIT;
-        let candidates_limit = Self::MAX_CANDIDATES;
-        if let Some(rounds) = admit_after.filter(|rounds| !(1..=rounds_limit).contains(rounds)) {
-            invalid!("admit_after must be from 1 to {rounds_limit}, not {rounds}");
-        }
-        if let Some(count) = max_candidates.filter(|count| !(1..=candidates_limit).contains(count))
-        {
-            invalid!("max_candidates must be from 1 to {candidates_limit}, not {count}");
-        }
-        if let Some(rows) = max_rows.filter(|&rows| rows < PARTITIONS as u64) {
-            invalid!("max_rows must be at least {PARTITIONS}, one for each partition, not {rows}");
-        }
-        match expire_after {
-            Some(Expiry::Rounds(0)) => invalid!("expire_after must be at least 1 round"),
-            Some(Expiry::Time(time)) if time.as_millis() == 0 => {
-                invalid!("expire_after must be at least a millisecond")
-            }
-            _ => Ok(()),
         }
     }
 }

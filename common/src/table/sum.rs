@@ -2,8 +2,8 @@
 
 use pulp::Arch;
 
-use crate::device::cpu::{unaligned, vectorized};
 use crate::dtype::{DType, Element, Number, with_element};
+use crate::simd::{unaligned, vectorized};
 
 /// One row that goes into a sum.
 #[derive(Debug, Clone, Copy)]

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use gradmill_common::Result;
 use gradmill_common::device::{RowSource, magnitude, update_rows};
+use gradmill_common::initial_rows::InitialRows;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{History, Settings, Step};
 use gradmill_common::storage::Storage;
-use gradmill_common::table::{InitialRows, Retention, mix};
+use gradmill_common::table::{Retention, mix};
 use gradmill_proto::data::Outcome;
 use gradmill_proto::figures::RowCounts;
 

@@ -4,9 +4,9 @@ use std::cmp::Ordering;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::sum::unaligned;
 use crate::device::Formula;
 use crate::dtype::{Element, Number};
+use crate::simd::unaligned;
 
 #[inline(always)]
 pub(super) fn map<E: Element>(

@@ -5,7 +5,6 @@
 //! reorders nor fuses floating-point operations, so all these builds give the same bits. A kernel
 //! uses one thread, because a server already spreads its buckets over the cores.
 
-mod magnitude;
 mod map;
 mod sum;
 #[cfg(test)]
@@ -13,16 +12,15 @@ mod tests;
 mod update;
 
 use parking_lot::Mutex;
-use pulp::{Arch, Simd, WithSimd};
+use pulp::Arch;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-pub use self::magnitude::magnitude;
-pub(crate) use self::sum::unaligned;
 use super::{Cast, Context, Device, Map, RowSource, Sum, Transfer, Update};
 use crate::Result;
 use crate::dtype::{DType, with_element};
 use crate::optim::Step;
+use crate::simd::vectorized;
 use crate::storage::{Span, Storage};
 
 pub(super) struct Cpu {
@@ -32,52 +30,16 @@ pub(super) struct Cpu {
 }
 
 impl Cpu {
-    pub(super) fn new(context: Context) -> Self {
+    pub(super) fn new(storage: Storage) -> Self {
         let generator = Mutex::new(ChaCha8Rng::seed_from_u64(0));
-        Self { arch: Arch::new(), storage: Storage::new(context), generator }
+        Self { arch: Arch::new(), storage, generator }
     }
 
     /// Returns a back end that uses only the architecture's baseline instruction set. It is the
     /// reference with which all other back ends are compared.
     pub(super) fn baseline() -> Self {
-        Self { arch: Arch::Scalar, ..Self::new(Context::Cpu) }
+        Self { arch: Arch::Scalar, ..Self::new(Storage::new(Context::Cpu)) }
     }
-}
-
-/// Runs `kernel` with the instruction set of `arch`. Only code that is inlined into `kernel` is
-/// compiled for that instruction set.
-#[inline(always)]
-pub(crate) fn dispatch<T>(arch: Arch, kernel: impl FnOnce() -> T) -> T {
-    struct Kernel<F>(F);
-    impl<T, F: FnOnce() -> T> WithSimd for Kernel<F> {
-        type Output = T;
-        #[inline(always)]
-        fn with_simd<S: Simd>(self, _: S) -> T {
-            (self.0)()
-        }
-    }
-    arch.dispatch(Kernel(kernel))
-}
-
-/// Evaluates an expression through [`dispatch`], in a closure that is always inlined.
-macro_rules! vectorized {
-    ($arch:expr, $kernel:expr) => {
-        $crate::device::cpu::dispatch(
-            $arch,
-            #[inline(always)]
-            || $kernel,
-        )
-    };
-}
-
-pub(crate) use vectorized;
-
-/// Runs `kernel` with the widest vectors that this processor has. Only inlined code benefits, so
-/// the closure and everything that it calls must be `#[inline(always)]`.
-#[doc(hidden)]
-#[inline(always)]
-pub fn with_widest_vectors<T>(kernel: impl FnOnce() -> T) -> T {
-    dispatch(Arch::new(), kernel)
 }
 
 /// Takes one optimizer step, in place, on rows of f32 or f64 that are scattered in host memory.

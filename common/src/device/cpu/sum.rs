@@ -5,16 +5,11 @@ use std::ops::Range;
 use crate::Result;
 use crate::device::{Sum, Term};
 use crate::dtype::{Element, Number};
+use crate::simd::unaligned;
 
 /// The number of elements in a tile. All terms are added to one tile of the total before the next
 /// tile, so that the tile stays in the first-level cache.
 const TILE: usize = 2048;
-
-/// Reads elements from bytes of any alignment, and widens them.
-#[inline(always)]
-pub(crate) fn unaligned<E: Element>(bytes: &[u8]) -> impl Iterator<Item = E::Wide> {
-    bytes.chunks_exact(size_of::<E>()).map(|bytes| bytemuck::pod_read_unaligned::<E>(bytes).widen())
-}
 
 /// Returns one tile of a term, multiplied by the term's weight. A compressed term is decoded into
 /// `scratch`, which stays in the cache.

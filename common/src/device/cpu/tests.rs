@@ -3,6 +3,7 @@ use rand::RngExt;
 use super::*;
 use crate::device::{Term, check};
 use crate::dtype::{Element, f16};
+use crate::simd::magnitude;
 use crate::storage::Block;
 
 /// A length that is not a multiple of any vector's or tile's width.
@@ -20,7 +21,7 @@ fn term<E: Element>(values: &[E], weight: f64) -> Term<'static> {
 }
 
 fn sum(dtype: DType, terms: &[Term<'_>], divisor: Option<f64>) -> Block {
-    let cpu = Cpu::new(Context::Cpu);
+    let cpu = Cpu::new(Storage::new(Context::Cpu));
     let elements = terms[0].elements.len() / dtype.size();
     let mut total = cpu.storage.alloc(elements * dtype.wide().size()).unwrap();
     let sum = Sum { dtype, terms: terms.to_vec(), total: &mut total, resume: false, divisor };
@@ -37,7 +38,9 @@ fn terms_are_added_in_order_whether_in_one_pass_or_two() {
 
     let mut total = sum(DType::F32, &terms[..2], None);
     let rest = Sum::of(DType::F32, [terms[2].elements], &mut total);
-    Cpu::new(Context::Cpu).sum(&mut [Sum { resume: true, divisor: Some(5.0), ..rest }]).unwrap();
+    Cpu::new(Storage::new(Context::Cpu))
+        .sum(&mut [Sum { resume: true, divisor: Some(5.0), ..rest }])
+        .unwrap();
     assert_eq!(total.elements::<f32>().unwrap(), expected);
 }
 
@@ -67,7 +70,7 @@ fn the_largest_magnitude_is_found_anywhere() {
 
 #[test]
 fn a_norm_counts_every_element_once() {
-    let cpu = Cpu::new(Context::Cpu);
+    let cpu = Cpu::new(Storage::new(Context::Cpu));
     let values = Vec::from_iter((1..=LENGTH).map(|i| i as f32));
     let block = cpu.storage.copy_of(bytemuck::cast_slice(&values)).unwrap();
     let exact = LENGTH * (LENGTH + 1) * (2 * LENGTH + 1) / 6;
@@ -77,6 +80,6 @@ fn a_norm_counts_every_element_once() {
 #[test]
 fn the_widest_instruction_set_gives_the_bits_of_the_baseline() {
     for check in check::all() {
-        check.run(&Cpu::new(Context::Cpu)).unwrap();
+        check.run(&Cpu::new(Storage::new(Context::Cpu))).unwrap();
     }
 }

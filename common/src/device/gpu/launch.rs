@@ -2,61 +2,20 @@
 
 #![allow(unsafe_code)]
 
-use super::driver::{Address, Command, Stream};
-use super::{Gpu, Region};
-use crate::device::Device;
 use crate::dtype::{DType, Element, Number, with_element};
+use crate::gpu::driver::{Address, Command, Entry, GROUP_SIZE, Launch, Stream, TABLE_WORDS};
+use crate::gpu::{Gpu, Region};
 use crate::storage::Span;
 use crate::{Result, invalid};
-
-/// The number of threads in a group. It must match `cuda.h` and `opencl.h`.
-pub(super) const GROUP_SIZE: u32 = 256;
 
 /// The number of bytes that a thread loads at a time.
 const VECTOR_BYTES: usize = 16;
 
-/// The size of a table, which fills the 4 KiB of arguments that a CUDA launch can carry.
-const TABLE_WORDS: usize = 512;
+/// The number of words in [`SharedWords`].
 const SHARED_WORDS: usize = 16;
 
 /// The first words of a table, which all records of the launch have in common.
 pub(super) type SharedWords = [u64; SHARED_WORDS];
-
-/// A kernel, as it is built for one element type.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Entry {
-    pub(super) kernel: &'static str,
-    pub(super) dtype: DType,
-}
-
-impl Entry {
-    pub(super) fn symbol(self) -> String {
-        format!("{}_{}", self.kernel, self.dtype)
-    }
-}
-
-/// One run of a kernel. Its grid has a row of groups for each record.
-pub(super) struct Launch {
-    pub(super) entry: Entry,
-    pub(super) table: [u64; TABLE_WORDS],
-    /// Every buffer that the table points to.
-    pub(super) addresses: Vec<Address>,
-    /// For each record, the number of groups at which no thread would have to loop.
-    widths: Vec<usize>,
-}
-
-impl Launch {
-    /// Returns the number of groups in a row of the grid, and the number of rows. Threads loop if a
-    /// row is too short for its record.
-    pub(super) fn grid(&self) -> (u32, u32) {
-        let widest = self.widths.iter().copied().max().unwrap_or(1);
-        let rows = self.widths.len();
-        // If one large slice set the width for many small ones, nearly all threads would be idle.
-        // So the width is capped at a multiple of the mean.
-        let cap = 4 * self.widths.iter().sum::<usize>().div_ceil(rows);
-        (widest.min(cap.max(16)).min(1 << 20) as u32, rows as u32)
-    }
-}
 
 /// The launches of one call. Records that may depend on each other must differ in `shared`.
 pub(super) struct Launches<'a> {

@@ -2,9 +2,10 @@
 //!
 //! A launch is sound only if these have the same layout as the structs in `kernels.c`.
 
-use super::launch::{Entry, Launches, SharedWords, pack, width};
+use super::launch::{Launches, SharedWords, pack, width};
 use crate::device::{Cast, Map, Sum, Term, Update};
 use crate::dtype::DType;
+use crate::gpu::driver::Entry;
 use crate::optim::{Kernel, Step};
 use crate::storage::Span;
 use crate::{Result, invalid};

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Gpu, Transfer};
 use crate::Result;
-use crate::device::{Context, Sum, Term};
+use crate::device::{Context, Sum, Term, Transfer};
 use crate::key::SLICE_BYTES;
-use crate::storage::{ALIGNMENT, Block, Span};
+use crate::storage::{ALIGNMENT, Block, Span, Storage};
 
 /// The device's copy of all the terms that were on the host, each at an aligned offset. Compressed
 /// terms are decoded as they are copied to pinned memory.
@@ -17,8 +16,8 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    /// Queues the transfer, and does not wait for it.
-    pub(super) fn upload(gpu: &Gpu, sums: &[Sum<'_>]) -> Result<(Self, Transfer)> {
+    /// Queues the transfer to a block from `storage`, the device's pool, and does not wait for it.
+    pub(super) fn upload(storage: &Storage, sums: &[Sum<'_>]) -> Result<(Self, Transfer)> {
         let on_host = sums.iter().flat_map(|sum| {
             let size = sum.total.size() / sum.dtype.wide().size() * sum.dtype.size();
             sum.terms.iter().filter_map(move |term| {
@@ -36,7 +35,7 @@ impl Staging {
 
         // Batches vary in size. Rounding up to a few sizes keeps the pools small.
         let size = end.next_power_of_two().min(end.next_multiple_of(SLICE_BYTES));
-        let on_device = gpu.storage.alloc(size)?;
+        let on_device = storage.alloc(size)?;
         let mut pinned = Context::Pinned.storage()?.alloc(size)?;
         let bytes = pinned.bytes_mut()?;
         for ((term, codec, dtype, _), range) in on_host.zip(&terms) {

@@ -84,7 +84,7 @@ mod tests {
     /// so those rows must still come out the same.
     #[test]
     fn every_input_that_a_row_can_have_gives_the_bits_of_libm() {
-        for unit in (0..1 << 23).map(super::super::initial::unit) {
+        for unit in (0..1 << 23).map(crate::initial_rows::unit) {
             assert_eq!(logarithm(unit).to_bits(), libm::logf(unit).to_bits(), "{unit}");
             let bits = |(sine, cosine): (f32, f32)| (sine.to_bits(), cosine.to_bits());
             assert_eq!(

@@ -21,8 +21,9 @@ use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING};
 use parking_lot::Mutex;
 use strum::VariantArray;
 
-use super::driver::{Address, Command, Driver, DriverResult, Event, Stream};
-use super::launch::{Entry, GROUP_SIZE, Launch};
+use super::driver::{
+    Address, Command, Driver, DriverResult, Entry, Event, GROUP_SIZE, Launch, Stream,
+};
 use crate::dtype::DType;
 
 const SOURCE: &str = concat!(

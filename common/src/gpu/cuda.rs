@@ -10,8 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::RwLock;
 use strum::VariantArray;
 
-use super::driver::{Address, Command, Driver, DriverResult, Event, Stream};
-use super::launch::{Entry, GROUP_SIZE};
+use super::driver::{Address, Command, Driver, DriverResult, Entry, Event, GROUP_SIZE, Stream};
 use super::libcuda::{self, Api, Handle, Status, output};
 use crate::dtype::DType;
 

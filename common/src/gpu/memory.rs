@@ -9,7 +9,7 @@ use super::Gpu;
 use super::driver::Address;
 use super::streams::Fences;
 use crate::Result;
-use crate::device::{Context, Device};
+use crate::context::Context;
 
 /// Memory on a device.
 pub(crate) struct Allocation {
@@ -97,11 +97,11 @@ impl<'a> Region<'a> {
         self.gpu().check(self.gpu().streams.wait_for_writes(self.fences()))
     }
 
-    pub(super) fn gpu(self) -> &'static Gpu {
+    pub(crate) fn gpu(self) -> &'static Gpu {
         self.allocation.gpu
     }
 
-    pub(super) fn address(self) -> Address {
+    pub(crate) fn address(self) -> Address {
         self.allocation.address + self.offset as Address
     }
 

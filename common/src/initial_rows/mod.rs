@@ -2,12 +2,14 @@
 //!
 //! Such rows are never stored, not even in a checkpoint, so these formulas must never change.
 
+mod normal;
+
 use pulp::Arch;
 
-use super::{RowInit, TableSpec, mix, normal};
-use crate::device::cpu::vectorized;
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::key::Key;
+use crate::simd::vectorized;
+use crate::table::{RowInit, TableSpec, mix};
 
 /// The increment of SplitMix64.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;

@@ -2,30 +2,72 @@
 
 use std::ptr::NonNull;
 
-use super::launch::Launch;
+use crate::dtype::DType;
+
+/// The number of threads in a group. It must match `cuda.h` and `opencl.h`.
+pub(crate) const GROUP_SIZE: u32 = 256;
+
+/// The size of a table, which fills the 4 KiB of arguments that a CUDA launch can carry.
+pub(crate) const TABLE_WORDS: usize = 512;
 
 /// The result of a call to a driver, whose error is a message.
-pub(super) type DriverResult<T = ()> = Result<T, String>;
+pub(crate) type DriverResult<T = ()> = Result<T, String>;
 
 /// An address in a device's memory.
-pub(super) type Address = u64;
+pub(crate) type Address = u64;
 
 /// A queue on the device. Each stream runs its work in order, and concurrently with the other
 /// streams.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::VariantArray)]
-pub(super) enum Stream {
+pub(crate) enum Stream {
     Upload,
     Compute,
     Download,
 }
 
 /// Work for a stream. `bytes` is never 0.
-pub(super) enum Command<'a> {
+pub(crate) enum Command<'a> {
     Upload { source: *const u8, target: Address, bytes: usize },
     Download { source: Address, target: *mut u8, bytes: usize },
     Copy { source: Address, target: Address, bytes: usize },
     Zero { target: Address, bytes: usize },
     Launch(&'a Launch),
+}
+
+/// A kernel, as it is built for one element type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Entry {
+    pub(crate) kernel: &'static str,
+    pub(crate) dtype: DType,
+}
+
+impl Entry {
+    pub(super) fn symbol(self) -> String {
+        format!("{}_{}", self.kernel, self.dtype)
+    }
+}
+
+/// One run of a kernel. Its grid has a row of groups for each record.
+pub(crate) struct Launch {
+    pub(crate) entry: Entry,
+    pub(crate) table: [u64; TABLE_WORDS],
+    /// Every buffer that the table points to.
+    pub(crate) addresses: Vec<Address>,
+    /// For each record, the number of groups at which no thread would have to loop.
+    pub(crate) widths: Vec<usize>,
+}
+
+impl Launch {
+    /// Returns the number of groups in a row of the grid, and the number of rows. Threads loop if a
+    /// row is too short for its record.
+    pub(super) fn grid(&self) -> (u32, u32) {
+        let widest = self.widths.iter().copied().max().unwrap_or(1);
+        let rows = self.widths.len();
+        // If one large slice set the width for many small ones, nearly all threads would be idle.
+        // So the width is capped at a multiple of the mean.
+        let cap = 4 * self.widths.iter().sum::<usize>().div_ceil(rows);
+        (widest.min(cap.max(16)).min(1 << 20) as u32, rows as u32)
+    }
 }
 
 /// An open device. Any thread may call it.

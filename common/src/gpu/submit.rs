@@ -2,49 +2,13 @@
 //!
 //! Device memory outlives its work because an [`Allocation`](super::Allocation) waits before it is
 //! freed, and [`Streams`](super::streams::Streams) orders the work on it. Host memory has no such
-//! guard, so each function here either waits for its transfer or owns the memory until the transfer
-//! is over.
+//! guard, so each safe function here waits for its transfer.
 
 #![allow(unsafe_code)]
 
 use super::driver::{Command, Stream};
 use super::{Gpu, Region};
 use crate::Result;
-use crate::storage::Block;
-
-/// An upload that may still be under way. Dropping this waits for the upload, which costs nothing
-/// if the host has already waited for work that depends on it.
-#[derive(Default)]
-pub struct Transfer {
-    // Fields are dropped in order, so the wait comes before the source is freed.
-    _queued: Option<PendingTransfers>,
-    _source: Option<Block>,
-}
-
-impl Transfer {
-    /// Queues an upload that fills `target` from the start of `source`.
-    pub(super) fn start(source: Block, target: Region<'_>) -> Result<Self> {
-        let gpu = target.gpu();
-        let bytes = &source.bytes()?[..target.len()];
-        let command = Command::Upload {
-            source: bytes.as_ptr(),
-            target: target.address(),
-            bytes: bytes.len(),
-        };
-        // SAFETY: moving the block does not move its memory, which is freed only after the wait.
-        let mark = unsafe { gpu.submit(Stream::Upload, &[], &[target], [command])? };
-        Ok(Self {
-            _queued: Some(PendingTransfers { stream: Stream::Upload, marks: vec![(gpu, mark)] }),
-            _source: Some(source),
-        })
-    }
-}
-
-impl std::fmt::Debug for Transfer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Transfer")
-    }
-}
 
 /// Uploads each source to its target, which has the same size, and waits for all the uploads.
 pub(crate) fn upload(uploads: &[(&[u8], Region<'_>)]) -> Result<()> {
@@ -109,7 +73,7 @@ impl Gpu {
     /// # Safety
     /// The commands must use no device memory but the regions in `reads` and `writes`, which must
     /// be on this device. Their host memory must stay valid until the submission has run.
-    pub(super) unsafe fn submit<'a>(
+    pub(crate) unsafe fn submit<'a>(
         &self,
         stream: Stream,
         reads: &[Region<'_>],
@@ -131,9 +95,9 @@ impl Gpu {
 
 /// Transfers that are under way on the same stream of one or more devices. Dropping this waits for
 /// them.
-struct PendingTransfers {
-    stream: Stream,
-    marks: Vec<(&'static Gpu, u64)>,
+pub(crate) struct PendingTransfers {
+    pub(crate) stream: Stream,
+    pub(crate) marks: Vec<(&'static Gpu, u64)>,
 }
 
 impl PendingTransfers {
