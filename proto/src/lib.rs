@@ -7,6 +7,7 @@
 //! everything that comes in. The docs of those types are brief, and the `.proto` files have the
 //! details.
 
+mod bucket;
 pub mod codec;
 pub mod collective;
 pub mod control;
@@ -31,7 +32,7 @@ pub mod cluster {
     include!(concat!(env!("OUT_DIR"), "/gradmill.cluster.rs"));
 
     /// The version of the protocol. Raise it with every change that an older node could misread.
-    pub const VERSION: u32 = 7;
+    pub const VERSION: u32 = 8;
 
     /// The HTTP path of `Scheduler.Session`.
     pub const SESSION_PATH: &str = "/gradmill.cluster.Scheduler/Session";

@@ -11,7 +11,7 @@ use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::runs::{self, Content};
 use gradmill_common::table::split_records;
 
-use super::data::Form;
+use super::bucket::Form;
 
 /// The largest magnitude in a push.
 ///

@@ -8,16 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradmill_common::error::Failure;
-use gradmill_common::key::{KeySpec, MAX_SLICES};
+use gradmill_common::key::{KeyId, KeySpec, MAX_SLICES};
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::{NodeId, Role, name_all};
 use serde::Serialize;
 
 pub use self::wire::encode_to_scheduler;
-use super::data::KeyId;
 use super::job::{Job, LogId};
-use super::status::seconds;
 use crate::figures::Figures;
+use crate::wire::seconds;
 
 /// The most keys in one message. This keeps a message within its size limit, however long the keys'
 /// names are.

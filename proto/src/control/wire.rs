@@ -5,11 +5,11 @@ use std::time::Duration;
 use tonic::Status;
 
 use crate::Credential;
-use crate::cluster::{self as pb, answer, ask, to_node, to_scheduler, view};
+use crate::cluster::{self as pb, answer, ask, key_record, to_node, to_scheduler, view};
 use crate::control::*;
 use crate::job::LogId;
 use crate::job::wire::{decode_policy, encode_policy};
-use crate::wire::types::{decode_role, decode_spec, encode_role, encode_spec};
+use crate::wire::types::{decode_role, decode_spec, encode_role, encode_spec, enumeration};
 use crate::wire::{Result, decode, decode_all, encode_all, malformed, micros, required};
 
 /// Encodes a node's message. A `Hello` carries `credential` in place of its incarnation.
@@ -299,4 +299,76 @@ fn decode_answer(answer: answer::Kind) -> Result<Answer> {
         answer::Kind::Refused(reason) => Answer::Refused(reason),
         answer::Kind::Reached(mark) => Answer::Reached(mark.into()),
     })
+}
+
+enumeration!(
+    encode_standing,
+    decode_standing,
+    Standing,
+    pb::memory::Standing,
+    [Present = Present, Leaving = Leaving, Left = Left]
+);
+
+impl From<Memory> for pb::Memory {
+    fn from(Memory { job, reached, standing, departed, keys }: Memory) -> Self {
+        Self {
+            job: Some(job.into()),
+            reached: reached.map(Into::into),
+            standing: encode_standing(standing),
+            departed: departed.into_iter().collect(),
+            keys: keys as u64,
+        }
+    }
+}
+
+impl TryFrom<pb::Memory> for Memory {
+    type Error = Status;
+
+    fn try_from(memory: pb::Memory) -> Result<Self> {
+        Ok(Self {
+            job: decode(memory.job, "job")?,
+            reached: memory.reached.map(Into::into),
+            standing: decode_standing(memory.standing)?,
+            departed: memory.departed.into_iter().collect(),
+            keys: memory.keys as usize,
+        })
+    }
+}
+
+impl From<Mark> for pb::Mark {
+    fn from(Mark { position, count }: Mark) -> Self {
+        Self { position, count }
+    }
+}
+
+impl From<pb::Mark> for Mark {
+    fn from(pb::Mark { position, count }: pb::Mark) -> Self {
+        Self { position, count }
+    }
+}
+
+impl From<KeyRecord> for pb::KeyRecord {
+    fn from(KeyRecord { id, spec, shards, owner, state }: KeyRecord) -> Self {
+        let state = match state {
+            KeyState::Placed => None,
+            KeyState::Published(place) => Some(key_record::State::Published(place)),
+            KeyState::Withdrawn => Some(key_record::State::Withdrawn(pb::Empty {})),
+        };
+        let placement = Some(pb::Placement { id, shards, owned: false });
+        Self { spec: Some(encode_spec(&spec)), placement, owner, state }
+    }
+}
+
+impl TryFrom<pb::KeyRecord> for KeyRecord {
+    type Error = Status;
+
+    fn try_from(pb::KeyRecord { spec, placement, owner, state }: pb::KeyRecord) -> Result<Self> {
+        let pb::Placement { id, shards, .. } = required(placement, "placement")?;
+        let state = match state {
+            None => KeyState::Placed,
+            Some(key_record::State::Published(place)) => KeyState::Published(place),
+            Some(key_record::State::Withdrawn(_)) => KeyState::Withdrawn,
+        };
+        Ok(Self { id, spec: decode_spec(spec)?, shards, owner, state })
+    }
 }

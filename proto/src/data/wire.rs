@@ -1,8 +1,10 @@
 //! Converts the messages of an exchange in `server.proto`.
 
-use gradmill_common::optim::Step;
-
 use crate::Credential;
+use crate::bucket::wire::{
+    Optimizers, decode_bucket, decode_form, decode_magnitude, decode_outcome, decode_pull_codec,
+    decode_state_slots, encode_bucket, encode_codec, encode_form, encode_outcome,
+};
 use crate::cluster::{
     self as pb, SharedMemory, attend, bucket_request, command_reply, pull, reply, request, sender,
 };
@@ -11,10 +13,6 @@ use crate::data::*;
 use crate::log::wire as log;
 use crate::magnitude::Magnitude;
 use crate::step::wire::{self as step, decode_count, decode_series, encode_series};
-use crate::wire::bucket::{
-    Optimizers, decode_bucket, decode_form, decode_magnitude, decode_outcome, decode_pull_codec,
-    encode_bucket, encode_codec, encode_form, encode_outcome,
-};
 use crate::wire::types::{decode_spec, encode_spec};
 use crate::wire::{Result, malformed, required};
 
@@ -264,13 +262,6 @@ fn encode_request(request: Request, optimizers: &mut Optimizers) -> request::Kin
     }
 }
 
-pub(crate) fn decode_state_slots(slots: u32) -> Result<u32> {
-    if slots as usize > Step::MAX_STATE_SLOTS {
-        return Err(malformed(format_args!("no optimizer has {slots} tensors of state")));
-    }
-    Ok(slots)
-}
-
 fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Request> {
     Ok(match request {
         request::Kind::Bucket(pb::BucketRequest { bucket, ticket, priority, kind }) => {
@@ -318,7 +309,11 @@ fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Req
             };
             Request::Attend { version, attendance }
         }
-        request::Kind::Log(entry) => log::decode(entry, optimizers)?,
+        request::Kind::Log(message) => Request::Log {
+            term: message.term,
+            sequence: message.sequence,
+            entry: Box::new(log::decode(message, optimizers)?),
+        },
         request::Kind::Command(pb::Command { sequence, id, body }) => {
             let recipient = id.map_or(Recipient::Checkpoints, Recipient::Controller);
             Request::Command { sequence, recipient, body }

@@ -4,10 +4,10 @@ mod histogram;
 
 use std::time::Duration;
 
+use gradmill_common::key::KeyId;
 use serde::{Deserialize, Serialize};
 
 pub use self::histogram::{Counts, Histogram, Times};
-use crate::data::KeyId;
 
 /// A node's totals since it joined, and its present sizes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

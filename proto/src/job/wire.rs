@@ -1,15 +1,14 @@
-//! Converts the `Job` message of `scheduler.proto`, and what nodes remember of their job.
+//! Converts the `Job` message of `scheduler.proto`.
 
 use std::time::Duration;
 
 use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use tonic::Status;
 
-use crate::cluster::{self as pb, key_record};
-use crate::control::{KeyRecord, KeyState, Mark, Memory, Standing};
+use crate::cluster as pb;
 use crate::job::{Backup, Handover, Holder, Job, Presence, Replicas};
-use crate::wire::types::{decode_spec, encode_spec, enumeration};
-use crate::wire::{Result, decode, decode_all, encode_all, malformed, micros, required};
+use crate::wire::types::enumeration;
+use crate::wire::{Result, decode_all, encode_all, malformed, micros};
 
 enumeration!(
     encode_policy,
@@ -24,13 +23,6 @@ enumeration!(
     Presence,
     pb::holder::Presence,
     [Present = Present, Left = Left, Lost = Lost, Vacant = Vacant]
-);
-enumeration!(
-    encode_standing,
-    decode_standing,
-    Standing,
-    pb::memory::Standing,
-    [Present = Present, Leaving = Leaving, Left = Left]
 );
 
 impl From<Job> for pb::Job {
@@ -122,69 +114,5 @@ impl TryFrom<pb::Holder> for Holder {
             is_newcomer: holder.newcomer,
             is_draining: holder.draining,
         })
-    }
-}
-
-impl From<Memory> for pb::Memory {
-    fn from(Memory { job, reached, standing, departed, keys }: Memory) -> Self {
-        Self {
-            job: Some(job.into()),
-            reached: reached.map(Into::into),
-            standing: encode_standing(standing),
-            departed: departed.into_iter().collect(),
-            keys: keys as u64,
-        }
-    }
-}
-
-impl TryFrom<pb::Memory> for Memory {
-    type Error = Status;
-
-    fn try_from(memory: pb::Memory) -> Result<Self> {
-        Ok(Self {
-            job: decode(memory.job, "job")?,
-            reached: memory.reached.map(Into::into),
-            standing: decode_standing(memory.standing)?,
-            departed: memory.departed.into_iter().collect(),
-            keys: memory.keys as usize,
-        })
-    }
-}
-
-impl From<Mark> for pb::Mark {
-    fn from(Mark { position, count }: Mark) -> Self {
-        Self { position, count }
-    }
-}
-
-impl From<pb::Mark> for Mark {
-    fn from(pb::Mark { position, count }: pb::Mark) -> Self {
-        Self { position, count }
-    }
-}
-
-impl From<KeyRecord> for pb::KeyRecord {
-    fn from(KeyRecord { id, spec, shards, owner, state }: KeyRecord) -> Self {
-        let state = match state {
-            KeyState::Placed => None,
-            KeyState::Published(place) => Some(key_record::State::Published(place)),
-            KeyState::Withdrawn => Some(key_record::State::Withdrawn(pb::Empty {})),
-        };
-        let placement = Some(pb::Placement { id, shards, owned: false });
-        Self { spec: Some(encode_spec(&spec)), placement, owner, state }
-    }
-}
-
-impl TryFrom<pb::KeyRecord> for KeyRecord {
-    type Error = Status;
-
-    fn try_from(pb::KeyRecord { spec, placement, owner, state }: pb::KeyRecord) -> Result<Self> {
-        let pb::Placement { id, shards, .. } = required(placement, "placement")?;
-        let state = match state {
-            None => KeyState::Placed,
-            Some(key_record::State::Published(place)) => KeyState::Published(place),
-            Some(key_record::State::Withdrawn(_)) => KeyState::Withdrawn,
-        };
-        Ok(Self { id, spec: decode_spec(spec)?, shards, owner, state })
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::{History, Settings};
 
-use super::data::{BucketId, Outcome};
+use super::bucket::{BucketId, Outcome};
 use super::step::{Content, SeriesId, StepIndex, Tally};
 
 /// One change of a bucket.

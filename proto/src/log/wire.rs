@@ -1,16 +1,15 @@
 //! Converts the `Log` message of `server.proto`.
 
+use crate::bucket::Update;
+use crate::bucket::wire::{
+    Optimizers, decode_bucket, decode_outcome, decode_state_slots, encode_bucket, encode_outcome,
+};
 use crate::cluster::{self as pb, log, step_entry};
-use crate::data::wire::decode_state_slots;
-use crate::data::{Request, Update};
 use crate::log::{Application, Applied, Counters, Entry, EntryKind, Payload, Standing, StepEntry};
 use crate::step::StepIndex;
 use crate::step::wire::{
     decode_content, decode_count, decode_history, decode_series, decode_tally, encode_content,
     encode_history, encode_series, encode_tally,
-};
-use crate::wire::bucket::{
-    Optimizers, decode_bucket, decode_outcome, encode_bucket, encode_outcome,
 };
 use crate::wire::types::{decode_spec, encode_spec};
 use crate::wire::{Result, required};
@@ -83,8 +82,9 @@ pub(crate) fn encode(
     }
 }
 
-pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Request> {
-    let pb::Log { term, sequence, bucket, places, values, kind } = message;
+/// Decodes the entry in `message`, without its term and sequence number.
+pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Entry> {
+    let pb::Log { term: _, sequence: _, bucket, places, values, kind } = message;
     let kind = match required(kind, "entry")? {
         log::Kind::More(_) => EntryKind::More,
         log::Kind::SetRows(bound) => EntryKind::SetRows { bound },
@@ -145,8 +145,7 @@ pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Reques
         },
     };
     let (bucket, keys) = decode_bucket(bucket)?;
-    let entry = Entry { bucket, keys, kind, payload: Payload { places, values } };
-    Ok(Request::Log { term, sequence, entry: Box::new(entry) })
+    Ok(Entry { bucket, keys, kind, payload: Payload { places, values } })
 }
 
 /// Returns the update, its scale, and whether it is lazy.

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use gradmill_common::error::Failure;
 use gradmill_common::node::NodeId;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use super::control::Wait;
 use super::figures::RowCounts;
+use crate::wire::seconds;
 
 /// What `gradmill status` shows.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -112,12 +113,4 @@ pub enum MemberState {
     Left,
     /// The job has given the node up.
     Lost,
-}
-
-/// Serializes a duration as a number of seconds.
-pub(super) fn seconds<S: Serializer>(
-    duration: &Duration,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    duration.as_secs_f64().serialize(serializer)
 }

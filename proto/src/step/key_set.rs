@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::data::KeyId;
+use gradmill_common::key::KeyId;
 
 /// A sparse bitmap of key ids. It has one word for each block of 64 ids that is not empty.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

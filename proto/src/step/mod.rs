@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use gradmill_common::key::KeyId;
 use gradmill_common::optim::History;
 
 pub use self::key_set::KeySet;
 pub use self::tally::Tally;
-use crate::data::{BucketId, Form, KeyId, Update};
+use crate::bucket::{BucketId, Form, Update};
 
 /// The most entries in a proposal. They are limited because every vote repeats them.
 pub const MAX_UPDATES: usize = 1 << 12;

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gradmill_common::key::KeyId;
 use gradmill_common::optim::ExactSum;
 
 use super::{KeySet, KeyUpdate, Proposal, Seniority, Wish};
-use crate::data::{KeyId, Outcome};
+use crate::bucket::Outcome;
 
 /// One shard's vote, or the merged votes of all shards. The default value asks for a retry.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -9,11 +9,11 @@ use bytes::Bytes;
 use gradmill_common::optim::{ExactSum, History};
 
 use super::*;
-use crate::cluster::{self as pb, content, proposal, step_reply, step_request, tally};
-use crate::wire::bucket::{
+use crate::bucket::wire::{
     Optimizers, decode_bucket, decode_form, decode_magnitude, decode_outcome, encode_bucket,
     encode_form, encode_outcome,
 };
+use crate::cluster::{self as pb, content, proposal, step_reply, step_request, tally};
 use crate::wire::types::enumeration;
 use crate::wire::{Result, malformed, micros, required};
 

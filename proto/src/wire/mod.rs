@@ -1,12 +1,12 @@
 //! Helpers for the conversions of all messages. Everything that comes in is checked, and a
 //! malformed message ends its stream with `INVALID_ARGUMENT`.
 
-pub(crate) mod bucket;
 pub(crate) mod optimizer;
 pub(crate) mod types;
 
 use std::time::Duration;
 
+use serde::{Serialize, Serializer};
 use tonic::Status;
 
 pub(crate) type Result<T> = std::result::Result<T, Status>;
@@ -34,6 +34,14 @@ pub(crate) fn encode_all<T, W: From<T>>(list: Vec<T>) -> Vec<W> {
 
 pub(crate) fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+/// Serializes a duration as a number of seconds.
+pub(crate) fn seconds<S: Serializer>(
+    duration: &Duration,
+    serializer: S,
+) -> std::result::Result<S::Ok, S::Error> {
+    duration.as_secs_f64().serialize(serializer)
 }
 
 /// Panics, in the wildcard arm of a match on a `#[non_exhaustive]` enum of another crate. A peer

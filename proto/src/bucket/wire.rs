@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use gradmill_common::codec::Codec;
-use gradmill_common::key::MAX_BUCKET_KEYS;
-use gradmill_common::optim::Settings;
+use gradmill_common::key::{KeyId, MAX_BUCKET_KEYS};
+use gradmill_common::optim::{Settings, Step};
 
-use super::types::enumeration;
-use super::{Result, malformed, required};
+use super::{BucketId, Commit, Form, Outcome, Update};
 use crate::cluster::{self as pb, form, outcome, update};
-use crate::data::{BucketId, Commit, Form, KeyId, Outcome, Update};
+use crate::wire::types::enumeration;
+use crate::wire::{Result, malformed, required};
 
 /// The optimizer settings of one message. Its updates refer to them by index, so that a series of
 /// updates with equal settings sends them only once.
@@ -106,6 +106,13 @@ pub(crate) fn decode_bucket(bucket: Option<pb::Bucket>) -> Result<(BucketId, u32
     } else {
         Err(malformed("no bucket has those keys"))
     }
+}
+
+pub(crate) fn decode_state_slots(slots: u32) -> Result<u32> {
+    if slots as usize > Step::MAX_STATE_SLOTS {
+        return Err(malformed(format_args!("no optimizer has {slots} tensors of state")));
+    }
+    Ok(slots)
 }
 
 /// Refuses negative numbers and NaN.
