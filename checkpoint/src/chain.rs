@@ -9,14 +9,11 @@ use gradmill_common::key::Key;
 use gradmill_common::optim::History;
 use gradmill_common::table::ids_in;
 
-use crate::manifest::Link;
+use crate::manifest::{Link, MAX_DELTAS};
 use crate::{Author, Folder, Id, Part};
 
-/// Once a chain has this many deltas, the next save is a full one, whatever was asked for.
-pub(crate) const MAX_DELTAS: usize = 128;
-
-/// The next save is also a full one once the deltas together are more than this many times as large
-/// as the full checkpoint that they follow.
+/// The next save is a full one once the deltas together are more than this many times as large as
+/// the full checkpoint that they follow.
 const MAX_GROWTH: u64 = 4;
 
 /// A job's latest checkpoint, with all the earlier checkpoints that it needs.

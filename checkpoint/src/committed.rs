@@ -10,8 +10,7 @@ use gradmill_common::{Error, Result};
 use crate::chain::ChangesBySlice;
 use crate::folder::PARALLEL_REQUESTS;
 use crate::id::DraftId;
-use crate::listing::manifest_path;
-use crate::manifest::{FileRecord, Link, Origin};
+use crate::manifest::{FileRecord, Link, Origin, manifest_path};
 use crate::parts::PartFile;
 use crate::{Folder, Id, Manifest, Name, NoteKind, Part, Progress, damaged};
 

@@ -11,7 +11,8 @@ use gradmill_common::{Error, Result};
 
 use crate::folder::cannot;
 use crate::id::DraftId;
-use crate::listing::{HIDDEN_FOLDER, manifest_path};
+use crate::listing::HIDDEN_FOLDER;
+use crate::manifest::manifest_path;
 use crate::{Checkpoint, Folder, Location, Name};
 
 /// The file whose presence shows that a lease is valid. It is written only once, before any worker

@@ -8,6 +8,7 @@ use gradmill_common::{Error, Result};
 
 use crate::folder::PARALLEL_REQUESTS;
 use crate::id::{DraftId, Id};
+use crate::manifest::manifest_path;
 use crate::{Checkpoint, Folder, Location, Manifest, Name};
 
 /// The subfolder with the folder's own ids, its beacon and its leases.
@@ -219,8 +220,4 @@ impl Folder {
         name.to_string() == "lost+found"
             || self.drafts_of(name).await.is_ok_and(|drafts| drafts.is_empty())
     }
-}
-
-pub(crate) fn manifest_path(name: &Name) -> String {
-    format!("{name}/manifest.json")
 }

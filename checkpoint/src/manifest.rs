@@ -11,7 +11,6 @@ use gradmill_common::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::chain::MAX_DELTAS;
 use crate::id::{Author, DraftId, Id};
 use crate::{Name, damaged};
 
@@ -20,6 +19,9 @@ const FORMAT: u64 = 3;
 
 /// The limit on a manifest's size, which is room for a million keys with names of 150 bytes.
 pub(crate) const MAX_BYTES: u64 = 256 << 20;
+
+/// Once a chain has this many deltas, the next save is a full one, whatever was asked for.
+pub(crate) const MAX_DELTAS: usize = 128;
 
 const PARTITION_HASH: &str = "splitmix64";
 
@@ -263,4 +265,9 @@ impl Manifest {
         }
         Ok(manifest)
     }
+}
+
+/// Returns the path of the manifest of the checkpoint `name`, within its folder.
+pub(crate) fn manifest_path(name: &Name) -> String {
+    format!("{name}/manifest.json")
 }

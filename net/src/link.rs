@@ -1,11 +1,8 @@
 //! Dials other nodes. A link is a gRPC stream that is redialled, with back-off, whenever it breaks.
 //! This module also makes the single calls with which tools query a scheduler.
 
-use std::error::Error;
-use std::io;
 use std::time::Duration;
 
-use gradmill_common::error::root_cause;
 use gradmill_proto::cluster::scheduler_client::SchedulerClient;
 use gradmill_proto::cluster::{self as pb};
 use gradmill_proto::job::Job;
@@ -28,7 +25,7 @@ use tower::ServiceExt;
 
 use crate::framing::{Inbound, MAX_CONTROL_BYTES, Outbound, check_status, outbound};
 use crate::tls::Connection;
-use crate::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, NodeConfig, Tls, Token, socket};
+use crate::{HTTP2_WINDOW_BYTES, MAX_FRAME_BYTES, NodeConfig, Outage, Tls, Token, socket};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 
@@ -57,71 +54,6 @@ pub enum LinkEvent<H, R> {
     Received(R),
     /// The connection broke, or could not be made.
     Closed(Outage),
-}
-
-/// Why there is no connection.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub enum Outage {
-    /// The host is there, but nothing listens on the port.
-    #[error("connection refused")]
-    Refused,
-    /// The peer does not accept our token or certificate.
-    #[error("{0}")]
-    Denied(String),
-    /// We do not accept the peer's certificate.
-    #[error(
-        "its certificate is not accepted here ({0}); see GRADMILL_TLS_CA and GRADMILL_TLS_NAME"
-    )]
-    Untrusted(String),
-    /// The peer takes no more connections, or no message of that size.
-    #[error("{0}")]
-    OverLimit(String),
-    /// The server is up, but will not serve this stream yet, because the two nodes have seen
-    /// different epochs of the job.
-    #[error("{0}")]
-    NotServing(String),
-    /// Any other failure, which may be temporary.
-    #[error("{0}")]
-    Broken(String),
-}
-
-impl Outage {
-    fn from_error(error: impl Error + 'static) -> Self {
-        Self::from_cause(&error)
-    }
-
-    fn from_cause(error: &(dyn Error + 'static)) -> Self {
-        let cause = root_cause(error);
-        match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
-            Some(io::ErrorKind::ConnectionRefused) => Self::Refused,
-            _ => Self::Broken(cause.to_string()),
-        }
-    }
-}
-
-impl From<tonic::transport::Error> for Outage {
-    fn from(error: tonic::transport::Error) -> Self {
-        Self::from_cause(&error)
-    }
-}
-
-impl From<hyper::Error> for Outage {
-    fn from(error: hyper::Error) -> Self {
-        Self::from_error(error)
-    }
-}
-
-impl From<Status> for Outage {
-    fn from(status: Status) -> Self {
-        match (status.code(), status.source()) {
-            (Code::Unauthenticated, _) => Self::Denied(status.message().into()),
-            (Code::ResourceExhausted, None) => Self::OverLimit(status.message().into()),
-            (Code::Aborted, _) => Self::NotServing(status.message().into()),
-            (_, Some(cause)) => Self::from_cause(cause),
-            (code, None) if status.message().is_empty() => Self::Broken(code.description().into()),
-            (_, None) => Self::Broken(status.message().into()),
-        }
-    }
 }
 
 impl Dialer {

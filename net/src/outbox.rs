@@ -14,12 +14,7 @@ use gradmill_proto::data::Batch;
 use parking_lot::Mutex;
 use tokio_stream::Stream;
 
-use crate::parcel::Parcel;
-
-/// Small parcels are packed into a message up to this size. It is large enough to spread the cost
-/// of a message, and small enough that the peer can start on the first message while the rest are
-/// being packed.
-pub(crate) const BATCH_BYTES: usize = 256 << 10;
+use crate::parcel::{BATCH_BYTES, Parcel};
 
 /// The approximate encoded size of a parcel without its payload.
 const PARCEL_BYTES: usize = 128;

@@ -19,7 +19,10 @@ use gradmill_proto::step::{SeriesId, StepReply, StepRequest};
 use gradmill_proto::version::{RequestKind, VersionRequest};
 use prost::Message;
 
-use crate::outbox::BATCH_BYTES;
+/// Small parcels are packed into a message up to this size. It is large enough to spread the cost
+/// of a message, and small enough that the peer can start on the first message while the rest are
+/// being packed.
+pub(crate) const BATCH_BYTES: usize = 256 << 10;
 
 /// The size of a fragment. A larger payload is cut up. A fragment of this size still fits a slot of
 /// shared memory when it follows a full batch.
