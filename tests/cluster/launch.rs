@@ -21,7 +21,8 @@ fn launch(workers: &str, script: &str) -> Process {
     gradmill(&arguments, &Config::from_vars([("DMLC_WORKER_ID", 9), ("PORT", 1)]))
 }
 
-/// Prints the ids of the launcher's children, and of a descendant that has left its group.
+/// Prints the ids of the launcher's children (the nodes and the watchdog),
+/// and of a descendant that has left its group.
 const SHOW_PROCESSES: &str = r#"
     setsid sleep 1000 &
     echo pids $! $(grep -ls "^PPid:.$PPID$" /proc/[0-9]*/status | cut -d/ -f3)
@@ -66,7 +67,7 @@ fn the_first_failure_stops_everything() {
     let processes = await_processes(&launcher, 1);
     assert_eq!(launcher.wait().code(), Some(7));
     assert_mentions(launcher.stderr(), &["worker 1 exited with status 7"]);
-    assert_eq!((processes.len(), processes.iter().any(is_alive)), (5, false));
+    assert_eq!((processes.len(), processes.iter().any(is_alive)), (6, false));
 }
 
 #[test]
