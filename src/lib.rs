@@ -93,9 +93,9 @@ pub use gradmill_worker::{
 };
 #[doc(hidden)]
 pub use gradmill_worker::{
-    CallName, Ended, Ending, Inheritance, Iteration, KeyList, LeaderWrite, Loop, PulledRows,
-    Reduction, RowGradient, RowPlan, RowSums, Save, SaveState, Scalar, Selection, Series, Share,
-    Stage, Terms, Wish,
+    CallName, CollectiveBuffers, Ended, Ending, InheritedState, Iteration, KeyList, LeaderWrite,
+    Loop, PulledRows, Reduction, RowGradient, RowPlan, RowSums, Save, SaveState, Scalar, Selection,
+    Series, Stage, Terms, Wish,
 };
 
 pub use self::kvstore::KVStore;

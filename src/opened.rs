@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gradmill_checkpoint::{Checkpoint, Folder, Id, Location, Name, Part, Progress, SavedKey};
+use gradmill_checkpoint::{Checkpoint, Folder, Id, Location, Name, Progress, SavedKey, SavedPart};
 use gradmill_common::blocking;
 use gradmill_common::storage::Block;
 use gradmill_common::table::ids_in;
@@ -135,7 +135,7 @@ impl OpenCheckpoint {
         let mut dense = BTreeMap::<Key, Assembly>::new();
         // For each table, one bit for each partition that was found whole, and not only as a delta.
         let mut whole_partitions = BTreeMap::<Key, u64>::new();
-        let take_part = |part: Part, _: &str| {
+        let take_part = |part: SavedPart, _: &str| {
             let spec = &self.specs[&part.key];
             if spec.is_table() {
                 *whole_partitions.entry(part.key.clone()).or_default() |=
@@ -161,7 +161,7 @@ impl OpenCheckpoint {
                     }
                 };
                 if let Some(slice) = (0..spec.slices()).find(|&slice| !is_found(slice)) {
-                    return Err(checkpoint.lacks(key, slice));
+                    return Err(checkpoint.missing_slice_error(key, slice));
                 }
             }
         }
@@ -174,7 +174,7 @@ impl OpenCheckpoint {
 
     /// Writes one part of a table to the cluster. An update also deletes the rows that the delta
     /// lists as removed.
-    fn write_rows(&self, part: &Part, spec: &KeySpec, is_update: bool) -> Result<()> {
+    fn write_rows(&self, part: &SavedPart, spec: &KeySpec, is_update: bool) -> Result<()> {
         match &part.delta {
             Some(delta) if is_update && !delta.removed.is_empty() => {
                 self.store().delete_rows(&spec.key, &ids_in(&delta.removed)[..])?
@@ -214,7 +214,7 @@ impl OpenCheckpoint {
 }
 
 impl Assembly {
-    fn add(&mut self, part: &Part, spec: &KeySpec) -> Result<()> {
+    fn add(&mut self, part: &SavedPart, spec: &KeySpec) -> Result<()> {
         let weights = part.weights(spec.layout.dtype())?;
         self.value.bytes_mut()?[spec.slice_bytes(part.slice)].copy_from_slice(&weights);
         self.is_found[part.slice] = true;

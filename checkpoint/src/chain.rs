@@ -10,7 +10,7 @@ use gradmill_common::optim::History;
 use gradmill_common::table::ids_in;
 
 use crate::manifest::{Link, MAX_DELTAS};
-use crate::{Author, Folder, Id, Part};
+use crate::{Author, Folder, Id, SavedPart};
 
 /// The next save is a full one once the deltas together are more than this many times as large as
 /// the full checkpoint that they follow.
@@ -79,7 +79,7 @@ impl Chain {
 impl NewerChanges {
     /// Removes the rows that newer checkpoints have superseded from `part`, and gives it their
     /// counts and candidates. If `part` is itself of a delta, this also records its changes.
-    pub(crate) fn apply_to(&mut self, mut part: Part) -> Part {
+    pub(crate) fn apply_to(&mut self, mut part: SavedPart) -> SavedPart {
         let (history, rounds) = *self.counts.get_or_insert((part.history, part.extras.rounds));
         part.history = history;
         part.extras.rounds = rounds;

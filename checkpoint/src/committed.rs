@@ -12,7 +12,7 @@ use crate::folder::PARALLEL_REQUESTS;
 use crate::id::DraftId;
 use crate::manifest::{FileRecord, Link, Origin, manifest_path};
 use crate::parts::PartFile;
-use crate::{Folder, Id, Manifest, Name, NoteKind, Part, Progress, damaged};
+use crate::{Folder, Id, Manifest, Name, NoteKind, Progress, SavedPart, damaged};
 
 /// A checkpoint whose manifest has been read.
 #[derive(Debug)]
@@ -62,7 +62,7 @@ impl Checkpoint {
         after: Option<Id>,
         progress: &Progress,
         wanted: impl Fn(&Key, usize) -> Option<&'a KeySpec>,
-        mut take: impl FnMut(Part, &str) -> Result<()>,
+        mut take: impl FnMut(SavedPart, &str) -> Result<()>,
     ) -> Result<()> {
         let mut chain = vec![(self.subfolder(), self.manifest.contents.files.clone())];
         let bases = self.manifest.bases.iter().rev().take_while(|base| Some(base.id) != after);
@@ -128,7 +128,7 @@ impl Checkpoint {
         subfolder: &str,
         record: &FileRecord,
         wanted: &impl Fn(&Key, usize) -> Option<&'a KeySpec>,
-    ) -> Result<Vec<Part>> {
+    ) -> Result<Vec<SavedPart>> {
         let path = format!("{subfolder}/{}", record.name);
         let header = self.read_checked(&path, record).await?;
         let file = PartFile::decode(self.folder.full_path(&path), &header, record.bytes)?;
@@ -174,7 +174,7 @@ impl Checkpoint {
     }
 
     /// Returns the error for a slice that no file holds.
-    pub fn lacks(&self, key: &Key, slice: usize) -> Error {
+    pub fn missing_slice_error(&self, key: &Key, slice: usize) -> Error {
         let manifest = self.folder.full_path(&manifest_path(&self.name));
         damaged(&manifest, format_args!("none of its files has slice {slice} of key {key}"))
     }

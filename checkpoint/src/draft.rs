@@ -16,7 +16,7 @@ use crate::id::{Author, DraftId, Id};
 use crate::lease::Lease;
 use crate::manifest::{self, FileRecord, Link, Origin};
 use crate::{
-    Chain, Contents, Folder, Listing, Manifest, Name, NoteKind, Part, Run, damaged, parts,
+    Chain, Contents, Folder, Listing, Manifest, Name, NoteKind, Run, SavedPart, damaged, parts,
 };
 
 /// No more parts are added to a file once it has this size. A whole file is in memory while it is
@@ -84,7 +84,7 @@ impl Draft {
     pub async fn write_parts(
         &self,
         shard: u32,
-        mut parts: impl Iterator<Item = Result<Part>>,
+        mut parts: impl Iterator<Item = Result<SavedPart>>,
         contents: &mut Contents,
         mut progressed: impl FnMut(),
     ) -> Result<()> {
@@ -136,12 +136,12 @@ impl Draft {
 
     /// Writes the manifest, from the notes and the reports of all shards. Then it tidies the
     /// folder, and keeps only the last `keep` checkpoints of `run`. If a report is missing,
-    /// `trouble` is used as the error.
+    /// `failure` is used as the error.
     pub async fn commit(
         &self,
         Notes { chain, pieces }: Notes,
         shards: u32,
-        trouble: Option<String>,
+        failure: Option<String>,
         run: &mut Run,
         keep: Option<usize>,
     ) -> Result<()> {
@@ -149,13 +149,13 @@ impl Draft {
         for ((kind, rank, _), record) in pieces {
             contents.notes.entry(kind).or_default().entry(rank).or_default().push(record);
         }
-        let reports = stream::iter(0..shards).map(|shard| self.take_report(shard, &trouble));
+        let reports = stream::iter(0..shards).map(|shard| self.take_report(shard, &failure));
         for report in reports.buffered(PARALLEL_REQUESTS).try_collect::<Vec<_>>().await? {
             contents.merge(report);
         }
         let folder = self.folder.claim_id().await?;
         let listing = self.folder.list().await?;
-        let ancestors = run.ancestors_among(&listing.whole);
+        let ancestors = run.ancestors_among(&listing.checkpoints);
         let origin = Origin { folder, name: self.name.clone(), author: self.author, ancestors };
         self.check_is_whole(&contents, &chain).await?;
 
@@ -175,8 +175,8 @@ impl Draft {
         self.lease().commit(&self.name, text).await?;
         run.chain = chain.extended(link, bytes);
 
-        let announced = self.folder.set_beacon(self.id).await;
-        let tidied = run.tidy(self.lease(), &self.name, listing.whole, keep).await;
+        let announced = self.folder.set_latest_marker(self.id).await;
+        let tidied = run.tidy(self.lease(), &self.name, listing.checkpoints, keep).await;
         if let Err(error) = announced.and(tidied).and(self.lease().revoke().await) {
             tracing::warn!("saved {}, but {error}", self.name);
         }
@@ -193,10 +193,10 @@ impl Draft {
     }
 
     /// Reads a shard's report, and removes it.
-    async fn take_report(&self, shard: u32, trouble: &Option<String>) -> Result<Contents> {
+    async fn take_report(&self, shard: u32, failure: &Option<String>) -> Result<Contents> {
         let name = report_name(shard);
         let Some(text) = self.folder.read(&self.path(&name)).await? else {
-            return Err(Error::Checkpoint(trouble.clone().unwrap_or_else(|| {
+            return Err(Error::Checkpoint(failure.clone().unwrap_or_else(|| {
                 format!(
                     "shard {shard} has written {}, but it is not here; GRADMILL_CHECKPOINT_DIR \
                      must be the same storage on all servers",
@@ -252,7 +252,9 @@ impl Draft {
 }
 
 /// Takes the parts of one file. Returns `None` if there are no more.
-fn next_file(parts: &mut impl Iterator<Item = Result<Part>>) -> Result<Option<Vec<Part>>> {
+fn next_file(
+    parts: &mut impl Iterator<Item = Result<SavedPart>>,
+) -> Result<Option<Vec<SavedPart>>> {
     let mut batch = Vec::new();
     let mut bytes = 0;
     while bytes < FILE_BYTES
@@ -265,8 +267,8 @@ fn next_file(parts: &mut impl Iterator<Item = Result<Part>>) -> Result<Option<Ve
 }
 
 /// Returns the sequence number that orders a new checkpoint after all those in the folder.
-fn next_sequence(Listing { whole, problems }: &Listing) -> u64 {
-    let last = whole.last().filter(|last| last.origin().is_some());
+fn next_sequence(Listing { checkpoints, problems }: &Listing) -> u64 {
+    let last = checkpoints.last().filter(|last| last.origin().is_some());
     let next = last.map_or(0, |last| last.manifest.sequence.saturating_add(1));
     // A manifest that cannot be read just now may be the latest. In that case the time in
     // milliseconds is used, which is larger than any count of saves.

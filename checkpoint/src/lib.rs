@@ -30,7 +30,7 @@ pub use self::listing::Listing;
 pub use self::location::Location;
 pub use self::manifest::{Contents, Link, Manifest, NoteKind, SavedKey};
 pub use self::name::Name;
-pub use self::parts::{Delta, Extras, Part, in_safetensors};
+pub use self::parts::{Delta, Extras, SavedPart, safetensors_dtype};
 pub use self::progress::Progress;
 pub use self::run::Run;
 

@@ -11,7 +11,7 @@ use crate::id::{DraftId, Id};
 use crate::manifest::manifest_path;
 use crate::{Checkpoint, Folder, Location, Manifest, Name};
 
-/// The subfolder with the folder's own ids, its beacon and its leases.
+/// The subfolder with the folder's own ids, its marker of the latest save and its leases.
 ///
 /// It has an empty file, named `PLACE-ID`, for each id that the folder has had. A manifest with any
 /// other id was copied in from elsewhere. `PLACE` is a hash of the folder's location at the time.
@@ -21,14 +21,14 @@ pub(crate) const HIDDEN_FOLDER: &str = ".gradmill-folder";
 
 /// The file in [`HIDDEN_FOLDER`] that has the id of the latest save. A follower polls it, instead
 /// of listing the folder all the time.
-const BEACON: &str = "latest";
+const LATEST_MARKER: &str = "latest";
 
 /// The checkpoints of a folder.
 #[derive(Debug, Default)]
 pub struct Listing {
     /// The readable checkpoints: first the copies, then those of format 1, and then the others.
     /// Each group is oldest first.
-    pub whole: Vec<Checkpoint>,
+    pub checkpoints: Vec<Checkpoint>,
     /// The error for each checkpoint whose manifest cannot be read.
     pub problems: Vec<Error>,
 }
@@ -51,13 +51,13 @@ impl Folder {
         let mut manifests = stream::iter(self.names().await?).map(read).buffered(PARALLEL_REQUESTS);
         while let Some((found, name)) = manifests.next().await {
             match found {
-                Ok(found) => listing.whole.extend(found),
+                Ok(found) => listing.checkpoints.extend(found),
                 Err(_) if self.is_foreign(&name).await => {}
                 Err(problem) => listing.problems.push(problem),
             }
         }
         listing
-            .whole
+            .checkpoints
             .sort_by_key(|each| (!each.is_copy, each.origin().is_some(), each.manifest.sequence));
         Ok(listing)
     }
@@ -76,17 +76,17 @@ impl Folder {
             let (ids, _) = self.ids().await?;
             return self.read_checkpoint(name.clone(), &ids).await?.ok_or_else(missing);
         }
-        let Listing { mut whole, problems } = self.list().await?;
+        let Listing { mut checkpoints, problems } = self.list().await?;
         // An unreadable checkpoint might be the latest, and silently going further back would lose
         // work.
         if let Some(problem) = problems.first() {
             return Err(Error::Checkpoint(format!("{problem}. Remove it, or name a checkpoint")));
         }
-        if let Some(own) = whole.iter().rposition(is_own) {
-            whole.truncate(own + 1);
+        if let Some(own) = checkpoints.iter().rposition(is_own) {
+            checkpoints.truncate(own + 1);
         }
         let folder = &self.location;
-        match whole.pop() {
+        match checkpoints.pop() {
             None => Err(Error::NoCheckpoint(format!("there is no checkpoint in {folder}"))),
             Some(Checkpoint { is_copy: true, name, .. }) => {
                 let reason = format!(
@@ -118,12 +118,12 @@ impl Folder {
     }
 
     /// Returns bytes that change soon after each save, unless the committer is killed just then.
-    pub async fn beacon(&self) -> Result<Option<Bytes>> {
-        self.read(&format!("{HIDDEN_FOLDER}/{BEACON}")).await
+    pub async fn latest_marker(&self) -> Result<Option<Bytes>> {
+        self.read(&format!("{HIDDEN_FOLDER}/{LATEST_MARKER}")).await
     }
 
-    pub(crate) async fn set_beacon(&self, save: Id) -> Result<()> {
-        self.write(&format!("{HIDDEN_FOLDER}/{BEACON}"), save.to_string().into()).await
+    pub(crate) async fn set_latest_marker(&self, save: Id) -> Result<()> {
+        self.write(&format!("{HIDDEN_FOLDER}/{LATEST_MARKER}"), save.to_string().into()).await
     }
 
     /// Returns the subfolders of all saves, except for those behind symbolic links.

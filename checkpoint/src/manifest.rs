@@ -145,7 +145,7 @@ impl SavedKey {
     }
 
     /// Whether this key can be loaded into `other`.
-    pub fn suits(&self, other: &Self) -> bool {
+    pub fn is_compatible_with(&self, other: &Self) -> bool {
         (self.dtype, &self.shape, self.table) == (other.dtype, &other.shape, other.table)
     }
 

@@ -10,7 +10,7 @@ use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::optim::{History, Step};
+use gradmill_common::optim::{History, UpdateScalars};
 use gradmill_common::table::{ID_BYTES, partition_of, records};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError};
@@ -23,7 +23,7 @@ const LABELS: &str = "parts";
 
 /// A slice of an ordinary key, or some rows of a partition of a table.
 #[derive(Debug, Clone)]
-pub struct Part {
+pub struct SavedPart {
     /// The key that the part belongs to.
     pub key: Key,
     /// The number of the slice or partition.
@@ -73,7 +73,7 @@ pub struct Extras {
     pub candidates: Bytes,
 }
 
-/// What a part's tensors are called in a file, in the order of [`Part::stored_tensors`].
+/// What a part's tensors are called in a file, in the order of [`SavedPart::stored_tensors`].
 const TENSORS: [&str; 7] =
     ["values", "ids", "row_state", "stamps", "candidates", "removed", "candidate_sets"];
 
@@ -104,7 +104,7 @@ pub(crate) struct PartFile {
 }
 
 /// Returns the safetensors type that corresponds to `dtype`.
-pub fn in_safetensors(dtype: DType) -> Dtype {
+pub fn safetensors_dtype(dtype: DType) -> Dtype {
     match dtype {
         DType::F64 => Dtype::F64,
         DType::F16 => Dtype::F16,
@@ -115,7 +115,7 @@ pub fn in_safetensors(dtype: DType) -> Dtype {
     }
 }
 
-impl Part {
+impl SavedPart {
     /// Returns roughly how many bytes this part takes in a file.
     pub fn bytes(&self) -> usize {
         const LABEL_BYTES: usize = 300;
@@ -218,7 +218,7 @@ impl Part {
         let Extras { rounds, row_state, stamps, .. } = &self.extras;
         let has_one_each = |list: &Bytes, size: usize| list.is_empty() || list.len() == rows * size;
         self.slice < spec.slices()
-            && (1..=1 + Step::MAX_STATE_SLOTS).contains(&tensors)
+            && (1..=1 + UpdateScalars::MAX_STATE_SLOTS).contains(&tensors)
             && has_its_shape()
             && self.values.len() == rows * tensors * self.weight_bytes()
             && self.history.is_none_or(|history| history.is_plausible())
@@ -229,11 +229,11 @@ impl Part {
 }
 
 /// Returns the pieces of a file: the header, and then the parts' tensors, which are not copied.
-pub(crate) fn encode(parts: &[Part]) -> Result<Vec<Bytes>, SafeTensorError> {
+pub(crate) fn encode(parts: &[SavedPart]) -> Result<Vec<Bytes>, SafeTensorError> {
     let mut tensors = Vec::new();
     let mut labels = Vec::new();
     for (number, part) in parts.iter().enumerate() {
-        let dtype = in_safetensors(part.dtype);
+        let dtype = safetensors_dtype(part.dtype);
         let types = [dtype, Dtype::U64, dtype, Dtype::U64, Dtype::U32, Dtype::U64, Dtype::U32];
         for (index, (bytes, dtype)) in part.stored_tensors().into_iter().zip(types).enumerate() {
             let length = 8 * bytes.len() / dtype.bitsize();
@@ -242,7 +242,7 @@ pub(crate) fn encode(parts: &[Part]) -> Result<Vec<Bytes>, SafeTensorError> {
                 tensors.push((format!("{number}.{}", TENSORS[index]), dtype, shape, bytes));
             }
         }
-        let Part { slice, history: optimizer, extras: Extras { rounds, .. }, .. } = *part;
+        let SavedPart { slice, history: optimizer, extras: Extras { rounds, .. }, .. } = *part;
         let key = part.key.clone();
         let delta = part.delta.is_some();
         let crc32 = part.checksum();
@@ -296,7 +296,12 @@ impl PartFile {
 
     /// Builds a part from the bytes that were `read` from its [`ranges`](Self::ranges), and checks
     /// it.
-    pub(crate) fn part(&self, number: usize, spec: &KeySpec, read: [Bytes; 7]) -> Result<Part> {
+    pub(crate) fn part(
+        &self,
+        number: usize,
+        spec: &KeySpec,
+        read: [Bytes; 7],
+    ) -> Result<SavedPart> {
         let Label { key, slice, optimizer, rounds, delta, crc32 } = &self.labels[number];
         let [values, ids, row_state, stamps, candidates, removed, candidate_sets] = read;
         let delta = delta.then_some(Delta { removed, candidate_sets });
@@ -305,7 +310,7 @@ impl PartFile {
         let info = self.tensor(number, "values")?;
         let dtype = spec.layout.dtype().wide();
         let shape = info.shape[..].try_into().map_err(|_| wrong("has the wrong shape"))?;
-        let part = Part {
+        let part = SavedPart {
             key: key.clone(),
             slice: *slice,
             history: *optimizer,
@@ -319,7 +324,7 @@ impl PartFile {
         if part.checksum() != *crc32 {
             return Err(wrong("has the wrong checksum"));
         }
-        if info.dtype != in_safetensors(dtype) || !part.fits(spec) {
+        if info.dtype != safetensors_dtype(dtype) || !part.fits(spec) {
             return Err(wrong("does not fit its key"));
         }
         Ok(part)

@@ -13,6 +13,7 @@
 //! - [`engine`] and [`ndarray`]: the order of work on memory, and tensors.
 
 pub mod blocking;
+pub mod byte_ranges;
 pub mod codec;
 mod context;
 pub mod device;
@@ -27,7 +28,6 @@ pub mod ndarray;
 pub mod node;
 pub mod optim;
 mod parse;
-pub mod runs;
 mod simd;
 pub mod storage;
 pub mod table;

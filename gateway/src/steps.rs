@@ -2,7 +2,7 @@
 
 use gradmill_common::Error;
 use gradmill_proto::v1 as pb;
-use gradmill_worker::{Inheritance, Iteration, Loop, Totals};
+use gradmill_worker::{InheritedState, Iteration, Loop, Totals};
 
 use crate::verbs::{Answer, Verbs};
 
@@ -20,10 +20,13 @@ impl Verbs {
         }
         let parts = Some(request.parts).filter(|&parts| parts > 0);
         let step_loop = Loop { total: u64::MAX, parts, is_new: last.begun.is_none() };
-        let Iteration { number, inheritance } =
+        let Iteration { number, inherited_state } =
             worker.begin_step(step_loop, &mut |_| Ok(request.state.to_vec()))?;
-        let state =
-            if let Some(Inheritance::State(state)) = inheritance { Some(state) } else { None };
+        let state = if let Some(InheritedState::State(state)) = inherited_state {
+            Some(state)
+        } else {
+            None
+        };
         let begun = pb::BeginStepResponse { number: number.unwrap_or(u64::MAX), state };
         Ok(last.begun.insert(begun).clone())
     }

@@ -1,4 +1,4 @@
-//! Accepts a port's connections, gives each a place under the connection limit, and does the TLS
+//! Accepts a port's connections, gives each a permit under the connection limit, and does the TLS
 //! handshake. The gRPC server and the status page take over from there.
 
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 
 use crate::access::Caller;
 use crate::migration::{Migration, Socket};
-use crate::places::Place;
+use crate::permits::Permit;
 use crate::tls::{Accepted, Connection};
 use crate::{Access, Listener, socket};
 
@@ -45,13 +45,13 @@ impl Listener {
                     let access = access.clone();
                     let serve = serve.clone();
                     let watcher = connections.watcher();
-                    let (place, evicted) = Place::for_stranger();
+                    let (permit, evicted) = Permit::for_stranger();
                     let migration = Migration::default();
                     migration.clone().spawn(async move {
                         let served = async {
                             let socket = Socket::new(stream, migration.clone());
                             let (stream, lacks_tls) = secure(&access, socket).await?;
-                            let caller = Caller { place, lacks_tls };
+                            let caller = Caller { permit, lacks_tls };
                             serve(Arrival { stream, caller, migration, watcher }).await;
                             Some(())
                         };
@@ -94,7 +94,7 @@ async fn next_connection(socket: &TcpListener) -> TcpStream {
 /// Does the TLS handshake, if there is one. Returns the connection and whether it is in plain text
 /// on a port that takes TLS, or `None` if the handshake fails or times out.
 async fn secure(access: &Access, stream: Socket) -> Option<(Box<dyn Connection>, bool)> {
-    match tokio::time::timeout(access.patience, access.tls.accept(stream)).await.ok()? {
+    match tokio::time::timeout(access.timeout, access.tls.accept(stream)).await.ok()? {
         Ok(Accepted::AsRequired(stream)) => Some((stream, false)),
         Ok(Accepted::Unencrypted(stream)) => Some((Box::new(stream), true)),
         Err(error) => {

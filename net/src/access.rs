@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tonic::Status;
 
-use crate::places::Place;
+use crate::permits::Permit;
 use crate::{Tls, Token};
 
 /// The rules by which a port admits peers, and drops those that fall silent.
@@ -18,14 +18,14 @@ pub struct Access {
     /// Whether the port may listen beyond loopback without a token.
     pub allow_anonymous: bool,
     /// How long a peer may be silent before it is pinged, and how long it then has to answer.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// The connection that a request came on.
 #[derive(Clone)]
 pub(crate) struct Caller {
-    /// The connection's place under the process's limit on connections.
-    pub(crate) place: Arc<Place>,
+    /// The connection's permit under the process's limit on connections.
+    pub(crate) permit: Arc<Permit>,
     /// Whether the connection is in plain text although the port takes TLS. Such a connection is
     /// good only for health checks, such as those of Kubernetes.
     pub(crate) lacks_tls: bool,
@@ -39,7 +39,7 @@ impl Access {
         caller: Option<&Caller>,
         offered: Option<&[u8]>,
     ) -> Result<(), Status> {
-        let Some(Caller { place, lacks_tls: false }) = caller else {
+        let Some(Caller { permit, lacks_tls: false }) = caller else {
             return Err(Status::unauthenticated("the job needs TLS; set GRADMILL_TLS_CA"));
         };
         match (&self.token, offered) {
@@ -47,7 +47,7 @@ impl Access {
             (Some(token), Some(offered)) if !token.matches(offered) => {
                 Err(Status::unauthenticated("the job has another GRADMILL_TOKEN"))
             }
-            _ => place.admit(),
+            _ => permit.admit(),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gradmill_proto::cluster::scheduler_client::SchedulerClient;
 use gradmill_proto::cluster::{self as pb};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::status::{JobStatus, Verdict};
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
@@ -42,7 +42,7 @@ pub struct Dialer {
     /// Whether and how the connection is encrypted.
     pub tls: Tls,
     /// How long a dial or a ping may go unanswered before the connection counts as broken.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// What happens on a link. `H` is the handle for sending, and `R` a received message.
@@ -101,21 +101,21 @@ impl Dialer {
     /// Returns a dialer for the job's scheduler.
     pub fn scheduler(config: &NodeConfig) -> Self {
         // A dead connection must be replaced before the scheduler gives its node up.
-        let patience = config.heartbeats.timeout / 3;
-        Self::with_job_access(config, config.scheduler.to_string(), patience)
+        let timeout = config.heartbeats.timeout / 3;
+        Self::with_job_access(config, config.scheduler.to_string(), timeout)
     }
 
     /// Returns a dialer for the server of `job` at `address`.
-    pub fn server(config: &NodeConfig, job: &Job, address: String) -> Self {
+    pub fn server(config: &NodeConfig, job: &JobView, address: String) -> Self {
         Self::with_job_access(config, address, job.heartbeats.timeout)
     }
 
     fn with_job_access(
         NodeConfig { access, .. }: &NodeConfig,
         address: String,
-        patience: Duration,
+        timeout: Duration,
     ) -> Self {
-        Self { address, token: access.token.clone(), tls: access.tls.clone(), patience }
+        Self { address, token: access.token.clone(), tls: access.tls.clone(), timeout }
     }
 
     /// Asks a scheduler for the state of its job.
@@ -162,8 +162,8 @@ impl Dialer {
     /// Opens a channel for tonic's generated clients.
     async fn tonic_channel(&self) -> Result<Channel, Outage> {
         let endpoint = Endpoint::from_shared(format!("http://{}", self.address))?
-            .http2_keep_alive_interval(self.patience / 2)
-            .keep_alive_timeout(self.patience);
+            .http2_keep_alive_interval(self.timeout / 2)
+            .keep_alive_timeout(self.timeout);
         // The socket is opened here and handed to tonic, because tonic would hide why a dial
         // failed.
         let mut socket = Some(self.open_socket().await?);
@@ -178,12 +178,12 @@ impl Dialer {
         // `HttpConnector` tries a name's IPv6 and IPv4 addresses side by side.
         let mut connector = HttpConnector::new();
         let uri = self.uri("/")?;
-        connector.set_connect_timeout(Some(self.patience));
+        connector.set_connect_timeout(Some(self.timeout));
         let stream = connector.oneshot(uri.clone()).await.map_err(Outage::from_error)?.into_inner();
         socket::tune(&stream);
         let secured = self.tls.connect(uri.host().unwrap_or_default(), stream);
         Ok(TokioIo::new(
-            tokio::time::timeout(self.patience, secured).await.map_err(Outage::from_error)??,
+            tokio::time::timeout(self.timeout, secured).await.map_err(Outage::from_error)??,
         ))
     }
 
@@ -193,8 +193,8 @@ impl Dialer {
         let stream = self.open_socket().await?;
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
-            .keep_alive_interval(self.patience / 2)
-            .keep_alive_timeout(self.patience)
+            .keep_alive_interval(self.timeout / 2)
+            .keep_alive_timeout(self.timeout)
             .max_frame_size(MAX_FRAME_BYTES)
             .initial_stream_window_size(HTTP2_WINDOW_BYTES)
             .initial_connection_window_size(HTTP2_WINDOW_BYTES)

@@ -329,7 +329,7 @@ impl Config {
             token: self.token()?.as_deref().map(Token::new).transpose()?,
             allow_anonymous: self.switch(var::ALLOW_ANONYMOUS)?.unwrap_or(false),
             tls: Tls::load(self)?,
-            patience: self.heartbeats()?.timeout,
+            timeout: self.heartbeats()?.timeout,
         })
     }
 

@@ -172,7 +172,7 @@ impl Parcel for Request {
                 ..
             } => BATCH_BYTES / 2,
             Self::Log { entry, .. }
-                if matches!(entry.kind, EntryKind::Step(_, StepEntry::Standing(_))) =>
+                if matches!(entry.kind, EntryKind::Step(_, StepEntry::Progress(_))) =>
             {
                 BATCH_BYTES
             }

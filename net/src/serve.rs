@@ -97,9 +97,9 @@ impl Listener {
             }
         };
 
-        let patience = self.access.patience;
+        let timeout = self.access.timeout;
         let serve = move |Arrival { stream, caller, migration, watcher }| {
-            let http2 = http2_settings(patience, migration.clone());
+            let http2 = http2_settings(timeout, migration.clone());
             let route = route.clone();
             let service = service_fn(move |mut request: http::Request<Incoming>| {
                 request.extensions_mut().insert(caller.clone());
@@ -126,12 +126,12 @@ where
 
 /// Configures hyper's HTTP/2 server. tonic's server is not used because its bodies must consist of
 /// contiguous buffers, which rules out a [`Rope`].
-fn http2_settings(patience: Duration, migration: Migration) -> http2::Builder<Migration> {
+fn http2_settings(timeout: Duration, migration: Migration) -> http2::Builder<Migration> {
     let mut http2 = http2::Builder::new(migration);
     http2
         .timer(TokioTimer::new())
-        .keep_alive_interval(patience)
-        .keep_alive_timeout(patience)
+        .keep_alive_interval(timeout)
+        .keep_alive_timeout(timeout)
         .max_concurrent_streams(MAX_CALLS)
         .max_frame_size(MAX_FRAME_BYTES)
         .initial_stream_window_size(HTTP2_WINDOW_BYTES)

@@ -4,11 +4,11 @@
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use gradmill_common::byte_ranges::{self, Content};
 use gradmill_common::codec::Codec;
 use gradmill_common::device::magnitude;
 use gradmill_common::dtype::DType;
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
-use gradmill_common::runs::{self, Content};
 use gradmill_common::table::split_records;
 
 use super::bucket::Form;
@@ -22,12 +22,12 @@ pub enum Magnitude {
     /// A magnitude that is already known, for example from a message.
     Known(f64),
     /// A magnitude that is computed on first use.
-    Lazy(Arc<Scan>),
+    Lazy(Arc<LazyMagnitude>),
 }
 
 /// The payloads whose magnitude is to be found, and the result once it has been.
 #[derive(Debug)]
-pub struct Scan {
+pub struct LazyMagnitude {
     spec: Arc<KeySpec>,
     form: Form,
     payloads: Vec<Bytes>,
@@ -38,16 +38,16 @@ impl Magnitude {
     /// Returns the lazy magnitude of a push of this key. `payloads` has the gradient of each
     /// bucket.
     pub fn of(spec: Arc<KeySpec>, form: Form, payloads: Vec<Bytes>) -> Self {
-        Self::Lazy(Arc::new(Scan { spec, form, payloads, result: OnceLock::new() }))
+        Self::Lazy(Arc::new(LazyMagnitude { spec, form, payloads, result: OnceLock::new() }))
     }
 
     /// Returns the magnitude, which is infinite if any element is not finite.
     pub fn get(&self) -> f64 {
         match self {
             Self::Known(magnitude) => *magnitude,
-            Self::Lazy(scan) => *scan.result.get_or_init(|| {
+            Self::Lazy(lazy) => *lazy.result.get_or_init(|| {
                 let magnitudes =
-                    scan.payloads.iter().map(|payload| of_payload(&scan.spec, scan.form, payload));
+                    lazy.payloads.iter().map(|payload| of_payload(&lazy.spec, lazy.form, payload));
                 magnitudes.fold(0.0, f64::max)
             }),
         }
@@ -69,7 +69,9 @@ pub fn of_payload(spec: &KeySpec, form: Form, payload: &[u8]) -> f64 {
         Form::Rows if spec.is_table() => {
             magnitude(dtype, [split_records(payload, spec.layout.bytes()).0])
         }
-        Form::Rows => magnitude(dtype, runs::read(payload, Content::Data).map(|(_, data)| data)),
+        Form::Rows => {
+            magnitude(dtype, byte_ranges::read(payload, Content::Data).map(|(_, data)| data))
+        }
         Form::Coded(Codec::Fp16) => magnitude(DType::F16, [payload]),
         Form::Coded(Codec::Bf16) => magnitude(DType::Bf16, [payload]),
         Form::Coded(codec) => {

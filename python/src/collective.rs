@@ -1,6 +1,6 @@
 //! Starts one call of a process group, for `gradmill.torch`.
 
-use gradmill::{Reduction, Scalar, Share, Terms};
+use gradmill::{CollectiveBuffers, Reduction, Scalar, Terms};
 use pyo3::prelude::*;
 
 use crate::arguments::Object;
@@ -31,7 +31,7 @@ pub(crate) fn collective(
     group: u64,
     parts: Vec<Part<'_>>,
 ) -> PyResult<Handle> {
-    let share =
+    let buffers_of =
         |Part { number, members, source, destination, scalar, reduction, call, input, output }| {
             let input = input.map(|array| raw_bytes(&array, false)).transpose()?;
             let output = output.map(|array| raw_bytes(&array, true)).transpose()?;
@@ -45,9 +45,9 @@ pub(crate) fn collective(
                 bytes: input.as_ref().or(output.as_ref()).map_or(0, |memory| memory.size()),
                 call,
             };
-            Ok(Share { number, terms, input, output })
+            Ok(CollectiveBuffers { number, terms, input, output })
         };
-    let shares = parts.into_iter().map(share).collect::<PyResult<_>>()?;
-    let pending = store.call(py, |kv| kv.collective(group, shares))?;
+    let buffers = parts.into_iter().map(buffers_of).collect::<PyResult<_>>()?;
+    let pending = store.call(py, |kv| kv.collective(group, buffers))?;
     Ok(Handle::new(pending, WriteBacks::default(), &store.dropped))
 }

@@ -1,6 +1,6 @@
 //! Converts the arguments and the result of the call that begins an iteration of a loop of steps.
 
-use gradmill::{Inheritance, Iteration};
+use gradmill::{InheritedState, Iteration};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
@@ -28,10 +28,10 @@ pub(crate) fn state_saver(save: Py<PyAny>) -> impl FnMut(bool) -> gradmill::Resu
 }
 
 pub(crate) fn to_py_iteration(py: Python<'_>, iteration: Iteration) -> PyIteration<'_> {
-    let Iteration { number, inheritance } = iteration;
-    let state = match &inheritance {
-        Some(Inheritance::State(state)) => Some(PyBytes::new(py, state)),
+    let Iteration { number, inherited_state } = iteration;
+    let state = match &inherited_state {
+        Some(InheritedState::State(state)) => Some(PyBytes::new(py, state)),
         _ => None,
     };
-    (number, inheritance.is_some(), state)
+    (number, inherited_state.is_some(), state)
 }

@@ -28,7 +28,7 @@ pub(crate) struct Registry {
     /// The published keys, in the order of publishing.
     published: Vec<KeyId>,
     placer: Placer,
-    /// The unanswered registrations, by the worker's rank and the id of its ask.
+    /// The unanswered registrations, by the worker's rank and the id of its request.
     waiting: BTreeMap<(u32, u64), Registration>,
     /// All withdrawals, oldest first.
     withdrawals: Vec<Withdrawal>,
@@ -77,7 +77,7 @@ impl Entry {
 /// A worker's request to register keys, which waits until all of them can be answered.
 #[derive(Debug)]
 struct Registration {
-    /// Identifies the worker's `init` call, which may span several asks.
+    /// Identifies the worker's `init` call, which may span several requests.
     call: u64,
     specs: Vec<Arc<KeySpec>>,
     /// How many of the first `specs` are known to be ready. The registration waits for the next.
@@ -133,7 +133,7 @@ impl Registry {
         self.published.iter().map(|id| (*id, &*self.entries[id].record.spec))
     }
 
-    /// Drops the asks of a lost worker, and leaves its unpublished keys for the next owner.
+    /// Drops the requests of a lost worker, and leaves its unpublished keys for the next owner.
     pub(crate) fn forget(&mut self, rank: u32) {
         self.waiting.retain(|&(waiter, _), _| waiter != rank);
         for entry in self.entries.values_mut() {
@@ -154,7 +154,7 @@ impl Registry {
         &mut self,
         now: Instant,
         rank: u32,
-        ask: u64,
+        request_id: u64,
         call: u64,
         specs: Vec<Arc<KeySpec>>,
     ) -> Result<()> {
@@ -164,7 +164,7 @@ impl Registry {
         }
         let new = specs.iter().filter(|spec| !self.ids.contains_key(&spec.key));
         check_key_count(self.len() + new.count())?;
-        self.waiting.entry((rank, ask)).or_insert(Registration {
+        self.waiting.entry((rank, request_id)).or_insert(Registration {
             call,
             specs,
             checked: 0,
@@ -221,15 +221,15 @@ impl Registry {
         }
     }
 
-    /// Removes the registrations that can be answered, and returns each one's rank, ask id and
+    /// Removes the registrations that can be answered, and returns each one's rank, request id and
     /// answer. `owner` is the worker that creates new keys.
     pub(crate) fn settle(&mut self, owner: Option<u32>) -> Vec<(u32, u64, Answer)> {
         let mut answers = Vec::new();
-        for ((rank, ask), mut registration) in std::mem::take(&mut self.waiting) {
+        for ((rank, request_id), mut registration) in std::mem::take(&mut self.waiting) {
             match self.answer(rank, owner == Some(rank), &mut registration) {
-                Some(answer) => answers.push((rank, ask, answer)),
+                Some(answer) => answers.push((rank, request_id, answer)),
                 None => {
-                    self.waiting.insert((rank, ask), registration);
+                    self.waiting.insert((rank, request_id), registration);
                 }
             }
         }
@@ -249,7 +249,7 @@ impl Registry {
         })
     }
 
-    /// Returns the rank of each unanswered ask.
+    /// Returns the rank of each unanswered request.
     pub(crate) fn waiting_ranks(&self) -> impl Iterator<Item = u32> {
         self.waiting.keys().map(|&(rank, _)| rank)
     }

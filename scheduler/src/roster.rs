@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::{NodeId, Role};
 use gradmill_net::config::var;
-use gradmill_proto::control::{Activity, Hello, Standing, Wait};
+use gradmill_proto::control::{Activity, ClosingState, Hello, Wait};
 use gradmill_proto::job::{Holder, Presence};
 use gradmill_proto::status::MemberState;
 
@@ -23,7 +23,7 @@ pub(crate) struct Member {
     pub(crate) heard_at: Instant,
     disconnected_at: Option<Instant>,
     /// How far a worker has got with closing, or a server with draining.
-    pub(crate) standing: Standing,
+    pub(crate) closing_state: ClosingState,
     /// When a worker first said that it is closing.
     pub(crate) closing_since: Option<Instant>,
     /// Whether the scheduler expects nothing more of the process, because it has said goodbye or
@@ -42,11 +42,11 @@ pub(crate) struct Member {
 impl Member {
     pub(crate) fn new(now: Instant, hello: Hello) -> Self {
         Self {
-            hello: Hello { memory: None, ..hello },
+            hello: Hello { recovery_report: None, ..hello },
             link: None,
             heard_at: now,
             disconnected_at: None,
-            standing: Standing::Present,
+            closing_state: ClosingState::Present,
             closing_since: None,
             is_gone: false,
             is_newcomer: false,
@@ -66,10 +66,10 @@ impl Member {
             Hello { address: holder.address.clone(), ..Hello::new(role, holder.incarnation) };
         Self {
             disconnected_at: Some(now),
-            standing: match holder.presence {
-                Presence::Left => Standing::Left,
-                _ if holder.is_draining => Standing::Leaving,
-                _ => Standing::Present,
+            closing_state: match holder.presence {
+                Presence::Left => ClosingState::Left,
+                _ if holder.is_draining => ClosingState::Leaving,
+                _ => ClosingState::Present,
             },
             is_gone: holder.presence == Presence::Lost,
             is_newcomer: holder.is_newcomer,
@@ -79,19 +79,20 @@ impl Member {
 
     /// Returns whether the member is gone without having left cleanly.
     pub(crate) fn is_lost(&self) -> bool {
-        self.is_gone && self.standing != Standing::Left
+        self.is_gone && self.closing_state != ClosingState::Left
     }
 
     /// Describes the member as the nodes are told of it.
     pub(crate) fn holder(&self) -> Holder {
-        let presence = match self.standing {
-            Standing::Left => Presence::Left,
+        let presence = match self.closing_state {
+            ClosingState::Left => Presence::Left,
             _ if self.is_gone => Presence::Lost,
             _ => Presence::Present,
         };
         let incarnation = self.hello.incarnation;
         let address = self.hello.address.clone();
-        let is_draining = (self.hello.role, self.standing) == (Role::Server, Standing::Leaving);
+        let is_draining =
+            (self.hello.role, self.closing_state) == (Role::Server, ClosingState::Leaving);
         Holder { incarnation, address, presence, is_newcomer: self.is_newcomer, is_draining }
     }
 
@@ -114,16 +115,16 @@ impl Member {
 
     /// Returns the member's state for status reports.
     pub(crate) fn state(&self) -> MemberState {
-        match self.standing {
+        match self.closing_state {
             // A drained server still shows as leaving until it has exited.
-            Standing::Left if self.hello.role == Role::Server && !self.is_gone => {
+            ClosingState::Left if self.hello.role == Role::Server && !self.is_gone => {
                 MemberState::Leaving
             }
-            Standing::Left => MemberState::Left,
+            ClosingState::Left => MemberState::Left,
             _ if self.is_gone => MemberState::Lost,
             _ if self.link.is_none() => MemberState::Disconnected,
-            Standing::Leaving => MemberState::Leaving,
-            Standing::Present => MemberState::Alive,
+            ClosingState::Leaving => MemberState::Leaving,
+            ClosingState::Present => MemberState::Alive,
         }
     }
 }
@@ -192,7 +193,10 @@ impl Roster {
 
     pub(crate) fn has_drained(&self, node: NodeId) -> bool {
         node.role == Role::Server
-            && self.members.get(&node).is_some_and(|server| server.standing == Standing::Left)
+            && self
+                .members
+                .get(&node)
+                .is_some_and(|server| server.closing_state == ClosingState::Left)
     }
 
     pub(crate) fn of_role(&self, role: Role) -> impl Iterator<Item = (u32, &Member)> {
@@ -204,24 +208,25 @@ impl Roster {
     /// them unless the job continues without lost workers.
     pub(crate) fn unfinished_workers(&self) -> impl Iterator<Item = (u32, &Member)> {
         self.of_role(Role::Worker).filter(|(_, worker)| {
-            worker.standing != Standing::Left
+            worker.closing_state != ClosingState::Left
                 && !(worker.is_gone && self.on_worker_loss == OnWorkerLoss::Continue)
         })
     }
 
     /// Returns the ranks of the workers that barriers wait for.
     pub(crate) fn present_workers(&self) -> Vec<u32> {
-        let present = self
-            .unfinished_workers()
-            .filter(|(_, worker)| worker.standing == Standing::Present && !worker.is_joining);
+        let present = self.unfinished_workers().filter(|(_, worker)| {
+            worker.closing_state == ClosingState::Present && !worker.is_joining
+        });
         present.map(|(rank, _)| rank).collect()
     }
 
     /// Returns the worker that creates new keys. That is the lowest rank that is not closing, and a
     /// worker that is still joining only if there is no other.
     pub(crate) fn key_owner(&self) -> Option<u32> {
-        let present =
-            self.unfinished_workers().filter(|(_, worker)| worker.standing == Standing::Present);
+        let present = self
+            .unfinished_workers()
+            .filter(|(_, worker)| worker.closing_state == ClosingState::Present);
         present.min_by_key(|(_, worker)| worker.is_joining).map(|(rank, _)| rank)
     }
 
@@ -233,8 +238,9 @@ impl Roster {
         if awaited.is_empty() {
             return None;
         }
-        let left =
-            self.of_role(Role::Worker).filter(|(_, worker)| worker.standing == Standing::Left);
+        let left = self
+            .of_role(Role::Worker)
+            .filter(|(_, worker)| worker.closing_state == ClosingState::Left);
         let waiting = Vec::from_iter(left.filter(|(_, worker)| worker.link.is_some()));
         Some(Wait {
             duration: now - waiting.iter().filter_map(|(_, worker)| worker.closing_since).min()?,
@@ -282,8 +288,8 @@ impl Roster {
             if let Some(holder) = self.members.get(&node)
                 && (started || holder.hello.rank.is_some())
             {
-                return Err(match holder.standing {
-                    Standing::Left => {
+                return Err(match holder.closing_state {
+                    ClosingState::Left => {
                         format!("it asks to be {node}, which has done its part and left")
                     }
                     _ => {

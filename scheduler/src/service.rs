@@ -11,7 +11,7 @@ use gradmill_net::member::{Health, Notice, Running};
 use gradmill_net::runtime::Clock;
 use gradmill_net::{Address, Listener, MAX_CONTROL_BYTES, NodeConfig, runtime};
 use gradmill_proto::cluster::{self as pb, scheduler_server};
-use gradmill_proto::control::{Pulse, ToNode};
+use gradmill_proto::control::{HeartbeatReply, ToNode};
 use gradmill_proto::status::{JobStatus, Verdict};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
@@ -81,7 +81,8 @@ async fn serve(
         let event = tokio::select! {
             () = clock.tick() => {
                 let silent = scheduler.silent(clock.now());
-                health.observe(&Notice::Pulse(Pulse { silent, ..Pulse::default() }));
+                let reply = HeartbeatReply { silent, ..HeartbeatReply::default() };
+                health.observe(&Notice::HeartbeatReply(reply));
                 Event::Tick
             }
             Some(query) = queries.recv() => match query {

@@ -50,13 +50,13 @@ impl Harness {
         self.step(Event::Received(link, ToScheduler::Hello(hello)))
     }
 
-    /// Sends an ask, and returns all the answers that result, each with its link.
-    fn ask(&mut self, link: Link, ask: Ask) -> Vec<(Link, Answer)> {
+    /// Sends a request, and returns all the answers that result, each with its link.
+    fn ask(&mut self, link: Link, request: SchedulerRequest) -> Vec<(Link, Answer)> {
         let answer = |action| match action {
             Action::Send(link, ToNode::Answer { answer, .. }) => Some((link, answer)),
             _ => None,
         };
-        self.step(Event::Received(link, ToScheduler::Ask { id: 0, ask }))
+        self.step(Event::Received(link, ToScheduler::Request { id: 0, request }))
             .into_iter()
             .filter_map(answer)
             .collect()
@@ -79,14 +79,14 @@ fn hello(role: Role, incarnation: u64, rank: Option<u32>) -> Hello {
     Hello { rank, ..Hello::new(role, incarnation) }
 }
 
-/// Returns an ask that registers the space-separated `names` as keys of `length` elements. The
-/// length is also the call's number, so asks with different lengths are different `init` calls.
-fn register(names: &str, length: usize) -> Ask {
+/// Returns a request that registers the space-separated `names` as keys of `length` elements. The
+/// length is also the call's number, so requests with different lengths are different `init` calls.
+fn register(names: &str, length: usize) -> SchedulerRequest {
     let layout = Layout::new(&[length], DType::F32).unwrap();
     let mode = Default::default();
     let reduce = Default::default();
     let spec = |name: &str| Arc::new(KeySpec::new(name.into(), layout.clone(), None, mode, reduce));
-    Ask::Register { call: length as u64, specs: names.split(' ').map(spec).collect() }
+    SchedulerRequest::Register { call: length as u64, specs: names.split(' ').map(spec).collect() }
 }
 
 fn placed(id: u32, owned: bool) -> Answer {
@@ -138,7 +138,9 @@ fn a_silent_node_is_lost_after_the_heartbeat_timeout() {
 #[test]
 fn the_first_failure_is_the_verdict() {
     let mut harness = Harness::running(2);
-    let lost = |rank| Ask::Fail(Failure::Lost { node: NodeId::worker(rank), cause: "why".into() });
+    let lost = |rank| {
+        SchedulerRequest::Fail(Failure::Lost { node: NodeId::worker(rank), cause: "why".into() })
+    };
     harness.ask(SERVER, lost(1));
     harness.ask(0, lost(0));
     assert_eq!(harness.pass(0, &[]).unwrap(), "worker 1 was lost: why");
@@ -147,14 +149,20 @@ fn the_first_failure_is_the_verdict() {
 #[test]
 fn a_barrier_counts_a_repeated_arrival_once_and_goes_on_without_a_leaver() {
     let mut harness = Harness::running(3);
-    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default())), []);
-    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default())), []);
-    assert_eq!(harness.ask(1, Ask::Barrier(Mark::default())), []);
+    assert_eq!(harness.ask(0, SchedulerRequest::Barrier(BarrierId::default())), []);
+    assert_eq!(harness.ask(0, SchedulerRequest::Barrier(BarrierId::default())), []);
+    assert_eq!(harness.ask(1, SchedulerRequest::Barrier(BarrierId::default())), []);
     let waits = Wait::describe(&harness.scheduler.status(harness.now).waits);
     assert_eq!(waits, "worker 0 and worker 1 wait for worker 2 at barrier 0");
-    assert_eq!(harness.ask(2, Ask::Leaving), [0, 1, 2].map(|link| (link, Answer::Done)));
-    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default())), [(0, Answer::Done)]);
-    assert_eq!(harness.ask(0, Ask::Barrier(Mark::default().next())), []);
+    assert_eq!(
+        harness.ask(2, SchedulerRequest::Leaving),
+        [0, 1, 2].map(|link| (link, Answer::Done))
+    );
+    assert_eq!(
+        harness.ask(0, SchedulerRequest::Barrier(BarrierId::default())),
+        [(0, Answer::Done)]
+    );
+    assert_eq!(harness.ask(0, SchedulerRequest::Barrier(BarrierId::default().next())), []);
 }
 
 #[test]
@@ -163,7 +171,7 @@ fn a_key_is_handed_to_others_only_once_it_is_readable() {
     assert_eq!(harness.ask(1, register("w", 4)), []);
     assert_eq!(harness.ask(0, register("w", 4)), [(0, placed(0, true))]);
     assert_eq!(
-        harness.ask(0, Ask::Publish(vec![0, 99])),
+        harness.ask(0, SchedulerRequest::Publish(vec![0, 99])),
         [(1, placed(0, false)), (0, Answer::Done)]
     );
     assert!(matches!(
@@ -177,7 +185,10 @@ fn a_key_is_handed_to_others_only_once_it_is_readable() {
 fn the_lowest_rank_that_remains_owns_new_keys() {
     let mut harness = Harness::running(2);
     assert_eq!(harness.ask(1, register("w", 4)), []);
-    assert_eq!(harness.ask(0, Ask::Leaving), [(1, placed(0, true)), (0, Answer::Done)]);
+    assert_eq!(
+        harness.ask(0, SchedulerRequest::Leaving),
+        [(1, placed(0, true)), (0, Answer::Done)]
+    );
 }
 
 #[test]
@@ -187,14 +198,14 @@ fn a_withdrawn_key_fails_once_for_each_other_worker_however_late_and_frees_its_n
     harness.ask(1, register("w", 8));
     harness.ask(0, register("w", 8));
     assert!(is_withdrawn(
-        &harness.ask(0, Ask::Withdraw { ids: vec![0, 99], reason: "full".into() }),
+        &harness.ask(0, SchedulerRequest::Withdraw { ids: vec![0, 99], reason: "full".into() }),
         1
     ));
     assert_eq!(harness.ask(0, register("w", 4)), [(0, placed(1, true))]);
-    harness.ask(0, Ask::Publish(vec![1]));
-    harness.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "too late".into() });
+    harness.ask(0, SchedulerRequest::Publish(vec![1]));
+    harness.ask(0, SchedulerRequest::Withdraw { ids: vec![0, 1], reason: "too late".into() });
 
-    // The second ask is a resend of the same call, so it must fail too.
+    // The second request is a resend of the same call, so it must fail too.
     assert!((0..2).all(|_| is_withdrawn(&harness.ask(2, register("w", 8)), 2)));
     assert_eq!(harness.ask(2, register("w", 4)), [(2, placed(1, false))]);
     let status = harness.scheduler.status(harness.now);
@@ -206,11 +217,11 @@ fn a_worker_whose_init_has_failed_is_not_failed_again_for_the_same_withdrawal() 
     let mut harness = Harness::running(3);
     harness.ask(0, register("large small", 8));
     assert!(matches!(harness.ask(2, register("large", 9))[..], [(2, Answer::Conflict { .. })]));
-    harness.ask(0, Ask::Withdraw { ids: vec![0, 1], reason: "full".into() });
+    harness.ask(0, SchedulerRequest::Withdraw { ids: vec![0, 1], reason: "full".into() });
     assert!(matches!(harness.ask(1, register("large", 8))[..], [(1, Answer::Withdrawn { .. })]));
 
     assert_eq!([1, 2].map(|link| harness.ask(link, register("small", 4))), [[], []]);
     harness.ask(0, register("small", 4));
     let answers = [(1, placed(2, false)), (2, placed(2, false)), (0, Answer::Done)];
-    assert_eq!(harness.ask(0, Ask::Publish(vec![2])), answers);
+    assert_eq!(harness.ask(0, SchedulerRequest::Publish(vec![2])), answers);
 }

@@ -15,7 +15,7 @@ use gradmill_common::node::Role;
 use gradmill_common::optim::Optimizer;
 use gradmill_net::config::Config;
 use gradmill_proto::data::{BucketId, Form, Operation, Peer, Push, Request, Update};
-use gradmill_proto::job::{Holder, Job, Replicas};
+use gradmill_proto::job::{Holder, JobView, Replicas};
 use gradmill_server::{Action, Event, Pools, Server, ShardEvent};
 
 const ELEMENTS: usize = 256;
@@ -38,11 +38,11 @@ fn serve(server: &mut Server, rank: u32, ticket: u64, op: Operation) {
 
 fn nanoseconds_for_a_push(mode: Mode, workers: u32) -> Result<f64> {
     let config = Config::default().for_one_host(1, workers, 1).for_role(Role::Server)?;
-    let job = Job {
+    let job = JobView {
         workers: vec![Holder::default(); workers as usize],
         servers: vec![Holder::default()],
         shards: vec![Replicas::default()],
-        ..Job::default()
+        ..JobView::default()
     };
     let mut server = Server::for_threads(
         &config,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use gradmill_common::device::magnitude;
 use gradmill_common::dtype::DType;
 use gradmill_common::key::KeySpec;
-use gradmill_common::optim::{Settings, Step, safe_weights};
+use gradmill_common::optim::{Settings, UpdateScalars, safe_weights};
 use gradmill_proto::data::Outcome;
 use gradmill_proto::magnitude::of_payload;
 
@@ -126,7 +126,8 @@ impl GradientBound {
         weights: &WeightBound,
     ) -> Option<f64> {
         let weights = weights.under(settings);
-        let bound = weights + settings.reach(dtype, self.of_sum * factor.abs(), weights);
+        let bound =
+            weights + settings.max_weight_change(dtype, self.of_sum * factor.abs(), weights);
         let is_safe = factor.is_finite()
             && self.of_sum < dtype.wide().largest()
             && bound <= safe_weights(dtype);
@@ -134,20 +135,20 @@ impl GradientBound {
     }
 }
 
-/// Checks the tensors that a trial of `step` has left, and returns the new bound on the weights, or
-/// [`OVERFLOW`]. `tensor(0)` gives the pieces of the weights, and `tensor(1)` onwards those of each
-/// state tensor, all in the wide type of `dtype`.
+/// Checks the tensors that a trial with `scalars` has left, and returns the new bound on the
+/// weights, or [`OVERFLOW`]. `tensor(0)` gives the pieces of the weights, and `tensor(1)` onwards
+/// those of each state tensor, all in the wide type of `dtype`.
 pub(crate) fn judge_trial<'a, I: IntoIterator<Item = &'a [u8]>>(
     dtype: DType,
-    step: &Step,
+    scalars: &UpdateScalars,
     tensor: impl Fn(usize) -> I,
 ) -> Result<f64, Outcome> {
     let largest = |index| magnitude(dtype.wide(), tensor(index));
     let weights = largest(0);
-    let state = Vec::from_iter((1..=step.state_slots()).map(largest));
+    let state = Vec::from_iter((1..=scalars.state_slots()).map(largest));
     // State that is infinite would freeze its weight for good.
     if weights > dtype.largest() || state.iter().any(|largest| largest.is_infinite()) {
         return Err(OVERFLOW);
     }
-    Ok(weights + step.reach_of_state(dtype, &state))
+    Ok(weights + scalars.max_weight_change_from_state(dtype, &state))
 }

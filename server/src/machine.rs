@@ -13,7 +13,7 @@ use gradmill_net::{NodeConfig, Outage};
 use gradmill_proto::control::{Activity, Wait};
 use gradmill_proto::data::{Reply, Sender};
 use gradmill_proto::figures::Figures;
-use gradmill_proto::job::{Job, thread_of};
+use gradmill_proto::job::{JobView, thread_of};
 
 use crate::budget::Budget;
 use crate::events::{Action, Event};
@@ -49,7 +49,7 @@ impl Server {
     /// `threads`, or fewer if the server has fewer shards. The first event of each must be a tick.
     pub fn for_threads(
         config: &NodeConfig,
-        job: &Job,
+        job: &JobView,
         device: &'static dyn Device,
         threads: &[Pools],
         now: Instant,
@@ -129,7 +129,7 @@ impl Server {
 
     fn notice(&mut self, now: Instant, notice: Notice) {
         match notice {
-            Notice::Pulse(_) => self.scheduler = SchedulerContact::Up,
+            Notice::HeartbeatReply(_) => self.scheduler = SchedulerContact::Up,
             Notice::SchedulerDown => self.scheduler = SchedulerContact::Down,
             Notice::SchedulerGone(error) => self.scheduler = SchedulerContact::Gone(error),
             Notice::Changed(job) => {

@@ -32,7 +32,7 @@ pub(crate) enum Subject {
     BeforeStep,
     /// The round at which the sender is to start. It is answered once this many rounds are
     /// committed.
-    Turn(u64),
+    Survey(u64),
 }
 
 impl PendingRequest {
@@ -46,7 +46,7 @@ impl PendingRequest {
                 (Subject::Before(*round), false, None)
             }
             Operation::Pull { codec, .. } => (Subject::Latest, true, *codec),
-            Operation::Survey { reach } => (Subject::Turn(*reach), false, None),
+            Operation::Survey { min_rounds } => (Subject::Survey(*min_rounds), false, None),
             _ => (Subject::Latest, false, None),
         };
         Self { ticket, priority, subject, wants_value, codec, since: now }

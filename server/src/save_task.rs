@@ -39,7 +39,7 @@ pub enum SaveTask {
     /// Commit the draft, which reaches [`Milestone::Ended`].
     Commit {
         /// The error of a shard that could not write its files, if any.
-        trouble: Option<String>,
+        failure: Option<String>,
     },
     /// Find out whether another server has committed the draft, which reaches [`Milestone::Ended`].
     Find {

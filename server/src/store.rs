@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_checkpoint::{Id, Part};
+use gradmill_checkpoint::{Id, SavedPart};
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
 use gradmill_common::table::{ID_BYTES, partitions_in};
 use gradmill_common::{Error, Result};
@@ -46,13 +46,13 @@ pub(crate) struct CapturedParts {
     draft: Id,
     /// A dense store's capture, until the first call of `next` turns it into `parts`.
     dense: Option<Arc<dense::Capture>>,
-    parts: std::vec::IntoIter<Part>,
+    parts: std::vec::IntoIter<SavedPart>,
 }
 
 impl Iterator for CapturedParts {
-    type Item = Result<Part>;
+    type Item = Result<SavedPart>;
 
-    fn next(&mut self) -> Option<Result<Part>> {
+    fn next(&mut self) -> Option<Result<SavedPart>> {
         match (&self.store.0, self.dense.take()) {
             (Kind::Table(table), _) => return table.next_part(self.draft).transpose(),
             (Kind::Dense(dense), Some(capture)) => match dense.captured_parts(&capture) {
@@ -170,7 +170,7 @@ impl Store {
             (Work::Close(_, closing), _) => {
                 closing.addends.iter().map(|addend| addend.bytes.len()).sum()
             }
-            (Work::Mark(_), _) => 0,
+            (Work::ReadPoint(_), _) => 0,
             (Work::Redo(change), _) => change.payload.values.len(),
             _ => SLICE_BYTES,
         }
@@ -206,7 +206,7 @@ impl Store {
     /// key. `file` is where it came from, for error messages.
     pub(crate) fn restore(
         &self,
-        part: &Part,
+        part: &SavedPart,
         file: &str,
         read: &mut RestoredContents,
     ) -> Result<()> {

@@ -12,7 +12,7 @@ use gradmill_common::node::Role;
 use gradmill_common::optim::Optimizer;
 use gradmill_net::config::Config;
 use gradmill_proto::data::*;
-use gradmill_proto::job::{Holder, Job, Replicas};
+use gradmill_proto::job::{Holder, JobView, Replicas};
 
 use crate::{Action, Event, Pools, Server, ShardEvent, Work};
 
@@ -42,13 +42,13 @@ impl Fixture {
         let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
         let workers = vec![Holder::default(); workers];
         let servers = vec![Holder::default()];
-        let job = Job {
+        let job = JobView {
             first_workers: workers.len() as u32,
             first_servers: 1,
             workers,
             servers,
             shards: vec![Replicas::default()],
-            ..Job::default()
+            ..JobView::default()
         };
         let server = Server::for_threads(
             &config.for_role(Role::Server).unwrap(),

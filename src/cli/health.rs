@@ -18,7 +18,7 @@ pub(super) struct Options {
 
 pub(super) fn run(Options { address }: Options) -> Outcome {
     let node =
-        Dialer { address: address.clone(), token: None, tls: Tls::default(), patience: TIMEOUT };
+        Dialer { address: address.clone(), token: None, tls: Tls::default(), timeout: TIMEOUT };
     let ask = async move { tokio::time::timeout(TIMEOUT, node.is_serving()).await };
     let problem = match runtime::run("gm-health", &Log::default(), ask)? {
         Ok(Ok(true)) => return Ok(SUCCESS),

@@ -28,7 +28,7 @@ struct Report {
 
 pub(super) fn run(options: &Options, config: &Config, json: bool) -> Outcome {
     let chosen = config.device()?.open(0, 0)?;
-    if chosen.passed_over.is_some() {
+    if chosen.fallback_reason.is_some() {
         eprintln!("{chosen}");
     }
     let device = chosen.device;

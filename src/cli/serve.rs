@@ -12,9 +12,9 @@ use super::{Outcome, SUCCESS};
 use crate::opened::{self, OpenCheckpoint};
 use crate::{Config, Error, KVStore, Result, Role};
 
-/// How often a follower reads the folder's beacon, which changes after each save.
+/// How often a follower reads the folder's marker of the latest save.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How often a follower lists the folder even if the beacon has not changed.
+/// How often a follower lists the folder even if the marker has not changed.
 const LIST_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -71,16 +71,16 @@ impl Follower {
     /// is being served, errors are only logged, and the gateway keeps serving that checkpoint.
     async fn next(&mut self) -> Result<KVStore> {
         let mut folder = None;
-        let mut beacon = None;
+        let mut seen_marker = None;
         let mut next_listing = Instant::now();
         loop {
             folder = folder.or_else(|| Folder::open(&self.location).ok());
             let latest = match &folder {
-                Some(folder) => folder.beacon().await.unwrap_or_default(),
+                Some(folder) => folder.latest_marker().await.unwrap_or_default(),
                 None => None,
             };
-            if latest != beacon || Instant::now() >= next_listing {
-                beacon = latest;
+            if latest != seen_marker || Instant::now() >= next_listing {
+                seen_marker = latest;
                 next_listing = Instant::now() + LIST_INTERVAL;
                 match self.load_newer().await {
                     Ok(Some(store)) => return Ok(store),
@@ -101,7 +101,8 @@ impl Follower {
         let found = match &self.current {
             Some(current) if !self.name.is_latest() => {
                 // A follower that started from a named checkpoint stays with that checkpoint's run.
-                let mut listed = Folder::open(&self.location)?.list().await?.whole.into_iter();
+                let mut listed =
+                    Folder::open(&self.location)?.list().await?.checkpoints.into_iter();
                 listed.rfind(|each| each.name == self.name || each.shares_run_with(current))
             }
             _ => Some(opened::find(&self.location, &self.name).await?),

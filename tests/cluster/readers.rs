@@ -68,7 +68,7 @@ fn a_reader_waits_for_no_straggler_and_its_death_is_no_loss() {
             for signal in [Signal::KILL, Signal::STOP] {
                 let arguments = ["worker", "--read-only", "--listen=127.0.0.1:0", "--verbose=2"];
                 let gateway = gradmill(&arguments, &config);
-                gateway.await_log("Pulse");
+                gateway.await_log("HeartbeatReply");
                 gateway.signal(signal);
             }
         }

@@ -42,7 +42,7 @@ async fn refusal(job: &support::Job, hello: Hello) -> String {
     }
 }
 
-async fn running(session: &mut Streaming<ToNode>) -> Job {
+async fn running(session: &mut Streaming<ToNode>) -> JobView {
     match next(session).await.kind {
         Some(to_node::Kind::View(View { phase: Some(view::Phase::Running(job)) })) => job,
         other => panic!("{other:?}"),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use gradmill::{Reduction, Scalar, Terms};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_worker::client::{Arrival, Call, CallId, CollectivePart, Output};
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt};
@@ -46,7 +46,7 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(plan: Arc<Plan>, job: &Job, rng: &mut impl Rng) -> Self {
+    pub fn new(plan: Arc<Plan>, job: &JobView, rng: &mut impl Rng) -> Self {
         // A replacement takes part in no group.
         let is_ours = |&call: &usize| {
             plan.collectives[call].members.contains(&job.rank) && !job.is_for_newcomer()

@@ -9,7 +9,7 @@ use gradmill_proto::data::{
     Batch, Opening, Reply, Request, Sender, decode_replies, decode_requests, encode_replies,
     encode_requests,
 };
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::{Credential, cluster as pb};
 use gradmill_scheduler as scheduler;
 use gradmill_server::{self as server, ShardEvent};
@@ -72,8 +72,12 @@ fn batch<P>(parcel: P) -> Batch<P> {
 }
 
 fn request(sent: Request, rng: &mut impl Rng) -> Option<Request> {
-    let opening =
-        Opening { sender: Sender::worker(&Job::default(), 0), stream: 0, streams: 1, offer: None };
+    let opening = Opening {
+        sender: Sender::worker(&JobView::default(), 0),
+        stream: 0,
+        streams: 1,
+        offer: None,
+    };
     let encoded = encode_requests(batch(sent), &opening, Credential(0));
     decode_requests(changed(encoded, rng)?).ok()?.pop()
 }

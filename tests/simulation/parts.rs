@@ -12,13 +12,13 @@ use gradmill::{DType, Key, KeySpec, Layout, Mode, Reduce};
 use gradmill_common::key::CLOCK_SUFFIX;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::collective::{Reduction, Scalar};
-use gradmill_proto::control::Mark;
+use gradmill_proto::control::BarrierId;
 use gradmill_proto::data::{BucketId, Form, KeyId};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::journal::{Empty, Gathered, Offer, ReplyKind, RequestKind, SETUP, Stage, Want};
 use gradmill_proto::step::{Content, Contribution, Intent, KeyUpdate, Proposal, SeriesId, Wish};
 use gradmill_proto::version::{self, Begin, Note};
-use gradmill_worker::client::{Call, CallId, Item, NewKey, Place, StepCall, VersionCall};
+use gradmill_worker::client::{Call, CallId, Item, JoinPoint, NewKey, StepCall, VersionCall};
 
 use crate::blocking::Line;
 use crate::disk::NOTES;
@@ -33,7 +33,7 @@ pub const KEYS: usize = 3;
 pub struct Sharer {
     line: Line,
     plan: Arc<Plan>,
-    job: Job,
+    job: JobView,
     /// The clock, and then the other keys.
     ids: Vec<KeyId>,
     step: u64,
@@ -44,7 +44,7 @@ pub struct Sharer {
 }
 
 impl Sharer {
-    pub async fn run(line: Line, plan: Arc<Plan>, job: Job) {
+    pub async fn run(line: Line, plan: Arc<Plan>, job: JobView) {
         let keys = line.call(Call::Init((0..=KEYS).map(new_key).collect())).await.keys;
         let ids = keys.iter().map(|key| key.id).collect();
         let mut this = Self { line, plan, job, ids, step: 0, index: 0, saving: None };
@@ -79,7 +79,7 @@ impl Sharer {
     }
 
     fn position(&self) -> u64 {
-        Mark::FIRST_LOOP + self.step + 1
+        BarrierId::FIRST_LOOP + self.step + 1
     }
 
     async fn journal(&self, kind: RequestKind, payload: Bytes) -> (Option<ReplyKind>, Bytes) {
@@ -173,7 +173,7 @@ impl Sharer {
                 bookmark = self.journal(RequestKind::Ask(want), Bytes::new()).await.1;
             }
         }
-        let mut position = Mark::FIRST_LOOP;
+        let mut position = BarrierId::FIRST_LOOP;
         if let [step, index] = bookmark[..] {
             (self.step, self.index) = (step.into(), index.into());
             position = self.position();
@@ -183,7 +183,7 @@ impl Sharer {
         let turns = BTreeMap::from_iter((self.step > 0).then_some((clock, self.step)));
         let repeated = Vec::from_iter(waits.then_some(clock));
         self.line
-            .call(Call::Arrive(Place { position, turns, repeated, is_unnumbered: false }))
+            .call(Call::Arrive(JoinPoint { position, turns, repeated, is_unnumbered: false }))
             .await;
         if bookmark.is_empty() && !waits {
             let survey = Call::Resume { named: Vec::new(), others: self.ids.clone() };

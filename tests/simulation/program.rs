@@ -17,7 +17,7 @@ use gradmill::{DType, Key, KeySpec, Layout, Mode, Optimizer, Reduce, Terms};
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::table::{TableSpec, partition_of, partitions_in};
 use gradmill_proto::data::{KeyId, Recipient, RowVerb, Update};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::journal::Want;
 use gradmill_worker::client::{
     Arrival, Call, CallId, Contribution, GroupRound, Item, NewKey, Output, Piece, RowItem, RowWork,
@@ -258,7 +258,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(plan: Arc<Plan>, job: &Job, rng: &mut impl Rng) -> Self {
+    pub fn new(plan: Arc<Plan>, job: &JobView, rng: &mut impl Rng) -> Self {
         let (rank, is_newcomer) = (job.rank, job.is_for_newcomer());
         let mut keys: Vec<_> = (0..MODES.len()).collect();
         keys.shuffle(rng);

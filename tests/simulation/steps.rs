@@ -13,7 +13,7 @@ use gradmill_common::key::CLOCK_SUFFIX;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::table::{TableSpec, partition_of, partitions_in};
 use gradmill_proto::data::{BucketId, Form, RowVerb, Update};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::step::{
     Content, Contribution, Intent, KeyUpdate, Proposal, SeriesId, Subject, Wish,
 };
@@ -110,7 +110,7 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(plan: Arc<Plan>, job: &Job, rng: &mut impl Rng) -> Self {
+    pub fn new(plan: Arc<Plan>, job: &JobView, rng: &mut impl Rng) -> Self {
         let is_newcomer = job.is_for_newcomer();
         let find = is_newcomer.then_some(Action::Find);
         let resume = (plan.policy != OnWorkerLoss::Fail).then_some(Action::Resume);

@@ -13,7 +13,7 @@ use gradmill_common::table::{
     PARTITIONS, Retention, TableSpec, partition_of, partitions_in, records,
 };
 use gradmill_proto::data::{BucketId, Form, KeyId, RowVerb, Scan, Scanned, Update};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::step::{self, Content, Intent, KeyUpdate, Proposal, SeriesId, Wish};
 use gradmill_worker::client::{
     Arrival, Call, CallId, Contribution, NewKey, Output, Piece, RowItem, RowWork, StepCall,
@@ -116,7 +116,7 @@ pub struct Streamer {
 }
 
 impl Streamer {
-    pub fn new(plan: Arc<Plan>, job: &Job) -> Self {
+    pub fn new(plan: Arc<Plan>, job: &JobView) -> Self {
         let is_in_steps = plan.table_stream.as_ref().unwrap().is_in_steps;
         let of_round = |round| {
             [

@@ -11,7 +11,7 @@ use gradmill_net::NodeConfig;
 use gradmill_net::member::{self, Member, Notice};
 use gradmill_proto::control::{ToNode, ToScheduler};
 use gradmill_proto::data::BucketId;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_scheduler::{self as scheduler, Link, Scheduler};
 use gradmill_server::{self as server, Pools, Server, ShardEvent};
 use gradmill_worker::client::{self, Client};
@@ -19,7 +19,6 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::blocking::Blocking;
-use crate::{collectives, reader};
 use crate::faults::Faults;
 use crate::garbling::GARBLED_TIME;
 use crate::network::{Dialler, MAX_DELAY, Purpose, Route};
@@ -27,6 +26,7 @@ use crate::parts::Sharer;
 use crate::program::{Plan, Program, Script};
 use crate::steps::{StepPlan, Stepper};
 use crate::tables::{Streamer, TablePlan};
+use crate::{collectives, reader};
 
 pub const TICK: Duration = Duration::from_millis(100);
 const TIMEOUT_SECONDS: u64 = 20;
@@ -117,7 +117,7 @@ pub struct World {
     pub servers: BTreeMap<u32, Server>,
     pub workers: BTreeMap<u32, (Client, Box<dyn Script>)>,
     /// As each worker was first told it.
-    pub jobs: BTreeMap<u32, Job>,
+    pub jobs: BTreeMap<u32, JobView>,
     /// By server and bucket: when its latest work ends, as that of one bucket keeps its order.
     pub busy_until: BTreeMap<(u32, BucketId), Duration>,
     /// Likewise for saves, by server and shard.
@@ -227,7 +227,8 @@ impl World {
                 (config.num_workers, config.max_workers) = (Some(first), Some(all));
             }
         }
-        let reader = NodeConfig { is_reader: true, rank: None, ..self.configs[&NodeId::worker(0)].clone() };
+        let reader =
+            NodeConfig { is_reader: true, rank: None, ..self.configs[&NodeId::worker(0)].clone() };
         self.configs.insert(NodeId::READER, reader);
         Arc::get_mut(&mut self.plan).unwrap().has_parts = true;
         self.without_deadlock()
@@ -493,12 +494,16 @@ impl World {
                 self.outcome.started = true;
                 let program: Box<dyn Script> = match self.plan.steps {
                     Some(_) => Box::new(Stepper::new(self.plan.clone(), &job, &mut self.rng)),
-                    None if node == NodeId::READER => Box::new(Blocking::new(self.is_garbled, |line| {
-                        reader::follow(line, self.plan.clone())
-                    })),
-                    None if self.plan.has_parts => Box::new(Blocking::new(self.is_garbled, |line| {
-                        Sharer::run(line, self.plan.clone(), job.clone())
-                    })),
+                    None if node == NodeId::READER => {
+                        Box::new(Blocking::new(self.is_garbled, |line| {
+                            reader::follow(line, self.plan.clone())
+                        }))
+                    }
+                    None if self.plan.has_parts => {
+                        Box::new(Blocking::new(self.is_garbled, |line| {
+                            Sharer::run(line, self.plan.clone(), job.clone())
+                        }))
+                    }
                     None if !self.plan.collectives.is_empty() => {
                         Box::new(collectives::Member::new(self.plan.clone(), &job, &mut self.rng))
                     }

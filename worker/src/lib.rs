@@ -16,9 +16,9 @@ pub use gradmill_proto::collective::{Reduction, Scalar, Terms};
 pub use gradmill_proto::journal::Stage;
 pub use gradmill_proto::step::Wish;
 pub use store::{
-    Arrays, Ended, Ending, Ids, Inheritance, InitOptions, Iteration, KeyList, Keys, LeaderWrite,
-    Loaded, Loop, Missing, Parts, Pending, PulledRows, RowBatch, RowGradient, RowPlan, RowSums,
-    Save, SaveState, Saving, Selection, Series, Share, Step, Steps, TableOptions, Totals, Transfer,
-    Worker,
+    Arrays, CollectiveBuffers, Ended, Ending, Ids, InheritedState, InitOptions, Iteration, KeyList,
+    Keys, LeaderWrite, Loaded, Loop, Missing, Parts, Pending, PulledRows, RowBatch, RowGradient,
+    RowPlan, RowSums, Save, SaveState, Saving, Selection, Series, Step, Steps, TableOptions,
+    Totals, Transfer, Worker,
 };
 pub use threads::{Busy, CallName};

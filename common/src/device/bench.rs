@@ -15,7 +15,7 @@ use crate::Result;
 use crate::dtype::{DType, Element, Number, with_element};
 use crate::gpu;
 use crate::key::SLICE_BYTES;
-use crate::optim::{Optimizer, Step};
+use crate::optim::{Optimizer, UpdateScalars};
 use crate::storage::Block;
 
 const SAMPLES: usize = 9;
@@ -116,22 +116,19 @@ impl Bench<'_> {
         })?;
 
         for (name, optimizer) in Optimizer::one_for_each_kernel() {
-            let step = Step::new(&optimizer.settings(0)?, 1, false, 1.0);
+            let scalars = UpdateScalars::new(&optimizer.settings(0)?, 1, false, 1.0);
             let state = |weights: &Block| {
-                (0..step.state_slots()).map(|_| device.storage().zeroed(weights.size())).collect()
+                (0..scalars.state_slots())
+                    .map(|_| device.storage().zeroed(weights.size()))
+                    .collect()
             };
             let mut states: Vec<Vec<_>> = weights.iter().map(state).collect::<Result<_>>()?;
             let mut gradients = self.slices(dtype, dtype)?;
             let operands = weights.iter().zip(&mut gradients).zip(&mut states);
-            let mut updates = Vec::from_iter(operands.map(|((weights, fresh), state)| Update {
-                step,
-                dtype,
-                weights,
-                gradient: None,
-                fresh,
-                state,
+            let mut updates = Vec::from_iter(operands.map(|((weights, new_weights), state)| {
+                Update { scalars, dtype, weights, gradient: None, new_weights, state }
             }));
-            let bytes = (3 + 2 * step.state_slots()) * dtype.size();
+            let bytes = (3 + 2 * scalars.state_slots()) * dtype.size();
             self.time(&format!("{name} {dtype}"), bytes, || device.update(&mut updates))?;
         }
         Ok(())

@@ -51,13 +51,13 @@ pub struct Chosen {
     /// The open device.
     pub device: &'static dyn Device,
     /// Why `auto` did not take a GPU.
-    pub passed_over: Option<Error>,
+    pub fallback_reason: Option<Error>,
 }
 
 impl Choice {
     /// Opens the device for the server of this rank. `auto` leaves the first `reserved` GPUs alone.
     pub fn open(self, rank: u32, reserved: usize) -> Result<Chosen> {
-        let (device, passed_over) = match self {
+        let (device, fallback_reason) = match self {
             Self::Exactly(context) => (context.device()?, None),
             Self::Any(backend) => (backend.context_for(rank, 0)?.device()?, None),
             Self::Auto => match Backend::Cuda.context_for(rank, reserved).and_then(open_checked) {
@@ -65,7 +65,7 @@ impl Choice {
                 Err(reason) => (Context::Cpu.device()?, Some(reason)),
             },
         };
-        Ok(Chosen { device, passed_over })
+        Ok(Chosen { device, fallback_reason })
     }
 }
 
@@ -94,7 +94,7 @@ impl FromStr for Choice {
 impl fmt::Display for Chosen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "using {} ({})", self.device.context(), self.device.name())?;
-        if let Some(reason) = &self.passed_over {
+        if let Some(reason) = &self.fallback_reason {
             write!(f, ", because {reason}")?;
         }
         Ok(())

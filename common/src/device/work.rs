@@ -2,7 +2,7 @@
 
 use crate::codec::Codec;
 use crate::dtype::DType;
-use crate::optim::Step;
+use crate::optim::UpdateScalars;
 use crate::storage::{Block, Span, SpanMut};
 
 /// One addend of a sum.
@@ -48,16 +48,17 @@ impl<'a> Sum<'a> {
 /// One optimizer step on one slice.
 pub struct Update<'a> {
     /// The rule and its scalars.
-    pub step: Step,
+    pub scalars: UpdateScalars,
     /// The type of all the blocks, which is f32 or f64.
     pub dtype: DType,
     /// The old weights. They are not changed, because they may be lent to replies.
     pub weights: &'a Block,
-    /// The gradient, which is not changed. If this is `None`, the gradient is read from `fresh`.
+    /// The gradient, which is not changed. If this is `None`, the gradient is read from
+    /// `new_weights`.
     pub gradient: Option<&'a Block>,
     /// The block that receives the new weights.
-    pub fresh: &'a mut Block,
-    /// The optimizer's state, in at least [`Step::state_slots`] blocks.
+    pub new_weights: &'a mut Block,
+    /// The optimizer's state, in at least [`UpdateScalars::state_slots`] blocks.
     pub state: &'a mut [Block],
 }
 

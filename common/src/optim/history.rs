@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Convention, Rule, Settings, Step};
+use super::{Convention, Rule, Settings, UpdateScalars};
 
 /// A [`Rule`] without its settings.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ impl History {
     }
 
     /// Whether an optimizer with these settings can continue from this state.
-    pub fn suits(&self, settings: &Settings) -> bool {
+    pub fn is_compatible_with(&self, settings: &Settings) -> bool {
         self.kind() == Self::new(settings).kind()
     }
 
@@ -91,13 +91,13 @@ impl History {
     }
 
     /// Computes the scalars of the next step, without counting the step.
-    pub fn next_step(&self, settings: &Settings, scale: f64) -> Step {
-        Step::new(settings, self.steps + 1, !self.has_state, scale)
+    pub fn next_step(&self, settings: &Settings, scale: f64) -> UpdateScalars {
+        UpdateScalars::new(settings, self.steps + 1, !self.has_state, scale)
     }
 
-    /// Records that `step` has been taken.
-    pub fn count(&mut self, step: &Step) {
+    /// Records that a step has been taken with these `scalars`.
+    pub fn record_step(&mut self, scalars: &UpdateScalars) {
         self.steps += 1;
-        self.has_state |= step.state_slots() > 0;
+        self.has_state |= scalars.state_slots() > 0;
     }
 }

@@ -29,7 +29,7 @@ pub use self::foreign::{ForeignArrays, ForeignMemory};
 #[doc(hidden)]
 pub use self::span::{Span, SpanMut, copy, copy_all};
 #[doc(hidden)]
-pub use self::streaming::{PastCache, copy_past_cache};
+pub use self::streaming::{NonTemporal, copy_non_temporal};
 use crate::context::Context;
 use crate::{Error, Result};
 

@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut};
 /// Like `copy_from_slice`, but with non-temporal stores, which are faster for a target that is not
 /// in the cache and will not be read soon. The C library uses such stores only for copies that are
 /// far larger than a key's slice.
-pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
+pub fn copy_non_temporal(source: &[u8], target: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]
     {
         use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
@@ -31,11 +31,11 @@ pub fn copy_past_cache(source: &[u8], target: &mut [u8]) {
     target.copy_from_slice(source);
 }
 
-/// A buffer whose `put` copies with [`copy_past_cache`].
-pub struct PastCache<'a>(pub &'a mut [u8]);
+/// A buffer whose `put` copies with [`copy_non_temporal`].
+pub struct NonTemporal<'a>(pub &'a mut [u8]);
 
 // SAFETY: the three methods that the trait requires all forward to the slice.
-unsafe impl BufMut for PastCache<'_> {
+unsafe impl BufMut for NonTemporal<'_> {
     fn remaining_mut(&self) -> usize {
         self.0.remaining_mut()
     }
@@ -52,7 +52,7 @@ unsafe impl BufMut for PastCache<'_> {
     fn put<T: Buf>(&mut self, mut source: T) {
         while let chunk @ [_, ..] = source.chunk() {
             let (target, rest) = std::mem::take(&mut self.0).split_at_mut(chunk.len());
-            copy_past_cache(chunk, target);
+            copy_non_temporal(chunk, target);
             self.0 = rest;
             source.advance(target.len());
         }
@@ -70,7 +70,7 @@ mod tests {
         {
             let mut got = [0; 100];
             let mut expected = [0; 100];
-            copy_past_cache(&source[3..][..length], &mut got[start..][..length]);
+            copy_non_temporal(&source[3..][..length], &mut got[start..][..length]);
             expected[start..][..length].copy_from_slice(&source[3..][..length]);
             assert_eq!(got, expected);
         }

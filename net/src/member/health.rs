@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gradmill_common::error::Failure;
 use gradmill_common::node::{NodeId, Nodes};
 use gradmill_common::{Error, Result};
-use gradmill_proto::job::{Job, Presence};
+use gradmill_proto::job::{JobView, Presence};
 use parking_lot::Mutex;
 
 use super::Notice;
@@ -15,10 +15,10 @@ use super::Notice;
 /// The scheduler's latest report on which nodes are silent or lost. Clones share the report, which
 /// stays readable after the job has ended.
 #[derive(Debug, Clone, Default)]
-pub struct Health(Arc<Mutex<Knowledge>>);
+pub struct Health(Arc<Mutex<HealthState>>);
 
 #[derive(Debug, Default)]
-struct Knowledge {
+struct HealthState {
     /// When the scheduler was last heard, and its heartbeat interval. This is `None` before the job
     /// starts and after it ends, when silence means nothing, unless the job ended while the
     /// scheduler was down.
@@ -28,7 +28,7 @@ struct Knowledge {
     lost: BTreeSet<NodeId>,
     failure: Option<Error>,
     scheduler_down: bool,
-    job: Arc<Job>,
+    job: Arc<JobView>,
 }
 
 impl Health {
@@ -39,9 +39,9 @@ impl Health {
     /// silent itself, asking about any other node returns an error rather than a guess.
     pub fn num_dead_nodes(&self, nodes: impl Into<Nodes>, timeout: Duration) -> Result<usize> {
         let nodes = nodes.into();
-        let knowledge = self.0.lock();
-        if let Some((heard_at, interval)) = knowledge.last_heard
-            && (knowledge.scheduler_down || heard_at.elapsed() > timeout.max(2 * interval))
+        let state = self.0.lock();
+        if let Some((heard_at, interval)) = state.last_heard
+            && (state.scheduler_down || heard_at.elapsed() > timeout.max(2 * interval))
         {
             if matches!(
                 nodes,
@@ -51,14 +51,10 @@ impl Health {
             }
             return Err(Error::Unknowable { silent: heard_at.elapsed() });
         }
-        let silent = knowledge
-            .silent
-            .iter()
-            .filter(|(_, silence)| *silence > timeout)
-            .map(|(node, _)| *node);
-        let dead = silent
-            .filter(|node| !knowledge.lost.contains(node))
-            .chain(knowledge.lost.iter().copied());
+        let silent =
+            state.silent.iter().filter(|(_, silence)| *silence > timeout).map(|(node, _)| *node);
+        let dead =
+            silent.filter(|node| !state.lost.contains(node)).chain(state.lost.iter().copied());
         Ok(dead.filter(|&node| nodes.contains(node)).count())
     }
 
@@ -76,43 +72,43 @@ impl Health {
 
     /// Returns the newest description of the job that this node has seen.
     #[doc(hidden)]
-    pub fn job(&self) -> Arc<Job> {
+    pub fn job(&self) -> Arc<JobView> {
         self.0.lock().job.clone()
     }
 
     /// Records a notice from the session. All notices after the first failure are ignored.
     #[doc(hidden)]
     pub fn observe(&self, notice: &Notice) {
-        let mut knowledge = self.0.lock();
-        if knowledge.failure.is_some() {
+        let mut state = self.0.lock();
+        if state.failure.is_some() {
             return;
         }
         match notice {
             Notice::Started(job) | Notice::Changed(job) => {
-                knowledge.last_heard = Some((Instant::now(), job.heartbeats.interval));
+                state.last_heard = Some((Instant::now(), job.heartbeats.interval));
                 let lost = job.holders().filter(|(_, holder)| holder.presence == Presence::Lost);
-                knowledge.job = Arc::new(job.clone());
-                knowledge.lost = lost.map(|(node, _)| node).collect();
+                state.job = Arc::new(job.clone());
+                state.lost = lost.map(|(node, _)| node).collect();
             }
-            Notice::Pulse(pulse) => {
-                if let Some((heard_at, _)) = &mut knowledge.last_heard {
+            Notice::HeartbeatReply(reply) => {
+                if let Some((heard_at, _)) = &mut state.last_heard {
                     *heard_at = Instant::now();
                 }
-                knowledge.scheduler_down = false;
-                knowledge.silent.clone_from(&pulse.silent);
+                state.scheduler_down = false;
+                state.silent.clone_from(&reply.silent);
             }
             Notice::Ended(result) => {
-                knowledge.failure = result.clone().err();
-                if !knowledge.scheduler_down {
-                    knowledge.last_heard = None;
+                state.failure = result.clone().err();
+                if !state.scheduler_down {
+                    state.last_heard = None;
                 }
                 if let Err(Error::Job(Failure::Lost { node, .. } | Failure::Aborted { node, .. })) =
                     result
                 {
-                    knowledge.lost.insert(*node);
+                    state.lost.insert(*node);
                 }
             }
-            Notice::SchedulerDown | Notice::SchedulerGone(_) => knowledge.scheduler_down = true,
+            Notice::SchedulerDown | Notice::SchedulerGone(_) => state.scheduler_down = true,
             Notice::Answered { .. } => {}
         }
     }

@@ -1,7 +1,7 @@
 //! A node's side of its session with the scheduler, as a state machine.
 //!
-//! It joins the job, sends heartbeats, and resends each ask (a request to the scheduler) on every
-//! new connection until the ask is answered. It also remembers what a restarted scheduler needs to
+//! It joins the job, sends heartbeats, and resends each request to the scheduler on every new
+//! connection until the request is answered. It also remembers what a restarted scheduler needs to
 //! rebuild the job.
 
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use gradmill_common::node::{NodeId, Role, name_all};
 use gradmill_common::{Error, Result};
 use gradmill_proto::control::*;
 use gradmill_proto::data::KeyId;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 
 use crate::{NodeConfig, Outage};
 
@@ -29,10 +29,10 @@ const VERDICT_WAIT: Duration = Duration::from_secs(2);
 /// well within the time that a restarted scheduler gives the nodes to report.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(400);
 
-/// The id of the ask that reports a failure. Nobody waits for its answer.
+/// The id of the request that reports a failure. Nobody waits for its answer.
 const FAIL_ID: u64 = u64::MAX;
 
-/// The id of a server's ask to be drained.
+/// The id of a server's request to be drained.
 const DRAIN_ID: u64 = u64::MAX - 1;
 
 /// An input to a [`Member`].
@@ -45,11 +45,11 @@ pub enum Event {
     /// The scheduler has sent a message.
     Received(ToNode),
     /// The node has a request for the scheduler. The answer comes as a [`Notice::Answered`].
-    Ask {
+    Request {
         /// Chosen by the node, and repeated in the answer.
         id: u64,
         /// The request.
-        ask: Ask,
+        request: SchedulerRequest,
     },
     /// Sets what the following heartbeats report.
     Activity(Activity),
@@ -78,20 +78,20 @@ pub enum Action {
 #[derive(Debug, Clone)]
 pub enum Notice {
     /// All nodes have joined. Only `Ended` can come before this.
-    Started(Job),
+    Started(JobView),
     /// A node has joined or was lost, or a shard's servers have changed.
-    Changed(Job),
-    /// The scheduler has answered an ask. The answer is an error if the scheduler is gone.
+    Changed(JobView),
+    /// The scheduler has answered a request. The answer is an error if the scheduler is gone.
     Answered {
-        /// The id that the ask had.
+        /// The id that the request had.
         id: u64,
         /// The scheduler's answer.
         answer: Result<Answer>,
     },
     /// The scheduler is up, and this is the state of the job.
-    Pulse(Pulse),
-    /// The scheduler has been silent for the heartbeat timeout. The next `Pulse` means that it is
-    /// back.
+    HeartbeatReply(HeartbeatReply),
+    /// The scheduler has been silent for the heartbeat timeout. The next `HeartbeatReply` means
+    /// that it is back.
     SchedulerDown,
     /// The scheduler has been down for so long that calls stop waiting for its restart, and fail.
     SchedulerGone(Error),
@@ -102,8 +102,8 @@ pub enum Notice {
 /// The state machine for one node's membership of a job.
 #[derive(Debug)]
 pub struct Member {
-    /// The first message on each connection. Once the job has started, its `memory` holds what a
-    /// restarted scheduler needs.
+    /// The first message on each connection. Once the job has started, its `recovery_report` holds
+    /// what a restarted scheduler needs.
     hello: Hello,
     /// The scheduler's address, for errors and logs.
     scheduler: String,
@@ -118,20 +118,21 @@ pub struct Member {
     next_log: Instant,
     /// Why there is no connection, or `None` while there is one.
     outage: Option<String>,
-    /// Why a scheduler has refused this node after the job's start. The next pulse clears it.
+    /// Why a scheduler has refused this node after the job's start. The next heartbeat reply clears
+    /// it.
     refusal: Option<String>,
     /// The nodes that the job is waiting for before it can start.
     missing: Vec<NodeId>,
     /// Whether the scheduler has been silent for the heartbeat timeout.
     is_scheduler_down: bool,
-    /// Whether the scheduler has been silent for `timeout` too, so that asks fail.
+    /// Whether the scheduler has been silent for `timeout` too, so that requests fail.
     is_scheduler_gone: bool,
     /// The key records that the scheduler has given this node to keep for a restart.
     keys: BTreeMap<KeyId, KeyRecord>,
     ended: bool,
     is_draining: bool,
-    /// The unanswered asks, by id.
-    asks: BTreeMap<u64, Ask>,
+    /// The unanswered requests, by id.
+    requests: BTreeMap<u64, SchedulerRequest>,
     activity: Activity,
     /// The failure that this node has reported, and the deadline for the scheduler's verdict.
     failing: Option<(Failure, Instant)>,
@@ -154,7 +155,7 @@ impl Member {
                 rank: config.rank,
                 preferred_rank: config.preferred_rank,
                 incarnation,
-                memory: None,
+                recovery_report: None,
                 replicas: config.replicas,
                 on_worker_loss: config.on_worker_loss,
                 num_workers: config.num_workers,
@@ -183,7 +184,7 @@ impl Member {
             keys: BTreeMap::new(),
             ended: false,
             is_draining: false,
-            asks: BTreeMap::new(),
+            requests: BTreeMap::new(),
             activity: Activity::default(),
             failing: None,
         }
@@ -199,11 +200,12 @@ impl Member {
                 self.outage = None;
                 self.next_heartbeat = now;
                 let keys = self.keys.len();
-                self.remember(|memory| memory.keys = keys);
+                self.remember(|report| report.keys = keys);
                 actions.push(Action::Send(ToScheduler::Hello(self.hello.clone())));
-                let resend =
-                    |(&id, ask): (_, &Ask)| Action::Send(ToScheduler::Ask { id, ask: ask.clone() });
-                actions.extend(self.asks.iter().map(resend));
+                let resend = |(&id, request): (_, &SchedulerRequest)| {
+                    Action::Send(ToScheduler::Request { id, request: request.clone() })
+                };
+                actions.extend(self.requests.iter().map(resend));
             }
             Event::Disconnected(Outage::Denied(reason) | Outage::OverLimit(reason))
             | Event::Received(ToNode::Refusal(reason)) => {
@@ -228,7 +230,7 @@ impl Member {
                     record.merge_into(&mut self.keys);
                 }
             }
-            Event::Received(ToNode::Pulse(pulse)) => {
+            Event::Received(ToNode::HeartbeatReply(reply)) => {
                 self.heard_at = now;
                 self.is_scheduler_gone = false;
                 self.refusal = None;
@@ -236,11 +238,11 @@ impl Member {
                     tracing::info!("the scheduler answers again");
                 }
                 if self.has_started() {
-                    actions.push(Action::Notify(Notice::Pulse(pulse)));
+                    actions.push(Action::Notify(Notice::HeartbeatReply(reply)));
                 }
             }
             Event::Received(ToNode::Answer { id: DRAIN_ID, answer }) => {
-                match (self.asks.remove(&DRAIN_ID), answer) {
+                match (self.requests.remove(&DRAIN_ID), answer) {
                     (Some(_), Answer::Refused(why)) => {
                         self.quit(now, &format!(", and {why}"), actions)
                     }
@@ -249,16 +251,16 @@ impl Member {
                 }
             }
             Event::Received(ToNode::Answer { id, answer }) => {
-                if let Answer::Reached(mark) = answer {
-                    self.remember(|memory| memory.reached = memory.reached.max(Some(mark)));
+                if let Answer::Reached(barrier) = answer {
+                    self.remember(|report| report.reached = report.reached.max(Some(barrier)));
                 }
-                if self.asks.remove(&id).is_some() {
+                if self.requests.remove(&id).is_some() {
                     actions.push(Action::Notify(Notice::Answered { id, answer: Ok(answer) }));
                 }
             }
-            Event::Ask { id, ask } => self.ask(id, ask, actions),
+            Event::Request { id, request } => self.ask(id, request, actions),
             Event::Activity(activity) => self.activity = activity,
-            Event::Departed(rank) => self.remember(|memory| memory.departed.extend([rank])),
+            Event::Departed(rank) => self.remember(|report| report.departed.extend([rank])),
             Event::Fail(failure) => self.fail(now, failure, actions),
             Event::Terminate => self.terminate(now, actions),
             Event::Tick => self.tick(now, actions),
@@ -272,44 +274,47 @@ impl Member {
     }
 
     fn has_started(&self) -> bool {
-        self.hello.memory.is_some()
+        self.hello.recovery_report.is_some()
     }
 
     /// Updates what a restarted scheduler would be told. Does nothing before the job has started.
-    fn remember(&mut self, change: impl FnOnce(&mut Memory)) {
-        if let Some(memory) = self.hello.memory.as_deref_mut() {
-            change(memory);
+    fn remember(&mut self, change: impl FnOnce(&mut RecoveryReport)) {
+        if let Some(report) = self.hello.recovery_report.as_deref_mut() {
+            change(report);
         }
     }
 
-    /// Sends an ask, and keeps it for resending until it is answered.
-    fn ask(&mut self, id: u64, ask: Ask, actions: &mut Vec<Action>) {
-        self.remember(|memory| match ask {
-            Ask::Barrier(mark) => memory.reached = memory.reached.max(Some(mark.next())),
-            Ask::Pass(mark) => memory.reached = memory.reached.max(Some(mark)),
-            Ask::Leaving if id != DRAIN_ID => {
-                memory.standing = memory.standing.max(Standing::Leaving)
+    /// Sends a request, and keeps it for resending until it is answered.
+    fn ask(&mut self, id: u64, request: SchedulerRequest, actions: &mut Vec<Action>) {
+        self.remember(|report| match request {
+            SchedulerRequest::Barrier(barrier) => {
+                report.reached = report.reached.max(Some(barrier.next()))
             }
-            Ask::Left => memory.standing = Standing::Left,
+            SchedulerRequest::Pass(barrier) => report.reached = report.reached.max(Some(barrier)),
+            SchedulerRequest::Leaving if id != DRAIN_ID => {
+                report.closing_state = report.closing_state.max(ClosingState::Leaving)
+            }
+            SchedulerRequest::Left => report.closing_state = ClosingState::Left,
             _ => {}
         });
-        actions.push(Action::Send(ToScheduler::Ask { id, ask: ask.clone() }));
-        self.asks.insert(id, ask);
+        actions.push(Action::Send(ToScheduler::Request { id, request: request.clone() }));
+        self.requests.insert(id, request);
     }
 
     /// Reports a failure to the scheduler, unless this node has already reported one.
     fn fail(&mut self, now: Instant, failure: Failure, actions: &mut Vec<Action>) {
         if self.failing.is_none() {
             self.failing = Some((failure.clone(), now + VERDICT_WAIT));
-            self.ask(FAIL_ID, Ask::Fail(failure), actions);
+            self.ask(FAIL_ID, SchedulerRequest::Fail(failure), actions);
         }
     }
 
     /// Handles SIGTERM: a server of an elastic job asks to be drained, and any other node quits.
     fn terminate(&mut self, now: Instant, actions: &mut Vec<Action>) {
-        let is_elastic = self.hello.memory.as_ref().is_some_and(|memory| memory.job.is_elastic());
+        let is_elastic =
+            self.hello.recovery_report.as_ref().is_some_and(|report| report.job.is_elastic());
         if is_elastic && self.hello.role == Role::Server {
-            self.ask(DRAIN_ID, Ask::Leaving, actions);
+            self.ask(DRAIN_ID, SchedulerRequest::Leaving, actions);
         } else {
             self.quit(now, "", actions);
         }
@@ -318,9 +323,9 @@ impl Member {
     /// Tells the scheduler that this node aborts, with `detail` added to the reason. A reader, or a
     /// node whose job has not started, just ends.
     fn quit(&mut self, now: Instant, detail: &str, actions: &mut Vec<Action>) {
-        match &self.hello.memory {
-            Some(memory) if !self.hello.is_reader => {
-                let node = NodeId { role: self.hello.role, rank: memory.job.rank };
+        match &self.hello.recovery_report {
+            Some(report) if !self.hello.is_reader => {
+                let node = NodeId { role: self.hello.role, rank: report.job.rank };
                 let reason = format!("it got SIGTERM{detail}");
                 self.fail(now, Failure::Aborted { node, reason }, actions)
             }
@@ -350,8 +355,10 @@ impl Member {
                     return self.end(Err(Error::Refused { reason }), actions);
                 }
                 self.hello.rank = Some(job.rank);
-                self.hello.memory =
-                    Some(Box::new(Memory { job: job.clone(), ..Memory::default() }));
+                self.hello.recovery_report = Some(Box::new(RecoveryReport {
+                    job: job.clone(),
+                    ..RecoveryReport::default()
+                }));
                 self.heartbeats = job.heartbeats;
                 self.next_heartbeat = self.heard_at;
                 actions.push(Action::Notify(Notice::Started(job)));
@@ -363,9 +370,12 @@ impl Member {
     }
 
     /// Passes on a newer epoch of the job. A view of a different job counts as a refusal.
-    fn on_job_change(&mut self, job: Job, actions: &mut Vec<Action>) {
-        let Some(Memory { job: known, .. }) = self.hello.memory.as_deref_mut() else { return };
-        let identity = |job: &Job| {
+    fn on_job_change(&mut self, job: JobView, actions: &mut Vec<Action>) {
+        let Some(RecoveryReport { job: known, .. }) = self.hello.recovery_report.as_deref_mut()
+        else {
+            return;
+        };
+        let identity = |job: &JobView| {
             (
                 job.id,
                 job.rank,
@@ -385,7 +395,7 @@ impl Member {
 
     fn send_heartbeat(&mut self, now: Instant, actions: &mut Vec<Action>) {
         self.next_heartbeat = now + self.heartbeats.interval;
-        let epoch = self.hello.memory.as_ref().map_or(0, |memory| memory.job.epoch);
+        let epoch = self.hello.recovery_report.as_ref().map_or(0, |report| report.job.epoch);
         let activity = Activity { epoch, ..self.activity.clone() };
         actions.push(Action::Send(ToScheduler::Heartbeat(activity)));
     }
@@ -460,7 +470,7 @@ impl Member {
         }
     }
 
-    /// Stops waiting for the scheduler's restart, and fails every unanswered ask.
+    /// Stops waiting for the scheduler's restart, and fails every unanswered request.
     fn declare_gone(&mut self, now: Instant, actions: &mut Vec<Action>) {
         let error = self.scheduler_down_error(now);
         self.is_scheduler_down = true;
@@ -468,7 +478,7 @@ impl Member {
             tracing::warn!("{error}; whatever needs it now fails");
             actions.push(Action::Notify(Notice::SchedulerGone(error.clone())));
         }
-        let unanswered = std::mem::take(&mut self.asks).into_keys();
+        let unanswered = std::mem::take(&mut self.requests).into_keys();
         actions.extend(
             unanswered
                 .map(|id| Action::Notify(Notice::Answered { id, answer: Err(error.clone()) })),

@@ -21,7 +21,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use gradmill_common::storage::arena::{Arena, FILE_NAME, sealed_file};
-use gradmill_common::storage::{PastCache, SMALLEST_SHARED_BYTES, Storage};
+use gradmill_common::storage::{NonTemporal, SMALLEST_SHARED_BYTES, Storage};
 use gradmill_proto::cluster as pb;
 use parking_lot::Mutex;
 use prost::Message;
@@ -242,7 +242,7 @@ impl SharedMemory {
             if slot - M::SLOTS.start < CACHED_SLOTS {
                 message.encode_raw(&mut room)
             } else {
-                message.encode_raw(&mut PastCache(room))
+                message.encode_raw(&mut NonTemporal(room))
             }
         };
         let Some(slot) = mapping.fill(M::SLOTS, length, encode) else { return message };

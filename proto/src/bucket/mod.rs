@@ -32,7 +32,7 @@ pub enum Form {
     Dense,
     /// Every element of the bucket, compressed.
     Coded(Codec),
-    /// The records of a table, or [`runs`](gradmill_common::runs) of an ordinary key.
+    /// The records of a table, or [`byte_ranges`](gradmill_common::byte_ranges) of an ordinary key.
     Rows,
 }
 
@@ -126,7 +126,7 @@ pub enum Outcome {
 
 impl Outcome {
     /// Turns a success into [`Outcome::Full`] if any `rows` were left out.
-    pub fn without(self, rows: u64) -> Self {
+    pub fn with_refused_rows(self, rows: u64) -> Self {
         match self {
             Self::Done if rows > 0 => Self::Full { rows, commit: None },
             Self::Committed(commit) if rows > 0 => Self::Full { rows, commit: Some(commit) },

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gradmill_common::codec::Codec;
 use gradmill_common::key::{KeyId, MAX_BUCKET_KEYS};
-use gradmill_common::optim::{Settings, Step};
+use gradmill_common::optim::{Settings, UpdateScalars};
 
 use super::{BucketId, Commit, Form, Outcome, Update};
 use crate::cluster::{self as pb, form, outcome, update};
@@ -109,7 +109,7 @@ pub(crate) fn decode_bucket(bucket: Option<pb::Bucket>) -> Result<(BucketId, u32
 }
 
 pub(crate) fn decode_state_slots(slots: u32) -> Result<u32> {
-    if slots as usize > Step::MAX_STATE_SLOTS {
+    if slots as usize > UpdateScalars::MAX_STATE_SLOTS {
         return Err(malformed(format_args!("no optimizer has {slots} tensors of state")));
     }
     Ok(slots)

@@ -14,7 +14,7 @@ use gradmill_common::node::{NodeId, Role, name_all};
 use serde::Serialize;
 
 pub use self::wire::encode_to_scheduler;
-use super::job::{Job, LogId};
+use super::job::{JobView, LogId};
 use crate::figures::Figures;
 use crate::wire::seconds;
 
@@ -30,11 +30,11 @@ pub enum ToScheduler {
     /// Shows that the node is alive, and reports what it is doing.
     Heartbeat(Activity),
     /// A request, which the scheduler answers.
-    Ask {
+    Request {
         /// Chosen by the node, and the same on a resend.
         id: u64,
         /// What the node asks for.
-        ask: Ask,
+        request: SchedulerRequest,
     },
     /// The node has seen the job end.
     Bye,
@@ -50,10 +50,10 @@ pub enum ToNode {
     /// Sent in answer to a hello, and whenever the view changes.
     View(View),
     /// The answer to a heartbeat.
-    Pulse(Pulse),
-    /// The answer to an ask.
+    HeartbeatReply(HeartbeatReply),
+    /// The answer to a request.
     Answer {
-        /// The id of the ask.
+        /// The id of the request.
         id: u64,
         /// The answer itself.
         answer: Answer,
@@ -84,7 +84,7 @@ pub struct Hello {
     /// Identifies the process. The scheduler derives it from the credential on the wire.
     pub incarnation: u64,
     /// What the node remembers, if it is reconnecting after the job has started.
-    pub memory: Option<Box<Memory>>,
+    pub recovery_report: Option<Box<RecoveryReport>>,
     /// The number of workers that the node expects the job to start with.
     pub num_workers: Option<u32>,
     /// The number of servers that the node expects the job to start with.
@@ -119,7 +119,7 @@ impl Hello {
             rank: None,
             preferred_rank: None,
             incarnation,
-            memory: None,
+            recovery_report: None,
             num_workers: None,
             num_servers: None,
             max_workers: None,
@@ -137,13 +137,13 @@ impl Hello {
 
 /// What a node remembers of its job. A restarted scheduler rebuilds the job from these.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Memory {
-    /// The newest [`Job`] that the node has seen.
-    pub job: Job,
+pub struct RecoveryReport {
+    /// The newest [`JobView`] that the node has seen.
+    pub job: JobView,
     /// On a worker, the first barrier that it has not reached.
-    pub reached: Option<Mark>,
+    pub reached: Option<BarrierId>,
     /// How far a worker has come with closing.
-    pub standing: Standing,
+    pub closing_state: ClosingState,
     /// On a server, the workers that have told it that they are closing.
     pub departed: BTreeSet<u32>,
     /// How many key records the node would recall.
@@ -152,7 +152,7 @@ pub struct Memory {
 
 /// How far a worker has come with closing. A worker only ever moves to a later variant.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum ClosingState {
     /// The worker has not begun to close.
     #[default]
     Present,
@@ -218,14 +218,14 @@ impl KeyRecord {
 
 /// Names a barrier by its place in the script that all workers run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark {
+pub struct BarrierId {
     /// Where the worker is in the script. It is 0 during the setup.
     pub position: u64,
     /// How many barriers the worker has already had at that position.
     pub count: u64,
 }
 
-impl Mark {
+impl BarrierId {
     /// The barrier that opens once every worker has called `resume_round`.
     pub const END_OF_SETUP: Self = Self { position: 0, count: u64::MAX };
 
@@ -247,7 +247,7 @@ impl Mark {
     }
 }
 
-impl fmt::Display for Mark {
+impl fmt::Display for BarrierId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::END_OF_SETUP => f.write_str("resume_round"),
@@ -267,13 +267,14 @@ pub struct Activity {
     pub waits: Vec<Wait>,
     /// On a worker, the user's call that it is waiting in.
     pub call: Option<String>,
-    /// On a worker whose threads are all waiting, the number of its unanswered requests and asks.
+    /// On a worker whose threads are all waiting, the number of its unanswered requests to shards
+    /// and to the scheduler.
     pub blocked_on: Option<u64>,
     /// On a server, by worker: the requests that can be answered only after another worker's push.
     pub parked: BTreeMap<u32, u64>,
     /// On a server, the size of each shard that it serves.
     pub shard_bytes: BTreeMap<u32, u64>,
-    /// The epoch of the newest [`Job`] that the node has seen.
+    /// The epoch of the newest [`JobView`] that the node has seen.
     pub epoch: u64,
 }
 
@@ -316,7 +317,7 @@ impl fmt::Display for Wait {
 
 /// The scheduler's answer to a heartbeat.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Pulse {
+pub struct HeartbeatReply {
     /// How long ago any node last made progress.
     pub idle: Duration,
     /// The waits of the whole job.
@@ -334,12 +335,12 @@ pub enum View {
         missing: Vec<NodeId>,
     },
     /// All nodes have joined, and ranks are final.
-    Running(Job),
+    Running(JobView),
     /// Every worker has left cleanly. A server is also told this once it has been drained.
     Finished,
     /// The job has failed.
     Failed(Failure),
-    /// The scheduler has restarted, and is collecting the nodes' memories.
+    /// The scheduler has restarted, and is collecting the nodes' recovery reports.
     Recovering,
     /// The job goes on without the receiver, for this reason.
     Expelled(String),
@@ -347,10 +348,10 @@ pub enum View {
 
 /// A request to the scheduler. Asking twice has the effect of asking once.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Ask {
+pub enum SchedulerRequest {
     /// Declares keys, and asks where they are placed.
     Register {
-        /// Identifies the `init` call, which may take several asks.
+        /// Identifies the `init` call, which may take several requests.
         call: u64,
         /// The keys to declare.
         specs: Vec<Arc<KeySpec>>,
@@ -365,7 +366,7 @@ pub enum Ask {
         reason: String,
     },
     /// Answered once every worker that has not left has reached this barrier.
-    Barrier(Mark),
+    Barrier(BarrierId),
     /// The worker is closing. From a server, this asks for that server to be drained.
     Leaving,
     /// The worker's last pushes are committed.
@@ -378,7 +379,7 @@ pub enum Ask {
         from: u64,
     },
     /// The worker counts as having reached every barrier before this one.
-    Pass(Mark),
+    Pass(BarrierId),
     /// Reports a node that cannot be reached.
     Suspect {
         /// The incarnation of that node.
@@ -402,10 +403,10 @@ pub enum Ask {
     },
 }
 
-/// The reply to an [`Ask`].
+/// The reply to a [`SchedulerRequest`].
 #[derive(Debug, Clone, PartialEq)]
 pub enum Answer {
-    /// The ask has taken effect.
+    /// The request has taken effect.
     Done,
     /// For `Register`: the placement of each key, in order.
     Placed(Vec<Placement>),
@@ -427,10 +428,10 @@ pub enum Answer {
         /// The owner's reason.
         reason: String,
     },
-    /// The ask is invalid, for this reason.
+    /// The request is invalid, for this reason.
     Refused(String),
     /// For `Pass`: the first barrier that the rank has not reached.
-    Reached(Mark),
+    Reached(BarrierId),
 }
 
 /// Where a key is stored.

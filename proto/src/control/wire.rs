@@ -5,7 +5,9 @@ use std::time::Duration;
 use tonic::Status;
 
 use crate::Credential;
-use crate::cluster::{self as pb, answer, ask, key_record, to_node, to_scheduler, view};
+use crate::cluster::{
+    self as pb, answer, key_record, scheduler_request, to_node, to_scheduler, view,
+};
 use crate::control::*;
 use crate::job::LogId;
 use crate::job::wire::{decode_policy, encode_policy};
@@ -24,7 +26,7 @@ pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::
             rank: hello.rank,
             preferred_rank: hello.preferred_rank,
             credential: credential.0,
-            memory: hello.memory.map(|memory| (*memory).into()),
+            recovery_report: hello.recovery_report.map(|report| (*report).into()),
             replicas: hello.replicas,
             on_worker_loss: hello.on_worker_loss.map(encode_policy),
             num_workers: hello.num_workers,
@@ -46,7 +48,9 @@ pub fn encode_to_scheduler(message: ToScheduler, credential: Credential) -> pb::
             shard_bytes: activity.shard_bytes.into_iter().collect(),
             epoch: activity.epoch,
         }),
-        ToScheduler::Ask { id, ask } => Kind::Ask(pb::Ask { id, kind: Some(encode_ask(ask)) }),
+        ToScheduler::Request { id, request } => {
+            Kind::Request(pb::SchedulerRequest { id, kind: Some(encode_request(request)) })
+        }
         ToScheduler::Figures(figures) => {
             Kind::Figures(serde_json::to_vec(&figures).unwrap_or_default().into())
         }
@@ -78,7 +82,11 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 rank: hello.rank,
                 preferred_rank: hello.preferred_rank,
                 incarnation: Credential(hello.credential).incarnation(),
-                memory: hello.memory.map(Memory::try_from).transpose()?.map(Box::new),
+                recovery_report: hello
+                    .recovery_report
+                    .map(RecoveryReport::try_from)
+                    .transpose()?
+                    .map(Box::new),
                 replicas: hello.replicas,
                 on_worker_loss: hello.on_worker_loss.map(decode_policy).transpose()?,
                 num_workers: hello.num_workers,
@@ -100,8 +108,8 @@ impl TryFrom<pb::ToScheduler> for ToScheduler {
                 shard_bytes: beat.shard_bytes.into_iter().collect(),
                 epoch: beat.epoch,
             }),
-            Kind::Ask(pb::Ask { id, kind }) => {
-                Self::Ask { id, ask: decode_ask(required(kind, "ask")?)? }
+            Kind::Request(pb::SchedulerRequest { id, kind }) => {
+                Self::Request { id, request: decode_request(required(kind, "ask")?)? }
             }
             Kind::Figures(json) => Self::Figures(serde_json::from_slice(&json).map_err(malformed)?),
             Kind::Bye(_) => Self::Bye,
@@ -119,10 +127,10 @@ impl From<ToNode> for pb::ToNode {
         };
         let kind = match message {
             ToNode::View(view) => Kind::View(pb::View { phase: Some(encode_view(view)) }),
-            ToNode::Pulse(pulse) => Kind::Pulse(pb::Pulse {
-                idle_micros: micros(pulse.idle),
-                waits: encode_all(pulse.waits),
-                silent: pulse.silent.into_iter().map(silence).collect(),
+            ToNode::HeartbeatReply(reply) => Kind::HeartbeatReply(pb::HeartbeatReply {
+                idle_micros: micros(reply.idle),
+                waits: encode_all(reply.waits),
+                silent: reply.silent.into_iter().map(silence).collect(),
             }),
             ToNode::Answer { id, answer } => {
                 Kind::Answer(pb::Answer { id, kind: Some(encode_answer(answer)) })
@@ -145,10 +153,10 @@ impl TryFrom<pb::ToNode> for ToNode {
         };
         Ok(match required(message.kind, "kind")? {
             Kind::View(view) => Self::View(decode_view(required(view.phase, "phase")?)?),
-            Kind::Pulse(pulse) => Self::Pulse(Pulse {
-                idle: Duration::from_micros(pulse.idle_micros),
-                waits: decode_all(pulse.waits)?,
-                silent: pulse.silent.into_iter().map(silence).collect::<Result<_>>()?,
+            Kind::HeartbeatReply(reply) => Self::HeartbeatReply(HeartbeatReply {
+                idle: Duration::from_micros(reply.idle_micros),
+                waits: decode_all(reply.waits)?,
+                silent: reply.silent.into_iter().map(silence).collect::<Result<_>>()?,
             }),
             Kind::Answer(pb::Answer { id, kind }) => {
                 Self::Answer { id, answer: decode_answer(required(kind, "answer")?)? }
@@ -204,51 +212,63 @@ fn decode_view(phase: view::Phase) -> Result<View> {
     })
 }
 
-fn encode_ask(ask: Ask) -> ask::Kind {
-    match ask {
-        Ask::Register { call, specs } => ask::Kind::Register(pb::KeySpecs {
-            call,
-            keys: specs.iter().map(|spec| encode_spec(spec)).collect(),
-        }),
-        Ask::Publish(ids) => ask::Kind::Publish(pb::KeyIds { ids }),
-        Ask::Withdraw { ids, reason } => ask::Kind::Withdraw(pb::Withdraw { ids, reason }),
-        Ask::Barrier(mark) => ask::Kind::Barrier(mark.into()),
-        Ask::Pass(mark) => ask::Kind::Pass(mark.into()),
-        Ask::Suspect { incarnation, cause } => {
-            ask::Kind::Suspect(pb::Suspect { incarnation, cause })
+fn encode_request(request: SchedulerRequest) -> scheduler_request::Kind {
+    match request {
+        SchedulerRequest::Register { call, specs } => {
+            scheduler_request::Kind::Register(pb::KeySpecs {
+                call,
+                keys: specs.iter().map(|spec| encode_spec(spec)).collect(),
+            })
         }
-        Ask::Copied { shard, log: LogId { backup, term } } => {
-            ask::Kind::Copied(pb::Copied { shard, backup, term })
+        SchedulerRequest::Publish(ids) => scheduler_request::Kind::Publish(pb::KeyIds { ids }),
+        SchedulerRequest::Withdraw { ids, reason } => {
+            scheduler_request::Kind::Withdraw(pb::Withdraw { ids, reason })
         }
-        Ask::Yielded { shard, epoch } => ask::Kind::Yielded(pb::Yielded { shard, epoch }),
-        Ask::ListKeys { from } => ask::Kind::ListKeys(from),
-        Ask::Leaving => ask::Kind::Leaving(pb::Empty {}),
-        Ask::Left => ask::Kind::Left(pb::Empty {}),
-        Ask::Fail(failure) => ask::Kind::Fail(failure.into()),
+        SchedulerRequest::Barrier(barrier) => scheduler_request::Kind::Barrier(barrier.into()),
+        SchedulerRequest::Pass(barrier) => scheduler_request::Kind::Pass(barrier.into()),
+        SchedulerRequest::Suspect { incarnation, cause } => {
+            scheduler_request::Kind::Suspect(pb::Suspect { incarnation, cause })
+        }
+        SchedulerRequest::Copied { shard, log: LogId { backup, term } } => {
+            scheduler_request::Kind::Copied(pb::Copied { shard, backup, term })
+        }
+        SchedulerRequest::Yielded { shard, epoch } => {
+            scheduler_request::Kind::Yielded(pb::Yielded { shard, epoch })
+        }
+        SchedulerRequest::ListKeys { from } => scheduler_request::Kind::ListKeys(from),
+        SchedulerRequest::Leaving => scheduler_request::Kind::Leaving(pb::Empty {}),
+        SchedulerRequest::Left => scheduler_request::Kind::Left(pb::Empty {}),
+        SchedulerRequest::Fail(failure) => scheduler_request::Kind::Fail(failure.into()),
     }
 }
 
-fn decode_ask(ask: ask::Kind) -> Result<Ask> {
-    Ok(match ask {
-        ask::Kind::Register(pb::KeySpecs { keys, call }) => Ask::Register {
-            call,
-            specs: keys.into_iter().map(Some).map(decode_spec).collect::<Result<_>>()?,
-        },
-        ask::Kind::Publish(keys) => Ask::Publish(keys.ids),
-        ask::Kind::Withdraw(pb::Withdraw { ids, reason }) => Ask::Withdraw { ids, reason },
-        ask::Kind::Barrier(mark) => Ask::Barrier(mark.into()),
-        ask::Kind::Pass(mark) => Ask::Pass(mark.into()),
-        ask::Kind::Suspect(pb::Suspect { incarnation, cause }) => {
-            Ask::Suspect { incarnation, cause }
+fn decode_request(request: scheduler_request::Kind) -> Result<SchedulerRequest> {
+    Ok(match request {
+        scheduler_request::Kind::Register(pb::KeySpecs { keys, call }) => {
+            SchedulerRequest::Register {
+                call,
+                specs: keys.into_iter().map(Some).map(decode_spec).collect::<Result<_>>()?,
+            }
         }
-        ask::Kind::Copied(pb::Copied { shard, backup, term }) => {
-            Ask::Copied { shard, log: LogId { backup, term } }
+        scheduler_request::Kind::Publish(keys) => SchedulerRequest::Publish(keys.ids),
+        scheduler_request::Kind::Withdraw(pb::Withdraw { ids, reason }) => {
+            SchedulerRequest::Withdraw { ids, reason }
         }
-        ask::Kind::Yielded(pb::Yielded { shard, epoch }) => Ask::Yielded { shard, epoch },
-        ask::Kind::ListKeys(from) => Ask::ListKeys { from },
-        ask::Kind::Leaving(_) => Ask::Leaving,
-        ask::Kind::Left(_) => Ask::Left,
-        ask::Kind::Fail(failure) => Ask::Fail(failure.try_into()?),
+        scheduler_request::Kind::Barrier(barrier) => SchedulerRequest::Barrier(barrier.into()),
+        scheduler_request::Kind::Pass(barrier) => SchedulerRequest::Pass(barrier.into()),
+        scheduler_request::Kind::Suspect(pb::Suspect { incarnation, cause }) => {
+            SchedulerRequest::Suspect { incarnation, cause }
+        }
+        scheduler_request::Kind::Copied(pb::Copied { shard, backup, term }) => {
+            SchedulerRequest::Copied { shard, log: LogId { backup, term } }
+        }
+        scheduler_request::Kind::Yielded(pb::Yielded { shard, epoch }) => {
+            SchedulerRequest::Yielded { shard, epoch }
+        }
+        scheduler_request::Kind::ListKeys(from) => SchedulerRequest::ListKeys { from },
+        scheduler_request::Kind::Leaving(_) => SchedulerRequest::Leaving,
+        scheduler_request::Kind::Left(_) => SchedulerRequest::Left,
+        scheduler_request::Kind::Fail(failure) => SchedulerRequest::Fail(failure.try_into()?),
     })
 }
 
@@ -275,7 +295,7 @@ fn encode_answer(answer: Answer) -> answer::Kind {
             answer::Kind::Withdrawn(pb::Withdrawn { spec: Some(encode_spec(&spec)), reason })
         }
         Answer::Refused(reason) => answer::Kind::Refused(reason),
-        Answer::Reached(mark) => answer::Kind::Reached(mark.into()),
+        Answer::Reached(barrier) => answer::Kind::Reached(barrier.into()),
     }
 }
 
@@ -297,52 +317,54 @@ fn decode_answer(answer: answer::Kind) -> Result<Answer> {
             Answer::Withdrawn { spec: decode_spec(spec)?, reason }
         }
         answer::Kind::Refused(reason) => Answer::Refused(reason),
-        answer::Kind::Reached(mark) => Answer::Reached(mark.into()),
+        answer::Kind::Reached(barrier) => Answer::Reached(barrier.into()),
     })
 }
 
 enumeration!(
-    encode_standing,
-    decode_standing,
-    Standing,
-    pb::memory::Standing,
+    encode_closing_state,
+    decode_closing_state,
+    ClosingState,
+    pb::recovery_report::ClosingState,
     [Present = Present, Leaving = Leaving, Left = Left]
 );
 
-impl From<Memory> for pb::Memory {
-    fn from(Memory { job, reached, standing, departed, keys }: Memory) -> Self {
+impl From<RecoveryReport> for pb::RecoveryReport {
+    fn from(
+        RecoveryReport { job, reached, closing_state, departed, keys }: RecoveryReport,
+    ) -> Self {
         Self {
             job: Some(job.into()),
             reached: reached.map(Into::into),
-            standing: encode_standing(standing),
+            closing_state: encode_closing_state(closing_state),
             departed: departed.into_iter().collect(),
             keys: keys as u64,
         }
     }
 }
 
-impl TryFrom<pb::Memory> for Memory {
+impl TryFrom<pb::RecoveryReport> for RecoveryReport {
     type Error = Status;
 
-    fn try_from(memory: pb::Memory) -> Result<Self> {
+    fn try_from(report: pb::RecoveryReport) -> Result<Self> {
         Ok(Self {
-            job: decode(memory.job, "job")?,
-            reached: memory.reached.map(Into::into),
-            standing: decode_standing(memory.standing)?,
-            departed: memory.departed.into_iter().collect(),
-            keys: memory.keys as usize,
+            job: decode(report.job, "job")?,
+            reached: report.reached.map(Into::into),
+            closing_state: decode_closing_state(report.closing_state)?,
+            departed: report.departed.into_iter().collect(),
+            keys: report.keys as usize,
         })
     }
 }
 
-impl From<Mark> for pb::Mark {
-    fn from(Mark { position, count }: Mark) -> Self {
+impl From<BarrierId> for pb::BarrierId {
+    fn from(BarrierId { position, count }: BarrierId) -> Self {
         Self { position, count }
     }
 }
 
-impl From<pb::Mark> for Mark {
-    fn from(pb::Mark { position, count }: pb::Mark) -> Self {
+impl From<pb::BarrierId> for BarrierId {
+    fn from(pb::BarrierId { position, count }: pb::BarrierId) -> Self {
         Self { position, count }
     }
 }

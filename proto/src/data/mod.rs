@@ -18,7 +18,7 @@ pub use self::wire::{
     Opening, decode_opening, decode_replies, decode_requests, encode_replies, encode_requests,
 };
 use super::collective::{SegmentId, SegmentReply, SegmentRequest};
-use super::job::Job;
+use super::job::JobView;
 use super::journal::{JournalReply, JournalRequest};
 use super::log::Entry;
 use super::magnitude::Magnitude;
@@ -69,7 +69,7 @@ pub struct Sender {
 
 impl Sender {
     /// Returns the identity of the worker or reader that `job` was sent to.
-    pub fn worker(job: &Job, shard: u32) -> Self {
+    pub fn worker(job: &JobView, shard: u32) -> Self {
         let incarnation = job.workers.get(job.rank as usize).map_or(0, |own| own.incarnation);
         let peer = if job.is_for_reader() { Peer::Reader(0) } else { Peer::Worker(job.rank) };
         Self { job: job.id, term: 0, shard, peer, incarnation }
@@ -229,7 +229,7 @@ impl Attendance {
 
 /// Where a worker stands at a bucket: the answer to [`Operation::Survey`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Turn {
+pub struct SurveyReply {
     /// The round of the worker's next push.
     pub round: u64,
     /// The [`Push::step`] of that round.
@@ -238,7 +238,7 @@ pub struct Turn {
     pub is_loaded: bool,
 }
 
-impl Turn {
+impl SurveyReply {
     /// Encodes this as a reply's value.
     pub fn encode(self) -> Bytes {
         [&self.round.to_le_bytes()[..], &self.step.to_le_bytes(), &[self.is_loaded.into()]]
@@ -285,10 +285,10 @@ pub enum Operation {
         /// Which value to read.
         when: When,
     },
-    /// Asks where the worker stands. The reply's value is a [`Turn`].
+    /// Asks where the worker stands. The reply's value is a [`SurveyReply`].
     Survey {
         /// The reply waits until the bucket has committed this many rounds.
-        reach: u64,
+        min_rounds: u64,
     },
     /// Undoes an init. It is rejected once the bucket has been pushed.
     Remove,
@@ -307,7 +307,7 @@ pub enum Operation {
 
 impl Operation {
     /// Whether this operation may be for a run of several keys.
-    pub fn suits_runs(&self) -> bool {
+    pub fn supports_runs(&self) -> bool {
         match self {
             Self::Pull { codec, .. } => codec.is_none(),
             Self::Push(Push { form, pull_codec, update, .. }) => {

@@ -131,7 +131,7 @@ fn encode_operation(op: Operation, optimizers: &mut Optimizers) -> bucket_reques
         Operation::Pull { codec, when } => {
             Kind::Pull(pb::Pull { codec: encode_codec(codec), when: encode_when(when, optimizers) })
         }
-        Operation::Survey { reach } => Kind::Survey(reach),
+        Operation::Survey { min_rounds } => Kind::Survey(min_rounds),
         Operation::Rows { verb, payload, magnitude, when } => {
             let earlier =
                 encode_when(when, optimizers).map(|when| pb::Pull { codec: 0, when: Some(when) });
@@ -165,7 +165,7 @@ fn decode_operation(kind: bucket_request::Kind, optimizers: &Optimizers) -> Resu
             codec: decode_pull_codec(codec)?,
             when: decode_when(when, optimizers)?,
         },
-        Kind::Survey(reach) => Operation::Survey { reach },
+        Kind::Survey(min_rounds) => Operation::Survey { min_rounds },
         Kind::Rows(request) => {
             let verb = Some(request.verb()).filter(|&verb| verb != RowVerb::Unspecified);
             let pb::RowRequest { payload, magnitude, earlier, .. } = request;
@@ -267,7 +267,7 @@ fn decode_request(request: request::Kind, optimizers: &Optimizers) -> Result<Req
         request::Kind::Bucket(pb::BucketRequest { bucket, ticket, priority, kind }) => {
             let (bucket, keys) = decode_bucket(bucket)?;
             let op = decode_operation(required(kind, "operation")?, optimizers)?;
-            if keys > 1 && !op.suits_runs() {
+            if keys > 1 && !op.supports_runs() {
                 return Err(malformed("only a dense, exact push or pull has several keys"));
             }
             Request::Bucket { bucket, keys, ticket, priority, op }

@@ -9,7 +9,7 @@ use gradmill_common::node::{NodeId, Role};
 
 /// The members of a job and its shard map, as the scheduler tells them to one node.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Job {
+pub struct JobView {
     /// A random id, which survives a restart of the scheduler.
     pub id: u64,
     /// The scheduler's `GRADMILL_JOB`.
@@ -129,7 +129,7 @@ impl Replicas {
     }
 }
 
-impl Job {
+impl JobView {
     /// Whether the receiver is a reader rather than a member.
     pub fn is_for_reader(&self) -> bool {
         self.rank == NodeId::READER.rank

@@ -1,4 +1,4 @@
-//! Converts the `Job` message of `scheduler.proto`.
+//! Converts the `JobView` message of `scheduler.proto`.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use tonic::Status;
 
 use crate::cluster as pb;
-use crate::job::{Backup, Handover, Holder, Job, Presence, Replicas};
+use crate::job::{Backup, Handover, Holder, JobView, Presence, Replicas};
 use crate::wire::types::enumeration;
 use crate::wire::{Result, decode_all, encode_all, malformed, micros};
 
@@ -25,8 +25,8 @@ enumeration!(
     [Present = Present, Left = Left, Lost = Lost, Vacant = Vacant]
 );
 
-impl From<Job> for pb::Job {
-    fn from(job: Job) -> Self {
+impl From<JobView> for pb::JobView {
+    fn from(job: JobView) -> Self {
         Self {
             id: job.id,
             name: job.name,
@@ -45,10 +45,10 @@ impl From<Job> for pb::Job {
     }
 }
 
-impl TryFrom<pb::Job> for Job {
+impl TryFrom<pb::JobView> for JobView {
     type Error = Status;
 
-    fn try_from(job: pb::Job) -> Result<Self> {
+    fn try_from(job: pb::JobView) -> Result<Self> {
         let job = Self {
             id: job.id,
             name: job.name,

@@ -60,7 +60,7 @@ pub enum EntryKind {
         /// What has become of the round.
         outcome: Outcome,
         /// What was done with the sum, or `None` if the round changed nothing.
-        effect: Option<Application>,
+        effect: Option<Effect>,
     },
     /// Rows of a table were set. `values` are their records.
     SetRows {
@@ -114,12 +114,12 @@ pub enum StepEntry {
         /// Whether workers may still read the sum after the step.
         keeps_sum: bool,
         /// What is to be done with the sum, or `None` if it is not to be applied.
-        effect: Option<Application>,
+        effect: Option<Effect>,
     },
     /// The bucket has applied the step that it had prepared or, with `None`, has dropped it.
     Ended(Option<Applied>),
     /// The series has moved on. Unlike the other kinds, this is not about the entry's bucket.
-    Standing(Standing),
+    Progress(SeriesProgress),
 }
 
 /// How a bucket applies a step that it has prepared.
@@ -135,7 +135,7 @@ pub struct Applied {
 
 /// How far a series has come at one shard.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Standing {
+pub struct SeriesProgress {
     /// The number of the current attempt.
     pub attempt: u64,
     /// How many steps the series has had.
@@ -169,7 +169,7 @@ pub struct Counters {
 
 /// What was done with a sum.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Application {
+pub struct Effect {
     /// The optimizer's settings, with a factor for its gradient, such as that of norm clipping. If
     /// `None`, the sum replaced the weights.
     pub optimizer: Option<(Arc<Settings>, f64)>,

@@ -5,7 +5,7 @@ use crate::bucket::wire::{
     Optimizers, decode_bucket, decode_outcome, decode_state_slots, encode_bucket, encode_outcome,
 };
 use crate::cluster::{self as pb, log, step_entry};
-use crate::log::{Application, Applied, Counters, Entry, EntryKind, Payload, Standing, StepEntry};
+use crate::log::{Applied, Counters, Effect, Entry, EntryKind, Payload, SeriesProgress, StepEntry};
 use crate::step::StepIndex;
 use crate::step::wire::{
     decode_content, decode_count, decode_history, decode_series, decode_tally, encode_content,
@@ -150,10 +150,10 @@ pub(crate) fn decode(message: pb::Log, optimizers: &Optimizers) -> Result<Entry>
 
 /// Returns the update, its scale, and whether it is lazy.
 fn encode_effect(
-    effect: Option<Application>,
+    effect: Option<Effect>,
     optimizers: &mut Optimizers,
 ) -> (Option<pb::Update>, f64, bool) {
-    let Some(Application { optimizer, is_lazy }) = effect else { return (None, 1.0, false) };
+    let Some(Effect { optimizer, is_lazy }) = effect else { return (None, 1.0, false) };
     let (update, scale) = optimizer
         .map_or((Update::Replace, 1.0), |(settings, scale)| (Update::Optimizer(settings), scale));
     (Some(optimizers.encode(update)), scale, is_lazy)
@@ -164,12 +164,12 @@ fn decode_effect(
     scale: f64,
     is_lazy: bool,
     optimizers: &Optimizers,
-) -> Result<Option<Application>> {
-    let application = |update| match update {
-        Update::Optimizer(settings) => Application { optimizer: Some((settings, scale)), is_lazy },
-        _ => Application { optimizer: None, is_lazy },
+) -> Result<Option<Effect>> {
+    let effect_of = |update| match update {
+        Update::Optimizer(settings) => Effect { optimizer: Some((settings, scale)), is_lazy },
+        _ => Effect { optimizer: None, is_lazy },
     };
-    update.map(|update| optimizers.decode(update).map(application)).transpose()
+    update.map(|update| optimizers.decode(update).map(effect_of)).transpose()
 }
 
 fn encode_step(entry: StepEntry, optimizers: &mut Optimizers) -> step_entry::Kind {
@@ -184,7 +184,7 @@ fn encode_step(entry: StepEntry, optimizers: &mut Optimizers) -> step_entry::Kin
             Kind::Applied(step_entry::Applied { scale, bound, index })
         }
         StepEntry::Ended(None) => Kind::Dropped(pb::Empty {}),
-        StepEntry::Standing(Standing {
+        StepEntry::Progress(SeriesProgress {
             attempt,
             steps,
             next_number,
@@ -196,7 +196,7 @@ fn encode_step(entry: StepEntry, optimizers: &mut Optimizers) -> step_entry::Kin
         }) => {
             let [last, vote, settled] =
                 [last, vote, settled].map(|tally| Some(encode_tally(&*tally?, optimizers)));
-            Kind::Standing(step_entry::Standing {
+            Kind::Progress(step_entry::SeriesProgress {
                 attempt,
                 steps,
                 next_number,
@@ -225,7 +225,7 @@ fn decode_step(kind: step_entry::Kind, optimizers: &Optimizers) -> Result<StepEn
             StepEntry::Ended(Some(Applied { scale, bound, index }))
         }
         Kind::Dropped(_) => StepEntry::Ended(None),
-        Kind::Standing(step_entry::Standing {
+        Kind::Progress(step_entry::SeriesProgress {
             attempt,
             steps,
             next_number,
@@ -237,7 +237,7 @@ fn decode_step(kind: step_entry::Kind, optimizers: &Optimizers) -> Result<StepEn
         }) => {
             let tally =
                 |tally: Option<_>| tally.map(|each| decode_tally(each, optimizers)).transpose();
-            StepEntry::Standing(Standing {
+            StepEntry::Progress(SeriesProgress {
                 attempt: decode_count(attempt)?,
                 steps: decode_count(steps)?,
                 next_number,

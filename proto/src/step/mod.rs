@@ -132,7 +132,7 @@ impl Content {
     }
 
     /// Whether this content may be for a run of several keys.
-    pub fn suits_runs(&self) -> bool {
+    pub fn supports_runs(&self) -> bool {
         matches!(self, Self::Gradient { form: Form::Dense, .. } | Self::EditedSum)
     }
 }

@@ -25,7 +25,7 @@ pub struct Tally {
     /// The keys that have a gradient.
     pub touched: KeySet,
     /// If the updates cannot be applied, the key at fault and the reason.
-    pub trouble: Option<(KeyId, Outcome)>,
+    pub failure: Option<(KeyId, Outcome)>,
     /// The squared norm of each `clip_norm` group.
     pub squared_norms: BTreeMap<u64, ExactSum>,
     /// A bound on the magnitude of all new weights.
@@ -44,7 +44,7 @@ impl Tally {
 
     /// Whether this tally, as a decision, has the shards apply what they have prepared.
     pub fn applies(&self) -> bool {
-        self.wish().is_some_and(Wish::applies_updates) && self.trouble.is_none()
+        self.wish().is_some_and(Wish::applies_updates) && self.failure.is_none()
     }
 
     /// Merges in another shard's vote. Any order of votes gives the same decision.
@@ -63,8 +63,8 @@ impl Tally {
         }
         self.is_unanimous &= vote.is_unanimous;
         self.touched.merge(&vote.touched);
-        if let Some((key, outcome)) = &vote.trouble {
-            self.note_trouble(*key, outcome.clone());
+        if let Some((key, outcome)) = &vote.failure {
+            self.record_failure(*key, outcome.clone());
         }
         for (&group, sum) in &vote.squared_norms {
             self.squared_norms.entry(group).or_default().merge(sum);
@@ -84,14 +84,14 @@ impl Tally {
         }
     }
 
-    /// Records why the updates cannot be applied. Of several troubles, the tally prefers one that
+    /// Records why the updates cannot be applied. Of several failures, the tally prefers one that
     /// names a worker, and then the one with the lowest key.
-    pub fn note_trouble(&mut self, key: KeyId, outcome: Outcome) {
+    pub fn record_failure(&mut self, key: KeyId, outcome: Outcome) {
         let order = |(key, outcome): &(KeyId, Outcome)| {
             (!matches!(outcome, Outcome::NotFinite { worker: Some(_) }), *key)
         };
-        let candidates = self.trouble.take().into_iter().chain([(key, outcome)]);
-        self.trouble = candidates.min_by_key(order);
+        let candidates = self.failure.take().into_iter().chain([(key, outcome)]);
+        self.failure = candidates.min_by_key(order);
     }
 
     /// Returns the factor by which norm clipping scales the gradients of a proposal's entry.

@@ -136,7 +136,7 @@ pub(crate) fn encode_tally(tally: &Tally, optimizers: &mut Optimizers) -> pb::Ta
             low: count as u64,
         })
     });
-    let trouble = |(key, outcome)| tally::Trouble { key, outcome: encode_outcome(outcome) };
+    let failure = |(key, outcome)| tally::KeyFailure { key, outcome: encode_outcome(outcome) };
     pb::Tally {
         proposal: tally.proposal.as_ref().map(|proposal| encode_proposal(proposal, optimizers)),
         leader: tally.leader.map(|Seniority { since, rank }| pb::Seniority { since, rank }),
@@ -144,7 +144,7 @@ pub(crate) fn encode_tally(tally: &Tally, optimizers: &mut Optimizers) -> pb::Ta
         absent: tally.absent.clone(),
         unanimous: tally.is_unanimous,
         touched: tally.touched.0.clone().into_iter().collect(),
-        trouble: tally.trouble.clone().map(trouble),
+        failure: tally.failure.clone().map(failure),
         squared_norms: bins.collect(),
         bound: tally.bound,
         refused_rows: tally.refused_rows.clone().into_iter().collect(),
@@ -165,7 +165,7 @@ pub(crate) fn decode_tally(tally: pb::Tally, optimizers: &Optimizers) -> Result<
         absent: tally.absent,
         is_unanimous: tally.unanimous,
         touched: KeySet(tally.touched.into_iter().collect()),
-        trouble: tally.trouble.map(|trouble| (trouble.key, decode_outcome(trouble.outcome))),
+        failure: tally.failure.map(|failure| (failure.key, decode_outcome(failure.outcome))),
         squared_norms,
         bound: decode_magnitude(tally.bound)?,
         refused_rows: tally.refused_rows.into_iter().collect(),

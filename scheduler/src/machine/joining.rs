@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::{NodeId, Role};
 use gradmill_net::config::{Setting, var};
-use gradmill_proto::control::{Hello, KeyRecord, Mark, Standing, ToNode, View};
-use gradmill_proto::job::Job;
+use gradmill_proto::control::{BarrierId, ClosingState, Hello, KeyRecord, ToNode, View};
+use gradmill_proto::job::JobView;
 use gradmill_proto::status::Verdict;
 
 use super::{Action, FOREIGN_JOB, Scheduler, Stage};
@@ -31,7 +31,8 @@ impl Scheduler {
     /// an earlier scheduler's job.
     pub(super) fn greet(&mut self, now: Instant, link: Link, hello: Hello) {
         let known = self.roster.find(&hello);
-        let is_ours = hello.memory.as_ref().is_some_and(|memory| memory.job.id == self.job);
+        let is_ours =
+            hello.recovery_report.as_ref().is_some_and(|report| report.job.id == self.job);
         // A process that was in this job but is not in the roster has been replaced.
         let is_lost = known.map_or(is_ours, |node| self.roster.members[&node].is_lost());
         match (&self.stage, known) {
@@ -42,12 +43,12 @@ impl Scheduler {
             }
             (_, Some(node)) => self.welcome(now, link, node, hello),
             _ if let Err(reason) = self.check_settings(&hello) => self.refuse(link, &hello, reason),
-            (Stage::Forming, _) if hello.memory.is_some() => {
+            (Stage::Forming, _) if hello.recovery_report.is_some() => {
                 self.hear_of_earlier_job(now, link, hello)
             }
             (Stage::Recovering(_), _) => self.take_report(now, link, hello),
             (Stage::Ended { .. }, _) => self.refuse(link, &hello, "the job has ended".into()),
-            _ if hello.memory.is_some() => self.refuse(link, &hello, FOREIGN_JOB.into()),
+            _ if hello.recovery_report.is_some() => self.refuse(link, &hello, FOREIGN_JOB.into()),
             (Stage::Running, _) if self.takes_newcomers(hello.role) => self.claim(now, link, hello),
             (Stage::Forming, _) if self.is_extra(&hello) => {
                 let missing = self.roster.missing().collect();
@@ -61,8 +62,8 @@ impl Scheduler {
     /// Checks that the node's `GRADMILL_JOB` matches the scheduler's. A new node may leave it
     /// unset, but a node that has been in a job is checked by the name of that job.
     pub(super) fn check_job_name(&self, hello: &Hello) -> Result<(), String> {
-        let theirs = match &hello.memory {
-            Some(memory) => &memory.job.name,
+        let theirs = match &hello.recovery_report {
+            Some(report) => &report.job.name,
             None if hello.job_name.is_some() => &hello.job_name,
             None => return Ok(()),
         };
@@ -92,14 +93,14 @@ impl Scheduler {
             Err(format!("its {} is {theirs}, but the scheduler's is {ours}", setting.name))
         }
         self.check_job_name(hello)?;
-        let job = hello.memory.as_ref().map(|memory| &memory.job);
+        let job = hello.recovery_report.as_ref().map(|report| &report.job);
         let Roster { workers, servers, .. } = self.roster;
         let copies = |is_replicated: bool| 1 + u32::from(is_replicated);
         let counts = [
             (var::NUM_WORKERS, job.map(|job| job.first_workers), hello.num_workers, workers.first),
             (var::NUM_SERVERS, job.map(|job| job.first_servers), hello.num_servers, servers.first),
-            (var::MAX_WORKERS, job.map(Job::max_workers), hello.max_workers, workers.max),
-            (var::MAX_SERVERS, job.map(Job::max_servers), hello.max_servers, servers.max),
+            (var::MAX_WORKERS, job.map(JobView::max_workers), hello.max_workers, workers.max),
+            (var::MAX_SERVERS, job.map(JobView::max_servers), hello.max_servers, servers.max),
             (
                 var::REPLICAS,
                 job.map(|job| copies(job.is_replicated)),
@@ -160,7 +161,7 @@ impl Scheduler {
 
     pub(super) fn refuse(&mut self, link: Link, hello: &Hello, reason: String) {
         // A member of a running job keeps redialling, so its refusal is logged only once.
-        if hello.memory.is_none() || self.refused.insert(hello.incarnation) {
+        if hello.recovery_report.is_none() || self.refused.insert(hello.incarnation) {
             tracing::warn!("refused a {} ({}): {reason}", hello.role, hello.process.escape_debug());
         }
         self.turn_away(link, ToNode::Refusal(reason));
@@ -183,8 +184,10 @@ impl Scheduler {
     /// Returns whether a new node of `role` may claim a rank in the running job. Even a job without
     /// replicas takes a server while it has a free rank, such as one that a drain has freed.
     fn takes_newcomers(&self, role: Role) -> bool {
-        let staying =
-            self.roster.of_role(role).filter(|(_, member)| member.standing != Standing::Left);
+        let staying = self
+            .roster
+            .of_role(role)
+            .filter(|(_, member)| member.closing_state != ClosingState::Left);
         let has_free_rank = staying.filter(|(_, member)| !member.is_gone).count()
             < self.roster.servers.max as usize;
         self.is_replaceable(role) || (role == Role::Server && has_free_rank)
@@ -232,7 +235,8 @@ impl Scheduler {
             let wanted = || self.claimed_members(&claim.hello);
             let may_reuse_rank =
                 role == Role::Server || self.roster.on_worker_loss == OnWorkerLoss::Continue;
-            let has_left = |member: &Member| may_reuse_rank && member.standing == Standing::Left;
+            let has_left =
+                |member: &Member| may_reuse_rank && member.closing_state == ClosingState::Left;
             let is_free =
                 |member: &Member| member.is_lost() || (has_left(member) && member.link.is_none());
             // A member that has left but is still connected may be just about to exit.
@@ -247,7 +251,7 @@ impl Scheduler {
                 .chain(vacant)
                 .min_by_key(|node| (Some(node.rank) != preferred_rank, node.rank));
             let silent = wanted().filter(|(_, member)| {
-                member.standing != Standing::Left
+                member.closing_state != ClosingState::Left
                     && member.heard_at <= claim.since
                     && self.is_replaceable(role)
             });
@@ -292,7 +296,7 @@ impl Scheduler {
             Role::Server => self.rebalance(),
             // The newcomer skips the barriers of its script's setup, because the job does not wait
             // for it there.
-            _ if is_joining => self.barrier.pass(node.rank, Mark::END_OF_SETUP),
+            _ if is_joining => self.barrier.pass(node.rank, BarrierId::END_OF_SETUP),
             _ => {}
         }
         self.welcome(now, link, node, hello);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use gradmill_common::error::Failure;
 use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::{NodeId, Role};
-use gradmill_proto::control::{Standing, ToNode, View};
+use gradmill_proto::control::{ClosingState, ToNode, View};
 
 use super::{Action, Scheduler, Stage};
 
@@ -56,7 +56,7 @@ impl Scheduler {
     pub(super) fn lose(&mut self, now: Instant, node: NodeId, cause: String) {
         let Some(member) = self.roster.members.get(&node) else { return };
         if !member.is_gone
-            && member.standing != Standing::Left
+            && member.closing_state != ClosingState::Left
             && matches!(self.stage, Stage::Running)
         {
             if self.can_spare(node) {
@@ -149,7 +149,7 @@ impl Scheduler {
         // Even if the node was closing, its replacement starts as present, so barriers must wait
         // for this rank again.
         if let Some(member) = self.roster.members.get_mut(&node) {
-            member.standing = Standing::Present;
+            member.closing_state = ClosingState::Present;
         }
         self.send(node, ToNode::View(View::Expelled(cause)));
         self.dismiss(now, node);

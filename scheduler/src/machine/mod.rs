@@ -1,5 +1,5 @@
 //! The scheduler as a state machine. This module has its state, its dispatch of events, and its
-//! answers to workers' asks. Each submodule adds the methods for one concern.
+//! answers to workers' requests. Each submodule adds the methods for one concern.
 //!
 //! A job is first *forming*, until all of its initial nodes have joined, then *running*, and then
 //! *ended*. A restarted scheduler goes through *recovering* on its way to running. Every change to
@@ -23,7 +23,7 @@ use gradmill_common::node::{NodeId, Role, name_all};
 use gradmill_net::NodeConfig;
 use gradmill_net::config::var;
 use gradmill_proto::control::*;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::status::Verdict;
 
 use self::joining::Claim;
@@ -114,7 +114,7 @@ pub struct Scheduler {
     stuck_since: Option<Instant>,
     next_log: Instant,
     /// The cached answer to heartbeats, so that it is computed at most once per tick.
-    pulse: Option<Pulse>,
+    heartbeat_reply: Option<HeartbeatReply>,
     /// The missing nodes that the members were last told of, while the job is forming.
     announced_missing: Vec<NodeId>,
     /// The actions that the current step will return.
@@ -155,7 +155,7 @@ impl Scheduler {
             all_silent_at: None,
             stuck_since: None,
             next_log: now + config.log_interval().min(Duration::from_secs(2)),
-            pulse: None,
+            heartbeat_reply: None,
             announced_missing: Vec::new(),
             actions: Vec::new(),
         })
@@ -199,13 +199,13 @@ impl Scheduler {
                 }
                 self.shards.note_sizes(&activity.shard_bytes);
                 member.activity = activity;
-                let pulse = self.pulse(now);
-                self.send(node, ToNode::Pulse(pulse));
+                let reply = self.heartbeat_reply(now);
+                self.send(node, ToNode::HeartbeatReply(reply));
             }
-            ToScheduler::Ask { ask: Ask::Fail(failure), .. } => {
+            ToScheduler::Request { request: SchedulerRequest::Fail(failure), .. } => {
                 self.hear_failure(now, node, failure)
             }
-            ToScheduler::Ask { id, ask } => self.ask(now, node, id, ask),
+            ToScheduler::Request { id, request } => self.ask(now, node, id, request),
             ToScheduler::Figures(figures) => self.dashboard.take(now, node, *figures),
             ToScheduler::Bye => self.lose(now, node, "it quit".into()),
         }
@@ -222,12 +222,14 @@ impl Scheduler {
         let is_early = matches!(self.stage, Stage::Forming | Stage::Recovering(_));
         match message {
             ToScheduler::Hello(hello) if hello.is_reader => self.greet_reader(link, &hello),
-            ToScheduler::Ask { ask: Ask::ListKeys { .. }, .. } if is_reader && is_early => {
+            ToScheduler::Request { request: SchedulerRequest::ListKeys { .. }, .. }
+                if is_reader && is_early =>
+            {
                 self.deferred.push((link, message))
             }
             _ if is_reader => self.hear_reader(now, link, message),
             ToScheduler::Hello(hello) => self.greet(now, link, hello),
-            ToScheduler::Ask { .. } | ToScheduler::Bye if is_reporting => {
+            ToScheduler::Request { .. } | ToScheduler::Bye if is_reporting => {
                 self.deferred.push((link, message))
             }
             _ => {}
@@ -255,52 +257,57 @@ impl Scheduler {
         }
     }
 
-    /// Handles a member's ask. Asks are ignored unless the job is running.
-    fn ask(&mut self, now: Instant, node: NodeId, id: u64, ask: Ask) {
+    /// Handles a member's request. Requests are ignored unless the job is running.
+    fn ask(&mut self, now: Instant, node: NodeId, id: u64, request: SchedulerRequest) {
         if !matches!(self.stage, Stage::Running) {
             return;
         }
         let rank = node.rank;
-        let answer = match ask {
-            Ask::Suspect { incarnation, cause } => {
+        let answer = match request {
+            SchedulerRequest::Suspect { incarnation, cause } => {
                 self.suspect(now, incarnation, cause);
                 return self.send(node, ToNode::Answer { id, answer: Answer::Done });
             }
             _ if node.role == Role::Server => {
-                let answer = self.hear_server(rank, ask);
+                let answer = self.hear_server(rank, request);
                 return self.send(node, ToNode::Answer { id, answer });
             }
-            Ask::Register { call, specs } => {
+            SchedulerRequest::Register { call, specs } => {
                 let refusal = self.registry.register(now, rank, id, call, specs).err();
                 refusal.map(|error| Answer::Refused(error.to_string()))
             }
-            Ask::Publish(ids) => {
+            SchedulerRequest::Publish(ids) => {
                 self.registry.publish(rank, &ids);
                 Some(Answer::Done)
             }
-            Ask::Withdraw { ids, reason } => {
+            SchedulerRequest::Withdraw { ids, reason } => {
                 self.registry.withdraw(rank, &ids, reason);
                 Some(Answer::Done)
             }
-            Ask::Barrier(mark) => {
+            SchedulerRequest::Barrier(barrier) => {
                 self.finish_joining(node);
-                self.barrier.arrive(now, rank, id, mark);
+                self.barrier.arrive(now, rank, id, barrier);
                 None
             }
-            Ask::Pass(mark) => {
+            SchedulerRequest::Pass(barrier) => {
                 self.finish_joining(node);
-                self.barrier.pass(rank, mark);
+                self.barrier.pass(rank, barrier);
                 Some(Answer::Reached(self.barrier.reached(rank)))
             }
-            Ask::Leaving => self.raise_standing(now, node, Standing::Leaving),
-            Ask::Left => self.raise_standing(now, node, Standing::Left),
-            Ask::Fail(_) | Ask::ListKeys { .. } | Ask::Copied { .. } | Ask::Yielded { .. } => None,
+            SchedulerRequest::Leaving => {
+                self.advance_closing_state(now, node, ClosingState::Leaving)
+            }
+            SchedulerRequest::Left => self.advance_closing_state(now, node, ClosingState::Left),
+            SchedulerRequest::Fail(_)
+            | SchedulerRequest::ListKeys { .. }
+            | SchedulerRequest::Copied { .. }
+            | SchedulerRequest::Yielded { .. } => None,
         };
         self.settle(now, answer.map(|answer| (rank, id, answer)));
     }
 
     /// Sends every answer that the registry and the barrier can give by now, and then `last`, which
-    /// is a rank, an ask id and an answer. Also ends the job if all workers have finished.
+    /// is a rank, a request id and an answer. Also ends the job if all workers have finished.
     fn settle(&mut self, now: Instant, last: Option<(u32, u64, Answer)>) {
         let mut answers = self.registry.settle(self.roster.key_owner());
         let released = self.barrier.release(&self.roster.present_workers());
@@ -347,16 +354,21 @@ impl Scheduler {
     }
 
     /// Records that a worker has begun or finished closing.
-    fn raise_standing(&mut self, now: Instant, node: NodeId, standing: Standing) -> Option<Answer> {
+    fn advance_closing_state(
+        &mut self,
+        now: Instant,
+        node: NodeId,
+        closing_state: ClosingState,
+    ) -> Option<Answer> {
         let member = self.roster.members.get_mut(&node)?;
-        member.standing = member.standing.max(standing);
+        member.closing_state = member.closing_state.max(closing_state);
         member.closing_since.get_or_insert(now);
-        self.has_departures |= standing == Standing::Left;
+        self.has_departures |= closing_state == ClosingState::Left;
         Some(Answer::Done)
     }
 
     fn tick(&mut self, now: Instant) {
-        self.pulse = None;
+        self.heartbeat_reply = None;
         let at_barrier = self.barrier.wait(now, &self.roster.present_workers());
         self.dashboard.tick(now, &at_barrier.map(|wait| wait.awaited).unwrap_or_default());
         self.check_liveness(now);
@@ -415,8 +427,9 @@ impl Scheduler {
             member.is_gone = true;
         }
         let members = self.roster.members.iter();
-        let absent = members
-            .filter(|(_, member)| member.link.is_none() && member.standing != Standing::Left);
+        let absent = members.filter(|(_, member)| {
+            member.link.is_none() && member.closing_state != ClosingState::Left
+        });
         let verdict =
             Verdict { failure: result.err(), absent: absent.map(|(node, _)| *node).collect() };
         self.stage = Stage::Ended { verdict, at: now };
@@ -450,7 +463,7 @@ impl Scheduler {
             Stage::Forming => View::Forming { missing: self.roster.missing().collect() },
             Stage::Recovering(_) => View::Recovering,
             _ if self.roster.has_drained(node) => View::Finished,
-            Stage::Running => View::Running(Job {
+            Stage::Running => View::Running(JobView {
                 id: self.job,
                 name: self.name.clone(),
                 rank: node.rank,

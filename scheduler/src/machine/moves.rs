@@ -2,7 +2,7 @@
 //! decides where each shard goes.
 
 use gradmill_common::node::{NodeId, Role};
-use gradmill_proto::control::{Answer, Ask, Standing, ToNode};
+use gradmill_proto::control::{Answer, ClosingState, SchedulerRequest, ToNode};
 
 use super::{Scheduler, Stage};
 use crate::roster::Member;
@@ -18,7 +18,7 @@ impl Scheduler {
             Some(server) if is_running && !server.is_gone => server,
             _ => return Err(format!("{node} is not in a running job")),
         };
-        if server.standing != Standing::Present {
+        if server.closing_state != ClosingState::Present {
             return Ok(());
         }
         if self.staying_servers().all(|(other, _)| other == rank) {
@@ -30,20 +30,24 @@ impl Scheduler {
             ));
         }
         tracing::info!("{node} is draining");
-        self.roster.members.entry(node).and_modify(|server| server.standing = Standing::Leaving);
+        self.roster
+            .members
+            .entry(node)
+            .and_modify(|server| server.closing_state = ClosingState::Leaving);
         self.rebalance();
         Ok(())
     }
 
-    /// Handles a server's ask: to be drained, or to record that a copy or a handover is complete.
-    pub(super) fn hear_server(&mut self, rank: u32, ask: Ask) -> Answer {
+    /// Handles a server's request: to be drained, or to record that a copy or a handover is
+    /// complete.
+    pub(super) fn hear_server(&mut self, rank: u32, request: SchedulerRequest) -> Answer {
         let was_degraded = self.shape.is_replicated && self.shards.unprotected() > 0;
-        let has_changed = match ask {
-            Ask::Leaving => {
+        let has_changed = match request {
+            SchedulerRequest::Leaving => {
                 return self.drain(rank).map_or_else(Answer::Refused, |()| Answer::Done);
             }
-            Ask::Copied { shard, log } => self.shards.copied(shard, rank, log),
-            Ask::Yielded { shard, epoch } => {
+            SchedulerRequest::Copied { shard, log } => self.shards.copied(shard, rank, log),
+            SchedulerRequest::Yielded { shard, epoch } => {
                 self.shards.yielded(shard, rank, epoch, self.epoch + 1)
             }
             _ => false,
@@ -83,7 +87,7 @@ impl Scheduler {
     /// epoch. A worker with an older shard map would mistake the exit for a loss.
     pub(super) fn release_drained(&mut self) {
         let servers = self.roster.of_role(Role::Server);
-        let draining = servers.filter(|(_, server)| server.standing == Standing::Leaving);
+        let draining = servers.filter(|(_, server)| server.closing_state == ClosingState::Leaving);
         let emptied = draining.map(|(rank, _)| rank).filter(|&rank| !self.shards.has_copy_on(rank));
         for node in Vec::from_iter(emptied.map(NodeId::server)) {
             let Some(server) = self.roster.members.get_mut(&node) else { continue };
@@ -97,7 +101,7 @@ impl Scheduler {
                 self.roster
                     .members
                     .entry(node)
-                    .and_modify(|server| server.standing = Standing::Left);
+                    .and_modify(|server| server.closing_state = ClosingState::Left);
                 self.next_epoch();
             }
             // A probe brings a heartbeat at once, which says which epoch the worker has seen.
@@ -110,7 +114,8 @@ impl Scheduler {
     /// Returns the servers that are neither gone nor draining.
     fn staying_servers(&self) -> impl Iterator<Item = (u32, &Member)> {
         let servers = self.roster.of_role(Role::Server);
-        servers.filter(|(_, server)| !server.is_gone && server.standing == Standing::Present)
+        servers
+            .filter(|(_, server)| !server.is_gone && server.closing_state == ClosingState::Present)
     }
 
     /// Returns the servers that may be given shards, leaving out the rank `without`.

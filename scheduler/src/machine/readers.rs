@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use gradmill_common::node::NodeId;
-use gradmill_proto::control::{Answer, Ask, Hello, ToNode, ToScheduler, View};
+use gradmill_proto::control::{Answer, Hello, SchedulerRequest, ToNode, ToScheduler, View};
 
 use super::{Action, Scheduler};
 use crate::roster::Link;
@@ -21,16 +21,18 @@ impl Scheduler {
 
     pub(super) fn hear_reader(&mut self, now: Instant, link: Link, message: ToScheduler) {
         let reply = match message {
-            ToScheduler::Heartbeat(_) => ToNode::Pulse(self.pulse(now)),
-            ToScheduler::Ask { id, ask: Ask::ListKeys { from } } => {
+            ToScheduler::Heartbeat(_) => ToNode::HeartbeatReply(self.heartbeat_reply(now)),
+            ToScheduler::Request { id, request: SchedulerRequest::ListKeys { from } } => {
                 ToNode::Answer { id, answer: Answer::Listed(self.registry.list(from)) }
             }
             // A reader's failure ends only that reader. If the job has ended, the reader has
             // already been sent the verdict, which is the better explanation.
-            ToScheduler::Ask { ask: Ask::Fail(failure), .. } if self.verdict().is_none() => {
+            ToScheduler::Request { request: SchedulerRequest::Fail(failure), .. }
+                if self.verdict().is_none() =>
+            {
                 ToNode::View(View::Failed(failure))
             }
-            ToScheduler::Ask { .. }
+            ToScheduler::Request { .. }
             | ToScheduler::Hello(_)
             | ToScheduler::Recall(_)
             | ToScheduler::Figures(_) => return,

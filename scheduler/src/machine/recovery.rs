@@ -10,9 +10,11 @@ use std::time::Instant;
 use gradmill_common::error::Failure;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::{NodeId, Role};
-use gradmill_proto::control::{Hello, KeyRecord, Mark, Standing, ToNode, ToScheduler, View, Wait};
+use gradmill_proto::control::{
+    BarrierId, ClosingState, Hello, KeyRecord, ToNode, ToScheduler, View, Wait,
+};
 use gradmill_proto::data::KeyId;
-use gradmill_proto::job::{Job, Presence};
+use gradmill_proto::job::{JobView, Presence};
 
 use super::{FOREIGN_JOB, Scheduler, Stage};
 use crate::roster::{Link, Member, Roster};
@@ -23,7 +25,7 @@ use crate::shards::Shards;
 pub(super) struct Recovery {
     since: Instant,
     /// The job with the highest epoch that any node has reported.
-    newest: Job,
+    newest: JobView,
     /// The nodes that have said hello, by incarnation. Newcomers wait here too.
     reports: BTreeMap<u64, Report>,
     /// The key records that the nodes have sent, merged.
@@ -44,7 +46,10 @@ impl Recovery {
     /// their key records.
     fn missing(&self) -> impl Iterator<Item = NodeId> {
         let is_complete = |Report { hello, recalled, .. }: &Report| {
-            hello.memory.as_ref().is_none_or(|memory| recalled.len() >= memory.keys)
+            hello
+                .recovery_report
+                .as_ref()
+                .is_none_or(|recovery_report| recalled.len() >= recovery_report.keys)
         };
         let awaited = self.newest.holders().filter(move |(_, holder)| {
             holder.presence == Presence::Present
@@ -122,7 +127,7 @@ impl Scheduler {
     /// Records a node's report, and asks the node for its key records. The first report starts the
     /// recovery, and turns the nodes that had already joined into waiting newcomers.
     pub(super) fn take_report(&mut self, now: Instant, link: Link, hello: Hello) {
-        if let (Stage::Forming, Some(memory)) = (&self.stage, &hello.memory) {
+        if let (Stage::Forming, Some(recovery_report)) = (&self.stage, &hello.recovery_report) {
             tracing::info!("a job is running already; recovering it from its nodes");
             let Roster { workers, servers, on_worker_loss, .. } = self.roster;
             let early =
@@ -132,11 +137,12 @@ impl Scheduler {
             };
             let reports = early.members.into_values().map(report).collect();
             let records = BTreeMap::new();
-            let recovery = Recovery { since: now, newest: memory.job.clone(), reports, records };
+            let recovery =
+                Recovery { since: now, newest: recovery_report.job.clone(), reports, records };
             self.stage = Stage::Recovering(Box::new(recovery));
         }
         let Stage::Recovering(recovery) = &mut self.stage else { return };
-        match hello.memory.as_ref().map(|memory| &memory.job) {
+        match hello.recovery_report.as_ref().map(|recovery_report| &recovery_report.job) {
             Some(job) if job.id != recovery.newest.id => {
                 return self.refuse(link, &hello, FOREIGN_JOB.into());
             }
@@ -189,7 +195,7 @@ impl Scheduler {
         }
         // Members are connected first, so that they get the probes that a newcomer's claim sends.
         let (members, others): (Vec<_>, Vec<_>) =
-            reports.into_values().partition(|report| report.hello.memory.is_some());
+            reports.into_values().partition(|report| report.hello.recovery_report.is_some());
         for Report { link, hello, .. } in members.into_iter().chain(others) {
             if let Some(link) = link {
                 self.greet(now, link, hello);
@@ -206,23 +212,27 @@ impl Scheduler {
     fn restore_members(
         &mut self,
         now: Instant,
-        job: &Job,
+        job: &JobView,
         reports: &BTreeMap<u64, Report>,
         missing: &[NodeId],
     ) {
-        let memories = || reports.values().filter_map(|report| report.hello.memory.as_deref());
-        let departed = BTreeSet::from_iter(memories().flat_map(|memory| &memory.departed));
+        let recovery_reports =
+            || reports.values().filter_map(|report| report.hello.recovery_report.as_deref());
+        let departed = BTreeSet::from_iter(
+            recovery_reports().flat_map(|recovery_report| &recovery_report.departed),
+        );
         for (node, holder) in
             job.holders().filter(|(_, holder)| holder.presence != Presence::Vacant)
         {
             let mut member = Member::recalled(now, node.role, holder);
-            let memory =
-                reports.get(&holder.incarnation).and_then(|report| report.hello.memory.as_deref());
+            let recovery_report = reports
+                .get(&holder.incarnation)
+                .and_then(|report| report.hello.recovery_report.as_deref());
             if node.role == Role::Worker {
-                let reached = memory.and_then(|memory| memory.reached);
+                let reached = recovery_report.and_then(|recovery_report| recovery_report.reached);
                 let continues_on_loss = job.on_worker_loss == OnWorkerLoss::Continue;
                 let skipped =
-                    (holder.is_newcomer && continues_on_loss).then_some(Mark::END_OF_SETUP);
+                    (holder.is_newcomer && continues_on_loss).then_some(BarrierId::END_OF_SETUP);
                 self.barrier.pass(node.rank, reached.max(skipped).unwrap_or_default());
                 member.is_joining = holder.is_newcomer && reached.is_none() && continues_on_loss;
                 if member.is_gone {
@@ -230,11 +240,13 @@ impl Scheduler {
                 } else if missing.contains(&node) && departed.contains(&node.rank) {
                     // The worker has told a server that it is closing. It may have left just before
                     // the last scheduler died, and exited since.
-                    member.standing = Standing::Left;
+                    member.closing_state = ClosingState::Left;
                 } else {
-                    member.standing = member
-                        .standing
-                        .max(memory.map(|memory| memory.standing).unwrap_or_default());
+                    member.closing_state = member.closing_state.max(
+                        recovery_report
+                            .map(|recovery_report| recovery_report.closing_state)
+                            .unwrap_or_default(),
+                    );
                 }
             }
             self.roster.members.insert(node, member);

@@ -1,5 +1,5 @@
 //! Reports the state of the job: to people in the status and on the status page, and to nodes in
-//! the pulses that answer their heartbeats.
+//! the replies to their heartbeats.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use gradmill_common::node::{NodeId, Role};
 use gradmill_net::exposition::Exposition;
-use gradmill_proto::control::{Pulse, Standing, Wait};
+use gradmill_proto::control::{ClosingState, HeartbeatReply, Wait};
 use gradmill_proto::status::{JobStatus, MemberState, MemberStatus, Phase};
 
 use super::{Scheduler, Stage};
@@ -77,19 +77,22 @@ impl Scheduler {
     }
 
     /// Returns the answer to a heartbeat, which is cached until the next tick.
-    pub(super) fn pulse(&mut self, now: Instant) -> Pulse {
-        let pulse = self.pulse.take().unwrap_or_else(|| Pulse {
+    pub(super) fn heartbeat_reply(&mut self, now: Instant) -> HeartbeatReply {
+        let reply = self.heartbeat_reply.take().unwrap_or_else(|| HeartbeatReply {
             idle: now - self.progress_at,
             waits: self.waits(now),
             silent: self.silent(now),
         });
-        self.pulse.insert(pulse).clone()
+        self.heartbeat_reply.insert(reply).clone()
     }
 
     /// Returns the nodes that have missed a heartbeat, and how long each has been silent.
     pub(crate) fn silent(&self, now: Instant) -> Vec<(NodeId, Duration)> {
-        let expected =
-            self.roster.members.iter().filter(|(_, member)| member.standing != Standing::Left);
+        let expected = self
+            .roster
+            .members
+            .iter()
+            .filter(|(_, member)| member.closing_state != ClosingState::Left);
         let silences = expected.map(|(&node, member)| (node, now - member.heard_at));
         silences.filter(|(_, silence)| *silence > 2 * self.heartbeats.interval).collect()
     }
@@ -101,10 +104,9 @@ impl Scheduler {
         }
         let present = self.roster.present_workers();
         let reported = |role| {
-            let members = self
-                .roster
-                .of_role(role)
-                .filter(|(_, member)| member.standing != Standing::Left && !member.is_gone);
+            let members = self.roster.of_role(role).filter(|(_, member)| {
+                member.closing_state != ClosingState::Left && !member.is_gone
+            });
             members.flat_map(|(_, member)| member.activity.waits.iter().cloned())
         };
         let mut waits: Vec<_> = self.barrier.wait(now, &present).into_iter().collect();

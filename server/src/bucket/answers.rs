@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
-use gradmill_proto::data::{Outcome, Peer, Reply, Turn};
+use gradmill_proto::data::{Outcome, Peer, Reply, SurveyReply};
 
 use super::{Bucket, ClosedRound, Context, Stage};
 use crate::events::Action;
@@ -38,7 +38,9 @@ impl Bucket {
                 return self.ask_for_decision(rank, pending.ticket, context);
             }
             Subject::Push(round) if round + 1 == worker.committed => worker.outcome.clone(),
-            Subject::Turn(reach) => return self.answer_survey(rank, pending, reach, context),
+            Subject::Survey(min_rounds) => {
+                return self.answer_survey(rank, pending, min_rounds, context);
+            }
             _ => Outcome::Done,
         };
         if pending.wants_value && self.is_too_far_ahead(rank, context) {
@@ -82,13 +84,13 @@ impl Bucket {
         &mut self,
         rank: u32,
         pending: PendingRequest,
-        reach: u64,
+        min_rounds: u64,
         context: &mut Context,
     ) {
         let worker = self.workers.get(rank);
         let has_rounds = self.spec().mode.has_rounds();
         let is_due = if has_rounds {
-            self.rounds() >= reach || self.is_only_pusher(rank, context)
+            self.rounds() >= min_rounds || self.is_only_pusher(rank, context)
         } else {
             worker.committed == worker.pushed
         };
@@ -105,9 +107,18 @@ impl Bucket {
             (_, true) => self.rounds(),
             (_, false) => worker.committed,
         };
-        let turn =
-            Turn { round, step: round.wrapping_add(self.step_offset), is_loaded: self.is_loaded };
-        self.reply(Peer::Worker(rank), pending, Outcome::Done, Some(turn.encode()), context);
+        let survey_reply = SurveyReply {
+            round,
+            step: round.wrapping_add(self.step_offset),
+            is_loaded: self.is_loaded,
+        };
+        self.reply(
+            Peer::Worker(rank),
+            pending,
+            Outcome::Done,
+            Some(survey_reply.encode()),
+            context,
+        );
         self.workers.get_mut(rank).pending = None;
     }
 

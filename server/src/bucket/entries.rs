@@ -2,10 +2,10 @@
 //! them.
 
 use bytes::Bytes;
-use gradmill_checkpoint::{Extras, Part};
+use gradmill_checkpoint::{Extras, SavedPart};
 use gradmill_common::table::{ID_BYTES, ids_in};
 use gradmill_proto::data::{Outcome, Peer, RowVerb, Update};
-use gradmill_proto::log::{Application, Counters, Entry, EntryKind, Payload, StepEntry};
+use gradmill_proto::log::{Counters, Effect, Entry, EntryKind, Payload, StepEntry};
 
 use super::round::Round;
 use super::{Bucket, Context};
@@ -107,7 +107,7 @@ impl Bucket {
             Computed::Ended { round, outcome, .. } => {
                 let closed = self.closed.iter().find(|closed| closed.id == *round)?;
                 let (effect, payload, bound) = match change {
-                    Some(change) => (Some(change.application), change.payload, change.bound),
+                    Some(change) => (Some(change.effect), change.payload, change.bound),
                     None => (None, Payload::default(), 0.0),
                 };
                 let number = closed.number;
@@ -163,8 +163,7 @@ impl Bucket {
                 self.open.number = if self.spec().mode.has_rounds() { next } else { 0 };
                 self.step_offset = step.wrapping_sub(next);
                 self.keep_previous_rows(context);
-                let redo =
-                    |application| Work::Redo(Box::new(Change { application, payload, bound }));
+                let redo = |effect| Work::Redo(Box::new(Change { effect, payload, bound }));
                 effect.map_or(Work::Discard(0, Outcome::Done), redo)
             }
             EntryKind::Step(series, entry) => {
@@ -200,7 +199,7 @@ impl Bucket {
                     [1, tensors, self.store.bytes() / dtype.size()]
                 };
                 let extras = Extras { rounds, row_state, stamps, candidates };
-                let part = Part {
+                let part = SavedPart {
                     key: spec.key.clone(),
                     slice,
                     history,
@@ -237,11 +236,11 @@ impl Bucket {
             verb,
             payload,
             magnitude,
-            mark: None,
+            read_point: None,
         }))
     }
 
-    pub(super) fn check_effect(&self, effect: Option<&Application>) -> Result<(), String> {
+    pub(super) fn check_effect(&self, effect: Option<&Effect>) -> Result<(), String> {
         let optimizer = effect.and_then(|effect| effect.optimizer.clone());
         optimizer.map_or(Ok(()), |(settings, _)| self.check_update(&Update::Optimizer(settings)))
     }

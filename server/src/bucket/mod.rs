@@ -35,8 +35,8 @@ pub(crate) use self::value::Unreadable;
 use self::value::Value;
 use self::workers::Workers;
 use crate::events::Action;
-use crate::mark::Mark;
 use crate::pending::PendingRequest;
+use crate::read_point::ReadPoint;
 use crate::store::Store;
 use crate::work::{Closing, RoundId, Work};
 
@@ -58,8 +58,8 @@ pub(crate) struct Bucket {
     value: Option<Value>,
     /// The value before the latest round or step, if a replacement worker may ask for it.
     previous: Option<Value>,
-    /// For a table, the mark that keeps the rows from before the latest round or step.
-    previous_rows: Option<Mark>,
+    /// For a table, the read point that keeps the rows from before the latest round or step.
+    previous_rows: Option<ReadPoint>,
     /// How far the step number of a push is ahead of its round number, modulo 2^64.
     step_offset: u64,
     /// Whether the bucket has been loaded from a checkpoint.

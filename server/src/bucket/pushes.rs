@@ -1,9 +1,9 @@
 //! Takes workers' requests, collects pushes into rounds, and closes the rounds.
 
+use gradmill_common::byte_ranges::Content;
 use gradmill_common::engine::SMALL_BYTES;
 use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
-use gradmill_common::runs::Content;
 use gradmill_proto::data::{Form, Outcome, Push, Update};
 
 use super::round::{GraceState, Round};

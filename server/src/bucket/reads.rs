@@ -70,8 +70,9 @@ impl Bucket {
     ) -> Result<Option<Bytes>, String> {
         if self.store.is_table() || request.verb != RowVerb::Pull {
             self.check_request(request.verb, &request.payload)?;
-            let mark = if let Some(KeptState::Rows(mark)) = kept { Some(mark) } else { None };
-            self.compute(Work::Rows(RowRequest { mark, ..request }), context);
+            let read_point =
+                if let Some(KeptState::Rows(read_point)) = kept { Some(read_point) } else { None };
+            self.compute(Work::Rows(RowRequest { read_point, ..request }), context);
             return Ok(None);
         }
         let value = match kept {
@@ -81,7 +82,7 @@ impl Bucket {
                 whole.slice(self.bytes_of(&(key..key.saturating_add(1))))
             }
         };
-        self.read_runs(&value, &request.payload).map(Some)
+        self.read_ranges(&value, &request.payload).map(Some)
     }
 
     /// Returns the range of the bucket's value that `keys` cover. At least one of them must be in

@@ -1,7 +1,7 @@
 //! Requests for rows, either of a table or of a slice of a dense key.
 
 use bytes::Bytes;
-use gradmill_common::runs::{self, Content};
+use gradmill_common::byte_ranges::{self, Content};
 use gradmill_common::table::{ID_BYTES, MAX_ROWS_BYTES, partition_of, records};
 use gradmill_proto::data::{Outcome, Peer, Reply, RowVerb, Scan};
 
@@ -51,7 +51,7 @@ impl Bucket {
                     verb,
                     payload,
                     magnitude,
-                    mark: None,
+                    read_point: None,
                 })
             };
             worker.rows = Some(Box::new((ticket, progress)));
@@ -88,7 +88,7 @@ impl Bucket {
                 && bytes / record <= most
                 && records(payload, record - ID_BYTES).all(is_ours)
         } else {
-            runs::fit(payload, content, self.store.bytes(), layout.dtype().size())
+            byte_ranges::is_valid(payload, content, self.store.bytes(), layout.dtype().size())
         };
         if !fits {
             return Err(format!("{bytes} bytes are no rows of {layout}"));
@@ -98,12 +98,18 @@ impl Bucket {
 
     /// Reads ranges of a dense key's value. The value is in host memory whatever the device, so the
     /// store is not involved.
-    pub(super) fn read_runs(&self, value: &[u8], bounds: &[u8]) -> Result<Bytes, String> {
-        if !runs::fit(bounds, Content::Bounds, value.len(), self.spec().layout.dtype().size()) {
+    pub(super) fn read_ranges(&self, value: &[u8], bounds: &[u8]) -> Result<Bytes, String> {
+        if !byte_ranges::is_valid(
+            bounds,
+            Content::Bounds,
+            value.len(),
+            self.spec().layout.dtype().size(),
+        ) {
             return Err(format!("{} bytes are no rows of the key", bounds.len()));
         }
-        let pieces =
-            Vec::from_iter(runs::read(bounds, Content::Bounds).map(|(run, _)| &value[run]));
+        let pieces = Vec::from_iter(
+            byte_ranges::read(bounds, Content::Bounds).map(|(range, _)| &value[range]),
+        );
         Ok(pieces.concat().into())
     }
 
@@ -118,13 +124,13 @@ impl Bucket {
                     self.hold_rows(Revision::Local, context);
                 }
                 self.compute(
-                    Work::Rows(RowRequest { mark: self.rows_for(subject), ..request }),
+                    Work::Rows(RowRequest { read_point: self.rows_for(subject), ..request }),
                     context,
                 )
             }
             RowProgress::Waiting(RowRequest { peer, ticket, payload, .. }) => {
                 let value = self.value_for(subject).map_or(&[][..], |value| &value.exact);
-                match self.read_runs(value, &payload) {
+                match self.read_ranges(value, &payload) {
                     Ok(value) => {
                         self.rows_served(peer, ticket, Outcome::Done, Some(value), context)
                     }

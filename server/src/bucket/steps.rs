@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
+use gradmill_common::byte_ranges;
 use gradmill_common::key::{Mode, Reduce};
-use gradmill_common::optim::Step;
-use gradmill_common::runs;
+use gradmill_common::optim::UpdateScalars;
 use gradmill_proto::data::{Attendance, BucketId, Form, KeyId, Outcome, Peer, Update};
 use gradmill_proto::log::{Applied, Payload, StepEntry};
 use gradmill_proto::step::{Content, Contribution, Piece, Read, SeriesId, StepIndex, Subject};
@@ -105,15 +105,17 @@ impl Bucket {
                 return self.check_gradient(payload, Form::Dense);
             }
             Content::State(history) => {
-                let most = if history.is_some() { Step::MAX_STATE_SLOTS } else { 0 };
+                let most = if history.is_some() { UpdateScalars::MAX_STATE_SLOTS } else { 0 };
                 !is_table && (0..=most).any(|slots| slots * self.sum_bytes() == payload.len())
             }
-            Content::Rows => is_table && self.check_rows(payload, runs::Content::Data).is_ok(),
+            Content::Rows => {
+                is_table && self.check_rows(payload, byte_ranges::Content::Data).is_ok()
+            }
             Content::DeletedRows => {
-                is_table && self.check_rows(payload, runs::Content::Bounds).is_ok()
+                is_table && self.check_rows(payload, byte_ranges::Content::Bounds).is_ok()
             }
         };
-        if !is_valid || (self.num_keys() != 1 && !content.suits_runs()) {
+        if !is_valid || (self.num_keys() != 1 && !content.supports_runs()) {
             return Err(format!("{content:?} of {} bytes does not suit the key", payload.len()));
         }
         Ok(())
@@ -331,7 +333,7 @@ impl Bucket {
                 return Err("a step that it has not prepared".into());
             }
             StepEntry::Ended(applied) => self.end_step(series, applied, true, context),
-            StepEntry::Standing(_) => return Err("an entry that is for the whole shard".into()),
+            StepEntry::Progress(_) => return Err("an entry that is for the whole shard".into()),
         }
         Ok(())
     }

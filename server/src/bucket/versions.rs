@@ -7,8 +7,8 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_proto::data::BucketId;
 
 use super::{Bucket, Context};
-use crate::mark::Mark;
 use crate::pending::Subject;
+use crate::read_point::ReadPoint;
 use crate::save_task::SavedBucket;
 use crate::versions::{KeptState, Revision};
 use crate::work::Work;
@@ -71,12 +71,15 @@ impl Bucket {
         if !self.store.is_table() {
             return;
         }
-        let mut mark = None;
-        let keep =
-            || KeptState::Rows(mark.get_or_insert_with(|| Mark::new(&context.budget)).clone());
+        let mut read_point = None;
+        let keep = || {
+            KeptState::Rows(
+                read_point.get_or_insert_with(|| ReadPoint::new(&context.budget)).clone(),
+            )
+        };
         context.holds.before_change(self.id, revision, keep);
-        if let Some(mark) = mark {
-            self.compute(Work::Mark(mark.downgrade()), context);
+        if let Some(read_point) = read_point {
+            self.compute(Work::ReadPoint(read_point.downgrade()), context);
         }
     }
 
@@ -90,14 +93,14 @@ impl Bucket {
     /// before the store is given a round or a step.
     pub(super) fn keep_previous_rows(&mut self, context: &mut Context) {
         if self.store.is_table() && self.keeps_previous(context) {
-            let mark = self.previous_rows.insert(Mark::new(&context.budget)).downgrade();
-            self.compute(Work::Mark(mark), context);
+            let read_point = self.previous_rows.insert(ReadPoint::new(&context.budget)).downgrade();
+            self.compute(Work::ReadPoint(read_point), context);
         }
     }
 
-    /// Returns the mark of the earlier rows that a worker's read is for, or `None` for the present
-    /// rows.
-    pub(super) fn rows_for(&self, subject: Subject) -> Option<Mark> {
+    /// Returns the read point of the earlier rows that a worker's read is for, or `None` for the
+    /// present rows.
+    pub(super) fn rows_for(&self, subject: Subject) -> Option<ReadPoint> {
         let is_earlier = match subject {
             Subject::Before(round) => round < self.open.number,
             Subject::BeforeStep => true,

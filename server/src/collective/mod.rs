@@ -17,7 +17,7 @@ use gradmill_common::storage::Storage;
 use gradmill_proto::collective::{SegmentId, SegmentReply, SegmentRequest, Terms};
 use gradmill_proto::control::{Activity, Wait};
 use gradmill_proto::data::{Attendance, Peer, Reply};
-use gradmill_proto::job::{Job, Presence};
+use gradmill_proto::job::{JobView, Presence};
 
 use crate::bucket::Context;
 use crate::events::Action;
@@ -56,7 +56,7 @@ struct MemberRequest {
 }
 
 impl Collectives {
-    pub(crate) fn new(job: &Job) -> Self {
+    pub(crate) fn new(job: &JobView) -> Self {
         let lost = (0..)
             .zip(&job.workers)
             .filter(|(_, holder)| holder.is_newcomer || holder.presence == Presence::Lost);

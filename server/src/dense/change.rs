@@ -7,10 +7,10 @@ use bytes::Bytes;
 use gradmill_common::optim::Settings;
 use gradmill_common::storage::Block;
 use gradmill_common::{Result, invalid};
-use gradmill_proto::log::{Application, Payload};
+use gradmill_proto::log::{Effect, Payload};
 
 use super::Dense;
-use super::lazy::TouchedRuns;
+use super::lazy::TouchedRanges;
 use super::tensors::Total;
 use crate::work::Change;
 
@@ -20,18 +20,19 @@ impl Change {
     pub(super) fn from_sum(
         store: &Dense,
         sum: &Block,
-        touched: Option<&TouchedRuns>,
+        touched: Option<&TouchedRanges>,
         optimizer: Option<(Arc<Settings>, f64)>,
         bound: f64,
     ) -> Result<Box<Self>> {
         let values = Arc::new(store.resources.host.private.copy_of(sum)?).lend()?;
-        let application = Application { optimizer, is_lazy: touched.is_some() };
-        Ok(Box::new(Self { application, payload: payload(store, values, touched), bound }))
+        let effect = Effect { optimizer, is_lazy: touched.is_some() };
+        Ok(Box::new(Self { effect, payload: payload(store, values, touched), bound }))
     }
 }
 
-/// Pairs the `values` of a sum with the runs that they cover, which are empty for a whole slice.
-pub(super) fn payload(store: &Dense, values: Bytes, touched: Option<&TouchedRuns>) -> Payload {
+/// Pairs the `values` of a sum with the byte ranges that they cover, which are empty for a whole
+/// slice.
+pub(super) fn payload(store: &Dense, values: Bytes, touched: Option<&TouchedRanges>) -> Payload {
     Payload { places: touched.map(|touched| touched.encode(store)).unwrap_or_default(), values }
 }
 
@@ -39,16 +40,15 @@ impl Total {
     /// On a backup: rebuilds the sum that [`Change::from_sum`] recorded, after checking that it
     /// fits the bucket.
     pub(super) fn from_payload(
-        application: &Application,
+        effect: &Effect,
         Payload { places, values }: &Payload,
         store: &Dense,
     ) -> Result<Self> {
         let dtype = store.dtype();
-        let touched =
-            application.is_lazy.then(|| TouchedRuns::decode(places, store)).transpose()?;
-        let elements = touched.as_ref().map_or(store.elements(), TouchedRuns::elements);
+        let touched = effect.is_lazy.then(|| TouchedRanges::decode(places, store)).transpose()?;
+        let elements = touched.as_ref().map_or(store.elements(), TouchedRanges::elements);
         if values.len() != elements * dtype.wide().size()
-            || (application.optimizer.is_some() && !dtype.is_float())
+            || (effect.optimizer.is_some() && !dtype.is_float())
         {
             invalid!("{} bytes are no update of {elements} elements of {dtype}", values.len());
         }

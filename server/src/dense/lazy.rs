@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::runs::{self, Content};
+use gradmill_common::byte_ranges::{self, Content};
 use gradmill_common::storage::{Block, Storage, copy};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::data::Form;
@@ -15,20 +15,20 @@ use gradmill_proto::data::Form;
 use super::Dense;
 use crate::work::Addend;
 
-/// The elements of a slice that a round touches, as ascending runs.
+/// The elements of a slice that a round touches, as ascending ranges.
 #[derive(Clone)]
-pub(super) struct TouchedRuns(Vec<Range<usize>>);
+pub(super) struct TouchedRanges(Vec<Range<usize>>);
 
 /// The touched elements of a slice's weights and state, packed into small tensors.
 pub(super) struct PackedTensors {
-    pub(super) touched: TouchedRuns,
+    pub(super) touched: TouchedRanges,
     pub(super) weights: Block,
     /// Holds the sum before the update, and the new weights after it.
-    pub(super) fresh: Block,
+    pub(super) new_weights: Block,
     pub(super) state: Vec<Block>,
 }
 
-impl TouchedRuns {
+impl TouchedRanges {
     pub(super) fn all(store: &Dense) -> Self {
         Self(Vec::from_iter(std::iter::once(0..store.elements())))
     }
@@ -36,26 +36,28 @@ impl TouchedRuns {
     /// The elements that any of these pushes of rows touches.
     pub(super) fn by_addends(addends: &[Addend], store: &Dense) -> Self {
         let size = store.dtype().size();
-        let all = addends.iter().flat_map(|addend| runs::read(&addend.bytes, Content::Data));
-        let mut all = Vec::from_iter(all.map(|(run, _)| run.start / size..run.end / size));
-        all.sort_unstable_by_key(|run| run.start);
-        Self(runs::join(all))
+        let all = addends.iter().flat_map(|addend| byte_ranges::read(&addend.bytes, Content::Data));
+        let mut all = Vec::from_iter(all.map(|(range, _)| range.start / size..range.end / size));
+        all.sort_unstable_by_key(|range| range.start);
+        Self(byte_ranges::join(all))
     }
 
-    /// Encodes the runs for a backup, as byte ranges of the slice.
+    /// Encodes the ranges for a backup, as byte ranges of the slice.
     pub(super) fn encode(&self, store: &Dense) -> Bytes {
-        self.places(store.dtype().size()).flat_map(|(run, _)| runs::header(&run)).collect()
+        self.places(store.dtype().size())
+            .flat_map(|(range, _)| byte_ranges::header(&range))
+            .collect()
     }
 
     /// Undoes [`encode`](Self::encode).
     pub(super) fn decode(bounds: &[u8], store: &Dense) -> Result<Self> {
         let size = store.dtype().size();
-        if !runs::fit(bounds, Content::Bounds, store.bytes, size) {
+        if !byte_ranges::is_valid(bounds, Content::Bounds, store.bytes, size) {
             invalid!("these are no runs of the slice");
         }
         Ok(Self(
-            runs::read(bounds, Content::Bounds)
-                .map(|(run, _)| run.start / size..run.end / size)
+            byte_ranges::read(bounds, Content::Bounds)
+                .map(|(range, _)| range.start / size..range.end / size)
                 .collect(),
         ))
     }
@@ -69,14 +71,14 @@ impl TouchedRuns {
         let size = store.dtype().size();
         let mut dense = store.resources.host.private.zeroed(self.elements() * size)?;
         let mut places = self.places(size);
-        // Both lists of runs ascend, and each run of the push lies inside one touched run.
+        // Both lists of ranges ascend, and each range of the push lies inside one touched range.
         let mut place = places.next();
-        for (run, data) in runs::read(&addend.bytes, Content::Data) {
-            if place.as_ref().is_some_and(|(whole, _)| whole.end < run.end) {
-                place = places.find(|(whole, _)| run.end <= whole.end);
+        for (range, data) in byte_ranges::read(&addend.bytes, Content::Data) {
+            if place.as_ref().is_some_and(|(whole, _)| whole.end < range.end) {
+                place = places.find(|(whole, _)| range.end <= whole.end);
             }
             if let Some((whole, packed)) = &place {
-                let start = packed.start + run.start - whole.start;
+                let start = packed.start + range.start - whole.start;
                 dense.bytes_mut()?[start..][..data.len()].copy_from_slice(data);
             }
         }
@@ -102,12 +104,12 @@ impl TouchedRuns {
             .try_for_each(|(to, from)| copy(packed.span().slice(from), whole.span_mut().slice(to)))
     }
 
-    /// For each run, its byte range in the slice and its byte range in the packed tensor. `size` is
-    /// the size of an element.
+    /// For each range, its byte range in the slice and its byte range in the packed tensor. `size`
+    /// is the size of an element.
     fn places(&self, size: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        self.0.iter().scan(0, move |end, run| {
-            let start = std::mem::replace(end, *end + run.len() * size);
-            Some((run.start * size..run.end * size, start..*end))
+        self.0.iter().scan(0, move |end, range| {
+            let start = std::mem::replace(end, *end + range.len() * size);
+            Some((range.start * size..range.end * size, start..*end))
         })
     }
 }

@@ -6,13 +6,13 @@ use bytes::Bytes;
 use gradmill_common::device::magnitude;
 use gradmill_common::dtype::Layout;
 use gradmill_common::ndarray::NDArray;
-use gradmill_common::optim::{Settings, Step};
+use gradmill_common::optim::{Settings, UpdateScalars};
 use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::{Outcome, Vote};
 
 use super::lazy::PackedTensors;
-use super::task::{FreshWeights, Goal, Task};
+use super::task::{Goal, NewWeights, Task};
 use super::tensors::{PreparedRound, ValueBuffers};
 use super::trial::Trial;
 use crate::guard::{OVERFLOW, UNKNOWN, check_together};
@@ -181,8 +181,8 @@ impl Task<'_> {
         Ok(trial.run(self.store, settings, scale)??)
     }
 
-    /// Sets up `self.fresh` for the kernels. With an `optimizer` (its settings, and a factor for
-    /// the gradient), the sum is the gradient of one step. Without one, the sum becomes the new
+    /// Sets up `self.new_weights` for the kernels. With an `optimizer` (its settings, and a factor
+    /// for the gradient), the sum is the gradient of one step. Without one, the sum becomes the new
     /// weights. `bound` is the bound on the weights afterwards.
     pub(super) fn apply(
         &mut self,
@@ -207,12 +207,12 @@ impl Task<'_> {
                 bound,
             )?);
         }
-        let step = self.next_step(optimizer, bound)?;
-        self.fresh = match total.touched {
-            None => Some(FreshWeights {
+        let scalars = self.next_step(optimizer, bound)?;
+        self.new_weights = match total.touched {
+            None => Some(NewWeights {
                 weights: Arc::new(sum),
                 gradient: None,
-                step,
+                scalars,
                 packed: None,
                 copies,
             }),
@@ -221,7 +221,7 @@ impl Task<'_> {
                 let old = self.tensors.weights()?;
                 let gather = |whole: &Block| touched.gather(whole, store, store.storage());
                 let weights = gather(old)?;
-                let used_slots = step.map_or(0, |step| step.state_slots());
+                let used_slots = scalars.map_or(0, |scalars| scalars.state_slots());
                 let state = self
                     .tensors
                     .slots()
@@ -229,11 +229,11 @@ impl Task<'_> {
                     .take(used_slots)
                     .map(gather)
                     .collect::<Result<_>>()?;
-                let packed = Some(PackedTensors { touched, weights, fresh: sum, state });
-                Some(FreshWeights {
+                let packed = Some(PackedTensors { touched, weights, new_weights: sum, state });
+                Some(NewWeights {
                     weights: Arc::new(store.storage().copy_of(&**old)?),
                     gradient: None,
-                    step,
+                    scalars,
                     packed,
                     copies,
                 })
@@ -242,26 +242,26 @@ impl Task<'_> {
         Ok(Outcome::Done)
     }
 
-    /// Returns the next step of `optimizer`, if there is one, and counts it in the history. It also
-    /// makes `bound` the bound on the weights. As in a table, the step count belongs to the key, so
-    /// it rises even in a round that touches no row.
+    /// Returns the scalars of the next step of `optimizer`, if there is one, and records the step
+    /// in the history. It also makes `bound` the bound on the weights. As in a table, the step
+    /// count belongs to the key, so it rises even in a round that touches no row.
     pub(super) fn next_step(
         &mut self,
         optimizer: Option<(Arc<Settings>, f64)>,
         bound: f64,
-    ) -> Result<Option<Step>> {
+    ) -> Result<Option<UpdateScalars>> {
         let tensors = &mut *self.tensors;
         let store = self.store;
         tensors.before_change(store);
-        let step = optimizer
+        let scalars = optimizer
             .as_ref()
             .map(|(settings, scale)| tensors.next_step(store, settings, *scale))
             .transpose()?;
-        if let Some((state, step)) = tensors.optimizer.as_mut().zip(step) {
-            state.history.count(&step);
+        if let Some((state, scalars)) = tensors.optimizer.as_mut().zip(scalars) {
+            state.history.record_step(&scalars);
         }
         tensors.bound.set(bound, optimizer.as_ref().map(|(settings, _)| settings));
-        Ok(step)
+        Ok(scalars)
     }
 
     /// Runs the user's updater, and replaces the sum with the weights that it returns. A backup is

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_checkpoint::{Id, Part, damaged};
+use gradmill_checkpoint::{Id, SavedPart, damaged};
 use gradmill_common::Result;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::History;
@@ -66,7 +66,7 @@ impl Dense {
 
     /// Takes the parts out of a capture, one for each key, and copies them first if no change has
     /// forced that yet.
-    pub(crate) fn captured_parts(&self, capture: &Capture) -> Result<Vec<Part>> {
+    pub(crate) fn captured_parts(&self, capture: &Capture) -> Result<Vec<SavedPart>> {
         let mut tensors = self.tensors.lock();
         if std::ptr::eq(tensors.capture.as_ptr(), capture) {
             tensors.fill_capture(self);
@@ -76,7 +76,7 @@ impl Dense {
 
     /// Returns the weights and state of one of the bucket's keys as a checkpoint part. `member` is
     /// the key's index in the bucket.
-    fn part(&self, tensors: &Tensors, member: usize, spec: &KeySpec) -> Result<Part> {
+    fn part(&self, tensors: &Tensors, member: usize, spec: &KeySpec) -> Result<SavedPart> {
         let bytes = self.wide_bytes_of(member..member + 1);
         let dtype = self.dtype().wide();
         let weights = tensors.weights()?;
@@ -92,7 +92,7 @@ impl Dense {
             }
             Arc::new(all).lend()?
         };
-        Ok(Part {
+        Ok(SavedPart {
             key: spec.key.clone(),
             slice: self.index,
             history: tensors.optimizer.as_ref().map(|optimizer| optimizer.history),
@@ -133,7 +133,7 @@ impl Dense {
     /// second part for the same slice means that `file` is damaged.
     pub(crate) fn restore(
         &self,
-        part: &Part,
+        part: &SavedPart,
         file: &str,
         read: &mut Option<RestoredTensors>,
     ) -> Result<()> {
@@ -169,7 +169,7 @@ impl Dense {
 
     /// Copies the tensors of `part` into host memory. The caller has checked that the part fits the
     /// key.
-    fn unpack(&self, part: &Part) -> Result<RestoredTensors> {
+    fn unpack(&self, part: &SavedPart) -> Result<RestoredTensors> {
         let size = part.weight_bytes();
         let Pools { values, private } = &self.resources.host;
         let tensor = |index| {

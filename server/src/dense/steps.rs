@@ -13,14 +13,14 @@ use gradmill_common::optim::{History, Settings};
 use gradmill_common::storage::{Block, Span, copy};
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::Update;
-use gradmill_proto::log::{Application, Applied};
+use gradmill_proto::log::{Applied, Effect};
 use gradmill_proto::step::{Content, Piece, SeriesId, Subject};
 
 use super::Dense;
 use super::change::payload;
-use super::lazy::TouchedRuns;
+use super::lazy::TouchedRanges;
 use super::plan::StopReason;
-use super::task::{FreshWeights, Goal, Task};
+use super::task::{Goal, NewWeights, Task};
 use super::tensors::{AttemptState, OptimizerState, PreparedStep, Total, ValueBuffers};
 use super::trial::Trial;
 use crate::guard::{GradientBound, OVERFLOW, UNKNOWN};
@@ -123,32 +123,32 @@ impl Task<'_> {
         let store = self.store;
         let device = store.resources.device;
         let storage = store.storage();
-        let fresh = match update {
+        let new_weights = match update {
             Update::Replace => storage.copy_of(sum)?,
             Update::Optimizer(settings) if store.dtype().is_float() => {
                 let state = self.tensors.state_for(&settings);
-                let step = state
+                let scalars = state
                     .map_or(History::new(&settings), |state| state.history)
                     .next_step(&settings, 1.0);
                 let slot = |index| match state.and_then(|state| state.slots.get(index)) {
                     Some(slot) => store.resources.state().copy_of(slot),
                     None => store.resources.state().zeroed(sum.size()),
                 };
-                let mut slots = (0..step.state_slots()).map(slot).collect::<Result<Vec<_>>>()?;
-                let mut fresh = storage.alloc(sum.size())?;
+                let mut slots = (0..scalars.state_slots()).map(slot).collect::<Result<Vec<_>>>()?;
+                let mut new_weights = storage.alloc(sum.size())?;
                 device.update(&mut [device::Update {
-                    step,
+                    scalars,
                     dtype: store.dtype().wide(),
                     weights: self.tensors.weights()?,
                     gradient: Some(sum),
-                    fresh: &mut fresh,
+                    new_weights: &mut new_weights,
                     state: &mut slots,
                 }])?;
-                fresh
+                new_weights
             }
             _ => return Ok(None),
         };
-        store.value_of(&Arc::new(fresh)).map(Some)
+        store.value_of(&Arc::new(new_weights)).map(Some)
     }
 
     /// Returns the sums, squared norms or optimizer state of the keys `members`, or `None` if the
@@ -196,16 +196,16 @@ impl Task<'_> {
         }
         let touched = self.total.touched.clone();
         let gradient = self.total.gradient;
-        let application = |optimizer| Application { optimizer, is_lazy: touched.is_some() };
+        let effect_of = |optimizer| Effect { optimizer, is_lazy: touched.is_some() };
         // With no gradient there is nothing to apply, whatever the update.
         let update = if self.total.block.is_some() { update } else { None };
         let effect = match (update, self.updater) {
-            (Some(Update::Optimizer(settings)), _) => Some(application(Some((settings, scale)))),
+            (Some(Update::Optimizer(settings)), _) => Some(effect_of(Some((settings, scale)))),
             (Some(Update::Default), Some(hooks)) => {
                 self.call_updater(hooks, number)?;
-                Some(application(None))
+                Some(effect_of(None))
             }
-            (Some(_), _) => Some(application(None)),
+            (Some(_), _) => Some(effect_of(None)),
             (None, _) => None,
         };
         let plan = Plan { effect, writes, keeps_sum };
@@ -259,7 +259,7 @@ impl Task<'_> {
     fn check(
         &self,
         plan: &Plan,
-        (sum, touched): (&Block, Option<&TouchedRuns>),
+        (sum, touched): (&Block, Option<&TouchedRanges>),
         gradient: &GradientBound,
         settings: &Settings,
         (scale, factor): (f64, f64),
@@ -312,9 +312,8 @@ impl Task<'_> {
         series: SeriesId,
         LoggedStep { plan, sum }: LoggedStep,
     ) -> Result<StepResult> {
-        let application = plan.effect.clone().unwrap_or_default();
-        let total =
-            sum.map(|sum| Total::from_payload(&application, &sum, self.store)).transpose()?;
+        let effect = plan.effect.clone().unwrap_or_default();
+        let total = sum.map(|sum| Total::from_payload(&effect, &sum, self.store)).transpose()?;
         let Total { block, touched, gradient, .. } = total.unwrap_or_default();
         let sum = block.map(Arc::new);
         let gradient = gradient.of_magnitude(UNKNOWN);
@@ -362,16 +361,18 @@ impl Task<'_> {
 
         let written = self.install_writes(PlannedWrites::from_plan(&plan, store)?);
         let bound = if optimizer.is_some() { applied.bound } else { UNKNOWN };
-        let fresh = |weights, gradient, step| {
+        let planned = |weights, gradient, scalars| {
             ValueBuffers::alloc(store)
-                .map(|copies| Some(FreshWeights { weights, gradient, step, packed: None, copies }))
+                .map(|copies| Some(NewWeights { weights, gradient, scalars, packed: None, copies }))
         };
         match (sum, touched) {
             (Some(sum), None) => {
-                self.fresh = match self.next_step(optimizer, bound)? {
+                self.new_weights = match self.next_step(optimizer, bound)? {
                     // With no optimizer, the sum itself becomes the weights.
-                    None => fresh(sum, None, None)?,
-                    step => fresh(Arc::new(store.storage().alloc(sum.size())?), Some(sum), step)?,
+                    None => planned(sum, None, None)?,
+                    scalars => {
+                        planned(Arc::new(store.storage().alloc(sum.size())?), Some(sum), scalars)?
+                    }
                 }
             }
             // A lazy update overwrites the sum that it is given, so it gets a copy.
@@ -386,10 +387,10 @@ impl Task<'_> {
             (None, _) => {}
         }
         // Overwritten weights need a new value even if no update follows.
-        if self.fresh.is_none()
+        if self.new_weights.is_none()
             && let Some(weights) = written
         {
-            self.fresh = fresh(weights, None, None)?;
+            self.new_weights = planned(weights, None, None)?;
         }
         Ok(StepResult::Ended { applied: Some(applied), value: None })
     }

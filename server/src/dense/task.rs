@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use gradmill_common::device::{self, Cast, Sum, Term};
 use gradmill_common::dtype::DType;
-use gradmill_common::optim::{Settings, Step};
+use gradmill_common::optim::{Settings, UpdateScalars};
 use gradmill_common::storage::{Block, Span, SpanMut};
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::{Commit, Decision, Form, Outcome, Update};
@@ -16,7 +16,7 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::Dense;
-use super::lazy::{PackedTensors, TouchedRuns};
+use super::lazy::{PackedTensors, TouchedRanges};
 use super::tensors::{PreparedRound, Tensors, Total, ValueBuffers};
 use crate::hooks::Hooks;
 use crate::work::step::{StepResult, StepWork};
@@ -35,7 +35,7 @@ pub(super) struct Task<'a> {
     /// The squared norm of each key's sum, if the work needs them.
     pub(super) squared_norms: SmallVec<[f64; 1]>,
     /// The new weights, once it is decided that there will be some.
-    pub(super) fresh: Option<FreshWeights>,
+    pub(super) new_weights: Option<NewWeights>,
     /// The result to report. It stays `None` for work that has no report.
     pub(super) result: Option<Computed>,
     /// The change that a backup must repeat.
@@ -66,14 +66,14 @@ pub(super) enum Goal<'a> {
 }
 
 /// New weights that the kernels are yet to compute, and that `finish` installs.
-pub(super) struct FreshWeights {
+pub(super) struct NewWeights {
     pub(super) weights: Arc<Block>,
     /// The gradient, if it must not be overwritten. Otherwise `weights` holds the gradient until
-    /// `step` has run.
+    /// the update has run.
     pub(super) gradient: Option<Arc<Block>>,
-    pub(super) step: Option<Step>,
-    /// In a lazy update, `step` runs on these packed tensors, and `weights` starts as a copy of the
-    /// old weights.
+    pub(super) scalars: Option<UpdateScalars>,
+    /// In a lazy update, the kernel runs on these packed tensors, and `weights` starts as a copy of
+    /// the old weights.
     pub(super) packed: Option<PackedTensors>,
     pub(super) copies: ValueBuffers,
 }
@@ -90,7 +90,7 @@ impl<'a> Task<'a> {
             goal: Goal::Fold,
             updater,
             squared_norms: SmallVec::new(),
-            fresh: None,
+            new_weights: None,
             result: None,
             change: None,
         };
@@ -143,13 +143,12 @@ impl<'a> Task<'a> {
             // The open sum goes too, because `Goal::Fold` replaces it with the task's empty one.
             Work::Forget(None) => task.tensors.prepared.clear(),
             Work::Redo(change) => {
-                task.total = Total::from_payload(&change.application, &change.payload, store)
+                task.total = Total::from_payload(&change.effect, &change.payload, store)
                     .unwrap_or_else(|error| Total { error: Some(error), ..Total::default() });
-                task.goal =
-                    Goal::Redo { optimizer: change.application.optimizer, bound: change.bound };
+                task.goal = Goal::Redo { optimizer: change.effect.optimizer, bound: change.bound };
             }
             Work::Step(series, work) => task.begin_step(series, work),
-            Work::Rows(_) | Work::Expect(_) | Work::Mark(_) => {
+            Work::Rows(_) | Work::Expect(_) | Work::ReadPoint(_) => {
                 unreachable!("only a table has rows")
             }
             Work::Copy { .. } | Work::Overwrite(_) => unreachable!("a copy is in no batch"),
@@ -180,9 +179,9 @@ impl<'a> Task<'a> {
             && !matches!(self.goal, Goal::CallUpdater { .. })
             && !self.calls_updater_in_step();
         let touched = if is_lazy {
-            TouchedRuns::by_addends(&self.addends, self.store)
+            TouchedRanges::by_addends(&self.addends, self.store)
         } else {
-            TouchedRuns::all(self.store)
+            TouchedRanges::all(self.store)
         };
         let mut rows = self.addends.iter_mut().filter(|addend| is_rows(addend));
         if let Err(error) = rows.try_for_each(|addend| touched.spread(addend, self.store)) {
@@ -218,9 +217,9 @@ impl<'a> Task<'a> {
         let Total { block, touched, error, .. } = &mut self.total;
         let resume = block.is_some();
         if !resume {
-            let elements = touched.as_ref().map_or(self.store.elements(), TouchedRuns::elements);
+            let elements = touched.as_ref().map_or(self.store.elements(), TouchedRanges::elements);
             match self.store.storage().alloc(elements * dtype.wide().size()) {
-                Ok(fresh) => *block = Some(fresh),
+                Ok(allocated) => *block = Some(allocated),
                 Err(failure) => *error = Some(failure),
             }
         }
@@ -271,44 +270,46 @@ impl<'a> Task<'a> {
 
     /// The arguments of the optimizer's kernel.
     pub(super) fn update(&mut self) -> Option<device::Update<'_>> {
-        let fresh = self.fresh.as_mut()?;
+        let planned = self.new_weights.as_mut()?;
         let tensors = &mut *self.tensors;
-        let step = fresh.step?;
+        let scalars = planned.scalars?;
         let optimizer = tensors.optimizer.as_mut()?;
-        let gradient = fresh.gradient.as_deref();
-        let (weights, fresh, state) = match &mut fresh.packed {
-            Some(PackedTensors { weights, fresh, state, .. }) => (&*weights, fresh, state),
+        let gradient = planned.gradient.as_deref();
+        let (weights, new_weights, state) = match &mut planned.packed {
+            Some(PackedTensors { weights, new_weights, state, .. }) => {
+                (&*weights, new_weights, state)
+            }
             None => (
                 &**tensors.weights.as_ref()?,
-                Arc::get_mut(&mut fresh.weights)?,
+                Arc::get_mut(&mut planned.weights)?,
                 &mut optimizer.slots,
             ),
         };
         Some(device::Update {
-            step,
+            scalars,
             dtype: self.store.dtype().wide(),
             weights,
             gradient,
-            fresh,
+            new_weights,
             state,
         })
     }
 
     /// After a lazy update, scatters the packed weights and state back into the full tensors.
     pub(super) fn unpack(&mut self) -> Result<()> {
-        let Some(FreshWeights { weights, packed: Some(packed), .. }) = &mut self.fresh else {
+        let Some(NewWeights { weights, packed: Some(packed), .. }) = &mut self.new_weights else {
             return Ok(());
         };
         let slots = self.tensors.optimizer.iter_mut().flat_map(|optimizer| &mut optimizer.slots);
-        let weights = Arc::get_mut(weights).map(|weights| (&packed.fresh, weights));
+        let weights = Arc::get_mut(weights).map(|weights| (&packed.new_weights, weights));
         let mut pairs = weights.into_iter().chain(packed.state.iter().zip(slots));
         pairs.try_for_each(|(part, whole)| packed.touched.scatter(part, whole, self.store))
     }
 
     /// The arguments of the kernel that rounds new weights to a 16-bit key's own type.
     pub(super) fn rounding(&mut self) -> Option<Cast<'_>> {
-        let FreshWeights { weights, copies: ValueBuffers { rounded, .. }, .. } =
-            self.fresh.as_mut()?;
+        let NewWeights { weights, copies: ValueBuffers { rounded, .. }, .. } =
+            self.new_weights.as_mut()?;
         let to = self.store.dtype();
         Some(Cast {
             source: weights.span(),
@@ -320,22 +321,22 @@ impl<'a> Task<'a> {
 
     /// The source and target of the copy that brings new weights from a GPU to the host.
     pub(super) fn download(&mut self) -> Option<(Span<'_>, SpanMut<'_>)> {
-        let FreshWeights { weights, copies: ValueBuffers { rounded, downloaded }, .. } =
-            self.fresh.as_mut()?;
+        let NewWeights { weights, copies: ValueBuffers { rounded, downloaded }, .. } =
+            self.new_weights.as_mut()?;
         Some((rounded.as_ref().unwrap_or(weights).span(), downloaded.as_mut()?.span_mut()))
     }
 
     /// Installs the new weights, if there are any, and returns the task's report.
     pub(super) fn finish(mut self) -> Option<Report> {
         let mut computed = self.result?;
-        if let Some(FreshWeights { weights, copies, .. }) = self.fresh {
+        if let Some(NewWeights { weights, copies, .. }) = self.new_weights {
             match (copies.into_value(&weights), &mut computed) {
                 (
-                    Ok(fresh),
+                    Ok(new_value),
                     Computed::Ended { value, .. }
                     | Computed::Step(_, StepResult::Ended { value, .. }),
-                ) => *value = Some(fresh),
-                (Ok(fresh), _) => computed = Computed::Created(Ok(fresh)),
+                ) => *value = Some(new_value),
+                (Ok(new_value), _) => computed = Computed::Created(Ok(new_value)),
                 (Err(error), _) => computed = Computed::Broken(error.to_string()),
             }
             self.tensors.before_change(self.store);

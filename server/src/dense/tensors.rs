@@ -7,14 +7,14 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use gradmill_checkpoint::Id;
 use gradmill_common::device::Context;
-use gradmill_common::optim::{History, Settings, Step};
+use gradmill_common::optim::{History, Settings, UpdateScalars};
 use gradmill_common::storage::Block;
 use gradmill_common::{Error, Result};
 use gradmill_proto::step::SeriesId;
 
 use super::Dense;
 use super::capture::Capture;
-use super::lazy::TouchedRuns;
+use super::lazy::TouchedRanges;
 use crate::guard::{GradientBound, UNKNOWN, WeightBound};
 use crate::work::RoundId;
 use crate::work::step::Plan;
@@ -55,7 +55,7 @@ pub(super) struct Total {
     /// `None` while all pushes have been abstentions.
     pub(super) block: Option<Block>,
     /// In a lazy update, the elements of the bucket that `block` covers.
-    pub(super) touched: Option<TouchedRuns>,
+    pub(super) touched: Option<TouchedRanges>,
     pub(super) gradient: GradientBound,
     /// Why the sum could not be made, which ends the round when it closes.
     pub(super) error: Option<Error>,
@@ -84,7 +84,7 @@ pub(super) struct AttemptState {
 pub(super) struct PreparedStep {
     pub(super) plan: Plan,
     pub(super) sum: Option<Arc<Block>>,
-    pub(super) touched: Option<TouchedRuns>,
+    pub(super) touched: Option<TouchedRanges>,
     pub(super) gradient: GradientBound,
     /// The version of the weights on which the bucket's vote was based.
     pub(super) version: u64,
@@ -129,7 +129,7 @@ impl Tensors {
     /// The state that an optimizer with these settings continues from, or `None` if it starts
     /// afresh.
     pub(super) fn state_for(&self, settings: &Settings) -> Option<&OptimizerState> {
-        self.optimizer.as_ref().filter(|state| state.history.suits(settings))
+        self.optimizer.as_ref().filter(|state| state.history.is_compatible_with(settings))
     }
 
     /// Works out the optimizer's next step. Drops the state of another kind of optimizer, and adds
@@ -139,17 +139,17 @@ impl Tensors {
         store: &Dense,
         settings: &Settings,
         scale: f64,
-    ) -> Result<Step> {
+    ) -> Result<UpdateScalars> {
         // A key that has no weights fails here, before anything has changed.
         self.weights()?;
         let lacking = self.lacking_slots(settings);
         self.reserve(store, lacking)?;
-        self.optimizer.take_if(|state| !state.history.suits(settings));
+        self.optimizer.take_if(|state| !state.history.is_compatible_with(settings));
         let new = || OptimizerState { history: History::new(settings), slots: Vec::new() };
         let state = self.optimizer.get_or_insert_with(new);
-        let step = state.history.next_step(settings, scale);
+        let scalars = state.history.next_step(settings, scale);
         state.slots.extend(self.reserve.drain(..).take(lacking));
-        Ok(step)
+        Ok(scalars)
     }
 
     /// How many more state tensors an optimizer with these settings needs.

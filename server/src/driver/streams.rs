@@ -7,7 +7,7 @@ use gradmill_net::{Dialer, ExchangeEvent, LinkEvent, NodeConfig, Outbox, Parcel}
 use gradmill_proto::Credential;
 use gradmill_proto::data::{Peer, Reply, Request, Sender};
 use gradmill_proto::figures::Traffic;
-use gradmill_proto::job::{Job, LogId};
+use gradmill_proto::job::{JobView, LogId};
 use tokio::task::JoinSet;
 
 use super::inputs::{Input, Inputs, Stream};
@@ -38,7 +38,7 @@ struct BackupLink {
 impl Streams {
     pub(super) fn new(
         config: &NodeConfig,
-        job: &Job,
+        job: &JobView,
         credential: Credential,
         inputs: Inputs,
     ) -> Self {

@@ -10,7 +10,7 @@ use gradmill_net::runtime::Clock;
 use gradmill_net::{NodeConfig, Thread, runtime};
 use gradmill_proto::Credential;
 use gradmill_proto::figures::Figures;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
@@ -35,7 +35,7 @@ const YIELD_BYTES: usize = 256 << 10;
 #[derive(Clone)]
 pub(super) struct Setup {
     pub(super) config: NodeConfig,
-    pub(super) job: Job,
+    pub(super) job: JobView,
     pub(super) threads: usize,
     pub(super) device: &'static dyn Device,
     pub(super) credential: Credential,

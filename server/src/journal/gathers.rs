@@ -16,7 +16,7 @@ use gradmill_proto::control::{Activity, Wait};
 use gradmill_proto::journal::{Empty, EntryKind, GatherEntry, Gathered, Offer, ReplyKind};
 
 use super::results::{GatherName, Results, StoredResult};
-use super::{Effect, Scope};
+use super::{JournalAction, Scope};
 use crate::collective::reduce::reduce;
 
 #[derive(Debug, Default)]
@@ -216,7 +216,9 @@ fn complete(name: GatherName, open: OpenGather, results: &mut Results, scope: &m
             lasts: first.lasts,
         };
         let payload = combine(first, &Vec::from_iter(counted.iter().map(|(_, pending)| *pending)));
-        scope.effects.push(Effect::Log(EntryKind::Result(gathered.clone()), payload.clone()));
+        scope
+            .actions
+            .push(JournalAction::Log(EntryKind::Result(gathered.clone()), payload.clone()));
         results.keep(gathered, payload, scope.job);
     }
     for (rank, pending) in open.offers {

@@ -1,7 +1,7 @@
 //! Relays letters between newcomers and their donors.
 //!
 //! A newcomer *asks* for a letter, the shard tells the donor what is wanted, and the donor *posts*
-//! the letter, which answers the ask. An empty answer means that no letter will come.
+//! the letter, which answers the request. An empty answer means that no letter will come.
 
 use std::collections::BTreeMap;
 
@@ -14,8 +14,8 @@ use super::Scope;
 
 #[derive(Debug, Default)]
 pub(super) struct Letters {
-    /// The unanswered asks, by the newcomer's rank.
-    asks: BTreeMap<u32, Ask>,
+    /// The unanswered requests, by the newcomer's rank.
+    requests: BTreeMap<u32, LetterRequest>,
     /// The unanswered posts, by the newcomer's rank and then the donor's. Only a letter that lets a
     /// newcomer join stays here after `advance`, until the job waits for that newcomer.
     posts: BTreeMap<(u32, u32), Post>,
@@ -23,7 +23,7 @@ pub(super) struct Letters {
 
 /// A newcomer's request for a letter.
 #[derive(Debug)]
-struct Ask {
+struct LetterRequest {
     ticket: u64,
     /// What the newcomer wants. `want.rank` is the donor's rank.
     want: Want,
@@ -39,10 +39,11 @@ struct Post {
 }
 
 impl Letters {
-    /// Records a newcomer's ask and tells the donor, unless a later ask has arrived already.
+    /// Records a newcomer's request and tells the donor, unless a later request has arrived
+    /// already.
     pub(super) fn ask(&mut self, rank: u32, ticket: u64, want: Want, scope: &mut Scope<'_>) {
-        if self.asks.get(&rank).is_none_or(|earlier| earlier.ticket <= ticket) {
-            self.asks.insert(rank, Ask { ticket, want });
+        if self.requests.get(&rank).is_none_or(|earlier| earlier.ticket <= ticket) {
+            self.requests.insert(rank, LetterRequest { ticket, want });
             notify_donor(rank, want, scope);
         }
     }
@@ -56,25 +57,29 @@ impl Letters {
 
     /// Tells a donor that has just connected which letters are wanted of it.
     pub(super) fn remind(&self, donor: u32, scope: &mut Scope<'_>) {
-        for (&rank, ask) in self.asks.iter().filter(|(_, ask)| ask.want.rank == donor) {
-            notify_donor(rank, ask.want, scope);
+        for (&rank, request) in
+            self.requests.iter().filter(|(_, request)| request.want.rank == donor)
+        {
+            notify_donor(rank, request.want, scope);
         }
     }
 
-    /// Drops the ask and the letters of a lost process, and tells the newcomers that have asked it
-    /// that no letter will come.
+    /// Drops the request and the letters of a lost process, and tells the newcomers that have asked
+    /// it that no letter will come.
     pub(super) fn vacate(&mut self, rank: u32, scope: &mut Scope<'_>) {
-        self.asks.remove(&rank);
+        self.requests.remove(&rank);
         self.posts.retain(|&(_, donor), _| donor != rank);
-        for (newcomer, ask) in self.asks.extract_if(.., |_, ask| ask.want.rank == rank) {
-            scope.done(newcomer, ask.ticket, Bytes::new());
+        for (newcomer, request) in
+            self.requests.extract_if(.., |_, request| request.want.rank == rank)
+        {
+            scope.done(newcomer, request.ticket, Bytes::new());
         }
     }
 
-    /// Answers each ask whose letter has arrived or whose donor is gone, and then each post that
-    /// need not wait.
+    /// Answers each request whose letter has arrived or whose donor is gone, and then each post
+    /// that need not wait.
     pub(super) fn advance(&mut self, scope: &mut Scope<'_>) {
-        self.asks.retain(|&rank, Ask { ticket, want }| {
+        self.requests.retain(|&rank, LetterRequest { ticket, want }| {
             let answers = |post: &&Post| {
                 (post.want.incarnation, post.want.stage, post.want.number)
                     == (want.incarnation, want.stage, want.number)

@@ -1,9 +1,9 @@
 //! Shard 0's side of the protocol in `journal.proto`: gathers, bookmarks and letters, which let a
 //! newcomer catch up with the other workers.
 //!
-//! The journal does no I/O. It adds [`Effect`]s to a [`Scope`], and the shard carries them out.
-//! Results and bookmarks are on the backups before any worker hears of them. The workers resend
-//! everything else to a new primary.
+//! The journal does no I/O. It adds [`JournalAction`]s to a [`Scope`], and the shard carries them
+//! out. Results and bookmarks are on the backups before any worker hears of them. The workers
+//! resend everything else to a new primary.
 
 mod gathers;
 mod letters;
@@ -15,7 +15,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use gradmill_proto::control::Activity;
 use gradmill_proto::data::Attendance;
-use gradmill_proto::job::{Job, Presence};
+use gradmill_proto::job::{JobView, Presence};
 use gradmill_proto::journal::{
     Empty, EntryKind, JournalReply, JournalRequest, ReplyKind, RequestKind,
 };
@@ -40,7 +40,7 @@ pub(crate) struct Journal {
 /// An action that the shard carries out for the journal. The shard holds a reply back until the
 /// backups have all entries that were logged before it.
 #[derive(Debug)]
-pub(crate) enum Effect {
+pub(crate) enum JournalAction {
     /// Send this entry and its payload to the backups.
     Log(EntryKind, Bytes),
     /// Send this reply to the worker of this rank.
@@ -51,15 +51,16 @@ pub(crate) enum Effect {
 /// the call has produced.
 pub(crate) struct Scope<'a> {
     pub(crate) now: Instant,
-    pub(crate) job: &'a Job,
+    pub(crate) job: &'a JobView,
     /// By rank, from which position on the job waits for each worker.
     pub(crate) attendance: &'a [Attendance],
-    pub(crate) effects: Vec<Effect>,
+    pub(crate) actions: Vec<JournalAction>,
 }
 
 impl Scope<'_> {
     fn reply(&mut self, rank: u32, ticket: u64, kind: ReplyKind, payload: Bytes) {
-        self.effects.push(Effect::Reply(rank, JournalReply { ticket, payload, kind: Some(kind) }));
+        self.actions
+            .push(JournalAction::Reply(rank, JournalReply { ticket, payload, kind: Some(kind) }));
     }
 
     fn done(&mut self, rank: u32, ticket: u64, payload: Bytes) {
@@ -96,7 +97,7 @@ impl Journal {
                     // The payload is copied, since it may be a slice that keeps a much larger
                     // message alive.
                     self.bookmarks.insert(rank, Bytes::copy_from_slice(&payload));
-                    scope.effects.push(Effect::Log(EntryKind::BookmarkOf(rank), payload));
+                    scope.actions.push(JournalAction::Log(EntryKind::BookmarkOf(rank), payload));
                 }
                 scope.done(rank, ticket, Bytes::new());
             }
@@ -144,7 +145,7 @@ impl Journal {
     }
 
     /// On a backup: applies an entry that the primary has logged.
-    pub(crate) fn follow(&mut self, kind: EntryKind, payload: &[u8], job: &Job) {
+    pub(crate) fn follow(&mut self, kind: EntryKind, payload: &[u8], job: &JobView) {
         let payload = Bytes::copy_from_slice(payload);
         match kind {
             EntryKind::Result(gathered) => self.results.keep(gathered, payload, job),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use gradmill_common::liveness::OnWorkerLoss;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::journal::{EntryKind, Gathered};
 
 /// The most memory that is spent on results for newcomers, not counting the latest result.
@@ -89,7 +89,7 @@ impl Results {
     /// Stores the result of a gather, and drops older results that are too far behind or exceed the
     /// budget. Every member of this gather has had the earlier results, so only a newcomer could
     /// still want them, and a job that fails on a loss keeps none.
-    pub(super) fn keep(&mut self, gathered: Gathered, payload: Bytes, job: &Job) {
+    pub(super) fn keep(&mut self, gathered: Gathered, payload: Bytes, job: &JobView) {
         let name = (gathered.position, gathered.index);
         let lasts = gathered.lasts;
         let budget = if job.on_worker_loss == OnWorkerLoss::Fail { 0 } else { MAX_KEPT_BYTES };

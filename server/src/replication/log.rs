@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use gradmill_common::key::SLICE_BYTES;
-use gradmill_net::Reach;
+use gradmill_net::Reachability;
 use gradmill_proto::data::Request;
 use gradmill_proto::job::LogId;
 use gradmill_proto::log::{Entry, EntryKind, Payload};
@@ -19,18 +19,18 @@ use crate::events::Action;
 #[derive(Debug)]
 pub(crate) struct Log {
     pub(crate) id: LogId,
-    pub(crate) backup: Reach,
+    pub(crate) backup: Reachability,
     pub(crate) copying: CopyProgress,
     /// How many entries the backup has confirmed.
     pub(super) confirmed: u64,
     unconfirmed: VecDeque<Entry>,
     /// How many entries at the start of the log carry the shard's earlier state other than its
-    /// buckets: the standing of each series, and the journal.
+    /// buckets: the progress of each series, and the journal.
     preamble: u64,
 }
 
 impl Log {
-    pub(crate) fn new(id: LogId, backup: Reach, copying: CopyProgress) -> Self {
+    pub(crate) fn new(id: LogId, backup: Reachability, copying: CopyProgress) -> Self {
         Self { id, backup, copying, confirmed: 0, unconfirmed: VecDeque::new(), preamble: 0 }
     }
 

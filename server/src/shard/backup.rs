@@ -6,7 +6,7 @@ use gradmill_proto::job::LogId;
 use gradmill_proto::log::{Entry, EntryKind, Payload, StepEntry};
 
 use super::Shard;
-use super::duty::Duty;
+use super::phase::Phase;
 use crate::bucket::Bucket;
 use crate::events::Action;
 use crate::work::Computed;
@@ -32,7 +32,7 @@ impl Shard {
     }
 
     pub(super) fn is_backup_in(&self, term: u64) -> bool {
-        self.duty == Duty::Following && self.followed_log().is_some_and(|log| log.term == term)
+        self.phase == Phase::Following && self.followed_log().is_some_and(|log| log.term == term)
     }
 
     /// The log that this server receives, if the shard map makes it a backup.
@@ -70,8 +70,8 @@ impl Shard {
     ) -> Result<(), String> {
         const UNKNOWN: &str = "it was never created";
         match kind {
-            EntryKind::Step(series, StepEntry::Standing(standing)) => {
-                self.follow_standing(series, standing)
+            EntryKind::Step(series, StepEntry::Progress(progress)) => {
+                self.follow_progress(series, progress)
             }
             EntryKind::Round { .. } | EntryKind::Step(..) if keys > 1 => {
                 for id in self.buckets.covering(first, keys).ok_or(UNKNOWN)? {
@@ -120,7 +120,7 @@ impl Shard {
             .buckets
             .get(id)
             .map_or(String::new(), |bucket| format!(" of key {}", bucket.spec().key));
-        self.duty = Duty::Broken;
+        self.phase = Phase::Broken;
         self.abort(format!("it cannot keep the backup of bucket {}{key}: {reason}", id.index));
     }
 }

@@ -6,7 +6,7 @@ use gradmill_proto::data::KeyId;
 use gradmill_proto::figures::{Figures, TableFigures};
 
 use super::Shard;
-use super::duty::Duty;
+use super::phase::Phase;
 
 impl Shard {
     /// Adds this shard's figures to `figures`, and those of the tables that it serves to `tables`.
@@ -18,7 +18,7 @@ impl Shard {
         figures.rounds.merge(&self.context.meter.rounds);
         for bucket in self.buckets.iter() {
             figures.stored_bytes += bucket.stored_bytes();
-            if let Some(rows) = bucket.row_counts().filter(|_| self.duty == Duty::Serving) {
+            if let Some(rows) = bucket.row_counts().filter(|_| self.phase == Phase::Serving) {
                 *tables.entry(bucket.id().key).or_default() +=
                     TableFigures { bytes: bucket.stored_bytes(), rows };
             }

@@ -6,7 +6,7 @@ use gradmill_proto::journal;
 use gradmill_proto::log::{Entry, EntryKind, Payload};
 
 use super::Shard;
-use crate::journal::{Effect, Journal, Scope};
+use crate::journal::{Journal, JournalAction, Scope};
 use crate::replication::DeferredOutput;
 
 impl Shard {
@@ -18,15 +18,15 @@ impl Shard {
         }
         let now = self.context.now;
         let attendance = &self.context.attendance[..];
-        let mut scope = Scope { now, job: &self.job, attendance, effects: Vec::new() };
+        let mut scope = Scope { now, job: &self.job, attendance, actions: Vec::new() };
         act(&mut self.journal, &mut scope);
-        for effect in scope.effects {
-            match effect {
-                Effect::Log(kind, payload) => {
+        for action in scope.actions {
+            match action {
+                JournalAction::Log(kind, payload) => {
                     self.progress += 1;
                     self.logs.append(&journal_entry((kind, payload)), &mut self.context.actions)
                 }
-                Effect::Reply(rank, reply) => self.defer(DeferredOutput::Reply(
+                JournalAction::Reply(rank, reply) => self.defer(DeferredOutput::Reply(
                     Peer::Worker(rank),
                     Reply::Journal(Box::new(reply)),
                 )),

@@ -3,9 +3,9 @@
 mod backup;
 mod buckets;
 mod commands;
-mod duty;
 mod figures;
 mod journal;
+mod phase;
 mod primary;
 mod reads;
 mod regroup;
@@ -22,13 +22,13 @@ use bytes::Bytes;
 use gradmill_common::error::Failure;
 use gradmill_common::node::NodeId;
 use gradmill_net::{NodeConfig, member};
-use gradmill_proto::control::Ask;
+use gradmill_proto::control::SchedulerRequest;
 use gradmill_proto::data::{Attendance, BucketId, Peer, Reply, Request};
-use gradmill_proto::job::{Job, LogId, Replicas};
+use gradmill_proto::job::{JobView, LogId, Replicas};
 use gradmill_proto::step::SeriesId;
 
 use self::buckets::Buckets;
-use self::duty::Duty;
+use self::phase::Phase;
 use self::primary::CommandResult;
 use self::versions::Versions;
 use crate::bucket::Context;
@@ -56,8 +56,8 @@ pub(crate) struct Shard {
     /// Rises whenever the shard gets work done, so that the scheduler can tell that the job has not
     /// stalled.
     progress: u64,
-    job: Arc<Job>,
-    duty: Duty,
+    job: Arc<JobView>,
+    phase: Phase,
     resources: Arc<Resources>,
     buckets: Buckets,
     /// The buckets that will be split once their stores have finished their work.
@@ -92,7 +92,7 @@ pub(crate) struct Shard {
     /// How many commands are being carried out. Orders to load a checkpoint count as commands.
     running_commands: usize,
     /// How many requests the shard has sent the scheduler, to give each a unique id.
-    num_asks: u64,
+    num_scheduler_requests: u64,
 }
 
 /// What a shard knows of the process that holds one rank.
@@ -118,21 +118,21 @@ impl Shard {
     pub(crate) fn new(
         number: u32,
         config: &NodeConfig,
-        job: &Arc<Job>,
+        job: &Arc<JobView>,
         resources: Arc<Resources>,
         now: Instant,
     ) -> Self {
         resources.allow(Allowance::Backup);
         let mut shard = Self::empty(number, config.deterministic, job, resources, now);
         shard.copied_since = shard.replicas().backup_on(job.rank).map_or(0, |own| own.since);
-        shard.advance_duty();
+        shard.advance_phase();
         shard
     }
 
     fn empty(
         number: u32,
         deterministic: bool,
-        job: &Arc<Job>,
+        job: &Arc<JobView>,
         resources: Arc<Resources>,
         now: Instant,
     ) -> Self {
@@ -141,7 +141,7 @@ impl Shard {
             number,
             progress: 0,
             job: job.clone(),
-            duty: Duty::Following,
+            phase: Phase::Following,
             resources: resources.clone(),
             buckets: Buckets::default(),
             splitting: BTreeSet::new(),
@@ -174,7 +174,7 @@ impl Shard {
             copied_since: 0,
             inbox: Inbox::default(),
             running_commands: 0,
-            num_asks: 0,
+            num_scheduler_requests: 0,
         }
     }
 
@@ -194,7 +194,7 @@ impl Shard {
             ShardEvent::Disconnected(reader @ Peer::Reader(_)) => self.release_holds_of(reader),
             ShardEvent::Connected(_) | ShardEvent::Disconnected(_) => {}
             ShardEvent::Request(Peer::Primary, request) => self.receive_log(request),
-            ShardEvent::Request(..) | ShardEvent::GraceOver(_) if self.duty != Duty::Serving => {}
+            ShardEvent::Request(..) | ShardEvent::GraceOver(_) if self.phase != Phase::Serving => {}
             ShardEvent::Request(peer, Request::Version(request)) => {
                 self.version_request(peer, *request)
             }
@@ -247,7 +247,7 @@ impl Shard {
         loop {
             self.finish_splits();
             self.advance_steps();
-            self.advance_duty();
+            self.advance_phase();
             if self.series_to_advance.is_empty() {
                 return self.advance_versions();
             }
@@ -272,8 +272,10 @@ impl Shard {
     pub(crate) fn check_invariants(&self) {
         self.buckets.check_invariants();
         self.check_steps();
-        let is_primary =
-            matches!(self.duty, Duty::Serving | Duty::Yielding(_) | Duty::Clearing | Duty::Broken);
+        let is_primary = matches!(
+            self.phase,
+            Phase::Serving | Phase::Yielding(_) | Phase::Clearing | Phase::Broken
+        );
         for bucket in self.buckets.iter() {
             assert!(
                 is_primary || bucket.num_keys() == 1,
@@ -300,8 +302,8 @@ impl Shard {
         self.progress += u64::from(!is_read);
         match report.computed {
             Computed::Broken(reason) => self.abort(reason),
-            _ if self.duty == Duty::Clearing => {}
-            computed if self.duty == Duty::Following => self.followed(id, computed),
+            _ if self.phase == Phase::Clearing => {}
+            computed if self.phase == Phase::Following => self.followed(id, computed),
             _ => self.replicate(id, report),
         }
     }
@@ -344,9 +346,9 @@ impl Shard {
 
     /// Sends the scheduler a request. Nothing waits for the answer, because any effect shows in the
     /// next update of the job.
-    fn ask(&mut self, ask: Ask) {
-        self.num_asks += 1;
-        let id = self.num_asks << u32::BITS | u64::from(self.number);
-        self.act(Action::Member(member::Event::Ask { id, ask }));
+    fn ask(&mut self, request: SchedulerRequest) {
+        self.num_scheduler_requests += 1;
+        let id = self.num_scheduler_requests << u32::BITS | u64::from(self.number);
+        self.act(Action::Member(member::Event::Request { id, request }));
     }
 }

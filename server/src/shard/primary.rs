@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use gradmill_net::Reach;
-use gradmill_proto::control::Ask;
+use gradmill_net::Reachability;
+use gradmill_proto::control::SchedulerRequest;
 use gradmill_proto::data::{BucketId, Outcome, Peer, Sender};
 use gradmill_proto::job::{Backup, LogId};
 use gradmill_proto::log::{Entry, EntryKind, Payload};
@@ -58,7 +58,8 @@ impl Shard {
                 self.buckets.iter().filter(is_created).flat_map(each_key).collect(),
             )
         };
-        let backup = Reach::new(&self.job, id.backup, self.context.now).twice_as_patient();
+        let backup =
+            Reachability::new(&self.job, id.backup, self.context.now).with_doubled_timeout();
         let sender = Sender {
             job: self.job.id,
             term: id.term,
@@ -69,7 +70,7 @@ impl Shard {
         self.act(Action::DialBackup(id.backup, Some((backup.address.clone(), sender))));
         let mut log = Log::new(id, backup, copying);
         for series in self.series.keys() {
-            log.append(self.standing_entry(*series), &mut self.context.actions);
+            log.append(self.progress_entry(*series), &mut self.context.actions);
         }
         for entry in self.journal.entries().filter(|_| !is_whole).map(journal_entry) {
             log.append(entry, &mut self.context.actions);
@@ -188,7 +189,7 @@ impl Shard {
         {
             log.copying.must_report = false;
             let log = log.id;
-            self.ask(Ask::Copied { shard: self.number, log });
+            self.ask(SchedulerRequest::Copied { shard: self.number, log });
         }
     }
 
@@ -196,13 +197,13 @@ impl Shard {
     pub(super) fn watch_backups(&mut self, now: Instant) {
         let node = self.node();
         let suspect = |Log { backup, .. }: &mut Log| {
-            Some(Ask::Suspect {
+            Some(SchedulerRequest::Suspect {
                 cause: backup.give_up(now, node)?,
                 incarnation: backup.incarnation,
             })
         };
-        for ask in Vec::from_iter(self.logs.open.iter_mut().filter_map(suspect)) {
-            self.ask(ask);
+        for request in Vec::from_iter(self.logs.open.iter_mut().filter_map(suspect)) {
+            self.ask(request);
         }
     }
 

@@ -52,7 +52,7 @@ impl Shard {
             return Ok(Some(self.read_values(&ids, first, keys, pending, &kept)));
         };
         let request =
-            RowRequest { peer, ticket: pending.ticket, verb, payload, magnitude, mark: None };
+            RowRequest { peer, ticket: pending.ticket, verb, payload, magnitude, read_point: None };
         let rows = bucket.read_rows(first.key, request, kept.remove(&first.key), &mut self.context);
         Ok(rows.map_err(Outcome::Rejected)?.map(|rows| (Outcome::Done, Some(rows))))
     }

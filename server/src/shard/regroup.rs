@@ -3,7 +3,7 @@
 use gradmill_proto::data::BucketId;
 
 use super::Shard;
-use super::duty::Duty;
+use super::phase::Phase;
 use crate::bucket::Bucket;
 
 impl Shard {
@@ -67,7 +67,7 @@ impl Shard {
 
     fn try_to_split(&mut self, id: BucketId) -> bool {
         let Some(bucket) =
-            self.buckets.get(id).filter(|bucket| bucket.can_split() && self.duty != Duty::Broken)
+            self.buckets.get(id).filter(|bucket| bucket.can_split() && self.phase != Phase::Broken)
         else {
             return false;
         };
@@ -78,7 +78,7 @@ impl Shard {
                 self.splitting.remove(&id);
                 for part in parts {
                     let part = self.buckets.insert(part);
-                    if self.duty == Duty::Serving {
+                    if self.phase == Phase::Serving {
                         part.reconsider(&mut self.context);
                     }
                 }
@@ -87,7 +87,7 @@ impl Shard {
             Err(error) => {
                 let reason =
                     format!("it cannot split the bucket of key {}: {error}", bucket.spec().key);
-                self.duty = Duty::Broken;
+                self.phase = Phase::Broken;
                 self.abort(reason);
                 false
             }

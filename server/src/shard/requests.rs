@@ -27,7 +27,7 @@ impl Shard {
                 let is_exact = self.buckets.get(first).is_some_and(|bucket| {
                     bucket.num_keys() == keys
                         && !bucket.must_split
-                        && (keys == 1 || op.suits_runs())
+                        && (keys == 1 || op.supports_runs())
                 });
                 let result = if is_exact || (keys == 1 && self.buckets.holding(first).is_none()) {
                     self.bucket_request(rank, first, pending, op)
@@ -182,7 +182,7 @@ impl Shard {
         keys: u32,
         op: &Operation,
     ) -> Result<Vec<BucketId>, String> {
-        if keys != 1 && !op.suits_runs() {
+        if keys != 1 && !op.supports_runs() {
             return Err(format!("this request cannot be for {keys} keys"));
         }
         self.buckets

@@ -7,7 +7,7 @@ use gradmill_proto::step::SeriesId;
 use gradmill_proto::version::{Cut, RequestKind, VersionReply, VersionRequest};
 
 use super::Shard;
-use super::duty::Duty;
+use super::phase::Phase;
 use crate::bucket::Bucket;
 use crate::events::Action;
 use crate::save_task::{Milestone, SaveTask};
@@ -108,7 +108,7 @@ impl Shard {
     /// Ends holds while the server is over its memory limit, and answers the requests whose cut has
     /// been reached. It is called after each event.
     pub(super) fn advance_versions(&mut self) {
-        if self.duty != Duty::Serving {
+        if self.phase != Phase::Serving {
             self.context.holds = Holds::default();
             self.versions = Versions::default();
         }
@@ -142,7 +142,7 @@ impl Shard {
     fn own_cut(&self, keys: &[KeyId]) -> Cut {
         let mut cut = Cut::default();
         for (id, series) in &self.series {
-            let (attempts, steps) = series.progress();
+            let (attempts, steps) = series.progress_for_cut();
             if id.owner.is_none() {
                 cut.attempts.insert(id.clock, attempts);
             }
@@ -190,7 +190,7 @@ impl Shard {
         lagging.is_empty()
             && cut.attempts.iter().all(|(&clock, &attempts)| {
                 let series = self.series.get(&SeriesId { clock, owner: None });
-                series.map_or(0, |series| series.standing.attempt) >= attempts
+                series.map_or(0, |series| series.progress.attempt) >= attempts
             })
     }
 

@@ -7,11 +7,11 @@ use gradmill_common::error::Failure;
 use gradmill_common::liveness::{Heartbeats, OnWorkerLoss};
 use gradmill_common::node::NodeId;
 use gradmill_net::member;
-use gradmill_proto::control::{Activity, Ask, Wait};
+use gradmill_proto::control::{Activity, SchedulerRequest, Wait};
 use gradmill_proto::data::Attendance;
 
 use super::Shard;
-use super::duty::Duty;
+use super::phase::Phase;
 use crate::bucket::{Bucket, Stall};
 use crate::events::Action;
 
@@ -64,7 +64,7 @@ impl Shard {
             awaited: vec![log.backup.node],
             what: "the backup of its rounds".into(),
         });
-        if self.duty.is_primary() {
+        if self.phase.is_primary() {
             let bytes = self.buckets.iter().map(Bucket::stored_bytes).sum();
             activity.shard_bytes.insert(self.number, bytes);
         }
@@ -75,14 +75,14 @@ impl Shard {
     /// Whether the shard is not serving, or all workers have been disconnected for too long to come
     /// back.
     pub(crate) fn is_deserted(&self, now: Instant) -> bool {
-        self.duty != Duty::Serving || self.disconnected_workers(now).count() == self.workers.len()
+        self.phase != Phase::Serving || self.disconnected_workers(now).count() == self.workers.len()
     }
 
     /// On shard 0, in a job that continues after a loss: reports workers that have hung up to the
     /// scheduler, so that the others can soon go on without them.
     pub(super) fn watch_workers(&mut self, now: Instant) {
         let goes_on = self.job.on_worker_loss == OnWorkerLoss::Continue;
-        if !goes_on || (self.number, self.duty) != (0, Duty::Serving) {
+        if !goes_on || (self.number, self.phase) != (0, Phase::Serving) {
             return;
         }
         // This is a little longer than the scheduler's own wait, which may have started later.
@@ -94,13 +94,16 @@ impl Shard {
                 && matches!(self.context.attendance[rank], Attendance::From { .. })
             {
                 let cause = format!("its connections to the scheduler and {} closed", self.node());
-                self.ask(Ask::Suspect { incarnation: self.job.workers[rank].incarnation, cause });
+                self.ask(SchedulerRequest::Suspect {
+                    incarnation: self.job.workers[rank].incarnation,
+                    cause,
+                });
             }
         }
     }
 
     pub(crate) fn is_serving(&self) -> bool {
-        self.duty == Duty::Serving
+        self.phase == Phase::Serving
     }
 
     /// Fails the job if a worker has disconnected without leaving, and has not come back in time.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gradmill_common::table::mix;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::step::Proposal;
 
 /// Where a contribution comes from. The gradients of one step are either all from parts or all from
@@ -52,7 +52,7 @@ impl Roster {
 
 /// A hash of these ranks and the processes that hold them, by which the votes of two shards show
 /// whether they have counted the same workers.
-pub(crate) fn roster_hash(job: &Job, ranks: impl Iterator<Item = u32>) -> u64 {
+pub(crate) fn roster_hash(job: &JobView, ranks: impl Iterator<Item = u32>) -> u64 {
     ranks.fold(1, |hash, rank| {
         mix(mix(hash ^ u64::from(rank)) ^ job.workers[rank as usize].incarnation)
     })

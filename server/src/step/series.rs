@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradmill_proto::data::{BucketId, Update};
-use gradmill_proto::job::Job;
-use gradmill_proto::log::Standing;
+use gradmill_proto::job::JobView;
+use gradmill_proto::log::SeriesProgress;
 use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, SeriesId, Tally, Wish};
 
 use super::parts::ArrivedParts;
@@ -23,7 +23,7 @@ use crate::versions::Revision;
 #[derive(Debug, Default)]
 pub(crate) struct Series {
     /// How far the series has come. This is the only field that the backup has too.
-    pub(crate) standing: Standing,
+    pub(crate) progress: SeriesProgress,
     pub(crate) open: Attempt,
     /// By rank, the ticket of the worker's latest read.
     pub(crate) read_tickets: BTreeMap<u32, u64>,
@@ -109,8 +109,8 @@ impl Series {
     /// Returns how far the series has changed the weights, for a cut: the number of attempts up to
     /// and including the last one that has begun to change anything, and the number of the step
     /// that follows them.
-    pub(crate) fn progress(&self) -> (u64, u64) {
-        let Standing { attempt, unchanged_from, next_number, ref vote, .. } = self.standing;
+    pub(crate) fn progress_for_cut(&self) -> (u64, u64) {
+        let SeriesProgress { attempt, unchanged_from, next_number, ref vote, .. } = self.progress;
         let applying = match &self.open.stage {
             Stage::Ending(decision) => Some(decision),
             _ if self.open.is_partly_applied => vote.as_ref(),
@@ -126,7 +126,7 @@ impl Series {
     /// Identifies the change that the open attempt makes, for the holds that readers have.
     pub(crate) fn revision(&self, id: SeriesId) -> Revision {
         match id.owner {
-            None => Revision::Step { clock: id.clock, attempt: self.standing.attempt },
+            None => Revision::Step { clock: id.clock, attempt: self.progress.attempt },
             Some(_) => Revision::Local,
         }
     }
@@ -193,7 +193,7 @@ impl Attempt {
     /// Picks the leader and the proposal, counting every worker but the `absent` ones, whose ranks
     /// must ascend. Returns the roster, and the shard's vote before the buckets add to it. With no
     /// roster, the vote is for a retry.
-    pub(crate) fn call_roll(&self, job: &Job, absent: Vec<u32>) -> (Option<Roster>, Tally) {
+    pub(crate) fn call_roll(&self, job: &JobView, absent: Vec<u32>) -> (Option<Roster>, Tally) {
         let (present, left_out): (Vec<_>, Vec<_>) =
             self.members.iter().partition(|(rank, _)| absent.binary_search(rank).is_err());
         // A sum cannot give back what an absent worker has contributed, so that forces a retry.

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use gradmill_checkpoint::{Id, Part};
+use gradmill_checkpoint::{Id, SavedPart};
 use gradmill_common::table::partition_of;
 
 use super::addressing::Slot;
@@ -42,7 +42,7 @@ pub(super) struct Capture {
     /// The part that is being filled, for each partition.
     open: Vec<PackedRows>,
     /// The finished parts, which wait for the writer.
-    closed: VecDeque<Part>,
+    closed: VecDeque<SavedPart>,
     closed_bytes: usize,
     /// Counts `closed_bytes` against the budget.
     charge: Charge,
@@ -85,7 +85,7 @@ impl Capture {
         packer: Packer,
         partitions: Range<usize>,
         pending: Bits,
-        heads: Vec<Part>,
+        heads: Vec<SavedPart>,
         charge: Charge,
     ) -> Self {
         Self {
@@ -95,7 +95,7 @@ impl Capture {
             partitions,
             pending,
             next: 0,
-            closed_bytes: heads.iter().map(Part::bytes).sum(),
+            closed_bytes: heads.iter().map(SavedPart::bytes).sum(),
             closed: heads.into(),
             charge,
         }
@@ -143,7 +143,7 @@ impl Capture {
         }
     }
 
-    pub(super) fn take_part(&mut self) -> Option<Part> {
+    pub(super) fn take_part(&mut self) -> Option<SavedPart> {
         let part = self.closed.pop_front()?;
         self.closed_bytes -= part.bytes();
         self.charge.set(self.closed_bytes);

@@ -2,8 +2,9 @@
 //! table.
 //!
 //! Rows are updated in place, so the table copies each one aside before it changes. A *layer* holds
-//! the copies that are made from one [`Mark`] to the next. To read an id at a mark, look in that
-//! mark's layer and then in each later one. If none has the id, its row has not changed.
+//! the copies that are made from one [`ReadPoint`] to the next. To read an id at a read point, look
+//! in that read point's layer and then in each later one. If none has the id, its row has not
+//! changed.
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
@@ -11,7 +12,7 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 
 use super::addressing::scan_order;
-use crate::mark::{Mark, WeakMark};
+use crate::read_point::{ReadPoint, WeakReadPoint};
 
 /// A layer builds its index only after more than this many changes, or when it is read. Until then
 /// it just appends to a log, and most layers are dropped before that.
@@ -35,10 +36,10 @@ pub(super) struct Totals {
     pub(super) rounds: u64,
 }
 
-/// The old weights of the rows that have changed between one mark and the next.
+/// The old weights of the rows that have changed between one read point and the next.
 struct Layer {
-    mark: WeakMark,
-    /// The table's totals at the mark.
+    read_point: WeakReadPoint,
+    /// The table's totals at the read point.
     totals: Totals,
     /// The changes of rows that are not in `index` yet. Their old weights follow `indexed_bytes` in
     /// `rows`, in this order.
@@ -62,10 +63,10 @@ pub(super) struct Layers {
     row_bytes: usize,
 }
 
-/// A view of the table as it was at one mark.
+/// A view of the table as it was at one read point.
 #[derive(Clone, Copy)]
 pub(super) struct PastView<'a> {
-    /// The mark's layer and all later ones.
+    /// The read point's layer and all later ones.
     layers: &'a [Layer],
     row_bytes: usize,
 }
@@ -80,8 +81,8 @@ impl Layers {
         self.all.is_empty()
     }
 
-    /// Starts a new layer at `mark`.
-    pub(super) fn mark(&mut self, mark: WeakMark, totals: Totals) {
+    /// Starts a new layer at `read_point`.
+    pub(super) fn start_layer(&mut self, read_point: WeakReadPoint, totals: Totals) {
         // Reuse the buffers of a layer that has just been dropped. In a job that waits for
         // replacements, each step has a layer of about the same size, and this spares touching
         // fresh memory for it.
@@ -91,7 +92,7 @@ impl Layers {
         log.clear();
         rows.clear();
         self.all.push(Layer {
-            mark,
+            read_point,
             totals,
             log,
             unindexed_changes: 0,
@@ -130,29 +131,29 @@ impl Layers {
         }
     }
 
-    /// Returns the index of the mark's layer, and brings the indexes of that layer and all later
-    /// ones up to date. Returns `None` if the table has been replaced since the mark.
-    pub(super) fn at(&mut self, mark: &Mark) -> Option<usize> {
+    /// Returns the index of the read point's layer, and brings the indexes of that layer and all
+    /// later ones up to date. Returns `None` if the table has been replaced since the read point.
+    pub(super) fn at(&mut self, read_point: &ReadPoint) -> Option<usize> {
         self.prune();
-        let starts_at_mark = |layer: &Layer| layer.mark.refers_to(mark);
-        let first = self.all.iter().position(starts_at_mark)?;
+        let starts_here = |layer: &Layer| layer.read_point.refers_to(read_point);
+        let first = self.all.iter().position(starts_here)?;
         for layer in &mut self.all[first..] {
             layer.update_index(self.row_bytes);
         }
         Some(first)
     }
 
-    /// Returns the view at a mark. `first` is what [`at`](Self::at) has just returned for that
-    /// mark.
+    /// Returns the view at a read point. `first` is what [`at`](Self::at) has just returned for
+    /// that read point.
     pub(super) fn since(&self, first: usize) -> PastView<'_> {
         PastView { layers: &self.all[first..], row_bytes: self.row_bytes }
     }
 
-    /// Merges each layer whose mark has been dropped into the layer before it, or discards it if it
-    /// is the oldest. Returns one of the removed layers, so that its buffers can be reused.
+    /// Merges each layer whose read point has been dropped into the layer before it, or discards it
+    /// if it is the oldest. Returns one of the removed layers, so that its buffers can be reused.
     fn prune(&mut self) -> Option<Layer> {
         let mut spare = None;
-        while let Some(at) = self.all.iter().position(|layer| layer.mark.is_dropped()) {
+        while let Some(at) = self.all.iter().position(|layer| layer.read_point.is_dropped()) {
             let gone = self.all.remove(at);
             if at > 0 {
                 self.all[at - 1].absorb(&gone, self.row_bytes);
@@ -216,9 +217,9 @@ impl Layer {
         self.charge();
     }
 
-    /// Sets the mark's charge to this layer's size.
+    /// Sets the read point's charge to this layer's size.
     fn charge(&self) {
-        if let Some(charge) = self.mark.charge() {
+        if let Some(charge) = self.read_point.charge() {
             let ids = self.index.len() + self.log.len() + self.removed.len();
             charge.set(self.rows.len() + ids * BYTES_PER_ID);
         }
@@ -230,8 +231,8 @@ impl<'a> PastView<'a> {
         self.layers[0].totals
     }
 
-    /// Looks up an id at the mark. Returns `None` if its row has not changed since, `Some(None)` if
-    /// it had no row, and otherwise the weights as they were stored.
+    /// Looks up an id at the read point. Returns `None` if its row has not changed since,
+    /// `Some(None)` if it had no row, and otherwise the weights as they were stored.
     pub(super) fn row(self, id: u64) -> Option<Option<&'a [u8]>> {
         let Self { layers, row_bytes } = self;
         layers.iter().find_map(|layer| {
@@ -240,8 +241,8 @@ impl<'a> PastView<'a> {
     }
 
     /// Turns the `ids` that a scan of the present table has found between the cursors `start` and
-    /// `end` into the ids that had rows there at the mark. If a layer has more than `most` removed
-    /// rows in that range, `end` is lowered to keep the reply small.
+    /// `end` into the ids that had rows there at the read point. If a layer has more than `most`
+    /// removed rows in that range, `end` is lowered to keep the reply small.
     pub(super) fn correct_scan(self, ids: &mut Vec<u64>, start: u64, end: &mut u64, most: usize) {
         if start < *end {
             for layer in self.layers {

@@ -7,7 +7,6 @@
 
 mod addressing;
 mod ages;
-mod authority;
 mod bits;
 mod candidates;
 mod capture;
@@ -22,6 +21,7 @@ mod snapshot;
 mod steps;
 mod sum;
 mod turnover;
+mod turnover_source;
 mod weights;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -34,16 +34,16 @@ use gradmill_common::table::ids_in;
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::{Form, Outcome, Peer, RowVerb, Scan};
 use gradmill_proto::figures::RowCounts;
-use gradmill_proto::log::{Application, Payload};
+use gradmill_proto::log::{Effect, Payload};
 use gradmill_proto::step::SeriesId;
 use parking_lot::Mutex;
 
-use self::authority::{Authority, Cause};
 use self::layers::Totals;
 use self::rounds::PreparedRound;
 pub(crate) use self::snapshot::RestoredWeights;
 use self::steps::PreparedStep;
 use self::sum::Total;
+use self::turnover_source::{Cause, TurnoverSource};
 use self::weights::Weights;
 use crate::budget::Account;
 use crate::resources::Resources;
@@ -73,16 +73,16 @@ struct State {
 }
 
 impl State {
-    /// Returns the weights, and the authority that decides which rows come and go in their next
+    /// Returns the weights, and the source that decides which rows come and go in their next
     /// changes. `is_repeat` is set on a backup, which follows the primary's turnovers.
-    fn for_change(&mut self, is_repeat: bool) -> (&mut Weights, Authority<'_>) {
+    fn for_change(&mut self, is_repeat: bool) -> (&mut Weights, TurnoverSource<'_>) {
         if is_repeat {
-            return (&mut self.weights, Authority::Primary(&mut self.expected));
+            return (&mut self.weights, TurnoverSource::Primary(&mut self.expected));
         }
         // Drop any leftover turnovers: a former primary may have been lost between sending a
         // turnover and sending its change.
         self.expected.clear();
-        (&mut self.weights, Authority::Own(Vec::new()))
+        (&mut self.weights, TurnoverSource::Own(Vec::new()))
     }
 }
 
@@ -142,10 +142,10 @@ impl Table {
                 state.expected.push_back(turnover);
                 return None;
             }
-            Work::Mark(mark) => {
+            Work::ReadPoint(read_point) => {
                 let Weights { rows, rounds, .. } = &mut state.weights;
                 let totals = Totals { stored: rows.len() as u64, rounds: *rounds };
-                rows.layers.mark(mark, totals);
+                rows.layers.start_layer(read_point, totals);
                 return None;
             }
             Work::Step(series, work) => {
@@ -187,14 +187,14 @@ impl Table {
 
     /// Reads, scans, sets or deletes rows.
     fn serve(&self, state: &mut State, request: RowRequest) -> Result<Report> {
-        let RowRequest { peer, ticket, verb, payload, magnitude, mark } = request;
+        let RowRequest { peer, ticket, verb, payload, magnitude, read_point } = request;
         let done = |outcome, value| Computed::Rows { peer, ticket, outcome, value };
         if verb.reads() {
             let weights = &mut state.weights;
             let host = &self.resources.host.values;
-            // `Some(None)` means that the table does not know the mark, because a load or a
+            // `Some(None)` means that the table does not know the read point, because a load or a
             // primary's copy has replaced the table since.
-            let layer = mark.map(|mark| weights.rows.layers.at(&mark));
+            let layer = read_point.map(|read_point| weights.rows.layers.at(&read_point));
             if layer == Some(None) && matches!(peer, Peer::Reader(_)) {
                 return Ok(
                     done(Outcome::Expired("the table has been replaced".into()), None).into()
@@ -210,29 +210,21 @@ impl Table {
             };
             return Ok(done(Outcome::Done, Some(value)).into());
         }
-        let (weights, mut authority) = state.for_change(peer == Peer::Primary);
+        let (weights, mut source) = state.for_change(peer == Peer::Primary);
         let mut logged = Payload::default();
         if verb == RowVerb::Delete {
             weights.delete(&ids_in(&payload));
             logged.places = payload;
         } else {
-            weights.replace(
-                &self.total_of(payload.clone()),
-                magnitude,
-                Cause::Set,
-                &mut authority,
-            )?;
+            weights.replace(&self.total_of(payload.clone()), magnitude, Cause::Set, &mut source)?;
             logged.values = payload;
         }
-        let change = Change {
-            application: Application::default(),
-            payload: logged,
-            bound: weights.bound.value,
-        };
+        let change =
+            Change { effect: Effect::default(), payload: logged, bound: weights.bound.value };
         Ok(Report {
-            computed: done(Outcome::Done.without(authority.refused()), None),
+            computed: done(Outcome::Done.with_refused_rows(source.refused()), None),
             change: Some(Box::new(change)),
-            turnovers: authority.for_backup(&weights.retention),
+            turnovers: source.for_backup(&weights.retention),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Turns stored rows into the parts that checkpoints and backups are given.
 
-use gradmill_checkpoint::{Delta, Extras, Part};
+use gradmill_checkpoint::{Delta, Extras, SavedPart};
 use gradmill_common::key::{Key, KeySpec};
 use gradmill_common::optim::History;
 use gradmill_common::table::ID_BYTES;
@@ -93,12 +93,12 @@ impl Packer {
     }
 
     /// Turns the packed rows into a finished part.
-    pub(super) fn part(&self, packed: PackedRows, partition: usize) -> Part {
+    pub(super) fn part(&self, packed: PackedRows, partition: usize) -> SavedPart {
         let PackedRows { mut values, ids, row_state, stamps } = packed;
         if values.len() < values.capacity() / 2 {
             values.shrink_to_fit();
         }
-        Part {
+        SavedPart {
             key: self.key.clone(),
             slice: partition,
             history: self.history,

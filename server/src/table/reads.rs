@@ -1,4 +1,5 @@
-//! Reads the rows of a table, as they are or as they were at a mark. A read never creates a row.
+//! Reads the rows of a table, as they are or as they were at a read point. A read never creates a
+//! row.
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use super::weights::Weights;
 
 impl Weights {
     /// Returns the weights of `ids`. An id that has no row gives its initial weights or, if `zeros`
-    /// is set, zeros. For a read at a mark, `layer` is the index of that mark's layer.
+    /// is set, zeros. For a read at a read point, `layer` is the index of that read point's layer.
     pub(super) fn read(
         &mut self,
         peer: Peer,

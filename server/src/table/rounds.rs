@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use gradmill_common::optim::Settings;
 use gradmill_proto::data::{Decision, Outcome, Update, Vote};
-use gradmill_proto::log::Application;
+use gradmill_proto::log::Effect;
 
-use super::authority::Cause;
 use super::sum::Total;
+use super::turnover_source::Cause;
 use super::weights::{OptimizerStep, ResizedPages};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, check_together};
@@ -156,7 +156,7 @@ impl Table {
     /// On a backup: repeats a round that the primary has applied.
     pub(super) fn redo(&self, state: &mut State, change: Change) -> Result<Report, Outcome> {
         let total = Total::from_payload(&self.spec.layout, &change.payload).map_err(skipped)?;
-        let optimizer = change.application.optimizer.as_ref();
+        let optimizer = change.effect.optimizer.as_ref();
         let optimizer_step = optimizer.map(|(settings, scale)| OptimizerStep {
             settings,
             scale: *scale,
@@ -181,27 +181,26 @@ impl Table {
     ) -> Result<Report, Outcome> {
         let ended = |outcome| Computed::Ended { round: round.unwrap_or(0), outcome, value: None };
         let Some(total) = total else { return Ok(ended(outcome).into()) };
-        let (weights, mut authority) = state.for_change(round.is_none());
+        let (weights, mut source) = state.for_change(round.is_none());
         let optimizer = optimizer_step
             .as_ref()
             .map(|optimizer_step| (optimizer_step.settings.clone(), optimizer_step.scale));
         let applied = match optimizer_step {
-            None => weights.replace(&total, bound, Cause::Push, &mut authority),
-            Some(optimizer_step) => weights.optimize(&total, optimizer_step, bound, &mut authority),
+            None => weights.replace(&total, bound, Cause::Push, &mut source),
+            Some(optimizer_step) => weights.optimize(&total, optimizer_step, bound, &mut source),
         };
         applied.map_err(skipped)?;
-        let application = Application { optimizer, is_lazy: false };
+        let effect = Effect { optimizer, is_lazy: false };
         let payload = if self.resources.has_backup() {
             Some(total.payload(&self.resources.host.private).map_err(skipped)?)
         } else {
             None
         };
         Ok(Report {
-            computed: ended(outcome.without(authority.refused())),
-            change: payload.map(|payload| {
-                Box::new(Change { application, payload, bound: weights.bound.value })
-            }),
-            turnovers: authority.for_backup(&weights.retention),
+            computed: ended(outcome.with_refused_rows(source.refused())),
+            change: payload
+                .map(|payload| Box::new(Change { effect, payload, bound: weights.bound.value })),
+            turnovers: source.for_backup(&weights.retention),
         })
     }
 }

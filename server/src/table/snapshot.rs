@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_checkpoint::{Delta, Extras, Id, Part, damaged};
+use gradmill_checkpoint::{Delta, Extras, Id, SavedPart, damaged};
 use gradmill_common::device::magnitude;
 use gradmill_common::key::SLICE_BYTES;
 use gradmill_common::table::{ID_BYTES, ids_in, partition_of};
@@ -65,7 +65,7 @@ impl Table {
 
     /// Returns the next part of the capture for `draft`, or `None` after the last. It holds the
     /// table's lock while it copies, and hands it over after every [`LOCKED_BYTES`].
-    pub(crate) fn next_part(&self, draft: Id) -> Result<Option<Part>> {
+    pub(crate) fn next_part(&self, draft: Id) -> Result<Option<SavedPart>> {
         loop {
             let mut state = self.state.lock();
             let rows = &mut state.weights.rows;
@@ -149,7 +149,7 @@ impl Table {
     /// repeated id means that `file` is damaged.
     pub(crate) fn restore(
         &self,
-        part: &Part,
+        part: &SavedPart,
         file: &str,
         read: &mut Option<RestoredWeights>,
     ) -> Result<()> {
@@ -210,7 +210,7 @@ impl Table {
         partition: usize,
         slots: &[Slot],
         with_candidates: bool,
-    ) -> Part {
+    ) -> SavedPart {
         let mut packer = weights.packer(&self.spec, false);
         let mut packed = PackedRows::default();
         let rows = &weights.rows;
@@ -233,7 +233,7 @@ impl Weights {
 
     /// Stores the part's rows with their state and age, in place of any rows with the same ids, and
     /// imports its candidates.
-    fn take_rows(&mut self, part: &Part) -> Result<()> {
+    fn take_rows(&mut self, part: &SavedPart) -> Result<()> {
         let format = self.format;
         let Extras { row_state, stamps, candidates, .. } = &part.extras;
         let is_row_wise =

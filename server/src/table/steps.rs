@@ -6,13 +6,13 @@ use gradmill_common::storage::Storage;
 use gradmill_common::table::{ids_in, records};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::data::{Form, Outcome, Update};
-use gradmill_proto::log::{Application, Applied};
+use gradmill_proto::log::{Applied, Effect};
 use gradmill_proto::magnitude::of_payload;
 use gradmill_proto::step::{Content, SeriesId, Subject};
 
-use super::authority::{Authority, Cause};
 use super::rounds::NO_UPDATER;
 use super::sum::Total;
+use super::turnover_source::{Cause, TurnoverSource};
 use super::weights::{OptimizerStep, ResizedPages, Weights};
 use super::{State, Table};
 use crate::guard::{GradientBound, OVERFLOW, UNKNOWN};
@@ -68,10 +68,10 @@ impl Table {
             }
             StepWork::End { applied, is_checked } => {
                 let step = applied.zip(state.steps.remove(&series));
-                let (weights, mut authority) = state.for_change(is_checked);
+                let (weights, mut source) = state.for_change(is_checked);
                 let committed =
-                    step.map(|(applied, step)| self.commit(weights, step, applied, &mut authority));
-                turnovers = authority.for_backup(&weights.retention);
+                    step.map(|(applied, step)| self.commit(weights, step, applied, &mut source));
+                turnovers = source.for_backup(&weights.retention);
                 let applied = match committed {
                     // A backup that cannot repeat its primary's step would differ from it.
                     Some(Err(Outcome::Skipped(reason))) if is_checked => invalid!("{reason}"),
@@ -116,13 +116,13 @@ impl Table {
         let Preparation { addends, divisor, update, scale, writes, .. } = preparation;
         let layout = &self.spec.layout;
         let weights = &mut state.weights;
-        let application = |optimizer| Application { optimizer, is_lazy: false };
+        let effect_of = |optimizer| Effect { optimizer, is_lazy: false };
         // With no gradient there is nothing to apply, whatever the update.
         let update = if addends.is_empty() { None } else { update };
         let effect = match update {
             Some(Update::Default) if has_updater => return Err(skipped(NO_UPDATER)),
-            Some(Update::Optimizer(settings)) => Some(application(Some((settings, scale)))),
-            Some(_) => Some(application(None)),
+            Some(Update::Optimizer(settings)) => Some(effect_of(Some((settings, scale)))),
+            Some(_) => Some(effect_of(None)),
             None => None,
         };
         let total = if effect.is_some() {
@@ -199,11 +199,12 @@ impl Table {
         weights: &mut Weights,
         step: PreparedStep,
         mut applied: Applied,
-        authority: &mut Authority<'_>,
+        source: &mut TurnoverSource<'_>,
     ) -> Result<Applied, Outcome> {
         // Rows may have been set since the vote or, on an asynchronous store, other steps may have
         // been applied. The primary then checks the step again.
-        let is_outdated = matches!(authority, Authority::Own(_)) && step.version != weights.version;
+        let is_outdated =
+            matches!(source, TurnoverSource::Own(_)) && step.version != weights.version;
         let PreparedStep { plan, total, gradient, room, .. } = step;
         match (&total, plan.optimizer()) {
             (Some(total), Some((settings, scale))) => {
@@ -218,12 +219,10 @@ impl Table {
                     applied.bound = applied.bound.max(bound);
                 }
                 let optimizer_step = OptimizerStep { settings: &settings, scale, room };
-                weights
-                    .optimize(total, optimizer_step, applied.bound, authority)
-                    .map_err(skipped)?
+                weights.optimize(total, optimizer_step, applied.bound, source).map_err(skipped)?
             }
             (Some(total), None) => {
-                weights.replace(total, applied.bound, Cause::Push, authority).map_err(skipped)?
+                weights.replace(total, applied.bound, Cause::Push, source).map_err(skipped)?
             }
             (None, _) => {}
         }
@@ -232,7 +231,7 @@ impl Table {
                 weights.delete(&ids_in(payload));
             } else {
                 let rows = self.total_of(payload.clone());
-                weights.replace(&rows, applied.bound, Cause::Set, authority).map_err(skipped)?;
+                weights.replace(&rows, applied.bound, Cause::Set, source).map_err(skipped)?;
             }
         }
         Ok(applied)

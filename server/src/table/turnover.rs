@@ -10,8 +10,8 @@ use gradmill_common::storage::hints::LOOKAHEAD;
 use gradmill_common::table::{Expiry, PARTITIONS, partition_of};
 
 use super::addressing::Slot;
-use super::authority::{Authority, Cause};
 use super::sum::Total;
+use super::turnover_source::{Cause, TurnoverSource};
 use super::weights::Weights;
 use crate::work::Turnover;
 
@@ -37,7 +37,7 @@ impl Weights {
         &mut self,
         total: &Total,
         cause: Cause,
-        authority: &mut Authority<'_>,
+        source: &mut TurnoverSource<'_>,
         write: impl FnOnce(&mut Self, &[Option<Slot>]) -> Result<()>,
     ) -> Result<()> {
         let ids = &total.ids[..];
@@ -45,9 +45,9 @@ impl Weights {
         let missing = Vec::from_iter(
             ids.iter().zip(&slots).filter(|(_, slot)| slot.is_none()).map(|(&id, _)| id),
         );
-        let mut turnover = match authority {
-            Authority::Own(_) => self.admit(&missing, cause),
-            Authority::Primary(sent) => sent.pop_front().unwrap_or_default(),
+        let mut turnover = match source {
+            TurnoverSource::Own(_) => self.admit(&missing, cause),
+            TurnoverSource::Primary(sent) => sent.pop_front().unwrap_or_default(),
         };
         // `left_out` is in the same order as `missing`, so one pass matches them up.
         let mut left_out = turnover.left_out.iter().peekable();
@@ -59,7 +59,7 @@ impl Weights {
             self.rounds += 1;
         }
         self.version += 1;
-        if let Authority::Own(_) = authority {
+        if let TurnoverSource::Own(_) = source {
             turnover.stamp = self.now().max(self.latest_stamp.saturating_add(1));
         }
         self.latest_stamp = self.latest_stamp.max(turnover.stamp);
@@ -67,12 +67,12 @@ impl Weights {
         self.rows.before_writes(ids, &slots);
         self.touch_or_insert(ids, &mut slots, is_admitted, turnover.stamp);
         write(self, &slots)?;
-        match authority {
-            Authority::Own(decided) => {
+        match source {
+            TurnoverSource::Own(decided) => {
                 turnover.evicted = self.evict(ids, cause);
                 decided.push(turnover);
             }
-            Authority::Primary(_) => {
+            TurnoverSource::Primary(_) => {
                 self.rows.remove_all(&turnover.evicted);
             }
         }

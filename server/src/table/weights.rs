@@ -9,20 +9,20 @@ use gradmill_common::Result;
 use gradmill_common::device::{RowSource, magnitude, update_rows};
 use gradmill_common::initial_rows::InitialRows;
 use gradmill_common::key::KeySpec;
-use gradmill_common::optim::{History, Settings, Step};
+use gradmill_common::optim::{History, Settings, UpdateScalars};
 use gradmill_common::storage::Storage;
 use gradmill_common::table::{Retention, mix};
 use gradmill_proto::data::Outcome;
 use gradmill_proto::figures::RowCounts;
 
 use super::addressing::Slot;
-use super::authority::{Authority, Cause};
 use super::candidates::{Candidates, SET_BYTES};
 use super::format::Format;
 use super::packing::Packer;
 use super::pages::Pages;
 use super::rows::Rows;
 use super::sum::Total;
+use super::turnover_source::{Cause, TurnoverSource};
 use crate::budget::Account;
 use crate::guard::{GradientBound, WeightBound, judge_trial};
 
@@ -123,9 +123,9 @@ impl Weights {
         total: &Total,
         bound: f64,
         cause: Cause,
-        authority: &mut Authority<'_>,
+        source: &mut TurnoverSource<'_>,
     ) -> Result<()> {
-        self.change_rows(total, cause, authority, |this, slots| {
+        self.change_rows(total, cause, source, |this, slots| {
             let format = this.format;
             let mut largest = bound;
             total.for_each_batch(|places, values| {
@@ -144,7 +144,7 @@ impl Weights {
 
     /// Whether the rows can stay where they are for a step with these settings.
     fn has_state_for(&self, settings: &Settings) -> bool {
-        self.history.is_none_or(|history| history.suits(settings))
+        self.history.is_none_or(|history| history.is_compatible_with(settings))
             && self.format.state_bytes(settings) <= self.state_bytes()
     }
 
@@ -165,7 +165,7 @@ impl Weights {
     /// How many bytes of each row's state an optimizer with these settings continues from. Another
     /// kind of optimizer starts from none.
     fn kept_state(&self, settings: &Settings) -> usize {
-        if self.history.is_none_or(|history| history.suits(settings)) {
+        if self.history.is_none_or(|history| history.is_compatible_with(settings)) {
             self.state_bytes().min(self.format.state_bytes(settings))
         } else {
             0
@@ -196,8 +196,8 @@ impl Weights {
     ) -> Result<Result<f64, Outcome>> {
         let Format { dtype, wide_bytes: size, .. } = self.format;
         let stride = size + self.format.state_bytes(settings);
-        let history = self.history.filter(|history| history.suits(settings));
-        let step = history.unwrap_or(History::new(settings)).next_step(settings, scale);
+        let history = self.history.filter(|history| history.is_compatible_with(settings));
+        let scalars = history.unwrap_or(History::new(settings)).next_step(settings, scale);
         let mut copy = host.zeroed(total.ids.len() * stride)?;
         self.gather(
             &total.ids,
@@ -210,7 +210,7 @@ impl Weights {
         total.for_each_batch(|places, gradients| {
             let rows = all[places.start * stride..].chunks_mut(stride);
             update_rows(
-                step,
+                scalars,
                 dtype.wide(),
                 &mut CopiedRows { gradients: gradients.chunks(size), rows },
             )
@@ -222,7 +222,7 @@ impl Weights {
         if settings.is_row_wise() && magnitude(dtype.wide(), row_state).is_infinite() {
             return Ok(Err(crate::guard::OVERFLOW));
         }
-        Ok(judge_trial(dtype, &step, tensor).map(|bound| bound.max(self.bound.under(settings))))
+        Ok(judge_trial(dtype, &scalars, tensor).map(|bound| bound.max(self.bound.under(settings))))
     }
 
     /// Takes an optimizer step on the rows in `total`. `bound` is the bound on the weights
@@ -232,7 +232,7 @@ impl Weights {
         total: &Total,
         OptimizerStep { settings, scale, room }: OptimizerStep<'_>,
         bound: f64,
-        authority: &mut Authority<'_>,
+        source: &mut TurnoverSource<'_>,
     ) -> Result<()> {
         if !self.has_state_for(settings) {
             let pages = match room.0 {
@@ -243,12 +243,12 @@ impl Weights {
             if let Some(pages) = pages {
                 self.rows.move_to(pages, kept)?;
             }
-            self.history.take_if(|history| !history.suits(settings));
+            self.history.take_if(|history| !history.is_compatible_with(settings));
         }
-        self.change_rows(total, Cause::Push, authority, |this, slots| {
+        self.change_rows(total, Cause::Push, source, |this, slots| {
             let history = this.history.get_or_insert(History::new(settings));
-            let step = history.next_step(settings, scale);
-            history.count(&step);
+            let scalars = history.next_step(settings, scale);
+            history.record_step(&scalars);
             this.bound.raise(bound, settings);
             this.is_bound_shared = true;
             let format = this.format;
@@ -258,10 +258,10 @@ impl Weights {
                 let slots = &slots[places.start..];
                 if format.is_wide() {
                     let mut rows = StoredRows { rows: &mut this.rows, slots, gradients };
-                    update_rows(step, format.dtype.wide(), &mut rows)
+                    update_rows(scalars, format.dtype.wide(), &mut rows)
                 } else {
                     let state_bytes = format.state_bytes(settings);
-                    this.update_widened(step, state_bytes, slots, gradients, &mut scratch)
+                    this.update_widened(scalars, state_bytes, slots, gradients, &mut scratch)
                 }
             })
         })
@@ -272,7 +272,7 @@ impl Weights {
     /// stochastic rounding depends only on the table's seed, the row's id and the round.
     fn update_widened(
         &mut self,
-        step: Step,
+        scalars: UpdateScalars,
         state_bytes: usize,
         slots: &[Option<Slot>],
         gradients: Chunks<'_, u8>,
@@ -293,7 +293,7 @@ impl Weights {
         }
         let gradients = gradients.zip(slots).filter_map(|(gradient, slot)| slot.map(|_| gradient));
         let rows = scratch.chunks_mut(stride);
-        update_rows(step, format.dtype.wide(), &mut CopiedRows { gradients, rows })?;
+        update_rows(scalars, format.dtype.wide(), &mut CopiedRows { gradients, rows })?;
         for ((_, slot), wide) in stored().zip(scratch.chunks_exact(stride)) {
             format.store(wide, Some(seed ^ self.rows.id(slot)), self.rows.row_mut(slot));
         }

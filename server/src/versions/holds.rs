@@ -9,7 +9,7 @@ use gradmill_proto::data::{BucketId, KeyId, Peer};
 use gradmill_proto::version::Cut;
 
 use crate::budget::Charge;
-use crate::mark::Mark;
+use crate::read_point::ReadPoint;
 
 /// The most holds that a shard has at once.
 const MAX_HOLDS: usize = 1024;
@@ -44,7 +44,7 @@ pub(crate) enum Revision {
 #[derive(Debug, Clone)]
 pub(crate) enum KeptState {
     Value { bytes: Bytes, _charge: Arc<Charge> },
-    Rows(Mark),
+    Rows(ReadPoint),
 }
 
 /// What one shard keeps of a version for a reader.

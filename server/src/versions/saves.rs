@@ -254,7 +254,7 @@ impl Saves {
             && let Some(commit) = save.commit.take_if(|_| save.incomplete.is_empty())
         {
             save.reached.insert(Milestone::Ended, None);
-            actions.push(Action::Save(save.draft, SaveTask::Commit { trouble: commit.trouble }));
+            actions.push(Action::Save(save.draft, SaveTask::Commit { failure: commit.failure }));
         }
     }
 

@@ -10,15 +10,15 @@ use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_checkpoint::Part;
+use gradmill_checkpoint::SavedPart;
 use gradmill_proto::data::{Decision, Outcome, Peer, RowVerb, Update, Vote};
 use gradmill_proto::job::LogId;
-use gradmill_proto::log::{Application, Payload};
+use gradmill_proto::log::{Effect, Payload};
 use gradmill_proto::step::SeriesId;
 
 pub(crate) use self::addend::Addend;
 use self::step::{LoggedStep, StepResult, StepWork};
-use crate::mark::{Mark, WeakMark};
+use crate::read_point::{ReadPoint, WeakReadPoint};
 
 /// Identifies one of the rounds that a bucket has closed. A round's number would not be unique,
 /// because without `sync` each worker counts its own rounds.
@@ -49,8 +49,8 @@ pub struct RowRequest {
     /// When rows are set, a bound on their magnitude that also covers the rows which other buckets
     /// are given.
     pub(crate) magnitude: f64,
-    /// If set, a read sees the table as it was at this mark.
-    pub(crate) mark: Option<Mark>,
+    /// If set, a read sees the table as it was at this read point.
+    pub(crate) read_point: Option<ReadPoint>,
 }
 
 /// Which rows of a table come and go in one change.
@@ -67,7 +67,7 @@ pub struct Turnover {
 }
 
 /// Something for a [`Store`](crate::Store) to do. A store does its work in order. Every kind except
-/// `Fold`, `Forget`, `Expect` and `Mark` gives one [`Report`].
+/// `Fold`, `Forget`, `Expect` and `ReadPoint` gives one [`Report`].
 #[derive(Debug, Clone)]
 pub enum Work {
     /// Take the first value, and reserve memory for the optimizer's state.
@@ -92,8 +92,8 @@ pub enum Work {
     Rows(RowRequest),
     /// On a backup: queue the primary's turnover for the table's next change.
     Expect(Turnover),
-    /// Keep a table's present rows for as long as this mark lives.
-    Mark(WeakMark),
+    /// Keep a table's present rows for as long as this read point lives.
+    ReadPoint(WeakReadPoint),
     /// Repeat a round that the primary has applied.
     Redo(Box<Change>),
     /// Copy the weights and state for one backup. A table is copied in pieces.
@@ -121,7 +121,7 @@ impl Work {
 
     /// Whether the store answers this work with a [`Report`].
     pub(crate) fn reports(&self) -> bool {
-        !matches!(self, Self::Fold(_) | Self::Forget(_) | Self::Expect(_) | Self::Mark(_))
+        !matches!(self, Self::Fold(_) | Self::Forget(_) | Self::Expect(_) | Self::ReadPoint(_))
     }
 
     /// Whether this work runs no kernel, and so is never part of a batch.
@@ -144,7 +144,7 @@ impl Work {
 /// A change to weights and state, in the form in which a backup repeats it.
 #[derive(Debug, Clone)]
 pub struct Change {
-    pub(crate) application: Application,
+    pub(crate) effect: Effect,
     pub(crate) payload: Payload,
     /// The store's bound on the weights afterwards.
     pub(crate) bound: f64,
@@ -153,7 +153,7 @@ pub struct Change {
 /// Weights and state on their way to a backup.
 #[derive(Debug, Clone)]
 pub struct CopiedPart {
-    pub(crate) part: Part,
+    pub(crate) part: SavedPart,
     /// Whether this is the first part of the copy. A backup drops a table's old rows before it
     /// takes that part.
     pub(crate) is_first: bool,

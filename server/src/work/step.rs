@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gradmill_common::optim::Settings;
 use gradmill_proto::data::{Outcome, Update};
-use gradmill_proto::log::{Application, Applied, Payload};
+use gradmill_proto::log::{Applied, Effect, Payload};
 use gradmill_proto::step::{Content, Piece, Subject};
 use smallvec::SmallVec;
 
@@ -86,7 +86,7 @@ pub struct Preparation {
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
     /// How the sum is applied, or `None` if it is not.
-    pub(crate) effect: Option<Application>,
+    pub(crate) effect: Option<Effect>,
     /// Weights and state that overwrite a dense key's before the update, or rows that a table sets
     /// or deletes after it.
     pub(crate) writes: Vec<(Content, Bytes)>,

@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use gradmill_checkpoint::{
-    Checkpoint, Folder, Location, Name, Part, Progress, SavedKey, in_safetensors,
+    Checkpoint, Folder, Location, Name, Progress, SavedKey, SavedPart, safetensors_dtype,
 };
 use gradmill_common::invalid;
 use gradmill_common::table::ID_BYTES;
@@ -77,7 +77,7 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
     };
     let mut exports = BTreeMap::from_iter(specs.iter().map(|(key, spec)| (key, start(spec))));
 
-    let take_part = |part: Part, _: &str| {
+    let take_part = |part: SavedPart, _: &str| {
         let spec = &specs[&part.key];
         let Some(export) = exports.get_mut(&part.key) else { return Ok(()) };
         export.add(&part, spec)?;
@@ -93,7 +93,7 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
     let mut dense = Vec::new();
     for (spec, mut export) in specs.values().zip(exports.into_values()) {
         if let Some(slice) = export.is_found.iter().position(|is_found| !is_found) {
-            return Err(checkpoint.lacks(&spec.key, slice));
+            return Err(checkpoint.missing_slice_error(&spec.key, slice));
         }
         if !spec.is_table() {
             dense.push((spec, Vec::from_iter(export.weights.into_values()).concat()));
@@ -105,7 +105,7 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
         let tensors = dense.iter().map(|(KeySpec { key, layout, .. }, bytes)| {
             (
                 options.name_of(key).unwrap_or_default(),
-                in_safetensors(layout.dtype()),
+                safetensors_dtype(layout.dtype()),
                 layout.shape().into(),
                 &bytes[..],
             )
@@ -156,7 +156,7 @@ impl Options {
 }
 
 impl KeyExport {
-    fn add(&mut self, part: &Part, spec: &KeySpec) -> Result<()> {
+    fn add(&mut self, part: &SavedPart, spec: &KeySpec) -> Result<()> {
         let rounded = part.weights(spec.layout.dtype())?;
         let slice = if spec.is_table() { 0 } else { part.slice };
         self.weights.entry(slice).or_default().extend(&rounded[..]);
@@ -184,7 +184,12 @@ impl KeyExport {
         self.files += 1;
         let tensors = [
             ("ids".into(), Dtype::U64, vec![count], &ids[..]),
-            ("rows".into(), in_safetensors(layout.dtype()), vec![count, layout.elements()], &rows),
+            (
+                "rows".into(),
+                safetensors_dtype(layout.dtype()),
+                vec![count, layout.elements()],
+                &rows,
+            ),
         ];
         let init = serde_json::json!(table).to_string();
         let source = format!("{} {}", source.name, source.id());

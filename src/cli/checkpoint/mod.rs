@@ -66,7 +66,7 @@ fn block_on<T: Send + 'static>(
 }
 
 async fn list(location: Location) -> Result<Report> {
-    let Listing { whole, problems } = match Folder::open(&location) {
+    let Listing { checkpoints, problems } = match Folder::open(&location) {
         Err(Error::NoCheckpoint(_)) => Listing::default(),
         folder => folder?.list().await?,
     };
@@ -84,7 +84,7 @@ async fn list(location: Location) -> Result<Report> {
         }
     };
     let problems = problems.iter().map(Error::to_string).collect();
-    Ok(Report { checkpoints: whole.into_iter().map(describe).collect(), problems })
+    Ok(Report { checkpoints: checkpoints.into_iter().map(describe).collect(), problems })
 }
 
 impl fmt::Display for Report {

@@ -1,8 +1,8 @@
 //! `gradmill launch`, which runs a whole job on this host, or on other hosts through ssh.
 
 mod environment;
-mod family;
 mod output;
+mod process_tree;
 mod restarts;
 mod ssh;
 mod supervise;
@@ -17,7 +17,7 @@ use tempfile::NamedTempFile;
 use tokio::net::TcpSocket;
 
 use self::environment::Rendezvous;
-pub(super) use self::family::kill_marked;
+pub(super) use self::process_tree::kill_marked;
 use self::restarts::Restarts;
 use self::ssh::Remote;
 use self::supervise::Supervisor;

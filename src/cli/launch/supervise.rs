@@ -17,8 +17,8 @@ use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::family::{self, Family};
 use super::output::{self, Label};
+use super::process_tree::{self, ProcessTree};
 use super::restarts::{Response, Restarts};
 use crate::cli::{Outcome, Program};
 use crate::{Failure, NodeId, Role};
@@ -40,7 +40,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Starts and watches the processes of one job. Dropping it kills any that are left.
 pub(super) struct Supervisor<'r> {
-    family: Family,
+    process_tree: ProcessTree,
     running: HashMap<Pid, NodeId>,
     exited: HashMap<NodeId, WaitStatus>,
     /// All output goes through these threads, so a reader that stalls cannot stall the supervisor.
@@ -75,13 +75,14 @@ impl<'r> Supervisor<'r> {
     pub(super) fn new(restarts: &'r mut Restarts, log: Log, program: &Program) -> io::Result<Self> {
         // Under `nohup`, SIGHUP stays ignored.
         let signals = [Signal::INT, Signal::TERM, Signal::QUIT, Signal::HUP];
-        let wanted =
-            signals.into_iter().filter(|&signal| signal != Signal::HUP || !family::ignores(signal));
+        let wanted = signals
+            .into_iter()
+            .filter(|&signal| signal != Signal::HUP || !process_tree::ignores(signal));
         let listen =
             |signal: Signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?));
         let stop_signals = wanted.map(listen).collect::<io::Result<_>>()?;
         Ok(Self {
-            family: Family::new(program)?,
+            process_tree: ProcessTree::new(program)?,
             running: HashMap::new(),
             exited: HashMap::new(),
             writers: Vec::new(),
@@ -149,7 +150,7 @@ impl<'r> Supervisor<'r> {
             command.stdout(stdout).stderr(stderr);
             self.writers.extend([out_copier, err_copier]);
         }
-        let pid = self.family.spawn(&mut command).map_err(|error| {
+        let pid = self.process_tree.spawn(&mut command).map_err(|error| {
             format!("cannot start {:?} as {node}: {error}", command.get_program())
         })?;
         self.running.insert(pid, node);
@@ -167,9 +168,9 @@ impl<'r> Supervisor<'r> {
         start: impl Fn(&mut Self, NodeId) -> Outcome<()>,
     ) -> Option<u8> {
         let code = self.watch(config, start).await;
-        self.family.terminate_all();
-        self.await_until(TERMINATE_WAIT, |this| this.family.is_empty()).await;
-        self.family.kill_all();
+        self.process_tree.terminate_all();
+        self.await_until(TERMINATE_WAIT, |this| this.process_tree.is_empty()).await;
+        self.process_tree.kill_all();
         // Every node is dead, so each writer reaches the end of its pipe, unless whoever reads the
         // launcher's output has stalled. After a signal, do not wait long for that reader.
         let limit = if self.interrupted { EXPLAIN_WAIT } else { Duration::MAX };

@@ -5,7 +5,7 @@
 //! published together or not at all.
 
 use gradmill_common::Result;
-use gradmill_proto::control::{Ask, KEYS_PER_MESSAGE, Placement};
+use gradmill_proto::control::{KEYS_PER_MESSAGE, Placement, SchedulerRequest};
 use gradmill_proto::data::KeyId;
 
 use super::lanes::Lanes;
@@ -15,8 +15,8 @@ use super::{Action, CallId, NewKey, Placed, protocol_error};
 pub(super) struct Declaration {
     call: CallId,
     keys: Vec<NewKey>,
-    /// The id of the first ask to the scheduler. Each further chunk of keys has the next id.
-    first_ask: u64,
+    /// The id of the first request to the scheduler. Each further chunk of keys has the next id.
+    first_request_id: u64,
     /// The placement of each key, filled in as the scheduler answers.
     pub(super) placed: Vec<Placed>,
     /// The keys whose first value this worker sends.
@@ -24,36 +24,36 @@ pub(super) struct Declaration {
 }
 
 impl Declaration {
-    pub(super) fn new(call: CallId, keys: Vec<NewKey>, first_ask: u64) -> Self {
+    pub(super) fn new(call: CallId, keys: Vec<NewKey>, first_request_id: u64) -> Self {
         Self {
             call,
             placed: vec![Placed::default(); keys.len()],
             keys,
-            first_ask,
+            first_request_id,
             owned: Vec::new(),
         }
     }
 
-    /// Returns the asks that register the keys, one for each chunk that fits a message.
-    pub(super) fn asks(&self) -> impl Iterator<Item = Ask> {
-        self.keys.chunks(KEYS_PER_MESSAGE).map(|chunk| Ask::Register {
+    /// Returns the requests that register the keys, one for each chunk that fits a message.
+    pub(super) fn requests(&self) -> impl Iterator<Item = SchedulerRequest> {
+        self.keys.chunks(KEYS_PER_MESSAGE).map(|chunk| SchedulerRequest::Register {
             call: self.call,
             specs: chunk.iter().map(|key| key.spec.clone()).collect(),
         })
     }
 
-    /// Handles the scheduler's answer to one ask, and queues the values of the keys that this
+    /// Handles the scheduler's answer to one request, and queues the values of the keys that this
     /// worker owns. Returns the number of buckets that those values go to.
     pub(super) fn place(
         &mut self,
-        ask: u64,
+        request_id: u64,
         placements: &[Placement],
         lanes: &mut Lanes,
         actions: &mut Vec<Action>,
     ) -> Result<usize> {
         let mut chunks =
             self.keys.chunks(KEYS_PER_MESSAGE).zip(self.placed.chunks_mut(KEYS_PER_MESSAGE));
-        let answered = chunks.nth((ask - self.first_ask) as usize);
+        let answered = chunks.nth((request_id - self.first_request_id) as usize);
         let Some((keys, placed)) = answered.filter(|(keys, _)| keys.len() == placements.len())
         else {
             return Err(protocol_error("the scheduler placed other keys than were declared"));

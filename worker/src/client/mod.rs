@@ -1,18 +1,18 @@
 //! The worker's state machine, [`Client`], and the types of its inputs and outputs.
 //!
-//! The store describes what the user wants as a [`Call`]. The client turns that into requests to
-//! shards and asks to the scheduler, and resends requests after a broken connection until they are
+//! The store describes what the user wants as a [`Call`]. The client turns that into requests for
+//! shards and the scheduler, and resends requests after a broken connection until they are
 //! answered. It does no I/O: it takes [`Event`]s and returns [`Action`]s.
 
 mod announcements;
 mod ballots;
 mod collectives;
 mod declaration;
-mod inquiries;
 mod journal;
 mod lanes;
 mod machine;
 mod series;
+mod version_requests;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -69,7 +69,7 @@ pub enum Call {
     Flush(Vec<KeyId>),
     /// Like `Flush`, but leaves the errors of the earlier calls for a later call to report.
     Drain(Vec<KeyId>),
-    /// A barrier at this [`Mark::position`](gradmill_proto::control::Mark).
+    /// A barrier at this [`BarrierId::position`](gradmill_proto::control::BarrierId).
     Barrier(u64),
     /// A request to the journal, with its payload.
     Journal(RequestKind, Bytes),
@@ -80,9 +80,9 @@ pub enum Call {
     /// Says that a worker which has been in the job from the start has finished its setup. It has
     /// reached either `resume_round` with these keys, or `steps` (`None`).
     EndSetup(Option<Vec<KeyId>>),
-    /// Makes a newcomer take part from this place on, once it has learnt where a loop of `steps`
+    /// Makes a newcomer take part from this point on, once it has learnt where a loop of `steps`
     /// is.
-    Arrive(Place),
+    Arrive(JoinPoint),
     /// Finds a newcomer's next round of each key, and makes the job wait for it there.
     Resume {
         /// The keys that all go on from one common step. Each is given with the step that the
@@ -161,8 +161,9 @@ pub struct VersionOutput {
 
 /// The point in the job from which a newcomer takes part.
 #[derive(Debug, Clone, Default)]
-pub struct Place {
-    /// The position in the script, as in [`Mark::position`](gradmill_proto::control::Mark).
+pub struct JoinPoint {
+    /// The position in the script, as in
+    /// [`BarrierId::position`](gradmill_proto::control::BarrierId).
     pub position: u64,
     /// For each key, how many pushes or steps the newcomer counts as having made.
     pub turns: BTreeMap<KeyId, u64>,

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use gradmill_common::error::Failure;
 use gradmill_common::liveness::Heartbeats;
 use gradmill_common::node::NodeId;
-use gradmill_net::{NodeConfig, Outage, Reach, member};
-use gradmill_proto::control::{Activity, Pulse, Wait};
-use gradmill_proto::job::Job;
+use gradmill_net::{NodeConfig, Outage, Reachability, member};
+use gradmill_proto::control::{Activity, HeartbeatReply, Wait};
+use gradmill_proto::job::JobView;
 
 use super::Action;
 
@@ -33,20 +33,20 @@ pub(super) struct Watch {
     timeout: Duration,
     log_interval: Duration,
     /// The reachability of each shard's primary.
-    primaries: Vec<Reach>,
+    primaries: Vec<Reachability>,
     /// Counts the replies and answers that this worker has had.
     progress: u64,
     /// The last time at which any node of the job is known to have made progress.
     progress_at: Instant,
-    /// The waits of the whole job, from the scheduler's last pulse. Empty while the scheduler does
-    /// not answer.
+    /// The waits of the whole job, from the scheduler's last heartbeat reply. Empty while the
+    /// scheduler does not answer.
     waits: Vec<Wait>,
     next_report: Instant,
     logged_at: Instant,
 }
 
 impl Watch {
-    pub(super) fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
+    pub(super) fn new(config: &NodeConfig, job: &JobView, now: Instant) -> Self {
         Self {
             node: NodeId::worker(job.rank),
             heartbeats: job.heartbeats,
@@ -55,7 +55,7 @@ impl Watch {
             primaries: job
                 .shards
                 .iter()
-                .map(|replicas| Reach::new(job, replicas.primary, now))
+                .map(|replicas| Reachability::new(job, replicas.primary, now))
                 .collect(),
             progress: 0,
             progress_at: now,
@@ -70,26 +70,33 @@ impl Watch {
         self.progress_at = now;
     }
 
-    /// Records the scheduler's latest pulse, or with `None` that the scheduler is unreachable.
-    pub(super) fn record_pulse(&mut self, now: Instant, pulse: Option<Pulse>) {
-        if let Some(job_progress_at) = pulse.as_ref().and_then(|pulse| now.checked_sub(pulse.idle))
+    /// Records the scheduler's latest heartbeat reply, or with `None` that the scheduler is
+    /// unreachable.
+    pub(super) fn record_heartbeat_reply(&mut self, now: Instant, reply: Option<HeartbeatReply>) {
+        if let Some(job_progress_at) = reply.as_ref().and_then(|reply| now.checked_sub(reply.idle))
         {
             self.progress_at = self.progress_at.max(job_progress_at);
         }
-        self.waits = pulse.map(|pulse| pulse.waits).unwrap_or_default();
+        self.waits = reply.map(|reply| reply.waits).unwrap_or_default();
     }
 
     /// Returns the actions that connect to every shard's primary.
     pub(super) fn dials(&self) -> impl Iterator<Item = Action> {
-        let dial = |(shard, primary): (_, &Reach)| Action::Dial(shard, primary.address.clone());
+        let dial =
+            |(shard, primary): (_, &Reachability)| Action::Dial(shard, primary.address.clone());
         (0..).zip(&self.primaries).map(dial)
     }
 
     /// Dials each shard whose primary has changed in `job`.
-    pub(super) fn follow_primaries(&mut self, now: Instant, job: &Job, actions: &mut Vec<Action>) {
+    pub(super) fn follow_primaries(
+        &mut self,
+        now: Instant,
+        job: &JobView,
+        actions: &mut Vec<Action>,
+    ) {
         for ((shard, primary), replicas) in (0..).zip(&mut self.primaries).zip(&job.shards) {
             if primary.incarnation != job.servers[replicas.primary as usize].incarnation {
-                *primary = Reach::new(job, replicas.primary, now);
+                *primary = Reachability::new(job, replicas.primary, now);
                 actions.push(Action::Dial(shard, primary.address.clone()));
             }
         }

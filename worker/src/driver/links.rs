@@ -14,7 +14,7 @@ use gradmill_net::{Dialer, ExchangeEvent, LinkEvent, NodeConfig, Outbox, Parcel,
 use gradmill_proto::Credential;
 use gradmill_proto::data::{Peer, Request, Sender};
 use gradmill_proto::figures::Traffic;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::journal::Want;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -95,7 +95,7 @@ pub(super) struct Links {
 impl Links {
     pub(super) fn new(
         config: &NodeConfig,
-        job: &Job,
+        job: &JobView,
         credential: Credential,
         sharing: Sharing,
         inputs: UnboundedSender<Input>,
@@ -131,7 +131,7 @@ impl Links {
     }
 
     /// Records which server is each shard's primary after a change to the job.
-    pub(super) fn update_primaries(&mut self, job: &Job) {
+    pub(super) fn update_primaries(&mut self, job: &JobView) {
         self.primaries = primaries_of(job);
     }
 
@@ -250,6 +250,6 @@ impl Shard {
     }
 }
 
-fn primaries_of(job: &Job) -> Vec<u32> {
+fn primaries_of(job: &JobView) -> Vec<u32> {
     job.shards.iter().map(|replicas| replicas.primary).collect()
 }

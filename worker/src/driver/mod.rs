@@ -20,7 +20,7 @@ use gradmill_net::runtime::Clock;
 use gradmill_net::{NodeConfig, runtime};
 use gradmill_proto::data::Reply;
 use gradmill_proto::figures::{Figures, Times};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use self::links::{Links, Sharing, StreamEvent};
@@ -106,7 +106,7 @@ impl Receiver for IgnoreResult {
 /// connections.
 #[derive(Debug, Clone)]
 pub(crate) struct Running {
-    pub(crate) job: Job,
+    pub(crate) job: JobView,
     pub(crate) health: Health,
     pub(crate) calls: Calls,
     pub(crate) sharing: Sharing,
@@ -184,7 +184,7 @@ impl Drop for DriverThread {
 /// The driver's event loop, which runs until it receives `Input::Stop`.
 async fn run(
     config: NodeConfig,
-    job: Job,
+    job: JobView,
     session: Session,
     sharing: Sharing,
     threads: Threads,

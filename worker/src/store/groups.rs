@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gradmill_common::storage::{ForeignMemory, copy_past_cache};
+use gradmill_common::storage::{ForeignMemory, copy_non_temporal};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::collective::Terms;
 use parking_lot::Mutex;
@@ -25,7 +25,7 @@ const ALLREDUCE_GROUP: u64 = 0;
 /// One part of a collective, with this worker's input and output memory for it. The input and the
 /// output may be the same memory.
 #[doc(hidden)]
-pub struct Share {
+pub struct CollectiveBuffers {
     /// Identifies the part within the call. All members must give the part the same number.
     pub number: u32,
     /// What all members of the part must agree on.
@@ -44,7 +44,7 @@ impl Worker {
     /// Starts the next collective of `group`. All workers of the group must make their calls in the
     /// same order. The inputs have been copied by the time that this returns.
     #[doc(hidden)]
-    pub fn collective(&self, group: u64, shares: Vec<Share>) -> Result<Pending> {
+    pub fn collective(&self, group: u64, buffers: Vec<CollectiveBuffers>) -> Result<Pending> {
         self.check_is_member()?;
         if self.is_replacement() {
             invalid!(
@@ -53,7 +53,7 @@ impl Worker {
         }
         let mut parts = Vec::new();
         let mut outputs = Vec::new();
-        for Share { number, terms, input, output } in shares {
+        for CollectiveBuffers { number, terms, input, output } in buffers {
             let rank = self.rank();
             let call = &terms.call;
             terms.check().or_else(|problem| invalid!("{call} is refused, as {problem}"))?;
@@ -136,7 +136,7 @@ impl Receiver for Results {
 /// Copies one segment of a part, bypassing the cache if the whole part is large.
 fn copy(source: &[u8], target: &mut [u8], part_bytes: usize) {
     if part_bytes >= UNCACHED_BYTES {
-        copy_past_cache(source, target)
+        copy_non_temporal(source, target)
     } else {
         target.copy_from_slice(source)
     }

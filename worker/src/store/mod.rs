@@ -61,7 +61,7 @@ use self::backlog::Backlog;
 use self::caller::Caller;
 use self::catalog::Catalog;
 pub use self::catalog::KeyList;
-pub use self::groups::Share;
+pub use self::groups::CollectiveBuffers;
 use self::leaving::Leaving;
 pub use self::loads::{Loaded, Selection};
 pub use self::lookups::{PulledRows, RowGradient, RowPlan, RowSums};
@@ -72,7 +72,7 @@ pub use self::saves::{Save, Saving};
 pub use self::scan::RowBatch;
 use self::steps::{Bookmark, OwnSeries};
 pub use self::steps::{
-    Ended, Ending, Inheritance, Iteration, LeaderWrite, Loop, Parts, SaveState, Series, Step,
+    Ended, Ending, InheritedState, Iteration, LeaderWrite, Loop, Parts, SaveState, Series, Step,
     Steps, Totals,
 };
 pub use self::table_options::TableOptions;
@@ -83,7 +83,7 @@ use crate::threads::Busy;
 
 /// A list that usually has one element, such as the arrays of one key in a call. That element is
 /// stored inline, so that a call with many keys does not allocate for each of them.
-type Few<T> = smallvec::SmallVec<[T; 1]>;
+type InlineVec<T> = smallvec::SmallVec<[T; 1]>;
 
 /// One worker's view of the job's keys. A `KVStore` dereferences to a `Worker`.
 ///

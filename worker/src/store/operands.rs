@@ -12,7 +12,7 @@ use gradmill_common::{Result, invalid};
 
 use super::arguments::{check_layout, pair};
 use super::catalog::{Catalog, KeyList};
-use super::{Few, gradient};
+use super::{InlineVec, gradient};
 
 /// The values or the outputs of a call, as the caller has given them.
 pub(super) enum UncheckedOperands<'a> {
@@ -24,7 +24,7 @@ pub(super) enum UncheckedOperands<'a> {
 /// Values or outputs that have been checked. They are looked up by their key's place, which is its
 /// index among the members of a [`KeyList`].
 pub(super) enum Operands {
-    Arrays(Vec<Few<NDArray>>),
+    Arrays(Vec<InlineVec<NDArray>>),
     Borrowed(ForeignArrays, Arc<KeyList>),
 }
 
@@ -40,7 +40,7 @@ impl UncheckedOperands<'_> {
         };
         match self {
             Self::Arrays(arrays) => {
-                let mut by_place = vec![Few::new(); list.members.len()];
+                let mut by_place = vec![InlineVec::new(); list.members.len()];
                 for ((_, array), &place) in
                     pair(&list.keys, arrays)?.zip(list.places.iter().cycle())
                 {
@@ -72,7 +72,7 @@ impl Operands {
 
 /// The values of a call, once they are ready to be read.
 pub(super) enum Gradients {
-    Arrays { values: Vec<Few<NDArray>>, sums_on_device: bool },
+    Arrays { values: Vec<InlineVec<NDArray>>, sums_on_device: bool },
     Borrowed(Arc<ForeignArrays>, Arc<KeyList>),
 }
 
@@ -102,7 +102,7 @@ impl Gradients {
                 let mut gradients = values[places]
                     .iter()
                     .map(|values| gradient::to_bytes(values, *sums_on_device))
-                    .collect::<Result<Few<_>>>()?;
+                    .collect::<Result<InlineVec<_>>>()?;
                 if gradients.len() == 1 {
                     Ok(gradients.remove(0))
                 } else {

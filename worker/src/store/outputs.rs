@@ -11,11 +11,11 @@ use gradmill_common::dtype::DType;
 use gradmill_common::engine::Completion;
 use gradmill_common::ndarray::{Exclusive, NDArray};
 use gradmill_common::storage::{
-    ForeignArrays, SpanMut, TILE_BYTES, checksum, copy, copy_past_cache,
+    ForeignArrays, SpanMut, TILE_BYTES, checksum, copy, copy_non_temporal,
 };
 use parking_lot::Mutex;
 
-use super::Few;
+use super::InlineVec;
 use super::catalog::KeyList;
 use super::pending::Resolver;
 use super::routing::Routing;
@@ -47,7 +47,7 @@ enum Memory {
 struct Arrays {
     blocks: Vec<Exclusive>,
     /// For each key of the call, the block, bytes and type of each of its outputs.
-    places: Vec<Few<(usize, Range<usize>, DType)>>,
+    places: Vec<InlineVec<(usize, Range<usize>, DType)>>,
     undelivered_bytes: usize,
     /// Values for outputs on a GPU, each with its block and offset. They are uploaded when the call
     /// ends, because the driver's thread must not wait for a device.
@@ -77,7 +77,7 @@ impl Outputs {
 
     /// Takes exclusive access to the outputs of each key. Call this inside the engine operation
     /// that writes them.
-    pub(super) fn take(completion: Completion, outputs: &[Few<NDArray>]) -> Result<Self> {
+    pub(super) fn take(completion: Completion, outputs: &[InlineVec<NDArray>]) -> Result<Self> {
         match Arrays::take(outputs) {
             Ok(arrays) => Ok(Self {
                 are_large: arrays.undelivered_bytes >= UNCACHED_BYTES,
@@ -96,7 +96,7 @@ impl Outputs {
         let is_run = keys.len() > 1;
         let mut rest = &value[..];
         let put = if self.are_large {
-            copy_past_cache
+            copy_non_temporal
         } else {
             |source: &[u8], target: &mut [u8]| target.copy_from_slice(source)
         };
@@ -200,7 +200,7 @@ impl Memory {
 impl Arrays {
     /// Takes the block of each output. Several outputs may be views of one block, which is taken
     /// only once.
-    fn take(outputs: &[Few<NDArray>]) -> Result<Self> {
+    fn take(outputs: &[InlineVec<NDArray>]) -> Result<Self> {
         let mut arrays = Self::default();
         let mut taken = HashMap::with_capacity(outputs.len());
         for outs in outputs {

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gradmill_common::key::Key;
-use gradmill_proto::control::Mark;
+use gradmill_proto::control::BarrierId;
 use gradmill_proto::data::KeyId;
 use gradmill_proto::journal::SETUP;
 
@@ -12,9 +12,9 @@ use crate::client::Resumed;
 
 /// Each loop of steps has a range of positions. The last one in that range, at this offset, stands
 /// for the code after the loop.
-const AFTER_LOOP: u64 = Mark::FIRST_LOOP - 1;
+const AFTER_LOOP: u64 = BarrierId::FIRST_LOOP - 1;
 
-const MAX_LOOPS: u64 = u64::MAX / Mark::FIRST_LOOP - 1;
+const MAX_LOOPS: u64 = u64::MAX / BarrierId::FIRST_LOOP - 1;
 
 /// What advances the position. In a job that no worker can join, the position stays at the setup.
 #[derive(Debug, Default)]
@@ -61,28 +61,28 @@ impl Position {
     }
 
     pub(super) fn begin_loop(&mut self) {
-        self.progress = Progress::Steps((self.loops() + 1).min(MAX_LOOPS) * Mark::FIRST_LOOP);
+        self.progress = Progress::Steps((self.loops() + 1).min(MAX_LOOPS) * BarrierId::FIRST_LOOP);
     }
 
     /// Moves to the iteration of step `number`. Without a number, all iterations of the loop share
     /// one position.
     pub(super) fn begin_iteration(&mut self, number: Option<u64>) {
         let within = number.map_or(0, |number| number.saturating_add(1).min(AFTER_LOOP - 1));
-        self.progress = Progress::Steps(self.loops() * Mark::FIRST_LOOP + within);
+        self.progress = Progress::Steps(self.loops() * BarrierId::FIRST_LOOP + within);
     }
 
     pub(super) fn end_loop(&mut self) {
         if self.loops() > 0 {
-            self.progress = Progress::Steps(self.loops() * Mark::FIRST_LOOP + AFTER_LOOP);
+            self.progress = Progress::Steps(self.loops() * BarrierId::FIRST_LOOP + AFTER_LOOP);
         }
     }
 }
 
 /// Returns the loop of steps that `position` is in or after, counted from 1.
 pub(super) fn loop_of(position: u64) -> u64 {
-    position / Mark::FIRST_LOOP
+    position / BarrierId::FIRST_LOOP
 }
 
 pub(super) fn is_outside_loops(position: u64) -> bool {
-    position == SETUP || position % Mark::FIRST_LOOP == AFTER_LOOP
+    position == SETUP || position % BarrierId::FIRST_LOOP == AFTER_LOOP
 }

@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gradmill_common::byte_ranges::{self, Content};
 use gradmill_common::device::{Cast, Context, magnitude};
 use gradmill_common::dtype::DType;
 use gradmill_common::key::{KeySpec, SLICE_BYTES};
-use gradmill_common::runs::{self, Content};
 use gradmill_common::storage::Storage;
 use gradmill_common::storage::hints::{LOOKAHEAD, prefetch};
 use gradmill_common::table::{
@@ -178,7 +178,7 @@ impl Routing {
 
     /// Returns the requests of a pull or a delete, which name the rows and carry no values.
     pub(super) fn requests(&self) -> Vec<Piece> {
-        let Some(buckets) = &self.buckets else { return self.cut_runs(&[], Content::Bounds) };
+        let Some(buckets) = &self.buckets else { return self.cut_ranges(&[], Content::Bounds) };
         let request = |(bucket, distinct): (usize, Range<usize>)| {
             let payload = Bytes::copy_from_slice(bytemuck::cast_slice(&self.ids[distinct.clone()]));
             self.piece(bucket, distinct, payload)
@@ -197,7 +197,7 @@ impl Routing {
         let Some(buckets) = &self.buckets else {
             let mut merged = Context::Cpu.storage()?.alloc(self.ids.len() * self.row_bytes)?;
             self.merge(0..self.ids.len(), rows, repeats, merged.bytes_mut()?)?;
-            return Ok(self.cut_runs(merged.bytes()?, Content::Data));
+            return Ok(self.cut_ranges(merged.bytes()?, Content::Data));
         };
         if repeats == Repeats::LastWins
             && let Some(storage) = self.storage
@@ -280,24 +280,24 @@ impl Routing {
     /// Returns one piece for each slice of a dense key that holds any of the rows. A piece lists
     /// the byte ranges that it touches in its slice. With `Content::Data`, each range is followed
     /// by its values from `merged`.
-    fn cut_runs(&self, merged: &[u8], content: Content) -> Vec<Piece> {
+    fn cut_ranges(&self, merged: &[u8], content: Content) -> Vec<Piece> {
         let starts = self.ids.iter().map(|&id| id as usize * self.row_bytes);
         // Each piece has its slice, its bytes of the distinct rows, and its payload.
         let mut pieces = Vec::<(usize, Range<usize>, Vec<u8>)>::new();
         let mut done = 0;
-        for mut run in runs::join(starts.map(|start| start..start + self.row_bytes)) {
-            while !run.is_empty() {
-                let slice = run.start / SLICE_BYTES;
-                let start = run.start % SLICE_BYTES;
-                let length = run.len().min(SLICE_BYTES - start);
+        for mut range in byte_ranges::join(starts.map(|start| start..start + self.row_bytes)) {
+            while !range.is_empty() {
+                let slice = range.start / SLICE_BYTES;
+                let start = range.start % SLICE_BYTES;
+                let length = range.len().min(SLICE_BYTES - start);
                 let same_slice = pieces.pop_if(|(last, ..)| *last == slice);
                 let (_, bytes, mut payload) = same_slice.unwrap_or((slice, done..done, Vec::new()));
-                payload.extend(runs::header(&(start..start + length)));
+                payload.extend(byte_ranges::header(&(start..start + length)));
                 if content == Content::Data {
                     payload.extend(&merged[done..][..length]);
                 }
                 done += length;
-                run.start += length;
+                range.start += length;
                 pieces.push((slice, bytes.start..done, payload));
             }
         }

@@ -9,7 +9,7 @@ use super::{Check, Results};
 use crate::Result;
 use crate::device::{Cast, Device, Formula, Map, Sum, Term, Update};
 use crate::dtype::DType;
-use crate::optim::{Optimizer, Step};
+use crate::optim::{Optimizer, UpdateScalars};
 use crate::storage::{Block, Span};
 
 /// A length that takes several groups of GPU threads, and is not a multiple of any vector's or
@@ -117,13 +117,20 @@ fn updates(
         let kept =
             lengths().map(|length| inputs.finite_block(length)).collect::<Result<Vec<_>>>()?;
         let operands = slices.iter_mut().zip(&mut gradients).zip(&kept).zip(settings);
-        let updates = operands.map(|((((weights, state), fresh), kept), settings)| {
-            let step = Step::new(settings, number, number == 1, 0.5);
-            Update { step, dtype, weights, gradient: (number == 2).then_some(kept), fresh, state }
+        let updates = operands.map(|((((weights, state), new_weights), kept), settings)| {
+            let scalars = UpdateScalars::new(settings, number, number == 1, 0.5);
+            Update {
+                scalars,
+                dtype,
+                weights,
+                gradient: (number == 2).then_some(kept),
+                new_weights,
+                state,
+            }
         });
         device.update(&mut Vec::from_iter(updates))?;
-        for ((weights, _), fresh) in slices.iter_mut().zip(gradients) {
-            *weights = fresh;
+        for ((weights, _), new_weights) in slices.iter_mut().zip(gradients) {
+            *weights = new_weights;
         }
     }
     for (weights, state) in &slices {

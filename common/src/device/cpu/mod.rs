@@ -19,7 +19,7 @@ use rand_chacha::ChaCha8Rng;
 use super::{Cast, Context, Device, Map, RowSource, Sum, Transfer, Update};
 use crate::Result;
 use crate::dtype::{DType, with_element};
-use crate::optim::Step;
+use crate::optim::UpdateScalars;
 use crate::simd::vectorized;
 use crate::storage::{Span, Storage};
 
@@ -43,10 +43,10 @@ impl Cpu {
 }
 
 /// Takes one optimizer step, in place, on rows of f32 or f64 that are scattered in host memory.
-pub fn update_rows(step: Step, dtype: DType, rows: &mut dyn RowSource) -> Result<()> {
+pub fn update_rows(scalars: UpdateScalars, dtype: DType, rows: &mut dyn RowSource) -> Result<()> {
     match dtype {
-        DType::F64 => vectorized!(Arch::new(), update::update::<f64>(step, rows)),
-        _ => vectorized!(Arch::new(), update::update::<f32>(step, rows)),
+        DType::F64 => vectorized!(Arch::new(), update::update::<f64>(scalars, rows)),
+        _ => vectorized!(Arch::new(), update::update::<f32>(scalars, rows)),
     }
 }
 
@@ -101,8 +101,10 @@ impl Device for Cpu {
     fn update(&self, updates: &mut [Update<'_>]) -> Result<()> {
         for update in updates {
             match update.dtype {
-                DType::F64 => vectorized!(self.arch, update::update::<f64>(update.step, update))?,
-                _ => vectorized!(self.arch, update::update::<f32>(update.step, update))?,
+                DType::F64 => {
+                    vectorized!(self.arch, update::update::<f64>(update.scalars, update))?
+                }
+                _ => vectorized!(self.arch, update::update::<f32>(update.scalars, update))?,
             }
         }
         Ok(())

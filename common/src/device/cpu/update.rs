@@ -4,7 +4,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use crate::device::{RowSource, Update};
 use crate::dtype::Number;
-use crate::optim::{Kernel, Step};
+use crate::optim::{Kernel, UpdateScalars};
 use crate::storage::Block;
 use crate::{Result, invalid};
 
@@ -72,14 +72,14 @@ impl<R: Real> Elements<R> for &mut Update<'_> {
     #[inline(always)]
     fn each<const N: usize>(self, rule: impl Fn(R, R, &mut [R; N]) -> R) -> Result<()> {
         let weights = self.weights.elements::<R>()?;
-        let fresh = &mut self.fresh.elements_mut::<R>()?[..weights.len()];
+        let new_weights = &mut self.new_weights.elements_mut::<R>()?[..weights.len()];
         let mut slots: [&mut [R]; N] = std::array::from_fn(|_| Default::default());
         for (slot, block) in slots.iter_mut().zip(&mut self.state[..N]) {
             *slot = block.elements_mut()?;
         }
         match self.gradient.map(Block::elements).transpose()? {
-            Some(gradient) => run(Separate { gradient, weights, fresh }, slots, &rule),
-            None => run(OverGradient { weights, fresh }, slots, &rule),
+            Some(gradient) => run(Separate { gradient, weights, new_weights }, slots, &rule),
+            None => run(OverGradient { weights, new_weights }, slots, &rule),
         }
         Ok(())
     }
@@ -128,13 +128,13 @@ trait Operands<R> {
 struct Separate<'a, R> {
     gradient: &'a [R],
     weights: &'a [R],
-    fresh: &'a mut [R],
+    new_weights: &'a mut [R],
 }
 
 /// The operands of an update whose new weights overwrite the gradient.
 struct OverGradient<'a, R> {
     weights: &'a [R],
-    fresh: &'a mut [R],
+    new_weights: &'a mut [R],
 }
 
 /// The operands of an update whose new weights overwrite the old ones.
@@ -151,19 +151,19 @@ impl<R> Operands<R> for Separate<'_, R> {
 
     #[inline(always)]
     fn output(&mut self) -> &mut [R] {
-        self.fresh
+        self.new_weights
     }
 }
 
 impl<R> Operands<R> for OverGradient<'_, R> {
     #[inline(always)]
     fn inputs(&self) -> (&[R], &[R]) {
-        (self.fresh, self.weights)
+        (self.new_weights, self.weights)
     }
 
     #[inline(always)]
     fn output(&mut self) -> &mut [R] {
-        self.fresh
+        self.new_weights
     }
 }
 
@@ -231,13 +231,15 @@ fn mean_square<R: Real>(values: &[R]) -> R {
     terms.fold(R::ZERO, Add::add) / R::from_f64(values.len() as f64)
 }
 
-/// Applies `step` to `elements`. The formulas are documented on [`Step`] and [`Kernel`].
+/// Applies the update that `scalars` describes to `elements`. The formulas are documented on
+/// [`UpdateScalars`] and [`Kernel`].
 #[inline(always)]
-pub(super) fn update<R: Real>(step: Step, elements: impl Elements<R>) -> Result<()> {
-    let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = step;
+pub(super) fn update<R: Real>(scalars: UpdateScalars, elements: impl Elements<R>) -> Result<()> {
+    let UpdateScalars { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = scalars;
     narrow!(scale, decay_before_clip, clip, decay_after_clip, l1);
 
-    /// Applies a rule to every element, with `$g` bound to the input `G` that [`Step`] defines.
+    /// Applies a rule to every element, with `$g` bound to the input `G` that [`UpdateScalars`]
+    /// defines.
     macro_rules! each {
         (|$g:ident, $w:ident, [$($slot:ident),*]| $rule:expr) => {
             elements.each(

@@ -6,7 +6,7 @@ use super::launch::{Launches, SharedWords, pack, width};
 use crate::device::{Cast, Map, Sum, Term, Update};
 use crate::dtype::DType;
 use crate::gpu::driver::Entry;
-use crate::optim::{Kernel, Step};
+use crate::optim::{Kernel, UpdateScalars};
 use crate::storage::Span;
 use crate::{Result, invalid};
 
@@ -57,19 +57,19 @@ impl<'a> Launches<'a> {
     }
 
     pub(super) fn update(&mut self, update: &'a Update<'_>) -> Result<()> {
-        let Update { step, dtype, weights, gradient, fresh, state } = update;
-        let Some(state) = state.get(..step.state_slots()) else {
+        let Update { scalars, dtype, weights, gradient, new_weights, state } = update;
+        let Some(state) = state.get(..scalars.state_slots()) else {
             invalid!("the optimizer lacks some of its state");
         };
         let length = weights.size() / dtype.size();
         // The record has the length, and the addresses of the weights, the gradient, the new
         // weights and up to three slots of state.
         let mut record = [length as u64, self.read(weights.span(), length, *dtype)?, 0, 0, 0, 0, 0];
-        for (word, block) in record[3..].iter_mut().zip([&**fresh].into_iter().chain(state)) {
+        for (word, block) in record[3..].iter_mut().zip([&**new_weights].into_iter().chain(state)) {
             *word = self.write(block.span(), length, *dtype)?;
         }
         record[2] = gradient.map_or(Ok(record[3]), |own| self.read(own.span(), length, *dtype))?;
-        let (kernel, shared) = kernel_and_scalars(step, *dtype);
+        let (kernel, shared) = kernel_and_scalars(scalars, *dtype);
         self.add(Entry { kernel, dtype: *dtype }, &shared, &record, width(length, *dtype));
         Ok(())
     }
@@ -110,18 +110,18 @@ impl<'a> Launches<'a> {
 }
 
 /// Returns the name of a step's kernel, and the scalars of its `Step` struct in `kernels.c`.
-fn kernel_and_scalars(step: &Step, dtype: DType) -> (&'static str, SharedWords) {
-    let Step { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = *step;
-    let scalars = |rule: &[f64]| {
+fn kernel_and_scalars(scalars: &UpdateScalars, dtype: DType) -> (&'static str, SharedWords) {
+    let UpdateScalars { scale, decay_before_clip, clip, decay_after_clip, l1, kernel } = *scalars;
+    let with_rule = |rule: &[f64]| {
         pack(dtype, &[&[scale, decay_before_clip, clip, decay_after_clip, l1], rule].concat())
     };
     match kernel {
-        Kernel::Sgd { rate } => ("sgd", scalars(&[rate])),
+        Kernel::Sgd { rate } => ("sgd", with_rule(&[rate])),
         Kernel::Momentum { momentum, gain, rate, lookahead } => {
-            ("momentum", scalars(&[momentum, gain, rate, lookahead]))
+            ("momentum", with_rule(&[momentum, gain, rate, lookahead]))
         }
         Kernel::AdaGrad { keep, rate, eps_inside, eps_outside } => {
-            ("adagrad", scalars(&[keep, rate, eps_inside, eps_outside]))
+            ("adagrad", with_rule(&[keep, rate, eps_inside, eps_outside]))
         }
         Kernel::RowWiseAdaGrad { .. } => unreachable!("servers take it only for tables"),
         Kernel::RmsProp {
@@ -141,12 +141,15 @@ fn kernel_and_scalars(step: &Step, dtype: DType) -> (&'static str, SharedWords) 
             };
             let fade = 1.0 - alpha;
             let momentum = momentum.unwrap_or(0.0);
-            (kernel, scalars(&[alpha, fade, eps_inside, eps_outside, momentum, gain, rate, bound]))
+            (
+                kernel,
+                with_rule(&[alpha, fade, eps_inside, eps_outside, momentum, gain, rate, bound]),
+            )
         }
         Kernel::Adam { beta1, beta2, keep, rate, eps, amsgrad } => {
             let kernel = if amsgrad { "amsgrad" } else { "adam" };
-            (kernel, scalars(&[beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, eps]))
+            (kernel, with_rule(&[beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, eps]))
         }
-        Kernel::Ftrl { rate, beta, l1, l2 } => ("ftrl", scalars(&[rate, beta, l1, l2])),
+        Kernel::Ftrl { rate, beta, l1, l2 } => ("ftrl", with_rule(&[rate, beta, l1, l2])),
     }
 }

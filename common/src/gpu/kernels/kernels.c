@@ -199,7 +199,7 @@ KERNEL(norm) {
 
 // ---- Optimizers ----
 
-// The shared part of the table. optim/step.rs has the formulas.
+// The shared part of the table. optim/scalars.rs has the formulas.
 typedef struct {
     Wide scale, decay_before_clip, clip, decay_after_clip, l1;
     union {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use gradmill_checkpoint::order::{Found, Order, Staged, garbled};
 use gradmill_checkpoint::{
-    Chain, Checkpoint, Folder, Location, Name, Part, Progress, Run, SavedKey,
+    Chain, Checkpoint, Folder, Location, Name, Progress, Run, SavedKey, SavedPart,
 };
 use gradmill_common::key::Key;
 use gradmill_common::optim::StateKind;
@@ -150,7 +150,7 @@ impl Loader {
         }
         let mut missing = BTreeSet::from_iter(wanted.keys().cloned());
         let spec = |key: &Key, slice| Some(&**wanted.get(&(key.clone(), slice))?.1.spec());
-        let take = |part: Part, file: &str| {
+        let take = |part: SavedPart, file: &str| {
             let place = (part.key.clone(), part.slice);
             let (id, store) = wanted[&place];
             if part.delta.is_none() {
@@ -164,7 +164,7 @@ impl Loader {
         };
         checkpoint.read_parts(None, &self.progress_of(&checkpoint), spec, take).await?;
         if let Some((key, slice)) = missing.first() {
-            return Err(checkpoint.lacks(key, *slice));
+            return Err(checkpoint.missing_slice_error(key, *slice));
         }
 
         let run = if resumes { Some(run.resumed_from(&checkpoint).await) } else { None };
@@ -210,7 +210,7 @@ fn check_key(checkpoint: &Checkpoint, ours: &SavedKey) -> Result<()> {
     let name = &checkpoint.name;
     let key = &ours.key;
     match checkpoint.manifest.contents.key(key) {
-        Some(saved) if saved.suits(ours) => Ok(()),
+        Some(saved) if saved.is_compatible_with(ours) => Ok(()),
         Some(saved) => Err(Error::Checkpoint(format!(
             "key {key} is {saved} in checkpoint {name}, but {ours} in this job"
         ))),

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use gradmill_checkpoint::{Id, Run};
 use gradmill_common::Result;
 use gradmill_net::{NodeConfig, runtime};
-use gradmill_proto::job::{Job, thread_of};
+use gradmill_proto::job::{JobView, thread_of};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 
@@ -44,7 +44,7 @@ impl Checkpoints {
     /// Starts `threads` threads, and spreads the shards over them as over the serving threads.
     pub(super) fn start(
         config: &NodeConfig,
-        job: &Job,
+        job: &JobView,
         threads: usize,
         budget: &Arc<Budget>,
     ) -> Result<Self> {

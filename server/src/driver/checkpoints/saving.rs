@@ -92,8 +92,8 @@ impl Saver {
                 self.write_note(id, rank, note).await;
                 reporter.report_status(Milestone::Noted, Ok(()))
             }
-            SaveTask::Commit { trouble } => {
-                let committed = self.commit(id, trouble, run).await;
+            SaveTask::Commit { failure } => {
+                let committed = self.commit(id, failure, run).await;
                 self.discard(id, committed.is_err()).await;
                 reporter.report_status(Milestone::Ended, committed)
             }
@@ -194,11 +194,11 @@ impl Saver {
         }
     }
 
-    async fn commit(&mut self, id: Id, trouble: Option<String>, run: &mut Run) -> Result<()> {
+    async fn commit(&mut self, id: Id, failure: Option<String>, run: &mut Run) -> Result<()> {
         let open = self.open.as_mut().filter(|open| open.id == id).ok_or_else(interrupted)?;
         let (draft, notes) = open.draft_and_notes(&self.location)?;
         let keep = self.keep.map(usize::from);
-        draft.commit(std::mem::take(notes), self.shards, trouble, run, keep).await
+        draft.commit(std::mem::take(notes), self.shards, failure, run, keep).await
     }
 
     /// Forgets a draft and, if it has `failed`, removes its files.

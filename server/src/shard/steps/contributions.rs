@@ -24,9 +24,9 @@ impl Shard {
         if part.is_some_and(|part| series.open.parts.has(part)) {
             return self.update_member(rank, id, |member| member.receive(sequence));
         }
-        let attempt = series.standing.attempt;
+        let attempt = series.progress.attempt;
         let found = self.buckets.covering(first, keys);
-        let Some(found) = found.filter(|_| keys == 1 || content.suits_runs()) else {
+        let Some(found) = found.filter(|_| keys == 1 || content.supports_runs()) else {
             return self.refuse_contribution(rank, self.not_held(first));
         };
         let is_exact = self
@@ -131,7 +131,7 @@ impl Shard {
         }
         if let Some(finished) = &finished {
             open.parts.add(finished, self.job.workers[rank as usize].incarnation);
-            let attempt = self.series[&id].standing.attempt;
+            let attempt = self.series[&id].progress.attempt;
             let reply = StepReply::HasParts(finished.len() as u32);
             self.act(Action::Reply(Peer::Worker(rank), Reply::Step { series: id, attempt, reply }));
         }

@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 
 use gradmill_proto::data::BucketId;
 use gradmill_proto::job::Presence;
-use gradmill_proto::log::{Entry, EntryKind, Payload, Standing, StepEntry};
+use gradmill_proto::log::{Entry, EntryKind, Payload, SeriesProgress, StepEntry};
 use gradmill_proto::step::{SeriesId, StepReply};
 
 use super::Shard;
-use crate::shard::duty::Duty;
+use crate::shard::phase::Phase;
 use crate::step::{Attempt, Stage, roster_hash};
 
 impl Shard {
@@ -34,7 +34,7 @@ impl Shard {
             // Under a quorum, another shard may have counted the worker even if this one has not
             // heard from it.
             let must_retry = (was_member || open.quorum.is_some()) && !open.parts.is_complete();
-            if must_retry && self.duty == Duty::Serving {
+            if must_retry && self.phase == Phase::Serving {
                 self.vote_to_retry(id);
             }
         }
@@ -53,7 +53,7 @@ impl Shard {
             holder.presence == Presence::Lost
                 || roster != roster_hash(&self.job, [owner].into_iter())
         };
-        let vote = series.standing.vote.as_ref();
+        let vote = series.progress.vote.as_ref();
         vote.is_some_and(|vote| {
             series.open.has_lost_owner
                 || (vote.proposal.is_some() && is_from_lost_process(vote.roster))
@@ -63,48 +63,50 @@ impl Shard {
     /// Sends a worker the votes of orphaned attempts. Other shards may already have applied such a
     /// step, so any worker is asked to finish it.
     pub(in crate::shard) fn send_orphan_votes(&mut self, rank: u32) {
-        let orphans =
-            self.series.iter().filter(|(id, _)| self.duty == Duty::Serving && self.is_orphan(**id));
+        let orphans = self
+            .series
+            .iter()
+            .filter(|(id, _)| self.phase == Phase::Serving && self.is_orphan(**id));
         let votes = orphans.filter_map(|(&id, series)| {
-            Some((id, series.standing.attempt, series.standing.vote.clone()?))
+            Some((id, series.progress.attempt, series.progress.vote.clone()?))
         });
         for (id, attempt, vote) in Vec::from_iter(votes) {
             self.send_when_logged(rank, id, attempt, StepReply::Voted(vote));
         }
     }
 
-    pub(in crate::shard) fn log_standing(&mut self, id: SeriesId) {
+    pub(in crate::shard) fn log_progress(&mut self, id: SeriesId) {
         if !self.logs.open.is_empty() {
-            self.logs.append(&self.standing_entry(id), &mut self.context.actions);
+            self.logs.append(&self.progress_entry(id), &mut self.context.actions);
         }
     }
 
-    pub(in crate::shard) fn standing_entry(&self, id: SeriesId) -> Entry {
-        let kind = EntryKind::Step(id, StepEntry::Standing(self.series[&id].standing.clone()));
+    pub(in crate::shard) fn progress_entry(&self, id: SeriesId) -> Entry {
+        let kind = EntryKind::Step(id, StepEntry::Progress(self.series[&id].progress.clone()));
         Entry { bucket: BucketId::of_key(0), keys: 1, kind, payload: Payload::default() }
     }
 
-    /// On a backup: takes the primary's standing of a series. An entry without a vote begins a new
+    /// On a backup: takes the primary's progress in a series. An entry without a vote begins a new
     /// attempt, so the buckets drop what they still have of an earlier one.
-    pub(in crate::shard) fn follow_standing(&mut self, id: SeriesId, standing: Standing) {
+    pub(in crate::shard) fn follow_progress(&mut self, id: SeriesId, progress: SeriesProgress) {
         let series = self.series.entry(id).or_default();
-        series.open.stage = if standing.vote.is_some() { Stage::Voted } else { Stage::Gathering };
-        if standing.vote.is_none() || standing.attempt != series.standing.attempt {
+        series.open.stage = if progress.vote.is_some() { Stage::Voted } else { Stage::Gathering };
+        if progress.vote.is_none() || progress.attempt != series.progress.attempt {
             for bucket_id in std::mem::take(&mut series.open.buckets) {
                 if let Some(bucket) = self.buckets.get_mut(bucket_id) {
                     bucket.end_step(id, None, true, &mut self.context);
                 }
             }
         }
-        series.standing = standing;
+        series.progress = progress;
     }
 
     /// On a backup that has become the primary: marks the attempts that the old primary had begun
     /// to apply when it was lost.
     pub(in crate::shard) fn find_partly_applied_steps(&mut self) {
         for (id, series) in &mut self.series {
-            let open = BTreeMap::from([(id.clock, series.standing.steps)]);
-            series.open.is_partly_applied = series.standing.vote.is_some()
+            let open = BTreeMap::from([(id.clock, series.progress.steps)]);
+            series.open.is_partly_applied = series.progress.vote.is_some()
                 && self.buckets.iter().any(|bucket| bucket.is_past(&open));
         }
     }

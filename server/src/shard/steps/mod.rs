@@ -8,11 +8,11 @@ mod votes;
 use std::sync::Arc;
 
 use gradmill_proto::data::{Attendance, BucketId, Peer, Reply};
-use gradmill_proto::log::Standing;
+use gradmill_proto::log::SeriesProgress;
 use gradmill_proto::step::{SeriesId, StepReply, StepRequest, Tally};
 
 use super::Shard;
-use super::duty::Duty;
+use super::phase::Phase;
 use crate::events::Action;
 use crate::replication::DeferredOutput;
 use crate::step::{Series, Stage};
@@ -22,7 +22,7 @@ use crate::work::step::StepResult;
 fn expects(attendance: &[Attendance], id: SeriesId, series: &Series, rank: u32) -> bool {
     match id.owner {
         Some(owner) => rank == owner,
-        None => attendance[rank as usize].covers(id.clock, series.standing.steps, None),
+        None => attendance[rank as usize].covers(id.clock, series.progress.steps, None),
     }
 }
 
@@ -43,26 +43,26 @@ impl Shard {
             return;
         }
         let series = self.series.entry(id).or_default();
-        let standing = &series.standing;
+        let progress = &series.progress;
         let is_gathering = matches!(series.open.stage, Stage::Gathering);
         let request = match request {
             StepRequest::Read(read) if !read.is_current => return self.read_step(rank, id, read),
             // A stale contribution needs no reply, because the seal that follows it gets one.
-            StepRequest::Contribute(_) if attempt != standing.attempt || !is_gathering => return,
-            _ if attempt > standing.attempt => return,
+            StepRequest::Contribute(_) if attempt != progress.attempt || !is_gathering => return,
+            _ if attempt > progress.attempt => return,
             StepRequest::Seal { intent: Some(_), .. } | StepRequest::Decide(_)
-                if attempt == standing.settled_attempt
-                    && let Some(decision) = standing.settled.clone() =>
+                if attempt == progress.settled_attempt
+                    && let Some(decision) = progress.settled.clone() =>
             {
-                let reply = ended(standing, decision);
+                let reply = ended(progress, decision);
                 return self.send_when_logged(rank, id, attempt, reply);
             }
-            _ if attempt < standing.attempt => return self.send_end(rank, id),
+            _ if attempt < progress.attempt => return self.send_end(rank, id),
             request => request,
         };
         series.open.members.entry(rank).or_default();
         self.series_to_advance.insert(id);
-        match (request, series.standing.vote.clone()) {
+        match (request, series.progress.vote.clone()) {
             (StepRequest::Decide(decision), _) => self.decide(id, decision),
             (_, Some(vote)) => self.send_when_logged(rank, id, attempt, StepReply::Voted(vote)),
             _ if !is_gathering => {}
@@ -129,7 +129,7 @@ impl Shard {
     /// Advances each series that an event has touched.
     pub(super) fn advance_steps(&mut self) {
         while let Some(id) = self.series_to_advance.pop_first() {
-            if matches!(self.duty, Duty::Serving | Duty::Yielding(_)) {
+            if matches!(self.phase, Phase::Serving | Phase::Yielding(_)) {
                 self.start_waiting_reads(id);
                 self.advance_attempt(id);
             }
@@ -166,11 +166,11 @@ impl Shard {
 
     /// Tells a worker how the series' latest finished attempt has ended.
     fn send_end(&mut self, rank: u32, id: SeriesId) {
-        let standing = &self.series[&id].standing;
+        let progress = &self.series[&id].progress;
         if let Some((attempt, decision)) =
-            standing.attempt.checked_sub(1).zip(standing.last.clone())
+            progress.attempt.checked_sub(1).zip(progress.last.clone())
         {
-            self.send_when_logged(rank, id, attempt, ended(standing, decision));
+            self.send_when_logged(rank, id, attempt, ended(progress, decision));
         }
     }
 
@@ -182,7 +182,7 @@ impl Shard {
                 assert!(is_listed, "{:?} would keep a step of {series:?} for good", bucket.id());
             }
         }
-        for (id, Series { standing, open, .. }) in &self.series {
+        for (id, Series { progress, open, .. }) in &self.series {
             for &listed in &open.buckets {
                 let has_it = self
                     .buckets
@@ -192,12 +192,12 @@ impl Shard {
             }
             match &open.stage {
                 Stage::Gathering | Stage::Preparing { .. } => {
-                    assert!(standing.vote.is_none(), "{id:?} would vote twice")
+                    assert!(progress.vote.is_none(), "{id:?} would vote twice")
                 }
-                Stage::Voted => assert!(standing.vote.is_some(), "{id:?} has lost its vote"),
+                Stage::Voted => assert!(progress.vote.is_some(), "{id:?} has lost its vote"),
                 Stage::Ending(decision) => assert!(
                     !decision.applies()
-                        || standing.vote.as_ref().is_some_and(|vote| vote.applies()),
+                        || progress.vote.as_ref().is_some_and(|vote| vote.applies()),
                     "{id:?} applies a step that it has not prepared"
                 ),
             }
@@ -205,8 +205,8 @@ impl Shard {
     }
 }
 
-fn ended(standing: &Standing, decision: Arc<Tally>) -> StepReply {
-    let accepted = standing.settled.as_ref().and_then(|settled| settled.proposal.as_ref());
+fn ended(progress: &SeriesProgress, decision: Arc<Tally>) -> StepReply {
+    let accepted = progress.settled.as_ref().and_then(|settled| settled.proposal.as_ref());
     let mark = accepted.map_or(0, |proposal| proposal.mark);
-    StepReply::Ended { decision, steps: standing.steps, mark }
+    StepReply::Ended { decision, steps: progress.steps, mark }
 }

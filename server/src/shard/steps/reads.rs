@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use gradmill_common::node::NodeId;
 use gradmill_proto::control::{Activity, Wait};
-use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Reply, Request, Turn, When};
+use gradmill_proto::data::{BucketId, Operation, Outcome, Peer, Reply, Request, SurveyReply, When};
 use gradmill_proto::step::{KeySet, Read, SeriesId, StepReply, Subject};
 
 use super::{Shard, expects};
@@ -29,12 +29,12 @@ impl Shard {
             Operation::Pull { when: When::After { series: id, attempt, assumed }, .. } => {
                 // The pull may have overtaken the worker's first request in this series.
                 let series = self.series.entry(*id).or_default();
-                if *attempt < series.standing.unchanged_from {
+                if *attempt < series.progress.unchanged_from {
                     return false;
                 }
                 // The attempt has changed nothing. Send no value, because the old weights would
                 // overwrite outputs that the script may have edited.
-                if *attempt != series.standing.attempt {
+                if *attempt != series.progress.attempt {
                     let reply = pending.reply(first, keys, Outcome::Unchanged, None);
                     self.act(Action::Reply(Peer::Worker(rank), reply));
                     return true;
@@ -56,14 +56,14 @@ impl Shard {
             Operation::Survey { .. } => {
                 let find = |owner| self.series.get(&SeriesId { clock: first.key, owner });
                 let Some(series) = find(None).or(find(Some(rank))) else { return false };
-                let turn = Turn {
-                    round: series.standing.steps,
-                    step: series.standing.next_number,
+                let survey_reply = SurveyReply {
+                    round: series.progress.steps,
+                    step: series.progress.next_number,
                     is_loaded: false,
                 };
                 self.act(Action::Reply(
                     Peer::Worker(rank),
-                    pending.reply(first, keys, Outcome::Done, Some(turn.encode())),
+                    pending.reply(first, keys, Outcome::Done, Some(survey_reply.encode())),
                 ));
                 true
             }
@@ -158,7 +158,7 @@ impl Shard {
                 }
             }
         }
-        let attempt = series.standing.attempt;
+        let attempt = series.progress.attempt;
         let reply = StepReply::Listing { ticket: read.ticket, pieces, touched };
         self.act(Action::Reply(Peer::Worker(rank), Reply::Step { series: id, attempt, reply }));
     }

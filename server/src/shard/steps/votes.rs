@@ -70,7 +70,7 @@ impl Shard {
         {
             self.context
                 .actions
-                .push(Action::StartGrace(GraceTimer::Attempt(id, series.standing.attempt), grace));
+                .push(Action::StartGrace(GraceTimer::Attempt(id, series.progress.attempt), grace));
         }
         None
     }
@@ -79,7 +79,7 @@ impl Shard {
     /// ready. It does nothing if the attempt is no longer gathering.
     pub(in crate::shard) fn end_grace(&mut self, id: SeriesId, attempt: u64) {
         let Some(series) =
-            self.series.get_mut(&id).filter(|series| series.standing.attempt == attempt)
+            self.series.get_mut(&id).filter(|series| series.progress.attempt == attempt)
         else {
             return;
         };
@@ -152,11 +152,11 @@ impl Shard {
                     if squared_norm.is_finite() {
                         vote.squared_norms.entry(update.group).or_default().add(squared_norm);
                     } else {
-                        vote.note_trouble(bucket_id.key, Outcome::NotFinite { worker: None });
+                        vote.record_failure(bucket_id.key, Outcome::NotFinite { worker: None });
                     }
                 }
             }
-            StepResult::Refused(outcome) => vote.note_trouble(bucket_id.key, outcome),
+            StepResult::Refused(outcome) => vote.record_failure(bucket_id.key, outcome),
             // The bucket must be split, and its keys prepared again.
             _ => {
                 due.insert(bucket_id);
@@ -176,14 +176,14 @@ impl Shard {
     fn cast_vote(&mut self, id: SeriesId, vote: Tally) {
         let series = self.series.entry(id).or_default();
         let vote = Arc::new(vote);
-        series.standing.vote = Some(vote.clone());
+        series.progress.vote = Some(vote.clone());
         series.open.stage = Stage::Voted;
-        let attempt = series.standing.attempt;
+        let attempt = series.progress.attempt;
         let mut ranks = Vec::from_iter(series.open.members.keys().copied());
         if self.is_orphan(id) {
             ranks = Vec::from_iter(0..self.context.num_workers());
         }
-        self.log_standing(id);
+        self.log_progress(id);
         for rank in ranks {
             self.send_when_logged(rank, id, attempt, StepReply::Voted(vote.clone()));
         }
@@ -193,7 +193,7 @@ impl Shard {
     /// has voted for that.
     pub(super) fn decide(&mut self, id: SeriesId, decision: Arc<Tally>) {
         let series = self.series.entry(id).or_default();
-        let has_agreed = series.standing.vote.as_ref().is_some_and(|vote| vote.applies());
+        let has_agreed = series.progress.vote.as_ref().is_some_and(|vote| vote.applies());
         if matches!(series.open.stage, Stage::Ending(_)) || (decision.applies() && !has_agreed) {
             return;
         }
@@ -201,7 +201,7 @@ impl Shard {
             let update =
                 decision.proposal.as_ref().filter(|_| decision.applies())?.update_of(bucket_id.key);
             let scale = update.map_or(1.0, |update| decision.clipping_of(update));
-            Some(Applied { scale, bound: decision.bound, index: series.standing.steps })
+            Some(Applied { scale, bound: decision.bound, index: series.progress.steps })
         };
         let revision = series.revision(id);
         if decision.wish().is_some_and(Wish::uses_number) {
@@ -223,25 +223,25 @@ impl Shard {
     fn finish_attempt(&mut self, id: SeriesId, decision: Arc<Tally>) {
         let series = self.series.entry(id).or_default();
         let over = std::mem::take(&mut series.open);
-        let standing = &mut series.standing;
+        let progress = &mut series.progress;
         if let Some(proposal) = &decision.proposal {
-            standing.settled = Some(decision.clone());
-            standing.settled_attempt = standing.attempt;
+            progress.settled = Some(decision.clone());
+            progress.settled_attempt = progress.attempt;
             if proposal.wish.uses_number() {
-                standing.steps += 1;
-                standing.next_number = proposal.next_number;
+                progress.steps += 1;
+                progress.next_number = proposal.next_number;
             }
         }
-        standing.attempt += 1;
-        standing.last = Some(decision.clone());
-        standing.vote = None;
+        progress.attempt += 1;
+        progress.last = Some(decision.clone());
+        progress.vote = None;
         if decision.applies() {
-            standing.unchanged_from = standing.attempt;
+            progress.unchanged_from = progress.attempt;
         }
         if let Some(since) = over.since.filter(|_| decision.wish() == Some(Wish::Commit)) {
             self.context.meter.rounds.time.add_time(self.context.now - since);
         }
-        self.log_standing(id);
+        self.log_progress(id);
         self.answer_remaining_pulls(over.pulls, decision.applies());
         for rank in over.members.into_keys() {
             self.send_end(rank, id);

@@ -14,13 +14,13 @@ use crate::client::{Action, CallId};
 
 /// What has gone wrong with the requests of a lane.
 #[derive(Debug, Default)]
-pub(in crate::client) struct Trouble {
+pub(in crate::client) struct LaneFailure {
     pub(in crate::client) error: Option<Error>,
     /// Whether a push has missed its quorum.
     pub(in crate::client) dropped: bool,
 }
 
-impl Trouble {
+impl LaneFailure {
     pub(super) fn is_none(&self) -> bool {
         self.error.is_none() && !self.dropped
     }
@@ -38,7 +38,7 @@ pub(super) struct Queued {
     /// The operation. `None` makes the entry a *mark*, which sends nothing and only lets its call
     /// wait for the entries ahead of it.
     pub(super) op: Option<Operation>,
-    /// Whether the caller waits for this entry, and so is told of the lane's unreported trouble.
+    /// Whether the caller waits for this entry, and so is told of the lane's unreported failure.
     pub(super) reports: bool,
     /// For a push, the ballot that collects the votes on its round, if it may need one.
     pub(super) ballot: Option<BallotId>,
@@ -73,9 +73,9 @@ pub(super) struct Lane {
     /// The ticket of the request at the head, so that a late reply to an earlier one is ignored.
     pub(super) ticket: u64,
     pub(super) queue: VecDeque<Queued>,
-    /// The trouble of pushes that nobody waited for. The next call that waits on this lane takes
+    /// The failure of pushes that nobody waited for. The next call that waits on this lane takes
     /// it.
-    pub(super) unreported: Trouble,
+    pub(super) unreported: LaneFailure,
 }
 
 impl Lane {
@@ -89,7 +89,7 @@ impl Lane {
             is_rewound: false,
             ticket: 0,
             queue: VecDeque::new(),
-            unreported: Trouble::default(),
+            unreported: LaneFailure::default(),
         }
     }
 
@@ -149,17 +149,17 @@ impl Lane {
         actions: &mut Vec<Action>,
     ) {
         while let Some(mark) = self.queue.pop_front_if(|head| head.op.is_none()) {
-            let trouble = if mark.reports {
+            let failure = if mark.reports {
                 std::mem::take(&mut self.unreported)
             } else {
-                Trouble::default()
+                LaneFailure::default()
             };
             settled.push_back(Settled {
                 call: mark.call,
                 spec: self.spec.clone(),
                 keys: self.keys,
-                trouble,
-                turn: None,
+                failure,
+                survey_reply: None,
             });
         }
         *ticket += 1;

@@ -16,9 +16,9 @@ use std::sync::Arc;
 use gradmill_common::Result;
 use gradmill_common::key::{KeySpec, Mode};
 use gradmill_proto::control::Placement;
-use gradmill_proto::data::{BucketId, KeyId, Operation, Turn, Update, When};
+use gradmill_proto::data::{BucketId, KeyId, Operation, SurveyReply, Update, When};
 
-pub(super) use self::lane::Trouble;
+pub(super) use self::lane::LaneFailure;
 use self::lane::{Lane, Queued};
 use super::ballots::{BallotId, Ballots};
 use super::{Action, CallId, Contribution, NewKey, protocol_error};
@@ -27,14 +27,14 @@ use super::{Action, CallId, Contribution, NewKey, protocol_error};
 #[derive(Debug)]
 pub(super) struct Settled {
     pub(super) call: CallId,
-    /// The spec of the lane's first key. Any `trouble` is about this key, as a lane of several keys
+    /// The spec of the lane's first key. Any `failure` is about this key, as a lane of several keys
     /// has none.
     pub(super) spec: Arc<KeySpec>,
     /// The lane's number of keys, and so of parts that are over.
     pub(super) keys: u32,
-    pub(super) trouble: Trouble,
+    pub(super) failure: LaneFailure,
     /// The answer to a survey.
-    pub(super) turn: Option<(KeyId, Turn)>,
+    pub(super) survey_reply: Option<(KeyId, SurveyReply)>,
 }
 
 /// All lanes of a worker.
@@ -45,7 +45,7 @@ pub(super) struct Settled {
 ///
 /// Invariants:
 /// - Each bucket of each known key is on exactly one lane.
-/// - A lane of several keys has no trouble to report, and only requests that suit a run.
+/// - A lane of several keys has no failure to report, and only requests that suit a run.
 /// - The tickets of a key's requests rise.
 #[derive(Debug, Default)]
 pub(super) struct Lanes {
@@ -213,18 +213,18 @@ impl Lanes {
         self.enqueue(key, actions, |_, _| Queued::plain(call, Some(Operation::Remove), true))
     }
 
-    /// Asks each of a key's buckets where it stands, once it has come to round `reach`. Returns the
-    /// number of parts.
+    /// Asks each of a key's buckets where it stands, once it has come to round `min_rounds`.
+    /// Returns the number of parts.
     pub(super) fn survey(
         &mut self,
         call: CallId,
         key: KeyId,
-        reach: u64,
+        min_rounds: u64,
         actions: &mut Vec<Action>,
     ) -> usize {
         self.isolate(key);
         self.enqueue(key, actions, |_, _| {
-            Queued::plain(call, Some(Operation::Survey { reach }), false)
+            Queued::plain(call, Some(Operation::Survey { min_rounds }), false)
         })
     }
 
@@ -345,11 +345,12 @@ impl Lanes {
         );
         for (id, lane) in &self.lanes {
             assert!(lane.ticket <= self.ticket, "{id:?} has a ticket from the future");
-            let suits_runs = |queued: &Queued| {
-                queued.error.is_none() && queued.op.as_ref().is_none_or(Operation::suits_runs)
+            let supports_runs = |queued: &Queued| {
+                queued.error.is_none() && queued.op.as_ref().is_none_or(Operation::supports_runs)
             };
             assert!(
-                lane.keys == 1 || (lane.unreported.is_none() && lane.queue.iter().all(suits_runs)),
+                lane.keys == 1
+                    || (lane.unreported.is_none() && lane.queue.iter().all(supports_runs)),
                 "{id:?} is no run"
             );
         }

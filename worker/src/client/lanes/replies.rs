@@ -5,11 +5,11 @@ use bytes::Bytes;
 use gradmill_common::Error;
 use gradmill_common::codec::Codec;
 use gradmill_common::key::Key;
-use gradmill_proto::data::{BucketId, Operation, Outcome, RowVerb, Turn, Vote};
+use gradmill_proto::data::{BucketId, Operation, Outcome, RowVerb, SurveyReply, Vote};
 
 use super::lane::Queued;
 use super::tensors::compressed_range;
-use super::{Lanes, Settled, Trouble};
+use super::{LaneFailure, Lanes, Settled};
 use crate::client::ballots::Voter;
 use crate::client::{Action, Arrival, protocol_error};
 
@@ -25,7 +25,7 @@ impl Lanes {
         value: Option<Bytes>,
         actions: &mut Vec<Action>,
     ) {
-        // A run can take the reply as a whole only if there is no trouble to report.
+        // A run can take the reply as a whole only if there is no failure to report.
         let suits_one_lane = keys == 1 || matches!(outcome, Outcome::Done | Outcome::Unchanged);
         if let Some(lane) = self.lanes.get(&first)
             && lane.keys == keys
@@ -36,8 +36,8 @@ impl Lanes {
             }
             return;
         }
-        // The server has grouped the keys differently, or each key must keep trouble of its own. So
-        // split the reply by key.
+        // The server has grouped the keys differently, or each key must keep a failure of its own.
+        // So split the reply by key.
         let mut start = 0;
         for key in first.key..first.key.saturating_add(keys) {
             let Some(spec) = self.spec(key).filter(|spec| spec.is_small()) else { return };
@@ -74,7 +74,7 @@ impl Lanes {
         }
     }
 
-    /// Ends the request at the head of a lane: delivers its value, records its trouble, and starts
+    /// Ends the request at the head of a lane: delivers its value, records its failure, and starts
     /// the next request.
     fn end_head(
         &mut self,
@@ -106,9 +106,9 @@ impl Lanes {
         lane.unreported.dropped |= outcome == Outcome::Dropped;
         let mut error =
             error.map(|error| *error).or_else(|| error_of(outcome, &op, &spec.key, round, codec));
-        let turn = match (&op, &value) {
+        let survey_reply = match (&op, &value) {
             (Operation::Survey { .. }, Some(answer)) => {
-                Turn::decode(answer).map(|turn| (bucket.key, turn))
+                SurveyReply::decode(answer).map(|survey_reply| (bucket.key, survey_reply))
             }
             _ => None,
         };
@@ -134,12 +134,12 @@ impl Lanes {
         }
         lane.unreported.error =
             crate::client::merge_errors(lane.unreported.error.take(), error.clone());
-        let trouble = if reports {
+        let failure = if reports {
             std::mem::take(&mut lane.unreported)
         } else {
-            Trouble { error, dropped: false }
+            LaneFailure { error, dropped: false }
         };
-        self.settled.push_back(Settled { call, spec, keys: lane.keys, trouble, turn });
+        self.settled.push_back(Settled { call, spec, keys: lane.keys, failure, survey_reply });
         lane.start(bucket, &mut self.ticket, &mut self.settled, actions);
     }
 }

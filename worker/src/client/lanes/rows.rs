@@ -5,7 +5,7 @@ use gradmill_common::Error;
 use gradmill_proto::data::{BucketId, Form, KeyId, Operation, Push, RowVerb, Update, When};
 
 use super::lane::Queued;
-use super::{Lanes, Settled, Trouble};
+use super::{LaneFailure, Lanes, Settled};
 use crate::client::{Action, CallId, Contribution, Piece, RowItem, RowWork};
 
 impl Lanes {
@@ -94,8 +94,8 @@ impl Lanes {
     /// Settles an item at once with `error`, without sending anything. Returns the number of parts.
     fn refuse(&mut self, call: CallId, key: KeyId, error: Error) -> usize {
         let Some(spec) = self.specs.get(&key).cloned() else { return 0 };
-        let trouble = Trouble { error: Some(error), dropped: false };
-        self.settled.push_back(Settled { call, spec, keys: 1, trouble, turn: None });
+        let failure = LaneFailure { error: Some(error), dropped: false };
+        self.settled.push_back(Settled { call, spec, keys: 1, failure, survey_reply: None });
         1
     }
 }

@@ -19,9 +19,9 @@ use gradmill_common::node::NodeId;
 use gradmill_common::{Error, Result};
 use gradmill_net::NodeConfig;
 use gradmill_net::member::{self, Notice};
-use gradmill_proto::control::{Ask, Mark, Wait};
+use gradmill_proto::control::{BarrierId, SchedulerRequest, Wait};
 use gradmill_proto::data::{Attendance, KeyId, Reply};
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 use gradmill_proto::journal::{JournalReply, ReplyKind, RequestKind};
 use gradmill_proto::step::{Seniority, SeriesId};
 
@@ -29,10 +29,10 @@ use self::stages::{Kind, Progress};
 use self::versions::OpenVersionCall;
 use super::announcements::Announcements;
 use super::collectives::Collectives;
-use super::inquiries::Inquiries;
 use super::journal::Journal;
 use super::lanes::Lanes;
 use super::series::{FollowUp, Series};
+use super::version_requests::VersionRequests;
 use super::watch::{Waiting, Watch};
 use super::{Action, Call, CallId, Callers, Event};
 
@@ -61,7 +61,7 @@ pub struct Client {
     follow_ups: Vec<FollowUp>,
     collectives: Collectives,
     journal: Journal,
-    inquiries: Inquiries,
+    version_requests: VersionRequests,
     /// The state of each unfinished call on versions.
     version_calls: BTreeMap<CallId, OpenVersionCall>,
     /// The id of the last hold that this reader has asked for.
@@ -80,10 +80,10 @@ pub struct Client {
     callers: Callers,
     /// Whether a call has begun since the last report.
     was_called: bool,
-    /// The call that made each unanswered ask to the scheduler, by the ask's id.
-    asks: BTreeMap<u64, CallId>,
-    asks_made: u64,
-    next_barrier: Mark,
+    /// The call that made each unanswered request to the scheduler, by the request's id.
+    scheduler_requests: BTreeMap<u64, CallId>,
+    last_request_id: u64,
+    next_barrier: BarrierId,
     announcements: Announcements,
     is_closing: bool,
     /// A `close` that is held back until the other members of its collectives no longer need this
@@ -100,7 +100,7 @@ pub struct Client {
 impl Client {
     /// Creates the client of a worker that has just joined its job. The first call to `step` also
     /// returns the actions that dial the servers.
-    pub fn new(config: &NodeConfig, job: &Job, now: Instant) -> Self {
+    pub fn new(config: &NodeConfig, job: &JobView, now: Instant) -> Self {
         let newcomer = job.workers.get(job.rank as usize).filter(|own| own.is_newcomer);
         let first_number = newcomer.map_or(0, |own| own.incarnation / 2);
         let mut client = Self {
@@ -118,7 +118,7 @@ impl Client {
             follow_ups: Vec::new(),
             collectives: Collectives::new(job.rank, job.num_shards()),
             journal: Journal::new(first_number),
-            inquiries: Inquiries::new(first_number),
+            version_requests: VersionRequests::new(first_number),
             version_calls: BTreeMap::new(),
             last_hold: 0,
             first_round_position: None,
@@ -128,9 +128,9 @@ impl Client {
             calls: BTreeMap::new(),
             callers: Callers::default(),
             was_called: false,
-            asks: BTreeMap::new(),
-            asks_made: 0,
-            next_barrier: Mark::default(),
+            scheduler_requests: BTreeMap::new(),
+            last_request_id: 0,
+            next_barrier: BarrierId::default(),
             announcements: Announcements::default(),
             is_closing: false,
             held_close: None,
@@ -165,7 +165,7 @@ impl Client {
                 self.resend_steps(shard);
                 self.collectives.resend(shard, &mut self.actions);
                 self.journal.resend(shard, &mut self.actions);
-                self.inquiries.resend(shard, &mut self.actions);
+                self.version_requests.resend(shard, &mut self.actions);
             }
             (Event::Disconnected(shard, outage), _) => self.watch.disconnected(now, shard, outage),
             (Event::Reply(shard, reply), _) => {
@@ -235,7 +235,7 @@ impl Client {
     }
 
     fn notice(&mut self, now: Instant, notice: Notice) {
-        if let Notice::SchedulerGone(_) | Notice::Pulse(_) = notice {
+        if let Notice::SchedulerGone(_) | Notice::HeartbeatReply(_) = notice {
             self.is_scheduler_gone = matches!(notice, Notice::SchedulerGone(_));
         }
         match notice {
@@ -248,13 +248,15 @@ impl Client {
             }
             Notice::Answered { id, answer } => {
                 self.watch.progressed(now);
-                if let Some(call) = self.asks.remove(&id) {
+                if let Some(call) = self.scheduler_requests.remove(&id) {
                     let error = answer.and_then(|answer| self.answered(call, id, answer)).err();
                     self.settle(call, error);
                 }
             }
-            Notice::Pulse(pulse) => self.watch.record_pulse(now, Some(pulse)),
-            Notice::SchedulerDown | Notice::SchedulerGone(_) => self.watch.record_pulse(now, None),
+            Notice::HeartbeatReply(reply) => self.watch.record_heartbeat_reply(now, Some(reply)),
+            Notice::SchedulerDown | Notice::SchedulerGone(_) => {
+                self.watch.record_heartbeat_reply(now, None)
+            }
             Notice::Changed(job) if self.needs_servers => {
                 self.watch.follow_primaries(now, &job, &mut self.actions)
             }
@@ -274,7 +276,7 @@ impl Client {
                 self.fail(Failure::Lost { node: server, cause });
             } else if self.node != NodeId::READER {
                 // Only a worker reports the server. A reader waits for the job to notice.
-                self.ask(NO_CALL, Ask::Suspect { incarnation, cause });
+                self.ask(NO_CALL, SchedulerRequest::Suspect { incarnation, cause });
             }
         }
         if self.watch.is_due(now) {
@@ -317,10 +319,10 @@ impl Client {
     fn unanswered(&self) -> usize {
         self.lanes.unanswered()
             + self.announcements.unanswered()
-            + self.asks.len()
+            + self.scheduler_requests.len()
             + self.collectives.awaited().count()
             + self.journal.awaited().count()
-            + self.inquiries.awaited().count()
+            + self.version_requests.awaited().count()
             + self.awaited_in_steps().count()
     }
 
@@ -330,7 +332,7 @@ impl Client {
             .awaited_in_steps()
             .chain(self.collectives.awaited())
             .chain(self.journal.awaited())
-            .chain(self.inquiries.awaited());
+            .chain(self.version_requests.awaited());
         let without_lanes = without_lanes.filter(|(call, _)| *call == id).map(|(_, shard)| shard);
         let shards = self
             .announcements
@@ -356,12 +358,13 @@ impl Client {
         Wait { waiting: vec![self.node], awaited, what, duration: now - progress.since }
     }
 
-    /// Sends an ask to the scheduler. Returns how many things the call must wait for, which is
+    /// Sends a request to the scheduler. Returns how many things the call must wait for, which is
     /// always one.
-    fn ask(&mut self, call: CallId, ask: Ask) -> usize {
-        self.asks_made += 1;
-        self.asks.insert(self.asks_made, call);
-        self.actions.push(Action::Member(member::Event::Ask { id: self.asks_made, ask }));
+    fn ask(&mut self, call: CallId, request: SchedulerRequest) -> usize {
+        self.last_request_id += 1;
+        self.scheduler_requests.insert(self.last_request_id, call);
+        self.actions
+            .push(Action::Member(member::Event::Request { id: self.last_request_id, request }));
         1
     }
 

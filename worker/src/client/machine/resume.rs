@@ -12,12 +12,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use gradmill_common::key::Mode;
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::{Error, Result, invalid};
-use gradmill_proto::control::{Ask, Mark};
-use gradmill_proto::data::{Attendance, KeyId, Turn};
+use gradmill_proto::control::{BarrierId, SchedulerRequest};
+use gradmill_proto::data::{Attendance, KeyId, SurveyReply};
 
 use super::{Client, NO_CALL};
 use crate::client::lanes::Lanes;
-use crate::client::{CallId, Place, Resumed};
+use crate::client::{CallId, JoinPoint, Resumed};
 
 /// The most rounds by which the keys of `resume_round` may differ. Keys that are pushed at every
 /// step are at most one round apart, or a few if nobody waits for their pushes.
@@ -51,7 +51,7 @@ pub(super) struct Resumption {
     named: BTreeMap<KeyId, u64>,
     others: Vec<KeyId>,
     /// The answers to the surveys, one for each bucket that has answered.
-    pub(super) turns: Vec<(KeyId, Turn)>,
+    pub(super) survey_replies: Vec<(KeyId, SurveyReply)>,
     /// The chosen start of each key, once `decide` has run.
     pub(super) resumed: Vec<Resumed>,
 }
@@ -63,7 +63,7 @@ impl Resumption {
             stage,
             named: named.into_iter().collect(),
             others,
-            turns: Vec::new(),
+            survey_replies: Vec::new(),
             resumed: Vec::new(),
         }
     }
@@ -75,16 +75,16 @@ impl Resumption {
     /// Picks each key's first round from the survey.
     fn decide(&mut self, policy: OnWorkerLoss, lanes: &Lanes) -> Result<()> {
         let goes_back = policy == OnWorkerLoss::Wait;
-        let is_fresh = |(key, turn): &(KeyId, Turn)| {
-            !turn.is_loaded && (turn.step == 0 || !self.named.contains_key(key))
+        let is_fresh = |(key, reply): &(KeyId, SurveyReply)| {
+            !reply.is_loaded && (reply.step == 0 || !self.named.contains_key(key))
         };
-        if self.named.values().any(|&step| step > 0) && self.turns.iter().all(is_fresh) {
+        if self.named.values().any(|&step| step > 0) && self.survey_replies.iter().all(is_fresh) {
             return Err(Error::Checkpoint(
 "this worker has taken the place of another, so its load only read the checkpoint, \
                  but the job has not loaded it; start the job again".into()));
         }
         let mut chosen = BTreeMap::<KeyId, Resumed>::new();
-        for &(key, Turn { round, step, .. }) in &self.turns {
+        for &(key, SurveyReply { round, step, .. }) in &self.survey_replies {
             let own_step = self.named.get(&key).copied().unwrap_or(0);
             // Servers learn the step from pushes, and there may have been none since the load.
             let found = Resumed { key, turns: round, step: step.max(own_step) };
@@ -143,20 +143,21 @@ impl Client {
             if waits_for_replacements { named.map(BTreeSet::from_iter) } else { None };
     }
 
-    /// Makes rounds, steps and barriers wait for this worker from `place` on, and returns how many
-    /// things the call must wait for. Collectives follow in a second stage (`Next::Attend`),
+    /// Makes rounds, steps and barriers wait for this worker from `join_point` on, and returns how
+    /// many things the call must wait for. Collectives follow in a second stage (`Next::Attend`),
     /// because the donor goes on as soon as they wait for this worker too.
-    pub(super) fn arrive(&mut self, call: CallId, place: Place) -> usize {
+    pub(super) fn arrive(&mut self, call: CallId, join_point: JoinPoint) -> usize {
         self.end_setup(None);
-        for (&key, &turns) in &place.turns {
+        for (&key, &turns) in &join_point.turns {
             self.lanes.resume(key, turns, false);
         }
-        let turns_of = |clock| (clock, place.turns.get(&clock).copied().unwrap_or(0));
-        self.lanes.repeated_steps = place.repeated.into_iter().map(turns_of).collect();
-        self.first_rounds = place.turns;
-        self.continues_barrier_count = place.is_unnumbered;
+        let turns_of = |clock| (clock, join_point.turns.get(&clock).copied().unwrap_or(0));
+        self.lanes.repeated_steps = join_point.repeated.into_iter().map(turns_of).collect();
+        self.first_rounds = join_point.turns;
+        self.continues_barrier_count = join_point.is_unnumbered;
         // No collective has the position `u64::MAX`, so none waits for this worker yet.
-        self.ask(call, Ask::Pass(Mark::first_at(place.position))) + self.attend_from(call, u64::MAX)
+        self.ask(call, SchedulerRequest::Pass(BarrierId::first_at(join_point.position)))
+            + self.attend_from(call, u64::MAX)
     }
 
     /// Makes collectives wait for this worker from `position` on.
@@ -173,22 +174,23 @@ impl Client {
         resumption: &mut Resumption,
     ) -> Result<Option<usize>> {
         let has_begun = resumption
-            .turns
+            .survey_replies
             .iter()
-            .any(|(key, turn)| turn.step > 0 && resumption.named.contains_key(key));
+            .any(|(key, reply)| reply.step > 0 && resumption.named.contains_key(key));
         let (stage, awaited) = match resumption.stage {
             Stage::Start => {
                 (Stage::FirstLook, self.survey(call, resumption.keys().map(|key| (key, 0))))
             }
             // The others may still be loading a checkpoint.
-            Stage::FirstLook if !has_begun => {
-                (Stage::OthersSetup, self.ask(call, Ask::Barrier(Mark::END_OF_SETUP)))
-            }
+            Stage::FirstLook if !has_begun => (
+                Stage::OthersSetup,
+                self.ask(call, SchedulerRequest::Barrier(BarrierId::END_OF_SETUP)),
+            ),
             Stage::FirstLook | Stage::OthersSetup => {
                 (Stage::Hold, self.attend(call, self.attendance()))
             }
             Stage::Hold => {
-                resumption.turns.clear();
+                resumption.survey_replies.clear();
                 (Stage::Survey, self.survey(call, resumption.keys().map(|key| (key, 0))))
             }
             Stage::Survey => {
@@ -231,7 +233,8 @@ impl Client {
             self.first_position = lowest.map_or(1, |turns| turns + 2);
             self.continues_barrier_count = lowest.is_none();
             self.first_round_position = lowest.map(|turns| turns + 1);
-            awaited += self.ask(call, Ask::Pass(Mark::first_at(self.first_position)));
+            awaited +=
+                self.ask(call, SchedulerRequest::Pass(BarrierId::first_at(self.first_position)));
         }
         awaited + self.attend(call, self.attendance())
     }
@@ -243,6 +246,7 @@ impl Client {
     /// Asks every bucket of each key where it stands, once it has reached the round given with the
     /// key. Returns how many answers to wait for.
     fn survey(&mut self, call: CallId, keys: impl Iterator<Item = (KeyId, u64)>) -> usize {
-        keys.map(|(key, reach)| self.lanes.survey(call, key, reach, &mut self.actions)).sum()
+        keys.map(|(key, min_rounds)| self.lanes.survey(call, key, min_rounds, &mut self.actions))
+            .sum()
     }
 }

@@ -12,7 +12,7 @@ use std::time::Instant;
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
 use gradmill_common::{Error, Result};
-use gradmill_proto::control::{Answer, Ask, Mark};
+use gradmill_proto::control::{Answer, BarrierId, SchedulerRequest};
 use gradmill_proto::data::{Attendance, KeyId, Recipient, Reply, Request, When};
 use gradmill_proto::journal::JournalReply;
 
@@ -101,9 +101,9 @@ impl Client {
         }
         let (kind, awaited, next) = match call {
             Call::Init(keys) => {
-                let declaration = Declaration::new(id, keys, self.asks_made + 1);
-                let asks = declaration.asks().map(|ask| self.ask(id, ask)).sum();
-                (Kind::Init, asks, Next::Publish(declaration))
+                let declaration = Declaration::new(id, keys, self.last_request_id + 1);
+                let awaited = declaration.requests().map(|request| self.ask(id, request)).sum();
+                (Kind::Init, awaited, Next::Publish(declaration))
             }
             _ if self.node == NodeId::READER
                 && let Some(keys) = self.keys_to_hold(&call) =>
@@ -144,9 +144,9 @@ impl Client {
                 let awaited = self.journal.request(id, kind, payload, &mut self.actions);
                 (Kind::Collective, awaited, Next::Finish)
             }
-            Call::Arrive(place) => {
-                let position = place.position;
-                (Kind::Resume, self.arrive(id, place), Next::Attend(position))
+            Call::Arrive(join_point) => {
+                let position = join_point.position;
+                (Kind::Resume, self.arrive(id, join_point), Next::Attend(position))
             }
             Call::Flush(keys) => (Kind::Flush, self.mark(id, keys, true), Next::Finish),
             Call::Drain(keys) => (Kind::Flush, self.mark(id, keys, false), Next::Finish),
@@ -159,14 +159,20 @@ impl Client {
             }
             Call::EndSetup(named) => {
                 self.end_setup(named);
-                (Kind::Resume, self.ask(id, Ask::Pass(Mark::first_at(1))), Next::Finish)
+                (
+                    Kind::Resume,
+                    self.ask(id, SchedulerRequest::Pass(BarrierId::first_at(1))),
+                    Next::Finish,
+                )
             }
             Call::Resume { named, others } => {
                 (Kind::Resume, 0, Next::Resume(Resumption::new(named, others)))
             }
-            Call::Discover(known) => {
-                (Kind::Lookup, self.ask(id, Ask::ListKeys { from: known as u64 }), Next::Finish)
-            }
+            Call::Discover(known) => (
+                Kind::Lookup,
+                self.ask(id, SchedulerRequest::ListKeys { from: known as u64 }),
+                Next::Finish,
+            ),
             Call::Command { shards, recipient, body } => {
                 let request =
                     Request::Command { sequence: self.first_number + id, recipient, body };
@@ -253,7 +259,7 @@ impl Client {
     /// Lets rounds and barriers go on without this worker, after its last pushes.
     fn stop_attending(&mut self, id: CallId) -> usize {
         // Nothing waits for this answer: `Left` follows, and implies it.
-        self.ask(NO_CALL, Ask::Leaving);
+        self.ask(NO_CALL, SchedulerRequest::Leaving);
         self.attend(id, Attendance::Until(self.lanes.unfinished()))
     }
 
@@ -298,7 +304,7 @@ impl Client {
                     if owned.is_empty() {
                         return self.finish(id, Ok(()));
                     }
-                    (self.ask(id, Ask::Publish(owned)), Next::Finish)
+                    (self.ask(id, SchedulerRequest::Publish(owned)), Next::Finish)
                 }
                 (Next::Publish(Declaration { owned, .. }), Some(_)) if !owned.is_empty() => {
                     let remove = |&key| self.lanes.remove(id, key, &mut self.actions);
@@ -312,12 +318,12 @@ impl Client {
                     for &key in &ids {
                         self.lanes.forget(key);
                     }
-                    (self.ask(id, Ask::Withdraw { ids, reason }), Next::Finish)
+                    (self.ask(id, SchedulerRequest::Withdraw { ids, reason }), Next::Finish)
                 }
                 (Next::Barrier(position), _) => {
-                    let mark = self.next_barrier.max(Mark::first_at(position));
-                    self.next_barrier = mark.next();
-                    (self.ask(id, Ask::Barrier(mark)), Next::Finish)
+                    let barrier = self.next_barrier.max(BarrierId::first_at(position));
+                    self.next_barrier = barrier.next();
+                    (self.ask(id, SchedulerRequest::Barrier(barrier)), Next::Finish)
                 }
                 (Next::Attend(position), None) => (self.attend_from(id, position), Next::Finish),
                 (Next::Resume(mut resumption), None) => {
@@ -330,7 +336,7 @@ impl Client {
                 (Next::SayLeft { wait_for_others }, _) => {
                     self.hang_up();
                     (
-                        self.ask(id, Ask::Left),
+                        self.ask(id, SchedulerRequest::Left),
                         if wait_for_others { Next::AwaitEnd } else { Next::Finish },
                     )
                 }
@@ -393,28 +399,33 @@ impl Client {
 
     /// Settles the parts that the lanes have finished.
     pub(super) fn settle_lanes(&mut self) {
-        while let Some(Settled { call, spec, keys, trouble, turn }) = self.lanes.settled.pop_front()
+        while let Some(Settled { call, spec, keys, failure, survey_reply }) =
+            self.lanes.settled.pop_front()
         {
             let Some(progress) = self.calls.get_mut(&call) else { continue };
-            if let (Some(turn), Next::Resume(resumption)) = (turn, &mut progress.next) {
-                resumption.turns.push(turn);
+            if let (Some(reply), Next::Resume(resumption)) = (survey_reply, &mut progress.next) {
+                resumption.survey_replies.push(reply);
             }
-            if trouble.dropped {
+            if failure.dropped {
                 progress.dropped.insert(spec.key.clone());
             }
             // A lane of several keys counts as one part for each, and `settle` counts the last.
             progress.remaining -= keys as usize - 1;
-            self.settle(call, trouble.error);
+            self.settle(call, failure.error);
         }
     }
 
-    /// Handles the scheduler's answer to an ask that call `id` has made.
-    pub(super) fn answered(&mut self, id: CallId, ask: u64, answer: Answer) -> Result<()> {
+    /// Handles the scheduler's answer to a request that call `id` has made.
+    pub(super) fn answered(&mut self, id: CallId, request_id: u64, answer: Answer) -> Result<()> {
         let Some(progress) = self.calls.get_mut(&id) else { return Ok(()) };
         match (answer, &mut progress.next) {
             (Answer::Placed(placements), Next::Publish(declaration)) => {
-                progress.remaining +=
-                    declaration.place(ask, &placements, &mut self.lanes, &mut self.actions)?;
+                progress.remaining += declaration.place(
+                    request_id,
+                    &placements,
+                    &mut self.lanes,
+                    &mut self.actions,
+                )?;
                 Ok(())
             }
             (Answer::Withdrawn { spec, reason }, _) => {
@@ -436,8 +447,8 @@ impl Client {
             }
             // With no rounds to derive a position from, a newcomer numbers its barriers on from its
             // predecessor's.
-            (Answer::Reached(mark), _) if self.continues_barrier_count => {
-                self.next_barrier = mark;
+            (Answer::Reached(barrier), _) if self.continues_barrier_count => {
+                self.next_barrier = barrier;
                 Ok(())
             }
             (Answer::Done | Answer::Reached(_), _) => Ok(()),

@@ -75,7 +75,8 @@ impl Client {
     pub(super) fn begin_version_call(&mut self, id: CallId, call: VersionCall) -> (Kind, usize) {
         let all = 0..self.num_shards;
         let actions = &mut self.actions;
-        let mut ask = |shards, about, kind| self.inquiries.ask(id, shards, about, kind, actions);
+        let mut ask =
+            |shards, about, kind| self.version_requests.ask(id, shards, about, kind, actions);
         let (kind, awaited, stage) = match call {
             VersionCall::Hold => return (Kind::Snapshot, self.begin_reading(id, Vec::new(), None)),
             VersionCall::Release(hold) => {
@@ -144,7 +145,9 @@ impl Client {
     }
 
     pub(super) fn version_reply(&mut self, reply: VersionReply) {
-        let Some(call) = self.inquiries.answered(reply.ticket, &mut self.actions) else { return };
+        let Some(call) = self.version_requests.answered(reply.ticket, &mut self.actions) else {
+            return;
+        };
         if let Some(open) = self.version_calls.get_mut(&call) {
             open.replies.push(reply);
             self.settle(call, None);
@@ -176,13 +179,13 @@ impl Client {
         let Some(OpenVersionCall { stage, replies }) = self.version_calls.remove(&id) else {
             return Break(error.map_or(Ok(VersionOutput::default()), Err));
         };
-        let trouble = replies.iter().find_map(|reply| reply.error.clone());
+        let failure = replies.iter().find_map(|reply| reply.error.clone());
         let cuts = || replies.iter().filter_map(|reply| reply.cut.as_ref());
         let mut cut = Cut::default();
         for reported in cuts() {
             cut.merge(reported);
         }
-        match (stage, trouble) {
+        match (stage, failure) {
             (Stage::Holding(reading) | Stage::Settling(reading), Some(reason)) => {
                 self.try_again(id, reading, Error::SnapshotGone { reason })
             }
@@ -194,7 +197,7 @@ impl Client {
                 let shards = reading.shards.clone();
                 let settle = RequestKind::Settle(cut);
                 let awaited =
-                    self.inquiries.ask(id, shards, reading.hold, settle, &mut self.actions);
+                    self.version_requests.ask(id, shards, reading.hold, settle, &mut self.actions);
                 self.enter(id, Stage::Settling(reading));
                 Continue(awaited)
             }
@@ -223,10 +226,16 @@ impl Client {
             (Stage::Writing(draft, name), _) => {
                 let errors = replies.into_iter().filter_map(|reply| reply.error);
                 // Prefer any other error to `INTERRUPTED`, which says least.
-                let trouble = errors.min_by_key(|error| error == INTERRUPTED);
-                let commit = RequestKind::Commit(Commit { name, trouble });
+                let failure = errors.min_by_key(|error| error == INTERRUPTED);
+                let commit = RequestKind::Commit(Commit { name, failure });
                 self.enter(id, Stage::Last);
-                Continue(self.inquiries.ask(id, [COMMITTER], draft, commit, &mut self.actions))
+                Continue(self.version_requests.ask(
+                    id,
+                    [COMMITTER],
+                    draft,
+                    commit,
+                    &mut self.actions,
+                ))
             }
             (Stage::Last, Some(reason)) => Break(Err(Error::Checkpoint(reason))),
             (Stage::Last, None) => {
@@ -243,7 +252,7 @@ impl Client {
         reading.tries += 1;
         let shards = reading.shards.clone();
         let hold = Hold { keys: reading.keys.clone() };
-        let awaited = self.inquiries.ask(
+        let awaited = self.version_requests.ask(
             id,
             shards,
             reading.hold,
@@ -263,7 +272,13 @@ impl Client {
 
     fn release(&mut self, Reading { hold, shards, .. }: &Reading) {
         let release = RequestKind::Release(Empty {});
-        self.inquiries.ask(NO_CALL, shards.iter().copied(), *hold, release, &mut self.actions);
+        self.version_requests.ask(
+            NO_CALL,
+            shards.iter().copied(),
+            *hold,
+            release,
+            &mut self.actions,
+        );
     }
 
     fn enter(&mut self, id: CallId, stage: Stage) {

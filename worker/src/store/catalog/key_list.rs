@@ -108,7 +108,7 @@ impl Catalog {
             (is_collective || next.compression == first.compression)
                 && (!pushes || (next.pushes == first.pushes && next.choice.is_same(&first.choice)))
         };
-        self.runs_by(list, |first| self.suits_runs(first, pushes, is_collective), is_alike)
+        self.runs_by(list, |first| self.supports_runs(first, pushes, is_collective), is_alike)
     }
 
     /// Like `runs`, for a step. The pushes and pulls of a step must be divided in the same way, so
@@ -117,7 +117,7 @@ impl Catalog {
         let is_alike = |first: &Entry, next: &Entry| {
             next.compression == first.compression && next.choice.is_same(&first.choice)
         };
-        self.runs_by(list, |first| self.suits_runs(first, false, false), is_alike)
+        self.runs_by(list, |first| self.supports_runs(first, false, false), is_alike)
     }
 
     /// Divides each range of neighbours into runs. A run extends beyond its first key only if that
@@ -149,7 +149,7 @@ impl Catalog {
     /// Returns whether the key may share a request with others. It may not if it is compressed,
     /// because a codec works on one key's blocks, or if its push clips the norm, which needs the
     /// norm of each key.
-    fn suits_runs(&self, entry: &Entry, pushes: bool, is_collective: bool) -> bool {
+    fn supports_runs(&self, entry: &Entry, pushes: bool, is_collective: bool) -> bool {
         let clips_norm = || {
             self.assigned(&entry.spec, &entry.choice)
                 .is_some_and(|assigned| assigned.optimizer.clips_norm())

@@ -7,7 +7,7 @@ use super::Catalog;
 use crate::store::position::Progress;
 
 impl Catalog {
-    /// See `Mark.position` in `scheduler.proto`.
+    /// See `BarrierId.position` in `scheduler.proto`.
     pub(in crate::store) fn position(&self) -> u64 {
         match &self.position.progress {
             Progress::Setup => SETUP,

@@ -256,7 +256,7 @@ fn pulls(
 /// Returns why a step was not applied, if its leader wanted it to be.
 fn skip_error(catalog: &Catalog, decision: &Tally, step: u64) -> Option<Error> {
     let (id, outcome) =
-        decision.trouble.clone().filter(|_| decision.wish().is_some_and(Wish::applies_updates))?;
+        decision.failure.clone().filter(|_| decision.wish().is_some_and(Wish::applies_updates))?;
     let Some(entry) = catalog.entries().find(|entry| entry.id == id) else {
         return Some(Error::Protocol(format!(
             "step {step} was skipped for a key that this worker has not created"

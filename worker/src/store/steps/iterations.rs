@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::series::Series;
 use crate::CallName;
-use crate::client::{Call, Place, Resumed};
+use crate::client::{Call, JoinPoint, Resumed};
 use crate::store::Worker;
 use crate::store::catalog::Catalog;
 use crate::store::gather::Offer;
@@ -47,13 +47,13 @@ pub struct Iteration {
     /// The step to run, or `None` at the end of the loop.
     pub number: Option<u64>,
     /// Set if this worker is a newcomer that has just taken its place.
-    pub inheritance: Option<Inheritance>,
+    pub inherited_state: Option<InheritedState>,
 }
 
 /// What a newcomer gets of the script's state.
 #[doc(hidden)]
 #[derive(Debug)]
-pub enum Inheritance {
+pub enum InheritedState {
     /// The state at the start of the iteration, from the predecessor's bookmark or from a donor.
     State(Bytes),
     /// There is no state, because the predecessor was lost in the setup, or no worker is left in
@@ -82,20 +82,20 @@ impl Series {
         self.check_parts(loop_args.parts)?;
         self.finish_ending(worker)?;
         self.retract_if_due(worker);
-        let mut inheritance = None;
+        let mut inherited_state = None;
         if worker.survives_worker_loss() && !worker.catalog.lock().goes_by_rounds() {
             if loop_args.is_new {
                 self.begin_loop(worker)?;
             }
             if worker.catalog.lock().position.is_catching_up {
-                inheritance = self.take_place(worker)?;
-                if inheritance.is_none() || is_outside_loops(worker.catalog.lock().position()) {
+                inherited_state = self.take_place(worker)?;
+                if inherited_state.is_none() || is_outside_loops(worker.catalog.lock().position()) {
                     worker.end_loop();
-                    return Ok(Iteration { number: None, inheritance });
+                    return Ok(Iteration { number: None, inherited_state });
                 }
             }
             self.update_position(worker, loop_args.total);
-            if inheritance.is_none() {
+            if inherited_state.is_none() {
                 self.leave_bookmark(worker, save)?;
             }
         }
@@ -108,7 +108,7 @@ impl Series {
             }
             _ => {}
         }
-        Ok(Iteration { number, inheritance })
+        Ok(Iteration { number, inherited_state })
     }
 
     fn check_parts(&self, parts: Option<u32>) -> Result<()> {
@@ -182,7 +182,7 @@ impl Series {
 
     /// Makes this newcomer a part of the job. Returns `None` if the job is already in a later loop
     /// of steps, in which case the bookmark is kept for that loop.
-    fn take_place(&self, worker: &Worker) -> Result<Option<Inheritance>> {
+    fn take_place(&self, worker: &Worker) -> Result<Option<InheritedState>> {
         let found = match worker.found_place.lock().take() {
             Some(found) => Some(found),
             None => find_bookmark(worker)?,
@@ -215,7 +215,7 @@ impl Series {
         let repeated = all_series
             .iter()
             .filter(|series| worker.waits_for_replacements() && series.mode().has_rounds());
-        let place = Place {
+        let join_point = JoinPoint {
             position: catalog.position(),
             repeated: repeated.map(|series| series.id.clock).collect(),
             is_unnumbered: !self.mode().has_rounds(),
@@ -226,13 +226,13 @@ impl Series {
         for series in all_series {
             series.find(worker)?;
         }
-        worker.call(Call::Arrive(place), []).output()?;
+        worker.call(Call::Arrive(join_point), []).output()?;
         let surveyed =
             worker.call(Call::Resume { named: Vec::new(), others }, []).output()?.resumed;
         let mut catalog = worker.catalog.lock();
         catalog.take_up(&surveyed);
         catalog.position.is_catching_up = false;
-        Ok(Some(state.map_or(Inheritance::Nothing, Inheritance::State)))
+        Ok(Some(state.map_or(InheritedState::Nothing, InheritedState::State)))
     }
 }
 

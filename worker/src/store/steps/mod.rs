@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 
 pub use self::ending::{Ended, Ending};
 pub(super) use self::iterations::Bookmark;
-pub use self::iterations::{Inheritance, Iteration, Loop, SaveState};
+pub use self::iterations::{InheritedState, Iteration, Loop, SaveState};
 pub use self::parted_step::Totals;
 pub use self::pushes::LeaderWrite;
 pub(super) use self::pushes::{Packer, check_suits_parts, targets};
@@ -217,10 +217,11 @@ impl<'w> Steps<'w> {
 
     fn begin(&mut self) -> Result<Option<u64>> {
         let mut save = |_| Ok(self.state.map(|state| state.borrow().clone()).unwrap_or_default());
-        let Iteration { number, inheritance } =
+        let Iteration { number, inherited_state } =
             self.worker.begin_step(self.loop_args, &mut save)?;
         self.loop_args.is_new = false;
-        if let (Some(state), Some(Inheritance::State(inherited))) = (self.state, inheritance) {
+        if let (Some(state), Some(InheritedState::State(inherited))) = (self.state, inherited_state)
+        {
             state.replace(inherited.into());
         }
         Ok(number)

@@ -13,7 +13,7 @@ use gradmill_common::device::{Cast, Context, Sum, Term, magnitude};
 use gradmill_common::dtype::DType;
 use gradmill_common::key::KeySpec;
 use gradmill_common::optim::History;
-use gradmill_common::storage::{Block, ForeignArrays, Span, TILE_BYTES, copy_past_cache};
+use gradmill_common::storage::{Block, ForeignArrays, Span, TILE_BYTES, copy_non_temporal};
 use gradmill_common::{Result, invalid};
 use gradmill_proto::data::{BucketId, Form, KeyId, Update};
 use gradmill_proto::magnitude::of_payload;
@@ -24,7 +24,7 @@ use crate::client::StepCall;
 use crate::store::catalog::Catalog;
 use crate::store::encoder::Encoder;
 use crate::store::operands::{Gradients, UncheckedOperands};
-use crate::store::{Few, KeyList, Worker};
+use crate::store::{InlineVec, KeyList, Worker};
 
 /// Contributions are handed to the driver in batches of about this size, so that it can send one
 /// batch while the next is being copied.
@@ -206,7 +206,7 @@ impl<'a> Packer<'a> {
         for target in targets {
             self.state.note_push(target.index);
             self.state.key(target.index).own =
-                Few::from([rest.split_to(target.spec.layout.bytes())]);
+                InlineVec::from([rest.split_to(target.spec.layout.bytes())]);
         }
         let content = Content::Gradient {
             form: Form::Dense,
@@ -341,7 +341,7 @@ impl<'a> Packer<'a> {
             self.state.recent_step_bytes >= UNCACHED_BYTES && source.len() >= TILE_BYTES / 8;
         let tile = |(source, target): (&[u8], &mut [u8])| {
             if is_large {
-                copy_past_cache(source, target)
+                copy_non_temporal(source, target)
             } else {
                 target.copy_from_slice(source)
             }

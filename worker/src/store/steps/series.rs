@@ -17,7 +17,7 @@ use crate::store::caller::Caller;
 use crate::store::catalog::Catalog;
 use crate::store::encoder::Residual;
 use crate::store::outputs::Checksums;
-use crate::store::{Few, InitOptions, KeyList, Pending, Worker};
+use crate::store::{InitOptions, InlineVec, KeyList, Pending, Worker};
 
 /// The steps of one loop or one optimizer. Its methods must be given the store that created it.
 #[doc(hidden)]
@@ -78,7 +78,7 @@ pub(super) struct KeyState {
     /// The value of `State::serial` at the key's latest push.
     pushed_in: Option<u64>,
     /// The slices of that push, uncompressed.
-    pub(super) own: Few<Bytes>,
+    pub(super) own: InlineVec<Bytes>,
 }
 
 /// The end of a step that has been sent to the driver. It is kept in the series, so that an

@@ -18,7 +18,7 @@ use crate::store::operands::{Gradients, Operands};
 use crate::store::routing::{Packed, Repeats, Routing};
 use crate::store::row_calls::Verb;
 use crate::store::steps::{Packer, Series, check_suits_parts, targets};
-use crate::store::{Few, gradient};
+use crate::store::{InlineVec, gradient};
 
 impl Transfer<'_> {
     /// Adds `values` to the open step of `series`. A key's first push is sent at once. Its further
@@ -125,7 +125,7 @@ impl Transfer<'_> {
             // A bucket without rows gets an empty contribution, because every bucket counts the
             // step, and must know how large the new rows are.
             for index in 0..target.spec.buckets(worker.driver.job.num_shards()) {
-                let mut own = Few::from_iter(
+                let mut own = InlineVec::from_iter(
                     pieces
                         .iter()
                         .filter(|packed| packed.piece.bucket == index)

@@ -20,7 +20,7 @@ use super::catalog::{Catalog, KeyList};
 use super::encoder::Encoder;
 use super::operands::{Gradients, Operands, UncheckedOperands};
 use super::outputs::Outputs;
-use super::{Arrays, Caller, Few, Keys, Missing, Pending, Series, Worker};
+use super::{Arrays, Caller, InlineVec, Keys, Missing, Pending, Series, Worker};
 use crate::CallName;
 use crate::client::{Call, Contribution, Delivery, Item};
 
@@ -483,7 +483,7 @@ impl<'w> Transfer<'w> {
     pub(super) fn receive(
         self,
         caller: Caller,
-        outputs: Vec<Few<NDArray>>,
+        outputs: Vec<InlineVec<NDArray>>,
         guard: Option<WaitGuard>,
     ) {
         let outs = || outputs.iter().flatten();

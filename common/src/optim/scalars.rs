@@ -7,7 +7,7 @@ use super::{Convention, Rule, Settings};
 ///
 /// `G = clamp(scale·g + decay_before_clip·w, ±clip) + decay_after_clip·w + l1·sign(w)`
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Step {
+pub struct UpdateScalars {
     /// The factor for the gradient. It includes `rescale_grad`, norm clipping and the sign of
     /// `maximize`.
     pub scale: f64,
@@ -23,8 +23,8 @@ pub struct Step {
     pub kernel: Kernel,
 }
 
-/// An update formula with its scalars. `G` and `w` are defined at [`Step`], and all state starts at
-/// zero.
+/// An update formula with its scalars. `G` and `w` are defined at [`UpdateScalars`], and all state
+/// starts at zero.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kernel {
     /// `w -= rate·G`
@@ -120,11 +120,11 @@ pub enum Kernel {
 impl Settings {
     /// How many blocks of state a step with these settings uses.
     pub fn state_slots(&self) -> usize {
-        Step::new(self, 1, true, 1.0).state_slots()
+        UpdateScalars::new(self, 1, true, 1.0).state_slots()
     }
 }
 
-impl Step {
+impl UpdateScalars {
     /// The largest number of [`state_slots`](Self::state_slots) that any kernel has.
     pub const MAX_STATE_SLOTS: usize = 3;
 

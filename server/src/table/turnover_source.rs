@@ -8,7 +8,7 @@ use gradmill_common::table::Retention;
 use crate::work::Turnover;
 
 /// Who decides the turnovers of the changes that are about to be made.
-pub(super) enum Authority<'a> {
+pub(super) enum TurnoverSource<'a> {
     /// This table is the primary. It decides each turnover, and adds it to this list.
     Own(Vec<Turnover>),
     /// This table is a backup, and takes the turnovers that the primary has sent. The primary sends
@@ -24,7 +24,7 @@ pub(super) enum Cause {
     Set,
 }
 
-impl Authority<'_> {
+impl TurnoverSource<'_> {
     /// How many new rows were left out for lack of memory.
     pub(super) fn refused(&self) -> u64 {
         let Self::Own(decided) = self else { return 0 };

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_net::Outage;
-use gradmill_proto::control::Ask;
+use gradmill_proto::control::SchedulerRequest;
 use gradmill_proto::data::{Attendance, Peer, Sender};
-use gradmill_proto::job::{Holder, Job, Presence};
+use gradmill_proto::job::{Holder, JobView, Presence};
 
 use super::{Shard, Worker};
 use crate::bucket::Bucket;
@@ -17,11 +17,11 @@ use crate::events::Action;
 use crate::replication::Inbox;
 
 /// How long a handover waits for a gap between two steps before it interrupts one.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a server is doing for one shard.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Duty {
+pub(super) enum Phase {
     /// The shard applies the primary's log or, if it has just been promoted, finishes doing so. If
     /// the server has no copy, the shard is empty and gets no log.
     Following,
@@ -38,7 +38,7 @@ pub(super) enum Duty {
     Broken,
 }
 
-impl Duty {
+impl Phase {
     /// Whether the shard acts as the primary, and so keeps the logs to its backups.
     pub(super) fn is_primary(self) -> bool {
         matches!(self, Self::Serving | Self::Yielding(_) | Self::Yielded(_))
@@ -58,9 +58,9 @@ impl Shard {
                 });
                 let may_become_one =
                     holder.is_some() && self.job.on_worker_loss != OnWorkerLoss::Fail;
-                (is_holder || may_become_one, is_holder && self.duty == Duty::Serving)
+                (is_holder || may_become_one, is_holder && self.phase == Phase::Serving)
             }
-            Peer::Reader(_) => (true, self.duty == Duty::Serving),
+            Peer::Reader(_) => (true, self.phase == Phase::Serving),
             Peer::Primary => {
                 let primary = &self.job.servers[self.replicas().primary as usize];
                 (true, self.is_backup_in(sender.term) && primary.incarnation == sender.incarnation)
@@ -79,7 +79,7 @@ impl Shard {
     }
 
     /// Applies a new description of the job from the scheduler.
-    pub(crate) fn update_job(&mut self, now: Instant, job: &Arc<Job>) {
+    pub(crate) fn update_job(&mut self, now: Instant, job: &Arc<JobView>) {
         self.context.now = now;
         let followed = self.followed_log();
         let earlier = std::mem::replace(&mut self.job, job.clone());
@@ -93,27 +93,27 @@ impl Shard {
         }
         let is_primary = replicas.primary == job.rank;
         let own_copy = replicas.backup_on(job.rank).map(|backup| backup.since);
-        let is_obsolete = match (own_copy, self.duty) {
+        let is_obsolete = match (own_copy, self.phase) {
             _ if is_primary => false,
-            (Some(since), Duty::Following | Duty::Yielded(_)) => since > self.copied_since,
+            (Some(since), Phase::Following | Phase::Yielded(_)) => since > self.copied_since,
             _ => true,
         };
         self.copied_since = self.copied_since.max(own_copy.unwrap_or(0));
-        self.duty = match self.duty {
-            Duty::Broken => Duty::Broken,
-            _ if is_obsolete => Duty::Clearing,
-            Duty::Yielded(epoch) if replicas.handover.is_some_and(|to| to.epoch == epoch) => {
+        self.phase = match self.phase {
+            Phase::Broken => Phase::Broken,
+            _ if is_obsolete => Phase::Clearing,
+            Phase::Yielded(epoch) if replicas.handover.is_some_and(|to| to.epoch == epoch) => {
                 // Say so again, because a scheduler that has restarted may have forgotten.
-                self.ask(Ask::Yielded { shard: self.number, epoch });
-                self.duty
+                self.ask(SchedulerRequest::Yielded { shard: self.number, epoch });
+                self.phase
             }
-            Duty::Yielded(_) => Duty::Following,
-            duty => duty,
+            Phase::Yielded(_) => Phase::Following,
+            phase => phase,
         };
         if !is_primary {
             self.resources.allow(Allowance::Backup);
             self.set_backups(&[]);
-        } else if self.duty.is_primary() {
+        } else if self.phase.is_primary() {
             self.apply_shard_map();
         }
         for (rank, (before, holder)) in (0..).zip(earlier.workers.iter().zip(&job.workers)) {
@@ -165,7 +165,7 @@ impl Shard {
 
     /// Checks everything that waits for workers again, after a change in their attendance.
     fn reconsider(&mut self) {
-        if self.duty == Duty::Serving {
+        if self.phase == Phase::Serving {
             for bucket in self.buckets.iter_mut() {
                 bucket.reconsider(&mut self.context);
             }
@@ -176,25 +176,25 @@ impl Shard {
         }
     }
 
-    /// Moves to the next [`Duty`] for as long as that is possible. It is called after each event.
-    pub(super) fn advance_duty(&mut self) {
+    /// Moves to the next [`Phase`] for as long as that is possible. It is called after each event.
+    pub(super) fn advance_phase(&mut self) {
         let primary = self.replicas().primary;
         let handover = self.replicas().handover;
         let is_idle = self.context.running == 0;
-        match self.duty {
-            Duty::Following if primary != self.job.rank => return self.confirm(),
-            Duty::Following if is_idle => self.serve(),
-            Duty::Serving => {
+        match self.phase {
+            Phase::Following if primary != self.job.rank => return self.confirm(),
+            Phase::Following if is_idle => self.serve(),
+            Phase::Serving => {
                 self.advance_copies();
                 let Some(handover) = handover.filter(|_| self.may_yield()) else { return };
-                self.duty = Duty::Yielding(handover.epoch);
+                self.phase = Phase::Yielding(handover.epoch);
                 self.postponed.clear();
                 self.lingering.clear();
                 self.collectives.abandon();
                 self.journal.abandon();
                 self.act(Action::HangUp(None));
             }
-            Duty::Yielding(epoch) if is_idle && self.logs.are_confirmed() => {
+            Phase::Yielding(epoch) if is_idle && self.logs.are_confirmed() => {
                 if !self.abandon_steps() {
                     return;
                 }
@@ -204,21 +204,21 @@ impl Shard {
                 if !self.split_all() {
                     return;
                 }
-                self.duty = Duty::Following;
+                self.phase = Phase::Following;
                 if handover.is_some_and(|handover| handover.epoch == epoch) {
-                    self.duty = Duty::Yielded(epoch);
-                    self.ask(Ask::Yielded { shard: self.number, epoch });
+                    self.phase = Phase::Yielded(epoch);
+                    self.ask(SchedulerRequest::Yielded { shard: self.number, epoch });
                 }
             }
-            Duty::Clearing if is_idle && self.running_commands == 0 => self.clear(),
+            Phase::Clearing if is_idle && self.running_commands == 0 => self.clear(),
             _ => return,
         }
-        self.advance_duty();
+        self.advance_phase();
     }
 
     /// Whether the primary can stop serving now, for a handover.
     fn may_yield(&self) -> bool {
-        let is_overdue = self.context.now - self.handover_ordered_at >= HANDOVER_PATIENCE;
+        let is_overdue = self.context.now - self.handover_ordered_at >= HANDOVER_TIMEOUT;
         self.running_commands == 0
             && !self.saves.is_busy()
             && !self.logs.are_copying()
@@ -228,7 +228,7 @@ impl Shard {
 
     /// Starts to serve as the primary.
     fn serve(&mut self) {
-        self.duty = Duty::Serving;
+        self.phase = Phase::Serving;
         self.workers.fill(Worker::absent(self.context.now));
         self.context.attendance =
             self.job.workers.iter().map(|holder| self.presumed_attendance(holder)).collect();
@@ -255,7 +255,7 @@ impl Shard {
         let empty = Self::empty(self.number, deterministic, &self.job, self.resources.clone(), now);
         let old = std::mem::replace(self, empty);
         self.progress = old.progress;
-        self.num_asks = old.num_asks;
+        self.num_scheduler_requests = old.num_scheduler_requests;
         self.copied_since = old.copied_since;
         self.context.actions = old.context.actions;
         self.context.meter = old.context.meter;

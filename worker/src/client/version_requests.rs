@@ -1,5 +1,5 @@
-//! Tracks the requests of `version.proto`, called *inquiries*, until they are answered. Unlike
-//! commands, any number of them may be on the wire.
+//! Tracks the requests of `version.proto` until they are answered. Unlike commands, any number of
+//! them may be on the wire.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -12,23 +12,23 @@ use super::{Action, CallId};
 const NOTES_IN_FLIGHT: usize = 8;
 
 #[derive(Debug)]
-struct Inquiry {
+struct OpenRequest {
     call: CallId,
     shard: u32,
     request: VersionRequest,
 }
 
 #[derive(Debug)]
-pub(super) struct Inquiries {
+pub(super) struct VersionRequests {
     /// The last ticket that has been given out.
     ticket: u64,
     /// The requests on the wire, by ticket.
-    unanswered: BTreeMap<u64, Inquiry>,
+    unanswered: BTreeMap<u64, OpenRequest>,
     /// The pieces of notes that `NOTES_IN_FLIGHT` holds back.
-    unsent_notes: VecDeque<Inquiry>,
+    unsent_notes: VecDeque<OpenRequest>,
 }
 
-impl Inquiries {
+impl VersionRequests {
     pub(super) fn new(first_ticket: u64) -> Self {
         Self { ticket: first_ticket, unanswered: BTreeMap::new(), unsent_notes: VecDeque::new() }
     }
@@ -47,11 +47,11 @@ impl Inquiries {
         for shard in shards {
             self.ticket += 1;
             let request = VersionRequest { ticket: self.ticket, id, kind: Some(kind.clone()) };
-            let inquiry = Inquiry { call, shard, request };
-            if inquiry.is_note() {
-                self.unsent_notes.push_back(inquiry);
+            let open = OpenRequest { call, shard, request };
+            if open.is_note() {
+                self.unsent_notes.push_back(open);
             } else {
-                self.send(inquiry, actions);
+                self.send(open, actions);
             }
         }
         self.send_notes(actions);
@@ -68,33 +68,32 @@ impl Inquiries {
 
     /// Sends `shard` all that it may have missed.
     pub(super) fn resend(&self, shard: u32, actions: &mut Vec<Action>) {
-        let own = self.unanswered.values().filter(|inquiry| inquiry.shard == shard);
-        actions.extend(own.map(Inquiry::action));
+        let own = self.unanswered.values().filter(|open| open.shard == shard);
+        actions.extend(own.map(OpenRequest::action));
     }
 
     /// Returns the call and the shard of each request that has been sent and has no answer yet.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (CallId, u32)> {
-        self.unanswered.values().map(|inquiry| (inquiry.call, inquiry.shard))
+        self.unanswered.values().map(|open| (open.call, open.shard))
     }
 
     /// Sends as many of the held-back notes as the limit allows.
     fn send_notes(&mut self, actions: &mut Vec<Action>) {
         while !self.unsent_notes.is_empty()
-            && self.unanswered.values().filter(|inquiry| inquiry.is_note()).count()
-                < NOTES_IN_FLIGHT
+            && self.unanswered.values().filter(|open| open.is_note()).count() < NOTES_IN_FLIGHT
             && let Some(next) = self.unsent_notes.pop_front()
         {
             self.send(next, actions);
         }
     }
 
-    fn send(&mut self, inquiry: Inquiry, actions: &mut Vec<Action>) {
-        actions.push(inquiry.action());
-        self.unanswered.insert(inquiry.request.ticket, inquiry);
+    fn send(&mut self, open: OpenRequest, actions: &mut Vec<Action>) {
+        actions.push(open.action());
+        self.unanswered.insert(open.request.ticket, open);
     }
 }
 
-impl Inquiry {
+impl OpenRequest {
     fn is_note(&self) -> bool {
         matches!(self.request.kind, Some(RequestKind::Note(_)))
     }

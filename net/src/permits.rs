@@ -1,4 +1,4 @@
-//! Limits how many incoming connections a process keeps open. Each connection holds one place.
+//! Limits how many incoming connections a process keeps open. Each connection holds one permit.
 //!
 //! A connection is a *stranger* until one of its requests is admitted. Strangers have a separate
 //! quota, and when that is full a new stranger evicts the oldest. So idle connections can neither
@@ -18,20 +18,20 @@ const RESERVED_DESCRIPTORS: u64 = 256;
 const MAX_STRANGERS: u64 = 1024;
 const MAX_ADMITTED: u64 = 100_000;
 
-static PLACES: Mutex<Places> =
-    Mutex::new(Places { last_number: 0, strangers: BTreeMap::new(), admitted: 0 });
+static PERMITS: Mutex<Permits> =
+    Mutex::new(Permits { last_number: 0, strangers: BTreeMap::new(), admitted: 0 });
 
-struct Places {
-    /// The number of the newest place.
+struct Permits {
+    /// The number of the newest permit.
     last_number: u64,
-    /// The sender that evicts each stranger, by the number of its place, and so oldest first.
+    /// The sender that evicts each stranger, by the number of its permit, and so oldest first.
     strangers: BTreeMap<u64, oneshot::Sender<()>>,
     /// How many admitted connections are open.
     admitted: u64,
 }
 
-/// One connection's place under the limit. Dropping it frees the place.
-pub(crate) struct Place {
+/// One connection's permit under the limit. Dropping it frees the permit.
+pub(crate) struct Permit {
     number: u64,
     is_admitted: Mutex<bool>,
 }
@@ -51,21 +51,21 @@ fn limits() -> (u64, u64) {
     (strangers, (all - strangers).min(MAX_ADMITTED))
 }
 
-impl Place {
-    /// Gives a new connection a place, evicting the oldest stranger if the quota is full. The
+impl Permit {
+    /// Gives a new connection a permit, evicting the oldest stranger if the quota is full. The
     /// receiver fires if this connection is evicted in its turn.
     pub(crate) fn for_stranger() -> (Arc<Self>, oneshot::Receiver<()>) {
-        let mut places = PLACES.lock();
+        let mut permits = PERMITS.lock();
         let (evict, evicted) = oneshot::channel();
         let (max_strangers, _) = limits();
-        if places.strangers.len() as u64 >= max_strangers
-            && let Some((_, evict_oldest)) = places.strangers.pop_first()
+        if permits.strangers.len() as u64 >= max_strangers
+            && let Some((_, evict_oldest)) = permits.strangers.pop_first()
         {
             let _already_closed = evict_oldest.send(());
         }
-        places.last_number += 1;
-        let number = places.last_number;
-        places.strangers.insert(number, evict);
+        permits.last_number += 1;
+        let number = permits.last_number;
+        permits.strangers.insert(number, evict);
         (Arc::new(Self { number, is_admitted: Mutex::new(false) }), evicted)
     }
 
@@ -74,27 +74,27 @@ impl Place {
     pub(crate) fn admit(&self) -> Result<(), Status> {
         let mut is_admitted = self.is_admitted.lock();
         if !*is_admitted {
-            let mut places = PLACES.lock();
+            let mut permits = PERMITS.lock();
             let (_, most) = limits();
-            if places.admitted >= most {
+            if permits.admitted >= most {
                 return Err(Status::resource_exhausted(format!(
                     "it has {most} connections, which is its limit; see its `ulimit -n`"
                 )));
             }
-            places.strangers.remove(&self.number);
-            places.admitted += 1;
+            permits.strangers.remove(&self.number);
+            permits.admitted += 1;
             *is_admitted = true;
         }
         Ok(())
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let mut places = PLACES.lock();
-        places.strangers.remove(&self.number);
+        let mut permits = PERMITS.lock();
+        permits.strangers.remove(&self.number);
         if *self.is_admitted.get_mut() {
-            places.admitted -= 1;
+            permits.admitted -= 1;
         }
     }
 }

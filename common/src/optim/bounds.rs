@@ -5,7 +5,7 @@
 //! far above the values of ordinary training, and far within the range of the type. A round that
 //! exceeds them is not refused, but is first tried on a copy.
 
-use super::{History, Kernel, Rule, Settings, Step};
+use super::{History, Kernel, Rule, Settings, UpdateScalars};
 use crate::dtype::DType;
 
 /// With a smaller epsilon, squares that underflow can make an adaptive step arbitrarily large.
@@ -30,7 +30,7 @@ impl Settings {
     /// Returns the most that a round can add to the magnitude of a weight, including what its
     /// momentum adds in later rounds. The result is infinite if only a trial can tell. `gradient`
     /// and `weights` are bounds on the magnitudes of the round's sum and of the weights.
-    pub fn reach(&self, dtype: DType, gradient: f64, weights: f64) -> f64 {
+    pub fn max_weight_change(&self, dtype: DType, gradient: f64, weights: f64) -> f64 {
         let Self { rule, lr, weight_decay: decay, .. } = *self;
         let limit = safe_magnitude(dtype);
         let scaled = gradient * self.rescale_grad;
@@ -60,14 +60,14 @@ impl Settings {
             Rule::Ftrl { .. } if lr > 0.0 && lr < limit.recip() => return f64::INFINITY,
             Rule::Ftrl { .. } => (0.0, 1.0, 2.0),
         };
-        let reach = lr.max(SMALLEST_RATE) * move_per_rate / (1.0 - momentum);
+        let change = lr.max(SMALLEST_RATE) * move_per_rate / (1.0 - momentum);
         // A stronger decay overshoots zero, and the weights may then grow with each round.
         let does_decay_shrink = decay <= 1.0 && lr * decay <= (1.0 - momentum) / 4.0;
         let is_within_limits = gradient.max(scaled) <= limit.powi(3)
             && input.max(lr) <= limit
-            && reach <= limit
+            && change <= limit
             && eps >= SMALLEST_EPS;
-        if is_within_limits && does_decay_shrink { reach } else { f64::INFINITY }
+        if is_within_limits && does_decay_shrink { change } else { f64::INFINITY }
     }
 
     /// Returns the factor by which a bound on the weights must grow under these settings, if the
@@ -97,7 +97,7 @@ impl Settings {
                 Rule::AdaGrad { .. } | Rule::RowWiseAdaGrad { .. } => {}
             }
         }
-        if !History::new(earlier).suits(self) {
+        if !History::new(earlier).is_compatible_with(self) {
             // An optimizer of another kind does not use the earlier state.
             1.0
         } else if rules[0] == rules[1] {
@@ -114,10 +114,10 @@ impl Settings {
     }
 }
 
-impl Step {
+impl UpdateScalars {
     /// Returns how far the state after this step can still move a weight in later steps. `state`
     /// has the largest magnitude in each slot of the state.
-    pub fn reach_of_state(&self, dtype: DType, state: &[f64]) -> f64 {
+    pub fn max_weight_change_from_state(&self, dtype: DType, state: &[f64]) -> f64 {
         match (self.kernel, state) {
             _ if state.iter().any(|&largest| largest > safe_magnitude(dtype).powi(3)) => {
                 f64::INFINITY

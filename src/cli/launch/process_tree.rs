@@ -19,7 +19,7 @@ use crate::cli::Program;
 const MARK: &str = "_GRADMILL_LAUNCHER";
 
 /// The descendants of the launcher. Dropping this kills them all.
-pub(super) struct Family {
+pub(super) struct ProcessTree {
     mark: String,
     /// A shell that waits for its input to close, which happens when the launcher gets SIGKILL, and
     /// then runs [`kill_marked`]. If the launcher ends in any other way, the shell is killed with
@@ -27,7 +27,7 @@ pub(super) struct Family {
     _watchdog: Child,
 }
 
-impl Family {
+impl ProcessTree {
     pub(super) fn new(program: &Program) -> io::Result<Self> {
         // Orphans among our descendants now become our own children, and not those of init.
         process::set_child_subreaper(Some(process::getpid()))?;
@@ -91,7 +91,7 @@ impl Family {
     }
 }
 
-impl Drop for Family {
+impl Drop for ProcessTree {
     fn drop(&mut self) {
         self.kill_all();
     }

@@ -4,13 +4,13 @@
 use std::time::{Duration, Instant};
 
 use gradmill_common::node::NodeId;
-use gradmill_proto::job::Job;
+use gradmill_proto::job::JobView;
 
 use crate::Outage;
 
 /// Tracks one node's attempts to keep a stream open to one server process.
 #[derive(Debug)]
-pub struct Reach {
+pub struct Reachability {
     /// The server.
     pub node: NodeId,
     /// The incarnation of the server's process.
@@ -18,32 +18,32 @@ pub struct Reach {
     /// The address that the server advertises.
     pub address: String,
     /// How long an outage may last before the server is given up.
-    patience: Duration,
+    timeout: Duration,
     /// Whether the server has answered. If so, a refused connection means that it has exited.
     was_reached: bool,
     /// When the current outage began and its latest cause, or `None` while there is no outage.
     outage: Option<(Instant, Outage)>,
 }
 
-impl Reach {
+impl Reachability {
     /// Starts to track the server that has `rank` in `job`. It counts as unreachable until it first
     /// answers.
-    pub fn new(job: &Job, rank: u32, now: Instant) -> Self {
+    pub fn new(job: &JobView, rank: u32, now: Instant) -> Self {
         let server = &job.servers[rank as usize];
         Self {
             node: NodeId::server(rank),
             incarnation: server.incarnation,
             address: server.address.clone(),
-            patience: job.heartbeats.timeout,
+            timeout: job.heartbeats.timeout,
             was_reached: false,
             outage: Some((now, Outage::Broken("no answer".into()))),
         }
     }
 
-    /// Doubles the patience, for a primary that dials its backup. If it is the primary that is cut
+    /// Doubles the timeout, for a primary that dials its backup. If it is the primary that is cut
     /// off, the workers then report the primary before the primary reports its backup.
-    pub fn twice_as_patient(self) -> Self {
-        Self { patience: 2 * self.patience, ..self }
+    pub fn with_doubled_timeout(self) -> Self {
+        Self { timeout: 2 * self.timeout, ..self }
     }
 
     /// Records that the server has answered.
@@ -68,7 +68,7 @@ impl Reach {
         let (_, outage) = self.outage.take_if(|(since, outage)| match outage {
             Outage::Refused if self.was_reached => true,
             Outage::Denied(_) | Outage::Untrusted(_) => true,
-            _ => now - *since >= self.patience,
+            _ => now - *since >= self.timeout,
         })?;
         self.was_reached = false;
         Some(format!("{witness} cannot reach it at {}: {outage}", self.address))
