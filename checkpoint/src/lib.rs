@@ -1,4 +1,4 @@
-//! Reads and writes checkpoints, in a folder or in S3. docs/checkpoints.md describes the format.
+//! Reads and writes checkpoints, in a folder or in S3. docs/checkpoint-format.md has the format.
 //!
 //! Every later release must read what this one writes, so the types that are serialised here may
 //! gain fields only together with a new format number.

@@ -40,13 +40,9 @@ def main() -> None:
     images, labels = load(options.data, "train")
     model = nn.Sequential(stage(1, 16), stage(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
     model.to(device)
-    optimizer = DistributedOptimizer(  # 2: wrap the optimizer
-        torch.optim.AdamW(model.parameters(), lr=3e-3),
-        model.named_parameters(),
-        kv,
-        options.update,
-        buffers=model,
-    )
+    adam = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    # 2: wrap the optimizer
+    optimizer = DistributedOptimizer(adam, model.named_parameters(), kv, options.update)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.3)
 
     for epoch in range(options.epochs):

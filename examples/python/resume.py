@@ -19,7 +19,7 @@ with gm.create("dist_sync") as kv:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 1))
     adam = torch.optim.Adam(model.parameters(), lr=0.01)
-    optimizer = DistributedOptimizer(adam, model.named_parameters(), kv, buffers=model)
+    optimizer = DistributedOptimizer(adam, model.named_parameters(), kv)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.7)
 
     try:

@@ -16,8 +16,7 @@ use gradmill_proto::data::MAX_STREAMS;
 
 use crate::config::{Config, Setting, var};
 use crate::log::Log;
-use crate::memory;
-use crate::{Access, Address, Tls, Token};
+use crate::{Access, Address, Tls, Token, memory};
 
 /// The most workers, and the most servers, in a job.
 const MAX_NODES: u32 = 4096;

@@ -13,8 +13,8 @@ fn train(epochs: u32, config: &Config) -> Process {
     gradmill(&["train", "--seed=5", "--json", &format!("--epochs={epochs}")], config)
 }
 
-/// `None` if the training ended before the last kill.
-fn disturbed(epochs: u32) -> Option<serde_json::Value> {
+/// Returns the report of a training that has had all its kills, or else how many it had time for.
+fn disturbed(epochs: u32) -> Result<serde_json::Value, u32> {
     let mut job =
         Job::new(2, 3).with("GRADMILL_REPLICAS", 2).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
     let mut workers = [0, 1].map(|rank| train(epochs, &job.worker_config(rank)));
@@ -23,7 +23,7 @@ fn disturbed(epochs: u32) -> Option<serde_json::Value> {
         [Role::Worker, Role::Server, Role::Scheduler].into_iter().cycle().take(KILLS),
     );
     roles.shuffle(&mut rng);
-    for role in roles {
+    for (kills, role) in (0..).zip(roles) {
         // An epoch that ends from now on has had rounds of every worker.
         let seen = workers[0].stderr().matches("epoch").count();
         let is_over = |log: &str| {
@@ -35,7 +35,7 @@ fn disturbed(epochs: u32) -> Option<serde_json::Value> {
                 .filter(|log| log.matches("epoch").count() > seen + 1 || is_over(log))
         });
         if is_over(&log) {
-            return None;
+            return Err(kills);
         }
         match role {
             Role::Worker => {
@@ -51,16 +51,19 @@ fn disturbed(epochs: u32) -> Option<serde_json::Value> {
     workers[0].await_last_epoch(epochs);
     workers[1].success();
     job.expect_success();
-    Some(workers[0].json())
+    Ok(workers[0].json())
 }
 
 #[test]
 fn twenty_kills_of_any_role_change_no_bit() {
     // Rounds go on during repairs, so a fast machine needs a longer training.
-    let (epochs, report) = (0..)
-        .map(|doublings| 300 << doublings)
-        .find_map(|epochs| Some((epochs, disturbed(epochs)?)))
-        .unwrap();
+    let mut epochs = 100;
+    let report = loop {
+        match disturbed(epochs) {
+            Ok(report) => break report,
+            Err(kills) => epochs = epochs * (KILLS as u32 + 5) / kills.max(2),
+        }
+    };
     let mut calm = train(epochs, &Config::default());
     calm.await_last_epoch(epochs);
     let calm = calm.json();

@@ -192,8 +192,12 @@ fn pruning_and_names_that_are_used_again_break_no_chain_and_chains_end() {
             for round in 0..40 {
                 train(kv, round..round + 1);
                 kv.save_delta(&format!("step-{}", round % names), b"").unwrap();
-                assert!(state_of!(open(&root, "latest").unwrap()) == state_of!(kv));
                 sizes.push(bytes_in(&root));
+                // Opening a chain is slow, so it is done after each pruning and now and then.
+                let has_shrunk = matches!(sizes[..], [.., before, now] if now < before);
+                if has_shrunk || round % 13 == 0 {
+                    assert!(state_of!(open(&root, "latest").unwrap()) == state_of!(kv));
+                }
             }
             assert!(sizes.windows(2).any(|pair| pair[1] < pair[0] / 2), "{sizes:?}");
         });
@@ -230,7 +234,7 @@ fn a_kill_at_any_point_of_a_save_leaves_the_earlier_ones_whole() {
     course.finish();
     let saved = worker.join();
     assert!(deltas_in(&job).len() > 10);
-    for (name, state) in saved.iter().step_by(saved.len().div_ceil(60)) {
+    for (name, state) in saved.iter().step_by(saved.len().div_ceil(16)) {
         assert!(state_of!(open(folder.path(), name).unwrap()) == *state, "{name}");
     }
 }

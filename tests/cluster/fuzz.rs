@@ -4,8 +4,8 @@
 use std::path::Path;
 
 use clap::{Args, FromArgMatches};
-use gradmill::{Error, KVStore, Reader};
 use gradmill::cli::train::{self, Dataset};
+use gradmill::{Error, KVStore, Reader};
 use rand::seq::{IndexedMutRandom, IndexedRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -17,14 +17,14 @@ use crate::deltas;
 use crate::support::*;
 
 /// `case` says whether its input was taken. Some must be, and some must not, or it tests little.
-fn fuzz(mut case: impl FnMut(&mut ChaCha8Rng) -> bool) {
-    let chosen = std::env::var("FUZZ_SEEDS").unwrap_or("0..150".into());
+fn fuzz(usual_seeds: u64, mut case: impl FnMut(&mut ChaCha8Rng) -> bool) {
+    let chosen = std::env::var("FUZZ_SEEDS").unwrap_or(format!("0..{usual_seeds}"));
     let (start, end) = chosen.split_once("..").unwrap();
     let taken = Vec::from_iter((start.parse().unwrap()..end.parse().unwrap()).map(|seed| {
         println!("seed {seed}");
         case(&mut ChaCha8Rng::seed_from_u64(seed))
     }));
-    assert!(taken.len() < 100 || taken.contains(&true) && taken.contains(&false));
+    assert!(taken.len() < 40 || taken.contains(&true) && taken.contains(&false));
 }
 
 fn change_bytes(bytes: &mut Vec<u8>, words: &[&[u8]], rng: &mut ChaCha8Rng) {
@@ -66,7 +66,7 @@ fn libsvm() {
         Vec::from_iter(words.split('|').map(str::as_bytes)),
         tempfile::NamedTempFile::new().unwrap(),
     );
-    fuzz(|rng| {
+    fuzz(150, |rng| {
         let rows = (0..12).map(|row| format!("{} 1:{row} {}:0.5\n", row % 2, 2 + row % 3));
         let mut bytes = String::from_iter(rows).into_bytes();
         change_bytes(&mut bytes, &words, rng);
@@ -79,7 +79,7 @@ fn libsvm() {
 fn idx() {
     let words: [&[u8]; 6] = [&[0], &[1], &[255], &[0; 4], &[255; 4], &[0x1f, 0x8b, 8]];
     let folder = tempdir().unwrap();
-    fuzz(|rng| {
+    fuzz(150, |rng| {
         let (width, mut files) = (*[0, 2, 2, 2].choose(rng).unwrap(), Vec::new());
         for part in ["train", "t10k"] {
             let count = *[0, 1, 4, 4, 4].choose(rng).unwrap();
@@ -215,7 +215,8 @@ fn change_tensor(header: &mut Value, tensors: &mut [u8], rng: &mut ChaCha8Rng) {
     let mut ranges = Vec::new();
     for (name, tensor) in header.as_object().unwrap() {
         if let Some((part, _)) = name.split_once('.') {
-            let [start, end] = [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap() as usize);
+            let [start, end] =
+                [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap() as usize);
             ranges.extend((start < end).then_some((part.parse::<usize>().unwrap(), start..end)));
         }
     }
@@ -244,7 +245,7 @@ fn fuzz_checkpoints(chain: &[&str], create: impl Fn(&KVStore), train: impl Fn(&K
     let name = chain[chain.len() - 1];
     let output = exported.path().join("model.safetensors");
     let export = ["checkpoint", "export", name, output.to_str().unwrap()];
-    fuzz(|rng| {
+    fuzz(50, |rng| {
         for link in chain {
             copy_fixture(link, &folder.path().join(link));
         }

@@ -87,7 +87,8 @@ impl Blocking {
 impl Script for Blocking {
     fn next_call(&mut self) -> Option<(CallId, Call)> {
         if let Some(body) = &mut self.body {
-            let mut poll = || body.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
+            let mut poll =
+                || body.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
             let has_ended = if self.is_garbled {
                 catch_unwind(AssertUnwindSafe(poll)).unwrap_or(true)
             } else {

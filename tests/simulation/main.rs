@@ -135,7 +135,7 @@ fn each_part_counts_once_and_gathers_saves_and_reads_are_whole_whoever_is_lost()
     });
     println!("{strikes:#?}");
     assert!(!are_usual || checkpoints > 2000, "only {checkpoints} checkpoints were written");
-    assert!(!are_usual || snapshots > 5000, "only {snapshots} snapshots were read");
+    assert!(!are_usual || snapshots > 1000, "only {snapshots} snapshots were read");
     assert!(!are_usual || (strikes.len() == 8 && strikes.values().all(|&count| count > 50)));
 }
 

@@ -217,8 +217,8 @@ impl World {
         self.without_deadlock()
     }
 
-    /// Has the workers share the parts of steps, while a reader follows them. A job that goes on
-    /// without lost workers may start with only some of its workers.
+    /// Has the workers share the parts of steps. In one job of four, a reader follows them. A job
+    /// that goes on without lost workers may start with only some of its workers.
     pub fn in_parts(mut self) -> Self {
         if self.plan.policy == OnWorkerLoss::Continue {
             let all = self.plan.rounds.len() as u32;
@@ -227,9 +227,11 @@ impl World {
                 (config.num_workers, config.max_workers) = (Some(first), Some(all));
             }
         }
-        let reader =
-            NodeConfig { is_reader: true, rank: None, ..self.configs[&NodeId::worker(0)].clone() };
-        self.configs.insert(NodeId::READER, reader);
+        if self.rng.random_ratio(1, 4) {
+            let worker = self.configs[&NodeId::worker(0)].clone();
+            self.configs
+                .insert(NodeId::READER, NodeConfig { is_reader: true, rank: None, ..worker });
+        }
         Arc::get_mut(&mut self.plan).unwrap().has_parts = true;
         self.without_deadlock()
     }

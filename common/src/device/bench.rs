@@ -11,12 +11,11 @@ use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
 use super::{Cast, Context, Device, Formula, Map, Sum, Update};
-use crate::Result;
 use crate::dtype::{DType, Element, Number, with_element};
-use crate::gpu;
 use crate::key::SLICE_BYTES;
 use crate::optim::{Optimizer, UpdateScalars};
 use crate::storage::Block;
+use crate::{Result, gpu};
 
 const SAMPLES: usize = 9;
 

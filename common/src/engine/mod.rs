@@ -41,8 +41,7 @@ pub use self::var::Var;
 #[doc(hidden)]
 pub use self::var::{Fault, WaitGuard};
 use crate::blocking::block_on;
-use crate::gpu;
-use crate::{Error, Result};
+use crate::{Error, Result, gpu};
 
 /// Work on fewer bytes than this costs less than handing it to another thread.
 #[doc(hidden)]

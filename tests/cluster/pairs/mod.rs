@@ -213,7 +213,9 @@ impl Training {
             [0, 1].map(|rank| self.draw_push(rank));
         let pushes = [first, second];
         let contribute = |kv: &KVStore| match unit {
-            Unit::Round => pushes[kv.rank() as usize].send(kv).and_then(|()| kv.flush("w").map(drop)),
+            Unit::Round => {
+                pushes[kv.rank() as usize].send(kv).and_then(|()| kv.flush("w").map(drop))
+            }
             Unit::Step | Unit::StepInParts => take_step(kv, unit, &pushes),
         };
 
@@ -251,7 +253,8 @@ impl Training {
             return (push, arrived.into_iter().map(Some).collect());
         }
 
-        let ids = Vec::from_iter(all_ids().into_iter().step_by(STRIDE).filter(|_| self.rng.random()));
+        let ids =
+            Vec::from_iter(all_ids().into_iter().step_by(STRIDE).filter(|_| self.rng.random()));
         let mut pushed = Vec::new();
         let mut arrived = vec![None; gradient.len()];
         for at in ids.iter().flat_map(|&id| id as usize * DIM..(id as usize + 1) * DIM) {

@@ -27,11 +27,14 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 pub fn eventually<T>(what: impl Display, mut condition: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
+        let asked_at = Instant::now();
         if let Some(found) = condition() {
             return found;
         }
         assert!(start.elapsed() < DEADLINE, "still waiting for {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        // A costly condition, such as one that starts a process, must leave time for the job.
+        let pause = 3 * asked_at.elapsed();
+        std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(50)));
     }
 }
 
