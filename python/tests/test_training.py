@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from gradmill.torch import DistributedOptimizer
+from pages import blocks_of
 from support import GRADMILL, ROOT
 
 
@@ -127,7 +128,7 @@ report("after")
 
 def test_the_readme_s_lines_fine_tune_save_and_resume(new_job, tmp_path):
     """Its three batches leave one worker with none in each epoch's last step."""
-    lines = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    lines = "".join(text for kind, text in blocks_of(ROOT / "README.md") if kind == "python")
 
     def losses(folder, epochs):
         job = new_job(2, 2, GRADMILL_CHECKPOINT_DIR=tmp_path / folder, GRADMILL_CHECKPOINT_KEEP=1)
