@@ -1,4 +1,7 @@
-"""Each worker trains the same model under DDP and under gradmill. test_training.py launches it."""
+"""A worker script that trains the same model under DDP and under gradmill, and compares them.
+
+test_training.py launches it.
+"""
 
 import contextlib
 import copy
@@ -13,6 +16,7 @@ STEPS, PARTS, OVERFLOW_STEP = 12, 3, 4
 
 
 def train(model, forward, optimizer, no_sync, rank):
+    """Trains with accumulation, loss scaling and clipping. Returns the norms and the last scale."""
     scaler = torch.amp.GradScaler("cpu", growth_interval=3)
     data = torch.randn(STEPS, PARTS, 8, 2, 5, 5, generator=torch.Generator().manual_seed(rank))
     norms = []
@@ -27,12 +31,13 @@ def train(model, forward, optimizer, no_sync, rank):
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
         scaler.step(optimizer)
         scaler.update()
-    # This is where DDP brings rank 0's statistics to the others.
+    # DDP sends rank 0's batch norm statistics to the other workers only in a forward pass.
     forward.eval()(data[0, 0])
     return norms, scaler.get_scale()
 
 
 def compare(kv, update):
+    """Checks one kind of update against DDP. A local update must give the same bits."""
     torch.manual_seed(kv.rank)
     layers = [
         nn.Conv2d(2, 4, 3, bias=False),
@@ -65,7 +70,7 @@ def compare(kv, update):
 
 
 def compare_tables(kv):
-    """Ours is on the servers, under a DDP model that knows nothing of it."""
+    """Checks a table on the servers against `nn.Embedding`, each inside a DDP model."""
     everything, table = torch.arange(20), Embedding(kv, "table", 3, optimizer=gm.SGD(lr=0.1))
     plain = nn.Embedding.from_pretrained(kv.pull_rows("table", everything), freeze=False)
     for layer in (table, plain):

@@ -1,4 +1,7 @@
-"""Every collective of the backend, on three ranks. test_backend.py launches it."""
+"""A worker script that checks every collective of the gradmill backend, on three ranks.
+
+test_backend.py launches it.
+"""
 
 import functools
 
@@ -17,6 +20,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def of(rank, dtype=torch.float32, size=6):
+    """Returns the input of `rank`, which every rank can compute."""
     values = torch.randint(1, 6, (size,), generator=torch.Generator().manual_seed(rank))
     return values > 2 if dtype is torch.bool else values.to(dtype)
 
@@ -44,7 +48,7 @@ def reductions():
     assert value.tolist() == [101, -1]
     dist.all_reduce(value := torch.tensor([0.0, torch.nan, 2.0][RANK]), OP.MAX)
     assert value.isnan()
-    # Only the order of the ranks gives 0 in each of several slices.
+    # The sum is 0 only if rank 0 is not added last. The tensor spans several segments.
     dist.all_reduce(value := torch.full((700_000,), [1.0, 1e8, -1e8][RANK]))
     assert not value.any()
 

@@ -1,7 +1,8 @@
-"""A script with all that a training run has, for jobs whose nodes come and go.
+"""A worker script with the features of a real training run, for jobs whose nodes come and go.
 
-`DIE` lists the points at which a worker kills itself, each once in a job. While a file `hold-N`
-exists, the job waits in step N.
+test_parts.py launches it, with the name of a `torch.optim` class as its argument. The variable
+`DIE` lists the points at which a worker kills itself, and each point kills once in a job. While a
+file `hold-N` exists, the job waits in step N.
 """
 
 import hashlib
@@ -48,6 +49,7 @@ class Model(nn.Module):
 
 
 def reach(point):
+    """Kills this worker if `DIE` lists `point`, and no worker has died there yet."""
     if point in os.environ.get("DIE", "").split():
         try:
             pathlib.Path(point).touch(exist_ok=False)
@@ -57,6 +59,7 @@ def reach(point):
 
 
 def await_release(number):
+    """Waits while the test holds this step, and creates `held-N` to tell the test so."""
     while pathlib.Path(f"hold-{number}").exists():
         pathlib.Path(f"held-{number}").touch()
         time.sleep(0.01)

@@ -1,8 +1,8 @@
-"""A stand-in for a GPU, which counts how often the host waits for it.
+"""A stand-in for a GPU, which counts how often the host waits for the device.
 
-Its tensors keep their values on the CPU. As on a real one, a copy to the host that does not block
-has happened only once somebody has waited for its event. Importing this registers the device for
-the whole process, so test_torch_devices.py runs it in one of its own.
+Its tensors keep their values on the CPU. As on a real GPU, a non-blocking copy to the host is
+complete only once the host has waited for its event. Importing this module registers the device for
+the whole process, so test_torch_devices.py imports it in a separate process.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 aten = torch.ops.aten
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default)
 
-# For each wait: whether it was inside backward, on a thread that backward needs.
+# One entry for each wait, which is true if the wait has blocked a backward pass. Waits on the
+# sender's thread are not recorded.
 waits = []
 _unfinished_copies = []
 
@@ -28,6 +29,8 @@ def _wait():
 
 
 class Event:
+    """Completes the copies that were queued before it, once the host waits for it."""
+
     def __init__(self):
         self.copies, _unfinished_copies[:] = _unfinished_copies[:], []
 
@@ -54,6 +57,8 @@ vars(torch.fake).update(Stream=Stream, current_stream=Stream, stream=contextlib.
 
 
 class OnDevice(torch.Tensor):
+    """A tensor that claims to be on the fake device, and keeps its values in `on_host`."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -75,7 +80,7 @@ class OnDevice(torch.Tensor):
 
 
 class Running(TorchDispatchMode):
-    """Inside it, tensors can be made on the device."""
+    """A context in which tensors can be created on the fake device."""
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         is_subclass = set(types) - {torch.Tensor, torch.nn.Parameter}
@@ -83,6 +88,8 @@ class Running(TorchDispatchMode):
 
 
 def _run(operation, arguments, options):
+    """Runs an operation on the CPU, and records a wait wherever a real GPU would need one."""
+
     def unwrap(value):
         return value.on_host if isinstance(value, OnDevice) else value
 

@@ -1,6 +1,8 @@
-"""Draws scripts from what people do in training loops, and runs each under DDP and under gradmill.
+"""A worker script that runs random training loops under DDP and gradmill, and compares them.
 
-test_training.py launches it. Its arguments are the first seed and the one after the last.
+Each loop is drawn from the habits of real scripts, such as clipping, skipping a step or editing a
+weight. test_training.py launches this script. The arguments are the first seed, and the seed after
+the last.
 """
 
 import contextlib
@@ -43,7 +45,10 @@ class Model(nn.Module):
 
 
 class Script:
-    """The same seed makes the same choices, on every worker. It notes all that it looks at."""
+    """A random training loop, which records in `seen` every value that it looks at.
+
+    The same seed makes the same choices on every worker.
+    """
 
     def __init__(self, seed, rank, model, forward, optimizer, no_sync):
         self.random, self.rank = random.Random(seed), rank
@@ -86,7 +91,7 @@ class Script:
         self.optimizer.zero_grad()
         self.forward(torch.randn(8, 6, generator=self.data), True).backward()
         self.optimizer.step()
-        # This is where DDP brings rank 0's statistics to the others.
+        # DDP sends rank 0's batch norm statistics to the other workers only in a forward pass.
         with torch.no_grad():
             self.forward.eval()(torch.zeros(2, 6), False)
         state = self.optimizer.state_dict()
@@ -180,10 +185,10 @@ def compare(kv, seed):
     ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     expected = Script(seed, kv.rank, model, ddp, optimizer_of(model), ddp.no_sync).run()
 
-    # Between hosts, results come down ahead of the commit.
+    # For a third of the seeds, act as if the servers were on other hosts, which turns on previews.
     _averaging.Averaging._has_links = lambda _: seed % 3 == 0
     _averaging._PASSES_WITHOUT_PREVIEWS = 1
-    # As in a large model, the head's gradients then leave while backward goes on.
+    # With tiny chunks, the head's gradients are sent during backward, as in a large model.
     _outbox._CHUNK_BYTES = 1
     for update in ["server", "local"]:
         model = copy.deepcopy(start)
@@ -208,7 +213,7 @@ def assert_close(got, expected, where):
         assert got is expected, where
     else:
         got, expected = torch.as_tensor(got).clone(), torch.as_tensor(expected)
-        # An overflow leaves huge numbers too, and whether a NaN or an infinity is by chance.
+        # An overflow leaves huge numbers, NaNs or infinities by chance, so all count as equal.
         got, expected = (each.where(each.abs() < 1e6, 1e6) for each in (got, expected))
         assert torch.allclose(got, expected, rtol=1e-6, atol=1e-5), f"{where}: {got} {expected}"
 

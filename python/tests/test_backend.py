@@ -21,7 +21,7 @@ rank = dist.get_rank()
 
 
 def by_hand(job, source, workers=2, **variables):
-    """Workers with torchrun's variables, but no torchrun to stop them."""
+    """Starts workers with torchrun's variables, but with no torchrun that could stop them."""
     job.settings = {}
     with reserve_port() as reservation:
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": reservation.getsockname()[1]}
@@ -31,7 +31,7 @@ def by_hand(job, source, workers=2, **variables):
 
 
 def nodes_in(folder):
-    """The processes that run there."""
+    """Returns the processes whose working directory is `folder`."""
 
     def is_there(process):
         try:

@@ -96,7 +96,7 @@ def test_a_model_of_each_format_still_loads(new_job, update, version):
 
 
 def create_aged_table(kv):
-    """The fixture was saved with these options, and with the pushes below."""
+    """Creates the table of the fixture `format-2-tables`, which `push_to_aged_table` filled."""
     retention = {"admit_after": 2, "max_candidates": 1024, "expire_after": 6, "max_rows": 128}
     rule = gm.RowWiseAdaGrad(lr=0.1)
     kv.init_table("t", 2, init="normal", storage="bf16", optimizer=rule, **retention)

@@ -1,4 +1,4 @@
-"""The image, Compose and Kubernetes. The image takes the binary that `cargo test` has built."""
+"""The image, Compose and Kubernetes. The image uses the binary that `cargo test` has built."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def image(tmp_path_factory):
     run("strip", "-o", context / "gradmill", ROOT / "target/debug/gradmill")
     shutil.copytree(DEPLOY, context / "deploy")
     shutil.copy(ROOT / ".dockerignore", context)
-    # In place of a base that would have to be pulled: this machine's own C library.
+    # The base image is made from the host's C library, so that no image has to be pulled.
     with tarfile.open(context / "base.tar", "w", dereference=True) as base:
         for library in re.findall(r"/\S+", run("ldd", context / "gradmill")):
             base.add(library)
@@ -41,7 +41,7 @@ def image(tmp_path_factory):
 
 
 def test_the_documented_build_gives_an_image_with_certificates(image, tmp_path):
-    """In place of Rust's image: a shell, and a `cargo` that copies the finished binary."""
+    """Rust's image is replaced by a shell and a mock `cargo`, which copies the built binary."""
     (context := tmp_path / "context").mkdir()
     shutil.copytree(DEPLOY, context / "deploy")
     shutil.copy(ROOT / ".dockerignore", context)

@@ -25,7 +25,7 @@ def random(seed):
 
 
 def descending(kv, name="t", **options):
-    """Each step takes the gradient off its row, and halves every step's rate."""
+    """Returns a layer of one value per row, under SGD with a rate that halves in every step."""
     rule = gm.SGD(lr=lambda round: 0.5**round)
     return Embedding(kv, name, 1, optimizer=rule, init="zeros", **options)
 
@@ -245,7 +245,7 @@ def test_mistakes_are_named(kv):
 
 
 class Clicks(nn.Module):
-    """Three features on two tables. `make` gives a layer from its table's name and its mode."""
+    """Three features on two tables. `make` builds the layers from each feature's table and mode."""
 
     def __init__(self, make):
         super().__init__()

@@ -11,7 +11,7 @@ from gradmill.torch import DiLoCo, DistributedOptimizer
 from support import GRADMILL, ROOT
 from torch import nn
 
-# `DIE` lists the points at which a worker kills itself, each once in a job.
+# `DIE` lists the points at which a worker kills itself. Each point kills once in a job.
 TRAINING = """
 import hashlib, os, pathlib, torch
 import gradmill as gm
@@ -188,7 +188,7 @@ def test_diloco_takes_loaded_weights_a_schedule_and_buffers_and_resumes(new_job,
 
 
 def train_with_diloco(kv, saved_at, resumed_from=None):
-    """A fixture was saved like this, at step 4."""
+    """The fixture `format-3-diloco` was saved by this function, at step 4."""
     model = nn.Linear(3, 2)
     for parameter in model.parameters():
         nn.init.constant_(parameter, 1)
@@ -243,7 +243,8 @@ def test_diloco_refuses_nonsense(kv):
         DiLoCo(inner, model.named_parameters(), kv, 1, quorum=2)
 
 
-# It is ready beforehand, or the others could be done before it has imported PyTorch.
+# A newcomer that starts early and waits for the file `go`. Otherwise the other workers could finish
+# before it has imported PyTorch.
 STANDBY = """
 import os, time, diloco
 sys.argv.append("--steps=2000")

@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file
 from support import GRADMILL, ROOT, TORCHRUN
 
-# It runs an example, and fails if DDP averages anything while the servers are to.
+# This script runs an example, and fails if DDP all-reduces gradients that the servers should
+# average.
 ONCE = """
 import os, runpy, sys
 from gradmill.torch._process_group import ProcessGroup
@@ -53,7 +54,7 @@ def test_a_framework_matches_its_run_on_gloo(new_job, tmp_path, framework):
         torch.testing.assert_close(train(*arguments), expected, rtol=0, atol=1e-5)
 
 
-# It trains one model with PyTorch's embedding layer under DDP, and then with a table.
+# This script trains a model with PyTorch's embedding layer under DDP, and then with a table.
 TABLES = """
 import sys, accelerate, gradmill as gm, gradmill.torch, lightning, torch, transformers
 from lightning.pytorch.strategies import DDPStrategy

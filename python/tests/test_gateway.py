@@ -373,7 +373,7 @@ def test_a_retry_after_a_deadline_gets_the_result_of_the_first_call(stubs, new_j
     job = new_job(2).start()
     client, other = Client(stubs, start_gateway(job, DMLC_WORKER_ID=1)), job.worker(0, work)
     client("Init", tensors=[tensor("w", 0)])
-    # More often than the gateway has threads.
+    # The client abandons more calls than the gateway has threads.
     for _ in range(300):
         with pytest.raises(grpc.RpcError):
             client("PushPull", timeout=0.01, tensors=[tensor("w", 2)], round=0)
@@ -473,7 +473,7 @@ def test_a_client_may_go_away_while_its_close_waits_for_the_others(stubs, new_jo
         for _ in range(2):
             with refused(StatusCode.DEADLINE_EXCEEDED, ""):
                 client("Close", timeout=0.5)
-        # It opens only because the client has left.
+        # This barrier opens only because the client has left the job.
         kv.barrier()
         attachment.cancel()
         with refused(StatusCode.FAILED_PRECONDITION, "closed"):

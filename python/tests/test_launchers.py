@@ -16,7 +16,7 @@ from support import GRADMILL, ROOT, eventually, run
 
 @pytest.fixture
 def through_ssh(new_job, tmp_path):
-    """Starts an sshd of its own, and gives a function that launches a job on it as on two hosts."""
+    """Starts a private sshd, and gives a function that launches a job on it as if on two hosts."""
     keys = tmp_path / "ssh"
     keys.mkdir()
     for name in ["host", "user"]:
@@ -30,7 +30,7 @@ def through_ssh(new_job, tmp_path):
     sshd = owner.process("/usr/sbin/sshd", "-De", "-f/dev/null", *(f"-o{x}" for x in settings))
     sshd.await_log("Server listening")
 
-    # The real one, with the keys of this test in place of the user's.
+    # This wrapper runs the real ssh, with the test's keys in place of the user's.
     (keys / "known").write_text(f"* {(keys / 'host.pub').read_text()}")
     options = f"-F /dev/null -i {keys}/user -o UserKnownHostsFile={keys}/known"
     (keys / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
@@ -148,7 +148,7 @@ def test_one_script_serves_every_role_as_under_mxnet_s_launcher(new_job):
 
 
 def test_the_slurm_script_runs_a_job(new_job, tmp_path):
-    """Its `srun` starts both tasks on this host."""
+    """A mock `srun` starts both tasks on this host."""
     (tmp_path / "srun").write_text(
         '#!/bin/sh\nshift 3\nSLURM_PROCID=1 "$@" & SLURM_PROCID=0 "$@" && wait $!\n'
     )

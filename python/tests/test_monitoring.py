@@ -32,9 +32,9 @@ def fetch(url, token, **options):
 
 
 def browse(url, token, folder):
-    """The page's markup, once its script has run."""
+    """Returns the page's markup after a browser has run the page's script."""
     flags = ["--headless", "--no-sandbox", "--virtual-time-budget=90", "--dump-dom"]
-    # It is to dial nothing but the page.
+    # The browser must connect to nothing but the page.
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
     page = run("chromium", *flags, f"--user-data-dir={folder}", url.replace("//", f"//me:{token}@"))
     return page[page.index("<body") : page.rindex("<script>\n")]
@@ -47,7 +47,7 @@ def text_of(page, name):
 
 @pytest.fixture
 def launched(new_job):
-    """The launcher of a job in which worker 1 is slow, its page and its token."""
+    """Launches a job whose worker 1 is slow. Gives the launcher, the page's URL and the token."""
     job = new_job(3, 2, GRADMILL_HTTP="127.0.0.1:0")
     launcher = job.process(GRADMILL, "launch", "--", sys.executable, "-c", TRAIN)
     token = Path(launcher.await_log(r"password is in (\S+)\n")[1])

@@ -20,14 +20,17 @@ CALM_STORIES = {}
 
 
 def story(*logs):
-    """All that the workers have said of steps, evaluations and the end. They must agree."""
+    """Returns the distinct lines about steps, evaluations and final weights in the workers' logs.
+
+    The number of workers is left out, so all runs of the same training must give the same set.
+    """
     lines = re.findall(r"(?:step|evaluation|hash) \w+(?: of \d+)?(?::.*)?$", "\n".join(logs), re.M)
     return {re.sub(r" of \d+", "", line) for line in lines}
 
 
 @pytest.fixture(params=["AdamW", "Muon"])
 def calm(request, new_job):
-    """The optimizer, and the story of an undisturbed run on one worker."""
+    """Gives an optimizer's name, and the `story` of an undisturbed run with it on one worker."""
     if (rule := request.param) not in CALM_STORIES:
         job = new_job(1, GRADMILL_CHECKPOINT_DIR="calm")
         CALM_STORIES[rule] = story(job.launch(sys.executable, SCRIPT, rule))
@@ -173,7 +176,10 @@ def test_a_part_that_kills_three_workers_fails_the_job_by_its_number(new_job):
 
 
 def run_with_a_loss(job, work):
-    """`work(kv, is_doomed)` aborts its store if it is doomed, and is then run by a replacement."""
+    """Runs `work(kv, is_doomed)` as worker 0, as a doomed worker 1, and as its replacement.
+
+    `work` must abort its store if it is doomed. Returns the results of the other two workers.
+    """
     survivor = job.start().worker(0, lambda kv: work(kv, False))
     job.worker(1, lambda kv: work(kv, True)).result(DEADLINE)
     replacement = job.worker(1, lambda kv: work(kv, False))

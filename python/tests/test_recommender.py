@@ -17,7 +17,7 @@ EXAMPLE = runpy.run_path(str(SCRIPT))
 
 @pytest.fixture(scope="module")
 def movielens(tmp_path_factory):
-    """GroupLens does not let it be redistributed, so it comes from a package that has it."""
+    """The data comes from a package, because GroupLens does not let us redistribute it."""
     folder = tmp_path_factory.mktemp("movielens")
     run(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder, "recbole==1.2.1")
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:

@@ -1,4 +1,4 @@
-"""`kv.steps`. The Rust tests cover what a step means, and these cover the loop."""
+"""The Python loop of `kv.steps`. The Rust tests cover what a step does."""
 
 import gradmill as gm
 import numpy as np

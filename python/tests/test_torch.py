@@ -27,7 +27,7 @@ def mlp(seed):
 
 
 def batches(steps):
-    """For each step, the inputs of two workers."""
+    """Returns the inputs of two workers for each step."""
     return torch.randn(steps, 2, 4, 8, generator=torch.Generator().manual_seed(1))
 
 
@@ -76,7 +76,7 @@ OPTIMIZERS = {
 )
 def test_two_workers_match_one_process_on_the_joined_batches(new_job, name, update, device):
     def train(model, optimizer, inputs):
-        # This one changes the momentum too.
+        # OneCycleLR also changes the momentum, which Adagrad does not have.
         has_momentum = name != "adagrad"
         schedule = torch.optim.lr_scheduler.OneCycleLR(
             optimizer,
@@ -104,7 +104,7 @@ def test_two_workers_match_one_process_on_the_joined_batches(new_job, name, upda
 
 
 class Branches(nn.Module):
-    """It has parameters that are tied, frozen, never used, and used by one worker on some steps."""
+    """A model whose parameters are tied, frozen, unused, or used by one worker on some steps."""
 
     def __init__(self, seed):
         super().__init__()

@@ -11,7 +11,8 @@ from torch import nn
 
 UPDATES = pytest.mark.parametrize("update", ["server", "local"])
 
-# An edit is looked for, the gradients and the buffers come down, and the digest is read.
+# The host waits to check the weights for edits, to download the gradients, to download the buffers,
+# and to read the digest.
 MOST_WAITS = 4
 
 
@@ -36,7 +37,7 @@ def take_step(model, optimizer, inputs, number):
 
 
 def train(kv, layers, device, update, watch):
-    """Returns what `watch` has made of an ordinary step, and checks the result against the CPU."""
+    """Trains, and checks the result against the CPU. Returns what `watch` reports of one step."""
     model, expected = new_model(layers, device), new_model(layers, "cpu")
     adam, plain = (torch.optim.Adam(each.parameters(), eps=0.1) for each in (model, expected))
     optimizer = DistributedOptimizer(adam, model.named_parameters(), kv, update, buffers=model)

@@ -1,4 +1,4 @@
-"""Training loops that are less plain, on two workers against one process."""
+"""Unusual training loops, on two workers against one process."""
 
 import copy
 
@@ -24,14 +24,14 @@ class Model(nn.Module):
         hidden = torch.randn(1, 64, generator=torch.Generator().manual_seed(2 * step + rank))
         hidden = hidden.requires_grad_().clone()
         for number, layer in enumerate(self.layers):
-            # Each worker skips other layers.
+            # Each worker skips a different layer.
             if number != (step + rank) % 4:
                 hidden = (
                     checkpoint(layer, hidden, use_reentrant=True) if checkpoints else layer(hidden)
                 )
-        # These two get views of one gradient, which also goes on to the layers.
+        # `position` and `segment` get views of one gradient, which also flows on to the layers.
         hidden = hidden + self.position.unsqueeze(0) + self.segment.unsqueeze(0)
-        # This one's gradient has a stride of 2.
+        # The gradient of `single` has a stride of 2.
         return hidden.square().mean() * torch.stack([self.single, torch.ones(1)], 1).prod()
 
 

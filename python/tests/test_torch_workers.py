@@ -34,7 +34,7 @@ def wrapped(kv, update, start=START):
 
 
 def reference(ranks_by_step, workers, after_backward=lambda *_: True):
-    """One process that takes the gradients of these ranks in each step."""
+    """Trains in one process on the given ranks' batches in each step, and returns the weights."""
     model = copy.deepcopy(START)
     optimizer = momentum(model)
     for step, ranks in enumerate(ranks_by_step):
@@ -57,7 +57,7 @@ def clip(model, *_):
 
 
 def differ(model, optimizer, step, rank=0):
-    """Each worker decides otherwise. Returns whether it steps."""
+    """Makes edits that differ between the workers, and returns whether this worker steps."""
     if step == 0:
         optimizer.param_groups[0]["lr"] = 0.05 + rank
     elif step == 1:
@@ -260,7 +260,7 @@ def test_an_idle_worker_has_zeros_in_every_pass_as_under_ddp(new_job, update):
 
 
 class Centred(nn.Linear):
-    """Its forward pass reads a buffer that the pass before has changed."""
+    """A layer whose forward pass reads a buffer that the previous pass has changed."""
 
     def __init__(self):
         super().__init__(4, 1)

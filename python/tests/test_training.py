@@ -1,4 +1,4 @@
-"""Whole trainings."""
+"""Whole training runs."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ def test_logistic_regression_on_real_text_is_as_good_as_scikit_learn(new_job, tm
         digests = (hashlib.sha256(word).digest() for word in re.findall(rb"\w+", text.lower()))
         return {int.from_bytes(digest[:8]): 1 for digest in digests}
 
-    # Debian's `fortunes`: which file is a quotation from?
+    # The task is to tell which file of Debian's `fortunes` a quotation is from.
     examples = [
         (label, features(text))
         for label, topic in enumerate(topics)
@@ -88,12 +88,12 @@ def test_fine_tuning_a_language_model_follows_one_process(new_job):
         )
         return kv.allreduce(train(model, optimizer, tokens[:, kv.rank]), "mean")
 
-    # In evaluation mode, since dropout would differ.
+    # The models are in evaluation mode, because dropout would differ between the runs.
     pretrained, *models = (
         AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval() for _ in range(3)
     )
     assert pretrained.lm_head.weight is pretrained.transformer.wte.weight
-    # The same batch each time, so that each loss shows the step before it.
+    # Every step has the same batch, so that each loss shows the effect of the previous step.
     tokens = torch.randint(1000, (2, 2, 16), generator=torch.Generator().manual_seed(0)).expand(
         4, -1, -1, -1
     )
@@ -127,7 +127,7 @@ report("after")
 
 
 def test_the_readme_s_lines_fine_tune_save_and_resume(new_job, tmp_path):
-    """Its three batches leave one worker with none in each epoch's last step."""
+    """With three batches, one worker has no batch in each epoch's last step."""
     lines = "".join(text for kind, text in blocks_of(ROOT / "README.md") if kind == "python")
 
     def losses(folder, epochs):

@@ -65,7 +65,7 @@ def test_an_evaluator_gets_weights_statistics_and_rows_of_one_step_while_trainin
             model, seen = Model(reader), {}
             while len(seen) < 8:
                 step = gt.load_into(model, reader)
-                # The layer stays at that version.
+                # The embedding layer must stay at the loaded version while training goes on.
                 reader.snapshot(after=step + 1).close()
                 seen[step] = evaluate(model)
             return seen
@@ -265,7 +265,7 @@ def follow(job, stubs):
     seen = set()
     reading = in_thread(read)
     job.run(work)
-    # It outlives the job.
+    # `gradmill serve` still answers after the job has ended.
     assert reading.result(DEADLINE).pull("w") == [rounds]
 
 
