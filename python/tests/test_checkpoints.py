@@ -350,7 +350,9 @@ def test_a_checkpoint_may_lack_buffers_only_if_the_script_has_not_asked_for_them
     def work(kv, buffers):
         model = new_model(int(buffers != ()))
         sgd, named = torch.optim.SGD(model.parameters()), model.named_parameters()
-        DistributedOptimizer(sgd, named, kv, buffers=model if buffers == "model" else buffers)
+        given = model if buffers == "model" else buffers
+        optimizer = DistributedOptimizer(sgd, named, kv, buffers=given)
+        train(kv, model, optimizer, range(1))
         model[1].running_mean.fill_(3)
         kv.save("a") if buffers == () else kv.load("a")
         return model[2].weight, model[1].running_mean
