@@ -1,8 +1,9 @@
-//! Keys that are created and pushed together, so that they share buckets, and rounds that are skipped.
+//! Tests keys that share buckets because they are created and pushed together, and rounds that are
+//! skipped.
 //!
-//! Each worker cuts the small keys into calls as it likes, and anew in each round. So buckets are joined
-//! and split at every point of their rounds. In one round, worker 0 spoils a single element of one key.
-//! That whole key must then skip the round, and no other.
+//! In each round, each worker divides the small keys among its calls at random, so buckets are
+//! merged and split at every point of their rounds. In one round, worker 0 pushes a bad value in a
+//! single element of one key. That whole key must then skip the round, and no other key may.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,23 +21,23 @@ use crate::program::{MAX_ROUNDS, Plan, amount, tensor};
 const SMALL: usize = 4;
 const LARGE_ELEMENTS: usize = 140_000;
 
-/// Times this, the largest finite gradient overflows.
+/// The learning rate. The largest finite gradient overflows when it is multiplied by this.
 const RATE: f64 = 2.0;
 
 #[derive(Debug)]
 pub struct BatchPlan {
     keys: usize,
     mode: Mode,
-    /// The round and key in which worker 0 pushes this value as the last element.
+    /// A round, a key, and the bad value that worker 0 pushes there as the last element.
     spoilt: (u64, usize, f64),
-    /// The chance of a cut between two keys.
+    /// The probability that two neighbouring small keys go into different calls.
     cuts: f64,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub enum BatchCall {
     Init,
-    /// Of so many `keys` from `first` on.
+    /// Pushes and pulls this many `keys`, starting at `first`.
     Push {
         first: usize,
         keys: usize,
@@ -61,7 +62,7 @@ impl BatchPlan {
         }
     }
 
-    /// One worker's calls in a round.
+    /// Draws one worker's calls for a round.
     pub fn calls(&self, round: u64, rng: &mut impl Rng) -> Vec<BatchCall> {
         let starts = Vec::from_iter(
             (0..=self.keys).filter(|&key| key == 0 || key >= SMALL || rng.random_bool(self.cuts)),
@@ -80,12 +81,12 @@ fn elements(key: usize) -> usize {
     if key < SMALL { key + 1 } else { LARGE_ELEMENTS }
 }
 
-/// One worker's dealings with those keys.
+/// Makes and checks one worker's calls on the keys of a [`BatchPlan`].
 pub struct Batch {
     plan: Arc<Plan>,
     rank: u32,
     placed: Vec<Placed>,
-    /// With the value that each of its keys has had in each bucket.
+    /// The open calls, each with the value that every bucket has returned for each of its keys.
     calls: BTreeMap<CallId, (BatchCall, Vec<(usize, f64)>)>,
 }
 
@@ -161,13 +162,16 @@ impl Batch {
         }
     }
 
-    /// Checks what a call has seen. It has no `output` if it has reported a skipped round.
+    /// Checks the values that a call has returned. `output` is `None` if the call has reported a
+    /// skipped round.
     pub fn finish(&mut self, call: CallId, output: Option<Output>) {
         let (BatchCall::Push { first, keys, round }, seen) = self.calls.remove(&call).unwrap()
         else {
-            return self.placed = output.unwrap().keys;
+            self.placed = output.unwrap().keys;
+            return;
         };
-        let (plan, batch) = (&self.plan, self.plan.batch.as_ref().unwrap());
+        let plan = &self.plan;
+        let batch = self.plan.batch.as_ref().unwrap();
         let is_sync = batch.mode == Mode::Sync;
         let is_spoilt = |key, rank, theirs| {
             (theirs, key) == (batch.spoilt.0, batch.spoilt.1)
@@ -177,7 +181,7 @@ impl Batch {
         let is_skipped = (first..first + keys).any(|key| is_spoilt(key, self.rank, round));
         // A replacement may repeat a push whose outcome is forgotten.
         assert!(
-            output.is_none() == is_skipped || (is_skipped && plan.is_any_struck()),
+            output.is_none() == is_skipped || (is_skipped && plan.has_victims()),
             "round {round} of keys from {first}"
         );
         assert!((first..first + keys).all(|key| seen.iter().any(|(other, _)| *other == key)));

@@ -1,4 +1,4 @@
-//! Runs a worker's script that is written as a function, and waits for its calls with `await`.
+//! Lets a worker's script be written as an `async` function that awaits the results of its calls.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -13,40 +13,45 @@ use gradmill_worker::client::{Arrival, Call, CallId, Output};
 
 use crate::program::Script;
 
-/// The script's way to its client.
+/// The handle through which an `async` script makes calls on its simulated client.
 #[derive(Clone, Default)]
-pub struct Line(Rc<RefCell<Traffic>>);
+pub struct ClientHandle(Rc<RefCell<CallState>>);
 
+/// The state that an `async` script shares with the [`Blocking`] that polls it.
 #[derive(Default)]
-struct Traffic {
+struct CallState {
+    /// The id of the latest call.
     calls: CallId,
     unsent: VecDeque<(CallId, Call)>,
-    /// `None` for a call that has failed.
+    /// The results that the script has not collected yet. A failed call has `None`.
     finished: BTreeMap<CallId, Option<Output>>,
-    /// What the latest pull has been given.
+    /// The pulled values that the script has not taken yet.
     values: Vec<f64>,
+    /// The newcomers' requests for letters that the script has not taken yet.
     wants: Vec<Want>,
     is_closing: bool,
 }
 
-impl Line {
-    /// Does not wait.
-    pub fn tell(&self, call: Call) -> CallId {
-        let traffic = &mut *self.0.borrow_mut();
-        traffic.calls += 1;
-        traffic.unsent.push_back((traffic.calls, call));
-        traffic.calls
+impl ClientHandle {
+    /// Queues a call without waiting for it. [`Self::outcome`] gives its result.
+    pub fn submit(&self, call: Call) -> CallId {
+        let state = &mut *self.0.borrow_mut();
+        state.calls += 1;
+        state.unsent.push_back((state.calls, call));
+        state.calls
     }
 
+    /// Makes a call and waits for its result. Panics if the call fails.
     pub async fn call(&self, call: Call) -> Output {
         self.try_call(call).await.expect("this call cannot fail")
     }
 
-    /// Returns `None` if the call fails.
+    /// Makes a call and waits for its result. Returns `None` if the call fails.
     pub async fn try_call(&self, call: Call) -> Option<Output> {
-        self.outcome(self.tell(call)).await
+        self.outcome(self.submit(call)).await
     }
 
+    /// Waits for the result of a submitted call. Returns `None` if the call fails.
     pub async fn outcome(&self, id: CallId) -> Option<Output> {
         poll_fn(|_| self.0.borrow_mut().finished.remove(&id).map_or(Poll::Pending, Poll::Ready))
             .await
@@ -66,21 +71,22 @@ impl Line {
     }
 }
 
+/// Adapts an `async` function to the [`Script`] trait.
 pub struct Blocking {
-    line: Line,
-    /// `None` once it has returned.
+    client: ClientHandle,
+    /// The running function, or `None` once it has returned.
     body: Option<Pin<Box<dyn Future<Output = ()>>>>,
     /// Whether messages are being garbled. A failed assertion then only ends the script.
     is_garbled: bool,
 }
 
 impl Blocking {
-    pub fn new<F>(is_garbled: bool, body: impl FnOnce(Line) -> F) -> Self
+    pub fn new<F>(is_garbled: bool, body: impl FnOnce(ClientHandle) -> F) -> Self
     where
         F: Future<Output = ()> + 'static,
     {
-        let line = Line::default();
-        Self { body: Some(Box::pin(body(line.clone()))), line, is_garbled }
+        let client = ClientHandle::default();
+        Self { body: Some(Box::pin(body(client.clone()))), client, is_garbled }
     }
 }
 
@@ -98,7 +104,7 @@ impl Script for Blocking {
                 self.body = None;
             }
         }
-        self.line.0.borrow_mut().unsent.pop_front()
+        self.client.0.borrow_mut().unsent.pop_front()
     }
 
     fn is_done(&self) -> bool {
@@ -106,12 +112,12 @@ impl Script for Blocking {
     }
 
     fn is_closing(&self) -> bool {
-        self.line.0.borrow().is_closing
+        self.client.0.borrow().is_closing
     }
 
     fn deliver(&mut self, _call: CallId, arrival: &Arrival) {
         let values = arrival.value.as_chunks().0.iter().map(|bytes| f64::from_le_bytes(*bytes));
-        self.line.0.borrow_mut().values.extend(values);
+        self.client.0.borrow_mut().values.extend(values);
     }
 
     fn finish(&mut self, call: CallId, output: Output, _slowest: u64) {
@@ -119,11 +125,11 @@ impl Script for Blocking {
     }
 
     fn finish_unchecked(&mut self, call: CallId, output: Output) {
-        self.line.0.borrow_mut().finished.insert(call, Some(output));
+        self.client.0.borrow_mut().finished.insert(call, Some(output));
     }
 
     fn fail(&mut self, call: CallId) {
-        self.line.0.borrow_mut().finished.insert(call, None);
+        self.client.0.borrow_mut().finished.insert(call, None);
     }
 
     fn checks_garbled_values(&self) -> bool {
@@ -131,6 +137,6 @@ impl Script for Blocking {
     }
 
     fn hear_want(&mut self, want: Want) {
-        self.line.0.borrow_mut().wants.push(want);
+        self.client.0.borrow_mut().wants.push(want);
     }
 }

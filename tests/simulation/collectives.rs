@@ -1,4 +1,4 @@
-//! Workers that make collectives in several groups at once, and what they must see.
+//! A script in which workers make collectives in several groups at once, and check the results.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::program::{Plan, Script, tensor};
 
 const CALLS: usize = 12;
 
-/// All the calls of a job. Each worker makes those of which it is a member, in this order.
+/// Draws all collectives of a job. Each worker makes those of which it is a member, in this order.
 pub fn draw(workers: u32, rng: &mut impl Rng) -> Vec<Arc<Terms>> {
     let call = |number| {
         let mask = if rng.random() { u32::MAX } else { rng.random_range(1..1 << workers) };
@@ -21,41 +21,44 @@ pub fn draw(workers: u32, rng: &mut impl Rng) -> Vec<Arc<Terms>> {
         let mut root = || members.choose(rng).copied().filter(|_| rng.random_bool(0.3));
         let (source, destination) = (root(), root());
         let bytes = if rng.random_bool(0.005) { 8 * 140_000 } else { 8 * rng.random_range(0..3) };
-        let (scalar, reduction, call) = (Scalar::F64, Reduction::Sum, format!("call {number}"));
+        let scalar = Scalar::F64;
+        let reduction = Reduction::Sum;
+        let call = format!("call {number}");
         Arc::new(Terms { members, source, destination, scalar, reduction, bytes, call })
     };
     (0..CALLS).map(call).collect()
 }
 
-/// What a rank gives to every element of a call. The sum depends on the order of its terms.
+/// Returns the value that a rank contributes to every element of a call. The values are chosen so
+/// that their sum depends on the order of addition.
 fn term(call: usize, rank: u32) -> f64 {
     [1.0, 1e17, -1e17, 3.0][rank as usize] * (call + 1) as f64
 }
 
-/// One worker's script.
-pub struct Member {
+/// The script of a worker that makes collectives.
+pub struct CollectiveScript {
     plan: Arc<Plan>,
     rank: u32,
-    /// The numbers of the calls that it has yet to make.
-    ahead: VecDeque<usize>,
-    most_open: usize,
-    /// For each open call, how many bytes it has been given.
+    /// The numbers of the calls that this worker has yet to make.
+    remaining: VecDeque<usize>,
+    max_open: usize,
+    /// For each open call, the number of bytes that it has returned so far.
     open: BTreeMap<CallId, usize>,
     is_closing: bool,
     is_done: bool,
 }
 
-impl Member {
+impl CollectiveScript {
     pub fn new(plan: Arc<Plan>, job: &JobView, rng: &mut impl Rng) -> Self {
         // A replacement takes part in no group.
         let is_ours = |&call: &usize| {
             plan.collectives[call].members.contains(&job.rank) && !job.is_for_newcomer()
         };
         Self {
-            ahead: (0..CALLS).filter(is_ours).collect(),
+            remaining: (0..CALLS).filter(is_ours).collect(),
             plan,
             rank: job.rank,
-            most_open: rng.random_range(1..4),
+            max_open: rng.random_range(1..4),
             open: BTreeMap::new(),
             is_closing: false,
             is_done: false,
@@ -63,12 +66,12 @@ impl Member {
     }
 }
 
-impl Script for Member {
+impl Script for CollectiveScript {
     fn next_call(&mut self) -> Option<(CallId, Call)> {
-        if self.open.len() >= self.most_open || self.is_closing {
+        if self.open.len() >= self.max_open || self.is_closing {
             return None;
         }
-        let Some(number) = self.ahead.pop_front() else {
+        let Some(number) = self.remaining.pop_front() else {
             self.is_closing = true;
             return Some((CALLS as CallId, Call::Close { wait_for_others: false }));
         };
@@ -117,7 +120,7 @@ impl Script for Member {
     fn fail(&mut self, call: CallId) {
         let terms = &self.plan.collectives[call as usize];
         assert!(
-            terms.members.iter().any(|&rank| self.plan.is_struck(rank)),
+            terms.members.iter().any(|&rank| self.plan.is_victim(rank)),
             "{terms:?} has failed"
         );
         self.open.remove(&call);

@@ -1,4 +1,4 @@
-//! The checkpoint folder that all servers share, in place of the driver that writes to it.
+//! Simulates the checkpoint folder that all servers share, and the driver that writes to it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,23 +6,24 @@ use bytes::Bytes;
 use gradmill_proto::version::INTERRUPTED;
 use gradmill_server::{Milestone, SaveTask};
 
-/// How many pieces of notes each worker sends.
+/// The number of pieces in which each worker sends its note.
 pub const NOTES: u32 = 3;
 
+/// The drafts by their ids, including those that have been committed.
 #[derive(Debug, Default)]
 pub struct Disk(BTreeMap<u64, Draft>);
 
 #[derive(Debug, Default)]
 struct Draft {
-    /// The shards whose files are there.
+    /// The shards that have written their files.
     written: BTreeSet<u32>,
-    /// By rank and index.
+    /// The pieces of notes that have been written, each as its rank and index.
     notes: BTreeSet<(u32, u32)>,
     is_committed: bool,
 }
 
 impl Disk {
-    /// Returns the milestones that the task reaches, in order.
+    /// Carries out a task of `shard`, and returns the milestones that it reaches, in order.
     pub fn carry_out(
         &mut self,
         id: u64,
@@ -30,16 +31,16 @@ impl Disk {
         (shard, shards): (u32, usize),
     ) -> Vec<(Milestone, Result<Bytes, String>)> {
         let draft = self.0.entry(id).or_default();
-        let fine = |milestone| (milestone, Ok(Bytes::new()));
+        let reached = |milestone| (milestone, Ok(Bytes::new()));
         match task {
-            SaveTask::Begin { .. } => return vec![fine(Milestone::Begun)],
+            SaveTask::Begin { .. } => return vec![reached(Milestone::Begun)],
             SaveTask::Write { .. } => {
                 draft.written.insert(shard);
-                return vec![fine(Milestone::Captured), fine(Milestone::Written)];
+                return vec![reached(Milestone::Captured), reached(Milestone::Written)];
             }
             SaveTask::Note { rank, note } => {
                 draft.notes.insert((rank, note.index));
-                return vec![fine(Milestone::Noted)];
+                return vec![reached(Milestone::Noted)];
             }
             SaveTask::Discard if draft.is_committed => return Vec::new(),
             SaveTask::Discard => {
@@ -53,7 +54,7 @@ impl Disk {
         vec![(Milestone::Ended, found)]
     }
 
-    /// Whether the checkpoint is there, with all notes of these workers.
+    /// Returns whether the checkpoint is committed and has the complete notes of all `writers`.
     pub fn is_whole(&self, id: u64, writers: &[u32]) -> bool {
         let mut notes = writers.iter().flat_map(|&rank| (0..NOTES).map(move |index| (rank, index)));
         self.0.get(&id).is_some_and(|draft| {

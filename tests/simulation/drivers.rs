@@ -1,4 +1,4 @@
-//! Carries out what the state machines of servers and workers ask for.
+//! Stands in for the drivers of servers and workers, and carries out their state machines' actions.
 
 use gradmill::{Error, NodeId};
 use gradmill_proto::data::{Peer, Sender};
@@ -10,6 +10,7 @@ use crate::program::TOO_LARGE;
 use crate::world::{Input, World};
 
 impl World {
+    /// Feeds an event to a server, and carries out its actions.
     pub fn step_server(&mut self, node: NodeId, event: server::Event) {
         let now = self.now();
         let Some(machine) = self.servers.get_mut(&node.rank) else { return };
@@ -107,6 +108,8 @@ impl World {
         }
     }
 
+    /// Feeds an event to a worker's client, carries out its actions, and lets its script make the
+    /// next call.
     pub fn step_client(&mut self, node: NodeId, event: client::Event) {
         let (now, rank) = (self.now(), node.rank);
         let Some((machine, _)) = self.workers.get_mut(&rank) else { return };
@@ -117,8 +120,8 @@ impl World {
         for action in actions {
             let counted = self.trainers().filter(|(rank, _)| !self.plan.has_gaps(*rank));
             let slowest =
-                counted.map(|(_, program)| program.barriers_reached()).min().unwrap_or(u64::MAX);
-            let Some((_, program)) = self.workers.get_mut(&rank) else { return };
+                counted.map(|(_, script)| script.barriers_reached()).min().unwrap_or(u64::MAX);
+            let Some((_, script)) = self.workers.get_mut(&rank) else { return };
             match action {
                 client::Action::Send(shard, request) => {
                     let Some(link) =
@@ -139,16 +142,16 @@ impl World {
                     );
                 }
                 client::Action::Deliver(..)
-                    if self.is_garbled && !program.checks_garbled_values() => {}
+                    if self.is_garbled && !script.checks_garbled_values() => {}
                 client::Action::Finish(call, Ok(output)) if self.is_garbled => {
-                    program.finish_unchecked(call, output)
+                    script.finish_unchecked(call, output)
                 }
                 client::Action::Finish(call, Err(Error::NotCreated { .. }))
-                    if self.is_garbled && !program.expects_refusal(call) =>
+                    if self.is_garbled && !script.expects_refusal(call) =>
                 {
                     return self.stop(node);
                 }
-                client::Action::Deliver(call, arrival) => program.deliver(call, &arrival),
+                client::Action::Deliver(call, arrival) => script.deliver(call, &arrival),
                 client::Action::Finish(
                     call,
                     Err(
@@ -156,9 +159,9 @@ impl World {
                         | Error::Collective { .. }
                         | Error::TableFull { .. },
                     ),
-                ) if self.is_garbled => program.finish_unchecked(call, Default::default()),
+                ) if self.is_garbled => script.finish_unchecked(call, Default::default()),
                 client::Action::Finish(call, Err(Error::NotFinite { key, .. })) => {
-                    program.skip(call, &key)
+                    script.skip(call, &key)
                 }
                 client::Action::Finish(
                     call,
@@ -167,25 +170,26 @@ impl World {
                         | Error::Checkpoint(_)
                         | Error::SnapshotGone { .. },
                     ),
-                ) => program.fail(call),
-                client::Action::Finish(call, Ok(output)) => program.finish(call, output, slowest),
-                client::Action::Finish(call, Err(Error::NotCreated { .. })) => program.refuse(call),
+                ) => script.fail(call),
+                client::Action::Finish(call, Ok(output)) => script.finish(call, output, slowest),
+                client::Action::Finish(call, Err(Error::NotCreated { .. })) => script.refuse(call),
                 client::Action::Finish(_, Err(error)) => return self.exit(node, Err(error)),
                 client::Action::Member(event) => self.later(self.time, node, Input::Member(event)),
-                client::Action::Wanted(want) => program.hear_want(want),
+                client::Action::Wanted(want) => script.hear_want(want),
                 client::Action::HangUp => {}
             }
         }
-        let Some((_, program)) = self.workers.get_mut(&rank) else { return };
-        match program.next_call() {
+        let Some((_, script)) = self.workers.get_mut(&rank) else { return };
+        match script.next_call() {
             Some((id, call)) => self.step_client(node, client::Event::Call(id, call)),
-            None if program.is_done() => self.exit(node, Ok(())),
+            None if script.is_done() => self.exit(node, Ok(())),
             None => {}
         }
     }
 }
 
-/// A garbled address is that of no server.
+/// Returns the server at `address`, which in the simulation is its rank. An address that does not
+/// parse gives a server that does not exist.
 fn server_at(address: &str) -> NodeId {
     NodeId::server(address.parse().unwrap_or(u32::MAX))
 }

@@ -1,5 +1,5 @@
-//! What strikes a job that is meant to survive: one fault after another, each after the repair of the
-//! one before. Whatever dies is started again.
+//! Injects faults into a job that is meant to survive them. Each fault comes only after the job has
+//! recovered from the previous one, and every process that dies is restarted.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
@@ -12,23 +12,27 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use crate::network::MAX_DELAY;
-use crate::world::{Happening, Mishap, World};
+use crate::world::{Event, Scenario, World};
 
-/// After a partition, the accusations that it has caused may still be on their way.
-const AFTERMATH: Duration = Duration::from_secs(4);
+/// How long no fault is injected after a partition heals. Reports of unreachable peers that the
+/// partition has caused may still be in flight during this time.
+const QUIET_AFTER_PARTITION: Duration = Duration::from_secs(4);
 
+/// The faults that are in effect, and the processes that faults have hit.
 #[derive(Debug, Default)]
 pub struct Faults {
-    /// It keeps its connections open.
+    /// The frozen node, if any. Unlike a dead node, it keeps its connections open.
     pub frozen: Option<NodeId>,
-    /// A node, and those that it still reaches.
+    /// The node that is partitioned, and the nodes that it can still reach.
     partition: Option<(NodeId, BTreeSet<NodeId>)>,
-    /// The processes whose errors are no surprise.
+    /// The incarnations that were killed or partitioned. These processes may exit with an error.
     pub victims: BTreeSet<u64>,
+    /// No new fault is injected before this time.
     quiet_until: Duration,
 }
 
 impl Faults {
+    /// Returns whether a partition lies between the two nodes.
     pub fn separates(&self, one: NodeId, other: NodeId) -> bool {
         self.partition.as_ref().is_some_and(|(victim, reached)| {
             [(one, other), (other, one)]
@@ -39,34 +43,36 @@ impl Faults {
 }
 
 impl World {
-    /// Called on each tick.
-    pub fn plan_a_strike(&mut self) {
-        if matches!(self.outcome.mishap, Mishap::Chaos { .. })
+    /// Called on each tick. If the job is healthy, this may schedule a fault within the next tick.
+    pub fn schedule_fault(&mut self) {
+        if matches!(self.outcome.scenario, Scenario::Chaos { .. })
             && self.is_repaired()
             && self.rng.random_bool(0.25)
         {
             let time = self.time + crate::world::TICK.mul_f64(self.rng.random());
             self.faults.quiet_until = time;
-            self.at(time, Happening::Chaos);
+            self.at(time, Event::RandomFault);
         }
     }
 
-    /// Called on each tick. Servers come and drain whatever else is going on.
+    /// Called on each tick. Now and then starts or drains a server, even while a fault is in
+    /// effect.
     pub fn resize_at_random(&mut self) {
         if !self.is_resized || !self.is_training() || !self.rng.random_bool(0.15) {
             return;
         }
         let servers = self.configs.keys().filter(|node| node.role == Role::Server);
         let server = *Vec::from_iter(servers.copied()).choose(&mut self.rng).unwrap();
-        // The last copy of a shard must not be on a server that is being struck.
+        // A drain must not leave the last copy of a shard on the victim of a fault.
         let may_drain = self.staying_servers() > 2 || self.is_repaired();
-        match self.lives.contains_key(&server) {
-            true if !may_drain => {}
-            true => drop(self.scheduler.drain(server.rank)),
-            false => self.at(self.time + 2 * MAX_DELAY, Happening::Start(server)),
+        if !self.running.contains_key(&server) {
+            self.at(self.time + 2 * MAX_DELAY, Event::Start(server));
+        } else if may_drain {
+            drop(self.scheduler.drain(server.rank));
         }
     }
 
+    /// Counts the servers that are alive and not draining.
     fn staying_servers(&self) -> usize {
         let members = self.scheduler.status(self.now()).members.into_iter();
         members
@@ -75,33 +81,34 @@ impl World {
     }
 
     fn is_training(&self) -> bool {
-        self.trainers().any(|(_, program)| !program.is_closing())
+        self.trainers().any(|(_, script)| !script.is_closing())
     }
 
-    pub fn strike_at_random(&mut self) {
-        let Mishap::Chaos { is_replicated } = self.outcome.mishap else { return };
+    /// Kills or partitions a random node whose loss the job must survive.
+    pub fn inject_fault(&mut self) {
+        let Scenario::Chaos { is_replicated } = self.outcome.scenario else { return };
         let may_be_lost = |node: &NodeId| match node.role {
             Role::Scheduler => true,
             Role::Server => is_replicated && self.staying_servers() > 1,
             Role::Worker if *node == NodeId::READER => false,
             Role::Worker if self.plan.policy == OnWorkerLoss::Continue => {
                 let is_set_up = self.scheduler.status(self.now()).expects_replacements;
-                let has_two_founders =
-                    self.configs[node].num_workers > Some(1) && !self.plan.is_any_struck();
-                has_two_founders || (is_set_up && self.trainers().count() > 1)
+                let has_two_initial_workers =
+                    self.configs[node].num_workers > Some(1) && !self.plan.has_victims();
+                has_two_initial_workers || (is_set_up && self.trainers().count() > 1)
             }
             Role::Worker => self.plan.policy == OnWorkerLoss::Wait,
         };
-        let victims = Vec::from_iter(self.lives.keys().copied().filter(may_be_lost));
+        let victims = Vec::from_iter(self.running.keys().copied().filter(may_be_lost));
         let Some(&victim) = victims.choose(&mut self.rng).filter(|_| self.is_repaired()) else {
             return;
         };
-        self.faults.victims.insert(self.lives[&victim]);
+        self.faults.victims.insert(self.running[&victim]);
         self.plan
-            .struck
+            .victim_ranks
             .fetch_or(u32::from(victim.role == Role::Worker) << victim.rank, Ordering::Relaxed);
         let is_killed = self.rng.random_bool(0.6);
-        self.outcome.strikes.push((victim, is_killed, self.time));
+        self.outcome.faults.push((victim, is_killed, self.time));
         if is_killed {
             return self.stop(victim);
         }
@@ -111,14 +118,19 @@ impl World {
             self.configs.keys().copied().filter(|_| is_partial && self.rng.random()).collect();
         self.faults.partition = Some((victim, reached));
         let length = Duration::from_millis(self.rng.random_range(200..9000));
-        self.at(self.time + length, Happening::Heal);
+        self.at(self.time + length, Event::Heal);
     }
 
+    /// Ends the partition, and cuts the connections that have lost messages to it.
     pub fn heal(&mut self) {
-        (self.faults.partition, self.faults.quiet_until) = (None, self.time + AFTERMATH);
-        std::mem::take(&mut self.swallowed).into_iter().for_each(|link| self.cut(link));
+        self.faults.partition = None;
+        self.faults.quiet_until = self.time + QUIET_AFTER_PARTITION;
+        for link in std::mem::take(&mut self.lossy_links) {
+            self.cut(link);
+        }
     }
 
+    /// Returns whether the job is training and has fully recovered from all faults.
     fn is_repaired(&self) -> bool {
         let status = self.scheduler.status(self.now());
         let is_there = |node: NodeId| {
@@ -128,7 +140,7 @@ impl World {
         self.is_training()
             && self.faults.partition.is_none()
             && self.time >= self.faults.quiet_until
-            && self.lives.contains_key(&NodeId::SCHEDULER)
+            && self.running.contains_key(&NodeId::SCHEDULER)
             && (status.phase, status.replicas_missing) == (Phase::Running, 0)
             && status.members.iter().all(|member| match member.state {
                 MemberState::Left => true,

@@ -1,5 +1,5 @@
-//! Fuzzes the protocol: a message of a running job is encoded, changed, and decoded again. So what
-//! gets past the wire's checks meets a node in a state that a real job has reached.
+//! Fuzzes the protocol. A message of a running job is encoded, mutated and decoded again, so a bad
+//! message that passes the decoder's checks reaches a node in a realistic state.
 
 use std::time::Duration;
 
@@ -21,9 +21,10 @@ use rand::{Rng, RngExt};
 
 use crate::world::Input;
 
-/// Such a job may stall, and need not be watched until it times out.
+/// How long a garbled job is simulated. It may stall, and there is no need to wait for its timeout.
 pub const GARBLED_TIME: Duration = Duration::from_secs(12);
 
+/// Boundary values to put in numeric fields.
 const EDGES: [u64; 12] = [
     0,
     1,
@@ -39,12 +40,12 @@ const EDGES: [u64; 12] = [
     u64::MAX,
 ];
 
-/// `None` if the result is refused as malformed.
+/// Mutates the message in `input`. Returns `None` if the decoder refuses the result as malformed.
 pub fn garble(input: Input, rng: &mut impl Rng) -> Option<Input> {
     Some(match input {
         Input::Scheduler(scheduler::Event::Received(link, sent)) => {
             let encoded = encode_to_scheduler(sent.clone(), Credential(0));
-            let mut received = changed(encoded, rng)?.try_into().ok()?;
+            let mut received = mutated(encoded, rng)?.try_into().ok()?;
             if let (ToScheduler::Hello(sent), ToScheduler::Hello(received)) = (sent, &mut received)
             {
                 received.incarnation = sent.incarnation;
@@ -52,7 +53,7 @@ pub fn garble(input: Input, rng: &mut impl Rng) -> Option<Input> {
             Input::Scheduler(scheduler::Event::Received(link, received))
         }
         Input::Member(member::Event::Received(sent)) => Input::Member(member::Event::Received(
-            changed(pb::ToNode::from(sent), rng)?.try_into().ok()?,
+            mutated(pb::ToNode::from(sent), rng)?.try_into().ok()?,
         )),
         Input::Server(server::Event::Shard(shard, ShardEvent::Request(rank, sent))) => {
             Input::shard(shard, ShardEvent::Request(rank, request(sent, rng)?))
@@ -79,18 +80,18 @@ fn request(sent: Request, rng: &mut impl Rng) -> Option<Request> {
         offer: None,
     };
     let encoded = encode_requests(batch(sent), &opening, Credential(0));
-    decode_requests(changed(encoded, rng)?).ok()?.pop()
+    decode_requests(mutated(encoded, rng)?).ok()?.pop()
 }
 
 fn reply(sent: Reply, rng: &mut impl Rng) -> Option<Reply> {
-    decode_replies(changed(encode_replies(batch(sent)), rng)?).ok()?.1.pop()
+    decode_replies(mutated(encode_replies(batch(sent)), rng)?).ok()?.1.pop()
 }
 
-fn changed<M: Message + Default>(message: M, rng: &mut impl Rng) -> Option<M> {
-    M::decode(&change(&message.encode_to_vec(), rng)[..]).ok()
+fn mutated<M: Message + Default>(message: M, rng: &mut impl Rng) -> Option<M> {
+    M::decode(&mutate(&message.encode_to_vec(), rng)[..]).ok()
 }
 
-/// A protobuf field: its tag, and its value without any length.
+/// A protobuf field: its tag, and its value without the length prefix.
 type Field = (u64, Vec<u8>);
 const VARINT: u64 = 0;
 const FIXED64: u64 = 1;
@@ -111,19 +112,24 @@ fn parse(mut bytes: &[u8]) -> Option<Vec<Field>> {
     Some(fields)
 }
 
-/// Changes one field, at any depth.
-fn change(bytes: &[u8], rng: &mut impl Rng) -> Vec<u8> {
+/// Mutates one field, at any depth. Bytes that are no protobuf message are truncated, or get one
+/// byte replaced.
+fn mutate(bytes: &[u8], rng: &mut impl Rng) -> Vec<u8> {
     let Some(mut fields) = parse(bytes) else {
-        let (mut bytes, at) = (bytes.to_vec(), rng.random_range(0..bytes.len()));
-        match rng.random() {
-            true => bytes[at] = rng.random(),
-            false => bytes.truncate(at),
+        let mut bytes = bytes.to_vec();
+        let at = rng.random_range(0..bytes.len());
+        if rng.random() {
+            bytes[at] = rng.random();
+        } else {
+            bytes.truncate(at);
         }
         return bytes;
     };
-    let (at, edge) = (rng.random_range(0..fields.len().max(1)), *EDGES.choose(rng).unwrap());
+    let at = rng.random_range(0..fields.len().max(1));
+    let edge = *EDGES.choose(rng).unwrap();
     let number = if rng.random() { edge } else { rng.random_range(0..8) };
-    let (mut varint, other_field) = (Vec::new(), rng.random_range(1..12) << 3);
+    let mut varint = Vec::new();
+    let other_field = rng.random_range(1..12) << 3;
     encode_varint(number, &mut varint);
     match (rng.random_range(0..20), fields.get(at).cloned()) {
         (0 | 1, _) | (_, None) => fields.push((other_field | VARINT, varint)),
@@ -134,7 +140,7 @@ fn change(bytes: &[u8], rng: &mut impl Rng) -> Vec<u8> {
             fields[at].1 = match tag & 7 {
                 VARINT => varint,
                 FIXED64 => edge.to_le_bytes().into(),
-                _ => change(&value, rng),
+                _ => mutate(&value, rng),
             }
         }
     }

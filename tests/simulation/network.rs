@@ -1,4 +1,5 @@
-//! Connections that delay, reorder, duplicate and break, and partitions that swallow what is sent.
+//! The simulated network. It delays, reorders and duplicates messages, cuts connections, and drops
+//! the messages that would cross a partition.
 
 use std::time::Duration;
 
@@ -11,56 +12,63 @@ use gradmill_worker::client;
 use rand::RngExt;
 
 use crate::garbling::garble;
-use crate::world::{Happening, Input, TICK, World};
+use crate::world::{Event, Input, TICK, World};
 
 pub const MAX_DELAY: Duration = Duration::from_millis(40);
 
-/// The node that dials, and what for.
+/// The dialling end of a connection: a node, and the purpose for which it dials.
 pub type Dialler = (NodeId, Purpose);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
+    /// A node's session with the scheduler.
     Session,
     /// A worker's stream to the primary of this shard.
     Shard(u32),
-    Log {
-        shard: u32,
-        backup: u32,
-    },
+    /// A primary's replication stream to one backup.
+    Log { shard: u32, backup: u32 },
 }
 
-/// Where a dialler is to go. It gets a new one when it restarts, or when its shard moves.
+/// The destination of a dialler. A dialler gets a new route when its node restarts or its shard
+/// moves.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Route {
     pub dialler: Dialler,
     pub to: NodeId,
+    /// How the dialler identifies itself to a server. It is `None` for a session.
     pub sender: Option<Sender>,
+    /// Tells this route apart from earlier routes to the same destination.
     pub serial: u64,
 }
 
 impl World {
-    pub fn at(&mut self, time: Duration, happening: Happening) {
+    /// Schedules an event at the given simulated time.
+    pub fn at(&mut self, time: Duration, event: Event) {
         self.serial += 1;
-        self.agenda.insert((time, self.serial), happening);
+        self.queue.insert((time, self.serial), event);
     }
 
+    /// Draws a random delay of up to [`MAX_DELAY`]. Short delays are the most likely.
     pub fn delay(&mut self) -> Duration {
         MAX_DELAY.mul_f64(self.rng.random::<f64>().powi(3))
     }
 
-    pub fn soon(&mut self, happening: Happening) {
+    /// Schedules an event after a random delay.
+    pub fn soon(&mut self, event: Event) {
         let time = self.time + self.delay();
-        self.at(time, happening);
+        self.at(time, event);
     }
 
+    /// Returns the first open connection whose route satisfies `wanted`.
     pub fn link(&self, wanted: impl Fn(&Route) -> bool) -> Option<Link> {
         self.links.iter().find(|(_, route)| wanted(route)).map(|(link, _)| *link)
     }
 
-    /// Each copy takes its own time, so messages pass each other.
+    /// Sends a message over `link`, if there is one, and sometimes sends a duplicate. Each copy has
+    /// its own random delay, so messages overtake each other.
     pub fn send(&mut self, link: Option<Link>, to: NodeId, input: impl FnOnce(Link) -> Input) {
         let Some(link) = link else { return };
-        let message = Happening::Over(link, to, input(link));
+        let message = Event::Message(link, to, input(link));
         // A reader has one stream to each shard, and relies on its order.
         if self.links.get(&link).is_some_and(|route| route.dialler.0 == NodeId::READER) {
             let latency = MAX_DELAY * (1 + link as u32 % 8) / 8;
@@ -73,11 +81,13 @@ impl World {
         self.soon(message);
     }
 
+    /// Hands a message to its receiver, unless its connection is cut or crosses a partition.
     pub fn deliver(&mut self, link: Link, to: NodeId, input: Input) {
         match self.links.get(&link) {
-            // TCP loses nothing, so a connection that has swallowed a message can only break.
+            // TCP never skips a message, so a connection that has dropped one delivers nothing more
+            // and must be cut.
             Some(route) if self.faults.separates(route.dialler.0, route.to) => {
-                self.swallowed.push(link)
+                self.lossy_links.push(link)
             }
             Some(_) if self.is_garbled && self.rng.random_bool(0.03) => {
                 match garble(input, &mut self.rng) {
@@ -85,22 +95,26 @@ impl World {
                     None => self.cut(link),
                 }
             }
-            Some(_) if !self.swallowed.contains(&link) => self.step(to, input),
+            Some(_) if !self.lossy_links.contains(&link) => self.step(to, input),
             _ => {}
         }
     }
 
-    /// Drops the dialler's connection, of which it is told nothing more, and dials `to`.
+    /// Cuts the dialler's connection without notifying the dialler, and dials `target` if there is
+    /// one.
     pub fn route(&mut self, dialler: Dialler, target: Option<(NodeId, Option<Sender>)>) {
         self.routes.remove(&dialler);
-        self.link(|route| route.dialler == dialler).into_iter().for_each(|link| self.cut(link));
+        if let Some(link) = self.link(|route| route.dialler == dialler) {
+            self.cut(link);
+        }
         if let Some((to, sender)) = target {
             let route = Route { dialler, to, sender, serial: self.serial };
             self.routes.insert(dialler, route);
-            self.soon(Happening::Dial(route));
+            self.soon(Event::Dial(route));
         }
     }
 
+    /// Tries to connect, unless the route has been replaced since the dial was scheduled.
     pub fn dial(&mut self, route @ Route { dialler: (from, _), to, sender, .. }: Route) {
         if self.routes.get(&route.dialler) != Some(&route) {
             return;
@@ -108,7 +122,7 @@ impl World {
         let silence = || Err(Outage::Broken("no answer".into()));
         let admitted = match (sender, self.servers.get(&to.rank)) {
             _ if self.faults.separates(from, to) || self.faults.frozen == Some(to) => silence(),
-            _ if !self.lives.contains_key(&to) => Err(Outage::Refused),
+            _ if !self.running.contains_key(&to) => Err(Outage::Refused),
             (None, _) => Ok(()),
             (Some(sender), Some(server)) => server.admits(&sender),
             (Some(_), None) => silence(),
@@ -130,6 +144,7 @@ impl World {
         }
     }
 
+    /// Breaks a connection and notifies both ends. The dialler then redials.
     pub fn cut(&mut self, link: Link) {
         let Some(route) = self.links.remove(&link) else { return };
         match route.sender {
@@ -142,11 +157,12 @@ impl World {
         self.redial(route, Outage::Broken("cut".into()), backoff);
     }
 
+    /// Tells the dialler of the outage, and schedules the next dial.
     fn redial(&mut self, route: Route, outage: Outage, backoff: Duration) {
         if self.routes.get(&route.dialler) != Some(&route) {
             return;
         }
-        self.at(self.time + backoff, Happening::Dial(route));
+        self.at(self.time + backoff, Event::Dial(route));
         let input = match route.dialler {
             (_, Purpose::Session) => Input::Member(member::Event::Disconnected(outage)),
             (_, Purpose::Log { shard, backup }) => {

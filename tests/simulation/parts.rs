@@ -1,7 +1,8 @@
-//! Workers that share the parts of steps, make gathers, save, and take their places by bookmarks and donors.
+//! A script in which workers share the parts of steps, make gathers and save checkpoints. Newcomers
+//! find their places from bookmarks and donors.
 //!
-//! Each part of each step adds a power of four of its own to every key, so one comparison shows that all have
-//! counted once.
+//! Each part of each step adds a distinct power of four to every key, so one comparison shows that
+//! every part has counted once.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,41 +21,42 @@ use gradmill_proto::step::{Content, Contribution, Intent, KeyUpdate, Proposal, S
 use gradmill_proto::version::{self, Begin, Note};
 use gradmill_worker::client::{Call, CallId, Item, JoinPoint, NewKey, StepCall, VersionCall};
 
-use crate::blocking::Line;
+use crate::blocking::ClientHandle;
 use crate::disk::NOTES;
 use crate::program::{MAX_ROUNDS, Plan, amount, tensor};
-use crate::steps::descent;
+use crate::steps::sgd_update;
 
 const PARTS: u32 = 4;
 
-/// Enough to lie on several shards.
+/// The number of keys, which is enough for them to lie on several shards.
 pub const KEYS: usize = 3;
 
-pub struct Sharer {
-    line: Line,
+/// The script of a worker that runs parts of steps.
+pub struct PartsScript {
+    client: ClientHandle,
     plan: Arc<Plan>,
     job: JobView,
     /// The clock, and then the other keys.
     ids: Vec<KeyId>,
     step: u64,
-    /// That of the next gather in this step.
+    /// The index of the next gather in this step.
     index: u64,
     /// The save that is being written: its two calls, its draft and its writers.
     saving: Option<([CallId; 2], u64, Vec<u32>)>,
 }
 
-impl Sharer {
-    pub async fn run(line: Line, plan: Arc<Plan>, job: JobView) {
-        let keys = line.call(Call::Init((0..=KEYS).map(new_key).collect())).await.keys;
+impl PartsScript {
+    pub async fn run(client: ClientHandle, plan: Arc<Plan>, job: JobView) {
+        let keys = client.call(Call::Init((0..=KEYS).map(new_key).collect())).await.keys;
         let ids = keys.iter().map(|key| key.id).collect();
-        let mut this = Self { line, plan, job, ids, step: 0, index: 0, saving: None };
+        let mut this = Self { client, plan, job, ids, step: 0, index: 0, saving: None };
         this.allreduce(SETUP).await;
         this.index = 0;
         let mut has_just_arrived = this.job.is_for_newcomer();
         if has_just_arrived {
             this.take_place().await;
         } else if this.plan.policy != OnWorkerLoss::Fail {
-            this.line.call(Call::EndSetup(None)).await;
+            this.client.call(Call::EndSetup(None)).await;
         }
         loop {
             if !std::mem::take(&mut has_just_arrived) {
@@ -62,9 +64,9 @@ impl Sharer {
             }
             if this.step == MAX_ROUNDS {
                 this.finish_saving().await;
-                return this.line.close().await;
+                return this.client.close().await;
             }
-            this.line.call(Call::Exchange(this.pulls())).await;
+            this.client.call(Call::Exchange(this.pulls())).await;
             this.check(this.step);
             this.run_parts().await;
             let is_over = this.commit().await;
@@ -73,7 +75,8 @@ impl Sharer {
                 this.save().await;
             }
             if is_over {
-                (this.step, this.index) = (this.step + 1, 0);
+                this.step += 1;
+                this.index = 0;
             }
         }
     }
@@ -83,7 +86,7 @@ impl Sharer {
     }
 
     async fn journal(&self, kind: RequestKind, payload: Bytes) -> (Option<ReplyKind>, Bytes) {
-        let reply = self.line.call(Call::Journal(kind, payload)).await.journal;
+        let reply = self.client.call(Call::Journal(kind, payload)).await.journal;
         (reply.kind, reply.payload)
     }
 
@@ -97,7 +100,8 @@ impl Sharer {
     }
 
     async fn allreduce(&mut self, position: u64) {
-        let (scalar, reduction) = (Scalar::F64.into(), Reduction::Sum.into());
+        let scalar = Scalar::F64.into();
+        let reduction = Reduction::Sum.into();
         let offer = Offer { position, scalar, reduction, ..Offer::default() };
         let (gathered, sum) = self.gather(offer, tensor(amount(self.job.rank, self.step), 1)).await;
         let expected = gathered.entries.iter().map(|entry| amount(entry.rank, self.step)).sum();
@@ -106,7 +110,7 @@ impl Sharer {
         assert!(is_whole || self.plan.policy == OnWorkerLoss::Continue, "{gathered:?}");
     }
 
-    /// As `save_async` does, but it does not try again after a loss.
+    /// Starts a save as `save_async` does, but does not retry after a loss.
     async fn save(&mut self) {
         self.finish_saving().await;
         let (own, position) = (self.job.rank, self.position());
@@ -121,7 +125,8 @@ impl Sharer {
             let notes = (0..NOTES).map(|index| Note { index, total: NOTES, ..Note::default() });
             let notes = Call::Version(VersionCall::Notes { draft, notes: notes.collect() });
             let commit = Call::Version(VersionCall::Commit { draft, name: String::new() });
-            self.saving = Some(([notes, commit].map(|call| self.line.tell(call)), draft, writers));
+            self.saving =
+                Some(([notes, commit].map(|call| self.client.submit(call)), draft, writers));
         } else if own == leader {
             self.tell(0..1, draft, version::RequestKind::Abandon(version::Empty {})).await;
         }
@@ -140,28 +145,35 @@ impl Sharer {
         kind: version::RequestKind,
     ) -> Option<Bytes> {
         let call = Call::Version(VersionCall::Tell { shards, draft, kind });
-        Some(self.line.try_call(call).await?.version.map(|output| output.plan).unwrap_or_default())
+        Some(
+            self.client.try_call(call).await?.version.map(|output| output.plan).unwrap_or_default(),
+        )
     }
 
     async fn finish_saving(&mut self) {
         let Some(([notes, commit], draft, writers)) = self.saving.take() else { return };
-        self.line.outcome(notes).await;
-        let is_saved = self.line.outcome(commit).await.is_some();
+        self.client.outcome(notes).await;
+        let is_saved = self.client.outcome(commit).await.is_some();
         assert!(!is_saved || self.plan.disk.lock().is_whole(draft, &writers), "a save lacks parts");
     }
 
+    /// Stores this worker's place for its replacement, and sends it to the newcomers that have
+    /// asked.
     async fn leave_bookmark(&self) {
         let bookmark = Bytes::from(vec![self.step as u8, self.index as u8]);
         if self.plan.policy == OnWorkerLoss::Wait {
             self.journal(RequestKind::SetBookmark(Empty {}), bookmark.clone()).await;
         }
-        for want in self.line.take_wants() {
+        for want in self.client.take_wants() {
             self.journal(RequestKind::Post(want), bookmark.clone()).await;
         }
     }
 
+    /// Finds the step at which a newcomer starts, from its predecessor's bookmark or a donor's
+    /// letter. If no donor answers, the step comes from the clock.
     async fn take_place(&mut self) {
-        let (waits, own) = (self.plan.policy == OnWorkerLoss::Wait, self.job.rank);
+        let waits = self.plan.policy == OnWorkerLoss::Wait;
+        let own = self.job.rank;
         let mut bookmark = Bytes::new();
         if waits {
             bookmark = self.journal(RequestKind::GetBookmark(Empty {}), Bytes::new()).await.1;
@@ -175,25 +187,28 @@ impl Sharer {
         }
         let mut position = BarrierId::FIRST_LOOP;
         if let [step, index] = bookmark[..] {
-            (self.step, self.index) = (step.into(), index.into());
+            self.step = step.into();
+            self.index = index.into();
             position = self.position();
         }
         let clock = self.ids[0];
-        self.line.call(self.in_step(StepCall::Find)).await;
+        self.client.call(self.in_step(StepCall::Find)).await;
         let turns = BTreeMap::from_iter((self.step > 0).then_some((clock, self.step)));
         let repeated = Vec::from_iter(waits.then_some(clock));
-        self.line
+        self.client
             .call(Call::Arrive(JoinPoint { position, turns, repeated, is_unnumbered: false }))
             .await;
         if bookmark.is_empty() && !waits {
             let survey = Call::Resume { named: Vec::new(), others: self.ids.clone() };
-            let resumed = self.line.call(survey).await.resumed;
+            let resumed = self.client.call(survey).await.resumed;
             self.step =
                 resumed.iter().find(|each| each.key == clock).map_or(0, |clock| clock.turns);
         }
     }
 
-    /// A worker's word has a bit for each of its parts, and above those the attempt in which the shards have them.
+    /// Deals and runs parts until the shards have all of them from one attempt. In each gather, a
+    /// worker's word has a bit for each of its parts, and above those bits the attempt in which the
+    /// shards have received them.
     async fn run_parts(&mut self) {
         let (mut own, mut attempt) = (Vec::new(), None::<u64>);
         loop {
@@ -212,23 +227,24 @@ impl Sharer {
                 finished: own.clone(),
                 waits,
             };
-            self.line.tell(self.in_step(parts(&own, false)));
+            self.client.submit(self.in_step(parts(&own, false)));
             for (&part, entry) in missing.iter().zip(entries.iter().cycle()) {
                 if entry.rank == self.job.rank {
-                    self.line.tell(self.in_step(StepCall::Contribute(self.contributions(part))));
+                    self.client
+                        .submit(self.in_step(StepCall::Contribute(self.contributions(part))));
                     own.push(part);
                 }
             }
-            attempt = self.line.call(self.in_step(parts(&own, true))).await.step.attempt;
+            attempt = self.client.call(self.in_step(parts(&own, true))).await.step.attempt;
         }
     }
 
-    /// Returns whether that has used the step's number.
+    /// Tries to commit the step. Returns false if the step has lost parts and must be run again.
     async fn commit(&self) -> bool {
         let keys = self.ids[1]..self.ids[KEYS] + 1;
         let proposal = Proposal {
             wish: Wish::Commit,
-            updates: vec![KeyUpdate { keys, update: descent(), scale: 1.0, group: 0 }],
+            updates: vec![KeyUpdate { keys, update: sgd_update(), scale: 1.0, group: 0 }],
             next_number: self.step + 1,
             keeps_sums: false,
             mark: 0,
@@ -241,9 +257,9 @@ impl Sharer {
             quorum: None,
         };
         let end = self.in_step(StepCall::End { intent, pulls: self.pulls() });
-        let decision = self.line.call(end).await.step.decision;
+        let decision = self.client.call(end).await.step.decision;
         if decision.is_some_and(|decision| !decision.applies()) {
-            assert!(self.plan.is_any_struck(), "step {} has lost parts", self.step);
+            assert!(self.plan.has_victims(), "step {} has lost parts", self.step);
             return false;
         }
         self.check(self.step + 1);
@@ -252,7 +268,7 @@ impl Sharer {
 
     /// Checks that the values that have just been pulled are the result of this many steps.
     fn check(&self, steps: u64) {
-        let (values, rank) = (self.line.take_values(), self.job.rank);
+        let (values, rank) = (self.client.take_values(), self.job.rank);
         assert_eq!(values, [value_after(steps); KEYS], "worker {rank} after {steps} steps");
     }
 

@@ -1,10 +1,11 @@
-//! What the simulated workers do, and what they must see.
+//! The plan of a simulated job, the [`Script`] trait, and the default script, which trains in
+//! rounds.
 //!
-//! Every key runs SGD at a rate of 1, and each push adds a power of four of its own. The digits of
-//! a value in base four therefore say how often each push has counted.
+//! Every key runs SGD at a rate of 1, and each push adds a distinct power of four. The digits of a
+//! value in base four therefore say how often each push has counted.
 //!
-//! Beside those, the keys of [`batch`](crate::batch) are pushed several at a time, and have rounds that
-//! must be skipped.
+//! Some jobs also have the keys of [`batch`](crate::batch), which are pushed several at a time and
+//! have rounds that must be skipped.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -36,50 +37,55 @@ const ROW: u64 = 7;
 const STALENESS: u64 = 1;
 const CLIP_NORM: f64 = 3.0;
 const QUORUM: Mode = Mode::Quorum { pushes: 1, grace: Duration::from_millis(10) };
+/// The mode of each key.
 const MODES: [Mode; 7] =
     [Mode::Sync, Mode::Sync, Mode::Async, Mode::Stale(STALENESS), QUORUM, Mode::Sync, Mode::Sync];
 
 /// The keys that form a `clip_norm` group.
 const CLIPPED: Range<usize> = 5..7;
 
-/// No server has room for a bucket that holds just this.
+/// The simulated servers refuse to create a bucket with this one value, as if they were out of
+/// memory.
 pub const TOO_LARGE: f64 = -1.0;
 
-/// What all workers of a job have in common.
+/// The randomly drawn description of a job, and the state that its scripts share.
 #[derive(Debug)]
 pub struct Plan {
-    /// By rank. They differ, so workers leave while others go on.
+    /// The number of rounds of each rank. The numbers differ, so some workers leave while others go
+    /// on.
     pub rounds: Vec<u64>,
+    /// For each round, whether a barrier follows it.
     barrier_after: Vec<bool>,
-    /// Of key 0, which now and then has several slices.
+    /// The number of elements of key 0. In a few jobs it is enough for several slices.
     pub elements: usize,
-    /// Now and then one key is a table, of which one row is used.
+    /// The key that is a table, if any. Only one of its rows is used.
     table: Option<usize>,
-    /// The job starts with an init of all keys, one of which does not fit.
-    false_start: bool,
-    /// Worker 0 goes to a barrier that the others will never reach.
+    /// Whether the job starts with an init of all keys that fails, because one key does not fit.
+    has_refused_init: bool,
+    /// Whether worker 0 goes to a barrier that the others will never reach.
     pub deadlock: bool,
-    /// Nodes will be lost, and the job is to go on.
+    /// Whether the job is meant to survive the loss of nodes.
     is_resilient: bool,
     pub policy: OnWorkerLoss,
     pub batch: Option<BatchPlan>,
-    /// With this, the workers run [`Stepper`](crate::steps::Stepper) in place of [`Program`].
+    /// If set, the workers run [`StepScript`](crate::steps::StepScript) in place of
+    /// [`RoundScript`].
     pub steps: Option<StepPlan>,
-    /// With any of these, they run [`Member`](crate::collectives::Member).
+    /// If not empty, the workers run [`CollectiveScript`](crate::collectives::CollectiveScript).
     pub collectives: Vec<Arc<Terms>>,
-    /// With this, they run [`Streamer`](crate::tables::Streamer).
+    /// If set, the workers run [`TableScript`](crate::tables::TableScript).
     pub table_stream: Option<TablePlan>,
-    /// With this, they run [`Sharer`](crate::parts::Sharer).
+    /// If set, the workers run [`PartsScript`](crate::parts::PartsScript).
     pub has_parts: bool,
     pub disk: Mutex<Disk>,
     /// How many snapshots the [reader](crate::reader) has read to their end.
     pub snapshots_read: Mutex<u32>,
-    /// A bit for each rank that has been struck.
-    pub struck: AtomicU32,
+    /// A bit for the rank of each worker that has been killed or partitioned.
+    pub victim_ranks: AtomicU32,
 }
 
 impl Plan {
-    /// With a `policy`, it is for a job that survives losses.
+    /// Draws a plan. If there is a `policy`, the plan is for a job that survives losses.
     pub fn new(workers: u32, policy: Option<OnWorkerLoss>, rng: &mut impl Rng) -> Self {
         let is_resilient = policy.is_some();
         // The slices of a key may differ in the last push of a worker that was given up.
@@ -90,7 +96,7 @@ impl Plan {
             barrier_after: (0..MAX_ROUNDS).map(|_| rng.random_bool(0.3)).collect(),
             elements: if is_large { 140_000 } else { 2 },
             table: rng.random_bool(0.1).then(|| rng.random_range(1..=2)),
-            false_start: !is_resilient && rng.random_bool(0.3),
+            has_refused_init: !is_resilient && rng.random_bool(0.3),
             deadlock: !is_resilient && workers > 1 && rng.random_bool(0.05),
             is_resilient,
             policy: policy.unwrap_or_default(),
@@ -101,24 +107,24 @@ impl Plan {
             collectives: Vec::new(),
             disk: Mutex::default(),
             snapshots_read: Mutex::default(),
-            struck: AtomicU32::new(0),
+            victim_ranks: AtomicU32::new(0),
         }
     }
 
-    pub fn is_struck(&self, rank: u32) -> bool {
-        self.struck.load(Ordering::Relaxed) >> rank & 1 == 1
+    pub fn is_victim(&self, rank: u32) -> bool {
+        self.victim_ranks.load(Ordering::Relaxed) >> rank & 1 == 1
     }
 
-    pub fn is_any_struck(&self) -> bool {
-        self.struck.load(Ordering::Relaxed) != 0
+    pub fn has_victims(&self) -> bool {
+        self.victim_ranks.load(Ordering::Relaxed) != 0
     }
 
     /// Whether the job may have gone on without some pushes of this rank.
     pub fn has_gaps(&self, rank: u32) -> bool {
-        self.policy == OnWorkerLoss::Continue && self.is_struck(rank)
+        self.policy == OnWorkerLoss::Continue && self.is_victim(rank)
     }
 
-    /// What a `sync` key holds after so many rounds.
+    /// Returns the value of a `sync` key after this many rounds.
     fn value(&self, key: usize, rounds: u64) -> f64 {
         let clip = |total: f64| total * (CLIP_NORM / (total * 2_f64.sqrt() + 1e-6)).min(1.0);
         let totals = (0..rounds).map(|round| self.total(round));
@@ -129,21 +135,24 @@ impl Plan {
         if key == 0 { self.elements } else { 1 }
     }
 
-    /// The sum of a round in which all take part who have not left.
+    /// Returns the sum of a round in which every worker that has not left takes part.
     pub fn total(&self, round: u64) -> f64 {
         let ranks = (0..).zip(&self.rounds).filter(|(_, rounds)| round < **rounds);
         ranks.map(|(rank, _)| amount(rank, round)).sum()
     }
 }
 
+/// Returns the power of four that this rank adds in this round.
 pub fn amount(rank: u32, round: u64) -> f64 {
     (1_u64 << (2 * (u64::from(rank) * MAX_ROUNDS + round))) as f64
 }
 
+/// Returns the bytes of an f64 tensor in which every element is `value`.
 pub fn tensor(value: f64, elements: usize) -> Bytes {
     value.to_le_bytes().repeat(elements).into()
 }
 
+/// Turns a push, and optionally a pull, into requests for [`ROW`] of a table.
 fn on_one_row(
     key: KeyId,
     shards: usize,
@@ -165,8 +174,9 @@ fn on_one_row(
 }
 
 #[derive(Debug, Clone, Copy)]
-enum Step {
-    FalseStart,
+enum Action {
+    /// An init that must be refused.
+    RefusedInit,
     Init(usize),
     Push {
         key: usize,
@@ -174,10 +184,10 @@ enum Step {
         pull: bool,
     },
     Batch(BatchCall),
-    /// Waits for the pulls so far.
-    Join,
+    /// Waits for all earlier calls, except pushes without a pull.
+    Wait,
     Resume,
-    /// Of the weights that a round starts from.
+    /// Pulls the weights that a round starts from.
     Pull {
         key: usize,
         round: u64,
@@ -191,122 +201,125 @@ enum Step {
     },
 }
 
-/// What one worker does.
+/// The program of one simulated worker. It makes calls, and checks their results.
 pub trait Script {
-    /// The next call, unless it must wait.
+    /// Returns the next call, or `None` if the script is waiting or done.
     fn next_call(&mut self) -> Option<(CallId, Call)>;
     fn is_done(&self) -> bool;
     fn is_closing(&self) -> bool;
+    /// Takes a piece of the values that a call returns.
     fn deliver(&mut self, call: CallId, arrival: &Arrival);
     /// Checks the result of a call. `slowest` is the fewest barriers that any worker has reached.
     fn finish(&mut self, call: CallId, output: Output, slowest: u64);
-    /// Takes from a result only what it needs to go on.
+    /// Replaces [`Self::finish`] while messages are being garbled. It takes from the result only
+    /// what the script needs to go on.
     fn finish_unchecked(&mut self, call: CallId, output: Output);
 
-    /// Takes the news that a round of `key` was skipped.
+    /// Called when a call reports that a round of `key` was skipped.
     fn skip(&mut self, _call: CallId, key: &Key) {
         panic!("a round of key {key} was skipped")
     }
 
-    /// Takes the news that a collective cannot be completed.
+    /// Called when a collective, a save or the read of a snapshot fails.
     fn fail(&mut self, _call: CallId) {
         panic!("a collective has failed")
     }
 
-    /// Takes the news that a call created no key.
+    /// Called when an init creates no key.
     fn refuse(&mut self, _call: CallId) {
         panic!("a key was not created")
     }
 
-    /// Takes a newcomer's request for a letter.
+    /// Called when a newcomer asks this worker for a letter.
     fn hear_want(&mut self, _want: Want) {}
 
     fn expects_refusal(&self, _call: CallId) -> bool {
         false
     }
 
-    /// Whether it can be given pulled values while messages are being garbled.
+    /// Whether [`Self::deliver`] is still called while messages are being garbled.
     fn checks_garbled_values(&self) -> bool {
         false
     }
 
-    /// See [`Program::barriers_reached`].
+    /// See [`RoundScript::barriers_reached`].
     fn barriers_reached(&self) -> u64 {
         u64::MAX
     }
 }
 
-/// A script of rounds.
-pub struct Program {
+/// The script of a worker that trains in rounds.
+pub struct RoundScript {
     plan: Arc<Plan>,
     rank: u32,
     servers: u32,
     shards: usize,
     batch: Batch,
-    steps: VecDeque<Step>,
+    actions: VecDeque<Action>,
     ids: BTreeMap<usize, KeyId>,
-    /// The calls that it waits for, each with the value that it has been given.
-    awaited: BTreeMap<CallId, (Step, Option<f64>)>,
+    /// The calls that the script waits for, each with the value that it has returned so far.
+    awaited: BTreeMap<CallId, (Action, Option<f64>)>,
     calls: CallId,
     commands: u8,
-    /// Where a newcomer has started, once it knows.
+    /// The round at which a newcomer has resumed, once that is known.
     first_round: Option<u64>,
     is_newcomer: bool,
-    /// How many rounds lie before the last barrier that it has reached. `u64::MAX` if no barrier
-    /// may count on it.
+    /// The number of rounds before the last barrier that this worker has reached. It is `u64::MAX`
+    /// if no barrier may count on this worker.
     barriers_reached: u64,
 }
 
-impl Program {
+impl RoundScript {
     pub fn new(plan: Arc<Plan>, job: &JobView, rng: &mut impl Rng) -> Self {
         let (rank, is_newcomer) = (job.rank, job.is_for_newcomer());
         let mut keys: Vec<_> = (0..MODES.len()).collect();
         keys.shuffle(rng);
-        let mut steps: VecDeque<_> =
-            keys.iter().flat_map(|&key| [Step::Init(key), Step::Join]).collect();
-        // All at once, so that most strikes fall in the rounds.
+        let mut actions: VecDeque<_> =
+            keys.iter().flat_map(|&key| [Action::Init(key), Action::Wait]).collect();
+        // The inits go out together, so that most faults fall in the rounds and not in the setup.
         if plan.is_resilient {
-            steps = keys.iter().map(|&key| Step::Init(key)).chain([Step::Join]).collect();
+            actions = keys.iter().map(|&key| Action::Init(key)).chain([Action::Wait]).collect();
         }
         if plan.batch.is_some() {
-            steps.extend([Step::Batch(BatchCall::Init), Step::Join]);
+            actions.extend([Action::Batch(BatchCall::Init), Action::Wait]);
         }
-        if plan.false_start {
-            [Step::Join, Step::FalseStart].into_iter().for_each(|step| steps.push_front(step));
+        if plan.has_refused_init {
+            actions.push_front(Action::Wait);
+            actions.push_front(Action::RefusedInit);
         }
         if plan.deadlock {
-            steps.extend([
+            actions.extend([
                 if rank == 0 {
-                    Step::Barrier { after: 0 }
+                    Action::Barrier { after: 0 }
                 } else {
-                    Step::Push { key: 0, round: 0, pull: true }
+                    Action::Push { key: 0, round: 0, pull: true }
                 },
-                Step::Join,
+                Action::Wait,
             ]);
         }
         if plan.policy != OnWorkerLoss::Fail {
-            steps.extend([Step::Resume, Step::Join]);
+            actions.extend([Action::Resume, Action::Wait]);
         }
         for round in 0..plan.rounds[rank as usize] {
             keys.shuffle(rng);
-            let push = |&key| Step::Push {
+            let push = |&key| Action::Push {
                 key,
                 round,
                 pull: MODES[key] == QUORUM
                     || plan.policy != OnWorkerLoss::Fail
                     || rng.random_bool(0.5),
             };
-            steps.extend(keys.iter().map(push));
-            steps.extend(
-                plan.batch.iter().flat_map(|batch| batch.calls(round, rng)).map(Step::Batch),
+            actions.extend(keys.iter().map(push));
+            actions.extend(
+                plan.batch.iter().flat_map(|batch| batch.calls(round, rng)).map(Action::Batch),
             );
-            steps.extend(rng.random_bool(0.2).then_some(Step::Command));
-            steps.extend(
-                plan.barrier_after[round as usize].then_some(Step::Barrier { after: round }),
+            actions.extend(rng.random_bool(0.2).then_some(Action::Command));
+            actions.extend(
+                plan.barrier_after[round as usize].then_some(Action::Barrier { after: round }),
             );
-            steps.push_back(Step::Join);
+            actions.push_back(Action::Wait);
         }
-        steps.extend([Step::Close { wait_for_others: rng.random_bool(0.7) }, Step::Join]);
+        actions.extend([Action::Close { wait_for_others: rng.random_bool(0.7) }, Action::Wait]);
         let barriers_reached = if is_newcomer { u64::MAX } else { 0 };
         Self {
             batch: Batch::new(plan.clone(), rank),
@@ -314,7 +327,7 @@ impl Program {
             rank,
             servers: job.first_servers,
             shards: job.shards.len(),
-            steps,
+            actions,
             ids: BTreeMap::new(),
             awaited: BTreeMap::new(),
             calls: 0,
@@ -338,16 +351,25 @@ impl Program {
         NewKey { spec: Arc::new(spec), value, state_slots: 0 }
     }
 
+    /// Drops the actions of the rounds before `first`, at which a newcomer resumes.
     fn start_at(&mut self, first: u64) {
-        (self.first_round, self.barriers_reached) = (Some(first), first);
-        self.steps.retain(|step| !matches!(step, Step::Push { round, .. } | Step::Batch(BatchCall::Push { round, .. }) | Step::Barrier { after: round } if *round < first));
+        self.first_round = Some(first);
+        self.barriers_reached = first;
+        self.actions.retain(|action| match action {
+            Action::Push { round, .. }
+            | Action::Batch(BatchCall::Push { round, .. })
+            | Action::Barrier { after: round } => *round >= first,
+            _ => true,
+        });
         if self.plan.policy == OnWorkerLoss::Wait && first < self.plan.rounds[self.rank as usize] {
-            [0, CLIPPED.start]
-                .into_iter()
-                .for_each(|key| self.steps.push_front(Step::Pull { key, round: first }));
+            for key in [0, CLIPPED.start] {
+                self.actions.push_front(Action::Pull { key, round: first });
+            }
         }
     }
 
+    /// Checks how often each push has counted in `value`, which was pulled after this worker's push
+    /// of `round`. `dropped` says whether a quorum has dropped that push.
     fn check(&self, key: usize, round: u64, value: f64, dropped: bool) {
         let is_whole = !(0..self.plan.rounds.len() as u32).any(|rank| self.plan.has_gaps(rank));
         if MODES[key] == Mode::Sync && is_whole {
@@ -365,7 +387,7 @@ impl Program {
                 let is_own = rank == self.rank && theirs >= self.first_round.unwrap_or(0);
                 let allowed = match MODES[key] {
                     _ if theirs >= rounds || (is_own && theirs > round) => 0..=0,
-                    // What became of a push that it repeats may be forgotten.
+                    // The server may have forgotten the outcome of a push that a newcomer repeats.
                     QUORUM if self.first_round == Some(round) => 0..=1,
                     QUORUM if (rank, theirs) == (self.rank, round) => {
                         u64::from(!dropped)..=u64::from(!dropped)
@@ -387,29 +409,29 @@ impl Program {
     }
 }
 
-impl Script for Program {
+impl Script for RoundScript {
     fn next_call(&mut self) -> Option<(CallId, Call)> {
-        let step = self
-            .steps
-            .pop_front_if(|step| !matches!(step, Step::Join) || self.awaited.is_empty())?;
-        let call = match step {
-            Step::Join => return self.next_call(),
-            Step::FalseStart => {
+        let action = self
+            .actions
+            .pop_front_if(|action| !matches!(action, Action::Wait) || self.awaited.is_empty())?;
+        let call = match action {
+            Action::Wait => return self.next_call(),
+            Action::RefusedInit => {
                 let value = |key| if key == 3 { TOO_LARGE } else { 0.5 };
                 Call::Init((0..MODES.len()).map(|key| self.new_key(key, value(key))).collect())
             }
             // Only rank 0's value may count, unless another may have to stand in for it.
-            Step::Init(key) if self.plan.policy == OnWorkerLoss::Continue => {
+            Action::Init(key) if self.plan.policy == OnWorkerLoss::Continue => {
                 Call::Init(vec![self.new_key(key, 0.0)])
             }
-            Step::Init(key) => Call::Init(vec![self.new_key(key, self.rank.into())]),
-            Step::Resume if self.is_newcomer => Call::Resume {
+            Action::Init(key) => Call::Init(vec![self.new_key(key, self.rank.into())]),
+            Action::Resume if self.is_newcomer => Call::Resume {
                 named: self.all_ids().map(|id| (id, 0)).collect(),
                 others: Vec::new(),
             },
-            Step::Resume => Call::EndSetup(Some(self.all_ids().collect())),
-            Step::Batch(call) => self.batch.start(self.calls + 1, call),
-            Step::Pull { key, .. } => Call::Exchange(vec![Item {
+            Action::Resume => Call::EndSetup(Some(self.all_ids().collect())),
+            Action::Batch(call) => self.batch.start(self.calls + 1, call),
+            Action::Pull { key, .. } => Call::Exchange(vec![Item {
                 key: self.ids[&key],
                 keys: 1,
                 priority: 0,
@@ -417,7 +439,7 @@ impl Script for Program {
                 pull: true,
                 pull_codec: None,
             }]),
-            Step::Push { key, round, pull } => {
+            Action::Push { key, round, pull } => {
                 let group = CLIPPED
                     .contains(&key)
                     .then_some(GroupRound { id: round, buckets: CLIPPED.len() });
@@ -438,49 +460,50 @@ impl Script for Program {
                     group,
                 };
                 let (id, priority) = (self.ids[&key], key as i32);
-                match self.plan.table == Some(key) {
-                    true => Call::Rows(on_one_row(id, self.shards, push, pull, priority)),
-                    false => Call::Exchange(vec![Item {
+                if self.plan.table == Some(key) {
+                    Call::Rows(on_one_row(id, self.shards, push, pull, priority))
+                } else {
+                    Call::Exchange(vec![Item {
                         key: id,
                         keys: 1,
                         priority,
                         push: Some(push),
                         pull,
                         pull_codec: None,
-                    }]),
+                    }])
                 }
             }
-            Step::Barrier { after } => {
+            Action::Barrier { after } => {
                 self.barriers_reached = after + 1;
                 Call::Barrier(if self.plan.policy == OnWorkerLoss::Fail { 0 } else { after + 2 })
             }
-            Step::Command => Call::Command {
+            Action::Command => Call::Command {
                 shards: (0..self.servers).collect(),
                 recipient: Recipient::Controller(0),
                 body: Bytes::new(),
             },
-            Step::Close { wait_for_others } => {
+            Action::Close { wait_for_others } => {
                 self.barriers_reached = u64::MAX;
                 Call::Close { wait_for_others }
             }
         };
         self.calls += 1;
-        if !matches!(step, Step::Push { pull: false, .. }) {
-            self.awaited.insert(self.calls, (step, None));
+        if !matches!(action, Action::Push { pull: false, .. }) {
+            self.awaited.insert(self.calls, (action, None));
         }
         Some((self.calls, call))
     }
 
     fn is_done(&self) -> bool {
-        self.steps.is_empty()
+        self.actions.is_empty()
     }
 
     fn is_closing(&self) -> bool {
-        self.steps.len() <= 1
+        self.actions.len() <= 1
     }
 
     fn deliver(&mut self, call: CallId, arrival: &Arrival) {
-        if let Some((Step::Batch(_), _)) = self.awaited.get(&call) {
+        if let Some((Action::Batch(_), _)) = self.awaited.get(&call) {
             return self.batch.deliver(call, arrival);
         }
         let slice = &arrival.value;
@@ -491,34 +514,33 @@ impl Script for Program {
 
     fn finish(&mut self, call: CallId, output: Output, slowest: u64) {
         match self.awaited.remove(&call) {
-            Some((Step::FalseStart, _)) => panic!("a key that does not fit was created"),
-            Some((Step::Init(key), _)) => drop(self.ids.insert(key, output.keys[0].id)),
-            Some((Step::Batch(_), _)) => self.batch.finish(call, Some(output)),
-            Some((Step::Push { key, round, .. }, value)) => {
+            Some((Action::RefusedInit, _)) => panic!("a key that does not fit was created"),
+            Some((Action::Init(key), _)) => drop(self.ids.insert(key, output.keys[0].id)),
+            Some((Action::Batch(_), _)) => self.batch.finish(call, Some(output)),
+            Some((Action::Push { key, round, .. }, value)) => {
                 self.check(key, round, value.unwrap(), !output.delivery.dropped.is_empty());
             }
-            Some((Step::Barrier { after }, _)) => {
+            Some((Action::Barrier { after }, _)) => {
                 assert!(slowest > after, "a barrier opened early")
             }
-            Some((Step::Resume, _)) if self.is_newcomer => self.start_at(output.resumed[0].step),
-            Some((Step::Pull { key, round }, value)) => {
+            Some((Action::Resume, _)) if self.is_newcomer => self.start_at(output.resumed[0].step),
+            Some((Action::Pull { key, round }, value)) => {
                 assert!(
                     (value.unwrap() - self.plan.value(key, round)).abs() < 1e-9,
                     "key {key} before round {round}"
                 )
             }
             // A backup that takes over runs a command again.
-            Some((Step::Command, _)) if self.plan.is_resilient => {
+            Some((Action::Command, _)) if self.plan.is_resilient => {
                 assert!(output.replies.values().all(Result::is_ok))
             }
-            Some((Step::Command, _)) => {
+            Some((Action::Command, _)) => {
                 // A controller replies with the number of commands that it has run for this worker.
                 self.commands += 1;
                 assert!(!output.replies.is_empty());
-                output
-                    .replies
-                    .into_values()
-                    .for_each(|reply| assert_eq!(reply.unwrap()[..], [self.commands]));
+                for reply in output.replies.into_values() {
+                    assert_eq!(reply.unwrap()[..], [self.commands]);
+                }
             }
             _ => {}
         }
@@ -526,7 +548,7 @@ impl Script for Program {
 
     fn finish_unchecked(&mut self, call: CallId, output: Output) {
         match self.awaited.get(&call) {
-            Some((Step::Init(_) | Step::Batch(BatchCall::Init) | Step::Resume, _)) => {
+            Some((Action::Init(_) | Action::Batch(BatchCall::Init) | Action::Resume, _)) => {
                 self.finish(call, output, 0)
             }
             _ => drop(self.awaited.remove(&call)),
@@ -535,7 +557,7 @@ impl Script for Program {
 
     fn skip(&mut self, call: CallId, key: &Key) {
         assert!(
-            matches!(self.awaited.remove(&call), Some((Step::Batch(_), _))),
+            matches!(self.awaited.remove(&call), Some((Action::Batch(_), _))),
             "a round of key {key} was skipped"
         );
         self.batch.finish(call, None);
@@ -547,7 +569,7 @@ impl Script for Program {
     }
 
     fn expects_refusal(&self, call: CallId) -> bool {
-        matches!(self.awaited.get(&call), Some((Step::FalseStart, _)))
+        matches!(self.awaited.get(&call), Some((Action::RefusedInit, _)))
     }
 
     fn barriers_reached(&self) -> u64 {

@@ -1,7 +1,8 @@
-//! Workers that train in steps, and what they must see.
+//! A script in which workers train in steps, and check that each step is atomic.
 //!
-//! In each step a worker pushes the same amount to every element of some dense keys and table rows, as in
-//! [`program`](crate::program). So a step that is applied in part leaves elements that differ.
+//! In each step a worker pushes the same amount to every element of some dense keys and table rows,
+//! with the amounts of [`program`](crate::program). A step that is applied in part therefore leaves
+//! elements that differ.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::program::{MAX_ROUNDS, Plan, Script, amount, tensor};
 
-/// The keys, by their places. Those of the run may travel as one.
+/// The indices of the keys. The small keys in `RUN` may travel as one request.
 const CLOCK: usize = 0;
 const RUN: std::ops::Range<usize> = 1..4;
 const WIDE: usize = 4;
@@ -33,20 +34,20 @@ const TABLE: usize = 5;
 
 const ROWS: [u64; 3] = [1, 7, 1 << 40];
 
-/// What the steps of a job are like.
+/// The mode of a job's steps, and what happens in each.
 #[derive(Debug)]
 pub struct StepPlan {
     pub mode: Mode,
-    /// By step.
-    turns: Vec<Turn>,
+    /// The kind of each step.
+    kinds: Vec<StepKind>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Turn {
+enum StepKind {
     Commit,
     Skip,
     /// This rank pushes a NaN to this key.
-    Spoilt(u32, usize),
+    Nan(u32, usize),
 }
 
 impl StepPlan {
@@ -54,12 +55,12 @@ impl StepPlan {
         let quorum = Mode::Quorum { pushes: 1, grace: Duration::from_millis(10) };
         let mode =
             [Mode::Sync, Mode::Sync, Mode::Sync, Mode::Async, quorum][rng.random_range(0..5)];
-        let turn = |_| match rng.random_range(0..8) {
-            0 => Turn::Skip,
-            1 => Turn::Spoilt(rng.random_range(0..workers), rng.random_range(RUN.start..=TABLE)),
-            _ => Turn::Commit,
+        let kind = |_| match rng.random_range(0..8) {
+            0 => StepKind::Skip,
+            1 => StepKind::Nan(rng.random_range(0..workers), rng.random_range(RUN.start..=TABLE)),
+            _ => StepKind::Commit,
         };
-        Self { mode, turns: (0..MAX_ROUNDS).map(turn).collect() }
+        Self { mode, kinds: (0..MAX_ROUNDS).map(kind).collect() }
     }
 }
 
@@ -68,7 +69,7 @@ enum Action {
     Init,
     Find,
     Resume,
-    /// Of the dense keys, as the step starts.
+    /// Pulls the dense keys at the start of the step.
     PullBefore,
     Contribute,
     Preview,
@@ -76,17 +77,19 @@ enum Action {
     ReadSums,
     Retract,
     End(Wish),
-    /// Of the rows, after the step.
+    /// Pulls the rows after the step.
     PullRows,
     Linger,
-    /// Of everything, once all workers are done.
+    /// Pulls the dense keys once all workers are done.
     PullLast,
+    /// Then pulls the rows, and checks them together with the dense keys.
     PullLastRows,
     Close,
 }
 
-/// One worker's script. It waits for each call but a preview.
-pub struct Stepper {
+/// The script of a worker that trains in steps. It waits for each call, except for contributions,
+/// previews, seals and retractions.
+pub struct StepScript {
     plan: Arc<Plan>,
     rng: ChaCha8Rng,
     rank: u32,
@@ -96,20 +99,22 @@ pub struct Stepper {
     actions: VecDeque<Action>,
     calls: CallId,
     awaited: Option<(CallId, Action)>,
-    /// What the awaited call has been given.
+    /// The values that the awaited call has returned so far.
     values: Vec<f64>,
-    /// The latest preview that can still hold, what it has been given, and whether it is over.
+    /// The latest preview that can still hold: its call, its values so far, and whether it has
+    /// finished.
     preview: Option<(CallId, Vec<f64>, bool)>,
-    /// What that must come to, once the decision has said that it holds.
+    /// The value that the preview must have, once the decision has said that it holds.
     promised: Option<f64>,
-    /// The open step, and the one that this process has started at.
+    /// The open step, or `u64::MAX` once the worker has closed.
     step: u64,
+    /// The step at which this process has started.
     first_step: u64,
     /// What the dense keys held when they were last pulled.
     latest: Option<f64>,
 }
 
-impl Stepper {
+impl StepScript {
     pub fn new(plan: Arc<Plan>, job: &JobView, rng: &mut impl Rng) -> Self {
         let is_newcomer = job.is_for_newcomer();
         let find = is_newcomer.then_some(Action::Find);
@@ -137,17 +142,18 @@ impl Stepper {
         self.plan.steps.as_ref().unwrap()
     }
 
-    /// Queues one attempt at the open step or, after the last, the end.
-    fn plan_ahead(&mut self) {
+    /// Queues the actions of one attempt at the open step or, after the last step, those that end
+    /// the script.
+    fn queue_actions(&mut self) {
         if self.step >= self.plan.rounds[self.rank as usize] {
             let end = [Action::Linger, Action::PullLast, Action::PullLastRows, Action::Close];
             return self.actions.extend(end);
         }
         let is_sync = self.steps().mode == Mode::Sync;
         let is_interim = is_sync && self.rng.random_bool(0.05);
-        let wish = match self.steps().turns[self.step as usize] {
+        let wish = match self.steps().kinds[self.step as usize] {
             _ if is_interim => Wish::Interim,
-            Turn::Skip => Wish::Skip,
+            StepKind::Skip => Wish::Skip,
             _ => Wish::Commit,
         };
         let retracts = self.rng.random_bool(0.1);
@@ -199,9 +205,9 @@ impl Stepper {
             Action::Close => return Call::Close { wait_for_others: true },
             Action::Find => StepCall::Find,
             Action::Contribute => StepCall::Contribute(self.contributions()),
-            Action::Preview => {
-                StepCall::Preview(self.pulls().into_iter().map(|item| (item, descent())).collect())
-            }
+            Action::Preview => StepCall::Preview(
+                self.pulls().into_iter().map(|item| (item, sgd_update())).collect(),
+            ),
             Action::Seal => StepCall::Seal,
             Action::ReadSums => {
                 let keys = Vec::from_iter(Some(ids[RUN.start]..ids[WIDE] + 1));
@@ -218,7 +224,7 @@ impl Stepper {
         let keys = self.keys[RUN.start].id..self.keys[TABLE].id + 1;
         let update = (wish == Wish::Commit).then(|| KeyUpdate {
             keys,
-            update: descent(),
+            update: sgd_update(),
             scale: 1.0,
             group: 0,
         });
@@ -236,12 +242,14 @@ impl Stepper {
         Intent { proposal: Arc::new(proposal), since: 0, has_withheld: false, digest: 0, quorum }
     }
 
-    /// Each with its number of keys. The small ones go as a run or one by one, so that buckets split and join.
+    /// Returns the requests for the dense keys, each as its first key and its number of keys. The
+    /// small keys go at random as a run or one by one, so that buckets split and merge.
     fn dense_requests(&mut self) -> Vec<(usize, usize)> {
         let may_join = self.keys[RUN].iter().all(|key| key.shard == self.keys[RUN.start].shard);
-        match may_join && self.steps().mode == Mode::Sync && self.rng.random_bool(0.8) {
-            true => vec![(RUN.start, RUN.len()), (WIDE, 1)],
-            false => (RUN.start..=WIDE).map(|key| (key, 1)).collect(),
+        if may_join && self.steps().mode == Mode::Sync && self.rng.random_bool(0.8) {
+            vec![(RUN.start, RUN.len()), (WIDE, 1)]
+        } else {
+            (RUN.start..=WIDE).map(|key| (key, 1)).collect()
         }
     }
 
@@ -259,9 +267,10 @@ impl Stepper {
     }
 
     fn contributions(&mut self) -> Vec<Contribution> {
-        let (requests, turn) = (self.dense_requests(), self.steps().turns[self.step as usize]);
+        let requests = self.dense_requests();
+        let kind = self.steps().kinds[self.step as usize];
         let value = |key| {
-            if turn == Turn::Spoilt(self.rank, key) {
+            if kind == StepKind::Nan(self.rank, key) {
                 f64::NAN
             } else {
                 -amount(self.rank, self.step)
@@ -323,14 +332,15 @@ impl Stepper {
         }
     }
 
-    /// Whether this worker's reads are of one version, and one that the plan tells.
+    /// Whether this worker's reads are all of one version, whose value the plan predicts.
     fn is_in_lockstep(&self) -> bool {
         self.steps().mode == Mode::Sync && !self.plan.has_gaps(self.rank)
     }
 
-    /// Checks the one value that everything holds after so many steps.
+    /// Checks how often each push has counted in `value`, which all elements hold after this many
+    /// steps.
     fn check(&self, value: f64, steps: u64) {
-        let StepPlan { mode, turns } = self.steps();
+        let StepPlan { mode, kinds } = self.steps();
         for (rank, step) in (0..self.plan.rounds.len() as u32)
             .flat_map(|rank| (0..MAX_ROUNDS).map(move |step| (rank, step)))
         {
@@ -338,11 +348,11 @@ impl Stepper {
             let may_be_absent =
                 |rank| matches!(mode, Mode::Quorum { .. }) || self.plan.has_gaps(rank);
             let least = u64::from(!may_be_absent(rank));
-            let allowed = match turns[step as usize] {
+            let allowed = match kinds[step as usize] {
                 _ if !takes_part(rank) => 0..=0,
-                Turn::Skip => 0..=0,
-                Turn::Spoilt(culprit, _) if culprit == rank => 0..=0,
-                Turn::Spoilt(culprit, _) if takes_part(culprit) && mode.has_rounds() => {
+                StepKind::Skip => 0..=0,
+                StepKind::Nan(culprit, _) if culprit == rank => 0..=0,
+                StepKind::Nan(culprit, _) if takes_part(culprit) && mode.has_rounds() => {
                     0..=u64::from(may_be_absent(culprit))
                 }
                 _ => least..=1,
@@ -357,18 +367,21 @@ impl Stepper {
 
     fn check_preview(&mut self) {
         if let (Some((_, values, true)), Some(promised)) = (&self.preview, self.promised) {
-            assert_eq!(the_one(values), promised, "a preview was wrong");
-            (self.preview, self.promised) = (None, None);
+            assert_eq!(common_value(values), promised, "a preview was wrong");
+            self.preview = None;
+            self.promised = None;
         }
     }
 
     fn ended(&mut self, wish: Wish, output: Output) {
-        let (decision, values) = (output.step.decision, std::mem::take(&mut self.values));
+        let decision = output.step.decision;
+        let values = std::mem::take(&mut self.values);
         let wish = decision.as_ref().map_or(Some(wish), |decision| decision.wish()).unwrap();
         self.step += u64::from(wish.uses_number());
-        // A step that it repeats is over, and its outputs have the latest values.
+        // A step that a replacement repeats is already over, and its outputs have the latest
+        // values.
         let has_values = decision.as_ref().is_some_and(|decision| decision.applies());
-        self.latest = (has_values && self.is_in_lockstep()).then(|| the_one(&values));
+        self.latest = (has_values && self.is_in_lockstep()).then(|| common_value(&values));
         if let Some(value) = self.latest {
             self.check(value, self.step);
         }
@@ -378,24 +391,25 @@ impl Stepper {
     }
 }
 
-impl Script for Stepper {
+impl Script for StepScript {
     fn next_call(&mut self) -> Option<(CallId, Call)> {
         if self.awaited.is_some() || self.is_done() {
             return None;
         }
         if self.actions.is_empty() {
-            self.plan_ahead();
+            self.queue_actions();
         }
         let action = self.actions[0];
         self.calls += 1;
         match action {
             Action::Preview => {
-                (self.preview, self.promised) = (Some((self.calls, Vec::new(), false)), None)
+                self.preview = Some((self.calls, Vec::new(), false));
+                self.promised = None;
             }
             Action::Contribute | Action::Seal | Action::Retract => {}
             _ => self.awaited = Some((self.calls, action)),
         }
-        // The last one stays, to tell the end from a step that is yet to be planned.
+        // `Close` stays in the queue, because an empty queue means that a step must be planned.
         self.actions.pop_front_if(|action| *action != Action::Close);
         Some((self.calls, self.call(action)))
     }
@@ -432,18 +446,18 @@ impl Script for Stepper {
         match action {
             Action::End(wish) => self.ended(wish, output.clone()),
             Action::PullBefore if self.is_in_lockstep() => {
-                self.check(the_one(&self.values), self.step)
+                self.check(common_value(&self.values), self.step)
             }
             Action::PullRows if self.latest.is_some() => {
                 assert_eq!(
-                    Some(the_one(&self.values)),
+                    Some(common_value(&self.values)),
                     self.latest,
                     "a step has reached the table in part"
                 )
             }
             Action::ReadSums
                 if self.is_in_lockstep()
-                    && self.steps().turns[self.step as usize] == Turn::Commit =>
+                    && self.steps().kinds[self.step as usize] == StepKind::Commit =>
             {
                 let sums = output.step.pieces.iter().filter_map(|piece| piece.payload.as_ref());
                 let sums = Vec::from_iter(
@@ -451,39 +465,45 @@ impl Script for Stepper {
                 );
                 let is_repeat = output.step.touched.is_none();
                 let has_gaps =
-                    self.plan.policy == OnWorkerLoss::Continue && self.plan.is_any_struck();
-                assert!(is_repeat || has_gaps || the_one(&sums) == self.plan.total(self.step));
+                    self.plan.policy == OnWorkerLoss::Continue && self.plan.has_victims();
+                assert!(is_repeat || has_gaps || common_value(&sums) == self.plan.total(self.step));
             }
-            // The rows are added to these.
-            Action::PullLast => return self.awaited = None,
+            // The values are kept, so that they are checked together with the rows.
+            Action::PullLast => {
+                self.awaited = None;
+                return;
+            }
             Action::PullLastRows => {
-                // A newcomer's step, or one that a lost worker has left, may be applied during the pulls.
-                let may_race = self.plan.is_any_struck()
+                // A newcomer's step, or one that a lost worker has left, may be applied between the
+                // pulls. They are then repeated.
+                let may_race = self.plan.has_victims()
                     && (self.steps().mode == Mode::Async
                         || self.plan.policy == OnWorkerLoss::Continue);
-                match may_race && self.values.iter().any(|value| *value != self.values[0]) {
-                    true => [Action::PullLastRows, Action::PullLast]
-                        .into_iter()
-                        .for_each(|again| self.actions.push_front(again)),
-                    false => self.check(the_one(&self.values), MAX_ROUNDS),
+                if may_race && self.values.iter().any(|value| *value != self.values[0]) {
+                    self.actions.push_front(Action::PullLastRows);
+                    self.actions.push_front(Action::PullLast);
+                } else {
+                    self.check(common_value(&self.values), MAX_ROUNDS);
                 }
             }
             _ => {}
         }
-        self.go_on(action, &output);
+        self.advance(action, &output);
     }
 
     fn finish_unchecked(&mut self, call: CallId, output: Output) {
         if let Some((_, action)) = self.awaited.filter(|(awaited, _)| *awaited == call) {
             self.step += u64::from(matches!(action, Action::End(_)));
-            self.go_on(action, &output);
+            self.advance(action, &output);
         }
     }
 }
 
-impl Stepper {
-    fn go_on(&mut self, finished: Action, output: &Output) {
-        (self.awaited, self.values) = (None, Vec::new());
+impl StepScript {
+    /// Updates the script's state after the awaited call has finished.
+    fn advance(&mut self, finished: Action, output: &Output) {
+        self.awaited = None;
+        self.values = Vec::new();
         match finished {
             Action::Init => self.keys = output.keys.clone(),
             Action::Resume if self.is_newcomer => {
@@ -497,11 +517,13 @@ impl Stepper {
     }
 }
 
-pub fn descent() -> Update {
+/// Returns an update by SGD at a rate of 1.
+pub fn sgd_update() -> Update {
     Update::Optimizer(Arc::new(Optimizer::sgd(1.0).settings(0).unwrap()))
 }
 
-fn the_one(values: &[f64]) -> f64 {
+/// Asserts that all values are equal, and returns that value.
+fn common_value(values: &[f64]) -> f64 {
     assert!(
         values.iter().all(|value| *value == values[0]),
         "a step was applied in part: {:?}",

@@ -1,7 +1,8 @@
-//! Workers that push a drifting stream of ids to a table that admits, expires and evicts, and what they must see.
+//! A script in which workers push a drifting stream of ids to a table that admits, expires and
+//! evicts rows.
 //!
-//! Each push adds 1 to a row, so its value counts the pushes since it was admitted. A plain model says what the
-//! table has after each round.
+//! Each push adds 1 to a row, so the row's value counts the pushes since its admission. After each
+//! round, the table is compared with a simple model.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -29,9 +30,9 @@ const ROUNDS: usize = 10;
 pub struct TablePlan {
     retention: Retention,
     is_in_steps: bool,
-    /// By round and rank.
+    /// The ids that are pushed, by round and rank.
     pushed: Vec<Vec<BTreeSet<u64>>>,
-    /// By round, if they are steps.
+    /// The ids that are deleted in each round. Only a job that trains in steps deletes any.
     deleted: Vec<BTreeSet<u64>>,
     /// The rows after each round.
     expected: Vec<BTreeMap<u64, f64>>,
@@ -58,8 +59,10 @@ impl TablePlan {
         plan
     }
 
+    /// Computes the rows that the table must have after each round.
     fn model(&self) -> Vec<BTreeMap<u64, f64>> {
-        // For each id, its value and its last round; and its rounds as a candidate.
+        // `rows` has each row's value and the round of its last push. `candidates` has the number
+        // of rounds in which each candidate has been pushed.
         let (mut rows, mut candidates) =
             (BTreeMap::<u64, (f64, u64)>::new(), BTreeMap::<u64, u32>::new());
         let after = |(round, (pushed, deleted)): (u64, (&Vec<BTreeSet<u64>>, &BTreeSet<u64>))| {
@@ -102,8 +105,8 @@ enum Action {
     Close,
 }
 
-/// One worker's script. It waits for each call but a push.
-pub struct Streamer {
+/// The script of a worker that pushes the stream of ids. It waits for each call except a push.
+pub struct TableScript {
     plan: Arc<Plan>,
     rank: usize,
     shards: usize,
@@ -115,7 +118,7 @@ pub struct Streamer {
     seen: BTreeMap<u64, f64>,
 }
 
-impl Streamer {
+impl TableScript {
     pub fn new(plan: Arc<Plan>, job: &JobView) -> Self {
         let is_in_steps = plan.table_stream.as_ref().unwrap().is_in_steps;
         let of_round = |round| {
@@ -143,7 +146,7 @@ impl Streamer {
     }
 
     fn call(&self, action: Action) -> Call {
-        let descent = Update::Optimizer(Arc::new(Optimizer::sgd(1.0).settings(0).unwrap()));
+        let sgd_update = Update::Optimizer(Arc::new(Optimizer::sgd(1.0).settings(0).unwrap()));
         let on_rows = |work| Call::Rows(vec![RowItem { key: self.keys[1], priority: 0, work }]);
         let in_step = |round: usize, call| Call::Step {
             series: SeriesId { clock: self.keys[0], owner: None },
@@ -205,7 +208,7 @@ impl Streamer {
                     weight: 1.0,
                     step: round as u64 + 1,
                     position: None,
-                    update: descent,
+                    update: sgd_update,
                     group: None,
                 };
                 on_rows(RowWork::Push(push, Some(Ok(self.gradients(round).collect()))))
@@ -213,7 +216,7 @@ impl Streamer {
             Action::Commit(round) => {
                 let update = KeyUpdate {
                     keys: self.keys[1]..self.keys[1] + 1,
-                    update: descent,
+                    update: sgd_update,
                     scale: 1.0,
                     group: 0,
                 };
@@ -250,7 +253,7 @@ impl Streamer {
         self.pieces(&self.table().pushed[round][self.rank], &MINUS_ONE)
     }
 
-    /// One for each bucket, in which each of its ids has this `row`.
+    /// Returns one piece for each bucket, which pairs each of the bucket's `ids` with `row`.
     fn pieces(&self, ids: &BTreeSet<u64>, row: &[u8]) -> impl Iterator<Item = Piece> {
         (0..self.shards).map(move |bucket| {
             let own = ids
@@ -266,7 +269,7 @@ impl Streamer {
     }
 }
 
-impl Script for Streamer {
+impl Script for TableScript {
     fn next_call(&mut self) -> Option<(CallId, Call)> {
         let action = self.actions.pop_front_if(|_| self.awaited.is_none())?;
         self.calls += 1;
