@@ -1,5 +1,5 @@
-//! A store and calls that act on the whole of the global engine. They would disturb other tests,
-//! so this is a process of its own, with one test.
+//! Tests a store together with calls that act on the whole global engine. Those calls would disturb
+//! other tests, so this binary has only one test.
 
 use std::sync::mpsc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Where nodes listen, and whom they let in.
+//! Tests the addresses on which nodes listen, and which peers they admit.
 
 use gradmill::KVStore;
 
@@ -59,8 +59,8 @@ fn a_job_on_loopback_listens_on_loopback_only() {
 
 #[test]
 fn a_scheduler_whose_name_is_no_local_address_listens_everywhere_but_only_with_a_token() {
-    // An address reserved for documentation, and a name that the resolver refuses without asking
-    // anyone, as its label is too long. Neither is ever dialled.
+    // The address is reserved for documentation. The name has a label that is too long, so the
+    // resolver refuses it without a query. Neither is ever dialled.
     for service in ["203.0.113.7".to_string(), "service-".repeat(10)] {
         let mut job = Job::new(1, 1);
         let own = |job: &Job| job.config.clone().with("DMLC_PS_ROOT_URI", &service);
@@ -69,7 +69,7 @@ fn a_scheduler_whose_name_is_no_local_address_listens_everywhere_but_only_with_a
             &["GRADMILL_TOKEN", &service],
         );
 
-        // The other nodes reach it as a service would route them.
+        // The other nodes dial the scheduler on loopback, as if a service had routed them there.
         job = job.with("GRADMILL_TOKEN", "secret");
         job.nodes
             .extend([gradmill(&["scheduler"], &own(&job)), gradmill(&["server"], &job.config)]);

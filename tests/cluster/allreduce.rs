@@ -1,4 +1,4 @@
-//! `allreduce`: its buffers, and calls from several threads.
+//! Tests the buffers of `allreduce`, and calls of it from several threads.
 
 use gradmill::{DType, NDArray, Reduce};
 
@@ -15,7 +15,9 @@ fn every_length_is_summed_in_buffers_that_do_not_pile_up() {
     };
     let workers = [0, 1].map(|rank| {
         job.worker(rank, move |kv| {
-            (0..1100).chain([(5 << 20) + 257, 2 << 20]).for_each(|length| sum(&kv, length));
+            for length in (0..1100).chain([(5 << 20) + 257, 2 << 20]) {
+                sum(&kv, length);
+            }
             let matrix = NDArray::from_slice(&[1.0, 2.0, 3.0, rank as f32], &[2, 2]).unwrap();
             let mean = kv.allreduce(&matrix.cast(DType::Bf16).unwrap(), Reduce::Mean).unwrap();
             assert_eq!(mean.shape(), [2, 2]);
@@ -54,7 +56,7 @@ fn calls_that_overlap_on_one_worker_fail_on_all_and_the_job_goes_on() {
     let [eager, late] = [0, 1].map(|rank| job.worker(rank, |kv| kv)).map(Running::join);
     let sum = |kv: &gradmill::KVStore, value| kv.allreduce(&array(&[value]), Reduce::Sum);
     std::thread::scope(|scope| {
-        // None of these threads has a name, so only the overlap can tell their calls apart.
+        // These threads have no names, so the conflict shows only in the overlap of their calls.
         let start = |kv, value| scope.spawn(move || sum(kv, value));
         let both = [1.0, 10.0].map(|value| start(&eager, value));
         job.await_status(|status| status["waits"][0]["what"] == "allreduce");

@@ -1,4 +1,4 @@
-//! How keys are grouped into calls, buckets and shards changes no bit.
+//! Tests that results are bit-identical however keys are grouped into calls, buckets and shards.
 
 use gradmill::{DType, InitOptions, KVStore, NDArray, Optimizer, RowInit, TableOptions};
 use tempfile::tempdir;
@@ -8,7 +8,8 @@ use crate::support::*;
 
 const KEYS: usize = 300;
 
-/// Among them are an empty key, a large one, and more small ones than fit a bucket.
+/// Returns the length of a key. There is an empty key, a large one, and more small ones than fit in
+/// a bucket.
 fn length(key: usize) -> usize {
     match key {
         7 => 0,
@@ -45,7 +46,7 @@ fn train(kv: &KVStore, dtype: DType, call_length: fn(u32, u64) -> usize) -> Vec<
         match round {
             2 => kv.set_learning_rate_for(20..40, 0.5).unwrap(),
             3 => kv.save("half", b"").unwrap(),
-            // It is a round ahead of its neighbours from now on.
+            // From now on, key 50 is a round ahead of its neighbours.
             4 => kv.push(50, &own[50]).unwrap(),
             5 => drop(kv.load_keys("half", 200..250).unwrap()),
             _ => assert_eq!(bits(&[kv.get(11).unwrap()]), bits(&weights[11..12])),
@@ -101,7 +102,7 @@ fn clipped_tables_have_the_same_bits_on_any_number_of_shards_and_across_a_load()
         let trained = job.run(move |kv| {
             kv.set_optimizer(Optimizer::adam(0.1).clip_norm(1.0)).unwrap();
             kv.init_table(["a", "b"], TableOptions::new(64).init(RowInit::Normal, 1.0)).unwrap();
-            // Over a message for each shard, so they travel in fragments.
+            // Each shard's rows are more than one message holds, so they travel in fragments.
             let ids =
                 Vec::from_iter((0..20_000).map(|id| 3 * id + u64::from(kv.rank() % 2) * 30_000));
             let rows =
@@ -131,7 +132,8 @@ fn clipped_tables_have_the_same_bits_on_any_number_of_shards_and_across_a_load()
 
 #[test]
 fn a_list_of_priorities_must_have_one_for_each_key() {
-    let (kv, arrays) = (local(), [1.0, 2.0].map(|value| array(&[value])));
+    let kv = local();
+    let arrays = [1.0, 2.0].map(|value| array(&[value]));
     kv.init(["a", "b"], &arrays).unwrap();
     assert_refused(
         kv.transfer().priorities(&[1]).push(["a", "b"], &arrays),

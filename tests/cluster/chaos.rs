@@ -1,4 +1,4 @@
-//! Any node is killed, again and again, and training ends with the same bits.
+//! Kills nodes of every role again and again, and checks that training ends with the same bits.
 
 use gradmill::{Config, NodeId, Role};
 use rand::seq::SliceRandom;
@@ -13,7 +13,8 @@ fn train(epochs: u32, config: &Config) -> Process {
     gradmill(&["train", "--seed=5", "--json", &format!("--epochs={epochs}")], config)
 }
 
-/// Returns the report of a training that has had all its kills, or else how many it had time for.
+/// Kills nodes during a training, and returns its report. If the training is too short for all
+/// kills, the error is the number of kills that it had time for.
 fn disturbed(epochs: u32) -> Result<serde_json::Value, u32> {
     let mut job =
         Job::new(2, 3).with("GRADMILL_REPLICAS", 2).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
@@ -24,7 +25,7 @@ fn disturbed(epochs: u32) -> Result<serde_json::Value, u32> {
     );
     roles.shuffle(&mut rng);
     for (kills, role) in (0..).zip(roles) {
-        // An epoch that ends from now on has had rounds of every worker.
+        // Every worker has taken part in any epoch that ends from now on.
         let seen = workers[0].stderr().matches("epoch").count();
         let is_over = |log: &str| {
             log.contains(&format!("epoch {}/", epochs * 3 / 4))
@@ -113,7 +114,8 @@ fn launch_gives_up_on_a_worker_that_keeps_failing() {
 #[test]
 fn launch_does_not_wait_for_a_restarted_worker_that_the_job_has_ended_without() {
     let folder = tempfile::tempdir().unwrap();
-    // Worker 1 joins with an option of its own, which is its end. Its successor never gets as far.
+    // Worker 1 joins with a different seed, which makes it fail. Its replacement sleeps and never
+    // joins.
     let script = r#"[ $RANK = 1 ] && ! mkdir "$1/once" && exec sleep 1000; exec "$0" train --epochs 2 --seed $RANK"#;
     let command =
         ["sh", "-c", script, env!("CARGO_BIN_EXE_gradmill"), folder.path().to_str().unwrap()];

@@ -1,4 +1,4 @@
-//! Which checkpoints a job takes for its own, in a folder that it shares.
+//! Tests which checkpoints a job treats as its own, in a folder that it shares with other jobs.
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ fn keeping(count: usize, folder: impl AsRef<Path>) -> Job {
     job_in(folder, 1, 1).with("GRADMILL_CHECKPOINT_KEEP", count).start()
 }
 
-/// The `extra` of each is its name.
+/// Saves a checkpoint under each name, with that name as its `extra`.
 fn save_all(kv: &KVStore, names: &[&str]) {
     for name in names {
         kv.save(name, name.as_bytes()).unwrap();
@@ -119,7 +119,7 @@ fn a_checkpoint_of_format_1_is_latest_until_a_save_and_is_never_pruned() {
     assert_eq!(names_in(&job), ["format-1", "b"]);
 }
 
-/// Past a limit on the size of files, a write kills the server.
+/// The server has a limit on the size of files, so a large write kills it.
 #[test]
 fn what_a_killed_save_left_goes_with_the_next_save_of_its_run_only() {
     let folder = tempdir().unwrap();
@@ -151,13 +151,13 @@ fn a_job_neither_replaces_nor_takes_for_its_latest_what_one_beside_it_has_saved(
     let early = keeping(1, &folder);
     let first = early.worker(0, |kv| kv).join();
     save_all(&first, &["epoch-0"]);
-    // It starts later, so it takes that for the checkpoint of a job that is over.
+    // The second job starts later, so it takes "epoch-0" for the checkpoint of a job that is over.
     let late = keeping(1, &folder);
     let second = late.worker(0, |kv| kv).join();
     save_all(&second, &["epoch-0"]);
     assert_refused(first.load("latest"), &["epoch-0", "replaced by another job"]);
 
-    // Manifests have whole seconds.
+    // The time in a manifest has a resolution of one second.
     let seconds = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let started = seconds();
     eventually("the next second", || (seconds() > started).then_some(()));

@@ -1,4 +1,4 @@
-//! `save` and `load`.
+//! Tests `save` and `load`.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ use crate::support::*;
 const DENSE: [(&str, DType); 4] =
     [("adam", DType::F32), ("half", DType::Bf16), ("double", DType::F64), ("count", DType::I32)];
 
-/// That of each dense key in the fixture.
+/// The length of each dense key in the fixture.
 pub const FIXTURE_LENGTH: usize = 3;
 
 pub fn fixtures() -> PathBuf {
@@ -24,7 +24,7 @@ pub fn job_in(folder: impl AsRef<Path>, workers: u32, servers: u32) -> Job {
     Job::new(workers, servers).with("GRADMILL_CHECKPOINT_DIR", folder.as_ref().display())
 }
 
-/// Keys of every kind. The fixture was saved with these, so they must stay as they are.
+/// Creates keys of every kind. The fixture was saved with these keys, so they must not change.
 pub fn create(kv: &KVStore, length: usize) {
     kv.set_optimizer(Optimizer::adam(Schedule::from_fn(|round| 1.0 / (2 + round) as f64))).unwrap();
     for (key, dtype) in DENSE {
@@ -41,7 +41,9 @@ pub fn push_rounds(kv: &KVStore, length: usize, rounds: std::ops::Range<u64>) {
         let element = |at| ((at as u64 * 7 + round * 5 + u64::from(kv.rank())) % 11) as f32 - 5.0;
         let gradient =
             |length, dtype| array(&Vec::from_iter((0..length).map(element))).cast(dtype).unwrap();
-        DENSE.iter().for_each(|&(key, dtype)| kv.push(key, &gradient(length, dtype)).unwrap());
+        for (key, dtype) in DENSE {
+            kv.push(key, &gradient(length, dtype)).unwrap();
+        }
         let rows = gradient(6, DType::F16).reshape(&[3, 2]).unwrap();
         kv.push_rows("table", &[round % 4, round, u64::MAX], &rows).unwrap();
     }
@@ -88,7 +90,8 @@ fn a_checkpoint_of_two_servers_goes_on_with_the_same_bits_on_three() {
     resume_gives_the_same_bits(job_in(&folder, 2, 2), job_in(&folder, 2, 3), 600_001);
 }
 
-/// Takes four rounds, and either saves after the second or starts from there. A fixture was saved like this.
+/// Trains up to round four. It saves after the second round or, given `from`, resumes from that
+/// checkpoint. A fixture was saved by this function.
 pub fn train_compressed(kv: &KVStore, codec: Codec, length: usize, from: Option<&str>) -> Vec<f32> {
     kv.set_compression(Compression::new().push(codec)).unwrap();
     kv.set_optimizer(Optimizer::sgd(0.5)).unwrap();
@@ -159,7 +162,8 @@ fn a_checkpoint_of_each_format_still_loads() {
     }
 }
 
-/// Every name and order of state that the format has, and a key of two slices.
+/// Creates keys that cover every name and order of optimizer state in the format, and a key of two
+/// slices.
 fn create_every_rule(kv: &KVStore) {
     let rules = [
         Optimizer::nesterov(0.1),
@@ -184,7 +188,9 @@ fn create_every_rule(kv: &KVStore) {
 
 fn step_every_rule(kv: &KVStore, rounds: std::ops::Range<u16>) -> Vec<Vec<f32>> {
     for round in rounds {
-        (0..5).for_each(|key| kv.push(key, &array(&[1.0 + f32::from(round), -0.5])).unwrap());
+        for key in 0..5 {
+            kv.push(key, &array(&[1.0 + f32::from(round), -0.5])).unwrap();
+        }
         if round == 0 {
             let marks = Vec::from_iter((0..=1 << 17).map(|at: i64| at >> 16));
             kv.push(7, &NDArray::from_slice(&marks, &[marks.len()]).unwrap()).unwrap();
@@ -202,7 +208,7 @@ fn every_rule_of_format_1_still_loads() {
     });
     let resumed = job_in(fixtures(), 1, 2).start().run(|kv| {
         create_every_rule(kv);
-        // Its extra is the first value of a row that was never written.
+        // The fixture's `extra` is the first value of a row that was never written.
         let extra = kv.load("format-1-rules").unwrap();
         assert_eq!(extra, values(&kv.get_rows(6, &[9]).unwrap())[0].to_le_bytes());
         step_every_rule(kv, 2..4)
@@ -213,8 +219,8 @@ fn every_rule_of_format_1_still_loads() {
 #[test]
 fn large_tables_and_extras_take_several_files_and_async_pushes_are_waited_for() {
     const DIM: usize = 60_000;
-    let (folder, extra) =
-        (tempdir().unwrap(), Vec::from_iter((0..2 << 20).map(|at: u32| (at % 251) as u8)));
+    let folder = tempdir().unwrap();
+    let extra = Vec::from_iter((0..2 << 20).map(|at: u32| (at % 251) as u8));
     let crowded = (0..).filter(|&id| gradmill_common::table::partition_of(id) == 5);
     let ids = Vec::from_iter(crowded.take(150));
     let create = |kv: &KVStore| {
@@ -229,7 +235,9 @@ fn large_tables_and_extras_take_several_files_and_async_pushes_are_waited_for() 
             &[150, DIM],
         )
         .unwrap();
-        (0..=kv.rank()).for_each(|_| kv.push_rows("t", &its_ids, &rows).unwrap());
+        for _ in 0..=kv.rank() {
+            kv.push_rows("t", &its_ids, &rows).unwrap();
+        }
         kv.save("large", if kv.rank() == 0 { &its_extra } else { &[] }).unwrap();
     });
     assert!(files_in(folder.path()).iter().any(|file| file.ends_with("shard-0-1.safetensors")));
@@ -254,7 +262,7 @@ fn every_damaged_or_missing_file_is_refused_by_name_and_changes_nothing() {
         let saved = train(kv, 5, 0..2);
         kv.save("a", b"extra").unwrap();
         let later = train(kv, 5, 2..3);
-        // Only a delta reads the copy of the manifest that lies among its base's data.
+        // The data folder has a copy of the manifest, which is read only when it is a delta's base.
         let is_read =
             |file: &PathBuf| !file.ends_with("manifest.json") || file.ends_with("a/manifest.json");
         for file in files_in(&root.join("a")).into_iter().filter(is_read) {
@@ -281,7 +289,8 @@ fn every_damaged_or_missing_file_is_refused_by_name_and_changes_nothing() {
     });
 }
 
-/// Past a limit on the size of files, a write fails as on a full disk or, by default, kills.
+/// A write beyond the limit on the size of files kills the process or, if SIGXFSZ is ignored, fails
+/// as on a full disk.
 #[test]
 fn a_full_disk_or_a_kill_leaves_the_earlier_checkpoint_whole() {
     for (setup, cause) in [("trap '' XFSZ", "too large"), ("ulimit -c 0", "server 1 was lost")] {
@@ -326,7 +335,7 @@ fn a_half_pushed_round_or_another_call_is_refused_on_every_worker() {
         assert_refused(kv.save(&format!("a{}", kv.rank()), b""), &["another call"]);
         assert_refused(kv.save(["a", "../a"][kv.rank() as usize], b""), &["no name"]);
         assert!(matches!(kv.load("latest"), Err(Error::NoCheckpoint(_))));
-        // The other leaves, and so cannot be the one who gives the orders.
+        // Worker 0 leaves, so worker 1 must lead the save and the load.
         if kv.rank() == 1 {
             kv.save("a", b"alone").unwrap();
             assert_eq!((kv.load("a").unwrap(), first(kv, "w")), (b"alone".into(), 2.0));
@@ -383,9 +392,9 @@ fn only_the_last_are_kept_and_other_files_stay() {
     assert!(names_in(&job).is_empty());
     std::fs::create_dir_all(folder.path().join("z/data-set")).unwrap();
     job.run(|kv| {
-        ["z", "y", "époque=3", "a", "époque=3"]
-            .iter()
-            .for_each(|name| kv.save(name, name.as_bytes()).unwrap());
+        for name in ["z", "y", "époque=3", "a", "époque=3"] {
+            kv.save(name, name.as_bytes()).unwrap();
+        }
         assert_eq!(kv.load("latest").unwrap(), "époque=3".as_bytes());
     });
     assert_eq!(names_in(&job), ["a", "époque=3"]);
@@ -416,7 +425,9 @@ fn links_and_other_programs_files_are_left_alone() {
         std::fs::write(folder.path().join(stray), "{}").unwrap();
     }
     job_in(&folder, 1, 1).with("GRADMILL_CHECKPOINT_KEEP", 1).start().run(|kv| {
-        ["a", "b"].iter().for_each(|name| kv.save(name, name.as_bytes()).unwrap());
+        for name in ["a", "b"] {
+            kv.save(name, name.as_bytes()).unwrap();
+        }
         assert_refused(kv.save("link", b""), &["is a link"]);
         assert_eq!([kv.load("link").unwrap(), kv.load("latest").unwrap()], [&b"theirs"[..], b"b"]);
     });

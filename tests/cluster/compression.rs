@@ -1,4 +1,4 @@
-//! Compression, beside every mode, optimizer and type.
+//! Tests compression in combination with every mode, optimizer and type.
 
 use gradmill::{Codec, Compression, DType, InitOptions, KVStore, Mode, NDArray, Optimizer};
 
@@ -12,21 +12,25 @@ fn exact(array: &NDArray) -> Vec<f64> {
     array.cast(DType::F64).unwrap().to_vec().unwrap()
 }
 
-/// A key that replaces its value shows what a push decodes to. Pushing that uncompressed must do
-/// just what the compressed push does. Returns all weights. It is for one worker.
+/// Checks that a compressed push has the same effect as an uncompressed push of its decoded values.
+/// A key without an optimizer reveals those values. Returns all weights. The job must have one
+/// worker.
 pub fn follow_the_decoded_pushes(kv: &KVStore) -> Vec<f64> {
     let modes = ["sync", "async", "stale:1", "quorum:1"].map(|mode| mode.parse::<Mode>().unwrap());
     let optimizers = [Optimizer::adam(0.1), Optimizer::nesterov(0.1), Optimizer::ftrl(0.1)];
     let types = [(DType::F32, 270_001), (DType::F64, 300), (DType::F32, 0), (DType::F32, 1)];
     let mut seen = Vec::new();
     for case in 0..20 {
-        let (codec, mode, (dtype, length)) =
-            (Codec::ALL[case % 5], modes[case / 5], types[case % 4]);
+        let codec = Codec::ALL[case % 5];
+        let mode = modes[case / 5];
+        let (dtype, length) = types[case % 4];
         let optimizer = optimizers[case % 3].clone();
         let optimizer = if mode == Mode::Sync { optimizer.clip_norm(50.0) } else { optimizer };
         let [shown, coded, plain] = [0, 1, 2].map(|key| 3 * case + key);
         let random = |seed| array(&noise(length, seed)).cast(dtype).unwrap();
-        let (decoded, got, expected) = (random(0), random(0), random(0));
+        let decoded = random(0);
+        let got = random(0);
+        let expected = random(0);
         kv.init(shown, &decoded).unwrap();
         for key in [coded, plain] {
             kv.init_with(key, &got, InitOptions::new().mode(mode).optimizer(optimizer.clone()))
@@ -92,7 +96,8 @@ fn a_push_that_is_not_finite_reaches_neither_weights_nor_residual() {
     let kv = local();
     kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
     for (index, codec) in Codec::ALL.into_iter().enumerate() {
-        let ([hit, spared], weights) = ([2 * index, 2 * index + 1], filled(2, 0.0));
+        let [hit, spared] = [2 * index, 2 * index + 1];
+        let weights = filled(2, 0.0);
         kv.init([hit, spared], [&weights, &weights]).unwrap();
         kv.set_compression(pushing(codec)).unwrap();
         for _ in 0..3 {

@@ -1,4 +1,4 @@
-//! Broken connections change nothing.
+//! Tests that broken connections change no result.
 
 use gradmill::{InitOptions, KVStore, Mode, Optimizer};
 
@@ -20,7 +20,7 @@ fn train(kv: &KVStore) -> Vec<Vec<u32>> {
     kv.set_optimizer(Optimizer::sgd(0.01).momentum(0.9).clip_norm(10.0)).unwrap();
     kv.set_optimizer_for("adam", Optimizer::adam(0.01)).unwrap();
     for round in 0..ROUNDS {
-        // A gradient depends on the weights, so one wrong reply would show for good.
+        // Each gradient depends on the weights, so one wrong reply would change the final result.
         let gradient = |key: usize| {
             array(&noise(lengths[key], 2 * round + u64::from(kv.rank())))
                 .add(&weights[key])

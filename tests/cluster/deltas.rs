@@ -1,4 +1,5 @@
-//! Checkpoints that hold only what has changed, and reading checkpoints with no job.
+//! Tests deltas, which are checkpoints that hold only changes, and reading checkpoints without a
+//! job.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,7 +17,7 @@ use crate::support::*;
 const TABLES: [&str; 2] = ["capped", "aged"];
 const DIM: usize = 4;
 
-/// By key and id, the bits of each row. A dense key has one row.
+/// The bits of each row, by key and id. A dense key counts as one row.
 type State = BTreeMap<(&'static str, u64), Vec<u32>>;
 
 /// The fixture was saved with these keys and with `train`, so they must stay as they are.
@@ -46,7 +47,8 @@ fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
-/// Works on a store or a reader, which have these methods alike.
+/// Reads the [`State`] of a store or a reader. It is a macro because the two share no trait for
+/// these methods.
 macro_rules! state_of {
     ($source:expr) => {{
         let dense =
@@ -64,7 +66,8 @@ macro_rules! state_of {
     }};
 }
 
-/// What a checkpoint holds, and what comes of training on from it, which shows all that a scan does not.
+/// Returns the state in a checkpoint, and the state after ten more rounds. The latter reveals what
+/// a scan cannot see, such as optimizer state.
 fn resume(folder: &Path, servers: u32, name: &str, frozen_length: usize, round: u64) -> [State; 2] {
     let name = name.to_owned();
     let resumed = job_in(folder, 1, servers).start().run(move |kv| {
@@ -209,12 +212,13 @@ fn pruning_and_names_that_are_used_again_break_no_chain_and_chains_end() {
 fn a_kill_at_any_point_of_a_save_leaves_the_earlier_ones_whole() {
     let folder = tempdir().unwrap();
     let job = job_in(&folder, 1, 2).with("GRADMILL_REPLICAS", 2);
-    let (mut job, course) = (job.start(), Course::until(u64::MAX));
-    let its_course = course.clone();
+    let mut job = job.start();
+    let round_loop = RoundLoop::until(u64::MAX);
+    let worker_loop = round_loop.clone();
     let worker = job.worker(0, move |kv| {
         create(&kv, 300_000);
         let mut saved = BTreeMap::new();
-        for round in its_course.rounds() {
+        for round in worker_loop.rounds() {
             train(&kv, round..round + 1);
             let name = format!("step-{round}");
             match kv.save_delta_async(&name, b"").and_then(|saving| saving.wait()) {
@@ -227,11 +231,11 @@ fn a_kill_at_any_point_of_a_save_leaves_the_earlier_ones_whole() {
     });
     // Saves take most of the worker's time.
     for rank in [0, 1, 0, 1] {
-        course.await_rounds();
+        round_loop.await_rounds();
         job.restart(NodeId::server(rank));
         job.await_repair();
     }
-    course.finish();
+    round_loop.finish();
     let saved = worker.join();
     assert!(deltas_in(&job).len() > 10);
     for (name, state) in saved.iter().step_by(saved.len().div_ceil(16)) {

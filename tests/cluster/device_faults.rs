@@ -1,4 +1,5 @@
-//! Devices that are missing, several, full or broken. The stand-in for the CUDA driver plays them.
+//! Tests missing, multiple, full and broken devices, as simulated by the stand-in for the CUDA
+//! driver.
 
 use gradmill::{Config, Context, InitOptions, KVStore, Mode, Optimizer};
 
@@ -11,7 +12,7 @@ fn train(more: &str) -> Process {
     gradmill(&line.split_whitespace().collect::<Vec<_>>(), &Config::default())
 }
 
-/// The one line that the server of a default training logs.
+/// Checks that the server of a default training logs one line, which says why it uses the CPU.
 fn falls_back_to_the_cpu(because: &str) {
     let mut job = train("-s 1");
     job.success();
@@ -59,9 +60,9 @@ fn missing_waits_fail_the_doctor_and_the_self_check() {
             "an upload to",
             "all streams",
         ];
-        orders
-            .iter()
-            .for_each(|order| assert_mentions(doctor.stdout(), &[&format!("FAILED {order}")]));
+        for order in orders.iter() {
+            assert_mentions(doctor.stdout(), &[&format!("FAILED {order}")]);
+        }
         falls_back_to_the_cpu("on the CPU");
     });
 }
@@ -129,7 +130,9 @@ fn only_a_device_store_sums_on_a_gpu_and_it_takes_values_from_several() {
         for (store_type, on_device) in [("local", false), ("device", true)] {
             let kv = KVStore::create_with(store_type, &Config::default()).unwrap();
             let gradients = [on(1, 1.0), on(0, 2.0).add(&on(1, 4.0)).unwrap()];
-            gradients.iter().for_each(|gradient| gradient.wait().unwrap());
+            for gradient in &gradients {
+                gradient.wait().unwrap();
+            }
             kv.init("w", &gradients[0]).unwrap();
             let before = allocations();
             kv.pushpull("w", &gradients, &gradients).unwrap();
@@ -159,16 +162,21 @@ fn small_slices_share_launches() {
 fn an_init_that_does_not_fit_fails_on_every_worker_and_leaves_its_room_and_its_names() {
     with_stand_in(&[("STAND_IN_BYTES", "40000000")], || {
         Job::new(3, 2).with("GRADMILL_DEVICE", "cuda:0").start().run(|kv| {
-            // More keys than one message to the scheduler holds, with the culprit last.
+            // There are more keys than one message to the scheduler holds, and the last is too
+            // large.
             let arrays = |last| [vec![filled(4, 1.0); 600], vec![filled(last * MIB, 1.0)]].concat();
             // Worker 2 comes only when the others have failed.
             let late = kv.rank() == 2;
-            late.then(|| kv.barrier().unwrap());
+            if late {
+                kv.barrier().unwrap();
+            }
             assert_refused(
                 kv.init(0..601, &arrays(100)),
                 &["was not created", "server", "cannot allocate", "cuda:0"],
             );
-            (!late).then(|| kv.barrier().unwrap());
+            if !late {
+                kv.barrier().unwrap();
+            }
             assert_refused(kv.get(0), &["not initialised"]);
 
             kv.init(0..601, &arrays(24)).unwrap();
@@ -186,7 +194,7 @@ fn an_init_leaves_room_for_its_optimizer_and_for_the_rounds_of_other_keys() {
             let small = filled(MIB, 1.0);
             kv.init_with("small", &small, InitOptions::new().mode(Mode::Async)).unwrap();
             kv.set_optimizer(Optimizer::adam(0.5)).unwrap();
-            // Worker 1 pushes until worker 0, whose init is under way, says that it is over.
+            // Worker 1 keeps pushing during worker 0's init, until worker 0 sets the key "over".
             let over = array(&[0.0]);
             kv.init_with("over", &over, InitOptions::new().mode(Mode::Async).optimizer(None))
                 .unwrap();
@@ -241,6 +249,8 @@ fn a_device_that_crashes_fails_the_job_by_name() {
         });
         let named = ["server 0 gave up", "cuda:0", "CUDA error 719"];
         assert_refused(worker.join(), &named);
-        job.nodes.iter_mut().for_each(|node| assert_mentions(node.failure(), &named));
+        for node in &mut job.nodes {
+            assert_mentions(node.failure(), &named);
+        }
     });
 }

@@ -1,4 +1,4 @@
-//! What must hold on every kind of GPU.
+//! Tests that must pass on every kind of GPU.
 //!
 //! Plain `cargo test` runs these against the stand-in for the CUDA driver. On a machine that has
 //! the device, add `-- --ignored devices::opencl` or `-- --ignored devices::cuda`.
@@ -57,7 +57,8 @@ fn on(device: Context) -> Config {
     Config::from_vars([("GRADMILL_DEVICE", device)])
 }
 
-/// Exact for every type but i64, and blind to the payload of a NaN.
+/// Returns the elements' bits as f64, which is exact for every type but i64. All NaNs give the same
+/// bits.
 fn bits(array: &NDArray) -> Vec<u64> {
     let wide = array.cast(DType::F64).unwrap().to_vec::<f64>().unwrap();
     wide.into_iter().map(|x| if x.is_nan() { f64::NAN } else { x }.to_bits()).collect()
@@ -86,7 +87,7 @@ fn a_training_gives_the_bits_of_the_cpu(device: Context) {
     assert_eq!(on_device.stderr().matches(&format!("using {device} ")).count(), 2);
 }
 
-/// Six workers, so that sums are folded and take two passes.
+/// Uses six workers, so that pushes are added early and a sum takes two passes.
 fn rounds_of_every_kind_give_the_bits_of_the_cpu(device: Context) {
     let work = |kv: &KVStore| {
         let clipped = Optimizer::adam(0.1).clip_norm(2.0);
@@ -215,11 +216,12 @@ fn a_store_takes_and_fills_arrays_on_the_device(device: Context) {
 }
 
 fn an_updater_gets_arrays_on_the_device(device: Context) {
-    let (kv, (sender, contexts)) =
-        (KVStore::create_with("device", &on(device)).unwrap(), mpsc::channel());
+    let kv = KVStore::create_with("device", &on(device)).unwrap();
+    let (sender, contexts) = mpsc::channel();
     let value = array(&[1.0, 2.0]).cast(DType::Bf16).unwrap();
     kv.init("w", &value).unwrap();
-    // One written for the CPU: its own state is there, and it edits in place.
+    // This updater is written for the CPU. It keeps its state there, and edits the weights in
+    // place.
     let velocity = array(&[0.0, 0.0]);
     kv.set_updater(move |call| {
         sender.send([call.weights.context(), call.gradient.context()])?;

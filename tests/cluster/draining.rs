@@ -1,4 +1,4 @@
-//! Servers join and leave a running job, and no bit changes.
+//! Tests that results stay bit-identical while servers join and leave a running job.
 
 use gradmill::{InitOptions, Optimizer, Reader};
 use rustix::process::Signal;
@@ -6,19 +6,25 @@ use rustix::process::Signal;
 use crate::replicas::train;
 use crate::support::*;
 
-/// Trains on two workers while `change` does what it likes to the servers.
-fn keeps_its_bits(job: Job, change: impl FnOnce(&mut Job, &Course)) {
-    let (mut job, course) = (job.with("GRADMILL_MAX_SERVERS", 4).start(), Course::until(u64::MAX));
+/// Trains on two workers while `change` adds and removes servers, and compares the result with that
+/// of an undisturbed job.
+fn keeps_its_bits(job: Job, change: impl FnOnce(&mut Job, &RoundLoop)) {
+    let mut job = job.with("GRADMILL_MAX_SERVERS", 4).start();
+    let round_loop = RoundLoop::until(u64::MAX);
     let workers = [0, 1].map(|rank| {
-        let course = course.clone();
-        job.worker(rank, move |kv| (train(&kv, &course), kv.close().unwrap()).0)
+        let round_loop = round_loop.clone();
+        job.worker(rank, move |kv| {
+            let result = train(&kv, &round_loop);
+            kv.close().unwrap();
+            result
+        })
     });
-    course.await_rounds();
-    change(&mut job, &course);
-    let rounds = course.finish();
+    round_loop.await_rounds();
+    change(&mut job, &round_loop);
+    let rounds = round_loop.finish();
     let results = Vec::from(workers.map(Running::join));
     job.expect_success();
-    assert!(results == Job::new(2, 1).start().run(move |kv| train(kv, &Course::until(rounds))));
+    assert!(results == Job::new(2, 1).start().run(move |kv| train(kv, &RoundLoop::until(rounds))));
 }
 
 fn drain(job: &Job, rank: u32) -> Process {
@@ -27,12 +33,12 @@ fn drain(job: &Job, rank: u32) -> Process {
 
 #[test]
 fn a_job_grows_to_three_servers_and_ends_on_one_that_it_did_not_start_with() {
-    keeps_its_bits(Job::new(2, 1), |job, course| {
+    keeps_its_bits(Job::new(2, 1), |job, round_loop| {
         job.add_server();
         job.add_server();
         drain(job, 0).success();
         job.nodes[1].success();
-        course.await_rounds();
+        round_loop.await_rounds();
         job.nodes[2].signal(Signal::TERM);
         job.nodes[2].success();
         assert_mentions(drain(job, 2).failure(), &["no other server would be left"]);
@@ -42,13 +48,13 @@ fn a_job_grows_to_three_servers_and_ends_on_one_that_it_did_not_start_with() {
 
 #[test]
 fn backups_are_made_again_without_the_lost_server() {
-    keeps_its_bits(Job::new(2, 2).with("GRADMILL_REPLICAS", 2), |job, course| {
+    keeps_its_bits(Job::new(2, 2).with("GRADMILL_REPLICAS", 2), |job, round_loop| {
         job.add_server();
         job.await_repair();
         drop(job.nodes.remove(1));
         job.await_status(|status| status["members"][0]["state"] == "lost");
         job.await_repair();
-        course.await_rounds();
+        round_loop.await_rounds();
         drop(job.nodes.remove(1));
     });
 }

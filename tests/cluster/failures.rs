@@ -1,4 +1,4 @@
-//! A job that cannot go on ends soon, and says why.
+//! Tests that a job that cannot go on ends soon, and says why.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-/// What a job promises for noticing a killed node.
+/// The time within which a job must notice a killed node.
 const NOTICE_WITHIN: Duration = Duration::from_secs(10);
 
 /// A worker process that pushes key 0 for as long as it can.
@@ -16,15 +16,17 @@ fn endless_worker(job: &Job, rank: u32) -> Process {
     gradmill(&["bench", "tiny", "--steps", "10000000"], &job.worker_config(rank))
 }
 
-/// Keeps step with [`endless_worker`], does `harm` in mid-job, and returns the error that follows
-/// and how long that took.
+/// Trains alongside [`endless_worker`], and calls `harm` after a few rounds. Returns the error that
+/// follows, and the time that it took to appear.
 fn train_until_failure(kv: &KVStore, harm: impl FnOnce()) -> (Error, Duration) {
     let weights = filled(256, 1.0);
     kv.init(0, &weights).unwrap();
     kv.set_optimizer(Optimizer::adam(1e-3)).unwrap();
     kv.barrier().unwrap();
     let step = || kv.pushpull(0, &filled(256, 1.0), &weights);
-    (0..5).for_each(|_| drop(step().unwrap()));
+    for _ in 0..5 {
+        step().unwrap();
+    }
     harm();
     let start = Instant::now();
     (std::iter::repeat_with(step).find_map(Result::err).unwrap(), start.elapsed())
@@ -125,7 +127,9 @@ fn a_worker_that_gives_up_fails_the_job_with_its_reason() {
         let quitter = job.worker(1, ending);
         assert_refused(job.worker(0, |kv| kv.barrier()).join(), &["worker 1 gave up", reason]);
         quitter.join();
-        job.nodes.iter_mut().for_each(|node| assert_mentions(node.failure(), &[reason]));
+        for node in &mut job.nodes {
+            assert_mentions(node.failure(), &[reason]);
+        }
     }
 }
 

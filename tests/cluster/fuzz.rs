@@ -16,7 +16,8 @@ use crate::checkpoints::{self, FIXTURE_LENGTH, files_in};
 use crate::deltas;
 use crate::support::*;
 
-/// `case` says whether its input was taken. Some must be, and some must not, or it tests little.
+/// Runs `case`, which returns whether its input was accepted, with each seed. Some inputs must be
+/// accepted and some refused, or else the fuzzing would test little.
 fn fuzz(usual_seeds: u64, mut case: impl FnMut(&mut ChaCha8Rng) -> bool) {
     let chosen = std::env::var("FUZZ_SEEDS").unwrap_or(format!("0..{usual_seeds}"));
     let (start, end) = chosen.split_once("..").unwrap();
@@ -30,7 +31,8 @@ fn fuzz(usual_seeds: u64, mut case: impl FnMut(&mut ChaCha8Rng) -> bool) {
 fn change_bytes(bytes: &mut Vec<u8>, words: &[&[u8]], rng: &mut ChaCha8Rng) {
     for _ in 0..rng.random_range(1..4) {
         let start = rng.random_range(0..=bytes.len());
-        let (word, byte) = (*words.choose(rng).unwrap(), [rng.random()]);
+        let word = *words.choose(rng).unwrap();
+        let byte = [rng.random()];
         let (removed, added) = match rng.random_range(0..8) {
             0 => (usize::MAX, &[][..]),
             1 => (1, &byte[..]),
@@ -41,7 +43,8 @@ fn change_bytes(bytes: &mut Vec<u8>, words: &[&[u8]], rng: &mut ChaCha8Rng) {
     }
 }
 
-/// Whatever can be read must also train, or be refused with a reason.
+/// Returns whether the data was accepted. Data that can be read must also train, or be refused with
+/// a reason.
 fn trains(path: &Path, model: &str) -> bool {
     let matches = train::Options::augment_args(clap::Command::new("train")).get_matches_from([
         "train",
@@ -62,10 +65,8 @@ fn trains(path: &Path, model: &str) -> bool {
 fn libsvm() {
     let words =
         "0|-1|.|:| |\n|\r|#|qid:|1e38|1e-45|1e999|nan|4294967296|18446744073709551615|\u{feff}|é";
-    let (words, file) = (
-        Vec::from_iter(words.split('|').map(str::as_bytes)),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let words = Vec::from_iter(words.split('|').map(str::as_bytes));
+    let file = tempfile::NamedTempFile::new().unwrap();
     fuzz(150, |rng| {
         let rows = (0..12).map(|row| format!("{} 1:{row} {}:0.5\n", row % 2, 2 + row % 3));
         let mut bytes = String::from_iter(rows).into_bytes();
@@ -80,7 +81,8 @@ fn idx() {
     let words: [&[u8]; 6] = [&[0], &[1], &[255], &[0; 4], &[255; 4], &[0x1f, 0x8b, 8]];
     let folder = tempdir().unwrap();
     fuzz(150, |rng| {
-        let (width, mut files) = (*[0, 2, 2, 2].choose(rng).unwrap(), Vec::new());
+        let width = *[0, 2, 2, 2].choose(rng).unwrap();
+        let mut files = Vec::new();
         for part in ["train", "t10k"] {
             let count = *[0, 1, 4, 4, 4].choose(rng).unwrap();
             let header = |sizes: &[u8]| {
@@ -102,9 +104,9 @@ fn idx() {
         if rng.random_bool(0.8) {
             change_bytes(&mut files.choose_mut(rng).unwrap().1, &words, rng);
         }
-        files
-            .iter()
-            .for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
+        for (name, bytes) in &files {
+            std::fs::write(folder.path().join(name), bytes).unwrap();
+        }
         trains(folder.path(), ["mlp", "logistic"].choose(rng).unwrap())
     });
 }
@@ -209,8 +211,8 @@ fn forge_file(file: &Path, record: &mut Value, rng: &mut ChaCha8Rng) {
     std::fs::write(file, [head, tensors].concat()).unwrap();
 }
 
-/// Overwrites some bytes of one tensor, such as a list of ids, ages or removed rows, and updates the
-/// checksum of its part.
+/// Overwrites some bytes of one tensor, such as a list of ids, ages or removed rows, and updates
+/// the checksum of its part.
 fn change_tensor(header: &mut Value, tensors: &mut [u8], rng: &mut ChaCha8Rng) {
     let mut ranges = Vec::new();
     for (name, tensor) in header.as_object().unwrap() {

@@ -1,4 +1,4 @@
-//! Users' own updaters and controllers.
+//! Tests updaters and controllers that users supply.
 
 use std::sync::mpsc;
 
@@ -8,7 +8,8 @@ use crate::support::*;
 
 #[test]
 fn an_updater_gets_the_keys_that_have_no_optimizer_slice_by_slice() {
-    let (kv, (sender, calls)) = (local(), mpsc::channel());
+    let kv = local();
+    let (sender, calls) = mpsc::channel();
     let (small, large) = (filled(4, 1.0).reshape(&[2, 2]).unwrap(), filled(300_000, 1.0));
     kv.init(["small", "large", "sgd"], [&small, &large, &small]).unwrap();
     kv.init_with("plain", &small, InitOptions::new().optimizer(None)).unwrap();
@@ -92,7 +93,7 @@ fn a_command_reaches_every_server_and_returns_each_reply_or_error() {
 
 #[test]
 fn the_examples_run() {
-    // `cargo test` builds them beside the binaries.
+    // `cargo test` builds the examples beside the binaries.
     let launch = |flags: &[&str], name| {
         let example = std::path::Path::new(env!("CARGO_BIN_EXE_gradmill"))
             .with_file_name("examples")

@@ -1,4 +1,4 @@
-//! How a job forms, and whom it refuses.
+//! Tests how a job forms, and which nodes it refuses.
 
 use gradmill::{Config, KVStore};
 
@@ -30,9 +30,9 @@ fn a_job_that_never_forms_ends_by_naming_who_is_missing() {
         KVStore::create_with("dist_sync", &job.config),
         &["GRADMILL_TIMEOUT", "worker 1 to join"],
     );
-    job.nodes
-        .iter_mut()
-        .for_each(|node| assert_mentions(node.failure(), &["the job waits for worker 1 to join"]));
+    for node in &mut job.nodes {
+        assert_mentions(node.failure(), &["the job waits for worker 1 to join"]);
+    }
 }
 
 #[test]
@@ -92,7 +92,9 @@ fn the_role_binaries_start_from_flags_alone() {
     ];
     let report = start(env!("CARGO_BIN_EXE_gradmill-worker"), "train --epochs 1 --json").json();
     assert_eq!(report["rounds"], 12);
-    nodes.iter_mut().for_each(|node| drop(node.success()));
+    for node in &mut nodes {
+        node.success();
+    }
 }
 
 #[test]

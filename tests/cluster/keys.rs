@@ -1,4 +1,4 @@
-//! Creating keys, and calls that do not fit them.
+//! Tests the creation of keys, and calls whose arguments do not match their keys.
 
 use gradmill::{DType, Error, NDArray, Optimizer, f16};
 
@@ -53,7 +53,9 @@ fn keys_mean_the_same_whatever_the_order_of_init() {
     let seen = Job::new(2, 2).start().run(|kv| {
         let order =
             if kv.rank() == 0 { [("a", 1.0), ("b", 2.0)] } else { [("b", 8.0), ("a", 9.0)] };
-        order.into_iter().for_each(|(key, value)| kv.init(key, &array(&[value])).unwrap());
+        for (key, value) in order {
+            kv.init(key, &array(&[value])).unwrap();
+        }
         ["a", "b"].map(|key| values(&kv.get(key).unwrap())[0])
     });
     assert_eq!(seen, [[1.0, 2.0], [1.0, 2.0]]);
@@ -97,9 +99,13 @@ fn tensors_around_the_message_limit_arrive_whole() {
 fn one_huge_key_and_many_small_ones_are_spread_evenly() {
     let mut job = Job::new(1, 4).start();
     let kv = job.worker(0, |kv| {
-        (0..100).for_each(|key| kv.init(key, &filled(1000 + key, 0.0)).unwrap());
+        for key in 0..100 {
+            kv.init(key, &filled(1000 + key, 0.0)).unwrap();
+        }
         kv.init("huge", &NDArray::zeros(&[25_000_000], DType::F32).unwrap()).unwrap();
-        (100..200).for_each(|key| kv.init(key, &filled(1000 + key, 0.0)).unwrap());
+        for key in 100..200 {
+            kv.init(key, &filled(1000 + key, 0.0)).unwrap();
+        }
         kv
     });
     let kv = kv.join();

@@ -1,4 +1,4 @@
-//! `gradmill launch`.
+//! Tests `gradmill launch`.
 
 use gradmill::Config;
 use rustix::process::Signal;
@@ -110,7 +110,7 @@ fn a_reader_that_stalls_does_not_keep_the_launcher_from_stopping() {
 
 #[test]
 fn the_cause_of_a_failure_is_named_though_the_other_nodes_exit_first() {
-    // Worker 1 gives up over its seed, and takes its time to exit.
+    // Worker 1 fails because its seed differs, and is slow to exit.
     let mut launcher = launch(
         "2",
         r#""$0" train --seed $RANK || { [ $RANK = 0 ] && exit 1; sleep 1; echo last words; exit 7; }"#,
@@ -178,7 +178,7 @@ fn a_command_s_help_shows_only_the_settings_that_it_uses() {
         assert!(text.contains(used) && !text.contains(unused), "{text}");
     }
     assert!(help(&["status"]).lines().count() < 30);
-    // No setting is hidden from every command that could use it.
+    // Every setting appears in the help of at least one command.
     let roles = [["scheduler"], ["server"], ["worker"], ["train"]].map(|role| help(&role)).concat();
     for setting in gradmill_net::config::var::ALL {
         assert_mentions(&roles, &[setting.name]);

@@ -1,4 +1,4 @@
-//! Workers that close before the others.
+//! Tests workers that close before the others.
 
 use gradmill::{Optimizer, Reduce};
 
@@ -24,7 +24,10 @@ fn a_worker_leaves_behind_pushes_that_are_still_queued() {
         kv.init(["theirs", "mine"], [&array(&[0.0]); 2]).unwrap();
         kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
         if kv.rank() == 0 {
-            return (0..3).for_each(|_| kv.push("theirs", &one).unwrap());
+            for _ in 0..3 {
+                kv.push("theirs", &one).unwrap();
+            }
+            return;
         }
         // None of these may wait for worker 0, though its pushes still wait for this worker.
         kv.barrier().unwrap();
@@ -33,7 +36,9 @@ fn a_worker_leaves_behind_pushes_that_are_still_queued() {
         assert_eq!(values(&kv.allreduce(&one, Reduce::Mean).unwrap()), [-1.0]);
         assert_refused(kv.broadcast("new", &one, &array(&[0.0])), &["worker 0 sent no value"]);
 
-        (0..4).for_each(|_| kv.push("theirs", &one).unwrap());
+        for _ in 0..4 {
+            kv.push("theirs", &one).unwrap();
+        }
         assert_eq!(first(kv, "theirs"), 7.0);
     });
 }

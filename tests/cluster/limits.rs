@@ -1,4 +1,4 @@
-//! The stated limits on connections, keys and memory. Those on messages are in `wire`.
+//! Tests the documented limits on connections, keys and memory. `wire` tests those on messages.
 
 use std::net::TcpStream;
 
@@ -6,7 +6,8 @@ use gradmill::{Optimizer, Reader};
 
 use crate::support::*;
 
-/// Its scheduler has room for 16 strangers and 48 others.
+/// Starts a job whose scheduler has room for 48 admitted connections, and 16 that are not yet
+/// admitted.
 fn job_with_few_descriptors() -> Job {
     let mut job = Job::new(1, 1).with("GRADMILL_TOKEN", "secret");
     let script = ["-c", "ulimit -n 128 && exec \"$0\" scheduler", env!("CARGO_BIN_EXE_gradmill")];
@@ -87,7 +88,7 @@ fn a_server_whose_tables_have_filled_it_shows_that_and_still_saves() {
     let is_refused =
         |start: &u64| kv.set_rows("t", &Vec::from_iter(*start..start + 100), &rows).is_err();
     assert_eq!((0..100_000).step_by(100).filter(is_refused).take(50).count(), 50);
-    // Keys take what is left, to the last byte.
+    // Keys of decreasing size use up the remaining memory, to the last byte.
     for (key, length) in (0..).zip((0..20).rev().map(|power| 1 << power)) {
         let _most_do_not_fit = kv.init(key, &filled(length, 0.0));
     }

@@ -1,5 +1,8 @@
-//! Whole clusters on loopback. Schedulers and servers are real processes. Workers are processes
-//! too where a test kills them, and otherwise threads that use the library.
+//! Tests whole clusters on loopback. Schedulers and servers are real processes. Workers are threads
+//! that use the library, or processes where a test kills them.
+//!
+//! A typical test is `Job::new(workers, servers).start().run(|kv| ...)`. See [`support`] for the
+//! other helpers.
 
 mod access;
 mod allreduce;

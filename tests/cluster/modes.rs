@@ -1,4 +1,4 @@
-//! When pushes take effect, and how they are combined.
+//! Tests when pushes take effect in each mode, and how they are combined.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use gradmill::{InitOptions, KVStore, Key, Mode, Optimizer, Reduce};
 
 use crate::support::*;
 
-/// A key that counts its pushes of [`one`].
+/// Creates the key "count", which counts the pushes of [`one`].
 fn counter(kv: &KVStore, mode: Mode) {
     kv.init_with(
         "count",
@@ -30,7 +30,11 @@ fn async_pushes_wait_for_nobody_and_a_barrier_makes_them_visible() {
             kv.init("count", &array(&[0.0])).unwrap();
             kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
             for (pusher, total) in [(0, 200.0), (1, 400.0)] {
-                (0..200).filter(|_| rank == pusher).for_each(|_| kv.push("count", &one()).unwrap());
+                if rank == pusher {
+                    for _ in 0..200 {
+                        kv.push("count", &one()).unwrap();
+                    }
+                }
                 kv.barrier().unwrap();
                 assert_eq!(first(&kv, "count"), total);
                 kv.barrier().unwrap();
@@ -38,7 +42,9 @@ fn async_pushes_wait_for_nobody_and_a_barrier_makes_them_visible() {
             kv.close().unwrap();
         })
     };
-    [0, 1].map(work).into_iter().for_each(Running::join);
+    for worker in [0, 1].map(work) {
+        worker.join();
+    }
     job.expect_success();
 }
 
@@ -72,7 +78,7 @@ fn a_quorum_goes_on_without_a_straggler_and_tells_it() {
             kv.barrier().unwrap();
         }
         kv.push("count", &one()).unwrap();
-        // This has no way to tell of a drop, and leaves that to the pull.
+        // `get` cannot report a dropped push, so the next `pull` must report it.
         kv.get("count").unwrap();
         let delivery = kv.pull("count", &out).unwrap();
         if kv.rank() != 0 {

@@ -1,4 +1,4 @@
-//! Metrics and logs. The status page and `promtool` are in the Python tests.
+//! Tests metrics and logs. The Python tests cover the status page and `promtool`.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -11,7 +11,7 @@ use crate::support::*;
 
 const BEARER: &str = "Bearer secret";
 
-/// The whole response.
+/// Makes an HTTP request, and returns the whole response with its headers.
 fn get(address: &str, path: &str, authorization: &str) -> String {
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
     stream.set_read_timeout(Some(DEADLINE)).unwrap();
@@ -32,8 +32,8 @@ fn watched(job: Job) -> Job {
 }
 
 fn metric(node: &Process, series: &str) -> Option<f64> {
-    let (text, series) =
-        (get(&http_address(node), "/metrics", BEARER), format!("gradmill_{series} "));
+    let text = get(&http_address(node), "/metrics", BEARER);
+    let series = format!("gradmill_{series} ");
     text.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok())
 }
 
@@ -49,7 +49,8 @@ fn of_server(name: &str) -> String {
 #[test]
 fn metrics_count_what_the_job_did_on_the_scheduler_and_on_the_node() {
     let mut job = watched(Job::new(1, 1).with("GRADMILL_DEVICE", "cpu"));
-    let (kv, ones) = (job.worker(0, |kv| kv).join(), filled(1000, 1.0));
+    let kv = job.worker(0, |kv| kv).join();
+    let ones = filled(1000, 1.0);
     kv.init(["a", "b"], [&ones, &ones]).unwrap();
     for key in ["a", "b"].repeat(5) {
         kv.pushpull(key, &ones, &ones).unwrap();
@@ -62,9 +63,9 @@ fn metrics_count_what_the_job_did_on_the_scheduler_and_on_the_node() {
         ("sent_bytes_total", 10 * 4000),
         ("stored_bytes", 2 * 4000),
     ] {
-        job.nodes.iter().for_each(|node| {
-            await_metric(node, &of_server(name), |value| value == expected as f64)
-        });
+        for node in &job.nodes {
+            await_metric(node, &of_server(name), |value| value == expected as f64);
+        }
     }
     for (name, expected) in
         [("call_seconds_count", 10.0), ("sent_bytes_total", 48e3), ("received_bytes_total", 40e3)]
@@ -116,12 +117,13 @@ fn staleness_counts_the_updates_that_a_push_has_missed() {
                 .unwrap()
         })
     };
-    let ([slow, fast], one) = ([0, 1].map(start).map(Running::join), array(&[1.0]));
+    let [slow, fast] = [0, 1].map(start).map(Running::join);
+    let one = array(&[1.0]);
     first(&slow, "w");
     for kv in [&fast, &fast, &fast, &slow] {
         kv.pushpull("w", &one, &one).unwrap();
     }
-    // The first push of the fast one follows no pull.
+    // The fast worker's first push follows no pull, so it has no staleness to record.
     await_metric(&job.nodes[0], &of_server("staleness_updates_count"), |count| count == 3.0);
     assert_eq!(metric(&job.nodes[0], &of_server("staleness_updates_sum")), Some(3.0));
 }
@@ -216,7 +218,7 @@ fn a_wait_at_a_barrier_counts_and_the_page_learns_how_the_job_ends() {
     assert_eq!(metric(&job.nodes[0], &awaited(0)), Some(0.0));
 
     let address = http_address(&job.nodes[0]);
-    // The scheduler lingers only for a page that has been open.
+    // The scheduler lingers after the job's end only if a status page has been open.
     assert!(!get(&address, "/next.json", BEARER).contains("failed"));
     let page = Running::start(move || {
         eventually("the end", || {
@@ -230,7 +232,8 @@ fn a_wait_at_a_barrier_counts_and_the_page_learns_how_the_job_ends() {
 #[test]
 fn a_server_that_keeps_its_workers_waiting_is_named() {
     let job = watched(Job::new(1, 2));
-    let (kv, ones) = (job.worker(0, |kv| kv).join(), filled(1 << 19, 1.0));
+    let kv = job.worker(0, |kv| kv).join();
+    let ones = filled(1 << 19, 1.0);
     kv.init("w", &ones).unwrap();
     let address = http_address(&job.nodes[0]);
     eventually("its name", || {

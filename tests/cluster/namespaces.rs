@@ -1,4 +1,4 @@
-//! Jobs whose hosts are network namespaces. They need root and iproute2.
+//! Tests jobs whose hosts are network namespaces. These tests need root and iproute2.
 
 use std::process::Command;
 
@@ -6,7 +6,8 @@ use gradmill::Config;
 
 use crate::support::*;
 
-/// The scheduler, two servers and two workers, each a host of its own, on a switch.
+/// The names of six namespaces: a host for the scheduler, for each of two servers and for each of
+/// two workers, and the switch between them.
 struct Network(Vec<String>);
 
 const SWITCH: usize = 5;
@@ -22,7 +23,9 @@ impl Network {
                 .map(|host| format!("gradmill-{label}-{}-{host}", std::process::id()))
                 .collect(),
         );
-        network.0.iter().for_each(|name| ip(&format!("netns add {name}")));
+        for name in &network.0 {
+            ip(&format!("netns add {name}"));
+        }
         let switch = &network.0[SWITCH];
         ip(&format!("-n {switch} link add switch up type bridge"));
         for (host, name) in network.0[..SWITCH].iter().enumerate() {
@@ -30,7 +33,9 @@ impl Network {
                 "-n {switch} link add port{host} up master switch type veth peer net netns {name}"
             ));
             ip(&format!("-n {name} address add 10.0.0.{}/24 dev net", host + 1));
-            ["lo", "net"].iter().for_each(|device| ip(&format!("-n {name} link set {device} up")));
+            for device in ["lo", "net"] {
+                ip(&format!("-n {name} link set {device} up"));
+            }
         }
         network
     }
@@ -40,7 +45,8 @@ impl Network {
         Process::start("ip", &[&prefix, arguments].concat(), config)
     }
 
-    /// What `host` sends to `others` goes to a card that does not exist, so neither end is told.
+    /// Directs what `host` sends to `others` to a MAC address that does not exist, so that neither
+    /// end gets an error.
     fn separate(&self, host: usize, others: &[usize]) {
         for other in others {
             ip(&format!(
@@ -58,9 +64,9 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.0
-            .iter()
-            .for_each(|name| drop(Command::new("ip").args(["netns", "delete", name]).status()));
+        for name in &self.0 {
+            drop(Command::new("ip").args(["netns", "delete", name]).status());
+        }
     }
 }
 
@@ -94,12 +100,12 @@ fn partitions_of_every_role_change_no_bit() {
     let mut nodes = [0, 1, 2, 3, 4].map(start);
     let count = |process: &Process, text| process.stderr().matches(text).count();
 
-    // A server from all; a primary that its workers still reach; the two servers from each other;
-    // a worker from all.
+    // These partitions cut off, in turn: a server from all nodes; a primary from all but its
+    // workers; the two servers from each other; and a worker from the scheduler and the servers.
     for (host, others) in [(1, &[0, 2, 3, 4][..]), (2, &[0, 1]), (1, &[2]), (4, &[0, 1, 2])] {
         nodes[3].await_more_epochs();
-        let (losses, repairs) =
-            (count(&nodes[0], "was lost"), count(&nodes[0], "two copies again"));
+        let losses = count(&nodes[0], "was lost");
+        let repairs = count(&nodes[0], "two copies again");
         network.separate(host, others);
         let log = eventually("a loss", || {
             Some(nodes[0].stderr()).filter(|log| log.matches("was lost").count() > losses)
@@ -121,7 +127,7 @@ fn partitions_of_every_role_change_no_bit() {
         });
     }
 
-    // The scheduler from all, for longer than it would take to give them up.
+    // Then the scheduler is cut off from all nodes, for longer than it would take to give them up.
     nodes[3].await_more_epochs();
     let losses = count(&nodes[0], "was lost");
     network.separate(0, &[1, 2, 3, 4]);
@@ -131,7 +137,9 @@ fn partitions_of_every_role_change_no_bit() {
 
     nodes[3].await_last_epoch(EPOCHS);
     let report = nodes[3].json();
-    nodes.iter_mut().for_each(|node| drop(node.success()));
+    for node in &mut nodes {
+        node.success();
+    }
     assert_eq!(count(&nodes[0], "was lost"), losses);
     let mut calm = gradmill(&train, &Config::default());
     calm.await_last_epoch(EPOCHS);
@@ -142,7 +150,8 @@ fn partitions_of_every_role_change_no_bit() {
 #[ignore = "needs root and iproute2"]
 fn a_server_with_two_interfaces_advertises_the_one_that_reaches_the_scheduler() {
     let network = Network::new("interfaces");
-    // It comes first by name and by address, has the default route, and leads nowhere.
+    // The extra interface comes first by name and by address, has the default route, and leads
+    // nowhere.
     for command in [
         "link add dead up type veth peer end",
         "address add 9.0.0.2/24 dev dead",
@@ -161,7 +170,9 @@ fn a_server_with_two_interfaces_advertises_the_one_that_reaches_the_scheduler() 
         (status.wait().success() && status.stdout().contains("10.0.0.2:")).then_some(())
     });
     nodes.push(network.run(3, &["train", "--epochs=1"], &config));
-    nodes.iter_mut().for_each(|node| drop(node.success()));
+    for node in &mut nodes {
+        node.success();
+    }
 }
 
 /// Debian and Ubuntu give a host's own name the address 127.0.1.1.

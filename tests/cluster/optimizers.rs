@@ -1,4 +1,4 @@
-//! Setting and changing optimizers, gradients that are not finite, and norm clipping.
+//! Tests setting and changing optimizers, gradients that are not finite, and norm clipping.
 
 use gradmill::{DType, Error, InitOptions, Mode, NDArray, Optimizer, Schedule};
 
@@ -13,8 +13,10 @@ fn a_new_rate_applies_at_its_round_on_every_server_and_keeps_the_momentum() {
         let (weights, gradient) = (filled(LARGE, 0.0), filled(LARGE, 0.5));
         kv.init("w", &weights).unwrap();
         kv.set_optimizer(Optimizer::sgd(1.0).momentum(0.5)).unwrap();
-        (0..3).for_each(|_| kv.push("w", &gradient).unwrap());
-        // The round follows its lowest rank.
+        for _ in 0..3 {
+            kv.push("w", &gradient).unwrap();
+        }
+        // A round uses the settings of its lowest rank.
         kv.set_learning_rate(if kv.rank() == 0 { 0.25 } else { 99.0 }).unwrap();
         kv.pushpull("w", &gradient, &weights).unwrap();
         assert!(values(&weights) == vec![-(1.0 + 1.5 + 1.75 + 0.25 * 1.875); LARGE]);
@@ -48,8 +50,9 @@ fn each_key_follows_its_own_rule() {
 #[test]
 fn a_nan_names_key_round_and_worker_and_touches_neither_weights_nor_state() {
     Job::new(2, 2).start().run(|kv| {
-        let (hit, clean, gradient) =
-            (filled(LARGE, 1.0), filled(LARGE, 1.0), array(&noise(LARGE, 1)));
+        let hit = filled(LARGE, 1.0);
+        let clean = filled(LARGE, 1.0);
+        let gradient = array(&noise(LARGE, 1));
         kv.init(["hit", "clean"], [&hit, &clean]).unwrap();
         kv.set_optimizer(Optimizer::adam(0.1)).unwrap();
         kv.pushpull(["hit", "clean"], [&gradient; 2], [&hit, &clean]).unwrap();
@@ -64,7 +67,7 @@ fn a_nan_names_key_round_and_worker_and_touches_neither_weights_nor_state() {
         );
         assert!(values(&hit).iter().all(|weight| weight.is_finite()));
 
-        // No slice has moved, nor counted a step.
+        // The skipped round has changed no slice's weights or step count.
         kv.pushpull(["hit", "clean"], [&gradient; 2], [&hit, &clean]).unwrap();
         assert!(values(&hit) == values(&clean));
     });
@@ -72,7 +75,9 @@ fn a_nan_names_key_round_and_worker_and_touches_neither_weights_nor_state() {
 
 #[test]
 fn the_error_of_a_call_that_nobody_waits_for_is_reported_once() {
-    let (kv, nan, out) = (local(), array(&[f32::NAN]), array(&[0.0]));
+    let kv = local();
+    let nan = array(&[f32::NAN]);
+    let out = array(&[0.0]);
     kv.init_with(["a", "b"], [&out, &out], InitOptions::new().optimizer(Optimizer::sgd(1.0)))
         .unwrap();
     kv.push(["a", "b"], [&nan, &nan]).unwrap();
@@ -114,7 +119,9 @@ fn nonsense_is_refused_where_it_is_set_and_leaves_the_optimizer_as_it_was() {
 
 #[test]
 fn l1_pulls_weights_towards_zero_and_a_new_family_starts_afresh() {
-    let (kv, weights, zeros) = (local(), array(&[2.0, -2.0, 0.0]), filled(3, 0.0));
+    let kv = local();
+    let weights = array(&[2.0, -2.0, 0.0]);
+    let zeros = filled(3, 0.0);
     kv.init("w", &weights).unwrap();
     kv.set_optimizer(Optimizer::sgd(1.0).momentum(0.5).l1(0.25).weight_decay(0.125)).unwrap();
     kv.pushpull("w", &zeros, &weights).unwrap();
@@ -132,7 +139,9 @@ fn a_joint_norm_is_that_of_the_summed_gradients_on_any_number_of_servers() {
         Job::new(2, servers).start().run(move |kv| {
             let weights = LENGTHS.map(|length| filled(length, 0.0));
             let order = if servers == 1 { [0, 1, 2] } else { [2, 1, 0] };
-            order.into_iter().for_each(|key| kv.init(key, &weights[key]).unwrap());
+            for key in order {
+                kv.init(key, &weights[key]).unwrap();
+            }
             kv.set_optimizer(Optimizer::sgd(1.0).clip_norm(100.0)).unwrap();
             kv.set_optimizer_for(2, Optimizer::sgd(1.0).clip_norm(3.0)).unwrap();
             let push = |key: usize| {
@@ -187,7 +196,9 @@ fn a_group_skips_together_and_goes_on_when_its_lowest_rank_leaves() {
 
 #[test]
 fn waiting_on_part_of_a_group_is_an_error_and_not_a_hang() {
-    let (kv, one, out) = (local(), array(&[1.0]), array(&[0.0]));
+    let kv = local();
+    let one = array(&[1.0]);
+    let out = array(&[0.0]);
     kv.init(["a", "b"], [&one, &one]).unwrap();
     kv.set_optimizer(Optimizer::sgd(1.0).clip_norm(100.0)).unwrap();
     let partial = ["key \"a\" shares a clip_norm with key \"b\""];

@@ -1,4 +1,5 @@
-//! Finite input never gives a NaN, an infinity or a frozen weight, and a round is all or nothing.
+//! Tests that finite input never gives a NaN, an infinity or a weight that stops learning, and that
+//! a round is applied wholly or not at all.
 
 use gradmill::{
     Codec, Compression, DType, Error, InitOptions, Mode, NDArray, Optimizer, TableOptions,
@@ -6,10 +7,10 @@ use gradmill::{
 
 use crate::support::*;
 
-/// Three slices.
+/// A length that makes three slices.
 const LARGE: usize = 600_000;
 
-/// Each with a finite gradient that it cannot take.
+/// Returns optimizers, each with a finite gradient that makes its update overflow.
 fn optimizers() -> [(Optimizer, f32); 5] {
     [
         (Optimizer::adam(0.1), 1e21),
@@ -36,14 +37,15 @@ fn a_round_that_would_overflow_changes_nothing_of_its_key() {
             for (mode, length) in cases {
                 let [hit, clean] =
                     ["hit", "clean"].map(|name| format!("{name} {number} {mode} {length}"));
-                let (ones, outs) = (filled(length, 1.0), [(); 2].map(|()| filled(length, 0.0)));
+                let ones = filled(length, 1.0);
+                let outs = [(); 2].map(|()| filled(length, 0.0));
                 kv.init_with(
                     [&hit, &clean],
                     [&ones; 2],
                     InitOptions::new().mode(mode).optimizer(optimizer.clone()),
                 )
                 .unwrap();
-                // In the first round, and in one after it.
+                // The overflow is tried in the key's first round, and again in a later one.
                 for _ in 0..2 {
                     assert_not_finite(kv.pushpull(&hit, &with_last(length, huge), &outs[0]));
                     kv.pushpull([&hit, &clean], [&ones; 2], &outs).unwrap();
@@ -107,7 +109,9 @@ fn a_key_of_f16_stops_short_of_its_largest_value() {
         let half = |array: NDArray| array.cast(DType::F16).unwrap();
         let (weights, gradient) = (half(filled(LARGE, 0.0)), half(with_last(LARGE, -20_000.0)));
         kv.init_with("w", &weights, InitOptions::new().optimizer(Optimizer::sgd(1.0))).unwrap();
-        (0..3).for_each(|_| drop(kv.pushpull("w", &gradient, &weights).unwrap()));
+        for _ in 0..3 {
+            kv.pushpull("w", &gradient, &weights).unwrap();
+        }
         assert_not_finite(kv.pushpull("w", &gradient, &weights));
         let weights = values(&weights.cast(DType::F32).unwrap());
         assert_eq!((weights[0], weights[LARGE - 1]), (-3.0, 60_000.0));
@@ -146,8 +150,8 @@ fn state_that_does_not_fit_on_one_server_skips_the_round_on_all() {
 #[test]
 fn a_row_that_was_set_near_the_limit_stops_the_round_on_every_server() {
     Job::new(1, 3).start().run(|kv| {
-        let (ids, column) =
-            (Vec::from_iter(0..500), |array: NDArray| array.reshape(&[500, 1]).unwrap());
+        let ids = Vec::from_iter(0..500);
+        let column = |array: NDArray| array.reshape(&[500, 1]).unwrap();
         kv.init_table(
             "t",
             TableOptions::new(1).with(InitOptions::new().optimizer(Optimizer::sgd(1.0))),
@@ -194,7 +198,8 @@ fn asynchronous_pushes_that_fit_only_one_by_one_give_no_infinity() {
 
 #[test]
 fn an_updater_cannot_take_a_key_of_f16_past_its_largest_value() {
-    let (kv, half) = (local(), |value| array(&[value]).cast(DType::F16).unwrap());
+    let kv = local();
+    let half = |value| array(&[value]).cast(DType::F16).unwrap();
     kv.set_updater(|call| Ok(call.weights.add_assign(call.gradient)?)).unwrap();
     kv.init("w", &half(60_000.0)).unwrap();
     assert!(kv.pushpull("w", &half(60_000.0), &half(0.0)).is_err());

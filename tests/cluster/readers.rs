@@ -1,4 +1,4 @@
-//! Readers, which stand outside the job.
+//! Tests readers, which read a job's keys without being workers of the job.
 
 use gradmill::{Error, InitOptions, Mode, Optimizer, Reader, TableOptions};
 use rustix::process::Signal;

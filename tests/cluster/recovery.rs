@@ -1,4 +1,4 @@
-//! A restarted scheduler takes its job over.
+//! Tests that a restarted scheduler takes over its running job.
 
 use gradmill::{NodeId, Reader};
 
@@ -26,9 +26,9 @@ fn members_keys_and_barriers_survive_restarts() {
     let after = job.await_status(|status| status["waits"][0]["what"] == "barrier 1");
     assert_eq!(after["waits"][0]["awaited"], serde_json::json!([{"role": "worker", "rank": 1}]));
     for field in ["state", "address", "bytes"] {
-        (0..5).for_each(|index| {
-            assert_eq!(before["members"][index][field], after["members"][index][field])
-        });
+        for index in 0..5 {
+            assert_eq!(before["members"][index][field], after["members"][index][field]);
+        }
     }
     late.barrier().and(barrier.wait()).unwrap();
 
@@ -41,7 +41,9 @@ fn members_keys_and_barriers_survive_restarts() {
 
     job.restart(NodeId::SCHEDULER);
     let closing = [early, late].map(|kv| Running::start(move || kv.close()));
-    closing.into_iter().for_each(|worker| worker.join().unwrap());
+    for worker in closing {
+        worker.join().unwrap();
+    }
     job.expect_success();
 }
 
@@ -51,7 +53,9 @@ fn a_restart_with_a_wrong_setting_can_be_put_right() {
     let kv = job.worker(0, |kv| kv.barrier().map(|()| kv).unwrap()).join();
     job.nodes[0].kill();
     let mistaken = gradmill(&["scheduler", "--on-worker-loss=wait"], &job.config);
-    ["refused a server", "refused a worker"].iter().for_each(|text| mistaken.await_log(text));
+    for text in ["refused a server", "refused a worker"] {
+        mistaken.await_log(text);
+    }
     drop(mistaken);
     job.restart(NodeId::SCHEDULER);
     kv.close().unwrap();

@@ -1,4 +1,4 @@
-//! The optimizers against steps of PyTorch, MXNet and SINGA, through a cluster.
+//! Compares a cluster's optimizers with reference steps of PyTorch, MXNet and SINGA.
 
 use gradmill::{
     Codec, Compression, Context, DType, InitOptions, KVStore, NDArray, Optimizer, Schedule,
@@ -137,10 +137,8 @@ fn every_dense_case_matches() {
 fn every_lazy_row_case_matches() {
     let cases: Vec<Case> = serde_json::from_str(include_str!("../reference/rows.json")).unwrap();
     assert_eq!(cases.len(), 4);
-    let (rows, all) = (
-        |values: &[f32]| array(values).reshape(&[values.len() / 4, 4]).unwrap(),
-        [0, 1, 2, 3, 4, 5],
-    );
+    let rows = |values: &[f32]| array(values).reshape(&[values.len() / 4, 4]).unwrap();
+    let all = [0, 1, 2, 3, 4, 5];
     Job::new(2, 2).start().run(move |kv| {
         let both = cases.iter().flat_map(|case| [(case, true), (case, false)]);
         for (key, (case, is_table)) in both.enumerate() {

@@ -1,4 +1,4 @@
-//! Jobs that wait for a lost worker's replacement, or go on without it.
+//! Tests jobs that wait for a lost worker's replacement, or go on without the worker.
 
 use gradmill::{Error, InitOptions, KVStore, NodeId, Optimizer, Reduce, Schedule, TableOptions};
 use rustix::process::Signal;
@@ -13,7 +13,8 @@ const KEYS: [&str; 2] = ["a", "b"];
 /// Where a worker gives up: a round, and a point within it.
 type Stop = Option<(u64, usize)>;
 
-/// A script with all that a replacement must skip or repeat. Returns the bits of the weights.
+/// Runs every kind of call that a replacement must skip or repeat. Returns the bits of the weights,
+/// or `None` if the worker gives up at `stop`.
 fn script(kv: &KVStore, stop: Stop) -> Option<Vec<u32>> {
     let weights = [filled(300_000, 1.0), filled(7, 1.0)];
     let rate = Schedule::from_fn(|round| 1.0 / (2 + round) as f64);
@@ -118,8 +119,10 @@ fn a_worker_that_is_restarted_before_its_loss_is_noticed_takes_over_and_fences_i
     assert!(kv.is_replacement());
     assert_refused(kv.push(0, &value), &["call steps or resume_round before its first push"]);
     let round = kv.resume_round(0).unwrap();
-    // The first may repeat a push that was on its way.
-    (0..2).for_each(|_| kv.push(0, &value).unwrap());
+    // The first push may repeat one that the old worker had in flight.
+    for _ in 0..2 {
+        kv.push(0, &value).unwrap();
+    }
 
     old.signal(Signal::CONT);
     assert_mentions(old.failure(), &["the job goes on without this node"]);
@@ -131,7 +134,8 @@ fn a_worker_that_is_restarted_before_its_loss_is_noticed_takes_over_and_fences_i
     job.expect_success();
 }
 
-/// A worker of a job that waits, with a table that its setup fills and a key "w".
+/// Starts a worker of a job that waits for replacements. Its setup creates the key "w" and fills a
+/// table.
 fn seeded(job: &Job, rank: u32) -> Running<KVStore> {
     job.worker(rank, |kv| {
         kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
@@ -156,8 +160,12 @@ fn replace_both_after_a_round(job: &Job) -> [KVStore; 2] {
             .and_then(|()| kv.push_rows("table", &[7], &one_row(-1.0)))
             .unwrap();
     }
-    both.iter().for_each(|kv| drop(kv.flush_all().unwrap()));
-    both.into_iter().for_each(|kv| kv.abort("enough"));
+    for kv in &both {
+        kv.flush_all().unwrap();
+    }
+    for kv in both {
+        kv.abort("enough");
+    }
     let both = [0, 1].map(|rank| seeded(job, rank)).map(Running::join);
     assert_eq!(both.each_ref().map(|kv| kv.resume_round(["w", "table"]).unwrap()), [1, 1]);
     both
@@ -171,7 +179,9 @@ fn replacements_keep_trained_rows_and_make_the_save_that_nobody_else_will() {
         assert_refused(kv.load("latest"), &["load must come before steps and resume_round"]);
         Running::start(move || kv.save("final", b"").and_then(|()| kv.close()))
     });
-    saving.into_iter().for_each(|worker| worker.join().unwrap());
+    for worker in saving {
+        worker.join().unwrap();
+    }
     job.expect_success();
 
     let job = job_in(&folder, 1, 1).start();
@@ -196,7 +206,9 @@ fn a_save_that_cannot_be_written_fails_for_replacements_too() {
 fn keys_that_are_not_pushed_at_every_step_are_refused() {
     let job = Job::new(1, 1).with("GRADMILL_ON_WORKER_LOSS", "wait").start();
     let kv = seeded(&job, 0).join();
-    (0..20).for_each(|_| drop(kv.pushpull("w", &array(&[1.0]), &array(&[0.0])).unwrap()));
+    for _ in 0..20 {
+        kv.pushpull("w", &array(&[1.0]), &array(&[0.0])).unwrap();
+    }
     kv.abort("enough");
     assert_refused(
         seeded(&job, 0).join().resume_round(["w", "table"]),

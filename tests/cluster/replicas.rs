@@ -1,4 +1,4 @@
-//! With two copies of each slice, the loss of a server changes nothing.
+//! Tests that the loss of a server changes no result when every shard has two replicas.
 
 use gradmill::{
     DType, InitOptions, KVStore, Mode, NodeId, Optimizer, Reader, RowInit, TableOptions,
@@ -16,25 +16,29 @@ fn replicated(job: Job) -> Job {
     job.with("GRADMILL_REPLICAS", 2)
 }
 
-/// Runs `work` on two workers while each server in turn is killed and restarted, and then the first
-/// once more for good.
+/// Runs `work` on two workers while each server in turn is killed and restarted. The first server
+/// is then killed for good. Returns the number of rounds, and the workers' results.
 fn despite_kills<T: Send + 'static>(
     mut job: Job,
-    work: fn(&KVStore, &Course) -> T,
+    work: fn(&KVStore, &RoundLoop) -> T,
 ) -> (u64, Vec<T>) {
-    let course = Course::until(u64::MAX);
+    let round_loop = RoundLoop::until(u64::MAX);
     let workers = [0, 1].map(|rank| {
-        let course = course.clone();
-        job.worker(rank, move |kv| (work(&kv, &course), kv.close().unwrap()).0)
+        let round_loop = round_loop.clone();
+        job.worker(rank, move |kv| {
+            let result = work(&kv, &round_loop);
+            kv.close().unwrap();
+            result
+        })
     });
     for rank in (0..job.nodes.len() as u32 - 1).chain([0]) {
-        course.await_rounds();
+        round_loop.await_rounds();
         job.restart(NodeId::server(rank));
         job.await_repair();
     }
-    course.await_rounds();
+    round_loop.await_rounds();
     drop(job.nodes.remove(2));
-    let rounds = course.finish();
+    let rounds = round_loop.finish();
     let results = workers.map(Running::join).into();
     job.expect_success();
     (rounds, results)
@@ -42,13 +46,13 @@ fn despite_kills<T: Send + 'static>(
 
 #[test]
 fn pushes_without_rounds_add_up_exactly_across_kills() {
-    let (rounds, totals) = despite_kills(replicated(Job::new(2, 3)).start(), |kv, course| {
+    let (rounds, totals) = despite_kills(replicated(Job::new(2, 3)).start(), |kv, round_loop| {
         let adding = |mode| InitOptions::new().mode(mode).optimizer(Optimizer::sgd(1.0));
         kv.init_with("async", &filled(LARGE, 0.0), adding(Mode::Async)).unwrap();
         kv.init_with("stale", &filled(3, 0.0), adding(Mode::Stale(2))).unwrap();
         kv.init_table("table", TableOptions::new(2).with(adding(Mode::Async))).unwrap();
         let ids = Vec::from_iter(0..200);
-        for _ in course.rounds() {
+        for _ in round_loop.rounds() {
             kv.push("async", &filled(LARGE, -1.0)).unwrap();
             kv.push_rows("table", &ids, &filled(400, -1.0).reshape(&[200, 2]).unwrap()).unwrap();
             kv.pushpull("stale", &filled(3, -1.0), &filled(3, 0.0)).unwrap();
@@ -63,12 +67,12 @@ fn pushes_without_rounds_add_up_exactly_across_kills() {
 
 #[test]
 fn steps_count_once_and_whole_across_kills() {
-    let (steps, totals) = despite_kills(replicated(Job::new(2, 3)).start(), |kv, course| {
+    let (steps, totals) = despite_kills(replicated(Job::new(2, 3)).start(), |kv, round_loop| {
         kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
         kv.init("w", &filled(LARGE, 0.0)).unwrap();
         kv.init_table("table", TableOptions::new(2)).unwrap();
         let ids = Vec::from_iter(0..200);
-        for (_, step) in course.rounds().zip(kv.steps(u64::MAX)) {
+        for (_, step) in round_loop.rounds().zip(kv.steps(u64::MAX)) {
             kv.push("w", &filled(LARGE, -1.0)).unwrap();
             kv.push_rows("table", &ids, &filled(400, -1.0).reshape(&[200, 2]).unwrap()).unwrap();
             step.unwrap().commit().unwrap();
@@ -78,8 +82,8 @@ fn steps_count_once_and_whole_across_kills() {
     assert!(totals.concat().iter().all(|&total| total == 2.0 * steps as f32));
 }
 
-/// Keys of every kind, each with state, and gradients that depend on the weights.
-pub fn train(kv: &KVStore, course: &Course) -> Vec<u64> {
+/// Trains keys of every kind, with optimizer state and with gradients that depend on the weights.
+pub fn train(kv: &KVStore, round_loop: &RoundLoop) -> Vec<u64> {
     kv.set_optimizer(Optimizer::adam(0.01)).unwrap();
     kv.init("half", &filled(LARGE, 1.0).cast(DType::Bf16).unwrap()).unwrap();
     kv.init(["clipped a", "clipped b", "plain"], &[300, 7, 5].map(|length| filled(length, 1.0)))
@@ -98,7 +102,7 @@ pub fn train(kv: &KVStore, course: &Course) -> Vec<u64> {
     let together =
         Vec::from_iter((0..).filter(|&id| gradmill_common::table::partition_of(id) == 3).take(5));
 
-    for round in course.rounds() {
+    for round in round_loop.rounds() {
         let seed = 2 * round + u64::from(kv.rank());
         let gradient = |key| {
             let weights = kv.get(key).unwrap();
@@ -134,7 +138,7 @@ pub fn train(kv: &KVStore, course: &Course) -> Vec<u64> {
 
 pub fn kills_change_no_bit(job: Job) {
     let (rounds, results) = despite_kills(replicated(job).start(), train);
-    assert!(results == Job::new(2, 1).start().run(move |kv| train(kv, &Course::until(rounds))));
+    assert!(results == Job::new(2, 1).start().run(move |kv| train(kv, &RoundLoop::until(rounds))));
 }
 
 #[test]
@@ -146,7 +150,7 @@ fn keys_of_every_kind_keep_their_bits_across_kills() {
 fn saves_and_loads_survive_kills() {
     let folder = tempdir().unwrap();
     let job = replicated(job_in(&folder, 2, 2)).with("GRADMILL_CHECKPOINT_KEEP", 2);
-    despite_kills(job.start(), |kv, course| {
+    despite_kills(job.start(), |kv, round_loop| {
         let adding = InitOptions::new().optimizer(Optimizer::sgd(1.0));
         kv.init_with("w", &filled(LARGE, 0.0), adding.clone()).unwrap();
         kv.init_table("table", TableOptions::new(1).with(adding)).unwrap();
@@ -154,7 +158,7 @@ fn saves_and_loads_survive_kills() {
             kv.push("w", &filled(LARGE, -1.0)).unwrap();
             kv.push_rows("table", &[id], &filled(1, -1.0).reshape(&[1, 1]).unwrap()).unwrap();
         };
-        for round in course.rounds() {
+        for round in round_loop.rounds() {
             add(0);
             kv.save(&format!("round {round}"), &[kv.rank() as u8]).unwrap();
             add(1);

@@ -1,4 +1,4 @@
-//! Synchronous rounds.
+//! Tests synchronous rounds.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -48,7 +48,9 @@ fn random_delays_and_other_servers_change_no_bit() {
 #[test]
 fn a_second_push_belongs_to_the_next_round_and_a_pushed_array_may_be_reused() {
     Job::new(2, 1).start().run(|kv| {
-        let (buffer, first, second) = (filled(3, 0.0), filled(3, 0.0), filled(3, 0.0));
+        let buffer = filled(3, 0.0);
+        let first = filled(3, 0.0);
+        let second = filled(3, 0.0);
         kv.init("w", &buffer).unwrap();
         // Worker 0 queues everything before worker 1 begins.
         if kv.rank() == 1 {
@@ -72,7 +74,9 @@ fn workers_that_push_more_than_the_window_in_opposite_orders_do_not_deadlock() {
     Job::new(2, 1).start().run(|kv| {
         let value = filled(10 << 20, 1.0);
         kv.init([0, 1], [&value, &value]).unwrap();
-        [kv.rank(), 1 - kv.rank()].into_iter().for_each(|key| kv.push(key, &value).unwrap());
+        for key in [kv.rank(), 1 - kv.rank()] {
+            kv.push(key, &value).unwrap();
+        }
         assert!(
             [0, 1].into_iter().all(|key| kv
                 .get(key)
@@ -137,12 +141,16 @@ fn a_servers_memory_does_not_grow_with_the_rounds() {
             [(); 2].map(|()| NDArray::zeros(&[MODEL_BYTES / 4], DType::F32).unwrap());
         kv.init("w", &weights).unwrap();
         kv.set_optimizer(Optimizer::adam(0.1)).unwrap();
-        (0..40).for_each(|_| drop(kv.pushpull("w", &gradient, &weights).unwrap()));
+        for _ in 0..40 {
+            kv.pushpull("w", &gradient, &weights).unwrap();
+        }
         kv
     };
     let stores = [0, 1].map(|rank| job.worker(rank, train)).map(Running::join);
     let peak = job.nodes[1].peak_memory();
     assert!((3 * MODEL_BYTES..8 * MODEL_BYTES).contains(&peak), "{peak}");
-    stores.map(|kv| Running::start(|| kv.close().unwrap())).into_iter().for_each(Running::join);
+    for worker in stores.map(|kv| Running::start(|| kv.close().unwrap())) {
+        worker.join();
+    }
     job.expect_success();
 }

@@ -1,4 +1,4 @@
-//! Rows of ordinary keys.
+//! Tests pushing and pulling rows of dense keys.
 
 use gradmill::{DType, InitOptions, KVStore, NDArray, Optimizer, Reduce, TableOptions};
 use rand::{RngExt, SeedableRng};
@@ -9,7 +9,8 @@ fn exact(array: &NDArray) -> Vec<f64> {
     array.cast(DType::F64).unwrap().to_vec().unwrap()
 }
 
-/// Some rows lie across two slices, and some rounds leave a slice alone.
+/// Checks that the rows of a dense key train like those of a table. Some rows lie across two
+/// slices, and some rounds leave a slice untouched.
 pub fn follow_a_table(kv: &KVStore) -> Vec<Vec<f64>> {
     const ROWS: usize = 24;
     const DIM: usize = 23_456;
@@ -62,9 +63,10 @@ fn beside_a_dense_push_absent_rows_are_zeros() {
         kv.init_with("w", &filled(100_000, 8.0), options).unwrap();
         for dense in 0..3 {
             let before = values(&kv.get_rows("w", &[0, 99_999]).unwrap());
-            match kv.rank() == dense {
-                true => kv.push("w", &filled(100_000, 1.0)).unwrap(),
-                false => kv.push_rows("w", &[99_999], &array(&[2.0])).unwrap(),
+            if kv.rank() == dense {
+                kv.push("w", &filled(100_000, 1.0)).unwrap();
+            } else {
+                kv.push_rows("w", &[99_999], &array(&[2.0])).unwrap();
             }
             let after = values(&kv.get_rows("w", &[0, 99_999]).unwrap());
             assert_eq!(after, [before[0] / 2.0 - 1.0, before[1] / 2.0 - 5.0]);

@@ -1,4 +1,4 @@
-//! Steps: pushes that take effect together, at a commit, or not at all.
+//! Tests steps, whose pushes take effect together at a commit, or not at all.
 
 use gradmill::{
     Codec, Compression, DType, Error, InitOptions, KVStore, Mode, NDArray, Optimizer, Reduce,
@@ -9,7 +9,7 @@ use tempfile::tempdir;
 use crate::checkpoints::job_in;
 use crate::support::*;
 
-/// Three slices.
+/// A length that makes three slices.
 const LARGE: usize = 600_000;
 
 const KEYS: [&str; 3] = ["a", "b", "large"];
@@ -23,7 +23,7 @@ fn rows(value: f32) -> NDArray {
     filled(100, value).reshape(&[100, 1]).unwrap()
 }
 
-/// Dense keys and a table, all of zeros, to which each push of minus one adds one.
+/// Creates dense keys and a table, all of zeros. Each push of -1 adds 1 to them.
 fn set_up(kv: &KVStore) {
     kv.set_optimizer(Optimizer::sgd(1.0)).unwrap();
     kv.init(KEYS, &LENGTHS.map(|length| filled(length, 0.0))).unwrap();
@@ -35,7 +35,7 @@ fn add_to_all(kv: &KVStore, amount: f32) {
     kv.push_rows("table", &ids(), &rows(-amount)).unwrap();
 }
 
-/// The value that every element of every key and row has.
+/// Asserts that all elements of all keys and rows are equal, and returns their value.
 fn the_value(kv: &KVStore) -> f32 {
     let arrays = KEYS.map(|key| kv.get(key)).into_iter().chain([kv.get_rows("table", &ids())]);
     let all = Vec::from_iter(arrays.flat_map(|array| values(&array.unwrap())));
@@ -95,7 +95,9 @@ fn a_break_discards_this_worker_s_pushes_and_keeps_the_number() {
             assert_eq!(steps.next().unwrap().unwrap().number(), 0);
             add_to_all(kv, 100.0);
         }
-        kv.steps(2).for_each(|_| add_to_all(kv, 1.0));
+        for _step in kv.steps(2) {
+            add_to_all(kv, 1.0);
+        }
         assert_eq!(the_value(kv), 4.0);
     });
 }
@@ -123,7 +125,9 @@ fn one_bad_value_skips_the_step_on_every_key_in_every_mode() {
             );
             assert_eq!(the_value(&kv), 0.0);
         }
-        kv.steps(5).for_each(|_| add_to_all(&kv, 1.0));
+        for _step in kv.steps(5) {
+            add_to_all(&kv, 1.0);
+        }
         assert_eq!(the_value(&kv), 1.0);
         kv.close().unwrap();
         job.expect_success();
@@ -175,16 +179,21 @@ pub fn train(kv: &KVStore, in_steps: bool) -> Vec<Vec<f32>> {
             weights.add(&noise.cast(weights.dtype()).unwrap()).unwrap()
         };
         let ids = [number % 10, 3, seed % 7];
-        let (gradients, rows) =
-            (keys.map(gradient), ["rows", "table"].map(|key| kv.get_rows(key, &ids).unwrap()));
+        let gradients = keys.map(gradient);
+        let rows = ["rows", "table"].map(|key| kv.get_rows(key, &ids).unwrap());
         values(&rows[1]);
         kv.barrier().unwrap();
         kv.push(keys, &gradients).unwrap();
         kv.push_rows(["rows", "table"], [&ids[..]; 2], &rows).unwrap();
     };
-    match in_steps {
-        true => kv.steps(4).for_each(|step| contribute(step.unwrap().number())),
-        false => (0..4).for_each(contribute),
+    if in_steps {
+        for step in kv.steps(4) {
+            contribute(step.unwrap().number());
+        }
+    } else {
+        for round in 0..4 {
+            contribute(round);
+        }
     }
     let arrays = keys
         .into_iter()
@@ -226,7 +235,9 @@ fn the_numbers_go_on_from_a_checkpoint_and_past_workers_that_have_left() {
     let folder = tempdir().unwrap();
     job_in(folder.path(), 2, 2).start().run(|kv| {
         set_up(kv);
-        kv.steps(3).for_each(|_| add_to_all(kv, 1.0));
+        for _step in kv.steps(3) {
+            add_to_all(kv, 1.0);
+        }
         kv.save("three", b"").unwrap();
     });
     let seen = job_in(folder.path(), 2, 1).start().run(|kv| {

@@ -1,4 +1,4 @@
-//! Store types, element types, and the verbs beyond push and pull.
+//! Tests store types, element types, and the calls other than push and pull.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -80,8 +80,8 @@ fn every_type_and_a_scalar_can_be_stored_and_summed() {
     Job::new(2, 2).start().run(|kv| {
         for dtype in [DType::F32, DType::F64, DType::F16, DType::Bf16, DType::I32, DType::I64] {
             for shape in [&[][..], &[0, 3], &[600_000]] {
-                let (key, value) =
-                    (format!("{dtype} {shape:?}"), NDArray::empty(shape, dtype).unwrap());
+                let key = format!("{dtype} {shape:?}");
+                let value = NDArray::empty(shape, dtype).unwrap();
                 value.fill(f64::from(kv.rank() + 1)).unwrap();
                 kv.init(&key, &value).unwrap();
                 kv.pushpull(&key, [&value, &value], &value).unwrap();
@@ -106,7 +106,9 @@ fn a_master_copy_collects_steps_too_small_for_sixteen_bits() {
     for dtype in [DType::F16, DType::Bf16] {
         let (key, one) = (dtype.to_string(), array(&[1.0]).cast(dtype).unwrap());
         kv.init(&key, &one).unwrap();
-        (0..512).for_each(|_| kv.push(&key, &one).unwrap());
+        for _ in 0..512 {
+            kv.push(&key, &one).unwrap();
+        }
         assert_eq!(values(&kv.get(key).unwrap().cast(DType::F32).unwrap()), [0.9375]);
     }
     kv.close().unwrap();
@@ -205,7 +207,9 @@ async fn the_store_works_inside_an_async_runtime() {
     let (kv, value) = (local(), array(&[1.0]));
     kv.init("w", &value).unwrap();
     // More calls than tokio lets a task make without yielding.
-    (0..300).for_each(|_| drop(kv.pull("w", &value).unwrap()));
+    for _ in 0..300 {
+        kv.pull("w", &value).unwrap();
+    }
     let pushed = tokio::spawn(kv.pushpull_async("w", [&value, &value], &value).unwrap());
     kv.barrier_async().await.unwrap();
     pushed.await.unwrap().unwrap();

@@ -1,4 +1,4 @@
-//! Embedding tables.
+//! Tests embedding tables.
 
 use gradmill::{
     DType, Error, InitOptions, KVStore, Mode, NDArray, Optimizer, Reduce, RowInit, TableOptions,
@@ -49,12 +49,15 @@ fn initial_rows_depend_on_seed_key_and_id_and_follow_their_distribution() {
     let other = local();
     other.init_table("n", TableOptions::new(9).init(RowInit::Normal, 2.0).seed(1)).unwrap();
     assert!(read(&other, "n", &ids) != normal);
-    // Unwritten rows are stored nowhere, so these may never change.
+    // Unwritten rows are not stored, even in checkpoints, so their initial values must never
+    // change.
     assert!((normal[9] + 1.44633).abs() < 1e-5 && (uniform[9] + 1.16325).abs() < 1e-5);
-    [kv, other].into_iter().for_each(|kv| kv.close().unwrap());
+    for kv in [kv, other] {
+        kv.close().unwrap();
+    }
 }
 
-/// When every round has every row, a table is a dense key in another order.
+/// When every round pushes every row, a table must behave as a dense key with its rows reordered.
 #[test]
 fn every_optimizer_and_type_gives_the_bits_of_a_dense_key_on_any_number_of_servers() {
     let work = |kv: &KVStore| {
@@ -210,11 +213,13 @@ fn past_its_memory_limit_a_server_refuses_new_rows_and_lives() {
 fn rows_that_could_be_set_can_be_trained() {
     Job::new(1, 1).with("GRADMILL_MEMORY_LIMIT", "8MiB").start().run(|kv| {
         kv.init_table("t", table(64, Optimizer::adam(1.0))).unwrap();
-        let (ones, batch) =
-            (rows(64, &[1.0; 6400]), |n: u64| Vec::from_iter(100 * n..100 * (n + 1)));
+        let ones = rows(64, &[1.0; 6400]);
+        let batch = |n: u64| Vec::from_iter(100 * n..100 * (n + 1));
         let fitted = (0..1000).take_while(|&n| kv.set_rows("t", &batch(n), &ones).is_ok()).count();
         assert!((10..1000).contains(&fitted));
-        (0..fitted as u64).for_each(|n| kv.push_rows("t", &batch(n), &ones).unwrap());
+        for n in 0..fitted as u64 {
+            kv.push_rows("t", &batch(n), &ones).unwrap();
+        }
         kv.flush("t").unwrap();
     });
 }

@@ -1,4 +1,4 @@
-//! TLS on every link.
+//! Tests TLS on every kind of connection.
 
 use gradmill::{KVStore, Reader};
 
@@ -32,7 +32,7 @@ fn every_link_takes_mutual_tls_and_strangers_do_the_job_no_harm() {
         (job.config.clone().with("GRADMILL_TLS_NAME", ""), "not valid for name"),
     ] {
         assert_refused(Reader::connect_with(&stranger), &[cause]);
-        // In plain text, a server says that it has no such method before it says anything else.
+        // Over plain text, a server answers that it has no such method before it checks for TLS.
         let at_server = stranger.with("DMLC_PS_ROOT_PORT", server.rsplit(':').next().unwrap());
         if cause != "needs TLS" {
             assert_mentions(gradmill(&["status"], &at_server).failure(), &[cause]);

@@ -1,4 +1,4 @@
-//! `gradmill train` and `gradmill bench`.
+//! Tests `gradmill train` and `gradmill bench`.
 
 use gradmill::Config;
 
@@ -22,7 +22,9 @@ fn the_weights_depend_on_the_seed_but_not_on_the_run_or_the_servers() {
     };
     let first = hash("-s 1");
     assert_eq!(first.as_str().unwrap().len(), 64);
-    ["-s 1", "-s 2", "-s 3"].into_iter().for_each(|servers| assert_eq!(hash(servers), first));
+    for servers in ["-s 1", "-s 2", "-s 3"] {
+        assert_eq!(hash(servers), first);
+    }
     assert_ne!(hash("--seed 1"), first);
 }
 

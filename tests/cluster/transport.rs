@@ -1,4 +1,4 @@
-//! Shared memory, several connections, and priority on the wire.
+//! Tests shared memory, multiple connections to a server, and the priority of requests on the wire.
 
 use gradmill::{Config, KVStore, Optimizer};
 use rustix::process::Signal;
@@ -7,7 +7,7 @@ use crate::support::*;
 
 const MIB: usize = 1 << 20;
 
-/// Returns the path that it took, and the bits of its weights.
+/// Returns the transport that the worker has used, and the bits of its weights.
 fn train(kv: &KVStore) -> (&'static str, Vec<u32>) {
     let lengths = [3 * MIB / 2, 5000, 5000, 70_001, 3];
     let weights = lengths.map(|length| filled(length, 1.0));
@@ -69,7 +69,7 @@ fn shared_memory_has_no_name_and_is_let_go_when_its_peer_is_killed() {
     let mappings = || job.nodes[1].read_proc("maps").matches("/memfd:gradmill (deleted)").count();
     let kv = job.worker(0, |kv| kv).join();
     kv.init("w", &array(&[0.0])).unwrap();
-    // The worker's file for this connection, its arena, and the arena of the server.
+    // The mappings are the worker's file for this connection, its arena, and the server's arena.
     assert_eq!(mappings(), 3);
 
     let reader = gradmill(&["worker", "--read-only"], &reader_config);
@@ -87,7 +87,9 @@ fn a_small_urgent_key_passes_a_large_one_on_a_slow_link() {
         let proxy = Proxy::slow(server.number);
         let job = Job::new(1, 1).through(&proxy).with("GRADMILL_CONNECTIONS", connections);
         job.with("GRADMILL_THREADS", connections).start().run(move |kv| {
-            let (large, small, sent) = (filled(10 * MIB, 1.0), array(&[1.0]), || proxy.bytes()[0]);
+            let large = filled(10 * MIB, 1.0);
+            let small = array(&[1.0]);
+            let sent = || proxy.bytes()[0];
             kv.init(["large", "small"], [&large, &small]).unwrap();
             let start = sent();
             kv.push("large", &large).unwrap();
@@ -97,7 +99,8 @@ fn a_small_urgent_key_passes_a_large_one_on_a_slow_link() {
                 kv.transfer().priority(priority).pushpull("small", &small, &small).unwrap();
                 sent() - before
             };
-            // The best of three, since the link goes on while a busy machine holds this thread up.
+            // The best of three tries counts, because the link keeps sending while a busy machine
+            // delays this thread.
             let urgent = [1; 3].map(bytes_ahead);
             assert!(urgent.iter().any(|&bytes| bytes < 3 * connections * MIB), "{urgent:?}");
             assert!(sent() < start + 36 * MIB, "the large key was all but through");

@@ -1,4 +1,4 @@
-//! Whole reads and snapshots, while training goes on.
+//! Tests that reads and snapshots are consistent while training goes on.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +10,7 @@ use tempfile::tempdir;
 use crate::checkpoints::job_in;
 use crate::support::*;
 
-/// Enough to lie on every shard. The last has two slices.
+/// There are enough keys to lie on every shard. The last has two slices.
 const KEYS: [&str; 5] = ["a", "b", "c", "d", "large"];
 const LENGTHS: [usize; 5] = [1, 2, 3, 4, 270_000];
 const ROWS: u64 = 100;
@@ -40,7 +40,7 @@ fn take_step(kv: &KVStore) {
     step.commit().unwrap();
 }
 
-/// The value that all elements have.
+/// Asserts that all elements are equal, and returns their value.
 #[track_caller]
 fn common(arrays: &[NDArray]) -> f32 {
     let all = Vec::from_iter(arrays.iter().flat_map(values));
@@ -75,16 +75,19 @@ fn read_somehow(reader: &Reader, turn: u64) -> Result<f32> {
 #[test]
 fn none_of_10_000_reads_is_torn_while_servers_are_killed_and_shards_move() {
     let job = Job::new(2, 2).with("GRADMILL_REPLICAS", 2).with("GRADMILL_MAX_SERVERS", 4);
-    let (mut job, course) = (job.start(), Course::until(u64::MAX));
+    let mut job = job.start();
+    let round_loop = RoundLoop::until(u64::MAX);
     let workers = [0, 1].map(|rank| {
-        let course = course.clone();
+        let round_loop = round_loop.clone();
         job.worker(rank, move |kv| {
             set_up(&kv);
-            course.rounds().for_each(|_| take_step(&kv));
+            for _ in round_loop.rounds() {
+                take_step(&kv);
+            }
             kv.close().unwrap();
         })
     });
-    course.await_rounds();
+    round_loop.await_rounds();
     let reads = Arc::new(AtomicU64::new(0));
     let readers = [(); 4].map(|()| {
         let (reader, reads) = (Reader::connect_with(&job.config).unwrap(), reads.clone());
@@ -120,8 +123,10 @@ fn none_of_10_000_reads_is_torn_while_servers_are_killed_and_shards_move() {
     await_reads(2000);
     gradmill(&["drain", "--server=0"], &job.config).success();
     await_reads(2000);
-    course.finish();
-    workers.into_iter().for_each(Running::join);
+    round_loop.finish();
+    for worker in workers {
+        worker.join();
+    }
     for seen in readers.map(Running::join) {
         assert!(seen.is_sorted() && seen[0] + 20.0 < seen[seen.len() - 1]);
     }
@@ -129,24 +134,27 @@ fn none_of_10_000_reads_is_torn_while_servers_are_killed_and_shards_move() {
 
 #[test]
 fn without_steps_a_read_has_one_round_of_each_key() {
-    let (job, course) = (Job::new(2, 3).start(), Course::until(u64::MAX));
+    let job = Job::new(2, 3).start();
+    let round_loop = RoundLoop::until(u64::MAX);
     let workers = [0, 1].map(|rank| {
-        let course = course.clone();
+        let round_loop = round_loop.clone();
         job.worker(rank, move |kv| {
             set_up(&kv);
-            for _ in course.rounds() {
+            for _ in round_loop.rounds() {
                 push_all(&kv);
                 kv.get("large").unwrap();
             }
             kv.close().unwrap();
         })
     });
-    course.await_rounds();
+    round_loop.await_rounds();
     let reader = Reader::connect_with(&job.config).unwrap();
     let read = |_| [common(&[reader.get("large").unwrap()]), read_rows(&reader).unwrap()];
     let seen = Vec::from_iter((0..200).map(read));
-    course.finish();
-    workers.into_iter().for_each(Running::join);
+    round_loop.finish();
+    for worker in workers {
+        worker.join();
+    }
     assert!(seen[0] < seen[199]);
 }
 
@@ -199,7 +207,7 @@ fn snapshots_that_nobody_closes_take_no_more_than_the_limit_and_stop_no_step() {
         kv.push("w", &gradient).and_then(|()| step?.commit()).unwrap();
         version
     };
-    // Together they would keep 640 MiB.
+    // Together, these snapshots would keep 640 MiB.
     let versions = Vec::from_iter(kv.steps(40).map(train));
     assert_refused(versions[0].get("w"), &["snapshot", "GRADMILL_MEMORY_LIMIT"]);
     assert_eq!(common(&[versions[39].get("w").unwrap()]), 39.0);
@@ -214,12 +222,16 @@ fn a_reader_outlives_a_restart_of_the_job_and_never_sees_its_initial_weights() {
     let mut job = job_in(&folder, 1, 1).start();
     let kv = job.worker(0, |kv| kv).join();
     set_up(&kv);
-    (0..3).for_each(|_| take_step(&kv));
+    for _ in 0..3 {
+        take_step(&kv);
+    }
     kv.save("a", b"").unwrap();
     let reader = Reader::connect_with(&job.config).unwrap().reconnecting();
     assert_eq!(read_rows(&reader).unwrap(), 3.0);
     kv.abort("a restart");
-    job.nodes.drain(..).for_each(|mut node| drop(node.failure()));
+    for mut node in job.nodes.drain(..) {
+        node.failure();
+    }
 
     let reading = Running::start(move || read_keys(&reader, KEYS.len()).unwrap());
     let job = job.start();

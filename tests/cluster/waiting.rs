@@ -1,4 +1,4 @@
-//! Waits that cannot end, a scheduler that is gone, and who knows of it.
+//! Tests how deadlocks, timeouts and a lost scheduler are detected and reported.
 
 use std::time::Duration;
 
@@ -17,7 +17,9 @@ fn two_workers(job: &Job) -> [KVStore; 2] {
 }
 
 fn one_round(stores: &[KVStore; 2]) {
-    stores.iter().for_each(|kv| kv.push("w", &array(&[1.0])).unwrap());
+    for kv in stores {
+        kv.push("w", &array(&[1.0])).unwrap();
+    }
     assert_eq!(stores.each_ref().map(|kv| first(kv, "w")), [2.0, 2.0]);
 }
 
@@ -30,7 +32,8 @@ fn workers_that_wait_for_each_other_are_shown_logged_and_failed() {
     let in_round = job.worker(1, |kv| {
         let value = filled(256, 0.0);
         kv.init(0, &value).unwrap();
-        // This thread has used the store and does not wait for it, so only the timeout can end that.
+        // This thread has used the store but is not blocked in it. So no deadlock can be proved,
+        // and only the timeout can end the wait.
         let pushpull = || kv.pushpull(0, &value, &value).unwrap_err();
         std::thread::scope(|scope| scope.spawn(pushpull).join().unwrap())
     });
@@ -49,7 +52,9 @@ fn workers_that_wait_for_each_other_are_shown_logged_and_failed() {
     for process in [&mut at_barrier, &mut job.nodes[0]] {
         let log = process.failure();
         let (warnings, error) = log.split_once("error: ").unwrap();
-        [warnings, error].into_iter().for_each(|text| assert_mentions(text, &both));
+        for text in [warnings, error] {
+            assert_mentions(text, &both);
+        }
     }
 }
 
@@ -155,8 +160,12 @@ fn rounds_go_on_without_the_scheduler_and_what_needs_it_fails_by_name() {
     assert_refused(dead(Role::Worker.into()), &["scheduler has been silent"]);
     one_round(&stores);
 
-    stores.into_iter().for_each(|kv| assert_refused(kv.close(), &[&named]));
-    job.nodes.iter_mut().for_each(|server| assert_mentions(server.failure(), &[&named]));
+    for kv in stores {
+        assert_refused(kv.close(), &[&named]);
+    }
+    for server in &mut job.nodes {
+        assert_mentions(server.failure(), &[&named]);
+    }
 }
 
 #[test]

@@ -1,5 +1,5 @@
-//! The protocol as stock tonic clients see it, which shows that it is ordinary gRPC, and lets the
-//! tests say what no gradmill node would.
+//! Tests the protocol with stock tonic clients. That shows that it is ordinary gRPC, and lets the
+//! tests send messages that no gradmill node would.
 
 use gradmill_proto::cluster::scheduler_client::SchedulerClient;
 use gradmill_proto::cluster::server_client::ServerClient;
@@ -100,10 +100,8 @@ async fn a_server_survives_bad_requests_and_serves_good_ones() {
     let job = support::Job::new(1, 1).with("PS_HEARTBEAT_TIMEOUT", 100).start();
     let mut session = join(&job, hello()).await;
     let job = running(&mut session).await;
-    let (server, sender) = (
-        &job.servers[0].address,
-        Sender { job: job.id, credential: 5, peer: worker(0), ..Default::default() },
-    );
+    let server = &job.servers[0].address;
+    let sender = Sender { job: job.id, credential: 5, peer: worker(0), ..Default::default() };
 
     for (sender, request, code) in [
         (Sender { credential: 6, ..sender }, pull(), Code::FailedPrecondition),
@@ -133,7 +131,7 @@ async fn a_server_survives_bad_requests_and_serves_good_ones() {
     assert!(exchange(server, sender, pull()).await.unwrap().value.unwrap() == value);
 }
 
-/// A job of one worker, which has stored a key.
+/// Starts a job with one worker, which has stored a key.
 fn job_at_work(job: support::Job) -> (support::Job, gradmill::KVStore) {
     let job = job.start();
     let kv = job.worker(0, |kv| kv.init("w", &array(&[1.0])).map(|()| kv).unwrap()).join();
@@ -185,7 +183,7 @@ async fn an_oversized_message_is_refused_with_the_limit() {
     assert_unharmed(job, kv);
 }
 
-/// Shared memory is offered within `Exchange`, so this guards that too.
+/// Shared memory is offered within `Exchange`, so this test also covers access to it.
 #[tokio::test]
 async fn a_server_gives_no_stream_without_the_token() {
     let (job, kv) = job_at_work(support::Job::new(1, 1).with("GRADMILL_TOKEN", "secret"));

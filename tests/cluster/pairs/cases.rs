@@ -62,7 +62,7 @@ pub enum Kind {
     EvictingTable,
 }
 
-/// What one update of the key is a part of.
+/// Whether the key is updated in rounds or in steps.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Unit {
     Round,
@@ -78,6 +78,7 @@ pub enum Checkpoint {
     Delta,
 }
 
+/// The features of one job.
 #[derive(Debug, Clone, Copy)]
 pub struct Case {
     pub mode: Mode,
@@ -122,7 +123,7 @@ impl Case {
         }
     }
 
-    /// If two of its features do not go together, returns two words that the error must contain.
+    /// If two features of the case conflict, returns two words that the error must contain.
     pub fn refusal(&self) -> Option<[String; 2]> {
         let is_integer = !self.dtype.is_float();
         let suits_steps = match self.unit {

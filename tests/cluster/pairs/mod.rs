@@ -1,4 +1,8 @@
-//! Features compose: each pair of them gives the numbers of a simple model, or is refused by name.
+//! Tests that features compose. Each pair of features must either give the numbers of a simple
+//! model, or be refused with an error that names the conflict.
+//!
+//! To add a feature, give it a field in [`Case`] and an entry in `cases::VALUE_COUNTS`, and use it
+//! in [`check_against_model`]. List its conflicts in [`Case::refusal`].
 
 mod cases;
 mod model;
@@ -63,6 +67,8 @@ fn try_alone(case: Case) -> Result<()> {
     result
 }
 
+/// Trains one key in a job with the features of `case`, and compares it with the model after every
+/// update.
 fn check_against_model(case: Case, gpu: Context, seed: u64) {
     let folder = tempfile::tempdir().unwrap();
     let credentials = Credentials::for_name("127.0.0.1");
@@ -118,6 +124,7 @@ fn check_against_model(case: Case, gpu: Context, seed: u64) {
     job.expect_success();
 }
 
+/// Creates the key "w" as `case` describes it.
 fn create(kv: &KVStore, case: Case, initial: &[f64]) -> Result<()> {
     let pull = case.codec.filter(|codec| !codec.has_residual());
     let threshold = (case.codec == Some(Codec::TwoBit)).then_some(model::THRESHOLD);
@@ -175,6 +182,7 @@ struct Training {
     workers: [KVStore; 2],
     rng: ChaCha8Rng,
     model: Model,
+    /// The model of each worker's residual, which some codecs carry over to the next push.
     residuals: [Vec<f32>; 2],
 }
 
@@ -198,6 +206,7 @@ impl Training {
         training
     }
 
+    /// Runs `call` on both workers at the same time.
     fn on_both(&self, call: impl Fn(&KVStore) -> Result<()> + Sync) {
         std::thread::scope(|scope| {
             for kv in &self.workers {
@@ -246,7 +255,7 @@ impl Training {
             let push = Push { ids: None, values: rows_of(&gradient, dtype) };
             let arrived = match codec {
                 Some(codec) if dtype.is_float() => {
-                    model::through(codec, dtype, &gradient, &mut self.residuals[rank])
+                    model::round_trip(codec, dtype, &gradient, &mut self.residuals[rank])
                 }
                 _ => gradient,
             };
@@ -268,7 +277,7 @@ impl Training {
 /// Compares a read with the model, allowing for the rounding of `dtype` and of a pull's `codec`.
 fn assert_close(read: Result<NDArray>, model: &Model, dtype: DType, codec: Option<Codec>) {
     let read: Vec<f64> = read.and_then(|array| array.cast(DType::F64)?.to_vec()).unwrap();
-    // This is half a unit in the last place of the coarsest type on the way.
+    // This is half a unit in the last place of the coarsest type that the value passes through.
     let rounding = match (dtype, codec) {
         (DType::I32 | DType::I64, _) => 0.0,
         (DType::Bf16, _) | (DType::F32 | DType::F64, Some(Codec::Bf16)) => 1.0 / 256.0,

@@ -7,6 +7,7 @@ const EPS: f64 = 1e-3;
 const MOMENTUM: f64 = 0.5;
 const DECAY: f64 = 0.25;
 const CLIP_NORM: f64 = 20.0;
+/// The threshold of the two-bit codec.
 pub const THRESHOLD: f64 = 1.0;
 
 /// The number of elements in a row.
@@ -15,6 +16,7 @@ pub const DIM: usize = 128;
 /// A table that evicts drops a row after this many updates without a push.
 pub const ROW_LIFETIME: u32 = 2;
 
+/// The key's optimizer. With `None`, the sum of a round's pushes replaces the value.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Rule {
     None,
@@ -57,8 +59,10 @@ impl Rule {
                 w - LR * g / (v.sqrt() + EPS)
             }
             Self::Adam | Self::AdamW => {
-                (*m, *v) = (0.9 * *m + 0.1 * g, 0.999 * *v + 0.001 * g * g);
-                let (m, v) = (*m / (1.0 - 0.9_f64.powi(t)), *v / (1.0 - 0.999_f64.powi(t)));
+                *m = 0.9 * *m + 0.1 * g;
+                *v = 0.999 * *v + 0.001 * g * g;
+                let m = *m / (1.0 - 0.9_f64.powi(t));
+                let v = *v / (1.0 - 0.999_f64.powi(t));
                 let decay = if self == Self::AdamW { LR * DECAY } else { 0.0 };
                 w * (1.0 - decay) - LR * m / (v.sqrt() + EPS)
             }
@@ -71,7 +75,7 @@ impl Rule {
     }
 }
 
-/// Elements that a push leaves out are `None`.
+/// The elements of one push. Those that the push leaves out are `None`.
 pub type Gradient = Vec<Option<f64>>;
 
 #[derive(Clone)]
@@ -113,9 +117,9 @@ impl Model {
     }
 }
 
-/// Returns what arrives of a dense gradient under a codec. The codecs have tests of their own, so
-/// the model calls the real ones.
-pub fn through(codec: Codec, dtype: DType, gradient: &[f64], residual: &mut [f32]) -> Vec<f64> {
+/// Returns a dense gradient as the servers see it after encoding and decoding. The codecs have
+/// tests of their own, so the model calls the real ones.
+pub fn round_trip(codec: Codec, dtype: DType, gradient: &[f64], residual: &mut [f32]) -> Vec<f64> {
     let array = NDArray::from_slice(gradient, &[gradient.len()]).unwrap().cast(dtype).unwrap();
     let mut bytes = array.snapshot().unwrap().lend(gradmill::Context::Cpu).unwrap().to_vec();
     let mut coded = vec![0; codec.bytes(gradient.len())];

@@ -1,4 +1,4 @@
-//! A job whose nodes are started by hand.
+//! Starts the nodes of a job one by one, without the launcher.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use tokio::net::TcpSocket;
 
 use super::{Process, Proxy, eventually, gradmill};
 
-/// A free loopback port. It is bound but not listening, so only a node that names it can take it.
+/// A reserved loopback port. It is bound but not listening, so only a node that asks for this
+/// number can take it.
 pub struct Port {
     pub number: u16,
     _reservation: TcpSocket,
@@ -24,7 +25,7 @@ impl Port {
     }
 }
 
-/// A thread of the test.
+/// A thread whose `join` has a deadline, and passes the thread's panic on to the test.
 pub struct Running<T>(JoinHandle<T>);
 
 impl<T: Send + 'static> Running<T> {
@@ -43,8 +44,10 @@ impl<T: Send + 'static> Running<T> {
     }
 }
 
+/// A cluster on loopback. Dropping it kills its nodes.
 pub struct Job {
     pub config: Config,
+    /// The scheduler's port.
     pub port: Port,
     /// The scheduler, then the servers by rank.
     pub nodes: Vec<Process>,
@@ -53,7 +56,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Starts nothing yet.
+    /// Configures a job without starting any process.
     pub fn new(workers: u32, servers: u32) -> Self {
         let port = Port::reserve();
         let config =
@@ -64,12 +67,13 @@ impl Job {
         Self { config, port, nodes: Vec::new(), workers, servers }
     }
 
+    /// Sets an environment variable for the nodes that are started from now on.
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.config = self.config.with(name, value);
         self
     }
 
-    /// Sends all that is for the job's one server through `proxy`.
+    /// Routes all traffic for the job's only server through `proxy`.
     pub fn through(self, proxy: &Proxy) -> Self {
         self.with("PORT", proxy.target)
             .with("DMLC_NODE_HOST", format!("127.0.0.1:{}", proxy.port))
@@ -111,7 +115,8 @@ impl Job {
         self.nodes[index] = fresh;
     }
 
-    /// Waits until the servers that run now are members, and every slice has all its copies.
+    /// Waits until all running servers are members of the job, and every shard has all its
+    /// replicas.
     pub fn await_repair(&self) {
         self.await_status(|status| {
             let members = status["members"].as_array().unwrap();
@@ -126,7 +131,7 @@ impl Job {
         self.config.clone().with("DMLC_WORKER_ID", rank)
     }
 
-    /// Runs `body` as one worker, which must end its store itself.
+    /// Runs `body` in a thread as one worker. The caller must close or abort the store.
     pub fn worker<T: Send + 'static>(
         &self,
         rank: u32,
@@ -136,7 +141,8 @@ impl Job {
         Running::start(move || body(KVStore::create_with("dist_sync", &config).unwrap()))
     }
 
-    /// Runs `body` as every worker, and checks that the whole job ends cleanly.
+    /// Runs `body` as every worker, checks that the whole job ends cleanly, and returns the results
+    /// by rank.
     pub fn run<T: Send + 'static>(
         &mut self,
         body: impl Fn(&KVStore) -> T + Send + Sync + 'static,
@@ -156,11 +162,14 @@ impl Job {
         results
     }
 
+    /// Waits until every node has exited with code 0.
     pub fn expect_success(&mut self) {
-        self.nodes.iter_mut().for_each(|node| drop(node.success()));
+        for node in &mut self.nodes {
+            node.success();
+        }
     }
 
-    /// What `gradmill status --json` says, once that satisfies `wanted`.
+    /// Polls `gradmill status --json` until its output satisfies `wanted`, and returns that output.
     pub fn await_status(&self, wanted: impl Fn(&serde_json::Value) -> bool) -> serde_json::Value {
         eventually("the status", || {
             let mut status = gradmill(&["status", "--json"], &self.config);

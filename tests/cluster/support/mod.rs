@@ -1,10 +1,11 @@
-//! What the tests share.
+//! Helpers for the cluster tests. [`Job`] starts a cluster, [`Process`] watches one child process,
+//! and [`Proxy`] disturbs connections. Use [`eventually`] to wait for a condition.
 
-mod course;
 mod credentials;
 mod job;
 mod process;
 mod proxy;
+mod round_loop;
 mod stand_in;
 
 use std::fmt::{Debug, Display};
@@ -12,17 +13,18 @@ use std::time::{Duration, Instant};
 
 use gradmill::{Config, KVStore, NDArray};
 
-pub use self::course::Course;
 pub use self::credentials::Credentials;
 pub use self::job::{Job, Port, Running};
 pub use self::process::{Process, gradmill};
 pub use self::proxy::Proxy;
+pub use self::round_loop::RoundLoop;
 pub use self::stand_in::with_stand_in;
 
-/// Far beyond what anything takes, even on a busy machine. It only turns a hang into a failure.
+/// The limit on every wait. It is far longer than anything takes, even on a busy machine, and only
+/// turns a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
-/// Waits until `condition` gives something.
+/// Polls `condition` until it returns a value. Panics, naming `what`, after [`DEADLINE`].
 #[track_caller]
 pub fn eventually<T>(what: impl Display, mut condition: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -38,23 +40,28 @@ pub fn eventually<T>(what: impl Display, mut condition: impl FnMut() -> Option<T
     }
 }
 
+/// Asserts that `text` contains each of `parts`.
 #[track_caller]
 pub fn assert_mentions(text: impl Display, parts: &[&str]) {
     let text = text.to_string();
-    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in {text:?}"));
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
 }
 
+/// Asserts that `result` is an error whose message contains each of `parts`.
 #[track_caller]
 pub fn assert_refused(result: gradmill::Result<impl Debug>, parts: &[&str]) {
     assert_mentions(result.unwrap_err(), parts);
 }
 
+/// Creates a store with an embedded cluster.
 pub fn local() -> KVStore {
     KVStore::create_with("local", &Config::from_vars([("GRADMILL_TIMEOUT", DEADLINE.as_secs())]))
         .unwrap()
 }
 
-/// The first element of a key.
+/// Pulls a key, and returns its first element.
 pub fn first(kv: &KVStore, key: &str) -> f32 {
     values(&kv.get(key).unwrap())[0]
 }
@@ -71,7 +78,8 @@ pub fn values(array: &NDArray) -> Vec<f32> {
     array.to_vec().unwrap()
 }
 
-/// Numbers of very different sizes, whose sum depends on their order.
+/// Returns random numbers of very different magnitudes, so that their sum depends on the order of
+/// addition.
 pub fn noise(length: usize, seed: u64) -> Vec<f32> {
     use rand::{RngExt, SeedableRng};
     let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);

@@ -15,13 +15,14 @@ pub fn gradmill(arguments: &[&str], config: &Config) -> Process {
     Process::start(env!("CARGO_BIN_EXE_gradmill"), arguments, config)
 }
 
-/// Dropping it kills the process.
+/// A child process. Dropping it kills the process, and prints its log if the test is failing.
 pub struct Process {
     child: Child,
     stdout: Capture,
     stderr: Capture,
 }
 
+/// The text of one output pipe, which a thread collects.
 struct Capture {
     text: Arc<Mutex<String>>,
     reader: JoinHandle<()>,
@@ -31,18 +32,18 @@ impl Capture {
     fn new(pipe: impl Read + Send + 'static) -> Self {
         let text = Arc::<Mutex<String>>::default();
         let sink = text.clone();
-        let append = move |line| sink.lock().unwrap().extend([line, "\n".into()]);
-        Self {
-            text,
-            reader: std::thread::spawn(|| {
-                BufReader::new(pipe).lines().map_while(Result::ok).for_each(append)
-            }),
-        }
+        let reader = std::thread::spawn(move || {
+            for line in BufReader::new(pipe).lines().map_while(Result::ok) {
+                sink.lock().unwrap().extend([line, "\n".into()]);
+            }
+        });
+        Self { text, reader }
     }
 }
 
 impl Process {
-    /// Its environment is `config`, and what it takes to find programs and GPU drivers.
+    /// Starts a program. Its environment has only `config` and the variables that are needed to
+    /// find programs and GPU drivers.
     pub fn start(program: &str, arguments: &[&str], config: &Config) -> Self {
         let prefixes = ["PATH", "HOME", "LD_LIBRARY_PATH", "CUDA_", "OCL_", "STAND_IN_"];
         let inherited = std::env::vars_os().filter(|(name, _)| {
@@ -60,7 +61,8 @@ impl Process {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
+        let stdout = child.stdout.take().unwrap();
+        let stderr = child.stderr.take().unwrap();
         Self { child, stdout: Capture::new(stdout), stderr: Capture::new(stderr) }
     }
 
@@ -79,6 +81,7 @@ impl Process {
         });
     }
 
+    /// Waits until a training process has logged three more epochs.
     #[track_caller]
     pub fn await_more_epochs(&self) {
         let epochs = || self.stderr().matches("epoch").count();
@@ -86,7 +89,8 @@ impl Process {
         eventually("training to go on", || (epochs() > seen + 2).then_some(()));
     }
 
-    /// A long training on a busy machine outlasts one deadline, so each tenth has its own.
+    /// Waits until a training process has logged its last epoch. A long training on a busy machine
+    /// outlasts one deadline, so each tenth of it has its own.
     #[track_caller]
     pub fn await_last_epoch(&self, epochs: u32) {
         let latest = || self.stderr().rsplit_once("epoch ")?.1.split_once('/')?.0.parse().ok();
@@ -99,23 +103,23 @@ impl Process {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Returns once it is dead.
+    /// Kills the process, and waits until it is dead.
     pub fn kill(&mut self) {
         let _already_gone = (self.child.kill(), self.child.wait());
     }
 
-    /// Whether it is this member of a job's status, and alive.
+    /// Returns whether `member`, an entry of a job's status, is this process and is alive.
     pub fn is(&self, member: &serde_json::Value) -> bool {
         let process = member["process"].as_str().unwrap();
         member["state"] == "alive" && process.starts_with(&format!("pid {} ", self.child.id()))
     }
 
-    /// One of its files in /proc.
+    /// Reads one of the process's files in /proc.
     pub fn read_proc(&self, name: &str) -> String {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.child.id())).unwrap()
     }
 
-    /// The most memory that it has had, in bytes.
+    /// Returns the peak resident memory of the process, in bytes.
     pub fn peak_memory(&self) -> usize {
         let status = self.read_proc("status");
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();

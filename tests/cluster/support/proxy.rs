@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
-/// It serves until the test process ends.
+/// A proxy from `port` to `target` on loopback. It serves until the test process ends.
 pub struct Proxy {
     pub port: u16,
     pub target: u16,
@@ -22,23 +22,26 @@ pub struct Proxy {
 struct Counts {
     connections: AtomicUsize,
     cuts: AtomicUsize,
-    /// Towards the target, and from it.
-    ways: [Way; 2],
+    /// The direction towards the target, and then the direction back from it.
+    directions: [Direction; 2],
 }
 
 #[derive(Default)]
-struct Way {
+struct Direction {
     bytes: AtomicUsize,
+    /// Forwarding pauses while this is locked for writing.
     gate: RwLock<()>,
 }
 
 impl Proxy {
-    /// Each direction of each connection is cut after a number of bytes drawn from `lifetime`.
+    /// Starts a proxy that cuts each connection once either direction has carried a number of bytes
+    /// drawn from `lifetime`.
     pub fn start(target: u16, lifetime: Range<u64>, seed: u64) -> Self {
         Self::serve(target, lifetime, seed, Duration::ZERO)
     }
 
-    /// A link of at most 64 MB/s that holds little.
+    /// Starts a proxy that forwards at most 64 MB/s on each connection, and has a small receive
+    /// buffer.
     pub fn slow(target: u16) -> Self {
         Self::serve(target, u64::MAX - 1..u64::MAX, 0, Duration::from_millis(1))
     }
@@ -48,8 +51,8 @@ impl Proxy {
         socket2::SockRef::from(&listener).set_recv_buffer_size(4 * CHUNK_BYTES).unwrap();
         let proxy =
             Self { port: listener.local_addr().unwrap().port(), target, counts: Arc::default() };
-        let (counts, mut rng) =
-            (proxy.counts.clone(), rand_chacha::ChaCha8Rng::seed_from_u64(seed));
+        let counts = proxy.counts.clone();
+        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect((Ipv4Addr::LOCALHOST, target)) else {
@@ -57,13 +60,14 @@ impl Proxy {
                 };
                 counts.connections.fetch_add(1, Ordering::Relaxed);
                 let [client, server] = [client, server].map(Arc::new);
-                let directions = [(client.clone(), server.clone()), (server, client)];
-                for (direction, (from, to)) in directions.into_iter().enumerate() {
-                    let (limit, counts) = (rng.random_range(lifetime.clone()), counts.clone());
+                let ends = [(client.clone(), server.clone()), (server, client)];
+                for (index, (from, to)) in ends.into_iter().enumerate() {
+                    let limit = rng.random_range(lifetime.clone());
+                    let counts = counts.clone();
                     std::thread::spawn(move || {
                         let mut source = (&*from).take(limit);
                         let _already_cut =
-                            forward(&mut source, &to, pause, &counts.ways[direction]);
+                            forward(&mut source, &to, pause, &counts.directions[index]);
                         counts.cuts.fetch_add((source.limit() == 0).into(), Ordering::Relaxed);
                         let _already_cut = [from, to].map(|stream| stream.shutdown(Shutdown::Both));
                     });
@@ -81,23 +85,28 @@ impl Proxy {
         self.counts.cuts.load(Ordering::Relaxed)
     }
 
-    /// What has gone to the target so far, and what has come from it.
+    /// Returns the number of bytes sent to the target so far, and the number received from it.
     pub fn bytes(&self) -> [usize; 2] {
-        self.counts.ways.each_ref().map(|way| way.bytes.load(Ordering::Relaxed))
+        self.counts.directions.each_ref().map(|direction| direction.bytes.load(Ordering::Relaxed))
     }
 
-    /// Nothing comes back from the target until the result is dropped.
+    /// Holds back everything that the target sends, until the returned guard is dropped.
     pub fn hold_replies(&self) -> impl Drop {
-        self.counts.ways[1].gate.write().unwrap()
+        self.counts.directions[1].gate.write().unwrap()
     }
 }
 
-fn forward(mut from: impl Read, mut to: &TcpStream, pause: Duration, way: &Way) -> io::Result<()> {
+fn forward(
+    mut from: impl Read,
+    mut to: &TcpStream,
+    pause: Duration,
+    direction: &Direction,
+) -> io::Result<()> {
     to.set_nodelay(true)?;
     let mut chunk = vec![0; CHUNK_BYTES];
     while let length @ 1.. = from.read(&mut chunk)? {
-        drop(way.gate.read());
-        way.bytes.fetch_add(length, Ordering::Relaxed);
+        drop(direction.gate.read());
+        direction.bytes.fetch_add(length, Ordering::Relaxed);
         to.write_all(&chunk[..length])?;
         std::thread::sleep(pause);
     }

@@ -6,13 +6,14 @@ use std::sync::LazyLock;
 
 use super::{Process, assert_mentions};
 
+/// The environment variable that marks the child process in which the stand-in is loaded.
 const LOADED: &str = "STAND_IN_LOADED";
 
-/// The folder of `libcuda.so.1`.
+/// The folder of the stand-in's `libcuda.so.1`, which is built on first use.
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda-stand-in");
     std::fs::create_dir_all(&folder).unwrap();
-    // Built aside, as another test process may be loading it.
+    // The library is built aside and then renamed, as another test process may be loading it.
     let scratch = tempfile::tempdir_in(&folder).unwrap();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda_stand_in/build.sh");
     Process::spawn(Command::new("sh").arg(script).arg(scratch.path())).success();
@@ -22,8 +23,11 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-/// A process loads its driver once, so this runs the calling test again in a process of its own,
-/// which runs `body`. That process and its children have the stand-in, with these `settings`.
+/// Runs `body` with the stand-in as the CUDA driver, and with `settings` in the environment.
+///
+/// A process loads its driver only once, so this runs the calling test again in a child process,
+/// whose own children inherit the stand-in. The test's name is taken from the type of `body`, which
+/// must therefore be a closure written directly in the test function.
 pub fn with_stand_in<F: FnOnce()>(settings: &[(&str, &str)], body: F) {
     if std::env::var_os(LOADED).is_some() {
         return body();
