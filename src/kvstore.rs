@@ -10,25 +10,7 @@ use gradmill_net::config::var;
 use gradmill_net::runtime::TICK;
 
 use crate::embedded::Embedded;
-use crate::{Config, Error, HookError, Mode, Result, Role, UpdateCall, Worker};
-
-/// Every accepted name of a store type, with the default mode of its keys. `None` marks the types
-/// that run an embedded cluster.
-const TYPES: [(&str, Option<Mode>); 13] = [
-    ("local", None),
-    ("device", None),
-    ("dist_sync", Some(Mode::Sync)),
-    ("dist_async", Some(Mode::Async)),
-    ("dist_device_sync", Some(Mode::Sync)),
-    ("dist", Some(Mode::Sync)),
-    ("dist_sync_device", Some(Mode::Sync)),
-    ("dist_device_async", Some(Mode::Async)),
-    ("dist_async_device", Some(Mode::Async)),
-    ("local_update_cpu", None),
-    ("local_allreduce_cpu", None),
-    ("local_allreduce_device", None),
-    ("nccl", None),
-];
+use crate::{Config, Error, HookError, Mode, Result, Role, StoreType, UpdateCall, Worker};
 
 /// An open store. It dereferences to a [`Worker`], which has the operations, such as push and pull.
 ///
@@ -71,14 +53,8 @@ impl KVStore {
     /// Like [`create`](Self::create), but takes the settings from `config` instead of the
     /// environment.
     pub fn create_with(store_type: &str, config: &Config) -> Result<Self> {
-        let Some((store_type, mode)) =
-            TYPES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(store_type))
-        else {
-            invalid!(
-                "unknown store type {store_type:?}; use local, device, dist_sync, dist_async or dist_device_sync"
-            );
-        };
-        let on_device = store_type.contains("device") || store_type == "nccl";
+        let StoreType { name: store_type, job_mode: mode, sums_on_device: on_device } =
+            store_type.parse()?;
         // Only the types that join a job have a mode, and only those need a role.
         let role = if mode.is_some() { Some(config.role()?) } else { None };
         let (embedded, config) = match role {
@@ -174,10 +150,10 @@ impl KVStore {
         self.store_type
     }
 
-    /// Returns whether a store of this type runs its cluster inside this process.
+    /// Returns whether this store runs its cluster inside this process.
     #[doc(hidden)]
-    pub fn is_embedded(store_type: &str) -> bool {
-        !TYPES.iter().any(|(name, mode)| name.eq_ignore_ascii_case(store_type) && mode.is_some())
+    pub fn is_embedded(&self) -> bool {
+        self.embedded.is_some()
     }
 
     /// Sets the function that updates every key that has no optimizer and has not opted out, from

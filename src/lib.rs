@@ -73,6 +73,7 @@ mod kvstore;
 mod node;
 mod opened;
 mod reader;
+mod store_type;
 
 pub use gradmill_common::codec::{Codec, Compression};
 pub use gradmill_common::device::Context;
@@ -101,3 +102,4 @@ pub use gradmill_worker::{
 pub use self::kvstore::KVStore;
 pub use self::node::{Node, run_server};
 pub use self::reader::{Reader, Version};
+pub use self::store_type::StoreType;

@@ -38,14 +38,14 @@ def create(name: str = "local", *, settings: Mapping[str, object] | None = None)
     """
     if not isinstance(name, str):
         raise InvalidError(f"the type of a store is a string, not {name!r}")
-    if _native.is_server_role(name, _as_text(settings)):
+    if (mode := _native.job_mode(name)) is None:
+        return _open(name, _as_text(settings))
+    if _native.is_server_role(_as_text(settings)):
         run_server(settings=settings)
         sys.exit(0)
     global _joined
-    if not name.lower().startswith("dist"):
-        return _open(name, _as_text(settings))
     if (kv := _of_group) is not None and kv._native.is_open():
-        if settings or "async" in name.lower():
+        if settings or mode != "sync":
             raise InvalidError(
                 'init_process_group("gradmill") has joined the job already, as dist_sync; create '
                 "a store of another type, or with settings, before it"

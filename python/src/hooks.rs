@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use gradmill::{Context, HookError, Hooks, NDArray, Role, UpdateCall};
+use gradmill::{Context, HookError, Hooks, NDArray, Role, StoreType, UpdateCall};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 
@@ -12,15 +12,17 @@ use crate::arrays::copies;
 use crate::calls::{blocking, exception};
 use crate::exit::claim_process;
 
-/// Returns whether `DMLC_ROLE` makes this process a server or the scheduler, for a store of this
-/// type.
+/// Returns the default mode of the keys of a store of this type, or `None` if it joins no job.
 #[pyfunction]
-pub(crate) fn is_server_role(
-    store_type: &str,
-    settings: HashMap<String, String>,
-) -> PyResult<bool> {
-    Ok(!gradmill::KVStore::is_embedded(store_type)
-        && config(settings).role().map_err(exception)? != Role::Worker)
+pub(crate) fn job_mode(store_type: &str) -> PyResult<Option<String>> {
+    let store_type: StoreType = store_type.parse().map_err(exception)?;
+    Ok(store_type.job_mode.map(|mode| mode.to_string()))
+}
+
+/// Returns whether `DMLC_ROLE` makes this process a server or the scheduler.
+#[pyfunction]
+pub(crate) fn is_server_role(settings: HashMap<String, String>) -> PyResult<bool> {
+    Ok(config(settings).role().map_err(exception)? != Role::Worker)
 }
 
 #[pyfunction]

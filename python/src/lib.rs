@@ -38,7 +38,7 @@ mod _native {
         collective::collective,
         exit::abort_open_stores,
         handle::Handle,
-        hooks::{is_server_role, run_server},
+        hooks::{is_server_role, job_mode, run_server},
         letters::{ask_donors, post_letter, wanted_letters},
         lookups::{Gradient, Lookup, Rows, Sums, look_up, push_gradients},
         optimizer::Optimizer,

@@ -157,7 +157,7 @@ impl Store {
         exit::claim_process()?;
         let config = config(settings);
         let kv = Arc::new(blocking(py, || KVStore::create_with(store_type, &config))?);
-        if !KVStore::is_embedded(store_type) {
+        if !kv.is_embedded() {
             exit::register(&kv);
         }
         Ok(Self::wrap(kv))
@@ -596,7 +596,7 @@ impl Drop for Store {
             Some(kv) if exit::is_forked() => std::mem::forget(kv),
             // Leave on another thread, because the store's updater may be waiting for the GIL,
             // which this thread holds.
-            Some(kv) if KVStore::is_embedded(&self.store_type) || kv.is_reader() => {
+            Some(kv) if kv.is_embedded() || kv.is_reader() => {
                 drop(std::thread::Builder::new().spawn(move || kv.leave()))
             }
             // A member of a job stays in it until the process exits.
