@@ -26,15 +26,21 @@ def transfer(values: "array[float]", **call: Any) -> "array[float]":
     return array("f", b"".join(response.data for response in responses))
 
 
-# This stream stays open. If this process dies, the stream ends, which tells the job.
-attachment = kv.Attach(pb.AttachRequest(), metadata=TOKEN, wait_for_ready=True)
-rank = next(attachment).info.rank
+def main() -> None:
+    # This stream stays open. If this process dies, the stream ends, which tells the job.
+    # It is a local variable, because grpcio can hang if it drops a stream while Python exits.
+    attachment = kv.Attach(pb.AttachRequest(), metadata=TOKEN, wait_for_ready=True)
+    rank = next(attachment).info.rank
 
-elements = int(sys.argv[2]) if len(sys.argv) > 2 else 4
-tensors = [pb.Tensor(key=pb.Key(name="w"), shape=[elements])]
-transfer(array("f", [0.0] * elements), init=pb.InitRequest(tensors=tensors))
-for round in range(3):
-    gradient = array("f", [rank + 1.0 + round] * elements)
-    total = transfer(gradient, push_pull=pb.PushPullRequest(tensors=tensors, round=round))
-    print(f"round {round}: {len(total)} elements, from {min(total)} to {max(total)}")
-kv.Close(pb.CloseRequest(), metadata=TOKEN)
+    elements = int(sys.argv[2]) if len(sys.argv) > 2 else 4
+    tensors = [pb.Tensor(key=pb.Key(name="w"), shape=[elements])]
+    transfer(array("f", [0.0] * elements), init=pb.InitRequest(tensors=tensors))
+    for round in range(3):
+        gradient = array("f", [rank + 1.0 + round] * elements)
+        total = transfer(gradient, push_pull=pb.PushPullRequest(tensors=tensors, round=round))
+        print(f"round {round}: {len(total)} elements, from {min(total)} to {max(total)}")
+    kv.Close(pb.CloseRequest(), metadata=TOKEN)
+
+
+if __name__ == "__main__":
+    main()
