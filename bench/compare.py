@@ -50,9 +50,9 @@ ROWS = {
         ]
     },
     **{
-        f"step-{workload}{suffix}": versus("torchrec", workload, 1, transport=transport)
+        f"step-{workload}{suffix}": versus("torchrec", workload, goal, transport=transport)
         for workload in ["onehot", "multihot"]
-        for suffix, transport in [("", "auto"), ("-grpc", "grpc")]
+        for suffix, transport, goal in [("", "auto", 1.5), ("-grpc", "grpc", 1.2)]
     },
     "step-slow": versus("ddp", "resnet50", 1.35, rate=SLOW),
     "step-slow-backend": versus("ddp", "resnet50+backend", 1.35, rate=SLOW),
