@@ -35,13 +35,14 @@ class Model(nn.Module):
     def __init__(self, kv):
         super().__init__()
         self.table = gt.Embedding(kv, "table", 8, optimizer=gm.AdaGrad(lr=0.1))
+        # The middle layer spans two buckets. It is narrow, as Muon is slow on a large square.
         self.layers = nn.Sequential(
-            nn.Linear(8, 600, bias=False),
-            nn.BatchNorm1d(600, affine=False),
+            nn.Linear(8, 24, bias=False),
+            nn.BatchNorm1d(24, affine=False),
             nn.Dropout(0.2),
-            nn.Linear(600, 600, bias=False),
+            nn.Linear(24, 12_000, bias=False),
             nn.ReLU(),
-            nn.Linear(600, 1, bias=False),
+            nn.Linear(12_000, 1, bias=False),
         )
 
     def forward(self, ids, inputs):

@@ -57,6 +57,12 @@ impl Network {
         }
     }
 
+    /// Limits what `host` sends to `rate`, such as `10mbit`.
+    fn limit_rate(&self, host: usize, rate: &str) {
+        let shaper = format!("tbf rate {rate} burst 64kb latency 100ms");
+        ip(&format!("netns exec {} tc qdisc replace dev net root {shaper}", self.0[host]));
+    }
+
     fn heal(&self, host: usize) {
         ip(&format!("-n {} neighbour flush dev net nud all", self.0[host]));
     }
@@ -73,7 +79,7 @@ impl Drop for Network {
 #[test]
 #[ignore = "needs root and iproute2"]
 fn partitions_of_every_role_change_no_bit() {
-    const EPOCHS: u32 = 1500;
+    const EPOCHS: u32 = 200;
     let train = ["train", &format!("--epochs={EPOCHS}"), "--json"];
     let network = Network::new("partitions");
     let config = Config::from_vars([
@@ -97,6 +103,8 @@ fn partitions_of_every_role_change_no_bit() {
             .with("DMLC_WORKER_ID", rank);
         network.run(host, &train, &config)
     };
+    // A slow link makes the training outlast the partitions, however fast the machine is.
+    network.limit_rate(3, "10mbit");
     let mut nodes = [0, 1, 2, 3, 4].map(start);
     let count = |process: &Process, text| process.stderr().matches(text).count();
 
@@ -134,6 +142,7 @@ fn partitions_of_every_role_change_no_bit() {
     nodes[3].await_log("cannot be reached");
     nodes[3].await_more_epochs();
     network.heal(0);
+    network.limit_rate(3, "10gbit");
 
     nodes[3].await_last_epoch(EPOCHS);
     let report = nodes[3].json();
