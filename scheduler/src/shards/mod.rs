@@ -174,6 +174,12 @@ impl Shards {
     /// with `epoch`. On the way, no shard drops a whole copy that would leave it with fewer than it
     /// will have at its home.
     pub(crate) fn advance(&mut self, epoch: u64) {
+        // Unwanted copies are stopped first, so that they do not keep the wanted ones from starting.
+        for (replicas, home) in self.replicas.iter_mut().zip(&self.homes) {
+            if replicas.handover.is_none() {
+                replicas.backups.retain(|backup| backup.is_whole || home.includes(backup.server));
+            }
+        }
         // The number of moves that each server takes part in.
         let mut copies = vec![0; self.shape.max_servers as usize];
         for Move { from, to, .. } in self.moves() {
@@ -185,8 +191,6 @@ impl Shards {
         all.sort_by_key(|(replicas, _)| replicas.is_protected());
         for (replicas, home) in all.into_iter().filter(|(replicas, _)| replicas.handover.is_none())
         {
-            let is_wanted = |server: u32| server == home.primary || Some(server) == home.backup;
-            replicas.backups.retain(|backup| backup.is_whole || is_wanted(backup.server));
             let mut wanted = [home.primary].into_iter().chain(home.backup);
             let lacking = wanted.find(|&server| replicas.servers().all(|holder| holder != server));
             match lacking {
@@ -207,7 +211,7 @@ impl Shards {
                     replicas.handover = Some(Handover { server: home.primary, epoch });
                 }
                 // Stage 3: drop the copies that are not wanted.
-                None => replicas.backups.retain(|backup| is_wanted(backup.server)),
+                None => replicas.backups.retain(|backup| home.includes(backup.server)),
             }
         }
     }
@@ -270,4 +274,67 @@ fn being_copied_to(replicas: &Replicas) -> Option<u32> {
 fn current_home(replicas: &Replicas) -> Home {
     let primary = replicas.handover.map_or(replicas.primary, |handover| handover.server);
     Home { primary, backup: replicas.servers().find(|&server| server != primary) }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::seq::IteratorRandom;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    const SERVERS: u32 = 3;
+
+    /// Completes one of the moves that are under way, as its primary would. Returns false if there
+    /// is none.
+    fn complete_a_move(shards: &mut Shards, epoch: u64, rng: &mut StdRng) -> bool {
+        let Some(Move { shard, from, to }) = shards.moves().choose(rng) else { return false };
+        let replicas = &shards.replicas[shard as usize];
+        let has_changed = match replicas.handover {
+            Some(handover) => shards.yielded(shard, from, handover.epoch, epoch),
+            None => shards.copied(shard, from, replicas.log_to(replicas.backup_on(to).unwrap())),
+        };
+        assert!(has_changed);
+        shards.advance(epoch);
+        true
+    }
+
+    #[test]
+    fn every_shard_gets_home_however_often_the_plan_changes_under_its_moves() {
+        let candidate = Candidate { host: 0, memory_limit: u64::MAX };
+        let shape = Shape { first_servers: SERVERS, max_servers: SERVERS, is_replicated: true };
+        for seed in 0..2000 {
+            let rng = &mut StdRng::seed_from_u64(seed);
+            let start = |shard| Replicas { primary: shard % SERVERS, ..Replicas::default() };
+            let mut shards = Shards::recovered(shape, (0..2 * SERVERS).map(start).collect());
+            let mut candidates = Candidates(vec![Some(candidate); SERVERS as usize]);
+            let mut epoch = 0;
+            let mut next_epoch = || {
+                epoch += 1;
+                epoch
+            };
+            shards.note_sizes(&(0..2 * SERVERS).map(|at| (at, rng.random_range(0..9))).collect());
+            for _ in 0..6 {
+                // The absent server comes back or, if all are there, one that can be spared is lost.
+                let spare = (0..SERVERS).filter(|&server| shards.can_spare(server)).choose(rng);
+                if let Some(absent) = candidates.0.iter_mut().find(|each| each.is_none()) {
+                    *absent = Some(candidate);
+                } else if let Some(server) = spare {
+                    candidates.0[server as usize] = None;
+                    shards.lose(server, next_epoch());
+                }
+                shards.make_plan(&candidates);
+                shards.advance(next_epoch());
+                for _ in 0..rng.random_range(0..10) {
+                    complete_a_move(&mut shards, next_epoch(), rng);
+                }
+            }
+            while complete_a_move(&mut shards, next_epoch(), rng) {}
+
+            let reached = Vec::from_iter(shards.replicas.iter().map(current_home));
+            assert_eq!(reached, shards.homes, "seed {seed}");
+            assert_eq!(shards.unprotected(), 0, "seed {seed}");
+        }
+    }
 }

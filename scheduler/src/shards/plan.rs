@@ -23,6 +23,12 @@ pub(super) struct Home {
     pub(super) backup: Option<u32>,
 }
 
+impl Home {
+    pub(super) fn includes(&self, server: u32) -> bool {
+        server == self.primary || Some(server) == self.backup
+    }
+}
+
 /// What the planner needs to know about a shard.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct ShardInfo {
