@@ -218,7 +218,7 @@ impl<'r> Supervisor<'r> {
                     match (job, exited_node) {
                         (Ok(job), _) if job.phase != Phase::Forming => formed = true,
                         (Ok(_), _) if !has_workers => break,
-                        (Ok(job), Some(node)) if has_live_worker(&job) => {
+                        (Ok(job), Some(node)) if live_workers(&job).next().is_some() => {
                             self.report(format!(
                                 "{node} exited without joining, so the job cannot start; stopping it"
                             ));
@@ -265,7 +265,7 @@ impl<'r> Supervisor<'r> {
         } else if response == Response::Restart && !is_over {
             self.report(format!("{node} {description}; restarting it"));
             return response;
-        } else if self.may_still_succeed() {
+        } else if self.may_still_succeed() || has_other_worker(node, scheduler).await {
             self.report(format!("{node} {description}"));
         } else {
             return Response::Stop;
@@ -311,7 +311,7 @@ impl<'r> Supervisor<'r> {
         self.running.values().any(|node| node.role == Role::Worker)
     }
 
-    /// Returns whether any worker is still running, or has exited successfully.
+    /// Returns whether any of the launcher's workers is still running, or has exited successfully.
     fn may_still_succeed(&self) -> bool {
         let ended_well = |(node, status): (&NodeId, &WaitStatus)| {
             node.role == Role::Worker && status.exit_status() == Some(0)
@@ -413,10 +413,16 @@ impl<'r> Supervisor<'r> {
     }
 }
 
-fn has_live_worker(job: &JobStatus) -> bool {
-    job.members
-        .iter()
-        .any(|member| member.node.role == Role::Worker && member.state == MemberState::Alive)
+fn live_workers(job: &JobStatus) -> impl Iterator<Item = NodeId> {
+    let alive = job.members.iter().filter(|member| member.state == MemberState::Alive);
+    alive.map(|member| member.node).filter(|node| node.role == Role::Worker)
+}
+
+/// Returns whether the scheduler knows of a live worker besides `node`. A job that may grow can
+/// have workers that the launcher has not started.
+async fn has_other_worker(node: NodeId, scheduler: &Dialer) -> bool {
+    let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
+    matches!(status, Ok(Ok(job)) if live_workers(&job).any(|worker| worker != node))
 }
 
 /// Waits for the scheduler's verdict, and stores it in `slot`. Retries after an error, because the
