@@ -134,8 +134,11 @@ def soak(seconds: float, cleanup: ExitStack) -> dict[str, list[dict[str, float]]
     metrics = look_in(settings)
     while time.monotonic() < end:
         time.sleep(1)
+        # A job survives one loss at a time, so each second kills either workers or a server.
+        may_kill = total(metrics, "replicas_missing") == 0
+        is_servers_turn = may_kill and rng.random() < 0.1
         for rank, process in passing.items():
-            if process.poll() is None and rng.random() < 0.1:
+            if may_kill and not is_servers_turn and rng.random() < 0.1:
                 process.kill()
             if process.poll() is not None:
                 if process.returncode > 0:
@@ -145,7 +148,7 @@ def soak(seconds: float, cleanup: ExitStack) -> dict[str, list[dict[str, float]]
 
         if third_server is None or third_server.poll() is not None:
             third_server = command("server")
-        elif total(metrics, "replicas_missing") == 0 and rng.random() < 0.1:
+        elif is_servers_turn:
             is_drained = rng.random() < 0.5
             third_server.terminate() if is_drained else third_server.kill()
             third_server.wait()

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import sys
+import threading
 from pathlib import Path
 
 import elastic
@@ -173,6 +174,49 @@ def test_a_part_that_kills_three_workers_fails_the_job_by_its_number(new_job):
     workers = [job.script(script) for _ in range(4)]
     assert "3 workers have died while they ran part 5" in job.ends_with(1)[0]
     assert sorted(worker.child.wait() for worker in workers) == [-9, -9, -9, 1]
+
+
+def test_launch_keeps_a_job_whose_only_worker_left_was_started_by_hand(new_job):
+    script = """
+import os, gradmill as gm
+with gm.create("dist_sync") as kv:
+    for step in kv.steps(10**9, parts=2):
+        for _ in step.parts():
+            if kv.num_workers == 2 and not kv.is_replacement:
+                os.kill(os.getpid(), 9)
+        step.commit()
+        if os.path.exists("enough"):
+            break
+"""
+    job = new_job(1, GRADMILL_MAX_WORKERS=2, GRADMILL_TOKEN="secret")
+    launcher = job.process(GRADMILL, "launch", "--", sys.executable, "-c", script)
+    eventually(lambda: status(job).get("expects_replacements"))
+    newcomer = job.script(script)
+    launcher.await_log("worker 0 was killed by signal 9")
+    (job.folder / "enough").touch()
+    assert "stopping the job" not in launcher.ends_with(0)
+    newcomer.ends_with(0)
+
+
+def test_parts_that_are_lost_with_a_worker_and_a_server_fail_the_job_by_that_cause(new_job):
+    def work(kv):
+        kv.init("w", np.zeros(2**21, np.float32), optimizer=gm.SGD(lr=1))
+        for step in kv.steps(1, parts=4):
+            for _ in step.parts():
+                kv.push("w", np.ones(2**21, np.float32))
+            both_have_run_their_parts.wait(DEADLINE)
+            if kv.rank == 1:
+                return kv.abort("enough")
+            job.nodes[0].await_log("worker 1 was lost")
+            job.nodes.pop(1).child.kill()
+            await_servers(job, 2)
+
+    both_have_run_their_parts = threading.Barrier(2)
+    job = new_job(2, 3, GRADMILL_REPLICAS=2, GRADMILL_ON_WORKER_LOSS="continue").start()
+    survivor, _ = (job.worker(rank, work) for rank in range(2))
+    with pytest.raises(gm.JobError, match="lost at once, and with them parts of step 0"):
+        survivor.result(DEADLINE)
+    job.ends_with(1)
 
 
 def run_with_a_loss(job, work):

@@ -225,7 +225,8 @@ impl Attempt {
         let mut proposal = leaders_intent.map(|intent| intent.proposal.clone()).unwrap_or_default();
         let has_parts = self.parts.total().is_some();
         // The workers wish to commit only after they have seen all parts arrive, and only two
-        // losses at once can take parts away after that. The step is then discarded.
+        // losses at once can take parts away after that. The step is then discarded, and the
+        // workers give up.
         if has_parts && !self.parts.is_complete() && proposal.wish == Wish::Commit {
             proposal = Arc::new(Proposal { wish: Wish::Discard, ..Proposal::default() });
         }

@@ -155,9 +155,20 @@ impl Series {
             Err(error) => return Err(error),
         };
         let StepOutput { decision, previews_hold, is_undisturbed, .. } = step;
+        let proposal = decision.as_ref().and_then(|decision| decision.proposal.as_ref());
+        let is_discarded = proposal.is_some_and(|proposal| proposal.wish == Wish::Discard);
+        // The script has left the loop that could run the missing parts, and may have applied a
+        // local update already. So the worker cannot go on, even if the script catches the error.
+        if had_parts && wish == Wish::Commit && is_discarded {
+            drop(state);
+            let reason = format!(
+                "a worker and a server were lost at once, and with them parts of step {}",
+                self.number(worker)
+            );
+            return Err(worker.fail_job(reason).unwrap_or(Error::Closed));
+        }
         let mut catalog = worker.catalog.lock();
         let number = self.number_in(&catalog);
-        let proposal = decision.as_ref().and_then(|decision| decision.proposal.as_ref());
         if proposal.map_or(wish, |proposal| proposal.wish).uses_number() {
             self.advance(
                 &mut catalog,
@@ -171,15 +182,7 @@ impl Series {
             }
         }
         let skipped = decision.as_ref().and_then(|decision| skip_error(&catalog, decision, number));
-        let is_discarded = proposal.is_some_and(|proposal| proposal.wish == Wish::Discard);
-        let lost_parts =
-            (had_parts && wish == Wish::Commit && is_discarded).then(|| Error::Collective {
-                call: format!("the commit of step {number}"),
-                reason:
-                    "two losses at once have taken some of its parts, so the loop will run it again"
-                        .into(),
-            });
-        if let Some(error) = skipped.or(failure).or(lost_parts) {
+        if let Some(error) = skipped.or(failure) {
             tracing::dispatcher::with_default(&worker.driver.log, || tracing::warn!("{error}"));
             return Err(error);
         }
