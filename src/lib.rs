@@ -71,7 +71,7 @@ pub mod cli;
 mod embedded;
 mod kvstore;
 mod node;
-mod opened;
+mod open_checkpoint;
 mod reader;
 mod store_type;
 

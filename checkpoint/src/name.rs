@@ -32,7 +32,8 @@ impl TryFrom<String> for Name {
         if name.starts_with('.') || !name.chars().all(is_allowed) {
             invalid!(
                 "{name:?} is no name for a checkpoint; use letters, digits and {PUNCTUATION:?}, \
-                 with no dot in front. GRADMILL_CHECKPOINT_DIR on the servers sets the folder"
+                 with no dot in front. The folder is set by GRADMILL_CHECKPOINT_DIR, which \
+                 in a job is read by the servers"
             );
         }
         Ok(Self(name))

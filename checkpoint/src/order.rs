@@ -14,7 +14,7 @@ use crate::{Id, Name, NoteKind};
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// For every shard: read and check the shard's slices of a checkpoint, but change nothing yet.
-    /// The reply is [`Staged`].
+    /// The reply is [`FindResult`].
     Stage {
         /// The checkpoint to read.
         name: Name,
@@ -25,7 +25,7 @@ pub enum Order {
         /// Keys that the checkpoint may lack even if `is_strict` is set.
         optional: Vec<KeyId>,
     },
-    /// Find a checkpoint, only so that the sender can read its notes. The reply is [`Staged`].
+    /// Find a checkpoint, only so that the sender can read its notes. The reply is [`FindResult`].
     Consult {
         /// The checkpoint to find.
         name: Name,
@@ -46,8 +46,8 @@ pub enum Order {
     Unstage,
 }
 
-/// What a shard has found, or why there is no checkpoint of that name.
-pub type Staged = Result<Found, String>;
+/// The reply to an order that looks a checkpoint up. The error says why there is none of that name.
+pub type FindResult = Result<Found, String>;
 
 /// The checkpoint that a shard has found.
 #[derive(Debug, Serialize, Deserialize)]

@@ -11,6 +11,8 @@ use crate::store::Store;
 const STAGES: [(&str, Stage); 3] =
     [("before", Stage::Before), ("committed", Stage::Committed), ("ended", Stage::Ended)];
 
+/// Asks the other workers for their state at this stage of step `number`, and returns the first
+/// letter that one of them sends.
 #[pyfunction]
 pub(crate) fn ask_donors<'py>(
     py: Python<'py>,
@@ -23,6 +25,7 @@ pub(crate) fn ask_donors<'py>(
     Ok(letter.map(|letter| PyBytes::new(py, &letter)))
 }
 
+/// Returns the stage and step of each letter that a replacement has asked this worker for.
 #[pyfunction]
 pub(crate) fn wanted_letters(py: Python<'_>, store: &Store) -> PyResult<Vec<(&'static str, u64)>> {
     let named =
@@ -30,6 +33,7 @@ pub(crate) fn wanted_letters(py: Python<'_>, store: &Store) -> PyResult<Vec<(&'s
     store.call(py, |kv| Ok(kv.wanted_letters().into_iter().filter_map(named).collect()))
 }
 
+/// Sends one of the wanted letters. An empty letter says that this worker cannot help.
 #[pyfunction]
 pub(crate) fn post_letter(
     py: Python<'_>,

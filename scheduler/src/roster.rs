@@ -27,7 +27,7 @@ pub(crate) struct Member {
     /// When a worker first said that it is closing.
     pub(crate) closing_since: Option<Instant>,
     /// Whether the scheduler expects nothing more of the process, because it has said goodbye or
-    /// has been given up.
+    /// has been declared lost.
     pub(crate) is_gone: bool,
     /// Whether the process joined after the job had started.
     pub(crate) is_newcomer: bool,
@@ -96,7 +96,7 @@ impl Member {
         Holder { incarnation, address, presence, is_newcomer: self.is_newcomer, is_draining }
     }
 
-    /// Returns the reason to give the member up, if it has been disconnected or silent for too
+    /// Returns why the member counts as lost, if it has been disconnected or silent for too
     /// long.
     pub(crate) fn overdue(&self, now: Instant, timeout: Duration) -> Option<String> {
         let grace = Heartbeats::RECONNECT_GRACE;

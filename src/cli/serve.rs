@@ -9,7 +9,7 @@ use gradmill_gateway::Purpose;
 
 use super::node::run_node;
 use super::{Outcome, SUCCESS};
-use crate::opened::{self, OpenCheckpoint};
+use crate::open_checkpoint::{self, OpenCheckpoint};
 use crate::{Config, Error, KVStore, Result, Role};
 
 /// How often a follower reads the folder's marker of the latest save.
@@ -55,7 +55,7 @@ pub(super) fn run(options: Options, config: &Config) -> Outcome {
     });
     let open = move |_: &str| {
         let mut this = follower.take().ok_or(Error::Closed)?;
-        let (store, this) = opened::run(&log, async { Ok((this.next().await?, this)) })?;
+        let (store, this) = open_checkpoint::run(&log, async { Ok((this.next().await?, this)) })?;
         follower = Some(this);
         Ok(store)
     };
@@ -105,7 +105,7 @@ impl Follower {
                     Folder::open(&self.location)?.list().await?.checkpoints.into_iter();
                 listed.rfind(|each| each.name == self.name || each.shares_run_with(current))
             }
-            _ => Some(opened::find(&self.location, &self.name).await?),
+            _ => Some(open_checkpoint::find(&self.location, &self.name).await?),
         };
         let base = self.current.as_ref().map(Checkpoint::id);
         let Some(checkpoint) = found.filter(|found| Some(found.id()) != base) else {

@@ -10,8 +10,8 @@ use gradmill_proto::control::{ClosingState, ToNode, View};
 use super::{Action, Scheduler, Stage};
 
 impl Scheduler {
-    /// Gives up the nodes that have been silent or disconnected for too long. Fails the job if a
-    /// lost worker's replacement has not come within the timeout.
+    /// Declares the nodes lost that have been silent or disconnected for too long. Fails the job if
+    /// a lost worker's replacement has not come within the timeout.
     pub(super) fn check_liveness(&mut self, now: Instant) {
         if self.may_be_cut_off(now) {
             return;
@@ -33,7 +33,7 @@ impl Scheduler {
         }
     }
 
-    /// Returns whether the scheduler should give nobody up, because it may be cut off itself.
+    /// Returns whether the scheduler should declare nobody lost, as it may be cut off itself.
     ///
     /// If no member at all is heard, the fault is probably the scheduler's, and rounds are going on
     /// without it. A fault-tolerant job then waits for up to the job's timeout, and its nodes get
@@ -51,8 +51,8 @@ impl Scheduler {
         self.all_silent_at.is_some_and(|at| now - at < self.heartbeats.timeout)
     }
 
-    /// Gives `node` up. That fails a running job, unless the node has already left or the job can
-    /// go on without it.
+    /// Declares `node` lost. If the job can go on without it, the node is [expelled](Self::expel).
+    /// Otherwise a running job fails, unless the node has already left.
     pub(super) fn lose(&mut self, now: Instant, node: NodeId, cause: String) {
         let Some(member) = self.roster.members.get(&node) else { return };
         if !member.is_gone
@@ -79,8 +79,8 @@ impl Scheduler {
         self.dismiss(now, node);
     }
 
-    /// Handles a node's report of a failure. That ends the job, unless the node only gives up
-    /// itself and the job can go on without it.
+    /// Handles a node's report of a failure. That ends the job, unless the node has only aborted
+    /// its own work and the job can go on without it.
     pub(super) fn hear_failure(&mut self, now: Instant, sender: NodeId, failure: Failure) {
         match failure {
             // The sender blames another node, so the message must say whose claim this is.

@@ -111,7 +111,8 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
             )
         });
         write(output, tensors, [("format", "pt".into())])?;
-        lines.push(format!("{}: {} dense keys", output.display(), dense.len()));
+        let noun = if dense.len() == 1 { "key" } else { "keys" };
+        lines.push(format!("{}: {} dense {noun}", output.display(), dense.len()));
     }
     Ok(lines.join("\n"))
 }

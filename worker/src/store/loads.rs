@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_checkpoint::order::{Found, Order, Staged, garbled};
+use gradmill_checkpoint::order::{FindResult, Found, Order, garbled};
 use gradmill_checkpoint::{Name, NoteKind, damaged, decode_rounds, step_of};
 use gradmill_common::key::Key;
 use gradmill_common::node::NodeId;
@@ -233,7 +233,7 @@ impl Worker {
     /// Sends an order that looks up a checkpoint, and checks that all `shards` find the same one.
     fn find(&self, shards: Range<u32>, order: Order) -> Result<Vec<Found>> {
         let read = |reply: &Bytes| serde_json::from_slice(reply).map_err(garbled);
-        let found: Vec<Staged> =
+        let found: Vec<FindResult> =
             self.send_order(shards, &order)?.iter().map(read).collect::<Result<_>>()?;
         let ids =
             Vec::from_iter(found.iter().map(|staged| staged.as_ref().ok().map(|found| found.id)));

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use gradmill_checkpoint::order::{Found, Order, Staged, garbled};
+use gradmill_checkpoint::order::{FindResult, Found, Order, garbled};
 use gradmill_checkpoint::{
     Chain, Checkpoint, Folder, Location, Name, Progress, Run, SavedKey, SavedPart,
 };
@@ -199,7 +199,7 @@ fn in_ranges(states: BTreeMap<KeyId, Option<StateKind>>) -> Vec<(Range<KeyId>, O
 /// Encodes the reply to a search for a checkpoint. A missing checkpoint is an ordinary reply, and
 /// not an error.
 fn encode_found(result: Result<Found>) -> Result<Bytes> {
-    let staged: Staged = match result {
+    let staged: FindResult = match result {
         Err(Error::NoCheckpoint(reason)) => Err(reason),
         other => Ok(other?),
     };
