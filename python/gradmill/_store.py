@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -32,18 +32,25 @@ from ._steps import Step, checked_parts, checked_total
 Reduce = Literal["sum", "mean"]
 
 
+class Attachment(NamedTuple):
+    """The state that a checkpoint stores because it does not fit into keys."""
+
+    encoded: bytes
+    # Whether the state differs between workers, so that each has to save its own.
+    is_own: bool
+
+
 class Companion(Protocol):
     """A framework's hooks into `save`, `load` and `close`. Every worker makes the same calls."""
 
-    def prepare(self, kv: "KVStore", is_saving: bool) -> tuple[bytes, bool]:
-        """Runs before a save or a load, and copies state that only workers hold into keys.
+    def prepare_save(self, kv: "KVStore") -> Attachment:
+        """Runs before a save. Copies what only workers hold into keys, and returns the rest."""
 
-        Returns the *attachment*, which is the encoded state that does not fit into keys, and
-        whether it differs between workers, so that each has to save its own.
+    def prepare_load(self, kv: "KVStore", name: str) -> list[str]:
+        """Runs before a load, and creates the keys that it needs.
+
+        Returns the keys that the checkpoint may lack, because the script never asked for them.
         """
-
-    def optional_keys(self) -> list[str]:
-        """Returns the keys that a checkpoint may lack, because the script never asked for them."""
 
     def decode(self, attachment: bytes) -> Any:
         """Decodes an attachment. If this raises, the load is refused and changes nothing."""
@@ -437,7 +444,7 @@ class KVStore(Reads):
         self._note_call_site()
         with Calling("save"):
             companion = self._companion
-            attachment = companion.prepare(self, is_saving=True) if companion else (b"", False)
+            attachment = companion.prepare_save(self) if companion else Attachment(b"", False)
             return Saving(_native.Saving(self._native, name, extra, attachment, is_delta, is_async))
 
     def load(self, name: str, *, keys: Keys | None = None, strict: bool = True) -> bytes:
@@ -454,9 +461,8 @@ class KVStore(Reads):
         companion = self._companion
         decode = companion.decode if companion and keys is None else None
         with Calling("load"):
-            if companion:
-                companion.prepare(self, is_saving=False)
-            may_be_missing = companion.optional_keys() if companion and keys is None else []
+            optional = companion.prepare_load(self, name) if companion else []
+            may_be_missing = optional if keys is None else []
             extra, decoded, warning = _native.load(
                 self._native, name, optional_keys(keys), bool(strict), may_be_missing, decode
             )

@@ -52,7 +52,7 @@ class Averaging(Replica):
     until the script steps or clears the gradients, the step is *open*.
     """
 
-    follows_backward = True
+    follows_backward = reuses_keys = True
 
     def __init__(
         self,
@@ -150,12 +150,19 @@ class Averaging(Replica):
     def holdings(self) -> Holdings:
         if not self.is_superseded and not self._is_in_pass:
             self.plan()
-        names = {each: name for name, each in self.named_buffers().items()} | self.names
-        keys = {each: self.prefix + name for each, name in names.items()}
-        known = {*self.published, *(each.key for each in self.parameters.values())}
+        keys = self.assign_keys()
+        known = self.registry.checksums
         if taken := [key for key in keys.values() if key in self.kv and key not in known]:
             raise InvalidError(f"key {taken[0]!r} is needed for the model; give that a prefix=")
         return Holdings(keys, {each for group in self.optimized() for each in group}, set())
+
+    def retire(self) -> None:
+        self.abandon_open_step()
+
+    def move_to_new_keys(self, prefix: str) -> None:
+        super().move_to_new_keys(prefix)
+        # The next `plan` has to create the keys.
+        self._signature = []
 
     def zero_grad(self, set_to_none: bool) -> None:
         self._recover()
@@ -236,6 +243,7 @@ class Averaging(Replica):
                     f"{list(tensor.shape)}; wrap a new optimizer"
                 )
         self._adopt(active)
+        self._claim_parameters()
         self._active = [self.parameters[each] for each in active]
         if self._is_in_pass:
             self._outbox.retract()

@@ -2,16 +2,19 @@
 
 These are buffers, frozen parameters, and parameters that are updated on the workers. One worker
 *publishes* their values to the keys before a save, and all workers fetch them after a load.
+Aliases, which `_keys.py` explains, are published in the same way, but are never fetched.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from .._errors import CheckpointError
 from .._native import Series, checksums
 from .._store import KVStore
+from ._keys import Registry, has_shape, key_type
 from ._memory import FLOAT_TYPES, Array, Host, real
 from ._replica import Replica
 
@@ -19,36 +22,61 @@ _KEY_TYPES = (*FLOAT_TYPES, torch.int32, torch.int64)
 
 
 class Place(NamedTuple):
-    """The key that holds a tensor in checkpoints, and the replica that is responsible for it."""
+    """The tensor that a key holds in checkpoints, and the replica that is responsible for it."""
 
     replica: Replica
-    key: str
+    tensor: Tensor
+    is_alias: bool
 
 
-Places = dict[Tensor, Place]
+Places = dict[str, Place]
 
 
-def places_of(replicas: Iterable[Replica]) -> Places:
-    """Returns the place of each tensor that the servers do not train.
+def places_of(kv: KVStore, replicas: Iterable[Replica]) -> Places:
+    """Returns the place of each key that the servers do not train.
 
     A tensor belongs to the newest replica that optimizes it, or else to the oldest that knows it.
     """
-    places: dict[Tensor, Place | None] = {}
+    registry = Registry.of(kv)
+    owners: dict[Tensor, tuple[Replica, str]] = {}
+    trained_keys: set[str] = set()
     for replica in list(replicas):
         keys, optimized, served = replica.holdings()
+        trained_keys.update(keys[each] for each in served)
         for tensor, key in keys.items():
-            if tensor in optimized or tensor not in places:
-                places[tensor] = None if tensor in served else Place(replica, key)
-    return {tensor: place for tensor, place in places.items() if place is not None}
+            if tensor in optimized or tensor not in owners:
+                owners[tensor] = replica, key
+    places = {}
+    for key, tensor in registry.keys_of(owners).items():
+        replica, own_key = owners[tensor]
+        if key in trained_keys:
+            continue
+        if key == own_key:
+            places[key] = Place(replica, tensor, is_alias=False)
+        elif _needs_alias(kv, key, tensor):
+            places[key] = Place(replica, tensor, is_alias=True)
+    return places
+
+
+def _needs_alias(kv: KVStore, key: str, tensor: Tensor) -> bool:
+    """Returns whether a save must write `tensor` to `key`, which is not the key in use.
+
+    Missing keys of a replaced key set are created too, so that the set has the whole model.
+    """
+    registry = Registry.of(kv)
+    if key in kv:
+        return key in registry.checksums and has_shape(kv, key, tensor)
+    return registry.is_replaced(key)
 
 
 def create_keys(kv: KVStore, places: Places) -> None:
     """Creates the keys that do not exist yet, with rank 0's values. Every worker calls this."""
-    new = {tensor: place for tensor, place in places.items() if place.key not in kv}
-    kv._init_for_save([place.key for place in new.values()], list(map(_storable, new)))
+    new = {key: places[key].tensor for key in sorted(places) if key not in kv}
+    kv._init_for_save(list(new), list(map(_storable, new.values())))
     knows_values = kv.rank == 0 and not kv.is_replacement
-    for tensor, (replica, key) in new.items():
-        replica.published[key] = checksums([_array(kv, key, tensor)])[0] if knows_values else None
+    known = Registry.of(kv).checksums
+    for key, tensor in new.items():
+        known[key] = checksums([_array(kv, key, tensor)])[0] if knows_values else None
 
 
 def publish(replica: Replica, places: Places) -> None:
@@ -58,7 +86,8 @@ def publish(replica: Replica, places: Places) -> None:
 
 def publish_buffers(replica: Replica, places: Places) -> None:
     """Call before a load, so that readers get the buffers from the keys that the load replaces."""
-    buffers = {each: places[each] for each in replica.named_buffers().values() if each in places}
+    tensors = set(replica.named_buffers().values())
+    buffers = {key: place for key, place in places.items() if place.tensor in tensors}
     _publish(replica, buffers, replica.withdraw_buffers)
 
 
@@ -67,41 +96,60 @@ def _publish(replica: Replica, places: Places, write_more: Callable[[Series], bo
     written = {}
 
     def write(series: Series) -> bool:
-        for tensor, (owner, key) in places.items():
+        for key, (owner, tensor, _) in places.items():
             if owner is replica:
                 array = _array(replica.kv, key, tensor)
-                if (checksum := checksums([array])[0]) != replica.published.get(key):
+                if (checksum := checksums([array])[0]) != replica.registry.checksums.get(key):
                     series.write_weights([key], [array])
                     written[key] = checksum
         return write_more(series) or bool(written)
 
     replica.write_alone(write)
-    replica.published |= written
+    replica.registry.checksums |= written
 
 
 @torch.no_grad()
 def fetch(kv: KVStore, places: Places) -> None:
     """Overwrites each tensor with the value of its key."""
-    for tensor, (replica, key) in places.items():
-        value = torch.empty(real(tensor).shape, dtype=_key_type(kv, key), device="cpu")
+    known = Registry.of(kv).checksums
+    for key, (_, tensor, is_alias) in sorted(places.items()):
+        if is_alias:
+            known[key] = None
+            continue
+        value = torch.empty(real(tensor).shape, dtype=key_type(kv, key), device="cpu")
         kv._native.exchange_collective([key], [], [value], 1.0)
         real(tensor.detach()).copy_(value)
-        replica.published[key] = checksums([_array(kv, key, value)])[0]
+        known[key] = checksums([_array(kv, key, value)])[0]
 
 
-def roll_call(kv: KVStore, *, is_able: bool) -> tuple[list[int], list[int]]:
-    """Returns the ranks that can take part, and those that cannot. Every worker calls this."""
-    answers = kv._native.share(is_able)
-    return [rank for rank, yes in answers if yes], [rank for rank, yes in answers if not yes]
+class RollCall:
+    """A block that every worker runs before a save or a load. If it raises on one, all raise."""
+
+    def __init__(self, kv: KVStore) -> None:
+        self._kv = kv
+        # Whether this worker is the one that writes the keys. It is known after the block.
+        self.is_publisher = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        native = self._kv._native
+        if error is not None:
+            # The others wait to hear whether this worker can take part.
+            if isinstance(error, Exception):
+                native.share(False)
+            return
+        answers = native.share(True)
+        if unable := [rank for rank, is_able in answers if not is_able]:
+            raise CheckpointError(f"worker {unable[0]} cannot save or load now, and says why")
+        # The lowest rank writes the keys, unless it is a newcomer that is repeating a save or load
+        # that the job has already made.
+        self.is_publisher = answers[0][0] == native.rank and not native.is_behind_job()
 
 
 def _array(kv: KVStore, key: str, tensor: Tensor) -> Array:
-    return Host([tensor], [_key_type(kv, key)]).download()[0]
-
-
-def _key_type(kv: KVStore, key: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, kv._describe([key])[0].type_name)
-    return dtype
+    return Host([tensor], [key_type(kv, key)]).download()[0]
 
 
 def _storable(tensor: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+from .. import _native
 from .._encoding import encode
-from .._errors import CheckpointError
 from .._native import Calling
-from .._store import KVStore
+from .._store import Attachment, KVStore
 from . import _attachment, _checkpoints
 from ._replica import Replica
 
@@ -54,46 +54,84 @@ class Companion:
         """The replicas that no newer one has superseded, oldest first."""
         return [each for each in self._replicas if not each.is_superseded]
 
-    def prepare(self, kv: KVStore, is_saving: bool) -> tuple[bytes, bool]:
-        replicas = list(self._replicas)
-        try:
-            for replica in [] if is_saving else self.in_use:
-                replica.settle()
-            places = _checkpoints.places_of(replicas)
-            states = {each.first_prefix: each.local_state() for each in replicas if is_saving}
-            attachment = encode(states) if is_saving else b""
-        except Exception:
-            # The others wait to hear whether this worker can take part.
-            _checkpoints.roll_call(kv, is_able=False)
-            raise
-        able, unable = _checkpoints.roll_call(kv, is_able=True)
-        if unable:
-            raise CheckpointError(f"worker {unable[0]} cannot save or load now, and says why")
-        _checkpoints.create_keys(kv, places)
-        # The lowest rank writes the keys, unless it is a newcomer that is repeating a save or load
-        # that the job has already made.
-        if able[0] == kv.rank and not kv._native.is_behind_job():
-            publish = _checkpoints.publish if is_saving else _checkpoints.publish_buffers
-            for replica in replicas:
-                publish(replica, places)
-        return attachment, any(replica.has_own_state for replica in replicas)
+    @property
+    def superseded(self) -> list[Replica]:
+        return [each for each in self._replicas if each.is_superseded]
 
-    def optional_keys(self) -> list[str]:
-        found = (each for each in self._replicas if each.finds_buffers)
+    def prepare_save(self, kv: KVStore) -> Attachment:
+        replicas = list(self._replicas)
+        with _checkpoints.RollCall(kv) as roll_call:
+            places = _checkpoints.places_of(kv, replicas)
+            encoded = encode({each.prefix: each.local_state() for each in replicas})
+        _checkpoints.create_keys(kv, places)
+        if roll_call.is_publisher:
+            for replica in replicas:
+                _checkpoints.publish(replica, places)
+        return Attachment(encoded, is_own=any(each.has_own_state for each in replicas))
+
+    def prepare_load(self, kv: KVStore, name: str) -> list[str]:
+        replicas = list(self._replicas)
+        with _checkpoints.RollCall(kv) as roll_call:
+            for replica in self.in_use:
+                replica.settle()
+            places = _checkpoints.places_of(kv, replicas)
+        if any(each.has_reused_keys for each in self.in_use):
+            self._follow_saved_keys(kv, name)
+            places = _checkpoints.places_of(kv, replicas)
+        _checkpoints.create_keys(kv, places)
+        if roll_call.is_publisher:
+            for replica in replicas:
+                _checkpoints.publish_buffers(replica, places)
+        found = (each for each in replicas if each.finds_buffers)
         buffers = {tensor for each in found for tensor in each.named_buffers().values()}
-        places = _checkpoints.places_of(self._replicas)
-        return sorted(place.key for tensor, place in places.items() if tensor in buffers)
+        return sorted(
+            key for key, place in places.items() if place.is_alias or place.tensor in buffers
+        )
+
+    def _follow_saved_keys(self, kv: KVStore, name: str) -> None:
+        """Stops the reuse of keys by each replica that has keys of its own in the checkpoint.
+
+        That is so in the checkpoints of the first release, which never reused keys.
+        """
+        # A load of no keys only reads the attachment.
+        _, states, _ = _native.load(kv._native, name, [], True, [], self.decode)
+        for replica in self.in_use:
+            saved = (states or {}).get(replica.prefix)
+            if replica.has_reused_keys and saved is not None and not saved.get("reuses_keys"):
+                replica.move_to_new_keys(replica.prefix)
 
     def decode(self, attachment: bytes) -> Any:
         return _attachment.decode(attachment)
 
     def restore(self, kv: KVStore, decoded: Any) -> None:
+        states = decoded or {}
         self._fetch_all(kv)
-        for replica in self._replicas:
+        for replica in list(self._replicas):
             replica.is_used = True
-            if saved := decoded and decoded.get(replica.first_prefix):
-                replica.load_local_state(saved)
+            if (successor := self._saved_successor(replica, states)) is not None:
+                if replica.load_local_state(successor):
+                    replica.jump_to_step(successor["step"])
+            elif replica.prefix in states:
+                replica.load_local_state(states[replica.prefix])
             replica.note_load()
+
+    def _saved_successor(self, replica: Replica, states: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the saved state of the newest wrapper that had taken over `replica`'s keys.
+
+        This lets a script resume with only the last of its wrappers, which then has the prefix of
+        the first.
+        """
+        if replica.is_superseded:
+            return None
+        ours = {each.prefix for each in self._replicas}
+        successors = [
+            saved
+            for prefix, saved in states.items()
+            if prefix not in ours
+            and saved.get("reuses_keys")
+            and replica.prefix in saved["replaces"]
+        ]
+        return successors[-1] if successors else None
 
     def resume(self, kv: KVStore, first: Replica) -> int:
         """Finds the job's current step for all replicas, and returns the next step of `first`."""
@@ -107,7 +145,7 @@ class Companion:
 
     def create_keys(self, kv: KVStore) -> None:
         """Creates the keys that a `save` needs, while rank 0 is there to give their values."""
-        _checkpoints.create_keys(kv, _checkpoints.places_of(self._replicas))
+        _checkpoints.create_keys(kv, _checkpoints.places_of(kv, self._replicas))
 
     def fetch_models(self, kv: KVStore) -> None:
         """In a newcomer, fetches all that the servers hold of the models' current state."""
@@ -138,7 +176,7 @@ class Companion:
                 replica.fetch_final()
 
     def _fetch_all(self, kv: KVStore) -> None:
-        _checkpoints.fetch(kv, _checkpoints.places_of(self._replicas))
+        _checkpoints.fetch(kv, _checkpoints.places_of(kv, self._replicas))
         for replica in self.in_use:
             replica.fetch_served()
         for table in self.tables.values():

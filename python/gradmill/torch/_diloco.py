@@ -149,6 +149,7 @@ class _Outer(Replica):
         self.parameters.update((each.tensor, each) for each in parameters)
         self._weights = Weights(list(self.parameters.values()))
         self._watch(served=self.parameters)
+        self._claim_parameters()
         if self.steps:
             self._origins += _copies(parameters)
 
@@ -217,12 +218,12 @@ class _Outer(Replica):
     def broadcast(self) -> None:
         super().broadcast()
         self.steps, self.weight = 0, 0.0
-        self.impose(self._weights)
+        self.impose_weights(self._weights)
 
     def holdings(self) -> Holdings:
-        keys = {each.tensor: each.key for each in self.parameters.values()}
-        buffers = {each: self.prefix + name for name, each in self.named_buffers().items()}
-        return Holdings(buffers | keys, set(keys), set(keys))
+        trained, buffers = set(self.parameters), set(self.named_buffers().values())
+        keys = {each: key for each, key in self.assign_keys().items() if each in trained | buffers}
+        return Holdings(keys, trained, trained)
 
     def write_edits(self, series: Series) -> bool:
         self._recover()
@@ -244,8 +245,8 @@ class _Outer(Replica):
             }
         return state
 
-    def load_local_state(self, saved: dict[str, Any]) -> None:
-        super().load_local_state(saved)
+    def load_local_state(self, saved: dict[str, Any]) -> bool:
+        is_alike = super().load_local_state(saved)
         _copy_by_name(self.named_buffers(), saved.get("buffers", {}))
         if begun := saved.get("round"):
             tensors = {each.name: each.tensor for each in self._weights.parameters}
@@ -253,6 +254,7 @@ class _Outer(Replica):
             self.begin_round()
             _copy_by_name(tensors, begun["weights"])
             self.steps, self.weight = begun["steps"], begun["weight"]
+        return is_alike
 
     def fetch_served(self) -> None:
         self.steps, self.weight = 0, 0.0

@@ -1,6 +1,7 @@
 """Gives a model the weights, buffers and tables of one version of a job."""
 
 import re
+from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +9,18 @@ from torch import Tensor, nn
 from .._errors import InvalidError, SnapshotError
 from .._readers import Reader, Snapshot
 from .._store import KVStore
-from . import _buffers, _model
+from . import _buffers, _keys, _model
 from ._layer import Layer
 from ._local import FINAL
 from ._memory import real
 
 # A snapshot is lost when a shard moves, but the next snapshot is then very likely to last.
 _TRIES = 5
+
+_LOCAL_UPDATE = (
+    'the job has update="local", so its servers do not have the weights; read its checkpoints '
+    "with gradmill.open_checkpoint"
+)
 
 # Tensors of the model, each with its value in the version.
 Copies = list[tuple[Tensor, Tensor]]
@@ -65,16 +71,21 @@ def _read(
     # such as "module.". The wrapper's prefix is the longest start of it that has a mirror key.
     starts = [prefix[:length] for length in range(len(prefix), -1, -1)]
     wrapper = next((each for each in starts if _has(version, each + _model.MIRROR)), None)
-    if wrapper is not None and _has(version, wrapper + FINAL):
-        raise InvalidError(
-            'the job has update="local", so its servers do not have the weights; read its '
-            "checkpoints with gradmill.open_checkpoint"
-        )
+    moves = _read_moves(version)
+    record_key = None
+    if wrapper is not None:
+        # A newer wrapper may have taken over the model.
+        mirror = wrapper + _model.MIRROR
+        newest = moves.get(mirror, mirror).removesuffix(_model.MIRROR)
+        if _has(version, newest + FINAL):
+            raise InvalidError(_LOCAL_UPDATE)
+        if _has(version, newest + _buffers.KEY):
+            record_key = newest + _buffers.KEY
     # This raises an error if a layer's table is missing.
     version._describe([layer.name for layer in layers])
     anchors = {layer._anchor for layer in layers}
     names = _model.names_of(each for each in model.named_parameters() if each[1] not in anchors)
-    keys = _keys_of(version, {tensor: prefix + name for tensor, name in names.items()})
+    keys = _keys_of(version, {tensor: prefix + name for tensor, name in names.items()}, moves)
     missing = [each for each in names if each not in keys and (each.requires_grad or not keys)]
     if strict and missing:
         raise InvalidError(
@@ -82,10 +93,22 @@ def _read(
             "parameters that the job does not train or pass strict=False"
         )
     copies = _pull(version, {key: tensor for tensor, key in keys.items()})
-    return copies + _read_buffers(model, version, prefix, wrapper, strict)
+    return copies + _read_buffers(model, version, prefix, wrapper, record_key, strict)
 
 
-def _keys_of(version: Snapshot, wanted: dict[Tensor, str]) -> dict[Tensor, str]:
+def _read_moves(version: Snapshot) -> dict[str, str]:
+    """Returns the key in use for each alias. A checkpoint has none, as its aliases are current."""
+    moves: dict[str, str] = {}
+    for key in map(_keys.moves_key, count()):
+        if not _has(version, key):
+            break
+        moves |= _keys.decode_moves(version.pull(key))
+    return moves
+
+
+def _keys_of(
+    version: Snapshot, wanted: dict[Tensor, str], moves: dict[str, str]
+) -> dict[Tensor, str]:
     """Finds each parameter's key in the version, and leaves out the parameters that have none.
 
     A parameter that belongs to a later optimizer than the first may have the prefix "2/", "3/" and
@@ -95,7 +118,12 @@ def _keys_of(version: Snapshot, wanted: dict[Tensor, str]) -> dict[Tensor, str]:
     later = {key.partition("/")[2]: key for key in sorted(keys) if re.match(r"\d+/", key)}
     found = {}
     for tensor, key in wanted.items():
-        if key in keys:
+        moved = moves.get(key, key)
+        if moved.endswith(FINAL) and key in keys:
+            raise InvalidError(_LOCAL_UPDATE)
+        if moved in keys:
+            found[tensor] = moved
+        elif key in keys:
             found[tensor] = key
         elif key in later and version._describe([later[key]])[0].shape == list(real(tensor).shape):
             found[tensor] = later[key]
@@ -103,17 +131,22 @@ def _keys_of(version: Snapshot, wanted: dict[Tensor, str]) -> dict[Tensor, str]:
 
 
 def _read_buffers(
-    model: nn.Module, version: Snapshot, prefix: str, wrapper: str | None, strict: bool
+    model: nn.Module,
+    version: Snapshot,
+    prefix: str,
+    wrapper: str | None,
+    record_key: str | None,
+    strict: bool,
 ) -> Copies:
     """Reads the buffers from whichever keys have their latest values.
 
     Each step writes all buffers to one packed key. A save or a load gives each buffer its own key.
     """
     buffers = _model.buffer_source(model)()
-    has_record = wrapper is not None and _has(version, wrapper + _buffers.KEY)
-    if wrapper is not None and has_record:
+    has_record = record_key is not None
+    if wrapper is not None and record_key is not None:
         inner = {(prefix + name).removeprefix(wrapper): each for name, each in buffers.items()}
-        record = version.pull(wrapper + _buffers.KEY)
+        record = version.pull(record_key)
         try:
             if copies := _buffers.unpack(record, inner):
                 return copies

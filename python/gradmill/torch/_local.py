@@ -75,6 +75,9 @@ class LocalReplica(Averaging):
     def _on_plan(self) -> None:
         self._watch(stepped=[each.tensor for each in self._active])
 
+    def _key_for_readers(self, tensor: Tensor) -> str:
+        return self._final_key
+
     def round_keys(self) -> list[str]:
         raise InvalidError(
             "resume_round cannot give a replacement the local state; loop over optimizer.steps, or "

@@ -46,7 +46,8 @@ class DistributedOptimizer(Wrapper):
             `clip_grad_norm_` does.
         overlap: With False, nothing is sent before `step` ("server") or the end of backward
             ("local"). Until then `.grad` is this worker's own, and any edits to it are averaged.
-        prefix: A prefix for each key. By default it is empty, unless the names are already taken.
+        prefix: A prefix for each key. By default it is empty, unless another model has taken the
+            names. A wrapper that takes over an earlier one's parameters keeps their keys.
 
     Attributes:
         optimizer: The wrapped optimizer.
@@ -147,6 +148,8 @@ class DistributedOptimizer(Wrapper):
             companion.create_keys(kv)
         series, handover = replica.sender.series, Handover(kv._native, objects, Models(kv))
         kv._keep(handover)
+        # A newcomer takes no step in a loop that the job has finished.
+        replica.is_used = True
         with closing(handover.iterations(series, series.begin_iteration, total, parts)) as numbers:
             try:
                 for number in numbers:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .._errors import InvalidError, RoundError, TableFullError
 from .._native import SMALL_KEY_BYTES, Series
 from .._store import KVStore
-from . import _model
+from . import _keys, _model
 from ._buffers import KEY as BUFFERS_KEY
 from ._buffers import SharedBuffers
 from ._discovery import find_models
@@ -98,6 +98,8 @@ class Replica(ABC):
     follows_backward = False
     # Whether workers differ in their `local_state`.
     has_own_state = False
+    # Whether the replica may use the keys of one that it takes over from, and pass on its own.
+    reuses_keys = False
 
     def __init__(
         self,
@@ -110,10 +112,10 @@ class Replica(ABC):
     ) -> None:
         """`mode` is the mode of the replica's keys, and the grace period if that is a quorum."""
         self.kv, self.optimizer, self.names = kv, optimizer, names
+        # This prefix identifies the replica in checkpoints, and starts its hidden keys. The keys of
+        # its tensors have the prefix of `key_set`, which may be another.
         self.prefix = _model.free_prefix(kv, names.values()) if prefix is None else prefix
-        # `prefix` changes if the model is cast to a wider type, so checkpoints identify the replica
-        # by `first_prefix`.
-        self.first_prefix, self.mode = self.prefix, mode
+        self.mode, self.registry = mode, _keys.Registry.of(kv)
         # Whether the script has left it to us to find the model and its buffers.
         self.finds_buffers = buffers is None
         if buffers is None:
@@ -125,8 +127,6 @@ class Replica(ABC):
         self._is_in_lockstep = mode[0] == "sync" and kv._native.max_workers > 1
         # The parameters that have keys.
         self.parameters: dict[Tensor, Parameter] = {}
-        # The keys that `save` has made for other tensors, with the checksum of what they hold.
-        self.published: dict[str, int | None] = {}
         self._samplers: list[Sampler] = []
         # The outcome of the latest commit.
         self._last: Ended | None = None
@@ -139,6 +139,7 @@ class Replica(ABC):
         self.optimized()
         everything = self._everything()
         check_alike(kv, everything)
+        self._choose_keys(may_reuse=self.reuses_keys and prefix is None)
         self.sender = Sender(Series(kv._native, f"{self.prefix}#optimizer", *mode))
         # A second series, for writes in which no other worker takes part.
         self._own_series = Series(kv._native, f"{self.prefix}#worker", "async", None)
@@ -189,6 +190,9 @@ class Replica(ABC):
         """Whether a newer replica has taken over any of this one's parameters."""
         return False
 
+    def retire(self) -> None:  # noqa: B027
+        """Called on a superseded replica before a newer one starts to use its keys."""
+
     def next_step(self) -> int:
         """Returns the number of the step that the script takes next."""
         return self.sender.series.number()
@@ -199,18 +203,32 @@ class Replica(ABC):
 
     def local_state(self) -> dict[str, Any]:
         """Returns the state that a checkpoint stores in addition to the keys."""
-        return {"kind": self.kind, "state": self.optimizer.state_dict()}
+        return {
+            "kind": self.kind,
+            "state": self.optimizer.state_dict(),
+            "step": self.sender.series.number(),
+            "replaces": self.replaces,
+            "reuses_keys": self.has_reused_keys,
+        }
 
-    def load_local_state(self, saved: dict[str, Any]) -> None:
+    def load_local_state(self, saved: dict[str, Any]) -> bool:
+        """Loads what `local_state` returned. Returns False if it is of a different optimizer."""
+
         def describe(kind: str, groups: list[dict[str, Any]]) -> str:
             return f"{kind}, with groups of {[len(group['params']) for group in groups]}"
 
         theirs = describe(saved["kind"], saved["state"]["param_groups"])
         if theirs == (ours := describe(self.kind, self.optimizer.param_groups)):
             self.optimizer.load_state_dict(saved["state"])
-        else:
-            message = f"the checkpoint has {theirs}, so {ours} keeps its own groups and local state"
-            warnings.warn(message, stacklevel=5)
+            return True
+        message = f"the checkpoint has {theirs}, so {ours} keeps its own groups and local state"
+        warnings.warn(message, stacklevel=5)
+        return False
+
+    def jump_to_step(self, number: int) -> None:
+        """Makes `number` the next step, by skipping the open one. Every worker calls it."""
+        if number != self.sender.series.number() and not self.kv._native.is_behind_job():
+            self.end(Ending("skip", next_number=number))
 
     def write_edits(self, series: Series) -> bool:
         """Writes the script's edits to state on the servers. Returns whether there are any."""
@@ -359,13 +377,82 @@ class Replica(ABC):
 
     # The model and its keys.
 
-    def impose(self, weights: Weights) -> None:
-        """Gives the keys rank 0's weights. Every worker calls it."""
+    def _choose_keys(self, *, may_reuse: bool) -> None:
+        """Sets `key_set` to that of a replica which this one takes over from, or to a new one."""
+        registry, everything = self.registry, self._everything()
+        optimized = (each for group in self.optimized() for each in group)
+        trainers = [registry.trainers[each] for each in optimized if each in registry.trainers]
+        # The prefixes of the replicas that this one takes over from.
+        self.replaces = sorted({prefix for each in trainers for prefix in each.prefixes})
+        in_use = {each.key_set for each in trainers}
+        # The key sets that the model has had before its present one.
+        self._former_key_sets = [each for each in registry.key_sets if each in in_use]
+        reusable = [
+            each
+            for each in self._former_key_sets
+            if may_reuse and registry.can_reuse(self.kv, each, everything)
+        ]
+        self.has_reused_keys = bool(reusable)
+        if reusable:
+            self.key_set = reusable[0]
+            self._former_key_sets.remove(self.key_set)
+        else:
+            self.key_set = registry.add(self.prefix, is_reusable=self.reuses_keys)
+            for each in self._former_key_sets:
+                each.is_replaced = True
+        # The moves that this replica has told readers of.
+        self._moves: dict[str, str] = {}
+        self.assign_keys()
+
+    def assign_keys(self) -> dict[Tensor, str]:
+        """Returns the key of each parameter and buffer, and records it in the registry."""
+        everything = self._everything()
+        self.key_set.assign(everything)
+        for each in self._former_key_sets:
+            each.assign_missing(everything)
+        return {each: self.key_set.prefix + name for name, each in everything.items()}
+
+    def move_to_new_keys(self, prefix: str) -> None:
+        """Gives the model keys under `prefix`, and keeps its present keys as aliases."""
+        self.key_set.is_replaced, self.has_reused_keys = True, False
+        self._former_key_sets.append(self.key_set)
+        self.key_set = self.registry.add(prefix, is_reusable=self.reuses_keys)
+        self.assign_keys()
+
+    def _claim_parameters(self) -> None:
+        """Records that this replica trains its optimizer's parameters. Every worker calls it.
+
+        If another replica knows them too, this tells readers where their weights are from now on.
+        """
+        self.assign_keys()
+        optimized = [each for group in self.optimized() for each in group]
+        trainer = _keys.Trainer([*self.replaces, self.prefix], self.key_set)
+        self.registry.trainers.update((each, trainer) for each in optimized)
+        keys = self.registry.keys_of(optimized)
+        if len(keys) == len(optimized) and not self.replaces:
+            return
+        moves = {key: self._key_for_readers(tensor) for key, tensor in keys.items()}
+        # Readers find a replica's hidden keys through its mirror key.
+        moves |= {each + _model.MIRROR: self.prefix + _model.MIRROR for each in self.replaces}
+        if moves != self._moves:
+            _keys.log_moves(self.kv, moves)
+            self._moves = moves
+
+    def _key_for_readers(self, tensor: Tensor) -> str:
+        """Returns the key at which a reader of the running job finds an optimized parameter."""
+        return self.key_set.prefix + self.names[tensor]
+
+    def impose(self, write: Callable[[Series], bool]) -> None:
+        """Applies what `write(series)` writes on rank 0. Every worker calls it."""
         if self.is_arriving:
             return
         if self.kv.rank == 0 and not self.kv._native.is_behind_job():
-            self.write_alone(weights.write_edits)
+            self.write_alone(write)
         self.kv.barrier()
+
+    def impose_weights(self, weights: Weights) -> None:
+        """Gives the keys rank 0's weights. Every worker calls it."""
+        self.impose(weights.write_edits)
         weights.note()
 
     def write_alone(self, write: Callable[[Series], bool]) -> None:
@@ -412,13 +499,16 @@ class Replica(ABC):
         return True
 
     def _describe(self, tensors: Iterable[Tensor], suffix: str = "") -> list[Parameter]:
-        """Returns a `Parameter` for each tensor, in the best order for creating their keys."""
+        """Returns a `Parameter` for each tensor, in the best order for creating their keys.
+
+        A `suffix` makes the keys hidden ones, which belong to this replica alone.
+        """
         wanted, described = set(tensors), []
         for position, (tensor, name) in enumerate(self.names.items()):
             if tensor in wanted:
                 if (dtype := real(tensor).dtype) not in FLOAT_TYPES:
                     raise InvalidError(f"{name} is of {tensor.dtype}, which cannot be trained")
-                key = self.prefix + name + suffix
+                key = (self.prefix if suffix else self.key_set.prefix) + name + suffix
                 described.append(Parameter(tensor, name, key, dtype, position))
         # Small keys of one type share a bucket if they are created next to each other.
         return sorted(
@@ -428,6 +518,7 @@ class Replica(ABC):
     def _create_keys(self, parameters: list[Parameter], **options: Any) -> None:
         values = [real(each.tensor.detach()) for each in parameters]
         self.kv.init([each.key for each in parameters], values, **options)
+        self.registry.checksums.update((each.key, None) for each in parameters)
 
     def _everything(self) -> dict[str, Tensor]:
         """Returns all buffers and parameters by name."""

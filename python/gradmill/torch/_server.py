@@ -12,12 +12,13 @@ from torch import Tensor
 from .._errors import InvalidError
 from .._native import Series, checksums
 from .._store import KVStore
-from . import _rules
+from . import _keys, _rules
 from ._averages import Averages
 from ._averaging import Averaging, Closure, Options
+from ._companion import Companion
 from ._lazy import Source
-from ._memory import Host, real
-from ._model import HIDDEN, Parameter
+from ._memory import Host, as_array, wide
+from ._model import HIDDEN, MIRROR, Parameter
 from ._outbox import Chunk, Preview
 from ._replica import Ended, Ending, Holdings, Wish
 from ._state import ServerState
@@ -55,51 +56,86 @@ class ServerReplica(Averaging):
 
     def _adopt(self, active: list[Tensor]) -> None:
         state = self._current_state()
-        if any(_is_wider(each.tensor, each.dtype) for each in self.parameters.values()):
-            self._move_to_new_keys()
+        if any(_keys.is_wider(each.tensor, each.dtype) for each in self.parameters.values()):
+            self._widen_keys()
         new = set(active) - self.parameters.keys()
+        reused: list[Parameter] = []
         for tensors, group in zip(self.optimized(), self.optimizer.param_groups, strict=True):
             if not (parameters := self._describe(new.intersection(tensors)) if new else []):
                 continue
-            # A parameter that was frozen may already have a key, because checkpoints need one.
-            kept = [each for each in parameters if each.key in self.published]
-            created = [each for each in parameters if each.key not in self.published]
+            # A parameter may already have a key, from a save or from an earlier optimizer.
+            kept = [each for each in parameters if each.key in self.registry.checksums]
+            created = [each for each in parameters if each.key not in self.registry.checksums]
             # Create the keys with their optimizer, so that a lack of room for its state fails here.
             rule = _rules.translate(self.optimizer, group, self.clip_norm)
             self._create_keys(created, optimizer=rule)
             Weights(created).note()
             for each in kept:
-                each.dtype = getattr(torch, self.kv._describe([each.key])[0].type_name)
-            if kept:
-                self.impose(Weights(kept))
+                each.dtype = _keys.key_type(self.kv, each.key)
+            reused += kept
             self.parameters.update((each.tensor, each) for each in parameters)
             state.serve(parameters)
         self._settings = None
         self._apply_settings()
+        self._clear_earlier_state()
+        if reused:
+            self.impose_weights(Weights(reused))
+            self.registry.checksums.update((each.key, None) for each in reused)
+
+    def _clear_earlier_state(self) -> None:
+        """Clears the state that earlier optimizers have left in the keys of this one's model."""
+        owners = self.registry.state_owners
+        trained = {each.key for each in self.parameters.values()}
+        stale = [
+            key
+            for key in self.assign_keys().values()
+            if owners.get(key, self.prefix) != self.prefix
+            and (key in trained or owners[key] in self.replaces)
+        ]
+        owners.update(dict.fromkeys([*stale, *trained], self.prefix))
+        if not stale or self.is_arriving:
+            return
+
+        def write(series: Series) -> bool:
+            for key in stale:
+                no_slots = torch.empty(0, dtype=wide(_keys.key_type(self.kv, key)), device="cpu")
+                series.write_state([key], [as_array(no_slots)], [None])
+            return True
+
+        for replica in Companion.of(self.kv).superseded:
+            replica.retire()
+        # Every worker must have fetched the earlier optimizer's state before it is cleared.
+        self.kv.barrier()
+        self.impose(write)
+
+    def retire(self) -> None:
+        super().retire()
+        # For a newcomer, the keys may already hold the state of the newer optimizer.
+        self._state.detach(fetches=not self.kv._native.is_behind_job())
 
     def _on_plan(self) -> None:
         self._weights = Weights(self._active)
         self._watch(served=[each.tensor for each in self._active])
 
-    def _move_to_new_keys(self) -> None:
+    def _widen_keys(self) -> None:
         """Switches to a new prefix after the model has been cast to a wider type.
 
         The type of a key cannot change, so the parameters need new keys.
         """
+        names = [MIRROR, *self.names.values()]
+        prefixes = (f"{self.key_set.prefix}{number}/" for number in count(2))
+        prefix = next(
+            prefix for prefix in prefixes if not any(prefix + name in self.kv for name in names)
+        )
+        self.kv._native.log(f"the model has a wider type now, so its keys start with {prefix!r}")
+        self.move_to_new_keys(prefix)
+
+    def move_to_new_keys(self, prefix: str) -> None:
         self.settle()
         # Fetch all optimizer state from the old keys, and mark it to be written to the new ones.
-        self._state.replace(self._state)
-        old = self.prefix
-        prefixes = (f"{old}{number}/" for number in count(2))
-        self.prefix = next(
-            prefix
-            for prefix in prefixes
-            if not any(prefix + name in self.kv for name in self.names.values())
-        )
-        self.kv._native.log(
-            f"the model has a wider type now, so its keys start with {self.prefix!r}"
-        )
-        self.parameters, self.published = {}, {}
+        self._state.replace(self._current_state())
+        super().move_to_new_keys(prefix)
+        self.parameters = {}
 
     def _apply_settings(self) -> None:
         """Sends the groups' settings, such as learning rates, to the servers if they changed."""
@@ -332,11 +368,12 @@ class ServerReplica(Averaging):
         self._recover()
         super().broadcast()
         self.plan()
-        self.impose(self._all_weights())
+        self.impose_weights(self._all_weights())
 
     def holdings(self) -> Holdings:
         self._recover()
-        return super().holdings()._replace(served=set(self.parameters))
+        holdings = super().holdings()
+        return holdings if self.is_superseded else holdings._replace(served=set(self.parameters))
 
     def write_edits(self, series: Series) -> bool:
         if self.is_superseded:
@@ -380,8 +417,3 @@ class ServerReplica(Averaging):
         """Returns all parameters that have keys, including those that have been frozen since."""
         is_all = len(self._active) == len(self.parameters)
         return self._weights if is_all else Weights(list(self.parameters.values()))
-
-
-def _is_wider(tensor: Tensor, key_dtype: torch.dtype) -> bool:
-    """Returns whether the tensor's type can hold values that its key's type cannot."""
-    return torch.promote_types(real(tensor).dtype, key_dtype) != key_dtype

@@ -98,6 +98,12 @@ class ServerState(MutableMapping[Tensor, Entry]):
         self._entries = dict(entries.items())
         self._note_replaced(self._served)
 
+    def detach(self, *, fetches: bool) -> None:
+        """Stops using the servers. With `fetches`, the entries that they hold are kept here."""
+        if fetches:
+            self._check_out(self._served)
+        self._served, self._checked_out, self._outdated = {}, {}, []
+
     def serve(self, parameters: list[Parameter]) -> None:
         """Records that `parameters` have new keys, for which the servers have no state yet."""
         self._served.update((each.tensor, each) for each in parameters)
