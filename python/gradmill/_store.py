@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import timedelta
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -22,8 +23,10 @@ import numpy as np
 from . import _hooks, _native, _rows
 from ._arguments import Arrays, Key, Keys, Priority, array_list, is_one, key_list, optional_keys
 from ._arrays import maker_like, makers_like
+from ._encoding import encode
 from ._errors import Error, InvalidError, reason_text
 from ._handover import Handover, Models, Stateful, checked_objects
+from ._loop_state import Entries, LoopState
 from ._native import Calling
 from ._optimizers import Default, Optimizer, Schedule, native_choice, native_of
 from ._reading import Handle, Reads
@@ -43,8 +46,11 @@ class Attachment(NamedTuple):
 class Companion(Protocol):
     """A framework's hooks into `save`, `load` and `close`. Every worker makes the same calls."""
 
-    def prepare_save(self, kv: "KVStore") -> Attachment:
-        """Runs before a save. Copies what only workers hold into keys, and returns the rest."""
+    def prepare_save(self, kv: "KVStore", loop: Entries) -> Attachment:
+        """Runs before a save, and copies state that only workers hold into keys.
+
+        Returns the attachment, which has the entries of `loop` and then the rest of that state.
+        """
 
     def prepare_load(self, kv: "KVStore", name: str) -> list[str]:
         """Runs before a load, and creates the keys that it needs.
@@ -97,6 +103,10 @@ class KVStore(Reads):
     # Whether `resume_round` or a loop of steps has run. `gradmill.torch` reads this.
     _has_resumed = False
     _handover: Handover | None = None
+
+    @cached_property
+    def _loop_state(self) -> LoopState:
+        return LoopState()
 
     @property
     def rank(self) -> int:
@@ -368,15 +378,19 @@ class KVStore(Reads):
         Args:
             parts: Divides each step into this many numbered parts, which the workers share through
                 `step.parts()`. The result then does not depend on which workers there are.
-            state: Objects with `state_dict` and `load_state_dict`. A worker that joins the running
-                job receives their state.
+            state: Objects with `state_dict` and `load_state_dict`. Checkpoints hold their state,
+                and a worker that joins the running job receives it.
         """
-        handover = Handover(self._native, checked_objects(state), Models())
-        return self._steps(checked_total(total), checked_parts(parts), handover)
+        objects = checked_objects(state)
+        return self._steps(checked_total(total), checked_parts(parts), objects)
 
-    def _steps(self, total: int, parts: int | None, handover: Handover) -> Iterator[Step]:
+    def _steps(self, total: int, parts: int | None, objects: list[Stateful]) -> Iterator[Step]:
         native, series = self._native, _native.Series.of_steps(self._native)
-        with closing(handover.iterations(series, native.begin_step, total, parts)) as numbers:
+        handover = Handover(native, objects, Models())
+        with (
+            self._loop_state.running(series, total, objects),
+            closing(handover.iterations(series, native.begin_step, total, parts)) as numbers,
+        ):
             self._keep(handover)
             for number in numbers:
                 try:
@@ -424,7 +438,7 @@ class KVStore(Reads):
 
         Every worker calls this, after the same pushes. `extra` is data of this worker's own, such
         as its epoch, which `load` returns. The model and the optimizer of a `DistributedOptimizer`
-        are saved too.
+        are saved too, and so are the objects in `state=` of the latest loop of `steps`.
 
         With `delta`, only what has changed since the job's last save is written. If there is no
         earlier save, or the chain of deltas has grown long, everything is written.
@@ -443,8 +457,11 @@ class KVStore(Reads):
     def _save(self, name: str, extra: bytes, *, is_delta: bool, is_async: bool) -> Saving:
         self._note_call_site()
         with Calling("save"):
-            companion = self._companion
-            attachment = companion.prepare_save(self) if companion else Attachment(b"", False)
+            loop = self._loop_state.entries(self._native)
+            if self._companion:
+                attachment = self._companion.prepare_save(self, loop)
+            else:
+                attachment = Attachment(encode(loop.by_name) if loop.by_name else b"", loop.is_own)
             return Saving(_native.Saving(self._native, name, extra, attachment, is_delta, is_async))
 
     def load(self, name: str, *, keys: Keys | None = None, strict: bool = True) -> bytes:
@@ -453,21 +470,33 @@ class KVStore(Reads):
         Every worker calls this, after creating those keys. The name "latest" means the last
         checkpoint that this job has saved or, before its first `save`, the last one saved in the
         folder. The model and the optimizer of a `DistributedOptimizer` are restored too. A warning
-        says if an optimizer has to start with fresh state.
+        says if an optimizer has to start with fresh state. The objects in `state=` of `steps` are
+        restored when the saved loop continues.
 
         With `strict=False`, only the keys that both the job and the checkpoint have are loaded, and
         the others keep their values.
         """
         companion = self._companion
-        decode = companion.decode if companion and keys is None else None
+
+        def decode(attachment: bytes) -> tuple[bytes, Any]:
+            return attachment, companion.decode(attachment) if companion else None
+
+        is_whole = keys is None
         with Calling("load"):
             optional = companion.prepare_load(self, name) if companion else []
-            may_be_missing = optional if keys is None else []
-            extra, decoded, warning = _native.load(
-                self._native, name, optional_keys(keys), bool(strict), may_be_missing, decode
+            extra, found, warning = _native.load(
+                self._native,
+                name,
+                optional_keys(keys),
+                bool(strict),
+                optional if is_whole else [],
+                decode if is_whole else None,
             )
+            attachment, decoded = found or (b"", None)
             if companion:
                 companion.restore(self, decoded)
+        if is_whole:
+            self._loop_state.load(attachment)
         if warning:
             warnings.warn(warning, stacklevel=2)
         return extra
@@ -508,6 +537,7 @@ class KVStore(Reads):
         training the model of a `DistributedOptimizer`, this worker has their final weights when
         `close` returns.
         """
+        self._loop_state.close()
         try:
             if self._companion and self._native.is_open():
                 with Calling("close"):

@@ -73,6 +73,27 @@ def test_a_model_resumes_with_the_same_bits_and_exports(new_job, tmp_path, updat
     torch.testing.assert_close(model.state_dict(), expected[0][0], rtol=tolerance, atol=0)
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_objects_of_a_loop_resume_with_it(new_job, is_async):
+    def work(kv, is_resumed):
+        model = new_model(int(is_resumed))
+        optimizer = wrap(kv, model, torch.optim.SGD(model.parameters(), lr=0.1))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 10)
+        average = new_model(int(is_resumed))[2]
+        if is_resumed:
+            kv.load("a")
+        for step in optimizer.steps(5, state=[schedule, average]):
+            train(kv, model, optimizer, [step.number])
+            schedule.step()
+            average.weight.data.lerp_(model[2].weight.data, 0.5)
+            if step.number == 2:
+                kv.save_async("a").wait() if is_async else kv.save("a")
+        return schedule.get_last_lr(), average.state_dict(), model.state_dict()
+
+    expected = new_job(2).run(lambda kv: work(kv, False))
+    torch.testing.assert_close(new_job(2).run(lambda kv: work(kv, True)), expected, rtol=0, atol=0)
+
+
 def wrap(kv, model, optimizer, update="server"):
     return DistributedOptimizer(optimizer, model.named_parameters(), kv, update, buffers=model)
 

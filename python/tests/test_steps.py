@@ -76,3 +76,49 @@ def test_a_replacement_goes_on_at_the_step_that_was_open(new_job):
     survivor = job.worker(0, work)
     work(gm.create("dist_sync", settings={**job.settings, "DMLC_WORKER_ID": 1}), stop=2)
     assert job.worker(1, work).result(DEADLINE) == survivor.result(DEADLINE) == 2222
+
+
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.parametrize("saved_at", [1, 2, 3, 5])
+def test_a_checkpoint_has_each_worker_s_state_of_the_loop_that_saved_it(new_job, saved_at):
+    def work(kv, is_resumed):
+        set_up(kv)
+        if is_resumed:
+            kv.load("a")
+            # A save before the loop must pass the loaded state on.
+            kv.save("b")
+            kv.load("b")
+        counters = Counter(), Counter()
+        for total, counter in zip([2, 5], counters, strict=True):
+            for step in kv.steps(total, state=[counter]):
+                step.commit()
+                counter.count += 1 + kv.rank
+                if step.number + 1 == saved_at:
+                    kv.save("a")
+        return [each.count for each in counters]
+
+    assert new_job(2).run(lambda kv: work(kv, False)) == [[2, 3], [4, 6]]
+    expected = [[2, 3], [4, 6]] if saved_at <= 2 else [[0, 3], [0, 6]]
+    assert new_job(2).run(lambda kv: work(kv, True)) == expected
+
+
+def test_a_state_that_one_worker_cannot_save_is_refused_on_all(new_job):
+    def work(kv):
+        set_up(kv)
+        counter = Counter()
+        for _ in kv.steps(1, state=[counter]):
+            counter.count = object() if kv.rank else 0
+        with pytest.raises(gm.Error, match=["worker 1 cannot", "holds a object"][kv.rank]):
+            kv.save("a")
+
+    new_job(2).run(work)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from .. import _native
 from .._encoding import encode
+from .._loop_state import Entries
 from .._native import Calling
 from .._store import Attachment, KVStore
 from . import _attachment, _checkpoints
@@ -58,16 +59,16 @@ class Companion:
     def superseded(self) -> list[Replica]:
         return [each for each in self._replicas if each.is_superseded]
 
-    def prepare_save(self, kv: KVStore) -> Attachment:
+    def prepare_save(self, kv: KVStore, loop: Entries) -> Attachment:
         replicas = list(self._replicas)
         with _checkpoints.RollCall(kv) as roll_call:
             places = _checkpoints.places_of(kv, replicas)
-            encoded = encode({each.prefix: each.local_state() for each in replicas})
+            encoded = encode(loop.by_name | {each.prefix: each.local_state() for each in replicas})
         _checkpoints.create_keys(kv, places)
         if roll_call.is_publisher:
             for replica in replicas:
                 _checkpoints.publish(replica, places)
-        return Attachment(encoded, is_own=any(each.has_own_state for each in replicas))
+        return Attachment(encoded, loop.is_own or any(each.has_own_state for each in replicas))
 
     def prepare_load(self, kv: KVStore, name: str) -> list[str]:
         replicas = list(self._replicas)

@@ -124,8 +124,8 @@ class DistributedOptimizer(Wrapper):
         Args:
             parts: Divides each step into this many numbered parts, which the workers share through
                 `step.parts()`. The result then does not depend on which workers there are.
-            state: Further objects whose state a joining worker receives, such as a scheduler. Each
-                needs `state_dict` and `load_state_dict`.
+            state: Further objects, such as a scheduler, whose state checkpoints hold and a joining
+                worker receives. Each needs `state_dict` and `load_state_dict`.
         """
         wrapped = [each.optimizer for each in self._companion.in_use]
         objects = [
@@ -150,7 +150,8 @@ class DistributedOptimizer(Wrapper):
         kv._keep(handover)
         # A newcomer takes no step in a loop that the job has finished.
         replica.is_used = True
-        with closing(handover.iterations(series, series.begin_iteration, total, parts)) as numbers:
+        iterations = handover.iterations(series, series.begin_iteration, total, parts)
+        with kv._loop_state.running(series, total, objects), closing(iterations) as numbers:
             try:
                 for number in numbers:
                     self._iteration = companion.iteration = number
