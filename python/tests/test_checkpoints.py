@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gradmill import _encoding
-from gradmill.torch import DistributedOptimizer, _attachment
+from gradmill.torch import DiLoCo, DistributedOptimizer, _attachment
 from safetensors import safe_open
 from safetensors.torch import load_file
 from support import DEADLINE, GRADMILL, ROOT
@@ -321,6 +321,42 @@ def test_a_save_takes_edits_but_a_frozen_base_travels_only_when_it_has_changed(n
         assert optimizer.state[model[1].bias]["momentum_buffer"] == 1
 
     new_job(1, GRADMILL_CHECKPOINT_DIR=tmp_path).run(work)
+
+
+@pytest.mark.parametrize("quorum", [None, 2])
+def test_diloco_saves_frozen_parameters_and_can_train_them_later(new_job, quorum):
+    def work(kv, role):
+        model = new_model(int(role == "resumed"))
+        sgd = torch.optim.SGD(model[1:].parameters(), lr=0.1)
+        optimizer = DiLoCo(sgd, model.named_parameters(), kv, local_steps=2, quorum=quorum)
+        if role == "resumed":
+            kv.load("a")
+        else:
+            train(kv, model, optimizer, range(2))
+        if role == "saving":
+            kv.save("a")
+        optimizer.add_param_group({"params": model[0].parameters()})
+        train(kv, model, optimizer, range(2, 6))
+        return list(model.parameters())
+
+    expected = new_job(2).run(lambda kv: work(kv, "plain"))
+    for role in ["saving", "resumed"]:
+        found = new_job(2).run(lambda kv, role=role: work(kv, role))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_diloco_checkpoint_may_lack_the_frozen_parameters(new_job):
+    def work(kv, seed):
+        model = new_model(seed)
+        named = model.named_parameters() if seed else model[2].named_parameters("2")
+        optimizer = DiLoCo(torch.optim.SGD(model[2].parameters()), named, kv, 1, buffers=())
+        train(kv, model, optimizer, range(1))
+        kv.load("a") if seed else kv.save("a")
+        assert torch.equal(model[0].weight, new_model(seed)[0].weight)
+        return model[2].weight
+
+    [saved] = new_job(1).run(lambda kv: work(kv, 0))
+    assert torch.equal(new_job(1).run(lambda kv: work(kv, 1))[0], saved)
 
 
 def test_a_save_on_rank_0_alone_is_a_deadlock_in_the_user_s_words(new_job):

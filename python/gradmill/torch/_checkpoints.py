@@ -72,7 +72,9 @@ def _needs_alias(kv: KVStore, key: str, tensor: Tensor) -> bool:
 def create_keys(kv: KVStore, places: Places) -> None:
     """Creates the keys that do not exist yet, with rank 0's values. Every worker calls this."""
     new = {key: places[key].tensor for key in sorted(places) if key not in kv}
-    kv._init_for_save(list(new), list(map(_storable, new.values())))
+    for replica in dict.fromkeys(places[key].replica for key in new):
+        own = (key for key in new if places[key].replica is replica)
+        replica.create_saved_keys({key: _storable(new[key]) for key in own})
     knows_values = kv.rank == 0 and not kv.is_replacement
     known = Registry.of(kv).checksums
     for key, tensor in new.items():
@@ -84,11 +86,15 @@ def publish(replica: Replica, places: Places) -> None:
     _publish(replica, places, replica.write_edits)
 
 
-def publish_buffers(replica: Replica, places: Places) -> None:
-    """Call before a load, so that readers get the buffers from the keys that the load replaces."""
-    tensors = set(replica.named_buffers().values())
-    buffers = {key: place for key, place in places.items() if place.tensor in tensors}
-    _publish(replica, buffers, replica.withdraw_buffers)
+def publish_before_load(replica: Replica, places: Places) -> None:
+    """Writes the buffers, and the tensors that the checkpoint may lack.
+
+    Readers then get the buffers from the keys that the load replaces, and a tensor that the load
+    does not replace keeps its value.
+    """
+    tensors = {*replica.named_buffers().values(), *replica.optional_tensors()}
+    wanted = {key: place for key, place in places.items() if place.tensor in tensors}
+    _publish(replica, wanted, replica.withdraw_buffers)
 
 
 def _publish(replica: Replica, places: Places, write_more: Callable[[Series], bool]) -> None:

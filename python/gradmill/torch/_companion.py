@@ -82,11 +82,10 @@ class Companion:
         _checkpoints.create_keys(kv, places)
         if roll_call.is_publisher:
             for replica in replicas:
-                _checkpoints.publish_buffers(replica, places)
-        found = (each for each in replicas if each.finds_buffers)
-        buffers = {tensor for each in found for tensor in each.named_buffers().values()}
+                _checkpoints.publish_before_load(replica, places)
+        optional = {tensor for each in replicas for tensor in each.optional_tensors()}
         return sorted(
-            key for key, place in places.items() if place.is_alias or place.tensor in buffers
+            key for key, each in places.items() if each.is_alias or each.tensor in optional
         )
 
     def _follow_saved_keys(self, kv: KVStore, name: str) -> None:

@@ -15,6 +15,7 @@ from ._averaging import Closure
 from ._memory import Host
 from ._mirror import copy_all
 from ._replica import Ended, Ending, Holdings, Replica, Wish
+from ._table import is_anchor
 from ._weights import Weights
 from ._wrapper import Wrapper, check_arguments
 
@@ -143,7 +144,14 @@ class _Outer(Replica):
             self.mode,
             self._compression,
         )
-        self._create_keys(parameters, mode=mode, grace=grace, reduce="mean", optimizer=self._outer)
+        # A parameter that was outside the optimizer may already have a key, from a save.
+        kept = [each for each in parameters if each.key in self.registry.checksums]
+        created = [each for each in parameters if each.key not in self.registry.checksums]
+        self._create_keys(created, mode=mode, grace=grace, reduce="mean", optimizer=self._outer)
+        if kept:
+            self.kv.set_optimizer(self._outer, keys=[each.key for each in kept])
+            self.impose_weights(Weights(kept))
+            self.registry.checksums.update((each.key, None) for each in kept)
         self.kv.set_compression(codec, threshold=threshold, keys=[each.key for each in parameters])
         Weights(parameters).note()
         self.parameters.update((each.tensor, each) for each in parameters)
@@ -221,9 +229,22 @@ class _Outer(Replica):
         self.impose_weights(self._weights)
 
     def holdings(self) -> Holdings:
-        trained, buffers = set(self.parameters), set(self.named_buffers().values())
-        keys = {each: key for each, key in self.assign_keys().items() if each in trained | buffers}
-        return Holdings(keys, trained, trained)
+        # The rows of an embedding layer are saved with its table.
+        keys = {each: key for each, key in self.assign_keys().items() if not is_anchor(each)}
+        trained = {each.tensor: each.key for each in self.parameters.values()}
+        return Holdings(keys | trained, set(trained), set(trained))
+
+    def optional_tensors(self) -> set[Tensor]:
+        return super().optional_tensors() | (self.names.keys() - self.parameters.keys())
+
+    def create_saved_keys(self, values: dict[str, Tensor]) -> None:
+        # After `add_param_group`, a parameter's key is trained, so it needs the options of a round.
+        own = {self.key_set.prefix + name for name in self.names.values()}
+        keys = [key for key, value in values.items() if key in own and value.is_floating_point()]
+        mode, grace = self.mode
+        trainable = [values[key] for key in keys]
+        self.kv.init(keys, trainable, mode=mode, grace=grace, reduce="mean", optimizer=None)
+        super().create_saved_keys({key: each for key, each in values.items() if key not in self.kv})
 
     def write_edits(self, series: Series) -> bool:
         self._recover()

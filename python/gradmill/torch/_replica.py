@@ -193,6 +193,14 @@ class Replica(ABC):
     def retire(self) -> None:  # noqa: B027
         """Called on a superseded replica before a newer one starts to use its keys."""
 
+    def optional_tensors(self) -> set[Tensor]:
+        """Returns the tensors that a checkpoint may lack, as earlier releases left them out."""
+        return set(self.named_buffers().values()) if self.finds_buffers else set()
+
+    def create_saved_keys(self, values: dict[str, Tensor]) -> None:
+        """Creates keys for tensors that only the workers hold. Every worker calls it."""
+        self.kv._init_for_save(list(values), list(values.values()))
+
     def next_step(self) -> int:
         """Returns the number of the step that the script takes next."""
         return self.sender.series.number()
