@@ -403,6 +403,25 @@ def test_a_batch_norm_is_shared_and_saved_without_being_named(new_job, named, pr
     assert first.any() and torch.equal(first, second) and torch.equal(first, loaded)
 
 
+def test_buffers_that_are_registered_after_wrapping_are_saved(new_job):
+    def work(kv):
+        model = nn.Sequential(nn.Linear(4, 4))
+        optimizer = DistributedOptimizer(
+            torch.optim.SGD(model.parameters()), model.named_parameters(), kv
+        )
+        model.register_buffer("late", torch.ones(2))
+        model.append(nn.BatchNorm1d(4, affine=False))
+        saved = train(kv, model, optimizer, [2])
+        kv.save("a")
+        for buffer in model.buffers():
+            buffer.zero_()
+        kv.load("a")
+        return saved, model.state_dict()
+
+    (saved, _), (_, loaded) = new_job(2).run(work)
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
 def test_a_checkpoint_may_lack_buffers_only_if_the_script_has_not_asked_for_them(new_job):
     def work(kv, buffers):
         model = new_model(int(buffers != ()))

@@ -22,9 +22,13 @@ class FoundModels(nn.Module):
         for prefix, root in self._roots:
             yield from root.named_modules(prefix=prefix.removesuffix("."))
 
+    def has_buffers(self) -> bool:
+        """Returns whether the models have any buffer now, persistent or not."""
+        return any(True for _, root in self._roots for _ in root.buffers())
 
-def find_models(names: dict[Tensor, str]) -> FoundModels | None:
-    """Returns the modules whose `named_parameters()` gave `names`, or None if they have no buffers.
+
+def find_models(names: dict[Tensor, str]) -> FoundModels:
+    """Returns the modules whose `named_parameters()` gave `names`.
 
     A module matches if its own name for a parameter is the end of that parameter's name in `names`.
     Every module around a parameter may match, and the outermost one counts.
@@ -41,8 +45,7 @@ def find_models(names: dict[Tensor, str]) -> FoundModels | None:
         if covered.isdisjoint(parameters):
             roots.append((prefix, module))
             covered |= parameters
-    has_buffers = any(True for _, root in roots for _ in root.buffers())
-    return FoundModels(roots) if has_buffers else None
+    return FoundModels(roots)
 
 
 def uncompiled(name: str) -> str:

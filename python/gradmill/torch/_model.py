@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 
 import torch
@@ -110,18 +111,37 @@ def layout_digest(tensors: Mapping[str, Tensor]) -> int:
 
 
 def _buffers_of_model(model: nn.Module) -> Callable[[], dict[str, Tensor]]:
-    # List the modules only once, because walking a large model at every step takes milliseconds.
-    modules = [
-        (uncompiled(f"{path}.") if path else "", each._buffers, each._non_persistent_buffers_set)
-        for path, each in model.named_modules()
-    ]
+    # Walking a large model at every step would take milliseconds, so the list of its modules is
+    # made again only after a module has been added somewhere.
+    @lru_cache(maxsize=1)
+    def modules(_added: int) -> list[tuple[str, dict[str, Tensor | None], set[str]]]:
+        return [
+            (
+                uncompiled(f"{path}.") if path else "",
+                each._buffers,
+                each._non_persistent_buffers_set,
+            )
+            for path, each in model.named_modules()
+        ]
 
     def present() -> dict[str, Tensor]:
         first_names: dict[int, tuple[str, Tensor]] = {}
-        for path, buffers, left_out in modules:
+        for path, buffers, left_out in modules(_modules_added):
             for name, tensor in buffers.items() if buffers else ():
                 if tensor is not None and name not in left_out:
                     first_names.setdefault(id(tensor), (path + name, tensor))
         return dict(first_names.values())
 
     return present
+
+
+# How often any module has been given a submodule.
+_modules_added = 0
+
+
+def _count_module(*_: object) -> None:
+    global _modules_added
+    _modules_added += 1
+
+
+nn.modules.module.register_module_module_registration_hook(_count_module)

@@ -120,6 +120,11 @@ class Replica(ABC):
         self.finds_buffers = buffers is None
         if buffers is None:
             buffers = find_models(names)
+            # Sharing buffers costs time in each step, which a model without any should not pay.
+            # Buffers that it registers later are still saved.
+            may_have_buffers = buffers.has_buffers()
+        else:
+            may_have_buffers = isinstance(buffers, nn.Module)
         self.named_buffers = _model.buffer_source(buffers)
         self.has_rounds = mode[0] != "async"
         # Whether several workers all take part in every step. Only then can a step be followed by a
@@ -146,7 +151,7 @@ class Replica(ABC):
         self._mirror = Mirror(kv, self.prefix + _model.MIRROR, everything)
         self._mirror.share(everything, source=0)
         self._buffers = None
-        may_have_buffers = isinstance(buffers, nn.Module) or self.named_buffers()
+        may_have_buffers = may_have_buffers or bool(self.named_buffers())
         # A job of one worker needs the key too, for its readers.
         has_takers = kv._native.max_workers > 1 or kv._native.survives_worker_loss()
         if may_have_buffers and (has_takers or self.named_buffers()) and self.has_rounds:
