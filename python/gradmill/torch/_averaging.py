@@ -290,7 +290,7 @@ class Averaging(Replica):
             self._has_batch, self._is_in_pass = True, is_sending
         is_early = is_sending and self.overlap
         if is_early and self.kv.is_replacement:
-            is_early = not self._passes.is_next_over(Companion.of(self.kv).iteration)
+            is_early = not self._passes.is_next_a_repeat(Companion.of(self.kv).iteration)
         self._listener.group_of = self._outbox.chunk_of if is_early else {}
         if is_sending:
             self._pass_end.at_end(self._end_pass)
@@ -405,7 +405,7 @@ class Averaging(Replica):
 
     def end(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
         self.tables.forget_sent()
-        ending.mark = self._passes.mark(ending.wish)
+        ending.mark = self._passes.mark_ending(ending.wish).encode()
         return super().end(ending, asked)
 
     def _end_with_results(

@@ -57,6 +57,7 @@ class Companion:
 
     @property
     def superseded(self) -> list[Replica]:
+        """The replicas whose parameters a newer one has taken over."""
         return [each for each in self._replicas if each.is_superseded]
 
     def prepare_save(self, kv: KVStore, loop: Entries) -> Attachment:
@@ -135,7 +136,8 @@ class Companion:
 
     def resume(self, kv: KVStore, first: Replica) -> int:
         """Finds the job's current step for all replicas, and returns the next step of `first`."""
-        keys = [key for each in dict.fromkeys([first, *self.in_use]) for key in each.round_keys()]
+        others = [each for each in self.in_use if each is not first]
+        keys = [key for each in [first, *others] for key in each.round_keys()]
         self.create_keys(kv)
         is_first_call = not kv._has_resumed
         kv.resume_round(keys)
@@ -162,7 +164,9 @@ class Companion:
 
         replicas = [each for each in self.in_use if each.has_rounds]
         if len(replicas) <= 1:
-            return next(map(idle, replicas), None)
+            for replica in replicas:
+                idle(replica)
+            return
         # The other workers may step the replicas in any order, so all must idle concurrently.
         with ThreadPoolExecutor(len(replicas), threading.current_thread().name) as threads:
             list(threads.map(idle, replicas))

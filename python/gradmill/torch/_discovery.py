@@ -40,7 +40,9 @@ def find_models(names: dict[Tensor, str]) -> FoundModels:
     roots: list[tuple[str, nn.Module]] = []
     covered: set[Tensor] = set()
     # The order must be the same on every worker, so it depends only on names.
-    for prefix, module in sorted(matches, key=lambda match: _rank(match[0], match[1], names)):
+    for prefix, module in sorted(
+        matches, key=lambda match: _outermost_first(match[0], match[1], names)
+    ):
         parameters = {each for each in module.parameters() if each in names}
         if covered.isdisjoint(parameters):
             roots.append((prefix, module))
@@ -81,7 +83,9 @@ def _prefix_of(module: nn.Module, names: dict[Tensor, str]) -> str | None:
     return prefixes.pop() if len(prefixes) == 1 else None
 
 
-def _rank(prefix: str, module: nn.Module, names: dict[Tensor, str]) -> tuple[int, int, list[str]]:
-    """Sorts outer modules before inner ones."""
+def _outermost_first(
+    prefix: str, module: nn.Module, names: dict[Tensor, str]
+) -> tuple[int, int, list[str]]:
+    """Returns a sort key that puts outer modules before inner ones."""
     own = sorted(names[each] for each in module.parameters() if each in names)
     return len(prefix), -len(own), own

@@ -109,7 +109,7 @@ class LocalReplica(Averaging):
     def _after_pass(self, *, is_simple: bool) -> None:
         # `is_simple` is ignored. These gradients are plain tensors, which do not report an edit by
         # a hook, so `_finish_sending` always has to check for one.
-        if self._passes.skips("interim"):
+        if self._passes.skip_if_repeated("interim"):
             self._take_latest_average()
         else:
             self._average(Ending("interim"))
@@ -247,7 +247,7 @@ class LocalReplica(Averaging):
     def _discard_if_open(self) -> None:
         was_open, self._is_open, self._averaged = self._is_open, False, []
         # An optimizer such as LBFGS clears the gradients many times in one step.
-        if was_open and not self._is_stepping and not self._passes.skips("discard"):
+        if was_open and not self._is_stepping and not self._passes.skip_if_repeated("discard"):
             self.conclude("discard")
 
     def _attempt(self, wish: Wish, defers: bool) -> Ended:

@@ -13,7 +13,8 @@ from . import _model
 
 # The bounds on a chunk's size, in int32 words. The servers keep only one chunk, however large the
 # model is.
-_CHUNK_WORDS = range(1 << 10, 1 << 22)
+_MIN_CHUNK_WORDS = 1 << 10
+_MAX_CHUNK_WORDS = 1 << 22
 
 # `check_alike` hashes names into this many bins, to find the tensors that differ between workers.
 _BINS = 1024
@@ -26,12 +27,12 @@ class Mirror:
     """
 
     def __init__(self, kv: KVStore, key: str, typical: Mapping[str, Tensor]) -> None:
-        """Creates the key, with room for the `typical` tensors as far as `_CHUNK_WORDS` allows."""
+        """Creates the key, with room for the `typical` tensors up to the largest chunk."""
         self._kv, self._key, self._exchanges = kv, key, 0
         words = sum(map(words_of, typical.values()))
         # The key has one extra word, which numbers the exchanges. If that number does not change,
         # the source has sent nothing.
-        self._chunk_words = min(max(words, _CHUNK_WORDS.start), _CHUNK_WORDS.stop)
+        self._chunk_words = min(max(words, _MIN_CHUNK_WORDS), _MAX_CHUNK_WORDS)
         kv.init(key, np.zeros(self._chunk_words + 1, np.int32), mode="sync", optimizer=None)
 
     def share(self, tensors: Mapping[str, Tensor], source: int) -> None:
@@ -59,21 +60,25 @@ class Mirror:
         kv, is_whole = self._kv, True
         if kv._native.max_workers == 1:
             return True
-        chunk = torch.zeros(self._chunk_words + 1, dtype=torch.int32, device="cpu")
-        for part in words.split(self._chunk_words):
-            chunk[: len(part)], chunk[-1] = part, self._exchanges % (1 << 30) + 1
-            kv._native.exchange_collective([self._key], [chunk], [chunk], float(kv.rank == source))
-            part.copy_(chunk[: len(part)])
-            is_whole &= int(chunk[-1]) != self._exchanges
-            self._exchanges = int(chunk[-1])
+        message = torch.zeros(self._chunk_words + 1, dtype=torch.int32, device="cpu")
+        weight = 1.0 if kv.rank == source else 0.0
+        for chunk in words.split(self._chunk_words):
+            message[: len(chunk)] = chunk
+            message[-1] = self._exchanges % (1 << 30) + 1
+            kv._native.exchange_collective([self._key], [message], [message], weight)
+            chunk.copy_(message[: len(chunk)])
+            is_whole &= int(message[-1]) != self._exchanges
+            self._exchanges = int(message[-1])
         # A replacement that repeats the setup only reads whatever was shared last, which is
         # useless.
         return is_whole and not kv._native.is_behind_job()
 
     def _batches(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+        if self._kv._native.max_workers == 1:
+            return
         batch: list[Tensor] = []
         words = 0
-        for tensor in tensors if self._kv._native.max_workers > 1 else ():
+        for tensor in tensors:
             if batch and words + words_of(tensor) > self._chunk_words:
                 yield batch
                 batch, words = [], 0

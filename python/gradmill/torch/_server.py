@@ -211,7 +211,7 @@ class ServerReplica(Averaging):
         return float(count) / self.kv.num_workers or 1.0
 
     def _after_pass(self, *, is_simple: bool) -> None:
-        if self._passes.skips("interim"):
+        if self._passes.skip_if_repeated("interim"):
             self.abandon()
         else:
             self._send_pass(is_simple=is_simple)

@@ -7,6 +7,9 @@ from .._native import Series
 from .._store import KVStore
 from ._memory import Array
 
+# The native module has no error type of its own for a key that has no sum, and says this instead.
+_NO_SUM = "no longer have that step's gradient"
+
 
 class Tally:
     """A hidden key that is never updated, and is used only for the sum of its pushes.
@@ -27,6 +30,9 @@ class Tally:
         total = np.zeros(self._size, np.float64)
         try:
             series.read_sums([self._key], [total], is_current)
-        except InvalidError:
+        except InvalidError as error:
+            if _NO_SUM not in str(error):
+                raise
+            # Some slices may have been written before the error.
             total[:] = 0
         return total
