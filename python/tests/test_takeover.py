@@ -87,6 +87,7 @@ def test_a_parameter_that_the_second_optimizer_unfreezes_starts_with_fresh_state
         ("server", "server"),
         ("local", "server"),
         ("server", "local"),
+        ("server", "diloco"),
         ("diloco", "server"),
         ("diloco", "diloco"),
     ],
@@ -159,6 +160,34 @@ def test_a_job_resumes_with_both_optimizers_or_only_the_second(new_job, update, 
 
     expected = new_job(2).run(straight)
     torch.testing.assert_close(new_job(2).run(resumed), expected, rtol=0, atol=0)
+
+
+def test_two_dilocos_may_train_the_same_parameters_in_turns(new_job):
+    def work(kv):
+        model = new_model()
+        first, second = (wrap(kv, model, model, "diloco") for _ in range(2))
+        for optimizer in [first, second, first]:
+            train(model, optimizer, 1)
+            assert_saved(kv, job, model)
+
+    job = new_job(2)
+    job.settings["GRADMILL_CHECKPOINT_DIR"] = job.folder
+    job.run(work)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_asynchronous_store_saves_the_second_optimizer_s_weights(new_job):
+    def work(kv):
+        model = new_model()
+        for trained in [model, model[2]]:
+            train(model, optimizer := wrap(kv, model, trained), 2)
+        kv.save("a")
+        kv.load("a")
+        torch.testing.assert_close(kv.pull("2.weight"), model[2].weight)
+        kv.barrier()
+        return optimizer.state[model[2].weight]["step"]
+
+    assert new_job(2).run(work, "dist_async") == [4, 4]
 
 
 def test_a_replacement_that_repeats_the_takeover_keeps_the_job_s_progress(new_job):

@@ -93,11 +93,15 @@ class ServerReplica(Averaging):
             and (key in trained or owners[key] in self.replaces)
         ]
         owners.update(dict.fromkeys([*stale, *trained], self.prefix))
-        if not stale or self.is_arriving:
-            return
+        if stale and not self.is_arriving:
+            self._clear_state(stale)
+        # Otherwise a load would warn that the earlier optimizer of these keys has no state.
+        if untrained := [key for key in stale if key not in trained]:
+            self.kv.set_optimizer(None, keys=untrained)
 
+    def _clear_state(self, keys: list[str]) -> None:
         def write(series: Series) -> bool:
-            for key in stale:
+            for key in keys:
                 no_slots = torch.empty(0, dtype=wide(_keys.key_type(self.kv, key)), device="cpu")
                 series.write_state([key], [as_array(no_slots)], [None])
             return True
