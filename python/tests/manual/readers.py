@@ -61,3 +61,6 @@ def check(page, new_job):
     assert names.rows.tolist() == rows.tolist()
     assert names.model.w.equal(state["w"])
     assert names.model.norm.running_mean.equal(state["norm.running_mean"])
+
+    with page.run_next().saved as saved:
+        assert saved.pull("w").tolist() == state["w"].tolist()
