@@ -6,6 +6,7 @@ mod compression_flags;
 mod doctor;
 mod drain;
 mod health;
+mod heap;
 mod help;
 mod kernels;
 mod launch;

@@ -8,7 +8,7 @@ use gradmill_checkpoint::{Checkpoint, Folder, Location, Name};
 use gradmill_gateway::Purpose;
 
 use super::node::run_node;
-use super::{Outcome, SUCCESS};
+use super::{Outcome, SUCCESS, heap};
 use crate::open_checkpoint::{self, OpenCheckpoint};
 use crate::{Config, Error, KVStore, Result, Role};
 
@@ -43,6 +43,7 @@ struct Follower {
 }
 
 pub(super) fn run(options: Options, config: &Config) -> Outcome {
+    heap::release_large_buffers();
     let log = config.log(Role::Worker.name())?;
     let mut follower = Some(Follower {
         config: config.clone(),
