@@ -6,6 +6,7 @@ A parameter does not refer to its module, so this searches the modules that exis
 
 import gc
 from collections.abc import Iterator
+from itertools import chain, starmap
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,17 +57,26 @@ def uncompiled(name: str) -> str:
 
 
 def _live_modules(names: dict[Tensor, str]) -> list[nn.Module]:
-    objects = gc.get_objects()
-    # The collector lists nothing that `gc.freeze` has set aside. If a parameter is missing for that
-    # reason, so is its module.
-    first = next(iter(names), None)
-    if first is not None and gc.get_freeze_count() and not any(each is first for each in objects):
+    modules = _tracked_modules()
+    # The collector lists nothing that `gc.freeze` has set aside, which may include the model.
+    if gc.get_freeze_count() and all(_prefix_of(each, names) is None for each in modules):
         gc.unfreeze()
-        objects = gc.get_objects()
+        modules = _tracked_modules()
         gc.freeze()
-    # This asks for the type, because `isinstance` would wake the lazy proxies of other libraries.
-    modules = (each for each in objects if issubclass(type(each), nn.Module))
-    return [each for each in modules if type(each) is not FoundModels]
+    return modules
+
+
+def _tracked_modules() -> list[nn.Module]:
+    """Returns the modules that the garbage collector tracks.
+
+    The list of all objects may hold a tuple that another thread is still building, and that thread
+    fails if it goes on while the list exists. So the list is made, read and dropped within the one
+    call of `set`, which runs no Python code and therefore lets no other thread run.
+    """
+    types = set(map(type, chain.from_iterable(starmap(gc.get_objects, [()]))))
+    classes = {each for each in types if issubclass(each, nn.Module)} - {FoundModels}
+    # Every object refers to its class.
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
 
 def _prefix_of(module: nn.Module, names: dict[Tensor, str]) -> str | None:
