@@ -76,4 +76,4 @@ def follow(page, folder):
             assert source.count(old) == 1
             source = source.replace(old, new)
         script.append(f"printf %s {shlex.quote(source)} >{name}\n")
-    return run_shell("".join(script), folder, deadline=4 * DEADLINE)
+    return run_shell("".join(script), folder, deadline=2 * DEADLINE)

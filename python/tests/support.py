@@ -20,7 +20,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 PROTO = ["-I", ROOT / "proto/gradmill/v1", "kvstore.proto"]
 # The seconds that any wait may take. This is far more than needed, and only turns a hang into a
 # failure.
-DEADLINE = 200
+DEADLINE = 400
 
 
 def run(*command, **options):

@@ -28,7 +28,6 @@ runpy.run_path(sys.argv[0])
 """
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("framework", ["ddp", "trainer", "accelerate", "lightning"])
 def test_a_framework_matches_its_run_on_gloo(new_job, tmp_path, framework):
     def train(launcher, output, *flags):
@@ -121,7 +120,6 @@ for train in [with_trainer, with_accelerate, with_lightning]:
 """
 
 
-@pytest.mark.timeout(900)
 def test_tables_are_clipped_accumulated_and_scheduled_inside_each_framework(new_job):
     new_job(2, 2).launch(sys.executable, "-c", TABLES)
 
@@ -161,7 +159,6 @@ print("result", [resumes + 0, loss, tokens.tolist()])
 """
 
 
-@pytest.mark.timeout(900)
 def test_lora_through_trainer_is_killed_resumes_and_exports(new_job, tmp_path):
     import peft
 

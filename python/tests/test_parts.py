@@ -98,7 +98,7 @@ def test_a_job_that_grows_shrinks_and_loses_every_role_tells_the_story_of_one_wo
         (22, drain),
     ]:
         in_step(number, change)
-    assert sorted(worker.child.wait(200) for worker in workers) == [-9, -9, 0, 0, 0]
+    assert sorted(worker.child.wait(DEADLINE) for worker in workers) == [-9, -9, 0, 0, 0]
     job.ends_with(0)
 
     logs = [worker.log for worker in workers]

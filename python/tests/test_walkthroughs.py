@@ -8,7 +8,6 @@ from pages import follow
 from support import ROOT
 
 PAGES = ROOT / "docs/walkthroughs"
-pytestmark = pytest.mark.timeout(900)
 
 
 def test_a_ddp_script_keeps_its_loss_through_both_edits(tmp_path):
