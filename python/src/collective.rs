@@ -8,9 +8,9 @@ use crate::arrays::{WriteBacks, raw_bytes};
 use crate::handle::Handle;
 use crate::store::Store;
 
-/// Mirrors `Part` in `_process_group.py`. Its arrays are byte arrays.
+/// Mirrors `Leg` in `_process_group.py`. Its arrays are byte arrays.
 #[derive(FromPyObject)]
-pub(crate) struct Part<'py> {
+pub(crate) struct Leg<'py> {
     number: u32,
     members: Vec<u32>,
     source: Option<u32>,
@@ -29,10 +29,10 @@ pub(crate) fn collective(
     py: Python<'_>,
     store: &Store,
     group: u64,
-    parts: Vec<Part<'_>>,
+    legs: Vec<Leg<'_>>,
 ) -> PyResult<Handle> {
     let buffers_of =
-        |Part { number, members, source, destination, scalar, reduction, call, input, output }| {
+        |Leg { number, members, source, destination, scalar, reduction, call, input, output }| {
             let input = input.map(|array| raw_bytes(&array, false)).transpose()?;
             let output = output.map(|array| raw_bytes(&array, true)).transpose()?;
             let terms = Terms {
@@ -47,7 +47,7 @@ pub(crate) fn collective(
             };
             Ok(CollectiveBuffers { number, terms, input, output })
         };
-    let buffers = parts.into_iter().map(buffers_of).collect::<PyResult<_>>()?;
+    let buffers = legs.into_iter().map(buffers_of).collect::<PyResult<_>>()?;
     let pending = store.call(py, |kv| kv.collective(group, buffers))?;
     Ok(Handle::new(pending, WriteBacks::default(), &store.dropped))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gradmill::{Reduction, Scalar, Terms};
 use gradmill_proto::job::JobView;
-use gradmill_worker::client::{Arrival, Call, CallId, CollectivePart, Output};
+use gradmill_worker::client::{Arrival, Call, CallId, CollectiveLeg, Output};
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt};
 
@@ -81,8 +81,8 @@ impl Script for CollectiveScript {
         let payloads = slices.map(payload).collect();
         let group = terms.members.iter().map(|rank| 1 << rank).sum();
         self.open.insert(number as CallId, 0);
-        let parts = vec![CollectivePart { number: 0, terms, payloads }];
-        Some((number as CallId, Call::Collective { group, parts }))
+        let legs = vec![CollectiveLeg { number: 0, terms, payloads }];
+        Some((number as CallId, Call::Collective { group, legs }))
     }
 
     fn is_done(&self) -> bool {

@@ -20,17 +20,17 @@ pub struct SegmentId {
     pub group: u64,
     /// How many calls the group has made before this one.
     pub sequence: u64,
-    /// Which part of the call the segment belongs to.
-    pub part: u32,
-    /// Which segment of that part this is.
+    /// Which leg of the call the segment belongs to.
+    pub leg: u32,
+    /// Which segment of that leg this is.
     pub slice: u32,
 }
 
 impl SegmentId {
-    /// Returns the shard that reduces this segment. Consecutive segments, parts and calls go to the
+    /// Returns the shard that reduces this segment. Consecutive segments, legs and calls go to the
     /// shards in turn.
     pub fn shard(self, num_shards: u32) -> u32 {
-        let offset = [self.sequence, self.part.into(), self.slice.into()]
+        let offset = [self.sequence, self.leg.into(), self.slice.into()]
             .into_iter()
             .fold(self.group, u64::wrapping_add);
         (offset % u64::from(num_shards)) as u32
@@ -38,12 +38,12 @@ impl SegmentId {
 
     /// Returns the range of the ids of all calls of `group` before `sequence`.
     pub fn below(group: u64, sequence: u64) -> Range<Self> {
-        let first = |sequence| Self { group, sequence, part: 0, slice: 0 };
+        let first = |sequence| Self { group, sequence, leg: 0, slice: 0 };
         first(0)..first(sequence)
     }
 }
 
-/// What all members of a part must agree on.
+/// What all members of a leg must agree on.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Terms {
     /// The members' ranks, in ascending order.
@@ -56,7 +56,7 @@ pub struct Terms {
     pub scalar: Scalar,
     /// How the payloads are combined.
     pub reduction: Reduction,
-    /// The size of the whole part.
+    /// The size of the whole leg.
     pub bytes: usize,
     /// A description of the user's call.
     pub call: String,
@@ -107,13 +107,13 @@ impl Terms {
         self.destination.is_none_or(|destination| destination == rank) && self.source != Some(rank)
     }
 
-    /// Returns the number of segments. An empty part has one segment, so that its members still
+    /// Returns the number of segments. An empty leg has one segment, so that its members still
     /// wait for each other.
     pub fn slices(&self) -> usize {
         self.bytes.div_ceil(SLICE_BYTES).max(1)
     }
 
-    /// Returns the range of the part's bytes that one segment covers.
+    /// Returns the range of the leg's bytes that one segment covers.
     pub fn slice_bytes(&self, slice: u32) -> Range<usize> {
         let start = slice as usize * SLICE_BYTES;
         start.min(self.bytes)..(start + SLICE_BYTES).min(self.bytes)
@@ -137,7 +137,7 @@ impl Scalar {
 pub struct SegmentRequest {
     /// The segment.
     pub id: SegmentId,
-    /// The terms of the segment's part.
+    /// The terms of the segment's leg.
     pub terms: Arc<Terms>,
     /// The member's bytes for this segment, or empty if it gives none.
     pub payload: Bytes,

@@ -7,13 +7,13 @@ use crate::cluster as pb;
 use crate::cluster::segment_reply::Kind;
 use crate::wire::{Result, malformed, required};
 
-fn encode_id(SegmentId { group, sequence, part, slice }: SegmentId) -> Option<pb::SegmentId> {
-    Some(pb::SegmentId { group, sequence, part, slice })
+fn encode_id(SegmentId { group, sequence, leg, slice }: SegmentId) -> Option<pb::SegmentId> {
+    Some(pb::SegmentId { group, sequence, leg, slice })
 }
 
 fn decode_id(id: Option<pb::SegmentId>) -> Result<SegmentId> {
-    let pb::SegmentId { group, sequence, part, slice } = required(id, "segment")?;
-    Ok(SegmentId { group, sequence, part, slice })
+    let pb::SegmentId { group, sequence, leg, slice } = required(id, "segment")?;
+    Ok(SegmentId { group, sequence, leg, slice })
 }
 
 pub(crate) fn encode_request(request: SegmentRequest) -> pb::SegmentRequest {

@@ -1,6 +1,6 @@
 """The backend of `torch.distributed.init_process_group("gradmill")`.
 
-Every collective is expressed as a list of parts. In each part, some members contribute bytes, a
+Every collective is expressed as a list of legs. In each leg, some members contribute bytes, a
 shard reduces them, and some members receive the result.
 """
 
@@ -44,8 +44,8 @@ _REDUCTIONS = {
 }
 
 
-class Part(NamedTuple):
-    """One part of a collective. `collective.proto` explains the fields. Ranks are the job's."""
+class Leg(NamedTuple):
+    """One leg of a collective. `collective.proto` explains the fields. Ranks are the job's."""
 
     number: int
     members: list[int]
@@ -59,12 +59,12 @@ class Part(NamedTuple):
 
 
 class Call:
-    """Collects this worker's parts of one collective. Ranks are those of the group."""
+    """Collects this worker's legs of one collective. Ranks are those of the group."""
 
     def __init__(self, group: "ProcessGroup", name: str) -> None:
         self._group, self._name, self._rank = group, name, group.rank()
-        self._parts: list[Part] = []
-        # Numbers the parts. It also counts those that this worker is not in, so that all workers
+        self._legs: list[Leg] = []
+        # Numbers the legs. It also counts those that this worker is not in, so that all workers
         # agree on the numbers.
         self._count = 0
         # Functions that copy results from temporary host memory to the outputs, after the call.
@@ -100,14 +100,14 @@ class Call:
             self._add(members, source, to, ("U8", "SUM", self._name), None, out)
 
     def start(self, result: Sequence[Any], channel: object = None) -> Work:
-        """Sends the parts. Workers' calls on the same `channel` are matched up in order."""
+        """Sends the legs. Workers' calls on the same `channel` are matched up in order."""
         group = self._group
         if not group.store.is_open():
             raise InvalidError(
                 "the process group has ended with the store that it shares; close that last"
             )
         name = hashlib.sha256(repr((group.identity, channel)).encode()).digest()
-        handle = _native.collective(group.store, int.from_bytes(name[:8]), self._parts)
+        handle = _native.collective(group.store, int.from_bytes(name[:8]), self._legs)
         return Work(handle, self._name, self._uploads, list(result)).for_pytorch()
 
     def _add(
@@ -119,7 +119,7 @@ class Call:
         value: Tensor | None,
         out: Tensor | None,
     ) -> None:
-        """Adds a part. `terms` holds its scalar type, its reduction and a name for the call."""
+        """Adds a leg. `terms` holds its scalar type, its reduction and a name for the call."""
         ranks, (scalar, reduction, name) = self._group.ranks, terms
         tensor = out if value is None else value
         if tensor is None or tensor.layout is not torch.strided:
@@ -128,7 +128,7 @@ class Call:
         roots = (None if each is None else ranks[each] for each in (source, destination))
         arrays = None if value is None else _read(value), None if out is None else self._room(out)
         members = sorted(ranks[each] for each in members)
-        self._parts.append(Part(self._count, members, *roots, scalar, reduction, call, *arrays))  # type: ignore[call-arg, arg-type]
+        self._legs.append(Leg(self._count, members, *roots, scalar, reduction, call, *arrays))  # type: ignore[call-arg, arg-type]
         self._count += 1
 
     def _room(self, out: Tensor) -> Array:

@@ -13,12 +13,12 @@ use gradmill_proto::data::Request;
 
 use super::{Action, Arrival, CallId, protocol_error};
 
-/// One part of a collective, as this worker takes part in it.
+/// One leg of a collective, as this worker takes part in it.
 #[derive(Debug, Clone)]
-pub struct CollectivePart {
-    /// The part's number within the call, on which all members agree.
+pub struct CollectiveLeg {
+    /// The leg's number within the call, on which all members agree.
     pub number: u32,
-    /// What all members of the part must agree on.
+    /// What all members of the leg must agree on.
     pub terms: Arc<Terms>,
     /// This worker's payload for each slice. Empty if it contributes none.
     pub payloads: Vec<Bytes>,
@@ -57,7 +57,7 @@ struct OpenCall {
 #[derive(Debug)]
 struct KeptRequest {
     call: CallId,
-    /// The index of the segment's part among the call's parts.
+    /// The index of the segment's leg among the call's legs.
     place: usize,
     request: SegmentRequest,
 }
@@ -73,15 +73,15 @@ impl Collectives {
         &mut self,
         call: CallId,
         group: u64,
-        parts: Vec<CollectivePart>,
+        legs: Vec<CollectiveLeg>,
         actions: &mut Vec<Action>,
     ) -> usize {
         let state = self.groups.entry(group).or_default();
         let sequence = state.calls;
         let mut open = OpenCall { unanswered: 0, shards: BTreeSet::new() };
-        for (place, CollectivePart { number, terms, payloads }) in parts.into_iter().enumerate() {
+        for (place, CollectiveLeg { number, terms, payloads }) in legs.into_iter().enumerate() {
             for slice in 0..terms.slices() {
-                let id = SegmentId { group, sequence, part: number, slice: slice as u32 };
+                let id = SegmentId { group, sequence, leg: number, slice: slice as u32 };
                 let payload = payloads.get(slice).cloned().unwrap_or_default();
                 let request =
                     SegmentRequest { id, terms: terms.clone(), payload, is_answered: false };

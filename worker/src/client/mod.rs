@@ -32,7 +32,7 @@ use gradmill_proto::journal::{JournalReply, RequestKind, Want};
 use gradmill_proto::step::{self, Intent, KeySet, SeriesId, Subject, Tally};
 use gradmill_proto::version::{self, Note};
 
-pub use self::collectives::CollectivePart;
+pub use self::collectives::CollectiveLeg;
 pub use self::machine::Client;
 
 /// Identifies a call. A worker numbers its calls in the order in which they are made.
@@ -63,7 +63,7 @@ pub enum Call {
         /// The id of the process group.
         group: u64,
         /// The parts of the call that this worker takes part in.
-        parts: Vec<CollectivePart>,
+        legs: Vec<CollectiveLeg>,
     },
     /// Waits for the earlier calls on these keys.
     Flush(Vec<KeyId>),

@@ -13,22 +13,22 @@ use parking_lot::Mutex;
 use super::caller::{Caller, KeptArrivals};
 use super::pending::Resolver;
 use super::{Pending, Worker};
-use crate::client::{Arrival, Call, CollectivePart, Output};
+use crate::client::{Arrival, Call, CollectiveLeg, Output};
 use crate::driver::Receiver;
 
-/// Parts of at least this size would not stay in a core's cache anyway, so they are copied past it.
+/// Legs of at least this size would not stay in a core's cache anyway, so they are copied past it.
 const UNCACHED_BYTES: usize = 8 << 20;
 
 /// The group id that `allreduce` uses. The ids of `torch.distributed` groups are hashes.
 const ALLREDUCE_GROUP: u64 = 0;
 
-/// One part of a collective, with this worker's input and output memory for it. The input and the
+/// One leg of a collective, with this worker's input and output memory for it. The input and the
 /// output may be the same memory.
 #[doc(hidden)]
 pub struct CollectiveBuffers {
-    /// Identifies the part within the call. All members must give the part the same number.
+    /// Identifies the leg within the call. All members must give the leg the same number.
     pub number: u32,
-    /// What all members of the part must agree on.
+    /// What all members of the leg must agree on.
     pub terms: Terms,
     /// The memory that this worker contributes, if any.
     pub input: Option<ForeignMemory>,
@@ -51,7 +51,7 @@ impl Worker {
                 "a worker that has taken another's place cannot take part in a process group; restart the whole job"
             );
         }
-        let mut parts = Vec::new();
+        let mut legs = Vec::new();
         let mut outputs = Vec::new();
         for CollectiveBuffers { number, terms, input, output } in buffers {
             let rank = self.rank();
@@ -69,15 +69,14 @@ impl Worker {
                 Some(input) if terms.gives(rank) => self.pack(&terms, input.bytes())?,
                 _ => Vec::new(),
             };
-            parts.push(CollectivePart { number, terms: Arc::new(terms), payloads });
+            legs.push(CollectiveLeg { number, terms: Arc::new(terms), payloads });
             outputs.push(output);
         }
         let (resolver, pending) = Pending::new(self, None);
         self.driver.threads.add_current();
-        self.driver.calls.send(
-            Call::Collective { group, parts },
-            Results(Mutex::new(Some((outputs, resolver)))),
-        );
+        self.driver
+            .calls
+            .send(Call::Collective { group, legs }, Results(Mutex::new(Some((outputs, resolver)))));
         Ok(pending)
     }
 
@@ -90,11 +89,11 @@ impl Worker {
         output: &mut [u8],
     ) -> Result<()> {
         let payloads = self.pack(&terms, input)?;
-        let parts = vec![CollectivePart { number: 0, terms: Arc::new(terms), payloads }];
+        let legs = vec![CollectiveLeg { number: 0, terms: Arc::new(terms), payloads }];
         let (resolver, pending) = Pending::new(self, None);
         let kept = KeptArrivals::default();
         let caller = Caller::new(resolver, false, None).keeping(vec![kept.clone()]);
-        self.driver.calls.send(Call::Collective { group: ALLREDUCE_GROUP, parts }, caller);
+        self.driver.calls.send(Call::Collective { group: ALLREDUCE_GROUP, legs }, caller);
         pending.output()?;
         for Arrival { bytes, value, .. } in kept.lock().drain(..) {
             output[bytes].copy_from_slice(&value);
@@ -120,8 +119,8 @@ impl Receiver for Results {
         if let Some((outputs, _)) = &mut *self.0.lock()
             && let Some(output) = &mut outputs[keys.start]
         {
-            let part_bytes = output.size();
-            copy(&value, output.bytes_mut(bytes), part_bytes);
+            let leg_bytes = output.size();
+            copy(&value, output.bytes_mut(bytes), leg_bytes);
         }
     }
 
@@ -133,9 +132,9 @@ impl Receiver for Results {
     }
 }
 
-/// Copies one segment of a part, bypassing the cache if the whole part is large.
-fn copy(source: &[u8], target: &mut [u8], part_bytes: usize) {
-    if part_bytes >= UNCACHED_BYTES {
+/// Copies one segment of a leg, bypassing the cache if the whole leg is large.
+fn copy(source: &[u8], target: &mut [u8], leg_bytes: usize) {
+    if leg_bytes >= UNCACHED_BYTES {
         copy_non_temporal(source, target)
     } else {
         target.copy_from_slice(source)

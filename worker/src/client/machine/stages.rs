@@ -135,9 +135,9 @@ impl Client {
                     if matches!(call, StepCall::Preview(_)) { Kind::Preview } else { Kind::Step };
                 (kind, self.begin_step_call(id, series, turn, call), Next::Finish)
             }
-            Call::Collective { group, parts } => (
+            Call::Collective { group, legs } => (
                 Kind::Collective,
-                self.collectives.begin(id, group, parts, &mut self.actions),
+                self.collectives.begin(id, group, legs, &mut self.actions),
                 Next::Finish,
             ),
             Call::Journal(kind, payload) => {
