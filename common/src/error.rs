@@ -205,6 +205,14 @@ pub enum Error {
         pushes: u64,
     },
 
+    /// The servers have no sum of a key's gradients for the step, because no worker pushed the key
+    /// or because a later step has replaced the sum.
+    #[error("the servers no longer have that step's gradient of key {key}")]
+    NoGradient {
+        /// The key of the failed call.
+        key: Key,
+    },
+
     /// A `save` or `load` failed, and changed neither the keys nor an earlier checkpoint.
     #[error("{0}")]
     Checkpoint(String),

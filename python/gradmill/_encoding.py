@@ -10,6 +10,7 @@ import io
 import json
 import math
 import sys
+import zlib
 from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
@@ -22,14 +23,26 @@ _TORCH_TYPES = {"dtype", "device", "sparse", "tensor"}
 
 
 def encode(state: object) -> bytes:
-    blobs: list[memoryview] = []
-    line = json.dumps(_to_json(state, blobs), separators=(",", ":"))
-    return b"".join([line.encode(), b"\n", *blobs])
+    return b"".join(_pieces(state))
+
+
+def checksum(state: object) -> int:
+    """Returns the CRC-32 of the encoded state, without copying its arrays into one buffer."""
+    crc = 0
+    for piece in _pieces(state):
+        crc = zlib.crc32(piece, crc)
+    return crc
 
 
 def decode(encoded: bytes) -> Any:
     file = io.BytesIO(encoded)
     return _from_json(json.loads(file.readline()), file)
+
+
+def _pieces(state: object) -> list[bytes | memoryview]:
+    blobs: list[memoryview] = []
+    line = json.dumps(_to_json(state, blobs), separators=(",", ":"))
+    return [line.encode(), b"\n", *blobs]
 
 
 def _to_json(value: object, blobs: list[memoryview]) -> object:

@@ -1,6 +1,6 @@
 """The exceptions that gradmill raises, from Python and from the native module.
 
-Each class sets `__module__`, so that tracebacks show its public name.
+Each public class sets `__module__`, so that tracebacks show its public name.
 """
 
 
@@ -14,6 +14,10 @@ class InvalidError(Error, ValueError):
     """An argument, a setting or the call itself is invalid. Nothing was changed."""
 
     __module__ = "gradmill"
+
+
+class NoGradientError(InvalidError):
+    """The servers have no sum of a key's gradients for the step that was asked about."""
 
 
 class RoundError(Error):

@@ -1,16 +1,15 @@
 """Carries the objects in the `state=` argument of `steps` through checkpoints."""
 
 import warnings
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from . import _native
-from ._encoding import decode, encode
-from ._errors import CheckpointError
+from ._encoding import checksum, decode, encode
 from ._handover import Stateful
+from ._roll_call import RollCall
 
 # The name of the loop's entry, which is the first in a checkpoint's attachment.
 _ENTRY = "#loop"
@@ -51,8 +50,12 @@ class LoopState:
         self._loop = _Loop(series, total, _by_name(objects))
         if (saved := self._loaded) is not None:
             number = series.number()
+            if number == 0 < saved["step"]:
+                # This loop has a new optimizer, as when a script loads its best checkpoint and then
+                # trains another part of the model.
+                self._loaded = None
             # A resumed script also passes through the loops that had ended before the saved one.
-            if number < total or (number, total) == (saved["step"], saved["total"]):
+            elif number < total or (number, total) == (saved["step"], saved["total"]):
                 self._restore()
         self._is_running = True
         try:
@@ -71,17 +74,10 @@ class LoopState:
         if self._loop is None or not self._loop.objects:
             return Entries({}, is_own=False)
         series, total, objects = self._loop
-        try:
+        with RollCall(native) as roll_call:
             states = {name: each.state_dict() for name, each in objects.items()}
-            # The digest is never 0, which stands for a failure.
-            digest = zlib.crc32(encode(states)) + 1
-        except Exception:
-            native.share(0)
-            raise
-        digests = dict(native.share(digest))
-        if unable := [rank for rank, each in digests.items() if each == 0]:
-            raise CheckpointError(f"worker {unable[0]} cannot save its state=, and says why")
-        is_own = len(set(digests.values())) > 1
+            roll_call.checksum = checksum(states)
+        is_own = not roll_call.is_unanimous
         entry = {"step": series.number(), "total": total, "is_own": is_own, "states": states}
         return Entries({_ENTRY: entry}, is_own)
 

@@ -52,7 +52,7 @@ class Companion(Protocol):
         Returns the attachment, which has the entries of `loop` and then the rest of that state.
         """
 
-    def prepare_load(self, kv: "KVStore", name: str) -> list[str]:
+    def prepare_load(self, kv: "KVStore", name: str, is_whole: bool, is_strict: bool) -> list[str]:
         """Runs before a load, and creates the keys that it needs.
 
         Returns the keys that the checkpoint may lack, because the script never asked for them.
@@ -483,7 +483,9 @@ class KVStore(Reads):
 
         is_whole = keys is None
         with Calling("load"):
-            optional = companion.prepare_load(self, name) if companion else []
+            optional = (
+                companion.prepare_load(self, name, is_whole, bool(strict)) if companion else []
+            )
             extra, found, warning = _native.load(
                 self._native,
                 name,

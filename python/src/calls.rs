@@ -14,6 +14,7 @@ pyo3::import_exception!(gradmill._errors, FinishedError);
 pyo3::import_exception!(gradmill._errors, InvalidError);
 pyo3::import_exception!(gradmill._errors, JobError);
 pyo3::import_exception!(gradmill._errors, NoCheckpointError);
+pyo3::import_exception!(gradmill._errors, NoGradientError);
 pyo3::import_exception!(gradmill._errors, NotFiniteError);
 pyo3::import_exception!(gradmill._errors, RoundError);
 pyo3::import_exception!(gradmill._errors, SnapshotError);
@@ -118,6 +119,7 @@ pub(crate) fn exception(error: Error) -> PyErr {
         | Error::Conflict { .. }
         | Error::PartialGroup { .. }
         | Error::Closed => InvalidError::new_err(message),
+        Error::NoGradient { .. } => NoGradientError::new_err(message),
         Error::NotFinite { .. } | Error::StepNotFinite { .. } => NotFiniteError::new_err(message),
         Error::Skipped { .. } | Error::StepSkipped { .. } | Error::Collective { .. } => {
             RoundError::new_err(message)

@@ -1,5 +1,6 @@
 """Checkpoints of PyTorch models, and their export."""
 
+import copy
 import gc
 import re
 import sys
@@ -374,6 +375,12 @@ def test_a_save_on_rank_0_alone_is_a_deadlock_in_the_user_s_words(new_job):
             worker.result(DEADLINE)
 
 
+def named_after_freezing_all_but_the_head(model):
+    gc.freeze()
+    model[2] = copy.deepcopy(model[2])
+    return model.named_parameters()
+
+
 @pytest.mark.parametrize(
     ("named", "prefix"),
     [
@@ -381,14 +388,18 @@ def test_a_save_on_rank_0_alone_is_a_deadlock_in_the_user_s_words(new_job):
         (lambda model: list(torch.compile(model).named_parameters()), ""),
         (lambda model: model.named_parameters("net"), "net."),
         (lambda model: gc.freeze() or model.named_parameters(), ""),
+        (named_after_freezing_all_but_the_head, ""),
         (lambda model: [*model[2].named_parameters("2"), *model[:2].named_parameters()], ""),
     ],
-    ids=["plain", "compiled", "with a prefix", "frozen", "in pieces"],
+    ids=["plain", "compiled", "with a prefix", "frozen", "partly frozen", "in pieces"],
 )
 def test_a_batch_norm_is_shared_and_saved_without_being_named(new_job, named, prefix):
     def work(kv, seed):
         model = new_model(seed)
-        optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters()), named(model), kv)
+        names = named(model)
+        # The workers share one process, so neither may freeze objects while the other searches.
+        kv.barrier()
+        optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters()), names, kv)
         if seed == 0:
             train(kv, model, optimizer, range(2))
             kv.save("a")

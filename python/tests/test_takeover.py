@@ -4,9 +4,10 @@ import copy
 
 import gradmill as gm
 import pytest
+import safetensors.torch
 import torch
 from gradmill.torch import DiLoCo, DistributedOptimizer, load_into
-from support import DEADLINE
+from support import DEADLINE, GRADMILL
 from torch import nn
 
 
@@ -38,6 +39,10 @@ def train(model, optimizer, steps):
         backward(model)
         optimizer.step()
     return copy.deepcopy(model.state_dict())
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def assert_read(reader, model):
@@ -136,6 +141,181 @@ def test_a_name_stays_current_when_its_key_cannot_be_reused(new_job, change):
     job = new_job(2)
     job.settings["GRADMILL_CHECKPOINT_DIR"] = job.folder
     job.run(work)
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+@pytest.mark.parametrize("wraps_again", [False, True])
+def test_a_cast_to_a_wider_type_loses_no_digits(new_job, update, wraps_again):
+    # PyTorch's own Adam cannot go on with state of another type.
+    steps_before = 0 if update == "local" and not wraps_again else 1
+
+    def cast(kv, model, optimizer):
+        model.double()
+        return wrap(kv, model, model, update) if wraps_again else optimizer
+
+    def straight(kv):
+        model = new_model()
+        train(model, optimizer := wrap(kv, model, model, update), steps_before)
+        kv.save("a")
+        saved = train(model, optimizer := cast(kv, model, optimizer), 2)
+        kv.save("a")
+        return saved, train(model, optimizer, 2)
+
+    def resumed(kv):
+        model = new_model(1)
+        train(model, optimizer := wrap(kv, model, model, update), steps_before)
+        optimizer = cast(kv, model, optimizer)
+        kv.load("a")
+        return train(model, optimizer, 2)
+
+    job = new_job(2)
+    settings = {"GRADMILL_CHECKPOINT_DIR": job.folder}
+    job.settings |= settings
+    (saved, expected), _ = job.run(straight)
+    torch.testing.assert_close(new_job(2, **settings).run(resumed)[0], expected, rtol=0, atol=0)
+
+    with gm.open_checkpoint("a", settings=settings) as checkpoint:
+        load_into(read := new_model(1).double(), checkpoint)
+    torch.testing.assert_close(read.state_dict(), saved, rtol=0, atol=0)
+    file = job.folder / "model.safetensors"
+    job.process(GRADMILL, "checkpoint", "export", "a", file).ends_with(0)
+    torch.testing.assert_close(safetensors.torch.load_file(file), saved, rtol=0, atol=0)
+
+
+@pytest.fixture
+def store(tmp_path):
+    """Returns a function that opens a store with its checkpoints in `tmp_path`."""
+    return lambda: gm.create("local", settings={"GRADMILL_CHECKPOINT_DIR": tmp_path})
+
+
+def assert_exactly_saved(kv, folder, model, prefix=""):
+    kv.save("a")
+    read = new_model(1).to(model[2].weight.dtype)
+    with gm.open_checkpoint("a", settings={"GRADMILL_CHECKPOINT_DIR": folder}) as saved:
+        load_into(read, saved, prefix=prefix)
+    assert_same(read.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("update", ["server", "local", "diloco"])
+@pytest.mark.parametrize("cast", [torch.float16, torch.float64])
+def test_a_cast_for_the_first_save_alone_leaves_no_trace(store, tmp_path, update, cast):
+    with store() as kv:
+        train(model := new_model(), optimizer := wrap(kv, model, model, update), 1)
+        model.to(cast)
+        kv.save("cast")
+        train(model.float(), optimizer, 1)
+        assert_exactly_saved(kv, tmp_path, model)
+        expected = train(model, optimizer, 1)
+    with store() as kv:
+        optimizer = wrap(kv, model := new_model(1), model, update)
+        kv.load("a")
+        assert_same(train(model, optimizer, 1), expected)
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+def test_a_checkpoint_from_before_a_cast_loads_after_it(store, tmp_path, update):
+    with store() as kv:
+        model = new_model()
+        sgd = torch.optim.SGD(model.parameters(), lr=0.01)
+        optimizer = DistributedOptimizer(sgd, model.named_parameters(), kv, update)
+        train(model, optimizer, 1)
+        kv.save("best")
+        expected = train(model.double(), optimizer, 2)
+        assert_exactly_saved(kv, tmp_path, model)
+        kv.load("best")
+        assert_same(train(model, optimizer, 2), expected)
+        assert_exactly_saved(kv, tmp_path, model)
+
+
+@pytest.mark.filterwarnings("error:the checkpoint has no optimizer state")
+def test_a_cast_model_resumes_only_if_it_is_cast_again(store):
+    def wrap_twice(kv, saves):
+        train(model := new_model(), first := wrap(kv, model, model[2]), 1)
+        if saves:
+            kv.save("a")
+        return model, first, wrap(kv, model.double(), model)
+
+    with store() as kv:
+        model, _, optimizer = wrap_twice(kv, saves=True)
+        train(model, optimizer, 1)
+        kv.save("a")
+        expected = train(model, optimizer, 1)
+    with store() as kv:
+        model, _, optimizer = wrap_twice(kv, saves=False)
+        kv.load("a")
+        assert_same(train(model, optimizer, 1), expected)
+    with store() as kv:
+        train(model := new_model(), optimizer := wrap(kv, model, model), 1)
+        with pytest.raises(gm.CheckpointError, match=r"f64 .* but f32"):
+            kv.load("a", strict=False)
+
+
+def test_a_parameter_that_is_frozen_during_a_cast_keeps_its_state(kv):
+    train(model := new_model(), optimizer := wrap(kv, model, model), 3)
+    model[0].requires_grad_(False)
+    train(model.double(), optimizer, 2)
+    train(model.requires_grad_(True), optimizer, 1)
+    assert optimizer.state[model[0].weight]["step"] == 4
+
+
+@pytest.mark.parametrize("kinds", [["diloco", "server"], ["server", "diloco", "server"]])
+def test_the_first_names_stay_exact_through_takeovers_and_casts(store, tmp_path, kinds):
+    with store() as kv:
+        model = new_model().bfloat16()
+        for kind in kinds:
+            train(model, optimizer := wrap(kv, model, model, kind), 1)
+            assert_exactly_saved(kv, tmp_path, model)
+            model.float()
+        # These casts replace the buffers with new tensors.
+        train(model.double().float(), optimizer, 1)
+        assert_exactly_saved(kv, tmp_path, model)
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+def test_a_new_head_that_is_trained_alone_takes_the_old_head_s_names(store, tmp_path, update):
+    with store() as kv:
+        train(model := new_model(), first := wrap(kv, model, model, update), 1)
+        model.requires_grad_(False)[2] = new_model(2)[2]
+        train(model, second := wrap(kv, model, model[2], update), 1)
+        for prefix in ["", "2/"]:
+            assert_exactly_saved(kv, tmp_path, model, prefix)
+        del first, second
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+def test_a_load_of_other_keys_leaves_the_model_alone(store, update):
+    with store() as kv:
+        train(model := new_model(), optimizer := wrap(kv, model, model[2], update), 1)
+        kv.init("counter", torch.zeros(1))
+        kv.save("a")
+        model[0].weight.data += 1
+        expected = train(model, optimizer, 1)
+        kv.load("a", keys=["counter"])
+        assert_same(model.state_dict(), expected)
+
+
+def test_a_new_optimizer_s_loop_does_not_get_the_loaded_schedule(store):
+    def rates(optimizer, saves):
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        for _ in optimizer.steps(3, state=[schedule]):
+            yield optimizer.param_groups[0]["lr"]
+            train(model, optimizer, 1)
+            schedule.step()
+            if saves:
+                kv.save("best")
+
+    with store() as kv:
+        first = wrap(kv, model := new_model(), model[2], lr=0.5)
+        assert list(rates(first, saves=True)) == [0.5, 0.25, 0.125]
+        kv.load("best")
+        assert list(rates(wrap(kv, model, model, lr=1.0), saves=False)) == [1.0, 0.5, 0.25]
+
+
+def test_diloco_refuses_a_cast_that_its_keys_would_round(kv):
+    model = new_model()
+    optimizer = wrap(kv, model, model, "diloco")
+    with pytest.raises(gm.InvalidError, match="would round the model's new type"):
+        train(model.double(), optimizer, 1)
 
 
 @pytest.mark.parametrize("update", ["server", "local"])

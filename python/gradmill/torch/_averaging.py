@@ -149,12 +149,12 @@ class Averaging(Replica):
 
     def holdings(self) -> Holdings:
         if not self.is_superseded and not self._is_in_pass:
-            self.plan()
-        keys = self.assign_keys()
+            self._update_plan()
+        keys = self.keys.assign()
         known = self.registry.checksums
         if taken := [key for key in keys.values() if key in self.kv and key not in known]:
             raise InvalidError(f"key {taken[0]!r} is needed for the model; give that a prefix=")
-        return Holdings(keys, {each for group in self.optimized() for each in group}, set())
+        return Holdings(keys, set(self.all_optimized()), set())
 
     def retire(self) -> None:
         self.abandon_open_step()
@@ -210,6 +210,9 @@ class Averaging(Replica):
         self.conclude("skip", defers=not self._has_batch)
 
     def plan(self) -> None:
+        self._update_plan()
+
+    def _update_plan(self) -> None:
         """Works out which parameters take part in this step, and prepares their keys and chunks.
 
         A parameter that is frozen after the step's first pass still takes part in that step.
@@ -243,7 +246,7 @@ class Averaging(Replica):
                     f"{list(tensor.shape)}; wrap a new optimizer"
                 )
         self._adopt(active)
-        self._claim_parameters()
+        self.keys.claim(self.all_optimized(), self._key_for_readers)
         self._active = [self.parameters[each] for each in active]
         if self._is_in_pass:
             self._outbox.retract()

@@ -12,7 +12,7 @@ from .._store import KVStore
 from . import _model
 from ._memory import Array, host_room
 from ._mirror import Mirror, copy_all, room_for, words_of
-from ._tally import Tally
+from ._shared_sum import SharedSum
 
 # The name of the key for the buffers, which follows the wrapper's prefix.
 KEY = f"{_model.HIDDEN}-buffers"
@@ -59,7 +59,7 @@ class SharedBuffers:
         # shown that they change, or if they are never shared early.
         self._constant = self._checksum(self._record()) if self.are_shared_early else None
         if self.are_shared_early:
-            self._early = Tally(kv, f"{key}-early", 1 + _HEADER_WORDS + self._capacity)
+            self._early = SharedSum(kv, f"{key}-early", 1 + _HEADER_WORDS + self._capacity)
 
     def write(self, series: Series) -> None:
         """Offers this worker's buffers to the open step. They are used only if it is the leader."""

@@ -6,15 +6,14 @@ Aliases, which `_keys.py` explains, are published in the same way, but are never
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._errors import CheckpointError
 from .._native import Series, checksums
 from .._store import KVStore
-from ._keys import Registry, has_shape, key_type
+from ._keys import CAST, Registry, has_shape, key_type
 from ._memory import FLOAT_TYPES, Array, Host, real
 from ._replica import Replica
 
@@ -44,39 +43,45 @@ def places_of(kv: KVStore, replicas: Iterable[Replica]) -> Places:
         keys, optimized, served = replica.holdings()
         trained_keys.update(keys[each] for each in served)
         for tensor, key in keys.items():
-            if tensor in optimized or tensor not in owners:
+            # A key that has been made for a cast is more exact than the key that it was made from.
+            is_better = tensor not in owners or key.endswith(CAST + owners[tensor][1])
+            if tensor in optimized or is_better:
                 owners[tensor] = replica, key
     places = {}
     for key, tensor in registry.keys_of(owners).items():
         replica, own_key = owners[tensor]
-        if key in trained_keys:
+        if key in trained_keys and key not in registry.key_set_of(key).swapped:
             continue
         if key == own_key:
             places[key] = Place(replica, tensor, is_alias=False)
-        elif _needs_alias(kv, key, tensor):
+        elif _needs_alias(kv, key, own_key, tensor):
             places[key] = Place(replica, tensor, is_alias=True)
     return places
 
 
-def _needs_alias(kv: KVStore, key: str, tensor: Tensor) -> bool:
-    """Returns whether a save must write `tensor` to `key`, which is not the key in use.
-
-    Missing keys of a replaced key set are created too, so that the set has the whole model.
-    """
+def _needs_alias(kv: KVStore, key: str, own_key: str, tensor: Tensor) -> bool:
+    """Returns whether a save must write `tensor` to `key`, besides the `own_key` that it uses."""
     registry = Registry.of(kv)
     if key in kv:
         return key in registry.checksums and has_shape(kv, key, tensor)
-    return registry.is_replaced(key)
+    # A resumed job must have each key that an earlier save may have created.
+    key_set = registry.key_set_of(key)
+    return key_set.is_complete or key in key_set.swapped or own_key.endswith(CAST + key)
 
 
 def create_keys(kv: KVStore, places: Places) -> None:
     """Creates the keys that do not exist yet, with rank 0's values. Every worker calls this."""
+    registry = Registry.of(kv)
     new = {key: places[key].tensor for key in sorted(places) if key not in kv}
+    for key, tensor in new.items():
+        first_type = registry.key_set_of(key).first_types[key]
+        if tensor.is_floating_point() and first_type.is_floating_point:
+            new[key] = tensor.detach().to(first_type)
     for replica in dict.fromkeys(places[key].replica for key in new):
         own = (key for key in new if places[key].replica is replica)
         replica.create_saved_keys({key: _storable(new[key]) for key in own})
     knows_values = kv.rank == 0 and not kv.is_replacement
-    known = Registry.of(kv).checksums
+    known = registry.checksums
     for key, tensor in new.items():
         known[key] = checksums([_array(kv, key, tensor)])[0] if knows_values else None
 
@@ -126,32 +131,6 @@ def fetch(kv: KVStore, places: Places) -> None:
         kv._native.exchange_collective([key], [], [value], 1.0)
         real(tensor.detach()).copy_(value)
         known[key] = checksums([_array(kv, key, value)])[0]
-
-
-class RollCall:
-    """A block that every worker runs before a save or a load. If it raises on one, all raise."""
-
-    def __init__(self, kv: KVStore) -> None:
-        self._kv = kv
-        # Whether this worker is the one that writes the keys. It is known after the block.
-        self.is_publisher = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        native = self._kv._native
-        if error is not None:
-            # The others wait to hear whether this worker can take part.
-            if isinstance(error, Exception):
-                native.share(False)
-            return
-        answers = native.share(True)
-        if unable := [rank for rank, is_able in answers if not is_able]:
-            raise CheckpointError(f"worker {unable[0]} cannot save or load now, and says why")
-        # The lowest rank writes the keys, unless it is a newcomer that is repeating a save or load
-        # that the job has already made.
-        self.is_publisher = answers[0][0] == native.rank and not native.is_behind_job()
 
 
 def _array(kv: KVStore, key: str, tensor: Tensor) -> Array:

@@ -10,6 +10,7 @@ from .. import _native
 from .._encoding import encode
 from .._loop_state import Entries
 from .._native import Calling
+from .._roll_call import RollCall
 from .._store import Attachment, KVStore
 from . import _attachment, _checkpoints
 from ._replica import Replica
@@ -62,27 +63,34 @@ class Companion:
 
     def prepare_save(self, kv: KVStore, loop: Entries) -> Attachment:
         replicas = list(self._replicas)
-        with _checkpoints.RollCall(kv) as roll_call:
+        with RollCall(kv._native) as roll_call:
+            for replica in self.in_use:
+                replica.keep_digits()
             places = _checkpoints.places_of(kv, replicas)
             encoded = encode(loop.by_name | {each.prefix: each.local_state() for each in replicas})
         _checkpoints.create_keys(kv, places)
-        if roll_call.is_publisher:
+        if roll_call.is_first:
             for replica in replicas:
                 _checkpoints.publish(replica, places)
         return Attachment(encoded, loop.is_own or any(each.has_own_state for each in replicas))
 
-    def prepare_load(self, kv: KVStore, name: str) -> list[str]:
+    def prepare_load(self, kv: KVStore, name: str, is_whole: bool, is_strict: bool) -> list[str]:
         replicas = list(self._replicas)
-        with _checkpoints.RollCall(kv) as roll_call:
+        with RollCall(kv._native) as roll_call:
             for replica in self.in_use:
                 replica.settle()
             places = _checkpoints.places_of(kv, replicas)
-        if any(each.has_reused_keys for each in self.in_use):
+        # A load that is not strict would take a cast model's aliases for its keys, with no error.
+        is_lenient = is_whole and not is_strict and bool(replicas)
+        if is_lenient or any(each.keys.may_differ_from_saved() for each in self.in_use):
             self._follow_saved_keys(kv, name)
             places = _checkpoints.places_of(kv, replicas)
         _checkpoints.create_keys(kv, places)
-        if roll_call.is_publisher:
+        if roll_call.is_first:
             for replica in replicas:
+                # All tensors are fetched after the load, also those that it has not replaced.
+                if not (is_whole and is_strict):
+                    _checkpoints.publish(replica, places)
                 _checkpoints.publish_before_load(replica, places)
         optional = {tensor for each in replicas for tensor in each.optional_tensors()}
         return sorted(
@@ -90,16 +98,19 @@ class Companion:
         )
 
     def _follow_saved_keys(self, kv: KVStore, name: str) -> None:
-        """Stops the reuse of keys by each replica that has keys of its own in the checkpoint.
+        """Moves each replica to the keys that it has in the checkpoint.
 
-        That is so in the checkpoints of the first release, which never reused keys.
+        A replica has other keys there if its model was cast between two saves, or if the checkpoint
+        is of the first release, in which each wrapper has keys of its own.
         """
         # A load of no keys only reads the attachment.
-        _, states, _ = _native.load(kv._native, name, [], True, [], self.decode)
+        _, decoded, _ = _native.load(kv._native, name, [], True, [], self.decode)
+        states = decoded or {}
         for replica in self.in_use:
-            saved = (states or {}).get(replica.prefix)
-            if replica.has_reused_keys and saved is not None and not saved.get("reuses_keys"):
-                replica.move_to_new_keys(replica.prefix)
+            if saved := self._saved_successor(replica, states) or states.get(replica.prefix):
+                prefix = saved.get("key_prefix", replica.prefix)
+                if prefix != replica.keys.prefix:
+                    replica.move_to_new_keys(prefix)
 
     def decode(self, attachment: bytes) -> Any:
         return _attachment.decode(attachment)

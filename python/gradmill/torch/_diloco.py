@@ -12,6 +12,7 @@ from .._optimizers import Nesterov, Optimizer
 from .._store import KVStore
 from . import _model
 from ._averaging import Closure
+from ._keys import is_wider
 from ._memory import Host
 from ._mirror import copy_all
 from ._replica import Ended, Ending, Holdings, Replica, Wish
@@ -136,28 +137,25 @@ class _Outer(Replica):
         self.plan()
 
     def plan(self) -> None:
-        new = {each for group in self.optimized() for each in group} - self.parameters.keys()
-        if not new:
+        if any(is_wider(each.tensor, each.dtype) for each in self.parameters.values()):
+            raise InvalidError("DiLoCo's keys would round the model's new type; wrap it again")
+        if not (new := set(self.all_optimized()) - self.parameters.keys()):
             return
-        parameters, (mode, grace), (codec, threshold) = (
-            self._describe(new),
-            self.mode,
-            self._compression,
+        parameters = self._describe(new)
+        mode, grace = self.mode
+        codec, threshold = self._compression
+        created, kept = self._create_keys(
+            parameters, mode=mode, grace=grace, reduce="mean", optimizer=self._outer
         )
-        # A parameter that was outside the optimizer may already have a key, from a save.
-        kept = [each for each in parameters if each.key in self.registry.checksums]
-        created = [each for each in parameters if each.key not in self.registry.checksums]
-        self._create_keys(created, mode=mode, grace=grace, reduce="mean", optimizer=self._outer)
         if kept:
             self.kv.set_optimizer(self._outer, keys=[each.key for each in kept])
             self.impose_weights(Weights(kept))
-            self.registry.checksums.update((each.key, None) for each in kept)
         self.kv.set_compression(codec, threshold=threshold, keys=[each.key for each in parameters])
-        Weights(parameters).note()
+        Weights(created).note()
         self.parameters.update((each.tensor, each) for each in parameters)
         self._weights = Weights(list(self.parameters.values()))
         self._watch(served=self.parameters)
-        self._claim_parameters()
+        self.keys.claim(self.all_optimized(), self._key_for_readers)
         if self.steps:
             self._origins += _copies(parameters)
 
@@ -230,16 +228,19 @@ class _Outer(Replica):
 
     def holdings(self) -> Holdings:
         # The rows of an embedding layer are saved with its table.
-        keys = {each: key for each, key in self.assign_keys().items() if not is_anchor(each)}
+        keys = {each: key for each, key in self.keys.assign().items() if not is_anchor(each)}
         trained = {each.tensor: each.key for each in self.parameters.values()}
         return Holdings(keys | trained, set(trained), set(trained))
+
+    def keep_digits(self) -> None:
+        """Does nothing, because the outer optimizer's state cannot move to other keys."""
 
     def optional_tensors(self) -> set[Tensor]:
         return super().optional_tensors() | (self.names.keys() - self.parameters.keys())
 
     def create_saved_keys(self, values: dict[str, Tensor]) -> None:
         # After `add_param_group`, a parameter's key is trained, so it needs the options of a round.
-        own = {self.key_set.prefix + name for name in self.names.values()}
+        own = {self.keys.prefix + name for name in self.names.values()}
         keys = [key for key, value in values.items() if key in own and value.is_floating_point()]
         mode, grace = self.mode
         trainable = [values[key] for key in keys]

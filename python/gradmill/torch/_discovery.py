@@ -5,11 +5,15 @@ A parameter does not refer to its module, so this searches the modules that exis
 """
 
 import gc
+import threading
 from collections.abc import Iterator
 from itertools import chain, starmap
 from typing import Any
 
 from torch import Tensor, nn
+
+# Keeps one thread's search from freezing or unfreezing objects during that of another.
+_SEARCH_LOCK = threading.Lock()
 
 
 class FoundModels(nn.Module):
@@ -26,6 +30,13 @@ class FoundModels(nn.Module):
     def has_buffers(self) -> bool:
         """Returns whether the models have any buffer now, persistent or not."""
         return any(True for _, root in self._roots for _ in root.buffers())
+
+
+def outermost_modules(model: object) -> list[nn.Module]:
+    """Returns the modules that a `buffers=` argument or a result of `find_models` stands for."""
+    if isinstance(model, FoundModels):
+        return [root for _, root in model._roots]
+    return [model] if isinstance(model, nn.Module) else []
 
 
 def find_models(names: dict[Tensor, str]) -> FoundModels:
@@ -57,13 +68,20 @@ def uncompiled(name: str) -> str:
 
 
 def _live_modules(names: dict[Tensor, str]) -> list[nn.Module]:
-    modules = _tracked_modules()
-    # The collector lists nothing that `gc.freeze` has set aside, which may include the model.
-    if gc.get_freeze_count() and all(_prefix_of(each, names) is None for each in modules):
-        gc.unfreeze()
+    with _SEARCH_LOCK:
         modules = _tracked_modules()
-        gc.freeze()
+        # The collector lists nothing that `gc.freeze` has set aside, which may include the model.
+        if gc.get_freeze_count() and not _has_whole_model(modules, names):
+            gc.unfreeze()
+            modules = _tracked_modules()
+            gc.freeze()
     return modules
+
+
+def _has_whole_model(modules: list[nn.Module], names: dict[Tensor, str]) -> bool:
+    """Returns whether `modules` have all named parameters under exactly those names."""
+    roots = [each for each in modules if _prefix_of(each, names) == ""]
+    return names.keys() <= {parameter for each in roots for parameter in each.parameters()}
 
 
 def _tracked_modules() -> list[nn.Module]:

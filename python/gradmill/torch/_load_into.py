@@ -169,6 +169,7 @@ def _read_buffers(
 
 
 def _pull(version: Snapshot, tensors: dict[str, Tensor]) -> Copies:
+    tensors = {_widest(version, key): each for key, each in tensors.items()}
     targets, values = [real(each.detach()) for each in tensors.values()], []
     for spec, target in zip(version._describe(list(tensors)), targets, strict=True):
         if spec.is_table or spec.shape != list(target.shape):
@@ -178,6 +179,13 @@ def _pull(version: Snapshot, tensors: dict[str, Tensor]) -> Copies:
         values.append(torch.empty(spec.shape, dtype=getattr(torch, spec.type_name), device="cpu"))
     version.pull(list(tensors), out=values)
     return list(zip(targets, values, strict=True))
+
+
+def _widest(version: Snapshot, key: str) -> str:
+    """Returns the key that holds the value of `key` since the model's last cast."""
+    while _has(version, _keys.CAST + key):
+        key = _keys.CAST + key
+    return key
 
 
 def _has(version: Snapshot, key: str) -> bool:

@@ -67,9 +67,7 @@ class LocalReplica(Averaging):
         for dtype in sorted({real(each).dtype for each in new}, key=str):
             suffix = f"{_model.HIDDEN}-gradient-{str(dtype).removeprefix('torch.')}"
             parameters = self._describe((each for each in new if real(each).dtype == dtype), suffix)
-            self._create_keys(
-                [each for each in parameters if each.key not in self.kv], optimizer=None
-            )
+            self._create_keys(parameters, optimizer=None)
             known.update((each.tensor, each) for each in parameters)
 
     def _on_plan(self) -> None:

@@ -54,6 +54,12 @@ def names_of(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str
     return names
 
 
+def tensors_by_name(
+    names: dict[Tensor, str], buffers: Callable[[], dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    return buffers() | {name: each for each, name in names.items()}
+
+
 def free_prefix(kv: KVStore, names: Iterable[str]) -> str:
     """Returns the first of "", "2/", "3/" and so on under which none of the model's keys exists."""
     keys = [MIRROR, *names]

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from .._store import KVStore
 from . import _keys, _model
 from ._buffers import KEY as BUFFERS_KEY
 from ._buffers import SharedBuffers
-from ._discovery import find_models
+from ._discovery import find_models, outermost_modules
 from ._memory import FLOAT_TYPES, Array, real
 from ._mirror import Mirror, check_alike
 from ._model import Parameter
@@ -113,7 +114,7 @@ class Replica(ABC):
         """`mode` is the mode of the replica's keys, and the grace period if that is a quorum."""
         self.kv, self.optimizer, self.names = kv, optimizer, names
         # This prefix identifies the replica in checkpoints, and starts its hidden keys. The keys of
-        # its tensors have the prefix of `key_set`, which may be another.
+        # its tensors have the prefix of `keys`, which may be another.
         self.prefix = _model.free_prefix(kv, names.values()) if prefix is None else prefix
         self.mode, self.registry = mode, _keys.Registry.of(kv)
         # Whether the script has left it to us to find the model and its buffers.
@@ -141,10 +142,19 @@ class Replica(ABC):
         # Set while a newcomer is taking over the job's models.
         self.is_arriving = False
 
-        self.optimized()
-        everything = self._everything()
+        # Returns all buffers and parameters by name.
+        self._everything = partial(_model.tensors_by_name, names, self.named_buffers)
+        optimized, everything = self.all_optimized(), self._everything()
         check_alike(kv, everything)
-        self._choose_keys(may_reuse=self.reuses_keys and prefix is None)
+        self.keys = _keys.ModelKeys(
+            kv,
+            self.prefix,
+            self._everything,
+            optimized,
+            outermost_modules(buffers),
+            is_reusable=self.reuses_keys,
+            may_reuse=self.reuses_keys and prefix is None,
+        )
         self.sender = Sender(Series(kv._native, f"{self.prefix}#optimizer", *mode))
         # A second series, for writes in which no other worker takes part.
         self._own_series = Series(kv._native, f"{self.prefix}#worker", "async", None)
@@ -198,6 +208,11 @@ class Replica(ABC):
     def retire(self) -> None:  # noqa: B027
         """Called on a superseded replica before a newer one starts to use its keys."""
 
+    def keep_digits(self) -> None:
+        """Before a save, moves to new keys if the present ones would round the model."""
+        while self.keys.would_round():
+            self.move_to_new_keys(_keys.CAST + self.keys.prefix)
+
     def optional_tensors(self) -> set[Tensor]:
         """Returns the tensors that a checkpoint may lack, as earlier releases left them out."""
         return set(self.named_buffers().values()) if self.finds_buffers else set()
@@ -220,8 +235,9 @@ class Replica(ABC):
             "kind": self.kind,
             "state": self.optimizer.state_dict(),
             "step": self.sender.series.number(),
-            "replaces": self.replaces,
-            "reuses_keys": self.has_reused_keys,
+            "replaces": self.keys.replaces,
+            "reuses_keys": self.keys.are_reused,
+            "key_prefix": self.keys.prefix,
         }
 
     def load_local_state(self, saved: dict[str, Any]) -> bool:
@@ -390,70 +406,13 @@ class Replica(ABC):
 
     # The model and its keys.
 
-    def _choose_keys(self, *, may_reuse: bool) -> None:
-        """Sets `key_set` to that of a replica which this one takes over from, or to a new one."""
-        registry, everything = self.registry, self._everything()
-        optimized = (each for group in self.optimized() for each in group)
-        trainers = [registry.trainers[each] for each in optimized if each in registry.trainers]
-        # The prefixes of the replicas that this one takes over from.
-        self.replaces = sorted({prefix for each in trainers for prefix in each.prefixes})
-        in_use = {each.key_set for each in trainers}
-        # The key sets that the model has had before its present one.
-        self._former_key_sets = [each for each in registry.key_sets if each in in_use]
-        reusable = [
-            each
-            for each in self._former_key_sets
-            if may_reuse and registry.can_reuse(self.kv, each, everything)
-        ]
-        self.has_reused_keys = bool(reusable)
-        if reusable:
-            self.key_set = reusable[0]
-            self._former_key_sets.remove(self.key_set)
-        else:
-            self.key_set = registry.add(self.prefix, is_reusable=self.reuses_keys)
-            for each in self._former_key_sets:
-                each.is_replaced = True
-        # The moves that this replica has told readers of.
-        self._moves: dict[str, str] = {}
-        self.assign_keys()
-
-    def assign_keys(self) -> dict[Tensor, str]:
-        """Returns the key of each parameter and buffer, and records it in the registry."""
-        everything = self._everything()
-        self.key_set.assign(everything)
-        for each in self._former_key_sets:
-            each.assign_missing(everything)
-        return {each: self.key_set.prefix + name for name, each in everything.items()}
-
     def move_to_new_keys(self, prefix: str) -> None:
         """Gives the model keys under `prefix`, and keeps its present keys as aliases."""
-        self.key_set.is_replaced, self.has_reused_keys = True, False
-        self._former_key_sets.append(self.key_set)
-        self.key_set = self.registry.add(prefix, is_reusable=self.reuses_keys)
-        self.assign_keys()
-
-    def _claim_parameters(self) -> None:
-        """Records that this replica trains its optimizer's parameters. Every worker calls it.
-
-        If another replica knows them too, this tells readers where their weights are from now on.
-        """
-        self.assign_keys()
-        optimized = [each for group in self.optimized() for each in group]
-        trainer = _keys.Trainer([*self.replaces, self.prefix], self.key_set)
-        self.registry.trainers.update((each, trainer) for each in optimized)
-        keys = self.registry.keys_of(optimized)
-        if len(keys) == len(optimized) and not self.replaces:
-            return
-        moves = {key: self._key_for_readers(tensor) for key, tensor in keys.items()}
-        # Readers find a replica's hidden keys through its mirror key.
-        moves |= {each + _model.MIRROR: self.prefix + _model.MIRROR for each in self.replaces}
-        if moves != self._moves:
-            _keys.log_moves(self.kv, moves)
-            self._moves = moves
+        self.keys.move(prefix)
 
     def _key_for_readers(self, tensor: Tensor) -> str:
         """Returns the key at which a reader of the running job finds an optimized parameter."""
-        return self.key_set.prefix + self.names[tensor]
+        return self.keys.prefix + self.names[tensor]
 
     def impose(self, write: Callable[[Series], bool]) -> None:
         """Applies what `write(series)` writes on rank 0. Every worker calls it."""
@@ -507,6 +466,9 @@ class Replica(ABC):
             raise InvalidError(f"named_parameters lacks a parameter of shape {list(tensor.shape)}")
         return groups
 
+    def all_optimized(self) -> list[Tensor]:
+        return [each for group in self.optimized() for each in group]
+
     def _is_ours(self, tensor: Tensor) -> bool:
         """Returns whether an optimized tensor is an ordinary parameter, not a table's anchor."""
         return True
@@ -521,18 +483,29 @@ class Replica(ABC):
             if tensor in wanted:
                 if (dtype := real(tensor).dtype) not in FLOAT_TYPES:
                     raise InvalidError(f"{name} is of {tensor.dtype}, which cannot be trained")
-                key = (self.prefix if suffix else self.key_set.prefix) + name + suffix
+                if suffix:
+                    key = self.prefix + name + suffix
+                else:
+                    key, dtype = self.keys.prefix + name, self.keys.type_for(name, tensor)
                 described.append(Parameter(tensor, name, key, dtype, position))
         # Small keys of one type share a bucket if they are created next to each other.
         return sorted(
             described, key=lambda each: (each.tensor.nbytes > SMALL_KEY_BYTES, str(each.dtype))
         )
 
-    def _create_keys(self, parameters: list[Parameter], **options: Any) -> None:
-        values = [real(each.tensor.detach()) for each in parameters]
-        self.kv.init([each.key for each in parameters], values, **options)
-        self.registry.checksums.update((each.key, None) for each in parameters)
+    def _create_keys(
+        self, parameters: list[Parameter], **options: Any
+    ) -> tuple[list[Parameter], list[Parameter]]:
+        """Returns the parameters whose keys this has created, and those that had one already.
 
-    def _everything(self) -> dict[str, Tensor]:
-        """Returns all buffers and parameters by name."""
-        return self.named_buffers() | {name: each for each, name in self.names.items()}
+        An existing key comes from a save or an earlier optimizer, and keeps its type and its value.
+        """
+        known = self.registry.checksums
+        kept = [each for each in parameters if each.key in known]
+        created = [each for each in parameters if each.key not in known]
+        values = [real(each.tensor.detach()).to(each.dtype) for each in created]
+        self.kv.init([each.key for each in created], values, **options)
+        known.update((each.key, None) for each in parameters)
+        for each in kept:
+            each.dtype = _keys.key_type(self.kv, each.key)
+        return created, kept

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,11 @@ from ._averaging import Averaging, Closure, Options
 from ._companion import Companion
 from ._lazy import Source
 from ._memory import Host, as_array, wide
-from ._model import HIDDEN, MIRROR, Parameter
+from ._model import HIDDEN, Parameter
 from ._outbox import Chunk, Preview
 from ._replica import Ended, Ending, Holdings, Wish
+from ._shared_sum import SharedSum
 from ._state import ServerState
-from ._tally import Tally
 from ._weights import Weights, download
 
 
@@ -49,29 +48,44 @@ class ServerReplica(Averaging):
         self._keys_by_group: list[list[str]] = []
         # Counts the workers that take part in a pass. It is used only under `join`, and
         # `_is_counted` says whether the last pass was counted.
-        self._present, self._is_counted = Tally(kv, f"{self.prefix}{HIDDEN}-passes", 1), False
+        self._present, self._is_counted = SharedSum(kv, f"{self.prefix}{HIDDEN}-passes", 1), False
+        # Whether the plan has changed since `plan` last compared the types with those of the keys.
+        self._has_new_plan = False
+        # The parameters that have had keys before a move. Frozen ones take their state along too.
+        self._moving: set[Tensor] = set()
         self.start()
 
     # Keys.
 
+    def plan(self) -> None:
+        """Also moves to new keys if the model is to be trained in a wider type than its keys have.
+
+        A cast that the script undoes before the next pass, as for an evaluation, moves nothing.
+        """
+        self._update_plan()
+        while self._has_new_plan and any(
+            _keys.is_wider(each.tensor, each.dtype) for each in self.parameters.values()
+        ):
+            self.move_to_new_keys(_keys.CAST + self.keys.prefix)
+            self._update_plan()
+        self._has_new_plan = False
+
+    def keep_digits(self) -> None:
+        # A move would discard the gradients of the open step.
+        if not self._has_batch:
+            super().keep_digits()
+
     def _adopt(self, active: list[Tensor]) -> None:
         state = self._current_state()
-        if any(_keys.is_wider(each.tensor, each.dtype) for each in self.parameters.values()):
-            self._widen_keys()
-        new = set(active) - self.parameters.keys()
+        new, self._moving = (set(active) | self._moving) - self.parameters.keys(), set()
         reused: list[Parameter] = []
         for tensors, group in zip(self.optimized(), self.optimizer.param_groups, strict=True):
             if not (parameters := self._describe(new.intersection(tensors)) if new else []):
                 continue
-            # A parameter may already have a key, from a save or from an earlier optimizer.
-            kept = [each for each in parameters if each.key in self.registry.checksums]
-            created = [each for each in parameters if each.key not in self.registry.checksums]
             # Create the keys with their optimizer, so that a lack of room for its state fails here.
             rule = _rules.translate(self.optimizer, group, self.clip_norm)
-            self._create_keys(created, optimizer=rule)
+            created, kept = self._create_keys(parameters, optimizer=rule)
             Weights(created).note()
-            for each in kept:
-                each.dtype = _keys.key_type(self.kv, each.key)
             reused += kept
             self.parameters.update((each.tensor, each) for each in parameters)
             state.serve(parameters)
@@ -80,7 +94,6 @@ class ServerReplica(Averaging):
         self._clear_earlier_state()
         if reused:
             self.impose_weights(Weights(reused))
-            self.registry.checksums.update((each.key, None) for each in reused)
 
     def _clear_earlier_state(self) -> None:
         """Clears the state that earlier optimizers have left in the keys of this one's model."""
@@ -88,9 +101,9 @@ class ServerReplica(Averaging):
         trained = {each.key for each in self.parameters.values()}
         stale = [
             key
-            for key in self.assign_keys().values()
+            for key in self.keys.assign().values()
             if owners.get(key, self.prefix) != self.prefix
-            and (key in trained or owners[key] in self.replaces)
+            and (key in trained or owners[key] in self.keys.replaces)
         ]
         owners.update(dict.fromkeys([*stale, *trained], self.prefix))
         if stale and not self.is_arriving:
@@ -118,27 +131,18 @@ class ServerReplica(Averaging):
         self._state.detach(fetches=not self.kv._native.is_behind_job())
 
     def _on_plan(self) -> None:
+        self._has_new_plan = True
         self._weights = Weights(self._active)
         self._watch(served=[each.tensor for each in self._active])
-
-    def _widen_keys(self) -> None:
-        """Switches to a new prefix after the model has been cast to a wider type.
-
-        The type of a key cannot change, so the parameters need new keys.
-        """
-        names = [MIRROR, *self.names.values()]
-        prefixes = (f"{self.key_set.prefix}{number}/" for number in count(2))
-        prefix = next(
-            prefix for prefix in prefixes if not any(prefix + name in self.kv for name in names)
-        )
-        self.kv._native.log(f"the model has a wider type now, so its keys start with {prefix!r}")
-        self.move_to_new_keys(prefix)
 
     def move_to_new_keys(self, prefix: str) -> None:
         self.settle()
         # Fetch all optimizer state from the old keys, and mark it to be written to the new ones.
         self._state.replace(self._current_state())
         super().move_to_new_keys(prefix)
+        # Otherwise a load would warn that the old keys have no state for their optimizer.
+        self.kv.set_optimizer(None, keys=[each.key for each in self.parameters.values()])
+        self._moving |= self.parameters.keys()
         self.parameters = {}
 
     def _apply_settings(self) -> None:

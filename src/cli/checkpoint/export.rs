@@ -1,7 +1,7 @@
 //! Exports a checkpoint to safetensors files that can be read without gradmill. The files hold only
 //! the weights, each in its key's own type.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -20,6 +20,10 @@ use crate::{Error, Key, KeySpec, Result};
 
 /// A table's rows are written to a new file whenever this many bytes of them have been read.
 const TABLE_FILE_BYTES: usize = 256 << 20;
+
+/// When a PyTorch model is cast to a wider type, its weights move to keys with this prefix, and the
+/// earlier keys get only rounded copies. `_keys.py` has the same constant.
+const CAST_PREFIX: &str = "#cast/";
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Options {
@@ -122,7 +126,12 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
 fn select_keys(checkpoint: &Checkpoint, options: &Options) -> Result<BTreeMap<Key, KeySpec>> {
     let keys = options.keys.as_deref();
     let mut by_name = BTreeMap::<_, &SavedKey>::new();
-    for record in &checkpoint.manifest.contents.keys {
+    let records = &checkpoint.manifest.contents.keys;
+    let all_names = BTreeSet::from_iter(records.iter().map(|record| unquoted(&record.key)));
+    for record in records {
+        if all_names.contains(&format!("{CAST_PREFIX}{}", unquoted(&record.key))) {
+            continue;
+        }
         let Some(name) = options.name_of(&record.key) else { continue };
         let is_wanted = keys.map_or(!name.contains('#'), |keys| keys.contains(&name));
         if is_wanted && let Some(other) = by_name.insert(name, record) {
@@ -149,9 +158,10 @@ impl Options {
     /// Returns the name under which `key` is exported, or `None` if the prefix or the adapter
     /// excludes it.
     fn name_of(&self, key: &Key) -> Option<String> {
-        let name = unquoted(key).strip_prefix(&self.prefix).map(String::from)?;
+        let name = unquoted(key);
+        let name = name.trim_start_matches(CAST_PREFIX).strip_prefix(&self.prefix)?;
         // DDP adds this prefix to the parameter names of the model that it wraps.
-        let name = name.strip_prefix("module.").filter(|_| self.config.is_some()).unwrap_or(&name);
+        let name = name.strip_prefix("module.").filter(|_| self.config.is_some()).unwrap_or(name);
         self.adapter.map_or_else(|| Some(name.into()), |adapter| adapter.name_of(name))
     }
 }

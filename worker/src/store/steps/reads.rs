@@ -254,10 +254,7 @@ fn for_each_slice(
         }
     }
     match keys.iter().zip(missing).find(|(_, missing)| *missing > 0) {
-        Some(((_, spec, _), _)) => Err(Error::Invalid(format!(
-            "the servers no longer have that step's gradient of key {}",
-            spec.key
-        ))),
+        Some(((_, spec, _), _)) => Err(Error::NoGradient { key: spec.key.clone() }),
         None => Ok(()),
     }
 }

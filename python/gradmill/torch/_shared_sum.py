@@ -2,16 +2,13 @@
 
 import numpy as np
 
-from .._errors import InvalidError
+from .._errors import NoGradientError
 from .._native import Series
 from .._store import KVStore
 from ._memory import Array
 
-# The native module has no error type of its own for a key that has no sum, and says this instead.
-_NO_SUM = "no longer have that step's gradient"
 
-
-class Tally:
+class SharedSum:
     """A hidden key that is never updated, and is used only for the sum of its pushes.
 
     As with `.grad`, a worker can read the sum without the others making the same call.
@@ -30,9 +27,7 @@ class Tally:
         total = np.zeros(self._size, np.float64)
         try:
             series.read_sums([self._key], [total], is_current)
-        except InvalidError as error:
-            if _NO_SUM not in str(error):
-                raise
+        except NoGradientError:
             # Some slices may have been written before the error.
             total[:] = 0
         return total
