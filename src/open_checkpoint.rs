@@ -19,6 +19,9 @@ use crate::{
 /// Dense keys are created in batches of about this size.
 const BATCH_BYTES: usize = 64 << 20;
 
+/// How often a checkpoint is read before giving up, if a running job replaces it each time.
+pub(crate) const MAX_READS: u32 = 10;
+
 /// An embedded cluster that holds the weights of a checkpoint.
 #[derive(Debug)]
 pub(crate) struct OpenCheckpoint {
@@ -41,7 +44,7 @@ pub(crate) fn run<T: Send + 'static>(
     log: &Log,
     task: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let thread = runtime::spawn("gm-checkpoints", log, task)?;
+    let thread = runtime::spawn_for_files("gm-checkpoints", log, task)?;
     blocking::wait_for_thread(&thread)?;
     runtime::join(thread)
 }
@@ -49,6 +52,38 @@ pub(crate) fn run<T: Send + 'static>(
 /// Finds the checkpoint called `name` in the folder at `location`.
 pub(crate) async fn find(location: &Location, name: &Name) -> Result<Checkpoint> {
     Folder::open(location)?.find(name, |_| false).await
+}
+
+/// Loads a checkpoint that was found by `name`, and returns it with its cluster and a store that
+/// reads it. If a running job prunes or replaces the checkpoint meanwhile, this starts again with
+/// the one that has taken its place, for up to `max_reads` reads in all.
+pub(crate) async fn open_newest(
+    mut checkpoint: Checkpoint,
+    location: &Location,
+    name: &Name,
+    config: &Config,
+    max_reads: u32,
+) -> Result<(Checkpoint, Arc<OpenCheckpoint>, KVStore)> {
+    for _ in 0..max_reads {
+        let loading = async {
+            let opened = OpenCheckpoint::load(&checkpoint, config).await?;
+            Ok((opened.snapshot(&checkpoint).await?, opened))
+        };
+        let error = match loading.await {
+            Ok((store, opened)) => return Ok((checkpoint, opened, store)),
+            Err(error @ Error::Checkpoint(_)) => error,
+            Err(error) => return Err(error),
+        };
+        match find(location, name).await {
+            Ok(newer) if newer.id() != checkpoint.id() => checkpoint = newer,
+            _ => return Err(error),
+        }
+        tracing::info!("starting again with checkpoint {}, as {error}", checkpoint.name);
+    }
+    Err(Error::Checkpoint(format!(
+        "checkpoint {name} was replaced {max_reads} times while it was being read; have the job \
+         keep more checkpoints, under different names"
+    )))
 }
 
 impl KVStore {
@@ -59,8 +94,9 @@ impl KVStore {
         let location = config.checkpoints()?;
         let config = config.clone();
         run(&config.log("")?, async move {
-            let checkpoint = find(&location, &name).await?;
-            OpenCheckpoint::load(&checkpoint, &config).await?.snapshot(&checkpoint).await
+            let found = find(&location, &name).await?;
+            let (_, _, store) = open_newest(found, &location, &name, &config, MAX_READS).await?;
+            Ok(store)
         })
     }
 }
@@ -229,5 +265,33 @@ impl Drop for OpenCheckpoint {
             // The cluster holds only a copy of the checkpoint, so an error here loses nothing.
             let _ = store.close();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_that_is_pruned_while_it_is_opened_gives_way_to_the_next() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let config = Config::default()
+            .with(var::CHECKPOINT_DIR, folder.path().to_str().unwrap())
+            .with(var::CHECKPOINT_KEEP, "1");
+        let (location, log) = (config.checkpoints()?, config.log("")?);
+        let latest = Name::try_from("latest".to_owned())?;
+        let job = KVStore::create_with("local", &config)?;
+        job.init("w", &NDArray::from_slice(&[1.0_f32], &[1])?)?;
+
+        job.save("first", b"")?;
+        let found = run(&log, {
+            let (location, latest) = (location.clone(), latest.clone());
+            async move { find(&location, &latest).await }
+        })?;
+        job.save("second", b"")?;
+        let (opened, ..) =
+            run(&log, async move { open_newest(found, &location, &latest, &config, 2).await })?;
+        assert_eq!(opened.name.to_string(), "second");
+        job.close()
     }
 }

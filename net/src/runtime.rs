@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use gradmill_common::blocking::cores;
 use gradmill_common::{Error, Result};
-use tokio::runtime::{Handle, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::log::Log;
@@ -22,11 +22,28 @@ pub fn spawn<T: Send + 'static>(
     log: &Log,
     task: impl Future<Output = T> + Send + 'static,
 ) -> Result<JoinHandle<T>> {
+    spawn_on(&mut Builder::new_current_thread(), name, log, task)
+}
+
+/// Like [`spawn`], for a task that works with files. Each call to the file system takes a helper
+/// thread, and without a limit their number would creep up to the most calls that ever overlap.
+pub fn spawn_for_files<T: Send + 'static>(
+    name: &str,
+    log: &Log,
+    task: impl Future<Output = T> + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    const HELPER_THREADS: usize = 4;
+    spawn_on(Builder::new_current_thread().max_blocking_threads(HELPER_THREADS), name, log, task)
+}
+
+fn spawn_on<T: Send + 'static>(
+    builder: &mut Builder,
+    name: &str,
+    log: &Log,
+    task: impl Future<Output = T> + Send + 'static,
+) -> Result<JoinHandle<T>> {
     let logger = log.dispatch();
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .map_err(Error::io("start a runtime"))?;
+    let runtime = builder.enable_all().build().map_err(Error::io("start a runtime"))?;
     let run = move || {
         let output = tracing::dispatcher::with_default(&logger, || runtime.block_on(task));
         // A host name lookup that hangs must not hold up the exit.
@@ -51,7 +68,7 @@ pub fn run<T: Send + 'static>(
 pub fn network_threads() -> Result<Handle> {
     const MAX_THREADS: usize = 8;
     static RUNTIME: LazyLock<Result<Runtime>> = LazyLock::new(|| {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let mut builder = Builder::new_multi_thread();
         builder.worker_threads(cores().min(MAX_THREADS)).thread_name("gm-network").enable_all();
         builder.build().map_err(Error::io("start the network's threads"))
     });

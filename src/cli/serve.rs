@@ -9,7 +9,7 @@ use gradmill_gateway::Purpose;
 
 use super::node::run_node;
 use super::{Outcome, SUCCESS, heap};
-use crate::open_checkpoint::{self, OpenCheckpoint};
+use crate::open_checkpoint::{self, MAX_READS, OpenCheckpoint};
 use crate::{Config, Error, KVStore, Result, Role};
 
 /// How often a follower reads the folder's marker of the latest save.
@@ -99,22 +99,31 @@ impl Follower {
     /// no new one. A delta is applied to the open cluster if possible, and loaded in full
     /// otherwise.
     async fn load_newer(&mut self) -> Result<Option<KVStore>> {
-        let found = match &self.current {
-            Some(current) if !self.name.is_latest() => {
-                // A follower that started from a named checkpoint stays with that checkpoint's run.
-                let mut listed =
-                    Folder::open(&self.location)?.list().await?.checkpoints.into_iter();
-                listed.rfind(|each| each.name == self.name || each.shares_run_with(current))
-            }
-            _ => Some(open_checkpoint::find(&self.location, &self.name).await?),
+        let Some(current) = &self.current else {
+            let found = open_checkpoint::find(&self.location, &self.name).await?;
+            let max_reads = if self.follows { u32::MAX } else { MAX_READS };
+            let (checkpoint, opened, store) = open_checkpoint::open_newest(
+                found,
+                &self.location,
+                &self.name,
+                &self.config,
+                max_reads,
+            )
+            .await?;
+            return self.switch_to(checkpoint, opened, store).map(Some);
         };
-        let base = self.current.as_ref().map(Checkpoint::id);
-        let Some(checkpoint) = found.filter(|found| Some(found.id()) != base) else {
-            return Ok(None);
+        let found = if self.name.is_latest() {
+            Some(open_checkpoint::find(&self.location, &self.name).await?)
+        } else {
+            // A follower that started from a named checkpoint stays with that checkpoint's run.
+            let mut listed = Folder::open(&self.location)?.list().await?.checkpoints.into_iter();
+            listed.rfind(|each| each.name == self.name || each.shares_run_with(current))
         };
+        let base = current.id();
+        let Some(checkpoint) = found.filter(|found| found.id() != base) else { return Ok(None) };
 
         let mut updated = None;
-        if let Some((opened, base)) = self.opened.take().zip(base)
+        if let Some(opened) = self.opened.take()
             && opened.may_apply(&checkpoint, base)
         {
             match opened.apply(&checkpoint, base).await {
@@ -127,11 +136,21 @@ impl Follower {
             None => OpenCheckpoint::load(&checkpoint, &self.config).await?,
         };
         let store = opened.snapshot(&checkpoint).await?;
+        self.switch_to(checkpoint, opened, store).map(Some)
+    }
+
+    /// Records that `store`, which it returns, is served from now on.
+    fn switch_to(
+        &mut self,
+        checkpoint: Checkpoint,
+        opened: Arc<OpenCheckpoint>,
+        store: KVStore,
+    ) -> Result<KVStore> {
         tracing::info!("serving {}, step {}", checkpoint.name, store.latest_step()?);
         self.current = Some(checkpoint);
         self.opened = Some(opened);
         self.last_problem = None;
-        Ok(Some(store))
+        Ok(store)
     }
 
     /// Logs `error`, unless it is the same as the last problem.

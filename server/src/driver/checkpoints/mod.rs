@@ -67,7 +67,7 @@ impl Checkpoints {
         // The threads are never joined, so that storage which hangs cannot keep a failed server
         // from exiting.
         for (thread, tasks) in tasks {
-            runtime::spawn(&format!("gm-files-{thread}"), &config.log, async {
+            runtime::spawn_for_files(&format!("gm-files-{thread}"), &config.log, async {
                 JoinSet::from_iter(tasks).join_all().await
             })?;
         }
