@@ -56,6 +56,9 @@ def work(seconds: float) -> None:
             step.commit()
             if step.number % STEPS_PER_SAVE == 0:
                 kv.save_async(f"step-{step.number}", delta=True)
+        # `close` raises the error of a last save that the loss of a server has interrupted.
+        with suppress(gm.CheckpointError):
+            kv.close()
 
 
 def usage(pid: int) -> dict[str, float]:
@@ -134,11 +137,10 @@ def soak(seconds: float, cleanup: ExitStack) -> dict[str, list[dict[str, float]]
     metrics = look_in(settings)
     while time.monotonic() < end:
         time.sleep(1)
-        # A job survives one loss at a time, so each second kills either workers or a server.
-        may_kill = total(metrics, "replicas_missing") == 0
-        is_servers_turn = may_kill and rng.random() < 0.1
+        # A job survives the loss of one server at a time.
+        is_servers_turn = total(metrics, "replicas_missing") == 0 and rng.random() < 0.1
         for rank, process in passing.items():
-            if may_kill and not is_servers_turn and rng.random() < 0.1:
+            if rng.random() < 0.1:
                 process.kill()
             if process.poll() is not None:
                 if process.returncode > 0:

@@ -17,7 +17,7 @@ const MICROS_PER_SECOND: f64 = 1e6;
 pub struct Exposition(BTreeMap<&'static str, MetricFamily>);
 
 /// Adds samples that all have the same labels to an [`Exposition`].
-struct Series<'a> {
+struct TimeSeries<'a> {
     exposition: &'a mut Exposition,
     labels: Vec<LabelPair>,
 }
@@ -90,12 +90,12 @@ impl Exposition {
         TextEncoder::new().encode_to_string(&families).expect("each family has a name and a series")
     }
 
-    fn series_for(&mut self, NodeId { role, rank }: NodeId) -> Series<'_> {
-        Series { exposition: self, labels: vec![label("rank", rank), label("role", role)] }
+    fn series_for(&mut self, NodeId { role, rank }: NodeId) -> TimeSeries<'_> {
+        TimeSeries { exposition: self, labels: vec![label("rank", rank), label("role", role)] }
     }
 }
 
-impl Series<'_> {
+impl TimeSeries<'_> {
     fn resident(&mut self, bytes: u64) {
         self.gauge(
             "resident_bytes",

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 import elastic
@@ -198,25 +199,101 @@ with gm.create("dist_sync") as kv:
     newcomer.ends_with(0)
 
 
-def test_parts_that_are_lost_with_a_worker_and_a_server_fail_the_job_by_that_cause(new_job):
+def train_with_every_kind_of_push(kv, after_parts=lambda step: None):
+    """Runs three steps with parts, and returns the bytes of all weights and the last totals."""
+    small = [f"small-{number}" for number in range(5)]
+    kv.set_optimizer(gm.Adam(lr=0.1))
+    kv.init("large", np.zeros(2**20, np.float32), reduce="mean")
+    kv.init("half", np.zeros(1000, np.float16))
+    kv.init(small, [np.zeros(10, np.float32)] * 5)
+    kv.init("lazy", np.zeros((50, 4), np.float32), reduce="mean", optimizer=gm.SGD(lr=1))
+    kv.init_table("table", 4, optimizer=gm.SGD(lr=1))
+    for step in kv.steps(3, parts=4):
+        for part in step.parts():
+            rng = np.random.default_rng([step.number, part])
+            kv.push("large", rng.standard_normal(2**20, np.float32))
+            kv.push("half", rng.standard_normal(1000).astype(np.float16))
+            for _ in range(2):
+                kv.push(small, list(rng.standard_normal((5, 10), np.float32)))
+            for key in ["lazy", "table"]:
+                kv.push_rows(key, rng.integers(50, size=30), rng.random((30, 4), np.float32))
+            kv.set_rows("table", [50 + part], rng.random((1, 4), np.float32))
+            step.add(noise=rng.random())
+        after_parts(step)
+    weights = [*kv.pull(["large", "half", "lazy", *small]), kv.pull_rows("table", range(54))]
+    return zlib.crc32(b"".join(each.tobytes() for each in weights)), step.totals["noise"]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_parts_outlive_their_worker_and_a_server_that_are_lost_together(new_job, victim):
     def work(kv):
-        kv.init("w", np.zeros(2**21, np.float32), optimizer=gm.SGD(lr=1))
-        for step in kv.steps(1, parts=4):
-            for _ in step.parts():
-                kv.push("w", np.ones(2**21, np.float32))
-            both_have_run_their_parts.wait(DEADLINE)
-            if kv.rank == 1:
-                return kv.abort("enough")
-            job.nodes[0].await_log("worker 1 was lost")
-            job.nodes.pop(1).child.kill()
-            await_servers(job, 2)
+        def lose_both(step):
+            if step.number == 1:
+                both_have_run_their_parts.wait(DEADLINE)
+                if kv.rank == 1:
+                    return kv.abort("enough")
+                job.nodes[0].await_log("worker 1 was lost")
+                job.nodes.pop(1 + victim).child.kill()
+
+        return train_with_every_kind_of_push(kv, lose_both)
 
     both_have_run_their_parts = threading.Barrier(2)
-    job = new_job(2, 3, GRADMILL_REPLICAS=2, GRADMILL_ON_WORKER_LOSS="continue").start()
+    job = new_job(2, 2, GRADMILL_REPLICAS=2, GRADMILL_ON_WORKER_LOSS="continue").start()
     survivor, _ = (job.worker(rank, work) for rank in range(2))
-    with pytest.raises(gm.JobError, match="lost at once, and with them parts of step 0"):
-        survivor.result(DEADLINE)
-    job.ends_with(1)
+    assert [survivor.result(DEADLINE)] == new_job(1).run(train_with_every_kind_of_push)
+    job.ends_with(0)
+
+
+def test_a_newcomer_runs_the_parts_again_if_the_last_worker_is_lost_before_the_commit(new_job):
+    def work(kv):
+        def give_up(step):
+            if step.number == 1:
+                has_run_its_parts.set()
+                assert has_joined.wait(DEADLINE)
+                kv.abort("enough")
+
+        train_with_every_kind_of_push(kv, give_up)
+
+    has_run_its_parts, has_joined = threading.Event(), threading.Event()
+    job = new_job(1, GRADMILL_MAX_WORKERS=2).start()
+    job.worker(0, work)
+    assert has_run_its_parts.wait(DEADLINE)
+    newcomer = job.worker(1, lambda kv: has_joined.set() or train_with_every_kind_of_push(kv))
+    assert [newcomer.result(DEADLINE)] == new_job(1).run(train_with_every_kind_of_push)
+    job.ends_with(0)
+
+
+@pytest.mark.parametrize("update", ["server", "local"])
+@pytest.mark.parametrize("way", ["break", "raise"])
+def test_parts_outlive_a_worker_that_leaves_the_loop_just_before_the_update(new_job, update, way):
+    def work(kv):
+        model = copy.deepcopy(first_model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = DistributedOptimizer(optimizer, model.named_parameters(), kv, update=update)
+        for step in optimizer.steps(3, parts=4):
+            for part in step.parts():
+                model(torch.full([2], 1.0 + part)).square().backward()
+            if step.number == 1 and kv.rank == 1:
+                if way == "raise":
+                    raise RuntimeError("enough")
+                break
+            if step.number == 1 and kv.num_workers == 2:
+                assert has_left_the_loop.wait(DEADLINE)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        return model.weight.tolist()
+
+    def leave(kv):
+        try:
+            work(kv)
+        finally:
+            has_left_the_loop.set()
+
+    first_model, has_left_the_loop = nn.Linear(2, 1), threading.Event()
+    job = new_job(2, GRADMILL_ON_WORKER_LOSS="continue").start()
+    survivor, _ = job.worker(0, work), job.worker(1, leave)
+    assert [survivor.result(DEADLINE)] == new_job(1).run(work)
+    job.ends_with(0)
 
 
 def run_with_a_loss(job, work):

@@ -86,7 +86,7 @@ pub(crate) struct GradientBound {
     /// No element of the sum, before any division, has a larger magnitude.
     pub(crate) of_sum: f64,
     /// The lowest rank whose gradient is not finite.
-    culprit: Option<u32>,
+    pub(crate) culprit: Option<u32>,
 }
 
 impl GradientBound {

@@ -103,15 +103,19 @@ impl World {
         let Some(&victim) = victims.choose(&mut self.rng).filter(|_| self.is_repaired()) else {
             return;
         };
-        self.faults.victims.insert(self.running[&victim]);
-        self.plan
-            .victim_ranks
-            .fetch_or(u32::from(victim.role == Role::Worker) << victim.rank, Ordering::Relaxed);
-        let is_killed = self.rng.random_bool(0.6);
-        self.outcome.faults.push((victim, is_killed, self.time));
-        if is_killed {
-            return self.stop(victim);
+        if self.rng.random_bool(0.6) {
+            // A host that goes down may take a worker along with its server.
+            let workers = Vec::from_iter(victims.iter().filter(|node| node.role == Role::Worker));
+            if self.plan.has_parts
+                && victim.role == Role::Server
+                && let Some(&&worker) = workers.choose(&mut self.rng)
+                && self.rng.random()
+            {
+                self.kill(worker);
+            }
+            return self.kill(victim);
         }
+        self.note_victim(victim, false);
         // A worker that only the scheduler hears stalls the job until the partition heals.
         let is_partial = victim.role != Role::Scheduler && self.rng.random_bool(0.6);
         let reached =
@@ -119,6 +123,19 @@ impl World {
         self.faults.partition = Some((victim, reached));
         let length = Duration::from_millis(self.rng.random_range(200..9000));
         self.at(self.time + length, Event::Heal);
+    }
+
+    fn kill(&mut self, victim: NodeId) {
+        self.note_victim(victim, true);
+        self.stop(victim);
+    }
+
+    fn note_victim(&mut self, victim: NodeId, is_killed: bool) {
+        self.faults.victims.insert(self.running[&victim]);
+        self.plan
+            .victim_ranks
+            .fetch_or(u32::from(victim.role == Role::Worker) << victim.rank, Ordering::Relaxed);
+        self.outcome.faults.push((victim, is_killed, self.time));
     }
 
     /// Ends the partition, and cuts the connections that have lost messages to it.

@@ -41,6 +41,8 @@ pub struct PartsScript {
     step: u64,
     /// The index of the next gather in this step.
     index: u64,
+    /// Whether the next gather is the first of a newcomer that has found no donor.
+    starts_over: bool,
     /// The save that is being written: its two calls, its draft and its writers.
     saving: Option<([CallId; 2], u64, Vec<u32>)>,
 }
@@ -49,7 +51,8 @@ impl PartsScript {
     pub async fn run(client: ClientHandle, plan: Arc<Plan>, job: JobView) {
         let keys = client.call(Call::Init((0..=KEYS).map(new_key).collect())).await.keys;
         let ids = keys.iter().map(|key| key.id).collect();
-        let mut this = Self { client, plan, job, ids, step: 0, index: 0, saving: None };
+        let mut this =
+            Self { client, plan, job, ids, step: 0, index: 0, starts_over: false, saving: None };
         this.allreduce(SETUP).await;
         this.index = 0;
         let mut has_just_arrived = this.job.is_for_newcomer();
@@ -69,15 +72,13 @@ impl PartsScript {
             this.client.call(Call::Exchange(this.pulls())).await;
             this.check(this.step);
             this.run_parts().await;
-            let is_over = this.commit().await;
+            this.commit().await;
             this.allreduce(this.position()).await;
-            if is_over && this.step % 2 == 1 {
+            if this.step % 2 == 1 {
                 this.save().await;
             }
-            if is_over {
-                this.step += 1;
-                this.index = 0;
-            }
+            this.step += 1;
+            this.index = 0;
         }
     }
 
@@ -91,10 +92,14 @@ impl PartsScript {
     }
 
     async fn gather(&mut self, offer: Offer, payload: Bytes) -> (Gathered, Bytes) {
-        let offer = Offer { index: self.index, lasts: offer.position == SETUP, ..offer };
-        self.index += 1;
+        let starts_over = std::mem::take(&mut self.starts_over);
+        let offer =
+            Offer { index: self.index, lasts: offer.position == SETUP, starts_over, ..offer };
         match self.journal(RequestKind::Offer(offer), payload).await {
-            (Some(ReplyKind::Gathered(gathered)), payload) => (gathered, payload),
+            (Some(ReplyKind::Gathered(gathered)), payload) => {
+                self.index = gathered.index + 1;
+                (gathered, payload)
+            }
             other => panic!("{offer:?} has given {other:?}"),
         }
     }
@@ -199,6 +204,7 @@ impl PartsScript {
             .call(Call::Arrive(JoinPoint { position, turns, repeated, is_unnumbered: false }))
             .await;
         if bookmark.is_empty() && !waits {
+            self.starts_over = true;
             let survey = Call::Resume { named: Vec::new(), others: self.ids.clone() };
             let resumed = self.client.call(survey).await.resumed;
             self.step =
@@ -239,8 +245,7 @@ impl PartsScript {
         }
     }
 
-    /// Tries to commit the step. Returns false if the step has lost parts and must be run again.
-    async fn commit(&self) -> bool {
+    async fn commit(&self) {
         let keys = self.ids[1]..self.ids[KEYS] + 1;
         let proposal = Proposal {
             wish: Wish::Commit,
@@ -258,12 +263,9 @@ impl PartsScript {
         };
         let end = self.in_step(StepCall::End { intent, pulls: self.pulls() });
         let decision = self.client.call(end).await.step.decision;
-        if decision.is_some_and(|decision| !decision.applies()) {
-            assert!(self.plan.has_victims(), "step {} has lost parts", self.step);
-            return false;
-        }
+        let is_applied = decision.is_none_or(|decision| decision.applies());
+        assert!(is_applied, "step {} has lost parts", self.step);
         self.check(self.step + 1);
-        true
     }
 
     /// Checks that the values that have just been pulled are the result of this many steps.

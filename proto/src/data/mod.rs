@@ -327,7 +327,7 @@ impl Operation {
     }
 
     /// Returns the same operation for only these `bytes` of a run of keys.
-    pub fn part(&self, bytes: Range<usize>) -> Self {
+    pub fn narrow(&self, bytes: Range<usize>) -> Self {
         let mut part = self.clone();
         if let Self::Push(Push { gradient: Some(gradient), .. }) = &mut part {
             *gradient = gradient.slice(bytes);

@@ -118,8 +118,39 @@ pub enum StepEntry {
     },
     /// The bucket has applied the step that it had prepared or, with `None`, has dropped it.
     Ended(Option<Applied>),
-    /// The series has moved on. Unlike the other kinds, this is not about the entry's bucket.
+    /// The series has moved on. This is not about the entry's bucket.
     Progress(SeriesProgress),
+    /// A piece of the attempt's parts, which a backup keeps in case it becomes the primary.
+    Parts(PartsEntry),
+}
+
+/// What a backup is told of the parts of an attempt.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum PartsEntry {
+    /// A worker is about to hear that the shard has some of its parts.
+    Begun,
+    /// `values` are the sum of the parts' gradients for the entry's bucket, in the wide type.
+    Sum(SumInfo),
+    /// `values` are a contribution to the entry's bucket that is not in the sum.
+    Unsummed {
+        /// The worker that has sent it.
+        rank: u32,
+        /// What it is.
+        content: Content,
+    },
+    /// The earlier entries cover all parts. `values` have the incarnation of each part's sender.
+    Complete,
+}
+
+/// What is known of the gradients that a sum was made of.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct SumInfo {
+    /// What they add to the divisor of a mean.
+    pub mass: f64,
+    /// A bound on the magnitude of the sum's elements.
+    pub magnitude: f64,
+    /// The lowest rank that has sent a gradient that is not finite.
+    pub culprit: Option<u32>,
 }
 
 /// How a bucket applies a step that it has prepared.

@@ -4,8 +4,11 @@ use crate::bucket::Update;
 use crate::bucket::wire::{
     Optimizers, decode_bucket, decode_outcome, decode_state_slots, encode_bucket, encode_outcome,
 };
-use crate::cluster::{self as pb, log, step_entry};
-use crate::log::{Applied, Counters, Effect, Entry, EntryKind, Payload, SeriesProgress, StepEntry};
+use crate::cluster::{self as pb, log, parts_entry, step_entry};
+use crate::log::{
+    Applied, Counters, Effect, Entry, EntryKind, PartsEntry, Payload, SeriesProgress, StepEntry,
+    SumInfo,
+};
 use crate::step::StepIndex;
 use crate::step::wire::{
     decode_content, decode_count, decode_history, decode_series, decode_tally, encode_content,
@@ -184,6 +187,7 @@ fn encode_step(entry: StepEntry, optimizers: &mut Optimizers) -> step_entry::Kin
             Kind::Applied(step_entry::Applied { scale, bound, index })
         }
         StepEntry::Ended(None) => Kind::Dropped(pb::Empty {}),
+        StepEntry::Parts(entry) => Kind::Parts(pb::PartsEntry { kind: Some(encode_parts(entry)) }),
         StepEntry::Progress(SeriesProgress {
             attempt,
             steps,
@@ -225,6 +229,7 @@ fn decode_step(kind: step_entry::Kind, optimizers: &Optimizers) -> Result<StepEn
             StepEntry::Ended(Some(Applied { scale, bound, index }))
         }
         Kind::Dropped(_) => StepEntry::Ended(None),
+        Kind::Parts(entry) => StepEntry::Parts(decode_parts(required(entry.kind, "entry")?)?),
         Kind::Progress(step_entry::SeriesProgress {
             attempt,
             steps,
@@ -248,5 +253,33 @@ fn decode_step(kind: step_entry::Kind, optimizers: &Optimizers) -> Result<StepEn
                 settled_attempt,
             })
         }
+    })
+}
+
+fn encode_parts(entry: PartsEntry) -> parts_entry::Kind {
+    use parts_entry::Kind;
+    match entry {
+        PartsEntry::Begun => Kind::Begun(pb::Empty {}),
+        PartsEntry::Sum(SumInfo { mass, magnitude, culprit }) => {
+            Kind::Sum(parts_entry::Sum { mass, magnitude, culprit })
+        }
+        PartsEntry::Unsummed { rank, content } => {
+            Kind::Unsummed(parts_entry::Unsummed { rank, content: Some(encode_content(content)) })
+        }
+        PartsEntry::Complete => Kind::Complete(pb::Empty {}),
+    }
+}
+
+fn decode_parts(kind: parts_entry::Kind) -> Result<PartsEntry> {
+    use parts_entry::Kind;
+    Ok(match kind {
+        Kind::Begun(_) => PartsEntry::Begun,
+        Kind::Sum(parts_entry::Sum { mass, magnitude, culprit }) => {
+            PartsEntry::Sum(SumInfo { mass, magnitude, culprit })
+        }
+        Kind::Unsummed(parts_entry::Unsummed { rank, content }) => {
+            PartsEntry::Unsummed { rank, content: decode_content(required(content, "content")?)? }
+        }
+        Kind::Complete(_) => PartsEntry::Complete,
     })
 }

@@ -52,7 +52,7 @@ use crate::work::{Closing, RoundId, Work};
 pub(crate) struct Bucket {
     id: BucketId,
     /// The bucket's keys, in the order of their ids.
-    members: SmallVec<[Member; 1]>,
+    members: SmallVec<[MemberKey; 1]>,
     store: Arc<Store>,
     /// The committed value. It is `None` until the store has taken the initial value.
     value: Option<Value>,
@@ -89,7 +89,7 @@ pub(crate) struct Bucket {
 
 /// One key of a bucket.
 #[derive(Debug)]
-struct Member {
+struct MemberKey {
     spec: Arc<KeySpec>,
     /// The key's range within the bucket's value.
     bytes: Range<usize>,
@@ -133,7 +133,7 @@ impl Bucket {
     fn empty(id: BucketId, store: Store, state_slots: u32) -> Self {
         Self {
             id,
-            members: smallvec![Member { spec: store.spec().clone(), bytes: 0..store.bytes() }],
+            members: smallvec![MemberKey { spec: store.spec().clone(), bytes: 0..store.bytes() }],
             store: Arc::new(store),
             value: None,
             previous: None,

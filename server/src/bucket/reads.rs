@@ -45,7 +45,7 @@ impl Bucket {
         let value = self.value_for(pending.subject).ok_or(Unreadable::NoValue)?;
         match self.bytes_of(keys) {
             bytes if bytes.len() == value.exact.len() => value.get(pending.codec),
-            bytes => value.part(bytes).get(pending.codec),
+            bytes => value.narrow(bytes).get(pending.codec),
         }
     }
 

@@ -11,7 +11,7 @@ use gradmill_common::{Error, Result};
 use gradmill_proto::data::BucketId;
 
 use super::value::Value;
-use super::{Bucket, ClosedRound, Context, Member, Stage};
+use super::{Bucket, ClosedRound, Context, MemberKey, Stage};
 use crate::dense::Dense;
 use crate::work::{Closing, Work};
 
@@ -74,7 +74,7 @@ impl Bucket {
         joined.members.clear();
         for part in parts {
             let start = joined.members.last().map_or(0, |last| last.bytes.end);
-            joined.members.push(Member {
+            joined.members.push(MemberKey {
                 spec: part.members[0].spec.clone(),
                 bytes: start..start + part.store.bytes(),
             });
@@ -109,14 +109,15 @@ impl Bucket {
         } else {
             0
         };
-        let part = |((key, store), Member { bytes, .. }): ((_, Dense), &Member)| {
+        let part = |((key, store), MemberKey { bytes, .. }): ((_, Dense), &MemberKey)| {
             let mut part = Self::empty(BucketId::of_key(key), store.into(), self.state_slots);
             part.take_state_of(self);
-            part.value = self.value.as_ref().map(|value| value.part(bytes.clone()));
-            part.previous = self.previous.as_ref().map(|value| value.part(bytes.clone()));
-            part.open = self.open.part(bytes);
+            part.value = self.value.as_ref().map(|value| value.narrow(bytes.clone()));
+            part.previous = self.previous.as_ref().map(|value| value.narrow(bytes.clone()));
+            part.open = self.open.narrow(bytes);
             part.backoff = Backoff { since: self.updates, pause };
-            part.steps.extend(self.steps.iter().map(|(&series, step)| (series, step.part(bytes))));
+            part.steps
+                .extend(self.steps.iter().map(|(&series, step)| (series, step.narrow(bytes))));
             for closed in &self.closed {
                 let slice = |mut closing: Closing| {
                     for addend in &mut closing.addends {

@@ -112,7 +112,7 @@ impl Round {
 
     /// Returns the round of one key of a bucket that is being split. `bytes` is that key's range in
     /// each gradient. Nothing may have been folded yet.
-    pub(super) fn part(&self, bytes: &Range<usize>) -> Self {
+    pub(super) fn narrow(&self, bytes: &Range<usize>) -> Self {
         let mut part = self.clone();
         let waiting = part.pushes.values_mut().filter_map(|push| push.addend.as_mut());
         for addend in waiting.chain(&mut part.addable) {

@@ -9,7 +9,7 @@ use gradmill_common::byte_ranges;
 use gradmill_common::key::{Mode, Reduce};
 use gradmill_common::optim::UpdateScalars;
 use gradmill_proto::data::{Attendance, BucketId, Form, KeyId, Outcome, Peer, Update};
-use gradmill_proto::log::{Applied, Payload, StepEntry};
+use gradmill_proto::log::{Applied, Payload, StepEntry, SumInfo};
 use gradmill_proto::step::{Content, Contribution, Piece, Read, SeriesId, StepIndex, Subject};
 
 use super::value::Value;
@@ -24,6 +24,8 @@ pub(super) struct OpenStep {
     gathering: Gathering,
     /// Whether every worker's gradient has come.
     is_whole: bool,
+    /// Whether the sum of the step's parts has been copied for the backups, or is being copied.
+    is_sum_copied: bool,
     preview: Option<Preview>,
 }
 
@@ -41,9 +43,9 @@ struct Preview {
 
 impl OpenStep {
     /// Returns the state of one key of a bucket that is being split. `bytes` is that key's range.
-    pub(super) fn part(&self, bytes: &Range<usize>) -> Self {
+    pub(super) fn narrow(&self, bytes: &Range<usize>) -> Self {
         let preview = self.preview.clone().map(|preview| Preview { value: None, ..preview });
-        Self { gathering: self.gathering.part(bytes), is_whole: self.is_whole, preview }
+        Self { gathering: self.gathering.narrow(bytes), preview, ..*self }
     }
 }
 
@@ -142,6 +144,42 @@ impl Bucket {
         if let Some(work) = work {
             self.compute_step(series, work, context);
         }
+    }
+
+    /// Has the store copy the sum of a step's parts for the backups, as soon as that sum is final.
+    pub(crate) fn copy_sum(&mut self, series: SeriesId, context: &mut Context) {
+        if let Some(step) = self.steps.get_mut(&series)
+            && step.is_whole
+            && !step.is_sum_copied
+            && let Some(mass) = step.gathering.mass_of_sum()
+        {
+            step.is_sum_copied = true;
+            self.compute_step(series, StepWork::CopySum { mass }, context);
+        }
+    }
+
+    /// Takes the sum that an earlier primary has copied. `Err` says why it is invalid.
+    pub(crate) fn restore_sum(
+        &mut self,
+        series: SeriesId,
+        info: SumInfo,
+        sum: Bytes,
+        context: &mut Context,
+    ) -> Result<(), String> {
+        if self.store.is_table() || sum.len() != self.sum_bytes() {
+            return Err(format!("a sum of {} bytes does not suit the key", sum.len()));
+        }
+        let step = self.steps.entry(series).or_default();
+        step.is_sum_copied = true;
+        step.gathering.restore_sum(info.mass);
+        self.compute_step(series, StepWork::RestoreSum(info, sum), context);
+        Ok(())
+    }
+
+    /// See [`Gathering::unsummed_parts`].
+    pub(crate) fn unsummed_parts(&self, series: SeriesId) -> Vec<(u32, Content, Bytes)> {
+        let step = self.steps.get(&series);
+        step.map(|step| step.gathering.unsummed_parts(self.spec())).unwrap_or_default()
     }
 
     /// Call this when the step may await ranks that it did not before.
@@ -333,7 +371,9 @@ impl Bucket {
                 return Err("a step that it has not prepared".into());
             }
             StepEntry::Ended(applied) => self.end_step(series, applied, true, context),
-            StepEntry::Progress(_) => return Err("an entry that is for the whole shard".into()),
+            StepEntry::Progress(_) | StepEntry::Parts(_) => {
+                return Err("an entry that is for the whole shard".into());
+            }
         }
         Ok(())
     }

@@ -47,7 +47,7 @@ impl Value {
         Self { exact, dtype, rounded: RefCell::default() }
     }
 
-    pub(super) fn part(&self, bytes: Range<usize>) -> Self {
+    pub(super) fn narrow(&self, bytes: Range<usize>) -> Self {
         Self::new(self.exact.slice(bytes), self.dtype)
     }
 

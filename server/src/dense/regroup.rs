@@ -77,7 +77,7 @@ impl Dense {
                 self.storage_of(index).copy_of(tensors.block(index)?.span().slice(bytes.clone()))
             })?;
             for (&series, attempt) in &tensors.steps {
-                let attempt = attempt.part(self, bytes.clone())?;
+                let attempt = attempt.narrow(self, bytes.clone())?;
                 part.tensors.get_mut().steps.insert(series, attempt);
             }
             part.account.take_over(

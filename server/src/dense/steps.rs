@@ -13,7 +13,7 @@ use gradmill_common::optim::{History, Settings};
 use gradmill_common::storage::{Block, Span, copy};
 use gradmill_common::{Error, Result};
 use gradmill_proto::data::Update;
-use gradmill_proto::log::{Applied, Effect};
+use gradmill_proto::log::{Applied, Effect, SumInfo};
 use gradmill_proto::step::{Content, Piece, SeriesId, Subject};
 
 use super::Dense;
@@ -91,6 +91,18 @@ impl Task<'_> {
             StepWork::Preview(update) => {
                 StepResult::Previewed(self.preview(update).unwrap_or(None))
             }
+            StepWork::CopySum { mass } => {
+                StepResult::SumCopied(self.copy_sum(mass).unwrap_or(None))
+            }
+            StepWork::RestoreSum(SumInfo { magnitude, culprit, .. }, sum) => {
+                self.tensors.last_sum = None;
+                self.total = Total {
+                    block: Some(self.store.storage().copy_of(&sum[..])?),
+                    gradient: GradientBound { of_sum: magnitude, culprit },
+                    ..Total::default()
+                };
+                StepResult::Added
+            }
             StepWork::Read { rank, subject, is_current, members, mut piece } => {
                 // A piece with no payload tells the worker that the shard does not have what it
                 // asked for.
@@ -114,6 +126,14 @@ impl Task<'_> {
         }
         self.result = Some(Computed::Step(series, result));
         Ok(())
+    }
+
+    /// Returns a copy of the open attempt's sum on the host, or `None` if there is no sum.
+    fn copy_sum(&self, mass: f64) -> Result<Option<(SumInfo, Bytes)>> {
+        let Some(sum) = self.sum_to_read(true) else { return Ok(None) };
+        let GradientBound { of_sum: magnitude, culprit } = self.total.gradient;
+        let copy = Arc::new(self.store.resources.host.private.copy_of(sum)?).lend()?;
+        Ok(Some((SumInfo { mass, magnitude, culprit }, copy)))
     }
 
     /// Returns the value that `update` would give, computed on a copy of the optimizer's state.
@@ -469,7 +489,7 @@ impl PreparedStep {
 impl AttemptState {
     /// Returns the state for one key of a bucket that is being split. `bytes` is that key's range
     /// in the wide tensors.
-    pub(super) fn part(&self, store: &Dense, bytes: Range<usize>) -> Result<Self> {
+    pub(super) fn narrow(&self, store: &Dense, bytes: Range<usize>) -> Result<Self> {
         let part = |whole: &Block| store.storage().copy_of(whole.span().slice(bytes.clone()));
         let block = self.total.block.as_ref().map(part).transpose()?;
         let mut gradient = self.total.gradient;

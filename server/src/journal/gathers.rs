@@ -13,6 +13,7 @@ use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::NodeId;
 use gradmill_proto::collective::{Reduction, Scalar};
 use gradmill_proto::control::{Activity, Wait};
+use gradmill_proto::job::Presence;
 use gradmill_proto::journal::{Empty, EntryKind, GatherEntry, Gathered, Offer, ReplyKind};
 
 use super::results::{GatherName, Results, StoredResult};
@@ -103,8 +104,13 @@ impl Gathers {
     /// that seeks a gather which nobody has called yet stays unplaced.
     fn place(&mut self, rank: u32, results: &Results, scope: &mut Scope<'_>) {
         let Some(PendingOffer { offer, .. }) = self.unplaced.get(&rank) else { return };
-        let index =
-            if offer.seeks { self.seek(rank, offer, results, scope) } else { Some(offer.index) };
+        let index = if offer.seeks {
+            self.seek(rank, offer, results, scope)
+        } else if offer.starts_over {
+            Some(first_index_of_live_workers(offer.position, results, scope))
+        } else {
+            Some(offer.index)
+        };
         let Some(name) = index.map(|index| (offer.position, index)) else { return };
         let Some(pending) = self.unplaced.remove(&rank) else { return };
         if results.is_over(name) && !self.open.contains_key(&name) {
@@ -175,6 +181,19 @@ impl Gathers {
             });
         }
     }
+}
+
+/// Returns the index of the first gather at `position` in which a worker that is still present has
+/// taken part or, if there is none, of the next gather.
+fn first_index_of_live_workers(position: u64, results: &Results, scope: &Scope<'_>) -> u64 {
+    let is_live = |entry: &GatherEntry| {
+        scope.job.workers.get(entry.rank as usize).is_some_and(|holder| {
+            holder.incarnation == entry.incarnation && holder.presence == Presence::Present
+        })
+    };
+    let mut completed = results.at(position).map(|kept| &kept.gathered);
+    let first = completed.find(|gathered| gathered.entries.iter().any(is_live));
+    first.map_or_else(|| results.next_index(position), |gathered| gathered.index)
 }
 
 /// Whether the gathers at `position` include this worker. In a job that continues after a loss, a

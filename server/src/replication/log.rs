@@ -25,7 +25,7 @@ pub(crate) struct Log {
     pub(super) confirmed: u64,
     unconfirmed: VecDeque<Entry>,
     /// How many entries at the start of the log carry the shard's earlier state other than its
-    /// buckets: the progress of each series, and the journal.
+    /// buckets: the progress and the parts of each series, and the journal.
     preamble: u64,
 }
 

@@ -73,6 +73,10 @@ impl Shard {
             EntryKind::Step(series, StepEntry::Progress(progress)) => {
                 self.follow_progress(series, progress)
             }
+            EntryKind::Step(series, StepEntry::Parts(_)) => {
+                let entry = Entry { bucket: first, keys, kind, payload };
+                self.series.entry(series).or_default().open.logged_parts.push(entry);
+            }
             EntryKind::Round { .. } | EntryKind::Step(..) if keys > 1 => {
                 for id in self.buckets.covering(first, keys).ok_or(UNKNOWN)? {
                     let bytes =

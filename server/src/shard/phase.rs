@@ -234,6 +234,7 @@ impl Shard {
             self.job.workers.iter().map(|holder| self.presumed_attendance(holder)).collect();
         self.apply_shard_map();
         self.find_partly_applied_steps();
+        self.restore_parts();
         self.retry_begun_steps();
         self.reconsider();
     }

@@ -69,8 +69,11 @@ impl Shard {
         };
         self.act(Action::DialBackup(id.backup, Some((backup.address.clone(), sender))));
         let mut log = Log::new(id, backup, copying);
-        for series in self.series.keys() {
-            log.append(self.progress_entry(*series), &mut self.context.actions);
+        for (&id, series) in &self.series {
+            log.append(self.progress_entry(id), &mut self.context.actions);
+            for entry in &series.open.logged_parts {
+                log.append(entry.clone(), &mut self.context.actions);
+            }
         }
         for entry in self.journal.entries().filter(|_| !is_whole).map(journal_entry) {
             log.append(entry, &mut self.context.actions);

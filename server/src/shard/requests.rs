@@ -168,7 +168,7 @@ impl Shard {
         }
         let mut start = 0;
         for (id, size) in ids.into_iter().zip(sizes) {
-            let result = self.bucket_request(rank, id, pending, op.part(start..start + size));
+            let result = self.bucket_request(rank, id, pending, op.narrow(start..start + size));
             self.reject(rank, id, 1, pending, result);
             start += size;
         }

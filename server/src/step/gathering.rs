@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
-use gradmill_common::key::Reduce;
+use gradmill_common::key::{KeySpec, Reduce};
 use gradmill_proto::data::Form;
+use gradmill_proto::magnitude::of_payload;
 use gradmill_proto::step::{Content, Contribution, KeyUpdate};
 
 use super::roster::{Roster, Source};
@@ -77,6 +78,40 @@ impl Gathering {
     /// Whether the store has a sum that includes everything the bucket has been sent.
     pub(crate) fn is_summed(&self) -> bool {
         self.has_sum && self.addable.is_empty() && self.waiting.is_empty() && self.writes.is_empty()
+    }
+
+    /// The total mass of the gradients in the store's sum, or `None` if the store has no sum.
+    pub(crate) fn mass_of_sum(&self) -> Option<f64> {
+        self.has_sum.then_some(self.mass)
+    }
+
+    /// Records that the store has been given a sum from another server.
+    pub(crate) fn restore_sum(&mut self, mass: f64) {
+        self.has_sum = true;
+        self.mass = mass;
+    }
+
+    /// Once all parts have arrived: returns what they have sent that is not in the store's sum,
+    /// each with its sender's rank. If these are added in this order to a gathering that has the
+    /// same sum, that gathering gives the same bits as this one.
+    pub(crate) fn unsummed_parts(&self, spec: &KeySpec) -> Vec<(u32, Content, Bytes)> {
+        // Only the total mass of the addable gradients is known, so the first one carries it all.
+        let masses = std::iter::once(self.mass).chain(std::iter::repeat(0.0));
+        let addable = self.addable.iter().zip(masses).map(|(addend, mass)| (addend, mass, false));
+        let waiting =
+            self.waiting.iter().map(|(order, (addend, mass))| (addend, *mass, order.is_repeat));
+        let gradients = addable.chain(waiting).map(|(addend, mass, is_repeat)| {
+            let Addend { rank, ref bytes, form, weight, magnitude } = *addend;
+            let magnitude = magnitude.unwrap_or_else(|| of_payload(spec, form, bytes));
+            (rank, Content::Gradient { form, weight, mass, magnitude, is_repeat }, bytes.clone())
+        });
+        // No error names the sender of a write, so any rank will do.
+        let writes = self
+            .writes
+            .iter()
+            .filter(|((source, _), _)| matches!(source, Source::Part(_)))
+            .map(|(_, (content, payload))| (0, *content, payload.clone()));
+        gradients.chain(writes).collect()
     }
 
     /// Makes the next [`settle`](Self::settle) check every source again, for when the step may
@@ -184,21 +219,21 @@ impl Gathering {
 
     /// Returns the gathering for one key of a bucket that is being split. `bytes` is that key's
     /// range in each payload. In a bucket of several keys, all payloads are plain tensors.
-    pub(crate) fn part(&self, bytes: &Range<usize>) -> Self {
-        let mut part = self.clone();
+    pub(crate) fn narrow(&self, bytes: &Range<usize>) -> Self {
+        let mut narrowed = self.clone();
         let gradients =
-            part.waiting.values_mut().map(|(addend, _)| addend).chain(&mut part.addable);
-        let writes = part.writes.values_mut().map(|(_, payload)| payload);
+            narrowed.waiting.values_mut().map(|(addend, _)| addend).chain(&mut narrowed.addable);
+        let writes = narrowed.writes.values_mut().map(|(_, payload)| payload);
         for payload in gradients.map(|addend| &mut addend.bytes).chain(writes) {
             *payload = payload.slice(bytes.clone());
         }
         // A magnitude covered all the keys, and another key may have had the largest element or the
         // NaN. So the store must scan this key's bytes itself.
         let gradients =
-            part.waiting.values_mut().map(|(addend, _)| addend).chain(&mut part.addable);
+            narrowed.waiting.values_mut().map(|(addend, _)| addend).chain(&mut narrowed.addable);
         for addend in gradients {
             addend.magnitude = None;
         }
-        part
+        narrowed
     }
 }

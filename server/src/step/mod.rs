@@ -9,5 +9,6 @@ mod roster;
 mod series;
 
 pub(crate) use self::gathering::Gathering;
+pub(crate) use self::parts::ArrivedParts;
 pub(crate) use self::roster::{Roster, roster_hash};
-pub(crate) use self::series::{Attempt, Member, Series, Stage, WaitingPull};
+pub(crate) use self::series::{Attempt, Contributor, Series, Stage, WaitingPull};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use gradmill_common::table::mix;
 
 #[derive(Debug, Default)]
@@ -38,6 +39,18 @@ impl ArrivedParts {
     /// Whether the step has parts, and they are all here.
     pub(crate) fn is_complete(&self) -> bool {
         self.total == Some(self.senders.len() as u32)
+    }
+
+    /// Encodes who has sent each part, for a backup. All parts must be here.
+    pub(crate) fn encode(&self) -> Bytes {
+        self.senders.values().flat_map(|sender| sender.to_le_bytes()).collect()
+    }
+
+    /// Undoes [`encode`](Self::encode).
+    pub(crate) fn decode(senders: &[u8]) -> Self {
+        let senders = senders.as_chunks().0.iter().map(|&sender| u64::from_le_bytes(sender));
+        let senders = BTreeMap::from_iter((0..).zip(senders));
+        Self { total: Some(senders.len() as u32), senders }
     }
 
     /// A hash of who has sent each part. It differs between two shards that have the same part from

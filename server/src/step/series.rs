@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use gradmill_proto::data::{BucketId, Update};
 use gradmill_proto::job::JobView;
-use gradmill_proto::log::SeriesProgress;
+use gradmill_proto::log::{Entry, SeriesProgress};
 use gradmill_proto::step::{Intent, Parts, Proposal, Read, Seniority, SeriesId, Tally, Wish};
 
 use super::parts::ArrivedParts;
@@ -22,7 +22,7 @@ use crate::versions::Revision;
 ///   it.
 #[derive(Debug, Default)]
 pub(crate) struct Series {
-    /// How far the series has come. This is the only field that the backup has too.
+    /// How far the series has come. The backup has this too.
     pub(crate) progress: SeriesProgress,
     pub(crate) open: Attempt,
     /// By rank, the ticket of the worker's latest read.
@@ -34,8 +34,16 @@ pub(crate) struct Series {
 pub(crate) struct Attempt {
     pub(crate) stage: Stage,
     /// The workers that have sent anything in this attempt, by rank.
-    pub(crate) members: BTreeMap<u32, Member>,
+    pub(crate) contributors: BTreeMap<u32, Contributor>,
     pub(crate) parts: ArrivedParts,
+    /// The log entries that let a backup restore the parts. A backup keeps them here too.
+    pub(crate) logged_parts: Vec<Entry>,
+    /// Whether the shard has finished logging the parts.
+    pub(crate) are_parts_logged: bool,
+    /// Whether a sum could not be copied, so that a backup cannot restore the parts.
+    pub(crate) has_uncopied_sum: bool,
+    /// By rank, how many finished parts are still to be confirmed to the worker.
+    pub(crate) unconfirmed_parts: BTreeMap<u32, u32>,
     /// Whether any contribution has belonged to a part.
     pub(crate) has_seen_parts: bool,
     /// The buckets that have a gathering for this attempt.
@@ -50,15 +58,17 @@ pub(crate) struct Attempt {
     pub(crate) sealed_below: u32,
     /// No rank below this is awaited for its intent.
     pub(crate) ready_below: u32,
-    /// How many members are ready, meaning that their intent and all their contributions have
+    /// How many contributors are ready, meaning that their intent and all their contributions have
     /// arrived.
     pub(crate) ready: u32,
-    /// Under a quorum: how many members must be ready, and the grace period that stragglers get
+    /// Under a quorum: how many contributors must be ready, and the grace period that stragglers get
     /// after that.
     pub(crate) quorum: Option<(u32, Duration)>,
     pub(crate) is_grace_running: bool,
     /// Under a quorum, once it is known: the ranks that do not count.
     pub(crate) absent: Option<Vec<u32>>,
+    /// A worker that is not in the step has asked for the shard's vote.
+    pub(crate) is_vote_wanted: bool,
     /// The series belongs to one worker of an asynchronous store, and that worker has been lost.
     pub(crate) has_lost_owner: bool,
     /// An earlier primary had begun to apply this attempt.
@@ -92,7 +102,7 @@ pub(crate) struct WaitingPull {
 
 /// One worker's part in an attempt.
 #[derive(Debug, Default)]
-pub(crate) struct Member {
+pub(crate) struct Contributor {
     /// All of the worker's contributions with a lower sequence number have arrived.
     next: u64,
     /// The sequence numbers above `next` that have arrived out of order.
@@ -132,7 +142,7 @@ impl Series {
     }
 }
 
-impl Member {
+impl Contributor {
     pub(crate) fn has(&self, sequence: u64) -> bool {
         sequence < self.next || self.ahead.contains(&sequence)
     }
@@ -183,11 +193,11 @@ impl Member {
 
 impl Attempt {
     pub(crate) fn is_sealed_by(&self, rank: u32) -> bool {
-        self.members.get(&rank).is_some_and(Member::is_sealed)
+        self.contributors.get(&rank).is_some_and(Contributor::is_sealed)
     }
 
     pub(crate) fn intent_of(&self, rank: u32) -> Option<&Intent> {
-        self.members.get(&rank)?.intent()
+        self.contributors.get(&rank)?.intent()
     }
 
     /// Picks the leader and the proposal, counting every worker but the `absent` ones, whose ranks
@@ -195,16 +205,18 @@ impl Attempt {
     /// roster, the vote is for a retry.
     pub(crate) fn call_roll(&self, job: &JobView, absent: Vec<u32>) -> (Option<Roster>, Tally) {
         let (present, left_out): (Vec<_>, Vec<_>) =
-            self.members.iter().partition(|(rank, _)| absent.binary_search(rank).is_err());
+            self.contributors.iter().partition(|(rank, _)| absent.binary_search(rank).is_err());
         // A sum cannot give back what an absent worker has contributed, so that forces a retry.
         // There are two exceptions: under a quorum nothing is added before it is known who counts,
         // and a complete set of parts counts whoever has sent it.
-        let has_strays = left_out.iter().any(|(_, member)| member.has_contributed());
+        let has_strays = left_out.iter().any(|(_, contributor)| contributor.has_contributed());
         if has_strays && self.quorum.is_none() && !self.parts.is_complete() {
             return (None, Tally::default());
         }
         let intents = Vec::from_iter(
-            present.into_iter().filter_map(|(&rank, member)| Some((rank, member.intent()?))),
+            present
+                .into_iter()
+                .filter_map(|(&rank, contributor)| Some((rank, contributor.intent()?))),
         );
         let is_interim = intents.iter().any(|(_, intent)| intent.proposal.wish == Wish::Interim);
         let may_lead = |(_, intent): &&(u32, &Intent)| match intent.proposal.wish {
@@ -224,9 +236,9 @@ impl Attempt {
         );
         let mut proposal = leaders_intent.map(|intent| intent.proposal.clone()).unwrap_or_default();
         let has_parts = self.parts.total().is_some();
-        // The workers wish to commit only after they have seen all parts arrive, and only two
-        // losses at once can take parts away after that. The step is then discarded, and the
-        // workers give up.
+        // The workers wish to commit only after they have seen all parts arrive. Parts can go
+        // missing after that only if the attempt had to be retried and their worker is gone too.
+        // The step is then discarded, and the workers give up.
         if has_parts && !self.parts.is_complete() && proposal.wish == Wish::Commit {
             proposal = Arc::new(Proposal { wish: Wish::Discard, ..Proposal::default() });
         }

@@ -97,7 +97,10 @@ impl Table {
                 state.last_norms.clone_from(&piece.payload);
                 StepResult::Read { rank, piece }
             }
-            StepWork::Add { .. } | StepWork::Preview(_) => {
+            StepWork::Add { .. }
+            | StepWork::Preview(_)
+            | StepWork::CopySum { .. }
+            | StepWork::RestoreSum(..) => {
                 unreachable!("a table is only summed at the end")
             }
         };

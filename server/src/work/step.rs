@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gradmill_common::optim::Settings;
 use gradmill_proto::data::{Outcome, Update};
-use gradmill_proto::log::{Applied, Effect, Payload};
+use gradmill_proto::log::{Applied, Effect, Payload, SumInfo};
 use gradmill_proto::step::{Content, Piece, Subject};
 use smallvec::SmallVec;
 
@@ -48,6 +48,13 @@ pub enum StepWork {
         /// The answer, which still lacks its payload.
         piece: Box<Piece>,
     },
+    /// Copy the sum of a step's parts, for a backup.
+    CopySum {
+        /// What the sum's gradients add to the divisor of a mean.
+        mass: f64,
+    },
+    /// On a new primary: take the sum that the old primary has copied.
+    RestoreSum(SumInfo, Bytes),
     /// Add the last gradients, and make sure that the step can be applied.
     Prepare(Box<Preparation>),
     /// On a backup: keep the step that the primary has prepared.
@@ -111,8 +118,10 @@ pub struct LoggedStep {
 /// What a store has done for a step.
 #[derive(Debug, Clone)]
 pub enum StepResult {
-    /// The gradients have been added, or a backup has kept a prepared step.
+    /// The gradients have been added, or the store has kept a sum from another server.
     Added,
+    /// A copy of the sum, or `None` if the store could not make one.
+    SumCopied(Option<(SumInfo, Bytes)>),
     /// The previewed weights, or `None` if the store could not compute them.
     Previewed(Option<Bytes>),
     /// The answer to a worker's read.

@@ -103,6 +103,7 @@ impl Worker {
             lasts: is_outside_loops(position),
             site: site ^ self.call_site.load(Ordering::Relaxed),
             seeks: catalog.position.seeks_at.take() == Some(position),
+            starts_over: std::mem::take(&mut catalog.position.starts_over),
             is_mid_round: catalog.is_mid_round(),
         };
         drop(catalog);

@@ -46,6 +46,9 @@ pub(super) struct Position {
     /// For a newcomer under `resume_round`: the position of its first round, until it has learnt
     /// the index of a gather there.
     pub(super) seeks_at: Option<u64>,
+    /// Whether the next gather is the first of a newcomer that has found no donor, and so runs all
+    /// parts of the open step again.
+    pub(super) starts_over: bool,
     /// For a newcomer under `resume_round`: the keys on which it has taken part in a broadcast.
     pub(super) joined: BTreeSet<KeyId>,
 }

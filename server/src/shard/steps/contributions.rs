@@ -4,25 +4,25 @@
 use gradmill_common::error::Failure;
 use gradmill_common::node::NodeId;
 use gradmill_net::member;
-use gradmill_proto::data::{BucketId, Peer, Reply, Request};
+use gradmill_proto::data::{BucketId, Request};
 use gradmill_proto::magnitude::of_payload;
-use gradmill_proto::step::{Content, Contribution, SeriesId, StepReply, StepRequest};
+use gradmill_proto::step::{Content, Contribution, SeriesId, StepRequest};
 
 use super::{Shard, expects};
 use crate::events::Action;
-use crate::step::{Member, Stage};
+use crate::step::{Contributor, Stage};
 
 impl Shard {
     pub(super) fn contribute(&mut self, rank: u32, id: SeriesId, contribution: Box<Contribution>) {
         let Contribution { sequence, bucket: first, keys, part, content, .. } = *contribution;
         let series = &self.series[&id];
-        if series.open.members[&rank].has(sequence) {
+        if series.open.contributors[&rank].has(sequence) {
             return;
         }
         // The shard already has this part from a worker that was lost. It is being sent again
         // because other shards may lack it.
         if part.is_some_and(|part| series.open.parts.has(part)) {
-            return self.update_member(rank, id, |member| member.receive(sequence));
+            return self.update_contributor(rank, id, |contributor| contributor.receive(sequence));
         }
         let attempt = series.progress.attempt;
         let found = self.buckets.covering(first, keys);
@@ -46,13 +46,15 @@ impl Shard {
             self.add_to_each(rank, id, *contribution)
         };
         match added {
-            Ok(()) => self.update_member(rank, id, |member| member.receive(sequence)),
+            Ok(()) => {
+                self.update_contributor(rank, id, |contributor| contributor.receive(sequence))
+            }
             Err(reason) => self.refuse_contribution(rank, reason),
         }
     }
 
     /// Cuts a contribution to a run of keys into one for each key's bucket.
-    fn add_to_each(
+    pub(super) fn add_to_each(
         &mut self,
         rank: u32,
         id: SeriesId,
@@ -77,7 +79,7 @@ impl Shard {
         Ok(())
     }
 
-    fn add_to_bucket(
+    pub(super) fn add_to_bucket(
         &mut self,
         rank: u32,
         id: SeriesId,
@@ -106,34 +108,33 @@ impl Shard {
         })));
     }
 
-    /// Applies `change` to a member of the open attempt, and acts on any seal, intent or finished
+    /// Applies `change` to a contributor of the open attempt, and acts on any seal, intent or finished
     /// parts that have thereby become complete.
-    pub(super) fn update_member(
+    pub(super) fn update_contributor(
         &mut self,
         rank: u32,
         id: SeriesId,
-        change: impl FnOnce(&mut Member),
+        change: impl FnOnce(&mut Contributor),
     ) {
         let open = &mut self.series.entry(id).or_default().open;
         let now = self.context.now;
-        let member = open.members.entry(rank).or_default();
-        let was_sealed = member.is_sealed();
-        let was_ready = member.intent().is_some();
-        change(member);
-        if let Some(intent) = member.intent().filter(|_| !was_ready) {
+        let contributor = open.contributors.entry(rank).or_default();
+        let was_sealed = contributor.is_sealed();
+        let was_ready = contributor.intent().is_some();
+        change(contributor);
+        if let Some(intent) = contributor.intent().filter(|_| !was_ready) {
             open.ready += 1;
             open.quorum = open.quorum.or(intent.quorum);
         }
-        let is_newly_sealed = member.is_sealed() && !was_sealed;
-        let finished = member.take_whole_parts();
+        let is_newly_sealed = contributor.is_sealed() && !was_sealed;
+        let finished = contributor.take_whole_parts();
         if is_newly_sealed {
             self.context.meter.awaited(rank, open.since.unwrap_or(now), now);
         }
         if let Some(finished) = &finished {
             open.parts.add(finished, self.job.workers[rank as usize].incarnation);
-            let attempt = self.series[&id].progress.attempt;
-            let reply = StepReply::HasParts(finished.len() as u32);
-            self.act(Action::Reply(Peer::Worker(rank), Reply::Step { series: id, attempt, reply }));
+            let count = open.unconfirmed_parts.entry(rank).or_default();
+            *count = (*count).max(finished.len() as u32);
         }
         if is_newly_sealed || finished.is_some() {
             self.add_up_all(id);
@@ -181,6 +182,9 @@ impl Shard {
                 }
             };
             bucket.add_up(id, sources, awaits, &mut self.context);
+            if self.job.is_replicated && parts.total().is_some() {
+                bucket.copy_sum(id, &mut self.context);
+            }
             self.answer_pulls(id, bucket_id);
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! The backup has everything that a shard has prepared before any worker hears its vote. So once
 //! all votes are cast, the step can be applied whichever node is lost, and until then it can be
-//! retried.
+//! retried. A step with parts cannot always be retried, and `parts.rs` provides for that.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use gradmill_proto::step::{SeriesId, StepReply};
 
 use super::Shard;
 use crate::shard::phase::Phase;
-use crate::step::{Attempt, Stage, roster_hash};
+use crate::step::{Attempt, Series, Stage, roster_hash};
 
 impl Shard {
     /// Forgets a process that has lost its rank. Its contributions may be incomplete and cannot be
@@ -25,15 +25,17 @@ impl Shard {
             let series = self.series.entry(id).or_default();
             series.read_tickets.remove(&rank);
             let open = &mut series.open;
+            open.unconfirmed_parts.remove(&rank);
             open.reads.retain(|(reader, _)| *reader != rank);
             for pulls in open.pulls.values_mut() {
                 pulls.retain(|pull| pull.rank != rank);
             }
-            let was_member = open.members.remove(&rank).is_some();
-            open.has_lost_owner |= was_member && id.owner.is_some();
+            let was_contributor = open.contributors.remove(&rank).is_some();
+            open.has_lost_owner |= was_contributor && id.owner.is_some();
             // Under a quorum, another shard may have counted the worker even if this one has not
             // heard from it.
-            let must_retry = (was_member || open.quorum.is_some()) && !open.parts.is_complete();
+            let must_retry =
+                (was_contributor || open.quorum.is_some()) && !open.parts.is_complete();
             if must_retry && self.phase == Phase::Serving {
                 self.vote_to_retry(id);
             }
@@ -91,14 +93,21 @@ impl Shard {
     pub(in crate::shard) fn follow_progress(&mut self, id: SeriesId, progress: SeriesProgress) {
         let series = self.series.entry(id).or_default();
         series.open.stage = if progress.vote.is_some() { Stage::Voted } else { Stage::Gathering };
-        if progress.vote.is_none() || progress.attempt != series.progress.attempt {
-            for bucket_id in std::mem::take(&mut series.open.buckets) {
-                if let Some(bucket) = self.buckets.get_mut(bucket_id) {
-                    bucket.end_step(id, None, true, &mut self.context);
-                }
+        series.open.logged_parts.clear();
+        let is_anew = progress.vote.is_none() || progress.attempt != series.progress.attempt;
+        series.progress = progress;
+        if is_anew {
+            self.drop_followed_attempt(id);
+        }
+    }
+
+    /// Has the buckets drop what a primary has logged of the open attempt's preparation.
+    pub(super) fn drop_followed_attempt(&mut self, id: SeriesId) {
+        for bucket_id in std::mem::take(&mut self.series.entry(id).or_default().open.buckets) {
+            if let Some(bucket) = self.buckets.get_mut(bucket_id) {
+                bucket.end_step(id, None, true, &mut self.context);
             }
         }
-        series.progress = progress;
     }
 
     /// On a backup that has become the primary: marks the attempts that the old primary had begun
@@ -111,11 +120,14 @@ impl Shard {
         }
     }
 
-    /// Votes to retry each attempt that has reached any bucket and is still gathering. A backup
-    /// that has become the primary may have only a part of what was being prepared, and a primary
-    /// that hands over cannot pass its sums on.
+    /// Votes to retry each attempt that has begun and is still gathering, unless it has all its
+    /// parts. A backup that has become the primary may have only some of what the old primary had,
+    /// and a primary that hands over cannot pass its sums on.
     pub(in crate::shard) fn retry_begun_steps(&mut self) {
-        let begun = self.series.iter().filter(|(_, series)| !series.open.buckets.is_empty());
+        let begun = self.series.iter().filter(|(_, Series { open, .. })| {
+            let has_begun = !open.buckets.is_empty() || !open.logged_parts.is_empty();
+            has_begun && !open.parts.is_complete()
+        });
         for id in Vec::from_iter(begun.map(|(&id, _)| id)) {
             self.vote_to_retry(id);
         }

@@ -2,6 +2,7 @@
 
 mod contributions;
 mod failures;
+mod parts;
 mod reads;
 mod votes;
 
@@ -60,7 +61,7 @@ impl Shard {
             _ if attempt < progress.attempt => return self.send_end(rank, id),
             request => request,
         };
-        series.open.members.entry(rank).or_default();
+        series.open.contributors.entry(rank).or_default();
         self.series_to_advance.insert(id);
         match (request, series.progress.vote.clone()) {
             (StepRequest::Decide(decision), _) => self.decide(id, decision),
@@ -72,11 +73,11 @@ impl Shard {
                 if let Some(parts) = &parts {
                     series.open.parts.expect(parts.total);
                 }
-                self.update_member(rank, id, |member| {
+                self.update_contributor(rank, id, |contributor| {
                     if let Some(parts) = parts {
-                        member.finish_parts(parts);
+                        contributor.finish_parts(parts);
                     }
-                    member.seal(sent, intent)
+                    contributor.seal(sent, intent)
                 })
             }
             (StepRequest::Read(read), _) => {
@@ -86,7 +87,10 @@ impl Shard {
             }
             (StepRequest::Parts(parts), _) => {
                 series.open.parts.expect(parts.total);
-                self.update_member(rank, id, |member| member.finish_parts(parts))
+                self.update_contributor(rank, id, |contributor| contributor.finish_parts(parts))
+            }
+            (StepRequest::Resolve, _) if !expects(&self.context.attendance, id, series, rank) => {
+                series.open.is_vote_wanted = true
             }
             (StepRequest::Resolve, _) => self.vote_to_retry(id),
             (StepRequest::GoWithout(mut absent), _) => {
@@ -112,6 +116,7 @@ impl Shard {
         }
         match result {
             StepResult::Added => {}
+            StepResult::SumCopied(copy) => self.log_sum(series, id, copy),
             StepResult::Previewed(_) | StepResult::Ended { .. } => self.answer_pulls(series, id),
             StepResult::Read { rank, piece } => {
                 let reply = Reply::Step { series, attempt: 0, reply: StepReply::Piece(piece) };
@@ -130,6 +135,7 @@ impl Shard {
     pub(super) fn advance_steps(&mut self) {
         while let Some(id) = self.series_to_advance.pop_first() {
             if matches!(self.phase, Phase::Serving | Phase::Yielding(_)) {
+                self.confirm_parts(id);
                 self.start_waiting_reads(id);
                 self.advance_attempt(id);
             }

@@ -176,7 +176,8 @@ impl Shard {
             let Some(since) = open.since.filter(|&since| is_waiting && since <= cutoff) else {
                 continue;
             };
-            let ready = open.members.keys().copied().filter(|&rank| open.intent_of(rank).is_some());
+            let ready =
+                open.contributors.keys().copied().filter(|&rank| open.intent_of(rank).is_some());
             let waiting = Vec::from_iter(ready.chain(open.reads.iter().map(|(rank, _)| *rank)));
             let pulls = open.pulls.values().flatten().map(|pull| (pull.rank, pull.keys));
             for (rank, requests) in waiting.iter().map(|&rank| (rank, 1)).chain(pulls) {

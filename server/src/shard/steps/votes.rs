@@ -17,6 +17,9 @@ const QUORUM_SHARD: u32 = 0;
 impl Shard {
     /// Takes the open attempt through as many stages as it can pass now.
     pub(super) fn advance_attempt(&mut self, id: SeriesId) {
+        if self.series[&id].open.is_vote_wanted && !self.must_keep_parts(id) {
+            self.vote_to_retry(id);
+        }
         if matches!(self.series[&id].open.stage, Stage::Gathering)
             && let Some(absent) = self.find_absent(id)
         {
@@ -37,6 +40,14 @@ impl Shard {
             }
             _ => {}
         }
+    }
+
+    /// Whether the attempt has all its parts, and some worker is left to end it. A retry would lose
+    /// the parts of any worker that has died since it sent them.
+    fn must_keep_parts(&self, id: SeriesId) -> bool {
+        let series = &self.series[&id];
+        let is_expected = |rank| expects(&self.context.attendance, id, series, rank);
+        series.open.parts.is_complete() && (0..self.context.num_workers()).any(is_expected)
     }
 
     /// Returns the ranks that do not count, once all other workers are ready. Until then it returns
@@ -171,15 +182,16 @@ impl Shard {
         }
     }
 
-    /// Logs the shard's vote, and sends it to the attempt's members. If the attempt is an orphan,
+    /// Logs the shard's vote, and sends it to the attempt's contributors. If the attempt is an orphan,
     /// all workers get it.
     fn cast_vote(&mut self, id: SeriesId, vote: Tally) {
         let series = self.series.entry(id).or_default();
         let vote = Arc::new(vote);
         series.progress.vote = Some(vote.clone());
         series.open.stage = Stage::Voted;
+        series.open.logged_parts.clear();
         let attempt = series.progress.attempt;
-        let mut ranks = Vec::from_iter(series.open.members.keys().copied());
+        let mut ranks = Vec::from_iter(series.open.contributors.keys().copied());
         if self.is_orphan(id) {
             ranks = Vec::from_iter(0..self.context.num_workers());
         }
@@ -243,7 +255,7 @@ impl Shard {
         }
         self.log_progress(id);
         self.answer_remaining_pulls(over.pulls, decision.applies());
-        for rank in over.members.into_keys() {
+        for rank in over.contributors.into_keys() {
             self.send_end(rank, id);
         }
     }

@@ -29,7 +29,7 @@ impl Lanes {
             start = bytes.end;
             let part = |queued: &Queued| Queued {
                 place: queued.place + offset,
-                op: queued.op.as_ref().map(|op| op.part(bytes.clone())),
+                op: queued.op.as_ref().map(|op| op.narrow(bytes.clone())),
                 ..queued.clone()
             };
             let lane = Lane {

@@ -23,7 +23,7 @@ pub struct KeyList {
     /// For each element of `keys`, its index in `members`.
     pub(in crate::store) places: Vec<usize>,
     /// The distinct keys, in the order of their ids.
-    pub(in crate::store) members: Vec<Member>,
+    pub(in crate::store) members: Vec<MemberKey>,
     /// The total size of the members' values.
     pub(in crate::store) bytes: usize,
     /// Ranges of members whose placement allows them to share a bucket. Their settings may still
@@ -33,7 +33,7 @@ pub struct KeyList {
 
 /// One distinct key of a [`KeyList`].
 #[derive(Debug, Clone, Copy)]
-pub(in crate::store) struct Member {
+pub(in crate::store) struct MemberKey {
     /// The key's index in the catalog.
     pub(in crate::store) index: usize,
     /// The index of the key's first occurrence in the caller's list.
@@ -59,10 +59,10 @@ impl KeyList {
 
 impl Catalog {
     pub(in crate::store) fn look_up(&self, keys: Vec<Key>) -> Result<KeyList> {
-        let member = |(position, key)| Ok(Member { index: self.index(key)?, position });
+        let member = |(position, key)| Ok(MemberKey { index: self.index(key)?, position });
         let mut listed = keys.iter().enumerate().map(member).collect::<Result<Vec<_>>>()?;
         listed.sort_by_key(|member| self.at(member.index).id);
-        let mut members = Vec::<Member>::with_capacity(keys.len());
+        let mut members = Vec::<MemberKey>::with_capacity(keys.len());
         let mut places = vec![0; keys.len()];
         for member in listed {
             if members.last().is_none_or(|last| last.index != member.index) {

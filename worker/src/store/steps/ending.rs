@@ -162,7 +162,7 @@ impl Series {
         if had_parts && wish == Wish::Commit && is_discarded {
             drop(state);
             let reason = format!(
-                "a worker and a server were lost at once, and with them parts of step {}",
+                "step {} had to be sent again, but the worker that had run some of its parts is gone",
                 self.number(worker)
             );
             return Err(worker.fail_job(reason).unwrap_or(Error::Closed));

@@ -101,7 +101,12 @@ impl Series {
         }
         let number = Some(self.number(worker)).filter(|&number| number < loop_args.total);
         match (number, loop_args.parts) {
-            (Some(_), Some(parts)) => self.begin_parts(worker, parts)?,
+            (Some(_), Some(parts)) => {
+                let has_no_donor = matches!(inherited_state, Some(InheritedState::Nothing));
+                worker.catalog.lock().position.starts_over =
+                    has_no_donor && !worker.waits_for_replacements();
+                self.begin_parts(worker, parts)?
+            }
             (Some(_), None) if worker.may_gain_workers() && self.mode() == Mode::Sync => {
                 let present = worker.gather(Offer::for_stage("roll call"), Bytes::new())?;
                 worker.note_workers(present.entries.len());

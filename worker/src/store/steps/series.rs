@@ -240,9 +240,11 @@ impl Series {
         let has_all_parts = self.has_all_parts();
         let mut state = self.state.lock();
         if state.ending.is_none() {
+            // A retraction that has been put off stays so if this is called again.
+            let is_put_off = has_all_parts || state.must_retract;
             state.begin_anew();
-            state.must_retract = has_all_parts;
-            if !has_all_parts {
+            state.must_retract = is_put_off;
+            if !is_put_off {
                 self.tell(worker, StepCall::Retract);
             }
         }
