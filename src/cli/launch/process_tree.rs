@@ -41,7 +41,8 @@ impl ProcessTree {
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
-            .spawn()?;
+            .spawn()
+            .map_err(|error| io::Error::other(format!("cannot start /bin/sh: {error}")))?;
         Ok(Self { mark, _watchdog: watchdog })
     }
 

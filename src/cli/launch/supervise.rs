@@ -283,16 +283,16 @@ impl<'r> Supervisor<'r> {
         {
             return false;
         }
-        let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
-        matches!(status, Ok(Ok(job)) if job.phase == Phase::Running && !job.expects_replacements)
+        let job = status_of(scheduler).await;
+        job.is_some_and(|job| job.phase == Phase::Running && !job.expects_replacements)
     }
 
     /// Returns whether `worker` left the job in an orderly way, according to the scheduler.
     async fn has_left(&self, worker: NodeId, scheduler: &Dialer) -> bool {
-        let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
+        let status = status_of(scheduler).await;
         match (self.verdict.get(), status) {
             (Some(verdict), _) => !verdict.absent.contains(&worker),
-            (None, Ok(Ok(job))) => job
+            (None, Some(job)) => job
                 .members
                 .iter()
                 .any(|each| each.node == worker && each.state == MemberState::Left),
@@ -421,8 +421,13 @@ fn live_workers(job: &JobStatus) -> impl Iterator<Item = NodeId> {
 /// Returns whether the scheduler knows of a live worker besides `node`. A job that may grow can
 /// have workers that the launcher has not started.
 async fn has_other_worker(node: NodeId, scheduler: &Dialer) -> bool {
-    let status = timeout(EXPLAIN_WAIT, scheduler.status()).await;
-    matches!(status, Ok(Ok(job)) if live_workers(&job).any(|worker| worker != node))
+    let job = status_of(scheduler).await;
+    job.is_some_and(|job| live_workers(&job).any(|worker| worker != node))
+}
+
+/// Returns the job's status, or `None` if the scheduler does not answer in time.
+async fn status_of(scheduler: &Dialer) -> Option<JobStatus> {
+    timeout(EXPLAIN_WAIT, scheduler.status()).await.ok()?.ok()
 }
 
 /// Waits for the scheduler's verdict, and stores it in `slot`. Retries after an error, because the
