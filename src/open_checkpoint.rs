@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gradmill_checkpoint::{Checkpoint, Folder, Id, Location, Name, Progress, SavedKey, SavedPart};
+use gradmill_checkpoint::{Checkpoint, Folder, Id, MAX_READS, Name, Progress, SavedKey, SavedPart};
 use gradmill_common::blocking;
 use gradmill_common::storage::Block;
 use gradmill_common::table::ids_in;
@@ -18,9 +18,6 @@ use crate::{
 
 /// Dense keys are created in batches of about this size.
 const BATCH_BYTES: usize = 64 << 20;
-
-/// How often a checkpoint is read before giving up, if a running job replaces it each time.
-pub(crate) const MAX_READS: u32 = 10;
 
 /// An embedded cluster that holds the weights of a checkpoint.
 #[derive(Debug)]
@@ -49,41 +46,15 @@ pub(crate) fn run<T: Send + 'static>(
     runtime::join(thread)
 }
 
-/// Finds the checkpoint called `name` in the folder at `location`.
-pub(crate) async fn find(location: &Location, name: &Name) -> Result<Checkpoint> {
-    Folder::open(location)?.find(name, |_| false).await
-}
-
-/// Loads a checkpoint that was found by `name`, and returns it with its cluster and a store that
-/// reads it. If a running job prunes or replaces the checkpoint meanwhile, this starts again with
-/// the one that has taken its place, for up to `max_reads` reads in all.
-pub(crate) async fn open_newest(
-    mut checkpoint: Checkpoint,
-    location: &Location,
-    name: &Name,
+/// Loads a checkpoint into a new cluster. Returns the checkpoint, the cluster and a store that
+/// reads it.
+pub(crate) async fn open(
+    checkpoint: Checkpoint,
     config: &Config,
-    max_reads: u32,
 ) -> Result<(Checkpoint, Arc<OpenCheckpoint>, KVStore)> {
-    for _ in 0..max_reads {
-        let loading = async {
-            let opened = OpenCheckpoint::load(&checkpoint, config).await?;
-            Ok((opened.snapshot(&checkpoint).await?, opened))
-        };
-        let error = match loading.await {
-            Ok((store, opened)) => return Ok((checkpoint, opened, store)),
-            Err(error @ Error::Checkpoint(_)) => error,
-            Err(error) => return Err(error),
-        };
-        match find(location, name).await {
-            Ok(newer) if newer.id() != checkpoint.id() => checkpoint = newer,
-            _ => return Err(error),
-        }
-        tracing::info!("starting again with checkpoint {}, as {error}", checkpoint.name);
-    }
-    Err(Error::Checkpoint(format!(
-        "checkpoint {name} was replaced {max_reads} times while it was being read; have the job \
-         keep more checkpoints, under different names"
-    )))
+    let opened = OpenCheckpoint::load(&checkpoint, config).await?;
+    let store = opened.snapshot(&checkpoint).await?;
+    Ok((checkpoint, opened, store))
 }
 
 impl KVStore {
@@ -94,8 +65,9 @@ impl KVStore {
         let location = config.checkpoints()?;
         let config = config.clone();
         run(&config.log("")?, async move {
-            let found = find(&location, &name).await?;
-            let (_, _, store) = open_newest(found, &location, &name, &config, MAX_READS).await?;
+            let folder = Folder::open(&location)?;
+            let (_, _, store) =
+                folder.read_newest(&name, MAX_READS, |found| open(found, &config)).await?;
             Ok(store)
         })
     }
@@ -278,20 +250,21 @@ mod tests {
         let config = Config::default()
             .with(var::CHECKPOINT_DIR, folder.path().to_str().unwrap())
             .with(var::CHECKPOINT_KEEP, "1");
-        let (location, log) = (config.checkpoints()?, config.log("")?);
         let latest = Name::try_from("latest".to_owned())?;
         let job = KVStore::create_with("local", &config)?;
         job.init("w", &NDArray::from_slice(&[1.0_f32], &[1])?)?;
-
         job.save("first", b"")?;
-        let found = run(&log, {
-            let (location, latest) = (location.clone(), latest.clone());
-            async move { find(&location, &latest).await }
+
+        let (opened, ..) = run(&config.log("")?, async move {
+            let prune_and_open = |found: Checkpoint| {
+                if found.name.to_string() == "first" {
+                    job.save("second", b"").unwrap();
+                }
+                open(found, &config)
+            };
+            Folder::open(&config.checkpoints()?)?.read_newest(&latest, 2, prune_and_open).await
         })?;
-        job.save("second", b"")?;
-        let (opened, ..) =
-            run(&log, async move { open_newest(found, &location, &latest, &config, 2).await })?;
         assert_eq!(opened.name.to_string(), "second");
-        job.close()
+        Ok(())
     }
 }

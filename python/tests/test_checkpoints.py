@@ -266,7 +266,10 @@ def test_export_gives_each_keys_own_type_and_a_tables_rows(new_job, tmp_path):
 
     [(dense, rows)] = job.run(work)
     export = [GRADMILL, "checkpoint", "export", "a", tmp_path / "out.safetensors", "--keys"]
+    # An earlier export of a larger table has left this file.
+    (tmp_path / "out.table-0-1.safetensors").touch()
     job.process(*export, "3,a/../table").ends_with(0)
+    assert [each.name for each in tmp_path.glob("out.table-*")] == ["out.table-0-0.safetensors"]
     torch.testing.assert_close(load_file(export[4]), {"3": dense}, rtol=0, atol=0)
     with safe_open(tmp_path / "out.table-0-0.safetensors", "np") as shard:
         order = shard.get_tensor("ids").argsort()

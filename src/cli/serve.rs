@@ -4,12 +4,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradmill_checkpoint::{Checkpoint, Folder, Location, Name};
+use gradmill_checkpoint::{Checkpoint, Folder, Location, MAX_READS, Name};
 use gradmill_gateway::Purpose;
 
 use super::node::run_node;
 use super::{Outcome, SUCCESS, heap};
-use crate::open_checkpoint::{self, MAX_READS, OpenCheckpoint};
+use crate::open_checkpoint::{self, OpenCheckpoint};
 use crate::{Config, Error, KVStore, Result, Role};
 
 /// How often a follower reads the folder's marker of the latest save.
@@ -99,24 +99,13 @@ impl Follower {
     /// no new one. A delta is applied to the open cluster if possible, and loaded in full
     /// otherwise.
     async fn load_newer(&mut self) -> Result<Option<KVStore>> {
-        let Some(current) = &self.current else {
-            let found = open_checkpoint::find(&self.location, &self.name).await?;
-            let max_reads = if self.follows { u32::MAX } else { MAX_READS };
-            let (checkpoint, opened, store) = open_checkpoint::open_newest(
-                found,
-                &self.location,
-                &self.name,
-                &self.config,
-                max_reads,
-            )
-            .await?;
-            return self.switch_to(checkpoint, opened, store).map(Some);
-        };
+        let Some(current) = &self.current else { return self.load_first().await.map(Some) };
+        let folder = Folder::open(&self.location)?;
         let found = if self.name.is_latest() {
-            Some(open_checkpoint::find(&self.location, &self.name).await?)
+            Some(folder.find(&self.name, |_| false).await?)
         } else {
             // A follower that started from a named checkpoint stays with that checkpoint's run.
-            let mut listed = Folder::open(&self.location)?.list().await?.checkpoints.into_iter();
+            let mut listed = folder.list().await?.checkpoints.into_iter();
             listed.rfind(|each| each.name == self.name || each.shares_run_with(current))
         };
         let base = current.id();
@@ -137,6 +126,16 @@ impl Follower {
         };
         let store = opened.snapshot(&checkpoint).await?;
         self.switch_to(checkpoint, opened, store).map(Some)
+    }
+
+    /// Loads the first checkpoint to serve. A running job may prune it meanwhile, and a follower
+    /// then keeps trying for as long as it takes.
+    async fn load_first(&mut self) -> Result<KVStore> {
+        let max_reads = if self.follows { u32::MAX } else { MAX_READS };
+        let open = |found| open_checkpoint::open(found, &self.config);
+        let (checkpoint, opened, store) =
+            Folder::open(&self.location)?.read_newest(&self.name, max_reads, open).await?;
+        self.switch_to(checkpoint, opened, store)
     }
 
     /// Records that `store`, which it returns, is served from now on.

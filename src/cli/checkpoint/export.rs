@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use gradmill_checkpoint::{
-    Checkpoint, Folder, Location, Name, Progress, SavedKey, SavedPart, safetensors_dtype,
+    Checkpoint, Folder, Location, MAX_READS, Name, Progress, SavedKey, SavedPart, safetensors_dtype,
 };
 use gradmill_common::invalid;
 use gradmill_common::table::ID_BYTES;
@@ -65,8 +65,16 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
     let pretrained = options.config.as_deref().map(Pretrained::read).transpose()?;
     options.adapter = pretrained.as_ref().and_then(Pretrained::adapter);
     let name = Name::try_from(options.name.clone())?;
-    let checkpoint = Folder::open(&location)?.find(&name, |_| false).await?;
-    let specs = select_keys(&checkpoint, &options)?;
+    let export = |checkpoint| export(checkpoint, &options, pretrained.as_ref());
+    Folder::open(&location)?.read_newest(&name, MAX_READS, export).await
+}
+
+async fn export(
+    checkpoint: Checkpoint,
+    options: &Options,
+    pretrained: Option<&Pretrained>,
+) -> Result<String> {
+    let specs = select_keys(&checkpoint, options)?;
     let weights_in_folder =
         pretrained.map(|pretrained| pretrained.create(&options.output)).transpose()?;
     let output = weights_in_folder.as_ref().unwrap_or(&options.output);
@@ -101,9 +109,12 @@ pub(super) async fn run(mut options: Options, location: Location) -> Result<Stri
         }
         if !spec.is_table() {
             dense.push((spec, Vec::from_iter(export.weights.into_values()).concat()));
-        } else if !export.ids.is_empty() || export.files == 0 {
+            continue;
+        }
+        if !export.ids.is_empty() || export.files == 0 {
             lines.push(export.write_table_file(spec, output, &checkpoint)?);
         }
+        export.remove_earlier_table_files(output)?;
     }
     if !dense.is_empty() {
         let tensors = dense.iter().map(|(KeySpec { key, layout, .. }, bytes)| {
@@ -188,10 +199,7 @@ impl KeyExport {
         let rows = self.weights.remove(&0).unwrap_or_default();
         let count = ids.len() / ID_BYTES;
         let KeySpec { key, layout, table, .. } = spec;
-        let has_usual_extension =
-            output.extension().is_some_and(|extension| extension == "safetensors");
-        let mut path = if has_usual_extension { output.with_extension("") } else { output.into() };
-        path.add_extension(format!("table-{}-{}.safetensors", self.table_number, self.files));
+        let path = self.table_file(output, self.files);
         self.files += 1;
         let tensors = [
             ("ids".into(), Dtype::U64, vec![count], &ids[..]),
@@ -206,6 +214,25 @@ impl KeyExport {
         let source = format!("{} {}", source.name, source.id());
         write(&path, tensors, [("key", unquoted(key)), ("init", init), ("checkpoint", source)])?;
         Ok(format!("{}: {count} rows of table {key}", path.display()))
+    }
+
+    /// Removes the further files of a larger table that an earlier export wrote to the same place.
+    /// A reader would otherwise take their rows for rows of this table.
+    fn remove_earlier_table_files(&self, output: &Path) -> Result<()> {
+        let paths = (self.files..).map(|index| self.table_file(output, index));
+        for path in paths.take_while(|path| path.exists()) {
+            fs::remove_file(&path).map_err(Error::io(format!("remove {}", path.display())))?;
+        }
+        Ok(())
+    }
+
+    /// Returns the path of this table's file with the given index.
+    fn table_file(&self, output: &Path, index: usize) -> PathBuf {
+        let has_usual_extension =
+            output.extension().is_some_and(|extension| extension == "safetensors");
+        let mut path = if has_usual_extension { output.with_extension("") } else { output.into() };
+        path.add_extension(format!("table-{}-{index}.safetensors", self.table_number));
+        path
     }
 }
 

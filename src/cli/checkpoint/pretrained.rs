@@ -49,10 +49,10 @@ impl Pretrained {
     }
 
     /// Creates the folder, writes the configuration into it, and returns the path for the weights.
-    pub(super) fn create(self, folder: &Path) -> Result<PathBuf> {
+    pub(super) fn create(&self, folder: &Path) -> Result<PathBuf> {
         let prefix = if self.adapter.is_some() { "adapter_" } else { "" };
         let config = folder.join(format!("{prefix}config.json"));
-        let written = fs::create_dir_all(folder).and_then(|()| fs::write(&config, self.text));
+        let written = fs::create_dir_all(folder).and_then(|()| fs::write(&config, &self.text));
         written.map_err(Error::io(format!("write {}", config.display())))?;
         Ok(folder.join(format!("{prefix}model.safetensors")))
     }
