@@ -200,7 +200,7 @@ with gm.create("dist_sync") as kv:
 
 
 def train_with_every_kind_of_push(kv, after_parts=lambda step: None):
-    """Runs three steps with parts, and returns the bytes of all weights and the last totals."""
+    """Runs three steps with parts, and returns a checksum of all weights and the last totals."""
     small = [f"small-{number}" for number in range(5)]
     kv.set_optimizer(gm.Adam(lr=0.1))
     kv.init("large", np.zeros(2**20, np.float32), reduce="mean")

@@ -20,7 +20,7 @@ pub struct BucketId {
 
 impl BucketId {
     /// Returns the bucket of a key that has only one.
-    pub const fn of_key(key: KeyId) -> Self {
+    pub fn of_key(key: KeyId) -> Self {
         Self { key, index: 0 }
     }
 }

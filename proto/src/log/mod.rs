@@ -24,6 +24,18 @@ pub struct Entry {
     pub payload: Payload,
 }
 
+impl Entry {
+    /// Returns an entry that is about the whole shard. Its bucket is only a placeholder.
+    pub fn of_shard(kind: EntryKind, values: Bytes) -> Self {
+        Self::of_keys(BucketId::of_key(0), 1, kind, values)
+    }
+
+    /// Returns an entry about a run of keys, whose payload has no places.
+    pub fn of_keys(bucket: BucketId, keys: u32, kind: EntryKind, values: Bytes) -> Self {
+        Self { bucket, keys, kind, payload: Payload { values, ..Payload::default() } }
+    }
+}
+
 /// The tensors of an entry. What they mean depends on its [`EntryKind`].
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Payload {

@@ -37,4 +37,9 @@ impl Context {
     pub(crate) fn num_workers(&self) -> u32 {
         self.attendance.len() as u32
     }
+
+    /// Whether any store has work of this series whose report has not taken effect yet.
+    pub(crate) fn has_step_work(&self, series: SeriesId) -> bool {
+        self.step_work.get(&series).is_some_and(|&count| count > 0)
+    }
 }

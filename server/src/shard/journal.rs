@@ -1,9 +1,9 @@
 //! Connects the journal to its shard's workers and backups.
 
 use bytes::Bytes;
-use gradmill_proto::data::{BucketId, Peer, Reply};
+use gradmill_proto::data::{Peer, Reply};
 use gradmill_proto::journal;
-use gradmill_proto::log::{Entry, EntryKind, Payload};
+use gradmill_proto::log::{Entry, EntryKind};
 
 use super::Shard;
 use crate::journal::{Journal, JournalAction, Scope};
@@ -35,8 +35,7 @@ impl Shard {
     }
 }
 
-/// Wraps an entry of the journal for the replication log. The bucket in it is a placeholder.
+/// Wraps an entry of the journal for the replication log.
 pub(super) fn journal_entry((kind, values): (journal::EntryKind, Bytes)) -> Entry {
-    let payload = Payload { values, ..Payload::default() };
-    Entry { bucket: BucketId::of_key(0), keys: 1, kind: EntryKind::Journal(kind), payload }
+    Entry::of_shard(EntryKind::Journal(kind), values)
 }

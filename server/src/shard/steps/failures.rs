@@ -6,9 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use gradmill_proto::data::BucketId;
+use bytes::Bytes;
 use gradmill_proto::job::Presence;
-use gradmill_proto::log::{Entry, EntryKind, Payload, SeriesProgress, StepEntry};
+use gradmill_proto::log::{Entry, EntryKind, SeriesProgress, StepEntry};
 use gradmill_proto::step::{SeriesId, StepReply};
 
 use super::Shard;
@@ -85,7 +85,7 @@ impl Shard {
 
     pub(in crate::shard) fn progress_entry(&self, id: SeriesId) -> Entry {
         let kind = EntryKind::Step(id, StepEntry::Progress(self.series[&id].progress.clone()));
-        Entry { bucket: BucketId::of_key(0), keys: 1, kind, payload: Payload::default() }
+        Entry::of_shard(kind, Bytes::new())
     }
 
     /// On a backup: takes the primary's progress in a series. An entry without a vote begins a new

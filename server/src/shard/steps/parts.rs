@@ -12,9 +12,6 @@ use gradmill_proto::step::{Contribution, SeriesId, StepReply};
 use super::Shard;
 use crate::step::{ArrivedParts, Stage};
 
-/// The bucket that an entry names if it is about the whole shard.
-const NO_BUCKET: BucketId = BucketId::of_key(0);
-
 impl Shard {
     /// Tells the workers which of their parts have arrived, once the backups know enough.
     pub(super) fn confirm_parts(&mut self, id: SeriesId) {
@@ -22,7 +19,7 @@ impl Shard {
         if self.job.is_replicated && matches!(open.stage, Stage::Gathering) {
             if open.parts.is_complete() && !open.are_parts_logged {
                 // The stores may still be copying their sums.
-                if self.context.step_work.get(&id).is_some_and(|&count| count > 0) {
+                if self.context.has_step_work(id) {
                     return;
                 }
                 self.log_unsummed_parts(id);
@@ -31,7 +28,10 @@ impl Shard {
             {
                 // A backup that takes over with only this entry retries the attempt. The workers
                 // then know that what they have heard so far no longer holds.
-                self.log_parts(id, (NO_BUCKET, 1), PartsEntry::Begun, Bytes::new());
+                self.log_parts(
+                    id,
+                    Entry::of_shard(entry_kind(id, PartsEntry::Begun), Bytes::new()),
+                );
             }
         }
         let series = self.series.entry(id).or_default();
@@ -53,7 +53,8 @@ impl Shard {
     ) {
         match copy.zip(self.buckets.get(bucket_id)) {
             Some(((info, sum), bucket)) => {
-                self.log_parts(id, (bucket_id, bucket.num_keys()), PartsEntry::Sum(info), sum)
+                let kind = entry_kind(id, PartsEntry::Sum(info));
+                self.log_parts(id, Entry::of_keys(bucket_id, bucket.num_keys(), kind, sum))
             }
             None => self.series.entry(id).or_default().open.has_uncopied_sum = true,
         }
@@ -74,24 +75,17 @@ impl Shard {
         let senders = open.parts.encode();
         for bucket_id in open.buckets.clone() {
             let Some(bucket) = self.buckets.get(bucket_id) else { continue };
-            let keys = (bucket_id, bucket.num_keys());
+            let keys = bucket.num_keys();
             for (rank, content, payload) in bucket.unsummed_parts(id) {
-                self.log_parts(id, keys, PartsEntry::Unsummed { rank, content }, payload);
+                let kind = entry_kind(id, PartsEntry::Unsummed { rank, content });
+                self.log_parts(id, Entry::of_keys(bucket_id, keys, kind, payload));
             }
         }
-        self.log_parts(id, (NO_BUCKET, 1), PartsEntry::Complete, senders);
+        self.log_parts(id, Entry::of_shard(entry_kind(id, PartsEntry::Complete), senders));
     }
 
     /// Sends an entry to the backups, and keeps it for any backup that is added later.
-    fn log_parts(
-        &mut self,
-        id: SeriesId,
-        (bucket, keys): (BucketId, u32),
-        entry: PartsEntry,
-        values: Bytes,
-    ) {
-        let kind = EntryKind::Step(id, StepEntry::Parts(entry));
-        let entry = Entry { bucket, keys, kind, payload: Payload { values, ..Payload::default() } };
+    fn log_parts(&mut self, id: SeriesId, entry: Entry) {
         self.logs.append(&entry, &mut self.context.actions);
         self.series.entry(id).or_default().open.logged_parts.push(entry);
     }
@@ -101,8 +95,7 @@ impl Shard {
         for id in Vec::from_iter(self.series.keys().copied()) {
             let open = &mut self.series.entry(id).or_default().open;
             let Some(last) = open.logged_parts.last() else { continue };
-            let is_complete =
-                last.kind == EntryKind::Step(id, StepEntry::Parts(PartsEntry::Complete));
+            let is_complete = last.kind == entry_kind(id, PartsEntry::Complete);
             if !is_complete || !matches!(open.stage, Stage::Gathering) {
                 continue;
             }
@@ -159,4 +152,8 @@ impl Shard {
             }
         }
     }
+}
+
+fn entry_kind(id: SeriesId, entry: PartsEntry) -> EntryKind {
+    EntryKind::Step(id, StepEntry::Parts(entry))
 }

@@ -26,7 +26,7 @@ impl Shard {
             self.begin_preparing(id, absent);
         }
         self.prepare_due(id);
-        if self.context.step_work.get(&id).is_some_and(|&count| count > 0) {
+        if self.context.has_step_work(id) {
             return;
         }
         match &mut self.series.entry(id).or_default().open.stage {
