@@ -417,6 +417,17 @@ def test_a_batch_norm_is_shared_and_saved_without_being_named(new_job, named, pr
     assert first.any() and torch.equal(first, second) and torch.equal(first, loaded)
 
 
+def test_the_search_for_a_model_freezes_nothing_if_only_python_has(monkeypatch):
+    count = gc.get_freeze_count
+    before = count()
+    # Python 3.12 starts with this many frozen objects.
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 375)
+    model = new_model(0)
+    with gm.create("local") as kv:
+        DistributedOptimizer(torch.optim.SGD(model.parameters()), model.named_parameters("net"), kv)
+    assert count() <= before
+
+
 def test_buffers_that_are_registered_after_wrapping_are_saved(new_job):
     def work(kv):
         model = nn.Sequential(nn.Linear(4, 4))

@@ -71,11 +71,23 @@ def _live_modules(names: dict[Tensor, str]) -> list[nn.Module]:
     with _SEARCH_LOCK:
         modules = _tracked_modules()
         # The collector lists nothing that `gc.freeze` has set aside, which may include the model.
-        if gc.get_freeze_count() and not _has_whole_model(modules, names):
+        if _may_be_frozen() and not _has_whole_model(modules, names):
             gc.unfreeze()
             modules = _tracked_modules()
             gc.freeze()
     return modules
+
+
+def _may_be_frozen() -> bool:
+    """Returns whether the script has called `gc.freeze` since it could first make a module.
+
+    The count of frozen objects cannot tell, because Python 3.12 freezes some of its own. But the
+    class `nn.Module` is older than every module, so it is frozen whenever any module is.
+    """
+    if not gc.get_freeze_count():
+        return False
+    # A class refers to its `__mro__`, and the collector reports no referrer that is frozen.
+    return all(each is not nn.Module for each in gc.get_referrers(nn.Module.__mro__))
 
 
 def _has_whole_model(modules: list[nn.Module], names: dict[Tensor, str]) -> bool:
