@@ -1,4 +1,4 @@
-//! Tests of one bucket's rounds, through the server's state machine.
+//! Tests of the server's state machine, mostly of one bucket's rounds.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,9 +8,12 @@ use bytes::Bytes;
 use gradmill_common::device::Context;
 use gradmill_common::dtype::{DType, Layout};
 use gradmill_common::key::{KeySpec, Mode, Reduce};
+use gradmill_common::liveness::OnWorkerLoss;
 use gradmill_common::node::Role;
 use gradmill_common::optim::Optimizer;
 use gradmill_net::config::Config;
+use gradmill_net::member;
+use gradmill_proto::control::SchedulerRequest;
 use gradmill_proto::data::*;
 use gradmill_proto::job::{Holder, JobView, Replicas};
 
@@ -39,25 +42,7 @@ impl Fixture {
     }
 
     fn with(workers: usize, mode: Mode, config: Config) -> Self {
-        let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
-        let workers = vec![Holder::default(); workers];
-        let servers = vec![Holder::default()];
-        let job = JobView {
-            first_workers: workers.len() as u32,
-            first_servers: 1,
-            workers,
-            servers,
-            shards: vec![Replicas::default()],
-            ..JobView::default()
-        };
-        let server = Server::for_threads(
-            &config.for_role(Role::Server).unwrap(),
-            &job,
-            Context::Cpu.device().unwrap(),
-            &[Pools::default()],
-            Instant::now(),
-        )
-        .remove(0);
+        let server = new_server(config, &job_of(workers, 1));
         let mut fixture = Self { server, folds: 0, graces: 0 };
         let layout = Layout::new(&[LENGTH], DType::F32).unwrap();
         let spec = Arc::new(KeySpec::new("w".into(), layout, None, mode, Reduce::Sum));
@@ -117,6 +102,25 @@ impl Fixture {
             Request::Attend { version: 1, attendance: Attendance::Until(unfinished) },
         ))
     }
+}
+
+/// Returns a job whose one server has all the shards.
+fn job_of(workers: usize, shards: usize) -> JobView {
+    JobView {
+        first_workers: workers as u32,
+        first_servers: 1,
+        workers: vec![Holder::default(); workers],
+        servers: vec![Holder::default()],
+        shards: vec![Replicas::default(); shards],
+        ..JobView::default()
+    }
+}
+
+fn new_server(config: Config, job: &JobView) -> Server {
+    let config = config.with("DMLC_PS_ROOT_URI", "localhost").with("DMLC_PS_ROOT_PORT", 1);
+    let config = config.for_role(Role::Server).unwrap();
+    let device = Context::Cpu.device().unwrap();
+    Server::for_threads(&config, job, device, &[Pools::default()], Instant::now()).remove(0)
 }
 
 fn filled(value: f32) -> Bytes {
@@ -252,4 +256,28 @@ fn a_stale_pull_waits_for_the_slowest_worker() {
     assert_eq!(fixture.send(1, sgd(0, 1.0)), done([1, 0], -3.0));
     assert_eq!(fixture.send(0, sgd(2, 1.0)), []);
     assert_eq!(fixture.leave(1, BTreeMap::new()), done([0], -4.0));
+}
+
+#[test]
+fn any_shard_reports_a_worker_that_has_hung_up() {
+    let job = JobView { on_worker_loss: OnWorkerLoss::Continue, ..job_of(2, 2) };
+    let mut server = new_server(Config::default(), &job);
+    let start = Instant::now();
+    let worker = Peer::Worker(1);
+    for event in [ShardEvent::Connected(worker), ShardEvent::Disconnected(worker)] {
+        server.step(start, Event::Shard(1, event)).for_each(drop);
+    }
+    let mut reports_after = |millis| {
+        let is_report = |(_, action): &(u32, Action)| {
+            matches!(
+                action,
+                Action::Member(member::Event::Request {
+                    request: SchedulerRequest::Suspect { .. },
+                    ..
+                })
+            )
+        };
+        server.step(start + Duration::from_millis(millis), Event::Tick).filter(is_report).count()
+    };
+    assert_eq!([100, 1000, 1100].map(&mut reports_after), [0, 1, 0]);
 }

@@ -78,11 +78,12 @@ impl Shard {
         self.phase != Phase::Serving || self.disconnected_workers(now).count() == self.workers.len()
     }
 
-    /// On shard 0, in a job that continues after a loss: reports workers that have hung up to the
-    /// scheduler, so that the others can soon go on without them.
+    /// In a job that continues after a loss: reports workers that have hung up to the scheduler, so
+    /// that the others can soon go on without them. Every shard does this, because a server may be
+    /// lost along with the worker.
     pub(super) fn watch_workers(&mut self, now: Instant) {
         let goes_on = self.job.on_worker_loss == OnWorkerLoss::Continue;
-        if !goes_on || (self.number, self.phase) != (0, Phase::Serving) {
+        if !goes_on || self.phase != Phase::Serving {
             return;
         }
         // This is a little longer than the scheduler's own wait, which may have started later.
