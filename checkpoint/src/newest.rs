@@ -4,7 +4,7 @@ use gradmill_common::{Error, Result};
 
 use crate::{Checkpoint, Folder, Name};
 
-/// How often a command reads a checkpoint before it gives up, if a job replaces it each time.
+/// How many times a command reads a checkpoint before it gives up, if a job keeps replacing it.
 pub const MAX_READS: u32 = 10;
 
 impl Folder {

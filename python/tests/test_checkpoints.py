@@ -266,8 +266,9 @@ def test_export_gives_each_keys_own_type_and_a_tables_rows(new_job, tmp_path):
 
     [(dense, rows)] = job.run(work)
     export = [GRADMILL, "checkpoint", "export", "a", tmp_path / "out.safetensors", "--keys"]
-    # An earlier export of a larger table has left this file.
-    (tmp_path / "out.table-0-1.safetensors").touch()
+    # An earlier export of more and larger tables has left these files.
+    for numbers in ["0-1", "1-0", "1-1", "2-0"]:
+        (tmp_path / f"out.table-{numbers}.safetensors").touch()
     job.process(*export, "3,a/../table").ends_with(0)
     assert [each.name for each in tmp_path.glob("out.table-*")] == ["out.table-0-0.safetensors"]
     torch.testing.assert_close(load_file(export[4]), {"3": dense}, rtol=0, atol=0)

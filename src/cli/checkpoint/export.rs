@@ -103,6 +103,7 @@ async fn export(
     checkpoint.read_parts(None, &progress, |key, _| specs.get(key), take_part).await?;
 
     let mut dense = Vec::new();
+    let mut files_by_table = Vec::new();
     for (spec, mut export) in specs.values().zip(exports.into_values()) {
         if let Some(slice) = export.is_found.iter().position(|is_found| !is_found) {
             return Err(checkpoint.missing_slice_error(&spec.key, slice));
@@ -114,7 +115,10 @@ async fn export(
         if !export.ids.is_empty() || export.files == 0 {
             lines.push(export.write_table_file(spec, output, &checkpoint)?);
         }
-        export.remove_earlier_table_files(output)?;
+        files_by_table.push(export.files);
+    }
+    if !files_by_table.is_empty() {
+        remove_other_table_files(output, &files_by_table)?;
     }
     if !dense.is_empty() {
         let tensors = dense.iter().map(|(KeySpec { key, layout, .. }, bytes)| {
@@ -199,7 +203,7 @@ impl KeyExport {
         let rows = self.weights.remove(&0).unwrap_or_default();
         let count = ids.len() / ID_BYTES;
         let KeySpec { key, layout, table, .. } = spec;
-        let path = self.table_file(output, self.files);
+        let path = table_file(output, self.table_number, self.files);
         self.files += 1;
         let tensors = [
             ("ids".into(), Dtype::U64, vec![count], &ids[..]),
@@ -215,25 +219,28 @@ impl KeyExport {
         write(&path, tensors, [("key", unquoted(key)), ("init", init), ("checkpoint", source)])?;
         Ok(format!("{}: {count} rows of table {key}", path.display()))
     }
+}
 
-    /// Removes the further files of a larger table that an earlier export wrote to the same place.
-    /// A reader would otherwise take their rows for rows of this table.
-    fn remove_earlier_table_files(&self, output: &Path) -> Result<()> {
-        let paths = (self.files..).map(|index| self.table_file(output, index));
+/// Returns the path of one of a table's files.
+fn table_file(output: &Path, table_number: usize, index: usize) -> PathBuf {
+    let has_usual_extension =
+        output.extension().is_some_and(|extension| extension == "safetensors");
+    let mut path = if has_usual_extension { output.with_extension("") } else { output.into() };
+    path.add_extension(format!("table-{table_number}-{index}.safetensors"));
+    path
+}
+
+/// Removes the table files of an earlier export to the same place that this export has not
+/// overwritten. A reader would otherwise take their rows for current ones.
+fn remove_other_table_files(output: &Path, files_by_table: &[usize]) -> Result<()> {
+    for table_number in (0..).take_while(|&number| table_file(output, number, 0).exists()) {
+        let written = files_by_table.get(table_number).copied().unwrap_or(0);
+        let paths = (written..).map(|index| table_file(output, table_number, index));
         for path in paths.take_while(|path| path.exists()) {
             fs::remove_file(&path).map_err(Error::io(format!("remove {}", path.display())))?;
         }
-        Ok(())
     }
-
-    /// Returns the path of this table's file with the given index.
-    fn table_file(&self, output: &Path, index: usize) -> PathBuf {
-        let has_usual_extension =
-            output.extension().is_some_and(|extension| extension == "safetensors");
-        let mut path = if has_usual_extension { output.with_extension("") } else { output.into() };
-        path.add_extension(format!("table-{}-{index}.safetensors", self.table_number));
-        path
-    }
+    Ok(())
 }
 
 fn write<'a>(
