@@ -228,7 +228,7 @@ def test_a_checkpoint_from_before_a_cast_loads_after_it(store, tmp_path, update)
 
 
 @pytest.mark.filterwarnings("error:the checkpoint has no optimizer state")
-def test_a_cast_model_resumes_only_if_it_is_cast_again(store):
+def test_a_cast_model_resumes_under_a_wrapper_that_has_taken_over(store):
     def wrap_twice(kv, saves):
         train(model := new_model(), first := wrap(kv, model, model[2]), 1)
         if saves:
@@ -237,17 +237,41 @@ def test_a_cast_model_resumes_only_if_it_is_cast_again(store):
 
     with store() as kv:
         model, _, optimizer = wrap_twice(kv, saves=True)
-        train(model, optimizer, 1)
+        saved = train(model, optimizer, 1)
         kv.save("a")
         expected = train(model, optimizer, 1)
     with store() as kv:
         model, _, optimizer = wrap_twice(kv, saves=False)
         kv.load("a")
         assert_same(train(model, optimizer, 1), expected)
+    # A model that has not been cast gets the current weights, rounded to its own type.
     with store() as kv:
         train(model := new_model(), optimizer := wrap(kv, model, model), 1)
-        with pytest.raises(gm.CheckpointError, match=r"f64 .* but f32"):
-            kv.load("a", strict=False)
+        kv.load("a", strict=False)
+        (rounded := new_model()).load_state_dict(saved)
+        assert_same(model.state_dict(), rounded.state_dict())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("update", ["server", "local"])
+@pytest.mark.parametrize("last_type", [torch.float64, torch.bfloat16])
+def test_a_model_that_was_cast_twice_resumes_with_the_same_bits(store, update, last_type):
+    def start(kv, seed):
+        model = new_model(seed).bfloat16()
+        sgd = torch.optim.SGD(model.parameters(), lr=0.001)
+        return model, DistributedOptimizer(sgd, model.named_parameters(), kv, update)
+
+    with store() as kv:
+        model, optimizer = start(kv, 0)
+        for dtype in [torch.bfloat16, torch.float32, last_type]:
+            train(model.to(dtype), optimizer, 2)
+            kv.save("a")
+        expected = train(model, optimizer, 9)
+    with store() as kv:
+        model, optimizer = start(kv, 1)
+        model.to(last_type)
+        kv.load("a", strict=last_type != torch.bfloat16)
+        assert_same(train(model, optimizer, 9), expected)
 
 
 def test_a_parameter_that_is_frozen_during_a_cast_keeps_its_state(kv):

@@ -80,7 +80,8 @@ class Companion:
             for replica in self.in_use:
                 replica.settle()
             places = _checkpoints.places_of(kv, replicas)
-        # A load that is not strict would take a cast model's aliases for its keys, with no error.
+        # If the saved model had been cast, its current weights are under keys that this job may
+        # lack. A strict load would fail on those, but any other would skip them in silence.
         is_lenient = is_whole and not is_strict and bool(replicas)
         if is_lenient or any(each.keys.may_differ_from_saved() for each in self.in_use):
             self._follow_saved_keys(kv, name)
@@ -108,6 +109,7 @@ class Companion:
         states = decoded or {}
         for replica in self.in_use:
             if saved := self._saved_successor(replica, states) or states.get(replica.prefix):
+                replica.keys.follow_casts(saved.get("casts", {}))
                 prefix = saved.get("key_prefix", replica.prefix)
                 if prefix != replica.keys.prefix:
                     replica.move_to_new_keys(prefix)

@@ -25,7 +25,7 @@ from ._memory import Array, real
 from ._model import HIDDEN, MIRROR
 
 # The type of a key cannot change, so a model that is cast to a wider type moves to keys with this
-# in front. Readers and `gradmill checkpoint export` prefer such a key to the one without it.
+# in front. `load_into` and `gradmill checkpoint export` prefer such a key to the one without it.
 CAST = "#cast/"
 
 
@@ -40,6 +40,8 @@ class KeySet:
         # key with that type, so that the type does not depend on when the job first saves.
         self.first_types: dict[str, torch.dtype] = {}
         self.first_shapes: dict[str, torch.Size] = {}
+        # The keys whose type a checkpoint has decided, whatever the type of their tensor.
+        self.fixed: set[str] = set()
         # The outermost modules of the models that have had these keys.
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         # The keys whose parameter the script has swapped for one that another wrapper trains.
@@ -185,8 +187,30 @@ class ModelKeys:
 
     def type_for(self, name: str, tensor: Tensor) -> torch.dtype:
         """Returns the type of a new key for training: the tensor's, but no wider than at first."""
-        first_type = self._present.first_types[self.prefix + name]
-        return (first_type if is_wider(tensor, first_type) else tensor.dtype).to_real()
+        first_type = self._present.first_types[key := self.prefix + name]
+        is_fixed = key in self._present.fixed or is_wider(tensor, first_type)
+        return (first_type if is_fixed else tensor.dtype).to_real()
+
+    def casts(self) -> dict[str, dict[str, torch.dtype]]:
+        """Returns the type of each key that casts have led to, by the prefix of its key set."""
+        made = (each for each in [*self._former, self._present] if each.prefix.startswith(CAST))
+        return {
+            each.prefix: {
+                key: key_type(self._kv, key) if key in self._kv else dtype
+                for key, dtype in each.first_types.items()
+                if dtype.is_floating_point
+            }
+            for each in made
+        }
+
+    def follow_casts(self, casts: Mapping[str, Mapping[str, torch.dtype]]) -> None:
+        """Adds the key sets that this job lacks, given what `casts` returned in an earlier job."""
+        for prefix, types in casts.items():
+            if self._registry.find(prefix) is None:
+                key_set = self._registry.add(prefix, is_reusable=self._present.is_reusable)
+                key_set.first_types, key_set.fixed = dict(types), set(types)
+                self._former.append(key_set)
+        self.assign()
 
     def may_differ_from_saved(self) -> bool:
         """Returns whether a checkpoint of the same script may have the model under other keys."""

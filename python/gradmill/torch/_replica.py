@@ -238,6 +238,7 @@ class Replica(ABC):
             "replaces": self.keys.replaces,
             "reuses_keys": self.keys.are_reused,
             "key_prefix": self.keys.prefix,
+            "casts": self.keys.casts(),
         }
 
     def load_local_state(self, saved: dict[str, Any]) -> bool:
