@@ -94,9 +94,9 @@ pub use gradmill_worker::{
 };
 #[doc(hidden)]
 pub use gradmill_worker::{
-    CallName, CollectiveBuffers, Ended, Ending, InheritedState, Iteration, KeyList, LeaderWrite,
-    Loop, PulledRows, Reduction, RowGradient, RowPlan, RowSums, Save, SaveState, Scalar, Selection,
-    Series, Stage, Terms, Wish,
+    CallName, CollectiveBuffers, Ended, Ending, InheritedState, Iteration, KeyList, Loop,
+    PulledRows, Reduction, RowGradient, RowPlan, RowSums, Save, SaveState, Scalar, Selection,
+    Series, Stage, StepWrite, Terms, Wish,
 };
 
 pub use self::kvstore::KVStore;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use gradmill::storage::ForeignArrays;
-use gradmill::{Ending, KVStore, KeyList, LeaderWrite, Loop, Mode, Totals, Wish};
+use gradmill::{Ending, KVStore, KeyList, Loop, Mode, StepWrite, Totals, Wish};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -193,12 +193,22 @@ impl Series {
 
     fn write_sums(&self, py: Python<'_>, keys: List<'_>, values: List<'_>) -> PyResult<()> {
         let (list, values) = self.paired(py, &keys, &values, Role::Values)?;
-        self.call(py, |series, kv| series.write(kv, &list, values, LeaderWrite::Sum))
+        self.call(py, |series, kv| series.write(kv, &list, values, StepWrite::Sum))
     }
 
     fn write_weights(&self, py: Python<'_>, keys: List<'_>, values: List<'_>) -> PyResult<()> {
         let (list, values) = self.paired(py, &keys, &values, Role::Values)?;
-        self.call(py, |series, kv| series.write(kv, &list, values, LeaderWrite::Weights))
+        self.call(py, |series, kv| series.write(kv, &list, values, StepWrite::Weights))
+    }
+
+    fn write_as_lowest_rank(
+        &self,
+        py: Python<'_>,
+        keys: List<'_>,
+        values: List<'_>,
+    ) -> PyResult<()> {
+        let (list, values) = self.paired(py, &keys, &values, Role::Values)?;
+        self.call(py, |series, kv| series.write(kv, &list, values, StepWrite::LowestRankWeights))
     }
 
     fn write_state(

@@ -24,12 +24,22 @@ def reach(point):
         mark.touch()
         os.kill(os.getpid(), 9)
 
+class Centre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(1))
+
+    def forward(self, inputs):
+        return inputs - self.mean.lerp_(inputs.detach().mean(0), 0.1)
+
 kv = gm.create("dist_sync")
 torch.manual_seed(kv.rank)
-model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 1))
+layers = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 1), Centre()
+model = nn.Sequential(*layers)
 model[2].requires_grad_(False)
 inner = torch.optim.Adam(model.parameters())
-optimizer = DistributedOptimizer(inner, model.named_parameters(), kv, buffers=model, clip_norm=0.5)
+named, update = model.named_parameters(), os.environ["UPDATE"]
+optimizer = DistributedOptimizer(inner, named, kv, update, buffers=model, clip_norm=0.5)
 reach("setup")
 try:
     kv.load("latest")
@@ -47,15 +57,24 @@ for step in (each.number for each in optimizer.steps(12)):
     print("loss", step, kv.allreduce(loss.item(), "mean"), flush=True)
     if step % 3 == 2:
         kv.save(f"step {step}")
-weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
+weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
 print("result", hashlib.sha256(weights).hexdigest(), int(model[1].num_batches_tracked))
 kv.close()
 """
 
 
-def test_a_wrapped_model_ends_with_the_same_bits_when_its_workers_are_killed(new_job):
+@pytest.mark.parametrize(
+    ("update", "deaths"),
+    [
+        ("server", "1:setup 0:step2 1:backward4 1:step5 0:step7"),
+        ("local", "0:backward3 0:step7"),
+    ],
+)
+def test_a_wrapped_model_ends_with_the_same_bits_when_its_workers_are_killed(
+    new_job, update, deaths
+):
     def train(folder, deaths):
-        job = new_job(2, 2, GRADMILL_CHECKPOINT_DIR=folder, DIE=deaths)
+        job = new_job(2, 2, GRADMILL_CHECKPOINT_DIR=folder, DIE=deaths, UPDATE=update)
         command = [GRADMILL, "launch", "--restart", "--", sys.executable, "-c", TRAINING]
         log = job.process(*command).ends_with(0)
         assert log.count("restarting it") == len(deaths.split())
@@ -63,7 +82,7 @@ def test_a_wrapped_model_ends_with_the_same_bits_when_its_workers_are_killed(new
 
     calm = train("calm", "")
     assert calm[0] == 2 * [(calm[0][0][0], "12")] and len(calm[1]) == 12
-    assert train("disturbed", "1:setup 0:step2 1:backward4 1:step5 0:step7") == calm
+    assert train("disturbed", deaths) == calm
 
 
 def test_the_only_worker_s_replacement_gets_the_buffers_and_both_optimizers(new_job):

@@ -17,8 +17,8 @@ pub use gradmill_proto::journal::Stage;
 pub use gradmill_proto::step::Wish;
 pub use store::{
     Arrays, CollectiveBuffers, Ended, Ending, Ids, InheritedState, InitOptions, Iteration, KeyList,
-    Keys, LeaderWrite, Loaded, Loop, Missing, Parts, Pending, PulledRows, RowBatch, RowGradient,
-    RowPlan, RowSums, Save, SaveState, Saving, Selection, Series, Step, Steps, TableOptions,
+    Keys, Loaded, Loop, Missing, Parts, Pending, PulledRows, RowBatch, RowGradient, RowPlan,
+    RowSums, Save, SaveState, Saving, Selection, Series, Step, StepWrite, Steps, TableOptions,
     Totals, Transfer, Worker,
 };
 pub use threads::{Busy, CallName};

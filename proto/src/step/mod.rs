@@ -117,6 +117,8 @@ pub enum Content {
     EditedSum,
     /// The weights that the update starts from.
     Weights,
+    /// Weights that replace the leader's, if their sender has a lower rank.
+    LowestRankWeights,
     /// The optimizer state that the update starts from. Its history is `None` for a fresh start.
     State(Option<History>),
     /// Records of a table, which are stored after the update.

@@ -79,6 +79,7 @@ pub(crate) fn encode_content(content: Content) -> pb::Content {
         }
         Content::EditedSum => content::Kind::EditedSum(pb::Empty {}),
         Content::Weights => content::Kind::Weights(pb::Empty {}),
+        Content::LowestRankWeights => content::Kind::LowestRankWeights(pb::Empty {}),
         Content::State(history) => content::Kind::State(encode_history(history)),
         Content::Rows => content::Kind::Rows(pb::Empty {}),
         Content::DeletedRows => content::Kind::DeletedRows(pb::Empty {}),
@@ -95,6 +96,7 @@ pub(crate) fn decode_content(content: pb::Content) -> Result<Content> {
         }
         content::Kind::EditedSum(_) => Content::EditedSum,
         content::Kind::Weights(_) => Content::Weights,
+        content::Kind::LowestRankWeights(_) => Content::LowestRankWeights,
         content::Kind::State(history) => Content::State(decode_history(&history)?),
         content::Kind::Rows(_) => Content::Rows,
         content::Kind::DeletedRows(_) => Content::DeletedRows,

@@ -355,8 +355,7 @@ class Averaging(Replica):
         DDP shares them before the next forward pass, and that may come before the next commit.
         """
         if self._buffers is not None and self._buffers.are_shared_early:
-            source = 0 if self._last is None else self._last.leader
-            self._buffers.share_early(self.sender.series, is_source=source == self.kv.rank)
+            self._buffers.share_early(self.sender.series)
 
     # Parts.
 

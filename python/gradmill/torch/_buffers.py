@@ -1,4 +1,7 @@
-"""Gives every worker the leader's buffers, as a part of each step."""
+"""Gives every worker the buffers of one worker, called the source, as a part of each step.
+
+The source is the step's leader, unless a replacement stands in for a worker of a lower rank.
+"""
 
 from collections.abc import Callable
 
@@ -17,13 +20,14 @@ from ._shared_sum import SharedSum
 # The name of the key for the buffers, which follows the wrapper's prefix.
 KEY = f"{_model.HIDDEN}-buffers"
 
-# The key's value, a *record*, consists of int32 words. It starts with two header words: the digest
-# of the buffers' layout, and their size in words. The packed buffers follow.
-_HEADER_WORDS = 2
+# The key's value, a *record*, consists of int32 words. It starts with three header words: the
+# digest of the buffers' layout, their size in words, and the source's rank. The packed buffers
+# follow.
+_HEADER_WORDS, _SOURCE_WORD = 3, 2
 
 
 class SharedBuffers:
-    """Packs a model's buffers into one key, which the leader writes and the others read.
+    """Packs a model's buffers into one key, which the source writes and the others read.
 
     The key has room for the buffers at their initial size. If they outgrow it, they are sent
     through the `Mirror`.
@@ -46,7 +50,10 @@ class SharedBuffers:
         None, buffers are never shared early.
         """
         self.key, self._source, self._unread = key, source, unread or set()
-        # If set, the leader's buffers are still written for readers, but no worker takes them.
+        self._rank = kv.rank
+        # The rank whose buffers the last commit has shared.
+        self._last_source = 0
+        # If set, the source's buffers are still written for readers, but no worker takes them.
         self.are_own = False
         self._layout: object = None
         # One tensor for all buffers on their device, and a view of it for each buffer.
@@ -61,35 +68,48 @@ class SharedBuffers:
         if self.are_shared_early:
             self._early = SharedSum(kv, f"{key}-early", 1 + _HEADER_WORDS + self._capacity)
 
-    def write(self, series: Series) -> None:
-        """Offers this worker's buffers to the open step. They are used only if it is the leader."""
-        series.write_weights([self.key], [self._record()])
+    def write(self, series: Series, *, stands_in: bool) -> None:
+        """Offers this worker's buffers to the open step. They are used if it is the leader.
+
+        A replacement that `stands_in` for its predecessor is too junior to lead. Its buffers are
+        used if it has the lowest rank, so that the job goes on as an undisturbed one would. It
+        cannot have got its predecessor's buffers if they have outgrown the key.
+        """
+        record = self._record()
+        series.write_weights([self.key], [record])
+        if stands_in and len(self._packed) <= self._capacity:
+            series.write_as_lowest_rank([self.key], [record])
 
     def withdraw(self, series: Series) -> None:
         """Empties the key. Until the next step, readers take each buffer from a key of its own."""
         series.write_weights([self.key], [np.zeros(_HEADER_WORDS + self._capacity, np.int32)])
 
-    def share_early(self, series: Series, *, is_source: bool) -> None:
-        """Seals the pass, and gives every worker the buffers of the source.
+    def share_early(self, series: Series) -> None:
+        """Seals the pass, and gives every worker the buffers of the last commit's source.
 
-        Workers other than the source wait here until all have sealed the pass.
+        The other workers wait here until all have sealed the pass.
         """
-        if is_source:
+        if is_source := self._last_source == self._rank:
             # The leading 1 counts the sources in the sum.
-            self._early.add(series, np.append(1, self._record()))
+            self._early.add(series, np.insert(self._record(), 0, 1))
         series.seal()
         if not is_source:
             sources, record = np.split(self._early.read(series, is_current=True), [1])
-            # A replacement does not know the last leader, so for one step there may be two sources.
-            # Their sum is useless.
+            # The source may be idle or gone. After a load, a newcomer may also disagree with the
+            # others about who the source is.
             if sources == 1:
                 self.take(torch.from_numpy(record.astype(np.int32)), must_match=False)
 
     def note_commit(self, record: Tensor) -> None:
         """Pauses early sharing, until a commit changes a buffer that training reads."""
+        self.note_source(record)
         if self._constant is not None:
             self.are_shared_early = self._checksum(record.numpy()) != self._constant
             self._constant = None if self.are_shared_early else self._constant
+
+    def note_source(self, record: Tensor) -> None:
+        """Takes the source of early sharing from the record of the latest commit."""
+        self._last_source = source_of(record)
 
     def make_room(self) -> Tensor:
         """Allocates host memory for a record."""
@@ -101,7 +121,7 @@ class SharedBuffers:
         If their layout differs from this worker's, `must_match` makes that an error. Otherwise they
         are ignored.
         """
-        digest, words = record.numpy()[:_HEADER_WORDS].tolist()
+        digest, words, _ = record.numpy()[:_HEADER_WORDS].tolist()
         if words <= self._capacity:
             self._unpack(digest, record[_HEADER_WORDS : _HEADER_WORDS + words], must_match)
 
@@ -109,7 +129,7 @@ class SharedBuffers:
         self, record: Tensor, mirror: Mirror, leader: int, *, is_leader: bool, must_match: bool
     ) -> None:
         """Like `take`, for buffers too large for the key. Every worker of the step calls it."""
-        digest, words = record.numpy()[:_HEADER_WORDS].tolist()
+        digest, words, _ = record.numpy()[:_HEADER_WORDS].tolist()
         if words > self._capacity:
             room = self._pack().cpu() if is_leader else torch.empty(words, dtype=torch.int32)
             if mirror.share_words(room, leader):
@@ -119,15 +139,15 @@ class SharedBuffers:
         """Returns this worker's record. Only the header is filled if the buffers do not fit."""
         words = np.zeros(_HEADER_WORDS + self._capacity, np.int32)
         packed = self._pack().cpu().numpy()
-        words[:_HEADER_WORDS] = self._digest, len(packed)
+        words[:_HEADER_WORDS] = self._digest, len(packed), self._rank
         if len(packed) <= self._capacity:
             words[_HEADER_WORDS : _HEADER_WORDS + len(packed)] = packed
         return words
 
     def _checksum(self, record: Array) -> int:
-        """Returns a checksum of a record's header and of the buffers that training may read."""
+        """Returns a checksum of a record's layout and of the buffers that training may read."""
         words = record[_HEADER_WORDS:][: len(self._are_read)]
-        return hash(tuple(checksums([record[:_HEADER_WORDS], words[self._are_read[: len(words)]]])))
+        return hash(tuple(checksums([record[:_SOURCE_WORD], words[self._are_read[: len(words)]]])))
 
     def _pack(self) -> Tensor:
         tensors = self._present()
@@ -167,9 +187,14 @@ class SharedBuffers:
         return [buffers[name] for name in self._names]
 
 
+def source_of(record: Tensor) -> int:
+    """Returns the rank of the worker that has written a record."""
+    return int(record.numpy()[_SOURCE_WORD])
+
+
 def unpack(record: Array, buffers: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Pairs each of a reader's buffers with its value in `record`. An empty key gives no pairs."""
-    digest, words = record[:_HEADER_WORDS].tolist()
+    digest, words, _ = record[:_HEADER_WORDS].tolist()
     if not digest:
         return []
     # If the job passed `buffers=model.buffers()`, its buffers have numbers instead of names.

@@ -131,7 +131,7 @@ class EmbeddingBag(Layer):
         if input.dim() != 1 or not isinstance(offsets, Tensor) or offsets.dim() != 1:
             return None
         bounds = offsets.cpu().numpy()
-        bounds = bounds if self.include_last_offset else np.append(bounds, len(input))
+        bounds = bounds if self.include_last_offset else np.concatenate([bounds, [len(input)]])
         is_sound = bounds.dtype.kind == "i" and len(bounds) and (np.diff(bounds) >= 0).all()
         if not is_sound or (bounds[0], bounds[-1]) != (0, len(input)):
             return None

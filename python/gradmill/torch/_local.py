@@ -270,6 +270,10 @@ class LocalReplica(Averaging):
             _local_state.load_entries(self, entries)
             _local_state.load_settings(optimizer, settings)
 
+    def _would_lead_if_senior(self, ending: Ending) -> bool:
+        # A replacement also defers while it lacks the optimizer's state, but its buffers are right.
+        return not ending.defers or (self.catch_up is not None and self._has_batch)
+
     # The end of a job.
 
     def leave(self) -> None:

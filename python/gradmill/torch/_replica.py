@@ -22,7 +22,7 @@ from .._native import SMALL_KEY_BYTES, Series
 from .._store import KVStore
 from . import _keys, _model
 from ._buffers import KEY as BUFFERS_KEY
-from ._buffers import SharedBuffers
+from ._buffers import SharedBuffers, source_of
 from ._discovery import find_models, outermost_modules
 from ._memory import FLOAT_TYPES, Array, real
 from ._mirror import Mirror, check_alike
@@ -327,13 +327,15 @@ class Replica(ABC):
         return ended
 
     def end_with_model(self, ending: Ending, asked: Iterable[str] = ()) -> Ended:
-        """Like `end`, but also sends the digest and shares the leader's buffers."""
+        """Like `end`, but also sends the digest and shares the buffers."""
         if ending.wish != "idle":
             ending.digest = ending.digest or self._digest()
         if (buffers := self._buffers) is None:
             return self.end(ending, asked)
         if ending.wish in ("commit", "interim"):
-            buffers.write(self.sender.series)
+            is_replacement = self.kv.is_replacement and self.kv._native.waits_for_replacements
+            stands_in = is_replacement and self._would_lead_if_senior(ending)
+            buffers.write(self.sender.series, stands_in=stands_in)
         record = buffers.make_room()
         ending.pulled = [*ending.pulled, buffers.key]
         ending.outputs = [*ending.outputs, record.numpy()]
@@ -345,7 +347,8 @@ class Replica(ABC):
             # If this worker had no batch, a buffer that grows during forward may not have grown
             # yet.
             must_match = ending.wish == "commit" and not ending.defers
-            if not is_leader:
+            # A replacement that repeats a step may read a record that its predecessor has written.
+            if source_of(record) != self.kv.rank or not is_leader:
                 buffers.take(record, must_match=must_match)
             if self._is_in_lockstep and ended.leader is not None:
                 buffers.take_oversized(
@@ -353,6 +356,10 @@ class Replica(ABC):
                 )
         # The last checksum is that of the buffers' key, which the caller did not ask for.
         return ended._replace(checksums=ended.checksums[:-1])
+
+    def _would_lead_if_senior(self, ending: Ending) -> bool:
+        """For a replacement: returns whether its predecessor could have led this attempt."""
+        return not ending.defers
 
     def finish_interrupted(self) -> bool:
         """Waits for a commit that Ctrl-C has cut short, and returns whether there was one."""
@@ -445,6 +452,7 @@ class Replica(ABC):
             record = self._buffers.make_room()
             self.sender.series.pull([self._buffers.key], [record.numpy()])
             self._buffers.take(record, must_match=False)
+            self._buffers.note_source(record)
 
     def keep_own_buffers(self) -> None:
         """Stops taking the leader's buffers, unless the script has asked for that by `buffers=`."""

@@ -103,7 +103,7 @@ impl Bucket {
                     && mass.is_finite()
                     && (dtype.is_float() || weight == 1.0)
             }
-            Content::EditedSum | Content::Weights => {
+            Content::EditedSum | Content::Weights | Content::LowestRankWeights => {
                 return self.check_gradient(payload, Form::Dense);
             }
             Content::State(history) => {

@@ -175,6 +175,7 @@ impl Gathering {
         let mass = std::mem::take(&mut self.mass);
         let mut edited_sum = None;
         let mut writes = Vec::new();
+        let mut overriding = BTreeMap::new();
         for (&(source, _), (content, payload)) in &self.writes {
             // Edits of the sum, the weights and the state count only if the leader has sent them.
             let counts = roster.applies_updates()
@@ -193,9 +194,15 @@ impl Gathering {
                         magnitude: None,
                     })
                 }
+                Content::LowestRankWeights if roster.has_lower_rank_than_leader(source) => {
+                    overriding.insert(source, (Content::Weights, payload.clone()));
+                }
+                Content::LowestRankWeights => {}
                 _ => writes.push((*content, payload.clone())),
             }
         }
+        // Of two writes of the weights, the later one wins.
+        writes.extend(overriding.into_values().next());
         Preparation {
             addends: std::mem::take(&mut self.addable),
             number: roster.proposal.next_number.saturating_sub(1),

@@ -29,6 +29,8 @@ pub(crate) struct Roster {
     /// The ranks that do not count, ascending.
     pub(super) absent: Vec<u32>,
     pub(super) leader: Option<u32>,
+    /// The ranks below the leader's whose wishes would let them lead too.
+    pub(super) lower_ranks: Vec<u32>,
     pub(crate) proposal: Arc<Proposal>,
 }
 
@@ -43,6 +45,10 @@ impl Roster {
 
     pub(crate) fn is_led_by(&self, source: Source) -> bool {
         self.leader.map(Source::Worker) == Some(source)
+    }
+
+    pub(crate) fn has_lower_rank_than_leader(&self, source: Source) -> bool {
+        matches!(source, Source::Worker(rank) if self.lower_ranks.contains(&rank))
     }
 
     pub(crate) fn applies_updates(&self) -> bool {

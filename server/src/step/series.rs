@@ -255,6 +255,9 @@ impl Attempt {
             previews_hold: true,
             ..Tally::default()
         };
-        (Some(Roster { absent, leader: leader.map(|leader| leader.rank), proposal }), vote)
+        let leader = leader.map(|leader| leader.rank);
+        let candidates = intents.iter().filter(may_lead).map(|(rank, _)| *rank);
+        let lower_ranks = candidates.filter(|&rank| Some(rank) < leader).collect();
+        (Some(Roster { absent, leader, lower_ranks, proposal }), vote)
     }
 }

@@ -72,7 +72,7 @@ pub use self::saves::{Save, Saving};
 pub use self::scan::RowBatch;
 use self::steps::{Bookmark, OwnSeries};
 pub use self::steps::{
-    Ended, Ending, InheritedState, Iteration, LeaderWrite, Loop, Parts, SaveState, Series, Step,
+    Ended, Ending, InheritedState, Iteration, Loop, Parts, SaveState, Series, Step, StepWrite,
     Steps, Totals,
 };
 pub use self::table_options::TableOptions;

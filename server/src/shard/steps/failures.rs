@@ -2,7 +2,8 @@
 //!
 //! The backup has everything that a shard has prepared before any worker hears its vote. So once
 //! all votes are cast, the step can be applied whichever node is lost, and until then it can be
-//! retried. A step with parts cannot always be retried, and `parts.rs` provides for that.
+//! retried. A step with parts cannot always be retried, so `parts.rs` gives the backup its sums
+//! earlier.
 
 use std::collections::BTreeMap;
 

@@ -24,7 +24,7 @@ pub use self::ending::{Ended, Ending};
 pub(super) use self::iterations::Bookmark;
 pub use self::iterations::{InheritedState, Iteration, Loop, SaveState};
 pub use self::parted_step::Totals;
-pub use self::pushes::LeaderWrite;
+pub use self::pushes::StepWrite;
 pub(super) use self::pushes::{Packer, check_suits_parts, targets};
 pub use self::series::Series;
 use super::Worker;

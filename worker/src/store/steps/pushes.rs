@@ -34,14 +34,16 @@ const HANDOVER_BYTES: usize = 4 << 20;
 /// reads them, so they are copied past the cache.
 const UNCACHED_BYTES: usize = 8 << 20;
 
-/// What the leader of a step may write, besides its gradients.
+/// What a worker may write in a step, besides its gradients.
 #[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum LeaderWrite {
-    /// Values that replace the sum of the gradients.
+pub enum StepWrite {
+    /// Values that replace the sum of the gradients, if this worker leads the step.
     Sum,
-    /// The weights that the update starts from.
+    /// The weights that the update starts from, if this worker leads the step.
     Weights,
+    /// Weights that replace the leader's, if this worker has a lower rank.
+    LowestRankWeights,
 }
 
 /// What a push needs to know of one key.
@@ -63,13 +65,13 @@ pub(in crate::store) struct Packer<'a> {
 }
 
 impl Series {
-    /// Adds sums or weights to the open step. They count only if this worker leads the step.
+    /// Adds sums or weights to the open step.
     pub fn write(
         &self,
         worker: &Worker,
         list: &Arc<KeyList>,
         values: ForeignArrays,
-        what: LeaderWrite,
+        what: StepWrite,
     ) -> Result<()> {
         let mut state = self.state.lock();
         let catalog = worker.catalog.lock();
@@ -80,14 +82,17 @@ impl Series {
         drop(catalog);
         let mut packer = Packer::new(worker, self, &mut state)?;
         for run in runs {
-            if run.len() > 1 && what == LeaderWrite::Sum {
+            if run.len() > 1 && what == StepWrite::Sum {
                 let (payload, _) =
                     packer.pack_run(&targets[run.clone()], &gradients, run.clone())?;
                 packer.add(targets[run.start].id, 0, run.len(), Content::EditedSum, payload);
                 continue;
             }
-            let content =
-                if what == LeaderWrite::Sum { Content::EditedSum } else { Content::Weights };
+            let content = match what {
+                StepWrite::Sum => Content::EditedSum,
+                StepWrite::Weights => Content::Weights,
+                StepWrite::LowestRankWeights => Content::LowestRankWeights,
+            };
             for place in run {
                 let Target { id, spec, .. } = &targets[place];
                 gradients.read(place, |bytes| -> Result<()> {

@@ -240,7 +240,8 @@ impl Series {
         let has_all_parts = self.has_all_parts();
         let mut state = self.state.lock();
         if state.ending.is_none() {
-            // A retraction that has been put off stays so if this is called again.
+            // Once all parts are in, the retraction is put off. `begin_anew` forgets the parts, so a
+            // second call goes by `must_retract`.
             let is_put_off = has_all_parts || state.must_retract;
             state.begin_anew();
             state.must_retract = is_put_off;
