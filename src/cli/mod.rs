@@ -174,6 +174,9 @@ fn run_gateway(config: Config, read_only: bool, reconnects: bool) -> Outcome {
 /// Runs the server or the scheduler, whichever `config` names.
 fn run_role(config: &Config) -> Outcome {
     run_node(config.role()?, config, || {
+        if config.role()? == Role::Server {
+            heap::trim_regularly()?;
+        }
         crate::run_server(config, Hooks::new())?;
         Ok(SUCCESS)
     })
